@@ -1,0 +1,13 @@
+//! What the kernel programs and user space must agree on: the layout of tables and events, and the
+//! code that turns a table into a decision. Nothing here does I/O or allocates.
+//!
+//! This crate is internal to agsh. It is no stable interface.
+#![no_std]
+#![expect(clippy::inline_always, reason = "the BPF verifier loses bounds across calls, and its stack is 512 bytes")]
+
+pub mod net;
+pub mod rights;
+pub mod table;
+
+/// Part of the path under which maps are pinned. Raise it with any change to a pinned layout.
+pub const LAYOUT_VERSION: u32 = 1;

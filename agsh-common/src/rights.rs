@@ -1,0 +1,79 @@
+//! What a run may do with one path.
+
+use core::ops::{BitAnd, BitOr, BitOrAssign};
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// A set of rights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct Rights(pub u8);
+
+impl Rights {
+    pub const NONE: Self = Self(0);
+    /// Read a file, list a directory.
+    pub const READ: Self = Self(1);
+    /// Make or change anything but a directory.
+    pub const WRITE: Self = Self(1 << 1);
+    /// Make or change a directory. The names that lead to a denied path have this without
+    /// [`Self::WRITE`], because a link in their place would lead around the deny.
+    pub const WRITE_DIR: Self = Self(1 << 2);
+    /// Remove the name, or rename it away.
+    pub const REMOVE: Self = Self(1 << 3);
+    /// Run as a program.
+    pub const EXEC: Self = Self(1 << 4);
+    /// Map as executable memory.
+    pub const MAP: Self = Self(1 << 5);
+    /// Connect or send to a Unix socket.
+    pub const UNIX: Self = Self(1 << 6);
+    /// Stands in for [`Self::WRITE`] where only the worker may write, once it has vetted the content.
+    pub const VETTED: Self = Self(1 << 7);
+    pub const ALL: Self = Self(u8::MAX);
+
+    #[inline(always)]
+    pub const fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    #[inline(always)]
+    pub const fn intersects(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    #[must_use]
+    #[inline(always)]
+    pub const fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    #[must_use]
+    #[inline(always)]
+    pub const fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+}
+
+impl BitOr for Rights {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitor(self, other: Self) -> Self {
+        self.with(other)
+    }
+}
+
+impl BitOrAssign for Rights {
+    #[inline(always)]
+    fn bitor_assign(&mut self, other: Self) {
+        *self = self.with(other);
+    }
+}
+
+impl BitAnd for Rights {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitand(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+}

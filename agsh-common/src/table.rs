@@ -1,0 +1,105 @@
+//! A run's compiled manifest.
+//!
+//! Paths are matched by a minimal byte automaton, in the coordinates that the kernel has at every
+//! hook: a device, and the path within that file system. The walk starts in the device's state, which
+//! stands for the file system's root, and feeds `/` and then the name for each component below it.
+//! Because the automaton is minimal, two directories give their contents the same rights exactly
+//! when `/` leads both to the same state.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::net::{MAX_NET_RULES, NetRule};
+use crate::rights::Rights;
+
+/// States of one automaton.
+pub const MAX_STATES: usize = 1 << 14;
+/// States times byte classes. At two bytes each, this keeps a table near 1 MiB.
+pub const MAX_TRANSITIONS: usize = 1 << 19;
+/// Slots of the open-addressed device table.
+pub const DEVICE_SLOTS: usize = 1 << 12;
+/// How far from its home slot a device may lie.
+pub const DEVICE_PROBES: usize = 4;
+/// Set in a transition whose target no byte but `/` leaves, so that the rest of the name is skipped.
+pub const NAME_DECIDED: u16 = 1 << 15;
+/// The stand-in device of abstract Unix sockets. Its walk feeds the bare name, with no leading `/`.
+pub const ABSTRACT_SOCKETS: u32 = u32::MAX;
+
+/// A file system that the run can see.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Device {
+    /// The kernel's own encoding, `major << 20 | minor`. Zero marks a free slot.
+    pub id: u32,
+    /// The state of its root directory.
+    pub start: u16,
+    pub flags: u16,
+}
+
+impl Device {
+    /// Made for this run and gone with it, so changes to it are not logged.
+    pub const PRIVATE: u16 = 1;
+    /// It takes several spellings for one name, so no name on it can be trusted.
+    pub const FOLDS_NAMES: u16 = 1 << 1;
+
+    /// The slot that the `probe`th attempt to place or find `id` looks at.
+    #[inline(always)]
+    pub const fn slot(id: u32, probe: usize) -> usize {
+        ((id.wrapping_mul(0x9e37_79b1) >> 20) as usize + probe) & (DEVICE_SLOTS - 1)
+    }
+}
+
+/// What is known about the paths that end in one state.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct State {
+    /// The rights of those paths.
+    pub rights: Rights,
+    /// The rights that everything beneath them has, whatever its name.
+    pub least_beneath: Rights,
+}
+
+/// All that the kernel needs to decide for one run. Indexes are masked, not checked: a table is
+/// valid by construction, and the verifier must see the bound.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Table {
+    /// The number of byte classes, which is the length of a row of `transitions`.
+    pub stride: u32,
+    /// How many of `net` are in use.
+    pub net_len: u32,
+    pub net: [NetRule; MAX_NET_RULES],
+    pub classes: [u8; 256],
+    pub devices: [Device; DEVICE_SLOTS],
+    pub states: [State; MAX_STATES],
+    /// The next state, perhaps with [`NAME_DECIDED`], at `state * stride + class`.
+    pub transitions: [u16; MAX_TRANSITIONS],
+}
+
+impl Table {
+    #[inline(always)]
+    pub fn device(&self, id: u32) -> Option<Device> {
+        (0..DEVICE_PROBES).map(|probe| self.devices[Device::slot(id, probe)]).find(|device| device.id == id && id != 0)
+    }
+
+    /// The transition from `state` on `byte`. Both the argument and the result may carry [`NAME_DECIDED`].
+    #[inline(always)]
+    pub fn step(&self, state: u16, byte: u8) -> u16 {
+        let row = (usize::from(state) & (MAX_STATES - 1)) * self.stride as usize;
+        self.transitions[(row + usize::from(self.classes[usize::from(byte)])) & (MAX_TRANSITIONS - 1)]
+    }
+
+    #[inline(always)]
+    pub fn state(&self, state: u16) -> State {
+        self.states[usize::from(state) & (MAX_STATES - 1)]
+    }
+
+    /// The rights of `path` within the file system `device`: empty for its root, otherwise `/a/b`.
+    /// The kernel takes the same steps, reading the names from its directory entries.
+    pub fn rights(&self, device: u32, path: &[u8]) -> Rights {
+        let Some(device) = self.device(device) else { return Rights::NONE };
+        if device.flags & Device::FOLDS_NAMES != 0 && !path.is_empty() {
+            return self.state(device.start).least_beneath;
+        }
+        self.state(path.iter().fold(device.start, |state, &byte| self.step(state, byte))).rights
+    }
+}

@@ -1,0 +1,1 @@
+//! The log: every event in order, under a hash chain.

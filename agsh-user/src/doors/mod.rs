@@ -1,0 +1,1 @@
+//! The ways in: MCP for agents, gRPC for people and their tools.

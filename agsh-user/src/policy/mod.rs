@@ -1,0 +1,1 @@
+//! Manifests: parsed, resolved, sealed, compiled and explained.
