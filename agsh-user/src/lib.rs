@@ -2,10 +2,12 @@
 //! library exposes only the entry point.
 
 mod audit;
+mod broker;
 mod cli;
 mod doors;
 mod home;
 mod policy;
+mod proto;
 mod text;
 
 pub use cli::main;

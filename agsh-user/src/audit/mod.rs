@@ -1,1 +1,44 @@
 //! The log: every event in order, under a hash chain.
+
+mod chain;
+mod log;
+pub mod render;
+mod store;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::path::PathBuf;
+
+pub use self::log::{Filter, Log, MAX_EVENT_BYTES};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot open the log {}: {cause}", path.display())]
+    Open { path: PathBuf, cause: String },
+    #[error("{} is not an agsh log; move it away, and agsh will start a new one", path.display())]
+    Foreign { path: PathBuf },
+    #[error(
+        "the log {} has format {found}, and this agsh knows only format {}; use the agsh that wrote it, or move it away",
+        path.display(),
+        store::FORMAT
+    )]
+    Format { path: PathBuf, found: i32 },
+    #[error("cannot write the log: {0}")]
+    Write(String),
+    #[error("cannot read the log: {0}")]
+    Read(rusqlite::Error),
+    #[error("event {seq} in the log is damaged; `agsh audit verify` says more")]
+    Damaged { seq: u64 },
+    #[error("cannot log an event that has no kind")]
+    NoKind,
+    #[error("cannot log a {kind} event of {bytes} bytes: the limit is {MAX_EVENT_BYTES}")]
+    TooLarge { kind: &'static str, bytes: usize },
+}
+
+// Not `#[from]`, which would also make the cause the error's source, and have it printed twice.
+impl From<rusqlite::Error> for Error {
+    fn from(cause: rusqlite::Error) -> Self {
+        Self::Read(cause)
+    }
+}

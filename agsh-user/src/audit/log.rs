@@ -1,0 +1,190 @@
+//! The handle through which the log is written and read.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use prost::Message as _;
+use rusqlite::types::Value;
+use rusqlite::{Connection, OptionalExtension as _, Row};
+use tokio::sync::watch;
+
+use super::writer::{Mark, Writer};
+use super::{Error, chain, store};
+use crate::proto::{Event, VerifyResponse};
+
+/// Leaves room under the 4 MiB that gRPC clients accept by default, so that no event can stop a stream.
+pub const MAX_EVENT_BYTES: usize = 3 << 20;
+/// A page ends at this many events, or with the event that takes it past this size. A client that has
+/// stopped reading holds one.
+const PAGE_EVENTS: usize = 256;
+const PAGE_BYTES: usize = 64 << 10;
+/// Connections kept between reads; each has its own cache and descriptors.
+const IDLE_READERS: usize = 4;
+
+/// Which events to read. The default is all.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    /// The first sequence number wanted.
+    pub from_seq: u64,
+    pub run_id: Option<String>,
+    pub uid: Option<u32>,
+    /// Names as in `Kind::NAMES`; empty for all.
+    pub kinds: Vec<String>,
+}
+
+/// The log. Its methods that are not `async` block on the disk.
+#[derive(Clone)]
+pub struct Log(Arc<Shared>);
+
+struct Shared {
+    path: PathBuf,
+    // Dropped before the writer, since only a last connection that can write folds the write-ahead file in.
+    readers: Mutex<Vec<Connection>>,
+    writer: Writer,
+    committed: watch::Receiver<u64>,
+}
+
+impl Log {
+    /// Opens the log at `path`, or starts one there. Any other file is refused and left as it is.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let failed = |cause: &dyn std::error::Error| Error::Open { path: path.into(), cause: cause.to_string() };
+        let db = store::open_writer(path)?;
+        let last: i64 = db
+            .query_row("SELECT coalesce(max(seq), 0) FROM events", [], |row| row.get(0))
+            .map_err(|cause| failed(&cause))?;
+        let (announce, committed) = watch::channel(u64::try_from(last).unwrap_or(0));
+        let writer = Writer::start(db, announce).map_err(|cause| failed(&cause))?;
+        Ok(Self(Arc::new(Shared { path: path.into(), readers: Mutex::default(), writer, committed })))
+    }
+
+    /// Adds all of `events` in a row, or none, and returns once they are committed. Each gets its sequence
+    /// number, and the present as its time if it has none.
+    pub async fn append(&self, events: Vec<Event>) -> Result<(), Error> {
+        self.append_with(events, Vec::new()).await
+    }
+
+    /// [`Self::append`], and in the same transaction sets named cursors, or deletes those that are `None`.
+    pub async fn append_with(&self, events: Vec<Event>, marks: Vec<Mark>) -> Result<(), Error> {
+        // Checked here, so that one caller's bad event cannot fail the transaction that it shares with others.
+        for event in &events {
+            let (kind, bytes) = (event.kind.as_ref().ok_or(Error::NoKind)?.name(), event.encoded_len());
+            if bytes > MAX_EVENT_BYTES {
+                return Err(Error::TooLarge { kind, bytes });
+            }
+        }
+        self.0.writer.append(events, marks).await
+    }
+
+    /// The sequence number of the last event committed, now and as it changes.
+    pub fn committed(&self) -> watch::Receiver<u64> {
+        self.0.committed.clone()
+    }
+
+    /// The value of a cursor that [`Self::append_with`] set.
+    pub fn mark(&self, name: &str) -> Result<Option<u64>, Error> {
+        self.with_reader(|db| {
+            let mut select = db.prepare_cached("SELECT value FROM marks WHERE name = ?")?;
+            Ok(select.query_row([name], |row| row.get(0)).optional()?.map(i64::cast_unsigned))
+        })
+    }
+
+    /// The first `limit` events that pass `filter`, in order.
+    pub fn read(&self, filter: &Filter, limit: usize) -> Result<Vec<Event>, Error> {
+        let mut cursor = filter.clone();
+        let mut events = Vec::new();
+        let through = *self.0.committed.borrow();
+        while events.len() < limit && cursor.from_seq <= through {
+            events.append(&mut self.page(&mut cursor, through)?);
+        }
+        events.truncate(limit);
+        Ok(events)
+    }
+
+    /// A page of the events up to `through` that pass `cursor`, which is moved past all that was looked at.
+    /// `through` must be committed already, or events would be passed over.
+    pub fn page(&self, cursor: &mut Filter, through: u64) -> Result<Vec<Event>, Error> {
+        let (sql, values) = query(cursor, through);
+        self.with_reader(|db| {
+            let mut select = db.prepare_cached(&sql)?;
+            let mut rows = select.query(rusqlite::params_from_iter(values))?;
+            let (mut events, mut bytes) = (Vec::new(), 0);
+            while let Some(row) = rows.next()? {
+                let event = match decode(row) {
+                    Ok(event) => event,
+                    Err(error) if events.is_empty() => return Err(error),
+                    // The sound events go out first, and the next page fails.
+                    Err(_) => return Ok(events),
+                };
+                cursor.from_seq = event.seq + 1;
+                bytes += event.encoded_len();
+                events.push(event);
+                if events.len() == PAGE_EVENTS || bytes >= PAGE_BYTES {
+                    return Ok(events);
+                }
+            }
+            cursor.from_seq = cursor.from_seq.max(through.saturating_add(1));
+            Ok(events)
+        })
+    }
+
+    /// A run's latest event of one kind.
+    pub fn last(&self, run_id: &str, kind: &str) -> Result<Option<Event>, Error> {
+        self.with_reader(|db| {
+            let mut select = db.prepare_cached(
+                "SELECT seq, body, hash FROM events INDEXED BY events_by_run
+                 WHERE run_id = ? AND kind = ? ORDER BY seq DESC LIMIT 1",
+            )?;
+            select.query([run_id, kind])?.next()?.map(decode).transpose()
+        })
+    }
+
+    /// Checks the whole chain, and names the first event that was edited, removed or moved.
+    pub fn verify(&self) -> Result<VerifyResponse, Error> {
+        // A new connection has no cached pages, which would hide an edit made to the file without SQLite.
+        Ok(chain::verify(&store::open_reader(&self.0.path)?)?)
+    }
+
+    fn with_reader<T>(&self, read: impl FnOnce(&Connection) -> Result<T, Error>) -> Result<T, Error> {
+        let idle = || self.0.readers.lock().unwrap_or_else(PoisonError::into_inner);
+        let kept = idle().pop();
+        let db = kept.map_or_else(|| store::open_reader(&self.0.path), Ok)?;
+        let result = read(&db);
+        let mut idle = idle();
+        if idle.len() < IDLE_READERS {
+            idle.push(db);
+        }
+        result
+    }
+}
+
+fn query(filter: &Filter, through: u64) -> (String, Vec<Value>) {
+    // With no statistics, SQLite cannot know that a run is far narrower than a user or a kind.
+    let index = if filter.run_id.is_some() { "INDEXED BY events_by_run" } else { "" };
+    let mut sql = format!("SELECT seq, body, hash FROM events {index} WHERE seq BETWEEN ? AND ?");
+    let mut values =
+        Vec::from([filter.from_seq, through].map(|seq| Value::from(i64::try_from(seq).unwrap_or(i64::MAX))));
+    if let Some(run_id) = &filter.run_id {
+        sql += " AND run_id = ?";
+        values.push(run_id.clone().into());
+    }
+    if let Some(uid) = filter.uid {
+        sql += " AND uid = ?";
+        values.push(uid.into());
+    }
+    if !filter.kinds.is_empty() {
+        // The + keeps the index out of it: with several kinds, each page would sort all the rest of the log.
+        sql += if filter.kinds.len() == 1 { " AND kind IN (?" } else { " AND +kind IN (?" };
+        sql += &",?".repeat(filter.kinds.len() - 1);
+        sql += ")";
+        values.extend(filter.kinds.iter().cloned().map(Value::from));
+    }
+    (sql + " ORDER BY seq", values)
+}
+
+fn decode(row: &Row<'_>) -> Result<Event, Error> {
+    let seq = row.get::<_, i64>(0)?.cast_unsigned();
+    let event = row.get_ref(1)?.as_blob().ok().and_then(|body| Event::decode(body).ok());
+    // Readers resume from an event's own number, so one that differs from its row's would skip or repeat.
+    let event = event.filter(|event| event.seq == seq).ok_or(Error::Damaged { seq })?;
+    Ok(Event { hash: hex::encode(row.get::<_, Vec<u8>>(2)?), ..event })
+}

@@ -1,0 +1,153 @@
+//! Events as lines, for programs and for people.
+
+use std::fmt::Write as _;
+
+use crate::proto::{self, Denial, Event, Process, event::Kind};
+use crate::text;
+
+/// A message of the schema as one line of JSON that is also safe to show on a terminal.
+pub fn json(message: &impl serde::Serialize) -> serde_json::Result<String> {
+    let raw = serde_json::to_string(message)?;
+    let mut line = String::with_capacity(raw.len());
+    // JSON itself escapes only the controls below the space. The rest can occur only inside strings, and all
+    // fit in four hex digits.
+    for c in raw.chars() {
+        let mut buffer = [0; 4];
+        let alone = &*c.encode_utf8(&mut buffer);
+        if c <= '~' || text::printable(alone) == alone {
+            line.push(c);
+        } else {
+            let _ = write!(line, "\\u{:04x}", u32::from(c));
+        }
+    }
+    Ok(line)
+}
+
+/// An event as one line: number, time, run, kind, and what happened.
+pub fn text(event: &Event) -> String {
+    let run = if event.run_id.is_empty() { "-" } else { &event.run_id };
+    let what = match &event.kind {
+        Some(kind) => format!("{} {}", kind.name(), details(event, kind)),
+        None => "(a kind of event that this agsh does not know)".into(),
+    };
+    let line = format!("{} {} {run} {what}", event.seq, proto::rfc3339(event.time_unix_nano, 3));
+    text::printable(line.trim_end_matches(' '))
+}
+
+/// A command line, with quotes around each argument whose bounds would not be clear without them.
+pub fn command(argv: &[String]) -> String {
+    if argv.is_empty() {
+        return "(verbs only)".into();
+    }
+    argv.iter().map(|argument| word(argument)).collect::<Vec<_>>().join(" ")
+}
+
+/// Quotes a name that a run chose, where it could otherwise pass for more of the line.
+fn word(name: &str) -> String {
+    if name.is_empty() || name.contains(|c: char| c.is_whitespace() || c == '"') {
+        format!("\"{}\"", name.replace('\\', "\\\\").replace('"', "\\\""))
+    } else {
+        name.into()
+    }
+}
+
+fn details(event: &Event, kind: &Kind) -> String {
+    match kind {
+        Kind::ServiceStarted(service) => format!("agsh {}", service.version),
+        Kind::RunStarted(run) => {
+            format!("{} in {} under {}: {}", run.user, word(&run.workspace), event.enforcement, command(&run.command))
+        }
+        Kind::RunEnded(end) => match end.exit_code {
+            Some(code) => format!("{}, status {code}", end.reason),
+            None => end.reason.clone(),
+        },
+        Kind::CallStarted(call) => called(call.call_id, &call.verb, &call.target),
+        Kind::CallEnded(call) => {
+            let why = match &call.denial {
+                Some(denial) => format!(" ({})", denial.rule),
+                None if call.error.is_empty() => String::new(),
+                None => format!(" ({})", call.error),
+            };
+            let millis = call.duration_nanos / 1_000_000;
+            format!("{}: {} in {millis} ms{why}", called(call.call_id, &call.verb, &call.target), call.outcome)
+        }
+        Kind::KernelAllowed(pass) => {
+            decided(pass.process.as_ref(), &pass.operation, &pass.action, &pass.target, &pass.rule)
+        }
+        Kind::KernelDenied(denied) => {
+            let Denial { operation, action, target, rule, .. } = denied.denial.clone().unwrap_or_default();
+            decided(denied.process.as_ref(), &operation, &action, &target, &rule)
+        }
+        Kind::LimitHit(hit) => format!("{}: {}", hit.limit, hit.message),
+        Kind::EventsLost(lost) => format!("{} denied, {} allowed", lost.denied, lost.allowed),
+    }
+}
+
+fn called(id: u64, verb: &str, target: &str) -> String {
+    if target.is_empty() { format!("#{id} {}", word(verb)) } else { format!("#{id} {} {}", word(verb), word(target)) }
+}
+
+fn decided(process: Option<&Process>, operation: &str, action: &str, target: &str, rule: &str) -> String {
+    let who = process.map_or_else(|| "-".into(), |process| format!("{}[{}]", word(&process.name), process.pid));
+    let what =
+        if action.is_empty() || action == operation { operation.into() } else { format!("{operation}/{action}") };
+    format!("{who} {what} {} ({rule})", word(target))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn denied(target: &str) -> Event {
+        let denial = Denial {
+            operation: "read".into(),
+            action: "open".into(),
+            target: target.into(),
+            rule: "no rule grants this".into(),
+            ..Denial::default()
+        };
+        let process = Some(Process { pid: 42, name: "cat".into() });
+        Event {
+            seq: 7,
+            time_unix_nano: 1_700_000_000_120_000_000,
+            run_id: "r1".into(),
+            uid: 1000,
+            enforcement: "bpf".into(),
+            scope: [("repo".into(), "app".into())].into(),
+            hash: "ab".into(),
+            kind: Some(Kind::KernelDenied(proto::KernelDenied { process, denial: Some(denial), quiet: false })),
+        }
+    }
+
+    #[test]
+    fn json_has_the_fields_of_the_kind_at_the_top() {
+        let line: Value = serde_json::from_str(&json(&denied("/x")).unwrap()).unwrap();
+        let expected = json!({
+            "seq": 7, "time": "2023-11-14T22:13:20.120000000Z", "run_id": "r1", "uid": 1000, "enforcement": "bpf",
+            "scope": {"repo": "app"}, "hash": "ab", "kind": "kernel_denied", "quiet": false,
+            "process": {"pid": 42, "name": "cat"},
+            "denial": {
+                "operation": "read", "action": "open", "target": "/x", "rule": "no rule grants this",
+                "message": "", "suggestion": "",
+            },
+        });
+        assert_eq!(line, expected);
+    }
+
+    #[test]
+    fn json_escapes_what_a_terminal_would_obey_and_keeps_its_meaning() {
+        let target = "é\n\x7f\u{9b}\u{202e}";
+        let line = json(&denied(target)).unwrap();
+        assert!(line.contains(r"é\n\u007f\u009b\u202e"), "{line}");
+        assert_eq!(serde_json::from_str::<Value>(&line).unwrap()["denial"]["target"], target);
+    }
+
+    #[test]
+    fn text_is_one_line_whatever_the_run_named_its_file() {
+        let start = "7 2023-11-14T22:13:20.120Z r1 kernel_denied cat[42] read/open";
+        assert_eq!(text(&denied("/x")), format!("{start} /x (no rule grants this)"));
+        assert_eq!(text(&denied("/x\n8 \x1b[2J")), format!(r#"{start} "/x\n8 \u{{1b}}[2J" (no rule grants this)"#));
+    }
+}

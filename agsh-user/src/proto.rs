@@ -1,0 +1,59 @@
+//! The messages and services generated from `proto/agsh/v1/agsh.proto`.
+
+pub use generated::*;
+
+#[expect(clippy::pedantic, clippy::allow_attributes_without_reason, reason = "generated code")]
+mod generated {
+    use super::serialize_time;
+
+    tonic::include_proto!("agsh.v1");
+}
+
+/// The schema as an encoded `FileDescriptorSet`, for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// Lists the kinds once, so that the compiler notices when the schema gains one.
+macro_rules! kinds {
+    ($($variant:ident => $name:literal,)*) => {
+        impl event::Kind {
+            /// The name of every kind.
+            pub const NAMES: &[&str] = &[$($name),*];
+
+            /// The name of this kind's field in the schema.
+            pub fn name(&self) -> &'static str {
+                match self {
+                    $(Self::$variant(_) => $name,)*
+                }
+            }
+        }
+    };
+}
+
+kinds! {
+    ServiceStarted => "service_started",
+    RunStarted => "run_started",
+    RunEnded => "run_ended",
+    CallStarted => "call_started",
+    CallEnded => "call_ended",
+    KernelAllowed => "kernel_allowed",
+    KernelDenied => "kernel_denied",
+    LimitHit => "limit_hit",
+    EventsLost => "events_lost",
+}
+
+/// The present, as the schema writes times.
+pub fn now_unix_nano() -> i64 {
+    i64::try_from(jiff::Timestamp::now().as_nanosecond()).unwrap_or(i64::MAX)
+}
+
+/// A time of the schema in RFC 3339, in UTC, with a fixed number of `decimals` so that it sorts as text.
+pub fn rfc3339(unix_nano: i64, decimals: usize) -> String {
+    // A timestamp spans far more years than 64 bits of nanoseconds do.
+    let time = jiff::Timestamp::from_nanosecond(unix_nano.into()).unwrap_or_default();
+    format!("{time:.decimals$}")
+}
+
+#[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
+fn serialize_time<S: serde::Serializer>(unix_nano: &i64, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&rfc3339(*unix_nano, 9))
+}
