@@ -1,1 +1,71 @@
-fn main() {}
+//! Set-up, tests, guests and the demo. It builds with nothing but Rust and a C linker, and installs the rest.
+
+mod apt;
+mod cache;
+mod checkout;
+mod demo;
+mod guest;
+mod kernel;
+mod lint;
+mod process;
+mod setup;
+mod tally;
+mod test;
+mod toolchain;
+mod vm;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum as _};
+
+use crate::kernel::{Kernel, Series};
+use crate::setup::{Tier, Tools};
+
+/// Set-up, tests, guests and the demo of agsh. Each task first installs what it lacks.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install what is missing, with sudo where that takes root
+    Setup {
+        /// What to set up for
+        #[arg(long = "for", value_name = "TIER", default_value = "tests")]
+        tier: Tier,
+    },
+    /// Show agsh at work in an emulated guest
+    Demo(demo::Args),
+    /// Run the tests, on this machine and in a guest for each kernel
+    Test(test::Args),
+    /// Check the formatting and run the linters
+    Lint,
+    /// Run a command as root in an emulated guest that has agsh
+    Vm(vm::Args),
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Setup { tier } => set_up(tier),
+        Task::Demo(args) => demo::run(&args),
+        Task::Test(args) => test::run(&args),
+        Task::Lint => lint::run(),
+        Task::Vm(args) => vm::run(&args),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn set_up(tier: Tier) -> Result<ExitCode> {
+    let tools = Tools::set_up(tier)?;
+    let kernels = match tier {
+        Tier::Build => &[],
+        Tier::Demo => &[Series::V6_12][..],
+        Tier::Tests => Series::value_variants(),
+    };
+    for &series in kernels {
+        Kernel::fetch(&tools.cache, series)?;
+    }
+    process::progress("All set: `cargo build --release` makes target/release/agsh");
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,52 @@
+//! `cargo xtask demo`: runs `demo/demo.py` as root, in a guest unless asked otherwise.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::guest::{self, Guest};
+use crate::kernel::{Kernel, Series};
+use crate::process::{Run as _, as_root, forward, progress};
+use crate::setup::{Tier, Tools};
+
+const SCRIPT: &str = "xtask/demo/demo.py";
+/// The demo takes about a minute, so this is a hang.
+const TIMEOUT: Duration = Duration::from_mins(15);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run under sudo on this machine's own kernel, in a temporary directory
+    #[arg(long)]
+    host: bool,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let tools = Tools::set_up(Tier::Demo)?;
+    tools.checkout.build()?;
+    if args.host { on_host(&tools) } else { in_guest(&tools) }
+}
+
+fn in_guest(tools: &Tools) -> Result<ExitCode> {
+    let kernel = &Kernel::fetch(&tools.cache, Series::V6_12)?;
+    progress(format_args!(
+        "Booting Linux {} in an emulator, which is ten times slower than this machine",
+        kernel.series
+    ));
+    let guest = Guest { tools, kernel, append: "", timeout: TIMEOUT, icount: false, directory: Path::new(guest::REPO) };
+    Ok(guest.run(&format!("{} -u {SCRIPT} --user alice --under /scratch", guest::PYTHON), forward)?.into())
+}
+
+fn on_host(tools: &Tools) -> Result<ExitCode> {
+    progress("Running the demo as root on this machine's kernel");
+    // sudo drops the environment, so the variables go as arguments of env.
+    let mut demo = as_root("env")?;
+    for (name, value) in tools.host_environment()? {
+        demo.arg(OsString::from_iter([name.as_ref(), "=".as_ref(), value.as_os_str()]));
+    }
+    // -B keeps root's byte code out of the user's cache.
+    demo.arg(tools.venv()?.join("bin/python")).args(["-u", "-B"]).arg(tools.checkout.root.join(SCRIPT)).run()?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,227 @@
+//! Runs one command as root in a throw-away guest. `guest/init.sh` says what the guest looks like from inside.
+//!
+//! The processor is always emulated, so this needs neither root nor `/dev/kvm`, and a fault stays in the guest.
+
+use std::fmt::Write as _;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, bail, ensure};
+
+use crate::kernel::Kernel;
+use crate::process::{Run as _, SYSTEM_PATH, command, quote};
+use crate::setup::Tools;
+use crate::toolchain;
+
+/// Where a guest's users find the checkout.
+pub const REPO: &str = "/opt/guest/repo";
+/// The interpreter of the main virtual environment.
+pub const PYTHON: &str = "/opt/guest/venv/bin/python";
+const VENV: &str = "/opt/guest/venv";
+const OLD_MCP_VENV: &str = "/opt/guest/venv-old-mcp";
+const TOOLCHAIN: &str = "/opt/guest/toolchain";
+
+/// The disk is sparse, so it costs only what is written. It has room for several file system images.
+const DISK_BYTES: u64 = 8 << 30;
+/// Enough for rustc, and for what is written outside the disk.
+const MEMORY: &str = "3G";
+/// x86-64-v2. The larger models make the kernel and glibc choose AVX, `rep movsb` and five-level paging,
+/// which QEMU emulates more slowly than what they replace.
+const CPU: &str = "Nehalem,+rdrand";
+/// How much of the console explains a failure.
+const CONSOLE_LINES: usize = 60;
+
+const KERNEL_ARGUMENTS: &[&str] = &[
+    // Level 5 is the quietest that still prints warnings.
+    "console=ttyS0 loglevel=5 panic=-1",
+    // QEMU keeps translated code by its address, so with random addresses it translates libc anew for each process.
+    "norandmaps",
+    // Work that only slows the guest.
+    "mitigations=off cryptomgr.notests init_on_alloc=0",
+    // A busy host stalls the guest for long enough to trip these checks.
+    "no_timer_check tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
+];
+
+pub struct Guest<'a> {
+    pub tools: &'a Tools,
+    pub kernel: &'a Kernel,
+    /// More for the kernel's command line.
+    pub append: &'a str,
+    pub timeout: Duration,
+    /// Whether time is a count of instructions, on one processor.
+    pub icount: bool,
+    /// Where the command starts, as the guest names it.
+    pub directory: &'a Path,
+}
+
+impl Guest<'_> {
+    /// Runs a line of bash, gives its output and errors to `consume` as one stream, and returns its exit status.
+    pub fn run(&self, line: &str, consume: impl FnOnce(&mut dyn Read) -> io::Result<()> + Send) -> Result<u8> {
+        let guests = self.tools.checkout.target.join("guest");
+        let out = guests.join(self.kernel.series.to_string());
+        fs::create_dir_all(&out)?;
+        let job = Job::create(&guests.join("jobs"))?;
+        self.write_scripts(&job, line)?;
+        self.make_disk(&job)?;
+
+        let mut qemu = self.qemu(&job, &out).spawn().context("cannot start QEMU")?;
+        let mut output = qemu.stdout.take().context("QEMU has no output")?;
+        let finished = thread::scope(|scope| {
+            let reader = scope.spawn(move || consume(&mut output));
+            // The output ends when QEMU does, or when nobody reads ours any more.
+            let finished = self.wait(&mut qemu, || reader.is_finished());
+            reader
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                .context("cannot pass on the output")?;
+            finished
+        })?;
+
+        let read = |name| String::from_utf8_lossy(&fs::read(job.0.join(name)).unwrap_or_default()).into_owned();
+        let console = read("console");
+        if let Some(report) = fault(&console) {
+            bail!("the guest's kernel reported a fault:\n{report}");
+        }
+        ensure!(finished, "the guest did not finish within {} s\n{}", self.timeout.as_secs(), tail(&console));
+        let status = read("status").trim().parse().ok();
+        status.with_context(|| format!("the guest stopped before its command ended\n{}", tail(&console)))
+    }
+
+    /// Waits until `ended` or the timeout, says whether it was the former, and leaves QEMU dead either way.
+    fn wait(&self, qemu: &mut Child, ended: impl Fn() -> bool) -> Result<bool> {
+        let start = Instant::now();
+        while !ended() && start.elapsed() < self.timeout {
+            thread::sleep(Duration::from_millis(20));
+        }
+        let finished = ended();
+        qemu.kill()?;
+        qemu.wait()?;
+        Ok(finished)
+    }
+
+    fn write_scripts(&self, job: &Job, line: &str) -> Result<()> {
+        let mut shared = vec![
+            (REPO, self.tools.checkout.root.clone()),
+            (TOOLCHAIN, toolchain::sysroot()?),
+            (VENV, self.tools.venv()?),
+        ];
+        let mut variables = vec![
+            ("HOME", "/root".to_owned()),
+            ("USER", "root".to_owned()),
+            ("LANG", "C.UTF-8".to_owned()),
+            ("PATH", format!("/scratch/bin:{TOOLCHAIN}/bin:{SYSTEM_PATH}")),
+            ("AGSH_BIN", "/scratch/bin/agsh".to_owned()),
+            ("AGSH_KERNEL", self.kernel.series.to_string()),
+            ("AGSH_REPO", REPO.to_owned()),
+            ("AGSH_TOOLCHAIN", TOOLCHAIN.to_owned()),
+            ("AGSH_PYTHON", PYTHON.to_owned()),
+        ];
+        if let Some(venv) = &self.tools.old_mcp_venv {
+            shared.push((OLD_MCP_VENV, venv.clone()));
+            variables.push(("AGSH_PYTHON_OLD_MCP", format!("{OLD_MCP_VENV}/bin/python")));
+        }
+
+        let shared: Vec<_> = shared.iter().map(|(place, source)| format!("{place} {}", source.display())).collect();
+        let settings = format!("shared={}\nmodules={}\n", quote(shared.join("\n")), quote(&self.kernel.modules));
+        fs::write(job.0.join("settings"), settings)?;
+
+        let mut script = String::new();
+        for (name, value) in variables {
+            writeln!(script, "export {name}={}", quote(value))?;
+        }
+        writeln!(script, "cd {} || exit\nexec /bin/bash -c {}", quote(self.directory), quote(line))?;
+        Ok(fs::write(job.0.join("command"), script)?)
+    }
+
+    fn make_disk(&self, job: &Job) -> Result<()> {
+        let (agsh, files, disk) = (self.tools.checkout.agsh(), job.0.join("files"), job.0.join("disk"));
+        ensure!(agsh.exists(), "{} has not been built", agsh.display());
+        fs::create_dir_all(files.join("bin"))?;
+        command("strip").arg("-o").arg(files.join("bin/agsh")).arg(agsh).run()?;
+        File::create(&disk)?.set_len(DISK_BYTES)?;
+        // A new sparse file is all zeros, so neither mkfs nor the guest has to clear anything.
+        command("mkfs.ext4").args(["-q", "-E", "assume_storage_prezeroed=1", "-d"]).arg(files).arg(disk).run()
+    }
+
+    fn qemu(&self, job: &Job, out: &Path) -> Command {
+        // The signal comes when this thread ends, however it does, so that no guest outlives xtask.
+        let mut qemu = command("setpriv");
+        qemu.args(["--pdeathsig", "KILL", "qemu-system-x86_64", "-cpu", CPU, "-m", MEMORY]);
+        if self.icount {
+            qemu.args(["-smp", "1", "-accel", "tcg", "-icount", "shift=0,sleep=off"]);
+        } else {
+            qemu.args(["-smp", "2", "-accel", "tcg,thread=multi"]);
+        }
+        qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"]);
+        qemu.arg("-kernel").arg(&self.kernel.image).arg("-initrd").arg(&self.kernel.initramfs);
+        qemu.arg("-append").arg(format!("{} {}", KERNEL_ARGUMENTS.join(" "), self.append));
+        qemu.args(["-serial", "file:console", "-drive", "file=disk,format=raw,if=virtio,cache=unsafe"]);
+        qemu.args(["-chardev", "file,id=output,path=/dev/stdout", "-device", "virtio-serial,max_ports=2"]);
+        qemu.args(["-device", "virtserialport,chardev=output"]);
+        let out = out.to_string_lossy().replace(',', ",,");
+        for (tag, path, more) in [("host", "/", ",readonly=on,multidevs=remap"), ("out", &out, ""), ("job", ".", "")] {
+            qemu.arg("-virtfs").arg(format!("local,mount_tag={tag},path={path},security_model=none{more}"));
+        }
+        qemu.current_dir(&job.0).stdin(Stdio::null()).stdout(Stdio::piped());
+        qemu
+    }
+}
+
+/// The directory that holds one guest's disk, scripts and console.
+struct Job(PathBuf);
+
+impl Job {
+    fn create(jobs: &Path) -> Result<Self> {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        fs::create_dir_all(jobs)?;
+        // An xtask that was killed has left its jobs, which bear its process id.
+        for job in fs::read_dir(jobs)?.flatten().map(|job| job.path()) {
+            if job.file_stem().is_some_and(|owner| !Path::new("/proc").join(owner).exists()) {
+                drop(Self(job));
+            }
+        }
+        let job = jobs.join(format!("{}.{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed)));
+        // Process ids are used again, and an earlier owner's status must not pass for this guest's.
+        drop(Self(job.clone()));
+        fs::create_dir(&job).with_context(|| format!("cannot create {}", job.display()))?;
+        Ok(Self(job))
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        // The next guest clears away whatever stays.
+        fs::remove_dir_all(&self.0).ok();
+    }
+}
+
+/// The console from shortly before the first oops, panic or warning, if there is one.
+fn fault(console: &str) -> Option<String> {
+    const SIGNS: [&str; 6] = ["WARNING:", "BUG:", "kernel BUG at", "Oops", "general protection fault", "Kernel panic"];
+    let lines: Vec<_> = console.lines().collect();
+    let first = lines.iter().position(|line| SIGNS.iter().any(|sign| line.contains(sign)))?;
+    Some(lines.into_iter().skip(first.saturating_sub(5)).take(CONSOLE_LINES).collect::<Vec<_>>().join("\n"))
+}
+
+fn tail(console: &str) -> String {
+    let lines: Vec<_> = console.lines().collect();
+    lines[lines.len().saturating_sub(CONSOLE_LINES)..].join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_warning_is_a_fault_and_an_ordinary_message_is_not() {
+        let ordinary = "[ 1.0] Memory cgroup out of memory: Killed process 99 (python3)\r\n";
+        assert_eq!(fault(ordinary), None);
+        let report = fault(&format!("{ordinary}[ 2.0] WARNING: CPU: 0 PID: 1 at fs/dcache.c:1\r\n[ 2.1] Call Trace:"));
+        assert!(report.unwrap().ends_with("fs/dcache.c:1\n[ 2.1] Call Trace:"));
+    }
+}

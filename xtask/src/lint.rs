@@ -1,0 +1,72 @@
+//! `cargo xtask lint`: every formatter and linter, all of them even when one fails.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Result, ensure};
+
+use crate::checkout::{Checkout, HOST_CRATES};
+use crate::process::{Run as _, progress};
+use crate::setup::{Tier, Tools};
+
+const DENY_WARNINGS: [&str; 3] = ["--", "-D", "warnings"];
+
+pub fn run() -> Result<ExitCode> {
+    let tools = Tools::set_up(Tier::Tests)?;
+    let mut failed = Vec::new();
+    for (name, mut linter) in linters(&tools)? {
+        progress(name);
+        if linter.run().inspect_err(|error| eprintln!("error: {error:#}")).is_err() {
+            failed.push(name);
+        }
+    }
+    ensure!(failed.is_empty(), "these checks failed: {}", failed.join(", "));
+    progress("Every check passed");
+    Ok(ExitCode::SUCCESS)
+}
+
+fn linters(tools: &Tools) -> Result<Vec<(&'static str, Command)>> {
+    let checkout = &tools.checkout;
+    let tool = |program: &Path, arguments: &[&[&str]]| {
+        let mut command = checkout.command(program);
+        command.args(arguments.concat());
+        command
+    };
+    let (cargo, bin) = (Path::new("cargo"), tools.venv()?.join("bin"));
+
+    let files = source_files(checkout)?;
+    let files = || files.iter().map(String::as_str);
+    let typed: Vec<_> = files().filter(|file| has_extension(file, "py") && !file.starts_with("tests/")).collect();
+    let scripts: Vec<_> = files().filter(|file| is_shell_script(&checkout.root.join(file))).collect();
+
+    let bpf = ["clippy", "-p", "agsh-ebpf", "--profile", "bpf", "--target", "bpfel-unknown-none", "-Zbuild-std=core"];
+    let mut bpf = tool(cargo, &[&bpf, &["--locked"], &DENY_WARNINGS]);
+    bpf.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", r#"--cfg=bpf_target_arch="x86_64""#);
+
+    Ok(vec![
+        ("rustfmt", tool(cargo, &[&["fmt", "--all", "--check"]])),
+        ("ruff check", tool(&bin.join("ruff"), &[&["check"]])),
+        ("ruff format", tool(&bin.join("ruff"), &[&["format", "--check"]])),
+        ("shellcheck", tool(Path::new("shellcheck"), &[&scripts])),
+        ("mypy", tool(&bin.join("mypy"), &[&["--strict"], &typed])),
+        ("clippy", tool(cargo, &[&["clippy", "--locked", "--all-targets"], &HOST_CRATES, &DENY_WARNINGS])),
+        ("clippy for BPF", bpf),
+    ])
+}
+
+/// Every file that git tracks or would offer to.
+fn source_files(checkout: &Checkout) -> Result<Vec<String>> {
+    let list = checkout.command("git").args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"]).read()?;
+    Ok(list.split('\0').filter(|file| checkout.root.join(file).is_file()).map(str::to_owned).collect())
+}
+
+fn has_extension(file: impl AsRef<Path>, wanted: &str) -> bool {
+    file.as_ref().extension().is_some_and(|extension| extension == wanted)
+}
+
+fn is_shell_script(file: &Path) -> bool {
+    let names_a_shell = |line: &str| line.starts_with("#!") && line.split([' ', '/']).any(|w| w == "sh" || w == "bash");
+    has_extension(file, "sh")
+        || fs::read_to_string(file).is_ok_and(|text| text.lines().next().is_some_and(names_a_shell))
+}

@@ -1,0 +1,126 @@
+//! `cargo xtask setup`: installs what is missing, and nothing else.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context as _, Result, ensure};
+use clap::ValueEnum;
+
+use crate::cache::Cache;
+use crate::checkout::Checkout;
+use crate::process::{Run as _, SYSTEM_PATH, command, find, progress};
+use crate::{apt, toolchain};
+
+/// Debian's own, which every user of a guest can run.
+const SYSTEM_PYTHON: &str = "/usr/bin/python3";
+/// An SDK from the era of MCP in which a session began with `initialize`.
+const OLD_MCP: &str = "mcp==1.26.0\n";
+
+const BUILD_PACKAGES: &[&str] = &["gcc", "libc6-dev", "libseccomp-dev", "pkgconf"];
+const DEMO_PACKAGES: &[&str] =
+    &["binutils", "ca-certificates", "e2fsprogs", "git", "kmod", "python3-venv", "qemu-system-x86", "xz-utils", "zstd"];
+const TEST_PACKAGES: &[&str] = &[
+    "btrfs-progs",
+    "dosfstools",
+    "gcc-multilib",
+    "libpython3.11-testsuite",
+    "make",
+    "procps",
+    "shellcheck",
+    "tmux",
+    "xfsprogs",
+];
+
+/// What to set up for. Each tier includes those before it.
+#[derive(Clone, Copy, PartialEq, PartialOrd, ValueEnum)]
+pub enum Tier {
+    /// `cargo build`
+    Build,
+    /// Also guests and the demo
+    Demo,
+    /// Also the tests and the linters
+    Tests,
+}
+
+/// A checkout, and what was set up for it.
+pub struct Tools {
+    pub checkout: Checkout,
+    pub cache: Cache,
+    /// The virtual environment of `tests/requirements.txt`, from `Tier::Demo` up.
+    venv: Option<PathBuf>,
+    /// The one with the older MCP SDK, in `Tier::Tests`.
+    pub old_mcp_venv: Option<PathBuf>,
+}
+
+impl Tools {
+    pub fn set_up(tier: Tier) -> Result<Self> {
+        ensure!(cfg!(all(target_os = "linux", target_arch = "x86_64")), "agsh builds only on x86-64 Linux");
+        let (checkout, cache) = (Checkout::find()?, Cache::open()?);
+        toolchain::select(&checkout)?;
+        apt::install(&cache, &packages(tier))?;
+        toolchain::add_source(&cache)?;
+        toolchain::install_bpf_linker(&cache)?;
+        let mut tools = Self { checkout, cache, venv: None, old_mcp_venv: None };
+        if tier >= Tier::Demo {
+            let requirements = fs::read_to_string(tools.checkout.root.join("tests/requirements.txt"));
+            let requirements = requirements.context("cannot read tests/requirements.txt")?;
+            tools.venv = Some(make_venv(&tools.cache, "venv", &requirements)?);
+        }
+        if tier >= Tier::Tests {
+            toolchain::add_component("clippy", "bin/cargo-clippy")?;
+            toolchain::add_component("rustfmt", "bin/cargo-fmt")?;
+            tools.old_mcp_venv = Some(make_venv(&tools.cache, "venv-old-mcp", OLD_MCP)?);
+        }
+        Ok(tools)
+    }
+
+    pub fn venv(&self) -> Result<PathBuf> {
+        self.venv.clone().context("this task did not set up Python")
+    }
+
+    /// The variables that tell a test or the demo on this machine where things are. A guest has its own.
+    pub fn host_environment(&self) -> Result<Vec<(&'static str, PathBuf)>> {
+        let mut variables = vec![
+            ("AGSH_BIN", self.checkout.agsh()),
+            ("AGSH_REPO", self.checkout.root.clone()),
+            ("AGSH_TOOLCHAIN", toolchain::sysroot()?),
+            ("AGSH_PYTHON", self.venv()?.join("bin/python")),
+        ];
+        variables.extend(self.old_mcp_venv.iter().map(|venv| ("AGSH_PYTHON_OLD_MCP", venv.join("bin/python"))));
+        Ok(variables)
+    }
+}
+
+fn packages(tier: Tier) -> Vec<&'static str> {
+    let mut packages = BUILD_PACKAGES.to_vec();
+    if tier >= Tier::Demo {
+        packages.extend(DEMO_PACKAGES);
+    }
+    if tier >= Tier::Tests {
+        packages.extend(TEST_PACKAGES);
+        // Any node will do, unless it lies in a home directory, where a guest's users cannot reach it.
+        if find("node", SYSTEM_PATH).is_none() {
+            packages.push("nodejs");
+        }
+    }
+    packages
+}
+
+fn make_venv(cache: &Cache, name: &str, requirements: &str) -> Result<PathBuf> {
+    let interpreter = fs::canonicalize(SYSTEM_PYTHON).with_context(|| format!("cannot find {SYSTEM_PYTHON}"))?;
+    cache.entry(name, (interpreter, requirements), |venv| {
+        progress(format_args!("Installing Python packages in {}", venv.display()));
+        let list = venv.join("requirements.txt");
+        fs::write(&list, requirements)?;
+        command(SYSTEM_PYTHON).args(["-m", "venv"]).arg(venv).run()?;
+        command(venv.join("bin/python"))
+            // A guest cannot keep the byte code that it compiles, and compiles very slowly.
+            .args(["-m", "pip", "install", "--compile", "--disable-pip-version-check", "--requirement"])
+            .arg(list)
+            .env_remove("PYTHONPYCACHEPREFIX")
+            .stdout(std::io::stderr())
+            .run()?;
+        // Whatever the umask, a guest's users must be able to read it.
+        command("chmod").args(["-R", "a+rX"]).arg(venv).run()
+    })
+}

@@ -1,0 +1,55 @@
+//! `cargo xtask vm`: one command in a guest.
+
+use std::env;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::guest::Guest;
+use crate::kernel::{Kernel, Series};
+use crate::process::{forward, quote};
+use crate::setup::{Tier, Tools};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The kernel to boot
+    #[arg(long, default_value = "6.12")]
+    kernel: Series,
+    /// More for the kernel's command line
+    #[arg(long, value_name = "ARGS", default_value = "", hide_default_value = true)]
+    append: String,
+    /// Stop the guest and fail after this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
+    timeout: u64,
+    /// Use one processor whose clock counts instructions, so that timings repeat
+    #[arg(long)]
+    icount: bool,
+    /// Use the agsh that was built last
+    #[arg(long)]
+    no_build: bool,
+    /// One word is a line of bash; several are a program and its arguments
+    #[arg(last = true, required = true, value_name = "CMD")]
+    command: Vec<String>,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let tools = Tools::set_up(Tier::Tests)?;
+    let kernel = Kernel::fetch(&tools.cache, args.kernel)?;
+    if !args.no_build {
+        tools.checkout.build()?;
+    }
+    let line = match args.command.as_slice() {
+        [line] => line.clone(),
+        words => words.iter().map(quote).collect::<Vec<_>>().join(" "),
+    };
+    let guest = Guest {
+        tools: &tools,
+        kernel: &kernel,
+        append: &args.append,
+        timeout: Duration::from_secs(args.timeout),
+        icount: args.icount,
+        directory: &env::current_dir()?,
+    };
+    Ok(guest.run(&line, forward)?.into())
+}
