@@ -5,6 +5,7 @@ mod audit;
 mod broker;
 mod cli;
 mod doors;
+mod hangup;
 mod home;
 mod policy;
 mod proto;

@@ -36,6 +36,16 @@ pub enum Error {
     TooLarge { kind: &'static str, bytes: usize },
 }
 
+impl Error {
+    /// Whether the stored data is at fault, so that trying again will not help.
+    pub fn is_damage(&self) -> bool {
+        match self {
+            Self::Read(cause) => cause.sqlite_error_code() == Some(rusqlite::ErrorCode::DatabaseCorrupt),
+            other => matches!(other, Self::Damaged { .. }),
+        }
+    }
+}
+
 // Not `#[from]`, which would also make the cause the error's source, and have it printed twice.
 impl From<rusqlite::Error> for Error {
     fn from(cause: rusqlite::Error) -> Self {

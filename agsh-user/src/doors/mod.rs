@@ -1,1 +1,4 @@
 //! The ways in: MCP for agents, gRPC for people and their tools.
+
+pub mod grpc;
+pub mod mcp;

@@ -1,0 +1,132 @@
+//! Carries messages between a client's pipes and rmcp, and keeps count of the replies that are owed.
+
+use std::collections::HashMap;
+use std::io::{self, BufReader, Read, Write};
+use std::sync::Arc;
+
+use rmcp::model::{ClientJsonRpcMessage, ClientNotification, JsonRpcMessage, RequestId, ServerJsonRpcMessage};
+use rmcp::transport::Transport;
+use rmcp::{ErrorData, RoleServer};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+
+use super::lines::{self, Line};
+
+/// Requests that are read and whose replies are not yet written. At this many, reading waits, which bounds the
+/// memory that a client can take up by sending without reading.
+const MAX_OPEN_REQUESTS: u32 = 64;
+
+/// A message on its way out, with the place that its request holds until it is written.
+type Reply = (ServerJsonRpcMessage, Option<OwnedSemaphorePermit>);
+
+pub struct Pipes {
+    lines: mpsc::Receiver<Line>,
+    replies: mpsc::UnboundedSender<Reply>,
+    places: Arc<Semaphore>,
+    owed: HashMap<RequestId, OwnedSemaphorePermit>,
+}
+
+impl Pipes {
+    /// Each pipe gets a plain thread. A read by tokio's own stdin would keep its runtime from shutting down.
+    pub fn start(input: impl Read + Send + 'static, output: impl Write + Send + 'static) -> io::Result<Self> {
+        let (read, lines) = mpsc::channel(1);
+        let (replies, to_write) = mpsc::unbounded_channel();
+        spawn("mcp-input", move || read_all(input, &read))?;
+        spawn("mcp-output", move || write_all(output, to_write))?;
+        Ok(Self { lines, replies, places: Semaphore::new(MAX_OPEN_REQUESTS as usize).into(), owed: HashMap::new() })
+    }
+
+    /// Completes once a write has failed, after which nothing can be answered.
+    pub fn output_failed(&self) -> impl Future<Output = ()> + use<> {
+        let replies = self.replies.clone();
+        async move { replies.closed().await }
+    }
+
+    /// Returns the message if it is one for rmcp.
+    fn admit(&mut self, line: Line, place: OwnedSemaphorePermit) -> Option<ClientJsonRpcMessage> {
+        let message = match line {
+            Line::Message(message) => *message,
+            Line::Refused(error, id) => {
+                let _ = self.replies.send((JsonRpcMessage::error(error, id), Some(place)));
+                return None;
+            }
+            Line::Ignored => return None,
+        };
+        match &message {
+            JsonRpcMessage::Request(request) if self.owed.contains_key(&request.id) => {
+                let error = ErrorData::invalid_request("a request with this id is still open", None);
+                return self.admit(Line::Refused(error, Some(request.id.clone())), place);
+            }
+            JsonRpcMessage::Request(request) => drop(self.owed.insert(request.id.clone(), place)),
+            JsonRpcMessage::Notification(notice) => {
+                if let ClientNotification::CancelledNotification(cancelled) = &notice.notification
+                    && let Some(id) = &cancelled.params.request_id
+                {
+                    self.owed.remove(id);
+                }
+            }
+            // agsh asks the client nothing, and rmcp would end the session over an answer that comes first.
+            JsonRpcMessage::Response(_) | JsonRpcMessage::Error(_) => return None,
+        }
+        Some(message)
+    }
+}
+
+impl Transport<RoleServer> for Pipes {
+    type Error = io::Error;
+
+    fn send(&mut self, message: ServerJsonRpcMessage) -> impl Future<Output = io::Result<()>> + Send + 'static {
+        let id = match &message {
+            JsonRpcMessage::Response(response) => Some(&response.id),
+            JsonRpcMessage::Error(error) => error.id.as_ref(),
+            JsonRpcMessage::Request(_) | JsonRpcMessage::Notification(_) => None,
+        };
+        let place = id.and_then(|id| self.owed.remove(id));
+        std::future::ready(self.replies.send((message, place)).map_err(|_| io::ErrorKind::BrokenPipe.into()))
+    }
+
+    // rmcp drops this future whenever it has something to send, so no line may be held across an await.
+    async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
+        loop {
+            let place = self.places.clone().acquire_owned().await.ok()?;
+            let Some(line) = self.lines.recv().await else { break };
+            if let Some(message) = self.admit(line, place) {
+                return Some(message);
+            }
+        }
+        // Once told that the input has ended, rmcp gives open calls only a few seconds. So it is told last.
+        drop(self.places.acquire_many(MAX_OPEN_REQUESTS).await);
+        None
+    }
+
+    async fn close(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn spawn(name: &'static str, work: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<()> {
+    let thread = std::thread::Builder::new().name(name.into()).spawn(move || match work() {
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => tracing::warn!("{name} failed: {cause}"),
+        _ => {}
+    });
+    thread.map(drop)
+}
+
+fn read_all(input: impl Read, read: &mpsc::Sender<Line>) -> io::Result<()> {
+    let mut input = BufReader::new(input);
+    while let Some(line) = lines::read(&mut input)? {
+        if read.blocking_send(line).is_err() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn write_all(mut output: impl Write, mut replies: mpsc::UnboundedReceiver<Reply>) -> io::Result<()> {
+    while let Some((message, _place)) = replies.blocking_recv() {
+        let mut line = serde_json::to_vec(&message)?;
+        line.push(b'\n');
+        output.write_all(&line)?;
+        output.flush()?;
+    }
+    Ok(())
+}
