@@ -44,6 +44,9 @@ echo "$shared" | while read -r place source; do
   bind "$source" "$place"
   chmod a+rx "/new$place"
 done
+mkdir -p opt/guest/python
+mount -t ext4 -o ro /dev/vdb opt/guest/python
+bind /opt/guest/python/stdlib /usr/lib/python3.11
 bind "$modules" "/usr/lib/modules/$(uname -r)"
 ln -sf /scratch/bin/agsh usr/local/bin/agsh
 cp /bin/busybox usr/bin/busybox
@@ -80,6 +83,8 @@ ln -s /proc/self/fd /dev/fd
 ln -s fd/0 /dev/stdin
 ln -s fd/1 /dev/stdout
 ln -s fd/2 /dev/stderr
+# Opening it loads the driver. udev would have made it.
+mknod -m 600 /dev/loop-control c 10 237
 ip link set lo up
 hostname localhost
 

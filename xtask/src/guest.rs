@@ -14,25 +14,22 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, bail, ensure};
 
 use crate::kernel::Kernel;
-use crate::process::{Run as _, SYSTEM_PATH, command, quote};
+use crate::process::{Run as _, SYSTEM_PATH, command, progress, quote};
 use crate::setup::Tools;
 use crate::toolchain;
 
 /// Where a guest's users find the checkout.
 pub const REPO: &str = "/opt/guest/repo";
 /// The interpreter of the main virtual environment.
-pub const PYTHON: &str = "/opt/guest/venv/bin/python";
-const VENV: &str = "/opt/guest/venv";
-const OLD_MCP_VENV: &str = "/opt/guest/venv-old-mcp";
+pub const PYTHON: &str = "/opt/guest/python/venv/bin/python";
+const OLD_MCP_PYTHON: &str = "/opt/guest/python/venv-old-mcp/bin/python";
+const STDLIB: &str = "/usr/lib/python3.11";
 const TOOLCHAIN: &str = "/opt/guest/toolchain";
 
 /// The disk is sparse, so it costs only what is written. It has room for several file system images.
 const DISK_BYTES: u64 = 8 << 30;
 /// Enough for rustc, and for what is written outside the disk.
 const MEMORY: &str = "3G";
-/// x86-64-v2. The larger models make the kernel and glibc choose AVX, `rep movsb` and five-level paging,
-/// which QEMU emulates more slowly than what they replace.
-const CPU: &str = "Nehalem,+rdrand";
 /// How much of the console explains a failure.
 const CONSOLE_LINES: usize = 60;
 
@@ -42,7 +39,7 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     // QEMU keeps translated code by its address, so with random addresses it translates libc anew for each process.
     "norandmaps",
     // Work that only slows the guest.
-    "mitigations=off cryptomgr.notests init_on_alloc=0",
+    "mitigations=off cryptomgr.notests init_on_alloc=0 pci=noacpi",
     // A busy host stalls the guest for long enough to trip these checks.
     "no_timer_check tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
 ];
@@ -69,7 +66,7 @@ impl Guest<'_> {
         self.write_scripts(&job, line)?;
         self.make_disk(&job)?;
 
-        let mut qemu = self.qemu(&job, &out).spawn().context("cannot start QEMU")?;
+        let mut qemu = self.qemu(&job, &out, &self.libraries()?).spawn().context("cannot start QEMU")?;
         let mut output = qemu.stdout.take().context("QEMU has no output")?;
         let finished = thread::scope(|scope| {
             let reader = scope.spawn(move || consume(&mut output));
@@ -105,11 +102,7 @@ impl Guest<'_> {
     }
 
     fn write_scripts(&self, job: &Job, line: &str) -> Result<()> {
-        let mut shared = vec![
-            (REPO, self.tools.checkout.root.clone()),
-            (TOOLCHAIN, toolchain::sysroot()?),
-            (VENV, self.tools.venv()?),
-        ];
+        let shared = [(REPO, self.tools.checkout.root.clone()), (TOOLCHAIN, toolchain::sysroot()?)];
         let mut variables = vec![
             ("HOME", "/root".to_owned()),
             ("USER", "root".to_owned()),
@@ -121,9 +114,8 @@ impl Guest<'_> {
             ("AGSH_TOOLCHAIN", TOOLCHAIN.to_owned()),
             ("AGSH_PYTHON", PYTHON.to_owned()),
         ];
-        if let Some(venv) = &self.tools.old_mcp_venv {
-            shared.push((OLD_MCP_VENV, venv.clone()));
-            variables.push(("AGSH_PYTHON_OLD_MCP", format!("{OLD_MCP_VENV}/bin/python")));
+        if self.tools.old_mcp_venv.is_some() {
+            variables.push(("AGSH_PYTHON_OLD_MCP", OLD_MCP_PYTHON.to_owned()));
         }
 
         let shared: Vec<_> = shared.iter().map(|(place, source)| format!("{place} {}", source.display())).collect();
@@ -143,15 +135,34 @@ impl Guest<'_> {
         ensure!(agsh.exists(), "{} has not been built", agsh.display());
         fs::create_dir_all(files.join("bin"))?;
         command("strip").arg("-o").arg(files.join("bin/agsh")).arg(agsh).run()?;
-        File::create(&disk)?.set_len(DISK_BYTES)?;
-        // A new sparse file is all zeros, so neither mkfs nor the guest has to clear anything.
-        command("mkfs.ext4").args(["-q", "-E", "assume_storage_prezeroed=1", "-d"]).arg(files).arg(disk).run()
+        make_ext4(&files, &disk)
     }
 
-    fn qemu(&self, job: &Job, out: &Path) -> Command {
+    /// A read-only disk with the virtual environments and Python's own library, which import slowly over 9p.
+    fn libraries(&self) -> Result<PathBuf> {
+        let mut sources = vec![("stdlib", PathBuf::from(STDLIB)), ("venv", self.tools.venv()?)];
+        sources.extend(self.tools.old_mcp_venv.clone().map(|venv| ("venv-old-mcp", venv)));
+        // An upgrade or a new package replaces entries of this directory, and so changes its time.
+        let upgraded = fs::metadata(STDLIB).and_then(|stdlib| stdlib.modified()).context("cannot find Python 3.11")?;
+        let entry = self.tools.cache.entry("python-disk", (&sources, upgraded), |entry| {
+            progress("Packing Python for the guest");
+            let files = entry.join("files");
+            fs::create_dir(&files)?;
+            for (name, source) in &sources {
+                // Byte code counts only while its source keeps its time.
+                command("cp").args(["-RP", "--preserve=mode,timestamps"]).arg(source).arg(files.join(name)).run()?;
+            }
+            command("chmod").args(["-R", "a+rX"]).arg(&files).run()?;
+            make_ext4(&files, &entry.join("disk"))?;
+            Ok(fs::remove_dir_all(files)?)
+        })?;
+        Ok(entry.join("disk"))
+    }
+
+    fn qemu(&self, job: &Job, out: &Path, libraries: &Path) -> Command {
         // The signal comes when this thread ends, however it does, so that no guest outlives xtask.
         let mut qemu = command("setpriv");
-        qemu.args(["--pdeathsig", "KILL", "qemu-system-x86_64", "-cpu", CPU, "-m", MEMORY]);
+        qemu.args(["--pdeathsig", "KILL", "qemu-system-x86_64", "-cpu", "max", "-m", MEMORY]);
         if self.icount {
             qemu.args(["-smp", "1", "-accel", "tcg", "-icount", "shift=0,sleep=off"]);
         } else {
@@ -161,15 +172,27 @@ impl Guest<'_> {
         qemu.arg("-kernel").arg(&self.kernel.image).arg("-initrd").arg(&self.kernel.initramfs);
         qemu.arg("-append").arg(format!("{} {}", KERNEL_ARGUMENTS.join(" "), self.append));
         qemu.args(["-serial", "file:console", "-drive", "file=disk,format=raw,if=virtio,cache=unsafe"]);
+        qemu.arg("-drive").arg(format!("file={},format=raw,if=virtio,readonly=on", escape(libraries)));
         qemu.args(["-chardev", "file,id=output,path=/dev/stdout", "-device", "virtio-serial,max_ports=2"]);
         qemu.args(["-device", "virtserialport,chardev=output"]);
-        let out = out.to_string_lossy().replace(',', ",,");
+        let out = escape(out);
         for (tag, path, more) in [("host", "/", ",readonly=on,multidevs=remap"), ("out", &out, ""), ("job", ".", "")] {
             qemu.arg("-virtfs").arg(format!("local,mount_tag={tag},path={path},security_model=none{more}"));
         }
         qemu.current_dir(&job.0).stdin(Stdio::null()).stdout(Stdio::piped());
         qemu
     }
+}
+
+fn make_ext4(files: &Path, disk: &Path) -> Result<()> {
+    File::create(disk)?.set_len(DISK_BYTES)?;
+    // A new sparse file is all zeros, so neither mkfs nor the guest has to clear anything.
+    command("mkfs.ext4").args(["-q", "-E", "assume_storage_prezeroed=1", "-d"]).arg(files).arg(disk).run()
+}
+
+/// A path as the value of one of QEMU's options.
+fn escape(path: &Path) -> String {
+    path.to_string_lossy().replace(',', ",,")
 }
 
 /// The directory that holds one guest's disk, scripts and console.

@@ -119,8 +119,6 @@ fn make_venv(cache: &Cache, name: &str, requirements: &str) -> Result<PathBuf> {
             .arg(list)
             .env_remove("PYTHONPYCACHEPREFIX")
             .stdout(std::io::stderr())
-            .run()?;
-        // Whatever the umask, a guest's users must be able to read it.
-        command("chmod").args(["-R", "a+rX"]).arg(venv).run()
+            .run()
     })
 }

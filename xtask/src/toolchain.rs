@@ -83,7 +83,7 @@ pub fn install_bpf_linker(cache: &Cache) -> Result<()> {
         return Ok(());
     }
     let (llvm, polly) = (format!("llvm-{LLVM}-dev"), format!("libpolly-{LLVM}-dev"));
-    apt::install(cache, &[&llvm, &polly, "g++", "zlib1g-dev", "libzstd-dev"])?;
+    apt::install(cache, &[&llvm, &polly])?;
     progress("Building bpf-linker, which takes about two minutes");
     let wanted = BPF_LINKER.map(|part| part.to_string()).join(".");
     command("cargo")
