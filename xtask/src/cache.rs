@@ -84,9 +84,9 @@ mod tests {
     #[test]
     fn an_entry_is_made_once_for_each_input() {
         with_cache("once", |cache| {
-            let made = AtomicU32::new(0);
+            let calls = AtomicU32::new(0);
             let make = |_: &Path| {
-                made.fetch_add(1, Ordering::Relaxed);
+                calls.fetch_add(1, Ordering::Relaxed);
                 Ok(())
             };
             std::thread::scope(|scope| {
@@ -94,7 +94,7 @@ mod tests {
                     scope.spawn(move || cache.entry("thing", input, make).unwrap());
                 }
             });
-            assert_eq!(made.into_inner(), 2);
+            assert_eq!(calls.into_inner(), 2);
         });
     }
 

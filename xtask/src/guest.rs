@@ -36,10 +36,8 @@ const CONSOLE_LINES: usize = 60;
 const KERNEL_ARGUMENTS: &[&str] = &[
     // Level 5 is the quietest that still prints warnings.
     "console=ttyS0 loglevel=5 panic=-1",
-    // QEMU keeps translated code by its address, so with random addresses it translates libc anew for each process.
-    "norandmaps",
     // Work that only slows the guest.
-    "mitigations=off cryptomgr.notests init_on_alloc=0 pci=noacpi",
+    "mitigations=off cryptomgr.notests init_on_alloc=0",
     // A busy host stalls the guest for long enough to trip these checks.
     "no_timer_check tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
 ];
