@@ -1,4 +1,4 @@
-//! Generates the gRPC code.
+//! Generates the gRPC code and the list of shipped roles.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -7,6 +7,7 @@ use prost::Message as _;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(std::env::var_os("OUT_DIR").ok_or("cargo did not set OUT_DIR")?);
+    list_roles(&out)?;
     generate_grpc(&out)
 }
 
@@ -25,4 +26,19 @@ fn generate_grpc(out: &Path) -> Result<(), Box<dyn Error>> {
         .field_attribute("Run.started_unix_nano", time("started"))
         .compile_fds(descriptors)?;
     Ok(())
+}
+
+/// Embeds each file of `policies/`, so that a new role needs no code.
+fn list_roles(out: &Path) -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=../policies");
+    let mut roles = Vec::new();
+    for entry in std::fs::read_dir("../policies")? {
+        let path = entry?.path();
+        let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".toml"));
+        if let Some(name) = name.filter(|&name| name != "host") {
+            roles.push(format!("({name:?}, {:?})", std::fs::read_to_string(&path)?));
+        }
+    }
+    roles.sort();
+    Ok(std::fs::write(out.join("roles.rs"), format!("&[{}]", roles.join(", ")))?)
 }

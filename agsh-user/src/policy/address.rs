@@ -1,0 +1,259 @@
+//! Address rules: how they are written, and the arithmetic behind carve-outs and the ceiling.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use agsh_common::net::flag::{CONNECT, DENY, LISTEN, TCP, UDP, V4, V6};
+use agsh_common::net::{Address, NetRequest, NetRule};
+use serde::{Deserialize, Serialize};
+
+const PROTOCOLS: u32 = TCP | UDP;
+const ACTIONS: u32 = CONNECT | LISTEN;
+const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+const UNSPECIFIED: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::UNSPECIFIED), IpAddr::V6(Ipv6Addr::UNSPECIFIED)];
+const EVERY_PORT: (u16, u16) = (0, u16::MAX);
+/// Pieces that a subtraction may leave. Each hole in a block can add one for every bit of an address.
+pub const MAX_PIECES: usize = 2048;
+
+/// Some protocols and actions, on one network of one family and a range of ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Block {
+    network: IpAddr,
+    prefix: u32,
+    ports: (u16, u16),
+    uses: u32,
+}
+
+fn width(address: IpAddr) -> u32 {
+    if address.is_ipv4() { 32 } else { 128 }
+}
+
+fn bits(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped().to_bits(),
+        IpAddr::V6(v6) => v6.to_bits(),
+    }
+}
+
+impl Block {
+    /// Every address, port and protocol, for `action`.
+    pub fn everything(action: u32) -> [Self; 2] {
+        UNSPECIFIED.map(|network| Self { network, prefix: 0, ports: EVERY_PORT, uses: PROTOCOLS | action })
+    }
+
+    /// Parses one rule for `actions`. A rule for both is a deny.
+    pub fn parse(text: &str, actions: u32) -> Result<Vec<Self>, String> {
+        let (protocol, host, ports) = split(text)?;
+        let ports = parse_ports(ports)?;
+        if actions == CONNECT && ports == (0, 0) {
+            return Err("nothing can connect to port 0; write `*` for every port".into());
+        }
+        let protocols = protocol.unwrap_or(if actions == ACTIONS { PROTOCOLS } else { TCP });
+        let block = |network, prefix, actions| Self { network, prefix, ports, uses: protocols | actions };
+        let single = |address, actions| block(address, width(address), actions);
+        if host.eq_ignore_ascii_case("localhost") {
+            return Ok(LOOPBACKS.map(|address| single(address, actions)).into());
+        }
+        let (address, prefix) = parse_network(host)?;
+        if let Some(prefix) = prefix {
+            let block = block(address, prefix, actions);
+            if !block.is_valid() {
+                let network = block.with_bits(bits(address) & block.mask()).network;
+                return Err(format!("the address has bits set past /{prefix}; write {network}, or drop the prefix"));
+            }
+            return Ok(vec![block]);
+        }
+        let loopback = LOOPBACKS[usize::from(address.is_ipv6())];
+        Ok(match actions {
+            _ if !address.is_unspecified() => vec![single(address, actions)],
+            LISTEN if address.is_ipv4() => vec![block(address, 0, LISTEN)],
+            LISTEN => UNSPECIFIED.map(|network| block(network, 0, LISTEN)).into(),
+            CONNECT => vec![single(loopback, CONNECT)],
+            _ => vec![single(loopback, CONNECT), single(address, LISTEN)],
+        })
+    }
+
+    pub fn is_valid(&self) -> bool {
+        self.prefix <= width(self.network)
+            && bits(self.network) & !self.mask() == 0
+            && self.ports.0 <= self.ports.1
+            && self.uses & !(PROTOCOLS | ACTIONS) == 0
+    }
+
+    fn mask(&self) -> u128 {
+        u128::MAX.unbounded_shl(width(self.network).saturating_sub(self.prefix))
+    }
+
+    fn with_bits(self, bits: u128) -> Self {
+        let v6 = Ipv6Addr::from_bits(bits);
+        Self { network: if self.network.is_ipv4() { v6.to_canonical() } else { v6.into() }, ..self }
+    }
+
+    pub fn to_rule(self, deny: bool) -> NetRule {
+        NetRule {
+            network: self.network.into(),
+            mask: IpAddr::V6(Ipv6Addr::from_bits(self.mask())).into(),
+            first_port: self.ports.0,
+            last_port: self.ports.1,
+            flags: self.uses | if self.network.is_ipv4() { V4 } else { V6 } | if deny { DENY } else { 0 },
+        }
+    }
+
+    pub fn contains(&self, request: &NetRequest) -> bool {
+        self.to_rule(false).matches(request)
+    }
+
+    /// One request that lies in the block, in words.
+    pub fn example(&self) -> String {
+        let action = if self.uses & CONNECT == 0 { "listen on" } else { "connect to" };
+        let inner = self.with_bits(bits(self.network) | (!self.mask() & 1));
+        let port = self.ports.0.max(1).min(self.ports.1);
+        format!("{action} {}{}", scheme(self.uses & TCP == 0), SocketAddr::new(inner.network, port))
+    }
+
+    fn overlaps(&self, other: &Self) -> bool {
+        self.network.is_ipv4() == other.network.is_ipv4()
+            && (bits(self.network) ^ bits(other.network)) & self.mask() & other.mask() == 0
+            && self.ports.0 <= other.ports.1
+            && other.ports.0 <= self.ports.1
+            && [PROTOCOLS, ACTIONS].iter().all(|group| self.uses & other.uses & group != 0)
+    }
+
+    /// Pushes the pieces of the block that lie outside `hole`, by cutting along one dimension at a time.
+    fn cut(mut self, hole: &Self, pieces: &mut Vec<Self>) {
+        if !self.overlaps(hole) {
+            return pieces.push(self);
+        }
+        for group in [PROTOCOLS, ACTIONS] {
+            let outside = self.uses & group & !hole.uses;
+            if outside != 0 {
+                pieces.push(Self { uses: self.uses & !group | outside, ..self });
+                self.uses &= !outside;
+            }
+        }
+        if self.ports.0 < hole.ports.0 {
+            pieces.push(Self { ports: (self.ports.0, hole.ports.0 - 1), ..self });
+            self.ports.0 = hole.ports.0;
+        }
+        if self.ports.1 > hole.ports.1 {
+            pieces.push(Self { ports: (hole.ports.1 + 1, self.ports.1), ..self });
+            self.ports.1 = hole.ports.1;
+        }
+        while self.prefix < hole.prefix {
+            self.prefix += 1;
+            let other_half = 1 << (width(self.network) - self.prefix);
+            pieces.push(self.with_bits(bits(hole.network) & self.mask() ^ other_half));
+        }
+    }
+}
+
+/// What is in `blocks` and in no hole, unless that takes more than [`MAX_PIECES`].
+pub fn subtract<'a>(mut blocks: Vec<Block>, holes: impl IntoIterator<Item = &'a Block>) -> Option<Vec<Block>> {
+    for hole in holes {
+        for block in std::mem::take(&mut blocks) {
+            block.cut(hole, &mut blocks);
+        }
+        if blocks.len() > MAX_PIECES {
+            return None;
+        }
+    }
+    Some(blocks)
+}
+
+fn scheme(udp: bool) -> &'static str {
+    if udp { "udp://" } else { "" }
+}
+
+impl fmt::Display for Block {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        // A deny covers both protocols unless it is marked, so there TCP needs its mark.
+        let marked = self.uses == TCP | ACTIONS;
+        f.write_str(if marked { "tcp://" } else { scheme(self.uses & TCP == 0) })?;
+        match self.network {
+            IpAddr::V4(v4) => write!(f, "{v4}")?,
+            IpAddr::V6(v6) => write!(f, "[{v6}]")?,
+        }
+        if self.prefix < width(self.network) {
+            write!(f, "/{}", self.prefix)?;
+        }
+        match self.ports {
+            EVERY_PORT => f.write_str(":*"),
+            (first, last) if first == last => write!(f, ":{first}"),
+            (first, last) => write!(f, ":{first}-{last}"),
+        }
+    }
+}
+
+/// A request as a rule would name it.
+pub fn describe(request: &NetRequest) -> String {
+    let scheme = scheme(request.flags & UDP != 0);
+    match IpAddr::from(request.address) {
+        IpAddr::V4(v4) => format!("{scheme}{v4}:{}", request.port),
+        IpAddr::V6(v6) => format!("{scheme}[{v6}]:{}", request.port),
+    }
+}
+
+/// Parses one address and port. `localhost` is taken as 127.0.0.1.
+pub fn parse_request(text: &str, listen: bool) -> Result<NetRequest, String> {
+    let (protocol, host, port) = split(text)?;
+    let network = if host.eq_ignore_ascii_case("localhost") { (LOOPBACKS[0], None) } else { parse_network(host)? };
+    let ((address, None), Ok(port)) = (network, port.parse()) else {
+        return Err("name one address and one port from 0 to 65535, as in `127.0.0.1:8080`".into());
+    };
+    let request = if listen { NetRequest::listen } else { NetRequest::connect };
+    Ok(request(protocol.unwrap_or(TCP), Address::from(address), port))
+}
+
+/// Splits into protocol, host and ports.
+fn split(text: &str) -> Result<(Option<u32>, &str, &str), String> {
+    let (protocol, rest) = match text.split_once("://") {
+        None => (None, text),
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("tcp") => (Some(TCP), rest),
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("udp") => (Some(UDP), rest),
+        Some(_) => return Err("only `tcp://` and `udp://` can mark a rule; write ADDRESS:PORT, not a URL".into()),
+    };
+    match rest.rsplit_once(':') {
+        Some((host, ports)) if !ports.contains(']') => Ok((protocol, host, ports)),
+        _ => Err("the port is missing; write ADDRESS:PORT, or ADDRESS:* for every port".into()),
+    }
+}
+
+fn parse_ports(text: &str) -> Result<(u16, u16), String> {
+    if text == "*" {
+        return Ok(EVERY_PORT);
+    }
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last => Ok((first, last)),
+        _ => Err(format!("`{text}` is not a port; write a number up to 65535, a range such as 3000-3999, or `*`")),
+    }
+}
+
+fn parse_network(host: &str) -> Result<(IpAddr, Option<u32>), String> {
+    // `[fe80::/10]` and `[fe80::]/10` are both in use.
+    let bracketed = host.strip_prefix('[').filter(|rest| rest.contains(']')).map(|rest| rest.replacen(']', "", 1));
+    let bare = bracketed.as_deref().unwrap_or(host);
+    let (address, prefix) = bare.split_once('/').map_or((bare, None), |(address, prefix)| (address, Some(prefix)));
+    let address: IpAddr = match address.parse() {
+        Ok(address) if bracketed.is_some() || !host.contains(':') => address,
+        _ if bracketed.is_none() && host.contains(':') => {
+            return Err("an IPv6 address needs brackets and a port, as in `[::1]:8080`".into());
+        }
+        _ if host == "*" || host.is_empty() => {
+            return Err("name the addresses: `localhost`, or `0.0.0.0/0` and `[::]/0` for all of them".into());
+        }
+        _ if bracketed.is_none() && address.contains(char::is_alphabetic) => {
+            return Err("host names other than `localhost` are not supported by this release; write the address".into());
+        }
+        _ => return Err(format!("`{address}` is not an IP address; write one such as `10.0.0.2` or `[::1]`")),
+    };
+    let Some(prefix) = prefix else { return Ok((address.to_canonical(), None)) };
+    let prefix = prefix.parse().ok().filter(|&prefix| prefix <= width(address));
+    let prefix: u32 = prefix.ok_or_else(|| format!("the prefix length must be from 0 to {}", width(address)))?;
+    // The IPv6 spelling of an IPv4 network is that network.
+    let canonical = address.to_canonical();
+    Ok(match prefix.checked_sub(width(address) - width(canonical)) {
+        Some(prefix) => (canonical, Some(prefix)),
+        None => (address, Some(prefix)),
+    })
+}

@@ -1,0 +1,167 @@
+//! Puts a decision into words.
+
+use std::fmt::Write as _;
+
+use agsh_common::rights::Rights;
+use serde::Serialize;
+
+use super::effect::CHANGE;
+use super::judge::Hit;
+use super::rules::{Author, Kind};
+use crate::text;
+
+const NO_RULE: &str = "no rule grants this";
+
+/// Whether something is allowed, by which rule, and what to do if it is not.
+#[derive(Clone, Debug, Serialize)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own in `agsh why --json`")]
+pub struct Decision {
+    pub allowed: bool,
+    /// `read`, `write`, `exec`, `connect`, `listen` or `unix`.
+    pub operation: &'static str,
+    pub target: String,
+    /// `FILE:LINE: fs.deny "pattern"`, or "no rule grants this".
+    pub rule: String,
+    /// A rule refuses it, so no grant would help.
+    pub by_deny: bool,
+    pub reason: Option<String>,
+    /// That rule is the host's.
+    pub floor: bool,
+    /// It is a harmless probe, not worth showing.
+    pub quiet: bool,
+    /// The manifest line that would allow it.
+    pub suggestion: Option<String>,
+    /// The same as an object, unless the floor or the ceiling forbids it.
+    pub request: Option<serde_json::Value>,
+    /// All of this in sentences that are safe to print.
+    pub message: String,
+}
+
+impl Decision {
+    /// Overrules a grant on a file system that folds names, where the kernel gives every file only the
+    /// rights that all of them have.
+    pub fn refuse_for_folding(&mut self) {
+        (self.allowed, self.rule, self.reason) = (false, NO_RULE.into(), None);
+        self.message = text::printable(&format!(
+            "agsh denied {} of {}: its file system takes several spellings for one name, so a right holds there \
+             only if every possible file on it has that right. Move the files to a case-sensitive file system.",
+            self.operation, self.target
+        ));
+    }
+}
+
+/// The list that grants the most telling of `rights`, its operation, and the rights that it is for.
+pub(super) fn kind_granting(rights: Rights) -> (Kind, &'static str, Rights) {
+    let lists = [
+        (Kind::Exec, "exec", Rights::EXEC),
+        (Kind::Libraries, "exec", Rights::MAP),
+        (Kind::Write, "write", CHANGE | Rights::VETTED),
+        (Kind::Unix, "unix", Rights::UNIX),
+    ];
+    lists.into_iter().find(|(_, _, its)| rights.intersects(*its)).unwrap_or((Kind::Read, "read", Rights::READ))
+}
+
+pub(super) enum Cause<'a> {
+    Granted(Option<Hit<'a>>),
+    NoGrant,
+    /// The file is the host's, under this directory that is private to the run.
+    Hidden(String),
+    Denied(Hit<'a>),
+    Vetted(Hit<'a>),
+    DirectoryOnly(Hit<'a>),
+}
+
+/// What was asked, and the rule that would grant it.
+pub(super) struct Question {
+    pub operation: &'static str,
+    pub target: String,
+    pub kind: Kind,
+    pub entry: String,
+    pub within_ceiling: bool,
+}
+
+impl Question {
+    pub fn answer(mut self, cause: &Cause, quiet: bool) -> Decision {
+        // A rule loses the space at its end.
+        if self.entry.ends_with(char::is_whitespace) {
+            self.entry.push_str(if self.entry.starts_with('@') { "{,}" } else { "/" });
+        }
+        let (allowed, hit) = match cause {
+            Cause::Granted(hit) => (true, *hit),
+            Cause::NoGrant | Cause::Hidden(_) => (false, None),
+            Cause::Denied(hit) | Cause::Vetted(hit) | Cause::DirectoryOnly(hit) => (false, Some(*hit)),
+        };
+        let by_deny = !allowed && hit.is_some();
+        let floor = by_deny && hit.is_some_and(|hit| hit.list.author != Author::Manifest);
+        let can_ask = !allowed && !floor && self.within_ceiling;
+        let suggestion = (can_ask && !by_deny).then(|| format!("{} = [{}]", self.kind.key(), quote(&self.entry)));
+        let request = self.kind.key().split_once('.').filter(|_| can_ask);
+        let rule = hit.map_or_else(|| NO_RULE.into(), |hit| hit.rule.cite(hit.list.kind));
+        let reason = hit.and_then(|hit| hit.rule.reason.clone());
+
+        let verdict = if allowed { "allows" } else { "denied" };
+        let action = match self.kind {
+            Kind::Connect => "connect to".into(),
+            Kind::Listen => "listen on".into(),
+            Kind::Unix => "connect to the Unix socket".into(),
+            Kind::Libraries => "exec (as a library) of".into(),
+            _ => format!("{} of", self.operation),
+        };
+        let because = reason.as_ref().map(|reason| format!(" ({})", reason.trim_end_matches('.'))).unwrap_or_default();
+        let advice = advice(cause, floor, suggestion.as_deref());
+        let message = format!("agsh {verdict} {action} {}: {rule}{because}. {advice}", self.target);
+        Decision {
+            allowed,
+            operation: self.operation,
+            rule,
+            by_deny,
+            reason,
+            floor,
+            quiet: quiet && !allowed,
+            suggestion,
+            request: request.map(|(table, list)| serde_json::json!({ table: { list: [self.entry] } })),
+            message: text::printable(message.trim_end()),
+            target: self.target,
+        }
+    }
+}
+
+fn advice(cause: &Cause, floor: bool, suggestion: Option<&str>) -> String {
+    let grant = match suggestion {
+        Some(line) => format!("To allow it, add {line} to the manifest and start a new run."),
+        None => "This host's ceiling lets no manifest grant it; ask the operator.".into(),
+    };
+    match cause {
+        Cause::Granted(_) => "",
+        Cause::NoGrant => return grant,
+        Cause::Hidden(dir) => {
+            return format!("The run has its own {dir}, and does not see the host's files there. {grant}");
+        }
+        Cause::Denied(_) if floor => "This is the host's floor, which no manifest lifts; do it outside agsh.",
+        Cause::Denied(_) => "A deny beats every grant; do it outside agsh, or change that rule and start a new run.",
+        Cause::Vetted(_) => {
+            "agsh writes this file only through git's own commands, and only with settings that start no program. \
+             Use git for it, or make the change outside agsh."
+        }
+        Cause::DirectoryOnly(_) => {
+            "This name is on the way to what that rule protects, so it can only be a directory: a link or a file \
+             there would lead around the rule. Make a directory, or use another name."
+        }
+    }
+    .into()
+}
+
+/// A TOML string on one line, with nothing in it that a terminal would act on.
+fn quote(entry: &str) -> String {
+    let mut quoted = String::from('"');
+    for c in entry.chars() {
+        if matches!(c, '"' | '\\') {
+            quoted.extend(['\\', c]);
+        } else if text::printable(c.encode_utf8(&mut [0; 4])).starts_with('\\') {
+            let _ = write!(quoted, "\\u{:04X}", u32::from(c));
+        } else {
+            quoted.push(c);
+        }
+    }
+    quoted + "\""
+}

@@ -1,0 +1,329 @@
+//! Reads manifests, roles and `host.toml`, keeping the place of every entry.
+
+use std::collections::BTreeMap;
+use std::io::Read as _;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::error::{Error, suggest};
+use super::limits::{Limit, Limits};
+use super::pattern::MAX_RULE_BYTES;
+use super::rules::Kind;
+use super::validate::{VERBS, check_passed_name, check_set_name};
+use crate::text;
+
+/// The size of one file: some thousands of rules, and quick to parse.
+const MAX_FILE_BYTES: u64 = 256 << 10;
+/// A reason is repeated in every denial, so it must be short.
+pub const MAX_REASON_BYTES: usize = 512;
+/// The only version of the format.
+const VERSION: &str = "1";
+/// Keys that are kept for later releases. Ignoring one would promise what agsh does not hold.
+const RESERVED: [&str; 8] = [
+    "autonomy",
+    "budget",
+    "model",
+    "engine",
+    "net.http",
+    "limits.call_timeout",
+    "limits.call_memory",
+    "limits.call_cpu_time",
+];
+
+type Value<'i> = Spanned<DeValue<'i>>;
+
+/// The text of one file.
+#[derive(Clone, Debug)]
+pub struct Source {
+    pub(super) name: String,
+    /// Where it is, if it is a file that a run could change.
+    pub(super) path: Option<PathBuf>,
+    text: String,
+    newlines: Vec<usize>,
+}
+
+impl Source {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let unreadable = |cause| Error::unreadable(path, cause);
+        let file = std::fs::File::open(path).map_err(unreadable)?;
+        let mut bytes = Vec::new();
+        (&file).take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+        let name = text::printable(&text::from_os(path));
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            return Err(Error::Invalid(format!("{name} is larger than the limit of {} KiB", MAX_FILE_BYTES >> 10)));
+        }
+        let text = String::from_utf8(bytes).map_err(|error| {
+            let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|&byte| byte == b'\n').count();
+            Error::Invalid(format!("{name}:{line}: this is not UTF-8, as TOML must be; save the file as UTF-8"))
+        })?;
+        let mut source = Self::new(name, &text);
+        if file.metadata().map_err(unreadable)?.is_file() {
+            source.path = Some(std::path::absolute(path).map_err(unreadable)?);
+        }
+        Ok(source)
+    }
+
+    pub(super) fn new(name: String, text: &str) -> Self {
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        Self { name, path: None, newlines: text.match_indices('\n').map(|(at, _)| at).collect(), text }
+    }
+
+    /// `FILE:LINE`.
+    pub(super) fn origin(&self, offset: usize) -> String {
+        format!("{}:{}", self.name, self.newlines.partition_point(|&newline| newline < offset) + 1)
+    }
+
+    /// An error that shows the line. What follows the first `; ` of `message` is the advice.
+    pub(super) fn error(&self, span: Range<usize>, message: &str) -> Error {
+        let message = text::printable(message);
+        let (problem, advice) = message.split_once("; ").map_or((&*message, None), |(a, b)| (a, Some(b)));
+        let start = self.text.floor_char_boundary(span.start);
+        let line_end = self.text[start..].find('\n').map_or(self.text.len(), |length| start + length);
+        let end = self.text.floor_char_boundary(span.end).clamp(start, line_end);
+        // The stand-ins have the same length, so that the span still fits.
+        let shown: String = (self.text.chars())
+            .flat_map(|c| {
+                let hidden = !matches!(c, '\n' | '\t' | ' '..='~') && text::printable(&c.to_string()).starts_with('\\');
+                if hidden { std::iter::repeat_n('?', c.len_utf8()) } else { std::iter::repeat_n(c, 1) }
+            })
+            .collect();
+        let snippet = Snippet::source(&shown).path(&self.name).annotation(AnnotationKind::Primary.span(start..end));
+        let report = (Level::ERROR.no_name().primary_title(problem))
+            .element(snippet)
+            .elements(advice.map(|advice| Level::HELP.message(advice)));
+        Error::InFile(Renderer::plain().render(&[report]))
+    }
+
+    fn table(&self) -> Result<DeTable<'_>, Error> {
+        DeTable::parse(&self.text).map(Spanned::into_inner).map_err(|error| {
+            self.error(error.span().unwrap_or(0..0), &format!("this is not valid TOML: {}", error.message()))
+        })
+    }
+
+    /// Parses a manifest or a role.
+    pub(super) fn manifest(&self) -> Result<Body, Error> {
+        let table = self.table()?;
+        let version = table.get("version");
+        version.map_or(Ok(()), |version| self.check_version(version))?;
+        let body = self.body(&table, Section::Manifest)?;
+        if version.is_none() {
+            return Err(self.error(0..0, &format!("`version` is missing; start the file with `version = {VERSION}`")));
+        }
+        Ok(body)
+    }
+
+    /// Parses a `host.toml` into its floor and its ceiling.
+    pub(super) fn host(&self) -> Result<(Body, Body), Error> {
+        let (mut floor, mut ceiling) = (Body::default(), Body::default());
+        for (key, value) in &self.table()? {
+            match key.get_ref().as_ref() {
+                "version" => self.check_version(value)?,
+                "floor" => floor = self.body(self.as_table("floor", value)?, Section::Floor)?,
+                "ceiling" => ceiling = self.body(self.as_table("ceiling", value)?, Section::Ceiling)?,
+                other => {
+                    let advice = suggest(other, ["version", "floor", "ceiling"]);
+                    return Err(self.error(key.span(), &format!("unknown key `{other}`; {advice}")));
+                }
+            }
+        }
+        Ok((floor, ceiling))
+    }
+
+    fn check_version(&self, value: &Value) -> Result<(), Error> {
+        if value.get_ref().as_integer().is_some_and(|number| number.as_str() == VERSION) {
+            return Ok(());
+        }
+        Err(self.error(value.span(), &format!("unknown version; this release reads only `version = {VERSION}`")))
+    }
+
+    fn body(&self, table: &DeTable, section: Section) -> Result<Body, Error> {
+        let mut body = Body::default();
+        self.fill(&mut body, table, "", &section.fields())?;
+        Ok(body)
+    }
+
+    fn fill(&self, body: &mut Body, table: &DeTable, prefix: &str, fields: &[(&str, Field)]) -> Result<(), Error> {
+        for (key, value) in table {
+            let name = format!("{prefix}{}", key.get_ref());
+            let inner = format!("{name}.");
+            // A quoted key with a dot in it would let one list be given twice.
+            let plain = !key.get_ref().contains('.');
+            if let Some((_, field)) = fields.iter().find(|(known, _)| plain && *known == name) {
+                self.set(body, &name, *field, value)?;
+            } else if fields.iter().any(|(known, _)| known.starts_with(&inner)) {
+                self.fill(body, self.as_table(&name, value)?, &inner, fields)?;
+            } else {
+                return Err(self.error(key.span(), &unknown_key(prefix, key.get_ref(), fields)));
+            }
+        }
+        Ok(())
+    }
+
+    fn set(&self, body: &mut Body, key: &str, field: Field, value: &Value) -> Result<(), Error> {
+        match field {
+            Field::Version => {}
+            Field::Extends => body.extends = self.entries(key, value)?,
+            Field::List(kind) => drop(body.lists.insert(kind, self.entries(key, value)?)),
+            Field::Verbs => body.verbs = Some(self.names(key, value, check_verb)?),
+            Field::EnvPass => body.env_pass = self.names(key, value, check_passed_name)?,
+            Field::EnvSet => {
+                for (name, value) in self.as_table(key, value)? {
+                    check_set_name(name.get_ref()).map_err(|problem| self.error(name.span(), &problem))?;
+                    let text = value.get_ref().as_str().filter(|text| !text.contains('\0'));
+                    let text = text.ok_or_else(|| self.mistyped(key, value, "a string in quotes, with no NUL"))?;
+                    body.env_set.insert(name.get_ref().to_string(), text.into());
+                }
+            }
+            Field::Limit(limit) => {
+                let number = match value.get_ref() {
+                    DeValue::String(text) => limit.parse(text),
+                    DeValue::Integer(number) if number.radix() == 10 => limit.parse(number.as_str()),
+                    DeValue::Float(number) => limit.parse(number.as_str()),
+                    _ => None,
+                };
+                let invalid = || self.error(value.span(), &format!("invalid `{key}`; {}", limit.advice()));
+                *body.limits.slot(limit) = Some(number.ok_or_else(invalid)?);
+            }
+        }
+        Ok(())
+    }
+
+    fn names(&self, key: &str, value: &Value, check: fn(&str) -> Result<(), String>) -> Result<Vec<String>, Error> {
+        let checked = |entry: Entry| match check(&entry.text) {
+            Ok(()) => Ok(entry.text),
+            Err(problem) => Err(self.error(entry.span, &problem)),
+        };
+        self.entries(key, value)?.into_iter().map(checked).collect()
+    }
+
+    fn entries(&self, key: &str, value: &Value) -> Result<Vec<Entry>, Error> {
+        let items =
+            value.get_ref().as_array().ok_or_else(|| self.mistyped(key, value, "a list, as in [\"a\", \"b\"]"))?;
+        let mut entries = Vec::new();
+        for item in items {
+            let Some(table) = item.get_ref().as_table() else {
+                entries.push(self.entry(key, item, None)?);
+                continue;
+            };
+            if let Some(other) = table.keys().find(|name| !["rule", "reason"].contains(&name.get_ref().as_ref())) {
+                let advice = suggest(other.get_ref(), ["rule", "reason"]);
+                return Err(self.error(other.span(), &format!("unknown key `{}`; {advice}", other.get_ref())));
+            }
+            let reason = table.get("reason").map(|reason| self.string(key, reason, MAX_REASON_BYTES)).transpose()?;
+            let missing = || self.error(item.span(), "`rule` is missing; write { rule = \"...\", reason = \"...\" }");
+            let rule = table.get("rule").ok_or_else(missing)?;
+            for rule in rule.get_ref().as_array().map_or(std::slice::from_ref(rule), |rules| rules) {
+                entries.push(self.entry(key, rule, reason)?);
+            }
+        }
+        Ok(entries)
+    }
+
+    fn entry(&self, key: &str, value: &Value, reason: Option<&str>) -> Result<Entry, Error> {
+        let text = self.string(key, value, MAX_RULE_BYTES)?;
+        Ok(Entry { text: text.into(), span: value.span(), reason: reason.map(Into::into) })
+    }
+
+    /// Space at either end is dropped: left in a deny, it would quietly protect nothing.
+    fn string<'v>(&self, key: &str, value: &'v Value, max_bytes: usize) -> Result<&'v str, Error> {
+        let text = value.get_ref().as_str().ok_or_else(|| self.mistyped(key, value, "a string in quotes"))?;
+        if text.len() > max_bytes {
+            return Err(self.error(value.span(), &format!("this passes the limit of {max_bytes} bytes; shorten it")));
+        }
+        Ok(text.trim())
+    }
+
+    fn as_table<'v, 'i>(&self, key: &str, value: &'v Value<'i>) -> Result<&'v DeTable<'i>, Error> {
+        value.get_ref().as_table().ok_or_else(|| self.mistyped(key, value, &format!("a table, as in [{key}]")))
+    }
+
+    fn mistyped(&self, key: &str, value: &Value, wanted: &str) -> Error {
+        self.error(value.span(), &format!("`{key}` cannot take this {}; write {wanted}", value.get_ref().type_str()))
+    }
+}
+
+fn check_verb(name: &str) -> Result<(), String> {
+    if VERBS.contains(&name) {
+        Ok(())
+    } else {
+        Err(format!("this release has no verb `{name}`; {}", suggest(name, VERBS)))
+    }
+}
+
+fn unknown_key(prefix: &str, key: &str, fields: &[(&str, Field)]) -> String {
+    let name = format!("{prefix}{key}");
+    if RESERVED.contains(&name.as_str()) {
+        return format!("`{name}` is not supported by this release; remove it");
+    }
+    if key.contains('.') {
+        return format!("unknown key \"{key}\"; write it without quotes");
+    }
+    let mut beside: Vec<&str> =
+        fields.iter().filter_map(|(known, _)| known.strip_prefix(prefix)?.split('.').next()).collect();
+    beside.dedup();
+    let elsewhere = fields.iter().find(|(known, _)| known.rsplit('.').next() == Some(key));
+    let advice = match elsewhere.map(|(known, _)| known.split_once('.')) {
+        Some(None) => "move it above the first [table]".into(),
+        Some(Some((table, _))) if prefix.is_empty() => format!("move it under [{table}]"),
+        _ => suggest(key, beside),
+    };
+    format!("unknown key `{name}`; {advice}")
+}
+
+/// One string of a list.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub text: String,
+    pub span: Range<usize>,
+    pub reason: Option<String>,
+}
+
+/// What a manifest, a role, a floor or a ceiling says.
+#[derive(Clone, Debug, Default)]
+pub struct Body {
+    pub extends: Vec<Entry>,
+    pub verbs: Option<Vec<String>>,
+    pub lists: BTreeMap<Kind, Vec<Entry>>,
+    pub env_pass: Vec<String>,
+    pub env_set: BTreeMap<String, String>,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Copy)]
+enum Field {
+    Version,
+    Extends,
+    Verbs,
+    List(Kind),
+    EnvPass,
+    EnvSet,
+    Limit(Limit),
+}
+
+#[derive(Clone, Copy)]
+enum Section {
+    Manifest,
+    Floor,
+    Ceiling,
+}
+
+impl Section {
+    /// The keys that it may have.
+    fn fields(self) -> Vec<(&'static str, Field)> {
+        let top = [("version", Field::Version), ("extends", Field::Extends), ("verbs", Field::Verbs)];
+        let lists = Kind::KEYS.map(|(kind, key)| (key, Field::List(kind)));
+        let env = [("env.pass", Field::EnvPass), ("env.set", Field::EnvSet)];
+        let limits = Limit::ALL.map(|limit| (limit.key(), Field::Limit(limit)));
+        let allowed = |(_, field): &(&str, Field)| match (self, *field) {
+            (Self::Manifest, _) | (_, Field::Limit(_)) | (Self::Ceiling, Field::Verbs) => true,
+            (Self::Floor, Field::List(kind)) => kind.restricts() && kind != Kind::Vetted,
+            (Self::Ceiling, Field::List(kind)) => kind.grants() && kind != Kind::Private,
+            _ => false,
+        };
+        top.into_iter().chain(lists).chain(env).chain(limits).filter(allowed).collect()
+    }
+}

@@ -1,0 +1,181 @@
+//! What the host imposes on every run.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::{Path, PathBuf};
+
+use super::ceiling::Ceiling;
+use super::document::{Body, Source};
+use super::error::Error;
+use super::git_dir::normalize;
+use super::limits::Limit;
+use super::links::Links;
+use super::pattern::{Pattern, Places};
+use super::rules::{Author, Kind, List, Rule};
+use super::sealed::Sealed;
+use super::{roles, validate};
+use crate::home::Home;
+
+const BUILT_IN: &str = include_str!("../../../policies/host.toml");
+
+/// The built-in `host.toml` and the operator's.
+#[derive(Debug)]
+pub struct Host {
+    floors: Vec<(Source, Body)>,
+    /// The operator's, and then `base` if that bounds any list: no program starts without it.
+    ceilings: Vec<(Source, Body)>,
+    /// Where root's links lead the ceiling's patterns, since a sealed grant has followed them too.
+    real_patterns: HashMap<Pattern, Pattern>,
+    program: PathBuf,
+}
+
+impl Host {
+    pub fn load(home: &Home) -> Result<Self, Error> {
+        let built_in = Source::new("policies/host.toml".into(), BUILT_IN);
+        let (floor, _) = built_in.host()?;
+        let mut host = Self {
+            floors: vec![(built_in, floor)],
+            ceilings: Vec::new(),
+            real_patterns: HashMap::new(),
+            program: own_program()?,
+        };
+        match Source::read(&home.config.join("host.toml")) {
+            Err(Error::Unreadable { cause, .. }) if cause.kind() == ErrorKind::NotFound => {}
+            read => host.add_operators(read?)?,
+        }
+        Ok(host)
+    }
+
+    fn add_operators(&mut self, source: Source) -> Result<(), Error> {
+        let (floor, ceiling) = source.host()?;
+        // Stand-ins for the variables let mistakes show now, and leave the other patterns as they will be.
+        let nowhere = Path::new("/nonexistent");
+        let places = Places { workspace: nowhere, home: nowhere, git_dir: None };
+        List::all_in(&source, &floor, Author::Host, &places)?;
+        self.floors.push((source.clone(), floor));
+        let base = roles::shipped("base").filter(|_| !ceiling.lists.is_empty());
+        self.ceilings.push((source, ceiling));
+        self.ceilings.extend(base.map(|base| base.manifest().map(|body| (base, body))).transpose()?);
+        let mut links = Links::default();
+        for list in self.ceiling_lists(&places)? {
+            for pattern in list.patterns().chain(list.carved()) {
+                let real = links.trusted(pattern).filter(|real| real != pattern);
+                self.real_patterns.extend(real.map(|real| (pattern.clone(), real)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes `sealed` fit to enforce, or refuses it. It touches no file, and trusts nothing in `sealed`.
+    pub fn admit(&self, sealed: &mut Sealed, user_home: &Path, home: &Home) -> Result<(), Error> {
+        validate::check(sealed)?;
+        let (workspace, user_home) = (sealed.workspace.clone(), normalize(user_home));
+        validate::check_path("the user's home directory", &user_home)?;
+        let places = Places { workspace: &workspace, home: &user_home, git_dir: None };
+        for list in self.floor(&places, home)? {
+            if !sealed.lists.iter().any(|held| includes(held, &list)) {
+                sealed.lists.push(list);
+            }
+        }
+        for (_, floor) in &self.floors {
+            sealed.limits.cap(&floor.limits);
+        }
+        validate::check(sealed)?;
+        sealed.ceiling = None;
+        let Some((source, ceiling)) = self.ceilings.first() else { return Ok(()) };
+        check_verbs_and_limits(sealed, source, ceiling)?;
+        sealed.limits.cap(&ceiling.limits);
+        if !ceiling.lists.is_empty() {
+            let mut lists = self.ceiling_lists(&places)?;
+            lists.extend(self.own_grants(home));
+            let ceiling = Ceiling::new(source.name.clone(), ceiling.lists.keys().copied().collect(), lists);
+            ceiling.check(sealed)?;
+            sealed.ceiling = Some(ceiling);
+        }
+        Ok(())
+    }
+
+    /// The denies of every run, with no link followed.
+    pub(super) fn floor(&self, places: &Places, home: &Home) -> Result<Vec<List>, Error> {
+        let places = Places { git_dir: None, ..*places };
+        let mut lists = Vec::new();
+        for (source, floor) in &self.floors {
+            lists.extend(List::all_in(source, floor, Author::Host, &places)?);
+        }
+        let state = Rule::built_in(&home.state, "agsh's log and state are out of every run's reach");
+        let runtime = Rule::built_in(&home.runtime, "a run reaches agsh only through the agent door");
+        let config = Rule::built_in(&home.config, "a run may not change the host's policy");
+        let mut door = Rule::built_in(&home.agent_socket(), "the agent door");
+        door.text.insert(0, '!');
+        lists.extend([
+            List::new(Kind::Deny, Author::BuiltIn, vec![state]),
+            List { carve_outs: vec![door], ..List::new(Kind::Deny, Author::BuiltIn, vec![runtime.clone()]) },
+            List::new(Kind::DenyWrite, Author::BuiltIn, vec![config, runtime]),
+        ]);
+        Ok(lists)
+    }
+
+    /// What every run needs in order to use the verbs.
+    pub(super) fn own_grants(&self, home: &Home) -> [List; 2] {
+        let grant = |kind, path: &Path, reason| List::new(kind, Author::BuiltIn, vec![Rule::built_in(path, reason)]);
+        [
+            grant(Kind::Exec, &self.program, "the worker and `agsh mcp` run inside the cage"),
+            grant(Kind::Unix, &home.agent_socket(), "verbs are called through the agent door"),
+        ]
+    }
+
+    pub(super) fn allows_verb(&self, verb: &str) -> bool {
+        let listed = self.ceilings.first().and_then(|(_, ceiling)| ceiling.verbs.as_ref());
+        listed.is_none_or(|verbs| verbs.iter().any(|listed| listed == verb))
+    }
+
+    fn ceiling_lists(&self, places: &Places) -> Result<Vec<List>, Error> {
+        let mut lists = Vec::new();
+        for (source, body) in &self.ceilings {
+            lists.extend(List::all_in(source, body, Author::Host, places)?);
+        }
+        lists.retain(|list| list.kind.grants() && list.kind != Kind::Private);
+        for rule in lists.iter_mut().flat_map(|list| list.rules.iter_mut().chain(&mut list.carve_outs)) {
+            let real: Vec<_> = rule.patterns.iter().filter_map(|pattern| self.real_patterns.get(pattern)).collect();
+            rule.patterns.extend(real.into_iter().cloned());
+        }
+        Ok(lists)
+    }
+}
+
+/// Whether `held` denies at least what `wanted` does.
+fn includes(held: &List, wanted: &List) -> bool {
+    (held.kind, held.author) == (wanted.kind, wanted.author)
+        && held.carved().all(|pattern| wanted.carved().any(|allowed| allowed == pattern))
+        && wanted.blocks().all(|block| held.blocks().any(|other| other == block))
+        && wanted.patterns().collect::<BTreeSet<_>>().is_subset(&held.patterns().collect())
+}
+
+fn check_verbs_and_limits(sealed: &Sealed, source: &Source, ceiling: &Body) -> Result<(), Error> {
+    let above =
+        |rule, example, key| Error::AboveCeiling { rule, example, ceiling: format!("{key} in {}", source.name) };
+    if let Some(allowed) = &ceiling.verbs
+        && let Some(verb) = sealed.verbs.iter().find(|verb| !allowed.contains(verb))
+    {
+        return Err(above(format!("verbs \"{verb}\""), format!("calls of {verb}"), "ceiling.verbs".to_owned()));
+    }
+    for limit in Limit::ALL {
+        if let (Some(asked), Some(most)) = (sealed.limits.get(limit), ceiling.limits.get(limit))
+            && asked > most
+        {
+            let (key, asked, most) = (limit.key(), limit.show(asked), limit.show(most));
+            return Err(above(format!("{key} = {asked}"), format!("more than {most}"), format!("ceiling.{key}")));
+        }
+    }
+    Ok(())
+}
+
+fn own_program() -> Result<PathBuf, Error> {
+    let path = std::env::current_exe().map_err(|cause| Error::unreadable(Path::new("/proc/self/exe"), cause))?;
+    // After an upgrade the kernel marks the name of a service's old file.
+    let name = path.as_os_str().as_bytes();
+    let path = PathBuf::from(std::ffi::OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name)));
+    validate::check_path("the path of agsh", &path)?;
+    Ok(path)
+}

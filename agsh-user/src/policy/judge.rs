@@ -1,0 +1,193 @@
+//! Finds the rule behind a decision. It matches rules one by one, so it needs no table.
+
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::{Path, PathBuf};
+
+use agsh_common::net::NetRequest;
+use agsh_common::net::flag::CONNECT;
+use agsh_common::rights::Rights;
+
+use super::decision::{Cause, Decision, Question, kind_granting};
+use super::effect::{CHANGE, Effect, Reach, guards_the_way};
+use super::error::Error;
+use super::pattern::Subject;
+use super::rules::{Author, Kind, List, Rule};
+use super::sealed::Sealed;
+use super::{address, glob, validate};
+use crate::text;
+
+/// Something that a run might do.
+#[derive(Clone, Debug)]
+pub enum Access {
+    /// `path` is real and absolute.
+    Path {
+        path: PathBuf,
+        need: Rights,
+    },
+    /// Connecting to an abstract socket. The name is without its leading NUL.
+    Abstract(Vec<u8>),
+    Net(NetRequest),
+}
+
+/// A rule that applies, and what it does.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Hit<'a> {
+    pub list: &'a List,
+    pub rule: &'a Rule,
+    pub effect: Effect,
+}
+
+pub(super) fn hits<'a>(sealed: &'a Sealed, subject: &Subject) -> Vec<Hit<'a>> {
+    let in_private = match subject {
+        Subject::Path(names) => {
+            let mut path = PathBuf::from("/");
+            path.extend(names.iter().map(|name| std::ffi::OsStr::from_bytes(name)));
+            sealed.private_dir_of(&path).is_some()
+        }
+        Subject::Abstract(_) => false,
+    };
+    let mut hits = Vec::new();
+    for list in sealed.lists.iter().filter(|list| !list.carves_out(subject)) {
+        for (rule, pattern) in list.rules.iter().flat_map(|rule| rule.patterns.iter().map(move |p| (rule, p))) {
+            let found = pattern.compare(subject);
+            let matched = if list.kind == Kind::Vetted { found.exact } else { found.covered };
+            let on_the_way = found.on_the_way && guards_the_way(list.kind);
+            let out_of_reach = if in_private { Reach::Host } else { Reach::Private };
+            if (matched || on_the_way) && Reach::of(pattern, list, sealed) != out_of_reach {
+                let effects = [matched.then(|| Effect::of(list.kind)), on_the_way.then(Effect::directory_only)];
+                hits.extend(effects.into_iter().flatten().map(|effect| Hit { list, rule, effect }));
+            }
+        }
+    }
+    hits
+}
+
+/// Explains the decisions of one run.
+#[derive(Debug)]
+pub struct Judge {
+    sealed: Sealed,
+}
+
+impl Judge {
+    pub fn new(sealed: Sealed) -> Result<Self, Error> {
+        validate::check(&sealed)?;
+        Ok(Self { sealed })
+    }
+
+    pub fn sealed(&self) -> &Sealed {
+        &self.sealed
+    }
+
+    pub fn decide(&self, access: &Access) -> Decision {
+        match access {
+            Access::Path { path, need } => self.decide_aliased(path, &[], *need),
+            Access::Abstract(name) => {
+                let (target, entry) = (format!("@{}", text::from_bytes(name)), format!("@{}", glob::escape(name)));
+                self.decide_subjects(&[Subject::Abstract(name)], Rights::UNIX, target, entry)
+            }
+            Access::Net(request) => self.decide_address(request),
+        }
+    }
+
+    /// Decides for a file that mounts also show at `aliases`. As in the kernel, grants add up and denies win.
+    pub fn decide_aliased(&self, path: &Path, aliases: &[PathBuf], need: Rights) -> Decision {
+        let paths = std::iter::once(path).chain(aliases.iter().map(PathBuf::as_path));
+        self.decide_subjects(&paths.map(Subject::path).collect::<Vec<_>>(), need, text::from_os(path), self.entry(path))
+    }
+
+    /// The refusal of a file of the host's that the run cannot see, because it has its own `dir`.
+    pub fn decide_hidden(&self, path: &Path, dir: &Path, need: Rights) -> Decision {
+        let subject = Subject::path(path);
+        let mut unmasked = self.sealed.clone();
+        unmasked.kept.push(path.into());
+        let hits = hits(&unmasked, &subject);
+        let cause = restriction(&hits, need).unwrap_or(Cause::Hidden(text::from_os(dir)));
+        self.question(&subject, need, text::from_os(path), self.entry(path)).answer(&cause, false)
+    }
+
+    /// A rule for just `path`.
+    fn entry(&self, path: &Path) -> String {
+        let escape = |path: &Path| glob::escape(path.as_os_str().as_bytes());
+        let roots = [("${workspace}", &self.sealed.workspace), ("~", &self.sealed.home)];
+        let mut roots = roots.into_iter().filter(|(_, root)| root.parent().is_some());
+        match roots.find_map(|(variable, root)| Some((variable, path.strip_prefix(root).ok()?))) {
+            Some((variable, rest)) if rest.as_os_str().is_empty() => variable.into(),
+            Some((variable, rest)) => format!("{variable}/{}", escape(rest)),
+            None => escape(path),
+        }
+    }
+
+    fn question(&self, subject: &Subject, rights: Rights, target: String, entry: String) -> Question {
+        let (kind, operation, _) = kind_granting(rights);
+        let granted = Effect::of(kind).granted;
+        let within_ceiling = self.sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_path(subject, granted));
+        Question { operation, target, kind, entry, within_ceiling }
+    }
+
+    fn decide_subjects(&self, subjects: &[Subject], need: Rights, target: String, entry: String) -> Decision {
+        let hits: Vec<Hit> = subjects.iter().flat_map(|subject| hits(&self.sealed, subject)).collect();
+        let missing = need.without(hits.iter().fold(Effect::default(), |sum, hit| sum | hit.effect).rights());
+        if missing == Rights::NONE {
+            let (kind, _, right) = kind_granting(need);
+            let grants = hits.iter().filter(|hit| hit.effect.granted.intersects(need & right));
+            // Of equals this takes the last, and the manifest's own rules come after its roles'.
+            let grant = grants.max_by_key(|hit| hit.list.kind == kind || hit.effect.granted.contains(CHANGE));
+            let grant = grant.or_else(|| hits.iter().find(|hit| hit.effect.vetted));
+            return self.question(&subjects[0], need, target, entry).answer(&Cause::Granted(grant.copied()), false);
+        }
+        let question = self.question(&subjects[0], missing, target, entry);
+        let quiet = hits.iter().any(|hit| hit.list.kind.key().strip_prefix("quiet.") == Some(question.operation));
+        question.answer(&restriction(&hits, missing).unwrap_or(Cause::NoGrant), quiet)
+    }
+
+    fn decide_address(&self, request: &NetRequest) -> Decision {
+        let (kind, quiet, operation) = if request.flags & CONNECT == 0 {
+            (Kind::Listen, Kind::QuietListen, "listen")
+        } else {
+            (Kind::Connect, Kind::QuietConnect, "connect")
+        };
+        let rules = self.sealed.lists.iter().flat_map(|list| list.rules.iter().map(move |rule| (list, rule)));
+        let hits: Vec<Hit> = rules
+            .filter(|(_, rule)| rule.blocks.iter().any(|block| block.contains(request)))
+            .map(|(list, rule)| Hit { list, rule, effect: Effect::default() })
+            .collect();
+        let cause =
+            match (firmest(&hits, |hit| hit.list.kind.restricts()), hits.iter().rfind(|hit| hit.list.kind.grants())) {
+                (Some(deny), _) => Cause::Denied(deny),
+                (None, Some(grant)) => Cause::Granted(Some(*grant)),
+                (None, None) => Cause::NoGrant,
+            };
+        let within_ceiling = self.sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_address(request));
+        let target = address::describe(request);
+        // As a rule, the bare address would cover every other one too.
+        let entry = match target.rsplit_once(':') {
+            Some((host, port)) if request.address.is_any() => {
+                format!("{host}/{}:{port}", if request.address.is_v4() { 32 } else { 128 })
+            }
+            _ => target.clone(),
+        };
+        let question = Question { operation, target, kind, entry, within_ceiling };
+        question.answer(&cause, hits.iter().any(|hit| hit.list.kind == quiet))
+    }
+}
+
+/// The rule that takes some of `missing` away, if one does.
+fn restriction<'a>(hits: &[Hit<'a>], missing: Rights) -> Option<Cause<'a>> {
+    if let Some(deny) = firmest(hits, |hit| hit.effect.denied.intersects(missing)) {
+        return Some(Cause::Denied(deny));
+    }
+    if !missing.contains(Rights::WRITE) {
+        return None;
+    }
+    match firmest(hits, |hit| hit.effect.vetted) {
+        Some(vetted) => {
+            hits.iter().any(|hit| hit.effect.granted.contains(Rights::WRITE)).then_some(Cause::Vetted(vetted))
+        }
+        None => firmest(hits, |hit| hit.effect.directory_only).map(Cause::DirectoryOnly),
+    }
+}
+
+/// Prefers a rule of the host's, since removing one of the manifest's would then not help.
+fn firmest<'a>(hits: &[Hit<'a>], applies: impl Fn(&Hit) -> bool) -> Option<Hit<'a>> {
+    hits.iter().copied().filter(applies).min_by_key(|hit| hit.list.author == Author::Manifest)
+}

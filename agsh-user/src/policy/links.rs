@@ -1,0 +1,242 @@
+//! Follows symbolic links, because the kernel decides about real files.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt as _;
+use std::os::unix::fs::MetadataExt as _;
+use std::path::{Path, PathBuf};
+
+use super::error::Error;
+use super::glob::Glob;
+use super::pattern::{Part, Pattern, Subject};
+use super::rules::{Kind, List, Rule};
+use crate::text;
+
+/// The kernel's own limit for one lookup.
+const MAX_LINKS: usize = 40;
+/// Directory entries that one sealing looks through for links that a wildcard matches.
+const MAX_ENTRIES: usize = 100_000;
+/// It stands for another directory in every process, so it is never followed.
+const PROC_SELF: &str = "/proc/self";
+
+#[derive(Clone, Debug)]
+enum Node {
+    /// Not there, or not for this user to see.
+    Missing,
+    Plain {
+        by_root: bool,
+    },
+    Link {
+        by_root: bool,
+        target: PathBuf,
+    },
+}
+
+enum Stop {
+    Loop,
+    Untrusted(PathBuf),
+}
+
+/// Where the absolute `path` leads, even if its last parts do not exist. `/proc/self` is left in it.
+pub fn real_path(path: &Path) -> Result<PathBuf, Error> {
+    let looping = |_| Error::unreadable(path, std::io::Error::from_raw_os_error(libc::ELOOP));
+    Links::default().follow(path, false).map_err(looping)
+}
+
+/// What has been seen of the file system. Most rules share their first directories.
+#[derive(Debug, Default)]
+pub struct Links {
+    nodes: HashMap<OsString, Node>,
+    entries_seen: usize,
+    warned_of: BTreeSet<PathBuf>,
+    pub warnings: Vec<String>,
+}
+
+impl Links {
+    /// Makes the patterns of `list` name real files. What widens a run's rights follows only root's
+    /// links, since an earlier run could have made any other. What narrows them gains every target.
+    pub fn resolve(&mut self, list: &mut List, workspace: &Path) {
+        let (kind, carved) = (list.kind, list.carved().cloned().collect::<Vec<_>>());
+        if kind.restricts() {
+            list.rules.iter_mut().for_each(|rule| self.add_targets(rule, workspace, &carved));
+        } else if kind.grants() && kind != Kind::Private {
+            list.rules.iter_mut().for_each(|rule| self.replace_trusted(rule, kind));
+            list.carve_outs.iter_mut().for_each(|rule| self.add_targets(rule, workspace, &[]));
+        } else if kind != Kind::Private {
+            for pattern in list.rules.iter_mut().chain(&mut list.carve_outs).flat_map(|rule| &mut rule.patterns) {
+                *pattern = self.trusted(pattern).unwrap_or_else(|| pattern.clone());
+            }
+        }
+    }
+
+    /// Lets the carve-outs of a deny follow root's links too, as the deny itself has done.
+    pub fn resolve_exceptions(&mut self, list: &mut List) {
+        for rule in &mut list.carve_outs {
+            let real: Vec<_> = rule.patterns.iter().filter_map(|pattern| self.trusted(pattern)).collect();
+            add_new(&mut rule.patterns, real);
+        }
+    }
+
+    /// The pattern with root's links followed, unless another link is in the way.
+    pub fn trusted(&mut self, pattern: &Pattern) -> Option<Pattern> {
+        let (prefix, rest) = pattern.split()?;
+        let real = self.follow(&prefix, true).ok().filter(|real| real.to_str().is_some())?;
+        Some(pattern_at(&real, rest))
+    }
+
+    /// Whether `path` exists and has no link in it.
+    pub fn is_real(&mut self, path: &Path) -> bool {
+        path.ancestors().all(|path| matches!(self.node(path), Node::Plain { .. }))
+    }
+
+    fn replace_trusted(&mut self, rule: &mut Rule, kind: Kind) {
+        for index in 0..rule.patterns.len() {
+            if let Some(real) = self.trusted(&rule.patterns[index]) {
+                rule.patterns[index] = real;
+            } else if let Some((prefix, _)) = rule.patterns[index].split()
+                && let Err(Stop::Untrusted(link)) = self.follow(&prefix, true)
+                && self.warned_of.insert(link.clone())
+            {
+                let target = self.follow(&prefix, false).unwrap_or(prefix);
+                self.warnings.push(format!(
+                    "{} does not follow the link {}, because a user other than root could have made it. \
+                     If the run needs its target, grant {}",
+                    rule.cite(kind),
+                    text::from_os(link),
+                    text::from_os(target)
+                ));
+            }
+        }
+    }
+
+    fn add_targets(&mut self, rule: &mut Rule, workspace: &Path, carved: &[Pattern]) {
+        let mut targets = Vec::new();
+        for pattern in &rule.patterns {
+            if let Pattern::Path(parts) = pattern {
+                self.find_targets(parts, workspace, carved, &mut targets);
+            }
+        }
+        add_new(&mut rule.patterns, targets);
+    }
+
+    /// Looks for links among the files that `parts` match now. Walking whole trees would make every
+    /// start slow, so a `**` is tried only as nothing and as the way to the workspace.
+    fn find_targets(&mut self, parts: &[Part], workspace: &Path, carved: &[Pattern], targets: &mut Vec<Pattern>) {
+        let mut pending = vec![(PathBuf::from("/"), parts)];
+        while let Some((mut path, rest)) = pending.pop() {
+            match self.node(&path) {
+                Node::Missing => continue,
+                Node::Plain { .. } => {}
+                Node::Link { .. } => {
+                    if carved.iter().any(|pattern| pattern.compare(&Subject::path(&path)).covered) {
+                        continue;
+                    }
+                    // A link to /dev/null is how a history or settings file is turned off.
+                    let Some(real) = self.follow(&path, false).ok().filter(|real| real != "/dev/null") else {
+                        continue;
+                    };
+                    targets.push(pattern_at(&real, rest));
+                    path = real;
+                }
+            }
+            match rest {
+                [Part::Literal(name), rest @ ..] => pending.push((path.join(name), rest)),
+                // What is in /proc now says nothing about the run's own.
+                [_, ..] if path.starts_with("/proc") => {}
+                [Part::Glob(glob), rest @ ..] => {
+                    pending.extend(self.matching(&path, glob).into_iter().map(|entry| (entry, rest)));
+                }
+                [Part::AnyDepth, rest @ ..] => {
+                    if workspace.starts_with(&path) && workspace != path {
+                        pending.push((workspace.into(), rest));
+                    }
+                    pending.push((path, rest));
+                }
+                [] => {}
+            }
+        }
+    }
+
+    fn matching(&mut self, dir: &Path, glob: &Glob) -> Vec<PathBuf> {
+        let mut found = Vec::new();
+        for entry in std::fs::read_dir(dir).into_iter().flatten().flatten() {
+            self.entries_seen += 1;
+            if self.entries_seen == MAX_ENTRIES {
+                let dir = text::from_os(dir);
+                self.warnings.push(format!("stopped looking for denied links after {MAX_ENTRIES} files, in {dir}"));
+            }
+            if self.entries_seen >= MAX_ENTRIES {
+                break;
+            }
+            if glob.matches(entry.file_name().as_bytes()) {
+                found.push(entry.path());
+            }
+        }
+        found.sort();
+        found
+    }
+
+    fn follow(&mut self, path: &Path, only_roots: bool) -> Result<PathBuf, Stop> {
+        let mut real = PathBuf::from("/");
+        let mut pending: Vec<OsString> = path.iter().rev().map(Into::into).collect();
+        let mut followed = 0;
+        while let Some(name) = pending.pop() {
+            match name.as_bytes() {
+                b"." => continue,
+                b".." => drop(real.pop()),
+                // The name `/` starts again at the root.
+                _ => real.push(name),
+            }
+            if real == Path::new("/proc/thread-self") {
+                real = PROC_SELF.into();
+            }
+            if real.starts_with(PROC_SELF) {
+                continue;
+            }
+            let Node::Link { by_root, target } = self.node(&real) else { continue };
+            let link = real.clone();
+            real.pop();
+            if only_roots && !(by_root && matches!(self.node(&real), Node::Plain { by_root: true })) {
+                return Err(Stop::Untrusted(link));
+            }
+            followed += 1;
+            if followed > MAX_LINKS {
+                return Err(Stop::Loop);
+            }
+            pending.extend(target.iter().rev().map(Into::into));
+        }
+        Ok(real)
+    }
+
+    fn node(&mut self, path: &Path) -> Node {
+        if let Some(node) = self.nodes.get(path.as_os_str()) {
+            return node.clone();
+        }
+        let node = match path.symlink_metadata() {
+            Ok(status) if status.is_symlink() => {
+                path.read_link().map_or(Node::Missing, |target| Node::Link { by_root: status.uid() == 0, target })
+            }
+            Ok(status) => Node::Plain { by_root: status.uid() == 0 },
+            Err(_) => Node::Missing,
+        };
+        self.nodes.insert(path.into(), node.clone());
+        node
+    }
+}
+
+/// The kernel sees `/proc/self` as a process's number, and the run's `/proc` holds only its own.
+fn pattern_at(real: &Path, rest: &[Part]) -> Pattern {
+    let mut pattern = Pattern::beneath(real, rest);
+    if let (true, Pattern::Path(parts), Ok(number)) = (real.starts_with(PROC_SELF), &mut pattern, Glob::parse("[0-9]*"))
+    {
+        parts[1] = Part::Glob(number);
+    }
+    pattern
+}
+
+fn add_new(patterns: &mut Vec<Pattern>, more: Vec<Pattern>) {
+    let more: BTreeSet<Pattern> = more.into_iter().collect();
+    let known: BTreeSet<&Pattern> = patterns.iter().collect();
+    let new: Vec<Pattern> = more.into_iter().filter(|pattern| !known.contains(pattern)).collect();
+    patterns.extend(new);
+}

@@ -1,0 +1,181 @@
+//! Resolves a manifest, as the run's user.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use super::document::{Body, Source};
+use super::error::Error;
+use super::git_dir::{self, normalize};
+use super::host::Host;
+use super::limits::Limits;
+use super::links::{Links, real_path};
+use super::pattern::{Pattern, Places};
+use super::roles::Roles;
+use super::rules::{Author, Kind, List, Rule};
+use super::sealed::Sealed;
+use super::validate::{self, VERBS};
+use crate::home::Home;
+use crate::text;
+
+/// What a caller asks to have sealed.
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    pub manifest: Option<&'a Source>,
+    /// As if in the manifest's `extends`.
+    pub roles: &'a [String],
+    pub workspace: &'a Path,
+    /// What `~` stands for.
+    pub tilde: &'a Path,
+    /// The home in the user's account, which the floor protects even if `tilde` is elsewhere.
+    pub user_home: &'a Path,
+}
+
+/// Seals a manifest, and returns it with its warnings.
+pub fn seal(request: &Request, home: &Home) -> Result<(Sealed, Vec<String>), Error> {
+    let host = Host::load(home)?;
+    let workspace = real_workspace(request.workspace)?;
+    let (tilde, user_home) = (normalize(request.tilde), normalize(request.user_home));
+    validate::check_path("the home directory", &tilde)?;
+    let git_dir = git_dir::find(&workspace);
+    let places = Places { workspace: &workspace, home: &tilde, git_dir: Some(&git_dir) };
+    let (files, limits) = gather(request, home)?;
+
+    let mut links = Links::default();
+    let mut lists = Vec::new();
+    for (source, body) in &files {
+        lists.extend(List::all_in(source, body, Author::Manifest, &places)?);
+        validate::check_size(&lists)?;
+    }
+    let declared = lists.len();
+    lists.extend(host.floor(&places, home)?);
+    if user_home != tilde {
+        let floor = host.floor(&Places { home: &user_home, ..places }, home)?;
+        lists.extend(floor.into_iter().filter(|list| list.author == Author::Host));
+    }
+    lists.extend(host.own_grants(home));
+    lists.push(in_use(&files)?);
+    for (index, list) in lists.iter_mut().enumerate() {
+        links.resolve(list, &workspace);
+        // The enforcer can vouch for the floor's carve-outs only as they are written.
+        if index < declared && list.kind.restricts() {
+            links.resolve_exceptions(list);
+        }
+    }
+    let private = settle_private(&mut lists, &workspace, &mut links);
+
+    let bodies = || files.iter().map(|(_, body)| body);
+    let mut sealed = Sealed {
+        verbs: verbs(bodies(), &lists[..declared], &host),
+        env_pass: bodies().flat_map(|body| body.env_pass.clone()).collect::<BTreeSet<_>>().into_iter().collect(),
+        env_set: env_set(bodies(), &workspace),
+        kept: kept(&lists, &workspace, &private, home, &mut links),
+        limits,
+        private,
+        lists,
+        ceiling: None,
+        workspace,
+        home: tilde,
+    };
+    host.admit(&mut sealed, &user_home, home)?;
+    Ok((sealed, links.warnings.iter().map(|warning| text::printable(warning)).collect()))
+}
+
+fn real_workspace(given: &Path) -> Result<PathBuf, Error> {
+    let unusable = |cause: &dyn std::fmt::Display| {
+        Error::Invalid(format!("cannot use {} as the workspace: {cause}", text::from_os(given)))
+    };
+    let workspace = given.canonicalize().map_err(|cause| unusable(&cause))?;
+    if !workspace.is_dir() {
+        return Err(unusable(&"it is not a directory"));
+    }
+    validate::check_path("the workspace", &workspace)?;
+    Ok(workspace)
+}
+
+/// The roles and then the manifest, with the limits that they agree on.
+fn gather(request: &Request, home: &Home) -> Result<(Vec<(Source, Body)>, Limits), Error> {
+    let mut roles = Roles::default();
+    let manifest = request.manifest.map(|source| source.manifest().map(|body| (source.clone(), body))).transpose()?;
+    if let Some((source, body)) = &manifest {
+        roles.add_extended(source, body, home)?;
+    }
+    for name in request.roles {
+        roles.add(name, home, &Error::Invalid)?;
+    }
+    let mut limits = Limits::default();
+    for (_, role) in &roles.files {
+        limits.cap(&role.limits);
+    }
+    if let Some((_, body)) = &manifest {
+        limits.overlay(&body.limits);
+    }
+    Ok((roles.files.into_iter().chain(manifest).collect(), limits))
+}
+
+fn in_use(files: &[(Source, Body)]) -> Result<List, Error> {
+    let mut rules = Vec::new();
+    for path in files.iter().filter_map(|(source, _)| source.path.as_deref()) {
+        let (Some(dir), Some(name)) = (path.parent(), path.file_name()) else { continue };
+        let path = real_path(dir)?.join(name);
+        // A file given as /dev/stdin or /dev/fd/N is known by its real name.
+        let by_descriptor = real_path(&path)?.starts_with("/proc");
+        let Ok(path) = (if by_descriptor { path.canonicalize() } else { Ok(path) }) else { continue };
+        rules.push(Rule::built_in(&path, "a run may not change the policy that it was started with"));
+    }
+    Ok(List::new(Kind::DenyWrite, Author::InUse, rules))
+}
+
+/// The directories that get a tmpfs. The others lose their rule, which would grant the host's copy.
+fn settle_private(lists: &mut [List], workspace: &Path, links: &mut Links) -> Vec<PathBuf> {
+    let mut private = BTreeSet::new();
+    for rule in lists.iter_mut().filter(|list| list.kind == Kind::Private).flat_map(|list| &mut list.rules) {
+        rule.patterns.retain(|pattern| {
+            let dir = pattern.as_literal().filter(|dir| dir != workspace && links.is_real(dir));
+            dir.map(|dir| private.insert(dir)).is_some()
+        });
+    }
+    private.into_iter().collect()
+}
+
+fn kept(lists: &[List], workspace: &Path, private: &[PathBuf], home: &Home, links: &mut Links) -> Vec<PathBuf> {
+    let hidden = |path: &PathBuf| private.iter().any(|dir| path.starts_with(dir) && path != dir);
+    let granted = lists.iter().filter(|list| list.kind.grants()).flat_map(List::patterns).filter_map(Pattern::split);
+    let wanted = granted.map(|(prefix, _)| prefix).chain([workspace.into()]).filter(hidden);
+    let mut paths: BTreeSet<PathBuf> = wanted.filter(|path| links.is_real(path)).collect();
+    // The door's directory is kept, not its socket, which is made anew when the broker restarts. The
+    // services may not have made either yet.
+    paths.extend(home.agent_socket().parent().map(PathBuf::from).filter(hidden));
+    let mut kept: Vec<PathBuf> = paths.into_iter().collect();
+    kept.dedup_by(|later, earlier| later.starts_with(earlier));
+    kept
+}
+
+/// The verbs that are listed, or else those that the grants make useful and the ceiling allows.
+fn verbs<'a>(bodies: impl Iterator<Item = &'a Body>, lists: &[List], host: &Host) -> Vec<String> {
+    let listed: Vec<&Vec<String>> = bodies.filter_map(|body| body.verbs.as_ref()).collect();
+    let granted =
+        |kinds: &'static [Kind]| lists.iter().filter(|list| kinds.contains(&list.kind)).flat_map(List::patterns);
+    let is_device = |pattern: &Pattern| {
+        pattern.split().is_some_and(|(prefix, _)| prefix.starts_with("/dev") && !prefix.starts_with("/dev/shm"))
+    };
+    let useful = |verb: &str| match verb {
+        "read_file" | "list_dir" | "set_cwd" => {
+            granted(&[Kind::Read, Kind::Write, Kind::Private, Kind::Exec, Kind::Libraries]).next().is_some()
+        }
+        // Every program writes to /dev/null and the like, which is no reason for the verb.
+        "write_file" => !granted(&[Kind::Write]).all(is_device),
+        "exec_command" => granted(&[Kind::Exec]).next().is_some(),
+        _ => true,
+    };
+    let held = |verb: &&str| match listed.as_slice() {
+        [] => useful(verb) && host.allows_verb(verb),
+        listed => listed.iter().copied().flatten().any(|name| name == verb),
+    };
+    VERBS.into_iter().filter(held).map(Into::into).collect()
+}
+
+fn env_set<'a>(bodies: impl Iterator<Item = &'a Body>, workspace: &Path) -> BTreeMap<String, String> {
+    let workspace = text::from_os(workspace);
+    let pairs = bodies.flat_map(|body| &body.env_set);
+    pairs.map(|(name, value)| (name.clone(), value.replace("${workspace}", &workspace))).collect()
+}

@@ -1,0 +1,147 @@
+//! A manifest with its roles, the floor and every path resolved.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use agsh_common::net::NetRule;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+use super::ceiling::Ceiling;
+use super::limits::{Limit, Limits};
+use super::rules::{Author, Kind, List};
+
+/// The version of the canonical form. Raise it with any change that alters a hash.
+const CANONICAL_FORMAT: u32 = 1;
+
+/// All that a run may do. One that came from another process is trusted only after [`super::Host::admit`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sealed {
+    pub workspace: PathBuf,
+    /// What `~` stood for.
+    pub home: PathBuf,
+    pub verbs: Vec<String>,
+    /// Names, or a prefix and `*`.
+    pub env_pass: Vec<String>,
+    pub env_set: BTreeMap<String, String>,
+    pub limits: Limits,
+    /// Directories that get a fresh tmpfs.
+    pub private: Vec<PathBuf>,
+    /// Files and directories beneath those that are mounted back in. None lies beneath another.
+    pub kept: Vec<PathBuf>,
+    pub(super) lists: Vec<List>,
+    /// Here so that a denial never suggests what the host would refuse.
+    pub(super) ceiling: Option<Ceiling>,
+}
+
+/// One pattern of a rule about files or Unix sockets.
+#[derive(Clone, Debug)]
+pub struct PathRule {
+    pub kind: Kind,
+    /// `FILE:LINE`, or `built-in`.
+    pub origin: String,
+    /// Such as `fs.deny "**/.env"`.
+    pub display: String,
+    /// The path before the first wildcard. It is empty for an abstract socket.
+    pub prefix: PathBuf,
+    /// The pattern is `prefix` and no more.
+    pub is_literal: bool,
+    pub is_carve_out: bool,
+    /// It is from the floor or from agsh itself, not from the manifest or a role.
+    pub is_from_host: bool,
+}
+
+impl Sealed {
+    /// What the manifest means, as JSON that does not depend on how or where it was written.
+    pub fn canonical(&self) -> String {
+        // Lists without carve-outs are merged, so that moving a rule to a role changes nothing.
+        let mut groups: BTreeMap<(&str, bool, BTreeSet<String>), BTreeSet<String>> = BTreeMap::new();
+        for list in self.lists.iter().filter(|list| list.author != Author::InUse && !list.rules.is_empty()) {
+            let key = (list.kind.key(), list.author == Author::Host, list.carved().map(ToString::to_string).collect());
+            groups.entry(key).or_default().extend(entries(list));
+        }
+        let rules = groups.into_iter().map(|((list, floor, except), rules)| {
+            serde_json::json!({ "except": except, "floor": floor, "list": list, "rules": rules })
+        });
+        let texts = |paths: &[PathBuf]| paths.iter().map(crate::text::from_os).collect::<Vec<_>>();
+        let mut form = serde_json::json!({
+            "env": { "pass": self.env_pass, "set": self.env_set },
+            "format": CANONICAL_FORMAT,
+            "home": crate::text::from_os(&self.home),
+            "kept": texts(&self.kept),
+            "limits": self.limits,
+            "private": texts(&self.private),
+            "rules": rules.collect::<Vec<_>>(),
+            "verbs": self.verbs,
+            "workspace": crate::text::from_os(&self.workspace),
+        });
+        // Another crate could turn on the feature of serde_json that keeps the order of insertion.
+        form.sort_all_objects();
+        form.to_string()
+    }
+
+    /// The hash of [`Self::canonical`], in hexadecimal.
+    pub fn sha256(&self) -> String {
+        hex::encode(Sha256::digest(self.canonical()))
+    }
+
+    /// The patterns and limits in force, by their key in a manifest. A carve-out follows its list.
+    pub fn summary(&self) -> BTreeMap<String, Vec<String>> {
+        let mut summary: BTreeMap<String, Vec<String>> = BTreeMap::new();
+        let mut seen = BTreeSet::new();
+        for list in self.lists.iter().filter(|list| list.kind.grants() || list.kind.restricts()) {
+            for entry in entries(list).chain(list.carved().map(|pattern| format!("!{pattern}"))) {
+                if seen.insert((list.kind, entry.clone())) {
+                    summary.entry(list.kind.key().into()).or_default().push(entry);
+                }
+            }
+        }
+        for limit in Limit::ALL {
+            summary.extend(self.limits.get(limit).map(|value| (limit.key().into(), vec![limit.show(value)])));
+        }
+        summary
+    }
+
+    pub fn has_vetted(&self) -> bool {
+        self.lists.iter().any(|list| list.kind == Kind::Vetted && !list.rules.is_empty())
+    }
+
+    /// Every pattern that grants or restricts.
+    pub fn path_rules(&self) -> impl Iterator<Item = PathRule> {
+        self.lists.iter().filter(|list| list.kind.grants() || list.kind.restricts()).flat_map(|list| {
+            let rules = list.rules.iter().map(|rule| (rule, false));
+            rules.chain(list.carve_outs.iter().map(|rule| (rule, true))).flat_map(move |(rule, is_carve_out)| {
+                rule.patterns.iter().map(move |pattern| PathRule {
+                    kind: list.kind,
+                    origin: rule.origin.clone(),
+                    display: rule.display(list.kind),
+                    prefix: pattern.split().map(|(prefix, _)| prefix).unwrap_or_default(),
+                    is_literal: pattern.as_literal().is_some(),
+                    is_carve_out,
+                    is_from_host: list.author != Author::Manifest,
+                })
+            })
+        })
+    }
+
+    /// The origin, text and kernel form of every address rule, denies first.
+    pub fn net_rules(&self) -> impl Iterator<Item = (String, String, NetRule)> {
+        let denies = self.lists.iter().filter(|list| list.kind.restricts());
+        denies.chain(self.lists.iter().filter(|list| list.kind.grants())).flat_map(|list| {
+            list.rules.iter().flat_map(move |rule| {
+                let describe = move |net| (rule.origin.clone(), rule.display(list.kind), net);
+                rule.blocks.iter().map(move |block| describe(block.to_rule(list.kind.restricts())))
+            })
+        })
+    }
+
+    /// The private directory that `path` is in, unless it is in a kept path, and so the host's.
+    pub fn private_dir_of(&self, path: &Path) -> Option<&Path> {
+        let dir = self.private.iter().find(|dir| path.starts_with(dir))?;
+        (!self.kept.iter().any(|kept| path.starts_with(kept))).then_some(dir)
+    }
+}
+
+fn entries(list: &List) -> impl Iterator<Item = String> {
+    list.patterns().map(ToString::to_string).chain(list.blocks().map(ToString::to_string))
+}

@@ -1,0 +1,148 @@
+//! What must hold of a sealed manifest, whoever made it.
+
+use std::path::Path;
+
+use agsh_common::net::MAX_NET_RULES;
+
+use super::address::Block;
+use super::document::MAX_REASON_BYTES;
+use super::error::Error;
+use super::git_dir::normalize;
+use super::limits::Limit;
+use super::pattern::{MAX_RULE_BYTES, Part, Pattern};
+use super::rules::{Author, Kind, List, MAX_PATTERNS, PRIVATE_DIRS};
+use super::sealed::Sealed;
+use crate::text;
+
+/// The verbs of this release.
+pub const VERBS: [&str; 7] =
+    ["read_file", "write_file", "list_dir", "exec_command", "get_capabilities", "get_session", "set_cwd"];
+/// Each kept path is a mount, made at every start.
+const MAX_KEPT: usize = 256;
+/// The text of all patterns and rules together, which bounds the work of compiling and the size of the log's record.
+const MAX_TEXT_BYTES: usize = 2 << 20;
+/// Names and values of the environment together. The kernel allows one value no more than this.
+const MAX_ENV_BYTES: usize = 128 << 10;
+
+fn is_variable_name(name: &str) -> bool {
+    !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+}
+
+pub fn check_passed_name(name: &str) -> Result<(), String> {
+    if name == "*" || is_variable_name(name.strip_suffix('*').unwrap_or(name)) {
+        return Ok(());
+    }
+    Err(format!("`{name}` is not a variable's name; write a name such as `LANG`, or a prefix such as `LC_*`"))
+}
+
+pub fn check_set_name(name: &str) -> Result<(), String> {
+    if !is_variable_name(name) {
+        return Err(format!("`{name}` is not a variable's name; use letters, digits and `_`"));
+    }
+    if name.starts_with("AGSH_") {
+        return Err(format!("`{name}` is for agsh to set; choose a name that does not start with `AGSH_`"));
+    }
+    Ok(())
+}
+
+pub fn check_path(what: &str, path: &Path) -> Result<(), Error> {
+    let problem = match path.to_str() {
+        None => "is not UTF-8",
+        Some(text) if text.len() > MAX_RULE_BYTES => "is longer than a path can be",
+        Some(text) if !path.is_absolute() || text.contains('\0') || normalize(path).as_os_str() != text => {
+            "is not an absolute, normalized path"
+        }
+        Some(_) => return Ok(()),
+    };
+    Err(Error::Invalid(format!("{what} {problem}: {}", text::from_os(path))))
+}
+
+pub fn check_size(lists: &[List]) -> Result<(), Error> {
+    let (mut count, mut bytes) = (lists.len(), 0);
+    for rule in lists.iter().flat_map(|list| list.rules.iter().chain(&list.carve_outs)) {
+        count += (rule.patterns.len() + rule.blocks.len()).max(1);
+        let reason = rule.reason.as_ref().map_or(0, String::len);
+        bytes += rule.origin.len() + rule.text.len() + reason + rule.patterns.iter().map(length).sum::<usize>();
+        require(reason <= MAX_REASON_BYTES, "a reason is too long")?;
+    }
+    match (count > MAX_PATTERNS, bytes > MAX_TEXT_BYTES) {
+        (true, _) => Err(Error::TooComplex { what: "patterns", limit: MAX_PATTERNS }),
+        (_, true) => Err(Error::TooComplex { what: "bytes of rules", limit: MAX_TEXT_BYTES }),
+        _ => Ok(()),
+    }
+}
+
+fn length(pattern: &Pattern) -> usize {
+    let of_part = |part: &Part| match part {
+        Part::Literal(name) => 1 + name.len(),
+        Part::Glob(glob) => 1 + glob.text.len(),
+        Part::AnyDepth => "/**".len(),
+    };
+    match pattern {
+        Pattern::Path(parts) => parts.iter().map(of_part).sum(),
+        Pattern::Abstract(glob) => glob.text.len(),
+    }
+}
+
+fn require(holds: bool, problem: &str) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(Error::Invalid(format!("the sealed manifest is malformed: {problem}"))) }
+}
+
+pub fn check(sealed: &Sealed) -> Result<(), Error> {
+    check_path("the workspace", &sealed.workspace)?;
+    check_path("the home directory", &sealed.home)?;
+    check_size(&sealed.lists)?;
+    check_mounts(sealed)?;
+    check_environment(sealed)?;
+    let known = sealed.verbs.iter().all(|verb| VERBS.contains(&verb.as_str()));
+    require(known && sealed.verbs.len() <= VERBS.len(), "it lists an unknown verb")?;
+    for limit in Limit::ALL {
+        let in_range = sealed.limits.get(limit).is_none_or(|value| limit.allows(value));
+        require(in_range, &format!("{} is out of range", limit.key()))?;
+    }
+    for list in &sealed.lists {
+        require(list.blocks().all(Block::is_valid), "an address rule is invalid")?;
+        // These are left out of the hash, so they must not be able to grant.
+        require(list.author != Author::InUse || list.kind == Kind::DenyWrite, "a grant poses as a file in use")?;
+    }
+    let net_rules = sealed.net_rules().count();
+    if net_rules > MAX_NET_RULES {
+        return Err(Error::Invalid(format!(
+            "the manifest has {net_rules} address rules, past the limit of {MAX_NET_RULES}; use networks and port ranges"
+        )));
+    }
+    Ok(())
+}
+
+fn check_mounts(sealed: &Sealed) -> Result<(), Error> {
+    require(sealed.private.is_sorted_by(|a, b| a < b), "the private directories are not in order")?;
+    for dir in &sealed.private {
+        let allowed = PRIVATE_DIRS.iter().any(|allowed| dir.as_os_str() == *allowed);
+        require(allowed && *dir != sealed.workspace, "it names a directory that cannot be private")?;
+    }
+    let is_private = |pattern: &Pattern| pattern.as_literal().is_some_and(|dir| sealed.private.contains(&dir));
+    for list in sealed.lists.iter().filter(|list| list.kind == Kind::Private) {
+        require(list.patterns().all(is_private), "fs.private grants a directory that is not private")?;
+    }
+    if sealed.kept.len() > MAX_KEPT {
+        return Err(Error::Invalid(format!(
+            "the manifest grants more than {MAX_KEPT} paths in private directories; grant a directory that holds them"
+        )));
+    }
+    for path in &sealed.kept {
+        check_path("a kept path", path)?;
+        let beneath = sealed.private.iter().any(|dir| path.starts_with(dir) && path != dir);
+        require(beneath, "a kept path is not beneath a private directory")?;
+    }
+    require(sealed.kept.is_sorted_by(|a, b| a < b && !b.starts_with(a)), "kept paths overlap or are not in order")
+}
+
+fn check_environment(sealed: &Sealed) -> Result<(), Error> {
+    let texts = sealed.env_pass.iter().chain(sealed.env_set.keys()).chain(sealed.env_set.values());
+    if texts.map(|text| text.len() + 1).sum::<usize>() > MAX_ENV_BYTES {
+        return Err(Error::Invalid(format!("[env] passes the limit of {} KiB", MAX_ENV_BYTES >> 10)));
+    }
+    sealed.env_pass.iter().try_for_each(|name| check_passed_name(name)).map_err(Error::Invalid)?;
+    sealed.env_set.keys().try_for_each(|name| check_set_name(name)).map_err(Error::Invalid)?;
+    require(!sealed.env_set.values().any(|value| value.contains('\0')), "a variable's value holds a NUL")
+}
