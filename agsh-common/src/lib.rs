@@ -5,8 +5,11 @@
 #![no_std]
 #![expect(clippy::inline_always, reason = "the BPF verifier loses bounds across calls, and its stack is 512 bytes")]
 
+pub mod event;
+pub mod layout;
 pub mod net;
 pub mod rights;
+pub mod run;
 pub mod table;
 
 /// Part of the path under which maps are pinned. Raise it with any change to a pinned layout.

@@ -1,1 +1,26 @@
-fn main() {}
+//! The LSM programs. Each is named for its hook, and the loader attaches it by that name.
+#![no_std]
+#![no_main]
+#![feature(core_intrinsics)]
+#![expect(internal_features, reason = "the BPF target has atomic addition only as an intrinsic")]
+#![expect(unsafe_code, reason = "kernel memory, maps and helpers are all reached through raw pointers")]
+#![expect(clippy::inline_always, reason = "the verifier loses bounds across calls, and the stack is 512 bytes")]
+#![expect(clippy::cast_possible_truncation, reason = "hook arguments and loop state are 64-bit slots")]
+
+mod addresses;
+mod cage;
+mod hooks;
+mod kernel;
+mod report;
+mod walk;
+
+/// The kernel loads LSM programs only under a licence that is compatible with the GPL.
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+/// Never reached: the verifier refuses a program that could get here.
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
+    loop {}
+}

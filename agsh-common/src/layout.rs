@@ -1,0 +1,112 @@
+//! Where this kernel keeps the fields that the programs read.
+//!
+//! rustc cannot emit CO-RE relocations, so the loader looks each field up in the kernel's BTF and
+//! freezes the answers into the object. The verifier sees constants and accepts direct loads, which
+//! cost a fraction of `bpf_probe_read_kernel`.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The value of an [`Source::Optional`] field that the kernel lacks.
+pub const ABSENT: u64 = u64::MAX;
+
+/// How the loader finds one value of [`Layout`]. A member is `struct.member`, or
+/// `struct.member.member` for one inside an embedded struct.
+#[derive(Clone, Copy, Debug)]
+pub enum Source {
+    /// The byte offset of the first of these members that exists.
+    Offset(&'static [&'static str]),
+    /// A byte offset, or [`ABSENT`].
+    Optional(&'static str),
+    /// The bit offset of a member that is a bit field in some kernels.
+    Bit(&'static str),
+    /// The number of arguments of an LSM hook.
+    Arguments(&'static str),
+    /// The id of the cgroup that holds all runs.
+    ParentCgroup,
+}
+
+macro_rules! layout {
+    ($($field:ident: $source:expr,)*) => {
+        #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+        #[repr(C)]
+        pub struct Layout {
+            $(pub $field: u64,)*
+        }
+
+        impl Layout {
+            pub const UNSET: Self = Self { $($field: 0,)* };
+
+            pub fn resolve<E>(mut find: impl FnMut(Source) -> Result<u64, E>) -> Result<Self, E> {
+                use Source::{Arguments, Bit, Offset, Optional, ParentCgroup};
+                Ok(Self { $($field: find($source)?,)* })
+            }
+        }
+    };
+}
+
+layout! {
+    parent_cgroup: ParentCgroup,
+    setattr_arguments: Arguments("inode_setattr"),
+    rename_arguments: Arguments("path_rename"),
+
+    dentry_seq: Offset(&["dentry.d_seq"]),
+    dentry_parent: Offset(&["dentry.d_parent"]),
+    dentry_name: Offset(&["dentry.d_name.name"]),
+    dentry_name_len: Offset(&["dentry.d_name.len"]),
+    dentry_inline_name: Offset(&["dentry.d_iname", "dentry.d_shortname"]),
+    dentry_inode: Offset(&["dentry.d_inode"]),
+    dentry_sb: Offset(&["dentry.d_sb"]),
+    inode_mode: Offset(&["inode.i_mode"]),
+    inode_flags: Offset(&["inode.i_flags"]),
+    inode_number: Offset(&["inode.i_ino"]),
+    inode_generation: Offset(&["inode.i_generation"]),
+    sb_device: Offset(&["super_block.s_dev"]),
+    sb_root: Offset(&["super_block.s_root"]),
+    sb_flags: Offset(&["super_block.s_flags"]),
+    sb_magic: Offset(&["super_block.s_magic"]),
+    sb_encoding: Optional("super_block.s_encoding"),
+    path_dentry: Offset(&["path.dentry"]),
+    file_dentry: Offset(&["file.f_path.dentry"]),
+    file_mode: Offset(&["file.f_mode"]),
+    file_flags: Offset(&["file.f_flags"]),
+    binprm_file: Offset(&["linux_binprm.file"]),
+    vma_file: Offset(&["vm_area_struct.vm_file"]),
+    vma_flags: Offset(&["vm_area_struct.vm_flags"]),
+
+    task_cred: Offset(&["task_struct.cred"]),
+    task_real_cred: Offset(&["task_struct.real_cred"]),
+    task_tgid: Offset(&["task_struct.tgid"]),
+    task_parent: Offset(&["task_struct.real_parent"]),
+    task_signal: Offset(&["task_struct.signal"]),
+    task_thread_pid: Offset(&["task_struct.thread_pid"]),
+    task_cgroups: Offset(&["task_struct.cgroups"]),
+    cred_effective: Offset(&["cred.cap_effective"]),
+    signal_pids: Offset(&["signal_struct.pids"]),
+    pid_level: Offset(&["pid.level"]),
+    pid_numbers: Offset(&["pid.numbers"]),
+    css_set_cgroup: Offset(&["css_set.dfl_cgrp"]),
+    cgroup_level: Offset(&["cgroup.level"]),
+    cgroup_ancestors: Offset(&["cgroup.ancestors"]),
+    cgroup_node: Offset(&["cgroup.kn"]),
+    kernfs_node_id: Offset(&["kernfs_node.id"]),
+
+    socket_sock: Offset(&["socket.sk"]),
+    sock_family: Offset(&["sock.__sk_common.skc_family"]),
+    sock_state: Offset(&["sock.__sk_common.skc_state"]),
+    sock_port: Offset(&["sock.__sk_common.skc_num"]),
+    sock_address_v4: Offset(&["sock.__sk_common.skc_rcv_saddr"]),
+    sock_address_v6: Optional("sock.__sk_common.skc_v6_rcv_saddr"),
+    sock_v6_only: Bit("sock.__sk_common.skc_ipv6only"),
+    sock_protocol: Offset(&["sock.sk_protocol"]),
+    sock_locks: Bit("sock.sk_userlocks"),
+    sock_of_kernel: Bit("sock.sk_kern_sock"),
+    sock_cgroup: Offset(&["sock.sk_cgrp_data.cgroup"]),
+    unix_dentry: Offset(&["unix_sock.path.dentry"]),
+    unix_address: Offset(&["unix_sock.addr"]),
+    unix_address_len: Offset(&["unix_address.len"]),
+    unix_address_name: Offset(&["unix_address.name"]),
+    message_name: Offset(&["msghdr.msg_name"]),
+    message_name_len: Offset(&["msghdr.msg_namelen"]),
+    message_control: Offset(&["msghdr.msg_control"]),
+    message_control_len: Offset(&["msghdr.msg_controllen"]),
+}

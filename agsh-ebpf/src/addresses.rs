@@ -1,0 +1,133 @@
+//! Looks an address up in a run's rules, and among the sockets that the run has bound.
+
+use agsh_common::net::{Address, MAX_NET_RULES, NetRequest, NetRule, flag};
+use agsh_common::run::{OWN_SOCKETS, RunState};
+use agsh_common::table::Table;
+
+use crate::cage;
+use crate::kernel::{Loop, Sock, opaque, peek, unknown_zero};
+
+/// What the rules say about a request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Ruling(u64);
+
+impl Ruling {
+    pub const UNLISTED: Self = Self(0);
+    pub const GRANTED: Self = Self(1);
+    pub const DENIED: Self = Self(2);
+}
+
+/// The ruling of the first rule that `applies` to.
+#[inline(always)]
+fn first_rule(table: &Table, applies: impl Fn(&NetRule) -> bool) -> Ruling {
+    let mut scan = ScanRules { table, applies, ruling: Ruling(unknown_zero()) };
+    scan.run(table.net_len);
+    Ruling(opaque(scan.ruling.0))
+}
+
+#[inline(never)]
+pub fn ruling(table: &Table, request: &NetRequest) -> Ruling {
+    first_rule(table, |rule| rule.matches(request))
+}
+
+/// Whether the run may send UDP anywhere.
+#[inline(always)]
+pub fn grants_udp(table: &Table) -> bool {
+    const WANTED: u32 = flag::UDP | flag::CONNECT;
+    first_rule(table, |rule| rule.flags & (WANTED | flag::DENY) == WANTED) == Ruling::GRANTED
+}
+
+#[repr(C)]
+struct ScanRules<'a, F> {
+    table: &'a Table,
+    applies: F,
+    ruling: Ruling,
+}
+
+impl<F: Fn(&NetRule) -> bool> Loop for ScanRules<'_, F> {
+    #[inline(always)]
+    fn step(&mut self, index: u64) -> bool {
+        let rule = &self.table.net[index as usize % MAX_NET_RULES];
+        if !(self.applies)(rule) {
+            return true;
+        }
+        self.ruling = if rule.denies() { Ruling::DENIED } else { Ruling::GRANTED };
+        false
+    }
+}
+
+/// Records a socket that is about to take a port. The slots are used in turn, skipping those whose
+/// socket still has its port; if all have, the oldest is forgotten.
+#[inline(never)]
+pub fn own(run: u64, sock: Sock) {
+    let Some(state) = cage::state(run) else { return };
+    let address = peek::<u64>((&raw const sock.0) as u64);
+    FindSlot { state, run }.run(OWN_SOCKETS as u32);
+    state.sockets[state.next_socket as usize % OWN_SOCKETS] = address;
+    state.next_socket += 1;
+}
+
+#[repr(C)]
+struct FindSlot<'a> {
+    state: &'a mut RunState,
+    run: u64,
+}
+
+impl Loop for FindSlot<'_> {
+    #[inline(always)]
+    fn step(&mut self, _: u64) -> bool {
+        let sock = Sock(self.state.sockets[self.state.next_socket as usize % OWN_SOCKETS]);
+        let in_use = sock.0 != 0 && sock.port() != 0 && sock.run() == self.run;
+        self.state.next_socket += u64::from(in_use);
+        in_use
+    }
+}
+
+/// Whether one of the run's sockets is serving the requested address right now. A `listen` rule alone is
+/// not enough, since a service outside the run may hold a port in its range.
+#[inline(never)]
+pub fn is_own(run: u64, request: &NetRequest) -> bool {
+    let Some(state) = cage::state(run) else { return false };
+    let mut search = FindServer { state, run, request, found: unknown_zero() };
+    search.run(OWN_SOCKETS as u32);
+    opaque(search.found) != 0
+}
+
+#[repr(C)]
+struct FindServer<'a> {
+    state: &'a RunState,
+    run: u64,
+    request: &'a NetRequest,
+    found: u64,
+}
+
+impl Loop for FindServer<'_> {
+    #[inline(always)]
+    fn step(&mut self, index: u64) -> bool {
+        let sock = Sock(self.state.sockets[index as usize % OWN_SOCKETS]);
+        if sock.0 != 0 && serves(sock, self.request) && sock.run() == self.run {
+            self.found = 1;
+            return false;
+        }
+        true
+    }
+}
+
+#[inline(always)]
+fn serves(sock: Sock, request: &NetRequest) -> bool {
+    let ready = match sock.protocol() {
+        Sock::IPPROTO_TCP => request.flags & flag::TCP != 0 && sock.is_listening(),
+        // A connected UDP socket takes only its peer's packets, and leaves the rest to whoever shares the port.
+        Sock::IPPROTO_UDP => request.flags & flag::UDP != 0 && !sock.is_connected(),
+        _ => false,
+    };
+    if !ready || request.port == 0 || u32::from(sock.port()) != request.port {
+        return false;
+    }
+    match sock.address() {
+        Address::ANY_V4 => request.address.is_loopback() && request.address.is_v4(),
+        Address::ANY_V6 => request.address.is_loopback() && !(request.address.is_v4() && sock.is_v6_only()),
+        bound => bound == request.address,
+    }
+}

@@ -1,0 +1,46 @@
+//! Running programs, and mapping files as code.
+
+use agsh_common::event::Action;
+use agsh_common::rights::Rights;
+use aya_ebpf::macros::lsm;
+use aya_ebpf::programs::LsmContext;
+
+use super::path::{Log, require};
+use crate::cage::{Cage, Verdict, confined};
+use crate::kernel::{File, argument, layout, load};
+
+/// Also `VM_EXEC`.
+const PROT_EXEC: u64 = 4;
+
+/// Runs for a script and again for its interpreter, but not for the ELF loader.
+#[lsm(hook = "bprm_check_security")]
+pub fn bprm_check_security(context: LsmContext) -> i32 {
+    confined(|cage| {
+        let file: File = load(argument(&context, 0) + layout!(binprm_file));
+        require(cage, Action::Exec, file.dentry(), Rights::EXEC, Log::Always)
+    })
+}
+
+#[lsm(hook = "mmap_file")]
+pub fn mmap_file(context: LsmContext) -> i32 {
+    // The third argument is what the kernel will apply, which `READ_IMPLIES_EXEC` may have added to.
+    confined(|cage| map(cage, File(argument(&context, 0)), argument(&context, 2)))
+}
+
+#[lsm(hook = "file_mprotect")]
+pub fn file_mprotect(context: LsmContext) -> i32 {
+    confined(|cage| {
+        let area = argument(&context, 0);
+        let added = argument(&context, 2) & !load::<u64>(area + layout!(vma_flags));
+        map(cage, load(area + layout!(vma_file)), added)
+    })
+}
+
+/// Anonymous memory may be executable, as every JIT compiler needs.
+#[inline(always)]
+fn map(cage: Cage, file: File, protection: u64) -> Verdict {
+    if protection & PROT_EXEC == 0 || file.0 == 0 {
+        return Verdict::ALLOW;
+    }
+    require(cage, Action::MapExecutable, file.dentry(), Rights::MAP, Log::Never)
+}

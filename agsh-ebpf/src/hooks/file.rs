@@ -1,0 +1,113 @@
+//! Opening files, and reading or changing what is kept about them.
+
+use agsh_common::event::Action;
+use agsh_common::rights::Rights;
+use aya_ebpf::macros::lsm;
+use aya_ebpf::programs::LsmContext;
+
+use super::path::{Log, require, right_to_change};
+use crate::cage::{Verdict, confined};
+use crate::kernel::{Dentry, File, argument, layout, load, peek};
+
+const FMODE_READ: u32 = 1;
+const FMODE_WRITE: u32 = 2;
+const FMODE_CREATED: u32 = 0x10_0000;
+const O_TRUNC: u32 = 0o1000;
+/// In a file's flags, not in its mode.
+const FMODE_EXEC: u32 = 0x20;
+
+#[lsm(hook = "file_open")]
+pub fn file_open(context: LsmContext) -> i32 {
+    confined(|cage| {
+        let file = File(argument(&context, 0));
+        let (mode, flags) = (file.mode(), file.flags());
+        let mut need = match mode & (FMODE_READ | FMODE_WRITE) {
+            FMODE_READ => Rights::READ,
+            FMODE_WRITE => Rights::WRITE,
+            // Access mode 3 has neither bit, yet its descriptor takes ioctls.
+            _ => Rights::READ | Rights::WRITE,
+        };
+        // Truncation works on a descriptor that is only for reading.
+        if flags & O_TRUNC != 0 {
+            need |= Rights::WRITE;
+        }
+        let mut action = Action::Open;
+        // This is the program or its ELF loader. Only the program goes on to `bprm_check_security`.
+        if flags & FMODE_EXEC != 0 {
+            (action, need) = (Action::Exec, Rights::MAP);
+        }
+        let log = if !need.contains(Rights::WRITE) {
+            Log::Never
+        } else if mode & FMODE_CREATED != 0 {
+            Log::AlreadyReported
+        } else {
+            Log::FirstChange
+        };
+        require(cage, action, file.dentry(), need, log)
+    })
+}
+
+#[inline(always)]
+fn change_attributes(dentry: impl FnOnce() -> u64) -> i32 {
+    confined(|cage| {
+        let dentry = Dentry(dentry());
+        require(cage, Action::SetAttributes, dentry, right_to_change(dentry), Log::FirstChange)
+    })
+}
+
+/// Sees every change of size, mode, owner or time, whichever call made it.
+#[lsm(hook = "inode_setattr")]
+pub fn inode_setattr(context: LsmContext) -> i32 {
+    change_attributes(|| {
+        // Later kernels put an id map before the dentry. Choosing first and loading then fails on 6.12.
+        let (first, second) = (argument(&context, 0), argument(&context, 1));
+        if layout!(setattr_arguments) == 2 { first } else { second }
+    })
+}
+
+#[lsm(hook = "inode_setxattr")]
+pub fn inode_setxattr(context: LsmContext) -> i32 {
+    change_attributes(|| argument(&context, 1))
+}
+
+#[lsm(hook = "inode_removexattr")]
+pub fn inode_removexattr(context: LsmContext) -> i32 {
+    change_attributes(|| argument(&context, 1))
+}
+
+/// Where this hook is absent, ACLs are set as extended attributes.
+#[lsm(hook = "inode_set_acl")]
+pub fn inode_set_acl(context: LsmContext) -> i32 {
+    change_attributes(|| argument(&context, 1))
+}
+
+#[lsm(hook = "inode_remove_acl")]
+pub fn inode_remove_acl(context: LsmContext) -> i32 {
+    change_attributes(|| argument(&context, 1))
+}
+
+/// `file_setattr(2)`, in kernels after 6.12.
+#[lsm(hook = "inode_file_setattr")]
+pub fn inode_file_setattr(context: LsmContext) -> i32 {
+    change_attributes(|| argument(&context, 0))
+}
+
+/// `user.*` attributes are content. The others are permissions, which `ls -l` reads as `stat` does.
+#[lsm(hook = "inode_getxattr")]
+pub fn inode_getxattr(context: LsmContext) -> i32 {
+    confined(|cage| {
+        if peek::<u32>(argument(&context, 1)) != u32::from_ne_bytes(*b"user") {
+            return Verdict::ALLOW;
+        }
+        require(cage, Action::ReadAttributes, Dentry(argument(&context, 0)), Rights::READ, Log::Never)
+    })
+}
+
+/// Watching a directory tells the names in it.
+#[lsm(hook = "path_notify")]
+pub fn path_notify(context: LsmContext) -> i32 {
+    confined(|cage| {
+        let dentry = load(argument(&context, 0) + layout!(path_dentry));
+        require(cage, Action::Watch, dentry, Rights::READ, Log::Never)
+    })
+}

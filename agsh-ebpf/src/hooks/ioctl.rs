@@ -1,0 +1,67 @@
+//! Ioctls, which can change a file through a descriptor that is only for reading.
+
+use agsh_common::event::Action;
+use aya_ebpf::macros::lsm;
+use aya_ebpf::programs::LsmContext;
+
+use super::path::{Log, forbid, require, right_to_change};
+use crate::cage::{Verdict, confined};
+use crate::kernel::{File, Task, argument};
+use crate::report::Report;
+
+const TIOCSTI: u32 = 0x5412;
+const TIOCLINUX: u32 = 0x541c;
+
+/// An ioctl's type and number, without the size that differs for 32-bit callers.
+const fn code(kind: u8, number: u8) -> u16 {
+    (kind as u16) << 8 | number as u16
+}
+
+const FIGETBSZ: u16 = code(0, 2);
+const FS_IOC_SETFLAGS: u16 = code(b'f', 2);
+const FS_IOC_FIEMAP: u16 = code(b'f', 11);
+const FS_IOC_FSSETXATTR: u16 = code(b'X', 32);
+const FICLONE: u16 = code(0x94, 9);
+const FICLONERANGE: u16 = code(0x94, 13);
+/// The direction of an ioctl that only returns data.
+const IOC_READ: u32 = 2;
+
+#[lsm(hook = "file_ioctl")]
+pub fn file_ioctl(context: LsmContext) -> i32 {
+    ioctl(&context)
+}
+
+/// Where this hook exists, `file_ioctl` does not see 32-bit callers.
+#[lsm(hook = "file_ioctl_compat")]
+pub fn file_ioctl_compat(context: LsmContext) -> i32 {
+    ioctl(&context)
+}
+
+#[inline(always)]
+fn ioctl(context: &LsmContext) -> i32 {
+    confined(|cage| {
+        let command = argument(context, 1) as u32;
+        if command == TIOCSTI || command == TIOCLINUX {
+            return Report::new(cage, Action::TerminalInput, command).decide(Verdict::EPERM);
+        }
+        let dentry = File(argument(context, 0)).dentry();
+        let inode = dentry.inode();
+        // A device's ioctls come with the right to open it.
+        if !(inode.is_regular() || inode.is_directory()) || dentry.super_block().is_internal() {
+            return Verdict::ALLOW;
+        }
+        match command as u16 {
+            FS_IOC_SETFLAGS | FS_IOC_FSSETXATTR => {
+                require(cage, Action::SetAttributes, dentry, right_to_change(dentry), Log::FirstChange)
+            }
+            // For clones the kernel itself wants one descriptor for reading and one for writing.
+            FIGETBSZ | FS_IOC_FIEMAP | FICLONE | FICLONERANGE => Verdict::ALLOW,
+            // Type `T` has the terminal probes, FIONREAD and FIOCLEX.
+            other if other >> 8 == u16::from(b'T') || command >> 30 == IOC_READ => Verdict::ALLOW,
+            _ if Task::current().acts_for_a_mounter() => Verdict::ALLOW,
+            // The rest are particular to a file system, and some make names or copies that no other hook
+            // sees: a btrfs snapshot would show a denied file under a new path.
+            _ => forbid(cage, Action::Ioctl, dentry, Verdict::ENOTTY),
+        }
+    })
+}

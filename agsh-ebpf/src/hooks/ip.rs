@@ -1,0 +1,219 @@
+//! Making sockets, and every way to name an IP peer or take a port.
+
+use agsh_common::event::{Action, Cause};
+use agsh_common::net::{Address, NetRequest, flag};
+use aya_ebpf::macros::lsm;
+use aya_ebpf::programs::LsmContext;
+
+use crate::addresses::{self, Ruling};
+use crate::cage::{Cage, Verdict, confined};
+use crate::kernel::{Loop, Sock, argument, layout, load, opaque, peek, peek_v4, peek_v6, unknown_zero};
+use crate::report::Report;
+
+const AF_UNSPEC: u16 = 0;
+const AF_NETLINK: u16 = 16;
+const NETLINK_ROUTE: u32 = 0;
+const SOCK_STREAM: u32 = 1;
+const SOCK_DGRAM: u32 = 2;
+const TCP: u32 = Sock::IPPROTO_TCP as u32;
+const UDP: u32 = Sock::IPPROTO_UDP as u32;
+
+/// Control messages of one send that are looked at. More are refused.
+const MAX_CONTROL_MESSAGES: u32 = 32;
+
+/// Only Unix, TCP and UDP sockets, and the routing socket that lists interfaces. Others, such as MPTCP,
+/// SCTP and vsock, connect in ways that no hook sees.
+#[lsm(hook = "socket_create")]
+pub fn socket_create(context: LsmContext) -> i32 {
+    confined(|cage| {
+        let family = argument(&context, 0) as u16;
+        let (kind, protocol) = (argument(&context, 1) as u32, argument(&context, 2) as u32);
+        let for_the_kernel = argument(&context, 3) as u32 != 0;
+        match (family, kind, protocol) {
+            _ if for_the_kernel => Verdict::ALLOW,
+            (AF_UNSPEC, ..) => Verdict::CANARY,
+            (Sock::AF_UNIX, ..)
+            | (Sock::AF_INET | Sock::AF_INET6, SOCK_STREAM, 0 | TCP)
+            | (Sock::AF_INET | Sock::AF_INET6, SOCK_DGRAM, 0 | UDP)
+            | (AF_NETLINK, _, NETLINK_ROUTE) => Verdict::ALLOW,
+            _ => {
+                let detail = u32::from(family) << 24 | (kind & 0xff) << 16 | protocol & 0xffff;
+                Report::new(cage, Action::CreateSocket, detail).decide(Verdict::EAFNOSUPPORT)
+            }
+        }
+    })
+}
+
+#[lsm(hook = "socket_connect")]
+pub fn socket_connect(context: LsmContext) -> i32 {
+    confined(|cage| {
+        let (sock, name) = (Sock::of_socket(argument(&context, 0)), argument(&context, 1));
+        // Here, and only here, `AF_UNSPEC` means to disconnect.
+        if !sock.is_ip() || peek::<u16>(name) == AF_UNSPEC {
+            return Verdict::ALLOW;
+        }
+        reach(cage, Action::Connect, sock, name)
+    })
+}
+
+/// A send can name its peer: on UDP, and by TCP Fast Open, which never calls `socket_connect`.
+#[lsm(hook = "socket_sendmsg")]
+pub fn socket_sendmsg(context: LsmContext) -> i32 {
+    confined(|cage| {
+        let message = argument(&context, 1);
+        let name: u64 = load(message + layout!(message_name));
+        let control_len: u64 = load(message + layout!(message_control_len));
+        if name == 0 && control_len == 0 {
+            return Verdict::ALLOW;
+        }
+        let sock = Sock::of_socket(argument(&context, 0));
+        if !sock.is_ip() || sock.belongs_to_the_kernel() {
+            return Verdict::ALLOW;
+        }
+        if control_len != 0 && carries_a_route(peek(message + layout!(message_control)), control_len) {
+            return Report::new(cage, Action::SourceRoute, 0).decide(Verdict::EPERM);
+        }
+        // `sendto` with an address of no length passes a buffer that was never filled.
+        if name == 0 || load::<u32>(message + layout!(message_name_len)) == 0 {
+            return Verdict::ALLOW;
+        }
+        reach(cage, Action::Send, sock, name)
+    })
+}
+
+#[lsm(hook = "socket_bind")]
+pub fn socket_bind(context: LsmContext) -> i32 {
+    confined(|cage| {
+        let sock = Sock::of_socket(argument(&context, 0));
+        if !sock.is_ip() || sock.belongs_to_the_kernel() {
+            return Verdict::ALLOW;
+        }
+        let (address, port) = endpoint(sock, argument(&context, 1));
+        take_port(cage, Action::Bind, sock, &NetRequest::listen(protocol(sock), address, port))
+    })
+}
+
+/// `listen` without `bind` takes a free port on every address, and `socket_bind` is never asked.
+#[lsm(hook = "socket_listen")]
+pub fn socket_listen(context: LsmContext) -> i32 {
+    confined(|cage| {
+        let sock = Sock::of_socket(argument(&context, 0));
+        if !sock.is_ip() {
+            return Verdict::ALLOW;
+        }
+        let any = if sock.family() == Sock::AF_INET { Address::ANY_V4 } else { Address::ANY_V6 };
+        let address = if sock.chose_address() { sock.address() } else { any };
+        let port = if sock.chose_port() { sock.port() } else { 0 };
+        take_port(cage, Action::Listen, sock, &NetRequest::listen(flag::TCP, address, port))
+    })
+}
+
+/// A source route sends packets to a first hop that no hook has seen.
+#[lsm(hook = "socket_setsockopt")]
+pub fn socket_setsockopt(context: LsmContext) -> i32 {
+    confined(|cage| {
+        const IP_OPTIONS: (u32, u32) = (0, 4);
+        const IPV6_2292PKTOPTIONS: (u32, u32) = (41, 6);
+        const IPV6_RTHDR: (u32, u32) = (41, 57);
+        match (argument(&context, 1) as u32, argument(&context, 2) as u32) {
+            IP_OPTIONS | IPV6_2292PKTOPTIONS | IPV6_RTHDR => {
+                Report::new(cage, Action::SourceRoute, 0).decide(Verdict::EPERM)
+            }
+            _ => Verdict::ALLOW,
+        }
+    })
+}
+
+#[inline(always)]
+fn protocol(sock: Sock) -> u32 {
+    if sock.protocol() == Sock::IPPROTO_TCP { flag::TCP } else { flag::UDP }
+}
+
+/// Reads a socket address as the kernel will. An IPv4 socket takes `AF_UNSPEC` for `AF_INET`, or refuses
+/// the call later; an IPv6 socket also takes an IPv4 address.
+#[inline(always)]
+fn endpoint(sock: Sock, name: u64) -> (Address, u16) {
+    let v4 = sock.family() == Sock::AF_INET || peek::<u16>(name) == Sock::AF_INET;
+    (if v4 { peek_v4(name + 4) } else { peek_v6(name + 8) }, u16::from_be(peek(name + 2)))
+}
+
+#[inline(always)]
+fn reach(cage: Cage, action: Action, sock: Sock, name: u64) -> Verdict {
+    let (mut address, port) = endpoint(sock, name);
+    // A bound socket that names no address sends to its own.
+    if address.is_any() && !sock.address().is_any() && sock.address().is_v4() {
+        address = sock.address();
+    }
+    let request = NetRequest::connect(protocol(sock), address, port);
+    let (cause, verdict) = match addresses::ruling(cage.table, &request) {
+        Ruling::GRANTED => (Cause::Rules, Verdict::ALLOW),
+        Ruling::UNLISTED if addresses::is_own(cage.run, &request) => (Cause::OwnSocket, Verdict::ALLOW),
+        _ => (Cause::Rules, Verdict::EACCES),
+    };
+    if verdict == Verdict::ALLOW
+        && action == Action::Send
+        && !cage.is_first(request.address.high.rotate_left(16) ^ request.address.low.rotate_left(16) ^ u64::from(port))
+    {
+        return verdict;
+    }
+    Report::address(cage, action, &request, cause).decide(verdict)
+}
+
+#[inline(always)]
+fn take_port(cage: Cage, action: Action, sock: Sock, request: &NetRequest) -> Verdict {
+    let udp = request.flags & flag::UDP != 0;
+    let verdict = match addresses::ruling(cage.table, request) {
+        Ruling::GRANTED => Verdict::ALLOW,
+        // UDP clients bind first, to the same effect as their first send would have.
+        Ruling::UNLISTED
+            if udp && request.port == 0 && request.address.is_any() && addresses::grants_udp(cage.table) =>
+        {
+            return Verdict::ALLOW;
+        }
+        _ => Verdict::EACCES,
+    };
+    if verdict == Verdict::ALLOW {
+        // A TCP port serves nobody until `listen`.
+        if !udp && action == Action::Bind {
+            return verdict;
+        }
+        addresses::own(cage.run, sock);
+    }
+    Report::address(cage, action, request, Cause::Rules).decide(verdict)
+}
+
+/// Whether control messages set a source route, which needs no privilege, or cannot all be read.
+#[inline(always)]
+fn carries_a_route(control: u64, len: u64) -> bool {
+    let mut scan = ScanControl { next: control, end: control + len, clean: unknown_zero() };
+    scan.run(MAX_CONTROL_MESSAGES + 1);
+    opaque(scan.clean) == 0
+}
+
+#[repr(C)]
+struct ScanControl {
+    next: u64,
+    end: u64,
+    clean: u64,
+}
+
+impl Loop for ScanControl {
+    #[inline(always)]
+    fn step(&mut self, _: u64) -> bool {
+        const HEADER: u64 = 16;
+        const IP_RETOPTS: [u32; 2] = [0, 7];
+        const IPV6_2292RTHDR: [u32; 2] = [41, 5];
+        const IPV6_RTHDR: [u32; 2] = [41, 57];
+        if self.next + HEADER > self.end {
+            self.clean = 1;
+            return false;
+        }
+        let len: u64 = peek(self.next);
+        if len < HEADER || len > self.end - self.next {
+            return false;
+        }
+        let kind: [u32; 2] = peek(self.next + 8);
+        self.next += (len + 7) & !7;
+        !matches!(kind, IP_RETOPTS | IPV6_2292RTHDR | IPV6_RTHDR)
+    }
+}

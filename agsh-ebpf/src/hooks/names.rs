@@ -1,0 +1,121 @@
+//! Making, removing and moving names.
+
+use agsh_common::event::{Action, Cause};
+use agsh_common::rights::Rights;
+use aya_ebpf::macros::lsm;
+use aya_ebpf::programs::LsmContext;
+
+use super::path::{Log, held, require};
+use crate::cage::{Cage, Verdict, confined};
+use crate::kernel::{Dentry, argument, layout};
+use crate::report::Report;
+use crate::walk;
+
+const RENAME_EXCHANGE: u64 = 2;
+
+#[inline(always)]
+fn change_name(context: &LsmContext, action: Action, need: Rights) -> i32 {
+    confined(|cage| require(cage, action, Dentry(argument(context, 1)), need, Log::Change))
+}
+
+/// `O_CREAT` makes the file before `file_open` is asked, so it must be stopped here.
+#[lsm(hook = "path_mknod")]
+pub fn path_mknod(context: LsmContext) -> i32 {
+    confined(|cage| {
+        let dentry = Dentry(argument(&context, 1));
+        // `O_CREAT` also comes here for a name that exists but is not cached, as `/dev/stdout` never is.
+        // The kernel then opens it regardless. Nothing can be made in /proc, so there is nothing to report.
+        if dentry.super_block().is_proc() {
+            return Verdict::EACCES;
+        }
+        require(cage, Action::Create, dentry, Rights::WRITE, Log::Change)
+    })
+}
+
+#[lsm(hook = "path_mkdir")]
+pub fn path_mkdir(context: LsmContext) -> i32 {
+    change_name(&context, Action::Create, Rights::WRITE_DIR)
+}
+
+#[lsm(hook = "path_symlink")]
+pub fn path_symlink(context: LsmContext) -> i32 {
+    change_name(&context, Action::Create, Rights::WRITE)
+}
+
+#[lsm(hook = "path_unlink")]
+pub fn path_unlink(context: LsmContext) -> i32 {
+    change_name(&context, Action::Remove, Rights::REMOVE)
+}
+
+#[lsm(hook = "path_rmdir")]
+pub fn path_rmdir(context: LsmContext) -> i32 {
+    change_name(&context, Action::Remove, Rights::REMOVE)
+}
+
+#[lsm(hook = "path_link")]
+pub fn path_link(context: LsmContext) -> i32 {
+    confined(|cage| relocate(cage, Dentry(argument(&context, 0)), Dentry(argument(&context, 2)), Way::Link))
+}
+
+#[lsm(hook = "path_rename")]
+pub fn path_rename(context: LsmContext) -> i32 {
+    confined(|cage| {
+        // A kernel that passes no flags calls this hook in both directions for an exchange.
+        let exchange = layout!(rename_arguments) > 4 && argument(&context, 4) & RENAME_EXCHANGE != 0;
+        let way = if exchange { Way::Exchange } else { Way::Rename };
+        relocate(cage, Dentry(argument(&context, 1)), Dentry(argument(&context, 3)), way)
+    })
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Link,
+    Rename,
+    Exchange,
+}
+
+/// Decides whether what is at `old` may appear at `new`.
+///
+/// A file may lose rights by that and never gain one. A directory must keep exactly what it has, all the
+/// way down. That also makes walks safe: no rename by a run changes the answer for a path that
+/// another processor is halfway through.
+#[inline(always)]
+fn relocate(cage: Cage, old: Dentry, new: Dentry, way: Way) -> Verdict {
+    let (from, to) = (walk::find(cage.table, old), walk::find(cage.table, new));
+    let directory = old.inode().is_directory();
+    let (mut need_from, mut need_to) = (Rights::REMOVE, right_to_make(directory));
+    let mut keeps_rights = if directory { from.same_subtree(to) } else { from.rights().contains(to.rights()) };
+    match way {
+        Way::Link => need_from = Rights::NONE,
+        Way::Rename => {}
+        Way::Exchange => {
+            let directory = new.inode().is_directory();
+            need_from |= right_to_make(directory);
+            need_to |= Rights::REMOVE;
+            keeps_rights &= if directory { from.same_subtree(to) } else { to.rights().contains(from.rights()) };
+        }
+    }
+    let (leave, arrive) =
+        if way == Way::Link { (Action::Link, Action::Link) } else { (Action::RenameFrom, Action::RenameTo) };
+    let (lacks_from, lacks_to) = (need_from.without(held(cage, from)), need_to.without(held(cage, to)));
+    let (action, dentry, need, cause, verdict) = if lacks_from != Rights::NONE {
+        (leave, old, lacks_from, from.cause(), Verdict::EACCES)
+    } else if lacks_to != Rights::NONE {
+        (arrive, new, lacks_to, to.cause(), Verdict::EACCES)
+    } else if !keeps_rights {
+        (leave, old, to.rights().without(from.rights()), Cause::ChangesRights as u8, Verdict::EXDEV)
+    } else if to.is_private() {
+        return Verdict::ALLOW;
+    } else {
+        if way != Way::Link {
+            Report::path(cage, leave, old, need_from, from.cause()).decide(Verdict::ALLOW);
+        }
+        (arrive, new, need_to, to.cause(), Verdict::ALLOW)
+    };
+    Report::path(cage, action, dentry, need, cause).decide(verdict)
+}
+
+#[inline(always)]
+fn right_to_make(directory: bool) -> Rights {
+    if directory { Rights::WRITE_DIR } else { Rights::WRITE }
+}

@@ -1,0 +1,76 @@
+//! The check that all hooks on paths share.
+
+use agsh_common::event::{Action, Cause};
+use agsh_common::rights::Rights;
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+
+use crate::cage::{Cage, Verdict};
+use crate::kernel::{Dentry, Task};
+use crate::report::Report;
+use crate::walk::{self, Found};
+
+/// When an allowed operation is reported.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Log {
+    Never,
+    /// Unless the file ends with the run.
+    Change,
+    /// Likewise, and only the first time for each regular file or directory.
+    FirstChange,
+    /// The file was just made, and that was reported.
+    AlreadyReported,
+    Always,
+}
+
+/// The rights that the current thread has where a walk ended.
+#[inline(always)]
+pub fn held(cage: Cage, found: Found) -> Rights {
+    let rights = found.rights();
+    // The worker's first thread does the vetting and nothing else. Verbs run on its other threads.
+    if rights.contains(Rights::VETTED) && bpf_get_current_pid_tgid() as u32 == cage.worker() {
+        return rights | Rights::WRITE;
+    }
+    rights
+}
+
+/// The right that changing an existing `dentry` takes.
+#[inline(always)]
+pub fn right_to_change(dentry: Dentry) -> Rights {
+    if dentry.inode().is_directory() { Rights::WRITE_DIR } else { Rights::WRITE }
+}
+
+#[inline(always)]
+pub fn require(cage: Cage, action: Action, dentry: Dentry, need: Rights, log: Log) -> Verdict {
+    let found = walk::find(cage.table, dentry);
+    let missing = need.without(held(cage, found));
+    let denied = missing != Rights::NONE;
+    if !denied && !is_news(cage, dentry, found, log) {
+        return Verdict::ALLOW;
+    }
+    if Task::current().acts_for_a_mounter() {
+        return Verdict::ALLOW;
+    }
+    let report = Report::path(cage, action, dentry, if denied { missing } else { need }, found.cause());
+    report.decide(if denied { Verdict::EACCES } else { Verdict::ALLOW })
+}
+
+#[inline(always)]
+fn is_news(cage: Cage, dentry: Dentry, found: Found, log: Log) -> bool {
+    match log {
+        Log::Never => false,
+        Log::Always => true,
+        _ if found.is_private() => false,
+        Log::Change => true,
+        Log::FirstChange | Log::AlreadyReported => {
+            let inode = dentry.inode();
+            let key = inode.identity() ^ u64::from(dentry.super_block().device()).rotate_right(20);
+            (inode.is_regular() || inode.is_directory()) && cage.is_first(key) && log == Log::FirstChange
+        }
+    }
+}
+
+/// Refuses with a cause that is not in the table.
+#[inline(always)]
+pub fn forbid(cage: Cage, action: Action, dentry: Dentry, verdict: Verdict) -> Verdict {
+    Report::path(cage, action, dentry, Rights::NONE, Cause::Forbidden as u8).decide(verdict)
+}

@@ -1,0 +1,61 @@
+//! What one process does to another. A run reaches its own processes, and not its worker.
+
+use agsh_common::event::Action;
+use aya_ebpf::macros::lsm;
+use aya_ebpf::programs::LsmContext;
+
+use crate::cage::{Cage, Verdict, confined};
+use crate::kernel::{Task, argument};
+use crate::report::Report;
+
+#[inline(always)]
+fn reach(cage: Cage, action: Action, target: u64) -> Verdict {
+    let target = Task(target);
+    let pid = target.tgid();
+    if target.run() == cage.run && (pid != cage.worker() || pid == Task::current().tgid()) {
+        return Verdict::ALLOW;
+    }
+    Report::new(cage, action, pid).decide(Verdict::EPERM)
+}
+
+#[lsm(hook = "task_kill")]
+pub fn task_kill(context: LsmContext) -> i32 {
+    confined(|cage| {
+        // With credentials, the kernel is signalling for someone else, perhaps from an interrupt.
+        if argument(&context, 3) != 0 {
+            return Verdict::ALLOW;
+        }
+        reach(cage, Action::Signal, argument(&context, 0))
+    })
+}
+
+/// Also guards `/proc/PID/{mem,fd,root,environ}`, `process_vm_readv` and `pidfd_getfd`.
+#[lsm(hook = "ptrace_access_check")]
+pub fn ptrace_access_check(context: LsmContext) -> i32 {
+    confined(|cage| reach(cage, Action::Trace, argument(&context, 0)))
+}
+
+#[lsm(hook = "ptrace_traceme")]
+pub fn ptrace_traceme(context: LsmContext) -> i32 {
+    confined(|cage| reach(cage, Action::Trace, argument(&context, 0)))
+}
+
+#[lsm(hook = "task_setrlimit")]
+pub fn task_setrlimit(context: LsmContext) -> i32 {
+    confined(|cage| reach(cage, Action::Schedule, argument(&context, 0)))
+}
+
+#[lsm(hook = "task_setnice")]
+pub fn task_setnice(context: LsmContext) -> i32 {
+    confined(|cage| reach(cage, Action::Schedule, argument(&context, 0)))
+}
+
+#[lsm(hook = "task_setioprio")]
+pub fn task_setioprio(context: LsmContext) -> i32 {
+    confined(|cage| reach(cage, Action::Schedule, argument(&context, 0)))
+}
+
+#[lsm(hook = "task_setscheduler")]
+pub fn task_setscheduler(context: LsmContext) -> i32 {
+    confined(|cage| reach(cage, Action::Schedule, argument(&context, 0)))
+}

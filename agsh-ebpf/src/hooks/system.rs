@@ -1,0 +1,29 @@
+//! What no run may do. The seccomp filter refuses the rarer ways to the same ends, without an event.
+
+use agsh_common::event::Action;
+use aya_ebpf::macros::lsm;
+use aya_ebpf::programs::LsmContext;
+
+use crate::cage::{Verdict, confined};
+use crate::report::Report;
+
+#[inline(always)]
+fn forbid(action: Action) -> i32 {
+    confined(|cage| Report::new(cage, action, 0).decide(Verdict::EPERM))
+}
+
+#[lsm(hook = "sb_mount")]
+pub fn sb_mount(_: LsmContext) -> i32 {
+    forbid(Action::Mount)
+}
+
+/// A user namespace would give the run capabilities, and with them mounts of its own.
+#[lsm(hook = "userns_create")]
+pub fn userns_create(_: LsmContext) -> i32 {
+    forbid(Action::UserNamespace)
+}
+
+#[lsm(hook = "bpf")]
+pub fn bpf(_: LsmContext) -> i32 {
+    forbid(Action::Bpf)
+}

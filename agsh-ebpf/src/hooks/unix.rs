@@ -1,0 +1,74 @@
+//! Unix sockets. The check is on the peer that the kernel found, never on the name that led there,
+//! which may be relative or a link.
+
+use agsh_common::event::Action;
+use agsh_common::rights::Rights;
+use agsh_common::table::{ABSTRACT_SOCKETS, Table};
+use aya_ebpf::helpers::generated as helper;
+use aya_ebpf::macros::lsm;
+use aya_ebpf::programs::LsmContext;
+
+use super::path::{Log, require};
+use crate::cage::{Cage, Verdict, confined};
+use crate::kernel::{Dentry, Loop, Sock, argument, layout, load, peek};
+use crate::report::Report;
+
+/// The family and the zero byte that come before an abstract name.
+const ABSTRACT_PREFIX: u32 = 3;
+
+#[lsm(hook = "unix_stream_connect")]
+pub fn unix_stream_connect(context: LsmContext) -> i32 {
+    confined(|cage| reach(cage, Action::Connect, Sock(argument(&context, 1)), Log::Always))
+}
+
+#[lsm(hook = "unix_may_send")]
+pub fn unix_may_send(context: LsmContext) -> i32 {
+    confined(|cage| reach(cage, Action::Send, Sock::of_socket(argument(&context, 1)), Log::Never))
+}
+
+#[inline(always)]
+fn reach(cage: Cage, action: Action, peer: Sock, log: Log) -> Verdict {
+    if peer.run() == cage.run {
+        return Verdict::ALLOW;
+    }
+    // SAFETY: the helper checks the socket's family, and gives null for another.
+    let peer = unsafe { helper::bpf_skc_to_unix_sock(peer.0 as *mut _) } as u64;
+    if peer == 0 {
+        return Report::new(cage, action, 0).decide(Verdict::EACCES);
+    }
+    let dentry: Dentry = load(peer + layout!(unix_dentry));
+    if dentry.0 != 0 {
+        return require(cage, action, dentry, Rights::UNIX, log);
+    }
+    let address: u64 = peek(peer + layout!(unix_address));
+    // A socket with no name is the other end of a pair that the run was given.
+    if address == 0 {
+        return Verdict::ALLOW;
+    }
+    let name = address + layout!(unix_address_name) + u64::from(ABSTRACT_PREFIX);
+    let len = peek::<u32>(address + layout!(unix_address_len)).saturating_sub(ABSTRACT_PREFIX);
+    let granted = cage.table.device(ABSTRACT_SOCKETS).is_some_and(|device| {
+        let mut feed = FeedName { table: cage.table, name, state: device.start.into() };
+        feed.run(len);
+        cage.table.state(feed.state as u16).rights.contains(Rights::UNIX)
+    });
+    if granted && log == Log::Never {
+        return Verdict::ALLOW;
+    }
+    Report::abstract_socket(cage, action, name, len).decide(if granted { Verdict::ALLOW } else { Verdict::EACCES })
+}
+
+#[repr(C)]
+struct FeedName {
+    table: &'static Table,
+    name: u64,
+    state: u64,
+}
+
+impl Loop for FeedName {
+    #[inline(always)]
+    fn step(&mut self, index: u64) -> bool {
+        self.state = self.table.step(self.state as u16, peek(self.name + index)).into();
+        true
+    }
+}

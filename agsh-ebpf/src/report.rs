@@ -1,0 +1,249 @@
+//! Reports decisions through the ring buffer. A decision is made before its report and never depends
+//! on it; what cannot be reported is counted.
+
+use core::ffi::c_void;
+use core::intrinsics::{AtomicOrdering, atomic_xadd};
+
+use agsh_common::event::{Action, Cause, Record};
+use agsh_common::net::{Address, NetRequest};
+use agsh_common::rights::Rights;
+use agsh_common::run::{RingPositions, RunState, Share};
+use aya_ebpf::bindings::{BPF_RB_CONS_POS, BPF_RB_PROD_POS};
+use aya_ebpf::btf_maps::RingBuf;
+use aya_ebpf::helpers::generated as helper;
+use aya_ebpf::macros::btf_map;
+
+use crate::cage::{self, Cage, Verdict};
+use crate::kernel::{Dentry, Loop, Task, layout, opaque, peek, unknown_zero};
+
+#[btf_map]
+static EVENTS: RingBuf<Record, { Share::RING_BYTES }> = RingBuf::new();
+
+/// How many generations of processes lie, at most, between an event and the command that it is tied to.
+const MAX_ANCESTORS: u32 = 64;
+
+/// An event in the making.
+#[repr(C)]
+pub struct Report {
+    run: u64,
+    /// A dentry, or the name of an abstract socket.
+    name: u64,
+    address: Address,
+    detail: u32,
+    port: u16,
+    action: u8,
+    cause: u8,
+    need: Rights,
+    flags: u8,
+}
+
+impl Report {
+    #[inline(always)]
+    pub fn new(cage: Cage, action: Action, detail: u32) -> Self {
+        Self {
+            run: cage.run,
+            name: 0,
+            address: Address::ANY_V6,
+            detail,
+            port: 0,
+            action: action as u8,
+            cause: Cause::Forbidden as u8,
+            need: Rights::NONE,
+            flags: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn path(cage: Cage, action: Action, dentry: Dentry, need: Rights, cause: u8) -> Self {
+        let device = dentry.super_block().device();
+        Self { name: dentry.0, need, cause, flags: Record::PATH, ..Self::new(cage, action, device) }
+    }
+
+    #[inline(always)]
+    pub fn abstract_socket(cage: Cage, action: Action, name: u64, len: u32) -> Self {
+        let (need, cause) = (Rights::UNIX, Cause::Rules as u8);
+        Self { name, need, cause, flags: Record::ABSTRACT, ..Self::new(cage, action, len) }
+    }
+
+    #[inline(always)]
+    pub fn address(cage: Cage, action: Action, request: &NetRequest, cause: Cause) -> Self {
+        let (address, port) = (request.address, request.port as u16);
+        Self { address, port, cause: cause as u8, flags: Record::ADDRESS, ..Self::new(cage, action, request.flags) }
+    }
+
+    /// Sends the report, and passes its verdict on.
+    #[inline(always)]
+    pub fn decide(mut self, verdict: Verdict) -> Verdict {
+        if verdict != Verdict::ALLOW {
+            self.flags |= Record::DENIED;
+        }
+        send(&self);
+        verdict
+    }
+}
+
+#[inline(always)]
+fn count(counter: &mut u64) {
+    // SAFETY: the counter is an aligned word of a map value.
+    unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, 1) };
+}
+
+#[inline(never)]
+fn send(report: &Report) {
+    let Some(state) = cage::state(report.run) else { return };
+    let denied = report.flags & Record::DENIED != 0;
+    if denied {
+        count(&mut state.denials);
+    }
+    // Most names are short. The ring has no record of variable size that 6.1 can fill in a loop.
+    if !(admits(state, denied) && (write::<256, 128>(report, state) || write::<4096, 256>(report, state))) {
+        count(if denied { &mut state.lost_denied } else { &mut state.lost_allowed });
+    }
+}
+
+#[inline(always)]
+fn admits(state: &mut RunState, denied: bool) -> bool {
+    let ring = (&raw const EVENTS).cast_mut().cast::<c_void>();
+    // SAFETY: `ring` is a ring buffer map, and the helpers only read.
+    let (now, consumer, producer) = unsafe {
+        (
+            helper::bpf_ktime_get_boot_ns(),
+            helper::bpf_ringbuf_query(ring, BPF_RB_CONS_POS.into()),
+            helper::bpf_ringbuf_query(ring, BPF_RB_PROD_POS.into()),
+        )
+    };
+    state.share.admits(denied, now, RingPositions { consumer, producer })
+}
+
+/// A record with room for a name of `PATH` bytes. The verifier cannot relate an offset to a length, so
+/// there must be room for one more whole component.
+#[repr(C)]
+struct Entry<const PATH: usize, const COMPONENT: usize> {
+    record: Record,
+    name: [u8; PATH],
+    slack: [u8; COMPONENT],
+}
+
+/// Returns false if the ring is full, or if the name needs the larger kind of entry.
+#[inline(always)]
+fn write<const PATH: usize, const COMPONENT: usize>(report: &Report, state: &mut RunState) -> bool {
+    let Some(mut reserved) = EVENTS.reserve_untyped::<Entry<PATH, COMPONENT>>(0) else { return false };
+    state.share.record(size_of::<Entry<PATH, COMPONENT>>() as u64);
+    // SAFETY: the entry is plain numbers, and what is left unwritten lies past `name_len`.
+    let entry = unsafe { &mut *reserved.as_mut_ptr() };
+    fill(&mut entry.record, report, state.worker);
+    if report.flags & Record::PATH != 0 {
+        let zero = unknown_zero();
+        let mut copy = CopyPath::<PATH, COMPONENT> {
+            into: entry.name.as_mut_ptr(),
+            dentry: peek::<u64>((&raw const report.name) as u64),
+            len: zero,
+            whole: zero,
+        };
+        copy.run(PATH as u32);
+        entry.record.name_len = copy.len as u16;
+        if copy.whole == 0 {
+            if PATH < 4096 {
+                reserved.discard(0);
+                return false;
+            }
+            entry.record.flags |= Record::CUT;
+        }
+    } else if report.flags & Record::ABSTRACT != 0 {
+        let len = opaque(report.detail.into()) & 127;
+        // SAFETY: `name` has room for 127 bytes.
+        unsafe { helper::bpf_probe_read_kernel(entry.name.as_mut_ptr().cast(), len as u32, report.name as *const _) };
+        entry.record.name_len = len as u16;
+    }
+    reserved.submit(0);
+    true
+}
+
+#[inline(never)]
+fn fill(record: &mut Record, report: &Report, worker: u32) {
+    let task = Task::current();
+    record.run = report.run;
+    record.address = report.address;
+    record.pid = task.tgid();
+    record.detail = report.detail;
+    record.port = report.port;
+    record.name_len = 0;
+    record.action = report.action;
+    record.cause = report.cause;
+    record.need = report.need;
+    record.flags = report.flags;
+    record.padding = 0;
+    // SAFETY: the helper is given the size of the buffer.
+    unsafe {
+        record.time_nanos = helper::bpf_ktime_get_boot_ns();
+        helper::bpf_get_current_comm(record.process_name.as_mut_ptr().cast(), 16);
+    }
+    record.origin = if record.pid == worker {
+        task.local_thread()
+    } else {
+        // SAFETY: the helper has no preconditions. Unlike `Task::current`, it gives a plain number.
+        let mut climb = FindCommand { task: Task(unsafe { helper::bpf_get_current_task() }), worker: worker.into() };
+        climb.run(MAX_ANCESTORS);
+        climb.task.local_session()
+    };
+}
+
+/// Climbs to the ancestor that is the worker's child.
+#[repr(C)]
+struct FindCommand {
+    task: Task,
+    worker: u64,
+}
+
+impl Loop for FindCommand {
+    #[inline(always)]
+    fn step(&mut self, _: u64) -> bool {
+        let parent = self.task.parent();
+        let go_on = u64::from(parent.tgid()) != self.worker;
+        if go_on {
+            self.task = parent;
+        }
+        go_on
+    }
+}
+
+/// Copies a path's components, from the last one up.
+#[repr(C)]
+struct CopyPath<const PATH: usize, const COMPONENT: usize> {
+    into: *mut u8,
+    dentry: u64,
+    len: u64,
+    whole: u64,
+}
+
+impl<const PATH: usize, const COMPONENT: usize> Loop for CopyPath<PATH, COMPONENT> {
+    #[inline(always)]
+    fn step(&mut self, _: u64) -> bool {
+        let parent: u64 = peek(self.dentry + layout!(dentry_parent));
+        let name: u64 = peek(self.dentry + layout!(dentry_name));
+        // A root is its own parent and is named "/". So is a memory file, which has a name worth telling.
+        if parent == self.dentry && peek::<u8>(name) == b'/' {
+            self.whole = 1;
+            return false;
+        }
+        let len = u64::from(peek::<u32>(self.dentry + layout!(dentry_name_len)));
+        let end = self.len + len;
+        if len >= COMPONENT as u64 || end >= PATH as u64 {
+            return false;
+        }
+        // SAFETY: the masks keep both writes within the name and its slack.
+        unsafe {
+            let into = self.into.add(opaque(self.len) as usize & (PATH - 1));
+            helper::bpf_probe_read_kernel(
+                into.cast(),
+                (opaque(len) as usize & (COMPONENT - 1)) as u32,
+                name as *const _,
+            );
+            *self.into.add(opaque(end) as usize & (PATH - 1)) = b'/';
+        }
+        self.len = end + 1;
+        self.whole = u64::from(parent == self.dentry);
+        self.dentry = parent;
+        self.whole == 0
+    }
+}

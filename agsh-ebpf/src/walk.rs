@@ -1,0 +1,200 @@
+//! Finds the rights of a dentry.
+//!
+//! The automaton reads a path from the root down, and dentries only point up. So for each component
+//! the walk climbs from the leaf until it meets the component before. That is quadratic in the depth,
+//! but a step is a single load, nothing is copied, and the walk ends as soon as no further name
+//! can change the answer.
+
+use agsh_common::event::Cause;
+use agsh_common::rights::Rights;
+use agsh_common::table::{Device, NAME_DECIDED, Table};
+
+use crate::kernel::{Dentry, Loop, opaque, unknown_zero};
+
+/// Ancestors passed in one step.
+const CLIMB: u32 = 8;
+/// Enough for the deepest path that fits in `PATH_MAX`, which has 2,048 levels.
+const MAX_STEPS: u32 = 300_000;
+
+const UNFINISHED: u64 = 0;
+const REACHED: u64 = 1;
+const FOLDED: u64 = 2;
+
+/// What a walk found. It fits one register, since a BPF function can return no more.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Found(u64);
+
+impl Found {
+    const PRIVATE: u64 = 1 << 32;
+
+    #[inline(always)]
+    fn new(rights: Rights, cause: Cause, beneath: u16) -> Self {
+        Self(u64::from(rights.0) | (cause as u64) << 8 | u64::from(beneath) << 16)
+    }
+
+    #[inline(always)]
+    pub fn rights(self) -> Rights {
+        Rights(self.0 as u8)
+    }
+
+    /// A [`Cause`].
+    #[inline(always)]
+    pub fn cause(self) -> u8 {
+        (self.0 >> 8) as u8
+    }
+
+    /// Whether two directories have the same rights, and give the same to everything beneath them.
+    #[inline(always)]
+    pub fn same_subtree(self, other: Self) -> bool {
+        self.0 == other.0
+    }
+
+    /// Whether changes to it end with the run.
+    #[inline(always)]
+    pub fn is_private(self) -> bool {
+        self.0 & Self::PRIVATE != 0
+    }
+}
+
+#[inline(never)]
+pub fn find(table: &Table, leaf: Dentry) -> Found {
+    let file_system = leaf.super_block();
+    let Some(device) = table.device(file_system.device()) else {
+        return if file_system.is_internal() {
+            Found(Found::new(Rights::READ | Rights::WRITE, Cause::Anonymous, 0).0 | Found::PRIVATE)
+        } else {
+            Found::new(Rights::NONE, Cause::UnknownDevice, 0)
+        };
+    };
+    let zero = unknown_zero();
+    let root = file_system.root();
+    let mut walk = Walk {
+        table,
+        leaf,
+        root,
+        start: device.start.into(),
+        encoding: file_system.encoding(),
+        above: root,
+        cursor: leaf,
+        state: device.start.into(),
+        offset: zero,
+        seq: zero,
+        outcome: zero,
+    };
+    if leaf == root {
+        walk.outcome = REACHED;
+    } else if device.flags & Device::FOLDS_NAMES != 0 {
+        walk.outcome = FOLDED;
+    } else {
+        walk.run(MAX_STEPS);
+    }
+    let state = walk.state as u16;
+    let beneath = table.step(state, b'/');
+    let found = match opaque(walk.outcome) {
+        REACHED => Found::new(table.state(state).rights, Cause::Rules, beneath),
+        // Any spelling may stand for a denied name, so only what every name has is safe to give.
+        FOLDED => Found::new(table.state(state).least_beneath, Cause::FoldedNames, beneath),
+        _ => Found::new(Rights::NONE, Cause::NoPath, 0),
+    };
+    Found(found.0 | u64::from(device.flags & Device::PRIVATE) << 32)
+}
+
+#[repr(C)]
+struct Walk<'a> {
+    table: &'a Table,
+    leaf: Dentry,
+    root: Dentry,
+    start: u64,
+    encoding: u64,
+    /// The last component that was fed whole.
+    above: Dentry,
+    /// How far the climb toward `above` has come.
+    cursor: Dentry,
+    state: u64,
+    /// How much of the next component's name was fed, and that dentry's `seq` when this began.
+    offset: u64,
+    seq: u64,
+    outcome: u64,
+}
+
+impl Walk<'_> {
+    /// Starts over, because a rename moved something that the walk relied on.
+    #[inline(always)]
+    fn restart(&mut self) -> bool {
+        self.above = self.root;
+        self.cursor = self.leaf;
+        self.state = self.start;
+        self.offset = 0;
+        true
+    }
+
+    /// Feeds up to eight bytes of the name of `child`, which was just seen beneath `above`.
+    #[inline(always)]
+    fn feed(&mut self, child: Dentry) -> bool {
+        let mut state = self.state as u16;
+        let offset = self.offset;
+        if offset == 0 {
+            if self.encoding != 0 && self.above.inode().folds_case() {
+                self.outcome = FOLDED;
+                return false;
+            }
+            self.seq = child.seq();
+            state = self.table.step(state, b'/');
+        }
+        let len = child.name_len();
+        let mut word = child.name_word(offset, len);
+        // x86 keeps loads in order. Other processors would need read barriers around these.
+        if child.parent() != self.above || child.seq() != self.seq || self.seq & 1 != 0 || word as u8 == 0 {
+            return self.restart();
+        }
+        let left = len.wrapping_sub(offset);
+        for index in 0..8 {
+            if state & NAME_DECIDED != 0 || index >= opaque(left) {
+                break;
+            }
+            state = self.table.step(state, word as u8);
+            word >>= 8;
+        }
+        self.state = state.into();
+        if state & NAME_DECIDED == 0 && left > 8 {
+            self.cursor = child;
+            self.offset = offset + 8;
+            return true;
+        }
+        if child == self.leaf || (state & NAME_DECIDED != 0 && self.table.step(state, b'/') == state) {
+            self.outcome = REACHED;
+            return false;
+        }
+        self.above = child;
+        self.cursor = self.leaf;
+        self.offset = 0;
+        true
+    }
+}
+
+impl Loop for Walk<'_> {
+    #[inline(always)]
+    fn step(&mut self, _: u64) -> bool {
+        let above = self.above;
+        let mut child = self.cursor;
+        let mut parent = child.parent();
+        for _ in 0..CLIMB {
+            if parent == above {
+                break;
+            }
+            child = parent;
+            parent = child.parent();
+        }
+        if parent == above {
+            return self.feed(child);
+        }
+        if parent != child {
+            self.cursor = parent;
+            return true;
+        }
+        // The top of a tree. If that tree is not the file system's, the dentry has no path.
+        self.outcome = UNFINISHED;
+        above != self.root && self.restart()
+    }
+}
