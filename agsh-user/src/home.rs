@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 
 /// The variable that moves everything under one directory.
 pub const HOME_VARIABLE: &str = "AGSH_HOME";
+/// The variable that holds the run's id, for every program of a run.
+pub const RUN_VARIABLE: &str = "AGSH_RUN_ID";
 
 /// The directories of one installation.
 #[derive(Clone, Debug)]

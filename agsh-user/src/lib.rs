@@ -5,10 +5,17 @@ mod audit;
 mod broker;
 mod cli;
 mod doors;
+mod enforcer;
+mod error;
 mod hangup;
 mod home;
+mod peer;
 mod policy;
 mod proto;
+mod sys;
 mod text;
+mod verbs;
+mod wire;
+mod worker;
 
 pub use cli::main;

@@ -1,4 +1,92 @@
 //! The unprivileged service: it knows who is calling, takes each call down one path, and writes the log.
 
 pub mod agent;
+mod call;
 pub mod control;
+mod explain;
+mod feed;
+mod people;
+mod redact;
+mod run;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
+
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::mpsc;
+
+use self::control::Control;
+use self::feed::Line;
+use self::run::Run;
+use crate::audit::Log;
+use crate::enforcer::messages::{Batch, FromBroker, RunId, RunRecord, Welcome};
+use crate::error::{Doing as _, Error, Result, lock};
+use crate::home::Home;
+use crate::proto::{self, event::Kind};
+use crate::wire;
+
+struct Broker {
+    home: Home,
+    log: Log,
+    line: Arc<Line>,
+    runs: Mutex<BTreeMap<RunId, Arc<Run>>>,
+}
+
+impl Broker {
+    fn find(&self, wanted: impl Fn(&RunRecord) -> bool) -> Option<Arc<Run>> {
+        lock(&self.runs).values().find(|run| wanted(run.record())).cloned()
+    }
+}
+
+fn listener(fd: OwnedFd) -> Result<UnixListener> {
+    let listener = std::os::unix::net::UnixListener::from(fd);
+    listener.set_nonblocking(true).and_then(|()| UnixListener::from_std(listener)).doing("take over a listener")
+}
+
+/// Serves until the enforcer closes `enforcer`. `open_human_door` is called once every live run is known,
+/// so that none of them can be taken for a person.
+pub async fn serve(
+    home: Home,
+    enforcer: std::os::unix::net::UnixStream,
+    open_human_door: impl FnOnce(UnixListener, Log, Arc<dyn Control>),
+) -> Result<()> {
+    let (Welcome { live: mut untold }, fds) = wire::receive_with(&enforcer).doing("hear from the enforcer")?;
+    let [human_door, agent_door] = fds.try_into().map_err(|_| Error("the enforcer sent no listeners".into()))?;
+    let mut doors = Some((listener(human_door)?, listener(agent_door)?, open_human_door));
+
+    // The broker of an enforcer that was killed may not have noticed yet.
+    let state = File::open(&home.state).doing(format_args!("open {} as the broker's user", home.state.display()))?;
+    state.lock().doing("wait for the last broker to stop")?;
+    let log = Log::open(&home.log()).doing("open the log")?;
+    let started = Kind::ServiceStarted(proto::ServiceStarted { version: env!("CARGO_PKG_VERSION").into() });
+    log.append(vec![proto::Event { kind: Some(started), ..proto::Event::default() }]).await.doing("write the log")?;
+
+    let enforcer =
+        enforcer.set_nonblocking(true).and_then(|()| UnixStream::from_std(enforcer)).doing("take over the line")?;
+    let (mut from_enforcer, mut to_enforcer) = enforcer.into_split();
+    let (outbox, mut outgoing) = mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        while let Some(message) = outgoing.recv().await
+            && wire::send_async(&mut to_enforcer, &message).await.is_ok()
+        {}
+    });
+    let broker = Arc::new(Broker { home, log, line: Arc::new(Line::new(outbox)), runs: Mutex::default() });
+
+    loop {
+        let _ = broker.line.outbox.send(FromBroker::Logged);
+        if let Some((human_door, agent_door, open_human_door)) = doors.take_if(|_| untold.is_empty()) {
+            open_human_door(human_door, broker.log.clone(), Arc::clone(&broker) as _);
+            tokio::spawn(agent::serve(agent_door, Arc::clone(&broker)));
+        }
+        let Ok(batch) = wire::receive_async::<Batch>(&mut from_enforcer).await else { return Ok(()) };
+        untold.retain(|id| batch.started.iter().all(|record| record.id != *id));
+        // The enforcer says nothing until it is answered, so anything heard meanwhile is its end.
+        tokio::select! {
+            biased;
+            taken = feed::take(&broker, batch) => taken?,
+            _ = tokio::io::AsyncReadExt::read_u8(&mut from_enforcer) => return Ok(()),
+        }
+    }
+}

@@ -15,8 +15,9 @@ use crate::text;
 /// The exit status of a command that could not do its work. 1 is kept for an answer of "no".
 const FAILED: u8 = 2;
 
-/// Connects to the services' gRPC socket.
+/// Connects to the services' gRPC socket, starting them first if the caller may.
 pub async fn connect(home: &Home) -> anyhow::Result<Channel> {
+    super::services::ensure(home)?;
     dial(home).await
 }
 
@@ -58,6 +59,12 @@ pub fn execute(command: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitC
 pub fn complain(message: &str) {
     // There is nowhere to report that this failed.
     let _ = print(&mut io::stderr(), &format!("agsh: {}", text::printable(message)));
+}
+
+/// Writes an error of agsh's own, whose lines are its own too, to standard error.
+pub fn report(error: &anyhow::Error) {
+    let lines: Vec<_> = format!("{error:#}").lines().map(text::printable).collect();
+    let _ = print(&mut io::stderr(), &format!("agsh: {}", lines.join("\n")));
 }
 
 /// Writes a line, and returns whether anyone is still reading. A closed pipe is not an error: `head` closes it.

@@ -3,15 +3,23 @@
 mod audit;
 mod check;
 mod client;
+mod daemon;
+mod doctor;
 mod flags;
 mod init;
+mod internal;
 mod kill;
+mod mcp;
 mod ps;
+mod run;
+mod services;
 mod why;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+
+use crate::worker::messages::EXIT_FAILED;
 
 /// A shell for AI agents: the kernel holds every process of a run to its manifest.
 #[derive(Parser)]
@@ -23,6 +31,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a program in a cage. Exits as it does, or with 125 if agsh failed, 126 if it may not be run,
+    /// and 127 if it was not found.
+    Run(run::Args),
+    /// Start a run and serve its verbs over MCP on stdio. Inside a run, with no flags, join that run.
+    Mcp(mcp::Args),
     /// Write a starting manifest for this project.
     Init(init::Args),
     /// Validate a manifest.
@@ -35,16 +48,36 @@ enum Command {
     Kill(kill::Args),
     /// Read and check the log.
     Audit(audit::Args),
+    /// Check that this host can enforce a manifest, and say how to mend what it lacks.
+    Doctor(doctor::Args),
+    /// Run the services in the foreground.
+    Daemon(daemon::Args),
+    #[command(hide = true, subcommand)]
+    Internal(internal::Job),
 }
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    match Cli::parse().command {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // The usual 2 could be taken for the command's own status.
+        Err(error) if error.use_stderr() && std::env::args_os().nth(1).is_some_and(|word| word == "run") => {
+            let _ = error.print();
+            return ExitCode::from(EXIT_FAILED);
+        }
+        Err(error) => error.exit(),
+    };
+    match cli.command {
+        Command::Run(args) => run::run(args),
+        Command::Mcp(args) => mcp::run(&args),
         Command::Init(args) => init::run(args),
         Command::Check(args) => check::run(args),
         Command::Why(args) => why::run(args),
         Command::Ps(args) => ps::run(args),
         Command::Kill(args) => kill::run(args),
         Command::Audit(args) => audit::run(args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Daemon(args) => daemon::run(&args),
+        Command::Internal(job) => internal::run(&job),
     }
 }

@@ -1,4 +1,5 @@
 //! The ways in: MCP for agents, gRPC for people and their tools.
 
+pub mod bridge;
 pub mod grpc;
 pub mod mcp;

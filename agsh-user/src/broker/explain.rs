@@ -1,0 +1,183 @@
+//! Turns a record from the kernel into words: what was tried, on what, and which rule decided.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt as _;
+
+use agsh_common::event::{Action, Cause, Record};
+use agsh_common::net::NetRequest;
+use agsh_common::rights::Rights;
+use zerocopy::TryFromBytes as _;
+
+use super::run::Run;
+use crate::policy::{Access, Decision};
+use crate::proto::{KernelAllowed, Process};
+use crate::text;
+use crate::verbs::Refusal;
+
+/// The rule of a denial that no manifest decides.
+const BUILT_IN: &str = "built into agsh";
+
+pub enum Explained {
+    Allowed(KernelAllowed),
+    /// A quiet denial is a probe that a role knows of. A recoverable one is of a kind that programs
+    /// often work around, and matters only if the command then fails.
+    Denied {
+        process: Process,
+        refusal: Refusal,
+        quiet: bool,
+        recoverable: bool,
+    },
+}
+
+/// Returns `None` for a record that these programs did not write.
+pub fn explain(run: &Run, record: &Record, name: &[u8]) -> Option<Explained> {
+    let action = Action::try_read_from_bytes(&[record.action]).ok()?;
+    let cause = Cause::try_read_from_bytes(&[record.cause]).ok()?;
+    let process_name = record.process_name.split(|&byte| byte == 0).next().unwrap_or_default();
+    let process = Process { pid: record.pid, name: text::from_bytes(process_name) };
+    let denied = record.flags & Record::DENIED != 0;
+    let (target, decision) = subject(run, record, action, name);
+    let (operation, action_name) =
+        (decision.as_ref().map_or_else(|| operation(action, record), |decision| decision.operation), name_of(action));
+
+    if !denied {
+        let rule = match decision {
+            _ if cause == Cause::OwnSocket => "the run's own socket".into(),
+            Some(decision) if decision.allowed => decision.rule,
+            // Only the worker holds more than the rules say.
+            _ if record.need.contains(Rights::WRITE) => "vetted by agsh".into(),
+            _ => "granted under another name of the same file".into(),
+        };
+        let (operation, action) = (operation.into(), action_name.into());
+        return Some(Explained::Allowed(KernelAllowed { process: Some(process), operation, action, target, rule }));
+    }
+    // Linking a file that may not be read is, at heart, reading it.
+    let by_rule = |decision: &Decision| {
+        !decision.allowed
+            && (cause == Cause::Rules || (cause == Cause::ChangesRights && record.need.contains(Rights::READ)))
+    };
+    Some(match decision.filter(by_rule) {
+        Some(decision) => Explained::Denied {
+            process,
+            quiet: decision.quiet,
+            recoverable: false,
+            refusal: Refusal::by_rule(action_name, decision),
+        },
+        None => {
+            let operation = if cause == Cause::ChangesRights { "write" } else { operation };
+            let refusal = Refusal::fixed(operation, action_name, target, BUILT_IN, advice(action, cause));
+            let recoverable = cause == Cause::ChangesRights || matches!(action, Action::Ioctl | Action::CreateSocket);
+            Explained::Denied { process, refusal, quiet: false, recoverable }
+        }
+    })
+}
+
+/// The target, and what the rules say of it if they have a say.
+fn subject(run: &Run, record: &Record, action: Action, name: &[u8]) -> (String, Option<Decision>) {
+    let judge = &run.context.judge;
+    let decided = |decision: Decision| (decision.target.clone(), Some(decision));
+    if record.flags & Record::ADDRESS != 0 {
+        let request = NetRequest { address: record.address, port: record.port.into(), flags: record.detail };
+        return decided(judge.decide(&Access::Net(request)));
+    }
+    if record.flags & Record::ABSTRACT != 0 {
+        return decided(judge.decide(&Access::Abstract(name.into())));
+    }
+    if record.flags & Record::PATH == 0 {
+        return (other_target(action, record.detail), None);
+    }
+    let components = name.split(|&byte| byte == b'/').filter(|component| !component.is_empty());
+    let path: Vec<u8> = components.rev().flat_map(|component| [b"/", component].concat()).collect();
+    let aliases = if record.flags & Record::CUT == 0 { run.mounts.aliases(record.detail, &path) } else { Vec::new() };
+    let denied = record.flags & Record::DENIED != 0;
+    // The kernel's answer is that of the alias with a deny, if there is one, and otherwise of one with a grant.
+    let telling = |decision: &Decision| {
+        let in_workspace = std::path::Path::new(&decision.target).starts_with(&run.record().sealed.workspace);
+        (if denied { decision.by_deny } else { decision.allowed }, in_workspace)
+    };
+    // Opening a program asks only for the right to map it, but what its caller lacks is the right to run it.
+    let need = match record.need {
+        _ if action == Action::Exec => Rights::EXEC,
+        Rights::NONE => Rights::WRITE,
+        need => need,
+    };
+    let decisions = aliases.into_iter().rev().map(|path| judge.decide(&Access::Path { path, need }));
+    let unplaced = || (format!("...{}", text::from_os(OsStr::from_bytes(&path))), None);
+    decisions.max_by_key(telling).map_or_else(unplaced, decided)
+}
+
+fn other_target(action: Action, detail: u32) -> String {
+    match action {
+        Action::Signal | Action::Trace | Action::Schedule => format!("process {detail} of the host"),
+        Action::CreateSocket => {
+            format!("family {}, type {}, protocol {}", detail >> 24, detail >> 16 & 0xff, detail & 0xffff)
+        }
+        Action::SourceRoute => "a socket".into(),
+        Action::TerminalInput => "a terminal".into(),
+        _ => "the system".into(),
+    }
+}
+
+fn operation(action: Action, record: &Record) -> &'static str {
+    match action {
+        Action::Exec | Action::MapExecutable => "exec",
+        Action::Signal | Action::Trace | Action::Schedule => "process",
+        _ if record.need == Rights::UNIX => "unix",
+        _ if record.need == Rights::READ => "read",
+        _ if record.flags & Record::PATH != 0 => "write",
+        _ => "system",
+    }
+}
+
+fn name_of(action: Action) -> &'static str {
+    match action {
+        Action::Open => "open",
+        Action::Create => "create",
+        Action::Remove => "remove",
+        Action::RenameFrom => "rename",
+        Action::RenameTo => "rename_to",
+        Action::Link => "link",
+        Action::SetAttributes => "set_attributes",
+        Action::ReadAttributes => "read_attributes",
+        Action::Watch => "watch",
+        Action::Ioctl => "ioctl",
+        Action::Exec => "exec",
+        Action::MapExecutable => "map_executable",
+        Action::Connect => "connect",
+        Action::Send => "send",
+        Action::Bind => "bind",
+        Action::Listen => "listen",
+        Action::CreateSocket => "create_socket",
+        Action::SourceRoute => "source_route",
+        Action::Signal => "signal",
+        Action::Trace => "trace",
+        Action::Schedule => "schedule",
+        Action::TerminalInput => "inject_input",
+        Action::Mount => "mount",
+        Action::UserNamespace => "user_namespace",
+        Action::Bpf => "bpf",
+    }
+}
+
+fn advice(action: Action, cause: Cause) -> &'static str {
+    match (cause, action) {
+        (Cause::ChangesRights, _) => "the manifest gives other rights at the new name. Copy it there instead.",
+        (Cause::FoldedNames, _) => {
+            "it lies in a case-insensitive directory, where any name could stand for a denied one. \
+             Work in a case-sensitive directory, or grant this one with no deny inside it."
+        }
+        (Cause::UnknownDevice, _) => "its file system was not mounted in the run at its start. Start a new run.",
+        (Cause::NoPath, _) => "its path is over 2,048 levels deep, or cannot be traced to a root. Use a shorter path.",
+        (Cause::Anonymous, _) => "a memory file can never be run as code. Write it to a path that exec.allow covers.",
+        (Cause::Rules, _) => "no rule grants this file under any of its names. Use a shorter path, or ask `agsh why`.",
+        (_, Action::Signal | Action::Trace | Action::Schedule) => {
+            "a run can act only on the processes that it started."
+        }
+        (_, Action::CreateSocket) => "a run may make only Unix, TCP and UDP sockets. Use one of those.",
+        (_, Action::Ioctl) => {
+            "a file system's own ioctls can reach files by ways that agsh cannot check. Use plain file calls."
+        }
+        (_, Action::UserNamespace) => "a sandbox cannot be nested in a run. Switch the program's own sandbox off.",
+        _ => "no manifest can grant this. Do it outside the run.",
+    }
+}

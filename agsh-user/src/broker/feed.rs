@@ -1,0 +1,201 @@
+//! Logs the enforcer's batches. Each is one transaction, together with marks of how far it got, so a batch
+//! that is repeated after a crash adds nothing twice.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use agsh_common::event::Record;
+use tokio::sync::{mpsc, watch};
+use zerocopy::FromBytes as _;
+
+use super::Broker;
+use super::explain::{Explained, explain};
+use super::run::Run;
+use crate::enforcer::messages::{Batch, FromBroker, RawEvent, RunId, Tally};
+use crate::error::{Doing as _, Result, lock};
+use crate::proto::event::Kind;
+use crate::proto::{self, Event};
+use crate::verbs::{Context, Observation, Witness};
+use crate::worker::messages::{Ending, Limit, Reason};
+
+const RING_MARK: &str = "ring";
+const POSITION_MARK: &str = "ring.position";
+/// How long a call waits for the kernel's events before it answers without them.
+const SYNC_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The broker's side of the line to the enforcer.
+pub struct Line {
+    pub outbox: mpsc::UnboundedSender<FromBroker>,
+    /// The numbers of the last request to sync, and of the last that was answered.
+    asked: std::sync::Mutex<u64>,
+    answered: watch::Sender<u64>,
+}
+
+impl Line {
+    pub fn new(outbox: mpsc::UnboundedSender<FromBroker>) -> Self {
+        Self { outbox, asked: std::sync::Mutex::new(0), answered: watch::Sender::new(0) }
+    }
+}
+
+struct RunWitness {
+    line: Arc<Line>,
+    run: RunId,
+}
+
+#[tonic::async_trait]
+impl Witness for RunWitness {
+    async fn catch_up(&self) {
+        // Sent under the lock, so that the numbers arrive in order.
+        let number = {
+            let mut asked = lock(&self.line.asked);
+            *asked += 1;
+            let _ = self.line.outbox.send(FromBroker::Sync { number: *asked, run: self.run });
+            *asked
+        };
+        let mut answered = self.line.answered.subscribe();
+        let _ = tokio::time::timeout(SYNC_TIMEOUT, answered.wait_for(|&answered| answered >= number)).await;
+    }
+}
+
+/// One batch on its way into the log.
+#[derive(Default)]
+struct Entry {
+    events: Vec<Event>,
+    marks: Vec<(String, Option<u64>)>,
+}
+
+pub async fn take(broker: &Broker, batch: Batch) -> Result<()> {
+    let mut entry = Entry::default();
+    for record in batch.started {
+        let witness = Arc::new(RunWitness { line: Arc::clone(&broker.line), run: record.id });
+        let run = Arc::new(Run::new(record, &broker.home, witness)?);
+        entry.events.extend(run.resume(&broker.log)?);
+        lock(&broker.runs).insert(run.record().id, run);
+    }
+    add_kernel_events(broker, batch.ring, &batch.events, &mut entry)?;
+    let live = |id: &RunId| lock(&broker.runs).get(id).cloned();
+    for (run, tally) in batch.tallies.iter().filter_map(|(id, tally)| Some((live(id)?, tally))) {
+        add_tally(broker, &run, tally, &mut entry)?;
+    }
+    let ended: Vec<_> = batch.ended.iter().filter_map(|(id, ending)| Some((live(id)?, *ending))).collect();
+    for (run, ending) in &ended {
+        add_ending(broker, run, *ending, &mut entry)?;
+    }
+
+    // Until this succeeds the enforcer keeps the batch, new runs wait, and the kernel counts what it loses.
+    while !(entry.events.is_empty() && entry.marks.is_empty())
+        && let Err(error) = broker.log.append_with(entry.events.clone(), entry.marks.clone()).await
+    {
+        tracing::error!("cannot write the log, trying again: {error}");
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    for (run, _) in ended {
+        lock(&broker.runs).remove(&run.record().id);
+        run.ended.send_replace(true);
+    }
+    if batch.synced != 0 {
+        broker.line.answered.send_replace(batch.synced);
+    }
+    Ok(())
+}
+
+fn mark(broker: &Broker, name: &str) -> Result<u64> {
+    Ok(broker.log.mark(name).doing("read the log")?.unwrap_or(0))
+}
+
+fn add_kernel_events(broker: &Broker, ring: u64, events: &[RawEvent], entry: &mut Entry) -> Result<()> {
+    let Some(last) = events.last() else { return Ok(()) };
+    let logged = if mark(broker, RING_MARK)? == ring { mark(broker, POSITION_MARK)? } else { 0 };
+    entry.marks.extend([(RING_MARK.into(), Some(ring)), (POSITION_MARK.into(), Some(last.position.max(logged)))]);
+    let boot_unix_nano =
+        proto::now_unix_nano().saturating_sub_unsigned(Context::now().as_nanos().try_into().unwrap_or(0));
+    let mut run: Option<Arc<Run>> = None;
+    for raw in events.iter().filter(|raw| raw.position > logged) {
+        let bytes = hex::decode(&raw.bytes).doing("decode a kernel event")?;
+        let Ok((record, name)) = Record::read_from_prefix(&bytes) else { continue };
+        let of_record = |run: &crate::enforcer::messages::RunRecord| run.cgroup_id == Some(record.run);
+        run = run.filter(|run| of_record(run.record())).or_else(|| broker.find(of_record));
+        // The enforcer's own probes are no run.
+        let Some(run) = &run else { continue };
+        let kind = match explain(run, &record, name) {
+            Some(Explained::Allowed(allowed)) => Kind::KernelAllowed(allowed),
+            Some(Explained::Denied { process, refusal, quiet, recoverable }) => {
+                if !quiet {
+                    let seen = Observation::Denied { origin: record.origin, refusal: refusal.clone(), recoverable };
+                    run.context.observe(Duration::from_nanos(record.time_nanos), seen);
+                }
+                Kind::KernelDenied(proto::KernelDenied { process: Some(process), denial: Some(refusal.into()), quiet })
+            }
+            None => {
+                let denied = u64::from(record.flags & Record::DENIED != 0);
+                Kind::EventsLost(proto::EventsLost { denied, allowed: 1 - denied })
+            }
+        };
+        entry.events.push(Event {
+            time_unix_nano: boot_unix_nano.saturating_add_unsigned(record.time_nanos),
+            ..run.event(kind)
+        });
+    }
+    Ok(())
+}
+
+const LOST_DENIED: &str = "lost_denied";
+const LOST_ALLOWED: &str = "lost_allowed";
+
+fn counter_mark(run: &Run, counter: &str) -> String {
+    format!("run.{}.{counter}", run.record().id)
+}
+
+fn add_tally(broker: &Broker, run: &Run, tally: &Tally, entry: &mut Entry) -> Result<()> {
+    let mut growth = |counter: &str, total: u64| {
+        let name = counter_mark(run, counter);
+        let growth = total.saturating_sub(mark(broker, &name)?);
+        if growth > 0 {
+            entry.marks.push((name, Some(total)));
+        }
+        Ok(growth)
+    };
+    let (denied, allowed) = (growth(LOST_DENIED, tally.lost_denied)?, growth(LOST_ALLOWED, tally.lost_allowed)?);
+    let mut hit = Vec::new();
+    for (&limit, &total) in &tally.limits {
+        if growth(limit.name(), total)? > 0 {
+            hit.push(limit);
+        }
+    }
+    // A run whose end is in the log has lost its marks, and this is the same batch again.
+    if has_ended(broker, run)? {
+        return Ok(());
+    }
+    if denied + allowed > 0 {
+        run.context.observe(Context::now(), Observation::DenialsLost(denied));
+        entry.events.push(run.event(Kind::EventsLost(proto::EventsLost { denied, allowed })));
+    }
+    entry.events.extend(hit.into_iter().map(|limit| limit_hit(run, limit)));
+    Ok(())
+}
+
+fn has_ended(broker: &Broker, run: &Run) -> Result<bool> {
+    Ok(broker.log.last(&run.record().id.to_string(), "run_ended").doing("read the log")?.is_some())
+}
+
+fn add_ending(broker: &Broker, run: &Run, ending: Ending, entry: &mut Entry) -> Result<()> {
+    let counters =
+        [LOST_DENIED, LOST_ALLOWED].into_iter().chain([Limit::Memory, Limit::Processes, Limit::Cpus].map(Limit::name));
+    entry.marks.extend(counters.map(|counter| (counter_mark(run, counter), None)));
+    if has_ended(broker, run)? {
+        return Ok(());
+    }
+    if ending.reason == Reason::WallTime {
+        entry.events.push(limit_hit(run, Limit::WallTime));
+    }
+    entry.events.push(
+        run.event(Kind::RunEnded(proto::RunEnded { reason: ending.reason.name().into(), exit_code: ending.exit_code })),
+    );
+    Ok(())
+}
+
+fn limit_hit(run: &Run, limit: Limit) -> Event {
+    let message = limit.explain(&run.record().sealed.limits);
+    run.context.observe(Context::now(), Observation::LimitHit(message.clone()));
+    run.event(Kind::LimitHit(proto::LimitHit { limit: limit.name().into(), message }))
+}

@@ -1,0 +1,143 @@
+//! A live run, as the broker knows it. All of this can be rebuilt from the enforcer's record and the log.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+
+use super::call;
+use crate::audit::{Filter, Log};
+use crate::enforcer::messages::RunRecord;
+use crate::error::{Doing as _, Result};
+use crate::home::Home;
+use crate::policy::{Judge, Mounts};
+use crate::proto::event::Kind;
+use crate::proto::{self, CallEnded, Event};
+use crate::verbs::{self, Context, Entry, Witness};
+
+/// Connections of one run to the agent door, and so its calls at once. Each may hold a whole message.
+const MAX_CONNECTIONS: usize = 64;
+
+pub struct Run {
+    pub context: Context,
+    pub mounts: Mounts,
+    pub manifest_sha256: String,
+    /// Becomes true once the run's end is in the log.
+    pub ended: watch::Sender<bool>,
+    last_call_id: AtomicU64,
+    connections: Arc<Semaphore>,
+}
+
+impl Run {
+    pub fn new(record: RunRecord, home: &Home, witness: Arc<dyn Witness>) -> Result<Self> {
+        let mounts = Mounts::parse(&hex::decode(&record.mountinfo).doing("decode the run's mounts")?)
+            .doing("read the run's mounts")?;
+        let judge = Judge::new(record.sealed.clone()).doing("read the run's manifest")?;
+        let (manifest_sha256, worker_socket) = (record.sealed.sha256(), record.id.worker_socket(home));
+        Ok(Self {
+            context: Context::new(record, judge, worker_socket, witness),
+            mounts,
+            manifest_sha256,
+            ended: watch::Sender::new(false),
+            last_call_id: AtomicU64::new(0),
+            connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+        })
+    }
+
+    pub fn record(&self) -> &RunRecord {
+        &self.context.record
+    }
+
+    pub fn verbs(&self) -> impl Iterator<Item = &'static Entry> {
+        verbs::ALL.iter().filter(|entry| self.record().sealed.verbs.contains(&entry.spec.name))
+    }
+
+    pub fn next_call_id(&self) -> u64 {
+        self.last_call_id.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    pub fn admit_connection(&self) -> Result<OwnedSemaphorePermit, String> {
+        Arc::clone(&self.connections)
+            .try_acquire_owned()
+            .map_err(|_| format!("a run may make {MAX_CONNECTIONS} calls at once"))
+    }
+
+    pub fn event(&self, kind: Kind) -> Event {
+        let record = self.record();
+        Event {
+            run_id: record.id.to_string(),
+            uid: record.uid,
+            enforcement: record.tier.name().into(),
+            scope: record.scope.clone(),
+            kind: Some(kind),
+            ..Event::default()
+        }
+    }
+
+    /// The events that bring the log up to date with this run: its start if it is new, and otherwise the
+    /// ends of the calls that an earlier broker left open. The session is restored on the way.
+    pub fn resume(&self, log: &Log) -> Result<Vec<Event>> {
+        const PAGE: usize = 1000;
+        let record = self.record();
+        if log.last(&record.id.to_string(), "run_started").doing("read the log")?.is_none() {
+            let started = self.event(Kind::RunStarted(proto::RunStarted {
+                user: record.user.clone(),
+                command: record.command.clone(),
+                workspace: crate::text::from_os(&record.sealed.workspace),
+                manifest: record.sealed.canonical(),
+                manifest_sha256: self.manifest_sha256.clone(),
+                not_enforced: record.not_enforced.clone(),
+            }));
+            return Ok(vec![Event { time_unix_nano: record.started_unix_nano, ..started }]);
+        }
+        let kinds = vec!["call_started".into(), "call_ended".into()];
+        let mut filter = Filter { run_id: Some(record.id.to_string()), kinds, ..Filter::default() };
+        let mut open = BTreeMap::new();
+        loop {
+            let page = log.read(&filter, PAGE).doing("read the log")?;
+            let Some(last) = page.last() else { break };
+            filter.from_seq = last.seq + 1;
+            for kind in page.into_iter().filter_map(|event| event.kind) {
+                self.replay(kind, &mut open);
+            }
+        }
+        let interrupted = |ended| CallEnded { error: "agsh's services stopped during the call".into(), ..ended };
+        Ok(open.into_values().map(|ended| self.event(Kind::CallEnded(interrupted(ended)))).collect())
+    }
+
+    fn replay(&self, kind: Kind, open: &mut BTreeMap<u64, CallEnded>) {
+        match kind {
+            Kind::CallStarted(started) => {
+                self.last_call_id.fetch_max(started.call_id, Ordering::Relaxed);
+                open.insert(started.call_id, call::ending(&started));
+            }
+            Kind::CallEnded(ended) => {
+                open.remove(&ended.call_id);
+                if ended.verb == verbs::SET_CWD
+                    && let Ok(result) = serde_json::from_str::<serde_json::Value>(&ended.result)
+                    && let Some(cwd) = result["cwd"].as_str()
+                {
+                    self.context.set_cwd(cwd.into());
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub fn describe(&self) -> proto::Run {
+        let record = self.record();
+        proto::Run {
+            run_id: record.id.to_string(),
+            uid: record.uid,
+            user: record.user.clone(),
+            command: record.command.clone(),
+            workspace: crate::text::from_os(&record.sealed.workspace),
+            enforcement: record.tier.name().into(),
+            manifest_sha256: self.manifest_sha256.clone(),
+            started_unix_nano: record.started_unix_nano,
+            scope: record.scope.clone(),
+            pid: record.worker.pid.cast_unsigned(),
+        }
+    }
+}

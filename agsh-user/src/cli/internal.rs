@@ -1,0 +1,64 @@
+//! `agsh internal`: the processes that the enforcer starts. Each takes its orders on standard input, and
+//! has only the privileges of whoever started it.
+
+use std::os::fd::AsFd as _;
+use std::os::unix::net::UnixStream;
+use std::process::ExitCode;
+
+use anyhow::Context as _;
+use tracing::level_filters::LevelFilter;
+
+use super::{client, daemon};
+use crate::enforcer::{cage, kernel};
+use crate::home::Home;
+use crate::{broker, doors, worker};
+
+#[derive(clap::Subcommand)]
+pub enum Job {
+    Broker,
+    Worker,
+    Probe,
+}
+
+pub fn run(job: &Job) -> ExitCode {
+    work(job).map_or_else(
+        |error| {
+            client::report(&error);
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn work(job: &Job) -> anyhow::Result<()> {
+    let line = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().context("cannot take standard input")?);
+    match job {
+        Job::Probe => Ok(kernel::proof::answer(&line)?),
+        Job::Worker => {
+            let inheritance = cage::enter(&line)?;
+            line.shutdown(std::net::Shutdown::Both)?;
+            worker::serve(inheritance)
+        }
+        Job::Broker => serve_as_broker(line),
+    }
+}
+
+fn serve_as_broker(line: UnixStream) -> anyhow::Result<()> {
+    daemon::start_logging(LevelFilter::INFO);
+    nix::sys::prctl::set_name(c"agsh-broker")?;
+    nix::sys::prctl::set_no_new_privs()?;
+    nix::sys::prctl::set_dumpable(false)?;
+    let open_human_door = |listener, log, control| {
+        tokio::spawn(async move {
+            if let Err(error) = doors::grpc::serve(listener, log, control).await {
+                // The enforcer starts another broker.
+                tracing::error!("the gRPC door failed: {error}");
+                std::process::exit(1);
+            }
+        });
+    };
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let served = runtime.block_on(broker::serve(Home::from_env(), line, open_human_door));
+    runtime.shutdown_background();
+    Ok(served?)
+}

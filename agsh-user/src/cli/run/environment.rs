@@ -1,0 +1,69 @@
+//! The environment of a run's programs: what the manifest passes and sets, and what agsh sets.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::{Path, PathBuf};
+
+use agsh_common::rights::Rights;
+
+use crate::home::{HOME_VARIABLE, Home};
+use crate::policy::{Access, Judge, Kind, Sealed};
+
+const SYSTEM_PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+
+pub fn for_run(sealed: &Sealed, home: &Home) -> anyhow::Result<Vec<(OsString, OsString)>> {
+    let passes = |name: &[u8], rule: &String| {
+        rule.strip_suffix('*').map_or(name == rule.as_bytes(), |prefix| name.starts_with(prefix.as_bytes()))
+    };
+    let passed = |(name, _): &(OsString, _)| {
+        !name.as_bytes().starts_with(b"AGSH_") && sealed.env_pass.iter().any(|rule| passes(name.as_bytes(), rule))
+    };
+    let mut env = BTreeMap::from([
+        ("PATH".into(), path(sealed)?),
+        ("HOME".into(), sealed.home.clone().into()),
+        ("TMPDIR".into(), "/tmp".into()),
+        ("AGSH_WORKSPACE".into(), sealed.workspace.clone().into()),
+    ]);
+    // A wildcard does not reach the variables that agsh sets; naming one does.
+    for (name, value) in std::env::vars_os().filter(passed) {
+        if !env.contains_key(&name) || sealed.env_pass.iter().any(|rule| name == rule.as_str()) {
+            env.insert(name, value);
+        }
+    }
+    env.extend(sealed.env_set.iter().map(|(name, value)| (name.into(), value.into())));
+    env.extend(home.moved_to.iter().map(|dir| (HOME_VARIABLE.into(), dir.into())));
+    Ok(env.into_iter().collect())
+}
+
+/// The directories in which the run may execute something come first, in the caller's order, so that a
+/// program that is denied does not hide one that is allowed. The system's others follow, so that a
+/// denied program is reported as denied, not as missing.
+fn path(sealed: &Sealed) -> anyhow::Result<OsString> {
+    let judge = Judge::new(sealed.clone())?;
+    let grants = sealed.path_rules().filter(|rule| rule.kind == Kind::Exec && !rule.is_carve_out && !rule.is_from_host);
+    let grants: Vec<_> =
+        grants.map(|rule| if rule.prefix.is_file() { rule.prefix.with_file_name("") } else { rule.prefix }).collect();
+    let has_a_grant = |directory: &PathBuf| {
+        directory.is_absolute()
+            && directory.canonicalize().is_ok_and(|path| {
+                grants.contains(&path) || judge.decide(&Access::Path { path, need: Rights::EXEC }).allowed
+            })
+    };
+    let callers = std::env::var_os("PATH").unwrap_or_default();
+    let system = SYSTEM_PATH.into_iter().map(PathBuf::from);
+    // sudo drops a toolchain such as ~/.cargo/bin from the caller's PATH.
+    let toolchains = grants.iter().filter(|directory| {
+        directory.ends_with("bin") && !SYSTEM_PATH.iter().any(|system| Path::new(system) == *directory)
+    });
+    let preferred =
+        std::env::split_paths(&callers).chain(system.clone()).chain(toolchains.cloned()).filter(has_a_grant);
+    let own = std::env::current_exe().ok().and_then(|program| Some(program.parent()?.to_owned()));
+    let mut directories = Vec::new();
+    for directory in preferred.chain(own).chain(system) {
+        if !directories.contains(&directory) && !directory.as_os_str().as_bytes().contains(&b':') {
+            directories.push(directory);
+        }
+    }
+    Ok(std::env::join_paths(directories)?)
+}

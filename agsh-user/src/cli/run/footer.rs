@@ -1,0 +1,106 @@
+//! Tells the caller what the cage had to do with how a command ended.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use crate::cli::client::{self, complain};
+use crate::enforcer::messages::RunId;
+use crate::home::Home;
+use crate::policy::Limits;
+use crate::proto::audit_client::AuditClient;
+use crate::proto::event::Kind;
+use crate::proto::{Denial, KernelDenied, TailRequest};
+use crate::verbs::Refusal;
+use crate::worker::messages::{Ending, Limit, Reason};
+
+/// The footer is a hint, and the log has the rest.
+const MAX_SHOWN: usize = 5;
+const MAX_READ: usize = 2000;
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+struct Story {
+    /// One for each operation and target.
+    denials: Vec<Denial>,
+    limits: BTreeSet<String>,
+    killed: bool,
+}
+
+pub fn show(home: &Home, run: RunId, limits: &Limits, ending: Option<Ending>, exit_code: u8) {
+    if exit_code == 0 && *limits == Limits::default() {
+        return;
+    }
+    let mut story = Story::default();
+    // Without the services there is only what the worker said.
+    if let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        let _ = runtime.block_on(async { tokio::time::timeout(TIMEOUT, story.read(home, run)).await });
+    }
+    if ending.is_some_and(|ending| ending.reason == Reason::WallTime) {
+        story.limits.insert(Limit::WallTime.explain(limits));
+    }
+    story.limits.iter().for_each(|message| complain(message));
+    if story.killed {
+        complain(&format!("run {run} was ended by `agsh kill`"));
+    }
+    if exit_code != 0 {
+        denial_lines(run, &story.denials).iter().for_each(|line| complain(line));
+    }
+}
+
+impl Story {
+    async fn read(&mut self, home: &Home, run: RunId) -> anyhow::Result<()> {
+        let mut audit = AuditClient::new(client::dial(home).await?);
+        // Asked for apart, so that a flood of denials cannot hide how the run ended.
+        for kinds in [&["limit_hit", "run_ended"][..], &["kernel_denied"]] {
+            let request = TailRequest {
+                run_id: run.to_string(),
+                kinds: kinds.iter().map(ToString::to_string).collect(),
+                ..TailRequest::default()
+            };
+            let mut events = audit.tail(request).await?.into_inner();
+            for _ in 0..MAX_READ {
+                let Some(event) = events.message().await? else { break };
+                event.kind.into_iter().for_each(|kind| self.note(kind));
+            }
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, kind: Kind) {
+        match kind {
+            Kind::KernelDenied(KernelDenied { denial: Some(denial), quiet: false, .. }) => {
+                self.denials.retain(|seen| (&seen.operation, &seen.target) != (&denial.operation, &denial.target));
+                self.denials.push(denial);
+            }
+            Kind::LimitHit(hit) => drop(self.limits.insert(hit.message)),
+            Kind::RunEnded(ended) => self.killed = ended.reason == Reason::Killed.name(),
+            _ => {}
+        }
+    }
+}
+
+/// The last denials, which are the likeliest to have mattered, and the lines that would grant them.
+fn denial_lines(run: RunId, denials: &[Denial]) -> Vec<String> {
+    let (earlier, shown) = denials.split_at(denials.len().saturating_sub(MAX_SHOWN));
+    let mut lines = Vec::new();
+    let mut additions: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for denial in shown {
+        // TOML takes a key once, so entries for the same key go on one line.
+        match denial.suggestion.strip_suffix(']').and_then(|line| line.split_once(" = [")) {
+            Some((key, entry)) if denial.rule == Refusal::NO_RULE => {
+                lines.push(format!("denied {} of {}: {}", denial.operation, denial.target, denial.rule));
+                additions.entry(key).or_default().push(entry);
+            }
+            _ => lines.push(denial.message.trim_start_matches("agsh ").into()),
+        }
+    }
+    if !earlier.is_empty() {
+        lines.push(format!("and {} more: see `agsh audit tail --run {run}`", earlier.len()));
+    }
+    lines.extend(
+        additions
+            .iter()
+            .map(|(key, entries)| format!("to allow, add to the manifest: {key} = [{}]", entries.join(", "))),
+    );
+    lines
+}

@@ -1,0 +1,131 @@
+//! Seals a manifest as the run's user, and has the enforcer start the run.
+
+use std::ffi::{CString, OsString};
+use std::os::fd::{AsFd as _, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Context as _, bail, ensure};
+use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{Gid, Uid, User, geteuid, initgroups, setegid, seteuid, setresgid, setresuid};
+
+use super::environment;
+use crate::cli::flags::PolicyFlags;
+use crate::cli::{client, services};
+use crate::enforcer::kernel::{host, refusal};
+use crate::enforcer::messages::{Launch, MAX_COMMAND_BYTES, Reply, Request, RunId, Tier};
+use crate::home::Home;
+use crate::policy::Sealed;
+use crate::worker::messages::{FromCaller, Start, ToCaller};
+use crate::{text, wire};
+
+/// How long the caller waits for the end to be logged and the run to be cleared away.
+const FINISH_TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(clap::Args)]
+pub struct RunFlags {
+    #[command(flatten)]
+    pub policy: PolicyFlags,
+    /// What holds the run to its manifest.
+    #[arg(long, value_enum, default_value_t, value_name = "TIER")]
+    enforcement: Tier,
+}
+
+/// A run that is confined, and lasts until this is dropped.
+pub struct Launched {
+    pub run: RunId,
+    pub sealed: Sealed,
+    /// The line to the worker. It passes through no service.
+    pub control: UnixStream,
+    /// The run's terminal, if one was asked for.
+    pub master: Option<OwnedFd>,
+    env: Vec<(OsString, OsString)>,
+    enforcer: UnixStream,
+}
+
+impl Launched {
+    /// Under root, this process becomes the run's user for good.
+    pub fn start(flags: &RunFlags, home: &Home, command: &[OsString], terminal: bool) -> anyhow::Result<Self> {
+        let (sources, user, tier) = (flags.policy.read()?, flags.policy.user()?, flags.enforcement);
+        let root = geteuid().is_root();
+        if root {
+            act_as(&user)?;
+        }
+        let sealed = flags.policy.seal(&sources, &user, home)?;
+        if root {
+            seteuid(Uid::from_raw(0)).and_then(|()| setegid(Gid::from_raw(0))).context("cannot return to root")?;
+        }
+        // Only root may be sure of seeing all that the checks look at. For others the enforcer makes them.
+        if let Some(error) = (root && tier == Tier::Bpf).then(|| refusal(&host::checks())).flatten() {
+            return Err(error.into());
+        }
+        ensure!(!user.uid.is_root(), "a run is never root; name its user with --user NAME");
+        services::ensure(home)?;
+        if root {
+            // The enforcer takes the run's user from the connection, so root must be gone before it is made.
+            setresgid(user.gid, user.gid, user.gid)
+                .and_then(|()| setresuid(user.uid, user.uid, user.uid))
+                .context("cannot give up root")?;
+        }
+
+        let enforcer = services::dial(home)?.context("agsh's services have stopped")?;
+        let (control, far_end) = UnixStream::pair().context("cannot create a socket pair")?;
+        let launch =
+            Launch { sealed: sealed.clone(), tier, command: for_log(command), scope: flags.policy.scope(), terminal };
+        // A refusal can come before the request is read, so it is looked for even if sending fails.
+        let _ = wire::send_with(&enforcer, &Request::Launch(Box::new(launch)), &[far_end.as_fd()]);
+        drop(far_end);
+        let env = environment::for_run(&sealed, home)?;
+        let (run, not_enforced) =
+            match wire::receive(&enforcer).context("agsh's services stopped before the run started")? {
+                Reply::Started { run, not_enforced } => (run, not_enforced),
+                Reply::Refused(reason) => bail!(reason),
+                Reply::Ended | Reply::Checked(_) => bail!("the enforcer did not start the run"),
+            };
+        for gap in not_enforced {
+            client::complain(&format!("not enforced by {}: {gap}", tier.name()));
+        }
+        let (ToCaller::Ready, mut fds) = wire::receive_with(&control).context("the run ended before it started")?
+        else {
+            bail!("the run's worker failed to start");
+        };
+        Ok(Self { run, sealed, control, master: fds.pop(), env, enforcer })
+    }
+
+    /// Has the worker start `argv`, which may be empty, and take calls.
+    pub fn begin(&self, argv: Vec<OsString>, stdio: &[BorrowedFd<'_>], on_terminal: [bool; 3]) -> anyhow::Result<()> {
+        let mask = umask(Mode::empty());
+        umask(mask);
+        let (open_files, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        let start = Start { argv, env: self.env.clone(), on_terminal, umask: mask.bits(), open_files };
+        wire::send_with(&self.control, &FromCaller::Start(start), stdio).context("the run ended before it started")
+    }
+
+    /// Ends the run, and waits until that is in the log, if the services are there to write it.
+    pub fn finish(self) {
+        drop(self.control);
+        let _ =
+            self.enforcer.set_read_timeout(Some(FINISH_TIMEOUT)).and_then(|()| wire::receive::<Reply>(&self.enforcer));
+    }
+}
+
+/// The groups stay the user's from here on.
+fn act_as(user: &User) -> anyhow::Result<()> {
+    initgroups(&CString::new(user.name.as_str())?, user.gid)
+        .and_then(|()| setegid(user.gid))
+        .and_then(|()| seteuid(user.uid))
+        .with_context(|| format!("cannot act as {}", user.name))
+}
+
+/// As many words as the log keeps.
+fn for_log(command: &[OsString]) -> Vec<String> {
+    const ROOM_FOR_A_NOTE: usize = 64;
+    let mut room = MAX_COMMAND_BYTES - ROOM_FOR_A_NOTE;
+    let fits = |word: &String| room.checked_sub(word.len() + 1).map(|left| room = left).is_some();
+    let mut words: Vec<_> = command.iter().map(text::from_os).take_while(fits).collect();
+    if words.len() < command.len() {
+        words.push(format!("[{} more arguments]", command.len() - words.len()));
+    }
+    words
+}

@@ -1,0 +1,158 @@
+//! `agsh run`
+
+mod environment;
+mod footer;
+pub mod launch;
+mod terminal;
+
+use std::ffi::OsString;
+use std::io::{IsTerminal as _, stderr, stdin, stdout};
+use std::os::fd::AsFd as _;
+use std::process::ExitCode;
+
+use anyhow::Context as _;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{Pid, getpid};
+
+use self::launch::{Launched, RunFlags};
+use self::terminal::Terminal;
+use super::client;
+use crate::home::Home;
+use crate::wire;
+use crate::worker::messages::{EXIT_FAILED, Ending, FromCaller, Reason, ToCaller};
+
+/// What `timeout` exits with.
+const EXIT_TIMED_OUT: u8 = 124;
+const EXIT_KILLED: u8 = 128 + 9;
+
+/// Signals that are meant for the command.
+const FORWARDED: [Signal; 9] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGALRM,
+    Signal::SIGTSTP,
+    Signal::SIGCONT,
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    flags: RunFlags,
+    /// The program and its arguments.
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: Args) -> ExitCode {
+    ExitCode::from(supervise(args).unwrap_or_else(|error| {
+        client::report(&error);
+        EXIT_FAILED
+    }))
+}
+
+fn supervise(Args { flags, command }: Args) -> anyhow::Result<u8> {
+    let home = Home::from_env();
+    let (stdin, stdout, stderr) = (stdin(), stdout(), stderr());
+    let stdio = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()];
+    // The caller's own terminal never enters the run, so nothing there can type into it or keep it.
+    let on_terminal = stdio.map(|fd| fd.is_terminal());
+    let mut launched = Launched::start(&flags, &home, &command, on_terminal.contains(&true))?;
+
+    let watched: SigSet = FORWARDED.into_iter().chain([Signal::SIGWINCH]).collect();
+    watched.thread_block().context("cannot block signals")?;
+    let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).context("cannot watch for signals")?;
+    let mut terminal = launched.master.take().map(|master| Terminal::attach(master, stdio, on_terminal)).transpose()?;
+    let null = std::fs::File::open("/dev/null").context("cannot open /dev/null")?;
+    let passed: [_; 3] = std::array::from_fn(|slot| if on_terminal[slot] { null.as_fd() } else { stdio[slot] });
+    launched.begin(command, &passed, on_terminal)?;
+
+    let mut relay = Relay { launched: &launched, terminal: terminal.as_mut(), complaint: None, suspending: false };
+    let ending = relay.until_the_end(&signals)?;
+    let complaint = relay.complaint;
+    drop(terminal);
+    watched.thread_unblock().context("cannot unblock signals")?;
+
+    complaint.iter().for_each(|complaint| client::complain(complaint));
+    let code = match ending {
+        Some(Ending { exit_code: Some(code), .. }) => u8::try_from(code).unwrap_or(EXIT_FAILED),
+        Some(Ending { reason: Reason::WallTime, .. }) => EXIT_TIMED_OUT,
+        _ => EXIT_KILLED,
+    };
+    let (run, limits) = (launched.run, launched.sealed.limits.clone());
+    launched.finish();
+    footer::show(&home, run, &limits, ending, code);
+    Ok(code)
+}
+
+/// Carries signals and the terminal between the caller and the run.
+struct Relay<'a, 'fd> {
+    launched: &'a Launched,
+    terminal: Option<&'a mut Terminal<'fd>>,
+    /// Why the command did not start.
+    complaint: Option<String>,
+    /// A SIGTSTP was passed on, and the command has not stopped yet.
+    suspending: bool,
+}
+
+impl Relay<'_, '_> {
+    /// Returns `None` if the worker was killed.
+    fn until_the_end(&mut self, signals: &SignalFd) -> anyhow::Result<Option<Ending>> {
+        loop {
+            let mut fds = vec![
+                PollFd::new(self.launched.control.as_fd(), PollFlags::POLLIN),
+                PollFd::new(signals.as_fd(), PollFlags::POLLIN),
+            ];
+            fds.extend(self.terminal.iter().flat_map(|terminal| terminal.interests()));
+            let timeout = self.terminal.as_ref().and_then(|terminal| terminal.timeout_millis());
+            wire::retry(|| poll(&mut fds, timeout)).context("cannot wait for the run")?;
+            let ready: Vec<_> = fds.iter().map(|fd| fd.any() != Some(false)).collect();
+            if let Some(terminal) = &mut self.terminal {
+                terminal.carry(&ready[2..]);
+            }
+            if ready[1]
+                && let Some(signal) = signals.read_signal()?
+            {
+                self.signalled(Signal::try_from(signal.ssi_signo.cast_signed())?);
+            }
+            if ready[0] {
+                match wire::receive(&self.launched.control) {
+                    Ok(ToCaller::Stopped) => self.suspend()?,
+                    Ok(ToCaller::NotStarted(message)) => self.complaint = Some(message),
+                    Ok(ToCaller::Ended(ending)) => return Ok(Some(ending)),
+                    Ok(ToCaller::Ready) | Err(_) => return Ok(None),
+                }
+            }
+        }
+    }
+
+    fn signalled(&mut self, signal: Signal) {
+        if signal == Signal::SIGWINCH {
+            self.terminal.iter().for_each(|terminal| terminal.resize());
+            return;
+        }
+        self.suspending |= signal == Signal::SIGTSTP;
+        // If this fails the worker is gone, which the next poll shows.
+        let _ = wire::send(&self.launched.control, &FromCaller::Signal(signal as i32));
+    }
+
+    /// The command has stopped. If the user asked for that, stop too, so that their shell takes over.
+    fn suspend(&mut self) -> anyhow::Result<()> {
+        // While the run has the keyboard, Ctrl-Z reaches only the run, and the rest of the job must be told.
+        let had_keyboard = self.terminal.as_mut().is_some_and(|terminal| terminal.release());
+        if !std::mem::take(&mut self.suspending) && !had_keyboard {
+            return Ok(());
+        }
+        let stop = SigSet::from(Signal::SIGTSTP);
+        kill(if had_keyboard { Pid::from_raw(0) } else { getpid() }, Signal::SIGTSTP)?;
+        stop.thread_unblock()?;
+        stop.thread_block()?;
+        self.signalled(Signal::SIGCONT);
+        Ok(())
+    }
+}

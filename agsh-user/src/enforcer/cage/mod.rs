@@ -1,0 +1,100 @@
+//! Builds the cage from the inside, in the process that then becomes the run's worker.
+
+mod mounts;
+mod seccomp;
+
+use std::os::unix::net::UnixStream;
+
+use agsh_common::run::CANARY_ERRNO;
+use nix::errno::Errno;
+use nix::sys::prctl;
+use nix::unistd::{Gid, geteuid, setgroups, setresgid, setresuid};
+use serde::{Deserialize, Serialize};
+
+use super::messages::{RunId, Tier};
+use crate::error::{Doing as _, Error, Result};
+use crate::policy::Sealed;
+use crate::worker::Inheritance;
+use crate::{sys, wire};
+
+/// Comes with three descriptors: the line to the caller, the listener for the broker, and the ending file.
+#[derive(Serialize, Deserialize)]
+pub struct Setup {
+    pub run: RunId,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub sealed: Sealed,
+    pub tier: Tier,
+    pub terminal: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Prepared {
+    /// The run's `/proc/self/mountinfo`, in hex.
+    pub mountinfo: String,
+    pub not_enforced: Vec<String>,
+}
+
+/// Returns only once this process is confined, and has seen that it is. The enforcer hears of any failure.
+pub fn enter(line: &UnixStream) -> Result<Inheritance> {
+    let entered = build(line);
+    wire::send(line, &entered.as_ref().map(drop).map_err(ToString::to_string)).doing("report to the enforcer")?;
+    entered
+}
+
+fn build(line: &UnixStream) -> Result<Inheritance> {
+    let (setup, fds) = wire::receive_with::<Setup>(line).doing("read the run's set-up")?;
+    let [control, listener, ending] = fds.try_into().map_err(|_| Error("the set-up lacks a descriptor".into()))?;
+    prctl::set_name(c"agsh-worker").doing("name the worker")?;
+
+    let mountinfo = match setup.tier {
+        Tier::Bpf => mounts::arrange(&setup)?,
+        Tier::Landlock => return Err(Error("this build has no Landlock tier".into())),
+    };
+    become_user(&setup)?;
+    // Made as the user, who must own it, and before any rule applies, since the manifest need not grant it.
+    let terminal =
+        setup.terminal.then(|| nix::pty::openpty(None, None)).transpose().doing("open a terminal for the run")?;
+    let prepared = Prepared { mountinfo: hex::encode(mountinfo), not_enforced: Vec::new() };
+    wire::send(line, &Ok::<_, String>(prepared)).doing("report to the enforcer")?;
+
+    // Keeps set-uid programs and file capabilities from giving anything back.
+    prctl::set_no_new_privs().doing("set no_new_privs")?;
+    seccomp::install(setup.tier)?;
+
+    // The enforcer installs the table and logs the start. If it dies first, this fails and nothing runs.
+    wire::receive::<()>(line).doing("wait for the run's table")?;
+    if setup.tier == Tier::Bpf && sys::process::try_unspecified_socket().err() != Some(Errno::from_raw(CANARY_ERRNO)) {
+        return Err(Error(
+            "agsh's hooks did not act on this run, so it was not started; run `sudo agsh doctor`".into(),
+        ));
+    }
+    let Setup { run, sealed, tier, .. } = setup;
+    Ok(Inheritance {
+        run,
+        sealed,
+        tier,
+        control: control.into(),
+        listener: listener.into(),
+        ending: ending.into(),
+        terminal,
+    })
+}
+
+fn groups(setup: &Setup) -> Vec<Gid> {
+    setup.groups.iter().copied().map(Gid::from_raw).collect()
+}
+
+fn become_user(setup: &Setup) -> Result<()> {
+    if geteuid().is_root() {
+        let (uid, gid) = (setup.uid.into(), setup.gid.into());
+        // These three need capabilities, which the change of uid then clears.
+        sys::process::drop_bounding_capabilities().doing("empty the capability bounding set")?;
+        setgroups(&groups(setup)).doing("set the run's groups")?;
+        setresgid(gid, gid, gid).doing("set the run's group")?;
+        setresuid(uid, uid, uid).doing("set the run's user")?;
+    }
+    // The run has the worker's uid. This keeps it out of the worker's memory and descriptors.
+    prctl::set_dumpable(false).doing("make the worker undumpable")
+}

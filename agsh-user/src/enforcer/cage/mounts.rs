@@ -1,0 +1,70 @@
+//! The run's view of the file system: the host's, with its own temporary directories, `/proc` and terminals.
+
+use std::fs::{self, File};
+use std::os::fd::{AsRawFd as _, OwnedFd};
+use std::path::Path;
+
+use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
+use nix::mount::{MsFlags, mount};
+use nix::sys::stat::{SFlag, fstat};
+use nix::unistd::{Gid, Uid, setegid, seteuid, setgroups};
+
+use super::{Setup, groups};
+use crate::error::{Doing as _, Result};
+
+const NONE: Option<&str> = None;
+
+/// Returns the finished namespace's mountinfo.
+pub fn arrange(setup: &Setup) -> Result<Vec<u8>> {
+    // Nothing leaks out, and nothing comes in: the table is compiled for the mounts as they are now, and
+    // holding them keeps their device numbers from being reused.
+    mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).doing("make the run's mounts private")?;
+    let hardened = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+    mount(Some("proc"), "/proc", Some("proc"), hardened | MsFlags::MS_NOEXEC, NONE).doing("mount the run's /proc")?;
+    // Otherwise a grant of /dev/pts would reach the user's other terminals.
+    let options = Some("newinstance,ptmxmode=0666,mode=0600,max=256");
+    mount(Some("devpts"), "/dev/pts", Some("devpts"), MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, options)
+        .doing("mount the run's /dev/pts")?;
+
+    let kept = &setup.sealed.kept;
+    let sources = as_user(setup, || kept.iter().map(|path| open_real(path)).collect::<Result<Vec<_>>>())?;
+    for directory in setup.sealed.private.iter().filter(|directory| directory.is_dir()) {
+        mount(Some("agsh"), directory, Some("tmpfs"), hardened, Some("mode=1777"))
+            .doing(format_args!("mount the run's {}", directory.display()))?;
+    }
+    for (path, source) in kept.iter().zip(&sources) {
+        let target = as_user(setup, || make_mount_point(path, source))?;
+        // By descriptor, so that root never looks up a name that the user chose.
+        let [from, to] = [source, &target].map(|fd| format!("/proc/self/fd/{}", fd.as_raw_fd()));
+        mount(Some(from.as_str()), to.as_str(), NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)
+            .doing(format_args!("keep {} visible in the run", path.display()))?;
+    }
+    fs::read("/proc/self/mountinfo").doing("read the run's mounts")
+}
+
+fn as_user<T>(setup: &Setup, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    setgroups(&groups(setup))
+        .and_then(|()| setegid(setup.gid.into()))
+        .and_then(|()| seteuid(setup.uid.into()))
+        .doing("act as the run's user")?;
+    let result = work();
+    seteuid(Uid::from_raw(0)).and_then(|()| setegid(Gid::from_raw(0))).doing("return to root")?;
+    result
+}
+
+/// Sealed paths have no links in them, so a link here was put there since.
+fn open_real(path: &Path) -> Result<OwnedFd> {
+    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
+    openat2(AT_FDCWD, path, how).doing(format_args!("open {} as the run's user", path.display()))
+}
+
+fn make_mount_point(path: &Path, source: &OwnedFd) -> Result<OwnedFd> {
+    let mode = fstat(source).doing(format_args!("look at {}", path.display()))?.st_mode;
+    let made = if mode & SFlag::S_IFMT.bits() == SFlag::S_IFDIR.bits() {
+        fs::create_dir_all(path)
+    } else {
+        path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create_new(path).map(drop))
+    };
+    made.doing(format_args!("make room for {} in the run", path.display()))?;
+    open_real(path)
+}

@@ -1,0 +1,218 @@
+//! Takes requests on the launch socket, and starts runs.
+//!
+//! Whom a run belongs to comes from the kernel, on the caller's own connection. The manifest comes from
+//! the caller, so it is checked against the host's floor and ceiling here.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd as _, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+
+use agsh_common::run::MAX_RUNS;
+use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::{User, geteuid};
+
+use super::cage::{Prepared, Setup};
+use super::kernel::cgroup::Cgroup;
+use super::kernel::{Kernel, host, proof};
+use super::messages::{Check, Launch, MAX_COMMAND_BYTES, Reply, Request, RunId, RunRecord, Tier};
+use super::process::{self, Helper};
+use super::pump::Notice;
+use super::watched::Watched;
+use super::{Enforcer, runtime};
+use crate::error::{Doing as _, Error, Result, lock};
+use crate::peer::{Peer, ProcessId};
+use crate::policy::{self, Host, Mounts};
+use crate::wire;
+
+/// Leaves three quarters of the host's runs to other users.
+const MAX_RUNS_OF_A_USER: usize = MAX_RUNS / 4;
+/// Requests of one user that are served at once. Each holds a thread.
+const MAX_REQUESTS_OF_A_USER: usize = 256;
+/// A run's labels go into every one of its events.
+const MAX_SCOPE_BYTES: usize = 4 << 10;
+/// How long a caller may stall, and how long a run waits for its start to be logged.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub fn accept(enforcer: &Arc<Enforcer>, listener: &UnixListener) {
+    let mut users: BTreeMap<u32, Arc<()>> = BTreeMap::new();
+    for connection in listener.incoming() {
+        let Ok(connection) = connection else {
+            // Out of descriptors, most likely.
+            std::thread::sleep(Duration::from_millis(100));
+            continue;
+        };
+        let Ok(credentials) = getsockopt(&connection, sockopt::PeerCredentials) else { continue };
+        users.retain(|_, requests| Arc::strong_count(requests) > 1);
+        let request = Arc::clone(users.entry(credentials.uid()).or_default());
+        if Arc::strong_count(&request) > MAX_REQUESTS_OF_A_USER + 1 {
+            let _ = wire::send(&connection, &Reply::Refused(format!("over {MAX_REQUESTS_OF_A_USER} requests at once")));
+            continue;
+        }
+        let enforcer = Arc::clone(enforcer);
+        // If there is no thread to be had, the caller sees its connection close.
+        let _ = std::thread::Builder::new().spawn(move || {
+            serve(&enforcer, &Arc::new(Mutex::new(connection)));
+            drop(request);
+        });
+    }
+}
+
+fn serve(enforcer: &Enforcer, caller: &Arc<Mutex<UnixStream>>) {
+    let connection = lock(caller);
+    let answer = || {
+        connection
+            .set_read_timeout(Some(PATIENCE))
+            .and_then(|()| connection.set_write_timeout(Some(PATIENCE)))
+            .doing("set a timeout")?;
+        let peer = Peer::of(connection.as_fd())?;
+        let (request, mut fds) = wire::receive_with(&connection).doing("read the request")?;
+        if peer.caged_in().is_some() || lock(&enforcer.live).values().any(|run| run.holds(&peer)) {
+            return Err(Error("a process inside a run cannot start another".into()));
+        }
+        match (request, fds.pop()) {
+            (Request::Check, _) => Ok(Reply::Checked(check(enforcer))),
+            (Request::Launch(launch), Some(control)) => start(enforcer, &peer, *launch, control, caller),
+            (Request::Launch(_), None) => Err(Error("the request lacks a line to the caller".into())),
+        }
+    };
+    let _ = wire::send(&connection, &answer().unwrap_or_else(|Error(reason)| Reply::Refused(reason)));
+}
+
+fn check(enforcer: &Enforcer) -> Vec<Check> {
+    let mut checks = host::checks();
+    if checks.iter().all(|check| check.ok) {
+        match enforcer.kernel().and_then(|kernel| proof::prove(&kernel)) {
+            Ok(proofs) => checks.extend(proofs),
+            Err(Error(detail)) => {
+                checks.push(Check::failed("programs", detail, "run `sudo agsh daemon` on a kernel from 6.1 on"))
+            }
+        }
+    }
+    checks
+}
+
+/// Checks the request, and returns the name of the run's user.
+fn admit(enforcer: &Enforcer, peer: &Peer, launch: &mut Launch) -> Result<String> {
+    let me = geteuid();
+    if peer.uid == 0 || (me.is_root() && peer.uid == enforcer.broker.uid) {
+        return Err(Error("a run is never root or the broker's user; name another with --user".into()));
+    }
+    if !me.is_root() && peer.uid != me.as_raw() {
+        return Err(Error("these services run without root, and serve only their own user".into()));
+    }
+    let live = lock(&enforcer.live);
+    if live.len() >= MAX_RUNS || live.values().filter(|run| run.uid == peer.uid).count() >= MAX_RUNS_OF_A_USER {
+        return Err(Error(format!(
+            "too many live runs: a user may have {MAX_RUNS_OF_A_USER}, and the host {MAX_RUNS}"
+        )));
+    }
+    drop(live);
+    if launch.command.iter().map(|word| word.len() + 1).sum::<usize>() > MAX_COMMAND_BYTES {
+        return Err(Error(format!("the command is over {MAX_COMMAND_BYTES} bytes")));
+    }
+    if launch.scope.iter().map(|(key, value)| key.len() + value.len() + 1).sum::<usize>() > MAX_SCOPE_BYTES {
+        return Err(Error(format!("the scope is over {MAX_SCOPE_BYTES} bytes")));
+    }
+    let user = User::from_uid(peer.uid.into()).doing("look up the caller")?;
+    let user_home = user.as_ref().map_or_else(|| launch.sealed.home.clone(), |user| user.dir.clone());
+    let refused = |error: policy::Error| Error(error.to_string());
+    Host::load(&enforcer.home)
+        .and_then(|host| host.admit(&mut launch.sealed, &user_home, &enforcer.home))
+        .map_err(refused)?;
+    Ok(user.map_or_else(|| peer.uid.to_string(), |user| user.name))
+}
+
+/// Undoes a launch that fails before the pump has taken the run over.
+struct Launching<'a> {
+    enforcer: &'a Enforcer,
+    id: RunId,
+    cage: Option<(Arc<Kernel>, Cgroup)>,
+    helper: Option<Helper>,
+    handed_over: bool,
+}
+
+impl Drop for Launching<'_> {
+    fn drop(&mut self) {
+        if self.handed_over {
+            return;
+        }
+        if let Some(helper) = self.helper.take() {
+            helper.discard();
+        }
+        if let Some(Err(error)) = self.cage.as_ref().map(|(kernel, cgroup)| kernel.remove(cgroup)) {
+            tracing::warn!("{error}");
+        }
+        runtime::remove_run(&self.enforcer.home, self.id);
+    }
+}
+
+fn start(
+    enforcer: &Enforcer,
+    peer: &Peer,
+    mut launch: Launch,
+    control: OwnedFd,
+    caller: &Arc<Mutex<UnixStream>>,
+) -> Result<Reply> {
+    let user = admit(enforcer, peer, &mut launch)?;
+    let Launch { sealed, tier, command, scope, terminal } = launch;
+    let kernel = (tier == Tier::Bpf).then(|| enforcer.kernel()).transpose()?;
+    let id = RunId::random().doing("name the run")?;
+    let mut launching = Launching { enforcer, id, cage: None, helper: None, handed_over: false };
+    let (listener, ending) = runtime::create_run(&enforcer.home, id)?;
+    if let Some(kernel) = kernel {
+        let cgroup = kernel.create_cgroup(id)?;
+        launching.cage.insert((kernel, cgroup)).1.limit(&sealed.limits)?;
+    }
+
+    let helper =
+        &*launching.helper.insert(process::start("worker", launching.cage.as_ref().map(|(_, cgroup)| cgroup))?);
+    let setup = Setup { run: id, uid: peer.uid, gid: peer.gid, groups: peer.groups.clone(), sealed, tier, terminal };
+    wire::send_with(&helper.line, &setup, &[control.as_fd(), listener.as_fd(), ending.as_fd()])
+        .doing("instruct the worker")?;
+    drop((control, listener, ending));
+    let Prepared { mountinfo, not_enforced } = hear(helper)?;
+    if let Some((kernel, cgroup)) = &launching.cage {
+        let mounts = Mounts::parse(&hex::decode(&mountinfo).doing("decode the run's mounts")?);
+        let table = mounts
+            .and_then(|mounts| policy::compile(&setup.sealed, &mounts))
+            .map_err(|error| Error(error.to_string()))?;
+        kernel.confine(cgroup.id, helper.pid, &table)?;
+    }
+
+    let record = Arc::new(RunRecord {
+        version: RunRecord::VERSION,
+        id,
+        uid: peer.uid,
+        user,
+        tier,
+        cgroup_id: launching.cage.as_ref().map(|(_, cgroup)| cgroup.id),
+        worker: ProcessId::of(helper.pid.as_raw())?,
+        caller: peer.process,
+        command,
+        scope,
+        sealed: setup.sealed,
+        mountinfo,
+        not_enforced: not_enforced.clone(),
+        started_unix_nano: crate::proto::now_unix_nano(),
+    });
+    runtime::write_record(&enforcer.home, &record)?;
+    lock(&enforcer.live).insert(id, Arc::clone(&record));
+    let (on_logged, logged) = mpsc::channel();
+    enforcer.notify(Notice::Started(Watched::new(record, Arc::clone(caller), on_logged)));
+    launching.handed_over = true;
+
+    // From here on, a failure closes the worker's line. It then exits, and the pump ends the run.
+    logged.recv_timeout(PATIENCE).map_err(|_| Error("the log cannot be written, so the run was not started".into()))?;
+    wire::send(&helper.line, &()).doing("release the worker")?;
+    hear::<()>(helper)?;
+    Ok(Reply::Started { run: id, not_enforced })
+}
+
+fn hear<T: serde::de::DeserializeOwned>(worker: &Helper) -> Result<T> {
+    let died = "the worker ended while the cage was being built; a limit of the manifest may be too low for it";
+    wire::receive::<Result<T, String>>(&worker.line)
+        .unwrap_or_else(|error| Err(format!("{died} ({error})")))
+        .map_err(Error)
+}

@@ -1,0 +1,192 @@
+//! What the enforcer exchanges with callers and with the broker.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::home::Home;
+use crate::peer::{Peer, ProcessId};
+use crate::policy::Sealed;
+use crate::worker::messages::{Ending, Limit};
+
+/// How much of a run's command the log keeps.
+pub const MAX_COMMAND_BYTES: usize = 256 << 10;
+
+/// A run's name: twelve hex digits, and so safe in a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RunId([u8; 6]);
+
+impl RunId {
+    pub fn random() -> std::io::Result<Self> {
+        let mut bytes = [0; 6];
+        std::io::Read::read_exact(&mut std::fs::File::open("/dev/urandom")?, &mut bytes)?;
+        Ok(Self(bytes))
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut bytes = [0; 6];
+        hex::decode_to_slice(text, &mut bytes).ok().map(|()| Self(bytes))
+    }
+
+    pub fn directory(self, home: &Home) -> PathBuf {
+        home.runs().join(self.to_string())
+    }
+
+    /// Where the run's worker takes calls from the broker.
+    pub fn worker_socket(self, home: &Home) -> PathBuf {
+        self.directory(home).join("sock")
+    }
+}
+
+impl fmt::Display for RunId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&hex::encode(self.0))
+    }
+}
+
+/// What holds a run to its manifest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Tier {
+    /// BPF-LSM programs, which keep every promise.
+    #[default]
+    Bpf,
+    /// Landlock, which needs no root and holds less.
+    Landlock,
+}
+
+impl Tier {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bpf => "bpf",
+            Self::Landlock => "landlock",
+        }
+    }
+}
+
+/// The one request on a connection to the launch socket.
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Comes with one descriptor, which becomes the worker's line to the caller.
+    Launch(Box<Launch>),
+    /// Asks for [`Reply::Checked`].
+    Check,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Launch {
+    pub sealed: Sealed,
+    pub tier: Tier,
+    /// For the log. The command itself goes from the caller to the worker.
+    pub command: Vec<String>,
+    pub scope: BTreeMap<String, String>,
+    /// Whether the run needs a pty.
+    pub terminal: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    Started {
+        run: RunId,
+        not_enforced: Vec<String>,
+    },
+    /// Follows `Started`, once the end is in the log and nothing of the run is left.
+    Ended,
+    Refused(String),
+    Checked(Vec<Check>),
+}
+
+/// One thing that enforcement needs of the host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Check {
+    pub name: String,
+    pub ok: bool,
+    pub detail: String,
+    pub fix: Option<String>,
+}
+
+/// A live run, as it is kept on disk for services that start later.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RunRecord {
+    pub version: u32,
+    pub id: RunId,
+    pub uid: u32,
+    pub user: String,
+    pub tier: Tier,
+    pub cgroup_id: Option<u64>,
+    pub worker: ProcessId,
+    /// The process that started it.
+    pub caller: ProcessId,
+    pub command: Vec<String>,
+    pub scope: BTreeMap<String, String>,
+    pub sealed: Sealed,
+    /// In hex, since mount points need not be UTF-8.
+    pub mountinfo: String,
+    pub not_enforced: Vec<String>,
+    pub started_unix_nano: i64,
+}
+
+impl RunRecord {
+    pub const VERSION: u32 = 1;
+
+    /// Whether `peer` is one of this run's processes.
+    pub fn holds(&self, peer: &Peer) -> bool {
+        match self.tier {
+            Tier::Bpf => peer.caged_in().and_then(RunId::parse) == Some(self.id),
+            // The worker adopts every orphan, so nothing that it started can stop being its descendant.
+            Tier::Landlock => peer.process == self.worker || peer.ancestors.contains(&self.worker),
+        }
+    }
+}
+
+/// The first message to a broker. It comes with the listeners of the human door and the agent door.
+#[derive(Serialize, Deserialize)]
+pub struct Welcome {
+    /// The runs that batches will soon tell of. The doors stay shut until they have.
+    pub live: Vec<RunId>,
+}
+
+/// News for the broker, to be logged in the order of these fields. The enforcer repeats whatever a
+/// broker did not acknowledge, so each part carries enough for the broker to spot a repeat.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Batch {
+    pub started: Vec<RunRecord>,
+    /// Tells one ring buffer from a later one, whose positions start again.
+    pub ring: u64,
+    pub events: Vec<RawEvent>,
+    pub tallies: Vec<(RunId, Tally)>,
+    pub ended: Vec<(RunId, Ending)>,
+    /// Everything that had happened by the [`FromBroker::Sync`] with this number is now told.
+    pub synced: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RawEvent {
+    /// Grows from each event of a ring to the next.
+    pub position: u64,
+    /// An [`agsh_common::event::Record`] and its name, in hex.
+    pub bytes: String,
+}
+
+/// A run's counters since it started.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    pub lost_denied: u64,
+    pub lost_allowed: u64,
+    /// How often each limit was hit.
+    pub limits: BTreeMap<Limit, u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum FromBroker {
+    /// The last batch is in the log.
+    Logged,
+    /// Asks for all events so far, and for this run's tally.
+    Sync {
+        number: u64,
+        run: RunId,
+    },
+    Kill(RunId),
+}

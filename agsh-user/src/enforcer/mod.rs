@@ -1,0 +1,115 @@
+//! The enforcer: the only code that runs as root. It loads the kernel programs, starts runs, and
+//! hands what happens to the broker. Started by another user, it offers only the Landlock tier.
+
+mod broker;
+pub mod cage;
+pub mod kernel;
+mod launch;
+pub mod messages;
+mod process;
+mod pump;
+mod runtime;
+mod watched;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, mpsc};
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::geteuid;
+
+use self::broker::Account;
+use self::kernel::Kernel;
+use self::messages::{RunId, RunRecord, Tier};
+use self::pump::{Notice, Pump};
+use self::runtime::Runtime;
+use self::watched::Watched;
+use crate::error::{Doing as _, Error, Result, lock};
+use crate::home::Home;
+
+/// What the enforcer's threads share.
+struct Enforcer {
+    home: Home,
+    broker: Account,
+    kernel: Mutex<Option<Arc<Kernel>>>,
+    live: Mutex<BTreeMap<RunId, Arc<RunRecord>>>,
+    notices: mpsc::Sender<Notice>,
+    wake: EventFd,
+}
+
+impl Enforcer {
+    /// The kernel programs, loaded on first use. A failure is not remembered, so that a host that was
+    /// mended works without a restart.
+    fn kernel(&self) -> Result<Arc<Kernel>> {
+        if !geteuid().is_root() {
+            return Err(Error(
+                "these services run without root, so they offer only `--enforcement landlock`; \
+                 for the bpf tier, start them with `sudo agsh daemon`"
+                    .into(),
+            ));
+        }
+        let mut slot = lock(&self.kernel);
+        if let Some(kernel) = &*slot {
+            return Ok(Arc::clone(kernel));
+        }
+        let (kernel, events) = Kernel::start(&self.home)?;
+        let live: Vec<_> = lock(&self.live).values().filter_map(|record| record.cgroup_id).collect();
+        if let Err(error) = kernel.sweep(&live) {
+            tracing::warn!("{error}");
+        }
+        let kernel = Arc::new(kernel);
+        self.notify(Notice::Kernel(Arc::clone(&kernel), events));
+        Ok(Arc::clone(slot.insert(kernel)))
+    }
+
+    fn notify(&self, notice: Notice) {
+        // Both fail only once the pump has stopped, and the process with it.
+        let _ = self.notices.send(notice);
+        let _ = self.wake.write(1);
+    }
+}
+
+/// Runs the services until SIGTERM or SIGINT. Runs go on without them, and stay confined. With
+/// `on_demand`, nothing is loaded into the kernel until a run of the bpf tier needs it.
+pub fn serve(home: Home, on_demand: bool) -> Result<()> {
+    let stop: SigSet = [Signal::SIGTERM, Signal::SIGINT].into_iter().collect();
+    stop.thread_block().doing("block signals")?;
+    let stop = SignalFd::with_flags(&stop, SfdFlags::SFD_CLOEXEC).doing("watch for signals")?;
+    umask(Mode::from_bits_truncate(0o022));
+    // Each run takes a few descriptors here and in the broker.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).doing("read the limit on descriptors")?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).doing("raise the limit on descriptors")?;
+
+    let broker = Account::choose()?;
+    let runtime = Runtime::claim(&home, broker)?;
+    let records = runtime::read_records(&home);
+    let (notices, inbox) = mpsc::channel();
+    let enforcer = Arc::new(Enforcer {
+        home,
+        broker,
+        kernel: Mutex::new(None),
+        live: Mutex::new(records.iter().map(|record| (record.id, Arc::clone(record))).collect()),
+        notices,
+        wake: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).doing("create an eventfd")?,
+    });
+    if (!on_demand || records.iter().any(|record| record.tier == Tier::Bpf))
+        && let Err(error) = enforcer.kernel()
+    {
+        tracing::error!("refusing runs of the bpf tier: {error}");
+    }
+
+    let pump = Pump::start(&enforcer, &runtime, records.into_iter().map(Watched::adopt).collect())?;
+    let listener = runtime.launch.try_clone().doing("share the launch socket")?;
+    let shared = Arc::clone(&enforcer);
+    std::thread::Builder::new().spawn(move || launch::accept(&shared, &listener)).doing("start a thread")?;
+    tracing::info!("ready at {}", enforcer.home.runtime.display());
+    pump.run(&inbox, &stop)?;
+
+    if let Some(kernel) = &*lock(&enforcer.kernel) {
+        kernel.retire();
+    }
+    Ok(())
+}

@@ -1,0 +1,263 @@
+//! Hands the broker one batch of news at a time, and forgets nothing until it is in the log.
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd as _;
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use agsh_common::event::Record;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signalfd::SignalFd;
+use zerocopy::FromBytes as _;
+
+use super::Enforcer;
+use super::broker::BrokerProcess;
+use super::kernel::{Events, Kernel};
+use super::messages::{Batch, FromBroker, RawEvent, RunId, RunRecord, Welcome};
+use super::runtime::Runtime;
+use super::watched::Watched;
+use crate::error::{Doing as _, Result};
+use crate::wire;
+
+/// Keeps a batch under the limit of a message even if every name is of the longest kind.
+const MAX_EVENTS_IN_A_BATCH: usize = 1024;
+/// The same, for records of runs.
+const MAX_STARTS_IN_A_BATCH: usize = 4;
+/// How often losses and limits are looked at when nobody asks, and how soon a failed broker is tried again.
+const TICK: Duration = Duration::from_secs(1);
+
+pub enum Notice {
+    Kernel(Arc<Kernel>, Events),
+    Started(Watched),
+}
+
+/// A request for everything up to a position of the ring buffer.
+struct Sync {
+    number: u64,
+    run: RunId,
+    position: u64,
+}
+
+/// What to do once the broker acknowledges the batch that it has.
+struct Unacknowledged {
+    position: Option<u64>,
+    started: Vec<RunId>,
+    ended: Vec<RunId>,
+}
+
+pub struct Pump<'a> {
+    enforcer: &'a Arc<Enforcer>,
+    runtime: &'a Runtime,
+    broker: Option<BrokerProcess>,
+    kernel: Option<Arc<Kernel>>,
+    events: Option<Events>,
+    runs: Vec<Watched>,
+    syncs: VecDeque<Sync>,
+    unacknowledged: Option<Unacknowledged>,
+    next_tick: Instant,
+    removals: Vec<JoinHandle<()>>,
+}
+
+impl<'a> Pump<'a> {
+    pub fn start(enforcer: &'a Arc<Enforcer>, runtime: &'a Runtime, runs: Vec<Watched>) -> Result<Self> {
+        let mut pump = Self {
+            enforcer,
+            runtime,
+            broker: None,
+            kernel: None,
+            events: None,
+            runs,
+            syncs: VecDeque::new(),
+            unacknowledged: None,
+            next_tick: Instant::now(),
+            removals: Vec::new(),
+        };
+        pump.start_broker()?;
+        Ok(pump)
+    }
+
+    fn start_broker(&mut self) -> Result<()> {
+        self.broker = None;
+        self.syncs.clear();
+        self.unacknowledged = None;
+        for run in &mut self.runs {
+            run.logged = false;
+            run.told = Default::default();
+        }
+        let welcome = Welcome { live: self.runs.iter().map(|run| run.record.id).collect() };
+        self.broker = Some(BrokerProcess::start(&self.enforcer.home, self.enforcer.broker, self.runtime, &welcome)?);
+        Ok(())
+    }
+
+    pub fn run(mut self, inbox: &mpsc::Receiver<Notice>, stop: &SignalFd) -> Result<()> {
+        loop {
+            let _ = self.enforcer.wake.read();
+            for notice in inbox.try_iter() {
+                match notice {
+                    Notice::Kernel(kernel, events) => (self.kernel, self.events) = (Some(kernel), Some(events)),
+                    Notice::Started(run) => self.runs.push(run),
+                }
+            }
+            let tick = Instant::now() >= self.next_tick;
+            if tick && self.broker.is_none() {
+                self.next_tick = Instant::now() + TICK;
+                if let Err(error) = self.start_broker() {
+                    tracing::error!("{error}");
+                }
+            }
+            if self.unacknowledged.is_none() && self.broker.is_some() {
+                self.send_batch(tick);
+            }
+            if !self.wait(stop)? {
+                break;
+            }
+        }
+        for removal in self.removals {
+            let _ = removal.join();
+        }
+        Ok(())
+    }
+
+    /// Sleeps until something happens, and takes note of it. Returns false when it is time to stop.
+    fn wait(&mut self, stop: &SignalFd) -> Result<bool> {
+        let idle = self.unacknowledged.is_none() && self.broker.is_some();
+        let line = self.broker.as_ref().map(|broker| broker.line.as_fd());
+        let ring = self.events.as_ref().filter(|_| idle).map(|events| events.ring.as_fd());
+        let workers = self.runs.iter().filter_map(|run| run.worker.as_ref()).map(|worker| worker.as_fd());
+        let fds = [stop.as_fd()].into_iter().chain(line).chain(workers).chain(ring).chain([self.enforcer.wake.as_fd()]);
+        let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let timeout = self.next_tick.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
+        let timeout = PollTimeout::try_from(timeout).ok().filter(|_| self.unacknowledged.is_none());
+        wire::retry(|| poll(&mut fds, timeout.unwrap_or(PollTimeout::NONE))).doing("wait for events")?;
+
+        let ready: Vec<_> = fds.iter().map(|fd| fd.any() != Some(false)).collect();
+        let mut ready = ready.into_iter();
+        if ready.next() == Some(true) {
+            return Ok(false);
+        }
+        let broker_spoke = line.is_some() && ready.next() == Some(true);
+        for (run, _) in self.runs.iter_mut().filter(|run| run.worker.is_some()).zip(ready).filter(|(_, ended)| *ended) {
+            run.reap();
+        }
+        if broker_spoke {
+            self.hear_broker();
+        }
+        Ok(true)
+    }
+
+    fn ring_end(&self) -> u64 {
+        self.events.as_ref().map_or(0, |events| events.ring.end())
+    }
+
+    fn hear_broker(&mut self) {
+        match self.broker.as_ref().map(|broker| wire::receive(&broker.line)) {
+            Some(Ok(FromBroker::Logged)) => self.acknowledge(),
+            Some(Ok(FromBroker::Sync { number, run })) => {
+                self.syncs.push_back(Sync { number, run, position: self.ring_end() })
+            }
+            Some(Ok(FromBroker::Kill(id))) => {
+                self.runs.iter_mut().filter(|run| run.record.id == id).for_each(Watched::kill)
+            }
+            _ => self.lose_broker(),
+        }
+    }
+
+    fn lose_broker(&mut self) {
+        tracing::warn!("the broker stopped; starting another");
+        self.broker = None;
+        self.unacknowledged = None;
+    }
+
+    fn acknowledge(&mut self) {
+        let Some(batch) = self.unacknowledged.take() else { return };
+        if let Some((events, position)) = self.events.as_mut().zip(batch.position) {
+            events.ring.free(position);
+        }
+        for run in self.runs.iter_mut().filter(|run| batch.started.contains(&run.record.id)) {
+            run.logged = true;
+            let _ = run.on_logged.take().map(|launch| launch.send(()));
+        }
+        self.removals.retain(|removal| !removal.is_finished());
+        for run in self.runs.extract_if(.., |run| batch.ended.contains(&run.record.id)) {
+            // Removing a table waits for the kernel, and other runs' events should not.
+            let (enforcer, kernel) = (Arc::clone(self.enforcer), self.kernel.clone());
+            match std::thread::Builder::new().spawn(move || run.remove(&enforcer, kernel.as_deref())) {
+                Ok(removal) => self.removals.push(removal),
+                Err(error) => tracing::warn!("cannot remove a run until the next start: {error}"),
+            }
+        }
+    }
+
+    fn send_batch(&mut self, tick: bool) {
+        let unlogged = self.runs.iter().filter(|run| !run.logged);
+        let started: Vec<_> =
+            unlogged.clone().take(MAX_STARTS_IN_A_BATCH).map(|run| RunRecord::clone(&run.record)).collect();
+        // The broker drops the events of a run that it does not know.
+        let all_started = started.len() == unlogged.count();
+        let mut batch = Batch { started, ..Batch::default() };
+        let position = if all_started { self.add_news(&mut batch, tick) } else { None };
+        if batch.started.is_empty()
+            && batch.events.is_empty()
+            && batch.tallies.is_empty()
+            && batch.ended.is_empty()
+            && batch.synced == 0
+        {
+            // The ring may have held only records that the kernel discarded.
+            if let Some((events, position)) = self.events.as_mut().zip(position) {
+                events.ring.free(position);
+            }
+            return;
+        }
+        let started = batch.started.iter().map(|record| record.id).collect();
+        let ended = batch.ended.iter().map(|(id, _)| *id).collect();
+        self.unacknowledged = Some(Unacknowledged { position, started, ended });
+        if self.broker.as_ref().is_some_and(|broker| wire::send(&broker.line, &batch).is_err()) {
+            self.lose_broker();
+        }
+    }
+
+    /// Adds events, and then whatever was waiting for them. Returns how far the ring was read.
+    fn add_news(&mut self, batch: &mut Batch, tick: bool) -> Option<u64> {
+        let end = self.ring_end();
+        for run in self.runs.iter_mut().filter(|run| run.worker.is_none()) {
+            run.ended_at.get_or_insert(end);
+        }
+        let position = self.events.as_mut().map(|events| read_events(events, batch));
+        let reached = |mark: u64| position.is_none_or(|position| position >= mark);
+
+        let mut asked = Vec::new();
+        while let Some(sync) = self.syncs.pop_front_if(|sync| reached(sync.position)) {
+            batch.synced = sync.number;
+            asked.push(sync.run);
+        }
+        for run in &mut self.runs {
+            let (id, ended) = (run.record.id, run.ended_at.is_some_and(reached));
+            if (tick || ended || asked.contains(&id))
+                && let Some(tally) = run.tally(self.kernel.as_deref()).filter(|tally| *tally != run.told)
+            {
+                run.told.clone_from(&tally);
+                batch.tallies.push((id, tally));
+            }
+            if ended {
+                batch.ended.push((id, run.ending(self.enforcer)));
+            }
+        }
+        if tick {
+            self.next_tick = Instant::now() + TICK;
+            self.kernel.iter().for_each(|kernel| kernel.flush_diagnostics());
+        }
+        position
+    }
+}
+
+fn read_events(events: &mut Events, batch: &mut Batch) -> u64 {
+    batch.ring = events.identity;
+    events.ring.read(|position, bytes| {
+        // What lies past the name was never written.
+        let len =
+            Record::ref_from_prefix(bytes).map_or(0, |(record, _)| size_of::<Record>() + usize::from(record.name_len));
+        batch.events.push(RawEvent { position, bytes: hex::encode(&bytes[..len.min(bytes.len())]) });
+        batch.events.len() < MAX_EVENTS_IN_A_BATCH
+    })
+}

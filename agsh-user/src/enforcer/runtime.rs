@@ -1,0 +1,122 @@
+//! The services' directories and sockets, and the records of live runs.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{MetadataExt as _, PermissionsExt as _, chown};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use nix::unistd::geteuid;
+
+use super::broker::Account;
+use super::messages::{RunId, RunRecord};
+use crate::error::{Doing as _, Error, Result};
+use crate::home::Home;
+use crate::worker::messages::Ending;
+
+const RECORD: &str = "record.json";
+const ENDING: &str = "ending.json";
+
+/// The right to be this installation's services. The enforcer holds the listeners, so a caller waits
+/// through a restart of the broker instead of failing.
+pub struct Runtime {
+    pub launch: UnixListener,
+    pub human_door: UnixListener,
+    pub agent_door: UnixListener,
+    sockets: [PathBuf; 3],
+    _lock: File,
+}
+
+impl Runtime {
+    pub fn claim(home: &Home, broker: Account) -> Result<Self> {
+        // Root serves every user, and tells them apart by the socket's credentials. Others serve themselves.
+        let root = geteuid().is_root();
+        let (open_dir, open_socket) = if root { (0o755, 0o666) } else { (0o700, 0o600) };
+        directory(&home.runtime, open_dir, None)?;
+        if root && let Some(top) = &home.moved_to {
+            let mode = fs::metadata(top).doing(format_args!("look at {}", top.display()))?.mode();
+            set_mode(top, mode | 0o011)?;
+        }
+        let path = home.runtime.join("lock");
+        let lock = File::create(&path).doing(format_args!("create {}", path.display()))?;
+        set_mode(&path, 0o600)?;
+        lock.try_lock()
+            .map_err(|_| Error(format!("agsh's services are already running at {}", home.runtime.display())))?;
+
+        directory(&home.state, 0o700, Some((broker.uid, broker.gid)))?;
+        directory(&home.runs(), 0o750, Some((geteuid().as_raw(), broker.gid)))?;
+        let sockets = [home.launch_socket(), home.grpc_socket(), home.agent_socket()];
+        if let Some(door) = sockets[2].parent() {
+            directory(door, open_dir, None)?;
+        }
+        // The launch socket comes last, since callers take it as the sign that the others are there.
+        let (human_door, agent_door) = (listen(&sockets[1], open_socket)?, listen(&sockets[2], open_socket)?);
+        Ok(Self { launch: listen(&sockets[0], open_socket)?, human_door, agent_door, sockets, _lock: lock })
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        for socket in &self.sockets {
+            let _ = fs::remove_file(socket);
+        }
+    }
+}
+
+fn set_mode(path: &Path, mode: u32) -> Result<()> {
+    fs::set_permissions(path, Permissions::from_mode(mode)).doing(format_args!("set the mode of {}", path.display()))
+}
+
+fn directory(path: &Path, mode: u32, owner: Option<(u32, u32)>) -> Result<()> {
+    fs::create_dir_all(path).doing(format_args!("create {}", path.display()))?;
+    set_mode(path, mode)?;
+    let Some((uid, gid)) = owner else { return Ok(()) };
+    chown(path, Some(uid), Some(gid)).doing(format_args!("set the owner of {}", path.display()))
+}
+
+fn listen(path: &Path, mode: u32) -> Result<UnixListener> {
+    let _ = fs::remove_file(path);
+    let listener = UnixListener::bind(path).doing(format_args!("listen at {}", path.display()))?;
+    set_mode(path, mode)?;
+    Ok(listener)
+}
+
+/// Makes a run's directory. Returns its worker's listener, which only the broker can reach, and the
+/// file in which the worker tells how the run ended, whether or not a service is there to hear it.
+pub fn create_run(home: &Home, run: RunId) -> Result<(UnixListener, File)> {
+    let directory = run.directory(home);
+    fs::create_dir(&directory).doing(format_args!("create {}", directory.display()))?;
+    let ending =
+        File::create(directory.join(ENDING)).doing(format_args!("create a file in {}", directory.display()))?;
+    Ok((listen(&run.worker_socket(home), 0o666)?, ending))
+}
+
+pub fn write_record(home: &Home, record: &RunRecord) -> Result<()> {
+    let path = record.id.directory(home).join(RECORD);
+    let bytes = serde_json::to_vec(record).doing("encode the run's record")?;
+    fs::write(&path, bytes).doing(format_args!("write {}", path.display()))
+}
+
+/// The runs that earlier services left. A launch that was cut short has no whole record, and is removed.
+pub fn read_records(home: &Home) -> Vec<Arc<RunRecord>> {
+    let read = |entry: fs::DirEntry| {
+        let bytes = fs::read(entry.path().join(RECORD)).unwrap_or_default();
+        let record =
+            serde_json::from_slice::<RunRecord>(&bytes).ok().filter(|record| record.version == RunRecord::VERSION);
+        if record.is_none() {
+            tracing::warn!("removing {}, which has no record of a run", entry.path().display());
+            let _ = fs::remove_dir_all(entry.path());
+        }
+        record.map(Arc::new)
+    };
+    fs::read_dir(home.runs()).into_iter().flatten().flatten().filter_map(read).collect()
+}
+
+pub fn read_ending(home: &Home, run: RunId) -> Option<Ending> {
+    const MAX_BYTES: u64 = 1024;
+    serde_json::from_reader(std::io::Read::take(File::open(run.directory(home).join(ENDING)).ok()?, MAX_BYTES)).ok()
+}
+
+pub fn remove_run(home: &Home, run: RunId) {
+    let _ = fs::remove_dir_all(run.directory(home));
+}

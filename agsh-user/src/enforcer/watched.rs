@@ -1,0 +1,95 @@
+//! A run, from its start until nothing of it is left.
+
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, mpsc};
+
+use nix::sys::signal::Signal;
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+
+use super::kernel::Kernel;
+use super::messages::{Reply, RunRecord, Tally, Tier};
+use super::{Enforcer, runtime};
+use crate::error::lock;
+use crate::sys::process::PidFd;
+use crate::wire;
+use crate::worker::messages::{Ending, Reason};
+
+pub struct Watched {
+    pub record: Arc<RunRecord>,
+    /// `None` once the worker has ended, and with it every process of the run.
+    pub worker: Option<PidFd>,
+    /// Where the ring buffer ended at that time. The run's last event lies before it.
+    pub ended_at: Option<u64>,
+    /// Told once the start is in the log. Until then the run starts no program.
+    pub on_logged: Option<mpsc::Sender<()>>,
+    /// Whether the present broker has acknowledged the start.
+    pub logged: bool,
+    /// The last tally that the present broker was sent.
+    pub told: Tally,
+    /// The connection that launched it. The launch holds the lock until it has answered.
+    caller: Option<Arc<Mutex<UnixStream>>>,
+    killed: bool,
+}
+
+impl Watched {
+    pub fn new(record: Arc<RunRecord>, caller: Arc<Mutex<UnixStream>>, on_logged: mpsc::Sender<()>) -> Self {
+        Self { caller: Some(caller), on_logged: Some(on_logged), ..Self::adopt(record) }
+    }
+
+    /// A run that earlier services started.
+    pub fn adopt(record: Arc<RunRecord>) -> Self {
+        let worker = record.worker.open();
+        Self {
+            record,
+            worker,
+            ended_at: None,
+            on_logged: None,
+            logged: false,
+            told: Tally::default(),
+            caller: None,
+            killed: false,
+        }
+    }
+
+    pub fn kill(&mut self) {
+        self.killed = true;
+        // The kernel ends a PID namespace with its first process. Without one, the worker must do that itself.
+        let signal = if self.record.tier == Tier::Bpf { Signal::SIGKILL } else { Signal::SIGTERM };
+        if let Some(worker) = &self.worker {
+            let _ = worker.signal(signal);
+        }
+    }
+
+    /// Notes the end of the worker, and reaps it if it is this process's child.
+    pub fn reap(&mut self) {
+        if let Some(worker) = self.worker.take() {
+            let _ = waitid(Id::PIDFd(std::os::fd::AsFd::as_fd(&worker)), WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG);
+        }
+    }
+
+    pub fn tally(&self, kernel: Option<&Kernel>) -> Option<Tally> {
+        let kernel = kernel?;
+        let state = kernel.state(self.record.cgroup_id?)?;
+        let limits = kernel.cgroup(self.record.id).ok()?.limits_hit(&self.record.sealed.limits);
+        Some(Tally { lost_denied: state.lost_denied, lost_allowed: state.lost_allowed, limits })
+    }
+
+    pub fn ending(&self, enforcer: &Enforcer) -> Ending {
+        let reason = if self.killed { Reason::Killed } else { Reason::Unknown };
+        runtime::read_ending(&enforcer.home, self.record.id).unwrap_or(Ending { reason, exit_code: None })
+    }
+
+    /// The record goes last, so that services that die halfway leave the rest to the next ones.
+    pub fn remove(self, enforcer: &Enforcer, kernel: Option<&Kernel>) {
+        if let Some((kernel, Ok(cgroup))) = kernel.map(|kernel| (kernel, kernel.cgroup(self.record.id)))
+            && let Err(error) = kernel.remove(&cgroup)
+        {
+            tracing::warn!("{error}");
+        }
+        runtime::remove_run(&enforcer.home, self.record.id);
+        lock(&enforcer.live).remove(&self.record.id);
+        if let Some(caller) = &self.caller {
+            let _ = wire::send(&lock(caller), &Reply::Ended);
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Who is at the other end of a local socket, by the kernel's word.
+
+use std::os::fd::BorrowedFd;
+
+use nix::sys::socket::{getsockopt, sockopt};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Doing as _, Error, Result};
+use crate::sys::process::PidFd;
+
+/// The cgroups that hold runs have names that start with this, for every installation on a host.
+pub const PARENT_CGROUP_PREFIX: &str = "agsh";
+/// A longer chain of parents is refused, not followed.
+const MAX_ANCESTORS: usize = 4096;
+
+/// A process. With its start time, it cannot be mistaken for a later one that has its id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessId {
+    pub pid: i32,
+    pub start_ticks: u64,
+}
+
+struct Stat {
+    id: ProcessId,
+    name: String,
+    parent: i32,
+}
+
+impl Stat {
+    fn read(pid: i32) -> Result<Self> {
+        let bytes = std::fs::read(format!("/proc/{pid}/stat")).doing(format_args!("look at process {pid}"))?;
+        Self::parse(pid, &crate::text::from_bytes(&bytes))
+            .ok_or_else(|| Error(format!("/proc/{pid}/stat is malformed")))
+    }
+
+    /// The name is the process's to choose, and may hold spaces and parentheses.
+    fn parse(pid: i32, text: &str) -> Option<Self> {
+        let (name, rest) = text.split_once('(')?.1.rsplit_once(") ")?;
+        let field = |number: usize| rest.split(' ').nth(number - 3);
+        let id = ProcessId { pid, start_ticks: field(22)?.parse().ok()? };
+        Some(Self { id, name: name.into(), parent: field(4)?.parse().ok()? })
+    }
+}
+
+impl ProcessId {
+    pub fn of(pid: i32) -> Result<Self> {
+        Stat::read(pid).map(|stat| stat.id)
+    }
+
+    /// A handle on the process, unless it is gone.
+    pub fn open(self) -> Option<PidFd> {
+        let handle = PidFd::open(nix::unistd::Pid::from_raw(self.pid)).ok()?;
+        (Self::of(self.pid).ok()? == self).then_some(handle)
+    }
+}
+
+#[derive(Debug)]
+pub struct Peer {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub process: ProcessId,
+    pub name: String,
+    /// Its cgroup, as a path from the root.
+    pub cgroup: String,
+    /// Its parent first. They place a process in a run that has no cgroup.
+    pub ancestors: Vec<ProcessId>,
+}
+
+impl Peer {
+    /// Fails if the process that connected has gone, since there is then no telling where it was.
+    pub fn of(socket: BorrowedFd<'_>) -> Result<Self> {
+        let credentials = getsockopt(&socket, sockopt::PeerCredentials).doing("identify the caller")?;
+        let groups = crate::sys::socket::peer_groups(socket).doing("read the caller's groups")?;
+        let pid = credentials.pid();
+        let Stat { id, name, mut parent } = Stat::read(pid)?;
+        let cgroups = std::fs::read(format!("/proc/{pid}/cgroup")).doing("read the caller's cgroup")?;
+        let cgroup =
+            String::from_utf8_lossy(&cgroups).lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/").into();
+        let mut ancestors = Vec::new();
+        while parent > 1 {
+            if ancestors.len() == MAX_ANCESTORS {
+                return Err(Error(format!("the caller has over {MAX_ANCESTORS} ancestors")));
+            }
+            let stat = Stat::read(parent)?;
+            ancestors.push(stat.id);
+            parent = stat.parent;
+        }
+        // From 6.5 on, the kernel can confirm that the id still meant the caller while /proc was read.
+        let gone = match getsockopt(&socket, sockopt::PeerPidfd) {
+            Ok(handle) => PidFd::from(handle).has_ended(),
+            Err(errno) => errno != nix::errno::Errno::ENOPROTOOPT,
+        };
+        if gone {
+            return Err(Error("the caller has exited".into()));
+        }
+        Ok(Self { uid: credentials.uid(), gid: credentials.gid(), groups, process: id, name, cgroup, ancestors })
+    }
+
+    /// The name of the run's cgroup that it is in, whichever installation that run belongs to.
+    pub fn caged_in(&self) -> Option<&str> {
+        let mut names = self.cgroup.split('/').skip(1);
+        let suffix = names.next()?.strip_prefix(PARENT_CGROUP_PREFIX)?;
+        (suffix.is_empty() || suffix.starts_with('-')).then(|| names.next().unwrap_or_default())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd as _;
+
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_forge_the_fields_after_it() {
+        let stat = Stat::parse(7, "7 (a) S 1 (b) S 42 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 999 0").unwrap();
+        assert_eq!((stat.name.as_str(), stat.parent, stat.id.start_ticks), ("a) S 1 (b", 42, 999));
+    }
+
+    #[test]
+    fn the_peer_of_a_pair_is_this_process() {
+        let (near, _far) = std::os::unix::net::UnixStream::pair().unwrap();
+        let mut peer = Peer::of(near.as_fd()).unwrap();
+        assert_eq!(peer.process.pid.cast_unsigned(), std::process::id());
+        assert_eq!(peer.uid, nix::unistd::geteuid().as_raw());
+        for (cgroup, run) in [("/agsh/r1", Some("r1")), ("/agsh-0f/r2/x", Some("r2")), ("/agshx/r", None), ("/", None)]
+        {
+            peer.cgroup = cgroup.into();
+            assert_eq!(peer.caged_in(), run);
+        }
+    }
+}

@@ -1,0 +1,24 @@
+//! The system calls that no safe crate wraps as agsh needs them. All unsafe code outside the kernel is here.
+#![expect(unsafe_code, reason = "this module is the fence around it")]
+
+pub mod bpf;
+pub mod process;
+pub mod ring;
+pub mod socket;
+pub mod spawn;
+pub mod terminal;
+
+use std::os::fd::{FromRawFd as _, OwnedFd, RawFd};
+
+use nix::errno::Errno;
+
+/// Takes the result of a system call that returns a descriptor.
+///
+/// # Safety
+///
+/// A result that is not negative must be a new descriptor that nothing else owns.
+unsafe fn owned(result: libc::c_long) -> nix::Result<OwnedFd> {
+    let fd = RawFd::try_from(Errno::result(result)?).map_err(|_| Errno::EBADF)?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}

@@ -1,0 +1,92 @@
+//! Handles on processes, and giving up privileges.
+
+use std::os::fd::{AsFd, AsRawFd as _, BorrowedFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+
+/// A process that cannot be mistaken for a later one with its id. Readable once it has ended.
+#[derive(Debug)]
+pub struct PidFd(OwnedFd);
+
+impl PidFd {
+    pub fn open(pid: Pid) -> nix::Result<Self> {
+        // SAFETY: the call returns a new descriptor.
+        unsafe { super::owned(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0)) }.map(Self)
+    }
+
+    pub fn signal(&self, signal: Signal) -> nix::Result<()> {
+        // SAFETY: the call takes no memory when its third argument is null.
+        let result = unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.0.as_raw_fd(), signal as i32, 0, 0) };
+        Errno::result(result).map(drop)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+    }
+}
+
+impl From<OwnedFd> for PidFd {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd)
+    }
+}
+
+impl AsFd for PidFd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Reaps one child that has ended or stopped, if there is one. Returns its raw status: nix's own
+/// wrapper fails, after reaping, for a child that a real-time signal ended.
+pub fn reap_any() -> nix::Result<Option<(Pid, libc::c_int)>> {
+    let mut status = 0;
+    // SAFETY: `status` is an int.
+    let pid = Errno::result(unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG | libc::WUNTRACED) })?;
+    Ok((pid != 0).then(|| (Pid::from_raw(pid), status)))
+}
+
+/// Empties the capability bounding set, so that no program can ever bring a capability back.
+pub fn drop_bounding_capabilities() -> nix::Result<()> {
+    for capability in 0.. {
+        // SAFETY: this prctl takes numbers.
+        match Errno::result(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability, 0, 0, 0) }) {
+            Ok(_) => {}
+            Err(Errno::EINVAL) => break,
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+/// The errno of `socket(AF_UNSPEC, ..)`, which nix has no way to ask for.
+pub fn try_unspecified_socket() -> nix::Result<OwnedFd> {
+    // SAFETY: the call returns a new descriptor.
+    unsafe { super::owned(libc::syscall(libc::SYS_socket, libc::AF_UNSPEC, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)) }
+}
+
+/// Maps the first page of `file` as code, and unmaps it again.
+pub fn try_executable_mapping(file: BorrowedFd<'_>) -> nix::Result<()> {
+    let protection = libc::PROT_READ | libc::PROT_EXEC;
+    // SAFETY: a new private mapping, which nothing uses before it is removed.
+    unsafe {
+        let page =
+            Errno::result(libc::mmap(std::ptr::null_mut(), 1, protection, libc::MAP_PRIVATE, file.as_raw_fd(), 0))?;
+        Errno::result(libc::munmap(page, 1)).map(drop)
+    }
+}
+
+/// Calls `bpf` with a command that does not exist, which only an LSM refuses with `EPERM` to root.
+pub fn try_bpf() -> nix::Result<()> {
+    // SAFETY: the call is given no memory.
+    Errno::result(unsafe { libc::syscall(libc::SYS_bpf, libc::c_int::MAX, 0, 0) }).map(drop)
+}
+
+/// Asks the parent to trace this process.
+pub fn try_being_traced() -> nix::Result<()> {
+    // SAFETY: this request ignores its other arguments.
+    Errno::result(unsafe { libc::ptrace(libc::PTRACE_TRACEME, 0, 0, 0) }).map(drop)
+}

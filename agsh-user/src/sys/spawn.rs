@@ -1,0 +1,141 @@
+//! Starts a program clean: three descriptors, default signals, and nothing else of its parent's.
+//!
+//! `std::process::Command` cannot start a child in a cgroup, hides the id of a child that fails to
+//! execute, and reaps it behind the back of a process that reaps for itself.
+
+use std::ffi::{CStr, CString};
+use std::io::Read as _;
+use std::os::fd::{AsRawFd as _, BorrowedFd, RawFd};
+
+use nix::errno::Errno;
+use nix::unistd::Pid;
+
+/// Where a child goes.
+#[derive(Clone, Copy)]
+pub enum Place<'a> {
+    /// A session of its own, with no terminal.
+    Session,
+    /// A process group of its own, in the foreground of this terminal if one is given.
+    Group(Option<BorrowedFd<'a>>),
+    /// This cgroup, a session of its own, and new mount, PID and IPC namespaces.
+    Cage(BorrowedFd<'a>),
+}
+
+pub struct Spawn<'a> {
+    pub program: &'a CStr,
+    pub argv: &'a [CString],
+    pub env: &'a [CString],
+    /// None of them may be one of this process's own first three.
+    pub stdio: [BorrowedFd<'a>; 3],
+    pub cwd: &'a CStr,
+    pub place: Place<'a>,
+}
+
+/// A child that the caller must reap, whether or not its program started.
+pub struct Child {
+    pub pid: Pid,
+    report: std::io::PipeReader,
+}
+
+/// Why a child's program did not start.
+#[derive(Clone, Copy, Debug)]
+pub enum NotStarted {
+    Prepare(Errno),
+    Directory(Errno),
+    Exec(Errno),
+}
+
+impl Child {
+    /// Waits until the program has started or failed to.
+    pub fn started(mut self) -> Result<(), NotStarted> {
+        let mut report = [0; 2];
+        if self.report.read_exact(&mut report).is_err() {
+            return Ok(());
+        }
+        let errno = Errno::from_raw(report[1].into());
+        Err(match report[0] {
+            STEP_EXEC => NotStarted::Exec(errno),
+            STEP_DIRECTORY => NotStarted::Directory(errno),
+            _ => NotStarted::Prepare(errno),
+        })
+    }
+}
+
+const STEP_PREPARE: u8 = 0;
+const STEP_DIRECTORY: u8 = 1;
+const STEP_EXEC: u8 = 2;
+
+impl Spawn<'_> {
+    pub fn start(&self) -> std::io::Result<Child> {
+        let pointers = |strings: &[CString]| -> Vec<_> {
+            strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
+        };
+        let (argv, env) = (pointers(self.argv), pointers(self.env));
+        let (report, reporter) = std::io::pipe()?;
+        // SAFETY: other threads may hold locks, so the child makes nothing but system calls, on memory
+        // that was prepared above, and never returns.
+        unsafe {
+            let pid = match self.place {
+                Place::Cage(cgroup) => clone_into(cgroup)?,
+                _ => Errno::result(libc::fork())?,
+            };
+            if pid == 0 {
+                let step = self.become_program(&argv, &env);
+                let report = [step, u8::try_from(Errno::last_raw()).unwrap_or(u8::MAX)];
+                libc::write(reporter.as_raw_fd(), report.as_ptr().cast(), report.len());
+                libc::_exit(127);
+            }
+            Ok(Child { pid: Pid::from_raw(pid), report })
+        }
+    }
+
+    /// Returns only on failure, with the step that failed and errno set.
+    unsafe fn become_program(&self, argv: &[*const libc::c_char], env: &[*const libc::c_char]) -> u8 {
+        // SAFETY: system calls on live descriptors and on strings that end in NUL. All zeros is an empty
+        // signal set, and as an action it is the default one.
+        unsafe {
+            let placed = match self.place {
+                Place::Session | Place::Cage(_) => libc::setsid() >= 0,
+                // The parent blocks SIGTTOU, which is what lets a background group take the terminal.
+                Place::Group(terminal) => {
+                    libc::setpgid(0, 0) == 0
+                        && terminal.is_none_or(|terminal| libc::tcsetpgrp(terminal.as_raw_fd(), libc::getpid()) == 0)
+                }
+            };
+            let zeros = [0_u64; 4];
+            for signal in 1..=64 {
+                libc::syscall(libc::SYS_rt_sigaction, signal, zeros.as_ptr(), 0, 8);
+            }
+            let prepared = placed
+                && libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, zeros.as_ptr(), 0, 8) == 0
+                && (0..).zip(self.stdio).all(|(slot, fd): (RawFd, _)| libc::dup2(fd.as_raw_fd(), slot) == slot)
+                && libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, libc::CLOSE_RANGE_CLOEXEC) == 0;
+            if !prepared {
+                return STEP_PREPARE;
+            }
+            if libc::chdir(self.cwd.as_ptr()) != 0 {
+                return STEP_DIRECTORY;
+            }
+            libc::execve(self.program.as_ptr(), argv.as_ptr(), env.as_ptr());
+            STEP_EXEC
+        }
+    }
+}
+
+/// Forks straight into a cgroup, which is quicker than moving there and leaves no moment outside it.
+///
+/// # Safety
+///
+/// As for `fork`, and the C library does not learn of the new process.
+unsafe fn clone_into(cgroup: BorrowedFd<'_>) -> nix::Result<libc::pid_t> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    // SAFETY: zero is the default for every field.
+    let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+    let namespaces = libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC;
+    arguments.flags = CLONE_INTO_CGROUP | u64::from(namespaces.cast_unsigned());
+    arguments.exit_signal = libc::SIGCHLD.cast_unsigned().into();
+    arguments.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
+    // SAFETY: the caller's promise.
+    let pid = Errno::result(unsafe { libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments)) })?;
+    libc::pid_t::try_from(pid).map_err(|_| Errno::EOVERFLOW)
+}

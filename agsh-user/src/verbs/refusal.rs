@@ -1,0 +1,61 @@
+//! The shape in which an agent hears of a denial.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::policy::Decision;
+use crate::proto;
+
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct Refusal {
+    pub operation: String,
+    pub action: String,
+    pub target: String,
+    pub rule: String,
+    pub message: String,
+    /// The manifest line that would grant it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub suggestion: Option<String>,
+    /// The call that would ask for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request: Option<Value>,
+}
+
+impl Refusal {
+    pub const NO_RULE: &str = "no rule grants this";
+
+    pub fn by_rule(action: &str, decision: Decision) -> Self {
+        let Decision { operation, target, rule, message, suggestion, request, .. } = decision;
+        let request = request.map(|manifest| request_for(&manifest, operation, &target));
+        Self { operation: operation.into(), action: action.into(), target, rule, message, suggestion, request }
+    }
+
+    /// A denial that no line of a manifest would lift. `why` says what to do instead.
+    pub fn fixed(operation: &str, action: &str, target: String, rule: &str, why: &str) -> Self {
+        let message = format!("agsh denied {} of {target}: {why}", action.replace('_', " "));
+        let (operation, action) = (operation.into(), action.into());
+        Self { operation, action, target, rule: rule.into(), message, suggestion: None, request: None }
+    }
+
+    /// A call to a verb that the run does not hold. Only one that `exists` can be asked for.
+    pub fn of_verb(verb: &str, exists: bool, held: &[String]) -> Self {
+        let cause = if exists { "the run's manifest does not give it" } else { "there is no such verb" };
+        let why = format!("{cause}. This run's verbs are: {}.", held.join(", "));
+        Self {
+            suggestion: exists.then(|| format!("verbs = [\"{verb}\"]")),
+            request: exists.then(|| request_for(&json!({ "verbs": [verb] }), "call", verb)),
+            ..Self::fixed("call", "call", verb.into(), Self::NO_RULE, &why)
+        }
+    }
+}
+
+fn request_for(manifest: &Value, operation: &str, target: &str) -> Value {
+    json!({ "tool": "request_capability", "args": { "manifest": manifest, "reason": format!("{operation} {target}") } })
+}
+
+impl From<Refusal> for proto::Denial {
+    fn from(Refusal { operation, action, target, rule, message, suggestion, .. }: Refusal) -> Self {
+        Self { operation, action, target, rule, message, suggestion: suggestion.unwrap_or_default() }
+    }
+}

@@ -1,0 +1,196 @@
+//! What a worker exchanges with the run's caller and with the broker. A worker outlives upgrades of the
+//! services, so these messages may gain variants and optional fields, and must not otherwise change.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+use crate::policy::Limits;
+
+/// The threads that a worker always has. A limit on processes does not count them.
+pub const WORKER_THREADS: u64 = 2;
+
+/// The exit status for a failure of agsh itself, for a program that may not be run, and for one not found.
+pub const EXIT_FAILED: u8 = 125;
+pub const EXIT_NOT_ALLOWED: u8 = 126;
+pub const EXIT_NOT_FOUND: u8 = 127;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Limit {
+    Memory,
+    Processes,
+    Cpus,
+    WallTime,
+}
+
+impl Limit {
+    /// Its key in a manifest's `[limits]`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Memory => "memory",
+            Self::Processes => "processes",
+            Self::Cpus => "cpus",
+            Self::WallTime => "wall_time",
+        }
+    }
+
+    /// What it means that a run with these `limits` hit this one.
+    pub fn explain(self, limits: &Limits) -> String {
+        let (value, effect) = match self {
+            Self::Memory => (limits.memory.map(|bytes| format!("{} MiB", bytes >> 20)), "a process was killed"),
+            Self::Processes => {
+                (limits.processes.map(|count| count.to_string()), "a process or thread could not be started")
+            }
+            Self::Cpus => {
+                (limits.millicpus.map(|millis| format!("{}.{:03}", millis / 1000, millis % 1000)), "it was slowed down")
+            }
+            Self::WallTime => (limits.wall_time_secs.map(|secs| format!("{secs} s")), "it was ended"),
+        };
+        format!("the run hit limits.{} ({}), so {effect}", self.name(), value.unwrap_or_default())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Exited,
+    Killed,
+    ClientGone,
+    WallTime,
+    Failed,
+    Unknown,
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Exited => "exited",
+            Self::Killed => "killed",
+            Self::ClientGone => "client_gone",
+            Self::WallTime => "wall_time",
+            Self::Failed => "failed",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Ending {
+    pub reason: Reason,
+    pub exit_code: Option<i32>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum FromCaller {
+    /// Comes with the command's three standard descriptors, if there is a command.
+    Start(Start),
+    /// For the command's process group.
+    Signal(i32),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Start {
+    /// Empty for a run that only serves verbs.
+    pub argv: Vec<OsString>,
+    /// The environment of every program of the run.
+    pub env: Vec<(OsString, OsString)>,
+    /// Which of the standard descriptors the run's own terminal stands in for.
+    pub on_terminal: [bool; 3],
+    pub umask: u32,
+    pub open_files: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum ToCaller {
+    /// The first message. Comes with the master of the run's terminal, if it has one.
+    Ready,
+    Stopped,
+    NotStarted(String),
+    Ended(Ending),
+}
+
+/// Work for a verb. Paths are absolute.
+#[derive(Serialize, Deserialize)]
+pub enum Job {
+    ReadFile {
+        path: String,
+        max_bytes: u64,
+    },
+    WriteFile {
+        path: String,
+        content: String,
+    },
+    ListDir {
+        path: String,
+        max_entries: usize,
+    },
+    /// Finds the real path of a directory that the run may read.
+    OpenDir {
+        path: String,
+    },
+    Exec(Exec),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Exec {
+    pub argv: Vec<String>,
+    pub cwd: String,
+    pub stdin: String,
+    pub timeout_millis: u64,
+    /// For each of stdout and stderr.
+    pub max_output_bytes: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Done<T> {
+    /// What the kernel's events for this job have as their origin.
+    pub origin: u32,
+    pub result: Result<T, Failure>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Failure {
+    /// What could not be done, to what, and why.
+    pub message: String,
+    /// If permission was refused: the real path, and the rights that were needed there.
+    pub refused: Option<(String, u8)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FileRead {
+    /// `None` if it is not UTF-8 text.
+    pub text: Option<String>,
+    pub size: u64,
+    pub truncated: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FileWritten {
+    pub created: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Listing {
+    pub entries: Vec<(String, Kind)>,
+    pub truncated: bool,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[schemars(inline)]
+pub enum Kind {
+    File,
+    Directory,
+    Symlink,
+    Other,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Finished {
+    pub exit_code: i32,
+    pub stdout: String,
+    pub stderr: String,
+    pub truncated: bool,
+    pub timed_out: bool,
+}

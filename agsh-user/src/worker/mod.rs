@@ -1,0 +1,178 @@
+//! The worker: the first process of a run. It starts the run's command, does the verbs' work, and reaps.
+//!
+//! It lives inside the cage as the run's user, so the kernel checks its work too. It needs no service to
+//! go on, and when it ends, the run ends.
+
+mod children;
+mod exec;
+mod files;
+mod jobs;
+pub mod messages;
+mod output;
+
+use std::fs::File;
+use std::os::fd::{AsFd as _, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::pty::OpenptyResult;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal, kill, killpg};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::stat::{Mode, SFlag, fstat, umask};
+use nix::unistd::{Pid, getpgid};
+
+use self::children::{Children, Command, Status};
+use self::messages::{EXIT_FAILED, Ending, FromCaller, Reason, Start, ToCaller};
+use crate::enforcer::messages::{RunId, Tier};
+use crate::error::{Doing as _, Error, Result};
+use crate::policy::Sealed;
+use crate::sys::spawn::Place;
+use crate::{sys, wire};
+
+/// All that a worker has from before it was confined.
+pub struct Inheritance {
+    pub run: RunId,
+    pub sealed: Sealed,
+    pub tier: Tier,
+    /// The line to the caller.
+    pub control: UnixStream,
+    /// Where the broker connects.
+    pub listener: UnixListener,
+    pub ending: File,
+    pub terminal: Option<OpenptyResult>,
+}
+
+/// What jobs share.
+struct Worker {
+    children: Children,
+}
+
+/// Serves the run until it ends, and then exits the process.
+pub fn serve(inheritance: Inheritance) -> ! {
+    // Every thread inherits this, so no signal from the run's terminal can stop or end the worker.
+    let _ = SigSet::all().thread_block();
+    let supervisor = std::thread::Builder::new().spawn(move || finish(inheritance));
+    if let Ok(supervisor) = supervisor {
+        let _ = supervisor.join();
+    }
+    std::process::exit(EXIT_FAILED.into())
+}
+
+fn finish(mut run: Inheritance) -> ! {
+    let ending = supervise(&mut run).unwrap_or_else(|Error(message)| {
+        let _ = wire::send(&run.control, &ToCaller::NotStarted(message));
+        Ending { reason: Reason::Failed, exit_code: Some(EXIT_FAILED.into()) }
+    });
+    let _ = serde_json::to_writer(&run.ending, &ending);
+    let _ = wire::send(&run.control, &ToCaller::Ended(ending));
+    std::process::exit(0)
+}
+
+fn supervise(run: &mut Inheritance) -> Result<Ending> {
+    let ended = |reason| Ok(Ending { reason, exit_code: None });
+    let deadline =
+        run.sealed.limits.wall_time_secs.and_then(|secs| Instant::now().checked_add(Duration::from_secs(secs)));
+    let watched: SigSet = [Signal::SIGCHLD, Signal::SIGTERM].into_iter().collect();
+    let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).doing("watch for signals")?;
+
+    let (master, terminal) = run.terminal.take().map(|pty| (pty.master, pty.slave)).unzip();
+    let master_fds: Vec<_> = master.iter().map(|master| master.as_fd()).collect();
+    wire::send_with(&run.control, &ToCaller::Ready, &master_fds).doing("greet the caller")?;
+    drop(master);
+    let Ok((FromCaller::Start(start), stdio)) = wire::receive_with(&run.control) else {
+        return ended(Reason::ClientGone);
+    };
+    umask(Mode::from_bits_truncate(start.umask));
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).doing("read the limit on descriptors")?;
+    setrlimit(Resource::RLIMIT_NOFILE, start.open_files.min(most), most).doing("set the limit on descriptors")?;
+
+    let worker = Arc::new(Worker { children: Children::new(run.run, &start.env)? });
+    let command = match start_command(&worker, run, &start, stdio, terminal.as_ref())? {
+        Ok(command) => command,
+        Err(exit_code) => return Ok(Ending { reason: Reason::Failed, exit_code: Some(exit_code.into()) }),
+    };
+
+    loop {
+        let mut fds =
+            [signals.as_fd(), run.control.as_fd(), run.listener.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        if !wait(&mut fds, deadline)? {
+            return ended(Reason::WallTime);
+        }
+        let [signalled, called, dialled] = fds.map(|fd| fd.any() != Some(false));
+        if signalled {
+            let signal = signals.read_signal().doing("read a signal")?.map(|info| info.ssi_signo.cast_signed());
+            // The bpf tier kills a run from outside its PID namespace, and never asks.
+            if signal == Some(libc::SIGTERM) && run.tier == Tier::Landlock {
+                return ended(Reason::Killed);
+            }
+            match worker.children.reap(command) {
+                Some(Status::Ended(code)) => return Ok(Ending { reason: Reason::Exited, exit_code: Some(code) }),
+                Some(Status::Stopped) => wire::send(&run.control, &ToCaller::Stopped).doing("tell the caller")?,
+                None => {}
+            }
+        }
+        if called {
+            let Ok(FromCaller::Signal(signal)) = wire::receive(&run.control) else { return ended(Reason::ClientGone) };
+            forward(signal, command);
+        }
+        if dialled && let Ok((broker, _)) = run.listener.accept() {
+            jobs::serve(&worker, broker);
+        }
+    }
+}
+
+/// Returns false if the deadline came first.
+fn wait(fds: &mut [PollFd<'_>], deadline: Option<Instant>) -> Result<bool> {
+    loop {
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        if left == Some(Duration::ZERO) {
+            return Ok(false);
+        }
+        let rounded_up = |left| PollTimeout::try_from(left + Duration::from_millis(1)).unwrap_or(PollTimeout::MAX);
+        if wire::retry(|| poll(fds, left.map_or(PollTimeout::NONE, rounded_up))).doing("wait")? > 0 {
+            return Ok(true);
+        }
+    }
+}
+
+/// Starts the run's own command, if it has one. A command that does not start gives an exit status.
+fn start_command(
+    worker: &Worker,
+    run: &Inheritance,
+    start: &Start,
+    stdio: Vec<OwnedFd>,
+    terminal: Option<&OwnedFd>,
+) -> Result<Result<Option<Pid>, u8>> {
+    if start.argv.is_empty() {
+        return Ok(Ok(None));
+    }
+    let stdio: [OwnedFd; 3] = stdio.try_into().map_err(|_| Error("the caller sent no standard descriptors".into()))?;
+    // A directory from outside would be a way into the host's own mounts.
+    if stdio.iter().any(|fd| fstat(fd).is_ok_and(|stat| stat.st_mode & SFlag::S_IFMT.bits() == SFlag::S_IFDIR.bits())) {
+        return Err(Error("standard input, output and error cannot be directories".into()));
+    }
+    // The worker leads the session and the command does not, so that Ctrl-Z can stop the command.
+    terminal
+        .map(|terminal| sys::terminal::take_control(terminal.as_fd()))
+        .transpose()
+        .doing("take the run's terminal")?;
+    let stdio =
+        std::array::from_fn(|slot| terminal.filter(|_| start.on_terminal[slot]).unwrap_or(&stdio[slot]).as_fd());
+    let place = Place::Group(terminal.map(OwnedFd::as_fd));
+    match worker.children.start(&Command { argv: &start.argv, cwd: &run.sealed.workspace, stdio, place }, None) {
+        Ok(pid) => Ok(Ok(Some(pid))),
+        Err(failure) => {
+            wire::send(&run.control, &ToCaller::NotStarted(failure.message)).doing("tell the caller")?;
+            Ok(Err(failure.exit_code))
+        }
+    }
+}
+
+fn forward(signal: i32, command: Option<Pid>) {
+    let Some((signal, command)) = Signal::try_from(signal).ok().zip(command) else { return };
+    // The command may have left the group that it started in.
+    let _ = if getpgid(Some(command)) == Ok(command) { killpg(command, signal) } else { kill(command, signal) };
+}
