@@ -100,7 +100,16 @@ impl Source {
 
     fn table(&self) -> Result<DeTable<'_>, Error> {
         DeTable::parse(&self.text).map(Spanned::into_inner).map_err(|error| {
-            self.error(error.span().unwrap_or(0..0), &format!("this is not valid TOML: {}", error.message()))
+            let span = error.span().unwrap_or(0..0);
+            // These two cannot be seen in the line that the error shows.
+            let advice = if self.text.contains('\r') {
+                "; save the file with LF or CRLF line endings"
+            } else if self.text.contains('\u{a0}') {
+                "; the file has a no-break space, which TOML does not take for a space"
+            } else {
+                ""
+            };
+            self.error(span, &format!("this is not valid TOML: {}{advice}", error.message()))
         })
     }
 

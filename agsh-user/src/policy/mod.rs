@@ -24,6 +24,8 @@ mod roles;
 mod rules;
 mod seal;
 mod sealed;
+#[cfg(test)]
+mod tests;
 mod validate;
 
 pub use address::parse_request;

@@ -3,6 +3,7 @@
 //! A state forgets every pattern that can no longer change a right. Without that, each `**` rule would
 //! be tracked again in every tree where it is already decided, and the states would multiply.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use agsh_common::rights::Rights;
@@ -84,11 +85,17 @@ impl Dfa {
     }
 
     pub fn step(&mut self, state: StateId, byte: u8) -> Result<StateId, Error> {
+        let class = usize::from(self.classes[usize::from(byte)]);
+        Ok(self.row(state)?[class])
+    }
+
+    /// The next state for each class.
+    pub fn row(&mut self, state: StateId) -> Result<&[StateId], Error> {
         let row = match self.states[state as usize].row {
             Some(row) => row,
             None => self.make_row(state)?,
         };
-        Ok(self.rows[row + usize::from(self.classes[usize::from(byte)])])
+        Ok(&self.rows[row..][..self.members.len()])
     }
 
     /// A simpler state that agrees with `state` about the `wanted` rights, and grants no other right that it lacks.
@@ -233,15 +240,14 @@ fn legibility(byte: u8) -> u8 {
 /// Groups the bytes that no edge tells apart. Returns each byte's class, and a member of each class.
 fn byte_classes(nfa: &Nfa, distinct: &[u8]) -> ([u8; 256], Vec<u8>) {
     let mut alone = [false; 256];
-    let mut sets = Vec::new();
+    let mut sets = BTreeSet::new();
     for &byte in distinct.iter().chain(b"/") {
         alone[usize::from(byte)] = true;
     }
     for &(label, _) in nfa.nodes.iter().flat_map(|node| &node.edges) {
         match label {
             Label::Byte(byte) => alone[usize::from(byte)] = true,
-            _ if sets.contains(&label) => {}
-            _ => sets.push(label),
+            _ => drop(sets.insert(label)),
         }
     }
     let (mut classes, mut members) = ([0; 256], Vec::<u8>::new());

@@ -23,7 +23,7 @@ const IN_KEPT: Marks = 1 << 1;
 const MAX_NODES: usize = 1 << 17;
 
 /// The bytes that an edge takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Label {
     Byte(u8),
     Any,
@@ -128,6 +128,7 @@ impl Nfa {
             let effect = Effect { tolerated: Effect::of(list.kind).granted, ..Effect::default() };
             nfa.add_list(list, effect, |_| Reach::Both)?;
         }
+        nfa.share_endings();
         nfa.find_leads();
         Ok(nfa)
     }
@@ -246,6 +247,31 @@ impl Nfa {
 
     fn node(&mut self, id: NodeId) -> &mut Node {
         &mut self.nodes[id as usize]
+    }
+
+    /// Redirects edges so that nodes with the same future become one. The same rules under two prefixes,
+    /// such as `${git_dir}` and `**/.git`, would otherwise make every state twice.
+    fn share_endings(&mut self) {
+        const ITSELF: NodeId = NodeId::MAX;
+        let mut stand_ins: Vec<NodeId> = (0..).take(self.nodes.len()).collect();
+        let mut known = FastMap::default();
+        // A node's children come after it, so they have their stand-ins by the time that it is reached.
+        for index in (0..self.nodes.len()).rev() {
+            let id = stand_ins[index];
+            let is_own_loop = self.nodes.get(index + 1).is_some_and(|within| within.also == [id]);
+            let node = &mut self.nodes[index];
+            // The second node of a `**` points back at the first, and goes wherever that goes.
+            if node.also.iter().any(|&target| target < id) {
+                continue;
+            }
+            for target in node.edges.iter_mut().map(|(_, target)| target).chain(&mut node.also) {
+                *target = stand_ins[*target as usize];
+            }
+            let relative = |target| if target == id || (is_own_loop && target == id + 1) { ITSELF } else { target };
+            let mut edges: Vec<_> = node.edges.iter().map(|&(label, target)| (relative(target), label)).collect();
+            edges.sort_unstable();
+            stand_ins[index] = *known.entry((edges, node.also.clone(), node.marks)).or_insert(id);
+        }
     }
 
     /// Nearly all edges point to later nodes, so a few passes from the back settle this.

@@ -39,18 +39,24 @@ struct Projection {
     states: Vec<(usize, Rc<[Thread]>)>,
     /// The states that are `ELSEWHERE`. A place in a trie is reached by one path, so it needs no index.
     ids: FastMap<Rc<[Thread]>, StateId>,
+    alone: Vec<Option<StateId>>,
 }
 
 pub fn project(nfa: Nfa, mounts: &Mounts) -> Result<Automaton, Error> {
     let paths = mounts.visible.iter().flat_map(|mount| mount.covered.iter().chain([&mount.root]));
     let dfa = Dfa::new(nfa, &paths.flatten().copied().collect::<Vec<u8>>())?;
-    let mut projection =
-        Projection { dfa, places: vec![Place::default()], states: Vec::new(), ids: FastMap::default() };
+    let mut projection = Projection {
+        dfa,
+        places: vec![Place::default()],
+        states: Vec::new(),
+        ids: FastMap::default(),
+        alone: Vec::new(),
+    };
     let mut starts = Vec::new();
     for (device, root) in projection.plant(mounts)? {
         starts.push((device, projection.intern(root, &mut Vec::new())?));
     }
-    starts.push((ABSTRACT_SOCKETS, projection.intern(ELSEWHERE, &mut vec![(0, projection.dfa.socket_root)])?));
+    starts.push((ABSTRACT_SOCKETS, projection.intern_alone(projection.dfa.socket_root)?));
     projection.explore(starts)
 }
 
@@ -126,10 +132,22 @@ impl Projection {
         Ok(id)
     }
 
+    /// Nearly every state has one thread and no mount ahead, so those are found without hashing.
+    fn intern_alone(&mut self, state: StateId) -> Result<StateId, Error> {
+        let index = state as usize;
+        if let Some(&Some(id)) = self.alone.get(index) {
+            return Ok(id);
+        }
+        let id = self.intern(ELSEWHERE, &mut vec![(0, state)])?;
+        self.alone.resize(self.alone.len().max(index + 1), None);
+        self.alone[index] = Some(id);
+        Ok(id)
+    }
+
     fn explore(mut self, starts: Vec<(u32, StateId)>) -> Result<Automaton, Error> {
         let members = self.dfa.members.clone();
         let (mut next, mut rights) = (Vec::new(), Vec::new());
-        let (mut whole, mut moved, mut previous) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut whole, mut moved, mut row) = (Vec::new(), Vec::new(), Vec::new());
         let mut work = 0;
         while let Some((place, threads)) = self.states.get(rights.len()).cloned() {
             // Threads start and end only if the name ends here too: `/a/b` is no part of `/a/bc`.
@@ -142,22 +160,20 @@ impl Projection {
                 return Err(Error::TooComplex { what: "steps to apply it to this host's mounts", limit: MAX_WORK });
             }
 
-            // Neighbouring classes mostly move the threads alike, which saves looking the state up.
-            let mut repeated = None;
+            if let (ELSEWHERE, &[(_, state)]) = (place, &*threads) {
+                row.clear();
+                row.extend_from_slice(self.dfa.row(state)?);
+                for &state in &row {
+                    next.push(self.intern_alone(state)?);
+                }
+                continue;
+            }
             for &byte in &members {
                 moved.clear();
                 for &(mount, state) in if byte == b'/' { whole.as_slice() } else { &threads } {
                     moved.push((mount, self.dfa.step(state, byte)?));
                 }
-                let child = self.child(place, byte);
-                next.push(match repeated {
-                    _ if child != ELSEWHERE => self.intern(child, &mut moved)?,
-                    Some(id) if moved == previous => id,
-                    _ => {
-                        previous.clone_from(&moved);
-                        *repeated.insert(self.intern(ELSEWHERE, &mut moved)?)
-                    }
-                });
+                next.push(self.intern(self.child(place, byte), &mut moved)?);
             }
         }
         Ok(Automaton { classes: self.dfa.classes, stride: members.len(), next, rights, starts })

@@ -1,0 +1,138 @@
+//! Cases that the generated ones do not reach.
+
+use std::ffi::OsStr;
+use std::fmt::Write as _;
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::{Path, PathBuf};
+
+use agsh_common::rights::Rights;
+use agsh_common::table::{ABSTRACT_SOCKETS, Device, NAME_DECIDED};
+
+use super::bare;
+use crate::home::Home;
+use crate::policy::roles::SHIPPED;
+use crate::policy::{Access, Error, Judge, Mounts, Request, Sealed, Source, compile, seal};
+
+const ROOT: &str = "1 0 0:1 / / rw - ext4 /dev/sda rw\n";
+
+fn mounts(more: &str) -> Mounts {
+    Mounts::parse(format!("{ROOT}{more}").as_bytes()).unwrap()
+}
+
+#[test]
+fn a_wildcard_for_one_character_takes_a_whole_one() {
+    let cases: &[(&str, &[u8], bool)] = &[
+        ("?", "é".as_bytes(), true),
+        ("??", "é".as_bytes(), false),
+        ("*??", "語".as_bytes(), false),
+        ("a?b", "a🦀b".as_bytes(), true),
+        ("[^a]", "語".as_bytes(), true),
+        ("[a-z]", "é".as_bytes(), false),
+        ("caf?", b"caf\xe9", true),
+        ("[^.]*", b"\x80abc", true),
+        ("*.key", b"\xff\xfe.key", true),
+        ("é", b"\xe9", false),
+        ("[]]", b"]", true),
+        ("*", b".hidden", true),
+    ];
+    for &(glob, name, expected) in cases {
+        let sealed = bare(&[format!("fs.read = ['/{glob}']")]);
+        let path = [b"/", name].concat();
+        assert_eq!(compile(&sealed, &mounts("")).unwrap().rights(1, &path) == Rights::READ, expected, "{glob}");
+        let access = Access::Path { path: OsStr::from_bytes(&path).into(), need: Rights::READ };
+        assert_eq!(Judge::new(sealed).unwrap().decide(&access).allowed, expected, "{glob}");
+    }
+}
+
+#[test]
+fn abstract_sockets_match_by_whole_name() {
+    let sealed = bare(&["net.unix = ['@app-*', '!@app-admin', '@one', '/run']\nnet.deny = ['@*/secret']"]);
+    let table = compile(&sealed, &mounts("")).unwrap();
+    let judge = Judge::new(sealed).unwrap();
+    let cases = [
+        ("app-a/b\0", true),
+        ("app-admin", false),
+        ("app-/secret", false),
+        ("one", true),
+        ("one/x", false),
+        ("/run", false),
+    ];
+    for (name, expected) in cases {
+        assert_eq!(table.rights(ABSTRACT_SOCKETS, name.as_bytes()) == Rights::UNIX, expected, "{name}");
+        assert_eq!(judge.decide(&Access::Abstract(name.into())).allowed, expected, "{name}");
+    }
+}
+
+#[test]
+fn mountinfo_is_read_as_the_kernel_writes_it() {
+    let mounts = mounts(
+        "2 1 259:3 /a\\040b//deleted /mnt/x\\134y rw shared:1 master:2 - xfs /dev/x rw\n\
+         3 1 0:4 net:[4026531840] /run/netns/n rw - nsfs nsfs rw\n",
+    );
+    assert_eq!(mounts.aliases(259 << 20 | 3, b"/a b/c"), [PathBuf::from("/mnt/x\\y/c")]);
+    assert_eq!(mounts.aliases(1, b"/run/netns"), [PathBuf::from("/run/netns")]);
+    assert!(mounts.aliases(1, b"/run/netns/n").is_empty());
+    assert!(compile(&bare(&[""]), &mounts).unwrap().device(4).is_none());
+    assert!(Mounts::parse(b"1 0 0:1 / /\n").unwrap_err().to_string().contains("mountinfo"));
+}
+
+#[test]
+fn devices_are_flagged_and_all_get_a_slot() {
+    let mut lines = "2 1 0:2 / /tmp rw - tmpfs none rw\n3 1 0:3 / /run rw - tmpfs none rw\n\
+        4 1 0:4 / /boot rw - vfat /dev/x rw\n5 1 0:5 / /c rw - 9p C:\\134 rw,aname=drvfs;path=C:\\134\n\
+        6 1 0:6 / /share rw - 9p host rw\n"
+        .to_owned();
+    for id in 7..1500 {
+        writeln!(lines, "{id} 1 0:{id} / /var/containers/{id} rw - overlay overlay rw").unwrap();
+    }
+    let sealed = Sealed { private: vec!["/tmp".into()], ..bare(&["fs.write = ['/']\nfs.deny_write = ['/boot/x']"]) };
+    let table = compile(&sealed, &mounts(&lines)).unwrap();
+    let flags: Vec<u16> = (1..1500).map(|id| table.device(id).unwrap().flags).collect();
+    assert_eq!(flags[..6], [0, Device::PRIVATE, 0, Device::FOLDS_NAMES, Device::FOLDS_NAMES, 0]);
+    assert_eq!(table.rights(4, b"/X"), Rights::READ);
+    assert!(table.rights(5, b"/X").contains(Rights::WRITE));
+}
+
+#[test]
+fn many_rules_with_one_consequence_stay_small() {
+    let rules: Vec<String> = (0..200).map(|n| format!("/ws/**/secret{n}/**")).collect();
+    let table = compile(&bare(&[format!("fs.write = ['/ws']\nfs.deny = {rules:?}")]), &mounts("")).unwrap();
+    assert_eq!(table.rights(1, b"/ws/a/secret199/b"), Rights::NONE);
+    assert!(table.rights(1, b"/ws/a/secret200/b").contains(Rights::WRITE));
+}
+
+#[test]
+fn a_manifest_that_explodes_is_refused() {
+    let rules: Vec<String> = (0..30).map(|n| format!("/**/a{n}/**/b{n}")).collect();
+    for rules in [format!("{rules:?}"), format!("['/*a{}']", "?".repeat(40)), format!("['/{}']", "*a".repeat(2000))] {
+        let result = compile(&bare(&[format!("fs.read = {rules}")]), &mounts(""));
+        assert!(matches!(result, Err(Error::TooComplex { .. })), "{rules}");
+    }
+}
+
+#[test]
+fn every_shipped_rule_has_a_reason() {
+    let floor = Source::new(String::new(), include_str!("../../../../policies/host.toml")).host().unwrap().0;
+    let roles = SHIPPED.iter().map(|(name, text)| Source::new((*name).into(), text).manifest().unwrap());
+    for entry in roles.chain([floor]).flat_map(|body| body.lists.into_values().flatten()) {
+        assert!(entry.reason.is_some(), "{}", entry.text);
+    }
+}
+
+#[test]
+fn the_shipped_roles_fit_in_one_table_and_let_ordinary_directories_move() {
+    let dir = tempfile::tempdir().unwrap();
+    let workspace = dir.path().canonicalize().unwrap();
+    let roles: Vec<String> = SHIPPED.iter().map(|(name, _)| (*name).into()).collect();
+    let user_home = Path::new("/home/someone");
+    let request = Request { manifest: None, roles: &roles, workspace: &workspace, tilde: user_home, user_home };
+    let (sealed, _) = seal(&request, &Home::at(Path::new("/nonexistent"))).unwrap();
+    let table = compile(&sealed, &mounts("")).unwrap();
+    let inside = |name: &str| {
+        let path = format!("{}/{name}/", workspace.display());
+        path.bytes().fold(table.device(1).unwrap().start, |state, byte| table.step(state, byte)) & !NAME_DECIDED
+    };
+    assert_eq!(inside("src"), inside("target/debug/incremental"));
+    assert_ne!(inside("src"), inside(".git"));
+    assert_ne!(inside("src"), inside(".claude"));
+}
