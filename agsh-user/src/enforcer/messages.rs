@@ -34,6 +34,11 @@ impl RunId {
         home.runs().join(self.to_string())
     }
 
+    /// What a run of the Landlock tier has in place of a private `/tmp`.
+    pub fn temporary_directory(self) -> PathBuf {
+        format!("/tmp/agsh-{self}").into()
+    }
+
     /// Where the run's worker takes calls from the broker.
     pub fn worker_socket(self, home: &Home) -> PathBuf {
         self.directory(home).join("sock")

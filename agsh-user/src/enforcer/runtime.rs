@@ -118,5 +118,7 @@ pub fn read_ending(home: &Home, run: RunId) -> Option<Ending> {
 }
 
 pub fn remove_run(home: &Home, run: RunId) {
+    // The worker has emptied it. Root does not walk a tree that a user made.
+    let _ = fs::remove_dir(run.temporary_directory());
     let _ = fs::remove_dir_all(run.directory(home));
 }

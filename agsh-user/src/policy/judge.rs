@@ -105,6 +105,19 @@ impl Judge {
         self.question(&subject, need, text::from_os(path), self.entry(path)).answer(&cause, false)
     }
 
+    /// Decides for a run with no mounts of its own. What it finds in a private directory is the host's,
+    /// apart from what lies in `temporary`.
+    pub fn decide_unmounted(&self, path: &Path, temporary: &Path, need: Rights) -> Decision {
+        let Some(dir) = self.sealed.private_dir_of(path).filter(|_| !path.starts_with(temporary)) else {
+            return self.decide_aliased(path, &[], need);
+        };
+        let mut decision = self.decide_hidden(path, dir, need);
+        if !decision.by_deny && self.sealed.private_dir_of(temporary).is_some() {
+            decision.message = format!("{} Temporary files go in {}.", decision.message, temporary.display());
+        }
+        decision
+    }
+
     /// A rule for just `path`.
     fn entry(&self, path: &Path) -> String {
         let escape = |path: &Path| glob::escape(path.as_os_str().as_bytes());

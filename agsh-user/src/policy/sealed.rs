@@ -9,6 +9,7 @@ use sha2::{Digest as _, Sha256};
 
 use super::ceiling::Ceiling;
 use super::limits::{Limit, Limits};
+use super::pattern::{Part, Pattern, Subject};
 use super::rules::{Author, Kind, List};
 
 /// The version of the canonical form. Raise it with any change that alters a hash.
@@ -49,6 +50,34 @@ pub struct PathRule {
     pub is_carve_out: bool,
     /// It is from the floor or from agsh itself, not from the manifest or a role.
     pub is_from_host: bool,
+    /// The same for the rules of one list, which is as far as a carve-out reaches.
+    pub list: usize,
+    pattern: Pattern,
+}
+
+impl PathRule {
+    pub fn is_abstract(&self) -> bool {
+        matches!(self.pattern, Pattern::Abstract(_))
+    }
+
+    pub fn has_any_depth(&self) -> bool {
+        self.pattern.split().is_some_and(|(_, rest)| rest.contains(&Part::AnyDepth))
+    }
+
+    /// Whether `path` matches, or lies beneath something that does.
+    pub fn covers(&self, path: &Path) -> bool {
+        self.pattern.compare(&Subject::path(path)).covered
+    }
+
+    /// Whether something beneath `dir` could match.
+    pub fn reaches_beneath(&self, dir: &Path) -> bool {
+        let Pattern::Path(parts) = &self.pattern else { return false };
+        let subject = Subject::path(dir);
+        // `**` can take the last names of `dir` and then go on.
+        let start = |(index, part)| Pattern::Path(parts[..index + usize::from(part == &Part::AnyDepth)].to_vec());
+        (self.prefix.starts_with(dir) || dir.starts_with(&self.prefix))
+            && parts.iter().enumerate().map(start).any(|start| start.compare(&subject).exact)
+    }
 }
 
 impl Sealed {
@@ -108,7 +137,8 @@ impl Sealed {
 
     /// Every pattern that grants or restricts.
     pub fn path_rules(&self) -> impl Iterator<Item = PathRule> {
-        self.lists.iter().filter(|list| list.kind.grants() || list.kind.restricts()).flat_map(|list| {
+        let lists = self.lists.iter().filter(|list| list.kind.grants() || list.kind.restricts());
+        lists.enumerate().flat_map(|(index, list)| {
             let rules = list.rules.iter().map(|rule| (rule, false));
             rules.chain(list.carve_outs.iter().map(|rule| (rule, true))).flat_map(move |(rule, is_carve_out)| {
                 rule.patterns.iter().map(move |pattern| PathRule {
@@ -119,6 +149,8 @@ impl Sealed {
                     is_literal: pattern.as_literal().is_some(),
                     is_carve_out,
                     is_from_host: list.author != Author::Manifest,
+                    list: index,
+                    pattern: pattern.clone(),
                 })
             })
         })

@@ -62,6 +62,14 @@ pub fn drop_bounding_capabilities() -> nix::Result<()> {
     Ok(())
 }
 
+/// The version of Landlock that the kernel offers.
+pub fn landlock_abi() -> nix::Result<i32> {
+    const ASK_FOR_VERSION: libc::c_uint = 1;
+    // SAFETY: with this flag, the call takes no memory and makes no descriptor.
+    let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, ASK_FOR_VERSION) };
+    i32::try_from(Errno::result(version)?).map_err(|_| Errno::EOVERFLOW)
+}
+
 /// The errno of `socket(AF_UNSPEC, ..)`, which nix has no way to ask for.
 pub fn try_unspecified_socket() -> nix::Result<OwnedFd> {
     // SAFETY: the call returns a new descriptor.

@@ -67,6 +67,11 @@ const STEP_EXEC: u8 = 2;
 
 impl Spawn<'_> {
     pub fn start(&self) -> std::io::Result<Child> {
+        self.start_within(None)
+    }
+
+    /// The child also takes on the Landlock ruleset `domain`, if there is one.
+    pub fn start_within(&self, domain: Option<BorrowedFd<'_>>) -> std::io::Result<Child> {
         let pointers = |strings: &[CString]| -> Vec<_> {
             strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
         };
@@ -80,7 +85,9 @@ impl Spawn<'_> {
                 _ => Errno::result(libc::fork())?,
             };
             if pid == 0 {
-                let step = self.become_program(&argv, &env);
+                let confined = domain
+                    .is_none_or(|domain| libc::syscall(libc::SYS_landlock_restrict_self, domain.as_raw_fd(), 0) == 0);
+                let step = if confined { self.become_program(&argv, &env) } else { STEP_PREPARE };
                 let report = [step, u8::try_from(Errno::last_raw()).unwrap_or(u8::MAX)];
                 libc::write(reporter.as_raw_fd(), report.as_ptr().cast(), report.len());
                 libc::_exit(127);

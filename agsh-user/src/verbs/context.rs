@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 
 use super::{Failure, Refusal};
-use crate::enforcer::messages::RunRecord;
+use crate::enforcer::messages::{RunRecord, Tier};
 use crate::error::lock;
 use crate::policy::{Access, Judge};
 use crate::worker::messages::{Done, Job};
@@ -154,7 +154,10 @@ impl Context {
             _ => None,
         });
         reported.or_else(|| {
-            let decision = self.judge.decide(&Access::Path { path, need });
+            let decision = match self.record.tier {
+                Tier::Bpf => self.judge.decide(&Access::Path { path, need }),
+                Tier::Landlock => self.judge.decide_unmounted(&path, &self.record.id.temporary_directory(), need),
+            };
             (!decision.allowed).then(|| Refusal::by_rule(if need == Rights::EXEC { "exec" } else { "open" }, decision))
         })
     }

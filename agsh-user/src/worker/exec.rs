@@ -60,7 +60,7 @@ fn start(worker: &Worker, job: &Exec, origin: &mut u32) -> Result<Running, Failu
     let command = Command { argv: &argv, cwd: job.cwd.as_ref(), stdio, place: Place::Session };
     let pid = worker.children.start(&command, Some(awaited)).map_err(|failure| {
         let refused = failure.refused.map(|(pid, program)| {
-            *origin = pid.as_raw().cast_unsigned();
+            *origin = pid.map_or(0, |pid| pid.as_raw().cast_unsigned());
             (text::from_os(real_path(&program)), Rights::EXEC.0)
         });
         Failure { message: failure.message, refused }

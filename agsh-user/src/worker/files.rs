@@ -1,4 +1,4 @@
-//! The work of the file verbs. Nothing here decides what is allowed: it tries, and the kernel answers.
+//! The work of the file verbs. Nothing here decides what is allowed: it tries, and the gate or the kernel answers.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read as _, Write as _};
@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
 
+use super::gate::{Gate, Refused};
 use super::messages::{Failure, FileRead, FileWritten, Kind, Listing};
 use crate::text;
 
@@ -24,7 +25,10 @@ pub fn real_path(path: &Path) -> PathBuf {
 fn failure(verb: &str, path: &Path, need: Rights) -> impl Fn(io::Error) -> Failure {
     move |error| Failure {
         message: format!("cannot {verb} {}: {error}", text::from_os(path)),
-        refused: (error.kind() == ErrorKind::PermissionDenied).then(|| (text::from_os(real_path(path)), need.0)),
+        refused: match Refused::within(&error) {
+            Some(refused) => Some((text::from_os(&refused.path), refused.need.0)),
+            None => (error.kind() == ErrorKind::PermissionDenied).then(|| (text::from_os(real_path(path)), need.0)),
+        },
     }
 }
 
@@ -37,9 +41,10 @@ fn require_regular(file: &File) -> io::Result<u64> {
     }
 }
 
-pub fn read(path: &Path, max_bytes: u64) -> Result<FileRead, Failure> {
+pub fn read(gate: &Gate, path: &Path, max_bytes: u64) -> Result<FileRead, Failure> {
     let read = || {
-        let file = File::options().read(true).custom_flags(OPEN_FLAGS).open(path)?;
+        let file =
+            File::options().read(true).custom_flags(OPEN_FLAGS).open(&gate.existing(path, Rights::READ)?.path)?;
         let size = require_regular(&file)?;
         let mut bytes = Vec::with_capacity(usize::try_from(size.min(max_bytes)).unwrap_or(0) + 1);
         // Files in /proc claim to be empty, so only reading tells whether there is more.
@@ -60,13 +65,20 @@ fn as_text(mut bytes: Vec<u8>, truncated: bool) -> Option<String> {
 }
 
 /// Writes in place, so the file keeps its mode, owner and other names.
-pub fn write(path: &Path, content: &str) -> Result<FileWritten, Failure> {
-    if let Some(parent) = path.parent().filter(|parent| !parent.exists()) {
+pub fn write(gate: &Gate, path: &Path, content: &str) -> Result<FileWritten, Failure> {
+    // A gate that judges makes the directories itself.
+    if let Some(parent) = path.parent().filter(|parent| gate.is_open() && !parent.exists()) {
         fs::create_dir_all(parent).map_err(failure("create", parent, Rights::WRITE_DIR))?;
     }
     let write = || {
-        let created = !path.exists();
-        let mut file = File::options().write(true).create(true).truncate(false).custom_flags(OPEN_FLAGS).open(path)?;
+        let target = gate.writable(path)?;
+        let created = !target.path.exists();
+        let mut file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .custom_flags(OPEN_FLAGS | target.flags)
+            .open(&target.path)?;
         require_regular(&file)?;
         // Finding the disk full should leave the old content whole.
         if !content.is_empty() {
@@ -82,7 +94,7 @@ pub fn write(path: &Path, content: &str) -> Result<FileWritten, Failure> {
     write().map_err(failure("write", path, Rights::WRITE))
 }
 
-pub fn list(path: &Path, max_entries: usize) -> Result<Listing, Failure> {
+pub fn list(gate: &Gate, path: &Path, max_entries: usize) -> Result<Listing, Failure> {
     let list = || {
         let describe = |entry: io::Result<fs::DirEntry>| {
             let entry = entry?;
@@ -94,7 +106,9 @@ pub fn list(path: &Path, max_entries: usize) -> Result<Listing, Failure> {
             };
             Ok((text::from_os(entry.file_name()), kind))
         };
-        let mut entries = fs::read_dir(path)?.take(max_entries + 1).map(describe).collect::<io::Result<Vec<_>>>()?;
+        let directory = gate.existing(path, Rights::READ)?;
+        let mut entries =
+            fs::read_dir(&directory.path)?.take(max_entries + 1).map(describe).collect::<io::Result<Vec<_>>>()?;
         let truncated = entries.len() > max_entries;
         entries.truncate(max_entries);
         entries.sort_by(|a, b| a.0.cmp(&b.0));
@@ -103,10 +117,16 @@ pub fn list(path: &Path, max_entries: usize) -> Result<Listing, Failure> {
     list().map_err(failure("list", path, Rights::READ))
 }
 
-pub fn open_directory(path: &Path) -> Result<String, Failure> {
+pub fn open_directory(gate: &Gate, path: &Path) -> Result<String, Failure> {
     let open = || {
-        fs::read_dir(path)?;
-        path.canonicalize()?.into_os_string().into_string().map_err(|_| io::Error::other("its real path is not UTF-8"))
+        let directory = gate.existing(path, Rights::READ)?;
+        fs::read_dir(&directory.path)?;
+        directory
+            .path
+            .canonicalize()?
+            .into_os_string()
+            .into_string()
+            .map_err(|_| io::Error::other("its real path is not UTF-8"))
     };
     open().map_err(failure("enter", path, Rights::READ))
 }
@@ -119,16 +139,16 @@ mod tests {
     fn a_cut_through_a_character_is_still_text() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("new/file");
-        assert!(write(&path, "abé").unwrap().created);
-        let read = read(&path, 3).unwrap();
+        assert!(write(&Gate::default(), &path, "abé").unwrap().created);
+        let read = read(&Gate::default(), &path, 3).unwrap();
         assert_eq!((read.text.as_deref(), read.size, read.truncated), (Some("ab"), 4, true));
     }
 
     #[test]
     fn a_shorter_content_replaces_a_longer_one() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        write(file.path(), "a long line").unwrap();
-        assert!(!write(file.path(), "short").unwrap().created);
+        write(&Gate::default(), file.path(), "a long line").unwrap();
+        assert!(!write(&Gate::default(), file.path(), "short").unwrap().created);
         assert_eq!(fs::read_to_string(file.path()).unwrap(), "short");
     }
 
@@ -137,7 +157,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("fifo");
         nix::unistd::mkfifo(&path, nix::sys::stat::Mode::S_IRWXU).unwrap();
-        assert!(read(&path, 10).err().unwrap().message.contains("not a regular file"));
-        assert!(write(&path, "x").is_err());
+        assert!(read(&Gate::default(), &path, 10).err().unwrap().message.contains("not a regular file"));
+        assert!(write(&Gate::default(), &path, "x").is_err());
     }
 }

@@ -26,11 +26,12 @@ pub fn serve(worker: &Arc<Worker>, broker: UnixStream) {
 }
 
 fn work(worker: &Worker, line: &UnixStream, job: Job) -> std::io::Result<()> {
+    let gate = &worker.children.gate;
     match job {
-        Job::ReadFile { path, max_bytes } => answer(line, files::read(path.as_ref(), max_bytes)),
-        Job::WriteFile { path, content } => answer(line, files::write(path.as_ref(), &content)),
-        Job::ListDir { path, max_entries } => answer(line, files::list(path.as_ref(), max_entries)),
-        Job::OpenDir { path } => answer(line, files::open_directory(path.as_ref())),
+        Job::ReadFile { path, max_bytes } => answer(line, files::read(gate, path.as_ref(), max_bytes)),
+        Job::WriteFile { path, content } => answer(line, files::write(gate, path.as_ref(), &content)),
+        Job::ListDir { path, max_entries } => answer(line, files::list(gate, path.as_ref(), max_entries)),
+        Job::OpenDir { path } => answer(line, files::open_directory(gate, path.as_ref())),
         Job::Exec(job) => wire::send(line, &exec::run(worker, line, &job)),
     }
 }

@@ -6,9 +6,11 @@
 mod children;
 mod exec;
 mod files;
+mod gate;
 mod jobs;
 pub mod messages;
 mod output;
+mod sweep;
 
 use std::fs::File;
 use std::os::fd::{AsFd as _, OwnedFd};
@@ -24,6 +26,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::stat::{Mode, SFlag, fstat, umask};
 use nix::unistd::{Pid, getpgid};
 
+pub use self::children::Duties;
 use self::children::{Children, Command, Status};
 use self::messages::{EXIT_FAILED, Ending, FromCaller, Reason, Start, ToCaller};
 use crate::enforcer::messages::{RunId, Tier};
@@ -43,6 +46,7 @@ pub struct Inheritance {
     pub listener: UnixListener,
     pub ending: File,
     pub terminal: Option<OpenptyResult>,
+    pub duties: Option<Duties>,
 }
 
 /// What jobs share.
@@ -89,7 +93,8 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).doing("read the limit on descriptors")?;
     setrlimit(Resource::RLIMIT_NOFILE, start.open_files.min(most), most).doing("set the limit on descriptors")?;
 
-    let worker = Arc::new(Worker { children: Children::new(run.run, &start.env)? });
+    let worker = Arc::new(Worker { children: Children::new(run.run, &start.env, run.duties.take())? });
+    let _sweep = worker.children.end_on_drop();
     let command = match start_command(&worker, run, &start, stdio, terminal.as_ref())? {
         Ok(command) => command,
         Err(exit_code) => return Ok(Ending { reason: Reason::Failed, exit_code: Some(exit_code.into()) }),

@@ -12,17 +12,26 @@ use crate::policy::{Access, Judge, Kind, Sealed};
 
 const SYSTEM_PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 
-pub fn for_run(sealed: &Sealed, home: &Home) -> anyhow::Result<Vec<(OsString, OsString)>> {
+/// `temporary` takes the place of a private `/tmp`, in a tier that cannot mount one.
+pub fn for_run(sealed: &Sealed, home: &Home, temporary: Option<&Path>) -> anyhow::Result<Vec<(OsString, OsString)>> {
     let passes = |name: &[u8], rule: &String| {
         rule.strip_suffix('*').map_or(name == rule.as_bytes(), |prefix| name.starts_with(prefix.as_bytes()))
     };
     let passed = |(name, _): &(OsString, _)| {
         !name.as_bytes().starts_with(b"AGSH_") && sealed.env_pass.iter().any(|rule| passes(name.as_bytes(), rule))
     };
+    // Roles point caches at the private /tmp.
+    let relocated = |value: &str| -> OsString {
+        let rest =
+            Path::new(value).strip_prefix("/tmp").ok().filter(|_| sealed.private_dir_of(value.as_ref()).is_some());
+        temporary
+            .zip(rest)
+            .map_or(value.into(), |(temporary, rest)| temporary.iter().chain(rest).collect::<PathBuf>().into())
+    };
     let mut env = BTreeMap::from([
         ("PATH".into(), path(sealed)?),
         ("HOME".into(), sealed.home.clone().into()),
-        ("TMPDIR".into(), "/tmp".into()),
+        ("TMPDIR".into(), relocated("/tmp")),
         ("AGSH_WORKSPACE".into(), sealed.workspace.clone().into()),
     ]);
     // A wildcard does not reach the variables that agsh sets; naming one does.
@@ -31,7 +40,7 @@ pub fn for_run(sealed: &Sealed, home: &Home) -> anyhow::Result<Vec<(OsString, Os
             env.insert(name, value);
         }
     }
-    env.extend(sealed.env_set.iter().map(|(name, value)| (name.into(), value.into())));
+    env.extend(sealed.env_set.iter().map(|(name, value)| (name.into(), relocated(value))));
     env.extend(home.moved_to.iter().map(|dir| (HOME_VARIABLE.into(), dir.into())));
     Ok(env.into_iter().collect())
 }

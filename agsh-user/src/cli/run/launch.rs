@@ -76,13 +76,14 @@ impl Launched {
         // A refusal can come before the request is read, so it is looked for even if sending fails.
         let _ = wire::send_with(&enforcer, &Request::Launch(Box::new(launch)), &[far_end.as_fd()]);
         drop(far_end);
-        let env = environment::for_run(&sealed, home)?;
         let (run, not_enforced) =
             match wire::receive(&enforcer).context("agsh's services stopped before the run started")? {
                 Reply::Started { run, not_enforced } => (run, not_enforced),
                 Reply::Refused(reason) => bail!(reason),
                 Reply::Ended | Reply::Checked(_) => bail!("the enforcer did not start the run"),
             };
+        let temporary = (tier == Tier::Landlock).then(|| run.temporary_directory());
+        let env = environment::for_run(&sealed, home, temporary.as_deref())?;
         for gap in not_enforced {
             client::complain(&format!("not enforced by {}: {gap}", tier.name()));
         }

@@ -1,5 +1,9 @@
 //! Builds the cage from the inside, in the process that then becomes the run's worker.
 
+mod landlock;
+mod landlock_gaps;
+mod landlock_net;
+mod landlock_paths;
 mod mounts;
 mod seccomp;
 
@@ -50,18 +54,21 @@ fn build(line: &UnixStream) -> Result<Inheritance> {
 
     let mountinfo = match setup.tier {
         Tier::Bpf => mounts::arrange(&setup)?,
-        Tier::Landlock => return Err(Error("this build has no Landlock tier".into())),
+        Tier::Landlock => std::fs::read("/proc/self/mountinfo").doing("read the run's mounts")?,
     };
     become_user(&setup)?;
     // Made as the user, who must own it, and before any rule applies, since the manifest need not grant it.
     let terminal =
         setup.terminal.then(|| nix::pty::openpty(None, None)).transpose().doing("open a terminal for the run")?;
-    let prepared = Prepared { mountinfo: hex::encode(mountinfo), not_enforced: Vec::new() };
+    let plan = (setup.tier == Tier::Landlock).then(|| landlock::Plan::new(&setup)).transpose()?;
+    let not_enforced = plan.as_ref().map(|plan| plan.not_enforced.clone()).unwrap_or_default();
+    let prepared = Prepared { mountinfo: hex::encode(mountinfo), not_enforced };
     wire::send(line, &Ok::<_, String>(prepared)).doing("report to the enforcer")?;
 
     // Keeps set-uid programs and file capabilities from giving anything back.
     prctl::set_no_new_privs().doing("set no_new_privs")?;
-    seccomp::install(setup.tier)?;
+    seccomp::install(plan.as_ref().map(|plan| plan.unhooked))?;
+    let duties = plan.map(landlock::Plan::enter).transpose()?;
 
     // The enforcer installs the table and logs the start. If it dies first, this fails and nothing runs.
     wire::receive::<()>(line).doing("wait for the run's table")?;
@@ -79,6 +86,7 @@ fn build(line: &UnixStream) -> Result<Inheritance> {
         listener: listener.into(),
         ending: ending.into(),
         terminal,
+        duties,
     })
 }
 

@@ -2,7 +2,6 @@
 
 use libseccomp::{ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
 
-use crate::enforcer::messages::Tier;
 use crate::error::{Doing as _, Result};
 
 /// Refused as if the kernel lacked them, which programs know how to fall back from.
@@ -44,8 +43,17 @@ const FORBIDDEN: &[&str] = &[
 /// Refused by hooks in the bpf tier, where each attempt is then in the log.
 const FORBIDDEN_WITHOUT_HOOKS: &[&str] = &["bpf", "mount"];
 
+/// What the filter must know to close, in the Landlock tier, what Landlock leaves open.
+#[derive(Clone, Copy)]
+pub struct Unhooked {
+    /// Whether any rule grants the protocol.
+    pub tcp: bool,
+    pub udp: bool,
+    pub holds_truncation: bool,
+}
+
 /// Applies to this thread, and to every thread and process that comes from it.
-pub fn install(tier: Tier) -> Result<()> {
+pub fn install(unhooked: Option<Unhooked>) -> Result<()> {
     let building = "build the seccomp filter";
     let mut filter = ScmpFilterContext::new(ScmpAction::Allow).doing(building)?;
     // 32-bit programs get the same rules. Any other convention, such as x32, gets no call at all.
@@ -61,11 +69,36 @@ pub fn install(tier: Tier) -> Result<()> {
     };
     ABSENT.iter().try_for_each(|name| refuse(name, libc::ENOSYS, &[]))?;
     FORBIDDEN.iter().try_for_each(|name| refuse(name, libc::EPERM, &[]))?;
-    if tier == Tier::Landlock {
+    if let Some(unhooked) = unhooked {
+        unhooked.close(&mut refuse)?;
+    }
+    filter.load().doing("install the seccomp filter")
+}
+
+/// Adds a rule: a call, its errno, and the conditions under which it fails.
+type Refuse<'a> = dyn FnMut(&str, i32, &[ScmpArgCompare]) -> Result<()> + 'a;
+
+fn is(argument: u32, value: i32) -> ScmpArgCompare {
+    ScmpArgCompare::new(argument, ScmpCompareOp::Equal, value.cast_unsigned().into())
+}
+
+fn masked(argument: u32, mask: i32, value: i32) -> ScmpArgCompare {
+    ScmpArgCompare::new(argument, ScmpCompareOp::MaskedEqual(mask.cast_unsigned().into()), value.cast_unsigned().into())
+}
+
+/// Conditions of which one holds unless the argument is in `allowed`. A rule can test an argument only once.
+/// The last also catches bits in the upper half, which the kernel would ignore.
+fn none_of(argument: u32, allowed: &[i32]) -> impl Iterator<Item = ScmpArgCompare> {
+    let most = allowed.iter().copied().max().unwrap_or_default();
+    let above = ScmpArgCompare::new(argument, ScmpCompareOp::Greater, most.cast_unsigned().into());
+    (0..most).filter(|value| !allowed.contains(value)).map(move |value| is(argument, value)).chain([above])
+}
+
+impl Unhooked {
+    fn close(self, refuse: &mut Refuse<'_>) -> Result<()> {
         FORBIDDEN_WITHOUT_HOOKS.iter().try_for_each(|name| refuse(name, libc::EPERM, &[]))?;
-        let new_user = libc::CLONE_NEWUSER.cast_unsigned().into();
         for name in ["clone", "unshare"] {
-            refuse(name, libc::EPERM, &[ScmpArgCompare::new(0, ScmpCompareOp::MaskedEqual(new_user), new_user)])?;
+            refuse(name, libc::EPERM, &[masked(0, libc::CLONE_NEWUSER, libc::CLONE_NEWUSER)])?;
         }
         // The kernel ignores the upper half of an ioctl's number.
         for command in [libc::TIOCSTI, libc::TIOCLINUX] {
@@ -75,6 +108,59 @@ pub fn install(tier: Tier) -> Result<()> {
                 &[ScmpArgCompare::new(1, ScmpCompareOp::MaskedEqual(u32::MAX.into()), command)],
             )?;
         }
+        // A limit on another process's CPU time would kill it, and Landlock does not take that for a signal.
+        let given = |argument| ScmpArgCompare::new(argument, ScmpCompareOp::NotEqual, 0);
+        refuse("prlimit64", libc::EPERM, &[given(0), given(2)])?;
+        if !self.holds_truncation {
+            close_truncation(refuse)?;
+        }
+        self.close_sockets(refuse)
     }
-    filter.load().doing("install the seccomp filter")
+
+    fn close_sockets(self, refuse: &mut Refuse<'_>) -> Result<()> {
+        /// The rest of a socket's type is flags.
+        const TYPE_MASK: i32 = 0xf;
+        // The 32-bit multiplexer keeps its arguments in memory, where a filter cannot read them.
+        refuse("socketcall", libc::EACCES, &[])?;
+        none_of(0, &[libc::AF_UNIX]).try_for_each(|family| refuse("socketpair", libc::EACCES, &[family]))?;
+        let mut socket = |when: &[ScmpArgCompare]| refuse("socket", libc::EACCES, when);
+        none_of(0, &[libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK])
+            .try_for_each(|family| socket(&[family]))?;
+        none_of(2, &[libc::NETLINK_ROUTE]).try_for_each(|protocol| socket(&[is(0, libc::AF_NETLINK), protocol]))?;
+        for family in [is(0, libc::AF_INET), is(0, libc::AF_INET6)] {
+            for number in 0..=TYPE_MASK {
+                let kind = masked(1, TYPE_MASK, number);
+                // Landlock's port rules pass over other protocols of the same type, such as MPTCP.
+                let protocol = match number {
+                    libc::SOCK_STREAM if self.tcp => libc::IPPROTO_TCP,
+                    libc::SOCK_DGRAM if self.udp => libc::IPPROTO_UDP,
+                    _ => {
+                        socket(&[family, kind])?;
+                        continue;
+                    }
+                };
+                none_of(2, &[0, protocol]).try_for_each(|protocol| socket(&[family, kind, protocol]))?;
+            }
+        }
+        // TCP Fast Open connects without connect().
+        for (name, flags) in [("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)] {
+            refuse(name, libc::EACCES, &[masked(flags, libc::MSG_FASTOPEN, libc::MSG_FASTOPEN)])?;
+        }
+        Ok(())
+    }
+}
+
+/// Leaves only the ways to truncate that need a file to be opened for writing, which Landlock does see.
+fn close_truncation(refuse: &mut Refuse<'_>) -> Result<()> {
+    refuse("truncate", libc::EACCES, &[])?;
+    refuse("truncate64", libc::EACCES, &[])?;
+    // Its flags are in memory. Programs fall back to openat.
+    refuse("openat2", libc::ENOSYS, &[])?;
+    for (name, flags) in [("open", 1), ("openat", 2)] {
+        // With both bits of the mode set, a file is opened for neither reading nor writing.
+        for mode in [libc::O_RDONLY, libc::O_ACCMODE] {
+            refuse(name, libc::EACCES, &[masked(flags, libc::O_ACCMODE | libc::O_TRUNC, mode | libc::O_TRUNC)])?;
+        }
+    }
+    Ok(())
 }

@@ -1,0 +1,173 @@
+//! Says which of a run's rules the kernel will not hold in the Landlock tier.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use agsh_common::net::flag::{LISTEN, TCP};
+use agsh_common::rights::Rights;
+use landlock::ABI;
+
+use super::landlock_net::Ports;
+use super::landlock_paths::{Granted, Tree, rights_of};
+use crate::policy::{Kind, PathRule, Sealed};
+use crate::text;
+
+/// More rules of one file than this are given by their lines alone.
+const MAX_QUOTED: usize = 3;
+
+/// A rule's origin and text.
+type Cited = (String, String);
+
+#[derive(Default)]
+struct Gaps(Vec<String>);
+
+pub fn list(abi: ABI, sealed: &Sealed, granted: &Granted, ports: &Ports) -> Vec<String> {
+    let rules: Vec<_> = sealed.path_rules().filter(|rule| !rule.is_carve_out).collect();
+    let mut gaps = Gaps::default();
+    gaps.of_paths(&rules, granted);
+    gaps.of_addresses(abi, sealed, ports);
+    gaps.of_unix_sockets(abi, &rules);
+    gaps.of_the_host(abi, sealed, granted);
+    gaps.0.iter().map(|gap| text::printable(gap)).collect()
+}
+
+impl Gaps {
+    fn of_paths(&mut self, rules: &[PathRule], granted: &Granted) {
+        let overlaps = |rule: &&PathRule| granted.trees.iter().any(|tree| is_lost_in(rule, tree));
+        self.by_file(rules.iter().filter(overlaps).map(cite), "inside a grant, so only the verbs hold it");
+        self.together(granted.widened.iter().map(cite), "widened to all of /proc");
+        self.together(
+            granted.split.iter().map(cite),
+            "a directory with an exception in it grants only its present entries, and all names in it can be listed",
+        );
+        let matters = |rule: &&PathRule| {
+            let within = |rights| {
+                granted.trees.iter().any(|tree| tree.rights.contains(rights) && rule.prefix.starts_with(&tree.path))
+            };
+            let can_appear = matches!(rule.kind, Kind::Write | Kind::Unix) || within(Rights::WRITE);
+            can_appear && !within(rights_of(rule.kind))
+        };
+        self.together(granted.unfinished.iter().filter(matters).map(cite), "grants only the files that exist now");
+        self.note("exec.allow and exec.libraries: code that the run can read, it can map, or start through the loader");
+        self.note("file metadata: modes, times and attributes can be changed wherever the user could change them");
+    }
+
+    fn of_addresses(&mut self, abi: ABI, sealed: &Sealed, ports: &Ports) {
+        let rules: Vec<_> = sealed.net_rules().filter(|(_, _, rule)| ports.lets_through(rule, abi)).collect();
+        let cited = |wanted: &dyn Fn(u32, bool) -> bool| -> Vec<Cited> {
+            let rules = rules.iter().filter(|(_, _, rule)| wanted(rule.flags, rule.denies()));
+            rules.map(|(origin, display, _)| (origin.clone(), display.clone())).collect()
+        };
+        let by_port = |flags| abi >= if flags & TCP == 0 { ABI::V10 } else { ABI::V4 };
+        self.together(cited(&|flags, deny| !deny && by_port(flags)), "the port is held, but not the address");
+        self.together(
+            cited(&|flags, deny| !deny && !by_port(flags)),
+            "opens its protocol for every address and port, to connect and to listen",
+        );
+        self.together(
+            cited(&|flags, deny| !deny && by_port(flags) && flags & LISTEN != 0),
+            "the run can also connect to these ports at any address (for port 0 or UDP, to every free port)",
+        );
+        self.together(cited(&|_, deny| deny), "addresses cannot be denied");
+        if ports.has_tcp() && abi >= ABI::V4 {
+            self.note("net.listen: a TCP socket that was never bound can listen on a free port");
+        }
+    }
+
+    fn of_unix_sockets(&mut self, abi: ABI, rules: &[PathRule]) {
+        if abi < ABI::V9 {
+            let which = if abi < ABI::V6 { "by path or abstract name" } else { "by path" };
+            self.note(&format!(
+                "net.unix: the run can reach any Unix socket {which}, even a bus or container engine that the floor denies"
+            ));
+        }
+        if abi >= ABI::V6 {
+            let named = rules.iter().filter(|rule| rule.kind == Kind::Unix && rule.is_abstract());
+            self.together(named.map(cite), "not granted, since one abstract socket cannot be told from another");
+        }
+    }
+
+    fn of_the_host(&mut self, abi: ABI, sealed: &Sealed, granted: &Granted) {
+        let reaches = |path: &Path| granted.trees.iter().any(|tree| path.starts_with(&tree.path));
+        let private = sealed.private.iter().map(|directory| {
+            let fate = match directory.to_str() {
+                _ if reaches(directory) => "is the host's",
+                Some("/tmp") => "is closed, and $TMPDIR takes its place",
+                _ => "is closed",
+            };
+            format!("{} {fate}", directory.display())
+        });
+        if !sealed.private.is_empty() {
+            self.note(&format!("fs.private: {}", private.collect::<Vec<_>>().join("; ")));
+        }
+        let terminals = if reaches(Path::new("/dev/pts")) { ", and open the user's other terminals" } else { "" };
+        self.note(&format!(
+            "other processes: the run can see and reschedule the user's, share their System V IPC{terminals}"
+        ));
+        if abi < ABI::V6 {
+            self.note("signals: the run can signal the user's other processes, and outlive its worker by killing it");
+        }
+        let limits = &sealed.limits;
+        let set = [("memory", limits.memory), ("processes", limits.processes), ("cpus", limits.millicpus)];
+        let set: Vec<_> = set.iter().filter_map(|(name, value)| value.map(|_| format!("limits.{name}"))).collect();
+        if !set.is_empty() {
+            self.note(&format!("{}: the run has no cgroup", set.join(", ")));
+        }
+        self.note("denial events: what the kernel refuses or allows a program is not explained or logged");
+    }
+
+    fn note(&mut self, gap: &str) {
+        self.0.push(gap.into());
+    }
+
+    fn by_file(&mut self, rules: impl IntoIterator<Item = Cited>, gap: &str) {
+        self.0.extend(citations(rules).into_iter().map(|rules| format!("{rules}: {gap}")));
+    }
+
+    fn together(&mut self, rules: impl IntoIterator<Item = Cited>, gap: &str) {
+        let citations = citations(rules);
+        if !citations.is_empty() {
+            self.0.push(format!("{}: {gap}", citations.join("; ")));
+        }
+    }
+}
+
+/// Whether `rule` takes away, somewhere beneath `tree`, a right that the kernel gives all of it.
+fn is_lost_in(rule: &PathRule, tree: &Tree) -> bool {
+    let taken = match rule.kind {
+        Kind::Deny => Rights::ALL,
+        Kind::DenyWrite | Kind::Vetted => Rights::WRITE,
+        Kind::ExecDeny => Rights::EXEC,
+        Kind::NetDeny => Rights::UNIX,
+        _ => Rights::NONE,
+    };
+    // The floor guards names wherever they can outlast the run, and nobody names a terminal.
+    let exempt = tree.is_scratch && rule.is_from_host && rule.has_any_depth() || tree.path == Path::new("/dev/pts");
+    !exempt
+        && tree.rights.intersects(taken)
+        && (rule.reaches_beneath(&tree.path) || tree.is_scratch && rule.covers(&tree.path))
+}
+
+fn cite(rule: &PathRule) -> Cited {
+    (rule.origin.clone(), rule.display.clone())
+}
+
+/// One text for the rules of each file.
+fn citations(rules: impl IntoIterator<Item = Cited>) -> Vec<String> {
+    let mut files: BTreeMap<String, BTreeSet<(Option<u32>, String)>> = BTreeMap::new();
+    for (origin, display) in rules {
+        let place = origin.rsplit_once(':').and_then(|(file, line)| Some((file, Some(line.parse().ok()?))));
+        let (file, line) = place.unwrap_or((&origin, None));
+        files.entry(file.into()).or_default().insert((line, display));
+    }
+    let describe = |(file, rules): (String, BTreeSet<(Option<u32>, String)>)| {
+        let mut lines: Vec<_> = rules.iter().filter_map(|(line, _)| line.map(|line| line.to_string())).collect();
+        lines.dedup();
+        let quoted = rules.len() <= MAX_QUOTED || lines.is_empty();
+        let names = rules.iter().filter_map(|(_, display)| display.split(|c| c == ' ' && !quoted).next());
+        let names: Vec<_> = names.collect::<BTreeSet<_>>().into_iter().collect();
+        let colon = if lines.is_empty() { "" } else { ":" };
+        format!("{file}{colon}{} {}", lines.join(","), names.join(", "))
+    };
+    files.into_iter().map(describe).collect()
+}

@@ -1,0 +1,116 @@
+//! Holds the verbs to the whole manifest where the kernel cannot. In the bpf tier it lets everything by.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd as _;
+use std::os::unix::ffi::OsStrExt as _;
+use std::os::unix::fs::OpenOptionsExt as _;
+use std::path::{Path, PathBuf};
+
+use agsh_common::rights::Rights;
+
+use crate::policy::{self, Judge};
+
+#[derive(Default)]
+pub struct Gate {
+    /// The manifest, and the run's temporary directory.
+    rules: Option<(Judge, PathBuf)>,
+}
+
+/// What the manifest refuses. It travels inside an [`io::Error`].
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Refused {
+    pub path: PathBuf,
+    pub need: Rights,
+    message: String,
+}
+
+impl Refused {
+    pub fn within(error: &io::Error) -> Option<&Self> {
+        error.get_ref()?.downcast_ref()
+    }
+}
+
+/// A name for the very file that was judged, whatever has become of the name that it was asked for by.
+pub struct Pinned {
+    pub path: PathBuf,
+    /// Flags that `path` must be opened with.
+    pub flags: i32,
+    _handle: Option<File>,
+}
+
+impl Pinned {
+    fn unjudged(path: &Path) -> Self {
+        Self { path: path.into(), flags: 0, _handle: None }
+    }
+
+    /// `O_PATH` neither needs a right nor has an effect, even on a device.
+    fn open(path: &Path, flags: i32) -> io::Result<Self> {
+        let handle = File::options().read(true).custom_flags(libc::O_PATH | flags).open(path)?;
+        Ok(Self { path: format!("/proc/self/fd/{}", handle.as_raw_fd()).into(), flags: 0, _handle: Some(handle) })
+    }
+}
+
+impl Gate {
+    pub fn new(judge: Judge, temporary: PathBuf) -> Self {
+        Self { rules: Some((judge, temporary)) }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.rules.is_none()
+    }
+
+    fn judge(&self, real: &Path, need: Rights) -> io::Result<()> {
+        let Some((judge, temporary)) = &self.rules else { return Ok(()) };
+        // The kernel marks a name that was removed after it was opened.
+        let unmarked = real.as_os_str().as_bytes().strip_suffix(b" (deleted)").map(std::ffi::OsStr::from_bytes);
+        for path in unmarked.map(Path::new).into_iter().chain([real]) {
+            let decision = judge.decide_unmounted(path, temporary, need);
+            if !decision.allowed {
+                let refused = Refused { path: path.into(), need, message: decision.message };
+                return Err(io::Error::new(ErrorKind::PermissionDenied, refused));
+            }
+        }
+        Ok(())
+    }
+
+    /// Admits a file or directory that exists.
+    pub fn existing(&self, path: &Path, need: Rights) -> io::Result<Pinned> {
+        if self.is_open() {
+            return Ok(Pinned::unjudged(path));
+        }
+        let pinned = Pinned::open(path, 0)?;
+        self.judge(&fs::read_link(&pinned.path)?, need)?;
+        Ok(pinned)
+    }
+
+    /// Admits a file to be written, and makes the directories above it once all of them are admitted too.
+    pub fn writable(&self, path: &Path) -> io::Result<Pinned> {
+        match self.existing(path, Rights::WRITE) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            found => return found,
+        }
+        // The name may be a link to a file that does not exist yet.
+        let target = policy::real_path(path).map_err(io::Error::other)?;
+        let base = target.ancestors().skip(1).find(|above| above.exists()).ok_or(ErrorKind::NotFound)?;
+        let mut directories: Vec<_> = target.iter().skip(base.iter().count()).collect();
+        let name = directories.pop().ok_or(ErrorKind::NotFound)?;
+
+        let mut parent = Pinned::open(base, libc::O_DIRECTORY)?;
+        let mut real = fs::read_link(&parent.path)?;
+        for directory in &directories {
+            real.push(directory);
+            self.judge(&real, Rights::WRITE_DIR)?;
+        }
+        self.judge(&real.join(name), Rights::WRITE)?;
+        for directory in directories {
+            let path = parent.path.join(directory);
+            fs::create_dir(&path).or_else(|error| if path.is_dir() { Ok(()) } else { Err(error) })?;
+            parent = Pinned::open(&path, libc::O_DIRECTORY | libc::O_NOFOLLOW)?;
+        }
+        parent.path.push(name);
+        parent.flags = libc::O_NOFOLLOW;
+        Ok(parent)
+    }
+}
