@@ -5,7 +5,7 @@ use agsh_common::run::{OWN_SOCKETS, RunState};
 use agsh_common::table::Table;
 
 use crate::cage;
-use crate::kernel::{Loop, Sock, opaque, peek, unknown_zero};
+use crate::kernel::{Loop, Sock, forget, peek, unknown_zero};
 
 /// What the rules say about a request.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,7 +23,7 @@ impl Ruling {
 fn first_rule(table: &Table, applies: impl Fn(&NetRule) -> bool) -> Ruling {
     let mut scan = ScanRules { table, applies, ruling: Ruling(unknown_zero()) };
     scan.run(table.net_len);
-    Ruling(opaque(scan.ruling.0))
+    Ruling(forget(scan.ruling.0))
 }
 
 #[inline(never)]
@@ -32,10 +32,10 @@ pub fn ruling(table: &Table, request: &NetRequest) -> Ruling {
 }
 
 /// Whether the run may send UDP anywhere.
-#[inline(always)]
-pub fn grants_udp(table: &Table) -> bool {
+#[inline(never)]
+pub fn any_udp(table: &Table) -> Ruling {
     const WANTED: u32 = flag::UDP | flag::CONNECT;
-    first_rule(table, |rule| rule.flags & (WANTED | flag::DENY) == WANTED) == Ruling::GRANTED
+    first_rule(table, |rule| rule.flags & (WANTED | flag::DENY) == WANTED)
 }
 
 #[repr(C)]
@@ -84,14 +84,14 @@ impl Loop for FindSlot<'_> {
     }
 }
 
-/// Whether one of the run's sockets is serving the requested address right now. A `listen` rule alone is
+/// Grants the request if one of the run's sockets is serving that address now. A `listen` rule alone is
 /// not enough, since a service outside the run may hold a port in its range.
 #[inline(never)]
-pub fn is_own(run: u64, request: &NetRequest) -> bool {
-    let Some(state) = cage::state(run) else { return false };
-    let mut search = FindServer { state, run, request, found: unknown_zero() };
+pub fn as_own(run: u64, request: &NetRequest) -> Ruling {
+    let Some(state) = cage::state(run) else { return Ruling::UNLISTED };
+    let mut search = FindServer { state, run, request, ruling: Ruling(unknown_zero()) };
     search.run(OWN_SOCKETS as u32);
-    opaque(search.found) != 0
+    Ruling(forget(search.ruling.0))
 }
 
 #[repr(C)]
@@ -99,7 +99,7 @@ struct FindServer<'a> {
     state: &'a RunState,
     run: u64,
     request: &'a NetRequest,
-    found: u64,
+    ruling: Ruling,
 }
 
 impl Loop for FindServer<'_> {
@@ -107,7 +107,7 @@ impl Loop for FindServer<'_> {
     fn step(&mut self, index: u64) -> bool {
         let sock = Sock(self.state.sockets[index as usize % OWN_SOCKETS]);
         if sock.0 != 0 && serves(sock, self.request) && sock.run() == self.run {
-            self.found = 1;
+            self.ruling = Ruling::GRANTED;
             return false;
         }
         true

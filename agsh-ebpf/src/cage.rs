@@ -85,8 +85,8 @@ pub fn confined(check: impl FnOnce(Cage) -> Verdict) -> i32 {
         Some(table) => check(Cage { run, table }),
         None => without_table(run),
     };
-    // 6.12 wants proof that the result lies between -4095 and 0.
-    (-opaque(verdict.0 & 0xff).cast_signed()) as i32
+    // 6.12 wants proof that the result lies between -4095 and 0. It follows a subtraction, but not a negation.
+    opaque(0).wrapping_sub(opaque(verdict.0) & 0xff) as i32
 }
 
 /// A cgroup beneath agsh's that has no table is being prepared, or is no run at all.

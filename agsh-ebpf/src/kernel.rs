@@ -56,7 +56,15 @@ pub fn opaque(value: u64) -> u64 {
 #[inline(always)]
 pub fn unknown_zero() -> u64 {
     let unknown = u64::from(load::<u32>(Task::current().0 + layout!(task_tgid)));
-    opaque(unknown) ^ unknown
+    let zero = opaque(unknown) ^ unknown;
+    zero << 32 | zero
+}
+
+/// Hides a result from the verifier. 6.12 checks all that follows a loop once for each different thing
+/// that it can tell about the loop's result, and this leaves it only one.
+#[inline(always)]
+pub fn forget(result: u64) -> u64 {
+    result ^ unknown_zero()
 }
 
 /// A loop that the verifier checks once, however often it runs.
@@ -80,6 +88,13 @@ pub trait Loop: Sized {
 #[inline(always)]
 pub fn argument(context: &LsmContext, index: u64) -> u64 {
     load(context.as_ptr() as u64 + 8 * index)
+}
+
+/// Whether a pointer argument is null. From 6.2 on, the verifier takes most for valid and removes a plain
+/// comparison, so this reads the argument as a number.
+#[inline(always)]
+pub fn argument_is_null(context: &LsmContext, index: u64) -> bool {
+    peek::<u64>(context.as_ptr() as u64 + 8 * index) == 0
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -118,7 +133,7 @@ impl Dentry {
 
     #[inline(always)]
     pub fn inode(self) -> Inode {
-        load(self.0 + layout!(dentry_inode))
+        Inode(peek(self.0 + layout!(dentry_inode)))
     }
 
     #[inline(always)]
@@ -127,15 +142,15 @@ impl Dentry {
     }
 }
 
+/// It is only peeked at: it may be null, and kernels differ on whether the verifier knows that.
 #[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Inode(pub u64);
+pub struct Inode(u64);
 
 impl Inode {
     /// Zero for a name that does not exist yet.
     #[inline(always)]
     fn kind(self) -> u16 {
-        load::<u16>(self.0 + layout!(inode_mode)) & 0o170_000
+        peek::<u16>(self.0 + layout!(inode_mode)) & 0o170_000
     }
 
     #[inline(always)]
@@ -151,14 +166,14 @@ impl Inode {
     #[inline(always)]
     pub fn folds_case(self) -> bool {
         const S_CASEFOLD: u32 = 1 << 15;
-        load::<u32>(self.0 + layout!(inode_flags)) & S_CASEFOLD != 0
+        peek::<u32>(self.0 + layout!(inode_flags)) & S_CASEFOLD != 0
     }
 
     /// Tells this file from the others on its device.
     #[inline(always)]
     pub fn identity(self) -> u64 {
-        let generation = u64::from(load::<u32>(self.0 + layout!(inode_generation)));
-        load::<u64>(self.0 + layout!(inode_number)) ^ generation << 32
+        let generation = u64::from(peek::<u32>(self.0 + layout!(inode_generation)));
+        peek::<u64>(self.0 + layout!(inode_number)) ^ generation << 32
     }
 }
 
@@ -301,7 +316,7 @@ impl Sock {
 
     #[inline(always)]
     pub fn of_socket(socket: u64) -> Self {
-        Self(load(socket + layout!(socket_sock)))
+        Self(peek(socket + layout!(socket_sock)))
     }
 
     #[inline(always)]

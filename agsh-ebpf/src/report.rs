@@ -35,6 +35,7 @@ pub struct Report {
     cause: u8,
     need: Rights,
     flags: u8,
+    padding: [u8; 6],
 }
 
 impl Report {
@@ -50,6 +51,7 @@ impl Report {
             cause: Cause::Forbidden as u8,
             need: Rights::NONE,
             flags: 0,
+            padding: [0; 6],
         }
     }
 
@@ -77,7 +79,8 @@ impl Report {
         if verdict != Verdict::ALLOW {
             self.flags |= Record::DENIED;
         }
-        send(&self);
+        // SAFETY: the pointer is to a report.
+        unsafe { agsh_report(&raw const self) };
         verdict
     }
 }
@@ -88,7 +91,19 @@ fn count(counter: &mut u64) {
     unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, 1) };
 }
 
+/// Exported, so that the verifier checks it once and not at each call. Such a function must return a
+/// number, and be ready for a null pointer.
+#[unsafe(no_mangle)]
 #[inline(never)]
+unsafe extern "C" fn agsh_report(report: *const Report) -> u64 {
+    // SAFETY: the verifier proves that the pointer is null or to a whole report.
+    if let Some(report) = unsafe { report.as_ref() } {
+        send(report);
+    }
+    opaque(0)
+}
+
+#[inline(always)]
 fn send(report: &Report) {
     let Some(state) = cage::state(report.run) else { return };
     let denied = report.flags & Record::DENIED != 0;
@@ -134,12 +149,8 @@ fn write<const PATH: usize, const COMPONENT: usize>(report: &Report, state: &mut
     fill(&mut entry.record, report, state.worker);
     if report.flags & Record::PATH != 0 {
         let zero = unknown_zero();
-        let mut copy = CopyPath::<PATH, COMPONENT> {
-            into: entry.name.as_mut_ptr(),
-            dentry: peek::<u64>((&raw const report.name) as u64),
-            len: zero,
-            whole: zero,
-        };
+        let mut copy =
+            CopyPath::<PATH, COMPONENT> { into: entry.name.as_mut_ptr(), dentry: report.name, len: zero, whole: zero };
         copy.run(PATH as u32);
         entry.record.name_len = copy.len as u16;
         if copy.whole == 0 {

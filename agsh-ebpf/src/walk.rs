@@ -9,7 +9,7 @@ use agsh_common::event::Cause;
 use agsh_common::rights::Rights;
 use agsh_common::table::{Device, NAME_DECIDED, Table};
 
-use crate::kernel::{Dentry, Loop, opaque, unknown_zero};
+use crate::kernel::{Dentry, Loop, forget, opaque, unknown_zero};
 
 /// Ancestors passed in one step.
 const CLIMB: u32 = 8;
@@ -59,6 +59,11 @@ impl Found {
 
 #[inline(never)]
 pub fn find(table: &Table, leaf: Dentry) -> Found {
+    Found(forget(search(table, leaf).0))
+}
+
+#[inline(always)]
+fn search(table: &Table, leaf: Dentry) -> Found {
     let file_system = leaf.super_block();
     let Some(device) = table.device(file_system.device()) else {
         return if file_system.is_internal() {
@@ -76,11 +81,13 @@ pub fn find(table: &Table, leaf: Dentry) -> Found {
         start: device.start.into(),
         encoding: file_system.encoding(),
         above: root,
-        cursor: leaf,
+        cursor: leaf.parent(),
         state: device.start.into(),
-        offset: zero,
-        seq: zero,
-        outcome: zero,
+        offset: blur(0, zero),
+        named: unknown_zero(),
+        seq: unknown_zero(),
+        outcome: blur(UNFINISHED, zero),
+        zero,
     };
     if leaf == root {
         walk.outcome = REACHED;
@@ -109,13 +116,23 @@ struct Walk<'a> {
     encoding: u64,
     /// The last component that was fed whole.
     above: Dentry,
-    /// How far the climb toward `above` has come.
+    /// How far the climb toward `above` has come. Neither is ever the leaf: 6.12 gives a hook's argument a
+    /// type of its own, and would check the loop for each way of mixing the two.
     cursor: Dentry,
     state: u64,
-    /// How much of the next component's name was fed, and that dentry's `seq` when this began.
+    /// How much of the next component's name was fed, and which dentry had which `seq` when that began.
     offset: u64,
+    named: u64,
     seq: u64,
     outcome: u64,
+    zero: u64,
+}
+
+/// Keeps a small number from the verifier. If 6.12 could count along with `offset`, it would check the
+/// loop once for each value.
+#[inline(always)]
+fn blur(value: u64, zero: u64) -> u64 {
+    value.wrapping_add(zero) & 0xffff
 }
 
 impl Walk<'_> {
@@ -123,29 +140,32 @@ impl Walk<'_> {
     #[inline(always)]
     fn restart(&mut self) -> bool {
         self.above = self.root;
-        self.cursor = self.leaf;
+        self.cursor = self.leaf.parent();
         self.state = self.start;
-        self.offset = 0;
+        self.offset = blur(0, self.zero);
         true
     }
 
     /// Feeds up to eight bytes of the name of `child`, which was just seen beneath `above`.
     #[inline(always)]
-    fn feed(&mut self, child: Dentry) -> bool {
+    fn feed(&mut self, child: Dentry, is_leaf: bool) -> bool {
         let mut state = self.state as u16;
         let offset = self.offset;
+        // The difference of two pointers is a plain number to the verifier.
+        let identity = opaque(child.0.wrapping_sub(self.root.0));
         if offset == 0 {
             if self.encoding != 0 && self.above.inode().folds_case() {
                 self.outcome = FOLDED;
                 return false;
             }
-            self.seq = child.seq();
+            (self.named, self.seq) = (identity, child.seq());
             state = self.table.step(state, b'/');
         }
         let len = child.name_len();
         let mut word = child.name_word(offset, len);
         // x86 keeps loads in order. Other processors would need read barriers around these.
-        if child.parent() != self.above || child.seq() != self.seq || self.seq & 1 != 0 || word as u8 == 0 {
+        let moved = child.parent() != self.above || child.seq() != self.seq || self.seq & 1 != 0;
+        if moved || identity != self.named || word as u8 == 0 {
             return self.restart();
         }
         let left = len.wrapping_sub(offset);
@@ -158,17 +178,19 @@ impl Walk<'_> {
         }
         self.state = state.into();
         if state & NAME_DECIDED == 0 && left > 8 {
-            self.cursor = child;
-            self.offset = offset + 8;
+            if !is_leaf {
+                self.cursor = child;
+            }
+            self.offset = blur(offset + 8, self.zero);
             return true;
         }
-        if child == self.leaf || (state & NAME_DECIDED != 0 && self.table.step(state, b'/') == state) {
+        if is_leaf || (state & NAME_DECIDED != 0 && self.table.step(state, b'/') == state) {
             self.outcome = REACHED;
             return false;
         }
         self.above = child;
-        self.cursor = self.leaf;
-        self.offset = 0;
+        self.cursor = self.leaf.parent();
+        self.offset = blur(0, self.zero);
         true
     }
 }
@@ -177,6 +199,9 @@ impl Loop for Walk<'_> {
     #[inline(always)]
     fn step(&mut self, _: u64) -> bool {
         let above = self.above;
+        if self.leaf.parent() == above {
+            return self.feed(self.leaf, true);
+        }
         let mut child = self.cursor;
         let mut parent = child.parent();
         for _ in 0..CLIMB {
@@ -186,15 +211,14 @@ impl Loop for Walk<'_> {
             child = parent;
             parent = child.parent();
         }
+        if parent == child {
+            // The top of a tree. If that is not the file system's root, the dentry has no path.
+            return child == self.root && self.restart();
+        }
         if parent == above {
-            return self.feed(child);
+            return self.feed(child, false);
         }
-        if parent != child {
-            self.cursor = parent;
-            return true;
-        }
-        // The top of a tree. If that tree is not the file system's, the dentry has no path.
-        self.outcome = UNFINISHED;
-        above != self.root && self.restart()
+        self.cursor = parent;
+        true
     }
 }

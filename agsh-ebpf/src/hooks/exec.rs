@@ -7,7 +7,7 @@ use aya_ebpf::programs::LsmContext;
 
 use super::path::{Log, require};
 use crate::cage::{Cage, Verdict, confined};
-use crate::kernel::{File, argument, layout, load};
+use crate::kernel::{File, argument, argument_is_null, layout, load};
 
 /// Also `VM_EXEC`.
 const PROT_EXEC: u64 = 4;
@@ -23,8 +23,14 @@ pub fn bprm_check_security(context: LsmContext) -> i32 {
 
 #[lsm(hook = "mmap_file")]
 pub fn mmap_file(context: LsmContext) -> i32 {
-    // The third argument is what the kernel will apply, which `READ_IMPLIES_EXEC` may have added to.
-    confined(|cage| map(cage, File(argument(&context, 0)), argument(&context, 2)))
+    confined(|cage| {
+        // The third argument is what the kernel will apply, which `READ_IMPLIES_EXEC` may have added to.
+        let protection = argument(&context, 2);
+        if protection & PROT_EXEC == 0 || argument_is_null(&context, 0) {
+            return Verdict::ALLOW;
+        }
+        map(cage, File(argument(&context, 0)), protection)
+    })
 }
 
 #[lsm(hook = "file_mprotect")]

@@ -5,7 +5,7 @@ use agsh_common::rights::Rights;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
-use super::path::{Log, require, right_to_change};
+use super::path::{Log, judge, require, set_attributes};
 use crate::cage::{Verdict, confined};
 use crate::kernel::{Dentry, File, argument, layout, load, peek};
 
@@ -20,39 +20,41 @@ const FMODE_EXEC: u32 = 0x20;
 pub fn file_open(context: LsmContext) -> i32 {
     confined(|cage| {
         let file = File(argument(&context, 0));
-        let (mode, flags) = (file.mode(), file.flags());
-        let mut need = match mode & (FMODE_READ | FMODE_WRITE) {
-            FMODE_READ => Rights::READ,
-            FMODE_WRITE => Rights::WRITE,
-            // Access mode 3 has neither bit, yet its descriptor takes ioctls.
-            _ => Rights::READ | Rights::WRITE,
-        };
-        // Truncation works on a descriptor that is only for reading.
-        if flags & O_TRUNC != 0 {
-            need |= Rights::WRITE;
-        }
-        let mut action = Action::Open;
-        // This is the program or its ELF loader. Only the program goes on to `bprm_check_security`.
-        if flags & FMODE_EXEC != 0 {
-            (action, need) = (Action::Exec, Rights::MAP);
-        }
-        let log = if !need.contains(Rights::WRITE) {
-            Log::Never
-        } else if mode & FMODE_CREATED != 0 {
-            Log::AlreadyReported
-        } else {
-            Log::FirstChange
-        };
-        require(cage, action, file.dentry(), need, log)
+        judge(cage, file.dentry(), || what_opening_takes(file))
     })
 }
 
 #[inline(always)]
+fn what_opening_takes(file: File) -> (Action, Rights, Log) {
+    let (mode, flags) = (file.mode(), file.flags());
+    let mut need = match mode & (FMODE_READ | FMODE_WRITE) {
+        FMODE_READ => Rights::READ,
+        FMODE_WRITE => Rights::WRITE,
+        // Access mode 3 has neither bit, yet its descriptor takes ioctls.
+        _ => Rights::READ | Rights::WRITE,
+    };
+    // Truncation works on a descriptor that is only for reading.
+    if flags & O_TRUNC != 0 {
+        need |= Rights::WRITE;
+    }
+    let mut action = Action::Open;
+    // This is the program or its ELF loader. Only the program goes on to `bprm_check_security`.
+    if flags & FMODE_EXEC != 0 {
+        (action, need) = (Action::Exec, Rights::MAP);
+    }
+    let log = if !need.contains(Rights::WRITE) {
+        Log::Never
+    } else if mode & FMODE_CREATED != 0 {
+        Log::AlreadyReported
+    } else {
+        Log::FirstChange
+    };
+    (action, need, log)
+}
+
+#[inline(always)]
 fn change_attributes(dentry: impl FnOnce() -> u64) -> i32 {
-    confined(|cage| {
-        let dentry = Dentry(dentry());
-        require(cage, Action::SetAttributes, dentry, right_to_change(dentry), Log::FirstChange)
-    })
+    confined(|cage| set_attributes(cage, Dentry(dentry())))
 }
 
 /// Sees every change of size, mode, owner or time, whichever call made it.

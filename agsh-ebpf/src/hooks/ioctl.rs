@@ -4,7 +4,7 @@ use agsh_common::event::Action;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
-use super::path::{Log, forbid, require, right_to_change};
+use super::path::{forbid, set_attributes};
 use crate::cage::{Verdict, confined};
 use crate::kernel::{File, Task, argument};
 use crate::report::Report;
@@ -51,9 +51,7 @@ fn ioctl(context: &LsmContext) -> i32 {
             return Verdict::ALLOW;
         }
         match command as u16 {
-            FS_IOC_SETFLAGS | FS_IOC_FSSETXATTR => {
-                require(cage, Action::SetAttributes, dentry, right_to_change(dentry), Log::FirstChange)
-            }
+            FS_IOC_SETFLAGS | FS_IOC_FSSETXATTR => set_attributes(cage, dentry),
             // For clones the kernel itself wants one descriptor for reading and one for writing.
             FIGETBSZ | FS_IOC_FIEMAP | FICLONE | FICLONERANGE => Verdict::ALLOW,
             // Type `T` has the terminal probes, FIONREAD and FIOCLEX.

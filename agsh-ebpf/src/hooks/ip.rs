@@ -7,7 +7,7 @@ use aya_ebpf::programs::LsmContext;
 
 use crate::addresses::{self, Ruling};
 use crate::cage::{Cage, Verdict, confined};
-use crate::kernel::{Loop, Sock, argument, layout, load, opaque, peek, peek_v4, peek_v6, unknown_zero};
+use crate::kernel::{Loop, Sock, argument, forget, layout, load, peek, peek_v4, peek_v6, unknown_zero};
 use crate::report::Report;
 
 const AF_UNSPEC: u16 = 0;
@@ -70,7 +70,7 @@ pub fn socket_sendmsg(context: LsmContext) -> i32 {
         if !sock.is_ip() || sock.belongs_to_the_kernel() {
             return Verdict::ALLOW;
         }
-        if control_len != 0 && carries_a_route(peek(message + layout!(message_control)), control_len) {
+        if control_len != 0 && lacks_a_route(peek(message + layout!(message_control)), control_len) == 0 {
             return Report::new(cage, Action::SourceRoute, 0).decide(Verdict::EPERM);
         }
         // `sendto` with an address of no length passes a buffer that was never filled.
@@ -147,7 +147,9 @@ fn reach(cage: Cage, action: Action, sock: Sock, name: u64) -> Verdict {
     let request = NetRequest::connect(protocol(sock), address, port);
     let (cause, verdict) = match addresses::ruling(cage.table, &request) {
         Ruling::GRANTED => (Cause::Rules, Verdict::ALLOW),
-        Ruling::UNLISTED if addresses::is_own(cage.run, &request) => (Cause::OwnSocket, Verdict::ALLOW),
+        Ruling::UNLISTED if addresses::as_own(cage.run, &request) == Ruling::GRANTED => {
+            (Cause::OwnSocket, Verdict::ALLOW)
+        }
         _ => (Cause::Rules, Verdict::EACCES),
     };
     if verdict == Verdict::ALLOW
@@ -166,7 +168,10 @@ fn take_port(cage: Cage, action: Action, sock: Sock, request: &NetRequest) -> Ve
         Ruling::GRANTED => Verdict::ALLOW,
         // UDP clients bind first, to the same effect as their first send would have.
         Ruling::UNLISTED
-            if udp && request.port == 0 && request.address.is_any() && addresses::grants_udp(cage.table) =>
+            if udp
+                && request.port == 0
+                && request.address.is_any()
+                && addresses::any_udp(cage.table) == Ruling::GRANTED =>
         {
             return Verdict::ALLOW;
         }
@@ -182,12 +187,12 @@ fn take_port(cage: Cage, action: Action, sock: Sock, request: &NetRequest) -> Ve
     Report::address(cage, action, request, Cause::Rules).decide(verdict)
 }
 
-/// Whether control messages set a source route, which needs no privilege, or cannot all be read.
-#[inline(always)]
-fn carries_a_route(control: u64, len: u64) -> bool {
+/// Zero if control messages set a source route, which needs no privilege, or cannot all be read.
+#[inline(never)]
+fn lacks_a_route(control: u64, len: u64) -> u64 {
     let mut scan = ScanControl { next: control, end: control + len, clean: unknown_zero() };
     scan.run(MAX_CONTROL_MESSAGES + 1);
-    opaque(scan.clean) == 0
+    forget(scan.clean)
 }
 
 #[repr(C)]

@@ -5,7 +5,7 @@ use agsh_common::rights::Rights;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
-use super::path::{Log, held, require};
+use super::path::{Log, held, require, right_to_write};
 use crate::cage::{Cage, Verdict, confined};
 use crate::kernel::{Dentry, argument, layout};
 use crate::report::Report;
@@ -83,14 +83,14 @@ enum Way {
 fn relocate(cage: Cage, old: Dentry, new: Dentry, way: Way) -> Verdict {
     let (from, to) = (walk::find(cage.table, old), walk::find(cage.table, new));
     let directory = old.inode().is_directory();
-    let (mut need_from, mut need_to) = (Rights::REMOVE, right_to_make(directory));
+    let (mut need_from, mut need_to) = (Rights::REMOVE, right_to_write(directory));
     let mut keeps_rights = if directory { from.same_subtree(to) } else { from.rights().contains(to.rights()) };
     match way {
         Way::Link => need_from = Rights::NONE,
         Way::Rename => {}
         Way::Exchange => {
             let directory = new.inode().is_directory();
-            need_from |= right_to_make(directory);
+            need_from |= right_to_write(directory);
             need_to |= Rights::REMOVE;
             keeps_rights &= if directory { from.same_subtree(to) } else { to.rights().contains(from.rights()) };
         }
@@ -113,9 +113,4 @@ fn relocate(cage: Cage, old: Dentry, new: Dentry, way: Way) -> Verdict {
         (arrive, new, need_to, to.cause(), Verdict::ALLOW)
     };
     Report::path(cage, action, dentry, need, cause).decide(verdict)
-}
-
-#[inline(always)]
-fn right_to_make(directory: bool) -> Rights {
-    if directory { Rights::WRITE_DIR } else { Rights::WRITE }
 }

@@ -33,15 +33,27 @@ pub fn held(cage: Cage, found: Found) -> Rights {
     rights
 }
 
-/// The right that changing an existing `dentry` takes.
+/// The right that making or changing a directory, or anything else, takes.
 #[inline(always)]
-pub fn right_to_change(dentry: Dentry) -> Rights {
-    if dentry.inode().is_directory() { Rights::WRITE_DIR } else { Rights::WRITE }
+pub fn right_to_write(directory: bool) -> Rights {
+    if directory { Rights::WRITE_DIR } else { Rights::WRITE }
+}
+
+#[inline(always)]
+pub fn set_attributes(cage: Cage, dentry: Dentry) -> Verdict {
+    judge(cage, dentry, || (Action::SetAttributes, right_to_write(dentry.inode().is_directory()), Log::FirstChange))
 }
 
 #[inline(always)]
 pub fn require(cage: Cage, action: Action, dentry: Dentry, need: Rights, log: Log) -> Verdict {
+    judge(cage, dentry, || (action, need, log))
+}
+
+/// `ask` is called after the walk, which the verifier would otherwise check once for each answer.
+#[inline(always)]
+pub fn judge(cage: Cage, dentry: Dentry, ask: impl FnOnce() -> (Action, Rights, Log)) -> Verdict {
     let found = walk::find(cage.table, dentry);
+    let (action, need, log) = ask();
     let missing = need.without(held(cage, found));
     let denied = missing != Rights::NONE;
     if !denied && !is_news(cage, dentry, found, log) {

@@ -5,7 +5,7 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use crate::cage::{Cage, Verdict, confined};
-use crate::kernel::{Task, argument};
+use crate::kernel::{Task, argument, argument_is_null};
 use crate::report::Report;
 
 #[inline(always)]
@@ -22,7 +22,7 @@ fn reach(cage: Cage, action: Action, target: u64) -> Verdict {
 pub fn task_kill(context: LsmContext) -> i32 {
     confined(|cage| {
         // With credentials, the kernel is signalling for someone else, perhaps from an interrupt.
-        if argument(&context, 3) != 0 {
+        if !argument_is_null(&context, 3) {
             return Verdict::ALLOW;
         }
         reach(cage, Action::Signal, argument(&context, 0))

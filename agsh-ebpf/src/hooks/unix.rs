@@ -23,7 +23,10 @@ pub fn unix_stream_connect(context: LsmContext) -> i32 {
 
 #[lsm(hook = "unix_may_send")]
 pub fn unix_may_send(context: LsmContext) -> i32 {
-    confined(|cage| reach(cage, Action::Send, Sock::of_socket(argument(&context, 1)), Log::Never))
+    confined(|cage| match load(argument(&context, 1) + layout!(socket_sock)) {
+        0 => Verdict::EACCES,
+        peer => reach(cage, Action::Send, Sock(peer), Log::Never),
+    })
 }
 
 #[inline(always)]

@@ -1,8 +1,5 @@
 //! Turns a record from the kernel into words: what was tried, on what, and which rule decided.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt as _;
-
 use agsh_common::event::{Action, Cause, Record};
 use agsh_common::net::NetRequest;
 use agsh_common::rights::Rights;
@@ -89,21 +86,17 @@ fn subject(run: &Run, record: &Record, action: Action, name: &[u8]) -> (String, 
     let components = name.split(|&byte| byte == b'/').filter(|component| !component.is_empty());
     let path: Vec<u8> = components.rev().flat_map(|component| [b"/", component].concat()).collect();
     let aliases = if record.flags & Record::CUT == 0 { run.mounts.aliases(record.detail, &path) } else { Vec::new() };
-    let denied = record.flags & Record::DENIED != 0;
-    // The kernel's answer is that of the alias with a deny, if there is one, and otherwise of one with a grant.
-    let telling = |decision: &Decision| {
-        let in_workspace = std::path::Path::new(&decision.target).starts_with(&run.record().sealed.workspace);
-        (if denied { decision.by_deny } else { decision.allowed }, in_workspace)
-    };
     // Opening a program asks only for the right to map it, but what its caller lacks is the right to run it.
     let need = match record.need {
         _ if action == Action::Exec => Rights::EXEC,
         Rights::NONE => Rights::WRITE,
         need => need,
     };
-    let decisions = aliases.into_iter().rev().map(|path| judge.decide(&Access::Path { path, need }));
-    let unplaced = || (format!("...{}", text::from_os(OsStr::from_bytes(&path))), None);
-    decisions.max_by_key(telling).map_or_else(unplaced, decided)
+    let in_workspace = aliases.iter().find(|alias| alias.starts_with(&run.record().sealed.workspace));
+    match in_workspace.or(aliases.first()) {
+        Some(shown) => decided(judge.decide_aliased(shown, &aliases, need)),
+        None => (format!("...{}", text::from_bytes(&path)), None),
+    }
 }
 
 fn other_target(action: Action, detail: u32) -> String {

@@ -137,7 +137,7 @@ impl<'a> Terminal<'a> {
             match write(self.screen, rest) {
                 Ok(len) => rest = &rest[len..],
                 Err(Errno::EINTR | Errno::EAGAIN) => {
-                    drop(poll(&mut [PollFd::new(self.screen, PollFlags::POLLOUT)], PollTimeout::NONE))
+                    let _ = poll(&mut [PollFd::new(self.screen, PollFlags::POLLOUT)], PollTimeout::NONE);
                 }
                 Err(_) => break,
             }

@@ -1,5 +1,6 @@
 //! Loads the programs and pins them, so that they outlive the services.
 
+use std::cell::LazyCell;
 use std::fs;
 use std::os::fd::AsFd as _;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,8 @@ use agsh_common::run::{MAX_RUNS, RunState, Share};
 use aya::maps::{MapData, MapInfo};
 use aya::programs::Lsm;
 use aya::programs::links::FdLink;
-use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use aya::{Ebpf, EbpfLoader};
+use sha2::{Digest as _, Sha256};
 use zerocopy::IntoBytes as _;
 
 use super::btf::Btf;
@@ -25,68 +27,69 @@ const OPTIONAL_HOOKS: [&str; 4] = ["file_ioctl_compat", "inode_file_setattr", "i
 const MAPS: [(&str, usize, usize); 3] =
     [("TABLES", 4, MAX_RUNS), ("RUNS", size_of::<RunState>(), MAX_RUNS), ("EVENTS", 0, Share::RING_BYTES)];
 
-/// A directory in bpffs: the maps, and a numbered directory of links for each set of programs.
+/// aya-log's ring buffer.
+const DIAGNOSTICS: &str = "AYA_LOGS";
+const LINKS_PREFIX: &str = "links-";
+
+/// A directory in bpffs: the maps, and a directory of links for each set of programs.
 pub struct Pins(pub PathBuf);
 
-impl Pins {
-    /// Attaches a new set of programs beside any that are there. Until [`Self::keep_only`], both sets
-    /// run, on the same maps, and either can deny.
-    pub fn load(&self, parent_cgroup: u64) -> Result<(Ebpf, PathBuf)> {
-        let generation = self.generations().iter().map(|(number, _)| number + 1).max().unwrap_or(1);
-        let links = self.0.join(format!("links-{generation}"));
-        fs::create_dir_all(&links).doing(format_args!("create {}", links.display()))?;
-        let loaded = self.attach(&links, parent_cgroup);
-        if loaded.is_err() {
-            let _ = fs::remove_dir_all(&links);
+/// One set of programs. Its directory is named for the object and for what was frozen into it.
+pub struct Links {
+    directory: PathBuf,
+    /// Whether this start made it. If not, live runs may depend on it.
+    is_new: bool,
+}
+
+impl Links {
+    /// Detaches programs that turned out not to work.
+    pub fn abandon(self) {
+        if self.is_new {
+            let _ = fs::remove_dir_all(self.directory);
         }
-        Ok((loaded?, links))
+    }
+}
+
+impl Pins {
+    /// Attaches this build's programs, unless they are attached already. Until [`Self::keep_only`], those
+    /// of another build run too, on the same maps, and either can deny.
+    pub fn load(&self, parent_cgroup: u64) -> Result<(Ebpf, Links)> {
+        let bytes = fs::read(host::BTF).doing(format_args!("read {}", host::BTF))?;
+        let btf = Btf::parse(&bytes).ok_or_else(|| Error(format!("{} is not BTF that agsh can read", host::BTF)))?;
+        let layout = Layout::resolve(|source| resolve(&btf, source, parent_cgroup))?;
+        let fingerprint = Sha256::new().chain_update(OBJECT).chain_update(layout.as_bytes()).finalize();
+        let directory = self.0.join(format!("{LINKS_PREFIX}{}", hex::encode(&fingerprint[..8])));
+        let links = Links { is_new: !directory.exists(), directory };
+        fs::create_dir_all(&links.directory).doing(format_args!("create {}", links.directory.display()))?;
+        match self.open(&layout).and_then(|object| attach(object, &btf, &bytes, &links.directory)) {
+            Ok(object) => Ok((object, links)),
+            Err(error) => {
+                links.abandon();
+                Err(error)
+            }
+        }
     }
 
     /// Detaches every set of programs but one.
-    pub fn keep_only(&self, links: &Path) -> Result<()> {
-        for (_, old) in self.generations().iter().filter(|(_, path)| path != links) {
-            fs::remove_dir_all(old).doing(format_args!("unpin {}", old.display()))?;
+    pub fn keep_only(&self, links: &Links) -> Result<()> {
+        for entry in fs::read_dir(&self.0).doing(format_args!("list {}", self.0.display()))?.flatten() {
+            let old = entry.path();
+            if old != links.directory && entry.file_name().to_string_lossy().starts_with(LINKS_PREFIX) {
+                fs::remove_dir_all(&old).doing(format_args!("unpin {}", old.display()))?;
+            }
         }
         Ok(())
     }
 
-    fn generations(&self) -> Vec<(u64, PathBuf)> {
-        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
-        entries
-            .filter_map(|entry| Some((entry.file_name().to_str()?.strip_prefix("links-")?.parse().ok()?, entry.path())))
-            .collect()
-    }
-
-    fn attach(&self, links: &Path, parent_cgroup: u64) -> Result<Ebpf> {
-        let bytes = fs::read(host::BTF).doing(format_args!("read {}", host::BTF))?;
-        let btf = Btf::parse(&bytes).ok_or_else(|| Error(format!("{} is not BTF that agsh can read", host::BTF)))?;
-        let layout = Layout::resolve(|source| resolve(&btf, source, parent_cgroup))?;
-        let kernel_types = aya::Btf::parse(&bytes, aya::Endianness::default()).doing("parse the kernel's BTF")?;
-
+    fn open(&self, layout: &Layout) -> Result<Ebpf> {
         self.check_pinned_maps()?;
         let mut loader = EbpfLoader::new();
-        loader.btf(Some(&kernel_types)).verifier_log_level(VerifierLogLevel::STATS | VerifierLogLevel::DEBUG);
-        loader.override_global("LAYOUT", layout.as_bytes(), true);
-        for (name, ..) in MAPS {
+        // The object has no relocations for the kernel's BTF to fill in.
+        loader.btf(None).override_global("LAYOUT", layout.as_bytes(), true);
+        for name in MAPS.map(|(name, ..)| name).into_iter().chain([DIAGNOSTICS]) {
             loader.map_pin_path(name, self.0.join(name));
         }
-        let mut object = loader.load(OBJECT).doing("load the BPF object")?;
-
-        for (hook, program) in object.programs_mut() {
-            if btf.hook_arguments(hook).is_none() {
-                if OPTIONAL_HOOKS.contains(&hook) {
-                    continue;
-                }
-                return Err(Error(format!("this kernel lacks the LSM hook {hook}")));
-            }
-            let program: &mut Lsm = program.try_into().doing(format_args!("use {hook} as an LSM program"))?;
-            program.load(hook, &kernel_types).doing(format_args!("load the program for {hook}")).map_err(shorten)?;
-            let link = program.attach().and_then(|id| program.take_link(id)).doing(format_args!("attach to {hook}"))?;
-            FdLink::from(link).pin(links.join(hook)).doing(format_args!("pin the link for {hook}"))?;
-            let verified = program.info().ok().and_then(|info| info.verified_instruction_count());
-            tracing::debug!(hook, verified, "attached");
-        }
-        Ok(object)
+        loader.load(OBJECT).doing("load the BPF object")
     }
 
     /// aya reuses a pinned map without looking at it.
@@ -113,6 +116,26 @@ impl Pins {
     }
 }
 
+fn attach(mut object: Ebpf, btf: &Btf<'_>, btf_bytes: &[u8], links: &Path) -> Result<Ebpf> {
+    let kernel_types = LazyCell::new(|| aya::Btf::parse(btf_bytes, aya::Endianness::default()));
+    for (hook, program) in object.programs_mut().filter(|(hook, _)| !links.join(hook).exists()) {
+        if btf.hook_arguments(hook).is_none() {
+            if OPTIONAL_HOOKS.contains(&hook) {
+                continue;
+            }
+            return Err(Error(format!("this kernel lacks the LSM hook {hook}")));
+        }
+        let program: &mut Lsm = program.try_into().doing(format_args!("use {hook} as an LSM program"))?;
+        let kernel_types = kernel_types.as_ref().doing("parse the kernel's BTF")?;
+        program.load(hook, kernel_types).doing(format_args!("load the program for {hook}")).map_err(shorten)?;
+        let link = program.attach().and_then(|id| program.take_link(id)).doing(format_args!("attach to {hook}"))?;
+        FdLink::from(link).pin(links.join(hook)).doing(format_args!("pin the link for {hook}"))?;
+        let verified = program.info().ok().and_then(|info| info.verified_instruction_count());
+        tracing::debug!(hook, verified, "attached");
+    }
+    Ok(object)
+}
+
 fn resolve(btf: &Btf<'_>, source: Source, parent_cgroup: u64) -> Result<u64> {
     let bytes = |member: &str| btf.bit_offset(member).map(|bits| bits / 8);
     let found = match source {
@@ -127,7 +150,7 @@ fn resolve(btf: &Btf<'_>, source: Source, parent_cgroup: u64) -> Result<u64> {
 
 /// The verifier's log can run to megabytes, and has its verdict at the end.
 fn shorten(Error(text): Error) -> Error {
-    const KEPT_LINES: usize = 40;
+    const KEPT_LINES: usize = 16;
     let lines: Vec<_> = text.lines().collect();
     match lines.len().checked_sub(KEPT_LINES) {
         Some(cut @ 2..) => Error([&lines[..1], &["..."], &lines[cut..]].concat().join("\n")),

@@ -68,8 +68,8 @@ pub fn refusal(checks: &[Check]) -> Option<Error> {
 }
 
 impl Kernel {
-    /// Loads this build's programs and proves them, and only then detaches those of an earlier start.
-    /// So a restart and an upgrade are the same thing, and neither leaves a gap.
+    /// Loads this build's programs and proves them, and only then detaches those of another build, so an
+    /// upgrade leaves no gap.
     pub fn start(home: &Home) -> Result<(Self, Events)> {
         refusal(&host::checks()).map_or(Ok(()), Err)?;
         let name = instance_name(home);
@@ -87,7 +87,7 @@ impl Kernel {
 
         // The newest program on a hook runs first, so these denials are the new set's.
         if let Err(error) = proof::prove(&kernel).and_then(|checks| refusal(&checks).map_or(Ok(()), Err)) {
-            let _ = std::fs::remove_dir_all(links);
+            links.abandon();
             return Err(error);
         }
         kernel.pins.keep_only(&links)?;
