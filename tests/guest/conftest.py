@@ -1,0 +1,28 @@
+"""These tests load BPF programs as root, so they run only in a guest: `cargo xtask test`."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support.agsh import Agsh, populate
+
+
+def new_directory():
+    path = Path(tempfile.mkdtemp(dir="/scratch"))
+    path.chmod(0o755)
+    return path
+
+
+@pytest.fixture(scope="session")
+def agsh():
+    """The default installation. Its runs are alice's, and the first one starts the services."""
+    assert os.uname().release.startswith(os.environ["AGSH_KERNEL"] + "."), "this is not the guest that was asked for"
+    return Agsh(new_directory(), run_flags=["--user", "alice"])
+
+
+@pytest.fixture(scope="session")
+def tree():
+    """Makes a new directory of alice's on ext4, with the files given."""
+    return lambda files=None: populate(new_directory(), files or {}, "alice")

@@ -1,0 +1,142 @@
+"""Drives the agsh binary."""
+
+import contextlib
+import itertools
+import json
+import os
+import pwd
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+# No test measures time. This only turns a hang into a failure, on a slow and busy machine.
+PATIENCE = 180
+
+
+def eventually(condition, what):
+    """Waits until `condition` gives something true, and returns that."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.05)
+    return value
+
+
+def as_user(name):
+    """Arguments for `subprocess` that start a process as another user."""
+    if name is None:
+        return {}
+    user = pwd.getpwnam(name)
+    return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": os.getgrouplist(name, user.pw_gid)}
+
+
+def populate(root, files, owner=None):
+    """Makes a tree. A name that ends in a slash is a directory, and content that starts with #! is executable."""
+    root = Path(root)
+    root.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        path = root / name
+        (path if name.endswith("/") else path.parent).mkdir(parents=True, exist_ok=True)
+        if not name.endswith("/"):
+            data = content if isinstance(content, bytes) else content.encode()
+            path.write_bytes(data)
+            path.chmod(0o755 if data.startswith((b"#!", b"\x7fELF")) else 0o644)
+    if owner:
+        user = pwd.getpwnam(owner)
+        for path in [root, *root.rglob("*")]:
+            os.chown(path, user.pw_uid, user.pw_gid, follow_symlinks=False)
+    return root
+
+
+class Agsh:
+    """One installation. `home` is its AGSH_HOME, and `run_flags` go to every run."""
+
+    def __init__(self, scratch, home=None, run_flags=(), binary=None):
+        self.binary = str(binary or os.environ["AGSH_BIN"])
+        self.scratch = Path(scratch)
+        self.run_flags = list(run_flags)
+        self.runtime = Path(home) / "run" if home else Path("/run/agsh")
+        self.state = Path(home) / "state" if home else Path("/var/lib/agsh")
+        self.config = Path(home) / "etc" if home else Path("/etc/agsh")
+        self.env = {"PATH": f"{Path(self.binary).parent}:/usr/bin:/bin", "LANG": "C.UTF-8"}
+        if home:
+            self.env["AGSH_HOME"] = str(home)
+        self._numbers = itertools.count()
+
+    def cli(self, *args, user=None, env=None, **options):
+        """Runs one command to its end."""
+        options = {"capture_output": True, "text": True, "timeout": PATIENCE, **as_user(user), **options}
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        return subprocess.run([self.binary, *map(str, args)], env={**self.env, **(env or {})}, **options)
+
+    def flags(self, workspace, manifest):
+        """The flags of a run. `manifest` is the text after its version line."""
+        path = self.scratch / f"manifest-{next(self._numbers)}.toml"
+        path.write_text(f"version = 1\n{manifest}")
+        path.chmod(0o644)
+        return ["--manifest", str(path), "--workspace", str(workspace), *self.run_flags]
+
+    def run(self, workspace, manifest, *command, **options):
+        """Runs a command in a cage, to its end."""
+        return self.cli("run", *self.flags(workspace, manifest), "--", *command, **options)
+
+    def start(self, *args, user=None, **options):
+        """Starts a command, with pipes to and from it."""
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, **as_user(user), **options}
+        return subprocess.Popen([self.binary, *map(str, args)], env=self.env, **options)
+
+    def json_lines(self, *args, **options):
+        done = self.cli(*args, **options)
+        assert done.returncode == 0, done.stderr
+        return [json.loads(line) for line in done.stdout.splitlines()]
+
+    def events(self, run_id=None, kind=None, start=0, **options):
+        of_run = ["--run", run_id] if run_id else []
+        events = self.json_lines("audit", "tail", "--format", "json", "--from", start, *of_run, **options)
+        return [event for event in events if kind in (None, event["kind"])]
+
+    def denials(self, run_id):
+        """The kernel's denials that a user would be shown."""
+        return [event["denial"] for event in self.events(run_id, "kernel_denied") if not event["quiet"]]
+
+    def runs(self, **options):
+        return self.json_lines("ps", "--json", **options)[0]
+
+    def services(self):
+        """The process ids of this installation's enforcer and broker, as far as they are running."""
+        found = {}
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                words = (entry / "cmdline").read_bytes().split(b"\0")
+                if words[1:2] == [b"daemon"] and any(
+                    os.readlink(fd) == str(self.runtime / "lock") for fd in (entry / "fd").iterdir()
+                ):
+                    found["enforcer"] = int(entry.name)
+                    continue
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                name, rest = (entry / "stat").read_text().rsplit(") ", 1)
+                state, parent = rest.split()[:2]
+                if name.endswith("(agsh-broker") and state != "Z" and int(parent) == found.get("enforcer"):
+                    found["broker"] = int(entry.name)
+        return found
+
+    def stop(self, how=signal.SIGTERM):
+        """Stops the services, and waits until they are gone."""
+        pids = self.services()
+        for name, pid in pids.items():
+            if name == "enforcer" or how == signal.SIGKILL:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, how)
+        eventually(lambda: not any(map(is_alive, pids.values())), "the services have stopped")
+
+
+def is_alive(pid):
+    """Whether any thread of the process is left. A zombie with none has closed its descriptors."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
+    return "State:\tZ" not in status or "Threads:\t1\n" not in status

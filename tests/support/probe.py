@@ -1,0 +1,104 @@
+"""A Python interpreter inside a run, which makes whatever system calls a test sends it.
+
+One run serves many tests, since starting one is slow under emulation.
+"""
+
+import json
+import subprocess
+from subprocess import PIPE
+
+from support.agsh import PATIENCE, as_user
+
+INSIDE = r"""
+import ctypes, errno, fcntl, json, mmap, os, signal, socket, struct, sys, time
+libc = ctypes.CDLL(None, use_errno=True)
+libc.syscall.restype = ctypes.c_long
+
+def syscall(*words):
+    result = libc.syscall(*[ctypes.c_long(word) if isinstance(word, int) else word for word in words])
+    if result == -1:
+        raise OSError(ctypes.get_errno(), "syscall")
+    return result
+
+def read(path):
+    with open(path) as file:
+        return file.read()
+
+def write(path, text="x"):
+    with open(path, "w") as file:
+        return file.write(text)
+
+def spawn(*argv):
+    return os.waitstatus_to_exitcode(os.waitpid(os.posix_spawn(argv[0], argv, os.environ), 0)[1])
+
+def in_child(work):
+    pid = os.fork()
+    if pid == 0:
+        try:
+            work()
+        except OSError as error:
+            os._exit(error.errno)
+        os._exit(0)
+    if code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+        raise OSError(code, "child")
+
+answers = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
+for line in sys.stdin:
+    statements, expression = json.loads(line)
+    try:
+        exec(statements)
+        answer = {"value": eval(expression)}
+    except OSError as error:
+        answer = {"errno": errno.errorcode.get(error.errno, repr(error))}
+    except Exception as error:
+        answer = {"fault": repr(error)}
+    print(json.dumps(answer, default=repr), file=answers, flush=True)
+"""
+COMMAND = ["/usr/bin/python3", "-SEBuc", INSIDE]
+
+
+class Probe:
+    def __init__(self, agsh, workspace, manifest):
+        """The manifest must let /usr/bin/python3 run."""
+        self.agsh = agsh
+        self.workspace = workspace
+        self.flags = agsh.flags(workspace, manifest)
+        self.process = agsh.start("run", *self.flags, "--", *COMMAND)
+        self.run_id = self.value("os.environ['AGSH_RUN_ID']")
+
+    @classmethod
+    def outside(cls, user):
+        """The same interpreter, in no run."""
+        probe = cls.__new__(cls)
+        probe.process = subprocess.Popen(COMMAND, stdin=PIPE, stdout=PIPE, text=True, **as_user(user))
+        return probe
+
+    def _ask(self, statements, expression):
+        self.process.stdin.write(json.dumps([statements, expression]) + "\n")
+        self.process.stdin.flush()
+        line = self.process.stdout.readline()
+        assert line, f"the run ended with {self.process.wait()}"
+        answer = json.loads(line)
+        assert "fault" not in answer, answer["fault"]
+        return answer
+
+    def attempt(self, statements):
+        """Returns "ok", or the name of the errno."""
+        return self._ask(statements, "None").get("errno", "ok")
+
+    def value(self, expression, after=""):
+        answer = self._ask(after, expression)
+        assert "value" in answer, answer["errno"]
+        return answer["value"]
+
+    def close(self):
+        self.process.stdin.close()
+        self.process.stdout.close()
+        return self.process.wait(PATIENCE)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
