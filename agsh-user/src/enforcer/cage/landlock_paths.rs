@@ -83,6 +83,14 @@ pub fn rights_of(kind: Kind) -> Rights {
     }
 }
 
+/// Those of `rights` that `allows` agrees to.
+fn held(rights: Rights, is_dir: bool, allows: impl Fn(Rights) -> bool) -> Rights {
+    let holds = |&right: &Rights| {
+        rights.contains(right) && allows(if right == Rights::WRITE && is_dir { Rights::WRITE_DIR } else { right })
+    };
+    [Rights::READ, Rights::WRITE, Rights::EXEC, Rights::UNIX].into_iter().filter(holds).fold(Rights::NONE, Rights::with)
+}
+
 fn access_for(rights: Rights) -> BitFlags<AccessFs> {
     let change = make_bitflags!(AccessFs::{
         WriteFile | Truncate | RemoveDir | RemoveFile | MakeDir | MakeReg | MakeSock | MakeFifo | MakeSym | Refer
@@ -102,8 +110,12 @@ impl Builder<'_> {
         if rule.kind == Kind::Unix && self.abi < ABI::V9 || rule.is_abstract() {
             return Ok(());
         }
-        if rule.is_literal && self.judge.sealed().private.contains(&rule.prefix) {
-            return self.stand_in(prefix, rights);
+        let sealed = self.judge.sealed();
+        for private in sealed.private.iter().filter(|private| rule.covers(private)) {
+            self.stand_in(private, rights)?;
+        }
+        if rule.is_literal && sealed.private.contains(&rule.prefix) {
+            return Ok(());
         }
         if rule.kind == Kind::Unix && rule.is_from_host {
             // The agent door is alone in its directory, and is made anew when the services restart.
@@ -119,7 +131,10 @@ impl Builder<'_> {
         if !rule.is_literal || !prefix.exists() {
             self.granted.unfinished.push(rule.clone());
         }
-        let mut pending = vec![(rule.prefix.clone(), prefix.symlink_metadata().is_ok_and(|found| found.is_dir()))];
+        // A private directory is closed, so the way from above does not lead to what is kept in it.
+        let kept = sealed.kept.iter().filter(|kept| kept.starts_with(prefix) && *kept != prefix);
+        let start = |path: &PathBuf| (path.clone(), path.symlink_metadata().is_ok_and(|found| found.is_dir()));
+        let mut pending: Vec<_> = kept.chain([&rule.prefix]).map(start).collect();
         while let Some((path, is_dir)) = pending.pop() {
             let covered = rule.covers(&path);
             if holes.iter().any(|hole| hole.is_carve_out && hole.covers(&path)) {
@@ -160,15 +175,14 @@ impl Builder<'_> {
 
     /// Grants what takes the place of a private directory. `/var/tmp` has no such thing.
     fn stand_in(&mut self, private: &Path, rights: Rights) -> Result<()> {
-        let (path, access) = match private.to_str() {
-            Some("/tmp") => (self.temporary, access_for(rights)),
+        let (path, withheld) = match private.to_str() {
+            Some("/tmp") => (self.temporary, BitFlags::EMPTY),
             // The C library makes semaphores there and nowhere else. It never lists them.
-            Some(SHARED_MEMORY) => (private, access_for(rights) & !AccessFs::ReadDir),
+            Some(SHARED_MEMORY) => (private, AccessFs::ReadDir.into()),
             _ => return Ok(()),
         };
-        let denied =
-            |need| rights.contains(need) && !self.judge.decide(&Access::Path { path: path.into(), need }).allowed;
-        if ![Rights::READ, Rights::EXEC].into_iter().any(denied) && self.add(path, |_| access)? {
+        let rights = held(rights, true, |need| self.judge.decide(&Access::Path { path: path.into(), need }).allowed);
+        if self.add(path, |_| access_for(rights) & !withheld)? {
             self.granted.trees.push(Tree { path: path.into(), rights, is_scratch: true });
         }
         Ok(())
@@ -176,14 +190,11 @@ impl Builder<'_> {
 
     /// Those of `rights` that no deny takes away at `path` itself.
     fn judged(&self, path: &Path, rights: Rights, is_dir: bool) -> Rights {
-        let holds = |right: &Rights| {
-            let need = if *right == Rights::WRITE && is_dir { Rights::WRITE_DIR } else { *right };
+        held(rights, is_dir, |need| {
             let decision = self.judge.decide_unmounted(path, self.temporary, need);
             // `/proc` itself is granted by no rule for a part of it.
             decision.allowed || path == Path::new("/proc") && !decision.by_deny
-        };
-        let each = [Rights::READ, Rights::WRITE, Rights::EXEC, Rights::UNIX].into_iter();
-        each.filter(|right| rights.contains(*right)).filter(holds).fold(Rights::NONE, Rights::with)
+        })
     }
 
     fn add_judged(&mut self, path: &Path, wanted: Rights) -> Result<()> {
