@@ -30,12 +30,13 @@ fn digest(text: &str) -> Value {
     json!({ "bytes": text.len(), "sha256": hex::encode(Sha256::digest(text)) })
 }
 
-/// Bounds a text that an agent chose.
+/// Bounds a text that an agent chose. The middle goes, since an error gives its cause last.
 pub fn clip(text: &str) -> String {
-    match text.floor_char_boundary(MAX_TEXT_BYTES) {
-        end if end < text.len() => format!("{}...", &text[..end]),
-        _ => text.into(),
+    if text.len() <= MAX_TEXT_BYTES {
+        return text.into();
     }
+    let half = MAX_TEXT_BYTES / 2;
+    format!("{}...{}", &text[..text.floor_char_boundary(half)], &text[text.ceil_char_boundary(text.len() - half)..])
 }
 
 #[cfg(test)]
