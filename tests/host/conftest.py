@@ -1,0 +1,64 @@
+"""The Landlock tier runs the real services with no guest. Under root the runs are nobody's."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support.agsh import Agsh, populate
+
+
+@pytest.fixture(scope="session")
+def run_user():
+    """The user of the runs, unless that is the caller."""
+    return "nobody" if os.geteuid() == 0 else None
+
+
+@pytest.fixture(scope="session")
+def new_directory():
+    """Makes directories that every user can reach, with paths short enough for a socket."""
+    top = Path(tempfile.mkdtemp(prefix="agsh-test-", dir="/tmp")).resolve()
+    top.chmod(0o755)
+
+    def make():
+        path = Path(tempfile.mkdtemp(dir=top))
+        path.chmod(0o755)
+        return path
+
+    yield make
+    subprocess.run(["chmod", "-R", "u+rwX", top], check=True)
+    shutil.rmtree(top)
+
+
+@pytest.fixture(scope="session")
+def install(new_directory, run_user):
+    """Makes an installation. Its first run starts its services, and the session's end stops them."""
+    # The checkout may lie where the run's user cannot go.
+    binary = new_directory() / "agsh"
+    shutil.copyfile(os.environ["AGSH_BIN"], binary)
+    binary.chmod(0o755)
+    made = []
+
+    def make(unprivileged=False):
+        home = populate(new_directory(), {}, run_user if unprivileged else None)
+        user = ["--user", run_user] if run_user else []
+        made.append(Agsh(new_directory(), home, ["--enforcement", "landlock", *user], binary))
+        return made[-1]
+
+    yield make
+    for installation in made:
+        installation.stop()
+
+
+@pytest.fixture(scope="session")
+def agsh(install):
+    return install()
+
+
+@pytest.fixture(scope="session")
+def tree(new_directory, run_user):
+    """Makes a new directory of the run's user's, with the files given."""
+    return lambda files=None: populate(new_directory(), files or {}, run_user)
