@@ -56,8 +56,8 @@ fn start(worker: &Worker, job: &Exec, origin: &mut u32) -> Result<Running, Failu
         fcntl(ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map_err(failure)?;
     }
     let argv: Vec<_> = job.argv.iter().map(OsString::from).collect();
-    let stdio = [their_stdin.as_fd(), their_stdout.as_fd(), their_stderr.as_fd()];
-    let command = Command { argv: &argv, cwd: job.cwd.as_ref(), stdio, place: Place::Session };
+    let theirs = [their_stdin.as_fd(), their_stdout.as_fd(), their_stderr.as_fd()];
+    let command = Command { argv: &argv, cwd: job.cwd.as_ref(), stdio: theirs, place: Place::Session };
     let pid = worker.children.start(&command, Some(awaited)).map_err(|failure| {
         let refused = failure.refused.map(|(pid, program)| {
             *origin = pid.map_or(0, |pid| pid.as_raw().cast_unsigned());

@@ -14,11 +14,11 @@ const SYSTEM_PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin"
 
 /// `temporary` takes the place of a private `/tmp`, in a tier that cannot mount one.
 pub fn for_run(sealed: &Sealed, home: &Home, temporary: Option<&Path>) -> anyhow::Result<Vec<(OsString, OsString)>> {
-    let passes = |name: &[u8], rule: &String| {
+    let names = |name: &[u8], rule: &String| {
         rule.strip_suffix('*').map_or(name == rule.as_bytes(), |prefix| name.starts_with(prefix.as_bytes()))
     };
     let passed = |(name, _): &(OsString, _)| {
-        !name.as_bytes().starts_with(b"AGSH_") && sealed.env_pass.iter().any(|rule| passes(name.as_bytes(), rule))
+        !name.as_bytes().starts_with(b"AGSH_") && sealed.env_pass.iter().any(|rule| names(name.as_bytes(), rule))
     };
     // Roles point caches at the private /tmp.
     let relocated = |value: &str| -> OsString {
