@@ -12,9 +12,9 @@ use agsh_common::table::{Device, NAME_DECIDED, Table};
 use crate::kernel::{Dentry, Loop, forget, opaque, unknown_zero};
 
 /// Ancestors passed in one step.
-const CLIMB: u32 = 8;
+const CLIMB: u32 = 3;
 /// Enough for the deepest path that fits in `PATH_MAX`, which has 2,048 levels.
-const MAX_STEPS: u32 = 300_000;
+const MAX_STEPS: u32 = 560_000;
 
 const UNFINISHED: u64 = 0;
 const REACHED: u64 = 1;
@@ -162,20 +162,15 @@ impl Walk<'_> {
             state = self.table.step(state, b'/');
         }
         let len = child.name_len();
-        let mut word = child.name_word(offset, len);
+        let word = child.name_word(offset, len);
         // x86 keeps loads in order. Other processors would need read barriers around these.
         let moved = child.parent() != self.above || child.seq() != self.seq || self.seq & 1 != 0;
         if moved || identity != self.named || word as u8 == 0 {
             return self.restart();
         }
         let left = len.wrapping_sub(offset);
-        for index in 0..8 {
-            if state & NAME_DECIDED != 0 || index >= opaque(left) {
-                break;
-            }
-            state = self.table.step(state, word as u8);
-            word >>= 8;
-        }
+        // SAFETY: the pointer is to a table.
+        state = unsafe { agsh_feed(self.table, state.into(), word, left) } as u16;
         self.state = state.into();
         if state & NAME_DECIDED == 0 && left > 8 {
             if !is_leaf {
@@ -221,4 +216,22 @@ impl Loop for Walk<'_> {
         self.cursor = parent;
         true
     }
+}
+
+/// Feeds the first `len` bytes of `word`, or as many as matter. Exported, so that the verifier checks it
+/// once and not for each way through the walk.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn agsh_feed(table: *const Table, state: u64, mut word: u64, len: u64) -> u64 {
+    // SAFETY: the verifier proves that the pointer is null or to a whole table.
+    let Some(table) = (unsafe { table.as_ref() }) else { return 0 };
+    let mut state = state as u16;
+    for index in 0..8 {
+        if state & NAME_DECIDED != 0 || index >= len {
+            break;
+        }
+        state = table.step(state, word as u8);
+        word >>= 8;
+    }
+    state.into()
 }

@@ -20,6 +20,7 @@ const BUILD_PACKAGES: &[&str] = &["gcc", "libc6-dev", "libseccomp-dev", "pkgconf
 const DEMO_PACKAGES: &[&str] =
     &["binutils", "ca-certificates", "e2fsprogs", "git", "kmod", "python3-venv", "qemu-system-x86", "xz-utils", "zstd"];
 const TEST_PACKAGES: &[&str] = &[
+    "bpftool",
     "btrfs-progs",
     "dosfstools",
     "gcc-multilib",
