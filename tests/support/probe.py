@@ -74,9 +74,11 @@ class Probe:
         probe.process = subprocess.Popen(COMMAND, stdin=PIPE, stdout=PIPE, text=True, **as_user(user))
         return probe
 
-    def _ask(self, statements, expression):
+    def begin(self, statements, expression="None"):
         self.process.stdin.write(json.dumps([statements, expression]) + "\n")
         self.process.stdin.flush()
+
+    def answer(self):
         line = self.process.stdout.readline()
         assert line, f"the run ended with {self.process.wait()}"
         answer = json.loads(line)
@@ -85,10 +87,12 @@ class Probe:
 
     def attempt(self, statements):
         """Returns "ok", or the name of the errno."""
-        return self._ask(statements, "None").get("errno", "ok")
+        self.begin(statements)
+        return self.answer().get("errno", "ok")
 
     def value(self, expression, after=""):
-        answer = self._ask(after, expression)
+        self.begin(after, expression)
+        answer = self.answer()
         assert "value" in answer, answer["errno"]
         return answer["value"]
 
