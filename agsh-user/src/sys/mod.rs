@@ -2,6 +2,7 @@
 #![expect(unsafe_code, reason = "this module is the fence around it")]
 
 pub mod bpf;
+pub mod notify;
 pub mod process;
 pub mod ring;
 pub mod socket;

@@ -11,11 +11,13 @@ mod jobs;
 pub mod messages;
 mod output;
 mod sweep;
+mod vetting;
 
 use std::fs::File;
 use std::os::fd::{AsFd as _, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::Arc;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -29,6 +31,7 @@ use nix::unistd::{Pid, getpgid};
 pub use self::children::Duties;
 use self::children::{Children, Command, Status};
 use self::messages::{EXIT_FAILED, Ending, FromCaller, Reason, Start, ToCaller};
+use self::vetting::Desk;
 use crate::enforcer::messages::{RunId, Tier};
 use crate::error::{Doing as _, Error, Result};
 use crate::policy::Sealed;
@@ -58,15 +61,22 @@ struct Worker {
 pub fn serve(inheritance: Inheritance) -> ! {
     // Every thread inherits this, so no signal from the run's terminal can stop or end the worker.
     let _ = SigSet::all().thread_block();
-    let supervisor = std::thread::Builder::new().spawn(move || finish(inheritance));
-    if let Ok(supervisor) = supervisor {
-        let _ = supervisor.join();
+    // This thread alone may write vetted files, so it does nothing else. All others come from the supervisor.
+    let (hand_over, desk) = mpsc::channel();
+    let supervisor = std::thread::Builder::new().spawn(move || {
+        let _ = catch_unwind(AssertUnwindSafe(|| finish(inheritance, &hand_over)));
+        std::process::exit(EXIT_FAILED.into())
+    });
+    if supervisor.is_ok() {
+        // Without a desk, this waits until the supervisor ends the process.
+        desk.recv().into_iter().for_each(Desk::serve);
     }
     std::process::exit(EXIT_FAILED.into())
 }
 
-fn finish(mut run: Inheritance) -> ! {
-    let ending = supervise(&mut run).unwrap_or_else(|Error(message)| {
+fn finish(mut run: Inheritance, first_thread: &mpsc::Sender<Desk>) -> ! {
+    let opened = Desk::open(&run.sealed, run.tier).map(|desk| desk.is_some_and(|desk| first_thread.send(desk).is_ok()));
+    let ending = opened.and_then(|_| supervise(&mut run)).unwrap_or_else(|Error(message)| {
         let _ = wire::send(&run.control, &ToCaller::NotStarted(message));
         Ending { reason: Reason::Failed, exit_code: Some(EXIT_FAILED.into()) }
     });

@@ -1,0 +1,255 @@
+//! Reads git's configuration format as git does, and refuses what versions of git might disagree on.
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// As `git config --list` prints it: in lower case, but for a quoted subsection.
+    pub key: Vec<u8>,
+    /// `None` for a key with no `=`.
+    pub value: Option<Text>,
+}
+
+/// Since version 2.45 git keeps an unquoted tab within a value. Before, it made a space of it.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Text {
+    pub kept: Vec<u8>,
+    spaced: Vec<u8>,
+}
+
+/// Each entry has a copy of its section's name, so this bounds their size. A branch's name is far shorter.
+const MAX_SECTION_BYTES: usize = 512;
+/// Two or three for each of 10,000 branches.
+const MAX_ENTRIES: usize = 32_768;
+
+struct Input<'a>(&'a [u8]);
+
+pub fn parse(text: &[u8]) -> Option<Vec<Entry>> {
+    let has_lone_return = text.split(|&byte| byte == b'\r').skip(1).any(|rest| !rest.starts_with(b"\n"));
+    if has_lone_return || text.contains(&0) {
+        return None;
+    }
+    let mut input = Input(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text));
+    let (mut section, mut entries) = (None, Vec::new());
+    while !input.0.is_empty() {
+        match input.take() {
+            b' ' | b'\t' | b'\n' => {}
+            b'#' | b';' => input.skip_line(),
+            b'[' => section = Some(input.section().filter(|name| name.len() <= MAX_SECTION_BYTES)?),
+            first if first.is_ascii_alphabetic() && entries.len() < MAX_ENTRIES => {
+                entries.push(input.entry(section.as_deref()?, first)?);
+            }
+            _ => return None,
+        }
+    }
+    Some(entries)
+}
+
+fn is_in_name(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || byte == b'-'
+}
+
+impl Input<'_> {
+    /// Gives one newline for CR LF, and newlines for ever at the end.
+    fn take(&mut self) -> u8 {
+        let (&byte, rest) = self.0.strip_prefix(b"\r").unwrap_or(self.0).split_first().unwrap_or((&b'\n', &[]));
+        self.0 = rest;
+        byte
+    }
+
+    fn skip_line(&mut self) {
+        while self.take() != b'\n' {}
+    }
+
+    /// The first byte that is not blank, starting with `byte`.
+    fn past_blanks(&mut self, mut byte: u8) -> u8 {
+        while matches!(byte, b' ' | b'\t') {
+            byte = self.take();
+        }
+        byte
+    }
+
+    fn section(&mut self) -> Option<Vec<u8>> {
+        let mut name = Vec::new();
+        let end = loop {
+            match self.take() {
+                byte if is_in_name(byte) || byte == b'.' => name.push(byte.to_ascii_lowercase()),
+                _ if name.is_empty() => return None,
+                byte => break byte,
+            }
+        };
+        if end == b']' {
+            return Some(name);
+        }
+        if end == b'"' || self.past_blanks(end) != b'"' {
+            return None;
+        }
+        name.push(b'.');
+        loop {
+            let byte = match self.take() {
+                b'"' => return (self.take() == b']').then_some(name),
+                b'\\' => self.take(),
+                byte => byte,
+            };
+            if byte == b'\n' {
+                return None;
+            }
+            name.push(byte);
+        }
+    }
+
+    fn entry(&mut self, section: &[u8], mut byte: u8) -> Option<Entry> {
+        let mut key = [section, b"."].concat();
+        while is_in_name(byte) {
+            key.push(byte.to_ascii_lowercase());
+            byte = self.take();
+        }
+        match self.past_blanks(byte) {
+            b'\n' => Some(Entry { key, value: None }),
+            b'=' => Some(Entry { key, value: Some(self.value()?) }),
+            _ => None,
+        }
+    }
+
+    fn value(&mut self) -> Option<Text> {
+        let (mut text, mut blanks, mut quoted) = (Text::default(), Vec::new(), false);
+        loop {
+            let byte = self.take();
+            match byte {
+                b'\n' => return (!quoted).then_some(text),
+                b'#' | b';' if !quoted => {
+                    self.skip_line();
+                    return Some(text);
+                }
+                // Blanks count only if something comes before and after them.
+                b' ' | b'\t' if !quoted => {
+                    blanks.extend((!text.kept.is_empty()).then_some(byte));
+                    continue;
+                }
+                _ => {}
+            }
+            text.spaced.extend(blanks.iter().map(|_| b' '));
+            text.kept.append(&mut blanks);
+            let meant = match byte {
+                b'"' => {
+                    quoted = !quoted;
+                    continue;
+                }
+                b'\\' => match self.take() {
+                    b'\n' => continue,
+                    b'n' => b'\n',
+                    b't' => b'\t',
+                    b'b' => 8,
+                    same @ (b'\\' | b'"') => same,
+                    _ => return None,
+                },
+                byte => byte,
+            };
+            text.kept.push(meant);
+            text.spaced.push(meant);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use proptest::prelude::*;
+    use proptest::sample::select;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    const HEADERS: &[&str] = &[
+        "[core]",
+        "[A.b-C]",
+        "[a \"B.c\"]",
+        "[a\t \"\\\"\\x]\"]",
+        "[a.B \"\"]",
+        "[a.]",
+        "[.]",
+        "\u{feff}[a]",
+        "[a] [b]",
+    ];
+    const KEYS: &[&str] = &["\nk", "\n\tKey-2 = ", "\r\nk=", "\nk\t=", " k=v", "\n#", "\n; \\", "\n[b]k="];
+    const PIECES: &[&str] = &[
+        "v",
+        "W x",
+        " ",
+        "\t",
+        "\"a #;\t\"",
+        "\"\"",
+        "\\\n",
+        "\\\r\n",
+        "\\n",
+        "\\t",
+        "\\b",
+        "\\\\",
+        "\\\"",
+        "#",
+        ";",
+        "=",
+        "[c]",
+        "é",
+        "\u{b}",
+        "\u{c}",
+    ];
+    const NOISE: &[u8] = b"\"\\\n\r\0[] \t.=#1_\xef";
+
+    /// Files that are mostly well formed, some with one byte put in or taken out.
+    fn files() -> impl Strategy<Value = Vec<u8>> {
+        let line = (select(KEYS), prop::collection::vec(select(PIECES), 0..5))
+            .prop_map(|(key, pieces)| if key == "\nk" { "\nk\n".into() } else { [key, &pieces.concat()].concat() });
+        let damage = prop::option::of((any::<prop::sample::Index>(), prop::option::of(select(NOISE))));
+        (select(HEADERS), prop::collection::vec(line, 1..5), damage).prop_map(|(header, lines, damage)| {
+            let mut text = [header, &lines.concat()].concat().into_bytes();
+            match damage {
+                Some((at, Some(byte))) => text.insert(at.index(text.len() + 1), byte),
+                Some((at, None)) => drop(text.remove(at.index(text.len()))),
+                None => {}
+            }
+            text
+        })
+    }
+
+    fn listing(entries: &[Entry], form: fn(&Text) -> &[u8]) -> Vec<u8> {
+        let one = |entry: &Entry| match &entry.value {
+            Some(text) => [&entry.key[..], b"\n", form(text), b"\0"].concat(),
+            None => [&entry.key[..], b"\0"].concat(),
+        };
+        entries.iter().flat_map(one).collect()
+    }
+
+    proptest! {
+        #![proptest_config(Config {
+            cases: 600, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default()
+        })]
+
+        #[test]
+        fn git_reads_the_same_entries(text in files()) {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, &text).unwrap();
+            let git = Command::new("git").args(["config", "--list", "-z", "--file"]).arg(file.path()).output().unwrap();
+            if let Some(entries) = parse(&text) {
+                prop_assert!(git.status.success());
+                let forms = [listing(&entries, |text| &text.kept), listing(&entries, |text| &text.spaced)];
+                prop_assert!(forms.contains(&git.stdout), "git read {}", git.stdout.escape_ascii());
+            } else if git.status.success() {
+                let lossy = String::from_utf8_lossy(&text).replace("\r\n", "\n");
+                let is_doubtful = ["\0", "\r", "[ ", "[\t"].iter().any(|piece| lossy.contains(piece));
+                let first_key = git.stdout.split(|&byte| matches!(byte, 0 | b'\n')).next().unwrap();
+                let has_no_section = !first_key.is_empty() && !first_key.contains(&b'.');
+                prop_assert!(is_doubtful || has_no_section, "refused for no reason");
+            }
+        }
+    }
+
+    #[test]
+    fn a_file_past_a_limit_is_refused() {
+        let entries = |count| format!("[a]\n{}", "k\n".repeat(count));
+        let section = |len| format!("[{}]", "a".repeat(len));
+        assert!(parse(entries(MAX_ENTRIES).as_bytes()).is_some());
+        assert!(parse(entries(MAX_ENTRIES + 1).as_bytes()).is_none());
+        assert!(parse(section(MAX_SECTION_BYTES).as_bytes()).is_some());
+        assert!(parse(section(MAX_SECTION_BYTES + 1).as_bytes()).is_none());
+    }
+}
