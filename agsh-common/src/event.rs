@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 use crate::net::Address;
 use crate::rights::Rights;
 
-/// What a process tried.
+/// What a process tried. Records outlast an upgrade, so here and in [`Cause`] a new variant goes last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(u8)]
 pub enum Action {
@@ -34,6 +34,8 @@ pub enum Action {
     Mount,
     UserNamespace,
     Bpf,
+    Receive,
+    SocketOption,
 }
 
 /// Why it was decided so.

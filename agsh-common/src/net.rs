@@ -79,6 +79,9 @@ pub mod flag {
     pub const V6: u32 = 1 << 5;
     /// Only in rules.
     pub const DENY: u32 = 1 << 6;
+    /// Only in requests, so that no rule matches: UDP to `0.0.0.0` or `::`, which a control message can
+    /// steer to any address of the host.
+    pub const STEERABLE: u32 = 1 << 7;
 }
 
 /// One use of an address.
@@ -95,6 +98,9 @@ impl NetRequest {
     /// `protocol` is [`flag::TCP`] or [`flag::UDP`].
     #[inline(always)]
     pub fn connect(protocol: u32, address: Address, port: u16) -> Self {
+        if protocol == flag::UDP && address.is_any() {
+            return Self::new(protocol | flag::CONNECT | flag::STEERABLE, address, port);
+        }
         Self::new(protocol | flag::CONNECT, address.as_destination(), port)
     }
 

@@ -1,4 +1,5 @@
 //! The LSM programs. Each is named for its hook, and the loader attaches it by that name.
+//! One more, `egress`, checks packets.
 #![no_std]
 #![no_main]
 #![feature(core_intrinsics)]

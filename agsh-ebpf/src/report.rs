@@ -86,7 +86,7 @@ impl Report {
 }
 
 #[inline(always)]
-fn count(counter: &mut u64) {
+pub fn count(counter: &mut u64) {
     // SAFETY: the counter is an aligned word of a map value.
     unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, 1) };
 }

@@ -3,6 +3,7 @@
 use std::os::fd::BorrowedFd;
 
 use nix::sys::socket::{getsockopt, sockopt};
+use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing as _, Error, Result};
@@ -10,8 +11,8 @@ use crate::sys::process::PidFd;
 
 /// The cgroups that hold runs have names that start with this, for every installation on a host.
 pub const PARENT_CGROUP_PREFIX: &str = "agsh";
-/// A longer chain of parents is refused, not followed.
-const MAX_ANCESTORS: usize = 4096;
+/// A longer chain of parents is refused, not followed, since each link costs the services a read.
+const MAX_ANCESTORS: usize = 128;
 
 /// A process. With its start time, it cannot be mistaken for a later one that has its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +48,13 @@ impl ProcessId {
         Stat::read(pid).map(|stat| stat.id)
     }
 
+    pub fn age_seconds(self) -> u64 {
+        // USER_HZ, which is the same on every architecture that Linux still supports.
+        const TICKS_A_SECOND: u64 = 100;
+        let now = clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(0, |now| now.tv_sec().cast_unsigned());
+        now.saturating_sub(self.start_ticks / TICKS_A_SECOND)
+    }
+
     /// A handle on the process, unless it is gone.
     pub fn open(self) -> Option<PidFd> {
         let handle = PidFd::open(nix::unistd::Pid::from_raw(self.pid)).ok()?;
@@ -75,10 +83,10 @@ impl Peer {
         let pid = credentials.pid();
         let Stat { id, name, mut parent } = Stat::read(pid)?;
         let cgroups = std::fs::read(format!("/proc/{pid}/cgroup")).doing("read the caller's cgroup")?;
-        let cgroup =
+        let cgroup: String =
             String::from_utf8_lossy(&cgroups).lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/").into();
         let mut ancestors = Vec::new();
-        while parent > 1 {
+        while parent > 1 && caged_in(&cgroup).is_none() {
             if ancestors.len() == MAX_ANCESTORS {
                 return Err(Error(format!("the caller has over {MAX_ANCESTORS} ancestors")));
             }
@@ -99,10 +107,14 @@ impl Peer {
 
     /// The name of the run's cgroup that it is in, whichever installation that run belongs to.
     pub fn caged_in(&self) -> Option<&str> {
-        let mut names = self.cgroup.split('/').skip(1);
-        let suffix = names.next()?.strip_prefix(PARENT_CGROUP_PREFIX)?;
-        (suffix.is_empty() || suffix.starts_with('-')).then(|| names.next().unwrap_or_default())
+        caged_in(&self.cgroup)
     }
+}
+
+fn caged_in(cgroup: &str) -> Option<&str> {
+    let mut names = cgroup.split('/').skip(1);
+    let suffix = names.next()?.strip_prefix(PARENT_CGROUP_PREFIX)?;
+    (suffix.is_empty() || suffix.starts_with('-')).then(|| names.next().unwrap_or_default())
 }
 
 #[cfg(test)]

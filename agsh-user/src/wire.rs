@@ -16,26 +16,23 @@ pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
 fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut frame = vec![0; 4];
     serde_json::to_writer(&mut frame, message)?;
-    let len = checked_len(frame.len() - 4)?;
+    let len = checked_len(frame.len() - 4, MAX_MESSAGE_BYTES)?;
     frame[..4].copy_from_slice(&len.to_le_bytes());
     Ok(frame)
 }
 
-fn checked_len(len: usize) -> io::Result<u32> {
-    u32::try_from(len).ok().filter(|_| len <= MAX_MESSAGE_BYTES).ok_or_else(|| {
-        io::Error::new(
-            ErrorKind::InvalidData,
-            format!("a message of {len} bytes is over the limit of {MAX_MESSAGE_BYTES}"),
-        )
+fn checked_len(len: usize, limit: usize) -> io::Result<u32> {
+    u32::try_from(len).ok().filter(|_| len <= limit).ok_or_else(|| {
+        io::Error::new(ErrorKind::InvalidData, format!("a message of {len} bytes is over the limit of {limit}"))
     })
 }
 
-fn body_len(header: [u8; 4]) -> io::Result<u64> {
-    checked_len(u32::from_le_bytes(header) as usize).map(u64::from)
+fn body_len(header: [u8; 4], limit: usize) -> io::Result<u32> {
+    checked_len(u32::from_le_bytes(header) as usize, limit)
 }
 
-fn decode<T: DeserializeOwned>(body: &[u8], len: u64) -> io::Result<T> {
-    if (body.len() as u64) < len {
+fn decode<T: DeserializeOwned>(body: &[u8], len: u32) -> io::Result<T> {
+    if body.len() < len as usize {
         return Err(ErrorKind::UnexpectedEof.into());
     }
     serde_json::from_slice(body).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
@@ -47,7 +44,7 @@ pub fn send(socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
 
 pub fn send_with(mut socket: &UnixStream, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     let frame = encode(message)?;
-    let fds: Vec<_> = fds.iter().map(|fd| fd.as_raw_fd()).collect();
+    let fds: Vec<_> = fds.iter().map(BorrowedFd::as_raw_fd).collect();
     let rights = [ControlMessage::ScmRights(&fds)];
     let control = if fds.is_empty() { &[][..] } else { &rights };
     let sent =
@@ -57,17 +54,29 @@ pub fn send_with(mut socket: &UnixStream, message: &impl Serialize, fds: &[Borro
 
 /// Fails with [`ErrorKind::UnexpectedEof`] once the peer is gone.
 pub fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<T> {
-    receive_with(socket).map(|(message, _)| message)
+    receive_at_most(socket, MAX_MESSAGE_BYTES)
 }
 
+/// Descriptors that come with the message never enter this process.
+pub fn receive_at_most<T: DeserializeOwned>(mut socket: &UnixStream, limit: usize) -> io::Result<T> {
+    let mut header = [0; 4];
+    socket.read_exact(&mut header)?;
+    read_body(socket, body_len(header, limit)?)
+}
+
+/// Only for a peer that is trusted with this process's table of descriptors.
 pub fn receive_with<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
     let mut header = [0; 4];
     let (got, fds) = retry(|| crate::sys::socket::receive(socket.as_fd(), &mut header))?;
     socket.read_exact(&mut header[got..])?;
-    // The buffer grows with what arrives, so a bare length costs the receiver nothing.
-    let (len, mut body) = (body_len(header)?, Vec::new());
-    socket.take(len).read_to_end(&mut body)?;
-    Ok((decode(&body, len)?, fds))
+    Ok((read_body(socket, body_len(header, MAX_MESSAGE_BYTES)?)?, fds))
+}
+
+/// The buffer grows with what arrives, so a bare length costs the receiver nothing.
+fn read_body<T: DeserializeOwned>(socket: &UnixStream, len: u32) -> io::Result<T> {
+    let mut body = Vec::new();
+    socket.take(len.into()).read_to_end(&mut body)?;
+    decode(&body, len)
 }
 
 pub async fn send_async(socket: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {
@@ -75,10 +84,20 @@ pub async fn send_async(socket: &mut (impl AsyncWrite + Unpin), message: &impl S
 }
 
 pub async fn receive_async<T: DeserializeOwned>(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
+    let len = receive_len(socket).await?;
+    receive_body(socket, len).await
+}
+
+/// The first half of [`receive_async`], for a receiver that has to make room for the second.
+pub async fn receive_len(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<u32> {
     let mut header = [0; 4];
     socket.read_exact(&mut header).await?;
-    let (len, mut body) = (body_len(header)?, Vec::new());
-    socket.take(len).read_to_end(&mut body).await?;
+    body_len(header, MAX_MESSAGE_BYTES)
+}
+
+pub async fn receive_body<T: DeserializeOwned>(socket: &mut (impl AsyncRead + Unpin), len: u32) -> io::Result<T> {
+    let mut body = Vec::new();
+    socket.take(len.into()).read_to_end(&mut body).await?;
     decode(&body, len)
 }
 

@@ -7,10 +7,11 @@ use aya_ebpf::programs::LsmContext;
 
 use super::path::{Log, judge, require, set_attributes};
 use crate::cage::{Verdict, confined};
-use crate::kernel::{Dentry, File, argument, layout, load, peek};
+use crate::kernel::{Dentry, File, Task, argument, layout, load, peek};
 
 const FMODE_READ: u32 = 1;
 const FMODE_WRITE: u32 = 2;
+const FMODE_PATH: u32 = 0x4000;
 const FMODE_CREATED: u32 = 0x10_0000;
 const O_TRUNC: u32 = 0o1000;
 /// In a file's flags, not in its mode.
@@ -27,12 +28,7 @@ pub fn file_open(context: LsmContext) -> i32 {
 #[inline(always)]
 fn what_opening_takes(file: File) -> (Action, Rights, Log) {
     let (mode, flags) = (file.mode(), file.flags());
-    let mut need = match mode & (FMODE_READ | FMODE_WRITE) {
-        FMODE_READ => Rights::READ,
-        FMODE_WRITE => Rights::WRITE,
-        // Access mode 3 has neither bit, yet its descriptor takes ioctls.
-        _ => Rights::READ | Rights::WRITE,
-    };
+    let mut need = rights_for_mode(mode);
     // Truncation works on a descriptor that is only for reading.
     if flags & O_TRUNC != 0 {
         need |= Rights::WRITE;
@@ -50,6 +46,33 @@ fn what_opening_takes(file: File) -> (Action, Rights, Log) {
         Log::FirstChange
     };
     (action, need, log)
+}
+
+/// A descriptor that arrives over a Unix socket was opened by someone else, perhaps with more rights.
+#[lsm(hook = "file_receive")]
+pub fn file_receive(context: LsmContext) -> i32 {
+    confined(|cage| {
+        let file = File(argument(&context, 0));
+        // The first gives no access until it is opened again. The second is how the caller's standard
+        // descriptors come in, and no other process can send the worker any.
+        if file.mode() & FMODE_PATH != 0 || Task::current().tgid() == cage.worker() {
+            return Verdict::ALLOW;
+        }
+        judge(cage, file.dentry(), || {
+            let need = rights_for_mode(file.mode());
+            (Action::Receive, need, if need.contains(Rights::WRITE) { Log::FirstChange } else { Log::Never })
+        })
+    })
+}
+
+#[inline(always)]
+fn rights_for_mode(mode: u32) -> Rights {
+    match mode & (FMODE_READ | FMODE_WRITE) {
+        FMODE_READ => Rights::READ,
+        FMODE_WRITE => Rights::WRITE,
+        // Access mode 3 has neither bit, yet its descriptor takes ioctls.
+        _ => Rights::READ | Rights::WRITE,
+    }
 }
 
 #[inline(always)]

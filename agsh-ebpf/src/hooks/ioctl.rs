@@ -11,6 +11,8 @@ use crate::report::Report;
 
 const TIOCSTI: u32 = 0x5412;
 const TIOCLINUX: u32 = 0x541c;
+/// Changes a terminal's line discipline, for which the kernel loads a module for anyone.
+const TIOCSETD: u32 = 0x5423;
 
 /// An ioctl's type and number, without the size that differs for 32-bit callers.
 const fn code(kind: u8, number: u8) -> u16 {
@@ -20,6 +22,8 @@ const fn code(kind: u8, number: u8) -> u16 {
 const FIGETBSZ: u16 = code(0, 2);
 const FS_IOC_SETFLAGS: u16 = code(b'f', 2);
 const FS_IOC_FIEMAP: u16 = code(b'f', 11);
+/// Declared as if it only read.
+const FS_IOC_SET_ENCRYPTION_POLICY: u16 = code(b'f', 19);
 const FS_IOC_FSSETXATTR: u16 = code(b'X', 32);
 const FICLONE: u16 = code(0x94, 9);
 const FICLONERANGE: u16 = code(0x94, 13);
@@ -44,6 +48,9 @@ fn ioctl(context: &LsmContext) -> i32 {
         if command == TIOCSTI || command == TIOCLINUX {
             return Report::new(cage, Action::TerminalInput, command).decide(Verdict::EPERM);
         }
+        if command == TIOCSETD {
+            return Report::new(cage, Action::Ioctl, command).decide(Verdict::EPERM);
+        }
         let dentry = File(argument(context, 0)).dentry();
         let inode = dentry.inode();
         // A device's ioctls come with the right to open it.
@@ -51,7 +58,7 @@ fn ioctl(context: &LsmContext) -> i32 {
             return Verdict::ALLOW;
         }
         match command as u16 {
-            FS_IOC_SETFLAGS | FS_IOC_FSSETXATTR => set_attributes(cage, dentry),
+            FS_IOC_SETFLAGS | FS_IOC_FSSETXATTR | FS_IOC_SET_ENCRYPTION_POLICY => set_attributes(cage, dentry),
             // For clones the kernel itself wants one descriptor for reading and one for writing.
             FIGETBSZ | FS_IOC_FIEMAP | FICLONE | FICLONERANGE => Verdict::ALLOW,
             // Type `T` has the terminal probes, FIONREAD and FIOCLEX.

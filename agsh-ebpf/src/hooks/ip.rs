@@ -49,8 +49,11 @@ pub fn socket_connect(context: LsmContext) -> i32 {
     confined(|cage| {
         let (sock, name) = (Sock::of_socket(argument(&context, 0)), argument(&context, 1));
         // Here, and only here, `AF_UNSPEC` means to disconnect.
-        if !sock.is_ip() || peek::<u16>(name) == AF_UNSPEC {
+        if peek::<u16>(name) == AF_UNSPEC {
             return Verdict::ALLOW;
+        }
+        if !sock.is_ip() {
+            return other_family(cage, sock);
         }
         reach(cage, Action::Connect, sock, name)
     })
@@ -67,7 +70,10 @@ pub fn socket_sendmsg(context: LsmContext) -> i32 {
             return Verdict::ALLOW;
         }
         let sock = Sock::of_socket(argument(&context, 0));
-        if !sock.is_ip() || sock.belongs_to_the_kernel() {
+        if !sock.is_ip() {
+            return other_family(cage, sock);
+        }
+        if sock.belongs_to_the_kernel() {
             return Verdict::ALLOW;
         }
         if control_len != 0 && lacks_a_route(peek(message + layout!(message_control)), control_len) == 0 {
@@ -85,7 +91,10 @@ pub fn socket_sendmsg(context: LsmContext) -> i32 {
 pub fn socket_bind(context: LsmContext) -> i32 {
     confined(|cage| {
         let sock = Sock::of_socket(argument(&context, 0));
-        if !sock.is_ip() || sock.belongs_to_the_kernel() {
+        if !sock.is_ip() {
+            return other_family(cage, sock);
+        }
+        if sock.belongs_to_the_kernel() {
             return Verdict::ALLOW;
         }
         let (address, port) = endpoint(sock, argument(&context, 1));
@@ -99,7 +108,7 @@ pub fn socket_listen(context: LsmContext) -> i32 {
     confined(|cage| {
         let sock = Sock::of_socket(argument(&context, 0));
         if !sock.is_ip() {
-            return Verdict::ALLOW;
+            return other_family(cage, sock);
         }
         let any = if sock.family() == Sock::AF_INET { Address::ANY_V4 } else { Address::ANY_V6 };
         let address = if sock.chose_address() { sock.address() } else { any };
@@ -108,20 +117,39 @@ pub fn socket_listen(context: LsmContext) -> i32 {
     })
 }
 
-/// A source route sends packets to a first hop that no hook has seen.
+/// Refuses the options that send packets to somewhere other than the address that a hook has seen.
 #[lsm(hook = "socket_setsockopt")]
 pub fn socket_setsockopt(context: LsmContext) -> i32 {
     confined(|cage| {
+        // These two choose where 0.0.0.0 leads.
+        const SO_BINDTODEVICE: (u32, u32) = (1, 25);
+        const SO_BINDTOIFINDEX: (u32, u32) = (1, 62);
+        // It can turn a TCP socket into an SMC one.
+        const TCP_ULP: (u32, u32) = (6, 31);
         const IP_OPTIONS: (u32, u32) = (0, 4);
         const IPV6_2292PKTOPTIONS: (u32, u32) = (41, 6);
         const IPV6_RTHDR: (u32, u32) = (41, 57);
         match (argument(&context, 1) as u32, argument(&context, 2) as u32) {
+            (level, name) if matches!((level, name), SO_BINDTODEVICE | SO_BINDTOIFINDEX | TCP_ULP) => {
+                Report::new(cage, Action::SocketOption, level << 16 | name).decide(Verdict::EPERM)
+            }
             IP_OPTIONS | IPV6_2292PKTOPTIONS | IPV6_RTHDR => {
                 Report::new(cage, Action::SourceRoute, 0).decide(Verdict::EPERM)
             }
             _ => Verdict::ALLOW,
         }
     })
+}
+
+/// Unix sockets have hooks of their own. A socket of a family that the run cannot make was given to it,
+/// and nothing here can judge its addresses.
+#[inline(always)]
+fn other_family(cage: Cage, sock: Sock) -> Verdict {
+    match sock.family() {
+        Sock::AF_UNIX | AF_NETLINK => Verdict::ALLOW,
+        _ if sock.belongs_to_the_kernel() => Verdict::ALLOW,
+        family => Report::new(cage, Action::CreateSocket, u32::from(family) << 24).decide(Verdict::EACCES),
+    }
 }
 
 #[inline(always)]
@@ -141,11 +169,12 @@ fn endpoint(sock: Sock, name: u64) -> (Address, u16) {
 fn reach(cage: Cage, action: Action, sock: Sock, name: u64) -> Verdict {
     let (mut address, port) = endpoint(sock, name);
     // A bound socket that names no address sends to its own.
-    if address.is_any() && !sock.address().is_any() && sock.address().is_v4() {
+    if address.is_any() && protocol(sock) == flag::TCP && !sock.address().is_any() && sock.address().is_v4() {
         address = sock.address();
     }
     let request = NetRequest::connect(protocol(sock), address, port);
     let (cause, verdict) = match addresses::ruling(cage.table, &request) {
+        _ if request.flags & flag::STEERABLE != 0 => (Cause::Forbidden, Verdict::EACCES),
         Ruling::GRANTED => (Cause::Rules, Verdict::ALLOW),
         Ruling::UNLISTED if addresses::as_own(cage.run, &request) == Ruling::GRANTED => {
             (Cause::OwnSocket, Verdict::ALLOW)

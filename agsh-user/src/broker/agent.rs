@@ -68,10 +68,20 @@ async fn converse(mut connection: UnixStream, broker: Arc<Broker>) -> std::io::R
     let greeting: Greeting = admitted.as_ref().map(drop).map_err(Clone::clone);
     wire::send_async(&mut connection, &greeting).await?;
     let Ok((_permit, run, caller)) = admitted else { return Ok(()) };
+    let mut ended = run.ended.subscribe();
     loop {
-        match wire::receive_async(&mut connection).await? {
+        let next = async {
+            let len = wire::receive_len(&mut connection).await?;
+            std::io::Result::Ok((run.room_for(len).await, wire::receive_body(&mut connection, len).await?))
+        };
+        let (_room, request) = tokio::select! {
+            biased;
+            _ = ended.wait_for(|&ended| ended) => return Ok(()),
+            next = next => next?,
+        };
+        match request {
             Request::List => {
-                wire::send_async(&mut connection, &run.verbs().map(|verb| &verb.spec).collect::<Vec<_>>()).await?
+                wire::send_async(&mut connection, &run.verbs().map(|verb| &verb.spec).collect::<Vec<_>>()).await?;
             }
             Request::Call { verb, arguments } => {
                 let hung_up = async { drop(connection.read_u8().await) };

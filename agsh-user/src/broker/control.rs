@@ -29,6 +29,9 @@ pub trait Control: Send + Sync {
     /// The live runs that `person` may see.
     fn list(&self, person: &Person) -> Vec<proto::Run>;
 
+    /// Returns once all that the kernel has reported so far is in the log.
+    async fn catch_up(&self);
+
     /// Ends a run, and returns once the end is in the log.
     async fn kill(&self, person: &Person, run_id: &str) -> Result<(), ControlError>;
 }

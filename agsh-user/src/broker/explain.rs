@@ -13,6 +13,8 @@ use crate::verbs::Refusal;
 
 /// The rule of a denial that no manifest decides.
 const BUILT_IN: &str = "built into agsh";
+/// The rule of a decision by the table, if the path was too long to report or there was no time.
+const NOT_LOOKED_UP: &str = "not looked up";
 
 pub enum Explained {
     Allowed(KernelAllowed),
@@ -26,14 +28,14 @@ pub enum Explained {
     },
 }
 
-/// Returns `None` for a record that these programs did not write.
-pub fn explain(run: &Run, record: &Record, name: &[u8]) -> Option<Explained> {
+/// Returns `None` for a record that these programs did not write. In a `hurry`, a path's rule is not looked up.
+pub fn explain(run: &Run, record: &Record, name: &[u8], hurry: bool) -> Option<Explained> {
     let action = Action::try_read_from_bytes(&[record.action]).ok()?;
     let cause = Cause::try_read_from_bytes(&[record.cause]).ok()?;
     let process_name = record.process_name.split(|&byte| byte == 0).next().unwrap_or_default();
     let process = Process { pid: record.pid, name: text::from_bytes(process_name) };
     let denied = record.flags & Record::DENIED != 0;
-    let (target, decision) = subject(run, record, action, name);
+    let (target, decision) = subject(run, record, action, name, hurry);
     let (operation, action_name) =
         (decision.as_ref().map_or_else(|| operation(action, record), |decision| decision.operation), name_of(action));
 
@@ -41,6 +43,7 @@ pub fn explain(run: &Run, record: &Record, name: &[u8]) -> Option<Explained> {
         let rule = match decision {
             _ if cause == Cause::OwnSocket => "the run's own socket".into(),
             Some(decision) if decision.allowed => decision.rule,
+            None => NOT_LOOKED_UP.into(),
             // Only the worker holds more than the rules say.
             _ if record.need.contains(Rights::WRITE) => "vetted by agsh".into(),
             _ => "granted under another name of the same file".into(),
@@ -53,24 +56,20 @@ pub fn explain(run: &Run, record: &Record, name: &[u8]) -> Option<Explained> {
         !decision.allowed
             && (cause == Cause::Rules || (cause == Cause::ChangesRights && record.need.contains(Rights::READ)))
     };
-    Some(match decision.filter(by_rule) {
-        Some(decision) => Explained::Denied {
-            process,
-            quiet: decision.quiet,
-            recoverable: false,
-            refusal: Refusal::by_rule(action_name, decision),
-        },
-        None => {
-            let operation = if cause == Cause::ChangesRights { "write" } else { operation };
-            let refusal = Refusal::fixed(operation, action_name, target, BUILT_IN, advice(action, cause));
-            let recoverable = cause == Cause::ChangesRights || matches!(action, Action::Ioctl | Action::CreateSocket);
-            Explained::Denied { process, refusal, quiet: false, recoverable }
-        }
-    })
+    if let Some(decision) = decision.filter(by_rule) {
+        let (quiet, refusal) = (decision.quiet, Refusal::by_rule(action_name, decision));
+        return Some(Explained::Denied { process, refusal, quiet, recoverable: false });
+    }
+    let operation = if cause == Cause::ChangesRights { "write" } else { operation };
+    let rule = if cause == Cause::Rules { NOT_LOOKED_UP } else { BUILT_IN };
+    let refusal = Refusal::fixed(operation, action_name, target, rule, advice(action, cause));
+    let recoverable =
+        cause == Cause::ChangesRights || matches!(action, Action::Ioctl | Action::CreateSocket | Action::SocketOption);
+    Some(Explained::Denied { process, refusal, quiet: false, recoverable })
 }
 
 /// The target, and what the rules say of it if they have a say.
-fn subject(run: &Run, record: &Record, action: Action, name: &[u8]) -> (String, Option<Decision>) {
+fn subject(run: &Run, record: &Record, action: Action, name: &[u8], hurry: bool) -> (String, Option<Decision>) {
     let judge = &run.context.judge;
     let decided = |decision: Decision| (decision.target.clone(), Some(decision));
     if record.flags & Record::ADDRESS != 0 {
@@ -94,6 +93,7 @@ fn subject(run: &Run, record: &Record, action: Action, name: &[u8]) -> (String, 
     };
     let in_workspace = aliases.iter().find(|alias| alias.starts_with(&run.record().sealed.workspace));
     match in_workspace.or(aliases.first()) {
+        Some(shown) if hurry => (text::from_os(shown), None),
         Some(shown) => decided(judge.decide_aliased(shown, &aliases, need)),
         None => (format!("...{}", text::from_bytes(&path)), None),
     }
@@ -106,7 +106,8 @@ fn other_target(action: Action, detail: u32) -> String {
             format!("family {}, type {}, protocol {}", detail >> 24, detail >> 16 & 0xff, detail & 0xffff)
         }
         Action::SourceRoute => "a socket".into(),
-        Action::TerminalInput => "a terminal".into(),
+        Action::SocketOption => format!("level {}, option {}", detail >> 16, detail & 0xffff),
+        Action::TerminalInput | Action::Ioctl => "a terminal".into(),
         _ => "the system".into(),
     }
 }
@@ -149,6 +150,8 @@ fn name_of(action: Action) -> &'static str {
         Action::Mount => "mount",
         Action::UserNamespace => "user_namespace",
         Action::Bpf => "bpf",
+        Action::Receive => "receive",
+        Action::SocketOption => "socket_option",
     }
 }
 
@@ -162,14 +165,18 @@ fn advice(action: Action, cause: Cause) -> &'static str {
         (Cause::UnknownDevice, _) => "its file system was not mounted in the run at its start. Start a new run.",
         (Cause::NoPath, _) => "its path is over 2,048 levels deep, or cannot be traced to a root. Use a shorter path.",
         (Cause::Anonymous, _) => "a memory file can never be run as code. Write it to a path that exec.allow covers.",
-        (Cause::Rules, _) => "no rule grants this file under any of its names. Use a shorter path, or ask `agsh why`.",
+        (Cause::Rules, _) => "the manifest does not allow it. `agsh why` names the rule.",
         (_, Action::Signal | Action::Trace | Action::Schedule) => {
             "a run can act only on the processes that it started."
         }
         (_, Action::CreateSocket) => "a run may make only Unix, TCP and UDP sockets. Use one of those.",
-        (_, Action::Ioctl) => {
-            "a file system's own ioctls can reach files by ways that agsh cannot check. Use plain file calls."
+        (_, Action::Connect | Action::Send) => {
+            "a datagram to no address can be steered to any local one. Name the address."
         }
+        (_, Action::SocketOption | Action::SourceRoute) => {
+            "it could send packets past the rules on addresses. Do without it."
+        }
+        (_, Action::Ioctl) => "it has effects that agsh cannot check. Use plain file calls.",
         (_, Action::UserNamespace) => "a sandbox cannot be nested in a run. Switch the program's own sandbox off.",
         _ => "no manifest can grant this. Do it outside the run.",
     }

@@ -1,8 +1,9 @@
 //! Logs the enforcer's batches. Each is one transaction, together with marks of how far it got, so a batch
 //! that is repeated after a crash adds nothing twice.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use agsh_common::event::Record;
 use tokio::sync::{mpsc, watch};
@@ -20,6 +21,8 @@ use crate::worker::messages::{Ending, Limit, Reason};
 
 const RING_MARK: &str = "ring";
 const POSITION_MARK: &str = "ring.position";
+/// How long one user's events in a batch may hold everyone's up. Ordinary ones take a hundredth of this.
+const EXPLAINING_FOR_A_USER: Duration = Duration::from_secs(3);
 /// How long a call waits for the kernel's events before it answers without them.
 const SYNC_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -35,25 +38,25 @@ impl Line {
     pub fn new(outbox: mpsc::UnboundedSender<FromBroker>) -> Self {
         Self { outbox, asked: std::sync::Mutex::new(0), answered: watch::Sender::new(0) }
     }
-}
 
-struct RunWitness {
-    line: Arc<Line>,
-    run: RunId,
+    /// Returns once all that the kernel has reported so far is in the log, with the tally of `run` or of all.
+    pub async fn catch_up(&self, run: Option<RunId>) {
+        // Sent under the lock, so that the numbers arrive in order.
+        let number = {
+            let mut asked = lock(&self.asked);
+            *asked += 1;
+            let _ = self.outbox.send(FromBroker::Sync { number: *asked, run });
+            *asked
+        };
+        let mut answered = self.answered.subscribe();
+        let _ = tokio::time::timeout(SYNC_TIMEOUT, answered.wait_for(|&answered| answered >= number)).await;
+    }
 }
 
 #[tonic::async_trait]
-impl Witness for RunWitness {
-    async fn catch_up(&self) {
-        // Sent under the lock, so that the numbers arrive in order.
-        let number = {
-            let mut asked = lock(&self.line.asked);
-            *asked += 1;
-            let _ = self.line.outbox.send(FromBroker::Sync { number: *asked, run: self.run });
-            *asked
-        };
-        let mut answered = self.line.answered.subscribe();
-        let _ = tokio::time::timeout(SYNC_TIMEOUT, answered.wait_for(|&answered| answered >= number)).await;
+impl Witness for Line {
+    async fn catch_up_with(&self, run: RunId) {
+        self.catch_up(Some(run)).await;
     }
 }
 
@@ -67,8 +70,7 @@ struct Entry {
 pub async fn take(broker: &Broker, batch: Batch) -> Result<()> {
     let mut entry = Entry::default();
     for record in batch.started {
-        let witness = Arc::new(RunWitness { line: Arc::clone(&broker.line), run: record.id });
-        let run = Arc::new(Run::new(record, &broker.home, witness)?);
+        let run = Arc::new(Run::new(record, &broker.home, Arc::clone(&broker.line) as _)?);
         entry.events.extend(run.resume(&broker.log)?);
         lock(&broker.runs).insert(run.record().id, run);
     }
@@ -110,6 +112,7 @@ fn add_kernel_events(broker: &Broker, ring: u64, events: &[RawEvent], entry: &mu
     let boot_unix_nano =
         proto::now_unix_nano().saturating_sub_unsigned(Context::now().as_nanos().try_into().unwrap_or(0));
     let mut run: Option<Arc<Run>> = None;
+    let mut explaining: BTreeMap<u32, Duration> = BTreeMap::new();
     for raw in events.iter().filter(|raw| raw.position > logged) {
         let bytes = hex::decode(&raw.bytes).doing("decode a kernel event")?;
         let Ok((record, name)) = Record::read_from_prefix(&bytes) else { continue };
@@ -117,7 +120,10 @@ fn add_kernel_events(broker: &Broker, ring: u64, events: &[RawEvent], entry: &mu
         run = run.filter(|run| of_record(run.record())).or_else(|| broker.find(of_record));
         // The enforcer's own probes are no run.
         let Some(run) = &run else { continue };
-        let kind = match explain(run, &record, name) {
+        let (spent, clock) = (explaining.entry(run.record().uid).or_default(), Instant::now());
+        let explained = explain(run, &record, name, *spent > EXPLAINING_FOR_A_USER);
+        *spent += clock.elapsed();
+        let kind = match explained {
             Some(Explained::Allowed(allowed)) => Kind::KernelAllowed(allowed),
             Some(Explained::Denied { process, refusal, quiet, recoverable }) => {
                 if !quiet {

@@ -40,6 +40,10 @@ impl Control for Broker {
         runs
     }
 
+    async fn catch_up(&self) {
+        self.line.catch_up(None).await;
+    }
+
     async fn kill(&self, person: &Person, run_id: &str) -> Result<(), ControlError> {
         let id = RunId::parse(run_id).ok_or(ControlError::NotFound)?;
         let run = self.find(|run| run.id == id && controls(person, run)).ok_or(ControlError::NotFound)?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
 use super::call;
 use crate::audit::{Filter, Log};
@@ -15,8 +15,9 @@ use crate::policy::{Judge, Mounts};
 use crate::proto::event::Kind;
 use crate::proto::{self, CallEnded, Event};
 use crate::verbs::{self, Context, Entry, Witness};
+use crate::wire::MAX_MESSAGE_BYTES;
 
-/// Connections of one run to the agent door, and so its calls at once. Each may hold a whole message.
+/// Connections of one run to the agent door, and so its calls at once.
 const MAX_CONNECTIONS: usize = 64;
 
 pub struct Run {
@@ -27,6 +28,7 @@ pub struct Run {
     pub ended: watch::Sender<bool>,
     last_call_id: AtomicU64,
     connections: Arc<Semaphore>,
+    request_bytes: Semaphore,
 }
 
 impl Run {
@@ -42,6 +44,7 @@ impl Run {
             ended: watch::Sender::new(false),
             last_call_id: AtomicU64::new(0),
             connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            request_bytes: Semaphore::new(MAX_MESSAGE_BYTES),
         })
     }
 
@@ -61,6 +64,12 @@ impl Run {
         Arc::clone(&self.connections)
             .try_acquire_owned()
             .map_err(|_| format!("a run may make {MAX_CONNECTIONS} calls at once"))
+    }
+
+    /// Waits until the run's open requests, with one more of `len` bytes, are together no larger than one
+    /// message may be. That bounds the broker's memory for each run.
+    pub async fn room_for(&self, len: u32) -> Option<SemaphorePermit<'_>> {
+        self.request_bytes.acquire_many(len).await.ok()
     }
 
     pub fn event(&self, kind: Kind) -> Event {

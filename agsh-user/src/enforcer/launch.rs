@@ -4,7 +4,7 @@
 //! the caller, so it is checked against the host's floor and ceiling here.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd as _, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
@@ -30,6 +30,10 @@ use crate::wire;
 const MAX_RUNS_OF_A_USER: usize = MAX_RUNS / 4;
 /// Requests of one user that are served at once. Each holds a thread.
 const MAX_REQUESTS_OF_A_USER: usize = 256;
+/// A request, and so what a caller can make this process hold.
+const MAX_REQUEST_BYTES: usize = 4 << 20;
+/// The sealed manifest and what is not enforced of it. With the command, that must fit one event of the log.
+const MAX_DESCRIPTION_BYTES: usize = 2 << 20;
 /// A run's labels go into every one of its events.
 const MAX_SCOPE_BYTES: usize = 4 << 10;
 /// How long a caller may stall, and how long a run waits for its start to be logged.
@@ -67,17 +71,20 @@ fn serve(enforcer: &Enforcer, caller: &Arc<Mutex<UnixStream>>) {
             .and_then(|()| connection.set_write_timeout(Some(PATIENCE)))
             .doing("set a timeout")?;
         let peer = Peer::of(connection.as_fd())?;
-        let (request, mut fds) = wire::receive_with(&connection).doing("read the request")?;
+        let request = wire::receive_at_most(&connection, MAX_REQUEST_BYTES).doing("read the request")?;
         if peer.caged_in().is_some() || lock(&enforcer.live).values().any(|run| run.holds(&peer)) {
             return Err(Error("a process inside a run cannot start another".into()));
         }
-        match (request, fds.pop()) {
-            (Request::Check, _) => Ok(Reply::Checked(check(enforcer))),
-            (Request::Launch(launch), Some(control)) => start(enforcer, &peer, *launch, control, caller),
-            (Request::Launch(_), None) => Err(Error("the request lacks a line to the caller".into())),
+        match request {
+            Request::Check => Ok((Reply::Checked(check(enforcer)), None)),
+            Request::Launch(launch) => {
+                let (control, far_end) = UnixStream::pair().doing("create a socket pair")?;
+                Ok((start(enforcer, &peer, *launch, far_end, caller)?, Some(control)))
+            }
         }
     };
-    let _ = wire::send(&connection, &answer().unwrap_or_else(|Error(reason)| Reply::Refused(reason)));
+    let (reply, control) = answer().unwrap_or_else(|Error(reason)| (Reply::Refused(reason), None));
+    let _ = wire::send_with(&connection, &reply, control.as_ref().map(UnixStream::as_fd).as_slice());
 }
 
 fn check(enforcer: &Enforcer) -> Vec<Check> {
@@ -86,7 +93,7 @@ fn check(enforcer: &Enforcer) -> Vec<Check> {
         match enforcer.kernel().and_then(|kernel| proof::prove(&kernel)) {
             Ok(proofs) => checks.extend(proofs),
             Err(Error(detail)) => {
-                checks.push(Check::failed("programs", detail, "run `sudo agsh daemon` on a kernel from 6.1 on"))
+                checks.push(Check::failed("programs", detail, "run `sudo agsh daemon` on a kernel from 6.1 on"));
             }
         }
     }
@@ -102,13 +109,7 @@ fn admit(enforcer: &Enforcer, peer: &Peer, launch: &mut Launch) -> Result<String
     if !me.is_root() && peer.uid != me.as_raw() {
         return Err(Error("these services run without root, and serve only their own user".into()));
     }
-    let live = lock(&enforcer.live);
-    if live.len() >= MAX_RUNS || live.values().filter(|run| run.uid == peer.uid).count() >= MAX_RUNS_OF_A_USER {
-        return Err(Error(format!(
-            "too many live runs: a user may have {MAX_RUNS_OF_A_USER}, and the host {MAX_RUNS}"
-        )));
-    }
-    drop(live);
+    check_room(&lock(&enforcer.live), peer)?;
     if launch.command.iter().map(|word| word.len() + 1).sum::<usize>() > MAX_COMMAND_BYTES {
         return Err(Error(format!("the command is over {MAX_COMMAND_BYTES} bytes")));
     }
@@ -122,6 +123,15 @@ fn admit(enforcer: &Enforcer, peer: &Peer, launch: &mut Launch) -> Result<String
         .and_then(|host| host.admit(&mut launch.sealed, &user_home, &enforcer.home))
         .map_err(refused)?;
     Ok(user.map_or_else(|| peer.uid.to_string(), |user| user.name))
+}
+
+fn check_room(live: &BTreeMap<RunId, Arc<RunRecord>>, peer: &Peer) -> Result<()> {
+    if live.len() >= MAX_RUNS || live.values().filter(|run| run.uid == peer.uid).count() >= MAX_RUNS_OF_A_USER {
+        return Err(Error(format!(
+            "too many live runs: a user may have {MAX_RUNS_OF_A_USER}, and the host {MAX_RUNS}"
+        )));
+    }
+    Ok(())
 }
 
 /// Undoes a launch that fails before the pump has taken the run over.
@@ -152,7 +162,7 @@ fn start(
     enforcer: &Enforcer,
     peer: &Peer,
     mut launch: Launch,
-    control: OwnedFd,
+    control: UnixStream,
     caller: &Arc<Mutex<UnixStream>>,
 ) -> Result<Reply> {
     let user = admit(enforcer, peer, &mut launch)?;
@@ -173,6 +183,9 @@ fn start(
         .doing("instruct the worker")?;
     drop((control, listener, ending));
     let Prepared { mountinfo, not_enforced } = hear(helper)?;
+    if setup.sealed.canonical().len() + not_enforced.iter().map(String::len).sum::<usize>() > MAX_DESCRIPTION_BYTES {
+        return Err(Error(format!("the sealed manifest is over {MAX_DESCRIPTION_BYTES} bytes, too large to log")));
+    }
     if let Some((kernel, cgroup)) = &launching.cage {
         let mounts = Mounts::parse(&hex::decode(&mountinfo).doing("decode the run's mounts")?);
         let table = mounts
@@ -198,7 +211,11 @@ fn start(
         started_unix_nano: crate::proto::now_unix_nano(),
     });
     runtime::write_record(&enforcer.home, &record)?;
-    lock(&enforcer.live).insert(id, Arc::clone(&record));
+    let mut live = lock(&enforcer.live);
+    // Other launches have gone on since this one was admitted.
+    check_room(&live, peer)?;
+    live.insert(id, Arc::clone(&record));
+    drop(live);
     let (on_logged, logged) = mpsc::channel();
     enforcer.notify(Notice::Started(Watched::new(record, Arc::clone(caller), on_logged)));
     launching.handed_over = true;

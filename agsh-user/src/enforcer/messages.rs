@@ -74,7 +74,6 @@ impl Tier {
 /// The one request on a connection to the launch socket.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Comes with one descriptor, which becomes the worker's line to the caller.
     Launch(Box<Launch>),
     /// Asks for [`Reply::Checked`].
     Check,
@@ -93,6 +92,7 @@ pub struct Launch {
 
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
+    /// Comes with one descriptor, which is the caller's line to the worker.
     Started {
         run: RunId,
         not_enforced: Vec<String>,
@@ -188,10 +188,10 @@ pub struct Tally {
 pub enum FromBroker {
     /// The last batch is in the log.
     Logged,
-    /// Asks for all events so far, and for this run's tally.
+    /// Asks for all events so far, and for this run's tally, or every run's.
     Sync {
         number: u64,
-        run: RunId,
+        run: Option<RunId>,
     },
     Kill(RunId),
 }

@@ -15,7 +15,7 @@ use crate::error::{Doing as _, Error, Result};
 use crate::sys::spawn::{Place, Spawn};
 
 /// How long a helper may take over one step. Only a hung file system takes anything like it.
-const STEP_TIMEOUT: Duration = Duration::from_secs(60);
+const STEP_TIMEOUT: Duration = Duration::from_mins(1);
 
 /// A child that runs `agsh internal JOB`.
 pub struct Helper {

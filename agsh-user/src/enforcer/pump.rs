@@ -14,15 +14,16 @@ use zerocopy::FromBytes as _;
 use super::Enforcer;
 use super::broker::BrokerProcess;
 use super::kernel::{Events, Kernel};
-use super::messages::{Batch, FromBroker, RawEvent, RunId, RunRecord, Welcome};
+use super::messages::{Batch, FromBroker, RawEvent, RunId, RunRecord, Tally, Tier, Welcome};
 use super::runtime::Runtime;
 use super::watched::Watched;
 use crate::error::{Doing as _, Result};
 use crate::wire;
+use crate::worker::messages::Reason;
 
 /// Keeps a batch under the limit of a message even if every name is of the longest kind.
 const MAX_EVENTS_IN_A_BATCH: usize = 1024;
-/// The same, for records of runs.
+/// The same, for records of runs of the largest size.
 const MAX_STARTS_IN_A_BATCH: usize = 4;
 /// How often losses and limits are looked at when nobody asks, and how soon a failed broker is tried again.
 const TICK: Duration = Duration::from_secs(1);
@@ -35,7 +36,7 @@ pub enum Notice {
 /// A request for everything up to a position of the ring buffer.
 struct Sync {
     number: u64,
-    run: RunId,
+    run: Option<RunId>,
     position: u64,
 }
 
@@ -83,7 +84,7 @@ impl<'a> Pump<'a> {
         self.unacknowledged = None;
         for run in &mut self.runs {
             run.logged = false;
-            run.told = Default::default();
+            run.told = Tally::default();
         }
         let welcome = Welcome { live: self.runs.iter().map(|run| run.record.id).collect() };
         self.broker = Some(BrokerProcess::start(&self.enforcer.home, self.enforcer.broker, self.runtime, &welcome)?);
@@ -100,6 +101,9 @@ impl<'a> Pump<'a> {
                 }
             }
             let tick = Instant::now() >= self.next_tick;
+            if tick {
+                self.runs.iter_mut().for_each(Watched::end_if_overdue);
+            }
             if tick && self.broker.is_none() {
                 self.next_tick = Instant::now() + TICK;
                 if let Err(error) = self.start_broker() {
@@ -154,10 +158,10 @@ impl<'a> Pump<'a> {
         match self.broker.as_ref().map(|broker| wire::receive(&broker.line)) {
             Some(Ok(FromBroker::Logged)) => self.acknowledge(),
             Some(Ok(FromBroker::Sync { number, run })) => {
-                self.syncs.push_back(Sync { number, run, position: self.ring_end() })
+                self.syncs.push_back(Sync { number, run, position: self.ring_end() });
             }
             Some(Ok(FromBroker::Kill(id))) => {
-                self.runs.iter_mut().filter(|run| run.record.id == id).for_each(Watched::kill)
+                self.runs.iter_mut().filter(|run| run.record.id == id).for_each(|run| run.kill(Reason::Killed));
             }
             _ => self.lose_broker(),
         }
@@ -221,6 +225,10 @@ impl<'a> Pump<'a> {
     fn add_news(&mut self, batch: &mut Batch, tick: bool) -> Option<u64> {
         let end = self.ring_end();
         for run in self.runs.iter_mut().filter(|run| run.worker.is_none()) {
+            // While the ring cannot be read, a run must stay known, or its last events would belong to nobody.
+            if run.record.tier == Tier::Bpf && self.events.is_none() {
+                continue;
+            }
             run.ended_at.get_or_insert(end);
         }
         let position = self.events.as_mut().map(|events| read_events(events, batch));
@@ -233,7 +241,7 @@ impl<'a> Pump<'a> {
         }
         for run in &mut self.runs {
             let (id, ended) = (run.record.id, run.ended_at.is_some_and(reached));
-            if (tick || ended || asked.contains(&id))
+            if (tick || ended || asked.contains(&Some(id)) || asked.contains(&None))
                 && let Some(tally) = run.tally(self.kernel.as_deref()).filter(|tally| *tally != run.told)
             {
                 run.told.clone_from(&tally);

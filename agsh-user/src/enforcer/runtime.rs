@@ -16,6 +16,8 @@ use crate::worker::messages::Ending;
 
 const RECORD: &str = "record.json";
 const ENDING: &str = "ending.json";
+/// Several records and the largest batch of events must fit one message to the broker.
+const MAX_RECORD_BYTES: usize = 4 << 20;
 
 /// The right to be this installation's services. The enforcer holds the listeners, so a caller waits
 /// through a restart of the broker instead of failing.
@@ -94,6 +96,9 @@ pub fn create_run(home: &Home, run: RunId) -> Result<(UnixListener, File)> {
 pub fn write_record(home: &Home, record: &RunRecord) -> Result<()> {
     let path = record.id.directory(home).join(RECORD);
     let bytes = serde_json::to_vec(record).doing("encode the run's record")?;
+    if bytes.len() > MAX_RECORD_BYTES {
+        return Err(Error(format!("the run's manifest and mounts take over {MAX_RECORD_BYTES} bytes to record")));
+    }
     fs::write(&path, bytes).doing(format_args!("write {}", path.display()))
 }
 

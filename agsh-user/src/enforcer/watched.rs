@@ -28,7 +28,8 @@ pub struct Watched {
     pub told: Tally,
     /// The connection that launched it. The launch holds the lock until it has answered.
     caller: Option<Arc<Mutex<UnixStream>>>,
-    killed: bool,
+    /// Why the enforcer killed it, if it did.
+    killed: Option<Reason>,
 }
 
 impl Watched {
@@ -47,16 +48,25 @@ impl Watched {
             logged: false,
             told: Tally::default(),
             caller: None,
-            killed: false,
+            killed: None,
         }
     }
 
-    pub fn kill(&mut self) {
-        self.killed = true;
+    /// The worker keeps the time limit, but the run's user can stop or stall it from outside the run.
+    pub fn end_if_overdue(&mut self) {
+        const GRACE_SECONDS: u64 = 5;
+        let limit = self.record.sealed.limits.wall_time_secs;
+        if limit.is_some_and(|limit| self.record.worker.age_seconds() > limit.saturating_add(GRACE_SECONDS)) {
+            self.kill(Reason::WallTime);
+        }
+    }
+
+    pub fn kill(&mut self, reason: Reason) {
+        self.killed.get_or_insert(reason);
         // The kernel ends a PID namespace with its first process. Without one, the worker must do that itself.
         let signal = if self.record.tier == Tier::Bpf { Signal::SIGKILL } else { Signal::SIGTERM };
         if let Some(worker) = &self.worker {
-            let _ = worker.signal(signal);
+            let _ = worker.signal(signal).and_then(|()| worker.signal(Signal::SIGCONT));
         }
     }
 
@@ -75,7 +85,7 @@ impl Watched {
     }
 
     pub fn ending(&self, enforcer: &Enforcer) -> Ending {
-        let reason = if self.killed { Reason::Killed } else { Reason::Unknown };
+        let reason = self.killed.unwrap_or(Reason::Unknown);
         runtime::read_ending(&enforcer.home, self.record.id).unwrap_or(Ending { reason, exit_code: None })
     }
 

@@ -41,6 +41,13 @@ impl Block {
         UNSPECIFIED.map(|network| Self { network, prefix: 0, ports: EVERY_PORT, uses: PROTOCOLS | action })
     }
 
+    /// Says all that the kernel will be told, which the way that people write a rule does not.
+    pub fn canonical(&self) -> String {
+        let names = [(CONNECT, "connect"), (LISTEN, "listen"), (TCP, "tcp"), (UDP, "udp")];
+        let uses: Vec<_> = names.iter().filter(|(bit, _)| self.uses & bit != 0).map(|(_, name)| *name).collect();
+        format!("{} {}/{} {}-{}", uses.join(" "), self.network, self.prefix, self.ports.0, self.ports.1)
+    }
+
     /// Parses one rule for `actions`. A rule for both is a deny.
     pub fn parse(text: &str, actions: u32) -> Result<Vec<Self>, String> {
         let (protocol, host, ports) = split(text)?;

@@ -10,7 +10,7 @@ use super::judge::Hit;
 use super::rules::{Author, Kind};
 use crate::text;
 
-const NO_RULE: &str = "no rule grants this";
+pub const NO_RULE: &str = "no rule grants this";
 
 /// Whether something is allowed, by which rule, and what to do if it is not.
 #[derive(Clone, Debug, Serialize)]

@@ -30,7 +30,7 @@ mod validate;
 
 pub use address::parse_request;
 pub use compile::compile;
-pub use decision::Decision;
+pub use decision::{Decision, NO_RULE};
 pub use document::Source;
 pub use error::Error;
 pub use host::Host;

@@ -7,6 +7,7 @@ use agsh_common::net::NetRule;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
+use super::address::Block;
 use super::ceiling::Ceiling;
 use super::limits::{Limit, Limits};
 use super::pattern::{Part, Pattern, Subject};
@@ -87,7 +88,8 @@ impl Sealed {
         let mut groups: BTreeMap<(&str, bool, BTreeSet<String>), BTreeSet<String>> = BTreeMap::new();
         for list in self.lists.iter().filter(|list| list.author != Author::InUse && !list.rules.is_empty()) {
             let key = (list.kind.key(), list.author == Author::Host, list.carved().map(ToString::to_string).collect());
-            groups.entry(key).or_default().extend(entries(list));
+            let entries = list.patterns().map(ToString::to_string).chain(list.blocks().map(Block::canonical));
+            groups.entry(key).or_default().extend(entries);
         }
         let rules = groups.into_iter().map(|((list, floor, except), rules)| {
             serde_json::json!({ "except": except, "floor": floor, "list": list, "rules": rules })

@@ -19,6 +19,8 @@ pub const VERBS: [&str; 7] =
     ["read_file", "write_file", "list_dir", "exec_command", "get_capabilities", "get_session", "set_cwd"];
 /// Each kept path is a mount, made at every start.
 const MAX_KEPT: usize = 256;
+/// Quiet rules are matched against each denial, and no limit on the states of a table bounds them.
+const MAX_QUIET_BYTES: usize = 32 << 10;
 /// The text of all patterns and rules together, which bounds the work of compiling and the size of the log's record.
 const MAX_TEXT_BYTES: usize = 2 << 20;
 /// Names and values of the environment together. The kernel allows one value no more than this.
@@ -64,6 +66,13 @@ pub fn check_size(lists: &[List]) -> Result<(), Error> {
         let reason = rule.reason.as_ref().map_or(0, String::len);
         bytes += rule.origin.len() + rule.text.len() + reason + rule.patterns.iter().map(length).sum::<usize>();
         require(reason <= MAX_REASON_BYTES, "a reason is too long")?;
+        // Both go into events, which have a limit of their own.
+        require(rule.origin.len().max(rule.text.len()) <= 2 * MAX_RULE_BYTES, "a rule or its origin is too long")?;
+    }
+    let quiet = lists.iter().filter(|list| !list.kind.grants() && !list.kind.restricts());
+    let quiet = quiet.flat_map(|list| list.rules.iter().chain(&list.carve_outs)).flat_map(|rule| &rule.patterns);
+    if quiet.map(length).sum::<usize>() > MAX_QUIET_BYTES {
+        return Err(Error::TooComplex { what: "bytes of quiet rules", limit: MAX_QUIET_BYTES });
     }
     match (count > MAX_PATTERNS, bytes > MAX_TEXT_BYTES) {
         (true, _) => Err(Error::TooComplex { what: "patterns", limit: MAX_PATTERNS }),
@@ -104,6 +113,7 @@ pub fn check(sealed: &Sealed) -> Result<(), Error> {
         require(list.blocks().all(Block::is_valid), "an address rule is invalid")?;
         // These are left out of the hash, so they must not be able to grant.
         require(list.author != Author::InUse || list.kind == Kind::DenyWrite, "a grant poses as a file in use")?;
+        require(list.author != Author::Host || list.kind.restricts(), "a grant poses as the floor")?;
     }
     let net_rules = sealed.net_rules().count();
     if net_rules > MAX_NET_RULES {

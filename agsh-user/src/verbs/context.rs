@@ -11,14 +11,14 @@ use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 
 use super::{Failure, Refusal};
-use crate::enforcer::messages::{RunRecord, Tier};
+use crate::enforcer::messages::{RunId, RunRecord, Tier};
 use crate::error::lock;
 use crate::policy::{Access, Judge};
 use crate::worker::messages::{Done, Job};
 use crate::{text, wire};
 
 /// How long a job on files may take. Only a hung file system comes near it.
-pub const FILE_TIMEOUT: Duration = Duration::from_secs(120);
+pub const FILE_TIMEOUT: Duration = Duration::from_mins(2);
 /// Observations kept for calls that have not finished yet.
 const MAX_OBSERVATIONS: usize = 512;
 
@@ -26,7 +26,7 @@ const MAX_OBSERVATIONS: usize = 512;
 #[tonic::async_trait]
 pub trait Witness: Send + Sync {
     /// Returns once everything that has happened so far has been passed to [`Context::observe`].
-    async fn catch_up(&self);
+    async fn catch_up_with(&self, run: RunId);
 }
 
 #[derive(Clone)]
@@ -103,7 +103,7 @@ impl Context {
 
     /// What the kernel saw of one job, and of the run's limits while it ran.
     pub async fn observed(&self, trail: Trail) -> Vec<Observation> {
-        self.witness.catch_up().await;
+        self.witness.catch_up_with(self.record.id).await;
         let concerns = |(time, observation): &&(Duration, Observation)| {
             *time >= trail.since
                 && !matches!(observation, Observation::Denied { origin, .. } if *origin != trail.origin)

@@ -20,7 +20,7 @@ pub struct ReadFile {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub struct Content {
+pub struct Excerpt {
     path: String,
     /// Empty for a binary file.
     content: String,
@@ -37,17 +37,17 @@ impl Verb for ReadFile {
     const TITLE: &str = "Read a file";
     const DESCRIPTION: &str = "Read a text file, up to its first MiB.";
     const EFFECT: Effect = Effect::Reads;
-    type Output = Content;
+    type Output = Excerpt;
 
     fn target(&self, context: &Context) -> String {
         context.absolute(&self.path)
     }
 
-    async fn call(self, context: &Context) -> Result<Content, Failure> {
+    async fn call(self, context: &Context) -> Result<Excerpt, Failure> {
         let path = self.target(context);
         let job = Job::ReadFile { path: path.clone(), max_bytes: MAX_READ_BYTES };
         let FileRead { text, size, truncated } = context.work(&job, FILE_TIMEOUT).await?.value;
-        Ok(Content { path, binary: text.is_none(), content: text.unwrap_or_default(), size, truncated })
+        Ok(Excerpt { path, binary: text.is_none(), content: text.unwrap_or_default(), size, truncated })
     }
 }
 
@@ -102,7 +102,7 @@ pub struct ListDir {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub struct Entries {
+pub struct Directory {
     path: String,
     entries: Vec<Entry>,
     /// The directory has more entries than these.
@@ -121,17 +121,17 @@ impl Verb for ListDir {
     const TITLE: &str = "List a directory";
     const DESCRIPTION: &str = "List a directory's entries, sorted by name. At most 10,000.";
     const EFFECT: Effect = Effect::Reads;
-    type Output = Entries;
+    type Output = Directory;
 
     fn target(&self, context: &Context) -> String {
         context.absolute(&self.path)
     }
 
-    async fn call(self, context: &Context) -> Result<Entries, Failure> {
+    async fn call(self, context: &Context) -> Result<Directory, Failure> {
         let path = self.target(context);
         let job = Job::ListDir { path: path.clone(), max_entries: MAX_ENTRIES };
         let Listing { entries, truncated } = context.work(&job, FILE_TIMEOUT).await?.value;
         let entry = |(name, kind)| Entry { path: format!("{}/{name}", path.trim_end_matches('/')), name, kind };
-        Ok(Entries { entries: entries.into_iter().take(MAX_ENTRIES).map(entry).collect(), path, truncated })
+        Ok(Directory { entries: entries.into_iter().take(MAX_ENTRIES).map(entry).collect(), path, truncated })
     }
 }

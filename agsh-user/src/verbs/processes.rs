@@ -38,7 +38,7 @@ fn default_timeout() -> u32 {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub struct Exit {
+pub struct Completion {
     /// 128 plus the number, for a signal.
     exit_code: i32,
     stdout: String,
@@ -60,13 +60,13 @@ impl Verb for ExecCommand {
     const DESCRIPTION: &str =
         "Run a program in the sandbox and wait for it. If it fails, read `denials` before its own errors.";
     const EFFECT: Effect = Effect::Anything;
-    type Output = Exit;
+    type Output = Completion;
 
     fn target(&self, _: &Context) -> String {
         self.argv.first().cloned().unwrap_or_default()
     }
 
-    async fn call(self, context: &Context) -> Result<Exit, Failure> {
+    async fn call(self, context: &Context) -> Result<Completion, Failure> {
         let Self { argv, cwd, stdin, timeout_seconds } = self;
         if argv.is_empty() {
             return Err(Failure::Error("argv is empty; give the program, and then its arguments".into()));
@@ -85,7 +85,8 @@ impl Verb for ExecCommand {
         let outcome = context.work(&job, Duration::from_millis(timeout_millis) + GRACE).await?;
         let Finished { exit_code, stdout, stderr, truncated, timed_out } = outcome.value;
         let (denials, limits_hit) = (Vec::new(), Vec::new());
-        let mut exit = Exit { exit_code, stdout, stderr, truncated, timed_out, denials, more_denials: 0, limits_hit };
+        let mut exit =
+            Completion { exit_code, stdout, stderr, truncated, timed_out, denials, more_denials: 0, limits_hit };
         for observation in context.observed(outcome.trail).await {
             exit.note(observation);
         }
@@ -93,7 +94,7 @@ impl Verb for ExecCommand {
     }
 }
 
-impl Exit {
+impl Completion {
     fn note(&mut self, observation: Observation) {
         match observation {
             Observation::Denied { recoverable: true, .. } if self.exit_code == 0 => {}

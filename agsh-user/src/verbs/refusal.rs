@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::policy::Decision;
+use crate::policy::{Decision, NO_RULE};
 use crate::proto;
 
 #[derive(Clone, Debug, Serialize, JsonSchema)]
@@ -23,8 +23,6 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    pub const NO_RULE: &str = "no rule grants this";
-
     pub fn by_rule(action: &str, decision: Decision) -> Self {
         let Decision { operation, target, rule, message, suggestion, request, .. } = decision;
         let request = request.map(|manifest| request_for(&manifest, operation, &target));
@@ -45,7 +43,7 @@ impl Refusal {
         Self {
             suggestion: exists.then(|| format!("verbs = [\"{verb}\"]")),
             request: exists.then(|| request_for(&json!({ "verbs": [verb] }), "call", verb)),
-            ..Self::fixed("call", "call", verb.into(), Self::NO_RULE, &why)
+            ..Self::fixed("call", "call", verb.into(), NO_RULE, &why)
         }
     }
 }

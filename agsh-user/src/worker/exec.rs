@@ -13,12 +13,11 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
 use super::children::Command;
-use super::files::real_path;
+use super::files::refused_at;
 use super::messages::{Done, Exec, Failure, Finished};
 use super::output::Output;
 use super::{Worker, wait};
 use crate::sys::spawn::Place;
-use crate::text;
 
 /// The most that a pipe holds without privileges, and so the most that can be unread when a command ends.
 const PIPE_MAX_BYTES: usize = 1 << 20;
@@ -59,9 +58,9 @@ fn start(worker: &Worker, job: &Exec, origin: &mut u32) -> Result<Running, Failu
     let theirs = [their_stdin.as_fd(), their_stdout.as_fd(), their_stderr.as_fd()];
     let command = Command { argv: &argv, cwd: job.cwd.as_ref(), stdio: theirs, place: Place::Session };
     let pid = worker.children.start(&command, Some(awaited)).map_err(|failure| {
-        let refused = failure.refused.map(|(pid, program)| {
+        let refused = failure.refused.and_then(|(pid, program)| {
             *origin = pid.map_or(0, |pid| pid.as_raw().cast_unsigned());
-            (text::from_os(real_path(&program)), Rights::EXEC.0)
+            refused_at(&program, Rights::EXEC)
         });
         Failure { message: failure.message, refused }
     })?;

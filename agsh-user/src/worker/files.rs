@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read as _, Write as _};
 use std::os::unix::fs::OpenOptionsExt as _;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use agsh_common::rights::Rights;
 
@@ -14,12 +14,9 @@ use crate::text;
 /// Opening a FIFO or a terminal must neither wait nor adopt it.
 const OPEN_FLAGS: i32 = libc::O_NONBLOCK | libc::O_NOCTTY;
 
-/// Where `path` leads, even if its last components do not exist yet.
-pub fn real_path(path: &Path) -> PathBuf {
-    path.canonicalize().unwrap_or_else(|_| match path.parent().zip(path.file_name()) {
-        Some((parent, name)) => real_path(parent).join(name),
-        None => path.into(),
-    })
+/// For [`Failure::refused`].
+pub fn refused_at(path: &Path, need: Rights) -> Option<(String, u8)> {
+    Some((text::from_os(crate::policy::real_path(path).ok()?), need.0))
 }
 
 fn failure(verb: &str, path: &Path, need: Rights) -> impl Fn(io::Error) -> Failure {
@@ -27,7 +24,8 @@ fn failure(verb: &str, path: &Path, need: Rights) -> impl Fn(io::Error) -> Failu
         message: format!("cannot {verb} {}: {error}", text::from_os(path)),
         refused: match Refused::within(&error) {
             Some(refused) => Some((text::from_os(&refused.path), refused.need.0)),
-            None => (error.kind() == ErrorKind::PermissionDenied).then(|| (text::from_os(real_path(path)), need.0)),
+            None if error.kind() == ErrorKind::PermissionDenied => refused_at(path, need),
+            None => None,
         },
     }
 }

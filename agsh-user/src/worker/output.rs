@@ -45,7 +45,9 @@ mod tests {
 
     fn keep(max_bytes: usize, parts: &[&str]) -> String {
         let mut output = Output::new(max_bytes);
-        parts.iter().for_each(|part| output.push(part.as_bytes()));
+        for part in parts {
+            output.push(part.as_bytes());
+        }
         output.into_text()
     }
 

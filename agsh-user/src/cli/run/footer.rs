@@ -6,11 +6,10 @@ use std::time::Duration;
 use crate::cli::client::{self, complain};
 use crate::enforcer::messages::RunId;
 use crate::home::Home;
-use crate::policy::Limits;
+use crate::policy::{Limits, NO_RULE};
 use crate::proto::audit_client::AuditClient;
 use crate::proto::event::Kind;
 use crate::proto::{Denial, KernelDenied, TailRequest};
-use crate::verbs::Refusal;
 use crate::worker::messages::{Ending, Limit, Reason};
 
 /// The footer is a hint, and the log has the rest.
@@ -43,7 +42,9 @@ pub fn show(home: &Home, run: RunId, limits: &Limits, ending: Option<Ending>, ex
         complain(&format!("run {run} was ended by `agsh kill`"));
     }
     if exit_code != 0 {
-        denial_lines(run, &story.denials).iter().for_each(|line| complain(line));
+        for line in denial_lines(run, &story.denials) {
+            complain(&line);
+        }
     }
 }
 
@@ -87,7 +88,7 @@ fn denial_lines(run: RunId, denials: &[Denial]) -> Vec<String> {
     for denial in shown {
         // TOML takes a key once, so entries for the same key go on one line.
         match denial.suggestion.strip_suffix(']').and_then(|line| line.split_once(" = [")) {
-            Some((key, entry)) if denial.rule == Refusal::NO_RULE => {
+            Some((key, entry)) if denial.rule == NO_RULE => {
                 lines.push(format!("denied {} of {}: {}", denial.operation, denial.target, denial.rule));
                 additions.entry(key).or_default().push(entry);
             }

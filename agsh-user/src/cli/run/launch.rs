@@ -1,7 +1,7 @@
 //! Seals a manifest as the run's user, and has the enforcer start the run.
 
 use std::ffi::{CString, OsString};
-use std::os::fd::{AsFd as _, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -70,18 +70,17 @@ impl Launched {
         }
 
         let enforcer = services::dial(home)?.context("agsh's services have stopped")?;
-        let (control, far_end) = UnixStream::pair().context("cannot create a socket pair")?;
         let launch =
             Launch { sealed: sealed.clone(), tier, command: for_log(command), scope: flags.policy.scope(), terminal };
         // A refusal can come before the request is read, so it is looked for even if sending fails.
-        let _ = wire::send_with(&enforcer, &Request::Launch(Box::new(launch)), &[far_end.as_fd()]);
-        drop(far_end);
-        let (run, not_enforced) =
-            match wire::receive(&enforcer).context("agsh's services stopped before the run started")? {
-                Reply::Started { run, not_enforced } => (run, not_enforced),
-                Reply::Refused(reason) => bail!(reason),
-                Reply::Ended | Reply::Checked(_) => bail!("the enforcer did not start the run"),
-            };
+        let _ = wire::send(&enforcer, &Request::Launch(Box::new(launch)));
+        let (reply, mut fds) =
+            wire::receive_with(&enforcer).context("agsh's services stopped before the run started")?;
+        let (run, not_enforced, control) = match (reply, fds.pop()) {
+            (Reply::Started { run, not_enforced }, Some(control)) => (run, not_enforced, UnixStream::from(control)),
+            (Reply::Refused(reason), _) => bail!(reason),
+            _ => bail!("the enforcer did not start the run"),
+        };
         let temporary = (tier == Tier::Landlock).then(|| run.temporary_directory());
         let env = environment::for_run(&sealed, home, temporary.as_deref())?;
         for gap in not_enforced {

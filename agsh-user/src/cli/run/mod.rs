@@ -58,8 +58,8 @@ pub fn run(args: Args) -> ExitCode {
 
 fn supervise(Args { flags, command }: Args) -> anyhow::Result<u8> {
     let home = Home::from_env();
-    let (stdin, stdout, stderr) = (stdin(), stdout(), stderr());
-    let stdio = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()];
+    let handles = (stdin(), stdout(), stderr());
+    let stdio = [handles.0.as_fd(), handles.1.as_fd(), handles.2.as_fd()];
     // The caller's own terminal never enters the run, so nothing there can type into it or keep it.
     let on_terminal = stdio.map(|fd| fd.is_terminal());
     let mut launched = Launched::start(&flags, &home, &command, on_terminal.contains(&true))?;
@@ -78,7 +78,9 @@ fn supervise(Args { flags, command }: Args) -> anyhow::Result<u8> {
     drop(terminal);
     watched.thread_unblock().context("cannot unblock signals")?;
 
-    complaint.iter().for_each(|complaint| client::complain(complaint));
+    if let Some(complaint) = complaint {
+        client::complain(&complaint);
+    }
     let code = match ending {
         Some(Ending { exit_code: Some(code), .. }) => u8::try_from(code).unwrap_or(EXIT_FAILED),
         Some(Ending { reason: Reason::WallTime, .. }) => EXIT_TIMED_OUT,

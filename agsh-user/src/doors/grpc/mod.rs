@@ -52,7 +52,9 @@ pub async fn serve(listener: UnixListener, log: Log, broker: Arc<dyn Control>) -
         .initial_connection_window_size(WINDOW_BYTES)
         .initial_stream_window_size(WINDOW_BYTES)
         .layer(InterceptorLayer::new(|request| connection::person(&request).map(|_| request)))
-        .add_service(AuditServer::new(AuditService::new(log)).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(
+            AuditServer::new(AuditService::new(log, Arc::clone(&broker))).max_decoding_message_size(MAX_REQUEST_BYTES),
+        )
         .add_service(RunsServer::new(RunsService(broker.clone())).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(health.max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_REQUEST_BYTES))

@@ -29,6 +29,7 @@ const QUOTED_CHARS: usize = 64;
 
 pub struct AuditService {
     log: Log,
+    broker: Arc<dyn Control>,
     tails: Quota,
     reads: Arc<Semaphore>,
     /// A check reads the whole log and anyone may ask for one, so they take turns.
@@ -36,9 +37,9 @@ pub struct AuditService {
 }
 
 impl AuditService {
-    pub fn new(log: Log) -> Self {
+    pub fn new(log: Log, broker: Arc<dyn Control>) -> Self {
         let tails = Quota::new(TAILS_PER_USER, TAILS);
-        Self { log, tails, reads: Semaphore::new(READS).into(), checks: Semaphore::new(1).into() }
+        Self { log, broker, tails, reads: Semaphore::new(READS).into(), checks: Semaphore::new(1).into() }
     }
 }
 
@@ -60,6 +61,7 @@ impl Audit for AuditService {
                 "too many streams are open: the limit is {TAILS_PER_USER} for a user and {TAILS} in all"
             ))
         })?;
+        self.broker.catch_up().await;
         let (client, events) = mpsc::channel(1);
         let (log, reads) = (self.log.clone(), self.reads.clone());
         tokio::spawn(async move {

@@ -37,6 +37,8 @@ impl Control for OneCaller {
         vec![Run { run_id: "mine".into(), uid: person.uid, ..Run::default() }]
     }
 
+    async fn catch_up(&self) {}
+
     async fn kill(&self, _: &Person, run_id: &str) -> Result<(), ControlError> {
         if run_id == "mine" { Ok(()) } else { Err(ControlError::NotFound) }
     }

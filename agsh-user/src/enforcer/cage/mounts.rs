@@ -60,11 +60,11 @@ fn open_real(path: &Path) -> Result<OwnedFd> {
 
 fn make_mount_point(path: &Path, source: &OwnedFd) -> Result<OwnedFd> {
     let mode = fstat(source).doing(format_args!("look at {}", path.display()))?.st_mode;
-    let made = if mode & SFlag::S_IFMT.bits() == SFlag::S_IFDIR.bits() {
+    let created = if mode & SFlag::S_IFMT.bits() == SFlag::S_IFDIR.bits() {
         fs::create_dir_all(path)
     } else {
         path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create_new(path).map(drop))
     };
-    made.doing(format_args!("make room for {} in the run", path.display()))?;
+    created.doing(format_args!("make room for {} in the run", path.display()))?;
     open_real(path)
 }

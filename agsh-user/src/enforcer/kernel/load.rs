@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 use agsh_common::layout::{ABSENT, Layout, Source};
 use agsh_common::run::{MAX_RUNS, RunState, Share};
 use aya::maps::{MapData, MapInfo};
-use aya::programs::Lsm;
 use aya::programs::links::FdLink;
+use aya::programs::{CgroupAttachMode, CgroupSkbAttachType, Lsm, Program};
 use aya::{Ebpf, EbpfLoader};
 use sha2::{Digest as _, Sha256};
 use zerocopy::IntoBytes as _;
 
 use super::btf::Btf;
+use super::cgroup::Cgroup;
 use super::{TableMap, host};
 use crate::error::{Doing as _, Error, Result};
 
@@ -53,15 +54,15 @@ impl Links {
 impl Pins {
     /// Attaches this build's programs, unless they are attached already. Until [`Self::keep_only`], those
     /// of another build run too, on the same maps, and either can deny.
-    pub fn load(&self, parent_cgroup: u64) -> Result<(Ebpf, Links)> {
+    pub fn load(&self, parent: &Cgroup) -> Result<(Ebpf, Links)> {
         let bytes = fs::read(host::BTF).doing(format_args!("read {}", host::BTF))?;
         let btf = Btf::parse(&bytes).ok_or_else(|| Error(format!("{} is not BTF that agsh can read", host::BTF)))?;
-        let layout = Layout::resolve(|source| resolve(&btf, source, parent_cgroup))?;
+        let layout = Layout::resolve(|source| resolve(&btf, source, parent.id))?;
         let fingerprint = Sha256::new().chain_update(OBJECT).chain_update(layout.as_bytes()).finalize();
         let directory = self.0.join(format!("{LINKS_PREFIX}{}", hex::encode(&fingerprint[..8])));
         let links = Links { is_new: !directory.exists(), directory };
         fs::create_dir_all(&links.directory).doing(format_args!("create {}", links.directory.display()))?;
-        match self.open(&layout).and_then(|object| attach(object, &btf, &bytes, &links.directory)) {
+        match self.open(&layout).and_then(|object| attach(object, &btf, &bytes, parent, &links.directory)) {
             Ok(object) => Ok((object, links)),
             Err(error) => {
                 links.abandon();
@@ -116,9 +117,17 @@ impl Pins {
     }
 }
 
-fn attach(mut object: Ebpf, btf: &Btf<'_>, btf_bytes: &[u8], links: &Path) -> Result<Ebpf> {
+fn attach(mut object: Ebpf, btf: &Btf<'_>, btf_bytes: &[u8], parent: &Cgroup, links: &Path) -> Result<Ebpf> {
     let kernel_types = LazyCell::new(|| aya::Btf::parse(btf_bytes, aya::Endianness::default()));
     for (hook, program) in object.programs_mut().filter(|(hook, _)| !links.join(hook).exists()) {
+        if let Program::CgroupSkb(program) = program {
+            program.load().doing("load the check on packets").map_err(shorten)?;
+            let attached = program.attach(parent.directory()?, CgroupSkbAttachType::Egress, CgroupAttachMode::Single);
+            let link = attached.and_then(|id| program.take_link(id)).doing("attach the check on packets")?;
+            let link = FdLink::try_from(link).doing("take the link for packets")?;
+            link.pin(links.join(hook)).doing("pin the link for packets")?;
+            continue;
+        }
         if btf.hook_arguments(hook).is_none() {
             if OPTIONAL_HOOKS.contains(&hook) {
                 continue;

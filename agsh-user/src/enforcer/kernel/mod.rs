@@ -76,7 +76,7 @@ impl Kernel {
         let root = host::cgroup_root().ok_or_else(|| Error("cgroup v2 is not mounted".into()))?;
         let parent = Cgroup::ensure(root.join(&name))?;
         let pins = Pins(Path::new(host::BPFFS).join(name).join(format!("v{LAYOUT_VERSION}")));
-        let (mut object, links) = pins.load(parent.id)?;
+        let (mut object, links) = pins.load(&parent)?;
 
         let mut logger = aya_log::EbpfLogger::init(&mut object).doing("read the programs' diagnostics")?;
         let open = |name| MapData::from_pin(pins.0.join(name)).doing(format_args!("open the map {name}"));
@@ -100,8 +100,8 @@ impl Kernel {
         Tables::try_from(Map::HashOfMaps(map)).doing("open the map TABLES")
     }
 
-    fn set_state(&self, run: u64, state: RunState) -> Result<()> {
-        let bytes: [u8; size_of::<RunState>()] = transmute!(state);
+    fn set_state(&self, run: u64, state: &RunState) -> Result<()> {
+        let bytes: [u8; size_of::<RunState>()] = transmute!(*state);
         lock(&self.states).insert(run, bytes, 0).doing("record the run in the kernel")
     }
 
@@ -119,7 +119,7 @@ impl Kernel {
             )));
         }
         let cgroup = Cgroup::ensure(self.parent.path.join(run.to_string()))?;
-        if let Err(error) = self.set_state(cgroup.id, RunState { preparing: 1, ..RunState::new_zeroed() }) {
+        if let Err(error) = self.set_state(cgroup.id, &RunState { preparing: 1, ..RunState::new_zeroed() }) {
             cgroup.destroy()?;
             return Err(error);
         }
@@ -131,7 +131,7 @@ impl Kernel {
     }
 
     pub fn confine(&self, run: u64, worker: Pid, table: &Table) -> Result<()> {
-        self.set_state(run, RunState { worker: worker.as_raw().cast_unsigned(), ..RunState::new_zeroed() })?;
+        self.set_state(run, &RunState { worker: worker.as_raw().cast_unsigned(), ..RunState::new_zeroed() })?;
         let mut map = TableMap::create(1, 0).doing("create the run's table")?;
         let bytes: &[u8; size_of::<Table>()] = table.as_bytes().try_into().doing("lay out the run's table")?;
         map.set(0, bytes, 0).doing("fill the run's table")?;

@@ -1,0 +1,34 @@
+//! The last check on a run's packets.
+//!
+//! `sendmmsg` skips `socket_sendmsg` for a message with the same address as the one before, and that
+//! message can carry a source route. So this program, on the cgroup of all runs, drops such packets.
+
+use agsh_common::run::PARENT_LEVEL;
+use aya_ebpf::helpers::generated as helper;
+use aya_ebpf::macros::cgroup_skb;
+use aya_ebpf::programs::SkBuffContext;
+
+use crate::{cage, report};
+
+const DROP: i32 = 0;
+const PASS: i32 = 1;
+/// Version 4, and a header of five words, which leaves no room for options.
+const PLAIN_IPV4: u8 = 0x45;
+/// The next header of IPv6. The two that can come before it take a capability to set.
+const ROUTING_HEADER: u8 = 43;
+
+#[cgroup_skb]
+pub fn egress(packet: SkBuffContext) -> i32 {
+    match packet.load::<[u8; 8]>(0) {
+        Ok([PLAIN_IPV4, ..]) => return PASS,
+        Ok([0x60..=0x6f, .., next, _]) if next != ROUTING_HEADER => return PASS,
+        _ => {}
+    }
+    // SAFETY: the helper is given this program's own packet.
+    let run = unsafe { helper::bpf_skb_ancestor_cgroup_id(packet.skb.skb, PARENT_LEVEL + 1) };
+    // No process is at hand to name in an event.
+    if let Some(state) = cage::state(run) {
+        report::count(&mut state.lost_denied);
+    }
+    DROP
+}
