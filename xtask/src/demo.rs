@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::guest::{self, Guest};
+use crate::guest::{self, Guest, Processors};
 use crate::kernel::{Kernel, Series};
 use crate::process::{Run as _, as_root, forward, progress};
 use crate::setup::{Tier, Tools};
@@ -35,7 +35,14 @@ fn in_guest(tools: &Tools) -> Result<ExitCode> {
         "Booting Linux {} in an emulator, which is ten times slower than this machine",
         kernel.series
     ));
-    let guest = Guest { tools, kernel, append: "", timeout: TIMEOUT, icount: false, directory: Path::new(guest::REPO) };
+    let guest = Guest {
+        tools,
+        kernel,
+        append: "",
+        timeout: TIMEOUT,
+        processors: Processors::Two,
+        directory: Path::new(guest::REPO),
+    };
     Ok(guest.run(&format!("{} -u {SCRIPT} --user alice --under /scratch", guest::PYTHON), forward)?.into())
 }
 

@@ -42,14 +42,22 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     "no_timer_check tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
 ];
 
+#[derive(Clone, Copy)]
+pub enum Processors {
+    /// For guests that share the host's cores, where two processors would mostly wait for each other.
+    One,
+    Two,
+    /// One, on which time is a count of instructions.
+    Counted,
+}
+
 pub struct Guest<'a> {
     pub tools: &'a Tools,
     pub kernel: &'a Kernel,
     /// More for the kernel's command line.
     pub append: &'a str,
     pub timeout: Duration,
-    /// Whether time is a count of instructions, on one processor.
-    pub icount: bool,
+    pub processors: Processors,
     /// Where the command starts, as the guest names it.
     pub directory: &'a Path,
 }
@@ -161,11 +169,11 @@ impl Guest<'_> {
         // The signal comes when this thread ends, however it does, so that no guest outlives xtask.
         let mut qemu = command("setpriv");
         qemu.args(["--pdeathsig", "KILL", "qemu-system-x86_64", "-cpu", "max", "-m", MEMORY]);
-        if self.icount {
-            qemu.args(["-smp", "1", "-accel", "tcg", "-icount", "shift=0,sleep=off"]);
-        } else {
-            qemu.args(["-smp", "2", "-accel", "tcg,thread=multi"]);
-        }
+        match self.processors {
+            Processors::One => qemu.args(["-smp", "1", "-accel", "tcg,thread=single"]),
+            Processors::Two => qemu.args(["-smp", "2", "-accel", "tcg,thread=multi"]),
+            Processors::Counted => qemu.args(["-smp", "1", "-accel", "tcg", "-icount", "shift=0,sleep=off"]),
+        };
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"]);
         qemu.arg("-kernel").arg(&self.kernel.image).arg("-initrd").arg(&self.kernel.initramfs);
         qemu.arg("-append").arg(format!("{} {}", KERNEL_ARGUMENTS.join(" "), self.append));

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use crate::checkout::HOST_CRATES;
-use crate::guest::{self, Guest};
+use crate::guest::{self, Guest, Processors};
 use crate::kernel::{Kernel, Series};
 use crate::process::{Run as _, for_each_line, progress, quote};
 use crate::setup::{Tier, Tools};
@@ -25,7 +25,9 @@ const NO_TESTS: i32 = 5;
 
 const HOST_SUITE: &str = "tests/host";
 /// Each directory with what it adds to the kernel's command line, the longest first.
-const GUEST_SUITES: [(&str, &str); 2] = [("tests/guest", ""), ("tests/no_bpf", "lsm=landlock,lockdown,yama,apparmor")];
+/// With full preemption a hook can be interrupted halfway, even on one processor.
+const GUEST_SUITES: [(&str, &str); 2] =
+    [("tests/guest", "preempt=full"), ("tests/no_bpf", "lsm=landlock,lockdown,yama,apparmor")];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -128,10 +130,13 @@ fn all_guest_tests(tools: &Tools, selection: &Selection, series: &[Series]) -> R
     let kernels = series.iter().map(|&series| Kernel::fetch(&tools.cache, series)).collect::<Result<Vec<_>>>()?;
     let suites = GUEST_SUITES.iter().filter(|(suite, _)| selection.includes(suite));
     let queue: Vec<_> = suites.flat_map(|suite| kernels.iter().map(move |kernel| (suite, kernel))).collect();
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let processors = if cores >= 2 * kernels.len().min(GUESTS_AT_ONCE) { Processors::Two } else { Processors::One };
     let next = AtomicUsize::new(0);
     let work = || {
         let jobs = std::iter::from_fn(|| queue.get(next.fetch_add(1, Ordering::Relaxed)));
-        jobs.map(|((suite, append), kernel)| guest_tests(tools, selection, kernel, suite, append)).collect::<Vec<_>>()
+        jobs.map(|((suite, append), kernel)| guest_tests(tools, selection, kernel, processors, suite, append))
+            .collect::<Vec<_>>()
     };
     let mut outcomes = Vec::new();
     thread::scope(|scope| {
@@ -143,11 +148,18 @@ fn all_guest_tests(tools: &Tools, selection: &Selection, series: &[Series]) -> R
     Ok(outcomes)
 }
 
-fn guest_tests(tools: &Tools, selection: &Selection, kernel: &Kernel, suite: &str, append: &str) -> Outcome {
+fn guest_tests(
+    tools: &Tools,
+    selection: &Selection,
+    kernel: &Kernel,
+    processors: Processors,
+    suite: &str,
+    append: &str,
+) -> Outcome {
     let name = format!("{} {}", kernel.series, suite.trim_start_matches("tests/"));
     Outcome::of(&name, |tally| {
         let directory = Path::new(guest::REPO);
-        let guest = Guest { tools, kernel, append, timeout: GUEST_TIMEOUT, icount: false, directory };
+        let guest = Guest { tools, kernel, append, timeout: GUEST_TIMEOUT, processors, directory };
         let arguments: Vec<_> = selection.arguments(suite).into_iter().map(quote).collect();
         let line = format!("{} {} -p no:cacheprovider", guest::PYTHON, arguments.join(" "));
         let status = guest.run(&line, |output| {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::guest::Guest;
+use crate::guest::{Guest, Processors};
 use crate::kernel::{Kernel, Series};
 use crate::process::{forward, quote};
 use crate::setup::{Tier, Tools};
@@ -48,7 +48,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         kernel: &kernel,
         append: &args.append,
         timeout: Duration::from_secs(args.timeout),
-        icount: args.icount,
+        processors: if args.icount { Processors::Counted } else { Processors::Two },
         directory: &env::current_dir()?,
     };
     Ok(guest.run(&line, forward)?.into())
