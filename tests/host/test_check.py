@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from policy_site import Site
+from support.policy_site import Site
 
 
 @pytest.fixture

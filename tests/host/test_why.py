@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from policy_site import Site
+from support.policy_site import Site
 
 NOBODY = 65534
 

@@ -1,0 +1,158 @@
+"""Runs stay confined, and their events are kept, while the services are dead, restarting or being upgraded."""
+
+import hashlib
+import os
+import shutil
+import signal
+import subprocess
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from support.agsh import Agsh, eventually
+from support.mcp_client import Mcp
+from support.probe import Probe
+
+MANIFEST = 'extends = ["base"]\nexec.allow = ["/usr/bin"]\nfs.write = ["${workspace}"]\nfs.deny = ["secret*"]\n'
+PINS = Path("/sys/fs/bpf/agsh/v1")
+FLOOD = 12_000
+# Denials of a path this long take the largest kind of record, so a few hundred fill the run's share of the ring.
+LONG = "secret" + "x" * 200
+
+
+def opened(name, times):
+    return f"sum(libc.close(libc.open(b'{name}', 0)) == 0 for _ in range({times}))"
+
+
+@pytest.fixture(scope="module")
+def outage(agsh, tree):
+    """Kills the services once, for all that is to be seen of that."""
+    workspace = tree({"secret": "s", "secret-too": "s", LONG: "s", "plain": "p", "sub/inner": "i"})
+    with (
+        Probe(agsh, workspace, MANIFEST) as quiet,
+        Probe(agsh, workspace, MANIFEST) as noisy,
+        Probe(agsh, workspace, MANIFEST) as ending,
+        Mcp(agsh.start("mcp", *agsh.flags(workspace, MANIFEST))) as client,
+    ):
+        seen = SimpleNamespace(quiet=quiet, noisy=noisy, ending=ending, client=client, workspace=workspace)
+        client.result("set_cwd", path="sub")
+        seen.client_run = client.result("get_session")["run_id"]
+        client.begin("tools/call", {"name": "exec_command", "arguments": {"argv": ["sh", "-c", "touch up; sleep 600"]}})
+        eventually((workspace / "sub/up").exists, "the call has started")
+        assert quiet.attempt("read('secret')") == "EACCES"
+        timed = agsh.start(
+            "run", *agsh.flags(workspace, MANIFEST + 'limits.wall_time = "6s"'), "--", "sh", "-c", "echo; sleep 600"
+        )
+        timed.stdout.readline()
+
+        assert set(agsh.services()) == {"enforcer", "broker"}
+        agsh.stop(signal.SIGKILL)
+        seen.interrupted = client.receive()["result"]
+        seen.flood = [noisy.value(opened(LONG, FLOOD)), noisy.value(opened("plain", 10))]
+        seen.meanwhile = [quiet.attempt("read('secret-too')"), quiet.attempt("write('made')")]
+        ending.begin("os._exit(7)")
+        seen.statuses = [ending.process.wait(), timed.wait()]
+        assert agsh.services() == {}
+
+        seen.listed = {run["run_id"] for run in agsh.runs()}
+        eventually(lambda: agsh.events(ending.run_id, "run_ended"), "the backlog is in the log")
+        yield seen
+
+
+def test_a_run_goes_on_and_stays_confined(outage):
+    assert outage.meanwhile == ["EACCES", "ok"]
+
+
+def test_a_run_ends_by_itself_and_on_time(agsh, outage):
+    assert outage.statuses == [7, 124]
+    assert [(event["reason"], event["exit_code"]) for event in agsh.events(outage.ending.run_id, "run_ended")] == [
+        ("exited", 7)
+    ]
+    eventually(lambda: not Path(f"/sys/fs/cgroup/agsh/{outage.ending.run_id}").exists(), "its cgroup is gone")
+
+
+def test_runs_are_listed_again(outage):
+    assert outage.listed >= {outage.quiet.run_id, outage.noisy.run_id, outage.client_run}
+
+
+def test_verbs_work_again_in_the_same_session(outage):
+    assert outage.client.result("read_file", path="inner")["content"] == "i"
+    assert outage.client.result("exec_command", argv=["cat", "../secret"])["denials"][0]["operation"] == "read"
+
+
+def test_a_call_that_was_cut_short_says_so_and_is_closed_in_the_log(agsh, outage):
+    assert outage.interrupted["isError"] and "may have taken effect" in outage.interrupted["content"][0]["text"]
+    started, ended = (agsh.events(outage.client_run, kind) for kind in ("call_started", "call_ended"))
+    assert (
+        [call["call_id"] for call in started] == [call["call_id"] for call in ended] == list(range(1, len(started) + 1))
+    )
+    assert ended[2]["error"] == "agsh's services stopped during the call"
+
+
+def test_each_event_reaches_the_log_once_despite_a_noisy_neighbour(agsh, outage):
+    targets = [Path(denial["target"]).name for denial in agsh.denials(outage.quiet.run_id)]
+    assert targets == ["secret", "secret-too"]
+    kinds = Counter(event["kind"] for event in agsh.events(outage.quiet.run_id))
+    assert (kinds["run_started"], kinds["events_lost"]) == (1, 0)
+    assert agsh.events(outage.quiet.run_id, "kernel_allowed")[-1]["target"] == f"{outage.workspace}/made"
+    assert agsh.cli("audit", "verify").returncode == 0
+
+
+def test_a_full_ring_changes_no_decision_and_its_losses_are_counted(agsh, outage):
+    assert outage.flood == [0, 10]
+    lost = sum(
+        event["denied"] for event in eventually(lambda: agsh.events(outage.noisy.run_id, "events_lost"), "it is told")
+    )
+    logged = len(agsh.events(outage.noisy.run_id, "kernel_denied"))
+    assert lost > 0 and logged > 0 and lost + logged == FLOOD
+
+
+def test_a_killed_broker_is_replaced_and_no_event_is_lost_or_repeated(agsh, outage):
+    with Probe(agsh, outage.workspace, MANIFEST) as run:
+        for _ in range(3):
+            broker = eventually(lambda: agsh.services().get("broker"), "there is a broker")
+            assert run.value(opened("secret", 200)) == 0
+            os.kill(broker, signal.SIGKILL)
+            eventually(lambda killed=broker: agsh.services().get("broker", killed) != killed, "it is replaced")
+    assert len(agsh.denials(run.run_id)) == 600
+    assert outage.client.result("get_session")["cwd"] == f"{outage.workspace}/sub"
+
+
+def test_an_upgrade_swaps_the_programs_with_no_gap(agsh, outage, tree):
+    # Another licence string that the kernel accepts makes this another build of the programs.
+    upgraded = Agsh(tree(), binary=tree() / "agsh")
+    shutil.copy(agsh.binary, upgraded.binary)
+    program = Path(upgraded.binary).read_bytes()
+    assert b"Dual MIT/GPL\0" in program
+    Path(upgraded.binary).write_bytes(program.replace(b"Dual MIT/GPL\0", b"Dual BSD/GPL\0"))
+    (old,) = PINS.glob("links-*")
+    hooks = sorted(os.listdir(old))
+
+    # Asks again and again until the file `stop` appears, slowly enough not to flood the log.
+    watch = "leaks = tries = 0\nwhile not os.path.exists('stop'):\n"
+    watch += f" leaks += {opened('secret', 1)} + 1 - {opened('plain', 1)}; tries += 1; time.sleep(0.01)"
+    with Probe(agsh, outage.workspace, MANIFEST) as run:
+        run.begin(watch, "[leaks, tries > 0]")
+        agsh.stop()
+        daemon = upgraded.start("daemon", stderr=subprocess.PIPE)
+        assert "ready at" in daemon.stderr.readline()
+        (outage.workspace / "stop").touch()
+        assert run.answer() == {"value": [0, True]}
+    (new,) = PINS.glob("links-*")
+    assert new != old and sorted(os.listdir(new)) == hooks
+    assert outage.client.result("read_file", path="inner")["content"] == "i"
+
+
+def test_a_pinned_map_of_another_layout_is_not_reused(tree):
+    other = Agsh(tree(), home=(home := tree()))
+    pins = Path("/sys/fs/bpf") / f"agsh-{hashlib.sha256(bytes(home)).hexdigest()[:12]}" / "v1"
+    pins.mkdir(parents=True)
+    shape = ["type", "hash", "key", "8", "value", "8", "entries", "1", "name", "RUNS"]
+    subprocess.run(["bpftool", "map", "create", pins / "RUNS", *shape], check=True)
+    done = other.run(tree(), MANIFEST, "true", env={"SUDO_UID": "2001"})
+    other.stop()
+    shutil.rmtree(pins.parent)
+    Path("/sys/fs/cgroup", pins.parent.name).rmdir()
+    assert (done.returncode, "has another layout" in done.stderr) == (125, True)
