@@ -121,6 +121,17 @@ fn describe(command: &Command) -> String {
     std::iter::once(command.get_program()).chain(command.get_args()).map(quote).collect::<Vec<_>>().join(" ")
 }
 
+/// Does two things at once.
+pub fn both<A: Send, B>(
+    first: impl FnOnce() -> Result<A> + Send,
+    second: impl FnOnce() -> Result<B>,
+) -> Result<(A, B)> {
+    std::thread::scope(|scope| {
+        let (first, second) = (scope.spawn(first), second());
+        Ok((first.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?, second?))
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 
 use crate::cache::Cache;
 use crate::checkout::Checkout;
-use crate::process::{Run as _, SYSTEM_PATH, command, find, progress};
+use crate::process::{Run as _, SYSTEM_PATH, both, command, find, progress};
 use crate::{apt, toolchain};
 
 /// Debian's own, which every user of a guest can run.
@@ -60,19 +60,18 @@ impl Tools {
         toolchain::select(&checkout)?;
         apt::install(&cache, &packages(tier))?;
         toolchain::add_source(&cache)?;
-        toolchain::install_bpf_linker(&cache)?;
-        let mut tools = Self { checkout, cache, venv: None, old_mcp_venv: None };
-        if tier >= Tier::Demo {
-            let requirements = fs::read_to_string(tools.checkout.root.join("tests/requirements.txt"));
-            let requirements = requirements.context("cannot read tests/requirements.txt")?;
-            tools.venv = Some(make_venv(&tools.cache, "venv", &requirements)?);
-        }
         if tier >= Tier::Tests {
             toolchain::add_component("clippy", "bin/cargo-clippy")?;
             toolchain::add_component("rustfmt", "bin/cargo-fmt")?;
-            tools.old_mcp_venv = Some(make_venv(&tools.cache, "venv-old-mcp", OLD_MCP)?);
         }
-        Ok(tools)
+        let make_venvs = || {
+            let requirements = || fs::read_to_string(checkout.root.join("tests/requirements.txt"));
+            let main = || make_venv(&cache, "venv", &requirements().context("cannot read tests/requirements.txt")?);
+            let old = || make_venv(&cache, "venv-old-mcp", OLD_MCP);
+            Ok(((tier >= Tier::Demo).then(main).transpose()?, (tier >= Tier::Tests).then(old).transpose()?))
+        };
+        let ((), (venv, old_mcp_venv)) = both(|| toolchain::install_bpf_linker(&cache), make_venvs)?;
+        Ok(Self { checkout, cache, venv, old_mcp_venv })
     }
 
     pub fn venv(&self) -> Result<PathBuf> {

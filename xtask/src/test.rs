@@ -1,4 +1,4 @@
-//! `cargo xtask test`: the unit tests, then the black-box tests on this machine and in guests.
+//! `cargo xtask test`: the unit tests, and the black-box tests on this machine and in guests.
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -12,7 +12,7 @@ use clap::ValueEnum;
 use crate::checkout::HOST_CRATES;
 use crate::guest::{self, Guest, Processors};
 use crate::kernel::{Kernel, Series};
-use crate::process::{Run as _, for_each_line, progress, quote};
+use crate::process::{Run as _, both, for_each_line, progress, quote};
 use crate::setup::{Tier, Tools};
 use crate::tally::Tally;
 
@@ -77,21 +77,26 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let tools = Tools::set_up(Tier::Tests)?;
     let wanted = |part| args.only.is_none_or(|only| only == part);
     let unit = wanted(Part::Unit) && selection.paths.is_empty();
+    let series = args.kernel.as_ref().map_or(Series::value_variants(), std::slice::from_ref);
+    let series = series
+        .iter()
+        .filter(|_| wanted(Part::Guest) && GUEST_SUITES.iter().any(|(suite, _)| selection.includes(suite)));
+    let fetch = || series.map(|&series| Kernel::fetch(&tools.cache, series)).collect::<Result<Vec<_>>>();
     progress("Building agsh");
     // Development dependencies change the features of the others, so building the tests later would build much twice.
-    tools.checkout.command("cargo").arg("build").args(HOST_CRATES).args(unit.then_some("--all-targets")).run()?;
+    let build =
+        || tools.checkout.command("cargo").arg("build").args(HOST_CRATES).args(unit.then_some("--all-targets")).run();
+    let (kernels, ()) = both(fetch, build)?;
 
-    let mut outcomes = Vec::new();
-    if unit {
-        outcomes.push(Outcome::of("unit", |tally| unit_tests(&tools, tally)));
-    }
-    if wanted(Part::Host) && selection.includes(HOST_SUITE) {
-        outcomes.push(Outcome::of("host", |tally| host_tests(&tools, &selection, tally)));
-    }
-    if wanted(Part::Guest) {
-        let series = args.kernel.as_ref().map_or(Series::value_variants(), std::slice::from_ref);
-        outcomes.extend(all_guest_tests(&tools, &selection, series)?);
-    }
+    // The tests on this machine mostly wait, so they run beside the guests.
+    let on_this_machine = || {
+        let unit = unit.then(|| Outcome::of("unit", |tally| unit_tests(&tools, tally)));
+        let host = wanted(Part::Host) && selection.includes(HOST_SUITE);
+        let host = host.then(|| Outcome::of("host", |tally| host_tests(&tools, &selection, tally)));
+        Ok([unit, host])
+    };
+    let (here, guests) = both(on_this_machine, || Ok(all_guest_tests(&tools, &selection, &kernels)))?;
+    let outcomes = here.into_iter().flatten().chain(guests);
 
     let mut total = Tally::default();
     println!();
@@ -126,8 +131,7 @@ fn host_tests(tools: &Tools, selection: &Selection, tally: &mut Tally) -> Result
     Ok(())
 }
 
-fn all_guest_tests(tools: &Tools, selection: &Selection, series: &[Series]) -> Result<Vec<Outcome>> {
-    let kernels = series.iter().map(|&series| Kernel::fetch(&tools.cache, series)).collect::<Result<Vec<_>>>()?;
+fn all_guest_tests(tools: &Tools, selection: &Selection, kernels: &[Kernel]) -> Vec<Outcome> {
     let suites = GUEST_SUITES.iter().filter(|(suite, _)| selection.includes(suite));
     let queue: Vec<_> = suites.flat_map(|suite| kernels.iter().map(move |kernel| (suite, kernel))).collect();
     let cores = thread::available_parallelism().map_or(1, usize::from);
@@ -145,7 +149,7 @@ fn all_guest_tests(tools: &Tools, selection: &Selection, series: &[Series]) -> R
         }
     });
     outcomes.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok(outcomes)
+    outcomes
 }
 
 fn guest_tests(
