@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.agsh import as_user, is_alive
+from support.agsh import as_user, eventually, is_alive
 from support.probe import Probe
 
 MANIFEST = """extends = ["base"]
@@ -283,6 +283,8 @@ def test_a_cgroup_that_is_no_run_is_denied_everything(run):
     done = subprocess.run(["sh", "-c", script], capture_output=True, text=True)
     stray.rmdir()
     assert done.stdout == "moved\n" and "Permission denied" in done.stderr
+    said = run.agsh.runtime / "daemon.log"
+    eventually(lambda: "which is not a run" in said.read_text(), "the enforcer has said so")
 
 
 def test_a_32_bit_program_is_held_to_the_same_rules(run):

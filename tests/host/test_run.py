@@ -132,3 +132,15 @@ def test_a_run_goes_on_confined_with_the_services_dead(install, tree):
         assert (run.communicate("\n", PATIENCE)[0], run.returncode) == ("text", 1)
     assert agsh.run(tree(), ENGINEER, "true").returncode == 0
     assert sorted(event["exit_code"] for event in agsh.events(kind="run_ended")) == [0, 1]
+
+
+def test_services_go_on_when_their_standard_error_closes(install, tree):
+    agsh = install()
+    with agsh.start("daemon", "--on-demand", stderr=subprocess.PIPE) as daemon:
+        assert "ready at" in daemon.stderr.readline()
+        daemon.stderr.close()
+        broker = agsh.services()["broker"]
+        os.kill(broker, signal.SIGKILL)
+        assert agsh.run(tree(), 'extends = ["reviewer"]', "true").returncode == 0
+        assert agsh.services()["enforcer"] == daemon.pid
+        daemon.terminate()

@@ -17,6 +17,9 @@ const FAILED: u8 = 2;
 
 /// Connects to the services' gRPC socket, starting them first if the caller may.
 pub async fn connect(home: &Home) -> anyhow::Result<Channel> {
+    if let Ok(channel) = dial(home).await {
+        return Ok(channel);
+    }
     super::services::ensure(home)?;
     dial(home).await
 }

@@ -24,7 +24,9 @@ pub struct Args {
 pub fn start_logging(level: LevelFilter) {
     // The BPF programs' own diagnostics come as warnings.
     let filter = Targets::new().with_default(LevelFilter::WARN).with_target("agsh", level);
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).finish().with(filter).init();
+    // Reporting that standard error is closed would panic, and end the service.
+    let format = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
+    format.with_max_level(level).finish().with(filter).init();
 }
 
 pub fn run(args: &Args) -> ExitCode {

@@ -86,10 +86,18 @@ fn a_floor_that_was_removed_or_carved_is_put_back() {
 }
 
 #[test]
+fn a_grant_cannot_pose_as_the_floor() {
+    let mut sealed = bare(&["exec.allow = ['/opt']"]);
+    assert!(Site::new("").admit(sealed.clone()).is_ok());
+    sealed.lists[0].author = Author::Host;
+    assert!(matches!(Site::new("").admit(sealed), Err(Error::Invalid(_))));
+}
+
+#[test]
 fn a_grant_is_held_to_the_ceiling_whoever_it_claims_to_be_from() {
     let site = Site::new("ceiling.exec.allow = ['/bin']");
     assert!(site.admit(site.seal("exec.allow = ['/bin/sh']")).is_ok());
-    for author in [Author::Manifest, Author::Host, Author::BuiltIn] {
+    for author in [Author::Manifest, Author::BuiltIn] {
         let mut sealed = bare(&["exec.allow = ['/opt']"]);
         sealed.lists[0].author = author;
         assert!(matches!(site.admit(sealed), Err(Error::AboveCeiling { .. })));

@@ -1,0 +1,16 @@
+"""Services that stop with no live run leave nothing in the kernel. This sorts last, since loading again is slow."""
+
+from pathlib import Path
+
+from support.agsh import eventually
+
+
+def test_the_programs_stay_only_while_a_run_needs_them(agsh, tree):
+    places = [Path("/sys/fs/bpf/agsh"), Path("/sys/fs/cgroup/agsh")]
+    with agsh.start("run", *agsh.flags(tree(), 'extends = ["reviewer"]'), "--", "sh", "-c", "echo; read _") as run:
+        run.stdout.readline()
+        agsh.stop()
+        assert all(place.exists() for place in places)
+    eventually(lambda: agsh.runs() == [], "the run has ended")
+    agsh.stop()
+    assert not any(place.exists() for place in places)
