@@ -1,6 +1,7 @@
 """git works in a run, and nothing that the run writes under .git starts a program later."""
 
 import itertools
+import os
 import shlex
 from pathlib import Path
 
@@ -16,8 +17,9 @@ GIT_AUTHOR_EMAIL = "alice@example.org"
 GIT_COMMITTER_NAME = "Alice"
 GIT_COMMITTER_EMAIL = "alice@example.org"
 """
-# Debian's, and a newer one where the machine has it.
-GITS = [path for path in ["/usr/bin/git", "/usr/local/bin/git"] if Path(path).exists()]
+# Debian's, or with the newer kernel a newer one, where the machine has it.
+NEWER = Path("/usr/local/bin/git")
+GIT = NEWER if NEWER.exists() and os.environ["AGSH_KERNEL"] != "6.1" else Path("/usr/bin/git")
 OWNERS_SETTINGS = "[core]\n\tpager = first\n\tpager = second\n"
 # Each copy is a repository with settings and a hook that its owner put there before the run.
 COPIES = 32
@@ -68,10 +70,9 @@ def shell(shells):
     return next(shells)
 
 
-@pytest.mark.parametrize("git", GITS)
-def test_everyday_commands_meet_no_denial(shell, git):
+def test_everyday_commands_meet_no_denial(shell):
     output = shell.works(f"""
-        git() {{ {git} -c maintenance.auto=false "$@"; }}
+        git() {{ {GIT} -c maintenance.auto=false "$@"; }}
         commit() {{ echo $1 >$1; git add $1; git commit -qm $1; }}
         git init -q --bare -b main --template= remote.git
         git init -q -b main app

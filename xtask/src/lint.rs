@@ -41,8 +41,9 @@ fn linters(tools: &Tools) -> Result<Vec<(&'static str, Command)>> {
     let scripts: Vec<_> = files().filter(|file| is_shell_script(&checkout.root.join(file))).collect();
 
     let bpf = ["clippy", "-p", "agsh-ebpf", "--profile", "bpf", "--target", "bpfel-unknown-none", "-Zbuild-std=core"];
+    let mut bpf = tool(cargo, &[&bpf, &["--locked"], &DENY_WARNINGS]);
     // agsh-user's build script uses this directory too, and has built the same macros there.
-    let mut bpf = tool(cargo, &[&bpf, &["--locked", "--target-dir", "target/debug/bpf"], &DENY_WARNINGS]);
+    bpf.env("CARGO_TARGET_DIR", checkout.target.join("debug/bpf"));
     bpf.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", r#"--cfg=bpf_target_arch="x86_64""#);
 
     Ok(vec![
