@@ -218,6 +218,8 @@ def test_no_packet_is_steered_away_from_its_address(net, denied, allowed):
     assert (net.run.attempt(denied), net.run.attempt(allowed)) == ("EPERM", "ok")
 
 
+# Recent kernels refuse a source route by themselves. This option they let through, and agsh drops every option.
+RECORD_ROUTE = bytes([7, 7, 4, 0, 0, 0, 0, 0])
 SECOND_MESSAGE = """
 keep = [ctypes.create_string_buffer(part) for part in (v4(2, 4300), struct.pack('Nii', 24, 0, 7) + %r)]
 name, control = map(ctypes.addressof, keep)
@@ -226,11 +228,11 @@ s = udp()
 """
 
 
-def test_a_source_route_in_the_middle_of_a_batch_is_dropped_and_counted(net):
+def test_an_ip_option_in_the_middle_of_a_batch_is_dropped_and_counted(net):
     """The kernel skips the hook for the second message, which has the address of the first."""
     send = "syscall(307, s.fileno(), ctypes.create_string_buffer(headers), 2, 0)"
-    assert net.run.value(send, after=SECOND_MESSAGE % ROUTE) == 1
-    assert net.run.value(send, after=SECOND_MESSAGE.replace("(0, 24)", "(0, 0)") % ROUTE) == 2
+    assert net.run.value(send, after=SECOND_MESSAGE % RECORD_ROUTE) == 1
+    assert net.run.value(send, after=SECOND_MESSAGE.replace("(0, 24)", "(0, 0)") % RECORD_ROUTE) == 2
     assert [event["denied"] for event in net.run.agsh.events(net.run.run_id, "events_lost")] == [1]
 
 
