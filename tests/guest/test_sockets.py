@@ -218,7 +218,7 @@ def test_no_packet_is_steered_away_from_its_address(net, denied, allowed):
     assert (net.run.attempt(denied), net.run.attempt(allowed)) == ("EPERM", "ok")
 
 
-# Recent kernels refuse a source route by themselves. This option they let through, and agsh drops every option.
+# A kernel may refuse a source route by itself. It lets this option through, and agsh drops every option.
 RECORD_ROUTE = bytes([7, 7, 4, 0, 0, 0, 0, 0])
 SECOND_MESSAGE = """
 keep = [ctypes.create_string_buffer(part) for part in (v4(2, 4300), struct.pack('Nii', 24, 0, 7) + %r)]

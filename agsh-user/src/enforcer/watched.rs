@@ -54,7 +54,8 @@ impl Watched {
 
     /// The worker keeps the time limit, but the run's user can stop or stall it from outside the run.
     pub fn end_if_overdue(&mut self) {
-        const GRACE_SECONDS: u64 = 5;
+        // The age includes the time that building the cage took, which the limit does not.
+        const GRACE_SECONDS: u64 = 15;
         let limit = self.record.sealed.limits.wall_time_secs;
         if limit.is_some_and(|limit| self.record.worker.age_seconds() > limit.saturating_add(GRACE_SECONDS)) {
             self.kill(Reason::WallTime);
