@@ -34,6 +34,7 @@ pub async fn call(
         arguments: redact::for_log(arguments),
         target: prepared.as_ref().map(|prepared| clip(&prepared.target)).unwrap_or_default(),
         process: Some(caller.clone()),
+        parent_call_id: 0,
     };
     let mut ended = ending(&started);
     if let Err(error) = log.append(vec![run.event(Kind::CallStarted(started))]).await {

@@ -97,6 +97,7 @@ impl Run {
                 manifest: record.sealed.canonical(),
                 manifest_sha256: self.manifest_sha256.clone(),
                 not_enforced: record.not_enforced.clone(),
+                parent_run_id: String::new(),
             }));
             return Ok(vec![Event { time_unix_nano: record.started_unix_nano, ..started }]);
         }
@@ -147,6 +148,7 @@ impl Run {
             started_unix_nano: record.started_unix_nano,
             scope: record.scope.clone(),
             pid: record.worker.pid.cast_unsigned(),
+            parent_run_id: String::new(),
         }
     }
 }

@@ -13,7 +13,8 @@ use super::error::{Error, suggest};
 use super::limits::{Limit, Limits};
 use super::pattern::MAX_RULE_BYTES;
 use super::rules::Kind;
-use super::validate::{VERBS, check_passed_name, check_set_name};
+use super::validate::{check_passed_name, check_set_name, check_user_name};
+use super::verbs;
 use crate::text;
 
 /// The size of one file: some thousands of rules, and quick to parse.
@@ -23,16 +24,7 @@ pub const MAX_REASON_BYTES: usize = 512;
 /// The only version of the format.
 const VERSION: &str = "1";
 /// Keys that are kept for later releases. Ignoring one would promise what agsh does not hold.
-const RESERVED: [&str; 8] = [
-    "autonomy",
-    "budget",
-    "model",
-    "engine",
-    "net.http",
-    "limits.call_timeout",
-    "limits.call_memory",
-    "limits.call_cpu_time",
-];
+const RESERVED: [&str; 4] = ["budget.tokens", "model", "engine", "net.http"];
 
 type Value<'i> = Spanned<DeValue<'i>>;
 
@@ -179,6 +171,8 @@ impl Source {
             Field::List(kind) => drop(body.lists.insert(kind, self.entries(key, value)?)),
             Field::Verbs => body.verbs = Some(self.names(key, value, check_verb)?),
             Field::EnvPass => body.env_pass = self.names(key, value, check_passed_name)?,
+            Field::MessagesSend => body.messages_send = self.names(key, value, check_user_name)?,
+            Field::MessagesReceive => body.messages_receive = self.names(key, value, check_user_name)?,
             Field::EnvSet => {
                 for (name, value) in self.as_table(key, value)? {
                     check_set_name(name.get_ref()).map_err(|problem| self.error(name.span(), &problem))?;
@@ -256,10 +250,10 @@ impl Source {
 }
 
 fn check_verb(name: &str) -> Result<(), String> {
-    if VERBS.contains(&name) {
+    if verbs::autonomy_for(name).is_some() {
         Ok(())
     } else {
-        Err(format!("this release has no verb `{name}`; {}", suggest(name, VERBS)))
+        Err(format!("this release has no verb `{name}`; {}", suggest(name, verbs::names())))
     }
 }
 
@@ -299,6 +293,8 @@ pub struct Body {
     pub lists: BTreeMap<Kind, Vec<Entry>>,
     pub env_pass: Vec<String>,
     pub env_set: BTreeMap<String, String>,
+    pub messages_send: Vec<String>,
+    pub messages_receive: Vec<String>,
     pub limits: Limits,
 }
 
@@ -310,6 +306,8 @@ enum Field {
     List(Kind),
     EnvPass,
     EnvSet,
+    MessagesSend,
+    MessagesReceive,
     Limit(Limit),
 }
 
@@ -326,6 +324,7 @@ impl Section {
         let top = [("version", Field::Version), ("extends", Field::Extends), ("verbs", Field::Verbs)];
         let lists = Kind::KEYS.map(|(kind, key)| (key, Field::List(kind)));
         let env = [("env.pass", Field::EnvPass), ("env.set", Field::EnvSet)];
+        let messages = [("messages.send", Field::MessagesSend), ("messages.receive", Field::MessagesReceive)];
         let limits = Limit::ALL.map(|limit| (limit.key(), Field::Limit(limit)));
         let allowed = |(_, field): &(&str, Field)| match (self, *field) {
             (Self::Manifest, _) | (_, Field::Limit(_)) | (Self::Ceiling, Field::Verbs) => true,
@@ -333,6 +332,6 @@ impl Section {
             (Self::Ceiling, Field::List(kind)) => kind.grants() && kind != Kind::Private,
             _ => false,
         };
-        top.into_iter().chain(lists).chain(env).chain(limits).filter(allowed).collect()
+        top.into_iter().chain(lists).chain(env).chain(messages).chain(limits).filter(allowed).collect()
     }
 }

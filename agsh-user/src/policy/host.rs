@@ -14,7 +14,7 @@ use super::links::Links;
 use super::pattern::{Pattern, Places};
 use super::rules::{Author, Kind, List, Rule};
 use super::sealed::Sealed;
-use super::{roles, validate};
+use super::{roles, validate, verbs};
 use crate::home::Home;
 
 const BUILT_IN: &str = include_str!("../../../policies/host.toml");
@@ -83,6 +83,9 @@ impl Host {
         }
         validate::check(sealed)?;
         sealed.ceiling = None;
+        let autonomy = sealed.limits.autonomy();
+        let autonomy = self.ceilings.first().map_or(autonomy, |(_, ceiling)| autonomy.min(ceiling.limits.autonomy()));
+        sealed.verbs.retain(|verb| verbs::autonomy_for(verb) <= Some(autonomy));
         let Some((source, ceiling)) = self.ceilings.first() else { return Ok(()) };
         check_verbs_and_limits(sealed, source, ceiling)?;
         sealed.limits.cap(&ceiling.limits);

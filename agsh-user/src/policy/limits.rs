@@ -13,6 +13,8 @@ const MIN_MEMORY: u64 = 1 << 20;
 const MAX_MEMORY: u64 = 1 << 60;
 /// Ten years, which keeps every deadline within the range of a clock.
 const MAX_WALL_TIME_SECS: u64 = 10 * 365 * 86_400;
+/// The default, which caps nothing.
+pub const FULL_AUTONOMY: u64 = 2;
 
 /// What a run may use. `None` is no limit.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,6 +24,14 @@ pub struct Limits {
     pub processes: Option<u64>,
     pub millicpus: Option<u64>,
     pub wall_time_secs: Option<u64>,
+    /// The quota of one verb call. Memory is in bytes.
+    pub call_timeout_secs: Option<u64>,
+    pub call_memory: Option<u64>,
+    pub call_cpu_time_secs: Option<u64>,
+    /// The budget of the run and its children together.
+    pub calls: Option<u64>,
+    pub children: Option<u64>,
+    pub autonomy: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -30,10 +40,27 @@ pub(super) enum Limit {
     Processes,
     Cpus,
     WallTime,
+    CallTimeout,
+    CallMemory,
+    CallCpuTime,
+    Calls,
+    Children,
+    Autonomy,
 }
 
 impl Limit {
-    pub const ALL: [Self; 4] = [Self::Memory, Self::Processes, Self::Cpus, Self::WallTime];
+    pub const ALL: [Self; 10] = [
+        Self::Memory,
+        Self::Processes,
+        Self::Cpus,
+        Self::WallTime,
+        Self::CallTimeout,
+        Self::CallMemory,
+        Self::CallCpuTime,
+        Self::Calls,
+        Self::Children,
+        Self::Autonomy,
+    ];
 
     pub fn key(self) -> &'static str {
         match self {
@@ -41,34 +68,48 @@ impl Limit {
             Self::Processes => "limits.processes",
             Self::Cpus => "limits.cpus",
             Self::WallTime => "limits.wall_time",
+            Self::CallTimeout => "limits.call_timeout",
+            Self::CallMemory => "limits.call_memory",
+            Self::CallCpuTime => "limits.call_cpu_time",
+            Self::Calls => "budget.calls",
+            Self::Children => "budget.children",
+            Self::Autonomy => "autonomy",
         }
     }
 
     pub fn advice(self) -> &'static str {
         match self {
-            Self::Memory => "write a size of at least 1 MiB with its unit, such as \"512MiB\" or \"2GB\"",
+            Self::Memory | Self::CallMemory => {
+                "write a size of at least 1 MiB with its unit, such as \"512MiB\" or \"2GB\""
+            }
             Self::Processes => "write a whole number from 1 to 4194304",
             Self::Cpus => "write a number of at least 0.01, such as 2 or 0.5",
-            Self::WallTime => "write whole seconds with a unit, such as \"90s\", \"10m\" or \"1h30m\", up to ten years",
+            Self::Calls | Self::Children => "write a whole number",
+            Self::Autonomy => "write 0 to read, 1 to write and run too, or 2 to use secrets, spawn and ask too",
+            Self::WallTime | Self::CallTimeout | Self::CallCpuTime => {
+                "write whole seconds with a unit, such as \"90s\", \"10m\" or \"1h30m\", up to ten years"
+            }
         }
     }
 
     pub fn allows(self, value: u64) -> bool {
         match self {
-            Self::Memory => (MIN_MEMORY..=MAX_MEMORY).contains(&value),
+            Self::Memory | Self::CallMemory => (MIN_MEMORY..=MAX_MEMORY).contains(&value),
             Self::Processes => (1..=MAX_PROCESSES).contains(&value),
             Self::Cpus => (MIN_MILLICPUS..=MAX_MILLICPUS).contains(&value),
-            Self::WallTime => (1..=MAX_WALL_TIME_SECS).contains(&value),
+            Self::Calls | Self::Children => true,
+            Self::Autonomy => value <= FULL_AUTONOMY,
+            Self::WallTime | Self::CallTimeout | Self::CallCpuTime => (1..=MAX_WALL_TIME_SECS).contains(&value),
         }
     }
 
     pub fn parse(self, text: &str) -> Option<u64> {
         let text = text.trim().to_ascii_lowercase();
         let value = match self {
-            Self::Memory => parse_size(&text),
-            Self::Processes => text.parse().ok(),
+            Self::Memory | Self::CallMemory => parse_size(&text),
+            Self::Processes | Self::Calls | Self::Children | Self::Autonomy => text.parse().ok(),
             Self::Cpus => scale(&text, 1000),
-            Self::WallTime => parse_duration(&text),
+            Self::WallTime | Self::CallTimeout | Self::CallCpuTime => parse_duration(&text),
         };
         value.filter(|&value| self.allows(value))
     }
@@ -76,17 +117,21 @@ impl Limit {
     /// A value as a manifest could have it.
     pub fn show(self, value: u64) -> String {
         match self {
-            Self::Memory if value.is_multiple_of(1 << 20) => format!("{}MiB", value >> 20),
-            Self::Memory => format!("{value}B"),
+            Self::Memory | Self::CallMemory if value.is_multiple_of(1 << 20) => format!("{}MiB", value >> 20),
+            Self::Memory | Self::CallMemory => format!("{value}B"),
             Self::Cpus if value.is_multiple_of(1000) => (value / 1000).to_string(),
             Self::Cpus => format!("{}.{:03}", value / 1000, value % 1000).trim_end_matches('0').into(),
-            Self::Processes => value.to_string(),
-            Self::WallTime => format!("{value}s"),
+            Self::Processes | Self::Calls | Self::Children | Self::Autonomy => value.to_string(),
+            Self::WallTime | Self::CallTimeout | Self::CallCpuTime => format!("{value}s"),
         }
     }
 }
 
 impl Limits {
+    pub fn autonomy(&self) -> u64 {
+        self.autonomy.unwrap_or(FULL_AUTONOMY)
+    }
+
     pub(super) fn get(&self, limit: Limit) -> Option<u64> {
         *self.clone().slot(limit)
     }
@@ -97,6 +142,12 @@ impl Limits {
             Limit::Processes => &mut self.processes,
             Limit::Cpus => &mut self.millicpus,
             Limit::WallTime => &mut self.wall_time_secs,
+            Limit::CallTimeout => &mut self.call_timeout_secs,
+            Limit::CallMemory => &mut self.call_memory,
+            Limit::CallCpuTime => &mut self.call_cpu_time_secs,
+            Limit::Calls => &mut self.calls,
+            Limit::Children => &mut self.children,
+            Limit::Autonomy => &mut self.autonomy,
         }
     }
 
@@ -149,7 +200,8 @@ fn parse_size(mut text: &str) -> Option<u64> {
     scale(number, unit).filter(|_| text.is_empty())
 }
 
-fn parse_duration(mut text: &str) -> Option<u64> {
+/// Whole seconds, from lower-case text such as `1h30m`.
+pub fn parse_duration(mut text: &str) -> Option<u64> {
     let mut millis = 0_u64;
     while !text.is_empty() {
         let (number, unit) = take_quantity(&mut text);

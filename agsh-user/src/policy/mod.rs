@@ -27,6 +27,7 @@ mod sealed;
 #[cfg(test)]
 mod tests;
 mod validate;
+pub mod verbs;
 
 pub use address::parse_request;
 pub use compile::compile;

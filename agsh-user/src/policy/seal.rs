@@ -13,7 +13,7 @@ use super::pattern::{Pattern, Places};
 use super::roles::Roles;
 use super::rules::{Author, Kind, List, Rule};
 use super::sealed::Sealed;
-use super::validate::{self, VERBS};
+use super::{validate, verbs};
 use crate::home::Home;
 use crate::text;
 
@@ -64,9 +64,13 @@ pub fn seal(request: &Request, home: &Home) -> Result<(Sealed, Vec<String>), Err
     let private = settle_private(&mut lists, &workspace, &mut links);
 
     let bodies = || files.iter().map(|(_, body)| body);
+    let union =
+        |list: fn(&Body) -> &Vec<String>| Vec::from_iter(bodies().flat_map(list).cloned().collect::<BTreeSet<_>>());
     let mut sealed = Sealed {
-        verbs: verbs(bodies(), &lists[..declared], &host),
-        env_pass: bodies().flat_map(|body| body.env_pass.clone()).collect::<BTreeSet<_>>().into_iter().collect(),
+        verbs: Vec::new(),
+        messages_send: union(|body| &body.messages_send),
+        messages_receive: union(|body| &body.messages_receive),
+        env_pass: union(|body| &body.env_pass),
         env_set: env_set(bodies(), &workspace),
         kept: kept(&lists, &workspace, &private, home, &mut links),
         limits,
@@ -76,6 +80,7 @@ pub fn seal(request: &Request, home: &Home) -> Result<(Sealed, Vec<String>), Err
         workspace,
         home: tilde,
     };
+    sealed.verbs = verbs(bodies(), &sealed, &sealed.lists[..declared], &host);
     host.admit(&mut sealed, &user_home, home)?;
     Ok((sealed, links.warnings.iter().map(|warning| text::printable(warning)).collect()))
 }
@@ -151,27 +156,12 @@ fn kept(lists: &[List], workspace: &Path, private: &[PathBuf], home: &Home, link
 }
 
 /// The verbs that are listed, or else those that the grants make useful and the ceiling allows.
-fn verbs<'a>(bodies: impl Iterator<Item = &'a Body>, lists: &[List], host: &Host) -> Vec<String> {
+fn verbs<'a>(bodies: impl Iterator<Item = &'a Body>, sealed: &Sealed, declared: &[List], host: &Host) -> Vec<String> {
     let listed: Vec<&Vec<String>> = bodies.filter_map(|body| body.verbs.as_ref()).collect();
-    let granted =
-        |kinds: &'static [Kind]| lists.iter().filter(|list| kinds.contains(&list.kind)).flat_map(List::patterns);
-    let is_device = |pattern: &Pattern| {
-        pattern.split().is_some_and(|(prefix, _)| prefix.starts_with("/dev") && !prefix.starts_with("/dev/shm"))
-    };
-    let useful = |verb: &str| match verb {
-        "read_file" | "list_dir" | "set_cwd" => {
-            granted(&[Kind::Read, Kind::Write, Kind::Private, Kind::Exec, Kind::Libraries]).next().is_some()
-        }
-        // Every program writes to /dev/null and the like, which is no reason for the verb.
-        "write_file" => !granted(&[Kind::Write]).all(is_device),
-        "exec_command" => granted(&[Kind::Exec]).next().is_some(),
-        _ => true,
-    };
-    let held = |verb: &&str| match listed.as_slice() {
-        [] => useful(verb) && host.allows_verb(verb),
-        listed => listed.iter().copied().flatten().any(|name| name == verb),
-    };
-    VERBS.into_iter().filter(held).map(Into::into).collect()
+    if listed.is_empty() {
+        return verbs::useful(sealed, declared).filter(|verb| host.allows_verb(verb)).map(Into::into).collect();
+    }
+    verbs::names().filter(|verb| listed.iter().copied().flatten().any(|name| name == verb)).map(Into::into).collect()
 }
 
 fn env_set<'a>(bodies: impl Iterator<Item = &'a Body>, workspace: &Path) -> BTreeMap<String, String> {

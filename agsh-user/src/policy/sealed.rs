@@ -26,6 +26,9 @@ pub struct Sealed {
     /// Names, or a prefix and `*`.
     pub env_pass: Vec<String>,
     pub env_set: BTreeMap<String, String>,
+    /// The users that it may send messages to, and those whose messages it takes.
+    pub messages_send: Vec<String>,
+    pub messages_receive: Vec<String>,
     pub limits: Limits,
     /// Directories that get a fresh tmpfs.
     pub private: Vec<PathBuf>,
@@ -101,6 +104,7 @@ impl Sealed {
             "home": crate::text::from_os(&self.home),
             "kept": texts(&self.kept),
             "limits": self.limits,
+            "messages": { "receive": self.messages_receive, "send": self.messages_send },
             "private": texts(&self.private),
             "rules": rules.collect::<Vec<_>>(),
             "verbs": self.verbs,
@@ -126,6 +130,9 @@ impl Sealed {
                     summary.entry(list.kind.key().into()).or_default().push(entry);
                 }
             }
+        }
+        for (key, users) in [("messages.send", &self.messages_send), ("messages.receive", &self.messages_receive)] {
+            summary.extend((!users.is_empty()).then(|| (key.into(), users.clone())));
         }
         for limit in Limit::ALL {
             summary.extend(self.limits.get(limit).map(|value| (limit.key().into(), vec![limit.show(value)])));

@@ -12,11 +12,12 @@ use super::limits::Limit;
 use super::pattern::{MAX_RULE_BYTES, Part, Pattern};
 use super::rules::{Author, Kind, List, MAX_PATTERNS, PRIVATE_DIRS};
 use super::sealed::Sealed;
+use super::verbs;
 use crate::text;
 
-/// The verbs of this release.
-pub const VERBS: [&str; 7] =
-    ["read_file", "write_file", "list_dir", "exec_command", "get_capabilities", "get_session", "set_cwd"];
+/// The users in each list of `[messages]`, and the length of a name, which is the most that Linux allows.
+const MAX_USERS: usize = 256;
+const MAX_USER_NAME_BYTES: usize = 256;
 /// Each kept path is a mount, made at every start.
 const MAX_KEPT: usize = 256;
 /// Quiet rules are matched against each denial, and no limit on the states of a table bounds them.
@@ -45,6 +46,14 @@ pub fn check_set_name(name: &str) -> Result<(), String> {
         return Err(format!("`{name}` is for agsh to set; choose a name that does not start with `AGSH_`"));
     }
     Ok(())
+}
+
+pub fn check_user_name(name: &str) -> Result<(), String> {
+    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-@$".contains(&byte));
+    if plain && (1..=MAX_USER_NAME_BYTES).contains(&name.len()) {
+        return Ok(());
+    }
+    Err(format!("`{name}` is not a user's name; write the name of a Unix account"))
 }
 
 pub fn check_path(what: &str, path: &Path) -> Result<(), Error> {
@@ -103,8 +112,14 @@ pub fn check(sealed: &Sealed) -> Result<(), Error> {
     check_size(&sealed.lists)?;
     check_mounts(sealed)?;
     check_environment(sealed)?;
-    let known = sealed.verbs.iter().all(|verb| VERBS.contains(&verb.as_str()));
-    require(known && sealed.verbs.len() <= VERBS.len(), "it lists an unknown verb")?;
+    let known = sealed.verbs.iter().all(|verb| verbs::autonomy_for(verb).is_some());
+    require(known && sealed.verbs.len() <= verbs::names().count(), "it lists an unknown verb")?;
+    for users in [&sealed.messages_send, &sealed.messages_receive] {
+        users.iter().try_for_each(|name| check_user_name(name)).map_err(Error::Invalid)?;
+        if users.len() > MAX_USERS {
+            return Err(Error::Invalid(format!("a list of [messages] passes the limit of {MAX_USERS} users")));
+        }
+    }
     for limit in Limit::ALL {
         let in_range = sealed.limits.get(limit).is_none_or(|value| limit.allows(value));
         require(in_range, &format!("{} is out of range", limit.key()))?;

@@ -23,6 +23,8 @@ fn bare(files: &[impl AsRef<str>]) -> Sealed {
         List::all_in(&source, &source.manifest().unwrap(), Author::Manifest, &places).unwrap()
     });
     Sealed {
+        messages_send: Vec::new(),
+        messages_receive: Vec::new(),
         workspace: workspace.into(),
         home: home.into(),
         verbs: Vec::new(),
