@@ -54,6 +54,11 @@ fn generate_grpc(out: &Path) -> Result<(), Box<dyn Error>> {
         .field_attribute("Event.kind", "#[serde(flatten)]")
         .field_attribute("Event.time_unix_nano", time("time"))
         .field_attribute("Run.started_unix_nano", time("started"))
+        .field_attribute("Run.ended_unix_nano", time("ended"))
+        .field_attribute("Identity.created_unix_nano", time("created"))
+        .field_attribute("Token.issued_unix_nano", time("issued"))
+        .field_attribute("Token.expires_unix_nano", time("expires"))
+        .field_attribute("Receipt.sent_unix_nano", time("sent"))
         .compile_fds(descriptors)?;
     Ok(())
 }

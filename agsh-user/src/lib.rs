@@ -12,6 +12,7 @@ mod home;
 mod peer;
 mod policy;
 mod proto;
+mod store;
 mod sys;
 mod text;
 mod verbs;

@@ -39,6 +39,20 @@ kinds! {
     KernelDenied => "kernel_denied",
     LimitHit => "limit_hit",
     EventsLost => "events_lost",
+
+    IdentityAdded => "identity_added",
+    IdentityRemoved => "identity_removed",
+    TokenIssued => "token_issued",
+    TokenRevoked => "token_revoked",
+    TokenRefused => "token_refused",
+    LoggedIn => "logged_in",
+    LoggedOut => "logged_out",
+    RunPaused => "run_paused",
+    RunResumed => "run_resumed",
+    RunKilled => "run_killed",
+    MessageSent => "message_sent",
+    MessageRead => "message_read",
+    InboxChanged => "inbox_changed",
 }
 
 /// The present, as the schema writes times.
@@ -53,7 +67,8 @@ pub fn rfc3339(unix_nano: i64, decimals: usize) -> String {
     format!("{time:.decimals$}")
 }
 
+/// The schema writes a time that has not come about as 0, and JSON as null.
 #[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
 fn serialize_time<S: serde::Serializer>(unix_nano: &i64, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(&rfc3339(*unix_nano, 9))
+    serde::Serialize::serialize(&(*unix_nano != 0).then(|| rfc3339(*unix_nano, 9)), serializer)
 }

@@ -8,9 +8,11 @@ use rusqlite::types::Value;
 use rusqlite::{Connection, OptionalExtension as _, Row};
 use tokio::sync::watch;
 
+use super::store::LAYOUT;
 use super::writer::{Mark, Writer};
-use super::{Error, chain, store};
+use super::{Error, chain};
 use crate::proto::{Event, VerifyResponse};
+use crate::store;
 
 /// Leaves room under the 4 MiB that gRPC clients accept by default, so that no event can stop a stream.
 pub const MAX_EVENT_BYTES: usize = 3 << 20;
@@ -47,8 +49,8 @@ struct Shared {
 impl Log {
     /// Opens the log at `path`, or starts one there. Any other file is refused and left as it is.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let failed = |cause: &dyn std::error::Error| Error::Open { path: path.into(), cause: cause.to_string() };
-        let db = store::open_writer(path)?;
+        let failed = |cause: &dyn std::error::Error| LAYOUT.failure(path, cause);
+        let db = store::open(path, &LAYOUT)?;
         let last: i64 = db
             .query_row("SELECT coalesce(max(seq), 0) FROM events", [], |row| row.get(0))
             .map_err(|cause| failed(&cause))?;
@@ -127,15 +129,31 @@ impl Log {
         })
     }
 
+    /// Shows `visit` the events up to `through` that pass `filter`, newest first, until it returns false.
+    pub fn backwards(&self, filter: &Filter, through: u64, mut visit: impl FnMut(Event) -> bool) -> Result<(), Error> {
+        let (sql, values) = query(filter, through);
+        self.with_reader(|db| {
+            let mut select = db.prepare_cached(&(sql + " DESC"))?;
+            let mut rows = select.query(rusqlite::params_from_iter(values))?;
+            while rows.next()?.map(decode).transpose()?.is_some_and(&mut visit) {}
+            Ok(())
+        })
+    }
+
     /// A run's latest event of one kind.
     pub fn last(&self, run_id: &str, kind: &str) -> Result<Option<Event>, Error> {
-        self.with_reader(|db| {
-            let mut select = db.prepare_cached(
-                "SELECT seq, body, hash FROM events INDEXED BY events_by_run
-                 WHERE run_id = ? AND kind = ? ORDER BY seq DESC LIMIT 1",
-            )?;
-            select.query([run_id, kind])?.next()?.map(decode).transpose()
-        })
+        self.last_of(run_id, &[kind])
+    }
+
+    /// A run's latest event of any of `kinds`.
+    pub fn last_of(&self, run_id: &str, kinds: &[&str]) -> Result<Option<Event>, Error> {
+        let kinds = kinds.iter().map(ToString::to_string).collect();
+        let mut last = None;
+        self.backwards(&Filter { run_id: Some(run_id.into()), kinds, ..Filter::default() }, u64::MAX, |event| {
+            last = Some(event);
+            false
+        })?;
+        Ok(last)
     }
 
     /// Checks the whole chain, and names the first event that was edited, removed or moved.

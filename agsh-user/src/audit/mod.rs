@@ -8,22 +8,12 @@ mod store;
 mod tests;
 mod writer;
 
-use std::path::PathBuf;
-
 pub use self::log::{Filter, Log, MAX_EVENT_BYTES};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot open the log {}: {cause}", path.display())]
-    Open { path: PathBuf, cause: String },
-    #[error("{} is not an agsh log; move it away, and agsh will start a new one", path.display())]
-    Foreign { path: PathBuf },
-    #[error(
-        "the log {} has format {found}, and this agsh knows only format {}; use the agsh that wrote it, or move it away",
-        path.display(),
-        store::FORMAT
-    )]
-    Format { path: PathBuf, found: i32 },
+    #[error(transparent)]
+    Open(#[from] crate::store::Error),
     #[error("cannot write the log: {0}")]
     Write(String),
     #[error("cannot read the log: {0}")]

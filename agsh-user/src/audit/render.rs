@@ -2,7 +2,7 @@
 
 use std::fmt::Write as _;
 
-use crate::proto::{self, Denial, Event, Process, event::Kind};
+use crate::proto::{self, Denial, Event, Identity, Process, Token, event::Kind};
 use crate::text;
 
 /// A message of the schema as one line of JSON that is also safe to show on a terminal.
@@ -51,7 +51,8 @@ fn word(name: &str) -> String {
     }
 }
 
-fn details(event: &Event, kind: &Kind) -> String {
+/// What happened, in a few words. It holds a run's text as it came.
+pub fn details(event: &Event, kind: &Kind) -> String {
     match kind {
         Kind::ServiceStarted(service) => format!("agsh {}", service.version),
         Kind::RunStarted(run) => {
@@ -80,7 +81,42 @@ fn details(event: &Event, kind: &Kind) -> String {
         }
         Kind::LimitHit(hit) => format!("{}: {}", hit.limit, hit.message),
         Kind::EventsLost(lost) => format!("{} denied, {} allowed", lost.denied, lost.allowed),
+
+        Kind::IdentityAdded(change) | Kind::IdentityRemoved(change) => {
+            let Identity { name, user, kind, tier, autonomy, .. } = change.identity.clone().unwrap_or_default();
+            let bounds = if tier.is_empty() { String::new() } else { format!(" ({tier}, autonomy {autonomy})") };
+            format!("{kind} {}{bounds} by {}", holder(&user, &name), change.by)
+        }
+        Kind::TokenIssued(change) | Kind::TokenRevoked(change) => {
+            let Token { id, user, identity, scopes, expires_unix_nano, .. } = change.token.clone().unwrap_or_default();
+            let (scopes, until) = (scopes.join(", "), proto::rfc3339(expires_unix_nano, 0));
+            format!("{id} of {} ({scopes}; until {until}) by {}", holder(&user, &identity), change.by)
+        }
+        Kind::TokenRefused(refused) => {
+            format!("{} at {}: {}", word(&refused.token_id), refused.address, refused.reason)
+        }
+        Kind::LoggedIn(login) | Kind::LoggedOut(login) => {
+            format!("{} from {} with token {}", login.by, login.address, login.token_id)
+        }
+        Kind::RunPaused(step) | Kind::RunResumed(step) | Kind::RunKilled(step) => format!("by {}", step.by),
+        Kind::MessageSent(message) | Kind::MessageRead(message) => {
+            let (from, to) =
+                (party(&message.from_user, &message.from_run_id), party(&message.to_user, &message.to_run_id));
+            format!("{} bytes from {from} to {to}", message.bytes)
+        }
+        Kind::InboxChanged(senders) if senders.users.is_empty() => "open to nobody".into(),
+        Kind::InboxChanged(senders) => format!("open to {}", senders.users.join(", ")),
     }
+}
+
+/// How the log names a user, or one of their identities.
+pub fn holder(user: &str, identity: &str) -> String {
+    if identity.is_empty() { user.into() } else { format!("{user}/{identity}") }
+}
+
+/// One end of a message.
+pub fn party(user: &str, run_id: &str) -> String {
+    if run_id.is_empty() { user.into() } else { format!("{user}'s run {run_id}") }
 }
 
 fn called(id: u64, verb: &str, target: &str) -> String {

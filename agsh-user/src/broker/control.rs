@@ -1,37 +1,82 @@
-//! What the human door asks of the broker.
+//! The broker as the human door sees it. Every method of [`Control`] checks the person's rights itself, so
+//! gRPC and the board cannot differ.
 
-use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
-use crate::proto;
+use super::Broker;
+pub use super::people::{Pass, Person, Scope};
+use crate::proto::{Event, event::Kind};
+use crate::{audit, error, text};
 
-/// Someone at the human door.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Person {
-    pub uid: u32,
-    /// Whether they may read other users' events.
-    pub reads_all: bool,
-}
+/// An error travels in a header, of which clients accept only a few kilobytes.
+const QUOTED_CHARS: usize = 64;
 
-#[derive(Debug, thiserror::Error)]
+/// Its methods are in the file of their subject.
+#[derive(Clone)]
+pub struct Control(pub(super) Arc<Broker>);
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ControlError {
-    /// Also for another user's run, so that the answer does not show that it exists.
-    #[error("no such run")]
-    NotFound,
+    /// There is no telling who calls: no token, or one that is unknown or has ended.
+    #[error("{0}")]
+    Unauthenticated(String),
+    #[error("{0}")]
+    Denied(String),
+    /// Also for what is another user's, so that the answer does not show that it exists.
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Invalid(String),
+    /// The request is sound, but not in the present state.
+    #[error("{0}")]
+    Conflict(String),
+    /// A limit was met.
+    #[error("{0}")]
+    Exhausted(String),
+    /// Stored data is at fault, so trying again will not help.
+    #[error("{0}")]
+    Damaged(String),
     #[error("{0}")]
     Unavailable(String),
 }
 
-#[tonic::async_trait]
-pub trait Control: Send + Sync {
-    /// Who is at the other end of the connected socket `peer`, or why they may not use this door.
-    fn person(&self, peer: BorrowedFd<'_>) -> Result<Person, String>;
+impl From<error::Error> for ControlError {
+    fn from(error: error::Error) -> Self {
+        Self::Unavailable(error.0)
+    }
+}
 
-    /// The live runs that `person` may see.
-    fn list(&self, person: &Person) -> Vec<proto::Run>;
+impl From<audit::Error> for ControlError {
+    fn from(error: audit::Error) -> Self {
+        if error.is_damage() { Self::Damaged(error.to_string()) } else { Self::Unavailable(error.to_string()) }
+    }
+}
 
-    /// Returns once all that the kernel has reported so far is in the log.
-    async fn catch_up(&self);
+impl From<rusqlite::Error> for ControlError {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::Unavailable(format!("cannot use agsh's store: {error}"))
+    }
+}
 
-    /// Ends a run, and returns once the end is in the log.
-    async fn kill(&self, person: &Person, run_id: &str) -> Result<(), ControlError>;
+/// A caller's own words, fit to repeat in an error.
+pub fn quoted(input: &str) -> String {
+    format!("`{}`", text::printable(&input.chars().take(QUOTED_CHARS).collect::<String>()))
+}
+
+/// An event that concerns a user and no run.
+pub(super) fn event_of(uid: u32, kind: Kind) -> Event {
+    Event { uid, kind: Some(kind), ..Event::default() }
+}
+
+#[cfg(test)]
+impl Control {
+    /// A broker with no runs, whose enforcer never has news.
+    pub fn alone(home: &crate::home::Home) -> Self {
+        let (outbox, _) = tokio::sync::mpsc::unbounded_channel();
+        Self(Arc::new(Broker::open(home.clone(), outbox).unwrap()))
+    }
+
+    pub fn log(&self) -> audit::Log {
+        self.0.log.clone()
+    }
 }

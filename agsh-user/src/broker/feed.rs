@@ -45,7 +45,7 @@ impl Line {
         let number = {
             let mut asked = lock(&self.asked);
             *asked += 1;
-            let _ = self.outbox.send(FromBroker::Sync { number: *asked, run });
+            let Ok(()) = self.outbox.send(FromBroker::Sync { number: *asked, run }) else { return };
             *asked
         };
         let mut answered = self.answered.subscribe();
@@ -94,6 +94,8 @@ pub async fn take(broker: &Broker, batch: Batch) -> Result<()> {
     for (run, _) in ended {
         lock(&broker.runs).remove(&run.record().id);
         run.ended.send_replace(true);
+        // What it did not read is now in its user's inbox.
+        broker.messages.arrived.send_replace(());
     }
     if batch.synced != 0 {
         broker.line.answered.send_replace(batch.synced);

@@ -3,8 +3,13 @@
 pub mod agent;
 mod call;
 pub mod control;
+pub mod events;
 mod explain;
+pub mod fairness;
 mod feed;
+pub mod identities;
+mod messages;
+mod oversight;
 mod people;
 mod redact;
 mod run;
@@ -18,7 +23,10 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 
 use self::control::Control;
+use self::events::Readers;
 use self::feed::Line;
+use self::identities::Identities;
+use self::messages::Messages;
 use self::run::Run;
 use crate::audit::Log;
 use crate::enforcer::messages::{Batch, FromBroker, RunId, RunRecord, Welcome};
@@ -32,9 +40,24 @@ struct Broker {
     log: Log,
     line: Arc<Line>,
     runs: Mutex<BTreeMap<RunId, Arc<Run>>>,
+    readers: Readers,
+    identities: Identities,
+    messages: Messages,
 }
 
 impl Broker {
+    fn open(home: Home, outbox: mpsc::UnboundedSender<FromBroker>) -> Result<Self> {
+        Ok(Self {
+            log: Log::open(&home.log()).doing("open the log")?,
+            line: Arc::new(Line::new(outbox)),
+            runs: Mutex::default(),
+            readers: Readers::default(),
+            identities: Identities::open(&home.state).doing("load the identities")?,
+            messages: Messages::open(&home.state).doing("load the messages")?,
+            home,
+        })
+    }
+
     fn find(&self, wanted: impl Fn(&RunRecord) -> bool) -> Option<Arc<Run>> {
         lock(&self.runs).values().find(|run| wanted(run.record())).cloned()
     }
@@ -50,7 +73,7 @@ fn listener(fd: OwnedFd) -> Result<UnixListener> {
 pub async fn serve(
     home: Home,
     enforcer: std::os::unix::net::UnixStream,
-    open_human_door: impl FnOnce(UnixListener, Log, Arc<dyn Control>),
+    open_human_door: impl FnOnce(UnixListener, Control),
 ) -> Result<()> {
     let (Welcome { live: mut untold }, fds) = wire::receive_with(&enforcer).doing("hear from the enforcer")?;
     let [human_door, agent_door] = fds.try_into().map_err(|_| Error("the enforcer sent no listeners".into()))?;
@@ -59,25 +82,24 @@ pub async fn serve(
     // The broker of an enforcer that was killed may not have noticed yet.
     let state = File::open(&home.state).doing(format_args!("open {} as the broker's user", home.state.display()))?;
     state.lock().doing("wait for the last broker to stop")?;
-    let log = Log::open(&home.log()).doing("open the log")?;
+    let (outbox, mut outgoing) = mpsc::unbounded_channel();
+    let broker = Arc::new(Broker::open(home, outbox)?);
     let started = Kind::ServiceStarted(proto::ServiceStarted { version: env!("CARGO_PKG_VERSION").into() });
-    log.append(vec![proto::Event { kind: Some(started), ..proto::Event::default() }]).await.doing("write the log")?;
+    broker.log.append(vec![control::event_of(0, started)]).await.doing("write the log")?;
 
     let enforcer =
         enforcer.set_nonblocking(true).and_then(|()| UnixStream::from_std(enforcer)).doing("take over the line")?;
     let (mut from_enforcer, mut to_enforcer) = enforcer.into_split();
-    let (outbox, mut outgoing) = mpsc::unbounded_channel();
     tokio::spawn(async move {
         while let Some(message) = outgoing.recv().await
             && wire::send_async(&mut to_enforcer, &message).await.is_ok()
         {}
     });
-    let broker = Arc::new(Broker { home, log, line: Arc::new(Line::new(outbox)), runs: Mutex::default() });
 
     loop {
         let _ = broker.line.outbox.send(FromBroker::Logged);
         if let Some((human_door, agent_door, open_human_door)) = doors.take_if(|_| untold.is_empty()) {
-            open_human_door(human_door, broker.log.clone(), Arc::clone(&broker) as _);
+            open_human_door(human_door, Control(Arc::clone(&broker)));
             tokio::spawn(agent::serve(agent_door, Arc::clone(&broker)));
         }
         let Ok(batch) = wire::receive_async::<Batch>(&mut from_enforcer).await else { return Ok(()) };

@@ -1,57 +1,157 @@
-//! Who counts as a person at the human door, and what they may see and end.
+//! Who counts as a person at the human door, and what they may do there.
 
+use std::ffi::CString;
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
 
-use nix::unistd::Group;
+use nix::unistd::{Gid, Group, User, getgrouplist};
 
-use super::Broker;
-use super::control::{Control, ControlError, Person};
-use crate::enforcer::messages::{FromBroker, RunId, RunRecord};
-use crate::error::lock;
+use super::control::{Control, ControlError, quoted};
+use crate::enforcer::messages::RunRecord;
+use crate::error::Doing as _;
 use crate::peer::Peer;
-use crate::proto;
 
 /// Its members read every user's events.
 const AUDITORS: &str = "agsh-auditors";
-/// A process that is stuck in the kernel can outlast any signal.
-const KILL_TIMEOUT: Duration = Duration::from_secs(30);
+/// Its members see and decide every user's requests.
+const APPROVERS: &str = "agsh-approvers";
+pub(super) const NOT_FOR_RUNS: &str = "this door is for people, and the caller is inside a run";
 
-fn controls(person: &Person, run: &RunRecord) -> bool {
-    person.uid == 0 || person.uid == run.uid
+/// Someone at the human door.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Person {
+    pub uid: u32,
+    /// For the log: the user's name, and after a slash that of the identity whose token they hold.
+    pub name: String,
+    /// Whether they may read other users' events.
+    pub reads_all: bool,
+    /// Whether they may decide requests, and see other users'.
+    pub approves: bool,
+    /// What limits them, unless the kernel says who they are.
+    pub token: Option<Pass>,
 }
 
-#[tonic::async_trait]
-impl Control for Broker {
-    fn person(&self, peer: BorrowedFd<'_>) -> Result<Person, String> {
-        let peer = Peer::of(peer).map_err(|error| error.to_string())?;
-        if peer.caged_in().is_some() || self.find(|run| run.holds(&peer)).is_some() {
-            return Err("this door is for people, and the caller is inside a run".into());
+/// The token that a person came in with.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pass {
+    pub id: String,
+    pub scopes: Vec<Scope>,
+    /// When the token ends or, if that is sooner, the login.
+    pub expires_unix_nano: i64,
+    /// The hash of the login's cookie, if they logged in to the board.
+    pub(super) session: Option<[u8; 32]>,
+}
+
+/// What a token may be used for. A scope only narrows: it gives nothing that the token's user lacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    RunsRead,
+    RunsControl,
+    EventsRead,
+    RequestsRead,
+    RequestsDecide,
+    SecretsRead,
+    SecretsWrite,
+    MessagesRead,
+    MessagesWrite,
+    /// The only one for agents, and only for them.
+    VerbsCall,
+}
+
+impl Scope {
+    pub const ALL: [(Self, &str); 10] = [
+        (Self::RunsRead, "runs:read"),
+        (Self::RunsControl, "runs:control"),
+        (Self::EventsRead, "events:read"),
+        (Self::RequestsRead, "requests:read"),
+        (Self::RequestsDecide, "requests:decide"),
+        (Self::SecretsRead, "secrets:read"),
+        (Self::SecretsWrite, "secrets:write"),
+        (Self::MessagesRead, "messages:read"),
+        (Self::MessagesWrite, "messages:write"),
+        (Self::VerbsCall, "verbs:call"),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].1
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        Self::ALL.iter().find(|(_, name)| *name == text).map(|(scope, _)| *scope)
+    }
+}
+
+impl Person {
+    fn new(uid: u32, name: String, groups: &[u32]) -> Self {
+        let is_in = |name| {
+            uid == 0 || Group::from_name(name).ok().flatten().is_some_and(|group| groups.contains(&group.gid.as_raw()))
+        };
+        Self { uid, name, reads_all: is_in(AUDITORS), approves: is_in(APPROVERS), token: None }
+    }
+
+    /// The holder of a token of `uid`, in the groups that the user has now and not those that they had then.
+    pub(super) fn holding(pass: Pass, uid: u32, name: String) -> Self {
+        let groups = User::from_uid(uid.into()).ok().flatten().and_then(|user| {
+            let name = CString::new(user.name).ok()?;
+            getgrouplist(&name, user.gid).ok()
+        });
+        let groups: Vec<_> = groups.into_iter().flatten().map(Gid::as_raw).collect();
+        Self { token: Some(pass), ..Self::new(uid, name, &groups) }
+    }
+
+    pub fn needs(&self, scope: Scope) -> Result<(), ControlError> {
+        match &self.token {
+            Some(pass) if !pass.scopes.contains(&scope) => Err(ControlError::Denied(format!(
+                "this token lacks the scope {0}; `agsh identity token --scope {0}` issues one that has it",
+                scope.name()
+            ))),
+            _ => Ok(()),
         }
-        let auditors = Group::from_name(AUDITORS).ok().flatten().map(|group| group.gid.as_raw());
-        let reads_all = peer.uid == 0 || auditors.is_some_and(|gid| gid == peer.gid || peer.groups.contains(&gid));
-        Ok(Person { uid: peer.uid, reads_all })
     }
 
-    fn list(&self, person: &Person) -> Vec<proto::Run> {
-        let mut runs: Vec<_> =
-            lock(&self.runs).values().filter(|run| controls(person, run.record())).map(|run| run.describe()).collect();
-        runs.sort_by_key(|run| run.started_unix_nano);
-        runs
+    /// Whether they may pause, resume and end `run`.
+    pub fn controls(&self, run: &RunRecord) -> bool {
+        self.uid == 0 || self.uid == run.uid
     }
 
-    async fn catch_up(&self) {
-        self.line.catch_up(None).await;
+    /// Whom a request is for: the caller if `name` is empty, and otherwise a user whom only root may choose.
+    pub fn user_named(&self, name: &str) -> Result<u32, ControlError> {
+        match if name.is_empty() { self.uid } else { uid_of(name)? } {
+            uid if uid == self.uid || self.uid == 0 => Ok(uid),
+            _ => Err(ControlError::Denied("only root can act for another user".into())),
+        }
     }
+}
 
-    async fn kill(&self, person: &Person, run_id: &str) -> Result<(), ControlError> {
-        let id = RunId::parse(run_id).ok_or(ControlError::NotFound)?;
-        let run = self.find(|run| run.id == id && controls(person, run)).ok_or(ControlError::NotFound)?;
-        let _ = self.line.outbox.send(FromBroker::Kill(id));
-        let mut ended = run.ended.subscribe();
-        match tokio::time::timeout(KILL_TIMEOUT, ended.wait_for(|&ended| ended)).await {
-            Ok(_) => Ok(()),
-            Err(_) => Err(ControlError::Unavailable(format!("run {id} was killed, but has not ended yet"))),
+/// A user with no account, as containers often have, goes by their number.
+pub(super) fn name_of(uid: u32) -> Result<String, ControlError> {
+    Ok(User::from_uid(uid.into()).doing("look up the user")?.map_or_else(|| uid.to_string(), |user| user.name))
+}
+
+pub(super) fn uid_of(name: &str) -> Result<u32, ControlError> {
+    let account = User::from_name(name).doing("look up the user")?.map(|user| user.uid.as_raw());
+    let uid = account.or_else(|| name.parse().ok());
+    uid.ok_or_else(|| ControlError::Invalid(format!("there is no user {}", quoted(name))))
+}
+
+impl Control {
+    /// Who is at the other end of the connected Unix socket `peer`, or why they may not use this door.
+    pub fn person(&self, peer: BorrowedFd<'_>) -> Result<Person, ControlError> {
+        let peer = Peer::of(peer).map_err(|error| ControlError::Denied(error.0))?;
+        if peer.caged_in().is_some() || self.0.find(|run| run.holds(&peer)).is_some() {
+            return Err(ControlError::Denied(NOT_FOR_RUNS.into()));
+        }
+        Ok(Person::new(peer.uid, name_of(peer.uid)?, &[&peer.groups[..], &[peer.gid]].concat()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_scope_has_its_own_name() {
+        for (scope, name) in Scope::ALL {
+            assert_eq!((scope.name(), Scope::parse(name)), (name, Some(scope)));
         }
     }
 }

@@ -98,6 +98,7 @@ impl Run {
                 manifest_sha256: self.manifest_sha256.clone(),
                 not_enforced: record.not_enforced.clone(),
                 parent_run_id: String::new(),
+                agent: String::new(),
             }));
             return Ok(vec![Event { time_unix_nano: record.started_unix_nano, ..started }]);
         }
@@ -149,6 +150,8 @@ impl Run {
             scope: record.scope.clone(),
             pid: record.worker.pid.cast_unsigned(),
             parent_run_id: String::new(),
+            state: "running".into(),
+            ..proto::Run::default()
         }
     }
 }

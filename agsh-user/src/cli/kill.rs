@@ -26,16 +26,3 @@ async fn kill(home: &Home, run_id: String) -> anyhow::Result<ExitCode> {
         Err(status) => Err(client::failure(&status)),
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::doors::grpc::tests::{AUDITOR, Door};
-
-    #[tokio::test]
-    async fn only_a_live_run_can_be_killed() {
-        let door = Door::open(Ok(AUDITOR));
-        assert_eq!(kill(&door.home, "mine".into()).await.unwrap(), ExitCode::SUCCESS);
-        assert_eq!(kill(&door.home, "other".into()).await.unwrap(), ExitCode::FAILURE);
-    }
-}

@@ -5,6 +5,7 @@
 //! two ways: [`compile()`] makes the kernel's table of it, and a [`Judge`] explains single decisions.
 
 mod address;
+pub mod agent;
 mod automaton;
 mod ceiling;
 mod compile;

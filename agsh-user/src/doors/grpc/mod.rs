@@ -1,29 +1,35 @@
-//! The human door: the log and the live runs, over gRPC on a Unix socket.
+//! The human door over gRPC. Each service only translates: [`Control`] decides.
 
 mod authority;
-mod connection;
-mod quota;
+mod identities;
+mod inbox;
 mod services;
 #[cfg(test)]
 pub mod tests;
+mod wire;
 
-use std::sync::Arc;
+use std::pin::Pin;
 
-use tokio::net::UnixListener;
+use axum::extract::State;
+use axum::middleware::{Next, from_fn_with_state};
 use tokio::sync::mpsc;
-use tokio_stream::StreamExt as _;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::service::InterceptorLayer;
+use tokio_stream::{Stream, StreamExt as _};
+use tonic::server::NamedService;
+use tonic::service::Routes;
 use tonic::transport::Server;
+use tonic::{Request, Response, Status};
+use tonic_health::ServingStatus;
 
-use self::services::{AuditService, RunsService};
-use crate::audit::Log;
-use crate::broker::control::Control;
-use crate::proto::{self, audit_server::AuditServer, runs_server::RunsServer};
+use self::wire::Wire;
+use super::connection::{Caller, Connection};
+use crate::broker::control::{Control, ControlError, Person};
+use crate::broker::events::Feed;
+use crate::proto;
 
 /// HTTP/2 tells clients this number, and they queue further calls.
 const STREAMS_PER_CONNECTION: u32 = 32;
-/// A request holds no more than an id and a few names.
+/// A request holds no more than a few names and a short text.
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// What a client may send ahead of its being read. Requests are small, so the least that HTTP/2 starts with.
 const WINDOW_BYTES: u32 = 65_535;
@@ -36,30 +42,80 @@ pub enum Error {
     Serve(#[from] tonic::transport::Error),
 }
 
-/// Serves the audit and runs services, with health and reflection, until the future is dropped.
-pub async fn serve(listener: UnixListener, log: Log, broker: Arc<dyn Control>) -> Result<(), Error> {
+/// Serves `agsh.v1`, with health and reflection, until the future is dropped.
+pub async fn serve(connections: mpsc::Receiver<Connection>, control: Control) -> Result<(), Error> {
     let (reporter, health) = tonic_health::server::health_reporter();
-    reporter.set_serving::<AuditServer<AuditService>>().await;
-    reporter.set_serving::<RunsServer<RunsService>>().await;
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let (admitted, connections) = mpsc::channel(1);
+    let mut routes = Routes::new(health.max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_REQUEST_BYTES));
+    macro_rules! add {
+        ($service:ty) => {
+            reporter.set_service_status(<$service as NamedService>::NAME, ServingStatus::Serving).await;
+            routes = routes.add_service(<$service>::new(control.clone()).max_decoding_message_size(MAX_REQUEST_BYTES));
+        };
+    }
+    add!(proto::audit_server::AuditServer<Control>);
+    add!(proto::identities_server::IdentitiesServer<Control>);
+    add!(proto::inbox_server::InboxServer<Control>);
+    add!(proto::runs_server::RunsServer<Control>);
+    let connections = ReceiverStream::new(connections).map(|connection| std::io::Result::Ok(Wire::from(connection)));
     let server = Server::builder()
         .max_concurrent_streams(STREAMS_PER_CONNECTION)
         .initial_connection_window_size(WINDOW_BYTES)
         .initial_stream_window_size(WINDOW_BYTES)
-        .layer(InterceptorLayer::new(|request| connection::person(&request).map(|_| request)))
-        .add_service(
-            AuditServer::new(AuditService::new(log, Arc::clone(&broker))).max_decoding_message_size(MAX_REQUEST_BYTES),
-        )
-        .add_service(RunsServer::new(RunsService(broker.clone())).max_decoding_message_size(MAX_REQUEST_BYTES))
-        .add_service(health.max_decoding_message_size(MAX_REQUEST_BYTES))
-        .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_REQUEST_BYTES))
-        .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_REQUEST_BYTES))
-        .serve_with_incoming(ReceiverStream::new(connections).map(Ok::<_, std::io::Error>));
-    let ((), result) = tokio::join!(connection::accept(listener, broker, admitted), server);
-    Ok(result?)
+        .add_routes(routes.into_axum_router().layer(from_fn_with_state(control, identify)).into());
+    Ok(server.serve_with_incoming(connections).await?)
+}
+
+/// Stands before every service, so that none answers a caller who is not a person.
+async fn identify(
+    State(control): State<Control>,
+    mut request: axum::extract::Request,
+    next: Next,
+) -> axum::response::Response {
+    let headers = request.headers();
+    let person = match request.extensions().get::<Caller>() {
+        Some(Caller::Local(person)) => person.clone(),
+        Some(Caller::Remote(remote)) => remote.bearer(&control, headers).await,
+        None => Err(ControlError::Denied("unknown caller".into())),
+    };
+    match person {
+        Ok(person) => {
+            request.extensions_mut().insert(person);
+            next.run(request).await
+        }
+        Err(why) => Status::from(why).into_http(),
+    }
+}
+
+/// The person behind a request.
+fn person<T>(request: &Request<T>) -> Result<Person, Status> {
+    request.extensions().get().cloned().ok_or_else(|| Status::permission_denied("unknown caller"))
+}
+
+type Answer<T> = Result<Response<T>, Status>;
+type Items<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+
+fn streamed<T: 'static>(feed: Feed<T>) -> Response<Items<T>> {
+    Response::new(Box::pin(feed.map(|item| Ok(item?))))
+}
+
+impl From<ControlError> for Status {
+    fn from(error: ControlError) -> Self {
+        match error {
+            ControlError::Unauthenticated(why) => Self::unauthenticated(why),
+            ControlError::Denied(why) => Self::permission_denied(why),
+            ControlError::NotFound(why) => Self::not_found(why),
+            ControlError::Invalid(why) => Self::invalid_argument(why),
+            ControlError::Conflict(why) => Self::failed_precondition(why),
+            ControlError::Exhausted(why) => Self::resource_exhausted(why),
+            ControlError::Damaged(why) => Self::data_loss(why),
+            ControlError::Unavailable(why) => Self::unavailable(why),
+        }
+    }
 }

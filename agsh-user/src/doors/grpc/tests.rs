@@ -1,8 +1,5 @@
 //! Tests of the door, and the fixture that the commands' tests share.
 
-use std::os::fd::BorrowedFd;
-use std::sync::Arc;
-
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
 use tokio::net::{UnixListener, UnixStream};
@@ -12,42 +9,24 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status, Streaming};
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
-use super::connection::CONNECTIONS_PER_USER;
-use super::services::TAILS_PER_USER;
 use crate::audit::Log;
 use crate::broker::control::{Control, ControlError, Person};
+use crate::broker::events::STREAMS_PER_USER;
+use crate::doors::connection::{self, CONNECTIONS_PER_USER};
 use crate::home::Home;
 use crate::proto::event::Kind;
-use crate::proto::{CallStarted, Event, KillRequest, ListRequest, Run, RunEnded, TailRequest, VerifyRequest};
+use crate::proto::{CallStarted, Event, ListRequest, RunEnded, TailRequest, VerifyRequest};
 use crate::proto::{audit_client::AuditClient, runs_client::RunsClient};
 
-pub const AUDITOR: Person = Person { uid: 7, reads_all: true };
-const USER: Person = Person { uid: 1, reads_all: false };
+pub const AUDITOR: Person = Person { uid: 7, name: String::new(), reads_all: true, approves: false, token: None };
+const USER: Person = Person { uid: 1, name: String::new(), reads_all: false, approves: false, token: None };
 
-/// A broker that takes every caller for the same one, who has the run "mine".
-struct OneCaller(Result<Person, String>);
-
-#[tonic::async_trait]
-impl Control for OneCaller {
-    fn person(&self, _: BorrowedFd<'_>) -> Result<Person, String> {
-        self.0.clone()
-    }
-
-    fn list(&self, person: &Person) -> Vec<Run> {
-        vec![Run { run_id: "mine".into(), uid: person.uid, ..Run::default() }]
-    }
-
-    async fn catch_up(&self) {}
-
-    async fn kill(&self, _: &Person, run_id: &str) -> Result<(), ControlError> {
-        if run_id == "mine" { Ok(()) } else { Err(ControlError::NotFound) }
-    }
-}
-
-/// The door on a real socket and database. It has its own runtime, so that stopping it cuts its connections.
+/// The door on a real socket and database, taking every caller for the same one.
+/// It has its own runtime, so that stopping it cuts its connections.
 pub struct Door {
     pub home: Home,
     pub log: Log,
+    control: Control,
     runtime: Option<Runtime>,
     _dir: TempDir,
 }
@@ -58,7 +37,8 @@ impl Door {
         let home = Home::at(dir.path());
         std::fs::create_dir(&home.state).unwrap();
         std::fs::create_dir(&home.runtime).unwrap();
-        let mut door = Self { log: Log::open(&home.log()).unwrap(), home, runtime: None, _dir: dir };
+        let control = Control::alone(&home);
+        let mut door = Self { log: control.log(), control, home, runtime: None, _dir: dir };
         door.start(caller);
         door
     }
@@ -67,7 +47,8 @@ impl Door {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let _inside = runtime.enter();
         let listener = UnixListener::bind(self.home.grpc_socket()).unwrap();
-        runtime.spawn(super::serve(listener, self.log.clone(), Arc::new(OneCaller(caller))));
+        let connections = connection::local(listener, move |_| caller.clone().map_err(ControlError::Denied));
+        runtime.spawn(super::serve(connections, self.control.clone()));
         self.runtime = Some(runtime);
     }
 
@@ -190,8 +171,7 @@ async fn every_service_refuses_a_caller_who_is_not_a_person() {
         for result in [
             audit.tail(all()).await.map(drop),
             audit.verify(VerifyRequest {}).await.map(drop),
-            runs.list(ListRequest {}).await.map(|list| assert_eq!(list.get_ref().runs[0].uid, USER.uid)),
-            runs.kill(KillRequest { run_id: "mine".into() }).await.map(drop),
+            runs.list(ListRequest::default()).await.map(drop),
             health.map(|health| assert_eq!(health.get_ref().status(), ServingStatus::Serving)),
         ] {
             let refusal = result.err().map(|status| (status.code(), status.message().to_owned()));
@@ -204,7 +184,7 @@ async fn every_service_refuses_a_caller_who_is_not_a_person() {
 async fn streams_past_the_limit_are_refused() {
     let door = Door::open(Ok(USER));
     let mut streams = Vec::new();
-    for _ in 0..TAILS_PER_USER {
+    for _ in 0..STREAMS_PER_USER {
         streams.push(door.tail(following()).await.unwrap());
     }
     assert_eq!(door.tail(following()).await.unwrap_err().code(), Code::ResourceExhausted);

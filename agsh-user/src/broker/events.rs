@@ -1,0 +1,152 @@
+//! Reads the log for people: each sees their own events, and an auditor all.
+
+use std::pin::Pin;
+use std::sync::Arc;
+
+use tokio::sync::{Semaphore, mpsc};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_stream::{Stream, StreamExt as _};
+
+use super::control::{Control, ControlError, Person, Scope, quoted};
+use super::fairness::{Holder, Quota};
+use crate::audit::{self, Filter, Log};
+use crate::error::Doing as _;
+use crate::proto::event::Kind;
+use crate::proto::{Event, TailRequest, VerifyResponse};
+
+/// A stream whose client has stopped reading holds a page of events and its connection's send buffer.
+pub const STREAMS_PER_USER: usize = 64;
+const STREAMS: usize = 256;
+/// Reads of the log at one time. Each takes a thread and a connection to the database.
+const READS: usize = 4;
+
+pub type Feed<T> = Pin<Box<dyn Stream<Item = Result<T, ControlError>> + Send>>;
+pub(super) type Sink<T> = mpsc::Sender<Result<T, ControlError>>;
+
+pub(super) struct Readers {
+    streams: Quota,
+    reads: Arc<Semaphore>,
+    /// A check reads the whole log and anyone may ask for one, so they take turns.
+    checks: Arc<Semaphore>,
+}
+
+impl Default for Readers {
+    fn default() -> Self {
+        let streams = Quota::new(STREAMS_PER_USER, STREAMS);
+        Self { streams, reads: Semaphore::new(READS).into(), checks: Semaphore::new(1).into() }
+    }
+}
+
+impl Person {
+    /// The events that they may read.
+    pub(super) fn sight(&self) -> Result<Filter, ControlError> {
+        self.needs(Scope::EventsRead)?;
+        Ok(Filter { uid: (!self.reads_all).then_some(self.uid), ..Filter::default() })
+    }
+}
+
+impl Control {
+    pub async fn tail(&self, person: &Person, request: TailRequest) -> Result<Feed<Event>, ControlError> {
+        let TailRequest { from_seq, run_id, follow, kinds } = request;
+        let sight = person.sight()?;
+        let filter =
+            Filter { from_seq, run_id: Some(run_id).filter(|id| !id.is_empty()), kinds: known(kinds)?, ..sight };
+        let control = self.clone();
+        self.0.line.catch_up(None).await;
+        self.stream(person, async move |client| control.send_events(&client, filter, follow).await)
+    }
+
+    pub async fn verify(&self, person: &Person) -> Result<VerifyResponse, ControlError> {
+        person.needs(Scope::EventsRead)?;
+        let log = self.0.log.clone();
+        in_turn(&self.0.readers.checks, move || log.verify()).await
+    }
+
+    /// What `produce` sends, for as long as the client reads and the person's token holds.
+    pub(super) fn stream<T: Send + 'static, F: Future<Output = Result<(), ControlError>> + Send + 'static>(
+        &self,
+        person: &Person,
+        produce: impl FnOnce(Sink<T>) -> F,
+    ) -> Result<Feed<T>, ControlError> {
+        let share = self.0.readers.streams.take(Holder::User(person.uid)).ok_or_else(|| {
+            ControlError::Exhausted(format!(
+                "too many streams are open: the limit is {STREAMS_PER_USER} for a user and {STREAMS} in all"
+            ))
+        })?;
+        let (client, items) = mpsc::channel(1);
+        let (work, control, person) = (produce(client.clone()), self.clone(), person.clone());
+        tokio::spawn(async move {
+            let result = tokio::select! {
+                biased;
+                why = control.lapsed(&person) => Err(why),
+                () = client.closed() => Ok(()),
+                result = work => result,
+            };
+            if let Err(error) = result {
+                let _ = client.send(Err(error)).await;
+            }
+        });
+        Ok(Box::pin(ReceiverStream::new(items).map(move |item| {
+            let _held_by_the_stream = &share;
+            item
+        })))
+    }
+
+    /// Sends the events that pass `cursor`. Old and new ones come the same way, from the database, so there is
+    /// no hand-over at which one could be missed or repeated.
+    pub(super) async fn send_events(
+        &self,
+        client: &Sink<Event>,
+        mut cursor: Filter,
+        follow: bool,
+    ) -> Result<(), ControlError> {
+        let mut committed = self.0.log.committed();
+        loop {
+            let through = *committed.borrow_and_update();
+            while cursor.from_seq <= through {
+                let (mut moved, page);
+                moved = cursor;
+                (page, cursor) = self.read_log(move |log| Ok((log.page(&mut moved, through)?, moved))).await?;
+                for event in page {
+                    client.send(Ok(event)).await.doing("send an event")?;
+                }
+            }
+            if !follow {
+                return Ok(());
+            }
+            committed.changed().await.doing("follow the log")?;
+        }
+    }
+
+    pub(super) async fn read_log<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Log) -> Result<T, audit::Error> + Send + 'static,
+    ) -> Result<T, ControlError> {
+        let log = self.0.log.clone();
+        in_turn(&self.0.readers.reads, move || work(&log)).await
+    }
+}
+
+/// Does blocking work on the log once `turns` has room. The turn lasts as long as the work, even if the
+/// caller gives up first.
+async fn in_turn<T: Send + 'static>(
+    turns: &Arc<Semaphore>,
+    work: impl FnOnce() -> Result<T, audit::Error> + Send + 'static,
+) -> Result<T, ControlError> {
+    let turn = turns.clone().acquire_owned().await.doing("wait for the log")?;
+    let task = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        work()
+    });
+    Ok(task.await.doing("read the log")??)
+}
+
+fn known(mut kinds: Vec<String>) -> Result<Vec<String>, ControlError> {
+    if let Some(unknown) = kinds.iter().find(|kind| !Kind::NAMES.contains(&kind.as_str())) {
+        let (unknown, names) = (quoted(unknown), Kind::NAMES.join(", "));
+        return Err(ControlError::Invalid(format!("{unknown} is not a kind of event; the kinds are {names}")));
+    }
+    kinds.sort();
+    kinds.dedup();
+    Ok(kinds)
+}

@@ -1,0 +1,200 @@
+//! Issues and revokes tokens, and says who holds one.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use sha2::{Digest as _, Sha256};
+
+use super::store::{Hash, VALID};
+use super::{AGENT, Identities, PERSON, subject};
+use crate::audit::render;
+use crate::broker::control::{Control, ControlError, Pass, Person, Scope, event_of, quoted};
+use crate::broker::people::name_of;
+use crate::proto::event::Kind;
+use crate::proto::{self, Event, IssueTokenRequest, IssueTokenResponse, Token, TokenChange, TokenRefused};
+
+const DAY_SECONDS: u64 = 86_400;
+/// A token that is forgotten must still end.
+const MAX_DAYS: u64 = 366;
+/// Bounds what one user can make the broker store.
+const VALID_TOKENS_PER_USER: usize = 256;
+/// How soon an open stream ends once its holder has left a group, of which the broker hears nothing.
+const RECHECK: Duration = Duration::from_secs(30);
+const FOR_THE_BOARD: [Scope; 5] =
+    [Scope::RunsRead, Scope::RunsControl, Scope::EventsRead, Scope::RequestsRead, Scope::RequestsDecide];
+pub(super) const SECRET_BYTES: usize = 32;
+
+/// Someone on a TCP connection, before they show a token.
+#[derive(Clone, Debug)]
+pub struct Visitor {
+    pub address: SocketAddr,
+    /// Why no token will do, if what the kernel says of the connection rules them out.
+    pub barred: Option<String>,
+}
+
+pub(super) fn hash(secret: &str) -> Hash {
+    Sha256::digest(secret).into()
+}
+
+pub(in crate::broker) fn random_hex<const BYTES: usize>() -> Result<String, ControlError> {
+    let mut bytes = [0; BYTES];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| ControlError::Unavailable(format!("cannot get random bytes: {error}")))?;
+    Ok(hex::encode(bytes))
+}
+
+pub(super) fn revocation(token: &Token, by: &str) -> Event {
+    event_of(token.uid, Kind::TokenRevoked(TokenChange { token: Some(token.clone()), by: by.into() }))
+}
+
+fn scopes_for(kind: &str, names: &[String]) -> Result<Vec<String>, ControlError> {
+    let suits = |scope: &Scope| (*scope == Scope::VerbsCall) == (kind == AGENT);
+    let parse = |name: &String| {
+        Scope::parse(name).filter(suits).ok_or_else(|| {
+            let known: Vec<_> = Scope::ALL.iter().filter(|(scope, _)| suits(scope)).map(|(_, name)| *name).collect();
+            ControlError::Invalid(format!(
+                "{} is no scope for this {kind}; choose from {}",
+                quoted(name),
+                known.join(", ")
+            ))
+        })
+    };
+    let mut scopes = match names {
+        [] if kind == AGENT => vec![Scope::VerbsCall],
+        [] => FOR_THE_BOARD.into(),
+        _ => names.iter().map(parse).collect::<Result<_, _>>()?,
+    };
+    scopes.sort();
+    scopes.dedup();
+    Ok(scopes.into_iter().map(|scope| scope.name().into()).collect())
+}
+
+/// `token`, if it is one that still holds.
+pub(super) fn in_force(token: Option<&Token>) -> Result<&Token, ControlError> {
+    let why = match token {
+        None => "agsh does not know this token".into(),
+        Some(token) if token.status != VALID => format!("this token is {}", token.status),
+        // The number may have gone to someone else.
+        Some(token) if name_of(token.uid)? != token.user => "this token's user is gone".into(),
+        Some(token) => return Ok(token),
+    };
+    Err(ControlError::Unauthenticated(format!("{why}; `agsh identity token` issues one")))
+}
+
+/// Who holds `token` at the human door. `login` is the hash and the end of the login that stands in for it.
+pub(super) fn holder(token: Option<&Token>, login: Option<(Hash, i64)>) -> Result<Person, ControlError> {
+    let token = in_force(token)?;
+    if token.kind != PERSON {
+        return Err(ControlError::Denied("this door is for people, and that is an agent's token".into()));
+    }
+    let pass = Pass {
+        id: token.id.clone(),
+        scopes: token.scopes.iter().filter_map(|name| Scope::parse(name)).collect(),
+        expires_unix_nano: login.map_or(token.expires_unix_nano, |(_, end)| end),
+        session: login.map(|(hash, _)| hash),
+    };
+    Ok(Person::holding(pass, token.uid, render::holder(&token.user, &token.identity)))
+}
+
+impl Identities {
+    /// Who would come in with `pass` now.
+    fn afresh(&self, pass: &Pass) -> Result<Person, ControlError> {
+        let login = pass.session.map(|hash| self.login(&hash).map(|login| (hash, login.expires_unix_nano)));
+        holder(self.store.token(&pass.id)?.as_ref(), login.transpose()?)
+    }
+}
+
+impl Control {
+    pub async fn issue_token(
+        &self,
+        person: &Person,
+        request: IssueTokenRequest,
+    ) -> Result<IssueTokenResponse, ControlError> {
+        let (identities, uid) = (&self.0.identities, subject(person, &request.user)?);
+        let seconds = if request.seconds == 0 { DAY_SECONDS } else { request.seconds };
+        if seconds > MAX_DAYS * DAY_SECONDS {
+            return Err(ControlError::Invalid(format!("a token can last at most {MAX_DAYS} days")));
+        }
+        let _turn = identities.turn.lock().await;
+        let kind =
+            if request.identity.is_empty() { PERSON.into() } else { identities.own(uid, &request.identity)?.kind };
+        if identities.store.tokens(uid)?.iter().filter(|token| token.status == VALID).count() >= VALID_TOKENS_PER_USER {
+            return Err(ControlError::Exhausted(format!("a user may have {VALID_TOKENS_PER_USER} tokens; revoke one")));
+        }
+        let (id, now) = (random_hex::<6>()?, proto::now_unix_nano());
+        let secret = format!("agsh_{kind}_{id}_{}", random_hex::<SECRET_BYTES>()?);
+        let token = Token {
+            id,
+            uid,
+            user: name_of(uid)?,
+            identity: request.identity,
+            scopes: scopes_for(&kind, &request.scopes)?,
+            kind,
+            issued_unix_nano: now,
+            expires_unix_nano: now.saturating_add_unsigned(seconds * 1_000_000_000),
+            status: VALID.into(),
+        };
+        let issued = TokenChange { token: Some(token.clone()), by: person.name.clone() };
+        self.0.log.append(vec![event_of(uid, Kind::TokenIssued(issued))]).await?;
+        identities.store.add_token(&token, &hash(&secret))?;
+        Ok(IssueTokenResponse { token: Some(token), secret })
+    }
+
+    pub fn tokens(&self, person: &Person, user: &str) -> Result<Vec<Token>, ControlError> {
+        Ok(self.0.identities.store.tokens(subject(person, user)?)?)
+    }
+
+    pub async fn revoke_token(&self, person: &Person, id: &str) -> Result<Token, ControlError> {
+        let (store, uid) = (&self.0.identities.store, subject(person, "")?);
+        // The id is not repeated, in case the caller gave the whole token.
+        let token = store.token(id)?.filter(|token| uid == 0 || token.uid == uid);
+        let token = token.ok_or_else(|| ControlError::NotFound("you have no token with that id".into()))?;
+        let Some(token) = store.revoke(id)? else { return Ok(token) };
+        self.log_withdrawal(vec![revocation(&token, &person.name)]).await.map(|()| token)
+    }
+
+    /// The person who shows `secret` at the human door.
+    pub async fn bearer(&self, visitor: &Visitor, secret: &str) -> Result<Person, ControlError> {
+        self.admit(visitor, self.0.identities.store.token_with(&hash(secret))?, None).await
+    }
+
+    pub(super) async fn admit(
+        &self,
+        visitor: &Visitor,
+        token: Option<Token>,
+        login: Option<(Hash, i64)>,
+    ) -> Result<Person, ControlError> {
+        let person = match &visitor.barred {
+            Some(why) => Err(ControlError::Denied(why.clone())),
+            None => holder(token.as_ref(), login),
+        };
+        if let Err(why) = &person {
+            self.log_refusal(token, why, visitor.address.to_string()).await;
+        }
+        person
+    }
+
+    pub(super) async fn log_refusal(&self, token: Option<Token>, why: &ControlError, address: String) {
+        let Token { id, uid, .. } = token.unwrap_or_default();
+        if self.0.identities.refusals.admits(id.clone(), Instant::now()) {
+            let refused = TokenRefused { token_id: id, reason: why.to_string(), address };
+            // The caller is refused whether or not this can be written.
+            let _ = self.0.log.append(vec![event_of(uid, Kind::TokenRefused(refused))]).await;
+        }
+    }
+
+    /// Finishes, with the reason, once `person` would no longer come in with the rights that they have.
+    pub async fn lapsed(&self, person: &Person) -> ControlError {
+        let Some(pass) = &person.token else { return std::future::pending().await };
+        let mut withdrawn = self.0.identities.withdrawn.subscribe();
+        loop {
+            match self.0.identities.afresh(pass) {
+                Ok(now) if now == *person => {}
+                Ok(_) => return ControlError::Unavailable("your groups have changed; ask again".into()),
+                Err(why) => return why,
+            }
+            let left = u64::try_from(pass.expires_unix_nano - proto::now_unix_nano()).unwrap_or(0);
+            let _ = tokio::time::timeout(Duration::from_nanos(left).min(RECHECK), withdrawn.changed()).await;
+        }
+    }
+}

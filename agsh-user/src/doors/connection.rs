@@ -1,0 +1,141 @@
+//! A connection to the human door, and who made it.
+
+use std::io;
+use std::os::fd::{AsFd as _, BorrowedFd};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use axum::http::{HeaderMap, header};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::UnixListener;
+use tokio::sync::mpsc;
+use tokio::time::Sleep;
+
+use crate::broker::control::{Control, ControlError, Person};
+use crate::broker::fairness::{Holder, Quota, Share};
+use crate::broker::identities::Visitor;
+
+/// Room for a command beside each of many parallel runs.
+pub const CONNECTIONS_PER_USER: usize = 128;
+/// Half the usual limit on descriptors; runs and the log need the rest.
+const CONNECTIONS: usize = 512;
+/// `accept` fails for want of descriptors or memory, and would fail again at once.
+pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// How long a TCP connection may hold its place before it shows a token that works.
+pub(super) const PROBATION: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub enum Caller {
+    /// Whom the kernel names, or why they may not use the door.
+    Local(Result<Person, ControlError>),
+    /// Each request says for itself.
+    Remote(Arc<Remote>),
+}
+
+pub struct Remote {
+    pub visitor: Visitor,
+    /// Whether any request has been let in.
+    is_known: AtomicBool,
+}
+
+impl Remote {
+    pub fn new(visitor: Visitor) -> Self {
+        Self { visitor, is_known: AtomicBool::new(false) }
+    }
+
+    /// Passes on the verdict on a request, and lets the connection stay if it is good.
+    pub fn note<T>(&self, verdict: Result<T, ControlError>) -> Result<T, ControlError> {
+        verdict.inspect(|_| self.is_known.store(true, Ordering::Relaxed))
+    }
+
+    /// The person whose token is in `headers`.
+    pub async fn bearer(&self, control: &Control, headers: &HeaderMap) -> Result<Person, ControlError> {
+        let secret = bearer_token(headers).ok_or_else(|| {
+            ControlError::Unauthenticated("send `authorization: Bearer TOKEN`; `agsh identity token` issues one".into())
+        })?;
+        self.note(control.bearer(&self.visitor, secret).await)
+    }
+}
+
+pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
+}
+
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+pub struct Connection {
+    stream: Box<dyn Stream>,
+    pub caller: Caller,
+    probation: Pin<Box<Sleep>>,
+    _share: Share,
+}
+
+impl Connection {
+    pub fn new(stream: impl Stream + 'static, caller: Caller, share: Share) -> Self {
+        Self { stream: Box::new(stream), caller, probation: Box::pin(tokio::time::sleep(PROBATION)), _share: share }
+    }
+
+    /// The stream, unless a stranger has had it for too long.
+    fn stream(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut dyn Stream>> {
+        let is_stranger = matches!(&self.caller, Caller::Remote(remote) if !remote.is_known.load(Ordering::Relaxed));
+        if is_stranger && self.probation.as_mut().poll(cx).is_ready() {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        Ok(Pin::new(&mut *self.stream))
+    }
+}
+
+/// The connections to a Unix socket, each tied to whom `identify` finds at its other end.
+pub fn local(
+    listener: UnixListener,
+    identify: impl Fn(BorrowedFd<'_>) -> Result<Person, ControlError> + Send + 'static,
+) -> mpsc::Receiver<Connection> {
+    let (admitted, connections) = mpsc::channel(1);
+    let quota = Quota::new(CONNECTIONS_PER_USER, CONNECTIONS);
+    tokio::spawn(async move {
+        while let Ok(place) = admitted.reserve().await {
+            match listener.accept().await {
+                // The quota goes by the kernel's uid, since those who are not a person hold descriptors too.
+                Ok((stream, _)) => {
+                    let Some(share) = stream.peer_cred().ok().and_then(|peer| quota.take(Holder::User(peer.uid())))
+                    else {
+                        tracing::debug!("closed a connection over the limit");
+                        continue;
+                    };
+                    let caller = Caller::Local(identify(stream.as_fd()));
+                    place.send(Connection::new(stream, caller, share));
+                }
+                Err(cause) => {
+                    tracing::warn!("cannot accept a connection: {cause}");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    });
+    connections
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        self.stream(cx)?.poll_read(cx, buf)
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.stream(cx)?.poll_write(cx, buf)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream(cx)?.poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream(cx)?.poll_shutdown(cx)
+    }
+}
