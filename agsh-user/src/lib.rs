@@ -2,6 +2,7 @@
 //! library exposes only the entry point.
 
 mod audit;
+mod binary;
 mod broker;
 mod cli;
 mod doors;
@@ -15,6 +16,7 @@ mod proto;
 mod store;
 mod sys;
 mod text;
+mod usage;
 mod verbs;
 mod wire;
 mod worker;

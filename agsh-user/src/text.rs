@@ -1,8 +1,12 @@
 //! Keeps text that came from a run from being anything but text.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Write as _;
-use std::os::unix::ffi::OsStrExt as _;
+use std::os::unix::ffi::{OsStrExt as _, OsStringExt as _};
+use std::path::PathBuf;
+
+/// The longest text that is kept as it is: room for a path of `PATH_MAX` and a sentence about it.
+const MAX_CLIPPED_BYTES: usize = 8 << 10;
 
 /// Decodes `bytes` as UTF-8, and writes each byte that is not as `\xNN`.
 pub fn from_bytes(bytes: &[u8]) -> String {
@@ -19,6 +23,40 @@ pub fn from_bytes(bytes: &[u8]) -> String {
 /// [`from_bytes`] for a path or an argument.
 pub fn from_os(name: impl AsRef<OsStr>) -> String {
     from_bytes(name.as_ref().as_bytes())
+}
+
+/// [`from_os`] for a path that [`to_path`] must turn back. A backslash that it would misread becomes `\x5c`.
+pub fn from_path(path: impl AsRef<OsStr>) -> String {
+    let bytes = path.as_ref().as_bytes();
+    let spell = |at| if escaped_byte(&bytes[at..]).is_some() { br"\x5c" } else { &bytes[at..=at] };
+    from_bytes(&(0..bytes.len()).flat_map(spell).copied().collect::<Vec<_>>())
+}
+
+pub fn to_path(text: &str) -> PathBuf {
+    let (mut rest, mut bytes) = (text.as_bytes(), Vec::with_capacity(text.len()));
+    while let Some(&first) = rest.first() {
+        let (byte, len) = escaped_byte(rest).map_or((first, 1), |byte| (byte, 4));
+        bytes.push(byte);
+        rest = &rest[len..];
+    }
+    OsString::from_vec(bytes).into()
+}
+
+/// Only what [`from_path`] writes counts, so a name such as systemd's `a\x2db` stands for itself.
+fn escaped_byte(text: &[u8]) -> Option<u8> {
+    let digits = text.strip_prefix(br"\x")?.get(..2).filter(|digits| !digits.iter().any(u8::is_ascii_uppercase))?;
+    let mut byte = [0];
+    hex::decode_to_slice(digits, &mut byte).ok()?;
+    Some(byte[0]).filter(|&byte| !byte.is_ascii() || byte == b'\\')
+}
+
+/// Bounds a text that an agent chose. The middle goes, since an error gives its cause last.
+pub fn clip(text: &str) -> String {
+    if text.len() <= MAX_CLIPPED_BYTES {
+        return text.into();
+    }
+    let half = MAX_CLIPPED_BYTES / 2;
+    format!("{}...{}", &text[..text.floor_char_boundary(half)], &text[text.ceil_char_boundary(text.len() - half)..])
 }
 
 /// Escapes whatever could move a terminal's cursor, start a line or reorder what is shown.
@@ -43,6 +81,21 @@ mod tests {
     #[test]
     fn bytes_that_are_not_utf8_are_spelled_out() {
         assert_eq!(from_bytes(b"caf\xc3\xa9\xff"), "café\\xff");
+    }
+
+    #[test]
+    fn every_path_has_a_spelling_of_its_own() {
+        let pieces: [&[u8]; 7] = [b"\\", b"x", b"ff", b"5c", b"\xff", b"\xc3", b"\xa9"];
+        for number in 0..7_usize.pow(5) {
+            let name: Vec<u8> = (0..5).flat_map(|place| pieces[number / 7_usize.pow(place) % 7]).copied().collect();
+            assert_eq!(to_path(&from_path(OsStr::from_bytes(&name))).as_os_str().as_bytes(), name);
+        }
+        assert_eq!(from_path(r"a\x2db"), r"a\x2db");
+    }
+
+    #[test]
+    fn a_long_text_is_clipped() {
+        assert_eq!(clip(&"é".repeat(1 << 20)).len(), MAX_CLIPPED_BYTES + 3);
     }
 
     #[test]

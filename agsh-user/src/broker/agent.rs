@@ -6,15 +6,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 use tokio::io::AsyncReadExt as _;
+use tokio::net::unix::WriteHalf;
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::Broker;
+use super::call::Caller;
 use super::run::Run;
 use crate::peer::Peer;
-pub use crate::verbs::VerbSpec;
+use crate::verbs::{self, Answer, Failure, Progress};
+pub use crate::verbs::{Media, Object, VerbSpec};
 use crate::{proto, wire};
+
+/// A client hears of a call's progress no more often than the first of these, and no less than the second,
+/// since some give up on a call that is silent.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+const HEARTBEAT: Duration = Duration::from_secs(2);
 
 /// The broker's first message on a connection: nothing, or why the caller is turned away.
 pub type Greeting = Result<(), String>;
@@ -24,8 +34,16 @@ pub type Greeting = Result<(), String>;
 pub enum Request {
     /// Answered with a list of [`VerbSpec`].
     List,
-    /// Answered with an [`Outcome`].
-    Call { verb: String, arguments: Map<String, Value> },
+    /// Answered with the names of the run's verbs, once they are not the `known` ones.
+    Watch { known: Option<Vec<String>> },
+    /// Answered with a [`Reply::Done`], and before that with [`Reply::Progress`] if `progress` is set.
+    Call { verb: String, arguments: Object, progress: bool },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    Progress(String),
+    Done(Outcome),
 }
 
 /// The answer to a call.
@@ -36,11 +54,33 @@ pub struct Outcome {
     pub text: String,
     /// An object, or null if there is no structured part.
     pub structured: Value,
+    pub media: Option<Media>,
 }
 
 impl Outcome {
     pub fn error(message: String) -> Self {
-        Self { is_error: true, structured: serde_json::json!({ "message": message }), text: message }
+        Self::failed(&Failure::Error(message))
+    }
+
+    fn failed(failure: &Failure) -> Self {
+        let structured = Value::Object(failure.to_object());
+        Self {
+            is_error: true,
+            text: structured["message"].as_str().unwrap_or_default().into(),
+            structured,
+            media: None,
+        }
+    }
+
+    fn of(run: &Run, result: Result<(u64, Answer), Failure>) -> Self {
+        match result {
+            Ok((id, mut answer)) => {
+                let media = answer.media.take();
+                let structured = Value::Object(verbs::enrich(&run.context, id, answer));
+                Self { is_error: false, text: structured.to_string(), structured, media }
+            }
+            Err(failure) => Self::failed(&failure),
+        }
     }
 }
 
@@ -68,6 +108,7 @@ async fn converse(mut connection: UnixStream, broker: Arc<Broker>) -> std::io::R
     let greeting: Greeting = admitted.as_ref().map(drop).map_err(Clone::clone);
     wire::send_async(&mut connection, &greeting).await?;
     let Ok((_permit, run, caller)) = admitted else { return Ok(()) };
+    let caller = Caller::new(Arc::clone(&run), caller);
     let mut ended = run.ended.subscribe();
     loop {
         let next = async {
@@ -81,13 +122,45 @@ async fn converse(mut connection: UnixStream, broker: Arc<Broker>) -> std::io::R
         };
         match request {
             Request::List => {
-                wire::send_async(&mut connection, &run.verbs().map(|verb| &verb.spec).collect::<Vec<_>>()).await?;
+                let specs: Vec<_> = run.context.verbs().map(|verb| &verb.spec).collect();
+                wire::send_async(&mut connection, &specs).await?;
             }
-            Request::Call { verb, arguments } => {
-                let hung_up = async { drop(connection.read_u8().await) };
-                let outcome = super::call::call(&broker.log, &run, &caller, &verb, &arguments, hung_up).await;
-                wire::send_async(&mut connection, &outcome).await?;
+            Request::Watch { known } => {
+                let mut judges = run.context.judges();
+                while known.as_ref() == Some(&run.context.verb_names()) {
+                    tokio::select! {
+                        _ = judges.changed() => {}
+                        _ = connection.read_u8() => return Ok(()),
+                    }
+                }
+                wire::send_async(&mut connection, &run.context.verb_names()).await?;
             }
+            Request::Call { verb, arguments, progress } => {
+                let (mut from_client, mut to_client) = connection.split();
+                let (tell, news) = watch::channel(String::new());
+                let hung_up = async { drop(from_client.read_u8().await) };
+                let call = caller.call(&verb, &arguments, Progress(progress.then_some(tell)), hung_up);
+                // The news ends when the call has let go of its sender, so no message is left half written.
+                let (result, ()) = tokio::join!(call, pass_on(news, &mut to_client));
+                wire::send_async(&mut connection, &Reply::Done(Outcome::of(&run, result))).await?;
+            }
+        }
+    }
+}
+
+async fn pass_on(mut news: watch::Receiver<String>, client: &mut WriteHalf<'_>) {
+    let began = Instant::now();
+    let mut next = began;
+    loop {
+        let message = match tokio::time::timeout(HEARTBEAT, news.changed()).await {
+            Ok(Ok(())) if Instant::now() < next => continue,
+            Ok(Ok(())) => news.borrow_and_update().clone(),
+            Ok(Err(_)) => return,
+            Err(_) => format!("{} s so far. {}", began.elapsed().as_secs(), *news.borrow()).trim_end().into(),
+        };
+        next = Instant::now() + PROGRESS_INTERVAL;
+        if wire::send_async(client, &Reply::Progress(message)).await.is_err() {
+            return;
         }
     }
 }

@@ -1,87 +1,124 @@
-//! The one path that every call takes once its run is known: authorize, log, do, log.
+//! The one path that every call takes once its run is known: authorize, check the quotas, log, do, log.
 
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::Duration;
 
-use serde_json::{Map, Value};
+use futures_util::future::BoxFuture;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
-use super::agent::Outcome;
-use super::redact::{self, clip};
 use super::run::Run;
-use crate::audit::Log;
+use super::{quota, redact};
 use crate::proto::event::Kind;
 use crate::proto::{CallEnded, CallStarted, Process};
-use crate::verbs::{self, Failure, Refusal};
+use crate::text::clip;
+use crate::verbs::{self, Answer, Call, Failure, Object, Prepared, Progress, Steps};
 
-/// `cancelled` finishing abandons the work, but the call's end is still logged.
-pub async fn call(
-    log: &Log,
-    run: &Run,
-    caller: &Process,
-    verb: &str,
-    arguments: &Map<String, Value>,
-    cancelled: impl Future<Output = ()>,
-) -> Outcome {
-    let verb = clip(verb);
-    let prepared = if let Some(entry) = run.verbs().find(|entry| entry.spec.name == verb) {
-        (entry.prepare)(&run.context, arguments)
-    } else {
-        let exists = verbs::ALL.iter().any(|entry| entry.spec.name == verb);
-        Err(Failure::Denied(Box::new(Refusal::of_verb(&verb, exists, &run.record().sealed.verbs))))
-    };
-    let started = CallStarted {
-        call_id: run.next_call_id(),
-        verb,
-        arguments: redact::for_log(arguments),
-        target: prepared.as_ref().map(|prepared| clip(&prepared.target)).unwrap_or_default(),
-        process: Some(caller.clone()),
-        parent_call_id: 0,
-    };
-    let mut ended = ending(&started);
-    if let Err(error) = log.append(vec![run.event(Kind::CallStarted(started))]).await {
-        return Outcome::error(format!("agsh refused the call, because its log cannot be written: {error}"));
+/// For a call whose arguments and manifest name no other.
+const DEFAULT_TIMEOUT: Duration = Duration::from_mins(2);
+/// How long after its deadline a verb that ends its own work may take to answer.
+const WINDING_UP: Duration = Duration::from_secs(30);
+
+/// Who makes a call: a client, or one of its calls.
+#[derive(Clone)]
+pub struct Caller {
+    run: Arc<Run>,
+    process: Process,
+    /// That call's id and deadline.
+    parent: Option<(u64, Instant)>,
+}
+
+impl Caller {
+    pub fn new(run: Arc<Run>, process: Process) -> Self {
+        Self { run, process, parent: None }
     }
 
-    let clock = Instant::now();
-    let result = match prepared {
-        Ok(prepared) => tokio::select! {
-            result = prepared.work => result,
-            () = cancelled => Err(Failure::Error("the call was cancelled".into())),
-        },
-        Err(failure) => Err(failure),
-    };
-    ended.duration_nanos = clock.elapsed().as_nanos().try_into().unwrap_or(u64::MAX);
-    let outcome = shape(result, &mut ended);
-    match log.append(vec![run.event(Kind::CallEnded(ended))]).await {
-        Ok(()) => outcome,
-        Err(error) => Outcome::error(format!(
-            "the call was made, but its result is withheld, because the log cannot be written: {error}"
-        )),
+    /// Returns the call's id and its whole result. `cancelled` finishing abandons the work, but the call's end
+    /// is still logged.
+    pub async fn call(
+        &self,
+        verb: &str,
+        arguments: &Object,
+        progress: Progress,
+        cancelled: impl Future<Output = ()>,
+    ) -> Result<(u64, Answer), Failure> {
+        let (run, log) = (&self.run, &self.run.context.services.log);
+        let admitted = run.context.authorize(verb).and_then(|entry| quota::admit(run, entry).map(|()| entry));
+        let prepared = admitted.map_err(Failure::Denied).and_then(|entry| entry.prepare(&run.context, arguments));
+        let logged = verbs::find(verb).map(|entry| entry.logged).unwrap_or_default();
+        let started = CallStarted {
+            call_id: run.next_call_id(),
+            verb: clip(verb),
+            arguments: redact::for_log(arguments, logged),
+            target: prepared.as_ref().map(|prepared| clip(&prepared.target)).unwrap_or_default(),
+            process: Some(self.process.clone()),
+            parent_call_id: self.parent.map_or(0, |(id, _)| id),
+        };
+        let (id, mut ended) = (started.call_id, ending(&started));
+        log.append(vec![run.event(Kind::CallStarted(started))]).await.map_err(|error| {
+            Failure::Error(format!("agsh refused the call, because its log cannot be written: {error}"))
+        })?;
+
+        let clock = Instant::now();
+        let result = match prepared {
+            Ok(prepared) => tokio::select! {
+                result = self.work(id, prepared, progress) => result,
+                () = cancelled => Err(Failure::Error("the call was cancelled".into())),
+            },
+            Err(failure) => Err(failure),
+        };
+        ended.duration_nanos = clock.elapsed().as_nanos().try_into().unwrap_or(u64::MAX);
+        match &result {
+            Ok(answer) => (ended.outcome, ended.result) = ("ok".into(), redact::for_log(&answer.fields, logged)),
+            Err(Failure::Denied(refusal)) => {
+                (ended.outcome, ended.denial) = ("denied".into(), Some((**refusal).clone().into()));
+            }
+            Err(Failure::Error(message) | Failure::Quoting { message, .. }) => ended.error = clip(message),
+        }
+        log.append(vec![run.event(Kind::CallEnded(ended))]).await.map_err(|error| {
+            Failure::Error(format!(
+                "the call was made, but its result is withheld, because the log cannot be written: {error}"
+            ))
+        })?;
+        Ok((id, result?))
+    }
+
+    async fn work(&self, id: u64, prepared: Prepared, progress: Progress) -> Result<Answer, Failure> {
+        let context = Arc::clone(&self.run.context);
+        let limit = context.judge().sealed().limits.call_timeout_secs.map(Duration::from_secs);
+        let timeout = prepared.timeout.into_iter().chain(limit).min().unwrap_or(DEFAULT_TIMEOUT);
+        let own = Instant::now() + timeout;
+        let deadline = self.parent.map_or(own, |(_, parents)| parents.min(own));
+        let steps = Box::new(Self { parent: Some((id, deadline)), ..self.clone() });
+        let call = Call { context, id, is_step: self.parent.is_some(), deadline, progress, steps };
+        let last_moment = if prepared.winds_up { deadline + WINDING_UP } else { deadline };
+        tokio::time::timeout_at(last_moment, (prepared.work)(call)).await.unwrap_or_else(|_| {
+            let rule = if limit == Some(timeout) { " (limits.call_timeout)" } else { "" };
+            Err(Failure::Error(format!(
+                "the call ran out of its {} s{rule}, and was abandoned; some of it may have taken effect",
+                timeout.as_secs()
+            )))
+        })
+    }
+}
+
+impl Steps for Caller {
+    fn step(&self, verb: &str, arguments: Object) -> BoxFuture<'static, Result<Object, Failure>> {
+        let (caller, verb, cancel) = (self.clone(), verb.to_owned(), CancellationToken::new());
+        let guard = cancel.clone().drop_guard();
+        // A task of its own lives on to log the step's end when the call that made it is dropped.
+        let task =
+            tokio::spawn(async move { caller.call(&verb, &arguments, Progress::default(), cancel.cancelled()).await });
+        Box::pin(async move {
+            let _guard = guard;
+            let (_, answer) = task.await.map_err(|error| Failure::Error(error.to_string()))??;
+            Ok(answer.fields)
+        })
     }
 }
 
 /// The end of a call, as an error until something better is known.
 pub fn ending(started: &CallStarted) -> CallEnded {
-    let CallStarted { call_id, verb, target, process, .. } = started.clone();
-    CallEnded { call_id, verb, target, process, outcome: "error".into(), ..CallEnded::default() }
-}
-
-fn shape(result: Result<Value, Failure>, ended: &mut CallEnded) -> Outcome {
-    match result {
-        Ok(structured) => {
-            ended.outcome = "ok".into();
-            ended.result = structured.as_object().map(redact::for_log).unwrap_or_default();
-            Outcome { is_error: false, text: structured.to_string(), structured }
-        }
-        Err(Failure::Denied(refusal)) => {
-            let structured = serde_json::to_value(&refusal).unwrap_or_default();
-            let text = refusal.message.clone();
-            ended.outcome = "denied".into();
-            ended.denial = Some((*refusal).into());
-            Outcome { is_error: true, text, structured }
-        }
-        Err(Failure::Error(message)) => {
-            ended.error = clip(&message);
-            Outcome::error(ended.error.clone())
-        }
-    }
+    let CallStarted { call_id, verb, target, process, parent_call_id, .. } = started.clone();
+    CallEnded { call_id, verb, target, process, parent_call_id, outcome: "error".into(), ..CallEnded::default() }
 }

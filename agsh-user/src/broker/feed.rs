@@ -70,7 +70,7 @@ struct Entry {
 pub async fn take(broker: &Broker, batch: Batch) -> Result<()> {
     let mut entry = Entry::default();
     for record in batch.started {
-        let run = Arc::new(Run::new(record, &broker.home, Arc::clone(&broker.line) as _)?);
+        let run = Arc::new(Run::new(record, broker)?);
         entry.events.extend(run.resume(&broker.log)?);
         lock(&broker.runs).insert(run.record().id, run);
     }

@@ -11,6 +11,7 @@ pub mod identities;
 mod messages;
 mod oversight;
 mod people;
+mod quota;
 mod redact;
 mod run;
 

@@ -4,19 +4,20 @@ use serde_json::{Map, Value, json};
 use sha2::{Digest as _, Sha256};
 
 /// The fields that name things. Any other text may be a file's content, so one that a verb gains later
-/// is hashed until it is listed here.
+/// is hashed until it is listed here or by the verb.
 const NAMES: [&str; 5] = ["argv", "cwd", "path", "run_id", "workspace"];
-/// The longest text that is kept as it is: room for a path of `PATH_MAX` and a sentence about it.
-const MAX_TEXT_BYTES: usize = 8 << 10;
-/// The same for all of a call's arguments or result.
+/// A short value can be guessed from its hash, and that of a variable may be a password.
+const UNHASHED: &str = "value";
+/// The most that is kept of all of a call's arguments or result.
 const MAX_OBJECT_BYTES: usize = 64 << 10;
 
-pub fn for_log(object: &Map<String, Value>) -> String {
+pub fn for_log(object: &Map<String, Value>, also_kept: &[&str]) -> String {
     let keep = |(key, value): (&String, &Value)| {
         let value = match value {
+            _ if key == UNHASHED && !value.is_null() => json!({ "bytes": value.as_str().map(str::len) }),
             Value::Null | Value::Bool(_) | Value::Number(_) => value.clone(),
             Value::Array(items) if items.is_empty() => value.clone(),
-            _ if NAMES.contains(&key.as_str()) => value.clone(),
+            _ if NAMES.iter().chain(also_kept).any(|name| name == key) => value.clone(),
             Value::String(text) => digest(text),
             _ => digest(&value.to_string()),
         };
@@ -30,15 +31,6 @@ fn digest(text: &str) -> Value {
     json!({ "bytes": text.len(), "sha256": hex::encode(Sha256::digest(text)) })
 }
 
-/// Bounds a text that an agent chose. The middle goes, since an error gives its cause last.
-pub fn clip(text: &str) -> String {
-    if text.len() <= MAX_TEXT_BYTES {
-        return text.into();
-    }
-    let half = MAX_TEXT_BYTES / 2;
-    format!("{}...{}", &text[..text.floor_char_boundary(half)], &text[text.ceil_char_boundary(text.len() - half)..])
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -46,7 +38,7 @@ mod tests {
     #[test]
     fn content_is_hashed_under_any_key_and_names_are_kept() {
         let arguments = json!({ "path": "a", "content": "abc", "contents": ["abc"], "size": 3 });
-        let logged: Value = serde_json::from_str(&for_log(arguments.as_object().unwrap())).unwrap();
+        let logged: Value = serde_json::from_str(&for_log(arguments.as_object().unwrap(), &[])).unwrap();
         let sha256 = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
         assert_eq!(logged["content"], json!({ "bytes": 3, "sha256": sha256 }));
         assert_eq!(
@@ -58,7 +50,6 @@ mod tests {
     #[test]
     fn nothing_that_an_agent_sends_makes_a_large_event() {
         let huge = "é".repeat(1 << 20);
-        assert!(for_log(json!({ "path": huge }).as_object().unwrap()).len() < 200);
-        assert_eq!(clip(&huge).len(), MAX_TEXT_BYTES + 3);
+        assert!(for_log(json!({ "path": huge }).as_object().unwrap(), &[]).len() < 200);
     }
 }

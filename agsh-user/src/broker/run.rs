@@ -6,22 +6,23 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
-use super::call;
+use super::quota::{self, Gauge};
+use super::{Broker, call};
 use crate::audit::{Filter, Log};
 use crate::enforcer::messages::RunRecord;
 use crate::error::{Doing as _, Result};
-use crate::home::Home;
 use crate::policy::{Judge, Mounts};
 use crate::proto::event::Kind;
 use crate::proto::{self, CallEnded, Event};
-use crate::verbs::{self, Context, Entry, Witness};
+use crate::verbs::{self, Budget, Context, Services};
 use crate::wire::MAX_MESSAGE_BYTES;
 
 /// Connections of one run to the agent door, and so its calls at once.
 const MAX_CONNECTIONS: usize = 64;
 
 pub struct Run {
-    pub context: Context,
+    pub context: Arc<Context>,
+    pub gauge: Gauge,
     pub mounts: Mounts,
     pub manifest_sha256: String,
     /// Becomes true once the run's end is in the log.
@@ -32,13 +33,16 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn new(record: RunRecord, home: &Home, witness: Arc<dyn Witness>) -> Result<Self> {
+    pub fn new(record: RunRecord, broker: &Broker) -> Result<Self> {
         let mounts = Mounts::parse(&hex::decode(&record.mountinfo).doing("decode the run's mounts")?)
             .doing("read the run's mounts")?;
         let judge = Judge::new(record.sealed.clone()).doing("read the run's manifest")?;
-        let (manifest_sha256, worker_socket) = (record.sealed.sha256(), record.id.worker_socket(home));
+        let (manifest_sha256, worker_socket) = (record.sealed.sha256(), record.id.worker_socket(&broker.home));
+        let calls = Budget::new(record.sealed.limits.calls, None);
+        let services = Services { witness: Arc::clone(&broker.line) as _, log: broker.log.clone() };
         Ok(Self {
-            context: Context::new(record, judge, worker_socket, witness),
+            gauge: Gauge::of(&record),
+            context: Arc::new(Context::new(record, judge, worker_socket, calls, services)),
             mounts,
             manifest_sha256,
             ended: watch::Sender::new(false),
@@ -50,10 +54,6 @@ impl Run {
 
     pub fn record(&self) -> &RunRecord {
         &self.context.record
-    }
-
-    pub fn verbs(&self) -> impl Iterator<Item = &'static Entry> {
-        verbs::ALL.iter().filter(|entry| self.record().sealed.verbs.contains(&entry.spec.name))
     }
 
     pub fn next_call_id(&self) -> u64 {
@@ -113,6 +113,7 @@ impl Run {
                 self.replay(kind, &mut open);
             }
         }
+        self.context.calls.restore(open.len() as u64);
         let interrupted = |ended| CallEnded { error: "agsh's services stopped during the call".into(), ..ended };
         Ok(open.into_values().map(|ended| self.event(Kind::CallEnded(interrupted(ended)))).collect())
     }
@@ -125,11 +126,11 @@ impl Run {
             }
             Kind::CallEnded(ended) => {
                 open.remove(&ended.call_id);
-                if ended.verb == verbs::SET_CWD
-                    && let Ok(result) = serde_json::from_str::<serde_json::Value>(&ended.result)
-                    && let Some(cwd) = result["cwd"].as_str()
+                self.context.calls.restore(quota::was_charged(&ended).into());
+                if let Some(entry) = verbs::find(&ended.verb)
+                    && let Ok(result) = serde_json::from_str(&ended.result)
                 {
-                    self.context.set_cwd(cwd.into());
+                    (entry.restore)(&self.context, &result);
                 }
             }
             _ => {}

@@ -7,18 +7,18 @@ use std::time::Duration;
 
 use agsh_common::rights::Rights;
 use nix::time::{ClockId, clock_gettime};
-use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
+use tokio::sync::watch;
 
-use super::{Failure, Refusal};
+use super::results::Results;
+use super::session::Session;
+use super::{ALL, Budget, Entry, Refusal, find};
+use crate::audit::Log;
 use crate::enforcer::messages::{RunId, RunRecord, Tier};
 use crate::error::lock;
-use crate::policy::{Access, Judge};
-use crate::worker::messages::{Done, Job};
-use crate::{text, wire};
+use crate::policy::{Access, Decision, Judge};
+use crate::text;
 
-/// How long a job on files may take. Only a hung file system comes near it.
-pub const FILE_TIMEOUT: Duration = Duration::from_mins(2);
 /// Observations kept for calls that have not finished yet.
 const MAX_OBSERVATIONS: usize = 512;
 
@@ -27,6 +27,12 @@ const MAX_OBSERVATIONS: usize = 512;
 pub trait Witness: Send + Sync {
     /// Returns once everything that has happened so far has been passed to [`Context::observe`].
     async fn catch_up_with(&self, run: RunId);
+}
+
+/// What the broker lends to verbs.
+pub struct Services {
+    pub witness: Arc<dyn Witness>,
+    pub log: Log,
 }
 
 #[derive(Clone)]
@@ -41,34 +47,48 @@ pub enum Observation {
     DenialsLost(u64),
 }
 
+/// Where to look for what the kernel saw of a job.
+#[derive(Clone, Copy)]
+pub struct Trail {
+    pub origin: u32,
+    /// On the clock of [`Context::now`].
+    pub since: Duration,
+}
+
 pub struct Context {
+    /// Its manifest is the one that the run started with. [`Self::judge`] has what it holds now.
     pub record: RunRecord,
-    pub judge: Judge,
-    cwd: Mutex<String>,
-    worker_socket: PathBuf,
-    /// A connection that no call is using.
-    idle: Mutex<Option<UnixStream>>,
-    witness: Arc<dyn Witness>,
+    pub services: Services,
+    pub calls: Arc<Budget>,
+    judge: watch::Sender<Arc<Judge>>,
+    pub(super) session: Mutex<Session>,
+    pub(super) results: Results,
+    pub(super) worker_socket: PathBuf,
+    /// A connection to the worker that no call is using.
+    pub(super) idle: Mutex<Option<UnixStream>>,
     /// Each with its time since boot.
     observations: Mutex<VecDeque<(Duration, Observation)>>,
 }
 
-/// A finished job, and where to look for what the kernel saw of it.
-pub struct Outcome<T> {
-    pub value: T,
-    pub trail: Trail,
-}
-
-#[derive(Clone, Copy)]
-pub struct Trail {
-    origin: u32,
-    since: Duration,
-}
-
 impl Context {
-    pub fn new(record: RunRecord, judge: Judge, worker_socket: PathBuf, witness: Arc<dyn Witness>) -> Self {
-        let cwd = Mutex::new(text::from_os(&record.sealed.workspace));
-        Self { record, judge, cwd, worker_socket, idle: Mutex::default(), witness, observations: Mutex::default() }
+    pub fn new(
+        record: RunRecord,
+        judge: Judge,
+        worker_socket: PathBuf,
+        calls: Arc<Budget>,
+        services: Services,
+    ) -> Self {
+        Self {
+            session: Mutex::new(Session::at(&record.sealed.workspace)),
+            record,
+            services,
+            calls,
+            judge: watch::Sender::new(Arc::new(judge)),
+            results: Results::default(),
+            worker_socket,
+            idle: Mutex::default(),
+            observations: Mutex::default(),
+        }
     }
 
     /// The clock of the kernel's events.
@@ -76,18 +96,51 @@ impl Context {
         clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from).unwrap_or_default()
     }
 
-    pub fn cwd(&self) -> String {
-        lock(&self.cwd).clone()
+    /// The rules in force.
+    pub fn judge(&self) -> Arc<Judge> {
+        Arc::clone(&self.judge.borrow())
     }
 
-    pub fn set_cwd(&self, cwd: String) {
-        *lock(&self.cwd) = cwd;
+    /// Puts other rules in force for the verbs, and tells clients if that changes their list.
+    pub fn set_judge(&self, judge: Judge) {
+        self.judge.send_replace(Arc::new(judge));
+    }
+
+    pub fn judges(&self) -> watch::Receiver<Arc<Judge>> {
+        self.judge.subscribe()
+    }
+
+    /// The verbs that the run holds now.
+    pub fn verbs(&self) -> impl Iterator<Item = &'static Entry> + use<> {
+        let judge = self.judge();
+        ALL.iter().filter(move |entry| judge.sealed().verbs.contains(&entry.spec.name))
+    }
+
+    pub fn verb_names(&self) -> Vec<String> {
+        self.verbs().map(|entry| entry.spec.name.clone()).collect()
+    }
+
+    pub fn authorize(&self, verb: &str) -> Result<&'static Entry, Box<Refusal>> {
+        let held = self.verbs().find(|entry| entry.spec.name == verb);
+        held.ok_or_else(|| Box::new(Refusal::of_verb(&text::clip(verb), find(verb).is_some(), &self.verb_names())))
+    }
+
+    /// What the rules say of a real path.
+    pub fn decide(&self, path: PathBuf, need: Rights) -> Decision {
+        match self.record.tier {
+            Tier::Bpf => self.judge().decide(&Access::Path { path, need }),
+            Tier::Landlock => self.judge().decide_unmounted(&path, &self.record.id.temporary_directory(), need),
+        }
+    }
+
+    pub fn cwd(&self) -> String {
+        lock(&self.session).cwd.clone()
     }
 
     /// A path as an agent gives it, made absolute. `..` is left for the kernel, which knows of links.
     pub fn absolute(&self, path: &str) -> String {
         let joined = match Path::new(path).strip_prefix("~") {
-            Ok(rest) => self.record.sealed.home.join(rest),
+            Ok(rest) => Path::new(&text::from_path(&self.record.sealed.home)).join(rest),
             Err(_) => Path::new(&self.cwd()).join(path),
         };
         text::from_os(joined.components().collect::<PathBuf>())
@@ -103,62 +156,11 @@ impl Context {
 
     /// What the kernel saw of one job, and of the run's limits while it ran.
     pub async fn observed(&self, trail: Trail) -> Vec<Observation> {
-        self.witness.catch_up_with(self.record.id).await;
+        self.services.witness.catch_up_with(self.record.id).await;
         let concerns = |(time, observation): &&(Duration, Observation)| {
             *time >= trail.since
                 && !matches!(observation, Observation::Denied { origin, .. } if *origin != trail.origin)
         };
         lock(&self.observations).iter().filter(concerns).map(|(_, observation)| observation.clone()).collect()
-    }
-
-    /// Has the worker do `job`. Dropping the future closes the connection, which cancels the job.
-    pub async fn work<T: DeserializeOwned>(&self, job: &Job, timeout: Duration) -> Result<Outcome<T>, Failure> {
-        let since = Self::now();
-        let done = tokio::time::timeout(timeout, self.exchange::<T>(job)).await;
-        let done =
-            done.map_err(|_| Failure::Error(format!("the call took over {} s, and was abandoned", timeout.as_secs())))?;
-        let Done { origin, result } =
-            done.map_err(|error| Failure::Error(format!("the run's worker did not answer: {error}")))?;
-        let trail = Trail { origin, since };
-        let failure = match result {
-            Ok(value) => return Ok(Outcome { value, trail }),
-            Err(failure) => failure,
-        };
-        let refusal = match failure.refused {
-            Some((path, need)) => self.explain(trail, path.into(), Rights(need)).await,
-            None => None,
-        };
-        Err(refusal.map_or(Failure::Error(failure.message), |refusal| Failure::Denied(Box::new(refusal))))
-    }
-
-    async fn exchange<T: DeserializeOwned>(&self, job: &Job) -> std::io::Result<Done<T>> {
-        let idle = lock(&self.idle).take();
-        let mut connection = match idle {
-            Some(connection) => connection,
-            None => UnixStream::connect(&self.worker_socket).await?,
-        };
-        wire::send_async(&mut connection, job).await?;
-        let done: Done<T> = wire::receive_async(&mut connection).await?;
-        // A worker that is short of threads hangs up after its answer.
-        if done.result.is_ok() {
-            lock(&self.idle).get_or_insert(connection);
-        }
-        Ok(done)
-    }
-
-    /// The kernel's own report is best, since it knows which file was at fault. If there is none, the
-    /// rules are asked, and if they allow it, the file's permissions refused.
-    async fn explain(&self, trail: Trail, path: PathBuf, need: Rights) -> Option<Refusal> {
-        let reported = self.observed(trail).await.into_iter().find_map(|observation| match observation {
-            Observation::Denied { refusal, .. } => Some(refusal),
-            _ => None,
-        });
-        reported.or_else(|| {
-            let decision = match self.record.tier {
-                Tier::Bpf => self.judge.decide(&Access::Path { path, need }),
-                Tier::Landlock => self.judge.decide_unmounted(&path, &self.record.id.temporary_directory(), need),
-            };
-            (!decision.allowed).then(|| Refusal::by_rule(if need == Rights::EXEC { "exec" } else { "open" }, decision))
-        })
     }
 }

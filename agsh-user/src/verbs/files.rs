@@ -3,14 +3,17 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::context::FILE_TIMEOUT;
-use super::{Context, Effect, Failure, Verb};
+use super::{Call, Context, Effect, Entry, Failure, Verb, entry};
 use crate::worker::messages::{FileRead, FileWritten, Job, Kind, Listing};
 
 /// Far more than a model reads at once, and little enough to hold for many calls.
 const MAX_READ_BYTES: u64 = 1 << 20;
 const MAX_WRITE_BYTES: usize = 4 << 20;
 const MAX_ENTRIES: usize = 10_000;
+
+pub fn entries() -> Vec<Entry> {
+    vec![entry::<ReadFile>(), entry::<WriteFile>(), entry::<ListDir>()]
+}
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -34,7 +37,6 @@ pub struct Excerpt {
 
 impl Verb for ReadFile {
     const NAME: &str = "read_file";
-    const TITLE: &str = "Read a file";
     const DESCRIPTION: &str = "Read a text file, up to its first MiB.";
     const EFFECT: Effect = Effect::Reads;
     type Output = Excerpt;
@@ -43,10 +45,10 @@ impl Verb for ReadFile {
         context.absolute(&self.path)
     }
 
-    async fn call(self, context: &Context) -> Result<Excerpt, Failure> {
+    async fn call(self, context: &Call) -> Result<Excerpt, Failure> {
         let path = self.target(context);
         let job = Job::ReadFile { path: path.clone(), max_bytes: MAX_READ_BYTES };
-        let FileRead { text, size, truncated } = context.work(&job, FILE_TIMEOUT).await?.value;
+        let FileRead { text, size, truncated } = context.work(&job).await?.value;
         Ok(Excerpt { path, binary: text.is_none(), content: text.unwrap_or_default(), size, truncated })
     }
 }
@@ -70,7 +72,6 @@ pub struct Written {
 
 impl Verb for WriteFile {
     const NAME: &str = "write_file";
-    const TITLE: &str = "Write a file";
     const DESCRIPTION: &str =
         "Create a text file, with any missing directories, or replace its whole content. At most 4 MiB.";
     const EFFECT: Effect = Effect::Overwrites;
@@ -80,7 +81,7 @@ impl Verb for WriteFile {
         context.absolute(&self.path)
     }
 
-    async fn call(self, context: &Context) -> Result<Written, Failure> {
+    async fn call(self, context: &Call) -> Result<Written, Failure> {
         let (path, size) = (self.target(context), self.content.len());
         if size > MAX_WRITE_BYTES {
             return Err(Failure::Error(format!(
@@ -88,7 +89,7 @@ impl Verb for WriteFile {
             )));
         }
         let job = Job::WriteFile { path: path.clone(), content: self.content };
-        let FileWritten { created } = context.work(&job, FILE_TIMEOUT).await?.value;
+        let FileWritten { created } = context.work(&job).await?.value;
         Ok(Written { path, size, created })
     }
 }
@@ -104,13 +105,13 @@ pub struct ListDir {
 #[derive(Serialize, JsonSchema)]
 pub struct Directory {
     path: String,
-    entries: Vec<Entry>,
+    entries: Vec<Named>,
     /// The directory has more entries than these.
     truncated: bool,
 }
 
 #[derive(Serialize, JsonSchema)]
-struct Entry {
+struct Named {
     name: String,
     path: String,
     kind: Kind,
@@ -118,20 +119,20 @@ struct Entry {
 
 impl Verb for ListDir {
     const NAME: &str = "list_dir";
-    const TITLE: &str = "List a directory";
     const DESCRIPTION: &str = "List a directory's entries, sorted by name. At most 10,000.";
     const EFFECT: Effect = Effect::Reads;
+    const LIST: Option<&str> = Some("entries");
     type Output = Directory;
 
     fn target(&self, context: &Context) -> String {
         context.absolute(&self.path)
     }
 
-    async fn call(self, context: &Context) -> Result<Directory, Failure> {
+    async fn call(self, context: &Call) -> Result<Directory, Failure> {
         let path = self.target(context);
         let job = Job::ListDir { path: path.clone(), max_entries: MAX_ENTRIES };
-        let Listing { entries, truncated } = context.work(&job, FILE_TIMEOUT).await?.value;
-        let entry = |(name, kind)| Entry { path: format!("{}/{name}", path.trim_end_matches('/')), name, kind };
+        let Listing { entries, truncated } = context.work(&job).await?.value;
+        let entry = |(name, kind)| Named { path: format!("{}/{name}", path.trim_end_matches('/')), name, kind };
         Ok(Directory { entries: entries.into_iter().take(MAX_ENTRIES).map(entry).collect(), path, truncated })
     }
 }

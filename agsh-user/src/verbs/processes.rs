@@ -5,17 +5,19 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Context, Effect, Failure, Observation, Refusal, Verb};
+use super::{Call, Context, Effect, Entry, Failure, Observation, Refusal, Verb, entry};
 use crate::worker::messages::{Exec, Finished, Job};
 
 const DEFAULT_TIMEOUT_SECONDS: u32 = 120;
 const MAX_TIMEOUT_SECONDS: u32 = 3600;
-/// How much longer than the command's timeout the worker has to answer.
-const GRACE: Duration = Duration::from_secs(30);
 /// For each of stdout and stderr.
 const MAX_OUTPUT_BYTES: usize = 128 << 10;
 /// A model acts on the first few. All of them are in the log.
 const MAX_DENIALS: usize = 20;
+
+pub fn entries() -> Vec<Entry> {
+    vec![entry::<ExecCommand>()]
+}
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -56,17 +58,21 @@ pub struct Completion {
 
 impl Verb for ExecCommand {
     const NAME: &str = "exec_command";
-    const TITLE: &str = "Run a command";
     const DESCRIPTION: &str =
         "Run a program in the sandbox and wait for it. If it fails, read `denials` before its own errors.";
     const EFFECT: Effect = Effect::Anything;
+    const WINDS_UP: bool = true;
     type Output = Completion;
+
+    fn timeout(&self) -> Option<Duration> {
+        Some(Duration::from_secs(self.timeout_seconds.into()))
+    }
 
     fn target(&self, _: &Context) -> String {
         self.argv.first().cloned().unwrap_or_default()
     }
 
-    async fn call(self, context: &Context) -> Result<Completion, Failure> {
+    async fn call(self, context: &Call) -> Result<Completion, Failure> {
         let Self { argv, cwd, stdin, timeout_seconds } = self;
         if argv.is_empty() {
             return Err(Failure::Error("argv is empty; give the program, and then its arguments".into()));
@@ -74,7 +80,7 @@ impl Verb for ExecCommand {
         if !(1..=MAX_TIMEOUT_SECONDS).contains(&timeout_seconds) {
             return Err(Failure::Error(format!("timeout_seconds must be from 1 to {MAX_TIMEOUT_SECONDS}")));
         }
-        let timeout_millis = u64::from(timeout_seconds) * 1000;
+        let timeout_millis = context.time_left().as_millis().try_into().unwrap_or(u64::MAX);
         let job = Job::Exec(Exec {
             argv,
             cwd: context.absolute(&cwd),
@@ -82,7 +88,7 @@ impl Verb for ExecCommand {
             timeout_millis,
             max_output_bytes: MAX_OUTPUT_BYTES,
         });
-        let outcome = context.work(&job, Duration::from_millis(timeout_millis) + GRACE).await?;
+        let outcome = context.work(&job).await?;
         let Finished { exit_code, stdout, stderr, truncated, timed_out } = outcome.value;
         let (denials, limits_hit) = (Vec::new(), Vec::new());
         let mut exit =

@@ -20,20 +20,32 @@ pub struct Refusal {
     /// The call that would ask for it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<Value>,
+    /// The step of a pipeline that was refused, counting from 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<usize>,
 }
 
 impl Refusal {
     pub fn by_rule(action: &str, decision: Decision) -> Self {
         let Decision { operation, target, rule, message, suggestion, request, .. } = decision;
         let request = request.map(|manifest| request_for(&manifest, operation, &target));
-        Self { operation: operation.into(), action: action.into(), target, rule, message, suggestion, request }
+        Self {
+            operation: operation.into(),
+            action: action.into(),
+            target,
+            rule,
+            message,
+            suggestion,
+            request,
+            step: None,
+        }
     }
 
     /// A denial that no line of a manifest would lift. `why` says what to do instead.
     pub fn fixed(operation: &str, action: &str, target: String, rule: &str, why: &str) -> Self {
         let message = format!("agsh denied {} of {target}: {why}", action.replace('_', " "));
         let (operation, action) = (operation.into(), action.into());
-        Self { operation, action, target, rule: rule.into(), message, suggestion: None, request: None }
+        Self { operation, action, target, rule: rule.into(), message, suggestion: None, request: None, step: None }
     }
 
     /// A call to a verb that the run does not hold. Only one that `exists` can be asked for.

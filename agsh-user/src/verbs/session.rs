@@ -5,13 +5,24 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::context::FILE_TIMEOUT;
-use super::{Context, Effect, Failure, Verb};
+use super::{Call, Context, Effect, Entry, Failure, Verb, entry};
+use crate::error::lock;
 use crate::text;
 use crate::worker::messages::Job;
 
-/// The broker finds a session's cwd again, after a restart, in the log's last result of this verb.
-pub const SET_CWD: &str = "set_cwd";
+pub struct Session {
+    pub cwd: String,
+}
+
+impl Session {
+    pub fn at(workspace: &std::path::Path) -> Self {
+        Self { cwd: text::from_path(workspace) }
+    }
+}
+
+pub fn entries() -> Vec<Entry> {
+    vec![entry::<GetCapabilities>(), entry::<GetSession>(), entry::<SetCwd>()]
+}
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -31,12 +42,11 @@ pub struct Capabilities {
 
 impl Verb for GetCapabilities {
     const NAME: &str = "get_capabilities";
-    const TITLE: &str = "Show what this run may do";
     const DESCRIPTION: &str = "List what this run may read, write, execute and connect to, and its limits.";
     const EFFECT: Effect = Effect::Reads;
     type Output = Capabilities;
 
-    async fn call(self, context: &Context) -> Result<Capabilities, Failure> {
+    async fn call(self, context: &Call) -> Result<Capabilities, Failure> {
         let (record, limits) = (&context.record, &context.record.sealed.limits);
         let limits = [
             ("memory_bytes", limits.memory),
@@ -60,7 +70,7 @@ impl Verb for GetCapabilities {
 pub struct GetSession {}
 
 #[derive(Serialize, JsonSchema)]
-pub struct Session {
+pub struct Summary {
     run_id: String,
     cwd: String,
     workspace: String,
@@ -70,15 +80,14 @@ pub struct Session {
 
 impl Verb for GetSession {
     const NAME: &str = "get_session";
-    const TITLE: &str = "Show the session";
     const DESCRIPTION: &str = "Give this run's id, current directory, workspace and scope.";
     const EFFECT: Effect = Effect::Reads;
-    type Output = Session;
+    type Output = Summary;
 
-    async fn call(self, context: &Context) -> Result<Session, Failure> {
+    async fn call(self, context: &Call) -> Result<Summary, Failure> {
         let record = &context.record;
         let workspace = text::from_os(&record.sealed.workspace);
-        Ok(Session { run_id: record.id.to_string(), cwd: context.cwd(), workspace, scope: record.scope.clone() })
+        Ok(Summary { run_id: record.id.to_string(), cwd: context.cwd(), workspace, scope: record.scope.clone() })
     }
 }
 
@@ -95,19 +104,24 @@ pub struct Cwd {
 }
 
 impl Verb for SetCwd {
-    const NAME: &str = SET_CWD;
-    const TITLE: &str = "Change directory";
+    const NAME: &str = "set_cwd";
     const DESCRIPTION: &str = "Set the directory that later paths are relative to, and that commands start in.";
-    const EFFECT: Effect = Effect::ChangesSession;
+    const EFFECT: Effect = Effect::Settles;
     type Output = Cwd;
 
     fn target(&self, context: &Context) -> String {
         context.absolute(&self.path)
     }
 
-    async fn call(self, context: &Context) -> Result<Cwd, Failure> {
-        let cwd: String = context.work(&Job::OpenDir { path: self.target(context) }, FILE_TIMEOUT).await?.value;
-        context.set_cwd(cwd.clone());
+    async fn call(self, context: &Call) -> Result<Cwd, Failure> {
+        let cwd: String = context.work(&Job::OpenDir { path: self.target(context) }).await?.value;
+        lock(&context.session).cwd.clone_from(&cwd);
         Ok(Cwd { cwd })
+    }
+
+    fn restore(context: &Context, result: &serde_json::Value) {
+        if let Some(cwd) = result["cwd"].as_str() {
+            lock(&context.session).cwd = cwd.into();
+        }
     }
 }

@@ -31,7 +31,7 @@ pub fn run(worker: &Worker, line: &UnixStream, job: &Exec) -> Done<Finished> {
 }
 
 fn failure(error: impl std::fmt::Display) -> Failure {
-    Failure { message: format!("cannot run the command: {error}"), refused: None }
+    Failure::new(format!("cannot run the command: {error}"))
 }
 
 struct Running {
@@ -62,7 +62,7 @@ fn start(worker: &Worker, job: &Exec, origin: &mut u32) -> Result<Running, Failu
             *origin = pid.map_or(0, |pid| pid.as_raw().cast_unsigned());
             refused_at(&program, Rights::EXEC)
         });
-        Failure { message: failure.message, refused }
+        Failure { refused, ..Failure::new(failure.message) }
     })?;
     *origin = pid.as_raw().cast_unsigned();
     let streams = [stdout, stderr].map(|pipe| Stream { pipe: Some(pipe), output: Output::new(job.max_output_bytes) });

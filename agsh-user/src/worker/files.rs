@@ -22,6 +22,7 @@ pub fn refused_at(path: &Path, need: Rights) -> Option<(String, u8)> {
 fn failure(verb: &str, path: &Path, need: Rights) -> impl Fn(io::Error) -> Failure {
     move |error| Failure {
         message: format!("cannot {verb} {}: {error}", text::from_os(path)),
+        missing: None,
         refused: match Refused::within(&error) {
             Some(refused) => Some((text::from_os(&refused.path), refused.need.0)),
             None if error.kind() == ErrorKind::PermissionDenied => refused_at(path, need),

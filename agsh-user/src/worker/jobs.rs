@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::messages::{Done, Failure, Job};
+use super::messages::{Done, Failure, Job, Reply};
 use super::{Worker, exec, files};
 use crate::wire;
 
@@ -20,8 +20,9 @@ pub fn serve(worker: &Arc<Worker>, broker: UnixStream) {
         .spawn(move || while wire::receive(&line).and_then(|job| work(&worker, &line, job)).is_ok() {});
     if let Err(error) = thread {
         let message = format!("the run cannot start another thread or process: {error}");
-        let _ =
-            wire::receive::<Job>(&broker).and_then(|_| answer::<()>(&broker, Err(Failure { message, refused: None })));
+        let _ = wire::receive::<Job>(&broker)
+            .and_then(|_| wire::send(&broker, &Reply::<()>::Closing))
+            .and_then(|()| answer::<()>(&broker, Err(Failure::new(message))));
     }
 }
 
@@ -32,10 +33,10 @@ fn work(worker: &Worker, line: &UnixStream, job: Job) -> std::io::Result<()> {
         Job::WriteFile { path, content } => answer(line, files::write(gate, path.as_ref(), &content)),
         Job::ListDir { path, max_entries } => answer(line, files::list(gate, path.as_ref(), max_entries)),
         Job::OpenDir { path } => answer(line, files::open_directory(gate, path.as_ref())),
-        Job::Exec(job) => wire::send(line, &exec::run(worker, line, &job)),
+        Job::Exec(job) => wire::send(line, &Reply::Done(exec::run(worker, line, &job))),
     }
 }
 
 fn answer<T: Serialize>(line: &UnixStream, result: Result<T, Failure>) -> std::io::Result<()> {
-    wire::send(line, &Done { origin: nix::unistd::gettid().as_raw().cast_unsigned(), result })
+    wire::send(line, &Reply::Done(Done { origin: nix::unistd::gettid().as_raw().cast_unsigned(), result }))
 }

@@ -142,6 +142,15 @@ pub struct Exec {
     pub max_output_bytes: usize,
 }
 
+/// What a worker sends for a job. `Done` comes last.
+#[derive(Serialize, Deserialize)]
+pub enum Reply<T> {
+    Progress(String),
+    /// The worker has no thread for this connection, and will hang up.
+    Closing,
+    Done(Done<T>),
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Done<T> {
     /// What the kernel's events for this job have as their origin.
@@ -155,6 +164,14 @@ pub struct Failure {
     pub message: String,
     /// If permission was refused: the real path, and the rights that were needed there.
     pub refused: Option<(String, u8)>,
+    /// If something was not found: the path up to the first name that does not exist.
+    pub missing: Option<String>,
+}
+
+impl Failure {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), refused: None, missing: None }
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,37 +1,35 @@
 //! The agent door for MCP clients, of both the `initialize` era and 2026-07-28. Only this module uses rmcp.
 
+mod adapter;
 mod lines;
 #[cfg(test)]
 mod tests;
 mod transport;
 
 use std::io::{Read, Write};
+use std::sync::Arc;
 
-use rmcp::model::{
-    CacheScope, CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
-    PaginatedRequestParams, ServerCapabilities, ServerConfig, Tool, ToolAnnotations,
-};
-use rmcp::service::{RequestContext, ServerInitializeError};
-use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt as _};
-use serde_json::{Map, Value};
+use rmcp::ServiceExt as _;
+use rmcp::service::ServerInitializeError;
+use tokio::sync::watch;
 
+use self::adapter::Adapter;
 use self::transport::Pipes;
-use crate::broker::agent::{Outcome, VerbSpec};
+use crate::broker::agent::{Object, Outcome, VerbSpec};
 use crate::hangup;
 
-/// The same command line can start a run with other verbs, so a list must not be kept.
-const LIST_TTL_MS: u64 = 0;
-
-const INSTRUCTIONS: &str = "These tools work inside a sandbox whose manifest says what may be read, changed, run and \
-    reached. A refusal names its rule and what to do next. The same rule holds for every tool and every command, so \
-    trying another way to the same thing will not help.";
+/// Takes the latest word on a call's progress.
+pub type Teller = watch::Sender<String>;
 
 /// The verbs of one run.
 pub trait Verbs: Send + Sync + 'static {
     fn list(&self) -> impl Future<Output = Result<Vec<VerbSpec>, String>> + Send;
 
+    /// Is marked whenever the list changes from now on.
+    fn changes(&self) -> watch::Receiver<()>;
+
     /// Gets every call, whether or not `verb` is listed. The future is dropped if the client cancels.
-    fn call(&self, verb: String, arguments: Map<String, Value>) -> impl Future<Output = Outcome> + Send;
+    fn call(&self, verb: String, arguments: Object, progress: Option<Teller>) -> impl Future<Output = Outcome> + Send;
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -60,7 +58,7 @@ async fn serve(
     let pipes = Pipes::start(input, output)?;
     let output_failed = pipes.output_failed();
     let served = async {
-        match Adapter(verbs).serve(pipes).await {
+        match Adapter::new(Arc::new(verbs), &pipes.input_ended).serve(pipes).await {
             Ok(service) => Ok(service.waiting().await.map(drop)?),
             // A client may leave without a word, or after only asking what is here.
             Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
@@ -71,58 +69,4 @@ async fn serve(
         served = served => served,
         () = output_failed => Ok(()),
     }
-}
-
-struct Adapter<V>(V);
-
-impl<V: Verbs> ServerHandler for Adapter<V> {
-    fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
-            .with_server_info(Implementation::new("agsh", env!("CARGO_PKG_VERSION")))
-            .with_instructions(INSTRUCTIONS)
-    }
-
-    async fn list_tools(
-        &self,
-        _: Option<PaginatedRequestParams>,
-        _: RequestContext<RoleServer>,
-    ) -> Result<ListToolsResult, ErrorData> {
-        let verbs = self.0.list().await.map_err(|why| ErrorData::internal_error(why, None))?;
-        Ok(ListToolsResult::with_all_items(verbs.into_iter().map(tool).collect())
-            .with_ttl_ms(LIST_TTL_MS)
-            .with_cache_scope(CacheScope::Private))
-    }
-
-    async fn call_tool(
-        &self,
-        request: CallToolRequestParams,
-        context: RequestContext<RoleServer>,
-    ) -> Result<CallToolResponse, ErrorData> {
-        tokio::select! {
-            outcome = self.0.call(request.name.into(), request.arguments.unwrap_or_default()) => {
-                Ok(result(outcome).into())
-            }
-            // rmcp sends no reply to a cancelled request.
-            () = context.ct.cancelled() => Err(ErrorData::internal_error("the call was cancelled", None)),
-        }
-    }
-}
-
-fn tool(verb: VerbSpec) -> Tool {
-    let hints = ToolAnnotations::new()
-        .read_only(verb.read_only)
-        .destructive(verb.destructive)
-        .idempotent(verb.idempotent)
-        .open_world(verb.open_world);
-    Tool::new(verb.name, verb.description, verb.input_schema)
-        .with_title(verb.title)
-        .with_raw_output_schema(verb.output_schema.into())
-        .with_annotations(hints)
-}
-
-fn result(outcome: Outcome) -> CallToolResult {
-    let mut result = CallToolResult::success(vec![ContentBlock::text(outcome.text)]);
-    result.is_error = Some(outcome.is_error);
-    result.structured_content = Some(outcome.structured).filter(|value| !value.is_null());
-    result
 }

@@ -3,7 +3,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use serde_json::{Map, Value, json};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use super::*;
 
@@ -11,6 +11,7 @@ use super::*;
 struct Echo {
     release: Arc<Notify>,
     waits: mpsc::Sender<&'static str>,
+    changes: watch::Sender<()>,
 }
 
 struct TellsWhenDropped(mpsc::Sender<&'static str>);
@@ -26,7 +27,6 @@ impl Verbs for Echo {
         let schema = Map::from_iter([("type".into(), "object".into())]);
         Ok(vec![VerbSpec {
             name: "echo".into(),
-            title: "Echo".into(),
             description: "Returns its arguments.".into(),
             input_schema: schema.clone(),
             output_schema: schema,
@@ -37,15 +37,19 @@ impl Verbs for Echo {
         }])
     }
 
-    async fn call(&self, verb: String, arguments: Map<String, Value>) -> Outcome {
+    fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    async fn call(&self, verb: String, arguments: Object, _: Option<Teller>) -> Outcome {
         if verb == "wait" {
             let _guard = TellsWhenDropped(self.waits.clone());
             self.waits.send("begun").unwrap();
             self.release.notified().await;
         } else if verb != "echo" {
-            return Outcome { is_error: true, text: format!("no {verb}"), structured: Value::Null };
+            return Outcome { is_error: true, text: format!("no {verb}"), structured: Value::Null, media: None };
         }
-        Outcome { is_error: false, text: "echoed".into(), structured: arguments.into() }
+        Outcome { is_error: false, text: "echoed".into(), structured: arguments.into(), media: None }
     }
 }
 
@@ -54,6 +58,7 @@ struct Client {
     output: Lines<BufReader<PipeReader>>,
     release: Arc<Notify>,
     waits: mpsc::Receiver<&'static str>,
+    changes: watch::Sender<()>,
     server: JoinHandle<Result<(), Error>>,
 }
 
@@ -61,12 +66,13 @@ impl Client {
     fn start() -> Self {
         let ((stdin, input), (output, stdout)) = (std::io::pipe().unwrap(), std::io::pipe().unwrap());
         let (release, (tell, waits)) = (Arc::new(Notify::new()), mpsc::channel());
-        let verbs = Echo { release: release.clone(), waits: tell };
+        let changes = watch::Sender::new(());
+        let verbs = Echo { release: release.clone(), waits: tell, changes: changes.clone() };
         let server = std::thread::spawn(|| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
             runtime.block_on(serve(verbs, stdin, stdout))
         });
-        Self { input: Some(input), output: BufReader::new(output).lines(), release, waits, server }
+        Self { input: Some(input), output: BufReader::new(output).lines(), release, waits, changes, server }
     }
 
     fn initialized() -> Self {
@@ -110,9 +116,9 @@ fn call(id: u32, verb: &str, value: &str) -> String {
 #[test]
 fn a_client_that_initializes_lists_and_calls() {
     let mut client = Client::initialized();
-    let hints = json!({"readOnlyHint": true, "destructiveHint": false, "idempotentHint": true, "openWorldHint": false});
+    let hints = json!({"readOnlyHint": true, "openWorldHint": false});
     let tool = json!({
-        "name": "echo", "title": "Echo", "description": "Returns its arguments.",
+        "name": "echo", "description": "Returns its arguments.",
         "inputSchema": {"type": "object"}, "outputSchema": {"type": "object"}, "annotations": hints,
     });
     assert_eq!(client.ask(1, "tools/list", &json!({}))["result"], json!({"tools": [tool]}));
@@ -126,12 +132,13 @@ fn a_client_that_initializes_lists_and_calls() {
     );
 }
 
+fn meta_of_2026() -> Value {
+    json!({"io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}})
+}
+
 #[test]
 fn a_client_of_2026_discovers_lists_and_calls() {
-    let meta = json!({
-        "io.modelcontextprotocol/protocolVersion": "2026-07-28",
-        "io.modelcontextprotocol/clientCapabilities": {},
-    });
+    let meta = meta_of_2026();
     let mut client = Client::start();
     let found = client.ask(1, "server/discover", &json!({"_meta": meta}));
     assert!(found["result"]["supportedVersions"].as_array().unwrap().contains(&json!("2026-07-28")), "{found}");
@@ -142,6 +149,27 @@ fn a_client_of_2026_discovers_lists_and_calls() {
     );
     let called = client.ask(3, "tools/call", &json!({"_meta": meta, "name": "echo", "arguments": {"x": 1}}));
     assert_eq!(called["result"]["structuredContent"], json!({"x": 1}));
+}
+
+#[test]
+fn a_client_that_initialized_hears_that_the_verbs_have_changed() {
+    let mut client = Client::initialized();
+    client.ask(1, "tools/list", &json!({}));
+    client.changes.send_replace(());
+    assert_eq!(client.hear()["method"], "notifications/tools/list_changed");
+}
+
+#[test]
+fn a_client_of_2026_hears_of_it_while_it_listens_and_may_then_leave() {
+    let mut client = Client::start();
+    let params = json!({"_meta": meta_of_2026(), "notifications": {"toolsListChanged": true}});
+    assert_eq!(client.ask(1, "subscriptions/listen", &params)["method"], "notifications/subscriptions/acknowledged");
+    while client.changes.receiver_count() == 0 {
+        std::thread::yield_now();
+    }
+    client.changes.send_replace(());
+    assert_eq!(client.hear()["method"], "notifications/tools/list_changed");
+    assert_eq!(client.finish()[0]["id"], 1);
 }
 
 #[test]

@@ -8,6 +8,7 @@ use rmcp::model::{ClientJsonRpcMessage, ClientNotification, JsonRpcMessage, Requ
 use rmcp::transport::Transport;
 use rmcp::{ErrorData, RoleServer};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio_util::sync::CancellationToken;
 
 use super::lines::{self, Line};
 
@@ -23,6 +24,7 @@ pub struct Pipes {
     replies: mpsc::UnboundedSender<Reply>,
     places: Arc<Semaphore>,
     owed: HashMap<RequestId, OwnedSemaphorePermit>,
+    pub input_ended: CancellationToken,
 }
 
 impl Pipes {
@@ -30,9 +32,20 @@ impl Pipes {
     pub fn start(input: impl Read + Send + 'static, output: impl Write + Send + 'static) -> io::Result<Self> {
         let (read, lines) = mpsc::channel(1);
         let (replies, to_write) = mpsc::unbounded_channel();
-        spawn("mcp-input", move || read_all(input, &read))?;
+        let input_ended = CancellationToken::new();
+        let reading = input_ended.clone().drop_guard();
+        spawn("mcp-input", move || {
+            let _reading = reading;
+            read_all(input, &read)
+        })?;
         spawn("mcp-output", move || write_all(output, to_write))?;
-        Ok(Self { lines, replies, places: Semaphore::new(MAX_OPEN_REQUESTS as usize).into(), owed: HashMap::new() })
+        Ok(Self {
+            lines,
+            replies,
+            places: Semaphore::new(MAX_OPEN_REQUESTS as usize).into(),
+            owed: HashMap::new(),
+            input_ended,
+        })
     }
 
     /// Completes once a write has failed, after which nothing can be answered.

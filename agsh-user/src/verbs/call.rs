@@ -1,0 +1,177 @@
+//! One call, as its verb sees it.
+
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use agsh_common::rights::Rights;
+use futures_util::future::BoxFuture;
+use serde::de::DeserializeOwned;
+use tokio::net::UnixStream;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::context::Trail;
+use super::{Context, Failure, Object, Observation, Refusal, results};
+use crate::error::lock;
+use crate::worker::messages::{self, Done, Job, Listing, Reply};
+use crate::{text, wire};
+
+/// What a verb that waits leaves itself for answering.
+const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
+/// How many entries of a directory are searched for names like a missing one, and how many are offered.
+const NEIGHBOURS_SEARCHED: usize = 5000;
+const NEIGHBOURS_OFFERED: usize = 3;
+
+/// The latest word on how a call is getting on. The default tells nobody.
+#[derive(Clone, Default)]
+pub struct Progress(pub Option<watch::Sender<String>>);
+
+/// The broker's call path, for a call that makes others.
+pub trait Steps: Send + Sync {
+    /// Authorizes, charges, logs and makes a call, and gives its whole result. Dropping the future cancels it.
+    fn step(&self, verb: &str, arguments: Object) -> BoxFuture<'static, Result<Object, Failure>>;
+}
+
+pub struct Call {
+    pub context: Arc<Context>,
+    pub id: u64,
+    /// Another call made it, and its result goes to that call and not to a model.
+    pub is_step: bool,
+    pub deadline: Instant,
+    pub progress: Progress,
+    pub steps: Box<dyn Steps>,
+}
+
+/// A finished job, and where to look for what the kernel saw of it.
+pub struct Outcome<T> {
+    pub value: T,
+    pub trail: Trail,
+}
+
+impl Deref for Call {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.context
+    }
+}
+
+impl Call {
+    /// What later calls know this one's result by.
+    pub fn handle(&self) -> String {
+        results::handle(self.id)
+    }
+
+    pub fn time_left(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// The [`super::Verb::timeout`] of a verb that is asked to wait for `wanted`.
+    pub fn timeout_to_wait(wanted: Duration) -> Duration {
+        wanted.saturating_add(Duration::from_secs(30))
+    }
+
+    /// How much of `wanted` the verb may spend on waiting, and still answer in time.
+    pub fn patience(&self, wanted: Duration) -> Duration {
+        wanted.min(self.time_left().saturating_sub(TIME_TO_ANSWER))
+    }
+
+    pub fn tell(&self, news: impl FnOnce() -> String) {
+        if let Some(listener) = &self.progress.0 {
+            listener.send_replace(news());
+        }
+    }
+
+    /// Has the worker do `job`. Dropping the future closes the connection, which cancels the job.
+    pub async fn work<T: DeserializeOwned>(&self, job: &Job) -> Result<Outcome<T>, Failure> {
+        let since = Context::now();
+        let Done { origin, result } = self
+            .exchange::<T>(job)
+            .await
+            .map_err(|error| Failure::Error(format!("the run's worker did not answer: {error}")))?;
+        let trail = Trail { origin, since };
+        match result {
+            Ok(value) => Ok(Outcome { value, trail }),
+            Err(failure) => Err(self.explain(trail, failure).await),
+        }
+    }
+
+    async fn exchange<T: DeserializeOwned>(&self, job: &Job) -> std::io::Result<Done<T>> {
+        let idle = lock(&self.idle).take();
+        let mut connection = match idle {
+            Some(connection) => connection,
+            None => UnixStream::connect(&self.worker_socket).await?,
+        };
+        wire::send_async(&mut connection, job).await?;
+        let mut keep = true;
+        loop {
+            match wire::receive_async(&mut connection).await? {
+                Reply::Progress(news) => self.tell(|| text::clip(&news)),
+                Reply::Closing => keep = false,
+                Reply::Done(done) => {
+                    if keep {
+                        lock(&self.idle).get_or_insert(connection);
+                    }
+                    return Ok(done);
+                }
+            }
+        }
+    }
+
+    async fn explain(&self, trail: Trail, failure: messages::Failure) -> Failure {
+        let messages::Failure { mut message, refused, missing } = failure;
+        if let Some((path, need)) = refused
+            && let Some(refusal) = self.refusal(trail, text::to_path(&path), Rights(need)).await
+        {
+            return refusal.into();
+        }
+        if let Some(missing) = missing {
+            message += &self.neighbours(text::to_path(&missing)).await.unwrap_or_default();
+        }
+        Failure::Error(message)
+    }
+
+    /// The kernel's own report is best, since it knows which file was at fault. If there is none, the
+    /// rules are asked, and if they allow it, the file's permissions refused.
+    async fn refusal(&self, trail: Trail, path: PathBuf, need: Rights) -> Option<Refusal> {
+        // A job goes on after some denials, so it is the last that stopped it.
+        let reported = self.observed(trail).await.into_iter().rev().find_map(|observation| match observation {
+            Observation::Denied { refusal, recoverable: false, .. } => Some(refusal),
+            _ => None,
+        });
+        reported.or_else(|| {
+            let decision = self.decide(path, need);
+            (!decision.allowed).then(|| Refusal::by_rule(if need == Rights::EXEC { "exec" } else { "open" }, decision))
+        })
+    }
+
+    /// A sentence that offers the names most like `missing`, if the run may list its directory.
+    async fn neighbours(&self, missing: PathBuf) -> Option<String> {
+        let (directory, wanted) = (missing.parent()?, text::from_path(missing.file_name()?).to_lowercase());
+        if !self.decide(directory.into(), Rights::READ).allowed {
+            return None;
+        }
+        let job = Job::ListDir { path: text::from_path(directory), max_entries: NEIGHBOURS_SEARCHED };
+        let Listing { entries, .. } = self.exchange(&job).await.ok()?.result.ok()?;
+        let names = entries.into_iter().take(NEIGHBOURS_SEARCHED).map(|(name, _)| name);
+        let mut near: Vec<_> =
+            names.filter_map(|name| Some((distance(&wanted, &name.to_lowercase())?, name))).collect();
+        near.sort();
+        let offer = |(_, name): &(usize, String)| text::from_path(directory.join(text::to_path(name)));
+        let offers: Vec<_> = near.iter().take(NEIGHBOURS_OFFERED).map(offer).collect();
+        (!offers.is_empty()).then(|| format!(" Did you mean {}?", offers.join(" or ")))
+    }
+}
+
+/// How far `name` is from `wanted`, if it is near enough to be a slip or to differ only in its extension.
+fn distance(wanted: &str, name: &str) -> Option<usize> {
+    const NAME_MAX: usize = 255;
+    let stem = |name: &str| PathBuf::from(name).file_stem().map(ToOwned::to_owned);
+    let most = (wanted.len() / 3).min(3);
+    let slips = (name.len() <= NAME_MAX && wanted.len().abs_diff(name.len()) <= most)
+        .then(|| strsim::osa_distance(wanted, name))
+        .filter(|&slips| slips <= most);
+    slips.or_else(|| (stem(wanted) == stem(name)).then_some(most + 1))
+}

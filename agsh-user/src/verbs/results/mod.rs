@@ -1,0 +1,121 @@
+//! Shapes a result for a model, and keeps the whole of it under a handle.
+
+mod cut;
+mod page;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use serde_json::{Value, json};
+
+pub use self::cut::size;
+use super::{Answer, Context, Entry, Failure, Hint, Object, entry, schema};
+use crate::error::lock;
+
+/// About 14,000 tokens of code, which is under what clients take from one call.
+const MAX_RESULT_BYTES: usize = 48 << 10;
+/// What the broker keeps for one run. The results that were used longest ago go first.
+const MAX_KEPT_RESULTS: usize = 64;
+const MAX_KEPT_BYTES: usize = 32 << 20;
+const HANDLE_PREFIX: &str = "result:";
+
+pub fn entries() -> Vec<Entry> {
+    vec![entry::<page::GetResult>()]
+}
+
+/// Call ids go on after a restart, so a handle never comes to mean another result.
+pub fn handle(call_id: u64) -> String {
+    format!("{HANDLE_PREFIX}{call_id}")
+}
+
+pub fn is_handle(text: &str) -> bool {
+    text.strip_prefix(HANDLE_PREFIX).is_some_and(|id| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_digit()))
+}
+
+pub struct Kept {
+    handle: String,
+    whole: Value,
+    bytes: usize,
+    /// What `get_result` gives unasked: the list, or else the first field that was cut.
+    main_field: String,
+}
+
+impl Kept {
+    fn field(&self, field: &str) -> Option<&Value> {
+        if field.is_empty() { Some(&self.whole) } else { self.whole.pointer(&format!("/{field}")) }
+    }
+
+    pub fn list(&self) -> Option<&Vec<Value>> {
+        self.field(&self.main_field)?.as_array()
+    }
+}
+
+#[derive(Default)]
+pub struct Results(Mutex<VecDeque<Arc<Kept>>>);
+
+impl Results {
+    fn keep(&self, new: Kept) {
+        let mut kept = lock(&self.0);
+        while kept.len() >= MAX_KEPT_RESULTS
+            || (!kept.is_empty() && kept.iter().map(|one| one.bytes).sum::<usize>() + new.bytes > MAX_KEPT_BYTES)
+        {
+            kept.pop_front();
+        }
+        kept.push_back(Arc::new(new));
+    }
+
+    pub fn get(&self, handle: &str) -> Result<Arc<Kept>, Failure> {
+        let mut kept = lock(&self.0);
+        let found = kept.iter().position(|one| one.handle == handle).and_then(|index| kept.remove(index));
+        let found = found.ok_or_else(|| {
+            Failure::Error(format!(
+                "no result has the handle {handle}. A run keeps its last {MAX_KEPT_RESULTS}, up to {} MiB, until agsh's \
+                 services restart; repeat the call that gave it",
+                MAX_KEPT_BYTES >> 20
+            ))
+        })?;
+        kept.push_back(Arc::clone(&found));
+        Ok(found)
+    }
+}
+
+/// What the client gets of the call `call_id`: as much as fits, a handle for a list or for the rest, and hints.
+pub fn enrich(context: &Context, call_id: u64, answer: Answer) -> Object {
+    let Answer { fields, list, mut hints, .. } = answer;
+    let list = list.filter(|list| fields.get(*list).and_then(Value::as_array).is_some_and(|items| !items.is_empty()));
+    let (whole, handle, mut cuts) = (Value::Object(fields), handle(call_id), Vec::new());
+    let mut shown = super::object(cut::fit(&whole, MAX_RESULT_BYTES, "", &mut cuts));
+    if let Some(first) = cuts.first() {
+        let args = json!({ "handle": handle, "field": first.field, "offset": first.next_offset });
+        hints.insert(0, Hint { tool: "get_result", args, why: "the rest" });
+        shown.insert("cut".into(), json!(cuts));
+    }
+    if let Some(main_field) = list.map(Into::into).or_else(|| Some(cuts.first()?.field.clone())) {
+        shown.insert("handle".into(), handle.clone().into());
+        context.results.keep(Kept { handle, bytes: size(&whole), whole, main_field });
+    }
+    hints.retain(|hint| is_held(context, hint));
+    if !hints.is_empty() {
+        shown.insert("suggested_next".into(), json!(hints));
+    }
+    shown
+}
+
+/// Whether the run holds the hint's verb, and those of its steps.
+fn is_held(context: &Context, hint: &Hint) -> bool {
+    let steps = hint.args["pipeline"].as_array().into_iter().flatten();
+    let inner = steps.filter_map(|step| step.get("subtool").unwrap_or(&step["tool"]).as_str());
+    inner.filter(|tool| *tool != "filter").chain([hint.tool]).all(|verb| context.authorize(verb).is_ok())
+}
+
+/// What a value has to offer, for an error about what it lacks.
+pub fn outline(value: &Value) -> String {
+    const MAX_FIELDS: usize = 40;
+    match value.as_object() {
+        Some(fields) if fields.is_empty() => "no fields".into(),
+        Some(fields) => {
+            format!("the fields {}", fields.keys().take(MAX_FIELDS).cloned().collect::<Vec<_>>().join(", "))
+        }
+        None => format!("the type {}", schema::type_of(value)),
+    }
+}
