@@ -59,6 +59,7 @@ fn generate_grpc(out: &Path) -> Result<(), Box<dyn Error>> {
         .field_attribute("Token.issued_unix_nano", time("issued"))
         .field_attribute("Token.expires_unix_nano", time("expires"))
         .field_attribute("Receipt.sent_unix_nano", time("sent"))
+        .field_attribute("Secret.set_unix_nano", time("set"))
         .compile_fds(descriptors)?;
     Ok(())
 }

@@ -58,6 +58,10 @@ pub enum Cause {
     OwnSocket,
     /// No manifest grants this.
     Forbidden,
+    /// The run's resolver admitted the address.
+    Name,
+    /// The address is a gateway, and this is no way to reach it.
+    Gateway,
 }
 
 /// The fixed part of an event.

@@ -4,6 +4,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Live runs on one host.
 pub const MAX_RUNS: usize = 1024;
+/// Their tables, with the fallbacks of those that hold grants.
+pub const MAX_TABLES: usize = 4 * MAX_RUNS;
 /// The level of the cgroup that holds all runs, counted from the root. Each run is a child of it.
 pub const PARENT_LEVEL: i32 = 1;
 /// Bound sockets of its own that a run can reach without a `connect` rule.

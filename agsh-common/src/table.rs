@@ -24,6 +24,19 @@ pub const NAME_DECIDED: u16 = 1 << 15;
 /// The stand-in device of abstract Unix sockets. Its walk feeds the bare name, with no leading `/`.
 pub const ABSTRACT_SOCKETS: u32 = u32::MAX;
 
+/// Grants that one run can hold at once. Each may end at a time of its own, and so needs a table.
+pub const MAX_FALLBACKS: usize = 8;
+
+/// The table that takes over when a grant ends. They are listed from the earliest on.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Fallback {
+    /// By `CLOCK_BOOTTIME`. Zero marks a free slot.
+    pub from_nanos: u64,
+    /// Its key in the map of tables.
+    pub key: u64,
+}
+
 /// A file system that the run can see.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -67,6 +80,10 @@ pub struct Table {
     pub stride: u32,
     /// How many of `net` are in use.
     pub net_len: u32,
+    /// Non-zero if the run has names to look up, and so a use for UDP.
+    pub resolves: u64,
+    /// Empty unless the run holds a grant that ends.
+    pub fallbacks: [Fallback; MAX_FALLBACKS],
     pub net: [NetRule; MAX_NET_RULES],
     pub classes: [u8; 256],
     pub devices: [Device; DEVICE_SLOTS],
@@ -76,6 +93,14 @@ pub struct Table {
 }
 
 impl Table {
+    /// The key of the table that holds at this time, or zero for this one.
+    #[inline(always)]
+    pub fn key_at(&self, now_nanos: u64) -> u64 {
+        // A free slot wraps around to the end of time.
+        let due = |fallback: &Fallback| fallback.from_nanos.wrapping_sub(1) < now_nanos;
+        self.fallbacks.iter().fold(0, |key, fallback| if due(fallback) { fallback.key } else { key })
+    }
+
     #[inline(always)]
     pub fn device(&self, id: u32) -> Option<Device> {
         (0..DEVICE_PROBES).map(|probe| self.devices[Device::slot(id, probe)]).find(|device| device.id == id && id != 0)

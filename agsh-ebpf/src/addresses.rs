@@ -10,7 +10,7 @@ use crate::kernel::{Loop, Sock, forget, peek, unknown_zero};
 /// What the rules say about a request.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
-pub struct Ruling(u64);
+pub struct Ruling(pub u64);
 
 impl Ruling {
     pub const UNLISTED: Self = Self(0);
@@ -31,10 +31,13 @@ pub fn ruling(table: &Table, request: &NetRequest) -> Ruling {
     first_rule(table, |rule| rule.matches(request))
 }
 
-/// Whether the run may send UDP anywhere.
+/// Whether the run may send UDP anywhere, if only to its resolver.
 #[inline(never)]
 pub fn any_udp(table: &Table) -> Ruling {
     const WANTED: u32 = flag::UDP | flag::CONNECT;
+    if table.resolves != 0 {
+        return Ruling::GRANTED;
+    }
     first_rule(table, |rule| rule.flags & (WANTED | flag::DENY) == WANTED)
 }
 

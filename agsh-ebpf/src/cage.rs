@@ -1,6 +1,6 @@
 //! Which run the current task belongs to, and what a hook may answer.
 
-use agsh_common::run::{CANARY_ERRNO, MAX_RUNS, PARENT_LEVEL, REPORTED_KEYS, RunState};
+use agsh_common::run::{CANARY_ERRNO, MAX_RUNS, MAX_TABLES, PARENT_LEVEL, REPORTED_KEYS, RunState};
 use agsh_common::table::Table;
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::btf_maps::{Array, HashMap, HashOfMaps};
@@ -9,11 +9,11 @@ use aya_ebpf::macros::btf_map;
 
 use crate::kernel::{layout, opaque};
 
-const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
+pub const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
-/// Each run's table, by cgroup id. A table never changes; it can only be replaced whole.
+/// Each run's table, by cgroup id, and its fallbacks. A table never changes; it can only be replaced whole.
 #[btf_map]
-static TABLES: HashOfMaps<u64, Array<Table, 1>, MAX_RUNS, ON_DEMAND> = HashOfMaps::new();
+static TABLES: HashOfMaps<u64, Array<Table, 1>, MAX_TABLES, ON_DEMAND> = HashOfMaps::new();
 
 #[btf_map]
 static RUNS: HashMap<u64, RunState, MAX_RUNS, ON_DEMAND> = HashMap::new();
@@ -73,18 +73,49 @@ pub fn state(run: u64) -> Option<&'static mut RunState> {
 /// Answers with `check` for a task in a run, and allows everything to any other task.
 #[inline(always)]
 pub fn confined(check: impl FnOnce(Cage) -> Verdict) -> i32 {
+    confined_or(|| Verdict::ALLOW, check)
+}
+
+/// Answers with `check` for a task in a run, and with `outside` for any other task.
+#[inline(always)]
+pub fn confined_or(outside: impl FnOnce() -> Verdict, check: impl FnOnce(Cage) -> Verdict) -> i32 {
     // Looking at ancestors, not at the task's own cgroup, covers any cgroup beneath a run's.
     // SAFETY: the helper has no preconditions.
     if unsafe { helper::bpf_get_current_ancestor_cgroup_id(PARENT_LEVEL) } != layout!(parent_cgroup) {
-        return 0;
+        return if outside() == Verdict::ALLOW { 0 } else { errno(Verdict::EACCES) };
     }
     // SAFETY: as above.
     let run = unsafe { helper::bpf_get_current_ancestor_cgroup_id(PARENT_LEVEL + 1) };
-    // SAFETY: nothing writes to a table once it is in the map.
-    let verdict = match unsafe { TABLES.get_value(&run, &0) } {
+    let mut table = table(run);
+    if table.is_some_and(|table| table.fallbacks[0].from_nanos != 0) {
+        table = self::table(agsh_key_now(run));
+    }
+    errno(match table {
         Some(table) => check(Cage { run, table }),
         None => without_table(run),
-    };
+    })
+}
+
+#[inline(always)]
+fn table(key: u64) -> Option<&'static Table> {
+    // SAFETY: nothing writes to a table once it is in the map.
+    unsafe { TABLES.get_value(&key, &0) }
+}
+
+/// The key of the table that holds for `run` now. Exported, so that the verifier does not follow each of
+/// its outcomes through the rest of a hook.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn agsh_key_now(run: u64) -> u64 {
+    // SAFETY: the helper has no preconditions.
+    match table(run).map(|table| table.key_at(unsafe { helper::bpf_ktime_get_boot_ns() })) {
+        Some(key @ 1..) => key,
+        _ => run,
+    }
+}
+
+#[inline(always)]
+fn errno(verdict: Verdict) -> i32 {
     // 6.12 wants proof that the result lies between -4095 and 0. It follows a subtraction, but not a negation.
     opaque(0).wrapping_sub(opaque(verdict.0) & 0xff) as i32
 }

@@ -1,5 +1,5 @@
 //! The LSM programs. Each is named for its hook, and the loader attaches it by that name.
-//! One more, `egress`, checks packets.
+//! A few more are on the cgroup of all runs: `egress` checks packets, and `gateway` turns ports.
 #![no_std]
 #![no_main]
 #![feature(core_intrinsics)]
@@ -12,6 +12,7 @@ mod addresses;
 mod cage;
 mod hooks;
 mod kernel;
+mod names;
 mod report;
 mod walk;
 

@@ -57,6 +57,11 @@ impl Home {
         self.runtime.join("door/agent.sock")
     }
 
+    /// Beside the agent door: a file of certificates for each run that has a proxy.
+    pub fn trust(&self) -> PathBuf {
+        self.runtime.join("door/trust")
+    }
+
     pub fn runs(&self) -> PathBuf {
         self.runtime.join("runs")
     }

@@ -3,7 +3,6 @@
 use std::os::fd::BorrowedFd;
 
 use nix::sys::socket::{getsockopt, sockopt};
-use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing as _, Error, Result};
@@ -51,7 +50,7 @@ impl ProcessId {
     pub fn age_seconds(self) -> u64 {
         // USER_HZ, which is the same on every architecture that Linux still supports.
         const TICKS_A_SECOND: u64 = 100;
-        let now = clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(0, |now| now.tv_sec().cast_unsigned());
+        let now = crate::clock::since_boot().as_secs();
         now.saturating_sub(self.start_ticks / TICKS_A_SECOND)
     }
 

@@ -39,6 +39,10 @@ kinds! {
     KernelDenied => "kernel_denied",
     LimitHit => "limit_hit",
     EventsLost => "events_lost",
+    NameLookup => "name_lookup",
+    HttpRequest => "http_request",
+    HttpResponse => "http_response",
+    SecretChanged => "secret_changed",
 
     IdentityAdded => "identity_added",
     IdentityRemoved => "identity_removed",

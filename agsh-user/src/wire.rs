@@ -88,6 +88,17 @@ pub async fn receive_async<T: DeserializeOwned>(socket: &mut (impl AsyncRead + U
     receive_body(socket, len).await
 }
 
+/// [`receive_with`], for a peer that is trusted with this process's table of descriptors for a moment.
+pub async fn receive_with_async<T: DeserializeOwned>(
+    socket: &mut tokio::net::UnixStream,
+) -> io::Result<(T, Vec<OwnedFd>)> {
+    let mut header = [0; 4];
+    let receive = || Ok(retry(|| crate::sys::socket::receive(socket.as_fd(), &mut header))?);
+    let (got, fds) = socket.async_io(tokio::io::Interest::READABLE, receive).await?;
+    socket.read_exact(&mut header[got..]).await?;
+    Ok((receive_body(socket, body_len(header, MAX_MESSAGE_BYTES)?).await?, fds))
+}
+
 /// The first half of [`receive_async`], for a receiver that has to make room for the second.
 pub async fn receive_len(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<u32> {
     let mut header = [0; 4];

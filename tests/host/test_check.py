@@ -12,7 +12,9 @@ def site(tmp_path):
     return Site(tmp_path)
 
 
-@pytest.mark.parametrize("role", ["base", "git", "reader", "reviewer", "engineer", "python", "node", "rust"])
+@pytest.mark.parametrize(
+    "role", ["base", "git", "reader", "reviewer", "engineer", "python", "node", "rust", "coder", "publisher"]
+)
 def test_each_shipped_role_is_valid(site, role):
     result = site.check(f'extends = ["{role}"]')
     assert result.returncode == 0, result.stderr
@@ -49,7 +51,6 @@ def test_each_shipped_role_is_valid(site, role):
         ('net.connect = ["127.0.0.1:70000"]', "2:16", "65535"),
         ('net.connect = ["::1:80"]', "2:16", "brackets"),
         ('net.connect = ["10.0.0.5/8:80"]', "2:16", "write 10.0.0.0"),
-        ('net.connect = ["*.example.org:443"]', "2:16", "not supported by this release"),
         ('env.set = { AGSH_RUN = "x" }', "2:13", "for agsh to set"),
         ('env.pass = ["A=B"]', "2:13", "LC_*"),
         ("limits.memory = 512", "2:17", "512MiB"),
@@ -57,7 +58,6 @@ def test_each_shipped_role_is_valid(site, role):
         ("limits.processes = -1", "2:20", "whole number"),
         ("autonomy = 1", "2:1", "not supported by this release"),
         ("[budget]\ncalls = 1", "2:2", "not supported by this release"),
-        ('[[net.http]]\nurl = "x"', "2:7", "not supported by this release"),
         ('limits.call_timeout = "1m"', "2:8", "not supported by this release"),
     ],
 )

@@ -249,7 +249,7 @@ def test_harmless_probes_are_denied_quietly(site):
     [
         (["read", "x"], "pass --role"),
         (["--role", "nobody", "read", "x"], "no role `nobody`"),
-        (["--role", "base", "connect", "example.org:80"], "not supported by this release"),
+        (["--role", "base", "listen", "example.org:80"], "not a name"),
         (["--role", "base", "connect", "127.0.0.1:*"], "one port"),
         (["--role", "base", "delete", "x"], "possible values"),
         (["--role", "base", "read", ""], "empty"),

@@ -22,10 +22,13 @@ const DEMO_PACKAGES: &[&str] =
 const TEST_PACKAGES: &[&str] = &[
     "bpftool",
     "btrfs-progs",
+    "curl",
     "dosfstools",
     "gcc-multilib",
     "libpython3.11-testsuite",
     "make",
+    "openssl",
+    "postgresql",
     "procps",
     "shellcheck",
     "tmux",
@@ -101,6 +104,9 @@ fn packages(tier: Tier) -> Vec<&'static str> {
         // Any node will do, unless it lies in a home directory, where a guest's users cannot reach it.
         if find("node", SYSTEM_PATH).is_none() {
             packages.push("nodejs");
+        }
+        if find("npm", SYSTEM_PATH).is_none() {
+            packages.push("npm");
         }
     }
     packages

@@ -6,8 +6,9 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use crate::addresses::{self, Ruling};
-use crate::cage::{Cage, Verdict, confined};
+use crate::cage::{Cage, Verdict, confined, confined_or};
 use crate::kernel::{Loop, Sock, argument, forget, layout, load, peek, peek_v4, peek_v6, unknown_zero};
+use crate::names;
 use crate::report::Report;
 
 const AF_UNSPEC: u16 = 0;
@@ -46,23 +47,30 @@ pub fn socket_create(context: LsmContext) -> i32 {
 
 #[lsm(hook = "socket_connect")]
 pub fn socket_connect(context: LsmContext) -> i32 {
-    confined(|cage| {
-        let (sock, name) = (Sock::of_socket(argument(&context, 0)), argument(&context, 1));
-        // Here, and only here, `AF_UNSPEC` means to disconnect.
-        if peek::<u16>(name) == AF_UNSPEC {
-            return Verdict::ALLOW;
-        }
-        if !sock.is_ip() {
-            return other_family(cage, sock);
-        }
-        reach(cage, Action::Connect, sock, name)
-    })
+    confined_or(
+        || keep_off_gateways(argument(&context, 1)),
+        |cage| {
+            let (sock, name) = (Sock::of_socket(argument(&context, 0)), argument(&context, 1));
+            // Here, and only here, `AF_UNSPEC` means to disconnect.
+            if peek::<u16>(name) == AF_UNSPEC {
+                return Verdict::ALLOW;
+            }
+            if !sock.is_ip() {
+                return other_family(cage, sock);
+            }
+            reach(cage, Action::Connect, sock, name)
+        },
+    )
 }
 
 /// A send can name its peer: on UDP, and by TCP Fast Open, which never calls `socket_connect`.
 #[lsm(hook = "socket_sendmsg")]
 pub fn socket_sendmsg(context: LsmContext) -> i32 {
-    confined(|cage| {
+    let outside = || match load::<u64>(argument(&context, 1) + layout!(message_name)) {
+        0 => Verdict::ALLOW,
+        name => keep_off_gateways(name),
+    };
+    confined_or(outside, |cage| {
         let message = argument(&context, 1);
         let name: u64 = load(message + layout!(message_name));
         let control_len: u64 = load(message + layout!(message_control_len));
@@ -141,6 +149,18 @@ pub fn socket_setsockopt(context: LsmContext) -> i32 {
     })
 }
 
+/// The one thing that agsh denies outside a run: a gateway adds its run's secrets to what it is sent.
+/// The socket's family is not asked, since some, such as SMC, carry TCP.
+#[inline(never)]
+fn keep_off_gateways(name: u64) -> Verdict {
+    let address = match peek::<u16>(name) {
+        AF_UNSPEC | Sock::AF_INET => peek_v4(name + 4),
+        Sock::AF_INET6 => peek_v6(name + 8),
+        _ => return Verdict::ALLOW,
+    };
+    if names::gateway_owner(address) == 0 { Verdict::ALLOW } else { Verdict::EACCES }
+}
+
 /// Unix sockets have hooks of their own. A socket of a family that the run cannot make was given to it,
 /// and nothing here can judge its addresses.
 #[inline(always)]
@@ -173,9 +193,16 @@ fn reach(cage: Cage, action: Action, sock: Sock, name: u64) -> Verdict {
         address = sock.address();
     }
     let request = NetRequest::connect(protocol(sock), address, port);
+    let owner = names::gateway_owner(address);
+    if owner == cage.run && may_use_gateway(cage, action, sock) {
+        // The broker logs what is asked there.
+        return Verdict::ALLOW;
+    }
     let (cause, verdict) = match addresses::ruling(cage.table, &request) {
+        _ if owner != 0 => (Cause::Gateway, Verdict::EACCES),
         _ if request.flags & flag::STEERABLE != 0 => (Cause::Forbidden, Verdict::EACCES),
         Ruling::GRANTED => (Cause::Rules, Verdict::ALLOW),
+        Ruling::UNLISTED if names::as_admitted(cage.run, &request) == Ruling::GRANTED => (Cause::Name, Verdict::ALLOW),
         Ruling::UNLISTED if addresses::as_own(cage.run, &request) == Ruling::GRANTED => {
             (Cause::OwnSocket, Verdict::ALLOW)
         }
@@ -188,6 +215,13 @@ fn reach(cage: Cage, action: Action, sock: Sock, name: u64) -> Verdict {
         return verdict;
     }
     Report::address(cage, action, &request, cause).decide(verdict)
+}
+
+/// Only a socket that the run made has its port turned, and any other would reach whatever the host serves
+/// on the port that it named. An unconnected send takes a port that anyone can send to, so it needs a reason.
+#[inline(always)]
+fn may_use_gateway(cage: Cage, action: Action, sock: Sock) -> bool {
+    sock.run() == cage.run && (action == Action::Connect || cage.table.resolves != 0)
 }
 
 #[inline(always)]

@@ -4,6 +4,7 @@
 mod egress;
 mod exec;
 mod file;
+mod gateway;
 mod ioctl;
 mod ip;
 mod names;

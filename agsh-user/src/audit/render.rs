@@ -79,6 +79,29 @@ pub fn details(event: &Event, kind: &Kind) -> String {
             let Denial { operation, action, target, rule, .. } = denied.denial.clone().unwrap_or_default();
             decided(denied.process.as_ref(), &operation, &action, &target, &rule)
         }
+        Kind::NameLookup(lookup) => {
+            let outcome = outcome(
+                lookup.denial.as_ref(),
+                &lookup.error,
+                &format!("[{}] ({})", lookup.addresses.join(" "), lookup.rule),
+            );
+            format!("{}: {outcome}", format!("{} {}", word(&lookup.name), lookup.record_type).trim_end())
+        }
+        Kind::HttpRequest(request) => {
+            let secret =
+                if request.secret.is_empty() { String::new() } else { format!(" with secret {}", request.secret) };
+            let outcome =
+                outcome(request.denial.as_ref(), &request.error, &format!("allowed{secret} ({})", request.rule));
+            format!("{} {}: {outcome}", word(&request.method), word(&request.url))
+        }
+        Kind::HttpResponse(response) => {
+            let outcome =
+                outcome(None, &response.error, &format!("{}, {} bytes", response.status, response.bytes_received));
+            format!("{} {}: {outcome}", word(&response.method), word(&response.url))
+        }
+        Kind::SecretChanged(secret) => {
+            format!("{} {} by {}: {}", secret.name, secret.action, secret.by, secret.origins.join(" "))
+        }
         Kind::LimitHit(hit) => format!("{}: {}", hit.limit, hit.message),
         Kind::EventsLost(lost) => format!("{} denied, {} allowed", lost.denied, lost.allowed),
 
@@ -117,6 +140,14 @@ pub fn holder(user: &str, identity: &str) -> String {
 /// One end of a message.
 pub fn party(user: &str, run_id: &str) -> String {
     if run_id.is_empty() { user.into() } else { format!("{user}'s run {run_id}") }
+}
+
+fn outcome(denial: Option<&Denial>, error: &str, success: &str) -> String {
+    match denial {
+        Some(denial) => format!("denied ({})", denial.rule),
+        None if error.is_empty() => success.into(),
+        None => format!("error ({error})"),
+    }
 }
 
 fn called(id: u64, verb: &str, target: &str) -> String {

@@ -73,7 +73,7 @@ impl Control {
     /// A broker with no runs, whose enforcer never has news.
     pub fn alone(home: &crate::home::Home) -> Self {
         let (outbox, _) = tokio::sync::mpsc::unbounded_channel();
-        Self(Arc::new(Broker::open(home.clone(), outbox).unwrap()))
+        Self(Arc::new(Broker::open(home.clone(), crate::egress::Egress::new(home, [].into(), &[]), outbox).unwrap()))
     }
 
     pub fn log(&self) -> audit::Log {

@@ -42,6 +42,7 @@ pub fn explain(run: &Run, record: &Record, name: &[u8], hurry: bool) -> Option<E
     if !denied {
         let rule = match decision {
             _ if cause == Cause::OwnSocket => "the run's own socket".into(),
+            _ if cause == Cause::Name => "admitted by the lookup of a declared name".into(),
             Some(decision) if decision.allowed => decision.rule,
             None => NOT_LOOKED_UP.into(),
             // Only the worker holds more than the rules say.
@@ -165,6 +166,9 @@ fn advice(action: Action, cause: Cause) -> &'static str {
         (Cause::UnknownDevice, _) => "its file system was not mounted in the run at its start. Start a new run.",
         (Cause::NoPath, _) => "its path is over 2,048 levels deep, or cannot be traced to a root. Use a shorter path.",
         (Cause::Anonymous, _) => "a memory file can never be run as code. Write it to a path that exec.allow covers.",
+        (Cause::Gateway, _) => {
+            "that is the resolver and proxy of another run, or this run has no name to look up. Declare the host in net.connect."
+        }
         (Cause::Rules, _) => "the manifest does not allow it. `agsh why` names the rule.",
         (_, Action::Signal | Action::Trace | Action::Schedule) => {
             "a run can act only on the processes that it started."

@@ -70,7 +70,8 @@ struct Entry {
 pub async fn take(broker: &Broker, batch: Batch) -> Result<()> {
     let mut entry = Entry::default();
     for record in batch.started {
-        let run = Arc::new(Run::new(record, broker)?);
+        let run = Run::new(record, broker)?;
+        super::outlet::serve(broker, &run);
         entry.events.extend(run.resume(&broker.log)?);
         lock(&broker.runs).insert(run.record().id, run);
     }
@@ -81,6 +82,7 @@ pub async fn take(broker: &Broker, batch: Batch) -> Result<()> {
     }
     let ended: Vec<_> = batch.ended.iter().filter_map(|(id, ending)| Some((live(id)?, *ending))).collect();
     for (run, ending) in &ended {
+        run.context.services.outlet.close().await;
         add_ending(broker, run, *ending, &mut entry)?;
     }
 

@@ -9,11 +9,13 @@ pub mod fairness;
 mod feed;
 pub mod identities;
 mod messages;
+mod outlet;
 mod oversight;
 mod people;
 mod quota;
 mod redact;
 mod run;
+mod secrets;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -30,6 +32,7 @@ use self::identities::Identities;
 use self::messages::Messages;
 use self::run::Run;
 use crate::audit::Log;
+use crate::egress::Egress;
 use crate::enforcer::messages::{Batch, FromBroker, RunId, RunRecord, Welcome};
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::home::Home;
@@ -41,17 +44,19 @@ struct Broker {
     log: Log,
     line: Arc<Line>,
     runs: Mutex<BTreeMap<RunId, Arc<Run>>>,
+    egress: Arc<Egress>,
     readers: Readers,
     identities: Identities,
     messages: Messages,
 }
 
 impl Broker {
-    fn open(home: Home, outbox: mpsc::UnboundedSender<FromBroker>) -> Result<Self> {
+    fn open(home: Home, egress: Egress, outbox: mpsc::UnboundedSender<FromBroker>) -> Result<Self> {
         Ok(Self {
             log: Log::open(&home.log()).doing("open the log")?,
             line: Arc::new(Line::new(outbox)),
             runs: Mutex::default(),
+            egress: Arc::new(egress),
             readers: Readers::default(),
             identities: Identities::open(&home.state).doing("load the identities")?,
             messages: Messages::open(&home.state).doing("load the messages")?,
@@ -76,7 +81,8 @@ pub async fn serve(
     enforcer: std::os::unix::net::UnixStream,
     open_human_door: impl FnOnce(UnixListener, Control),
 ) -> Result<()> {
-    let (Welcome { live: mut untold }, fds) = wire::receive_with(&enforcer).doing("hear from the enforcer")?;
+    let (Welcome { live: mut untold, credentials }, fds) =
+        wire::receive_with(&enforcer).doing("hear from the enforcer")?;
     let [human_door, agent_door] = fds.try_into().map_err(|_| Error("the enforcer sent no listeners".into()))?;
     let mut doors = Some((listener(human_door)?, listener(agent_door)?, open_human_door));
 
@@ -84,7 +90,8 @@ pub async fn serve(
     let state = File::open(&home.state).doing(format_args!("open {} as the broker's user", home.state.display()))?;
     state.lock().doing("wait for the last broker to stop")?;
     let (outbox, mut outgoing) = mpsc::unbounded_channel();
-    let broker = Arc::new(Broker::open(home, outbox)?);
+    let egress = Egress::new(&home, credentials, &untold);
+    let broker = Arc::new(Broker::open(home, egress, outbox)?);
     let started = Kind::ServiceStarted(proto::ServiceStarted { version: env!("CARGO_PKG_VERSION").into() });
     broker.log.append(vec![control::event_of(0, started)]).await.doing("write the log")?;
 

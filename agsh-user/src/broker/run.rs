@@ -1,13 +1,13 @@
 //! A live run, as the broker knows it. All of this can be rebuilt from the enforcer's record and the log.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
 use super::quota::{self, Gauge};
-use super::{Broker, call};
+use super::{Broker, call, outlet};
 use crate::audit::{Filter, Log};
 use crate::enforcer::messages::RunRecord;
 use crate::error::{Doing as _, Result};
@@ -33,23 +33,30 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn new(record: RunRecord, broker: &Broker) -> Result<Self> {
+    pub fn new(record: RunRecord, broker: &Broker) -> Result<Arc<Self>> {
         let mounts = Mounts::parse(&hex::decode(&record.mountinfo).doing("decode the run's mounts")?)
             .doing("read the run's mounts")?;
         let judge = Judge::new(record.sealed.clone()).doing("read the run's manifest")?;
         let (manifest_sha256, worker_socket) = (record.sealed.sha256(), record.id.worker_socket(&broker.home));
         let calls = Budget::new(record.sealed.limits.calls, None);
-        let services = Services { witness: Arc::clone(&broker.line) as _, log: broker.log.clone() };
-        Ok(Self {
+        let services = |record: &RunRecord, run: &Weak<Self>| Services {
+            witness: Arc::clone(&broker.line) as _,
+            log: broker.log.clone(),
+            outlet: outlet::open(broker, record, run.clone()),
+        };
+        Ok(Arc::new_cyclic(|run| Self {
             gauge: Gauge::of(&record),
-            context: Arc::new(Context::new(record, judge, worker_socket, calls, services)),
+            context: {
+                let services = services(&record, run);
+                Arc::new(Context::new(record, judge, worker_socket, calls, services))
+            },
             mounts,
             manifest_sha256,
             ended: watch::Sender::new(false),
             last_call_id: AtomicU64::new(0),
             connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             request_bytes: Semaphore::new(MAX_MESSAGE_BYTES),
-        })
+        }))
     }
 
     pub fn record(&self) -> &RunRecord {

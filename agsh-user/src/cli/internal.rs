@@ -45,6 +45,7 @@ fn work(job: &Job) -> anyhow::Result<()> {
 }
 
 fn serve_as_broker(line: UnixStream) -> anyhow::Result<()> {
+    crate::sys::wipe::start();
     daemon::start_logging(LevelFilter::INFO);
     nix::sys::prctl::set_name(c"agsh-broker")?;
     nix::sys::prctl::set_no_new_privs()?;

@@ -12,6 +12,7 @@ mod kill;
 mod mcp;
 mod ps;
 mod run;
+mod secret;
 mod services;
 mod why;
 
@@ -46,6 +47,8 @@ enum Command {
     Ps(ps::Args),
     /// End a run and all its processes.
     Kill(kill::Args),
+    /// Store keys that the broker adds to requests, so that no run holds them.
+    Secret(secret::Args),
     /// Read and check the log.
     Audit(audit::Args),
     /// Check that this host can enforce a manifest, and say how to mend what it lacks.
@@ -75,6 +78,7 @@ pub fn main() -> ExitCode {
         Command::Why(args) => why::run(args),
         Command::Ps(args) => ps::run(args),
         Command::Kill(args) => kill::run(args),
+        Command::Secret(args) => secret::run(args),
         Command::Audit(args) => audit::run(args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Daemon(args) => daemon::run(&args),

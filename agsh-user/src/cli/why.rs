@@ -13,7 +13,7 @@ use anyhow::{Context as _, anyhow, ensure};
 use super::check::own_mounts;
 use super::flags::PolicyFlags;
 use crate::home::Home;
-use crate::policy::{self, Access, Decision, Judge, Mounts, Sealed};
+use crate::policy::{self, Access, Decision, Endpoint, Judge, Mounts, Sealed, Target};
 use crate::text;
 
 const DENIED: u8 = 1;
@@ -30,7 +30,8 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     operation: Operation,
-    /// A path (a relative one starts at the workspace), ADDRESS:PORT, or @NAME for an abstract socket.
+    /// A path (a relative one starts at the workspace), HOST:PORT, @NAME for an abstract socket, or a URL
+    /// with perhaps a method before it.
     target: OsString,
 }
 
@@ -42,6 +43,7 @@ enum Operation {
     Connect,
     Listen,
     Unix,
+    Http,
 }
 
 #[expect(clippy::needless_pass_by_value, reason = "every command has this signature")]
@@ -65,11 +67,10 @@ fn decide(args: &Args) -> anyhow::Result<Decision> {
     let table = policy::compile(&sealed, &mounts)?;
     let judge = Judge::new(sealed)?;
     match (args.operation, args.target.as_bytes()) {
-        (Operation::Connect | Operation::Listen, target) => {
+        (Operation::Connect | Operation::Listen | Operation::Http, target) => {
             let target = text::from_bytes(target);
-            let request = policy::parse_request(&target, args.operation == Operation::Listen)
-                .map_err(|problem| anyhow!(text::printable(&format!("cannot use `{target}`: {problem}"))))?;
-            Ok(judge.decide(&Access::Net(request)))
+            decide_network(&judge, args.operation, &target)
+                .map_err(|problem| anyhow!(text::printable(&format!("cannot use `{target}`: {problem}"))))
         }
         (Operation::Unix, [b'@', name @ ..]) => Ok(judge.decide(&Access::Abstract(name.into()))),
         (operation, _) => {
@@ -85,6 +86,19 @@ fn decide(args: &Args) -> anyhow::Result<Decision> {
             };
             Ok(decide_path(&judge, &mounts, &table, &path, need))
         }
+    }
+}
+
+fn decide_network(judge: &Judge, operation: Operation, target: &str) -> Result<Decision, String> {
+    if operation == Operation::Http {
+        let (method, url) = target.split_once(' ').unwrap_or(("GET", target));
+        return Ok(judge.explain_http(&policy::parse_method(method, false)?, &Target::parse(url)?));
+    }
+    match policy::parse_destination(target) {
+        Ok((protocol, Endpoint::Name(name), port)) if operation == Operation::Connect && !name.is_localhost() => {
+            Ok(judge.decide_name(&name, protocol, port))
+        }
+        _ => Ok(judge.decide(&Access::Net(policy::parse_request(target, operation == Operation::Listen)?))),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Starts the broker without privileges.
 
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd as _, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt as _;
@@ -12,6 +13,19 @@ use super::runtime::Runtime;
 use crate::error::{Doing as _, Error, Result};
 use crate::home::{HOME_VARIABLE, Home};
 use crate::wire;
+
+/// The site's proxy and CA store, which the broker takes from the services' own environment.
+const EGRESS_VARIABLES: [&str; 6] =
+    ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR"];
+
+/// What systemd gave the services. Only their own user can read it, so the broker cannot. systemd bounds it at 1 MiB.
+pub fn credentials() -> BTreeMap<String, String> {
+    let entries = std::env::var_os("CREDENTIALS_DIRECTORY").and_then(|directory| std::fs::read_dir(directory).ok());
+    let read = |entry: std::fs::DirEntry| {
+        Some((entry.file_name().into_string().ok()?, std::fs::read_to_string(entry.path()).ok()?))
+    };
+    entries.into_iter().flatten().flatten().filter_map(read).collect()
+}
 
 /// Who the broker runs as.
 #[derive(Clone, Copy)]
@@ -56,6 +70,9 @@ impl BrokerProcess {
         command.arg0("agsh").args(["internal", "broker"]).current_dir("/");
         command.stdin(OwnedFd::from(far_end)).stdout(Stdio::null());
         command.env_clear().envs(home.moved_to.iter().map(|dir| (HOME_VARIABLE, dir)));
+        command.envs(std::env::vars_os().filter(|(name, _)| EGRESS_VARIABLES.iter().any(|passed| name == passed)));
+        // With no search list, the resolver asks only for the very name that a manifest declared.
+        command.env("LOCALDOMAIN", "");
         if geteuid().is_root() {
             // This drops the supplementary groups too.
             command.uid(account.uid).gid(account.gid);

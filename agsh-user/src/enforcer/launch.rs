@@ -4,7 +4,7 @@
 //! the caller, so it is checked against the host's floor and ceiling here.
 
 use std::collections::BTreeMap;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
@@ -20,7 +20,7 @@ use super::messages::{Check, Launch, MAX_COMMAND_BYTES, Reply, Request, RunId, R
 use super::process::{self, Helper};
 use super::pump::Notice;
 use super::watched::Watched;
-use super::{Enforcer, runtime};
+use super::{Enforcer, gateway, runtime};
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::peer::{Peer, ProcessId};
 use crate::policy::{self, Host, Mounts};
@@ -176,12 +176,33 @@ fn start(
         launching.cage.insert((kernel, cgroup)).1.limit(&sealed.limits)?;
     }
 
+    let (gateway, sockets) = match &launching.cage {
+        Some((kernel, cgroup)) => Some(gateway::open_reserved(kernel, cgroup.id)?),
+        None => (!sealed.http.is_empty()).then(gateway::open_shared).transpose()?,
+    }
+    .unzip();
+
     let helper =
         &*launching.helper.insert(process::start("worker", launching.cage.as_ref().map(|(_, cgroup)| cgroup))?);
-    let setup = Setup { run: id, uid: peer.uid, gid: peer.gid, groups: peer.groups.clone(), sealed, tier, terminal };
-    wire::send_with(&helper.line, &setup, &[control.as_fd(), listener.as_fd(), ending.as_fd()])
+    let setup = Setup {
+        run: id,
+        uid: peer.uid,
+        gid: peer.gid,
+        groups: peer.groups.clone(),
+        sealed,
+        tier,
+        terminal,
+        gateway: gateway.as_ref().map(|gateway| gateway.address),
+    };
+    let desk = gateway.as_ref().map(|_| runtime::listen(&id.gateway_socket(&enforcer.home), 0o666)).transpose()?;
+    let fds: Vec<OwnedFd> = [control.into(), listener.into(), ending.into()]
+        .into_iter()
+        .chain(desk.map(Into::into))
+        .chain(sockets.into_iter().flatten())
+        .collect();
+    wire::send_with(&helper.line, &setup, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())
         .doing("instruct the worker")?;
-    drop((control, listener, ending));
+    drop(fds);
     let Prepared { mountinfo, not_enforced } = hear(helper)?;
     if setup.sealed.canonical().len() + not_enforced.iter().map(String::len).sum::<usize>() > MAX_DESCRIPTION_BYTES {
         return Err(Error(format!("the sealed manifest is over {MAX_DESCRIPTION_BYTES} bytes, too large to log")));
@@ -209,6 +230,7 @@ fn start(
         mountinfo,
         not_enforced: not_enforced.clone(),
         started_unix_nano: crate::proto::now_unix_nano(),
+        gateway: gateway.clone(),
     });
     runtime::write_record(&enforcer.home, &record)?;
     let mut live = lock(&enforcer.live);
@@ -224,7 +246,7 @@ fn start(
     logged.recv_timeout(PATIENCE).map_err(|_| Error("the log cannot be written, so the run was not started".into()))?;
     wire::send(&helper.line, &()).doing("release the worker")?;
     hear::<()>(helper)?;
-    Ok(Reply::Started { run: id, not_enforced })
+    Ok(Reply::Started { run: id, not_enforced, gateway })
 }
 
 fn hear<T: serde::de::DeserializeOwned>(worker: &Helper) -> Result<T> {

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::{IpAddr, SocketAddrV4};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use crate::home::Home;
 use crate::peer::{Peer, ProcessId};
-use crate::policy::Sealed;
+use crate::policy::{HostName, Sealed};
 use crate::worker::messages::{Ending, Limit};
 
 /// How much of a run's command the log keeps.
@@ -37,6 +38,16 @@ impl RunId {
     /// What a run of the Landlock tier has in place of a private `/tmp`.
     pub fn temporary_directory(self) -> PathBuf {
         format!("/tmp/agsh-{self}").into()
+    }
+
+    /// The certificates that the run's programs trust, if it has a proxy.
+    pub fn trust_file(self, home: &Home) -> PathBuf {
+        home.trust().join(format!("{self}.pem"))
+    }
+
+    /// Where the run's worker lends the broker the sockets of its [`Gateway`].
+    pub fn gateway_socket(self, home: &Home) -> PathBuf {
+        self.directory(home).join("gate")
     }
 
     /// Where the run's worker takes calls from the broker.
@@ -96,11 +107,20 @@ pub enum Reply {
     Started {
         run: RunId,
         not_enforced: Vec<String>,
+        gateway: Option<Gateway>,
     },
     /// Follows `Started`, once the end is in the log and nothing of the run is left.
     Ended,
     Refused(String),
     Checked(Vec<Check>),
+}
+
+/// Where a run's programs reach its resolver and its proxy.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Gateway {
+    pub address: SocketAddrV4,
+    /// What the proxy asks of a client, in a tier that cannot keep other processes away from it.
+    pub password: Option<String>,
 }
 
 /// One thing that enforcement needs of the host.
@@ -131,6 +151,7 @@ pub struct RunRecord {
     pub mountinfo: String,
     pub not_enforced: Vec<String>,
     pub started_unix_nano: i64,
+    pub gateway: Option<Gateway>,
 }
 
 impl RunRecord {
@@ -151,6 +172,8 @@ impl RunRecord {
 pub struct Welcome {
     /// The runs that batches will soon tell of. The doors stay shut until they have.
     pub live: Vec<RunId>,
+    /// What systemd gave the services, by name.
+    pub credentials: BTreeMap<String, String>,
 }
 
 /// News for the broker, to be logged in the order of these fields. The enforcer repeats whatever a
@@ -194,4 +217,17 @@ pub enum FromBroker {
         run: Option<RunId>,
     },
     Kill(RunId),
+    /// It is done by the time that a later [`Self::Sync`] is answered.
+    Admit(Admit),
+}
+
+/// Asks that a run may reach the addresses that one of its names has.
+#[derive(Serialize, Deserialize)]
+pub struct Admit {
+    pub run: RunId,
+    pub name: HostName,
+    pub addresses: Vec<IpAddr>,
+    /// TCP ports of the name that only the proxy may reach.
+    pub proxied_ports: Vec<u16>,
+    pub seconds: u64,
 }

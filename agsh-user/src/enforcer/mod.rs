@@ -3,6 +3,7 @@
 
 mod broker;
 pub mod cage;
+mod gateway;
 pub mod kernel;
 mod launch;
 pub mod messages;
@@ -75,6 +76,7 @@ impl Enforcer {
 /// Runs the services until SIGTERM or SIGINT. Runs go on without them, and stay confined. With
 /// `on_demand`, nothing is loaded into the kernel until a run of the bpf tier needs it.
 pub fn serve(home: Home, on_demand: bool) -> Result<()> {
+    crate::sys::wipe::start();
     let stop: SigSet = [Signal::SIGTERM, Signal::SIGINT].into_iter().collect();
     stop.thread_block().doing("block signals")?;
     let stop = SignalFd::with_flags(&stop, SfdFlags::SFD_CLOEXEC).doing("watch for signals")?;

@@ -11,12 +11,12 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signalfd::SignalFd;
 use zerocopy::FromBytes as _;
 
-use super::Enforcer;
 use super::broker::BrokerProcess;
 use super::kernel::{Events, Kernel};
 use super::messages::{Batch, FromBroker, RawEvent, RunId, RunRecord, Tally, Tier, Welcome};
 use super::runtime::Runtime;
 use super::watched::Watched;
+use super::{Enforcer, gateway};
 use crate::error::{Doing as _, Result};
 use crate::wire;
 use crate::worker::messages::Reason;
@@ -86,7 +86,10 @@ impl<'a> Pump<'a> {
             run.logged = false;
             run.told = Tally::default();
         }
-        let welcome = Welcome { live: self.runs.iter().map(|run| run.record.id).collect() };
+        let welcome = Welcome {
+            live: self.runs.iter().map(|run| run.record.id).collect(),
+            credentials: super::broker::credentials(),
+        };
         self.broker = Some(BrokerProcess::start(&self.enforcer.home, self.enforcer.broker, self.runtime, &welcome)?);
         Ok(())
     }
@@ -162,6 +165,14 @@ impl<'a> Pump<'a> {
             }
             Some(Ok(FromBroker::Kill(id))) => {
                 self.runs.iter_mut().filter(|run| run.record.id == id).for_each(|run| run.kill(Reason::Killed));
+            }
+            Some(Ok(FromBroker::Admit(admit))) => {
+                let run = self.runs.iter().find(|run| run.record.id == admit.run);
+                if let Some(Err(error)) =
+                    self.kernel.as_ref().zip(run).map(|(kernel, run)| gateway::admit(kernel, &run.record, &admit))
+                {
+                    tracing::warn!("{error}");
+                }
             }
             _ => self.lose_broker(),
         }

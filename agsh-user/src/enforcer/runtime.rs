@@ -51,6 +51,7 @@ impl Runtime {
         if let Some(door) = sockets[2].parent() {
             directory(door, open_dir, None)?;
         }
+        directory(&home.trust(), open_dir & 0o711, Some((broker.uid, broker.gid)))?;
         // The launch socket comes last, since callers take it as the sign that the others are there.
         let (human_door, agent_door) = (listen(&sockets[1], open_socket)?, listen(&sockets[2], open_socket)?);
         Ok(Self { launch: listen(&sockets[0], open_socket)?, human_door, agent_door, sockets, _lock: lock })
@@ -76,7 +77,7 @@ fn directory(path: &Path, mode: u32, owner: Option<(u32, u32)>) -> Result<()> {
     chown(path, Some(uid), Some(gid)).doing(format_args!("set the owner of {}", path.display()))
 }
 
-fn listen(path: &Path, mode: u32) -> Result<UnixListener> {
+pub fn listen(path: &Path, mode: u32) -> Result<UnixListener> {
     let _ = fs::remove_file(path);
     let listener = UnixListener::bind(path).doing(format_args!("listen at {}", path.display()))?;
     set_mode(path, mode)?;

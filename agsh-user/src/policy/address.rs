@@ -7,11 +7,16 @@ use agsh_common::net::flag::{CONNECT, DENY, LISTEN, TCP, UDP, V4, V6};
 use agsh_common::net::{Address, NetRequest, NetRule};
 use serde::{Deserialize, Serialize};
 
+use super::names::{NamePattern, NameRule};
+use super::ports::{EVERY_PORT, Range, parse_range, show_range};
+use super::target::Endpoint;
+
 const PROTOCOLS: u32 = TCP | UDP;
 const ACTIONS: u32 = CONNECT | LISTEN;
-const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+pub const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 const UNSPECIFIED: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::UNSPECIFIED), IpAddr::V6(Ipv6Addr::UNSPECIFIED)];
-const EVERY_PORT: (u16, u16) = (0, u16::MAX);
+const NO_PORT_ZERO: &str = "nothing can connect to port 0; write `*` for every port";
+const NEEDS_BRACKETS: &str = "an IPv6 address needs brackets and a port, as in `[::1]:8080`";
 /// Pieces that a subtraction may leave. Each hole in a block can add one for every bit of an address.
 pub const MAX_PIECES: usize = 2048;
 
@@ -20,7 +25,7 @@ pub const MAX_PIECES: usize = 2048;
 pub struct Block {
     network: IpAddr,
     prefix: u32,
-    ports: (u16, u16),
+    ports: Range,
     uses: u32,
 }
 
@@ -41,6 +46,22 @@ impl Block {
         UNSPECIFIED.map(|network| Self { network, prefix: 0, ports: EVERY_PORT, uses: PROTOCOLS | action })
     }
 
+    /// TCP connections to one address.
+    pub fn connect(address: IpAddr, ports: Range) -> Self {
+        Self { network: address, prefix: width(address), ports, uses: TCP | CONNECT }
+    }
+
+    /// The same addresses, on other ports.
+    pub fn on(self, ports: Range) -> Self {
+        Self { ports, ..self }
+    }
+
+    /// The ports on which it covers connections to every address of its family, and whether that is IPv4.
+    pub fn everywhere(&self) -> Option<(bool, super::ports::Ports)> {
+        (self.prefix == 0 && self.uses & CONNECT != 0)
+            .then(|| (self.network.is_ipv4(), super::ports::Ports::of(self.uses, self.ports)))
+    }
+
     /// Says all that the kernel will be told, which the way that people write a rule does not.
     pub fn canonical(&self) -> String {
         let names = [(CONNECT, "connect"), (LISTEN, "listen"), (TCP, "tcp"), (UDP, "udp")];
@@ -51,9 +72,9 @@ impl Block {
     /// Parses one rule for `actions`. A rule for both is a deny.
     pub fn parse(text: &str, actions: u32) -> Result<Vec<Self>, String> {
         let (protocol, host, ports) = split(text)?;
-        let ports = parse_ports(ports)?;
+        let ports = parse_range(ports)?;
         if actions == CONNECT && ports == (0, 0) {
-            return Err("nothing can connect to port 0; write `*` for every port".into());
+            return Err(NO_PORT_ZERO.into());
         }
         let protocols = protocol.unwrap_or(if actions == ACTIONS { PROTOCOLS } else { TCP });
         let block = |network, prefix, actions| Self { network, prefix, ports, uses: protocols | actions };
@@ -183,11 +204,7 @@ impl fmt::Display for Block {
         if self.prefix < width(self.network) {
             write!(f, "/{}", self.prefix)?;
         }
-        match self.ports {
-            EVERY_PORT => f.write_str(":*"),
-            (first, last) if first == last => write!(f, ":{first}"),
-            (first, last) => write!(f, ":{first}-{last}"),
-        }
+        write!(f, ":{}", show_range(self.ports))
     }
 }
 
@@ -211,28 +228,58 @@ pub fn parse_request(text: &str, listen: bool) -> Result<NetRequest, String> {
     Ok(request(protocol.unwrap_or(TCP), Address::from(address), port))
 }
 
+/// Parses an address or a network with no port, as TCP connections to it.
+pub fn parse_bare(network: &str) -> Result<Vec<Block>, String> {
+    let needs_brackets = network.matches(':').count() > 1 && !network.starts_with('[');
+    Block::parse(&if needs_brackets { format!("[{network}]:*") } else { format!("{network}:*") }, CONNECT)
+}
+
+/// Whether `network` is an address or a network, and holds `address`.
+pub fn network_contains(network: &str, address: IpAddr) -> bool {
+    let request = NetRequest::connect(TCP, address.into(), 1);
+    parse_bare(network).is_ok_and(|blocks| blocks.iter().any(|block| block.contains(&request)))
+}
+
+/// Parses a protocol, a name or an address, and one port.
+pub fn parse_destination(text: &str) -> Result<(u32, Endpoint, u16), String> {
+    let (protocol, host, port) = split(text)?;
+    let port = port.parse().map_err(|_| "name one host and one port from 0 to 65535, as in `example.org:443`")?;
+    if host.contains(':') && !host.starts_with('[') {
+        return Err(NEEDS_BRACKETS.into());
+    }
+    Ok((protocol.unwrap_or(TCP), Endpoint::parse(host)?, port))
+}
+
+/// Parses one rule for `actions`, if it is about names and not about addresses.
+pub fn parse_names(text: &str, actions: u32) -> Result<Option<NameRule>, String> {
+    let (protocol, host, ports) = split(text)?;
+    let is_name = host.contains(|c: char| c.is_alphabetic() || c == '*') && !host.contains([':', '[', '/']);
+    if !is_name || actions == LISTEN || host == "*" || host.eq_ignore_ascii_case("localhost") {
+        return Ok(None);
+    }
+    let range = parse_range(ports)?;
+    if range == (0, 0) {
+        return Err(NO_PORT_ZERO.into());
+    }
+    let protocols = protocol.unwrap_or(if actions == ACTIONS { PROTOCOLS } else { TCP });
+    Ok(Some(NameRule { pattern: NamePattern::parse(host)?, range, protocols }))
+}
+
 /// Splits into protocol, host and ports.
 fn split(text: &str) -> Result<(Option<u32>, &str, &str), String> {
     let (protocol, rest) = match text.split_once("://") {
         None => (None, text),
         Some((scheme, rest)) if scheme.eq_ignore_ascii_case("tcp") => (Some(TCP), rest),
         Some((scheme, rest)) if scheme.eq_ignore_ascii_case("udp") => (Some(UDP), rest),
-        Some(_) => return Err("only `tcp://` and `udp://` can mark a rule; write ADDRESS:PORT, not a URL".into()),
+        Some(_) => {
+            return Err(
+                "only `tcp://` and `udp://` can mark a rule; write HOST:PORT, or put the URL under [[net.http]]".into(),
+            );
+        }
     };
     match rest.rsplit_once(':') {
         Some((host, ports)) if !ports.contains(']') => Ok((protocol, host, ports)),
-        _ => Err("the port is missing; write ADDRESS:PORT, or ADDRESS:* for every port".into()),
-    }
-}
-
-fn parse_ports(text: &str) -> Result<(u16, u16), String> {
-    if text == "*" {
-        return Ok(EVERY_PORT);
-    }
-    let (first, last) = text.split_once('-').unwrap_or((text, text));
-    match (first.trim().parse(), last.trim().parse()) {
-        (Ok(first), Ok(last)) if first <= last => Ok((first, last)),
-        _ => Err(format!("`{text}` is not a port; write a number up to 65535, a range such as 3000-3999, or `*`")),
+        _ => Err("the port is missing; write HOST:PORT, or HOST:* for every port".into()),
     }
 }
 
@@ -244,13 +291,13 @@ fn parse_network(host: &str) -> Result<(IpAddr, Option<u32>), String> {
     let address: IpAddr = match address.parse() {
         Ok(address) if bracketed.is_some() || !host.contains(':') => address,
         _ if bracketed.is_none() && host.contains(':') => {
-            return Err("an IPv6 address needs brackets and a port, as in `[::1]:8080`".into());
+            return Err(NEEDS_BRACKETS.into());
         }
         _ if host == "*" || host.is_empty() => {
-            return Err("name the addresses: `localhost`, or `0.0.0.0/0` and `[::]/0` for all of them".into());
+            return Err("say which hosts; write `localhost`, `**` for every name, or `0.0.0.0/0` and `[::]/0` for every address".into());
         }
         _ if bracketed.is_none() && address.contains(char::is_alphabetic) => {
-            return Err("host names other than `localhost` are not supported by this release; write the address".into());
+            return Err("this takes an address, not a name; write one such as `127.0.0.1`, or `localhost`".into());
         }
         _ => return Err(format!("`{address}` is not an IP address; write one such as `10.0.0.2` or `[::1]`")),
     };

@@ -2,11 +2,12 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::ffi::OsStr;
+use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt as _;
 use std::path::Path;
 
 use agsh_common::net::NetRequest;
-use agsh_common::net::flag::{CONNECT, LISTEN};
+use agsh_common::net::flag::{CONNECT, LISTEN, TCP};
 use agsh_common::rights::Rights;
 use serde::{Deserialize, Serialize};
 
@@ -15,10 +16,16 @@ use super::automaton::{Dfa, Nfa, StateId};
 use super::decision::kind_granting;
 use super::effect::{CHANGE, Effect};
 use super::error::Error;
+use super::http::{HttpRule, Site};
 use super::judge::hits;
+use super::names::HostName;
+use super::network::open_ports;
 use super::pattern::Subject;
-use super::rules::{Kind, List};
+use super::ports::{EVERY_PORT, Ports};
+use super::rules::{Author, Kind, List};
 use super::sealed::Sealed;
+use super::target::{Endpoint, Origin, Target};
+use super::witnesses::{excess_method, excess_name};
 use crate::text;
 
 /// The ceiling's lists, for one workspace and user.
@@ -28,11 +35,13 @@ pub struct Ceiling {
     /// The keys that the operator gave. The others are unbounded.
     bounded: Vec<Kind>,
     lists: Vec<List>,
+    /// Without these, a request is bounded as a connection to its host is.
+    http: Option<Vec<HttpRule>>,
 }
 
 impl Ceiling {
-    pub fn new(file: String, bounded: Vec<Kind>, lists: Vec<List>) -> Self {
-        Self { file, bounded, lists }
+    pub fn new(file: String, bounded: Vec<Kind>, lists: Vec<List>, http: Option<Vec<HttpRule>>) -> Self {
+        Self { file, bounded, lists, http }
     }
 
     fn bounded_rights(&self) -> Rights {
@@ -66,9 +75,71 @@ impl Ceiling {
         self.blocks().iter().any(|block| block.contains(request))
     }
 
+    /// A name can lead anywhere, so an address rule makes room for it only by covering every address.
+    pub fn ports_of(&self, name: &HostName) -> Ports {
+        let blocks = self.blocks();
+        let of_family = |v4| {
+            blocks
+                .iter()
+                .filter_map(Block::everywhere)
+                .filter(|(is_v4, _)| *is_v4 == v4)
+                .map(|(_, ports)| ports)
+                .collect::<Ports>()
+        };
+        let in_both = of_family(true).within(&of_family(false));
+        in_both.with(open_ports(&self.lists, name))
+    }
+
+    pub fn allows_request(&self, method: &str, target: &Target, bound: &impl Fn(&str) -> Vec<Origin>) -> bool {
+        let Origin { host, port, .. } = &target.origin;
+        let at = |address: IpAddr| self.allows_address(&NetRequest::connect(TCP, address.into(), *port));
+        match (&self.http, host) {
+            (Some(rules), _) => rules.iter().any(|rule| {
+                rule.is_for(&target.origin, bound) && rule.allows_method(method) && rule.allows_path(target)
+            }),
+            (None, Endpoint::Address(address)) => at(*address),
+            (None, Endpoint::Name(name)) if name.is_localhost() => address::LOOPBACKS.into_iter().all(at),
+            (None, Endpoint::Name(name)) => self.ports_of(name).contains(TCP, *port),
+        }
+    }
+
+    /// Where a rule for a secret's origins leads is not known yet, so each of its requests is checked instead.
+    fn check_http(&self, sealed: &Sealed) -> Result<(), Error> {
+        for rule in &sealed.http {
+            let Some(outer) = &self.http else {
+                let mut reach = rule.closing_the_direct_way().unwrap_or_default();
+                let range = reach.names.first().map_or(EVERY_PORT, |names| names.range);
+                reach.blocks.extend(rule.networks.iter().map(|network| network.on(range)));
+                self.check_network(&[List::new(Kind::Connect, Author::Manifest, vec![reach])]).map_err(|error| {
+                    match error {
+                        Error::AboveCeiling { example, ceiling, .. } => {
+                            Error::AboveCeiling { rule: rule.cite(), example, ceiling }
+                        }
+                        other => other,
+                    }
+                })?;
+                continue;
+            };
+            let tolerated = |network: &Block| {
+                outer
+                    .iter()
+                    .any(|outer| address::subtract(vec![*network], &outer.networks).is_some_and(|rest| rest.is_empty()))
+            };
+            let excess = match rule.site {
+                Site::OfSecret => (!rule.networks.iter().all(tolerated)).then_some("requests to"),
+                _ => excess_method(rule, outer, |_| true),
+            };
+            if let Some(method) = excess {
+                return Err(self.refuse(rule.cite(), format!("{method} {}", rule.written.url), Kind::Proxied));
+            }
+        }
+        Ok(())
+    }
+
     /// Refuses `sealed` if, after its denies, it allows anything that the ceiling does not.
     pub fn check(&self, sealed: &Sealed) -> Result<(), Error> {
-        self.check_addresses(sealed)?;
+        self.check_network(&sealed.lists)?;
+        self.check_http(sealed)?;
         let mut dfa = Dfa::new(Nfa::new(sealed, &self.lists)?, b".")?;
         if let Some((path, excess)) = self.find_excess(&mut dfa, false)? {
             let path = Path::new(OsStr::from_bytes(if path.is_empty() { b"/" } else { &path }));
@@ -81,10 +152,13 @@ impl Ceiling {
         Ok(())
     }
 
-    fn check_addresses(&self, sealed: &Sealed) -> Result<(), Error> {
+    fn check_network(&self, lists: &[List]) -> Result<(), Error> {
+        if let Some((rule, example)) = excess_name(lists, &self.lists, |name| self.ports_of(name))? {
+            return Err(self.refuse(rule, example, Kind::Connect));
+        }
         let mut holes = self.blocks();
-        holes.extend(sealed.lists.iter().filter(|list| list.kind.restricts()).flat_map(List::blocks));
-        for list in sealed.lists.iter().filter(|list| list.kind.grants()) {
+        holes.extend(lists.iter().filter(|list| list.kind.restricts()).flat_map(List::blocks));
+        for list in lists.iter().filter(|list| list.kind.grants()) {
             for rule in &list.rules {
                 let excess = address::subtract(rule.blocks.clone(), &holes)
                     .ok_or(Error::TooComplex { what: "address ranges", limit: address::MAX_PIECES })?;

@@ -6,18 +6,21 @@ use agsh_common::rights::Rights;
 use serde::Serialize;
 
 use super::effect::CHANGE;
+use super::http::HttpRule;
 use super::judge::Hit;
 use super::rules::{Author, Kind};
 use crate::text;
 
 pub const NO_RULE: &str = "no rule grants this";
+const ONLY_BY_PROXY: &str =
+    "That host is reached only through the run's proxy. Use an HTTP verb, or a program that obeys HTTPS_PROXY.";
 
 /// Whether something is allowed, by which rule, and what to do if it is not.
 #[derive(Clone, Debug, Serialize)]
 #[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own in `agsh why --json`")]
 pub struct Decision {
     pub allowed: bool,
-    /// `read`, `write`, `exec`, `connect`, `listen` or `unix`.
+    /// `read`, `write`, `exec`, `connect`, `listen`, `unix` or `http`.
     pub operation: &'static str,
     pub target: String,
     /// `FILE:LINE: fs.deny "pattern"`, or "no rule grants this".
@@ -38,6 +41,13 @@ pub struct Decision {
 }
 
 impl Decision {
+    /// Overrules the grant of a connection to an origin of `rule`'s secret.
+    pub fn refuse_as_proxied(&mut self, rule: &HttpRule) {
+        (self.allowed, self.by_deny, self.rule, self.reason) = (false, true, rule.cite(), None);
+        self.message =
+            text::printable(&format!("agsh denied connect to {}: {}. {ONLY_BY_PROXY}", self.target, self.rule));
+    }
+
     /// Overrules a grant on a file system that folds names, where the kernel gives every file only the
     /// rights that all of them have.
     pub fn refuse_for_folding(&mut self) {
@@ -93,7 +103,8 @@ impl Question {
         };
         let by_deny = !allowed && hit.is_some();
         let floor = by_deny && hit.is_some_and(|hit| hit.list.author != Author::Manifest);
-        let can_ask = !allowed && !floor && self.within_ceiling;
+        let proxied = hit.is_some_and(|hit| hit.list.kind == Kind::Proxied);
+        let can_ask = !allowed && !floor && !proxied && self.within_ceiling;
         let suggestion = (can_ask && !by_deny).then(|| format!("{} = [{}]", self.kind.key(), quote(&self.entry)));
         let request = self.kind.key().split_once('.').filter(|_| can_ask);
         let rule = hit.map_or_else(|| NO_RULE.into(), |hit| hit.rule.cite(hit.list.kind));
@@ -137,6 +148,7 @@ fn advice(cause: &Cause, floor: bool, suggestion: Option<&str>) -> String {
         Cause::Hidden(dir) => {
             return format!("The run has its own {dir}, and does not see the host's files there. {grant}");
         }
+        Cause::Denied(hit) if hit.list.kind == Kind::Proxied => ONLY_BY_PROXY,
         Cause::Denied(_) if floor => "This is the host's floor, which no manifest lifts; do it outside agsh.",
         Cause::Denied(_) => "A deny beats every grant; do it outside agsh, or change that rule and start a new run.",
         Cause::Vetted(_) => {
@@ -152,7 +164,7 @@ fn advice(cause: &Cause, floor: bool, suggestion: Option<&str>) -> String {
 }
 
 /// A TOML string on one line, with nothing in it that a terminal would act on.
-fn quote(entry: &str) -> String {
+pub(super) fn quote(entry: &str) -> String {
     let mut quoted = String::from('"');
     for c in entry.chars() {
         if matches!(c, '"' | '\\') {

@@ -9,7 +9,9 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::egress::EgressSettings;
 use super::error::{Error, suggest};
+use super::http::HttpRule;
 use super::limits::{Limit, Limits};
 use super::pattern::MAX_RULE_BYTES;
 use super::rules::Kind;
@@ -24,9 +26,9 @@ pub const MAX_REASON_BYTES: usize = 512;
 /// The only version of the format.
 const VERSION: &str = "1";
 /// Keys that are kept for later releases. Ignoring one would promise what agsh does not hold.
-const RESERVED: [&str; 4] = ["budget.tokens", "model", "engine", "net.http"];
+const RESERVED: [&str; 3] = ["budget.tokens", "model", "engine"];
 
-type Value<'i> = Spanned<DeValue<'i>>;
+pub(super) type Value<'i> = Spanned<DeValue<'i>>;
 
 /// The text of one file.
 #[derive(Clone, Debug)]
@@ -117,21 +119,22 @@ impl Source {
         Ok(body)
     }
 
-    /// Parses a `host.toml` into its floor and its ceiling.
-    pub(super) fn host(&self) -> Result<(Body, Body), Error> {
-        let (mut floor, mut ceiling) = (Body::default(), Body::default());
+    /// Parses a `host.toml` into its floor, its ceiling and its settings.
+    pub(super) fn host(&self) -> Result<(Body, Body, EgressSettings), Error> {
+        let (mut floor, mut ceiling, mut egress) = Default::default();
         for (key, value) in &self.table()? {
             match key.get_ref().as_ref() {
                 "version" => self.check_version(value)?,
                 "floor" => floor = self.body(self.as_table("floor", value)?, Section::Floor)?,
                 "ceiling" => ceiling = self.body(self.as_table("ceiling", value)?, Section::Ceiling)?,
+                "egress" => egress = self.egress(self.as_table("egress", value)?)?,
                 other => {
-                    let advice = suggest(other, ["version", "floor", "ceiling"]);
+                    let advice = suggest(other, ["version", "floor", "ceiling", "egress"]);
                     return Err(self.error(key.span(), &format!("unknown key `{other}`; {advice}")));
                 }
             }
         }
-        Ok((floor, ceiling))
+        Ok((floor, ceiling, egress))
     }
 
     fn check_version(&self, value: &Value) -> Result<(), Error> {
@@ -169,6 +172,7 @@ impl Source {
             Field::Version => {}
             Field::Extends => body.extends = self.entries(key, value)?,
             Field::List(kind) => drop(body.lists.insert(kind, self.entries(key, value)?)),
+            Field::Http => body.http = Some(self.http_rules(value)?),
             Field::Verbs => body.verbs = Some(self.names(key, value, check_verb)?),
             Field::EnvPass => body.env_pass = self.names(key, value, check_passed_name)?,
             Field::MessagesSend => body.messages_send = self.names(key, value, check_user_name)?,
@@ -195,7 +199,12 @@ impl Source {
         Ok(())
     }
 
-    fn names(&self, key: &str, value: &Value, check: fn(&str) -> Result<(), String>) -> Result<Vec<String>, Error> {
+    pub(super) fn names(
+        &self,
+        key: &str,
+        value: &Value,
+        check: fn(&str) -> Result<(), String>,
+    ) -> Result<Vec<String>, Error> {
         let checked = |entry: Entry| match check(&entry.text) {
             Ok(()) => Ok(entry.text),
             Err(problem) => Err(self.error(entry.span, &problem)),
@@ -232,7 +241,7 @@ impl Source {
     }
 
     /// Space at either end is dropped: left in a deny, it would quietly protect nothing.
-    fn string<'v>(&self, key: &str, value: &'v Value, max_bytes: usize) -> Result<&'v str, Error> {
+    pub(super) fn string<'v>(&self, key: &str, value: &'v Value, max_bytes: usize) -> Result<&'v str, Error> {
         let text = value.get_ref().as_str().ok_or_else(|| self.mistyped(key, value, "a string in quotes"))?;
         if text.len() > max_bytes {
             return Err(self.error(value.span(), &format!("this passes the limit of {max_bytes} bytes; shorten it")));
@@ -244,7 +253,7 @@ impl Source {
         value.get_ref().as_table().ok_or_else(|| self.mistyped(key, value, &format!("a table, as in [{key}]")))
     }
 
-    fn mistyped(&self, key: &str, value: &Value, wanted: &str) -> Error {
+    pub(super) fn mistyped(&self, key: &str, value: &Value, wanted: &str) -> Error {
         self.error(value.span(), &format!("`{key}` cannot take this {}; write {wanted}", value.get_ref().type_str()))
     }
 }
@@ -291,6 +300,7 @@ pub struct Body {
     pub extends: Vec<Entry>,
     pub verbs: Option<Vec<String>>,
     pub lists: BTreeMap<Kind, Vec<Entry>>,
+    pub http: Option<Vec<HttpRule>>,
     pub env_pass: Vec<String>,
     pub env_set: BTreeMap<String, String>,
     pub messages_send: Vec<String>,
@@ -304,6 +314,7 @@ enum Field {
     Extends,
     Verbs,
     List(Kind),
+    Http,
     EnvPass,
     EnvSet,
     MessagesSend,
@@ -322,12 +333,13 @@ impl Section {
     /// The keys that it may have.
     fn fields(self) -> Vec<(&'static str, Field)> {
         let top = [("version", Field::Version), ("extends", Field::Extends), ("verbs", Field::Verbs)];
-        let lists = Kind::KEYS.map(|(kind, key)| (key, Field::List(kind)));
+        let lists =
+            Kind::KEYS.map(|(kind, key)| (key, if kind == Kind::Proxied { Field::Http } else { Field::List(kind) }));
         let env = [("env.pass", Field::EnvPass), ("env.set", Field::EnvSet)];
         let messages = [("messages.send", Field::MessagesSend), ("messages.receive", Field::MessagesReceive)];
         let limits = Limit::ALL.map(|limit| (limit.key(), Field::Limit(limit)));
         let allowed = |(_, field): &(&str, Field)| match (self, *field) {
-            (Self::Manifest, _) | (_, Field::Limit(_)) | (Self::Ceiling, Field::Verbs) => true,
+            (Self::Manifest, _) | (_, Field::Limit(_)) | (Self::Ceiling, Field::Verbs | Field::Http) => true,
             (Self::Floor, Field::List(kind)) => kind.restricts() && kind != Kind::Vetted,
             (Self::Ceiling, Field::List(kind)) => kind.grants() && kind != Kind::Private,
             _ => false,

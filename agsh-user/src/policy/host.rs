@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::ceiling::Ceiling;
 use super::document::{Body, Source};
+use super::egress::EgressSettings;
 use super::error::Error;
 use super::git_dir::normalize;
 use super::limits::Limit;
@@ -28,17 +29,19 @@ pub struct Host {
     /// Where root's links lead the ceiling's patterns, since a sealed grant has followed them too.
     real_patterns: HashMap<Pattern, Pattern>,
     program: PathBuf,
+    pub egress: EgressSettings,
 }
 
 impl Host {
     pub fn load(home: &Home) -> Result<Self, Error> {
         let built_in = Source::new("policies/host.toml".into(), BUILT_IN);
-        let (floor, _) = built_in.host()?;
+        let (floor, _, egress) = built_in.host()?;
         let mut host = Self {
             floors: vec![(built_in, floor)],
             ceilings: Vec::new(),
             real_patterns: HashMap::new(),
             program: own_program()?,
+            egress,
         };
         match Source::read(&home.config.join("host.toml")) {
             Err(Error::Unreadable { cause, .. }) if cause.kind() == ErrorKind::NotFound => {}
@@ -48,7 +51,8 @@ impl Host {
     }
 
     fn add_operators(&mut self, source: Source) -> Result<(), Error> {
-        let (floor, ceiling) = source.host()?;
+        let (floor, ceiling, egress) = source.host()?;
+        self.egress = egress;
         // Stand-ins for the variables let mistakes show now, and leave the other patterns as they will be.
         let nowhere = Path::new("/nonexistent");
         let places = Places { workspace: nowhere, home: nowhere, git_dir: None };
@@ -89,10 +93,12 @@ impl Host {
         let Some((source, ceiling)) = self.ceilings.first() else { return Ok(()) };
         check_verbs_and_limits(sealed, source, ceiling)?;
         sealed.limits.cap(&ceiling.limits);
-        if !ceiling.lists.is_empty() {
+        if !ceiling.lists.is_empty() || ceiling.http.is_some() {
             let mut lists = self.ceiling_lists(&places)?;
             lists.extend(self.own_grants(home));
-            let ceiling = Ceiling::new(source.name.clone(), ceiling.lists.keys().copied().collect(), lists);
+            lists.push(Self::trust_grant(home));
+            let ceiling =
+                Ceiling::new(source.name.clone(), ceiling.lists.keys().copied().collect(), lists, ceiling.http.clone());
             ceiling.check(sealed)?;
             sealed.ceiling = Some(ceiling);
         }
@@ -109,11 +115,14 @@ impl Host {
         let state = Rule::built_in(&home.state, "agsh's log and state are out of every run's reach");
         let runtime = Rule::built_in(&home.runtime, "a run reaches agsh only through the agent door");
         let config = Rule::built_in(&home.config, "a run may not change the host's policy");
-        let mut door = Rule::built_in(&home.agent_socket(), "the agent door");
-        door.text.insert(0, '!');
+        let mut open =
+            vec![Rule::built_in(&home.agent_socket(), "the agent door"), Rule::built_in(&home.trust(), "certificates")];
+        for rule in &mut open {
+            rule.text.insert(0, '!');
+        }
         lists.extend([
             List::new(Kind::Deny, Author::BuiltIn, vec![state]),
-            List { carve_outs: vec![door], ..List::new(Kind::Deny, Author::BuiltIn, vec![runtime.clone()]) },
+            List { carve_outs: open, ..List::new(Kind::Deny, Author::BuiltIn, vec![runtime.clone()]) },
             List::new(Kind::DenyWrite, Author::BuiltIn, vec![config, runtime]),
         ]);
         Ok(lists)
@@ -126,6 +135,14 @@ impl Host {
             grant(Kind::Exec, &self.program, "the worker and `agsh mcp` run inside the cage"),
             grant(Kind::Unix, &home.agent_socket(), "verbs are called through the agent door"),
         ]
+    }
+
+    pub(super) fn trust_grant(home: &Home) -> List {
+        List::new(
+            Kind::Read,
+            Author::BuiltIn,
+            vec![Rule::built_in(&home.trust(), "programs must trust the run's proxy")],
+        )
     }
 
     pub(super) fn allows_verb(&self, verb: &str) -> bool {
@@ -151,6 +168,8 @@ impl Host {
 fn includes(held: &List, wanted: &List) -> bool {
     (held.kind, held.author) == (wanted.kind, wanted.author)
         && held.carved().all(|pattern| wanted.carved().any(|allowed| allowed == pattern))
+        && held.names()[1].iter().all(|name| wanted.names()[1].contains(name))
+        && wanted.names()[0].iter().collect::<BTreeSet<_>>().is_subset(&held.names()[0].iter().collect())
         && wanted.blocks().all(|block| held.blocks().any(|other| other == block))
         && wanted.patterns().collect::<BTreeSet<_>>().is_subset(&held.patterns().collect())
 }

@@ -85,7 +85,7 @@ impl Judge {
                 let (target, entry) = (format!("@{}", text::from_bytes(name)), format!("@{}", glob::escape(name)));
                 self.decide_subjects(&[Subject::Abstract(name)], Rights::UNIX, target, entry)
             }
-            Access::Net(request) => self.decide_address(request),
+            Access::Net(request) => self.decide_address(request, |_| true),
         }
     }
 
@@ -153,13 +153,19 @@ impl Judge {
         question.answer(&restriction(&hits, missing).unwrap_or(Cause::NoGrant), quiet)
     }
 
-    fn decide_address(&self, request: &NetRequest) -> Decision {
+    /// Only lists of the kinds that are `heeded` have a say.
+    pub(super) fn decide_address(&self, request: &NetRequest, heeded: fn(Kind) -> bool) -> Decision {
         let (kind, quiet, operation) = if request.flags & CONNECT == 0 {
             (Kind::Listen, Kind::QuietListen, "listen")
         } else {
             (Kind::Connect, Kind::QuietConnect, "connect")
         };
-        let rules = self.sealed.lists.iter().flat_map(|list| list.rules.iter().map(move |rule| (list, rule)));
+        let rules = self
+            .sealed
+            .lists
+            .iter()
+            .filter(|list| heeded(list.kind))
+            .flat_map(|list| list.rules.iter().map(move |rule| (list, rule)));
         let hits: Vec<Hit> = rules
             .filter(|(_, rule)| rule.blocks.iter().any(|block| block.contains(request)))
             .map(|(list, rule)| Hit { list, rule, effect: Effect::default() })
@@ -201,6 +207,9 @@ fn restriction<'a>(hits: &[Hit<'a>], missing: Rights) -> Option<Cause<'a>> {
 }
 
 /// Prefers a rule of the host's, since removing one of the manifest's would then not help.
-fn firmest<'a>(hits: &[Hit<'a>], applies: impl Fn(&Hit) -> bool) -> Option<Hit<'a>> {
-    hits.iter().copied().filter(applies).min_by_key(|hit| hit.list.author == Author::Manifest)
+pub(super) fn firmest<'a>(hits: &[Hit<'a>], applies: impl Fn(&Hit) -> bool) -> Option<Hit<'a>> {
+    hits.iter()
+        .copied()
+        .filter(applies)
+        .min_by_key(|hit| (hit.list.author == Author::Manifest, hit.list.kind == Kind::Proxied))
 }

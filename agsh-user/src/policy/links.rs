@@ -19,6 +19,9 @@ const MAX_ENTRIES: usize = 100_000;
 /// It stands for another directory in every process, so it is never followed.
 const PROC_SELF: &str = "/proc/self";
 
+/// In a run these are files of its own, even where the host has links.
+const OWN_IN_A_RUN: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
+
 #[derive(Clone, Debug)]
 enum Node {
     /// Not there, or not for this user to see.
@@ -92,7 +95,10 @@ impl Links {
     fn replace_trusted(&mut self, rule: &mut Rule, kind: Kind) {
         for index in 0..rule.patterns.len() {
             if let Some(real) = self.trusted(&rule.patterns[index]) {
-                rule.patterns[index] = real;
+                let named = std::mem::replace(&mut rule.patterns[index], real);
+                if named.as_literal().is_some_and(|path| OWN_IN_A_RUN.iter().any(|own| path == Path::new(own))) {
+                    add_new(&mut rule.patterns, vec![named]);
+                }
             } else if let Some((prefix, _)) = rule.patterns[index].split()
                 && let Err(Stop::Untrusted(link)) = self.follow(&prefix, true)
                 && self.warned_of.insert(link.clone())

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::address::{self, Block};
 use super::document::{Body, Entry, Source};
 use super::error::Error;
+use super::names::NameRule;
 use super::pattern::{Pattern, Places, Subject};
 
 /// Patterns of one run, after braces. The shipped roles and the floor together have about 400.
@@ -38,10 +39,12 @@ pub enum Kind {
     QuietConnect,
     QuietListen,
     QuietUnix,
+    /// The hosts of `[[net.http]]`, which the run may not reach but through the proxy. Nobody writes this list.
+    Proxied,
 }
 
 impl Kind {
-    pub(super) const KEYS: [(Self, &str); 19] = [
+    pub(super) const KEYS: [(Self, &str); 20] = [
         (Self::Read, "fs.read"),
         (Self::Write, "fs.write"),
         (Self::DenyWrite, "fs.deny_write"),
@@ -61,6 +64,7 @@ impl Kind {
         (Self::QuietConnect, "quiet.connect"),
         (Self::QuietListen, "quiet.listen"),
         (Self::QuietUnix, "quiet.unix"),
+        (Self::Proxied, "net.http"),
     ];
 
     /// Its key in a manifest, such as `fs.read`.
@@ -74,7 +78,7 @@ impl Kind {
     }
 
     pub fn restricts(self) -> bool {
-        matches!(self, Self::DenyWrite | Self::Deny | Self::Vetted | Self::ExecDeny | Self::NetDeny)
+        matches!(self, Self::DenyWrite | Self::Deny | Self::Vetted | Self::ExecDeny | Self::NetDeny | Self::Proxied)
     }
 
     /// The actions that `text` is about, if it is an address.
@@ -101,8 +105,8 @@ pub enum Author {
     InUse,
 }
 
-/// One entry of a list. It has either patterns or blocks.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// One entry of a list. It has patterns, blocks or names.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
     /// `FILE:LINE`.
     pub origin: String,
@@ -115,6 +119,8 @@ pub struct Rule {
     /// With the list's carve-outs already taken out.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub blocks: Vec<Block>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub names: Vec<NameRule>,
 }
 
 impl Rule {
@@ -125,7 +131,7 @@ impl Rule {
             text: pattern.to_string(),
             reason: Some(reason.into()),
             patterns: vec![pattern],
-            blocks: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -163,9 +169,12 @@ impl List {
                 let mistake =
                     |problem: String| source.error(entry.span.clone(), &format!("in `{}`: {problem}", kind.key()));
                 let rule = expand(kind, source, entry, places).map_err(mistake)?;
-                room = room.checked_sub(rule.patterns.len() + rule.blocks.len()).ok_or_else(|| {
-                    mistake(format!("this passes the limit of {MAX_PATTERNS} patterns; name directories, not files"))
-                })?;
+                room =
+                    room.checked_sub(rule.patterns.len() + rule.blocks.len() + rule.names.len()).ok_or_else(|| {
+                        mistake(format!(
+                            "this passes the limit of {MAX_PATTERNS} patterns; name directories, not files"
+                        ))
+                    })?;
                 if entry.text.starts_with('!') { &mut list.carve_outs } else { &mut list.rules }.push(rule);
             }
             if let (Some(entry), true) = (entries.first(), list.rules.is_empty()) {
@@ -205,6 +214,13 @@ impl List {
         self.rules.iter().flat_map(|rule| &rule.blocks)
     }
 
+    /// Its names, and then those that it carves out, each behind a `!`.
+    pub fn names(&self) -> [Vec<String>; 2] {
+        [(&self.rules, ""), (&self.carve_outs, "!")].map(|(rules, mark)| {
+            rules.iter().flat_map(|rule| &rule.names).map(|name| format!("{mark}{name}")).collect()
+        })
+    }
+
     pub fn carves_out(&self, subject: &Subject) -> bool {
         self.carved().any(|pattern| pattern.compare(subject).covered)
     }
@@ -216,11 +232,13 @@ fn expand(kind: Kind, source: &Source, entry: &Entry, places: &Places) -> Result
         origin: source.origin(entry.span.start),
         text: entry.text.clone(),
         reason: entry.reason.clone(),
-        patterns: Vec::new(),
-        blocks: Vec::new(),
+        ..Rule::default()
     };
     if let Some(actions) = kind.actions(text) {
-        rule.blocks = Block::parse(text, actions)?;
+        match address::parse_names(text, actions)? {
+            Some(names) => rule.names.push(names),
+            None => rule.blocks = Block::parse(text, actions)?,
+        }
         return Ok(rule);
     }
     rule.patterns = Pattern::expand(text, places, matches!(kind, Kind::Unix | Kind::NetDeny | Kind::QuietUnix))?;

@@ -7,6 +7,7 @@ use super::document::{Body, Source};
 use super::error::Error;
 use super::git_dir::{self, normalize};
 use super::host::Host;
+use super::http::{HttpRule, placeholder};
 use super::limits::Limits;
 use super::links::{Links, real_path};
 use super::pattern::{Pattern, Places};
@@ -47,6 +48,15 @@ pub fn seal(request: &Request, home: &Home) -> Result<(Sealed, Vec<String>), Err
         validate::check_size(&lists)?;
     }
     let declared = lists.len();
+    let http: Vec<HttpRule> = files.iter().flat_map(|(_, body)| body.http.iter().flatten().cloned()).collect();
+    if !http.is_empty() {
+        lists.push(List::new(
+            Kind::Proxied,
+            Author::Manifest,
+            http.iter().filter_map(HttpRule::closing_the_direct_way).collect(),
+        ));
+        lists.push(Host::trust_grant(home));
+    }
     lists.extend(host.floor(&places, home)?);
     if user_home != tilde {
         let floor = host.floor(&Places { home: &user_home, ..places }, home)?;
@@ -71,9 +81,10 @@ pub fn seal(request: &Request, home: &Home) -> Result<(Sealed, Vec<String>), Err
         messages_send: union(|body| &body.messages_send),
         messages_receive: union(|body| &body.messages_receive),
         env_pass: union(|body| &body.env_pass),
-        env_set: env_set(bodies(), &workspace),
+        env_set: env_set(bodies(), &workspace, &http)?,
         kept: kept(&lists, &workspace, &private, home, &mut links),
         limits,
+        http,
         private,
         lists,
         ceiling: None,
@@ -164,8 +175,23 @@ fn verbs<'a>(bodies: impl Iterator<Item = &'a Body>, sealed: &Sealed, declared: 
     verbs::names().filter(|verb| listed.iter().copied().flatten().any(|name| name == verb)).map(Into::into).collect()
 }
 
-fn env_set<'a>(bodies: impl Iterator<Item = &'a Body>, workspace: &Path) -> BTreeMap<String, String> {
+fn env_set<'a>(
+    bodies: impl Iterator<Item = &'a Body>,
+    workspace: &Path,
+    http: &[HttpRule],
+) -> Result<BTreeMap<String, String>, Error> {
     let workspace = text::from_os(workspace);
     let pairs = bodies.flat_map(|body| &body.env_set);
-    pairs.map(|(name, value)| (name.clone(), value.replace("${workspace}", &workspace))).collect()
+    let fill = |(name, value): (&String, &String)| {
+        let secrets = http.iter().filter_map(HttpRule::secret);
+        let value = secrets
+            .fold(value.clone(), |value, secret| value.replace(&format!("${{secret:{secret}}}"), &placeholder(secret)));
+        if value.contains("${secret:") {
+            return Err(Error::Invalid(format!(
+                "env.set gives {name} a secret that no rule of [[net.http]] uses; add one"
+            )));
+        }
+        Ok((name.clone(), value.replace("${workspace}", &workspace)))
+    };
+    pairs.map(fill).collect()
 }

@@ -9,6 +9,7 @@ use sha2::{Digest as _, Sha256};
 
 use super::address::Block;
 use super::ceiling::Ceiling;
+use super::http::HttpRule;
 use super::limits::{Limit, Limits};
 use super::pattern::{Part, Pattern, Subject};
 use super::rules::{Author, Kind, List};
@@ -34,6 +35,7 @@ pub struct Sealed {
     pub private: Vec<PathBuf>,
     /// Files and directories beneath those that are mounted back in. None lies beneath another.
     pub kept: Vec<PathBuf>,
+    pub http: Vec<HttpRule>,
     pub(super) lists: Vec<List>,
     /// Here so that a denial never suggests what the host would refuse.
     pub(super) ceiling: Option<Ceiling>,
@@ -90,8 +92,11 @@ impl Sealed {
         // Lists without carve-outs are merged, so that moving a rule to a role changes nothing.
         let mut groups: BTreeMap<(&str, bool, BTreeSet<String>), BTreeSet<String>> = BTreeMap::new();
         for list in self.lists.iter().filter(|list| list.author != Author::InUse && !list.rules.is_empty()) {
-            let key = (list.kind.key(), list.author == Author::Host, list.carved().map(ToString::to_string).collect());
-            let entries = list.patterns().map(ToString::to_string).chain(list.blocks().map(Block::canonical));
+            let [names, carved_names] = list.names();
+            let except = list.carved().map(ToString::to_string).chain(carved_names).collect();
+            let key = (list.kind.key(), list.author == Author::Host, except);
+            let entries =
+                list.patterns().map(ToString::to_string).chain(list.blocks().map(Block::canonical)).chain(names);
             groups.entry(key).or_default().extend(entries);
         }
         let rules = groups.into_iter().map(|((list, floor, except), rules)| {
@@ -102,6 +107,7 @@ impl Sealed {
             "env": { "pass": self.env_pass, "set": self.env_set },
             "format": CANONICAL_FORMAT,
             "home": crate::text::from_os(&self.home),
+            "http": self.http.iter().map(HttpRule::describe).collect::<BTreeSet<_>>(),
             "kept": texts(&self.kept),
             "limits": self.limits,
             "messages": { "receive": self.messages_receive, "send": self.messages_send },
@@ -124,7 +130,12 @@ impl Sealed {
     pub fn summary(&self) -> BTreeMap<String, Vec<String>> {
         let mut summary: BTreeMap<String, Vec<String>> = BTreeMap::new();
         let mut seen = BTreeSet::new();
-        for list in self.lists.iter().filter(|list| list.kind.grants() || list.kind.restricts()) {
+        let http: Vec<_> =
+            self.http.iter().filter(|rule| !rule.written.methods.is_empty()).map(HttpRule::describe).collect();
+        summary.extend((!http.is_empty()).then(|| (Kind::Proxied.key().into(), http)));
+        for list in
+            self.lists.iter().filter(|list| list.kind.grants() || (list.kind.restricts() && list.kind != Kind::Proxied))
+        {
             for entry in entries(list).chain(list.carved().map(|pattern| format!("!{pattern}"))) {
                 if seen.insert((list.kind, entry.clone())) {
                     summary.entry(list.kind.key().into()).or_default().push(entry);
@@ -184,5 +195,5 @@ impl Sealed {
 }
 
 fn entries(list: &List) -> impl Iterator<Item = String> {
-    list.patterns().map(ToString::to_string).chain(list.blocks().map(ToString::to_string))
+    list.patterns().map(ToString::to_string).chain(list.blocks().map(ToString::to_string)).chain(list.names().concat())
 }

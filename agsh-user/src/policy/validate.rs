@@ -8,6 +8,7 @@ use super::address::Block;
 use super::document::MAX_REASON_BYTES;
 use super::error::Error;
 use super::git_dir::normalize;
+use super::http::{MAX_HTTP_RULES, Written};
 use super::limits::Limit;
 use super::pattern::{MAX_RULE_BYTES, Part, Pattern};
 use super::rules::{Author, Kind, List, MAX_PATTERNS, PRIVATE_DIRS};
@@ -18,6 +19,8 @@ use crate::text;
 /// The users in each list of `[messages]`, and the length of a name, which is the most that Linux allows.
 const MAX_USERS: usize = 256;
 const MAX_USER_NAME_BYTES: usize = 256;
+/// Each lookup is matched against them all.
+const MAX_NAME_RULES: usize = 1024;
 /// Each kept path is a mount, made at every start.
 const MAX_KEPT: usize = 256;
 /// Quiet rules are matched against each denial, and no limit on the states of a table bounds them.
@@ -71,7 +74,7 @@ pub fn check_path(what: &str, path: &Path) -> Result<(), Error> {
 pub fn check_size(lists: &[List]) -> Result<(), Error> {
     let (mut count, mut bytes) = (lists.len(), 0);
     for rule in lists.iter().flat_map(|list| list.rules.iter().chain(&list.carve_outs)) {
-        count += (rule.patterns.len() + rule.blocks.len()).max(1);
+        count += (rule.patterns.len() + rule.blocks.len() + rule.names.len()).max(1);
         let reason = rule.reason.as_ref().map_or(0, String::len);
         bytes += rule.origin.len() + rule.text.len() + reason + rule.patterns.iter().map(length).sum::<usize>();
         require(reason <= MAX_REASON_BYTES, "a reason is too long")?;
@@ -129,6 +132,20 @@ pub fn check(sealed: &Sealed) -> Result<(), Error> {
         // These are left out of the hash, so they must not be able to grant.
         require(list.author != Author::InUse || list.kind == Kind::DenyWrite, "a grant poses as a file in use")?;
         require(list.author != Author::Host || list.kind.restricts(), "a grant poses as the floor")?;
+    }
+    let names =
+        sealed.lists.iter().flat_map(|list| list.rules.iter().chain(&list.carve_outs)).flat_map(|rule| &rule.names);
+    if names.count() > MAX_NAME_RULES || sealed.http.len() > MAX_HTTP_RULES {
+        return Err(Error::Invalid(format!(
+            "the manifest passes the limit of {MAX_NAME_RULES} host names or of {MAX_HTTP_RULES} HTTP rules; use wildcards"
+        )));
+    }
+    for Written { origin, reason, .. } in sealed.http.iter().map(|rule| &rule.written) {
+        let reason = reason.as_ref().map_or(0, String::len);
+        require(
+            origin.len() <= 2 * MAX_RULE_BYTES && reason <= MAX_REASON_BYTES,
+            "an HTTP rule's origin or reason is too long",
+        )?;
     }
     let net_rules = sealed.net_rules().count();
     if net_rules > MAX_NET_RULES {

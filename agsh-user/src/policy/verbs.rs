@@ -12,6 +12,8 @@ enum Needs {
     Writing,
     Programs,
     Connections,
+    Requests,
+    Secrets,
     Recipients,
     Senders,
 }
@@ -34,6 +36,10 @@ const VERBS: &[(&str, u64, Needs)] = &[
     ("list_jobs", 1, Needs::Programs),
     ("write_job", 1, Needs::Programs),
     ("kill_process", 1, Needs::Programs),
+    ("http_get", 0, Needs::Requests),
+    ("http_post", 1, Needs::Requests),
+    ("http_request", 1, Needs::Requests),
+    ("get_secret", 2, Needs::Secrets),
     ("open_socket", 1, Needs::Connections),
     ("socket_send", 1, Needs::Connections),
     ("socket_receive", 1, Needs::Connections),
@@ -78,6 +84,8 @@ pub(super) fn useful<'a>(sealed: &'a Sealed, declared: &'a [List]) -> impl Itera
         Needs::Writing => !lists(&[Kind::Write]).flat_map(List::patterns).all(is_device),
         Needs::Programs => any(&[Kind::Exec]),
         Needs::Connections => any(&[Kind::Connect, Kind::Unix]),
+        Needs::Requests => !sealed.http.is_empty(),
+        Needs::Secrets => !sealed.secrets().is_empty(),
         Needs::Recipients => !sealed.messages_send.is_empty(),
         Needs::Senders => !sealed.messages_receive.is_empty(),
     };

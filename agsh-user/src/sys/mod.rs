@@ -2,12 +2,14 @@
 #![expect(unsafe_code, reason = "this module is the fence around it")]
 
 pub mod bpf;
+pub mod mount;
 pub mod notify;
 pub mod process;
 pub mod ring;
 pub mod socket;
 pub mod spawn;
 pub mod terminal;
+pub mod wipe;
 
 use std::os::fd::{FromRawFd as _, OwnedFd, RawFd};
 

@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use agsh_common::rights::Rights;
-use nix::time::{ClockId, clock_gettime};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
@@ -14,6 +13,7 @@ use super::results::Results;
 use super::session::Session;
 use super::{ALL, Budget, Entry, Refusal, find};
 use crate::audit::Log;
+use crate::egress::Outlet;
 use crate::enforcer::messages::{RunId, RunRecord, Tier};
 use crate::error::lock;
 use crate::policy::{Access, Decision, Judge};
@@ -21,6 +21,9 @@ use crate::text;
 
 /// Observations kept for calls that have not finished yet.
 const MAX_OBSERVATIONS: usize = 512;
+
+/// The origin of a denial by the resolver or the proxy, which cannot tell one of the run's commands from another.
+pub const ANY_ORIGIN: u32 = u32::MAX;
 
 /// Brings the kernel's news of a run up to date.
 #[tonic::async_trait]
@@ -33,6 +36,7 @@ pub trait Witness: Send + Sync {
 pub struct Services {
     pub witness: Arc<dyn Witness>,
     pub log: Log,
+    pub outlet: Arc<Outlet>,
 }
 
 #[derive(Clone)]
@@ -93,7 +97,7 @@ impl Context {
 
     /// The clock of the kernel's events.
     pub fn now() -> Duration {
-        clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from).unwrap_or_default()
+        crate::clock::since_boot()
     }
 
     /// The rules in force.
@@ -159,7 +163,7 @@ impl Context {
         self.services.witness.catch_up_with(self.record.id).await;
         let concerns = |(time, observation): &&(Duration, Observation)| {
             *time >= trail.since
-                && !matches!(observation, Observation::Denied { origin, .. } if *origin != trail.origin)
+                && !matches!(observation, Observation::Denied { origin, .. } if ![trail.origin, ANY_ORIGIN].contains(origin))
         };
         lock(&self.observations).iter().filter(concerns).map(|(_, observation)| observation.clone()).collect()
     }

@@ -5,11 +5,13 @@ mod call;
 mod context;
 mod fan_out;
 mod files;
+mod http;
 mod processes;
 mod refusal;
 mod results;
 mod schema;
 mod session;
+mod sockets;
 mod verb;
 
 use std::sync::LazyLock;
@@ -19,7 +21,7 @@ use serde_json::{Map, Value};
 
 pub use self::budget::Budget;
 pub use self::call::{Call, Progress, Steps};
-pub use self::context::{Context, Observation, Services, Witness};
+pub use self::context::{ANY_ORIGIN, Context, Observation, Services, Witness};
 pub use self::refusal::Refusal;
 pub use self::results::enrich;
 pub use self::verb::{Answer, Entry, Media, Prepared};
@@ -29,6 +31,8 @@ use self::verb::{Effect, Hint, Verb, entry};
 pub static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
     let mut all = files::entries();
     all.extend(processes::entries());
+    all.extend(http::entries());
+    all.extend(sockets::entries());
     all.extend(session::entries());
     all.extend(results::entries());
     all

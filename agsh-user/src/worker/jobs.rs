@@ -33,6 +33,7 @@ fn work(worker: &Worker, line: &UnixStream, job: Job) -> std::io::Result<()> {
         Job::WriteFile { path, content } => answer(line, files::write(gate, path.as_ref(), &content)),
         Job::ListDir { path, max_entries } => answer(line, files::list(gate, path.as_ref(), max_entries)),
         Job::OpenDir { path } => answer(line, files::open_directory(gate, path.as_ref())),
+        Job::Socket(job) => worker.sockets.work(line, job),
         Job::Exec(job) => wire::send(line, &Reply::Done(exec::run(worker, line, &job))),
     }
 }

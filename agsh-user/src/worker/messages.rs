@@ -5,6 +5,7 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
+pub use super::sockets::{Destination, SocketJob};
 use crate::policy::Limits;
 
 /// The threads that a worker always has. A limit on processes does not count them.
@@ -130,6 +131,7 @@ pub enum Job {
         path: String,
     },
     Exec(Exec),
+    Socket(SocketJob),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -10,6 +10,7 @@ mod gate;
 mod jobs;
 pub mod messages;
 mod output;
+mod sockets;
 mod sweep;
 mod vetting;
 
@@ -31,6 +32,8 @@ use nix::unistd::{Pid, getpgid};
 pub use self::children::Duties;
 use self::children::{Children, Command, Status};
 use self::messages::{EXIT_FAILED, Ending, FromCaller, Reason, Start, ToCaller};
+pub use self::sockets::Gateway;
+use self::sockets::Sockets;
 use self::vetting::Desk;
 use crate::enforcer::messages::{RunId, Tier};
 use crate::error::{Doing as _, Error, Result};
@@ -50,11 +53,13 @@ pub struct Inheritance {
     pub ending: File,
     pub terminal: Option<OpenptyResult>,
     pub duties: Option<Duties>,
+    pub gateway: Option<Gateway>,
 }
 
 /// What jobs share.
 struct Worker {
     children: Children,
+    sockets: Sockets,
 }
 
 /// Serves the run until it ends, and then exits the process.
@@ -103,7 +108,10 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).doing("read the limit on descriptors")?;
     setrlimit(Resource::RLIMIT_NOFILE, start.open_files.min(most), most).doing("set the limit on descriptors")?;
 
-    let worker = Arc::new(Worker { children: Children::new(run.run, &start.env, run.duties.take())? });
+    let worker = Arc::new(Worker {
+        sockets: Sockets::default(),
+        children: Children::new(run.run, &start.env, run.duties.take())?,
+    });
     let _sweep = worker.children.end_on_drop();
     let command = match start_command(&worker, run, &start, stdio, terminal.as_ref())? {
         Ok(command) => command,
@@ -111,12 +119,13 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
     };
 
     loop {
-        let mut fds =
-            [signals.as_fd(), run.control.as_fd(), run.listener.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let desk = run.gateway.as_ref().map_or(&run.listener, |gateway| &gateway.desk);
+        let mut fds = [signals.as_fd(), run.control.as_fd(), run.listener.as_fd(), desk.as_fd()]
+            .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         if !wait(&mut fds, deadline)? {
             return ended(Reason::WallTime);
         }
-        let [signalled, called, dialled] = fds.map(|fd| fd.any() != Some(false));
+        let [signalled, called, dialled, asked] = fds.map(|fd| fd.any() != Some(false));
         if signalled {
             let signal = signals.read_signal().doing("read a signal")?.map(|info| info.ssi_signo.cast_signed());
             // The bpf tier kills a run from outside its PID namespace, and never asks.
@@ -133,6 +142,7 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
             let Ok(FromCaller::Signal(signal)) = wire::receive(&run.control) else { return ended(Reason::ClientGone) };
             forward(signal, command);
         }
+        run.gateway.iter().filter(|_| asked).for_each(Gateway::lend);
         if dialled && let Ok((broker, _)) = run.listener.accept() {
             jobs::serve(&worker, broker);
         }

@@ -13,7 +13,12 @@ use crate::policy::{Access, Judge, Kind, Sealed};
 const SYSTEM_PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 
 /// `temporary` takes the place of a private `/tmp`, in a tier that cannot mount one.
-pub fn for_run(sealed: &Sealed, home: &Home, temporary: Option<&Path>) -> anyhow::Result<Vec<(OsString, OsString)>> {
+pub fn for_run(
+    sealed: &Sealed,
+    home: &Home,
+    temporary: Option<&Path>,
+    proxy: Vec<(OsString, OsString)>,
+) -> anyhow::Result<Vec<(OsString, OsString)>> {
     let names = |name: &[u8], rule: &String| {
         rule.strip_suffix('*').map_or(name == rule.as_bytes(), |prefix| name.starts_with(prefix.as_bytes()))
     };
@@ -40,6 +45,7 @@ pub fn for_run(sealed: &Sealed, home: &Home, temporary: Option<&Path>) -> anyhow
             env.insert(name, value);
         }
     }
+    env.extend(proxy);
     env.extend(sealed.env_set.iter().map(|(name, value)| (name.into(), relocated(value))));
     env.extend(home.moved_to.iter().map(|dir| (HOME_VARIABLE.into(), dir.into())));
     Ok(env.into_iter().collect())

@@ -9,7 +9,7 @@ use crate::home::Home;
 use crate::policy::{Limits, NO_RULE};
 use crate::proto::audit_client::AuditClient;
 use crate::proto::event::Kind;
-use crate::proto::{Denial, KernelDenied, TailRequest};
+use crate::proto::{Denial, HttpRequest, KernelDenied, NameLookup, TailRequest};
 use crate::worker::messages::{Ending, Limit, Reason};
 
 /// The footer is a hint, and the log has the rest.
@@ -52,7 +52,7 @@ impl Story {
     async fn read(&mut self, home: &Home, run: RunId) -> anyhow::Result<()> {
         let mut audit = AuditClient::new(client::dial(home).await?);
         // Asked for apart, so that a flood of denials cannot hide how the run ended.
-        for kinds in [&["limit_hit", "run_ended"][..], &["kernel_denied"]] {
+        for kinds in [&["limit_hit", "run_ended"][..], &["kernel_denied"], &["name_lookup", "http_request"]] {
             let request = TailRequest {
                 run_id: run.to_string(),
                 kinds: kinds.iter().map(ToString::to_string).collect(),
@@ -69,7 +69,9 @@ impl Story {
 
     fn note(&mut self, kind: Kind) {
         match kind {
-            Kind::KernelDenied(KernelDenied { denial: Some(denial), quiet: false, .. }) => {
+            Kind::KernelDenied(KernelDenied { denial: Some(denial), quiet: false, .. })
+            | Kind::NameLookup(NameLookup { denial: Some(denial), quiet: false, .. })
+            | Kind::HttpRequest(HttpRequest { denial: Some(denial), .. }) => {
                 self.denials.retain(|seen| (&seen.operation, &seen.target) != (&denial.operation, &denial.target));
                 self.denials.push(denial);
             }
@@ -88,8 +90,9 @@ fn denial_lines(run: RunId, denials: &[Denial]) -> Vec<String> {
     for denial in shown {
         // TOML takes a key once, so entries for the same key go on one line.
         match denial.suggestion.strip_suffix(']').and_then(|line| line.split_once(" = [")) {
-            Some((key, entry)) if denial.rule == NO_RULE => {
-                lines.push(format!("denied {} of {}: {}", denial.operation, denial.target, denial.rule));
+            Some((key, entry)) if denial.rule == NO_RULE && denial.operation != "http" => {
+                let what = if denial.action == "resolve" { "lookup" } else { &denial.operation };
+                lines.push(format!("denied {} of {}: {}", what, denial.target, denial.rule));
                 additions.entry(key).or_default().push(entry);
             }
             _ => lines.push(denial.message.trim_start_matches("agsh ").into()),

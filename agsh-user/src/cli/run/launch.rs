@@ -10,7 +10,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Uid, User, geteuid, initgroups, setegid, seteuid, setresgid, setresuid};
 
-use super::environment;
+use super::{environment, proxy};
 use crate::cli::flags::PolicyFlags;
 use crate::cli::{client, services};
 use crate::enforcer::kernel::{host, refusal};
@@ -76,13 +76,16 @@ impl Launched {
         let _ = wire::send(&enforcer, &Request::Launch(Box::new(launch)));
         let (reply, mut fds) =
             wire::receive_with(&enforcer).context("agsh's services stopped before the run started")?;
-        let (run, not_enforced, control) = match (reply, fds.pop()) {
-            (Reply::Started { run, not_enforced }, Some(control)) => (run, not_enforced, UnixStream::from(control)),
+        let (run, not_enforced, gateway, control) = match (reply, fds.pop()) {
+            (Reply::Started { run, not_enforced, gateway }, Some(control)) => {
+                (run, not_enforced, gateway, UnixStream::from(control))
+            }
             (Reply::Refused(reason), _) => bail!(reason),
             _ => bail!("the enforcer did not start the run"),
         };
         let temporary = (tier == Tier::Landlock).then(|| run.temporary_directory());
-        let env = environment::for_run(&sealed, home, temporary.as_deref())?;
+        let proxy = proxy::variables(&sealed, gateway.as_ref(), &run.trust_file(home));
+        let env = environment::for_run(&sealed, home, temporary.as_deref(), proxy)?;
         for gap in not_enforced {
             client::complain(&format!("not enforced by {}: {gap}", tier.name()));
         }

@@ -3,6 +3,7 @@
 mod environment;
 mod footer;
 pub mod launch;
+mod proxy;
 mod terminal;
 
 use std::ffi::OsString;

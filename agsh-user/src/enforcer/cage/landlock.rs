@@ -42,7 +42,7 @@ impl Plan {
             DirBuilder::new().mode(0o700).create(&temporary).doing(format_args!("create {}", temporary.display()))?;
         }
 
-        let ports = Ports::new(&setup.sealed)?;
+        let ports = Ports::new(&setup.sealed, setup.gateway)?;
         let mut ruleset = strict().handle_access(AccessFs::from_all(abi)).doing("restrict files with Landlock")?;
         if !ports.handled(abi).is_empty() {
             ruleset = ruleset.handle_access(ports.handled(abi)).doing("restrict ports with Landlock")?;

@@ -69,6 +69,17 @@ impl Gaps {
             "the run can also connect to these ports at any address (for port 0 or UDP, to every free port)",
         );
         self.together(cited(&|_, deny| deny), "addresses cannot be denied");
+        let opened = if abi >= ABI::V4 { "the port is" } else { "every port is" };
+        self.together(
+            sealed.granted_names().map(|(origin, display, _)| (origin, display)),
+            &format!("names are not held: {opened} open at any address, and any name can be looked up"),
+        );
+        if !sealed.http.is_empty() {
+            let opened = if abi >= ABI::V4 { "the proxy's port is" } else { "every TCP port is" };
+            self.note(&format!(
+                "net.http: {opened} open at any address, and only programs that obey HTTPS_PROXY use the proxy"
+            ));
+        }
         if ports.has_tcp() && abi >= ABI::V4 {
             self.note("net.listen: a TCP socket that was never bound can listen on a free port");
         }

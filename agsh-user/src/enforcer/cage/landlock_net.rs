@@ -1,7 +1,9 @@
 //! Turns address rules into Landlock's, which know ports and no addresses.
 
+use std::net::SocketAddrV4;
 use std::ops::RangeInclusive;
 
+use agsh_common::names::DNS_PORT;
 use agsh_common::net::NetRule;
 use agsh_common::net::flag::{CONNECT, LISTEN, TCP, UDP, V4, V6};
 use landlock::{ABI, Access as _, AccessNet, BitFlags, NetPort, RulesetCreated, RulesetCreatedAttr as _};
@@ -26,8 +28,20 @@ pub struct Ports {
 }
 
 impl Ports {
-    pub fn new(sealed: &Sealed) -> Result<Self> {
-        let rules: Vec<_> = sealed.net_rules().map(|(_, _, rule)| rule).collect();
+    pub fn new(sealed: &Sealed, proxy: Option<SocketAddrV4>) -> Result<Self> {
+        let mut rules: Vec<_> = sealed.net_rules().map(|(_, _, rule)| rule).collect();
+        let mut spans: Vec<_> = sealed.granted_names().map(|(_, _, span)| span).collect();
+        // With no resolver of its own, a run that has names asks the host's.
+        if !spans.is_empty() {
+            spans.extend([TCP, UDP].map(|protocol| (protocol, DNS_PORT, DNS_PORT)));
+        }
+        spans.extend(proxy.map(|proxy| (TCP, proxy.port(), proxy.port())));
+        rules.extend(spans.into_iter().map(|(protocol, first_port, last_port)| NetRule {
+            first_port,
+            last_port,
+            flags: protocol | CONNECT | V4 | V6,
+            ..NetRule::default()
+        }));
         let listens = rules.iter().any(|rule| !rule.denies() && rule.flags & LISTEN != 0);
         Ok(Self::of(&rules, &if listens { free_ports()? } else { 0..=0 }))
     }

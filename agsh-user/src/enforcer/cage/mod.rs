@@ -7,6 +7,7 @@ mod landlock_paths;
 mod mounts;
 mod seccomp;
 
+use std::net::SocketAddrV4;
 use std::os::unix::net::UnixStream;
 
 use agsh_common::run::CANARY_ERRNO;
@@ -18,10 +19,10 @@ use serde::{Deserialize, Serialize};
 use super::messages::{RunId, Tier};
 use crate::error::{Doing as _, Error, Result};
 use crate::policy::Sealed;
-use crate::worker::Inheritance;
+use crate::worker::{Gateway, Inheritance};
 use crate::{sys, wire};
 
-/// Comes with three descriptors: the line to the caller, the listener for the broker, and the ending file.
+/// Comes with the line to the caller, the listener for the broker, the ending file, and a [`Gateway`] if there is one.
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
     pub run: RunId,
@@ -31,6 +32,7 @@ pub struct Setup {
     pub sealed: Sealed,
     pub tier: Tier,
     pub terminal: bool,
+    pub gateway: Option<SocketAddrV4>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,7 +50,9 @@ pub fn enter(line: &UnixStream) -> Result<Inheritance> {
 }
 
 fn build(line: &UnixStream) -> Result<Inheritance> {
-    let (setup, fds) = wire::receive_with::<Setup>(line).doing("read the run's set-up")?;
+    let (setup, mut fds) = wire::receive_with::<Setup>(line).doing("read the run's set-up")?;
+    let mut rest = fds.split_off(fds.len().min(3)).into_iter();
+    let gateway = rest.next().map(|desk| Gateway { desk: desk.into(), sockets: rest.collect() });
     let [control, listener, ending] = fds.try_into().map_err(|_| Error("the set-up lacks a descriptor".into()))?;
     prctl::set_name(c"agsh-worker").doing("name the worker")?;
 
@@ -87,6 +91,7 @@ fn build(line: &UnixStream) -> Result<Inheritance> {
         ending: ending.into(),
         terminal,
         duties,
+        gateway,
     })
 }
 

@@ -1,16 +1,21 @@
-//! The run's view of the file system: the host's, with its own temporary directories, `/proc` and terminals.
+//! The run's view of the file system: the host's, with its own temporary directories, `/proc`, terminals
+//! and names.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd as _, OwnedFd};
+use std::os::unix::ffi::OsStrExt as _;
 use std::path::Path;
 
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
-use nix::mount::{MsFlags, mount};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::stat::{SFlag, fstat};
 use nix::unistd::{Gid, Uid, setegid, seteuid, setgroups};
 
 use super::{Setup, groups};
 use crate::error::{Doing as _, Result};
+use crate::sys;
 
 const NONE: Option<&str> = None;
 
@@ -20,6 +25,7 @@ pub fn arrange(setup: &Setup) -> Result<Vec<u8>> {
     // holding them keeps their device numbers from being reused.
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).doing("make the run's mounts private")?;
     let hardened = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+    setup.gateway.map(|gateway| give_names(*gateway.ip())).transpose()?;
     mount(Some("proc"), "/proc", Some("proc"), hardened | MsFlags::MS_NOEXEC, NONE).doing("mount the run's /proc")?;
     // Otherwise a grant of /dev/pts would reach the user's other terminals.
     let options = Some("newinstance,ptmxmode=0666,mode=0600,max=256");
@@ -40,6 +46,29 @@ pub fn arrange(setup: &Setup) -> Result<Vec<u8>> {
             .doing(format_args!("keep {} visible in the run", path.display()))?;
     }
     fs::read("/proc/self/mountinfo").doing("read the run's mounts")
+}
+
+/// Sends every lookup but that of this machine to the run's resolver. A name in the host's `/etc/hosts`
+/// would otherwise resolve without its address being admitted.
+fn give_names(resolver: Ipv4Addr) -> Result<()> {
+    let hostname = fs::read_to_string("/proc/sys/kernel/hostname").doing("read the host's name")?;
+    let hosts = format!("127.0.0.1 localhost {}\n::1 localhost ip6-localhost ip6-loopback\n", hostname.trim());
+    // The timeout leaves the broker the time that the host's own resolver may take.
+    let settings = format!("nameserver {resolver}\noptions timeout:15 attempts:2\n");
+    // The files need a file system of their own. /proc, which is about to be covered anyway, lends it a place.
+    mount(Some("agsh"), "/proc", Some("tmpfs"), MsFlags::MS_NOEXEC, Some("size=16k")).doing("mount the run's names")?;
+    for (source, target, text) in
+        [(c"/proc/hosts", c"/etc/hosts", hosts), (c"/proc/resolv.conf", c"/etc/resolv.conf", settings)]
+    {
+        let [from, to] = [source, target].map(|name| Path::new(OsStr::from_bytes(name.to_bytes())));
+        // A mount needs something to cover, and to the host an empty file means what none did.
+        if to.symlink_metadata().is_err() {
+            fs::File::options().append(true).create(true).open(to).doing(format_args!("create {}", to.display()))?;
+        }
+        fs::write(from, text).doing(format_args!("write the run's {}", to.display()))?;
+        sys::mount::cover(source, target).doing(format_args!("mount the run's {}", to.display()))?;
+    }
+    umount2("/proc", MntFlags::MNT_DETACH).doing("put the run's names in place")
 }
 
 fn as_user<T>(setup: &Setup, work: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -6,7 +6,8 @@ use std::os::fd::AsFd as _;
 use std::path::{Path, PathBuf};
 
 use agsh_common::layout::{ABSENT, Layout, Source};
-use agsh_common::run::{MAX_RUNS, RunState, Share};
+use agsh_common::names::{Admissions, MAX_ADMITTED_ON_A_HOST};
+use agsh_common::run::{MAX_RUNS, MAX_TABLES, RunState, Share};
 use aya::maps::{MapData, MapInfo};
 use aya::programs::links::FdLink;
 use aya::programs::{CgroupAttachMode, CgroupSkbAttachType, Lsm, Program};
@@ -25,8 +26,13 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/ag
 const OPTIONAL_HOOKS: [&str; 4] = ["file_ioctl_compat", "inode_file_setattr", "inode_remove_acl", "inode_set_acl"];
 
 /// The pinned maps, each with the size of its values and its number of entries.
-const MAPS: [(&str, usize, usize); 3] =
-    [("TABLES", 4, MAX_RUNS), ("RUNS", size_of::<RunState>(), MAX_RUNS), ("EVENTS", 0, Share::RING_BYTES)];
+const MAPS: [(&str, usize, usize); 5] = [
+    ("TABLES", 4, MAX_TABLES),
+    ("RUNS", size_of::<RunState>(), MAX_RUNS),
+    ("EVENTS", 0, Share::RING_BYTES),
+    ("GATEWAYS", 8, MAX_RUNS),
+    ("ADMITTED", size_of::<Admissions>(), MAX_ADMITTED_ON_A_HOST),
+];
 
 /// aya-log's ring buffer.
 const DIAGNOSTICS: &str = "AYA_LOGS";
@@ -98,7 +104,7 @@ impl Pins {
         let tables = self.0.join("TABLES");
         if !tables.exists() {
             let template = TableMap::create(1, 0).doing("create a table")?;
-            let entries = u32::try_from(MAX_RUNS).doing("size the map of tables")?;
+            let entries = u32::try_from(MAX_TABLES).doing("size the map of tables")?;
             let template = aya::maps::IterableMap::map(&template).fd().as_fd();
             let outer = crate::sys::bpf::create_hash_of_maps(template, entries).doing("create the map of tables")?;
             MapData::from_fd(outer).doing("open the map of tables")?.pin(&tables).doing("pin the map of tables")?;
@@ -126,6 +132,14 @@ fn attach(mut object: Ebpf, btf: &Btf<'_>, btf_bytes: &[u8], parent: &Cgroup, li
             let link = attached.and_then(|id| program.take_link(id)).doing("attach the check on packets")?;
             let link = FdLink::try_from(link).doing("take the link for packets")?;
             link.pin(links.join(hook)).doing("pin the link for packets")?;
+            continue;
+        }
+        if let Program::CgroupSockAddr(program) = program {
+            program.load().doing(format_args!("load {hook}")).map_err(shorten)?;
+            let attached = program.attach(parent.directory()?, CgroupAttachMode::Single);
+            let link = attached.and_then(|id| program.take_link(id)).doing(format_args!("attach {hook}"))?;
+            let link = FdLink::try_from(link).doing(format_args!("take the link for {hook}"))?;
+            link.pin(links.join(hook)).doing(format_args!("pin the link for {hook}"))?;
             continue;
         }
         if btf.hook_arguments(hook).is_none() {

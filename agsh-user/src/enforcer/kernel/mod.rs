@@ -4,6 +4,7 @@ mod btf;
 pub mod cgroup;
 pub mod host;
 mod load;
+mod names;
 pub mod proof;
 
 use std::os::fd::AsFd as _;
@@ -21,6 +22,7 @@ use zerocopy::{FromZeros as _, IntoBytes as _, transmute};
 
 use self::cgroup::Cgroup;
 use self::load::Pins;
+use self::names::Names;
 use super::messages::{Check, RunId};
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::home::Home;
@@ -36,6 +38,7 @@ pub struct Kernel {
     pins: Pins,
     parent: Cgroup,
     states: Mutex<States>,
+    pub(super) names: Mutex<Names>,
     diagnostics: Mutex<Box<dyn FnMut() + Send>>,
 }
 
@@ -83,7 +86,8 @@ impl Kernel {
         let states = States::try_from(Map::HashMap(open("RUNS")?)).doing("open the map RUNS")?;
         let events = Events::open(&open("EVENTS")?)?;
         let diagnostics = Mutex::new(Box::new(move || logger.flush()) as _);
-        let kernel = Self { pins, parent, states: Mutex::new(states), diagnostics };
+        let names = Mutex::new(Names::open(open("GATEWAYS")?, open("ADMITTED")?)?);
+        let kernel = Self { pins, parent, states: Mutex::new(states), names, diagnostics };
 
         // The newest program on a hook runs first, so these denials are the new set's.
         if let Err(error) = proof::prove(&kernel).and_then(|checks| refusal(&checks).map_or(Ok(()), Err)) {
@@ -147,6 +151,7 @@ impl Kernel {
     fn forget(&self, run: u64) -> Result<()> {
         // Either entry is missing if the run never got that far.
         let _ = self.tables()?.remove(&run);
+        lock(&self.names).forget(run);
         let _ = lock(&self.states).remove(&run);
         Ok(())
     }

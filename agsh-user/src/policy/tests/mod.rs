@@ -33,6 +33,7 @@ fn bare(files: &[impl AsRef<str>]) -> Sealed {
         limits: Limits::default(),
         private: Vec::new(),
         kept: Vec::new(),
+        http: Vec::new(),
         lists: lists.collect(),
         ceiling: None,
     }

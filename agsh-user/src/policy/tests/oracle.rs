@@ -312,7 +312,7 @@ proptest! {
         }
         let mut asked = Model { files: vec![manifest], ..Model::default() };
         let mut most = Model { files: vec![bound], ..Model::default() };
-        let ceiling = Ceiling::new("host.toml".into(), vec![Kind::Read, Kind::Write, Kind::Exec], most.sealed().lists);
+        let ceiling = Ceiling::new("host.toml".into(), vec![Kind::Read, Kind::Write, Kind::Exec], most.sealed().lists, None);
         let sealed = asked.sealed();
         let mut excess = |path: &str| {
             let path = [path.trim_end_matches('/').to_owned()];

@@ -1,0 +1,61 @@
+//! Turns whatever a run sends to its gateway's address to the gateway's port.
+//!
+//! So a resolver can answer on port 53, and a proxy on 443, without taking those ports from the host's
+//! own servers. These programs are on the cgroup of all runs. They decide nothing, and run after the
+//! LSM hooks, which let only the gateway's own run get this far.
+
+use core::ptr::{read_volatile, write_volatile};
+
+use agsh_common::names::DNS_PORT;
+use agsh_common::net::Address;
+use aya_ebpf::macros::cgroup_sock_addr;
+use aya_ebpf::programs::SockAddrContext;
+
+use crate::names::gateway_owner;
+
+const GO_ON: i32 = 1;
+
+/// The verifier takes only whole, single fields of the context, so each access is volatile.
+#[inline(always)]
+fn v4(context: &SockAddrContext) -> Address {
+    // SAFETY: a field of the program's own context.
+    Address::v4(u32::from_be(unsafe { read_volatile(&raw const (*context.sock_addr).user_ip4) }))
+}
+
+#[inline(always)]
+fn turn(context: &SockAddrContext, address: Address, port: u16) -> i32 {
+    if gateway_owner(address) != 0 {
+        // SAFETY: a field of the program's own context.
+        unsafe { write_volatile(&raw mut (*context.sock_addr).user_port, port.to_be().into()) };
+    }
+    GO_ON
+}
+
+#[cgroup_sock_addr(connect4)]
+pub fn gateway_connect4(context: SockAddrContext) -> i32 {
+    let address = v4(&context);
+    turn(&context, address, address.low as u16)
+}
+
+/// An IPv6 socket can connect to a mapped IPv4 address. Its sends to one come to [`gateway_send`].
+#[cgroup_sock_addr(connect6)]
+pub fn gateway_connect6(context: SockAddrContext) -> i32 {
+    // SAFETY: fields of the program's own context.
+    let word = |index: usize| {
+        u64::from(u32::from_be(unsafe { read_volatile(&raw const (*context.sock_addr).user_ip6[index]) }))
+    };
+    let address = Address { high: word(0) << 32 | word(1), low: word(2) << 32 | word(3) };
+    turn(&context, address, address.low as u16)
+}
+
+#[cgroup_sock_addr(sendmsg4)]
+pub fn gateway_send(context: SockAddrContext) -> i32 {
+    let address = v4(&context);
+    turn(&context, address, address.low as u16)
+}
+
+/// Resolvers drop an answer that does not come from the port that they asked.
+#[cgroup_sock_addr(recvmsg4)]
+pub fn gateway_receive(context: SockAddrContext) -> i32 {
+    turn(&context, v4(&context), DNS_PORT)
+}

@@ -1,0 +1,38 @@
+//! The variables that lead a run's programs to its proxy, and make them trust it.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use crate::enforcer::messages::Gateway;
+use crate::policy::{HttpRule, Sealed, placeholder};
+
+/// Each names a file of certificates. OpenSSL, Go and most others read the first, and the rest are for
+/// programs that bring their own.
+const TRUST_VARIABLES: [&str; 9] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "NODE_EXTRA_CA_CERTS",
+    "CARGO_HTTP_CAINFO",
+    "AWS_CA_BUNDLE",
+    "DENO_CERT",
+];
+
+pub fn variables(sealed: &Sealed, gateway: Option<&Gateway>, trust_file: &Path) -> Vec<(OsString, OsString)> {
+    let Some(Gateway { address, password }) = gateway.filter(|_| !sealed.http.is_empty()) else { return Vec::new() };
+    let login = password.as_ref().map(|password| format!("agsh:{password}@")).unwrap_or_default();
+    let proxy = format!("http://{login}{address}");
+    let direct = if sealed.http.iter().any(HttpRule::may_be_loopback) { "" } else { "localhost,127.0.0.1,::1" };
+    let plain = sealed.http.iter().any(|rule| !rule.is_secure()).then_some(("http_proxy", proxy.as_str()));
+    let settings = [("https_proxy", proxy.as_str()), ("no_proxy", direct)].into_iter().chain(plain);
+    let mut variables: Vec<_> = settings
+        .flat_map(|(name, value)| [(name.into(), value.into()), (name.to_uppercase().into(), value.into())])
+        .collect();
+    variables.push(("NODE_USE_ENV_PROXY".into(), "1".into()));
+    variables.extend(TRUST_VARIABLES.map(|name| (name.into(), trust_file.into())));
+    let name_of = |secret: &str| format!("AGSH_SECRET_{}", secret.to_uppercase().replace('-', "_"));
+    variables.extend(sealed.secrets().into_iter().map(|secret| (name_of(secret).into(), placeholder(secret).into())));
+    variables
+}

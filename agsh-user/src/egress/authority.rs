@@ -1,0 +1,99 @@
+//! A run's own CA. Only that run trusts it, and its key never leaves the broker.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
+};
+use rustls::ServerConfig;
+use rustls::pki_types::PrivatePkcs8KeyDer;
+
+use crate::enforcer::messages::RunId;
+use crate::error::{Doing as _, Result, lock};
+use crate::home::Home;
+use crate::policy::Endpoint;
+use crate::replace;
+
+/// Certificates kept for a run. A wildcard rule could otherwise have them pile up.
+const MAX_HOSTS: usize = 64;
+/// The longest `limits.wall_time`.
+const YEARS: i32 = 10;
+
+pub struct Authority {
+    issuer: Issuer<'static, KeyPair>,
+    servers: Mutex<BTreeMap<Endpoint, Arc<ServerConfig>>>,
+}
+
+fn key_file(home: &Home, run: RunId) -> PathBuf {
+    super::authorities(home).join(format!("{run}.key"))
+}
+
+/// Valid from yesterday, for clocks that step back.
+fn parameters(name: String, hosts: Vec<String>) -> Result<CertificateParams> {
+    let yesterday =
+        jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date().yesterday().doing("tell the date")?;
+    let (year, month) = (i32::from(yesterday.year()), yesterday.month().cast_unsigned());
+    let mut parameters = CertificateParams::new(hosts).doing("name a certificate")?;
+    parameters.not_before = rcgen::date_time_ymd(year, month, yesterday.day().cast_unsigned());
+    parameters.not_after = rcgen::date_time_ymd(year + YEARS + 1, month, 1);
+    parameters.distinguished_name = DistinguishedName::new();
+    parameters.distinguished_name.push(DnType::CommonName, name);
+    Ok(parameters)
+}
+
+impl Authority {
+    /// Takes over the run's CA from an earlier broker, or makes it, and the file in which the run finds it
+    /// beside `roots`.
+    pub fn open(home: &Home, run: RunId, roots: &str) -> Result<Self> {
+        let mut parameters = parameters(format!("agsh run {run}"), Vec::new())?;
+        parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let key = if let Ok(stored) = std::fs::read(key_file(home, run)) {
+            KeyPair::try_from(stored).doing("read the key of the run's CA")?
+        } else {
+            let key = KeyPair::generate().doing("make a key for the run's CA")?;
+            let certificate = parameters.self_signed(&key).doing("make the run's CA")?;
+            replace::for_now(&run.trust_file(home), format!("{}{roots}", certificate.pem()).as_bytes(), 0o644)?;
+            replace::for_now(&key_file(home, run), key.serialized_der(), 0o600)?;
+            key
+        };
+        Ok(Self { issuer: Issuer::new(parameters, key), servers: Mutex::default() })
+    }
+
+    pub fn remove(home: &Home, run: RunId) {
+        for path in [key_file(home, run), run.trust_file(home)] {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+
+    pub fn pose_as(&self, host: &Endpoint) -> Result<Arc<ServerConfig>> {
+        let mut servers = lock(&self.servers);
+        if let Some(server) = servers.get(host) {
+            return Ok(Arc::clone(server));
+        }
+        let mut parameters = parameters("agsh proxy".into(), vec![host.to_string().replace(['[', ']'], "")])?;
+        parameters.use_authority_key_identifier_extension = true;
+        parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let key = KeyPair::generate().doing("make a key for the proxy")?;
+        let certificate =
+            parameters.signed_by(&key, &self.issuer).doing(format_args!("make a certificate for {host}"))?;
+        let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
+        let mut server = ServerConfig::builder_with_provider(super::trust::cryptography())
+            .with_safe_default_protocol_versions()
+            .doing("set up TLS")?
+            .with_no_client_auth()
+            .with_single_cert(vec![certificate.into()], key)
+            .doing("set up TLS")?;
+        server.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into()];
+        server.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
+        server.send_tls13_tickets = 0;
+        if servers.len() >= MAX_HOSTS {
+            servers.clear();
+        }
+        Ok(Arc::clone(servers.entry(host.clone()).or_insert(Arc::new(server))))
+    }
+}

@@ -1,0 +1,113 @@
+//! Takes what a run's programs send to its gateway, and tells DNS, TLS and HTTP apart.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use agsh_common::names::gateway_port;
+use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::Semaphore;
+
+use super::dns::{self, MAX_QUERY_BYTES};
+use super::outlet::Outlet;
+use super::proxy::{self, OPENING};
+use crate::error::{Doing as _, Error, Result};
+
+/// Connections of one run, and its questions over UDP. Further ones wait in the kernel's queue.
+const MAX_CONNECTIONS: usize = 256;
+const MAX_QUESTIONS: usize = 64;
+/// After a failure to accept, which most likely means that descriptors have run out.
+const PAUSE: Duration = Duration::from_millis(100);
+
+impl Outlet {
+    /// Serves the gateway's sockets, which the worker has lent, until the run ends.
+    pub fn serve(self: &Arc<Self>, sockets: Vec<OwnedFd>) -> Result<()> {
+        let expected = self.gateway.as_ref().map(|gateway| SocketAddr::V4(gateway.address));
+        let check = |address: io::Result<SocketAddr>| {
+            (address.ok().filter(|address| Some(*address) == expected))
+                .map(drop)
+                .ok_or_else(|| Error("the worker lent another socket than the gateway".into()))
+        };
+        let mut sockets = sockets.into_iter();
+        if let Some(listener) = sockets.next().map(std::net::TcpListener::from) {
+            check(listener.local_addr())?;
+            let listener = listener
+                .set_nonblocking(true)
+                .and_then(|()| TcpListener::from_std(listener))
+                .doing("take over a gateway")?;
+            self.spawn(Arc::clone(self).accept(listener));
+        }
+        if let Some(socket) = sockets.next().map(std::net::UdpSocket::from) {
+            check(socket.local_addr())?;
+            let socket =
+                socket.set_nonblocking(true).and_then(|()| UdpSocket::from_std(socket)).doing("take over a gateway")?;
+            self.spawn(Arc::clone(self).receive(Arc::new(socket)));
+        }
+        Ok(())
+    }
+
+    async fn accept(self: Arc<Self>, listener: TcpListener) {
+        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
+            match listener.accept().await {
+                Ok((connection, peer)) if passed_the_hooks(peer) => {
+                    let outlet = Arc::clone(&self);
+                    self.spawn(async move { drop((outlet.converse(connection).await, permit)) });
+                }
+                Ok(_) => {}
+                Err(_) => tokio::time::sleep(PAUSE).await,
+            }
+        }
+    }
+
+    async fn converse(self: Arc<Self>, mut connection: TcpStream) -> io::Result<()> {
+        const TLS_HANDSHAKE: u8 = 0x16;
+        connection.set_nodelay(true)?;
+        let mut first = [0];
+        tokio::time::timeout(OPENING, connection.peek(&mut first)).await??;
+        let is_own = self.gateway.as_ref().is_some_and(|gateway| gateway.password.is_none());
+        match first {
+            [TLS_HANDSHAKE] if is_own => proxy::serve_tls(self, connection, None).await,
+            // The high byte of a DNS message's length.
+            [0..=4] if is_own => loop {
+                let len = usize::from(tokio::time::timeout(OPENING, connection.read_u16()).await??);
+                let mut query =
+                    vec![0; Some(len).filter(|&len| len <= MAX_QUERY_BYTES).ok_or(io::ErrorKind::InvalidData)?];
+                tokio::time::timeout(OPENING, connection.read_exact(&mut query)).await??;
+                let answer = dns::answer(&self, &query).await.ok_or(io::ErrorKind::InvalidData)?;
+                let len = u16::try_from(answer.len()).map_err(io::Error::other)?;
+                connection.write_all(&[&len.to_be_bytes()[..], &answer].concat()).await?;
+            },
+            _ => proxy::serve(self, connection).await,
+        }
+    }
+
+    async fn receive(self: Arc<Self>, socket: Arc<UdpSocket>) {
+        let room = Arc::new(Semaphore::new(MAX_QUESTIONS));
+        while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
+            let mut query = Vec::with_capacity(MAX_QUERY_BYTES);
+            match socket.recv_buf_from(&mut query).await {
+                Ok((_, peer)) if passed_the_hooks(peer) => {
+                    let (outlet, socket) = (Arc::clone(&self), Arc::clone(&socket));
+                    self.spawn(async move {
+                        if let Some(answer) = dns::answer(&outlet, &query).await {
+                            let _ = socket.send_to(&answer, peer).await;
+                        }
+                        drop(permit);
+                    });
+                }
+                Ok(_) => {}
+                Err(_) => tokio::time::sleep(PAUSE).await,
+            }
+        }
+    }
+}
+
+/// The hooks keep every other process from naming a gateway. But a socket that is bound to the gateway's
+/// address gets there by naming `0.0.0.0`, and on a host that routes to loopback, so could another machine.
+fn passed_the_hooks(peer: SocketAddr) -> bool {
+    peer.ip().is_loopback() && gateway_port(peer.ip().into()).is_none()
+}

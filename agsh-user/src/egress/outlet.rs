@@ -1,0 +1,219 @@
+//! One run's share of egress: its limits, its CA, and its line to the broker.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
+
+use super::Egress;
+use super::authority::Authority;
+use super::secrets::Vault;
+use crate::clock;
+use crate::enforcer::messages::{Admit, Gateway, RunId, RunRecord, Tier};
+use crate::error::{Doing as _, Error, lock};
+use crate::policy::{Decision, EgressSettings, Host, Judge};
+use crate::proto::event::Kind;
+use crate::proto::{Denial, EventsLost};
+
+/// Lookups and requests of one run, each second. It bounds how fast a run can fill the log's disk.
+const MAX_RATE: u64 = 2000;
+/// Requests of one run that are under way. Package managers make up to a hundred.
+const MAX_REQUESTS: u32 = 256;
+/// The same for lookups that wait for the host's resolver.
+const MAX_LOOKUPS: usize = 16;
+/// How long the end of a run waits for its last responses to be logged.
+const CLOSING: Duration = Duration::from_secs(2);
+
+/// What an outlet needs of the broker.
+#[tonic::async_trait]
+pub trait Owner: Send + Sync {
+    /// What the run holds now, unless it has ended.
+    fn judge(&self) -> Option<Arc<Judge>>;
+
+    async fn log(&self, kind: Kind) -> Result<(), Error>;
+
+    /// The denial as an event has it. With `tell`, commands that are running hear of it too.
+    fn denial(&self, action: &str, decision: Decision, tell: bool) -> Denial;
+
+    /// Returns once the kernel has the addresses.
+    async fn admit(&self, admit: Admit);
+
+    /// Has the run's worker connect, so that the cage decides.
+    async fn connect(&self, addresses: Vec<SocketAddr>) -> Result<TcpStream, Fault>;
+}
+
+/// Why a lookup or a request gave nothing. No text here holds a secret or the value of a query.
+#[derive(Debug)]
+pub enum Fault {
+    Denied(Box<Decision>),
+    /// The request is malformed.
+    Invalid(String),
+    /// The run is over a limit.
+    Busy(String),
+    /// The name has no address.
+    Unknown(String),
+    TimedOut(String),
+    Failed(String),
+}
+
+impl From<Error> for Fault {
+    fn from(Error(message): Error) -> Self {
+        Self::Failed(message)
+    }
+}
+
+impl Fault {
+    pub fn message(&self) -> &str {
+        match self {
+            Self::Denied(decision) => &decision.message,
+            Self::Invalid(text)
+            | Self::Busy(text)
+            | Self::Unknown(text)
+            | Self::TimedOut(text)
+            | Self::Failed(text) => text,
+        }
+    }
+}
+
+/// Who asks: `resolver` and `proxy` serve the run's programs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Via {
+    Resolver,
+    Proxy,
+    Verb,
+}
+
+impl Via {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Resolver => "resolver",
+            Self::Proxy => "proxy",
+            Self::Verb => "verb",
+        }
+    }
+}
+
+pub struct Outlet {
+    pub(super) egress: Arc<Egress>,
+    pub(super) owner: Box<dyn Owner>,
+    pub(super) run: RunId,
+    uid: u32,
+    pub(super) tier: Tier,
+    pub(super) gateway: Option<Gateway>,
+    pub(super) authority: Option<Authority>,
+    pub(super) closed: CancellationToken,
+    pub(super) lookups: Arc<Semaphore>,
+    settings: OnceLock<Result<EgressSettings, String>>,
+    requests: Arc<Semaphore>,
+    /// A second since boot, and how much was asked in it.
+    pace: Mutex<(u64, u64)>,
+    /// Refusals for being over a limit that are not yet counted in the log.
+    unlogged: AtomicU64,
+}
+
+impl Outlet {
+    /// Blocks on the disk. Once it returns, the run's programs find the certificates that they must trust.
+    pub fn open(egress: Arc<Egress>, record: &RunRecord, owner: Box<dyn Owner>) -> Self {
+        let mut outlet = Self {
+            egress,
+            owner,
+            run: record.id,
+            uid: record.uid,
+            tier: record.tier,
+            gateway: record.gateway.clone(),
+            authority: None,
+            closed: CancellationToken::new(),
+            lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
+            settings: OnceLock::new(),
+            requests: Arc::new(Semaphore::new(MAX_REQUESTS as usize)),
+            pace: Mutex::default(),
+            unlogged: AtomicU64::new(0),
+        };
+        if !record.sealed.http.is_empty() {
+            let trust = outlet.settings().and_then(|settings| outlet.egress.trust.get(settings));
+            let opened = trust.and_then(|trust| Authority::open(&outlet.egress.home, record.id, &trust.pem));
+            outlet.authority =
+                opened.inspect_err(|error| tracing::error!("run {} has no proxy: {error}", record.id)).ok();
+        }
+        outlet
+    }
+
+    /// Stops all that the run has under way, and returns once that is in the log.
+    pub async fn close(&self) {
+        self.closed.cancel();
+        let _ = tokio::time::timeout(CLOSING, self.requests.acquire_many(MAX_REQUESTS)).await;
+        self.log_refusals().await;
+        Authority::remove(&self.egress.home, self.run);
+    }
+
+    /// Runs `work` until it ends or the run does.
+    pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.closed.clone().run_until_cancelled_owned(work));
+    }
+
+    pub(super) fn judge(&self) -> Result<Arc<Judge>, Fault> {
+        self.owner
+            .judge()
+            .filter(|_| !self.closed.is_cancelled())
+            .ok_or_else(|| Fault::Failed("the run has ended".into()))
+    }
+
+    /// As they were when the run first needed them.
+    pub(super) fn settings(&self) -> Result<&EgressSettings, Error> {
+        let load = || Host::load(&self.egress.home).map(|host| host.egress).map_err(|error| error.to_string());
+        self.settings
+            .get_or_init(load)
+            .as_ref()
+            .map_err(|error| Error(format!("the host's settings are unusable: {error}")))
+    }
+
+    /// The secrets of the run's user.
+    pub fn vault(&self) -> Result<Arc<Vault>, Error> {
+        self.egress.secrets.of(self.uid)
+    }
+
+    pub(super) async fn log(&self, kind: Kind) -> Result<(), Error> {
+        self.owner.log(kind).await.doing("go on, because the log cannot be written")
+    }
+
+    /// Takes one lookup or request from the run's allowance, until the permit is dropped.
+    pub(super) fn begin(self: &Arc<Self>) -> Result<OwnedSemaphorePermit, Fault> {
+        let (second, mut pace) = (clock::since_boot().as_secs(), lock(&self.pace));
+        *pace = (second, if pace.0 == second { pace.1 + 1 } else { 1 });
+        let permit = Arc::clone(&self.requests).try_acquire_owned().ok().filter(|_| pace.1 <= MAX_RATE);
+        permit.ok_or_else(|| {
+            if self.unlogged.fetch_add(1, Ordering::Relaxed) == 0 {
+                let outlet = Arc::clone(self);
+                self.spawn(async move {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                    outlet.log_refusals().await;
+                });
+            }
+            Fault::Busy(format!(
+                "a run may make {MAX_RATE} lookups and requests a second, and {MAX_REQUESTS} at once; try again"
+            ))
+        })
+    }
+
+    async fn log_refusals(&self) {
+        let denied = self.unlogged.swap(0, Ordering::Relaxed);
+        if denied > 0 && self.log(Kind::EventsLost(EventsLost { denied, allowed: 0 })).await.is_err() {
+            self.unlogged.fetch_add(denied, Ordering::Relaxed);
+        }
+    }
+
+    /// The parts of an event that say what went wrong.
+    pub(super) fn explain(&self, fault: &Fault, action: &str, via: Via) -> (Option<Denial>, String) {
+        match fault {
+            Fault::Denied(decision) => {
+                let tell = via != Via::Verb && !decision.quiet;
+                (Some(self.owner.denial(action, Decision::clone(decision), tell)), String::new())
+            }
+            other => (None, other.message().into()),
+        }
+    }
+}

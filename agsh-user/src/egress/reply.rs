@@ -1,0 +1,240 @@
+//! Passes a server's reply on, decoded and scrubbed, in constant memory.
+
+use std::io::Write as _;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use flate2::write::{MultiGzDecoder, ZlibDecoder};
+use http_body_util::{BodyExt as _, StreamBody};
+use hyper::Response;
+use hyper::body::{Body as _, Frame, Incoming};
+use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderMap, HeaderValue, TRANSFER_ENCODING};
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::dial::Hold;
+use super::exchange::{Body, Outgoing, drop_hop_by_hop};
+use super::outlet::{Fault, Outlet, Via};
+use super::scrub::{Scrubber, Stream};
+use crate::error::Doing as _;
+use crate::proto::HttpResponse;
+use crate::proto::event::Kind;
+
+type Sink = mpsc::Sender<Result<Frame<Bytes>, Box<dyn std::error::Error + Send + Sync>>>;
+
+/// What has become of a request that was sent. However it ends, that is logged once.
+pub(super) struct Tally {
+    pub event: HttpResponse,
+    pub sent: Arc<AtomicU64>,
+    outlet: Arc<Outlet>,
+    scrubber: Option<Arc<Scrubber>>,
+    via: Via,
+    started: Instant,
+    /// Held until the event is in the log.
+    permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        if self.permit.is_some() {
+            tokio::spawn(self.finish("it was abandoned"));
+        }
+    }
+}
+
+impl Tally {
+    pub fn new(
+        outlet: Arc<Outlet>,
+        request_id: String,
+        request: &Outgoing,
+        scrubber: Option<Arc<Scrubber>>,
+        permit: OwnedSemaphorePermit,
+    ) -> Self {
+        let event = HttpResponse {
+            request_id,
+            method: request.method.to_string(),
+            url: request.target.to_string(),
+            ..HttpResponse::default()
+        };
+        Self {
+            event,
+            sent: Arc::default(),
+            outlet,
+            scrubber,
+            via: request.via,
+            started: Instant::now(),
+            permit: Some(permit),
+        }
+    }
+
+    /// A body must be readable to be scrubbed, or to be shown to a model.
+    pub fn decodes(&self) -> bool {
+        self.scrubber.is_some() || self.via == Via::Verb
+    }
+
+    fn finish(&mut self, error: &str) -> impl Future<Output = ()> + use<> {
+        let (outlet, permit) = (Arc::clone(&self.outlet), self.permit.take());
+        let event = HttpResponse {
+            error: error.into(),
+            bytes_sent: self.sent.load(Ordering::Relaxed),
+            duration_nanos: self.started.elapsed().as_nanos().try_into().unwrap_or(u64::MAX),
+            ..std::mem::take(&mut self.event)
+        };
+        // A task of its own, so that the event is written even if whoever waits for it is dropped.
+        let logged = tokio::spawn(async move {
+            if let Err(error) = outlet.log(Kind::HttpResponse(event)).await {
+                tracing::error!("{error}");
+            }
+            drop(permit);
+        });
+        async { drop(logged.await) }
+    }
+
+    /// An error can quote what the server sent.
+    pub async fn fail(&mut self, mut fault: Fault) -> Fault {
+        if let (Some(scrubber), Fault::Failed(message)) = (&self.scrubber, &mut fault) {
+            *message = crate::text::from_bytes(&scrubber.scrub(message.as_bytes()).0);
+        }
+        self.finish(fault.message()).await;
+        fault
+    }
+
+    pub async fn relay(mut self, response: Response<Incoming>, connection: Hold) -> Result<Response<Body>, Fault> {
+        let (parts, body) = response.into_parts();
+        self.event.status = parts.status.as_u16().into();
+        let mut headers = parts.headers;
+        let decoder = match Decoder::choose(&mut headers, self.decodes() && !body.is_end_stream()) {
+            Ok(decoder) => decoder,
+            Err(fault) => return Err(self.fail(fault).await),
+        };
+        drop_hop_by_hop(&mut headers);
+        // The status line's own words are left behind, with the extensions that hold them.
+        let mut response = Response::new(Body::default());
+        *response.status_mut() = parts.status;
+        *response.headers_mut() = self.scrub_headers(headers);
+        if body.is_end_stream() {
+            self.finish("").await;
+            return Ok(response);
+        }
+        let (sink, frames) = mpsc::channel(1);
+        *response.body_mut() = StreamBody::new(ReceiverStream::new(frames)).boxed();
+        Arc::clone(&self.outlet).spawn(async move {
+            let pumped = tokio::select! {
+                pumped = self.pump(body, decoder, &sink) => pumped,
+                () = sink.closed() => return,
+            };
+            // The last bytes wait for the event, since with them the client is done and its run may end.
+            let last = match pumped {
+                Ok(last) => Ok((self.finish("").await, Frame::data(last)).1),
+                Err(fault) => Err(self.fail(fault).await.message().into()),
+            };
+            drop((sink.send(last).await, connection));
+        });
+        Ok(response)
+    }
+
+    fn scrub_headers(&mut self, headers: HeaderMap) -> HeaderMap {
+        let Some(scrubber) = &self.scrubber else { return headers };
+        let mut clean = HeaderMap::new();
+        for (name, value) in &headers {
+            let ((_, in_name), (value, in_value)) = (scrubber.scrub(name.as_ref()), scrubber.scrub(value.as_bytes()));
+            self.event.scrubbed += in_name + in_value;
+            if let (0, Ok(value)) = (in_name, HeaderValue::from_bytes(&value)) {
+                clean.append(name, value);
+            }
+        }
+        clean
+    }
+
+    /// Returns the last bytes unsent.
+    async fn pump(&mut self, mut body: Incoming, mut decoder: Decoder, sink: &Sink) -> Result<Bytes, Fault> {
+        let idle = Duration::from_secs(self.outlet.settings()?.idle_seconds);
+        let silent = |_| Fault::TimedOut(format!("the server said nothing more for {} s", idle.as_secs()));
+        let mut stream = self.scrubber.clone().map(Stream::new);
+        let mut last = Bytes::new();
+        while let Some(frame) = tokio::time::timeout(idle, body.frame()).await.map_err(silent)? {
+            // Trailers are dropped.
+            let Ok(mut input) = frame.doing("read the reply")?.into_data() else { continue };
+            self.event.bytes_received += input.len() as u64;
+            while !input.is_empty() {
+                let output = decoder.step(&mut input).doing("decompress the reply")?;
+                last = self.scrub(stream.as_mut(), output, false);
+                if !last.is_empty() && (!input.is_empty() || !body.is_end_stream()) {
+                    let _ = sink.send(Ok(Frame::data(std::mem::take(&mut last)))).await;
+                }
+            }
+        }
+        let rest = self.scrub(stream.as_mut(), decoder.finish().doing("decompress the reply")?, true);
+        Ok([last, rest].concat().into())
+    }
+
+    fn scrub(&mut self, stream: Option<&mut Stream>, bytes: Bytes, is_last: bool) -> Bytes {
+        let Some(stream) = stream else { return bytes };
+        let (clean, found) = stream.push(&bytes, is_last);
+        self.event.scrubbed += found;
+        clean.into()
+    }
+}
+
+enum Decoder {
+    Identity,
+    Gzip(Box<MultiGzDecoder<Vec<u8>>>),
+    Deflate(Box<ZlibDecoder<Vec<u8>>>),
+}
+
+impl Decoder {
+    fn choose(headers: &mut HeaderMap, is_wanted: bool) -> Result<Self, Fault> {
+        let codings = |name, plain: &str| -> Vec<String> {
+            let values = headers
+                .get_all(name)
+                .iter()
+                .map(|value| String::from_utf8_lossy(value.as_bytes()).to_ascii_lowercase());
+            let joined = values.collect::<Vec<_>>().join(",");
+            joined.split(',').map(str::trim).filter(|coding| !["", plain].contains(coding)).map(Into::into).collect()
+        };
+        let (transfer, content) = (codings(TRANSFER_ENCODING, "chunked"), codings(CONTENT_ENCODING, "identity"));
+        if headers.contains_key(TRANSFER_ENCODING) {
+            headers.remove(CONTENT_LENGTH);
+        }
+        let decoder = match content.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+            _ if !transfer.is_empty() => None,
+            _ if content.is_empty() || !is_wanted => return Ok(Self::Identity),
+            ["gzip" | "x-gzip"] => Some(Self::Gzip(Box::new(MultiGzDecoder::new(Vec::new())))),
+            ["deflate"] => Some(Self::Deflate(Box::new(ZlibDecoder::new(Vec::new())))),
+            _ => None,
+        };
+        headers.remove(CONTENT_ENCODING);
+        headers.remove(CONTENT_LENGTH);
+        decoder.ok_or_else(|| {
+            Fault::Failed("the reply is in an encoding that was not asked for, and that agsh cannot look into".into())
+        })
+    }
+
+    /// Takes some of `input`. One write gives a buffer's worth at most, however well the input was compressed.
+    fn step(&mut self, input: &mut Bytes) -> std::io::Result<Bytes> {
+        let (taken, output) = match self {
+            Self::Identity => return Ok(std::mem::take(input)),
+            Self::Gzip(decoder) => {
+                (decoder.write(input).and_then(|taken| decoder.flush().map(|()| taken))?, decoder.get_mut())
+            }
+            Self::Deflate(decoder) => {
+                (decoder.write(input).and_then(|taken| decoder.flush().map(|()| taken))?, decoder.get_mut())
+            }
+        };
+        if taken == 0 && output.is_empty() {
+            return Err(std::io::Error::other("it goes on past its end"));
+        }
+        *input = input.slice(taken..);
+        Ok(std::mem::take(output).into())
+    }
+
+    fn finish(self) -> std::io::Result<Bytes> {
+        match self {
+            Self::Identity => Ok(Bytes::new()),
+            Self::Gzip(decoder) => decoder.finish().map(Into::into),
+            Self::Deflate(decoder) => decoder.finish().map(Into::into),
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Takes secrets out of what a server sends back.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use aho_corasick::{AhoCorasick, Input, MatchKind};
+use base64::Engine as _;
+use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::error::{Doing as _, Result};
+
+/// Stands for each byte of a secret. With the length unchanged, lengths in headers and framings stay right.
+const MASK: u8 = b'*';
+/// What is held back is a multiple of this, so it says little of a secret's length.
+const HOLDING_UNIT: usize = 256;
+/// A shorter spelling would turn up by chance. It is also the least that a secret may be.
+pub const MIN_BYTES: usize = 4;
+/// What URL libraries leave unescaped.
+const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+pub struct Scrubber {
+    spellings: AhoCorasick,
+    holding: usize,
+}
+
+/// The ways in which servers commonly quote a value. None has a control character, as no value does.
+fn spellings(value: &str) -> Vec<String> {
+    let json = serde_json::Value::from(value).to_string();
+    let json = &json[1..json.len() - 1];
+    let html = value.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;");
+    let url = utf8_percent_encode(value, UNRESERVED).to_string();
+    let mut all = vec![
+        value.into(),
+        value.to_ascii_lowercase(),
+        value.to_ascii_uppercase(),
+        hex::encode(value),
+        hex::encode_upper(value),
+    ];
+    all.extend([json.into(), json.replace('/', "\\/"), json.replace('=', "\\u003d").replace('+', "\\u002B")]);
+    all.extend([json.replace('&', "\\u0026").replace('<', "\\u003c").replace('>', "\\u003e")]);
+    all.extend([html.replace('\'', "&#x27;"), html.replace('\'', "&#39;"), html]);
+    all.extend([url.replace("%20", "+"), url.replace("%2F", "/"), url.replace('%', "%25"), url]);
+    // Inside a longer text a value can start at three places in a group. Its neighbours have a part in
+    // the characters at its ends.
+    for (before, shared) in [(0, 0), (1, 2), (2, 3)] {
+        let bytes = [&[0; 2][..before], value.as_bytes()].concat();
+        all.extend(
+            [STANDARD_NO_PAD, URL_SAFE_NO_PAD].map(|engine| engine.encode(&bytes)[shared..bytes.len() * 4 / 3].into()),
+        );
+    }
+    all
+}
+
+impl Scrubber {
+    /// Each of `values` has at least [`MIN_BYTES`].
+    pub fn new<'a>(values: impl IntoIterator<Item = &'a str>) -> Result<Self> {
+        let all: BTreeSet<_> = values.into_iter().flat_map(spellings).filter(|text| text.len() >= MIN_BYTES).collect();
+        let spellings = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .build(all)
+            .doing("prepare to scrub replies")?;
+        Ok(Self { holding: spellings.max_pattern_len().next_multiple_of(HOLDING_UNIT), spellings })
+    }
+
+    /// A whole text, and how many secrets were in it.
+    pub fn scrub(&self, text: &[u8]) -> (Vec<u8>, u64) {
+        let (clean, found, _) = self.scrub_start(text, text.len(), 0);
+        (clean, found)
+    }
+
+    /// Scrubs `text` up to `cut`. Its first `masked` bytes end an earlier match. Also returns how far the
+    /// last match reaches past the cut.
+    fn scrub_start(&self, text: &[u8], cut: usize, mut masked: usize) -> (Vec<u8>, u64, usize) {
+        let (mut clean, mut count, mut from) = (text[..cut].to_vec(), 0, 0);
+        clean[..masked.min(cut)].fill(MASK);
+        // Each search starts within the last match, so that no part of an overlapping one is left.
+        while let Some(found) = self.spellings.find(Input::new(text).range(from..)).filter(|found| found.start() < cut)
+        {
+            count += u64::from(found.start() >= masked);
+            clean[found.start()..found.end().min(cut)].fill(MASK);
+            (masked, from) = (masked.max(found.end()), found.start() + 1);
+        }
+        (clean, count, masked.saturating_sub(cut))
+    }
+}
+
+/// Scrubs a body that comes in pieces.
+///
+/// Holding back just what looks like the start of a secret would tell a run that controls a server the
+/// secret, a byte at a time. So what is held never depends on the secret: it is the end of the last line.
+pub struct Stream {
+    scrubber: Arc<Scrubber>,
+    held: Vec<u8>,
+    masked: usize,
+}
+
+impl Stream {
+    pub fn new(scrubber: Arc<Scrubber>) -> Self {
+        Self { scrubber, held: Vec::new(), masked: 0 }
+    }
+
+    /// Returns what can be passed on now, and how many secrets were in it.
+    pub fn push(&mut self, piece: &[u8], is_last: bool) -> (Vec<u8>, u64) {
+        self.held.extend_from_slice(piece);
+        let most = if is_last { 0 } else { self.scrubber.holding };
+        let cut =
+            self.held.len() - self.held.iter().rev().take(most).take_while(|byte| !byte.is_ascii_control()).count();
+        let (clean, count, masked) = self.scrubber.scrub_start(&self.held, cut, self.masked);
+        self.masked = masked;
+        self.held.drain(..cut);
+        (clean, count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::engine::general_purpose::STANDARD;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn streamed(secret: &str, pieces: &[Vec<u8>]) -> Vec<Vec<u8>> {
+        let mut stream = Stream::new(Arc::new(Scrubber::new([secret]).unwrap()));
+        let mut output: Vec<_> = pieces.iter().map(|piece| stream.push(piece, false).0).collect();
+        output.push(stream.push(b"", true).0);
+        output
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn however_a_body_is_cut_just_the_secrets_are_masked(secret in "[xy]{4,7}", body in "([xy]{0,400}\n?){0,3}", size in 1..300_usize) {
+            let pieces: Vec<_> = body.as_bytes().chunks(size).map(Vec::from).collect();
+            let mut expected = body.clone().into_bytes();
+            for start in (0..body.len()).filter(|&start| body[start..].starts_with(&secret)) {
+                expected[start..start + secret.len()].fill(MASK);
+            }
+            prop_assert_eq!(streamed(&secret, &pieces).concat(), expected);
+        }
+
+        #[test]
+        fn what_is_held_back_says_nothing_of_the_secret(secret in "[xy]{4,40}", pieces in prop::collection::vec("[xy\n]{0,9}", 0..60)) {
+            let pieces: Vec<_> = pieces.into_iter().map(String::into_bytes).collect();
+            let sizes = |secret| streamed(secret, &pieces).iter().map(Vec::len).collect::<Vec<_>>();
+            prop_assert_eq!(sizes(&secret), sizes("another"));
+        }
+
+        #[test]
+        fn base64_hides_no_secret_at_any_offset(secret in "[!-~]{12,40}", before in "[a-z]{0,5}") {
+            let encoded = STANDARD.encode(format!("{before}{secret}end"));
+            let (clean, found) = Scrubber::new([secret.as_str()]).unwrap().scrub(encoded.as_bytes());
+            prop_assert_eq!(found, 1);
+            prop_assert!(clean.iter().filter(|&&byte| byte != MASK).count() <= (before.len() + 3) * 4 / 3 + 6);
+        }
+    }
+
+    #[test]
+    fn an_event_of_a_stream_is_passed_on_at_once() {
+        assert_eq!(streamed("token", &[b"data: token\n\ndata: to".to_vec()]), [&b"data: *****\n\n"[..], b"data: to"]);
+    }
+}

@@ -1,0 +1,294 @@
+//! Each user's secrets: one file, which only the broker can read, and which is only ever replaced whole.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use hyper::header::{AUTHORIZATION, HeaderName, HeaderValue};
+use serde::{Deserialize, Serialize};
+
+use super::exchange::drop_hop_by_hop;
+use super::scrub::{MIN_BYTES, Scrubber};
+use crate::error::{Doing as _, Error, Result, lock};
+use crate::policy::{Origin, check_secret_name};
+use crate::{proto, replace};
+
+/// The version of a user's file.
+const FORMAT: u32 = 1;
+/// What servers allow a header.
+pub const MAX_VALUE_BYTES: usize = 8 << 10;
+const MAX_SECRETS: usize = 256;
+const MAX_ORIGINS: usize = 32;
+const MAX_WORD_BYTES: usize = 256;
+/// Scrubbers kept for a user. There is one for each set of secrets that their runs have.
+const MAX_SCRUBBERS: usize = 16;
+
+/// It has no `Debug`, so that no message can quote it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Secret {
+    pub origins: Vec<Origin>,
+    pub header: String,
+    scheme: Scheme,
+    source: Source,
+    set_unix_nano: i64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Scheme {
+    Bearer,
+    Basic(String),
+    Raw,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Source {
+    Value(String),
+    Credential(String),
+}
+
+/// A value as it came from a file or a pipe, without the line ending that those add. No error quotes it.
+fn check_value(input: &[u8]) -> Result<&str, String> {
+    let text = str::from_utf8(input).map_err(|_| "the value is not UTF-8 text")?;
+    let value = text.trim_start_matches('\u{feff}').trim_end_matches(['\n', '\r']);
+    if !(MIN_BYTES..=MAX_VALUE_BYTES).contains(&value.len()) {
+        return Err(format!("the value must have from {MIN_BYTES} to {MAX_VALUE_BYTES} bytes"));
+    }
+    if value.contains(char::is_control) || value.trim() != value {
+        return Err(
+            "the value has several lines, a control character or space at an end, and no header can carry that".into(),
+        );
+    }
+    Ok(value)
+}
+
+impl Secret {
+    pub fn new(wanted: &proto::Secret, value: &[u8]) -> Result<Self, String> {
+        check_secret_name(&wanted.name)?;
+        let origins =
+            wanted.origins.iter().map(|origin| Origin::try_from(origin.clone())).collect::<Result<BTreeSet<_>, _>>()?;
+        if let Some(origin) = origins.iter().find(|origin| !origin.secure) {
+            return Err(format!(
+                "a secret is never sent in clear text, so {origin} cannot be its origin; use https://"
+            ));
+        }
+        if !(1..=MAX_ORIGINS).contains(&origins.len()) {
+            return Err(format!("a secret needs from 1 to {MAX_ORIGINS} origins"));
+        }
+        if [&wanted.header, &wanted.username, &wanted.credential]
+            .iter()
+            .any(|word| word.len() > MAX_WORD_BYTES || word.contains(char::is_control))
+        {
+            return Err(format!(
+                "a header, user name or credential has at most {MAX_WORD_BYTES} bytes, and no control character"
+            ));
+        }
+        let header = if wanted.header.is_empty() { AUTHORIZATION } else { parse_header(&wanted.header)? };
+        let scheme = match (wanted.scheme.as_str(), wanted.username.as_str()) {
+            ("" | "basic", name) if name.contains(':') => {
+                return Err("the user name of basic authentication cannot hold a colon".into());
+            }
+            ("", "") if header != AUTHORIZATION => Scheme::Raw,
+            ("" | "bearer", "") => Scheme::Bearer,
+            ("raw", "") => Scheme::Raw,
+            ("" | "basic", name) => Scheme::Basic(name.into()),
+            _ => return Err("the scheme must be bearer, basic or raw, and only basic takes a user name".into()),
+        };
+        let source = match wanted.credential.as_str() {
+            "" => Source::Value(check_value(value)?.into()),
+            name if value.is_empty() => Source::Credential(name.into()),
+            _ => return Err("give a value or a credential, not both".into()),
+        };
+        Ok(Self {
+            origins: origins.into_iter().collect(),
+            header: header.to_string(),
+            scheme,
+            source,
+            set_unix_nano: proto::now_unix_nano(),
+        })
+    }
+
+    pub fn describe(&self, name: &str) -> proto::Secret {
+        let (scheme, username) = match &self.scheme {
+            Scheme::Bearer => ("bearer", ""),
+            Scheme::Basic(username) => ("basic", username.as_str()),
+            Scheme::Raw => ("raw", ""),
+        };
+        proto::Secret {
+            name: name.into(),
+            origins: self.origins.iter().map(ToString::to_string).collect(),
+            header: self.header.clone(),
+            scheme: scheme.into(),
+            username: username.into(),
+            credential: if let Source::Credential(name) = &self.source { name.clone() } else { String::new() },
+            set_unix_nano: self.set_unix_nano,
+        }
+    }
+}
+
+fn parse_header(text: &str) -> Result<HeaderName, String> {
+    let name = HeaderName::try_from(text).map_err(|_| "the header's name must be one word, such as X-Api-Key")?;
+    let mut alone = hyper::HeaderMap::from_iter([(name.clone(), HeaderValue::from(0))]);
+    drop_hop_by_hop(&mut alone);
+    if alone.is_empty() || ["host", "content-length", "accept-encoding"].contains(&name.as_str()) {
+        return Err(format!("{name} is a header that agsh sets or drops; choose another"));
+    }
+    Ok(name)
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    format: u32,
+    secrets: T,
+}
+
+/// One user's secrets at one moment.
+pub struct Vault {
+    secrets: BTreeMap<String, Secret>,
+    credentials: Arc<BTreeMap<String, String>>,
+    scrubbers: Mutex<BTreeMap<Vec<String>, Arc<Scrubber>>>,
+}
+
+impl Vault {
+    pub fn get(&self, name: &str) -> Option<&Secret> {
+        self.secrets.get(name)
+    }
+
+    pub fn list(&self) -> Vec<proto::Secret> {
+        self.secrets.iter().map(|(name, secret)| secret.describe(name)).collect()
+    }
+
+    pub fn origins(&self, name: &str) -> Vec<Origin> {
+        self.get(name).map(|secret| secret.origins.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn has_one_for(&self, origin: &Origin) -> bool {
+        self.secrets.values().any(|secret| secret.origins.contains(origin))
+    }
+
+    /// Why `secret` could not be stored under `name`, or not be used.
+    pub fn check(&self, name: &str, secret: &Secret) -> Result<(), String> {
+        if self.secrets.len() >= MAX_SECRETS && self.get(name).is_none() {
+            return Err(format!("a user may have {MAX_SECRETS} secrets; remove one first"));
+        }
+        self.value(secret).map(drop).map_err(|Error(problem)| problem)
+    }
+
+    fn value<'a>(&'a self, secret: &'a Secret) -> Result<&'a str> {
+        match &secret.source {
+            Source::Value(value) => Ok(value),
+            Source::Credential(name) => {
+                let missing = || Error(format!("agsh's services were not started with the systemd credential {name}"));
+                check_value(self.credentials.get(name).ok_or_else(missing)?.as_bytes())
+                    .map_err(|problem| Error(format!("in the credential {name}, {problem}")))
+            }
+        }
+    }
+
+    pub(super) fn header(&self, secret: &Secret) -> Result<(HeaderName, HeaderValue)> {
+        let value = self.value(secret)?;
+        let text = match &secret.scheme {
+            Scheme::Bearer => format!("Bearer {value}"),
+            Scheme::Basic(username) => format!("Basic {}", STANDARD.encode(format!("{username}:{value}"))),
+            Scheme::Raw => value.into(),
+        };
+        let mut value = HeaderValue::from_bytes(text.as_bytes()).doing("put the secret in a header")?;
+        value.set_sensitive(true);
+        Ok((HeaderName::try_from(&secret.header).doing("name the secret's header")?, value))
+    }
+
+    /// For the secrets that a run uses, and for any other that `origin` may have been given. Not for all:
+    /// a run can test a guess at each one that is scrubbed.
+    pub(super) fn scrubber(&self, of_run: &BTreeSet<&str>, origin: &Origin) -> Result<Option<Arc<Scrubber>>> {
+        let wanted = || {
+            self.secrets
+                .iter()
+                .filter(|(name, secret)| of_run.contains(name.as_str()) || secret.origins.contains(origin))
+        };
+        let names: Vec<_> = wanted().map(|(name, _)| name.clone()).collect();
+        let mut scrubbers = lock(&self.scrubbers);
+        if let Some(scrubber) = scrubbers.get(&names) {
+            return Ok(Some(Arc::clone(scrubber)));
+        }
+        let values = wanted().filter_map(|(_, secret)| self.value(secret).ok());
+        // Of a value such as `token abc`, a server may quote only the part that is secret.
+        let values: Vec<_> = values
+            .flat_map(|value| [value, value.split_once(' ').map_or("", |(_, rest)| rest)])
+            .filter(|value| value.len() >= MIN_BYTES)
+            .collect();
+        if values.is_empty() {
+            return Ok(None);
+        }
+        if scrubbers.len() >= MAX_SCRUBBERS {
+            scrubbers.clear();
+        }
+        Ok(Some(Arc::clone(scrubbers.entry(names).or_insert(Arc::new(Scrubber::new(values)?)))))
+    }
+}
+
+pub struct Secrets {
+    directory: PathBuf,
+    credentials: Arc<BTreeMap<String, String>>,
+    vaults: Mutex<BTreeMap<u32, Arc<Vault>>>,
+    /// Held across a change, so that no other is lost and lookups need not wait for the disk.
+    changing: Mutex<()>,
+}
+
+impl Secrets {
+    pub(super) fn new(directory: PathBuf, credentials: BTreeMap<String, String>) -> Self {
+        Self { directory, credentials: Arc::new(credentials), vaults: Mutex::default(), changing: Mutex::default() }
+    }
+
+    fn path(&self, uid: u32) -> PathBuf {
+        self.directory.join(format!("{uid}.json"))
+    }
+
+    fn vault(&self, secrets: BTreeMap<String, Secret>) -> Arc<Vault> {
+        Arc::new(Vault { secrets, credentials: Arc::clone(&self.credentials), scrubbers: Mutex::default() })
+    }
+
+    /// A file that cannot be understood is an error, and is left as it is.
+    pub fn of(&self, uid: u32) -> Result<Arc<Vault>> {
+        let (path, mut vaults) = (self.path(uid), lock(&self.vaults));
+        if let Some(vault) = vaults.get(&uid) {
+            return Ok(Arc::clone(vault));
+        }
+        // The parser's own words could quote a value.
+        let damaged =
+            |error: serde_json::Error| Error(format!("{} is damaged, at line {}", path.display(), error.line()));
+        let secrets = match std::fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => BTreeMap::new(),
+            read => {
+                let bytes = read.doing(format_args!("read {}", path.display()))?;
+                let format = serde_json::from_slice::<Stored<serde::de::IgnoredAny>>(&bytes).map_err(damaged)?.format;
+                if format != FORMAT {
+                    return Err(Error(format!(
+                        "{} has format {format}, and this agsh reads format {FORMAT}; upgrade agsh",
+                        path.display()
+                    )));
+                }
+                serde_json::from_slice::<Stored<_>>(&bytes).map_err(damaged)?.secrets
+            }
+        };
+        Ok(Arc::clone(vaults.entry(uid).or_insert(self.vault(secrets))))
+    }
+
+    /// Stores a secret, or with `None` removes it. It blocks until the change is on the disk.
+    pub fn put(&self, uid: u32, name: &str, secret: Option<Secret>) -> Result<()> {
+        let _changing = lock(&self.changing);
+        let vault = self.of(uid)?;
+        secret.as_ref().map(|secret| vault.check(name, secret)).transpose().map_err(Error)?;
+        let mut secrets = vault.secrets.clone();
+        secrets.remove(name);
+        secrets.extend(secret.map(|secret| (name.into(), secret)));
+        let bytes =
+            serde_json::to_vec_pretty(&Stored { format: FORMAT, secrets: &secrets }).doing("encode the secrets")?;
+        replace::durably(&self.path(uid), &bytes)?;
+        lock(&self.vaults).insert(uid, self.vault(secrets));
+        Ok(())
+    }
+}

@@ -1,0 +1,94 @@
+//! The maps that say whose gateway an address is, and which addresses each run's names have led to.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+
+use agsh_common::names::{Admission, Admissions, Admitted, MAX_ADMITTED};
+use aya::maps::{self, Map, MapData};
+use zerocopy::transmute;
+
+use crate::error::{Doing as _, Result};
+
+type Key = [u8; size_of::<Admitted>()];
+
+pub struct Names {
+    gateways: maps::HashMap<MapData, u32, u64>,
+    admitted: maps::HashMap<MapData, Key, [u8; size_of::<Admissions>()]>,
+    /// The keys of `admitted` by run, each with the time at which the last of its admissions ends.
+    ends: BTreeMap<u64, HashMap<IpAddr, u64>>,
+}
+
+fn key(run: u64, address: IpAddr) -> Key {
+    transmute!(Admitted { run, address: address.into() })
+}
+
+fn end(admissions: &Admissions) -> u64 {
+    admissions.iter().map(|admission| admission.until_nanos).max().unwrap_or(0)
+}
+
+impl Names {
+    pub fn open(gateways: MapData, admitted: MapData) -> Result<Self> {
+        let mut names = Self {
+            gateways: Map::HashMap(gateways).try_into().doing("open the map GATEWAYS")?,
+            admitted: Map::HashMap(admitted).try_into().doing("open the map ADMITTED")?,
+            ends: BTreeMap::new(),
+        };
+        for (key, admissions) in names.admitted.iter().flatten() {
+            let Admitted { run, address } = transmute!(key);
+            names.ends.entry(run).or_default().insert(address.into(), end(&transmute!(admissions)));
+        }
+        Ok(names)
+    }
+
+    /// From here on only `run` can reach the gateway with this port.
+    pub fn reserve_gateway(&mut self, run: u64, port: u16) -> Result<()> {
+        self.gateways.insert(u32::from(port), run, 0).doing("reserve the run's gateway")
+    }
+
+    /// Whether a run that has not been cleared away yet still has this port.
+    pub fn is_reserved(&self, port: u16) -> bool {
+        self.gateways.get(&port.into(), 0).is_ok()
+    }
+
+    pub fn admit(&mut self, run: u64, address: IpAddr, wanted: &[Admission], now_nanos: u64) -> Result<()> {
+        self.remove(run, |end| end <= now_nanos);
+        let ends = self.ends.entry(run).or_default();
+        if ends.len() >= MAX_ADMITTED && !ends.contains_key(&address) {
+            let first = ends.values().min().copied();
+            self.remove(run, |end| Some(end) == first);
+        }
+        let key = key(run, address);
+        let mut admissions = self.admitted.get(&key, 0).map_or_else(|_| Admissions::default(), |held| transmute!(held));
+        for wanted in wanted {
+            let is_same = |held: &Admission| Admission { until_nanos: wanted.until_nanos, ..*held } == *wanted;
+            if let Some(slot) = admissions.iter_mut().min_by_key(|held| (!is_same(held), held.until_nanos)) {
+                *slot = *wanted;
+            }
+        }
+        let value: [u8; size_of::<Admissions>()] = transmute!(admissions);
+        self.admitted.insert(key, value, 0).doing("admit an address")?;
+        self.ends.entry(run).or_default().insert(address, end(&admissions));
+        Ok(())
+    }
+
+    fn remove(&mut self, run: u64, is_over: impl Fn(u64) -> bool) {
+        for (address, _) in self.ends.get_mut(&run).into_iter().flat_map(|ends| ends.extract_if(|_, end| is_over(*end)))
+        {
+            let _ = self.admitted.remove(&key(run, address));
+        }
+    }
+
+    /// Makes the run look its names up again.
+    pub fn forget_addresses(&mut self, run: u64) {
+        self.remove(run, |_| true);
+        self.ends.remove(&run);
+    }
+
+    pub fn forget(&mut self, run: u64) {
+        self.forget_addresses(run);
+        let own: Vec<_> = self.gateways.iter().flatten().filter(|(_, owner)| *owner == run).collect();
+        for (port, _) in own {
+            let _ = self.gateways.remove(&port);
+        }
+    }
+}

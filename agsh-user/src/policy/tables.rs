@@ -1,0 +1,89 @@
+//! Reads the tables that are not lists of rules: each `[[net.http]]`, and a host's `[egress]`.
+
+use toml::de::DeTable;
+
+use super::document::{MAX_REASON_BYTES, Source, Value};
+use super::egress::{EgressSettings, MAX_ADMIT_SECONDS};
+use super::error::{Error, suggest};
+use super::http::{HttpRule, MAX_HTTP_RULES, Written, check_secret_name, parse_method};
+use super::limits::parse_duration;
+use super::pattern::MAX_RULE_BYTES;
+
+const HTTP_KEYS: [&str; 5] = ["url", "methods", "secret", "addresses", "reason"];
+const EGRESS_KEYS: [&str; 5] = ["proxy", "no_proxy", "ca_file", "admit_for", "idle_timeout"];
+
+impl Source {
+    fn check_keys(&self, prefix: &str, table: &DeTable, known: [&str; 5]) -> Result<(), Error> {
+        table.keys().find(|key| !known.contains(&key.get_ref().as_ref())).map_or(Ok(()), |key| {
+            Err(self.error(
+                key.span(),
+                &format!("unknown key `{prefix}.{}`; {}", key.get_ref(), suggest(key.get_ref(), known)),
+            ))
+        })
+    }
+
+    pub(super) fn http_rules(&self, value: &Value) -> Result<Vec<HttpRule>, Error> {
+        let wanted = "[[net.http]], with two pairs of brackets, above each rule";
+        let items = value.get_ref().as_array().ok_or_else(|| self.mistyped("net.http", value, wanted))?;
+        if let Some(item) = items.get(MAX_HTTP_RULES) {
+            return Err(self
+                .error(item.span(), &format!("this passes the limit of {MAX_HTTP_RULES} HTTP rules; use wildcards")));
+        }
+        items.iter().map(|item| self.http_rule(item)).collect()
+    }
+
+    fn http_rule(&self, item: &Value) -> Result<HttpRule, Error> {
+        let table =
+            item.get_ref().as_table().ok_or_else(|| self.mistyped("net.http", item, "{ url = \"https://...\" }"))?;
+        self.check_keys("net.http", table, HTTP_KEYS)?;
+        let text = |key: &str, max_bytes| {
+            table.get(key).map(|value| self.string(key, value, max_bytes).map(String::from)).transpose()
+        };
+        let url =
+            table.get("url").ok_or_else(|| self.error(item.span(), "`url` is missing; write url = \"https://...\""))?;
+        let secret = text("secret", MAX_RULE_BYTES)?;
+        if let Some((Err(problem), value)) = secret.as_deref().map(check_secret_name).zip(table.get("secret")) {
+            return Err(self.error(value.span(), &problem));
+        }
+        let methods = match table.get("methods") {
+            None => vec!["GET".into()],
+            Some(value) => Some(self.names("methods", value, |method| parse_method(method, true).map(drop))?)
+                .filter(|methods| !methods.is_empty())
+                .ok_or_else(|| self.error(value.span(), "this allows nothing; list a method, such as \"GET\""))?,
+        };
+        let written = Written {
+            origin: self.origin(url.span().start),
+            url: self.string("url", url, MAX_RULE_BYTES)?.into(),
+            methods,
+            secret,
+            addresses: table
+                .get("addresses")
+                .map(|value| self.names("addresses", value, |_| Ok(())))
+                .transpose()?
+                .unwrap_or_default(),
+            reason: text("reason", MAX_REASON_BYTES)?,
+        };
+        HttpRule::try_from(written).map_err(|problem| self.error(url.span(), &format!("in `net.http`: {problem}")))
+    }
+
+    pub(super) fn egress(&self, table: &DeTable) -> Result<EgressSettings, Error> {
+        self.check_keys("egress", table, EGRESS_KEYS)?;
+        let text = |key: &str| table.get(key).map(|value| self.string(key, value, MAX_RULE_BYTES)).transpose();
+        let seconds = |key: &str, default: u64| {
+            let Some((text, value)) = text(key)?.zip(table.get(key)) else { return Ok(default) };
+            let seconds =
+                parse_duration(&text.to_ascii_lowercase()).filter(|seconds| (1..=MAX_ADMIT_SECONDS).contains(seconds));
+            seconds.ok_or_else(|| {
+                self.error(value.span(), &format!("invalid `egress.{key}`; write a time from \"1s\" to \"1d\""))
+            })
+        };
+        let default = EgressSettings::default();
+        Ok(EgressSettings {
+            proxy: text("proxy")?.map(Into::into),
+            no_proxy: table.get("no_proxy").map(|value| self.names("no_proxy", value, |_| Ok(()))).transpose()?,
+            ca_file: text("ca_file")?.map(Into::into),
+            admit_seconds: seconds("admit_for", default.admit_seconds)?,
+            idle_seconds: seconds("idle_timeout", default.idle_seconds)?,
+        })
+    }
+}

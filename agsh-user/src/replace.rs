@@ -1,0 +1,34 @@
+//! Replaces a file of the broker's whole, so that a crash leaves the old one or the new.
+
+use std::fs::{DirBuilder, File};
+use std::io::Write as _;
+use std::os::unix::fs::{DirBuilderExt as _, OpenOptionsExt as _};
+use std::path::Path;
+
+use crate::error::{Doing as _, Result};
+
+/// For what only the broker may read, and what must outlast a power cut.
+pub fn durably(path: &Path, bytes: &[u8]) -> Result<()> {
+    write(path, bytes, 0o600, true)
+}
+
+/// For what lasts only as long as a run, and so no longer than the machine is up.
+pub fn for_now(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    write(path, bytes, mode, false)
+}
+
+/// Two writers of one path must take turns.
+fn write(path: &Path, bytes: &[u8], mode: u32, durable: bool) -> Result<()> {
+    let (directory, draft) = (path.parent().unwrap_or(path), path.with_extension("new"));
+    let sync = |file: File| if durable { file.sync_all() } else { Ok(()) };
+    let written = (|| {
+        DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+        let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
+        file.write_all(bytes)?;
+        sync(file)?;
+        std::fs::rename(&draft, path)?;
+        // The directory may be new too.
+        directory.ancestors().take(if durable { 2 } else { 0 }).try_for_each(|directory| sync(File::open(directory)?))
+    })();
+    written.inspect_err(|_| drop(std::fs::remove_file(&draft))).doing(format_args!("write {}", path.display()))
+}
