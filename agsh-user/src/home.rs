@@ -52,6 +52,11 @@ impl Home {
         self.runtime.join("grpc.sock")
     }
 
+    /// The addresses of the human door's TCP listeners, one a line.
+    pub fn listeners(&self) -> PathBuf {
+        self.runtime.join("listeners")
+    }
+
     /// The agent door. It has a directory to itself, which is all of `runtime` that a run may reach.
     pub fn agent_socket(&self) -> PathBuf {
         self.runtime.join("door/agent.sock")

@@ -18,6 +18,7 @@ mod proto;
 mod replace;
 mod store;
 mod sys;
+mod tcp_peer;
 mod text;
 mod usage;
 mod verbs;

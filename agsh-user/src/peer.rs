@@ -1,8 +1,13 @@
 //! Who is at the other end of a local socket, by the kernel's word.
 
+use std::collections::BTreeMap;
+use std::fs::DirEntry;
 use std::os::fd::BorrowedFd;
+use std::os::unix::fs::DirEntryExt as _;
+use std::path::PathBuf;
 
 use nix::sys::socket::{getsockopt, sockopt};
+use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing as _, Error, Result};
@@ -23,6 +28,7 @@ pub struct ProcessId {
 struct Stat {
     id: ProcessId,
     name: String,
+    state: char,
     parent: i32,
 }
 
@@ -38,7 +44,7 @@ impl Stat {
         let (name, rest) = text.split_once('(')?.1.rsplit_once(") ")?;
         let field = |number: usize| rest.split(' ').nth(number - 3);
         let id = ProcessId { pid, start_ticks: field(22)?.parse().ok()? };
-        Some(Self { id, name: name.into(), parent: field(4)?.parse().ok()? })
+        Some(Self { id, name: name.into(), state: field(3)?.parse().ok()?, parent: field(4)?.parse().ok()? })
     }
 }
 
@@ -52,6 +58,31 @@ impl ProcessId {
         const TICKS_A_SECOND: u64 = 100;
         let now = crate::clock::since_boot().as_secs();
         now.saturating_sub(self.start_ticks / TICKS_A_SECOND)
+    }
+
+    pub fn is_stopped(self) -> bool {
+        Stat::read(self.pid).is_ok_and(|stat| stat.id == self && stat.state == 'T')
+    }
+
+    /// It and its descendants, each after its parent.
+    pub fn family(self) -> Vec<Self> {
+        let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        let mut children = BTreeMap::<i32, Vec<Self>>::new();
+        for stat in entries.filter_map(|entry| Stat::read(entry.file_name().to_str()?.parse().ok()?).ok()) {
+            children.entry(stat.parent).or_default().push(stat.id);
+        }
+        let (mut family, mut next) = (Vec::from_iter(self.open().map(|_| self)), 0);
+        while let Some(parent) = family.get(next) {
+            family.extend(children.remove(&parent.pid).unwrap_or_default());
+            next += 1;
+        }
+        family
+    }
+
+    /// The directory of the run's cgroup that it is in.
+    pub fn cage(self) -> Option<PathBuf> {
+        let cgroup = cgroup_of(self.pid).ok().filter(|cgroup| caged_in(cgroup).is_some() && self.open().is_some())?;
+        Some(cgroup_root()?.join(cgroup.trim_start_matches('/')))
     }
 
     /// A handle on the process, unless it is gone.
@@ -80,10 +111,8 @@ impl Peer {
         let credentials = getsockopt(&socket, sockopt::PeerCredentials).doing("identify the caller")?;
         let groups = crate::sys::socket::peer_groups(socket).doing("read the caller's groups")?;
         let pid = credentials.pid();
-        let Stat { id, name, mut parent } = Stat::read(pid)?;
-        let cgroups = std::fs::read(format!("/proc/{pid}/cgroup")).doing("read the caller's cgroup")?;
-        let cgroup: String =
-            String::from_utf8_lossy(&cgroups).lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/").into();
+        let Stat { id, name, mut parent, .. } = Stat::read(pid)?;
+        let cgroup = cgroup_of(pid).doing("read the caller's cgroup")?;
         let mut ancestors = Vec::new();
         while parent > 1 && caged_in(&cgroup).is_none() {
             if ancestors.len() == MAX_ANCESTORS {
@@ -108,6 +137,24 @@ impl Peer {
     pub fn caged_in(&self) -> Option<&str> {
         caged_in(&self.cgroup)
     }
+}
+
+fn cgroup_of(pid: i32) -> std::io::Result<String> {
+    let cgroups = std::fs::read(format!("/proc/{pid}/cgroup"))?;
+    Ok(String::from_utf8_lossy(&cgroups).lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/").into())
+}
+
+pub fn cgroup_root() -> Option<PathBuf> {
+    let is_mounted = |path: &&str| statfs(*path).is_ok_and(|found| found.filesystem_type() == CGROUP2_SUPER_MAGIC);
+    ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].into_iter().find(is_mounted).map(Into::into)
+}
+
+/// Whether the cgroup with this id is a run's, whichever installation that run belongs to.
+pub fn is_a_cage(id: u64) -> bool {
+    let entries = |directory: PathBuf| std::fs::read_dir(directory).into_iter().flatten().flatten();
+    let holds_runs = |top: &DirEntry| caged_in(&format!("/{}", top.file_name().display())).is_some();
+    let parents = cgroup_root().into_iter().flat_map(entries).filter(holds_runs);
+    parents.flat_map(|parent| entries(parent.path())).any(|cage| cage.ino() == id)
 }
 
 fn caged_in(cgroup: &str) -> Option<&str> {

@@ -43,6 +43,8 @@ impl Caller {
         cancelled: impl Future<Output = ()>,
     ) -> Result<(u64, Answer), Failure> {
         let (run, log) = (&self.run, &self.run.context.services.log);
+        let mut cancelled = std::pin::pin!(cancelled);
+        run.unpaused(cancelled.as_mut()).await?;
         let admitted = run.context.authorize(verb).and_then(|entry| quota::admit(run, entry).map(|()| entry));
         let prepared = admitted.map_err(Failure::Denied).and_then(|entry| entry.prepare(&run.context, arguments));
         let logged = verbs::find(verb).map(|entry| entry.logged).unwrap_or_default();

@@ -53,7 +53,7 @@ impl Control {
             Filter { from_seq, run_id: Some(run_id).filter(|id| !id.is_empty()), kinds: known(kinds)?, ..sight };
         let control = self.clone();
         self.0.line.catch_up(None).await;
-        self.stream(person, async move |client| control.send_events(&client, filter, follow).await)
+        self.stream(person, async move |client| control.send_events(&client, filter, follow, |event| event).await)
     }
 
     pub async fn verify(&self, person: &Person) -> Result<VerifyResponse, ControlError> {
@@ -94,11 +94,12 @@ impl Control {
 
     /// Sends the events that pass `cursor`. Old and new ones come the same way, from the database, so there is
     /// no hand-over at which one could be missed or repeated.
-    pub(super) async fn send_events(
+    pub(super) async fn send_events<T>(
         &self,
-        client: &Sink<Event>,
+        client: &Sink<T>,
         mut cursor: Filter,
         follow: bool,
+        tell: fn(Event) -> T,
     ) -> Result<(), ControlError> {
         let mut committed = self.0.log.committed();
         loop {
@@ -108,7 +109,7 @@ impl Control {
                 moved = cursor;
                 (page, cursor) = self.read_log(move |log| Ok((log.page(&mut moved, through)?, moved))).await?;
                 for event in page {
-                    client.send(Ok(event)).await.doing("send an event")?;
+                    client.send(Ok(tell(event))).await.doing("send an event")?;
                 }
             }
             if !follow {

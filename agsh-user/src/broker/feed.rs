@@ -67,12 +67,15 @@ struct Entry {
     marks: Vec<(String, Option<u64>)>,
 }
 
-pub async fn take(broker: &Broker, batch: Batch) -> Result<()> {
+pub async fn take(broker: &Arc<Broker>, batch: Batch) -> Result<()> {
     let mut entry = Entry::default();
     for record in batch.started {
+        let (record, disowned) = broker.vet_agent(record);
         let run = Run::new(record, broker)?;
         super::outlet::serve(broker, &run);
         entry.events.extend(run.resume(&broker.log)?);
+        entry.events.extend(disowned.map(|kind| run.event(kind)));
+        broker.restore_pause(&run)?;
         lock(&broker.runs).insert(run.record().id, run);
     }
     add_kernel_events(broker, batch.ring, &batch.events, &mut entry)?;

@@ -11,11 +11,14 @@ pub mod identities;
 mod messages;
 mod outlet;
 mod oversight;
+mod pause;
 mod people;
 mod quota;
 mod redact;
 mod run;
 mod secrets;
+mod visitors;
+pub mod watch;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -48,6 +51,8 @@ struct Broker {
     readers: Readers,
     identities: Identities,
     messages: Messages,
+    /// Held while a pause or a resumption is logged and passed on, so that both see the same order.
+    pausing: tokio::sync::Mutex<()>,
 }
 
 impl Broker {
@@ -60,6 +65,7 @@ impl Broker {
             readers: Readers::default(),
             identities: Identities::open(&home.state).doing("load the identities")?,
             messages: Messages::open(&home.state).doing("load the messages")?,
+            pausing: tokio::sync::Mutex::default(),
             home,
         })
     }

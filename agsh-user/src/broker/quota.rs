@@ -9,7 +9,6 @@ use nix::fcntl::OFlag;
 use nix::sys::stat::Mode;
 
 use super::run::Run;
-use crate::enforcer::kernel::host;
 use crate::enforcer::messages::{RunRecord, Tier};
 use crate::error::lock;
 use crate::policy::Limits;
@@ -54,7 +53,7 @@ impl Gauge {
 }
 
 fn cgroup_of(record: &RunRecord) -> Option<PathBuf> {
-    let parents = std::fs::read_dir(host::cgroup_root()?).ok()?.flatten();
+    let parents = std::fs::read_dir(crate::peer::cgroup_root()?).ok()?.flatten();
     let mut candidates = parents.map(|parent| parent.path().join(record.id.to_string()));
     candidates.find(|path| path.metadata().is_ok_and(|found| Some(found.ino()) == record.cgroup_id))
 }

@@ -27,13 +27,14 @@ pub struct Run {
     pub manifest_sha256: String,
     /// Becomes true once the run's end is in the log.
     pub ended: watch::Sender<bool>,
+    pub paused: watch::Sender<bool>,
     last_call_id: AtomicU64,
     connections: Arc<Semaphore>,
     request_bytes: Semaphore,
 }
 
 impl Run {
-    pub fn new(record: RunRecord, broker: &Broker) -> Result<Arc<Self>> {
+    pub fn new(record: RunRecord, broker: &Arc<Broker>) -> Result<Arc<Self>> {
         let mounts = Mounts::parse(&hex::decode(&record.mountinfo).doing("decode the run's mounts")?)
             .doing("read the run's mounts")?;
         let judge = Judge::new(record.sealed.clone()).doing("read the run's manifest")?;
@@ -43,6 +44,7 @@ impl Run {
             witness: Arc::clone(&broker.line) as _,
             log: broker.log.clone(),
             outlet: outlet::open(broker, record, run.clone()),
+            post: Arc::clone(broker) as _,
         };
         Ok(Arc::new_cyclic(|run| Self {
             gauge: Gauge::of(&record),
@@ -53,6 +55,7 @@ impl Run {
             mounts,
             manifest_sha256,
             ended: watch::Sender::new(false),
+            paused: watch::Sender::new(false),
             last_call_id: AtomicU64::new(0),
             connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             request_bytes: Semaphore::new(MAX_MESSAGE_BYTES),
@@ -105,7 +108,7 @@ impl Run {
                 manifest_sha256: self.manifest_sha256.clone(),
                 not_enforced: record.not_enforced.clone(),
                 parent_run_id: String::new(),
-                agent: String::new(),
+                agent: record.agent.clone().unwrap_or_default(),
             }));
             return Ok(vec![Event { time_unix_nano: record.started_unix_nano, ..started }]);
         }
@@ -158,7 +161,8 @@ impl Run {
             scope: record.scope.clone(),
             pid: record.worker.pid.cast_unsigned(),
             parent_run_id: String::new(),
-            state: "running".into(),
+            state: if *self.paused.borrow() { "paused" } else { "running" }.into(),
+            agent: record.agent.clone().unwrap_or_default(),
             ..proto::Run::default()
         }
     }

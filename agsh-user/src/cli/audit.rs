@@ -2,20 +2,16 @@
 
 use std::io::Write;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
+use tonic::Status;
 use tonic::transport::Channel;
-use tonic::{Code, Status};
 
 use super::client;
 use crate::audit::render;
 use crate::hangup;
 use crate::home::Home;
 use crate::proto::{TailRequest, VerifyRequest, audit_client::AuditClient};
-
-/// How often `--follow` looks for a service that has gone. A try costs one failed `connect`.
-const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -76,26 +72,8 @@ pub fn run(args: Args) -> ExitCode {
 }
 
 async fn tail(home: &Home, mut options: Tail, out: &mut impl Write) -> anyhow::Result<()> {
-    let mut channel = client::connect(home).await?;
-    let mut reported_at = None;
-    loop {
-        let Err(status) = print_events(channel, &mut options, out).await? else { return Ok(()) };
-        let is_passing = std::error::Error::source(&status).is_some()
-            || matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal);
-        if !(options.follow && is_passing) {
-            return Err(client::failure(&status));
-        }
-        if reported_at.replace(options.from) != Some(options.from) {
-            client::complain(&format!("{}; waiting to resume at event {}", client::failure(&status), options.from));
-        }
-        channel = loop {
-            tokio::time::sleep(RECONNECT_PAUSE).await;
-            // Only dials: someone stopped the services, and a reader should not bring them back.
-            if let Ok(channel) = client::dial(home).await {
-                break channel;
-            }
-        };
-    }
+    let (channel, follow) = (client::connect(home).await?, options.follow);
+    client::persist(home, channel, follow, async |channel| print_events(channel, &mut options, out).await).await
 }
 
 /// Prints one stream, and moves `options.from` past what it printed. The inner error is the stream's.
@@ -115,9 +93,8 @@ async fn print_events(
         Err(status) => return Ok(Err(status)),
     };
     loop {
-        let event = match events.message().await {
+        let event = match client::next(&mut events, options.follow).await {
             Ok(Some(event)) => event,
-            Ok(None) if options.follow => return Ok(Err(Status::unavailable("the agsh service ended the stream"))),
             end => return Ok(end.map(drop)),
         };
         let as_json = options.json || options.format == Format::Json;
@@ -130,7 +107,7 @@ async fn print_events(
 
 async fn verify(home: &Home, json: bool, out: &mut impl Write) -> anyhow::Result<ExitCode> {
     let report = AuditClient::new(client::connect(home).await?).verify(VerifyRequest {}).await;
-    let report = report.map_err(|status| client::failure(&status))?.into_inner();
+    let report = client::answer(report)?;
     let line = if json {
         render::json(&report)?
     } else if report.intact {
@@ -169,7 +146,9 @@ mod tests {
         door.log.append(vec![ended("a", 1); 2]).await.unwrap();
         let (home, (out, mut seqs)) = (door.home.clone(), mpsc::unbounded_channel());
         let options = Tail { from: 2, follow: true, json: true, ..Tail::default() };
-        let follower = tokio::spawn(async move { tail(&home, options, &mut Seqs(out)).await });
+        let follower = std::thread::spawn(move || {
+            client::execute(async { tail(&home, options, &mut Seqs(out)).await.map(|()| ExitCode::SUCCESS) })
+        });
         assert_eq!(seqs.recv().await, Some(2));
 
         door.stop();
@@ -179,7 +158,7 @@ mod tests {
 
         drop(seqs);
         door.log.append(vec![ended("a", 1)]).await.unwrap();
-        follower.await.unwrap().unwrap();
+        assert_eq!(follower.join().unwrap(), ExitCode::SUCCESS);
     }
 
     #[tokio::test]

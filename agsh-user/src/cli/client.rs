@@ -2,18 +2,23 @@
 
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, anyhow};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
-use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Response, Status, Streaming};
 
 use crate::home::Home;
 use crate::text;
 
 /// The exit status of a command that could not do its work. 1 is kept for an answer of "no".
 const FAILED: u8 = 2;
+/// How often `--follow` looks for a service that has gone. A try costs one failed `connect`.
+const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
+/// Breaks of a stream that come closer together than this are reported once.
+const ONE_OUTAGE: Duration = Duration::from_secs(5);
 
 /// Connects to the services' gRPC socket, starting them first if the caller may.
 pub async fn connect(home: &Home) -> anyhow::Result<Channel> {
@@ -46,7 +51,63 @@ const CLOSED: &str = "the agsh service closed the connection: it has stopped, or
 /// A failed call, as a person should read it.
 pub fn failure(status: &Status) -> anyhow::Error {
     // Only a status made on this side, from a failure of the connection, has a source.
-    if std::error::Error::source(status).is_some() { anyhow!(CLOSED) } else { anyhow!("{}", status.message()) }
+    match status.code() {
+        _ if std::error::Error::source(status).is_some() => anyhow!(CLOSED),
+        Code::NotFound | Code::FailedPrecondition => No(status.message().into()).into(),
+        _ => anyhow!("{}", status.message()),
+    }
+}
+
+/// The service understood, and there is no such thing or it is not in that state.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct No(String);
+
+pub fn answer<T>(reply: Result<Response<T>, Status>) -> anyhow::Result<T> {
+    reply.map(Response::into_inner).map_err(|status| failure(&status))
+}
+
+/// The next item of a stream, which with `follow` ought never to end.
+pub async fn next<T>(stream: &mut Streaming<T>, follow: bool) -> Result<Option<T>, Status> {
+    match stream.message().await? {
+        None if follow => Err(Status::unavailable("the agsh service ended the stream")),
+        item => Ok(item),
+    }
+}
+
+/// Has `read` take a stream to its end, whose error is the inner one. With `follow`, a stream that breaks for a
+/// passing reason is read again once the services are back.
+pub async fn persist(
+    home: &Home,
+    mut channel: Channel,
+    follow: bool,
+    mut read: impl AsyncFnMut(Channel) -> anyhow::Result<Result<(), Status>>,
+) -> anyhow::Result<()> {
+    let mut last_break: Option<Instant> = None;
+    loop {
+        let Err(status) = read(channel).await? else { return Ok(()) };
+        let is_passing = std::error::Error::source(&status).is_some()
+            || matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal);
+        if !(follow && is_passing) {
+            return Err(failure(&status));
+        }
+        if last_break.replace(Instant::now()).is_none_or(|last| last.elapsed() > ONE_OUTAGE) {
+            complain(&format!("{}; waiting to resume", failure(&status)));
+        }
+        channel = loop {
+            tokio::time::sleep(RECONNECT_PAUSE).await;
+            // Only dials: someone stopped the services, and a reader should not bring them back.
+            if let Ok(channel) = dial(home).await {
+                break channel;
+            }
+        };
+    }
+}
+
+/// For a flag that takes a length of time.
+pub fn parse_seconds(text: &str) -> Result<u64, &'static str> {
+    let seconds = crate::policy::parse_duration(&text.trim().to_ascii_lowercase()).filter(|&seconds| seconds > 0);
+    seconds.ok_or("write whole seconds with a unit, such as 90s, 10m, 1h30m or 7d")
 }
 
 /// Runs a command to its end, and reports its error.
@@ -54,7 +115,7 @@ pub fn execute(command: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitC
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start a runtime");
     runtime.and_then(|runtime| runtime.block_on(command)).unwrap_or_else(|error| {
         complain(&format!("{error:#}"));
-        ExitCode::from(FAILED)
+        if error.is::<No>() { ExitCode::FAILURE } else { ExitCode::from(FAILED) }
     })
 }
 

@@ -9,7 +9,6 @@ use anyhow::Context as _;
 use tracing::level_filters::LevelFilter;
 
 use super::{client, daemon};
-use crate::broker::control::Control;
 use crate::enforcer::{cage, kernel};
 use crate::home::Home;
 use crate::{broker, doors, worker};
@@ -50,19 +49,11 @@ fn serve_as_broker(line: UnixStream) -> anyhow::Result<()> {
     nix::sys::prctl::set_name(c"agsh-broker")?;
     nix::sys::prctl::set_no_new_privs()?;
     nix::sys::prctl::set_dumpable(false)?;
-    let open_human_door = |listener, control: Control| {
-        let broker = control.clone();
-        let connections = doors::connection::local(listener, move |peer| broker.person(peer));
-        tokio::spawn(async move {
-            if let Err(error) = doors::grpc::serve(connections, control).await {
-                // The enforcer starts another broker.
-                tracing::error!("the gRPC door failed: {error}");
-                std::process::exit(1);
-            }
-        });
-    };
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-    let served = runtime.block_on(broker::serve(Home::from_env(), line, open_human_door));
+    let served = runtime.block_on(async {
+        let network = doors::human::receive_listeners(&line)?;
+        broker::serve(Home::from_env(), line, |local, control| doors::human::open(local, network, &control)).await
+    });
     runtime.shutdown_background();
     Ok(served?)
 }

@@ -30,7 +30,8 @@ pub fn run(args: &Args) -> ExitCode {
 fn serve(args: &Args) -> anyhow::Result<()> {
     let home = Home::from_env();
     // The variable only chooses what to try. The broker asks the kernel which run this process is in.
-    let launched = match (std::env::var_os(RUN_VARIABLE), args.flags.policy.is_empty()) {
+    let launched = match (std::env::var_os(RUN_VARIABLE), args.flags.policy.is_empty() && args.flags.identity.is_none())
+    {
         (Some(_), true) => None,
         (Some(_), false) => bail!("this is inside a run already; `agsh mcp` with no flags joins it"),
         (None, _) => {

@@ -6,10 +6,13 @@ mod client;
 mod daemon;
 mod doctor;
 mod flags;
+mod identity;
+mod inbox;
 mod init;
 mod internal;
 mod kill;
 mod mcp;
+mod pause;
 mod ps;
 mod run;
 mod secret;
@@ -43,8 +46,16 @@ enum Command {
     Check(check::Args),
     /// Explain whether a manifest allows something. Exits with 0 if it does, 1 if not, and 2 on an error.
     Why(why::Args),
-    /// List live runs.
+    /// List runs.
     Ps(ps::Args),
+    /// Stop every process of a run and of its children, until it is resumed.
+    Pause(kill::Args),
+    /// Let a paused run go on.
+    Resume(kill::Args),
+    /// Name people and agents, and issue and revoke their tokens.
+    Identity(identity::Args),
+    /// Read the messages that runs have sent you, and say whose you take.
+    Inbox(inbox::Args),
     /// End a run and all its processes.
     Kill(kill::Args),
     /// Store keys that the broker adds to requests, so that no run holds them.
@@ -77,6 +88,10 @@ pub fn main() -> ExitCode {
         Command::Check(args) => check::run(args),
         Command::Why(args) => why::run(args),
         Command::Ps(args) => ps::run(args),
+        Command::Pause(args) => pause::pause(args),
+        Command::Resume(args) => pause::resume(args),
+        Command::Identity(args) => identity::run(args),
+        Command::Inbox(args) => inbox::run(args),
         Command::Kill(args) => kill::run(args),
         Command::Secret(args) => secret::run(args),
         Command::Audit(args) => audit::run(args),

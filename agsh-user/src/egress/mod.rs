@@ -12,7 +12,7 @@ mod proxy;
 mod reply;
 mod scrub;
 pub mod secrets;
-mod trust;
+pub mod trust;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

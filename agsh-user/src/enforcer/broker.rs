@@ -79,7 +79,12 @@ impl BrokerProcess {
         }
         let broker = Self { child: command.spawn().doing("start the broker")?, line };
         drop(command);
-        wire::send_with(&broker.line, welcome, &[runtime.human_door.as_fd(), runtime.agent_door.as_fd()])
+        runtime
+            .network
+            .hand_over(&broker.line)
+            .and_then(|()| {
+                wire::send_with(&broker.line, welcome, &[runtime.human_door.as_fd(), runtime.agent_door.as_fd()])
+            })
             .and_then(|()| wire::receive::<FromBroker>(&broker.line))
             .map_err(|_| Error("the broker did not start".into()))?;
         Ok(broker)

@@ -166,7 +166,7 @@ fn start(
     caller: &Arc<Mutex<UnixStream>>,
 ) -> Result<Reply> {
     let user = admit(enforcer, peer, &mut launch)?;
-    let Launch { sealed, tier, command, scope, terminal } = launch;
+    let Launch { sealed, tier, command, scope, agent, terminal } = launch;
     let kernel = (tier == Tier::Bpf).then(|| enforcer.kernel()).transpose()?;
     let id = RunId::random().doing("name the run")?;
     let mut launching = Launching { enforcer, id, cage: None, helper: None, handed_over: false };
@@ -226,6 +226,7 @@ fn start(
         caller: peer.process,
         command,
         scope,
+        agent,
         sealed: setup.sealed,
         mountinfo,
         not_enforced: not_enforced.clone(),

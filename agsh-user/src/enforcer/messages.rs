@@ -97,6 +97,8 @@ pub struct Launch {
     /// For the log. The command itself goes from the caller to the worker.
     pub command: Vec<String>,
     pub scope: BTreeMap<String, String>,
+    /// The agent identity that it claims. The broker checks that.
+    pub agent: Option<String>,
     /// Whether the run needs a pty.
     pub terminal: bool,
 }
@@ -146,6 +148,7 @@ pub struct RunRecord {
     pub caller: ProcessId,
     pub command: Vec<String>,
     pub scope: BTreeMap<String, String>,
+    pub agent: Option<String>,
     pub sealed: Sealed,
     /// In hex, since mount points need not be UTF-8.
     pub mountinfo: String,
@@ -157,6 +160,12 @@ pub struct RunRecord {
 impl RunRecord {
     pub const VERSION: u32 = 1;
 
+    /// Whether a run of the Landlock tier can connect to `port`. In doubt, it can.
+    pub fn has_port_open(&self, port: u16) -> bool {
+        super::cage::landlock_net::Ports::new(&self.sealed, self.gateway.as_ref().map(|gateway| gateway.address))
+            .map_or(true, |ports| ports.is_open(port))
+    }
+
     /// Whether `peer` is one of this run's processes.
     pub fn holds(&self, peer: &Peer) -> bool {
         match self.tier {
@@ -167,7 +176,7 @@ impl RunRecord {
     }
 }
 
-/// The first message to a broker. It comes with the listeners of the human door and the agent door.
+/// The message to a broker that follows its TCP listeners. It comes with the listeners of the human door and the agent door.
 #[derive(Serialize, Deserialize)]
 pub struct Welcome {
     /// The runs that batches will soon tell of. The doors stay shut until they have.
@@ -215,6 +224,11 @@ pub enum FromBroker {
     Sync {
         number: u64,
         run: Option<RunId>,
+    },
+    /// It is done by the time that a later [`Self::Sync`] is answered.
+    Pause {
+        run: RunId,
+        paused: bool,
     },
     Kill(RunId),
     /// It is done by the time that a later [`Self::Sync`] is answered.

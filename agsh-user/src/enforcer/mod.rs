@@ -6,7 +6,9 @@ pub mod cage;
 mod gateway;
 pub mod kernel;
 mod launch;
+pub mod listeners;
 pub mod messages;
+mod pause;
 mod process;
 mod pump;
 mod runtime;
@@ -24,6 +26,7 @@ use nix::unistd::geteuid;
 
 use self::broker::Account;
 use self::kernel::Kernel;
+use self::listeners::Network;
 use self::messages::{RunId, RunRecord, Tier};
 use self::pump::{Notice, Pump};
 use self::runtime::Runtime;
@@ -75,7 +78,7 @@ impl Enforcer {
 
 /// Runs the services until SIGTERM or SIGINT. Runs go on without them, and stay confined. With
 /// `on_demand`, nothing is loaded into the kernel until a run of the bpf tier needs it.
-pub fn serve(home: Home, on_demand: bool) -> Result<()> {
+pub fn serve(home: Home, on_demand: bool, network: Network) -> Result<()> {
     crate::sys::wipe::start();
     let stop: SigSet = [Signal::SIGTERM, Signal::SIGINT].into_iter().collect();
     stop.thread_block().doing("block signals")?;
@@ -86,7 +89,7 @@ pub fn serve(home: Home, on_demand: bool) -> Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most, most).doing("raise the limit on descriptors")?;
 
     let broker = Account::choose()?;
-    let runtime = Runtime::claim(&home, broker)?;
+    let runtime = Runtime::claim(&home, broker, network)?;
     let records = runtime::read_records(&home);
     let (notices, inbox) = mpsc::channel();
     let enforcer = Arc::new(Enforcer {
@@ -107,6 +110,7 @@ pub fn serve(home: Home, on_demand: bool) -> Result<()> {
     let listener = runtime.launch.try_clone().doing("share the launch socket")?;
     let shared = Arc::clone(&enforcer);
     std::thread::Builder::new().spawn(move || launch::accept(&shared, &listener)).doing("start a thread")?;
+    runtime.network.announce();
     tracing::info!("ready at {}", enforcer.home.runtime.display());
     pump.run(&inbox, &stop)?;
 

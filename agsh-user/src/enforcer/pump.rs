@@ -163,6 +163,9 @@ impl<'a> Pump<'a> {
             Some(Ok(FromBroker::Sync { number, run })) => {
                 self.syncs.push_back(Sync { number, run, position: self.ring_end() });
             }
+            Some(Ok(FromBroker::Pause { run: id, paused })) => {
+                self.runs.iter_mut().filter(|run| run.record.id == id).for_each(|run| run.set_paused(paused));
+            }
             Some(Ok(FromBroker::Kill(id))) => {
                 self.runs.iter_mut().filter(|run| run.record.id == id).for_each(|run| run.kill(Reason::Killed));
             }

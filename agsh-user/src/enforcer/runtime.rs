@@ -9,6 +9,7 @@ use std::sync::Arc;
 use nix::unistd::geteuid;
 
 use super::broker::Account;
+use super::listeners::{Listeners, Network};
 use super::messages::{RunId, RunRecord};
 use crate::error::{Doing as _, Error, Result};
 use crate::home::Home;
@@ -25,12 +26,13 @@ pub struct Runtime {
     pub launch: UnixListener,
     pub human_door: UnixListener,
     pub agent_door: UnixListener,
+    pub network: Listeners,
     sockets: [PathBuf; 3],
     _lock: File,
 }
 
 impl Runtime {
-    pub fn claim(home: &Home, broker: Account) -> Result<Self> {
+    pub fn claim(home: &Home, broker: Account, network: Network) -> Result<Self> {
         // Root serves every user, and tells them apart by the socket's credentials. Others serve themselves.
         let root = geteuid().is_root();
         let (open_dir, open_socket) = if root { (0o755, 0o666) } else { (0o700, 0o600) };
@@ -45,6 +47,7 @@ impl Runtime {
         lock.try_lock()
             .map_err(|_| Error(format!("agsh's services are already running at {}", home.runtime.display())))?;
 
+        let network = Listeners::bind(network, home)?;
         directory(&home.state, 0o700, Some((broker.uid, broker.gid)))?;
         directory(&home.runs(), 0o750, Some((geteuid().as_raw(), broker.gid)))?;
         let sockets = [home.launch_socket(), home.grpc_socket(), home.agent_socket()];
@@ -54,7 +57,7 @@ impl Runtime {
         directory(&home.trust(), open_dir & 0o711, Some((broker.uid, broker.gid)))?;
         // The launch socket comes last, since callers take it as the sign that the others are there.
         let (human_door, agent_door) = (listen(&sockets[1], open_socket)?, listen(&sockets[2], open_socket)?);
-        Ok(Self { launch: listen(&sockets[0], open_socket)?, human_door, agent_door, sockets, _lock: lock })
+        Ok(Self { launch: listen(&sockets[0], open_socket)?, human_door, agent_door, network, sockets, _lock: lock })
     }
 }
 

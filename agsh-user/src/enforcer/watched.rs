@@ -71,6 +71,16 @@ impl Watched {
         }
     }
 
+    /// A run that the log says is paused must not go on, so one that cannot be paused is killed.
+    pub fn set_paused(&mut self, paused: bool) {
+        if let Err(error) = super::pause::set(&self.record, paused) {
+            tracing::error!("{error}");
+            if paused {
+                self.kill(Reason::Killed);
+            }
+        }
+    }
+
     /// Notes the end of the worker, and reaps it if it is this process's child.
     pub fn reap(&mut self) {
         if let Some(worker) = self.worker.take() {

@@ -1,7 +1,12 @@
 //! What an agent identity leaves of a run's manifest.
 
+use super::sealed::Sealed;
+use super::verbs;
+
 /// The autonomy that caps nothing.
 pub const FULL_AUTONOMY: u32 = 2;
+/// The verbs that pass authority on.
+const DELEGATING: [&str; 3] = ["spawn_agent", "wait_agent", "grant_child"];
 
 /// An agent's standing among its user's agents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,4 +31,20 @@ impl Tier {
     pub fn parse(name: &str) -> Option<Self> {
         [Self::Owner, Self::Admin, Self::Member].into_iter().find(|tier| tier.name() == name)
     }
+}
+
+fn allows(tier: Tier, autonomy: u32, verb: &str) -> bool {
+    verbs::autonomy_for(verb) <= Some(autonomy.into()) && !(tier == Tier::Member && DELEGATING.contains(&verb))
+}
+
+pub fn cap(sealed: &mut Sealed, tier: Tier, autonomy: u32) {
+    if sealed.limits.autonomy() > autonomy.into() {
+        sealed.limits.autonomy = Some(autonomy.into());
+    }
+    sealed.verbs.retain(|verb| allows(tier, autonomy, verb));
+}
+
+/// Whether [`cap`] would change nothing.
+pub fn is_within(sealed: &Sealed, tier: Tier, autonomy: u32) -> bool {
+    sealed.limits.autonomy() <= autonomy.into() && sealed.verbs.iter().all(|verb| allows(tier, autonomy, verb))
 }

@@ -15,7 +15,7 @@ use super::links::Links;
 use super::pattern::{Pattern, Places};
 use super::rules::{Author, Kind, List, Rule};
 use super::sealed::Sealed;
-use super::{roles, validate, verbs};
+use super::{listeners, roles, validate, verbs};
 use crate::home::Home;
 
 const BUILT_IN: &str = include_str!("../../../policies/host.toml");
@@ -30,6 +30,7 @@ pub struct Host {
     real_patterns: HashMap<Pattern, Pattern>,
     program: PathBuf,
     pub egress: EgressSettings,
+    listeners: Option<List>,
 }
 
 impl Host {
@@ -42,6 +43,7 @@ impl Host {
             real_patterns: HashMap::new(),
             program: own_program()?,
             egress,
+            listeners: listeners::denies(home)?,
         };
         match Source::read(&home.config.join("host.toml")) {
             Err(Error::Unreadable { cause, .. }) if cause.kind() == ErrorKind::NotFound => {}
@@ -112,6 +114,7 @@ impl Host {
         for (source, floor) in &self.floors {
             lists.extend(List::all_in(source, floor, Author::Host, &places)?);
         }
+        lists.extend(self.listeners.clone());
         let state = Rule::built_in(&home.state, "agsh's log and state are out of every run's reach");
         let runtime = Rule::built_in(&home.runtime, "a run reaches agsh only through the agent door");
         let config = Rule::built_in(&home.config, "a run may not change the host's policy");

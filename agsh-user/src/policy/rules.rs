@@ -101,7 +101,7 @@ pub enum Author {
     Host,
     /// agsh, for its own files.
     BuiltIn,
-    /// agsh, for the files that the policy was read from. Their names are no part of its hash.
+    /// agsh, for the files that the policy was read from, and for its listeners. Neither is part of its hash.
     InUse,
 }
 

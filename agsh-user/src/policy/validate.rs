@@ -130,7 +130,10 @@ pub fn check(sealed: &Sealed) -> Result<(), Error> {
     for list in &sealed.lists {
         require(list.blocks().all(Block::is_valid), "an address rule is invalid")?;
         // These are left out of the hash, so they must not be able to grant.
-        require(list.author != Author::InUse || list.kind == Kind::DenyWrite, "a grant poses as a file in use")?;
+        require(
+            list.author != Author::InUse || matches!(list.kind, Kind::DenyWrite | Kind::NetDeny),
+            "a grant poses as a file in use",
+        )?;
         require(list.author != Author::Host || list.kind.restricts(), "a grant poses as the floor")?;
     }
     let names =

@@ -37,6 +37,7 @@ pub struct Services {
     pub witness: Arc<dyn Witness>,
     pub log: Log,
     pub outlet: Arc<Outlet>,
+    pub post: Arc<dyn super::Post>,
 }
 
 #[derive(Clone)]

@@ -6,6 +6,7 @@ mod context;
 mod fan_out;
 mod files;
 mod http;
+mod messages;
 mod processes;
 mod refusal;
 mod results;
@@ -22,6 +23,7 @@ use serde_json::{Map, Value};
 pub use self::budget::Budget;
 pub use self::call::{Call, Progress, Steps};
 pub use self::context::{ANY_ORIGIN, Context, Observation, Services, Witness};
+pub use self::messages::Post;
 pub use self::refusal::Refusal;
 pub use self::results::enrich;
 pub use self::verb::{Answer, Entry, Media, Prepared};
@@ -35,6 +37,7 @@ pub static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
     all.extend(sockets::entries());
     all.extend(session::entries());
     all.extend(results::entries());
+    all.extend(messages::entries());
     all
 });
 

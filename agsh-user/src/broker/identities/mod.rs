@@ -1,11 +1,13 @@
 //! Named people and agents, and their tokens. Each belongs to a Unix user, and never holds more than they do.
 
+mod agents;
 mod logins;
 mod store;
 mod tokens;
 
 use std::path::Path;
 
+use futures_util::future::join_all;
 use tokio::sync::{Mutex, watch};
 
 pub use self::logins::Session;
@@ -16,6 +18,7 @@ use super::control::{Control, ControlError, Person, event_of, quoted};
 use super::fairness::Throttle;
 use super::people::name_of;
 use crate::audit::render;
+use crate::error::lock;
 use crate::policy::agent::{self, Tier};
 use crate::proto::event::Kind;
 use crate::proto::{self, AddIdentityRequest, Event, Identity, IdentityChange};
@@ -163,7 +166,7 @@ impl Control {
 
     pub async fn remove_identity(&self, person: &Person, user: &str, name: &str) -> Result<Identity, ControlError> {
         let (identities, uid) = (&self.0.identities, subject(person, user)?);
-        let _turn = identities.turn.lock().await;
+        let turn = identities.turn.lock().await;
         let identity = identities.own(uid, name)?;
         if [OWNER, CHAT].contains(&name) {
             return Err(ControlError::Conflict(format!("`{name}` was made by genesis, which runs once, so it stays")));
@@ -171,7 +174,12 @@ impl Control {
         let revoked = identities.store.remove_identity(&identity)?;
         let mut events: Vec<_> = revoked.iter().map(|token| tokens::revocation(token, &person.name)).collect();
         events.push(change(Kind::IdentityRemoved, &identity, &person.name));
-        self.log_withdrawal(events).await.map(|()| identity)
+        let logged = self.log_withdrawal(events).await;
+        drop(turn);
+        let runs: Vec<_> = lock(&self.0.runs).values().cloned().collect();
+        let its_runs = runs.iter().filter(|run| identities.disowns(run.record()));
+        join_all(its_runs.map(|run| self.end(run, &person.name))).await.into_iter().collect::<Result<(), _>>()?;
+        logged.map(|()| identity)
     }
 
     /// What takes a right away is stored before it is logged, so that it holds even if the log is stuck.

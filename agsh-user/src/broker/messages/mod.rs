@@ -2,6 +2,7 @@
 //! own store, so nobody gains access to anything of another's.
 
 mod inbox;
+mod post;
 mod store;
 
 use std::path::Path;

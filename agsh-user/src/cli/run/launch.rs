@@ -12,7 +12,7 @@ use nix::unistd::{Gid, Uid, User, geteuid, initgroups, setegid, seteuid, setresg
 
 use super::{environment, proxy};
 use crate::cli::flags::PolicyFlags;
-use crate::cli::{client, services};
+use crate::cli::{client, identity, services};
 use crate::enforcer::kernel::{host, refusal};
 use crate::enforcer::messages::{Launch, MAX_COMMAND_BYTES, Reply, Request, RunId, Tier};
 use crate::home::Home;
@@ -30,6 +30,9 @@ pub struct RunFlags {
     /// What holds the run to its manifest.
     #[arg(long, value_enum, default_value_t, value_name = "TIER")]
     enforcement: Tier,
+    /// Run as this agent identity, whose tier and autonomy then cap the manifest.
+    #[arg(long, value_name = "NAME")]
+    pub identity: Option<String>,
 }
 
 /// A run that is confined, and lasts until this is dropped.
@@ -52,7 +55,7 @@ impl Launched {
         if root {
             act_as(&user)?;
         }
-        let sealed = flags.policy.seal(&sources, &user, home)?;
+        let mut sealed = flags.policy.seal(&sources, &user, home)?;
         if root {
             seteuid(Uid::from_raw(0)).and_then(|()| setegid(Gid::from_raw(0))).context("cannot return to root")?;
         }
@@ -69,9 +72,17 @@ impl Launched {
                 .context("cannot give up root")?;
         }
 
+        let agent = flags.identity.clone();
+        agent.iter().try_for_each(|name| identity::cap(home, name, &mut sealed))?;
         let enforcer = services::dial(home)?.context("agsh's services have stopped")?;
-        let launch =
-            Launch { sealed: sealed.clone(), tier, command: for_log(command), scope: flags.policy.scope(), terminal };
+        let launch = Launch {
+            sealed: sealed.clone(),
+            tier,
+            command: for_log(command),
+            scope: flags.policy.scope(),
+            agent,
+            terminal,
+        };
         // A refusal can come before the request is read, so it is looked for even if sending fails.
         let _ = wire::send(&enforcer, &Request::Launch(Box::new(launch)));
         let (reply, mut fds) =

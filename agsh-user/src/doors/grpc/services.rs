@@ -5,8 +5,8 @@ use tonic::{Request, Response};
 use super::{Answer, Items, person, streamed};
 use crate::broker::control::Control;
 use crate::proto::{
-    Event, KillRequest, KillResponse, ListRequest, ListResponse, TailRequest, VerifyRequest, VerifyResponse,
-    audit_server::Audit, runs_server::Runs,
+    Event, KillRequest, KillResponse, ListRequest, ListResponse, PauseRequest, ResumeRequest, Run, TailRequest,
+    VerifyRequest, VerifyResponse, audit_server::Audit, runs_server::Runs,
 };
 
 #[tonic::async_trait]
@@ -31,5 +31,13 @@ impl Runs for Control {
     async fn kill(&self, request: Request<KillRequest>) -> Answer<KillResponse> {
         self.kill(&person(&request)?, &request.get_ref().run_id).await?;
         Ok(Response::new(KillResponse {}))
+    }
+
+    async fn pause(&self, request: Request<PauseRequest>) -> Answer<Run> {
+        Ok(Response::new(self.set_paused(&person(&request)?, &request.get_ref().run_id, true).await?))
+    }
+
+    async fn resume(&self, request: Request<ResumeRequest>) -> Answer<Run> {
+        Ok(Response::new(self.set_paused(&person(&request)?, &request.get_ref().run_id, false).await?))
     }
 }

@@ -43,7 +43,22 @@ impl Ports {
             ..NetRule::default()
         }));
         let listens = rules.iter().any(|rule| !rule.denies() && rule.flags & LISTEN != 0);
-        Ok(Self::of(&rules, &if listens { free_ports()? } else { 0..=0 }))
+        let ports = Self::of(&rules, &if listens { free_ports()? } else { 0..=0 });
+        Ok(sealed.closed_ports().fold(ports, Self::without))
+    }
+
+    /// Closes a TCP port at every address, whatever is granted.
+    fn without(mut self, port: u16) -> Self {
+        let tcp = AccessNet::ConnectTcp | AccessNet::BindTcp;
+        self.open.get_mut(usize::from(port)).into_iter().for_each(|open| open.remove(tcp));
+        self.everywhere.remove(tcp);
+        self
+    }
+
+    /// Whether this kernel lets the run connect to `port`.
+    pub fn is_open(&self, port: u16) -> bool {
+        let rule = NetRule { first_port: port, last_port: port, flags: TCP | CONNECT, ..NetRule::default() };
+        self.lets_through(&rule, crate::sys::process::landlock_abi().map_or(ABI::V1, ABI::from))
     }
 
     fn of(rules: &[NetRule], free: &RangeInclusive<u16>) -> Self {

@@ -2,7 +2,7 @@
 
 mod landlock;
 mod landlock_gaps;
-mod landlock_net;
+pub(super) mod landlock_net;
 mod landlock_paths;
 mod mounts;
 mod seccomp;

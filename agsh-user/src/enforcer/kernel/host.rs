@@ -2,9 +2,9 @@
 //! changes the host or needs root.
 
 use std::fs::read_to_string;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, FsType, statfs};
+use nix::sys::statfs::{BPF_FS_MAGIC, FsType, statfs};
 
 use crate::enforcer::messages::Check;
 
@@ -36,7 +36,7 @@ pub fn checks() -> Vec<Check> {
         } else {
             Check::failed("btf", format!("{BTF} is missing"), "boot a kernel built with CONFIG_DEBUG_INFO_BTF=y")
         },
-        match cgroup_root() {
+        match crate::peer::cgroup_root() {
             Some(root) => Check::passed("cgroup", format!("cgroup v2 is at {}", root.display())),
             None => Check::failed(
                 "cgroup",
@@ -63,13 +63,6 @@ pub fn checks() -> Vec<Check> {
 
 fn is_mounted(path: &str, kind: FsType) -> bool {
     statfs(path).is_ok_and(|found| found.filesystem_type() == kind)
-}
-
-pub fn cgroup_root() -> Option<PathBuf> {
-    ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"]
-        .into_iter()
-        .find(|path| is_mounted(path, CGROUP2_SUPER_MAGIC))
-        .map(Into::into)
 }
 
 fn version_number(text: &str) -> Option<[u32; 3]> {

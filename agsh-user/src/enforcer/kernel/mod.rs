@@ -76,7 +76,7 @@ impl Kernel {
     pub fn start(home: &Home) -> Result<(Self, Events)> {
         refusal(&host::checks()).map_or(Ok(()), Err)?;
         let name = instance_name(home);
-        let root = host::cgroup_root().ok_or_else(|| Error("cgroup v2 is not mounted".into()))?;
+        let root = crate::peer::cgroup_root().ok_or_else(|| Error("cgroup v2 is not mounted".into()))?;
         let parent = Cgroup::ensure(root.join(&name))?;
         let pins = Pins(Path::new(host::BPFFS).join(name).join(format!("v{LAYOUT_VERSION}")));
         let (mut object, links) = pins.load(&parent)?;

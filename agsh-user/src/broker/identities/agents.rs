@@ -1,0 +1,63 @@
+//! What an agent identity means for a run. Whoever starts the run caps its manifest, and this checks that they did.
+
+use super::tokens::{hash, in_force};
+use super::{AGENT, Identities};
+use crate::broker::Broker;
+use crate::broker::control::{Control, ControlError};
+use crate::enforcer::messages::{FromBroker, RunRecord};
+use crate::policy::agent::{self, Tier};
+use crate::proto::event::Kind;
+use crate::proto::{Identity, Intervention, Token};
+
+impl Identities {
+    /// The identity that `run` was started as, if its user may use one of that name and it keeps within its bounds.
+    fn agent_of(&self, run: &RunRecord) -> Result<Option<Identity>, ControlError> {
+        let is_its_agent = |identity: &Identity| {
+            run.agent.as_ref() == Some(&identity.name)
+                && Tier::parse(&identity.tier)
+                    .is_some_and(|tier| agent::is_within(&run.sealed, tier, identity.autonomy))
+        };
+        Ok(self.visible_to(run.uid)?.into_iter().find(is_its_agent))
+    }
+
+    /// Whether `run` names an agent that it may not be.
+    pub(super) fn disowns(&self, run: &RunRecord) -> bool {
+        run.agent.is_some() && !matches!(self.agent_of(run), Ok(Some(_)))
+    }
+
+    fn check_agent(&self, run: &RunRecord, token: Option<&Token>) -> Result<(), ControlError> {
+        let token = in_force(token)?;
+        if token.kind != AGENT {
+            return Err(ControlError::Denied("this door is for agents, and that is a person's token".into()));
+        }
+        match self.agent_of(run)? {
+            Some(agent) if (agent.uid, &agent.name) == (token.uid, &token.identity) => Ok(()),
+            _ => Err(ControlError::Denied("this run was not started as that token's agent".into())),
+        }
+    }
+}
+
+impl Broker {
+    /// Has a run that claims more than its agent may hold ended before it starts anything. Returns its record
+    /// without the claim, and in that case what to log.
+    pub(in crate::broker) fn vet_agent(&self, record: RunRecord) -> (RunRecord, Option<Kind>) {
+        if !self.identities.disowns(&record) {
+            return (record, None);
+        }
+        let _ = self.line.outbox.send(FromBroker::Kill(record.id));
+        let by = "agsh, since the run is not within the bounds of the agent that it names".into();
+        (RunRecord { agent: None, ..record }, Some(Kind::RunKilled(Intervention { by })))
+    }
+}
+
+impl Control {
+    /// Whether `secret` is a token of the agent that `run` was started as, and so opens the run's MCP door.
+    pub(in crate::broker) async fn vouch(&self, run: &RunRecord, secret: &str) -> Result<(), ControlError> {
+        let token = self.0.identities.store.token_with(&hash(secret))?;
+        let verdict = self.0.identities.check_agent(run, token.as_ref());
+        if let Err(why) = &verdict {
+            self.log_refusal(token, why, "the MCP door".into()).await;
+        }
+        verdict
+    }
+}

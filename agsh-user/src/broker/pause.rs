@@ -1,0 +1,70 @@
+//! Pauses and resumes runs. The log says whether a run is paused, and each new broker tells the enforcer again.
+
+use std::sync::Arc;
+
+use super::Broker;
+use super::control::{Control, ControlError, Person};
+use super::run::Run;
+use crate::enforcer::messages::FromBroker;
+use crate::error::{Doing as _, Result};
+use crate::proto::event::Kind;
+use crate::proto::{self, Event, Intervention};
+use crate::verbs::Failure;
+
+fn event(run: &Run, paused: bool, by: &str) -> Event {
+    let kind = if paused { Kind::RunPaused } else { Kind::RunResumed };
+    run.event(kind(Intervention { by: by.into() }))
+}
+
+impl Control {
+    /// Pauses or resumes a run with its descendants, and returns once that has taken hold.
+    pub async fn set_paused(&self, person: &Person, run_id: &str, paused: bool) -> Result<proto::Run, ControlError> {
+        let (broker, run, by) = (Arc::clone(&self.0), self.controlled(person, run_id)?, person.name.clone());
+        // A task of its own, so that a caller who hangs up cannot leave the log and the kernel at odds.
+        let change = tokio::spawn(async move { broker.set_paused(&run, paused, &by).await.map(|()| run.describe()) });
+        change.await.doing("pause or resume the run")?
+    }
+}
+
+impl Broker {
+    async fn set_paused(&self, run: &Arc<Run>, paused: bool, by: &str) -> Result<(), ControlError> {
+        let turn = self.pausing.lock().await;
+        let family: Vec<_> = [run].into_iter().filter(|run| *run.paused.borrow() != paused).collect();
+        if !family.is_empty() {
+            self.log.append(family.iter().map(|run| event(run, paused, by)).collect()).await?;
+        }
+        for run in family {
+            self.hold(run, paused);
+        }
+        drop(turn);
+        self.line.catch_up(Some(run.record().id)).await;
+        Ok(())
+    }
+
+    fn hold(&self, run: &Run, paused: bool) {
+        run.paused.send_replace(paused);
+        let _ = self.line.outbox.send(FromBroker::Pause { run: run.record().id, paused });
+    }
+
+    /// Brings a run that this broker has just learned of into the state that the log gives it.
+    pub(super) fn restore_pause(&self, run: &Run) -> Result<()> {
+        let last = self.log.last_of(&run.record().id.to_string(), &["run_paused", "run_resumed"]);
+        if let Some(last) = last.doing("read the log")? {
+            self.hold(run, matches!(last.kind, Some(Kind::RunPaused(_))));
+        }
+        Ok(())
+    }
+}
+
+impl Run {
+    /// Holds a call for as long as the run is paused. One that never gets past this was never made.
+    pub async fn unpaused(&self, cancelled: impl Future<Output = ()>) -> Result<(), Failure> {
+        let (mut paused, mut ended) = (self.paused.subscribe(), self.ended.subscribe());
+        tokio::select! {
+            biased;
+            _ = paused.wait_for(|&paused| !paused) => Ok(()),
+            _ = ended.wait_for(|&ended| ended) => Err(Failure::Error("the run ended while it was paused".into())),
+            () = cancelled => Err(Failure::Error("the call was cancelled".into())),
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! What the board reads: one run in full, its events from the latest back, and news as it comes.
+
+use std::collections::BTreeSet;
+
+use prost::Message as _;
+
+use super::control::{Control, ControlError, Person, Scope, quoted};
+use super::events::Feed;
+use super::oversight::{as_started, with_ending};
+use super::quota;
+use crate::audit::{self, Filter, Log};
+use crate::enforcer::messages::RunId;
+use crate::proto::event::Kind;
+use crate::proto::{self, Event};
+
+/// A page of a timeline ends at this many events, or with the event that takes it past this size.
+const PAGE_EVENTS: usize = 200;
+const PAGE_BYTES: usize = 1 << 20;
+
+pub struct Dossier {
+    pub run: proto::Run,
+    /// In its canonical form.
+    pub manifest: String,
+    pub not_enforced: Vec<String>,
+    pub spent: Spent,
+}
+
+/// What a run and its descendants have taken from its budget.
+#[derive(Default, serde::Serialize)]
+pub struct Spent {
+    calls: u64,
+    children: u64,
+}
+
+impl Spent {
+    /// For a run that is no longer live, whose first event is `start`.
+    fn from_log(log: &Log, start: &Event) -> Result<Self, audit::Error> {
+        let end = log.last(&start.run_id, "run_ended")?.map_or(u64::MAX, |end| end.seq);
+        let only = |kind: &str| Filter { from_seq: start.seq, kinds: vec![kind.into()], ..Filter::default() };
+        let mut parents = Vec::new();
+        log.backwards(&Filter { uid: Some(start.uid), ..only("run_started") }, end, |event| {
+            parents.extend(as_started(event).map(|run| (run.run_id, run.parent_run_id)));
+            true
+        })?;
+        let mut family = BTreeSet::from([start.run_id.clone()]);
+        for (run, parent) in parents.into_iter().rev() {
+            family.extend(family.contains(&parent).then_some(run));
+        }
+        let mut spent = Self { calls: 0, children: family.len() as u64 - 1 };
+        for run in family {
+            log.backwards(&Filter { run_id: Some(run), ..only("call_ended") }, u64::MAX, |event| {
+                spent.calls +=
+                    u64::from(matches!(event.kind, Some(Kind::CallEnded(call)) if quota::was_charged(&call)));
+                true
+            })?;
+        }
+        Ok(spent)
+    }
+}
+
+pub enum News {
+    Event(Box<Event>),
+    /// A request that the person may see has changed. An approver sees requests whose events they may not read.
+    Requests,
+}
+
+/// What the kernel allowed far outnumbers all else, so it comes only if it is asked for.
+fn kinds(allowed: bool) -> Vec<String> {
+    Kind::NAMES.iter().filter(|&&kind| !allowed && kind != "kernel_allowed").map(ToString::to_string).collect()
+}
+
+fn start_of(log: &Log, sight: &Filter) -> Result<Option<Event>, audit::Error> {
+    // A run's first event is its start.
+    Ok(log.read(sight, 1)?.pop())
+}
+
+fn no_run(run_id: &str) -> ControlError {
+    ControlError::NotFound(format!("you have no run {}", quoted(run_id)))
+}
+
+impl Control {
+    pub async fn dossier(&self, person: &Person, run_id: &str) -> Result<Dossier, ControlError> {
+        person.needs(Scope::RunsRead)?;
+        let sight = Filter { run_id: Some(run_id.into()), ..person.sight()? };
+        let live = RunId::parse(run_id).and_then(|id| self.0.find(|run| run.id == id));
+        let read = move |log: &Log| {
+            let Some(start) = start_of(log, &sight)? else { return Ok(None) };
+            let (Some(Kind::RunStarted(started)), Some(run)) = (start.kind.clone(), as_started(start.clone())) else {
+                return Ok(None);
+            };
+            let (run, spent) = match live {
+                Some(live) => (live.describe(), Spent { calls: live.context.calls.spent(), children: 0 }),
+                None => (with_ending(log, run)?, Spent::from_log(log, &start)?),
+            };
+            Ok(Some(Dossier { run, manifest: started.manifest, not_enforced: started.not_enforced, spent }))
+        };
+        self.read_log(read).await?.ok_or_else(|| no_run(run_id))
+    }
+
+    /// A page of a run's events up to `through`, newest first.
+    pub async fn timeline(
+        &self,
+        person: &Person,
+        run_id: &str,
+        through: u64,
+        allowed: bool,
+    ) -> Result<Vec<Event>, ControlError> {
+        let sight = Filter { run_id: Some(run_id.into()), ..person.sight()? };
+        let read = move |log: &Log| {
+            let (mut page, mut bytes) = (Vec::new(), 0);
+            let is_seen = start_of(log, &sight)?.is_some();
+            log.backwards(&Filter { kinds: kinds(allowed), ..sight }, through, |event| {
+                bytes += event.encoded_len();
+                page.push(event);
+                page.len() < PAGE_EVENTS && bytes < PAGE_BYTES
+            })?;
+            Ok(is_seen.then_some(page))
+        };
+        self.read_log(read).await?.ok_or_else(|| no_run(run_id))
+    }
+
+    /// All that the person may know of what happens after the event `last`, or else from now on.
+    pub fn watch(&self, person: &Person, last: Option<u64>, allowed: bool) -> Result<Feed<News>, ControlError> {
+        let from_seq = last.unwrap_or(*self.0.log.committed().borrow()).saturating_add(1);
+        let events = person.sight().map(|sight| Filter { from_seq, kinds: kinds(allowed), ..sight });
+        let requests = person.needs(Scope::RequestsRead).ok().map(|()| Filter {
+            from_seq,
+            run_id: None,
+            uid: (!person.approves).then_some(person.uid),
+            kinds: vec!["request_changed".into()],
+        });
+        let events = if requests.is_some() { events.ok() } else { Some(events?) };
+        let control = self.clone();
+        self.stream(person, async move |client| {
+            let follow = async |filter: Option<Filter>, tell: fn(Event) -> News| match filter {
+                Some(filter) => control.send_events(&client, filter, true, tell).await,
+                None => Ok(()),
+            };
+            let events = follow(events, |event| News::Event(event.into()));
+            tokio::try_join!(events, follow(requests, |_| News::Requests)).map(drop)
+        })
+    }
+}

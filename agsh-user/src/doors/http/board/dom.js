@@ -1,0 +1,130 @@
+// Builds the page from nodes and never from markup, so that text from a run stays text.
+
+import { forgetLogin, LoggedOut } from "./api.js";
+
+const TOAST_MS = 8000;
+
+/** @typedef {Node | string | false | null | undefined} Child */
+
+/**
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {string} classes
+ * @param {Child[]} children
+ * @returns {HTMLElementTagNameMap[Tag]}
+ */
+export function el(tag, classes, ...children) {
+  const element = document.createElement(tag);
+  if (classes) element.className = classes;
+  fill(element, ...children);
+  return element;
+}
+
+/** @param {Element} element @param {Child[]} children */
+export function fill(element, ...children) {
+  element.replaceChildren(...children.flatMap((child) => (child ? [child] : [])));
+}
+
+/** @template {HTMLElement} T @param {string} id @param {new () => T} type @returns {T} */
+export function part(id, type) {
+  const element = document.getElementById(id);
+  if (element instanceof type) return element;
+  throw new Error(`the page has no #${id}`);
+}
+
+/** @param {string} id */
+export function area(id) {
+  return part(id, HTMLElement);
+}
+
+/** @param {string} runId @param {string} classes @param {Child[]} children */
+export function runLink(runId, classes, ...children) {
+  return Object.assign(el("a", classes, ...children), { href: `#${runId}` });
+}
+
+/** @type {WeakMap<Element, string>} */
+const versions = new WeakMap();
+
+/**
+ * Gives `parent` a child for each item. One whose item has not changed is left alone, with whatever was typed,
+ * opened or selected in it.
+ * @template T
+ * @param {Element} parent
+ * @param {T[]} items
+ * @param {(item: T) => string} version
+ * @param {(item: T) => Element} draw
+ */
+export function reconcile(parent, items, version, draw) {
+  const kept = new Map([...parent.children].map((child) => [versions.get(child), child]));
+  const wanted = items.map((item) => {
+    const key = version(item);
+    const child = kept.get(key) ?? draw(item);
+    versions.set(child, key);
+    kept.delete(key);
+    return child;
+  });
+  for (const child of kept.values()) child.remove();
+  let next = parent.firstElementChild;
+  for (const child of wanted) {
+    if (child === next) next = next.nextElementSibling;
+    else parent.insertBefore(child, next);
+  }
+}
+
+/** Starts afresh at the login, so that nothing of the last person stays on the page. */
+export function leave() {
+  forgetLogin();
+  location.reload();
+}
+
+/** @param {unknown} error */
+export function explain(error) {
+  // What fetch throws when there is no answer.
+  if (error instanceof TypeError) return "agsh cannot be reached";
+  return error instanceof Error ? error.message : String(error);
+}
+
+/** @param {unknown} error */
+export function complain(error) {
+  if (error instanceof LoggedOut) return leave();
+  const toast = area("toasts").appendChild(el("p", "card", explain(error)));
+  setTimeout(() => toast.remove(), TOAST_MS);
+}
+
+/** Has `button` do `work`, once at a time. @param {HTMLButtonElement} button @param {() => Promise<unknown>} work */
+export function onPress(button, work) {
+  button.addEventListener("click", () => {
+    button.disabled = true;
+    work()
+      .catch(complain)
+      .finally(() => (button.disabled = false));
+  });
+  return button;
+}
+
+/**
+ * Makes `work` cheap to ask for often: it runs once at a time with a rest between, and once more after the last asking.
+ * @param {number} restMs
+ * @param {() => Promise<void> | void} work
+ */
+export function paced(restMs, work) {
+  let [busy, wanted] = [false, false];
+  const serve = async () => {
+    busy = true;
+    while (wanted) {
+      wanted = false;
+      await Promise.resolve().then(work).catch(complain);
+      await sleep(restMs);
+    }
+    busy = false;
+  };
+  return () => {
+    wanted = true;
+    if (!busy) void serve();
+  };
+}
+
+/** @param {number} ms @returns {Promise<void>} */
+export function sleep(ms) {
+  return new Promise((resolve) => setTimeout(resolve, ms));
+}

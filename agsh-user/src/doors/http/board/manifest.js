@@ -1,0 +1,67 @@
+// A run's sealed manifest.
+
+import { area, el, fill } from "./dom.js";
+import { size, span } from "./format.js";
+
+/** Each limit's key in a manifest, and how to write its value. @type {Record<string, [string, (n: number) => string]>} */
+const LIMITS = {
+  memory: ["limits.memory", size],
+  processes: ["limits.processes", String],
+  millicpus: ["limits.cpus", (thousandths) => String(thousandths / 1000)],
+  wall_time_secs: ["limits.wall_time", span],
+  call_timeout_secs: ["limits.call_timeout", span],
+  call_memory: ["limits.call_memory", size],
+  call_cpu_time_secs: ["limits.call_cpu_time", span],
+  calls: ["budget.calls", String],
+  children: ["budget.children", String],
+};
+
+/** @typedef {[key: string, values: string[]]} Entry */
+
+/** @param {RuleList[]} lists @returns {Entry[]} */
+function entries(lists) {
+  return lists.map(({ list, rules, except }) => [list, [...rules, ...except.map((rule) => `!${rule}`)]]);
+}
+
+/** @param {string} heading @param {Entry[]} all @param {boolean} open */
+function section(heading, all, open = true) {
+  const rows = all.filter(([, values]) => values.length);
+  const cells = rows.flatMap(([key, values]) => [
+    el("dt", "", key),
+    el("dd", "", ...values.map((value) => el("code", "", value))),
+  ]);
+  return (
+    rows.length > 0 && Object.assign(el("details", "", el("summary", "", heading), el("dl", "", ...cells)), { open })
+  );
+}
+
+/** @param {Dossier} dossier */
+export function showManifest({ run, manifest, not_enforced }) {
+  const { rules, http = [], verbs, limits, env, messages } = manifest;
+  const own = rules.filter(({ floor, list }) => !floor && !list.startsWith("quiet."));
+  /** @param {RuleList} rules */
+  const restricts = ({ list }) => /deny|vetted/.test(list);
+  const bounds = Object.entries(limits).map(([name, value]) => {
+    const [key, write] = LIMITS[name] ?? [name, String];
+    return /** @type {Entry} */ ([key, value === null ? [] : [write(value)]]);
+  });
+  fill(
+    area("manifest"),
+    section("Verbs", [["verbs", verbs]]),
+    section("Grants", [
+      ...entries(own.filter((list) => !restricts(list))),
+      ["net.http", http],
+      ["messages.send", messages?.send ?? []],
+      ["messages.receive", messages?.receive ?? []],
+    ]),
+    section("Denies", entries(own.filter(restricts))),
+    section("Limits", bounds),
+    section("Environment", [
+      ["env.pass", env.pass],
+      ["env.set", Object.entries(env.set).map(([name, value]) => `${name}=${value}`)],
+    ]),
+    section("The host's floor", entries(rules.filter(({ floor }) => floor)), false),
+    section(`Not enforced by ${run.enforcement}`, [["gaps", not_enforced]], false),
+    section("Seal", [["sha256", [run.manifest_sha256]]]),
+  );
+}

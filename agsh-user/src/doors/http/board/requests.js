@@ -1,0 +1,107 @@
+// What runs have asked for, and the buttons that decide.
+
+import { post } from "./api.js";
+import { area, el, onPress, reconcile, runLink } from "./dom.js";
+import { relative } from "./format.js";
+
+/** @type {[string, number][]} */
+const LENGTHS = [
+  ["for 10 minutes", 600],
+  ["for 1 minute", 60],
+  ["for 1 hour", 3600],
+  ["for 8 hours", 28_800],
+];
+/** @type {[string, number][]} */
+const STANDINGS = [
+  ["this once", 0],
+  ["standing a day", 86_400],
+  ["standing a week", 604_800],
+  ["standing 30 days", 2_592_000],
+];
+
+/** @param {string} name @param {[string, number][]} choices */
+function choice(name, choices) {
+  const options = choices.map(([text, seconds]) => new Option(text, String(seconds)));
+  return Object.assign(el("select", "", ...options), { ariaLabel: name });
+}
+
+/** @param {CapabilityRequest} request @param {string} action @param {string} text @param {string} classes @param {() => object} body */
+function button({ id }, action, text, classes, body) {
+  return onPress(el("button", classes, text), () => post(`requests/${id}/${action}`, body()));
+}
+
+/** @param {CapabilityRequest} request */
+function decision(request) {
+  const [length, standing] = [
+    choice("How long the grant lasts", LENGTHS),
+    choice("How long the approval stands", STANDINGS),
+  ];
+  const note = Object.assign(el("input", ""), { placeholder: "Note for the agent", ariaLabel: "Note for the agent" });
+  const terms = () => ({ seconds: Number(length.value), standing_seconds: Number(standing.value), note: note.value });
+  return el(
+    "div",
+    "decision",
+    length,
+    standing,
+    note,
+    button(request, "refuse", "Refuse", "", () => ({ note: note.value })),
+    button(request, "approve", "Approve", "primary", terms),
+  );
+}
+
+/** @param {CapabilityRequest} request */
+function revocation(request) {
+  return el(
+    "div",
+    "decision",
+    button(request, "revoke", "Revoke", "", () => ({ kill: false })),
+    button(request, "revoke", "Revoke and kill", "danger", () => ({ kill: true })),
+  );
+}
+
+/** @param {CapabilityRequest} request @param {Me} me */
+function draw(request, me) {
+  const { run_id, user, status, reason, rights, denials, decided_by, until, standing_until } = request;
+  const isPending = status === "pending";
+  const run = el("code", "", run_id);
+  const seesRun = me.scopes.includes("events:read") && (me.reads_all || me.uid === request.uid);
+  const decides = me.approves && me.scopes.includes("requests:decide");
+  return el(
+    "section",
+    `card request ${isPending ? "pending" : "granted"}`,
+    el(
+      "h3",
+      "",
+      el("span", "", `${user}'s run `, seesRun ? runLink(run_id, "", run) : run),
+      relative(request.requested),
+    ),
+    el("blockquote", "", reason),
+    el("h4", "label", isPending ? "Would grant" : "Grants"),
+    el("ul", "rights", ...rights.map((right) => el("li", "", right))),
+    isPending && denials.length > 0 && el("h4", "label", "After being denied"),
+    isPending &&
+      el(
+        "ul",
+        "denials",
+        ...denials.map(({ operation, target }) => el("li", "", el("b", "bad", operation), ` ${target}`)),
+      ),
+    until && el("p", "faint", `Approved by ${decided_by}, and ends `, relative(until)),
+    standing_until && el("p", "faint", "The standing approval ends ", relative(standing_until)),
+    decides && (isPending ? decision(request) : revocation(request)),
+    !decides && isPending && el("p", "faint", "Only an approver can decide this."),
+  );
+}
+
+/** @param {CapabilityRequest[]} requests @param {Me} me */
+export function showRequests(requests, me) {
+  // The oldest comes first, so that a new one never moves a button from under the pointer.
+  const sorted = requests.toSorted((a, b) => a.requested.localeCompare(b.requested));
+  for (const id of ["pending", "granted"]) {
+    reconcile(
+      area(id),
+      sorted.filter(({ status }) => (status === "pending") === (id === "pending")),
+      (request) => [request.id, request.status, request.rights, request.until, request.standing_until].join(),
+      (request) => draw(request, me),
+    );
+  }
+}

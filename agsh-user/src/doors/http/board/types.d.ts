@@ -1,0 +1,93 @@
+// What the routes answer, as far as the board reads it. agsh.proto describes the fields. Times are RFC 3339,
+// unless their names say otherwise.
+
+interface Me {
+  name: string;
+  uid: number;
+  reads_all: boolean;
+  approves: boolean;
+  scopes: string[];
+}
+
+interface Run {
+  run_id: string;
+  parent_run_id: string;
+  uid: number;
+  user: string;
+  agent: string;
+  command: string[];
+  workspace: string;
+  enforcement: string;
+  manifest_sha256: string;
+  scope: Record<string, string>;
+  state: "running" | "paused" | "ended";
+  started: string;
+  ended: string | null;
+  ending: { reason: string; exit_code: number | null } | null;
+}
+
+interface RuleList {
+  list: string;
+  floor: boolean;
+  rules: string[];
+  except: string[];
+}
+
+interface Manifest {
+  rules: RuleList[];
+  http?: string[];
+  verbs: string[];
+  limits: Record<string, number | null>;
+  env: { pass: string[]; set: Record<string, string> };
+  messages?: { send: string[]; receive: string[] };
+}
+
+interface Dossier {
+  run: Run;
+  manifest: Manifest;
+  not_enforced: string[];
+  spent: { calls: number; children: number };
+}
+
+interface Denial {
+  operation: string;
+  target: string;
+  rule: string;
+}
+
+/** Which of the optional fields an event has depends on its kind. */
+interface LogEvent {
+  seq: number;
+  time: string;
+  run_id: string;
+  kind: string;
+  summary: string;
+  call_id?: number;
+  parent_call_id?: number;
+  verb?: string;
+  target?: string;
+  operation?: string;
+  arguments?: string;
+  outcome?: string;
+  error?: string;
+  duration_nanos?: number;
+  denial?: Denial | null;
+  quiet?: boolean;
+  process?: { pid: number; name: string } | null;
+}
+
+interface CapabilityRequest {
+  id: string;
+  run_id: string;
+  uid: number;
+  user: string;
+  status: string;
+  reason: string;
+  rights: string[];
+  denials: Denial[];
+  repeats: number;
+  decided_by: string;
+  requested: string;
+  until: string | null;
+  standing_until: string | null;
+}

@@ -1,0 +1,96 @@
+//! The human door over HTTP: the board, and the JSON that it reads.
+
+mod api;
+mod assets;
+mod guard;
+mod reply;
+
+use std::sync::Arc;
+
+use axum::extract::DefaultBodyLimit;
+use axum::handler::Handler;
+use axum::http::StatusCode;
+use axum::middleware::{from_fn, from_fn_with_state};
+use axum::routing::{self, MethodRouter};
+use axum::{Extension, Router};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::sync::mpsc;
+use tower::ServiceExt as _;
+
+use self::reply::Problem;
+use super::connection::{Caller, Connection, PROBATION};
+use crate::broker::control::Control;
+
+/// A body holds a token, or a few numbers and a note.
+const MAX_BODY_BYTES: usize = 16 << 10;
+/// A browser sends the cookies of every server on the host, so this leaves room.
+const MAX_HEAD_BYTES: usize = 64 << 10;
+
+/// One listener.
+#[derive(Clone)]
+pub struct Site {
+    pub control: Control,
+    pub port: u16,
+    pub has_tls: bool,
+}
+
+struct Route {
+    method: &'static str,
+    path: &'static str,
+    handler: MethodRouter<Site>,
+}
+
+fn get<T: 'static>(path: &'static str, handler: impl Handler<T, Site>) -> Route {
+    Route { method: "GET", path, handler: routing::get(handler) }
+}
+
+fn post<T: 'static>(path: &'static str, handler: impl Handler<T, Site>) -> Route {
+    Route { method: "POST", path, handler: routing::post(handler) }
+}
+
+/// The routes that anyone may use, and those that need a person.
+fn routes() -> [Vec<Route>; 2] {
+    let open = vec![get("/", assets::page), get("/assets/{name}", assets::asset), post("/api/v1/login", guard::log_in)];
+    let guarded = vec![
+        post("/api/v1/logout", guard::log_out),
+        get("/api/v1/me", api::me),
+        get("/api/v1/routes", async || reply::json(&index())),
+        get("/api/v1/stream", api::stream),
+        get("/api/v1/runs", api::runs),
+        get("/api/v1/runs/{id}", api::run),
+        get("/api/v1/runs/{id}/events", api::timeline),
+        post("/api/v1/runs/{id}/pause", api::set_paused::<true>),
+        post("/api/v1/runs/{id}/resume", api::set_paused::<false>),
+        post("/api/v1/runs/{id}/kill", api::kill),
+    ];
+    [open, guarded]
+}
+
+fn index() -> Vec<String> {
+    routes().iter().flatten().map(|route| format!("{} {}", route.method, route.path)).collect()
+}
+
+fn router(site: Site) -> Router {
+    let add = |router: Router<Site>, route: Route| router.route(route.path, route.handler);
+    let [open, guarded] = routes().map(|routes| routes.into_iter().fold(Router::new(), add));
+    open.merge(guarded.route_layer(from_fn_with_state(site.clone(), guard::identify)))
+        .fallback(async || Problem(StatusCode::NOT_FOUND, "there is no such route".into()))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(from_fn_with_state(site.clone(), guard::check_origin))
+        .layer(from_fn(guard::add_headers))
+        .with_state(site)
+}
+
+pub async fn serve(mut connections: mpsc::Receiver<Connection>, site: Site) {
+    let router = router(site);
+    while let Some(connection) = connections.recv().await {
+        let Caller::Remote(remote) = &connection.caller else { continue };
+        let router = router.clone().layer(Extension(Arc::clone(remote)));
+        let service = hyper::service::service_fn(move |request| router.clone().oneshot(request));
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(PROBATION).max_buf_size(MAX_HEAD_BYTES);
+        // A connection's failure is its client's to report.
+        tokio::spawn(http.serve_connection(TokioIo::new(connection), service));
+    }
+}

@@ -1,0 +1,104 @@
+//! Accepts the human door's TCP connections, and speaks TLS on them.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use nix::sys::socket::{setsockopt, sockopt};
+use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject as _;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc;
+use tokio_rustls::TlsAcceptor;
+
+use super::connection::{ACCEPT_PAUSE, Caller, Connection, PROBATION, Remote};
+use crate::broker::control::Control;
+use crate::broker::fairness::{Quota, Share};
+use crate::enforcer::listeners::{Protocol, Tls};
+use crate::error::{Doing as _, Error, Result};
+
+/// For one address or, on this host, one user. A browser opens six.
+const CONNECTIONS_EACH: usize = 64;
+/// For each listener, so that strangers can never crowd out the local socket.
+const CONNECTIONS: usize = 256;
+/// How long a connection is silent before the kernel asks whether its other end is still there.
+const KEEPALIVE_SECONDS: u32 = 60;
+
+pub struct Listener {
+    pub protocol: Protocol,
+    pub port: u16,
+    socket: TcpListener,
+    tls: Option<TlsAcceptor>,
+}
+
+impl Listener {
+    pub fn new(protocol: Protocol, socket: OwnedFd, tls: Option<&Tls>) -> Result<Self> {
+        let socket = std::net::TcpListener::from(socket);
+        let port = socket.local_addr().doing("name a listener")?.port();
+        let socket = socket.set_nonblocking(true).and_then(|()| TcpListener::from_std(socket));
+        let tls = tls.map(|tls| acceptor(protocol, tls)).transpose()?;
+        Ok(Self { protocol, port, socket: socket.doing("take over a listener")?, tls })
+    }
+
+    pub fn has_tls(&self) -> bool {
+        self.tls.is_some()
+    }
+
+    pub fn connections(self, control: Control) -> mpsc::Receiver<Connection> {
+        let (admitted, connections) = mpsc::channel(1);
+        tokio::spawn(async move {
+            let quota = Quota::new(CONNECTIONS_EACH, CONNECTIONS);
+            while !admitted.is_closed() {
+                match self.next(&control, &quota).await {
+                    Ok(Some((stream, caller, share))) => {
+                        tokio::spawn(open(stream, self.tls.clone(), caller, share, admitted.clone()));
+                    }
+                    Ok(None) => tracing::debug!("closed a connection over the limit"),
+                    Err(error) => {
+                        tracing::warn!("{error}");
+                        tokio::time::sleep(ACCEPT_PAUSE).await;
+                    }
+                }
+            }
+        });
+        connections
+    }
+
+    async fn next(&self, control: &Control, quota: &Quota) -> Result<Option<(TcpStream, Caller, Share)>> {
+        let (stream, far) = self.socket.accept().await.doing("accept a connection")?;
+        let (near, control) = (stream.local_addr().doing("name a connection")?, control.clone());
+        let identified = tokio::task::spawn_blocking(move || control.visitor(near, far)).await;
+        let (visitor, holder) = identified.doing("identify a caller")?;
+        Ok(quota.take(holder).map(|share| (stream, Caller::Remote(Arc::new(Remote::new(visitor))), share)))
+    }
+}
+
+async fn open(stream: TcpStream, tls: Option<TlsAcceptor>, caller: Caller, share: Share, to: mpsc::Sender<Connection>) {
+    // These fail only for a connection that is gone already.
+    let _ = stream.set_nodelay(true);
+    let _ = setsockopt(&stream, sockopt::KeepAlive, &true);
+    let _ = setsockopt(&stream, sockopt::TcpKeepIdle, &KEEPALIVE_SECONDS);
+    let connection = match tls {
+        None => Connection::new(stream, caller, share),
+        Some(tls) => {
+            let Ok(Ok(stream)) = tokio::time::timeout(PROBATION, tls.accept(stream)).await else { return };
+            Connection::new(stream, caller, share)
+        }
+    };
+    let _ = to.send(connection).await;
+}
+
+fn acceptor(protocol: Protocol, tls: &Tls) -> Result<TlsAcceptor> {
+    let chain = CertificateDer::pem_slice_iter(tls.certificates.as_bytes()).collect::<Result<Vec<_>, _>>().ok();
+    let chain = chain.filter(|chain| !chain.is_empty());
+    let chain = chain.ok_or_else(|| Error("the file of --tls-cert holds no certificate in PEM".into()))?;
+    // The parser's own errors can quote a line of the file.
+    let key = PrivateKeyDer::from_pem_slice(tls.key.as_bytes())
+        .map_err(|_| Error("the file of --tls-key holds no unencrypted private key in PEM".into()))?;
+    let mut config = ServerConfig::builder_with_provider(crate::egress::trust::cryptography())
+        .with_safe_default_protocol_versions()
+        .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key))
+        .doing("use --tls-cert with --tls-key")?;
+    config.alpn_protocols = vec![if protocol == Protocol::Grpc { "h2" } else { "http/1.1" }.into()];
+    Ok(Arc::new(config).into())
+}
