@@ -2,21 +2,19 @@
 is stopped by the kernel, and a gRPC client sees both."""
 
 import asyncio
-import importlib
 import json
 import os
 import socket
 import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
 import pytest
-from grpc_tools import protoc
 from mcp import Client, StdioServerParameters
 
 from support.agsh import PATIENCE, as_user, populate
+from support.human_door import grpc_modules
 
 REPO = Path(os.environ["AGSH_REPO"])
 VERBS = ["read_file", "write_file", "list_dir", "exec_command", "get_capabilities", "get_session", "set_cwd"]
@@ -115,11 +113,7 @@ async def work(agsh, flags, attempts):
 @pytest.fixture(scope="module")
 def grpc_client(agsh, tmp_path_factory):
     """Generated from the .proto alone."""
-    out = tmp_path_factory.mktemp("generated")
-    arguments = [f"-I{REPO}/agsh-user/proto", f"--python_out={out}", f"--grpc_python_out={out}", "agsh/v1/agsh.proto"]
-    assert protoc.main(["protoc", *arguments]) == 0
-    sys.path.insert(0, str(out))
-    messages, stubs = (importlib.import_module(f"agsh.v1.agsh_pb2{suffix}") for suffix in ("", "_grpc"))
+    messages, stubs = grpc_modules(tmp_path_factory.mktemp("generated"))
     with grpc.insecure_channel(f"unix:{agsh.runtime}/grpc.sock") as channel:
 
         def tail(**request):

@@ -60,9 +60,9 @@ rm -f root/.gitconfig
 printf '[safe]\n\tdirectory = *\n' >root/.gitconfig
 
 # Not useradd: it is slow here, and needs /etc/shadow, which only the host's root can share.
-sed -i -E '/^(alice|bob|carol|agsh-auditors):|^[^:]*:[^:]*:(200[123]|2100):/d' etc/passwd etc/group
+sed -i -E '/^(alice|bob|carol|dave|agsh-auditors|agsh-approvers):|^[^:]*:[^:]*:(200[1-4]|210[01]):/d' etc/passwd etc/group
 id=2000
-for user in alice bob carol; do
+for user in alice bob carol dave; do
   id=$((id + 1))
   echo "$user:*:$id:$id::/home/$user:/bin/bash" >>etc/passwd
   echo "$user:*:$id:" >>etc/group
@@ -71,6 +71,7 @@ for user in alice bob carol; do
   bind /scratch/home/$user /home/$user
 done
 echo 'agsh-auditors:*:2100:carol' >>etc/group
+echo 'agsh-approvers:*:2101:dave' >>etc/group
 
 mount -t sysfs sys sys
 mount -t securityfs security sys/kernel/security
