@@ -3,6 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use nix::dir::Dir;
+use nix::fcntl::OFlag;
+use nix::sys::stat::Mode;
 
 /// `USER_HZ` is 100 on every architecture that Linux still supports.
 const MILLIS_A_TICK: u64 = 10;
@@ -19,6 +21,10 @@ pub struct Usage {
 
 /// A process id, and the inode of its directory, which a later process with that id does not share.
 pub type Listed = (i32, u64);
+
+pub fn open() -> nix::Result<Dir> {
+    Dir::open("/proc", OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty())
+}
 
 /// The processes in `/proc`.
 pub fn list(processes: &mut Dir) -> Vec<Listed> {

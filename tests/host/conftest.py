@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.agsh import Agsh, populate
+from support.session import FILES, Session
 
 
 @pytest.fixture(scope="session")
@@ -62,3 +63,9 @@ def agsh(install):
 def tree(new_directory, run_user):
     """Makes a new directory of the run's user's, with the files given."""
     return lambda files=None: populate(new_directory(), files or {}, run_user)
+
+
+@pytest.fixture
+def mcp(agsh, tree):
+    with Session(agsh, tree(FILES)) as session:
+        yield session

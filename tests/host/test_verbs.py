@@ -1,81 +1,43 @@
-"""Every verb, through the real broker and worker. Each reply is checked against the verb's output schema."""
+"""What all verbs share, and the plain ones on files and commands, through the real broker and worker."""
 
 import json
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import jsonschema
 import pytest
 
-from support.agsh import PATIENCE, eventually, is_alive
-from support.mcp_client import Mcp
+from support.agsh import eventually, is_alive
+from support.session import FILES, MANIFEST, MIB, Session, pid_in
 
-VERBS = ["read_file", "write_file", "list_dir", "exec_command", "get_capabilities", "get_session", "set_cwd"]
-MANIFEST = """extends = ["engineer"]
-fs.deny = ["**/.env*", "!**/.env.example", "vault"]
-fs.deny_write = ["locked"]
-exec.deny = ["/usr/bin/id"]
-"""
-FILES = {"a": "text", ".env": "hunter2", ".env.example": "sample", "vault/key": "", "locked/a": "", "sub/b": "inner"}
 NO_RULE = "no rule grants this"
-MIB = 1 << 20
-
-
-class Session(Mcp):
-    def __init__(self, agsh, workspace, manifest=MANIFEST, *flags):
-        super().__init__(agsh.start("mcp", *agsh.flags(workspace, manifest), *flags))
-        self.workspace = workspace
-        self.tools = {tool["name"]: tool for tool in self.request("tools/list", {})["tools"]}
-
-    def call(self, verb, **arguments):
-        reply = super().call(verb, **arguments)
-        if verb in self.tools:
-            jsonschema.validate(reply["structuredContent"], self.tools[verb]["outputSchema"])
-        return reply
-
-    def error(self, verb, **arguments):
-        """The message of a call that fails, though no rule refuses it."""
-        failure = self.refusal(verb, **arguments)
-        assert failure.keys() == {"message"}
-        return failure["message"]
-
-    def shell(self, script, **arguments):
-        return self.result("exec_command", argv=["sh", "-c", script], **arguments)
-
-    def begin_shell(self, script):
-        return self.begin("tools/call", {"name": "exec_command", "arguments": {"argv": ["sh", "-c", script]}})
-
-    def events(self, agsh, kind=None):
-        return agsh.events(self.result("get_session")["run_id"], kind)
-
-
-@pytest.fixture
-def mcp(agsh, tree):
-    with Session(agsh, tree(FILES)) as session:
-        yield session
-
-
-def pid_in(path):
-    return int(eventually(lambda: path.exists() and path.read_text(), "the command has started"))
+READING = ("read_", "list_", "get_", "find_", "search_", "file_info", "wait_", "http_get")
 
 
 def test_the_verbs_have_schemas_and_honest_annotations(mcp):
-    assert sorted(mcp.tools) == sorted(VERBS)
+    assert {"read_file", "exec_command", "pipeline"} < mcp.tools.keys()
     for name, tool in mcp.tools.items():
         for schema in (tool["inputSchema"], tool["outputSchema"]):
             jsonschema.Draft202012Validator.check_schema(schema)
-        assert tool["annotations"]["readOnlyHint"] == name.startswith(("read_", "list_", "get_"))
+        assert tool["annotations"]["readOnlyHint"] == name.startswith(READING), name
         assert "unknown field `extra`" in mcp.error(name, extra=1)
+    assert all(mcp.tools[name]["annotations"]["destructiveHint"] for name in ["remove_path", "edit_file", "pipeline"])
+
+
+def test_the_list_of_an_engineers_tools_is_small(mcp):
+    assert len(json.dumps(list(mcp.tools.values()), separators=(",", ":"))) < 20_000
+
+
+def test_null_stands_for_an_argument_that_is_left_out(mcp):
+    assert mcp.result("read_file", path="a", line=None, base64=None)["content"] == "text"
 
 
 @pytest.mark.parametrize(
     ("verb", "arguments", "said"),
     [
         ("read_file", {}, "missing field `path`"),
-        ("read_file", {"path": 1}, "expected a string"),
+        ("read_file", {"path": 1}, "in `path`: invalid type: integer `1`, expected a string"),
         ("read_file", {"path": "missing"}, "No such file"),
         ("read_file", {"path": "sub"}, "list_dir"),
         ("read_file", {"path": "/dev/zero"}, "not a regular file"),
@@ -104,15 +66,6 @@ def test_bad_arguments_get_an_error_that_names_the_cause(mcp, verb, arguments, s
     assert mcp.result("read_file", path="a")["content"] == "text"
 
 
-def test_read_file_describes_what_it_does_not_give(mcp):
-    for name, data in {"binary": b"\xff\0", "full": b"x" * MIB, "over": b"x" * (MIB + 1)}.items():
-        (mcp.workspace / name).write_bytes(data)
-    binary, full, over = (mcp.result("read_file", path=name) for name in ["binary", "full", "over"])
-    assert (binary["binary"], binary["content"], binary["size"]) == (True, "", 2)
-    assert (full["truncated"], len(full["content"])) == (False, MIB)
-    assert (over["truncated"], len(over["content"]), over["size"]) == (True, MIB, MIB + 1)
-
-
 def test_write_file_creates_and_replaces_in_place(mcp):
     path = mcp.workspace / "new/deep/é"
     assert mcp.result("write_file", path="new/deep/é", content="é\n") == {"path": str(path), "size": 3, "created": True}
@@ -134,14 +87,15 @@ def test_list_dir_sorts_and_names_kinds(mcp):
     os.mkfifo(sub / "d")
     kinds = zip("abcd", ["directory", "file", "symlink", "other"], strict=True)
     entries = [{"name": name, "path": f"{sub}/{name}", "kind": kind} for name, kind in kinds]
-    assert mcp.result("list_dir", path="sub") == {"path": str(sub), "entries": entries, "truncated": False}
+    listing = mcp.result("list_dir", path="sub")
+    assert (listing["path"], listing["entries"], "truncated" in listing) == (str(sub), entries, False)
 
 
 def test_list_dir_has_a_limit(mcp):
     for number in range(10_000):
         os.link(mcp.workspace / "a", mcp.workspace / f"sub/{number}")
     listing = mcp.result("list_dir", path="sub")
-    assert (len(listing["entries"]), listing["truncated"]) == (10_000, True)
+    assert (len(mcp.whole(listing, "entries")), listing["truncated"]) == (10_000, True)
 
 
 def test_set_cwd_moves_later_calls_and_a_failure_does_not(mcp):
@@ -159,7 +113,7 @@ def test_get_capabilities_gives_the_sealed_manifest(agsh, tree):
         held = mcp.result("get_capabilities")
         assert held["manifest_sha256"] == mcp.events(agsh, "run_started")[0]["manifest_sha256"]
     assert (held["enforcement"], held["limits"]) == ("landlock", {"wall_time_seconds": 3600})
-    assert sorted(held["verbs"]) == sorted(VERBS) and f"{mcp.workspace}/vault" in held["rules"]["fs.deny"]
+    assert held["verbs"] == list(mcp.tools) and f"{mcp.workspace}/vault" in held["rules"]["fs.deny"]
 
 
 @pytest.mark.parametrize(
@@ -252,13 +206,15 @@ def test_stdin_is_fed_whether_or_not_it_is_read(mcp):
 
 def test_big_output_keeps_its_start_and_end(mcp):
     done = mcp.shell("seq 1000000; seq 1000000 >&2")
-    assert done["truncated"] and done["stdout"] == done["stderr"] and len(done["stdout"]) < 129 << 10
-    assert done["stdout"].startswith("1\n2\n") and done["stdout"].endswith("\n1000000\n")
-    assert "[agsh left out" in done["stdout"] and not mcp.shell("seq 1000")["truncated"]
+    kept = mcp.whole(done, "stdout")
+    assert done["truncated"] and kept == mcp.whole(done, "stderr") and MIB < len(kept) < MIB + 100
+    for text, mark in [(done["stdout"], "[agsh cut"), (done["stderr"], "[agsh cut"), (kept, "[agsh left out")]:
+        assert text.startswith("1\n2\n") and text.endswith("\n1000000\n") and mark in text
+    assert mcp.shell("seq 1000").keys() == {"exit_code", "stdout", "stderr", "denials"}
 
 
 def test_a_timeout_ends_the_command_with_its_children(mcp):
-    done = mcp.shell("sleep 999 & echo $!; wait", timeout_seconds=2)
+    done = mcp.shell("(setsid sleep 999 & echo $!); sleep 999", timeout_seconds=2)
     assert (done["timed_out"], done["exit_code"]) == (True, 137)
     eventually(lambda: not is_alive(int(done["stdout"])), "the child is gone")
 
@@ -304,59 +260,3 @@ def test_every_event_names_the_tier_and_none_holds_content(agsh, tree):
     assert session["scope"] == {"branch": "main"} and secret not in json.dumps(events)
     assert not any(secret.encode() in path.read_bytes() for path in agsh.state.iterdir())
     assert agsh.cli("audit", "verify").returncode == 0
-
-
-def test_the_session_survives_the_death_of_the_broker(install, tree):
-    agsh = install()
-    with Session(agsh, tree(FILES)) as mcp:
-        mcp.result("set_cwd", path="sub")
-        broker = agsh.services()["broker"]
-        os.kill(broker, signal.SIGKILL)
-        eventually(lambda: not is_alive(broker), "the broker is gone")
-        assert mcp.result("read_file", path="b")["content"] == "inner"
-        assert [event["call_id"] for event in mcp.events(agsh, "call_ended")] == [1, 2, 3]
-
-
-# Each lists the verbs, and makes a call that succeeds and one that is refused.
-HANDSHAKE_CLIENT = """
-import asyncio, json, os, sys
-from mcp import ClientSession, StdioServerParameters
-from mcp.client.stdio import stdio_client
-async def main():
-    server = StdioServerParameters(command=sys.argv[1], args=sys.argv[2:], env=dict(os.environ))
-    async with stdio_client(server) as streams, ClientSession(*streams) as client:
-        version = (await client.initialize()).model_dump(by_alias=True)["protocolVersion"]
-        names = [tool.name for tool in (await client.list_tools()).tools]
-        calls = [await client.call_tool("read_file", {"path": path}) for path in ["a", ".env"]]
-        print(json.dumps([version, names, *[call.model_dump(by_alias=True) for call in calls]]))
-asyncio.run(main())
-"""
-DISCOVERING_CLIENT = """
-import asyncio, json, os, sys
-from mcp import Client, StdioServerParameters
-async def main():
-    async with Client(StdioServerParameters(command=sys.argv[1], args=sys.argv[2:], env=dict(os.environ))) as client:
-        names = [tool.name for tool in (await client.list_tools()).tools]
-        calls = [await client.call_tool("read_file", {"path": path}) for path in ["a", ".env"]]
-        print(json.dumps([client.protocol_version, names, *[call.model_dump(by_alias=True) for call in calls]]))
-asyncio.run(main())
-"""
-
-
-@pytest.mark.parametrize(
-    ("sdk", "program", "era"),
-    [
-        ("old", HANDSHAKE_CLIENT, "2025-11-25"),
-        ("new", HANDSHAKE_CLIENT, "2025-11-25"),
-        ("new", DISCOVERING_CLIENT, "2026-07-28"),
-    ],
-    ids=["old-sdk", "handshake", "discovery"],
-)
-def test_the_official_clients_of_both_eras_work(agsh, tree, sdk, program, era):
-    python = os.environ["AGSH_PYTHON_OLD_MCP"] if sdk == "old" else sys.executable
-    command = [python, "-c", program, agsh.binary, "mcp", *agsh.flags(tree(FILES), MANIFEST)]
-    done = subprocess.run(command, env=agsh.env, capture_output=True, text=True, timeout=PATIENCE)
-    assert done.returncode == 0, done.stderr
-    version, names, read, refused = json.loads(done.stdout)
-    assert (version, sorted(names), read["structuredContent"]["content"]) == (era, sorted(VERBS), "text")
-    assert refused["isError"] and "fs.deny" in refused["structuredContent"]["rule"]

@@ -36,16 +36,16 @@ class Mcp:
         assert reply["id"] == request_id and "result" in reply, reply
         return reply["result"]
 
-    def call(self, verb, **arguments):
+    def call(self, verb, /, **arguments):
         return self.request("tools/call", {"name": verb, "arguments": arguments})
 
-    def result(self, verb, **arguments):
+    def result(self, verb, /, **arguments):
         """The structured result of a call that must succeed."""
         reply = self.call(verb, **arguments)
         assert not reply.get("isError"), reply
         return reply["structuredContent"]
 
-    def refusal(self, verb, **arguments):
+    def refusal(self, verb, /, **arguments):
         """The structured part of a call that must fail."""
         reply = self.call(verb, **arguments)
         assert reply.get("isError"), reply

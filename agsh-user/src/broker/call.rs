@@ -94,6 +94,11 @@ impl Caller {
         let steps = Box::new(Self { parent: Some((id, deadline)), ..self.clone() });
         let call = Call { context, id, is_step: self.parent.is_some(), deadline, progress, steps };
         let last_moment = if prepared.winds_up { deadline + WINDING_UP } else { deadline };
+        if deadline <= Instant::now() && self.parent.is_some() {
+            return Err(Failure::Error(
+                "the call that made this one has run out of time (limits.call_timeout, or an hour)".into(),
+            ));
+        }
         tokio::time::timeout_at(last_moment, (prepared.work)(call)).await.unwrap_or_else(|_| {
             let rule = if limit == Some(timeout) { " (limits.call_timeout)" } else { "" };
             Err(Failure::Error(format!(

@@ -4,10 +4,6 @@ use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use nix::dir::Dir;
-use nix::fcntl::OFlag;
-use nix::sys::stat::Mode;
-
 use super::run::Run;
 use crate::enforcer::messages::{RunRecord, Tier};
 use crate::error::lock;
@@ -45,7 +41,7 @@ impl Gauge {
                 Some(Usage { memory, tasks: tasks.saturating_sub(WORKER_THREADS), ..Usage::default() })
             }
             Self::Descendants(family) => {
-                let mut processes = Dir::open("/proc", OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty()).ok()?;
+                let mut processes = usage::open().ok()?;
                 lock(family).measure(&usage::list(&mut processes), limits.memory)
             }
         }

@@ -140,7 +140,7 @@ impl Run {
                 if let Some(entry) = verbs::find(&ended.verb)
                     && let Ok(result) = serde_json::from_str(&ended.result)
                 {
-                    (entry.restore)(&self.context, &result);
+                    (entry.restore)(&self.context, &ended.target, &result);
                 }
             }
             _ => {}

@@ -1,4 +1,4 @@
-//! `agsh internal`: the processes that the enforcer starts. Each takes its orders on standard input, and
+//! `agsh internal`: the processes that the services start. Each takes its orders on standard input, and
 //! has only the privileges of whoever started it.
 
 use std::os::fd::AsFd as _;
@@ -11,13 +11,14 @@ use tracing::level_filters::LevelFilter;
 use super::{client, daemon};
 use crate::enforcer::{cage, kernel};
 use crate::home::Home;
-use crate::{broker, doors, worker};
+use crate::{broker, doors, verbs, worker};
 
 #[derive(clap::Subcommand)]
 pub enum Job {
     Broker,
     Worker,
     Probe,
+    Jq,
 }
 
 pub fn run(job: &Job) -> ExitCode {
@@ -34,6 +35,7 @@ fn work(job: &Job) -> anyhow::Result<()> {
     let line = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().context("cannot take standard input")?);
     match job {
         Job::Probe => Ok(kernel::proof::answer(&line)?),
+        Job::Jq => Ok(verbs::jq::serve(&line)?),
         Job::Worker => {
             let inheritance = cage::enter(&line)?;
             line.shutdown(std::net::Shutdown::Both)?;

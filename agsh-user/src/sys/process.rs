@@ -5,7 +5,12 @@ use std::os::fd::{AsFd, AsRawFd as _, BorrowedFd, OwnedFd};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
+
+/// The kernel's `PID_MAX_LIMIT`.
+pub const MAX_PID: i32 = 1 << 22;
+pub const ANY_END: WaitPidFlag = WaitPidFlag::WEXITED.union(WaitPidFlag::WNOHANG).union(WaitPidFlag::__WALL);
 
 /// A process that cannot be mistaken for a later one with its id. Readable once it has ended.
 #[derive(Debug)]
@@ -45,8 +50,20 @@ impl AsFd for PidFd {
 pub fn reap_any() -> nix::Result<Option<(Pid, libc::c_int)>> {
     let mut status = 0;
     // SAFETY: `status` is an int.
-    let pid = Errno::result(unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG | libc::WUNTRACED) })?;
+    let pid =
+        Errno::result(unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG | libc::WUNTRACED | libc::__WALL) })?;
     Ok((pid != 0).then(|| (Pid::from_raw(pid), status)))
+}
+
+/// As a shell gives it: 128 plus the number, for a signal. `None` if the process has only stopped.
+pub fn exit_code(status: libc::c_int) -> Option<u8> {
+    let code = if libc::WIFSIGNALED(status) { 128 + libc::WTERMSIG(status) } else { libc::WEXITSTATUS(status) };
+    u8::try_from(code).ok().filter(|_| !libc::WIFSTOPPED(status))
+}
+
+/// A child keeps its id and its group's until it is reaped, so a signal to either reaches no stranger.
+pub fn has_child(id: Id<'_>) -> bool {
+    waitid(id, ANY_END | WaitPidFlag::WNOWAIT) != Err(Errno::ECHILD)
 }
 
 /// Empties the capability bounding set, so that no program can ever bring a capability back.

@@ -17,6 +17,8 @@ pub enum Place<'a> {
     Session,
     /// A process group of its own, in the foreground of this terminal if one is given.
     Group(Option<BorrowedFd<'a>>),
+    /// A session of its own beneath a [`keeper`](super::keeper), which has this line and is the caller's child.
+    Kept(BorrowedFd<'a>),
     /// This cgroup, a session of its own, and new mount, PID and IPC namespaces.
     Cage(BorrowedFd<'a>),
 }
@@ -85,8 +87,10 @@ impl Spawn<'_> {
                 _ => Errno::result(libc::fork())?,
             };
             if pid == 0 {
-                let confined = domain
-                    .is_none_or(|domain| libc::syscall(libc::SYS_landlock_restrict_self, domain.as_raw_fd(), 0) == 0);
+                let confined = self.leave_a_keeper()
+                    && domain.is_none_or(|domain| {
+                        libc::syscall(libc::SYS_landlock_restrict_self, domain.as_raw_fd(), 0) == 0
+                    });
                 let step = if confined { self.become_program(&argv, &env) } else { STEP_PREPARE };
                 let report = [step, u8::try_from(Errno::last_raw()).unwrap_or(u8::MAX)];
                 libc::write(reporter.as_raw_fd(), report.as_ptr().cast(), report.len());
@@ -96,13 +100,28 @@ impl Spawn<'_> {
         }
     }
 
+    /// If the place has a keeper, this fork becomes it, and the call returns in a further one or on failure.
+    unsafe fn leave_a_keeper(&self) -> bool {
+        let Place::Kept(line) = self.place else { return true };
+        // SAFETY: this is a fork already, with one thread, and the keeper only exits afterwards.
+        unsafe {
+            match super::keeper::prepare().map_or(-1, |()| libc::fork()) {
+                command @ 1.. => {
+                    super::keeper::keep(Pid::from_raw(command), line);
+                    libc::_exit(0)
+                }
+                forked => forked == 0,
+            }
+        }
+    }
+
     /// Returns only on failure, with the step that failed and errno set.
     unsafe fn become_program(&self, argv: &[*const libc::c_char], env: &[*const libc::c_char]) -> u8 {
         // SAFETY: system calls on live descriptors and on strings that end in NUL. All zeros is an empty
         // signal set, and as an action it is the default one.
         unsafe {
             let placed = match self.place {
-                Place::Session | Place::Cage(_) => libc::setsid() >= 0,
+                Place::Session | Place::Kept(_) | Place::Cage(_) => libc::setsid() >= 0,
                 // The parent blocks SIGTTOU, which is what lets a background group take the terminal.
                 Place::Group(terminal) => {
                     libc::setpgid(0, 0) == 0

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use agsh_common::rights::Rights;
 use tokio::net::UnixStream;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use super::results::Results;
 use super::session::Session;
@@ -68,6 +68,7 @@ pub struct Context {
     judge: watch::Sender<Arc<Judge>>,
     pub(super) session: Mutex<Session>,
     pub(super) results: Results,
+    pub(super) pipelines: Semaphore,
     pub(super) worker_socket: PathBuf,
     /// A connection to the worker that no call is using.
     pub(super) idle: Mutex<Option<UnixStream>>,
@@ -90,6 +91,7 @@ impl Context {
             calls,
             judge: watch::Sender::new(Arc::new(judge)),
             results: Results::default(),
+            pipelines: Semaphore::new(super::pipeline::MAX_AT_ONCE),
             worker_socket,
             idle: Mutex::default(),
             observations: Mutex::default(),

@@ -21,8 +21,8 @@ pub struct FanOut {
     pub verb: &'static str,
     /// The arguments that every call gets.
     pub fixed: Object,
-    /// For each item, the arguments that are its own.
-    pub items: Vec<Object>,
+    /// For each item, the arguments that are its own, or what stands for its result if it gets no call.
+    pub items: Vec<Result<Object, Value>>,
     pub parallel: usize,
 }
 
@@ -59,15 +59,21 @@ impl FanOut {
         let (mut waiting, mut running) = (items.into_iter().enumerate(), FuturesUnordered::new());
         for done in 1.. {
             for (index, own) in waiting.by_ref().take(parallel - running.len()) {
-                let result = call.steps.step(verb, fixed.clone().into_iter().chain(own.clone()).collect());
-                running.push(async move { (index, own, result.await) });
+                let step =
+                    own.map(|own| (call.steps.step(verb, fixed.clone().into_iter().chain(own.clone()).collect()), own));
+                running.push(async move {
+                    match step {
+                        Ok((result, own)) => (index, result.await.map(Value::from).map_err(|failure| (own, failure))),
+                        Err(settled) => (index, Ok(settled)),
+                    }
+                });
             }
-            let Some((index, mut own, result)) = running.next().await else { break };
-            gathered.results[index] = Value::Object(result.unwrap_or_else(|failure| {
+            let Some((index, result)) = running.next().await else { break };
+            gathered.results[index] = result.unwrap_or_else(|(mut own, failure)| {
                 gathered.failed += 1;
                 own.insert("error".into(), failure.to_object().into());
-                own
-            }));
+                own.into()
+            });
             bytes += results::size(&gathered.results[index]);
             check_size(bytes)?;
             call.tell(|| format!("{verb}: {done} of {total}"));
@@ -106,9 +112,16 @@ fn over_handle(entry: &'static Entry, context: &Context, handle: &str, fixed: &O
     if let Some(first) = items.first() {
         entry.prepare(context, &fixed.clone().into_iter().chain(first.clone()).collect())?;
     }
-    let fan_out = FanOut { verb, fixed: fixed.clone(), items, parallel: MAX_PARALLEL };
+    let fan_out =
+        FanOut { verb, fixed: fixed.clone(), items: items.into_iter().map(Ok).collect(), parallel: MAX_PARALLEL };
     let work = move |call: Call| -> BoxFuture<'static, _> {
         Box::pin(async move {
+            // Fan-outs within fan-outs would multiply past every limit.
+            if call.is_step {
+                return Err(Failure::Error(
+                    "within a pipeline, a handle goes to get_result, and for_each fans out".into(),
+                ));
+            }
             let Gathered { results, failed } = fan_out.run(&call).await?;
             let fields = Object::from_iter([("results".into(), results.into()), ("failed".into(), failed.into())]);
             Ok(Answer { fields, list: Some("results"), ..Answer::default() })

@@ -1,17 +1,18 @@
-//! Verbs that run programs.
+//! `exec_command`, and what the verbs on jobs share with it.
 
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Call, Context, Effect, Entry, Failure, Observation, Refusal, Verb, entry};
-use crate::worker::messages::{Exec, Finished, Job};
+use super::context::Trail;
+use super::{Call, Context, Effect, Entry, Failure, Hint, Object, Observation, Refusal, Verb, entry, is_default, jobs};
+use crate::worker::messages::{Exec, Finished, Job, Program};
 
-const DEFAULT_TIMEOUT_SECONDS: u32 = 120;
-const MAX_TIMEOUT_SECONDS: u32 = 3600;
+/// Longer work is for a job.
+pub const MAX_WAIT_SECONDS: u32 = 3600;
 /// For each of stdout and stderr.
-const MAX_OUTPUT_BYTES: usize = 128 << 10;
+const MAX_OUTPUT_BYTES: usize = 1 << 20;
 /// A model acts on the first few. All of them are in the log.
 const MAX_DENIALS: usize = 20;
 
@@ -19,24 +20,26 @@ pub fn entries() -> Vec<Entry> {
     vec![entry::<ExecCommand>()]
 }
 
+pub fn program(context: &Context, argv: Vec<String>, cwd: &str) -> Result<Program, Failure> {
+    if argv.is_empty() {
+        return Err(Failure::Error("argv is empty; give the program, and then its arguments".into()));
+    }
+    Ok(Program { argv, cwd: context.absolute(cwd) })
+}
+
+pub fn millis(duration: Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ExecCommand {
-    /// The program and its arguments. No shell reads them.
-    #[schemars(length(min = 1))]
     argv: Vec<String>,
-    /// Defaults to the session's cwd.
     #[serde(default)]
     cwd: String,
     #[serde(default)]
     stdin: String,
-    #[serde(default = "default_timeout")]
-    #[schemars(range(min = 1, max = MAX_TIMEOUT_SECONDS))]
-    timeout_seconds: u32,
-}
-
-fn default_timeout() -> u32 {
-    DEFAULT_TIMEOUT_SECONDS
+    timeout_seconds: Option<u32>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -45,82 +48,97 @@ pub struct Completion {
     exit_code: i32,
     stdout: String,
     stderr: String,
-    /// The middle of stdout or stderr was left out.
+    /// The middle of stdout or stderr is lost.
+    #[serde(skip_serializing_if = "is_default")]
     truncated: bool,
+    #[serde(skip_serializing_if = "is_default")]
     timed_out: bool,
-    /// What the sandbox refused the command.
-    denials: Vec<Refusal>,
-    /// How many further denials are not listed.
-    more_denials: u64,
-    /// Limits of the run that were hit meanwhile.
-    limits_hit: Vec<String>,
+    /// What the command left running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    job_id: Option<String>,
+    #[serde(flatten)]
+    obstacles: Obstacles,
 }
 
 impl Verb for ExecCommand {
     const NAME: &str = "exec_command";
     const DESCRIPTION: &str =
-        "Run a program in the sandbox and wait for it. If it fails, read `denials` before its own errors.";
+        "Run a program, with no shell, and wait for it (120 s by default). If it fails, read `denials` first.";
     const EFFECT: Effect = Effect::Anything;
+    const LOGGED: &[&str] = &["job_id", "limits_hit"];
     const WINDS_UP: bool = true;
     type Output = Completion;
-
-    fn timeout(&self) -> Option<Duration> {
-        Some(Duration::from_secs(self.timeout_seconds.into()))
-    }
 
     fn target(&self, _: &Context) -> String {
         self.argv.first().cloned().unwrap_or_default()
     }
 
-    async fn call(self, context: &Call) -> Result<Completion, Failure> {
+    fn timeout(&self) -> Option<Duration> {
+        self.timeout_seconds.map(|seconds| Duration::from_secs(seconds.into()))
+    }
+
+    async fn call(self, call: &Call) -> Result<Completion, Failure> {
         let Self { argv, cwd, stdin, timeout_seconds } = self;
-        if argv.is_empty() {
-            return Err(Failure::Error("argv is empty; give the program, and then its arguments".into()));
+        if timeout_seconds.is_some_and(|seconds| !(1..=MAX_WAIT_SECONDS).contains(&seconds)) {
+            return Err(Failure::Error(format!("timeout_seconds must be from 1 to {MAX_WAIT_SECONDS}")));
         }
-        if !(1..=MAX_TIMEOUT_SECONDS).contains(&timeout_seconds) {
-            return Err(Failure::Error(format!("timeout_seconds must be from 1 to {MAX_TIMEOUT_SECONDS}")));
-        }
-        let timeout_millis = context.time_left().as_millis().try_into().unwrap_or(u64::MAX);
         let job = Job::Exec(Exec {
-            argv,
-            cwd: context.absolute(&cwd),
+            program: program(call, argv, &cwd)?,
             stdin,
-            timeout_millis,
+            timeout_millis: millis(call.time_left()),
             max_output_bytes: MAX_OUTPUT_BYTES,
+            progress: call.progress.0.is_some(),
         });
-        let outcome = context.work(&job).await?;
-        let Finished { exit_code, stdout, stderr, truncated, timed_out } = outcome.value;
-        let (denials, limits_hit) = (Vec::new(), Vec::new());
-        let mut exit =
-            Completion { exit_code, stdout, stderr, truncated, timed_out, denials, more_denials: 0, limits_hit };
-        for observation in context.observed(outcome.trail).await {
-            exit.note(observation);
-        }
-        Ok(exit)
+        let outcome = call.work(&job).await?;
+        let Finished { exit_code, stdout, stderr, truncated, timed_out, limit_hit, job_id } = outcome.value;
+        let quota = call.judge().sealed().limits.call_timeout_secs;
+        let quota = quota.filter(|&quota| timed_out && timeout_seconds.is_none_or(|own| u64::from(own) >= quota));
+        let out_of_time =
+            quota.map(|quota| format!("the call hit limits.call_timeout ({quota} s); start_job is not bound by it"));
+        let obstacles = Obstacles::gather(call, outcome.trail, Some(exit_code), limit_hit.or(out_of_time)).await;
+        Ok(Completion { exit_code, stdout, stderr, truncated, timed_out, job_id, obstacles })
+    }
+
+    fn suggest(done: &Completion, _: &str) -> Vec<Hint> {
+        done.job_id.iter().map(|job_id| jobs::follow(job_id, 0, "what it left running")).collect()
     }
 }
 
-impl Completion {
-    fn note(&mut self, observation: Observation) {
-        match observation {
-            Observation::Denied { recoverable: true, .. } if self.exit_code == 0 => {}
-            Observation::Denied { refusal, .. } => {
-                if self
-                    .denials
-                    .iter()
-                    .any(|seen| (&seen.operation, &seen.target) == (&refusal.operation, &refusal.target))
-                {
-                    return;
-                }
-                if self.denials.len() < MAX_DENIALS {
-                    self.denials.push(refusal);
-                } else {
-                    self.more_denials += 1;
-                }
+/// What stood in a command's way.
+#[derive(Default, Serialize, JsonSchema)]
+pub struct Obstacles {
+    /// The shape of each is that of any refusal, and too long to repeat in the schemas.
+    #[schemars(with = "Vec<Object>")]
+    denials: Vec<Refusal>,
+    #[serde(skip_serializing_if = "is_default")]
+    more_denials: u64,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    limits_hit: Vec<String>,
+}
+
+impl Obstacles {
+    pub async fn gather(context: &Context, trail: Trail, exit_code: Option<i32>, limit_hit: Option<String>) -> Self {
+        let mut obstacles = Self { limits_hit: limit_hit.into_iter().collect(), ..Self::default() };
+        for observation in context.observed(trail).await {
+            match observation {
+                Observation::Denied { recoverable: true, .. } if exit_code.unwrap_or(0) == 0 => {}
+                Observation::Denied { refusal, .. } => obstacles.add(refusal),
+                Observation::DenialsLost(count) => obstacles.more_denials += count,
+                Observation::LimitHit(message) if obstacles.limits_hit.contains(&message) => {}
+                Observation::LimitHit(message) => obstacles.limits_hit.push(message),
             }
-            Observation::DenialsLost(count) => self.more_denials += count,
-            Observation::LimitHit(message) if self.limits_hit.contains(&message) => {}
-            Observation::LimitHit(message) => self.limits_hit.push(message),
+        }
+        obstacles
+    }
+
+    fn add(&mut self, refusal: Refusal) {
+        if self.denials.iter().any(|seen| (&seen.operation, &seen.target) == (&refusal.operation, &refusal.target)) {
+            return;
+        }
+        if self.denials.len() < MAX_DENIALS {
+            self.denials.push(refusal);
+        } else {
+            self.more_denials += 1;
         }
     }
 }

@@ -86,6 +86,10 @@ pub fn fields(schema: &Object) -> impl Iterator<Item = (&String, &Value)> {
     schema.get("properties").and_then(Value::as_object).into_iter().flatten()
 }
 
+pub fn required(schema: &Object) -> impl Iterator<Item = &str> {
+    schema.get("required").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
+}
+
 pub fn type_of(value: &Value) -> &'static str {
     match value {
         Value::Null => "null",

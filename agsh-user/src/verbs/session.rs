@@ -1,27 +1,46 @@
 //! Verbs about the run itself.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::{Call, Context, Effect, Entry, Failure, Verb, entry};
 use crate::error::lock;
 use crate::text;
 use crate::worker::messages::Job;
 
+/// The kernel's limit for one variable, with its name.
+const MAX_VARIABLE_BYTES: usize = (128 << 10) - 2;
+const MAX_NAME_BYTES: usize = 256;
+/// `get_session` lists them all.
+const MAX_VARIABLES: usize = 256;
+
+/// What a run's calls have set. After a restart, it is rebuilt from their results in the log.
 pub struct Session {
     pub cwd: String,
+    /// Only names. The worker has the values, so that they are on no disk.
+    variables: BTreeSet<String>,
 }
 
 impl Session {
-    pub fn at(workspace: &std::path::Path) -> Self {
-        Self { cwd: text::from_path(workspace) }
+    pub fn at(workspace: &Path) -> Self {
+        Self { cwd: text::from_path(workspace), variables: BTreeSet::new() }
+    }
+
+    fn note(&mut self, name: &str, is_set: bool) {
+        if is_set {
+            self.variables.insert(name.into());
+        } else {
+            self.variables.remove(name);
+        }
     }
 }
 
 pub fn entries() -> Vec<Entry> {
-    vec![entry::<GetCapabilities>(), entry::<GetSession>(), entry::<SetCwd>()]
+    vec![entry::<GetCapabilities>(), entry::<GetSession>(), entry::<SetCwd>(), entry::<SetEnv>()]
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -44,19 +63,26 @@ impl Verb for GetCapabilities {
     const NAME: &str = "get_capabilities";
     const DESCRIPTION: &str = "List what this run may read, write, execute and connect to, and its limits.";
     const EFFECT: Effect = Effect::Reads;
+    const AT_THE_LIMIT: bool = true;
     type Output = Capabilities;
 
-    async fn call(self, context: &Call) -> Result<Capabilities, Failure> {
-        let (record, limits) = (&context.record, &context.record.sealed.limits);
+    async fn call(self, call: &Call) -> Result<Capabilities, Failure> {
+        let (record, judge) = (&call.record, call.judge());
+        let limits = &judge.sealed().limits;
         let limits = [
             ("memory_bytes", limits.memory),
             ("processes", limits.processes),
             ("millicpus", limits.millicpus),
             ("wall_time_seconds", limits.wall_time_secs),
+            ("call_timeout_seconds", limits.call_timeout_secs),
+            ("call_memory_bytes", limits.call_memory),
+            ("call_cpu_time_seconds", limits.call_cpu_time_secs),
+            ("calls", limits.calls),
+            ("children", limits.children),
         ];
         Ok(Capabilities {
-            verbs: record.sealed.verbs.clone(),
-            rules: record.sealed.summary(),
+            verbs: call.verb_names(),
+            rules: judge.sealed().summary(),
             limits: limits.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect(),
             enforcement: record.tier.name().into(),
             not_enforced: record.not_enforced.clone(),
@@ -76,18 +102,28 @@ pub struct Summary {
     workspace: String,
     /// Labels such as repo, branch or issue.
     scope: BTreeMap<String, String>,
+    env: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    calls_left: Option<u64>,
 }
 
 impl Verb for GetSession {
     const NAME: &str = "get_session";
-    const DESCRIPTION: &str = "Give this run's id, current directory, workspace and scope.";
+    const DESCRIPTION: &str = "Give the run's id, cwd, scope, variables set and calls left.";
     const EFFECT: Effect = Effect::Reads;
+    const AT_THE_LIMIT: bool = true;
     type Output = Summary;
 
-    async fn call(self, context: &Call) -> Result<Summary, Failure> {
-        let record = &context.record;
-        let workspace = text::from_os(&record.sealed.workspace);
-        Ok(Summary { run_id: record.id.to_string(), cwd: context.cwd(), workspace, scope: record.scope.clone() })
+    async fn call(self, call: &Call) -> Result<Summary, Failure> {
+        let (record, session) = (&call.record, lock(&call.session));
+        Ok(Summary {
+            run_id: record.id.to_string(),
+            cwd: session.cwd.clone(),
+            workspace: text::from_path(&record.sealed.workspace),
+            scope: record.scope.clone(),
+            env: session.variables.iter().cloned().collect(),
+            calls_left: call.calls.left(),
+        })
     }
 }
 
@@ -105,7 +141,7 @@ pub struct Cwd {
 
 impl Verb for SetCwd {
     const NAME: &str = "set_cwd";
-    const DESCRIPTION: &str = "Set the directory that later paths are relative to, and that commands start in.";
+    const DESCRIPTION: &str = "Change the directory of later paths and commands.";
     const EFFECT: Effect = Effect::Settles;
     type Output = Cwd;
 
@@ -113,15 +149,80 @@ impl Verb for SetCwd {
         context.absolute(&self.path)
     }
 
-    async fn call(self, context: &Call) -> Result<Cwd, Failure> {
-        let cwd: String = context.work(&Job::OpenDir { path: self.target(context) }).await?.value;
-        lock(&context.session).cwd.clone_from(&cwd);
+    async fn call(self, call: &Call) -> Result<Cwd, Failure> {
+        let cwd: String = call.work(&Job::OpenDir { path: self.target(call) }).await?.value;
+        lock(&call.session).cwd.clone_from(&cwd);
         Ok(Cwd { cwd })
     }
 
-    fn restore(context: &Context, result: &serde_json::Value) {
+    fn restore(context: &Context, _: &str, result: &Value) {
         if let Some(cwd) = result["cwd"].as_str() {
             lock(&context.session).cwd = cwd.into();
         }
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SetEnv {
+    name: String,
+    value: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Variable {
+    name: String,
+    set: bool,
+}
+
+impl SetEnv {
+    /// A name that is refused may be a whole `NAME=value`, so it goes neither into an error nor into the log.
+    fn name(&self) -> Option<&str> {
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
+        Some(self.name.as_str()).filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(is_plain))
+    }
+}
+
+impl Verb for SetEnv {
+    const NAME: &str = "set_env";
+    const DESCRIPTION: &str = "Set a variable for later commands, as it is written. No value unsets it.";
+    const EFFECT: Effect = Effect::Settles;
+    type Output = Variable;
+
+    fn target(&self, _: &Context) -> String {
+        self.name().unwrap_or_default().into()
+    }
+
+    async fn call(self, call: &Call) -> Result<Variable, Failure> {
+        let refuse = |why: String| Err(Failure::Error(why));
+        let Some(name) = self.name().map(String::from) else {
+            return refuse(format!(
+                "a name is 1 to {MAX_NAME_BYTES} letters, digits, `_`, `.` or `-`; its value goes in `value`"
+            ));
+        };
+        let (set, is_full) = (
+            self.value.is_some(),
+            lock(&call.session).variables.iter().filter(|other| **other != name).count() >= MAX_VARIABLES,
+        );
+        match &self.value {
+            _ if name.starts_with("AGSH_") => {
+                return refuse(format!("{name} is agsh's to set, as all AGSH_ names are"));
+            }
+            Some(value) if value.contains('\0') => return refuse("a value cannot hold a NUL".into()),
+            Some(value) if name.len() + value.len() > MAX_VARIABLE_BYTES => {
+                return refuse(format!("a name and its value can have {MAX_VARIABLE_BYTES} bytes"));
+            }
+            Some(_) if is_full => {
+                return refuse(format!("a session can set {MAX_VARIABLES} variables; unset one first"));
+            }
+            _ => {}
+        }
+        call.work::<()>(&Job::SetEnv { name: name.clone(), value: self.value }).await?;
+        lock(&call.session).note(&name, set);
+        Ok(Variable { name, set })
+    }
+
+    fn restore(context: &Context, target: &str, result: &Value) {
+        lock(&context.session).note(target, result["set"] == true);
     }
 }

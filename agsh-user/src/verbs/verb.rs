@@ -69,8 +69,8 @@ pub trait Verb: DeserializeOwned + JsonSchema + Send + 'static {
         None
     }
 
-    /// After a restart of the broker, gets what the log kept of each of this verb's results, in order.
-    fn restore(_context: &Context, _result: &Value) {}
+    /// After a restart of the broker, gets the target and what the log kept of each of this verb's results, in order.
+    fn restore(_context: &Context, _target: &str, _result: &Value) {}
 }
 
 /// A call that is ready to be made.
@@ -111,7 +111,7 @@ pub struct Entry {
     pub list: Option<&'static str>,
     pub item: &'static str,
     pub at_the_limit: bool,
-    pub restore: fn(&Context, &Value),
+    pub restore: fn(&Context, &str, &Value),
     prepare: fn(&Context, &Object) -> Result<Prepared, serde_json::Error>,
 }
 

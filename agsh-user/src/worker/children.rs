@@ -1,8 +1,6 @@
 //! Starts programs in the run, and reaps them and every orphan.
 
-use std::collections::HashMap;
 use std::ffi::{CString, OsStr, OsString};
-use std::io::{PipeWriter, Write as _};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt as _;
 use std::path::{Path, PathBuf};
@@ -13,14 +11,15 @@ use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, Pid, access};
 
+use super::environment::Environment;
 use super::gate::{Gate, Refused};
 use super::messages::{EXIT_FAILED, EXIT_NOT_ALLOWED, EXIT_NOT_FOUND};
 use super::sweep::Sweep;
 use crate::enforcer::messages::RunId;
-use crate::error::{Doing as _, Result, lock};
+use crate::error::lock;
 use crate::home::RUN_VARIABLE;
 use crate::policy::Judge;
-use crate::sys::process::reap_any;
+use crate::sys::process::{exit_code, reap_any};
 use crate::sys::spawn::{NotStarted, Place, Spawn};
 use crate::text;
 
@@ -28,20 +27,20 @@ use crate::text;
 pub struct Duties {
     pub judge: Judge,
     pub temporary: PathBuf,
-    /// `/proc`, which the manifest need not grant.
-    pub processes: Dir,
     /// A Landlock ruleset for each program that the worker starts.
     pub child_domain: Option<OwnedFd>,
 }
 
 pub struct Children {
     pub gate: Gate,
+    pub environment: Environment,
+    /// `/proc`, which the manifest need not grant.
+    pub processes: Mutex<Dir>,
     domain: Option<OwnedFd>,
-    sweep: Mutex<Option<Sweep>>,
-    env: Vec<CString>,
-    path: OsString,
-    /// Where to write the exit code of each child that a job is waiting for.
-    awaited: Mutex<HashMap<Pid, PipeWriter>>,
+    /// The run's temporary directory, in the tier where the worker has to clear the run away.
+    to_sweep: Option<PathBuf>,
+    /// Held over each fork.
+    starting: Mutex<()>,
 }
 
 /// Ends every process of the run when it is dropped, unless the kernel will.
@@ -49,10 +48,10 @@ pub struct EndOnDrop<'a>(&'a Children);
 
 impl Drop for EndOnDrop<'_> {
     fn drop(&mut self) {
-        if let Some(sweep) = lock(&self.0.sweep).take() {
+        if let Some(temporary) = &self.0.to_sweep {
             // Never released, so that no job starts another child.
-            std::mem::forget(lock(&self.0.awaited));
-            sweep.run();
+            std::mem::forget(lock(&self.0.starting));
+            Sweep { processes: &self.0.processes, temporary }.run();
         }
     }
 }
@@ -69,6 +68,7 @@ pub struct StartFailure {
     pub exit_code: u8,
     /// If permission to execute was refused: the child that tried, if one did, and the program.
     pub refused: Option<(Option<Pid>, PathBuf)>,
+    pub missing: Option<PathBuf>,
 }
 
 pub enum Status {
@@ -78,19 +78,15 @@ pub enum Status {
 }
 
 impl Children {
-    pub fn new(run: RunId, env: &[(OsString, OsString)], duties: Option<Duties>) -> Result<Self> {
-        let path = env.iter().find(|(name, _)| name == "PATH").map(|(_, value)| value.clone()).unwrap_or_default();
-        let own = (RUN_VARIABLE.into(), run.to_string().into());
-        let pair =
-            |(name, value): &(OsString, OsString)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat());
-        let env = env.iter().chain([&own]).map(pair).collect::<Result<_, _>>().doing("set the run's environment")?;
-        let (gate, domain, sweep) = match duties {
-            Some(Duties { judge, temporary, processes, child_domain }) => {
-                (Gate::new(judge, temporary.clone()), child_domain, Some(Sweep { processes, temporary }))
+    pub fn new(run: RunId, env: &[(OsString, OsString)], processes: Dir, duties: Option<Duties>) -> Self {
+        let environment = Environment::new(env.iter().cloned().chain([(RUN_VARIABLE.into(), run.to_string().into())]));
+        let (gate, domain, to_sweep) = match duties {
+            Some(Duties { judge, temporary, child_domain }) => {
+                (Gate::new(judge, temporary.clone()), child_domain, Some(temporary))
             }
             None => Default::default(),
         };
-        Ok(Self { gate, domain, sweep: Mutex::new(sweep), env, path, awaited: Mutex::default() })
+        Self { gate, environment, processes: Mutex::new(processes), domain, to_sweep, starting: Mutex::default() }
     }
 
     pub fn end_on_drop(&self) -> EndOnDrop<'_> {
@@ -101,21 +97,26 @@ impl Children {
         if name.as_bytes().contains(&b'/') {
             return Some(cwd.join(name));
         }
-        let mut candidates = std::env::split_paths(&self.path).map(|directory| cwd.join(directory).join(name));
+        let path = self.environment.path();
+        let mut candidates = std::env::split_paths(&path).map(|directory| cwd.join(directory).join(name));
         candidates.find(|program| program.is_file() && access(program, AccessFlags::X_OK).is_ok())
     }
 
-    /// Starts a program. If `awaited` is given, its exit code is written there as one byte.
-    pub fn start(&self, command: &Command<'_>, awaited: Option<PipeWriter>) -> Result<Pid, StartFailure> {
+    /// Returns the id of the worker's new child, which is the program or its keeper.
+    pub fn start(&self, command: &Command<'_>) -> Result<Pid, StartFailure> {
         let name = command.argv.first().map_or(OsStr::new(""), OsString::as_os_str);
         let failure = |exit_code, cause: &dyn std::fmt::Display| StartFailure {
             message: format!("cannot run {}: {cause}", text::from_os(name)),
             exit_code,
             refused: None,
+            missing: None,
         };
         let program = self.find(name, command.cwd);
-        let program = program
-            .ok_or_else(|| failure(EXIT_NOT_FOUND, &format_args!("not found in {}", text::from_os(&self.path))))?;
+        // The value of PATH stays out of the message, which is logged.
+        let hint =
+            if name.as_bytes().contains(&b' ') { "; no shell splits it, so give each word by itself" } else { "" };
+        let program =
+            program.ok_or_else(|| failure(EXIT_NOT_FOUND, &format_args!("not found in the run's PATH{hint}")))?;
         let c_string = |text: &OsStr| {
             CString::new(text.as_bytes()).map_err(|_| failure(EXIT_FAILED, &"an argument has a NUL byte"))
         };
@@ -131,50 +132,44 @@ impl Children {
         let spawn = Spawn {
             program: &c_string(program.as_os_str())?,
             argv: &command.argv.iter().map(|word| c_string(word)).collect::<Result<Vec<_>, _>>()?,
-            env: &self.env,
+            env: &self.environment.for_exec().map_err(|_| failure(EXIT_FAILED, &"a variable has a NUL byte"))?,
             stdio: command.stdio,
             cwd: &c_string(command.cwd.as_os_str())?,
             place: command.place,
         };
-        // Held over the fork, so that the child cannot be reaped before it is listed.
-        let mut listed = lock(&self.awaited);
+        let starting = lock(&self.starting);
         let child =
             spawn.start_within(self.domain.as_ref().map(AsFd::as_fd)).map_err(|error| failure(EXIT_FAILED, &error))?;
         let pid = child.pid;
-        listed.extend(awaited.map(|writer| (pid, writer)));
-        drop(listed);
+        drop(starting);
         child.started().map(|()| pid).map_err(|reason| match reason {
             NotStarted::Prepare(errno) => failure(EXIT_FAILED, &errno.desc()),
-            NotStarted::Directory(errno) => {
-                failure(EXIT_FAILED, &format_args!("cannot enter {}: {}", text::from_os(command.cwd), errno.desc()))
+            NotStarted::Directory(errno) => StartFailure {
+                missing: (errno == Errno::ENOENT).then(|| command.cwd.into()),
+                ..failure(EXIT_FAILED, &format_args!("cannot enter {}: {}", text::from_os(command.cwd), errno.desc()))
+            },
+            NotStarted::Exec(Errno::ENOENT) if program.exists() => failure(
+                EXIT_NOT_FOUND,
+                &"it exists, but the interpreter that its first line names, or its loader, does not",
+            ),
+            NotStarted::Exec(errno @ (Errno::ENOENT | Errno::ENOTDIR)) => {
+                StartFailure { missing: Some(program), ..failure(EXIT_NOT_FOUND, &errno.desc()) }
             }
-            NotStarted::Exec(errno @ (Errno::ENOENT | Errno::ENOTDIR)) => failure(EXIT_NOT_FOUND, &errno.desc()),
             NotStarted::Exec(errno) => StartFailure {
                 refused: (errno == Errno::EACCES).then_some((Some(pid), program)),
                 ..failure(EXIT_NOT_ALLOWED, &errno.desc())
             },
         })
     }
+}
 
-    /// Reaps every child that has ended, and returns what became of `command`.
-    pub fn reap(&self, command: Option<Pid>) -> Option<Status> {
-        let mut awaited = lock(&self.awaited);
-        let mut news = None;
-        while let Ok(Some((pid, raw))) = reap_any() {
-            let status = match () {
-                () if libc::WIFSTOPPED(raw) => Status::Stopped,
-                () if libc::WIFSIGNALED(raw) => Status::Ended(128 + libc::WTERMSIG(raw)),
-                () => Status::Ended(libc::WEXITSTATUS(raw)),
-            };
-            if let Status::Ended(code) = status
-                && let Some(mut job) = awaited.remove(&pid)
-            {
-                let _ = job.write_all(&[u8::try_from(code).unwrap_or(u8::MAX)]);
-            }
-            if Some(pid) == command {
-                news = Some(status);
-            }
+/// Reaps every child that has ended, and returns what became of `command`.
+pub fn reap(command: Option<Pid>) -> Option<Status> {
+    let mut news = None;
+    while let Ok(Some((pid, status))) = reap_any() {
+        if Some(pid) == command {
+            news = Some(exit_code(status).map_or(Status::Stopped, |code| Status::Ended(code.into())));
         }
-        news
     }
+    news
 }

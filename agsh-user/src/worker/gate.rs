@@ -85,6 +85,24 @@ impl Gate {
         Ok(pinned)
     }
 
+    /// Admits a name in its directory, whatever is or is not there. A link of that name is not followed.
+    pub fn entry(&self, path: &Path, need: Rights) -> io::Result<Pinned> {
+        let Some((parent, name)) = path.parent().zip(path.file_name()).filter(|_| !self.is_open()) else {
+            return self.existing(path, need);
+        };
+        let mut pinned = Pinned::open(parent, libc::O_DIRECTORY)?;
+        self.judge(&fs::read_link(&pinned.path)?.join(name), need)?;
+        pinned.path.push(name);
+        pinned.flags = libc::O_NOFOLLOW;
+        Ok(pinned)
+    }
+
+    /// Whether a file would be just as readable and changeable at the real path `to` as it is at `from`.
+    pub fn keeps_rights(&self, from: &Path, to: &Path) -> bool {
+        let rights = |path| [Rights::READ, Rights::WRITE, Rights::REMOVE].map(|need| self.judge(path, need).is_ok());
+        rights(from) == rights(to)
+    }
+
     /// Admits a file to be written, and makes the directories above it once all of them are admitted too.
     pub fn writable(&self, path: &Path) -> io::Result<Pinned> {
         match self.existing(path, Rights::WRITE) {

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
+pub use super::orders::*;
 pub use super::sockets::{Destination, SocketJob};
 use crate::policy::Limits;
 
@@ -111,12 +112,12 @@ pub enum ToCaller {
     Ended(Ending),
 }
 
-/// Work for a verb. Paths are absolute.
+/// Work for a verb. Paths are absolute, and spelled as by [`crate::text::from_path`].
 #[derive(Serialize, Deserialize)]
 pub enum Job {
     ReadFile {
         path: String,
-        max_bytes: u64,
+        part: Part,
     },
     WriteFile {
         path: String,
@@ -130,18 +131,49 @@ pub enum Job {
     OpenDir {
         path: String,
     },
+    FileFacts {
+        path: String,
+    },
+    EditFile {
+        path: String,
+        edits: Vec<Edit>,
+        dry_run: bool,
+    },
+    MakeDir {
+        path: String,
+    },
+    Move {
+        from: String,
+        to: String,
+        overwrite: bool,
+    },
+    Remove {
+        path: String,
+        recursive: bool,
+    },
+    Find(Scope),
+    Search(Search),
+    /// `None` removes the variable.
+    SetEnv {
+        name: String,
+        value: Option<String>,
+    },
     Exec(Exec),
     Socket(SocketJob),
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Exec {
-    pub argv: Vec<String>,
-    pub cwd: String,
-    pub stdin: String,
-    pub timeout_millis: u64,
-    /// For each of stdout and stderr.
-    pub max_output_bytes: usize,
+    /// These five are about background jobs.
+    Start(Program),
+    Follow(Follow),
+    List,
+    Feed {
+        job_id: String,
+        input: String,
+        close: bool,
+        wait_millis: u64,
+    },
+    Kill {
+        job_id: String,
+        grace_millis: u64,
+    },
 }
 
 /// What a worker sends for a job. `Done` comes last.
@@ -174,42 +206,4 @@ impl Failure {
     pub fn new(message: impl Into<String>) -> Self {
         Self { message: message.into(), refused: None, missing: None }
     }
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct FileRead {
-    /// `None` if it is not UTF-8 text.
-    pub text: Option<String>,
-    pub size: u64,
-    pub truncated: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct FileWritten {
-    pub created: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Listing {
-    pub entries: Vec<(String, Kind)>,
-    pub truncated: bool,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(rename_all = "snake_case")]
-#[schemars(inline)]
-pub enum Kind {
-    File,
-    Directory,
-    Symlink,
-    Other,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Finished {
-    pub exit_code: i32,
-    pub stdout: String,
-    pub stderr: String,
-    pub truncated: bool,
-    pub timed_out: bool,
 }

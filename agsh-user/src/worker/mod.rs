@@ -3,15 +3,20 @@
 //! It lives inside the cage as the run's user, so the kernel checks its work too. It needs no service to
 //! go on, and when it ends, the run ends.
 
+mod background;
 mod children;
+mod environment;
 mod exec;
 mod files;
 mod gate;
 mod jobs;
 pub mod messages;
+mod orders;
 mod output;
+mod pace;
 mod sockets;
 mod sweep;
+mod tree;
 mod vetting;
 
 use std::fs::File;
@@ -21,6 +26,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use nix::dir::Dir;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::pty::OpenptyResult;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -29,6 +35,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::stat::{Mode, SFlag, fstat, umask};
 use nix::unistd::{Pid, getpgid};
 
+use self::background::Background;
 pub use self::children::Duties;
 use self::children::{Children, Command, Status};
 use self::messages::{EXIT_FAILED, Ending, FromCaller, Reason, Start, ToCaller};
@@ -37,7 +44,7 @@ use self::sockets::Sockets;
 use self::vetting::Desk;
 use crate::enforcer::messages::{RunId, Tier};
 use crate::error::{Doing as _, Error, Result};
-use crate::policy::Sealed;
+use crate::policy::{Judge, Limits, Sealed};
 use crate::sys::spawn::Place;
 use crate::{sys, wire};
 
@@ -52,6 +59,8 @@ pub struct Inheritance {
     pub listener: UnixListener,
     pub ending: File,
     pub terminal: Option<OpenptyResult>,
+    /// `/proc`, which the manifest need not grant.
+    pub processes: Option<Dir>,
     pub duties: Option<Duties>,
     pub gateway: Option<Gateway>,
 }
@@ -60,6 +69,15 @@ pub struct Inheritance {
 struct Worker {
     children: Children,
     sockets: Sockets,
+    background: Background,
+    /// As they were at the start. A grant may have been added since, and no deny lifted.
+    rules: Judge,
+}
+
+impl Worker {
+    fn limits(&self) -> &Limits {
+        &self.rules.sealed().limits
+    }
 }
 
 /// Serves the run until it ends, and then exits the process.
@@ -108,9 +126,12 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).doing("read the limit on descriptors")?;
     setrlimit(Resource::RLIMIT_NOFILE, start.open_files.min(most), most).doing("set the limit on descriptors")?;
 
+    let processes = run.processes.take().ok_or_else(|| Error("the worker has no /proc".into()))?;
     let worker = Arc::new(Worker {
+        children: Children::new(run.run, &start.env, processes, run.duties.take()),
+        background: Background::default(),
         sockets: Sockets::default(),
-        children: Children::new(run.run, &start.env, run.duties.take())?,
+        rules: Judge::new(run.sealed.clone()).doing("read the run's manifest")?,
     });
     let _sweep = worker.children.end_on_drop();
     let command = match start_command(&worker, run, &start, stdio, terminal.as_ref())? {
@@ -132,7 +153,7 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
             if signal == Some(libc::SIGTERM) && run.tier == Tier::Landlock {
                 return ended(Reason::Killed);
             }
-            match worker.children.reap(command) {
+            match children::reap(command) {
                 Some(Status::Ended(code)) => return Ok(Ending { reason: Reason::Exited, exit_code: Some(code) }),
                 Some(Status::Stopped) => wire::send(&run.control, &ToCaller::Stopped).doing("tell the caller")?,
                 None => {}
@@ -187,7 +208,7 @@ fn start_command(
     let stdio =
         std::array::from_fn(|slot| terminal.filter(|_| start.on_terminal[slot]).unwrap_or(&stdio[slot]).as_fd());
     let place = Place::Group(terminal.map(OwnedFd::as_fd));
-    match worker.children.start(&Command { argv: &start.argv, cwd: &run.sealed.workspace, stdio, place }, None) {
+    match worker.children.start(&Command { argv: &start.argv, cwd: &run.sealed.workspace, stdio, place }) {
         Ok(pid) => Ok(Ok(Some(pid))),
         Err(failure) => {
             wire::send(&run.control, &ToCaller::NotStarted(failure.message)).doing("tell the caller")?;

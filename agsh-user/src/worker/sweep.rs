@@ -2,45 +2,39 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt as _;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use nix::dir::Dir;
-use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, getpgid, getpgrp};
 
-/// The kernel's `PID_MAX_LIMIT`.
-const MAX_PID: i32 = 1 << 22;
+use crate::error::lock;
+use crate::sys::process::{ANY_END, MAX_PID, has_child};
+
 /// Time for the killed to die, and so hand their own children to the worker.
 const PAUSE: Duration = Duration::from_millis(1);
-const ANY_END: WaitPidFlag = WaitPidFlag::WEXITED.union(WaitPidFlag::WNOHANG).union(WaitPidFlag::__WALL);
 
-pub struct Sweep {
-    /// `/proc`, opened before the cage closed.
-    pub processes: Dir,
-    pub temporary: PathBuf,
+pub struct Sweep<'a> {
+    pub processes: &'a Mutex<Dir>,
+    pub temporary: &'a Path,
 }
 
-impl Sweep {
+impl Sweep<'_> {
     /// Nothing else may start or reap a child from here on.
-    pub fn run(mut self) {
+    pub fn run(self) {
         while has_child(Id::All) {
-            let listed =
-                self.processes.iter().flatten().filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok());
+            let listed = crate::usage::list(&mut lock(self.processes)).into_iter().map(|(pid, _)| pid);
             // Under `hidepid`, /proc leaves out a process that is not dumpable.
             if end_children(listed) == 0 {
                 end_children(1..=MAX_PID);
             }
             std::thread::sleep(PAUSE);
         }
-        empty(&self.temporary);
+        empty(self.temporary);
     }
-}
-
-fn has_child(id: Id<'_>) -> bool {
-    waitid(id, ANY_END | WaitPidFlag::WNOWAIT) != Err(Errno::ECHILD)
 }
 
 /// Kills those of `candidates` that are this process's children, and returns how many were. A child

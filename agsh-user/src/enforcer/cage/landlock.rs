@@ -9,9 +9,6 @@ use landlock::{
     ABI, Access as _, AccessFs, CompatLevel, Compatible as _, PathBeneath, PathFd, Ruleset, RulesetAttr as _,
     RulesetCreated, RulesetCreatedAttr as _, RulesetStatus, Scope,
 };
-use nix::dir::Dir;
-use nix::fcntl::OFlag;
-use nix::sys::stat::Mode;
 
 use super::landlock_net::Ports;
 use super::seccomp::Unhooked;
@@ -56,13 +53,11 @@ impl Plan {
 
         // Nothing of the run can then stop being the worker's descendant, which is how the doors know it.
         nix::sys::prctl::set_child_subreaper(true).doing("adopt the run's orphans")?;
-        let flags = OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-        let processes = Dir::open("/proc", flags, Mode::empty()).doing("open /proc")?;
         Ok(Self {
             ruleset,
             unhooked: Unhooked { tcp: ports.has_tcp(), udp: ports.has_udp(), holds_truncation: abi >= ABI::V3 },
             not_enforced: landlock_gaps::list(abi, &setup.sealed, &granted, &ports),
-            duties: Duties { judge, temporary, processes, child_domain: child_domain(abi)? },
+            duties: Duties { judge, temporary, child_domain: child_domain(abi)? },
         })
     }
 

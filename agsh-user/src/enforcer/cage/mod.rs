@@ -64,6 +64,7 @@ fn build(line: &UnixStream) -> Result<Inheritance> {
     // Made as the user, who must own it, and before any rule applies, since the manifest need not grant it.
     let terminal =
         setup.terminal.then(|| nix::pty::openpty(None, None)).transpose().doing("open a terminal for the run")?;
+    let processes = crate::usage::open().doing("open /proc")?;
     let plan = (setup.tier == Tier::Landlock).then(|| landlock::Plan::new(&setup)).transpose()?;
     let not_enforced = plan.as_ref().map(|plan| plan.not_enforced.clone()).unwrap_or_default();
     let prepared = Prepared { mountinfo: hex::encode(mountinfo), not_enforced };
@@ -90,6 +91,7 @@ fn build(line: &UnixStream) -> Result<Inheritance> {
         listener: listener.into(),
         ending: ending.into(),
         terminal,
+        processes: Some(processes),
         duties,
         gateway,
     })
