@@ -46,7 +46,8 @@ def test_filter_takes_substrings_globs_expressions_and_lists(agsh, tree):
 
 def test_for_each_runs_eight_at_once_and_keeps_the_order(mcp):
     # None ends before eight have begun, and then the later ones end first.
-    script = "touch on$0; until test -e all || test $(ls on* | wc -l) = 8; do sleep 0.05; done; ls on* | wc -l; touch all; sleep 0.$((9-$0)); rm on$0; echo $0 >&2"
+    script = "touch on$0; until test -e all || test $(ls on* | wc -l) = 8; do sleep 0.05; done;"
+    script += "ls on* | wc -l; touch all; sleep 0.$((9-$0)); rm on$0; echo $0 >&2"
     done = mcp.pipe(SESSION, f'range(10) | {{argv: ["sh", "-c", {json.dumps(script)}, tostring]}}', shell_each())
     assert [int(one["stderr"].split()[-1]) for one in done["result"]] == list(range(10))
     assert max(int(one["stdout"]) for one in done["result"]) == 8

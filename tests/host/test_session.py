@@ -3,7 +3,6 @@
 import hashlib
 import json
 
-
 from support.agsh import PATIENCE
 from support.session import FILES, MANIFEST, Session, kill_broker
 

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, bail, ensure};
 use nix::unistd::{Gid, Uid, User};
 
+use super::task::Task;
 use crate::home::Home;
 use crate::policy::{self, Request, Sealed, Source};
 use crate::text;
@@ -33,6 +34,9 @@ pub struct PolicyFlags {
     /// A label for the run and its events, such as `branch:main`. Repeat it for more.
     #[arg(long, value_name = "KEY:VALUE", value_parser = parse_label)]
     pub scope: Vec<(String, String)>,
+    /// A file such as `.agent-task`, with these settings and the run's variables as `KEY=value` lines.
+    #[arg(long, value_name = "FILE")]
+    pub task: Option<PathBuf>,
 }
 
 /// What has to be read before root drops to the run's user.
@@ -44,8 +48,26 @@ pub struct Sources {
 
 impl PolicyFlags {
     pub fn is_empty(&self) -> bool {
-        let Self { manifest, role, workspace, user, scope } = self;
-        manifest.is_none() && role.is_empty() && workspace.is_none() && user.is_none() && scope.is_empty()
+        let Self { manifest, role, workspace, user, scope, task } = self;
+        manifest.is_none()
+            && role.is_empty()
+            && workspace.is_none()
+            && user.is_none()
+            && scope.is_empty()
+            && task.is_none()
+    }
+
+    /// These flags on top of their task file's, with the rest of that file. Roles add up, and a flag wins otherwise.
+    pub fn with_task(&self) -> anyhow::Result<Task> {
+        let mut task = self.task.as_deref().map(Task::read).transpose()?.unwrap_or_default();
+        let (file, mut flags) = (task.flags, self.clone());
+        flags.manifest = flags.manifest.or(file.manifest);
+        flags.workspace = flags.workspace.or(file.workspace);
+        flags.user = flags.user.or(file.user);
+        flags.role.splice(..0, file.role);
+        flags.scope.extend(file.scope.into_iter().filter(|(key, _)| self.scope.iter().all(|(given, _)| given != key)));
+        task.flags = flags;
+        Ok(task)
     }
 
     pub fn scope(&self) -> BTreeMap<String, String> {
@@ -89,6 +111,7 @@ impl PolicyFlags {
             workspace: self.workspace.as_deref().unwrap_or(Path::new(".")),
             tilde: tilde.as_deref().unwrap_or(&user.dir),
             user_home: &user.dir,
+            task: self.task.as_deref(),
         };
         let (sealed, warnings) = policy::seal(&request, home)?;
         for warning in warnings {
@@ -122,7 +145,7 @@ fn user_by_id(uid: Uid) -> anyhow::Result<User> {
     }))
 }
 
-fn parse_label(label: &str) -> Result<(String, String), String> {
+pub fn parse_label(label: &str) -> Result<(String, String), String> {
     match label.split_once(':') {
         _ if label.len() > MAX_LABEL_BYTES => Err(format!("a label can have at most {MAX_LABEL_BYTES} bytes")),
         _ if text::printable(label) != label => Err("a label cannot hold control characters".into()),

@@ -17,6 +17,7 @@ mod ps;
 mod run;
 mod secret;
 mod services;
+mod task;
 mod why;
 
 use std::process::ExitCode;
@@ -38,7 +39,7 @@ enum Command {
     /// Run a program in a cage. Exits as it does, or with 125 if agsh failed, 126 if it may not be run,
     /// and 127 if it was not found.
     Run(run::Args),
-    /// Start a run and serve its verbs over MCP on stdio. Inside a run, with no flags, join that run.
+    /// Start a run and serve its verbs over MCP. Inside a run, with no flags, join that run.
     Mcp(mcp::Args),
     /// Write a starting manifest for this project.
     Init(init::Args),

@@ -62,7 +62,8 @@ pub fn run(args: Args) -> ExitCode {
 
 fn decide(args: &Args) -> anyhow::Result<Decision> {
     ensure!(!args.target.is_empty(), "the target is empty");
-    let sealed = args.policy.seal(&args.policy.read()?, &args.policy.user()?, &Home::from_env())?;
+    let flags = args.policy.with_task()?.flags;
+    let sealed = flags.seal(&flags.read()?, &flags.user()?, &Home::from_env())?;
     let mounts = own_mounts()?;
     let table = policy::compile(&sealed, &mounts)?;
     let judge = Judge::new(sealed)?;

@@ -7,3 +7,4 @@ mod http;
 pub mod human;
 pub mod mcp;
 mod tcp;
+pub mod tls;

@@ -4,9 +4,6 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use nix::sys::socket::{setsockopt, sockopt};
-use rustls::ServerConfig;
-use rustls::pki_types::pem::PemObject as _;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio_rustls::TlsAcceptor;
@@ -15,7 +12,7 @@ use super::connection::{ACCEPT_PAUSE, Caller, Connection, PROBATION, Remote};
 use crate::broker::control::Control;
 use crate::broker::fairness::{Quota, Share};
 use crate::enforcer::listeners::{Protocol, Tls};
-use crate::error::{Doing as _, Error, Result};
+use crate::error::{Doing as _, Result};
 
 /// For one address or, on this host, one user. A browser opens six.
 const CONNECTIONS_EACH: usize = 64;
@@ -89,16 +86,5 @@ async fn open(stream: TcpStream, tls: Option<TlsAcceptor>, caller: Caller, share
 }
 
 fn acceptor(protocol: Protocol, tls: &Tls) -> Result<TlsAcceptor> {
-    let chain = CertificateDer::pem_slice_iter(tls.certificates.as_bytes()).collect::<Result<Vec<_>, _>>().ok();
-    let chain = chain.filter(|chain| !chain.is_empty());
-    let chain = chain.ok_or_else(|| Error("the file of --tls-cert holds no certificate in PEM".into()))?;
-    // The parser's own errors can quote a line of the file.
-    let key = PrivateKeyDer::from_pem_slice(tls.key.as_bytes())
-        .map_err(|_| Error("the file of --tls-key holds no unencrypted private key in PEM".into()))?;
-    let mut config = ServerConfig::builder_with_provider(crate::egress::trust::cryptography())
-        .with_safe_default_protocol_versions()
-        .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key))
-        .doing("use --tls-cert with --tls-key")?;
-    config.alpn_protocols = vec![if protocol == Protocol::Grpc { "h2" } else { "http/1.1" }.into()];
-    Ok(Arc::new(config).into())
+    super::tls::acceptor(&tls.certificates, &tls.key, if protocol == Protocol::Grpc { "h2" } else { "http/1.1" })
 }

@@ -29,6 +29,8 @@ pub struct Request<'a> {
     pub tilde: &'a Path,
     /// The home in the user's account, which the floor protects even if `tilde` is elsewhere.
     pub user_home: &'a Path,
+    /// The file that chose all this, which the run may no more change than its manifest.
+    pub task: Option<&'a Path>,
 }
 
 /// Seals a manifest, and returns it with its warnings.
@@ -63,7 +65,7 @@ pub fn seal(request: &Request, home: &Home) -> Result<(Sealed, Vec<String>), Err
         lists.extend(floor.into_iter().filter(|list| list.author == Author::Host));
     }
     lists.extend(host.own_grants(home));
-    lists.push(in_use(&files)?);
+    lists.push(in_use(&files, request.task)?);
     for (index, list) in lists.iter_mut().enumerate() {
         links.resolve(list, &workspace);
         // The enforcer can vouch for the floor's carve-outs only as they are written.
@@ -128,9 +130,10 @@ fn gather(request: &Request, home: &Home) -> Result<(Vec<(Source, Body)>, Limits
     Ok((roles.files.into_iter().chain(manifest).collect(), limits))
 }
 
-fn in_use(files: &[(Source, Body)]) -> Result<List, Error> {
+fn in_use(files: &[(Source, Body)], task: Option<&Path>) -> Result<List, Error> {
     let mut rules = Vec::new();
-    for path in files.iter().filter_map(|(source, _)| source.path.as_deref()) {
+    let task = task.and_then(|path| std::path::absolute(path).ok());
+    for path in files.iter().filter_map(|(source, _)| source.path.as_deref()).chain(task.as_deref()) {
         let (Some(dir), Some(name)) = (path.parent(), path.file_name()) else { continue };
         let path = real_path(dir)?.join(name);
         // A file given as /dev/stdin or /dev/fd/N is known by its real name.

@@ -12,6 +12,7 @@ use nix::unistd::{Gid, Uid, User, geteuid, initgroups, setegid, seteuid, setresg
 
 use super::{environment, proxy};
 use crate::cli::flags::PolicyFlags;
+use crate::cli::task::Task;
 use crate::cli::{client, identity, services};
 use crate::enforcer::kernel::{host, refusal};
 use crate::enforcer::messages::{Launch, MAX_COMMAND_BYTES, Reply, Request, RunId, Tier};
@@ -27,9 +28,9 @@ const FINISH_TIMEOUT: Duration = Duration::from_secs(15);
 pub struct RunFlags {
     #[command(flatten)]
     pub policy: PolicyFlags,
-    /// What holds the run to its manifest.
-    #[arg(long, value_enum, default_value_t, value_name = "TIER")]
-    enforcement: Tier,
+    /// What holds the run to its manifest [default: bpf].
+    #[arg(long, value_enum, value_name = "TIER")]
+    enforcement: Option<Tier>,
     /// Run as this agent identity, whose tier and autonomy then cap the manifest.
     #[arg(long, value_name = "NAME")]
     pub identity: Option<String>,
@@ -50,12 +51,14 @@ pub struct Launched {
 impl Launched {
     /// Under root, this process becomes the run's user for good.
     pub fn start(flags: &RunFlags, home: &Home, command: &[OsString], terminal: bool) -> anyhow::Result<Self> {
-        let (sources, user, tier) = (flags.policy.read()?, flags.policy.user()?, flags.enforcement);
+        let Task { flags: policy, enforcement, env: task_env } = flags.policy.with_task()?;
+        let (sources, user, tier) =
+            (policy.read()?, policy.user()?, flags.enforcement.or(enforcement).unwrap_or_default());
         let root = geteuid().is_root();
         if root {
             act_as(&user)?;
         }
-        let mut sealed = flags.policy.seal(&sources, &user, home)?;
+        let mut sealed = policy.seal(&sources, &user, home)?;
         if root {
             seteuid(Uid::from_raw(0)).and_then(|()| setegid(Gid::from_raw(0))).context("cannot return to root")?;
         }
@@ -75,14 +78,8 @@ impl Launched {
         let agent = flags.identity.clone();
         agent.iter().try_for_each(|name| identity::cap(home, name, &mut sealed))?;
         let enforcer = services::dial(home)?.context("agsh's services have stopped")?;
-        let launch = Launch {
-            sealed: sealed.clone(),
-            tier,
-            command: for_log(command),
-            scope: flags.policy.scope(),
-            agent,
-            terminal,
-        };
+        let launch =
+            Launch { sealed: sealed.clone(), tier, command: for_log(command), scope: policy.scope(), agent, terminal };
         // A refusal can come before the request is read, so it is looked for even if sending fails.
         let _ = wire::send(&enforcer, &Request::Launch(Box::new(launch)));
         let (reply, mut fds) =
@@ -96,7 +93,9 @@ impl Launched {
         };
         let temporary = (tier == Tier::Landlock).then(|| run.temporary_directory());
         let proxy = proxy::variables(&sealed, gateway.as_ref(), &run.trust_file(home));
-        let env = environment::for_run(&sealed, home, temporary.as_deref(), proxy)?;
+        let mut env = environment::for_run(&sealed, home, temporary.as_deref(), proxy)?;
+        env.retain(|(name, _)| name.to_str().is_none_or(|name| !task_env.contains_key(name)));
+        env.extend(task_env.into_iter().map(|(name, value)| (name.into(), value.into())));
         for gap in not_enforced {
             client::complain(&format!("not enforced by {}: {gap}", tier.name()));
         }

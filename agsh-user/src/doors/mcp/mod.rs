@@ -1,6 +1,7 @@
 //! The agent door for MCP clients, of both the `initialize` era and 2026-07-28. Only this module uses rmcp.
 
 mod adapter;
+pub mod http;
 mod lines;
 #[cfg(test)]
 mod tests;

@@ -30,8 +30,14 @@ impl Site {
     fn seal(&self, manifest: &str) -> Sealed {
         let source = Source::new("test.toml".into(), &format!("version = 1\n{manifest}"));
         let (workspace, user_home) = (self.dir.path().join("ws"), Path::new(USER_HOME));
-        let request =
-            Request { manifest: Some(&source), roles: &[], workspace: &workspace, tilde: user_home, user_home };
+        let request = Request {
+            manifest: Some(&source),
+            roles: &[],
+            workspace: &workspace,
+            tilde: user_home,
+            user_home,
+            task: None,
+        };
         seal(&request, &self.home).unwrap().0
     }
 

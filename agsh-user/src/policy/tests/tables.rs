@@ -125,7 +125,8 @@ fn the_shipped_roles_fit_in_one_table_and_let_ordinary_directories_move() {
     let workspace = dir.path().canonicalize().unwrap();
     let roles: Vec<String> = SHIPPED.iter().map(|(name, _)| (*name).into()).collect();
     let user_home = Path::new("/home/someone");
-    let request = Request { manifest: None, roles: &roles, workspace: &workspace, tilde: user_home, user_home };
+    let request =
+        Request { manifest: None, roles: &roles, workspace: &workspace, tilde: user_home, user_home, task: None };
     let (sealed, _) = seal(&request, &Home::at(Path::new("/nonexistent"))).unwrap();
     let table = compile(&sealed, &mounts("")).unwrap();
     let inside = |name: &str| {

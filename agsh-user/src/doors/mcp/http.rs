@@ -1,0 +1,179 @@
+//! MCP over Streamable HTTP, for whoever has the run's token.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::response::{IntoResponse as _, Response};
+use hyper::body::Incoming;
+use hyper::header::{self, HeaderValue};
+use hyper::{Method, Request, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
+use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
+use subtle::ConstantTimeEq as _;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use super::Verbs;
+use super::adapter::Adapter;
+use super::lines::MAX_LINE_BYTES;
+
+pub const PATH: &str = "/mcp";
+/// Twice the calls that a run may make at once. Further connections wait to be accepted.
+const MAX_CONNECTIONS: usize = 128;
+/// How long a connection may take over its handshake, or be without a request.
+const PROBATION: Duration = Duration::from_secs(20);
+/// Sessions of clients that initialize. They hold nothing of the run's state, so a client that loses one
+/// only initializes again.
+const MAX_SESSIONS: usize = 256;
+const SESSION_IDLE: Duration = Duration::from_hours(12);
+const SESSION_HEADER: &str = "mcp-session-id";
+const LOOPBACK_NAMES: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
+
+pub struct Settings {
+    pub address: SocketAddr,
+    pub token: String,
+    /// Those of web pages that may call, as browsers write them.
+    pub origins: Vec<String>,
+    pub tls: Option<TlsAcceptor>,
+}
+
+struct Door<V: Verbs> {
+    settings: Settings,
+    sessions: Arc<LocalSessionManager>,
+    service: StreamableHttpService<Adapter<V>, LocalSessionManager>,
+}
+
+impl Settings {
+    pub fn scheme(&self) -> &'static str {
+        if self.tls.is_some() { "https" } else { "http" }
+    }
+
+    /// The door serves no page, so no page can have its own origin, and that is safe to let in.
+    fn admits(&self, origin: &HeaderValue) -> bool {
+        let own = LOOPBACK_NAMES.map(|name| format!("{}://{name}:{}", self.scheme(), self.address.port()));
+        own.iter().chain(&self.origins).any(|allowed| origin == allowed)
+    }
+
+    fn is_token(&self, authorization: Option<&HeaderValue>) -> bool {
+        let parts = authorization.and_then(|value| value.to_str().ok()?.split_once(' '));
+        parts.is_some_and(|(scheme, token)| {
+            scheme.eq_ignore_ascii_case("bearer") && token.trim().as_bytes().ct_eq(self.token.as_bytes()).into()
+        })
+    }
+}
+
+/// Serves until the future is dropped.
+pub async fn serve(verbs: impl Verbs, listener: TcpListener, settings: Settings) -> Infallible {
+    let config = StreamableHttpServerConfig::default()
+        .with_max_request_body_bytes(MAX_LINE_BYTES.try_into().unwrap_or(usize::MAX));
+    // With TLS, the certificate shows that the name is this host's, which a name that was rebound cannot.
+    let config = if settings.tls.is_some() {
+        config.disable_allowed_hosts()
+    } else {
+        config.with_allowed_hosts([
+            "localhost".into(),
+            "127.0.0.1".into(),
+            "::1".into(),
+            settings.address.ip().to_string(),
+        ])
+    };
+    let mut sessions = LocalSessionManager::default();
+    sessions.session_config.keep_alive = Some(SESSION_IDLE);
+    let (sessions, verbs) = (Arc::new(sessions), Arc::new(verbs));
+    let adapter = move || Ok(Adapter::new(Arc::clone(&verbs), &CancellationToken::new()));
+    let door = Arc::new(Door {
+        service: StreamableHttpService::new(adapter, Arc::clone(&sessions), config),
+        sessions,
+        settings,
+    });
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let place = Arc::clone(&places).acquire_owned().await;
+        let Ok((stream, _)) = listener.accept().await else {
+            // Out of descriptors, most likely.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let door = Arc::clone(&door);
+        tokio::spawn(async move {
+            door.open(stream).await;
+            drop(place);
+        });
+    }
+}
+
+impl<V: Verbs> Door<V> {
+    async fn open(&self, stream: TcpStream) {
+        let _ = stream.set_nodelay(true);
+        match &self.settings.tls {
+            None => self.converse(stream).await,
+            Some(tls) => {
+                if let Ok(Ok(stream)) = tokio::time::timeout(PROBATION, tls.accept(stream)).await {
+                    self.converse(stream).await;
+                }
+            }
+        }
+    }
+
+    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin) {
+        let service = hyper::service::service_fn(|request| async { Ok::<_, Infallible>(self.answer(request).await) });
+        let mut http = hyper::server::conn::http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(PROBATION);
+        // A client that breaks the protocol has been told so.
+        let _ = http.serve_connection(TokioIo::new(stream), service).await;
+    }
+
+    async fn answer(&self, request: Request<Incoming>) -> Response {
+        let mut origins = request.headers().get_all(header::ORIGIN).iter();
+        if !origins.all(|origin| self.settings.admits(origin)) {
+            return refusal(StatusCode::FORBIDDEN, "this Origin may not call; `agsh mcp --allow-origin` lets one in");
+        }
+        let origin = request.headers().get(header::ORIGIN).cloned();
+        let mut response = self.answer_origin(request).await;
+        if let Some(origin) = origin {
+            response.headers_mut().extend([
+                (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin),
+                (header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(SESSION_HEADER)),
+                (header::VARY, HeaderValue::from_static("origin")),
+            ]);
+        }
+        response
+    }
+
+    async fn answer_origin(&self, request: Request<Incoming>) -> Response {
+        let headers = request.headers();
+        if request.uri().path().trim_end_matches('/') != PATH {
+            return refusal(StatusCode::NOT_FOUND, "MCP is at /mcp");
+        }
+        // A browser asks first, and without the token.
+        if request.method() == Method::OPTIONS {
+            let methods = (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE");
+            let allowed =
+                [methods, (header::ACCESS_CONTROL_ALLOW_HEADERS, "authorization, *"), (header::CONNECTION, "close")];
+            return (StatusCode::NO_CONTENT, allowed).into_response();
+        }
+        if !self.settings.is_token(headers.get(header::AUTHORIZATION)) {
+            let why = "send the token that `agsh mcp --http` printed, as `Authorization: Bearer TOKEN`";
+            return ([(header::WWW_AUTHENTICATE, "Bearer realm=\"agsh\"")], refusal(StatusCode::UNAUTHORIZED, why))
+                .into_response();
+        }
+        // Only a request of the era with no sessions names its method in a header.
+        let may_open_one = !headers.contains_key(SESSION_HEADER) && !headers.contains_key("mcp-method");
+        if may_open_one && self.sessions.sessions.read().await.len() >= MAX_SESSIONS {
+            return refusal(StatusCode::SERVICE_UNAVAILABLE, "too many sessions are open; end one with DELETE");
+        }
+        self.service.handle(request).await.map(Body::new)
+    }
+}
+
+/// It closes the connection, so that a stranger cannot hold a place by asking again and again.
+fn refusal(status: StatusCode, why: &'static str) -> Response {
+    (status, [(header::CONNECTION, "close")], why).into_response()
+}
