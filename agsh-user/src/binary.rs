@@ -44,6 +44,9 @@ pub fn media_type(start: &[u8]) -> &'static str {
         // Some signatures are two plain letters.
         _ if as_text(start, true).is_some() && !start.starts_with(b"%PDF") => "text/plain",
         _ => match infer::get(start) {
+            // Clients know these two by their usual names.
+            Some(known) if known.extension() == "wav" => "audio/wav",
+            Some(known) if known.extension() == "flac" => "audio/flac",
             Some(known) => known.mime_type(),
             None if start.iter().any(is_control) => "application/octet-stream",
             None => "text/plain; charset=unknown-8bit",

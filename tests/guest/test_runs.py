@@ -200,7 +200,7 @@ def test_a_run_is_told_of_the_memory_limit(agsh, tree):
         fill = ["dd", "if=/dev/zero", "of=/dev/null", "count=1"]
         within, beyond = (client.result("exec_command", argv=[*fill, size]) for size in ("bs=8M", "bs=100M"))
         run_id = client.result("get_session")["run_id"]
-    assert (within["exit_code"], within["limits_hit"]) == (0, [])
+    assert (within["exit_code"], "limits_hit" in within) == (0, False)
     assert (beyond["exit_code"], beyond["limits_hit"]) == (
         137,
         ["the run hit limits.memory (48 MiB), so a process was killed"],

@@ -1,6 +1,7 @@
 //! Set-up, tests, guests and the demo. It builds with nothing but Rust and a C linker, and installs the rest.
 
 mod apt;
+mod bench;
 mod cache;
 mod checkout;
 mod demo;
@@ -36,6 +37,8 @@ enum Task {
     Demo(demo::Args),
     /// Run the tests, on this machine and in a guest for each kernel
     Test(test::Args),
+    /// Measure something, and print a table
+    Bench(bench::Args),
     /// Check the formatting and run the linters
     Lint,
     /// Run a command as root in an emulated guest that has agsh
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
         Task::Setup { tier } => set_up(tier),
         Task::Demo(args) => demo::run(&args),
         Task::Test(args) => test::run(&args),
+        Task::Bench(args) => bench::run(&args),
         Task::Lint => lint::run(),
         Task::Vm(args) => vm::run(&args),
     };

@@ -54,6 +54,8 @@ pub struct Tools {
     venv: Option<PathBuf>,
     /// The one with the older MCP SDK, in `Tier::Tests`.
     pub old_mcp_venv: Option<PathBuf>,
+    /// What `package.json` lists, in `Tier::Tests`.
+    pub node_modules: Option<PathBuf>,
 }
 
 impl Tools {
@@ -74,7 +76,8 @@ impl Tools {
             Ok(((tier >= Tier::Demo).then(main).transpose()?, (tier >= Tier::Tests).then(old).transpose()?))
         };
         let ((), (venv, old_mcp_venv)) = both(|| toolchain::install_bpf_linker(&cache), make_venvs)?;
-        Ok(Self { checkout, cache, venv, old_mcp_venv })
+        let node_modules = (tier >= Tier::Tests).then(|| install_node_modules(&cache, &checkout)).transpose()?;
+        Ok(Self { checkout, cache, venv, old_mcp_venv, node_modules })
     }
 
     pub fn venv(&self) -> Result<PathBuf> {
@@ -90,6 +93,7 @@ impl Tools {
             ("AGSH_PYTHON", self.venv()?.join("bin/python")),
         ];
         variables.extend(self.old_mcp_venv.iter().map(|venv| ("AGSH_PYTHON_OLD_MCP", venv.join("bin/python"))));
+        variables.extend(self.node_modules.clone().map(|modules| ("AGSH_NODE_MODULES", modules)));
         Ok(variables)
     }
 }
@@ -105,11 +109,29 @@ fn packages(tier: Tier) -> Vec<&'static str> {
         if find("node", SYSTEM_PATH).is_none() {
             packages.push("nodejs");
         }
+        if command("npm").arg("--version").read().is_err() {
+            packages.push("npm");
+        }
         if find("npm", SYSTEM_PATH).is_none() {
             packages.push("npm");
         }
     }
     packages
+}
+
+fn install_node_modules(cache: &Cache, checkout: &Checkout) -> Result<PathBuf> {
+    let read = |name| fs::read_to_string(checkout.root.join(name)).map(|text| (name, text));
+    let files = [read("package.json")?, read("package-lock.json")?];
+    let directory = cache.entry("node", &files, |directory| {
+        progress(format_args!("Installing Node packages in {}", directory.display()));
+        files.iter().try_for_each(|(name, text)| fs::write(directory.join(name), text))?;
+        command("npm")
+            .args(["ci", "--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error"])
+            .current_dir(directory)
+            .stdout(std::io::stderr())
+            .run()
+    })?;
+    Ok(directory.join("node_modules"))
 }
 
 fn make_venv(cache: &Cache, name: &str, requirements: &str) -> Result<PathBuf> {

@@ -138,7 +138,7 @@ impl Call {
     async fn refusal(&self, trail: Trail, path: PathBuf, need: Rights) -> Option<Refusal> {
         // A job goes on after some denials, so it is the last that stopped it.
         let reported = self.observed(trail).await.into_iter().rev().find_map(|observation| match observation {
-            Observation::Denied { refusal, recoverable: false, .. } => Some(refusal),
+            Observation::Denied { origin, refusal, recoverable: false } if origin == trail.origin => Some(refusal),
             _ => None,
         });
         reported.or_else(|| {

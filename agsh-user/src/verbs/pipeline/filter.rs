@@ -1,5 +1,7 @@
 //! The `filter` step: keeps the items of a list by one field.
 
+use std::time::{Duration, Instant};
+
 use globset::{Glob, GlobSetBuilder};
 use grep_matcher::Matcher as _;
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
@@ -15,6 +17,9 @@ const MAX_PATTERN_BYTES: usize = 256;
 const MAX_REGEX_BYTES: usize = 256 << 10;
 /// A glob or a regular expression is for names and lines. jq, which has limits of its own, is for contents.
 const MAX_MATCHED_BYTES: usize = 4 << 10;
+/// Matching lets other runs' calls in after each turn, and gives up after as long as jq may take.
+const TURN: Duration = Duration::from_millis(2);
+const MAX_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -107,15 +112,26 @@ impl Filter {
         if self.field == WHOLE || !item.is_object() { Some(item) } else { item.get(&self.field) }
     }
 
-    pub fn apply(&self, items: Vec<Value>) -> Result<Vec<Value>, Failure> {
+    pub async fn apply(&self, items: Vec<Value>) -> Result<Vec<Value>, Failure> {
         if let Some(first) =
             items.first().filter(|_| !self.is_typed && items.iter().all(|item| self.value(item).is_none()))
         {
             let detail = format!("there is no `{}`; the first has {}", self.field, results::outline(first));
             return Err(Failure::Quoting { message: "no item has the field".into(), detail });
         }
-        let mut kept = Vec::new();
+        let (mut kept, mut spent, mut turn) = (Vec::new(), Duration::ZERO, Instant::now());
         for item in items {
+            if turn.elapsed() > TURN {
+                spent += turn.elapsed();
+                if spent > MAX_TIME {
+                    return Err(Failure::Error(format!(
+                        "matching took over {} s; use simpler patterns",
+                        MAX_TIME.as_secs()
+                    )));
+                }
+                tokio::task::yield_now().await;
+                turn = Instant::now();
+            }
             // Results leave out a flag that is false.
             let value = self.value(&item).unwrap_or(&Value::Bool(false));
             let any = |patterns: &[Pattern]| {

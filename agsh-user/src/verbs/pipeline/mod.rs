@@ -142,7 +142,7 @@ impl Flow {
                 self.list = invocation.entry.list;
                 if invocation.unwraps() { result["value"].take() } else { result }
             }
-            Step::Filter(filter) => filter.apply(items(input, list))?.into(),
+            Step::Filter(filter) => filter.apply(items(input, list)).await?.into(),
             Step::ForEach { invocation, parallel } => {
                 self.for_each(call, invocation, *parallel, items(input, list)).await?
             }
