@@ -11,6 +11,7 @@ import pytest
 from support.agsh import eventually
 from support.human_door import issue
 from support.mcp_client import Mcp
+from support.mcp_http import call, serving_mcp
 
 ENGINEER = 'extends = ["engineer"]\n'
 DELEGATING = {"spawn_agent", "wait_agent", "grant_child"}
@@ -129,6 +130,24 @@ def test_a_member_never_holds_the_verbs_that_pass_authority_on(agsh, tree):
             started = agsh.events(client.result("get_session")["run_id"])[0]
         held[tier] = set(json.loads(started["manifest"])["verbs"])
     assert held["admin"] - held["member"] == DELEGATING
+
+
+def test_the_mcp_door_takes_the_token_of_the_runs_agent_and_no_other(agsh, tree):
+    def attempt(door, token):
+        reply = call(door, Authorization=f"Bearer {token.secret}")
+        return door.run_id in reply.text or (reply.status, reply.text)
+
+    own, others, persons = (issue(agsh, *name, *agsh.user) for name in (["chat"], ["owner"], []))
+    not_this_agent = (401, "this run was not started as that token's agent")
+    with (
+        serving_mcp(agsh, tree(), ENGINEER, "--identity", "chat") as door,
+        serving_mcp(agsh, tree(), ENGINEER) as plain,
+    ):
+        assert attempt(door, own) is True
+        assert attempt(door, others) == attempt(plain, own) == not_this_agent
+        assert attempt(door, persons) == (401, "this door is for agents, and that is a person's token")
+        assert identity(agsh, "revoke", own.id).returncode == 0
+        assert "revoked" in attempt(door, own)[1]
 
 
 def test_a_run_is_never_a_person_or_an_unknown_agent(agsh, tree):

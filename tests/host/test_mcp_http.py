@@ -11,38 +11,11 @@ from urllib.parse import urlsplit
 import pytest
 
 from support.agsh import PATIENCE, eventually, is_alive
-from support.mcp_http import node, node_module, serving_mcp
+from support.mcp_http import begin, call, node, node_module, serving_mcp
 from support.session import FILES, MANIFEST, MIB, pid_in
 from support.web import PNG, certify, serving
 
-META = {"io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}}
 APP = "https://app.example.org"
-
-
-def begin(door, verb, arguments, context=None, **headers):
-    """Sends a call of 2026-07-28, and returns its connection. A header of None is left out."""
-    place = urlsplit(door.url).netloc
-    connection = http.client.HTTPSConnection(place, context=context) if context else http.client.HTTPConnection(place)
-    headers = {
-        "Authorization": f"Bearer {door.token}",
-        "Content-Type": "application/json",
-        "Accept": "application/json, text/event-stream",
-        "MCP-Protocol-Version": "2026-07-28",
-        "Mcp-Method": "tools/call",
-        "Mcp-Name": verb,
-        **headers,
-    }
-    params = {"name": verb, "arguments": arguments, "_meta": META}
-    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params})
-    connection.request("POST", "/mcp", body, {name: value for name, value in headers.items() if value is not None})
-    return connection
-
-
-def call(door, verb="get_session", arguments=None, **options):
-    with contextlib.closing(begin(door, verb, arguments or {}, **options)) as connection:
-        response = connection.getresponse()
-        response.text = response.read().decode()
-        return response
 
 
 @pytest.fixture(scope="module")

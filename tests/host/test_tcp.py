@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import socket
 import ssl
 import subprocess
@@ -14,6 +13,7 @@ import pytest
 from support.agsh import PATIENCE, eventually
 from support.human_door import Daemon, bearer, begin, grpc_modules, issue, log_in, request, server_events
 from support.probe import Probe
+from support.session import kill_broker
 
 ENGINEER = 'extends = ["engineer"]\n'
 ME = "/api/v1/me"
@@ -89,7 +89,7 @@ def test_a_bad_body_gets_an_error_in_json(daemon, body, status):
 def test_a_login_outlasts_the_broker_and_ends_with_logging_out(agsh, daemon):
     token = issue(agsh)
     login = log_in(daemon.http, token)
-    os.kill(agsh.services()["broker"], signal.SIGKILL)
+    kill_broker(agsh)
     with begin(daemon.http, "GET", "/api/v1/stream", login) as stream:
         assert request(daemon.http, "POST", "/api/v1/logout", login).status == 200
         assert list(server_events(stream))[-1] == ("end", {"error": "you are not logged in"})
@@ -204,7 +204,7 @@ def test_services_that_cannot_listen_as_asked_do_not_start(install, certificates
         (["--http", "0.0.0.0:0"], "needs TLS"),
         (["--grpc", "[::]:0"], "needs TLS"),
         (["--http", daemon.grpc], "Address already in use"),
-        (["--http", "7878"], "an IP address and a port"),
+        (["--http", "127.0.0.1"], "an address and a port"),
         ([*LOOPBACK, "--tls-cert", cert], "--tls-key"),
         ([*LOOPBACK, "--tls-cert", key, "--tls-key", key], "no certificate"),
         ([*LOOPBACK, "--tls-cert", cert, "--tls-key", cert], "no unencrypted private key"),

@@ -23,6 +23,7 @@ const TEST_PACKAGES: &[&str] = &[
     "bpftool",
     "btrfs-progs",
     "curl",
+    "chromium",
     "dosfstools",
     "gcc-multilib",
     "libpython3.11-testsuite",

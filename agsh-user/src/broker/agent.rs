@@ -15,6 +15,7 @@ use tokio::time::Instant;
 
 use super::Broker;
 use super::call::Caller;
+use super::control::Control;
 use super::run::Run;
 use crate::peer::Peer;
 use crate::verbs::{self, Answer, Failure, Progress};
@@ -36,6 +37,8 @@ pub enum Request {
     List,
     /// Answered with the names of the run's verbs, once they are not the `known` ones.
     Watch { known: Option<Vec<String>> },
+    /// Answered with nothing if this is a token of the run's agent identity, and otherwise with why not.
+    Vouch { token: String },
     /// Answered with a [`Reply::Done`], and before that with [`Reply::Progress`] if `progress` is set.
     Call { verb: String, arguments: Object, progress: bool },
 }
@@ -134,6 +137,10 @@ async fn converse(mut connection: UnixStream, broker: Arc<Broker>) -> std::io::R
                     }
                 }
                 wire::send_async(&mut connection, &run.context.verb_names()).await?;
+            }
+            Request::Vouch { token } => {
+                let verdict = Control(Arc::clone(&broker)).vouch(run.record(), &token).await;
+                wire::send_async(&mut connection, &verdict.map_err(|why| why.to_string())).await?;
             }
             Request::Call { verb, arguments, progress } => {
                 let (mut from_client, mut to_client) = connection.split();

@@ -53,7 +53,9 @@ impl Control {
             Filter { from_seq, run_id: Some(run_id).filter(|id| !id.is_empty()), kinds: known(kinds)?, ..sight };
         let control = self.clone();
         self.0.line.catch_up(None).await;
-        self.stream(person, async move |client| control.send_events(&client, filter, follow, |event| event).await)
+        self.stream(person, async move |client| {
+            control.send_events(&client, filter, follow, |event| [Some(event)]).await
+        })
     }
 
     pub async fn verify(&self, person: &Person) -> Result<VerifyResponse, ControlError> {
@@ -92,14 +94,14 @@ impl Control {
         })))
     }
 
-    /// Sends the events that pass `cursor`. Old and new ones come the same way, from the database, so there is
-    /// no hand-over at which one could be missed or repeated.
-    pub(super) async fn send_events<T>(
+    /// Sends what `tell` makes of the events that pass `cursor`. Old and new ones come the same way, from the
+    /// database, so there is no hand-over at which one could be missed or repeated.
+    pub(super) async fn send_events<T, const N: usize>(
         &self,
         client: &Sink<T>,
         mut cursor: Filter,
         follow: bool,
-        tell: fn(Event) -> T,
+        tell: impl Fn(Event) -> [Option<T>; N],
     ) -> Result<(), ControlError> {
         let mut committed = self.0.log.committed();
         loop {
@@ -108,8 +110,8 @@ impl Control {
                 let (mut moved, page);
                 moved = cursor;
                 (page, cursor) = self.read_log(move |log| Ok((log.page(&mut moved, through)?, moved))).await?;
-                for event in page {
-                    client.send(Ok(tell(event))).await.doing("send an event")?;
+                for item in page.into_iter().flat_map(&tell).flatten() {
+                    client.send(Ok(item)).await.doing("send an event")?;
                 }
             }
             if !follow {

@@ -122,22 +122,17 @@ impl Control {
     /// All that the person may know of what happens after the event `last`, or else from now on.
     pub fn watch(&self, person: &Person, last: Option<u64>, allowed: bool) -> Result<Feed<News>, ControlError> {
         let from_seq = last.unwrap_or(*self.0.log.committed().borrow()).saturating_add(1);
-        let events = person.sight().map(|sight| Filter { from_seq, kinds: kinds(allowed), ..sight });
-        let requests = person.needs(Scope::RequestsRead).ok().map(|()| Filter {
-            from_seq,
-            run_id: None,
-            uid: (!person.approves).then_some(person.uid),
-            kinds: vec!["request_changed".into()],
-        });
-        let events = if requests.is_some() { events.ok() } else { Some(events?) };
+        let sees_requests = person.needs(Scope::RequestsRead).is_ok();
+        let sees_events = if sees_requests { person.sight().is_ok() } else { person.sight().map(|_| true)? };
+        let &Person { uid, reads_all, approves, .. } = person;
+        let filter =
+            Filter { from_seq, run_id: None, uid: (!reads_all && !approves).then_some(uid), kinds: kinds(allowed) };
+        let tell = move |event: Event| {
+            let is_request = event.kind.as_ref().is_some_and(|kind| kind.name() == "request_changed");
+            let requests = (is_request && sees_requests && (approves || event.uid == uid)).then_some(News::Requests);
+            [(sees_events && (reads_all || event.uid == uid)).then(|| News::Event(event.into())), requests]
+        };
         let control = self.clone();
-        self.stream(person, async move |client| {
-            let follow = async |filter: Option<Filter>, tell: fn(Event) -> News| match filter {
-                Some(filter) => control.send_events(&client, filter, true, tell).await,
-                None => Ok(()),
-            };
-            let events = follow(events, |event| News::Event(event.into()));
-            tokio::try_join!(events, follow(requests, |_| News::Requests)).map(drop)
-        })
+        self.stream(person, async move |client| control.send_events(&client, filter, true, tell).await)
     }
 }

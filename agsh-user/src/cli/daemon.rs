@@ -1,23 +1,17 @@
 //! `agsh daemon`
 
-use std::fs::File;
-use std::io::Read as _;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context as _, ensure};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use super::client;
+use super::listen::{TlsFlags, parse_address};
 use crate::enforcer;
-use crate::enforcer::listeners::{Network, Protocol, Tls};
+use crate::enforcer::listeners::{Network, Protocol};
 use crate::home::Home;
-
-/// Many times the longest chain that a client would accept.
-const MAX_PEM_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("listeners").multiple(true))]
@@ -34,35 +28,14 @@ pub struct Args {
     /// Also serve gRPC at this address, to callers with a token.
     #[arg(long, value_name = "ADDR", value_parser = parse_address, group = "listeners")]
     grpc: Option<SocketAddr>,
-    /// Speak TLS at those addresses, with this chain of certificates in PEM. Any address but loopback needs it.
-    #[arg(long, value_name = "FILE", requires_all = ["tls_key", "listeners"])]
-    tls_cert: Option<PathBuf>,
-    /// The certificate's private key, in PEM.
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    tls_key: Option<PathBuf>,
-}
-
-fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let numeric = text.strip_prefix("localhost:").map_or_else(|| text.into(), |port| format!("127.0.0.1:{port}"));
-    numeric.parse().map_err(|_| "write an IP address and a port, such as 127.0.0.1:7878 or [::]:7878")
-}
-
-fn read_pem(path: &Path) -> anyhow::Result<String> {
-    let mut text = String::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_PEM_BYTES + 1).read_to_string(&mut text));
-    let len = read.with_context(|| format!("cannot read {} as PEM", path.display()))?;
-    ensure!(len as u64 <= MAX_PEM_BYTES, "{} is over {MAX_PEM_BYTES} bytes", path.display());
-    Ok(text)
+    #[command(flatten)]
+    tls: TlsFlags,
 }
 
 fn serve(args: &Args) -> anyhow::Result<()> {
     let asked = [(Protocol::Http, args.http), (Protocol::Grpc, args.grpc)];
     let addresses = asked.into_iter().filter_map(|(protocol, address)| Some((protocol, address?))).collect();
-    let tls = match (&args.tls_cert, &args.tls_key) {
-        (Some(chain), Some(key)) => Some(Tls { certificates: read_pem(chain)?, key: read_pem(key)? }),
-        _ => None,
-    };
-    Ok(enforcer::serve(Home::from_env(), args.on_demand, Network { addresses, tls })?)
+    Ok(enforcer::serve(Home::from_env(), args.on_demand, Network { addresses, tls: args.tls.read()? })?)
 }
 
 /// Sends a service's own messages to standard error.

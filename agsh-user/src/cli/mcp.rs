@@ -1,14 +1,14 @@
 //! `agsh mcp`
 
 use std::io::Write as _;
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs as _};
-use std::path::{Path, PathBuf};
+use std::net::{SocketAddr, TcpListener};
 use std::process::ExitCode;
 
 use anyhow::{Context as _, anyhow, bail, ensure};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::client;
+use super::listen::{TlsFlags, parse_address};
 use super::run::launch::{Launched, RunFlags};
 use crate::doors::bridge::Bridge;
 use crate::doors::mcp::http::{self, Settings};
@@ -23,26 +23,13 @@ pub struct Args {
     flags: RunFlags,
     /// Serve Streamable HTTP there instead of stdio, and print the URL and a token for this run as JSON. Port 0
     /// takes any free one. Beyond loopback it needs TLS.
-    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    #[arg(long, value_name = "ADDR", value_parser = parse_address, group = "listeners")]
     http: Option<SocketAddr>,
     /// The origin of a web page that may call. Repeat it for more.
     #[arg(long, value_name = "URL", requires = "http", value_parser = parse_origin)]
     allow_origin: Vec<String>,
-    /// The server's certificate and its chain, in PEM.
-    #[arg(long, value_name = "FILE", requires_all = ["http", "tls_key"])]
-    tls_cert: Option<PathBuf>,
-    /// Its private key, in PEM.
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    tls_key: Option<PathBuf>,
-}
-
-fn parse_address(text: &str) -> Result<SocketAddr, String> {
-    let found = match text.strip_prefix(':').unwrap_or(text).parse::<u16>() {
-        Ok(port) => ("127.0.0.1", port).to_socket_addrs(),
-        Err(_) => text.to_socket_addrs(),
-    };
-    let first = found.ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
-    first.ok_or_else(|| "write an address and a port, such as 127.0.0.1:8765".into())
+    #[command(flatten)]
+    tls: TlsFlags,
 }
 
 fn parse_origin(text: &str) -> Result<String, String> {
@@ -65,7 +52,8 @@ fn serve(args: &Args) -> anyhow::Result<()> {
     // Before the run starts, both to fail early and because root may be needed for the key or the port.
     let listening = args.http.map(|address| listen(args, address)).transpose()?;
     // The variable only chooses what to try. The broker asks the kernel which run this process is in.
-    let (run_id, launched) = match (std::env::var(RUN_VARIABLE), args.flags.policy.is_empty()) {
+    let has_no_flags = args.flags.policy.is_empty() && args.flags.identity.is_none();
+    let (run_id, launched) = match (std::env::var(RUN_VARIABLE), has_no_flags) {
         (Ok(run_id), true) => (run_id, None),
         (Ok(_), false) => bail!("this is inside a run already; `agsh mcp` with no flags joins it"),
         (Err(_), _) => {
@@ -96,11 +84,7 @@ fn serve(args: &Args) -> anyhow::Result<()> {
 }
 
 fn listen(args: &Args, address: SocketAddr) -> anyhow::Result<(TcpListener, Settings)> {
-    let read = |path: &Path| std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()));
-    let tls = match (&args.tls_cert, &args.tls_key) {
-        (Some(certificates), Some(key)) => Some(tls::acceptor(&read(certificates)?, &read(key)?, "http/1.1")?),
-        _ => None,
-    };
+    let tls = args.tls.read()?.map(|pem| tls::acceptor(&pem.certificates, &pem.key, "http/1.1")).transpose()?;
     ensure!(
         tls.is_some() || address.ip().to_canonical().is_loopback(),
         "{address} is beyond loopback, where the token would travel in the clear; add --tls-cert and --tls-key"

@@ -11,6 +11,7 @@ mod inbox;
 mod init;
 mod internal;
 mod kill;
+mod listen;
 mod mcp;
 mod pause;
 mod ps;

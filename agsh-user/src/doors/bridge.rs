@@ -46,6 +46,13 @@ impl Bridge {
         send_anew(&self.socket, request).await
     }
 
+    async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T, String> {
+        let mut connection = self.send(request).await?;
+        let answer = receive(&mut connection).await?;
+        lock(&self.idle).get_or_insert(connection);
+        Ok(answer)
+    }
+
     async fn try_call(&self, request: &Request, progress: Option<Teller>) -> Result<Outcome, String> {
         let mut connection = self.send(request).await?;
         loop {
@@ -110,10 +117,11 @@ async fn watch_verbs(socket: PathBuf, mut known: Vec<String>, changes: watch::Se
 
 impl Verbs for Bridge {
     async fn list(&self) -> Result<Vec<VerbSpec>, String> {
-        let mut connection = self.send(&Request::List).await?;
-        let verbs = receive(&mut connection).await?;
-        lock(&self.idle).get_or_insert(connection);
-        Ok(verbs)
+        self.ask(&Request::List).await
+    }
+
+    async fn vouch(&self, token: &str) -> Result<(), String> {
+        self.ask(&Request::Vouch { token: token.into() }).await?
     }
 
     fn changes(&self) -> watch::Receiver<()> {

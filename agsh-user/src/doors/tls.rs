@@ -17,8 +17,7 @@ pub fn acceptor(certificates: &str, key: &str, protocol: &str) -> Result<TlsAcce
     // The parser's own errors can quote a line of the file.
     let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
         .map_err(|_| Error("the file of --tls-key holds no unencrypted private key in PEM".into()))?;
-    #[expect(deprecated, reason = "the provider with post-quantum key exchange needs a C build of its own")]
-    let mut config = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
+    let mut config = ServerConfig::builder_with_provider(crate::egress::trust::cryptography())
         .with_safe_default_protocol_versions()
         .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key))
         .doing("use --tls-cert with --tls-key")?;

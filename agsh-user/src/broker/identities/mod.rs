@@ -12,8 +12,8 @@ use tokio::sync::{Mutex, watch};
 
 pub use self::logins::Session;
 use self::store::Store;
-pub use self::tokens::Visitor;
 pub(super) use self::tokens::random_hex;
+pub use self::tokens::{TOKEN_PREFIX, Visitor};
 use super::control::{Control, ControlError, Person, event_of, quoted};
 use super::fairness::Throttle;
 use super::people::name_of;

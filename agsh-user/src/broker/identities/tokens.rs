@@ -13,6 +13,8 @@ use crate::broker::people::name_of;
 use crate::proto::event::Kind;
 use crate::proto::{self, Event, IssueTokenRequest, IssueTokenResponse, Token, TokenChange, TokenRefused};
 
+/// So that doors, and scanners for leaked secrets, know one when they see it.
+pub const TOKEN_PREFIX: &str = "agsh_";
 const DAY_SECONDS: u64 = 86_400;
 /// A token that is forgotten must still end.
 const MAX_DAYS: u64 = 366;
@@ -122,7 +124,7 @@ impl Control {
             return Err(ControlError::Exhausted(format!("a user may have {VALID_TOKENS_PER_USER} tokens; revoke one")));
         }
         let (id, now) = (random_hex::<6>()?, proto::now_unix_nano());
-        let secret = format!("agsh_{kind}_{id}_{}", random_hex::<SECRET_BYTES>()?);
+        let secret = format!("{TOKEN_PREFIX}{kind}_{id}_{}", random_hex::<SECRET_BYTES>()?);
         let token = Token {
             id,
             uid,

@@ -1,4 +1,4 @@
-//! MCP over Streamable HTTP, for whoever has the run's token.
+//! MCP over Streamable HTTP, for whoever has the run's token or its agent's.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::response::{IntoResponse as _, Response};
 use hyper::body::Incoming;
-use hyper::header::{self, HeaderValue};
+use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
@@ -16,13 +16,15 @@ use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, Stream
 use subtle::ConstantTimeEq as _;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use super::Verbs;
 use super::adapter::Adapter;
 use super::lines::MAX_LINE_BYTES;
+use crate::broker::identities::TOKEN_PREFIX;
+use crate::doors::connection::bearer_token;
 
 pub const PATH: &str = "/mcp";
 /// Twice the calls that a run may make at once. Further connections wait to be accepted.
@@ -46,6 +48,8 @@ pub struct Settings {
 
 struct Door<V: Verbs> {
     settings: Settings,
+    verbs: Arc<V>,
+    vouching: Mutex<()>,
     sessions: Arc<LocalSessionManager>,
     service: StreamableHttpService<Adapter<V>, LocalSessionManager>,
 }
@@ -59,13 +63,6 @@ impl Settings {
     fn admits(&self, origin: &HeaderValue) -> bool {
         let own = LOOPBACK_NAMES.map(|name| format!("{}://{name}:{}", self.scheme(), self.address.port()));
         own.iter().chain(&self.origins).any(|allowed| origin == allowed)
-    }
-
-    fn is_token(&self, authorization: Option<&HeaderValue>) -> bool {
-        let parts = authorization.and_then(|value| value.to_str().ok()?.split_once(' '));
-        parts.is_some_and(|(scheme, token)| {
-            scheme.eq_ignore_ascii_case("bearer") && token.trim().as_bytes().ct_eq(self.token.as_bytes()).into()
-        })
     }
 }
 
@@ -87,9 +84,12 @@ pub async fn serve(verbs: impl Verbs, listener: TcpListener, settings: Settings)
     let mut sessions = LocalSessionManager::default();
     sessions.session_config.keep_alive = Some(SESSION_IDLE);
     let (sessions, verbs) = (Arc::new(sessions), Arc::new(verbs));
-    let adapter = move || Ok(Adapter::new(Arc::clone(&verbs), &CancellationToken::new()));
+    let shared = Arc::clone(&verbs);
+    let adapter = move || Ok(Adapter::new(Arc::clone(&shared), &CancellationToken::new()));
     let door = Arc::new(Door {
         service: StreamableHttpService::new(adapter, Arc::clone(&sessions), config),
+        verbs,
+        vouching: Mutex::new(()),
         sessions,
         settings,
     });
@@ -147,6 +147,18 @@ impl<V: Verbs> Door<V> {
         response
     }
 
+    async fn check_token(&self, headers: &HeaderMap) -> Result<(), String> {
+        match bearer_token(headers) {
+            Some(token) if token.as_bytes().ct_eq(self.settings.token.as_bytes()).into() => Ok(()),
+            Some(token) if token.starts_with(TOKEN_PREFIX) => {
+                // One at a time, so that strangers cannot take up the run's connections to the broker.
+                let _turn = self.vouching.lock().await;
+                self.verbs.vouch(token).await
+            }
+            _ => Err("send the token that `agsh mcp --http` printed, as `Authorization: Bearer TOKEN`".into()),
+        }
+    }
+
     async fn answer_origin(&self, request: Request<Incoming>) -> Response {
         let headers = request.headers();
         if request.uri().path().trim_end_matches('/') != PATH {
@@ -159,8 +171,7 @@ impl<V: Verbs> Door<V> {
                 [methods, (header::ACCESS_CONTROL_ALLOW_HEADERS, "authorization, *"), (header::CONNECTION, "close")];
             return (StatusCode::NO_CONTENT, allowed).into_response();
         }
-        if !self.settings.is_token(headers.get(header::AUTHORIZATION)) {
-            let why = "send the token that `agsh mcp --http` printed, as `Authorization: Bearer TOKEN`";
+        if let Err(why) = self.check_token(headers).await {
             return ([(header::WWW_AUTHENTICATE, "Bearer realm=\"agsh\"")], refusal(StatusCode::UNAUTHORIZED, why))
                 .into_response();
         }
@@ -174,6 +185,6 @@ impl<V: Verbs> Door<V> {
 }
 
 /// It closes the connection, so that a stranger cannot hold a place by asking again and again.
-fn refusal(status: StatusCode, why: &'static str) -> Response {
-    (status, [(header::CONNECTION, "close")], why).into_response()
+fn refusal(status: StatusCode, why: impl Into<String>) -> Response {
+    (status, [(header::CONNECTION, "close")], why.into()).into_response()
 }

@@ -26,6 +26,11 @@ pub type Teller = watch::Sender<String>;
 pub trait Verbs: Send + Sync + 'static {
     fn list(&self) -> impl Future<Output = Result<Vec<VerbSpec>, String>> + Send;
 
+    /// Whether `token`, which `agsh identity` may have issued, is one of the agent that the run was started as.
+    fn vouch(&self, _token: &str) -> impl Future<Output = Result<(), String>> + Send {
+        async { Err("this run has no agent identity".into()) }
+    }
+
     /// Is marked whenever the list changes from now on.
     fn changes(&self) -> watch::Receiver<()>;
 

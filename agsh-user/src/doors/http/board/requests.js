@@ -4,6 +4,10 @@ import { post } from "./api.js";
 import { area, el, onPress, reconcile, runLink } from "./dom.js";
 import { relative } from "./format.js";
 
+// Longer than it takes a person to notice a change and hold back a click.
+const SETTLE_MS = 800;
+let settling = 0;
+
 /** @type {[string, number][]} */
 const LENGTHS = [
   ["for 10 minutes", 600],
@@ -92,8 +96,26 @@ function draw(request, me) {
   );
 }
 
+/** Where each button is. */
+function places() {
+  return new Map([...document.querySelectorAll("aside button")].map((it) => [it, it.getBoundingClientRect().top]));
+}
+
+/**
+ * A run can withdraw a request by ending, and so slide another's button under the pointer just before a click.
+ * @param {Map<Element, number>} before
+ */
+function holdIfShifted(before) {
+  const after = places();
+  if ([...before].every(([button, top]) => after.get(button) === top)) return;
+  clearTimeout(settling);
+  document.body.classList.add("shifting");
+  settling = setTimeout(() => document.body.classList.remove("shifting"), SETTLE_MS);
+}
+
 /** @param {CapabilityRequest[]} requests @param {Me} me */
 export function showRequests(requests, me) {
+  const before = places();
   // The oldest comes first, so that a new one never moves a button from under the pointer.
   const sorted = requests.toSorted((a, b) => a.requested.localeCompare(b.requested));
   for (const id of ["pending", "granted"]) {
@@ -104,4 +126,5 @@ export function showRequests(requests, me) {
       (request) => draw(request, me),
     );
   }
+  holdIfShifted(before);
 }
