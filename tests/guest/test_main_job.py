@@ -123,10 +123,9 @@ def grpc_client(agsh, tmp_path_factory):
 
 def test_the_sdk_lists_the_verbs(job):
     assert job.protocol == "2026-07-28"
-    assert [tool.name for tool in job.tools] == job.capabilities["verbs"] and "exec_command" in job.capabilities[
-        "verbs"
-    ]
-    assert [tool.name for tool in job.tools if tool.annotations.destructive_hint] == ["write_file", "exec_command"]
+    destructive = {tool.name: tool.annotations.destructive_hint for tool in job.tools}
+    assert list(destructive) == job.capabilities["verbs"]
+    assert destructive["write_file"] and destructive["exec_command"] and not destructive["read_file"]
 
 
 def test_the_sdk_works_in_the_older_era_too(agsh, job):

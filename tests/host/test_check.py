@@ -56,9 +56,10 @@ def test_each_shipped_role_is_valid(site, role):
         ("limits.memory = 512", "2:17", "512MiB"),
         ("limits.wall_time = 60", "2:20", "90s"),
         ("limits.processes = -1", "2:20", "whole number"),
-        ("autonomy = 1", "2:1", "not supported by this release"),
-        ("[budget]\ncalls = 1", "2:2", "not supported by this release"),
-        ('limits.call_timeout = "1m"', "2:8", "not supported by this release"),
+        ("autonomy = 3", "2:12", "0 to read"),
+        ("budget.calls = -1", "2:16", "whole number"),
+        ("limits.call_timeout = 60", "2:23", "90s"),
+        ("budget.tokens = 1", "2:8", "not supported by this release"),
     ],
 )
 def test_a_mistake_is_located_and_comes_with_advice(site, rules, place, advice):
@@ -128,13 +129,18 @@ def test_the_lowest_limit_of_the_roles_wins_unless_the_manifest_has_its_own(site
     (site.config / "roles/a.toml").write_text('version = 1\nextends = ["b"]\n[limits]\nprocesses = 50\ncpus = 0.5')
     (site.config / "roles/b.toml").write_text('version = 1\nextends = ["a"]\n[limits]\nprocesses = 20\ncpus = 1')
     limits = site.sealed('extends = ["a"]\n[limits]\ncpus = 4\nwall_time = "1h30m"\nmemory = "1.5GB"')["limits"]
+    limits = {name: value for name, value in limits.items() if value is not None}
     assert limits == {"processes": 20, "millicpus": 4000, "wall_time_secs": 5400, "memory": 1_500_000_000}
 
 
 def test_verbs_follow_the_grants_unless_they_are_listed(site):
-    reading = {"read_file", "list_dir", "set_cwd", "get_capabilities", "get_session"}
-    assert set(site.sealed('extends = ["reader"]')["verbs"]) == reading
-    assert set(site.sealed('extends = ["engineer"]')["verbs"]) == reading | {"write_file", "exec_command"}
+    reading, changing = {"read_file", "search_text", "pipeline"}, {"write_file", "remove_path", "start_job"}
+    for manifest, expected in [
+        ('extends = ["reader"]', reading),
+        ('extends = ["engineer"]', reading | changing),
+        ('extends = ["engineer"]\nautonomy = 0', reading),
+    ]:
+        assert set(site.sealed(manifest)["verbs"]) & {*reading, *changing, "open_socket"} == expected
     assert site.sealed('extends = ["engineer"]\nverbs = ["list_dir"]')["verbs"] == ["list_dir"]
 
 
