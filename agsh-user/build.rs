@@ -60,6 +60,9 @@ fn generate_grpc(out: &Path) -> Result<(), Box<dyn Error>> {
         .field_attribute("Token.expires_unix_nano", time("expires"))
         .field_attribute("Receipt.sent_unix_nano", time("sent"))
         .field_attribute("Secret.set_unix_nano", time("set"))
+        .field_attribute("CapabilityRequest.requested_unix_nano", time("requested"))
+        .field_attribute("CapabilityRequest.until_unix_nano", time("until"))
+        .field_attribute("CapabilityRequest.standing_until_unix_nano", time("standing_until"))
         .compile_fds(descriptors)?;
     Ok(())
 }

@@ -48,14 +48,16 @@ pub struct Admission {
     pub first_port: u16,
     pub last_port: u16,
     /// [`flag::TCP`] or [`flag::UDP`].
-    pub protocol: u32,
+    pub protocol: u16,
+    /// Non-zero if it rests on a grant, and so goes when one is revoked.
+    pub by_grant: u16,
 }
 
 impl Admission {
     #[inline(always)]
     pub fn allows(&self, request: &NetRequest, now_nanos: u64) -> bool {
         now_nanos < self.until_nanos
-            && request.flags & (flag::TCP | flag::UDP) == self.protocol
+            && request.flags & (flag::TCP | flag::UDP) == u32::from(self.protocol)
             && (u32::from(self.first_port)..=u32::from(self.last_port)).contains(&request.port)
     }
 }

@@ -73,16 +73,10 @@ pub fn state(run: u64) -> Option<&'static mut RunState> {
 /// Answers with `check` for a task in a run, and allows everything to any other task.
 #[inline(always)]
 pub fn confined(check: impl FnOnce(Cage) -> Verdict) -> i32 {
-    confined_or(|| Verdict::ALLOW, check)
-}
-
-/// Answers with `check` for a task in a run, and with `outside` for any other task.
-#[inline(always)]
-pub fn confined_or(outside: impl FnOnce() -> Verdict, check: impl FnOnce(Cage) -> Verdict) -> i32 {
     // Looking at ancestors, not at the task's own cgroup, covers any cgroup beneath a run's.
     // SAFETY: the helper has no preconditions.
     if unsafe { helper::bpf_get_current_ancestor_cgroup_id(PARENT_LEVEL) } != layout!(parent_cgroup) {
-        return if outside() == Verdict::ALLOW { 0 } else { errno(Verdict::EACCES) };
+        return 0;
     }
     // SAFETY: as above.
     let run = unsafe { helper::bpf_get_current_ancestor_cgroup_id(PARENT_LEVEL + 1) };

@@ -62,6 +62,11 @@ impl Home {
         self.runtime.join("door/agent.sock")
     }
 
+    /// Where the enforcer takes a run's requests to start a child.
+    pub fn spawn_socket(&self) -> PathBuf {
+        self.runtime.join("door/spawn.sock")
+    }
+
     /// Beside the agent door: a file of certificates for each run that has a proxy.
     pub fn trust(&self) -> PathBuf {
         self.runtime.join("door/trust")

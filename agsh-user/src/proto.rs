@@ -43,6 +43,7 @@ kinds! {
     HttpRequest => "http_request",
     HttpResponse => "http_response",
     SecretChanged => "secret_changed",
+    RequestChanged => "request_changed",
 
     IdentityAdded => "identity_added",
     IdentityRemoved => "identity_removed",

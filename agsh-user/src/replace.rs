@@ -5,10 +5,13 @@ use std::io::Write as _;
 use std::os::unix::fs::{DirBuilderExt as _, OpenOptionsExt as _};
 use std::path::Path;
 
-use crate::error::{Doing as _, Result};
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Doing as _, Error, Result};
 
 /// For what only the broker may read, and what must outlast a power cut.
-pub fn durably(path: &Path, bytes: &[u8]) -> Result<()> {
+fn durably(path: &Path, bytes: &[u8]) -> Result<()> {
     write(path, bytes, 0o600, true)
 }
 
@@ -31,4 +34,36 @@ fn write(path: &Path, bytes: &[u8], mode: u32, durable: bool) -> Result<()> {
         directory.ancestors().take(if durable { 2 } else { 0 }).try_for_each(|directory| sync(File::open(directory)?))
     })();
     written.inspect_err(|_| drop(std::fs::remove_file(&draft))).doing(format_args!("write {}", path.display()))
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    content: T,
+}
+
+/// Stores `content` durably, as JSON behind the version of its format.
+pub fn store(path: &Path, format: u32, content: &impl Serialize) -> Result<()> {
+    durably(
+        path,
+        &serde_json::to_vec_pretty(&Versioned { format, content }).doing(format_args!("encode {}", path.display()))?,
+    )
+}
+
+/// Reads what [`store`] wrote, or gives the default if there is no file. Any other file is an error, and is left as it is.
+pub fn load<T: DeserializeOwned + Default>(path: &Path, known: u32) -> Result<T> {
+    let bytes = match std::fs::read(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(T::default()),
+        read => read.doing(format_args!("read {}", path.display()))?,
+    };
+    // The parser's own words could quote a secret.
+    let damaged = |error: serde_json::Error| Error(format!("{} is damaged, at line {}", path.display(), error.line()));
+    let format = serde_json::from_slice::<Versioned<IgnoredAny>>(&bytes).map_err(damaged)?.format;
+    if format != known {
+        return Err(Error(format!(
+            "{} has format {format}, and this agsh reads format {known}; upgrade agsh",
+            path.display()
+        )));
+    }
+    Ok(serde_json::from_slice::<Versioned<T>>(&bytes).map_err(damaged)?.content)
 }

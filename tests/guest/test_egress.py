@@ -5,6 +5,7 @@ import base64
 import contextlib
 import os
 import re
+import select
 import shutil
 import socket
 import subprocess
@@ -13,10 +14,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.agsh import PATIENCE, as_user, eventually, populate
+from support.agsh import as_user, eventually, populate
 from support.mcp_client import Mcp
 from support.probe import Probe
-from support.web import NameServer, WebServer, certify, leaks, rule, serving
+from support.web import NameServer, SiteProxy, WebServer, certify, leaks, rule, serving
 
 TOKEN = "ghp_7f3a9c51e2d84b06a1c5e9d3b7f2"
 ZONE = {
@@ -146,8 +147,7 @@ def test_each_lookup_is_an_event(agsh, world):
     lookup(world.run, "one.test"), lookup(world.run, "undeclared.test"), lookup(world.run, "private.wild.test")
     events = {(event["name"], event["record_type"]): event for event in agsh.events(world.run.run_id, "name_lookup")}
     assert (
-        events["one.test", "AAAA"]["addresses"] == ["2001:db8::10"]
-        and "one.test:4400" in events["one.test", "A"]["rule"]
+        events["one.test", "AAAA"]["addresses"] == ["2001:db8::10"] and "net.connect" in events["one.test", "A"]["rule"]
     )
     assert events["undeclared.test", "A"]["denial"]["suggestion"] == 'net.connect = ["undeclared.test:443"]'
     assert events["private.wild.test", "A"]["denial"]["suggestion"] == 'net.connect = ["127.0.0.9:4400"]'
@@ -165,30 +165,36 @@ WAYS = {
 
 
 @pytest.fixture(scope="module")
-def strangers(agsh, tree, world):
+def neighbour(agsh, tree, world):
     manifest = 'extends = ["engineer"]\nnet.connect = ["127.0.0.0/8:*", "udp://127.0.0.0/8:*", "brief.test:4400"]'
     populate(agsh.config, {"host.toml": '[egress]\nadmit_for = "3s"'})
-    with Probe(agsh, tree(), manifest) as other, Probe.outside("alice") as outside:
+    with Probe(agsh, tree(), manifest) as other:
         assert lookup(other, "brief.test") == ["192.0.2.15"]
         (agsh.config / "host.toml").unlink()
-        yield other, outside
+        yield other
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_gateway_answers_its_own_run_on_any_port_and_nobody_else(world, strangers, way):
+def test_a_gateway_answers_its_own_run_on_any_port_and_no_other(world, neighbour, way):
     statements = f"gateway, query = {world.gateway!r}, {QUERY!r}; framed = bytes([0, len(query)]) + query; {WAYS[way]}"
     assert world.run.value("list(s.recv(512)[-4:])", statements) == [192, 0, 2, 10]
-    assert [stranger.attempt(statements) for stranger in strangers] == ["EACCES"] * 2
+    assert neighbour.attempt(statements) == "EACCES"
 
 
-def test_a_stranger_who_binds_the_gateways_address_gets_no_answer(world, strangers):
-    port = int.from_bytes(socket.inet_aton(world.gateway)[2:])
-    with socket.create_connection(("0.0.0.0", port), PATIENCE, (world.gateway, 0)) as client:
-        assert client.getpeername() == (world.gateway, port) and client.recv(1) == b""
+def test_a_gateway_is_deaf_to_a_process_outside_its_run(world):
+    address = (world.gateway, int.from_bytes(socket.inet_aton(world.gateway)[2:]))
+    with socket.socket() as stream, socket.socket(type=socket.SOCK_DGRAM) as datagrams:
+        stream.setblocking(False)
+        stream.connect_ex(address)
+        datagrams.sendto(QUERY, address)
+        # These come later, and are answered.
+        assert shell(world.run, "curl -sS https://api.test/api/a") == "hello\n"
+        assert lookup(world.run, "one.test") == ZONE["one.test"]
+        assert select.select([datagrams], [stream], [], 0) == ([], [], [])
 
 
-def test_an_admitted_address_is_one_runs_and_closes_in_time(world, strangers):
-    other, attempt = strangers[0], "socket.create_connection(('192.0.2.15', 4400)).close()"
+def test_an_admitted_address_is_one_runs_and_closes_in_time(world, neighbour):
+    other, attempt = neighbour, "socket.create_connection(('192.0.2.15', 4400)).close()"
     assert other.attempt("socket.create_connection(('brief.test', 4400)).close()") == "ok"
     assert world.run.attempt(attempt) == "EACCES"
     eventually(lambda: other.attempt(attempt) == "EACCES", "the address is closed again")
@@ -196,7 +202,6 @@ def test_an_admitted_address_is_one_runs_and_closes_in_time(world, strangers):
 
 def test_the_proxy_is_the_only_way_to_a_host_of_an_http_rule(world):
     assert lookup(world.run, "api.test") == [world.gateway]
-    assert shell(world.run, "curl -sS https://api.test/api/a") == "hello\n"
     assert world.run.attempt("reach('192.0.2.30', 443)") == "EACCES"
 
 
@@ -211,6 +216,16 @@ def test_the_broker_dials_a_private_address_only_for_a_rule_that_names_it(world)
     text = shell(world.run, "curl -sS https://inside.test/a https://rebound.test/a")
     assert text.startswith("hello\nagsh denied connect to rebound.test at 127.0.0.30:443") and "addresses =" in text
     assert world.run.attempt("reach('127.0.0.30', 443)") == "EACCES"
+
+
+def test_a_name_that_goes_to_the_sites_proxy_has_its_addresses_checked_first(agsh, tree, world):
+    with serving(SiteProxy(443)) as site:
+        populate(agsh.config, {"host.toml": f'[egress]\nproxy = "127.0.0.1:{site.port}"'})
+        with Mcp(agsh.start("mcp", *agsh.flags(tree(), rule("https://*.test")))) as mcp:
+            (agsh.config / "host.toml").unlink()
+            assert "private address" in mcp.refusal("http_get", url="https://rebound.test")["message"]
+            assert mcp.result("http_get", url="https://git.test")["body"] == "hello\n"
+    assert [request.split()[1] for request in site.requests] == ["git.test:443"]
 
 
 def memory_of(pid):

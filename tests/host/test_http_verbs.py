@@ -126,6 +126,7 @@ def test_a_refusal_says_what_is_allowed_and_how_to_ask_for_more(web, sent):
         ({"url": "{url}/api/" + "a" * 9000}, "over the limit"),
         ({"url": "{url}/api/a", "headers": {"X-HTTP-Method_Override": "DELETE"}}, "another request"),
         ({"url": "{url}/api/a", "headers": {"A": "b\r\nHost: c"}}, "line break"),
+        ({"url": "{url}/api/a?_method=DELETE"}, "another request"),
         ({"url": "{other}/open/a", "method": "TRACE"}, "never sends TRACE"),
     ],
 )
@@ -197,7 +198,6 @@ def test_a_binary_body_is_described(web):
 def test_a_long_body_is_paged(web):
     reply = web.mcp.result("http_get", url=f"{web.url}/open/large?mib=1")
     assert reply["size"] == 1 << 20 and len(reply["body"]) < 1 << 17 and "truncated" not in reply
-    print({key: value for key, value in reply.items() if key != "body"})
     page = web.mcp.result("get_result", handle=reply["handle"], field="body", offset=(1 << 20) - 4)
     assert "cde\\n" in json.dumps(page)
 

@@ -31,7 +31,7 @@ def site(tmp_path):
         (rule("https://me:pw@example.org/"), 3, "cannot hold a user"),
         (rule("https://example.org/a**"), 3, "whole segment"),
         (rule("https://example.org/a/../b"), 3, "dot segment"),
-        (rule("https://example.org/{a,b}"), 3, "one rule for each"),
+        (rule("https://example.org/a?b=*"), 3, "no wildcard in its query"),
         (rule("${origin}/**"), 3, "add `secret"),
         (rule("https://example.org", ["GET POST"]), 4, "not an HTTP method"),
         (rule("https://example.org", []), 4, "allows nothing"),
@@ -103,9 +103,26 @@ def test_the_ceiling_bounds_names_and_urls(site, ceiling, rules, example):
     assert (result.returncode, (example or "") in result.stderr) == (1 if example else 0, True), result.stderr
 
 
+@pytest.mark.parametrize(
+    ("request_", "coder", "publisher"),
+    [
+        ("GET /a.git/info/refs?service=git-upload-pack", True, True),
+        ("POST /org/project/_git/a/git-upload-pack", True, True),
+        ("GET /o/a.git/info/refs?service=git-receive-pack", False, True),
+        ("POST /o/a.git/git-receive-pack", False, True),
+        ("POST /a.git/git-receive-pack%3F/git-upload-pack", False, True),
+        ("POST /api/v1/repos/o/a/contents/git-upload-pack", False, False),
+    ],
+)
+def test_a_coder_only_fetches_and_neither_role_reaches_a_forges_api(site, request_, coder, publisher):
+    for role, allowed in [("coder", coder), ("publisher", publisher)]:
+        site.write(f'extends = ["{role}"]')
+        assert site.allows("http", request_.replace(" ", " https://git.test")) == allowed
+
+
 def test_the_ceiling_bounds_each_request_to_a_secrets_origin(site):
     (site.config / "host.toml").write_text(NAMES)
     site.write('extends = ["coder"]')
-    fetch = "/a.git/info/refs?service=git-upload-pack"
+    fetch = "/group/a.git/info/refs?service=git-upload-pack"
     assert site.allows("http", f"https://git.corp.test{fetch}")
     assert "ceiling" in site.why("http", f"https://example.org{fetch}")["message"]

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import gzip
 import io
 import json
 import os
@@ -143,6 +144,17 @@ def test_a_connection_is_used_again_and_an_upload_arrives_whole(web, sent):
     assert sent[0].peer == sent[1].peer
 
 
+def test_a_body_that_the_server_may_not_read_is_the_last_thing_on_its_connection(web, sent):
+    output(web, f"curl -sSf -X GET -d 'DELETE /x HTTP/1.1' {web.url}/api/a --next -sSf {web.url}/api/b")
+    assert sent[0].headers["Connection"] == "close" and sent[0].peer != sent[1].peer
+
+
+def test_an_archive_that_is_compressed_unasked_arrives_as_it_is(web):
+    archive = gzip.compress(b"content")
+    web.plain.files["/open/a.tar.gz"] = (archive, {"Content-Encoding": "gzip"})
+    assert base64.b64decode(output(web, f"curl -sS {web.plain.url}/open/a.tar.gz | base64")) == archive
+
+
 def test_a_large_download_takes_constant_memory(web):
     before = peak_memory(web.agsh)
     assert output(web, f"curl -sS '{web.url}/api/large?mib=300' | (sleep 1; wc -c)") == f"{300 << 20}\n"
@@ -188,6 +200,8 @@ def test_the_sites_proxy_and_its_exceptions_and_timeout_are_obeyed(install, new_
         web = open_web(stack, install(), new_directory())
         site = stack.enter_context(serving(SiteProxy(web.server.port)))
         settings = f'ca_file = "{web.ca}"\nproxy = "http://me:p%40ss@127.0.0.1:{site.port}"\nidle_timeout = "2s"'
+        # Otherwise the broker would ask this machine's own resolver.
+        settings += "\ncheck_proxied_names = false"
         populate(web.agsh.config, {"host.toml": f"[egress]\n{settings}"})
         set_secret(web.agsh, "api", TOKEN, "--origin", "https://api.test")
         manifest = ROLES + rule("https://api.test", secret="api") + rule(web.other.url)

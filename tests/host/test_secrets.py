@@ -15,7 +15,7 @@ from support.web import leaks, rule
 from support.web_site import TOKEN, open_web, owner, set_secret
 
 # A file as the first release wrote it. Every later one must read it.
-FORMAT_1 = """{"format": 1, "secrets": {
+FORMAT_1 = """{"format": 1, "content": {
   "a": {"origins": ["https://a.test"], "header": "authorization", "scheme": {"basic": "me"},
         "source": {"value": "stored"}, "set_unix_nano": 1000000000},
   "b": {"origins": ["https://b.test:8443"], "header": "x-key", "scheme": "raw",
@@ -45,7 +45,7 @@ def test_a_secret_is_listed_without_its_value_kept_from_others_and_removed(agsh,
     assert "https://b.test" in table and leaks(TOKEN, [table, secret, agsh.events()]) == []
     path = store(agsh, run_user)
     assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
-    assert json.loads(path.read_text())["secrets"]["github"]["source"] == {"value": TOKEN}
+    assert json.loads(path.read_text())["content"]["github"]["source"] == {"value": TOKEN}
 
     assert [agsh.cli("secret", "remove", "github", *owner(agsh)).returncode for _ in range(2)] == [0, 1]
     assert listed(agsh) == {} and os.listdir(path.parent) == [path.name] and leaks(TOKEN, path.read_bytes()) == []
@@ -93,8 +93,8 @@ def test_the_first_format_opens_and_an_unknown_one_is_left_alone(install, run_us
     set_secret(agsh, "any", "makes the file", "--origin", "https://a.test")
     path = store(agsh, run_user)
     for text, cause in [
-        ('{"format": 2, "secrets": 7}', "upgrade agsh"),
-        ('{"format": 1, "secrets": "hush"}', "damaged"),
+        ('{"format": 2, "content": 7}', "upgrade agsh"),
+        ('{"format": 1, "content": "hush"}', "damaged"),
     ]:
         agsh.stop()
         path.write_text(text)

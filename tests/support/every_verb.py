@@ -66,4 +66,9 @@ def calls(web, user):
         ("close_socket", {"socket": "$socket"}, {"closed": True}),
         ("send_message", {"to": user, "run_id": "$run_id", "text": "A note."}, {}),
         ("read_messages", {}, {}),
+        ("request_capability", {"manifest": {"net": {"http": [{"url": web.url}]}}, "reason": "More."}, {}),
+        ("get_request", {"id": "$id"}, {"status": "pending"}),
+        ("grant_child", {"id": "$id"}, {"isError": True}),
+        ("spawn_agent", {"argv": ["echo", "done"], "role": "engineer"}, {}),
+        ("wait_agent", {"run_id": "$run_id"}, {"running": False, "exit_code": 0, "output": "done\n"}),
     ]

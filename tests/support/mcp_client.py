@@ -10,6 +10,7 @@ class Mcp:
     def __init__(self, process):
         """`process` is a started `agsh mcp`, with pipes."""
         self.process = process
+        self.list_changes = 0
         self._ids = itertools.count(1)
         client = {"name": "tests", "version": "1"}
         self.request("initialize", {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client})
@@ -26,9 +27,15 @@ class Mcp:
         return request_id
 
     def receive(self):
+        """The next message, apart from news that the list of verbs has changed, which is only counted."""
+        while (message := json.loads(self.next_line())).get("method") == "notifications/tools/list_changed":
+            self.list_changes += 1
+        return message
+
+    def next_line(self):
         line = self.process.stdout.readline()
         assert line, f"agsh mcp ended with {self.process.wait()}"
-        return json.loads(line)
+        return line
 
     def request(self, method, params):
         request_id = self.begin(method, params)

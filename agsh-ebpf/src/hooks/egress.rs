@@ -1,13 +1,17 @@
 //! The last check on a run's packets.
 //!
 //! `sendmmsg` skips `socket_sendmsg` for a message with the same address as the one before, and that
-//! message can carry a source route. So this program, on the cgroup of all runs, drops such packets.
+//! message can carry a source route. So this program, on the cgroup of all runs, drops such packets. It
+//! also stamps those that are for the run's own gateway.
 
+use agsh_common::net::Address;
 use agsh_common::run::PARENT_LEVEL;
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::cgroup_skb;
 use aya_ebpf::programs::SkBuffContext;
 
+use super::gateway;
+use crate::names::gateway_owner;
 use crate::{cage, report};
 
 const DROP: i32 = 0;
@@ -19,15 +23,21 @@ const ROUTING_HEADER: u8 = 43;
 
 #[cgroup_skb]
 pub fn egress(packet: SkBuffContext) -> i32 {
-    match packet.load::<[u8; 8]>(0) {
-        Ok([PLAIN_IPV4, ..]) => return PASS,
-        Ok([0x60..=0x6f, .., next, _]) if next != ROUTING_HEADER => return PASS,
+    // SAFETY: the helper is given this program's own packet.
+    let run = || unsafe { helper::bpf_skb_ancestor_cgroup_id(packet.skb.skb, PARENT_LEVEL + 1) };
+    match packet.load::<[u8; 20]>(0) {
+        Ok([PLAIN_IPV4, .., a, b, c, d]) => {
+            let owner = gateway_owner(Address::v4(u32::from_be_bytes([a, b, c, d])));
+            if owner != 0 && owner == run() {
+                gateway::stamp(&packet);
+            }
+            return PASS;
+        }
+        Ok([0x60..=0x6f, _, _, _, _, _, next, ..]) if next != ROUTING_HEADER => return PASS,
         _ => {}
     }
-    // SAFETY: the helper is given this program's own packet.
-    let run = unsafe { helper::bpf_skb_ancestor_cgroup_id(packet.skb.skb, PARENT_LEVEL + 1) };
     // No process is at hand to name in an event.
-    if let Some(state) = cage::state(run) {
+    if let Some(state) = cage::state(run()) {
         report::count(&mut state.lost_denied);
     }
     DROP

@@ -6,7 +6,7 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use crate::addresses::{self, Ruling};
-use crate::cage::{Cage, Verdict, confined, confined_or};
+use crate::cage::{Cage, Verdict, confined};
 use crate::kernel::{Loop, Sock, argument, forget, layout, load, peek, peek_v4, peek_v6, unknown_zero};
 use crate::names;
 use crate::report::Report;
@@ -47,30 +47,23 @@ pub fn socket_create(context: LsmContext) -> i32 {
 
 #[lsm(hook = "socket_connect")]
 pub fn socket_connect(context: LsmContext) -> i32 {
-    confined_or(
-        || keep_off_gateways(argument(&context, 1)),
-        |cage| {
-            let (sock, name) = (Sock::of_socket(argument(&context, 0)), argument(&context, 1));
-            // Here, and only here, `AF_UNSPEC` means to disconnect.
-            if peek::<u16>(name) == AF_UNSPEC {
-                return Verdict::ALLOW;
-            }
-            if !sock.is_ip() {
-                return other_family(cage, sock);
-            }
-            reach(cage, Action::Connect, sock, name)
-        },
-    )
+    confined(|cage| {
+        let (sock, name) = (Sock::of_socket(argument(&context, 0)), argument(&context, 1));
+        // Here, and only here, `AF_UNSPEC` means to disconnect.
+        if peek::<u16>(name) == AF_UNSPEC {
+            return Verdict::ALLOW;
+        }
+        if !sock.is_ip() {
+            return other_family(cage, sock);
+        }
+        reach(cage, Action::Connect, sock, name)
+    })
 }
 
 /// A send can name its peer: on UDP, and by TCP Fast Open, which never calls `socket_connect`.
 #[lsm(hook = "socket_sendmsg")]
 pub fn socket_sendmsg(context: LsmContext) -> i32 {
-    let outside = || match load::<u64>(argument(&context, 1) + layout!(message_name)) {
-        0 => Verdict::ALLOW,
-        name => keep_off_gateways(name),
-    };
-    confined_or(outside, |cage| {
+    confined(|cage| {
         let message = argument(&context, 1);
         let name: u64 = load(message + layout!(message_name));
         let control_len: u64 = load(message + layout!(message_control_len));
@@ -147,18 +140,6 @@ pub fn socket_setsockopt(context: LsmContext) -> i32 {
             _ => Verdict::ALLOW,
         }
     })
-}
-
-/// The one thing that agsh denies outside a run: a gateway adds its run's secrets to what it is sent.
-/// The socket's family is not asked, since some, such as SMC, carry TCP.
-#[inline(never)]
-fn keep_off_gateways(name: u64) -> Verdict {
-    let address = match peek::<u16>(name) {
-        AF_UNSPEC | Sock::AF_INET => peek_v4(name + 4),
-        Sock::AF_INET6 => peek_v6(name + 8),
-        _ => return Verdict::ALLOW,
-    };
-    if names::gateway_owner(address) == 0 { Verdict::ALLOW } else { Verdict::EACCES }
 }
 
 /// Unix sockets have hooks of their own. A socket of a family that the run cannot make was given to it,

@@ -102,6 +102,12 @@ pub fn details(event: &Event, kind: &Kind) -> String {
         Kind::SecretChanged(secret) => {
             format!("{} {} by {}: {}", secret.name, secret.action, secret.by, secret.origins.join(" "))
         }
+        Kind::RequestChanged(change) => {
+            let proto::CapabilityRequest { id, status, decided_by, rights, .. } =
+                change.request.clone().unwrap_or_default();
+            let by = if decided_by.is_empty() { String::new() } else { format!(" ({decided_by})") };
+            format!("{id} {status}{by}: {}", rights.join("; "))
+        }
         Kind::LimitHit(hit) => format!("{}: {}", hit.limit, hit.message),
         Kind::EventsLost(lost) => format!("{} denied, {} allowed", lost.denied, lost.allowed),
 

@@ -100,7 +100,9 @@ pub(super) async fn serve(listener: UnixListener, broker: Arc<Broker>) {
 /// A caller is one of the run's own processes, or the `agsh mcp` that started it.
 fn identify(connection: &UnixStream, broker: &Broker) -> Result<(Arc<Run>, proto::Process), String> {
     let peer = Peer::of(connection.as_fd()).map_err(|error| error.to_string())?;
-    let run = broker.find(|record| record.uid == peer.uid && (record.holds(&peer) || record.caller == peer.process));
+    // One that is both has started a child in order to serve that child's verbs.
+    let run = broker.find(|record| record.uid == peer.uid && record.caller == peer.process);
+    let run = run.or_else(|| broker.find(|record| record.uid == peer.uid && record.holds(&peer)));
     let run =
         run.ok_or("this door is for runs, and the caller is not in one; start one with `agsh mcp --role NAME`")?;
     Ok((run, proto::Process { pid: peer.process.pid.cast_unsigned(), name: peer.name }))

@@ -71,7 +71,7 @@ pub fn explain(run: &Run, record: &Record, name: &[u8], hurry: bool) -> Option<E
 
 /// The target, and what the rules say of it if they have a say.
 fn subject(run: &Run, record: &Record, action: Action, name: &[u8], hurry: bool) -> (String, Option<Decision>) {
-    let judge = run.context.judge();
+    let judge = run.judge_at(record.time_nanos);
     let decided = |decision: Decision| (decision.target.clone(), Some(decision));
     if record.flags & Record::ADDRESS != 0 {
         let request = NetRequest { address: record.address, port: record.port.into(), flags: record.detail };

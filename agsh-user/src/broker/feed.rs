@@ -3,16 +3,17 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use agsh_common::event::Record;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use zerocopy::FromBytes as _;
 
 use super::Broker;
 use super::explain::{Explained, explain};
 use super::run::Run;
-use crate::enforcer::messages::{Batch, FromBroker, RawEvent, RunId, Tally};
+use crate::enforcer::messages::{Batch, Change, FromBroker, RawEvent, RunId, Tally};
 use crate::error::{Doing as _, Result, lock};
 use crate::proto::event::Kind;
 use crate::proto::{self, Event};
@@ -32,11 +33,26 @@ pub struct Line {
     /// The numbers of the last request to sync, and of the last that was answered.
     asked: std::sync::Mutex<u64>,
     answered: watch::Sender<u64>,
+    regrants: std::sync::Mutex<BTreeMap<u64, oneshot::Sender<Result<(), String>>>>,
 }
 
 impl Line {
     pub fn new(outbox: mpsc::UnboundedSender<FromBroker>) -> Self {
-        Self { outbox, asked: std::sync::Mutex::new(0), answered: watch::Sender::new(0) }
+        Self {
+            outbox,
+            asked: std::sync::Mutex::new(0),
+            answered: watch::Sender::new(0),
+            regrants: std::sync::Mutex::default(),
+        }
+    }
+
+    /// Returns once the kernel has the change, and the runs that it touches know of it.
+    pub async fn regrant(&self, run: RunId, change: Change) -> Result<(), String> {
+        // Random, so that the answer to an earlier broker is not taken for it.
+        let (number, (answer, answered)) = (getrandom::u64().map_err(|error| error.to_string())?, oneshot::channel());
+        lock(&self.regrants).insert(number, answer);
+        let _ = self.outbox.send(FromBroker::Regrant { number, run, change });
+        answered.await.map_err(|_| "the enforcer has stopped")?
     }
 
     /// Returns once all that the kernel has reported so far is in the log, with the tally of `run` or of all.
@@ -68,7 +84,7 @@ struct Entry {
 }
 
 pub async fn take(broker: &Arc<Broker>, batch: Batch) -> Result<()> {
-    let mut entry = Entry::default();
+    let (mut entry, mut started) = (Entry::default(), Vec::new());
     for record in batch.started {
         let (record, disowned) = broker.vet_agent(record);
         let run = Run::new(record, broker)?;
@@ -76,7 +92,15 @@ pub async fn take(broker: &Arc<Broker>, batch: Batch) -> Result<()> {
         entry.events.extend(run.resume(&broker.log)?);
         entry.events.extend(disowned.map(|kind| run.event(kind)));
         broker.restore_pause(&run)?;
-        lock(&broker.runs).insert(run.record().id, run);
+        entry.events.extend(run.resume_requests(&broker.log)?);
+        let bygone = mark(broker, &counter_mark(&run, BYGONE_CALLS))?;
+        run.bygone_calls.store(bygone, Ordering::Relaxed);
+        run.context.calls.restore(bygone);
+        lock(&broker.runs).insert(run.record().id, Arc::clone(&run));
+        started.push(run);
+    }
+    for (id, grants) in batch.regranted {
+        lock(&broker.runs).get(&id).cloned().into_iter().for_each(|run| run.set_grants(grants.clone()));
     }
     add_kernel_events(broker, batch.ring, &batch.events, &mut entry)?;
     let live = |id: &RunId| lock(&broker.runs).get(id).cloned();
@@ -95,6 +119,13 @@ pub async fn take(broker: &Arc<Broker>, batch: Batch) -> Result<()> {
     {
         tracing::error!("cannot write the log, trying again: {error}");
         tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    for run in started {
+        broker.tend(&run);
+        broker.announce_birth(run.record());
+    }
+    for (number, answer) in batch.answers {
+        let _ = lock(&broker.line.regrants).remove(&number).map(|asker| asker.send(answer));
     }
     for (run, _) in ended {
         lock(&broker.runs).remove(&run.record().id);
@@ -152,6 +183,7 @@ fn add_kernel_events(broker: &Broker, ring: u64, events: &[RawEvent], entry: &mu
     Ok(())
 }
 
+const BYGONE_CALLS: &str = "bygone_calls";
 const LOST_DENIED: &str = "lost_denied";
 const LOST_ALLOWED: &str = "lost_allowed";
 
@@ -192,12 +224,21 @@ fn has_ended(broker: &Broker, run: &Run) -> Result<bool> {
 }
 
 fn add_ending(broker: &Broker, run: &Run, ending: Ending, entry: &mut Entry) -> Result<()> {
-    let counters =
-        [LOST_DENIED, LOST_ALLOWED].into_iter().chain([Limit::Memory, Limit::Processes, Limit::Cpus].map(Limit::name));
+    let counters = [LOST_DENIED, LOST_ALLOWED, BYGONE_CALLS]
+        .into_iter()
+        .chain([Limit::Memory, Limit::Processes, Limit::Cpus].map(Limit::name));
     entry.marks.extend(counters.map(|counter| (counter_mark(run, counter), None)));
     if has_ended(broker, run)? {
         return Ok(());
     }
+    if let Some(parent) = broker.parent_of(run.record()) {
+        let spent = run.context.calls.spent();
+        entry.marks.push((
+            counter_mark(&parent, BYGONE_CALLS),
+            Some(parent.bygone_calls.fetch_add(spent, Ordering::Relaxed) + spent),
+        ));
+    }
+    entry.events.extend(run.close_requests());
     if ending.reason == Reason::WallTime {
         entry.events.push(limit_hit(run, Limit::WallTime));
     }

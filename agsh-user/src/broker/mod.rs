@@ -6,6 +6,7 @@ pub mod control;
 pub mod events;
 mod explain;
 pub mod fairness;
+mod family;
 mod feed;
 pub mod identities;
 mod messages;
@@ -15,6 +16,7 @@ mod pause;
 mod people;
 mod quota;
 mod redact;
+mod requests;
 mod run;
 mod secrets;
 mod visitors;
@@ -30,9 +32,11 @@ use tokio::sync::mpsc;
 
 use self::control::Control;
 use self::events::Readers;
+use self::fairness::Throttle;
 use self::feed::Line;
 use self::identities::Identities;
 use self::messages::Messages;
+use self::requests::Standing;
 use self::run::Run;
 use crate::audit::Log;
 use crate::egress::Egress;
@@ -51,6 +55,9 @@ struct Broker {
     readers: Readers,
     identities: Identities,
     messages: Messages,
+    standing: Standing,
+    /// Counts requests for rights, by user.
+    asking: Throttle<u32>,
     /// Held while a pause or a resumption is logged and passed on, so that both see the same order.
     pausing: tokio::sync::Mutex<()>,
 }
@@ -62,6 +69,8 @@ impl Broker {
             line: Arc::new(Line::new(outbox)),
             runs: Mutex::default(),
             egress: Arc::new(egress),
+            standing: Standing::at(&home.state),
+            asking: Throttle::new(requests::MAX_REQUESTS_A_MINUTE),
             readers: Readers::default(),
             identities: Identities::open(&home.state).doing("load the identities")?,
             messages: Messages::open(&home.state).doing("load the messages")?,

@@ -29,12 +29,12 @@ impl Control {
 impl Broker {
     async fn set_paused(&self, run: &Arc<Run>, paused: bool, by: &str) -> Result<(), ControlError> {
         let turn = self.pausing.lock().await;
-        let family: Vec<_> = [run].into_iter().filter(|run| *run.paused.borrow() != paused).collect();
+        let family: Vec<_> = self.family(run).into_iter().filter(|run| *run.paused.borrow() != paused).collect();
         if !family.is_empty() {
             self.log.append(family.iter().map(|run| event(run, paused, by)).collect()).await?;
         }
         for run in family {
-            self.hold(run, paused);
+            self.hold(&run, paused);
         }
         drop(turn);
         self.line.catch_up(Some(run.record().id)).await;

@@ -83,7 +83,9 @@ impl Scope {
 impl Person {
     fn new(uid: u32, name: String, groups: &[u32]) -> Self {
         let is_in = |name| {
-            uid == 0 || Group::from_name(name).ok().flatten().is_some_and(|group| groups.contains(&group.gid.as_raw()))
+            // Services that run without root are their user's own.
+            [0, nix::unistd::geteuid().as_raw()].contains(&uid)
+                || Group::from_name(name).ok().flatten().is_some_and(|group| groups.contains(&group.gid.as_raw()))
         };
         Self { uid, name, reads_all: is_in(AUDITORS), approves: is_in(APPROVERS), token: None }
     }

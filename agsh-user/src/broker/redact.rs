@@ -6,15 +6,17 @@ use sha2::{Digest as _, Sha256};
 /// The fields that name things. Any other text may be a file's content, so one that a verb gains later
 /// is hashed until it is listed here or by the verb.
 const NAMES: [&str; 5] = ["argv", "cwd", "path", "run_id", "workspace"];
-/// A short value can be guessed from its hash, and that of a variable may be a password.
-const UNHASHED: &str = "value";
+/// A short value can be guessed from its hash, and these may hold a password or a query's values.
+const UNHASHED: [&str; 3] = ["headers", "url", "value"];
 /// The most that is kept of all of a call's arguments or result.
 const MAX_OBJECT_BYTES: usize = 64 << 10;
 
 pub fn for_log(object: &Map<String, Value>, also_kept: &[&str]) -> String {
     let keep = |(key, value): (&String, &Value)| {
         let value = match value {
-            _ if key == UNHASHED && !value.is_null() => json!({ "bytes": value.as_str().map(str::len) }),
+            _ if UNHASHED.contains(&key.as_str()) && !value.is_null() => {
+                json!({ "bytes": value.as_str().map(str::len) })
+            }
             Value::Null | Value::Bool(_) | Value::Number(_) => value.clone(),
             Value::Array(items) if items.is_empty() => value.clone(),
             _ if NAMES.iter().chain(also_kept).any(|name| name == key) => value.clone(),

@@ -1,20 +1,21 @@
 //! A live run, as the broker knows it. All of this can be rebuilt from the enforcer's record and the log.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
 use super::quota::{self, Gauge};
-use super::{Broker, call, outlet};
+use super::requests::Requests;
+use super::{Broker, call, family, outlet};
 use crate::audit::{Filter, Log};
-use crate::enforcer::messages::RunRecord;
+use crate::enforcer::messages::{RunId, RunRecord};
 use crate::error::{Doing as _, Result};
 use crate::policy::{Judge, Mounts};
 use crate::proto::event::Kind;
 use crate::proto::{self, CallEnded, Event};
-use crate::verbs::{self, Budget, Context, Services};
+use crate::verbs::{self, Budget, Children, Context, Services};
 use crate::wire::MAX_MESSAGE_BYTES;
 
 /// Connections of one run to the agent door, and so its calls at once.
@@ -28,6 +29,13 @@ pub struct Run {
     /// Becomes true once the run's end is in the log.
     pub ended: watch::Sender<bool>,
     pub paused: watch::Sender<bool>,
+    pub requests: Requests,
+    /// The rules of its manifest, with no grant.
+    pub first_judge: Arc<Judge>,
+    /// Its latest children, each with the call that started it.
+    pub births: watch::Sender<VecDeque<(u64, RunId)>>,
+    /// Calls that were made by descendants who have ended.
+    pub bygone_calls: AtomicU64,
     last_call_id: AtomicU64,
     connections: Arc<Semaphore>,
     request_bytes: Semaphore,
@@ -37,17 +45,26 @@ impl Run {
     pub fn new(record: RunRecord, broker: &Arc<Broker>) -> Result<Arc<Self>> {
         let mounts = Mounts::parse(&hex::decode(&record.mountinfo).doing("decode the run's mounts")?)
             .doing("read the run's mounts")?;
-        let judge = Judge::new(record.sealed.clone()).doing("read the run's manifest")?;
+        let judge = Arc::new(Judge::new(record.sealed.clone()).doing("read the run's manifest")?);
         let (manifest_sha256, worker_socket) = (record.sealed.sha256(), record.id.worker_socket(&broker.home));
-        let calls = Budget::new(record.sealed.limits.calls, None);
+        let calls = Budget::new(
+            record.sealed.limits.calls,
+            broker.parent_of(&record).map(|parent| Arc::clone(&parent.context.calls)),
+        );
         let services = |record: &RunRecord, run: &Weak<Self>| Services {
             witness: Arc::clone(&broker.line) as _,
             log: broker.log.clone(),
             outlet: outlet::open(broker, record, run.clone()),
+            authority: Arc::new(family::Link(Arc::clone(broker))),
+            children: Children::default(),
             post: Arc::clone(broker) as _,
         };
         Ok(Arc::new_cyclic(|run| Self {
             gauge: Gauge::of(&record),
+            first_judge: Arc::clone(&judge),
+            requests: Requests::default(),
+            births: watch::Sender::default(),
+            bygone_calls: AtomicU64::new(0),
             context: {
                 let services = services(&record, run);
                 Arc::new(Context::new(record, judge, worker_socket, calls, services))
@@ -107,7 +124,7 @@ impl Run {
                 manifest: record.sealed.canonical(),
                 manifest_sha256: self.manifest_sha256.clone(),
                 not_enforced: record.not_enforced.clone(),
-                parent_run_id: String::new(),
+                parent_run_id: record.parent_id().map(|parent| parent.to_string()).unwrap_or_default(),
                 agent: record.agent.clone().unwrap_or_default(),
             }));
             return Ok(vec![Event { time_unix_nano: record.started_unix_nano, ..started }]);
@@ -160,7 +177,7 @@ impl Run {
             started_unix_nano: record.started_unix_nano,
             scope: record.scope.clone(),
             pid: record.worker.pid.cast_unsigned(),
-            parent_run_id: String::new(),
+            parent_run_id: record.parent_id().map(|parent| parent.to_string()).unwrap_or_default(),
             state: if *self.paused.borrow() { "paused" } else { "running" }.into(),
             agent: record.agent.clone().unwrap_or_default(),
             ..proto::Run::default()

@@ -42,7 +42,7 @@ pub struct PolicyFlags {
 /// What has to be read before root drops to the run's user.
 #[derive(Debug)]
 pub struct Sources {
-    manifest: Option<Source>,
+    pub manifest: Option<Source>,
     caller: Uid,
 }
 

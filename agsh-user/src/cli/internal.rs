@@ -19,6 +19,7 @@ pub enum Job {
     Worker,
     Probe,
     Jq,
+    Seal,
 }
 
 pub fn run(job: &Job) -> ExitCode {
@@ -35,6 +36,7 @@ fn work(job: &Job) -> anyhow::Result<()> {
     let line = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().context("cannot take standard input")?);
     match job {
         Job::Probe => Ok(kernel::proof::answer(&line)?),
+        Job::Seal => Ok(crate::enforcer::seal(&line)?),
         Job::Jq => Ok(verbs::jq::serve(&line)?),
         Job::Worker => {
             let inheritance = cage::enter(&line)?;

@@ -4,7 +4,7 @@ use std::io::Write as _;
 use std::net::{SocketAddr, TcpListener};
 use std::process::ExitCode;
 
-use anyhow::{Context as _, anyhow, bail, ensure};
+use anyhow::{Context as _, anyhow, ensure};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::client;
@@ -53,19 +53,19 @@ fn serve(args: &Args) -> anyhow::Result<()> {
     let listening = args.http.map(|address| listen(args, address)).transpose()?;
     // The variable only chooses what to try. The broker asks the kernel which run this process is in.
     let has_no_flags = args.flags.policy.is_empty() && args.flags.identity.is_none();
-    let (run_id, launched) = match (std::env::var(RUN_VARIABLE), has_no_flags) {
-        (Ok(run_id), true) => (run_id, None),
-        (Ok(_), false) => bail!("this is inside a run already; `agsh mcp` with no flags joins it"),
-        (Err(_), _) => {
-            let launched = Launched::start(&args.flags, &home, &[], false)?;
-            launched.begin(Vec::new(), &[], [false; 3])?;
-            client::complain(&format!(
-                "serving run {}. The verbs are caged; the client and any tools of its own are not. \
+    let (run_id, launched) = if let Some(run_id) =
+        std::env::var(RUN_VARIABLE).ok().filter(|_| args.flags.policy.is_empty() && args.flags.identity.is_none())
+    {
+        (run_id, None)
+    } else {
+        let launched = Launched::start(&args.flags, &home, &[], false)?;
+        launched.begin(Vec::new(), &[], [false; 3])?;
+        client::complain(&format!(
+            "serving run {}. The verbs are caged; the client and any tools of its own are not. \
                  To cage those too, use `agsh run -- CLIENT`.",
-                launched.run
-            ));
-            (launched.run.to_string(), Some(launched))
-        }
+            launched.run
+        ));
+        (launched.run.to_string(), Some(launched))
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(async {

@@ -15,6 +15,7 @@ mod listen;
 mod mcp;
 mod pause;
 mod ps;
+mod requests;
 mod run;
 mod secret;
 mod services;
@@ -60,6 +61,8 @@ enum Command {
     Inbox(inbox::Args),
     /// End a run and all its processes.
     Kill(kill::Args),
+    #[command(flatten)]
+    Requests(requests::Command),
     /// Store keys that the broker adds to requests, so that no run holds them.
     Secret(secret::Args),
     /// Read and check the log.
@@ -95,6 +98,7 @@ pub fn main() -> ExitCode {
         Command::Identity(args) => identity::run(args),
         Command::Inbox(args) => inbox::run(args),
         Command::Kill(args) => kill::run(args),
+        Command::Requests(command) => requests::run(command),
         Command::Secret(args) => secret::run(args),
         Command::Audit(args) => audit::run(args),
         Command::Doctor(args) => doctor::run(&args),

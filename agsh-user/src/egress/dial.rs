@@ -17,10 +17,10 @@ use tokio_rustls::TlsConnector;
 use url::Url;
 
 use super::exchange::Body;
+use super::lookup::{Entry, LOCALHOST};
 use super::outlet::{Fault, Outlet, Via};
 use crate::error::{Doing as _, Error};
 use crate::policy::{EgressSettings, Endpoint, HttpRule, Judge, Origin, network_contains};
-use crate::proto::NameLookup;
 
 /// Of each connection, in each direction. It also bounds the headers of a request or a reply.
 pub const BUFFER_BYTES: usize = 128 << 10;
@@ -84,7 +84,7 @@ pub(super) async fn handshake(
 impl Outlet {
     /// Resolves the host once, so that the addresses that are checked are those that are dialled.
     pub(super) async fn route(
-        &self,
+        self: &Arc<Self>,
         judge: &Judge,
         rule: &HttpRule,
         origin: &Origin,
@@ -100,19 +100,18 @@ impl Outlet {
         let proxy = site_proxy(self.settings()?, &origin.host)?;
         let found = match (&origin.host, &proxy) {
             (Endpoint::Address(address), _) => vec![*address],
-            // The site's proxy resolves the name, and this machine often cannot.
-            (Endpoint::Name(_), Some(proxy)) => return Ok(Route::SiteProxy(proxy.clone())),
-            (Endpoint::Name(name), None) => {
-                let found = self.ask_upstream(name).await;
-                if !name.is_localhost() {
-                    self.log_lookup(
-                        NameLookup { name: name.to_string(), rule: rule.cite(), ..NameLookup::default() },
-                        &found,
-                        via,
-                    )
-                    .await?;
+            (Endpoint::Name(name), _) if name.is_localhost() => LOCALHOST.into(),
+            (Endpoint::Name(_), Some(proxy)) if !self.settings()?.check_proxied_names => {
+                return Ok(Route::SiteProxy(proxy.clone()));
+            }
+            (Endpoint::Name(name), _) => {
+                let mut entry = Entry::new(self, name.to_string(), "", via);
+                entry.event.rule = rule.cite();
+                match entry.close(self.ask_upstream(name).await).await {
+                    // Behind a site's proxy, this machine often knows no outside names.
+                    Err(_) if proxy.is_some() => Vec::new(),
+                    found => found?,
                 }
-                found?
             }
         };
         let mut addresses: Vec<_> = found.into_iter().map(|address| SocketAddr::new(address, origin.port)).collect();

@@ -7,10 +7,9 @@ use std::sync::Arc;
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 
-use super::lookup::{LOCALHOST, Wanted};
+use super::lookup::{Entry, LOCALHOST, Wanted};
 use super::outlet::{Fault, Outlet, Via};
 use crate::policy::HostName;
-use crate::proto::NameLookup;
 use crate::text;
 
 /// A question, with room for a client's options.
@@ -25,7 +24,7 @@ pub async fn answer(outlet: &Arc<Outlet>, packet: &[u8]) -> Option<Vec<u8>> {
     response.metadata.recursion_desired = query.metadata.recursion_desired;
     response.metadata.recursion_available = true;
     response.metadata.response_code = match &query.queries[..] {
-        [question] if query.metadata.op_code == OpCode::Query && question.query_class() == DNSClass::IN => {
+        [question] if query.metadata.op_code == OpCode::Query => {
             response.add_query(question.clone());
             match addresses(outlet, question).await {
                 Ok(addresses) => {
@@ -59,7 +58,9 @@ async fn addresses(outlet: &Arc<Outlet>, question: &Query) -> Result<Vec<IpAddr>
     let spelled = text::from_bytes(&labels.join(&b'.'));
     // A dot within a label would let one name pass for another. Programs ask for the names of addresses
     // unbidden, and do without, so that is no denial worth showing.
-    let plain = record_type != RecordType::PTR && labels.iter().all(|label| label.is_ascii() && !label.contains(&b'.'));
+    let plain = question.query_class() == DNSClass::IN
+        && record_type != RecordType::PTR
+        && labels.iter().all(|label| label.is_ascii() && !label.contains(&b'.'));
     let found = match HostName::parse(&spelled).ok().filter(|_| plain) {
         Some(name) if name.is_localhost() => {
             Ok(LOCALHOST.into_iter().filter(|address| Some(address.is_ipv4()) == family).collect())
@@ -69,6 +70,5 @@ async fn addresses(outlet: &Arc<Outlet>, question: &Query) -> Result<Vec<IpAddr>
         }
         None => Err(Fault::Invalid("this is not the name of a host".into())),
     };
-    let event = NameLookup { name: spelled, record_type: record_type.to_string(), ..NameLookup::default() };
-    outlet.log_lookup(event, &found, Via::Resolver).await.and(found)
+    Entry::new(outlet, spelled, &record_type.to_string(), Via::Resolver).close(found).await
 }

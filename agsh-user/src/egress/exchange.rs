@@ -7,8 +7,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body_util::BodyExt as _;
 use http_body_util::combinators::BoxBody;
-use hyper::body::Incoming;
-use hyper::header::{ACCEPT_ENCODING, CONNECTION, HOST, HeaderMap, HeaderName, HeaderValue, IF_RANGE, RANGE};
+use hyper::body::{Body as _, Incoming};
+use hyper::header::{
+    ACCEPT_ENCODING, ACCEPT_RANGES, CONNECTION, HOST, HeaderMap, HeaderName, HeaderValue, IF_RANGE, RANGE,
+};
 use hyper::{Method, Request, Response};
 
 use super::dial::{Route, Upstream};
@@ -109,6 +111,11 @@ impl Outgoing {
                 &format!("The header {name} could turn it into another request. Leave it out."),
             ));
         }
+        if self.target.has_parameter("_method") {
+            return Err(
+                self.refuse(BUILT_IN.into(), "The parameter _method could turn it into another request. Leave it out.")
+            );
+        }
         let is_shown = |secret: &str| {
             self.headers.values().any(|value| value.to_str().is_ok_and(|value| value.ends_with(&placeholder(secret))))
         };
@@ -162,13 +169,18 @@ impl Outlet {
         let (_, header, route) = checked?;
 
         let (origin, via) = (outgoing.target.origin.clone(), outgoing.via);
-        let scrubber = vault.scrubber(&judge.sealed().secrets(), &origin)?;
+        let scrubber = vault.scrubber(&judge.sealed().secrets(), &origin).await?;
         let takes_gzip = via == Via::Verb
             || outgoing
                 .headers
                 .get_all(ACCEPT_ENCODING)
                 .iter()
                 .any(|value| value.to_str().is_ok_and(|value| value.contains("gzip")));
+        let is_bound = vault.has_one_for(&origin);
+        // Elsewhere, a body that is compressed unasked is most likely an archive, which must arrive as it is.
+        let decodes = via == Via::Verb || (scrubber.is_some() && (is_bound || takes_gzip));
+        let (asks_plainly, has_body) = (decodes || scrubber.is_some(), !outgoing.body.is_end_stream());
+        let is_body_expected = [Method::POST, Method::PUT, Method::PATCH].contains(&outgoing.method);
         let mut tally = Tally::new(Arc::clone(self), request_id, &outgoing, scrubber, permit);
         let sent = Arc::clone(&tally.sent);
         outgoing.body = (outgoing.body)
@@ -180,10 +192,14 @@ impl Outlet {
         let answered = async {
             let mut request = outgoing.into_request()?;
             let headers = request.headers_mut();
-            if tally.decodes() {
+            if asks_plainly {
                 headers.insert(ACCEPT_ENCODING, HeaderValue::from_static(if takes_gzip { "gzip" } else { "identity" }));
             }
-            if vault.has_one_for(&origin) {
+            // A server that does not read a body takes it for the next request, which nobody has checked.
+            if has_body && !is_body_expected {
+                headers.insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            if is_bound {
                 // A secret that the server has stored could otherwise be read a few bytes at a time.
                 for name in [RANGE, IF_RANGE, HeaderName::from_static("request-range")] {
                     headers.remove(name);
@@ -201,14 +217,21 @@ impl Outlet {
             Ok((response, upstream))
         };
         match answered.await {
-            Ok((response, upstream)) => tally.relay(response, kept.insert(upstream).hold()).await,
+            Ok((mut response, upstream)) => {
+                if is_bound {
+                    response.headers_mut().remove(ACCEPT_RANGES);
+                }
+                let hold = upstream.hold();
+                *kept = (!has_body || (is_body_expected && response.status().is_success())).then_some(upstream);
+                tally.relay(response, decodes, hold).await
+            }
             Err(fault) => Err(tally.fail(fault).await),
         }
     }
 
     /// `verdict` has the rule and whether a secret was added, or `None` for a connection that the cage allowed.
     pub(super) async fn log_request(
-        &self,
+        self: &Arc<Self>,
         method: &Method,
         target: &Target,
         via: Via,

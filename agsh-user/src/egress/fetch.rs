@@ -36,6 +36,10 @@ pub struct Fetched {
 impl Outlet {
     /// Dropping the future closes the connection.
     pub async fn fetch(self: &Arc<Self>, fetch: Fetch) -> Result<Fetched, Fault> {
+        self.while_open(Box::pin(self.follow(fetch))).await
+    }
+
+    async fn follow(self: &Arc<Self>, fetch: Fetch) -> Result<Fetched, Fault> {
         let Fetch { mut method, mut target, mut headers, mut body, secret, follow_redirects, max_body_bytes } = fetch;
         let mut secret = secret.map_or(Choice::ByRule, Choice::Named);
         headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(concat!("agsh/", env!("CARGO_PKG_VERSION"))));

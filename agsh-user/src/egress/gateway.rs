@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use agsh_common::names::gateway_port;
+use aya::programs::SocketFilter;
 use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
@@ -53,11 +53,10 @@ impl Outlet {
         let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
             match listener.accept().await {
-                Ok((connection, peer)) if passed_the_hooks(peer) => {
+                Ok((connection, _)) => {
                     let outlet = Arc::clone(&self);
                     self.spawn(async move { drop((outlet.converse(connection).await, permit)) });
                 }
-                Ok(_) => {}
                 Err(_) => tokio::time::sleep(PAUSE).await,
             }
         }
@@ -66,6 +65,8 @@ impl Outlet {
     async fn converse(self: Arc<Self>, mut connection: TcpStream) -> io::Result<()> {
         const TLS_HANDSHAKE: u8 = 0x16;
         connection.set_nodelay(true)?;
+        // It has inherited the listener's filter, which would drop a reset that the kernel sends for a closed socket.
+        let _ = SocketFilter::detach(&connection);
         let mut first = [0];
         tokio::time::timeout(OPENING, connection.peek(&mut first)).await??;
         let is_own = self.gateway.as_ref().is_some_and(|gateway| gateway.password.is_none());
@@ -90,7 +91,7 @@ impl Outlet {
         while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
             let mut query = Vec::with_capacity(MAX_QUERY_BYTES);
             match socket.recv_buf_from(&mut query).await {
-                Ok((_, peer)) if passed_the_hooks(peer) => {
+                Ok((_, peer)) => {
                     let (outlet, socket) = (Arc::clone(&self), Arc::clone(&socket));
                     self.spawn(async move {
                         if let Some(answer) = dns::answer(&outlet, &query).await {
@@ -99,15 +100,8 @@ impl Outlet {
                         drop(permit);
                     });
                 }
-                Ok(_) => {}
                 Err(_) => tokio::time::sleep(PAUSE).await,
             }
         }
     }
-}
-
-/// The hooks keep every other process from naming a gateway. But a socket that is bound to the gateway's
-/// address gets there by naming `0.0.0.0`, and on a host that routes to loopback, so could another machine.
-fn passed_the_hooks(peer: SocketAddr) -> bool {
-    peer.ip().is_loopback() && gateway_port(peer.ip().into()).is_none()
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use agsh_common::net::NetRequest;
 use agsh_common::net::flag::TCP;
 
-use super::outlet::{Fault, Outlet, Via};
+use super::outlet::{ABANDONED, Fault, Outlet, Via};
 use crate::enforcer::messages::{Admit, Tier};
 use crate::error::Doing as _;
 use crate::policy::{Access, Decision, Endpoint, HostName, Judge, Ports, is_public};
@@ -31,15 +31,57 @@ pub(super) enum Wanted {
     },
 }
 
+/// A lookup's event. A name can carry data, so it is written even if the client hangs up before the answer.
+pub(super) struct Entry {
+    pub event: NameLookup,
+    outlet: Option<Arc<Outlet>>,
+    via: Via,
+}
+
+impl Entry {
+    pub fn new(outlet: &Arc<Outlet>, name: String, record_type: &str, via: Via) -> Self {
+        let event =
+            NameLookup { name, record_type: record_type.into(), via: via.name().into(), ..NameLookup::default() };
+        Self { event, outlet: Some(Arc::clone(outlet)), via }
+    }
+
+    /// Passes `found` on once it is in the log.
+    pub async fn close(mut self, found: Result<Vec<IpAddr>, Fault>) -> Result<Vec<IpAddr>, Fault> {
+        let (Some(outlet), mut event) = (self.outlet.take(), std::mem::take(&mut self.event)) else { return found };
+        match &found {
+            Ok(addresses) => event.addresses = addresses.iter().map(ToString::to_string).collect(),
+            Err(fault) => (event.denial, event.error) = outlet.explain(fault, "resolve", self.via),
+        }
+        event.quiet = matches!(&found, Err(Fault::Denied(decision)) if decision.quiet);
+        outlet.log(Kind::NameLookup(event)).await?;
+        found
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        if let Some(outlet) = self.outlet.take() {
+            drop(
+                outlet.log(Kind::NameLookup(NameLookup { error: ABANDONED.into(), ..std::mem::take(&mut self.event) })),
+            );
+        }
+    }
+}
+
 impl Outlet {
     /// Asks the host's resolver, which follows CNAMEs and knows the site's `/etc/hosts`.
     pub(super) async fn ask_upstream(&self, name: &HostName) -> Result<Vec<IpAddr>, Fault> {
         if name.is_localhost() {
             return Ok(LOCALHOST.into());
         }
+        self.check_log()?;
         let ask = async {
             let own = Arc::clone(&self.lookups).acquire_owned().await;
-            let permits = (own, Arc::clone(&self.egress.lookups).acquire_owned().await);
+            let permits = (
+                own,
+                self.egress.lookups_of(self.uid).acquire_owned().await,
+                Arc::clone(&self.egress.lookups).acquire_owned().await,
+            );
             let name = name.clone();
             // The thread cannot be cancelled, so it keeps the permits.
             tokio::task::spawn_blocking(move || ((name.as_str(), 0).to_socket_addrs(), drop(permits)).0).await
@@ -67,36 +109,15 @@ impl Outlet {
 
     /// The addresses at which the run itself may reach `name`. The kernel has them by the time that this returns.
     pub(super) async fn resolve(
-        &self,
+        self: &Arc<Self>,
         name: &HostName,
         wanted: Wanted,
         record_type: &str,
         via: Via,
     ) -> Result<Vec<IpAddr>, Fault> {
-        let mut rule = String::new();
-        let found = self.find(name, wanted, &mut rule).await;
-        self.log_lookup(
-            NameLookup { name: name.to_string(), record_type: record_type.into(), rule, ..NameLookup::default() },
-            &found,
-            via,
-        )
-        .await?;
-        found
-    }
-
-    pub(super) async fn log_lookup(
-        &self,
-        mut event: NameLookup,
-        found: &Result<Vec<IpAddr>, Fault>,
-        via: Via,
-    ) -> Result<(), Fault> {
-        event.via = via.name().into();
-        match found {
-            Ok(addresses) => event.addresses = addresses.iter().map(ToString::to_string).collect(),
-            Err(fault) => (event.denial, event.error) = self.explain(fault, "resolve", via),
-        }
-        event.quiet = matches!(found, Err(Fault::Denied(decision)) if decision.quiet);
-        Ok(self.log(Kind::NameLookup(event)).await?)
+        let mut entry = Entry::new(self, name.to_string(), record_type, via);
+        let found = self.find(name, wanted, &mut entry.event.rule).await;
+        entry.close(found).await
     }
 
     async fn find(&self, name: &HostName, wanted: Wanted, rule: &mut String) -> Result<Vec<IpAddr>, Fault> {
@@ -111,7 +132,7 @@ impl Outlet {
 
         let (decision, ports) = match wanted {
             Wanted::Question(family) => {
-                let gateway = self.gateway.as_ref().filter(|_| ports.is_empty());
+                let gateway = self.gateway.as_ref().filter(|_| ports.is_empty() && self.authority.is_some());
                 if let Some((gateway, http)) = gateway.zip(proxied(None)) {
                     // So even a program that ignores HTTPS_PROXY comes to the proxy.
                     *rule = http.cite();
@@ -166,11 +187,11 @@ impl Outlet {
     /// Where the run's worker should connect for `host`.
     pub async fn locate(self: &Arc<Self>, protocol: u32, host: &Endpoint, port: u16) -> Result<Vec<SocketAddr>, Fault> {
         let _permit = self.begin()?;
-        self.locate_for(protocol, host, port, Via::Verb).await
+        self.while_open(self.locate_for(protocol, host, port, Via::Verb)).await
     }
 
     pub(super) async fn locate_for(
-        &self,
+        self: &Arc<Self>,
         protocol: u32,
         host: &Endpoint,
         port: u16,

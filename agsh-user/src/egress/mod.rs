@@ -16,7 +16,7 @@ pub mod trust;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use tokio::sync::Semaphore;
 
@@ -25,10 +25,12 @@ pub use self::outlet::{Fault, Outlet, Owner};
 use self::secrets::Secrets;
 use self::trust::TrustCache;
 use crate::enforcer::messages::RunId;
+use crate::error::lock;
 use crate::home::Home;
 
-/// Lookups that wait for the host's resolver, for all runs together. Each holds a thread.
+/// Lookups that wait for the host's resolver, for all runs together and for those of one user. Each holds a thread.
 const MAX_LOOKUPS: usize = 256;
+const MAX_LOOKUPS_OF_A_USER: usize = 64;
 
 /// What all runs share.
 pub struct Egress {
@@ -36,6 +38,7 @@ pub struct Egress {
     pub secrets: Secrets,
     trust: TrustCache,
     lookups: Arc<Semaphore>,
+    lookups_by_user: Mutex<BTreeMap<u32, Arc<Semaphore>>>,
 }
 
 impl Egress {
@@ -52,7 +55,14 @@ impl Egress {
             secrets: Secrets::new(home.state.join("secrets"), credentials),
             trust: TrustCache::default(),
             lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
+            lookups_by_user: Mutex::default(),
         }
+    }
+
+    fn lookups_of(&self, uid: u32) -> Arc<Semaphore> {
+        Arc::clone(
+            lock(&self.lookups_by_user).entry(uid).or_insert_with(|| Arc::new(Semaphore::new(MAX_LOOKUPS_OF_A_USER))),
+        )
     }
 }
 

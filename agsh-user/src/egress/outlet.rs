@@ -1,12 +1,12 @@
 //! One run's share of egress: its limits, its CA, and its line to the broker.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use super::Egress;
@@ -27,6 +27,9 @@ const MAX_REQUESTS: u32 = 256;
 const MAX_LOOKUPS: usize = 16;
 /// How long the end of a run waits for its last responses to be logged.
 const CLOSING: Duration = Duration::from_secs(2);
+
+pub(super) const ABANDONED: &str = "it was abandoned";
+const UNLOGGED: &str = "go on, because the log cannot be written";
 
 /// What an outlet needs of the broker.
 #[tonic::async_trait]
@@ -101,7 +104,7 @@ pub struct Outlet {
     pub(super) egress: Arc<Egress>,
     pub(super) owner: Box<dyn Owner>,
     pub(super) run: RunId,
-    uid: u32,
+    pub(super) uid: u32,
     pub(super) tier: Tier,
     pub(super) gateway: Option<Gateway>,
     pub(super) authority: Option<Authority>,
@@ -113,6 +116,9 @@ pub struct Outlet {
     pace: Mutex<(u64, u64)>,
     /// Refusals for being over a limit that are not yet counted in the log.
     unlogged: AtomicU64,
+    /// Shared by the events that are being written.
+    writes: Arc<RwLock<()>>,
+    log_is_failing: AtomicBool,
 }
 
 impl Outlet {
@@ -132,6 +138,8 @@ impl Outlet {
             requests: Arc::new(Semaphore::new(MAX_REQUESTS as usize)),
             pace: Mutex::default(),
             unlogged: AtomicU64::new(0),
+            writes: Arc::default(),
+            log_is_failing: AtomicBool::new(false),
         };
         if !record.sealed.http.is_empty() {
             let trust = outlet.settings().and_then(|settings| outlet.egress.trust.get(settings));
@@ -143,9 +151,10 @@ impl Outlet {
     }
 
     /// Stops all that the run has under way, and returns once that is in the log.
-    pub async fn close(&self) {
+    pub async fn close(self: &Arc<Self>) {
         self.closed.cancel();
-        let _ = tokio::time::timeout(CLOSING, self.requests.acquire_many(MAX_REQUESTS)).await;
+        let stopped = async { (self.requests.acquire_many(MAX_REQUESTS).await, self.writes.write().await) };
+        drop(tokio::time::timeout(CLOSING, stopped).await);
         self.log_refusals().await;
         Authority::remove(&self.egress.home, self.run);
     }
@@ -153,6 +162,11 @@ impl Outlet {
     /// Runs `work` until it ends or the run does.
     pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(self.closed.clone().run_until_cancelled_owned(work));
+    }
+
+    /// Ends `work` if the run ends first.
+    pub(super) async fn while_open<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+        self.closed.run_until_cancelled(work).await.unwrap_or_else(|| Err(Fault::Failed("the run has ended".into())))
     }
 
     pub(super) fn judge(&self) -> Result<Arc<Judge>, Fault> {
@@ -176,8 +190,25 @@ impl Outlet {
         self.egress.secrets.of(self.uid)
     }
 
-    pub(super) async fn log(&self, kind: Kind) -> Result<(), Error> {
-        self.owner.log(kind).await.doing("go on, because the log cannot be written")
+    /// The event is written whether or not anyone waits for that.
+    pub(super) fn log(self: &Arc<Self>, kind: Kind) -> impl Future<Output = Result<(), Error>> + use<> {
+        let (outlet, permit) = (Arc::clone(self), Arc::clone(&self.writes).try_read_owned());
+        let written = tokio::spawn(async move {
+            let written = outlet.owner.log(kind).await;
+            outlet.log_is_failing.store(written.is_err(), Ordering::Relaxed);
+            drop(permit);
+            written
+        });
+        async { written.await.doing(UNLOGGED)?.doing(UNLOGGED) }
+    }
+
+    /// For a step whose event can only follow it. The refusal is logged in turn, which shows when the log is back.
+    pub(super) fn check_log(&self) -> Result<(), Fault> {
+        if self.log_is_failing.load(Ordering::Relaxed) {
+            Err(Fault::Failed(format!("cannot {UNLOGGED}")))
+        } else {
+            Ok(())
+        }
     }
 
     /// Takes one lookup or request from the run's allowance, until the permit is dropped.
@@ -199,7 +230,7 @@ impl Outlet {
         })
     }
 
-    async fn log_refusals(&self) {
+    async fn log_refusals(self: &Arc<Self>) {
         let denied = self.unlogged.swap(0, Ordering::Relaxed);
         if denied > 0 && self.log(Kind::EventsLost(EventsLost { denied, allowed: 0 })).await.is_err() {
             self.unlogged.fetch_add(denied, Ordering::Relaxed);

@@ -18,7 +18,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use subtle::ConstantTimeEq as _;
-use tokio::io::{AsyncBufReadExt as _, AsyncRead, AsyncWrite, BufReader};
+use tokio::io::{AsyncBufReadExt as _, AsyncRead, AsyncWrite, AsyncWriteExt as _, BufReader};
 use tokio::net::TcpStream;
 use tokio_rustls::LazyConfigAcceptor;
 
@@ -31,6 +31,9 @@ use crate::text;
 
 /// How long a client may take to say what it wants, and how long an idle connection is kept.
 pub const OPENING: Duration = Duration::from_mins(2);
+
+/// How long a tunnel outlasts its client's side.
+const LINGERING: Duration = Duration::from_secs(30);
 
 /// One client's connection.
 struct Client {
@@ -54,11 +57,7 @@ pub async fn serve(outlet: Arc<Outlet>, connection: TcpStream) -> io::Result<()>
     };
     let mut connection = BufReader::new(TokioIo::new(upgrade.await.map_err(io::Error::other)?));
     match tunnel {
-        Tunnel::Blind(mut server) => {
-            tokio::io::copy_bidirectional_with_sizes(&mut connection, &mut server, BUFFER_BYTES, BUFFER_BYTES)
-                .await
-                .map(drop)
-        }
+        Tunnel::Blind(server) => splice(connection, server).await,
         Tunnel::Inspected(host, port)
             if tokio::time::timeout(OPENING, connection.fill_buf())
                 .await??
@@ -68,6 +67,23 @@ pub async fn serve(outlet: Arc<Outlet>, connection: TcpStream) -> io::Result<()>
             Client::serve(outlet, connection, false, Some((host, port))).await.map(drop)
         }
         Tunnel::Inspected(host, port) => serve_tls(outlet, connection, Some((host, port))).await,
+    }
+}
+
+/// It ends with the server's side, or a while after the client's: a server that never closes must not keep it.
+async fn splice(client: impl AsyncRead + AsyncWrite, server: TcpStream) -> io::Result<()> {
+    let ((mut from_client, mut to_client), (from_server, mut to_server)) =
+        (tokio::io::split(client), server.into_split());
+    let mut from_server = BufReader::with_capacity(BUFFER_BYTES, from_server);
+    let up = async {
+        tokio::io::copy(&mut from_client, &mut to_server).await?;
+        to_server.shutdown().await?;
+        tokio::time::sleep(LINGERING).await;
+        Ok(())
+    };
+    tokio::select! {
+        down = tokio::io::copy_buf(&mut from_server, &mut to_client) => down.map(drop),
+        up = up => up,
     }
 }
 
@@ -81,7 +97,12 @@ pub async fn serve_tls(
         let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), connection).await?;
         let named = hello.client_hello().server_name().and_then(|name| Endpoint::parse(name).ok());
         let host = tunnel.as_ref().map(|(host, _)| host.clone()).or(named).filter(|host| outlet.is_proxied(host, None));
-        let (authority, host) = outlet.authority.as_ref().zip(host).ok_or(io::ErrorKind::PermissionDenied)?;
+        let Some((authority, host)) = outlet.authority.as_ref().zip(host) else {
+            outlet
+                .refuse_malformed(&Method::CONNECT, "the TLS handshake named no host of the run's HTTP rules".into())
+                .await;
+            return Err(io::ErrorKind::PermissionDenied.into());
+        };
         hello.into_stream(authority.pose_as(&host).map_err(io::Error::other)?).await
     };
     let connection = tokio::time::timeout(OPENING, opening).await??;
@@ -99,7 +120,11 @@ impl Outlet {
     async fn connect_for(self: &Arc<Self>, method: &Method, target: &Target) -> Result<TcpStream, Fault> {
         let _permit = self.begin()?;
         let Origin { host, port, .. } = &target.origin;
-        let connected = async { self.owner.connect(self.locate_for(TCP, host, *port, Via::Proxy).await?).await }.await;
+        let connected = async {
+            self.check_log()?;
+            self.owner.connect(self.locate_for(TCP, host, *port, Via::Proxy).await?).await
+        }
+        .await;
         self.log_request(method, target, Via::Proxy, connected.as_ref().map(|_| None)).await?;
         connected
     }

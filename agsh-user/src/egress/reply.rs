@@ -16,7 +16,7 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::dial::Hold;
 use super::exchange::{Body, Outgoing, drop_hop_by_hop};
-use super::outlet::{Fault, Outlet, Via};
+use super::outlet::{ABANDONED, Fault, Outlet};
 use super::scrub::{Scrubber, Stream};
 use crate::error::Doing as _;
 use crate::proto::HttpResponse;
@@ -30,16 +30,15 @@ pub(super) struct Tally {
     pub sent: Arc<AtomicU64>,
     outlet: Arc<Outlet>,
     scrubber: Option<Arc<Scrubber>>,
-    via: Via,
     started: Instant,
-    /// Held until the event is in the log.
+    /// Held until it is over.
     permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Drop for Tally {
     fn drop(&mut self) {
         if self.permit.is_some() {
-            tokio::spawn(self.finish("it was abandoned"));
+            drop(self.finish(ABANDONED));
         }
     }
 }
@@ -58,38 +57,18 @@ impl Tally {
             url: request.target.to_string(),
             ..HttpResponse::default()
         };
-        Self {
-            event,
-            sent: Arc::default(),
-            outlet,
-            scrubber,
-            via: request.via,
-            started: Instant::now(),
-            permit: Some(permit),
-        }
-    }
-
-    /// A body must be readable to be scrubbed, or to be shown to a model.
-    pub fn decodes(&self) -> bool {
-        self.scrubber.is_some() || self.via == Via::Verb
+        Self { event, sent: Arc::default(), outlet, scrubber, started: Instant::now(), permit: Some(permit) }
     }
 
     fn finish(&mut self, error: &str) -> impl Future<Output = ()> + use<> {
-        let (outlet, permit) = (Arc::clone(&self.outlet), self.permit.take());
-        let event = HttpResponse {
+        let logged = self.outlet.log(Kind::HttpResponse(HttpResponse {
             error: error.into(),
             bytes_sent: self.sent.load(Ordering::Relaxed),
             duration_nanos: self.started.elapsed().as_nanos().try_into().unwrap_or(u64::MAX),
             ..std::mem::take(&mut self.event)
-        };
-        // A task of its own, so that the event is written even if whoever waits for it is dropped.
-        let logged = tokio::spawn(async move {
-            if let Err(error) = outlet.log(Kind::HttpResponse(event)).await {
-                tracing::error!("{error}");
-            }
-            drop(permit);
-        });
-        async { drop(logged.await) }
+        }));
+        self.permit = None;
+        async { logged.await.unwrap_or_else(|error| tracing::error!("{error}")) }
     }
 
     /// An error can quote what the server sent.
@@ -101,11 +80,16 @@ impl Tally {
         fault
     }
 
-    pub async fn relay(mut self, response: Response<Incoming>, connection: Hold) -> Result<Response<Body>, Fault> {
+    pub async fn relay(
+        mut self,
+        response: Response<Incoming>,
+        is_read: bool,
+        connection: Hold,
+    ) -> Result<Response<Body>, Fault> {
         let (parts, body) = response.into_parts();
         self.event.status = parts.status.as_u16().into();
         let mut headers = parts.headers;
-        let decoder = match Decoder::choose(&mut headers, self.decodes() && !body.is_end_stream()) {
+        let decoder = match Decoder::choose(&mut headers, is_read && !body.is_end_stream()) {
             Ok(decoder) => decoder,
             Err(fault) => return Err(self.fail(fault).await),
         };

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use aho_corasick::{AhoCorasick, Input, MatchKind};
+use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
 use base64::Engine as _;
 use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -16,6 +16,8 @@ const MASK: u8 = b'*';
 const HOLDING_UNIT: usize = 256;
 /// A shorter spelling would turn up by chance. It is also the least that a secret may be.
 pub const MIN_BYTES: usize = 4;
+/// How far two matches may overlap and both be found. Each byte of that can be searched as often.
+const MAX_OVERLAP: usize = 16;
 /// What URL libraries leave unescaped.
 const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
@@ -39,7 +41,31 @@ fn spellings(value: &str) -> Vec<String> {
     ];
     all.extend([json.into(), json.replace('/', "\\/"), json.replace('=', "\\u003d").replace('+', "\\u002B")]);
     all.extend([json.replace('&', "\\u0026").replace('<', "\\u003c").replace('>', "\\u003e")]);
-    all.extend([html.replace('\'', "&#x27;"), html.replace('\'', "&#39;"), html]);
+    all.extend([
+        json.replace('+', "\\u002B"),
+        json.replace('+', "\\u002b"),
+        json.replace('+', "\\u002b").replace('/', "\\/"),
+    ]);
+    all.extend([
+        html.replace('\'', "&#x27;"),
+        html.replace('\'', "&#39;").replace('+', "&#43;"),
+        html.replace('+', "&#x2B;"),
+    ]);
+    all.extend([
+        html.replace('/', "&#x2F;"),
+        html.replace('/', "&#x2F;").replace('=', "&#x3D;"),
+        html.replace('\'', "&#39;"),
+        html,
+    ]);
+    all.push(
+        url.split('%')
+            .enumerate()
+            .map(|(index, part)| match part.split_at_checked(2).filter(|_| index > 0) {
+                Some((digits, rest)) => format!("%{}{rest}", digits.to_ascii_lowercase()),
+                None => part.into(),
+            })
+            .collect(),
+    );
     all.extend([url.replace("%20", "+"), url.replace("%2F", "/"), url.replace('%', "%25"), url]);
     // Inside a longer text a value can start at three places in a group. Its neighbours have a part in
     // the characters at its ends.
@@ -57,6 +83,7 @@ impl Scrubber {
     pub fn new<'a>(values: impl IntoIterator<Item = &'a str>) -> Result<Self> {
         let all: BTreeSet<_> = values.into_iter().flat_map(spellings).filter(|text| text.len() >= MIN_BYTES).collect();
         let spellings = AhoCorasick::builder()
+            .kind(Some(AhoCorasickKind::ContiguousNFA))
             .match_kind(MatchKind::LeftmostLongest)
             .build(all)
             .doing("prepare to scrub replies")?;
@@ -79,7 +106,8 @@ impl Scrubber {
         {
             count += u64::from(found.start() >= masked);
             clean[found.start()..found.end().min(cut)].fill(MASK);
-            (masked, from) = (masked.max(found.end()), found.start() + 1);
+            (masked, from) =
+                (masked.max(found.end()), (found.start() + 1).max(found.end().saturating_sub(MAX_OVERLAP)));
         }
         (clean, count, masked.saturating_sub(cut))
     }
@@ -154,6 +182,15 @@ mod tests {
             let (clean, found) = Scrubber::new([secret.as_str()]).unwrap().scrub(encoded.as_bytes());
             prop_assert_eq!(found, 1);
             prop_assert!(clean.iter().filter(|&&byte| byte != MASK).count() <= (before.len() + 3) * 4 / 3 + 6);
+        }
+    }
+
+    #[test]
+    fn the_escapes_of_common_frameworks_hide_no_secret() {
+        let scrubber = Scrubber::new(["aB/c+D="]).unwrap();
+        for text in ["aB%2fc%2bD%3d", "aB%2Fc%2BD%3D", "aB/c&#43;D=", "aB&#x2F;c+D&#x3D;", "aB/c\\u002bD=", "aB\\/c+D="]
+        {
+            assert_eq!(scrubber.scrub(text.as_bytes()), (vec![MASK; text.len()], 1), "{text}");
         }
     }
 

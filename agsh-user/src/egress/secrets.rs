@@ -1,7 +1,6 @@
 //! Each user's secrets: one file, which only the broker can read, and which is only ever replaced whole.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
@@ -21,10 +20,12 @@ const FORMAT: u32 = 1;
 /// What servers allow a header.
 pub const MAX_VALUE_BYTES: usize = 8 << 10;
 const MAX_SECRETS: usize = 256;
+/// All of a user's values together. A scrubber takes some hundreds of times as much memory.
+const MAX_TOTAL_BYTES: usize = 32 << 10;
 const MAX_ORIGINS: usize = 32;
 const MAX_WORD_BYTES: usize = 256;
 /// Scrubbers kept for a user. There is one for each set of secrets that their runs have.
-const MAX_SCRUBBERS: usize = 16;
+const MAX_SCRUBBERS: usize = 4;
 
 /// It has no `Debug`, so that no message can quote it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -140,17 +141,11 @@ fn parse_header(text: &str) -> Result<HeaderName, String> {
     Ok(name)
 }
 
-#[derive(Serialize, Deserialize)]
-struct Stored<T> {
-    format: u32,
-    secrets: T,
-}
-
 /// One user's secrets at one moment.
 pub struct Vault {
     secrets: BTreeMap<String, Secret>,
     credentials: Arc<BTreeMap<String, String>>,
-    scrubbers: Mutex<BTreeMap<Vec<String>, Arc<Scrubber>>>,
+    scrubbers: tokio::sync::Mutex<BTreeMap<Vec<String>, Arc<Scrubber>>>,
 }
 
 impl Vault {
@@ -175,7 +170,16 @@ impl Vault {
         if self.secrets.len() >= MAX_SECRETS && self.get(name).is_none() {
             return Err(format!("a user may have {MAX_SECRETS} secrets; remove one first"));
         }
-        self.value(secret).map(drop).map_err(|Error(problem)| problem)
+        let others = self
+            .secrets
+            .iter()
+            .filter(|(other, _)| *other != name)
+            .flat_map(|(_, other)| self.value(other))
+            .map(str::len);
+        if others.sum::<usize>() + self.value(secret).map_err(|Error(problem)| problem)?.len() > MAX_TOTAL_BYTES {
+            return Err(format!("a user's secrets may have {MAX_TOTAL_BYTES} bytes together; remove one first"));
+        }
+        Ok(())
     }
 
     fn value<'a>(&'a self, secret: &'a Secret) -> Result<&'a str> {
@@ -203,14 +207,15 @@ impl Vault {
 
     /// For the secrets that a run uses, and for any other that `origin` may have been given. Not for all:
     /// a run can test a guess at each one that is scrubbed.
-    pub(super) fn scrubber(&self, of_run: &BTreeSet<&str>, origin: &Origin) -> Result<Option<Arc<Scrubber>>> {
+    pub(super) async fn scrubber(&self, of_run: &BTreeSet<&str>, origin: &Origin) -> Result<Option<Arc<Scrubber>>> {
         let wanted = || {
             self.secrets
                 .iter()
                 .filter(|(name, secret)| of_run.contains(name.as_str()) || secret.origins.contains(origin))
         };
         let names: Vec<_> = wanted().map(|(name, _)| name.clone()).collect();
-        let mut scrubbers = lock(&self.scrubbers);
+        // Building one can take a while, in which other runs go on and this user's wait.
+        let mut scrubbers = self.scrubbers.lock().await;
         if let Some(scrubber) = scrubbers.get(&names) {
             return Ok(Some(Arc::clone(scrubber)));
         }
@@ -226,7 +231,9 @@ impl Vault {
         if scrubbers.len() >= MAX_SCRUBBERS {
             scrubbers.clear();
         }
-        Ok(Some(Arc::clone(scrubbers.entry(names).or_insert(Arc::new(Scrubber::new(values)?)))))
+        Ok(Some(Arc::clone(
+            scrubbers.entry(names).or_insert(Arc::new(tokio::task::block_in_place(|| Scrubber::new(values))?)),
+        )))
     }
 }
 
@@ -248,32 +255,19 @@ impl Secrets {
     }
 
     fn vault(&self, secrets: BTreeMap<String, Secret>) -> Arc<Vault> {
-        Arc::new(Vault { secrets, credentials: Arc::clone(&self.credentials), scrubbers: Mutex::default() })
+        Arc::new(Vault {
+            secrets,
+            credentials: Arc::clone(&self.credentials),
+            scrubbers: tokio::sync::Mutex::default(),
+        })
     }
 
-    /// A file that cannot be understood is an error, and is left as it is.
     pub fn of(&self, uid: u32) -> Result<Arc<Vault>> {
         let (path, mut vaults) = (self.path(uid), lock(&self.vaults));
         if let Some(vault) = vaults.get(&uid) {
             return Ok(Arc::clone(vault));
         }
-        // The parser's own words could quote a value.
-        let damaged =
-            |error: serde_json::Error| Error(format!("{} is damaged, at line {}", path.display(), error.line()));
-        let secrets = match std::fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => BTreeMap::new(),
-            read => {
-                let bytes = read.doing(format_args!("read {}", path.display()))?;
-                let format = serde_json::from_slice::<Stored<serde::de::IgnoredAny>>(&bytes).map_err(damaged)?.format;
-                if format != FORMAT {
-                    return Err(Error(format!(
-                        "{} has format {format}, and this agsh reads format {FORMAT}; upgrade agsh",
-                        path.display()
-                    )));
-                }
-                serde_json::from_slice::<Stored<_>>(&bytes).map_err(damaged)?.secrets
-            }
-        };
+        let secrets = replace::load(&path, FORMAT)?;
         Ok(Arc::clone(vaults.entry(uid).or_insert(self.vault(secrets))))
     }
 
@@ -285,9 +279,7 @@ impl Secrets {
         let mut secrets = vault.secrets.clone();
         secrets.remove(name);
         secrets.extend(secret.map(|secret| (name.into(), secret)));
-        let bytes =
-            serde_json::to_vec_pretty(&Stored { format: FORMAT, secrets: &secrets }).doing("encode the secrets")?;
-        replace::durably(&self.path(uid), &bytes)?;
+        replace::store(&self.path(uid), FORMAT, &secrets)?;
         lock(&self.vaults).insert(uid, self.vault(secrets));
         Ok(())
     }

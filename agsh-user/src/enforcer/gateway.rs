@@ -1,17 +1,19 @@
 //! Opens a run's gateway, and admits to the kernel what its resolver has found.
 
-use std::io::ErrorKind;
-use std::net::{Ipv4Addr, SocketAddrV4, TcpListener, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
 use std::ops::RangeInclusive;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd as _, OwnedFd};
 
 use agsh_common::names::{Admission, gateway_address};
+use nix::errno::Errno;
+use nix::sys::socket::{AddressFamily, Backlog, SockFlag, SockType, SockaddrIn, bind, listen, socket};
 
+use super::Enforcer;
 use super::kernel::Kernel;
-use super::messages::{Admit, Gateway, RunRecord};
+use super::messages::{Admit, Gateway};
 use crate::clock;
 use crate::error::{Doing as _, Error, Result, lock};
-use crate::policy::{self, MAX_ADMIT_SECONDS};
+use crate::policy::{self, MAX_ADMIT_SECONDS, Sealed};
 
 /// Above the ports that the kernel hands out by itself, and over four times the number of runs.
 const PORTS: RangeInclusive<u16> = 61_000..=65_535;
@@ -20,16 +22,19 @@ const PORTS: RangeInclusive<u16> = 61_000..=65_535;
 /// can take their place, and the run's requests wait for a new broker.
 pub fn open_reserved(kernel: &Kernel, run: u64) -> Result<(Gateway, Vec<OwnedFd>)> {
     let start = getrandom::u32().doing("choose a port")? as usize % PORTS.len();
-    let mut names = lock(&kernel.names);
-    for port in PORTS.cycle().skip(start).take(PORTS.len()) {
+    let open = |kind| {
+        let socket = socket(AddressFamily::Inet, kind, SockFlag::SOCK_CLOEXEC, None).doing("open the run's gateway")?;
+        lock(&kernel.names).guard(&socket).map(|()| socket)
+    };
+    for port in PORTS.cycle().skip(start).take(PORTS.len()).filter(|&port| !lock(&kernel.names).is_reserved(port)) {
         let address = SocketAddrV4::new(Ipv4Addr::from_bits(gateway_address(port)), port);
-        match TcpListener::bind(address).and_then(|tcp| Ok(vec![tcp.into(), UdpSocket::bind(address)?.into()])) {
-            Err(error) if error.kind() == ErrorKind::AddrInUse => {}
-            Ok(_) if names.is_reserved(port) => {}
-            bound => {
-                let sockets =
-                    bound.doing(format_args!("open the run's resolver at {address}, which needs loopback up"))?;
-                names.reserve_gateway(run, port)?;
+        let sockets = vec![open(SockType::Stream)?, open(SockType::Datagram)?];
+        let bound = sockets.iter().try_for_each(|socket| bind(socket.as_raw_fd(), &SockaddrIn::from(address)));
+        match bound.and_then(|()| listen(&sockets[0], Backlog::MAXCONN)) {
+            Err(Errno::EADDRINUSE) => {}
+            result => {
+                result.doing(format_args!("open the run's resolver at {address}, which needs loopback up"))?;
+                lock(&kernel.names).reserve_gateway(run, port)?;
                 return Ok((Gateway { address, password: None }, sockets));
             }
         }
@@ -46,14 +51,31 @@ pub fn open_shared() -> Result<(Gateway, Vec<OwnedFd>)> {
     Ok((Gateway { address, password: Some(hex::encode(password)) }, vec![listener.into()]))
 }
 
-/// The broker says what a name resolved to. Which ports that opens, the run's own rules say.
-pub fn admit(kernel: &Kernel, record: &RunRecord, admit: &Admit) -> Result<()> {
-    let Some(run) = record.cgroup_id else { return Ok(()) };
+/// The broker says what a name resolved to. Which ports that opens, and until when, the run's own rules say.
+pub fn admit(enforcer: &Enforcer, kernel: &Kernel, admit: &Admit) -> Result<()> {
+    // Taken first, so that a grant which is being revoked is either seen to be over or has its addresses withdrawn.
+    let mut names = lock(&kernel.names);
+    let Some((record, run)) = enforcer.record(admit.run).and_then(|record| record.cgroup_id.map(|run| (record, run)))
+    else {
+        return Ok(());
+    };
     let now = clock::since_boot_nanos();
-    let until_nanos = now + admit.seconds.min(MAX_ADMIT_SECONDS) * 1_000_000_000;
-    let admissions: Vec<_> = (record.sealed.ports_of(&admit.name).without_tcp(&admit.proxied_ports).iter())
-        .map(|(protocol, first_port, last_port)| Admission { until_nanos, first_port, last_port, protocol })
-        .collect();
+    let until = now + admit.seconds.min(MAX_ADMIT_SECONDS) * 1_000_000_000;
+    let ports = |sealed: &Sealed| sealed.ports_of(&admit.name).without_tcp(&admit.proxied_ports);
+    let own = ports(&record.sealed);
+    let granted = record.grants.iter().filter(|grant| grant.holds_at(now));
+    let granted = granted
+        .map(|grant| (ports(&record.sealed.widened([&grant.wish])).without(&own), until.min(grant.until_nanos), 1));
+    let mut admissions = Vec::new();
+    for (ports, until_nanos, by_grant) in granted.chain([(own.clone(), until, 0)]) {
+        admissions.extend(ports.iter().map(|(protocol, first_port, last_port)| Admission {
+            until_nanos,
+            first_port,
+            last_port,
+            protocol: protocol.try_into().unwrap_or(0),
+            by_grant,
+        }));
+    }
     let mut public = admit.addresses.iter().filter(|address| policy::is_public(**address) && !admissions.is_empty());
-    public.try_for_each(|address| lock(&kernel.names).admit(run, address.to_canonical(), &admissions, now))
+    public.try_for_each(|address| names.admit(run, address.to_canonical(), &admissions, now))
 }

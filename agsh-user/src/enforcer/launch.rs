@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
@@ -13,17 +14,19 @@ use agsh_common::run::MAX_RUNS;
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{User, geteuid};
 
-use super::cage::{Prepared, Setup};
+use super::cage::{Account, Prepared, Setup};
+use super::children::{self, Descent};
 use super::kernel::cgroup::Cgroup;
 use super::kernel::{Kernel, host, proof};
 use super::messages::{Check, Launch, MAX_COMMAND_BYTES, Reply, Request, RunId, RunRecord, Tier};
 use super::process::{self, Helper};
 use super::pump::Notice;
 use super::watched::Watched;
-use super::{Enforcer, gateway, runtime};
+use super::{Enforcer, gateway, grants, runtime};
+use crate::clock;
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::peer::{Peer, ProcessId};
-use crate::policy::{self, Host, Mounts};
+use crate::policy::{self, Grant, Host, Mounts, Sealed};
 use crate::wire;
 
 /// Leaves three quarters of the host's runs to other users.
@@ -32,6 +35,8 @@ const MAX_RUNS_OF_A_USER: usize = MAX_RUNS / 4;
 const MAX_REQUESTS_OF_A_USER: usize = 256;
 /// A request, and so what a caller can make this process hold.
 const MAX_REQUEST_BYTES: usize = 4 << 20;
+/// The same from a run, which sends the text of a manifest and not a sealed one.
+const MAX_SPAWN_BYTES: usize = 1 << 20;
 /// The sealed manifest and what is not enforced of it. With the command, that must fit one event of the log.
 const MAX_DESCRIPTION_BYTES: usize = 2 << 20;
 /// A run's labels go into every one of its events.
@@ -71,17 +76,22 @@ fn serve(enforcer: &Enforcer, caller: &Arc<Mutex<UnixStream>>) {
             .and_then(|()| connection.set_write_timeout(Some(PATIENCE)))
             .doing("set a timeout")?;
         let peer = Peer::of(connection.as_fd())?;
-        let request = wire::receive_at_most(&connection, MAX_REQUEST_BYTES).doing("read the request")?;
-        if peer.caged_in().is_some() || lock(&enforcer.live).values().any(|run| run.holds(&peer)) {
+        let parent = lock(&enforcer.live).values().find(|run| run.uid == peer.uid && run.holds(&peer)).cloned();
+        let (launch, descent) = if let Some(parent) = parent {
+            // Before a word of it is read, so that other runs have no way to root's parser.
+            children::may_spawn(&parent)?;
+            let spawn = wire::receive_at_most(&connection, MAX_SPAWN_BYTES).doing("read the request")?;
+            children::prepare(enforcer, &peer, parent, spawn).map(|(launch, descent)| (launch, Some(descent)))?
+        } else if peer.caged_in().is_some() {
             return Err(Error("a process inside a run cannot start another".into()));
-        }
-        match request {
-            Request::Check => Ok((Reply::Checked(check(enforcer)), None)),
-            Request::Launch(launch) => {
-                let (control, far_end) = UnixStream::pair().doing("create a socket pair")?;
-                Ok((start(enforcer, &peer, *launch, far_end, caller)?, Some(control)))
+        } else {
+            match wire::receive_at_most(&connection, MAX_REQUEST_BYTES).doing("read the request")? {
+                Request::Check => return Ok((Reply::Checked(check(enforcer)), None)),
+                Request::Launch(launch) => (*launch, None),
             }
-        }
+        };
+        let (control, far_end) = UnixStream::pair().doing("create a socket pair")?;
+        Ok((start(enforcer, &peer, launch, descent, far_end, caller)?, Some(control)))
     };
     let (reply, control) = answer().unwrap_or_else(|Error(reason)| (Reply::Refused(reason), None));
     let _ = wire::send_with(&connection, &reply, control.as_ref().map(UnixStream::as_fd).as_slice());
@@ -116,13 +126,18 @@ fn admit(enforcer: &Enforcer, peer: &Peer, launch: &mut Launch) -> Result<String
     if launch.scope.iter().map(|(key, value)| key.len() + value.len() + 1).sum::<usize>() > MAX_SCOPE_BYTES {
         return Err(Error(format!("the scope is over {MAX_SCOPE_BYTES} bytes")));
     }
-    let user = User::from_uid(peer.uid.into()).doing("look up the caller")?;
-    let user_home = user.as_ref().map_or_else(|| launch.sealed.home.clone(), |user| user.dir.clone());
+    let (user, user_home) = account(peer.uid, &launch.sealed)?;
     let refused = |error: policy::Error| Error(error.to_string());
     Host::load(&enforcer.home)
         .and_then(|host| host.admit(&mut launch.sealed, &user_home, &enforcer.home))
         .map_err(refused)?;
-    Ok(user.map_or_else(|| peer.uid.to_string(), |user| user.name))
+    Ok(user)
+}
+
+/// A user's name, and the home that the floor protects.
+pub fn account(uid: u32, sealed: &Sealed) -> Result<(String, PathBuf)> {
+    let user = User::from_uid(uid.into()).doing("look up the caller")?;
+    Ok(user.map_or_else(|| (uid.to_string(), sealed.home.clone()), |user| (user.name, user.dir)))
 }
 
 fn check_room(live: &BTreeMap<RunId, Arc<RunRecord>>, peer: &Peer) -> Result<()> {
@@ -162,6 +177,7 @@ fn start(
     enforcer: &Enforcer,
     peer: &Peer,
     mut launch: Launch,
+    descent: Option<Descent>,
     control: UnixStream,
     caller: &Arc<Mutex<UnixStream>>,
 ) -> Result<Reply> {
@@ -186,9 +202,7 @@ fn start(
         &*launching.helper.insert(process::start("worker", launching.cage.as_ref().map(|(_, cgroup)| cgroup))?);
     let setup = Setup {
         run: id,
-        uid: peer.uid,
-        gid: peer.gid,
-        groups: peer.groups.clone(),
+        account: Account::of(peer),
         sealed,
         tier,
         terminal,
@@ -215,7 +229,10 @@ fn start(
         kernel.confine(cgroup.id, helper.pid, &table)?;
     }
 
-    let record = Arc::new(RunRecord {
+    let settled = descent.is_some().then(|| (Box::new(setup.sealed.clone()), tier));
+    let record = RunRecord {
+        parent: descent.as_ref().map(|descent| descent.lineage),
+        grants: Vec::new(),
         version: RunRecord::VERSION,
         id,
         uid: peer.uid,
@@ -232,22 +249,42 @@ fn start(
         not_enforced: not_enforced.clone(),
         started_unix_nano: crate::proto::now_unix_nano(),
         gateway: gateway.clone(),
-    });
-    runtime::write_record(&enforcer.home, &record)?;
-    let mut live = lock(&enforcer.live);
-    // Other launches have gone on since this one was admitted.
-    check_room(&live, peer)?;
-    live.insert(id, Arc::clone(&record));
-    drop(live);
-    let (on_logged, logged) = mpsc::channel();
-    enforcer.notify(Notice::Started(Watched::new(record, Arc::clone(caller), on_logged)));
+    };
+    let logged = go_live(enforcer, peer, record, descent, caller)?;
     launching.handed_over = true;
 
     // From here on, a failure closes the worker's line. It then exits, and the pump ends the run.
     logged.recv_timeout(PATIENCE).map_err(|_| Error("the log cannot be written, so the run was not started".into()))?;
     wire::send(&helper.line, &()).doing("release the worker")?;
     hear::<()>(helper)?;
-    Ok(Reply::Started { run: id, not_enforced, gateway })
+    Ok(Reply::Started { run: id, not_enforced, gateway, settled })
+}
+
+/// Hands the run to the pump, which says on the channel when its start is in the log.
+fn go_live(
+    enforcer: &Enforcer,
+    peer: &Peer,
+    mut record: RunRecord,
+    descent: Option<Descent>,
+    caller: &Arc<Mutex<UnixStream>>,
+) -> Result<mpsc::Receiver<()>> {
+    let _turn = descent.is_some().then(|| lock(&enforcer.granting));
+    descent.iter().try_for_each(|descent| descent.commit(enforcer))?;
+    if let Some(wish) = descent.and_then(|descent| descent.borrowed) {
+        let (id, since_nanos) = (record.id.to_string(), clock::since_boot_nanos());
+        record.grants.push(Grant { id, wish, since_nanos, until_nanos: u64::MAX, from_parent: true, revoked: false });
+        grants::admit(enforcer, &mut record, since_nanos)?;
+        grants::install(enforcer, &record)?;
+    }
+    runtime::write_record(&enforcer.home, &record)?;
+    let (record, mut live) = (Arc::new(record), lock(&enforcer.live));
+    // Other launches have gone on since this one was admitted.
+    check_room(&live, peer)?;
+    live.insert(record.id, Arc::clone(&record));
+    drop(live);
+    let (on_logged, logged) = mpsc::channel();
+    enforcer.notify(Notice::Started(Watched::new(record, Arc::clone(caller), on_logged)));
+    Ok(logged)
 }
 
 fn hear<T: serde::de::DeserializeOwned>(worker: &Helper) -> Result<T> {

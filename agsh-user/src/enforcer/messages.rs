@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::home::Home;
 use crate::peer::{Peer, ProcessId};
-use crate::policy::{HostName, Sealed};
+use crate::policy::{Grant, HostName, Sealed};
 use crate::worker::messages::{Ending, Limit};
 
 /// How much of a run's command the log keeps.
@@ -103,6 +103,27 @@ pub struct Launch {
     pub terminal: bool,
 }
 
+/// The one request on a connection to the spawn socket, which is for a run's own processes.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Spawn {
+    /// Its name and its text.
+    pub manifest: Option<(String, String)>,
+    pub roles: Vec<String>,
+    pub workspace: PathBuf,
+    pub command: Vec<String>,
+    pub scope: BTreeMap<String, String>,
+    pub terminal: bool,
+    /// The call of `spawn_agent` that this is for, or zero.
+    pub call_id: u64,
+}
+
+/// The run that started a child, and by which call.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Lineage {
+    pub run: RunId,
+    pub call_id: u64,
+}
+
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
     /// Comes with one descriptor, which is the caller's line to the worker.
@@ -110,6 +131,8 @@ pub enum Reply {
         run: RunId,
         not_enforced: Vec<String>,
         gateway: Option<Gateway>,
+        /// For a child, whose caller has neither.
+        settled: Option<(Box<Sealed>, Tier)>,
     },
     /// Follows `Started`, once the end is in the log and nothing of the run is left.
     Ended,
@@ -154,6 +177,9 @@ pub struct RunRecord {
     pub mountinfo: String,
     pub not_enforced: Vec<String>,
     pub started_unix_nano: i64,
+    pub parent: Option<Lineage>,
+    /// With those that have ended since the last was added.
+    pub grants: Vec<Grant>,
     pub gateway: Option<Gateway>,
 }
 
@@ -164,6 +190,10 @@ impl RunRecord {
     pub fn has_port_open(&self, port: u16) -> bool {
         super::cage::landlock_net::Ports::new(&self.sealed, self.gateway.as_ref().map(|gateway| gateway.address))
             .map_or(true, |ports| ports.is_open(port))
+    }
+
+    pub fn parent_id(&self) -> Option<RunId> {
+        self.parent.map(|lineage| lineage.run)
     }
 
     /// Whether `peer` is one of this run's processes.
@@ -190,6 +220,7 @@ pub struct Welcome {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Batch {
     pub started: Vec<RunRecord>,
+    pub regranted: Vec<(RunId, Vec<Grant>)>,
     /// Tells one ring buffer from a later one, whose positions start again.
     pub ring: u64,
     pub events: Vec<RawEvent>,
@@ -197,6 +228,8 @@ pub struct Batch {
     pub ended: Vec<(RunId, Ending)>,
     /// Everything that had happened by the [`FromBroker::Sync`] with this number is now told.
     pub synced: u64,
+    /// How each [`FromBroker::Regrant`] went, by its number.
+    pub answers: Vec<(u64, Result<(), String>)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -233,6 +266,18 @@ pub enum FromBroker {
     Kill(RunId),
     /// It is done by the time that a later [`Self::Sync`] is answered.
     Admit(Admit),
+    Regrant {
+        number: u64,
+        run: RunId,
+        change: Change,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Change {
+    Add(Grant),
+    /// Ends the grant with this id now.
+    End(String),
 }
 
 /// Asks that a run may reach the addresses that one of its names has.

@@ -3,7 +3,9 @@
 
 mod broker;
 pub mod cage;
+mod children;
 mod gateway;
+mod grants;
 pub mod kernel;
 mod launch;
 pub mod listeners;
@@ -25,6 +27,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::geteuid;
 
 use self::broker::Account;
+pub use self::children::seal;
 use self::kernel::Kernel;
 use self::listeners::Network;
 use self::messages::{RunId, RunRecord, Tier};
@@ -40,6 +43,10 @@ struct Enforcer {
     broker: Account,
     kernel: Mutex<Option<Arc<Kernel>>>,
     live: Mutex<BTreeMap<RunId, Arc<RunRecord>>>,
+    /// Held while any run's grants change, or a child that rests on them goes live.
+    granting: Mutex<()>,
+    /// For each user, held while a child's manifest is sealed.
+    sealing: Mutex<BTreeMap<u32, Arc<Mutex<()>>>>,
     notices: mpsc::Sender<Notice>,
     wake: EventFd,
 }
@@ -69,6 +76,10 @@ impl Enforcer {
         Ok(Arc::clone(slot.insert(kernel)))
     }
 
+    fn record(&self, id: RunId) -> Option<Arc<RunRecord>> {
+        lock(&self.live).get(&id).cloned()
+    }
+
     fn notify(&self, notice: Notice) {
         // Both fail only once the pump has stopped, and the process with it.
         let _ = self.notices.send(notice);
@@ -90,13 +101,18 @@ pub fn serve(home: Home, on_demand: bool, network: Network) -> Result<()> {
 
     let broker = Account::choose()?;
     let runtime = Runtime::claim(&home, broker, network)?;
-    let records = runtime::read_records(&home);
+    let mut records = runtime::read_records(&home);
+    // The broker must hear of a parent before its children.
+    let parents: BTreeMap<_, _> = records.iter().map(|record| (record.id, record.parent_id())).collect();
+    records.sort_by_key(|record| std::iter::successors(record.parent_id(), |parent| *parents.get(parent)?).count());
     let (notices, inbox) = mpsc::channel();
     let enforcer = Arc::new(Enforcer {
         home,
         broker,
         kernel: Mutex::new(None),
         live: Mutex::new(records.iter().map(|record| (record.id, Arc::clone(record))).collect()),
+        granting: Mutex::default(),
+        sealing: Mutex::default(),
         notices,
         wake: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).doing("create an eventfd")?,
     });
@@ -106,10 +122,16 @@ pub fn serve(home: Home, on_demand: bool, network: Network) -> Result<()> {
         tracing::error!("refusing runs of the bpf tier: {error}");
     }
 
+    // The last services may have died between recording a change of grants and making it.
+    for record in records.iter().filter(|record| !record.grants.is_empty() && lock(&enforcer.kernel).is_some()) {
+        grants::narrow(&enforcer, RunRecord::clone(&enforcer.record(record.id).unwrap_or_else(|| Arc::clone(record))));
+    }
+
     let pump = Pump::start(&enforcer, &runtime, records.into_iter().map(Watched::adopt).collect())?;
-    let listener = runtime.launch.try_clone().doing("share the launch socket")?;
-    let shared = Arc::clone(&enforcer);
-    std::thread::Builder::new().spawn(move || launch::accept(&shared, &listener)).doing("start a thread")?;
+    for listener in [&runtime.launch, &runtime.spawn] {
+        let (listener, shared) = (listener.try_clone().doing("share a socket")?, Arc::clone(&enforcer));
+        std::thread::Builder::new().spawn(move || launch::accept(&shared, &listener)).doing("start a thread")?;
+    }
     runtime.network.announce();
     tracing::info!("ready at {}", enforcer.home.runtime.display());
     pump.run(&inbox, &stop)?;

@@ -16,8 +16,9 @@ use super::kernel::{Events, Kernel};
 use super::messages::{Batch, FromBroker, RawEvent, RunId, RunRecord, Tally, Tier, Welcome};
 use super::runtime::Runtime;
 use super::watched::Watched;
-use super::{Enforcer, gateway};
+use super::{Enforcer, gateway, grants};
 use crate::error::{Doing as _, Result};
+use crate::policy::Grant;
 use crate::wire;
 use crate::worker::messages::Reason;
 
@@ -31,6 +32,10 @@ const TICK: Duration = Duration::from_secs(1);
 pub enum Notice {
     Kernel(Arc<Kernel>, Events),
     Started(Watched),
+    Regranted(Arc<RunRecord>),
+    Answered(u64, Result<(), String>),
+    /// The run holds more than it should, and that could not be mended.
+    Unholdable(RunId),
 }
 
 /// A request for everything up to a position of the ring buffer.
@@ -55,6 +60,9 @@ pub struct Pump<'a> {
     events: Option<Events>,
     runs: Vec<Watched>,
     syncs: VecDeque<Sync>,
+    /// What the broker has yet to hear of changes to grants.
+    regranted: Vec<(RunId, Vec<Grant>)>,
+    answers: Vec<(u64, Result<(), String>)>,
     unacknowledged: Option<Unacknowledged>,
     next_tick: Instant,
     removals: Vec<JoinHandle<()>>,
@@ -70,6 +78,8 @@ impl<'a> Pump<'a> {
             events: None,
             runs,
             syncs: VecDeque::new(),
+            regranted: Vec::new(),
+            answers: Vec::new(),
             unacknowledged: None,
             next_tick: Instant::now(),
             removals: Vec::new(),
@@ -81,6 +91,8 @@ impl<'a> Pump<'a> {
     fn start_broker(&mut self) -> Result<()> {
         self.broker = None;
         self.syncs.clear();
+        self.regranted.clear();
+        self.answers.clear();
         self.unacknowledged = None;
         for run in &mut self.runs {
             run.logged = false;
@@ -101,8 +113,18 @@ impl<'a> Pump<'a> {
                 match notice {
                     Notice::Kernel(kernel, events) => (self.kernel, self.events) = (Some(kernel), Some(events)),
                     Notice::Started(run) => self.runs.push(run),
+                    Notice::Regranted(record) => {
+                        self.regranted.push((record.id, record.grants.clone()));
+                        self.runs
+                            .iter_mut()
+                            .filter(|run| run.record.id == record.id)
+                            .for_each(|run| run.record = Arc::clone(&record));
+                    }
+                    Notice::Answered(number, result) => self.answers.push((number, result)),
+                    Notice::Unholdable(id) => self.kill(id),
                 }
             }
+            self.end_orphans();
             let tick = Instant::now() >= self.next_tick;
             if tick {
                 self.runs.iter_mut().for_each(Watched::end_if_overdue);
@@ -153,6 +175,22 @@ impl<'a> Pump<'a> {
         Ok(true)
     }
 
+    fn kill(&mut self, id: RunId) {
+        self.runs.iter_mut().filter(|run| run.record.id == id).for_each(|run| run.kill(Reason::Killed));
+    }
+
+    /// A child ends by itself when its caller does, unless the line between them was passed on.
+    fn end_orphans(&mut self) {
+        let is_alive = |id| self.runs.iter().any(|run| run.record.id == id && run.worker.is_some());
+        let orphans = self
+            .runs
+            .iter()
+            .filter(|run| run.worker.is_some() && run.record.parent_id().is_some_and(|parent| !is_alive(parent)));
+        for id in orphans.map(|run| run.record.id).collect::<Vec<_>>() {
+            self.kill(id);
+        }
+    }
+
     fn ring_end(&self) -> u64 {
         self.events.as_ref().map_or(0, |events| events.ring.end())
     }
@@ -166,13 +204,22 @@ impl<'a> Pump<'a> {
             Some(Ok(FromBroker::Pause { run: id, paused })) => {
                 self.runs.iter_mut().filter(|run| run.record.id == id).for_each(|run| run.set_paused(paused));
             }
-            Some(Ok(FromBroker::Kill(id))) => {
-                self.runs.iter_mut().filter(|run| run.record.id == id).for_each(|run| run.kill(Reason::Killed));
+            Some(Ok(FromBroker::Kill(id))) => self.kill(id),
+            Some(Ok(FromBroker::Regrant { number, run, change })) => {
+                let enforcer = Arc::clone(self.enforcer);
+                let work = move || {
+                    enforcer.notify(Notice::Answered(
+                        number,
+                        grants::change(&enforcer, run, change).map_err(|error| error.0),
+                    ));
+                };
+                if let Err(error) = std::thread::Builder::new().spawn(work) {
+                    self.answers.push((number, Err(format!("cannot start a thread: {error}"))));
+                }
             }
             Some(Ok(FromBroker::Admit(admit))) => {
-                let run = self.runs.iter().find(|run| run.record.id == admit.run);
                 if let Some(Err(error)) =
-                    self.kernel.as_ref().zip(run).map(|(kernel, run)| gateway::admit(kernel, &run.record, &admit))
+                    self.kernel.as_ref().map(|kernel| gateway::admit(self.enforcer, kernel, &admit))
                 {
                     tracing::warn!("{error}");
                 }
@@ -219,6 +266,8 @@ impl<'a> Pump<'a> {
             && batch.events.is_empty()
             && batch.tallies.is_empty()
             && batch.ended.is_empty()
+            && batch.regranted.is_empty()
+            && batch.answers.is_empty()
             && batch.synced == 0
         {
             // The ring may have held only records that the kernel discarded.
@@ -238,6 +287,9 @@ impl<'a> Pump<'a> {
     /// Adds events, and then whatever was waiting for them. Returns how far the ring was read.
     fn add_news(&mut self, batch: &mut Batch, tick: bool) -> Option<u64> {
         let end = self.ring_end();
+        (batch.regranted, batch.answers) = (std::mem::take(&mut self.regranted), std::mem::take(&mut self.answers));
+        // A run's end is told after those of its children.
+        let parents: Vec<_> = self.runs.iter().filter_map(|run| run.record.parent_id()).collect();
         for run in self.runs.iter_mut().filter(|run| run.worker.is_none()) {
             // While the ring cannot be read, a run must stay known, or its last events would belong to nobody.
             if run.record.tier == Tier::Bpf && self.events.is_none() {
@@ -254,7 +306,7 @@ impl<'a> Pump<'a> {
             asked.push(sync.run);
         }
         for run in &mut self.runs {
-            let (id, ended) = (run.record.id, run.ended_at.is_some_and(reached));
+            let (id, ended) = (run.record.id, run.ended_at.is_some_and(reached) && !parents.contains(&run.record.id));
             if (tick || ended || asked.contains(&Some(id)) || asked.contains(&None))
                 && let Some(tally) = run.tally(self.kernel.as_deref()).filter(|tally| *tally != run.told)
             {

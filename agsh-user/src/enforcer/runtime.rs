@@ -24,10 +24,11 @@ const MAX_RECORD_BYTES: usize = 4 << 20;
 /// through a restart of the broker instead of failing.
 pub struct Runtime {
     pub launch: UnixListener,
+    pub spawn: UnixListener,
     pub human_door: UnixListener,
     pub agent_door: UnixListener,
     pub network: Listeners,
-    sockets: [PathBuf; 3],
+    sockets: [PathBuf; 4],
     _lock: File,
 }
 
@@ -50,14 +51,23 @@ impl Runtime {
         let network = Listeners::bind(network, home)?;
         directory(&home.state, 0o700, Some((broker.uid, broker.gid)))?;
         directory(&home.runs(), 0o750, Some((geteuid().as_raw(), broker.gid)))?;
-        let sockets = [home.launch_socket(), home.grpc_socket(), home.agent_socket()];
+        let sockets = [home.launch_socket(), home.grpc_socket(), home.agent_socket(), home.spawn_socket()];
         if let Some(door) = sockets[2].parent() {
             directory(door, open_dir, None)?;
         }
         directory(&home.trust(), open_dir & 0o711, Some((broker.uid, broker.gid)))?;
         // The launch socket comes last, since callers take it as the sign that the others are there.
         let (human_door, agent_door) = (listen(&sockets[1], open_socket)?, listen(&sockets[2], open_socket)?);
-        Ok(Self { launch: listen(&sockets[0], open_socket)?, human_door, agent_door, network, sockets, _lock: lock })
+        let spawn = listen(&sockets[3], open_socket)?;
+        Ok(Self {
+            spawn,
+            launch: listen(&sockets[0], open_socket)?,
+            human_door,
+            agent_door,
+            network,
+            sockets,
+            _lock: lock,
+        })
     }
 }
 
@@ -103,7 +113,7 @@ pub fn write_record(home: &Home, record: &RunRecord) -> Result<()> {
     if bytes.len() > MAX_RECORD_BYTES {
         return Err(Error(format!("the run's manifest and mounts take over {MAX_RECORD_BYTES} bytes to record")));
     }
-    fs::write(&path, bytes).doing(format_args!("write {}", path.display()))
+    crate::replace::for_now(&path, &bytes, 0o644)
 }
 
 /// The runs that earlier services left. A launch that was cut short has no whole record, and is removed.

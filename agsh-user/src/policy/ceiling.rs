@@ -1,10 +1,6 @@
 //! The most that a manifest may declare.
 
-use std::collections::{HashSet, VecDeque};
-use std::ffi::OsStr;
 use std::net::IpAddr;
-use std::os::unix::ffi::OsStrExt as _;
-use std::path::Path;
 
 use agsh_common::net::NetRequest;
 use agsh_common::net::flag::{CONNECT, LISTEN, TCP};
@@ -13,20 +9,19 @@ use serde::{Deserialize, Serialize};
 
 use super::address::{self, Block};
 use super::automaton::{Dfa, Nfa, StateId};
-use super::decision::kind_granting;
 use super::effect::{CHANGE, Effect};
 use super::error::Error;
 use super::http::{HttpRule, Site};
-use super::judge::hits;
 use super::names::HostName;
 use super::network::open_ports;
 use super::pattern::Subject;
 use super::ports::{EVERY_PORT, Ports};
 use super::rules::{Author, Kind, List};
 use super::sealed::Sealed;
+use super::search::{self, Excess, Walk};
 use super::target::{Endpoint, Origin, Target};
+use super::within::excess_address;
 use super::witnesses::{excess_method, excess_name};
-use crate::text;
 
 /// The ceiling's lists, for one workspace and user.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -140,72 +135,18 @@ impl Ceiling {
     pub fn check(&self, sealed: &Sealed) -> Result<(), Error> {
         self.check_network(&sealed.lists)?;
         self.check_http(sealed)?;
-        let mut dfa = Dfa::new(Nfa::new(sealed, &self.lists)?, b".")?;
-        if let Some((path, excess)) = self.find_excess(&mut dfa, false)? {
-            let path = Path::new(OsStr::from_bytes(if path.is_empty() { b"/" } else { &path }));
-            return Err(self.refuse_path(sealed, &Subject::path(path), &text::from_os(path), excess));
-        }
-        if let Some((name, excess)) = self.find_excess(&mut dfa, true)? {
-            let target = format!("@{}", text::from_bytes(&name));
-            return Err(self.refuse_path(sealed, &Subject::Abstract(&name), &target, excess));
-        }
-        Ok(())
+        let mut walk =
+            Tolerance { dfa: Dfa::new(Nfa::new(sealed, &self.lists)?, b".")?, bounded: self.bounded_rights() };
+        search::find(&mut walk, sealed)?
+            .map_or(Ok(()), |Excess { rule, example, kind }| Err(self.refuse(rule, example, kind)))
     }
 
     fn check_network(&self, lists: &[List]) -> Result<(), Error> {
         if let Some((rule, example)) = excess_name(lists, &self.lists, |name| self.ports_of(name))? {
             return Err(self.refuse(rule, example, Kind::Connect));
         }
-        let mut holes = self.blocks();
-        holes.extend(lists.iter().filter(|list| list.kind.restricts()).flat_map(List::blocks));
-        for list in lists.iter().filter(|list| list.kind.grants()) {
-            for rule in &list.rules {
-                let excess = address::subtract(rule.blocks.clone(), &holes)
-                    .ok_or(Error::TooComplex { what: "address ranges", limit: address::MAX_PIECES })?;
-                if let Some(block) = excess.first() {
-                    return Err(self.refuse(rule.cite(list.kind), block.example(), list.kind));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// The shortest path, or abstract name, with rights above the ceiling, and those rights.
-    fn find_excess(&self, dfa: &mut Dfa, sockets: bool) -> Result<Option<(Vec<u8>, Rights)>, Error> {
-        let bounded = self.bounded_rights();
-        let samples = dfa.samples();
-        let start: (StateId, _) = if sockets { (dfa.socket_root, Name::Socket) } else { (dfa.path_root, Name::Root) };
-        let mut seen = HashSet::from([start]);
-        // Each step taken, as the index of the one before it and its byte.
-        let mut trail: Vec<(Option<usize>, u8)> = Vec::new();
-        let mut queue = VecDeque::from([(start, None)]);
-        while let Some(((state, name), last)) = queue.pop_front() {
-            let effect = dfa.effect(state);
-            let excess = effect.declared().without(effect.tolerated) & bounded;
-            if excess != Rights::NONE && !matches!(name, Name::Dots(_)) {
-                let steps = std::iter::successors(last, |&index: &usize| trail[index].0);
-                let mut path: Vec<u8> = steps.map(|index| trail[index].1).collect();
-                path.reverse();
-                return Ok(Some((path, excess)));
-            }
-            for &byte in &samples {
-                let Some(name) = name.then(byte) else { continue };
-                let next = dfa.step(state, byte)?;
-                let next = dfa.narrow(next, dfa.may_grant(next) & bounded)?;
-                if seen.insert((next, name)) {
-                    trail.push((last, byte));
-                    queue.push_back(((next, name), Some(trail.len() - 1)));
-                }
-            }
-        }
-        Ok(None)
-    }
-
-    fn refuse_path(&self, sealed: &Sealed, subject: &Subject, target: &str, excess: Rights) -> Error {
-        let (kind, operation, right) = kind_granting(excess);
-        let hit = hits(sealed, subject).into_iter().find(|hit| hit.effect.granted.intersects(excess & right));
-        let rule = hit.map_or_else(|| "the manifest".into(), |hit| hit.rule.cite(hit.list.kind));
-        self.refuse(rule, format!("{operation} of {target}"), kind)
+        excess_address(lists, self.blocks())?
+            .map_or(Ok(()), |Excess { rule, example, kind }| Err(self.refuse(rule, example, kind)))
     }
 
     fn refuse(&self, rule: String, example: String, kind: Kind) -> Error {
@@ -213,24 +154,30 @@ impl Ceiling {
     }
 }
 
-/// The last name of a path being spelled out, so that only paths that can exist are tried.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Name {
-    Root,
-    /// Nothing so far but this many dots, at most two.
-    Dots(u8),
-    Proper,
-    Socket,
+/// One automaton, which holds both the manifest and what the ceiling tolerates.
+struct Tolerance {
+    dfa: Dfa,
+    bounded: Rights,
 }
 
-impl Name {
-    fn then(self, byte: u8) -> Option<Self> {
-        match (self, byte) {
-            (Self::Socket, _) => Some(Self::Socket),
-            (Self::Root | Self::Proper, b'/') => Some(Self::Dots(0)),
-            (Self::Root, _) | (_, b'/' | 0) => None,
-            (Self::Dots(dots @ 0..2), b'.') => Some(Self::Dots(dots + 1)),
-            _ => Some(Self::Proper),
-        }
+impl Walk for Tolerance {
+    type State = StateId;
+
+    fn roots(&self) -> [StateId; 2] {
+        [self.dfa.path_root, self.dfa.socket_root]
+    }
+
+    fn samples(&self) -> Vec<u8> {
+        self.dfa.samples()
+    }
+
+    fn step(&mut self, state: StateId, byte: u8) -> Result<StateId, Error> {
+        let next = self.dfa.step(state, byte)?;
+        self.dfa.narrow(next, self.dfa.may_grant(next) & self.bounded)
+    }
+
+    fn excess(&self, state: StateId) -> Rights {
+        let effect = self.dfa.effect(state);
+        effect.declared().without(effect.tolerated) & self.bounded
     }
 }

@@ -61,6 +61,31 @@ impl Source {
         Ok(source)
     }
 
+    /// A file that another process has read.
+    pub fn received(name: &str, text: &str) -> Result<Self, Error> {
+        if text.len() as u64 > MAX_FILE_BYTES || name.len() > MAX_RULE_BYTES {
+            return Err(Error::Invalid(format!(
+                "the manifest is larger than the limit of {} KiB",
+                MAX_FILE_BYTES >> 10
+            )));
+        }
+        Ok(Self::new(text::printable(name), text))
+    }
+
+    /// An object that is shaped like the file. It need not give the version.
+    pub fn of_json(manifest: &serde_json::Map<String, serde_json::Value>) -> Result<Self, Error> {
+        let mut manifest = manifest.clone();
+        manifest.entry("version").or_insert(1.into());
+        let text = toml::to_string(&manifest)
+            .map_err(|_| Error::Invalid("a manifest cannot hold a null; leave the key out".into()))?;
+        Self::received("manifest", &text)
+    }
+
+    /// Its name and its text.
+    pub fn into_parts(self) -> (String, String) {
+        (self.name, self.text)
+    }
+
     pub(super) fn new(name: String, text: &str) -> Self {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         Self { name, path: None, newlines: text.match_indices('\n').map(|(at, _)| at).collect(), text }

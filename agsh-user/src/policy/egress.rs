@@ -10,6 +10,8 @@ pub struct EgressSettings {
     /// The site's own proxy, and the hosts that are reached without it.
     pub proxy: Option<String>,
     pub no_proxy: Option<Vec<String>>,
+    /// Whether a name that goes to the site's proxy is looked up here too, so that its addresses can be checked.
+    pub check_proxied_names: bool,
     /// Certificates to trust besides the system's.
     pub ca_file: Option<PathBuf>,
     /// How long an answer stays open to the run that looked it up. Clients keep one for a minute or so.
@@ -20,6 +22,13 @@ pub struct EgressSettings {
 
 impl Default for EgressSettings {
     fn default() -> Self {
-        Self { proxy: None, no_proxy: None, ca_file: None, admit_seconds: 600, idle_seconds: 600 }
+        Self {
+            proxy: None,
+            no_proxy: None,
+            check_proxied_names: true,
+            ca_file: None,
+            admit_seconds: 600,
+            idle_seconds: 600,
+        }
     }
 }

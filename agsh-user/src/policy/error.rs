@@ -18,6 +18,9 @@ pub enum Error {
     #[error("{} is above this host's ceiling: it would allow {}. Narrow the rule, or ask the operator to raise {ceiling}",
         text::printable(.rule), text::printable(.example))]
     AboveCeiling { rule: String, example: String, ceiling: String },
+    #[error("{} goes beyond the parent: it would allow {}, which the parent does not have. Narrow the rule",
+        text::printable(.rule), text::printable(.example))]
+    AboveParent { rule: String, example: String },
     #[error(
         "the manifest is too complex: it passes the limit of {limit} {what}. Use fewer rules that have wildcards \
          in several places, such as `**/a/**/b` or `*a*b*`, or name a directory in place of its files"

@@ -107,6 +107,11 @@ impl Host {
         Ok(())
     }
 
+    /// Whether a live run may be widened to `sealed`. The enforcer checks again, with the home in the user's account.
+    pub fn check_ceiling(&self, sealed: &mut Sealed, home: &Home) -> Result<(), Error> {
+        self.admit(sealed, &sealed.home.clone(), home)
+    }
+
     /// The denies of every run, with no link followed.
     pub(super) fn floor(&self, places: &Places, home: &Home) -> Result<Vec<List>, Error> {
         let places = Places { git_dir: None, ..*places };
@@ -118,8 +123,11 @@ impl Host {
         let state = Rule::built_in(&home.state, "agsh's log and state are out of every run's reach");
         let runtime = Rule::built_in(&home.runtime, "a run reaches agsh only through the agent door");
         let config = Rule::built_in(&home.config, "a run may not change the host's policy");
-        let mut open =
-            vec![Rule::built_in(&home.agent_socket(), "the agent door"), Rule::built_in(&home.trust(), "certificates")];
+        let mut open = vec![
+            Rule::built_in(&home.agent_socket(), "the agent door"),
+            Rule::built_in(&home.spawn_socket(), "for children"),
+            Rule::built_in(&home.trust(), "certificates"),
+        ];
         for rule in &mut open {
             rule.text.insert(0, '!');
         }
@@ -132,11 +140,12 @@ impl Host {
     }
 
     /// What every run needs in order to use the verbs.
-    pub(super) fn own_grants(&self, home: &Home) -> [List; 2] {
+    pub(super) fn own_grants(&self, home: &Home) -> [List; 3] {
         let grant = |kind, path: &Path, reason| List::new(kind, Author::BuiltIn, vec![Rule::built_in(path, reason)]);
         [
             grant(Kind::Exec, &self.program, "the worker and `agsh mcp` run inside the cage"),
             grant(Kind::Unix, &home.agent_socket(), "verbs are called through the agent door"),
+            grant(Kind::Unix, &home.spawn_socket(), "the enforcer starts children for a run that may have them"),
         ]
     }
 
@@ -168,7 +177,7 @@ impl Host {
 }
 
 /// Whether `held` denies at least what `wanted` does.
-fn includes(held: &List, wanted: &List) -> bool {
+pub(super) fn includes(held: &List, wanted: &List) -> bool {
     (held.kind, held.author) == (wanted.kind, wanted.author)
         && held.carved().all(|pattern| wanted.carved().any(|allowed| allowed == pattern))
         && held.names()[1].iter().all(|name| wanted.names()[1].contains(name))

@@ -7,6 +7,7 @@ use agsh_common::net::flag::TCP;
 use serde::{Deserialize, Serialize};
 
 use super::address::{self, Block};
+use super::glob::expand_braces;
 use super::names::{NamePattern, NameRule};
 use super::ports::{Range, parse_range};
 use super::rules::Rule;
@@ -14,7 +15,7 @@ use super::target::{Endpoint, Origin, Readings, Target, default_port, read_path}
 
 /// Each request is matched against every rule.
 pub const MAX_HTTP_RULES: usize = 256;
-/// Methods, and blocks of addresses, of one rule.
+/// Methods, paths and blocks of addresses of one rule.
 const MAX_ITEMS: usize = 16;
 const MAX_WORD_BYTES: usize = 64;
 const MAX_PATH_BYTES: usize = 1024;
@@ -50,7 +51,8 @@ pub struct HttpRule {
     pub written: Written,
     pub(super) secure: bool,
     pub(super) site: Site,
-    path: [Vec<Segment>; 2],
+    /// One for each alternative of its braces.
+    paths: Vec<[Vec<Segment>; 3]>,
     query: Vec<(String, String)>,
     pub(super) networks: Vec<Block>,
 }
@@ -91,17 +93,21 @@ impl TryFrom<Written> for HttpRule {
             ));
         }
         let (path, query) = rest.split_once('?').unwrap_or((rest, ""));
-        if rest.contains(['#', '{', '}']) || query.contains('*') {
+        if rest.contains('#') || query.contains(['*', '{']) {
             return Err(
-                "only `*` and `**` are wildcards, and only in the host and the path; write one rule for each URL"
+                "a rule has no fragment, and no wildcard in its query; list just the parameters that a request must have"
                     .into(),
             );
         }
         let query = url::form_urlencoded::parse(query.as_bytes()).into_owned().collect();
-        let path = parse_path(if path.is_empty() { "/**" } else { path })?;
+        let paths = expand_braces(if path.is_empty() { "/**" } else { path })?;
+        if paths.len() > MAX_ITEMS {
+            return Err(format!("the braces stand for over {MAX_ITEMS} paths; use a wildcard"));
+        }
+        let paths = paths.iter().map(|path| parse_path(path)).collect::<Result<_, _>>()?;
         let networks = written.addresses.iter().map(|network| address::parse_bare(network));
         let networks = networks.collect::<Result<Vec<_>, _>>()?.concat();
-        Ok(Self { written, secure, site, path, query, networks })
+        Ok(Self { written, secure, site, paths, query, networks })
     }
 }
 
@@ -158,7 +164,7 @@ fn parse_site(url: &str) -> Result<(bool, Site, &str), String> {
     Ok((secure, site, rest))
 }
 
-fn parse_path(path: &str) -> Result<[Vec<Segment>; 2], String> {
+fn parse_path(path: &str) -> Result<[Vec<Segment>; 3], String> {
     // No path can hold this byte, so it carries the wildcards through decoding, and `%2A` stays a plain star.
     const STAR: u8 = 0xff;
     let segment = |bytes: Vec<u8>| match bytes[..] {
@@ -171,9 +177,9 @@ fn parse_path(path: &str) -> Result<[Vec<Segment>; 2], String> {
     if read_path(path)?.iter().flatten().flatten().any(|&byte| byte == STAR) {
         return Err("the path is not UTF-8; write `*` for that part".into());
     }
-    let [strict, lenient] =
+    let [strict, lenient, cut] =
         read_path(&path.replace('*', "%FF"))?.map(|reading| reading.into_iter().map(segment).collect::<Result<_, _>>());
-    Ok([strict?, lenient?])
+    Ok([strict?, lenient?, cut?])
 }
 
 /// Whether `items` match `pattern`, in which a star takes any number of them. It takes quadratic time at worst.
@@ -272,13 +278,22 @@ impl HttpRule {
             reading.iter().map(|segment| Segment::Glob(segment.iter().copied().map(Some).collect())).collect()
         };
         let readings: &Readings = &target.readings;
-        self.path.iter().zip(readings).all(|(own, reading)| covers(own, &literal(reading)))
+        self.covers_path(&readings.each_ref().map(literal))
             && self.query.iter().all(|(key, value)| target.has_only(key, value))
+    }
+
+    fn covers_path(&self, inner: &[Vec<Segment>; 3]) -> bool {
+        self.paths.iter().any(|path| path.iter().zip(inner).all(|(own, inner)| covers(own, inner)))
+    }
+
+    /// The same hosts, and no request to them. A run that has it reaches those hosts in no other way.
+    pub(super) fn without_methods(&self) -> Self {
+        Self { written: Written { methods: Vec::new(), ..self.written.clone() }, ..self.clone() }
     }
 
     /// Whether this rule allows every path and query that `inner` does.
     pub(super) fn covers_paths_of(&self, inner: &Self) -> bool {
-        self.path.iter().zip(&inner.path).all(|(own, inner)| covers(own, inner))
+        inner.paths.iter().all(|path| self.covers_path(path))
             && self.query.iter().all(|pair| inner.query.contains(pair))
     }
 

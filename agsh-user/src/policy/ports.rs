@@ -49,9 +49,7 @@ impl Ports {
     }
 
     pub fn with(self, other: Self) -> Self {
-        let mut sum = self.without(&other);
-        sum.0.extend(other.0);
-        sum
+        [self, other].into_iter().collect()
     }
 
     pub fn without(self, holes: &Self) -> Self {
@@ -81,6 +79,13 @@ impl Ports {
 
 impl FromIterator<Self> for Ports {
     fn from_iter<I: IntoIterator<Item = Self>>(sets: I) -> Self {
-        sets.into_iter().fold(Self::default(), Self::with)
+        let mut ranges: Vec<_> = sets.into_iter().flat_map(|set| set.0).collect();
+        ranges.sort_unstable();
+        ranges.dedup_by(|later, earlier| {
+            let touches = later.0 == earlier.0 && later.1 <= earlier.2.saturating_add(1);
+            earlier.2 = if touches { earlier.2.max(later.2) } else { earlier.2 };
+            touches
+        });
+        Self(ranges)
     }
 }

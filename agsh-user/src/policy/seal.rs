@@ -35,6 +35,11 @@ pub struct Request<'a> {
 
 /// Seals a manifest, and returns it with its warnings.
 pub fn seal(request: &Request, home: &Home) -> Result<(Sealed, Vec<String>), Error> {
+    seal_within(request, home, None)
+}
+
+/// A manifest that lists no verbs gets none beyond those that are `offered`.
+pub fn seal_within(request: &Request, home: &Home, offered: Option<&[String]>) -> Result<(Sealed, Vec<String>), Error> {
     let host = Host::load(home)?;
     let workspace = real_workspace(request.workspace)?;
     let (tilde, user_home) = (normalize(request.tilde), normalize(request.user_home));
@@ -93,7 +98,9 @@ pub fn seal(request: &Request, home: &Home) -> Result<(Sealed, Vec<String>), Err
         workspace,
         home: tilde,
     };
-    sealed.verbs = verbs(bodies(), &sealed, &sealed.lists[..declared], &host);
+    sealed.verbs = verbs(bodies(), &sealed, &sealed.lists[..declared], |verb| {
+        host.allows_verb(verb) && offered.is_none_or(|offered| offered.iter().any(|name| name == verb))
+    });
     host.admit(&mut sealed, &user_home, home)?;
     Ok((sealed, links.warnings.iter().map(|warning| text::printable(warning)).collect()))
 }
@@ -170,10 +177,15 @@ fn kept(lists: &[List], workspace: &Path, private: &[PathBuf], home: &Home, link
 }
 
 /// The verbs that are listed, or else those that the grants make useful and the ceiling allows.
-fn verbs<'a>(bodies: impl Iterator<Item = &'a Body>, sealed: &Sealed, declared: &[List], host: &Host) -> Vec<String> {
+fn verbs<'a>(
+    bodies: impl Iterator<Item = &'a Body>,
+    sealed: &Sealed,
+    declared: &[List],
+    is_offered: impl Fn(&str) -> bool,
+) -> Vec<String> {
     let listed: Vec<&Vec<String>> = bodies.filter_map(|body| body.verbs.as_ref()).collect();
     if listed.is_empty() {
-        return verbs::useful(sealed, declared).filter(|verb| host.allows_verb(verb)).map(Into::into).collect();
+        return verbs::useful(sealed, declared).filter(|verb| is_offered(verb)).map(Into::into).collect();
     }
     verbs::names().filter(|verb| listed.iter().copied().flatten().any(|name| name == verb)).map(Into::into).collect()
 }

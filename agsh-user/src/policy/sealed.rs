@@ -151,6 +151,16 @@ impl Sealed {
         summary
     }
 
+    /// The agsh that the run may start.
+    pub fn program(&self) -> Option<PathBuf> {
+        self.lists
+            .iter()
+            .find(|list| (list.kind, list.author) == (Kind::Exec, Author::BuiltIn))?
+            .patterns()
+            .next()?
+            .as_literal()
+    }
+
     pub fn has_vetted(&self) -> bool {
         self.lists.iter().any(|list| list.kind == Kind::Vetted && !list.rules.is_empty())
     }

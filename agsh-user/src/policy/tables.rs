@@ -10,10 +10,10 @@ use super::limits::parse_duration;
 use super::pattern::MAX_RULE_BYTES;
 
 const HTTP_KEYS: [&str; 5] = ["url", "methods", "secret", "addresses", "reason"];
-const EGRESS_KEYS: [&str; 5] = ["proxy", "no_proxy", "ca_file", "admit_for", "idle_timeout"];
+const EGRESS_KEYS: [&str; 6] = ["proxy", "no_proxy", "check_proxied_names", "ca_file", "admit_for", "idle_timeout"];
 
 impl Source {
-    fn check_keys(&self, prefix: &str, table: &DeTable, known: [&str; 5]) -> Result<(), Error> {
+    fn check_keys<const N: usize>(&self, prefix: &str, table: &DeTable, known: [&str; N]) -> Result<(), Error> {
         table.keys().find(|key| !known.contains(&key.get_ref().as_ref())).map_or(Ok(()), |key| {
             Err(self.error(
                 key.span(),
@@ -81,6 +81,9 @@ impl Source {
         Ok(EgressSettings {
             proxy: text("proxy")?.map(Into::into),
             no_proxy: table.get("no_proxy").map(|value| self.names("no_proxy", value, |_| Ok(()))).transpose()?,
+            check_proxied_names: table.get("check_proxied_names").map_or(Ok(default.check_proxied_names), |value| {
+                value.get_ref().as_bool().ok_or_else(|| self.mistyped("check_proxied_names", value, "true or false"))
+            })?,
             ca_file: text("ca_file")?.map(Into::into),
             admit_seconds: seconds("admit_for", default.admit_seconds)?,
             idle_seconds: seconds("idle_timeout", default.idle_seconds)?,

@@ -94,8 +94,9 @@ impl fmt::Display for Origin {
     }
 }
 
-/// The segments of a path as a strict server reads them, and as the most lenient does. A rule must match both.
-pub(super) type Readings = [Vec<Vec<u8>>; 2];
+/// The segments of a path as a strict server reads them, as the most lenient does, and as one does behind a
+/// proxy that decodes the path and so makes a query of its end. A rule must match all three.
+pub(super) type Readings = [Vec<Vec<u8>>; 3];
 
 /// Its errors and its `Display` leave out the values of the query, which may be tokens.
 #[derive(Clone, Debug)]
@@ -156,11 +157,15 @@ impl Target {
         format!("{}{}", self.origin, self.url.path().replace('*', "%2A"))
     }
 
+    pub fn has_parameter(&self, key: &str) -> bool {
+        self.url.query_pairs().any(|(name, _)| name == key)
+    }
+
     /// Some servers end a pair at a `;` too, so each `key` that any of them would see must have `value`.
     pub(super) fn has_only(&self, key: &str, value: &str) -> bool {
         let lenient = self.url.query().unwrap_or_default().replace(';', "&");
         let pairs = url::form_urlencoded::parse(lenient.as_bytes()).chain(self.url.query_pairs());
-        self.url.query_pairs().any(|(name, _)| name == key)
+        self.has_parameter(key)
             && pairs.filter(|(name, _)| name.eq_ignore_ascii_case(key)).all(|(_, given)| given == value)
     }
 }
@@ -192,10 +197,14 @@ pub(super) fn read_path(path: &str) -> Result<Readings, String> {
         decoded = percent_decode(&decoded).collect();
     }
     // Servlet containers drop what follows a `;`, and Windows takes a backslash for a slash.
-    let segments = decoded.split(|byte| b"/\\".contains(byte));
-    let lenient: Vec<Vec<u8>> =
-        segments.map(|segment| segment.iter().copied().take_while(|&byte| byte != b';').collect()).collect();
-    if lenient.iter().any(|segment| matches!(segment.trim_ascii(), b"." | b".."))
+    let split = |path: &[u8]| -> Vec<Vec<u8>> {
+        path.split(|byte| b"/\\".contains(byte))
+            .map(|segment| segment.iter().copied().take_while(|&byte| byte != b';').collect())
+            .collect()
+    };
+    let (lenient, cut) =
+        (split(&decoded), split(decoded.split(|byte| b"?#".contains(byte)).next().unwrap_or_default()));
+    if lenient.iter().chain(&cut).any(|segment| matches!(segment.trim_ascii(), b"." | b".."))
         || decoded.iter().any(u8::is_ascii_control)
         || percent_decode(&decoded).count() != decoded.len()
     {
@@ -203,5 +212,5 @@ pub(super) fn read_path(path: &str) -> Result<Readings, String> {
             "the path hides a dot segment or a control character, so servers would differ on where it leads".into()
         );
     }
-    Ok([strict, lenient])
+    Ok([strict, lenient, cut])
 }

@@ -37,6 +37,8 @@ pub struct Services {
     pub witness: Arc<dyn Witness>,
     pub log: Log,
     pub outlet: Arc<Outlet>,
+    pub authority: Arc<dyn super::Authority>,
+    pub children: super::Children,
     pub post: Arc<dyn super::Post>,
 }
 
@@ -79,7 +81,7 @@ pub struct Context {
 impl Context {
     pub fn new(
         record: RunRecord,
-        judge: Judge,
+        judge: Arc<Judge>,
         worker_socket: PathBuf,
         calls: Arc<Budget>,
         services: Services,
@@ -89,7 +91,7 @@ impl Context {
             record,
             services,
             calls,
-            judge: watch::Sender::new(Arc::new(judge)),
+            judge: watch::Sender::new(judge),
             results: Results::default(),
             pipelines: Semaphore::new(super::pipeline::MAX_AT_ONCE),
             worker_socket,
@@ -109,8 +111,8 @@ impl Context {
     }
 
     /// Puts other rules in force for the verbs, and tells clients if that changes their list.
-    pub fn set_judge(&self, judge: Judge) {
-        self.judge.send_replace(Arc::new(judge));
+    pub fn set_judge(&self, judge: Arc<Judge>) {
+        self.judge.send_replace(judge);
     }
 
     pub fn judges(&self) -> watch::Receiver<Arc<Judge>> {

@@ -1,5 +1,6 @@
 //! The verbs. Each turns typed arguments into a job for the run's worker, and shapes what comes back.
 
+mod authority;
 mod budget;
 mod call;
 mod context;
@@ -23,6 +24,7 @@ use std::sync::LazyLock;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+pub use self::authority::{Authority, Children};
 pub use self::budget::Budget;
 pub use self::call::{Call, Progress, Steps};
 pub use self::context::{ANY_ORIGIN, Context, Observation, Services, Witness};
@@ -45,6 +47,7 @@ pub static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
     all.extend(pipeline::entries());
     all.extend(results::entries());
     all.extend(messages::entries());
+    all.extend(authority::entries());
     all
 });
 

@@ -48,6 +48,17 @@ impl Refusal {
         Self { operation, action, target, rule: rule.into(), message, suggestion: None, request: None, step: None }
     }
 
+    /// The refusal of a child, or of a grant to one. `why` is a sentence without its full stop.
+    pub fn above_parent(action: &str, target: &str, why: &str) -> Self {
+        Self::fixed(
+            "spawn",
+            action,
+            target.into(),
+            "a child lies inside its parent",
+            &format!("{}.", why.trim_end_matches('.')),
+        )
+    }
+
     /// A call to a verb that the run does not hold. Only one that `exists` can be asked for.
     pub fn of_verb(verb: &str, exists: bool, held: &[String]) -> Self {
         let cause = if exists { "the run's manifest does not give it" } else { "there is no such verb" };

@@ -80,7 +80,9 @@ impl Verb for OpenSocket {
 
     fn target(&self, _: &Context) -> String {
         // A URL given by mistake could hold a token.
-        self.address.split('?').next().unwrap_or_default().into()
+        Some(self.address.clone())
+            .filter(|address| address.starts_with(['/', '.', '~', '@']) || parse_destination(address).is_ok())
+            .unwrap_or_default()
     }
 
     async fn call(self, call: &Call) -> Result<Opened, Failure> {

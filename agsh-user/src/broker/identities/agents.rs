@@ -21,7 +21,7 @@ impl Identities {
     }
 
     /// Whether `run` names an agent that it may not be.
-    pub(super) fn disowns(&self, run: &RunRecord) -> bool {
+    pub(in crate::broker) fn disowns(&self, run: &RunRecord) -> bool {
         run.agent.is_some() && !matches!(self.agent_of(run), Ok(Some(_)))
     }
 

@@ -26,7 +26,8 @@ struct Story {
 }
 
 pub fn show(home: &Home, run: RunId, limits: &Limits, ending: Option<Ending>, exit_code: u8) {
-    if exit_code == 0 && *limits == Limits::default() {
+    // The log is at the human door, where a run is not let in.
+    if (exit_code == 0 && *limits == Limits::default()) || std::env::var_os(crate::home::RUN_VARIABLE).is_some() {
         return;
     }
     let mut story = Story::default();

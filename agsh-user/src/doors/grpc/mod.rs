@@ -3,6 +3,7 @@
 mod authority;
 mod identities;
 mod inbox;
+mod requests;
 mod secrets;
 mod services;
 #[cfg(test)]
@@ -63,6 +64,7 @@ pub async fn serve(connections: mpsc::Receiver<Connection>, control: Control) ->
     add!(proto::audit_server::AuditServer<Control>);
     add!(proto::identities_server::IdentitiesServer<Control>);
     add!(proto::inbox_server::InboxServer<Control>);
+    add!(proto::requests_server::RequestsServer<Control>);
     add!(proto::runs_server::RunsServer<Control>);
     add!(proto::secrets_server::SecretsServer<Control>);
     let connections = ReceiverStream::new(connections).map(|connection| std::io::Result::Ok(Wire::from(connection)));

@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::messages::{RunId, Tier};
 use crate::error::{Doing as _, Error, Result};
+use crate::peer::Peer;
 use crate::policy::Sealed;
 use crate::worker::{Gateway, Inheritance};
 use crate::{sys, wire};
@@ -26,9 +27,7 @@ use crate::{sys, wire};
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
     pub run: RunId,
-    pub uid: u32,
-    pub gid: u32,
-    pub groups: Vec<u32>,
+    pub account: Account,
     pub sealed: Sealed,
     pub tier: Tier,
     pub terminal: bool,
@@ -60,7 +59,7 @@ fn build(line: &UnixStream) -> Result<Inheritance> {
         Tier::Bpf => mounts::arrange(&setup)?,
         Tier::Landlock => std::fs::read("/proc/self/mountinfo").doing("read the run's mounts")?,
     };
-    become_user(&setup)?;
+    setup.account.assume()?;
     // Made as the user, who must own it, and before any rule applies, since the manifest need not grant it.
     let terminal =
         setup.terminal.then(|| nix::pty::openpty(None, None)).transpose().doing("open a terminal for the run")?;
@@ -97,19 +96,34 @@ fn build(line: &UnixStream) -> Result<Inheritance> {
     })
 }
 
-fn groups(setup: &Setup) -> Vec<Gid> {
-    setup.groups.iter().copied().map(Gid::from_raw).collect()
+/// Whom a run is for, as the kernel gave it for the caller's connection.
+#[derive(Serialize, Deserialize)]
+pub struct Account {
+    uid: u32,
+    gid: u32,
+    groups: Vec<u32>,
 }
 
-fn become_user(setup: &Setup) -> Result<()> {
-    if geteuid().is_root() {
-        let (uid, gid) = (setup.uid.into(), setup.gid.into());
-        // These three need capabilities, which the change of uid then clears.
-        sys::process::drop_bounding_capabilities().doing("empty the capability bounding set")?;
-        setgroups(&groups(setup)).doing("set the run's groups")?;
-        setresgid(gid, gid, gid).doing("set the run's group")?;
-        setresuid(uid, uid, uid).doing("set the run's user")?;
+impl Account {
+    pub fn of(peer: &Peer) -> Self {
+        Self { uid: peer.uid, gid: peer.gid, groups: peer.groups.clone() }
     }
-    // The run has the worker's uid. This keeps it out of the worker's memory and descriptors.
-    prctl::set_dumpable(false).doing("make the worker undumpable")
+
+    fn groups(&self) -> Vec<Gid> {
+        self.groups.iter().copied().map(Gid::from_raw).collect()
+    }
+
+    /// For good.
+    pub fn assume(&self) -> Result<()> {
+        if geteuid().is_root() {
+            let (uid, gid) = (self.uid.into(), self.gid.into());
+            // These three need capabilities, which the change of uid then clears.
+            sys::process::drop_bounding_capabilities().doing("empty the capability bounding set")?;
+            setgroups(&self.groups()).doing("set the run's groups")?;
+            setresgid(gid, gid, gid).doing("set the run's group")?;
+            setresuid(uid, uid, uid).doing("set the run's user")?;
+        }
+        // The run has the same uid. This keeps it out of this process's memory and descriptors.
+        prctl::set_dumpable(false).doing("make the process undumpable")
+    }
 }

@@ -13,7 +13,7 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::stat::{SFlag, fstat};
 use nix::unistd::{Gid, Uid, setegid, seteuid, setgroups};
 
-use super::{Setup, groups};
+use super::Setup;
 use crate::error::{Doing as _, Result};
 use crate::sys;
 
@@ -72,9 +72,9 @@ fn give_names(resolver: Ipv4Addr) -> Result<()> {
 }
 
 fn as_user<T>(setup: &Setup, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    setgroups(&groups(setup))
-        .and_then(|()| setegid(setup.gid.into()))
-        .and_then(|()| seteuid(setup.uid.into()))
+    setgroups(&setup.account.groups())
+        .and_then(|()| setegid(setup.account.gid.into()))
+        .and_then(|()| seteuid(setup.account.uid.into()))
         .doing("act as the run's user")?;
     let result = work();
     seteuid(Uid::from_raw(0)).and_then(|()| setegid(Gid::from_raw(0))).doing("return to root")?;

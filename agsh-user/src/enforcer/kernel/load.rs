@@ -134,6 +134,10 @@ fn attach(mut object: Ebpf, btf: &Btf<'_>, btf_bytes: &[u8], parent: &Cgroup, li
             link.pin(links.join(hook)).doing("pin the link for packets")?;
             continue;
         }
+        if let Program::SocketFilter(program) = program {
+            program.load().doing(format_args!("load {hook}")).map_err(shorten)?;
+            continue;
+        }
         if let Program::CgroupSockAddr(program) = program {
             program.load().doing(format_args!("load {hook}")).map_err(shorten)?;
             let attached = program.attach(parent.directory()?, CgroupAttachMode::Single);

@@ -2,16 +2,25 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
+use std::os::fd::OwnedFd;
 
-use agsh_common::names::{Admission, Admissions, Admitted, MAX_ADMITTED};
+use agsh_common::names::{Admission, Admissions, Admitted, MAX_ADMITTED, MAX_ADMITTED_ON_A_HOST};
+use agsh_common::run::MAX_RUNS;
+use aya::Ebpf;
 use aya::maps::{self, Map, MapData};
+use aya::programs::SocketFilter;
 use zerocopy::transmute;
 
-use crate::error::{Doing as _, Result};
+use crate::error::{Doing as _, Error, Result};
 
 type Key = [u8; size_of::<Admitted>()];
 
+/// What each run may have admitted once the host's map is three quarters full. There is always room for that.
+const MAX_WHEN_CROWDED: usize = MAX_ADMITTED_ON_A_HOST / 4 / MAX_RUNS;
+
 pub struct Names {
+    /// It is kept for the filter, which is attached to each gateway and not pinned.
+    programs: Ebpf,
     gateways: maps::HashMap<MapData, u32, u64>,
     admitted: maps::HashMap<MapData, Key, [u8; size_of::<Admissions>()]>,
     /// The keys of `admitted` by run, each with the time at which the last of its admissions ends.
@@ -27,8 +36,9 @@ fn end(admissions: &Admissions) -> u64 {
 }
 
 impl Names {
-    pub fn open(gateways: MapData, admitted: MapData) -> Result<Self> {
+    pub fn open(gateways: MapData, admitted: MapData, programs: Ebpf) -> Result<Self> {
         let mut names = Self {
+            programs,
             gateways: Map::HashMap(gateways).try_into().doing("open the map GATEWAYS")?,
             admitted: Map::HashMap(admitted).try_into().doing("open the map ADMITTED")?,
             ends: BTreeMap::new(),
@@ -38,6 +48,13 @@ impl Names {
             names.ends.entry(run).or_default().insert(address.into(), end(&transmute!(admissions)));
         }
         Ok(names)
+    }
+
+    /// Makes `socket` deaf to all but the run for which its port is reserved.
+    pub fn guard(&self, socket: &OwnedFd) -> Result<()> {
+        let program =
+            self.programs.program("gateway_filter").ok_or_else(|| Error("the gateway's filter is missing".into()))?;
+        <&SocketFilter>::try_from(program).and_then(|filter| filter.attach(socket)).doing("guard the run's gateway")
     }
 
     /// From here on only `run` can reach the gateway with this port.
@@ -52,8 +69,14 @@ impl Names {
 
     pub fn admit(&mut self, run: u64, address: IpAddr, wanted: &[Admission], now_nanos: u64) -> Result<()> {
         self.remove(run, |end| end <= now_nanos);
+        let is_crowded =
+            |names: &Self| names.ends.values().map(HashMap::len).sum::<usize>() > MAX_ADMITTED_ON_A_HOST / 4 * 3;
+        for other in if is_crowded(self) { self.ends.keys().copied().collect() } else { Vec::new() } {
+            self.remove(other, |end| end <= now_nanos);
+        }
+        let most = if is_crowded(self) { MAX_WHEN_CROWDED } else { MAX_ADMITTED };
         let ends = self.ends.entry(run).or_default();
-        if ends.len() >= MAX_ADMITTED && !ends.contains_key(&address) {
+        if ends.len() >= most && !ends.contains_key(&address) {
             let first = ends.values().min().copied();
             self.remove(run, |end| Some(end) == first);
         }
@@ -78,14 +101,20 @@ impl Names {
         }
     }
 
-    /// Makes the run look its names up again.
-    pub fn forget_addresses(&mut self, run: u64) {
-        self.remove(run, |_| true);
-        self.ends.remove(&run);
+    /// Makes the run look up again the names that it holds by a grant.
+    pub fn withdraw_granted(&mut self, run: u64) -> Result<()> {
+        for key in self.ends.get(&run).into_iter().flat_map(HashMap::keys).map(|&address| key(run, address)) {
+            let held: Admissions = transmute!(self.admitted.get(&key, 0).doing("read an admitted address")?);
+            let kept = held.map(|admission| if admission.by_grant == 0 { admission } else { Admission::default() });
+            let value: [u8; size_of::<Admissions>()] = transmute!(kept);
+            self.admitted.insert(key, value, 0).doing("withdraw an admitted address")?;
+        }
+        Ok(())
     }
 
     pub fn forget(&mut self, run: u64) {
-        self.forget_addresses(run);
+        self.remove(run, |_| true);
+        self.ends.remove(&run);
         let own: Vec<_> = self.gateways.iter().flatten().filter(|(_, owner)| *owner == run).collect();
         for (port, _) in own {
             let _ = self.gateways.remove(&port);

@@ -75,6 +75,10 @@ impl Dfa {
         samples
     }
 
+    pub fn class_of(&self, byte: u8) -> u8 {
+        self.classes[usize::from(byte)]
+    }
+
     pub fn effect(&self, state: StateId) -> Effect {
         self.states[state as usize].effect
     }

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod admission;
+mod children;
 mod oracle;
 mod tables;
 

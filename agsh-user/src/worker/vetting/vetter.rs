@@ -110,7 +110,7 @@ impl Vetter {
         let (content, mode) = directory.read(lock).ok()?;
         let harmless = if kind == Kind::Todo {
             directory.path.ends_with("rebase-merge") && rebase::starts_no_program(&content)
-        } else if !holds("HEAD".as_ref(), Rights::WRITE) {
+        } else if holds("HEAD".as_ref(), Rights::VETTED) {
             // This is no git directory. In `worktrees`, for one, every name is vetted.
             false
         } else {

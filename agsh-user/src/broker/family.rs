@@ -1,0 +1,98 @@
+//! Runs and their children, and what the verbs of authority ask of the broker.
+
+use std::sync::Arc;
+
+use super::Broker;
+use super::control::ControlError;
+use super::requests::{recent_denials, to_the_end};
+use super::run::Run;
+use crate::enforcer::messages::{Lineage, RunId, RunRecord};
+use crate::error::lock;
+use crate::proto::{CapabilityRequest, Denial};
+use crate::verbs::{Authority, Failure, Object, Refusal};
+
+impl Broker {
+    fn run(&self, id: RunId) -> Option<Arc<Run>> {
+        lock(&self.runs).get(&id).cloned()
+    }
+
+    pub(super) fn parent_of(&self, child: &RunRecord) -> Option<Arc<Run>> {
+        self.run(child.parent_id()?)
+    }
+
+    /// `run` and its descendants, each after its parent.
+    pub(super) fn family(&self, run: &Arc<Run>) -> Vec<Arc<Run>> {
+        let (runs, mut family, mut done) = (lock(&self.runs), vec![Arc::clone(run)], 0);
+        while let Some(parent) = family.get(done).map(|run| run.record().id) {
+            family.extend(runs.values().filter(|run| run.record().parent_id() == Some(parent)).cloned());
+            done += 1;
+        }
+        family
+    }
+
+    /// Tells the call that is starting `child`, if one is.
+    pub(super) fn announce_birth(&self, child: &RunRecord) {
+        /// As many as a run can have calls under way.
+        const MAX_BIRTHS: usize = 256;
+        if let Some((parent, Lineage { call_id, .. })) = self.parent_of(child).zip(child.parent) {
+            parent.births.send_modify(|births| {
+                births.push_front((call_id, child.id));
+                births.truncate(MAX_BIRTHS);
+            });
+        }
+    }
+
+    fn still_live(&self, id: RunId) -> Result<Arc<Run>, Failure> {
+        self.run(id).ok_or_else(|| Failure::Error("the run has ended".into()))
+    }
+}
+
+fn failure(error: ControlError) -> Failure {
+    match error {
+        ControlError::Denied(why) => Refusal::above_parent("grant", "the request", &why).into(),
+        other => Failure::Quoting { message: "the request was not taken".into(), detail: other.to_string() },
+    }
+}
+
+/// A trait's methods cannot take the broker by `Arc`, which these need.
+pub(super) struct Link(pub Arc<Broker>);
+
+#[tonic::async_trait]
+impl Authority for Link {
+    async fn ask(&self, run: RunId, manifest: Object, reason: String) -> Result<CapabilityRequest, Failure> {
+        to_the_end(Arc::clone(&self.0).ask(self.0.still_live(run)?, manifest, reason)).await.map_err(failure)
+    }
+
+    fn requests(&self, run: RunId) -> Option<tokio::sync::watch::Receiver<Vec<CapabilityRequest>>> {
+        Some(self.0.run(run)?.requests.all.subscribe())
+    }
+
+    async fn answer(
+        &self,
+        parent: RunId,
+        id: String,
+        seconds: Option<u64>,
+        note: String,
+    ) -> Result<CapabilityRequest, Failure> {
+        to_the_end(Arc::clone(&self.0).answer_child(self.0.still_live(parent)?, id, seconds, note))
+            .await
+            .map_err(failure)
+    }
+
+    async fn born(&self, Lineage { run, call_id }: Lineage) -> Option<RunId> {
+        let parent = self.0.run(run)?;
+        let mut births = parent.births.subscribe();
+        let births = births.wait_for(|births| births.iter().any(|(call, _)| *call == call_id)).await.ok()?;
+        births.iter().find(|(call, _)| *call == call_id).map(|(_, child)| *child)
+    }
+
+    async fn denials(&self, run: RunId) -> Vec<Denial> {
+        self.0.line.catch_up(Some(run)).await;
+        let log = self.0.log.clone();
+        tokio::task::spawn_blocking(move || recent_denials(&log, run.to_string(), |_| true))
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .unwrap_or_default()
+    }
+}

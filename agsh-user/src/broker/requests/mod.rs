@@ -1,0 +1,258 @@
+//! A run's requests for more rights. The log says what was asked and decided, and the enforcer what is in force.
+
+mod ask;
+mod decide;
+mod standing;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+pub use self::ask::{MAX_REQUESTS_A_MINUTE, recent_denials};
+pub use self::decide::to_the_end;
+pub use self::standing::Standing;
+use super::Broker;
+use super::run::Run;
+use crate::audit::{self, Filter, Log};
+use crate::clock;
+use crate::error::{Doing as _, Result, lock};
+use crate::policy::{Grant, Judge};
+use crate::proto::event::Kind;
+use crate::proto::{self, CapabilityRequest, Event};
+
+const PENDING: &str = "pending";
+const APPROVED: &str = "approved";
+const REFUSED: &str = "refused";
+const EXPIRED: &str = "expired";
+const REVOKED: &str = "revoked";
+const ABANDONED: &str = "abandoned";
+const EVENT: &str = "request_changed";
+
+/// Requests that are remembered of one run. The log has those that are older.
+const MAX_KEPT: usize = 256;
+/// A timer stands still while the machine is suspended, and a grant's time does not.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+const NANOS: u64 = 1_000_000_000;
+
+/// What a run has asked for, and what it holds by that.
+#[derive(Default)]
+pub struct Requests {
+    /// The oldest first, each as it was last logged.
+    pub all: watch::Sender<Vec<CapabilityRequest>>,
+    /// The enforcer's word, with grants that have lately ended.
+    grants: watch::Sender<Vec<Grant>>,
+    /// Held from deciding on a change until the log and the enforcer have it.
+    turn: tokio::sync::Mutex<()>,
+    /// Held while rules are put in force, so that older ones cannot overwrite newer.
+    applying: Mutex<()>,
+    /// The last rules that were worked out, and the grants in them.
+    judged: Mutex<Option<(Vec<Grant>, Arc<Judge>)>>,
+}
+
+fn is_open(request: &CapabilityRequest) -> bool {
+    [PENDING, APPROVED].contains(&request.status.as_str())
+}
+
+/// A time of the kernel's clock, as the log has times.
+fn to_unix_nano(since_boot: u64) -> i64 {
+    proto::now_unix_nano().saturating_add(
+        since_boot.min(i64::MAX.cast_unsigned()).cast_signed() - clock::since_boot_nanos().cast_signed(),
+    )
+}
+
+/// The latest state of each request that passes `filter`, the oldest first.
+fn from_log(log: &Log, filter: Filter) -> Result<Vec<CapabilityRequest>, audit::Error> {
+    let mut found: Vec<CapabilityRequest> = Vec::new();
+    log.backwards(&Filter { kinds: vec![EVENT.into()], ..filter }, u64::MAX, |event| {
+        if let Some(Kind::RequestChanged(proto::RequestChanged { request: Some(request) })) = event.kind
+            && found.iter().all(|known| known.id != request.id)
+        {
+            found.push(request);
+        }
+        found.len() < MAX_KEPT
+    })?;
+    found.sort_by_key(|request| request.requested_unix_nano);
+    Ok(found)
+}
+
+impl Run {
+    fn request(&self, id: &str) -> Option<CapabilityRequest> {
+        self.requests.all.borrow().iter().find(|request| request.id == id).cloned()
+    }
+
+    fn blank_request(&self, id: String) -> CapabilityRequest {
+        let record = self.record();
+        let (run_id, user) = (record.id.to_string(), record.user.clone());
+        CapabilityRequest {
+            id,
+            run_id,
+            uid: record.uid,
+            user,
+            status: PENDING.into(),
+            requested_unix_nano: proto::now_unix_nano(),
+            ..CapabilityRequest::default()
+        }
+    }
+
+    fn request_event(&self, request: &CapabilityRequest) -> Event {
+        // It may have expired while no broker was there.
+        let time_unix_nano =
+            if request.status == EXPIRED { request.until_unix_nano.min(proto::now_unix_nano()) } else { 0 };
+        Event {
+            time_unix_nano,
+            ..self.event(Kind::RequestChanged(proto::RequestChanged { request: Some(request.clone()) }))
+        }
+    }
+
+    fn remember(&self, request: CapabilityRequest) {
+        self.requests.all.send_modify(|all| {
+            match all.iter_mut().find(|known| known.id == request.id) {
+                Some(known) => *known = request,
+                None => all.push(request),
+            }
+            if let Some(oldest) = all.iter().position(|request| !is_open(request)).filter(|_| all.len() > MAX_KEPT) {
+                all.remove(oldest);
+            }
+        });
+    }
+
+    fn grants_at(&self, nanos: u64) -> Vec<Grant> {
+        self.requests.grants.borrow().iter().filter(|grant| grant.holds_at(nanos)).cloned().collect()
+    }
+
+    /// The rules that held at a time of the kernel's clock.
+    pub fn judge_at(&self, nanos: u64) -> Arc<Judge> {
+        let (grants, mut judged) = (self.grants_at(nanos), lock(&self.requests.judged));
+        if grants.is_empty() {
+            return Arc::clone(&self.first_judge);
+        }
+        if let Some((_, judge)) = judged.as_ref().filter(|(known, _)| *known == grants) {
+            return Arc::clone(judge);
+        }
+        let widened = Judge::new(self.record().sealed.widened(grants.iter().map(|grant| &grant.wish)));
+        Arc::clone(&judged.insert((grants, widened.map_or_else(|_| Arc::clone(&self.first_judge), Arc::new))).1)
+    }
+
+    pub fn set_grants(&self, grants: Vec<Grant>) {
+        self.requests.grants.send_replace(grants);
+        self.apply_grants();
+    }
+
+    fn apply_grants(&self) {
+        let _applying = lock(&self.requests.applying);
+        let judge = self.judge_at(clock::since_boot_nanos());
+        if !Arc::ptr_eq(&judge, &self.context.judge()) {
+            self.context.set_judge(judge);
+        }
+    }
+
+    /// The requests whose state is no longer what the log says, given the grants and the time.
+    fn outdated(&self) -> Vec<CapabilityRequest> {
+        let (now, grants) = (clock::since_boot_nanos(), self.requests.grants.borrow().clone());
+        let mut changed = Vec::new();
+        for mut request in self.requests.all.borrow().iter().filter(|request| request.status == APPROVED).cloned() {
+            let grant = grants.iter().find(|grant| grant.id == request.id);
+            let until = grant.map_or(request.until_unix_nano, |grant| to_unix_nano(grant.until_nanos));
+            request.status = match grant {
+                Some(grant) if grant.revoked => REVOKED,
+                Some(grant) if !grant.holds_at(now) => EXPIRED,
+                // Its parent has lost some of the time that it had to give.
+                Some(grant) if grant.from_parent && until < request.until_unix_nano.saturating_sub_unsigned(NANOS) => {
+                    APPROVED
+                }
+                Some(_) => continue,
+                None if until <= proto::now_unix_nano() => EXPIRED,
+                // The services stopped between logging the approval and acting on it.
+                None => PENDING,
+            }
+            .into();
+            request.until_unix_nano = if request.status == PENDING { 0 } else { until };
+            changed.push(request);
+        }
+        for grant in &grants {
+            let (status, until_unix_nano) = (APPROVED.into(), to_unix_nano(grant.until_nanos));
+            changed.extend(match self.request(&grant.id) {
+                // A broker died while the enforcer was acting on the approval.
+                Some(request) if request.status != APPROVED && grant.holds_at(now) => {
+                    Some(CapabilityRequest { status, until_unix_nano, ..request })
+                }
+                None if grant.id == self.record().id.to_string() => Some(CapabilityRequest {
+                    status,
+                    reason: "its manifest rests on a grant of its parent's".into(),
+                    rights: grant.wish.rights(&self.record().sealed),
+                    decided_by: self.record().parent_id().map(|parent| format!("run {parent}")).unwrap_or_default(),
+                    until_unix_nano,
+                    ..self.blank_request(grant.id.clone())
+                }),
+                _ => None,
+            });
+        }
+        changed
+    }
+
+    /// Takes up where an earlier broker left off, and returns the events that bring the log up to date.
+    pub fn resume_requests(&self, log: &Log) -> Result<Vec<Event>> {
+        let filter = Filter { run_id: Some(self.record().id.to_string()), ..Filter::default() };
+        self.requests.all.send_replace(from_log(log, filter).doing("read the log")?);
+        self.set_grants(self.record().grants.clone());
+        Ok(self
+            .outdated()
+            .into_iter()
+            .map(|request| (self.request_event(&request), self.remember(request)).0)
+            .collect())
+    }
+
+    /// The events that close what is still open of a run that has ended.
+    pub fn close_requests(&self) -> Vec<Event> {
+        let open: Vec<_> = self.requests.all.borrow().iter().filter(|request| is_open(request)).cloned().collect();
+        let close = |mut request: CapabilityRequest| {
+            request.status = if request.status == PENDING { ABANDONED } else { EXPIRED }.into();
+            request.until_unix_nano = request.until_unix_nano.min(proto::now_unix_nano());
+            (self.request_event(&request), self.remember(request)).0
+        };
+        self.requests.grants.send_replace(Vec::new());
+        open.into_iter().map(close).collect()
+    }
+}
+
+impl Broker {
+    /// A change counts only once it is in the log.
+    async fn record_request(&self, run: &Run, request: CapabilityRequest) -> Result<CapabilityRequest, audit::Error> {
+        self.log.append(vec![run.request_event(&request)]).await?;
+        run.remember(request.clone());
+        Ok(request)
+    }
+
+    /// The caller holds the run's turn.
+    async fn settle(&self, run: &Run) -> Result<(), audit::Error> {
+        for request in run.outdated() {
+            self.record_request(run, request).await?;
+        }
+        Ok(())
+    }
+
+    /// Follows a run's grants as they end, until the run does. The kernel needs no such help.
+    pub fn tend(self: &Arc<Self>, run: &Arc<Run>) {
+        let (broker, run) = (Arc::clone(self), Arc::clone(run));
+        tokio::spawn(async move {
+            let (mut grants, mut ended) = (run.requests.grants.subscribe(), run.ended.subscribe());
+            loop {
+                let now = clock::since_boot_nanos();
+                let next = run.grants_at(now).iter().map(|grant| Duration::from_nanos(grant.until_nanos - now)).min();
+                run.apply_grants();
+                // A decision that is under way must not delay the end of a grant.
+                let is_settled = match run.requests.turn.try_lock() {
+                    Ok(_turn) => broker.settle(&run).await.is_ok(),
+                    Err(_) => false,
+                };
+                let pause = next.map(|next| next.min(LONGEST_SLEEP)).or((!is_settled).then_some(LONGEST_SLEEP));
+                tokio::select! {
+                    _ = ended.wait_for(|&ended| ended) => return,
+                    _ = grants.changed() => {}
+                    () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => {}
+                }
+            }
+        });
+    }
+}

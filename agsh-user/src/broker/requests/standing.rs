@@ -1,0 +1,153 @@
+//! Approvals that answer later requests too: the same rights, for the same user, under the same sealed manifest.
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::EXPIRED;
+use crate::error::{Error, Result, lock};
+use crate::proto::{self, CapabilityRequest};
+use crate::replace;
+
+/// The version of the file.
+const FORMAT: u32 = 1;
+/// Each request is compared with them all.
+const MAX_STANDING: usize = 4096;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Approved {
+    /// That of the request which a person approved.
+    pub id: String,
+    run_id: String,
+    pub uid: u32,
+    user: String,
+    manifest_sha256: String,
+    rights: Vec<String>,
+    reason: String,
+    by: String,
+    pub note: String,
+    requested_unix_nano: i64,
+    /// How long each grant lasts.
+    pub seconds: u64,
+    pub until_unix_nano: i64,
+}
+
+impl Approved {
+    pub fn of(request: &CapabilityRequest, manifest_sha256: &str, duration: Duration) -> Self {
+        let CapabilityRequest {
+            id,
+            run_id,
+            uid,
+            user,
+            rights,
+            reason,
+            decided_by: by,
+            note,
+            requested_unix_nano,
+            standing_until_unix_nano,
+            ..
+        } = request.clone();
+        let (manifest_sha256, seconds) = (manifest_sha256.into(), duration.as_secs());
+        Self {
+            id,
+            run_id,
+            uid,
+            user,
+            manifest_sha256,
+            rights,
+            reason,
+            by,
+            note,
+            requested_unix_nano,
+            seconds,
+            until_unix_nano: standing_until_unix_nano,
+        }
+    }
+
+    pub fn cite(&self) -> String {
+        format!("standing approval {}", self.id)
+    }
+
+    /// The request that it began with, once that request's run has ended.
+    pub fn describe(&self) -> CapabilityRequest {
+        let Self {
+            id,
+            run_id,
+            uid,
+            user,
+            rights,
+            reason,
+            by: decided_by,
+            note,
+            requested_unix_nano,
+            until_unix_nano,
+            ..
+        } = self.clone();
+        let status = EXPIRED.into();
+        CapabilityRequest {
+            id,
+            run_id,
+            uid,
+            user,
+            status,
+            reason,
+            rights,
+            requested_unix_nano,
+            decided_by,
+            note,
+            standing_until_unix_nano: until_unix_nano,
+            ..CapabilityRequest::default()
+        }
+    }
+}
+
+pub struct Standing {
+    path: PathBuf,
+    /// Held from reading the file until it is written.
+    changing: Mutex<()>,
+}
+
+impl Standing {
+    pub fn at(state: &Path) -> Self {
+        Self { path: state.join("standing.json"), changing: Mutex::default() }
+    }
+
+    /// Those that have not ended.
+    pub fn list(&self) -> Result<Vec<Approved>> {
+        let mut all: Vec<Approved> = replace::load(&self.path, FORMAT)?;
+        all.retain(|approved| approved.until_unix_nano > proto::now_unix_nano());
+        Ok(all)
+    }
+
+    pub fn find(&self, uid: u32, manifest_sha256: &str, rights: &[String]) -> Result<Option<Approved>> {
+        Ok(self
+            .list()?
+            .into_iter()
+            .rfind(|it| it.uid == uid && it.manifest_sha256 == manifest_sha256 && it.rights == rights))
+    }
+
+    pub fn check_room(&self) -> Result<()> {
+        (self.list()?.len() < MAX_STANDING)
+            .then_some(())
+            .ok_or_else(|| Error(format!("a host may have {MAX_STANDING} standing approvals; revoke one first")))
+    }
+
+    /// It takes the place of any for the same, so that revoking it leaves none.
+    pub fn add(&self, new: Approved) -> Result<()> {
+        let _changing = lock(&self.changing);
+        let mut all = self.list()?;
+        all.retain(|it| (it.uid, &it.manifest_sha256, &it.rights) != (new.uid, &new.manifest_sha256, &new.rights));
+        all.push(new);
+        replace::store(&self.path, FORMAT, &all)
+    }
+
+    pub fn remove(&self, wanted: impl Fn(&Approved) -> bool) -> Result<Option<Approved>> {
+        let _changing = lock(&self.changing);
+        let mut all = self.list()?;
+        let Some(index) = all.iter().position(wanted) else { return Ok(None) };
+        let removed = all.remove(index);
+        replace::store(&self.path, FORMAT, &all).map(|()| Some(removed))
+    }
+}

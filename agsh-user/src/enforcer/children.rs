@@ -1,0 +1,157 @@
+//! Starts a run for another run. The kernel says which run asks, and the child is sealed outside its cage but
+//! as its user, so that neither root nor the parent has a hand in it.
+
+use std::fs::File;
+use std::io::Write as _;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use agsh_common::rights::Rights;
+use serde::{Deserialize, Serialize};
+
+use super::messages::{Launch, Lineage, RunRecord, Spawn};
+use super::{Enforcer, cage, launch, process};
+use crate::clock;
+use crate::error::{Doing as _, Error, Result, lock};
+use crate::home::Home;
+use crate::peer::Peer;
+use crate::policy::{self, Access, Grant, Judge, Request, Sealed, Source, Wish};
+use crate::wire;
+
+/// Generations beneath a run that a person started, and its live descendants. Each has limits of its own, so
+/// these bound what one manifest can take of the host.
+const MAX_DEPTH: usize = 8;
+const MAX_DESCENDANTS: usize = 64;
+/// In a run's directory. It has a byte for each descendant that the run has ever had.
+const SPAWNED: &str = "spawned";
+
+/// What a child has of its parent besides its manifest.
+pub struct Descent {
+    pub lineage: Lineage,
+    /// The parent as it was when the child was compared with it.
+    parent: Arc<RunRecord>,
+    pub borrowed: Option<Wish>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Order {
+    account: cage::Account,
+    user_home: PathBuf,
+    home: Option<PathBuf>,
+    parent: Sealed,
+    grants: Vec<Grant>,
+    spawn: Spawn,
+}
+
+pub fn may_spawn(parent: &RunRecord) -> Result<()> {
+    let granted = parent.grants_at(clock::since_boot_nanos()).into_iter().flat_map(|grant| &grant.wish.verbs);
+    let held = granted.chain(&parent.sealed.verbs).any(|verb| verb == "spawn_agent");
+    held.then_some(()).ok_or_else(|| {
+        Error("a process inside a run cannot start another, unless the run has the verb spawn_agent".into())
+    })
+}
+
+pub fn prepare(enforcer: &Enforcer, peer: &Peer, parent: Arc<RunRecord>, spawn: Spawn) -> Result<(Launch, Descent)> {
+    check_room(enforcer, &parent)?;
+    let mut scope = parent.scope.clone();
+    for (key, value) in &spawn.scope {
+        if scope.entry(key.clone()).or_insert_with(|| value.clone()) != value {
+            return Err(Error(format!("a child keeps its parent's scope, so it cannot have another {key}")));
+        }
+    }
+    let (command, terminal) = (spawn.command.clone(), spawn.terminal);
+    let lineage = Lineage { run: parent.id, call_id: spawn.call_id };
+    let order = Order {
+        account: cage::Account::of(peer),
+        user_home: launch::account(peer.uid, &parent.sealed)?.1,
+        home: enforcer.home.moved_to.clone(),
+        parent: parent.sealed.clone(),
+        grants: parent.grants_at(clock::since_boot_nanos()).into_iter().cloned().collect(),
+        spawn,
+    };
+    // Sealing takes the host's time and not the run's, so a user's runs take turns.
+    let turn = Arc::clone(lock(&enforcer.sealing).entry(peer.uid).or_default());
+    let _turn = lock(&turn);
+    let helper = process::start("seal", None)?;
+    let answer = wire::send(&helper.line, &order)
+        .and_then(|()| wire::receive::<Result<(Sealed, Option<Wish>), String>>(&helper.line));
+    helper.discard();
+    let (sealed, borrowed) = answer.doing("seal the child's manifest")?.map_err(Error)?;
+    Ok((
+        Launch { sealed, tier: parent.tier, command, scope, agent: parent.agent.clone(), terminal },
+        Descent { lineage, parent, borrowed },
+    ))
+}
+
+/// The parent first.
+fn ancestry(enforcer: &Enforcer, parent: &Arc<RunRecord>) -> Vec<Arc<RunRecord>> {
+    std::iter::successors(Some(Arc::clone(parent)), |run| enforcer.record(run.parent_id()?)).collect()
+}
+
+fn check_room(enforcer: &Enforcer, parent: &Arc<RunRecord>) -> Result<()> {
+    let ancestors = ancestry(enforcer, parent);
+    let runs: Vec<_> = lock(&enforcer.live).values().filter(|run| run.parent.is_some()).cloned().collect();
+    let root = |run: &Arc<RunRecord>| ancestry(enforcer, run).last().map(|root| root.id);
+    if ancestors.len() > MAX_DEPTH || runs.iter().filter(|run| root(run) == root(parent)).count() >= MAX_DESCENDANTS {
+        return Err(Error(format!("a run may have {MAX_DESCENDANTS} live descendants, in {MAX_DEPTH} generations")));
+    }
+    for run in ancestors {
+        let spawned = std::fs::metadata(run.id.directory(&enforcer.home).join(SPAWNED)).map_or(0, |file| file.len());
+        if let Some(most) = run.sealed.limits.children.filter(|&most| spawned >= most) {
+            return Err(Error(format!("budget.children ({most}) of run {} is spent", run.id)));
+        }
+    }
+    Ok(())
+}
+
+impl Descent {
+    /// Takes the child from each ancestor's budget. The caller holds the turn for grants until the child is live.
+    pub fn commit(&self, enforcer: &Enforcer) -> Result<()> {
+        if enforcer.record(self.parent.id).is_none_or(|now| now.grants != self.parent.grants) {
+            return Err(Error(
+                "the parent's grants changed, or it ended, while the child was starting; try again".into(),
+            ));
+        }
+        check_room(enforcer, &self.parent)?;
+        ancestry(enforcer, &self.parent).iter().try_for_each(|run| {
+            let file = File::options().append(true).create(true).open(run.id.directory(&enforcer.home).join(SPAWNED));
+            file.and_then(|mut file| file.write_all(b".")).doing("count the child")
+        })
+    }
+}
+
+/// The helper's side.
+pub fn seal(line: &UnixStream) -> Result<()> {
+    let order: Order = wire::receive(line).doing("read the order")?;
+    order.account.assume()?;
+    wire::send(line, &fit(order).map_err(|error| error.to_string())).doing("answer the enforcer")
+}
+
+fn fit(Order { user_home, home, parent, grants, spawn, .. }: Order) -> Result<(Sealed, Option<Wish>), policy::Error> {
+    let home = home.map_or_else(Home::from_env, |dir| Home::at(&dir));
+    let held = Judge::new(parent.widened(grants.iter().map(|grant| &grant.wish)))?;
+    // Sealing looks into the workspace, and the result goes back to the parent.
+    let workspace = policy::real_path(&parent.workspace.join(&spawn.workspace))?;
+    let is_readable = || {
+        held.decide(&Access::Path { path: workspace.clone(), need: Rights::READ }).allowed
+            && parent.private_dir_of(&workspace).is_none()
+    };
+    if workspace != parent.workspace && !is_readable() {
+        return Err(policy::Error::Invalid(
+            "a child's workspace must be a directory of the host's that its parent can read".into(),
+        ));
+    }
+    let manifest = spawn.manifest.map(|(name, text)| Source::received(&name, &text)).transpose()?;
+    let request = Request {
+        manifest: manifest.as_ref(),
+        roles: &spawn.roles,
+        workspace: &workspace,
+        tilde: &parent.home,
+        user_home: &user_home,
+        task: None,
+    };
+    let mut child = policy::seal_within(&request, &home, Some(&held.sealed().verbs))?.0;
+    let borrowed = policy::fit(&mut child, &parent, &grants.iter().collect::<Vec<_>>(), &home)?;
+    Ok((child, borrowed))
+}

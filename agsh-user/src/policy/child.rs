@@ -1,0 +1,114 @@
+//! Fits a child's manifest inside its parent's.
+
+use super::error::Error;
+use super::grant::{Grant, Wish};
+use super::host::{Host, includes};
+use super::http::{HttpRule, Site};
+use super::rules::{Author, Kind, List};
+use super::sealed::Sealed;
+use super::search::Excess;
+use super::within::{cite_verb, excess};
+use crate::home::Home;
+
+/// Rules of a child that rest on its parent's grants. Finding each takes a comparison of the two manifests.
+const MAX_BORROWED: usize = 16;
+
+/// Gives `child` what it inherits, and refuses it unless it then lies inside what `parent` holds with `grants`.
+/// Its rules that rest on a grant are taken out and returned, since they must end when that does.
+pub fn fit(child: &mut Sealed, parent: &Sealed, grants: &[&Grant], home: &Home) -> Result<Option<Wish>, Error> {
+    inherit(child, parent, home);
+    let held = parent.widened(grants.iter().map(|grant| &grant.wish));
+    if let Some(excess) = excess(&declared(child), &held)? {
+        return Err(refusal(excess));
+    }
+    let mut borrowed = Wish::default();
+    for _ in 0..if grants.is_empty() { 0 } else { MAX_BORROWED } {
+        match excess(&declared(child), parent)? {
+            None => return Ok((borrowed != Wish::default()).then_some(borrowed)),
+            Some(excess) if take(child, &excess.rule, &mut borrowed) => {}
+            Some(excess) => return Err(refusal(excess)),
+        }
+    }
+    if grants.is_empty() {
+        Ok(None)
+    } else {
+        Err(Error::TooComplex { what: "rules that rest on grants", limit: MAX_BORROWED })
+    }
+}
+
+/// Until when `child` with `wish` lies inside what `parent` holds with `grants`, which all hold now.
+pub fn lasts(child: &Sealed, wish: &Wish, parent: &Sealed, grants: &[&Grant]) -> Result<u64, Error> {
+    let child = declared(&child.widened([wish]));
+    let mut ends: Vec<u64> = grants.iter().map(|grant| grant.until_nanos).chain([u64::MAX]).collect();
+    ends.sort_unstable();
+    ends.dedup();
+    let mut lasts = None;
+    for end in ends {
+        let held = parent.widened(grants.iter().filter(|grant| grant.until_nanos >= end).map(|grant| &grant.wish));
+        match excess(&child, &held)? {
+            None => lasts = Some(end),
+            Some(excess) => return lasts.ok_or_else(|| refusal(excess)),
+        }
+    }
+    Ok(u64::MAX)
+}
+
+fn refusal(Excess { rule, example, .. }: Excess) -> Error {
+    Error::AboveParent { rule, example }
+}
+
+fn is_agshs_own_grant(list: &List) -> bool {
+    list.author == Author::BuiltIn && list.kind.grants()
+}
+
+/// Without the right to read its own certificates, which a parent with no proxy has no use for.
+fn declared(child: &Sealed) -> Sealed {
+    let mut child = child.clone();
+    child.lists.retain(|list| !(is_agshs_own_grant(list) && list.kind == Kind::Read));
+    child
+}
+
+fn inherit(child: &mut Sealed, parent: &Sealed, home: &Home) {
+    // The two may have been sealed by different copies of agsh.
+    child.lists.retain(|list| !is_agshs_own_grant(list));
+    for list in parent
+        .lists
+        .iter()
+        .filter(|list| list.kind.restricts() || (is_agshs_own_grant(list) && list.kind != Kind::Read))
+    {
+        if list.kind.grants() || !child.lists.iter().any(|held| includes(held, list)) {
+            child.lists.push(list.clone());
+        }
+    }
+    // A secret's origins are in no deny, since they can change.
+    if child.granted_names().next().is_some() {
+        let closed = parent.http.iter().filter(|rule| rule.site == Site::OfSecret).map(HttpRule::without_methods);
+        child.http.extend(closed);
+    }
+    child.lists.extend((!child.http.is_empty()).then(|| Host::trust_grant(home)));
+
+    let mut limits = parent.limits.clone();
+    limits.overlay(&child.limits);
+    child.limits = limits;
+
+    // Where the parent cannot see the host's files, neither can the child, except those that the parent keeps.
+    let new: Vec<_> = parent.private.iter().filter(|dir| !child.private.contains(dir)).cloned().collect();
+    child.kept.extend(parent.kept.iter().filter(|path| new.iter().any(|dir| path.starts_with(dir))).cloned());
+    child.kept.sort();
+    child.private.extend(new);
+    child.private.sort();
+}
+
+/// Moves the rule with this citation from `child` to `wish`, and returns whether there was one.
+fn take(child: &mut Sealed, citation: &str, wish: &mut Wish) -> bool {
+    let before = wish.clone();
+    wish.verbs.extend(child.verbs.extract_if(.., |verb| cite_verb(verb) == citation));
+    for rule in child.http.iter_mut().filter(|rule| rule.cite() == citation && !rule.written.methods.is_empty()) {
+        wish.http.push(std::mem::replace(rule, rule.without_methods()));
+    }
+    for list in child.lists.iter_mut().filter(|list| list.kind.grants() && list.kind != Kind::Private) {
+        let rules: Vec<_> = list.rules.extract_if(.., |rule| rule.cite(list.kind) == citation).collect();
+        wish.lists.extend((!rules.is_empty()).then(|| List { rules, ..list.clone() }));
+    }
+    *wish != before
+}
