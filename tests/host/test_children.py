@@ -1,6 +1,7 @@
 """Child runs: what they may be given, what they inherit, and how they end."""
 
 import json
+import os
 import signal
 
 import pytest
@@ -61,6 +62,8 @@ def http(**changes):
         ({"net": {"connect": ["127.0.0.1:9"]}}, {"net": {"listen": ["127.0.0.1:9"]}}, "listen on 127.0.0.1:9"),
         (http(), http(secret="two"), "GET https://b.test/api/a with the secret two"),
         (http(methods=["HEAD"]), http(methods=["POST"]), "POST https://b.test/api/a"),
+        # This tier would open the port, and not hold the deny.
+        ({}, {"net": {"connect": ["c.test:22"], "deny": ["c.test:22"]}}, "connect to c.test:22"),
         ({"verbs": ["report"]}, {"verbs": ["read_messages"]}, "calls of read_messages"),
         ({"limits": {"wall_time": "1m"}}, {"limits": {"wall_time": "2h"}}, "limits.wall_time above 3600s"),
         ({"messages": {"send": ["root"]}}, {"messages": {"send": ["daemon"]}}, "messages to daemon"),
@@ -121,8 +124,32 @@ def test_descendants_pause_and_end_with_their_parent(install, tree, services):
     assert [event["run_id"] for event in agsh.events(kind="run_ended")] == order[::-1]
 
 
+def test_a_child_ends_with_its_parent_even_if_its_caller_lives_on(install, tree):
+    agsh, workspace = install(), tree()
+    script = "agsh run --role engineer -- sh -c 'echo $$ >pid; exec sleep 1000' & echo $! >caller; wait"
+    with agsh.start("run", *agsh.flags(workspace, MANIFEST), "--", "sh", "-c", script):
+        pid, caller, worker = pid_in(workspace / "pid"), pid_in(workspace / "caller"), agsh.runs()[0]["pid"]
+        agsh.stop(signal.SIGKILL)
+        os.kill(caller, signal.SIGSTOP)
+        os.kill(worker, signal.SIGKILL)
+    eventually(lambda: not is_alive(pid), "the child has ended")
+    os.kill(caller, signal.SIGKILL)
+
+
+def test_a_child_cannot_collect_a_standing_approval_by_having_the_same_manifest(install, tree):
+    agsh, workspace, more = install(), tree(), {"net": {"http": [{"url": "https://c.test"}]}}
+    with Session(agsh, workspace, 'extends = ["engineer"]') as trusted:
+        decide(agsh, "approve", ask(trusted, more)["id"], "--standing", "1h")
+        digest = trusted.result("get_capabilities")["manifest_sha256"]
+    with Session(agsh, workspace, 'extends = ["engineer"]\nfs.read = ["/srv"]') as other:
+        child = Child(other, role="engineer")
+        assert child.result("get_capabilities")["manifest_sha256"] == digest
+        assert ask(child, more)["status"] == "pending"
+        assert f"child of {other.result('get_session')['run_id']}" in decide(agsh, "requests")
+
+
 def test_a_parent_answers_its_child_only_from_what_it_holds(agsh, parent):
-    child = Child(parent, manifest={"verbs": ["request_capability", "get_request"]})
+    child = Child(parent, manifest={**BASE, "verbs": ["request_capability", "get_request"]})
     held, unheld = ask(child, {"verbs": ["report"]})["id"], ask(child, {"verbs": ["read_messages"]})["id"]
     waiting = parent.result("wait_agent", run_id=child.run_id, offset=child.offset, wait_seconds=100)
     assert waiting["running"] and [request["id"] for request in waiting["requests"]] == [held, unheld]
@@ -138,7 +165,7 @@ def test_what_a_child_has_of_a_grant_ends_with_that_grant(agsh, parent):
     own = ask(parent, more)["id"]
     decide(agsh, "approve", own, "--for", "1h")
     born_with, given = (
-        Child(parent, manifest=more),
+        Child(parent, role="base", manifest=more),
         Child(parent, role="reader", manifest={"verbs": ["request_capability"]}),
     )
     lent = parent.result("grant_child", id=ask(given, more)["id"], seconds=7200)

@@ -110,7 +110,7 @@ def test_the_ceiling_bounds_names_and_urls(site, ceiling, rules, example):
         ("POST /org/project/_git/a/git-upload-pack", True, True),
         ("GET /o/a.git/info/refs?service=git-receive-pack", False, True),
         ("POST /o/a.git/git-receive-pack", False, True),
-        ("POST /a.git/git-receive-pack%3F/git-upload-pack", False, True),
+        ("POST /a.git/git-receive-pack%3F/git-upload-pack", False, False),
         ("POST /api/v1/repos/o/a/contents/git-upload-pack", False, False),
     ],
 )

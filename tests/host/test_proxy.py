@@ -65,7 +65,7 @@ PROGRAMS = {
     "curl": ("curl -sS {url}/a", "hello"),
     "Python": ("/usr/bin/python3 -c 'import urllib.request as u; print(u.urlopen(\"{url}/a\").read())'", "hello"),
     "pip": ("/usr/bin/python3 $(echo /usr/share/python-wheels/pip-*.whl)/pip download -i {url}/pip tiny", "Saved"),
-    "npm": ("npm view --registry {url}/npm tiny version", "1.2.3"),
+    "npm": ("npm view --fetch-retries 0 --registry {url}/npm tiny version", "1.2.3"),
     "cargo": ("CARGO_HOME=$TMPDIR ./cargo search --index sparse+{url}/cargo/ tiny", "4.5.6"),
 }
 

@@ -20,6 +20,16 @@ impl Broker {
         self.run(child.parent_id()?)
     }
 
+    /// The hashes of its manifest and its ancestors'. A parent chooses both a child's manifest and its
+    /// command, so the child's hash alone does not say whom a person has trusted.
+    pub(super) fn pedigree(&self, run: &Arc<Run>) -> String {
+        let line = std::iter::successors(Some(Arc::clone(run)), |run| self.parent_of(run.record()));
+        let mut hashes: Vec<_> = line.map(|run| (run.manifest_sha256.clone(), run.record().parent.is_some())).collect();
+        // An ancestor that has just ended must not make it pass for a run that a person started.
+        hashes.extend(hashes.last().filter(|(_, is_child)| *is_child).map(|_| ("unknown".into(), false)));
+        hashes.into_iter().map(|(hash, _)| hash).collect::<Vec<_>>().join(" ")
+    }
+
     /// `run` and its descendants, each after its parent.
     pub(super) fn family(&self, run: &Arc<Run>) -> Vec<Arc<Run>> {
         let (runs, mut family, mut done) = (lock(&self.runs), vec![Arc::clone(run)], 0);

@@ -52,7 +52,6 @@ fn serve(args: &Args) -> anyhow::Result<()> {
     // Before the run starts, both to fail early and because root may be needed for the key or the port.
     let listening = args.http.map(|address| listen(args, address)).transpose()?;
     // The variable only chooses what to try. The broker asks the kernel which run this process is in.
-    let has_no_flags = args.flags.policy.is_empty() && args.flags.identity.is_none();
     let (run_id, launched) = if let Some(run_id) =
         std::env::var(RUN_VARIABLE).ok().filter(|_| args.flags.policy.is_empty() && args.flags.identity.is_none())
     {

@@ -98,6 +98,7 @@ fn show(request: &CapabilityRequest) -> String {
     )];
     let mut add = |label: &str, value: &str| lines.extend((!value.is_empty()).then(|| format!("  {label:<9}{value}")));
     let time = |nanos| if nanos == 0 { String::new() } else { rfc3339(nanos, 0) };
+    add("child of", &request.parent_run_id);
     request.rights.iter().for_each(|right| add("right", right));
     request
         .denials

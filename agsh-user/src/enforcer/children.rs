@@ -3,14 +3,16 @@
 
 use std::fs::File;
 use std::io::Write as _;
+use std::os::fd::{AsFd as _, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use agsh_common::rights::Rights;
 use serde::{Deserialize, Serialize};
 
-use super::messages::{Launch, Lineage, RunRecord, Spawn};
+use super::messages::{Launch, Lineage, RunRecord, Spawn, Tier};
 use super::{Enforcer, cage, launch, process};
 use crate::clock;
 use crate::error::{Doing as _, Error, Result, lock};
@@ -23,6 +25,7 @@ use crate::wire;
 /// these bound what one manifest can take of the host.
 const MAX_DEPTH: usize = 8;
 const MAX_DESCENDANTS: usize = 64;
+const MAX_SPAWNS_A_MINUTE: usize = 300;
 /// In a run's directory. It has a byte for each descendant that the run has ever had.
 const SPAWNED: &str = "spawned";
 
@@ -40,6 +43,7 @@ struct Order {
     user_home: PathBuf,
     home: Option<PathBuf>,
     parent: Sealed,
+    tier: Tier,
     grants: Vec<Grant>,
     spawn: Spawn,
 }
@@ -67,12 +71,18 @@ pub fn prepare(enforcer: &Enforcer, peer: &Peer, parent: Arc<RunRecord>, spawn: 
         user_home: launch::account(peer.uid, &parent.sealed)?.1,
         home: enforcer.home.moved_to.clone(),
         parent: parent.sealed.clone(),
+        tier: parent.tier,
         grants: parent.grants_at(clock::since_boot_nanos()).into_iter().cloned().collect(),
         spawn,
     };
     // Sealing takes the host's time and not the run's, so a user's runs take turns.
-    let turn = Arc::clone(lock(&enforcer.sealing).entry(peer.uid).or_default());
-    let _turn = lock(&turn);
+    let turns = enforcer.turns(peer.uid);
+    let mut sealed_lately = lock(&turns.sealing);
+    sealed_lately.retain(|time| time.elapsed() < Duration::from_mins(1));
+    if sealed_lately.len() >= MAX_SPAWNS_A_MINUTE {
+        return Err(Error(format!("a user's runs may try to start {MAX_SPAWNS_A_MINUTE} children a minute")));
+    }
+    sealed_lately.push(Instant::now());
     let helper = process::start("seal", None)?;
     let answer = wire::send(&helper.line, &order)
         .and_then(|()| wire::receive::<Result<(Sealed, Option<Wish>), String>>(&helper.line));
@@ -106,6 +116,12 @@ fn check_room(enforcer: &Enforcer, parent: &Arc<RunRecord>) -> Result<()> {
 }
 
 impl Descent {
+    /// What the child's worker watches, so as to end with it.
+    pub fn parents_worker(&self) -> Result<OwnedFd> {
+        let worker = self.parent.worker.open().ok_or_else(|| Error("the parent has ended".into()))?;
+        worker.as_fd().try_clone_to_owned().doing("watch the parent")
+    }
+
     /// Takes the child from each ancestor's budget. The caller holds the turn for grants until the child is live.
     pub fn commit(&self, enforcer: &Enforcer) -> Result<()> {
         if enforcer.record(self.parent.id).is_none_or(|now| now.grants != self.parent.grants) {
@@ -128,7 +144,9 @@ pub fn seal(line: &UnixStream) -> Result<()> {
     wire::send(line, &fit(order).map_err(|error| error.to_string())).doing("answer the enforcer")
 }
 
-fn fit(Order { user_home, home, parent, grants, spawn, .. }: Order) -> Result<(Sealed, Option<Wish>), policy::Error> {
+fn fit(
+    Order { user_home, home, parent, tier, grants, spawn, .. }: Order,
+) -> Result<(Sealed, Option<Wish>), policy::Error> {
     let home = home.map_or_else(Home::from_env, |dir| Home::at(&dir));
     let held = Judge::new(parent.widened(grants.iter().map(|grant| &grant.wish)))?;
     // Sealing looks into the workspace, and the result goes back to the parent.
@@ -152,6 +170,12 @@ fn fit(Order { user_home, home, parent, grants, spawn, .. }: Order) -> Result<(S
         task: None,
     };
     let mut child = policy::seal_within(&request, &home, Some(&held.sealed().verbs))?.0;
+    if child.workspace != workspace {
+        return Err(policy::Error::Invalid("the child's workspace changed while it was being sealed".into()));
+    }
     let borrowed = policy::fit(&mut child, &parent, &grants.iter().collect::<Vec<_>>(), &home)?;
+    if tier == Tier::Landlock {
+        policy::fit_without_denies(&child, &parent)?;
+    }
     Ok((child, borrowed))
 }

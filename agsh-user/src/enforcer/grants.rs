@@ -12,6 +12,9 @@ use crate::clock;
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::policy::{self, Grant, Host, Mounts};
 
+/// Each takes a table in the kernel, which stays until its run's grants next change.
+const MAX_GRANTS_OF_A_USER: usize = 256;
+
 #[expect(clippy::needless_pass_by_value, reason = "it is for `map_err`")]
 fn refused(error: policy::Error) -> Error {
     Error(error.to_string())
@@ -25,8 +28,10 @@ impl RunRecord {
 
 /// It compiles tables and waits for the kernel, so it has a thread to itself.
 pub fn change(enforcer: &Enforcer, id: RunId, change: Change) -> Result<()> {
-    let _turn = lock(&enforcer.granting);
-    let old = enforcer.record(id).ok_or_else(|| Error("the run has ended".into()))?;
+    let record = || enforcer.record(id).ok_or_else(|| Error("the run has ended".into()));
+    let turns = enforcer.turns(record()?.uid);
+    let _turn = lock(&turns.granting);
+    let old = record()?;
     let (mut new, now) = (RunRecord::clone(&old), clock::since_boot_nanos());
     match change {
         Change::Add(mut grant) => {
@@ -55,6 +60,16 @@ pub fn admit(enforcer: &Enforcer, record: &mut RunRecord, now: u64) -> Result<()
     if record.grants.len() > MAX_FALLBACKS {
         return Err(Error(format!("a run can hold {MAX_FALLBACKS} grants at once; revoke one first")));
     }
+    let others = lock(&enforcer.live)
+        .values()
+        .filter(|run| run.uid == record.uid && run.id != record.id)
+        .map(|run| run.grants.len())
+        .sum::<usize>();
+    if others + record.grants.len() > MAX_GRANTS_OF_A_USER {
+        return Err(Error(format!(
+            "a user's live runs can have had {MAX_GRANTS_OF_A_USER} grants; end one of those runs first"
+        )));
+    }
     let mut widened = record.sealed.widened(record.grants.iter().map(|grant| &grant.wish));
     let home = super::launch::account(record.uid, &record.sealed)?.1;
     Host::load(&enforcer.home).and_then(|host| host.admit(&mut widened, &home, &enforcer.home)).map_err(refused)?;
@@ -67,6 +82,7 @@ pub fn admit(enforcer: &Enforcer, record: &mut RunRecord, now: u64) -> Result<()
     Ok(())
 }
 
+/// `child` does not have `grant` yet.
 fn lasts(enforcer: &Enforcer, child: &RunRecord, grant: &Grant, now: u64) -> Result<u64> {
     if !grant.from_parent {
         return Ok(grant.until_nanos);
@@ -75,7 +91,14 @@ fn lasts(enforcer: &Enforcer, child: &RunRecord, grant: &Grant, now: u64) -> Res
         .parent_id()
         .and_then(|parent| enforcer.record(parent))
         .ok_or_else(|| Error("the run's parent has ended".into()))?;
-    let until = policy::lasts(&child.sealed, &grant.wish, &parent.sealed, &parent.grants_at(now)).map_err(refused)?;
+    let until = policy::lasts(
+        &child.sealed,
+        &child.grants_at(now).into_iter().filter(|lent| lent.from_parent).collect::<Vec<_>>(),
+        &grant.wish,
+        &parent.sealed,
+        &parent.grants_at(now),
+    )
+    .map_err(refused)?;
     Ok(until.min(grant.until_nanos))
 }
 
@@ -90,11 +113,12 @@ pub fn narrow(enforcer: &Enforcer, record: RunRecord) {
     let children: Vec<_> = lock(&enforcer.live).values().filter(|run| run.parent_id() == Some(id)).cloned().collect();
     for child in children {
         let (mut new, now) = (RunRecord::clone(&child), clock::since_boot_nanos());
-        for grant in new.grants.iter_mut().filter(|grant| grant.holds_at(now)) {
-            match lasts(enforcer, &child, grant, now) {
-                Ok(until) => grant.until_nanos = until,
-                Err(_) => end(grant, now),
+        for mut grant in std::mem::take(&mut new.grants) {
+            match grant.holds_at(now).then(|| lasts(enforcer, &new, &grant, now)) {
+                Some(Ok(until)) => grant.until_nanos = until,
+                _ => end(&mut grant, now),
             }
+            new.grants.push(grant);
         }
         if new.grants != child.grants {
             narrow(enforcer, new);

@@ -206,11 +206,13 @@ fn start(
         sealed,
         tier,
         terminal,
+        is_child: descent.is_some(),
         gateway: gateway.as_ref().map(|gateway| gateway.address),
     };
     let desk = gateway.as_ref().map(|_| runtime::listen(&id.gateway_socket(&enforcer.home), 0o666)).transpose()?;
     let fds: Vec<OwnedFd> = [control.into(), listener.into(), ending.into()]
         .into_iter()
+        .chain(descent.as_ref().map(Descent::parents_worker).transpose()?)
         .chain(desk.map(Into::into))
         .chain(sockets.into_iter().flatten())
         .collect();
@@ -268,7 +270,8 @@ fn go_live(
     descent: Option<Descent>,
     caller: &Arc<Mutex<UnixStream>>,
 ) -> Result<mpsc::Receiver<()>> {
-    let _turn = descent.is_some().then(|| lock(&enforcer.granting));
+    let turns = enforcer.turns(peer.uid);
+    let _turn = descent.is_some().then(|| lock(&turns.granting));
     descent.iter().try_for_each(|descent| descent.commit(enforcer))?;
     if let Some(wish) = descent.and_then(|descent| descent.borrowed) {
         let (id, since_nanos) = (record.id.to_string(), clock::since_boot_nanos());

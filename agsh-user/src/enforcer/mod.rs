@@ -43,15 +43,25 @@ struct Enforcer {
     broker: Account,
     kernel: Mutex<Option<Arc<Kernel>>>,
     live: Mutex<BTreeMap<RunId, Arc<RunRecord>>>,
-    /// Held while any run's grants change, or a child that rests on them goes live.
-    granting: Mutex<()>,
-    /// For each user, held while a child's manifest is sealed.
-    sealing: Mutex<BTreeMap<u32, Arc<Mutex<()>>>>,
+    turns: Mutex<BTreeMap<u32, Arc<Turns>>>,
     notices: mpsc::Sender<Notice>,
     wake: EventFd,
 }
 
+/// Slow work that one user's runs do in turn. No other user waits for it.
+#[derive(Default)]
+struct Turns {
+    /// Held while a run's grants change, or a child that may rest on them goes live.
+    granting: Mutex<()>,
+    /// Held while a child's manifest is sealed. It has the times at which that lately began.
+    sealing: Mutex<Vec<std::time::Instant>>,
+}
+
 impl Enforcer {
+    fn turns(&self, uid: u32) -> Arc<Turns> {
+        Arc::clone(lock(&self.turns).entry(uid).or_default())
+    }
+
     /// The kernel programs, loaded on first use. A failure is not remembered, so that a host that was
     /// mended works without a restart.
     fn kernel(&self) -> Result<Arc<Kernel>> {
@@ -111,8 +121,7 @@ pub fn serve(home: Home, on_demand: bool, network: Network) -> Result<()> {
         broker,
         kernel: Mutex::new(None),
         live: Mutex::new(records.iter().map(|record| (record.id, Arc::clone(record))).collect()),
-        granting: Mutex::default(),
-        sealing: Mutex::default(),
+        turns: Mutex::default(),
         notices,
         wake: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).doing("create an eventfd")?,
     });
@@ -123,7 +132,10 @@ pub fn serve(home: Home, on_demand: bool, network: Network) -> Result<()> {
     }
 
     // The last services may have died between recording a change of grants and making it.
-    for record in records.iter().filter(|record| !record.grants.is_empty() && lock(&enforcer.kernel).is_some()) {
+    for record in records
+        .iter()
+        .filter(|record| !record.grants.is_empty() && (record.cgroup_id.is_none() || lock(&enforcer.kernel).is_some()))
+    {
         grants::narrow(&enforcer, RunRecord::clone(&enforcer.record(record.id).unwrap_or_else(|| Arc::clone(record))));
     }
 

@@ -36,21 +36,32 @@ pub fn fit(child: &mut Sealed, parent: &Sealed, grants: &[&Grant], home: &Home) 
     }
 }
 
-/// Until when `child` with `wish` lies inside what `parent` holds with `grants`, which all hold now.
-pub fn lasts(child: &Sealed, wish: &Wish, parent: &Sealed, grants: &[&Grant]) -> Result<u64, Error> {
-    let child = declared(&child.widened([wish]));
+/// Until when `child` can have `wish` beside what it has been `lent` already, and still lie inside what `parent`
+/// holds with `grants`. All of those hold now.
+pub fn lasts(child: &Sealed, lent: &[&Grant], wish: &Wish, parent: &Sealed, grants: &[&Grant]) -> Result<u64, Error> {
     let mut ends: Vec<u64> = grants.iter().map(|grant| grant.until_nanos).chain([u64::MAX]).collect();
     ends.sort_unstable();
     ends.dedup();
-    let mut lasts = None;
+    let (mut start, mut lasts) = (0, None);
     for end in ends {
+        // From `start` to `end` the parent holds the same, and the child the most at the start.
+        let lent = lent.iter().filter(|grant| grant.until_nanos > start).map(|grant| &grant.wish);
         let held = parent.widened(grants.iter().filter(|grant| grant.until_nanos >= end).map(|grant| &grant.wish));
-        match excess(&child, &held)? {
-            None => lasts = Some(end),
+        match excess(&declared(&child.widened(lent.chain([wish]))), &held)? {
+            None => (start, lasts) = (end, Some(end)),
             Some(excess) => return lasts.ok_or_else(|| refusal(excess)),
         }
     }
     Ok(u64::MAX)
+}
+
+/// For a tier that does not hold every deny: `child` must lie inside `parent` by their grants alone too.
+pub fn fit_without_denies(child: &Sealed, parent: &Sealed) -> Result<(), Error> {
+    let undenied = |mut sealed: Sealed| {
+        sealed.lists.retain(|list| list.kind.grants());
+        sealed
+    };
+    excess(&undenied(declared(child)), &undenied(parent.clone()))?.map_or(Ok(()), |excess| Err(refusal(excess)))
 }
 
 fn refusal(Excess { rule, example, .. }: Excess) -> Error {
@@ -81,10 +92,7 @@ fn inherit(child: &mut Sealed, parent: &Sealed, home: &Home) {
         }
     }
     // A secret's origins are in no deny, since they can change.
-    if child.granted_names().next().is_some() {
-        let closed = parent.http.iter().filter(|rule| rule.site == Site::OfSecret).map(HttpRule::without_methods);
-        child.http.extend(closed);
-    }
+    child.http.extend(parent.http.iter().filter(|rule| rule.site == Site::OfSecret).map(HttpRule::without_methods));
     child.lists.extend((!child.http.is_empty()).then(|| Host::trust_grant(home)));
 
     let mut limits = parent.limits.clone();

@@ -32,6 +32,8 @@ pub struct Wish {
     pub verbs: Vec<String>,
     pub(super) http: Vec<HttpRule>,
     pub(super) lists: Vec<List>,
+    /// It was asked for, and is not a part of a manifest, where a deny beats it.
+    may_override: bool,
 }
 
 /// Times are by `CLOCK_BOOTTIME`.
@@ -83,7 +85,7 @@ impl Wish {
         for rule in &mut http {
             (rule.written.origin, rule.written.reason) = (origin.into(), None);
         }
-        let wish = Self { verbs: body.verbs.unwrap_or_default(), http, lists };
+        let wish = Self { verbs: body.verbs.unwrap_or_default(), http, lists, may_override: true };
         match wish.lines().len() {
             0 => Err(Error::Invalid(format!("the request is empty; it can hold {KEYS}"))),
             1..=MAX_RIGHTS => Ok(wish),
@@ -190,7 +192,8 @@ impl Sealed {
             .collect();
         self.http.extend(wish.http.iter().cloned());
         let mut lifted = Vec::new();
-        for (kind, rule) in wish.lists.iter().flat_map(|list| list.rules.iter().map(|rule| (list.kind, rule))) {
+        let overriding = wish.lists.iter().filter(|_| wish.may_override);
+        for (kind, rule) in overriding.flat_map(|list| list.rules.iter().map(|rule| (list.kind, rule))) {
             for pattern in &rule.patterns {
                 self.lift_path(kind, &Rule { patterns: vec![pattern.clone()], ..rule.clone() }, &mut lifted);
             }
@@ -203,7 +206,12 @@ impl Sealed {
     /// A deny of the manifest's gives way to a grant that names a path inside it outright, and only for that
     /// grant's rights. So an approval of a directory never opens the `.env` within it.
     fn lift_path(&mut self, kind: Kind, wanted: &Rule, lifted: &mut Vec<String>) {
-        let Some(path) = wanted.patterns.first().and_then(Pattern::as_literal) else { return };
+        // A grant of a private directory does not reach the host's files in it, so neither may this.
+        let Some(path) =
+            wanted.patterns.first().and_then(Pattern::as_literal).filter(|path| !self.private.contains(path))
+        else {
+            return;
+        };
         let (subject, mut added) = (Subject::path(&path), Vec::new());
         for list in self.lists.iter_mut().filter(|list| list.author == Author::Manifest && !list.carves_out(&subject)) {
             let still_denied: &[Kind] = match (list.kind, kind) {

@@ -218,7 +218,10 @@ impl Links {
         if let Some(node) = self.nodes.get(path.as_os_str()) {
             return node.clone();
         }
+        // The run will not have these processes, and must not learn from its manifest what they have open.
+        let first_name = path.strip_prefix("/proc").ok().and_then(|rest| rest.iter().next());
         let node = match path.symlink_metadata() {
+            _ if first_name.is_some_and(|name| name.as_bytes().iter().all(u8::is_ascii_digit)) => Node::Missing,
             Ok(status) if status.is_symlink() => {
                 path.read_link().map_or(Node::Missing, |target| Node::Link { by_root: status.uid() == 0, target })
             }

@@ -44,7 +44,7 @@ mod within;
 mod witnesses;
 
 pub use address::{network_contains, parse_destination, parse_request};
-pub use child::{fit, lasts};
+pub use child::{fit, fit_without_denies, lasts};
 pub use compile::compile;
 pub use decision::{Decision, NO_RULE};
 pub use document::Source;

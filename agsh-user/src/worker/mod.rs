@@ -63,6 +63,8 @@ pub struct Inheritance {
     pub processes: Option<Dir>,
     pub duties: Option<Duties>,
     pub gateway: Option<Gateway>,
+    /// For a child, its parent's worker. The line to the caller is not enough, since that can be passed on.
+    pub parent: Option<OwnedFd>,
 }
 
 /// What jobs share.
@@ -141,12 +143,16 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
 
     loop {
         let desk = run.gateway.as_ref().map_or(&run.listener, |gateway| &gateway.desk);
-        let mut fds = [signals.as_fd(), run.control.as_fd(), run.listener.as_fd(), desk.as_fd()]
+        let parent = run.parent.as_ref().map_or(run.control.as_fd(), OwnedFd::as_fd);
+        let mut fds = [signals.as_fd(), run.control.as_fd(), run.listener.as_fd(), desk.as_fd(), parent]
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         if !wait(&mut fds, deadline)? {
             return ended(Reason::WallTime);
         }
-        let [signalled, called, dialled, asked] = fds.map(|fd| fd.any() != Some(false));
+        let [signalled, called, dialled, asked, orphaned] = fds.map(|fd| fd.any() != Some(false));
+        if orphaned && run.parent.is_some() {
+            return ended(Reason::ClientGone);
+        }
         if signalled {
             let signal = signals.read_signal().doing("read a signal")?.map(|info| info.ssi_signo.cast_signed());
             // The bpf tier kills a run from outside its PID namespace, and never asks.

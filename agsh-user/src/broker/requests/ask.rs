@@ -121,7 +121,7 @@ impl Broker {
                 .record_request(&run, CapabilityRequest { repeats: same.repeats.saturating_add(1), ..same.clone() })
                 .await?);
         }
-        let standing = self.standing.find(request.uid, &run.manifest_sha256, &request.rights)?;
+        let standing = self.standing.find(request.uid, &self.pedigree(&run), &request.rights)?;
         if standing.is_none() && all.iter().filter(|known| known.status == PENDING).count() >= MAX_PENDING {
             return Err(ControlError::Exhausted(format!(
                 "a run may have {MAX_PENDING} requests pending; wait with get_request"

@@ -90,9 +90,14 @@ impl Broker {
                 ));
             }
             let Some(parent) = broker.parent_of(record).filter(|_| from_parent) else { return Ok((wish, u64::MAX)) };
-            let grants = parent.grants_at(clock::since_boot_nanos());
-            let lasts =
-                policy::lasts(&record.sealed, &wish, &parent.record().sealed, &grants.iter().collect::<Vec<_>>());
+            let [lent, grants] = [&owner, &parent].map(|run| run.grants_at(clock::since_boot_nanos()));
+            let lasts = policy::lasts(
+                &record.sealed,
+                &lent.iter().filter(|grant| grant.from_parent).collect::<Vec<_>>(),
+                &wish,
+                &parent.record().sealed,
+                &grants.iter().collect::<Vec<_>>(),
+            );
             Ok((wish, lasts.map_err(|error| ControlError::Denied(error.to_string()))?))
         };
         let (wish, lasts) = tokio::task::spawn_blocking(prepare).await.doing("read the request")??;
@@ -211,7 +216,7 @@ impl Control {
                 self.0.log.clone(),
                 Filter { uid: (!person.approves && !person.reads_all).then_some(person.uid), ..Filter::default() },
             );
-            more.extend(tokio::task::spawn_blocking(move || from_log(&log, filter)).await.doing("read the log")??);
+            more.extend(tokio::task::spawn_blocking(move || from_log(&log, filter, &[])).await.doing("read the log")??);
         }
         for request in more {
             if all.iter().all(|known| known.id != request.id) {
@@ -254,7 +259,7 @@ impl Control {
             }
             let approved = broker.grant(&run, request, approval).await?;
             if standing_until_unix_nano != 0 {
-                broker.standing.add(Approved::of(&approved, &run.manifest_sha256, duration))?;
+                broker.standing.add(Approved::of(&approved, &broker.pedigree(&run), duration))?;
             }
             Ok(approved)
         })
@@ -270,55 +275,69 @@ impl Control {
     /// It only narrows, so a run's own user may do it too. With a standing approval go all grants made under it.
     pub async fn revoke(&self, person: &Person, order: RevokeRequest) -> Result<CapabilityRequest, ControlError> {
         person.needs(Scope::RequestsDecide)?;
-        let (broker, person) = (Arc::clone(&self.0), person.clone());
-        let control = self.clone();
+        let (control, person) = (self.clone(), person.clone());
         to_the_end(async move {
-            let may = |uid| person.approves || person.uid == uid;
+            let (broker, may) = (&control.0, |uid| person.approves || person.uid == uid);
             let named = broker.asker(&order.id, |run| may(run.record().uid));
             let decided_by =
                 named.as_ref().ok().and_then(|run| run.request(&order.id)).map(|request| request.decided_by);
             let standing =
                 broker.standing.remove(|it| may(it.uid) && (it.id == order.id || Some(it.cite()) == decided_by))?;
-            let Some(standing) = standing else {
+            if standing.is_empty() {
                 let (run, by) = (named?, &person.name);
                 let revoked = broker.revoke(&run, &order.id, by).await?;
                 return if order.kill { control.end(&run, by).await.map(|()| revoked) } else { Ok(revoked) };
-            };
-            let ended = CapabilityRequest {
-                status: REVOKED.into(),
-                decided_by: person.name.clone(),
-                standing_until_unix_nano: 0,
-                ..standing.describe()
-            };
-            let mut answer = None;
-            for run in broker.live() {
-                let is_under_it = |it: &&CapabilityRequest| {
-                    it.status == APPROVED && (it.id == standing.id || it.decided_by == standing.cite())
-                };
-                let ids: Vec<_> =
-                    run.requests.all.borrow().iter().filter(is_under_it).map(|it| it.id.clone()).collect();
-                for id in &ids {
-                    match broker.revoke(&run, id, &person.name).await {
-                        // It has just expired.
-                        Err(ControlError::Conflict(_)) => {}
-                        revoked => answer = Some(revoked?).filter(|it| it.id == order.id).or(answer),
-                    }
-                }
-                if order.kill && !ids.is_empty() {
-                    control.end(&run, &person.name).await?;
+            }
+            let revoked = control.withdraw(&standing, &person.name, order.kill).await?;
+            revoked.into_iter().max_by_key(|request| request.id == order.id).ok_or_else(|| not_found(&order.id))
+        })
+        .await
+    }
+
+    /// Revokes every grant that was made with or under these approvals, which no longer stand.
+    async fn withdraw(
+        &self,
+        standing: &[Approved],
+        by: &str,
+        kill: bool,
+    ) -> Result<Vec<CapabilityRequest>, ControlError> {
+        let is_under_one = |it: &&CapabilityRequest| {
+            it.status == APPROVED && standing.iter().any(|one| it.id == one.id || it.decided_by == one.cite())
+        };
+        let mut revoked = Vec::new();
+        for run in self.0.live().into_iter().filter(|run| standing.iter().any(|one| one.uid == run.record().uid)) {
+            // A grant that is being made under one of them has this turn.
+            drop(run.requests.turn.lock().await);
+            let ids: Vec<_> = run.requests.all.borrow().iter().filter(is_under_one).map(|it| it.id.clone()).collect();
+            for id in &ids {
+                match self.0.revoke(&run, id, by).await {
+                    // It has just expired, or its run has ended.
+                    Err(_) if !run.grants_at(clock::since_boot_nanos()).iter().any(|grant| grant.id == *id) => {}
+                    result => revoked.push(result?),
                 }
             }
-            if answer.as_ref().is_none_or(|it| it.id != standing.id) {
-                broker
+            if kill && !ids.is_empty() {
+                self.end(&run, by).await?;
+            }
+        }
+        for one in standing {
+            if revoked.iter().all(|request| request.id != one.id) {
+                let ended = CapabilityRequest {
+                    status: REVOKED.into(),
+                    decided_by: by.into(),
+                    standing_until_unix_nano: 0,
+                    ..one.describe()
+                };
+                self.0
                     .log
                     .append(vec![event_of(
-                        standing.uid,
+                        one.uid,
                         Kind::RequestChanged(RequestChanged { request: Some(ended.clone()) }),
                     )])
                     .await?;
+                revoked.push(ended);
             }
-            Ok(answer.unwrap_or(ended))
-        })
-        .await
+        }
+        Ok(revoked)
     }
 }

@@ -61,16 +61,18 @@ fn to_unix_nano(since_boot: u64) -> i64 {
     )
 }
 
-/// The latest state of each request that passes `filter`, the oldest first.
-fn from_log(log: &Log, filter: Filter) -> Result<Vec<CapabilityRequest>, audit::Error> {
+/// The latest state of each request that passes `filter`, the oldest first. Those of `grants` are found however
+/// old they are.
+fn from_log(log: &Log, filter: Filter, grants: &[Grant]) -> Result<Vec<CapabilityRequest>, audit::Error> {
     let mut found: Vec<CapabilityRequest> = Vec::new();
     log.backwards(&Filter { kinds: vec![EVENT.into()], ..filter }, u64::MAX, |event| {
         if let Some(Kind::RequestChanged(proto::RequestChanged { request: Some(request) })) = event.kind
             && found.iter().all(|known| known.id != request.id)
+            && (found.len() < MAX_KEPT || grants.iter().any(|grant| grant.id == request.id))
         {
             found.push(request);
         }
-        found.len() < MAX_KEPT
+        found.len() < MAX_KEPT || grants.iter().any(|grant| found.iter().all(|known| known.id != grant.id))
     })?;
     found.sort_by_key(|request| request.requested_unix_nano);
     Ok(found)
@@ -90,6 +92,7 @@ impl Run {
             uid: record.uid,
             user,
             status: PENDING.into(),
+            parent_run_id: record.parent_id().map(|parent| parent.to_string()).unwrap_or_default(),
             requested_unix_nano: proto::now_unix_nano(),
             ..CapabilityRequest::default()
         }
@@ -194,7 +197,7 @@ impl Run {
     /// Takes up where an earlier broker left off, and returns the events that bring the log up to date.
     pub fn resume_requests(&self, log: &Log) -> Result<Vec<Event>> {
         let filter = Filter { run_id: Some(self.record().id.to_string()), ..Filter::default() };
-        self.requests.all.send_replace(from_log(log, filter).doing("read the log")?);
+        self.requests.all.send_replace(from_log(log, filter, &self.record().grants).doing("read the log")?);
         self.set_grants(self.record().grants.clone());
         Ok(self
             .outdated()

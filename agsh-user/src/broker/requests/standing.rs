@@ -23,6 +23,7 @@ pub struct Approved {
     run_id: String,
     pub uid: u32,
     user: String,
+    /// For a child, followed by those of its ancestors.
     manifest_sha256: String,
     rights: Vec<String>,
     reason: String,
@@ -64,6 +65,10 @@ impl Approved {
             seconds,
             until_unix_nano: standing_until_unix_nano,
         }
+    }
+
+    fn is_for(&self, uid: u32, manifest_sha256: &str, rights: &[String]) -> bool {
+        self.uid == uid && self.manifest_sha256 == manifest_sha256 && self.rights == rights
     }
 
     pub fn cite(&self) -> String {
@@ -122,10 +127,7 @@ impl Standing {
     }
 
     pub fn find(&self, uid: u32, manifest_sha256: &str, rights: &[String]) -> Result<Option<Approved>> {
-        Ok(self
-            .list()?
-            .into_iter()
-            .rfind(|it| it.uid == uid && it.manifest_sha256 == manifest_sha256 && it.rights == rights))
+        Ok(self.list()?.into_iter().rfind(|it| it.is_for(uid, manifest_sha256, rights)))
     }
 
     pub fn check_room(&self) -> Result<()> {
@@ -134,20 +136,18 @@ impl Standing {
             .ok_or_else(|| Error(format!("a host may have {MAX_STANDING} standing approvals; revoke one first")))
     }
 
-    /// It takes the place of any for the same, so that revoking it leaves none.
     pub fn add(&self, new: Approved) -> Result<()> {
         let _changing = lock(&self.changing);
-        let mut all = self.list()?;
-        all.retain(|it| (it.uid, &it.manifest_sha256, &it.rights) != (new.uid, &new.manifest_sha256, &new.rights));
-        all.push(new);
-        replace::store(&self.path, FORMAT, &all)
+        replace::store(&self.path, FORMAT, &[self.list()?, vec![new]].concat())
     }
 
-    pub fn remove(&self, wanted: impl Fn(&Approved) -> bool) -> Result<Option<Approved>> {
+    /// Removes the one that is `wanted`, and any other for the same, which would go on answering in its place.
+    pub fn remove(&self, wanted: impl Fn(&Approved) -> bool) -> Result<Vec<Approved>> {
         let _changing = lock(&self.changing);
-        let mut all = self.list()?;
-        let Some(index) = all.iter().position(wanted) else { return Ok(None) };
-        let removed = all.remove(index);
-        replace::store(&self.path, FORMAT, &all).map(|()| Some(removed))
+        let all = self.list()?;
+        let Some(one) = all.iter().find(|it| wanted(it)).cloned() else { return Ok(Vec::new()) };
+        let (removed, kept): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|it| it.is_for(one.uid, &one.manifest_sha256, &one.rights));
+        replace::store(&self.path, FORMAT, &kept).map(|()| removed)
     }
 }

@@ -8,13 +8,14 @@ use crate::policy::{HttpRule, Sealed, placeholder};
 
 /// Each names a file of certificates. OpenSSL, Go and most others read the first, and the rest are for
 /// programs that bring their own.
-const TRUST_VARIABLES: [&str; 9] = [
+const TRUST_VARIABLES: [&str; 10] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "GIT_SSL_CAINFO",
     "REQUESTS_CA_BUNDLE",
     "PIP_CERT",
     "NODE_EXTRA_CA_CERTS",
+    "npm_config_cafile",
     "CARGO_HTTP_CAINFO",
     "AWS_CA_BUNDLE",
     "DENO_CERT",

@@ -23,7 +23,8 @@ use crate::policy::Sealed;
 use crate::worker::{Gateway, Inheritance};
 use crate::{sys, wire};
 
-/// Comes with the line to the caller, the listener for the broker, the ending file, and a [`Gateway`] if there is one.
+/// Comes with the line to the caller, the listener for the broker, the ending file, and then, if there are
+/// any, the parent's worker and a [`Gateway`].
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
     pub run: RunId,
@@ -31,6 +32,7 @@ pub struct Setup {
     pub sealed: Sealed,
     pub tier: Tier,
     pub terminal: bool,
+    pub is_child: bool,
     pub gateway: Option<SocketAddrV4>,
 }
 
@@ -51,6 +53,7 @@ pub fn enter(line: &UnixStream) -> Result<Inheritance> {
 fn build(line: &UnixStream) -> Result<Inheritance> {
     let (setup, mut fds) = wire::receive_with::<Setup>(line).doing("read the run's set-up")?;
     let mut rest = fds.split_off(fds.len().min(3)).into_iter();
+    let parent = setup.is_child.then(|| rest.next()).flatten();
     let gateway = rest.next().map(|desk| Gateway { desk: desk.into(), sockets: rest.collect() });
     let [control, listener, ending] = fds.try_into().map_err(|_| Error("the set-up lacks a descriptor".into()))?;
     prctl::set_name(c"agsh-worker").doing("name the worker")?;
@@ -93,6 +96,7 @@ fn build(line: &UnixStream) -> Result<Inheritance> {
         processes: Some(processes),
         duties,
         gateway,
+        parent,
     })
 }
 

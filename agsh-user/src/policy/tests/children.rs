@@ -39,7 +39,7 @@ const VERBS: [&str; 3] = ["read_file", "exec_command", "http_get"];
 type Line = (&'static str, Value);
 
 /// What it takes of its ancestors' grants, what it adds, its denies, and what it then asks its parent for.
-type Child = (Vec<Line>, Vec<Line>, Vec<Line>, Line);
+type Child = (Vec<Line>, Vec<Line>, Vec<Line>, Vec<Line>);
 
 fn grant() -> impl Strategy<Value = Line> {
     let http = (select(&URLS[..]), select(&["GET", "PUT", "*"][..]), select(&[None, Some("s"), Some("t")][..]));
@@ -147,7 +147,7 @@ fn no_descendant_is_ever_allowed_what_its_parent_is_not() {
             subsequence(pool.clone(), 1..pool.len()),
             list(grant(), 0..2),
             prop::collection::vec(limitation(), 0..2),
-            select(pool),
+            prop::collection::vec(prop_oneof![select(pool), grant()], 3),
         );
         (Just(own), prop::collection::vec(limitation(), 0..3), Just(granted), prop::collection::vec(child, 8))
     });
@@ -188,10 +188,12 @@ fn no_descendant_is_ever_allowed_what_its_parent_is_not() {
                 fitted => fitted.unwrap(),
             };
             borrowing.set(borrowing.get() + u32::from(borrowed.is_some()));
-            let asked = Some(wish(asked, &child)).filter(|wish| lasts(&child, wish, &parent, &held).is_ok());
-            answered.set(answered.get() + u32::from(asked.is_some()));
-            let limit = |wish: Wish| lasts(&child, &wish, &parent, &held).ok().map(|until| timed(wish, until));
-            let lent: Vec<_> = borrowed.into_iter().chain(asked).filter_map(limit).collect();
+            let mut lent: Vec<Grant> = Vec::new();
+            for wish in borrowed.into_iter().chain(asked.into_iter().map(|line| wish(line, &child))) {
+                let until = lasts(&child, &Vec::from_iter(&lent), &wish, &parent, &held);
+                lent.extend(until.map(|until| timed(wish, until)));
+            }
+            answered.set(answered.get() + u32::from(lent.len() > 1));
             for time in 0..3 {
                 let (own, most) = (allowed_at(&child, &lent, time), allowed_at(&parent, &grants, time));
                 prop_assert!(own.is_subset(&most), "at {time}, the child has {:?}", own.difference(&most));
