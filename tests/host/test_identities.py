@@ -11,7 +11,7 @@ import pytest
 from support.agsh import eventually
 from support.human_door import issue
 from support.mcp_client import Mcp
-from support.mcp_http import call, serving_mcp
+from support.mcp_http import begin, call, serving_mcp
 
 ENGINEER = 'extends = ["engineer"]\n'
 DELEGATING = {"spawn_agent", "wait_agent", "grant_child"}
@@ -146,7 +146,12 @@ def test_the_mcp_door_takes_the_token_of_the_runs_agent_and_no_other(agsh, tree)
         assert attempt(door, own) is True
         assert attempt(door, others) == attempt(plain, own) == not_this_agent
         assert attempt(door, persons) == (401, "this door is for agents, and that is a person's token")
-        assert identity(agsh, "revoke", own.id).returncode == 0
+        long_call = begin(door, "exec_command", {"argv": ["sleep", "600"]}, Authorization=f"Bearer {own.secret}")
+        with contextlib.closing(long_call):
+            eventually(lambda: agsh.events(door.run_id)[-1]["kind"] == "call_started", "the call has started")
+            assert identity(agsh, "revoke", own.id).returncode == 0
+            ended = eventually(lambda: agsh.events(door.run_id, "call_ended")[1:], "the call has ended")
+        assert "cancelled" in ended[0]["error"]
         assert "revoked" in attempt(door, own)[1]
 
 
@@ -159,6 +164,9 @@ def test_a_run_is_never_a_person_or_an_unknown_agent(agsh, tree):
 
 def test_removing_an_agent_ends_its_runs_and_its_tokens(agsh, tree):
     assert identity(agsh, "add", "leaver").returncode == 0
+    # Root's agent of that name, which all may use, does not take the run over.
+    if agsh.user:
+        assert agsh.cli("identity", "add", "leaver").returncode == 0
     token = issue(agsh, "leaver", *agsh.user)
     flags = agsh.flags(tree(), ENGINEER)
     leaver, other = (

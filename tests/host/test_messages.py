@@ -49,12 +49,12 @@ def texts(result):
     return [message["text"] for message in result["messages"]]
 
 
-def test_a_message_needs_the_senders_manifest_and_the_receivers(session, me):
+def test_a_message_needs_the_senders_manifest_and_the_receivers(agsh, session, me):
     with session([me], [me]) as sender, session(receive=[me]) as willing, session(["daemon"], ["daemon"]) as other:
         sender.result("send_message", to=me, run_id=willing.run_id, text="ready")
         [message] = willing.result("read_messages")["messages"]
         assert (message["from"], message["run_id"], message["text"]) == (me, sender.run_id, "ready")
-        assert texts(willing.result("read_messages")) == []
+        assert [texts(willing.result("read_messages", again=again)) for again in (False, True)] == [[], ["ready"]]
 
         unlisted = other.refusal("send_message", to=me, run_id=willing.run_id, text="x")
         assert (unlisted["rule"], unlisted["suggestion"]) == ("no rule grants this", f'messages.send = ["{me}"]')
@@ -63,6 +63,7 @@ def test_a_message_needs_the_senders_manifest_and_the_receivers(session, me):
         assert refusals[0]["message"].replace(other.run_id, absent) == refusals[1]["message"]
         assert refusals[0]["rule"] == "the receiver has not consented"
         assert [texts(run.result("read_messages")) for run in (sender, willing, other)] == [[], [], []]
+    assert not any(b"ready" in path.read_bytes() for path in agsh.state.glob("messages.*"))
 
 
 def test_an_inbox_takes_messages_only_while_it_is_open_to_their_sender(session, inbox, me):

@@ -26,6 +26,11 @@ def states(pid):
     return [own, *(state for child in children for state in states(child))]
 
 
+def is_as_listed(run):
+    """Whether its processes are stopped just if it is listed as paused."""
+    return (set(states(run["pid"])) == {"T"}) == (run["state"] == "paused")
+
+
 def listed(agsh, run_id):
     return next(run for run in agsh.runs() if run["run_id"] == run_id)
 
@@ -59,6 +64,21 @@ def test_a_call_waits_until_its_run_is_resumed(agsh, tree):
         assert client.receive()["id"] == call
     kinds = [event["kind"] for event in agsh.events(run_id)]
     assert kinds[3:7] == ["run_paused", "run_resumed", "call_started", "call_ended"]
+
+
+def test_children_pause_and_resume_with_their_parent_and_not_against_it(agsh, tree):
+    with Mcp(agsh.start("mcp", *agsh.flags(tree(), ENGINEER))) as client:
+        parent = client.result("get_session")["run_id"]
+        child = client.result("spawn_agent", argv=["sleep", "600"], role="engineer")["run_id"]
+        for action, run_id, status, after in [
+            ("pause", child, 0, ["running", "paused"]),
+            ("resume", child, 0, ["running", "running"]),
+            ("pause", parent, 0, ["paused", "paused"]),
+            ("resume", child, 1, ["paused", "paused"]),
+            ("resume", parent, 0, ["running", "running"]),
+        ]:
+            assert (agsh.cli(action, run_id).returncode, [run["state"] for run in agsh.runs()]) == (status, after)
+            eventually(lambda: is_as_listed(listed(agsh, child)), "the child's processes agree")
 
 
 def test_a_paused_run_can_be_killed_and_is_then_among_the_past_ones(agsh, tree):

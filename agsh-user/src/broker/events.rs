@@ -1,7 +1,8 @@
 //! Reads the log for people: each sees their own events, and an auditor all.
 
+use std::collections::BTreeMap;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
@@ -10,7 +11,7 @@ use tokio_stream::{Stream, StreamExt as _};
 use super::control::{Control, ControlError, Person, Scope, quoted};
 use super::fairness::{Holder, Quota};
 use crate::audit::{self, Filter, Log};
-use crate::error::Doing as _;
+use crate::error::{Doing as _, lock};
 use crate::proto::event::Kind;
 use crate::proto::{Event, TailRequest, VerifyResponse};
 
@@ -26,6 +27,8 @@ pub(super) type Sink<T> = mpsc::Sender<Result<T, ControlError>>;
 pub(super) struct Readers {
     streams: Quota,
     reads: Arc<Semaphore>,
+    /// A user waits for a read of their own before joining the queue, so that none can hold up the others.
+    own_turns: Mutex<BTreeMap<u32, Arc<Semaphore>>>,
     /// A check reads the whole log and anyone may ask for one, so they take turns.
     checks: Arc<Semaphore>,
 }
@@ -33,7 +36,12 @@ pub(super) struct Readers {
 impl Default for Readers {
     fn default() -> Self {
         let streams = Quota::new(STREAMS_PER_USER, STREAMS);
-        Self { streams, reads: Semaphore::new(READS).into(), checks: Semaphore::new(1).into() }
+        Self {
+            streams,
+            own_turns: Mutex::default(),
+            reads: Semaphore::new(READS).into(),
+            checks: Semaphore::new(1).into(),
+        }
     }
 }
 
@@ -51,10 +59,10 @@ impl Control {
         let sight = person.sight()?;
         let filter =
             Filter { from_seq, run_id: Some(run_id).filter(|id| !id.is_empty()), kinds: known(kinds)?, ..sight };
-        let control = self.clone();
+        let (control, uid) = (self.clone(), person.uid);
         self.0.line.catch_up(None).await;
         self.stream(person, async move |client| {
-            control.send_events(&client, filter, follow, |event| [Some(event)]).await
+            control.send_events(uid, &client, filter, follow, |event| [Some(event)]).await
         })
     }
 
@@ -98,6 +106,7 @@ impl Control {
     /// database, so there is no hand-over at which one could be missed or repeated.
     pub(super) async fn send_events<T, const N: usize>(
         &self,
+        uid: u32,
         client: &Sink<T>,
         mut cursor: Filter,
         follow: bool,
@@ -109,7 +118,7 @@ impl Control {
             while cursor.from_seq <= through {
                 let (mut moved, page);
                 moved = cursor;
-                (page, cursor) = self.read_log(move |log| Ok((log.page(&mut moved, through)?, moved))).await?;
+                (page, cursor) = self.read_log(uid, move |log| Ok((log.page(&mut moved, through)?, moved))).await?;
                 for item in page.into_iter().flat_map(&tell).flatten() {
                     client.send(Ok(item)).await.doing("send an event")?;
                 }
@@ -123,10 +132,13 @@ impl Control {
 
     pub(super) async fn read_log<T: Send + 'static>(
         &self,
+        uid: u32,
         work: impl FnOnce(&Log) -> Result<T, audit::Error> + Send + 'static,
     ) -> Result<T, ControlError> {
         let log = self.0.log.clone();
-        in_turn(&self.0.readers.reads, move || work(&log)).await
+        let own = Arc::clone(lock(&self.0.readers.own_turns).entry(uid).or_insert_with(|| Semaphore::new(1).into()));
+        let own_turn = own.acquire_owned().await.doing("wait for the log")?;
+        in_turn(&self.0.readers.reads, move || (work(&log), own_turn).0).await
     }
 }
 

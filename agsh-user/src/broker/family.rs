@@ -52,7 +52,7 @@ impl Broker {
         }
     }
 
-    fn still_live(&self, id: RunId) -> Result<Arc<Run>, Failure> {
+    pub(super) fn still_live(&self, id: RunId) -> Result<Arc<Run>, Failure> {
         self.run(id).ok_or_else(|| Failure::Error("the run has ended".into()))
     }
 }

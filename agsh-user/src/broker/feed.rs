@@ -91,7 +91,7 @@ pub async fn take(broker: &Arc<Broker>, batch: Batch) -> Result<()> {
         super::outlet::serve(broker, &run);
         entry.events.extend(run.resume(&broker.log)?);
         entry.events.extend(disowned.map(|kind| run.event(kind)));
-        broker.restore_pause(&run)?;
+        entry.events.extend(broker.restore_pause(&run)?);
         entry.events.extend(run.resume_requests(&broker.log)?);
         let bygone = mark(broker, &counter_mark(&run, BYGONE_CALLS))?;
         run.bygone_calls.store(bygone, Ordering::Relaxed);
@@ -130,8 +130,7 @@ pub async fn take(broker: &Arc<Broker>, batch: Batch) -> Result<()> {
     for (run, _) in ended {
         lock(&broker.runs).remove(&run.record().id);
         run.ended.send_replace(true);
-        // What it did not read is now in its user's inbox.
-        broker.messages.arrived.send_replace(());
+        broker.close_mailboxes();
     }
     if batch.synced != 0 {
         broker.line.answered.send_replace(batch.synced);

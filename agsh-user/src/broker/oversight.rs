@@ -26,7 +26,7 @@ impl Control {
         let mut runs: BTreeMap<_, _> = live.iter().map(|run| (run.record().id.to_string(), run.describe())).collect();
         if all {
             let sight = person.sight()?;
-            runs = self.read_log(move |log| add_latest(log, sight, &mut runs).map(|()| runs)).await?;
+            runs = self.read_log(person.uid, move |log| add_latest(log, sight, &mut runs).map(|()| runs)).await?;
         }
         let mut runs: Vec<_> = runs.into_values().collect();
         runs.sort_by_key(|run| run.started_unix_nano);

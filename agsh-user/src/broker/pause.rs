@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Broker;
 use super::control::{Control, ControlError, Person};
+use super::requests::to_the_end;
 use super::run::Run;
 use crate::enforcer::messages::FromBroker;
 use crate::error::{Doing as _, Result};
@@ -20,15 +21,16 @@ impl Control {
     /// Pauses or resumes a run with its descendants, and returns once that has taken hold.
     pub async fn set_paused(&self, person: &Person, run_id: &str, paused: bool) -> Result<proto::Run, ControlError> {
         let (broker, run, by) = (Arc::clone(&self.0), self.controlled(person, run_id)?, person.name.clone());
-        // A task of its own, so that a caller who hangs up cannot leave the log and the kernel at odds.
-        let change = tokio::spawn(async move { broker.set_paused(&run, paused, &by).await.map(|()| run.describe()) });
-        change.await.doing("pause or resume the run")?
+        to_the_end(async move { broker.set_paused(&run, paused, &by).await.map(|()| run.describe()) }).await
     }
 }
 
 impl Broker {
     async fn set_paused(&self, run: &Arc<Run>, paused: bool, by: &str) -> Result<(), ControlError> {
         let turn = self.pausing.lock().await;
+        if !paused && self.has_paused_parent(run) {
+            return Err(ControlError::Conflict("this run's parent is paused; resume that".into()));
+        }
         let family: Vec<_> = self.family(run).into_iter().filter(|run| *run.paused.borrow() != paused).collect();
         if !family.is_empty() {
             self.log.append(family.iter().map(|run| event(run, paused, by)).collect()).await?;
@@ -36,9 +38,19 @@ impl Broker {
         for run in family {
             self.hold(&run, paused);
         }
+        // A child that was being started meanwhile was not in the family yet, and found its parent as it was before.
+        let late = self.family(run).into_iter().filter(|run| paused && !*run.paused.borrow());
+        let late: Vec<_> = late.inspect(|run| self.hold(run, true)).map(|run| event(&run, true, by)).collect();
+        if !late.is_empty() {
+            self.log.append(late).await?;
+        }
         drop(turn);
         self.line.catch_up(Some(run.record().id)).await;
         Ok(())
+    }
+
+    fn has_paused_parent(&self, run: &Run) -> bool {
+        self.parent_of(run.record()).is_some_and(|parent| *parent.paused.borrow())
     }
 
     fn hold(&self, run: &Run, paused: bool) {
@@ -46,13 +58,19 @@ impl Broker {
         let _ = self.line.outbox.send(FromBroker::Pause { run: run.record().id, paused });
     }
 
-    /// Brings a run that this broker has just learned of into the state that the log gives it.
-    pub(super) fn restore_pause(&self, run: &Run) -> Result<()> {
+    /// Brings a run that this broker has just learned of into the state that the log gives it. A child that was
+    /// being started when its parent was paused is paused too, and gives the event that says so.
+    pub(super) fn restore_pause(&self, run: &Run) -> Result<Option<Event>> {
         let last = self.log.last_of(&run.record().id.to_string(), &["run_paused", "run_resumed"]);
-        if let Some(last) = last.doing("read the log")? {
-            self.hold(run, matches!(last.kind, Some(Kind::RunPaused(_))));
+        let was_paused = last.doing("read the log")?.map(|last| matches!(last.kind, Some(Kind::RunPaused(_))));
+        if was_paused != Some(true) && self.has_paused_parent(run) {
+            self.hold(run, true);
+            return Ok(Some(event(run, true, "agsh, since its parent is paused")));
         }
-        Ok(())
+        if let Some(paused) = was_paused {
+            self.hold(run, paused);
+        }
+        Ok(None)
     }
 }
 

@@ -125,7 +125,7 @@ impl Run {
                 manifest_sha256: self.manifest_sha256.clone(),
                 not_enforced: record.not_enforced.clone(),
                 parent_run_id: record.parent_id().map(|parent| parent.to_string()).unwrap_or_default(),
-                agent: record.agent.clone().unwrap_or_default(),
+                agent: record.agent.clone().map(|agent| agent.name).unwrap_or_default(),
             }));
             return Ok(vec![Event { time_unix_nano: record.started_unix_nano, ..started }]);
         }
@@ -179,7 +179,7 @@ impl Run {
             pid: record.worker.pid.cast_unsigned(),
             parent_run_id: record.parent_id().map(|parent| parent.to_string()).unwrap_or_default(),
             state: if *self.paused.borrow() { "paused" } else { "running" }.into(),
-            agent: record.agent.clone().unwrap_or_default(),
+            agent: record.agent.clone().map(|agent| agent.name).unwrap_or_default(),
             ..proto::Run::default()
         }
     }

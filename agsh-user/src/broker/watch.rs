@@ -83,18 +83,22 @@ impl Control {
         person.needs(Scope::RunsRead)?;
         let sight = Filter { run_id: Some(run_id.into()), ..person.sight()? };
         let live = RunId::parse(run_id).and_then(|id| self.0.find(|run| run.id == id));
+        let home = self.0.home.clone();
         let read = move |log: &Log| {
             let Some(start) = start_of(log, &sight)? else { return Ok(None) };
             let (Some(Kind::RunStarted(started)), Some(run)) = (start.kind.clone(), as_started(start.clone())) else {
                 return Ok(None);
             };
             let (run, spent) = match live {
-                Some(live) => (live.describe(), Spent { calls: live.context.calls.spent(), children: 0 }),
+                Some(live) => (
+                    live.describe(),
+                    Spent { calls: live.context.calls.spent(), children: live.record().id.spawned(&home) },
+                ),
                 None => (with_ending(log, run)?, Spent::from_log(log, &start)?),
             };
             Ok(Some(Dossier { run, manifest: started.manifest, not_enforced: started.not_enforced, spent }))
         };
-        self.read_log(read).await?.ok_or_else(|| no_run(run_id))
+        self.read_log(person.uid, read).await?.ok_or_else(|| no_run(run_id))
     }
 
     /// A page of a run's events up to `through`, newest first.
@@ -116,7 +120,7 @@ impl Control {
             })?;
             Ok(is_seen.then_some(page))
         };
-        self.read_log(read).await?.ok_or_else(|| no_run(run_id))
+        self.read_log(person.uid, read).await?.ok_or_else(|| no_run(run_id))
     }
 
     /// All that the person may know of what happens after the event `last`, or else from now on.
@@ -128,11 +132,12 @@ impl Control {
         let filter =
             Filter { from_seq, run_id: None, uid: (!reads_all && !approves).then_some(uid), kinds: kinds(allowed) };
         let tell = move |event: Event| {
-            let is_request = event.kind.as_ref().is_some_and(|kind| kind.name() == "request_changed");
-            let requests = (is_request && sees_requests && (approves || event.uid == uid)).then_some(News::Requests);
+            let is_request = matches!(event.kind, Some(Kind::RequestChanged(_)));
+            let requests = (is_request && sees_requests).then_some(News::Requests);
+            // The filter has let through only the users whose requests they see.
             [(sees_events && (reads_all || event.uid == uid)).then(|| News::Event(event.into())), requests]
         };
         let control = self.clone();
-        self.stream(person, async move |client| control.send_events(&client, filter, true, tell).await)
+        self.stream(person, async move |client| control.send_events(uid, &client, filter, true, tell).await)
     }
 }

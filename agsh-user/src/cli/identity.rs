@@ -7,6 +7,7 @@ use tonic::transport::Channel;
 
 use super::client::{self, answer};
 use crate::audit::render;
+use crate::enforcer::messages::Agent;
 use crate::home::Home;
 use crate::policy::Sealed;
 use crate::policy::agent::{self, Tier};
@@ -131,7 +132,7 @@ fn token_table(tokens: &[Token]) -> String {
 }
 
 /// Caps `sealed` to what the caller's agent `name` may hold. The broker checks that this was done.
-pub fn cap(home: &Home, name: &str, sealed: &mut Sealed) -> anyhow::Result<()> {
+pub fn cap(home: &Home, name: &str, sealed: &mut Sealed) -> anyhow::Result<Agent> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let known = runtime.block_on(async {
         answer(IdentitiesClient::new(client::dial(home).await?).list(ListIdentitiesRequest::default()).await)
@@ -140,5 +141,5 @@ pub fn cap(home: &Home, name: &str, sealed: &mut Sealed) -> anyhow::Result<()> {
     let identity = found.with_context(|| format!("there is no identity `{name}`; `agsh identity list` shows them"))?;
     let tier = Tier::parse(&identity.tier).with_context(|| format!("`{name}` is a person, and a run is an agent"))?;
     agent::cap(sealed, tier, identity.autonomy);
-    Ok(())
+    Ok(Agent { uid: identity.uid, name: identity.name })
 }

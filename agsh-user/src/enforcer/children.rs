@@ -26,8 +26,6 @@ use crate::wire;
 const MAX_DEPTH: usize = 8;
 const MAX_DESCENDANTS: usize = 64;
 const MAX_SPAWNS_A_MINUTE: usize = 300;
-/// In a run's directory. It has a byte for each descendant that the run has ever had.
-const SPAWNED: &str = "spawned";
 
 /// What a child has of its parent besides its manifest.
 pub struct Descent {
@@ -107,8 +105,7 @@ fn check_room(enforcer: &Enforcer, parent: &Arc<RunRecord>) -> Result<()> {
         return Err(Error(format!("a run may have {MAX_DESCENDANTS} live descendants, in {MAX_DEPTH} generations")));
     }
     for run in ancestors {
-        let spawned = std::fs::metadata(run.id.directory(&enforcer.home).join(SPAWNED)).map_or(0, |file| file.len());
-        if let Some(most) = run.sealed.limits.children.filter(|&most| spawned >= most) {
+        if let Some(most) = run.sealed.limits.children.filter(|&most| run.id.spawned(&enforcer.home) >= most) {
             return Err(Error(format!("budget.children ({most}) of run {} is spent", run.id)));
         }
     }
@@ -131,7 +128,7 @@ impl Descent {
         }
         check_room(enforcer, &self.parent)?;
         ancestry(enforcer, &self.parent).iter().try_for_each(|run| {
-            let file = File::options().append(true).create(true).open(run.id.directory(&enforcer.home).join(SPAWNED));
+            let file = File::options().append(true).create(true).open(run.id.spawn_tally(&enforcer.home));
             file.and_then(|mut file| file.write_all(b".")).doing("count the child")
         })
     }

@@ -50,6 +50,15 @@ impl RunId {
         self.directory(home).join("gate")
     }
 
+    /// A file with a byte for each descendant that the run has ever had.
+    pub fn spawn_tally(self, home: &Home) -> PathBuf {
+        self.directory(home).join("spawned")
+    }
+
+    pub fn spawned(self, home: &Home) -> u64 {
+        std::fs::metadata(self.spawn_tally(home)).map_or(0, |file| file.len())
+    }
+
     /// Where the run's worker takes calls from the broker.
     pub fn worker_socket(self, home: &Home) -> PathBuf {
         self.directory(home).join("sock")
@@ -82,6 +91,13 @@ impl Tier {
     }
 }
 
+/// An agent identity. Its user is the run's, or else root, who shares some with all.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Agent {
+    pub uid: u32,
+    pub name: String,
+}
+
 /// The one request on a connection to the launch socket.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
@@ -98,7 +114,7 @@ pub struct Launch {
     pub command: Vec<String>,
     pub scope: BTreeMap<String, String>,
     /// The agent identity that it claims. The broker checks that.
-    pub agent: Option<String>,
+    pub agent: Option<Agent>,
     /// Whether the run needs a pty.
     pub terminal: bool,
 }
@@ -171,7 +187,7 @@ pub struct RunRecord {
     pub caller: ProcessId,
     pub command: Vec<String>,
     pub scope: BTreeMap<String, String>,
-    pub agent: Option<String>,
+    pub agent: Option<Agent>,
     pub sealed: Sealed,
     /// In hex, since mount points need not be UTF-8.
     pub mountinfo: String,

@@ -22,7 +22,8 @@ pub trait Post: Send + Sync {
     -> Result<Result<Receipt, String>, Failure>;
 
     /// Takes the run's oldest messages, after waiting up to `patience` for one, and says how many are left.
-    async fn take(&self, run: RunId, patience: Duration) -> Result<(Vec<InboxMessage>, usize), Failure>;
+    /// With `again`, gives the last ones that were taken.
+    async fn take(&self, run: RunId, again: bool, patience: Duration) -> Result<(Vec<InboxMessage>, usize), Failure>;
 }
 
 pub fn entries() -> Vec<Entry> {
@@ -75,6 +76,8 @@ impl Verb for SendMessage {
 #[serde(deny_unknown_fields)]
 struct ReadMessages {
     wait_seconds: Option<u64>,
+    #[serde(default)]
+    again: bool,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -100,8 +103,7 @@ impl ReadMessages {
 
 impl Verb for ReadMessages {
     const NAME: &str = "read_messages";
-    const DESCRIPTION: &str =
-        "Take this run's unread messages, waiting up to wait_seconds for one. Those without run_id are from a person.";
+    const DESCRIPTION: &str = "Take unread messages, waiting up to wait_seconds. `again` repeats the last ones. No run_id means from a person.";
     const EFFECT: Effect = Effect::Alters;
     const LIST: Option<&str> = Some("messages");
     const AT_THE_LIMIT: bool = true;
@@ -112,7 +114,8 @@ impl Verb for ReadMessages {
     }
 
     async fn call(self, call: &Call) -> Result<Received, Failure> {
-        let (messages, unread) = call.services.post.take(call.record.id, call.patience(self.wait())).await?;
+        let (messages, unread) =
+            call.services.post.take(call.record.id, self.again, call.patience(self.wait())).await?;
         let shape = |InboxMessage { receipt, text }| {
             let Receipt { from_user, from_run_id, sent_unix_nano, .. } = receipt.unwrap_or_default();
             let run_id = Some(from_run_id).filter(|id| !id.is_empty());

@@ -13,7 +13,7 @@ impl Identities {
     /// The identity that `run` was started as, if its user may use one of that name and it keeps within its bounds.
     fn agent_of(&self, run: &RunRecord) -> Result<Option<Identity>, ControlError> {
         let is_its_agent = |identity: &Identity| {
-            run.agent.as_ref() == Some(&identity.name)
+            run.agent.as_ref().is_some_and(|agent| (agent.uid, &agent.name) == (identity.uid, &identity.name))
                 && Tier::parse(&identity.tier)
                     .is_some_and(|tier| agent::is_within(&run.sealed, tier, identity.autonomy))
         };

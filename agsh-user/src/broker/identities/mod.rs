@@ -17,6 +17,7 @@ pub use self::tokens::{TOKEN_PREFIX, Visitor};
 use super::control::{Control, ControlError, Person, event_of, quoted};
 use super::fairness::Throttle;
 use super::people::name_of;
+use super::requests::to_the_end;
 use crate::audit::render;
 use crate::error::lock;
 use crate::policy::agent::{self, Tier};
@@ -165,21 +166,26 @@ impl Control {
     }
 
     pub async fn remove_identity(&self, person: &Person, user: &str, name: &str) -> Result<Identity, ControlError> {
-        let (identities, uid) = (&self.0.identities, subject(person, user)?);
+        let (control, uid, name, by) = (self.clone(), subject(person, user)?, name.to_owned(), person.name.clone());
+        to_the_end(async move { control.remove(uid, &name, &by).await }).await
+    }
+
+    async fn remove(&self, uid: u32, name: &str, by: &str) -> Result<Identity, ControlError> {
+        let identities = &self.0.identities;
         let turn = identities.turn.lock().await;
         let identity = identities.own(uid, name)?;
         if [OWNER, CHAT].contains(&name) {
             return Err(ControlError::Conflict(format!("`{name}` was made by genesis, which runs once, so it stays")));
         }
         let revoked = identities.store.remove_identity(&identity)?;
-        let mut events: Vec<_> = revoked.iter().map(|token| tokens::revocation(token, &person.name)).collect();
-        events.push(change(Kind::IdentityRemoved, &identity, &person.name));
-        let logged = self.log_withdrawal(events).await;
+        let mut events: Vec<_> = revoked.iter().map(|token| tokens::revocation(token, by)).collect();
+        events.push(change(Kind::IdentityRemoved, &identity, by));
+        let mut runs: Vec<_> = lock(&self.0.runs).values().cloned().collect();
+        runs.retain(|run| identities.disowns(run.record()));
         drop(turn);
-        let runs: Vec<_> = lock(&self.0.runs).values().cloned().collect();
-        let its_runs = runs.iter().filter(|run| identities.disowns(run.record()));
-        join_all(its_runs.map(|run| self.end(run, &person.name))).await.into_iter().collect::<Result<(), _>>()?;
-        logged.map(|()| identity)
+        let ending = join_all(runs.iter().map(|run| self.end(run, by)));
+        let (logged, ended) = tokio::join!(biased; self.log_withdrawal(events), ending);
+        ended.into_iter().chain([logged]).collect::<Result<(), _>>().map(|()| identity)
     }
 
     /// What takes a right away is stored before it is logged, so that it holds even if the log is stuck.

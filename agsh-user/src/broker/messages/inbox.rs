@@ -17,9 +17,8 @@ const MAX_SENDERS: usize = 256;
 impl Control {
     /// What was sent to the user, and what their runs ended without reading.
     fn waiting_for(&self, user: &str) -> Result<Vec<Receipt>, ControlError> {
-        let is_live = |id| self.0.find(|run| run.id == id).is_some();
         let mut unread = self.0.messages.store.unread(user)?;
-        unread.retain(|message| !RunId::parse(&message.to_run_id).is_some_and(is_live));
+        unread.retain(|message| !self.0.is_live(&message.to_run_id));
         Ok(unread)
     }
 
@@ -51,7 +50,8 @@ impl Control {
         let _turn = self.0.messages.turn.lock().await;
         let mut read = self.waiting_for(&name_of(person.uid)?)?;
         read.retain(|receipt| ids.contains(&receipt.id));
-        self.0.discard(&read, |kind| event_of(person.uid, kind)).await
+        self.0.log_reading(&read, |kind| event_of(person.uid, kind)).await?;
+        Ok(self.0.messages.store.remove(&read)?)
     }
 
     pub async fn send_to_run(&self, person: &Person, request: SendRequest) -> Result<Receipt, ControlError> {

@@ -31,7 +31,7 @@ pub(super) struct Messages {
     /// Held from checking a change until it is logged and stored.
     turn: Mutex<()>,
     /// Told whenever someone may have more to read.
-    pub arrived: watch::Sender<()>,
+    arrived: watch::Sender<()>,
     rate: Throttle<(String, String)>,
 }
 
@@ -101,13 +101,23 @@ impl Broker {
         Ok(receipt)
     }
 
-    /// Logs that messages were read, and deletes them. `event` makes an event of the receiver's.
-    async fn discard(&self, read: &[Receipt], event: impl Fn(Kind) -> Event) -> Result<(), ControlError> {
-        if !read.is_empty() {
-            self.log.append(read.iter().cloned().map(Kind::MessageRead).map(event).collect()).await?;
-            self.messages.store.remove(read)?;
+    /// `event` makes an event of the receiver's.
+    async fn log_reading(&self, read: &[Receipt], event: impl Fn(Kind) -> Event) -> Result<(), ControlError> {
+        Ok(self.log.append(read.iter().cloned().map(Kind::MessageRead).map(event).collect()).await?)
+    }
+
+    fn is_live(&self, run_id: &str) -> bool {
+        RunId::parse(run_id).is_some_and(|id| self.find(|run| run.id == id).is_some())
+    }
+
+    /// Once a run has ended, what it read is deleted, and what it did not is in its user's inbox.
+    pub(super) fn close_mailboxes(&self) {
+        let store = &self.messages.store;
+        let close = |run: &String| if self.is_live(run) { Ok(()) } else { store.mark_delivered(run, &[]) };
+        if let Err(error) = store.served_runs().and_then(|runs| runs.iter().try_for_each(close)) {
+            tracing::warn!("cannot delete the messages that a run has read: {error}");
         }
-        Ok(())
+        self.messages.arrived.send_replace(());
     }
 }
 

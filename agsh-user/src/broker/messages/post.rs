@@ -1,6 +1,5 @@
 //! A run's side of messages.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -24,25 +23,25 @@ impl From<ControlError> for Failure {
 }
 
 impl Broker {
-    fn caller(&self, id: RunId) -> Result<Arc<Run>, Failure> {
-        self.find(|run| run.id == id).ok_or_else(|| Failure::Error("the run has ended".into()))
-    }
-
-    async fn take_now(&self, run: &Run) -> Result<(Vec<InboxMessage>, usize), ControlError> {
-        let (store, id) = (&self.messages.store, run.record().id.to_string());
+    /// A result can be lost on its way, so what a run is given is kept until it is given more.
+    async fn take_now(&self, run: &Run, again: bool) -> Result<(Vec<InboxMessage>, usize), ControlError> {
+        let (store, user, id) = (&self.messages.store, &run.record().user, run.record().id.to_string());
+        let its_own = |receipts: Vec<Receipt>| receipts.into_iter().filter(|it| it.to_run_id == id).collect::<Vec<_>>();
         let _turn = self.messages.turn.lock().await;
-        let mut waiting = store.unread(&run.record().user)?;
-        waiting.retain(|receipt| receipt.to_run_id == id);
+        let mut waiting = its_own(store.unread(user)?);
         let mut bytes = 0;
         let has_room = |receipt: &&Receipt| {
             bytes += receipt.bytes;
             bytes - receipt.bytes < READ_BYTES
         };
-        let (read, left) = waiting.split_at(waiting.iter().take(READ_MESSAGES).take_while(has_room).count());
-        let messages = read.iter().filter_map(|receipt| store.message(receipt.clone()).transpose());
-        let messages = messages.collect::<Result<_, _>>()?;
-        self.discard(read, |kind| run.event(kind)).await?;
-        Ok((messages, left.len()))
+        let count = if again { 0 } else { waiting.iter().take(READ_MESSAGES).take_while(has_room).count() };
+        let read = if again { its_own(store.delivered(user)?) } else { waiting.drain(..count).collect() };
+        if count > 0 {
+            self.log_reading(&read, |kind| run.event(kind)).await?;
+            store.mark_delivered(&id, &read)?;
+        }
+        let messages = read.into_iter().filter_map(|receipt| store.message(receipt).transpose());
+        Ok((messages.collect::<Result<_, _>>()?, waiting.len()))
     }
 }
 
@@ -55,7 +54,7 @@ impl Post for Broker {
         run_id: &str,
         text: &str,
     ) -> Result<Result<Receipt, String>, Failure> {
-        let run = self.caller(from)?;
+        let run = self.still_live(from)?;
         let from = Party { user: &run.record().user, run_id: &from.to_string() };
         match self.deliver(from, Party { user, run_id }, text, |kind| run.event(kind)).await {
             Err(ControlError::NotFound(why)) => Ok(Err(why)),
@@ -63,10 +62,10 @@ impl Post for Broker {
         }
     }
 
-    async fn take(&self, run: RunId, patience: Duration) -> Result<(Vec<InboxMessage>, usize), Failure> {
+    async fn take(&self, run: RunId, again: bool, patience: Duration) -> Result<(Vec<InboxMessage>, usize), Failure> {
         let (mut arrived, deadline) = (self.messages.arrived.subscribe(), Instant::now() + patience);
         loop {
-            let (messages, left) = self.take_now(&*self.caller(run)?).await?;
+            let (messages, left) = self.take_now(&*self.still_live(run)?, again).await?;
             if !messages.is_empty() || tokio::time::timeout_at(deadline, arrived.changed()).await.is_err() {
                 return Ok((messages, left));
             }

@@ -15,9 +15,10 @@ const SCHEMA: &str = "
     CREATE TABLE messages (
         place INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, from_user TEXT NOT NULL,
         from_run TEXT NOT NULL, to_user TEXT NOT NULL, to_run TEXT NOT NULL, sent INTEGER NOT NULL,
-        bytes INTEGER NOT NULL, text TEXT NOT NULL
+        bytes INTEGER NOT NULL, text TEXT NOT NULL, delivered INTEGER NOT NULL
     ) STRICT;
     CREATE INDEX messages_by_users ON messages (to_user, from_user);
+    CREATE INDEX messages_delivered ON messages (to_run) WHERE delivered;
     CREATE TABLE senders (user TEXT NOT NULL, sender TEXT NOT NULL, PRIMARY KEY (user, sender)) STRICT, WITHOUT ROWID;
 ";
 
@@ -32,16 +33,26 @@ impl Store {
     pub fn add(&self, receipt: &Receipt, text: &str) -> Result<()> {
         let Receipt { id, from_user, from_run_id, to_user, to_run_id, bytes, sent_unix_nano } = receipt;
         let values = params![id, from_user, from_run_id, to_user, to_run_id, sent_unix_nano, bytes.cast_signed(), text];
-        lock(&self.0).execute("INSERT INTO messages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", values).map(drop)
+        lock(&self.0).execute("INSERT INTO messages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, 0)", values).map(drop)
     }
 
     /// What waits for a user and their runs, oldest first.
     pub fn unread(&self, user: &str) -> Result<Vec<Receipt>> {
+        self.receipts(user, false)
+    }
+
+    /// What each of a user's runs was last given.
+    pub fn delivered(&self, user: &str) -> Result<Vec<Receipt>> {
+        self.receipts(user, true)
+    }
+
+    fn receipts(&self, user: &str, delivered: bool) -> Result<Vec<Receipt>> {
         let db = lock(&self.0);
         let mut select = db.prepare_cached(
-            "SELECT id, from_user, from_run, to_run, bytes, sent FROM messages WHERE to_user = ? ORDER BY place",
+            "SELECT id, from_user, from_run, to_run, bytes, sent FROM messages
+             WHERE to_user = ? AND delivered = ? ORDER BY place",
         )?;
-        let rows = select.query_map([user], |row| {
+        let rows = select.query_map((user, delivered), |row| {
             Ok(Receipt {
                 id: row.get(0)?,
                 from_user: row.get(1)?,
@@ -70,6 +81,24 @@ impl Store {
             change.execute("DELETE FROM messages WHERE id = ?", [&receipt.id])?;
         }
         change.commit()
+    }
+
+    /// Keeps these as what a run was last given, in place of what it was given before.
+    pub fn mark_delivered(&self, run_id: &str, receipts: &[Receipt]) -> Result<()> {
+        let mut db = lock(&self.0);
+        let change = db.transaction()?;
+        change.execute("DELETE FROM messages WHERE delivered AND to_run = ?", [run_id])?;
+        for receipt in receipts {
+            change.execute("UPDATE messages SET delivered = 1 WHERE id = ?", [&receipt.id])?;
+        }
+        change.commit()
+    }
+
+    /// The runs for which something delivered is kept.
+    pub fn served_runs(&self) -> Result<Vec<String>> {
+        let db = lock(&self.0);
+        let mut select = db.prepare_cached("SELECT DISTINCT to_run FROM messages WHERE delivered")?;
+        select.query_map([], |row| row.get(0))?.collect()
     }
 
     pub fn senders(&self, user: &str) -> Result<Vec<String>> {

@@ -112,8 +112,7 @@ fn ask(
             .context("cannot give up root")?;
     }
 
-    let agent = flags.identity.clone();
-    agent.iter().try_for_each(|name| identity::cap(home, name, &mut sealed))?;
+    let agent = flags.identity.as_ref().map(|name| identity::cap(home, name, &mut sealed)).transpose()?;
     let enforcer = services::dial(home)?.context("agsh's services have stopped")?;
     let launch = Launch { sealed: sealed.clone(), tier, command, scope: policy.scope(), agent, terminal };
     // A refusal can come before the request is read, so it is looked for even if sending fails.

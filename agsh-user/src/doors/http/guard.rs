@@ -15,11 +15,13 @@ use serde_json::json;
 
 use super::Site;
 use super::reply::{self, Problem, Reply};
-use crate::broker::control::Person;
+use crate::broker::control::{ControlError, Person};
 use crate::broker::identities::Session;
 use crate::doors::connection::Remote;
 
 const CSRF_HEADER: &str = "x-csrf-token";
+/// More than there are paths and domains for which a browser would send one of that name.
+const MAX_COOKIES: usize = 32;
 const HEADERS: [(&str, &str); 7] = [
     (
         "content-security-policy",
@@ -88,11 +90,24 @@ impl Site {
         [(header::SET_COOKIE, cookie)]
     }
 
-    fn session(&self, headers: &HeaderMap) -> Option<Session> {
+    /// A server on another port can set cookies of the same name, which may come first.
+    fn sessions(&self, headers: &HeaderMap) -> Vec<Session> {
         let lines = headers.get_all(header::COOKIE).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
         let (line, start) = (lines.collect::<Vec<_>>().join(";"), self.cookie_name() + "=");
-        let cookie = line.split(';').find_map(|pair| pair.trim().strip_prefix(&start))?;
-        Some(Session { cookie: cookie.into(), csrf: text(headers, CSRF_HEADER).unwrap_or_default().into() })
+        let cookies = line.split(';').filter_map(|pair| pair.trim().strip_prefix(&start)).take(MAX_COOKIES);
+        let csrf = text(headers, CSRF_HEADER).unwrap_or_default();
+        cookies.map(|cookie| Session { cookie: cookie.into(), csrf: csrf.into() }).collect()
+    }
+
+    async fn person(&self, remote: &Remote, headers: &HeaderMap) -> Result<Person, ControlError> {
+        let sessions = if headers.contains_key(header::AUTHORIZATION) { Vec::new() } else { self.sessions(headers) };
+        let Some((last, others)) = sessions.split_last() else { return remote.bearer(&self.control, headers).await };
+        for session in others {
+            if let Ok(person) = remote.note(self.control.logged_in(&remote.visitor, session).await) {
+                return Ok(person);
+            }
+        }
+        remote.note(self.control.logged_in(&remote.visitor, last).await)
     }
 }
 
@@ -103,11 +118,7 @@ pub async fn identify(
     mut request: Request,
     next: Next,
 ) -> Reply {
-    let headers = request.headers();
-    let person = match site.session(headers).filter(|_| !headers.contains_key(header::AUTHORIZATION)) {
-        Some(session) => remote.note(site.control.logged_in(&remote.visitor, &session).await)?,
-        None => remote.bearer(&site.control, headers).await?,
-    };
+    let person = site.person(&remote, request.headers()).await?;
     request.extensions_mut().insert(person);
     Ok(next.run(request).await)
 }

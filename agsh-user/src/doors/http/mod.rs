@@ -4,6 +4,7 @@ mod api;
 mod assets;
 mod guard;
 mod reply;
+mod requests;
 
 use std::sync::Arc;
 
@@ -63,6 +64,10 @@ fn routes() -> [Vec<Route>; 2] {
         post("/api/v1/runs/{id}/pause", api::set_paused::<true>),
         post("/api/v1/runs/{id}/resume", api::set_paused::<false>),
         post("/api/v1/runs/{id}/kill", api::kill),
+        get("/api/v1/requests", requests::list),
+        post("/api/v1/requests/{id}/approve", requests::approve),
+        post("/api/v1/requests/{id}/refuse", requests::refuse),
+        post("/api/v1/requests/{id}/revoke", requests::revoke),
     ];
     [open, guarded]
 }

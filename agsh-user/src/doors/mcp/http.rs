@@ -11,6 +11,7 @@ use hyper::body::Incoming;
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use rmcp::transport::streamable_http_server::session::SessionManager as _;
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
 use subtle::ConstantTimeEq as _;
@@ -25,6 +26,7 @@ use super::adapter::Adapter;
 use super::lines::MAX_LINE_BYTES;
 use crate::broker::identities::TOKEN_PREFIX;
 use crate::doors::connection::bearer_token;
+use crate::error::lock;
 
 pub const PATH: &str = "/mcp";
 /// Twice the calls that a run may make at once. Further connections wait to be accepted.
@@ -35,8 +37,13 @@ const PROBATION: Duration = Duration::from_secs(20);
 /// only initializes again.
 const MAX_SESSIONS: usize = 256;
 const SESSION_IDLE: Duration = Duration::from_hours(12);
+/// How soon what is open ends once its agent's token has.
+const VOUCH_AGAIN: Duration = Duration::from_secs(2);
 const SESSION_HEADER: &str = "mcp-session-id";
 const LOOPBACK_NAMES: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
+
+/// The agent's token, if any, and the session of the request that a connection is answering.
+type InUse = std::sync::Mutex<Option<(String, Option<Arc<str>>)>>;
 
 pub struct Settings {
     pub address: SocketAddr,
@@ -123,11 +130,45 @@ impl<V: Verbs> Door<V> {
     }
 
     async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin) {
-        let service = hyper::service::service_fn(|request| async { Ok::<_, Infallible>(self.answer(request).await) });
+        let in_use = InUse::default();
+        let service = hyper::service::service_fn(|request: Request<Incoming>| async {
+            let token = bearer_token(request.headers()).filter(|token| token.starts_with(TOKEN_PREFIX));
+            let session = request.headers().get(SESSION_HEADER).and_then(|id| id.to_str().ok()).map(Arc::from);
+            let shown = token.map(|token| (token.to_owned(), session));
+            // Only a request that was let in may have its session ended.
+            *lock(&in_use) = token.map(|token| (token.to_owned(), None));
+            let response = self.answer(request).await;
+            *lock(&in_use) = shown.filter(|_| response.status().is_success());
+            Ok::<_, Infallible>(response)
+        });
         let mut http = hyper::server::conn::http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(PROBATION);
-        // A client that breaks the protocol has been told so.
-        let _ = http.serve_connection(TokioIo::new(stream), service).await;
+        tokio::select! {
+            // A client that breaks the protocol has been told so.
+            _ = http.serve_connection(TokioIo::new(stream), service) => {}
+            () = self.lapsed(&in_use) => {}
+        }
+    }
+
+    /// Finishes once an agent's token that was let in no longer would be. Its calls end with the connection or, in
+    /// the era that has them, with the session.
+    async fn lapsed(&self, in_use: &InUse) {
+        loop {
+            tokio::time::sleep(VOUCH_AGAIN).await;
+            let Some((token, session)) = lock(in_use).clone() else { continue };
+            if self.vouch(&token).await.is_err() {
+                if let Some(session) = session {
+                    let _ = self.sessions.close_session(&session).await;
+                }
+                return;
+            }
+        }
+    }
+
+    async fn vouch(&self, token: &str) -> Result<(), String> {
+        // One at a time, so that strangers cannot take up the run's connections to the broker.
+        let _turn = self.vouching.lock().await;
+        self.verbs.vouch(token).await
     }
 
     async fn answer(&self, request: Request<Incoming>) -> Response {
@@ -150,11 +191,7 @@ impl<V: Verbs> Door<V> {
     async fn check_token(&self, headers: &HeaderMap) -> Result<(), String> {
         match bearer_token(headers) {
             Some(token) if token.as_bytes().ct_eq(self.settings.token.as_bytes()).into() => Ok(()),
-            Some(token) if token.starts_with(TOKEN_PREFIX) => {
-                // One at a time, so that strangers cannot take up the run's connections to the broker.
-                let _turn = self.vouching.lock().await;
-                self.verbs.vouch(token).await
-            }
+            Some(token) if token.starts_with(TOKEN_PREFIX) => self.vouch(token).await,
             _ => Err("send the token that `agsh mcp --http` printed, as `Authorization: Bearer TOKEN`".into()),
         }
     }

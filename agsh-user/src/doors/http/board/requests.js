@@ -69,7 +69,8 @@ function draw(request, me) {
   const isPending = status === "pending";
   const run = el("code", "", run_id);
   const seesRun = me.scopes.includes("events:read") && (me.reads_all || me.uid === request.uid);
-  const decides = me.approves && me.scopes.includes("requests:decide");
+  // Revoking only narrows, so the run's own user may do that too.
+  const decides = me.scopes.includes("requests:decide") && (me.approves || (!isPending && me.uid === request.uid));
   return el(
     "section",
     `card request ${isPending ? "pending" : "granted"}`,
@@ -89,7 +90,7 @@ function draw(request, me) {
         "denials",
         ...denials.map(({ operation, target }) => el("li", "", el("b", "bad", operation), ` ${target}`)),
       ),
-    until && el("p", "faint", `Approved by ${decided_by}, and ends `, relative(until)),
+    status === "approved" && until && el("p", "faint", `Approved by ${decided_by}, and ends `, relative(until)),
     standing_until && el("p", "faint", "The standing approval ends ", relative(standing_until)),
     decides && (isPending ? decision(request) : revocation(request)),
     !decides && isPending && el("p", "faint", "Only an approver can decide this."),

@@ -1,0 +1,185 @@
+"""The board, in headless Chromium."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support.agsh import PATIENCE
+from support.human_door import Daemon, issue
+from support.mcp_client import Mcp
+from support.session import kill_broker
+
+ENGINEER = 'extends = ["engineer"]\nbudget.calls = 500\n'
+FEW_VERBS = 'verbs = ["get_session", "read_file", "report", "request_capability", "get_request"]'
+HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J\u202e&amp;"
+AS_TEXT = "<img src=x onerror=alert(1)>\\u{1b}[2J\\u{202e}&amp;"
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@pytest.fixture(scope="module")
+def agsh(install):
+    return install()
+
+
+@pytest.fixture(scope="module")
+def daemon(agsh):
+    with Daemon(agsh, "--http", "127.0.0.1:0") as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=PATIENCE * 1000)
+    chromium = shutil.which("chromium")
+    assert chromium, "chromium is not on the PATH; `cargo xtask setup` installs it"
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=QUIET) as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, daemon):
+    """A test fails if this throws, breaks its policy, opens an alert or asks anything of another site."""
+    faults = []
+    with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
+        page = context.new_page()
+        page.set_default_timeout(PATIENCE * 1000)
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.on("console", lambda line: ("Policy" in line.text or "Trusted" in line.text) and faults.append(line.text))
+        page.on("request", lambda request: request.url.startswith(f"{daemon.http}/") or faults.append(request.url))
+        page.goto(daemon.http)
+        yield page
+    assert faults == []
+
+
+def log_in(page, secret):
+    page.get_by_label("Token").fill(secret)
+    page.get_by_role("button", name="Log in").click()
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def start(agsh, workspace, more=""):
+    client = Mcp(agsh.start("mcp", *agsh.flags(workspace, ENGINEER + more)))
+    client.run_id = client.result("get_session")["run_id"]
+    return client
+
+
+def ask(client, verb, reason):
+    """Has the run be refused a verb, and ask for it as the refusal says."""
+    wanted = client.refusal(verb, path="out")["request"]["args"]["manifest"]
+    return client.result("request_capability", manifest=wanted, reason=reason)["id"]
+
+
+def open_run(page, run_id):
+    page.locator(f"#tree a[href='#{run_id}']").click()
+    expect(page.locator("#run-facts")).to_contain_text(run_id)
+
+
+def test_a_person_watches_a_run_live_and_approves_its_request(agsh, page, tree):
+    log_in(page, issue(agsh).secret)
+    expect(page.locator("#connection")).to_have_text("live")
+    workspace, elsewhere = tree({"notes": "n"}), tree({HOSTILE: ""})
+    with start(agsh, workspace, FEW_VERBS) as client:
+        open_run(page, client.run_id)
+        client.result("read_file", path="notes")
+        client.result("report", text=HOSTILE)
+        client.refusal("read_file", path=str(elsewhere / HOSTILE))
+        expect(page.locator("#events .verb").first).to_contain_text("/notes")
+        expect(page.locator("#events .report .text")).to_have_text(AS_TEXT)
+        expect(page.locator("#events .denial .text")).to_have_text(f"{elsewhere}/{AS_TEXT}")
+        expect(page.locator("#budget")).to_contain_text("4 of 500")
+
+        asked = ask(client, "make_dir", reason=HOSTILE)
+        expect(page.locator("#pending blockquote")).to_have_text(AS_TEXT)
+        expect(page.locator("#pending .rights")).to_have_text('verbs = ["make_dir"]')
+        expect(page.locator("#pending .denials")).to_have_text("call make_dir")
+        assert page.locator("main img, aside img").count() == 0
+        reason, name = (agsh.cli(*command).stdout for command in (["requests"], ["audit", "tail"]))
+        assert f"reason   {AS_TEXT}" in reason and f"{elsewhere}/{AS_TEXT}" in name
+        assert not {"\x1b", "\u202e"} & set(reason + name)
+
+        page.get_by_label("Note for the agent").fill("Only for the build.")
+        press(page, "Approve")
+        expect(page.locator("#granted blockquote")).to_have_text(AS_TEXT)
+        decided = client.result("get_request", id=asked)
+        assert (decided["status"], decided["note"]) == ("approved", "Only for the build.")
+        client.result("make_dir", path="out")
+        assert (workspace / "out").is_dir()
+
+        press(page, "Revoke")
+        expect(page.locator("#granted .request")).to_have_count(0)
+        asked = ask(client, "remove_path", reason="To tidy up.")
+        press(page, "Refuse")
+        assert client.result("get_request", id=asked, wait_seconds=PATIENCE)["status"] == "refused"
+        assert [client.refusal(verb, path="out")["operation"] for verb in ["make_dir", "remove_path"]] == ["call"] * 2
+
+
+def test_a_child_shows_beneath_its_parent_and_in_its_budget(agsh, page, tree):
+    log_in(page, issue(agsh).secret)
+    with start(agsh, tree(), "budget.children = 3") as client:
+        child = client.result("spawn_agent", argv=["sleep", "600"], role="engineer")["run_id"]
+        open_run(page, client.run_id)
+        expect(page.locator(f"#tree a[href='#{client.run_id}'] + .child")).to_have_attribute("href", f"#{child}")
+        expect(page.locator("#budget")).to_contain_text("1 of 3")
+    expect(page.locator("#run-title .status")).to_have_text("ended")
+    expect(page.locator("#budget")).to_contain_text("1 of 3")
+
+
+def test_a_person_pauses_resumes_and_kills_a_run(agsh, page, tree):
+    log_in(page, issue(agsh).secret)
+    with agsh.start("run", *agsh.flags(tree(), ENGINEER), "--", "sh", "-c", "echo $AGSH_RUN_ID; cat", HOSTILE) as run:
+        open_run(page, run.stdout.readline().strip())
+        expect(page.locator("#run-title")).to_contain_text(AS_TEXT)
+        for button, state in [("Pause", "paused"), ("Resume", "running")]:
+            press(page, button)
+            expect(page.locator("#run-title .status")).to_have_text(state)
+            assert [live["state"] for live in agsh.runs()] == [state]
+        for answer in ["Keep it", "Kill it"]:
+            assert run.poll() is None
+            press(page, "Kill")
+            press(page, answer)
+        expect(page.locator("#run-title .status")).to_have_text("killed")
+    assert run.returncode == 137
+
+    page.reload()
+    expect(page.locator("#events .pill")).to_have_text(
+        ["run ended", "run killed", "run resumed", "run paused", "run started"]
+    )
+    page.get_by_label("Manifest", exact=True).first.check()
+    expect(page.locator("#manifest")).to_contain_text("budget.calls500")
+
+
+def test_a_long_timeline_is_read_in_pages_and_goes_on_after_the_broker_is_replaced(agsh, page, tree):
+    with start(agsh, tree()) as client:
+        for number in range(120):
+            client.result("report", text=f"step {number}")
+        log_in(page, issue(agsh).secret)
+        open_run(page, client.run_id)
+        expect(page.locator("#events .report")).to_have_count(100)
+        press(page, "Earlier events")
+        expect(page.locator("#events .report .text")).to_have_text([f"step {n}" for n in reversed(range(120))])
+
+        kill_broker(agsh)
+        client.result("report", text="after")
+        expect(page.locator("#events .report .text").first).to_have_text("after")
+    expect(page.locator("#run-title .status")).to_have_text("ended")
+    expect(page.locator("#budget")).to_contain_text("122 of 500")
+
+
+def test_the_board_is_shut_to_a_wrong_token_and_shuts_when_a_login_ends(agsh, page):
+    agsh.cli("identity", "add", "helper")
+    for secret, why in [("agsh_person_0_0", "does not know"), (issue(agsh, "helper").secret, "an agent's token")]:
+        log_in(page, secret)
+        expect(page.locator("#login-error")).to_contain_text(why)
+    token = issue(agsh)
+    for end in [lambda: press(page, "Log out"), lambda: agsh.cli("identity", "revoke", token.id)]:
+        log_in(page, token.secret)
+        expect(page.locator("#connection")).to_have_text("live")
+        assert token.secret not in str(page.context.storage_state())
+        end()
+        expect(page.get_by_label("Token")).to_be_visible()
+        expect(page.locator("#board")).to_be_hidden()
