@@ -25,10 +25,11 @@ def test_one_call_replaces_a_hundred_and_each_is_logged(agsh, tree):
     files = {f"{number:03}.{kind}": f"{kind} {number}" for number in range(100) for kind in ["txt", "log"]}
     with Session(agsh, tree(files)) as mcp:
         done = mcp.pipe(LIST, keep("name", include="*.txt"), READ_EACH)
-        assert ([read["content"] for read in done["result"]], done["calls"]) == ([f"txt {n}" for n in range(100)], 101)
+        assert ([read["content"] for read in done["result"]], done["calls"]) == ([f"txt {n}" for n in range(100)], 102)
         *steps, whole = [end for end in mcp.events(agsh, "call_ended") if end["verb"] != "get_session"]
     assert (whole["target"], whole["parent_call_id"]) == ("list_dir | filter | for_each read_file", 0)
-    assert [(step["parent_call_id"], step["outcome"]) for step in steps] == [(whole["call_id"], "ok")] * 101
+    assert [(step["parent_call_id"], step["outcome"]) for step in steps] == [(whole["call_id"], "ok")] * 102
+    assert [step["verb"] for step in steps[:3]] == ["list_dir", "filter", "read_file"]
 
 
 def test_filter_takes_substrings_globs_expressions_and_lists(agsh, tree):
@@ -57,7 +58,7 @@ def test_a_failed_item_keeps_its_place_through_later_steps(mcp):
     done = mcp.pipe(LIST, READ_EACH, {"tool": "for_each", "subtool": "file_info"})
     assert [item.get("size") for item in done["result"]] == [None, 6, 4, None, None, None] and done["failed"] == 4
     assert done["result"][0]["path"].endswith("/.env") and "fs.deny" in done["result"][0]["error"]["rule"]
-    assert mcp.pipe(LIST, READ_EACH, "map(.size // 0) | add") == {"result": 10, "calls": 7, "failed": 4}
+    assert mcp.pipe(LIST, READ_EACH, "map(.size // 0) | add") == {"result": 10, "calls": 8, "failed": 4}
 
 
 def test_data_goes_from_step_to_step_whole_and_not_through_the_model(agsh, mcp):
@@ -132,6 +133,7 @@ def test_fan_out_and_size_are_limited(mcp):
     assert sum(call["verb"] == "read_file" for call in mcp.result("get_history", steps=True, limit=200)["calls"]) < 30
     for jq, said in [
         ('"x" * 17000000', "limit of 16 MiB"),
+        ("[range(30000) | {a: 1}]", "limit of 16 MiB"),
         ("repeat(1)", "limit of 250000 values"),
         ("reduce range(99) as $n (1; [.])", "limit of 64 levels"),
         ("def f: 1 + f; f", "nested too deeply"),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use super::run::Run;
 use super::{quota, redact};
@@ -42,11 +42,26 @@ impl Caller {
         progress: Progress,
         cancelled: impl Future<Output = ()>,
     ) -> Result<(u64, Answer), Failure> {
+        let admit = |run: &Run| {
+            let entry = run.context.authorize(verb).map_err(Failure::Denied)?;
+            quota::admit(run, verb, entry.at_the_limit).map_err(Failure::Denied)?;
+            entry.prepare(&run.context, arguments)
+        };
+        self.call_if(admit, verb, arguments, progress, cancelled).await
+    }
+
+    async fn call_if(
+        &self,
+        admit: impl FnOnce(&Run) -> Result<Prepared, Failure>,
+        verb: &str,
+        arguments: &Object,
+        progress: Progress,
+        cancelled: impl Future<Output = ()>,
+    ) -> Result<(u64, Answer), Failure> {
         let (run, log) = (&self.run, &self.run.context.services.log);
         let mut cancelled = std::pin::pin!(cancelled);
         run.unpaused(cancelled.as_mut()).await?;
-        let admitted = run.context.authorize(verb).and_then(|entry| quota::admit(run, entry).map(|()| entry));
-        let prepared = admitted.map_err(Failure::Denied).and_then(|entry| entry.prepare(&run.context, arguments));
+        let prepared = admit(run);
         let logged = verbs::find(verb).map(|entry| entry.logged).unwrap_or_default();
         let started = CallStarted {
             call_id: run.next_call_id(),
@@ -111,17 +126,35 @@ impl Caller {
 
 impl Steps for Caller {
     fn step(&self, verb: &str, arguments: Object) -> BoxFuture<'static, Result<Object, Failure>> {
-        let (caller, verb, cancel) = (self.clone(), verb.to_owned(), CancellationToken::new());
-        let guard = cancel.clone().drop_guard();
-        // A task of its own lives on to log the step's end when the call that made it is dropped.
-        let task =
-            tokio::spawn(async move { caller.call(&verb, &arguments, Progress::default(), cancel.cancelled()).await });
-        Box::pin(async move {
-            let _guard = guard;
-            let (_, answer) = task.await.map_err(|error| Failure::Error(error.to_string()))??;
-            Ok(answer.fields)
-        })
+        let (caller, verb) = (self.clone(), verb.to_owned());
+        apart(|cancelled| async move { caller.call(&verb, &arguments, Progress::default(), cancelled).await })
     }
+
+    fn reshape(
+        &self,
+        name: &'static str,
+        arguments: Object,
+        work: Prepared,
+    ) -> BoxFuture<'static, Result<Object, Failure>> {
+        let caller = self.clone();
+        let admit = move |run: &Run| quota::admit(run, name, true).map(|()| work).map_err(Failure::Denied);
+        apart(|cancelled| async move { caller.call_if(admit, name, &arguments, Progress::default(), cancelled).await })
+    }
+}
+
+/// A task of its own lives on to log a step's end when the call that made it is dropped.
+fn apart<F>(call: impl FnOnce(WaitForCancellationFutureOwned) -> F) -> BoxFuture<'static, Result<Object, Failure>>
+where
+    F: Future<Output = Result<(u64, Answer), Failure>> + Send + 'static,
+{
+    let cancel = CancellationToken::new();
+    let guard = cancel.clone().drop_guard();
+    let task = tokio::spawn(call(cancel.cancelled_owned()));
+    Box::pin(async move {
+        let _guard = guard;
+        let (_, answer) = task.await.map_err(|error| Failure::Error(error.to_string()))??;
+        Ok(answer.fields)
+    })
 }
 
 /// The end of a call, as an error until something better is known.

@@ -10,7 +10,7 @@ use crate::error::lock;
 use crate::policy::Limits;
 use crate::proto::CallEnded;
 use crate::usage::{self, Family, Usage};
-use crate::verbs::{Entry, Refusal};
+use crate::verbs::Refusal;
 use crate::worker::messages::WORKER_THREADS;
 
 /// The kernel kills a process before its cgroup quite reaches the limit, so a run is full a little earlier.
@@ -66,16 +66,11 @@ fn held_memory(cgroup: &Path) -> Option<u64> {
 }
 
 /// Charges the call if it is admitted.
-pub fn admit(run: &Run, entry: &Entry) -> Result<(), Box<Refusal>> {
+pub fn admit(run: &Run, verb: &str, at_the_limit: bool) -> Result<(), Box<Refusal>> {
     let refuse = |rule: String, why: String| {
-        Box::new(Refusal {
-            action: "quota".into(),
-            ..Refusal::fixed("call", "call", entry.spec.name.clone(), &rule, &why)
-        })
+        Box::new(Refusal { action: "quota".into(), ..Refusal::fixed("call", "call", verb.into(), &rule, &why) })
     };
-    if !entry.at_the_limit
-        && let Some((rule, state)) = overuse(run)
-    {
+    if !at_the_limit && let Some((rule, state)) = overuse(run) {
         let why = format!("{state} ({rule}). End something with kill_process, or wait until it ends.");
         return Err(refuse(rule, why));
     }

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::context::Trail;
-use super::{Context, Failure, Object, Observation, Refusal, results};
+use super::{Context, Failure, Object, Observation, Prepared, Refusal, results};
 use crate::error::lock;
 use crate::worker::messages::{self, Done, Job, Listing, Reply};
 use crate::{text, wire};
@@ -32,6 +32,14 @@ pub struct Progress(pub Option<watch::Sender<String>>);
 pub trait Steps: Send + Sync {
     /// Authorizes, charges, logs and makes a call, and gives its whole result. Dropping the future cancels it.
     fn step(&self, verb: &str, arguments: Object) -> BoxFuture<'static, Result<Object, Failure>>;
+
+    /// The same for a step that only reshapes data, and so needs no right.
+    fn reshape(
+        &self,
+        name: &'static str,
+        arguments: Object,
+        work: Prepared,
+    ) -> BoxFuture<'static, Result<Object, Failure>>;
 }
 
 pub struct Call {

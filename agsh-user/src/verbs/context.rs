@@ -71,6 +71,8 @@ pub struct Context {
     pub(super) session: Mutex<Session>,
     pub(super) results: Results,
     pub(super) pipelines: Semaphore,
+    /// Held while the log is read for the run.
+    pub(super) history: Arc<tokio::sync::Mutex<()>>,
     pub(super) worker_socket: PathBuf,
     /// A connection to the worker that no call is using.
     pub(super) idle: Mutex<Option<UnixStream>>,
@@ -94,6 +96,7 @@ impl Context {
             judge: watch::Sender::new(judge),
             results: Results::default(),
             pipelines: Semaphore::new(super::pipeline::MAX_AT_ONCE),
+            history: Arc::default(),
             worker_socket,
             idle: Mutex::default(),
             observations: Mutex::default(),

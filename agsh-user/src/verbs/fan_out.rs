@@ -74,7 +74,7 @@ impl FanOut {
                 own.insert("error".into(), failure.to_object().into());
                 own.into()
             });
-            bytes += results::size(&gathered.results[index]);
+            bytes += results::weight(&gathered.results[index]);
             check_size(bytes)?;
             call.tell(|| format!("{verb}: {done} of {total}"));
         }

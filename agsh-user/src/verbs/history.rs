@@ -1,9 +1,11 @@
 //! Verbs on what the run has done. Its history is its part of the log, so it lasts as long as that does.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
 
 use super::{Call, Context, Effect, Entry, Failure, Object, Verb, entry, is_default};
 use crate::audit::{self, Filter, Log};
@@ -80,7 +82,11 @@ impl Verb for GetHistory {
         let (log, run_id, before) =
             (call.services.log.clone(), call.record.id.to_string(), self.before.unwrap_or(u64::MAX).min(call.id));
         let wanted = move |id, parent| id < before && (self.steps || parent == 0);
-        let read = tokio::task::spawn_blocking(move || last_calls(&log, run_id, limit + 1, wanted)).await;
+        // The turn goes with the reader, which outlives a cancelled call by one event.
+        let (turn, cancel) = (Arc::clone(&call.history).lock_owned().await, CancellationToken::new());
+        let _guard = cancel.clone().drop_guard();
+        let read = move || (last_calls(&log, run_id, limit + 1, wanted, &cancel), turn).0;
+        let read = tokio::task::spawn_blocking(read).await;
         let failed = |error: &dyn std::error::Error| Failure::Error(error.to_string());
         let mut calls = read.map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
         let more = calls.len() > limit;
@@ -96,6 +102,7 @@ fn last_calls(
     run_id: String,
     count: usize,
     wanted: impl Fn(u64, u64) -> bool,
+    cancel: &CancellationToken,
 ) -> Result<Vec<Past>, audit::Error> {
     let kinds = vec!["call_started".into(), "call_ended".into()];
     let (mut calls, mut ends) = (Vec::new(), HashMap::new());
@@ -110,7 +117,7 @@ fn last_calls(
             }
             _ => {}
         }
-        calls.len() < count
+        calls.len() < count && !cancel.is_cancelled()
     })?;
     Ok(calls)
 }

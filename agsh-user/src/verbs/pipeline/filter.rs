@@ -29,6 +29,7 @@ pub struct Written {
     exclude: Option<Value>,
 }
 
+#[derive(Clone)]
 pub struct Filter {
     pub field: String,
     /// The field is in the items' schema, though each of them may leave it out.
@@ -39,8 +40,10 @@ pub struct Filter {
 }
 
 /// With the text that it was written as. A number or a truth value matches only what is written the same.
+#[derive(Clone)]
 struct Pattern(String, Form);
 
+#[derive(Clone)]
 enum Form {
     Substring,
     Exact,

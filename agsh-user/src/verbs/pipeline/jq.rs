@@ -1,10 +1,12 @@
 //! jq filters. One can loop or grow for ever, so each runs in a process of its own, which has no environment,
 //! can open nothing, and is limited in time and memory. Even its parsing stays out of the broker.
 
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt as _;
 use std::process::Stdio;
+use std::sync::{Arc, Mutex};
 
 use jaq_core::load::{self, Arena, File, Loader};
 use jaq_core::{Compiler, Ctx, Vars, data::JustLut};
@@ -14,8 +16,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
+use crate::error::lock;
 use crate::verbs::fan_out::MAX_FLOW_BYTES;
-use crate::verbs::{Context, Failure};
+use crate::verbs::{Context, Failure, results};
 use crate::{text, wire};
 
 /// Unless the manifest's quota for a call is lower. A filter over the largest input takes about a second.
@@ -31,6 +34,9 @@ const WITHHELD: [&str; 9] =
 
 /// Filters of all runs at once, which bounds their memory together.
 static TURNS: Semaphore = Semaphore::const_new(4);
+/// One user's runs take turns among themselves first, so that they never hold all of those.
+static TURNS_BY_USER: Mutex<BTreeMap<u32, Arc<Semaphore>>> = Mutex::new(BTreeMap::new());
+const TURNS_OF_A_USER: usize = 2;
 
 #[derive(Serialize, Deserialize)]
 struct Order<V> {
@@ -47,7 +53,10 @@ pub(super) async fn run(context: &Context, filter: &str, input: Option<Value>) -
     let cpu_seconds = limits.call_cpu_time_secs.unwrap_or(u64::MAX).min(MAX_CPU_SECONDS);
     let memory_bytes = limits.call_memory.unwrap_or(u64::MAX).min(MAX_MEMORY_BYTES);
     let order = Order { filter: filter.into(), inputs: input.into_iter().collect(), cpu_seconds, memory_bytes };
-    let _turn = TURNS.acquire().await;
+    let own_turns = Arc::clone(
+        lock(&TURNS_BY_USER).entry(context.record.uid).or_insert_with(|| Arc::new(Semaphore::new(TURNS_OF_A_USER))),
+    );
+    let _turns = (own_turns.acquire().await, TURNS.acquire().await);
     let start = || {
         let (line, far_end) = UnixStream::pair()?;
         line.set_nonblocking(true)?;
@@ -110,12 +119,16 @@ fn evaluate(code: &str, inputs: Vec<Val>) -> Result<Vec<Value>, String> {
             let json = output
                 .map_err(|stop| stop.get_err().map_or_else(|_| "it stopped".into(), |error| error.to_string()))?
                 .to_string();
-            bytes += json.len();
-            if bytes > MAX_FLOW_BYTES {
-                return Err(format!("the output is over the limit of {} MiB", MAX_FLOW_BYTES >> 20));
+            let too_large = || format!("the output is over the limit of {} MiB", MAX_FLOW_BYTES >> 20);
+            if json.len() > MAX_FLOW_BYTES {
+                return Err(too_large());
             }
             let output = serde_json::from_str(&json).map_err(|error| format!("the output is not JSON: {error}"))?;
             count(&output, 0, &mut values)?;
+            bytes += json.len().max(results::weight(&output));
+            if bytes > MAX_FLOW_BYTES {
+                return Err(too_large());
+            }
             outputs.push(output);
         }
     }

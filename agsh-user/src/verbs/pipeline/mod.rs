@@ -7,13 +7,16 @@ mod step;
 
 use std::time::Duration;
 
+use futures_util::{FutureExt as _, TryFutureExt as _};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use self::step::{Invocation, Step};
 use super::fan_out::{self, FanOut, Gathered};
-use super::{Call, Context, Effect, Entry, Failure, Object, Verb, entry, is_default, results};
+use super::{
+    Answer, Call, Context, Effect, Entry, Failure, Object, Prepared, Verb, entry, is_default, object, results,
+};
 
 /// Work that needs more is better done in parts, each of which the model can check.
 const MAX_STEPS: usize = 16;
@@ -99,7 +102,7 @@ impl Pipeline {
     }
 
     /// Reads and checks every step. Compiling jq takes a process, so that comes last.
-    async fn plan(&self, context: &Context) -> Result<Vec<Step>, Failure> {
+    async fn plan(&self, context: &Call) -> Result<Vec<Step>, Failure> {
         let refused = |index| move |failure| self.blame(index, "was refused, so nothing was run", failure);
         let (mut steps, mut shape) = (Vec::new(), None);
         for (index, written) in self.pipeline.iter().enumerate() {
@@ -109,7 +112,9 @@ impl Pipeline {
         }
         for (index, step) in steps.iter().enumerate() {
             if let Step::Jq(filter) = step {
-                jq::run(context, filter, None).await.map_err(refused(index))?;
+                let compiled = tokio::time::timeout_at(context.deadline, jq::run(context, filter, None)).await;
+                let late = || Failure::Error("the call ran out of time while it waited for jq".into());
+                compiled.map_err(|_| late()).flatten().map_err(refused(index))?;
             }
         }
         Ok(steps)
@@ -142,13 +147,39 @@ impl Flow {
                 self.list = invocation.entry.list;
                 if invocation.unwraps() { result["value"].take() } else { result }
             }
-            Step::Filter(filter) => filter.apply(items(input, list)).await?.into(),
+            Step::Filter(filter) => {
+                let (filter, arguments) = (filter.clone(), json!({ "field": filter.field }));
+                self.reshape(call, "filter", arguments, |_| async move {
+                    filter.apply(items(input, list)).await.map(Value::from)
+                })
+                .await?
+            }
             Step::ForEach { invocation, parallel } => {
                 self.for_each(call, invocation, *parallel, items(input, list)).await?
             }
-            Step::Jq(filter) => jq::run(call, filter, Some(input)).await?,
+            Step::Jq(filter) => {
+                let (filter, arguments) = (filter.clone(), json!({ "filter": filter }));
+                self.reshape(call, "jq", arguments, |call| async move { jq::run(&call, &filter, Some(input)).await })
+                    .await?
+            }
         };
-        fan_out::check_size(results::size(&self.result))
+        fan_out::check_size(results::weight(&self.result))
+    }
+
+    /// Does `work` as a call of its own, so that it is charged, logged and timed as any other is.
+    async fn reshape<F: Future<Output = Result<Value, Failure>> + Send + 'static>(
+        &mut self,
+        call: &Call,
+        name: &'static str,
+        arguments: Value,
+        work: impl FnOnce(Call) -> F + Send + 'static,
+    ) -> Result<Value, Failure> {
+        let answer = |result| Answer { fields: Object::from_iter([("result".into(), result)]), ..Answer::default() };
+        let work = Box::new(move |call| work(call).map_ok(answer).boxed());
+        let prepared = Prepared { target: String::new(), timeout: None, winds_up: false, work };
+        let mut fields = call.steps.reshape(name, object(arguments), prepared).await?;
+        self.calls += 1;
+        Ok(fields.remove("result").unwrap_or_default())
     }
 
     async fn for_each(

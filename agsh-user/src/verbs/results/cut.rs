@@ -23,18 +23,52 @@ pub struct Cut {
 
 /// The length of `value` as JSON.
 pub fn size(value: &(impl Serialize + ?Sized)) -> usize {
-    struct Counter(usize);
+    size_up_to(value, usize::MAX)
+}
+
+/// The same, or more than `most` if it is. Stopping there keeps the cost of a cut from growing with the value.
+fn size_up_to(value: &(impl Serialize + ?Sized), most: usize) -> usize {
+    struct Counter(usize, usize);
     impl std::io::Write for Counter {
         fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
             self.0 += bytes.len();
-            Ok(bytes.len())
+            if self.0 > self.1 { Err(std::io::ErrorKind::StorageFull.into()) } else { Ok(bytes.len()) }
         }
         fn flush(&mut self) -> std::io::Result<()> {
             Ok(())
         }
     }
-    let mut counter = Counter(0);
-    serde_json::to_writer(&mut counter, value).map_or(usize::MAX, |()| counter.0)
+    let mut counter = Counter(0, most);
+    serde_json::to_writer(&mut counter, value).map_or(most.saturating_add(1), |()| counter.0)
+}
+
+/// About how much of the broker's memory `value` takes. For small values that is far more than their JSON.
+pub fn weight(value: &Value) -> usize {
+    /// A node of the map, which has room for eleven fields.
+    const OBJECT_BYTES: usize = 640;
+    size_of::<Value>()
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(weight).sum(),
+            Value::Object(fields) => {
+                OBJECT_BYTES + fields.iter().map(|(name, value)| name.len() + weight(value)).sum::<usize>()
+            }
+            _ => 0,
+        }
+}
+
+/// Whether `value` takes at most `room` bytes as JSON. The writer scans a text whole, so texts are measured first.
+fn fits(value: &Value, room: usize) -> bool {
+    fn text_fits(value: &Value, room: &mut usize) -> bool {
+        let own = value.as_str().map_or(1, str::len);
+        room.checked_sub(own).map(|left| *room = left).is_some()
+            && match value {
+                Value::Array(items) => items.iter().all(|item| text_fits(item, room)),
+                Value::Object(fields) => fields.values().all(|field| text_fits(field, room)),
+                _ => true,
+            }
+    }
+    text_fits(value, &mut { room }) && size_up_to(value, room) <= room
 }
 
 /// How many bytes of `text` take up to `room` as JSON.
@@ -60,7 +94,7 @@ pub fn head(text: &str, room: usize) -> &str {
 pub fn leading<T: Serialize>(items: impl Iterator<Item = T>, room: usize) -> usize {
     let mut used = 0;
     let fits = |item: &T| {
-        used += size(item) + 1;
+        used += size_up_to(item, room) + 1;
         used <= room
     };
     items.take_while(fits).count()
@@ -75,7 +109,7 @@ fn within(field: &str, key: &str) -> String {
 pub fn fit(value: &Value, room: usize, field: &str, cuts: &mut Vec<Cut>) -> Value {
     let cut = |next_offset, total| Cut { field: field.into(), next_offset, total };
     match value {
-        _ if size(value) <= room => value.clone(),
+        _ if fits(value, room) => value.clone(),
         Value::String(text) if BOTH_ENDS.contains(&field) => {
             let start = head(text, room / 2);
             let end = &text[text.len() - bytes_that_fit(text[start.len()..].chars().rev(), room / 2)..];
@@ -88,7 +122,7 @@ pub fn fit(value: &Value, room: usize, field: &str, cuts: &mut Vec<Cut>) -> Valu
             start.into()
         }
         Value::Array(items) => {
-            let shown = match (leading(items.iter(), room), items.first()) {
+            let shown = match (leading(items.iter().take_while(|item| fits(item, room)), room), items.first()) {
                 (0, Some(first)) => vec![fit(first, room, &within(field, "0"), cuts)],
                 (count, _) => items[..count].to_vec(),
             };
@@ -111,7 +145,7 @@ pub fn fit(value: &Value, room: usize, field: &str, cuts: &mut Vec<Cut>) -> Valu
 /// The smallest fields go first, so that the larger get what those leave.
 fn share(fields: &Object, mut room: usize, field: &str, cuts: &mut Vec<Cut>) -> Object {
     let mut by_size: Vec<_> = fields.iter().collect();
-    by_size.sort_by_cached_key(|(_, value)| size(value));
+    by_size.sort_by_cached_key(|(_, value)| if fits(value, room) { size(value) } else { usize::MAX });
     let mut shown = Object::new();
     for (name, value) in by_size {
         let value = fit(value, room / (fields.len() - shown.len()), &within(field, name), cuts);
@@ -129,6 +163,12 @@ mod tests {
     use super::*;
 
     const ROOM: usize = 5000;
+
+    #[test]
+    fn many_small_objects_weigh_far_more_than_their_json() {
+        let value = Value::from(vec![serde_json::json!({ "": 0 }); 1000]);
+        assert!(size(&value) < 8000 && weight(&value) > 600_000);
+    }
 
     fn values() -> impl Strategy<Value = Value> {
         let text = ("[aé\n\"\u{1}😀]{0,6}", 0..900_usize).prop_map(|(piece, times)| Value::from(piece.repeat(times)));

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
 
-pub use self::cut::size;
+pub use self::cut::{size, weight};
 use super::{Answer, Context, Entry, Failure, Hint, Object, entry, schema};
 use crate::error::lock;
 
@@ -92,7 +92,7 @@ pub fn enrich(context: &Context, call_id: u64, answer: Answer) -> Object {
     }
     if let Some(main_field) = list.map(Into::into).or_else(|| Some(cuts.first()?.field.clone())) {
         shown.insert("handle".into(), handle.clone().into());
-        context.results.keep(Kept { handle, bytes: size(&whole), whole, main_field });
+        context.results.keep(Kept { handle, bytes: weight(&whole), whole, main_field });
     }
     hints.retain(|hint| is_held(context, hint));
     if !hints.is_empty() {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, FileTimes};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt as _, OpenOptionsExt as _, symlink};
+use std::os::unix::fs::{DirBuilderExt as _, MetadataExt as _, OpenOptionsExt as _, symlink};
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
@@ -164,6 +164,10 @@ pub fn relocate(worker: &Worker, pace: &Pace<'_>, from: &Path, to: &Path, overwr
         Ok(_) if !overwrite || kind == Kind::Directory => {
             return refuse("something is there already; `overwrite` lets a file replace a file");
         }
+        // By two mounts, the copy would replace the file and then be removed as the source.
+        Ok(found) if from.symlink_metadata().is_ok_and(|own| (own.dev(), own.ino()) == (found.dev(), found.ino())) => {
+            return refuse("that is the same file");
+        }
         _ => {}
     }
     to.parent().map(|parent| make_directory(gate, parent)).transpose()?;
@@ -215,7 +219,9 @@ fn copy_tree(gate: &Gate, pace: &Pace<'_>, (from, kind): (&Path, Kind), to: &Pat
         let target = gate.entry(&new, need).map_err(&unwritable)?;
         let finish = |made: &File| {
             made.set_times(FileTimes::new().set_modified(metadata.modified()?))?;
-            made.set_permissions(metadata.permissions())
+            made.set_permissions(metadata.permissions())?;
+            // The source is about to go.
+            made.sync_all()
         };
         let made = match step {
             Visit::Entering => fs::DirBuilder::new().mode(0o700).create(&target.path),
