@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import socket
 import ssl
 import subprocess
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -43,6 +44,13 @@ def test_only_listed_origins_and_loopback_names_get_in(door):
     assert call(door, Host="rebound.example.org").status == 403
     admitted = call(door, Origin=APP, Host="localhost")
     assert (admitted.status, admitted.headers["Access-Control-Allow-Origin"]) == (200, APP)
+
+
+def test_silent_strangers_do_not_keep_the_client_out(door):
+    place = urlsplit(door.url)
+    with contextlib.ExitStack() as stack:
+        oldest, *_ = (stack.enter_context(socket.create_connection((place.hostname, place.port))) for _ in range(200))
+        assert call(door).status == 200 and oldest.recv(1) == b""
 
 
 def test_a_request_is_as_large_as_on_stdio(door):

@@ -1,8 +1,9 @@
 //! MCP over Streamable HTTP, for whoever has the run's token or its agent's.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use axum::body::Body;
@@ -17,7 +18,8 @@ use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, Stream
 use subtle::ConstantTimeEq as _;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, OnceCell, OwnedSemaphorePermit, Semaphore};
+use tokio::task::AbortHandle;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
@@ -29,8 +31,10 @@ use crate::doors::connection::bearer_token;
 use crate::error::lock;
 
 pub const PATH: &str = "/mcp";
-/// Twice the calls that a run may make at once. Further connections wait to be accepted.
+/// Twice the calls that a run may make at once. Further connections wait, once they have shown a token.
 const MAX_CONNECTIONS: usize = 128;
+/// Connections that have shown none. A new one displaces the oldest, so silent ones cannot shut the door.
+const MAX_STRANGERS: usize = 128;
 /// How long a connection may take over its handshake, or be without a request.
 const PROBATION: Duration = Duration::from_secs(20);
 /// Sessions of clients that initialize. They hold nothing of the run's state, so a client that loses one
@@ -45,6 +49,9 @@ const LOOPBACK_NAMES: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
 /// The agent's token, if any, and the session of the request that a connection is answering.
 type InUse = std::sync::Mutex<Option<(String, Option<Arc<str>>)>>;
 
+/// Filled once a connection has shown a token.
+type Place = OnceCell<Option<OwnedSemaphorePermit>>;
+
 pub struct Settings {
     pub address: SocketAddr,
     pub token: String,
@@ -57,6 +64,7 @@ struct Door<V: Verbs> {
     settings: Settings,
     verbs: Arc<V>,
     vouching: Mutex<()>,
+    places: Arc<Semaphore>,
     sessions: Arc<LocalSessionManager>,
     service: StreamableHttpService<Adapter<V>, LocalSessionManager>,
 }
@@ -97,39 +105,43 @@ pub async fn serve(verbs: impl Verbs, listener: TcpListener, settings: Settings)
         service: StreamableHttpService::new(adapter, Arc::clone(&sessions), config),
         verbs,
         vouching: Mutex::new(()),
+        places: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
         sessions,
         settings,
     });
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let mut strangers = VecDeque::<(Weak<Place>, AbortHandle)>::new();
     loop {
-        let place = Arc::clone(&places).acquire_owned().await;
         let Ok((stream, _)) = listener.accept().await else {
             // Out of descriptors, most likely.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let door = Arc::clone(&door);
-        tokio::spawn(async move {
-            door.open(stream).await;
-            drop(place);
-        });
+        strangers.retain(|(place, _)| place.upgrade().is_some_and(|place| !place.initialized()));
+        if strangers.len() >= MAX_STRANGERS {
+            strangers.pop_front().into_iter().for_each(|(_, oldest)| oldest.abort());
+        }
+        let (door, place) = (Arc::clone(&door), Arc::new(Place::new()));
+        let known = Arc::downgrade(&place);
+        strangers.push_back((known, tokio::spawn(async move { door.open(stream, &place).await }).abort_handle()));
+        // One that has already sent its token gets to show it.
+        tokio::task::yield_now().await;
     }
 }
 
 impl<V: Verbs> Door<V> {
-    async fn open(&self, stream: TcpStream) {
+    async fn open(&self, stream: TcpStream, place: &Place) {
         let _ = stream.set_nodelay(true);
         match &self.settings.tls {
-            None => self.converse(stream).await,
+            None => self.converse(stream, place).await,
             Some(tls) => {
                 if let Ok(Ok(stream)) = tokio::time::timeout(PROBATION, tls.accept(stream)).await {
-                    self.converse(stream).await;
+                    self.converse(stream, place).await;
                 }
             }
         }
     }
 
-    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin) {
+    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin, place: &Place) {
         let in_use = InUse::default();
         let service = hyper::service::service_fn(|request: Request<Incoming>| async {
             let token = bearer_token(request.headers()).filter(|token| token.starts_with(TOKEN_PREFIX));
@@ -137,7 +149,7 @@ impl<V: Verbs> Door<V> {
             let shown = token.map(|token| (token.to_owned(), session));
             // Only a request that was let in may have its session ended.
             *lock(&in_use) = token.map(|token| (token.to_owned(), None));
-            let response = self.answer(request).await;
+            let response = self.answer(request, place).await;
             *lock(&in_use) = shown.filter(|_| response.status().is_success());
             Ok::<_, Infallible>(response)
         });
@@ -171,13 +183,13 @@ impl<V: Verbs> Door<V> {
         self.verbs.vouch(token).await
     }
 
-    async fn answer(&self, request: Request<Incoming>) -> Response {
+    async fn answer(&self, request: Request<Incoming>, place: &Place) -> Response {
         let mut origins = request.headers().get_all(header::ORIGIN).iter();
         if !origins.all(|origin| self.settings.admits(origin)) {
             return refusal(StatusCode::FORBIDDEN, "this Origin may not call; `agsh mcp --allow-origin` lets one in");
         }
         let origin = request.headers().get(header::ORIGIN).cloned();
-        let mut response = self.answer_origin(request).await;
+        let mut response = self.answer_origin(request, place).await;
         if let Some(origin) = origin {
             response.headers_mut().extend([
                 (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin),
@@ -196,7 +208,7 @@ impl<V: Verbs> Door<V> {
         }
     }
 
-    async fn answer_origin(&self, request: Request<Incoming>) -> Response {
+    async fn answer_origin(&self, request: Request<Incoming>, place: &Place) -> Response {
         let headers = request.headers();
         if request.uri().path().trim_end_matches('/') != PATH {
             return refusal(StatusCode::NOT_FOUND, "MCP is at /mcp");
@@ -212,6 +224,7 @@ impl<V: Verbs> Door<V> {
             return ([(header::WWW_AUTHENTICATE, "Bearer realm=\"agsh\"")], refusal(StatusCode::UNAUTHORIZED, why))
                 .into_response();
         }
+        place.get_or_init(|| async { Arc::clone(&self.places).acquire_owned().await.ok() }).await;
         // Only a request of the era with no sessions names its method in a header.
         let may_open_one = !headers.contains_key(SESSION_HEADER) && !headers.contains_key("mcp-method");
         if may_open_one && self.sessions.sessions.read().await.len() >= MAX_SESSIONS {
