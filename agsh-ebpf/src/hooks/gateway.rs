@@ -41,8 +41,8 @@ fn v4(context: &SockAddrContext) -> Address {
 
 #[inline(always)]
 fn v6(context: &SockAddrContext) -> Address {
-    // SAFETY: fields of the program's own context.
     let word = |index: usize| {
+        // SAFETY: fields of the program's own context.
         u64::from(u32::from_be(unsafe { read_volatile(&raw const (*context.sock_addr).user_ip6[index]) }))
     };
     Address { high: word(0) << 32 | word(1), low: word(2) << 32 | word(3) }

@@ -149,7 +149,7 @@ impl Flow {
             }
             Step::Filter(filter) => {
                 let (filter, arguments) = (filter.clone(), json!({ "field": filter.field }));
-                self.reshape(call, "filter", arguments, |_| async move {
+                self.reshape(call, "filter", arguments, move |_| async move {
                     filter.apply(items(input, list)).await.map(Value::from)
                 })
                 .await?
