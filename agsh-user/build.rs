@@ -49,6 +49,7 @@ fn generate_grpc(out: &Path) -> Result<(), Box<dyn Error>> {
     let time = |name| format!(r#"#[serde(rename = "{name}", serialize_with = "serialize_time")]"#);
     tonic_prost_build::configure()
         .btree_map(".")
+        .boxed("TriggerChanged.trigger")
         .type_attribute(".", "#[derive(serde::Serialize)]")
         .enum_attribute("Event.kind", r#"#[serde(tag = "kind", rename_all = "snake_case")]"#)
         .field_attribute("Event.kind", "#[serde(flatten)]")
@@ -63,6 +64,9 @@ fn generate_grpc(out: &Path) -> Result<(), Box<dyn Error>> {
         .field_attribute("CapabilityRequest.requested_unix_nano", time("requested"))
         .field_attribute("CapabilityRequest.until_unix_nano", time("until"))
         .field_attribute("CapabilityRequest.standing_until_unix_nano", time("standing_until"))
+        .field_attribute("Trigger.added_unix_nano", time("added"))
+        .field_attribute("Trigger.next_unix_nano", time("next"))
+        .field_attribute("Firing.fired_unix_nano", time("fired"))
         .compile_fds(descriptors)?;
     Ok(())
 }

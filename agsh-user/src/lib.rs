@@ -1,9 +1,11 @@
 //! The `agsh` program. Its interfaces are the command line, the manifest, the verbs and gRPC; this
 //! library exposes only the entry point.
 
+mod agent;
 mod audit;
 mod binary;
 mod broker;
+mod budget;
 mod cli;
 mod clock;
 mod doors;
@@ -16,6 +18,7 @@ mod peer;
 mod policy;
 mod proto;
 mod replace;
+mod sse;
 mod store;
 mod sys;
 mod tcp_peer;

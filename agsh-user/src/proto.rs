@@ -44,6 +44,10 @@ kinds! {
     HttpResponse => "http_response",
     SecretChanged => "secret_changed",
     RequestChanged => "request_changed",
+    ModelCall => "model_call",
+    TriggerChanged => "trigger_changed",
+    TriggerFired => "trigger_fired",
+    ChatChanged => "chat_changed",
 
     IdentityAdded => "identity_added",
     IdentityRemoved => "identity_removed",
@@ -58,6 +62,13 @@ kinds! {
     MessageSent => "message_sent",
     MessageRead => "message_read",
     InboxChanged => "inbox_changed",
+}
+
+impl ModelCall {
+    /// What it took of the budget.
+    pub fn tokens(&self) -> u64 {
+        self.input_tokens.saturating_add(self.output_tokens)
+    }
 }
 
 /// The present, as the schema writes times.

@@ -59,6 +59,11 @@ pub fn clip(text: &str) -> String {
     format!("{}...{}", &text[..text.floor_char_boundary(half)], &text[text.ceil_char_boundary(text.len() - half)..])
 }
 
+/// Drops all but about the last `bytes` of `text`.
+pub fn keep_end(text: &mut String, bytes: usize) {
+    text.drain(..text.ceil_char_boundary(text.len().saturating_sub(bytes)));
+}
+
 /// Escapes whatever could move a terminal's cursor, start a line or reorder what is shown.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
@@ -72,6 +77,12 @@ pub fn printable(text: &str) -> String {
         }
     }
     safe
+}
+
+/// [`printable`] for prose, which keeps its lines and tabs.
+pub fn printable_lines(text: &str) -> String {
+    let line = |line: &str| line.split('\t').map(printable).collect::<Vec<_>>().join("\t");
+    text.split('\n').map(line).collect::<Vec<_>>().join("\n")
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.agsh import Agsh, populate
+from support.model import ECHO, scripted_model
 from support.session import FILES, Session
 
 
@@ -69,3 +70,16 @@ def tree(new_directory, run_user):
 def mcp(agsh, tree):
     with Session(agsh, tree(FILES)) as session:
         yield session
+
+
+@pytest.fixture(scope="session")
+def model_server():
+    with scripted_model() as server:
+        yield server
+
+
+@pytest.fixture
+def model(model_server):
+    """It echoes the last message until it is told what to `play`."""
+    model_server.play(ECHO)
+    return model_server

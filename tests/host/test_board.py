@@ -6,8 +6,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support.agsh import PATIENCE
+from support.children import requests
 from support.human_door import Daemon, issue
 from support.mcp_client import Mcp
+from support.model import Turn, calling
 from support.session import kill_broker
 
 ENGINEER = 'extends = ["engineer"]\nbudget.calls = 500\n'
@@ -183,3 +185,29 @@ def test_the_board_is_shut_to_a_wrong_token_and_shuts_when_a_login_ends(agsh, pa
         end()
         expect(page.get_by_label("Token")).to_be_visible()
         expect(page.locator("#board")).to_be_hidden()
+
+
+def test_a_person_chats_and_approves_in_the_chat_pane(agsh, page, model, tree, run_user):
+    workspace = tree()
+    assert agsh.cli("identity", "add", "asker", "--autonomy", 2, user=run_user).returncode == 0
+    flags = agsh.flags(workspace, ENGINEER + model.line + FEW_VERBS)
+    assert agsh.cli("chat", "set", *flags, "--identity", "asker").returncode == 0
+    asking = calling("request_capability", manifest={"verbs": ["make_dir"]}, reason=HOSTILE)
+    model.play(asking, calling("make_dir", path="made"), Turn(HOSTILE), Turn("Again."))
+    log_in(page, issue(agsh, user=run_user).secret)
+    press(page, "Chat")
+    expect(page.locator("#chat-terms")).to_contain_text(f"asker in {workspace}")
+    page.get_by_label("Message").fill("Make a directory.")
+    page.keyboard.press("Enter")
+    expect(page.locator("#chat blockquote")).to_have_text(AS_TEXT)
+    if run_user:
+        assert agsh.cli("approve", *requests(agsh)).returncode == 0
+    page.locator("#chat .request button").last.click()
+    expect(page.locator("#chat .said").last).to_have_text(AS_TEXT)
+    expect(page.locator("#chat .called").last).to_contain_text('make_dir {"path": "made"}')
+    assert (workspace / "made").is_dir() and page.locator("#chat img").count() == 0
+    page.get_by_label("Message").fill("Thanks.")
+    press(page, "Send")
+    expect(page.locator("#chat .said").last).to_have_text("Again.")
+    roles = [message["role"] for message in model.orders[-1]["messages"]]
+    assert roles == ["system", "user", *["assistant", "tool"] * 2, "assistant", "user"]

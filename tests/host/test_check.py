@@ -59,7 +59,14 @@ def test_each_shipped_role_is_valid(site, role):
         ("autonomy = 3", "2:12", "0 to read"),
         ("budget.calls = -1", "2:16", "whole number"),
         ("limits.call_timeout = 60", "2:23", "90s"),
-        ("budget.tokens = 1", "2:8", "not supported by this release"),
+        ("budget.tokens = -1", "2:17", "write a whole number"),
+        ('model = { url = "http://example.org/v1", name = "a" }', "2:17", "only loopback may be reached without TLS"),
+        ('model = { url = "http://[::1]:1", name = "a", secret = "k" }', "2:17", "never sent in clear text"),
+        ('model = { url = "https://*.test/v1", name = "a" }', "2:17", "no wildcard"),
+        ('model = { url = "https://a.test/v1/chat/completions", name = "a" }', "2:17", "end the URL before"),
+        ('model = { url = "https://a.test/v1" }', "2:9", "`name` is missing"),
+        ('engine.fs.raed = ["/opt"]', "2:11", "did you mean `read`"),
+        ("engine.limits.cpus = 1", "2:8", "unknown key"),
     ],
 )
 def test_a_mistake_is_located_and_comes_with_advice(site, rules, place, advice):

@@ -126,14 +126,13 @@ def test_descendants_pause_and_end_with_their_parent(install, tree, services):
 
 def test_a_child_ends_with_its_parent_even_if_its_caller_lives_on(install, tree):
     agsh, workspace = install(), tree()
-    script = "agsh run --role engineer -- sh -c 'echo $$ >pid; exec sleep 1000' & echo $! >caller; wait"
+    # Killing the worker leaves its processes alone in this tier, and the caller waits for the child.
+    script = "agsh run --role engineer -- sh -c 'echo $$ >pid; exec sleep 1000' & wait"
     with agsh.start("run", *agsh.flags(workspace, MANIFEST), "--", "sh", "-c", script):
-        pid, caller, worker = pid_in(workspace / "pid"), pid_in(workspace / "caller"), agsh.runs()[0]["pid"]
+        pid, worker = pid_in(workspace / "pid"), agsh.runs()[0]["pid"]
         agsh.stop(signal.SIGKILL)
-        os.kill(caller, signal.SIGSTOP)
         os.kill(worker, signal.SIGKILL)
     eventually(lambda: not is_alive(pid), "the child has ended")
-    os.kill(caller, signal.SIGKILL)
 
 
 def test_a_child_cannot_collect_a_standing_approval_by_having_the_same_manifest(install, tree):
@@ -166,7 +165,7 @@ def test_what_a_child_has_of_a_grant_ends_with_that_grant(agsh, parent):
     decide(agsh, "approve", own, "--for", "1h")
     born_with, given = (
         Child(parent, role="base", manifest=more),
-        Child(parent, role="reader", manifest={"verbs": ["request_capability"]}),
+        Child(parent, role="reader", manifest={"verbs": ["request_capability", "get_capabilities"]}),
     )
     lent = parent.result("grant_child", id=ask(given, more)["id"], seconds=7200)
     assert lent["until"][:16] <= requests(agsh)[own]["until"][:16]

@@ -23,10 +23,15 @@ from support.web_site import TOKEN, open_web, peak_memory, set_secret
 ROLES = 'extends = ["engineer", "python", "node"]\n'
 
 
+def named(url):
+    return url.replace("127.0.0.1", "localhost")
+
+
 @pytest.fixture(scope="module")
 def web(install, new_directory, tree):
     with contextlib.ExitStack() as stack:
         web = open_web(stack, install(), new_directory())
+        set_secret(web.agsh, "api", TOKEN, "--origin", web.url, "--origin", named(web.url))
         web.plain = stack.enter_context(serving(WebServer(None)))
         web.workspace = tree()
         web.manifest = (
@@ -34,6 +39,7 @@ def web(install, new_directory, tree):
             + 'env.set = { API_TOKEN = "${secret:api}" }\n'
             + f'net.connect = ["127.0.0.1:{web.other.port}"]\nnet.listen = ["127.0.0.1:0"]\n'
             + rule(f"{web.url}/api/**", ["GET", "PUT"], secret="api")
+            + rule(f"{named(web.url)}/api/**", secret="api")
             + rule(f"{web.plain.url}/open/**")
         )
         web.mcp = stack.enter_context(Mcp(web.agsh.start("mcp", *web.agsh.flags(web.workspace, web.manifest))))
@@ -72,7 +78,8 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_a_program_is_authenticated_with_no_setting_of_its_own(web, sent, program):
-    url = f"{web.url}/api"
+    # Through any proxy, npm holds a certificate for an address against the name `localhost`.
+    url = f"{named(web.url) if program == 'npm' else web.url}/api"
     versions = {"name": "tiny", "dist-tags": {"latest": "1.2.3"}, "versions": {"1.2.3": {"version": "1.2.3"}}}
     crates = {"crates": [{"name": "tiny", "max_version": "4.5.6"}], "meta": {"total": 1}}
     web.server.files = {

@@ -258,5 +258,5 @@ def test_every_event_names_the_tier_and_none_holds_content(agsh, tree):
     assert [event["kind"] for event in events] == ["run_started", *["call_started", "call_ended"] * 6, "run_ended"]
     assert all((event["enforcement"], event["scope"]) == ("landlock", session["scope"]) for event in events)
     assert session["scope"] == {"branch": "main"} and secret not in json.dumps(events)
-    assert not any(secret.encode() in path.read_bytes() for path in agsh.state.iterdir())
+    assert not any(secret.encode() in path.read_bytes() for path in agsh.state.rglob("*") if path.is_file())
     assert agsh.cli("audit", "verify").returncode == 0

@@ -75,4 +75,6 @@ def test_the_services_know_the_run_though_it_can_reach_their_sockets(run):
     assert run.attempt("import subprocess") == "ok"
     assert said("mcp") == ""
     assert "a run" in said("ps")
-    assert "inside a run cannot start another" in said("run", "--enforcement=landlock", "--role=base", "--", "true")
+    outright = ["env", "-u", "AGSH_RUN_ID", "agsh", "run", "--enforcement=landlock", "--role=base", "--", "true"]
+    assert run.value(f"subprocess.run({outright}, capture_output=True).returncode") == 125
+    assert "goes beyond the parent" in said("run", "--role=coder", "--", "true")

@@ -17,6 +17,7 @@ from support.human_door import bearer, begin, request
 PEOPLE = {"user": "alice", "other": "bob", "auditor": "carol", "approver": "dave", "root": "root"}
 SCOPES = ["runs:read", "runs:control", "events:read", "requests:read", "requests:decide"]
 SCOPES += ["secrets:read", "secrets:write", "messages:read", "messages:write"]
+SCOPES += ["triggers:read", "triggers:write", "chat"]
 
 OK, HIDDEN, DENIED, UNKNOWN = "ok", "hidden", "denied", "unknown"
 CODES = {
@@ -24,7 +25,7 @@ CODES = {
     grpc.StatusCode.PERMISSION_DENIED: DENIED,
     grpc.StatusCode.UNAUTHENTICATED: UNKNOWN,
 }
-STATUSES = {200: OK, 404: HIDDEN, 403: DENIED, 401: UNKNOWN}
+STATUSES = {200: OK, 202: OK, 404: HIDDEN, 403: DENIED, 401: UNKNOWN}
 
 # For a Probe. It passes on what it is sent, so that the connection to agsh is the run's own.
 RELAY = """

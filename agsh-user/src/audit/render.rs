@@ -56,7 +56,8 @@ pub fn details(event: &Event, kind: &Kind) -> String {
     match kind {
         Kind::ServiceStarted(service) => format!("agsh {}", service.version),
         Kind::RunStarted(run) => {
-            format!("{} in {} under {}: {}", run.user, word(&run.workspace), event.enforcement, command(&run.command))
+            let who = if run.engine { format!("the engine of {}", run.parent_run_id) } else { run.user.clone() };
+            format!("{who} in {} under {}: {}", word(&run.workspace), event.enforcement, command(&run.command))
         }
         Kind::RunEnded(end) => match end.exit_code {
             Some(code) => format!("{}, status {code}", end.reason),
@@ -108,6 +109,20 @@ pub fn details(event: &Event, kind: &Kind) -> String {
             let by = if decided_by.is_empty() { String::new() } else { format!(" ({decided_by})") };
             format!("{id} {status}{by}: {}", rights.join("; "))
         }
+        Kind::ModelCall(call) => asked_model(call),
+        Kind::TriggerChanged(change) => {
+            let trigger = change.trigger.clone().unwrap_or_default();
+            let work = command(&trigger.terms.clone().unwrap_or_default().command);
+            format!("{} {} by {}: {}: {work}", trigger.name, change.action, change.by, occasion(&trigger))
+        }
+        Kind::TriggerFired(firing) => {
+            let why = if firing.reason.is_empty() { String::new() } else { format!(" ({})", firing.reason) };
+            format!("{} for {}: {}{why}", firing.name, firing.cause, firing.outcome)
+        }
+        Kind::ChatChanged(change) => {
+            let proto::Terms { agent, workspace, .. } = change.terms.clone().unwrap_or_default();
+            format!("{} by {}: as {agent} in {}", change.action, change.by, word(&workspace))
+        }
         Kind::LimitHit(hit) => format!("{}: {}", hit.limit, hit.message),
         Kind::EventsLost(lost) => format!("{} denied, {} allowed", lost.denied, lost.allowed),
 
@@ -136,6 +151,22 @@ pub fn details(event: &Event, kind: &Kind) -> String {
         Kind::InboxChanged(senders) if senders.users.is_empty() => "open to nobody".into(),
         Kind::InboxChanged(senders) => format!("open to {}", senders.users.join(", ")),
     }
+}
+
+fn asked_model(call: &proto::ModelCall) -> String {
+    let about = if call.estimated { "about " } else { "" };
+    let tokens = format!("{about}{} tokens in and {} out", call.input_tokens, call.output_tokens);
+    let which = if call.fallback { " (the fallback)" } else { "" };
+    format!("{}{which}: {}", word(&call.model), outcome(call.denial.as_ref(), &call.error, &tokens))
+}
+
+/// When a trigger fires.
+pub fn occasion(trigger: &proto::Trigger) -> String {
+    let when = trigger.when.clone().unwrap_or_default();
+    let matches = when.matches.iter().map(|(field, pattern)| format!("{field}={pattern}"));
+    let words = [when.kind, when.cron, when.time_zone, trigger.webhook_path.clone()].into_iter();
+    let words = words.chain(when.paths).chain(when.events).chain(matches).filter(|word| !word.is_empty());
+    words.collect::<Vec<_>>().join(" ")
 }
 
 /// How the log names a user, or one of their identities.

@@ -103,6 +103,8 @@ fn identify(connection: &UnixStream, broker: &Broker) -> Result<(Arc<Run>, proto
     // One that is both has started a child in order to serve that child's verbs.
     let run = broker.find(|record| record.uid == peer.uid && record.caller == peer.process);
     let run = run.or_else(|| broker.find(|record| record.uid == peer.uid && record.holds(&peer)));
+    // An engine's calls are those of the run that it drives.
+    let run = run.and_then(|run| if run.record().is_engine() { broker.parent_of(run.record()) } else { Some(run) });
     let run =
         run.ok_or("this door is for runs, and the caller is not in one; start one with `agsh mcp --role NAME`")?;
     Ok((run, proto::Process { pid: peer.process.pid.cast_unsigned(), name: peer.name }))

@@ -22,7 +22,7 @@ const STREAMS: usize = 256;
 const READS: usize = 4;
 
 pub type Feed<T> = Pin<Box<dyn Stream<Item = Result<T, ControlError>> + Send>>;
-pub(super) type Sink<T> = mpsc::Sender<Result<T, ControlError>>;
+pub type Sink<T> = mpsc::Sender<Result<T, ControlError>>;
 
 pub(super) struct Readers {
     streams: Quota,
@@ -73,7 +73,7 @@ impl Control {
     }
 
     /// What `produce` sends, for as long as the client reads and the person's token holds.
-    pub(super) fn stream<T: Send + 'static, F: Future<Output = Result<(), ControlError>> + Send + 'static>(
+    pub fn stream<T: Send + 'static, F: Future<Output = Result<(), ControlError>> + Send + 'static>(
         &self,
         person: &Person,
         produce: impl FnOnce(Sink<T>) -> F,

@@ -89,7 +89,7 @@ impl Authority for Link {
             .map_err(failure)
     }
 
-    async fn born(&self, Lineage { run, call_id }: Lineage) -> Option<RunId> {
+    async fn born(&self, Lineage { run, call_id, .. }: Lineage) -> Option<RunId> {
         let parent = self.0.run(run)?;
         let mut births = parent.births.subscribe();
         let births = births.wait_for(|births| births.iter().any(|(call, _)| *call == call_id)).await.ok()?;

@@ -13,6 +13,7 @@ use zerocopy::FromBytes as _;
 use super::Broker;
 use super::explain::{Explained, explain};
 use super::run::Run;
+use crate::budget::Budget;
 use crate::enforcer::messages::{Batch, Change, FromBroker, RawEvent, RunId, Tally};
 use crate::error::{Doing as _, Result, lock};
 use crate::proto::event::Kind;
@@ -93,9 +94,11 @@ pub async fn take(broker: &Arc<Broker>, batch: Batch) -> Result<()> {
         entry.events.extend(disowned.map(|kind| run.event(kind)));
         entry.events.extend(broker.restore_pause(&run)?);
         entry.events.extend(run.resume_requests(&broker.log)?);
-        let bygone = mark(broker, &counter_mark(&run, BYGONE_CALLS))?;
-        run.bygone_calls.store(bygone, Ordering::Relaxed);
-        run.context.calls.restore(bygone);
+        for ((name, bygone), budget) in BYGONE.into_iter().zip(&run.bygone).zip(run.budgets()) {
+            let spent = mark(broker, &counter_mark(&run, name))?;
+            bygone.store(spent, Ordering::Relaxed);
+            budget.restore(spent);
+        }
         lock(&broker.runs).insert(run.record().id, Arc::clone(&run));
         started.push(run);
     }
@@ -128,6 +131,7 @@ pub async fn take(broker: &Arc<Broker>, batch: Batch) -> Result<()> {
         let _ = lock(&broker.line.regrants).remove(&number).map(|asker| asker.send(answer));
     }
     for (run, _) in ended {
+        broker.triggers.note_end(&run);
         lock(&broker.runs).remove(&run.record().id);
         run.ended.send_replace(true);
         broker.close_mailboxes();
@@ -182,7 +186,7 @@ fn add_kernel_events(broker: &Broker, ring: u64, events: &[RawEvent], entry: &mu
     Ok(())
 }
 
-const BYGONE_CALLS: &str = "bygone_calls";
+const BYGONE: [&str; 2] = ["bygone_calls", "bygone_tokens"];
 const LOST_DENIED: &str = "lost_denied";
 const LOST_ALLOWED: &str = "lost_allowed";
 
@@ -223,19 +227,21 @@ fn has_ended(broker: &Broker, run: &Run) -> Result<bool> {
 }
 
 fn add_ending(broker: &Broker, run: &Run, ending: Ending, entry: &mut Entry) -> Result<()> {
-    let counters = [LOST_DENIED, LOST_ALLOWED, BYGONE_CALLS]
+    let counters = [LOST_DENIED, LOST_ALLOWED]
         .into_iter()
+        .chain(BYGONE)
         .chain([Limit::Memory, Limit::Processes, Limit::Cpus].map(Limit::name));
     entry.marks.extend(counters.map(|counter| (counter_mark(run, counter), None)));
     if has_ended(broker, run)? {
         return Ok(());
     }
     if let Some(parent) = broker.parent_of(run.record()) {
-        let spent = run.context.calls.spent();
-        entry.marks.push((
-            counter_mark(&parent, BYGONE_CALLS),
-            Some(parent.bygone_calls.fetch_add(spent, Ordering::Relaxed) + spent),
-        ));
+        for ((name, bygone), spent) in BYGONE.into_iter().zip(&parent.bygone).zip(run.budgets().map(Budget::spent)) {
+            // A model's server says what was spent, and the log keeps a signed number.
+            let total = bygone.load(Ordering::Relaxed).saturating_add(spent).min(i64::MAX.cast_unsigned());
+            bygone.store(total, Ordering::Relaxed);
+            entry.marks.push((counter_mark(&parent, name), Some(total)));
+        }
     }
     entry.events.extend(run.close_requests());
     if ending.reason == Reason::WallTime {

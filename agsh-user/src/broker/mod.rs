@@ -2,6 +2,7 @@
 
 pub mod agent;
 mod call;
+pub mod chat;
 pub mod control;
 pub mod events;
 mod explain;
@@ -19,7 +20,9 @@ mod redact;
 mod requests;
 mod run;
 mod secrets;
+pub mod triggers;
 mod visitors;
+mod warrants;
 pub mod watch;
 
 use std::collections::BTreeMap;
@@ -30,6 +33,7 @@ use std::sync::{Arc, Mutex};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 
+use self::chat::Chats;
 use self::control::Control;
 use self::events::Readers;
 use self::fairness::Throttle;
@@ -38,6 +42,7 @@ use self::identities::Identities;
 use self::messages::Messages;
 use self::requests::Standing;
 use self::run::Run;
+use self::triggers::Triggers;
 use crate::audit::Log;
 use crate::egress::Egress;
 use crate::enforcer::messages::{Batch, FromBroker, RunId, RunRecord, Welcome};
@@ -51,11 +56,15 @@ struct Broker {
     log: Log,
     line: Arc<Line>,
     runs: Mutex<BTreeMap<RunId, Arc<Run>>>,
+    /// Whether `runs` has every live run yet, and so each budget all that has been spent of it.
+    knows_all: tokio::sync::watch::Sender<bool>,
     egress: Arc<Egress>,
     readers: Readers,
     identities: Identities,
     messages: Messages,
     standing: Standing,
+    triggers: Triggers,
+    chats: Chats,
     /// Counts requests for rights, by user.
     asking: Throttle<u32>,
     /// Held while a pause or a resumption is logged and passed on, so that both see the same order.
@@ -68,8 +77,11 @@ impl Broker {
             log: Log::open(&home.log()).doing("open the log")?,
             line: Arc::new(Line::new(outbox)),
             runs: Mutex::default(),
+            knows_all: tokio::sync::watch::Sender::new(false),
             egress: Arc::new(egress),
             standing: Standing::at(&home.state),
+            triggers: Triggers::default(),
+            chats: Chats::default(),
             asking: Throttle::new(requests::MAX_REQUESTS_A_MINUTE),
             readers: Readers::default(),
             identities: Identities::open(&home.state).doing("load the identities")?,
@@ -109,6 +121,7 @@ pub async fn serve(
     let broker = Arc::new(Broker::open(home, egress, outbox)?);
     let started = Kind::ServiceStarted(proto::ServiceStarted { version: env!("CARGO_PKG_VERSION").into() });
     broker.log.append(vec![control::event_of(0, started)]).await.doing("write the log")?;
+    let started_at = *broker.log.committed().borrow();
 
     let enforcer =
         enforcer.set_nonblocking(true).and_then(|()| UnixStream::from_std(enforcer)).doing("take over the line")?;
@@ -122,6 +135,8 @@ pub async fn serve(
     loop {
         let _ = broker.line.outbox.send(FromBroker::Logged);
         if let Some((human_door, agent_door, open_human_door)) = doors.take_if(|_| untold.is_empty()) {
+            broker.knows_all.send_replace(true);
+            broker.arm_triggers(started_at);
             open_human_door(human_door, Control(Arc::clone(&broker)));
             tokio::spawn(agent::serve(agent_door, Arc::clone(&broker)));
         }

@@ -10,6 +10,7 @@ use super::Broker;
 use super::feed::Line;
 use super::run::Run;
 use crate::audit::Log;
+use crate::budget::Budget;
 use crate::egress::{Fault, Outlet, Owner};
 use crate::enforcer::messages::{Admit, FromBroker, RunRecord};
 use crate::error::{Doing as _, Error};
@@ -39,7 +40,9 @@ pub fn serve(broker: &Broker, run: &Run) {
         return;
     }
     let (outlet, desk) = (Arc::clone(&run.context.services.outlet), run.record().id.gateway_socket(&broker.home));
+    let mut knows_all = broker.knows_all.subscribe();
     tokio::spawn(async move {
+        drop(knows_all.wait_for(|&knows| knows).await);
         let borrow = async { wire::receive_with_async::<()>(&mut UnixStream::connect(desk).await?).await };
         // If the worker does not answer, the run is over.
         if let Ok(Err(error)) = borrow.await.map(|((), sockets)| outlet.serve(sockets)) {
@@ -52,6 +55,10 @@ pub fn serve(broker: &Broker, run: &Run) {
 impl Owner for Link {
     fn judge(&self) -> Option<Arc<Judge>> {
         Some(self.run.upgrade()?.context.judge())
+    }
+
+    fn tokens(&self) -> Option<Arc<Budget>> {
+        Some(Arc::clone(&self.run.upgrade()?.tokens))
     }
 
     async fn log(&self, kind: Kind) -> Result<(), Error> {

@@ -77,7 +77,7 @@ pub(super) fn as_started(event: Event) -> Option<proto::Run> {
     let Event { run_id, uid, enforcement, scope, time_unix_nano, kind: Some(Kind::RunStarted(run)), .. } = event else {
         return None;
     };
-    let proto::RunStarted { user, command, workspace, manifest_sha256, parent_run_id, agent, .. } = run;
+    let proto::RunStarted { user, command, workspace, manifest_sha256, parent_run_id, agent, engine, .. } = run;
     Some(proto::Run {
         run_id,
         uid,
@@ -90,6 +90,7 @@ pub(super) fn as_started(event: Event) -> Option<proto::Run> {
         scope,
         parent_run_id,
         agent,
+        engine,
         ..proto::Run::default()
     })
 }

@@ -53,12 +53,15 @@ pub enum Scope {
     SecretsWrite,
     MessagesRead,
     MessagesWrite,
+    TriggersRead,
+    TriggersWrite,
+    Chat,
     /// The only one for agents, and only for them.
     VerbsCall,
 }
 
 impl Scope {
-    pub const ALL: [(Self, &str); 10] = [
+    pub const ALL: [(Self, &str); 13] = [
         (Self::RunsRead, "runs:read"),
         (Self::RunsControl, "runs:control"),
         (Self::EventsRead, "events:read"),
@@ -68,6 +71,9 @@ impl Scope {
         (Self::SecretsWrite, "secrets:write"),
         (Self::MessagesRead, "messages:read"),
         (Self::MessagesWrite, "messages:write"),
+        (Self::TriggersRead, "triggers:read"),
+        (Self::TriggersWrite, "triggers:write"),
+        (Self::Chat, "chat"),
         (Self::VerbsCall, "verbs:call"),
     ];
 

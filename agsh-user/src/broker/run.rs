@@ -10,12 +10,13 @@ use super::quota::{self, Gauge};
 use super::requests::Requests;
 use super::{Broker, call, family, outlet};
 use crate::audit::{Filter, Log};
+use crate::budget::Budget;
 use crate::enforcer::messages::{RunId, RunRecord};
 use crate::error::{Doing as _, Result};
 use crate::policy::{Judge, Mounts};
 use crate::proto::event::Kind;
 use crate::proto::{self, CallEnded, Event};
-use crate::verbs::{self, Budget, Children, Context, Services};
+use crate::verbs::{self, Children, Context, Services};
 use crate::wire::MAX_MESSAGE_BYTES;
 
 /// Connections of one run to the agent door, and so its calls at once.
@@ -34,8 +35,9 @@ pub struct Run {
     pub first_judge: Arc<Judge>,
     /// Its latest children, each with the call that started it.
     pub births: watch::Sender<VecDeque<(u64, RunId)>>,
-    /// Calls that were made by descendants who have ended.
-    pub bygone_calls: AtomicU64,
+    pub tokens: Arc<Budget>,
+    /// What descendants who have ended spent of each of [`Self::budgets`].
+    pub bygone: [AtomicU64; 2],
     last_call_id: AtomicU64,
     connections: Arc<Semaphore>,
     request_bytes: Semaphore,
@@ -47,10 +49,9 @@ impl Run {
             .doing("read the run's mounts")?;
         let judge = Arc::new(Judge::new(record.sealed.clone()).doing("read the run's manifest")?);
         let (manifest_sha256, worker_socket) = (record.sealed.sha256(), record.id.worker_socket(&broker.home));
-        let calls = Budget::new(
-            record.sealed.limits.calls,
-            broker.parent_of(&record).map(|parent| Arc::clone(&parent.context.calls)),
-        );
+        let (limits, parent) = (&record.sealed.limits, broker.parent_of(&record));
+        let calls = Budget::new(limits.calls, parent.as_ref().map(|parent| Arc::clone(&parent.context.calls)));
+        let tokens = Budget::new(limits.tokens, parent.map(|parent| Arc::clone(&parent.tokens)));
         let services = |record: &RunRecord, run: &Weak<Self>| Services {
             witness: Arc::clone(&broker.line) as _,
             log: broker.log.clone(),
@@ -64,7 +65,8 @@ impl Run {
             first_judge: Arc::clone(&judge),
             requests: Requests::default(),
             births: watch::Sender::default(),
-            bygone_calls: AtomicU64::new(0),
+            tokens,
+            bygone: Default::default(),
             context: {
                 let services = services(&record, run);
                 Arc::new(Context::new(record, judge, worker_socket, calls, services))
@@ -81,6 +83,11 @@ impl Run {
 
     pub fn record(&self) -> &RunRecord {
         &self.context.record
+    }
+
+    /// Its calls and its tokens.
+    pub fn budgets(&self) -> [&Budget; 2] {
+        [&self.context.calls, &self.tokens]
     }
 
     pub fn next_call_id(&self) -> u64 {
@@ -122,6 +129,7 @@ impl Run {
                 command: record.command.clone(),
                 workspace: crate::text::from_os(&record.sealed.workspace),
                 manifest: record.sealed.canonical(),
+                engine: record.is_engine(),
                 manifest_sha256: self.manifest_sha256.clone(),
                 not_enforced: record.not_enforced.clone(),
                 parent_run_id: record.parent_id().map(|parent| parent.to_string()).unwrap_or_default(),
@@ -129,7 +137,7 @@ impl Run {
             }));
             return Ok(vec![Event { time_unix_nano: record.started_unix_nano, ..started }]);
         }
-        let kinds = vec!["call_started".into(), "call_ended".into()];
+        let kinds = vec!["call_started".into(), "call_ended".into(), "model_call".into()];
         let mut filter = Filter { run_id: Some(record.id.to_string()), kinds, ..Filter::default() };
         let mut open = BTreeMap::new();
         loop {
@@ -160,6 +168,7 @@ impl Run {
                     (entry.restore)(&self.context, &ended.target, &result);
                 }
             }
+            Kind::ModelCall(call) => self.tokens.restore(call.tokens()),
             _ => {}
         }
     }
@@ -180,6 +189,7 @@ impl Run {
             parent_run_id: record.parent_id().map(|parent| parent.to_string()).unwrap_or_default(),
             state: if *self.paused.borrow() { "paused" } else { "running" }.into(),
             agent: record.agent.clone().map(|agent| agent.name).unwrap_or_default(),
+            engine: record.is_engine(),
             ..proto::Run::default()
         }
     }

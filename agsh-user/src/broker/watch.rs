@@ -29,6 +29,7 @@ pub struct Dossier {
 #[derive(Default, serde::Serialize)]
 pub struct Spent {
     calls: u64,
+    tokens: u64,
     children: u64,
 }
 
@@ -39,18 +40,24 @@ impl Spent {
         let only = |kind: &str| Filter { from_seq: start.seq, kinds: vec![kind.into()], ..Filter::default() };
         let mut parents = Vec::new();
         log.backwards(&Filter { uid: Some(start.uid), ..only("run_started") }, end, |event| {
-            parents.extend(as_started(event).map(|run| (run.run_id, run.parent_run_id)));
+            parents.extend(as_started(event).map(|run| (run.run_id, run.parent_run_id, run.engine)));
             true
         })?;
-        let mut family = BTreeSet::from([start.run_id.clone()]);
-        for (run, parent) in parents.into_iter().rev() {
-            family.extend(family.contains(&parent).then_some(run));
+        let (mut family, mut spent) = (BTreeSet::from([start.run_id.clone()]), Self::default());
+        for (run, parent, is_engine) in parents.into_iter().rev() {
+            if family.contains(&parent) {
+                family.insert(run);
+                spent.children += u64::from(!is_engine);
+            }
         }
-        let mut spent = Self { calls: 0, children: family.len() as u64 - 1 };
         for run in family {
-            log.backwards(&Filter { run_id: Some(run), ..only("call_ended") }, u64::MAX, |event| {
-                spent.calls +=
-                    u64::from(matches!(event.kind, Some(Kind::CallEnded(call)) if quota::was_charged(&call)));
+            let kinds = vec!["call_ended".into(), "model_call".into()];
+            log.backwards(&Filter { run_id: Some(run), kinds, ..Filter::default() }, u64::MAX, |event| {
+                match event.kind {
+                    Some(Kind::CallEnded(call)) => spent.calls += u64::from(quota::was_charged(&call)),
+                    Some(Kind::ModelCall(call)) => spent.tokens = spent.tokens.saturating_add(call.tokens()),
+                    _ => {}
+                }
                 true
             })?;
         }
@@ -92,7 +99,11 @@ impl Control {
             let (run, spent) = match live {
                 Some(live) => (
                     live.describe(),
-                    Spent { calls: live.context.calls.spent(), children: live.record().id.spawned(&home) },
+                    Spent {
+                        calls: live.context.calls.spent(),
+                        tokens: live.tokens.spent(),
+                        children: live.record().id.spawned(&home),
+                    },
                 ),
                 None => (with_ending(log, run)?, Spent::from_log(log, &start)?),
             };

@@ -42,7 +42,7 @@ fn ask_enforcer(home: &Home) -> anyhow::Result<Vec<Check>> {
     {
         Reply::Checked(checks) => Ok(checks),
         Reply::Refused(reason) => bail!(reason),
-        Reply::Started { .. } | Reply::Ended => bail!("the enforcer answered another question"),
+        _ => bail!("the enforcer answered another question"),
     }
 }
 

@@ -37,6 +37,9 @@ pub struct PolicyFlags {
     /// A file such as `.agent-task`, with these settings and the run's variables as `KEY=value` lines.
     #[arg(long, value_name = "FILE")]
     pub task: Option<PathBuf>,
+    /// The plan that these were read from.
+    #[arg(skip)]
+    pub plan: Option<PathBuf>,
 }
 
 /// What has to be read before root drops to the run's user.
@@ -48,7 +51,7 @@ pub struct Sources {
 
 impl PolicyFlags {
     pub fn is_empty(&self) -> bool {
-        let Self { manifest, role, workspace, user, scope, task } = self;
+        let Self { manifest, role, workspace, user, scope, task, .. } = self;
         manifest.is_none()
             && role.is_empty()
             && workspace.is_none()
@@ -111,7 +114,7 @@ impl PolicyFlags {
             workspace: self.workspace.as_deref().unwrap_or(Path::new(".")),
             tilde: tilde.as_deref().unwrap_or(&user.dir),
             user_home: &user.dir,
-            task: self.task.as_deref(),
+            chosen_by: &self.task.iter().chain(&self.plan).cloned().collect::<Vec<_>>(),
         };
         let (sealed, warnings) = policy::seal(&request, home)?;
         for warning in warnings {

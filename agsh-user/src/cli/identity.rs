@@ -138,7 +138,7 @@ pub fn cap(home: &Home, name: &str, sealed: &mut Sealed) -> anyhow::Result<Agent
         answer(IdentitiesClient::new(client::dial(home).await?).list(ListIdentitiesRequest::default()).await)
     })?;
     let found = known.identities.into_iter().find(|identity| identity.name == name);
-    let identity = found.with_context(|| format!("there is no identity `{name}`; `agsh identity list` shows them"))?;
+    let identity = found.with_context(|| format!("there is no identity `{name}`; `agsh identity genesis` makes the first ones, and `agsh identity list` shows them"))?;
     let tier = Tier::parse(&identity.tier).with_context(|| format!("`{name}` is a person, and a run is an agent"))?;
     agent::cap(sealed, tier, identity.autonomy);
     Ok(Agent { uid: identity.uid, name: identity.name })

@@ -1,4 +1,4 @@
-//! `agsh internal`: the processes that the services start. Each takes its orders on standard input, and
+//! `agsh internal`: the processes that agsh itself starts. Most take their orders on standard input, and each
 //! has only the privileges of whoever started it.
 
 use std::os::fd::AsFd as _;
@@ -20,6 +20,9 @@ pub enum Job {
     Probe,
     Jq,
     Seal,
+    Deputy,
+    Chat,
+    Plan(super::plan::Inner),
 }
 
 pub fn run(job: &Job) -> ExitCode {
@@ -37,6 +40,9 @@ fn work(job: &Job) -> anyhow::Result<()> {
     match job {
         Job::Probe => Ok(kernel::proof::answer(&line)?),
         Job::Seal => Ok(crate::enforcer::seal(&line)?),
+        Job::Deputy => super::deputy::serve(&line),
+        Job::Chat => super::agent::chat(),
+        Job::Plan(inner) => super::plan::conduct(inner),
         Job::Jq => Ok(verbs::jq::serve(&line)?),
         Job::Worker => {
             let inheritance = cage::enter(&line)?;

@@ -9,7 +9,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::client;
 use super::listen::{TlsFlags, parse_address};
-use super::run::launch::{Launched, RunFlags};
+use super::run::launch::Launched;
+use super::run::prepare::RunFlags;
+use super::run::work::Work;
+use crate::broker::agent::Greeting;
 use crate::doors::bridge::Bridge;
 use crate::doors::mcp::http::{self, Settings};
 use crate::doors::mcp::serve_stdio;
@@ -51,20 +54,18 @@ fn serve(args: &Args) -> anyhow::Result<()> {
     let home = Home::from_env();
     // Before the run starts, both to fail early and because root may be needed for the key or the port.
     let listening = args.http.map(|address| listen(args, address)).transpose()?;
-    // The variable only chooses what to try. The broker asks the kernel which run this process is in.
-    let (run_id, launched) = if let Some(run_id) =
-        std::env::var(RUN_VARIABLE).ok().filter(|_| args.flags.policy.is_empty() && args.flags.identity.is_none())
-    {
+    let (run_id, launched) = if let Some(run_id) = args.flags.is_empty().then(|| own_run(&home)).flatten() {
         (run_id, None)
     } else {
-        let launched = Launched::start(&args.flags, &home, &[], false)?;
-        launched.begin(Vec::new(), &[], [false; 3])?;
+        let work = Work::Command(Vec::new());
+        let launched = Launched::start(&args.flags, &work, &home, false)?;
+        launched.begin(&work, &[], [false; 3])?;
         client::complain(&format!(
             "serving run {}. The verbs are caged; the client and any tools of its own are not. \
                  To cage those too, use `agsh run -- CLIENT`.",
-            launched.run
+            launched.run()
         ));
-        (launched.run.to_string(), Some(launched))
+        (launched.run().to_string(), Some(launched))
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(async {
@@ -77,9 +78,18 @@ fn serve(args: &Args) -> anyhow::Result<()> {
     // A read of standard input may still be blocking one of its threads.
     runtime.shutdown_background();
     if let Some(launched) = launched {
-        launched.finish();
+        launched.finish(None);
     }
     served
+}
+
+/// The run that this process seems to be in. That only chooses what to try: the broker asks the kernel.
+fn own_run(home: &Home) -> Option<String> {
+    // Some clients start their servers with few variables, so the door is asked too.
+    std::env::var(RUN_VARIABLE).ok().or_else(|| {
+        let door = std::os::unix::net::UnixStream::connect(home.agent_socket()).ok()?;
+        crate::wire::receive::<Greeting>(&door).ok()?.ok().map(|()| String::new())
+    })
 }
 
 fn listen(args: &Args, address: SocketAddr) -> anyhow::Result<(TcpListener, Settings)> {
@@ -107,7 +117,7 @@ async fn serve_http(
     let run_ended = async {
         let Some(launched) = launched else { return std::future::pending().await };
         // The worker of a run with no command says nothing until the end.
-        let control = launched.control.try_clone()?;
+        let control = launched.cage.control.try_clone()?;
         control.set_nonblocking(true)?;
         tokio::net::UnixStream::from_std(control)?.readable().await
     };

@@ -1,9 +1,12 @@
 //! The command line, with a file for each command.
 
+mod agent;
 mod audit;
+mod chat;
 mod check;
 mod client;
 mod daemon;
+mod deputy;
 mod doctor;
 mod flags;
 mod identity;
@@ -14,12 +17,14 @@ mod kill;
 mod listen;
 mod mcp;
 mod pause;
+mod plan;
 mod ps;
 mod requests;
 mod run;
 mod secret;
 mod services;
 mod task;
+mod trigger;
 mod why;
 
 use std::process::ExitCode;
@@ -43,6 +48,15 @@ enum Command {
     Run(run::Args),
     /// Start a run and serve its verbs over MCP. Inside a run, with no flags, join that run.
     Mcp(mcp::Args),
+    /// Start a run in which agsh's own loop has the manifest's model work on a prompt. Exits with 0 if it answers,
+    /// 1 if it does not, and 125 if agsh failed. Inside a run, with no flags, work in that run.
+    Agent(agent::Args),
+    /// Run a file's tasks as child runs. Exits with 0 if all succeed, 1 if not, and 125 if the plan is refused.
+    Plan(plan::Args),
+    /// Start runs on a schedule, a change to files, a webhook or an event.
+    Trigger(trigger::Args),
+    /// Say what your chats on the board and over HTTP run under.
+    Chat(chat::Args),
     /// Write a starting manifest for this project.
     Init(init::Args),
     /// Validate a manifest.
@@ -80,7 +94,12 @@ pub fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         // The usual 2 could be taken for the command's own status.
-        Err(error) if error.use_stderr() && std::env::args_os().nth(1).is_some_and(|word| word == "run") => {
+        Err(error)
+            if error.use_stderr()
+                && std::env::args_os()
+                    .nth(1)
+                    .is_some_and(|word| ["run", "agent", "plan"].iter().any(|name| word == *name)) =>
+        {
             let _ = error.print();
             return ExitCode::from(EXIT_FAILED);
         }
@@ -89,6 +108,10 @@ pub fn main() -> ExitCode {
     match cli.command {
         Command::Run(args) => run::run(args),
         Command::Mcp(args) => mcp::run(&args),
+        Command::Agent(args) => agent::run(args),
+        Command::Plan(args) => plan::run(args),
+        Command::Trigger(args) => trigger::run(args),
+        Command::Chat(args) => chat::run(args),
         Command::Init(args) => init::run(args),
         Command::Check(args) => check::run(args),
         Command::Why(args) => why::run(args),

@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 use super::connection::{self, Connection};
 use super::tcp::Listener;
 use super::{grpc, http};
+use crate::agent::chat::Chats;
 use crate::broker::control::Control;
 use crate::enforcer::listeners::{Network, Protocol};
 use crate::error::{Doing as _, Result};
@@ -29,7 +30,9 @@ pub fn open(local: UnixListener, network: Vec<Listener>, control: &Control) {
         let (connections, control) = (listener.connections(control.clone()), control.clone());
         match protocol {
             Protocol::Grpc => tokio::spawn(serve_grpc(connections, control)),
-            Protocol::Http => tokio::spawn(http::serve(connections, http::Site { control, port, has_tls })),
+            Protocol::Http => {
+                tokio::spawn(http::serve(connections, http::Site { control, port, has_tls, chats: Chats::default() }))
+            }
         };
     }
 }

@@ -59,6 +59,8 @@ pub(super) enum Choice {
     Named(String),
     /// It was redirected from another origin.
     None,
+    /// That of a model's server, whose rule this is.
+    OfModel(Box<HttpRule>),
 }
 
 pub(super) struct Outgoing {
@@ -94,11 +96,19 @@ impl Outgoing {
     }
 
     /// The rule that the request goes under, and the secret that it gets.
-    fn authorize<'a>(&self, judge: &'a Judge, vault: &'a Vault) -> Result<(&'a HttpRule, Option<&'a Secret>), Fault> {
+    fn authorize<'a>(
+        &'a self,
+        judge: &'a Judge,
+        vault: &'a Vault,
+    ) -> Result<(&'a HttpRule, Option<&'a Secret>), Fault> {
         if parse_method(self.method.as_str(), false).map_err(Fault::Invalid)? != self.method.as_str() {
             return Err(Fault::Invalid("a method must be in capitals".into()));
         }
         let origin = &self.target.origin;
+        if let Choice::OfModel(rule) = &self.secret {
+            judge.check_host(origin).map_err(Fault::Denied)?;
+            return Ok((rule, rule.secret().map(|name| self.secret_of(rule, name, vault)).transpose()?));
+        }
         let rules = judge
             .decide_http(self.method.as_str(), &self.target, &|secret| vault.origins(secret))
             .map_err(Fault::Denied)?;
@@ -137,8 +147,13 @@ impl Outgoing {
             (Choice::None, _) | (_, None) => return Ok((rule, None)),
             (_, Some(name)) => name,
         };
+        Ok((rule, Some(self.secret_of(rule, name, vault)?)))
+    }
+
+    fn secret_of<'a>(&self, rule: &HttpRule, name: &str, vault: &'a Vault) -> Result<&'a Secret, Fault> {
+        let origin = &self.target.origin;
         let problem = match vault.get(name) {
-            Some(secret) if secret.origins.contains(origin) => return Ok((rule, Some(secret))),
+            Some(secret) if secret.origins.contains(origin) => return Ok(secret),
             Some(_) => format!("Its secret `{name}` is not bound to {origin}."),
             None => format!("The run's user has no secret `{name}`."),
         };
@@ -178,7 +193,7 @@ impl Outlet {
                 .any(|value| value.to_str().is_ok_and(|value| value.contains("gzip")));
         let is_bound = vault.has_one_for(&origin);
         // Elsewhere, a body that is compressed unasked is most likely an archive, which must arrive as it is.
-        let decodes = via == Via::Verb || (scrubber.is_some() && (is_bound || takes_gzip));
+        let decodes = via != Via::Proxy || (scrubber.is_some() && (is_bound || takes_gzip));
         let (asks_plainly, has_body) = (decodes || scrubber.is_some(), !outgoing.body.is_end_stream());
         let is_body_expected = [Method::POST, Method::PUT, Method::PATCH].contains(&outgoing.method);
         let mut tally = Tally::new(Arc::clone(self), request_id, &outgoing, scrubber, permit);

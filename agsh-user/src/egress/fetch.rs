@@ -42,7 +42,7 @@ impl Outlet {
     async fn follow(self: &Arc<Self>, fetch: Fetch) -> Result<Fetched, Fault> {
         let Fetch { mut method, mut target, mut headers, mut body, secret, follow_redirects, max_body_bytes } = fetch;
         let mut secret = secret.map_or(Choice::ByRule, Choice::Named);
-        headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(concat!("agsh/", env!("CARGO_PKG_VERSION"))));
+        headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(super::USER_AGENT));
         headers.entry(ACCEPT).or_insert(HeaderValue::from_static("*/*"));
         for _ in 0..=MAX_REDIRECTS {
             headers.remove(CONTENT_LENGTH);

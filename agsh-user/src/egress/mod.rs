@@ -1,4 +1,4 @@
-//! A run's ways to the world that pass through the broker: its resolver, its proxy, and the secrets that they add.
+//! A run's ways to the world that pass through the broker: its resolver, its proxy, its model, and the secrets that they add.
 
 mod authority;
 mod dial;
@@ -7,6 +7,7 @@ mod exchange;
 mod fetch;
 mod gateway;
 mod lookup;
+mod model;
 mod outlet;
 mod proxy;
 mod reply;
@@ -31,6 +32,8 @@ use crate::home::Home;
 /// Lookups that wait for the host's resolver, for all runs together and for those of one user. Each holds a thread.
 const MAX_LOOKUPS: usize = 256;
 const MAX_LOOKUPS_OF_A_USER: usize = 64;
+
+const USER_AGENT: &str = concat!("agsh/", env!("CARGO_PKG_VERSION"));
 
 /// What all runs share.
 pub struct Egress {

@@ -5,13 +5,16 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use hyper::StatusCode;
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use super::Egress;
 use super::authority::Authority;
+use super::model::Desk;
 use super::secrets::Vault;
+use crate::budget::Budget;
 use crate::clock;
 use crate::enforcer::messages::{Admit, Gateway, RunId, RunRecord, Tier};
 use crate::error::{Doing as _, Error, lock};
@@ -36,6 +39,8 @@ const UNLOGGED: &str = "go on, because the log cannot be written";
 pub trait Owner: Send + Sync {
     /// What the run holds now, unless it has ended.
     fn judge(&self) -> Option<Arc<Judge>>;
+
+    fn tokens(&self) -> Option<Arc<Budget>>;
 
     async fn log(&self, kind: Kind) -> Result<(), Error>;
 
@@ -70,6 +75,16 @@ impl From<Error> for Fault {
 }
 
 impl Fault {
+    pub(super) fn status(&self) -> StatusCode {
+        match self {
+            Self::Denied(_) => StatusCode::FORBIDDEN,
+            Self::Invalid(_) => StatusCode::BAD_REQUEST,
+            Self::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
+            Self::TimedOut(_) => StatusCode::GATEWAY_TIMEOUT,
+            Self::Unknown(_) | Self::Failed(_) => StatusCode::BAD_GATEWAY,
+        }
+    }
+
     pub fn message(&self) -> &str {
         match self {
             Self::Denied(decision) => &decision.message,
@@ -88,6 +103,7 @@ pub(super) enum Via {
     Resolver,
     Proxy,
     Verb,
+    Model,
 }
 
 impl Via {
@@ -96,6 +112,7 @@ impl Via {
             Self::Resolver => "resolver",
             Self::Proxy => "proxy",
             Self::Verb => "verb",
+            Self::Model => "model",
         }
     }
 }
@@ -110,6 +127,7 @@ pub struct Outlet {
     pub(super) authority: Option<Authority>,
     pub(super) closed: CancellationToken,
     pub(super) lookups: Arc<Semaphore>,
+    pub(super) model: Desk,
     settings: OnceLock<Result<EgressSettings, String>>,
     requests: Arc<Semaphore>,
     /// A second since boot, and how much was asked in it.
@@ -134,6 +152,7 @@ impl Outlet {
             authority: None,
             closed: CancellationToken::new(),
             lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
+            model: Desk::default(),
             settings: OnceLock::new(),
             requests: Arc::new(Semaphore::new(MAX_REQUESTS as usize)),
             pace: Mutex::default(),

@@ -154,6 +154,9 @@ impl Client {
 
     /// An error hangs up on the client.
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> io::Result<Response<Body>> {
+        if self.is_for_gateway(&request) {
+            return Ok(self.outlet.serve_model(request, &mut *self.upstream.lock().await).await);
+        }
         if !self.may_enter(&request) {
             let mut response = plain(
                 StatusCode::PROXY_AUTHENTICATION_REQUIRED,
@@ -169,6 +172,11 @@ impl Client {
             Err(Fault::Failed(message)) if was_kept && upstream.is_none() => Err(io::Error::other(message)),
             answered => Ok(answered.unwrap_or_else(|fault| refusal(&fault))),
         }
+    }
+
+    fn is_for_gateway(&self, request: &Request<Incoming>) -> bool {
+        let own = self.outlet.gateway.as_ref().map(|gateway| gateway.address.to_string());
+        self.target(request).is_ok_and(|target| !target.origin.secure && Some(target.origin.authority()) == own)
     }
 
     fn may_enter(&self, request: &Request<Incoming>) -> bool {
@@ -252,13 +260,7 @@ fn plain(status: StatusCode, message: &str) -> Response<Body> {
 }
 
 fn refusal(fault: &Fault) -> Response<Body> {
-    let status = match fault {
-        Fault::Denied(_) => StatusCode::FORBIDDEN,
-        Fault::Invalid(_) => StatusCode::BAD_REQUEST,
-        Fault::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
-        Fault::TimedOut(_) => StatusCode::GATEWAY_TIMEOUT,
-        Fault::Unknown(_) | Fault::Failed(_) => StatusCode::BAD_GATEWAY,
-    };
+    let status = fault.status();
     let message =
         if status == StatusCode::FORBIDDEN { fault.message().into() } else { format!("agsh: {}", fault.message()) };
     let mut response = plain(status, &message);

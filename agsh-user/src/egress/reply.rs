@@ -22,7 +22,7 @@ use crate::error::Doing as _;
 use crate::proto::HttpResponse;
 use crate::proto::event::Kind;
 
-type Sink = mpsc::Sender<Result<Frame<Bytes>, Box<dyn std::error::Error + Send + Sync>>>;
+pub(super) type Sink = mpsc::Sender<Result<Frame<Bytes>, Box<dyn std::error::Error + Send + Sync>>>;
 
 /// What has become of a request that was sent. However it ends, that is logged once.
 pub(super) struct Tally {

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Write as _;
 use std::os::fd::{AsFd as _, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -63,7 +63,7 @@ pub fn prepare(enforcer: &Enforcer, peer: &Peer, parent: Arc<RunRecord>, spawn: 
         }
     }
     let (command, terminal) = (spawn.command.clone(), spawn.terminal);
-    let lineage = Lineage { run: parent.id, call_id: spawn.call_id };
+    let lineage = Lineage { run: parent.id, call_id: spawn.call_id, is_engine: false };
     let order = Order {
         account: cage::Account::of(peer),
         user_home: launch::account(peer.uid, &parent.sealed)?.1,
@@ -87,7 +87,15 @@ pub fn prepare(enforcer: &Enforcer, peer: &Peer, parent: Arc<RunRecord>, spawn: 
     helper.discard();
     let (sealed, borrowed) = answer.doing("seal the child's manifest")?.map_err(Error)?;
     Ok((
-        Launch { sealed, tier: parent.tier, command, scope, agent: parent.agent.clone(), terminal },
+        Launch {
+            is_engine: !command.is_empty(),
+            sealed,
+            tier: parent.tier,
+            command,
+            scope,
+            agent: parent.agent.clone(),
+            terminal,
+        },
         Descent { lineage, parent, borrowed },
     ))
 }
@@ -113,6 +121,10 @@ fn check_room(enforcer: &Enforcer, parent: &Arc<RunRecord>) -> Result<()> {
 }
 
 impl Descent {
+    pub fn of_engine(parent: Arc<RunRecord>) -> Self {
+        Self { lineage: Lineage { run: parent.id, call_id: 0, is_engine: true }, parent, borrowed: None }
+    }
+
     /// What the child's worker watches, so as to end with it.
     pub fn parents_worker(&self) -> Result<OwnedFd> {
         let worker = self.parent.worker.open().ok_or_else(|| Error("the parent has ended".into()))?;
@@ -121,6 +133,9 @@ impl Descent {
 
     /// Takes the child from each ancestor's budget. The caller holds the turn for grants until the child is live.
     pub fn commit(&self, enforcer: &Enforcer) -> Result<()> {
+        if self.lineage.is_engine {
+            return Ok(());
+        }
         if enforcer.record(self.parent.id).is_none_or(|now| now.grants != self.parent.grants) {
             return Err(Error(
                 "the parent's grants changed, or it ended, while the child was starting; try again".into(),
@@ -136,15 +151,21 @@ impl Descent {
 
 /// The helper's side.
 pub fn seal(line: &UnixStream) -> Result<()> {
-    let order: Order = wire::receive(line).doing("read the order")?;
-    order.account.assume()?;
-    wire::send(line, &fit(order).map_err(|error| error.to_string())).doing("answer the enforcer")
+    let Order { account, user_home, home, parent, tier, grants, spawn } =
+        wire::receive(line).doing("read the order")?;
+    account.assume()?;
+    let home = home.map_or_else(Home::from_env, |dir| Home::at(&dir));
+    wire::send(line, &seal_child(spawn, (&parent, tier, &grants), &user_home, &home).map_err(|error| error.to_string()))
+        .doing("answer the enforcer")
 }
 
-fn fit(
-    Order { user_home, home, parent, tier, grants, spawn, .. }: Order,
+/// As the run's user. Also returns the child's rules that rest on its parent's grants.
+pub fn seal_child(
+    spawn: Spawn,
+    (parent, tier, grants): (&Sealed, Tier, &[Grant]),
+    user_home: &Path,
+    home: &Home,
 ) -> Result<(Sealed, Option<Wish>), policy::Error> {
-    let home = home.map_or_else(Home::from_env, |dir| Home::at(&dir));
     let held = Judge::new(parent.widened(grants.iter().map(|grant| &grant.wish)))?;
     // Sealing looks into the workspace, and the result goes back to the parent.
     let workspace = policy::real_path(&parent.workspace.join(&spawn.workspace))?;
@@ -163,16 +184,16 @@ fn fit(
         roles: &spawn.roles,
         workspace: &workspace,
         tilde: &parent.home,
-        user_home: &user_home,
-        task: None,
+        user_home,
+        chosen_by: &[],
     };
-    let mut child = policy::seal_within(&request, &home, Some(&held.sealed().verbs))?.0;
+    let mut child = policy::seal_within(&request, home, Some(&held.sealed().verbs))?.0;
     if child.workspace != workspace {
         return Err(policy::Error::Invalid("the child's workspace changed while it was being sealed".into()));
     }
-    let borrowed = policy::fit(&mut child, &parent, &grants.iter().collect::<Vec<_>>(), &home)?;
+    let borrowed = policy::fit(&mut child, parent, &grants.iter().collect::<Vec<_>>(), home)?;
     if tier == Tier::Landlock {
-        policy::fit_without_denies(&child, &parent)?;
+        policy::fit_without_denies(&child, parent)?;
     }
     Ok((child, borrowed))
 }

@@ -18,11 +18,11 @@ use super::cage::{Account, Prepared, Setup};
 use super::children::{self, Descent};
 use super::kernel::cgroup::Cgroup;
 use super::kernel::{Kernel, host, proof};
-use super::messages::{Check, Launch, MAX_COMMAND_BYTES, Reply, Request, RunId, RunRecord, Tier};
+use super::messages::{Check, Launch, MAX_COMMAND_BYTES, Reply, Request, RunId, RunRecord, Started, Tier};
 use super::process::{self, Helper};
 use super::pump::Notice;
 use super::watched::Watched;
-use super::{Enforcer, gateway, grants, runtime};
+use super::{Enforcer, gateway, grants, runtime, warrants};
 use crate::clock;
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::peer::{Peer, ProcessId};
@@ -86,15 +86,44 @@ fn serve(enforcer: &Enforcer, caller: &Arc<Mutex<UnixStream>>) {
             return Err(Error("a process inside a run cannot start another".into()));
         } else {
             match wire::receive_at_most(&connection, MAX_REQUEST_BYTES).doing("read the request")? {
-                Request::Check => return Ok((Reply::Checked(check(enforcer)), None)),
+                Request::Check => return Ok(vec![(Reply::Checked(check(enforcer)), None)]),
+                Request::Keep(warrant) => return Ok(vec![(warrants::keep(enforcer, &peer, *warrant)?, None)]),
+                Request::Warrant { uid, id, order } => {
+                    return Ok(vec![warrants::serve(enforcer, &peer, uid, id, order)?]);
+                }
                 Request::Launch(launch) => (*launch, None),
             }
         };
-        let (control, far_end) = UnixStream::pair().doing("create a socket pair")?;
-        Ok((start(enforcer, &peer, launch, descent, far_end, caller)?, Some(control)))
+        start_with_engine(enforcer, &peer, launch, descent, caller)
     };
-    let (reply, control) = answer().unwrap_or_else(|Error(reason)| (Reply::Refused(reason), None));
-    let _ = wire::send_with(&connection, &reply, control.as_ref().map(UnixStream::as_fd).as_slice());
+    for (reply, line) in answer().unwrap_or_else(|Error(reason)| vec![(Reply::Refused(reason), None)]) {
+        let _ = wire::send_with(&connection, &reply, line.as_ref().map(UnixStream::as_fd).as_slice());
+    }
+}
+
+/// Each reply has the caller's line to a worker. A run whose engine cannot start loses that line, and so ends.
+fn start_with_engine(
+    enforcer: &Enforcer,
+    peer: &Peer,
+    mut launch: Launch,
+    descent: Option<Descent>,
+    caller: &Arc<Mutex<UnixStream>>,
+) -> Result<Vec<(Reply, Option<UnixStream>)>> {
+    let has_engine = launch.is_engine && launch.sealed.for_engine().is_some();
+    let terminal = has_engine && std::mem::take(&mut launch.terminal);
+    let (started, control) = start(enforcer, peer, launch, descent, caller)?;
+    let run = enforcer.record(started.run).filter(|_| has_engine);
+    let mut replies = vec![(Reply::Started(Started { has_engine, ..started }), Some(control))];
+    if has_engine {
+        let (sealed, run) = run
+            .and_then(|run| Some((run.sealed.for_engine()?, run)))
+            .ok_or_else(|| Error("the run ended before its engine started".into()))?;
+        let (command, scope, agent) = (run.command.clone(), run.scope.clone(), run.agent.clone());
+        let launch = Launch { sealed, tier: run.tier, command, scope, agent, terminal, is_engine: false };
+        let (started, control) = start(enforcer, peer, launch, Some(Descent::of_engine(run)), caller)?;
+        replies.push((Reply::Started(started), Some(control)));
+    }
+    Ok(replies)
 }
 
 fn check(enforcer: &Enforcer) -> Vec<Check> {
@@ -111,7 +140,7 @@ fn check(enforcer: &Enforcer) -> Vec<Check> {
 }
 
 /// Checks the request, and returns the name of the run's user.
-fn admit(enforcer: &Enforcer, peer: &Peer, launch: &mut Launch) -> Result<String> {
+pub fn admit(enforcer: &Enforcer, peer: &Peer, launch: &mut Launch) -> Result<String> {
     let me = geteuid();
     if peer.uid == 0 || (me.is_root() && peer.uid == enforcer.broker.uid) {
         return Err(Error("a run is never root or the broker's user; name another with --user".into()));
@@ -178,11 +207,11 @@ fn start(
     peer: &Peer,
     mut launch: Launch,
     descent: Option<Descent>,
-    control: UnixStream,
     caller: &Arc<Mutex<UnixStream>>,
-) -> Result<Reply> {
+) -> Result<(Started, UnixStream)> {
+    let (callers_end, control) = UnixStream::pair().doing("create a socket pair")?;
     let user = admit(enforcer, peer, &mut launch)?;
-    let Launch { sealed, tier, command, scope, agent, terminal } = launch;
+    let Launch { sealed, tier, command, scope, agent, terminal, .. } = launch;
     let kernel = (tier == Tier::Bpf).then(|| enforcer.kernel()).transpose()?;
     let id = RunId::random().doing("name the run")?;
     let mut launching = Launching { enforcer, id, cage: None, helper: None, handed_over: false };
@@ -194,7 +223,7 @@ fn start(
 
     let (gateway, sockets) = match &launching.cage {
         Some((kernel, cgroup)) => Some(gateway::open_reserved(kernel, cgroup.id)?),
-        None => (!sealed.http.is_empty()).then(gateway::open_shared).transpose()?,
+        None => (!sealed.http.is_empty() || sealed.model.is_some()).then(gateway::open_shared).transpose()?,
     }
     .unzip();
 
@@ -259,7 +288,7 @@ fn start(
     logged.recv_timeout(PATIENCE).map_err(|_| Error("the log cannot be written, so the run was not started".into()))?;
     wire::send(&helper.line, &()).doing("release the worker")?;
     hear::<()>(helper)?;
-    Ok(Reply::Started { run: id, not_enforced, gateway, settled })
+    Ok((Started { run: id, not_enforced, gateway, settled, has_engine: false }, callers_end))
 }
 
 /// Hands the run to the pump, which says on the channel when its start is in the log.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::home::Home;
 use crate::peer::{Peer, ProcessId};
-use crate::policy::{Grant, HostName, Sealed};
+use crate::policy::{Grant, HostName, Sealed, placeholder};
 use crate::worker::messages::{Ending, Limit};
 
 /// How much of a run's command the log keeps.
@@ -104,6 +104,31 @@ pub enum Request {
     Launch(Box<Launch>),
     /// Asks for [`Reply::Checked`].
     Check,
+    /// Asks for [`Reply::Kept`].
+    Keep(Box<Warrant>),
+    /// From the broker, about a warrant of the user `uid`.
+    Warrant {
+        uid: u32,
+        id: RunId,
+        order: Use,
+    },
+}
+
+/// A launch for later. It is stored, so it and its parts may only gain fields that have a default.
+#[derive(Serialize, Deserialize)]
+pub struct Warrant {
+    pub launch: Launch,
+    /// For the deputy. The enforcer does not look into it.
+    pub terms: String,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Use {
+    /// Works once for each. Asks for [`Reply::Claimed`].
+    Claim,
+    /// Asks for [`Reply::Done`], with the line to a deputy.
+    Summon,
+    Drop,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -117,10 +142,12 @@ pub struct Launch {
     pub agent: Option<Agent>,
     /// Whether the run needs a pty.
     pub terminal: bool,
+    /// Whether the command gets a cage of its own, if the manifest has an `[engine]`.
+    pub is_engine: bool,
 }
 
 /// The one request on a connection to the spawn socket, which is for a run's own processes.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Spawn {
     /// Its name and its text.
     pub manifest: Option<(String, String)>,
@@ -138,22 +165,32 @@ pub struct Spawn {
 pub struct Lineage {
     pub run: RunId,
     pub call_id: u64,
+    /// The child is the cage of that run's own command.
+    pub is_engine: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
     /// Comes with one descriptor, which is the caller's line to the worker.
-    Started {
-        run: RunId,
-        not_enforced: Vec<String>,
-        gateway: Option<Gateway>,
-        /// For a child, whose caller has neither.
-        settled: Option<(Box<Sealed>, Tier)>,
-    },
+    Started(Started),
     /// Follows `Started`, once the end is in the log and nothing of the run is left.
     Ended,
     Refused(String),
     Checked(Vec<Check>),
+    Kept(RunId),
+    Claimed(Box<Launch>),
+    Done,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Started {
+    pub run: RunId,
+    pub not_enforced: Vec<String>,
+    pub gateway: Option<Gateway>,
+    /// For a child, whose caller has neither.
+    pub settled: Option<(Box<Sealed>, Tier)>,
+    /// Another [`Reply::Started`] follows, for the cage in which the command is to run.
+    pub has_engine: bool,
 }
 
 /// Where a run's programs reach its resolver and its proxy.
@@ -162,6 +199,13 @@ pub struct Gateway {
     pub address: SocketAddrV4,
     /// What the proxy asks of a client, in a tier that cannot keep other processes away from it.
     pub password: Option<String>,
+}
+
+impl Gateway {
+    /// What a run's programs take for the key of its model.
+    pub fn model_key(&self) -> String {
+        placeholder(&self.password.as_ref().map_or_else(|| "model".into(), |password| format!("model-{password}")))
+    }
 }
 
 /// One thing that enforcement needs of the host.
@@ -206,6 +250,10 @@ impl RunRecord {
     pub fn has_port_open(&self, port: u16) -> bool {
         super::cage::landlock_net::Ports::new(&self.sealed, self.gateway.as_ref().map(|gateway| gateway.address))
             .map_or(true, |ports| ports.is_open(port))
+    }
+
+    pub fn is_engine(&self) -> bool {
+        self.parent.is_some_and(|lineage| lineage.is_engine)
     }
 
     pub fn parent_id(&self) -> Option<RunId> {

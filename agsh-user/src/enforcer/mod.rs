@@ -4,6 +4,7 @@
 mod broker;
 pub mod cage;
 mod children;
+pub mod deputy;
 mod gateway;
 mod grants;
 pub mod kernel;
@@ -14,6 +15,7 @@ mod pause;
 mod process;
 mod pump;
 mod runtime;
+mod warrants;
 mod watched;
 
 use std::collections::BTreeMap;
@@ -27,7 +29,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::geteuid;
 
 use self::broker::Account;
-pub use self::children::seal;
+pub use self::children::{seal, seal_child};
 use self::kernel::Kernel;
 use self::listeners::Network;
 use self::messages::{RunId, RunRecord, Tier};

@@ -100,7 +100,7 @@ impl Ceiling {
 
     /// Where a rule for a secret's origins leads is not known yet, so each of its requests is checked instead.
     fn check_http(&self, sealed: &Sealed) -> Result<(), Error> {
-        for rule in &sealed.http {
+        for rule in sealed.requests() {
             let Some(outer) = &self.http else {
                 let mut reach = rule.closing_the_direct_way().unwrap_or_default();
                 let range = reach.names.first().map_or(EVERY_PORT, |names| names.range);

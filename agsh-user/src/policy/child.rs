@@ -17,6 +17,13 @@ const MAX_BORROWED: usize = 16;
 /// Its rules that rest on a grant are taken out and returned, since they must end when that does.
 pub fn fit(child: &mut Sealed, parent: &Sealed, grants: &[&Grant], home: &Home) -> Result<Option<Wish>, Error> {
     inherit(child, parent, home);
+    if let Some(engine) = child.for_engine() {
+        let fitted = in_either(parent, |outer| {
+            let mut engine = engine.clone();
+            fit(&mut engine, outer, &[], home).map(|_| engine)
+        });
+        child.engine = Some(Box::new(fitted?));
+    }
     let held = parent.widened(grants.iter().map(|grant| &grant.wish));
     if let Some(excess) = excess(&declared(child), &held)? {
         return Err(refusal(excess));
@@ -34,6 +41,11 @@ pub fn fit(child: &mut Sealed, parent: &Sealed, grants: &[&Grant], home: &Home) 
     } else {
         Err(Error::TooComplex { what: "rules that rest on grants", limit: MAX_BORROWED })
     }
+}
+
+/// A child's engine may lie inside its parent's engine, or inside its parent.
+fn in_either<T>(parent: &Sealed, fits: impl Fn(&Sealed) -> Result<T, Error>) -> Result<T, Error> {
+    parent.for_engine().and_then(|engine| fits(&engine).ok()).map_or_else(|| fits(parent), Ok)
 }
 
 /// Until when `child` can have `wish` beside what it has been `lent` already, and still lie inside what `parent`
@@ -61,6 +73,7 @@ pub fn fit_without_denies(child: &Sealed, parent: &Sealed) -> Result<(), Error> 
         sealed.lists.retain(|list| list.kind.grants());
         sealed
     };
+    child.for_engine().iter().try_for_each(|engine| in_either(parent, |outer| fit_without_denies(engine, outer)))?;
     excess(&undenied(declared(child)), &undenied(parent.clone()))?.map_or(Ok(()), |excess| Err(refusal(excess)))
 }
 
@@ -95,6 +108,7 @@ fn inherit(child: &mut Sealed, parent: &Sealed, home: &Home) {
     child.http.extend(parent.http.iter().filter(|rule| rule.site == Site::OfSecret).map(HttpRule::without_methods));
     child.lists.extend((!child.http.is_empty()).then(|| Host::trust_grant(home)));
 
+    child.model = child.model.take().or_else(|| parent.model.clone());
     let mut limits = parent.limits.clone();
     limits.overlay(&child.limits);
     child.limits = limits;

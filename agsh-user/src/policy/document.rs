@@ -13,6 +13,7 @@ use super::egress::EgressSettings;
 use super::error::{Error, suggest};
 use super::http::HttpRule;
 use super::limits::{Limit, Limits};
+use super::model::Model;
 use super::pattern::MAX_RULE_BYTES;
 use super::rules::Kind;
 use super::validate::{check_passed_name, check_set_name, check_user_name};
@@ -25,8 +26,6 @@ const MAX_FILE_BYTES: u64 = 256 << 10;
 pub const MAX_REASON_BYTES: usize = 512;
 /// The only version of the format.
 const VERSION: &str = "1";
-/// Keys that are kept for later releases. Ignoring one would promise what agsh does not hold.
-const RESERVED: [&str; 3] = ["budget.tokens", "model", "engine"];
 
 pub(super) type Value<'i> = Spanned<DeValue<'i>>;
 
@@ -97,7 +96,7 @@ impl Source {
     }
 
     /// An error that shows the line. What follows the first `; ` of `message` is the advice.
-    pub(super) fn error(&self, span: Range<usize>, message: &str) -> Error {
+    pub fn error(&self, span: Range<usize>, message: &str) -> Error {
         let message = text::printable(message);
         let (problem, advice) = message.split_once("; ").map_or((&*message, None), |(a, b)| (a, Some(b)));
         let start = self.text.floor_char_boundary(span.start);
@@ -115,6 +114,12 @@ impl Source {
             .element(snippet)
             .elements(advice.map(|advice| Level::HELP.message(advice)));
         Error::InFile(Renderer::plain().render(&[report]))
+    }
+
+    /// Parses another kind of file than a manifest.
+    pub fn parse<T: serde::de::DeserializeOwned>(&self) -> Result<T, Error> {
+        self.table()?;
+        toml::from_str(&self.text).map_err(|error| self.error(error.span().unwrap_or(0..0), error.message()))
     }
 
     fn table(&self) -> Result<DeTable<'_>, Error> {
@@ -198,6 +203,8 @@ impl Source {
             Field::Extends => body.extends = self.entries(key, value)?,
             Field::List(kind) => drop(body.lists.insert(kind, self.entries(key, value)?)),
             Field::Http => body.http = Some(self.http_rules(value)?),
+            Field::Model => body.model = Some(self.model(value)?),
+            Field::Engine => body.engine = Some(Box::new(self.body(self.as_table(key, value)?, Section::Engine)?)),
             Field::Verbs => body.verbs = Some(self.names(key, value, check_verb)?),
             Field::EnvPass => body.env_pass = self.names(key, value, check_passed_name)?,
             Field::MessagesSend => body.messages_send = self.names(key, value, check_user_name)?,
@@ -274,7 +281,7 @@ impl Source {
         Ok(text.trim())
     }
 
-    fn as_table<'v, 'i>(&self, key: &str, value: &'v Value<'i>) -> Result<&'v DeTable<'i>, Error> {
+    pub(super) fn as_table<'v, 'i>(&self, key: &str, value: &'v Value<'i>) -> Result<&'v DeTable<'i>, Error> {
         value.get_ref().as_table().ok_or_else(|| self.mistyped(key, value, &format!("a table, as in [{key}]")))
     }
 
@@ -293,9 +300,6 @@ fn check_verb(name: &str) -> Result<(), String> {
 
 fn unknown_key(prefix: &str, key: &str, fields: &[(&str, Field)]) -> String {
     let name = format!("{prefix}{key}");
-    if RESERVED.contains(&name.as_str()) {
-        return format!("`{name}` is not supported by this release; remove it");
-    }
     if key.contains('.') {
         return format!("unknown key \"{key}\"; write it without quotes");
     }
@@ -331,6 +335,8 @@ pub struct Body {
     pub messages_send: Vec<String>,
     pub messages_receive: Vec<String>,
     pub limits: Limits,
+    pub model: Option<Model>,
+    pub engine: Option<Box<Self>>,
 }
 
 #[derive(Clone, Copy)]
@@ -340,6 +346,8 @@ enum Field {
     Verbs,
     List(Kind),
     Http,
+    Model,
+    Engine,
     EnvPass,
     EnvSet,
     MessagesSend,
@@ -350,6 +358,7 @@ enum Field {
 #[derive(Clone, Copy)]
 enum Section {
     Manifest,
+    Engine,
     Floor,
     Ceiling,
 }
@@ -364,11 +373,13 @@ impl Section {
         let messages = [("messages.send", Field::MessagesSend), ("messages.receive", Field::MessagesReceive)];
         let limits = Limit::ALL.map(|limit| (limit.key(), Field::Limit(limit)));
         let allowed = |(_, field): &(&str, Field)| match (self, *field) {
+            (Self::Engine, field) => matches!(field, Field::List(_) | Field::Http | Field::EnvPass | Field::EnvSet),
             (Self::Manifest, _) | (_, Field::Limit(_)) | (Self::Ceiling, Field::Verbs | Field::Http) => true,
             (Self::Floor, Field::List(kind)) => kind.restricts() && kind != Kind::Vetted,
             (Self::Ceiling, Field::List(kind)) => kind.grants() && kind != Kind::Private,
             _ => false,
         };
-        top.into_iter().chain(lists).chain(env).chain(messages).chain(limits).filter(allowed).collect()
+        let tables = [("model", Field::Model), ("engine", Field::Engine)];
+        top.into_iter().chain(lists).chain(env).chain(messages).chain(limits).chain(tables).filter(allowed).collect()
     }
 }

@@ -35,7 +35,7 @@ impl Error {
 }
 
 /// Advice for a word that is none of `known`.
-pub(super) fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     /// Below this similarity a guess misleads more than it helps.
     const ALIKE: f64 = 0.75;
     /// Comparing takes quadratic time, and no known word is this long.

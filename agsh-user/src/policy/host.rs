@@ -149,6 +149,14 @@ impl Host {
         ]
     }
 
+    /// For a manifest that was sealed long ago, when agsh may have been somewhere else.
+    pub fn renew_own_grants(&self, sealed: &mut Sealed, home: &Home) {
+        for list in sealed.lists.iter_mut().filter(|list| (list.kind, list.author) == (Kind::Exec, Author::BuiltIn)) {
+            [*list, _, _] = self.own_grants(home);
+        }
+        sealed.engine.iter_mut().for_each(|engine| self.renew_own_grants(engine, home));
+    }
+
     pub(super) fn trust_grant(home: &Home) -> List {
         List::new(
             Kind::Read,

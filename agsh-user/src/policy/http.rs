@@ -36,6 +36,9 @@ pub struct Written {
     /// Private networks at which the broker may find the host. The run itself gains no access to them.
     pub addresses: Vec<String>,
     pub reason: Option<String>,
+    /// It stands for a server of `[model]`.
+    #[serde(default)]
+    pub is_model: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -223,15 +226,24 @@ impl HttpRule {
     }
 
     pub fn cite(&self) -> String {
-        format!("{}: net.http \"{}\"", self.written.origin, self.written.url)
+        let Written { origin, url, is_model, .. } = &self.written;
+        if *is_model {
+            format!("{origin}: model.url \"{}\"", url.trim_end_matches("/**"))
+        } else {
+            format!("{origin}: net.http \"{url}\"")
+        }
     }
 
     /// Such as `GET,POST https://example.org/** with secret github`.
     pub fn describe(&self) -> String {
-        let Written { url, methods, secret, addresses, .. } = &self.written;
+        format!("{} {}{}", self.written.methods.join(","), self.written.url, self.describe_terms())
+    }
+
+    pub(super) fn describe_terms(&self) -> String {
+        let Written { secret, addresses, .. } = &self.written;
         let secret = secret.as_ref().map(|name| format!(" with secret {name}")).unwrap_or_default();
         let at = if addresses.is_empty() { String::new() } else { format!(" at {}", addresses.join(",")) };
-        format!("{} {url}{secret}{at}", methods.join(","))
+        format!("{secret}{at}")
     }
 
     /// Whether the rule can be about this machine, or about a server without TLS.

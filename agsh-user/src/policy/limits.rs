@@ -30,6 +30,7 @@ pub struct Limits {
     pub call_cpu_time_secs: Option<u64>,
     /// The budget of the run and its children together.
     pub calls: Option<u64>,
+    pub tokens: Option<u64>,
     pub children: Option<u64>,
     pub autonomy: Option<u64>,
 }
@@ -44,12 +45,13 @@ pub(super) enum Limit {
     CallMemory,
     CallCpuTime,
     Calls,
+    Tokens,
     Children,
     Autonomy,
 }
 
 impl Limit {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Memory,
         Self::Processes,
         Self::Cpus,
@@ -58,6 +60,7 @@ impl Limit {
         Self::CallMemory,
         Self::CallCpuTime,
         Self::Calls,
+        Self::Tokens,
         Self::Children,
         Self::Autonomy,
     ];
@@ -72,6 +75,7 @@ impl Limit {
             Self::CallMemory => "limits.call_memory",
             Self::CallCpuTime => "limits.call_cpu_time",
             Self::Calls => "budget.calls",
+            Self::Tokens => "budget.tokens",
             Self::Children => "budget.children",
             Self::Autonomy => "autonomy",
         }
@@ -84,7 +88,7 @@ impl Limit {
             }
             Self::Processes => "write a whole number from 1 to 4194304",
             Self::Cpus => "write a number of at least 0.01, such as 2 or 0.5",
-            Self::Calls | Self::Children => "write a whole number",
+            Self::Calls | Self::Tokens | Self::Children => "write a whole number",
             Self::Autonomy => "write 0 to read, 1 to write and run too, or 2 to use secrets, spawn and ask too",
             Self::WallTime | Self::CallTimeout | Self::CallCpuTime => {
                 "write whole seconds with a unit, such as \"90s\", \"10m\" or \"1h30m\", up to ten years"
@@ -97,7 +101,7 @@ impl Limit {
             Self::Memory | Self::CallMemory => (MIN_MEMORY..=MAX_MEMORY).contains(&value),
             Self::Processes => (1..=MAX_PROCESSES).contains(&value),
             Self::Cpus => (MIN_MILLICPUS..=MAX_MILLICPUS).contains(&value),
-            Self::Calls | Self::Children => true,
+            Self::Calls | Self::Tokens | Self::Children => true,
             Self::Autonomy => value <= FULL_AUTONOMY,
             Self::WallTime | Self::CallTimeout | Self::CallCpuTime => (1..=MAX_WALL_TIME_SECS).contains(&value),
         }
@@ -107,7 +111,7 @@ impl Limit {
         let text = text.trim().to_ascii_lowercase();
         let value = match self {
             Self::Memory | Self::CallMemory => parse_size(&text),
-            Self::Processes | Self::Calls | Self::Children | Self::Autonomy => text.parse().ok(),
+            Self::Processes | Self::Calls | Self::Tokens | Self::Children | Self::Autonomy => text.parse().ok(),
             Self::Cpus => scale(&text, 1000),
             Self::WallTime | Self::CallTimeout | Self::CallCpuTime => parse_duration(&text),
         };
@@ -121,7 +125,7 @@ impl Limit {
             Self::Memory | Self::CallMemory => format!("{value}B"),
             Self::Cpus if value.is_multiple_of(1000) => (value / 1000).to_string(),
             Self::Cpus => format!("{}.{:03}", value / 1000, value % 1000).trim_end_matches('0').into(),
-            Self::Processes | Self::Calls | Self::Children | Self::Autonomy => value.to_string(),
+            Self::Processes | Self::Calls | Self::Tokens | Self::Children | Self::Autonomy => value.to_string(),
             Self::WallTime | Self::CallTimeout | Self::CallCpuTime => format!("{value}s"),
         }
     }
@@ -146,13 +150,14 @@ impl Limits {
             Limit::CallMemory => &mut self.call_memory,
             Limit::CallCpuTime => &mut self.call_cpu_time_secs,
             Limit::Calls => &mut self.calls,
+            Limit::Tokens => &mut self.tokens,
             Limit::Children => &mut self.children,
             Limit::Autonomy => &mut self.autonomy,
         }
     }
 
     /// Takes the lower of each pair.
-    pub(super) fn cap(&mut self, other: &Self) {
+    pub fn cap(&mut self, other: &Self) {
         for limit in Limit::ALL {
             *self.slot(limit) = self.get(limit).into_iter().chain(other.get(limit)).min();
         }

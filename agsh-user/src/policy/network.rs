@@ -11,6 +11,7 @@ use super::effect::Effect;
 use super::http::HttpRule;
 use super::judge::{Hit, Judge, firmest};
 use super::limits::FULL_AUTONOMY;
+use super::model::Model;
 use super::names::HostName;
 use super::ports::Ports;
 use super::rules::{Kind, List, Rule};
@@ -79,6 +80,11 @@ impl Sealed {
             let spans: Vec<_> = rule.names.iter().flat_map(|name| name.ports().iter().collect::<Vec<_>>()).collect();
             spans.into_iter().map(|span| (rule.origin.clone(), rule.display(Kind::Connect), span))
         })
+    }
+
+    /// The rules under which the broker sends requests for it: its own, and its model's.
+    pub(super) fn requests(&self) -> impl Iterator<Item = &HttpRule> {
+        self.http.iter().chain(self.model.iter().flat_map(Model::servers).map(|server| &server.rule))
     }
 
     /// The secrets that its rules name.
@@ -172,6 +178,18 @@ impl Judge {
         Some(decision)
     }
 
+    /// Whether a rule of `net.deny` names the host.
+    pub fn check_host(&self, origin: &Origin) -> Result<(), Box<Decision>> {
+        match &origin.host {
+            Endpoint::Name(name) if !name.is_localhost() => {
+                let hits = self.name_hits(name, &Ports::of(TCP, (origin.port, origin.port)));
+                firmest(&hits, |hit| hit.list.kind == Kind::NetDeny)
+                    .map_or(Ok(()), |_| Err(Box::new(self.decide_name(name, TCP, origin.port))))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// The rules that allow a request, or why none does. `bound` gives the origins of a secret.
     pub fn decide_http(
         &self,
@@ -180,16 +198,7 @@ impl Judge {
         bound: &impl Fn(&str) -> Vec<Origin>,
     ) -> Result<Vec<&HttpRule>, Box<Decision>> {
         let (sealed, origin) = (self.sealed(), &target.origin);
-        let denied = match &origin.host {
-            Endpoint::Name(name) if !name.is_localhost() => {
-                let hits = self.name_hits(name, &Ports::of(TCP, (origin.port, origin.port)));
-                firmest(&hits, |hit| hit.list.kind == Kind::NetDeny).map(|_| self.decide_name(name, TCP, origin.port))
-            }
-            _ => None,
-        };
-        if let Some(decision) = denied {
-            return Err(Box::new(decision));
-        }
+        self.check_host(origin)?;
         let at_origin: Vec<_> =
             sealed.http.iter().filter(|rule| rule.is_for(origin, bound) && !rule.written.methods.is_empty()).collect();
         let mut allowing: Vec<_> =

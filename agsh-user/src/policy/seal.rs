@@ -14,7 +14,7 @@ use super::pattern::{Pattern, Places};
 use super::roles::Roles;
 use super::rules::{Author, Kind, List, Rule};
 use super::sealed::Sealed;
-use super::{validate, verbs};
+use super::{engine, validate, verbs};
 use crate::home::Home;
 use crate::text;
 
@@ -29,8 +29,8 @@ pub struct Request<'a> {
     pub tilde: &'a Path,
     /// The home in the user's account, which the floor protects even if `tilde` is elsewhere.
     pub user_home: &'a Path,
-    /// The file that chose all this, which the run may no more change than its manifest.
-    pub task: Option<&'a Path>,
+    /// The files that chose all this, which the run may no more change than its manifest.
+    pub chosen_by: &'a [PathBuf],
 }
 
 /// Seals a manifest, and returns it with its warnings.
@@ -41,16 +41,34 @@ pub fn seal(request: &Request, home: &Home) -> Result<(Sealed, Vec<String>), Err
 /// A manifest that lists no verbs gets none beyond those that are `offered`.
 pub fn seal_within(request: &Request, home: &Home, offered: Option<&[String]>) -> Result<(Sealed, Vec<String>), Error> {
     let host = Host::load(home)?;
+    let (files, limits) = gather(request, home)?;
+    let (mut sealed, mut warnings) = resolve(request, &files, limits, &host, home, offered)?;
+    if let Some(files) = engine::files(&files, home)? {
+        let (mut engine, more) = resolve(request, &files, sealed.limits.clone(), &host, home, Some(&[]))?;
+        engine.env_set = sealed.env_set.clone().into_iter().chain(engine.env_set).collect();
+        sealed.engine = Some(Box::new(engine));
+        warnings.extend(more.into_iter().filter(|warning| !warnings.contains(warning)).collect::<Vec<_>>());
+    }
+    Ok((sealed, warnings))
+}
+
+fn resolve(
+    request: &Request,
+    files: &[(Source, Body)],
+    limits: Limits,
+    host: &Host,
+    home: &Home,
+    offered: Option<&[String]>,
+) -> Result<(Sealed, Vec<String>), Error> {
     let workspace = real_workspace(request.workspace)?;
     let (tilde, user_home) = (normalize(request.tilde), normalize(request.user_home));
     validate::check_path("the home directory", &tilde)?;
     let git_dir = git_dir::find(&workspace);
     let places = Places { workspace: &workspace, home: &tilde, git_dir: Some(&git_dir) };
-    let (files, limits) = gather(request, home)?;
 
     let mut links = Links::default();
     let mut lists = Vec::new();
-    for (source, body) in &files {
+    for (source, body) in files {
         lists.extend(List::all_in(source, body, Author::Manifest, &places)?);
         validate::check_size(&lists)?;
     }
@@ -70,7 +88,7 @@ pub fn seal_within(request: &Request, home: &Home, offered: Option<&[String]>) -
         lists.extend(floor.into_iter().filter(|list| list.author == Author::Host));
     }
     lists.extend(host.own_grants(home));
-    lists.push(in_use(&files, request.task)?);
+    lists.push(in_use(files, request.chosen_by)?);
     for (index, list) in lists.iter_mut().enumerate() {
         links.resolve(list, &workspace);
         // The enforcer can vouch for the floor's carve-outs only as they are written.
@@ -90,6 +108,8 @@ pub fn seal_within(request: &Request, home: &Home, offered: Option<&[String]>) -
         env_pass: union(|body| &body.env_pass),
         env_set: env_set(bodies(), &workspace, &http)?,
         kept: kept(&lists, &workspace, &private, home, &mut links),
+        model: bodies().filter_map(|body| body.model.clone()).next_back(),
+        engine: None,
         limits,
         http,
         private,
@@ -137,10 +157,10 @@ fn gather(request: &Request, home: &Home) -> Result<(Vec<(Source, Body)>, Limits
     Ok((roles.files.into_iter().chain(manifest).collect(), limits))
 }
 
-fn in_use(files: &[(Source, Body)], task: Option<&Path>) -> Result<List, Error> {
+fn in_use(files: &[(Source, Body)], chosen_by: &[PathBuf]) -> Result<List, Error> {
     let mut rules = Vec::new();
-    let task = task.and_then(|path| std::path::absolute(path).ok());
-    for path in files.iter().filter_map(|(source, _)| source.path.as_deref()).chain(task.as_deref()) {
+    let others: Vec<_> = chosen_by.iter().filter_map(|path| std::path::absolute(path).ok()).collect();
+    for path in files.iter().filter_map(|(source, _)| source.path.as_ref()).chain(&others) {
         let (Some(dir), Some(name)) = (path.parent(), path.file_name()) else { continue };
         let path = real_path(dir)?.join(name);
         // A file given as /dev/stdin or /dev/fd/N is known by its real name.

@@ -11,6 +11,7 @@ use super::address::Block;
 use super::ceiling::Ceiling;
 use super::http::HttpRule;
 use super::limits::{Limit, Limits};
+use super::model::Model;
 use super::pattern::{Part, Pattern, Subject};
 use super::rules::{Author, Kind, List};
 
@@ -36,6 +37,9 @@ pub struct Sealed {
     /// Files and directories beneath those that are mounted back in. None lies beneath another.
     pub kept: Vec<PathBuf>,
     pub http: Vec<HttpRule>,
+    pub model: Option<Model>,
+    /// See [`Self::for_engine`].
+    pub(super) engine: Option<Box<Self>>,
     pub(super) lists: Vec<List>,
     /// Here so that a denial never suggests what the host would refuse.
     pub(super) ceiling: Option<Ceiling>,
@@ -89,6 +93,10 @@ impl PathRule {
 impl Sealed {
     /// What the manifest means, as JSON that does not depend on how or where it was written.
     pub fn canonical(&self) -> String {
+        self.canonical_form().to_string()
+    }
+
+    fn canonical_form(&self) -> serde_json::Value {
         // Lists without carve-outs are merged, so that moving a rule to a role changes nothing.
         let mut groups: BTreeMap<(&str, bool, BTreeSet<String>), BTreeSet<String>> = BTreeMap::new();
         for list in self.lists.iter().filter(|list| list.author != Author::InUse && !list.rules.is_empty()) {
@@ -116,9 +124,15 @@ impl Sealed {
             "verbs": self.verbs,
             "workspace": crate::text::from_os(&self.workspace),
         });
+        if let Some(model) = &self.model {
+            form["model"] = model.describe().into();
+        }
+        if let Some(engine) = self.for_engine() {
+            form["engine"] = engine.canonical_form();
+        }
         // Another crate could turn on the feature of serde_json that keeps the order of insertion.
         form.sort_all_objects();
-        form.to_string()
+        form
     }
 
     /// The hash of [`Self::canonical`], in hexadecimal.
@@ -145,6 +159,7 @@ impl Sealed {
         for (key, users) in [("messages.send", &self.messages_send), ("messages.receive", &self.messages_receive)] {
             summary.extend((!users.is_empty()).then(|| (key.into(), users.clone())));
         }
+        summary.extend(self.model.as_ref().map(|model| ("model".into(), model.describe())));
         for limit in Limit::ALL {
             summary.extend(self.limits.get(limit).map(|value| (limit.key().into(), vec![limit.show(value)])));
         }

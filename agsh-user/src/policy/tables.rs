@@ -1,4 +1,6 @@
-//! Reads the tables that are not lists of rules: each `[[net.http]]`, and a host's `[egress]`.
+//! Reads the tables that are not lists of rules: each `[[net.http]]`, `[model]`, and a host's `[egress]`.
+
+use std::ops::Range;
 
 use toml::de::DeTable;
 
@@ -7,9 +9,12 @@ use super::egress::{EgressSettings, MAX_ADMIT_SECONDS};
 use super::error::{Error, suggest};
 use super::http::{HttpRule, MAX_HTTP_RULES, Written, check_secret_name, parse_method};
 use super::limits::parse_duration;
+use super::model::{Model, Server};
 use super::pattern::MAX_RULE_BYTES;
 
 const HTTP_KEYS: [&str; 5] = ["url", "methods", "secret", "addresses", "reason"];
+const MODEL_KEYS: [&str; 5] = ["url", "name", "secret", "addresses", "fallback"];
+const FALLBACK_KEYS: [&str; 4] = ["url", "name", "secret", "addresses"];
 const EGRESS_KEYS: [&str; 6] = ["proxy", "no_proxy", "check_proxied_names", "ca_file", "admit_for", "idle_timeout"];
 
 impl Source {
@@ -36,6 +41,19 @@ impl Source {
         let table =
             item.get_ref().as_table().ok_or_else(|| self.mistyped("net.http", item, "{ url = \"https://...\" }"))?;
         self.check_keys("net.http", table, HTTP_KEYS)?;
+        let (written, url) = self.destination(item, table)?;
+        let methods = match table.get("methods") {
+            None => vec!["GET".into()],
+            Some(value) => Some(self.names("methods", value, |method| parse_method(method, true).map(drop))?)
+                .filter(|methods| !methods.is_empty())
+                .ok_or_else(|| self.error(value.span(), "this allows nothing; list a method, such as \"GET\""))?,
+        };
+        HttpRule::try_from(Written { methods, ..written })
+            .map_err(|problem| self.error(url, &format!("in `net.http`: {problem}")))
+    }
+
+    /// The keys that a rule and a model's server share, and where the URL is.
+    fn destination(&self, item: &Value, table: &DeTable) -> Result<(Written, Range<usize>), Error> {
         let text = |key: &str, max_bytes| {
             table.get(key).map(|value| self.string(key, value, max_bytes).map(String::from)).transpose()
         };
@@ -45,25 +63,35 @@ impl Source {
         if let Some((Err(problem), value)) = secret.as_deref().map(check_secret_name).zip(table.get("secret")) {
             return Err(self.error(value.span(), &problem));
         }
-        let methods = match table.get("methods") {
-            None => vec!["GET".into()],
-            Some(value) => Some(self.names("methods", value, |method| parse_method(method, true).map(drop))?)
-                .filter(|methods| !methods.is_empty())
-                .ok_or_else(|| self.error(value.span(), "this allows nothing; list a method, such as \"GET\""))?,
-        };
+        let addresses = table.get("addresses").map(|value| self.names("addresses", value, |_| Ok(())));
         let written = Written {
             origin: self.origin(url.span().start),
             url: self.string("url", url, MAX_RULE_BYTES)?.into(),
-            methods,
             secret,
-            addresses: table
-                .get("addresses")
-                .map(|value| self.names("addresses", value, |_| Ok(())))
-                .transpose()?
-                .unwrap_or_default(),
+            addresses: addresses.transpose()?.unwrap_or_default(),
             reason: text("reason", MAX_REASON_BYTES)?,
+            ..Written::default()
         };
-        HttpRule::try_from(written).map_err(|problem| self.error(url.span(), &format!("in `net.http`: {problem}")))
+        Ok((written, url.span()))
+    }
+
+    pub(super) fn model(&self, value: &Value) -> Result<Model, Error> {
+        let main = self.server("model", value, MODEL_KEYS)?;
+        let fallback = self.as_table("model", value)?.get("fallback");
+        Ok(Model {
+            main,
+            fallback: fallback.map(|value| self.server("model.fallback", value, FALLBACK_KEYS)).transpose()?,
+        })
+    }
+
+    fn server<const N: usize>(&self, key: &str, value: &Value, known: [&str; N]) -> Result<Server, Error> {
+        let table = self.as_table(key, value)?;
+        self.check_keys(key, table, known)?;
+        let (written, url) = self.destination(value, table)?;
+        let missing =
+            || self.error(value.span(), "`name` is missing; write the name by which the server knows the model");
+        let name = self.string("name", table.get("name").ok_or_else(missing)?, MAX_RULE_BYTES)?;
+        Server::new(name.into(), written).map_err(|problem| self.error(url, &format!("in `{key}`: {problem}")))
     }
 
     pub(super) fn egress(&self, table: &DeTable) -> Result<EgressSettings, Error> {

@@ -10,6 +10,7 @@ use super::error::Error;
 use super::git_dir::normalize;
 use super::http::{MAX_HTTP_RULES, Written};
 use super::limits::Limit;
+use super::model::{Model, Server};
 use super::pattern::{MAX_RULE_BYTES, Part, Pattern};
 use super::rules::{Author, Kind, List, MAX_PATTERNS, PRIVATE_DIRS};
 use super::sealed::Sealed;
@@ -143,7 +144,8 @@ pub fn check(sealed: &Sealed) -> Result<(), Error> {
             "the manifest passes the limit of {MAX_NAME_RULES} host names or of {MAX_HTTP_RULES} HTTP rules; use wildcards"
         )));
     }
-    for Written { origin, reason, .. } in sealed.http.iter().map(|rule| &rule.written) {
+    sealed.model.iter().flat_map(Model::servers).try_for_each(Server::check).map_err(Error::Invalid)?;
+    for Written { origin, reason, .. } in sealed.requests().map(|rule| &rule.written) {
         let reason = reason.as_ref().map_or(0, String::len);
         require(
             origin.len() <= 2 * MAX_RULE_BYTES && reason <= MAX_REASON_BYTES,

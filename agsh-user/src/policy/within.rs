@@ -9,6 +9,7 @@ use super::automaton::{Dfa, Nfa, StateId};
 use super::error::Error;
 use super::http::HttpRule;
 use super::limits::Limit;
+use super::model::Model;
 use super::rules::{Kind, List};
 use super::sealed::Sealed;
 use super::search::{self, Excess, Walk};
@@ -41,6 +42,11 @@ pub fn excess(inner: &Sealed, outer: &Sealed) -> Result<Option<Excess>, Error> {
             format!("a view of the host's {}", crate::text::from_os(path)),
             Kind::Read,
         );
+    }
+    let held = outer.model.iter().flat_map(Model::describe).collect::<Vec<_>>();
+    if let Some(server) = inner.model.iter().flat_map(Model::servers).find(|server| !held.contains(&server.describe()))
+    {
+        return found(server.rule.cite(), format!("the model {}", server.describe()), Kind::Proxied);
     }
     for rule in &inner.http {
         let has_its_secret = |other: &HttpRule| rule.secret().is_none() || rule.secret() == other.secret();

@@ -269,7 +269,7 @@ impl Verb for SpawnAgent {
     async fn call(self, call: &Call) -> Result<Child, Failure> {
         let (target, argv) = (self.target(call), self.command(call).map_err(Failure::Error)?);
         let JobState { job_id, .. } = call.work(&Job::Start(program(call, argv, "/")?)).await?.value;
-        let born = call.services.authority.born(Lineage { run: call.record.id, call_id: call.id });
+        let born = call.services.authority.born(Lineage { run: call.record.id, call_id: call.id, is_engine: false });
         let child = tokio::select! {
             biased;
             child = born => child.ok_or_else(|| Failure::Error("the run has ended".into()))?,

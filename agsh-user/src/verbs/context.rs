@@ -11,8 +11,9 @@ use tokio::sync::{Semaphore, watch};
 
 use super::results::Results;
 use super::session::Session;
-use super::{ALL, Budget, Entry, Refusal, find};
+use super::{ALL, Entry, Refusal, find};
 use crate::audit::Log;
+use crate::budget::Budget;
 use crate::egress::Outlet;
 use crate::enforcer::messages::{RunId, RunRecord, Tier};
 use crate::error::lock;

@@ -1,7 +1,6 @@
 //! The verbs. Each turns typed arguments into a job for the run's worker, and shapes what comes back.
 
 mod authority;
-mod budget;
 mod call;
 mod context;
 mod fan_out;
@@ -25,7 +24,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub use self::authority::{Authority, Children};
-pub use self::budget::Budget;
 pub use self::call::{Call, Progress, Steps};
 pub use self::context::{ANY_ORIGIN, Context, Observation, Services, Witness};
 pub use self::messages::Post;

@@ -4,7 +4,8 @@ use super::tokens::{hash, in_force};
 use super::{AGENT, Identities};
 use crate::broker::Broker;
 use crate::broker::control::{Control, ControlError};
-use crate::enforcer::messages::{FromBroker, RunRecord};
+use crate::enforcer::messages::{Agent, FromBroker, RunRecord};
+use crate::policy::Sealed;
 use crate::policy::agent::{self, Tier};
 use crate::proto::event::Kind;
 use crate::proto::{Identity, Intervention, Token};
@@ -12,12 +13,20 @@ use crate::proto::{Identity, Intervention, Token};
 impl Identities {
     /// The identity that `run` was started as, if its user may use one of that name and it keeps within its bounds.
     fn agent_of(&self, run: &RunRecord) -> Result<Option<Identity>, ControlError> {
+        self.bounding(run.uid, run.agent.as_ref(), &run.sealed)
+    }
+
+    pub(in crate::broker) fn bounding(
+        &self,
+        uid: u32,
+        agent: Option<&Agent>,
+        sealed: &Sealed,
+    ) -> Result<Option<Identity>, ControlError> {
         let is_its_agent = |identity: &Identity| {
-            run.agent.as_ref().is_some_and(|agent| (agent.uid, &agent.name) == (identity.uid, &identity.name))
-                && Tier::parse(&identity.tier)
-                    .is_some_and(|tier| agent::is_within(&run.sealed, tier, identity.autonomy))
+            agent.is_some_and(|agent| (agent.uid, &agent.name) == (identity.uid, &identity.name))
+                && Tier::parse(&identity.tier).is_some_and(|tier| agent::is_within(sealed, tier, identity.autonomy))
         };
-        Ok(self.visible_to(run.uid)?.into_iter().find(is_its_agent))
+        Ok(self.visible_to(uid)?.into_iter().find(is_its_agent))
     }
 
     /// Whether `run` names an agent that it may not be.

@@ -12,7 +12,7 @@ use tokio::sync::{Mutex, watch};
 
 pub use self::logins::Session;
 use self::store::Store;
-pub(super) use self::tokens::random_hex;
+pub use self::tokens::random_hex;
 pub use self::tokens::{TOKEN_PREFIX, Visitor};
 use super::control::{Control, ControlError, Person, event_of, quoted};
 use super::fairness::Throttle;

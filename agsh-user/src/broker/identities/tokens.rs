@@ -22,8 +22,8 @@ const MAX_DAYS: u64 = 366;
 const VALID_TOKENS_PER_USER: usize = 256;
 /// How soon an open stream ends once its holder has left a group, of which the broker hears nothing.
 const RECHECK: Duration = Duration::from_secs(30);
-const FOR_THE_BOARD: [Scope; 5] =
-    [Scope::RunsRead, Scope::RunsControl, Scope::EventsRead, Scope::RequestsRead, Scope::RequestsDecide];
+const FOR_THE_BOARD: [Scope; 6] =
+    [Scope::RunsRead, Scope::RunsControl, Scope::EventsRead, Scope::RequestsRead, Scope::RequestsDecide, Scope::Chat];
 pub(super) const SECRET_BYTES: usize = 32;
 
 /// Someone on a TCP connection, before they show a token.
@@ -38,7 +38,7 @@ pub(super) fn hash(secret: &str) -> Hash {
     Sha256::digest(secret).into()
 }
 
-pub(in crate::broker) fn random_hex<const BYTES: usize>() -> Result<String, ControlError> {
+pub fn random_hex<const BYTES: usize>() -> Result<String, ControlError> {
     let mut bytes = [0; BYTES];
     getrandom::fill(&mut bytes)
         .map_err(|error| ControlError::Unavailable(format!("cannot get random bytes: {error}")))?;
@@ -176,7 +176,7 @@ impl Control {
         person
     }
 
-    pub(super) async fn log_refusal(&self, token: Option<Token>, why: &ControlError, address: String) {
+    pub(in crate::broker) async fn log_refusal(&self, token: Option<Token>, why: &ControlError, address: String) {
         let Token { id, uid, .. } = token.unwrap_or_default();
         if self.0.identities.refusals.admits(id.clone(), Instant::now()) {
             let refused = TokenRefused { token_id: id, reason: why.to_string(), address };

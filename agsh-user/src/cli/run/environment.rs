@@ -1,30 +1,62 @@
 //! The environment of a run's programs: what the manifest passes and sets, and what agsh sets.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt as _;
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
+use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::stat::{Mode, umask};
+use serde::{Deserialize, Serialize};
 
 use crate::home::{HOME_VARIABLE, Home};
 use crate::policy::{Access, Judge, Kind, Sealed};
 
 const SYSTEM_PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 
+/// What a run takes from whoever starts it.
+#[derive(Serialize, Deserialize)]
+pub struct Surroundings {
+    variables: Vec<(OsString, OsString)>,
+    /// Those of a task file, which come before all others.
+    set: BTreeMap<String, String>,
+    pub umask: u32,
+    pub open_files: u64,
+}
+
+impl Surroundings {
+    /// This process's. It must have no other thread that makes files.
+    pub fn own(set: BTreeMap<String, String>) -> anyhow::Result<Self> {
+        let mask = umask(Mode::empty());
+        umask(mask);
+        let (open_files, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        Ok(Self { variables: std::env::vars_os().collect(), set, umask: mask.bits(), open_files })
+    }
+
+    /// Drops the variables that would not reach the run, before these are stored.
+    pub fn keep_only_for(&mut self, sealed: &Sealed) {
+        let engine = sealed.for_engine();
+        self.variables.retain(|(name, _)| name == "PATH" || engine.iter().chain([sealed]).any(|it| passes(it, name)));
+    }
+}
+
+fn passes(sealed: &Sealed, name: &OsStr) -> bool {
+    let name = name.as_bytes();
+    let names = |rule: &String| {
+        rule.strip_suffix('*').map_or(name == rule.as_bytes(), |prefix| name.starts_with(prefix.as_bytes()))
+    };
+    !name.starts_with(b"AGSH_") && sealed.env_pass.iter().any(names)
+}
+
 /// `temporary` takes the place of a private `/tmp`, in a tier that cannot mount one.
 pub fn for_run(
     sealed: &Sealed,
     home: &Home,
+    around: &Surroundings,
     temporary: Option<&Path>,
     proxy: Vec<(OsString, OsString)>,
 ) -> anyhow::Result<Vec<(OsString, OsString)>> {
-    let names = |name: &[u8], rule: &String| {
-        rule.strip_suffix('*').map_or(name == rule.as_bytes(), |prefix| name.starts_with(prefix.as_bytes()))
-    };
-    let passed = |(name, _): &(OsString, _)| {
-        !name.as_bytes().starts_with(b"AGSH_") && sealed.env_pass.iter().any(|rule| names(name.as_bytes(), rule))
-    };
     // Roles point caches at the private /tmp.
     let relocated = |value: &str| -> OsString {
         let rest =
@@ -34,13 +66,13 @@ pub fn for_run(
             .map_or(value.into(), |(temporary, rest)| temporary.iter().chain(rest).collect::<PathBuf>().into())
     };
     let mut env = BTreeMap::from([
-        ("PATH".into(), path(sealed)?),
+        ("PATH".into(), path(sealed, around)?),
         ("HOME".into(), sealed.home.clone().into()),
         ("TMPDIR".into(), relocated("/tmp")),
         ("AGSH_WORKSPACE".into(), sealed.workspace.clone().into()),
     ]);
     // A wildcard does not reach the variables that agsh sets; naming one does.
-    for (name, value) in std::env::vars_os().filter(passed) {
+    for (name, value) in around.variables.iter().filter(|(name, _)| passes(sealed, name)).cloned() {
         if !env.contains_key(&name) || sealed.env_pass.iter().any(|rule| name == rule.as_str()) {
             env.insert(name, value);
         }
@@ -48,13 +80,14 @@ pub fn for_run(
     env.extend(proxy);
     env.extend(sealed.env_set.iter().map(|(name, value)| (name.into(), relocated(value))));
     env.extend(home.moved_to.iter().map(|dir| (HOME_VARIABLE.into(), dir.into())));
+    env.extend(around.set.iter().map(|(name, value)| (name.into(), value.into())));
     Ok(env.into_iter().collect())
 }
 
 /// The directories in which the run may execute something come first, in the caller's order, so that a
 /// program that is denied does not hide one that is allowed. The system's others follow, so that a
 /// denied program is reported as denied, not as missing.
-fn path(sealed: &Sealed) -> anyhow::Result<OsString> {
+fn path(sealed: &Sealed, around: &Surroundings) -> anyhow::Result<OsString> {
     let judge = Judge::new(sealed.clone())?;
     let grants = sealed.path_rules().filter(|rule| rule.kind == Kind::Exec && !rule.is_carve_out && !rule.is_from_host);
     let grants: Vec<_> =
@@ -65,7 +98,8 @@ fn path(sealed: &Sealed) -> anyhow::Result<OsString> {
                 grants.contains(&path) || judge.decide(&Access::Path { path, need: Rights::EXEC }).allowed
             })
     };
-    let callers = std::env::var_os("PATH").unwrap_or_default();
+    let callers =
+        around.variables.iter().find(|(name, _)| name == "PATH").map(|(_, path)| path.clone()).unwrap_or_default();
     let system = SYSTEM_PATH.into_iter().map(PathBuf::from);
     // sudo drops a toolchain such as ~/.cargo/bin from the caller's PATH.
     let toolchains = grants.iter().filter(|directory| {

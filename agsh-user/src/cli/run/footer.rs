@@ -25,31 +25,43 @@ struct Story {
     killed: bool,
 }
 
-pub fn show(home: &Home, run: RunId, limits: &Limits, ending: Option<Ending>, exit_code: u8) {
+/// `runs` has the run and then, if it has one, its engine.
+pub fn show(home: &Home, runs: &[RunId], limits: &Limits, ending: Option<Ending>, exit_code: u8) {
     // The log is at the human door, where a run is not let in.
     if (exit_code == 0 && *limits == Limits::default()) || std::env::var_os(crate::home::RUN_VARIABLE).is_some() {
         return;
     }
-    let mut story = Story::default();
-    // Without the services there is only what the worker said.
-    if let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() {
-        let _ = runtime.block_on(async { tokio::time::timeout(TIMEOUT, story.read(home, run)).await });
-    }
-    if ending.is_some_and(|ending| ending.reason == Reason::WallTime) {
-        story.limits.insert(Limit::WallTime.explain(limits));
-    }
-    story.limits.iter().for_each(|message| complain(message));
-    if story.killed {
-        complain(&format!("run {run} was ended by `agsh kill`"));
-    }
-    if exit_code != 0 {
-        for line in denial_lines(run, &story.denials) {
-            complain(&line);
+    let mut was_killed = false;
+    for (index, &run) in runs.iter().enumerate() {
+        let mut story = Story::of(home, run);
+        // An engine has the run's time limit, and ends when the run is killed.
+        if ending.is_some_and(|ending| ending.reason == Reason::WallTime) {
+            story.limits.remove(&Limit::WallTime.explain(limits));
+            story.limits.extend((index == 0).then(|| Limit::WallTime.explain(limits)));
+        }
+        story.limits.iter().for_each(|message| complain(message));
+        if story.killed && !std::mem::replace(&mut was_killed, true) {
+            complain(&format!("run {run} was ended by `agsh kill`"));
+        }
+        if exit_code != 0 {
+            let table = if index == 0 { "the manifest" } else { "the manifest's [engine]" };
+            for line in denial_lines(run, &story.denials, table) {
+                complain(&line);
+            }
         }
     }
 }
 
 impl Story {
+    fn of(home: &Home, run: RunId) -> Self {
+        let mut story = Self::default();
+        // Without the services there is only what the worker said.
+        if let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() {
+            let _ = runtime.block_on(async { tokio::time::timeout(TIMEOUT, story.read(home, run)).await });
+        }
+        story
+    }
+
     async fn read(&mut self, home: &Home, run: RunId) -> anyhow::Result<()> {
         let mut audit = AuditClient::new(client::dial(home).await?);
         // Asked for apart, so that a flood of denials cannot hide how the run ended.
@@ -84,7 +96,7 @@ impl Story {
 }
 
 /// The last denials, which are the likeliest to have mattered, and the lines that would grant them.
-fn denial_lines(run: RunId, denials: &[Denial]) -> Vec<String> {
+fn denial_lines(run: RunId, denials: &[Denial], table: &str) -> Vec<String> {
     let (earlier, shown) = denials.split_at(denials.len().saturating_sub(MAX_SHOWN));
     let mut lines = Vec::new();
     let mut additions: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
@@ -103,9 +115,7 @@ fn denial_lines(run: RunId, denials: &[Denial]) -> Vec<String> {
         lines.push(format!("and {} more: see `agsh audit tail --run {run}`", earlier.len()));
     }
     lines.extend(
-        additions
-            .iter()
-            .map(|(key, entries)| format!("to allow, add to the manifest: {key} = [{}]", entries.join(", "))),
+        additions.iter().map(|(key, entries)| format!("to allow, add to {table}: {key} = [{}]", entries.join(", "))),
     );
     lines
 }

@@ -1,10 +1,12 @@
 //! `agsh run`
 
-mod environment;
+pub mod environment;
 mod footer;
 pub mod launch;
+pub mod prepare;
 mod proxy;
 mod terminal;
+pub mod work;
 
 use std::ffi::OsString;
 use std::io::{IsTerminal as _, stderr, stdin, stdout};
@@ -17,16 +19,14 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpid};
 
-use self::launch::{Launched, RunFlags};
+use self::launch::{Launched, exit_code};
+use self::prepare::RunFlags;
 use self::terminal::Terminal;
+use self::work::Work;
 use super::client;
 use crate::home::Home;
 use crate::wire;
-use crate::worker::messages::{EXIT_FAILED, Ending, FromCaller, Reason, ToCaller};
-
-/// What `timeout` exits with.
-const EXIT_TIMED_OUT: u8 = 124;
-const EXIT_KILLED: u8 = 128 + 9;
+use crate::worker::messages::{EXIT_FAILED, Ending, FromCaller, ToCaller};
 
 /// Signals that are meant for the command.
 const FORWARDED: [Signal; 9] = [
@@ -50,28 +50,34 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub fn run(args: Args) -> ExitCode {
-    ExitCode::from(supervise(args).unwrap_or_else(|error| {
+pub fn run(Args { flags, command }: Args) -> ExitCode {
+    attend(&flags, &Work::Command(command))
+}
+
+/// Starts a run with this process's standard descriptors, and stays with it.
+pub fn attend(flags: &RunFlags, work: &Work) -> ExitCode {
+    ExitCode::from(supervise(flags, work).unwrap_or_else(|error| {
         client::report(&error);
         EXIT_FAILED
     }))
 }
 
-fn supervise(Args { flags, command }: Args) -> anyhow::Result<u8> {
+fn supervise(flags: &RunFlags, work: &Work) -> anyhow::Result<u8> {
     let home = Home::from_env();
     let handles = (stdin(), stdout(), stderr());
     let stdio = [handles.0.as_fd(), handles.1.as_fd(), handles.2.as_fd()];
     // The caller's own terminal never enters the run, so nothing there can type into it or keep it.
     let on_terminal = stdio.map(|fd| fd.is_terminal());
-    let mut launched = Launched::start(&flags, &home, &command, on_terminal.contains(&true))?;
+    let mut launched = Launched::start(flags, work, &home, on_terminal.contains(&true))?;
 
     let watched: SigSet = FORWARDED.into_iter().chain([Signal::SIGWINCH]).collect();
     watched.thread_block().context("cannot block signals")?;
     let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).context("cannot watch for signals")?;
-    let mut terminal = launched.master.take().map(|master| Terminal::attach(master, stdio, on_terminal)).transpose()?;
+    let mut terminal =
+        launched.cage.master.take().map(|master| Terminal::attach(master, stdio, on_terminal)).transpose()?;
     let null = std::fs::File::open("/dev/null").context("cannot open /dev/null")?;
     let passed: [_; 3] = std::array::from_fn(|slot| if on_terminal[slot] { null.as_fd() } else { stdio[slot] });
-    launched.begin(command, &passed, on_terminal)?;
+    launched.begin(work, &passed, on_terminal)?;
 
     let mut relay = Relay { launched: &launched, terminal: terminal.as_mut(), complaint: None, suspending: false };
     let ending = relay.until_the_end(&signals)?;
@@ -82,15 +88,11 @@ fn supervise(Args { flags, command }: Args) -> anyhow::Result<u8> {
     if let Some(complaint) = complaint {
         client::complain(&complaint);
     }
-    let code = match ending {
-        Some(Ending { exit_code: Some(code), .. }) => u8::try_from(code).unwrap_or(EXIT_FAILED),
-        Some(Ending { reason: Reason::WallTime, .. }) => EXIT_TIMED_OUT,
-        _ => EXIT_KILLED,
-    };
-    let (run, limits) = (launched.run, launched.sealed.limits.clone());
-    launched.finish();
-    footer::show(&home, run, &limits, ending, code);
-    Ok(code)
+    let (mut runs, limits) = (vec![launched.run(), launched.cage.run], launched.cage.sealed.limits.clone());
+    runs.dedup();
+    let ending = launched.finish(ending);
+    footer::show(&home, &runs, &limits, ending, exit_code(ending));
+    Ok(exit_code(ending))
 }
 
 /// Carries signals and the terminal between the caller and the run.
@@ -108,7 +110,7 @@ impl Relay<'_, '_> {
     fn until_the_end(&mut self, signals: &SignalFd) -> anyhow::Result<Option<Ending>> {
         loop {
             let mut fds = vec![
-                PollFd::new(self.launched.control.as_fd(), PollFlags::POLLIN),
+                PollFd::new(self.launched.cage.control.as_fd(), PollFlags::POLLIN),
                 PollFd::new(signals.as_fd(), PollFlags::POLLIN),
             ];
             fds.extend(self.terminal.iter().flat_map(|terminal| terminal.interests()));
@@ -124,7 +126,7 @@ impl Relay<'_, '_> {
                 self.signalled(Signal::try_from(signal.ssi_signo.cast_signed())?);
             }
             if ready[0] {
-                match wire::receive(&self.launched.control) {
+                match wire::receive(&self.launched.cage.control) {
                     Ok(ToCaller::Stopped) => self.suspend()?,
                     Ok(ToCaller::NotStarted(message)) => self.complaint = Some(message),
                     Ok(ToCaller::Ended(ending)) => return Ok(Some(ending)),
@@ -141,7 +143,7 @@ impl Relay<'_, '_> {
         }
         self.suspending |= signal == Signal::SIGTSTP;
         // If this fails the worker is gone, which the next poll shows.
-        let _ = wire::send(&self.launched.control, &FromCaller::Signal(signal as i32));
+        let _ = wire::send(&self.launched.cage.control, &FromCaller::Signal(signal as i32));
     }
 
     /// The command has stopped. If the user asked for that, stop too, so that their shell takes over.

@@ -1,4 +1,4 @@
-//! The variables that lead a run's programs to its proxy, and make them trust it.
+//! The variables that lead a run's programs to its model and its proxy, and make them trust the proxy.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -22,6 +22,20 @@ const TRUST_VARIABLES: [&str; 10] = [
 ];
 
 pub fn variables(sealed: &Sealed, gateway: Option<&Gateway>, trust_file: &Path) -> Vec<(OsString, OsString)> {
+    let of_model = gateway.zip(sealed.model.as_ref()).into_iter().flat_map(|(gateway, model)| {
+        let url = format!("http://{}/v1", gateway.address);
+        // The second is the older name, which LiteLLM and others still read.
+        [
+            ("OPENAI_BASE_URL", url.clone()),
+            ("OPENAI_API_BASE", url),
+            ("OPENAI_API_KEY", gateway.model_key()),
+            ("OPENAI_MODEL", model.main.name.clone()),
+        ]
+    });
+    of_model.map(|(name, value)| (name.into(), value.into())).chain(of_proxy(sealed, gateway, trust_file)).collect()
+}
+
+fn of_proxy(sealed: &Sealed, gateway: Option<&Gateway>, trust_file: &Path) -> Vec<(OsString, OsString)> {
     let Some(Gateway { address, password }) = gateway.filter(|_| !sealed.http.is_empty()) else { return Vec::new() };
     let login = password.as_ref().map(|password| format!("agsh:{password}@")).unwrap_or_default();
     let proxy = format!("http://{login}{address}");

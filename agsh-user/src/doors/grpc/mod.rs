@@ -8,6 +8,7 @@ mod secrets;
 mod services;
 #[cfg(test)]
 pub mod tests;
+mod triggers;
 mod wire;
 
 use std::pin::Pin;
@@ -62,11 +63,13 @@ pub async fn serve(connections: mpsc::Receiver<Connection>, control: Control) ->
         };
     }
     add!(proto::audit_server::AuditServer<Control>);
+    add!(proto::chat_server::ChatServer<Control>);
     add!(proto::identities_server::IdentitiesServer<Control>);
     add!(proto::inbox_server::InboxServer<Control>);
     add!(proto::requests_server::RequestsServer<Control>);
     add!(proto::runs_server::RunsServer<Control>);
     add!(proto::secrets_server::SecretsServer<Control>);
+    add!(proto::triggers_server::TriggersServer<Control>);
     let connections = ReceiverStream::new(connections).map(|connection| std::io::Result::Ok(Wire::from(connection)));
     let server = Server::builder()
         .max_concurrent_streams(STREAMS_PER_CONNECTION)

@@ -1,8 +1,10 @@
-//! The human door over HTTP: the board, and the JSON that it reads.
+//! The human door over HTTP: the board, the JSON that it reads, chat and webhooks.
 
 mod api;
 mod assets;
+mod chat;
 mod guard;
+mod hooks;
 mod reply;
 mod requests;
 
@@ -21,7 +23,9 @@ use tower::ServiceExt as _;
 
 use self::reply::Problem;
 use super::connection::{Caller, Connection, PROBATION};
+use crate::agent::chat::Chats;
 use crate::broker::control::Control;
+use crate::broker::triggers;
 
 /// A body holds a token, or a few numbers and a note.
 const MAX_BODY_BYTES: usize = 16 << 10;
@@ -34,6 +38,7 @@ pub struct Site {
     pub control: Control,
     pub port: u16,
     pub has_tls: bool,
+    pub chats: Chats,
 }
 
 struct Route {
@@ -50,8 +55,14 @@ fn post<T: 'static>(path: &'static str, handler: impl Handler<T, Site>) -> Route
     Route { method: "POST", path, handler: routing::post(handler) }
 }
 
-/// The routes that anyone may use, and those that need a person.
-fn routes() -> [Vec<Route>; 2] {
+impl Route {
+    fn taking(self, bytes: usize) -> Self {
+        Self { handler: self.handler.layer(DefaultBodyLimit::max(bytes)), ..self }
+    }
+}
+
+/// The routes that anyone may use, those that need a person, and those for other servers.
+fn routes() -> [Vec<Route>; 3] {
     let open = vec![get("/", assets::page), get("/assets/{name}", assets::asset), post("/api/v1/login", guard::log_in)];
     let guarded = vec![
         post("/api/v1/logout", guard::log_out),
@@ -68,8 +79,11 @@ fn routes() -> [Vec<Route>; 2] {
         post("/api/v1/requests/{id}/approve", requests::approve),
         post("/api/v1/requests/{id}/refuse", requests::refuse),
         post("/api/v1/requests/{id}/revoke", requests::revoke),
+        get("/api/v1/chat", chat::terms),
+        post("/", chat::answer).taking(chat::MAX_BODY_BYTES),
+        post("/chat/stream", chat::stream).taking(chat::MAX_BODY_BYTES),
     ];
-    [open, guarded]
+    [open, guarded, vec![post("/hooks/{uid}/{name}", hooks::call).taking(triggers::MAX_BODY_BYTES)]]
 }
 
 fn index() -> Vec<String> {
@@ -78,11 +92,12 @@ fn index() -> Vec<String> {
 
 fn router(site: Site) -> Router {
     let add = |router: Router<Site>, route: Route| router.route(route.path, route.handler);
-    let [open, guarded] = routes().map(|routes| routes.into_iter().fold(Router::new(), add));
+    let [open, guarded, hooks] = routes().map(|routes| routes.into_iter().fold(Router::new(), add));
     open.merge(guarded.route_layer(from_fn_with_state(site.clone(), guard::identify)))
         .fallback(async || Problem(StatusCode::NOT_FOUND, "there is no such route".into()))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(from_fn_with_state(site.clone(), guard::check_origin))
+        .merge(hooks)
         .layer(from_fn(guard::add_headers))
         .with_state(site)
 }

@@ -7,13 +7,14 @@ mod landlock_paths;
 mod mounts;
 mod seccomp;
 
+use std::ffi::CString;
 use std::net::SocketAddrV4;
 use std::os::unix::net::UnixStream;
 
 use agsh_common::run::CANARY_ERRNO;
 use nix::errno::Errno;
 use nix::sys::prctl;
-use nix::unistd::{Gid, geteuid, setgroups, setresgid, setresuid};
+use nix::unistd::{Gid, User, geteuid, getgrouplist, setgroups, setresgid, setresuid};
 use serde::{Deserialize, Serialize};
 
 use super::messages::{RunId, Tier};
@@ -115,6 +116,18 @@ impl Account {
 
     fn groups(&self) -> Vec<Gid> {
         self.groups.iter().copied().map(Gid::from_raw).collect()
+    }
+
+    /// For an account that was stored: it keeps only the groups that its user is still in.
+    pub fn leave_former_groups(&mut self) -> Result<()> {
+        let Some(user) = User::from_uid(self.uid.into()).doing("look up the user")? else { return Ok(()) };
+        let present = getgrouplist(&CString::new(user.name).doing("name the user")?, user.gid)
+            .doing("look up the user's groups")?;
+        self.groups.retain(|&group| present.contains(&group.into()));
+        if !present.contains(&self.gid.into()) {
+            self.gid = user.gid.as_raw();
+        }
+        Ok(())
     }
 
     /// For good.

@@ -36,7 +36,7 @@ impl Site {
             workspace: &workspace,
             tilde: user_home,
             user_home,
-            task: None,
+            chosen_by: &[],
         };
         seal(&request, &self.home).unwrap().0
     }

@@ -24,6 +24,8 @@ fn bare(files: &[impl AsRef<str>]) -> Sealed {
         List::all_in(&source, &source.manifest().unwrap(), Author::Manifest, &places).unwrap()
     });
     Sealed {
+        model: None,
+        engine: None,
         messages_send: Vec::new(),
         messages_receive: Vec::new(),
         workspace: workspace.into(),

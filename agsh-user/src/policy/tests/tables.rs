@@ -126,7 +126,7 @@ fn the_shipped_roles_fit_in_one_table_and_let_ordinary_directories_move() {
     let roles: Vec<String> = SHIPPED.iter().map(|(name, _)| (*name).into()).collect();
     let user_home = Path::new("/home/someone");
     let request =
-        Request { manifest: None, roles: &roles, workspace: &workspace, tilde: user_home, user_home, task: None };
+        Request { manifest: None, roles: &roles, workspace: &workspace, tilde: user_home, user_home, chosen_by: &[] };
     let (sealed, _) = seal(&request, &Home::at(Path::new("/nonexistent"))).unwrap();
     let table = compile(&sealed, &mounts("")).unwrap();
     let inside = |name: &str| {

@@ -8,10 +8,10 @@ const SILENCE_MS = 45_000;
 /** The server does not know who is asking. */
 export class LoggedOut extends Error {}
 
-/** @param {string} path @param {RequestInit} options @returns {Promise<Response>} */
+/** A `path` with no slash in front lies beneath the API. @param {string} path @param {RequestInit} options @returns {Promise<Response>} */
 async function send(path, options) {
   const headers = { "content-type": "application/json", "x-csrf-token": localStorage.getItem(CSRF) ?? "" };
-  const response = await fetch(`/api/v1/${path}`, { ...options, headers });
+  const response = await fetch(path.startsWith("/") ? path : `/api/v1/${path}`, { ...options, headers });
   if (response.ok) return response;
   /** @type {{error: string}} */
   const { error } = await response.json().catch(() => ({ error: response.statusText }));
@@ -48,9 +48,11 @@ export function forgetLogin() {
  * @param {string} path
  * @param {AbortController} control
  * @param {(name: string, data: string) => void} hear
+ * @param {object} [posted]
  */
-export async function follow(path, control, hear) {
-  const { body } = await send(path, { signal: control.signal });
+export async function follow(path, control, hear, posted) {
+  const method = posted ? "POST" : "GET";
+  const { body } = await send(path, { signal: control.signal, method, body: posted ? JSON.stringify(posted) : null });
   const reader = body?.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   while (reader) {
@@ -61,7 +63,7 @@ export async function follow(path, control, hear) {
     rest = frames.pop() ?? "";
     for (const lines of frames.map((frame) => frame.split("\n"))) {
       const [name, data] = ["event: ", "data: "].map((key) => lines.find((l) => l.startsWith(key))?.slice(key.length));
-      if (name && data) hear(name, data);
+      if (data) hear(name ?? "", data);
     }
   }
 }

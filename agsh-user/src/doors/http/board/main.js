@@ -1,6 +1,7 @@
 // Logs in, and keeps the panes in step with the log.
 
 import { follow, forgetLogin, get, hasLoggedIn, LoggedOut, logIn, post } from "./api.js";
+import { offerChat } from "./chat.js";
 import { area, complain, el, explain, fill, leave, onPress, paced, part, sleep } from "./dom.js";
 import { tick } from "./format.js";
 import { showRequests } from "./requests.js";
@@ -67,7 +68,7 @@ async function open(me) {
       addToTimeline(event);
       if (event.kind.startsWith("run_")) reloadRuns();
       // Another run may be a child, which spends this one's budget.
-      if (/^run_|^call_started$/.test(event.kind)) reloadRun();
+      if (/^run_|^call_started$|^model_call$/.test(event.kind)) reloadRun();
     }
   };
 
@@ -76,6 +77,7 @@ async function open(me) {
   if (!seesRuns || !seesEvents)
     fill(area("no-run"), "To show a run, a token needs the scopes runs:read and events:read.");
   area("board").hidden = false;
+  offerChat(me);
   area("search").addEventListener("input", drawTree);
   addEventListener("hashchange", select);
   setInterval(() => [tick(), showBudget()], 1000);

@@ -13,6 +13,7 @@ const LIMITS = {
   call_memory: ["limits.call_memory", size],
   call_cpu_time_secs: ["limits.call_cpu_time", span],
   calls: ["budget.calls", String],
+  tokens: ["budget.tokens", String],
   children: ["budget.children", String],
 };
 
@@ -37,8 +38,10 @@ function section(heading, all, open = true) {
 
 /** @param {Dossier} dossier */
 export function showManifest({ run, manifest, not_enforced }) {
-  const { rules, http = [], verbs, limits, env, messages } = manifest;
-  const own = rules.filter(({ floor, list }) => !floor && !list.startsWith("quiet."));
+  const { rules, http = [], verbs, limits, env, messages, model = [], engine } = manifest;
+  /** @param {RuleList} rules */
+  const isOwn = ({ floor, list }) => !floor && !list.startsWith("quiet.");
+  const own = rules.filter(isOwn);
   /** @param {RuleList} rules */
   const restricts = ({ list }) => /deny|vetted/.test(list);
   const bounds = Object.entries(limits).map(([name, value]) => {
@@ -51,10 +54,15 @@ export function showManifest({ run, manifest, not_enforced }) {
     section("Grants", [
       ...entries(own.filter((list) => !restricts(list))),
       ["net.http", http],
+      ["model", model],
       ["messages.send", messages?.send ?? []],
       ["messages.receive", messages?.receive ?? []],
     ]),
     section("Denies", entries(own.filter(restricts))),
+    section("The engine's grants", [
+      ...entries((engine?.rules ?? []).filter((list) => isOwn(list) && !restricts(list))),
+      ["net.http", engine?.http ?? []],
+    ]),
     section("Limits", bounds),
     section("Environment", [
       ["env.pass", env.pass],

@@ -31,6 +31,7 @@ export function showBudget() {
   fill(
     area("budget"),
     gauge("Calls", spent.calls, manifest.limits.calls, write),
+    manifest.model && gauge("Tokens", spent.tokens, manifest.limits.tokens, write),
     gauge("Children", spent.children, manifest.limits.children, write),
     isTimed && gauge("Time", secondsBetween(run.started, run.ended), manifest.limits.wall_time_secs, span),
   );
@@ -45,7 +46,7 @@ function showHead({ run, manifest }, me) {
   fill(
     area("run-facts"),
     fact("run", el("code", "", run.run_id)),
-    run.parent_run_id && fact("child of", runLink(run.parent_run_id, "", el("code", "", run.parent_run_id))),
+    run.parent_run_id && fact(run.engine ? "engine of" : "child of", runLink(run.parent_run_id, "", el("code", "", run.parent_run_id))),
     fact("as", holder(run)),
     fact("in", el("code", "", run.workspace)),
     fact("held by", run.enforcement),

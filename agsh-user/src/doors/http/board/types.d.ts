@@ -15,6 +15,7 @@ interface Run {
   uid: number;
   user: string;
   agent: string;
+  engine: boolean;
   command: string[];
   workspace: string;
   enforcement: string;
@@ -39,6 +40,8 @@ interface Manifest {
   verbs: string[];
   limits: Record<string, number | null>;
   env: { pass: string[]; set: Record<string, string> };
+  model?: string[];
+  engine?: Manifest;
   messages?: { send: string[]; receive: string[] };
 }
 
@@ -46,7 +49,7 @@ interface Dossier {
   run: Run;
   manifest: Manifest;
   not_enforced: string[];
-  spent: { calls: number; children: number };
+  spent: { calls: number; tokens: number; children: number };
 }
 
 interface Denial {
@@ -90,4 +93,33 @@ interface CapabilityRequest {
   requested: string;
   until: string | null;
   standing_until: string | null;
+}
+
+// AG-UI's, as far as the chat pane uses them.
+
+interface ChatMessage {
+  id: string;
+  role: "user" | "assistant" | "tool";
+  content: string;
+  toolCalls?: { id: string; type: "function"; function: { name: string; arguments: string } }[];
+  toolCallId?: string;
+}
+
+interface Interrupt {
+  id: string;
+  metadata: { request: CapabilityRequest };
+}
+
+interface ChatEvent {
+  type: string;
+  messageId?: string;
+  parentMessageId?: string;
+  toolCallId?: string;
+  toolCallName?: string;
+  delta?: string;
+  content?: string;
+  message?: string;
+  metadata?: { is_error: boolean };
+  value?: { run_id: string };
+  outcome?: { interrupts?: Interrupt[] };
 }

@@ -33,12 +33,26 @@ impl Budget {
         Ok(())
     }
 
-    /// Counts what was spent under an earlier broker, here and above.
+    /// Counts what has been spent already, here and above, even past a limit.
     pub fn restore(&self, amount: u64) {
         for budget in self.chain() {
             let mut spent = lock(&budget.spent);
             *spent = spent.saturating_add(amount);
         }
+    }
+
+    /// Gives back part of what was charged as an estimate.
+    pub fn refund(&self, amount: u64) {
+        for budget in self.chain() {
+            let mut spent = lock(&budget.spent);
+            *spent = spent.saturating_sub(amount);
+        }
+    }
+
+    /// The limit of which the least is left.
+    pub fn tightest(&self) -> Option<u64> {
+        let limited = self.chain().filter_map(|budget| Some((budget.limit?, *lock(&budget.spent))));
+        limited.min_by_key(|(limit, spent)| limit.saturating_sub(*spent)).map(|(limit, _)| limit)
     }
 
     /// With what the descendants have spent.

@@ -1,0 +1,248 @@
+//! A chat in AG-UI's terms: its input, and its events.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Step;
+use super::chat::{Happening, Turn};
+use super::model::ToolCall;
+use crate::proto::{self, CapabilityRequest};
+
+const MAX_MESSAGES: usize = 4096;
+
+/// A `RunAgentInput`, or just a `message`. What the loop has no use for, such as `tools` and `state`, is passed over.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Input {
+    thread_id: Option<String>,
+    run_id: Option<String>,
+    messages: Vec<Message>,
+    message: Option<String>,
+    resume: Option<Vec<Resume>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Message {
+    role: Role,
+    content: Option<Box<serde_json::value::RawValue>>,
+    tool_calls: Option<Vec<Called>>,
+    tool_call_id: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Role {
+    Developer,
+    System,
+    User,
+    Assistant,
+    Tool,
+    Activity,
+    Reasoning,
+}
+
+#[derive(Deserialize)]
+struct Called {
+    id: String,
+    function: Function,
+}
+
+#[derive(Deserialize)]
+struct Function {
+    name: String,
+    arguments: String,
+}
+
+#[derive(Deserialize)]
+struct Part {
+    text: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Resume {
+    interrupt_id: String,
+    status: Status,
+    payload: Option<Decision>,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Status {
+    Resolved,
+    Cancelled,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Decision {
+    approved: Option<bool>,
+    seconds: u64,
+}
+
+impl Message {
+    fn text(&self) -> Result<String, String> {
+        let Some(raw) = &self.content else { return Ok(String::new()) };
+        let parts = || {
+            serde_json::from_str::<Vec<Part>>(raw.get()).map(|parts| parts.into_iter().map(|part| part.text).collect())
+        };
+        serde_json::from_str(raw.get()).or_else(|_| parts()).map_err(|_| "a message can hold only text".into())
+    }
+}
+
+impl Input {
+    /// The ids of the thread and of the turn, which stand in where the client gave none.
+    pub fn projection(&self, unique: String) -> Projection {
+        let [thread_id, run_id] =
+            [&self.thread_id, &self.run_id].map(|id| id.clone().unwrap_or_else(|| unique.clone()));
+        Projection { thread_id, run_id, unique, count: 0, open: None, run: Value::Null }
+    }
+
+    pub fn into_turn(self) -> Result<Turn, String> {
+        let mut resumed = self.resume.unwrap_or_default();
+        if let Some(Resume { interrupt_id, status, payload }) = resumed.pop() {
+            let Decision { approved, seconds } = payload.filter(|_| status == Status::Resolved).unwrap_or_default();
+            let turn = Turn::Resume { request_id: interrupt_id, approved, seconds };
+            return resumed
+                .is_empty()
+                .then_some(turn)
+                .ok_or_else(|| "a turn has one interrupt, so resume just that".into());
+        }
+        if self.messages.len() > MAX_MESSAGES {
+            return Err(format!("a conversation may have {MAX_MESSAGES} messages"));
+        }
+        let mut messages = Vec::new();
+        for (place, message) in self.messages.iter().enumerate() {
+            match message.role {
+                // Results go behind their calls.
+                Role::Tool | Role::Activity | Role::Reasoning => {}
+                Role::Developer | Role::System => {
+                    messages.push(json!({ "role": "system", "content": message.text()? }));
+                }
+                Role::User => messages.push(json!({ "role": "user", "content": message.text()? })),
+                Role::Assistant => messages.extend(with_results(message, &self.messages[place..])?),
+            }
+        }
+        messages.extend(self.message.map(|text| json!({ "role": "user", "content": text })));
+        let says_something =
+            |it: &Value| it["role"] == "user" && it["content"].as_str().is_some_and(|text| !text.trim().is_empty());
+        let has_a_question = messages.iter().any(says_something);
+        has_a_question
+            .then_some(Turn::New(messages))
+            .ok_or_else(|| "send a `message`, or `messages` with one of the user's".into())
+    }
+}
+
+/// Servers refuse a call that has no result behind it, as one has whose turn was cut short.
+fn with_results(message: &Message, later: &[Message]) -> Result<Vec<Value>, String> {
+    let mut messages = vec![json!({ "role": "assistant", "content": message.text()? })];
+    let calls = message.tool_calls.as_deref().unwrap_or_default();
+    if calls.len() > super::model::MAX_CALLS {
+        return Err(format!("a message may have {} calls", super::model::MAX_CALLS));
+    }
+    let mut made = Vec::new();
+    for Called { id, function } in calls {
+        made.push(
+            ToolCall { id: id.clone(), name: function.name.clone(), arguments: function.arguments.clone() }
+                .for_history(),
+        );
+        let mut results = later.iter().skip(1).take_while(|it| it.role != Role::User && it.role != Role::Assistant);
+        let result = results
+            .find(|it| it.tool_call_id.as_ref() == Some(id))
+            .filter(|_| messages.iter().all(|it| it["tool_call_id"] != **id));
+        let content = result.map_or_else(|| Ok("The call has no result.".into()), Message::text)?;
+        messages.push(json!({ "role": "tool", "tool_call_id": id, "content": content }));
+    }
+    if !made.is_empty() {
+        messages[0]["tool_calls"] = made.into();
+    }
+    Ok(messages)
+}
+
+/// What the person is asked. The rights are the broker's words, and the reason the agent's.
+pub fn interrupt(request: &CapabilityRequest, call_id: &str, expires_unix_nano: i64) -> Value {
+    let properties = json!({ "approved": { "type": "boolean" }, "seconds": { "type": "integer", "minimum": 1 } });
+    json!({
+        "id": request.id,
+        "reason": "approval",
+        "message": crate::text::printable(&format!("The agent asks for {}. Its reason: {}", request.rights.join("; "), request.reason)),
+        "toolCallId": call_id,
+        "responseSchema": { "type": "object", "properties": properties },
+        "expiresAt": proto::rfc3339(expires_unix_nano, 0),
+        "metadata": { "request": request },
+    })
+}
+
+pub struct Projection {
+    thread_id: String,
+    run_id: String,
+    /// Message ids are this and a count.
+    unique: String,
+    count: u64,
+    /// The message whose text is coming.
+    open: Option<String>,
+    /// The id of agsh's own run.
+    run: Value,
+}
+
+impl Projection {
+    pub fn start(&self) -> Value {
+        json!({ "type": "RUN_STARTED", "threadId": self.thread_id, "runId": self.run_id })
+    }
+
+    fn new_id(&mut self) -> String {
+        self.count += 1;
+        format!("{}-{}", self.unique, self.count)
+    }
+
+    fn finished(&self, result: Value, outcome: &Value) -> Value {
+        let mut result = result;
+        result["run_id"] = self.run.clone();
+        json!({ "type": "RUN_FINISHED", "threadId": self.thread_id, "runId": self.run_id, "result": result, "outcome": outcome })
+    }
+
+    pub fn events(&mut self, happening: Happening) -> Vec<Value> {
+        let is_text = matches!(happening, Happening::Step(Step::Text { .. }));
+        let ended = self.open.take_if(|_| !is_text);
+        let mut events =
+            Vec::from_iter(ended.as_ref().map(|id| json!({ "type": "TEXT_MESSAGE_END", "messageId": id })));
+        match happening {
+            Happening::Started(run) => {
+                self.run = run.to_string().into();
+                events.push(json!({ "type": "CUSTOM", "name": "agsh.run", "value": { "run_id": self.run } }));
+            }
+            Happening::Step(Step::Text { delta }) => {
+                if self.open.is_none() {
+                    self.open = Some(self.new_id());
+                    events.push(json!({ "type": "TEXT_MESSAGE_START", "messageId": self.open, "role": "assistant" }));
+                }
+                events.push(json!({ "type": "TEXT_MESSAGE_CONTENT", "messageId": self.open, "delta": delta }));
+            }
+            Happening::Step(Step::Call { call_id, name, arguments }) => {
+                let parent = ended.unwrap_or_else(|| self.new_id());
+                events.push(json!({ "type": "TOOL_CALL_START", "toolCallId": call_id, "toolCallName": name, "parentMessageId": parent }));
+                let arguments = if arguments.is_empty() { "{}".into() } else { arguments };
+                events.push(json!({ "type": "TOOL_CALL_ARGS", "toolCallId": call_id, "delta": arguments }));
+                events.push(json!({ "type": "TOOL_CALL_END", "toolCallId": call_id }));
+            }
+            Happening::Step(Step::Result { call_id, content, is_error }) => events.push(json!({
+                "type": "TOOL_CALL_RESULT", "messageId": self.new_id(), "toolCallId": call_id, "role": "tool",
+                "content": content, "metadata": { "is_error": is_error },
+            })),
+            Happening::Step(Step::Answer { text, tokens }) => {
+                events.push(self.finished(json!({ "answer": text, "tokens": tokens }), &json!({ "type": "success" })));
+            }
+            Happening::Step(Step::Failed { code, message }) => {
+                events.push(json!({ "type": "RUN_ERROR", "code": code, "message": message }));
+            }
+            Happening::Step(Step::Asked { .. }) => {}
+            Happening::Interrupt { request, call_id, expires_unix_nano } => {
+                let outcome =
+                    json!({ "type": "interrupt", "interrupts": [interrupt(&request, &call_id, expires_unix_nano)] });
+                events.push(self.finished(json!({}), &outcome));
+            }
+        }
+        events
+    }
+}

@@ -1,0 +1,157 @@
+//! One turn of a chat: a run of the loop, and what a person hears of it. Both of the human door's routes show this.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::sync::mpsc;
+
+use super::Step;
+use crate::broker::chat::Talk;
+use crate::broker::control::{Control, ControlError, Person, Scope, quoted};
+use crate::broker::events::Feed;
+use crate::enforcer::deputy::Report;
+use crate::enforcer::messages::RunId;
+use crate::error::lock;
+use crate::proto::{self, ApproveRequest, CapabilityRequest, RefuseRequest};
+use crate::text;
+
+/// How long a run waits for the person to come back to an interrupt.
+const PATIENCE: Duration = Duration::from_mins(15);
+const PENDING: &str = "pending";
+
+pub enum Turn {
+    /// The conversation so far, in OpenAI's form.
+    New(Vec<Value>),
+    /// With no `approved`, the person decides nothing and the run goes on.
+    Resume { request_id: String, approved: Option<bool>, seconds: u64 },
+}
+
+pub enum Happening {
+    Started(RunId),
+    /// Never [`Step::Asked`].
+    Step(Step),
+    /// It ends the turn, and the run waits.
+    Interrupt {
+        request: Box<CapabilityRequest>,
+        call_id: String,
+        expires_unix_nano: i64,
+    },
+}
+
+struct Session {
+    talk: Talk,
+    run: Option<RunId>,
+}
+
+/// The sessions that wait, by who talks and by the request's id.
+#[derive(Clone, Default)]
+pub struct Chats(Arc<Mutex<HashMap<(String, String), Session>>>);
+
+type Sink = mpsc::Sender<Result<Happening, ControlError>>;
+
+impl Chats {
+    /// Dropping the feed ends the run, as does the end of the person's token.
+    pub async fn take_turn(
+        &self,
+        control: &Control,
+        person: &Person,
+        turn: Turn,
+    ) -> Result<Feed<Happening>, ControlError> {
+        person.needs(Scope::Chat)?;
+        let session = match turn {
+            Turn::New(messages) => {
+                Session { talk: control.talk(person, format!("{}\n", Value::from(messages))).await?, run: None }
+            }
+            Turn::Resume { request_id, approved, seconds } => {
+                self.resume(control, person, request_id, approved, seconds).await?
+            }
+        };
+        let (chats, own, who) = (self.clone(), control.clone(), person.name.clone());
+        control.stream(person, async move |sink| {
+            let last = chats.follow(&own, who, session, &sink).await;
+            let _ = sink.send(Ok(last)).await;
+            Ok(())
+        })
+    }
+
+    /// A decision that is refused leaves the run waiting.
+    async fn resume(
+        &self,
+        control: &Control,
+        person: &Person,
+        id: String,
+        approved: Option<bool>,
+        seconds: u64,
+    ) -> Result<Session, ControlError> {
+        let key = (person.name.clone(), id.clone());
+        let gone = || ControlError::NotFound(format!("no chat of yours waits at {}; send a new message", quoted(&id)));
+        let run = lock(&self.0).get(&key).and_then(|session| session.run).ok_or_else(gone)?;
+        let request = control.request_of(run, &id).ok_or_else(gone)?;
+        let CapabilityRequest { status, note, .. } = match approved.filter(|_| request.status == PENDING) {
+            Some(true) => {
+                control.approve(person, ApproveRequest { id: id.clone(), seconds, ..ApproveRequest::default() }).await?
+            }
+            // Whoever may not refuse can still go on without.
+            Some(false) => {
+                control.refuse(person, RefuseRequest { id: id.clone(), note: String::new() }).await.unwrap_or(request)
+            }
+            None => request,
+        };
+        let mut session = lock(&self.0).remove(&key).ok_or_else(gone)?;
+        let word = if status == PENDING {
+            "Nobody has approved the request. Go on without it.".into()
+        } else {
+            format!("The request is now {status}. {note}")
+        };
+        session.talk.deputy.tell(&format!("{}\n", text::printable(word.trim_end()))).await?;
+        Ok(session)
+    }
+
+    /// Sends all that happens but the last, which it returns once the run is over or waits.
+    async fn follow(&self, control: &Control, who: String, mut session: Session, sink: &Sink) -> Happening {
+        let tell = async |happening| drop(sink.send(Ok(happening)).await);
+        let failed = |message: String| Step::Failed { code: "run_failed".into(), message };
+        if let Some(run) = session.run {
+            tell(Happening::Started(run)).await;
+        }
+        let (mut last, mut complaint) = (None, String::new());
+        loop {
+            match session.talk.deputy.hear().await {
+                Report::Started(run) => tell(Happening::Started(*session.run.insert(run))).await,
+                Report::Out(line) => match serde_json::from_str(&line) {
+                    Ok(step @ (Step::Answer { .. } | Step::Failed { .. })) => last = Some(step),
+                    Ok(Step::Asked { request_id, call_id }) => {
+                        let Some(request) = session.run.and_then(|run| control.request_of(run, &request_id)) else {
+                            return Happening::Step(failed("the run waits for a request that it has not made".into()));
+                        };
+                        let expires_unix_nano = self.park((who, request_id), session);
+                        return Happening::Interrupt { request: Box::new(request), call_id, expires_unix_nano };
+                    }
+                    Ok(step) => tell(Happening::Step(step)).await,
+                    Err(_) => return Happening::Step(failed("the run said more at once than a chat can carry".into())),
+                },
+                Report::Err(line) => complaint = format!(": {}", text::clip(line.trim())),
+                Report::Ended(code) => {
+                    return Happening::Step(
+                        last.unwrap_or_else(|| failed(format!("the run ended with status {code}{complaint}"))),
+                    );
+                }
+                Report::Failed(message) => return Happening::Step(failed(message)),
+                Report::Watching | Report::Changed(_) => {}
+            }
+        }
+    }
+
+    /// Returns when it will be given up.
+    fn park(&self, key: (String, String), session: Session) -> i64 {
+        lock(&self.0).insert(key.clone(), session);
+        let chats = self.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep(PATIENCE).await;
+            lock(&chats.0).remove(&key);
+        });
+        proto::now_unix_nano().saturating_add(PATIENCE.as_nanos().try_into().unwrap_or(0))
+    }
+}

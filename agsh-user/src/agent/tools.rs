@@ -1,0 +1,67 @@
+//! The loop's MCP client. Its server is an `agsh mcp` that joins the run, as any other client's is.
+
+use std::process::Stdio;
+
+use rmcp::model::CallToolRequestParams;
+use rmcp::service::RunningService;
+use rmcp::{RoleClient, ServiceError, ServiceExt as _};
+use serde_json::{Map, Value, json};
+use tokio::process::{Child, Command};
+
+use super::Stop;
+
+pub struct Tools {
+    client: RunningService<RoleClient, ()>,
+    _server: Child,
+}
+
+pub struct Outcome {
+    pub content: String,
+    pub is_error: bool,
+    pub fields: Value,
+}
+
+fn lost(cause: impl std::fmt::Display) -> Stop {
+    Stop::new("verbs_unavailable", format!("cannot reach the run's verbs: {cause}"))
+}
+
+impl Tools {
+    pub async fn join() -> Result<Self, Stop> {
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("agsh").arg("mcp").stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
+        let mut server = command.spawn().map_err(lost)?;
+        let pipes = server.stdout.take().zip(server.stdin.take()).ok_or_else(|| lost("it has no pipes"))?;
+        Ok(Self { client: ().serve(pipes).await.map_err(lost)?, _server: server })
+    }
+
+    pub fn instructions(&self) -> String {
+        self.client.peer_info().and_then(|server| server.instructions.clone()).unwrap_or_default()
+    }
+
+    /// In OpenAI's form.
+    pub async fn list(&self) -> Result<Vec<Value>, Stop> {
+        let tools = self.client.list_all_tools().await.map_err(lost)?;
+        let function = |tool: rmcp::model::Tool| json!({ "name": tool.name, "description": tool.description, "parameters": tool.input_schema });
+        Ok(tools.into_iter().map(|tool| json!({ "type": "function", "function": function(tool) })).collect())
+    }
+
+    pub async fn call(&self, name: &str, arguments: Map<String, Value>) -> Result<Outcome, Stop> {
+        match self.client.call_tool(CallToolRequestParams::new(name.to_owned()).with_arguments(arguments)).await {
+            Ok(result) => {
+                let texts = result
+                    .content
+                    .iter()
+                    .map(|block| block.as_text().map_or("[media that the loop does not pass on]", |it| &it.text));
+                Ok(Outcome {
+                    content: texts.collect::<Vec<_>>().join("\n"),
+                    is_error: result.is_error == Some(true),
+                    fields: result.structured_content.unwrap_or_default(),
+                })
+            }
+            Err(ServiceError::McpError(error)) => {
+                Ok(Outcome { content: error.message.into(), is_error: true, fields: Value::Null })
+            }
+            Err(error) => Err(lost(error)),
+        }
+    }
+}

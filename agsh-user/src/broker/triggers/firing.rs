@@ -1,0 +1,219 @@
+//! Fires a trigger for each of its causes, one run at a time, unless that would never end.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use agsh_common::rights::Rights;
+use tokio::sync::mpsc;
+
+use super::{Armed, Triggers};
+use crate::broker::Broker;
+use crate::broker::control::{ControlError, event_of};
+use crate::broker::run::Run;
+use crate::enforcer::deputy::{DEPTH_LABEL, Errand, Report, TRIGGER_LABEL};
+use crate::error::{Error, lock};
+use crate::policy::{Access, Judge};
+use crate::proto::event::Kind;
+use crate::proto::{self, Firing, Trigger, TriggerFired};
+use crate::text;
+
+/// Firings of one trigger that wait for its run to end.
+pub const MAX_WAITING: usize = 16;
+/// Firings in a chain, each caused by the run of the one before.
+const MAX_DEPTH: u32 = 3;
+/// How long after a run's end a change to a file is still taken to be its doing.
+const AFTERMATH: Duration = Duration::from_secs(5);
+/// Of a batch of changes. If there are more, any triggered run is taken to have made them.
+const MAX_TRACED: usize = 64;
+const KEPT_OUTPUT_BYTES: usize = 8 << 10;
+
+pub struct Cause {
+    pub what: String,
+    /// For the run's standard input.
+    pub input: String,
+    pub depth: u32,
+}
+
+pub struct Ended {
+    uid: u32,
+    depth: u32,
+    judge: Arc<Judge>,
+    time: Instant,
+}
+
+impl Cause {
+    /// One that no run has brought about.
+    pub fn new(what: String, input: String) -> Self {
+        Self { what, input, depth: 1 }
+    }
+}
+
+/// 0 unless a trigger started the run, or one of its ancestors. No child can change its parent's labels.
+pub fn depth_of(scope: &BTreeMap<String, String>) -> u32 {
+    scope.get(DEPTH_LABEL).and_then(|depth| depth.parse::<u32>().ok()).map_or(0, |depth| depth.min(MAX_DEPTH))
+}
+
+impl Ended {
+    fn of(run: &Run) -> Option<Self> {
+        let (uid, depth) = (run.record().uid, depth_of(&run.record().scope));
+        (depth > 0).then(|| Self { uid, depth, judge: run.context.judge(), time: Instant::now() })
+    }
+}
+
+impl Triggers {
+    pub(in crate::broker) fn note_end(&self, run: &Run) {
+        let mut ended = lock(&self.ended);
+        ended.retain(|run| run.time.elapsed() < AFTERMATH);
+        ended.extend(Ended::of(run));
+    }
+}
+
+impl Broker {
+    /// The kernel does not say who changed a file, so it is put down to any triggered run that could have.
+    pub(super) fn depth_of_changes(&self, uid: u32, paths: &[String]) -> u32 {
+        let live: Vec<_> = lock(&self.runs).values().filter_map(|run| Ended::of(run)).collect();
+        let could_have = |run: &&Ended| {
+            let may_write = |path: &String| {
+                let decision = run.judge.decide(&Access::Path { path: text::to_path(path), need: Rights::WRITE });
+                // A deny may have been lifted for a time, and one tier does not hold them all.
+                decision.allowed || decision.by_deny
+            };
+            run.uid == uid
+                && run.time.elapsed() < AFTERMATH
+                && (paths.len() > MAX_TRACED || paths.iter().any(may_write))
+        };
+        lock(&self.triggers.ended).iter().chain(&live).filter(could_have).map(|run| run.depth).max().unwrap_or(0) + 1
+    }
+
+    /// It may be one that an earlier broker started.
+    fn run_of(&self, armed: &Armed) -> Option<Arc<Run>> {
+        self.find(|run| run.uid == armed.uid && run.scope.get(TRIGGER_LABEL) == Some(&armed.name))
+    }
+
+    pub(super) fn is_busy(&self, armed: &Armed) -> bool {
+        *armed.pending.borrow() > 0 || self.run_of(armed).is_some()
+    }
+
+    pub(super) async fn until_idle(&self, armed: &Armed) {
+        drop(armed.pending.subscribe().wait_for(|&pending| pending == 0).await);
+        self.until_no_run(armed).await;
+    }
+
+    async fn until_no_run(&self, armed: &Armed) {
+        while let Some(mut ended) = self.run_of(armed).map(|run| run.ended.subscribe()) {
+            drop(ended.wait_for(|&ended| ended).await);
+        }
+    }
+
+    pub(super) fn update(&self, armed: &Armed, change: impl FnOnce(&mut Trigger)) {
+        let mut stored = lock(&armed.stored);
+        change(&mut stored.trigger);
+        if !armed.removed.is_cancelled()
+            && let Err(error) = stored.save(&self.home)
+        {
+            tracing::error!("{error}");
+        }
+    }
+
+    async fn log_firing(&self, armed: &Armed, cause: &Cause, outcome: &str, reason: &str) -> Result<(), Error> {
+        let fired = TriggerFired {
+            name: armed.name.clone(),
+            cause: cause.what.clone(),
+            depth: cause.depth,
+            outcome: outcome.into(),
+            reason: reason.into(),
+        };
+        self.log
+            .append(vec![event_of(armed.uid, Kind::TriggerFired(fired))])
+            .await
+            .map_err(|error| Error(error.to_string()))
+    }
+
+    pub(super) async fn skip(&self, armed: &Armed, cause: &Cause, reason: &str) -> ControlError {
+        if armed.skips.admits(reason.into(), Instant::now()) {
+            let _ = self.log_firing(armed, cause, "skipped", reason).await;
+        }
+        ControlError::Exhausted(format!("the trigger was not fired: {reason}"))
+    }
+
+    /// Once this has succeeded, only the services' stopping keeps the trigger from firing.
+    pub(super) async fn queue(&self, armed: &Armed, cause: Cause) -> Result<(), ControlError> {
+        if cause.depth > MAX_DEPTH {
+            return Err(self
+                .skip(armed, &cause, &format!("{MAX_DEPTH} triggered runs have each led to the next"))
+                .await);
+        }
+        let Ok(place) = armed.causes.try_reserve() else {
+            return Err(self.skip(armed, &cause, &format!("{MAX_WAITING} firings are waiting")).await);
+        };
+        let most = lock(&armed.stored).trigger.when.as_ref().map_or(0, |when| when.max_per_hour);
+        if !admits(&mut lock(&armed.lately), most, Instant::now()) {
+            return Err(self.skip(armed, &cause, &format!("it has fired {most} times in an hour")).await);
+        }
+        armed.pending.send_modify(|pending| *pending += 1);
+        place.send(cause);
+        Ok(())
+    }
+
+    pub(super) async fn fire_each(&self, armed: &Armed, mut queue: mpsc::Receiver<Cause>) {
+        while let Some(cause) = queue.recv().await {
+            self.until_no_run(armed).await;
+            let mut firing =
+                Firing { fired_unix_nano: proto::now_unix_nano(), cause: cause.what.clone(), ..Firing::default() };
+            if let Err(Error(error)) = self.fire(armed, &cause, &mut firing).await {
+                firing.error = text::clip(&error);
+                let _ = self.log_firing(armed, &cause, "failed", &firing.error).await;
+            }
+            self.update(armed, |trigger| trigger.last = Some(firing));
+            armed.pending.send_modify(|pending| *pending -= 1);
+        }
+    }
+
+    async fn fire(&self, armed: &Armed, cause: &Cause, firing: &mut Firing) -> Result<(), Error> {
+        self.log_firing(armed, cause, "fired", "").await?;
+        let labels = [(TRIGGER_LABEL.into(), armed.name.clone()), (DEPTH_LABEL.into(), cause.depth.to_string())].into();
+        let (warrant, errand) =
+            (lock(&armed.stored).warrant, Errand::Run { labels, input: cause.input.clone(), converses: false });
+        let mut deputy = self.summon(armed.uid, warrant, &errand).await?;
+        loop {
+            match deputy.hear().await {
+                Report::Started(run) => {
+                    firing.run_id = run.to_string();
+                    self.update(armed, |trigger| trigger.last = Some(firing.clone()));
+                }
+                Report::Out(line) | Report::Err(line) => {
+                    firing.output += &line;
+                    text::keep_end(&mut firing.output, KEPT_OUTPUT_BYTES);
+                }
+                Report::Ended(code) => {
+                    firing.exit_code = Some(code.into());
+                    return Ok(());
+                }
+                Report::Failed(error) => return Err(Error(error)),
+                Report::Watching | Report::Changed(_) => {}
+            }
+        }
+    }
+}
+
+/// Counts a firing, unless the last hour has had `most`.
+fn admits(lately: &mut VecDeque<Instant>, most: u32, now: Instant) -> bool {
+    lately.retain(|&time| now.duration_since(time) < Duration::from_hours(1));
+    let has_room = lately.len() < most as usize;
+    lately.extend(has_room.then_some(now));
+    has_room
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hour_slides() {
+        let (mut lately, start) = (VecDeque::new(), Instant::now());
+        let admitted =
+            [0, 30, 59, 60, 61, 90].map(|minute| admits(&mut lately, 2, start + Duration::from_mins(minute)));
+        assert_eq!(admitted, [true, true, false, true, false, true]);
+    }
+}

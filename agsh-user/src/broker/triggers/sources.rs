@@ -1,0 +1,177 @@
+//! Waits for a trigger's occasions, and queues a firing for each.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Armed;
+use super::firing::{Cause, depth_of};
+use super::schedule::Schedule;
+use super::when::{Matches, Source};
+use crate::audit::Filter;
+use crate::broker::Broker;
+use crate::broker::control::{Control, ControlError};
+use crate::enforcer::deputy::{Errand, Report, TRIGGER_LABEL};
+use crate::error::lock;
+use crate::{proto, text};
+
+/// How soon a schedule notices that the clock was set, or that the machine has slept.
+const LOOK_AT_THE_CLOCK: Duration = Duration::from_secs(20);
+/// A firing that is later than this was missed.
+const LATE_NANOS: i64 = 60_000_000_000;
+/// Files that are never quiet still fire, after this many times the debounce.
+const MAX_DEBOUNCES: u32 = 10;
+/// Of one firing. The run is told only of the first.
+const MAX_CHANGED: usize = 1000;
+/// After a failure, doubling up to the second.
+const PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_mins(1));
+
+/// Changes to files that have not been fired for.
+struct Changes {
+    paths: BTreeSet<String>,
+    depth: u32,
+    first: Instant,
+    last: Instant,
+}
+
+impl Armed {
+    fn set_problem(&self, problem: &str) {
+        lock(&self.stored).trigger.problem = text::clip(problem);
+    }
+}
+
+impl Broker {
+    pub(super) async fn wait_for(self: &Arc<Self>, armed: &Armed, source: Source, seq: u64) {
+        match source {
+            Source::Cron(schedule) => self.keep_time(armed, &schedule).await,
+            Source::Watch(debounce) => self.watch(armed, debounce).await,
+            Source::Webhook => {}
+            Source::Events(kinds, matches) => {
+                let mut cursor = Filter { uid: Some(armed.uid), kinds, from_seq: seq + 1, ..Filter::default() };
+                while let Err(error) = self.follow(armed, &mut cursor, &matches).await {
+                    armed.set_problem(&error.to_string());
+                    tokio::time::sleep(PAUSES.1).await;
+                }
+            }
+        }
+    }
+
+    async fn keep_time(&self, armed: &Armed, schedule: &Schedule) {
+        loop {
+            let (due, now) = (armed.describe().next_unix_nano, proto::now_unix_nano());
+            if due == 0 {
+                return;
+            }
+            if let Ok(early @ 1..) = u64::try_from(due - now) {
+                tokio::time::sleep(Duration::from_nanos(early).min(LOOK_AT_THE_CLOCK)).await;
+                continue;
+            }
+            // Saved first, so that no time is fired for twice. All that were missed become this one firing.
+            self.update(armed, |trigger| trigger.next_unix_nano = schedule.after(now).unwrap_or(0));
+            let missed = if now - due > LATE_NANOS { ", which was missed" } else { "" };
+            let cause = Cause::new(format!("the schedule's {}{missed}", proto::rfc3339(due, 0)), String::new());
+            if self.is_busy(armed) {
+                self.skip(armed, &cause, "its last run has not ended").await;
+            } else {
+                let _ = self.queue(armed, cause).await;
+            }
+        }
+    }
+
+    async fn watch(&self, armed: &Armed, debounce: Duration) {
+        let (warrant, mut pause, mut changes) = (lock(&armed.stored).warrant, PAUSES.0, None::<Changes>);
+        let (mut deputy, mut retry) = (None, Instant::now());
+        armed.set_problem("it is not watching yet");
+        loop {
+            let hear = async {
+                if let Some(deputy) = &mut deputy {
+                    return Some(crate::broker::warrants::Deputy::hear(deputy).await);
+                }
+                tokio::time::sleep_until(retry).await;
+                None
+            };
+            let due = changes.as_ref().map(|it| (it.last + debounce).min(it.first + debounce * MAX_DEBOUNCES));
+            // Changes pile up while a run is under way, and become one firing.
+            let settled = async {
+                tokio::time::sleep_until(due?).await;
+                self.until_idle(armed).await;
+                Some(())
+            };
+            let report = tokio::select! {
+                biased;
+                Some(()) = settled => {
+                    let Some(Changes { paths, depth, .. }) = changes.take() else { continue };
+                    let what = format!("a change to {}", paths.first().map(|path| text::clip(path)).unwrap_or_default());
+                    let input = paths.iter().map(|path| text::printable(path) + "\n").collect();
+                    let _ = self.queue(armed, Cause { what, input, depth }).await;
+                    continue;
+                }
+                report = hear => report,
+            };
+            let report = match report {
+                Some(report) => report,
+                None => match self.summon(armed.uid, warrant, &Errand::Watch).await {
+                    Ok(summoned) => {
+                        deputy = Some(summoned);
+                        continue;
+                    }
+                    Err(error) => Report::Failed(error.0),
+                },
+            };
+            match report {
+                Report::Watching => {
+                    armed.set_problem("");
+                    pause = PAUSES.0;
+                }
+                Report::Changed(paths) => {
+                    let (now, depth) = (Instant::now(), self.depth_of_changes(armed.uid, &paths));
+                    let all =
+                        changes.get_or_insert_with(|| Changes { paths: BTreeSet::new(), depth, first: now, last: now });
+                    (all.depth, all.last) = (all.depth.max(depth), now);
+                    all.paths.extend(paths.into_iter().take(MAX_CHANGED - all.paths.len()));
+                }
+                Report::Failed(problem) => {
+                    armed.set_problem(&problem);
+                    (deputy, retry, pause) = (None, Instant::now() + pause, (pause * 2).min(PAUSES.1));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    async fn follow(
+        self: &Arc<Self>,
+        armed: &Armed,
+        cursor: &mut Filter,
+        matches: &Matches,
+    ) -> Result<(), ControlError> {
+        let (control, mut committed) = (Control(Arc::clone(self)), self.log.committed());
+        loop {
+            let through = *committed.borrow_and_update();
+            while cursor.from_seq <= through {
+                let (mut moved, page);
+                moved = cursor.clone();
+                (page, *cursor) =
+                    control.read_log(armed.uid, move |log| Ok((log.page(&mut moved, through)?, moved))).await?;
+                armed.set_problem("");
+                // Never for what its own runs do.
+                for event in page.iter().filter(|event| event.scope.get(TRIGGER_LABEL) != Some(&armed.name)) {
+                    let json = serde_json::json!(event);
+                    if matches.admit(&json) {
+                        let cause = Cause {
+                            what: format!("event {}", event.seq),
+                            input: format!("{json}\n"),
+                            depth: depth_of(&event.scope) + 1,
+                        };
+                        let _ = self.queue(armed, cause).await;
+                    }
+                }
+            }
+            if committed.changed().await.is_err() {
+                return Ok(());
+            }
+        }
+    }
+}

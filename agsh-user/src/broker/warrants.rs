@@ -1,0 +1,106 @@
+//! The broker's use of the warrants that users have left with the enforcer.
+
+use std::os::fd::OwnedFd;
+
+use tokio::net::UnixStream;
+use tokio::net::unix::OwnedWriteHalf;
+use tokio::sync::mpsc;
+
+use super::Broker;
+use super::control::{ControlError, Person, quoted};
+use crate::enforcer::deputy::{Errand, Report};
+use crate::enforcer::messages::{Launch, Reply, Request, RunId, Use};
+use crate::error::{Doing as _, Error, Result};
+use crate::proto::Terms;
+use crate::{text, wire};
+
+/// Of a command, which the log has whole once it runs.
+const SHOWN_WORDS: usize = 32;
+
+/// A process that acts on a warrant. Dropping this hangs up on it.
+pub struct Deputy {
+    reports: mpsc::Receiver<Report>,
+    orders: OwnedWriteHalf,
+}
+
+impl Deputy {
+    /// It is safe to cancel.
+    pub async fn hear(&mut self) -> Report {
+        self.reports
+            .recv()
+            .await
+            .unwrap_or_else(|| Report::Failed("the process that acts for the user has stopped".into()))
+    }
+
+    pub async fn tell(&mut self, input: &str) -> Result<()> {
+        wire::send_async(&mut self.orders, &input).await.doing("reach the run")
+    }
+}
+
+pub(super) fn terms(launch: &Launch) -> Terms {
+    Terms {
+        command: launch.command.iter().take(SHOWN_WORDS).map(|word| text::clip(word)).collect(),
+        workspace: text::from_os(&launch.sealed.workspace),
+        manifest_sha256: launch.sealed.sha256(),
+        enforcement: launch.tier.name().into(),
+        agent: launch.agent.as_ref().map(|agent| agent.name.clone()).unwrap_or_default(),
+    }
+}
+
+impl Broker {
+    async fn use_warrant(&self, uid: u32, id: RunId, order: Use) -> Result<(Reply, Vec<OwnedFd>)> {
+        let asked = async {
+            let mut enforcer = UnixStream::connect(self.home.launch_socket()).await?;
+            wire::send_async(&mut enforcer, &Request::Warrant { uid, id, order }).await?;
+            wire::receive_with_async(&mut enforcer).await
+        };
+        match asked.await.doing("ask the enforcer")? {
+            (Reply::Refused(reason), _) => Err(Error(reason)),
+            answer => Ok(answer),
+        }
+    }
+
+    /// Takes up a warrant that `person` has just left. Whoever cannot then use it must drop it.
+    pub(super) async fn claim(&self, person: &Person, id: &str) -> Result<(RunId, Launch), ControlError> {
+        if person.token.is_some() {
+            return Err(ControlError::Denied("only a caller on the local socket may say what runs as them".into()));
+        }
+        let unknown = |why: &str| ControlError::NotFound(format!("you have left no warrant {}: {why}", quoted(id)));
+        let id = RunId::parse(id).ok_or_else(|| unknown("the command line leaves one"))?;
+        match self.use_warrant(person.uid, id, Use::Claim).await.map_err(|error| unknown(&error.0))? {
+            (Reply::Claimed(launch), _) => Ok((id, *launch)),
+            _ => Err(unknown("the enforcer did not give it")),
+        }
+    }
+
+    pub(super) async fn drop_warrant(&self, uid: u32, id: RunId) {
+        if let Err(error) = self.use_warrant(uid, id, Use::Drop).await {
+            tracing::warn!("{error}");
+        }
+    }
+
+    pub(super) async fn summon(&self, uid: u32, id: RunId, errand: &Errand) -> Result<Deputy> {
+        let line = self
+            .use_warrant(uid, id, Use::Summon)
+            .await?
+            .1
+            .pop()
+            .ok_or_else(|| Error("the enforcer gave no deputy".into()))?;
+        let line = std::os::unix::net::UnixStream::from(line);
+        let line = line.set_nonblocking(true).and_then(|()| UnixStream::from_std(line)).doing("reach the deputy")?;
+        let ((mut incoming, mut orders), (teller, reports)) = (line.into_split(), mpsc::channel(1));
+        wire::send_async(&mut orders, errand).await.doing("instruct the deputy")?;
+        tokio::spawn(async move {
+            let relay = async {
+                while let Ok(report) = wire::receive_async(&mut incoming).await
+                    && teller.send(report).await.is_ok()
+                {}
+            };
+            tokio::select! {
+                () = relay => {}
+                () = teller.closed() => {}
+            }
+        });
+        Ok(Deputy { reports, orders })
+    }
+}

@@ -1,0 +1,64 @@
+//! `agsh chat`: what a user's chats run under.
+
+use std::io::stdout;
+use std::process::ExitCode;
+
+use super::client::{self, answer};
+use super::deputy::{self, Terms};
+use super::run::prepare::RunFlags;
+use super::run::work::Work;
+use super::trigger::Whose;
+use crate::audit::render;
+use crate::home::Home;
+use crate::proto::chat_client::ChatClient;
+use crate::proto::{self, GetChatRequest, RemoveChatRequest, SetChatRequest};
+
+/// The worker that `agsh identity genesis` makes.
+const WORKER: &str = "chat";
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    /// Print JSON.
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Seal the manifest that your chats run under, as the agent `chat` unless --identity names another.
+    Set(Box<RunFlags>),
+    /// Show what they run under.
+    Show(Whose),
+    /// Turn chat off.
+    Remove(Whose),
+}
+
+fn leave_warrant(flags: &RunFlags, home: &Home) -> anyhow::Result<String> {
+    let mut flags = flags.clone();
+    flags.identity.get_or_insert_with(|| WORKER.into());
+    let (launch, around) = flags.seal(&Work::Chat, home)?;
+    deputy::leave(launch, Terms { work: Work::Chat, around, watched: Vec::new() }, home)
+}
+
+pub fn run(Args { action, json }: Args) -> ExitCode {
+    let home = Home::from_env();
+    let warrant = if let Action::Set(flags) = &action { leave_warrant(flags, &home) } else { Ok(String::new()) };
+    client::execute(async {
+        let warrant = warrant?;
+        let mut service = ChatClient::new(client::connect(&home).await?);
+        let terms = answer(match action {
+            Action::Set(_) => service.set(SetChatRequest { warrant }).await,
+            Action::Show(Whose { user }) => service.get(GetChatRequest { user }).await,
+            Action::Remove(Whose { user }) => service.remove(RemoveChatRequest { user }).await,
+        })?;
+        let proto::Terms { agent, enforcement, workspace, manifest_sha256, .. } = terms.clone();
+        let table = client::table(
+            ["AGENT", "TIER", "WORKSPACE", "MANIFEST"],
+            [[agent, enforcement, workspace, manifest_sha256]],
+        );
+        client::print(&mut stdout(), &if json { render::json(&terms)? } else { table })?;
+        Ok(ExitCode::SUCCESS)
+    })
+}

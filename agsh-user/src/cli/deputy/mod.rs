@@ -1,0 +1,100 @@
+//! Both ends of a warrant: leaving one with the enforcer, and the deputy that later acts on it.
+
+mod watch;
+
+use std::collections::BTreeMap;
+use std::io::{PipeWriter, Write as _};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use anyhow::{Context as _, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+pub use self::watch::resolve;
+use super::run::environment::Surroundings;
+use super::run::launch::{Channel, Launched};
+use super::run::work::Work;
+use super::services;
+use crate::enforcer::deputy::{Brief, CHAT_LABEL, DEPTH_LABEL, Errand, Report, TRIGGER_LABEL};
+use crate::enforcer::messages::{Launch, Reply, Request, Warrant};
+use crate::error::lock;
+use crate::home::Home;
+use crate::policy::Host;
+use crate::wire;
+
+/// The part of a warrant that only the user's own processes read. It is stored, so it may only gain fields.
+#[derive(Serialize, Deserialize)]
+pub struct Terms {
+    pub work: Work,
+    pub around: Surroundings,
+    pub watched: Vec<PathBuf>,
+}
+
+/// Returns the warrant's id, for the broker to claim.
+pub fn leave(launch: Launch, mut terms: Terms, home: &Home) -> anyhow::Result<String> {
+    terms.around.keep_only_for(&launch.sealed);
+    let warrant = Warrant { launch, terms: serde_json::to_string(&terms)? };
+    let enforcer = services::dial(home)?.context("agsh's services have stopped")?;
+    let _ = wire::send(&enforcer, &Request::Keep(Box::new(warrant)));
+    match wire::receive(&enforcer).context("agsh's services stopped before they answered")? {
+        Reply::Kept(id) => Ok(id.to_string()),
+        Reply::Refused(reason) => bail!(reason),
+        _ => bail!("the enforcer did not keep the warrant"),
+    }
+}
+
+/// `agsh internal deputy`. It reads nothing from the broker until it has become the user.
+pub fn serve(line: &UnixStream) -> anyhow::Result<()> {
+    let Brief { account, home, warrant } = wire::receive(line).context("cannot read the brief")?;
+    account.assume()?;
+    let home = home.map_or_else(Home::from_env, |dir| Home::at(&dir));
+    let act = || {
+        let terms: Terms = serde_json::from_str(&warrant.terms).context("the warrant is damaged")?;
+        match wire::receive(line)? {
+            Errand::Run { labels, input, converses } => {
+                run(line, warrant.launch, &terms, labels, (input, converses), &home)
+            }
+            Errand::Watch => watch::serve(line, warrant.launch.sealed, &terms.watched),
+        }
+    };
+    act().or_else(|error: anyhow::Error| Ok(wire::send(line, &Report::Failed(format!("{error:#}")))?))
+}
+
+fn run(
+    line: &UnixStream,
+    mut launch: Launch,
+    terms: &Terms,
+    labels: BTreeMap<String, String>,
+    (input, converses): (String, bool),
+    home: &Home,
+) -> anyhow::Result<()> {
+    ensure!(
+        labels.keys().all(|key| [TRIGGER_LABEL, DEPTH_LABEL, CHAT_LABEL].contains(&key.as_str())),
+        "a label is unknown"
+    );
+    launch.scope.extend(labels);
+    Host::load(home)?.renew_own_grants(&mut launch.sealed, home);
+    let launched = Launched::of(launch, &terms.around, home)?;
+    let (broker, control) = (line.try_clone()?, launched.cage.control.try_clone()?);
+    let feed = move |mut stdin: PipeWriter| {
+        if !converses {
+            let _ = stdin.write_all(input.as_bytes());
+            return;
+        }
+        // A run that does not read its input must not hide that the broker has hung up.
+        let (more, inputs) = std::sync::mpsc::sync_channel::<String>(1);
+        let write = move || [input].into_iter().chain(inputs).try_for_each(|input| stdin.write_all(input.as_bytes()));
+        let _writer = std::thread::Builder::new().spawn(write);
+        while wire::receive(&broker).is_ok_and(|input| more.try_send(input).is_ok()) {}
+        let _ = control.shutdown(Shutdown::Both);
+    };
+    // A trigger's run goes on when the broker has gone, so a failure to tell it is no failure.
+    let line = Mutex::new(line);
+    let tell = |report: Report| drop(wire::send(&lock(&line), &report));
+    tell(Report::Started(launched.run()));
+    let hear = |channel, text| tell(if channel == Channel::Out { Report::Out(text) } else { Report::Err(text) });
+    tell(Report::Ended(launched.pipe(&terms.work, feed, hear)?));
+    Ok(())
+}

@@ -1,0 +1,164 @@
+//! Starts each task once those that it waits for have succeeded. This runs inside the plan's run.
+
+use std::collections::BTreeMap;
+use std::io::Write as _;
+use std::sync::{Mutex, mpsc};
+
+use anyhow::{anyhow, ensure};
+
+use super::summary::{Entry, State, Summary, TICK};
+use super::{Items, MAX_RUNS, Options, Plan, Task};
+use crate::cli::agent::{MAX_INPUT_BYTES, read_input};
+use crate::cli::flags::parse_label;
+use crate::cli::run::environment::Surroundings;
+use crate::cli::run::launch::{Channel, Launched};
+use crate::error::lock;
+use crate::home::Home;
+use crate::text;
+
+/// Of one run's standard output, all of which is held for the tasks after it.
+const MAX_OUTPUT_BYTES: usize = 1 << 20;
+/// Of its standard error, only the end is kept.
+const KEPT_ERROR_BYTES: usize = 4 << 10;
+
+#[derive(clap::Args)]
+pub struct Inner {
+    plan: String,
+    #[command(flatten)]
+    options: Options,
+}
+
+enum News {
+    Started(String),
+    Ended { exit_code: Option<u8>, output: String, errors: String, is_whole: bool },
+}
+
+pub fn conduct(Inner { plan, options }: &Inner) -> anyhow::Result<()> {
+    let plan: Plan = serde_json::from_str(plan)?;
+    let input = options.stdin.then(read_input).transpose()?.unwrap_or_default();
+    let (home, around) = (Home::from_env(), Surroundings::own(BTreeMap::new())?);
+    let mut summary = Summary::new(plan.tasks.iter().map(|task| task.name.clone()));
+    let (teller, news) = mpsc::channel();
+    std::thread::scope(|scope| {
+        loop {
+            while unfold(&plan, &mut summary) {}
+            let room = plan.parallel - summary.count(State::Running);
+            let ready: Vec<_> = summary.places(State::Ready).take(room).collect();
+            for place in ready {
+                let (task, item) = (&plan.tasks[place.0], summary.entry(place).item.clone());
+                let (input, teller, home, around) =
+                    (input_of(&plan, task, &summary, &input), teller.clone(), &home, &around);
+                summary.entry(place).begin();
+                std::thread::Builder::new().spawn_scoped(scope, move || {
+                    let tell = |news| drop(teller.send((place, news)));
+                    let ran = input.and_then(|input| run(task, item.as_deref(), input, (home, around), &tell));
+                    tell(ran.unwrap_or_else(|error| News::Ended {
+                        exit_code: None,
+                        output: String::new(),
+                        errors: format!("{error:#}"),
+                        is_whole: true,
+                    }));
+                })?;
+            }
+            summary.show();
+            if summary.count(State::Running) == 0 {
+                return anyhow::Ok(());
+            }
+            match news.recv_timeout(TICK) {
+                Ok((place, News::Started(run_id))) => summary.entry(place).run_id = Some(run_id),
+                Ok((place, News::Ended { exit_code, output, errors, is_whole })) => {
+                    let entry = summary.entry(place);
+                    (entry.exit_code, entry.output, entry.errors) = (exit_code, output, errors);
+                    entry.end(if exit_code == Some(0) && is_whole { State::Succeeded } else { State::Failed });
+                }
+                Err(_) => {}
+            }
+        }
+    })?;
+    summary.conclude(options.json)
+}
+
+/// Settles the first waiting task that need wait no longer, and returns whether there was one.
+fn unfold(plan: &Plan, summary: &mut Summary) -> bool {
+    let is_over = |&other: &usize| summary.of(other).iter().all(|entry| entry.state.is_over());
+    let Some((place, _)) =
+        summary.places(State::Waiting).find(|&(place, _)| plan.tasks[place].after.iter().all(is_over))
+    else {
+        return false;
+    };
+    let task = &plan.tasks[place];
+    let settled = |state, errors| vec![Entry { errors, ..Entry::new(&task.name, None, state) }];
+    let failed =
+        task.after.iter().find(|&&other| summary.of(other).iter().any(|entry| entry.state != State::Succeeded));
+    let items: Vec<_> = match &task.items {
+        Items::None => vec![None],
+        Items::Listed(items) => items.iter().cloned().map(Some).collect(),
+        Items::LinesOf(source) => {
+            let lines = summary.of(*source).iter().flat_map(|entry| entry.output.lines()).map(str::trim);
+            lines.filter(|line| !line.is_empty()).take(MAX_RUNS + 1).map(|line| Some(line.into())).collect()
+        }
+    };
+    let others = plan.tasks.iter().enumerate().filter(|(other, _)| *other != place);
+    let taken: usize = others.map(|(other, task)| task.known_runs().max(summary.of(other).len())).sum();
+    let entries = match failed {
+        Some(&other) => settled(State::Skipped, format!("{} did not succeed", plan.tasks[other].name)),
+        None if taken + items.len() > MAX_RUNS => {
+            settled(State::Failed, format!("its list would take the plan past {MAX_RUNS} runs"))
+        }
+        None => items.into_iter().map(|item| Entry::new(&task.name, item, State::Ready)).collect(),
+    };
+    summary.replace(place, entries);
+    true
+}
+
+/// What the tasks before it wrote. A model is told whose each part is.
+fn input_of(plan: &Plan, task: &Task, summary: &Summary, given: &str) -> anyhow::Result<String> {
+    let is_its_list = |other: usize| matches!(task.items, Items::LinesOf(source) if source == other);
+    let before = task.after.iter().filter(|&&other| !is_its_list(other)).flat_map(|&other| summary.of(other));
+    let mut input = if task.after.is_empty() { given.to_owned() } else { String::new() };
+    for entry in before.filter(|entry| !entry.output.is_empty()) {
+        input.extend(task.prompt.as_ref().map(|_| format!("The task {} gave:\n", entry.title())));
+        input += &entry.output;
+        input.extend((!input.ends_with('\n')).then_some('\n'));
+        ensure!(
+            input.len() as u64 <= MAX_INPUT_BYTES,
+            "the tasks before it in {} wrote over {} MiB",
+            text::from_os(&plan.path),
+            MAX_INPUT_BYTES >> 20
+        );
+    }
+    Ok(input)
+}
+
+fn run(
+    task: &Task,
+    item: Option<&str>,
+    input: String,
+    (home, around): (&Home, &Surroundings),
+    tell: &impl Fn(News),
+) -> anyhow::Result<News> {
+    let (spawn, work) = task.for_item(item);
+    for (key, value) in &spawn.scope {
+        parse_label(&format!("{key}:{value}"))
+            .map_err(|problem| anyhow!("its scope's {key} is unusable: {problem}"))?;
+    }
+    let launched = Launched::child(&spawn, around, home)?;
+    tell(News::Started(launched.run().to_string()));
+    let heard = Mutex::new((String::new(), String::new(), true));
+    let hear = |channel, line: String| {
+        let (output, errors, is_whole) = &mut *lock(&heard);
+        if channel == Channel::Err {
+            *errors += &line;
+            text::keep_end(errors, KEPT_ERROR_BYTES);
+        } else {
+            *is_whole &= output.len() + line.len() <= MAX_OUTPUT_BYTES;
+            output.extend(is_whole.then_some(line));
+        }
+    };
+    let exit_code = launched.pipe(&work, move |mut stdin| drop(stdin.write_all(input.as_bytes())), hear)?;
+    let (output, mut errors, is_whole) = std::mem::take(&mut *lock(&heard));
+    errors.extend(
+        (!is_whole).then(|| format!("\nit wrote over {} MiB; have it write to a file", MAX_OUTPUT_BYTES >> 20)),
+    );
+    Ok(News::Ended { exit_code: Some(exit_code), output, errors, is_whole })
+}

@@ -1,0 +1,102 @@
+//! From the command line to a sealed launch, as the run's user.
+
+use std::ffi::CString;
+
+use anyhow::{Context as _, ensure};
+use nix::unistd::{Gid, Uid, User, geteuid, initgroups, setegid, seteuid, setresgid, setresuid};
+
+use super::environment::Surroundings;
+use super::work::Work;
+use crate::cli::flags::PolicyFlags;
+use crate::cli::task::Task;
+use crate::cli::{identity, services};
+use crate::enforcer::kernel::{host, refusal};
+use crate::enforcer::messages::{Launch, Spawn, Tier};
+use crate::home::Home;
+use crate::policy::Source;
+
+#[derive(clap::Args, Clone)]
+pub struct RunFlags {
+    #[command(flatten)]
+    pub policy: PolicyFlags,
+    /// What holds the run to its manifest [default: bpf].
+    #[arg(long, value_enum, value_name = "TIER")]
+    enforcement: Option<Tier>,
+    /// Run as this agent identity, whose tier and autonomy then cap the manifest.
+    #[arg(long, value_name = "NAME")]
+    pub identity: Option<String>,
+    /// What `spawn_agent` was asked for, in JSON.
+    #[arg(long, hide = true)]
+    order: Option<String>,
+}
+
+impl RunFlags {
+    /// Whether they name no run of their own.
+    pub fn is_empty(&self) -> bool {
+        self.policy.is_empty() && self.identity.is_none()
+    }
+
+    /// Inside a run, the enforcer seals the manifest. The tier is what the caller expects, if they said.
+    pub(super) fn for_child(&self, work: &Work) -> anyhow::Result<(Spawn, Option<Tier>, Surroundings)> {
+        let Task { flags: policy, enforcement, env } = self.policy.with_task()?;
+        ensure!(!matches!(work, Work::Plan { .. }), "a plan cannot be started from inside a run; use spawn_agent");
+        ensure!(
+            policy.user.is_none() && self.identity.is_none(),
+            "a child has its parent's user and identity; drop --user and --identity"
+        );
+        let spawn = match &self.order {
+            Some(order) => serde_json::from_str(order).context("the order is malformed")?,
+            None => Spawn {
+                manifest: policy.read()?.manifest.map(Source::into_parts),
+                roles: policy.role.clone(),
+                workspace: std::path::absolute(policy.workspace.as_deref().unwrap_or(".".as_ref()))?,
+                scope: policy.scope(),
+                ..Spawn::default()
+            },
+        };
+        Ok((Spawn { command: work.for_log(), ..spawn }, self.enforcement.or(enforcement), Surroundings::own(env)?))
+    }
+
+    /// Starts the services if need be. Under root, this process becomes the run's user for good.
+    pub fn seal(&self, work: &Work, home: &Home) -> anyhow::Result<(Launch, Surroundings)> {
+        let Task { flags: policy, enforcement, env } = self.policy.with_task()?;
+        let policy = work.add_to(policy);
+        let tier = self.enforcement.or(enforcement).unwrap_or_default();
+        let (sources, user) = (policy.read()?, policy.user()?);
+        let root = geteuid().is_root();
+        if root {
+            act_as(&user)?;
+        }
+        let mut sealed = policy.seal(&sources, &user, home)?;
+        work.amend(&mut sealed);
+        if root {
+            seteuid(Uid::from_raw(0)).and_then(|()| setegid(Gid::from_raw(0))).context("cannot return to root")?;
+        }
+        // Only root may be sure of seeing all that the checks look at. For others the enforcer makes them.
+        if let Some(error) = (root && tier == Tier::Bpf).then(|| refusal(&host::checks())).flatten() {
+            return Err(error.into());
+        }
+        ensure!(!user.uid.is_root(), "a run is never root; name its user with --user NAME");
+        services::ensure(home)?;
+        if root {
+            // The enforcer takes the run's user from the connection, so root must be gone before it is made.
+            setresgid(user.gid, user.gid, user.gid)
+                .and_then(|()| setresuid(user.uid, user.uid, user.uid))
+                .context("cannot give up root")?;
+        }
+
+        let agent = self.identity.as_ref().map(|name| identity::cap(home, name, &mut sealed)).transpose()?;
+        let (command, scope) = (work.for_log(), policy.scope());
+        let launch = Launch { sealed, tier, command, scope, agent, terminal: false, is_engine: work.is_engine() };
+        work.check(&launch, &user.dir, home)?;
+        Ok((launch, Surroundings::own(env)?))
+    }
+}
+
+/// The groups stay the user's from here on.
+fn act_as(user: &User) -> anyhow::Result<()> {
+    initgroups(&CString::new(user.name.as_str())?, user.gid)
+        .and_then(|()| setegid(user.gid))
+        .and_then(|()| seteuid(user.uid))
+        .with_context(|| format!("cannot act as {}", user.name))
+}

@@ -1,0 +1,122 @@
+"""Plans: tasks as child runs."""
+
+import json
+import os
+import pty
+import subprocess
+
+import pytest
+
+from support.agsh import PATIENCE, eventually, is_alive
+from support.model import calling
+from support.session import pid_in
+
+ENGINEER = 'role = "engineer"\n'
+
+
+def task(name, script=None, role="engineer", **more):
+    keys = {"name": name, "role": role, **({"command": ["sh", "-c", script, "${item}"]} if script else {}), **more}
+    if script and "for_each" not in more:
+        keys["command"].pop()
+    lines = (f"{key} = {json.dumps(value, separators=(',', '='))}\n" for key, value in keys.items())
+    return "[[task]]\n" + "".join(lines)
+
+
+def words(agsh, workspace, plan):
+    (workspace / "plan.toml").write_text(f"version = 1\n{plan}")
+    return ["plan", workspace / "plan.toml", "--workspace", workspace, *agsh.run_flags]
+
+
+def conduct(agsh, workspace, plan):
+    done = agsh.cli(*words(agsh, workspace, plan), "--json")
+    assert done.stdout, done.stderr
+    done.runs = {(run["task"], run["item"]): run for run in json.loads(done.stdout)}
+    return done
+
+
+def test_tasks_run_as_children_in_their_order_and_pass_their_output_on(agsh, model, tree):
+    workspace = tree({"m.toml": f'version = 1\nextends = ["engineer"]\n{model.line}'})
+    plan = 'manifest = "m.toml"\n' + task("sum up", role="reader", prompt="Sum up.", after=["shout", "list"])
+    plan += task("shout", 'echo "$0" | tr a-z A-Z', for_each={"lines_of": "list"}, scope={"word": "${item}"})
+    plan += task("list", "printf 'one\\n\\ntwo; x\\n'")
+    done = conduct(agsh, workspace, plan)
+    expected = "Sum up.\n\nThe task shout [one] gave:\nONE\nThe task shout [two; x] gave:\nTWO; X\nThe task list gave:"
+    assert done.returncode == 0 and done.runs["sum up", None]["output"].startswith(expected)
+    assert "… list is running" in done.stderr and done.stderr.endswith("agsh: 4 succeeded\n")
+    started = {event["run_id"]: event for event in agsh.events(kind="run_started")}
+    [parent] = {started[run["run_id"]]["parent_run_id"] for run in done.runs.values()}
+    assert started[parent]["command"] == ["agsh", "plan", str(workspace / "plan.toml")]
+    assert started[done.runs["shout", "one"]["run_id"]]["scope"] == {"task": "shout", "word": "one"}
+    assert "write_file" not in json.dumps(model.orders[0]["tools"]) and len(model.orders) == 1
+
+
+def test_no_more_run_at_once_than_the_plan_says(agsh, tree):
+    # None ends before three have begun.
+    script = "touch on$0; until test -e all || test $(ls on* | wc -l) = 3; do sleep 0.05; done;"
+    script += "ls on* | wc -l; touch all; sleep 0.2; rm on$0"
+    done = conduct(agsh, tree(), ENGINEER + "parallel = 3\n" + task("count", script, for_each=list(range(7))))
+    assert done.returncode == 0 and max(int(run["output"]) for run in done.runs.values()) == 3
+
+
+def test_a_failure_skips_what_waits_for_it_and_nothing_else(agsh, tree):
+    plan = ENGINEER + task("writer", role="reviewer", command=["touch", "new"]) + task("next", "true", after="writer")
+    plan += task("last", "true", after="next") + task("free", "echo fine") + task("none", "false", for_each=[])
+    plan += task("loud", "yes | head -c 2000000")
+    workspace = tree()
+    done = conduct(agsh, workspace, plan)
+    states = {name: run["state"] for (name, _), run in done.runs.items()}
+    assert states == {"writer": "failed", "next": "skipped", "last": "skipped", "free": "succeeded", "loud": "failed"}
+    assert done.returncode == 1 and not (workspace / "new").exists() and "wrote over 1 MiB" in done.stderr
+
+
+def test_the_tasks_share_one_budget(agsh, model, tree):
+    model.play(calling("get_session"))
+    workspace = tree({"m.toml": f'version = 1\nextends = ["reader"]\n{model.line}'})
+    plan = 'manifest = "m.toml"\nparallel = 1\nbudget.tokens = 300\n'
+    done = conduct(agsh, workspace, plan + task("think", role="reader", prompt="${item}", for_each=["a", "b"]))
+    assert len(model.orders) == 3 and all("budget.tokens = 300" in run["errors"] for run in done.runs.values())
+
+
+FIRST = task("first", "touch ran")
+
+
+@pytest.mark.parametrize(
+    ("plan", "said"),
+    [
+        (task("a", "true", after="b") + task("b", "true", after=["first", "a"]), "in a cycle: a → b → a"),
+        (task("a", "true", for_each={"lines_of": "a"}), "in a cycle: a → a"),
+        (task("a", "true", after="frist"), "did you mean `first`"),
+        (task("pusher", "true", role="publisher"), "because of the task pusher: policies/publisher.toml"),
+        (task("a", "true", workspace="/srv"), "its parent can read"),
+        (task("a", prompt="Go."), "add [model]"),
+        (task("a", "true", prompt="Go."), "either `prompt` or `command`"),
+        (task("a", "true", role=[]), "granted nothing by default"),
+        (task("a", "echo ${item}"), "add `for_each`"),
+        (task("a", "true", aftr="first"), "unknown field `aftr`"),
+        (task("a", "true", for_each=list(range(256))), "limit of 256 runs"),
+        (task("a", "true") + "[budget]\nchildren = 1", "2 runs, over its budget.children"),
+        (FIRST, "an earlier task has this name"),
+    ],
+    ids=lambda value: "" if "\n" in value else value,
+)
+def test_a_faulty_plan_is_refused_before_anything_starts(agsh, tree, plan, said):
+    workspace, before = tree(), agsh.events(kind="run_started")
+    done = agsh.cli(*words(agsh, workspace, ENGINEER + FIRST + plan))
+    assert done.returncode == 125 and said in done.stderr
+    assert agsh.events(kind="run_started") == before and not (workspace / "ran").exists()
+
+
+def test_a_terminal_shows_what_is_running_and_the_tasks_end_with_the_plan(agsh, tree):
+    workspace, (ours, theirs) = tree(), pty.openpty()
+    plan = ENGINEER + FIRST + task("slow", "echo $$ > pid; exec sleep 999", after="first") + task("z", "true", after="slow")
+    with agsh.start(*words(agsh, workspace, plan), stdin=subprocess.DEVNULL, stderr=theirs) as running:
+        shown = b""
+        while b"1 succeeded, 1 running, 1 to do" not in shown:
+            shown += os.read(ours, 4096)
+        pid = pid_in(workspace / "pid")
+        running.terminate()
+        running.wait(PATIENCE)
+    for fd in (ours, theirs):
+        os.close(fd)
+    assert "✓ first succeeded" in shown.decode() and not is_alive(pid)
+    eventually(lambda: agsh.runs() == [], "no run is left")
