@@ -9,6 +9,14 @@ import pytest
 from support.agsh import Agsh, populate
 
 
+def pytest_collection_modifyitems(config, items):
+    if os.environ.get("AGSH_SHARED_OUT"):
+        marks = {item: item.get_closest_marker("one_kernel") for item in items}
+        others = [item for item, mark in marks.items() if mark and mark.args != (os.environ["AGSH_KERNEL"],)]
+        config.hook.pytest_deselected(items=others)
+        items[:] = [item for item in items if item not in others]
+
+
 def new_directory():
     path = Path(tempfile.mkdtemp(dir="/scratch"))
     path.chmod(0o755)

@@ -17,12 +17,14 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
 from support.agsh import Agsh, eventually
-from support.caller_table import OPEN, ROUTES, RPCS
+from support.caller_table import APART, OPEN, ROUTES, RPCS, Row
 from support.callers import CODES, DENIED, HIDDEN, OK, PEOPLE, SCOPES, STATUSES, UNKNOWN, Caller, acting_as, relayed
 from support.human_door import Daemon, bearer, begin, grpc_modules, log_in, request, server_events
 from support.mcp_client import Mcp
 from support.mcp_http import call, serving_mcp
 from support.probe import Probe
+
+pytestmark = pytest.mark.one_kernel("6.1")
 
 PLAIN = 'extends = ["base"]\nexec.allow = ["/usr/bin"]\nfs.write = ["${workspace}"]\n'
 NETWORKED = PLAIN + 'net = { connect = ["127.0.0.0/8:*"], listen = ["127.0.0.1:0"] }\n'
@@ -133,6 +135,23 @@ class World:
     def secret(self):
         return self.root.rpc("agsh.v1.Secrets/Set", **self.secret_fields()).name
 
+    def trigger(self):
+        """One of alice's."""
+        if not self.root.rpc("agsh.v1.Triggers/List", user="alice").triggers:
+            self.leave("trigger", "add", "job", "--webhook", "--max-per-hour", 1000, "--", "true")
+        return {"user": "alice", "name": "job"}
+
+    def chat(self):
+        if not Path("/var/lib/agsh/chats/2001.json").exists():
+            self.leave("chat", "set", "--identity", "worker")
+        return {"user": "alice"}
+
+    def leave(self, command, action, *words):
+        flags = self.agsh.flags(self.workspace, PLAIN + 'model = { url = "http://127.0.0.1:1", name = "none" }')
+        done = self.agsh.cli(command, action, *flags, *QUICK, *words)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
     def bobs_inbox(self):
         return self.local["other"].rpc("agsh.v1.Inbox/Read")
 
@@ -185,7 +204,7 @@ def test_the_tables_have_every_rpc_and_route(world):
         served |= {f"{file.package}.{each.name}/{method.name}" for each in file.service for method in each.method}
     # The older version of reflection is served too, but this one does not list it.
     assert served | {"grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"} == set(RPCS)
-    assert set(world.remote["user's token"].route("GET", "/api/v1/routes").body) == {*ROUTES, *OPEN}
+    assert set(world.remote["user's token"].route("GET", "/api/v1/routes").body) == {*ROUTES, *OPEN, *APART}
 
 
 @pytest.mark.parametrize("name", RPCS)
@@ -212,6 +231,21 @@ def test_each_caller_at_each_route(world, route):
         return STATUSES.get(reply.status, reply), reply.body
 
     check(world, ROUTES[route], world.remote | world.logins, attempt)
+
+
+def test_each_caller_at_the_routes_for_chat_and_webhooks(world):
+    # A turn with no message is refused only after its caller has been let in.
+    chatting = Row("chat", set(PEOPLE))
+    for path in ["/", "/chat/stream"]:
+        attempt = lambda caller, _, path=path: ({**STATUSES, 400: OK}[caller.route("POST", path, {}).status], None)  # noqa: E731
+        check(world, chatting, world.remote, attempt)
+    secret = SimpleNamespace(secret=world.leave("trigger", "add", "hook", "--webhook", "--", "true"))
+    callers = world.remote | {"its secret": world.visitor(OK, secret)}
+    callers["a run with its secret"] = Caller(DENIED, *relayed(world.earlier, world.daemon), secret)
+    statuses = {name: caller.route("POST", "/hooks/2001/hook", {}).status for name, caller in callers.items()}
+    runs = {name: 403 for name in callers if name.startswith("a run")}
+    assert statuses == dict.fromkeys(callers, 401) | runs | {"its secret": 202}
+    world.root.rpc("agsh.v1.Triggers/Remove", user="alice", name="hook")
 
 
 @pytest.mark.parametrize("group", VERB_GROUPS)

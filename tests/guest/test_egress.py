@@ -267,6 +267,7 @@ def test_a_removed_secret_is_wiped_from_the_brokers_memory(agsh, world):
     assert not in_the_broker()
 
 
+@pytest.mark.one_kernel("6.1")
 def test_a_coder_commits_and_stops_and_a_publisher_pushes(agsh, tree, world):
     def git(*words):
         return subprocess.check_output(["/usr/bin/git", "-C", world.web.git_root / "app.git", *words], text=True)
@@ -299,6 +300,7 @@ def test_a_coder_commits_and_stops_and_a_publisher_pushes(agsh, tree, world):
     assert '[branch "fix"]' in (workspace / ".git/config").read_text()
 
 
+@pytest.mark.one_kernel("6.1")
 def test_psql_reaches_postgresql_by_name_and_on_no_other_port(agsh, tree, world):
     programs, data = max(Path("/usr/lib/postgresql").glob("*/bin")), tree() / "data"
     setup = ["--no-sync", "--no-locale", "--auth=trust", "--wal-segsize=1"]

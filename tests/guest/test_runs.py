@@ -230,6 +230,7 @@ def test_a_run_is_told_of_the_time_limit(agsh, tree):
     assert agsh.run(tree(), PLAIN + 'limits.wall_time = "1h"', "true").returncode == 0
 
 
+@pytest.mark.one_kernel("6.1")
 def test_the_time_limit_holds_even_if_the_user_stops_the_worker(agsh, tree):
     with Probe(agsh, tree(), PLAIN + 'limits.wall_time = "8s"') as run:
         (worker,) = Path(f"/sys/fs/cgroup/agsh/{run.run_id}/cgroup.procs").read_text().split()[:1]

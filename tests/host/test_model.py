@@ -66,7 +66,9 @@ def fields(event, *names):
 
 def test_the_broker_adds_the_key_and_names_the_model_and_the_run_holds_neither_key_nor_host(web, hosted, tree):
     with gateway(web.agsh, tree, "autonomy = 1\nmodel = " + hosted.table("large", secret='"models"')) as run:
-        curl = 'curl -sS -H "Authorization: Bearer $OPENAI_API_KEY" -H "OpenAI-Project: other" -d "$1" "$OPENAI_BASE_URL"'
+        curl = (
+            'curl -sS -H "Authorization: Bearer $OPENAI_API_KEY" -H "OpenAI-Project: other" -d "$1" "$OPENAI_BASE_URL"'
+        )
         argv = ["sh", "-c", curl + "/chat/completions", "sh", json.dumps(HELLO)]
         answer = json.loads(run.mcp.result("exec_command", argv=argv)["stdout"])
         assert (answer["model"], answer["choices"][0]["message"]["content"], run.name) == ("large", "hello", "large")
@@ -81,7 +83,10 @@ def test_the_broker_adds_the_key_and_names_the_model_and_the_run_holds_neither_k
         assert not leaks(TOKEN, [refused.body, run.mcp.shell("env"), web.agsh.events(run.run_id)])
         assert "hello" not in json.dumps(run.calls())
         names = ["model", "status", "input_tokens", "output_tokens", "estimated"]
-        assert [fields(call, *names) for call in run.calls()] == [("large", 200, 100, 10, False), ("large", 401, 0, 0, False)]
+        assert [fields(call, *names) for call in run.calls()] == [
+            ("large", 200, 100, 10, False),
+            ("large", 401, 0, 0, False),
+        ]
 
 
 def test_the_gateway_takes_only_its_runs_key_and_only_requests_for_answers(agsh, model, tree):

@@ -108,7 +108,12 @@ def test_a_faulty_plan_is_refused_before_anything_starts(agsh, tree, plan, said)
 
 def test_a_terminal_shows_what_is_running_and_the_tasks_end_with_the_plan(agsh, tree):
     workspace, (ours, theirs) = tree(), pty.openpty()
-    plan = ENGINEER + FIRST + task("slow", "echo $$ > pid; exec sleep 999", after="first") + task("z", "true", after="slow")
+    plan = (
+        ENGINEER
+        + FIRST
+        + task("slow", "echo $$ > pid; exec sleep 999", after="first")
+        + task("z", "true", after="slow")
+    )
     with agsh.start(*words(agsh, workspace, plan), stdin=subprocess.DEVNULL, stderr=theirs) as running:
         shown = b""
         while b"1 succeeded, 1 running, 1 to do" not in shown:

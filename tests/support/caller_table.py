@@ -91,6 +91,14 @@ RPCS = {
     "agsh.v1.Requests/Approve": DECIDING,
     "agsh.v1.Requests/Refuse": DECIDING,
     "agsh.v1.Requests/Revoke": REVOKING,
+    # Those who may ask are told that they have left no such warrant.
+    "agsh.v1.Triggers/Add": Row(LOCAL, set()),
+    "agsh.v1.Triggers/List": alices(scope="triggers:read"),
+    "agsh.v1.Triggers/Fire": alices(lambda w: w.trigger(), "triggers:write"),
+    "agsh.v1.Triggers/Remove": alices(lambda w: w.trigger(), "triggers:write"),
+    "agsh.v1.Chat/Set": Row(LOCAL, set()),
+    "agsh.v1.Chat/Get": alices(lambda w: w.chat(), "chat"),
+    "agsh.v1.Chat/Remove": alices(lambda w: w.chat(), "triggers:write"),
     "grpc.health.v1.Health/Check": Row(None, EVERYONE),
     "grpc.health.v1.Health/Watch": Row(None, EVERYONE, lambda _: {"first_only": True}),
     "grpc.reflection.v1.ServerReflection/ServerReflectionInfo": Row(None, EVERYONE, lambda _: {"list_services": ""}),
@@ -100,6 +108,8 @@ RPCS = {
 }
 # These two hold nothing but the page.
 OPEN = {"GET /": "/", "GET /assets/{name}": "/assets/main.js"}
+# These have a test of their own.
+APART = {"POST /", "POST /chat/stream", "POST /hooks/{uid}/{name}"}
 ROUTES = {
     "POST /api/v1/login": Row(None, EVERYONE),
     "GET /api/v1/me": Row(None, EVERYONE),
@@ -116,6 +126,7 @@ ROUTES = {
     "POST /api/v1/requests/{id}/approve": DECIDING,
     "POST /api/v1/requests/{id}/refuse": DECIDING,
     "POST /api/v1/requests/{id}/revoke": REVOKING,
+    "GET /api/v1/chat": Row("chat", {"user"}, lambda w: w.chat() and {}),
     # Last, since it ends the logins.
     "POST /api/v1/logout": Row(None, EVERYONE),
 }

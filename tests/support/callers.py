@@ -25,7 +25,7 @@ CODES = {
     grpc.StatusCode.PERMISSION_DENIED: DENIED,
     grpc.StatusCode.UNAUTHENTICATED: UNKNOWN,
 }
-STATUSES = {200: OK, 202: OK, 404: HIDDEN, 403: DENIED, 401: UNKNOWN}
+STATUSES = {200: OK, 404: HIDDEN, 403: DENIED, 401: UNKNOWN}
 
 # For a Probe. It passes on what it is sent, so that the connection to agsh is the run's own.
 RELAY = """

@@ -54,7 +54,7 @@ fn linters(tools: &Tools) -> Result<Vec<(&'static str, Command)>> {
         command
     };
     let mut client_types = node_tool(TSC, &["--noEmit", "--strict", "--skipLibCheck", "--module", "nodenext"]);
-    client_types.args(["--types", "node", "drive.mts"]).current_dir(beside_modules(checkout, modules)?);
+    client_types.args(["--types", "node", "chat.mts", "drive.mts"]).current_dir(beside_modules(checkout, modules)?);
 
     Ok(vec![
         ("rustfmt", tool(cargo, &[&["fmt", "--all", "--check"]])),
@@ -70,13 +70,15 @@ fn linters(tools: &Tools) -> Result<Vec<(&'static str, Command)>> {
     ])
 }
 
-/// A directory with a copy of the tests' TypeScript client, from which its imports lead to `modules`.
+/// A directory with a copy of the tests' TypeScript clients, from which their imports lead to `modules`.
 fn beside_modules(checkout: &Checkout, modules: &Path) -> Result<PathBuf> {
     let directory = checkout.target.join("lint");
     let _ = fs::remove_dir_all(&directory);
     fs::create_dir_all(&directory)?;
     std::os::unix::fs::symlink(modules, directory.join("node_modules"))?;
-    fs::copy(checkout.root.join("tests/clients/drive.ts"), directory.join("drive.mts"))?;
+    for client in ["chat", "drive"] {
+        fs::copy(checkout.root.join(format!("tests/clients/{client}.ts")), directory.join(format!("{client}.mts")))?;
+    }
     Ok(directory)
 }
 

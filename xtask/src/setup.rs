@@ -13,8 +13,8 @@ use crate::{apt, toolchain};
 
 /// Debian's own, which every user of a guest can run.
 const SYSTEM_PYTHON: &str = "/usr/bin/python3";
-/// An SDK from the era of MCP in which a session began with `initialize`.
-const OLD_MCP: &str = "mcp==1.26.0\n";
+/// An SDK from the era of MCP in which a session began with `initialize`, and an engine that needs it.
+const OLD_MCP: &str = "hermes-agent[mcp]==0.19.0\nmcp==1.26.0\n";
 
 const BUILD_PACKAGES: &[&str] = &["gcc", "libc6-dev", "libseccomp-dev", "pkgconf"];
 const DEMO_PACKAGES: &[&str] =
@@ -33,6 +33,7 @@ const TEST_PACKAGES: &[&str] = &[
     "procps",
     "shellcheck",
     "tmux",
+    "tzdata",
     "xfsprogs",
 ];
 
@@ -53,7 +54,7 @@ pub struct Tools {
     pub cache: Cache,
     /// The virtual environment of `tests/requirements.txt`, from `Tier::Demo` up.
     venv: Option<PathBuf>,
-    /// The one with the older MCP SDK, in `Tier::Tests`.
+    /// The one with the older MCP SDK and Hermes, in `Tier::Tests`.
     pub old_mcp_venv: Option<PathBuf>,
     /// What `package.json` lists, in `Tier::Tests`.
     pub node_modules: Option<PathBuf>,

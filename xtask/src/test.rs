@@ -73,7 +73,7 @@ impl Outcome {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let selection = Selection::parse(&args.pytest)?;
+    let selection = Selection { is_shared_out: args.kernel.is_none(), ..Selection::parse(&args.pytest)? };
     let tools = Tools::set_up(Tier::Tests)?;
     let wanted = |part| args.only.is_none_or(|only| only == part);
     let unit = wanted(Part::Unit) && selection.paths.is_empty();
@@ -165,7 +165,8 @@ fn guest_tests(
         let directory = Path::new(guest::REPO);
         let guest = Guest { tools, kernel, append, timeout: GUEST_TIMEOUT, processors, directory };
         let arguments: Vec<_> = selection.arguments(suite).into_iter().map(quote).collect();
-        let line = format!("{} {} -p no:cacheprovider", guest::PYTHON, arguments.join(" "));
+        let setting = if selection.is_shared_out { "AGSH_SHARED_OUT=1 " } else { "" };
+        let line = format!("{setting}{} {} -p no:cacheprovider", guest::PYTHON, arguments.join(" "));
         let status = guest.run(&line, |output| {
             for_each_line(output, |line| {
                 println!("[{name}] {line}");
@@ -181,11 +182,13 @@ fn guest_tests(
 struct Selection<'a> {
     paths: Vec<&'a str>,
     options: Vec<&'a str>,
+    /// Whether a test that is marked `one_kernel` is left to that kernel.
+    is_shared_out: bool,
 }
 
 impl<'a> Selection<'a> {
     fn parse(arguments: &'a [String]) -> Result<Self> {
-        let mut selection = Self { paths: Vec::new(), options: Vec::new() };
+        let mut selection = Self { paths: Vec::new(), options: Vec::new(), is_shared_out: false };
         let mut previous = "";
         for argument in arguments {
             let path = Path::new(argument.trim_start_matches("./").split("::").next().unwrap_or_default());

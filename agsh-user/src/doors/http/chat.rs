@@ -18,7 +18,7 @@ use crate::agent::ag_ui::{self, Input};
 use crate::agent::chat::Happening;
 use crate::agent::{BUDGET_SPENT, Step};
 use crate::audit::render;
-use crate::broker::control::{ControlError, Person};
+use crate::broker::control::{ControlError, Person, Scope};
 use crate::broker::events::Feed;
 use crate::broker::identities::random_hex;
 
@@ -33,6 +33,7 @@ fn exactly(value: &Value) -> String {
 }
 
 async fn take_turn(site: &Site, person: &Person, input: Input) -> Result<Feed<Happening>, ControlError> {
+    person.needs(Scope::Chat)?;
     site.chats.take_turn(&site.control, person, input.into_turn().map_err(ControlError::Invalid)?).await
 }
 

@@ -102,6 +102,10 @@ impl Outlet {
         {
             return Ok(json_reply(StatusCode::OK, listing.to_string()));
         }
+        // Engines probe for the routes of each kind of local server, which is not worth an event.
+        if request.method() != Method::POST || !request.uri().path().starts_with("/v1/") {
+            return Err(order::no_route());
+        }
         let turn = Arc::clone(&self.model.turns).acquire_owned().await;
         let mut meter = Meter::new(self, &model.main, turn.ok())?;
         let answered = async {

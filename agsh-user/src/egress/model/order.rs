@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use http_body_util::{BodyExt as _, Limited};
 use hyper::body::Incoming;
-use hyper::{Method, Request, StatusCode};
+use hyper::{Request, StatusCode};
 use serde::de::{Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer as _, Serialize};
 use serde_json::value::RawValue;
@@ -83,13 +83,15 @@ fn denied(message: String) -> Problem {
     Problem { status: StatusCode::FORBIDDEN, code: "denied", message }
 }
 
+pub fn no_route() -> Problem {
+    let message = format!("beneath /v1 the gateway takes only GET /models, and POST {}", PATHS.join(", "));
+    Problem { status: StatusCode::NOT_FOUND, ..Problem::invalid(message) }
+}
+
 impl Order {
     pub async fn read(request: Request<Incoming>) -> Result<Self, Problem> {
-        let asked = request.uri().path().strip_prefix("/v1").filter(|_| request.method() == Method::POST);
-        let path = PATHS.into_iter().find(|path| asked == Some(path)).ok_or_else(|| Problem {
-            status: StatusCode::NOT_FOUND,
-            ..Problem::invalid(format!("beneath /v1 the gateway takes only GET /models, and POST {}", PATHS.join(", ")))
-        })?;
+        let asked = request.uri().path().strip_prefix("/v1");
+        let path = PATHS.into_iter().find(|path| asked == Some(path)).ok_or_else(no_route)?;
         let body = tokio::time::timeout(OPENING, Limited::new(request.into_body(), MAX_BODY_BYTES).collect()).await;
         let body = body.ok().and_then(Result::ok).ok_or_else(|| Problem {
             status: StatusCode::PAYLOAD_TOO_LARGE,
