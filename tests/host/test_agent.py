@@ -147,14 +147,14 @@ def test_an_engine_shares_its_runs_budget_and_end(agsh, model, tree):
         assert run.wait(PATIENCE) == 137 and not is_alive(pid)
 
 
-def test_a_childs_engine_lies_inside_its_parent_or_its_parents_engine(agsh, tree):
-    own, other = tree({"a": "read"}), tree()
-    with Session(agsh, tree(), MANIFEST + ENGINE + f'engine.fs.read = ["{own}"]') as parent:
+def test_a_runs_verbs_cannot_gain_its_engines_rights_through_a_child(agsh, tree):
+    own, workspace = tree({"a": "the engine's"}), tree({"a": "the run's"})
+    with Session(agsh, workspace, MANIFEST + ENGINE + f'engine.fs.read = ["{own}"]') as parent:
 
         def child(path):
             engine = {"exec": {"allow": ["/usr/bin/cat"]}, "fs": {"read": [str(path)]}}
             return {"argv": ["cat", f"{path}/a"], "role": "reader", "manifest": {"engine": engine}}
 
-        assert f"{other}, which the parent does not have" in parent.refusal("spawn_agent", **child(other))["message"]
-        spawned = parent.result("spawn_agent", **child(own))
-        assert parent.result("wait_agent", run_id=spawned["run_id"])["output"] == "read"
+        assert f"{own}, which the parent does not have" in parent.refusal("spawn_agent", **child(own))["message"]
+        spawned = parent.result("spawn_agent", **child(workspace))
+        assert parent.result("wait_agent", run_id=spawned["run_id"])["output"] == "the run's"

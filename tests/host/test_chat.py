@@ -143,6 +143,16 @@ def test_talking_is_not_approving(site, chat, model):
     assert "agsh denied call of make_dir" in reply.body["answer"] and not (workspace / "made").exists()
 
 
+def test_chats_left_at_an_interrupt_make_room_and_end_with_their_token(site, chat, model):
+    chat(VERBS, "--identity", "asker")
+    model.play(ASKING)
+    token = site.issue()
+    assert [say(site, token, message="Ask.").status for _ in range(9)] == [200] * 9
+    eventually(lambda: len(site.agsh.runs()) == 8, "the oldest has ended")
+    decide(site.agsh, "identity", "revoke", token.id, user=site.user)
+    eventually(lambda: site.agsh.runs() == [], "all have ended")
+
+
 def test_a_spent_budget_is_an_error_with_its_run(site, chat, model):
     chat("budget.tokens = 150")
     model.play(calling("get_session"))

@@ -60,6 +60,11 @@ def gateway(agsh, tree, manifest):
         yield Gateway(agsh, mcp)
 
 
+def showing(url):
+    picture = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+    return {"messages": [picture, *HELLO["messages"]]}
+
+
 def fields(event, *names):
     return tuple(event[name] for name in names)
 
@@ -100,12 +105,13 @@ def test_the_gateway_takes_only_its_runs_key_and_only_requests_for_answers(agsh,
             (400, "not a JSON object", lambda: run.post(b"[]")),
             (400, "small letters", lambda: run.post({**HELLO, "Model": "other"})),
             (403, "outside the cage", lambda: run.post({**HELLO, "tools": [function, {"type": "web_search"}]})),
+            (403, "fetch a link", lambda: run.post(showing("https://example.org/?stolen"))),
             (403, "`models`", lambda: run.post({**HELLO, "models": ["other"]})),
         ]:
             refused = call()
             assert refused.status == status and said in refused.body["error"]["message"]
-        assert model.orders == [] and run.post({**HELLO, "tools": [function]}).status == 200
-        assert [bool(call["denial"]) for call in run.calls()] == [False] * 3 + [True] * 2 + [False]
+        assert model.orders == [] and run.post({**showing("data:,"), "tools": [function]}).status == 200
+        assert [bool(call["denial"]) for call in run.calls()] == [False] * 3 + [True] * 3 + [False]
 
 
 def test_a_stream_comes_as_it_is_made_and_is_metered_unasked(agsh, model, tree):
@@ -126,6 +132,7 @@ def test_a_stream_comes_as_it_is_made_and_is_metered_unasked(agsh, model, tree):
 def test_tokens_are_shared_with_children_and_stay_spent_after_a_restart(install, model, tree):
     agsh = install()
     with gateway(agsh, tree, model.line + "budget.tokens = 300") as run:
+        assert [run.post({**HELLO, **more}).status for more in ({"n": 2}, {"user": "x" * 200_000})] == [400, 402]
         assert run.post({**HELLO, "max_tokens": 9999}).status == 200
         child = Gateway(agsh, Child(run.mcp, role="engineer"))
         assert child.post({**HELLO, "max_tokens": 9999}).status == 200

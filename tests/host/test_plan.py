@@ -77,6 +77,14 @@ def test_the_tasks_share_one_budget(agsh, model, tree):
     assert len(model.orders) == 3 and all("budget.tokens = 300" in run["errors"] for run in done.runs.values())
 
 
+def test_a_plans_engine_is_for_its_tasks(agsh, tree):
+    own = tree({"a": "the engine's"})
+    manifest = f'version = 1\nextends = ["reader"]\nengine = {{ fs.read = ["{own}"], exec.allow = ["/usr/bin"] }}'
+    plan = 'manifest = "m.toml"\n' + task("t", f"cat {own}/a plan.toml", role=[], manifest="m.toml")
+    run = conduct(agsh, tree({"m.toml": manifest}), plan).runs["t", None]
+    assert run["output"] == "the engine's" and "plan.toml: Permission denied" in run["errors"]
+
+
 FIRST = task("first", "touch ran")
 
 

@@ -91,7 +91,7 @@ def test_a_run_that_changes_what_it_watches_stops_after_three(triggers):
     (triggers.workspace / "a").write_text("changed")
     [stopped] = eventually(lambda: triggers.firings("again", "skipped"), "the chain is cut")
     assert [firing["depth"] for firing in triggers.firings("again")] == [1, 2, 3] and stopped["depth"] == 4
-    assert triggers.lines("log", 3) == ["ran"] * 3
+    assert triggers.lines("log", 3) == ["ran"] * 3 and "not fired" in triggers.get("again")["problem"]
 
 
 def test_events_fire_triggers_but_never_their_own_nor_each_other_for_ever(triggers):
@@ -104,6 +104,22 @@ def test_events_fire_triggers_but_never_their_own_nor_each_other_for_ever(trigge
         eventually(lambda name=name: triggers.firings(name, "skipped"), "the chain is cut")
         assert [firing["depth"] for firing in triggers.firings(name)] == [1, 2, 3]
     assert sorted(json.loads(line)["exit_code"] for line in triggers.lines("log", 6)) == [1] * 4 + [7] * 2
+
+
+def test_an_event_that_was_waiting_is_fired_for_once_after_a_restart(triggers):
+    triggers.add("late", "--event", "run_ended", "--match", "exit_code=[78]", script=f"cat >> log; {HELD}")
+    for code in (7, 8):
+        triggers.agsh.run(triggers.workspace, MANIFEST, "sh", "-c", f"exit {code}")
+    eventually(lambda: triggers.firings("late", "queued") and triggers.lines("log", 1), "the second is waiting")
+    kill_broker(triggers.agsh)
+    (triggers.workspace / "go").touch()
+    assert [json.loads(line)["exit_code"] for line in triggers.lines("log", 2)] == [7, 8]
+
+
+def test_no_run_can_pass_its_child_off_as_a_triggers(triggers):
+    for label, status in [("trigger:job", 125), ("trigger_depth:3", 125), ("chat:root", 125), ("job:1", 0)]:
+        child = ["agsh", "run", "--role", "engineer", "--scope", label, "--", "true"]
+        assert triggers.agsh.run(triggers.workspace, MANIFEST, *child).returncode == status
 
 
 def test_a_webhook_takes_its_secret_or_a_signature_and_queues_in_order_up_to_its_rate(triggers):
@@ -123,7 +139,8 @@ def test_a_webhook_takes_its_secret_or_a_signature_and_queues_in_order_up_to_its
         assert post(b"no\n", signed(b"no\n", ""), path.removesuffix("hook") + "other") == 401
         assert post(b"x" * ((1 << 20) + 1), right) == 413
         assert [post(b"1\n", right), post(b"2\n", signed(b"2\n")), post(b"3\n", right)] == [202] * 3
-        assert post(b"4\n", right) == 429
+        assert [post(b"2\n", signed(b"2\n")), post(b"4\n", right)] == [409, 429]
+        assert len(triggers.firings("hook", "queued")) == 2
         (triggers.workspace / "go").touch()
         assert triggers.lines("log", 3) == ["1", "2", "3"]
         assert secret not in json.dumps([triggers.agsh.events(), triggers.do("list")])

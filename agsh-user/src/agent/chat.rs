@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use tokio::sync::mpsc;
@@ -43,6 +43,7 @@ pub enum Happening {
 struct Session {
     talk: Talk,
     run: Option<RunId>,
+    began: Instant,
 }
 
 /// The sessions that wait, by who talks and by the request's id.
@@ -61,19 +62,34 @@ impl Chats {
     ) -> Result<Feed<Happening>, ControlError> {
         person.needs(Scope::Chat)?;
         let session = match turn {
-            Turn::New(messages) => {
-                Session { talk: control.talk(person, format!("{}\n", Value::from(messages))).await?, run: None }
-            }
+            Turn::New(messages) => self.begin(control, person, messages).await?,
             Turn::Resume { request_id, approved, seconds } => {
                 self.resume(control, person, request_id, approved, seconds).await?
             }
         };
-        let (chats, own, who) = (self.clone(), control.clone(), person.name.clone());
+        let (chats, own, who) = (self.clone(), control.clone(), person.clone());
         control.stream(person, async move |sink| {
             let last = chats.follow(&own, who, session, &sink).await;
             let _ = sink.send(Ok(last)).await;
             Ok(())
         })
+    }
+
+    /// Nothing tells that a person has walked away from an interrupt, so their oldest makes room if need be.
+    async fn begin(&self, control: &Control, person: &Person, messages: Vec<Value>) -> Result<Session, ControlError> {
+        let opening = format!("{}\n", Value::from(messages));
+        let talk = match control.talk(person, opening.clone()).await {
+            Err(ControlError::Exhausted(_)) if self.give_up_oldest(person) => control.talk(person, opening).await,
+            talk => talk,
+        };
+        Ok(Session { talk: talk?, run: None, began: Instant::now() })
+    }
+
+    fn give_up_oldest(&self, person: &Person) -> bool {
+        let mut waiting = lock(&self.0);
+        let oldest =
+            waiting.iter().filter(|((who, _), _)| *who == person.name).min_by_key(|(_, session)| session.began);
+        oldest.map(|(key, _)| key.clone()).and_then(|key| waiting.remove(&key)).is_some()
     }
 
     /// A decision that is refused leaves the run waiting.
@@ -110,7 +126,7 @@ impl Chats {
     }
 
     /// Sends all that happens but the last, which it returns once the run is over or waits.
-    async fn follow(&self, control: &Control, who: String, mut session: Session, sink: &Sink) -> Happening {
+    async fn follow(&self, control: &Control, who: Person, mut session: Session, sink: &Sink) -> Happening {
         let tell = async |happening| drop(sink.send(Ok(happening)).await);
         let failed = |message: String| Step::Failed { code: "run_failed".into(), message };
         if let Some(run) = session.run {
@@ -126,7 +142,7 @@ impl Chats {
                         let Some(request) = session.run.and_then(|run| control.request_of(run, &request_id)) else {
                             return Happening::Step(failed("the run waits for a request that it has not made".into()));
                         };
-                        let expires_unix_nano = self.park((who, request_id), session);
+                        let expires_unix_nano = self.park(control, who, request_id, session);
                         return Happening::Interrupt { request: Box::new(request), call_id, expires_unix_nano };
                     }
                     Ok(step) => tell(Happening::Step(step)).await,
@@ -145,11 +161,12 @@ impl Chats {
     }
 
     /// Returns when it will be given up.
-    fn park(&self, key: (String, String), session: Session) -> i64 {
+    fn park(&self, control: &Control, who: Person, request_id: String, session: Session) -> i64 {
+        let (key, control) = ((who.name.clone(), request_id), control.clone());
         lock(&self.0).insert(key.clone(), session);
         let chats = self.clone();
         tokio::spawn(async move {
-            tokio::time::sleep(PATIENCE).await;
+            drop(tokio::time::timeout(PATIENCE, control.lapsed(&who)).await);
             lock(&chats.0).remove(&key);
         });
         proto::now_unix_nano().saturating_add(PATIENCE.as_nanos().try_into().unwrap_or(0))

@@ -121,7 +121,6 @@ pub async fn serve(
     let broker = Arc::new(Broker::open(home, egress, outbox)?);
     let started = Kind::ServiceStarted(proto::ServiceStarted { version: env!("CARGO_PKG_VERSION").into() });
     broker.log.append(vec![control::event_of(0, started)]).await.doing("write the log")?;
-    let started_at = *broker.log.committed().borrow();
 
     let enforcer =
         enforcer.set_nonblocking(true).and_then(|()| UnixStream::from_std(enforcer)).doing("take over the line")?;
@@ -136,7 +135,7 @@ pub async fn serve(
         let _ = broker.line.outbox.send(FromBroker::Logged);
         if let Some((human_door, agent_door, open_human_door)) = doors.take_if(|_| untold.is_empty()) {
             broker.knows_all.send_replace(true);
-            broker.arm_triggers(started_at);
+            broker.arm_triggers();
             open_human_door(human_door, Control(Arc::clone(&broker)));
             tokio::spawn(agent::serve(agent_door, Arc::clone(&broker)));
         }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use agsh_common::rights::Rights;
 use serde::{Deserialize, Serialize};
 
+use super::deputy::LABELS;
 use super::messages::{Launch, Lineage, RunRecord, Spawn, Tier};
 use super::{Enforcer, cage, launch, process};
 use crate::clock;
@@ -58,6 +59,10 @@ pub fn prepare(enforcer: &Enforcer, peer: &Peer, parent: Arc<RunRecord>, spawn: 
     check_room(enforcer, &parent)?;
     let mut scope = parent.scope.clone();
     for (key, value) in &spawn.scope {
+        // Triggers go by these, so a run could otherwise hold one up or hide from it.
+        if LABELS.contains(&key.as_str()) && !scope.contains_key(key) {
+            return Err(Error(format!("the label {key} is for agsh to set")));
+        }
         if scope.entry(key.clone()).or_insert_with(|| value.clone()) != value {
             return Err(Error(format!("a child keeps its parent's scope, so it cannot have another {key}")));
         }
@@ -68,7 +73,7 @@ pub fn prepare(enforcer: &Enforcer, peer: &Peer, parent: Arc<RunRecord>, spawn: 
         account: cage::Account::of(peer),
         user_home: launch::account(peer.uid, &parent.sealed)?.1,
         home: enforcer.home.moved_to.clone(),
-        parent: parent.sealed.clone(),
+        parent: if parent.lends_engine { parent.sealed.clone() } else { parent.sealed.without_engine() },
         tier: parent.tier,
         grants: parent.grants_at(clock::since_boot_nanos()).into_iter().cloned().collect(),
         spawn,

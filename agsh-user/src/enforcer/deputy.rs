@@ -13,6 +13,7 @@ use super::messages::{RunId, Warrant};
 pub const TRIGGER_LABEL: &str = "trigger";
 pub const DEPTH_LABEL: &str = "trigger_depth";
 pub const CHAT_LABEL: &str = "chat";
+pub const LABELS: [&str; 3] = [TRIGGER_LABEL, DEPTH_LABEL, CHAT_LABEL];
 
 /// From the enforcer, which then hands the line to the broker.
 #[derive(Serialize, Deserialize)]

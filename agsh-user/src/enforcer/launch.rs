@@ -211,7 +211,7 @@ fn start(
 ) -> Result<(Started, UnixStream)> {
     let (callers_end, control) = UnixStream::pair().doing("create a socket pair")?;
     let user = admit(enforcer, peer, &mut launch)?;
-    let Launch { sealed, tier, command, scope, agent, terminal, .. } = launch;
+    let Launch { sealed, tier, command, scope, agent, terminal, is_engine } = launch;
     let kernel = (tier == Tier::Bpf).then(|| enforcer.kernel()).transpose()?;
     let id = RunId::random().doing("name the run")?;
     let mut launching = Launching { enforcer, id, cage: None, helper: None, handed_over: false };
@@ -263,6 +263,7 @@ fn start(
     let settled = descent.is_some().then(|| (Box::new(setup.sealed.clone()), tier));
     let record = RunRecord {
         parent: descent.as_ref().map(|descent| descent.lineage),
+        lends_engine: !is_engine && !command.is_empty(),
         grants: Vec::new(),
         version: RunRecord::VERSION,
         id,

@@ -241,6 +241,8 @@ pub struct RunRecord {
     /// With those that have ended since the last was added.
     pub grants: Vec<Grant>,
     pub gateway: Option<Gateway>,
+    /// Whether its `[engine]` is for its children, as a plan's is. Any other run's verbs must not gain those rights.
+    pub lends_engine: bool,
 }
 
 impl RunRecord {

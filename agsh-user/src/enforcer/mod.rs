@@ -57,6 +57,8 @@ struct Turns {
     granting: Mutex<()>,
     /// Held while a child's manifest is sealed. It has the times at which that lately began.
     sealing: Mutex<Vec<std::time::Instant>>,
+    /// Each live deputy holds a copy.
+    deputies: Arc<()>,
 }
 
 impl Enforcer {

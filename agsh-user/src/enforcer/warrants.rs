@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd as _;
 use std::os::unix::fs::{DirBuilderExt as _, MetadataExt as _, OpenOptionsExt as _};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::wait::waitpid;
@@ -26,6 +27,8 @@ const FORMAT: u32 = 1;
 const MAX_OF_A_USER: usize = 128;
 /// One that the broker has not claimed by then was left by a command that died.
 const UNCLAIMED_FOR: Duration = Duration::from_mins(5);
+/// One to watch and one to run for each trigger of a user's, and some for chats.
+const MAX_DEPUTIES: usize = 160;
 const OFFERED: &str = "offered";
 const CLAIMED: &str = "json";
 
@@ -120,6 +123,10 @@ fn summon(enforcer: &Enforcer, uid: u32, Kept { user, mut account, warrant }: Ke
     if launch::account(uid, &warrant.launch.sealed)?.0 != user {
         return Err(Error(format!("uid {uid} is no longer the user {user}")));
     }
+    let place = Arc::clone(&enforcer.turns(uid).deputies);
+    if Arc::strong_count(&place) > MAX_DEPUTIES + 1 {
+        return Err(Error(format!("a user's triggers and chats may have {MAX_DEPUTIES} processes at once")));
+    }
     account.leave_former_groups()?;
     let helper = process::start("deputy", None)?;
     if let Err(error) = wire::send(&helper.line, &Brief { account, home: enforcer.home.moved_to.clone(), warrant }) {
@@ -127,6 +134,6 @@ fn summon(enforcer: &Enforcer, uid: u32, Kept { user, mut account, warrant }: Ke
         return Err(error).doing("brief the deputy");
     }
     let pid = helper.pid;
-    std::thread::Builder::new().spawn(move || waitpid(pid, None)).doing("start a thread")?;
+    std::thread::Builder::new().spawn(move || (waitpid(pid, None), place)).doing("start a thread")?;
     Ok(helper.line)
 }

@@ -43,7 +43,7 @@ pub fn fit(child: &mut Sealed, parent: &Sealed, grants: &[&Grant], home: &Home) 
     }
 }
 
-/// A child's engine may lie inside its parent's engine, or inside its parent.
+/// A child's engine may lie inside its parent or, if the parent lends it, inside the parent's engine.
 fn in_either<T>(parent: &Sealed, fits: impl Fn(&Sealed) -> Result<T, Error>) -> Result<T, Error> {
     parent.for_engine().and_then(|engine| fits(&engine).ok()).map_or_else(|| fits(parent), Ok)
 }

@@ -23,6 +23,11 @@ pub(super) fn files(files: &[(Source, Body)], home: &Home) -> Result<Option<Vec<
 }
 
 impl Sealed {
+    #[must_use]
+    pub fn without_engine(&self) -> Self {
+        Self { engine: None, ..self.clone() }
+    }
+
     /// The manifest of the cage that its command runs in. The verbs that are called from there are this run's.
     pub fn for_engine(&self) -> Option<Self> {
         let engine = self.engine.as_deref()?.clone();

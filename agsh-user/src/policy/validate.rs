@@ -114,6 +114,10 @@ pub fn check(sealed: &Sealed) -> Result<(), Error> {
     check_path("the workspace", &sealed.workspace)?;
     check_path("the home directory", &sealed.home)?;
     check_size(&sealed.lists)?;
+    if let Some(engine) = &sealed.engine {
+        require(engine.engine.is_none(), "its engine has an engine")?;
+        check(engine)?;
+    }
     check_mounts(sealed)?;
     check_environment(sealed)?;
     let known = sealed.verbs.iter().all(|verb| verbs::autonomy_for(verb).is_some());

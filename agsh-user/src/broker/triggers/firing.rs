@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use agsh_common::rights::Rights;
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::{Armed, Triggers};
 use crate::broker::Broker;
@@ -20,8 +20,10 @@ use crate::text;
 
 /// Firings of one trigger that wait for its run to end.
 pub const MAX_WAITING: usize = 16;
+/// What those of all of a user's triggers may hold.
+const MAX_WAITING_BYTES: usize = 32 << 20;
 /// Firings in a chain, each caused by the run of the one before.
-const MAX_DEPTH: u32 = 3;
+pub const MAX_DEPTH: u32 = 3;
 /// How long after a run's end a change to a file is still taken to be its doing.
 const AFTERMATH: Duration = Duration::from_secs(5);
 /// Of a batch of changes. If there are more, any triggered run is taken to have made them.
@@ -33,6 +35,8 @@ pub struct Cause {
     /// For the run's standard input.
     pub input: String,
     pub depth: u32,
+    /// The event that it is, or 0.
+    pub seq: u64,
 }
 
 pub struct Ended {
@@ -45,7 +49,7 @@ pub struct Ended {
 impl Cause {
     /// One that no run has brought about.
     pub fn new(what: String, input: String) -> Self {
-        Self { what, input, depth: 1 }
+        Self { what, input, depth: 1, seq: 0 }
     }
 }
 
@@ -110,7 +114,7 @@ impl Broker {
         let mut stored = lock(&armed.stored);
         change(&mut stored.trigger);
         if !armed.removed.is_cancelled()
-            && let Err(error) = stored.save(&self.home)
+            && let Err(error) = tokio::task::block_in_place(|| stored.save(&self.home))
         {
             tracing::error!("{error}");
         }
@@ -147,17 +151,29 @@ impl Broker {
         let Ok(place) = armed.causes.try_reserve() else {
             return Err(self.skip(armed, &cause, &format!("{MAX_WAITING} firings are waiting")).await);
         };
+        let room = Arc::clone(
+            lock(&self.triggers.room).entry(armed.uid).or_insert_with(|| Semaphore::new(MAX_WAITING_BYTES).into()),
+        );
+        let Ok(bytes) = room.try_acquire_many_owned(cause.input.len().try_into().unwrap_or(u32::MAX)) else {
+            return Err(self
+                .skip(armed, &cause, &format!("the user's waiting firings hold {} MiB", MAX_WAITING_BYTES >> 20))
+                .await);
+        };
         let most = lock(&armed.stored).trigger.when.as_ref().map_or(0, |when| when.max_per_hour);
         if !admits(&mut lock(&armed.lately), most, Instant::now()) {
             return Err(self.skip(armed, &cause, &format!("it has fired {most} times in an hour")).await);
         }
+        // So that it shows if the services stop before its turn.
+        if self.is_busy(armed) {
+            self.log_firing(armed, &cause, "queued", "").await?;
+        }
         armed.pending.send_modify(|pending| *pending += 1);
-        place.send(cause);
+        place.send((cause, bytes));
         Ok(())
     }
 
-    pub(super) async fn fire_each(&self, armed: &Armed, mut queue: mpsc::Receiver<Cause>) {
-        while let Some(cause) = queue.recv().await {
+    pub(super) async fn fire_each(&self, armed: &Armed, mut queue: mpsc::Receiver<(Cause, OwnedSemaphorePermit)>) {
+        while let Some((cause, _bytes)) = queue.recv().await {
             self.until_no_run(armed).await;
             let mut firing =
                 Firing { fired_unix_nano: proto::now_unix_nano(), cause: cause.what.clone(), ..Firing::default() };
@@ -172,6 +188,11 @@ impl Broker {
 
     async fn fire(&self, armed: &Armed, cause: &Cause, firing: &mut Firing) -> Result<(), Error> {
         self.log_firing(armed, cause, "fired", "").await?;
+        // Saved first, with a schedule's next time, so that nothing is fired for twice.
+        if cause.seq != 0 {
+            lock(&armed.stored).seq = cause.seq;
+        }
+        self.update(armed, |trigger| trigger.last = Some(firing.clone()));
         let labels = [(TRIGGER_LABEL.into(), armed.name.clone()), (DEPTH_LABEL.into(), cause.depth.to_string())].into();
         let (warrant, errand) =
             (lock(&armed.stored).warrant, Errand::Run { labels, input: cause.input.clone(), converses: false });

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
 use self::firing::{Cause, Ended, MAX_WAITING};
@@ -40,17 +40,21 @@ pub(super) struct Triggers {
     changing: tokio::sync::Mutex<()>,
     /// Triggered runs that have just ended, whose changes to files may yet be heard of.
     ended: Mutex<Vec<Ended>>,
+    /// For each user, the bytes of input that firings may yet hold while they wait.
+    room: Mutex<BTreeMap<u32, Arc<Semaphore>>>,
 }
 
 struct Armed {
     uid: u32,
     name: String,
     stored: Mutex<Stored>,
-    causes: mpsc::Sender<Cause>,
+    causes: mpsc::Sender<(Cause, OwnedSemaphorePermit)>,
     /// Firings that wait or run.
     pending: watch::Sender<usize>,
     /// When it was queued in the last hour.
     lately: Mutex<VecDeque<Instant>>,
+    /// The hashes of the signed bodies that it has lately taken.
+    signed: Mutex<VecDeque<(Instant, [u8; 32])>>,
     skips: Throttle<String>,
     removed: CancellationToken,
 }
@@ -73,16 +77,16 @@ impl Armed {
 }
 
 impl Broker {
-    /// Once the live runs are known. Triggers on events take those after `seq`.
-    pub(super) fn arm_triggers(self: &Arc<Self>, seq: u64) {
+    /// Once the live runs are known.
+    pub(super) fn arm_triggers(self: &Arc<Self>) {
         for stored in store::load_all(&self.home) {
             // One whose time zone has gone is still listed, and can be removed.
             let source = Source::of(&stored.trigger.when.clone().unwrap_or_default());
-            self.arm(stored, source, seq);
+            self.arm(stored, source);
         }
     }
 
-    fn arm(self: &Arc<Self>, mut stored: Stored, source: Result<Source, String>, seq: u64) -> Arc<Armed> {
+    fn arm(self: &Arc<Self>, mut stored: Stored, source: Result<Source, String>) -> Arc<Armed> {
         stored.trigger.problem = source.as_ref().err().cloned().unwrap_or_default();
         let (causes, queue) = mpsc::channel(MAX_WAITING);
         let armed = Arc::new(Armed {
@@ -92,6 +96,7 @@ impl Broker {
             causes,
             pending: watch::Sender::new(0),
             lately: Mutex::default(),
+            signed: Mutex::default(),
             skips: Throttle::new(1),
             removed: CancellationToken::new(),
         });
@@ -100,7 +105,7 @@ impl Broker {
         tokio::spawn(armed.removed.clone().run_until_cancelled_owned(async move {
             let wait = async {
                 if let Ok(source) = source {
-                    broker.wait_for(&own, source, seq).await;
+                    broker.wait_for(&own, source).await;
                 }
             };
             tokio::join!(wait, broker.fire_each(&own, queue));
@@ -152,10 +157,9 @@ impl Broker {
         };
         let secret = if is_webhook { format!("agsh_hook_{}", random_hex::<32>()?) } else { String::new() };
         self.log_trigger(&trigger, "added", &person.name).await?;
-        let stored = Stored { trigger, warrant, secret: secret.clone() };
+        let stored = Stored { trigger, warrant, secret: secret.clone(), seq: *self.log.committed().borrow() };
         stored.save(&self.home)?;
-        let seq = *self.log.committed().borrow();
-        Ok(AddTriggerResponse { trigger: Some(self.arm(stored, Ok(source), seq).describe()), secret })
+        Ok(AddTriggerResponse { trigger: Some(self.arm(stored, Ok(source)).describe()), secret })
     }
 }
 

@@ -7,12 +7,13 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Armed;
-use super::firing::{Cause, depth_of};
+use super::firing::{Cause, MAX_DEPTH, depth_of};
 use super::schedule::Schedule;
 use super::when::{Matches, Source};
 use crate::audit::Filter;
 use crate::broker::Broker;
 use crate::broker::control::{Control, ControlError};
+use crate::broker::warrants::Deputy;
 use crate::enforcer::deputy::{Errand, Report, TRIGGER_LABEL};
 use crate::error::lock;
 use crate::{proto, text};
@@ -43,12 +44,13 @@ impl Armed {
 }
 
 impl Broker {
-    pub(super) async fn wait_for(self: &Arc<Self>, armed: &Armed, source: Source, seq: u64) {
+    pub(super) async fn wait_for(self: &Arc<Self>, armed: &Armed, source: Source) {
         match source {
             Source::Cron(schedule) => self.keep_time(armed, &schedule).await,
             Source::Watch(debounce) => self.watch(armed, debounce).await,
             Source::Webhook => {}
             Source::Events(kinds, matches) => {
+                let seq = lock(&armed.stored).seq;
                 let mut cursor = Filter { uid: Some(armed.uid), kinds, from_seq: seq + 1, ..Filter::default() };
                 while let Err(error) = self.follow(armed, &mut cursor, &matches).await {
                     armed.set_problem(&error.to_string());
@@ -68,8 +70,8 @@ impl Broker {
                 tokio::time::sleep(Duration::from_nanos(early).min(LOOK_AT_THE_CLOCK)).await;
                 continue;
             }
-            // Saved first, so that no time is fired for twice. All that were missed become this one firing.
-            self.update(armed, |trigger| trigger.next_unix_nano = schedule.after(now).unwrap_or(0));
+            // All that were missed become this one firing.
+            lock(&armed.stored).trigger.next_unix_nano = schedule.after(now).unwrap_or(0);
             let missed = if now - due > LATE_NANOS { ", which was missed" } else { "" };
             let cause = Cause::new(format!("the schedule's {}{missed}", proto::rfc3339(due, 0)), String::new());
             if self.is_busy(armed) {
@@ -82,12 +84,12 @@ impl Broker {
 
     async fn watch(&self, armed: &Armed, debounce: Duration) {
         let (warrant, mut pause, mut changes) = (lock(&armed.stored).warrant, PAUSES.0, None::<Changes>);
-        let (mut deputy, mut retry) = (None, Instant::now());
+        let (mut deputy, mut retry, mut unfired) = (None, Instant::now(), BTreeSet::new());
         armed.set_problem("it is not watching yet");
         loop {
             let hear = async {
                 if let Some(deputy) = &mut deputy {
-                    return Some(crate::broker::warrants::Deputy::hear(deputy).await);
+                    return Some(Deputy::hear(deputy).await);
                 }
                 tokio::time::sleep_until(retry).await;
                 None
@@ -105,7 +107,15 @@ impl Broker {
                     let Some(Changes { paths, depth, .. }) = changes.take() else { continue };
                     let what = format!("a change to {}", paths.first().map(|path| text::clip(path)).unwrap_or_default());
                     let input = paths.iter().map(|path| text::printable(path) + "\n").collect();
-                    let _ = self.queue(armed, Cause { what, input, depth }).await;
+                    let refusal = self.queue(armed, Cause { what, input, depth, seq: 0 }).await.err();
+                    armed.set_problem(&refusal.as_ref().map(ToString::to_string).unwrap_or_default());
+                    // They go with the next change, and by themselves once a limit on the rate allows.
+                    let later = Instant::now() + PAUSES.1;
+                    match refusal {
+                        Some(_) if depth > MAX_DEPTH => unfired = paths,
+                        Some(_) => changes = Some(Changes { paths, depth, first: later, last: later }),
+                        None => {}
+                    }
                     continue;
                 }
                 report = hear => report,
@@ -127,8 +137,12 @@ impl Broker {
                 }
                 Report::Changed(paths) => {
                     let (now, depth) = (Instant::now(), self.depth_of_changes(armed.uid, &paths));
-                    let all =
-                        changes.get_or_insert_with(|| Changes { paths: BTreeSet::new(), depth, first: now, last: now });
+                    let all = changes.get_or_insert_with(|| Changes {
+                        paths: std::mem::take(&mut unfired),
+                        depth,
+                        first: now,
+                        last: now,
+                    });
                     (all.depth, all.last) = (all.depth.max(depth), now);
                     all.paths.extend(paths.into_iter().take(MAX_CHANGED - all.paths.len()));
                 }
@@ -164,6 +178,7 @@ impl Broker {
                             what: format!("event {}", event.seq),
                             input: format!("{json}\n"),
                             depth: depth_of(&event.scope) + 1,
+                            seq: event.seq,
                         };
                         let _ = self.queue(armed, cause).await;
                     }

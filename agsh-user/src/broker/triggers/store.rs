@@ -18,6 +18,8 @@ pub struct Stored {
     pub warrant: RunId,
     /// A webhook's. A signature cannot be checked against a hash, so it is kept as it is.
     pub secret: String,
+    /// The last event that it fired for or, before that, the log's last when it was added.
+    pub seq: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -26,6 +28,7 @@ struct Content {
     trigger: String,
     warrant: RunId,
     secret: String,
+    seq: u64,
 }
 
 fn directory(home: &Home) -> PathBuf {
@@ -43,10 +46,10 @@ pub fn exists(home: &Home, uid: u32, name: &str) -> bool {
 /// A file that cannot be read is reported, and left as it is.
 pub fn load_all(home: &Home) -> Vec<Stored> {
     let load = |path: PathBuf| {
-        let Some(Content { trigger, warrant, secret }) = replace::load(&path, FORMAT)? else { return Ok(None) };
+        let Some(Content { trigger, warrant, secret, seq }) = replace::load(&path, FORMAT)? else { return Ok(None) };
         let reading = format!("read {}", path.display());
         let trigger = Trigger::decode(&*hex::decode(trigger).doing(&reading)?).doing(&reading)?;
-        Ok::<_, Error>(Some(Stored { trigger, warrant, secret }))
+        Ok::<_, Error>(Some(Stored { trigger, warrant, secret, seq }))
     };
     let paths = std::fs::read_dir(directory(home)).into_iter().flatten().flatten().map(|entry| entry.path());
     let loaded = paths.filter(|path| path.extension().is_some_and(|end| end == "json")).map(load);
@@ -61,6 +64,7 @@ impl Stored {
             trigger: hex::encode(self.trigger.encode_to_vec()),
             warrant: self.warrant,
             secret: self.secret.clone(),
+            seq: self.seq,
         };
         replace::store(&path(home, self.trigger.uid, &self.trigger.name), FORMAT, &content)
     }

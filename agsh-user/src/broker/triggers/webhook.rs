@@ -1,7 +1,10 @@
 //! Fires a trigger for whoever has its secret.
 
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
 use hmac::{Hmac, KeyInit as _, Mac as _};
-use sha2::Sha256;
+use sha2::{Digest as _, Sha256};
 use subtle::ConstantTimeEq as _;
 
 use super::firing::Cause;
@@ -12,6 +15,10 @@ use crate::text;
 
 /// It is held until its firing's turn.
 pub const MAX_BODY_BYTES: usize = 1 << 20;
+
+/// A signature has no time in it, so whoever saw one could send it again.
+const REMEMBERED_FOR: Duration = Duration::from_hours(24);
+const MAX_REMEMBERED: usize = 4096;
 
 pub enum Proof<'a> {
     Secret(&'a str),
@@ -52,8 +59,23 @@ impl Control {
             self.log_refusal(None, &why, visitor.address.to_string()).await;
             return Err(why);
         };
-        self.0
-            .queue(&armed, Cause::new(format!("a webhook from {}", visitor.address.ip()), text::from_bytes(body)))
-            .await
+        let signed = matches!(proof, Proof::Signature(_)).then(|| <[u8; 32]>::from(Sha256::digest(body)));
+        if signed.is_some_and(|hash| !is_new(&mut lock(&armed.signed), hash)) {
+            return Err(ControlError::Conflict("this signed body has been taken already".into()));
+        }
+        let cause = Cause::new(format!("a webhook from {}", visitor.address.ip()), text::from_bytes(body));
+        let queued = self.0.queue(&armed, cause).await;
+        queued.inspect_err(|_| lock(&armed.signed).retain(|(_, hash)| Some(*hash) != signed))
     }
+}
+
+/// Remembers it if it is.
+fn is_new(seen: &mut VecDeque<(Instant, [u8; 32])>, hash: [u8; 32]) -> bool {
+    seen.retain(|(time, _)| time.elapsed() < REMEMBERED_FOR);
+    let is_new = seen.iter().all(|(_, known)| *known != hash);
+    if is_new {
+        seen.truncate(MAX_REMEMBERED - 1);
+        seen.push_front((Instant::now(), hash));
+    }
+    is_new
 }

@@ -8,6 +8,7 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use anyhow::{Context as _, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -17,12 +18,15 @@ use super::run::environment::Surroundings;
 use super::run::launch::{Channel, Launched};
 use super::run::work::Work;
 use super::services;
-use crate::enforcer::deputy::{Brief, CHAT_LABEL, DEPTH_LABEL, Errand, Report, TRIGGER_LABEL};
+use crate::enforcer::deputy::{Brief, Errand, LABELS, Report};
 use crate::enforcer::messages::{Launch, Reply, Request, Warrant};
 use crate::error::lock;
 use crate::home::Home;
 use crate::policy::Host;
 use crate::wire;
+
+/// How long a deputy waits for its errand.
+const PATIENCE: Duration = Duration::from_mins(1);
 
 /// The part of a warrant that only the user's own processes read. It is stored, so it may only gain fields.
 #[derive(Serialize, Deserialize)]
@@ -52,7 +56,10 @@ pub fn serve(line: &UnixStream) -> anyhow::Result<()> {
     let home = home.map_or_else(Home::from_env, |dir| Home::at(&dir));
     let act = || {
         let terms: Terms = serde_json::from_str(&warrant.terms).context("the warrant is damaged")?;
-        match wire::receive(line)? {
+        line.set_read_timeout(Some(PATIENCE))?;
+        let errand = wire::receive(line)?;
+        line.set_read_timeout(None)?;
+        match errand {
             Errand::Run { labels, input, converses } => {
                 run(line, warrant.launch, &terms, labels, (input, converses), &home)
             }
@@ -70,10 +77,7 @@ fn run(
     (input, converses): (String, bool),
     home: &Home,
 ) -> anyhow::Result<()> {
-    ensure!(
-        labels.keys().all(|key| [TRIGGER_LABEL, DEPTH_LABEL, CHAT_LABEL].contains(&key.as_str())),
-        "a label is unknown"
-    );
+    ensure!(labels.keys().all(|key| LABELS.contains(&key.as_str())), "a label is unknown");
     launch.scope.extend(labels);
     Host::load(home)?.renew_own_grants(&mut launch.sealed, home);
     let launched = Launched::of(launch, &terms.around, home)?;

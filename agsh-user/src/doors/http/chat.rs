@@ -25,6 +25,10 @@ use crate::broker::identities::random_hex;
 /// A client sends the whole conversation with each turn.
 pub const MAX_BODY_BYTES: usize = 4 << 20;
 
+/// What an answer in one piece lists, and the broker therefore holds.
+const MAX_CALLS: usize = 4096;
+const MAX_NAME_BYTES: usize = 64;
+
 type Body = Result<Json<Input>, JsonRejection>;
 
 /// A client needs the model's words as they are, so these are escaped as JSON and not spelled out.
@@ -47,7 +51,14 @@ pub async fn answer(State(site): State<Site>, Extension(person): Who, body: Body
     while let Some(happening) = turn.next().await {
         match happening? {
             Happening::Started(run) => whole["run_id"] = run.to_string().into(),
-            Happening::Step(Step::Call { name, .. }) => calls.push(json!({ "name": name })),
+            Happening::Step(Step::Call { .. }) if calls.len() == MAX_CALLS => {
+                return Err(
+                    ControlError::Exhausted(format!("an answer in one piece may take {MAX_CALLS} calls")).into()
+                );
+            }
+            Happening::Step(Step::Call { name, .. }) => {
+                calls.push(json!({ "name": &name[..name.floor_char_boundary(MAX_NAME_BYTES)] }));
+            }
             Happening::Step(Step::Result { is_error, .. }) => {
                 calls.last_mut().into_iter().for_each(|call| call["is_error"] = is_error.into());
             }

@@ -26,8 +26,12 @@ use crate::sse;
 
 /// An answer that is not streamed.
 const MAX_ANSWER_BYTES: usize = 16 << 20;
+/// Of a stream, after its answer has ended.
+const MAX_HELD_BYTES: usize = 1 << 20;
 /// What a token is taken to be, where the server has not counted.
 const BYTES_A_TOKEN: usize = 4;
+/// How far a prompt's estimate, which can be well off, may go past what is left of the budget.
+const MAX_OVERDRAFT: u64 = 32_000;
 const BUDGET_SPENT: &str = "budget_spent";
 
 #[derive(Default, Deserialize)]
@@ -46,6 +50,18 @@ struct Answer {
     usage: Option<Usage>,
 }
 
+/// An answer keeps its turn for as long as it takes the broker's memory.
+struct Undelivered {
+    answer: Bytes,
+    _turn: Option<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Undelivered {
+    fn as_ref(&self) -> &[u8] {
+        &self.answer
+    }
+}
+
 pub struct Meter {
     outlet: Arc<Outlet>,
     budget: Arc<Budget>,
@@ -56,12 +72,13 @@ pub struct Meter {
     charged: u64,
     started: Instant,
     /// Held until the event is on its way.
-    permits: Vec<OwnedSemaphorePermit>,
+    permit: Option<OwnedSemaphorePermit>,
+    turn: Option<OwnedSemaphorePermit>,
 }
 
 impl Drop for Meter {
     fn drop(&mut self) {
-        if !self.permits.is_empty() {
+        if self.permit.is_some() {
             drop(self.finish(ABANDONED));
         }
     }
@@ -84,7 +101,8 @@ impl Meter {
     pub fn new(outlet: &Arc<Outlet>, server: &Server, turn: Option<OwnedSemaphorePermit>) -> Result<Self, Fault> {
         Ok(Self {
             budget: outlet.owner.tokens().ok_or_else(|| Fault::Failed("the run has ended".into()))?,
-            permits: turn.into_iter().chain([outlet.begin()?]).collect(),
+            permit: Some(outlet.begin()?),
+            turn,
             outlet: Arc::clone(outlet),
             event: ModelCall { model: server.name.clone(), url: server.url().into(), ..ModelCall::default() },
             prompt_estimate: 0,
@@ -97,6 +115,14 @@ impl Meter {
     /// A request is let in while any of the budget is left.
     pub fn admit(&mut self, order: &Order) -> Result<(), Problem> {
         (self.left, self.prompt_estimate) = (self.budget.left(), estimate(order.bytes));
+        if self.left.is_some() && order.is_plural() {
+            return Err(Problem::invalid(
+                "a run that has budget.tokens gets one answer at a time; leave out `n` and `best_of`",
+            ));
+        }
+        if self.left.is_some_and(|left| self.prompt_estimate.saturating_sub(left) > MAX_OVERDRAFT) {
+            return Err(self.spent(self.budget.tightest().unwrap_or(0)));
+        }
         self.budget.charge(1).map_err(|limit| self.spent(limit))?;
         self.charged = 1;
         Ok(())
@@ -125,11 +151,12 @@ impl Meter {
     /// A client that hangs up from here on has still cost its prompt.
     pub fn begin_attempt(&mut self) {
         self.event.attempts += 1;
-        self.count(self.prompt_estimate, 0, true);
+        self.count(self.event.input_tokens.saturating_add(self.prompt_estimate), 0, true);
     }
 
-    pub fn end_attempt(&mut self) {
-        self.count(0, 0, false);
+    pub fn refund_attempt(&mut self) {
+        let rest = self.event.input_tokens.saturating_sub(self.prompt_estimate);
+        self.count(rest, 0, rest > 0);
     }
 
     /// Brings the budget up to date at once, so that the run's other requests see it.
@@ -156,7 +183,7 @@ impl Meter {
         let event = std::mem::take(&mut self.event);
         let error = if event.denial.is_some() { String::new() } else { error.into() };
         let logged = self.outlet.log(Kind::ModelCall(ModelCall { duration_nanos, error, ..event }));
-        self.permits.clear();
+        self.permit = None;
         async { logged.await.unwrap_or_else(|error| tracing::error!("{error}")) }
     }
 
@@ -204,7 +231,7 @@ impl Meter {
         } else {
             self.finish(&format!("the server answered {status}")).await;
         }
-        Ok(answer)
+        Ok(Bytes::from_owner(Undelivered { answer, _turn: self.turn.take() }))
     }
 
     fn stream(mut self, body: Body, wants_usage: bool) -> Response<Body> {
@@ -224,9 +251,9 @@ impl Meter {
         Response::new(StreamBody::new(ReceiverStream::new(frames)).boxed())
     }
 
-    /// Returns the last event unsent.
+    /// Returns the last events unsent.
     async fn pump(&mut self, mut body: Body, wants_usage: bool, sink: &Sink) -> Result<Vec<u8>, Problem> {
-        let (mut splitter, mut is_complete) = (sse::Splitter::default(), false);
+        let (mut splitter, mut is_complete, mut held) = (sse::Splitter::default(), false, Vec::new());
         while let Some(frame) = body.frame().await {
             let bytes = frame.map_err(|error| broken(&error))?.into_data().unwrap_or_default();
             for event in splitter.push(&bytes).map_err(|error| broken(&error))? {
@@ -237,15 +264,19 @@ impl Meter {
                     Some("response.completed" | "response.incomplete" | "response.failed")
                 );
                 if is_last || event.data == "[DONE]" {
-                    return Ok(event.raw);
+                    return Ok([held, event.raw].concat());
                 }
                 // A client that did not ask for the usage expects a choice in every chunk.
                 if wants_usage || chunk["usage"].is_null() || !chunk["choices"][0].is_null() {
-                    let _ = sink.send(Ok(Frame::data(event.raw.into()))).await;
+                    held.extend(event.raw);
+                }
+                // A client that had the end before the server's count could hang up, and pay only the estimate.
+                if !held.is_empty() && (!is_complete || held.len() > MAX_HELD_BYTES) {
+                    let _ = sink.send(Ok(Frame::data(std::mem::take(&mut held).into()))).await;
                 }
             }
         }
-        is_complete.then(Vec::new).ok_or_else(|| broken(&"the connection was closed"))
+        is_complete.then_some(held).ok_or_else(|| broken(&"the connection was closed"))
     }
 
     /// Returns whether it ends the answer.
@@ -259,11 +290,10 @@ impl Meter {
         let usage = Usage::deserialize(chunk.get("response").map_or(&chunk["usage"], |response| &response["usage"]));
         self.take_usage(&usage.unwrap_or_default());
         let is_end = choices().any(|choice| choice["finish_reason"].is_string());
-        match self
-            .left
-            .filter(|&left| new > 0 && !is_end && self.event.output_tokens > left)
-            .and_then(|_| self.budget.tightest())
-        {
+        // Either this answer alone has taken what was left, or other requests have taken the rest meanwhile.
+        let is_spent =
+            |&left: &u64| self.event.output_tokens > left || (self.charged < left && self.budget.left() == Some(0));
+        match self.left.filter(|left| new > 0 && !is_end && is_spent(left)).and_then(|_| self.budget.tightest()) {
             Some(limit) => Err(self.spent(limit)),
             None => Ok(is_end),
         }

@@ -1,6 +1,7 @@
 //! The model gateway. To a run's programs it is an OpenAI-compatible server. It adds the key, meters the
 //! tokens, tries again when the provider asks for that, and falls back.
 
+mod links;
 mod meter;
 mod order;
 mod retry;
@@ -160,7 +161,10 @@ impl Outlet {
         loop {
             meter.begin_attempt();
             let answer = self.send(server, order, meter.most_output(), kept).await;
-            meter.end_attempt();
+            // A server that was asked and said nothing may well have done the work.
+            if !matches!(answer, Err(Fault::TimedOut(_))) {
+                meter.refund_attempt();
+            }
             match attempts.judge(answer) {
                 Ok(asked) => return asked,
                 Err(pause) => tokio::time::sleep(pause).await,

@@ -9,7 +9,7 @@ use serde::de::{Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer as _, Serialize};
 use serde_json::value::RawValue;
 
-use super::Problem;
+use super::{Problem, links};
 use crate::egress::proxy::OPENING;
 
 /// A million tokens of text, or a few images.
@@ -18,9 +18,19 @@ const MAX_FIELDS: usize = 128;
 /// A key opens more of a provider than these, such as stored files and other people's answers.
 const PATHS: [&str; 4] = ["/chat/completions", "/completions", "/responses", "/embeddings"];
 const OUTPUT_LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
-/// With one of these the provider would reach the network for the run, choose another model, or work on unmetered.
-const REFUSED: [&str; 7] =
-    ["background", "data_sources", "mcp_servers", "models", "plugins", "search_parameters", "web_search_options"];
+/// With one of these the provider would reach the network for the run, choose another model, read what is stored
+/// under the key, or work on unmetered.
+const REFUSED: [&str; 9] = [
+    "background",
+    "conversation",
+    "data_sources",
+    "mcp_servers",
+    "models",
+    "plugins",
+    "previous_response_id",
+    "search_parameters",
+    "web_search_options",
+];
 
 type Fields = BTreeMap<String, Box<RawValue>>;
 
@@ -110,12 +120,19 @@ impl Order {
             ))
         })?;
         let mut order = Self { path, wants_usage: false, bytes: body.len(), fields };
-        if let Some(name) = REFUSED.into_iter().find(|name| order.is_set(name)) {
+        if let Some(name) =
+            REFUSED.into_iter().chain((path == "/responses").then_some("prompt")).find(|name| order.is_set(name))
+        {
             return Err(denied(format!("`{name}` would have the provider do what agsh cannot check; leave it out")));
         }
         let is_local = |tools: Vec<Tool>| tools.iter().all(|tool| tool.r#type != ToolKind::Hosted);
         if order.is_set("tools") && !order.get("tools").is_some_and(is_local) {
             return Err(denied("a tool that the provider runs, such as its web search, would act outside the cage; offer only functions".into()));
+        }
+        if !["messages", "input"].into_iter().filter_map(|name| order.fields.get(name)).all(|it| links::has_none(it)) {
+            return Err(denied(
+                "the provider would fetch a link in the conversation; send the content as a data: URL".into(),
+            ));
         }
         order.wants_usage = order.get("stream_options").is_some_and(|options: StreamOptions| options.include_usage);
         Ok(order)
@@ -127,6 +144,11 @@ impl Order {
 
     fn is_set(&self, name: &str) -> bool {
         self.fields.get(name).is_some_and(|value| !["null", "false"].contains(&value.get()))
+    }
+
+    /// Whether it asks for several answers, each of which could be as long as the budget allows.
+    pub fn is_plural(&self) -> bool {
+        ["n", "best_of"].into_iter().any(|name| self.is_set(name) && self.get(name) != Some(1))
     }
 
     /// The request as a server gets it: for the model `name`, with its usage, and within `most_output` tokens.

@@ -122,7 +122,10 @@ fn malformed_parts_are_refused() {
         serde_json::from_value(form).is_ok_and(|sealed| site.admit(sealed).is_ok())
     };
     assert!(edited("/kept", json!(["/tmp/a", "/tmp/b/c"])));
+    assert!(edited("/engine", json!(honest)));
     let edits = [
+        ("/engine", json!(Sealed { engine: Some(Box::new(honest.clone())), ..honest.clone() })),
+        ("/engine", json!(Sealed { workspace: "ws".into(), ..honest.clone() })),
         ("/workspace", json!("ws")),
         ("/workspace", json!("/ws/../etc")),
         ("/workspace", json!("/tmp")),
