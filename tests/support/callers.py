@@ -89,7 +89,7 @@ class Caller:
         return answers if method.server_streaming else answers[0]
 
     def route(self, method, path, body=None):
-        if path.endswith("/stream"):
+        if method == "GET" and path.endswith("/stream"):
             with begin(self.http, method, path, self.headers) as stream:
                 return SimpleNamespace(status=stream.status, body=None)
         return request(self.http, method, path, {"Origin": self.http, **self.headers}, body)

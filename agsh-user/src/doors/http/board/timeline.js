@@ -36,7 +36,7 @@ function look({ event, end }) {
   if (verb) return { group: "verb", tone: end?.error ? "warn" : "", badge: verb, text: target, note: end?.error };
   if (kind === "kernel_allowed")
     return { group: "detail", tone: "good", badge: `allowed ${event.operation}`, text: target };
-  const tone = /limit|lost|killed|paused|request/.test(kind) ? "warn" : "";
+  const tone = /limit|lost|killed|paused|request_changed/.test(kind) ? "warn" : "";
   return { group: "other", tone, badge: kind.replaceAll("_", " "), text: summary };
 }
 
