@@ -46,7 +46,8 @@ function showHead({ run, manifest }, me) {
   fill(
     area("run-facts"),
     fact("run", el("code", "", run.run_id)),
-    run.parent_run_id && fact(run.engine ? "engine of" : "child of", runLink(run.parent_run_id, "", el("code", "", run.parent_run_id))),
+    run.parent_run_id &&
+      fact(run.engine ? "engine of" : "child of", runLink(run.parent_run_id, "", el("code", "", run.parent_run_id))),
     fact("as", holder(run)),
     fact("in", el("code", "", run.workspace)),
     fact("held by", run.enforcement),
