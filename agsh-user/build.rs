@@ -54,6 +54,7 @@ fn generate_grpc(out: &Path) -> Result<(), Box<dyn Error>> {
         .enum_attribute("Event.kind", r#"#[serde(tag = "kind", rename_all = "snake_case")]"#)
         .field_attribute("Event.kind", "#[serde(flatten)]")
         .field_attribute("Event.time_unix_nano", time("time"))
+        .field_attribute("ExporterStatus.advanced_unix_nano", time("advanced"))
         .field_attribute("Run.started_unix_nano", time("started"))
         .field_attribute("Run.ended_unix_nano", time("ended"))
         .field_attribute("Identity.created_unix_nano", time("created"))

@@ -81,7 +81,9 @@ pub struct Table {
     /// How many of `net` are in use.
     pub net_len: u32,
     /// Non-zero if the run has names to look up, and so a use for UDP.
-    pub resolves: u64,
+    pub resolves: u32,
+    /// Non-zero if its first use of each right on each file is to be reported.
+    pub records: u32,
     /// Empty unless the run holds a grant that ends.
     pub fallbacks: [Fallback; MAX_FALLBACKS],
     pub net: [NetRule; MAX_NET_RULES],

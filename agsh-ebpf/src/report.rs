@@ -8,8 +8,8 @@ use agsh_common::event::{Action, Cause, Record};
 use agsh_common::net::{Address, NetRequest};
 use agsh_common::rights::Rights;
 use agsh_common::run::{RingPositions, RunState, Share};
-use aya_ebpf::bindings::{BPF_RB_CONS_POS, BPF_RB_PROD_POS};
-use aya_ebpf::btf_maps::RingBuf;
+use aya_ebpf::bindings::{BPF_NOEXIST, BPF_RB_CONS_POS, BPF_RB_PROD_POS};
+use aya_ebpf::btf_maps::{LruHashMap, RingBuf};
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::btf_map;
 
@@ -19,6 +19,11 @@ use crate::kernel::{Dentry, Loop, Task, layout, opaque, peek, unknown_zero};
 #[btf_map]
 static EVENTS: RingBuf<Record, { Share::RING_BYTES }> = RingBuf::new();
 
+/// What runs with `--record` have been seen to use. A use that is forgotten is reported again, so this only saves events.
+#[btf_map]
+static SEEN: LruHashMap<[u64; 4], u8, { 1 << 14 }> = LruHashMap::new();
+
+const EEXIST: i32 = 17;
 /// How many generations of processes lie, at most, between an event and the command that it is tied to.
 const MAX_ANCESTORS: u32 = 64;
 
@@ -73,6 +78,13 @@ impl Report {
         Self { address, port, cause: cause as u8, flags: Record::ADDRESS, ..Self::new(cage, action, request.flags) }
     }
 
+    /// For a path: whether this is the run's first use of these rights under this name.
+    #[inline(always)]
+    pub fn is_unseen(&self) -> bool {
+        // SAFETY: the pointer is to a report.
+        unsafe { agsh_is_unseen(self) != 0 }
+    }
+
     /// Sends the report, and passes its verdict on.
     #[inline(always)]
     pub fn decide(mut self, verdict: Verdict) -> Verdict {
@@ -101,6 +113,17 @@ unsafe extern "C" fn agsh_report(report: *const Report) -> u64 {
         send(report);
     }
     opaque(0)
+}
+
+/// Exported for the same reason.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn agsh_is_unseen(report: *const Report) -> u64 {
+    // SAFETY: as above.
+    let Some(report) = (unsafe { report.as_ref() }) else { return opaque(0) };
+    // A dentry's memory is used again for other names, and a file can have several.
+    let key = [report.run, report.name, Dentry(report.name).inode().identity(), report.need.0.into()];
+    opaque(u64::from(SEEN.insert(key, 0, BPF_NOEXIST.into()) != Err(-EEXIST)))
 }
 
 #[inline(always)]

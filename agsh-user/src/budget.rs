@@ -41,10 +41,9 @@ impl Budget {
         }
     }
 
-    /// Gives back part of what was charged as an estimate.
+    /// Gives back a charge that was an estimate, or for what was then not done.
     pub fn refund(&self, amount: u64) {
-        for budget in self.chain() {
-            let mut spent = lock(&budget.spent);
+        for mut spent in self.chain().map(|budget| lock(&budget.spent)) {
             *spent = spent.saturating_sub(amount);
         }
     }

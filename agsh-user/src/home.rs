@@ -38,6 +38,10 @@ impl Home {
         Self { config: dir.join("etc"), state: dir.join("state"), runtime: dir.join("run"), moved_to: Some(dir) }
     }
 
+    pub fn settings(&self) -> PathBuf {
+        self.config.join("daemon.toml")
+    }
+
     pub fn log(&self) -> PathBuf {
         self.state.join("log.sqlite")
     }

@@ -62,6 +62,16 @@ kinds! {
     MessageSent => "message_sent",
     MessageRead => "message_read",
     InboxChanged => "inbox_changed",
+
+    LogPruned => "log_pruned",
+    ExportRejected => "export_rejected",
+}
+
+impl CallEnded {
+    /// Whether the call was taken from its run's budget. A pipeline that passes on a step's refusal was.
+    pub fn was_charged(&self) -> bool {
+        !self.denial.as_ref().is_some_and(|denial| denial.operation == "call" && denial.target == self.verb)
+    }
 }
 
 impl ModelCall {

@@ -50,6 +50,24 @@ fn escaped_byte(text: &[u8]) -> Option<u8> {
     Some(byte[0]).filter(|&byte| !byte.is_ascii() || byte == b'\\')
 }
 
+/// Puts `to` in place of the directory `from`, wherever that is a whole path or the start of one.
+pub fn replace_path(text: &str, from: &str, to: &str) -> String {
+    let is_in_a_name = |c: char| c.is_alphanumeric() || matches!(c, '_' | '-' | '.');
+    let (mut replaced, mut done) = (String::new(), 0);
+    for (start, _) in text.match_indices(from).filter(|_| from.len() > 1) {
+        let (before, after) = (&text[..start], &text[start + from.len()..]);
+        // A path also starts after a flag such as -I, and after an escaped line break in JSON.
+        let lead = before.strip_suffix(char::is_alphabetic).filter(|rest| rest.ends_with(['\\', '-']));
+        if (lead.is_some() || !before.ends_with(is_in_a_name))
+            && !after.trim_start_matches('.').starts_with(is_in_a_name)
+        {
+            replaced.extend([&text[done..start], to]);
+            done = start + from.len();
+        }
+    }
+    replaced + &text[done..]
+}
+
 /// Bounds a text that an agent chose. The middle goes, since an error gives its cause last.
 pub fn clip(text: &str) -> String {
     if text.len() <= MAX_CLIPPED_BYTES {
@@ -102,6 +120,13 @@ mod tests {
             assert_eq!(to_path(&from_path(OsStr::from_bytes(&name))).as_os_str().as_bytes(), name);
         }
         assert_eq!(from_path(r"a\x2db"), r"a\x2db");
+    }
+
+    #[test]
+    fn a_directory_is_replaced_only_where_a_path_starts_with_it() {
+        let text = r"/ws /ws/a -I/ws \n/ws. /wsx /ws.old /mnt/ws";
+        assert_eq!(replace_path(text, "/ws", "W"), r"W W/a -IW \nW. /wsx /ws.old /mnt/ws");
+        assert_eq!(replace_path(text, "/", "W"), text);
     }
 
     #[test]

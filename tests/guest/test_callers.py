@@ -227,7 +227,9 @@ def test_each_caller_at_each_route(world, route):
 
     def attempt(caller, fields):
         body = {"token": caller.token.secret if caller.token else ""} if path.endswith("login") else {}
-        reply = caller.route(method, path.format(id="".join(fields.values())), body if method == "POST" else None)
+        reply = caller.route(
+            method, path.format(id="".join(fields.values()), other=world.run_id), body if method == "POST" else None
+        )
         return STATUSES.get(reply.status, reply), reply.body
 
     check(world, ROUTES[route], world.remote | world.logins, attempt)

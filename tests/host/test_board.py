@@ -211,3 +211,21 @@ def test_a_person_chats_and_approves_in_the_chat_pane(agsh, page, model, tree, r
     expect(page.locator("#chat .said").last).to_have_text("Again.")
     roles = [message["role"] for message in model.orders[-1]["messages"]]
     assert roles == ["system", "user", *["assistant", "tool"] * 2, "assistant", "user"]
+
+
+def test_the_board_shows_how_two_runs_differ(agsh, page, tree):
+    runs = []
+    for name in ["notes", "notes", HOSTILE]:
+        with start(agsh, tree({name: "n"})) as client:
+            client.result("read_file", path=name)
+        runs.append(client.run_id)
+    log_in(page, issue(agsh).secret)
+    open_run(page, runs[0])
+    page.get_by_label("Compare", exact=True).check()
+    page.get_by_label("Run to compare with").select_option(runs[1])
+    expect(page.locator("#differences")).to_contain_text("The two runs did the same, in 2 calls.")
+    page.get_by_label("Run to compare with").select_option(runs[2])
+    first = page.locator("#differences section").first
+    expect(first).to_contain_text("First divergence: Calls")
+    expect(first.locator(".ours")).to_contain_text("read_file ${workspace}/notes")
+    expect(first.locator(".theirs")).to_contain_text(f"read_file ${{workspace}}/{AS_TEXT}")

@@ -101,6 +101,16 @@ class Agsh:
         """The kernel's denials that a user would be shown."""
         return [event["denial"] for event in self.events(run_id, "kernel_denied") if not event["quiet"]]
 
+    def configure(self, text):
+        """Writes daemon.toml, for the services that start next."""
+        (populate(self.config, {"daemon.toml": text}) / "daemon.toml").chmod(0o600)
+
+    def status(self):
+        return json.loads(self.cli("audit", "status", "--json").stdout)
+
+    def last_run(self):
+        return self.json_lines("ps", "--all", "--json")[0][-1]["run_id"]
+
     def runs(self, **options):
         return self.json_lines("ps", "--json", **options)[0]
 

@@ -63,7 +63,11 @@ RPCS = {
     "agsh.v1.Audit/Tail": Row(
         "events:read", READERS, lambda w: {**the_run(w), "kinds": ["run_started"]}, names_the_run
     ),
+    "agsh.v1.Audit/TailOcsf": Row(
+        "events:read", READERS, lambda w: {**the_run(w), "kinds": ["run_started"]}, names_the_run
+    ),
     "agsh.v1.Audit/Verify": Row("events:read", EVERYONE),
+    "agsh.v1.Audit/Status": Row("events:read", EVERYONE),
     "agsh.v1.Runs/List": Row("runs:read", OWNERS, shows=names_the_run),
     "agsh.v1.Runs/Pause": Row("runs:control", OWNERS, the_run),
     "agsh.v1.Runs/Resume": Row("runs:control", OWNERS, the_run),
@@ -119,6 +123,8 @@ ROUTES = {
     "GET /api/v1/runs": Row("runs:read", READERS, shows=names_the_run),
     "GET /api/v1/runs/{id}": Row("runs:read", READERS, the_run, names_the_run),
     "GET /api/v1/runs/{id}/events": Row("events:read", READERS, the_run, names_the_run),
+    "GET /api/v1/runs/{id}/diff/{other}": Row("events:read", READERS, the_run, names_the_run),
+    "GET /metrics": Row("metrics:read", {"auditor", "root"}, otherwise=DENIED),
     "POST /api/v1/runs/{id}/pause": Row("runs:control", OWNERS, the_run),
     "POST /api/v1/runs/{id}/resume": Row("runs:control", OWNERS, the_run),
     "POST /api/v1/runs/{id}/kill": VICTIM,

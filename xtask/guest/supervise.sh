@@ -2,6 +2,19 @@
 # shellcheck shell=dash
 # PID 1 of the guest: runs the command, reports its status and powers off. A shell reaps orphans while it waits.
 
+# Or systemd is PID 1, and starts this script again. None of the host's own units may start in the guest.
+if [ $$ = 1 ] && [ "${guest_init:-}" = systemd ]; then
+  busybox mount -t tmpfs -o mode=755 units /etc/systemd/system
+  busybox rm -f /.dockerenv /usr/sbin/policy-rc.d /etc/fstab
+  cd /etc/systemd/system || exit
+  for unit in sysinit.target basic.target; do printf '[Unit]\nWants=systemd-journald.service\n' >$unit; done
+  for unit in /usr/lib/systemd/system/sysinit.target.wants/* /usr/lib/systemd/system/basic.target.wants/*; do
+    case $unit in *journald.service | *'*') ;; *) busybox ln -s /dev/null "${unit##*/}" ;; esac
+  done
+  printf '[Service]\nExecStart=/usr/bin/busybox sh /run/supervise.sh\nTasksMax=infinity\n' >command.service
+  exec /usr/lib/systemd/systemd --unit=command.service
+fi
+
 # The port can be opened only once, so a pipe stands before it and /dev/stdout works as usual.
 busybox mkfifo /run/output
 busybox cat /run/output >"$(echo /dev/vport*p1)" &
@@ -14,7 +27,7 @@ status=$?
 while kill -0 $relay 2>/dev/null; do
   for process in /proc/[0-9]*; do
     case ${process#/proc/} in
-      1 | "$relay") ;;
+      1 | $$ | "$relay") ;;
       *) kill -KILL "${process#/proc/}" 2>/dev/null ;;
     esac
   done

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 
-use crate::process::progress;
+use crate::process::{Run as _, command, progress};
 
 /// Written last, so that an entry whose making was cut short is made again.
 const COMPLETE: &str = ".complete";
@@ -49,6 +49,24 @@ impl Cache {
             fs::write(entry.join(COMPLETE), "")?;
         }
         Ok(entry)
+    }
+
+    /// Where a package of conda-forge's is installed, without what it depends on.
+    pub fn conda(&self, name: &str, package: &str) -> Result<PathBuf> {
+        let entry = self.entry(name, package, |entry| {
+            let mut create = command("micromamba");
+            create.args([
+                "create",
+                "--yes",
+                "--no-deps",
+                "--override-channels",
+                "--channel",
+                "conda-forge",
+                "--prefix",
+            ]);
+            create.arg(entry.join("prefix")).arg(package).run()
+        })?;
+        Ok(entry.join("prefix"))
     }
 
     /// Keeps others who ask for `name` waiting until the file is dropped.

@@ -22,6 +22,8 @@ use crate::toolchain;
 pub const REPO: &str = "/opt/guest/repo";
 /// The interpreter of the main virtual environment.
 pub const PYTHON: &str = "/opt/guest/python/venv/bin/python";
+/// On the kernel's command line, this makes systemd the first process.
+pub const WITH_SYSTEMD: &str = "guest_init=systemd";
 const OLD_MCP_PYTHON: &str = "/opt/guest/python/venv-old-mcp/bin/python";
 const STDLIB: &str = "/usr/lib/python3.11";
 const TOOLCHAIN: &str = "/opt/guest/toolchain";

@@ -8,8 +8,10 @@ mod demo;
 mod guest;
 mod kernel;
 mod lint;
+mod package;
 mod process;
 mod setup;
+mod slow;
 mod tally;
 mod test;
 mod toolchain;
@@ -37,6 +39,10 @@ enum Task {
     Demo(demo::Args),
     /// Run the tests, on this machine and in a guest for each kernel
     Test(test::Args),
+    /// Run one of the suites that take too long for `test`
+    SlowTest(slow::Args),
+    /// Build a .deb, and print its path
+    Package(package::Args),
     /// Measure something, and print a table
     Bench(bench::Args),
     /// Check the formatting and run the linters
@@ -50,6 +56,8 @@ fn main() -> ExitCode {
         Task::Setup { tier } => set_up(tier),
         Task::Demo(args) => demo::run(&args),
         Task::Test(args) => test::run(&args),
+        Task::SlowTest(args) => slow::run(&args),
+        Task::Package(args) => package::run(&args),
         Task::Bench(args) => bench::run(&args),
         Task::Lint => lint::run(),
         Task::Vm(args) => vm::run(&args),

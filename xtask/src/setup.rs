@@ -136,7 +136,7 @@ fn install_node_modules(cache: &Cache, checkout: &Checkout) -> Result<PathBuf> {
     Ok(directory.join("node_modules"))
 }
 
-fn make_venv(cache: &Cache, name: &str, requirements: &str) -> Result<PathBuf> {
+pub fn make_venv(cache: &Cache, name: &str, requirements: &str) -> Result<PathBuf> {
     let interpreter = fs::canonicalize(SYSTEM_PYTHON).with_context(|| format!("cannot find {SYSTEM_PYTHON}"))?;
     cache.entry(name, (interpreter, requirements), |venv| {
         progress(format_args!("Installing Python packages in {}", venv.display()));

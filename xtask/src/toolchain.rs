@@ -64,17 +64,13 @@ pub fn add_source(cache: &Cache) -> Result<()> {
 
 fn link_source_from_conda(cache: &Cache) -> Result<()> {
     let package = format!("rust-src={}", rustc_field("release")?);
-    let entry = cache.entry("rust-src", &package, |entry| {
-        let mut create = command("micromamba");
-        create.args(["create", "--yes", "--no-deps", "--override-channels", "--channel", "conda-forge", "--prefix"]);
-        create.arg(entry.join("prefix")).arg(&package).run()
-    })?;
+    let prefix = cache.conda("rust-src", &package)?;
     let link = sysroot()?.join("lib/rustlib/src");
     // It dangles once the cache has been emptied.
     if link.is_symlink() {
         fs::remove_file(&link)?;
     }
-    symlink(entry.join("prefix/lib/rustlib/src"), &link).with_context(|| format!("cannot create {}", link.display()))
+    symlink(prefix.join("lib/rustlib/src"), &link).with_context(|| format!("cannot create {}", link.display()))
 }
 
 pub fn install_bpf_linker(cache: &Cache) -> Result<()> {

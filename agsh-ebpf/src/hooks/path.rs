@@ -9,7 +9,7 @@ use crate::kernel::{Dentry, Task};
 use crate::report::Report;
 use crate::walk::{self, Found};
 
-/// When an allowed operation is reported.
+/// When an allowed operation is reported, in a run that does not record.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Log {
     Never,
@@ -56,13 +56,17 @@ pub fn judge(cage: Cage, dentry: Dentry, ask: impl FnOnce() -> (Action, Rights, 
     let (action, need, log) = ask();
     let missing = need.without(held(cage, found));
     let denied = missing != Rights::NONE;
-    if !denied && !is_news(cage, dentry, found, log) {
+    let is_due = denied || is_news(cage, dentry, found, log);
+    if !is_due && (cage.table.records == 0 || found.cause() == Cause::Anonymous as u8) {
         return Verdict::ALLOW;
     }
     if Task::current().acts_for_a_mounter() {
         return Verdict::ALLOW;
     }
     let report = Report::path(cage, action, dentry, if denied { missing } else { need }, found.cause());
+    if !is_due && !report.is_unseen() {
+        return Verdict::ALLOW;
+    }
     report.decide(if denied { Verdict::EACCES } else { Verdict::ALLOW })
 }
 

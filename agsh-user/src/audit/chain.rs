@@ -2,13 +2,16 @@
 
 use prost::Message as _;
 use rusqlite::types::ValueRef;
-use rusqlite::{Connection, Row};
+use rusqlite::{Connection, OptionalExtension as _, Row};
 use sha2::{Digest as _, Sha256};
 
-use crate::proto::{Event, VerifyResponse};
+use super::Error;
+use crate::proto::event::Kind;
+use crate::proto::{Event, LogPruned, VerifyResponse};
 
 /// A check lets go of the database this often, because a reader keeps the write-ahead file from being reused.
 const ROWS_PER_READ: i64 = 1024;
+const ROWS: &str = "SELECT seq, body, hash, run_id, uid, kind FROM events";
 
 /// The end of a chain. The default is that of an empty one.
 #[derive(Clone, Copy, Default)]
@@ -37,61 +40,176 @@ impl Head {
     }
 }
 
-/// Checks every event up to the head that the store records at the start of the check.
-pub fn verify(db: &Connection) -> rusqlite::Result<VerifyResponse> {
-    let mut sound = Head::default();
-    let problem = first_problem(db, &mut sound)?;
-    let seq = sound.seq.cast_unsigned();
-    Ok(VerifyResponse {
-        intact: problem.is_none(),
-        events: seq,
-        head_seq: seq,
-        head_hash: hex::encode(sound.hash),
-        broken_seq: problem.as_ref().map_or(0, |(seq, _)| seq.cast_unsigned()),
-        problem: problem.map(|(seq, what)| format!("event {seq} {what}")).unwrap_or_default(),
+/// The latest step of retention, or the default if there has been none.
+pub fn last_pruning(db: &Connection) -> rusqlite::Result<LogPruned> {
+    Ok(find_last_pruning(db)?.1)
+}
+
+/// With its own number.
+fn find_last_pruning(db: &Connection) -> rusqlite::Result<(u64, LogPruned)> {
+    let mut select =
+        db.prepare_cached("SELECT body FROM events WHERE kind = 'log_pruned' ORDER BY seq DESC LIMIT 1")?;
+    let body: Option<Vec<u8>> = select.query_row([], |row| row.get(0)).optional()?;
+    Ok(match body.and_then(|body| Event::decode(body.as_slice()).ok()) {
+        Some(Event { seq, kind: Some(Kind::LogPruned(pruned)), .. }) => (seq, pruned),
+        _ => Default::default(),
     })
 }
 
-/// Moves `sound` along the chain, and names the event at which that stops short.
-fn first_problem(db: &Connection, sound: &mut Head) -> rusqlite::Result<Option<(i64, String)>> {
-    // One snapshot for both, or an event that is being added would look like one past the head.
-    let snapshot = db.unchecked_transaction()?;
-    let last: i64 = db.query_row("SELECT coalesce(max(seq), 0) FROM events", [], |row| row.get(0))?;
-    let recorded = match Head::load(db) {
-        Err(cause) if cause.sqlite_error().is_some() => return Err(cause),
-        recorded => recorded.ok(),
-    };
-    snapshot.finish()?;
+/// A digest of every column of the rows up to `through` that are `wanted`, in hex.
+pub fn digest(db: &Connection, through: i64, wanted: impl Fn(i64) -> bool) -> rusqlite::Result<String> {
+    let mut select = db.prepare_cached(&format!("{ROWS} WHERE seq <= ? ORDER BY seq"))?;
+    let (mut rows, mut digest) = (select.query([through])?, Sha256::new());
+    while let Some(row) = rows.next()? {
+        for column in if wanted(row.get(0)?) { 0..row.as_ref().column_count() } else { 0..0 } {
+            let value = row.get_ref(column)?;
+            let bytes = value.as_bytes().unwrap_or_default();
+            // A number stands for itself, and bytes follow their length.
+            digest.update(value.as_i64().map_or(bytes.len() as u64, i64::cast_unsigned).to_be_bytes());
+            digest.update(bytes);
+        }
+    }
+    Ok(hex::encode(digest.finalize()))
+}
 
-    let mut select = db.prepare_cached(
-        "SELECT seq, body, hash, run_id, uid, kind FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq LIMIT ?",
-    )?;
-    let mut from = i64::MIN;
-    while from <= last {
-        let mut rows = select.query((from, last, ROWS_PER_READ))?;
-        let before = sound.seq;
-        while let Some(row) = rows.next()? {
-            match follow(sound, row)? {
-                Ok(next) if recorded.is_none_or(|recorded| next.seq <= recorded.seq) => *sound = next,
-                Ok(next) => return Ok(Some((next.seq, "lies past the recorded end of the log".into()))),
-                Err(what) => return Ok(Some((sound.next_seq(), what))),
+/// What is wrong, and with which event.
+type Problem = Option<(i64, String)>;
+
+/// Checks every event from where retention left the chain to the head that the store records at the start of the
+/// check, or to `until`. The chain must pass through `expected`.
+pub fn verify(db: &Connection, expected: Option<Head>, until: Option<i64>) -> Result<VerifyResponse, Error> {
+    let mut check = Check {
+        db,
+        expected,
+        until,
+        base: 0,
+        cut: Default::default(),
+        sound: Head::default(),
+        last: 0,
+        recorded: None,
+    };
+    let found = check.first_problem()?.map(|(seq, what)| (seq.cast_unsigned(), format!("event {seq} {what}")));
+    let (base, seq, (cut_at, cut)) = (check.base.cast_unsigned(), check.sound.seq.cast_unsigned(), check.cut);
+    // Dropping a broken part does not mend the log.
+    let problem = (!cut.problem.is_empty()).then_some((cut.broken_seq, cut.problem)).or(found);
+    // Whoever can write the log can add such a step, to excuse what they changed before it. Only a later head has it in.
+    if let Some(seq) = expected.map(|head| head.seq.cast_unsigned()).filter(|&seq| problem.is_none() && seq < cut_at) {
+        return Err(Error::Pruned { seq, earliest: cut_at });
+    }
+    Ok(VerifyResponse {
+        intact: problem.is_none(),
+        events: seq.saturating_sub(base),
+        head_seq: seq,
+        head_hash: hex::encode(check.sound.hash),
+        broken_seq: problem.as_ref().map_or(0, |(seq, _)| *seq),
+        problem: problem.map(|(_, what)| what).unwrap_or_default(),
+        pruned_through_seq: base,
+    })
+}
+
+struct Check<'a> {
+    db: &'a Connection,
+    /// Until it has been met.
+    expected: Option<Head>,
+    until: Option<i64>,
+    /// The event after which the check began, and the one that it has got to.
+    base: i64,
+    sound: Head,
+    /// The step of retention that it began from, with its number.
+    cut: (u64, LogPruned),
+    /// The last row, and what the store says that the last event is.
+    last: i64,
+    recorded: Option<Head>,
+}
+
+impl Check<'_> {
+    fn first_problem(&mut self) -> rusqlite::Result<Problem> {
+        let mut has_begun = false;
+        loop {
+            // Retention goes on meanwhile, and may overtake the check.
+            let _snapshot = self.db.unchecked_transaction()?;
+            let cut = find_last_pruning(self.db)?;
+            if !std::mem::replace(&mut has_begun, true) || cut.1.through_seq.cast_signed() > self.sound.seq {
+                self.cut = cut;
+                if let problem @ Some(_) = self.begin()? {
+                    return Ok(problem);
+                }
+            }
+            let before = self.sound.seq;
+            if let problem @ Some(_) = self.read_on()? {
+                return Ok(problem);
+            }
+            if self.sound.seq == before {
+                return Ok(self.at_the_end());
             }
         }
-        if sound.seq == before {
-            break;
-        }
-        from = sound.next_seq();
     }
-    Ok(match recorded {
-        None => Some((sound.next_seq(), "may be missing: the record of the log's end is gone or damaged".into())),
-        Some(Head { seq, .. }) if seq != sound.seq => {
-            Some((sound.next_seq(), format!("is missing: the log was cut short, and ran to event {seq}")))
+
+    fn begin(&mut self) -> rusqlite::Result<Problem> {
+        // In one snapshot, or an event that is being added would look like one past the head.
+        self.last = self.db.query_row("SELECT coalesce(max(seq), 0) FROM events", [], |row| row.get(0))?;
+        self.recorded = match Head::load(self.db) {
+            Err(cause) if cause.sqlite_error().is_some() => return Err(cause),
+            recorded => recorded.ok(),
+        };
+        let pruned = &self.cut.1;
+        if pruned.through_seq == 0 {
+            return Ok(None);
         }
-        Some(Head { seq, hash }) if hash != sound.hash => {
-            Some((seq, "does not have the hash recorded for the end of the log".into()))
+        self.base = pruned.through_seq.cast_signed();
+        self.sound.seq = self.base;
+        // If this is no hash, the next event does not follow from it.
+        let _ = hex::decode_to_slice(&pruned.through_hash, &mut self.sound.hash);
+        if digest(self.db, self.base, |_| true)? != pruned.spared_sha256 {
+            return Ok(Some((
+                self.base,
+                "or an earlier one, among those that retention kept, was edited, added or removed".into(),
+            )));
         }
-        Some(_) => None,
-    })
+        Ok(self.compare())
+    }
+
+    fn read_on(&mut self) -> rusqlite::Result<Problem> {
+        let mut select = self.db.prepare_cached(&format!("{ROWS} WHERE seq BETWEEN ? AND ? ORDER BY seq LIMIT ?"))?;
+        let from = if self.sound.seq == 0 { i64::MIN } else { self.sound.next_seq() };
+        let mut rows = select.query((from, self.until.unwrap_or(self.last), ROWS_PER_READ))?;
+        while let Some(row) = rows.next()? {
+            match follow(&self.sound, row)? {
+                Ok(next) if self.recorded.is_none_or(|recorded| next.seq <= recorded.seq) => self.sound = next,
+                Ok(next) => return Ok(Some((next.seq, "lies past the recorded end of the log".into()))),
+                Err(what) => return Ok(Some((self.sound.next_seq(), what))),
+            }
+            if let problem @ Some(_) = self.compare() {
+                return Ok(problem);
+            }
+        }
+        Ok(None)
+    }
+
+    fn compare(&mut self) -> Problem {
+        let expected = self.expected.take_if(|expected| expected.seq == self.sound.seq)?;
+        (expected.hash != self.sound.hash).then(|| {
+            (expected.seq, "does not have the hash that was exported: it or an earlier one was rewritten".into())
+        })
+    }
+
+    fn at_the_end(&self) -> Problem {
+        let missing = self.sound.next_seq();
+        match (self.recorded, self.expected) {
+            _ if self.until.is_some() => None,
+            (None, _) => Some((missing, "may be missing: the record of the log's end is gone or damaged".into())),
+            (Some(Head { seq, .. }), _) if seq != self.sound.seq => {
+                Some((missing, format!("is missing: the log was cut short, and ran to event {seq}")))
+            }
+            (Some(Head { seq, hash }), _) if hash != self.sound.hash => {
+                Some((seq, "does not have the hash recorded for the end of the log".into()))
+            }
+            (_, Some(Head { seq, .. })) if seq >= missing => {
+                Some((missing, format!("is missing: the log was cut short, and the export runs to event {seq}")))
+            }
+            _ => None,
+        }
+    }
 }
 
 /// The head after `row`, or what is wrong with the event that should follow `head`.

@@ -1,17 +1,23 @@
 //! The handle through which the log is written and read.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use prost::Message as _;
 use rusqlite::types::Value;
 use rusqlite::{Connection, OptionalExtension as _, Row};
 use tokio::sync::watch;
 
+use super::chain::Head;
+use super::counts::Counts;
 use super::store::LAYOUT;
-use super::writer::{Mark, Writer};
+use super::writer::{Change, Mark, Writer};
 use super::{Error, chain};
-use crate::proto::{Event, VerifyResponse};
+use crate::error::lock;
+use crate::proto::event::Kind;
+use crate::proto::{Event, LogPruned, VerifyResponse};
 use crate::store;
 
 /// Leaves room under the 4 MiB that gRPC clients accept by default, so that no event can stop a stream.
@@ -22,6 +28,8 @@ const PAGE_EVENTS: usize = 256;
 const PAGE_BYTES: usize = 64 << 10;
 /// Connections kept between reads; each has its own cache and descriptors.
 const IDLE_READERS: usize = 4;
+/// How soon a write that must not be lost is tried again.
+const RETRY: Duration = Duration::from_secs(1);
 
 /// Which events to read. The default is all.
 #[derive(Clone, Debug, Default)]
@@ -44,6 +52,7 @@ struct Shared {
     readers: Mutex<Vec<Connection>>,
     writer: Writer,
     committed: watch::Receiver<u64>,
+    counts: Arc<Mutex<Counts>>,
 }
 
 impl Log {
@@ -55,8 +64,9 @@ impl Log {
             .query_row("SELECT coalesce(max(seq), 0) FROM events", [], |row| row.get(0))
             .map_err(|cause| failed(&cause))?;
         let (announce, committed) = watch::channel(u64::try_from(last).unwrap_or(0));
-        let writer = Writer::start(db, announce).map_err(|cause| failed(&cause))?;
-        Ok(Self(Arc::new(Shared { path: path.into(), readers: Mutex::default(), writer, committed })))
+        let counts = Arc::default();
+        let writer = Writer::start(db, announce, Arc::clone(&counts)).map_err(|cause| failed(&cause))?;
+        Ok(Self(Arc::new(Shared { path: path.into(), readers: Mutex::default(), writer, committed, counts })))
     }
 
     /// Adds all of `events` in a row, or none, and returns once they are committed. Each gets its sequence
@@ -74,7 +84,69 @@ impl Log {
                 return Err(Error::TooLarge { kind, bytes });
             }
         }
-        self.0.writer.append(events, marks).await
+        self.0.writer.append(Change { events, marks, cut: None }).await
+    }
+
+    /// [`Self::append_with`], tried until it is done. `stalled` hears of each failure.
+    pub async fn insist(&self, events: Vec<Event>, marks: Vec<Mark>, stalled: impl Fn(&Error)) {
+        while let Err(error) = self.append_with(events.clone(), marks.clone()).await {
+            stalled(&error);
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    /// For what has happened, whether or not it can be logged now. After an error it is logged once it can be.
+    pub async fn append_eventually(&self, event: Event) -> Result<(), Error> {
+        let event = Event { time_unix_nano: crate::proto::now_unix_nano(), ..event };
+        let appended = self.append(vec![event.clone()]).await;
+        if let Err(Error::Write(_)) = appended {
+            let log = self.clone();
+            tokio::spawn(async move { log.insist(vec![event], Vec::new(), |_| ()).await });
+        }
+        appended
+    }
+
+    /// Returns once all that is committed would outlast a power cut.
+    pub fn sync(&self) -> std::io::Result<()> {
+        // SQLite syncs whatever it moves on from this file. It holds no lock on it, which closing it would drop.
+        let mut wal = self.0.path.clone().into_os_string();
+        wal.push("-wal");
+        std::fs::File::open(wal)?.sync_data()
+    }
+
+    pub fn counts(&self) -> Counts {
+        lock(&self.0.counts).clone()
+    }
+
+    /// The pages of the file that are in use. Those that retention frees are used again.
+    pub fn bytes(&self) -> Result<u64, Error> {
+        let sql = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
+        self.with_reader(|db| Ok(db.prepare_cached(sql)?.query_row([], |row| row.get::<_, i64>(0))?.cast_unsigned()))
+    }
+
+    /// The latest step of retention, or the default if there has been none.
+    pub fn last_pruning(&self) -> Result<LogPruned, Error> {
+        self.with_reader(|db| Ok(chain::last_pruning(db)?))
+    }
+
+    /// Fills in what lets the rest be verified once the events up to `through_seq`, but for those `spared`, are gone.
+    /// They are checked a last time, so that dropping them cannot hide an edit.
+    pub fn attest(&self, pruned: &mut LogPruned, spared: &BTreeSet<u64>) -> Result<(), Error> {
+        let (db, through) = (store::open_reader(&self.0.path)?, pruned.through_seq.cast_signed());
+        let report = chain::verify(&db, None, Some(through))?;
+        // A step that drops only what an earlier one spared leaves the chain's start where it is.
+        let stored = db.query_row("SELECT hash FROM events WHERE seq = ?", [through], |row| row.get::<_, Vec<u8>>(0));
+        stored.optional()?.inspect(|hash| pruned.through_hash = hex::encode(hash));
+        (pruned.problem, pruned.broken_seq) = (report.problem, report.broken_seq);
+        pruned.spared_sha256 = chain::digest(&db, through, |seq| spared.contains(&seq.cast_unsigned()))?;
+        Ok(())
+    }
+
+    /// Drops those events, and logs that in the same transaction.
+    pub async fn prune(&self, pruned: LogPruned, spared: BTreeSet<u64>) -> Result<(), Error> {
+        let cut = Some((pruned.through_seq, spared));
+        let events = vec![Event { kind: Some(Kind::LogPruned(pruned)), ..Event::default() }];
+        self.0.writer.append(Change { events, cut, ..Change::default() }).await
     }
 
     /// The sequence number of the last event committed, now and as it changes.
@@ -156,10 +228,12 @@ impl Log {
         Ok(last)
     }
 
-    /// Checks the whole chain, and names the first event that was edited, removed or moved.
-    pub fn verify(&self) -> Result<VerifyResponse, Error> {
+    /// Checks the whole chain, and names the first event that was edited, removed or moved. `expected` is the
+    /// number and hash of one that it must have.
+    pub fn verify(&self, expected: Option<(u64, [u8; 32])>) -> Result<VerifyResponse, Error> {
+        let expected = expected.map(|(seq, hash)| Head { seq: i64::try_from(seq).unwrap_or(i64::MAX), hash });
         // A new connection has no cached pages, which would hide an edit made to the file without SQLite.
-        Ok(chain::verify(&store::open_reader(&self.0.path)?)?)
+        chain::verify(&store::open_reader(&self.0.path)?, expected, None)
     }
 
     fn with_reader<T>(&self, read: impl FnOnce(&Connection) -> Result<T, Error>) -> Result<T, Error> {

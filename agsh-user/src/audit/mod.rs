@@ -1,8 +1,13 @@
 //! The log: every event in order, under a hash chain.
 
 mod chain;
+pub mod compare;
+pub mod counts;
+pub mod export;
 mod log;
+pub mod ocsf;
 pub mod render;
+pub mod rules;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -20,6 +25,10 @@ pub enum Error {
     Read(rusqlite::Error),
     #[error("event {seq} in the log is damaged; `agsh audit verify` says more")]
     Damaged { seq: u64 },
+    #[error("retention has cut the log since event {seq}, which cannot vouch for that; give one from {earliest} on")]
+    Pruned { seq: u64, earliest: u64 },
+    #[error("the run's events take over {mebibytes} MiB, which is too much to compare here")]
+    TooLong { mebibytes: usize },
     #[error("cannot log an event that has no kind")]
     NoKind,
     #[error("cannot log a {kind} event of {bytes} bytes: the limit is {MAX_EVENT_BYTES}")]

@@ -64,15 +64,7 @@ pub fn details(event: &Event, kind: &Kind) -> String {
             None => end.reason.clone(),
         },
         Kind::CallStarted(call) => called(call.call_id, &call.verb, &call.target),
-        Kind::CallEnded(call) => {
-            let why = match &call.denial {
-                Some(denial) => format!(" ({})", denial.rule),
-                None if call.error.is_empty() => String::new(),
-                None => format!(" ({})", call.error),
-            };
-            let millis = call.duration_nanos / 1_000_000;
-            format!("{}: {} in {millis} ms{why}", called(call.call_id, &call.verb, &call.target), call.outcome)
-        }
+        Kind::CallEnded(call) => call_ended(call),
         Kind::KernelAllowed(pass) => {
             decided(pass.process.as_ref(), &pass.operation, &pass.action, &pass.target, &pass.rule)
         }
@@ -150,7 +142,22 @@ pub fn details(event: &Event, kind: &Kind) -> String {
         }
         Kind::InboxChanged(senders) if senders.users.is_empty() => "open to nobody".into(),
         Kind::InboxChanged(senders) => format!("open to {}", senders.users.join(", ")),
+
+        Kind::LogPruned(pruned) => pruning(pruned),
+        Kind::ExportRejected(proto::ExportRejected { exporter, first_seq, last_seq, events, error }) => {
+            format!("{exporter}: {events} of the events {first_seq} to {last_seq} ({error})")
+        }
     }
+}
+
+fn call_ended(call: &proto::CallEnded) -> String {
+    let why = match &call.denial {
+        Some(denial) => format!(" ({})", denial.rule),
+        None if call.error.is_empty() => String::new(),
+        None => format!(" ({})", call.error),
+    };
+    let millis = call.duration_nanos / 1_000_000;
+    format!("{}: {} in {millis} ms{why}", called(call.call_id, &call.verb, &call.target), call.outcome)
 }
 
 fn asked_model(call: &proto::ModelCall) -> String {
@@ -167,6 +174,15 @@ pub fn occasion(trigger: &proto::Trigger) -> String {
     let words = [when.kind, when.cron, when.time_zone, trigger.webhook_path.clone()].into_iter();
     let words = words.chain(when.paths).chain(when.events).chain(matches).filter(|word| !word.is_empty());
     words.collect::<Vec<_>>().join(" ")
+}
+
+pub fn pruning(pruned: &proto::LogPruned) -> String {
+    let mut parts = vec![format!("dropped {} events up to {} by {}", pruned.events, pruned.through_seq, pruned.reason)];
+    parts.extend(
+        pruned.unexported.iter().map(|it| format!("{} had not exported those from {}", it.exporter, it.from_seq)),
+    );
+    parts.extend((!pruned.problem.is_empty()).then(|| pruned.problem.clone()));
+    parts.join("; ")
 }
 
 /// How the log names a user, or one of their identities.

@@ -6,7 +6,7 @@ use sha2::{Digest as _, Sha256};
 use tempfile::TempDir;
 
 use super::*;
-use crate::proto::{CallStarted, Event, RunEnded, event::Kind};
+use crate::proto::{CallStarted, Event, LogPruned, RunEnded, event::Kind};
 
 fn call(run_id: &str, uid: u32, target: &str) -> Event {
     let kind = Some(Kind::CallStarted(CallStarted { target: target.into(), ..CallStarted::default() }));
@@ -50,7 +50,7 @@ async fn events_are_numbered_timed_and_chained_across_a_restart() {
         hash = Sha256::digest([hash, body].concat()).to_vec();
         assert_eq!(event.hash, hex::encode(&hash));
     }
-    let report = log.verify().unwrap();
+    let report = log.verify(None).unwrap();
     assert_eq!((report.intact, report.head_seq, report.head_hash), (true, 6, hex::encode(hash)));
 }
 
@@ -95,7 +95,7 @@ async fn appends_made_at_once_stay_whole() {
     let events = log.read(&Filter::default(), usize::MAX).unwrap();
     assert_eq!(events.len(), 1200);
     assert!(events.chunks(2).all(|pair| pair[0].uid == pair[1].uid));
-    let report = log.verify().unwrap();
+    let report = log.verify(None).unwrap();
     assert_eq!((report.intact, report.events), (true, 1200));
 }
 
@@ -123,7 +123,7 @@ async fn a_failed_commit_leaves_no_event_no_mark_and_a_sound_chain() {
     db.execute_batch("DROP TRIGGER full").unwrap();
     log.append_with(vec![end("c", 3)], vec![("ring".into(), None)]).await.unwrap();
     assert_eq!(log.mark("ring").unwrap(), None);
-    let report = log.verify().unwrap();
+    let report = log.verify(None).unwrap();
     assert_eq!((report.intact, report.events), (true, 6));
 }
 
@@ -134,7 +134,7 @@ async fn an_event_that_is_too_large_or_has_no_kind_is_refused() {
     let sized = |bytes| vec![call("a", 1, &"x".repeat(bytes))];
     assert!(matches!(log.append(sized(MAX_EVENT_BYTES)).await, Err(Error::TooLarge { .. })));
     assert!(matches!(log.append(vec![Event::default()]).await, Err(Error::NoKind)));
-    assert!(log.verify().unwrap().intact);
+    assert!(log.verify(None).unwrap().intact);
     log.append(sized(MAX_EVENT_BYTES - 100)).await.unwrap();
     assert_eq!(seqs(&log, &Filter::default()), [1]);
 }
@@ -162,12 +162,68 @@ async fn verify_names_the_first_event_that_was_tampered_with() {
     ] {
         let (_dir, path) = place();
         let log = five_events(&path).await;
-        assert!(log.verify().unwrap().intact);
+        assert!(log.verify(None).unwrap().intact);
         Connection::open(&path).unwrap().execute_batch(edit).unwrap();
-        let report = log.verify().unwrap();
+        let report = log.verify(None).unwrap();
         assert_eq!((report.intact, report.broken_seq), (false, seq), "{edit}");
         assert!(report.problem.contains(problem), "{edit}: {}", report.problem);
     }
+}
+
+async fn prune(log: &Log, through_seq: u64, spared: &[u64]) {
+    let (mut pruned, spared) = (LogPruned { through_seq, ..LogPruned::default() }, spared.iter().copied().collect());
+    log.attest(&mut pruned, &spared).unwrap();
+    log.prune(pruned, spared).await.unwrap();
+}
+
+#[tokio::test]
+async fn what_retention_leaves_verifies_and_an_edit_to_it_shows() {
+    for (edit, seq) in [
+        ("SELECT 1", 0),
+        ("DELETE FROM events WHERE seq = 4", 4),
+        ("UPDATE events SET uid = 9 WHERE seq = 5", 5),
+        ("DELETE FROM events WHERE seq = 1", 3),
+        ("UPDATE events SET run_id = 'b' WHERE seq = 1", 3),
+        ("INSERT INTO events SELECT 2, run_id, uid, kind, body, hash FROM events WHERE seq = 1", 3),
+        ("DELETE FROM events WHERE seq = 7", 2),
+    ] {
+        let (_dir, path) = place();
+        let log = five_events(&path).await;
+        prune(&log, 2, &[1, 2]).await;
+        prune(&log, 3, &[1]).await;
+        assert_eq!(seqs(&log, &Filter::default()), [1, 4, 5, 6, 7]);
+        Connection::open(&path).unwrap().execute_batch(edit).unwrap();
+        let report = log.verify(None).unwrap();
+        assert_eq!((report.intact, report.broken_seq), (seq == 0, seq), "{edit}: {}", report.problem);
+    }
+}
+
+#[tokio::test]
+async fn retention_records_an_edit_that_it_would_have_hidden() {
+    let (_dir, path) = place();
+    let log = five_events(&path).await;
+    Connection::open(&path).unwrap().execute_batch("DELETE FROM events WHERE seq = 2").unwrap();
+    prune(&log, 3, &[]).await;
+    prune(&log, 6, &[]).await;
+    let report = log.verify(None).unwrap();
+    assert_eq!((report.intact, report.broken_seq), (false, 2));
+    assert!(report.problem.starts_with("event 2 is missing"), "{}", report.problem);
+}
+
+#[tokio::test]
+async fn a_head_from_an_export_must_be_on_the_chain() {
+    let (_dir, path) = place();
+    let log = five_events(&path).await;
+    let events = log.read(&Filter::default(), 5).unwrap();
+    let verify =
+        |seq, of: usize| log.verify(Some((seq, hex::decode(&events[of - 1].hash).unwrap().try_into().unwrap())));
+    let broken = |seq, of| verify(seq, of).unwrap().broken_seq;
+    assert_eq!([broken(3, 3), broken(5, 5), broken(3, 4), broken(9, 5)], [0, 0, 3, 6]);
+    prune(&log, 3, &[]).await;
+    assert_eq!(broken(3, 4), 3);
+    assert!([2, 3, 5].iter().all(|&seq| matches!(verify(seq as u64, seq), Err(Error::Pruned { earliest: 6, .. }))));
+    let cut = hex::decode(&log.read(&Filter::default(), 3).unwrap()[2].hash).unwrap();
+    assert!(log.verify(Some((6, cut.try_into().unwrap()))).unwrap().intact);
 }
 
 #[tokio::test]
@@ -177,7 +233,7 @@ async fn a_cut_tail_still_shows_after_more_is_written() {
     Connection::open(&path).unwrap().execute_batch("DELETE FROM events WHERE seq = 5").unwrap();
     let log = Log::open(&path).unwrap();
     log.append(vec![end("c", 3)]).await.unwrap();
-    assert_eq!(log.verify().unwrap().broken_seq, 5);
+    assert_eq!(log.verify(None).unwrap().broken_seq, 5);
 }
 
 #[tokio::test]

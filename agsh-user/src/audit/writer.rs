@@ -1,5 +1,7 @@
 //! The one thread that writes the log. Appends that wait together share a transaction.
 
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use prost::Message as _;
@@ -8,6 +10,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::Error;
 use super::chain::Head;
+use super::counts::Counts;
+use crate::error::lock;
 use crate::proto::{self, Event, event::Kind};
 
 /// Appends that may be queued, and so the most in one transaction. Further callers wait; nothing is dropped.
@@ -15,9 +19,17 @@ const QUEUE_LENGTH: usize = 256;
 
 pub type Mark = (String, Option<u64>);
 
+/// All of it is done, or none.
+#[derive(Default)]
+pub struct Change {
+    pub events: Vec<Event>,
+    pub marks: Vec<Mark>,
+    /// The events up to this number go, but for those in the set.
+    pub cut: Option<(u64, BTreeSet<u64>)>,
+}
+
 struct Append {
-    events: Vec<Event>,
-    marks: Vec<Mark>,
+    change: Change,
     done: oneshot::Sender<Result<(), String>>,
 }
 
@@ -41,26 +53,33 @@ impl Drop for Joined {
 
 impl Writer {
     /// Starts the thread, which tells `committed` the last sequence number after each commit.
-    pub fn start(db: Connection, committed: watch::Sender<u64>) -> std::io::Result<Self> {
+    pub fn start(db: Connection, committed: watch::Sender<u64>, counts: Arc<Mutex<Counts>>) -> std::io::Result<Self> {
         let (queue, appends) = mpsc::channel(QUEUE_LENGTH);
-        let thread = std::thread::Builder::new().name("log".into()).spawn(move || serve(db, appends, &committed))?;
+        let thread =
+            std::thread::Builder::new().name("log".into()).spawn(move || serve(db, appends, &committed, &counts))?;
         Ok(Self { queue, _thread: Joined(Some(thread)) })
     }
 
-    pub async fn append(&self, events: Vec<Event>, marks: Vec<Mark>) -> Result<(), Error> {
+    pub async fn append(&self, change: Change) -> Result<(), Error> {
         let stopped = || Error::Write("its writer has stopped".into());
         let (done, result) = oneshot::channel();
-        self.queue.send(Append { events, marks, done }).await.map_err(|_| stopped())?;
+        self.queue.send(Append { change, done }).await.map_err(|_| stopped())?;
         result.await.map_err(|_| stopped())?.map_err(Error::Write)
     }
 }
 
-fn serve(mut db: Connection, mut appends: mpsc::Receiver<Append>, committed: &watch::Sender<u64>) {
+fn serve(
+    mut db: Connection,
+    mut appends: mpsc::Receiver<Append>,
+    committed: &watch::Sender<u64>,
+    counts: &Mutex<Counts>,
+) {
     let mut group = Vec::new();
     while appends.blocking_recv_many(&mut group, QUEUE_LENGTH) > 0 {
         let result = commit(&mut db, &mut group).map_err(|cause| cause.to_string()).map(|head| {
             committed.send_replace(head.seq.cast_unsigned());
         });
+        count(&mut lock(counts), &group, &result);
         for append in group.drain(..) {
             // The caller may have stopped waiting.
             let _ = append.done.send(result.clone());
@@ -68,16 +87,42 @@ fn serve(mut db: Connection, mut appends: mpsc::Receiver<Append>, committed: &wa
     }
 }
 
+fn count(counts: &mut Counts, group: &[Append], result: &Result<(), String>) {
+    match (&counts.write_error, result) {
+        (None, Err(cause)) => tracing::error!("cannot write the log, so calls and new runs are refused: {cause}"),
+        (Some(_), Ok(())) => tracing::info!("the log can be written again"),
+        _ => {}
+    }
+    counts.write_error = result.clone().err();
+    counts.write_failures += u64::from(result.is_err());
+    group
+        .iter()
+        .filter(|_| result.is_ok())
+        .flat_map(|append| &append.change.events)
+        .for_each(|event| counts.add(event));
+}
+
+/// Deletes the stretches between the events that stay.
+fn cut(db: &Connection, through: u64, spared: &BTreeSet<u64>) -> rusqlite::Result<()> {
+    let mut after = i64::MIN;
+    for before in spared.iter().copied().chain([through + 1]).map(u64::cast_signed) {
+        db.prepare_cached("DELETE FROM events WHERE seq > ? AND seq < ?")?.execute((after, before))?;
+        after = before;
+    }
+    Ok(())
+}
+
 fn commit(db: &mut Connection, group: &mut [Append]) -> rusqlite::Result<Head> {
     let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
     // The head lives only in the database, so a failed commit has nothing to undo here. It comes from its
     // own row and not from the last event, so that writing on after a cut leaves the gap in sight.
     let mut head = Head::load(&transaction)?;
-    for append in group {
-        for event in &mut append.events {
+    for Append { change, .. } in group {
+        change.cut.iter().try_for_each(|(through, spared)| cut(&transaction, *through, spared))?;
+        for event in &mut change.events {
             head = insert(&transaction, &head, event)?;
         }
-        for (name, value) in &append.marks {
+        for (name, value) in &change.marks {
             match value {
                 Some(value) => transaction
                     .prepare_cached("INSERT OR REPLACE INTO marks VALUES (?, ?)")?

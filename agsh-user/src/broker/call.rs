@@ -12,7 +12,7 @@ use super::{quota, redact};
 use crate::proto::event::Kind;
 use crate::proto::{CallEnded, CallStarted, Process};
 use crate::text::clip;
-use crate::verbs::{self, Answer, Call, Failure, Object, Prepared, Progress, Steps};
+use crate::verbs::{self, Answer, Call, Failure, Object, Prepared, Progress, Refusal, Steps};
 
 /// For a call whose arguments and manifest name no other.
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(2);
@@ -43,16 +43,17 @@ impl Caller {
         cancelled: impl Future<Output = ()>,
     ) -> Result<(u64, Answer), Failure> {
         let admit = |run: &Run| {
-            let entry = run.context.authorize(verb).map_err(Failure::Denied)?;
-            quota::admit(run, verb, entry.at_the_limit).map_err(Failure::Denied)?;
-            entry.prepare(&run.context, arguments)
+            let entry = run.context.authorize(verb)?;
+            quota::admit(run, verb, entry.at_the_limit)?;
+            Ok(entry.prepare(&run.context, arguments))
         };
         self.call_if(admit, verb, arguments, progress, cancelled).await
     }
 
+    /// `admit` has charged the call unless it gives a refusal.
     async fn call_if(
         &self,
-        admit: impl FnOnce(&Run) -> Result<Prepared, Failure>,
+        admit: impl FnOnce(&Run) -> Result<Result<Prepared, Failure>, Box<Refusal>>,
         verb: &str,
         arguments: &Object,
         progress: Progress,
@@ -61,19 +62,23 @@ impl Caller {
         let (run, log) = (&self.run, &self.run.context.services.log);
         let mut cancelled = std::pin::pin!(cancelled);
         run.unpaused(cancelled.as_mut()).await?;
-        let prepared = admit(run);
-        let logged = verbs::find(verb).map(|entry| entry.logged).unwrap_or_default();
+        let admitted = admit(run);
+        let is_charged = admitted.is_ok();
+        let prepared = admitted.map_err(Failure::Denied).flatten();
+        let redactor =
+            redact::Redactor::new(run.record(), verbs::find(verb).map(|entry| entry.logged).unwrap_or_default());
         let started = CallStarted {
             call_id: run.next_call_id(),
             verb: clip(verb),
-            arguments: redact::for_log(arguments, logged),
+            arguments: redactor.arguments(arguments),
             target: prepared.as_ref().map(|prepared| clip(&prepared.target)).unwrap_or_default(),
             process: Some(self.process.clone()),
             parent_call_id: self.parent.map_or(0, |(id, _)| id),
         };
         let (id, mut ended) = (started.call_id, ending(&started));
         log.append(vec![run.event(Kind::CallStarted(started))]).await.map_err(|error| {
-            Failure::Error(format!("agsh refused the call, because its log cannot be written: {error}"))
+            run.context.calls.refund(is_charged.into());
+            Failure::Error(format!("agsh refused the call, and nothing was done: {error}. Try again later."))
         })?;
 
         let clock = Instant::now();
@@ -86,17 +91,15 @@ impl Caller {
         };
         ended.duration_nanos = clock.elapsed().as_nanos().try_into().unwrap_or(u64::MAX);
         match &result {
-            Ok(answer) => (ended.outcome, ended.result) = ("ok".into(), redact::for_log(&answer.fields, logged)),
+            Ok(answer) => (ended.outcome, ended.result) = ("ok".into(), redactor.result(&answer.fields)),
             Err(Failure::Denied(refusal)) => {
                 (ended.outcome, ended.denial) = ("denied".into(), Some((**refusal).clone().into()));
             }
             Err(Failure::Error(message) | Failure::Quoting { message, .. }) => ended.error = clip(message),
         }
-        log.append(vec![run.event(Kind::CallEnded(ended))]).await.map_err(|error| {
-            Failure::Error(format!(
-                "the call was made, but its result is withheld, because the log cannot be written: {error}"
-            ))
-        })?;
+        log.append_eventually(run.event(Kind::CallEnded(ended)))
+            .await
+            .map_err(|error| Failure::Error(format!("the call was made, but its result is withheld: {error}")))?;
         Ok((id, result?))
     }
 
@@ -137,7 +140,7 @@ impl Steps for Caller {
         work: Prepared,
     ) -> BoxFuture<'static, Result<Object, Failure>> {
         let caller = self.clone();
-        let admit = move |run: &Run| quota::admit(run, name, true).map(|()| work).map_err(Failure::Denied);
+        let admit = move |run: &Run| quota::admit(run, name, true).map(|()| Ok(work));
         apart(|cancelled| async move { caller.call_if(admit, name, &arguments, Progress::default(), cancelled).await })
     }
 }

@@ -48,7 +48,11 @@ impl From<error::Error> for ControlError {
 
 impl From<audit::Error> for ControlError {
     fn from(error: audit::Error) -> Self {
-        if error.is_damage() { Self::Damaged(error.to_string()) } else { Self::Unavailable(error.to_string()) }
+        match error {
+            audit::Error::Pruned { .. } | audit::Error::TooLong { .. } => Self::Invalid(error.to_string()),
+            _ if error.is_damage() => Self::Damaged(error.to_string()),
+            _ => Self::Unavailable(error.to_string()),
+        }
     }
 }
 

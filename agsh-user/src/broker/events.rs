@@ -13,7 +13,7 @@ use super::fairness::{Holder, Quota};
 use crate::audit::{self, Filter, Log};
 use crate::error::{Doing as _, lock};
 use crate::proto::event::Kind;
-use crate::proto::{Event, TailRequest, VerifyResponse};
+use crate::proto::{Event, OcsfEvent, TailRequest, VerifyRequest, VerifyResponse};
 
 /// A stream whose client has stopped reading holds a page of events and its connection's send buffer.
 pub const STREAMS_PER_USER: usize = 64;
@@ -55,21 +55,48 @@ impl Person {
 
 impl Control {
     pub async fn tail(&self, person: &Person, request: TailRequest) -> Result<Feed<Event>, ControlError> {
+        self.tail_as(person, request, |event| event).await
+    }
+
+    pub async fn tail_ocsf(&self, person: &Person, request: TailRequest) -> Result<Feed<OcsfEvent>, ControlError> {
+        let mapper = audit::ocsf::Mapper::default();
+        // A value can always be written.
+        let json = move |event: &Event| audit::render::json(&mapper.map(event)).unwrap_or_default();
+        self.tail_as(person, request, move |event| OcsfEvent { seq: event.seq, json: json(&event) }).await
+    }
+
+    async fn tail_as<T: Send + 'static>(
+        &self,
+        person: &Person,
+        request: TailRequest,
+        shape: impl Fn(Event) -> T + Send + Sync + 'static,
+    ) -> Result<Feed<T>, ControlError> {
         let TailRequest { from_seq, run_id, follow, kinds } = request;
         let sight = person.sight()?;
         let filter =
             Filter { from_seq, run_id: Some(run_id).filter(|id| !id.is_empty()), kinds: known(kinds)?, ..sight };
         let (control, uid) = (self.clone(), person.uid);
-        self.0.line.catch_up(None).await;
+        self.catch_up().await;
         self.stream(person, async move |client| {
-            control.send_events(uid, &client, filter, follow, |event| [Some(event)]).await
+            control.send_events(uid, &client, filter, follow, |event| [Some(shape(event))]).await
         })
     }
 
-    pub async fn verify(&self, person: &Person) -> Result<VerifyResponse, ControlError> {
+    /// Waits for what the kernel has reported so far, unless that cannot be logged.
+    pub(super) async fn catch_up(&self) {
+        if self.0.log.counts().write_error.is_none() {
+            self.0.line.catch_up(None).await;
+        }
+    }
+
+    pub async fn verify(&self, person: &Person, request: VerifyRequest) -> Result<VerifyResponse, ControlError> {
         person.needs(Scope::EventsRead)?;
-        let log = self.0.log.clone();
-        in_turn(&self.0.readers.checks, move || log.verify()).await
+        let (log, mut hash) = (self.0.log.clone(), [0; 32]);
+        let is_given = request != VerifyRequest::default();
+        if is_given && (request.expected_seq == 0 || hex::decode_to_slice(&request.expected_hash, &mut hash).is_err()) {
+            return Err(ControlError::Invalid("give expected_seq with expected_hash, which has 64 hex digits".into()));
+        }
+        in_turn(&self.0.readers.checks, move || log.verify(is_given.then_some((request.expected_seq, hash)))).await
     }
 
     /// What `produce` sends, for as long as the client reads and the person's token holds.

@@ -6,15 +6,11 @@ use agsh_common::rights::Rights;
 use zerocopy::TryFromBytes as _;
 
 use super::run::Run;
+use crate::audit::rules::{BUILT_IN, BY_NAME, NOT_LOOKED_UP, OWN_SOCKET};
 use crate::policy::{Access, Decision};
 use crate::proto::{KernelAllowed, Process};
 use crate::text;
 use crate::verbs::Refusal;
-
-/// The rule of a denial that no manifest decides.
-const BUILT_IN: &str = "built into agsh";
-/// The rule of a decision by the table, if the path was too long to report or there was no time.
-const NOT_LOOKED_UP: &str = "not looked up";
 
 pub enum Explained {
     Allowed(KernelAllowed),
@@ -35,14 +31,17 @@ pub fn explain(run: &Run, record: &Record, name: &[u8], hurry: bool) -> Option<E
     let process_name = record.process_name.split(|&byte| byte == 0).next().unwrap_or_default();
     let process = Process { pid: record.pid, name: text::from_bytes(process_name) };
     let denied = record.flags & Record::DENIED != 0;
+    // A program's loader is opened as the program is, and is only mapped.
+    let action =
+        if action == Action::Exec && !denied && record.need == Rights::MAP { Action::MapExecutable } else { action };
     let (target, decision) = subject(run, record, action, name, hurry);
     let (operation, action_name) =
         (decision.as_ref().map_or_else(|| operation(action, record), |decision| decision.operation), name_of(action));
 
     if !denied {
         let rule = match decision {
-            _ if cause == Cause::OwnSocket => "the run's own socket".into(),
-            _ if cause == Cause::Name => "admitted by the lookup of a declared name".into(),
+            _ if cause == Cause::OwnSocket => OWN_SOCKET.into(),
+            _ if cause == Cause::Name => BY_NAME.into(),
             Some(decision) if decision.allowed => decision.rule,
             None => NOT_LOOKED_UP.into(),
             // Only the worker holds more than the rules say.

@@ -116,12 +116,11 @@ pub async fn take(broker: &Arc<Broker>, batch: Batch) -> Result<()> {
         add_ending(broker, run, *ending, &mut entry)?;
     }
 
-    // Until this succeeds the enforcer keeps the batch, new runs wait, and the kernel counts what it loses.
-    while !(entry.events.is_empty() && entry.marks.is_empty())
-        && let Err(error) = broker.log.append_with(entry.events.clone(), entry.marks.clone()).await
-    {
-        tracing::error!("cannot write the log, trying again: {error}");
-        tokio::time::sleep(Duration::from_secs(1)).await;
+    // Until this succeeds the enforcer keeps the batch, new runs are refused, and the kernel counts what it loses.
+    if !(entry.events.is_empty() && entry.marks.is_empty()) {
+        let stalled =
+            |error: &crate::audit::Error| drop(broker.line.outbox.send(FromBroker::Stalled(error.to_string())));
+        broker.log.insist(entry.events, entry.marks, stalled).await;
     }
     for run in started {
         broker.tend(&run);

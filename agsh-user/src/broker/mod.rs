@@ -3,6 +3,7 @@
 pub mod agent;
 mod call;
 pub mod chat;
+mod compare;
 pub mod control;
 pub mod events;
 mod explain;
@@ -10,6 +11,7 @@ pub mod fairness;
 mod family;
 mod feed;
 pub mod identities;
+pub mod idle;
 mod messages;
 mod outlet;
 mod oversight;
@@ -18,8 +20,10 @@ mod people;
 mod quota;
 mod redact;
 mod requests;
+mod retention;
 mod run;
 mod secrets;
+mod status;
 pub mod triggers;
 mod visitors;
 mod warrants;
@@ -29,6 +33,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
@@ -39,11 +44,13 @@ use self::events::Readers;
 use self::fairness::Throttle;
 use self::feed::Line;
 use self::identities::Identities;
+use self::idle::Visits;
 use self::messages::Messages;
 use self::requests::Standing;
 use self::run::Run;
 use self::triggers::Triggers;
 use crate::audit::Log;
+use crate::audit::export::Exporters;
 use crate::egress::Egress;
 use crate::enforcer::messages::{Batch, FromBroker, RunId, RunRecord, Welcome};
 use crate::error::{Doing as _, Error, Result, lock};
@@ -54,6 +61,9 @@ use crate::wire;
 struct Broker {
     home: Home,
     log: Log,
+    exporters: Exporters,
+    visits: Visits,
+    has_listeners: bool,
     line: Arc<Line>,
     runs: Mutex<BTreeMap<RunId, Arc<Run>>>,
     /// Whether `runs` has every live run yet, and so each budget all that has been spent of it.
@@ -75,6 +85,9 @@ impl Broker {
     fn open(home: Home, egress: Egress, outbox: mpsc::UnboundedSender<FromBroker>) -> Result<Self> {
         Ok(Self {
             log: Log::open(&home.log()).doing("open the log")?,
+            exporters: Exporters::default(),
+            visits: Visits::default(),
+            has_listeners: false,
             line: Arc::new(Line::new(outbox)),
             runs: Mutex::default(),
             knows_all: tokio::sync::watch::Sender::new(false),
@@ -108,7 +121,7 @@ pub async fn serve(
     enforcer: std::os::unix::net::UnixStream,
     open_human_door: impl FnOnce(UnixListener, Control),
 ) -> Result<()> {
-    let (Welcome { live: mut untold, credentials }, fds) =
+    let (Welcome { live: mut untold, credentials, settings, has_listeners }, fds) =
         wire::receive_with(&enforcer).doing("hear from the enforcer")?;
     let [human_door, agent_door] = fds.try_into().map_err(|_| Error("the enforcer sent no listeners".into()))?;
     let mut doors = Some((listener(human_door)?, listener(agent_door)?, open_human_door));
@@ -118,9 +131,12 @@ pub async fn serve(
     state.lock().doing("wait for the last broker to stop")?;
     let (outbox, mut outgoing) = mpsc::unbounded_channel();
     let egress = Egress::new(&home, credentials, &untold);
-    let broker = Arc::new(Broker::open(home, egress, outbox)?);
+    let broker = Broker::open(home, egress, outbox)?;
+    let broker =
+        Arc::new(Broker { exporters: Exporters::start(&broker.log, &settings.exporters)?, has_listeners, ..broker });
     let started = Kind::ServiceStarted(proto::ServiceStarted { version: env!("CARGO_PKG_VERSION").into() });
-    broker.log.append(vec![control::event_of(0, started)]).await.doing("write the log")?;
+    // On a full disk the log can still be read and exported, and runs ended.
+    let _ = broker.log.append_eventually(control::event_of(0, started)).await;
 
     let enforcer =
         enforcer.set_nonblocking(true).and_then(|()| UnixStream::from_std(enforcer)).doing("take over the line")?;
@@ -138,8 +154,15 @@ pub async fn serve(
             broker.arm_triggers();
             open_human_door(human_door, Control(Arc::clone(&broker)));
             tokio::spawn(agent::serve(agent_door, Arc::clone(&broker)));
+            tokio::spawn(retention::keep(Arc::clone(&broker), settings.retention));
         }
-        let Ok(batch) = wire::receive_async::<Batch>(&mut from_enforcer).await else { return Ok(()) };
+        let batch = tokio::select! {
+            biased;
+            batch = wire::receive_async::<Batch>(&mut from_enforcer) => batch,
+            () = broker.until_unneeded(settings.idle_seconds.map(Duration::from_secs)) => break,
+        };
+        let Ok(batch) = batch else { return Ok(()) };
+        broker.visits.note_work();
         untold.retain(|id| batch.started.iter().all(|record| record.id != *id));
         // The enforcer says nothing until it is answered, so anything heard meanwhile is its end.
         tokio::select! {
@@ -148,4 +171,8 @@ pub async fn serve(
             _ = tokio::io::AsyncReadExt::read_u8(&mut from_enforcer) => return Ok(()),
         }
     }
+    // The enforcer exits too or, if it has news after all, starts another broker.
+    let _ = broker.line.outbox.send(FromBroker::Idle);
+    let _ = tokio::io::copy(&mut from_enforcer, &mut tokio::io::sink()).await;
+    Ok(())
 }

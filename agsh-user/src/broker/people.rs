@@ -56,12 +56,13 @@ pub enum Scope {
     TriggersRead,
     TriggersWrite,
     Chat,
+    MetricsRead,
     /// The only one for agents, and only for them.
     VerbsCall,
 }
 
 impl Scope {
-    pub const ALL: [(Self, &str); 13] = [
+    pub const ALL: [(Self, &str); 14] = [
         (Self::RunsRead, "runs:read"),
         (Self::RunsControl, "runs:control"),
         (Self::EventsRead, "events:read"),
@@ -74,6 +75,7 @@ impl Scope {
         (Self::TriggersRead, "triggers:read"),
         (Self::TriggersWrite, "triggers:write"),
         (Self::Chat, "chat"),
+        (Self::MetricsRead, "metrics:read"),
         (Self::VerbsCall, "verbs:call"),
     ];
 

@@ -8,7 +8,6 @@ use super::run::Run;
 use crate::enforcer::messages::{RunRecord, Tier};
 use crate::error::lock;
 use crate::policy::Limits;
-use crate::proto::CallEnded;
 use crate::usage::{self, Family, Usage};
 use crate::verbs::Refusal;
 use crate::worker::messages::WORKER_THREADS;
@@ -97,9 +96,4 @@ fn overuse(run: &Run) -> Option<(String, String)> {
     }
     let limit = limits.processes.filter(|&limit| tasks >= limit)?;
     Some((format!("limits.processes = {limit}"), format!("the run has {tasks} processes and threads")))
-}
-
-/// Whether a call in the log got past [`admit`]. A pipeline that passes on a step's refusal did.
-pub fn was_charged(ended: &CallEnded) -> bool {
-    !ended.denial.as_ref().is_some_and(|denial| denial.operation == "call" && denial.target == ended.verb)
 }

@@ -3,6 +3,11 @@
 use serde_json::{Map, Value, json};
 use sha2::{Digest as _, Sha256};
 
+use crate::audit::compare::{PORTABLE, portable};
+use crate::enforcer::messages::RunRecord;
+use crate::policy::Recording;
+use crate::text;
+
 /// The fields that name things. Any other text may be a file's content, so one that a verb gains later
 /// is hashed until it is listed here or by the verb.
 const NAMES: [&str; 5] = ["argv", "cwd", "path", "run_id", "workspace"];
@@ -10,37 +15,93 @@ const NAMES: [&str; 5] = ["argv", "cwd", "path", "run_id", "workspace"];
 const UNHASHED: [&str; 3] = ["headers", "url", "value"];
 /// The most that is kept of all of a call's arguments or result.
 const MAX_OBJECT_BYTES: usize = 64 << 10;
+/// The same for arguments that a run records, which must fit one event.
+const MAX_WHOLE_BYTES: usize = 1 << 20;
 
-pub fn for_log(object: &Map<String, Value>, also_kept: &[&str]) -> String {
-    let keep = |(key, value): (&String, &Value)| {
-        let value = match value {
-            _ if UNHASHED.contains(&key.as_str()) && !value.is_null() => {
-                json!({ "bytes": value.as_str().map(str::len) })
-            }
-            Value::Null | Value::Bool(_) | Value::Number(_) => value.clone(),
-            Value::Array(items) if items.is_empty() => value.clone(),
-            _ if NAMES.iter().chain(also_kept).any(|name| name == key) => value.clone(),
-            Value::String(text) => digest(text),
-            _ => digest(&value.to_string()),
-        };
-        (key.clone(), value)
-    };
-    let text = Value::Object(object.iter().map(keep).collect()).to_string();
-    if text.len() > MAX_OBJECT_BYTES { digest(&text).to_string() } else { text }
+pub struct Redactor {
+    also_kept: &'static [&'static str],
+    keeps_arguments: bool,
+    workspace: String,
+    run_id: String,
 }
 
-fn digest(text: &str) -> Value {
-    json!({ "bytes": text.len(), "sha256": hex::encode(Sha256::digest(text)) })
+impl Redactor {
+    /// `also_kept` are the fields that the verb lists.
+    pub fn new(run: &RunRecord, also_kept: &'static [&'static str]) -> Self {
+        let keeps_arguments = run.sealed.recording == Some(Recording::Arguments);
+        Self { also_kept, keeps_arguments, workspace: text::from_os(&run.sealed.workspace), run_id: run.id.to_string() }
+    }
+
+    pub fn arguments(&self, object: &Map<String, Value>) -> String {
+        self.for_log(object, self.keeps_arguments)
+    }
+
+    pub fn result(&self, object: &Map<String, Value>) -> String {
+        self.for_log(object, false)
+    }
+
+    fn for_log(&self, object: &Map<String, Value>, keeps_all: bool) -> String {
+        let keep = |(key, value): (&String, &Value)| {
+            let value = match value {
+                _ if UNHASHED.contains(&key.as_str()) && !value.is_null() => {
+                    json!({ "bytes": value.as_str().map(str::len) })
+                }
+                Value::Null | Value::Bool(_) | Value::Number(_) => value.clone(),
+                Value::Array(items) if items.is_empty() => value.clone(),
+                _ if NAMES.iter().chain(self.also_kept).any(|name| name == key) => value.clone(),
+                _ if keeps_all && !holds_unhashed(value) => value.clone(),
+                Value::String(text) => self.digest(text),
+                _ => self.digest(&value.to_string()),
+            };
+            (key.clone(), value)
+        };
+        let text = Value::Object(object.iter().map(keep).collect()).to_string();
+        let most = if keeps_all { MAX_WHOLE_BYTES } else { MAX_OBJECT_BYTES };
+        if text.len() > most { self.digest(&text).to_string() } else { text }
+    }
+
+    /// A text that names the run or its workspace gets a second hash, by which `agsh diff` compares it.
+    fn digest(&self, text: &str) -> Value {
+        let hash = |text: &str| hex::encode(Sha256::digest(text));
+        let mut digest = json!({ "bytes": text.len(), "sha256": hash(text) });
+        if text.contains(&self.workspace) || text.contains(&self.run_id) {
+            digest[PORTABLE] = hash(&portable(text, &self.workspace, &self.run_id)).into();
+        }
+        digest
+    }
+}
+
+/// A pipeline's steps have arguments of their own.
+fn holds_unhashed(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter().any(holds_unhashed),
+        Value::Object(fields) => {
+            fields.iter().any(|(key, field)| UNHASHED.contains(&key.as_str()) || holds_unhashed(field))
+        }
+        _ => false,
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn for_log(object: &Value, keeps_arguments: bool) -> String {
+        let redactor = Redactor { also_kept: &[], keeps_arguments, workspace: "/ws".into(), run_id: "r1".into() };
+        redactor.arguments(object.as_object().unwrap())
+    }
+
+    #[test]
+    fn recorded_arguments_are_whole_but_for_what_may_hold_a_password() {
+        let step = json!({ "tool": "set_env", "args": { "value": "hunter2" } });
+        let logged = for_log(&json!({ "content": "abc", "url": "hunter2", "pipeline": [step] }), true);
+        assert!(logged.contains(r#""content":"abc""#) && !logged.contains("hunter2"), "{logged}");
+    }
+
     #[test]
     fn content_is_hashed_under_any_key_and_names_are_kept() {
         let arguments = json!({ "path": "a", "content": "abc", "contents": ["abc"], "size": 3 });
-        let logged: Value = serde_json::from_str(&for_log(arguments.as_object().unwrap(), &[])).unwrap();
+        let logged: Value = serde_json::from_str(&for_log(&arguments, false)).unwrap();
         let sha256 = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
         assert_eq!(logged["content"], json!({ "bytes": 3, "sha256": sha256 }));
         assert_eq!(
@@ -52,6 +113,6 @@ mod tests {
     #[test]
     fn nothing_that_an_agent_sends_makes_a_large_event() {
         let huge = "é".repeat(1 << 20);
-        assert!(for_log(json!({ "path": huge }).as_object().unwrap(), &[]).len() < 200);
+        assert!([false, true].iter().all(|&whole| for_log(&json!({ "path": huge }), whole).len() < 200));
     }
 }

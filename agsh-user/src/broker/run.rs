@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
-use super::quota::{self, Gauge};
+use super::quota::Gauge;
 use super::requests::Requests;
 use super::{Broker, call, family, outlet};
 use crate::audit::{Filter, Log};
@@ -132,10 +132,17 @@ impl Run {
                 engine: record.is_engine(),
                 manifest_sha256: self.manifest_sha256.clone(),
                 not_enforced: record.not_enforced.clone(),
+                recording: record.sealed.recording.map(crate::policy::Recording::name).unwrap_or_default().into(),
                 parent_run_id: record.parent_id().map(|parent| parent.to_string()).unwrap_or_default(),
                 agent: record.agent.clone().map(|agent| agent.name).unwrap_or_default(),
             }));
             return Ok(vec![Event { time_unix_nano: record.started_unix_nano, ..started }]);
+        }
+        let pruned = log.last_pruning().doing("read the log")?.live_runs;
+        if let Some(dropped) = pruned.iter().find(|run| run.run_id == record.id.to_string()) {
+            self.last_call_id.store(dropped.last_call_id, Ordering::Relaxed);
+            self.context.calls.restore(dropped.calls);
+            self.tokens.restore(dropped.tokens);
         }
         let kinds = vec!["call_started".into(), "call_ended".into(), "model_call".into()];
         let mut filter = Filter { run_id: Some(record.id.to_string()), kinds, ..Filter::default() };
@@ -161,11 +168,11 @@ impl Run {
             }
             Kind::CallEnded(ended) => {
                 open.remove(&ended.call_id);
-                self.context.calls.restore(quota::was_charged(&ended).into());
-                if let Some(entry) = verbs::find(&ended.verb)
+                self.context.calls.restore(ended.was_charged().into());
+                if let Some(restore) = verbs::find(&ended.verb).and_then(|entry| entry.restore)
                     && let Ok(result) = serde_json::from_str(&ended.result)
                 {
-                    (entry.restore)(&self.context, &ended.target, &result);
+                    restore(&self.context, &ended.target, &result);
                 }
             }
             Kind::ModelCall(call) => self.tokens.restore(call.tokens()),

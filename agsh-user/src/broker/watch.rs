@@ -7,7 +7,6 @@ use prost::Message as _;
 use super::control::{Control, ControlError, Person, Scope, quoted};
 use super::events::Feed;
 use super::oversight::{as_started, with_ending};
-use super::quota;
 use crate::audit::{self, Filter, Log};
 use crate::enforcer::messages::RunId;
 use crate::proto::event::Kind;
@@ -54,7 +53,7 @@ impl Spent {
             let kinds = vec!["call_ended".into(), "model_call".into()];
             log.backwards(&Filter { run_id: Some(run), kinds, ..Filter::default() }, u64::MAX, |event| {
                 match event.kind {
-                    Some(Kind::CallEnded(call)) => spent.calls += u64::from(quota::was_charged(&call)),
+                    Some(Kind::CallEnded(call)) => spent.calls += u64::from(call.was_charged()),
                     Some(Kind::ModelCall(call)) => spent.tokens = spent.tokens.saturating_add(call.tokens()),
                     _ => {}
                 }
@@ -81,7 +80,7 @@ fn start_of(log: &Log, sight: &Filter) -> Result<Option<Event>, audit::Error> {
     Ok(log.read(sight, 1)?.pop())
 }
 
-fn no_run(run_id: &str) -> ControlError {
+pub(super) fn no_run(run_id: &str) -> ControlError {
     ControlError::NotFound(format!("you have no run {}", quoted(run_id)))
 }
 

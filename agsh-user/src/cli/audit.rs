@@ -4,14 +4,18 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::builder::NonEmptyStringValueParser;
-use tonic::Status;
 use tonic::transport::Channel;
+use tonic::{Response, Status, Streaming};
 
 use super::client;
+use super::verify::{self, verify};
 use crate::audit::render;
 use crate::hangup;
 use crate::home::Home;
-use crate::proto::{TailRequest, VerifyRequest, audit_client::AuditClient};
+use crate::proto::{StatusRequest, StatusResponse, TailRequest, audit_client::AuditClient};
+
+/// JSON can take six bytes for one of an event's.
+const MAX_MESSAGE_BYTES: usize = 7 * crate::audit::MAX_EVENT_BYTES;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,7 +28,9 @@ enum Action {
     /// Print events in order, one a line.
     Tail(Tail),
     /// Check the hash chain. Exits with 0 if the log is intact, 1 if it is not, and 2 on an error.
-    Verify {
+    Verify(verify::Args),
+    /// Show how far the log and its exporters have got. Exits with 1 if writing or an export is failing.
+    Status {
         /// Print the result as a JSON object.
         #[arg(long)]
         json: bool,
@@ -55,6 +61,8 @@ enum Format {
     #[default]
     Text,
     Json,
+    /// The Open Cybersecurity Schema Framework, as JSON.
+    Ocsf,
 }
 
 pub fn run(args: Args) -> ExitCode {
@@ -67,7 +75,8 @@ pub fn run(args: Args) -> ExitCode {
             }
             Ok(ExitCode::SUCCESS)
         }),
-        Action::Verify { json } => client::execute(verify(&home, json, &mut out)),
+        Action::Verify(args) => client::execute(verify(&home, args, &mut out)),
+        Action::Status { json } => client::execute(status(&home, json, &mut out)),
     }
 }
 
@@ -88,35 +97,59 @@ async fn print_events(
         follow: options.follow,
         kinds: Vec::new(),
     };
-    let mut events = match AuditClient::new(channel).tail(request).await {
+    let mut audit = AuditClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    match if options.json { Format::Json } else { options.format } {
+        Format::Text => print_each(audit.tail(request).await, options, out, |it| Ok((it.seq, render::text(&it)))).await,
+        Format::Json => {
+            print_each(audit.tail(request).await, options, out, |it| Ok((it.seq, render::json(&it)?))).await
+        }
+        Format::Ocsf => print_each(audit.tail_ocsf(request).await, options, out, |it| Ok((it.seq, it.json))).await,
+    }
+}
+
+async fn print_each<T>(
+    reply: Result<Response<Streaming<T>>, Status>,
+    options: &mut Tail,
+    out: &mut impl Write,
+    show: impl Fn(T) -> anyhow::Result<(u64, String)>,
+) -> anyhow::Result<Result<(), Status>> {
+    let mut events = match reply {
         Ok(events) => events.into_inner(),
         Err(status) => return Ok(Err(status)),
     };
     loop {
-        let event = match client::next(&mut events, options.follow).await {
-            Ok(Some(event)) => event,
+        let (seq, line) = match client::next(&mut events, options.follow).await {
+            Ok(Some(event)) => show(event)?,
             end => return Ok(end.map(drop)),
         };
-        let as_json = options.json || options.format == Format::Json;
-        if !client::print(out, &if as_json { render::json(&event)? } else { render::text(&event) })? {
+        if !client::print(out, &line)? {
             return Ok(Ok(()));
         }
-        options.from = event.seq.saturating_add(1);
+        options.from = seq.saturating_add(1);
     }
 }
 
-async fn verify(home: &Home, json: bool, out: &mut impl Write) -> anyhow::Result<ExitCode> {
-    let report = AuditClient::new(client::connect(home).await?).verify(VerifyRequest {}).await;
-    let report = client::answer(report)?;
-    let line = if json {
-        render::json(&report)?
-    } else if report.intact {
-        format!("The log is intact through event {}, whose hash is {}.", report.head_seq, report.head_hash)
-    } else {
-        format!("The log is broken: {}.", crate::text::printable(&report.problem))
-    };
-    client::print(out, &line)?;
-    Ok(if report.intact { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+async fn status(home: &Home, json: bool, out: &mut impl Write) -> anyhow::Result<ExitCode> {
+    let status = client::answer(AuditClient::new(client::connect(home).await?).status(StatusRequest {}).await)?;
+    let StatusResponse { pruned_through_seq, head_seq, bytes, write_error, exporters } = &status;
+    let mut lines =
+        vec![format!("The log has events {} to {head_seq}, in {} KiB.", pruned_through_seq + 1, bytes >> 10)];
+    lines.extend((!write_error.is_empty()).then(|| format!("It cannot be written: {write_error}.")));
+    let rows = exporters.iter().cloned().map(|it| {
+        [
+            it.name,
+            it.destination,
+            it.exported_seq.to_string(),
+            it.pending.to_string(),
+            it.rejected.to_string(),
+            it.error,
+        ]
+    });
+    let header = ["EXPORTER", "TO", "THROUGH", "PENDING", "REJECTED", "ERROR"];
+    lines.extend((!exporters.is_empty()).then(|| client::table(header, rows)));
+    client::print(out, &if json { render::json(&status)? } else { lines.join("\n") })?;
+    let is_well = write_error.is_empty() && exporters.iter().all(|exporter| exporter.error.is_empty());
+    Ok(if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 #[cfg(test)]
@@ -172,10 +205,10 @@ mod tests {
     async fn verify_fails_once_an_event_is_removed() {
         let door = Door::open(Ok(AUDITOR));
         door.log.append(vec![ended("a", 1); 3]).await.unwrap();
-        assert_eq!(verify(&door.home, false, &mut Vec::new()).await.unwrap(), ExitCode::SUCCESS);
+        assert_eq!(verify(&door.home, verify::Args::default(), &mut Vec::new()).await.unwrap(), ExitCode::SUCCESS);
         rusqlite::Connection::open(door.home.log()).unwrap().execute_batch("DELETE FROM events WHERE seq = 2").unwrap();
         let mut out = Vec::new();
-        assert_eq!(verify(&door.home, false, &mut out).await.unwrap(), ExitCode::FAILURE);
+        assert_eq!(verify(&door.home, verify::Args::default(), &mut out).await.unwrap(), ExitCode::FAILURE);
         assert_eq!(out, b"The log is broken: event 2 is missing: event 3 is in its place.\n");
     }
 }

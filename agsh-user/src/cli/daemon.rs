@@ -7,10 +7,12 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use super::client;
 use super::listen::{TlsFlags, parse_address};
+use super::{client, settings};
+use crate::audit::export;
+use crate::doors::tls;
 use crate::enforcer;
-use crate::enforcer::listeners::{Network, Protocol};
+use crate::enforcer::listeners::Protocol;
 use crate::home::Home;
 
 #[derive(clap::Args)]
@@ -19,6 +21,9 @@ pub struct Args {
     /// Load the BPF programs when a run first needs them, not at the start.
     #[arg(long)]
     on_demand: bool,
+    /// Only check the settings in daemon.toml, and start nothing.
+    #[arg(long)]
+    check: bool,
     /// Also say how each program loaded.
     #[arg(long)]
     verbose: bool,
@@ -33,9 +38,19 @@ pub struct Args {
 }
 
 fn serve(args: &Args) -> anyhow::Result<()> {
-    let asked = [(Protocol::Http, args.http), (Protocol::Grpc, args.grpc)];
-    let addresses = asked.into_iter().filter_map(|(protocol, address)| Some((protocol, address?))).collect();
-    Ok(enforcer::serve(Home::from_env(), args.on_demand, Network { addresses, tls: args.tls.read()? })?)
+    let home = Home::from_env();
+    let (settings, mut network) = settings::load(&home)?;
+    for (protocol, address) in [(Protocol::Http, args.http), (Protocol::Grpc, args.grpc)] {
+        network.addresses.retain(|(given, _)| *given != protocol || address.is_none());
+        network.addresses.extend(address.map(|address| (protocol, address)));
+    }
+    network.tls = args.tls.read()?.or(network.tls);
+    if !args.check {
+        return Ok(enforcer::serve(home, args.on_demand, network, settings)?);
+    }
+    network.check()?;
+    network.tls.iter().try_for_each(|pem| tls::acceptor(&pem.certificates, &pem.key, tls::GRPC).map(drop))?;
+    Ok(export::check(&settings.exporters)?)
 }
 
 /// Sends a service's own messages to standard error.

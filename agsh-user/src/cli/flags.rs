@@ -37,6 +37,9 @@ pub struct PolicyFlags {
     /// A file such as `.agent-task`, with these settings and the run's variables as `KEY=value` lines.
     #[arg(long, value_name = "FILE")]
     pub task: Option<PathBuf>,
+    /// Log more, for `learn`, `diff` and `replay`.
+    #[arg(long, value_enum, value_name = "WHAT", num_args = 0..=1, require_equals = true, default_missing_value = "reads")]
+    pub record: Option<policy::Recording>,
     /// The plan that these were read from.
     #[arg(skip)]
     pub plan: Option<PathBuf>,
@@ -51,13 +54,14 @@ pub struct Sources {
 
 impl PolicyFlags {
     pub fn is_empty(&self) -> bool {
-        let Self { manifest, role, workspace, user, scope, task, .. } = self;
+        let Self { manifest, role, workspace, user, scope, task, record, .. } = self;
         manifest.is_none()
             && role.is_empty()
             && workspace.is_none()
             && user.is_none()
             && scope.is_empty()
             && task.is_none()
+            && record.is_none()
     }
 
     /// These flags on top of their task file's, with the rest of that file. Roles add up, and a flag wins otherwise.
@@ -116,7 +120,8 @@ impl PolicyFlags {
             user_home: &user.dir,
             chosen_by: &self.task.iter().chain(&self.plan).cloned().collect::<Vec<_>>(),
         };
-        let (sealed, warnings) = policy::seal(&request, home)?;
+        let (mut sealed, warnings) = policy::seal(&request, home)?;
+        sealed.recording = self.record;
         for warning in warnings {
             eprintln!("agsh: warning: {warning}");
         }

@@ -60,6 +60,9 @@ enum Action {
         /// How long it lasts, such as `8h` or `30d` [default: 1d].
         #[arg(long = "for", value_name = "TIME", value_parser = client::parse_seconds)]
         seconds: Option<u64>,
+        /// Make no secret, and let whoever shows this client certificate, in PEM, hold the token over gRPC.
+        #[arg(long, value_name = "FILE")]
+        certificate: Option<std::path::PathBuf>,
     },
     /// List tokens.
     Tokens,
@@ -90,15 +93,23 @@ async fn act(mut service: IdentitiesClient<Channel>, args: Args) -> anyhow::Resu
             identity(answer(service.add(AddIdentityRequest { name, user, kind, tier, autonomy }).await)?)?
         }
         Action::Remove { name } => identity(answer(service.remove(RemoveIdentityRequest { name, user }).await)?)?,
-        Action::Token { name, scope, seconds } => {
+        Action::Token { name, scope, seconds, certificate } => {
+            let certificate_sha256 =
+                certificate.as_deref().map(super::listen::fingerprint).transpose()?.unwrap_or_default();
             let (identity, seconds) = (name.unwrap_or_default(), seconds.unwrap_or(0));
-            let issued =
-                answer(service.issue_token(IssueTokenRequest { identity, user, scopes: scope, seconds }).await)?;
+            let issued = answer(
+                service
+                    .issue_token(IssueTokenRequest { identity, user, scopes: scope, seconds, certificate_sha256 })
+                    .await,
+            )?;
             if json {
                 return Ok(render::json(&issued)?);
             }
             let Token { id, scopes, expires_unix_nano, .. } = issued.token.unwrap_or_default();
             let (scopes, until) = (scopes.join(", "), proto::rfc3339(expires_unix_nano, 0));
+            if certificate.is_some() {
+                return Ok(format!("The certificate holds token {id}, which has {scopes} until {until}."));
+            }
             client::complain(&format!("token {id} has {scopes} until {until}; it is not shown again"));
             issued.secret
         }

@@ -56,6 +56,8 @@ fn work(job: &Job) -> anyhow::Result<()> {
 fn serve_as_broker(line: UnixStream) -> anyhow::Result<()> {
     crate::sys::wipe::start();
     daemon::start_logging(LevelFilter::INFO);
+    // A limit on the size of files is then an error, as a full disk is.
+    nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGXFSZ).thread_block()?;
     nix::sys::prctl::set_name(c"agsh-broker")?;
     nix::sys::prctl::set_no_new_privs()?;
     nix::sys::prctl::set_dumpable(false)?;

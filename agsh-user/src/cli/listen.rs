@@ -6,8 +6,9 @@ use std::net::{SocketAddr, ToSocketAddrs as _};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, ensure};
+use sha2::{Digest as _, Sha256};
 
-use crate::enforcer::listeners::Tls;
+use crate::settings::Tls;
 
 /// Many times the longest chain that a client would accept.
 const MAX_PEM_BYTES: u64 = 1 << 20;
@@ -30,7 +31,17 @@ impl TlsFlags {
     }
 }
 
-fn read_pem(path: &Path) -> anyhow::Result<String> {
+/// The SHA-256 of the first certificate in a file.
+pub fn fingerprint(path: &Path) -> anyhow::Result<Vec<u8>> {
+    Ok(Sha256::digest(&crate::pem::certificates(&read_pem(path)?, &path.to_string_lossy())?[0]).to_vec())
+}
+
+pub fn read_pem(path: &Path) -> anyhow::Result<String> {
+    // An error would repeat it.
+    ensure!(
+        !path.to_string_lossy().contains("-----BEGIN"),
+        "give the name of a file, and not a key or certificate itself"
+    );
     let mut text = String::new();
     let read = File::open(path).and_then(|file| file.take(MAX_PEM_BYTES + 1).read_to_string(&mut text));
     let len = read.with_context(|| format!("cannot read {}", path.display()))?;

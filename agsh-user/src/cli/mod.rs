@@ -5,6 +5,7 @@ mod audit;
 mod chat;
 mod check;
 mod client;
+mod compare;
 mod daemon;
 mod deputy;
 mod doctor;
@@ -15,6 +16,7 @@ mod init;
 mod internal;
 mod kill;
 mod listen;
+mod manual;
 mod mcp;
 mod pause;
 mod plan;
@@ -23,8 +25,10 @@ mod requests;
 mod run;
 mod secret;
 mod services;
+mod settings;
 mod task;
 mod trigger;
+mod verify;
 mod why;
 
 use std::process::ExitCode;
@@ -81,10 +85,14 @@ enum Command {
     Secret(secret::Args),
     /// Read and check the log.
     Audit(audit::Args),
+    #[command(flatten)]
+    Compare(compare::Command),
     /// Check that this host can enforce a manifest, and say how to mend what it lacks.
     Doctor(doctor::Args),
     /// Run the services in the foreground.
     Daemon(daemon::Args),
+    #[command(flatten)]
+    Manual(manual::Command),
     #[command(hide = true, subcommand)]
     Internal(internal::Job),
 }
@@ -124,6 +132,8 @@ pub fn main() -> ExitCode {
         Command::Requests(command) => requests::run(command),
         Command::Secret(args) => secret::run(args),
         Command::Audit(args) => audit::run(args),
+        Command::Compare(command) => compare::run(command),
+        Command::Manual(command) => manual::run(command),
         Command::Doctor(args) => doctor::run(&args),
         Command::Daemon(args) => daemon::run(&args),
         Command::Internal(job) => internal::run(&job),

@@ -37,7 +37,8 @@ pub fn ensure(home: &Home) -> anyhow::Result<()> {
     }
     if !geteuid().is_root() && home.moved_to.is_none() {
         bail!(
-            "agsh's services are not running. Use sudo, or start them with `sudo agsh daemon`. \
+            "agsh's services are not running. Use sudo, or start them with `sudo agsh daemon` or, where the package \
+             is installed, `sudo systemctl start agsh`. \
              Without root, set {HOME_VARIABLE} to a directory of yours and pass `--enforcement landlock`"
         );
     }

@@ -13,7 +13,7 @@ use anyhow::{Context as _, anyhow, ensure};
 use super::check::own_mounts;
 use super::flags::PolicyFlags;
 use crate::home::Home;
-use crate::policy::{self, Access, Decision, Endpoint, Judge, Mounts, Sealed, Target};
+use crate::policy::{self, Access, Decision, Judge, Mounts, Sealed, Want};
 use crate::text;
 
 const DENIED: u8 = 1;
@@ -91,16 +91,15 @@ fn decide(args: &Args) -> anyhow::Result<Decision> {
 }
 
 fn decide_network(judge: &Judge, operation: Operation, target: &str) -> Result<Decision, String> {
-    if operation == Operation::Http {
-        let (method, url) = target.split_once(' ').unwrap_or(("GET", target));
-        return Ok(judge.explain_http(&policy::parse_method(method, false)?, &Target::parse(url)?));
-    }
-    match policy::parse_destination(target) {
-        Ok((protocol, Endpoint::Name(name), port)) if operation == Operation::Connect && !name.is_localhost() => {
-            Ok(judge.decide_name(&name, protocol, port))
+    let want = match operation {
+        Operation::Http => {
+            let (method, url) = target.split_once(' ').unwrap_or(("GET", target));
+            Want::Request(method.into(), url.into())
         }
-        _ => Ok(judge.decide(&Access::Net(policy::parse_request(target, operation == Operation::Listen)?))),
-    }
+        Operation::Listen => Want::Listen(target.into()),
+        _ => Want::Connect(target.into()),
+    };
+    judge.decide_want(&want, judge.sealed())
 }
 
 /// The real file that the run would reach by this name.

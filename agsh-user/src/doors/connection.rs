@@ -3,8 +3,8 @@
 use std::io;
 use std::os::fd::{AsFd as _, BorrowedFd};
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ use tokio::time::Sleep;
 use crate::broker::control::{Control, ControlError, Person};
 use crate::broker::fairness::{Holder, Quota, Share};
 use crate::broker::identities::Visitor;
+use crate::broker::idle::{Visit, Visits};
 
 /// Room for a command beside each of many parallel runs.
 pub const CONNECTIONS_PER_USER: usize = 128;
@@ -37,13 +38,15 @@ pub enum Caller {
 
 pub struct Remote {
     pub visitor: Visitor,
+    /// The SHA-256 of the certificate whose key the client has shown to hold.
+    pub certificate: OnceLock<[u8; 32]>,
     /// Whether any request has been let in.
     is_known: AtomicBool,
 }
 
 impl Remote {
     pub fn new(visitor: Visitor) -> Self {
-        Self { visitor, is_known: AtomicBool::new(false) }
+        Self { visitor, certificate: OnceLock::new(), is_known: AtomicBool::new(false) }
     }
 
     /// Passes on the verdict on a request, and lets the connection stay if it is good.
@@ -51,8 +54,11 @@ impl Remote {
         verdict.inspect(|_| self.is_known.store(true, Ordering::Relaxed))
     }
 
-    /// The person whose token is in `headers`.
+    /// The person whose token is in `headers` or, if none is, whose certificate the client has shown.
     pub async fn bearer(&self, control: &Control, headers: &HeaderMap) -> Result<Person, ControlError> {
+        if let Some(fingerprint) = self.certificate.get().filter(|_| !headers.contains_key(header::AUTHORIZATION)) {
+            return self.note(control.certified(&self.visitor, fingerprint).await);
+        }
         let secret = bearer_token(headers).ok_or_else(|| {
             ControlError::Unauthenticated("send `authorization: Bearer TOKEN`; `agsh identity token` issues one".into())
         })?;
@@ -73,11 +79,18 @@ pub struct Connection {
     pub caller: Caller,
     probation: Pin<Box<Sleep>>,
     _share: Share,
+    _visit: Option<Visit>,
 }
 
 impl Connection {
     pub fn new(stream: impl Stream + 'static, caller: Caller, share: Share) -> Self {
-        Self { stream: Box::new(stream), caller, probation: Box::pin(tokio::time::sleep(PROBATION)), _share: share }
+        Self {
+            stream: Box::new(stream),
+            caller,
+            probation: Box::pin(tokio::time::sleep(PROBATION)),
+            _share: share,
+            _visit: None,
+        }
     }
 
     /// The stream, unless a stranger has had it for too long.
@@ -93,13 +106,15 @@ impl Connection {
 /// The connections to a Unix socket, each tied to whom `identify` finds at its other end.
 pub fn local(
     listener: UnixListener,
+    visits: Visits,
     identify: impl Fn(BorrowedFd<'_>) -> Result<Person, ControlError> + Send + 'static,
 ) -> mpsc::Receiver<Connection> {
     let (admitted, connections) = mpsc::channel(1);
     let quota = Quota::new(CONNECTIONS_PER_USER, CONNECTIONS);
     tokio::spawn(async move {
         while let Ok(place) = admitted.reserve().await {
-            match listener.accept().await {
+            let (accepted, visit) = std::future::poll_fn(|cx| visits.admit(|| listener.poll_accept(cx))).await;
+            match accepted {
                 // The quota goes by the kernel's uid, since those who are not a person hold descriptors too.
                 Ok((stream, _)) => {
                     let Some(share) = stream.peer_cred().ok().and_then(|peer| quota.take(Holder::User(peer.uid())))
@@ -108,7 +123,7 @@ pub fn local(
                         continue;
                     };
                     let caller = Caller::Local(identify(stream.as_fd()));
-                    place.send(Connection::new(stream, caller, share));
+                    place.send(Connection { _visit: Some(visit), ..Connection::new(stream, caller, share) });
                 }
                 Err(cause) => {
                     tracing::warn!("cannot accept a connection: {cause}");

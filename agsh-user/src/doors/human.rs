@@ -24,7 +24,10 @@ pub fn receive_listeners(enforcer: &UnixStream) -> Result<Vec<Listener>> {
 
 pub fn open(local: UnixListener, network: Vec<Listener>, control: &Control) {
     let broker = control.clone();
-    tokio::spawn(serve_grpc(connection::local(local, move |peer| broker.person(peer)), control.clone()));
+    tokio::spawn(serve_grpc(
+        connection::local(local, control.visits(), move |peer| broker.person(peer)),
+        control.clone(),
+    ));
     for listener in network {
         let (protocol, port, has_tls) = (listener.protocol, listener.port, listener.has_tls());
         let (connections, control) = (listener.connections(control.clone()), control.clone());

@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use nix::sys::socket::{setsockopt, sockopt};
+use sha2::{Digest as _, Sha256};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio_rustls::TlsAcceptor;
@@ -11,8 +12,9 @@ use tokio_rustls::TlsAcceptor;
 use super::connection::{ACCEPT_PAUSE, Caller, Connection, PROBATION, Remote};
 use crate::broker::control::Control;
 use crate::broker::fairness::{Quota, Share};
-use crate::enforcer::listeners::{Protocol, Tls};
+use crate::enforcer::listeners::Protocol;
 use crate::error::{Doing as _, Result};
+use crate::settings::Tls;
 
 /// For one address or, on this host, one user. A browser opens six.
 const CONNECTIONS_EACH: usize = 64;
@@ -79,6 +81,9 @@ async fn open(stream: TcpStream, tls: Option<TlsAcceptor>, caller: Caller, share
         None => Connection::new(stream, caller, share),
         Some(tls) => {
             let Ok(Ok(stream)) = tokio::time::timeout(PROBATION, tls.accept(stream)).await else { return };
+            if let (Caller::Remote(remote), Some([own, ..])) = (&caller, stream.get_ref().1.peer_certificates()) {
+                remote.certificate.get_or_init(|| Sha256::digest(own).into());
+            }
             Connection::new(stream, caller, share)
         }
     };
@@ -86,5 +91,9 @@ async fn open(stream: TcpStream, tls: Option<TlsAcceptor>, caller: Caller, share
 }
 
 fn acceptor(protocol: Protocol, tls: &Tls) -> Result<TlsAcceptor> {
-    super::tls::acceptor(&tls.certificates, &tls.key, if protocol == Protocol::Grpc { "h2" } else { "http/1.1" })
+    super::tls::acceptor(
+        &tls.certificates,
+        &tls.key,
+        if protocol == Protocol::Grpc { super::tls::GRPC } else { "http/1.1" },
+    )
 }

@@ -2,25 +2,80 @@
 
 use std::sync::Arc;
 
-use rustls::ServerConfig;
-use rustls::pki_types::pem::PemObject as _;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::client::danger::HandshakeSignatureValid;
+use rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::{DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme};
 use tokio_rustls::TlsAcceptor;
 
-use crate::error::{Doing as _, Error, Result};
+use crate::error::{Doing as _, Result};
+use crate::pem;
 
-/// From the contents of `--tls-cert` and `--tls-key`. `protocol` is its name in ALPN.
+pub const GRPC: &str = "h2";
+
+/// From the contents of `--tls-cert` and `--tls-key`. `protocol` is its name in ALPN. Only gRPC's clients are asked for
+/// a certificate, since a browser would ask its user.
 pub fn acceptor(certificates: &str, key: &str, protocol: &str) -> Result<TlsAcceptor> {
-    let chain = CertificateDer::pem_slice_iter(certificates.as_bytes()).collect::<Result<Vec<_>, _>>().ok();
-    let chain = chain.filter(|chain| !chain.is_empty());
-    let chain = chain.ok_or_else(|| Error("the file of --tls-cert holds no certificate in PEM".into()))?;
-    // The parser's own errors can quote a line of the file.
-    let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
-        .map_err(|_| Error("the file of --tls-key holds no unencrypted private key in PEM".into()))?;
-    let mut config = ServerConfig::builder_with_provider(crate::egress::trust::cryptography())
+    let (chain, key) =
+        (pem::certificates(certificates, "the file of --tls-cert")?, pem::private_key(key, "the file of --tls-key")?);
+    let provider = pem::cryptography();
+    let clients = if protocol == GRPC {
+        Arc::new(AnyCertificate(provider.signature_verification_algorithms))
+    } else {
+        WebPkiClientVerifier::no_client_auth()
+    };
+    let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
-        .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key))
+        .and_then(|config| config.with_client_cert_verifier(clients).with_single_cert(chain, key))
         .doing("use --tls-cert with --tls-key")?;
     config.alpn_protocols = vec![protocol.into()];
     Ok(Arc::new(config).into())
+}
+
+/// Checks only that a client holds the key of the certificate that it shows. The broker knows certificates one by
+/// one, as it does tokens, so no authority is trusted.
+#[derive(Debug)]
+struct AnyCertificate(WebPkiSupportedAlgorithms);
+
+impl ClientCertVerifier for AnyCertificate {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls12_signature(message, certificate, signature, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, certificate, signature, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
 }

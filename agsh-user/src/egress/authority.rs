@@ -82,7 +82,7 @@ impl Authority {
         let certificate =
             parameters.signed_by(&key, &self.issuer).doing(format_args!("make a certificate for {host}"))?;
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
-        let mut server = ServerConfig::builder_with_provider(super::trust::cryptography())
+        let mut server = ServerConfig::builder_with_provider(crate::pem::cryptography())
             .with_safe_default_protocol_versions()
             .doing("set up TLS")?
             .with_no_client_auth()

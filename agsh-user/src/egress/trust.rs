@@ -7,12 +7,12 @@ use std::time::SystemTime;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject as _;
 use rustls::{ClientConfig, RootCertStore};
 
 use crate::error::{Doing as _, Result, lock};
+use crate::pem::cryptography;
 use crate::policy::EgressSettings;
 
 /// One of these changes whenever a distribution's tools update its store.
@@ -43,11 +43,6 @@ impl TrustCache {
         }
         Ok(Arc::clone(&cached.insert((stamp, Arc::new(load(settings)?))).1))
     }
-}
-
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, but the other provider takes minutes to build")]
-pub fn cryptography() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 fn load(settings: &EgressSettings) -> Result<Trust> {

@@ -196,6 +196,7 @@ pub fn seal_child(
     if child.workspace != workspace {
         return Err(policy::Error::Invalid("the child's workspace changed while it was being sealed".into()));
     }
+    child.recording = parent.recording.max(spawn.recording);
     let borrowed = policy::fit(&mut child, parent, &grants.iter().collect::<Vec<_>>(), home)?;
     if tier == Tier::Landlock {
         policy::fit_without_denies(&child, parent)?;

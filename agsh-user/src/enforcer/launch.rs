@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use agsh_common::run::MAX_RUNS;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{User, geteuid};
 
@@ -46,8 +47,14 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 pub fn accept(enforcer: &Arc<Enforcer>, listener: &UnixListener) {
     let mut users: BTreeMap<u32, Arc<()>> = BTreeMap::new();
-    for connection in listener.incoming() {
-        let Ok(connection) = connection else {
+    loop {
+        // A caller is counted in the step that takes it, so one that comes as the services exit stays in the queue.
+        let _ = poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+        let (in_hand, accepted) = {
+            let requests = lock(&enforcer.requests);
+            (Arc::clone(&requests), listener.accept())
+        };
+        let Ok((connection, _)) = accepted else {
             // Out of descriptors, most likely.
             std::thread::sleep(Duration::from_millis(100));
             continue;
@@ -63,7 +70,7 @@ pub fn accept(enforcer: &Arc<Enforcer>, listener: &UnixListener) {
         // If there is no thread to be had, the caller sees its connection close.
         let _ = std::thread::Builder::new().spawn(move || {
             serve(&enforcer, &Arc::new(Mutex::new(connection)));
-            drop(request);
+            drop((request, in_hand));
         });
     }
 }
@@ -286,7 +293,8 @@ fn start(
     launching.handed_over = true;
 
     // From here on, a failure closes the worker's line. It then exits, and the pump ends the run.
-    logged.recv_timeout(PATIENCE).map_err(|_| Error("the log cannot be written, so the run was not started".into()))?;
+    let logged = logged.recv_timeout(PATIENCE).unwrap_or_else(|_| Err("the broker has not logged its start".into()));
+    logged.map_err(|why| Error(format!("the run was not started: {why}")))?;
     wire::send(&helper.line, &()).doing("release the worker")?;
     hear::<()>(helper)?;
     Ok((Started { run: id, not_enforced, gateway, settled, has_engine: false }, callers_end))
@@ -299,7 +307,7 @@ fn go_live(
     mut record: RunRecord,
     descent: Option<Descent>,
     caller: &Arc<Mutex<UnixStream>>,
-) -> Result<mpsc::Receiver<()>> {
+) -> Result<mpsc::Receiver<Result<(), String>>> {
     let turns = enforcer.turns(peer.uid);
     let _turn = descent.is_some().then(|| lock(&turns.granting));
     descent.iter().try_for_each(|descent| descent.commit(enforcer))?;

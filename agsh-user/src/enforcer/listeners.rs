@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing as _, Error, Result};
 use crate::home::Home;
+use crate::settings::Tls;
 use crate::wire;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,18 +17,23 @@ pub enum Protocol {
     Grpc,
 }
 
-/// Two files in PEM, which the enforcer does not look into.
-#[derive(Serialize, Deserialize)]
-pub struct Tls {
-    pub certificates: String,
-    pub key: String,
-}
-
 /// What the operator asked for. It is the first message to a broker, and comes with a listener for each address.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Network {
     pub addresses: Vec<(Protocol, SocketAddr)>,
     pub tls: Option<Tls>,
+}
+
+impl Network {
+    pub fn check(&self) -> Result<()> {
+        let is_exposed =
+            |(_, address): &&(_, SocketAddr)| self.tls.is_none() && !address.ip().to_canonical().is_loopback();
+        self.addresses.iter().find(is_exposed).map_or(Ok(()), |(_, address)| {
+            Err(Error(format!(
+                "{address} can be reached from other hosts, so it needs TLS; pass --tls-cert and --tls-key, or set them under [listen]"
+            )))
+        })
+    }
 }
 
 pub struct Listeners {
@@ -38,13 +44,9 @@ pub struct Listeners {
 impl Listeners {
     /// Also leaves the addresses where the floor of every later run takes them from.
     pub fn bind(mut network: Network, home: &Home) -> Result<Self> {
+        network.check()?;
         let mut sockets = Vec::new();
         for (_, address) in &mut network.addresses {
-            if network.tls.is_none() && !address.ip().to_canonical().is_loopback() {
-                return Err(Error(format!(
-                    "{address} can be reached from other hosts, so it needs TLS; pass --tls-cert and --tls-key"
-                )));
-            }
             let socket = TcpListener::bind(*address).doing(format_args!("listen at {address}"))?;
             *address = socket.local_addr().doing("name a listener")?;
             sockets.push(socket);
@@ -54,6 +56,10 @@ impl Listeners {
         let path = home.listeners();
         std::fs::write(&path, lines.collect::<Vec<_>>().concat()).doing(format_args!("write {}", path.display()))?;
         Ok(Self { network, sockets })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sockets.is_empty()
     }
 
     pub fn hand_over(&self, broker: &UnixStream) -> std::io::Result<()> {

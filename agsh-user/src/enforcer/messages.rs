@@ -156,6 +156,8 @@ pub struct Spawn {
     pub command: Vec<String>,
     pub scope: BTreeMap<String, String>,
     pub terminal: bool,
+    /// It has at least its parent's.
+    pub recording: Option<crate::policy::Recording>,
     /// The call of `spawn_agent` that this is for, or zero.
     pub call_id: u64,
 }
@@ -279,6 +281,8 @@ pub struct Welcome {
     pub live: Vec<RunId>,
     /// What systemd gave the services, by name.
     pub credentials: BTreeMap<String, String>,
+    pub settings: crate::settings::Settings,
+    pub has_listeners: bool,
 }
 
 /// News for the broker, to be logged in the order of these fields. The enforcer repeats whatever a
@@ -319,6 +323,10 @@ pub struct Tally {
 pub enum FromBroker {
     /// The last batch is in the log.
     Logged,
+    /// It is not, for this reason, and the broker goes on trying.
+    Stalled(String),
+    /// The broker has had nothing to do for a while, and has shut its door. It takes no further batch.
+    Idle,
     /// Asks for all events so far, and for this run's tally, or every run's.
     Sync {
         number: u64,

@@ -38,11 +38,16 @@ use self::runtime::Runtime;
 use self::watched::Watched;
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::home::Home;
+use crate::settings::Settings;
+use crate::sys::activation;
 
 /// What the enforcer's threads share.
 struct Enforcer {
     home: Home,
+    settings: Settings,
     broker: Account,
+    /// Each request that is being served holds a copy.
+    requests: Mutex<Arc<()>>,
     kernel: Mutex<Option<Arc<Kernel>>>,
     live: Mutex<BTreeMap<RunId, Arc<RunRecord>>>,
     turns: Mutex<BTreeMap<u32, Arc<Turns>>>,
@@ -103,7 +108,10 @@ impl Enforcer {
 
 /// Runs the services until SIGTERM or SIGINT. Runs go on without them, and stay confined. With
 /// `on_demand`, nothing is loaded into the kernel until a run of the bpf tier needs it.
-pub fn serve(home: Home, on_demand: bool, network: Network) -> Result<()> {
+pub fn serve(home: Home, on_demand: bool, network: Network, mut settings: Settings) -> Result<()> {
+    let inherited = activation::inherited();
+    // Otherwise nothing would start them again.
+    settings.idle_seconds.take_if(|_| inherited.is_empty());
     crate::sys::wipe::start();
     let stop: SigSet = [Signal::SIGTERM, Signal::SIGINT].into_iter().collect();
     stop.thread_block().doing("block signals")?;
@@ -114,7 +122,8 @@ pub fn serve(home: Home, on_demand: bool, network: Network) -> Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most, most).doing("raise the limit on descriptors")?;
 
     let broker = Account::choose()?;
-    let runtime = Runtime::claim(&home, broker, network)?;
+    let runtime = Runtime::claim(&home, broker, network, inherited)?;
+    runtime::make_export_directories(&settings, broker)?;
     let mut records = runtime::read_records(&home);
     // The broker must hear of a parent before its children.
     let parents: BTreeMap<_, _> = records.iter().map(|record| (record.id, record.parent_id())).collect();
@@ -122,7 +131,9 @@ pub fn serve(home: Home, on_demand: bool, network: Network) -> Result<()> {
     let (notices, inbox) = mpsc::channel();
     let enforcer = Arc::new(Enforcer {
         home,
+        settings,
         broker,
+        requests: Mutex::default(),
         kernel: Mutex::new(None),
         live: Mutex::new(records.iter().map(|record| (record.id, Arc::clone(record))).collect()),
         turns: Mutex::default(),
@@ -150,6 +161,7 @@ pub fn serve(home: Home, on_demand: bool, network: Network) -> Result<()> {
     }
     runtime.network.announce();
     tracing::info!("ready at {}", enforcer.home.runtime.display());
+    activation::announce_ready().doing("tell systemd")?;
     pump.run(&inbox, &stop)?;
 
     if let Some(kernel) = &*lock(&enforcer.kernel) {

@@ -17,7 +17,7 @@ use super::messages::{Batch, FromBroker, RawEvent, RunId, RunRecord, Tally, Tier
 use super::runtime::Runtime;
 use super::watched::Watched;
 use super::{Enforcer, gateway, grants};
-use crate::error::{Doing as _, Result};
+use crate::error::{Doing as _, Result, lock};
 use crate::policy::Grant;
 use crate::wire;
 use crate::worker::messages::Reason;
@@ -66,6 +66,7 @@ pub struct Pump<'a> {
     unacknowledged: Option<Unacknowledged>,
     next_tick: Instant,
     removals: Vec<JoinHandle<()>>,
+    is_done: bool,
 }
 
 impl<'a> Pump<'a> {
@@ -83,6 +84,7 @@ impl<'a> Pump<'a> {
             unacknowledged: None,
             next_tick: Instant::now(),
             removals: Vec::new(),
+            is_done: false,
         };
         pump.start_broker()?;
         Ok(pump)
@@ -101,6 +103,8 @@ impl<'a> Pump<'a> {
         let welcome = Welcome {
             live: self.runs.iter().map(|run| run.record.id).collect(),
             credentials: super::broker::credentials(),
+            settings: self.enforcer.settings.clone(),
+            has_listeners: !self.runtime.network.is_empty(),
         };
         self.broker = Some(BrokerProcess::start(&self.enforcer.home, self.enforcer.broker, self.runtime, &welcome)?);
         Ok(())
@@ -172,7 +176,7 @@ impl<'a> Pump<'a> {
         if broker_spoke {
             self.hear_broker();
         }
-        Ok(true)
+        Ok(!self.is_done)
     }
 
     fn kill(&mut self, id: RunId) {
@@ -198,6 +202,12 @@ impl<'a> Pump<'a> {
     fn hear_broker(&mut self) {
         match self.broker.as_ref().map(|broker| wire::receive(&broker.line)) {
             Some(Ok(FromBroker::Logged)) => self.acknowledge(),
+            Some(Ok(FromBroker::Stalled(why))) => {
+                for launch in self.runs.iter_mut().filter_map(|run| run.on_logged.take()) {
+                    let _ = launch.send(Err(why.clone()));
+                }
+            }
+            Some(Ok(FromBroker::Idle)) => self.stop_if_idle(),
             Some(Ok(FromBroker::Sync { number, run })) => {
                 self.syncs.push_back(Sync { number, run, position: self.ring_end() });
             }
@@ -228,6 +238,17 @@ impl<'a> Pump<'a> {
         }
     }
 
+    fn stop_if_idle(&mut self) {
+        let requests = lock(&self.enforcer.requests);
+        self.is_done = Arc::strong_count(&requests) == 1 && lock(&self.enforcer.live).is_empty();
+        if self.is_done {
+            tracing::info!("exiting, since there is nothing to do");
+            // No caller is accepted from here on.
+            std::mem::forget(requests);
+        }
+        (self.broker, self.unacknowledged, self.next_tick) = (None, None, Instant::now());
+    }
+
     fn lose_broker(&mut self) {
         tracing::warn!("the broker stopped; starting another");
         self.broker = None;
@@ -241,7 +262,7 @@ impl<'a> Pump<'a> {
         }
         for run in self.runs.iter_mut().filter(|run| batch.started.contains(&run.record.id)) {
             run.logged = true;
-            let _ = run.on_logged.take().map(|launch| launch.send(()));
+            let _ = run.on_logged.take().map(|launch| launch.send(Ok(())));
         }
         self.removals.retain(|removal| !removal.is_finished());
         for run in self.runs.extract_if(.., |run| batch.ended.contains(&run.record.id)) {

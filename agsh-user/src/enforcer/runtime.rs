@@ -1,8 +1,9 @@
 //! The services' directories and sockets, and the records of live runs.
 
 use std::fs::{self, File, Permissions};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt as _, PermissionsExt as _, chown};
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use super::listeners::{Listeners, Network};
 use super::messages::{RunId, RunRecord};
 use crate::error::{Doing as _, Error, Result};
 use crate::home::Home;
+use crate::settings::{Destination, Settings};
 use crate::worker::messages::Ending;
 
 const RECORD: &str = "record.json";
@@ -28,12 +30,17 @@ pub struct Runtime {
     pub human_door: UnixListener,
     pub agent_door: UnixListener,
     pub network: Listeners,
-    sockets: [PathBuf; 4],
+    /// Those that go with these services, and are not systemd's.
+    sockets: Vec<PathBuf>,
     _lock: File,
 }
 
 impl Runtime {
-    pub fn claim(home: &Home, broker: Account, network: Network) -> Result<Self> {
+    pub fn claim(home: &Home, broker: Account, network: Network, inherited: Vec<OwnedFd>) -> Result<Self> {
+        let running = format!("agsh's services are already running at {}", home.runtime.display());
+        if inherited.is_empty() && UnixStream::connect(home.launch_socket()).is_ok() {
+            return Err(Error(format!("{running}; if systemd has them, give them settings in daemon.toml")));
+        }
         // Root serves every user, and tells them apart by the socket's credentials. Others serve themselves.
         let root = geteuid().is_root();
         let (open_dir, open_socket) = if root { (0o755, 0o666) } else { (0o700, 0o600) };
@@ -45,8 +52,7 @@ impl Runtime {
         let path = home.runtime.join("lock");
         let lock = File::create(&path).doing(format_args!("create {}", path.display()))?;
         set_mode(&path, 0o600)?;
-        lock.try_lock()
-            .map_err(|_| Error(format!("agsh's services are already running at {}", home.runtime.display())))?;
+        lock.try_lock().map_err(|_| Error(running))?;
 
         let network = Listeners::bind(network, home)?;
         directory(&home.state, 0o700, Some((broker.uid, broker.gid)))?;
@@ -56,19 +62,42 @@ impl Runtime {
             directory(door, open_dir, None)?;
         }
         directory(&home.trust(), open_dir & 0o711, Some((broker.uid, broker.gid)))?;
+        let own = if inherited.is_empty() { sockets.to_vec() } else { Vec::new() };
+        let mut inherited: Vec<UnixListener> = inherited.into_iter().map(Into::into).collect();
+        let mut open = |path: &Path| {
+            let is_there =
+                |socket: &UnixListener| socket.local_addr().is_ok_and(|name| name.as_pathname() == Some(path));
+            match inherited.iter().position(is_there) {
+                Some(index) => Ok(inherited.swap_remove(index)),
+                None if own.is_empty() => Err(Error(format!("the socket unit must listen at {}", path.display()))),
+                None => listen(path, open_socket),
+            }
+        };
         // The launch socket comes last, since callers take it as the sign that the others are there.
-        let (human_door, agent_door) = (listen(&sockets[1], open_socket)?, listen(&sockets[2], open_socket)?);
-        let spawn = listen(&sockets[3], open_socket)?;
-        Ok(Self {
-            spawn,
-            launch: listen(&sockets[0], open_socket)?,
-            human_door,
-            agent_door,
-            network,
-            sockets,
-            _lock: lock,
-        })
+        let (human_door, agent_door, spawn) = (open(&sockets[1])?, open(&sockets[2])?, open(&sockets[3])?);
+        Ok(Self { spawn, launch: open(&sockets[0])?, human_door, agent_door, network, sockets: own, _lock: lock })
     }
+}
+
+/// The broker could not make them. One that exists is left as the operator has it.
+pub fn make_export_directories(settings: &Settings, broker: Account) -> Result<()> {
+    for destination in settings.exporters.values() {
+        let Destination::File(rotation) = destination else { continue };
+        let (missing, present): (Vec<_>, Vec<_>) =
+            rotation.path.ancestors().skip(1).partition(|path| path.symlink_metadata().is_err());
+        // Anyone else who could rename one of those could have this process give away any directory.
+        let is_safe = |path: &&Path| {
+            let is_closed = |mode| mode & 0o022 == 0 || mode & libc::S_ISVTX != 0;
+            path.symlink_metadata().is_ok_and(|it| it.uid() == geteuid().as_raw() && is_closed(it.mode()))
+        };
+        if let Some(last) = missing.first().filter(|_| present.iter().all(is_safe)) {
+            for path in missing.iter().rev() {
+                fs::create_dir(path).doing(format_args!("create {}", path.display()))?;
+            }
+            directory(last, 0o750, Some((broker.uid, broker.gid)))?;
+        }
+    }
+    Ok(())
 }
 
 impl Drop for Runtime {

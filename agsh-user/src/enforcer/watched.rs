@@ -20,8 +20,8 @@ pub struct Watched {
     pub worker: Option<PidFd>,
     /// Where the ring buffer ended at that time. The run's last event lies before it.
     pub ended_at: Option<u64>,
-    /// Told once the start is in the log. Until then the run starts no program.
-    pub on_logged: Option<mpsc::Sender<()>>,
+    /// Told once the start is in the log, or why it cannot be. Until then the run starts no program.
+    pub on_logged: Option<mpsc::Sender<Result<(), String>>>,
     /// Whether the present broker has acknowledged the start.
     pub logged: bool,
     /// The last tally that the present broker was sent.
@@ -33,7 +33,11 @@ pub struct Watched {
 }
 
 impl Watched {
-    pub fn new(record: Arc<RunRecord>, caller: Arc<Mutex<UnixStream>>, on_logged: mpsc::Sender<()>) -> Self {
+    pub fn new(
+        record: Arc<RunRecord>,
+        caller: Arc<Mutex<UnixStream>>,
+        on_logged: mpsc::Sender<Result<(), String>>,
+    ) -> Self {
         Self { caller: Some(caller), on_logged: Some(on_logged), ..Self::adopt(record) }
     }
 

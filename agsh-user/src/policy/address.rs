@@ -13,6 +13,7 @@ use super::target::Endpoint;
 
 const PROTOCOLS: u32 = TCP | UDP;
 const ACTIONS: u32 = CONNECT | LISTEN;
+const USES: [(u32, &str); 4] = [(CONNECT, "connect"), (LISTEN, "listen"), (TCP, "tcp"), (UDP, "udp")];
 pub const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 const UNSPECIFIED: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::UNSPECIFIED), IpAddr::V6(Ipv6Addr::UNSPECIFIED)];
 const NO_PORT_ZERO: &str = "nothing can connect to port 0; write `*` for every port";
@@ -64,9 +65,22 @@ impl Block {
 
     /// Says all that the kernel will be told, which the way that people write a rule does not.
     pub fn canonical(&self) -> String {
-        let names = [(CONNECT, "connect"), (LISTEN, "listen"), (TCP, "tcp"), (UDP, "udp")];
-        let uses: Vec<_> = names.iter().filter(|(bit, _)| self.uses & bit != 0).map(|(_, name)| *name).collect();
+        let uses: Vec<_> = USES.iter().filter(|(bit, _)| self.uses & bit != 0).map(|(_, name)| *name).collect();
         format!("{} {}/{} {}-{}", uses.join(" "), self.network, self.prefix, self.ports.0, self.ports.1)
+    }
+
+    /// Reads what [`Self::canonical`] wrote.
+    pub fn from_canonical(text: &str) -> Option<Self> {
+        let mut words = text.rsplit(' ');
+        let ((first, last), (network, prefix)) = (words.next()?.split_once('-')?, words.next()?.split_once('/')?);
+        let uses =
+            words.map(|word| USES.iter().find(|(_, name)| *name == word).map(|(bit, _)| bit)).sum::<Option<u32>>()?;
+        Some(Self {
+            network: network.parse().ok()?,
+            prefix: prefix.parse().ok()?,
+            ports: (first.parse().ok()?, last.parse().ok()?),
+            uses,
+        })
     }
 
     /// Parses one rule for `actions`. A rule for both is a deny.

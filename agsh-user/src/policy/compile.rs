@@ -23,7 +23,8 @@ pub fn compile(sealed: &Sealed, mounts: &Mounts) -> Result<Box<Table>, Error> {
     let mut table = Table::new_box_zeroed().map_err(|_| Error::Invalid("out of memory for the run's table".into()))?;
     fill_states(&mut table, &automaton);
     fill_devices(&mut table, &automaton, sealed, mounts)?;
-    table.resolves = u64::from(!sealed.http.is_empty() || sealed.granted_names().next().is_some());
+    table.records = sealed.recording.is_some().into();
+    table.resolves = u32::from(!sealed.http.is_empty() || sealed.granted_names().next().is_some());
     for (_, _, rule) in sealed.net_rules() {
         let slot = table.net.get_mut(table.net_len as usize);
         *slot.ok_or(Error::TooComplex { what: "address rules", limit: MAX_NET_RULES })? = rule;

@@ -376,7 +376,7 @@ impl Section {
             (Self::Engine, field) => matches!(field, Field::List(_) | Field::Http | Field::EnvPass | Field::EnvSet),
             (Self::Manifest, _) | (_, Field::Limit(_)) | (Self::Ceiling, Field::Verbs | Field::Http) => true,
             (Self::Floor, Field::List(kind)) => kind.restricts() && kind != Kind::Vetted,
-            (Self::Ceiling, Field::List(kind)) => kind.grants() && kind != Kind::Private,
+            (Self::Ceiling, Field::List(kind)) => kind.grants() && !matches!(kind, Kind::Private | Kind::Listing),
             _ => false,
         };
         let tables = [("model", Field::Model), ("engine", Field::Engine)];

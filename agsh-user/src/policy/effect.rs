@@ -34,7 +34,7 @@ impl Effect {
         let grant = |rights| Self { granted: Rights::READ | rights, ..none };
         let deny = |denied| Self { denied, ..none };
         match kind {
-            Kind::Read => grant(Rights::NONE),
+            Kind::Read | Kind::Listing => grant(Rights::NONE),
             Kind::Write => grant(CHANGE),
             // A fresh tmpfs holds nothing of the host's, so no ceiling bounds its use.
             Kind::Private => Self { tolerated: Rights::READ | CHANGE, ..grant(CHANGE) },

@@ -31,6 +31,7 @@ impl Sealed {
     /// The manifest of the cage that its command runs in. The verbs that are called from there are this run's.
     pub fn for_engine(&self) -> Option<Self> {
         let engine = self.engine.as_deref()?.clone();
-        Some(Self { limits: self.limits.clone(), model: self.model.clone(), verbs: Vec::new(), engine: None, ..engine })
+        let (limits, model, recording) = (self.limits.clone(), self.model.clone(), self.recording);
+        Some(Self { limits, model, recording, verbs: Vec::new(), engine: None, ..engine })
     }
 }

@@ -65,7 +65,9 @@ impl Wish {
         }
         let body = source.manifest()?;
         let is_known = |key: &String| ["version", "verbs", "fs", "exec", "net"].contains(&key.as_str());
-        if !manifest.keys().all(is_known) || body.lists.keys().any(|kind| !kind.grants() || *kind == Kind::Private) {
+        if !manifest.keys().all(is_known)
+            || body.lists.keys().any(|kind| !kind.grants() || matches!(kind, Kind::Private | Kind::Listing))
+        {
             return Err(Error::Invalid(format!("a request can hold only {KEYS}")));
         }
         let git_dir = sealed.workspace.join(".git");

@@ -121,6 +121,7 @@ impl Host {
         }
         lists.extend(self.listeners.clone());
         let state = Rule::built_in(&home.state, "agsh's log and state are out of every run's reach");
+        let settings = Rule::built_in(&home.settings(), "it can hold a collector's password");
         let runtime = Rule::built_in(&home.runtime, "a run reaches agsh only through the agent door");
         let config = Rule::built_in(&home.config, "a run may not change the host's policy");
         let mut open = vec![
@@ -132,7 +133,7 @@ impl Host {
             rule.text.insert(0, '!');
         }
         lists.extend([
-            List::new(Kind::Deny, Author::BuiltIn, vec![state]),
+            List::new(Kind::Deny, Author::BuiltIn, vec![state, settings]),
             List { carve_outs: open, ..List::new(Kind::Deny, Author::BuiltIn, vec![runtime.clone()]) },
             List::new(Kind::DenyWrite, Author::BuiltIn, vec![config, runtime]),
         ]);

@@ -50,7 +50,7 @@ pub(super) fn hits<'a>(sealed: &'a Sealed, subject: &Subject) -> Vec<Hit<'a>> {
     for list in sealed.lists.iter().filter(|list| !list.carves_out(subject)) {
         for (rule, pattern) in list.rules.iter().flat_map(|rule| rule.patterns.iter().map(move |p| (rule, p))) {
             let found = pattern.compare(subject);
-            let matched = if list.kind == Kind::Vetted { found.exact } else { found.covered };
+            let matched = if list.kind.is_exact() { found.exact } else { found.covered };
             let on_the_way = found.on_the_way && guards_the_way(list.kind);
             let out_of_reach = if in_private { Reach::Host } else { Reach::Private };
             if (matched || on_the_way) && Reach::of(pattern, list, sealed) != out_of_reach {

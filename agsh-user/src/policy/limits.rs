@@ -188,7 +188,8 @@ fn take_quantity<'a>(text: &mut &'a str) -> (&'a str, &'a str) {
     (number, unit)
 }
 
-fn parse_size(mut text: &str) -> Option<u64> {
+/// Bytes, from lower-case text such as `2gib`.
+pub fn parse_size(mut text: &str) -> Option<u64> {
     let (number, unit) = take_quantity(&mut text);
     let unit = match unit.as_bytes() {
         [] | [b'b'] => 1,

@@ -20,6 +20,8 @@ pub const PRIVATE_DIRS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Kind {
     Read,
+    /// Reading a directory itself, and nothing in it.
+    Listing,
     Write,
     DenyWrite,
     Deny,
@@ -44,8 +46,9 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub(super) const KEYS: [(Self, &str); 20] = [
+    pub(super) const KEYS: [(Self, &str); 21] = [
         (Self::Read, "fs.read"),
+        (Self::Listing, "fs.list"),
         (Self::Write, "fs.write"),
         (Self::DenyWrite, "fs.deny_write"),
         (Self::Deny, "fs.deny"),
@@ -73,8 +76,13 @@ impl Kind {
     }
 
     pub fn grants(self) -> bool {
-        use Kind::{Connect, Exec, Libraries, Listen, Private, Read, Unix, Write};
-        matches!(self, Read | Write | Private | Exec | Libraries | Connect | Listen | Unix)
+        use Kind::{Connect, Exec, Libraries, Listen, Listing, Private, Read, Unix, Write};
+        matches!(self, Read | Listing | Write | Private | Exec | Libraries | Connect | Listen | Unix)
+    }
+
+    /// Whether a rule is about just the paths that it matches, and not what lies beneath them.
+    pub fn is_exact(self) -> bool {
+        matches!(self, Self::Listing | Self::Vetted)
     }
 
     pub fn restricts(self) -> bool {
@@ -242,7 +250,13 @@ fn expand(kind: Kind, source: &Source, entry: &Entry, places: &Places) -> Result
         return Ok(rule);
     }
     rule.patterns = Pattern::expand(text, places, matches!(kind, Kind::Unix | Kind::NetDeny | Kind::QuietUnix))?;
-    if kind != Kind::Vetted {
+    // The table cannot tell a directory from a file, so a wildcard would grant the files that it matches.
+    if kind == Kind::Listing
+        && (entry.text.starts_with('!') || rule.patterns.iter().any(|it| it.as_literal().is_none()))
+    {
+        return Err("this takes no wildcard and no `!`; name each directory, or use fs.read".into());
+    }
+    if !kind.is_exact() {
         rule.patterns.iter_mut().for_each(Pattern::trim_any_depth);
     }
     let can_be_private = |pattern: &Pattern| PRIVATE_DIRS.contains(&pattern.to_string().as_str());

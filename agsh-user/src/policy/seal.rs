@@ -115,6 +115,7 @@ fn resolve(
         private,
         lists,
         ceiling: None,
+        recording: None,
         workspace,
         home: tilde,
     };

@@ -16,7 +16,7 @@ use super::pattern::{Part, Pattern, Subject};
 use super::rules::{Author, Kind, List};
 
 /// The version of the canonical form. Raise it with any change that alters a hash.
-const CANONICAL_FORMAT: u32 = 1;
+pub(super) const CANONICAL_FORMAT: u32 = 1;
 
 /// All that a run may do. One that came from another process is trusted only after [`super::Host::admit`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,6 +43,27 @@ pub struct Sealed {
     pub(super) lists: Vec<List>,
     /// Here so that a denial never suggests what the host would refuse.
     pub(super) ceiling: Option<Ceiling>,
+    /// It changes what is logged and no decision, so it is not part of the hash.
+    #[serde(default)]
+    pub recording: Option<Recording>,
+}
+
+/// What a run has logged beyond the usual.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Recording {
+    /// The first read of each file.
+    Reads,
+    /// Also each call's arguments as they are, with the contents of files in them.
+    Arguments,
+}
+
+impl Recording {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Reads => "reads",
+            Self::Arguments => "arguments",
+        }
+    }
 }
 
 /// One pattern of a rule about files or Unix sockets.
@@ -164,6 +185,16 @@ impl Sealed {
             summary.extend(self.limits.get(limit).map(|value| (limit.key().into(), vec![limit.show(value)])));
         }
         summary
+    }
+
+    /// Every entry of every list, after its key.
+    pub fn entries(&self) -> Vec<String> {
+        let lines = self.lists.iter().flat_map(|list| {
+            let floor = if list.author == Author::Host { "floor." } else { "" };
+            let all = entries(list).chain(list.carved().map(|pattern| format!("!{pattern}")));
+            all.map(move |entry| format!("{floor}{} {entry}", list.kind.key()))
+        });
+        lines.collect()
     }
 
     /// The agsh that the run may start.

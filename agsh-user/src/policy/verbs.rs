@@ -79,7 +79,7 @@ pub(super) fn useful<'a>(sealed: &'a Sealed, declared: &'a [List]) -> impl Itera
     };
     let met = move |needs| match needs {
         Needs::Nothing => true,
-        Needs::Reading => any(&[Kind::Read, Kind::Write, Kind::Private, Kind::Exec, Kind::Libraries]),
+        Needs::Reading => any(&[Kind::Read, Kind::Listing, Kind::Write, Kind::Private, Kind::Exec, Kind::Libraries]),
         // Every program writes to /dev/null and the like, which is no reason for the verbs.
         Needs::Writing => !lists(&[Kind::Write]).flat_map(List::patterns).all(is_device),
         Needs::Programs => any(&[Kind::Exec]),

@@ -1,6 +1,7 @@
 //! The system calls that no safe crate wraps as agsh needs them. All unsafe code outside the kernel is here.
 #![expect(unsafe_code, reason = "this module is the fence around it")]
 
+pub mod activation;
 pub mod attributes;
 pub mod bpf;
 pub mod keeper;

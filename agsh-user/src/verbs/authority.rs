@@ -260,6 +260,7 @@ impl Verb for SpawnAgent {
     const DESCRIPTION: &str = "Start a command as a child run, under a role or manifest inside this run's.";
     const EFFECT: Effect = Effect::Anything;
     const LOGGED: &[&str] = &["job_id", "role", "scope"];
+    const RESTORES: Option<super::verb::Setting> = Some(|_, result| (format!("child {}", result["run_id"]), true));
     type Output = Child;
 
     fn target(&self, _: &Context) -> String {

@@ -143,6 +143,7 @@ impl Verb for SetCwd {
     const NAME: &str = "set_cwd";
     const DESCRIPTION: &str = "Change the directory of later paths and commands.";
     const EFFECT: Effect = Effect::Settles;
+    const RESTORES: Option<super::verb::Setting> = Some(|_, _| ("cwd".into(), true));
     type Output = Cwd;
 
     fn target(&self, context: &Context) -> String {
@@ -187,6 +188,7 @@ impl Verb for SetEnv {
     const NAME: &str = "set_env";
     const DESCRIPTION: &str = "Set a variable for later commands, as it is written. No value unsets it.";
     const EFFECT: Effect = Effect::Settles;
+    const RESTORES: Option<super::verb::Setting> = Some(|name, result| (format!("env {name}"), result["set"] == true));
     type Output = Variable;
 
     fn target(&self, _: &Context) -> String {

@@ -28,6 +28,10 @@ pub enum Effect {
     Anything,
 }
 
+/// From a call's target and result, the part of the session that it set, or else cleared. Only the latest call for a
+/// part matters.
+pub type Setting = fn(&str, &Value) -> (String, bool);
+
 /// A verb's arguments. Doc comments do not reach the schemas, so `DESCRIPTION` says all that a model must know.
 pub trait Verb: DeserializeOwned + JsonSchema + Send + 'static {
     const NAME: &str;
@@ -43,6 +47,8 @@ pub trait Verb: DeserializeOwned + JsonSchema + Send + 'static {
     const AT_THE_LIMIT: bool = false;
     /// It ends its own work when [`Call::time_left`] is up, and gets a moment more to say how far that got.
     const WINDS_UP: bool = false;
+    /// It has a [`Self::restore`], so retention keeps some of its results while their run is live.
+    const RESTORES: Option<Setting> = None;
     /// A struct.
     type Output: Serialize + JsonSchema;
 
@@ -111,7 +117,8 @@ pub struct Entry {
     pub list: Option<&'static str>,
     pub item: &'static str,
     pub at_the_limit: bool,
-    pub restore: fn(&Context, &str, &Value),
+    pub restore: Option<fn(&Context, &str, &Value)>,
+    pub setting: Option<Setting>,
     prepare: fn(&Context, &Object) -> Result<Prepared, serde_json::Error>,
 }
 
@@ -153,7 +160,8 @@ pub fn entry<V: Verb>() -> Entry {
         list: V::LIST,
         item: V::ITEM,
         at_the_limit: V::AT_THE_LIMIT,
-        restore: V::restore,
+        restore: V::RESTORES.is_some().then_some(V::restore),
+        setting: V::RESTORES,
         prepare: prepare::<V>,
     }
 }

@@ -116,6 +116,8 @@ impl Store {
             )",
             (uid, issued_unix_nano, ENDED_TOKENS_KEPT),
         )?;
+        // A certificate can be given a new token once its last has ended.
+        change.execute("DELETE FROM tokens WHERE hash = ?", [hash])?;
         change.execute(
             "INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
             params![id, hash, uid, user, identity, kind, scopes.join(" "), issued_unix_nano, expires_unix_nano],

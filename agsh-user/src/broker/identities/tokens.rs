@@ -38,6 +38,11 @@ pub(super) fn hash(secret: &str) -> Hash {
     Sha256::digest(secret).into()
 }
 
+/// What is kept of a client certificate. A certificate is public, so no text, and so no secret, may have the same hash.
+fn hash_of_certificate(fingerprint: &[u8]) -> Hash {
+    Sha256::new().chain_update([0xff]).chain_update(fingerprint).finalize().into()
+}
+
 pub fn random_hex<const BYTES: usize>() -> Result<String, ControlError> {
     let mut bytes = [0; BYTES];
     getrandom::fill(&mut bytes)
@@ -99,6 +104,26 @@ pub(super) fn holder(token: Option<&Token>, login: Option<(Hash, i64)>) -> Resul
 }
 
 impl Identities {
+    /// The hash under which `person` may give a token of this `kind` to the certificate with `fingerprint`.
+    fn free_certificate(&self, person: &Person, kind: &str, fingerprint: &[u8]) -> Result<Hash, ControlError> {
+        // Otherwise a user could claim another's certificate, and be sent what its holder meant for that user.
+        if ![0, nix::unistd::geteuid().as_raw()].contains(&person.uid) {
+            return Err(ControlError::Denied(
+                "only root can give a token to a certificate; use sudo and --user".into(),
+            ));
+        }
+        if kind != PERSON || fingerprint.len() != size_of::<Hash>() {
+            return Err(ControlError::Invalid("a certificate stands for a person, and is named by its SHA-256".into()));
+        }
+        let hash = hash_of_certificate(fingerprint);
+        match self.store.token_with(&hash)?.filter(|token| token.status == VALID) {
+            Some(token) => {
+                Err(ControlError::Conflict(format!("that certificate holds the token {}; revoke it first", token.id)))
+            }
+            None => Ok(hash),
+        }
+    }
+
     /// Who would come in with `pass` now.
     fn afresh(&self, pass: &Pass) -> Result<Person, ControlError> {
         let login = pass.session.map(|hash| self.login(&hash).map(|login| (hash, login.expires_unix_nano)));
@@ -124,7 +149,12 @@ impl Control {
             return Err(ControlError::Exhausted(format!("a user may have {VALID_TOKENS_PER_USER} tokens; revoke one")));
         }
         let (id, now) = (random_hex::<6>()?, proto::now_unix_nano());
-        let secret = format!("{TOKEN_PREFIX}{kind}_{id}_{}", random_hex::<SECRET_BYTES>()?);
+        let (secret, hash) = if request.certificate_sha256.is_empty() {
+            let secret = format!("{TOKEN_PREFIX}{kind}_{id}_{}", random_hex::<SECRET_BYTES>()?);
+            (secret.clone(), hash(&secret))
+        } else {
+            (String::new(), identities.free_certificate(person, &kind, &request.certificate_sha256)?)
+        };
         let token = Token {
             id,
             uid,
@@ -138,7 +168,7 @@ impl Control {
         };
         let issued = TokenChange { token: Some(token.clone()), by: person.name.clone() };
         self.0.log.append(vec![event_of(uid, Kind::TokenIssued(issued))]).await?;
-        identities.store.add_token(&token, &hash(&secret))?;
+        identities.store.add_token(&token, &hash)?;
         Ok(IssueTokenResponse { token: Some(token), secret })
     }
 
@@ -158,6 +188,11 @@ impl Control {
     /// The person who shows `secret` at the human door.
     pub async fn bearer(&self, visitor: &Visitor, secret: &str) -> Result<Person, ControlError> {
         self.admit(visitor, self.0.identities.store.token_with(&hash(secret))?, None).await
+    }
+
+    /// The person who has shown that they hold the certificate with `fingerprint`.
+    pub async fn certified(&self, visitor: &Visitor, fingerprint: &[u8]) -> Result<Person, ControlError> {
+        self.admit(visitor, self.0.identities.store.token_with(&hash_of_certificate(fingerprint))?, None).await
     }
 
     pub(super) async fn admit(

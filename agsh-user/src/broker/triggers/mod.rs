@@ -60,6 +60,10 @@ struct Armed {
 }
 
 impl Triggers {
+    pub(super) fn is_empty(&self) -> bool {
+        lock(&self.armed).is_empty()
+    }
+
     fn get(&self, uid: u32, name: &str) -> Result<Arc<Armed>, ControlError> {
         let found = lock(&self.armed).get(&(uid, name.into())).cloned();
         found.ok_or_else(|| ControlError::NotFound(format!("there is no trigger {}", quoted(name))))

@@ -34,6 +34,10 @@ impl Surroundings {
         Ok(Self { variables: std::env::vars_os().collect(), set, umask: mask.bits(), open_files })
     }
 
+    pub fn keep_only_path(&mut self) {
+        self.variables.retain(|(name, _)| name == "PATH");
+    }
+
     /// Drops the variables that would not reach the run, before these are stored.
     pub fn keep_only_for(&mut self, sealed: &Sealed) {
         let engine = sealed.for_engine();

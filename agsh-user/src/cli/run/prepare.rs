@@ -13,9 +13,9 @@ use crate::cli::{identity, services};
 use crate::enforcer::kernel::{host, refusal};
 use crate::enforcer::messages::{Launch, Spawn, Tier};
 use crate::home::Home;
-use crate::policy::Source;
+use crate::policy::{Sealed, Source};
 
-#[derive(clap::Args, Clone)]
+#[derive(clap::Args, Clone, Default)]
 pub struct RunFlags {
     #[command(flatten)]
     pub policy: PolicyFlags,
@@ -28,9 +28,29 @@ pub struct RunFlags {
     /// What `spawn_agent` was asked for, in JSON.
     #[arg(long, hide = true)]
     order: Option<String>,
+    /// A past run's manifest, in place of any that the flags name.
+    #[arg(skip)]
+    recalled: Option<Box<Sealed>>,
+    /// Whatever the manifest passes, the run gets none of the caller's variables.
+    #[arg(skip)]
+    withholds_variables: bool,
 }
 
 impl RunFlags {
+    /// For doing a past run again.
+    pub fn again(policy: PolicyFlags, tier: Tier, mut recalled: Option<Sealed>, passes_variables: bool) -> Self {
+        if let Some(sealed) = &mut recalled {
+            sealed.recording = policy.record;
+        }
+        Self {
+            policy,
+            enforcement: Some(tier),
+            recalled: recalled.map(Box::new),
+            withholds_variables: !passes_variables,
+            ..Self::default()
+        }
+    }
+
     /// Whether they name no run of their own.
     pub fn is_empty(&self) -> bool {
         self.policy.is_empty() && self.identity.is_none()
@@ -51,6 +71,7 @@ impl RunFlags {
                 roles: policy.role.clone(),
                 workspace: std::path::absolute(policy.workspace.as_deref().unwrap_or(".".as_ref()))?,
                 scope: policy.scope(),
+                recording: policy.record,
                 ..Spawn::default()
             },
         };
@@ -62,12 +83,13 @@ impl RunFlags {
         let Task { flags: policy, enforcement, env } = self.policy.with_task()?;
         let policy = work.add_to(policy);
         let tier = self.enforcement.or(enforcement).unwrap_or_default();
-        let (sources, user) = (policy.read()?, policy.user()?);
+        let (sources, user) = (self.recalled.is_none().then(|| policy.read()).transpose()?, policy.user()?);
         let root = geteuid().is_root();
         if root {
             act_as(&user)?;
         }
-        let mut sealed = policy.seal(&sources, &user, home)?;
+        let sealed = sources.map(|sources| policy.seal(&sources, &user, home)).transpose()?;
+        let mut sealed = sealed.or_else(|| self.recalled.as_deref().cloned()).context("the run has no manifest")?;
         work.amend(&mut sealed);
         if root {
             seteuid(Uid::from_raw(0)).and_then(|()| setegid(Gid::from_raw(0))).context("cannot return to root")?;
@@ -89,7 +111,11 @@ impl RunFlags {
         let (command, scope) = (work.for_log(), policy.scope());
         let launch = Launch { sealed, tier, command, scope, agent, terminal: false, is_engine: work.is_engine() };
         work.check(&launch, &user.dir, home)?;
-        Ok((launch, Surroundings::own(env)?))
+        let mut around = Surroundings::own(env)?;
+        if self.withholds_variables {
+            around.keep_only_path();
+        }
+        Ok((launch, around))
     }
 }
 

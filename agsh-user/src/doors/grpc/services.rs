@@ -5,20 +5,29 @@ use tonic::{Request, Response};
 use super::{Answer, Items, person, streamed};
 use crate::broker::control::Control;
 use crate::proto::{
-    Event, KillRequest, KillResponse, ListRequest, ListResponse, PauseRequest, ResumeRequest, Run, TailRequest,
-    VerifyRequest, VerifyResponse, audit_server::Audit, runs_server::Runs,
+    Event, KillRequest, KillResponse, ListRequest, ListResponse, OcsfEvent, PauseRequest, ResumeRequest, Run,
+    StatusRequest, StatusResponse, TailRequest, VerifyRequest, VerifyResponse, audit_server::Audit, runs_server::Runs,
 };
 
 #[tonic::async_trait]
 impl Audit for Control {
     type TailStream = Items<Event>;
+    type TailOcsfStream = Items<OcsfEvent>;
 
     async fn tail(&self, request: Request<TailRequest>) -> Answer<Self::TailStream> {
         Ok(streamed(self.tail(&person(&request)?, request.into_inner()).await?))
     }
 
+    async fn tail_ocsf(&self, request: Request<TailRequest>) -> Answer<Self::TailOcsfStream> {
+        Ok(streamed(self.tail_ocsf(&person(&request)?, request.into_inner()).await?))
+    }
+
     async fn verify(&self, request: Request<VerifyRequest>) -> Answer<VerifyResponse> {
-        Ok(Response::new(self.verify(&person(&request)?).await?))
+        Ok(Response::new(self.verify(&person(&request)?, request.into_inner()).await?))
+    }
+
+    async fn status(&self, request: Request<StatusRequest>) -> Answer<StatusResponse> {
+        Ok(Response::new(self.status(&person(&request)?).await?))
     }
 }
 

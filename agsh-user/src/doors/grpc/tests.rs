@@ -47,7 +47,8 @@ impl Door {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let _inside = runtime.enter();
         let listener = UnixListener::bind(self.home.grpc_socket()).unwrap();
-        let connections = connection::local(listener, move |_| caller.clone().map_err(ControlError::Denied));
+        let connections =
+            connection::local(listener, self.control.visits(), move |_| caller.clone().map_err(ControlError::Denied));
         runtime.spawn(super::serve(connections, self.control.clone()));
         self.runtime = Some(runtime);
     }
@@ -105,7 +106,8 @@ async fn a_user_reads_only_their_own_events_and_an_auditor_all() {
         assert_eq!(door.seqs(all()).await, everything);
         assert_eq!(door.seqs(TailRequest { run_id: "b".into(), ..all() }).await, run_b);
         assert_eq!(door.seqs(TailRequest { run_id: "a".into(), from_seq: 2, ..all() }).await, [3]);
-        let report = AuditClient::new(door.channel().await).verify(VerifyRequest {}).await.unwrap().into_inner();
+        let report =
+            AuditClient::new(door.channel().await).verify(VerifyRequest::default()).await.unwrap().into_inner();
         assert_eq!((report.intact, report.events), (true, 4));
     }
 }
@@ -170,7 +172,7 @@ async fn every_service_refuses_a_caller_who_is_not_a_person() {
         let health = HealthClient::new(channel).check(HealthCheckRequest { service: "agsh.v1.Audit".into() }).await;
         for result in [
             audit.tail(all()).await.map(drop),
-            audit.verify(VerifyRequest {}).await.map(drop),
+            audit.verify(VerifyRequest::default()).await.map(drop),
             runs.list(ListRequest::default()).await.map(drop),
             health.map(|health| assert_eq!(health.get_ref().status(), ServingStatus::Serving)),
         ] {

@@ -77,6 +77,15 @@ pub async fn timeline(
     Ok(reply::json(&events.into_iter().map(shown).collect::<Vec<_>>()))
 }
 
+pub async fn diff(State(site): State<Site>, Extension(person): Who, Path((a, b)): Path<(String, String)>) -> Reply {
+    Ok(reply::json(&site.control.diff(&person, a, b).await?))
+}
+
+pub async fn metrics(State(site): State<Site>, Extension(person): Who) -> Reply {
+    let media_type = [(axum::http::header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
+    Ok((media_type, site.control.metrics(&person).await?).into_response())
+}
+
 pub async fn set_paused<const PAUSED: bool>(
     State(site): State<Site>,
     Extension(person): Who,

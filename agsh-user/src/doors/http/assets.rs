@@ -14,7 +14,8 @@ macro_rules! files {
 
 const FILES: &[(&str, &str, &str)] = files! {
     "text/javascript; charset=utf-8":
-        "api.js", "chat.js", "dom.js", "format.js", "main.js", "manifest.js", "requests.js", "run.js", "timeline.js", "tree.js";
+        "api.js", "chat.js", "compare.js", "dom.js", "format.js", "main.js",
+        "manifest.js", "requests.js", "run.js", "timeline.js", "tree.js";
     "text/css; charset=utf-8": "base.css", "chat.css", "panes.css";
     "image/svg+xml": "icon.svg";
 };

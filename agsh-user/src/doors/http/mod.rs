@@ -66,12 +66,14 @@ fn routes() -> [Vec<Route>; 3] {
     let open = vec![get("/", assets::page), get("/assets/{name}", assets::asset), post("/api/v1/login", guard::log_in)];
     let guarded = vec![
         post("/api/v1/logout", guard::log_out),
+        get("/metrics", api::metrics),
         get("/api/v1/me", api::me),
         get("/api/v1/routes", async || reply::json(&index())),
         get("/api/v1/stream", api::stream),
         get("/api/v1/runs", api::runs),
         get("/api/v1/runs/{id}", api::run),
         get("/api/v1/runs/{id}/events", api::timeline),
+        get("/api/v1/runs/{id}/diff/{other}", api::diff),
         post("/api/v1/runs/{id}/pause", api::set_paused::<true>),
         post("/api/v1/runs/{id}/resume", api::set_paused::<false>),
         post("/api/v1/runs/{id}/kill", api::kill),

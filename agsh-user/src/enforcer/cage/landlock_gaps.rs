@@ -40,6 +40,7 @@ impl Gaps {
             granted.split.iter().map(cite),
             "a directory with an exception in it grants only its present entries, and all names in it can be listed",
         );
+        self.together(granted.listed.iter().map(cite), "the directories beneath it can be listed too");
         let matters = |rule: &&PathRule| {
             let within = |rights| {
                 granted.trees.iter().any(|tree| tree.rights.contains(rights) && rule.prefix.starts_with(&tree.path))

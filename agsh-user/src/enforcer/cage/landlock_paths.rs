@@ -35,6 +35,8 @@ pub struct Granted {
     pub widened: Vec<PathRule>,
     /// Rules for a directory with a hole in it, whose other entries were granted one by one.
     pub split: Vec<PathRule>,
+    /// Rules of `fs.list`, which also reach the directories beneath.
+    pub listed: Vec<PathRule>,
     /// Rules that would cover files yet to be made.
     pub unfinished: Vec<PathRule>,
 }
@@ -109,6 +111,11 @@ impl Builder<'_> {
         let (prefix, rights) = (rule.prefix.as_path(), rights_of(rule.kind));
         if rule.kind == Kind::Unix && self.abi < ABI::V9 || rule.is_abstract() {
             return Ok(());
+        }
+        if rule.kind == Kind::Listing {
+            self.granted.listed.push(rule.clone());
+            let access = access_for(self.judged(prefix, rights, true)) & AccessFs::ReadDir;
+            return self.add(prefix, |_| access).map(drop);
         }
         let sealed = self.judge.sealed();
         for private in sealed.private.iter().filter(|private| rule.covers(private)) {

@@ -8,7 +8,7 @@ use crate::policy::effect::{Effect, Reach, guards_the_way};
 use crate::policy::error::Error;
 use crate::policy::glob::{Class, Token, is_continuation};
 use crate::policy::pattern::{Part, Pattern};
-use crate::policy::rules::{Kind, List};
+use crate::policy::rules::List;
 use crate::policy::sealed::Sealed;
 
 /// A set of marks, one bit each.
@@ -141,7 +141,7 @@ impl Nfa {
             let mark = self.mark(clause)?;
             let guard = Clause { effect: Effect::directory_only(), ..clause };
             let on_the_way = if guards_the_way(list.kind) { self.mark(guard)? } else { 0 };
-            self.add(pattern, mark, list.kind != Kind::Vetted, on_the_way)?;
+            self.add(pattern, mark, !list.kind.is_exact(), on_the_way)?;
         }
         Ok(())
     }

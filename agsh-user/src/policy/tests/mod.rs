@@ -39,6 +39,7 @@ fn bare(files: &[impl AsRef<str>]) -> Sealed {
         http: Vec::new(),
         lists: lists.collect(),
         ceiling: None,
+        recording: None,
     }
 }
 

@@ -2,6 +2,7 @@
 
 import { follow, forgetLogin, get, hasLoggedIn, LoggedOut, logIn, post } from "./api.js";
 import { offerChat } from "./chat.js";
+import { offerRuns } from "./compare.js";
 import { area, complain, el, explain, fill, leave, onPress, paced, part, sleep } from "./dom.js";
 import { tick } from "./format.js";
 import { showRequests } from "./requests.js";
@@ -30,7 +31,10 @@ async function open(me) {
   );
   const selected = () => (seesRuns && seesEvents ? named() : "");
   let [runs, asking] = [/** @type {Run[]} */ ([]), /** @type {Set<string>} */ (new Set())];
-  const drawTree = () => showTree(runs, selected(), asking);
+  const drawTree = () => {
+    showTree(runs, selected(), asking);
+    offerRuns(runs, selected());
+  };
   const reloadRun = paced(RELOAD_MS, () => loadRun(selected, me));
   const select = () => {
     turnTo(selected());

@@ -123,3 +123,24 @@ interface ChatEvent {
   value?: { run_id: string };
   outcome?: { interrupts?: Interrupt[] };
 }
+
+interface DiffSide {
+  seq: number | null;
+  text: string;
+}
+
+interface Difference {
+  part: string;
+  a: DiffSide | null;
+  b: DiffSide | null;
+}
+
+interface Diff {
+  a: string;
+  b: string;
+  first: Difference | null;
+  differences: Difference[];
+  more: number;
+  calls_alike: number;
+  notes: string[];
+}

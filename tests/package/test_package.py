@@ -1,0 +1,187 @@
+"""The .deb, from its installation to its removal. Each test goes on from the one before, and no run needs root."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from guest.test_main_job import AROUND_THE_VERBS
+from guest.test_ordinary_work import rustup
+from support import ocsf
+from support.agsh import PATIENCE, as_user, eventually, is_alive
+from support.session import FILES, MANIFEST, Session
+
+__all__ = ["rustup"]
+
+EXPORT = Path("/var/log/agsh/events.jsonl")
+SETTINGS = f'idle_timeout = "3s"\nexport.archive.file = "{EXPORT}"\n'
+
+
+def output(*command, **options):
+    return subprocess.check_output(command, text=True, **options).strip()
+
+
+def unit(name, key="ActiveState"):
+    return output("systemctl", "show", "--value", "--property", key, name)
+
+
+def dpkg(*args):
+    subprocess.run(["dpkg", "--no-triggers", *args], check=True)
+
+
+def wait_until_idle(agsh):
+    eventually(lambda: unit("agsh.service") == "inactive", "the services have exited")
+    assert (unit("agsh.service", "Result"), agsh.services()) == ("success", {})
+
+
+@pytest.fixture(autouse=True)
+def journal():
+    yield
+    subprocess.run(["journalctl", "--no-pager", "--lines=30", "--unit=agsh"])
+
+
+def test_the_package_installs_and_its_services_start(agsh):
+    depends = output("dpkg-deb", "--field", os.environ["AGSH_DEB"], "Depends").split(", ")
+    assert {entry.split()[0] for entry in depends} == {"libc6", "libgcc-s1", "libseccomp2", "systemd"}
+    assert (unit("agsh.socket"), unit("agsh.service")) == ("active", "active")
+    assert output("systemctl", "is-enabled", "agsh.socket", "agsh.service").split() == ["enabled"] * 2
+    assert output("stat", "-c", "%U %a", agsh.state, agsh.config / "daemon.toml").split() == [
+        "agsh",
+        "700",
+        "root",
+        "600",
+    ]
+    assert "Compare two runs" in output("man", "agsh-diff")
+    assert output("systemd-analyze", "verify", "--man=no", "agsh.service", stderr=subprocess.STDOUT) == ""
+    with (agsh.config / "daemon.toml").open("a") as settings:
+        settings.write(SETTINGS)
+    subprocess.run(["systemctl", "restart", "agsh"], check=True)
+    wait_until_idle(agsh)
+
+
+def test_an_ordinary_user_runs_the_main_job_through_socket_activation(agsh, tree):
+    workspace, outside = tree(FILES), tree({"other": "", "program": Path("/usr/bin/true").read_bytes()})
+    attempts = [("env", "read", f"{workspace}/.env"), ("outside", "read", f"{outside}/other")]
+    attempts += [
+        ("program", "execute", f"{outside}/program"),
+        ("port", "connect", 9),
+        ("twin", "read", f"{workspace}/a"),
+    ]
+    with Session(agsh, workspace, MANIFEST + 'limits = { memory = "1GiB", cpus = 2 }', user="alice") as session:
+        run_id = session.result("get_session")["run_id"]
+        assert output("ps", "-o", "user=", str(agsh.services()["broker"])) == "agsh"
+        session.result("write_file", path="hello.c", content='int puts(const char *); int main() { puts("hi"); }')
+        built = session.shell("git init -q && git add hello.c && cc hello.c && ./a.out")
+        assert (built["stdout"], built["denials"]) == ("hi\n", [])
+        assert "fs.deny" in session.refusal("read_file", path=".env")["rule"]
+        around = session.result("exec_command", argv=["python3", "-SEc", AROUND_THE_VERBS, json.dumps(attempts)])
+        assert json.loads(around["stdout"]) == {name: "ok" if name == "twin" else "EACCES" for name, *_ in attempts}
+        child = session.result("spawn_agent", argv=["cat", "a"], role="engineer")
+        assert session.result("wait_agent", run_id=child["run_id"], wait_seconds=100)["output"] == "text"
+        assert [agsh.cli(step, run_id, user="alice").returncode for step in ("pause", "resume")] == [0, 0]
+        # systemd takes this for its cue to put every cgroup in order.
+        subprocess.run(["systemctl", "daemon-reload"], check=True)
+        limits = [Path(f"/sys/fs/cgroup/agsh/{run_id}/{name}.max").read_text() for name in ("memory", "cpu")]
+        assert limits == [f"{1 << 30}\n", "200000 100000\n"]
+    denied = [event["denial"]["target"] for event in agsh.events(run_id, "kernel_denied", user="alice")]
+    assert {denial["target"] for denial in around["denials"]} <= set(denied) and len(around["denials"]) == 4
+    assert agsh.events(run_id, user="bob") == []
+    refused = agsh.cli("replay", run_id, "--execute", user="carol")
+    assert refused.returncode == 2 and "only its own user" in refused.stderr
+    assert "again with --record" in agsh.cli("learn", run_id, user="alice").stderr
+    assert agsh.cli("doctor", user="alice").returncode == 0
+
+
+def test_the_services_exit_when_idle_with_all_exported_and_leave_the_kernel(agsh):
+    wait_until_idle(agsh)
+    assert not Path("/sys/fs/bpf/agsh").exists() and unit("agsh.socket") == "active"
+    exported = [json.loads(line) for line in output("cat", EXPORT, **as_user("carol")).splitlines()]
+    for event in exported:
+        ocsf.validate(event)
+    assert {1001, 1007, 4001, 6002, 6003} <= {event["class_uid"] for event in exported}
+    assert subprocess.run(["cat", EXPORT], capture_output=True, **as_user("alice")).returncode == 1
+    assert agsh.cli("audit", "verify", "--against", EXPORT, user="carol").returncode == 0
+    assert agsh.events()[len(exported)]["kind"] == "service_started"
+
+
+def test_reinstalling_keeps_the_log_the_settings_and_live_cages(agsh, tree):
+    workspace = tree(FILES)
+    script = "while read -r _; do cat a .env 2>&1 | tr '\\n' ' '; echo; done"
+    shell = agsh.start("run", *agsh.flags(workspace, MANIFEST), "--", "sh", "-c", script, user="alice")
+
+    def is_caged():
+        print(file=shell.stdin, flush=True)
+        return shell.stdout.readline() == "textcat: .env: Permission denied \n"
+
+    with shell, Session(agsh, workspace, MANIFEST, "--enforcement", "landlock", user="alice") as session:
+        assert is_caged()
+        trigger = ["--cron", "0 0 1 1 *", *agsh.flags(workspace, MANIFEST), "--", "true"]
+        assert agsh.cli("trigger", "add", "yearly", *trigger, user="alice").returncode == 0
+        before, enforcer = agsh.events(), agsh.services()["enforcer"]
+        dpkg("--install", os.environ["AGSH_DEB"])
+        assert is_caged() and not is_alive(enforcer) and len(agsh.runs(user="alice")) == 2
+        dpkg("--remove", "agsh")
+        assert is_caged() and agsh.services() == {}
+        dpkg("--install", os.environ["AGSH_DEB"])
+        assert session.result("read_file", path="a")["content"] == "text"
+        after = agsh.events()
+        assert output("find", agsh.state / "warrants", "-printf", "%u\n").split() == ["root"] * 3
+        assert agsh.cli("trigger", "remove", "yearly", user="alice").returncode == 0
+        shell.stdin.close()
+        assert shell.wait(PATIENCE) == 0
+    assert after[: len(before)] == before and agsh.cli("audit", "verify").returncode == 0
+    denials = [it for it in after if it["kind"] == "kernel_denied" and it["denial"]["target"] == f"{workspace}/.env"]
+    assert len(denials) == 3
+    assert SETTINGS in (agsh.config / "daemon.toml").read_text()
+
+
+def test_a_manifest_learned_from_cargo_builds_a_fresh_copy_with_no_denial(agsh, tree, rustup):
+    files = {
+        "Cargo.toml": '[package]\nname = "hello"\nedition = "2021"\n[profile.dev]\ndebug = false\n',
+        "src/main.rs": 'fn main() { println!("built"); }\n',
+        "notes": "private\n",
+    }
+
+    def build(*flags):
+        command = ["--workspace", tree(files), "--", "cargo", "run", "-q", "--offline"]
+        done = agsh.cli("run", *flags, *command, user="alice", env={"PATH": f"{rustup}/bin:/usr/bin"})
+        assert (done.returncode, done.stdout, agsh.denials(agsh.last_run())) == (0, "built\n", []), done.stderr
+        return agsh.last_run()
+
+    learned = tree() / "learned.toml"
+    lesson = agsh.cli("learn", build("--role", "engineer", "--role", "rust", "--record"), "-o", learned, user="alice")
+    print(learned.read_text(), lesson.stderr)
+    assert lesson.returncode == 0 and "warning" not in lesson.stderr
+    build("--manifest", learned)
+    assert (
+        agsh.cli("why", "--manifest", learned, "--workspace", tree(files), "read", "notes", user="alice").returncode
+        == 1
+    )
+
+
+def test_a_full_disk_refuses_calls_and_loses_no_denial(agsh, tree):
+    wait_until_idle(agsh)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "small", agsh.state], check=True)
+    (agsh.config / "daemon.toml").write_text('idle_timeout = "3s"')
+    filler, workspace = agsh.state / "filler", tree(FILES)
+    with Session(agsh, workspace, user="alice") as session:
+        job = session.job("until [ -e go ]; do sleep 0.2; done; cat .env; touch tried")
+        subprocess.run(["cp", "/dev/zero", filler], capture_output=True)
+        assert "database or disk is full" in session.error("write_file", path="b", content="")
+        (workspace / "go").touch()
+        eventually((workspace / "tried").exists, "the job has met a denial")
+        refused = agsh.run(workspace, MANIFEST, "true", user="alice")
+        assert refused.returncode == 125 and "database or disk is full" in refused.stderr
+        filler.unlink()
+        assert [it["target"] for it in session.result("get_job", job_id=job)["denials"]] == [f"{workspace}/.env"]
+    assert not (workspace / "b").exists() and agsh.cli("audit", "verify").returncode == 0
+    wait_until_idle(agsh)
+    subprocess.run(["umount", agsh.state], check=True)
+
+
+def test_a_purge_leaves_the_log(agsh):
+    dpkg("--purge", "agsh")
+    assert (unit("agsh.socket"), agsh.config.exists(), Path(agsh.binary).exists()) == ("inactive", False, False)
+    assert (agsh.state / "log.sqlite").exists()

@@ -1,0 +1,111 @@
+//! `cargo xtask slow-test`: the checks that take too long for `cargo xtask test`.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Result, ensure};
+
+use crate::guest::{self, Guest, Processors};
+use crate::kernel::{Kernel, Series};
+use crate::package;
+use crate::process::{Run as _, command, find, forward, is_on_path, progress, quote};
+use crate::setup::{Tier, Tools, make_venv};
+
+/// Only a hang takes this long.
+const TIMEOUT: Duration = Duration::from_mins(40);
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    name: Suite,
+    #[command(flatten)]
+    build: package::Args,
+    /// The kernel to boot
+    #[arg(long, default_value = "6.12")]
+    kernel: Series,
+    /// For pytest
+    #[arg(last = true, value_name = "PYTEST ARGS")]
+    pytest: Vec<String>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Suite {
+    /// Tenzir receives 100,000 events through faults, and grpcurl reads them. It uses the Landlock tier on this machine
+    Pipeline,
+    /// The .deb, in a guest that is booted with systemd
+    Package,
+    /// What `cargo install --git` makes of the last commit runs the main job in a guest
+    Install,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let tools = Tools::set_up(Tier::Tests)?;
+    match args.name {
+        Suite::Pipeline => pipeline(&tools, args),
+        Suite::Package => {
+            crate::apt::install(&tools.cache, &["man-db", "systemd"])?;
+            let package = package::build(&tools, &args.build)?;
+            in_guest(&tools, args, guest::WITH_SYSTEMD, &format!("export AGSH_DEB={}", quote(package)), "tests/package")
+        }
+        Suite::Install => {
+            let prepare = format!("strip -o \"$AGSH_BIN\" {}", quote(install(&tools, args)?));
+            in_guest(&tools, args, "", &prepare, "tests/guest/test_main_job.py")
+        }
+    }
+}
+
+fn pipeline(tools: &Tools, args: &Args) -> Result<ExitCode> {
+    let checkout = &tools.checkout;
+    let venv = make_venv(
+        &tools.cache,
+        "venv-pipeline",
+        &fs::read_to_string(checkout.root.join("tests/pipeline/requirements.txt"))?,
+    )?;
+    checkout.build()?;
+    let mut pytest = checkout.command(venv.join("bin/python"));
+    pytest.args(["-m", "pytest", "-s", "tests/pipeline"]).args(&args.pytest).envs(tools.host_environment()?);
+    pytest.env("AGSH_TENZIR", venv.join("bin/tenzir")).env("AGSH_GRPCURL", grpcurl(tools)?).run()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Debian 12 does not have it.
+fn grpcurl(tools: &Tools) -> Result<PathBuf> {
+    if let Some(found) = find("grpcurl", env::var_os("PATH").unwrap_or_default()) {
+        return Ok(found);
+    }
+    ensure!(is_on_path("micromamba"), "put grpcurl on the PATH, or micromamba, which takes it from conda-forge");
+    Ok(tools.cache.conda("grpcurl", "grpcurl")?.join("bin/grpcurl"))
+}
+
+/// Cargo clones the repository, and reads none of the checkout's files or settings.
+fn install(tools: &Tools, args: &Args) -> Result<PathBuf> {
+    let (checkout, root) = (&tools.checkout, tools.checkout.target.join("installed"));
+    progress("Installing the last commit with cargo");
+    let commit = checkout.command("git").args(["rev-parse", "HEAD"]).read()?;
+    let mut cargo = command("cargo");
+    cargo
+        .args(["install", "agsh", "--locked", "--force", "--rev", &commit, "--git"])
+        .arg(format!("file://{}", checkout.root.display()));
+    cargo
+        .args(args.build.debug.then_some("--debug"))
+        .arg("--root")
+        .arg(&root)
+        .arg("--target-dir")
+        .arg(&checkout.target);
+    cargo.current_dir(env::temp_dir()).run()?;
+    Ok(root.join("bin/agsh"))
+}
+
+fn in_guest(tools: &Tools, args: &Args, append: &str, prepare: &str, suite: &str) -> Result<ExitCode> {
+    // Every guest is given this build, though these suites use another.
+    if !tools.checkout.agsh().exists() {
+        tools.checkout.build()?;
+    }
+    let (kernel, directory) = (&Kernel::fetch(&tools.cache, args.kernel)?, Path::new(guest::REPO));
+    let guest = Guest { tools, kernel, append, timeout: TIMEOUT, processors: Processors::Two, directory };
+    let more: Vec<_> = args.pytest.iter().map(quote).collect();
+    let line = format!("{prepare} && {} -m pytest -v -p no:cacheprovider {suite} {}", guest::PYTHON, more.join(" "));
+    Ok(guest.run(&line, forward)?.into())
+}
