@@ -103,7 +103,7 @@ pub struct Dentry(pub u64);
 
 impl Dentry {
     /// Names shorter than this lie within the dentry on every 64-bit kernel.
-    const INLINE_NAME: u64 = 32;
+    pub const INLINE_NAME: u64 = 32;
 
     /// Odd while a rename is changing the parent or the name, and different afterwards.
     #[inline(always)]
@@ -124,11 +124,19 @@ impl Dentry {
     /// Eight bytes of the name. Names are aligned, so a word that starts within one can be read whole.
     #[inline(always)]
     pub fn name_word(self, offset: u64, name_len: u64) -> u64 {
-        if offset == 0 && name_len < Self::INLINE_NAME {
-            load(self.0 + layout!(dentry_inline_name))
-        } else {
-            peek(load::<u64>(self.0 + layout!(dentry_name)) + offset)
-        }
+        if offset == 0 && name_len < Self::INLINE_NAME { self.inline_word() } else { peek(self.name() + offset) }
+    }
+
+    /// The start of the name, unless that is too long to lie within the dentry.
+    #[inline(always)]
+    pub fn inline_word(self) -> u64 {
+        load(self.0 + layout!(dentry_inline_name))
+    }
+
+    /// The name's address, which the verifier takes for a plain number.
+    #[inline(always)]
+    pub fn name(self) -> u64 {
+        load(self.0 + layout!(dentry_name))
     }
 
     #[inline(always)]

@@ -14,6 +14,7 @@ mod hooks;
 mod kernel;
 mod names;
 mod report;
+mod shallow;
 mod walk;
 
 /// The kernel loads LSM programs only under a licence that is compatible with the GPL.

@@ -1,4 +1,4 @@
-//! Finds the rights of a dentry.
+//! Finds the rights of a dentry, at any depth.
 //!
 //! The automaton reads a path from the root down, and dentries only point up. So for each component
 //! the walk climbs from the leaf until it meets the component before. That is quadratic in the depth,
@@ -10,6 +10,7 @@ use agsh_common::rights::Rights;
 use agsh_common::table::{Device, NAME_DECIDED, Table};
 
 use crate::kernel::{Dentry, Loop, forget, opaque, unknown_zero};
+use crate::shallow;
 
 /// Ancestors passed in one step.
 const CLIMB: u32 = 3;
@@ -27,6 +28,7 @@ pub struct Found(u64);
 
 impl Found {
     const PRIVATE: u64 = 1 << 32;
+    const NOTHING: Self = Self(u64::MAX);
 
     #[inline(always)]
     fn new(rights: Rights, cause: Cause, beneath: u16) -> Self {
@@ -55,6 +57,24 @@ impl Found {
     pub fn is_private(self) -> bool {
         self.0 & Self::PRIVATE != 0
     }
+}
+
+/// [`find`], for a hook that is called often enough to be worth the verifier's time. The result cannot be
+/// asked for [`Found::same_subtree`].
+#[inline(always)]
+pub fn find_quickly(table: &Table, leaf: Dentry) -> Found {
+    let found = search_shallow(table, leaf);
+    if found.0 == Found::NOTHING.0 { find(table, leaf) } else { found }
+}
+
+#[inline(never)]
+fn search_shallow(table: &Table, leaf: Dentry) -> Found {
+    let file_system = leaf.super_block();
+    let (device, root) = (table.device(file_system.device()), file_system.root());
+    let is_plain = |device: &Device| device.flags & Device::FOLDS_NAMES == 0 && file_system.encoding() == 0;
+    let Some(device) = device.filter(|device| leaf != root && is_plain(device)) else { return Found::NOTHING };
+    let Some(state) = shallow::state(table, root, device.start, leaf) else { return Found::NOTHING };
+    Found(Found::new(table.state(state).rights, Cause::Rules, 0).0 | u64::from(device.flags & Device::PRIVATE) << 32)
 }
 
 #[inline(never)]

@@ -3,29 +3,26 @@
 
 mod agent;
 mod audit;
-mod binary;
 mod broker;
 mod budget;
 mod cli;
-mod clock;
 mod doors;
 mod egress;
 mod enforcer;
 mod error;
-mod hangup;
+mod formats;
+#[cfg(test)]
+mod fuzz;
 mod home;
-mod peer;
-mod pem;
+#[cfg(test)]
+mod layers;
+mod os;
 mod policy;
 mod proto;
-mod replace;
 mod settings;
-mod sse;
 mod store;
 mod sys;
-mod tcp_peer;
 mod text;
-mod usage;
 mod verbs;
 mod wire;
 mod worker;

@@ -72,9 +72,13 @@ pub fn receive_with<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<
     Ok((read_body(socket, body_len(header, MAX_MESSAGE_BYTES)?)?, fds))
 }
 
-/// The buffer grows with what arrives, so a bare length costs the receiver nothing.
+/// It grows with what arrives, so a bare length costs the receiver little. Most messages fit at once, in one read.
+fn buffer_for(len: u32) -> Vec<u8> {
+    Vec::with_capacity(len.min(64 << 10) as usize + 1)
+}
+
 fn read_body<T: DeserializeOwned>(socket: &UnixStream, len: u32) -> io::Result<T> {
-    let mut body = Vec::new();
+    let mut body = buffer_for(len);
     socket.take(len.into()).read_to_end(&mut body)?;
     decode(&body, len)
 }
@@ -107,7 +111,7 @@ pub async fn receive_len(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<u3
 }
 
 pub async fn receive_body<T: DeserializeOwned>(socket: &mut (impl AsyncRead + Unpin), len: u32) -> io::Result<T> {
-    let mut body = Vec::new();
+    let mut body = buffer_for(len);
     socket.take(len.into()).read_to_end(&mut body).await?;
     decode(&body, len)
 }

@@ -37,7 +37,7 @@ VERB_GROUPS = {
     "files": ("list_dir", {"path": "."}, "entries"),
     "processes": ("exec_command", {"argv": ["true"]}, "exit_code"),
     "network": ("open_socket", None, "socket"),
-    "session": ("report", {"text": "a step"}, "id"),
+    "session": ("report", {"text": "a step"}, "call_id"),
     "composition": ("pipeline", {"pipeline": [{"tool": "list_dir", "args": {"path": "."}}]}, "result"),
     "authority": ("read_messages", {}, "messages"),
 }

@@ -105,7 +105,9 @@ def test_a_person_watches_a_run_live_and_approves_its_request(agsh, page, tree):
         assert not {"\x1b", "\u202e"} & set(reason + name)
 
         page.get_by_label("Note for the agent").fill("Only for the build.")
-        press(page, "Approve")
+        with page.expect_response("**/approve") as answer:
+            press(page, "Approve")
+        assert answer.value.ok, answer.value.text()
         expect(page.locator("#granted blockquote")).to_have_text(AS_TEXT)
         decided = client.result("get_request", id=asked)
         assert (decided["status"], decided["note"]) == ("approved", "Only for the build.")

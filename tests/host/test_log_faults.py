@@ -31,7 +31,7 @@ def test_no_call_that_was_answered_is_lost_to_sigkill(agsh, tree):
         def call():
             while not done.is_set():
                 reply = session.call("report", text="a step")
-                answered.extend([] if reply.get("isError") else [reply["structuredContent"]["id"]])
+                answered.extend([] if reply.get("isError") else [reply["structuredContent"]["call_id"]])
 
         caller = threading.Thread(target=call)
         caller.start()
@@ -98,13 +98,13 @@ def test_retention_by_size_keeps_a_live_runs_state_and_says_what_was_not_exporte
         first = agsh.events()[0]
         for _ in range(2):
             pruned = agsh.status()["pruned_through_seq"]
-            last = [session.result("report", text="x" * 4000)["id"] for _ in range(130)][-1]
+            last = [session.result("report", text="x" * 4000)["call_id"] for _ in range(130)][-1]
             eventually(lambda pruned=pruned: agsh.status()["pruned_through_seq"] > pruned, "events are dropped")
         eventually(lambda: agsh.status()["bytes"] <= 1 << 20, "the log is small enough")
         before = session.result("get_session")
         kill_broker(agsh)
         assert session.result("get_session") == {**before, "calls_left": before["calls_left"] - 1}
-        assert session.result("report", text="next")["id"] == last + 3
+        assert session.result("report", text="next")["call_id"] == last + 3
     events, step = agsh.events(), agsh.events(kind="log_pruned")[-1]
     assert [event["verb"] for event in events if event["seq"] <= step["through_seq"] and "verb" in event] == ["set_cwd"]
     assert len(agsh.events(kind="run_started")) == 1

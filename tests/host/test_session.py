@@ -50,7 +50,7 @@ def test_the_session_survives_the_death_of_the_broker(install, tree):
         assert mcp.result("get_job", job_id=job_id, wait_seconds=PATIENCE)["output"] == "before\nafter"
         assert "repeat the call" in mcp.error("get_result", handle=handle)
         history = mcp.result("get_history")["calls"]
-        assert [call["id"] for call in history] == list(range(1, 12)) and history[0]["verb"] == "set_cwd"
+        assert [call["call_id"] for call in history] == list(range(1, 12)) and history[0]["verb"] == "set_cwd"
         stored = b"".join(path.read_bytes() for path in agsh.state.parent.rglob("*") if path.is_file())
     assert b"TOKEN" in stored and SECRET.encode() not in stored
     assert hashlib.sha256(SECRET.encode()).hexdigest().encode() not in stored
@@ -81,11 +81,11 @@ def test_the_history_has_outcomes_and_reports_and_pages_backwards(agsh, mcp):
     mcp.pipe({"tool": "exec_command", "args": {"argv": ["echo", "hi"]}})
     report = mcp.result("report", kind="decision", text="Use \x1b[31mtabs.")
     last = mcp.result("get_history", limit=1)
-    assert [(call["id"], call["target"], call["args"]["kind"]) for call in last["calls"]] == [
-        (report["id"], "Use \x1b[31mtabs.", "decision")
+    assert [(call["call_id"], call["target"], call["args"]["kind"]) for call in last["calls"]] == [
+        (report["call_id"], "Use \x1b[31mtabs.", "decision")
     ]
-    earlier = mcp.result("get_history", before=report["id"], steps=True)
-    assert [(call["verb"], call["outcome"], call.get("parent")) for call in earlier["calls"]] == [
+    earlier = mcp.result("get_history", before=report["call_id"], steps=True)
+    assert [(call["verb"], call["outcome"], call.get("parent_call_id")) for call in earlier["calls"]] == [
         ("read_file", "denied", None),
         ("pipeline", "ok", None),
         ("exec_command", "ok", 2),

@@ -39,7 +39,8 @@ class Tenzir:
         self.outputs.append(self.directory / f"{len(self.outputs)}.jsonl")
         source = f'accept_otlp "{self.address}", transport="grpc", schema="record"'
         with self.outputs[-1].open("w") as output:
-            pipeline = f"{source}\nthis = body.string_value.parse_json(raw=true)\nto_stdout {{ write_ndjson strip_null_fields=true }}"
+            sink = "to_stdout { write_ndjson strip_null_fields=true }"
+            pipeline = f"{source}\nthis = body.string_value.parse_json(raw=true)\n{sink}"
             self.process = self.command(pipeline, stdin=subprocess.DEVNULL, stdout=output)
 
     def stop(self):

@@ -8,10 +8,11 @@ import json
 import os
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from installation import installed
 
 Json = Any
 META = {"io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}}
@@ -123,16 +124,9 @@ def measure(server: "subprocess.Popen[str]") -> None:
 
 
 def main() -> None:
-    os.umask(0o022)
-    # The services may still be closing their log when this ends.
-    with tempfile.TemporaryDirectory(prefix="agsh-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        top = Path(scratch)
-        top.chmod(0o755)
-        copy_repository(top / "repo")
-        user = ["--user", "nobody"] if os.geteuid() == 0 else []
-        flags = ["--role", "reader", "--workspace", str(top / "repo"), "--enforcement", "landlock", *user]
-        command, pipe = [os.environ["AGSH_BIN"], "mcp", *flags], subprocess.PIPE
-        with subprocess.Popen(command, env={"AGSH_HOME": f"{top}/home"}, stdin=pipe, stdout=pipe, text=True) as server:
+    with installed() as agsh:
+        copy_repository(agsh.workspace)
+        with agsh.mcp("reader") as server:
             measure(server)
 
 

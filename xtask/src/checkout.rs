@@ -14,6 +14,8 @@ pub const HOST_CRATES: [&str; 3] = ["--workspace", "--exclude", "agsh-ebpf"];
 pub struct Checkout {
     pub root: PathBuf,
     pub target: PathBuf,
+    /// The directory of the build that guests and scripts are given.
+    pub profile: &'static str,
 }
 
 impl Checkout {
@@ -23,7 +25,7 @@ impl Checkout {
         let root = Path::new(&xtask).join("..").canonicalize().context("cannot find the checkout")?;
         // This program is TARGET/PROFILE/xtask, however cargo was told where TARGET is.
         let target = env::current_exe()?.ancestors().nth(2).context("cannot find the target directory")?.to_owned();
-        Ok(Self { root, target })
+        Ok(Self { root, target, profile: "debug" })
     }
 
     /// A command that starts at the top of the checkout.
@@ -38,8 +40,7 @@ impl Checkout {
         self.command("cargo").arg("build").run()
     }
 
-    /// The binary that `build` makes.
     pub fn agsh(&self) -> PathBuf {
-        self.target.join("debug/agsh")
+        self.target.join(self.profile).join("agsh")
     }
 }

@@ -5,6 +5,7 @@ mod bench;
 mod cache;
 mod checkout;
 mod demo;
+mod fuzz;
 mod guest;
 mod kernel;
 mod lint;
@@ -45,6 +46,8 @@ enum Task {
     Package(package::Args),
     /// Measure something, and print a table
     Bench(bench::Args),
+    /// Fuzz the parsers, with libFuzzer
+    Fuzz(fuzz::Args),
     /// Check the formatting and run the linters
     Lint,
     /// Run a command as root in an emulated guest that has agsh
@@ -59,6 +62,7 @@ fn main() -> ExitCode {
         Task::SlowTest(args) => slow::run(&args),
         Task::Package(args) => package::run(&args),
         Task::Bench(args) => bench::run(&args),
+        Task::Fuzz(args) => fuzz::run(&args),
         Task::Lint => lint::run(),
         Task::Vm(args) => vm::run(&args),
     };

@@ -5,9 +5,10 @@ use agsh_common::rights::Rights;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
-use super::path::{Log, judge, require, set_attributes};
+use super::path::{Log, judge, judge_found, require, set_attributes};
 use crate::cage::{Verdict, confined};
 use crate::kernel::{Dentry, File, Task, argument, layout, load, peek};
+use crate::walk;
 
 const FMODE_READ: u32 = 1;
 const FMODE_WRITE: u32 = 2;
@@ -21,7 +22,8 @@ const FMODE_EXEC: u32 = 0x20;
 pub fn file_open(context: LsmContext) -> i32 {
     confined(|cage| {
         let file = File(argument(&context, 0));
-        judge(cage, file.dentry(), || what_opening_takes(file))
+        let dentry = file.dentry();
+        judge_found(cage, dentry, walk::find_quickly(cage.table, dentry), || what_opening_takes(file))
     })
 }
 

@@ -52,7 +52,11 @@ pub fn require(cage: Cage, action: Action, dentry: Dentry, need: Rights, log: Lo
 /// `ask` is called after the walk, which the verifier would otherwise check once for each answer.
 #[inline(always)]
 pub fn judge(cage: Cage, dentry: Dentry, ask: impl FnOnce() -> (Action, Rights, Log)) -> Verdict {
-    let found = walk::find(cage.table, dentry);
+    judge_found(cage, dentry, walk::find(cage.table, dentry), ask)
+}
+
+#[inline(always)]
+pub fn judge_found(cage: Cage, dentry: Dentry, found: Found, ask: impl FnOnce() -> (Action, Rights, Log)) -> Verdict {
     let (action, need, log) = ask();
     let missing = need.without(held(cage, found));
     let denied = missing != Rights::NONE;

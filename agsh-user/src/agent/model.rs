@@ -9,7 +9,8 @@ use serde_json::{Map, Value, json};
 use tokio::net::TcpStream;
 
 use super::{NO_MODEL, Stop};
-use crate::{sse, text};
+use crate::formats::sse;
+use crate::text;
 
 /// Of one reply as it is sent, which for a stream is some hundred bytes a token.
 const MAX_REPLY_BYTES: usize = 64 << 20;

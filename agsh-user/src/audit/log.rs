@@ -18,7 +18,7 @@ use super::{Error, chain};
 use crate::error::lock;
 use crate::proto::event::Kind;
 use crate::proto::{Event, LogPruned, VerifyResponse};
-use crate::store;
+use crate::store::sqlite;
 
 /// Leaves room under the 4 MiB that gRPC clients accept by default, so that no event can stop a stream.
 pub const MAX_EVENT_BYTES: usize = 3 << 20;
@@ -59,7 +59,7 @@ impl Log {
     /// Opens the log at `path`, or starts one there. Any other file is refused and left as it is.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let failed = |cause: &dyn std::error::Error| LAYOUT.failure(path, cause);
-        let db = store::open(path, &LAYOUT)?;
+        let db = sqlite::open(path, &LAYOUT)?;
         let last: i64 = db
             .query_row("SELECT coalesce(max(seq), 0) FROM events", [], |row| row.get(0))
             .map_err(|cause| failed(&cause))?;
@@ -132,7 +132,7 @@ impl Log {
     /// Fills in what lets the rest be verified once the events up to `through_seq`, but for those `spared`, are gone.
     /// They are checked a last time, so that dropping them cannot hide an edit.
     pub fn attest(&self, pruned: &mut LogPruned, spared: &BTreeSet<u64>) -> Result<(), Error> {
-        let (db, through) = (store::open_reader(&self.0.path)?, pruned.through_seq.cast_signed());
+        let (db, through) = (sqlite::open_reader(&self.0.path)?, pruned.through_seq.cast_signed());
         let report = chain::verify(&db, None, Some(through))?;
         // A step that drops only what an earlier one spared leaves the chain's start where it is.
         let stored = db.query_row("SELECT hash FROM events WHERE seq = ?", [through], |row| row.get::<_, Vec<u8>>(0));
@@ -233,13 +233,13 @@ impl Log {
     pub fn verify(&self, expected: Option<(u64, [u8; 32])>) -> Result<VerifyResponse, Error> {
         let expected = expected.map(|(seq, hash)| Head { seq: i64::try_from(seq).unwrap_or(i64::MAX), hash });
         // A new connection has no cached pages, which would hide an edit made to the file without SQLite.
-        chain::verify(&store::open_reader(&self.0.path)?, expected, None)
+        chain::verify(&sqlite::open_reader(&self.0.path)?, expected, None)
     }
 
     fn with_reader<T>(&self, read: impl FnOnce(&Connection) -> Result<T, Error>) -> Result<T, Error> {
         let idle = || self.0.readers.lock().unwrap_or_else(PoisonError::into_inner);
         let kept = idle().pop();
-        let db = kept.map_or_else(|| store::open_reader(&self.0.path), Ok)?;
+        let db = kept.map_or_else(|| sqlite::open_reader(&self.0.path), Ok)?;
         let result = read(&db);
         let mut idle = idle();
         if idle.len() < IDLE_READERS {
@@ -278,5 +278,9 @@ fn decode(row: &Row<'_>) -> Result<Event, Error> {
     let event = row.get_ref(1)?.as_blob().ok().and_then(|body| Event::decode(body).ok());
     // Readers resume from an event's own number, so one that differs from its row's would skip or repeat.
     let event = event.filter(|event| event.seq == seq).ok_or(Error::Damaged { seq })?;
-    Ok(Event { hash: hex::encode(row.get::<_, Vec<u8>>(2)?), ..event })
+    // `hex::encode` is slow enough to show in a stream.
+    let hash = row.get_ref(2)?.as_blob().map_err(|_| Error::Damaged { seq })?;
+    let mut digits = vec![0; 2 * hash.len()];
+    let hash = hex::encode_to_slice(hash, &mut digits).ok().and_then(|()| String::from_utf8(digits).ok());
+    Ok(Event { hash: hash.ok_or(Error::Damaged { seq })?, ..event })
 }

@@ -18,7 +18,7 @@ pub use self::log::{Filter, Log, MAX_EVENT_BYTES};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Open(#[from] crate::store::Error),
+    Open(#[from] crate::store::sqlite::Error),
     #[error("cannot write the log: {0}")]
     Write(String),
     #[error("cannot read the log: {0}")]

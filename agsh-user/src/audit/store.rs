@@ -1,6 +1,6 @@
 //! The format of the log's database.
 
-use crate::store::Layout;
+use crate::store::sqlite::Layout;
 
 /// Calls wait for each commit, so the log does not wait for the disk.
 pub const LAYOUT: Layout = Layout { what: "log", tag: *b"agsh", format: 1, schema: SCHEMA, is_careful: false };

@@ -264,10 +264,10 @@ fn a_newer_or_foreign_file_is_refused_and_left_as_it_is() {
             db.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, left_in_wal).unwrap();
             db.execute_batch("PRAGMA user_version = 2").unwrap();
         });
-        assert!(matches!(newer, Error::Open(crate::store::Error::Format { found: 2, .. })), "{newer}");
+        assert!(matches!(newer, Error::Open(crate::store::sqlite::Error::Format { found: 2, .. })), "{newer}");
     }
     let other = refusal(&|path| Connection::open(path).unwrap().execute_batch("CREATE TABLE notes (x)").unwrap());
-    assert!(matches!(other, Error::Open(crate::store::Error::Foreign { .. })), "{other}");
+    assert!(matches!(other, Error::Open(crate::store::sqlite::Error::Foreign { .. })), "{other}");
     let text = refusal(&|path| std::fs::write(path, "some notes\n").unwrap());
-    assert!(matches!(text, Error::Open(crate::store::Error::Foreign { .. })), "{text}");
+    assert!(matches!(text, Error::Open(crate::store::sqlite::Error::Foreign { .. })), "{text}");
 }

@@ -17,7 +17,7 @@ use super::Broker;
 use super::call::Caller;
 use super::control::Control;
 use super::run::Run;
-use crate::peer::Peer;
+use crate::os::peer::Peer;
 use crate::verbs::{self, Answer, Failure, Progress};
 pub use crate::verbs::{Media, Object, VerbSpec};
 use crate::{proto, wire};
@@ -53,8 +53,8 @@ pub enum Reply {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Outcome {
     pub is_error: bool,
-    /// Stands alone, since some clients show a model nothing else.
-    pub text: String,
+    /// Stands alone, since some clients show a model nothing else. `None` stands for `structured` as JSON.
+    pub text: Option<String>,
     /// An object, or null if there is no structured part.
     pub structured: Value,
     pub media: Option<Media>,
@@ -67,12 +67,7 @@ impl Outcome {
 
     fn failed(failure: &Failure) -> Self {
         let structured = Value::Object(failure.to_object());
-        Self {
-            is_error: true,
-            text: structured["message"].as_str().unwrap_or_default().into(),
-            structured,
-            media: None,
-        }
+        Self { is_error: true, text: structured["message"].as_str().map(Into::into), structured, media: None }
     }
 
     fn of(run: &Run, result: Result<(u64, Answer), Failure>) -> Self {
@@ -80,7 +75,7 @@ impl Outcome {
             Ok((id, mut answer)) => {
                 let media = answer.media.take();
                 let structured = Value::Object(verbs::enrich(&run.context, id, answer));
-                Self { is_error: false, text: structured.to_string(), structured, media }
+                Self { is_error: false, text: None, structured, media }
             }
             Err(failure) => Self::failed(&failure),
         }

@@ -17,7 +17,7 @@ use crate::error::Doing as _;
 use crate::policy::agent::Tier;
 use crate::proto::event::Kind;
 use crate::proto::{CapabilityRequest, ChatChanged, Terms};
-use crate::replace;
+use crate::store::replace;
 
 const FORMAT: u32 = 1;
 /// Each is a live run.

@@ -15,7 +15,7 @@ use crate::error::{Doing as _, lock};
 use crate::proto::event::Kind;
 use crate::proto::{Event, OcsfEvent, TailRequest, VerifyRequest, VerifyResponse};
 
-/// A stream whose client has stopped reading holds a page of events and its connection's send buffer.
+/// A stream whose client has stopped reading holds three pages of events and its connection's send buffer.
 pub const STREAMS_PER_USER: usize = 64;
 const STREAMS: usize = 256;
 /// Reads of the log at one time. Each takes a thread and a connection to the database.
@@ -75,11 +75,27 @@ impl Control {
         let sight = person.sight()?;
         let filter =
             Filter { from_seq, run_id: Some(run_id).filter(|id| !id.is_empty()), kinds: known(kinds)?, ..sight };
-        let (control, uid) = (self.clone(), person.uid);
         self.catch_up().await;
-        self.stream(person, async move |client| {
-            control.send_events(uid, &client, filter, follow, |event| [Some(shape(event))]).await
-        })
+        self.stream_events(person, filter, follow, move |event| [Some(shape(event))])
+    }
+
+    /// What `tell` makes of the events that pass `filter`. It comes a page at a time, so one write carries many.
+    pub(super) fn stream_events<T: Send + 'static, const N: usize>(
+        &self,
+        person: &Person,
+        filter: Filter,
+        follow: bool,
+        tell: impl Fn(Event) -> [Option<T>; N] + Send + Sync + 'static,
+    ) -> Result<Feed<T>, ControlError> {
+        let (control, uid) = (self.clone(), person.uid);
+        let pages = self.stream(person, async move |client| control.send_pages(uid, &client, filter, follow).await)?;
+        let items = move |page: Result<Vec<Event>, _>| {
+            let (events, error) = page.map_or_else(|error| (Vec::new(), Some(Err(error))), |events| (events, None));
+            futures_util::stream::iter(
+                events.into_iter().flat_map(&tell).flatten().map(Ok).chain(error).collect::<Vec<_>>(),
+            )
+        };
+        Ok(Box::pin(futures_util::StreamExt::flat_map(pages, items)))
     }
 
     /// Waits for what the kernel has reported so far, unless that cannot be logged.
@@ -129,15 +145,14 @@ impl Control {
         })))
     }
 
-    /// Sends what `tell` makes of the events that pass `cursor`. Old and new ones come the same way, from the
-    /// database, so there is no hand-over at which one could be missed or repeated.
-    pub(super) async fn send_events<T, const N: usize>(
+    /// Old and new events come the same way, from the database, so there is no hand-over at which one could be missed
+    /// or repeated.
+    async fn send_pages(
         &self,
         uid: u32,
-        client: &Sink<T>,
+        client: &Sink<Vec<Event>>,
         mut cursor: Filter,
         follow: bool,
-        tell: impl Fn(Event) -> [Option<T>; N],
     ) -> Result<(), ControlError> {
         let mut committed = self.0.log.committed();
         loop {
@@ -146,9 +161,7 @@ impl Control {
                 let (mut moved, page);
                 moved = cursor;
                 (page, cursor) = self.read_log(uid, move |log| Ok((log.page(&mut moved, through)?, moved))).await?;
-                for item in page.into_iter().flat_map(&tell).flatten() {
-                    client.send(Ok(item)).await.doing("send an event")?;
-                }
+                client.send(Ok(page)).await.doing("send events")?;
             }
             if !follow {
                 return Ok(());

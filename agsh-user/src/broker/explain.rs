@@ -1,5 +1,7 @@
 //! Turns a record from the kernel into words: what was tried, on what, and which rule decided.
 
+use std::path::PathBuf;
+
 use agsh_common::event::{Action, Cause, Record};
 use agsh_common::net::NetRequest;
 use agsh_common::rights::Rights;
@@ -34,7 +36,15 @@ pub fn explain(run: &Run, record: &Record, name: &[u8], hurry: bool) -> Option<E
     // A program's loader is opened as the program is, and is only mapped.
     let action =
         if action == Action::Exec && !denied && record.need == Rights::MAP { Action::MapExecutable } else { action };
-    let (target, decision) = subject(run, record, action, name, hurry);
+    let file = File::of(run, record, action, name);
+    // Most events are of this kind.
+    if let Some(file @ File { shown: Some(shown), .. }) = file.as_ref().filter(|_| !denied && !hurry)
+        && let Some((operation, rule)) = run.judge_at(record.time_nanos).cite_grant(&file.aliases, file.need)
+    {
+        let (operation, action, target) = (operation.into(), name_of(action).into(), text::from_os(shown));
+        return Some(Explained::Allowed(KernelAllowed { process: Some(process), operation, action, target, rule }));
+    }
+    let (target, decision) = subject(run, record, action, name, file, hurry);
     let (operation, action_name) =
         (decision.as_ref().map_or_else(|| operation(action, record), |decision| decision.operation), name_of(action));
 
@@ -69,7 +79,14 @@ pub fn explain(run: &Run, record: &Record, name: &[u8], hurry: bool) -> Option<E
 }
 
 /// The target, and what the rules say of it if they have a say.
-fn subject(run: &Run, record: &Record, action: Action, name: &[u8], hurry: bool) -> (String, Option<Decision>) {
+fn subject(
+    run: &Run,
+    record: &Record,
+    action: Action,
+    name: &[u8],
+    file: Option<File>,
+    hurry: bool,
+) -> (String, Option<Decision>) {
     let judge = run.judge_at(record.time_nanos);
     let decided = |decision: Decision| (decision.target.clone(), Some(decision));
     if record.flags & Record::ADDRESS != 0 {
@@ -79,23 +96,44 @@ fn subject(run: &Run, record: &Record, action: Action, name: &[u8], hurry: bool)
     if record.flags & Record::ABSTRACT != 0 {
         return decided(judge.decide(&Access::Abstract(name.into())));
     }
-    if record.flags & Record::PATH == 0 {
-        return (other_target(action, record.detail), None);
-    }
-    let components = name.split(|&byte| byte == b'/').filter(|component| !component.is_empty());
-    let path: Vec<u8> = components.rev().flat_map(|component| [b"/", component].concat()).collect();
-    let aliases = if record.flags & Record::CUT == 0 { run.mounts.aliases(record.detail, &path) } else { Vec::new() };
-    // Opening a program asks only for the right to map it, but what its caller lacks is the right to run it.
-    let need = match record.need {
-        _ if action == Action::Exec => Rights::EXEC,
-        Rights::NONE => Rights::WRITE,
-        need => need,
-    };
-    let in_workspace = aliases.iter().find(|alias| alias.starts_with(&run.record().sealed.workspace));
-    match in_workspace.or(aliases.first()) {
+    let Some(File { path, aliases, shown, need }) = file else { return (other_target(action, record.detail), None) };
+    match shown {
         Some(shown) if hurry => (text::from_os(shown), None),
-        Some(shown) => decided(judge.decide_aliased(shown, &aliases, need)),
+        Some(shown) => decided(judge.decide_aliased(&shown, &aliases, need)),
         None => (format!("...{}", text::from_bytes(&path)), None),
+    }
+}
+
+/// The file that a record is about.
+struct File {
+    /// Within its file system.
+    path: Vec<u8>,
+    /// Where the run sees it, and the best known of those places.
+    aliases: Vec<PathBuf>,
+    shown: Option<PathBuf>,
+    need: Rights,
+}
+
+impl File {
+    fn of(run: &Run, record: &Record, action: Action, name: &[u8]) -> Option<Self> {
+        if record.flags & Record::PATH == 0 {
+            return None;
+        }
+        let mut path = Vec::with_capacity(name.len());
+        for component in name.rsplit(|&byte| byte == b'/').filter(|component| !component.is_empty()) {
+            path.push(b'/');
+            path.extend_from_slice(component);
+        }
+        let aliases =
+            if record.flags & Record::CUT == 0 { run.mounts.aliases(record.detail, &path) } else { Vec::new() };
+        // Opening a program asks only for the right to map it, but what its caller lacks is the right to run it.
+        let need = match record.need {
+            _ if action == Action::Exec => Rights::EXEC,
+            Rights::NONE => Rights::WRITE,
+            need => need,
+        };
+        let in_workspace = aliases.iter().find(|alias| alias.starts_with(&run.record().sealed.workspace));
+        Some(Self { shown: in_workspace.or(aliases.first()).cloned(), path, aliases, need })
     }
 }
 

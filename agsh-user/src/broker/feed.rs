@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use agsh_common::event::Record;
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use tokio::sync::{mpsc, oneshot, watch};
 use zerocopy::FromBytes as _;
 
@@ -88,9 +89,10 @@ pub async fn take(broker: &Arc<Broker>, batch: Batch) -> Result<()> {
     let (mut entry, mut started) = (Entry::default(), Vec::new());
     for record in batch.started {
         let (record, disowned) = broker.vet_agent(record);
-        let run = Run::new(record, broker)?;
+        let manifest = broker.manifests.describe(&record.sealed)?;
+        let run = Run::new(record, &manifest, broker)?;
         super::outlet::serve(broker, &run);
-        entry.events.extend(run.resume(&broker.log)?);
+        entry.events.extend(run.resume(&broker.log, &manifest.canonical)?);
         entry.events.extend(disowned.map(|kind| run.event(kind)));
         entry.events.extend(broker.restore_pause(&run)?);
         entry.events.extend(run.resume_requests(&broker.log)?);
@@ -154,7 +156,7 @@ fn add_kernel_events(broker: &Broker, ring: u64, events: &[RawEvent], entry: &mu
     let mut run: Option<Arc<Run>> = None;
     let mut explaining: BTreeMap<u32, Duration> = BTreeMap::new();
     for raw in events.iter().filter(|raw| raw.position > logged) {
-        let bytes = hex::decode(&raw.bytes).doing("decode a kernel event")?;
+        let bytes = BASE64_STANDARD.decode(&raw.bytes).doing("decode a kernel event")?;
         let Ok((record, name)) = Record::read_from_prefix(&bytes) else { continue };
         let of_record = |run: &crate::enforcer::messages::RunRecord| run.cgroup_id == Some(record.run);
         run = run.filter(|run| of_record(run.record())).or_else(|| broker.find(of_record));

@@ -5,6 +5,7 @@ mod call;
 pub mod chat;
 mod compare;
 pub mod control;
+mod described;
 pub mod events;
 mod explain;
 pub mod fairness;
@@ -68,6 +69,7 @@ struct Broker {
     runs: Mutex<BTreeMap<RunId, Arc<Run>>>,
     /// Whether `runs` has every live run yet, and so each budget all that has been spent of it.
     knows_all: tokio::sync::watch::Sender<bool>,
+    manifests: described::Latest,
     egress: Arc<Egress>,
     readers: Readers,
     identities: Identities,
@@ -91,6 +93,7 @@ impl Broker {
             line: Arc::new(Line::new(outbox)),
             runs: Mutex::default(),
             knows_all: tokio::sync::watch::Sender::new(false),
+            manifests: described::Latest::default(),
             egress: Arc::new(egress),
             standing: Standing::at(&home.state),
             triggers: Triggers::default(),

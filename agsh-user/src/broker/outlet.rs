@@ -14,12 +14,13 @@ use crate::budget::Budget;
 use crate::egress::{Fault, Outlet, Owner};
 use crate::enforcer::messages::{Admit, FromBroker, RunRecord};
 use crate::error::{Doing as _, Error};
+use crate::os::clock;
 use crate::policy::{Decision, Judge};
 use crate::proto::Denial;
 use crate::proto::event::Kind;
 use crate::verbs::{ANY_ORIGIN, Observation, Refusal};
+use crate::wire;
 use crate::worker::messages::{Job, Reply, SocketJob};
-use crate::{clock, wire};
 
 struct Link {
     run: Weak<Run>,

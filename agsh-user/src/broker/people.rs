@@ -8,7 +8,7 @@ use nix::unistd::{Gid, Group, User, getgrouplist};
 use super::control::{Control, ControlError, quoted};
 use crate::enforcer::messages::RunRecord;
 use crate::error::Doing as _;
-use crate::peer::Peer;
+use crate::os::peer::Peer;
 
 /// Its members read every user's events.
 const AUDITORS: &str = "agsh-auditors";

@@ -7,8 +7,8 @@ use std::sync::Mutex;
 use super::run::Run;
 use crate::enforcer::messages::{RunRecord, Tier};
 use crate::error::lock;
+use crate::os::usage::{self, Family, Usage};
 use crate::policy::Limits;
-use crate::usage::{self, Family, Usage};
 use crate::verbs::Refusal;
 use crate::worker::messages::WORKER_THREADS;
 
@@ -48,7 +48,7 @@ impl Gauge {
 }
 
 fn cgroup_of(record: &RunRecord) -> Option<PathBuf> {
-    let parents = std::fs::read_dir(crate::peer::cgroup_root()?).ok()?.flatten();
+    let parents = std::fs::read_dir(crate::os::peer::cgroup_root()?).ok()?.flatten();
     let mut candidates = parents.map(|parent| parent.path().join(record.id.to_string()));
     candidates.find(|path| path.metadata().is_ok_and(|found| Some(found.ino()) == record.cgroup_id))
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
+use super::described::Described;
 use super::quota::Gauge;
 use super::requests::Requests;
 use super::{Broker, call, family, outlet};
@@ -44,11 +45,11 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn new(record: RunRecord, broker: &Arc<Broker>) -> Result<Arc<Self>> {
+    pub fn new(record: RunRecord, manifest: &Described, broker: &Arc<Broker>) -> Result<Arc<Self>> {
         let mounts = Mounts::parse(&hex::decode(&record.mountinfo).doing("decode the run's mounts")?)
             .doing("read the run's mounts")?;
-        let judge = Arc::new(Judge::new(record.sealed.clone()).doing("read the run's manifest")?);
-        let (manifest_sha256, worker_socket) = (record.sealed.sha256(), record.id.worker_socket(&broker.home));
+        let judge = Arc::clone(&manifest.judge);
+        let (manifest_sha256, worker_socket) = (manifest.sha256.clone(), record.id.worker_socket(&broker.home));
         let (limits, parent) = (&record.sealed.limits, broker.parent_of(&record));
         let calls = Budget::new(limits.calls, parent.as_ref().map(|parent| Arc::clone(&parent.context.calls)));
         let tokens = Budget::new(limits.tokens, parent.map(|parent| Arc::clone(&parent.tokens)));
@@ -120,7 +121,7 @@ impl Run {
 
     /// The events that bring the log up to date with this run: its start if it is new, and otherwise the
     /// ends of the calls that an earlier broker left open. The session is restored on the way.
-    pub fn resume(&self, log: &Log) -> Result<Vec<Event>> {
+    pub fn resume(&self, log: &Log, manifest: &str) -> Result<Vec<Event>> {
         const PAGE: usize = 1000;
         let record = self.record();
         if log.last(&record.id.to_string(), "run_started").doing("read the log")?.is_none() {
@@ -128,7 +129,7 @@ impl Run {
                 user: record.user.clone(),
                 command: record.command.clone(),
                 workspace: crate::text::from_os(&record.sealed.workspace),
-                manifest: record.sealed.canonical(),
+                manifest: manifest.into(),
                 engine: record.is_engine(),
                 manifest_sha256: self.manifest_sha256.clone(),
                 not_enforced: record.not_enforced.clone(),

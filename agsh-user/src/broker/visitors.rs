@@ -9,8 +9,8 @@ use super::identities::Visitor;
 use super::people::NOT_FOR_RUNS;
 use crate::enforcer::messages::Tier;
 use crate::error::{Error, Result, lock};
-use crate::peer;
-use crate::tcp_peer::TcpPeer;
+use crate::os::peer;
+use crate::os::tcp_peer::TcpPeer;
 
 impl Control {
     /// What the kernel says of the connection from `far` to `near`, and whom to count it against. It blocks.

@@ -147,7 +147,6 @@ impl Control {
             // The filter has let through only the users whose requests they see.
             [(sees_events && (reads_all || event.uid == uid)).then(|| News::Event(event.into())), requests]
         };
-        let control = self.clone();
-        self.stream(person, async move |client| control.send_events(uid, &client, filter, true, tell).await)
+        self.stream_events(person, filter, true, tell)
     }
 }

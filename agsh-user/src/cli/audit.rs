@@ -10,8 +10,8 @@ use tonic::{Response, Status, Streaming};
 use super::client;
 use super::verify::{self, verify};
 use crate::audit::render;
-use crate::hangup;
 use crate::home::Home;
+use crate::os::hangup;
 use crate::proto::{StatusRequest, StatusResponse, TailRequest, audit_client::AuditClient};
 
 /// JSON can take six bytes for one of an event's.

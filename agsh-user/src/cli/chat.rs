@@ -55,7 +55,7 @@ pub fn run(Args { action, json }: Args) -> ExitCode {
         })?;
         let proto::Terms { agent, enforcement, workspace, manifest_sha256, .. } = terms.clone();
         let table = client::table(
-            ["AGENT", "TIER", "WORKSPACE", "MANIFEST"],
+            ["AGENT", "ENFORCEMENT", "WORKSPACE", "MANIFEST"],
             [[agent, enforcement, workspace, manifest_sha256]],
         );
         client::print(&mut stdout(), &if json { render::json(&terms)? } else { table })?;

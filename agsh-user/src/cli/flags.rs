@@ -14,7 +14,7 @@ use crate::policy::{self, Request, Sealed, Source};
 use crate::text;
 
 /// Labels are repeated in every event of the run.
-const MAX_LABELS: usize = 16;
+pub const MAX_LABELS: usize = 16;
 const MAX_LABEL_BYTES: usize = 256;
 
 #[derive(clap::Args, Clone, Debug, Default)]

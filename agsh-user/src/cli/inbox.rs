@@ -8,12 +8,13 @@ use tonic::transport::Channel;
 use super::client::{self, answer};
 use crate::audit::render;
 use crate::home::Home;
+use crate::os::hangup;
 use crate::proto::inbox_client::InboxClient;
 use crate::proto::{
     self, AcknowledgeRequest, ChangeSendersRequest, InboxMessage, ListSendersRequest, ReadInboxRequest, Receipt,
     SendRequest,
 };
-use crate::{hangup, text};
+use crate::text;
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]

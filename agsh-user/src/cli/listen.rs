@@ -33,7 +33,7 @@ impl TlsFlags {
 
 /// The SHA-256 of the first certificate in a file.
 pub fn fingerprint(path: &Path) -> anyhow::Result<Vec<u8>> {
-    Ok(Sha256::digest(&crate::pem::certificates(&read_pem(path)?, &path.to_string_lossy())?[0]).to_vec())
+    Ok(Sha256::digest(&crate::formats::pem::certificates(&read_pem(path)?, &path.to_string_lossy())?[0]).to_vec())
 }
 
 pub fn read_pem(path: &Path) -> anyhow::Result<String> {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, anyhow, ensure};
 use clap::ValueEnum as _;
 
-use super::flags::{PolicyFlags, parse_label};
+use super::flags::{MAX_LABELS, PolicyFlags, parse_label};
 use crate::enforcer::messages::Tier;
 use crate::text;
 
@@ -40,6 +40,7 @@ impl Task {
     fn parse(text: &str, directory: &Path) -> Result<Self, (usize, String)> {
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let (mut task, mut rest, mut seen) = (Self::default(), text.as_str(), BTreeMap::new());
+        let (mut line, mut counted) = (1, 0);
         loop {
             rest = rest.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
             if rest.is_empty() {
@@ -49,7 +50,8 @@ impl Task {
                 take_line(&mut rest);
                 continue;
             }
-            let line = text[..text.len() - rest.len()].split('\n').count();
+            let start = text.len() - rest.len();
+            line += text[std::mem::replace(&mut counted, start)..start].matches('\n').count();
             let (key, value) = take_entry(&mut rest).map_err(|why| (line, why))?;
             let setting = setting(key);
             let (first_line, first) = seen.entry(setting.unwrap_or(key)).or_insert((line, value.clone()));
@@ -86,6 +88,9 @@ impl Task {
                             return Err(format!("the scope has two values for `{}`", label.0));
                         }
                         Some(_) => {}
+                        None if flags.scope.len() == MAX_LABELS => {
+                            return Err(format!("the scope has more than {MAX_LABELS} labels"));
+                        }
                         None => flags.scope.push(label),
                     }
                 }
@@ -214,5 +219,44 @@ fn take_quoted(rest: &mut &str, quote: char) -> Result<String, &'static str> {
         after if after.is_empty() || after.starts_with('#') => Ok(value),
         _ if value.contains('\n') => Err(UNCLOSED),
         _ => Err("goes on after its closing quote; put all of it in one pair"),
+    }
+}
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+    use crate::fuzz::{self, assert_printable};
+
+    fn read(bytes: &[u8]) -> Result<Task, (usize, String)> {
+        decode(bytes).and_then(|text| Task::parse(&text, Path::new("/")))
+    }
+
+    /// An error names a line that exists. A file reads the same in UTF-16, and when it is written out again.
+    #[test]
+    fn task_file() {
+        let seeds = [
+            "# note\r\nexport ROLE=a, b\nAGENT_SCOPE=\"issue:42, branch:x y\"\nA = b # c\nB='d\ne'",
+            "\u{feff}manifest=m.toml\nUSER=u\nENFORCEMENT=bpf\nWORKSPACE=w\nC=\"\\\"\\n\\$\\\n\";\nD=",
+        ];
+        fuzz::run(&seeds, "= ' \" \\ # ; $ ` , : \n \r \t export SCOPE= ROLES= AGSH_ “ \u{a0} \u{1b} \0", |input| {
+            let task = match read(input) {
+                Ok(task) => task,
+                Err((line, why)) => {
+                    assert!((1..=input.split(|byte| b"\r\n".contains(byte)).count()).contains(&line));
+                    return assert_printable(why);
+                }
+            };
+            let marked = format!("\u{feff}{}", decode(input).unwrap());
+            let wide: Vec<_> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+            assert_eq!(format!("{:?}", read(&wide).unwrap()), format!("{task:?}"));
+
+            assert!(task.env.iter().all(|(key, value)| !key.starts_with("AGSH_") && !value.contains('\0')));
+            assert!(task.flags.scope.iter().all(|(key, value)| parse_label(&format!("{key}:{value}")).is_ok()));
+            let escape = |value: String, c| value.replace(c, &format!("\\{c}"));
+            let entry = |(key, value): (&String, &String)| {
+                format!("{key}=\"{}\"\n", "\\\"$`".chars().fold(value.clone(), escape))
+            };
+            assert_eq!(read(task.env.iter().map(entry).collect::<String>().as_bytes()).unwrap().env, task.env);
+        });
     }
 }

@@ -11,7 +11,7 @@ use rustls::{DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureSc
 use tokio_rustls::TlsAcceptor;
 
 use crate::error::{Doing as _, Result};
-use crate::pem;
+use crate::formats::pem;
 
 pub const GRPC: &str = "h2";
 

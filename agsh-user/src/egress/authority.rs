@@ -15,7 +15,7 @@ use crate::enforcer::messages::RunId;
 use crate::error::{Doing as _, Result, lock};
 use crate::home::Home;
 use crate::policy::Endpoint;
-use crate::replace;
+use crate::store::replace;
 
 /// Certificates kept for a run. A wildcard rule could otherwise have them pile up.
 const MAX_HOSTS: usize = 64;
@@ -82,7 +82,7 @@ impl Authority {
         let certificate =
             parameters.signed_by(&key, &self.issuer).doing(format_args!("make a certificate for {host}"))?;
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
-        let mut server = ServerConfig::builder_with_provider(crate::pem::cryptography())
+        let mut server = ServerConfig::builder_with_provider(crate::formats::pem::cryptography())
             .with_safe_default_protocol_versions()
             .doing("set up TLS")?
             .with_no_client_auth()

@@ -13,7 +13,8 @@ use super::exchange::drop_hop_by_hop;
 use super::scrub::{MIN_BYTES, Scrubber};
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::policy::{Origin, check_secret_name};
-use crate::{proto, replace};
+use crate::proto;
+use crate::store::replace;
 
 /// The version of a user's file.
 const FORMAT: u32 = 1;

@@ -12,7 +12,7 @@ use rustls::pki_types::pem::PemObject as _;
 use rustls::{ClientConfig, RootCertStore};
 
 use crate::error::{Doing as _, Result, lock};
-use crate::pem::cryptography;
+use crate::formats::pem::cryptography;
 use crate::policy::EgressSettings;
 
 /// One of these changes whenever a distribution's tools update its store.

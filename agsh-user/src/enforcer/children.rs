@@ -15,10 +15,10 @@ use serde::{Deserialize, Serialize};
 use super::deputy::LABELS;
 use super::messages::{Launch, Lineage, RunRecord, Spawn, Tier};
 use super::{Enforcer, cage, launch, process};
-use crate::clock;
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::home::Home;
-use crate::peer::Peer;
+use crate::os::clock;
+use crate::os::peer::Peer;
 use crate::policy::{self, Access, Grant, Judge, Request, Sealed, Source, Wish};
 use crate::wire;
 

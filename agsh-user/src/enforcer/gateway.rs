@@ -11,8 +11,8 @@ use nix::sys::socket::{AddressFamily, Backlog, SockFlag, SockType, SockaddrIn, b
 use super::Enforcer;
 use super::kernel::Kernel;
 use super::messages::{Admit, Gateway};
-use crate::clock;
 use crate::error::{Doing as _, Error, Result, lock};
+use crate::os::clock;
 use crate::policy::{self, MAX_ADMIT_SECONDS, Sealed};
 
 /// Above the ports that the kernel hands out by itself, and over four times the number of runs.

@@ -8,8 +8,8 @@ use agsh_common::table::MAX_FALLBACKS;
 use super::messages::{Change, RunId, RunRecord, Tier};
 use super::pump::Notice;
 use super::{Enforcer, runtime};
-use crate::clock;
 use crate::error::{Doing as _, Error, Result, lock};
+use crate::os::clock;
 use crate::policy::{self, Grant, Host, Mounts};
 
 /// Each takes a table in the kernel, which stays until its run's grants next change.
@@ -131,7 +131,7 @@ fn store(enforcer: &Enforcer, record: RunRecord) -> Result<()> {
     let record = Arc::new(record);
     let written = runtime::write_record(&enforcer.home, &record);
     lock(&enforcer.live).entry(record.id).and_modify(|held| *held = Arc::clone(&record));
-    written.and_then(|()| install(enforcer, &record))?;
+    written.and_then(|_| install(enforcer, &record))?;
     enforcer.notify(Notice::Regranted(record));
     Ok(())
 }
@@ -150,7 +150,7 @@ pub fn install(enforcer: &Enforcer, record: &RunRecord) -> Result<()> {
     ends.sort_unstable();
     ends.dedup();
     let later = ends.into_iter().map(|end| Ok((end, table_at(end)?))).collect::<Result<Vec<_>>>()?;
-    kernel.replace_table(run, &mut *table_at(now)?, &later)?;
+    kernel.tables.replace(run, &mut *table_at(now)?, &later)?;
     if record.grants.iter().any(|grant| grant.revoked || grant.from_parent) {
         lock(&kernel.names).withdraw_granted(run)?;
     }

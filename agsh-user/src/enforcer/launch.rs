@@ -24,9 +24,9 @@ use super::process::{self, Helper};
 use super::pump::Notice;
 use super::watched::Watched;
 use super::{Enforcer, gateway, grants, runtime, warrants};
-use crate::clock;
 use crate::error::{Doing as _, Error, Result, lock};
-use crate::peer::{Peer, ProcessId};
+use crate::os::clock;
+use crate::os::peer::{Peer, ProcessId};
 use crate::policy::{self, Grant, Host, Mounts, Sealed};
 use crate::wire;
 
@@ -256,15 +256,11 @@ fn start(
         .doing("instruct the worker")?;
     drop(fds);
     let Prepared { mountinfo, not_enforced } = hear(helper)?;
-    if setup.sealed.canonical().len() + not_enforced.iter().map(String::len).sum::<usize>() > MAX_DESCRIPTION_BYTES {
-        return Err(Error(format!("the sealed manifest is over {MAX_DESCRIPTION_BYTES} bytes, too large to log")));
-    }
     if let Some((kernel, cgroup)) = &launching.cage {
-        let mounts = Mounts::parse(&hex::decode(&mountinfo).doing("decode the run's mounts")?);
-        let table = mounts
-            .and_then(|mounts| policy::compile(&setup.sealed, &mounts))
-            .map_err(|error| Error(error.to_string()))?;
-        kernel.confine(cgroup.id, helper.pid, &table)?;
+        let refused = |error: policy::Error| Error(error.to_string());
+        let mounts = Mounts::parse(&hex::decode(&mountinfo).doing("decode the run's mounts")?).map_err(refused)?;
+        let compiled = enforcer.automata.compile(&setup.sealed, &mounts).map_err(refused)?;
+        kernel.confine(cgroup.id, helper.pid, |table| compiled.fill(table).map_err(refused))?;
     }
 
     let settled = descent.is_some().then(|| (Box::new(setup.sealed.clone()), tier));
@@ -317,7 +313,13 @@ fn go_live(
         grants::admit(enforcer, &mut record, since_nanos)?;
         grants::install(enforcer, &record)?;
     }
-    runtime::write_record(&enforcer.home, &record)?;
+    let recorded_bytes = runtime::write_record(&enforcer.home, &record)?;
+    // The record has all that the description has, so most are plainly small enough.
+    let described_bytes =
+        || record.sealed.canonical().len() + record.not_enforced.iter().map(String::len).sum::<usize>();
+    if recorded_bytes > MAX_DESCRIPTION_BYTES / 16 && described_bytes() > MAX_DESCRIPTION_BYTES {
+        return Err(Error(format!("the sealed manifest is over {MAX_DESCRIPTION_BYTES} bytes, too large to log")));
+    }
     let (record, mut live) = (Arc::new(record), lock(&enforcer.live));
     // Other launches have gone on since this one was admitted.
     check_room(&live, peer)?;

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::home::Home;
-use crate::peer::{Peer, ProcessId};
+use crate::os::peer::{Peer, ProcessId};
 use crate::policy::{Grant, HostName, Sealed, placeholder};
 use crate::worker::messages::{Ending, Limit};
 
@@ -306,7 +306,7 @@ pub struct Batch {
 pub struct RawEvent {
     /// Grows from each event of a ring to the next.
     pub position: u64,
-    /// An [`agsh_common::event::Record`] and its name, in hex.
+    /// An [`agsh_common::event::Record`] and its name, in base64.
     pub bytes: String,
 }
 

@@ -38,6 +38,7 @@ use self::runtime::Runtime;
 use self::watched::Watched;
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::home::Home;
+use crate::policy::Memo;
 use crate::settings::Settings;
 use crate::sys::activation;
 
@@ -49,6 +50,7 @@ struct Enforcer {
     /// Each request that is being served holds a copy.
     requests: Mutex<Arc<()>>,
     kernel: Mutex<Option<Arc<Kernel>>>,
+    automata: Memo,
     live: Mutex<BTreeMap<RunId, Arc<RunRecord>>>,
     turns: Mutex<BTreeMap<u32, Arc<Turns>>>,
     notices: mpsc::Sender<Notice>,
@@ -135,6 +137,7 @@ pub fn serve(home: Home, on_demand: bool, network: Network, mut settings: Settin
         broker,
         requests: Mutex::default(),
         kernel: Mutex::new(None),
+        automata: Memo::default(),
         live: Mutex::new(records.iter().map(|record| (record.id, Arc::clone(record))).collect()),
         turns: Mutex::default(),
         notices,

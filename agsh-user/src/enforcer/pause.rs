@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 
 use super::messages::{RunRecord, Tier};
 use crate::error::{Doing as _, Result};
-use crate::peer::ProcessId;
+use crate::os::peer::ProcessId;
 
 /// Each look through `/proc` holds up every run's events. Only a run that is still forking needs more than two.
 const MAX_LOOKS: usize = 16;

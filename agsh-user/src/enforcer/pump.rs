@@ -7,6 +7,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use agsh_common::event::Record;
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signalfd::SignalFd;
 use zerocopy::FromBytes as _;
@@ -341,6 +342,8 @@ impl<'a> Pump<'a> {
         if tick {
             self.next_tick = Instant::now() + TICK;
             self.kernel.iter().for_each(|kernel| kernel.flush_diagnostics());
+            // Loading and compiling take far more than is kept, and each start forks this process.
+            crate::sys::heap::trim();
         }
         position
     }
@@ -352,7 +355,7 @@ fn read_events(events: &mut Events, batch: &mut Batch) -> u64 {
         // What lies past the name was never written.
         let len =
             Record::ref_from_prefix(bytes).map_or(0, |(record, _)| size_of::<Record>() + usize::from(record.name_len));
-        batch.events.push(RawEvent { position, bytes: hex::encode(&bytes[..len.min(bytes.len())]) });
+        batch.events.push(RawEvent { position, bytes: BASE64_STANDARD.encode(&bytes[..len.min(bytes.len())]) });
         batch.events.len() < MAX_EVENTS_IN_A_BATCH
     })
 }

@@ -18,8 +18,9 @@ use super::deputy::Brief;
 use super::messages::{Reply, RunId, Use, Warrant};
 use super::{Enforcer, launch, process};
 use crate::error::{Doing as _, Error, Result, lock};
-use crate::peer::Peer;
-use crate::{replace, wire};
+use crate::os::peer::Peer;
+use crate::store::replace;
+use crate::wire;
 
 /// It covers [`Warrant`] and all that is in one, such as a sealed manifest.
 const FORMAT: u32 = 1;

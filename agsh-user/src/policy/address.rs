@@ -7,7 +7,7 @@ use agsh_common::net::flag::{CONNECT, DENY, LISTEN, TCP, UDP, V4, V6};
 use agsh_common::net::{Address, NetRequest, NetRule};
 use serde::{Deserialize, Serialize};
 
-use super::names::{NamePattern, NameRule};
+use super::names::{HostName, NamePattern, NameRule};
 use super::ports::{EVERY_PORT, Range, parse_range, show_range};
 use super::target::Endpoint;
 
@@ -93,7 +93,7 @@ impl Block {
         let protocols = protocol.unwrap_or(if actions == ACTIONS { PROTOCOLS } else { TCP });
         let block = |network, prefix, actions| Self { network, prefix, ports, uses: protocols | actions };
         let single = |address, actions| block(address, width(address), actions);
-        if host.eq_ignore_ascii_case("localhost") {
+        if is_localhost(host) {
             return Ok(LOOPBACKS.map(|address| single(address, actions)).into());
         }
         let (address, prefix) = parse_network(host)?;
@@ -234,7 +234,7 @@ pub fn describe(request: &NetRequest) -> String {
 /// Parses one address and port. `localhost` is taken as 127.0.0.1.
 pub fn parse_request(text: &str, listen: bool) -> Result<NetRequest, String> {
     let (protocol, host, port) = split(text)?;
-    let network = if host.eq_ignore_ascii_case("localhost") { (LOOPBACKS[0], None) } else { parse_network(host)? };
+    let network = if is_localhost(host) { (LOOPBACKS[0], None) } else { parse_network(host)? };
     let ((address, None), Ok(port)) = (network, port.parse()) else {
         return Err("name one address and one port from 0 to 65535, as in `127.0.0.1:8080`".into());
     };
@@ -268,7 +268,7 @@ pub fn parse_destination(text: &str) -> Result<(u32, Endpoint, u16), String> {
 pub fn parse_names(text: &str, actions: u32) -> Result<Option<NameRule>, String> {
     let (protocol, host, ports) = split(text)?;
     let is_name = host.contains(|c: char| c.is_alphabetic() || c == '*') && !host.contains([':', '[', '/']);
-    if !is_name || actions == LISTEN || host == "*" || host.eq_ignore_ascii_case("localhost") {
+    if !is_name || actions == LISTEN || host == "*" || is_localhost(host) {
         return Ok(None);
     }
     let range = parse_range(ports)?;
@@ -277,6 +277,11 @@ pub fn parse_names(text: &str, actions: u32) -> Result<Option<NameRule>, String>
     }
     let protocols = protocol.unwrap_or(if actions == ACTIONS { PROTOCOLS } else { TCP });
     Ok(Some(NameRule { pattern: NamePattern::parse(host)?, range, protocols }))
+}
+
+/// In any spelling that a lookup would take for it.
+fn is_localhost(host: &str) -> bool {
+    HostName::parse(host).is_ok_and(|name| name.is_localhost())
 }
 
 /// Splits into protocol, host and ports.

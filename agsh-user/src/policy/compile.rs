@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::unix::ffi::OsStrExt as _;
+use std::sync::Arc;
 
 use agsh_common::net::MAX_NET_RULES;
 use agsh_common::rights::Rights;
@@ -15,33 +16,65 @@ use super::sealed::Sealed;
 
 /// Compiles `sealed` for a run that has these mounts.
 pub fn compile(sealed: &Sealed, mounts: &Mounts) -> Result<Box<Table>, Error> {
-    let automaton = minimize(&project(Nfa::new(sealed, &[])?, mounts)?);
-    let limit = MAX_STATES.min(MAX_TRANSITIONS / automaton.stride);
-    if automaton.rights.len() > limit {
-        return Err(Error::TooComplex { what: "states", limit });
-    }
+    let compiled = Compiled { sealed, mounts, paths: Arc::new(Paths::new(sealed, &mounts.renumbered())?) };
     let mut table = Table::new_box_zeroed().map_err(|_| Error::Invalid("out of memory for the run's table".into()))?;
-    fill_states(&mut table, &automaton);
-    fill_devices(&mut table, &automaton, sealed, mounts)?;
-    table.records = sealed.recording.is_some().into();
-    table.resolves = u32::from(!sealed.http.is_empty() || sealed.granted_names().next().is_some());
-    for (_, _, rule) in sealed.net_rules() {
-        let slot = table.net.get_mut(table.net_len as usize);
-        *slot.ok_or(Error::TooComplex { what: "address rules", limit: MAX_NET_RULES })? = rule;
-        table.net_len += 1;
-    }
+    compiled.fill(&mut table)?;
     Ok(table)
 }
 
-#[expect(clippy::cast_possible_truncation, reason = "`compile` has checked the number of states")]
+/// The automaton, as a table has it.
+pub(super) struct Paths {
+    stride: u32,
+    classes: [u8; 256],
+    states: Vec<State>,
+    transitions: Vec<u16>,
+    /// By the numbers of [`Mounts::renumbered`].
+    starts: Vec<(u32, StateId)>,
+}
+
+pub struct Compiled<'a> {
+    pub(super) sealed: &'a Sealed,
+    pub(super) mounts: &'a Mounts,
+    pub(super) paths: Arc<Paths>,
+}
+
+impl Compiled<'_> {
+    /// `table` must be all zeros. Most of it stays untouched.
+    pub fn fill(&self, table: &mut Table) -> Result<(), Error> {
+        let Self { sealed, mounts, paths } = self;
+        (table.stride, table.classes) = (paths.stride, paths.classes);
+        table.states[..paths.states.len()].copy_from_slice(&paths.states);
+        table.transitions[..paths.transitions.len()].copy_from_slice(&paths.transitions);
+        fill_devices(table, &paths.starts, sealed, mounts)?;
+        table.records = sealed.recording.is_some().into();
+        table.resolves = u32::from(!sealed.http.is_empty() || sealed.granted_names().next().is_some());
+        for (_, _, rule) in sealed.net_rules() {
+            let slot = table.net.get_mut(table.net_len as usize);
+            *slot.ok_or(Error::TooComplex { what: "address rules", limit: MAX_NET_RULES })? = rule;
+            table.net_len += 1;
+        }
+        Ok(())
+    }
+}
+
+impl Paths {
+    pub fn new(sealed: &Sealed, mounts: &Mounts) -> Result<Self, Error> {
+        let automaton = minimize(&project(Nfa::new(sealed, &[])?, mounts)?);
+        let limit = MAX_STATES.min(MAX_TRANSITIONS / automaton.stride);
+        if automaton.rights.len() > limit {
+            return Err(Error::TooComplex { what: "states", limit });
+        }
+        Ok(pack(&automaton))
+    }
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "`Paths::new` has checked the number of states")]
 fn short(state: StateId) -> u16 {
     state as u16
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "there are at most 256 classes")]
-fn fill_states(table: &mut Table, automaton: &Automaton) {
-    table.stride = automaton.stride as u32;
-    table.classes = automaton.classes;
+fn pack(automaton: &Automaton) -> Paths {
     let slash = usize::from(automaton.classes[usize::from(b'/')]);
     // For each state, where a byte of a name can lead.
     let within_name: Vec<Vec<usize>> = (0..automaton.rights.len())
@@ -55,10 +88,8 @@ fn fill_states(table: &mut Table, automaton: &Automaton) {
             targets
         })
         .collect();
-    for (slot, &next) in table.transitions.iter_mut().zip(&automaton.next) {
-        let decided = within_name[next as usize] == [next as usize];
-        *slot = short(next) | if decided { NAME_DECIDED } else { 0 };
-    }
+    let is_decided: Vec<bool> = within_name.iter().enumerate().map(|(state, targets)| *targets == [state]).collect();
+    let flagged = |&next: &StateId| short(next) | if is_decided[next as usize] { NAME_DECIDED } else { 0 };
 
     // The rights common to a path and all that begin with it. They start full and only shrink.
     let mut onward = automaton.rights.clone();
@@ -73,19 +104,26 @@ fn fill_states(table: &mut Table, automaton: &Automaton) {
             onward[state] = rights;
         }
     }
-    for (state, &rights) in automaton.rights.iter().enumerate() {
-        table.states[state] = State { rights, least_beneath: beneath(&onward, state) };
+    let describe = |(state, &rights)| State { rights, least_beneath: beneath(&onward, state) };
+    Paths {
+        stride: automaton.stride as u32,
+        classes: automaton.classes,
+        states: automaton.rights.iter().enumerate().map(describe).collect(),
+        transitions: automaton.next.iter().map(flagged).collect(),
+        starts: automaton.starts.clone(),
     }
 }
 
-fn fill_devices(table: &mut Table, automaton: &Automaton, sealed: &Sealed, mounts: &Mounts) -> Result<(), Error> {
+fn fill_devices(table: &mut Table, starts: &[(u32, StateId)], sealed: &Sealed, mounts: &Mounts) -> Result<(), Error> {
     let mut flags: HashMap<u32, u16> = HashMap::new();
     for mount in &mounts.visible {
         let at_private = sealed.private.iter().any(|dir| dir.as_os_str().as_bytes() == mount.point);
         let private = if at_private && mount.is_tmpfs && mount.root.is_empty() { Device::PRIVATE } else { 0 };
         *flags.entry(mount.device).or_default() |= private | if mount.folds_names { Device::FOLDS_NAMES } else { 0 };
     }
-    for &(id, start) in &automaton.starts {
+    for &(number, start) in starts {
+        // That of abstract sockets stands for itself.
+        let id = mounts.visible.get(number as usize).map_or(number, |mount| mount.device);
         let slot = (0..DEVICE_PROBES).map(|probe| Device::slot(id, probe)).find(|&slot| table.devices[slot].id == 0);
         let full = || Error::Invalid(format!("a run's table has no room for {} mounted file systems", flags.len()));
         table.devices[slot.ok_or_else(full)?] =

@@ -1,9 +1,10 @@
 //! `[engine]`: the rights of a run's own command, where those are not the run's.
 
-use super::document::{Body, Source};
+use super::document::Body;
 use super::error::Error;
 use super::roles::Roles;
 use super::sealed::Sealed;
+use super::source::Source;
 use crate::home::Home;
 
 /// What an engine's manifest is made of: `base`, the denies and the environment of `files`, and their

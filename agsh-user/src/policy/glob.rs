@@ -2,8 +2,6 @@
 
 /// Patterns that the braces of one rule may stand for. Braces multiply, so a short rule could ask for billions.
 const MAX_ALTERNATIVES: usize = 256;
-/// What a backslash must precede to stand for itself.
-const SPECIAL: &str = "*?[]{}\\";
 
 /// One character out of a set. `?` is the negation of the empty set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -137,13 +135,23 @@ fn class_length(after_bracket: &[u8]) -> Option<usize> {
     Some(skip + after_bracket.get(skip..)?.iter().position(|&byte| byte == b']')?)
 }
 
+/// Whether `name` is a glob for just itself.
+pub fn is_plain(name: &str) -> bool {
+    !name.bytes().any(|byte| byte == 0 || is_special(byte))
+}
+
+/// What a backslash must precede to stand for itself.
+fn is_special(byte: u8) -> bool {
+    matches!(byte, b'*' | b'?' | b'[' | b']' | b'{' | b'}' | b'\\')
+}
+
 /// A glob for exactly `name`, except that bytes which a manifest cannot spell become a `*`.
 pub fn escape(name: &[u8]) -> String {
     let mut glob = String::with_capacity(name.len());
     let mut after_star = false;
     for chunk in name.utf8_chunks() {
         for c in chunk.valid().chars() {
-            if SPECIAL.contains(c) {
+            if u8::try_from(c).is_ok_and(is_special) {
                 glob.push('\\');
             }
             glob.push(c);

@@ -6,7 +6,6 @@ use serde_json::{Map, Value};
 
 use super::address::{self, parse_destination, parse_request};
 use super::decision::{Decision, quote};
-use super::document::Source;
 use super::effect::Effect;
 use super::error::Error;
 use super::http::HttpRule;
@@ -16,6 +15,7 @@ use super::names::{HostName, NameRule};
 use super::pattern::{Pattern, Places, Subject};
 use super::rules::{Author, Kind, List, Rule};
 use super::sealed::Sealed;
+use super::source::Source;
 use super::target::{Endpoint, Target};
 use super::within::excess;
 use super::{validate, verbs};

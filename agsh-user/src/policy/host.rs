@@ -4,9 +4,10 @@ use std::collections::{BTreeSet, HashMap};
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt as _;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use super::ceiling::Ceiling;
-use super::document::{Body, Source};
+use super::document::Body;
 use super::egress::EgressSettings;
 use super::error::Error;
 use super::git_dir::normalize;
@@ -15,6 +16,7 @@ use super::links::Links;
 use super::pattern::{Pattern, Places};
 use super::rules::{Author, Kind, List, Rule};
 use super::sealed::Sealed;
+use super::source::Source;
 use super::{listeners, roles, validate, verbs};
 use crate::home::Home;
 
@@ -35,8 +37,7 @@ pub struct Host {
 
 impl Host {
     pub fn load(home: &Home) -> Result<Self, Error> {
-        let built_in = Source::new("policies/host.toml".into(), BUILT_IN);
-        let (floor, _, egress) = built_in.host()?;
+        let (built_in, floor, egress) = built_in()?.clone();
         let mut host = Self {
             floors: vec![(built_in, floor)],
             ceilings: Vec::new(),
@@ -185,6 +186,24 @@ impl Host {
     }
 }
 
+/// Read once, since each start asks for it.
+fn built_in() -> Result<&'static (Source, Body, EgressSettings), Error> {
+    static READ: OnceLock<(Source, Body, EgressSettings)> = OnceLock::new();
+    if let Some(read) = READ.get() {
+        return Ok(read);
+    }
+    let source = Source::new("policies/host.toml".into(), BUILT_IN);
+    let (floor, _, egress) = source.host()?;
+    Ok(READ.get_or_init(|| (source, floor, egress)))
+}
+
+/// Sealing keeps the floor's patterns in their order, so one pass mostly finds them all.
+fn has_patterns(held: &List, wanted: &List) -> bool {
+    let mut rest = held.patterns();
+    wanted.patterns().all(|pattern| rest.any(|other| other == pattern))
+        || wanted.patterns().collect::<BTreeSet<_>>().is_subset(&held.patterns().collect())
+}
+
 /// Whether `held` denies at least what `wanted` does.
 pub(super) fn includes(held: &List, wanted: &List) -> bool {
     (held.kind, held.author) == (wanted.kind, wanted.author)
@@ -192,7 +211,7 @@ pub(super) fn includes(held: &List, wanted: &List) -> bool {
         && held.names()[1].iter().all(|name| wanted.names()[1].contains(name))
         && wanted.names()[0].iter().collect::<BTreeSet<_>>().is_subset(&held.names()[0].iter().collect())
         && wanted.blocks().all(|block| held.blocks().any(|other| other == block))
-        && wanted.patterns().collect::<BTreeSet<_>>().is_subset(&held.patterns().collect())
+        && has_patterns(held, wanted)
 }
 
 fn check_verbs_and_limits(sealed: &Sealed, source: &Source, ceiling: &Body) -> Result<(), Error> {

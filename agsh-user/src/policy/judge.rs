@@ -38,25 +38,19 @@ pub(super) struct Hit<'a> {
 }
 
 pub(super) fn hits<'a>(sealed: &'a Sealed, subject: &Subject) -> Vec<Hit<'a>> {
-    let in_private = match subject {
-        Subject::Path(names) => {
-            let mut path = PathBuf::from("/");
-            path.extend(names.iter().map(|name| std::ffi::OsStr::from_bytes(name)));
-            sealed.private_dir_of(&path).is_some()
-        }
-        Subject::Abstract(_) => false,
-    };
+    let holds = |dir: &PathBuf| subject.is_within(dir);
+    let in_private = sealed.private.iter().any(holds) && !sealed.kept.iter().any(holds);
     let mut hits = Vec::new();
-    for list in sealed.lists.iter().filter(|list| !list.carves_out(subject)) {
-        for (rule, pattern) in list.rules.iter().flat_map(|rule| rule.patterns.iter().map(move |p| (rule, p))) {
-            let found = pattern.compare(subject);
-            let matched = if list.kind.is_exact() { found.exact } else { found.covered };
-            let on_the_way = found.on_the_way && guards_the_way(list.kind);
-            let out_of_reach = if in_private { Reach::Host } else { Reach::Private };
-            if (matched || on_the_way) && Reach::of(pattern, list, sealed) != out_of_reach {
-                let effects = [matched.then(|| Effect::of(list.kind)), on_the_way.then(Effect::directory_only)];
-                hits.extend(effects.into_iter().flatten().map(|effect| Hit { list, rule, effect }));
-            }
+    for (list, rule, pattern) in sealed.lists.near(subject) {
+        let list = &sealed.lists[list];
+        let (rule, pattern) = (&list.rules[rule], &list.rules[rule].patterns[pattern]);
+        let found = pattern.compare(subject);
+        let matched = if list.kind.is_exact() { found.exact } else { found.covered };
+        let on_the_way = found.on_the_way && guards_the_way(list.kind);
+        let out_of_reach = if in_private { Reach::Host } else { Reach::Private };
+        if (matched || on_the_way) && Reach::of(pattern, list, sealed) != out_of_reach && !list.carves_out(subject) {
+            let effects = [matched.then(|| Effect::of(list.kind)), on_the_way.then(Effect::directory_only)];
+            hits.extend(effects.into_iter().flatten().map(|effect| Hit { list, rule, effect }));
         }
     }
     hits
@@ -91,8 +85,15 @@ impl Judge {
 
     /// Decides for a file that mounts also show at `aliases`. As in the kernel, grants add up and denies win.
     pub fn decide_aliased(&self, path: &Path, aliases: &[PathBuf], need: Rights) -> Decision {
-        let paths = std::iter::once(path).chain(aliases.iter().map(PathBuf::as_path));
+        let paths = std::iter::once(path).chain(aliases.iter().map(PathBuf::as_path).filter(|&alias| alias != path));
         self.decide_subjects(&paths.map(Subject::path).collect::<Vec<_>>(), need, text::from_os(path), self.entry(path))
+    }
+
+    /// The operation and the rule of that decision if it allows, without the cost of putting it into words.
+    pub fn cite_grant(&self, aliases: &[PathBuf], need: Rights) -> Option<(&'static str, String)> {
+        let hits: Vec<Hit> = aliases.iter().flat_map(|alias| hits(&self.sealed, &Subject::path(alias))).collect();
+        let hit = grant(&hits, need).filter(|_| missing(&hits, need) == Rights::NONE)?;
+        Some((kind_granting(need).1, hit.rule.cite(hit.list.kind)))
     }
 
     /// The refusal of a file of the host's that the run cannot see, because it has its own `dir`.
@@ -139,14 +140,9 @@ impl Judge {
 
     fn decide_subjects(&self, subjects: &[Subject], need: Rights, target: String, entry: String) -> Decision {
         let hits: Vec<Hit> = subjects.iter().flat_map(|subject| hits(&self.sealed, subject)).collect();
-        let missing = need.without(hits.iter().fold(Effect::default(), |sum, hit| sum | hit.effect).rights());
+        let missing = missing(&hits, need);
         if missing == Rights::NONE {
-            let (kind, _, right) = kind_granting(need);
-            let grants = hits.iter().filter(|hit| hit.effect.granted.intersects(need & right));
-            // Of equals this takes the last, and the manifest's own rules come after its roles'.
-            let grant = grants.max_by_key(|hit| hit.list.kind == kind || hit.effect.granted.contains(CHANGE));
-            let grant = grant.or_else(|| hits.iter().find(|hit| hit.effect.vetted));
-            return self.question(&subjects[0], need, target, entry).answer(&Cause::Granted(grant.copied()), false);
+            return self.question(&subjects[0], need, target, entry).answer(&Cause::Granted(grant(&hits, need)), false);
         }
         let question = self.question(&subjects[0], missing, target, entry);
         let quiet = hits.iter().any(|hit| hit.list.kind.key().strip_prefix("quiet.") == Some(question.operation));
@@ -188,6 +184,18 @@ impl Judge {
         let question = Question { operation, target, kind, entry, within_ceiling };
         question.answer(&cause, hits.iter().any(|hit| hit.list.kind == quiet))
     }
+}
+
+fn missing(hits: &[Hit], need: Rights) -> Rights {
+    need.without(hits.iter().fold(Effect::default(), |sum, hit| sum | hit.effect).rights())
+}
+
+fn grant<'a>(hits: &[Hit<'a>], need: Rights) -> Option<Hit<'a>> {
+    let (kind, _, right) = kind_granting(need);
+    let grants = hits.iter().filter(|hit| hit.effect.granted.intersects(need & right));
+    // Of equals this takes the last, and the manifest's own rules come after its roles'.
+    let grant = grants.max_by_key(|hit| hit.list.kind == kind || hit.effect.granted.contains(CHANGE));
+    grant.or_else(|| hits.iter().find(|hit| hit.effect.vetted)).copied()
 }
 
 /// The rule that takes some of `missing` away, if one does.

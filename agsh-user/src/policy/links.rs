@@ -193,10 +193,10 @@ impl Links {
                 // The name `/` starts again at the root.
                 _ => real.push(name),
             }
-            if real == Path::new("/proc/thread-self") {
+            if is_in_proc(&real) && real == Path::new("/proc/thread-self") {
                 real = PROC_SELF.into();
             }
-            if real.starts_with(PROC_SELF) {
+            if is_in_proc(&real) && real.starts_with(PROC_SELF) {
                 continue;
             }
             let Node::Link { by_root, target } = self.node(&real) else { continue };
@@ -233,10 +233,17 @@ impl Links {
     }
 }
 
+/// For a path that has been followed. Comparing bytes first saves most comparisons of components, which are slow.
+fn is_in_proc(real: &Path) -> bool {
+    real.as_os_str().as_bytes().starts_with(b"/proc/")
+}
+
 /// The kernel sees `/proc/self` as a process's number, and the run's `/proc` holds only its own.
 fn pattern_at(real: &Path, rest: &[Part]) -> Pattern {
     let mut pattern = Pattern::beneath(real, rest);
-    if let (true, Pattern::Path(parts), Ok(number)) = (real.starts_with(PROC_SELF), &mut pattern, Glob::parse("[0-9]*"))
+    if is_in_proc(real)
+        && real.starts_with(PROC_SELF)
+        && let (Pattern::Path(parts), Ok(number)) = (&mut pattern, Glob::parse("[0-9]*"))
     {
         parts[1] = Part::Glob(number);
     }
@@ -244,6 +251,9 @@ fn pattern_at(real: &Path, rest: &[Part]) -> Pattern {
 }
 
 fn add_new(patterns: &mut Vec<Pattern>, more: Vec<Pattern>) {
+    if more.is_empty() {
+        return;
+    }
     let more: BTreeSet<Pattern> = more.into_iter().collect();
     let known: BTreeSet<&Pattern> = patterns.iter().collect();
     let new: Vec<Pattern> = more.into_iter().filter(|pattern| !known.contains(pattern)).collect();

@@ -49,7 +49,7 @@ fn hosts(address: IpAddr) -> Result<Vec<String>, Error> {
     if !address.is_unspecified() {
         return Ok(vec![written(address)]);
     }
-    let own = crate::tcp_peer::own_addresses().map_err(|error| Error::Invalid(error.0))?;
+    let own = crate::os::tcp_peer::own_addresses().map_err(|error| Error::Invalid(error.0))?;
     let others = own.filter(|own| !own.is_loopback()).map(written);
     Ok(["127.0.0.0/8".into(), "[::1]".into()].into_iter().chain(others).collect())
 }

@@ -15,7 +15,7 @@ const FOLDING: [&str; 9] = ["vfat", "msdos", "exfat", "ntfs", "ntfs3", "hfs", "h
 const MINOR_BITS: u32 = 20;
 
 /// A visible mount. Its paths are empty for a root, and otherwise like `/a/b`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Mount {
     pub device: u32,
     /// What it shows, within its file system.
@@ -35,7 +35,7 @@ impl Mount {
 }
 
 /// The visible mounts of one process.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mounts {
     pub(super) visible: Vec<Mount>,
 }
@@ -79,6 +79,16 @@ impl Mounts {
             pending.extend(over);
         }
         Ok(Self { visible })
+    }
+
+    /// The same, with each device named by the index of its first mount.
+    pub(super) fn renumbered(&self) -> Self {
+        let mut numbers = HashMap::new();
+        let renumber = |(mount, index): (&Mount, u32)| Mount {
+            device: *numbers.entry(mount.device).or_insert(index),
+            ..mount.clone()
+        };
+        Self { visible: self.visible.iter().zip(0..).map(renumber).collect() }
     }
 
     /// The absolute paths at which `path` within the file system `device` can be seen.

@@ -97,7 +97,7 @@ impl Judge {
     /// The rules that name `name`, at one of the ports that are `wanted`.
     fn name_hits(&self, name: &HostName, wanted: &Ports) -> Vec<Hit<'_>> {
         let mut hits = Vec::new();
-        for list in &self.sealed().lists {
+        for list in &*self.sealed().lists {
             let carved = ports_in(&list.carve_outs, name);
             let applies = |rule: &&Rule| !ports_in([*rule], name).without(&carved).within(wanted).is_empty();
             hits.extend(list.rules.iter().filter(applies).map(|rule| Hit { list, rule, effect: Effect::default() }));

@@ -26,6 +26,9 @@ impl Part {
         if text == "**" {
             return Ok(Self::AnyDepth);
         }
+        if glob::is_plain(text) {
+            return Ok(Self::Literal(text.into()));
+        }
         let glob = Glob::parse(text)?;
         Ok(glob.literal().map_or(Self::Glob(glob), Self::Literal))
     }
@@ -54,6 +57,10 @@ pub enum Subject<'a> {
 impl<'a> Subject<'a> {
     pub fn path(path: &'a Path) -> Self {
         Self::Path(names(path).collect())
+    }
+
+    pub fn is_within(&self, dir: &Path) -> bool {
+        matches!(self, Self::Path(own) if names(dir).enumerate().all(|(index, name)| own.get(index) == Some(&name)))
     }
 }
 
@@ -179,8 +186,24 @@ impl Pattern {
     }
 }
 
+/// Whether a name of the pattern shows that the path is neither on its way nor beneath it, as is true of most.
+fn is_plainly_apart(parts: &[Part], names: &[&[u8]]) -> bool {
+    for (index, (part, name)) in parts.iter().zip(names).enumerate() {
+        match (part, parts.get(index + 1)) {
+            (Part::Literal(literal), _) if literal.as_bytes() != *name => return true,
+            (Part::AnyDepth, Some(Part::Literal(next))) => return !names[index..].contains(&next.as_bytes()),
+            (Part::AnyDepth, _) => break,
+            _ => {}
+        }
+    }
+    false
+}
+
 fn compare_path(parts: &[Part], names: &[&[u8]]) -> Match {
     let mut found = Match::default();
+    if is_plainly_apart(parts, names) {
+        return found;
+    }
     // Each number of names that the parts so far can take, in rising order.
     let mut taken = vec![0];
     for (index, part) in parts.iter().enumerate() {
@@ -217,6 +240,7 @@ impl fmt::Display for Pattern {
             Self::Abstract(glob) => write!(f, "@{}", glob.text),
             Self::Path(parts) if parts.is_empty() => f.write_str("/"),
             Self::Path(parts) => parts.iter().try_for_each(|part| match part {
+                Part::Literal(name) if glob::is_plain(name) => f.write_str("/").and_then(|()| f.write_str(name)),
                 Part::Literal(name) => write!(f, "/{}", glob::escape(name.as_bytes())),
                 Part::Glob(glob) => write!(f, "/{}", glob.text),
                 Part::AnyDepth => f.write_str("/**"),

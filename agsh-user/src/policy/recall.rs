@@ -74,14 +74,15 @@ impl Sealed {
         };
         if moved.private_dir_of(&old.workspace).is_none() && moved.path_rules().any(reaches) {
             let denies = old.lists.iter().filter(|list| list.kind.restricts() && !moved.lists.contains(list));
-            moved.lists.extend(denies.cloned().collect::<Vec<_>>());
+            let denies: Vec<_> = denies.cloned().collect();
+            moved.lists.extend(denies);
         }
         Ok(moved)
     }
 
     fn from_form(form: Form) -> Result<Self, String> {
         Ok(Self {
-            lists: form.rules.iter().map(list).collect::<Result<_, _>>()?,
+            lists: form.rules.iter().map(list).collect::<Result<Vec<_>, _>>()?.into(),
             http: form.http.iter().map(|rule| http_rule(rule)).collect::<Result<_, _>>()?,
             workspace: form.workspace,
             home: form.home,

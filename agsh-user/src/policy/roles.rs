@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
 
-use super::document::{Body, Source};
+use super::document::Body;
 use super::error::{Error, suggest};
+use super::source::Source;
 use crate::home::Home;
 
 /// The name and text of each role in `policies/`.

@@ -6,10 +6,11 @@ use agsh_common::net::flag::{CONNECT, LISTEN};
 use serde::{Deserialize, Serialize};
 
 use super::address::{self, Block};
-use super::document::{Body, Entry, Source};
+use super::document::{Body, Entry};
 use super::error::Error;
 use super::names::NameRule;
 use super::pattern::{Pattern, Places, Subject};
+use super::source::Source;
 
 /// Patterns of one run, after braces. The shipped roles and the floor together have about 400.
 pub const MAX_PATTERNS: usize = 4096;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use super::document::{Body, Source};
+use super::document::Body;
 use super::error::Error;
 use super::git_dir::{self, normalize};
 use super::host::Host;
@@ -14,6 +14,7 @@ use super::pattern::{Pattern, Places};
 use super::roles::Roles;
 use super::rules::{Author, Kind, List, Rule};
 use super::sealed::Sealed;
+use super::source::Source;
 use super::{engine, validate, verbs};
 use crate::home::Home;
 use crate::text;
@@ -113,7 +114,7 @@ fn resolve(
         limits,
         http,
         private,
-        lists,
+        lists: lists.into(),
         ceiling: None,
         recording: None,
         workspace,

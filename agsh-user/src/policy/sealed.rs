@@ -11,6 +11,7 @@ use super::address::Block;
 use super::ceiling::Ceiling;
 use super::http::HttpRule;
 use super::limits::{Limit, Limits};
+use super::lists::Lists;
 use super::model::Model;
 use super::pattern::{Part, Pattern, Subject};
 use super::rules::{Author, Kind, List};
@@ -40,7 +41,7 @@ pub struct Sealed {
     pub model: Option<Model>,
     /// See [`Self::for_engine`].
     pub(super) engine: Option<Box<Self>>,
-    pub(super) lists: Vec<List>,
+    pub(super) lists: Lists,
     /// Here so that a denial never suggests what the host would refuse.
     pub(super) ceiling: Option<Ceiling>,
     /// It changes what is logged and no decision, so it is not part of the hash.
@@ -158,7 +159,11 @@ impl Sealed {
 
     /// The hash of [`Self::canonical`], in hexadecimal.
     pub fn sha256(&self) -> String {
-        hex::encode(Sha256::digest(self.canonical()))
+        Self::sha256_of(&self.canonical())
+    }
+
+    pub fn sha256_of(canonical: &str) -> String {
+        hex::encode(Sha256::digest(canonical))
     }
 
     /// The patterns and limits in force, by their key in a manifest. A carve-out follows its list.
@@ -205,6 +210,12 @@ impl Sealed {
             .patterns()
             .next()?
             .as_literal()
+    }
+
+    /// The path before the first wildcard of each program that the manifest allows.
+    pub fn programs(&self) -> impl Iterator<Item = PathBuf> {
+        let lists = self.lists.iter().filter(|list| (list.kind, list.author) == (Kind::Exec, Author::Manifest));
+        lists.flat_map(List::patterns).filter_map(|pattern| Some(pattern.split()?.0))
     }
 
     pub fn has_vetted(&self) -> bool {

@@ -4,13 +4,14 @@ use std::ops::Range;
 
 use toml::de::DeTable;
 
-use super::document::{MAX_REASON_BYTES, Source, Value};
+use super::document::{MAX_REASON_BYTES, Value};
 use super::egress::{EgressSettings, MAX_ADMIT_SECONDS};
 use super::error::{Error, suggest};
 use super::http::{HttpRule, MAX_HTTP_RULES, Written, check_secret_name, parse_method};
 use super::limits::parse_duration;
 use super::model::{Model, Server};
 use super::pattern::MAX_RULE_BYTES;
+use super::source::Source;
 
 const HTTP_KEYS: [&str; 5] = ["url", "methods", "secret", "addresses", "reason"];
 const MODEL_KEYS: [&str; 5] = ["url", "name", "secret", "addresses", "fallback"];

@@ -132,7 +132,7 @@ pub fn check(sealed: &Sealed) -> Result<(), Error> {
         let in_range = sealed.limits.get(limit).is_none_or(|value| limit.allows(value));
         require(in_range, &format!("{} is out of range", limit.key()))?;
     }
-    for list in &sealed.lists {
+    for list in &*sealed.lists {
         require(list.blocks().all(Block::is_valid), "an address rule is invalid")?;
         // These are left out of the hash, so they must not be able to grant.
         require(

@@ -3,49 +3,26 @@
 //! aya's reader frees each record as it is read. This one frees them only when told to, which is once
 //! they are in the log, so a service that dies in between finds them again.
 
-use std::ffi::c_void;
-use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use nix::errno::Errno;
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::sys::mman::ProtFlags;
 use nix::unistd::{SysconfVar, sysconf};
+
+use super::mapping::Mapping;
 
 const HEADER_BYTES: usize = 8;
 const BUSY: u32 = 1 << 31;
 const DISCARDED: u32 = 1 << 30;
 
-struct Mapping {
-    start: NonNull<c_void>,
-    len: usize,
-}
-
 impl Mapping {
-    fn new(fd: BorrowedFd<'_>, offset: usize, len: usize, protection: ProtFlags) -> nix::Result<Self> {
-        let size = NonZeroUsize::new(len).ok_or(Errno::EINVAL)?;
-        let offset = libc::off_t::try_from(offset).map_err(|_| Errno::EINVAL)?;
-        // SAFETY: a new mapping at an address that the kernel chooses.
-        Ok(Self { start: unsafe { mmap(None, size, protection, MapFlags::MAP_SHARED, fd, offset)? }, len })
-    }
-
     /// Each of the ring's two mappings starts with a position.
     fn position(&self) -> &AtomicU64 {
         // SAFETY: the mapping is aligned to a page, and the kernel uses this word atomically.
         unsafe { self.start.cast().as_ref() }
     }
 }
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: nothing borrows from the mapping any more.
-        let _ = unsafe { munmap(self.start, self.len) };
-    }
-}
-
-// SAFETY: the memory is shared with the kernel already, and is only reached in the ring's own order.
-unsafe impl Send for Mapping {}
 
 pub struct Ring {
     fd: OwnedFd,

@@ -106,7 +106,7 @@ impl Context {
 
     /// The clock of the kernel's events.
     pub fn now() -> Duration {
-        crate::clock::since_boot()
+        crate::os::clock::since_boot()
     }
 
     /// The rules in force.

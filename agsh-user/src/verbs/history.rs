@@ -40,7 +40,7 @@ pub struct History {
 
 #[derive(Serialize, JsonSchema)]
 struct Past {
-    id: u64,
+    call_id: u64,
     time: String,
     verb: String,
     target: String,
@@ -50,7 +50,7 @@ struct Past {
     #[serde(skip_serializing_if = "String::is_empty")]
     error: String,
     #[serde(skip_serializing_if = "is_default")]
-    parent: u64,
+    parent_call_id: u64,
 }
 
 impl Past {
@@ -61,14 +61,14 @@ impl Past {
             |ended| (ended.outcome, ended.denial.map_or(ended.error, |denial| denial.message)),
         );
         let (time, args) = (proto::rfc3339(time, 0), serde_json::from_str(&arguments).unwrap_or_default());
-        Self { id: call_id, time, verb, target, args, outcome, error, parent: parent_call_id }
+        Self { call_id, time, verb, target, args, outcome, error, parent_call_id }
     }
 }
 
 impl Verb for GetHistory {
     const NAME: &str = "get_history";
     const DESCRIPTION: &str =
-        "List the run's last calls, or those `before` an id. `steps` adds those made by pipelines.";
+        "List the run's last calls, or those `before` a call_id. `steps` adds those made by pipelines.";
     const EFFECT: Effect = Effect::Reads;
     const LIST: Option<&str> = Some("calls");
     const AT_THE_LIMIT: bool = true;
@@ -91,7 +91,7 @@ impl Verb for GetHistory {
         let mut calls = read.map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
         let more = calls.len() > limit;
         calls.truncate(limit);
-        calls.sort_by_key(|past| past.id);
+        calls.sort_by_key(|past| past.call_id);
         Ok(History { calls, more })
     }
 }
@@ -139,7 +139,7 @@ enum Topic {
 
 #[derive(Serialize, JsonSchema)]
 pub struct Reported {
-    id: u64,
+    call_id: u64,
 }
 
 impl Verb for Report {
@@ -159,6 +159,6 @@ impl Verb for Report {
         if self.text.trim().is_empty() || self.text.len() > MAX_REPORT_BYTES {
             return Err(Failure::Error(format!("a report must have some text, and {MAX_REPORT_BYTES} bytes at most")));
         }
-        Ok(Reported { id: call.id })
+        Ok(Reported { call_id: call.id })
     }
 }

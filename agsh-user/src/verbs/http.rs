@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Call, Context, Effect, Entry, Failure, Refusal, Verb, entry, is_default};
-use crate::binary::{self, Binary};
 use crate::egress::{Fault, Fetch, Fetched};
+use crate::formats::binary::{self, Binary};
 use crate::policy::{HttpRule, Target, parse_method, placeholder};
 use crate::text;
 

@@ -160,8 +160,10 @@ impl Verb for SocketReceive {
         let Some(data) = work::<Option<String>>(call, job).await? else {
             return Ok(Received { closed: true, ..Received::default() });
         };
-        let text =
-            STANDARD.decode(&data).ok().and_then(|bytes| crate::binary::as_text(&bytes, false).map(String::from));
+        let text = STANDARD
+            .decode(&data)
+            .ok()
+            .and_then(|bytes| crate::formats::binary::as_text(&bytes, false).map(String::from));
         Ok(Received { base64: text.is_none(), data: text.unwrap_or(data), closed: false })
     }
 }

@@ -15,7 +15,8 @@ use super::pace::Pace;
 use super::tree::{self, DYING, Keeper, Tree};
 use super::{Worker, wait};
 use crate::error::lock;
-use crate::{clock, text};
+use crate::os::clock;
+use crate::text;
 
 /// Each job has a thread, a keeper and its output, which all count against the run's limits.
 const MAX_RUNNING: usize = 32;

@@ -17,7 +17,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
 pub fn run(worker: &Arc<Worker>, pace: &Pace<'_>, job: &Exec) -> Done<Finished> {
     let mut origin = 0;
-    let since = crate::clock::since_boot();
+    let since = crate::os::clock::since_boot();
     let result = Tree::start(worker, &job.program, false, &mut origin).map(|mut tree| {
         let mut finished = finish(worker, pace, &mut tree, job);
         if !tree.is_gone {

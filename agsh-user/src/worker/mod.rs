@@ -11,7 +11,6 @@ mod files;
 mod gate;
 mod jobs;
 pub mod messages;
-mod orders;
 mod output;
 mod pace;
 mod sockets;

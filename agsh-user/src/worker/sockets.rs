@@ -16,9 +16,9 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{
     self, AddressFamily, MsgFlags, Shutdown, SockFlag, SockType, SockaddrLike, SockaddrStorage, UnixAddr, sockopt,
 };
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::messages::{Done, Failure, Reply};
+use super::messages::{Destination, Done, Failure, Reply, SocketJob};
 use crate::error::lock;
 use crate::wire;
 
@@ -26,39 +26,6 @@ use crate::wire;
 const MAX_SOCKETS: usize = 64;
 /// For one address, before the next is tried.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-
-#[derive(Serialize, Deserialize)]
-pub enum Destination {
-    /// The first address that answers is taken.
-    Tcp(Vec<SocketAddr>),
-    Udp(Vec<SocketAddr>),
-    Path(String),
-    Abstract(String),
-}
-
-/// Data is in base64.
-#[derive(Serialize, Deserialize)]
-pub enum SocketJob {
-    /// Gives the socket's number and its peer.
-    Open(Destination),
-    /// Connects, and hands the socket to the broker with the answer.
-    Lend(Vec<SocketAddr>),
-    RealPath(String),
-    Send {
-        socket: u64,
-        data: String,
-        end: bool,
-    },
-    /// Gives `None` if the peer has closed its side.
-    Receive {
-        socket: u64,
-        max_bytes: usize,
-        wait_millis: u64,
-    },
-    Close {
-        socket: u64,
-    },
-}
 
 /// The sockets of the run's resolver and proxy, and where a broker comes for them.
 pub struct Gateway {

@@ -26,7 +26,7 @@ impl Sweep<'_> {
     /// Nothing else may start or reap a child from here on.
     pub fn run(self) {
         while has_child(Id::All) {
-            let listed = crate::usage::list(&mut lock(self.processes)).into_iter().map(|(pid, _)| pid);
+            let listed = crate::os::usage::list(&mut lock(self.processes)).into_iter().map(|(pid, _)| pid);
             // Under `hidepid`, /proc leaves out a process that is not dumpable.
             if end_children(listed) == 0 {
                 end_children(1..=MAX_PID);

@@ -17,10 +17,10 @@ use super::files::refused_at;
 use super::messages::{Failure, Program};
 use super::{Worker, pace, wait};
 use crate::error::lock;
+use crate::os::usage::{self, Family};
 use crate::sys::keeper::Exit;
 use crate::sys::spawn::Place;
 use crate::text;
-use crate::usage::{self, Family};
 
 /// The most that a pipe holds without privileges, and so the most that can be unread when a command ends.
 const PIPE_MAX_BYTES: usize = 1 << 20;

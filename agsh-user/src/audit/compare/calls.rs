@@ -9,7 +9,7 @@ use crate::proto::event::Kind;
 use crate::proto::{CallEnded, CallStarted};
 
 /// Fields that name something which a run made, and so differ each time.
-pub const IDS: [&str; 6] = ["handle", "id", "job_id", "pid", "run_id", "socket"];
+pub const IDS: [&str; 7] = ["call_id", "handle", "id", "job_id", "pid", "run_id", "socket"];
 /// Fields of a result that hold times, labels, or lines of the manifest. A command's denials are compared as effects.
 const UNSTEADY: [&str; 7] = ["denials", "manifest_sha256", "modified", "not_enforced", "requests", "scope", "until"];
 

@@ -23,7 +23,7 @@ use tonic::Code;
 use super::Outcome;
 use super::messages::{self, ExportResponse, PartialSuccess};
 use crate::error::{Doing as _, Error, Result};
-use crate::pem::{certificates, cryptography, private_key};
+use crate::formats::pem::{certificates, cryptography, private_key};
 use crate::policy::Origin;
 use crate::settings::{Collector, Tls};
 

@@ -49,7 +49,7 @@ pub(super) struct Identities {
 }
 
 impl Identities {
-    pub fn open(state: &Path) -> Result<Self, crate::store::Error> {
+    pub fn open(state: &Path) -> Result<Self, crate::store::sqlite::Error> {
         Ok(Self {
             store: Store::open(state)?,
             turn: Mutex::new(()),

@@ -7,7 +7,7 @@ use rusqlite::{Connection, OptionalExtension as _, Params, Result, Row, params};
 
 use crate::error::lock;
 use crate::proto::{self, Identity, Token};
-use crate::store::{self, Layout};
+use crate::store::sqlite::{self, Layout};
 
 pub const VALID: &str = "valid";
 const REVOKED: &str = "revoked";
@@ -46,8 +46,8 @@ pub struct StoredLogin {
 pub struct Store(Mutex<Connection>);
 
 impl Store {
-    pub fn open(state: &Path) -> Result<Self, store::Error> {
-        store::open(&state.join("identities.sqlite"), &LAYOUT).map(|db| Self(Mutex::new(db)))
+    pub fn open(state: &Path) -> Result<Self, sqlite::Error> {
+        sqlite::open(&state.join("identities.sqlite"), &LAYOUT).map(|db| Self(Mutex::new(db)))
     }
 
     fn select<T>(&self, sql: &str, values: impl Params, read: fn(&Row<'_>) -> Result<T>) -> Result<Vec<T>> {

@@ -36,7 +36,7 @@ pub(super) struct Messages {
 }
 
 impl Messages {
-    pub fn open(state: &Path) -> Result<Self, crate::store::Error> {
+    pub fn open(state: &Path) -> Result<Self, crate::store::sqlite::Error> {
         let (turn, arrived) = (Mutex::new(()), watch::Sender::new(()));
         Ok(Self { store: Store::open(state)?, turn, arrived, rate: Throttle::new(SENT_A_MINUTE) })
     }

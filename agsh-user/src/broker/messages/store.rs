@@ -7,7 +7,7 @@ use rusqlite::{Connection, Result, params};
 
 use crate::error::lock;
 use crate::proto::{InboxMessage, Receipt};
-use crate::store::{self, Layout};
+use crate::store::sqlite::{self, Layout};
 
 /// A message that was accepted must outlast a power cut, and one that was read must be gone.
 const LAYOUT: Layout = Layout { what: "store of messages", tag: *b"agms", format: 1, schema: SCHEMA, is_careful: true };
@@ -26,8 +26,8 @@ const SCHEMA: &str = "
 pub struct Store(Mutex<Connection>);
 
 impl Store {
-    pub fn open(state: &Path) -> Result<Self, store::Error> {
-        store::open(&state.join("messages.sqlite"), &LAYOUT).map(|db| Self(Mutex::new(db)))
+    pub fn open(state: &Path) -> Result<Self, sqlite::Error> {
+        sqlite::open(&state.join("messages.sqlite"), &LAYOUT).map(|db| Self(Mutex::new(db)))
     }
 
     pub fn add(&self, receipt: &Receipt, text: &str) -> Result<()> {

@@ -10,9 +10,9 @@ use crate::audit::Filter;
 use crate::broker::Broker;
 use crate::broker::control::{Control, ControlError, Person, Scope, event_of, quoted};
 use crate::broker::run::Run;
-use crate::clock;
 use crate::enforcer::messages::Change;
 use crate::error::{Doing as _, lock};
+use crate::os::clock;
 use crate::policy::{self, Grant};
 use crate::proto::event::Kind;
 use crate::proto::{

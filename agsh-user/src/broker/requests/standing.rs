@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::EXPIRED;
 use crate::error::{Error, Result, lock};
 use crate::proto::{self, CapabilityRequest};
-use crate::replace;
+use crate::store::replace;
 
 /// The version of the file.
 const FORMAT: u32 = 1;

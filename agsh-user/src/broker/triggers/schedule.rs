@@ -27,7 +27,7 @@ impl Schedule {
         }
         // As in Vixie's cron, a time with no wildcard comes once a day even when the clocks change.
         let parser = CronParser::builder().year(Year::Disallowed).fixed_time_rule(FixedTimeRule::NoWildcard).build();
-        let cron = parser.parse(expression).map_err(|error| invalid(&error))?;
+        let cron = parser.parse(expression).map_err(|error| invalid(&crate::text::printable(&error.to_string())))?;
         let zone = TimeZone::get(zone)
             .map_err(|_| format!("this host knows no time zone {}; write one such as Europe/Berlin", quoted(zone)))?;
         Ok(Self { cron, zone })
@@ -69,5 +69,27 @@ mod tests {
     fn an_interval_keeps_its_pace_through_them() {
         assert_eq!(times("@hourly", "Europe/Berlin", "2027-10-30T23:30Z"), ["31T00:00", "31T01:00", "31T02:00"]);
         assert_eq!(times("0 * * * *", "Europe/Berlin", "2027-03-27T23:30Z"), ["28T00:00", "28T01:00", "28T02:00"]);
+    }
+}
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    /// A schedule moves forward through a change of the clocks, and passes over none of its own times.
+    #[test]
+    fn schedule() {
+        /// Half an hour before the clocks go back in Berlin, in 2027.
+        const START: i64 = 1_824_942_600_000_000_000;
+        let seeds = ["30 2,14 * * MON-FRI", "*/20 * 1-3 L OCT ?", "0 0 15W * 5#2", "@daily"];
+        crate::fuzz::run(&seeds, "* / , - # ? + L W 0 7 31 60 SUN FEB é", |input| {
+            let schedule = match Schedule::parse(&String::from_utf8_lossy(input), "Europe/Berlin") {
+                Ok(schedule) => schedule,
+                Err(why) => return crate::fuzz::assert_printable(why),
+            };
+            let Some(next) = schedule.after(START) else { return };
+            assert!(next > START && schedule.after(next).is_none_or(|later| later > next));
+            assert_eq!(schedule.after(next - 1), Some(next));
+        });
     }
 }

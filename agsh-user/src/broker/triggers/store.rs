@@ -9,7 +9,7 @@ use crate::enforcer::messages::RunId;
 use crate::error::{Doing as _, Error, Result};
 use crate::home::Home;
 use crate::proto::Trigger;
-use crate::replace;
+use crate::store::replace;
 
 const FORMAT: u32 = 1;
 

@@ -245,3 +245,31 @@ fn cycle(tasks: &[Task]) -> Option<Vec<usize>> {
         path.push(next);
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+    use crate::fuzz::{self, assert_printable};
+
+    /// Every task of a plan that is taken gets its turn.
+    #[test]
+    fn plan() {
+        let seed = "version = 1\nparallel = 2\ntask = [\n{ name = 'a', role = 'r', command = ['x'], for_each = [1, 'y'] },\n\
+                    { name = 'b', role = ['r'], prompt = '${item}', for_each = { lines_of = 'a' }, scope.k = 1 },\n\
+                    { name = 'c', manifest = 'm', prompt = 'p', after = ['a', 'b'] },\n]";
+        fuzz::run(&[seed], "'a' 'b' 'c' ,after='c' ,after='b' , [] ${item} : \\u001b é", |input| {
+            let Ok(source) = Source::received("plan.toml", &String::from_utf8_lossy(input)) else { return };
+            let check = |file: File| file.check().map_err(|(span, message)| source.error(span, &message));
+            let tasks = match source.parse().and_then(check) {
+                Ok(tasks) => tasks,
+                Err(error) => return assert_printable(error),
+            };
+            let mut done = vec![false; tasks.len()];
+            for (place, task) in tasks.iter().enumerate().cycle().take(tasks.len().pow(2)) {
+                done[place] = task.after.iter().all(|&other| done[other]);
+                assert!(!matches!(task.items, Items::LinesOf(source) if !task.after.contains(&source)));
+            }
+            assert!(!done.contains(&false) && tasks.iter().map(Task::known_runs).sum::<usize>() <= MAX_RUNS);
+        });
+    }
+}

@@ -11,7 +11,7 @@ use nix::sys::stat::{Mode, umask};
 use serde::{Deserialize, Serialize};
 
 use crate::home::{HOME_VARIABLE, Home};
-use crate::policy::{Access, Judge, Kind, Sealed};
+use crate::policy::{Access, Judge, Sealed};
 
 const SYSTEM_PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 
@@ -93,9 +93,8 @@ pub fn for_run(
 /// denied program is reported as denied, not as missing.
 fn path(sealed: &Sealed, around: &Surroundings) -> anyhow::Result<OsString> {
     let judge = Judge::new(sealed.clone())?;
-    let grants = sealed.path_rules().filter(|rule| rule.kind == Kind::Exec && !rule.is_carve_out && !rule.is_from_host);
     let grants: Vec<_> =
-        grants.map(|rule| if rule.prefix.is_file() { rule.prefix.with_file_name("") } else { rule.prefix }).collect();
+        sealed.programs().map(|prefix| if prefix.is_file() { prefix.with_file_name("") } else { prefix }).collect();
     let has_a_grant = |directory: &PathBuf| {
         directory.is_absolute()
             && directory.canonicalize().is_ok_and(|path| {

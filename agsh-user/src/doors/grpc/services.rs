@@ -5,7 +5,7 @@ use tonic::{Request, Response};
 use super::{Answer, Items, person, streamed};
 use crate::broker::control::Control;
 use crate::proto::{
-    Event, KillRequest, KillResponse, ListRequest, ListResponse, OcsfEvent, PauseRequest, ResumeRequest, Run,
+    Event, KillRequest, KillResponse, ListRunsRequest, ListRunsResponse, OcsfEvent, PauseRequest, ResumeRequest, Run,
     StatusRequest, StatusResponse, TailRequest, VerifyRequest, VerifyResponse, audit_server::Audit, runs_server::Runs,
 };
 
@@ -33,8 +33,8 @@ impl Audit for Control {
 
 #[tonic::async_trait]
 impl Runs for Control {
-    async fn list(&self, request: Request<ListRequest>) -> Answer<ListResponse> {
-        Ok(Response::new(ListResponse { runs: self.runs(&person(&request)?, request.get_ref().all).await? }))
+    async fn list(&self, request: Request<ListRunsRequest>) -> Answer<ListRunsResponse> {
+        Ok(Response::new(ListRunsResponse { runs: self.runs(&person(&request)?, request.get_ref().all).await? }))
     }
 
     async fn kill(&self, request: Request<KillRequest>) -> Answer<KillResponse> {

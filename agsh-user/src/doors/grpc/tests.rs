@@ -15,7 +15,7 @@ use crate::broker::events::STREAMS_PER_USER;
 use crate::doors::connection::{self, CONNECTIONS_PER_USER};
 use crate::home::Home;
 use crate::proto::event::Kind;
-use crate::proto::{CallStarted, Event, ListRequest, RunEnded, TailRequest, VerifyRequest};
+use crate::proto::{CallStarted, Event, ListRunsRequest, RunEnded, TailRequest, VerifyRequest};
 use crate::proto::{audit_client::AuditClient, runs_client::RunsClient};
 
 pub const AUDITOR: Person = Person { uid: 7, name: String::new(), reads_all: true, approves: false, token: None };
@@ -173,7 +173,7 @@ async fn every_service_refuses_a_caller_who_is_not_a_person() {
         for result in [
             audit.tail(all()).await.map(drop),
             audit.verify(VerifyRequest::default()).await.map(drop),
-            runs.list(ListRequest::default()).await.map(drop),
+            runs.list(ListRunsRequest::default()).await.map(drop),
             health.map(|health| assert_eq!(health.get_ref().status(), ServingStatus::Serving)),
         ] {
             let refusal = result.err().map(|status| (status.code(), status.message().to_owned()));

@@ -137,7 +137,9 @@ fn result(outcome: Outcome) -> CallToolResult {
             ContentBlock::image(base64, media_type)
         }
     });
-    let mut result = CallToolResult::success([ContentBlock::text(outcome.text)].into_iter().chain(media).collect());
+    // `to_string` would go through a formatter, at twice the cost.
+    let text = outcome.text.or_else(|| serde_json::to_string(&outcome.structured).ok()).unwrap_or_default();
+    let mut result = CallToolResult::success([ContentBlock::text(text)].into_iter().chain(media).collect());
     result.is_error = Some(outcome.is_error);
     result.structured_content = Some(outcome.structured).filter(|value| !value.is_null());
     result

@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use self::adapter::Adapter;
 use self::transport::Pipes;
 use crate::broker::agent::{Object, Outcome, VerbSpec};
-use crate::hangup;
+use crate::os::hangup;
 
 /// Takes the latest word on a call's progress.
 pub type Teller = watch::Sender<String>;

@@ -47,9 +47,9 @@ impl Verbs for Echo {
             self.waits.send("begun").unwrap();
             self.release.notified().await;
         } else if verb != "echo" {
-            return Outcome { is_error: true, text: format!("no {verb}"), structured: Value::Null, media: None };
+            return Outcome { is_error: true, text: Some(format!("no {verb}")), structured: Value::Null, media: None };
         }
-        Outcome { is_error: false, text: "echoed".into(), structured: arguments.into(), media: None }
+        Outcome { is_error: false, text: Some("echoed".into()), structured: arguments.into(), media: None }
     }
 }
 

@@ -19,10 +19,10 @@ use crate::budget::Budget;
 use crate::egress::exchange::Body;
 use crate::egress::outlet::{ABANDONED, Fault, Outlet};
 use crate::egress::reply::Sink;
+use crate::formats::sse;
 use crate::policy::Server;
 use crate::proto::event::Kind;
 use crate::proto::{Denial, ModelCall};
-use crate::sse;
 
 /// An answer that is not streamed.
 const MAX_ANSWER_BYTES: usize = 16 << 20;

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::messages::{RunId, Tier};
 use crate::error::{Doing as _, Error, Result};
-use crate::peer::Peer;
+use crate::os::peer::Peer;
 use crate::policy::Sealed;
 use crate::worker::{Gateway, Inheritance};
 use crate::{sys, wire};
@@ -67,7 +67,7 @@ fn build(line: &UnixStream) -> Result<Inheritance> {
     // Made as the user, who must own it, and before any rule applies, since the manifest need not grant it.
     let terminal =
         setup.terminal.then(|| nix::pty::openpty(None, None)).transpose().doing("open a terminal for the run")?;
-    let processes = crate::usage::open().doing("open /proc")?;
+    let processes = crate::os::usage::open().doing("open /proc")?;
     let plan = (setup.tier == Tier::Landlock).then(|| landlock::Plan::new(&setup)).transpose()?;
     let not_enforced = plan.as_ref().map(|plan| plan.not_enforced.clone()).unwrap_or_default();
     let prepared = Prepared { mountinfo: hex::encode(mountinfo), not_enforced };

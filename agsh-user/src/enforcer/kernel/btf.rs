@@ -131,7 +131,7 @@ mod tests {
     use super::*;
 
     /// `struct s { int a; union { int b: 3; }; }` with `b` at bit 5 of the union, and a hook of two arguments.
-    fn sample() -> Vec<u8> {
+    pub fn sample() -> Vec<u8> {
         let strings = b"\0s\0a\0b\0bpf_lsm_hook\0";
         let types: [&[u32]; 5] = [
             &[0, 1 << 24, 4, 32],
@@ -164,5 +164,26 @@ mod tests {
                 let _ = Btf::parse(&damaged).map(|btf| (btf.bit_offset("s.b"), btf.hook_arguments("hook")));
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    fn answers(bytes: &[u8]) -> Option<[Option<u64>; 5]> {
+        let btf = Btf::parse(bytes)?;
+        let [a, b, inner, absent] = ["s.a", "s.b", "s.a.b", "s.\0"].map(|path| btf.bit_offset(path));
+        Some([a, b, inner, absent, btf.hook_arguments("hook")])
+    }
+
+    /// A name that cannot be there is not found, and nothing outside the two sections is read.
+    #[test]
+    fn btf() {
+        crate::fuzz::run(&[tests::sample()], "\0\0\0\0 \x02\0\0\0 \x03\0\0\0 \0\0\0\x08 bpf_lsm_", |input| {
+            let Some(found) = answers(input) else { return };
+            assert_eq!(found[3], None);
+            assert_eq!(answers(&[input, b"a\0more"].concat()), Some(found));
+        });
     }
 }

@@ -36,7 +36,7 @@ pub fn checks() -> Vec<Check> {
         } else {
             Check::failed("btf", format!("{BTF} is missing"), "boot a kernel built with CONFIG_DEBUG_INFO_BTF=y")
         },
-        match crate::peer::cgroup_root() {
+        match crate::os::peer::cgroup_root() {
             Some(root) => Check::passed("cgroup", format!("cgroup v2 is at {}", root.display())),
             None => Check::failed(
                 "cgroup",

@@ -17,7 +17,7 @@ use zerocopy::IntoBytes as _;
 
 use super::btf::Btf;
 use super::cgroup::Cgroup;
-use super::{TableMap, host};
+use super::host;
 use crate::error::{Doing as _, Error, Result};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/agsh-ebpf"));
@@ -103,7 +103,7 @@ impl Pins {
     fn check_pinned_maps(&self) -> Result<()> {
         let tables = self.0.join("TABLES");
         if !tables.exists() {
-            let template = TableMap::create(1, 0).doing("create a table")?;
+            let template = super::tables::create(|_| Ok(()))?;
             let entries = u32::try_from(MAX_TABLES).doing("size the map of tables")?;
             let template = aya::maps::IterableMap::map(&template).fd().as_fd();
             let outer = crate::sys::bpf::create_hash_of_maps(template, entries).doing("create the map of tables")?;

@@ -6,6 +6,7 @@ pub mod host;
 mod load;
 mod names;
 pub mod proof;
+mod tables;
 
 use std::os::fd::AsFd as _;
 use std::os::unix::ffi::OsStrExt as _;
@@ -14,32 +15,29 @@ use std::sync::Mutex;
 
 use agsh_common::LAYOUT_VERSION;
 use agsh_common::run::{RunState, Share};
-use agsh_common::table::{Fallback, Table};
-use aya::maps::{Array, HashMap, HashOfMaps, Map, MapData};
+use agsh_common::table::Table;
+use aya::maps::{HashMap, Map, MapData};
 use nix::unistd::Pid;
 use sha2::{Digest as _, Sha256};
-use zerocopy::{FromZeros as _, IntoBytes as _, transmute};
+use zerocopy::{FromZeros as _, transmute};
 
 use self::cgroup::Cgroup;
 use self::load::Pins;
 use self::names::Names;
+use self::tables::Tables;
 use super::messages::{Check, RunId};
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::home::Home;
-use crate::peer::PARENT_CGROUP_PREFIX;
+use crate::os::peer::PARENT_CGROUP_PREFIX;
 use crate::sys::ring::Ring;
 
-type TableMap = Array<MapData, [u8; size_of::<Table>()]>;
-type Tables = HashOfMaps<MapData, u64, TableMap>;
 type States = HashMap<MapData, u64, [u8; size_of::<RunState>()]>;
-
-/// The key of a fallback is its run's cgroup id, with a number in the top byte.
-const RUN_OF_A_KEY: u64 = u64::MAX >> 8;
 
 /// The loaded programs, seen to deny.
 pub struct Kernel {
     pins: Pins,
     parent: Cgroup,
+    pub(super) tables: Tables,
     states: Mutex<States>,
     pub(super) names: Mutex<Names>,
     diagnostics: Mutex<Box<dyn FnMut() + Send>>,
@@ -79,7 +77,7 @@ impl Kernel {
     pub fn start(home: &Home) -> Result<(Self, Events)> {
         refusal(&host::checks()).map_or(Ok(()), Err)?;
         let name = instance_name(home);
-        let root = crate::peer::cgroup_root().ok_or_else(|| Error("cgroup v2 is not mounted".into()))?;
+        let root = crate::os::peer::cgroup_root().ok_or_else(|| Error("cgroup v2 is not mounted".into()))?;
         let parent = Cgroup::ensure(root.join(&name))?;
         let pins = Pins(Path::new(host::BPFFS).join(name).join(format!("v{LAYOUT_VERSION}")));
         let (mut object, links) = pins.load(&parent)?;
@@ -90,7 +88,14 @@ impl Kernel {
         let events = Events::open(&open("EVENTS")?)?;
         let diagnostics = Mutex::new(Box::new(move || logger.flush()) as _);
         let names = Mutex::new(Names::open(open("GATEWAYS")?, open("ADMITTED")?, object)?);
-        let kernel = Self { pins, parent, states: Mutex::new(states), names, diagnostics };
+        let kernel = Self {
+            tables: Tables(pins.0.join("TABLES")),
+            pins,
+            parent,
+            states: Mutex::new(states),
+            names,
+            diagnostics,
+        };
 
         // The newest program on a hook runs first, so these denials are the new set's.
         if let Err(error) = proof::prove(&kernel).and_then(|checks| refusal(&checks).map_or(Ok(()), Err)) {
@@ -99,12 +104,6 @@ impl Kernel {
         }
         kernel.pins.keep_only(&links)?;
         Ok((kernel, events))
-    }
-
-    /// Opened for each use, because a change waits for an RCU grace period and must not hold a lock.
-    fn tables(&self) -> Result<Tables> {
-        let map = MapData::from_pin(self.pins.0.join("TABLES")).doing("open the map TABLES")?;
-        Tables::try_from(Map::HashOfMaps(map)).doing("open the map TABLES")
     }
 
     fn set_state(&self, run: u64, state: &RunState) -> Result<()> {
@@ -137,40 +136,11 @@ impl Kernel {
         Cgroup::open(self.parent.path.join(run.to_string()))
     }
 
-    pub fn confine(&self, run: u64, worker: Pid, table: &Table) -> Result<()> {
+    /// `fill` gets a table of zeros, which grants nothing.
+    pub fn confine(&self, run: u64, worker: Pid, fill: impl FnOnce(&mut Table) -> Result<()>) -> Result<()> {
+        let table = tables::create(fill)?;
         self.set_state(run, &RunState { worker: worker.as_raw().cast_unsigned(), ..RunState::new_zeroed() })?;
-        self.insert_table(run, table)
-    }
-
-    fn insert_table(&self, key: u64, table: &Table) -> Result<()> {
-        let mut map = TableMap::create(1, 0).doing("create the run's table")?;
-        let bytes: &[u8; size_of::<Table>()] = table.as_bytes().try_into().doing("lay out the run's table")?;
-        map.set(0, bytes, 0).doing("fill the run's table")?;
-        self.tables()?.insert(key, &map, 0).doing("install the run's table")
-    }
-
-    fn fallback_keys(&self, run: u64) -> Result<Vec<u64>> {
-        Ok(self.tables()?.keys().flatten().filter(|&key| key != run && key & RUN_OF_A_KEY == run).collect())
-    }
-
-    /// Puts `table` in force in one step, and with it each of `later` from its time on.
-    pub fn replace_table(&self, run: u64, table: &mut Table, later: &[(u64, Box<Table>)]) -> Result<()> {
-        let old = self.fallback_keys(run)?;
-        let mut free = (1..=u64::from(u8::MAX))
-            .map(|number| number << RUN_OF_A_KEY.count_ones() | run)
-            .filter(|key| !old.contains(key));
-        for (index, (from_nanos, fallback)) in later.iter().enumerate() {
-            let (slot, key) = table
-                .fallbacks
-                .get_mut(index)
-                .zip(free.next())
-                .ok_or_else(|| Error("the run has too many tables".into()))?;
-            self.insert_table(key, fallback)?;
-            *slot = Fallback { from_nanos: *from_nanos, key };
-        }
-        // This waits until no program has the old table, so none can then be sent to an old fallback.
-        self.insert_table(run, table)?;
-        old.iter().try_for_each(|key| self.tables()?.remove(key).doing("remove a table"))
+        self.tables.add(run, table)
     }
 
     /// Ends and forgets a run. Its table stays for as long as any of its processes does.
@@ -180,10 +150,7 @@ impl Kernel {
     }
 
     fn forget(&self, run: u64) -> Result<()> {
-        // Either entry is missing if the run never got that far.
-        for key in self.fallback_keys(run)?.into_iter().chain([run]) {
-            let _ = self.tables()?.remove(&key);
-        }
+        self.tables.forget(run)?;
         lock(&self.names).forget(run);
         let _ = lock(&self.states).remove(&run);
         Ok(())
@@ -193,7 +160,7 @@ impl Kernel {
     pub fn sweep(&self, live: &[u64]) -> Result<()> {
         self.parent.children().iter().filter(|cgroup| !live.contains(&cgroup.id)).try_for_each(Cgroup::destroy)?;
         let mut known: Vec<_> = lock(&self.states).keys().flatten().collect();
-        known.extend(self.tables()?.keys().flatten().map(|key| key & RUN_OF_A_KEY));
+        known.extend(self.tables.runs()?);
         known.into_iter().filter(|run| !live.contains(run)).try_for_each(|run| self.forget(run))
     }
 

@@ -9,15 +9,13 @@ use std::net::{Ipv4Addr, UdpSocket};
 use std::os::fd::AsFd as _;
 use std::os::unix::net::UnixStream;
 
-use agsh_common::table::Table;
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
-use zerocopy::FromZeros as _;
 
 use super::Kernel;
 use crate::enforcer::messages::{Check, RunId};
 use crate::enforcer::process::{self, Helper};
-use crate::error::{Doing as _, Error, Result};
+use crate::error::{Doing as _, Result};
 use crate::{sys, wire};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -50,8 +48,7 @@ pub fn prove(kernel: &Kernel) -> Result<Vec<Check>> {
 
 fn question(kernel: &Kernel, run: u64, probe: &Helper) -> Result<Vec<Check>> {
     wire::receive::<()>(&probe.line).doing("start the probe")?;
-    let nothing = Table::new_box_zeroed().map_err(|_| Error("cannot allocate a table".into()))?;
-    kernel.confine(run, probe.pid, &nothing)?;
+    kernel.confine(run, probe.pid, |_| Ok(()))?;
     let denials = || kernel.state(run).map_or(0, |state| state.denials);
     let check = |(family, name, attempt): (Family, &str, &str)| {
         let before = denials();

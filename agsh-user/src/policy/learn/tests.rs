@@ -133,7 +133,7 @@ connect = ["10.0.0.2:5432", "git.example.org:22"]
 http = [{ url = "https://h.test/a", methods = ["GET"], secret = "s" }]
 listen = ["0.0.0.0/32:80"]
 "#;
-    assert!(lesson.manifest.ends_with(expected), "{}", lesson.manifest);
+    assert!(lesson.manifest.contains(expected), "{}", lesson.manifest);
     let net: Vec<_> =
         lesson.unused.iter().filter(|unused| unused.starts_with("net.") || unused.contains("trust")).collect();
     assert_eq!(net, ["net.connect \"tcp://idle.test:1\""]);

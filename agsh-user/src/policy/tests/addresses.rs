@@ -26,6 +26,16 @@ fn check(manifest: &str, cases: &[(&str, &str, bool)]) {
 }
 
 #[test]
+fn each_spelling_of_localhost_stands_for_the_loopback_addresses() {
+    for name in ["LocalHost", "localhost.", "\u{ff4c}ocalhost"] {
+        check(
+            &format!("net.connect = ['{name}:*']\nnet.deny = ['{name}:80']"),
+            &[("connect", "127.0.0.1:81", true), ("connect", "127.0.0.1:80", false), ("connect", "[::1]:80", false)],
+        );
+    }
+}
+
+#[test]
 fn a_rule_is_for_one_protocol_and_action() {
     check(
         "net.connect = ['localhost:80', 'udp://10.0.0.2:123', '[::ffff:10.1.0.0]/112:*']",

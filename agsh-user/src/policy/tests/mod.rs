@@ -3,6 +3,7 @@
 mod addresses;
 mod admission;
 mod children;
+mod fuzz;
 mod oracle;
 mod tables;
 
@@ -37,7 +38,7 @@ fn bare(files: &[impl AsRef<str>]) -> Sealed {
         private: Vec::new(),
         kept: Vec::new(),
         http: Vec::new(),
-        lists: lists.collect(),
+        lists: lists.collect::<Vec<_>>().into(),
         ceiling: None,
         recording: None,
     }

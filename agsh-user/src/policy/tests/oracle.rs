@@ -80,7 +80,7 @@ impl Model {
     fn sealed(&self) -> Sealed {
         let mut texts: Vec<String> = self.files.iter().map(toml).collect();
         let Some(kept) = &self.kept else { return bare(&texts) };
-        let floor = bare(&[texts.pop().unwrap()]).lists.into_iter().map(|mut list| {
+        let floor = bare(&[texts.pop().unwrap()]).lists.to_vec().into_iter().map(|mut list| {
             list.author = Author::Host;
             list
         });
@@ -312,7 +312,7 @@ proptest! {
         }
         let mut asked = Model { files: vec![manifest], ..Model::default() };
         let mut most = Model { files: vec![bound], ..Model::default() };
-        let ceiling = Ceiling::new("host.toml".into(), vec![Kind::Read, Kind::Write, Kind::Exec], most.sealed().lists, None);
+        let ceiling = Ceiling::new("host.toml".into(), vec![Kind::Read, Kind::Write, Kind::Exec], most.sealed().lists.to_vec(), None);
         let sealed = asked.sealed();
         let mut excess = |path: &str| {
             let path = [path.trim_end_matches('/').to_owned()];

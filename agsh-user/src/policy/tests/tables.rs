@@ -6,12 +6,13 @@ use std::os::unix::ffi::OsStrExt as _;
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
-use agsh_common::table::{ABSTRACT_SOCKETS, Device, NAME_DECIDED};
+use agsh_common::table::{ABSTRACT_SOCKETS, Device, NAME_DECIDED, Table};
+use zerocopy::{FromZeros as _, IntoBytes as _};
 
 use super::bare;
 use crate::home::Home;
 use crate::policy::roles::SHIPPED;
-use crate::policy::{Access, Error, Judge, Mounts, Request, Sealed, Source, compile, seal};
+use crate::policy::{Access, Error, Judge, Memo, Mounts, Request, Sealed, Source, compile, seal};
 
 const ROOT: &str = "1 0 0:1 / / rw - ext4 /dev/sda rw\n";
 
@@ -60,6 +61,21 @@ fn abstract_sockets_match_by_whole_name() {
     for (name, expected) in cases {
         assert_eq!(table.rights(ABSTRACT_SOCKETS, name.as_bytes()) == Rights::UNIX, expected, "{name}");
         assert_eq!(judge.decide(&Access::Abstract(name.into())).allowed, expected, "{name}");
+    }
+}
+
+#[test]
+fn a_remembered_automaton_gives_the_table_that_a_new_one_would() {
+    let manifests =
+        ["fs.read = ['/a']", "fs.read = ['/a']\nfs.deny = ['/a/b']", "fs.write = ['/b']"].map(|it| bare(&[it]));
+    // Another number; the device of the root, which makes an alias; another place; another part of the device.
+    let hosts = ["0:7 / /a", "0:8 / /a", "0:1 /b /a", "0:8 / /b", "0:8 /b /a"];
+    let hosts = hosts.map(|line| mounts(&format!("2 1 {line} rw - tmpfs x rw\n")));
+    let memo = Memo::default();
+    for (sealed, host) in (0..30).map(|step| (&manifests[step / 2 % 3], &hosts[step % 5])) {
+        let mut table = Table::new_box_zeroed().unwrap();
+        memo.compile(sealed, host).unwrap().fill(&mut table).unwrap();
+        assert!(table.as_bytes() == compile(sealed, host).unwrap().as_bytes());
     }
 }
 

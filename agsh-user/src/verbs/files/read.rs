@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::binary::Binary;
+use crate::formats::binary::Binary;
 use crate::verbs::{Call, Context, Effect, Failure, Hint, Media, Verb, is_default};
 use crate::worker::messages::{FileFacts, FileRead, Job, Kind, Listing, Part};
 

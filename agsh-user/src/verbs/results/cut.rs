@@ -68,7 +68,21 @@ fn fits(value: &Value, room: usize) -> bool {
                 _ => true,
             }
     }
-    text_fits(value, &mut { room }) && size_up_to(value, room) <= room
+    text_fits(value, &mut { room }) && (surely_fits(value, room) || size_up_to(value, room) <= room)
+}
+
+/// Whether an object of texts and numbers would fit even if every byte had to be escaped.
+fn surely_fits(value: &Value, room: usize) -> bool {
+    /// More than a number takes, with the quotes and marks around a field.
+    const BESIDES: usize = 32;
+    let most = |(name, field): (&String, &Value)| {
+        let texts = name.len() + field.as_str().map_or(0, str::len);
+        (!field.is_array() && !field.is_object()).then_some(r"\u0000".len() * texts + BESIDES)
+    };
+    value
+        .as_object()
+        .and_then(|fields| fields.iter().map(most).sum::<Option<usize>>())
+        .is_some_and(|most| most + 2 <= room)
 }
 
 /// How many bytes of `text` take up to `room` as JSON.

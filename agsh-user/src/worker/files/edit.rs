@@ -40,7 +40,10 @@ pub fn edit(gate: &Gate, pace: &Pace<'_>, path: &Path, edits: &[Edit], dry_run: 
         (&file).take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut old)?;
         check_size(old.len())?;
         if old.contains(&0) {
-            return Err(io::Error::other(format!("it is {}, which cannot be edited", crate::binary::media_type(&old))));
+            return Err(io::Error::other(format!(
+                "it is {}, which cannot be edited",
+                crate::formats::binary::media_type(&old)
+            )));
         }
         let (mut new, mut replacements) = (old.clone(), 0);
         for (number, edit) in (1..).zip(edits) {

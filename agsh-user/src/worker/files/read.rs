@@ -9,7 +9,7 @@ use agsh_common::rights::Rights;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 
 use super::{entries, failure, kind_of, open_to_read};
-use crate::binary::{self, Binary};
+use crate::formats::binary::{self, Binary};
 use crate::text;
 use crate::worker::gate::Gate;
 use crate::worker::messages::{Failure, FileFacts, FileRead, Part};

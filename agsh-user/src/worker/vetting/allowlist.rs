@@ -148,3 +148,45 @@ mod tests {
         assert!(!permits(b"[unreadable", b""));
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    /// Spelled out in full, with one entry for each header.
+    fn rewrite(entry: &Entry) -> Vec<u8> {
+        let quote = |text: &[u8]| {
+            let spell = |byte: &u8| match byte {
+                b'\n' => b"\\n".to_vec(),
+                b'"' | b'\\' => vec![b'\\', *byte],
+                _ => vec![*byte],
+            };
+            [vec![b'"'], text.iter().flat_map(spell).collect(), vec![b'"']].concat()
+        };
+        let (head, key) = entry.key.split_at(entry.key.iter().rposition(|&byte| byte == b'.').unwrap());
+        let header = match head.iter().skip(1).position(|&byte| byte == b'.') {
+            Some(dot) => [&head[..=dot], b" ", &quote(&head[dot + 2..])].concat(),
+            None => head.to_vec(),
+        };
+        let value = entry.value.as_ref().map(|text| [b"=", &quote(&text.kept)[..]].concat()).unwrap_or_default();
+        [b"[", &header[..], b"]", &key[1..], &value, b"\n"].concat()
+    }
+
+    /// The verdict rests on what a file means, and no text before a setting that starts a program can hide it.
+    #[test]
+    fn git_config() {
+        let seeds = [
+            "[core]\n\tbare = false ; c\n[remote \"o\"]\r\n\turl = ssh://git@[::1]:22/a\n\tprune",
+            "\u{feff}[user] name = \"a \\\"b\\\"\" \\\n c\n[branch.x]merge=y\n[alias]st=!x",
+        ];
+        crate::fuzz::run(&seeds, "[ ] \" \\ \n \r\n \t # ; = . :: - [core] pager", |input| {
+            let Some(entries) = config::parse(input) else { return assert!(!permits(b"", input)) };
+            assert!(permits(input, input));
+            let plain: Vec<u8> = entries.iter().flat_map(rewrite).collect();
+            let meaning = |entry: Entry| (entry.key, entry.value.map(|text| text.kept));
+            assert!(config::parse(&plain).unwrap().into_iter().map(meaning).eq(entries.into_iter().map(meaning)));
+            assert_eq!(permits(b"", &plain), permits(b"", input));
+            assert!(!permits(input, &[input, b"\n\n[core]pager=x"].concat()));
+        });
+    }
+}

@@ -30,7 +30,12 @@ export function offerRuns(runs, selected) {
 function row({ a, b }) {
   /** @param {DiffSide | null} side @param {string} tone */
   const cell = (side, tone) =>
-    el("div", side ? tone : "", side && el("code", "", side.text), side?.seq ? el("small", "faint", ` #${side.seq}`) : "");
+    el(
+      "div",
+      side ? tone : "",
+      side && el("code", "", side.text),
+      side?.seq ? el("small", "faint", ` #${side.seq}`) : "",
+    );
   return el("div", "pair", cell(a, "ours"), cell(b, "theirs"));
 }
 
@@ -61,4 +66,5 @@ async function compare() {
   if (a === own && b === choice.value) draw(diff);
 }
 
-for (const control of [choice, area("tab-compare")]) control.addEventListener("change", () => compare().catch(complain));
+for (const control of [choice, area("tab-compare")])
+  control.addEventListener("change", () => compare().catch(complain));

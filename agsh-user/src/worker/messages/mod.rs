@@ -1,12 +1,15 @@
 //! What a worker exchanges with the run's caller and with the broker. A worker outlives upgrades of the
 //! services, so these messages may gain variants and optional fields, and must not otherwise change.
 
+#[cfg(test)]
+mod fuzz;
+mod orders;
+
 use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
-pub use super::orders::*;
-pub use super::sockets::{Destination, SocketJob};
+pub use self::orders::*;
 use crate::policy::Limits;
 
 /// The threads that a worker always has. A limit on processes does not count them.

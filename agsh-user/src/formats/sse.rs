@@ -64,3 +64,20 @@ mod tests {
         assert!(Splitter::default().push(&b"data: x\n".repeat(MAX_EVENT_BYTES / 8 + 1)).is_err());
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    /// The events do not depend on where the stream is cut, and no byte is lost or passed on twice.
+    #[test]
+    fn event_stream() {
+        crate::fuzz::run(&["data: é\n\n: ping\r\n\r\nevent: x\ndata:a\ndata: b\n\n"], "\n \r \r\n data:", |input| {
+            let (mut whole, mut cut) = (Splitter::default(), Splitter::default());
+            let events = whole.push(input).unwrap();
+            let pieces = input.chunks(1 + input.len() % 7);
+            assert_eq!(pieces.flat_map(|piece| cut.push(piece).unwrap()).collect::<Vec<_>>(), events);
+            assert_eq!(events.into_iter().flat_map(|event| event.raw).chain(whole.raw).collect::<Vec<_>>(), input);
+        });
+    }
+}

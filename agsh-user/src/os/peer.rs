@@ -56,7 +56,7 @@ impl ProcessId {
     pub fn age_seconds(self) -> u64 {
         // USER_HZ, which is the same on every architecture that Linux still supports.
         const TICKS_A_SECOND: u64 = 100;
-        let now = crate::clock::since_boot().as_secs();
+        let now = crate::os::clock::since_boot().as_secs();
         now.saturating_sub(self.start_ticks / TICKS_A_SECOND)
     }
 

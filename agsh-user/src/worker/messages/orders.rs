@@ -1,11 +1,12 @@
-//! The details of the worker's jobs on files and programs, and their results. They are part of [`super::messages`].
+//! The details of the worker's jobs on files, programs and sockets, and their results.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::binary::Binary;
+use crate::formats::binary::Binary;
 
 #[derive(Serialize, Deserialize)]
 pub struct Part {
@@ -180,4 +181,37 @@ pub struct JobOutput {
     pub next_offset: usize,
     pub more: bool,
     pub lost: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Destination {
+    /// The first address that answers is taken.
+    Tcp(Vec<SocketAddr>),
+    Udp(Vec<SocketAddr>),
+    Path(String),
+    Abstract(String),
+}
+
+/// Data is in base64.
+#[derive(Serialize, Deserialize)]
+pub enum SocketJob {
+    /// Gives the socket's number and its peer.
+    Open(Destination),
+    /// Connects, and hands the socket to the broker with the answer.
+    Lend(Vec<SocketAddr>),
+    RealPath(String),
+    Send {
+        socket: u64,
+        data: String,
+        end: bool,
+    },
+    /// Gives `None` if the peer has closed its side.
+    Receive {
+        socket: u64,
+        max_bytes: usize,
+        wait_millis: u64,
+    },
+    Close {
+        socket: u64,
+    },
 }

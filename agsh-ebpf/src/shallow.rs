@@ -1,0 +1,84 @@
+//! A quicker walk for the paths that programs open most: those of a few levels.
+//!
+//! It climbs once, keeping the dentries on the stack, and reads their names on the way back. Each dentry's sequence
+//! count is read before its parent's and checked after it, so there was a moment at which the whole path held.
+//! It gives up on anything unusual, and leaves that to [`crate::walk`].
+
+use agsh_common::table::{NAME_DECIDED, Table};
+
+use crate::kernel::{Dentry, peek};
+
+/// These go with a state. No name beneath can change it; or it means nothing.
+const SETTLED: u64 = 1 << 16;
+const GAVE_UP: u64 = 1 << 17;
+/// How much of a name is read, in words of eight bytes. Nearly all are decided by their first byte.
+const MAX_WORDS: u64 = 8;
+
+/// The state of `leaf`, which lies beneath `root`.
+#[inline(always)]
+pub fn state(table: &Table, root: Dentry, start: u16, leaf: Dentry) -> Option<u16> {
+    type Four<Above> = Level<Level<Level<Level<Above>>>>;
+    // Each level takes 16 of the stack's 512 bytes.
+    let state = <Four<Four<Four<TooDeep>>>>::state(table, root, start.into(), leaf);
+    (state & GAVE_UP == 0).then_some(state as u16)
+}
+
+/// Recursion that the compiler unrolls, since the verifier forgets what a pointer is once it is in an array.
+trait Climb {
+    fn state(table: &Table, root: Dentry, start: u64, dentry: Dentry) -> u64;
+}
+
+struct Level<Above>(Above);
+struct TooDeep;
+
+impl Climb for TooDeep {
+    #[inline(always)]
+    fn state(_: &Table, _: Dentry, _: u64, _: Dentry) -> u64 {
+        GAVE_UP
+    }
+}
+
+impl<Above: Climb> Climb for Level<Above> {
+    #[inline(always)]
+    fn state(table: &Table, root: Dentry, start: u64, dentry: Dentry) -> u64 {
+        // An odd count, of a rename under way, will not be matched.
+        let (seq, parent) = (dentry.seq() & !1, dentry.parent());
+        let mut state = if parent == root { start } else { Above::state(table, root, start, parent) };
+        if state < SETTLED {
+            let len = dentry.name_len();
+            let name = if len > 8 { dentry.name() } else { 0 };
+            // SAFETY: the pointer is to a table.
+            state = unsafe { agsh_descend(table, state, len, dentry.inline_word(), name) };
+        }
+        if dentry.seq() == seq { state } else { GAVE_UP }
+    }
+}
+
+/// Feeds a slash and a name. Exported, so that the verifier checks it once and not for each level.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn agsh_descend(table: *const Table, above: u64, mut left: u64, mut word: u64, name: u64) -> u64 {
+    // SAFETY: the verifier proves that the pointer is null or to a whole table.
+    let Some(table) = (unsafe { table.as_ref() }) else { return GAVE_UP };
+    let mut state = table.step(above as u16, b'/');
+    if state & NAME_DECIDED != 0 {
+        return if state == above as u16 { above | SETTLED } else { state.into() };
+    }
+    for index in 0..MAX_WORDS {
+        if index != 0 || left >= Dentry::INLINE_NAME {
+            word = peek(name + 8 * index);
+        }
+        if word as u8 == 0 {
+            break;
+        }
+        for _ in 0..8 {
+            state = table.step(state, word as u8);
+            left -= 1;
+            if state & NAME_DECIDED != 0 || left == 0 {
+                return state.into();
+            }
+            word >>= 8;
+        }
+    }
+    GAVE_UP
+}

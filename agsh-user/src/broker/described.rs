@@ -1,0 +1,28 @@
+//! A manifest as the broker needs it. Runs in a row mostly have the same one, and then share the work and the memory.
+
+use std::sync::{Arc, Mutex};
+
+use crate::error::{Doing as _, Result, lock};
+use crate::policy::{Judge, Sealed};
+
+pub struct Described {
+    pub judge: Arc<Judge>,
+    pub canonical: String,
+    pub sha256: String,
+}
+
+#[derive(Default)]
+pub struct Latest(Mutex<Option<Arc<Described>>>);
+
+impl Latest {
+    pub fn describe(&self, sealed: &Sealed) -> Result<Arc<Described>> {
+        let mut latest = lock(&self.0);
+        if let Some(same) = latest.as_ref().filter(|latest| latest.judge.sealed() == sealed) {
+            return Ok(Arc::clone(same));
+        }
+        let judge = Judge::new(sealed.clone()).doing("read the run's manifest")?.into();
+        let canonical = sealed.canonical();
+        let described = Described { judge, sha256: Sealed::sha256_of(&canonical), canonical };
+        Ok(Arc::clone(latest.insert(described.into())))
+    }
+}

@@ -1,0 +1,7 @@
+//! What Linux says of time, processes and connections, through safe calls. The unsafe ones are in `sys`.
+
+pub mod clock;
+pub mod hangup;
+pub mod peer;
+pub mod tcp_peer;
+pub mod usage;

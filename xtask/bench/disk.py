@@ -1,0 +1,67 @@
+"""Makes the guest's ext4 disk the root of a mount namespace, since time does not repeat for what is read over 9p."""
+
+import os
+import pwd
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+TOP = Path("/scratch")
+USER = pwd.getpwnam("alice")
+WORKSPACE = "/work"
+PROGRAMS = ["bwrap", "cat", "git", "grep", "sh", "true"]
+FILES = ["/etc/passwd", "/etc/group", "/etc/ld.so.cache", "/usr/bin/busybox"]
+PIVOT = """
+cd /scratch && mount -t proc proc proc && mount -t tmpfs -o mode=755 run run
+mount --rbind /sys sys && mount --rbind /dev dev && pivot_root . old
+/usr/bin/busybox umount -l /old && echo ready && exec /usr/bin/busybox cat
+"""
+
+
+def outside(path: str) -> Path:
+    """A path of the new root, as this process reaches it."""
+    return TOP / path.lstrip("/")
+
+
+def copy(source: str, path: str) -> None:
+    if not outside(path).exists():
+        outside(path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, outside(path))
+
+
+class Root:
+    def __init__(self) -> None:
+        TOP.chmod(0o755)
+        for directory in ["dev", "old", "proc", "run", "sys", "tmp", "var/lib"]:
+            outside(directory).mkdir(parents=True)
+        programs = {f"/usr/bin/{name}": f"/usr/bin/{name}" for name in PROGRAMS}
+        programs |= {os.environ["AGSH_BIN"]: "/usr/bin/agsh", os.environ["AGSH_METER"]: "/usr/bin/meter"}
+        libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs], text=True))
+        for source, path in [*programs.items(), *((path, path) for path in FILES + libraries)]:
+            copy(source, path)
+        outside("/etc/nsswitch.conf").write_text("passwd: files\ngroup: files\n")
+        pipe = subprocess.PIPE
+        self.holder = subprocess.Popen(["unshare", "--mount", "sh", "-ec", PIVOT], stdin=pipe, stdout=pipe)
+        assert self.holder.stdout and self.holder.stdout.readline() == b"ready\n"
+
+    def command(self, *words: str, as_root: bool = False) -> list[str]:
+        """Starts `words` in the workspace."""
+        user = [] if as_root else [f"--setuid={USER.pw_uid}", f"--setgid={USER.pw_gid}"]
+        enter = ["nsenter", f"--target={self.holder.pid}", "--mount", f"--wdns={WORKSPACE}", *user]
+        return ["env", "-i", "PATH=/usr/bin", f"HOME={USER.pw_dir}", *enter, *words]
+
+    def output(self, *words: str) -> str:
+        return subprocess.check_output(self.command(*words), stdin=subprocess.DEVNULL, text=True)
+
+    def numbers(self, *words: str) -> list[int]:
+        return [int(line) for line in self.output(*words).split()]
+
+    def write(self, files: dict[str, str]) -> None:
+        """Adds files to the workspace. Giving away the others again would make git read them all anew."""
+        for name, text in files.items():
+            path = outside(WORKSPACE) / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        subprocess.run(["chown", "-R", "--from=root", "alice:", outside(WORKSPACE)], check=True)
+        os.sync()

@@ -1,0 +1,44 @@
+"""What the benchmarks find: each figure is one measurement over another of the same run."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+
+@dataclass
+class Figure:
+    what: str
+    ours: float
+    # What it is set against.
+    against: str
+    theirs: float
+    unit: str
+    # The highest ratio that is good enough. Every figure is a cost, so less is better.
+    bound: float
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.theirs
+
+    def row(self) -> str:
+        ours, theirs = (f"{value:,.{0 if value >= 100 else 1}f} {self.unit}" for value in (self.ours, self.theirs))
+        verdict = "met" if self.ratio <= self.bound else "**missed**"
+        return f"| {self.what} | {ours} | {self.against}: {theirs} | {self.ratio:.3g} | {self.bound:g}, {verdict} |"
+
+
+class Sheet:
+    """Prints figures as they come, and keeps them in a file. Those of an earlier run stay until they are replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.figures = {figure.what: figure for figure in load(path)}
+        print("| Work | agsh | Against | Ratio | Bound |\n|---|---|---|---|---|", flush=True)
+
+    def add(self, figure: Figure) -> None:
+        print(figure.row(), flush=True)
+        self.figures[figure.what] = figure
+        self.path.write_text(json.dumps([asdict(figure) for figure in self.figures.values()]))
+
+
+def load(path: Path) -> list[Figure]:
+    return [Figure(**fields) for fields in json.loads(path.read_text())] if path.exists() else []

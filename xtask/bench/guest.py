@@ -1,0 +1,207 @@
+"""The figures that need the kernel. This runs as root in a guest whose clock counts instructions."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from disk import WORKSPACE, Root, outside
+from figures import Figure, Sheet
+
+OUT = Path("/out")
+MANIFEST = 'version = 1\nextends = ["engineer"]\n[fs]\ndeny = ["**/.env"]\n'
+RUN = ["agsh", "run", "--manifest", "agsh.toml", "--"]
+BUBBLEWRAP = ["bwrap", "--unshare-all", "--share-net", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
+BUBBLEWRAP += ["--tmpfs", "/tmp", "--bind", WORKSPACE, WORKSPACE]
+DEPTHS = {4: f"{WORKSPACE}/src/broker/mod.rs", 8: f"{WORKSPACE}/crates/agsh/src/broker/triggers/sources/mod.rs"}
+OPENS = ["meter", "opens", *DEPTHS.values()]
+SEARCH = ["meter", "repeat", "3", "--", "sh", "-c", "git status --short && { grep -rs needle . || true; }"]
+COMMIT = "git init -q --template= && git add src && git -c user.name=a -c user.email=a commit -qm a"
+CHANGED = {f"out/{number}": "" for number in range(2000)}
+LINE = 'pub fn name(tier: Tier) -> String { format!("{tier:?}") } // 64\n'
+MIB = 1 << 20
+
+
+def held_memory() -> int:
+    """Bytes that the kernel cannot simply drop, or that some process has mapped."""
+    time.sleep(3)
+    kib = {name: int(size) for name, size in re.findall(r"(\S+): +(\d+)", Path("/proc/meminfo").read_text())}
+    # Free pages on a processor's own list are not in MemFree.
+    listed = sum(map(int, re.findall(r"count: +(\d+)", Path("/proc/zoneinfo").read_text())))
+    caches = kib["Cached"] + kib["Buffers"] + kib["KReclaimable"] - kib["Shmem"] - kib["Mapped"]
+    return (kib["MemTotal"] - kib["MemFree"] - caches - 4 * listed) << 10
+
+
+class Bench:
+    def __init__(self, names: list[str]) -> None:
+        """Takes the peers' figures, which must not pay for agsh's hooks, and then starts the services."""
+        self.root = root = Root()
+        self.sheet = Sheet(OUT / "figures.json")
+        root.write(
+            {"agsh.toml": MANIFEST, ".env": "KEY=1\n"}
+            | {path.removeprefix(f"{WORKSPACE}/"): LINE * 64 for path in DEPTHS.values()}
+        )
+        self.bare = root.numbers(*OPENS)
+        self.landlock = root.numbers(*OPENS, "--landlock", WORKSPACE)
+        self.bubblewrap = self.start_time(*BUBBLEWRAP)
+        if "tree" in names:
+            root.write({f"src/part{n % 12}/module{n % 120}/file{n}.rs": LINE * (1 + n % 64) for n in range(2400)})
+            # git reads again each file that is as young as its index.
+            time.sleep(2)
+            root.output("sh", "-c", COMMIT)
+            [self.search] = root.numbers(*SEARCH)
+        if "events" in names:
+            root.write(CHANGED)
+            command = root.command("meter", "changes", "out")
+            self.change = int(subprocess.check_output(command, input="\n\n", text=True).split()[-1])
+            shutil.rmtree(outside(f"{WORKSPACE}/out"))
+        if "mcp" in names:
+            server = [os.environ["AGSH_NODE"], os.environ["AGSH_SERVER_FILESYSTEM"], str(outside(WORKSPACE))]
+            command = [str(outside("/usr/bin/meter")), "mcp", "read_text_file", str(outside(DEPTHS[4])), "--", *server]
+            self.server_filesystem = int(subprocess.check_output(command))
+
+        self.memory_before = held_memory()
+        self.daemon = subprocess.Popen(root.command("agsh", "daemon", as_root=True), stderr=subprocess.PIPE, text=True)
+        assert self.daemon.stderr and any("ready at" in line for line in self.daemon.stderr), "the services failed"
+        self.start_time(*RUN)
+
+    def add(self, what: str, ours: float, against: str, theirs: float, unit: str, bound: float) -> None:
+        """Times come in nanoseconds, and sizes in bytes."""
+        scale = {"ns": 1, "µs": 1e3, "ms": 1e6, "MiB": MIB}.get(unit, 1)
+        self.sheet.add(Figure(what, ours / scale, against, theirs / scale, unit, bound))
+
+    def start_time(self, *wrapper: str, times: int = 20) -> int:
+        return self.root.numbers("meter", "repeat", str(times), "--", *wrapper, "true")[0]
+
+    def opens(self) -> None:
+        for depth, ours, theirs, bare in zip(
+            DEPTHS, self.root.numbers(*RUN, *OPENS), self.landlock, self.bare, strict=True
+        ):
+            self.add(f"Added to an open, {depth} components", ours - bare, "Landlock", theirs - bare, "ns", 1)
+        added = self.root.numbers(*OPENS)[0] - self.bare[0]
+        self.add("Added to an open outside any run", added, "the bare call", self.bare[0], "ns", 0.03)
+
+    def tree(self) -> None:
+        self.add("`git status` and `grep -r`", self.root.numbers(*RUN, *SEARCH)[0], "bare", self.search, "ms", 1.06)
+
+    def start(self) -> None:
+        self.add("`agsh run -- true`", self.start_time(*RUN), "bubblewrap", self.bubblewrap, "ms", 2)
+
+    def mcp(self) -> None:
+        [ours] = self.root.numbers("meter", "mcp", "read_file", DEPTHS[4], "--", "agsh", "mcp", *RUN[2:-1])
+        self.add("`read_file` of 4 KiB", ours, "server-filesystem", self.server_filesystem, "µs", 0.5)
+
+    def events(self) -> None:
+        self.root.write(CHANGED)
+        head = json.loads(self.root.output("agsh", "audit", "status", "--json"))["head_seq"]
+        follow = ["meter", "events", "/run/agsh/grpc.sock", str(head + 1), "--", *RUN, "meter", "changes", "out"]
+        ours, size = self.root.numbers(*follow)
+        [theirs] = self.root.numbers("meter", "inserts", "/home/alice/plain.sqlite", str(size))
+        self.add("An event, from hook to gRPC client", ours - self.change, "a plain insert", theirs, "µs", 2)
+
+    @contextlib.contextmanager
+    def idle(self, count: int, *wrapper: str) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for _ in range(count):
+                command, pipe = self.root.command(*wrapper, "cat"), subprocess.PIPE
+                cat = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0))
+                assert cat.stdin and cat.stdout and cat.stdin.write(b"\n") and cat.stdout.readline()
+            yield
+
+    def memory_of_each(self, count: int, meanwhile: Callable[[], None] = lambda: None) -> float:
+        """What an idle run takes beyond its command, with the `agsh run` that waits for it."""
+        before = held_memory()
+        with self.idle(10):
+            command = (held_memory() - before) / 10
+        before = held_memory()
+        with self.idle(count, *RUN):
+            each = (held_memory() - before) / count - command
+            meanwhile()
+        return each
+
+    def memory(self) -> None:
+        # The ring buffer is both allocated and mapped.
+        maps = Path(f"/proc/{self.daemon.pid}/smaps").read_text()
+        twice = sum(map(int, re.findall(r"bpf-map\n(?:.*\n)*?Pss: +(\d+)", maps))) << 10
+        self.add(
+            "Memory of the idle services", held_memory() - self.memory_before - twice, "the budget", 40 * MIB, "MiB", 1
+        )
+        self.add("Memory of an idle run", self.memory_of_each(20), "the budget", 4 * MIB, "MiB", 1)
+
+    def rules(self) -> None:
+        costs = []
+        for count in (40, 400):
+            rules = [f"src/part{number}/private/*.key" for number in range(count)]
+            self.root.write({"rules.toml": MANIFEST.replace('["**/.env"]', json.dumps(["**/.env", *rules]))})
+            run, began = ["agsh", "run", "--manifest", "rules.toml", "--"], time.monotonic_ns()
+            self.root.output(*run, "true")
+            costs.append((time.monotonic_ns() - began, self.root.numbers(*run, *OPENS)[1] - self.bare[1]))
+        self.add("A first start with 400 denies", costs[1][0], "with 40", costs[0][0], "ms", 10)
+        self.add("Added to an open with 400 denies", costs[1][1], "with 40", costs[0][1], "ns", 10)
+
+    def crowd(self) -> None:
+        def measure() -> None:
+            costs.append((self.start_time(*RUN), self.root.numbers(*RUN, *OPENS)[1] - self.bare[1]))
+
+        costs: list[tuple[int, int]] = []
+        few, many = self.memory_of_each(20, measure), self.memory_of_each(200, measure)
+        self.add("A start among 200 live runs", costs[1][0], "among 20", costs[0][0], "ms", 1.25)
+        self.add("Added to an open among 200 live runs", costs[1][1], "among 20", costs[0][1], "ns", 1.25)
+        self.add("Memory of each of 200 idle runs", many, "of 20", few, "MiB", 1.25)
+
+    def remains(self) -> None:
+        def count() -> tuple[int, int]:
+            time.sleep(3)
+            maps = json.loads(subprocess.check_output(["bpftool", "--json", "map"]))
+            return len(maps), sum(1 for _ in os.walk("/sys/fs/cgroup"))
+
+        before = count()
+        self.start_time(*RUN, times=300)
+        for what, after, earlier in zip(["BPF maps", "Cgroups"], count(), before, strict=True):
+            self.add(f"{what} after 300 runs", after, "before", earlier, "", 1)
+
+
+@contextlib.contextmanager
+def profiled(name: str) -> Iterator[None]:
+    """Samples the whole guest, once in 100,000 instructions."""
+    (OUT / "kallsyms").write_text(Path("/proc/kallsyms").read_text())
+    samples = outside(f"/{name}.perf")
+    command = [
+        "perf",
+        "record",
+        "-q",
+        "-B",
+        "--no-bpf-event",
+        "-a",
+        "-e",
+        "cpu-clock",
+        "-c",
+        "100000",
+        "-o",
+        str(samples),
+    ]
+    pipe = subprocess.PIPE
+    with subprocess.Popen([*command, "--", "sh", "-c", "echo; read _"], stdin=pipe, stdout=pipe) as perf:
+        assert perf.stdout and perf.stdout.readline()
+        yield
+    (OUT / samples.name).write_bytes(samples.read_bytes())
+
+
+def main() -> None:
+    names = sys.argv[1:]
+    bench = Bench(names)
+    for name in names:
+        with profiled(name) if os.environ.get("AGSH_PROFILE") else contextlib.nullcontext():
+            getattr(bench, name)()
+    bench.daemon.send_signal(signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    main()
