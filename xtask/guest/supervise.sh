@@ -27,7 +27,7 @@ status=$?
 while kill -0 $relay 2>/dev/null; do
   for process in /proc/[0-9]*; do
     case ${process#/proc/} in
-      1 | $$ | "$relay") ;;
+      1 | "$$" | "$relay") ;;
       *) kill -KILL "${process#/proc/}" 2>/dev/null ;;
     esac
   done
