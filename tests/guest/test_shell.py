@@ -72,7 +72,7 @@ def test_a_jobs_daemon_has_its_denials_listed_and_is_killed_with_it(mcp):
             "processes",
             "perl -e '$| = 1; while (defined($pid = fork)) { sleep 999 unless $pid } print qq(ready); sleep 999'",
         ),
-        ("memory", "head -c 91M /dev/zero > /tmp/fill; echo ready; trap 'rm /tmp/fill' TERM; sleep 999 & wait"),
+        ("memory", "exec 3> /tmp/fill; rm /tmp/fill; head -c 91M /dev/zero >&3; echo ready; exec sleep 999"),
     ],
 )
 def test_a_run_whose_cgroup_is_full_can_only_free_something(mcp, limit, script):
