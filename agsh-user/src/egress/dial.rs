@@ -11,11 +11,12 @@ use hyper::header::{HOST, PROXY_AUTHORIZATION};
 use hyper_util::rt::TokioIo;
 use percent_encoding::percent_decode_str;
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use url::Url;
 
+use super::eager::Eager;
 use super::exchange::Body;
 use super::lookup::{Entry, LOCALHOST};
 use super::outlet::{Fault, Outlet, Via};
@@ -147,9 +148,9 @@ impl Outlet {
             Endpoint::Address(address) => ServerName::from(*address),
         };
         let client = Arc::clone(&self.egress.trust.get(self.settings()?)?.client);
-        Ok(Box::new(
-            TlsConnector::from(client).connect(name, stream).await.doing(format_args!("start TLS with {host}"))?,
-        ))
+        // rustls would ask the kernel for 4 KiB at a time.
+        let secured = TlsConnector::from(client).connect(name, BufReader::with_capacity(BUFFER_BYTES / 2, stream));
+        Ok(Box::new(Eager::new(secured.await.doing(format_args!("start TLS with {host}"))?)))
     }
 
     /// No error here names the proxy's URL, which may hold a password.

@@ -3,6 +3,7 @@
 mod authority;
 mod dial;
 mod dns;
+mod eager;
 mod exchange;
 mod fetch;
 mod gateway;

@@ -131,7 +131,7 @@ fn store(enforcer: &Enforcer, record: RunRecord) -> Result<()> {
     let record = Arc::new(record);
     let written = runtime::write_record(&enforcer.home, &record);
     lock(&enforcer.live).entry(record.id).and_modify(|held| *held = Arc::clone(&record));
-    written.and_then(|_| install(enforcer, &record))?;
+    written.and_then(|()| install(enforcer, &record))?;
     enforcer.notify(Notice::Regranted(record));
     Ok(())
 }

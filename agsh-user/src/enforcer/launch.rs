@@ -256,6 +256,7 @@ fn start(
         .doing("instruct the worker")?;
     drop(fds);
     let Prepared { mountinfo, not_enforced } = hear(helper)?;
+    check_description(&setup.sealed, &not_enforced)?;
     if let Some((kernel, cgroup)) = &launching.cage {
         let refused = |error: policy::Error| Error(error.to_string());
         let mounts = Mounts::parse(&hex::decode(&mountinfo).doing("decode the run's mounts")?).map_err(refused)?;
@@ -296,6 +297,17 @@ fn start(
     Ok((Started { run: id, not_enforced, gateway, settled, has_engine: false }, callers_end))
 }
 
+/// The start must fit in one event.
+fn check_description(sealed: &Sealed, not_enforced: &[String]) -> Result<()> {
+    let gaps = not_enforced.iter().map(String::len).sum::<usize>();
+    // This form is quick to make and has all that the canonical one has, so most are plainly small enough.
+    let as_sent = serde_json::to_vec(sealed).doing("encode the sealed manifest")?.len();
+    if as_sent + gaps > MAX_DESCRIPTION_BYTES / 16 && sealed.canonical().len() + gaps > MAX_DESCRIPTION_BYTES {
+        return Err(Error(format!("the sealed manifest is over {MAX_DESCRIPTION_BYTES} bytes, too large to log")));
+    }
+    Ok(())
+}
+
 /// Hands the run to the pump, which says on the channel when its start is in the log.
 fn go_live(
     enforcer: &Enforcer,
@@ -313,13 +325,7 @@ fn go_live(
         grants::admit(enforcer, &mut record, since_nanos)?;
         grants::install(enforcer, &record)?;
     }
-    let recorded_bytes = runtime::write_record(&enforcer.home, &record)?;
-    // The record has all that the description has, so most are plainly small enough.
-    let described_bytes =
-        || record.sealed.canonical().len() + record.not_enforced.iter().map(String::len).sum::<usize>();
-    if recorded_bytes > MAX_DESCRIPTION_BYTES / 16 && described_bytes() > MAX_DESCRIPTION_BYTES {
-        return Err(Error(format!("the sealed manifest is over {MAX_DESCRIPTION_BYTES} bytes, too large to log")));
-    }
+    runtime::write_record(&enforcer.home, &record)?;
     let (record, mut live) = (Arc::new(record), lock(&enforcer.live));
     // Other launches have gone on since this one was admitted.
     check_room(&live, peer)?;

@@ -136,14 +136,13 @@ pub fn create_run(home: &Home, run: RunId) -> Result<(UnixListener, File)> {
     Ok((listen(&run.worker_socket(home), 0o666)?, ending))
 }
 
-/// Returns its size.
-pub fn write_record(home: &Home, record: &RunRecord) -> Result<usize> {
+pub fn write_record(home: &Home, record: &RunRecord) -> Result<()> {
     let path = record.id.directory(home).join(RECORD);
     let bytes = serde_json::to_vec(record).doing("encode the run's record")?;
     if bytes.len() > MAX_RECORD_BYTES {
         return Err(Error(format!("the run's manifest and mounts take over {MAX_RECORD_BYTES} bytes to record")));
     }
-    crate::store::replace::for_now(&path, &bytes, 0o644).map(|()| bytes.len())
+    crate::store::replace::for_now(&path, &bytes, 0o644)
 }
 
 /// The runs that earlier services left. A launch that was cut short has no whole record, and is removed.
