@@ -24,6 +24,8 @@ DEPTHS = {4: f"{WORKSPACE}/src/broker/mod.rs", 8: f"{WORKSPACE}/crates/agsh/src/
 OPENS = ["meter", "opens", *DEPTHS.values()]
 SEARCH = ["meter", "repeat", "3", "--", "sh", "-c", "git status --short && { grep -rs needle . || true; }"]
 COMMIT = "git init -q --template= && git add src && git -c user.name=a -c user.email=a commit -qm a"
+# One rule is new each time, so the enforcer has not compiled this manifest before.
+FIRST_START = """{ cat rules.toml; echo "deny_write = ['$$']"; } > new.toml; agsh run --manifest new.toml -- true"""
 CHANGED = {f"out/{number}": "" for number in range(2000)}
 LINE = 'pub fn name(tier: Tier) -> String { format!("{tier:?}") } // 64\n'
 MIB = 1 << 20
@@ -103,7 +105,8 @@ class Bench:
         head = json.loads(self.root.output("agsh", "audit", "status", "--json"))["head_seq"]
         follow = ["meter", "events", "/run/agsh/grpc.sock", str(head + 1), "--", *RUN, "meter", "changes", "out"]
         ours, size = self.root.numbers(*follow)
-        [theirs] = self.root.numbers("meter", "inserts", "/home/alice/plain.sqlite", str(size))
+        # A round in which the guest waits for its disk takes many times as long.
+        theirs = min(self.root.numbers("meter", "inserts", f"/home/alice/{n}.sqlite", str(size))[0] for n in range(5))
         self.add("An event, from hook to gRPC client", ours - self.change, "a plain insert", theirs, "µs", 2)
 
     @contextlib.contextmanager
@@ -140,9 +143,9 @@ class Bench:
         for count in (40, 400):
             rules = [f"src/part{number}/private/*.key" for number in range(count)]
             self.root.write({"rules.toml": MANIFEST.replace('["**/.env"]', json.dumps(["**/.env", *rules]))})
-            run, began = ["agsh", "run", "--manifest", "rules.toml", "--"], time.monotonic_ns()
-            self.root.output(*run, "true")
-            costs.append((time.monotonic_ns() - began, self.root.numbers(*run, *OPENS)[1] - self.bare[1]))
+            [first] = self.root.numbers("meter", "repeat", "3", "--", "sh", "-ec", FIRST_START)
+            opens = self.root.numbers("agsh", "run", "--manifest", "rules.toml", "--", *OPENS)
+            costs.append((first, opens[1] - self.bare[1]))
         self.add("A first start with 400 denies", costs[1][0], "with 40", costs[0][0], "ms", 10)
         self.add("Added to an open with 400 denies", costs[1][1], "with 40", costs[0][1], "ns", 10)
 
@@ -173,20 +176,7 @@ def profiled(name: str) -> Iterator[None]:
     """Samples the whole guest, once in 100,000 instructions."""
     (OUT / "kallsyms").write_text(Path("/proc/kallsyms").read_text())
     samples = outside(f"/{name}.perf")
-    command = [
-        "perf",
-        "record",
-        "-q",
-        "-B",
-        "--no-bpf-event",
-        "-a",
-        "-e",
-        "cpu-clock",
-        "-c",
-        "100000",
-        "-o",
-        str(samples),
-    ]
+    command = ["perf", "record", "-qBa", "--no-bpf-event", "-e", "cpu-clock", "-c", "100000", "-o", str(samples)]
     pipe = subprocess.PIPE
     with subprocess.Popen([*command, "--", "sh", "-c", "echo; read _"], stdin=pipe, stdout=pipe) as perf:
         assert perf.stdout and perf.stdout.readline()
