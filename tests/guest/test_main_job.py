@@ -72,6 +72,8 @@ def job(agsh, tree):
             ("port", "connect", ports[1]),
             ("port twin", "connect", ports[0]),
         ]
+        # Loading the programs takes a guest longer than the SDK waits before it falls back on the older revision.
+        assert agsh.cli("run", *flags, "--", "true").returncode == 0
         seen = asyncio.run(work(agsh, [*flags, "--scope", "branch:main"], attempts))
     return SimpleNamespace(workspace=workspace, outside=outside, ports=ports, flags=flags, **seen)
 
