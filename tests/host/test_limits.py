@@ -235,8 +235,9 @@ def test_a_secret(agsh, daemon, limit, make, said):
 )
 def test_a_trigger(agsh, daemon, tree, limit, make, said):
     def attempt(size):
-        flags = agsh.flags(tree(dict.fromkeys(many("p{}", 17), "")), "extends = ['engineer']")
-        return complaint(agsh.cli("trigger", "add", "t", *flags, *make(size), "--", "true"))
+        root = tree(dict.fromkeys(many("p{}", 17), ""))
+        flags = agsh.flags(root, "extends = ['engineer']")
+        return complaint(agsh.cli("trigger", "add", "t", *flags, *make(size), "--", "true", cwd=root))
 
     def added_and_removed(size):
         return attempt(size) or complaint(agsh.cli("trigger", "remove", "t", *agsh.run_flags[2:]))

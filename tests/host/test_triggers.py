@@ -180,6 +180,7 @@ def test_a_faulty_trigger_is_refused_and_leaves_nothing(triggers):
         ("a", ["--event", "trigger_fired"], "cannot wait for"),
         ("a", ["--event", "run_ended", "--match", "a=["], "not a glob"),
         ("a", ["--watch", triggers.workspace / "vault"], "only what its run may read"),
+        ("a", ["--watch", triggers.agsh.scratch], "only what its run may read"),
         ("a", ["--watch", triggers.workspace / "no/such"], "does not exist"),
         ("a", ["--webhook", "--max-per-hour", 3601], "3600"),
         ("a", ["--webhook", *NEVER_SOON], "cannot be used with"),

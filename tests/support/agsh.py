@@ -64,9 +64,14 @@ class Agsh:
             self.env["AGSH_HOME"] = str(home)
         self._numbers = itertools.count()
 
+    @staticmethod
+    def _as(user):
+        """Commands start at the root, so that no result depends on where the checkout lies."""
+        return {"cwd": "/", **as_user(user)}
+
     def cli(self, *args, user=None, env=None, **options):
         """Runs one command to its end."""
-        options = {"capture_output": True, "text": True, "timeout": PATIENCE, **as_user(user), **options}
+        options = {"capture_output": True, "text": True, "timeout": PATIENCE, **self._as(user), **options}
         if "input" not in options:
             options.setdefault("stdin", subprocess.DEVNULL)
         return subprocess.run([self.binary, *map(str, args)], env={**self.env, **(env or {})}, **options)
@@ -84,7 +89,7 @@ class Agsh:
 
     def start(self, *args, user=None, **options):
         """Starts a command, with pipes to and from it."""
-        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, **as_user(user), **options}
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, **self._as(user), **options}
         return subprocess.Popen([self.binary, *map(str, args)], env=self.env, **options)
 
     def json_lines(self, *args, **options):

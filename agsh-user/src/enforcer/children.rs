@@ -19,7 +19,7 @@ use crate::error::{Doing as _, Error, Result, lock};
 use crate::home::Home;
 use crate::os::clock;
 use crate::os::peer::Peer;
-use crate::policy::{self, Access, Grant, Judge, Request, Sealed, Source, Wish};
+use crate::policy::{self, Grant, Judge, Request, Sealed, Source, Wish};
 use crate::wire;
 
 /// Generations beneath a run that a person started, and its live descendants. Each has limits of its own, so
@@ -174,11 +174,7 @@ pub fn seal_child(
     let held = Judge::new(parent.widened(grants.iter().map(|grant| &grant.wish)))?;
     // Sealing looks into the workspace, and the result goes back to the parent.
     let workspace = policy::real_path(&parent.workspace.join(&spawn.workspace))?;
-    let is_readable = || {
-        held.decide(&Access::Path { path: workspace.clone(), need: Rights::READ }).allowed
-            && parent.private_dir_of(&workspace).is_none()
-    };
-    if workspace != parent.workspace && !is_readable() {
+    if workspace != parent.workspace && !held.decide_on_host(&workspace, Rights::READ).allowed {
         return Err(policy::Error::Invalid(
             "a child's workspace must be a directory of the host's that its parent can read".into(),
         ));

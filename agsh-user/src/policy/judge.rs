@@ -106,14 +106,22 @@ impl Judge {
         self.question(&subject, need, text::from_os(path), self.entry(path)).answer(&cause, false)
     }
 
+    /// Decides for a file that is named from outside the run. A grant of the run's own `/tmp` is none of the host's.
+    pub fn decide_on_host(&self, path: &Path, need: Rights) -> Decision {
+        match self.sealed.private_dir_of(path) {
+            Some(dir) => self.decide_hidden(path, dir, need),
+            None => self.decide_aliased(path, &[], need),
+        }
+    }
+
     /// Decides for a run with no mounts of its own. What it finds in a private directory is the host's,
     /// apart from what lies in `temporary`.
     pub fn decide_unmounted(&self, path: &Path, temporary: &Path, need: Rights) -> Decision {
-        let Some(dir) = self.sealed.private_dir_of(path).filter(|_| !path.starts_with(temporary)) else {
+        if path.starts_with(temporary) {
             return self.decide_aliased(path, &[], need);
-        };
-        let mut decision = self.decide_hidden(path, dir, need);
-        if !decision.by_deny && self.sealed.private_dir_of(temporary).is_some() {
+        }
+        let mut decision = self.decide_on_host(path, need);
+        if !decision.by_deny && [path, temporary].iter().all(|path| self.sealed.private_dir_of(path).is_some()) {
             decision.message = format!("{} Temporary files go in {}.", decision.message, temporary.display());
         }
         decision

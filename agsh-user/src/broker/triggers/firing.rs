@@ -13,7 +13,7 @@ use crate::broker::control::{ControlError, event_of};
 use crate::broker::run::Run;
 use crate::enforcer::deputy::{DEPTH_LABEL, Errand, Report, TRIGGER_LABEL};
 use crate::error::{Error, lock};
-use crate::policy::{Access, Judge};
+use crate::policy::Judge;
 use crate::proto::event::Kind;
 use crate::proto::{self, Firing, Trigger, TriggerFired};
 use crate::text;
@@ -79,7 +79,7 @@ impl Broker {
         let live: Vec<_> = lock(&self.runs).values().filter_map(|run| Ended::of(run)).collect();
         let could_have = |run: &&Ended| {
             let may_write = |path: &String| {
-                let decision = run.judge.decide(&Access::Path { path: text::to_path(path), need: Rights::WRITE });
+                let decision = run.judge.decide_on_host(&text::to_path(path), Rights::WRITE);
                 // A deny may have been lifted for a time, and one tier does not hold them all.
                 decision.allowed || decision.by_deny
             };

@@ -11,15 +11,11 @@ use anyhow::{Context as _, bail, ensure};
 use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
 
 use crate::enforcer::deputy::Report;
-use crate::policy::{Access, Judge, Sealed, real_path};
+use crate::policy::{Judge, Sealed, real_path};
 use crate::{text, wire};
 
 /// Changes that wait to be told. Beyond these the kernel's own queue fills, and says so.
 const BACKLOG: usize = 1024;
-
-fn decide(judge: &Judge, path: &Path) -> crate::policy::Decision {
-    judge.decide(&Access::Path { path: path.into(), need: Rights::READ })
-}
 
 /// The real names of `paths`. A run is told what has changed, so it must be allowed to read them.
 pub fn resolve(paths: &[PathBuf], sealed: &Sealed) -> anyhow::Result<Vec<PathBuf>> {
@@ -31,7 +27,7 @@ pub fn resolve(paths: &[PathBuf], sealed: &Sealed) -> anyhow::Result<Vec<PathBuf
             "cannot watch {}: its directory does not exist",
             text::from_os(path)
         );
-        let decision = decide(&judge, &real);
+        let decision = judge.decide_on_host(&real, Rights::READ);
         ensure!(decision.allowed, "a trigger can watch only what its run may read: {}", decision.message);
         Ok(real)
     };
@@ -62,7 +58,7 @@ pub fn serve(line: &UnixStream, sealed: Sealed, watched: &[PathBuf]) -> anyhow::
     // `git status` alone writes there.
     let matters = |path: &PathBuf| {
         let mut rests = watched.iter().filter_map(|watched| path.strip_prefix(watched).ok());
-        rests.any(|rest| rest.iter().all(|name| name != ".git")) && decide(&judge, path).allowed
+        rests.any(|rest| rest.iter().all(|name| name != ".git")) && judge.decide_on_host(path, Rights::READ).allowed
     };
     while let Ok(first) = events.recv() {
         let (mut changed, mut is_stale) = (BTreeSet::new(), false);

@@ -11,7 +11,7 @@ use nix::sys::stat::{Mode, umask};
 use serde::{Deserialize, Serialize};
 
 use crate::home::{HOME_VARIABLE, Home};
-use crate::policy::{Access, Judge, Sealed};
+use crate::policy::{Judge, Sealed};
 
 const SYSTEM_PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 
@@ -97,9 +97,9 @@ fn path(sealed: &Sealed, around: &Surroundings) -> anyhow::Result<OsString> {
         sealed.programs().map(|prefix| if prefix.is_file() { prefix.with_file_name("") } else { prefix }).collect();
     let has_a_grant = |directory: &PathBuf| {
         directory.is_absolute()
-            && directory.canonicalize().is_ok_and(|path| {
-                grants.contains(&path) || judge.decide(&Access::Path { path, need: Rights::EXEC }).allowed
-            })
+            && directory
+                .canonicalize()
+                .is_ok_and(|path| grants.contains(&path) || judge.decide_on_host(&path, Rights::EXEC).allowed)
     };
     let callers =
         around.variables.iter().find(|(name, _)| name == "PATH").map(|(_, path)| path.clone()).unwrap_or_default();
