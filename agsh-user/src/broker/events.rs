@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
+use std::task::{Poll, ready};
 
 use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
@@ -88,14 +89,15 @@ impl Control {
         tell: impl Fn(Event) -> [Option<T>; N] + Send + Sync + 'static,
     ) -> Result<Feed<T>, ControlError> {
         let (control, uid) = (self.clone(), person.uid);
-        let pages = self.stream(person, async move |client| control.send_pages(uid, &client, filter, follow).await)?;
+        let pages =
+            self.start_producing(person, async move |client| control.send_pages(uid, &client, filter, follow).await)?;
         let items = move |page: Result<Vec<Event>, _>| {
             let (events, error) = page.map_or_else(|error| (Vec::new(), Some(Err(error))), |events| (events, None));
             futures_util::stream::iter(
                 events.into_iter().flat_map(&tell).flatten().map(Ok).chain(error).collect::<Vec<_>>(),
             )
         };
-        Ok(Box::pin(futures_util::StreamExt::flat_map(pages, items)))
+        Ok(self.until_lapsed(person, Box::pin(futures_util::StreamExt::flat_map(pages, items))))
     }
 
     /// Waits for what the kernel has reported so far, unless that cannot be logged.
@@ -117,6 +119,33 @@ impl Control {
 
     /// What `produce` sends, for as long as the client reads and the person's token holds.
     pub fn stream<T: Send + 'static, F: Future<Output = Result<(), ControlError>> + Send + 'static>(
+        &self,
+        person: &Person,
+        produce: impl FnOnce(Sink<T>) -> F,
+    ) -> Result<Feed<T>, ControlError> {
+        Ok(self.until_lapsed(person, self.start_producing(person, produce)?))
+    }
+
+    /// Looks at the token before each item, so that what was queued for a slow client is dropped with its rights.
+    fn until_lapsed<T: Send + 'static>(&self, person: &Person, feed: Feed<T>) -> Feed<T> {
+        let (control, person, mut feed) = (self.clone(), person.clone(), Some(feed));
+        // A task that has used up its turn would otherwise not hear of a revocation, yet go on through a page.
+        let mut lapsed = Box::pin(tokio::task::unconstrained(async move { control.lapsed(&person).await }));
+        Box::pin(futures_util::stream::poll_fn(move |task| {
+            let Some(items) = &mut feed else { return Poll::Ready(None) };
+            let item = match lapsed.as_mut().poll(task) {
+                Poll::Ready(why) => Some(Err(why)),
+                Poll::Pending => ready!(items.as_mut().poll_next(task)),
+            };
+            if !matches!(item, Some(Ok(_))) {
+                feed = None;
+            }
+            Poll::Ready(item)
+        }))
+    }
+
+    /// The work has a task of its own, so it stops with the token even while nobody reads.
+    fn start_producing<T: Send + 'static, F: Future<Output = Result<(), ControlError>> + Send + 'static>(
         &self,
         person: &Person,
         produce: impl FnOnce(Sink<T>) -> F,
@@ -204,4 +233,39 @@ fn known(mut kinds: Vec<String>) -> Result<Vec<String>, ControlError> {
     kinds.sort();
     kinds.dedup();
     Ok(kinds)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::broker::control::event_of;
+    use crate::broker::identities::Visitor;
+    use crate::home::Home;
+    use crate::proto::{IssueTokenRequest, RunEnded};
+
+    #[tokio::test]
+    async fn what_is_queued_for_a_stalled_client_is_dropped_when_its_token_is_revoked() {
+        let directory = tempfile::TempDir::new().unwrap();
+        let home = Home::at(directory.path());
+        std::fs::create_dir(&home.state).unwrap();
+        let (control, uid) = (Control::alone(&home), nix::unistd::geteuid().as_raw());
+        let owner = Person { uid, ..Person::default() };
+        let visitor = Visitor { address: ([127, 0, 0, 1], 1).into(), barred: None };
+        control.log().append(vec![event_of(uid, Kind::RunEnded(RunEnded::default())); 1000]).await.unwrap();
+        for is_revoked in [false, true] {
+            let issued = control.issue_token(&owner, IssueTokenRequest::default()).await.unwrap();
+            let holder = control.bearer(&visitor, &issued.secret).await.unwrap();
+            let request = TailRequest { kinds: vec!["run_ended".into()], ..TailRequest::default() };
+            let mut feed = control.tail(&holder, request).await.unwrap().map(|event| event.map(|event| event.seq));
+            assert_eq!(feed.next().await, Some(Ok(1)));
+            let expected: Vec<_> = if is_revoked {
+                control.revoke_token(&owner, &issued.token.unwrap().id).await.unwrap();
+                let why = "this token is revoked; `agsh identity token` issues one";
+                vec![Err(ControlError::Unauthenticated(why.into()))]
+            } else {
+                (2..=1000).map(Ok).collect()
+            };
+            assert_eq!(feed.collect::<Vec<_>>().await, expected);
+        }
+    }
 }
