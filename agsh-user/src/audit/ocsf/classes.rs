@@ -91,11 +91,7 @@ pub fn map(event: &Event, user: &Value) -> Mapped {
         Kind::TriggerChanged(it) => {
             entity(changed(&it.action), "trigger", it.trigger.as_ref().map_or("", |trigger| &trigger.name), &it.by)
         }
-        Kind::TriggerFired(it) => entity((OTHER, "Fire"), "trigger", &it.name, "").ended(&if it.outcome == "fired" {
-            String::new()
-        } else {
-            format!("{}: {}", it.outcome, it.reason)
-        }),
+        Kind::TriggerFired(firing) => fired(firing),
         Kind::IdentityAdded(change) => account(CREATE, change),
         Kind::IdentityRemoved(change) => account((6, "Delete"), change),
         Kind::TokenIssued(change) => token(CREATE, change),
@@ -237,6 +233,15 @@ fn requested(request: &proto::CapabilityRequest, user: &Value) -> Mapped {
         _ => ((3, "Observed"), (16, "No Action")),
     };
     Mapped::new(AUTHORIZATION, (1, "Assign Privileges"), fields).ruled(action, disposition, "").rated(Severity::Low)
+}
+
+fn fired(firing: &proto::TriggerFired) -> Mapped {
+    let mapped = entity((OTHER, "Fire"), "trigger", &firing.name, "");
+    match firing.outcome.as_str() {
+        "fired" => mapped.ended(""),
+        "queued" => mapped.with(json!({ "status_id": OTHER, "status": "Queued" })),
+        outcome => mapped.ended(&format!("{outcome}: {}", firing.reason)),
+    }
 }
 
 fn changed(action: &str) -> Activity {

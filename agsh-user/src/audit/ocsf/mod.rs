@@ -234,6 +234,15 @@ mod tests {
     }
 
     #[test]
+    fn a_firing_that_waits_has_not_failed() {
+        for (outcome, status_id) in [("fired", 1), ("queued", OTHER), ("skipped", 2), ("failed", 2)] {
+            let firing = crate::proto::TriggerFired { outcome: outcome.into(), ..Default::default() };
+            let mapped = Mapper::default().map(&Event { kind: Some(Kind::TriggerFired(firing)), ..Event::default() });
+            assert_eq!(mapped["status_id"], status_id, "{outcome}");
+        }
+    }
+
+    #[test]
     fn a_kind_from_a_later_release_is_a_base_event() {
         let mapped = Mapper::default().map(&Event { seq: 3, hash: "ab".into(), ..Event::default() });
         assert_eq!((&mapped["type_uid"], &mapped["metadata"]["uid"]), (&json!(0), &json!("ab")));
