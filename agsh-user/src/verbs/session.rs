@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::{Call, Context, Effect, Entry, Failure, Verb, entry};
 use crate::error::lock;
+use crate::policy::Limits;
 use crate::text;
 use crate::worker::messages::Job;
 
@@ -59,6 +60,23 @@ pub struct Capabilities {
     manifest_sha256: String,
 }
 
+/// The autonomy is left out, since it shows in the verbs.
+fn by_name(limits: &Limits) -> BTreeMap<String, u64> {
+    let limits = [
+        ("memory_bytes", limits.memory),
+        ("processes", limits.processes),
+        ("millicpus", limits.millicpus),
+        ("wall_time_seconds", limits.wall_time_secs),
+        ("call_timeout_seconds", limits.call_timeout_secs),
+        ("call_memory_bytes", limits.call_memory),
+        ("call_cpu_time_seconds", limits.call_cpu_time_secs),
+        ("calls", limits.calls),
+        ("tokens", limits.tokens),
+        ("children", limits.children),
+    ];
+    limits.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
+}
+
 impl Verb for GetCapabilities {
     const NAME: &str = "get_capabilities";
     const DESCRIPTION: &str = "List what this run may read, write, execute and connect to, and its limits.";
@@ -68,22 +86,10 @@ impl Verb for GetCapabilities {
 
     async fn call(self, call: &Call) -> Result<Capabilities, Failure> {
         let (record, judge) = (&call.record, call.judge());
-        let limits = &judge.sealed().limits;
-        let limits = [
-            ("memory_bytes", limits.memory),
-            ("processes", limits.processes),
-            ("millicpus", limits.millicpus),
-            ("wall_time_seconds", limits.wall_time_secs),
-            ("call_timeout_seconds", limits.call_timeout_secs),
-            ("call_memory_bytes", limits.call_memory),
-            ("call_cpu_time_seconds", limits.call_cpu_time_secs),
-            ("calls", limits.calls),
-            ("children", limits.children),
-        ];
         Ok(Capabilities {
             verbs: call.verb_names(),
             rules: judge.sealed().summary(),
-            limits: limits.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect(),
+            limits: by_name(&judge.sealed().limits),
             enforcement: record.tier.name().into(),
             not_enforced: record.not_enforced.clone(),
             manifest_sha256: record.sealed.sha256(),
@@ -226,5 +232,16 @@ impl Verb for SetEnv {
 
     fn restore(context: &Context, target: &str, result: &Value) {
         lock(&context.session).note(target, result["set"] == true);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_is_told_its_whole_budget() {
+        let limits = Limits { calls: Some(1), tokens: Some(2), children: Some(3), ..Limits::default() };
+        assert_eq!(by_name(&limits), [("calls".into(), 1), ("tokens".into(), 2), ("children".into(), 3)].into());
     }
 }
