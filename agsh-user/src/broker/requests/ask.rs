@@ -1,12 +1,12 @@
 //! A run's side of a request.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde_json::Value;
 
 use super::decide::Approval;
-use super::{APPROVED, NANOS, PENDING, REFUSED};
+use super::{APPROVED, PENDING, REFUSED};
 use crate::audit::{self, Filter, Log};
 use crate::broker::Broker;
 use crate::broker::control::ControlError;
@@ -129,11 +129,12 @@ impl Broker {
         }
         let request = self.record_request(&run, request).await?;
         let Some(standing) = standing else { return Ok(request) };
-        let left = (standing.until_unix_nano - proto::now_unix_nano()).unsigned_abs();
+        // It may have ended while the request was being logged.
+        let Some(duration) = standing.duration_at(proto::now_unix_nano()) else { return Ok(request) };
         let approval = Approval {
             by: standing.cite(),
             note: standing.note,
-            duration: Duration::from_nanos(left.min(standing.seconds * NANOS)),
+            duration,
             standing_until_unix_nano: standing.until_unix_nano,
             from_parent: false,
         };

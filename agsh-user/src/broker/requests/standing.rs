@@ -31,7 +31,7 @@ pub struct Approved {
     pub note: String,
     requested_unix_nano: i64,
     /// How long each grant lasts.
-    pub seconds: u64,
+    seconds: u64,
     pub until_unix_nano: i64,
 }
 
@@ -69,6 +69,12 @@ impl Approved {
 
     fn is_for(&self, uid: u32, manifest_sha256: &str, rights: &[String]) -> bool {
         self.uid == uid && self.manifest_sha256 == manifest_sha256 && self.rights == rights
+    }
+
+    /// How long a grant lasts that is made under it at `now_unix_nano`, unless it has ended by then.
+    pub fn duration_at(&self, now_unix_nano: i64) -> Option<Duration> {
+        let left = u64::try_from(self.until_unix_nano.saturating_sub(now_unix_nano)).ok().filter(|&left| left > 0)?;
+        Some(Duration::from_nanos(left).min(Duration::from_secs(self.seconds)))
     }
 
     pub fn cite(&self) -> String {
@@ -149,5 +155,19 @@ impl Standing {
         let (removed, kept): (Vec<_>, Vec<_>) =
             all.into_iter().partition(|it| it.is_for(one.uid, &one.manifest_sha256, &one.rights));
         replace::store(&self.path, FORMAT, &kept).map(|()| removed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_grant_outlasts_the_approval_that_it_is_made_under() {
+        let nanos = |seconds: i64| seconds * 1_000_000_000;
+        let request = CapabilityRequest { standing_until_unix_nano: nanos(100), ..CapabilityRequest::default() };
+        let approved = Approved::of(&request, "", Duration::from_secs(10));
+        let lasts = [0, 97, 100, 105].map(|now| approved.duration_at(nanos(now)).map(|time| time.as_secs()));
+        assert_eq!(lasts, [Some(10), Some(3), None, None]);
     }
 }
