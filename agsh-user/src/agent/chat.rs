@@ -1,6 +1,5 @@
 //! One turn of a chat: a run of the loop, and what a person hears of it. Both of the human door's routes show this.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -8,6 +7,7 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 
 use super::Step;
+use super::waiting::Waiting;
 use crate::broker::chat::Talk;
 use crate::broker::control::{Control, ControlError, Person, Scope, quoted};
 use crate::broker::events::Feed;
@@ -46,9 +46,8 @@ struct Session {
     began: Instant,
 }
 
-/// The sessions that wait, by who talks and by the request's id.
 #[derive(Clone, Default)]
-pub struct Chats(Arc<Mutex<HashMap<(String, String), Session>>>);
+pub struct Chats(Arc<Mutex<Waiting<Session>>>);
 
 type Sink = mpsc::Sender<Result<Happening, ControlError>>;
 
@@ -79,17 +78,12 @@ impl Chats {
     async fn begin(&self, control: &Control, person: &Person, messages: Vec<Value>) -> Result<Session, ControlError> {
         let opening = format!("{}\n", Value::from(messages));
         let talk = match control.talk(person, opening.clone()).await {
-            Err(ControlError::Exhausted(_)) if self.give_up_oldest(person) => control.talk(person, opening).await,
+            Err(ControlError::Exhausted(_)) if lock(&self.0).give_up_oldest(&person.name) => {
+                control.talk(person, opening).await
+            }
             talk => talk,
         };
         Ok(Session { talk: talk?, run: None, began: Instant::now() })
-    }
-
-    fn give_up_oldest(&self, person: &Person) -> bool {
-        let mut waiting = lock(&self.0);
-        let oldest =
-            waiting.iter().filter(|((who, _), _)| *who == person.name).min_by_key(|(_, session)| session.began);
-        oldest.map(|(key, _)| key.clone()).and_then(|key| waiting.remove(&key)).is_some()
     }
 
     /// A decision that is refused leaves the run waiting.
@@ -115,7 +109,7 @@ impl Chats {
             }
             None => request,
         };
-        let mut session = lock(&self.0).remove(&key).ok_or_else(gone)?;
+        let mut session = lock(&self.0).take(&key).ok_or_else(gone)?;
         let word = if status == PENDING {
             "Nobody has approved the request. Go on without it.".into()
         } else {
@@ -162,12 +156,11 @@ impl Chats {
 
     /// Returns when it will be given up.
     fn park(&self, control: &Control, who: Person, request_id: String, session: Session) -> i64 {
-        let (key, control) = ((who.name.clone(), request_id), control.clone());
-        lock(&self.0).insert(key.clone(), session);
-        let chats = self.clone();
+        let (chats, control, began) = (self.clone(), control.clone(), session.began);
+        let ticket = lock(&self.0).add((who.name.clone(), request_id), session, began);
         tokio::spawn(async move {
             drop(tokio::time::timeout(PATIENCE, control.lapsed(&who)).await);
-            lock(&chats.0).remove(&key);
+            lock(&chats.0).give_up(ticket);
         });
         proto::now_unix_nano().saturating_add(PATIENCE.as_nanos().try_into().unwrap_or(0))
     }

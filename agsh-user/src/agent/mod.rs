@@ -6,6 +6,7 @@ pub mod ag_ui;
 pub mod chat;
 mod model;
 mod tools;
+mod waiting;
 
 use std::collections::HashSet;
 
