@@ -3,11 +3,10 @@
 use std::io::stdout;
 use std::process::ExitCode;
 
-use super::client::{self, answer};
+use super::client::{self, Whose, answer};
 use super::deputy::{self, Terms};
 use super::run::prepare::RunFlags;
 use super::run::work::Work;
-use super::trigger::Whose;
 use crate::audit::render;
 use crate::home::Home;
 use crate::proto::chat_client::ChatClient;
@@ -50,8 +49,8 @@ pub fn run(Args { action, json }: Args) -> ExitCode {
         let mut service = ChatClient::new(client::connect(&home).await?);
         let terms = answer(match action {
             Action::Set(_) => service.set(SetChatRequest { warrant }).await,
-            Action::Show(Whose { user }) => service.get(GetChatRequest { user }).await,
-            Action::Remove(Whose { user }) => service.remove(RemoveChatRequest { user }).await,
+            Action::Show(whose) => service.get(GetChatRequest { user: whose.user() }).await,
+            Action::Remove(whose) => service.remove(RemoveChatRequest { user: whose.user() }).await,
         })?;
         let proto::Terms { agent, enforcement, workspace, manifest_sha256, .. } = terms.clone();
         let table = client::table(

@@ -60,8 +60,7 @@ pub fn run(args: Args) -> ExitCode {
 }
 
 async fn act(home: &Home, Args { action, user }: Args) -> anyhow::Result<ExitCode> {
-    let by_sudo = || std::env::var("SUDO_UID").ok().filter(|_| nix::unistd::geteuid().is_root());
-    let user = user.or_else(by_sudo).unwrap_or_default();
+    let user = client::owner(user);
     let connect = async || anyhow::Ok(SecretsClient::new(client::connect(home).await?));
     let failure = |status| client::failure(&status);
     match action {

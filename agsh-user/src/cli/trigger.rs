@@ -6,7 +6,7 @@ use std::io::stdout;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::client::{self, answer, parse_seconds};
+use super::client::{self, Whose, answer, parse_seconds};
 use super::deputy::{self, Terms};
 use super::plan::Plan;
 use super::run::prepare::RunFlags;
@@ -38,13 +38,6 @@ enum Action {
     Remove(Named),
     /// Fire a trigger now.
     Fire(Named),
-}
-
-#[derive(clap::Args)]
-pub struct Whose {
-    /// Whose it is. Only root may name another user.
-    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
-    pub user: String,
 }
 
 #[derive(clap::Args)]
@@ -152,16 +145,16 @@ pub fn run(Args { action, json }: Args) -> ExitCode {
                 say(added.secret)
             })
         }
-        Action::List(Whose { user }) => client::execute(async {
+        Action::List(whose) => client::execute(async {
             let mut service = service().await?.max_decoding_message_size(usize::MAX);
-            let triggers = answer(service.list(ListTriggersRequest { user }).await)?.triggers;
+            let triggers = answer(service.list(ListTriggersRequest { user: whose.user() }).await)?.triggers;
             say(if json { render::json(&triggers)? } else { table(&triggers) })
         }),
-        Action::Remove(Named { name, whose: Whose { user } }) => client::execute(async {
-            say(one(answer(service().await?.remove(RemoveTriggerRequest { name, user }).await)?)?)
+        Action::Remove(Named { name, whose }) => client::execute(async {
+            say(one(answer(service().await?.remove(RemoveTriggerRequest { name, user: whose.user() }).await)?)?)
         }),
-        Action::Fire(Named { name, whose: Whose { user } }) => client::execute(async {
-            say(one(answer(service().await?.fire(FireTriggerRequest { name, user }).await)?)?)
+        Action::Fire(Named { name, whose }) => client::execute(async {
+            say(one(answer(service().await?.fire(FireTriggerRequest { name, user: whose.user() }).await)?)?)
         }),
     }
 }
