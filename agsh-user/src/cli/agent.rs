@@ -78,8 +78,7 @@ pub fn run(args: Args) -> ExitCode {
 fn converse(prompt: &str, max_turns: u32, json: bool) -> anyhow::Result<ExitCode> {
     let mut screen = Screen { json, is_live: stdout().is_terminal(), is_mid_line: false };
     let messages = vec![json!({ "role": "user", "content": prompt })];
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let answered = runtime.block_on(agent::work(messages, max_turns, &mut screen));
+    let answered = client::block_on(agent::work(messages, max_turns, &mut screen))?;
     Ok(if answered { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
@@ -87,9 +86,8 @@ fn converse(prompt: &str, max_turns: u32, json: bool) -> anyhow::Result<ExitCode
 pub fn chat() -> anyhow::Result<()> {
     let mut opening = String::new();
     stdin().read_line(&mut opening)?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     ensure!(
-        runtime.block_on(agent::work(serde_json::from_str(&opening)?, MAX_TURNS, &mut Piped)),
+        client::block_on(agent::work(serde_json::from_str(&opening)?, MAX_TURNS, &mut Piped))?,
         "there is no answer"
     );
     Ok(())

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Context as _;
 
+use super::client;
 use super::flags::PolicyFlags;
 use crate::home::Home;
 use crate::policy::{self, Mounts, Sealed};
@@ -37,7 +38,7 @@ pub fn run(args: Args) -> ExitCode {
             Some(format!(r#"{{"valid":true,"sha256":"{}","sealed":{}}}"#, sealed.sha256(), sealed.canonical()))
         }
         (Err(error), json) => {
-            eprintln!("agsh: {error:#}");
+            client::report(error);
             json.then(|| serde_json::json!({ "valid": false, "error": format!("{error:#}") }).to_string())
         }
     };

@@ -144,10 +144,9 @@ fn token_table(tokens: &[Token]) -> String {
 
 /// Caps `sealed` to what the caller's agent `name` may hold. The broker checks that this was done.
 pub fn cap(home: &Home, name: &str, sealed: &mut Sealed) -> anyhow::Result<Agent> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let known = runtime.block_on(async {
+    let known = client::block_on(async {
         answer(IdentitiesClient::new(client::dial(home).await?).list(ListIdentitiesRequest::default()).await)
-    })?;
+    })??;
     let found = known.identities.into_iter().find(|identity| identity.name == name);
     let identity = found.with_context(|| format!("there is no identity `{name}`; `agsh identity genesis` makes the first ones, and `agsh identity list` shows them"))?;
     let tier = Tier::parse(&identity.tier).with_context(|| format!("`{name}` is a person, and a run is an agent"))?;

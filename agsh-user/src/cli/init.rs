@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context as _, bail, ensure};
 
+use super::client;
 use crate::text;
 
 const FILE_NAME: &str = "agsh.toml";
@@ -50,7 +51,7 @@ pub fn run(args: Args) -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("agsh: {}", text::printable(&format!("{error:#}")));
+            client::complain(&format!("{error:#}"));
             ExitCode::FAILURE
         }
     }

@@ -7,9 +7,6 @@ use crate::audit::render;
 use crate::home::Home;
 use crate::proto::{self, ListRunsRequest, Run, runs_client::RunsClient};
 
-/// A list grows with the runs' command lines, past the 4 MiB that a client accepts by default.
-const MAX_LIST_BYTES: usize = 256 << 20;
-
 #[derive(clap::Args)]
 pub struct Args {
     /// Also list the latest runs that have ended. An auditor sees every user's.
@@ -25,14 +22,9 @@ pub fn run(args: Args) -> ExitCode {
 }
 
 async fn ps(args: Args) -> anyhow::Result<ExitCode> {
-    let mut runs = RunsClient::new(client::connect(&Home::from_env()).await?).max_decoding_message_size(MAX_LIST_BYTES);
-    let mut runs = runs
-        .list(ListRunsRequest { all: args.all })
-        .await
-        .map_err(|status| client::failure(&status))?
-        .into_inner()
-        .runs;
-    runs.sort_by_key(|run| run.started_unix_nano);
+    let mut service =
+        RunsClient::new(client::connect(&Home::from_env()).await?).max_decoding_message_size(client::MAX_LIST_BYTES);
+    let runs = client::answer(service.list(ListRunsRequest { all: args.all }).await)?.runs;
     client::print(&mut std::io::stdout(), &if args.json { render::json(&runs)? } else { table(&runs) })?;
     Ok(ExitCode::SUCCESS)
 }

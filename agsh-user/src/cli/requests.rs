@@ -10,9 +10,6 @@ use crate::proto::requests_client::RequestsClient;
 use crate::proto::{ApproveRequest, CapabilityRequest, ListRequestsRequest, RefuseRequest, RevokeRequest, rfc3339};
 use crate::text;
 
-/// A long list has more than gRPC's usual 4 MiB.
-const MAX_REPLY_BYTES: usize = 256 << 20;
-
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// List what runs have asked for: the reason, the exact rights, and the denials that led there.
@@ -57,7 +54,8 @@ pub fn run(command: Command) -> ExitCode {
 }
 
 async fn act(home: &Home, command: Command) -> anyhow::Result<ExitCode> {
-    let mut service = RequestsClient::new(client::connect(home).await?).max_decoding_message_size(MAX_REPLY_BYTES);
+    let mut service =
+        RequestsClient::new(client::connect(home).await?).max_decoding_message_size(client::MAX_LIST_BYTES);
     let changed = |reply| client::answer(reply).map(|request| show(&request));
     let text = match command {
         Command::Requests { all, json } => {

@@ -62,15 +62,13 @@ pub fn run(args: Args) -> ExitCode {
 async fn act(home: &Home, Args { action, user }: Args) -> anyhow::Result<ExitCode> {
     let user = client::owner(user);
     let connect = async || anyhow::Ok(SecretsClient::new(client::connect(home).await?));
-    let failure = |status| client::failure(&status);
     match action {
         Action::Set(set) => {
             let request = set.request(user)?;
-            connect().await?.set(request).await.map_err(failure)?;
+            client::answer(connect().await?.set(request).await)?;
         }
         Action::List { json } => {
-            let secrets =
-                connect().await?.list(ListSecretsRequest { user }).await.map_err(failure)?.into_inner().secrets;
+            let secrets = client::answer(connect().await?.list(ListSecretsRequest { user }).await)?.secrets;
             client::print(&mut stdout(), &if json { crate::audit::render::json(&secrets)? } else { table(secrets) })?;
         }
         Action::Remove { name } => match connect().await?.remove(RemoveSecretRequest { name, user }).await {
@@ -78,7 +76,7 @@ async fn act(home: &Home, Args { action, user }: Args) -> anyhow::Result<ExitCod
                 client::complain(&format!("{}; `agsh secret list` shows them", status.message()));
                 return Ok(ExitCode::FAILURE);
             }
-            removed => drop(removed.map_err(failure)?),
+            removed => drop(client::answer(removed)?),
         },
     }
     Ok(ExitCode::SUCCESS)

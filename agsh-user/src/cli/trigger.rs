@@ -146,7 +146,7 @@ pub fn run(Args { action, json }: Args) -> ExitCode {
             })
         }
         Action::List(whose) => client::execute(async {
-            let mut service = service().await?.max_decoding_message_size(usize::MAX);
+            let mut service = service().await?.max_decoding_message_size(client::MAX_LIST_BYTES);
             let triggers = answer(service.list(ListTriggersRequest { user: whose.user() }).await)?.triggers;
             say(if json { render::json(&triggers)? } else { table(&triggers) })
         }),

@@ -11,13 +11,13 @@ use agsh_common::table::{Device, Table};
 use anyhow::{Context as _, anyhow, ensure};
 
 use super::check::own_mounts;
+use super::client;
 use super::flags::PolicyFlags;
 use crate::home::Home;
 use crate::policy::{self, Access, Decision, Judge, Mounts, Sealed, Want};
 use crate::text;
 
 const DENIED: u8 = 1;
-const FAILED: u8 = 2;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,8 +55,8 @@ pub fn run(args: Args) -> ExitCode {
         Ok(if decision.allowed { ExitCode::SUCCESS } else { DENIED.into() })
     };
     decide(&args).and_then(report).unwrap_or_else(|error| {
-        eprintln!("agsh: {error:#}");
-        FAILED.into()
+        client::report(&error);
+        client::FAILED.into()
     })
 }
 

@@ -18,7 +18,9 @@ pub use self::whose::{Whose, owner};
 use crate::home::Home;
 
 /// The exit status of a command that could not do its work. 1 is kept for an answer of "no".
-const FAILED: u8 = 2;
+pub const FAILED: u8 = 2;
+/// A list grows with its command lines and reasons, past the 4 MiB that a gRPC client accepts by default.
+pub const MAX_LIST_BYTES: usize = 256 << 20;
 /// How often `--follow` looks for a service that has gone. A try costs one failed `connect`.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 /// Breaks of a stream that come closer together than this are reported once.
@@ -114,10 +116,16 @@ pub fn parse_seconds(text: &str) -> Result<u64, &'static str> {
     seconds.ok_or("write whole seconds with a unit, such as 90s, 10m, 1h30m or 7d")
 }
 
+/// Waits for `work` on this thread.
+pub fn block_on<T>(work: impl Future<Output = T>) -> anyhow::Result<T> {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start a runtime")?;
+    Ok(runtime.block_on(work))
+}
+
 /// Runs a command to its end, and reports its error.
 pub fn execute(command: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start a runtime");
-    runtime.and_then(|runtime| runtime.block_on(command)).unwrap_or_else(|error| {
+    block_on(command).flatten().unwrap_or_else(|error| {
         complain(&format!("{error:#}"));
         if error.is::<No>() { ExitCode::FAILURE } else { ExitCode::from(FAILED) }
     })
