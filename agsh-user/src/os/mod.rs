@@ -3,5 +3,6 @@
 pub mod clock;
 pub mod hangup;
 pub mod peer;
+mod stat;
 pub mod tcp_peer;
 pub mod usage;

@@ -10,6 +10,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 use serde::{Deserialize, Serialize};
 
+use super::stat::{Stat, TICKS_A_SECOND};
 use crate::error::{Doing as _, Error, Result};
 use crate::sys::process::PidFd;
 
@@ -25,51 +26,28 @@ pub struct ProcessId {
     pub start_ticks: u64,
 }
 
-struct Stat {
-    id: ProcessId,
-    name: String,
-    state: char,
-    parent: i32,
-}
-
-impl Stat {
-    fn read(pid: i32) -> Result<Self> {
-        let bytes = std::fs::read(format!("/proc/{pid}/stat")).doing(format_args!("look at process {pid}"))?;
-        Self::parse(pid, &crate::text::from_bytes(&bytes))
-            .ok_or_else(|| Error(format!("/proc/{pid}/stat is malformed")))
-    }
-
-    /// The name is the process's to choose, and may hold spaces and parentheses.
-    fn parse(pid: i32, text: &str) -> Option<Self> {
-        let (name, rest) = text.split_once('(')?.1.rsplit_once(") ")?;
-        let field = |number: usize| rest.split(' ').nth(number - 3);
-        let id = ProcessId { pid, start_ticks: field(22)?.parse().ok()? };
-        Some(Self { id, name: name.into(), state: field(3)?.parse().ok()?, parent: field(4)?.parse().ok()? })
-    }
-}
-
 impl ProcessId {
     pub fn of(pid: i32) -> Result<Self> {
-        Stat::read(pid).map(|stat| stat.id)
+        Stat::read(pid).map(|stat| Self { pid, start_ticks: stat.start_ticks })
     }
 
     pub fn age_seconds(self) -> u64 {
-        // USER_HZ, which is the same on every architecture that Linux still supports.
-        const TICKS_A_SECOND: u64 = 100;
         let now = crate::os::clock::since_boot().as_secs();
         now.saturating_sub(self.start_ticks / TICKS_A_SECOND)
     }
 
     pub fn is_stopped(self) -> bool {
-        Stat::read(self.pid).is_ok_and(|stat| stat.id == self && stat.state == 'T')
+        Stat::read(self.pid).is_ok_and(|stat| stat.start_ticks == self.start_ticks && stat.state == 'T')
     }
 
     /// It and its descendants, each after its parent.
     pub fn family(self) -> Vec<Self> {
         let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         let mut children = BTreeMap::<i32, Vec<Self>>::new();
-        for stat in entries.filter_map(|entry| Stat::read(entry.file_name().to_str()?.parse().ok()?).ok()) {
-            children.entry(stat.parent).or_default().push(stat.id);
+        for pid in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+            if let Ok(Stat { parent, start_ticks, .. }) = Stat::read(pid) {
+                children.entry(parent).or_default().push(Self { pid, start_ticks });
+            }
         }
         let (mut family, mut next) = (Vec::from_iter(self.open().map(|_| self)), 0);
         while let Some(parent) = family.get(next) {
@@ -111,7 +89,8 @@ impl Peer {
         let credentials = getsockopt(&socket, sockopt::PeerCredentials).doing("identify the caller")?;
         let groups = crate::sys::socket::peer_groups(socket).doing("read the caller's groups")?;
         let pid = credentials.pid();
-        let Stat { id, name, mut parent, .. } = Stat::read(pid)?;
+        let Stat { start_ticks, name, mut parent, .. } = Stat::read(pid)?;
+        let process = ProcessId { pid, start_ticks };
         let cgroup = cgroup_of(pid).doing("read the caller's cgroup")?;
         let mut ancestors = Vec::new();
         while parent > 1 && caged_in(&cgroup).is_none() {
@@ -119,7 +98,7 @@ impl Peer {
                 return Err(Error(format!("the caller has over {MAX_ANCESTORS} ancestors")));
             }
             let stat = Stat::read(parent)?;
-            ancestors.push(stat.id);
+            ancestors.push(ProcessId { pid: parent, start_ticks: stat.start_ticks });
             parent = stat.parent;
         }
         // From 6.5 on, the kernel can confirm that the id still meant the caller while /proc was read.
@@ -130,7 +109,7 @@ impl Peer {
         if gone {
             return Err(Error("the caller has exited".into()));
         }
-        Ok(Self { uid: credentials.uid(), gid: credentials.gid(), groups, process: id, name, cgroup, ancestors })
+        Ok(Self { uid: credentials.uid(), gid: credentials.gid(), groups, process, name, cgroup, ancestors })
     }
 
     /// The name of the run's cgroup that it is in, whichever installation that run belongs to.
@@ -168,12 +147,6 @@ mod tests {
     use std::os::fd::AsFd as _;
 
     use super::*;
-
-    #[test]
-    fn a_name_cannot_forge_the_fields_after_it() {
-        let stat = Stat::parse(7, "7 (a) S 1 (b) S 42 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 999 0").unwrap();
-        assert_eq!((stat.name.as_str(), stat.parent, stat.id.start_ticks), ("a) S 1 (b", 42, 999));
-    }
 
     #[test]
     fn the_peer_of_a_pair_is_this_process() {

@@ -6,8 +6,9 @@ use nix::dir::Dir;
 use nix::fcntl::OFlag;
 use nix::sys::stat::Mode;
 
-/// `USER_HZ` is 100 on every architecture that Linux still supports.
-const MILLIS_A_TICK: u64 = 10;
+use super::stat::{Stat, TICKS_A_SECOND};
+
+const MILLIS_A_TICK: u64 = 1000 / TICKS_A_SECOND;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
@@ -32,23 +33,6 @@ pub fn list(processes: &mut Dir) -> Vec<Listed> {
     processes.iter().flatten().filter_map(listed).collect()
 }
 
-struct Stat {
-    parent: i32,
-    threads: u64,
-    ticks: u64,
-}
-
-impl Stat {
-    fn read(pid: i32) -> Option<Self> {
-        let text = crate::text::from_bytes(&std::fs::read(format!("/proc/{pid}/stat")).ok()?);
-        // The name before this is the process's to choose.
-        let fields: Vec<_> = text.rsplit_once(") ")?.1.split(' ').collect();
-        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-        let ticks = (14..=17).map(field).sum::<Option<u64>>()?;
-        Some(Self { parent: field(4)?.try_into().ok()?, threads: field(20)?, ticks })
-    }
-}
-
 /// The descendants of a process that adopts their orphans.
 pub struct Family {
     root: i32,
@@ -64,11 +48,11 @@ impl Family {
     /// `None` if the root cannot be read. Pages that processes share after a fork count for each of them,
     /// unless the sum comes to `memory_limit`, which is worth the slower and exact count.
     pub fn measure(&mut self, listed: &[Listed], memory_limit: Option<u64>) -> Option<Usage> {
-        let cpu_millis = Stat::read(self.root)?.ticks * MILLIS_A_TICK;
+        let cpu_millis = Stat::read(self.root).ok()?.cpu_ticks * MILLIS_A_TICK;
         let (strangers, unknown): (Vec<Listed>, _) = listed.iter().partition(|entry| self.strangers.contains(entry));
         let known: HashSet<_> = strangers.iter().map(|(pid, _)| *pid).chain([0]).collect();
         self.strangers = strangers.into_iter().collect();
-        let stats: HashMap<_, _> = unknown.iter().filter_map(|&(pid, _)| Some((pid, Stat::read(pid)?))).collect();
+        let stats: HashMap<_, _> = unknown.iter().filter_map(|&(pid, _)| Some((pid, Stat::read(pid).ok()?))).collect();
 
         let (mut usage, mut members) = (Usage { cpu_millis, ..Usage::default() }, Vec::new());
         for (entry, stat) in unknown.iter().filter_map(|entry| Some((entry, stats.get(&entry.0)?))) {
@@ -77,7 +61,7 @@ impl Family {
             match ancestors.take(stats.len() + 1).find(|pid| *pid == self.root || known.contains(pid)) {
                 Some(pid) if pid == self.root => {
                     usage.tasks += stat.threads;
-                    usage.cpu_millis += stat.ticks * MILLIS_A_TICK;
+                    usage.cpu_millis += stat.cpu_ticks * MILLIS_A_TICK;
                     members.push(entry.0);
                 }
                 Some(_) => drop(self.strangers.insert(*entry)),
