@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::wait::{MAX_WAIT_SECONDS, check_timeout};
 use super::{Call, Context, Effect, Entry, Failure, Refusal, Verb, entry, is_default};
 use crate::egress::{Fault, Fetch, Fetched};
 use crate::formats::binary::{self, Binary};
@@ -20,7 +21,6 @@ const MAX_HEADER_BYTES: usize = 32 << 10;
 const MAX_HEADERS: usize = 100;
 /// For the whole exchange, redirects included.
 const DEFAULT_TIMEOUT_SECONDS: u32 = 60;
-const MAX_TIMEOUT_SECONDS: u32 = 3600;
 
 pub fn entries() -> Vec<Entry> {
     vec![entry::<HttpGet>(), entry::<HttpPost>(), entry::<HttpRequest>(), entry::<GetSecret>()]
@@ -68,15 +68,13 @@ fn for_log(url: &str) -> String {
 }
 
 fn timeout(seconds: Option<u32>) -> Duration {
-    Duration::from_secs(seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS).clamp(1, MAX_TIMEOUT_SECONDS).into())
+    Duration::from_secs(seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS).clamp(1, MAX_WAIT_SECONDS).into())
 }
 
 impl HttpRequest {
     /// No error quotes a header's value or the URL, since errors are logged.
     fn check(self) -> Result<Fetch, String> {
-        if self.timeout_seconds.is_some_and(|seconds| !(1..=MAX_TIMEOUT_SECONDS).contains(&seconds)) {
-            return Err(format!("timeout_seconds must be from 1 to {MAX_TIMEOUT_SECONDS}"));
-        }
+        check_timeout(self.timeout_seconds)?;
         let given = self.headers.unwrap_or_default();
         if given.len() > MAX_HEADERS
             || given.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_HEADER_BYTES

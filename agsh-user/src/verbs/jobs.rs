@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::context::Trail;
-use super::processes::{MAX_WAIT_SECONDS, Obstacles, millis, program};
+use super::processes::{Obstacles, program};
+use super::wait::{MAX_WAIT_SECONDS, millis};
 use super::{Call, Context, Effect, Entry, Failure, Hint, Verb, entry, is_default};
 use crate::worker::messages::{Follow, Job, JobOutput, JobState};
 
@@ -22,6 +23,10 @@ const GRACE: Duration = Duration::from_secs(2);
 
 pub fn entries() -> Vec<Entry> {
     vec![entry::<StartJob>(), entry::<GetJob>(), entry::<ListJobs>(), entry::<WriteJob>(), entry::<KillProcess>()]
+}
+
+pub fn page_bytes(call: &Call) -> usize {
+    if call.is_step { usize::MAX } else { PAGE_BYTES }
 }
 
 pub fn follow(job_id: &str, offset: usize, why: &'static str) -> Hint {
@@ -134,7 +139,7 @@ impl Verb for GetJob {
             return Err(Failure::Error(format!("`until` is over the limit of {MAX_UNTIL_BYTES} bytes")));
         }
         let wait_millis = millis(call.patience(Duration::from_secs(wait_seconds.into())));
-        let max_bytes = if call.is_step { usize::MAX } else { PAGE_BYTES };
+        let max_bytes = page_bytes(call);
         let order = Follow { job_id, offset, max_bytes, wait_millis, until, progress: call.progress.0.is_some() };
         let JobOutput { state, output, next_offset, more, lost } = call.work(&Job::Follow(order)).await?.value;
         let (status, trail) = (Status::from(&state), Trail { origin: state.origin, since: state.since });

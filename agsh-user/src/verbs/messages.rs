@@ -5,14 +5,12 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::wait::capped;
 use super::{Call, Context, Effect, Entry, Failure, Refusal, Verb, entry};
 use crate::enforcer::messages::RunId;
 use crate::policy::NO_RULE;
 use crate::proto::{self, InboxMessage, Receipt};
 use crate::text;
-
-/// A client that has gone without a word holds one of the run's connections for no longer than this.
-const MAX_WAIT_SECS: u64 = 3600;
 
 /// The broker's side.
 #[tonic::async_trait]
@@ -97,7 +95,7 @@ struct Message {
 
 impl ReadMessages {
     fn wait(&self) -> Duration {
-        Duration::from_secs(self.wait_seconds.unwrap_or(0).min(MAX_WAIT_SECS))
+        capped(self.wait_seconds.unwrap_or(0))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod authority;
 mod call;
+mod children;
 mod context;
 mod fan_out;
 mod files;
@@ -17,14 +18,16 @@ mod schema;
 mod session;
 mod sockets;
 mod verb;
+mod wait;
 
 use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-pub use self::authority::{Authority, Children};
+pub use self::authority::Authority;
 pub use self::call::{Call, Progress, Steps};
+pub use self::children::Children;
 pub use self::context::{ANY_ORIGIN, Context, Observation, Services, Witness};
 pub use self::messages::Post;
 pub use self::pipeline::jq;

@@ -6,11 +6,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::context::Trail;
+use super::wait::{check_timeout, millis};
 use super::{Call, Context, Effect, Entry, Failure, Hint, Object, Observation, Refusal, Verb, entry, is_default, jobs};
 use crate::worker::messages::{Exec, Finished, Job, Program};
 
-/// Longer work is for a job.
-pub const MAX_WAIT_SECONDS: u32 = 3600;
 /// For each of stdout and stderr.
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
 /// A model acts on the first few. All of them are in the log.
@@ -25,10 +24,6 @@ pub fn program(context: &Context, argv: Vec<String>, cwd: &str) -> Result<Progra
         return Err(Failure::Error("argv is empty; give the program, and then its arguments".into()));
     }
     Ok(Program { argv, cwd: context.absolute(cwd) })
-}
-
-pub fn millis(duration: Duration) -> u64 {
-    duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -79,9 +74,7 @@ impl Verb for ExecCommand {
 
     async fn call(self, call: &Call) -> Result<Completion, Failure> {
         let Self { argv, cwd, stdin, timeout_seconds } = self;
-        if timeout_seconds.is_some_and(|seconds| !(1..=MAX_WAIT_SECONDS).contains(&seconds)) {
-            return Err(Failure::Error(format!("timeout_seconds must be from 1 to {MAX_WAIT_SECONDS}")));
-        }
+        check_timeout(timeout_seconds).map_err(Failure::Error)?;
         let job = Job::Exec(Exec {
             program: program(call, argv, &cwd)?,
             stdin,

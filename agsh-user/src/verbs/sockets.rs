@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::http::failure;
+use super::wait::{capped, millis};
 use super::{Call, Context, Effect, Entry, Failure, Refusal, Verb, entry, is_default};
 use crate::enforcer::messages::Tier;
 use crate::policy::{Access, parse_destination};
@@ -21,7 +22,6 @@ const MAX_SEND_BYTES: usize = 1 << 20;
 /// Of one receive. It holds the largest datagram.
 const MAX_RECEIVE_BYTES: usize = 64 << 10;
 const DEFAULT_WAIT_SECONDS: u32 = 10;
-const MAX_WAIT_SECONDS: u32 = 3600;
 
 pub fn entries() -> Vec<Entry> {
     vec![entry::<OpenSocket>(), entry::<SocketSend>(), entry::<SocketReceive>(), entry::<CloseSocket>()]
@@ -140,7 +140,7 @@ pub struct Received {
 
 impl SocketReceive {
     fn wait(&self) -> Duration {
-        Duration::from_secs(self.wait_seconds.unwrap_or(DEFAULT_WAIT_SECONDS).min(MAX_WAIT_SECONDS).into())
+        capped(self.wait_seconds.unwrap_or(DEFAULT_WAIT_SECONDS).into())
     }
 }
 
@@ -155,7 +155,7 @@ impl Verb for SocketReceive {
     }
 
     async fn call(self, call: &Call) -> Result<Received, Failure> {
-        let wait_millis = call.patience(self.wait()).as_millis().try_into().unwrap_or(0);
+        let wait_millis = millis(call.patience(self.wait()));
         let job = SocketJob::Receive { socket: self.socket, max_bytes: MAX_RECEIVE_BYTES, wait_millis };
         let Some(data) = work::<Option<String>>(call, job).await? else {
             return Ok(Received { closed: true, ..Received::default() });
