@@ -196,8 +196,7 @@ impl Projection {
         format!("{}-{}", self.unique, self.count)
     }
 
-    fn finished(&self, result: Value, outcome: &Value) -> Value {
-        let mut result = result;
+    fn finished(&self, mut result: Value, outcome: &Value) -> Value {
         result["run_id"] = self.run.clone();
         json!({ "type": "RUN_FINISHED", "threadId": self.thread_id, "runId": self.run_id, "result": result, "outcome": outcome })
     }

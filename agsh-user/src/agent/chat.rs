@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use super::Step;
 use super::waiting::Waiting;
 use crate::broker::chat::Talk;
-use crate::broker::control::{Control, ControlError, Person, Scope, quoted};
+use crate::broker::control::{Control, ControlError, PENDING, Person, Scope, quoted};
 use crate::broker::events::Feed;
 use crate::enforcer::deputy::Report;
 use crate::enforcer::messages::RunId;
@@ -19,7 +19,6 @@ use crate::text;
 
 /// How long a run waits for the person to come back to an interrupt.
 const PATIENCE: Duration = Duration::from_mins(15);
-const PENDING: &str = "pending";
 
 pub enum Turn {
     /// The conversation so far, in OpenAI's form.

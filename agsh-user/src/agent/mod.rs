@@ -15,11 +15,12 @@ use serde_json::{Value, json};
 
 use self::model::{Model, Reply, ToolCall};
 use self::tools::{Outcome, Tools};
+use crate::broker::control::PENDING;
+use crate::egress::BUDGET_SPENT;
 
 /// Ends a loop that has no budget.
 pub const MAX_TURNS: u32 = 200;
 pub const NO_MODEL: &str = "the manifest names no model; add [model] with a url and a name";
-pub const BUDGET_SPENT: &str = "budget_spent";
 const INSTRUCTIONS: &str = "You work on a Linux machine through the tools that you are given. Use them to learn \
     what you need, and do not guess. When the task is done, or cannot be done, answer in plain words and call no tool.";
 
@@ -134,7 +135,7 @@ async fn make(call: &ToolCall, tools: &Tools, audience: &mut impl Audience) -> R
             format!("the run has used up its calls ({})", fields["rule"].as_str().unwrap_or_default()),
         ));
     }
-    let pending = fields["id"].as_str().filter(|_| name == "request_capability" && fields["status"] == "pending");
+    let pending = fields["id"].as_str().filter(|_| name == "request_capability" && fields["status"] == PENDING);
     let decision = pending.and_then(|request_id| audience.await_decision(request_id, id));
     Ok(decision.map_or_else(|| content.clone(), |decision| format!("{content}\n{decision}")))
 }

@@ -7,9 +7,8 @@ use prost::Message as _;
 use serde::{Deserialize, Serialize};
 
 use super::Broker;
-use super::control::{Control, ControlError, Person, Scope, event_of};
+use super::control::{Control, ControlError, Person, Scope, event_of, to_the_end};
 use super::fairness::{Holder, Quota, Share};
-use super::requests::to_the_end;
 use super::warrants::{Deputy, terms};
 use crate::enforcer::deputy::{CHAT_LABEL, Errand};
 use crate::enforcer::messages::{Launch, RunId};

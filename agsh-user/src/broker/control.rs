@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use super::Broker;
 pub use super::people::{Pass, Person, Scope};
+pub use super::requests::PENDING;
+use crate::error::Doing as _;
 use crate::proto::{Event, event::Kind};
 use crate::{audit, error, text};
 
@@ -70,6 +72,20 @@ pub fn quoted(input: &str) -> String {
 /// An event that concerns a user and no run.
 pub(super) fn event_of(uid: u32, kind: Kind) -> Event {
     Event { uid, kind: Some(kind), ..Event::default() }
+}
+
+/// In a task of its own, so that a caller who hangs up cannot leave the log and the kernel at odds.
+pub(super) async fn to_the_end<T: Send + 'static>(
+    change: impl Future<Output = Result<T, ControlError>> + Send + 'static,
+) -> Result<T, ControlError> {
+    tokio::spawn(change).await.doing("finish the change")?
+}
+
+pub fn random_hex<const BYTES: usize>() -> Result<String, ControlError> {
+    let mut bytes = [0; BYTES];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| ControlError::Unavailable(format!("cannot get random bytes: {error}")))?;
+    Ok(hex::encode(bytes))
 }
 
 #[cfg(test)]

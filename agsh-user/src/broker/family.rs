@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::Broker;
-use super::control::ControlError;
-use super::requests::{recent_denials, to_the_end};
+use super::control::{ControlError, to_the_end};
+use super::requests::recent_denials;
 use super::run::Run;
 use crate::enforcer::messages::{Lineage, RunId, RunRecord};
 use crate::error::lock;
@@ -14,6 +14,10 @@ use crate::verbs::{Authority, Failure, Object, Refusal};
 impl Broker {
     fn run(&self, id: RunId) -> Option<Arc<Run>> {
         lock(&self.runs).get(&id).cloned()
+    }
+
+    pub(super) fn live(&self) -> Vec<Arc<Run>> {
+        lock(&self.runs).values().cloned().collect()
     }
 
     pub(super) fn parent_of(&self, child: &RunRecord) -> Option<Arc<Run>> {

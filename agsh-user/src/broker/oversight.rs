@@ -8,7 +8,6 @@ use super::control::{Control, ControlError, Person, Scope, quoted};
 use super::run::Run;
 use crate::audit::{self, Filter, Log};
 use crate::enforcer::messages::{FromBroker, RunId, RunRecord};
-use crate::error::lock;
 use crate::proto::event::Kind;
 use crate::proto::{self, Event, Intervention};
 
@@ -22,8 +21,8 @@ impl Control {
     pub async fn runs(&self, person: &Person, all: bool) -> Result<Vec<proto::Run>, ControlError> {
         person.needs(Scope::RunsRead)?;
         let is_seen = |run: &RunRecord| person.controls(run) || (all && person.reads_all);
-        let live = lock(&self.0.runs).values().filter(|run| is_seen(run.record())).cloned().collect::<Vec<_>>();
-        let mut runs: BTreeMap<_, _> = live.iter().map(|run| (run.record().id.to_string(), run.describe())).collect();
+        let live = self.0.live().into_iter().filter(|run| is_seen(run.record()));
+        let mut runs: BTreeMap<_, _> = live.map(|run| (run.record().id.to_string(), run.describe())).collect();
         if all {
             let sight = person.sight()?;
             runs = self.read_log(person.uid, move |log| add_latest(log, sight, &mut runs).map(|()| runs)).await?;

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use super::Broker;
-use super::control::{Control, ControlError, Person};
-use super::requests::to_the_end;
+use super::control::{Control, ControlError, Person, to_the_end};
 use super::run::Run;
 use crate::enforcer::messages::FromBroker;
 use crate::error::{Doing as _, Result};

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::{Display, Write as _};
 
 use super::control::{Control, ControlError, Person, Scope};
+use super::requests::PENDING;
 use crate::audit::counts::{BUCKET_MILLIS, Counts};
 use crate::error::lock;
 use crate::proto::{ExporterStatus, StatusResponse};
@@ -40,7 +41,7 @@ impl Control {
         let mut pending = 0;
         for run in lock(&self.0.runs).values() {
             *runs.entry(run.record().tier.name()).or_default() += 1;
-            pending += run.requests.all.borrow().iter().filter(|request| request.status == "pending").count();
+            pending += run.requests.all.borrow().iter().filter(|request| request.status == PENDING).count();
         }
         page.family("runs", "Live runs.", labelled("enforcement", runs));
         page.single("requests_pending", "Requests that wait for a decision.", pending);

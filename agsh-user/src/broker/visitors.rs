@@ -8,7 +8,7 @@ use super::fairness::Holder;
 use super::identities::Visitor;
 use super::people::NOT_FOR_RUNS;
 use crate::enforcer::messages::Tier;
-use crate::error::{Error, Result, lock};
+use crate::error::{Error, Result};
 use crate::os::peer;
 use crate::os::tcp_peer::TcpPeer;
 
@@ -28,8 +28,7 @@ impl Control {
         if is_the_broker || peer.cgroup_id.is_some_and(peer::is_a_cage) {
             return Err(Error(NOT_FOR_RUNS.into()));
         }
-        let runs: Vec<_> = lock(&self.0.runs).values().filter(|run| run.record().uid == peer.uid).cloned().collect();
-        for run in runs.iter().map(|run| run.record()) {
+        for run in self.0.live().iter().map(|run| run.record()).filter(|run| run.uid == peer.uid) {
             let is_in_doubt = match run.tier {
                 Tier::Bpf if peer.cgroup_id == run.cgroup_id => return Err(Error(NOT_FOR_RUNS.into())),
                 Tier::Bpf => peer.cgroup_id.is_none(),

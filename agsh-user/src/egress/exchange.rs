@@ -49,7 +49,7 @@ const OVERRIDES: [&str; 7] = [
     "x-original-url",
     "x-rewrite-url",
 ];
-const BUILT_IN: &str = "built into agsh";
+pub(super) const BUILT_IN: &str = "built into agsh";
 
 /// Which secret a request is to carry.
 #[derive(Clone)]

@@ -23,6 +23,7 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::Semaphore;
 
 pub use self::fetch::{Fetch, Fetched};
+pub use self::model::BUDGET_SPENT;
 pub use self::outlet::{Fault, Outlet, Owner};
 use self::secrets::Secrets;
 use self::trust::TrustCache;

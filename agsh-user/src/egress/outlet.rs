@@ -75,6 +75,10 @@ impl From<Error> for Fault {
 }
 
 impl Fault {
+    pub(super) fn run_ended() -> Self {
+        Self::Failed("the run has ended".into())
+    }
+
     pub(super) fn status(&self) -> StatusCode {
         match self {
             Self::Denied(_) => StatusCode::FORBIDDEN,
@@ -185,14 +189,11 @@ impl Outlet {
 
     /// Ends `work` if the run ends first.
     pub(super) async fn while_open<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-        self.closed.run_until_cancelled(work).await.unwrap_or_else(|| Err(Fault::Failed("the run has ended".into())))
+        self.closed.run_until_cancelled(work).await.unwrap_or_else(|| Err(Fault::run_ended()))
     }
 
     pub(super) fn judge(&self) -> Result<Arc<Judge>, Fault> {
-        self.owner
-            .judge()
-            .filter(|_| !self.closed.is_cancelled())
-            .ok_or_else(|| Fault::Failed("the run has ended".into()))
+        self.owner.judge().filter(|_| !self.closed.is_cancelled()).ok_or_else(Fault::run_ended)
     }
 
     /// As they were when the run first needed them.

@@ -10,11 +10,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing as _, Error, Result};
 
-/// For what only the broker may read, and what must outlast a power cut.
-fn durably(path: &Path, bytes: &[u8]) -> Result<()> {
-    write(path, bytes, 0o600, true)
-}
-
 /// For what lasts only as long as a run, and so no longer than the machine is up.
 pub fn for_now(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     write(path, bytes, mode, false)
@@ -42,12 +37,11 @@ struct Versioned<T> {
     content: T,
 }
 
-/// Stores `content` durably, as JSON behind the version of its format.
+/// Stores `content` as JSON behind the version of its format. Only the broker may read it, and it outlasts a power cut.
 pub fn store(path: &Path, format: u32, content: &impl Serialize) -> Result<()> {
-    durably(
-        path,
-        &serde_json::to_vec_pretty(&Versioned { format, content }).doing(format_args!("encode {}", path.display()))?,
-    )
+    let bytes =
+        serde_json::to_vec_pretty(&Versioned { format, content }).doing(format_args!("encode {}", path.display()))?;
+    write(path, &bytes, 0o600, true)
 }
 
 /// Reads what [`store`] wrote, or gives the default if there is no file. Any other file is an error, and is left as it is.

@@ -24,14 +24,14 @@ pub fn append(rotation: &Rotation, lines: &[Vec<u8>]) -> Result<()> {
 
 fn write(rotation: &Rotation, lines: &[Vec<u8>]) -> io::Result<()> {
     let (mut file, mut len) = open(rotation)?;
-    let (bytes, start) = (lines.concat(), len);
+    let bytes = lines.concat();
     if len > 0 && len + bytes.len() as u64 > rotation.max_bytes {
         rotate(rotation)?;
         (file, len) = open(rotation)?;
     }
     // The whole batch is tried again, and each try would otherwise add more of the same to a full disk.
     file.write_all(&bytes).and_then(|()| file.sync_data()).inspect_err(|_| drop(file.set_len(len)))?;
-    match rotation.path.parent().filter(|_| len == 0 || start == 0) {
+    match rotation.path.parent().filter(|_| len == 0) {
         Some(directory) => File::open(directory)?.sync_all(),
         None => Ok(()),
     }

@@ -5,9 +5,9 @@ use std::time::Instant;
 use subtle::ConstantTimeEq as _;
 
 use super::store::{Hash, StoredLogin};
-use super::tokens::{SECRET_BYTES, Visitor, hash, random_hex};
+use super::tokens::{SECRET_BYTES, Visitor, hash};
 use super::{Identities, LOGINS_A_MINUTE};
-use crate::broker::control::{Control, ControlError, Pass, Person, event_of};
+use crate::broker::control::{Control, ControlError, Pass, Person, event_of, random_hex};
 use crate::proto::event::Kind;
 use crate::proto::{self, Event, Login};
 

@@ -12,14 +12,11 @@ use tokio::sync::{Mutex, watch};
 
 pub use self::logins::Session;
 use self::store::Store;
-pub use self::tokens::random_hex;
 pub use self::tokens::{TOKEN_PREFIX, Visitor};
-use super::control::{Control, ControlError, Person, event_of, quoted};
+use super::control::{Control, ControlError, Person, event_of, quoted, to_the_end};
 use super::fairness::Throttle;
 use super::people::name_of;
-use super::requests::to_the_end;
 use crate::audit::render;
-use crate::error::lock;
 use crate::policy::agent::{self, Tier};
 use crate::proto::event::Kind;
 use crate::proto::{self, AddIdentityRequest, Event, Identity, IdentityChange};
@@ -180,7 +177,7 @@ impl Control {
         let revoked = identities.store.remove_identity(&identity)?;
         let mut events: Vec<_> = revoked.iter().map(|token| tokens::revocation(token, by)).collect();
         events.push(change(Kind::IdentityRemoved, &identity, by));
-        let mut runs: Vec<_> = lock(&self.0.runs).values().cloned().collect();
+        let mut runs = self.0.live();
         runs.retain(|run| identities.disowns(run.record()));
         drop(turn);
         let ending = join_all(runs.iter().map(|run| self.end(run, by)));

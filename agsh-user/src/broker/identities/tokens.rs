@@ -8,7 +8,7 @@ use sha2::{Digest as _, Sha256};
 use super::store::{Hash, VALID};
 use super::{AGENT, Identities, PERSON, subject};
 use crate::audit::render;
-use crate::broker::control::{Control, ControlError, Pass, Person, Scope, event_of, quoted};
+use crate::broker::control::{Control, ControlError, Pass, Person, Scope, event_of, quoted, random_hex};
 use crate::broker::people::name_of;
 use crate::proto::event::Kind;
 use crate::proto::{self, Event, IssueTokenRequest, IssueTokenResponse, Token, TokenChange, TokenRefused};
@@ -41,13 +41,6 @@ pub(super) fn hash(secret: &str) -> Hash {
 /// What is kept of a client certificate. A certificate is public, so no text, and so no secret, may have the same hash.
 fn hash_of_certificate(fingerprint: &[u8]) -> Hash {
     Sha256::new().chain_update([0xff]).chain_update(fingerprint).finalize().into()
-}
-
-pub fn random_hex<const BYTES: usize>() -> Result<String, ControlError> {
-    let mut bytes = [0; BYTES];
-    getrandom::fill(&mut bytes)
-        .map_err(|error| ControlError::Unavailable(format!("cannot get random bytes: {error}")))?;
-    Ok(hex::encode(bytes))
 }
 
 pub(super) fn revocation(token: &Token, by: &str) -> Event {

@@ -12,9 +12,8 @@ use tokio::sync::{Mutex, watch};
 
 use self::store::Store;
 use super::Broker;
-use super::control::{ControlError, quoted};
+use super::control::{ControlError, quoted, random_hex};
 use super::fairness::Throttle;
-use super::identities::random_hex;
 use crate::enforcer::messages::RunId;
 use crate::proto::event::Kind;
 use crate::proto::{self, Event, Receipt};

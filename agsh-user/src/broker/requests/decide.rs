@@ -8,10 +8,10 @@ use super::standing::Approved;
 use super::{APPROVED, NANOS, PENDING, REFUSED, REVOKED, from_log, is_open, to_unix_nano};
 use crate::audit::Filter;
 use crate::broker::Broker;
-use crate::broker::control::{Control, ControlError, Person, Scope, event_of, quoted};
+use crate::broker::control::{Control, ControlError, Person, Scope, event_of, quoted, to_the_end};
 use crate::broker::run::Run;
 use crate::enforcer::messages::Change;
-use crate::error::{Doing as _, lock};
+use crate::error::Doing as _;
 use crate::os::clock;
 use crate::policy::{self, Grant};
 use crate::proto::event::Kind;
@@ -61,13 +61,6 @@ fn expect(run: &Run, id: &str, states: &[&str]) -> Result<CapabilityRequest, Con
     } else {
         Err(ControlError::Conflict(format!("request {id} is {}", request.status)))
     }
-}
-
-/// In a task of its own, so that a caller who hangs up cannot leave the log and the kernel at odds.
-pub async fn to_the_end<T: Send + 'static>(
-    change: impl Future<Output = Result<T, ControlError>> + Send + 'static,
-) -> Result<T, ControlError> {
-    tokio::spawn(change).await.doing("finish the change")?
 }
 
 impl Broker {
@@ -154,10 +147,6 @@ impl Broker {
         Ok(self.record_request(run, revoked).await?)
     }
 
-    fn live(&self) -> Vec<Arc<Run>> {
-        lock(&self.runs).values().cloned().collect()
-    }
-
     fn asker(&self, id: &str, may_see: impl Fn(&Run) -> bool) -> Result<Arc<Run>, ControlError> {
         self.live().into_iter().find(|run| run.request(id).is_some() && may_see(run)).ok_or_else(|| not_found(id))
     }
@@ -212,11 +201,9 @@ impl Control {
         let standing = self.0.standing.list()?;
         let mut more: Vec<_> = standing.iter().map(Approved::describe).collect();
         if wanted.all {
-            let (log, filter) = (
-                self.0.log.clone(),
-                Filter { uid: (!person.approves && !person.reads_all).then_some(person.uid), ..Filter::default() },
-            );
-            more.extend(tokio::task::spawn_blocking(move || from_log(&log, filter, &[])).await.doing("read the log")??);
+            let filter =
+                Filter { uid: (!person.approves && !person.reads_all).then_some(person.uid), ..Filter::default() };
+            more.extend(self.read_log(person.uid, move |log| from_log(log, filter, &[])).await?);
         }
         for request in more {
             if all.iter().all(|known| known.id != request.id) {

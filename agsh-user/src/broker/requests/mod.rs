@@ -10,7 +10,6 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 pub use self::ask::{MAX_REQUESTS_A_MINUTE, recent_denials};
-pub use self::decide::to_the_end;
 pub use self::standing::Standing;
 use super::Broker;
 use super::run::Run;
@@ -21,7 +20,7 @@ use crate::policy::{Grant, Judge};
 use crate::proto::event::Kind;
 use crate::proto::{self, CapabilityRequest, Event};
 
-const PENDING: &str = "pending";
+pub const PENDING: &str = "pending";
 const APPROVED: &str = "approved";
 const REFUSED: &str = "refused";
 const EXPIRED: &str = "expired";

@@ -14,13 +14,13 @@ use serde_json::{Value, json};
 use super::Site;
 use super::api::Who;
 use super::reply::{self, Reply};
+use crate::agent::Step;
 use crate::agent::ag_ui::{self, Input};
 use crate::agent::chat::Happening;
-use crate::agent::{BUDGET_SPENT, Step};
 use crate::audit::render;
-use crate::broker::control::{ControlError, Person, Scope};
+use crate::broker::control::{ControlError, Person, Scope, random_hex};
 use crate::broker::events::Feed;
-use crate::broker::identities::random_hex;
+use crate::egress::BUDGET_SPENT;
 
 /// A client sends the whole conversation with each turn.
 pub const MAX_BODY_BYTES: usize = 4 << 20;

@@ -27,7 +27,7 @@ use super::Verbs;
 use super::adapter::Adapter;
 use super::lines::MAX_LINE_BYTES;
 use crate::broker::identities::TOKEN_PREFIX;
-use crate::doors::connection::bearer_token;
+use crate::doors::connection::{ACCEPT_PAUSE, bearer_token};
 use crate::error::lock;
 
 pub const PATH: &str = "/mcp";
@@ -112,8 +112,7 @@ pub async fn serve(verbs: impl Verbs, listener: TcpListener, settings: Settings)
     let mut strangers = VecDeque::<(Weak<Place>, AbortHandle)>::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
-            // Out of descriptors, most likely.
-            tokio::time::sleep(Duration::from_millis(100)).await;
+            tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
         strangers.retain(|(place, _)| place.upgrade().is_some_and(|place| !place.initialized()));

@@ -16,7 +16,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::order::Order;
 use super::{Problem, json_reply};
 use crate::budget::Budget;
-use crate::egress::exchange::Body;
+use crate::egress::exchange::{BUILT_IN, Body};
 use crate::egress::outlet::{ABANDONED, Fault, Outlet};
 use crate::egress::reply::Sink;
 use crate::formats::sse;
@@ -32,7 +32,8 @@ const MAX_HELD_BYTES: usize = 1 << 20;
 const BYTES_A_TOKEN: usize = 4;
 /// How far a prompt's estimate, which can be well off, may go past what is left of the budget.
 const MAX_OVERDRAFT: u64 = 32_000;
-const BUDGET_SPENT: &str = "budget_spent";
+/// The code of the error that a client gets once the budget is gone.
+pub const BUDGET_SPENT: &str = "budget_spent";
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -100,7 +101,7 @@ fn text_bytes(value: &Value) -> usize {
 impl Meter {
     pub fn new(outlet: &Arc<Outlet>, server: &Server, turn: Option<OwnedSemaphorePermit>) -> Result<Self, Fault> {
         Ok(Self {
-            budget: outlet.owner.tokens().ok_or_else(|| Fault::Failed("the run has ended".into()))?,
+            budget: outlet.owner.tokens().ok_or_else(Fault::run_ended)?,
             permit: Some(outlet.begin()?),
             turn,
             outlet: Arc::clone(outlet),
@@ -190,7 +191,7 @@ impl Meter {
     pub async fn fail(&mut self, problem: Problem) -> Problem {
         if problem.code == "denied" {
             let (target, message) = (self.event.model.clone(), problem.message.clone());
-            let (operation, action, rule) = ("model".into(), "request".into(), "built into agsh".into());
+            let (operation, action, rule) = ("model".into(), "request".into(), BUILT_IN.into());
             self.event.denial = Some(Denial { operation, action, target, rule, message, ..Denial::default() });
         }
         self.finish(&problem.message).await;

@@ -18,6 +18,7 @@ use subtle::ConstantTimeEq as _;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
+pub use self::meter::BUDGET_SPENT;
 use self::meter::Meter;
 use self::order::Order;
 use super::dial::Upstream;

@@ -4,14 +4,14 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read as _, Seek as _, Write as _};
 use std::os::fd::AsFd as _;
 use std::os::unix::fs::{MetadataExt as _, OpenOptionsExt as _, fchown};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use agsh_common::rights::Rights;
 use aho_corasick::AhoCorasick;
 
-use super::{failure, open_regular, overwrite};
+use super::{failure, open_regular, overwrite, temporary_beside};
 use crate::error::lock;
 use crate::worker::gate::Gate;
 use crate::worker::messages::{Edit, Edited, Failure};
@@ -139,11 +139,6 @@ fn diff(path: &Path, old: &[u8], new: &[u8]) -> String {
     let ([old, new], name) = ([old, new].map(text::from_bytes), text::from_path(path));
     let diff = similar::TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(&old, &new);
     diff.unified_diff().header(&name, &name).to_string()
-}
-
-/// A name beside `path` that nothing has, and that no rule on names is likely to match.
-pub(super) fn temporary_beside(path: &Path) -> io::Result<PathBuf> {
-    Ok(path.with_file_name(format!(".agsh-{:016x}", getrandom::u64().map_err(io::Error::other)?)))
 }
 
 /// Puts a new file in the place of `original` in one step. Returns false, having changed nothing, if the run may

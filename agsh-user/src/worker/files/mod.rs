@@ -9,7 +9,7 @@ mod walk;
 use std::fs::{self, File, FileType};
 use std::io::{self, ErrorKind, Write as _};
 use std::os::unix::fs::OpenOptionsExt as _;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
 use nix::errno::Errno;
@@ -122,6 +122,11 @@ fn overwrite(mut file: &File, content: &[u8]) -> io::Result<()> {
         }
     }
     file.set_len(content.len() as u64)
+}
+
+/// A name beside `path` that nothing has, and that no rule on names is likely to match.
+fn temporary_beside(path: &Path) -> io::Result<PathBuf> {
+    Ok(path.with_file_name(format!(".agsh-{:016x}", getrandom::u64().map_err(io::Error::other)?)))
 }
 
 fn kind_of(kind: FileType) -> Kind {

@@ -9,8 +9,7 @@ use agsh_common::rights::Rights;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 
-use super::edit::temporary_beside;
-use super::{failure, kind_of, open_to_read};
+use super::{failure, kind_of, open_to_read, temporary_beside};
 use crate::policy::Access;
 use crate::text;
 use crate::worker::Worker;
