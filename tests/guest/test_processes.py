@@ -14,7 +14,11 @@ exec.allow = ["/usr/bin", "${workspace}"]
 fs.write = ["${workspace}", "/proc", "/sys/fs/cgroup"]
 """
 
-CHILD = "child = os.posix_spawn('/usr/bin/sleep', ['sleep', '600'], {}); time.sleep(0.2)"
+CHILD = r"""
+child = os.posix_spawn('/usr/bin/sleep', ['sleep', '600'], {})
+while 'State:\tS' not in read('/proc/%d/status' % child):
+    time.sleep(0.02)
+"""
 
 # Makes system calls as a 32-bit program does, and exits with the errno of the one that argv[1] names.
 OLD_ABI = r"""
@@ -127,7 +131,7 @@ def test_a_signal_for_io_does_not_end_the_worker(run):
     aim += "fcntl.fcntl(r, fcntl.F_SETFL, os.O_ASYNC); os.write(w, b'x'); time.sleep(0.3)"
     assert [run.attempt(aim % (1, number)) for number in (9, 15, 19)] == ["ok"] * 3
     assert "State:\tS" in run.value("read('/proc/1/status')")
-    assert run.value("os.waitpid(child, 0)[1]", after=CHILD + "; " + aim % ("child", 9)) == 9
+    assert run.value("os.waitpid(child, 0)[1]", after=CHILD + aim % ("child", 9)) == 9
 
 
 def test_one_run_cannot_reach_anothers_socket_or_port(agsh, run, tree):
@@ -213,8 +217,9 @@ KERNEL = {
     "keyctl": ("ENOSYS", "syscall(250, 0, -4, 1)"),
     "setns": (
         "EPERM",
-        "pid = os.fork() or (libc.unshare(0x10000000), time.sleep(2), os._exit(0)); time.sleep(0.5); "
-        "syscall(308, os.pidfd_open(pid), 0x10000000)",
+        "near, far = socket.socketpair(); "
+        "pid = os.fork() or (near.close(), libc.unshare(0x10000000), far.send(b'x'), far.recv(1), os._exit(0)); "
+        "near.recv(1); syscall(308, os.pidfd_open(pid), 0x10000000)",
     ),
     "a line discipline": ("EPERM", "fcntl.ioctl(os.openpty()[1], 0x5423, bytes(4))"),
     "userfaultfd": ("EPERM", "syscall(323, 1)"),

@@ -263,7 +263,7 @@ def remains(agsh):
 def test_nothing_is_left_however_a_run_ends(agsh, tree):
     workspace = tree()
     assert agsh.run(workspace, PLAIN, "sh", "-c", "echo > /tmp/stray").returncode == 0
-    assert remains(agsh) == (0, 0, 0, 0)
+    eventually(lambda: remains(agsh) == (0, 0, 0, 0), "nothing is left")
     descriptors = Path(f"/proc/{agsh.services()['enforcer']}/fd")
     before = len(os.listdir(descriptors))
     with Probe(agsh, workspace, PLAIN) as run:

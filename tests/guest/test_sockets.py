@@ -299,6 +299,15 @@ def test_a_descriptor_from_outside_is_judged_as_its_file(net, tree):
 
 
 def test_each_kind_of_denial_is_explained(net):
+    for statement in [
+        "udp().sendto(b'x', ('127.0.0.1', 4301))",
+        "tcp().bind(('127.0.0.1', 4211))",
+        r"unix().connect('\0unlisted.stream')",
+        "tcp().connect(('127.0.1.9', 4300))",
+        "unix(2).connect('unlisted.dgram')",
+        "socket.socket(2, 1, 262)",
+    ]:
+        assert net.run.attempt(statement) != "ok"
     denials = {(d["operation"], d["target"]): d for d in net.run.agsh.denials(net.run.run_id)}
     assert denials["connect", "udp://127.0.0.1:4301"]["suggestion"] == 'net.connect = ["udp://127.0.0.1:4301"]'
     assert denials["listen", "127.0.0.1:4211"]["suggestion"] == 'net.listen = ["127.0.0.1:4211"]'

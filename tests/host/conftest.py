@@ -13,6 +13,21 @@ from support.model import ECHO, scripted_model
 from support.session import FILES, Session
 
 
+@pytest.fixture(scope="session", autouse=True)
+def surroundings():
+    """No test depends on where or how pytest was started, nor on the caller's settings for git or a proxy."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AGSH_BIN", os.path.abspath(os.environ["AGSH_BIN"]))
+        patch.chdir("/")
+        for name in list(os.environ):
+            if name.startswith("GIT_") or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        patch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+        mask = os.umask(0o022)
+        yield
+        os.umask(mask)
+
+
 @pytest.fixture(scope="session")
 def run_user():
     """The user of the runs, unless that is the caller."""

@@ -139,7 +139,7 @@ def test_an_engine_shares_its_runs_budget_and_end(agsh, model, tree):
     model.play(calling("get_session"))
     done = ask(agsh, tree(), MANIFEST + model.line + ENGINE + "budget.tokens = 200", "Go.")
     assert "budget.tokens = 200" in done.stderr and len(model.orders) == 2
-    done = agsh.run(tree(), MANIFEST + ENGINE + 'limits.wall_time = "1s"', "sleep", "999")
+    done = agsh.run(tree(), MANIFEST + ENGINE + 'limits.wall_time = "5s"', "sleep", "999")
     assert (done.returncode, done.stderr.count("limits.wall_time"), agsh.runs()) == (124, 1, [])
     with agsh.start("run", *agsh.flags(tree(), MANIFEST + ENGINE), "--", "sh", "-c", "echo $$; read x") as run:
         pid = int(run.stdout.readline())

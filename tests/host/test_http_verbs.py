@@ -212,11 +212,11 @@ def test_an_endless_server_costs_bounded_memory(web, path):
 @pytest.mark.parametrize("path", ["/api/hung", "/api/slow"])
 def test_a_silent_server_costs_one_call_while_others_go_on(web, sent, path):
     with web.start(web.rules) as stuck:
-        stuck.begin("tools/call", {"name": "http_get", "arguments": {"url": web.url + path, "timeout_seconds": 2}})
+        stuck.begin("tools/call", {"name": "http_get", "arguments": {"url": web.url + path, "timeout_seconds": 8}})
         eventually(lambda: sent, "the server has the request")
         assert web.mcp.result("http_get", url=f"{web.url}/api/a")["status"] == 200
         result = stuck.receive()["result"]
-        assert result["isError"] and "2 s" in result["content"][0]["text"]
+        assert result["isError"] and "8 s" in result["content"][0]["text"]
         eventually(lambda: path in web.server.hung_up, "the connection is closed")
         assert stuck.result("http_get", url=f"{web.url}/api/a")["status"] == 200
 

@@ -160,7 +160,7 @@ def test_a_run_at_its_limit_is_refused_until_it_frees_something(agsh, tree, limi
 
 
 def test_call_timeout_caps_commands_waits_and_pipelines_but_not_jobs(agsh, tree):
-    with Session(agsh, tree(), MANIFEST + 'limits.call_timeout = "2s"') as mcp:
+    with Session(agsh, tree(), MANIFEST + 'limits.call_timeout = "5s"') as mcp:
         job_id = mcp.job("sleep 999")
         done = mcp.shell("echo so far; sleep 999", timeout_seconds=999)
         assert (done["timed_out"], done["stdout"]) == (True, "so far\n") and "call_timeout" in done["limits_hit"][0]

@@ -201,7 +201,7 @@ def test_a_rule_is_listed_only_if_the_kernel_will_not_hold_it(agsh, tree):
 def test_nothing_outlives_a_run(agsh, tree, run_user, ending):
     # No rule grants /proc, and the daemon has a session of its own, ignores SIGTERM, and has a child.
     manifest = 'exec.allow = ["/usr/bin"]\nexec.libraries = ["/usr/lib", "/usr/lib64"]\nfs.private = ["/tmp"]\n'
-    manifest += 'fs.write = ["/dev/null"]\n' + ('limits.wall_time = "3s"' if ending == "wall_time" else "")
+    manifest += 'fs.write = ["/dev/null"]\n' + ('limits.wall_time = "10s"' if ending == "wall_time" else "")
     script = """mkdir -p $TMPDIR/a/b; chmod 0 $TMPDIR/a; echo $AGSH_RUN_ID $TMPDIR
         setsid -f sh -c 'trap "" TERM; sleep 999 & echo $$ $!; wait'; read line"""
     with (

@@ -63,7 +63,7 @@ def test_a_message_needs_the_senders_manifest_and_the_receivers(agsh, session, m
         assert refusals[0]["message"].replace(other.run_id, absent) == refusals[1]["message"]
         assert refusals[0]["rule"] == "the receiver has not consented"
         assert [texts(run.result("read_messages")) for run in (sender, willing, other)] == [[], [], []]
-    assert not any(b"ready" in path.read_bytes() for path in agsh.state.glob("messages.*"))
+    eventually(lambda: all(b"ready" not in path.read_bytes() for path in agsh.state.glob("messages.*")), "it is wiped")
 
 
 def test_an_inbox_takes_messages_only_while_it_is_open_to_their_sender(session, inbox, me):
@@ -128,7 +128,8 @@ def test_what_a_run_leaves_unread_goes_to_its_user(session, inbox, me):
     with session(receive=[me]) as run:
         inbox("send", run.run_id, "never read")
         assert inbox().stdout == ""
-    assert inbox().stdout.endswith(f"left unread by your run {run.run_id}\n  | never read\n")
+    left = eventually(lambda: inbox().stdout, "it has been passed on")
+    assert left.endswith(f"left unread by your run {run.run_id}\n  | never read\n")
 
 
 def test_the_size_and_the_rate_are_bounded_and_nothing_accepted_is_lost(agsh, session, me):

@@ -62,9 +62,13 @@ def stays(services):
 def test_activated_services_exit_when_idle_and_the_next_take_whoever_came(managed, tree):
     with Collector() as collector:
         managed.configure(f'idle_timeout = "1s"\nexport.siem.otlp = "{collector.url}"')
+        # An export that hangs keeps the services until the caller has come, however slow that is.
+        collector.answering.clear()
         waiting = managed.start("run", *managed.flags(tree(), 'extends = ["engineer"]'), "--", "cat")
         services = managed.activate()
         eventually(managed.runs, "the run is live")
+        collector.answering.set()
+        eventually(lambda: managed.status()["exporters"][0]["pending"] == 0, "all is exported")
         assert stays(services), "a run is live"
         collector.answering.clear()
         assert waiting.communicate("said", PATIENCE)[0] == "said"

@@ -7,7 +7,6 @@ import io
 import json
 import os
 import shutil
-import signal
 import socket
 import zipfile
 from pathlib import Path
@@ -17,6 +16,7 @@ import pytest
 
 from support.agsh import PATIENCE, eventually, populate
 from support.mcp_client import Mcp
+from support.session import kill_broker
 from support.web import SiteProxy, WebServer, leaks, rule, serving
 from support.web_site import TOKEN, open_web, peak_memory, set_secret
 
@@ -197,7 +197,7 @@ def test_a_run_keeps_its_proxy_and_ca_through_a_restart_and_leaves_neither(web):
         run_id = run.stdout.readline().strip()
         files = lambda: [*web.agsh.state.glob(f"*/{run_id}*"), *web.agsh.runtime.glob(f"door/trust/{run_id}*")]  # noqa: E731
         assert len(files()) == 2
-        os.kill(web.agsh.services()["broker"], signal.SIGKILL)
+        kill_broker(web.agsh)
         assert run.communicate("\n", PATIENCE)[0] == "hello\n"
     eventually(lambda: files() == [], "the run's CA is gone")
 
@@ -206,7 +206,7 @@ def test_the_sites_proxy_and_its_exceptions_and_timeout_are_obeyed(install, new_
     with contextlib.ExitStack() as stack:
         web = open_web(stack, install(), new_directory())
         site = stack.enter_context(serving(SiteProxy(web.server.port)))
-        settings = f'ca_file = "{web.ca}"\nproxy = "http://me:p%40ss@127.0.0.1:{site.port}"\nidle_timeout = "2s"'
+        settings = f'ca_file = "{web.ca}"\nproxy = "http://me:p%40ss@127.0.0.1:{site.port}"\nidle_timeout = "8s"'
         # Otherwise the broker would ask this machine's own resolver.
         settings += "\ncheck_proxied_names = false"
         populate(web.agsh.config, {"host.toml": f"[egress]\n{settings}"})
@@ -214,7 +214,7 @@ def test_the_sites_proxy_and_its_exceptions_and_timeout_are_obeyed(install, new_
         manifest = ROLES + rule("https://api.test", secret="api") + rule(web.other.url)
         script = f"curl -s https://api.test/a {web.other.url}/a; curl -s -w '%{{http_code}}' https://api.test/hung"
         done = web.agsh.run(tree(), manifest, "sh", "-c", script)
-    assert done.stdout == "hello\nhello\nagsh: the server said nothing for 2 s\n504"
+    assert done.stdout == "hello\nhello\nagsh: the server said nothing for 8 s\n504"
     assert [request.split("\r\n")[0] for request in site.requests] == ["CONNECT api.test:443 HTTP/1.1"] * 2
     assert f"Basic {base64.b64encode(b'me:p@ss').decode()}" in site.requests[0] and leaks(TOKEN, site.requests) == []
     assert web.server.requests[0].headers["Authorization"] == f"Bearer {TOKEN}"

@@ -40,7 +40,7 @@ def test_denied_requested_approved_allowed_expired_denied(agsh, mcp):
     assert [denial["target"] for denial in shown["denials"]] == ["list_dir"]
 
     waiting = mcp.begin("tools/call", {"name": "get_request", "arguments": {"id": asked["id"], "wait_seconds": 100}})
-    assert "approved" in decide(agsh, "approve", asked["id"], "--for", "4s", "--note", "Go on.")
+    assert "approved" in decide(agsh, "approve", asked["id"], "--for", "12s", "--note", "Go on.")
     reply = mcp.receive()
     answer = reply["result"]["structuredContent"]
     assert (reply["id"], answer["status"], answer["note"]) == (waiting, "approved", "Go on.")

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from support.agsh import PATIENCE
+from support.session import kill_broker
 
 ENGINEER = 'extends = ["engineer"]\n'
 SCRIPT = "#!/bin/sh\necho ran\n"
@@ -139,8 +140,7 @@ def test_services_go_on_when_their_standard_error_closes(install, tree):
     with agsh.start("daemon", "--on-demand", stderr=subprocess.PIPE) as daemon:
         assert "ready at" in daemon.stderr.readline()
         daemon.stderr.close()
-        broker = agsh.services()["broker"]
-        os.kill(broker, signal.SIGKILL)
+        kill_broker(agsh)
         assert agsh.run(tree(), 'extends = ["reviewer"]', "true").returncode == 0
         assert agsh.services()["enforcer"] == daemon.pid
         daemon.terminate()

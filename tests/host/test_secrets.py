@@ -9,7 +9,8 @@ import subprocess
 
 import pytest
 
-from support.agsh import PATIENCE, eventually, populate
+from support.agsh import PATIENCE, populate
+from support.human_door import Daemon
 from support.mcp_client import Mcp
 from support.web import leaks, rule
 from support.web_site import TOKEN, open_web, owner, set_secret
@@ -110,11 +111,9 @@ def test_a_systemd_credential_is_a_source(install, new_directory, tree, run_user
     agsh = install()
     credentials = populate(new_directory(), {"api-key": "from systemd\n"})
     credentials.chmod(0o700)
-    environment = {**agsh.env, "CREDENTIALS_DIRECTORY": str(credentials)}
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(subprocess.Popen([agsh.binary, "daemon", "--on-demand"], env=environment))
-        stack.callback(agsh.stop)
-        eventually((agsh.runtime / "launch.sock").exists, "the services are up")
+    agsh.env["CREDENTIALS_DIRECTORY"] = str(credentials)
+    with Daemon(agsh), contextlib.ExitStack() as stack:
+        del agsh.env["CREDENTIALS_DIRECTORY"]
         web = open_web(stack, agsh, new_directory())
         set_secret(agsh, "api", "", "--origin", web.url, "--credential", "api-key")
         with Mcp(agsh.start("mcp", *agsh.flags(tree(), rule(web.url, secret="api")))) as mcp:

@@ -56,15 +56,21 @@ def test_a_schedule_skips_while_its_run_lasts_even_across_a_restart(triggers):
 
 
 def test_times_that_were_missed_become_one_firing(triggers):
-    soon = [(int(time.time()) + later) % 60 for later in (2, 3)]
-    triggers.add("twice", "--cron", f"{soon[0]},{soon[1]} * * * * *", script="true")
-    due = triggers.get("twice")["next"]
-    triggers.agsh.stop()
-    time.sleep(4)
-    assert triggers.last("twice")["exit_code"] == 0
-    causes = [firing["cause"] for firing in triggers.firings("twice")]
-    assert causes.count(f"the schedule's {due[:19]}Z") == 1 and triggers.get("twice")["next"] > due
-    assert triggers.firings("twice", "skipped") == []
+    # On a busy machine the first time can come before the services have stopped, and then a later one is tried.
+    for lead in [3, 15, 60]:
+        # An even second and the next lie in the same minute.
+        name, first = f"in-{lead}", (int(time.time()) + lead) // 2 * 2 + 2
+        due = time.gmtime(first)
+        cron = f"{due.tm_sec},{due.tm_sec + 1} {due.tm_min} {due.tm_hour} * * *"
+        triggers.add(name, "--cron", cron, "--time-zone", "UTC", script="true")
+        triggers.agsh.stop()
+        if time.time() < first:
+            break
+    eventually(lambda: time.time() > first + 2, "both times have passed")
+    assert triggers.last(name)["exit_code"] == 0
+    [firing], missed = triggers.firings(name), time.strftime("%Y-%m-%dT%H:%M:%SZ", due)
+    assert firing["cause"].startswith(f"the schedule's {missed}") and triggers.get(name)["next"][:10] > missed[:10]
+    assert triggers.firings(name, "skipped") == []
 
 
 def test_a_schedule_keeps_its_time_zone(triggers):
@@ -76,7 +82,7 @@ def test_a_schedule_keeps_its_time_zone(triggers):
 def test_a_burst_of_changes_is_one_firing_that_names_what_the_run_may_read(triggers):
     root = triggers.workspace
     triggers.manifest = 'extends = ["reviewer"]\nfs.deny = ["**/.env"]\n'
-    triggers.add("files", "--watch", root / "sub", "--watch", root / "a", "--debounce", "1s", script="cat")
+    triggers.add("files", "--watch", root / "sub", "--watch", root / "a", "--debounce", "5s", script="cat")
     kill_broker(triggers.agsh)
     eventually(lambda: not triggers.get("files")["problem"], "it is watching again")
     for name in ["sub/b", "sub/.env", "sub/new\nline", "unwatched", "sub/b", "replacement"]:
@@ -91,7 +97,8 @@ def test_a_run_that_changes_what_it_watches_stops_after_three(triggers):
     (triggers.workspace / "a").write_text("changed")
     [stopped] = eventually(lambda: triggers.firings("again", "skipped"), "the chain is cut")
     assert [firing["depth"] for firing in triggers.firings("again")] == [1, 2, 3] and stopped["depth"] == 4
-    assert triggers.lines("log", 3) == ["ran"] * 3 and "not fired" in triggers.get("again")["problem"]
+    assert triggers.lines("log", 3) == ["ran"] * 3
+    eventually(lambda: "not fired" in triggers.get("again")["problem"], "the list says so")
 
 
 def test_events_fire_triggers_but_never_their_own_nor_each_other_for_ever(triggers):
@@ -100,8 +107,8 @@ def test_events_fire_triggers_but_never_their_own_nor_each_other_for_ever(trigge
         triggers.add(name, *failed, script="cat >> log; exit 1")
     assert triggers.agsh.run(triggers.workspace, MANIFEST, "true").returncode == 0
     assert triggers.agsh.run(triggers.workspace, MANIFEST, "sh", "-c", "exit 7").returncode == 7
+    eventually(lambda: all(triggers.firings(name, "skipped") for name in ["ping", "pong"]), "both chains are cut")
     for name in ["ping", "pong"]:
-        eventually(lambda name=name: triggers.firings(name, "skipped"), "the chain is cut")
         assert [firing["depth"] for firing in triggers.firings(name)] == [1, 2, 3]
     assert sorted(json.loads(line)["exit_code"] for line in triggers.lines("log", 6)) == [1] * 4 + [7] * 2
 

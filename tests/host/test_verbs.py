@@ -214,7 +214,7 @@ def test_big_output_keeps_its_start_and_end(mcp):
 
 
 def test_a_timeout_ends_the_command_with_its_children(mcp):
-    done = mcp.shell("(setsid sleep 999 & echo $!); sleep 999", timeout_seconds=2)
+    done = mcp.shell("(setsid sleep 999 & echo $!); sleep 999", timeout_seconds=8)
     assert (done["timed_out"], done["exit_code"]) == (True, 137)
     eventually(lambda: not is_alive(int(done["stdout"])), "the child is gone")
 

@@ -121,21 +121,22 @@ class Agsh:
 
     def services(self):
         """The process ids of this installation's enforcer and broker, as far as they are running."""
-        found = {}
-        for entry in Path("/proc").glob("[0-9]*"):
+        found, programs = {}, []
+        for pid in sorted(int(name) for name in os.listdir("/proc") if name.isdigit()):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+                words = file.read().split(b"\0")
+                # Most processes of a guest are the kernel's, which have no command line.
+                if words[0]:
+                    programs.append(pid)
+                # A later one is a child that has not started its program yet.
+                if words[1:2] == [b"daemon"] and not found and holds(pid, self.runtime / "lock"):
+                    found["enforcer"] = pid
+        for pid in programs:
             with contextlib.suppress(OSError):
-                words = (entry / "cmdline").read_bytes().split(b"\0")
-                if words[1:2] == [b"daemon"] and any(
-                    os.readlink(fd) == str(self.runtime / "lock") for fd in (entry / "fd").iterdir()
-                ):
-                    found["enforcer"] = int(entry.name)
-                    continue
-        for entry in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                name, rest = (entry / "stat").read_text().rsplit(") ", 1)
+                name, rest = Path(f"/proc/{pid}/stat").read_text().rsplit(") ", 1)
                 state, parent = rest.split()[:2]
                 if name.endswith("(agsh-broker") and state != "Z" and int(parent) == found.get("enforcer"):
-                    found["broker"] = int(entry.name)
+                    found["broker"] = pid
         return found
 
     def stop(self, how=signal.SIGTERM):
@@ -146,6 +147,15 @@ class Agsh:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, how)
         eventually(lambda: not any(map(is_alive, pids.values())), "the services have stopped")
+
+
+def holds(pid, path):
+    """Whether the process has that file open. Its other descriptors may close meanwhile."""
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if descriptor.readlink() == path:
+                return True
+    return False
 
 
 def is_alive(pid):

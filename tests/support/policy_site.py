@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 
+from support.agsh import PATIENCE
+
 
 class Site:
     def __init__(self, root):
@@ -17,8 +19,10 @@ class Site:
         self.env = {"PATH": "/usr/bin:/bin", "HOME": str(self.home), "AGSH_HOME": str(self.config.parent)}
 
     def agsh(self, *args):
-        command = [os.path.abspath(os.environ["AGSH_BIN"]), *map(str, args)]
-        return subprocess.run(command, cwd=self.workspace, env=self.env, capture_output=True, text=True, timeout=120)
+        command = [os.environ["AGSH_BIN"], *map(str, args)]
+        return subprocess.run(
+            command, cwd=self.workspace, env=self.env, capture_output=True, text=True, timeout=PATIENCE
+        )
 
     def write(self, rules):
         self.manifest.write_text(f"version = 1\n{rules}\n")
