@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from support.agsh import Agsh, populate
+from support.human_door import grpc_modules
 from support.model import ECHO, scripted_model
+from support.policy_site import Site
 from support.session import FILES, Session
 
 
@@ -73,6 +75,24 @@ def install(new_directory, run_user):
 @pytest.fixture(scope="session")
 def agsh(install):
     return install()
+
+
+@pytest.fixture
+def installation(install):
+    """One for this test alone, which stops with it."""
+    agsh = install()
+    yield agsh
+    agsh.stop()
+
+
+@pytest.fixture
+def site(new_directory):
+    return Site(new_directory())
+
+
+@pytest.fixture(scope="session")
+def schema(tmp_path_factory):
+    return grpc_modules(tmp_path_factory.mktemp("generated"))
 
 
 @pytest.fixture(scope="session")

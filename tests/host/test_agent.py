@@ -21,10 +21,6 @@ def ask(agsh, workspace, manifest, *words, **options):
     return agsh.cli("agent", *agsh.flags(workspace, manifest), *words, **options)
 
 
-def last_run(agsh):
-    return agsh.events(kind="run_started")[-1]["run_id"]
-
-
 def test_the_loop_calls_what_the_model_picks_until_it_answers(agsh, model, tree):
     both = Turn("Looking.", [("read_file", '{"path": "a"}'), ("read_file", '{"path": ".env"}')])
     model.play(both, calling("write_file", path="out", content="made"), Turn("It is done."))
@@ -36,7 +32,7 @@ def test_the_loop_calls_what_the_model_picks_until_it_answers(agsh, model, tree)
     assert (asked["content"], called["content"]) == ("Copy it.\n\nMore words.", "Looking.")
     assert json.loads(read["content"])["content"] == "text" and "fs.deny" in refused["content"]
     assert len({call["id"] for call in called["tool_calls"] + again["tool_calls"]}) == 3
-    outcomes = [(end["verb"], end["outcome"]) for end in agsh.events(last_run(agsh), "call_ended")]
+    outcomes = [(end["verb"], end["outcome"]) for end in agsh.events(agsh.last_run(), "call_ended")]
     assert outcomes == [("read_file", "ok"), ("read_file", "denied"), ("write_file", "ok")]
 
 
@@ -46,7 +42,7 @@ def test_it_offers_the_verbs_of_its_identity_and_filters_nothing(install, model,
     model.play(calling("write_file", path="out", content=""), ECHO)
     done = ask(agsh, workspace, MANIFEST + model.line, "--identity", "looker", "Write.")
     assert "agsh denied call of write_file" in done.stdout and not (workspace / "out").exists()
-    assert agsh.events(last_run(agsh), "call_ended")[0]["outcome"] == "denied"
+    assert agsh.events(agsh.last_run(), "call_ended")[0]["outcome"] == "denied"
     with Session(agsh, workspace, MANIFEST, "--identity", "looker") as same:
         offered = {tool["function"]["name"]: tool["function"]["parameters"] for tool in model.orders[0]["tools"]}
         assert offered == {name: tool["inputSchema"] for name, tool in same.tools.items()}
@@ -82,7 +78,7 @@ def test_it_ends_cleanly_with_an_event_and_no_process_left(agsh, model, tree, mo
     done = ask(agsh, workspace, MANIFEST + model.line + more, "--max-turns", 5, "Work.")
     assert (done.returncode, done.stdout) == (1, "") and said in done.stderr
     assert not is_alive(pid_in(workspace / "pid")) and agsh.runs() == []
-    events = agsh.events(last_run(agsh))
+    events = agsh.events(agsh.last_run())
     assert (events[-1]["kind"], events[-1]["exit_code"]) == ("run_ended", 1)
     assert kind is None or any(event["denial"] or event["error"] for event in events if event["kind"] == kind)
 
@@ -96,7 +92,7 @@ def test_an_interrupt_ends_it_and_hangs_up_on_the_model(agsh, model, tree):
         assert agent.wait(PATIENCE) == 128 + signal.SIGINT
     eventually(lambda: model.hung_up, "the server is hung up on")
     assert not is_alive(pid_in(workspace / "pid"))
-    assert "abandoned" in agsh.events(last_run(agsh), "model_call")[-1]["error"]
+    assert "abandoned" in agsh.events(agsh.last_run(), "model_call")[-1]["error"]
 
 
 def test_a_terminal_shows_its_progress_as_text(agsh, model, tree):

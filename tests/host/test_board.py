@@ -7,6 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from support.agsh import PATIENCE
 from support.children import requests
+from support.fixtures import agsh_per_module  # noqa: F401
 from support.human_door import Daemon, issue
 from support.mcp_client import Mcp
 from support.model import Turn, calling
@@ -17,11 +18,6 @@ FEW_VERBS = 'verbs = ["get_session", "read_file", "report", "request_capability"
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J\u202e&amp;"
 AS_TEXT = "<img src=x onerror=alert(1)>\\u{1b}[2J\\u{202e}&amp;"
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
-
-@pytest.fixture(scope="module")
-def agsh(install):
-    return install()
 
 
 @pytest.fixture(scope="module")

@@ -4,13 +4,6 @@ import json
 
 import pytest
 
-from support.policy_site import Site
-
-
-@pytest.fixture
-def site(tmp_path):
-    return Site(tmp_path)
-
 
 @pytest.mark.parametrize(
     "role", ["base", "git", "reader", "reviewer", "engineer", "python", "node", "rust", "coder", "publisher"]

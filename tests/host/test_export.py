@@ -12,17 +12,11 @@ import pytest
 from support import ocsf
 from support.agsh import eventually
 from support.collector import Collector, retry_info
+from support.fixtures import agsh_per_test  # noqa: F401
 from support.session import Session, kill_broker
 from support.web import certify, serving
 
 CODE = grpc.StatusCode
-
-
-@pytest.fixture
-def agsh(install):
-    installation = install()
-    yield installation
-    installation.stop()
 
 
 @pytest.fixture

@@ -4,12 +4,9 @@ import tomllib
 
 import pytest
 
-from support.policy_site import Site
-
 
 @pytest.fixture
-def site(tmp_path):
-    site = Site(tmp_path)
+def site(site):
     site.manifest = site.workspace / "agsh.toml"
     return site
 

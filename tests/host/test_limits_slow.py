@@ -17,10 +17,8 @@ ENGINEER = "extends = ['engineer']\n"
 
 
 @pytest.fixture
-def agsh(install):
-    agsh = capped(install())
-    yield agsh
-    agsh.stop()
+def agsh(installation):
+    return capped(installation)
 
 
 def test_the_identities_of_a_user(agsh):

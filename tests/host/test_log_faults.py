@@ -5,19 +5,11 @@ import resource
 import subprocess
 import threading
 
-import pytest
-
 from support.agsh import eventually
+from support.fixtures import agsh_per_test  # noqa: F401
 from support.session import Session, kill_broker
 
 BUDGETED = 'extends = ["engineer"]\nbudget.calls = 1000'
-
-
-@pytest.fixture
-def agsh(install):
-    installation = install()
-    yield installation
-    installation.stop()
 
 
 def is_intact(agsh):

@@ -7,17 +7,13 @@ import signal
 import pytest
 
 from support.agsh import PATIENCE, eventually
+from support.fixtures import agsh_per_module  # noqa: F401
 from support.mcp_client import Mcp
 
 
 @pytest.fixture(scope="module")
 def me(run_user):
     return run_user or getpass.getuser()
-
-
-@pytest.fixture(scope="module")
-def agsh(install):
-    return install()
 
 
 @pytest.fixture(scope="module")

@@ -2,13 +2,7 @@
 
 import pytest
 
-from support.policy_site import Site
 from support.web import rule
-
-
-@pytest.fixture
-def site(tmp_path):
-    return Site(tmp_path)
 
 
 @pytest.mark.parametrize(

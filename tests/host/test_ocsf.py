@@ -12,14 +12,9 @@ import pytest
 
 from support import ocsf
 from support.agsh import PATIENCE
-from support.human_door import Daemon, grpc_modules, issue
+from support.human_door import Daemon, issue
 from support.session import FILES, Session
 from support.web import certify
-
-
-@pytest.fixture(scope="module")
-def schema(tmp_path_factory):
-    return grpc_modules(tmp_path_factory.mktemp("generated"))
 
 
 def in_ocsf(agsh, *flags):

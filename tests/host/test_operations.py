@@ -26,9 +26,9 @@ os.execv(sys.argv[1], ["agsh", "daemon", "--on-demand"])
 
 
 @pytest.fixture
-def managed(install):
+def managed(installation):
     """An installation whose sockets are held as systemd holds them. `activate` starts its services."""
-    agsh = install()
+    agsh = installation
     (agsh.runtime / "door").mkdir(parents=True)
     with contextlib.ExitStack() as stack:
         held = [

@@ -3,19 +3,13 @@
 import signal
 from pathlib import Path
 
-import pytest
-
 from support.agsh import eventually
+from support.fixtures import agsh_per_module  # noqa: F401
 from support.mcp_client import Mcp
 
 ENGINEER = 'extends = ["engineer"]\n'
 # One of its processes has left its session, and its parent.
 SCRIPT = "(setsid sleep 600 &); echo $AGSH_RUN_ID; cat"
-
-
-@pytest.fixture(scope="module")
-def agsh(install):
-    return install()
 
 
 def states(pid):

@@ -1,9 +1,13 @@
-"""Requests for rights. In this tier a live run can be given verbs and HTTP rules; guests test the rest."""
+"""Requests for rights. In this tier a live run can be given verbs and HTTP rules; guests test the rest.
+
+Each test has an installation of its own, and so its own allowance of requests.
+"""
 
 import pytest
 
 from support.agsh import eventually, populate
 from support.children import ask, decide, history, requests
+from support.fixtures import agsh_per_test  # noqa: F401
 from support.session import Session, kill_broker
 from support.web import WebServer, serving
 
@@ -15,14 +19,6 @@ LIST = {"verbs": ["list_dir"]}
 STANDING_1 = """{"format": 1, "content": [{"id": "0badcafe", "run_id": "000000000001", "uid": 7, "user": "u",
   "manifest_sha256": "ab", "rights": ["verbs = [\\"report\\"]"], "reason": "r", "by": "root", "note": "",
   "requested_unix_nano": 1, "seconds": 60, "until_unix_nano": 9000000000000000000}]}"""
-
-
-@pytest.fixture
-def agsh(install):
-    """Each test has its own allowance of requests."""
-    installation = install()
-    yield installation
-    installation.stop()
 
 
 @pytest.fixture

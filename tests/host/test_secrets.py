@@ -10,6 +10,7 @@ import subprocess
 import pytest
 
 from support.agsh import PATIENCE, populate
+from support.fixtures import agsh_per_module  # noqa: F401
 from support.human_door import Daemon
 from support.mcp_client import Mcp
 from support.web import leaks, rule
@@ -21,11 +22,6 @@ FORMAT_1 = """{"format": 1, "content": {
         "source": {"value": "stored"}, "set_unix_nano": 1000000000},
   "b": {"origins": ["https://b.test:8443"], "header": "x-key", "scheme": "raw",
         "source": {"credential": "key"}, "set_unix_nano": 1000000000}}}"""
-
-
-@pytest.fixture(scope="module")
-def agsh(install):
-    return install()
 
 
 def listed(agsh):

@@ -3,14 +3,14 @@
 import base64
 import contextlib
 import os
-import signal
 import socket
 from types import SimpleNamespace
 
 import pytest
 
-from support.agsh import PATIENCE, eventually
+from support.agsh import PATIENCE
 from support.mcp_client import Mcp
+from support.session import kill_broker
 
 
 @pytest.fixture(scope="module")
@@ -82,9 +82,7 @@ def test_an_undeclared_name_is_refused_unresolved(net):
 def test_a_socket_outlasts_the_broker(net):
     number, peer = connected(net, "tcp")
     with peer:
-        broker = net.agsh.services()["broker"]
-        os.kill(broker, signal.SIGKILL)
-        eventually(lambda: net.agsh.services().get("broker", broker) != broker, "there is a new broker")
+        kill_broker(net.agsh)
         net.mcp.result("socket_send", socket=number, data="still here")
         assert peer.recv(100) == b"still here"
     net.mcp.result("close_socket", socket=number)

@@ -11,18 +11,14 @@ import grpc
 import pytest
 
 from support.agsh import PATIENCE, eventually
-from support.human_door import Daemon, bearer, begin, grpc_modules, issue, log_in, request, server_events
+from support.fixtures import agsh_per_module  # noqa: F401
+from support.human_door import Daemon, bearer, begin, issue, log_in, request, server_events
 from support.probe import Probe
 from support.session import kill_broker
 
 ENGINEER = 'extends = ["engineer"]\n'
 ME = "/api/v1/me"
 LOOPBACK = ["--http", "127.0.0.1:0", "--grpc", "localhost:0"]
-
-
-@pytest.fixture(scope="module")
-def agsh(install):
-    return install()
 
 
 @pytest.fixture(scope="module")
@@ -34,11 +30,6 @@ def daemon(agsh):
 @pytest.fixture(scope="module")
 def token(agsh, daemon):
     return issue(agsh)
-
-
-@pytest.fixture(scope="module")
-def schema(tmp_path_factory):
-    return grpc_modules(tmp_path_factory.mktemp("generated"))
 
 
 def metadata(token):

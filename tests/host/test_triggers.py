@@ -20,11 +20,8 @@ HELD = "until test -e go; do sleep 0.05; done"
 
 
 @pytest.fixture
-def triggers(install, tree):
-    """They have an installation to themselves, which stops with the test."""
-    agsh = install()
-    yield Triggers(agsh, tree(FILES), MANIFEST + 'env.pass = ["KEPT"]\n')
-    agsh.stop()
+def triggers(installation, tree):
+    return Triggers(installation, tree(FILES), MANIFEST + 'env.pass = ["KEPT"]\n')
 
 
 def test_a_schedule_runs_a_command_as_its_user_under_the_manifest_as_it_was_sealed(triggers, tree):

@@ -12,11 +12,6 @@ from support.policy_site import Site
 NOBODY = 65534
 
 
-@pytest.fixture
-def site(tmp_path):
-    return Site(tmp_path)
-
-
 def plant_link(link, target):
     """Makes a link as an earlier run could have, which is never as root."""
     link.symlink_to(target)
