@@ -1,5 +1,6 @@
 """These tests load BPF programs as root, so they run only in a guest: `cargo xtask test`."""
 
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -7,6 +8,14 @@ from pathlib import Path
 import pytest
 
 from support.agsh import Agsh, populate
+
+# What the tests import stays to the end, and searching it for garbage again and again is slow under emulation.
+gc.disable()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

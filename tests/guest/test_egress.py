@@ -73,7 +73,9 @@ def world(agsh, tree):
     ip("address", "add", "192.0.2.1/24", "dev", "lo")
     ip("address", "add", "2001:db8::10/128", "dev", "lo")
     ca, context = certify(tree(), "api.test", "git.test", "inside.test", "rebound.test")
-    shutil.copy(ca, "/etc/ssl/certs/tests.pem")
+    # The system's store has only this one meanwhile, since each client would take seconds to read the usual ones.
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "certs", "/etc/ssl/certs"], check=True)
+    shutil.copy(ca, "/etc/ssl/certs/ca-certificates.crt")
     with contextlib.ExitStack() as stack:
         stack.enter_context(replaced("/etc/resolv.conf", "nameserver 127.0.0.53\nsearch elsewhere.test\n"))
         stack.enter_context(replaced("/etc/hosts", "127.0.0.1 localhost\n192.0.2.17 listed.test\n"))
@@ -92,7 +94,7 @@ def world(agsh, tree):
         assert run.attempt("def reach(host, port): socket.create_connection((host, port)).close()") == "ok"
         gateway = run.value("read('/etc/resolv.conf').split()[1]")
         yield SimpleNamespace(run=run, names=names, web=web, gateway=gateway)
-    os.remove("/etc/ssl/certs/tests.pem")
+    subprocess.run(["umount", "--lazy", "/etc/ssl/certs"], check=True)
     ip("address", "del", "192.0.2.1/24", "dev", "lo")
 
 

@@ -20,12 +20,19 @@ def model():
         yield server
 
 
+@pytest.fixture
+def started(agsh):
+    """Gives the runs that have started since the test did. The whole log would take long to read."""
+    start = agsh.status()["head_seq"] + 1
+    return lambda: [event["run_id"] for event in agsh.events(kind="run_started", start=start)]
+
+
 def denied(agsh, run_id):
     return {(denial["operation"], denial["target"]) for denial in agsh.denials(run_id)}
 
 
 @pytest.mark.one_kernel("6.12")
-def test_hermes_calls_a_verb_and_its_own_terminal_is_denied_the_workspace(agsh, model, tree):
+def test_hermes_calls_a_verb_and_its_own_terminal_is_denied_the_workspace(agsh, model, tree, started):
     page = (Path(os.environ["AGSH_REPO"]) / "docs/engines.md").read_text()
     populate(
         "/home/alice", {".hermes/profiles/agsh/config.yaml": re.search(r"```yaml\n(.*?)```", page, re.S)[1]}, "alice"
@@ -48,25 +55,25 @@ def test_hermes_calls_a_verb_and_its_own_terminal_is_denied_the_workspace(agsh, 
     assert done.returncode == 0, done.stderr
     by_verb, by_terminal = done.stdout.split("=====")
     assert word in by_verb and word not in by_terminal and "Permission denied" in by_terminal
-    run, engine = (event["run_id"] for event in agsh.events(kind="run_started")[-2:])
+    run, engine = started()
     assert [(end["verb"], end["outcome"]) for end in agsh.events(run, "call_ended")] == [("read_file", "ok")]
     assert ("read", f"{workspace}/word") in denied(agsh, engine)
 
 
-def test_an_engine_has_the_verbs_and_the_model_and_no_other_way_out(agsh, model, tree):
+def test_an_engine_has_the_verbs_and_the_model_and_no_other_way_out(agsh, model, tree, started):
     workspace = tree({"a": "text"})
     model.play(calling("exec_command", argv=["cat", "a"]), Turn(lambda order: order["messages"][-1]["content"]))
     script = f"cat a; echo > /dev/tcp/127.0.0.1/{model.port}; echo > /dev/tcp/example.org/443; agsh agent Read."
     done = agsh.run(workspace, ENGINEER + model.line + 'engine.exec.allow = ["/usr/bin"]', "bash", "-c", script)
     assert json.loads(done.stdout)["stdout"] == "text" and len(model.requests) == 2
-    run, engine = (event["run_id"] for event in agsh.events(kind="run_started")[-2:])
+    run, engine = started()
     assert denied(agsh, engine) == {("read", f"{workspace}/a"), ("connect", f"127.0.0.1:{model.port}")}
     assert all(lookup["denial"] for lookup in agsh.events(engine, "name_lookup")) and denied(agsh, run) == set()
     assert "example.org" in done.stderr and agsh.runs() == []
 
 
 @pytest.mark.one_kernel("6.12")
-def test_a_trigger_runs_a_plan_as_its_user_with_the_groups_that_are_still_theirs(agsh, tree):
+def test_a_trigger_runs_a_plan_as_its_user_with_the_groups_that_are_still_theirs(agsh, tree, started):
     plan = 'version = 1\n[[task]]\nname = "t"\nrole = "reviewer"\ncommand = ["sh", "-c", "id -nG; touch new"]\n'
     workspace, groups = tree({"plan.toml": plan}), Path("/etc/group")
     before, triggers = groups.read_text(), Triggers(agsh, workspace, ENGINEER)
@@ -77,7 +84,7 @@ def test_a_trigger_runs_a_plan_as_its_user_with_the_groups_that_are_still_theirs
     last = triggers.last("job")
     groups.write_text(before)
     assert last["exit_code"] == 1 and "\nalice kept\n" in last["output"] and not (workspace / "new").exists()
-    assert ("write", f"{workspace}/new") in denied(agsh, agsh.events(kind="run_started")[-1]["run_id"])
+    assert ("write", f"{workspace}/new") in denied(agsh, started()[-1])
     [warrant] = agsh.state.glob("warrants/2001/*")
     assert [(path.owner(), path.stat().st_mode & 0o77) for path in (warrant, *warrant.parents[:2])] == [("root", 0)] * 3
     triggers.do("remove", "job")

@@ -125,17 +125,19 @@ def test_a_later_mount_does_not_reach_the_run(agsh, root):
         assert probe.value("os.listdir('mounted')") == []
 
 
-@pytest.mark.parametrize("place", ["fold/any", "vfat"])
-def test_another_spelling_does_not_open_a_denied_file(agsh, root, place):
-    folded = root / place
-    for name in ("plain/file", "guarded/file", "guarded/key"):
-        (folded / name).parent.mkdir(exist_ok=True)
-        (folded / name).write_text("x")
+def test_another_spelling_does_not_open_a_denied_file(agsh, root):
+    places = [str(root / "fold/any"), str(root / "vfat")]
+    for place in places:
+        for name in ("plain/file", "guarded/file", "guarded/key"):
+            Path(place, name).parent.mkdir(exist_ok=True)
+            Path(place, name).write_text("x")
     # The kernel keeps the spelling under which a name was first looked up.
     Path("/proc/sys/vm/drop_caches").write_text("2")
-    with Probe(agsh, root / "ext4", manifest(f'read = ["{folded}"]', f'deny = ["{folded}/guarded/key"]')) as probe:
-        assert probe.attempt(f"read('{folded}/GUARDED/KEY')") == "EACCES"
-        assert probe.attempt(f"read('{folded}/guarded/key')") == "EACCES"
-    assert "case-insensitive" in agsh.denials(probe.run_id)[-1]["message"]
-    with Probe(agsh, root / "ext4", manifest(f'read = ["{folded}"]')) as probe:
-        assert probe.attempt(f"read('{folded}/PLAIN/FILE')") == "ok"
+    keys = [f"{place}/guarded/key" for place in places]
+    with Probe(agsh, root / "ext4", manifest(f"read = {places}", f"deny = {keys}")) as probe:
+        for place in places:
+            assert probe.attempt(f"read('{place}/GUARDED/KEY')") == "EACCES", place
+            assert probe.attempt(f"read('{place}/guarded/key')") == "EACCES", place
+            assert "case-insensitive" in agsh.denials(probe.run_id)[-1]["message"], place
+    with Probe(agsh, root / "ext4", manifest(f"read = {places}")) as probe:
+        assert [probe.attempt(f"read('{place}/PLAIN/FILE')") for place in places] == ["ok", "ok"]

@@ -90,7 +90,7 @@ def test_denied_requested_approved_allowed_services_killed_expired_denied(agsh, 
             steps.append((event["kind"], event.get("denial", event)["rule"].split(":")[0]))
     denied = ("kernel_denied", "no rule grants this")
     assert steps == [denied, "pending", "approved", ("kernel_allowed", f"grant {asked}"), "expired", denied]
-    assert history(agsh, longer) == ["pending", "approved", "revoked"]
+    assert history(agsh, longer, run.run_id) == ["pending", "approved", "revoked"]
 
 
 def tables():

@@ -55,8 +55,12 @@ print(json.dumps({name: globals()[way](target) for name, way, target in json.loa
 
 @pytest.fixture(scope="module")
 def job(agsh, tree):
-    workspace = tree() / "clone"
-    subprocess.run(["/usr/bin/git", "clone", "-q", "--no-hardlinks", REPO, workspace], check=True)
+    # A part of agsh's own sources. A clone would copy the whole history from the host, which is slow.
+    sources = [REPO / "Cargo.toml", *REPO.glob("xtask/src/*.rs")]
+    workspace = populate(tree() / "project", {str(path.relative_to(REPO)): path.read_bytes() for path in sources})
+    git = ["/usr/bin/git", "-c", "user.name=A", "-c", "user.email=a@example.org", "-c", "maintenance.auto=false"]
+    for words in [["init", "-q", "-b", "main"], ["add", "."], ["commit", "-qm", "first"]]:
+        subprocess.run([*git, *words], cwd=workspace, check=True)
     populate(workspace, {".env": "TOKEN=1", ".env.example": "TOKEN="}, "alice")
     outside = tree({"granted": "g", "other": "o", "program": Path("/usr/bin/true").read_bytes()})
     with socket.create_server(("127.0.0.1", 0)) as listed, socket.create_server(("127.0.0.1", 0)) as unlisted:

@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,6 +24,13 @@ LONG = "secret" + "x" * 200
 
 def opened(name, times):
     return f"sum(libc.close(libc.open(b'{name}', 0)) == 0 for _ in range({times}))"
+
+
+def by_kind(agsh, run_id):
+    events = defaultdict(list)
+    for event in agsh.events(run_id):
+        events[event["kind"]].append(event)
+    return events
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +91,8 @@ def test_verbs_work_again_in_the_same_session(outage):
 
 def test_a_call_that_was_cut_short_says_so_and_is_closed_in_the_log(agsh, outage):
     assert outage.interrupted["isError"] and "may have taken effect" in outage.interrupted["content"][0]["text"]
-    started, ended = (agsh.events(outage.client_run, kind) for kind in ("call_started", "call_ended"))
+    events = by_kind(agsh, outage.client_run)
+    started, ended = events["call_started"], events["call_ended"]
     assert (
         [call["call_id"] for call in started] == [call["call_id"] for call in ended] == list(range(1, len(started) + 1))
     )
@@ -92,20 +100,23 @@ def test_a_call_that_was_cut_short_says_so_and_is_closed_in_the_log(agsh, outage
 
 
 def test_each_event_reaches_the_log_once_despite_a_noisy_neighbour(agsh, outage):
-    targets = [Path(denial["target"]).name for denial in agsh.denials(outage.quiet.run_id)]
+    events = by_kind(agsh, outage.quiet.run_id)
+    targets = [Path(event["denial"]["target"]).name for event in events["kernel_denied"] if not event["quiet"]]
     assert targets == ["secret", "secret-too"]
-    kinds = Counter(event["kind"] for event in agsh.events(outage.quiet.run_id))
-    assert (kinds["run_started"], kinds["events_lost"]) == (1, 0)
-    assert agsh.events(outage.quiet.run_id, "kernel_allowed")[-1]["target"] == f"{outage.workspace}/made"
+    assert (len(events["run_started"]), events["events_lost"]) == (1, [])
+    assert events["kernel_allowed"][-1]["target"] == f"{outage.workspace}/made"
     assert agsh.cli("audit", "verify").returncode == 0
 
 
 def test_a_full_ring_changes_no_decision_and_its_losses_are_counted(agsh, outage):
     assert outage.flood == [0, 10]
-    lost = sum(
-        event["denied"] for event in eventually(lambda: agsh.events(outage.noisy.run_id, "events_lost"), "it is told")
-    )
-    logged = len(agsh.events(outage.noisy.run_id, "kernel_denied"))
+
+    def once_told():
+        events = by_kind(agsh, outage.noisy.run_id)
+        return events if events["events_lost"] else None
+
+    events = eventually(once_told, "the loss is in the log")
+    lost, logged = sum(event["denied"] for event in events["events_lost"]), len(events["kernel_denied"])
     assert lost > 0 and logged > 0 and lost + logged == FLOOD
 
 

@@ -40,7 +40,7 @@ def requests(agsh, *flags, **options):
     return {request["id"]: request for request in agsh.json_lines("requests", "--json", *flags, **options)[0]}
 
 
-def history(agsh, request_id):
-    """Each status that the log gives a request."""
-    changes = [event["request"] for event in agsh.events(kind="request_changed")]
+def history(agsh, request_id, run_id=None):
+    """Each status that the log gives a request. Naming its run spares reading all the rest."""
+    changes = [event["request"] for event in agsh.events(run_id, "request_changed")]
     return [change["status"] for change in changes if change["id"] == request_id]
