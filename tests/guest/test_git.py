@@ -100,20 +100,24 @@ def test_everyday_commands_meet_no_denial(shell):
     assert not list((shell.path / "app/.git").glob("config.*"))
 
 
+SETTINGS = [
+    ("core.fsmonitor ./program", "core.untrackedCache true"),
+    ("core.hooksPath hooks", "core.autocrlf input"),
+    ("core.worktree /home", "core.bare false"),
+    ("include.path ../settings", "user.email alice@example.org"),
+    ("alias.st '!./program'", "branch.main.description '!./program'"),
+    ("filter.x.clean ./program", "pull.rebase true"),
+    ("remote.origin.url ext::./program", "remote.origin.url https://example.org/app.git"),
+    ("remote.origin.url ssh://-oProxyCommand=program/app", "remote.origin.url git@example.org:app.git"),
+    ("submodule.x.update '!./program'", "submodule.x.update rebase"),
+    ("--unset core.pager second", "gc.auto 0"),
+]
+
+
+# Every setting takes the same way through the kernel, so both kernels get only the first.
 @pytest.mark.parametrize(
     ("refused", "allowed"),
-    [
-        ("core.fsmonitor ./program", "core.untrackedCache true"),
-        ("core.hooksPath hooks", "core.autocrlf input"),
-        ("core.worktree /home", "core.bare false"),
-        ("include.path ../settings", "user.email alice@example.org"),
-        ("alias.st '!./program'", "branch.main.description '!./program'"),
-        ("filter.x.clean ./program", "pull.rebase true"),
-        ("remote.origin.url ext::./program", "remote.origin.url https://example.org/app.git"),
-        ("remote.origin.url ssh://-oProxyCommand=program/app", "remote.origin.url git@example.org:app.git"),
-        ("submodule.x.update '!./program'", "submodule.x.update rebase"),
-        ("--unset core.pager second", "gc.auto 0"),
-    ],
+    [SETTINGS[0], *(pytest.param(*it, marks=pytest.mark.one_kernel("6.12")) for it in SETTINGS[1:])],
 )
 def test_a_setting_is_written_only_if_it_starts_no_program(shell, refused, allowed):
     assert "settings that start no program" in shell.is_denied(f"git config {refused}", ".git/config")
@@ -203,6 +207,7 @@ def test_a_rebase_can_be_edited_but_not_left_with_a_program_to_run(shell):
     assert shell.works(edit.format("2s/pick/fixup/") + "; git log --format=%s") == "2\n1\n"
 
 
+@pytest.mark.one_kernel("6.12")
 def test_a_linked_worktree_as_the_workspace_keeps_its_repository_safe(agsh, tree):
     root = tree({f"main/{name}": text for name, text in REPOSITORY.items()})
     setup = "cd main; git commit -q --allow-empty -m one; git worktree add -q ../linked"

@@ -31,6 +31,7 @@ def test_doctor_sees_a_denial_for_each_family_of_hooks(agsh):
     assert "This host enforces manifests." in agsh.cli("doctor", user="alice").stdout
 
 
+@pytest.mark.one_kernel("6.1")
 @pytest.mark.parametrize("directory", ["/sys/fs/bpf", "/sys/kernel/security"])
 def test_doctor_mounts_nothing_itself(agsh, directory):
     script = f"umount {directory}; agsh doctor; echo status $?; grep -c ' {directory} ' /proc/self/mountinfo"
@@ -54,6 +55,7 @@ def test_no_run_starts_while_the_hooks_are_switched_off(agsh, tree):
     assert sorted(os.listdir(workspace)) == ["after", "before"]
 
 
+@pytest.mark.one_kernel("6.1")
 def test_only_the_enforcer_is_root(agsh, tree):
     with Probe(agsh, tree(), PLAIN) as run:
         (listed,) = [entry for entry in agsh.runs() if entry["run_id"] == run.run_id]
@@ -66,6 +68,7 @@ def test_only_the_enforcer_is_root(agsh, tree):
     assert (agsh.state.stat().st_uid, agsh.state.stat().st_mode & 0o777) == (60917, 0o700)
 
 
+@pytest.mark.one_kernel("6.1")
 def test_a_run_takes_its_callers_user_and_is_never_root(agsh, tree):
     command = ["run", "--role", "engineer", "--workspace", tree(), "--", "id", "-un"]
     assert agsh.cli(*command, user="bob").stdout == "bob\n"
@@ -84,12 +87,14 @@ def test_runs_at_once_each_have_their_own_manifest(agsh, tree):
     assert [run.communicate("\n")[0] for run in runs] == [f"{number}\n" for number in range(6)]
 
 
+@pytest.mark.one_kernel("6.1")
 def test_editing_the_manifest_changes_nothing(agsh, tree):
     with Probe(agsh, tree({"a": "a", "b": "b"}), PLAIN + 'fs.deny = ["a"]') as run:
         Path(run.flags[1]).write_text(f'version = 1\n{PLAIN}fs.deny = ["b"]')
         assert (run.attempt("read('a')"), run.attempt("read('b')")) == ("EACCES", "ok")
 
 
+@pytest.mark.one_kernel("6.1")
 def test_users_see_and_end_only_their_own_runs(agsh, tree):
     with Probe(agsh, tree(), PLAIN) as run:
 
@@ -131,6 +136,7 @@ def test_the_floor_holds_whatever_the_manifest_grants(agsh, tree):
     assert all(not denial["suggestion"] for denial in agsh.denials(run.run_id))
 
 
+@pytest.mark.one_kernel("6.1")
 def test_the_enforcer_applies_the_hosts_file_to_a_caller_that_ignores_it(agsh, tree):
     """The caller's own AGSH_HOME has no host.toml, and leads to the real services."""
     workspace = tree({"floored": "f", "plain": "p"})
@@ -178,6 +184,7 @@ def test_calls_at_once_each_get_their_own_denials(agsh, tree):
         assert client.refusal("exec_command", argv=["./script"])["target"] == "/usr/sbin/nologin"
 
 
+@pytest.mark.one_kernel("6.1")
 def test_a_failed_command_gets_a_footer_whose_line_mends_it(agsh, tree):
     workspace, outside = tree(), tree({"a": "a", "b\x1b": "b"})
     command = ["cat", outside / "a", outside / "b\x1b"]
@@ -224,6 +231,7 @@ def test_a_run_is_told_of_the_cpu_limit(agsh, tree):
     assert agsh.run(tree(), PLAIN + "limits.cpus = 4", "true").stderr == ""
 
 
+@pytest.mark.one_kernel("6.1")
 def test_a_run_is_told_of_the_time_limit(agsh, tree):
     ended = agsh.run(tree(), PLAIN + 'limits.wall_time = "1s"', "sh", "-c", "trap '' TERM; sleep 600")
     assert (ended.returncode, ended.stderr) == (124, "agsh: the run hit limits.wall_time (1 s), so it was ended\n")
