@@ -55,7 +55,7 @@ def test_hermes_calls_a_verb_and_its_own_terminal_is_denied_the_workspace(agsh, 
     assert done.returncode == 0, done.stderr
     by_verb, by_terminal = done.stdout.split("=====")
     assert word in by_verb and word not in by_terminal and "Permission denied" in by_terminal
-    run, engine = started()
+    run, engine = started()[-2:]
     assert [(end["verb"], end["outcome"]) for end in agsh.events(run, "call_ended")] == [("read_file", "ok")]
     assert ("read", f"{workspace}/word") in denied(agsh, engine)
 
@@ -66,7 +66,7 @@ def test_an_engine_has_the_verbs_and_the_model_and_no_other_way_out(agsh, model,
     script = f"cat a; echo > /dev/tcp/127.0.0.1/{model.port}; echo > /dev/tcp/example.org/443; agsh agent Read."
     done = agsh.run(workspace, ENGINEER + model.line + 'engine.exec.allow = ["/usr/bin"]', "bash", "-c", script)
     assert json.loads(done.stdout)["stdout"] == "text" and len(model.requests) == 2
-    run, engine = started()
+    run, engine = started()[-2:]
     assert denied(agsh, engine) == {("read", f"{workspace}/a"), ("connect", f"127.0.0.1:{model.port}")}
     assert all(lookup["denial"] for lookup in agsh.events(engine, "name_lookup")) and denied(agsh, run) == set()
     assert "example.org" in done.stderr and agsh.runs() == []
