@@ -11,10 +11,11 @@ import grpc
 import pytest
 
 from support.agsh import PATIENCE, eventually
+from support.children import ask
 from support.fixtures import agsh_per_module  # noqa: F401
 from support.human_door import Daemon, bearer, begin, issue, log_in, request, server_events
 from support.probe import Probe
-from support.session import kill_broker
+from support.session import Session, kill_broker
 
 ENGINEER = 'extends = ["engineer"]\n'
 ME = "/api/v1/me"
@@ -211,3 +212,15 @@ def test_services_that_cannot_listen_as_asked_do_not_start(install, certificates
         done = agsh.cli("daemon", "--on-demand", *flags)
         assert done.returncode != 0 and cause in done.stderr, done.stderr
     eventually(lambda: not agsh.services(), "nothing is left running")
+
+
+def test_whoever_hears_of_a_decision_finds_it_in_the_list(agsh, daemon, token, tree):
+    """The board reads the list once for each piece of news, so a stale answer would stay on the page."""
+    with Session(agsh, tree()) as run, begin(daemon.http, "GET", "/api/v1/stream", bearer(token)) as stream:
+        changes = (data["request"] for _, data in server_events(stream) if "request" in data)
+        for number in range(8):
+            asked = ask(run, {"net": {"http": [{"url": f"https://a.test/{number}"}]}})["id"]
+            with agsh.start("approve", asked):
+                next(change for change in changes if change["status"] == "approved")
+                listed = request(daemon.http, "GET", "/api/v1/requests", bearer(token)).body
+            assert [it["status"] for it in listed if it["id"] == asked] == ["approved"]
