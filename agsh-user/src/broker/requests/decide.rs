@@ -197,7 +197,12 @@ impl Control {
         wanted: ListRequestsRequest,
     ) -> Result<Vec<CapabilityRequest>, ControlError> {
         person.needs(Scope::RequestsRead)?;
-        let mut all: Vec<_> = self.0.live().iter().flat_map(|run| run.requests.all.borrow().clone()).collect();
+        let mut all = Vec::new();
+        for run in self.0.live().iter().filter(|run| person.sees_requests_of(run.record().uid)) {
+            // A decision is in the log before it is here, and whoever has seen it there must find it here too.
+            let _turn = run.requests.turn.lock().await;
+            all.extend(run.requests.all.borrow().iter().cloned());
+        }
         let standing = self.0.standing.list()?;
         let mut more: Vec<_> = standing.iter().map(Approved::describe).collect();
         if wanted.all {
