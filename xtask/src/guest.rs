@@ -32,6 +32,8 @@ const TOOLCHAIN: &str = "/opt/guest/toolchain";
 const DISK_BYTES: u64 = 8 << 30;
 /// Enough for rustc, and for what is written outside the disk.
 const MEMORY: &str = "3G";
+/// Without the features that have the kernel copy bytes one at a time and walk a fifth level of page tables.
+const QUICK_CPU: &str = "max,-erms,-fsrm,-la57";
 /// How much of the console explains a failure.
 const CONSOLE_LINES: usize = 60;
 
@@ -40,6 +42,8 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     "console=ttyS0 loglevel=5 panic=-1",
     // Work that only slows the guest.
     "mitigations=off cryptomgr.notests init_on_alloc=0",
+    // QEMU translates a program anew for each address that it is loaded at, which doubles the time of a start.
+    "norandmaps",
     // A busy host stalls the guest for long enough to trip these checks.
     "no_timer_check tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
 ];
@@ -170,7 +174,8 @@ impl Guest<'_> {
     fn qemu(&self, job: &Job, out: &Path, libraries: &Path) -> Command {
         // The signal comes when this thread ends, however it does, so that no guest outlives xtask.
         let mut qemu = command("setpriv");
-        qemu.args(["--pdeathsig", "KILL", "qemu-system-x86_64", "-cpu", "max", "-m", MEMORY]);
+        qemu.args(["--pdeathsig", "KILL", "qemu-system-x86_64", "-m", MEMORY]);
+        qemu.args(["-cpu", if matches!(self.processors, Processors::Counted) { "max" } else { QUICK_CPU }]);
         match self.processors {
             Processors::One => qemu.args(["-smp", "1", "-accel", "tcg,thread=single"]),
             Processors::Two => qemu.args(["-smp", "2", "-accel", "tcg,thread=multi"]),
