@@ -32,6 +32,8 @@ fn build_programs(out: &Path) -> Result<(), Box<dyn Error>> {
         // Lets a stable toolchain build `core`. It is set here because `cargo install` reads no cargo config.
         .env("RUSTC_BOOTSTRAP", "1")
         .env("CARGO_ENCODED_RUSTFLAGS", [architecture.as_str(), "-Clink-arg=--btf"].join("\x1f"))
+        // An incremental build inlines less, and the verifier refuses what comes of that.
+        .env("CARGO_INCREMENTAL", "0")
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()?;
     if !status.success() {

@@ -69,6 +69,18 @@ pub struct State {
     pub rights: Rights,
     /// The rights that everything beneath them has, whatever its name.
     pub least_beneath: Rights,
+    /// Where most names beneath them lead, with [`NAME_DECIDED`].
+    pub usual: u16,
+    /// A name that begins with one of these letters, in either case, leads there. See [`Self::letter`].
+    pub usual_letters: u32,
+}
+
+impl State {
+    /// The bit that stands for a byte from `@` to DEL, and zero for any other.
+    #[inline(always)]
+    pub const fn letter(byte: u8) -> u32 {
+        if byte & 0xc0 == 0x40 { 1 << (byte & 0x1f) } else { 0 }
+    }
 }
 
 /// All that the kernel needs to decide for one run. Indexes are masked, not checked: a table is

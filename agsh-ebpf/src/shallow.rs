@@ -4,7 +4,7 @@
 //! count is read before its parent's and checked after it, so there was a moment at which the whole path held.
 //! It gives up on anything unusual, and leaves that to [`crate::walk`].
 
-use agsh_common::table::{NAME_DECIDED, Table};
+use agsh_common::table::{MAX_STATES, NAME_DECIDED, State, Table};
 
 use crate::kernel::{Dentry, peek};
 
@@ -45,10 +45,14 @@ impl<Above: Climb> Climb for Level<Above> {
         let (seq, parent) = (dentry.seq() & !1, dentry.parent());
         let mut state = if parent == root { start } else { Above::state(table, root, start, parent) };
         if state < SETTLED {
-            let len = dentry.name_len();
-            let name = if len > 8 { dentry.name() } else { 0 };
-            // SAFETY: the pointer is to a table.
-            state = unsafe { agsh_descend(table, state, len, dentry.inline_word(), name) };
+            let (len, word, known) =
+                (dentry.name_len(), dentry.inline_word(), &table.states[state as usize % MAX_STATES]);
+            state = if len < Dentry::INLINE_NAME && known.usual_letters & State::letter(word as u8) != 0 {
+                known.usual.into()
+            } else {
+                // SAFETY: the pointer is to a table.
+                unsafe { agsh_descend(table, state, len, word, if len > 8 { dentry.name() } else { 0 }) }
+            };
         }
         if dentry.seq() == seq { state } else { GAVE_UP }
     }

@@ -23,7 +23,14 @@ pub fn file_open(context: LsmContext) -> i32 {
     confined(|cage| {
         let file = File(argument(&context, 0));
         let dentry = file.dentry();
-        judge_found(cage, dentry, walk::find_quickly(cage.table, dentry), || what_opening_takes(file))
+        let found = walk::find_quickly(cage.table, dentry);
+        // Most opens are of this kind, and leave nothing to report.
+        let only_reads =
+            file.mode() & (FMODE_READ | FMODE_WRITE) == FMODE_READ && file.flags() & (O_TRUNC | FMODE_EXEC) == 0;
+        if only_reads && found.rights().contains(Rights::READ) && cage.table.records == 0 {
+            return Verdict::ALLOW;
+        }
+        judge_found(cage, dentry, found, || what_opening_takes(file))
     })
 }
 

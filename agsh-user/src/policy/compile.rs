@@ -1,6 +1,6 @@
 //! Fills in the kernel's table.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::os::unix::ffi::OsStrExt as _;
 use std::sync::Arc;
 
@@ -104,7 +104,13 @@ fn pack(automaton: &Automaton) -> Paths {
             onward[state] = rights;
         }
     }
-    let describe = |(state, &rights)| State { rights, least_beneath: beneath(&onward, state) };
+    let describe = |(state, &rights)| {
+        let begun = automaton.row(state)[slash] as usize;
+        let after = |byte: u8| flagged(&automaton.row(begun)[usize::from(automaton.classes[usize::from(byte)])]);
+        // Where the slash decides, the walk must see that, since it may then stop altogether.
+        let (usual, usual_letters) = if is_decided[begun] { (0, 0) } else { usual_way(after) };
+        State { rights, least_beneath: beneath(&onward, state), usual, usual_letters }
+    };
     Paths {
         stride: automaton.stride as u32,
         classes: automaton.classes,
@@ -112,6 +118,18 @@ fn pack(automaton: &Automaton) -> Paths {
         transitions: automaton.next.iter().map(flagged).collect(),
         starts: automaton.starts.clone(),
     }
+}
+
+/// The decided state that the most letters lead to, and those letters.
+fn usual_way(after: impl Fn(u8) -> u16) -> (u16, u32) {
+    let mut ways: BTreeMap<u16, u32> = BTreeMap::new();
+    for upper in b'@'..=b'_' {
+        let next = after(upper);
+        if next & NAME_DECIDED != 0 && next == after(upper | 0x20) {
+            *ways.entry(next).or_default() |= State::letter(upper);
+        }
+    }
+    ways.into_iter().max_by_key(|(_, letters)| letters.count_ones()).unwrap_or_default()
 }
 
 fn fill_devices(table: &mut Table, starts: &[(u32, StateId)], sealed: &Sealed, mounts: &Mounts) -> Result<(), Error> {

@@ -6,7 +6,7 @@ use std::fmt::Write as _;
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
-use agsh_common::table::{NAME_DECIDED, Table};
+use agsh_common::table::{NAME_DECIDED, State, Table};
 use globset::{GlobBuilder, GlobMatcher};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
@@ -217,7 +217,7 @@ fn reachable(table: &Table, starts: Vec<u16>, bytes: &[u8]) -> BTreeSet<u16> {
     seen
 }
 
-/// Checks what the kernel relies on besides rights: the skipping flag, `least_beneath` and minimality.
+/// Checks what the kernel relies on besides rights: the skipping flag, the usual way, `least_beneath` and minimality.
 fn check_structure(table: &Table) {
     let bytes: Vec<u8> = (0..=u8::MAX)
         .map(|byte| (table.classes[usize::from(byte)], byte))
@@ -230,6 +230,10 @@ fn check_structure(table: &Table) {
         for next in bytes.iter().map(|&byte| table.step(state, byte)) {
             let stays = bytes.iter().all(|&byte| byte == b'/' || (table.step(next, byte) ^ next) & !NAME_DECIDED == 0);
             assert_eq!(next & NAME_DECIDED != 0, stays);
+        }
+        let known = table.state(state);
+        for byte in (0..=u8::MAX).filter(|&byte| known.usual_letters & State::letter(byte) != 0) {
+            assert_eq!(table.step(table.step(state, b'/'), byte), known.usual | NAME_DECIDED);
         }
         // Every state that is reached in the middle or at the end of a name below this one.
         let (mut named, mut pending) = (BTreeSet::new(), vec![(walk(table, state, "/"), false)]);

@@ -150,6 +150,9 @@ fn the_shipped_roles_fit_in_one_table_and_let_ordinary_directories_move() {
         path.bytes().fold(table.device(1).unwrap().start, |state, byte| table.step(state, byte)) & !NAME_DECIDED
     };
     assert_eq!(inside("src"), inside("target/debug/incremental"));
+    let in_src =
+        format!("{}/src", workspace.display()).bytes().fold(table.device(1).unwrap().start, |s, b| table.step(s, b));
+    assert_eq!((table.state(in_src).usual, table.state(in_src).usual_letters), (in_src, u32::MAX));
     assert_ne!(inside("src"), inside(".git"));
     assert_ne!(inside("src"), inside(".claude"));
 }
