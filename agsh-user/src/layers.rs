@@ -19,7 +19,7 @@ const LAYERS: &[&[&str]] = &[
     &["policy"],
     &["budget", "formats", "home", "os", "proto", "store", "wire"],
     &["fuzz"],
-    &["error", "layers", "sys", "text"],
+    &["error", "hash", "layers", "sys", "text"],
 ];
 
 /// The enforcer and the worker are processes of their own. Other parts know only their messages.

@@ -1,4 +1,6 @@
-//! How agsh's own processes talk: each message is JSON behind a four-byte length, on a Unix socket.
+//! How agsh's own processes talk: each message is MessagePack behind a four-byte length, on a Unix socket.
+//!
+//! Fields go by name, since a worker outlives an upgrade of the services.
 
 use std::io::{self, ErrorKind, IoSlice, Read as _, Write as _};
 use std::os::fd::{AsFd as _, AsRawFd as _, BorrowedFd, OwnedFd};
@@ -10,12 +12,29 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, AsyncWriteExt as _};
 
-/// The longest message. It holds the largest file that a verb writes, even if every byte is escaped.
+/// The longest message. It holds the largest call that an MCP client can make, and the largest result.
 pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
+/// Lists and maps within one another. It is what JSON's parser takes, so what is received can be written as JSON.
+const MAX_DEPTH: usize = 128;
+
+/// A value in the encoding of messages.
+pub fn pack(value: &impl Serialize) -> io::Result<Vec<u8>> {
+    pack_after(Vec::new(), value)
+}
+
+fn pack_after(mut bytes: Vec<u8>, value: &impl Serialize) -> io::Result<Vec<u8>> {
+    rmp_serde::encode::write_named(&mut bytes, value).map_err(io::Error::other)?;
+    Ok(bytes)
+}
+
+pub fn unpack<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    let mut reader = rmp_serde::Deserializer::from_read_ref(bytes);
+    reader.set_max_depth(MAX_DEPTH);
+    T::deserialize(&mut reader).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
+}
 
 fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
-    let mut frame = vec![0; 4];
-    serde_json::to_writer(&mut frame, message)?;
+    let mut frame = pack_after(vec![0; 4], message)?;
     let len = checked_len(frame.len() - 4, MAX_MESSAGE_BYTES)?;
     frame[..4].copy_from_slice(&len.to_le_bytes());
     Ok(frame)
@@ -35,7 +54,7 @@ fn decode<T: DeserializeOwned>(body: &[u8], len: u32) -> io::Result<T> {
     if body.len() < len as usize {
         return Err(ErrorKind::UnexpectedEof.into());
     }
-    serde_json::from_slice(body).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
+    unpack(body)
 }
 
 pub fn send(socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
@@ -146,6 +165,15 @@ mod tests {
         let (mut near, far) = UnixStream::pair().unwrap();
         near.write_all(&u32::MAX.to_le_bytes()).unwrap();
         assert_eq!(receive::<String>(&far).unwrap_err().kind(), ErrorKind::InvalidData);
+    }
+
+    #[test]
+    fn nesting_is_bounded() {
+        let lists = |depth| [vec![0x91; depth], vec![0xc0]].concat();
+        assert!(unpack::<serde_json::Value>(&lists(MAX_DEPTH - 1)).is_ok());
+        for depth in [MAX_DEPTH, 1 << 20] {
+            assert_eq!(unpack::<serde_json::Value>(&lists(depth)).unwrap_err().kind(), ErrorKind::InvalidData);
+        }
     }
 
     #[test]

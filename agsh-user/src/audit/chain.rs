@@ -3,9 +3,10 @@
 use prost::Message as _;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OptionalExtension as _, Row};
-use sha2::{Digest as _, Sha256};
 
 use super::Error;
+use super::store::IS_RARE;
+use crate::hash::{Sha256, sha256};
 use crate::proto::event::Kind;
 use crate::proto::{Event, LogPruned, VerifyResponse};
 
@@ -36,7 +37,7 @@ impl Head {
 
     /// The head once an event with these stored bytes follows.
     pub fn then(&self, body: &[u8]) -> Self {
-        Self { seq: self.next_seq(), hash: Sha256::new().chain_update(self.hash).chain_update(body).finalize().into() }
+        Self { seq: self.next_seq(), hash: sha256(&[&self.hash, body]) }
     }
 }
 
@@ -47,8 +48,9 @@ pub fn last_pruning(db: &Connection) -> rusqlite::Result<LogPruned> {
 
 /// With its own number.
 fn find_last_pruning(db: &Connection) -> rusqlite::Result<(u64, LogPruned)> {
-    let mut select =
-        db.prepare_cached("SELECT body FROM events WHERE kind = 'log_pruned' ORDER BY seq DESC LIMIT 1")?;
+    let mut select = db.prepare_cached(&format!(
+        "SELECT body FROM events INDEXED BY events_by_kind WHERE {IS_RARE} AND kind = 'log_pruned' ORDER BY seq DESC LIMIT 1"
+    ))?;
     let body: Option<Vec<u8>> = select.query_row([], |row| row.get(0)).optional()?;
     Ok(match body.and_then(|body| Event::decode(body.as_slice()).ok()) {
         Some(Event { seq, kind: Some(Kind::LogPruned(pruned)), .. }) => (seq, pruned),
@@ -59,17 +61,17 @@ fn find_last_pruning(db: &Connection) -> rusqlite::Result<(u64, LogPruned)> {
 /// A digest of every column of the rows up to `through` that are `wanted`, in hex.
 pub fn digest(db: &Connection, through: i64, wanted: impl Fn(i64) -> bool) -> rusqlite::Result<String> {
     let mut select = db.prepare_cached(&format!("{ROWS} WHERE seq <= ? ORDER BY seq"))?;
-    let (mut rows, mut digest) = (select.query([through])?, Sha256::new());
+    let (mut rows, mut digest) = (select.query([through])?, Sha256::default());
     while let Some(row) = rows.next()? {
         for column in if wanted(row.get(0)?) { 0..row.as_ref().column_count() } else { 0..0 } {
             let value = row.get_ref(column)?;
             let bytes = value.as_bytes().unwrap_or_default();
             // A number stands for itself, and bytes follow their length.
-            digest.update(value.as_i64().map_or(bytes.len() as u64, i64::cast_unsigned).to_be_bytes());
+            digest.update(&value.as_i64().map_or(bytes.len() as u64, i64::cast_unsigned).to_be_bytes());
             digest.update(bytes);
         }
     }
-    Ok(hex::encode(digest.finalize()))
+    Ok(hex::encode(digest.finish()))
 }
 
 /// What is wrong, and with which event.

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use super::chain::Head;
 use super::counts::Counts;
-use super::store::LAYOUT;
+use super::store::{COMMON_KINDS, IS_RARE, LAYOUT};
 use super::writer::{Change, Mark, Writer};
 use super::{Error, chain};
 use crate::error::lock;
@@ -250,9 +250,16 @@ impl Log {
 }
 
 fn query(filter: &Filter, through: u64) -> (String, Vec<Value>) {
-    // With no statistics, SQLite cannot know that a run is far narrower than a user or a kind.
-    let index = if filter.run_id.is_some() { "INDEXED BY events_by_run" } else { "" };
-    let mut sql = format!("SELECT seq, body, hash FROM events {index} WHERE seq BETWEEN ? AND ?");
+    // With no statistics, SQLite cannot know that a run is far narrower than a kind, and a kind than a user.
+    // With several kinds, their index would have each page sort all the rest of the log.
+    let source = match (&filter.run_id, filter.kinds.as_slice()) {
+        (Some(_), _) => "INDEXED BY events_by_run WHERE".into(),
+        (None, [kind]) if !COMMON_KINDS.contains(&kind.as_str()) => {
+            format!("INDEXED BY events_by_kind WHERE {IS_RARE} AND")
+        }
+        _ => String::from("WHERE"),
+    };
+    let mut sql = format!("SELECT seq, body, hash FROM events {source} seq BETWEEN ? AND ?");
     let mut values =
         Vec::from([filter.from_seq, through].map(|seq| Value::from(i64::try_from(seq).unwrap_or(i64::MAX))));
     if let Some(run_id) = &filter.run_id {
@@ -264,8 +271,7 @@ fn query(filter: &Filter, through: u64) -> (String, Vec<Value>) {
         values.push(uid.into());
     }
     if !filter.kinds.is_empty() {
-        // The + keeps the index out of it: with several kinds, each page would sort all the rest of the log.
-        sql += if filter.kinds.len() == 1 { " AND kind IN (?" } else { " AND +kind IN (?" };
+        sql += " AND kind IN (?";
         sql += &",?".repeat(filter.kinds.len() - 1);
         sql += ")";
         values.extend(filter.kinds.iter().cloned().map(Value::from));

@@ -2,7 +2,6 @@ use std::os::unix::fs::PermissionsExt as _;
 use std::path::PathBuf;
 
 use rusqlite::Connection;
-use sha2::{Digest as _, Sha256};
 use tempfile::TempDir;
 
 use super::*;
@@ -47,7 +46,7 @@ async fn events_are_numbered_timed_and_chained_across_a_restart() {
     let mut hash = vec![0; 32];
     for event in &events {
         let body = prost::Message::encode_to_vec(&Event { hash: String::new(), ..event.clone() });
-        hash = Sha256::digest([hash, body].concat()).to_vec();
+        hash = crate::hash::sha256(&[&[hash, body].concat()]).to_vec();
         assert_eq!(event.hash, hex::encode(&hash));
     }
     let report = log.verify(None).unwrap();

@@ -22,7 +22,7 @@ impl Latest {
         }
         let judge = Judge::new(sealed.clone()).doing("read the run's manifest")?.into();
         let canonical = sealed.canonical();
-        let described = Described { judge, sha256: Sealed::sha256_of(&canonical), canonical };
+        let described = Described { judge, sha256: crate::hash::sha256_hex(&canonical), canonical };
         Ok(Arc::clone(latest.insert(described.into())))
     }
 }

@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use agsh_common::event::Record;
-use base64::prelude::{BASE64_STANDARD, Engine as _};
 use tokio::sync::{mpsc, oneshot, watch};
 use zerocopy::FromBytes as _;
 
@@ -156,8 +155,7 @@ fn add_kernel_events(broker: &Broker, ring: u64, events: &[RawEvent], entry: &mu
     let mut run: Option<Arc<Run>> = None;
     let mut explaining: BTreeMap<u32, Duration> = BTreeMap::new();
     for raw in events.iter().filter(|raw| raw.position > logged) {
-        let bytes = BASE64_STANDARD.decode(&raw.bytes).doing("decode a kernel event")?;
-        let Ok((record, name)) = Record::read_from_prefix(&bytes) else { continue };
+        let Ok((record, name)) = Record::read_from_prefix(&raw.bytes) else { continue };
         let of_record = |run: &crate::enforcer::messages::RunRecord| run.cgroup_id == Some(record.run);
         run = run.filter(|run| of_record(run.record())).or_else(|| broker.find(of_record));
         // The enforcer's own probes are no run.

@@ -1,10 +1,10 @@
 //! What the log keeps of a call: names and numbers as they are, and of everything else a size and a hash.
 
 use serde_json::{Map, Value, json};
-use sha2::{Digest as _, Sha256};
 
 use crate::audit::compare::{PORTABLE, portable};
 use crate::enforcer::messages::RunRecord;
+use crate::hash::sha256_hex;
 use crate::policy::Recording;
 use crate::text;
 
@@ -62,10 +62,9 @@ impl Redactor {
 
     /// A text that names the run or its workspace gets a second hash, by which `agsh diff` compares it.
     fn digest(&self, text: &str) -> Value {
-        let hash = |text: &str| hex::encode(Sha256::digest(text));
-        let mut digest = json!({ "bytes": text.len(), "sha256": hash(text) });
+        let mut digest = json!({ "bytes": text.len(), "sha256": sha256_hex(text) });
         if text.contains(&self.workspace) || text.contains(&self.run_id) {
-            digest[PORTABLE] = hash(&portable(text, &self.workspace, &self.run_id)).into();
+            digest[PORTABLE] = sha256_hex(portable(text, &self.workspace, &self.run_id)).into();
         }
         digest
     }

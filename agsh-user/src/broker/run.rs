@@ -46,8 +46,7 @@ pub struct Run {
 
 impl Run {
     pub fn new(record: RunRecord, manifest: &Described, broker: &Arc<Broker>) -> Result<Arc<Self>> {
-        let mounts = Mounts::parse(&hex::decode(&record.mountinfo).doing("decode the run's mounts")?)
-            .doing("read the run's mounts")?;
+        let mounts = Mounts::parse(&record.mountinfo).doing("read the run's mounts")?;
         let judge = Arc::clone(&manifest.judge);
         let (manifest_sha256, worker_socket) = (manifest.sha256.clone(), record.id.worker_socket(&broker.home));
         let (limits, parent) = (&record.sealed.limits, broker.parent_of(&record));

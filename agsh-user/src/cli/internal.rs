@@ -9,7 +9,7 @@ use anyhow::Context as _;
 use tracing::level_filters::LevelFilter;
 
 use super::{client, daemon};
-use crate::enforcer::{cage, kernel};
+use crate::enforcer::{cage, kernel, nursery};
 use crate::home::Home;
 use crate::{broker, doors, verbs, worker};
 
@@ -44,13 +44,18 @@ fn work(job: &Job) -> anyhow::Result<()> {
         Job::Chat => super::agent::chat(),
         Job::Plan(inner) => super::plan::conduct(inner),
         Job::Jq => Ok(verbs::jq::serve(&line)?),
-        Job::Worker => {
-            let inheritance = cage::enter(&line)?;
-            line.shutdown(std::net::Shutdown::Both)?;
-            worker::serve(inheritance)
-        }
+        Job::Worker => serve_as_worker(line),
         Job::Broker => serve_as_broker(line),
     }
+}
+
+/// What is the same for every run is done first, and once.
+fn serve_as_worker(line: UnixStream) -> anyhow::Result<()> {
+    let (confining, vetting) = (cage::compile_filter()?, worker::compile_filter()?);
+    let Some(line) = nursery::serve(line)? else { return Ok(()) };
+    let inheritance = cage::enter(&line, confining)?;
+    line.shutdown(std::net::Shutdown::Both)?;
+    worker::serve(inheritance, vetting)
 }
 
 fn serve_as_broker(line: UnixStream) -> anyhow::Result<()> {

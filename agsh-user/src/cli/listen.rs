@@ -6,8 +6,8 @@ use std::net::{SocketAddr, ToSocketAddrs as _};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, ensure};
-use sha2::{Digest as _, Sha256};
 
+use crate::hash::sha256;
 use crate::settings::Tls;
 
 /// Many times the longest chain that a client would accept.
@@ -33,7 +33,7 @@ impl TlsFlags {
 
 /// The SHA-256 of the first certificate in a file.
 pub fn fingerprint(path: &Path) -> anyhow::Result<Vec<u8>> {
-    Ok(Sha256::digest(&crate::formats::pem::certificates(&read_pem(path)?, &path.to_string_lossy())?[0]).to_vec())
+    Ok(sha256(&[&crate::formats::pem::certificates(&read_pem(path)?, &path.to_string_lossy())?[0]]).to_vec())
 }
 
 pub fn read_pem(path: &Path) -> anyhow::Result<String> {

@@ -4,7 +4,6 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use nix::sys::socket::{setsockopt, sockopt};
-use sha2::{Digest as _, Sha256};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio_rustls::TlsAcceptor;
@@ -14,6 +13,7 @@ use crate::broker::control::Control;
 use crate::broker::fairness::{Quota, Share};
 use crate::enforcer::listeners::Protocol;
 use crate::error::{Doing as _, Result};
+use crate::hash::sha256;
 use crate::settings::Tls;
 
 /// For one address or, on this host, one user. A browser opens six.
@@ -82,7 +82,7 @@ async fn open(stream: TcpStream, tls: Option<TlsAcceptor>, caller: Caller, share
         Some(tls) => {
             let Ok(Ok(stream)) = tokio::time::timeout(PROBATION, tls.accept(stream)).await else { return };
             if let (Caller::Remote(remote), Some([own, ..])) = (&caller, stream.get_ref().1.peer_certificates()) {
-                remote.certificate.get_or_init(|| Sha256::digest(own).into());
+                remote.certificate.get_or_init(|| sha256(&[own]));
             }
             Connection::new(stream, caller, share)
         }

@@ -8,7 +8,7 @@ use agsh_common::table::MAX_FALLBACKS;
 use super::messages::{Change, RunId, RunRecord, Tier};
 use super::pump::Notice;
 use super::{Enforcer, runtime};
-use crate::error::{Doing as _, Error, Result, lock};
+use crate::error::{Error, Result, lock};
 use crate::os::clock;
 use crate::policy::{self, Grant, Host, Mounts};
 
@@ -140,7 +140,7 @@ fn store(enforcer: &Enforcer, record: RunRecord) -> Result<()> {
 pub fn install(enforcer: &Enforcer, record: &RunRecord) -> Result<()> {
     let Some(run) = record.cgroup_id else { return Ok(()) };
     let (kernel, now) = (enforcer.kernel()?, clock::since_boot_nanos());
-    let mounts = Mounts::parse(&hex::decode(&record.mountinfo).doing("decode the run's mounts")?).map_err(refused)?;
+    let mounts = Mounts::parse(&record.mountinfo).map_err(refused)?;
     let table_at = |nanos| {
         policy::compile(&record.sealed.widened(record.grants_at(nanos).into_iter().map(|grant| &grant.wish)), &mounts)
             .map_err(refused)

@@ -20,7 +20,7 @@ use super::children::{self, Descent};
 use super::kernel::cgroup::Cgroup;
 use super::kernel::{Kernel, host, proof};
 use super::messages::{Check, Launch, MAX_COMMAND_BYTES, Reply, Request, RunId, RunRecord, Started, Tier};
-use super::process::{self, Helper};
+use super::process::Helper;
 use super::pump::Notice;
 use super::watched::Watched;
 use super::{Enforcer, gateway, grants, runtime, warrants};
@@ -29,6 +29,7 @@ use crate::os::clock;
 use crate::os::peer::{Peer, ProcessId};
 use crate::policy::{self, Grant, Host, Mounts, Sealed};
 use crate::wire;
+use crate::worker::Rules;
 
 /// Leaves three quarters of the host's runs to other users.
 const MAX_RUNS_OF_A_USER: usize = MAX_RUNS / 4;
@@ -235,11 +236,13 @@ fn start(
     .unzip();
 
     let helper =
-        &*launching.helper.insert(process::start("worker", launching.cage.as_ref().map(|(_, cgroup)| cgroup))?);
+        &*launching.helper.insert(enforcer.nursery.start_worker(launching.cage.as_ref().map(|(_, cgroup)| cgroup))?);
     let setup = Setup {
         run: id,
         account: Account::of(peer),
-        sealed,
+        rules: Rules::of(&sealed)?,
+        private: sealed.private.clone(),
+        kept: sealed.kept.clone(),
         tier,
         terminal,
         is_child: descent.is_some(),
@@ -256,15 +259,15 @@ fn start(
         .doing("instruct the worker")?;
     drop(fds);
     let Prepared { mountinfo, not_enforced } = hear(helper)?;
-    check_description(&setup.sealed, &not_enforced)?;
+    check_description(&sealed, setup.rules.packed_bytes(), &not_enforced)?;
     if let Some((kernel, cgroup)) = &launching.cage {
         let refused = |error: policy::Error| Error(error.to_string());
-        let mounts = Mounts::parse(&hex::decode(&mountinfo).doing("decode the run's mounts")?).map_err(refused)?;
-        let compiled = enforcer.automata.compile(&setup.sealed, &mounts).map_err(refused)?;
+        let mounts = Mounts::parse(&mountinfo).map_err(refused)?;
+        let compiled = enforcer.automata.compile(&sealed, &mounts).map_err(refused)?;
         kernel.confine(cgroup.id, helper.pid, |table| compiled.fill(table).map_err(refused))?;
     }
 
-    let settled = descent.is_some().then(|| (Box::new(setup.sealed.clone()), tier));
+    let settled = descent.is_some().then(|| (Box::new(sealed.clone()), tier));
     let record = RunRecord {
         parent: descent.as_ref().map(|descent| descent.lineage),
         lends_engine: !is_engine && !command.is_empty(),
@@ -280,7 +283,7 @@ fn start(
         command,
         scope,
         agent,
-        sealed: setup.sealed,
+        sealed,
         mountinfo,
         not_enforced: not_enforced.clone(),
         started_unix_nano: crate::proto::now_unix_nano(),
@@ -298,10 +301,9 @@ fn start(
 }
 
 /// The start must fit in one event.
-fn check_description(sealed: &Sealed, not_enforced: &[String]) -> Result<()> {
+fn check_description(sealed: &Sealed, as_sent: usize, not_enforced: &[String]) -> Result<()> {
     let gaps = not_enforced.iter().map(String::len).sum::<usize>();
-    // This form is quick to make and has all that the canonical one has, so most are plainly small enough.
-    let as_sent = serde_json::to_vec(sealed).doing("encode the sealed manifest")?.len();
+    // What was sent has all that the canonical form has, so most are plainly small enough.
     if as_sent + gaps > MAX_DESCRIPTION_BYTES / 16 && sealed.canonical().len() + gaps > MAX_DESCRIPTION_BYTES {
         return Err(Error(format!("the sealed manifest is over {MAX_DESCRIPTION_BYTES} bytes, too large to log")));
     }

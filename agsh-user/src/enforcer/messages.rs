@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddrV4};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
 use crate::home::Home;
 use crate::os::peer::{Peer, ProcessId};
@@ -22,7 +23,7 @@ pub struct RunId([u8; 6]);
 impl RunId {
     pub fn random() -> std::io::Result<Self> {
         let mut bytes = [0; 6];
-        std::io::Read::read_exact(&mut std::fs::File::open("/dev/urandom")?, &mut bytes)?;
+        getrandom::fill(&mut bytes).map_err(|error| std::io::Error::other(error.to_string()))?;
         Ok(Self(bytes))
     }
 
@@ -235,8 +236,7 @@ pub struct RunRecord {
     pub scope: BTreeMap<String, String>,
     pub agent: Option<Agent>,
     pub sealed: Sealed,
-    /// In hex, since mount points need not be UTF-8.
-    pub mountinfo: String,
+    pub mountinfo: ByteBuf,
     pub not_enforced: Vec<String>,
     pub started_unix_nano: i64,
     pub parent: Option<Lineage>,
@@ -306,8 +306,8 @@ pub struct Batch {
 pub struct RawEvent {
     /// Grows from each event of a ring to the next.
     pub position: u64,
-    /// An [`agsh_common::event::Record`] and its name, in base64.
-    pub bytes: String,
+    /// An [`agsh_common::event::Record`] and its name.
+    pub bytes: ByteBuf,
 }
 
 /// A run's counters since it started.

@@ -11,6 +11,7 @@ pub mod kernel;
 mod launch;
 pub mod listeners;
 pub mod messages;
+pub mod nursery;
 mod pause;
 mod process;
 mod pump;
@@ -33,6 +34,7 @@ pub use self::children::{seal, seal_child};
 use self::kernel::Kernel;
 use self::listeners::Network;
 use self::messages::{RunId, RunRecord, Tier};
+use self::nursery::Nursery;
 use self::pump::{Notice, Pump};
 use self::runtime::Runtime;
 use self::watched::Watched;
@@ -51,6 +53,7 @@ struct Enforcer {
     requests: Mutex<Arc<()>>,
     kernel: Mutex<Option<Arc<Kernel>>>,
     automata: Memo,
+    nursery: Nursery,
     live: Mutex<BTreeMap<RunId, Arc<RunRecord>>>,
     turns: Mutex<BTreeMap<u32, Arc<Turns>>>,
     notices: mpsc::Sender<Notice>,
@@ -138,6 +141,7 @@ pub fn serve(home: Home, on_demand: bool, network: Network, mut settings: Settin
         requests: Mutex::default(),
         kernel: Mutex::new(None),
         automata: Memo::default(),
+        nursery: Nursery::default(),
         live: Mutex::new(records.iter().map(|record| (record.id, Arc::clone(record))).collect()),
         turns: Mutex::default(),
         notices,

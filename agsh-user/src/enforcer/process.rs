@@ -24,11 +24,17 @@ pub struct Helper {
     pub line: UnixStream,
 }
 
+/// The enforcer's end of a line to a helper, and the helper's.
+pub fn line() -> Result<(UnixStream, UnixStream)> {
+    let (line, far_end) = UnixStream::pair().doing("create a socket pair")?;
+    line.set_read_timeout(Some(STEP_TIMEOUT)).doing("set a timeout")?;
+    Ok((line, far_end))
+}
+
 /// With a cgroup, the helper is born in it, as the first process of new namespaces. It is a fresh
 /// program either way, so it has none of the enforcer's memory, descriptors or environment.
 pub fn start(job: &str, cgroup: Option<&Cgroup>) -> Result<Helper> {
-    let (line, far_end) = UnixStream::pair().doing("create a socket pair")?;
-    line.set_read_timeout(Some(STEP_TIMEOUT)).doing("set a timeout")?;
+    let (line, far_end) = line()?;
     let null = File::options().write(true).open("/dev/null").doing("open /dev/null")?;
     let directory = cgroup.map(Cgroup::directory).transpose()?;
     let child = Spawn {

@@ -7,7 +7,6 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use agsh_common::event::Record;
-use base64::prelude::{BASE64_STANDARD, Engine as _};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signalfd::SignalFd;
 use zerocopy::FromBytes as _;
@@ -355,7 +354,7 @@ fn read_events(events: &mut Events, batch: &mut Batch) -> u64 {
         // What lies past the name was never written.
         let len =
             Record::ref_from_prefix(bytes).map_or(0, |(record, _)| size_of::<Record>() + usize::from(record.name_len));
-        batch.events.push(RawEvent { position, bytes: BASE64_STANDARD.encode(&bytes[..len.min(bytes.len())]) });
+        batch.events.push(RawEvent { position, bytes: bytes[..len.min(bytes.len())].to_vec().into() });
         batch.events.len() < MAX_EVENTS_IN_A_BATCH
     })
 }

@@ -15,9 +15,10 @@ use super::messages::{RunId, RunRecord};
 use crate::error::{Doing as _, Error, Result};
 use crate::home::Home;
 use crate::settings::{Destination, Settings};
+use crate::wire;
 use crate::worker::messages::Ending;
 
-const RECORD: &str = "record.json";
+const RECORD: &str = "record";
 const ENDING: &str = "ending.json";
 /// Several records and the largest batch of events must fit one message to the broker.
 const MAX_RECORD_BYTES: usize = 4 << 20;
@@ -138,7 +139,7 @@ pub fn create_run(home: &Home, run: RunId) -> Result<(UnixListener, File)> {
 
 pub fn write_record(home: &Home, record: &RunRecord) -> Result<()> {
     let path = record.id.directory(home).join(RECORD);
-    let bytes = serde_json::to_vec(record).doing("encode the run's record")?;
+    let bytes = wire::pack(record).doing("encode the run's record")?;
     if bytes.len() > MAX_RECORD_BYTES {
         return Err(Error(format!("the run's manifest and mounts take over {MAX_RECORD_BYTES} bytes to record")));
     }
@@ -149,8 +150,7 @@ pub fn write_record(home: &Home, record: &RunRecord) -> Result<()> {
 pub fn read_records(home: &Home) -> Vec<Arc<RunRecord>> {
     let read = |entry: fs::DirEntry| {
         let bytes = fs::read(entry.path().join(RECORD)).unwrap_or_default();
-        let record =
-            serde_json::from_slice::<RunRecord>(&bytes).ok().filter(|record| record.version == RunRecord::VERSION);
+        let record = wire::unpack::<RunRecord>(&bytes).ok().filter(|record| record.version == RunRecord::VERSION);
         if record.is_none() {
             tracing::warn!("removing {}, which has no record of a run", entry.path().display());
             let _ = fs::remove_dir_all(entry.path());

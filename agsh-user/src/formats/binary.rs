@@ -3,7 +3,8 @@
 use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest as _, Sha256};
+
+use crate::hash::{Sha256, sha256_hex};
 
 /// Enough of the start of any format to know it by.
 pub const SIGNATURE_BYTES: usize = 8 << 10;
@@ -20,7 +21,7 @@ pub struct Binary {
 
 impl Binary {
     pub fn of(bytes: &[u8]) -> Self {
-        Self { media_type: media_type(bytes).into(), sha256: Some(hex::encode(Sha256::digest(bytes))) }
+        Self { media_type: media_type(bytes).into(), sha256: Some(sha256_hex(bytes)) }
     }
 }
 
@@ -55,10 +56,10 @@ pub fn media_type(start: &[u8]) -> &'static str {
 }
 
 pub fn sha256(mut data: impl Read) -> io::Result<String> {
-    let (mut hash, mut chunk) = (Sha256::new(), vec![0; 64 << 10]);
+    let (mut hash, mut chunk) = (Sha256::default(), vec![0; 64 << 10]);
     loop {
         match data.read(&mut chunk)? {
-            0 => return Ok(hex::encode(hash.finalize())),
+            0 => return Ok(hex::encode(hash.finish())),
             len => hash.update(&chunk[..len]),
         }
     }

@@ -77,14 +77,18 @@ impl Host {
     /// Makes `sealed` fit to enforce, or refuses it. It touches no file, and trusts nothing in `sealed`.
     pub fn admit(&self, sealed: &mut Sealed, user_home: &Path, home: &Home) -> Result<(), Error> {
         validate::check(sealed)?;
-        let (workspace, user_home) = (sealed.workspace.clone(), normalize(user_home));
+        let user_home = normalize(user_home);
         validate::check_path("the user's home directory", &user_home)?;
-        let places = Places { workspace: &workspace, home: &user_home, git_dir: None };
-        for list in self.floor(&places, home)? {
+        for list in self.floor(&Places { workspace: &sealed.workspace, home: &user_home, git_dir: None }, home)? {
             if !sealed.lists.iter().any(|held| includes(held, &list)) {
                 sealed.lists.push(list);
             }
         }
+        self.bound(sealed, &user_home, home)
+    }
+
+    /// The rest of [`Self::admit`], for a manifest that has the floor's lists already.
+    pub(super) fn bound(&self, sealed: &mut Sealed, user_home: &Path, home: &Home) -> Result<(), Error> {
         for (_, floor) in &self.floors {
             sealed.limits.cap(&floor.limits);
         }
@@ -97,7 +101,8 @@ impl Host {
         check_verbs_and_limits(sealed, source, ceiling)?;
         sealed.limits.cap(&ceiling.limits);
         if !ceiling.lists.is_empty() || ceiling.http.is_some() {
-            let mut lists = self.ceiling_lists(&places)?;
+            let mut lists =
+                self.ceiling_lists(&Places { workspace: &sealed.workspace, home: user_home, git_dir: None })?;
             lists.extend(self.own_grants(home));
             lists.push(Self::trust_grant(home));
             let ceiling =

@@ -57,7 +57,7 @@ pub(super) fn hits<'a>(sealed: &'a Sealed, subject: &Subject) -> Vec<Hit<'a>> {
 }
 
 /// Explains the decisions of one run.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Judge {
     sealed: Sealed,
 }

@@ -5,17 +5,19 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_json::value::RawValue;
+use serde_bytes::ByteBuf;
 
+use super::error::Error;
 use super::pattern::Subject;
 use super::rules::List;
 use super::sieve::{Place, Sieve};
 use crate::error::lock;
+use crate::wire;
 
 /// The lists that this process read last, the latest first.
 static RECENT: Mutex<Vec<Lists>> = Mutex::new(Vec::new());
 const MAX_RECENT: usize = 4;
-/// Larger ones are not worth the memory. Those of the role `engineer` have under 50 KiB.
+/// Larger ones are not worth the memory.
 const MAX_RECENT_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,8 +27,10 @@ pub struct Lists(Arc<Shared>);
 struct Shared {
     lists: Vec<List>,
     /// Always this process's own writing, so nothing is passed on that was not understood.
-    json: OnceLock<Option<Box<RawValue>>>,
+    packed: OnceLock<Vec<u8>>,
     sieve: OnceLock<Sieve>,
+    /// Set once they have passed their check.
+    checked: OnceLock<()>,
 }
 
 impl PartialEq for Shared {
@@ -43,8 +47,20 @@ impl Lists {
         self.0.sieve.get_or_init(|| Sieve::new(self)).near(subject)
     }
 
-    fn json(&self) -> Option<&RawValue> {
-        self.0.json.get_or_init(|| serde_json::value::to_raw_value(&self.0.lists).ok()).as_deref()
+    /// Has `check` look at them, unless it has passed them before.
+    pub(super) fn check_once(&self, check: fn(&[List]) -> Result<(), Error>) -> Result<(), Error> {
+        if self.0.checked.get().is_none() {
+            check(self)?;
+            self.0.checked.get_or_init(|| ());
+        }
+        Ok(())
+    }
+
+    fn packed(&self) -> std::io::Result<&[u8]> {
+        match self.0.packed.get() {
+            Some(packed) => Ok(packed),
+            None => wire::pack(&self.0.lists).map(|packed| self.0.packed.get_or_init(|| packed).as_slice()),
+        }
     }
 }
 
@@ -65,28 +81,32 @@ impl Deref for Lists {
 impl DerefMut for Lists {
     fn deref_mut(&mut self) -> &mut Vec<List> {
         let own = Arc::make_mut(&mut self.0);
-        (own.json, own.sieve) = Default::default();
+        (own.packed, own.sieve, own.checked) = Default::default();
         &mut own.lists
     }
 }
 
+/// In a message they are one block of bytes, which is quick to pass on and to recognize.
 impl Serialize for Lists {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self.json() {
-            Some(json) => json.serialize(serializer),
-            None => self.0.lists.serialize(serializer),
+        if serializer.is_human_readable() {
+            return self.0.lists.serialize(serializer);
         }
+        serializer.serialize_bytes(self.packed().map_err(serde::ser::Error::custom)?)
     }
 }
 
 impl<'de> Deserialize<'de> for Lists {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let json = Box::<RawValue>::deserialize(deserializer)?;
+        if deserializer.is_human_readable() {
+            return Vec::deserialize(deserializer).map(Self::from);
+        }
+        let packed = ByteBuf::deserialize(deserializer)?;
         let recent = lock(&RECENT).clone();
-        let known = recent.into_iter().find(|known| known.json().is_some_and(|own| own.get() == json.get()));
-        let read = || serde_json::from_str::<Vec<List>>(json.get()).map(Self::from);
+        let known = recent.into_iter().find(|known| known.packed().is_ok_and(|own| own == *packed));
+        let read = || wire::unpack::<Vec<List>>(&packed).map(Self::from);
         let lists = known.map_or_else(read, Ok).map_err(serde::de::Error::custom)?;
-        if json.get().len() <= MAX_RECENT_BYTES {
+        if packed.len() <= MAX_RECENT_BYTES {
             let mut recent = lock(&RECENT);
             recent.retain(|other| !Arc::ptr_eq(&other.0, &lists.0));
             recent.insert(0, lists.clone());
@@ -106,7 +126,7 @@ mod tests {
     #[test]
     fn a_change_to_one_copy_shows_in_all_that_is_made_of_it_and_in_no_other_copy() {
         let denying = |path| List::new(Kind::Deny, Author::Manifest, vec![Rule::built_in(Path::new(path), "")]);
-        let sent = |lists: &Lists| serde_json::from_str::<Lists>(&serde_json::to_string(lists).unwrap()).unwrap();
+        let sent = |lists: &Lists| wire::unpack::<Lists>(&wire::pack(lists).unwrap()).unwrap();
         let lists_near = |lists: &Lists| lists.near(&Subject::path(Path::new("/a/b"))).count();
         let first = sent(&vec![denying("/a")].into());
         let mut second = sent(&first);
@@ -117,8 +137,21 @@ mod tests {
 
     #[test]
     fn what_was_not_understood_is_not_passed_on() {
-        let list = r#"{"kind":"Deny","author":"Host","rules":[],"carve_outs":[]"#;
-        let read: Lists = serde_json::from_str(&format!(r#"[{list},"later":1}}]"#)).unwrap();
-        assert_eq!(serde_json::to_string(&read).unwrap(), format!("[{list}}}]"));
+        let send = |list| wire::pack(&ByteBuf::from(wire::pack(&[list]).unwrap())).unwrap();
+        let known = serde_json::json!({ "kind": "Deny", "author": "Host", "rules": [], "carve_outs": [] });
+        let mut later = known.clone();
+        later["later"] = 1.into();
+        let [known, later] =
+            [known, later].map(|list| wire::pack(&wire::unpack::<Lists>(&send(list)).unwrap()).unwrap());
+        assert_eq!(known, later);
+    }
+
+    #[test]
+    fn a_changed_copy_is_checked_again() {
+        let check = |lists: &[List]| lists.is_empty().then_some(()).ok_or(Error::Invalid(String::new()));
+        let mut lists = Lists::from(Vec::new());
+        assert!(lists.check_once(check).is_ok());
+        lists.push(List::new(Kind::Deny, Author::Manifest, Vec::new()));
+        assert!(lists.check_once(check).is_err() && lists.check_once(check).is_err());
     }
 }

@@ -64,6 +64,7 @@ fn resolve(
     let workspace = real_workspace(request.workspace)?;
     let (tilde, user_home) = (normalize(request.tilde), normalize(request.user_home));
     validate::check_path("the home directory", &tilde)?;
+    validate::check_path("the user's home directory", &user_home)?;
     let git_dir = git_dir::find(&workspace);
     let places = Places { workspace: &workspace, home: &tilde, git_dir: Some(&git_dir) };
 
@@ -123,7 +124,7 @@ fn resolve(
     sealed.verbs = verbs(bodies(), &sealed, &sealed.lists[..declared], |verb| {
         host.allows_verb(verb) && offered.is_none_or(|offered| offered.iter().any(|name| name == verb))
     });
-    host.admit(&mut sealed, &user_home, home)?;
+    host.bound(&mut sealed, &user_home, home)?;
     Ok((sealed, links.warnings.iter().map(|warning| text::printable(warning)).collect()))
 }
 

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use agsh_common::net::NetRule;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest as _, Sha256};
 
 use super::address::Block;
 use super::ceiling::Ceiling;
@@ -159,11 +158,7 @@ impl Sealed {
 
     /// The hash of [`Self::canonical`], in hexadecimal.
     pub fn sha256(&self) -> String {
-        Self::sha256_of(&self.canonical())
-    }
-
-    pub fn sha256_of(canonical: &str) -> String {
-        hex::encode(Sha256::digest(canonical))
+        crate::hash::sha256_hex(self.canonical())
     }
 
     /// The patterns and limits in force, by their key in a manifest. A carve-out follows its list.

@@ -113,7 +113,7 @@ fn require(holds: bool, problem: &str) -> Result<(), Error> {
 pub fn check(sealed: &Sealed) -> Result<(), Error> {
     check_path("the workspace", &sealed.workspace)?;
     check_path("the home directory", &sealed.home)?;
-    check_size(&sealed.lists)?;
+    sealed.lists.check_once(check_lists)?;
     if let Some(engine) = &sealed.engine {
         require(engine.engine.is_none(), "its engine has an engine")?;
         check(engine)?;
@@ -131,15 +131,6 @@ pub fn check(sealed: &Sealed) -> Result<(), Error> {
     for limit in Limit::ALL {
         let in_range = sealed.limits.get(limit).is_none_or(|value| limit.allows(value));
         require(in_range, &format!("{} is out of range", limit.key()))?;
-    }
-    for list in &*sealed.lists {
-        require(list.blocks().all(Block::is_valid), "an address rule is invalid")?;
-        // These are left out of the hash, so they must not be able to grant.
-        require(
-            list.author != Author::InUse || matches!(list.kind, Kind::DenyWrite | Kind::NetDeny),
-            "a grant poses as a file in use",
-        )?;
-        require(list.author != Author::Host || list.kind.restricts(), "a grant poses as the floor")?;
     }
     let names =
         sealed.lists.iter().flat_map(|list| list.rules.iter().chain(&list.carve_outs)).flat_map(|rule| &rule.names);
@@ -161,6 +152,20 @@ pub fn check(sealed: &Sealed) -> Result<(), Error> {
         return Err(Error::Invalid(format!(
             "the manifest has {net_rules} address rules, past the limit of {MAX_NET_RULES}; use networks and port ranges"
         )));
+    }
+    Ok(())
+}
+
+fn check_lists(lists: &[List]) -> Result<(), Error> {
+    check_size(lists)?;
+    for list in lists {
+        require(list.blocks().all(Block::is_valid), "an address rule is invalid")?;
+        // These are left out of the hash, so they must not be able to grant.
+        require(
+            list.author != Author::InUse || matches!(list.kind, Kind::DenyWrite | Kind::NetDeny),
+            "a grant poses as a file in use",
+        )?;
+        require(list.author != Author::Host || list.kind.restricts(), "a grant poses as the floor")?;
     }
     Ok(())
 }

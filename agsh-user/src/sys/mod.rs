@@ -13,6 +13,7 @@ pub mod mount;
 pub mod notify;
 pub mod process;
 pub mod ring;
+pub mod seccomp;
 pub mod socket;
 pub mod spawn;
 pub mod terminal;

@@ -7,6 +7,8 @@ use std::os::fd::{AsFd as _, AsRawFd as _, BorrowedFd, OwnedFd};
 use nix::errno::Errno;
 use nix::unistd::Pid;
 
+use super::seccomp::Filter;
+
 /// `SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP`: caller and listener hand the processor straight to each other.
 const SYNC_WAKE_UP: libc::c_ulong = 1;
 
@@ -30,16 +32,12 @@ pub enum Answer {
 }
 
 impl Listener {
-    /// Applies `program`, a compiled filter, to this thread and to all that come from it.
-    pub fn install(program: &[u8]) -> nix::Result<Self> {
-        let len = u16::try_from(program.len() / size_of::<libc::sock_filter>()).map_err(|_| Errno::E2BIG)?;
-        let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
+    /// Applies `filter` to this thread and to all that come from it.
+    pub fn install(filter: &Filter) -> nix::Result<Self> {
         // Once a call is received, only a fatal signal ends its wait, so no call is done here and then repeated.
         let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-        // SAFETY: the kernel copies `len` instructions, at any alignment, and returns a new descriptor.
-        let listener = unsafe {
-            super::owned(libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program))
-        }?;
+        // SAFETY: with the first flag, the call returns a new descriptor.
+        let listener = unsafe { super::owned(filter.install_with(flags)?) }?;
         // SAFETY: this ioctl takes a number. Kernels before 6.6 refuse it, and are only slower.
         unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
         Ok(Self(listener))

@@ -6,6 +6,7 @@
 use std::ffi::{CStr, CString};
 use std::io::Read as _;
 use std::os::fd::{AsRawFd as _, BorrowedFd, RawFd};
+use std::os::unix::fs::MetadataExt as _;
 
 use nix::errno::Errno;
 use nix::unistd::Pid;
@@ -83,7 +84,7 @@ impl Spawn<'_> {
         // that was prepared above, and never returns.
         unsafe {
             let pid = match self.place {
-                Place::Cage(cgroup) => clone_into(cgroup)?,
+                Place::Cage(cgroup) => clone3(into_cage(cgroup))?,
                 _ => Errno::result(libc::fork())?,
             };
             if pid == 0 {
@@ -148,20 +149,56 @@ impl Spawn<'_> {
     }
 }
 
-/// Forks straight into a cgroup, which is quicker than moving there and leaves no moment outside it.
-///
+/// Forks a child of this process's parent, in a cgroup as [`Place::Cage`] has it if one is given. The child gets `None`.
+/// A process with a second thread is refused.
+pub fn fork_sibling(cgroup: Option<BorrowedFd<'_>>) -> std::io::Result<Option<Pid>> {
+    // The directory has two links of its own, and one for each thread.
+    if std::fs::metadata("/proc/self/task")?.nlink() != 3 {
+        return Err(std::io::Error::other("the process has more than one thread"));
+    }
+    let mut arguments = cgroup.map_or_else(as_a_fork, into_cage);
+    // The parent is then told of its end as it would be of this process's.
+    arguments.flags |= u64::from(libc::CLONE_PARENT.cast_unsigned());
+    arguments.exit_signal = 0;
+    // The C library keeps each thread's id, and its own `fork` has the kernel renew that in the same way.
+    // SAFETY: the call stores one address.
+    if unsafe { libc::prctl(libc::PR_GET_TID_ADDRESS, &raw mut arguments.child_tid, 0, 0, 0) } == 0 {
+        arguments.flags |= u64::from((libc::CLONE_CHILD_SETTID | libc::CLONE_CHILD_CLEARTID).cast_unsigned());
+    }
+    // SAFETY: there is no other thread, so no lock is held and the child may do anything.
+    let pid = unsafe { if cgroup.is_some() { clone3(arguments) } else { clone(arguments) } }?;
+    Ok((pid != 0).then(|| Pid::from_raw(pid)))
+}
+
+fn as_a_fork() -> libc::clone_args {
+    // SAFETY: zero is the default for every field.
+    libc::clone_args { exit_signal: libc::SIGCHLD.cast_unsigned().into(), ..unsafe { std::mem::zeroed() } }
+}
+
+/// Forking straight into a cgroup is quicker than moving there, and leaves no moment outside it.
+fn into_cage(cgroup: BorrowedFd<'_>) -> libc::clone_args {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    let namespaces = libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC;
+    let flags = CLONE_INTO_CGROUP | u64::from(namespaces.cast_unsigned());
+    libc::clone_args { flags, cgroup: cgroup.as_raw_fd().cast_unsigned().into(), ..as_a_fork() }
+}
+
 /// # Safety
 ///
 /// As for `fork`, and the C library does not learn of the new process.
-unsafe fn clone_into(cgroup: BorrowedFd<'_>) -> nix::Result<libc::pid_t> {
-    const CLONE_INTO_CGROUP: u64 = 1 << 33;
-    // SAFETY: zero is the default for every field.
-    let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
-    let namespaces = libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC;
-    arguments.flags = CLONE_INTO_CGROUP | u64::from(namespaces.cast_unsigned());
-    arguments.exit_signal = libc::SIGCHLD.cast_unsigned().into();
-    arguments.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
+unsafe fn clone3(arguments: libc::clone_args) -> nix::Result<libc::pid_t> {
     // SAFETY: the caller's promise.
     let pid = Errno::result(unsafe { libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments)) })?;
+    libc::pid_t::try_from(pid).map_err(|_| Errno::EOVERFLOW)
+}
+
+/// The older call, for a fork that needs no cgroup. Containers often refuse the newer one.
+///
+/// # Safety
+///
+/// As for [`clone3`].
+unsafe fn clone(libc::clone_args { flags, child_tid, .. }: libc::clone_args) -> nix::Result<libc::pid_t> {
+    // SAFETY: the caller's promise. Processors differ on which of the last two is the address, and ignore the other.
+    let pid = Errno::result(unsafe { libc::syscall(libc::SYS_clone, flags, 0_u64, 0_u64, child_tid, child_tid) })?;
     libc::pid_t::try_from(pid).map_err(|_| Errno::EOVERFLOW)
 }

@@ -13,6 +13,7 @@ mod jobs;
 pub mod messages;
 mod output;
 mod pace;
+mod rules;
 mod sockets;
 mod sweep;
 mod tree;
@@ -38,19 +39,22 @@ use self::background::Background;
 pub use self::children::Duties;
 use self::children::{Children, Command, Status};
 use self::messages::{EXIT_FAILED, Ending, FromCaller, Reason, Start, ToCaller};
+pub use self::rules::Rules;
 pub use self::sockets::Gateway;
 use self::sockets::Sockets;
 use self::vetting::Desk;
+pub use self::vetting::compile_filter;
 use crate::enforcer::messages::{RunId, Tier};
 use crate::error::{Doing as _, Error, Result};
-use crate::policy::{Judge, Limits, Sealed};
+use crate::policy::Limits;
+use crate::sys::seccomp::Filter;
 use crate::sys::spawn::Place;
 use crate::{sys, wire};
 
 /// All that a worker has from before it was confined.
 pub struct Inheritance {
     pub run: RunId,
-    pub sealed: Sealed,
+    pub rules: Arc<Rules>,
     pub tier: Tier,
     /// The line to the caller.
     pub control: UnixStream,
@@ -71,24 +75,23 @@ struct Worker {
     children: Children,
     sockets: Sockets,
     background: Background,
-    /// As they were at the start. A grant may have been added since, and no deny lifted.
-    rules: Judge,
+    rules: Arc<Rules>,
 }
 
 impl Worker {
     fn limits(&self) -> &Limits {
-        &self.rules.sealed().limits
+        &self.rules.limits
     }
 }
 
-/// Serves the run until it ends, and then exits the process.
-pub fn serve(inheritance: Inheritance) -> ! {
+/// Serves the run until it ends, and then exits the process. `vetting` is from [`compile_filter`].
+pub fn serve(inheritance: Inheritance, vetting: Filter) -> ! {
     // Every thread inherits this, so no signal from the run's terminal can stop or end the worker.
     let _ = SigSet::all().thread_block();
     // This thread alone may write vetted files, so it does nothing else. All others come from the supervisor.
     let (hand_over, desk) = mpsc::channel();
     let supervisor = std::thread::Builder::new().spawn(move || {
-        let _ = catch_unwind(AssertUnwindSafe(|| finish(inheritance, &hand_over)));
+        let _ = catch_unwind(AssertUnwindSafe(|| finish(inheritance, &vetting, &hand_over)));
         std::process::exit(EXIT_FAILED.into())
     });
     if supervisor.is_ok() {
@@ -98,8 +101,9 @@ pub fn serve(inheritance: Inheritance) -> ! {
     std::process::exit(EXIT_FAILED.into())
 }
 
-fn finish(mut run: Inheritance, first_thread: &mpsc::Sender<Desk>) -> ! {
-    let opened = Desk::open(&run.sealed, run.tier).map(|desk| desk.is_some_and(|desk| first_thread.send(desk).is_ok()));
+fn finish(mut run: Inheritance, vetting: &Filter, first_thread: &mpsc::Sender<Desk>) -> ! {
+    let opened =
+        Desk::open(&run.rules, run.tier, vetting).map(|desk| desk.is_some_and(|desk| first_thread.send(desk).is_ok()));
     let ending = opened.and_then(|_| supervise(&mut run)).unwrap_or_else(|Error(message)| {
         let _ = wire::send(&run.control, &ToCaller::NotStarted(message));
         Ending { reason: Reason::Failed, exit_code: Some(EXIT_FAILED.into()) }
@@ -112,7 +116,7 @@ fn finish(mut run: Inheritance, first_thread: &mpsc::Sender<Desk>) -> ! {
 fn supervise(run: &mut Inheritance) -> Result<Ending> {
     let ended = |reason| Ok(Ending { reason, exit_code: None });
     let deadline =
-        run.sealed.limits.wall_time_secs.and_then(|secs| Instant::now().checked_add(Duration::from_secs(secs)));
+        run.rules.limits.wall_time_secs.and_then(|secs| Instant::now().checked_add(Duration::from_secs(secs)));
     let watched: SigSet = [Signal::SIGCHLD, Signal::SIGTERM].into_iter().collect();
     let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).doing("watch for signals")?;
 
@@ -132,7 +136,7 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
         children: Children::new(run.run, &start.env, processes, run.duties.take()),
         background: Background::default(),
         sockets: Sockets::default(),
-        rules: Judge::new(run.sealed.clone()).doing("read the run's manifest")?,
+        rules: Arc::clone(&run.rules),
     });
     let _sweep = worker.children.end_on_drop();
     let command = match start_command(&worker, run, &start, stdio, terminal.as_ref())? {
@@ -213,7 +217,7 @@ fn start_command(
     let stdio =
         std::array::from_fn(|slot| terminal.filter(|_| start.on_terminal[slot]).unwrap_or(&stdio[slot]).as_fd());
     let place = Place::Group(terminal.map(OwnedFd::as_fd));
-    match worker.children.start(&Command { argv: &start.argv, cwd: &run.sealed.workspace, stdio, place }) {
+    match worker.children.start(&Command { argv: &start.argv, cwd: &run.rules.workspace, stdio, place }) {
         Ok(pid) => Ok(Ok(Some(pid))),
         Err(failure) => {
             wire::send(&run.control, &ToCaller::NotStarted(failure.message)).doing("tell the caller")?;

@@ -8,10 +8,10 @@ use std::sync::{LazyLock, Mutex};
 
 use prost::Message as _;
 use serde_json::{Value, json};
-use sha2::{Digest as _, Sha256};
 
 use super::render;
 use crate::error::lock;
+use crate::hash::sha256;
 use crate::proto::{Denial, Event};
 use crate::text;
 
@@ -30,7 +30,7 @@ pub static DEVICE: LazyLock<Device> = LazyLock::new(|| {
     let read = |path| std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned()).filter(|id| !id.is_empty());
     let hostname = read("/proc/sys/kernel/hostname").unwrap_or_else(|| "localhost".into());
     // systemd asks that the machine's id is never sent as it is.
-    let id = Sha256::digest(format!("agsh {}", read("/etc/machine-id").as_ref().unwrap_or(&hostname)));
+    let id = sha256(&[b"agsh ", read("/etc/machine-id").as_ref().unwrap_or(&hostname).as_bytes()]);
     Device { hostname, uid: hex::encode(&id[..16]) }
 });
 

@@ -3,13 +3,12 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use sha2::{Digest as _, Sha256};
-
 use super::store::{Hash, VALID};
 use super::{AGENT, Identities, PERSON, subject};
 use crate::audit::render;
 use crate::broker::control::{Control, ControlError, Pass, Person, Scope, event_of, quoted, random_hex};
 use crate::broker::people::name_of;
+use crate::hash::sha256;
 use crate::proto::event::Kind;
 use crate::proto::{self, Event, IssueTokenRequest, IssueTokenResponse, Token, TokenChange, TokenRefused};
 
@@ -35,12 +34,12 @@ pub struct Visitor {
 }
 
 pub(super) fn hash(secret: &str) -> Hash {
-    Sha256::digest(secret).into()
+    sha256(&[secret.as_bytes()])
 }
 
 /// What is kept of a client certificate. A certificate is public, so no text, and so no secret, may have the same hash.
 fn hash_of_certificate(fingerprint: &[u8]) -> Hash {
-    Sha256::new().chain_update([0xff]).chain_update(fingerprint).finalize().into()
+    sha256(&[&[0xff], fingerprint])
 }
 
 pub(super) fn revocation(token: &Token, by: &str) -> Event {

@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use hmac::{Hmac, KeyInit as _, Mac as _};
-use sha2::{Digest as _, Sha256};
+use ring::hmac;
 use subtle::ConstantTimeEq as _;
 
 use super::firing::Cause;
 use crate::broker::control::{Control, ControlError};
 use crate::broker::identities::Visitor;
 use crate::error::lock;
+use crate::hash::sha256;
 use crate::text;
 
 /// It is held until its firing's turn.
@@ -32,8 +32,10 @@ impl Proof<'_> {
         match self {
             _ if secret.is_empty() => false,
             Self::Secret(given) => given.as_bytes().ct_eq(secret.as_bytes()).into(),
-            Self::Signature(given) => Hmac::<Sha256>::new_from_slice(secret.as_bytes())
-                .is_ok_and(|mac| mac.chain_update(body).verify_slice(&hex::decode(given).unwrap_or_default()).is_ok()),
+            Self::Signature(given) => {
+                let key = hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes());
+                hmac::verify(&key, body, &hex::decode(given).unwrap_or_default()).is_ok()
+            }
             Self::None => false,
         }
     }
@@ -59,7 +61,7 @@ impl Control {
             self.log_refusal(None, &why, visitor.address.to_string()).await;
             return Err(why);
         };
-        let signed = matches!(proof, Proof::Signature(_)).then(|| <[u8; 32]>::from(Sha256::digest(body)));
+        let signed = matches!(proof, Proof::Signature(_)).then(|| sha256(&[body]));
         if signed.is_some_and(|hash| !is_new(&mut lock(&armed.signed), hash)) {
             return Err(ControlError::Conflict("this signed body has been taken already".into()));
         }

@@ -14,7 +14,6 @@ use super::landlock_net::Ports;
 use super::seccomp::Unhooked;
 use super::{Setup, landlock_gaps, landlock_paths};
 use crate::error::{Doing as _, Error, Result};
-use crate::policy::Judge;
 use crate::sys;
 use crate::worker::Duties;
 
@@ -33,13 +32,13 @@ impl Plan {
     /// Must be called as the run's user, since it opens what the manifest names.
     pub fn new(setup: &Setup) -> Result<Self> {
         let abi = supported(sys::process::landlock_abi())?;
-        let judge = Judge::new(setup.sealed.clone()).doing("read the run's manifest")?;
+        let judge = setup.rules.judge()?.clone();
         let temporary = setup.run.temporary_directory();
-        if setup.sealed.private.iter().any(|directory| directory == Path::new("/tmp")) {
+        if setup.private.iter().any(|directory| directory == Path::new("/tmp")) {
             DirBuilder::new().mode(0o700).create(&temporary).doing(format_args!("create {}", temporary.display()))?;
         }
 
-        let ports = Ports::new(&setup.sealed, setup.gateway)?;
+        let ports = Ports::new(judge.sealed(), setup.gateway)?;
         let mut ruleset = strict().handle_access(AccessFs::from_all(abi)).doing("restrict files with Landlock")?;
         if !ports.handled(abi).is_empty() {
             ruleset = ruleset.handle_access(ports.handled(abi)).doing("restrict ports with Landlock")?;
@@ -56,7 +55,7 @@ impl Plan {
         Ok(Self {
             ruleset,
             unhooked: Unhooked { tcp: ports.has_tcp(), udp: ports.has_udp(), holds_truncation: abi >= ABI::V3 },
-            not_enforced: landlock_gaps::list(abi, &setup.sealed, &granted, &ports),
+            not_enforced: landlock_gaps::list(abi, judge.sealed(), &granted, &ports),
             duties: Duties { judge, temporary, child_domain: child_domain(abi)? },
         })
     }

@@ -10,18 +10,20 @@ mod seccomp;
 use std::ffi::CString;
 use std::net::SocketAddrV4;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 use agsh_common::run::CANARY_ERRNO;
 use nix::errno::Errno;
 use nix::sys::prctl;
 use nix::unistd::{Gid, User, geteuid, getgrouplist, setgroups, setresgid, setresuid};
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
 use super::messages::{RunId, Tier};
 use crate::error::{Doing as _, Error, Result};
 use crate::os::peer::Peer;
-use crate::policy::Sealed;
-use crate::worker::{Gateway, Inheritance};
+use crate::sys::seccomp::Filter;
+use crate::worker::{Gateway, Inheritance, Rules};
 use crate::{sys, wire};
 
 /// Comes with the line to the caller, the listener for the broker, the ending file, and then, if there are
@@ -30,7 +32,10 @@ use crate::{sys, wire};
 pub struct Setup {
     pub run: RunId,
     pub account: Account,
-    pub sealed: Sealed,
+    pub rules: Rules,
+    /// As in the sealed manifest.
+    pub private: Vec<PathBuf>,
+    pub kept: Vec<PathBuf>,
     pub tier: Tier,
     pub terminal: bool,
     pub is_child: bool,
@@ -39,19 +44,24 @@ pub struct Setup {
 
 #[derive(Serialize, Deserialize)]
 pub struct Prepared {
-    /// The run's `/proc/self/mountinfo`, in hex.
-    pub mountinfo: String,
+    /// The run's `/proc/self/mountinfo`.
+    pub mountinfo: ByteBuf,
     pub not_enforced: Vec<String>,
 }
 
+/// The seccomp filter of the bpf tier, which is the same for every run.
+pub fn compile_filter() -> Result<Filter> {
+    seccomp::compile(None)
+}
+
 /// Returns only once this process is confined, and has seen that it is. The enforcer hears of any failure.
-pub fn enter(line: &UnixStream) -> Result<Inheritance> {
-    let entered = build(line);
+pub fn enter(line: &UnixStream, filter: Filter) -> Result<Inheritance> {
+    let entered = build(line, filter);
     wire::send(line, &entered.as_ref().map(drop).map_err(ToString::to_string)).doing("report to the enforcer")?;
     entered
 }
 
-fn build(line: &UnixStream) -> Result<Inheritance> {
+fn build(line: &UnixStream, filter: Filter) -> Result<Inheritance> {
     let (setup, mut fds) = wire::receive_with::<Setup>(line).doing("read the run's set-up")?;
     let mut rest = fds.split_off(fds.len().min(3)).into_iter();
     let parent = setup.is_child.then(|| rest.next()).flatten();
@@ -70,12 +80,13 @@ fn build(line: &UnixStream) -> Result<Inheritance> {
     let processes = crate::os::usage::open().doing("open /proc")?;
     let plan = (setup.tier == Tier::Landlock).then(|| landlock::Plan::new(&setup)).transpose()?;
     let not_enforced = plan.as_ref().map(|plan| plan.not_enforced.clone()).unwrap_or_default();
-    let prepared = Prepared { mountinfo: hex::encode(mountinfo), not_enforced };
+    let prepared = Prepared { mountinfo: mountinfo.into(), not_enforced };
     wire::send(line, &Ok::<_, String>(prepared)).doing("report to the enforcer")?;
 
     // Keeps set-uid programs and file capabilities from giving anything back.
     prctl::set_no_new_privs().doing("set no_new_privs")?;
-    seccomp::install(plan.as_ref().map(|plan| plan.unhooked))?;
+    let filter = plan.as_ref().map_or(Ok(filter), |plan| seccomp::compile(Some(plan.unhooked)))?;
+    filter.install().doing("install the seccomp filter")?;
     let duties = plan.map(landlock::Plan::enter).transpose()?;
 
     // The enforcer installs the table and logs the start. If it dies first, this fails and nothing runs.
@@ -85,10 +96,10 @@ fn build(line: &UnixStream) -> Result<Inheritance> {
             "agsh's hooks did not act on this run, so it was not started; run `sudo agsh doctor`".into(),
         ));
     }
-    let Setup { run, sealed, tier, .. } = setup;
+    let Setup { run, rules, tier, .. } = setup;
     Ok(Inheritance {
         run,
-        sealed,
+        rules: rules.into(),
         tier,
         control: control.into(),
         listener: listener.into(),

@@ -32,9 +32,9 @@ pub fn arrange(setup: &Setup) -> Result<Vec<u8>> {
     mount(Some("devpts"), "/dev/pts", Some("devpts"), MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, options)
         .doing("mount the run's /dev/pts")?;
 
-    let kept = &setup.sealed.kept;
+    let kept = &setup.kept;
     let sources = as_user(setup, || kept.iter().map(|path| open_real(path)).collect::<Result<Vec<_>>>())?;
-    for directory in setup.sealed.private.iter().filter(|directory| directory.is_dir()) {
+    for directory in setup.private.iter().filter(|directory| directory.is_dir()) {
         mount(Some("agsh"), directory, Some("tmpfs"), hardened, Some("mode=1777"))
             .doing(format_args!("mount the run's {}", directory.display()))?;
     }

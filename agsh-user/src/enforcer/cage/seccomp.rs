@@ -3,6 +3,9 @@
 use libseccomp::{ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
 
 use crate::error::{Doing as _, Result};
+use crate::sys::seccomp::Filter;
+
+const BINARY_TREE: u32 = 2;
 
 /// Refused as if the kernel lacked them, which programs know how to fall back from.
 const ABSENT: &[&str] = &[
@@ -52,8 +55,7 @@ pub struct Unhooked {
     pub holds_truncation: bool,
 }
 
-/// Applies to this thread, and to every thread and process that comes from it.
-pub fn install(unhooked: Option<Unhooked>) -> Result<()> {
+pub fn compile(unhooked: Option<Unhooked>) -> Result<Filter> {
     let building = "build the seccomp filter";
     let mut filter = ScmpFilterContext::new(ScmpAction::Allow).doing(building)?;
     // 32-bit programs get the same rules. Any other convention, such as x32, gets no call at all.
@@ -61,6 +63,8 @@ pub fn install(unhooked: Option<Unhooked>) -> Result<()> {
         filter.add_arch(ScmpArch::X86).doing(building)?;
     }
     filter.set_act_badarch(ScmpAction::Errno(libc::ENOSYS)).doing(building)?;
+    // Every open passes the filter, and finds its way sooner through a tree than through a list.
+    filter.set_ctl_optimize(BINARY_TREE).doing(building)?;
 
     let mut refuse = |name: &str, errno, when: &[ScmpArgCompare]| {
         ScmpSyscall::from_name(name)
@@ -72,7 +76,7 @@ pub fn install(unhooked: Option<Unhooked>) -> Result<()> {
     if let Some(unhooked) = unhooked {
         unhooked.close(&mut refuse)?;
     }
-    filter.load().doing("install the seccomp filter")
+    Filter::compile(&filter).doing(building)
 }
 
 /// Adds a rule: a call, its errno, and the conditions under which it fails.

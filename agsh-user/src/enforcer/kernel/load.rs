@@ -12,7 +12,6 @@ use aya::maps::{MapData, MapInfo};
 use aya::programs::links::FdLink;
 use aya::programs::{CgroupAttachMode, CgroupSkbAttachType, Lsm, Program};
 use aya::{Ebpf, EbpfLoader};
-use sha2::{Digest as _, Sha256};
 use zerocopy::IntoBytes as _;
 
 use super::btf::Btf;
@@ -64,7 +63,7 @@ impl Pins {
         let bytes = fs::read(host::BTF).doing(format_args!("read {}", host::BTF))?;
         let btf = Btf::parse(&bytes).ok_or_else(|| Error(format!("{} is not BTF that agsh can read", host::BTF)))?;
         let layout = Layout::resolve(|source| resolve(&btf, source, parent.id))?;
-        let fingerprint = Sha256::new().chain_update(OBJECT).chain_update(layout.as_bytes()).finalize();
+        let fingerprint = crate::hash::sha256(&[OBJECT, layout.as_bytes()]);
         let directory = self.0.join(format!("{LINKS_PREFIX}{}", hex::encode(&fingerprint[..8])));
         let links = Links { is_new: !directory.exists(), directory };
         fs::create_dir_all(&links.directory).doing(format_args!("create {}", links.directory.display()))?;

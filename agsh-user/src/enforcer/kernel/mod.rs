@@ -18,7 +18,6 @@ use agsh_common::run::{RunState, Share};
 use agsh_common::table::Table;
 use aya::maps::{HashMap, Map, MapData};
 use nix::unistd::Pid;
-use sha2::{Digest as _, Sha256};
 use zerocopy::{FromZeros as _, transmute};
 
 use self::cgroup::Cgroup;
@@ -27,6 +26,7 @@ use self::names::Names;
 use self::tables::Tables;
 use super::messages::{Check, RunId};
 use crate::error::{Doing as _, Error, Result, lock};
+use crate::hash::sha256;
 use crate::home::Home;
 use crate::os::peer::PARENT_CGROUP_PREFIX;
 use crate::sys::ring::Ring;
@@ -54,7 +54,7 @@ fn instance_name(home: &Home) -> String {
     match &home.moved_to {
         None => PARENT_CGROUP_PREFIX.into(),
         Some(dir) => {
-            format!("{PARENT_CGROUP_PREFIX}-{}", hex::encode(&Sha256::digest(dir.as_os_str().as_bytes())[..6]))
+            format!("{PARENT_CGROUP_PREFIX}-{}", hex::encode(&sha256(&[dir.as_os_str().as_bytes()])[..6]))
         }
     }
 }
@@ -184,7 +184,7 @@ impl Events {
         let ring = Ring::new(fd, Share::RING_BYTES).doing("map the ring buffer")?;
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").doing("read the boot id")?;
         let id = map.info().doing("look at the ring buffer")?.id();
-        let digest = Sha256::new().chain_update(boot).chain_update(id.to_le_bytes()).finalize();
+        let digest = sha256(&[&boot, &id.to_le_bytes()]);
         let identity = digest.iter().take(7).fold(0, |number, &byte| number << 8 | u64::from(byte));
         Ok(Self { ring, identity })
     }

@@ -45,7 +45,7 @@ fn real_name(path: &Path) -> io::Result<PathBuf> {
 fn leaving(worker: &Worker, verb: &str, path: &Path) -> Result<(PathBuf, Kind), Failure> {
     let find = || {
         let real = real_name(path)?;
-        if worker.rules.sealed().workspace.starts_with(&real) {
+        if worker.rules.workspace.starts_with(&real) {
             return Err(io::Error::other("the workspace would go with it; name what is in the workspace instead"));
         }
         let kind = kind_of(real.symlink_metadata()?.file_type());
@@ -89,9 +89,10 @@ fn traverse(
 
 /// Looks for a deny beforehand, which the kernel would meet only when half the tree was gone.
 fn check_removable(worker: &Worker, pace: &Pace<'_>, tree: (&Path, Kind)) -> Result<(), Failure> {
+    let judge = worker.rules.judge().map_err(|error| Failure::new(error.to_string()))?;
     traverse(pace, tree, |path, step| {
         let denied = || {
-            Some(worker.rules.decide(&Access::Path { path: path.into(), need: Rights::REMOVE }))
+            Some(judge.decide(&Access::Path { path: path.into(), need: Rights::REMOVE }))
                 .filter(|decision| decision.by_deny)
         };
         match (step != Visit::Leaving).then(denied).flatten() {

@@ -65,7 +65,7 @@ fn is_ignored(layers: &Layers, path: &Path, is_directory: bool) -> bool {
 
 /// Those of the directories above `root`, from the top of its repository or else of the workspace.
 fn layers_above(worker: &Worker, root: &Path) -> Layers {
-    let workspace = &worker.rules.sealed().workspace;
+    let workspace = &worker.rules.workspace;
     let top = root.ancestors().position(|above| above.join(".git").exists() || above == workspace)?;
     let above: Vec<_> = root.ancestors().take(top + 1).skip(1).collect();
     above.into_iter().rev().fold(None, |layers, directory| add_layer(&worker.children.gate, directory, layers))

@@ -43,10 +43,11 @@ fn worker_message() {
         json!({ "Done": { "origin": 1, "result": { "Err": { "message": "m", "refused": ["/a", 1] } } } }),
         json!({ "Progress": "p" }),
         json!({ "Ended": { "reason": "exited", "exit_code": 1 } }),
-        json!({ "Socket": { "Open": { "Tcp": ["[::1]:80"] } } }),
+        json!({ "Socket": { "Open": { "Tcp": [{ "V4": [[127, 0, 0, 1], 80] }] } } }),
     ];
-    let words = r#"" , : [ ] { } null -1 1e9 18446744073709551615 \u0000 \ud800 "Closing""#;
-    fuzz::run(&seeds.map(|seed| seed.to_string()), words, |input| {
+    // In UTF-8 these are MessagePack's marks of maps, lists and text, each behind another mark.
+    let words = "\u{80} \u{81} \u{91} \u{a1} \u{100} \u{6c1} \u{741} \u{7ff} \0 Closing";
+    fuzz::run(&seeds.map(|seed| wire::pack(&seed).unwrap()), words, |input| {
         let framed = [&u32::try_from(input.len()).unwrap().to_le_bytes(), input, b"next"].concat();
         for stream in [input, &framed] {
             check::<Reply<FileRead>>(stream);

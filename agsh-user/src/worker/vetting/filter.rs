@@ -1,18 +1,17 @@
 //! The system calls with which git writes a vetted file, and their arguments.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{IoSliceMut, Read as _, Seek as _};
+use std::io::IoSliceMut;
 use std::os::unix::ffi::OsStringExt as _;
 use std::path::PathBuf;
 
 use libseccomp::{ScmpAction, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
 use crate::error::{Doing as _, Result};
 use crate::sys::notify::Call;
+use crate::sys::seccomp::Filter;
 
 /// Both the longest path and the unit in which memory can be missing.
 const PAGE: usize = 4096;
@@ -28,7 +27,7 @@ pub enum Request {
 }
 
 /// Each stop costs two task switches, so the conditions are as narrow as git allows.
-pub fn compile() -> Result<Vec<u8>> {
+pub fn compile() -> Result<Filter> {
     let building = "build the filter for git's writes";
     let masked = |index, mask: u32, value: u32| {
         ScmpArgCompare::new(index, ScmpCompareOp::MaskedEqual(mask.into()), value.into())
@@ -46,11 +45,7 @@ pub fn compile() -> Result<Vec<u8>> {
         let call = ScmpSyscall::from_name(name).doing(building)?;
         filter.add_rule_conditional(ScmpAction::Notify, call, when).doing(building)?;
     }
-    let mut file = File::from(memfd_create(c"filter", MFdFlags::MFD_CLOEXEC).doing(building)?);
-    filter.export_bpf(&file).doing(building)?;
-    let mut program = Vec::new();
-    file.rewind().and_then(|()| file.read_to_end(&mut program)).doing(building)?;
-    Ok(program)
+    Filter::compile(&filter).doing(building)
 }
 
 impl Request {

@@ -13,14 +13,18 @@ mod rebase;
 mod url;
 mod vetter;
 
+use std::sync::Arc;
+
 use nix::errno::Errno;
 
 use self::filter::Request;
+pub use self::filter::compile as compile_filter;
 use self::vetter::Vetter;
+use super::Rules;
 use crate::enforcer::messages::Tier;
 use crate::error::{Doing as _, Result};
-use crate::policy::{Judge, Sealed};
 use crate::sys::notify::{Answer, Listener};
+use crate::sys::seccomp::Filter;
 
 /// What the first thread needs in order to vet.
 pub struct Desk {
@@ -30,12 +34,12 @@ pub struct Desk {
 
 impl Desk {
     /// Sends the calls of this thread, and of all that come from it, to a desk, if the run has use for one.
-    pub fn open(sealed: &Sealed, tier: Tier) -> Result<Option<Self>> {
-        if tier != Tier::Bpf || !sealed.has_vetted() {
+    pub fn open(rules: &Arc<Rules>, tier: Tier, filter: &Filter) -> Result<Option<Self>> {
+        if tier != Tier::Bpf || !rules.has_vetted {
             return Ok(None);
         }
-        let vetter = Vetter::new(Judge::new(sealed.clone()).doing("read the run's rules")?);
-        match Listener::install(&filter::compile()?) {
+        let vetter = Vetter::new(Arc::clone(rules));
+        match Listener::install(filter) {
             // A process can have one listener, and a container manager has taken it. Vetted writes are denied.
             Err(Errno::EBUSY) => Ok(None),
             listener => Ok(Some(Self { listener: listener.doing("install the filter for git's writes")?, vetter })),

@@ -7,6 +7,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt as _;
 use std::os::unix::fs::PermissionsExt as _;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use agsh_common::rights::Rights;
 use nix::errno::Errno;
@@ -16,8 +17,9 @@ use nix::unistd::Pid;
 use super::directory::{Directory, split};
 use super::filter::Request;
 use super::{allowlist, rebase};
-use crate::policy::{Access, Judge};
+use crate::policy::Access;
 use crate::sys::notify::Answer;
+use crate::worker::Rules;
 
 /// Ends the name under which new content waits to be renamed. The role `git` makes that name vetted too.
 const DRAFT_SUFFIX: &str = ".agsh";
@@ -55,14 +57,14 @@ pub fn is_of_interest(path: &Path) -> bool {
 }
 
 pub struct Vetter {
-    judge: Judge,
+    rules: Arc<Rules>,
     /// The threads that are adding a worktree, each with its `worktrees/NAME`. The newest is last.
     additions: VecDeque<(Pid, PathBuf)>,
 }
 
 impl Vetter {
-    pub fn new(judge: Judge) -> Self {
-        Self { judge, additions: VecDeque::new() }
+    pub fn new(rules: Arc<Rules>) -> Self {
+        Self { rules, additions: VecDeque::new() }
     }
 
     pub fn consider(&mut self, thread: Pid, request: &Request) -> Option<Answer> {
@@ -96,7 +98,7 @@ impl Vetter {
     }
 
     fn holds(&self, path: PathBuf, need: Rights) -> bool {
-        self.judge.decide(&Access::Path { path, need }).allowed
+        self.rules.judge().is_ok_and(|judge| judge.decide(&Access::Path { path, need }).allowed)
     }
 
     /// The caller may still hold `lock` open, so the bytes that were vetted go to a new file.

@@ -1,0 +1,37 @@
+//! SHA-256. ring's is the quickest on processors that have no instructions for it.
+
+use ring::digest::{Context, SHA256};
+
+#[derive(Clone)]
+pub struct Sha256(Context);
+
+impl Default for Sha256 {
+    fn default() -> Self {
+        Self(Context::new(&SHA256))
+    }
+}
+
+impl Sha256 {
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    pub fn finish(self) -> [u8; 32] {
+        let mut hash = [0; 32];
+        hash.copy_from_slice(self.0.finish().as_ref());
+        hash
+    }
+}
+
+/// The hash of `parts`, one after another.
+pub fn sha256(parts: &[&[u8]]) -> [u8; 32] {
+    let mut hash = Sha256::default();
+    for part in parts {
+        hash.update(part);
+    }
+    hash.finish()
+}
+
+pub fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(sha256(&[bytes.as_ref()]))
+}
