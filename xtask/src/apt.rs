@@ -29,6 +29,12 @@ pub fn install(cache: &Cache, packages: &[&str]) -> Result<()> {
     update().and_then(|()| install()).with_context(|| format!("cannot install {}", missing.join(" ")))
 }
 
+/// What installing `package` would install.
+pub fn needed_for(package: &str) -> Result<Vec<String>> {
+    update()?;
+    Ok(to_install(&command("apt-get").args(["--simulate", "install", "--no-install-recommends", package]).read()?))
+}
+
 /// The package that `metapackage` stands for today, as `NAME=VERSION`.
 pub fn resolve(cache: &Cache, metapackage: &str) -> Result<String> {
     // apt-cache takes seconds, which is too long for every boot.
@@ -88,6 +94,10 @@ fn missing<'a>(packages: &[&'a str]) -> Result<Vec<&'a str>> {
     Ok(packages.iter().copied().filter(|package| !installed.contains(package)).collect())
 }
 
+fn to_install(simulation: &str) -> Vec<String> {
+    simulation.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next()).map(Into::into).collect()
+}
+
 fn pinned_dependency(record: &str) -> Option<String> {
     let first = record.lines().find_map(|line| line.strip_prefix("Depends: "))?.split(',').next()?;
     let (name, version) = first.strip_suffix(')')?.split_once(" (= ")?;
@@ -97,6 +107,12 @@ fn pinned_dependency(record: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_apt_would_remove_is_not_among_what_it_would_install() {
+        let simulation = "Remv qemu-utils [1:10.0]\nInst libfdt1 (1.6 [amd64])\nConf libfdt1 (1.6 [amd64])";
+        assert_eq!(to_install(simulation), ["libfdt1"]);
+    }
 
     #[test]
     fn a_metapackage_stands_for_its_pinned_dependency() {

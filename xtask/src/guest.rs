@@ -78,7 +78,7 @@ impl Guest<'_> {
         self.write_scripts(&job, line)?;
         self.make_disk(&job)?;
 
-        let mut qemu = self.qemu(&job, &out, &self.libraries()?).spawn().context("cannot start QEMU")?;
+        let mut qemu = self.qemu(&job, &out, &self.libraries()?)?.spawn().context("cannot start QEMU")?;
         let mut output = qemu.stdout.take().context("QEMU has no output")?;
         let finished = thread::scope(|scope| {
             let reader = scope.spawn(move || consume(&mut output));
@@ -171,10 +171,10 @@ impl Guest<'_> {
         Ok(entry.join("disk"))
     }
 
-    fn qemu(&self, job: &Job, out: &Path, libraries: &Path) -> Command {
+    fn qemu(&self, job: &Job, out: &Path, libraries: &Path) -> Result<Command> {
         // The signal comes when this thread ends, however it does, so that no guest outlives xtask.
         let mut qemu = command("setpriv");
-        qemu.args(["--pdeathsig", "KILL", "qemu-system-x86_64", "-m", MEMORY]);
+        qemu.args(["--pdeathsig", "KILL"]).arg(self.tools.qemu()?).args(["-m", MEMORY]);
         qemu.args(["-cpu", if matches!(self.processors, Processors::Counted) { "max" } else { QUICK_CPU }]);
         match self.processors {
             Processors::One => qemu.args(["-smp", "1", "-accel", "tcg,thread=single"]),
@@ -193,7 +193,7 @@ impl Guest<'_> {
             qemu.arg("-virtfs").arg(format!("local,mount_tag={tag},path={path},security_model=none{more}"));
         }
         qemu.current_dir(&job.0).stdin(Stdio::null()).stdout(Stdio::piped());
-        qemu
+        Ok(qemu)
     }
 }
 

@@ -11,6 +11,7 @@ mod kernel;
 mod lint;
 mod package;
 mod process;
+mod qemu;
 mod setup;
 mod slow;
 mod tally;

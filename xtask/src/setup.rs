@@ -1,7 +1,7 @@
 //! `cargo xtask setup`: installs what is missing, and nothing else.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
 use clap::ValueEnum;
@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use crate::cache::Cache;
 use crate::checkout::Checkout;
 use crate::process::{Run as _, SYSTEM_PATH, both, command, find, progress};
-use crate::{apt, toolchain};
+use crate::{apt, qemu, toolchain};
 
 /// Debian's own, which every user of a guest can run.
 const SYSTEM_PYTHON: &str = "/usr/bin/python3";
@@ -18,7 +18,7 @@ const OLD_MCP: &str = "hermes-agent[mcp]==0.19.0\nmcp==1.26.0\n";
 
 const BUILD_PACKAGES: &[&str] = &["gcc", "libc6-dev", "libseccomp-dev", "pkgconf"];
 const DEMO_PACKAGES: &[&str] =
-    &["binutils", "ca-certificates", "e2fsprogs", "git", "kmod", "python3-venv", "qemu-system-x86", "xz-utils", "zstd"];
+    &["binutils", "ca-certificates", "e2fsprogs", "git", "kmod", "python3-venv", "xz-utils", "zstd"];
 const TEST_PACKAGES: &[&str] = &[
     "bpftool",
     "btrfs-progs",
@@ -52,6 +52,8 @@ pub enum Tier {
 pub struct Tools {
     pub checkout: Checkout,
     pub cache: Cache,
+    /// From `Tier::Demo` up.
+    qemu: Option<PathBuf>,
     /// The virtual environment of `tests/requirements.txt`, from `Tier::Demo` up.
     venv: Option<PathBuf>,
     /// The one with the older MCP SDK and Hermes, in `Tier::Tests`.
@@ -66,6 +68,7 @@ impl Tools {
         let (checkout, cache) = (Checkout::find()?, Cache::open()?);
         toolchain::select(&checkout)?;
         apt::install(&cache, &packages(tier))?;
+        let qemu = (tier >= Tier::Demo).then(|| qemu::set_up(&cache)).transpose()?;
         toolchain::add_source(&cache)?;
         if tier >= Tier::Tests {
             toolchain::add_component("clippy", "bin/cargo-clippy")?;
@@ -79,7 +82,11 @@ impl Tools {
         };
         let ((), (venv, old_mcp_venv)) = both(|| toolchain::install_bpf_linker(&cache), make_venvs)?;
         let node_modules = (tier >= Tier::Tests).then(|| install_node_modules(&cache, &checkout)).transpose()?;
-        Ok(Self { checkout, cache, venv, old_mcp_venv, node_modules })
+        Ok(Self { checkout, cache, qemu, venv, old_mcp_venv, node_modules })
+    }
+
+    pub fn qemu(&self) -> Result<&Path> {
+        self.qemu.as_deref().context("this task did not set up QEMU")
     }
 
     pub fn venv(&self) -> Result<PathBuf> {
