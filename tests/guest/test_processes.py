@@ -158,6 +158,15 @@ def test_a_program_starts_with_nothing_but_three_descriptors(agsh, tree):
     assert len(status) == 7 and {int(mask, 16) for mask in status.values()} == {0}
 
 
+def test_a_worker_keeps_no_socket_of_the_nurserys(agsh, run):
+    def sockets(pid):
+        return {name for name in map(os.readlink, Path(f"/proc/{pid}/fd").iterdir()) if name.startswith("socket:")}
+
+    workers = subprocess.check_output(["pgrep", "--exact", "agsh-worker"]).split()
+    held, line = set().union(*(sockets(int(worker)) for worker in workers)), sockets(agsh.nursery())
+    assert held and len(line) == 1 and not held & line
+
+
 def test_the_callers_files_are_standard_descriptors_with_no_grant(agsh, tree):
     outside = tree({"in": "text", "out": ""})
     with open(outside / "in") as stdin, open(outside / "out", "w") as stdout:

@@ -139,6 +139,11 @@ class Agsh:
                     found["broker"] = pid
         return found
 
+    def nursery(self):
+        """The process that workers are forked from."""
+        search = ["pgrep", "--exact", "--parent", str(self.services()["enforcer"]), "agsh-nursery"]
+        return int(subprocess.check_output(search))
+
     def stop(self, how=signal.SIGTERM):
         """Stops the services, and waits until they are gone."""
         pids = self.services()
