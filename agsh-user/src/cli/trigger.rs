@@ -77,7 +77,7 @@ struct Add {
     /// The most that it fires in any hour [default: 60].
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
     max_per_hour: Option<u32>,
-    /// Run the owned loop on this prompt, followed by what set the trigger off.
+    /// Run `agsh agent` on this prompt, followed by what set the trigger off.
     #[arg(long, value_name = "TEXT", group = "what")]
     prompt: Option<String>,
     /// Run this plan, as it is now.
