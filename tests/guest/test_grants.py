@@ -122,4 +122,4 @@ def test_the_kernel_holds_a_child_to_its_own_manifest_and_its_parents_denies(ags
         spawned = mcp.result("spawn_agent", argv=["sh", "-c", "cat a; ls /tmp; cat .env; echo >a"], manifest=child)
         done = mcp.result("wait_agent", run_id=spawned["run_id"], wait_seconds=150)
     assert done["output"].startswith("textcat: .env: Permission denied") and done["exit_code"] == 2
-    assert [denial.split(" of ")[0] for denial in done["denials"]] == ["agsh denied read", "agsh denied write"]
+    assert [denial["operation"] for denial in done["denials"]] == ["read", "write"]

@@ -130,7 +130,7 @@ def test_the_lowest_limit_of_the_roles_wins_unless_the_manifest_has_its_own(site
     (site.config / "roles/b.toml").write_text('version = 1\nextends = ["a"]\n[limits]\nprocesses = 20\ncpus = 1')
     limits = site.sealed('extends = ["a"]\n[limits]\ncpus = 4\nwall_time = "1h30m"\nmemory = "1.5GB"')["limits"]
     limits = {name: value for name, value in limits.items() if value is not None}
-    assert limits == {"processes": 20, "millicpus": 4000, "wall_time_secs": 5400, "memory": 1_500_000_000}
+    assert limits == {"processes": 20, "millicpus": 4000, "wall_time_seconds": 5400, "memory_bytes": 1_500_000_000}
 
 
 def test_verbs_follow_the_grants_unless_they_are_listed(site):

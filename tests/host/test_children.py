@@ -37,7 +37,7 @@ def test_a_child_runs_under_its_own_manifest_with_its_parents_scope_and_limits(a
     assert "Permission denied" in done["output"] and not (parent.workspace / "new").exists()
     started = agsh.events(child["run_id"], "run_started")[0]
     assert (started["parent_run_id"], started["scope"]) == (parent.run_id, {"repo": "app"})
-    assert json.loads(started["manifest"])["limits"]["wall_time_secs"] == 3600
+    assert json.loads(started["manifest"])["limits"]["wall_time_seconds"] == 3600
 
 
 def test_a_child_inherits_denies_and_no_grant(parent):

@@ -54,7 +54,7 @@ def test_the_same_work_elsewhere_and_later_is_the_same(agsh, tree, first):
 def test_the_first_divergence_is_the_first_call_whose_result_differs(agsh, tree, first):
     other = work(agsh, tree({**FILES, "docs/b": "less"}), manifest=MANIFEST + "limits.wall_time = '1h'")
     status, diff = report(agsh, "diff", first[0], other)
-    assert (status, texts(diff["differences"][0])) == (1, ("manifest", None, "limits.wall_time_secs 3600"))
+    assert (status, texts(diff["differences"][0])) == (1, ("manifest", None, "limits.wall_time_seconds 3600"))
     calls = [texts(it)[1].split(":")[0] for it in diff["differences"][1:]]
     assert (calls[0].startswith("pipeline"), calls[1:]) == (True, ["read_file ${workspace}/docs/b"])
     assert diff["first"] == diff["differences"][1]

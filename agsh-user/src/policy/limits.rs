@@ -19,14 +19,18 @@ pub const FULL_AUTONOMY: u64 = 2;
 /// What a run may use. `None` is no limit.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
-    /// In bytes.
+    #[serde(rename = "memory_bytes")]
     pub memory: Option<u64>,
     pub processes: Option<u64>,
     pub millicpus: Option<u64>,
+    #[serde(rename = "wall_time_seconds")]
     pub wall_time_secs: Option<u64>,
-    /// The quota of one verb call. Memory is in bytes.
+    /// The quota of one verb call.
+    #[serde(rename = "call_timeout_seconds")]
     pub call_timeout_secs: Option<u64>,
+    #[serde(rename = "call_memory_bytes")]
     pub call_memory: Option<u64>,
+    #[serde(rename = "call_cpu_time_seconds")]
     pub call_cpu_time_secs: Option<u64>,
     /// The budget of the run and its children together.
     pub calls: Option<u64>,

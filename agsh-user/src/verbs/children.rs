@@ -166,7 +166,7 @@ pub struct Progress {
     more: bool,
     /// Those that are pending, each with its id, reason and rights.
     requests: Vec<Value>,
-    denials: Vec<String>,
+    denials: Vec<Value>,
 }
 
 impl WaitAgent {
@@ -205,7 +205,7 @@ impl Verb for WaitAgent {
         let requests = pending
             .map(|request| json!({ "id": request.id, "reason": request.reason, "rights": request.rights }))
             .collect();
-        let denials = call.services.authority.denials(child).await.into_iter().map(|denial| denial.message).collect();
+        let denials = call.services.authority.denials(child).await.into_iter().map(|denial| json!(denial)).collect();
         Ok(Progress {
             running: state.running,
             exit_code: state.exit_code,

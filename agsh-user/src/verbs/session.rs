@@ -62,19 +62,8 @@ pub struct Capabilities {
 
 /// The autonomy is left out, since it shows in the verbs.
 fn by_name(limits: &Limits) -> BTreeMap<String, u64> {
-    let limits = [
-        ("memory_bytes", limits.memory),
-        ("processes", limits.processes),
-        ("millicpus", limits.millicpus),
-        ("wall_time_seconds", limits.wall_time_secs),
-        ("call_timeout_seconds", limits.call_timeout_secs),
-        ("call_memory_bytes", limits.call_memory),
-        ("call_cpu_time_seconds", limits.call_cpu_time_secs),
-        ("calls", limits.calls),
-        ("tokens", limits.tokens),
-        ("children", limits.children),
-    ];
-    limits.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
+    let named = serde_json::json!(Limits { autonomy: None, ..limits.clone() });
+    named.as_object().into_iter().flatten().filter_map(|(name, value)| Some((name.clone(), value.as_u64()?))).collect()
 }
 
 impl Verb for GetCapabilities {

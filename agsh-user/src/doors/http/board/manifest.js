@@ -5,13 +5,13 @@ import { size, span } from "./format.js";
 
 /** Each limit's key in a manifest, and how to write its value. @type {Record<string, [string, (n: number) => string]>} */
 const LIMITS = {
-  memory: ["limits.memory", size],
+  memory_bytes: ["limits.memory", size],
   processes: ["limits.processes", String],
   millicpus: ["limits.cpus", (thousandths) => String(thousandths / 1000)],
-  wall_time_secs: ["limits.wall_time", span],
-  call_timeout_secs: ["limits.call_timeout", span],
-  call_memory: ["limits.call_memory", size],
-  call_cpu_time_secs: ["limits.call_cpu_time", span],
+  wall_time_seconds: ["limits.wall_time", span],
+  call_timeout_seconds: ["limits.call_timeout", span],
+  call_memory_bytes: ["limits.call_memory", size],
+  call_cpu_time_seconds: ["limits.call_cpu_time", span],
   calls: ["budget.calls", String],
   tokens: ["budget.tokens", String],
   children: ["budget.children", String],

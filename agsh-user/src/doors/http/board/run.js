@@ -33,7 +33,7 @@ export function showBudget() {
     gauge("Calls", spent.calls, manifest.limits.calls, write),
     manifest.model && gauge("Tokens", spent.tokens, manifest.limits.tokens, write),
     gauge("Children", spent.children, manifest.limits.children, write),
-    isTimed && gauge("Time", secondsBetween(run.started, run.ended), manifest.limits.wall_time_secs, span),
+    isTimed && gauge("Time", secondsBetween(run.started, run.ended), manifest.limits.wall_time_seconds, span),
   );
 }
 
