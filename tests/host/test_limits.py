@@ -149,6 +149,7 @@ def asked(reason="r", path=""):
     ("excludes", 100, lambda count: ("find_files", {"exclude": many("{}", count)}), "100 globs"),
     ("glob", KIB, lambda size: ("find_files", {"glob": "x" * size}), "1024 bytes"),
     ("timeout", 3600, lambda time: ("exec_command", {"argv": ["true"], "timeout_seconds": time}), "3600"),
+    ("values", 1 << 16, lambda count: ("exec_command", {"argv": ["true", *[""] * (count - 4)]}), "65536 values"),
     ("history", 200, lambda count: ("get_history", {"limit": count}), "200"),
     ("filters", 32, lambda count: filtered(many("{}", count)), "32 patterns"),
     ("filter", 256, lambda size: filtered("x" * size), "256 bytes"),

@@ -26,6 +26,10 @@ use crate::{proto, wire};
 /// since some give up on a call that is silent.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const HEARTBEAT: Duration = Duration::from_secs(2);
+/// In the arguments of one call, with keys, lists and objects.
+const MAX_ARGUMENT_VALUES: usize = 1 << 16;
+/// With what a call has around its arguments.
+const MAX_REQUEST_VALUES: usize = MAX_ARGUMENT_VALUES + 8;
 
 /// The broker's first message on a connection: nothing, or why the caller is turned away.
 pub type Greeting = Result<(), String>;
@@ -41,6 +45,11 @@ pub enum Request {
     Vouch { token: String },
     /// Answered with a [`Reply::Done`], and before that with [`Reply::Progress`] if `progress` is set.
     Call { verb: String, arguments: Object, progress: bool },
+}
+
+/// Says in words what the broker would hang up on.
+pub fn check_arguments(arguments: &Object) -> Result<(), String> {
+    wire::count::at_most(MAX_ARGUMENT_VALUES, arguments).map_err(|why| format!("the arguments are {why}"))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -115,7 +124,8 @@ async fn converse(mut connection: UnixStream, broker: Arc<Broker>) -> std::io::R
     loop {
         let next = async {
             let len = wire::receive_len(&mut connection).await?;
-            std::io::Result::Ok((run.room_for(len).await, wire::receive_body(&mut connection, len).await?))
+            let room = run.room_for(len).await;
+            std::io::Result::Ok((room, wire::receive_body(&mut connection, len, MAX_REQUEST_VALUES).await?))
         };
         let (_room, request) = tokio::select! {
             biased;

@@ -9,7 +9,7 @@ use tokio::net::UnixStream;
 use tokio::sync::watch;
 
 use super::mcp::{Teller, Verbs};
-use crate::broker::agent::{Greeting, Object, Outcome, Reply, Request, VerbSpec};
+use crate::broker::agent::{Greeting, Object, Outcome, Reply, Request, VerbSpec, check_arguments};
 use crate::error::lock;
 use crate::wire;
 
@@ -129,6 +129,9 @@ impl Verbs for Bridge {
     }
 
     async fn call(&self, verb: String, arguments: Object, progress: Option<Teller>) -> Outcome {
+        if let Err(why) = check_arguments(&arguments) {
+            return Outcome::error(why);
+        }
         let request = Request::Call { verb, arguments, progress: progress.is_some() };
         self.try_call(&request, progress).await.unwrap_or_else(Outcome::error)
     }

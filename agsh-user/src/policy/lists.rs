@@ -104,7 +104,7 @@ impl<'de> Deserialize<'de> for Lists {
         let packed = ByteBuf::deserialize(deserializer)?;
         let recent = lock(&RECENT).clone();
         let known = recent.into_iter().find(|known| known.packed().is_ok_and(|own| own == *packed));
-        let read = || wire::unpack::<Vec<List>>(&packed).map(Self::from);
+        let read = || wire::unpack_at_most::<Vec<List>>(&packed, wire::MAX_VALUES).map(Self::from);
         let lists = known.map_or_else(read, Ok).map_err(serde::de::Error::custom)?;
         if packed.len() <= MAX_RECENT_BYTES {
             let mut recent = lock(&RECENT);

@@ -2,6 +2,8 @@
 //!
 //! Fields go by name, since a worker outlives an upgrade of the services.
 
+pub mod count;
+
 use std::io::{self, ErrorKind, IoSlice, Read as _, Write as _};
 use std::os::fd::{AsFd as _, AsRawFd as _, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -16,6 +18,8 @@ use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, AsyncWriteExt as _};
 pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
 /// Lists and maps within one another. It is what JSON's parser takes, so what is received can be written as JSON.
 const MAX_DEPTH: usize = 128;
+/// The values that the enforcer takes from a caller in one piece.
+pub const MAX_VALUES: usize = 1 << 20;
 
 /// A value in the encoding of messages.
 pub fn pack(value: &impl Serialize) -> io::Result<Vec<u8>> {
@@ -28,9 +32,19 @@ fn pack_after(mut bytes: Vec<u8>, value: &impl Serialize) -> io::Result<Vec<u8>>
 }
 
 pub fn unpack<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
-    let mut reader = rmp_serde::Deserializer::from_read_ref(bytes);
-    reader.set_max_depth(MAX_DEPTH);
-    T::deserialize(&mut reader).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
+    unpack_at_most(bytes, usize::MAX)
+}
+
+/// For bytes from a stranger. Too many values are refused before any is made.
+pub fn unpack_at_most<T: DeserializeOwned>(bytes: &[u8], values: usize) -> io::Result<T> {
+    let reader = || {
+        let mut reader = rmp_serde::Deserializer::from_read_ref(bytes);
+        reader.set_max_depth(MAX_DEPTH);
+        reader
+    };
+    // Each takes a byte at least.
+    let counted = if bytes.len() > values { count::at_most(values, &mut reader()) } else { Ok(()) };
+    counted.and_then(|()| T::deserialize(&mut reader())).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
 }
 
 fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
@@ -50,11 +64,11 @@ fn body_len(header: [u8; 4], limit: usize) -> io::Result<u32> {
     checked_len(u32::from_le_bytes(header) as usize, limit)
 }
 
-fn decode<T: DeserializeOwned>(body: &[u8], len: u32) -> io::Result<T> {
+fn decode<T: DeserializeOwned>(body: &[u8], len: u32, values: usize) -> io::Result<T> {
     if body.len() < len as usize {
         return Err(ErrorKind::UnexpectedEof.into());
     }
-    unpack(body)
+    unpack_at_most(body, values)
 }
 
 pub fn send(socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
@@ -73,14 +87,19 @@ pub fn send_with(mut socket: &UnixStream, message: &impl Serialize, fds: &[Borro
 
 /// Fails with [`ErrorKind::UnexpectedEof`] once the peer is gone.
 pub fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<T> {
-    receive_at_most(socket, MAX_MESSAGE_BYTES)
+    receive_within(socket, MAX_MESSAGE_BYTES, usize::MAX)
+}
+
+/// For a stranger's message, of up to `limit` bytes and [`MAX_VALUES`].
+pub fn receive_at_most<T: DeserializeOwned>(socket: &UnixStream, limit: usize) -> io::Result<T> {
+    receive_within(socket, limit, MAX_VALUES)
 }
 
 /// Descriptors that come with the message never enter this process.
-pub fn receive_at_most<T: DeserializeOwned>(mut socket: &UnixStream, limit: usize) -> io::Result<T> {
+fn receive_within<T: DeserializeOwned>(mut socket: &UnixStream, limit: usize, values: usize) -> io::Result<T> {
     let mut header = [0; 4];
     socket.read_exact(&mut header)?;
-    read_body(socket, body_len(header, limit)?)
+    read_body(socket, body_len(header, limit)?, values)
 }
 
 /// Only for a peer that is trusted with this process's table of descriptors.
@@ -88,7 +107,7 @@ pub fn receive_with<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<
     let mut header = [0; 4];
     let (got, fds) = retry(|| crate::sys::socket::receive(socket.as_fd(), &mut header))?;
     socket.read_exact(&mut header[got..])?;
-    Ok((read_body(socket, body_len(header, MAX_MESSAGE_BYTES)?)?, fds))
+    Ok((read_body(socket, body_len(header, MAX_MESSAGE_BYTES)?, usize::MAX)?, fds))
 }
 
 /// It grows with what arrives, so a bare length costs the receiver little. Most messages fit at once, in one read.
@@ -96,10 +115,10 @@ fn buffer_for(len: u32) -> Vec<u8> {
     Vec::with_capacity(len.min(64 << 10) as usize + 1)
 }
 
-fn read_body<T: DeserializeOwned>(socket: &UnixStream, len: u32) -> io::Result<T> {
+fn read_body<T: DeserializeOwned>(socket: &UnixStream, len: u32, values: usize) -> io::Result<T> {
     let mut body = buffer_for(len);
     socket.take(len.into()).read_to_end(&mut body)?;
-    decode(&body, len)
+    decode(&body, len, values)
 }
 
 pub async fn send_async(socket: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {
@@ -108,7 +127,7 @@ pub async fn send_async(socket: &mut (impl AsyncWrite + Unpin), message: &impl S
 
 pub async fn receive_async<T: DeserializeOwned>(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
     let len = receive_len(socket).await?;
-    receive_body(socket, len).await
+    receive_body(socket, len, usize::MAX).await
 }
 
 /// [`receive_with`], for a peer that is trusted with this process's table of descriptors for a moment.
@@ -119,7 +138,7 @@ pub async fn receive_with_async<T: DeserializeOwned>(
     let receive = || Ok(retry(|| crate::sys::socket::receive(socket.as_fd(), &mut header))?);
     let (got, fds) = socket.async_io(tokio::io::Interest::READABLE, receive).await?;
     socket.read_exact(&mut header[got..]).await?;
-    Ok((receive_body(socket, body_len(header, MAX_MESSAGE_BYTES)?).await?, fds))
+    Ok((receive_body(socket, body_len(header, MAX_MESSAGE_BYTES)?, usize::MAX).await?, fds))
 }
 
 /// The first half of [`receive_async`], for a receiver that has to make room for the second.
@@ -129,10 +148,14 @@ pub async fn receive_len(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<u3
     body_len(header, MAX_MESSAGE_BYTES)
 }
 
-pub async fn receive_body<T: DeserializeOwned>(socket: &mut (impl AsyncRead + Unpin), len: u32) -> io::Result<T> {
+pub async fn receive_body<T: DeserializeOwned>(
+    socket: &mut (impl AsyncRead + Unpin),
+    len: u32,
+    values: usize,
+) -> io::Result<T> {
     let mut body = buffer_for(len);
     socket.take(len.into()).read_to_end(&mut body).await?;
-    decode(&body, len)
+    decode(&body, len, values)
 }
 
 /// Repeats a call that a signal interrupted.
@@ -173,6 +196,24 @@ mod tests {
         assert!(unpack::<serde_json::Value>(&lists(MAX_DEPTH - 1)).is_ok());
         for depth in [MAX_DEPTH, 1 << 20] {
             assert_eq!(unpack::<serde_json::Value>(&lists(depth)).unwrap_err().kind(), ErrorKind::InvalidData);
+        }
+    }
+
+    #[test]
+    fn values_are_counted_exactly_and_of_every_kind() {
+        let value = serde_json::json!([null, true, -1, 1, 0.5, "text", { "key": [] }]);
+        let bytes = pack(&value).unwrap();
+        assert_eq!(unpack_at_most::<serde_json::Value>(&bytes, 10).unwrap(), value);
+        let refused = unpack_at_most::<serde_json::Value>(&bytes, 9).unwrap_err();
+        assert_eq!(refused.to_string(), "over the limit of 9 values");
+    }
+
+    #[test]
+    fn a_strangers_message_has_few_values_however_short_it_is() {
+        for (items, is_taken) in [(MAX_VALUES - 1, true), (MAX_VALUES, false)] {
+            let (near, far) = UnixStream::pair().unwrap();
+            std::thread::spawn(move || send(&near, &vec![0_u8; items]));
+            assert_eq!(receive_at_most::<Vec<u8>>(&far, MAX_MESSAGE_BYTES).is_ok(), is_taken);
         }
     }
 
