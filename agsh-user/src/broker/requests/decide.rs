@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::time::{Instant, timeout_at};
+
 use super::ask::MAX_WORDS_BYTES;
 use super::standing::Approved;
 use super::{APPROVED, NANOS, PENDING, REFUSED, REVOKED, from_log, is_open, to_unix_nano};
@@ -176,6 +178,9 @@ impl Broker {
     }
 }
 
+/// How long a listing waits for decisions under way. A run that keeps making them must not hold up the approvers.
+const SETTLING: Duration = Duration::from_secs(2);
+
 impl Person {
     fn sees_requests_of(&self, uid: u32) -> bool {
         self.approves || self.reads_all || self.uid == uid
@@ -197,10 +202,10 @@ impl Control {
         wanted: ListRequestsRequest,
     ) -> Result<Vec<CapabilityRequest>, ControlError> {
         person.needs(Scope::RequestsRead)?;
-        let mut all = Vec::new();
+        let (mut all, deadline) = (Vec::new(), Instant::now() + SETTLING);
         for run in self.0.live().iter().filter(|run| person.sees_requests_of(run.record().uid)) {
             // A decision is in the log before it is here, and whoever has seen it there must find it here too.
-            let _turn = run.requests.turn.lock().await;
+            let _turn = timeout_at(deadline, run.requests.turn.lock()).await;
             all.extend(run.requests.all.borrow().iter().cloned());
         }
         let standing = self.0.standing.list()?;
