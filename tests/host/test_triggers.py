@@ -4,6 +4,7 @@ import hmac
 import json
 import os
 import signal
+import tempfile
 import time
 from pathlib import Path
 
@@ -96,6 +97,26 @@ def test_a_run_that_changes_what_it_watches_stops_after_three(triggers):
     assert [firing["depth"] for firing in triggers.firings("again")] == [1, 2, 3] and stopped["depth"] == 4
     assert triggers.lines("log", 3) == ["ran"] * 3
     eventually(lambda: "not fired" in triggers.get("again")["problem"], "the list says so")
+
+
+def test_a_change_in_the_shared_memory_of_the_host_is_put_down_to_a_run(triggers):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as shared:
+        os.chmod(shared, 0o777)
+        watcher = Triggers(triggers.agsh, triggers.workspace, MANIFEST + f'fs.read = ["{shared}"]')
+        watcher.add("watcher", "--watch", shared, "--debounce", "1s", script="true")
+        triggers.add("writer", *NEVER_SOON, script=f"echo > {shared}/a; {HELD}")
+        triggers.do("fire", "writer")
+        assert eventually(lambda: triggers.firings("watcher"), "the change is seen")[0]["depth"] == 2
+        (triggers.workspace / "go").touch()
+
+
+def test_what_is_kept_of_a_trigger_is_bounded_as_it_is_stored(triggers):
+    large = Triggers(triggers.agsh, triggers.workspace, MANIFEST + 'env.pass = ["V0", "V1", "V2", "V3", "V4"]')
+    fits, over = (
+        large.attempt(f"t{count}", *NEVER_SOON, "--", "true", env={f"V{n}": "\x01" * 120_000 for n in range(count)})
+        for count in (4, 5)
+    )
+    assert fits.returncode == 0 and "to keep are over 4194304 bytes" in over.stderr
 
 
 def test_events_fire_triggers_but_never_their_own_nor_each_other_for_ever(triggers):

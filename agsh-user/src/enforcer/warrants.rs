@@ -26,6 +26,8 @@ use crate::wire;
 const FORMAT: u32 = 1;
 /// Twice the triggers that a user may have. Each can take a few MiB of root's disk.
 const MAX_OF_A_USER: usize = 128;
+/// As JSON, in which a byte of a message can take six.
+const MAX_BYTES: usize = 4 << 20;
 /// One that the broker has not claimed by then was left by a command that died.
 const UNCLAIMED_FOR: Duration = Duration::from_mins(5);
 /// One to watch and one to run for each trigger of a user's, and some for chats.
@@ -86,6 +88,9 @@ impl Shelf {
 pub fn keep(enforcer: &Enforcer, peer: &Peer, mut warrant: Warrant) -> Result<Reply> {
     // Each use is admitted again, under the floor and ceiling of its day.
     let user = launch::admit(enforcer, peer, &mut warrant.launch)?;
+    if serde_json::to_vec(&warrant).doing("encode the warrant")?.len() > MAX_BYTES {
+        return Err(Error(format!("the manifest, command and variables to keep are over {MAX_BYTES} bytes")));
+    }
     let (shelf, turns) = (Shelf::open(enforcer, peer.uid)?, enforcer.turns(peer.uid));
     let _turn = lock(&turns.sealing);
     if shelf.tidy() >= MAX_OF_A_USER {

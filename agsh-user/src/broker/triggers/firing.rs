@@ -1,6 +1,7 @@
 //! Fires a trigger for each of its causes, one run at a time, unless that would never end.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,8 +13,9 @@ use crate::broker::Broker;
 use crate::broker::control::{ControlError, event_of};
 use crate::broker::run::Run;
 use crate::enforcer::deputy::{DEPTH_LABEL, Errand, Report, TRIGGER_LABEL};
+use crate::enforcer::messages::Tier;
 use crate::error::{Error, lock};
-use crate::policy::Judge;
+use crate::policy::{Access, Judge};
 use crate::proto::event::Kind;
 use crate::proto::{self, Firing, Trigger, TriggerFired};
 use crate::text;
@@ -43,6 +45,8 @@ pub struct Ended {
     uid: u32,
     depth: u32,
     judge: Arc<Judge>,
+    /// In the Landlock tier, where this and `/dev/shm` are the host's.
+    temporary: Option<PathBuf>,
     time: Instant,
 }
 
@@ -61,7 +65,20 @@ pub fn depth_of(scope: &BTreeMap<String, String>) -> u32 {
 impl Ended {
     fn of(run: &Run) -> Option<Self> {
         let (uid, depth) = (run.record().uid, depth_of(&run.record().scope));
-        (depth > 0).then(|| Self { uid, depth, judge: run.context.judge(), time: Instant::now() })
+        let temporary = (run.record().tier == Tier::Landlock).then(|| run.record().id.temporary_directory());
+        (depth > 0).then(|| Self { uid, depth, judge: run.context.judge(), temporary, time: Instant::now() })
+    }
+
+    fn may_write(&self, path: PathBuf) -> bool {
+        let is_shared =
+            self.temporary.as_ref().is_some_and(|own| path.starts_with(own) || path.starts_with("/dev/shm"));
+        let decision = if is_shared {
+            self.judge.decide(&Access::Path { path, need: Rights::WRITE })
+        } else {
+            self.judge.decide_on_host(&path, Rights::WRITE)
+        };
+        // A deny may have been lifted for a time, and one tier does not hold them all.
+        decision.allowed || decision.by_deny
     }
 }
 
@@ -78,14 +95,9 @@ impl Broker {
     pub(super) fn depth_of_changes(&self, uid: u32, paths: &[String]) -> u32 {
         let live: Vec<_> = lock(&self.runs).values().filter_map(|run| Ended::of(run)).collect();
         let could_have = |run: &&Ended| {
-            let may_write = |path: &String| {
-                let decision = run.judge.decide_on_host(&text::to_path(path), Rights::WRITE);
-                // A deny may have been lifted for a time, and one tier does not hold them all.
-                decision.allowed || decision.by_deny
-            };
             run.uid == uid
                 && run.time.elapsed() < AFTERMATH
-                && (paths.len() > MAX_TRACED || paths.iter().any(may_write))
+                && (paths.len() > MAX_TRACED || paths.iter().any(|path| run.may_write(text::to_path(path))))
         };
         lock(&self.triggers.ended).iter().chain(&live).filter(could_have).map(|run| run.depth).max().unwrap_or(0) + 1
     }
