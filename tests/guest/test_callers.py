@@ -265,8 +265,9 @@ def test_each_caller_at_each_group_of_verbs(world, group):
 
 def test_the_agent_doors_socket_greets_a_run_and_no_person(world):
     path = str(world.agsh.runtime / "door/agent.sock")
-    greeting = world.earlier.value("s.recv(999)[4:].decode()", after=f"s = socket.socket(1); s.connect({path!r})")
-    assert json.loads(greeting) == {"Ok": None}
+    greeting = world.earlier.value("s.recv(999)[4:].hex()", after=f"s = socket.socket(1); s.connect({path!r})")
+    # MessagePack for {"Ok": null}.
+    assert bytes.fromhex(greeting) == b"\x81\xa2Ok\xc0"
     for name in PEOPLE.values():
         with socket.socket(socket.AF_UNIX) as door:
             with acting_as(name):

@@ -111,11 +111,10 @@ def test_a_change_in_the_shared_memory_of_the_host_is_put_down_to_a_run(triggers
 
 
 def test_what_is_kept_of_a_trigger_is_bounded_as_it_is_stored(triggers):
-    large = Triggers(triggers.agsh, triggers.workspace, MANIFEST + 'env.pass = ["V0", "V1", "V2", "V3", "V4"]')
-    fits, over = (
-        large.attempt(f"t{count}", *NEVER_SOON, "--", "true", env={f"V{n}": "\x01" * 120_000 for n in range(count)})
-        for count in (4, 5)
-    )
+    large = Triggers(triggers.agsh, triggers.workspace, MANIFEST + 'env.pass = ["V*"]')
+    env = {f"V{number}": "z" * 120_000 for number in range(7)}
+    # Both fit in a request. A control character takes six bytes on disk.
+    fits, over = (large.attempt(f"t{n}", *NEVER_SOON, "--", "true", *["\x01" * 100_000] * n, env=env) for n in (0, 2))
     assert fits.returncode == 0 and "to keep are over 4194304 bytes" in over.stderr
 
 
