@@ -2,12 +2,15 @@
 //! members private.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const FUNC: u32 = 12;
 /// Typedefs and anonymous members nest no deeper than this in any kernel. A cycle would.
 const MAX_NESTING: usize = 16;
+/// Members looked at for one name. Within that depth, types that share their members can still have billions.
+const MAX_MEMBERS: usize = 10_000;
 
 pub struct Btf<'a> {
     types: &'a [u8],
@@ -82,26 +85,27 @@ impl<'a> Btf<'a> {
         let mut names = path.split('.');
         let id = *self.named.get(&(STRUCT, names.next()?.as_bytes()))?;
         let found = names.try_fold((id, 0), |(id, offset), name| {
-            self.member(id, name.as_bytes(), MAX_NESTING).map(|(id, more)| (id, offset + more))
+            self.member(id, name.as_bytes(), MAX_NESTING, &mut (0..MAX_MEMBERS)).map(|(id, more)| (id, offset + more))
         });
         found.map(|(_, offset)| offset)
     }
 
     /// The type and bit offset of a member, which may lie within anonymous structs and unions.
-    fn member(&self, id: u32, name: &[u8], depth: usize) -> Option<(u32, u64)> {
+    fn member(&self, id: u32, name: &[u8], depth: usize, budget: &mut Range<usize>) -> Option<(u32, u64)> {
         let (owner, depth) = (self.by_id(id)?, depth.checked_sub(1)?);
         match owner.kind {
             STRUCT | UNION => {}
             // Typedef, volatile, const, restrict and type tag.
-            8..=11 | 18 => return self.member(owner.target, name, depth),
+            8..=11 | 18 => return self.member(owner.target, name, depth, budget),
             _ => return None,
         }
         (0..owner.members).find_map(|index| {
+            budget.next()?;
             let field = |at: usize| word(self.types, owner.start + 12 * (index + 1) + at);
             let (member_name, member_type) = (field(0)?, field(4)?);
             let offset = u64::from(if owner.has_bit_fields { field(8)? & 0xff_ffff } else { field(8)? });
             if member_name == 0 {
-                self.member(member_type, name, depth).map(|(id, more)| (id, offset + more))
+                self.member(member_type, name, depth, budget).map(|(id, more)| (id, offset + more))
             } else {
                 (self.string(member_name)? == name).then_some((member_type, offset))
             }
@@ -140,9 +144,18 @@ mod tests {
             &[0, 13 << 24 | 2, 1, 0, 1, 0, 1],
             &[7, FUNC << 24, 4],
         ];
+        file(&types, strings)
+    }
+
+    fn file(types: &[&[u32]], strings: &[u8]) -> Vec<u8> {
         let len = u32::try_from(types.concat().len() * 4).unwrap();
         let header = [0x0001_eb9f, 24, 0, len, len, u32::try_from(strings.len()).unwrap()];
-        header.iter().chain(&types.concat()).flat_map(|word| word.to_ne_bytes()).chain(*strings).collect()
+        header
+            .iter()
+            .chain(&types.concat())
+            .flat_map(|word| word.to_ne_bytes())
+            .chain(strings.iter().copied())
+            .collect()
     }
 
     #[test]
@@ -151,6 +164,12 @@ mod tests {
         let btf = Btf::parse(&bytes).unwrap();
         assert_eq!([btf.bit_offset("s.a"), btf.bit_offset("s.b"), btf.bit_offset("s.c")], [Some(0), Some(37), None]);
         assert_eq!([btf.hook_arguments("hook"), btf.hook_arguments("other")], [Some(2), None]);
+    }
+
+    #[test]
+    fn a_struct_that_holds_itself_many_times_is_given_up_on() {
+        let bytes = file(&[&[1, STRUCT << 24 | 0xff, 8], &[0, 1, 0].repeat(0xff)], b"\0s\0");
+        assert_eq!(Btf::parse(&bytes).unwrap().bit_offset("s.a"), None);
     }
 
     #[test]
