@@ -42,6 +42,7 @@ def test_each_shipped_role_is_valid(site, role):
         ('fs.private = ["/etc"]', "2:15", "/var/tmp"),
         ('net.connect = ["127.0.0.1"]', "2:16", "port is missing"),
         ('net.connect = ["127.0.0.1:70000"]', "2:16", "65535"),
+        ('net.connect = ["*.:80"]', "2:16", "`*` for every address"),
         ('net.connect = ["::1:80"]', "2:16", "brackets"),
         ('net.connect = ["10.0.0.5/8:80"]', "2:16", "write 10.0.0.0"),
         ('env.set = { AGSH_RUN = "x" }', "2:13", "for agsh to set"),

@@ -276,7 +276,12 @@ pub fn parse_names(text: &str, actions: u32) -> Result<Option<NameRule>, String>
         return Err(NO_PORT_ZERO.into());
     }
     let protocols = protocol.unwrap_or(if actions == ACTIONS { PROTOCOLS } else { TCP });
-    Ok(Some(NameRule { pattern: NamePattern::parse(host)?, range, protocols }))
+    let pattern = NamePattern::parse(host)?;
+    // Another spelling, such as `*.`, would be shown as the rule for every address and mean something else.
+    if pattern.labels().eq(["*"]) {
+        return Err("write `*` for every address, or `**` for every name".into());
+    }
+    Ok(Some(NameRule { pattern, range, protocols }))
 }
 
 /// In any spelling that a lookup would take for it.
