@@ -31,7 +31,8 @@ fn build_programs(out: &Path) -> Result<(), Box<dyn Error>> {
         .arg(&target_dir)
         // Lets a stable toolchain build `core`. It is set here because `cargo install` reads no cargo config.
         .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", [architecture.as_str(), "-Clink-arg=--btf"].join("\x1f"))
+        // Instructions on 32 bits, which every supported kernel takes, make the hooks shorter.
+        .env("CARGO_ENCODED_RUSTFLAGS", [architecture.as_str(), "-Ctarget-cpu=v3", "-Clink-arg=--btf"].join("\x1f"))
         // An incremental build inlines less, and the verifier refuses what comes of that.
         .env("CARGO_INCREMENTAL", "0")
         .env_remove("RUSTC_WORKSPACE_WRAPPER")

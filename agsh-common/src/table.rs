@@ -71,15 +71,16 @@ pub struct State {
     pub least_beneath: Rights,
     /// Where most names beneath them lead, with [`NAME_DECIDED`].
     pub usual: u16,
-    /// A name that begins with one of these letters, in either case, leads there. See [`Self::letter`].
+    /// A name that begins with one of these letters, in either case, leads there. Each has the bit of its place in
+    /// the alphabet, and the signs among them in ASCII count as letters.
     pub usual_letters: u32,
 }
 
 impl State {
-    /// The bit that stands for a byte from `@` to DEL, and zero for any other.
+    /// Whether a name that begins with `byte` is known to lead to [`Self::usual`].
     #[inline(always)]
-    pub const fn letter(byte: u8) -> u32 {
-        if byte & 0xc0 == 0x40 { 1 << (byte & 0x1f) } else { 0 }
+    pub const fn is_usual(&self, byte: u8) -> bool {
+        byte & 0xc0 == 0x40 && self.usual_letters >> (byte & 0x1f) & 1 != 0
     }
 }
 
@@ -98,10 +99,11 @@ pub struct Table {
     pub records: u32,
     /// Empty unless the run holds a grant that ends.
     pub fallbacks: [Fallback; MAX_FALLBACKS],
-    pub net: [NetRule; MAX_NET_RULES],
     pub classes: [u8; 256],
-    pub devices: [Device; DEVICE_SLOTS],
+    /// It starts within reach of a load's own offset.
     pub states: [State; MAX_STATES],
+    pub devices: [Device; DEVICE_SLOTS],
+    pub net: [NetRule; MAX_NET_RULES],
     /// The next state, perhaps with [`NAME_DECIDED`], at `state * stride + class`.
     pub transitions: [u16; MAX_TRANSITIONS],
 }

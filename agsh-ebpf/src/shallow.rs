@@ -4,23 +4,37 @@
 //! count is read before its parent's and checked after it, so there was a moment at which the whole path held.
 //! It gives up on anything unusual, and leaves that to [`crate::walk`].
 
-use agsh_common::table::{MAX_STATES, NAME_DECIDED, State, Table};
+use agsh_common::table::{MAX_STATES, NAME_DECIDED, Table};
 
-use crate::kernel::{Dentry, peek};
+use crate::kernel::{Dentry, layout, load, peek};
 
-/// These go with a state. No name beneath can change it; or it means nothing.
+/// These go with a state. No name beneath can change it; or it means nothing, as with any higher bit.
 const SETTLED: u64 = 1 << 16;
 const GAVE_UP: u64 = 1 << 17;
 /// How much of a name is read, in words of eight bytes. Nearly all are decided by their first byte.
 const MAX_WORDS: u64 = 8;
 
+/// Where a dentry's fields lie in every common build of the kernel. As constants they save each load three instructions.
+const SEQ: u64 = 4;
+const PARENT: u64 = 24;
+const NAME_LEN: u64 = 36;
+const INLINE_NAME: u64 = 56;
+
 /// The state of `leaf`, which lies beneath `root`.
 #[inline(always)]
 pub fn state(table: &Table, root: Dentry, start: u16, leaf: Dentry) -> Option<u16> {
     type Four<Above> = Level<Level<Level<Level<Above>>>>;
+    // The verifier knows the answer, and looks at nothing below unless it is yes.
+    let fits = layout!(dentry_seq) == SEQ
+        && layout!(dentry_parent) == PARENT
+        && layout!(dentry_name_len) == NAME_LEN
+        && layout!(dentry_inline_name) == INLINE_NAME;
+    if !fits {
+        return None;
+    }
     // Each level takes 16 of the stack's 512 bytes.
     let state = <Four<Four<Four<TooDeep>>>>::state(table, root, start.into(), leaf);
-    (state & GAVE_UP == 0).then_some(state as u16)
+    (state < GAVE_UP).then_some(state as u16)
 }
 
 /// Recursion that the compiler unrolls, since the verifier forgets what a pointer is once it is in an array.
@@ -42,19 +56,20 @@ impl<Above: Climb> Climb for Level<Above> {
     #[inline(always)]
     fn state(table: &Table, root: Dentry, start: u64, dentry: Dentry) -> u64 {
         // An odd count, of a rename under way, will not be matched.
-        let (seq, parent) = (dentry.seq() & !1, dentry.parent());
+        let seq_now = || u64::from(load::<u32>(dentry.0 + SEQ));
+        let (seq, parent) = (seq_now() & !1, load::<Dentry>(dentry.0 + PARENT));
         let mut state = if parent == root { start } else { Above::state(table, root, start, parent) };
         if state < SETTLED {
-            let (len, word, known) =
-                (dentry.name_len(), dentry.inline_word(), &table.states[state as usize % MAX_STATES]);
-            state = if len < Dentry::INLINE_NAME && known.usual_letters & State::letter(word as u8) != 0 {
+            let (len, word) = (u64::from(load::<u32>(dentry.0 + NAME_LEN)), load::<u64>(dentry.0 + INLINE_NAME));
+            let known = &table.states[state as usize % MAX_STATES];
+            state = if len < Dentry::INLINE_NAME && known.is_usual(word as u8) {
                 known.usual.into()
             } else {
                 // SAFETY: the pointer is to a table.
                 unsafe { agsh_descend(table, state, len, word, if len > 8 { dentry.name() } else { 0 }) }
             };
         }
-        if dentry.seq() == seq { state } else { GAVE_UP }
+        state | (seq_now() ^ seq) << GAVE_UP.ilog2()
     }
 }
 

@@ -126,7 +126,7 @@ fn usual_way(after: impl Fn(u8) -> u16) -> (u16, u32) {
     for upper in b'@'..=b'_' {
         let next = after(upper);
         if next & NAME_DECIDED != 0 && next == after(upper | 0x20) {
-            *ways.entry(next).or_default() |= State::letter(upper);
+            *ways.entry(next).or_default() |= 1 << (upper & 0x1f);
         }
     }
     ways.into_iter().max_by_key(|(_, letters)| letters.count_ones()).unwrap_or_default()

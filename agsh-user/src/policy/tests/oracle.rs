@@ -6,7 +6,7 @@ use std::fmt::Write as _;
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
-use agsh_common::table::{NAME_DECIDED, State, Table};
+use agsh_common::table::{NAME_DECIDED, Table};
 use globset::{GlobBuilder, GlobMatcher};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
@@ -232,7 +232,7 @@ fn check_structure(table: &Table) {
             assert_eq!(next & NAME_DECIDED != 0, stays);
         }
         let known = table.state(state);
-        for byte in (0..=u8::MAX).filter(|&byte| known.usual_letters & State::letter(byte) != 0) {
+        for byte in (0..=u8::MAX).filter(|&byte| known.is_usual(byte)) {
             assert_eq!(table.step(table.step(state, b'/'), byte), known.usual | NAME_DECIDED);
         }
         // Every state that is reached in the middle or at the end of a name below this one.
