@@ -158,6 +158,7 @@ pub async fn serve(
             open_human_door(human_door, Control(Arc::clone(&broker)));
             tokio::spawn(agent::serve(agent_door, Arc::clone(&broker)));
             tokio::spawn(retention::keep(Arc::clone(&broker), settings.retention));
+            crate::sys::memory::release_code();
         }
         let batch = tokio::select! {
             biased;

@@ -95,6 +95,7 @@ impl Enforcer {
         if let Err(error) = kernel.sweep(&live) {
             tracing::warn!("{error}");
         }
+        crate::sys::memory::release_code();
         let kernel = Arc::new(kernel);
         self.notify(Notice::Kernel(Arc::clone(&kernel), events));
         Ok(Arc::clone(slot.insert(kernel)))

@@ -342,7 +342,7 @@ impl<'a> Pump<'a> {
             self.next_tick = Instant::now() + TICK;
             self.kernel.iter().for_each(|kernel| kernel.flush_diagnostics());
             // Loading and compiling take far more than is kept, and each start forks this process.
-            crate::sys::heap::trim();
+            crate::sys::memory::trim_heap();
         }
         position
     }

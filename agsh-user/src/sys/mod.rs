@@ -4,11 +4,11 @@
 pub mod activation;
 pub mod attributes;
 pub mod bpf;
-pub mod heap;
 pub mod keeper;
 #[cfg(all(test, fuzzing))]
 pub mod libfuzzer;
 pub mod mapping;
+pub mod memory;
 pub mod mount;
 pub mod notify;
 pub mod process;

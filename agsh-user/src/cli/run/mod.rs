@@ -78,7 +78,7 @@ fn supervise(flags: &RunFlags, work: &Work) -> anyhow::Result<u8> {
     let null = std::fs::File::open("/dev/null").context("cannot open /dev/null")?;
     let passed: [_; 3] = std::array::from_fn(|slot| if on_terminal[slot] { null.as_fd() } else { stdio[slot] });
     launched.begin(work, &passed, on_terminal)?;
-    crate::sys::heap::trim();
+    crate::sys::memory::trim_heap();
 
     let mut relay = Relay { launched: &launched, terminal: terminal.as_mut(), complaint: None, suspending: false };
     let ending = relay.until_the_end(&signals)?;
