@@ -51,11 +51,11 @@ fn work(job: &Job) -> anyhow::Result<()> {
 
 /// What is the same for every run is done first, and once.
 fn serve_as_worker(line: UnixStream) -> anyhow::Result<()> {
-    let (confining, vetting) = (cage::compile_filter()?, worker::compile_filter()?);
+    let filters = cage::Filters::compile()?;
     let Some(line) = nursery::serve(line)? else { return Ok(()) };
-    let inheritance = cage::enter(&line, confining)?;
+    let inheritance = cage::enter(&line, &filters)?;
     line.shutdown(std::net::Shutdown::Both)?;
-    worker::serve(inheritance, vetting)
+    worker::serve(inheritance)
 }
 
 fn serve_as_broker(line: UnixStream) -> anyhow::Result<()> {

@@ -23,7 +23,7 @@ use std::fs::File;
 use std::os::fd::{AsFd as _, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::dir::Dir;
@@ -43,11 +43,11 @@ pub use self::rules::Rules;
 pub use self::sockets::Gateway;
 use self::sockets::Sockets;
 use self::vetting::Desk;
-pub use self::vetting::compile_filter;
+pub use self::vetting::add_stops;
 use crate::enforcer::messages::{RunId, Tier};
 use crate::error::{Doing as _, Error, Result};
 use crate::policy::Limits;
-use crate::sys::seccomp::Filter;
+use crate::sys::notify::Listener;
 use crate::sys::spawn::Place;
 use crate::{sys, wire};
 
@@ -65,6 +65,8 @@ pub struct Inheritance {
     /// `/proc`, which the manifest need not grant.
     pub processes: Option<Dir>,
     pub duties: Option<Duties>,
+    /// Where the calls that [`add_stops`] names wait.
+    pub stopped_calls: Option<Listener>,
     pub gateway: Option<Gateway>,
     /// For a child, its parent's worker. The line to the caller is not enough, since that can be passed on.
     pub parent: Option<OwnedFd>,
@@ -84,27 +86,27 @@ impl Worker {
     }
 }
 
-/// Serves the run until it ends, and then exits the process. `vetting` is from [`compile_filter`].
-pub fn serve(inheritance: Inheritance, vetting: Filter) -> ! {
+/// Serves the run until it ends, and then exits the process.
+pub fn serve(mut inheritance: Inheritance) -> ! {
     // Every thread inherits this, so no signal from the run's terminal can stop or end the worker.
     let _ = SigSet::all().thread_block();
     // This thread alone may write vetted files, so it does nothing else. All others come from the supervisor.
-    let (hand_over, desk) = mpsc::channel();
+    let desk = inheritance.stopped_calls.take().map(|listener| Desk::new(listener, Arc::clone(&inheritance.rules)));
     let supervisor = std::thread::Builder::new().spawn(move || {
-        let _ = catch_unwind(AssertUnwindSafe(|| finish(inheritance, &vetting, &hand_over)));
+        let _ = catch_unwind(AssertUnwindSafe(|| finish(inheritance)));
         std::process::exit(EXIT_FAILED.into())
     });
-    if supervisor.is_ok() {
-        // Without a desk, this waits until the supervisor ends the process.
-        desk.recv().into_iter().for_each(Desk::serve);
+    match (supervisor, desk) {
+        (Ok(_), Some(desk)) => desk.serve(),
+        // It ends the process.
+        (Ok(supervisor), None) => drop(supervisor.join()),
+        (Err(_), _) => {}
     }
     std::process::exit(EXIT_FAILED.into())
 }
 
-fn finish(mut run: Inheritance, vetting: &Filter, first_thread: &mpsc::Sender<Desk>) -> ! {
-    let opened =
-        Desk::open(&run.rules, run.tier, vetting).map(|desk| desk.is_some_and(|desk| first_thread.send(desk).is_ok()));
-    let ending = opened.and_then(|_| supervise(&mut run)).unwrap_or_else(|Error(message)| {
+fn finish(mut run: Inheritance) -> ! {
+    let ending = supervise(&mut run).unwrap_or_else(|Error(message)| {
         let _ = wire::send(&run.control, &ToCaller::NotStarted(message));
         Ending { reason: Reason::Failed, exit_code: Some(EXIT_FAILED.into()) }
     });

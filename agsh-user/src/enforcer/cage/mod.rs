@@ -19,10 +19,10 @@ use nix::unistd::{Gid, User, geteuid, getgrouplist, setgroups, setresgid, setres
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+pub use self::seccomp::Filters;
 use super::messages::{RunId, Tier};
 use crate::error::{Doing as _, Error, Result};
 use crate::os::peer::Peer;
-use crate::sys::seccomp::Filter;
 use crate::worker::{Gateway, Inheritance, Rules};
 use crate::{sys, wire};
 
@@ -49,19 +49,14 @@ pub struct Prepared {
     pub not_enforced: Vec<String>,
 }
 
-/// The seccomp filter of the bpf tier, which is the same for every run.
-pub fn compile_filter() -> Result<Filter> {
-    seccomp::compile(None)
-}
-
 /// Returns only once this process is confined, and has seen that it is. The enforcer hears of any failure.
-pub fn enter(line: &UnixStream, filter: Filter) -> Result<Inheritance> {
-    let entered = build(line, filter);
+pub fn enter(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
+    let entered = build(line, filters);
     wire::send(line, &entered.as_ref().map(drop).map_err(ToString::to_string)).doing("report to the enforcer")?;
     entered
 }
 
-fn build(line: &UnixStream, filter: Filter) -> Result<Inheritance> {
+fn build(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
     let (setup, mut fds) = wire::receive_with::<Setup>(line).doing("read the run's set-up")?;
     let mut rest = fds.split_off(fds.len().min(3)).into_iter();
     let parent = setup.is_child.then(|| rest.next()).flatten();
@@ -85,8 +80,10 @@ fn build(line: &UnixStream, filter: Filter) -> Result<Inheritance> {
 
     // Keeps set-uid programs and file capabilities from giving anything back.
     prctl::set_no_new_privs().doing("set no_new_privs")?;
-    let filter = plan.as_ref().map_or(Ok(filter), |plan| seccomp::compile(Some(plan.unhooked)))?;
-    filter.install().doing("install the seccomp filter")?;
+    let stopped_calls = match &plan {
+        Some(plan) => plan.unhooked.install().map(|()| None)?,
+        None => filters.install(setup.rules.has_vetted)?,
+    };
     let duties = plan.map(landlock::Plan::enter).transpose()?;
 
     // The enforcer installs the table and logs the start. If it dies first, this fails and nothing runs.
@@ -107,6 +104,7 @@ fn build(line: &UnixStream, filter: Filter) -> Result<Inheritance> {
         terminal,
         processes: Some(processes),
         duties,
+        stopped_calls,
         gateway,
         parent,
     })

@@ -1,11 +1,14 @@
 //! The system call filter, for what LSM hooks see poorly or not at all.
 
 use libseccomp::{ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
+use nix::errno::Errno;
 
 use crate::error::{Doing as _, Result};
+use crate::sys::notify::Listener;
 use crate::sys::seccomp::Filter;
 
 const BINARY_TREE: u32 = 2;
+const INSTALLING: &str = "install the seccomp filter";
 
 /// Refused as if the kernel lacked them, which programs know how to fall back from.
 const ABSENT: &[&str] = &[
@@ -55,10 +58,35 @@ pub struct Unhooked {
     pub holds_truncation: bool,
 }
 
-pub fn compile(unhooked: Option<Unhooked>) -> Result<Filter> {
+/// Those of the bpf tier, which are the same for every run.
+pub struct Filters {
+    plain: Filter,
+    /// It also stops git's writes. Each open would pay for a second filter.
+    vetting: Filter,
+}
+
+impl Filters {
+    pub fn compile() -> Result<Self> {
+        Ok(Self { plain: compile(None, false)?, vetting: compile(None, true)? })
+    }
+
+    pub(super) fn install(&self, has_vetted: bool) -> Result<Option<Listener>> {
+        match has_vetted.then(|| Listener::install(&self.vetting)) {
+            // A process can have one listener, and a container manager has taken it. Vetted writes are denied.
+            None | Some(Err(Errno::EBUSY)) => self.plain.install().map(|()| None),
+            Some(listener) => listener.map(Some),
+        }
+        .doing(INSTALLING)
+    }
+}
+
+fn compile(unhooked: Option<Unhooked>, vets: bool) -> Result<Filter> {
     let building = "build the seccomp filter";
     let mut filter = ScmpFilterContext::new(ScmpAction::Allow).doing(building)?;
-    // 32-bit programs get the same rules. Any other convention, such as x32, gets no call at all.
+    if vets {
+        crate::worker::add_stops(&mut filter)?;
+    }
+    // 32-bit programs get the same rules from here on. Any other convention, such as x32, gets no call at all.
     if cfg!(target_arch = "x86_64") {
         filter.add_arch(ScmpArch::X86).doing(building)?;
     }
@@ -99,6 +127,10 @@ fn none_of(argument: u32, allowed: &[i32]) -> impl Iterator<Item = ScmpArgCompar
 }
 
 impl Unhooked {
+    pub fn install(self) -> Result<()> {
+        compile(Some(self), false)?.install().doing(INSTALLING)
+    }
+
     fn close(self, refuse: &mut Refuse<'_>) -> Result<()> {
         FORBIDDEN_WITHOUT_HOOKS.iter().try_for_each(|name| refuse(name, libc::EPERM, &[]))?;
         for name in ["clone", "unshare"] {

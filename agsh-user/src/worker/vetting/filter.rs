@@ -11,7 +11,6 @@ use nix::unistd::Pid;
 
 use crate::error::{Doing as _, Result};
 use crate::sys::notify::Call;
-use crate::sys::seccomp::Filter;
 
 /// Both the longest path and the unit in which memory can be missing.
 const PAGE: usize = 4096;
@@ -26,8 +25,9 @@ pub enum Request {
     Create { path: PathBuf },
 }
 
-/// Each stop costs two task switches, so the conditions are as narrow as git allows.
-pub fn compile() -> Result<Filter> {
+/// Each stop costs two task switches, so the conditions are as narrow as git allows. The thread that answers is under
+/// the same filter, and would wait for itself if it made one of these calls.
+pub fn add_stops(filter: &mut ScmpFilterContext) -> Result<()> {
     let building = "build the filter for git's writes";
     let masked = |index, mask: u32, value: u32| {
         ScmpArgCompare::new(index, ScmpCompareOp::MaskedEqual(mask.into()), value.into())
@@ -39,13 +39,11 @@ pub fn compile() -> Result<Filter> {
         ("chmod", &[masked(1, libc::S_IFMT, libc::S_IFREG)]),
         ("openat", &[int(0, libc::AT_FDCWD), int(2, libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC), int(3, 0o666)]),
     ];
-    let mut filter = ScmpFilterContext::new(ScmpAction::Allow).doing(building)?;
-    filter.set_act_badarch(ScmpAction::Allow).doing(building)?;
     for (name, when) in rules {
         let call = ScmpSyscall::from_name(name).doing(building)?;
         filter.add_rule_conditional(ScmpAction::Notify, call, when).doing(building)?;
     }
-    Filter::compile(&filter).doing(building)
+    Ok(())
 }
 
 impl Request {

@@ -18,13 +18,10 @@ use std::sync::Arc;
 use nix::errno::Errno;
 
 use self::filter::Request;
-pub use self::filter::compile as compile_filter;
+pub use self::filter::add_stops;
 use self::vetter::Vetter;
 use super::Rules;
-use crate::enforcer::messages::Tier;
-use crate::error::{Doing as _, Result};
 use crate::sys::notify::{Answer, Listener};
-use crate::sys::seccomp::Filter;
 
 /// What the first thread needs in order to vet.
 pub struct Desk {
@@ -33,17 +30,9 @@ pub struct Desk {
 }
 
 impl Desk {
-    /// Sends the calls of this thread, and of all that come from it, to a desk, if the run has use for one.
-    pub fn open(rules: &Arc<Rules>, tier: Tier, filter: &Filter) -> Result<Option<Self>> {
-        if tier != Tier::Bpf || !rules.has_vetted {
-            return Ok(None);
-        }
-        let vetter = Vetter::new(Arc::clone(rules));
-        match Listener::install(filter) {
-            // A process can have one listener, and a container manager has taken it. Vetted writes are denied.
-            Err(Errno::EBUSY) => Ok(None),
-            listener => Ok(Some(Self { listener: listener.doing("install the filter for git's writes")?, vetter })),
-        }
+    /// `listener` is that of a filter with [`add_stops`].
+    pub fn new(listener: Listener, rules: Arc<Rules>) -> Self {
+        Self { listener, vetter: Vetter::new(rules) }
     }
 
     /// Returns only if the listener breaks.
