@@ -21,7 +21,7 @@ static EVENTS: RingBuf<Record, { Share::RING_BYTES }> = RingBuf::new();
 
 /// What runs with `--record` have been seen to use. A use that is forgotten is reported again, so this only saves events.
 #[btf_map]
-static SEEN: LruHashMap<[u64; 4], u8, { 1 << 14 }> = LruHashMap::new();
+static SEEN: LruHashMap<[u64; 4], u8, { 1 << 12 }> = LruHashMap::new();
 
 const EEXIST: i32 = 17;
 /// How many generations of processes lie, at most, between an event and the command that it is tied to.

@@ -119,6 +119,7 @@ pub fn serve(home: Home, on_demand: bool, network: Network, mut settings: Settin
     // Otherwise nothing would start them again.
     settings.idle_seconds.take_if(|_| inherited.is_empty());
     crate::sys::wipe::start();
+    crate::sys::memory::share_heap();
     let stop: SigSet = [Signal::SIGTERM, Signal::SIGINT].into_iter().collect();
     stop.thread_block().doing("block signals")?;
     let stop = SignalFd::with_flags(&stop, SfdFlags::SFD_CLOEXEC).doing("watch for signals")?;

@@ -44,6 +44,7 @@ impl Nursery {
 /// The nursery's side. It returns in each new worker, with that worker's line, and at last with `None`.
 pub fn serve(enforcer: UnixStream) -> Result<Option<UnixStream>> {
     prctl::set_name(c"agsh-nursery").doing("name the nursery")?;
+    sys::memory::release_code();
     while let Ok(((), fds)) = wire::receive_with(&enforcer) {
         let mut fds = fds.into_iter();
         let line: OwnedFd = fds.next().ok_or_else(|| Error("the enforcer sent no line".into()))?;

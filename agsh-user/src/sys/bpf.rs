@@ -1,6 +1,8 @@
-//! The one map that aya cannot make.
+//! What aya cannot do, or only while it keeps every program in memory.
 
 use std::os::fd::{AsRawFd as _, BorrowedFd, OwnedFd};
+
+use nix::errno::Errno;
 
 /// Creates a hash of maps, keyed by a `u64`, whose values are shaped like `template`.
 ///
@@ -14,4 +16,14 @@ pub fn create_hash_of_maps(template: BorrowedFd<'_>, max_entries: u32) -> nix::R
     let attributes = [BPF_MAP_TYPE_HASH_OF_MAPS, key_size, value_size, max_entries, BPF_F_NO_PREALLOC, template];
     // SAFETY: `attributes` is a prefix of `union bpf_attr`, and the call returns a new descriptor.
     unsafe { super::owned(libc::syscall(libc::SYS_bpf, BPF_MAP_CREATE, attributes.as_ptr(), size_of_val(&attributes))) }
+}
+
+/// Has a socket filter program judge each packet for `socket`.
+pub fn attach_filter(socket: BorrowedFd<'_>, program: BorrowedFd<'_>) -> nix::Result<()> {
+    let program = program.as_raw_fd();
+    // SAFETY: the option's value is one descriptor, of four bytes.
+    let result = unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_BPF, (&raw const program).cast(), 4)
+    };
+    Errno::result(result).map(drop)
 }

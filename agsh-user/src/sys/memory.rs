@@ -9,6 +9,15 @@ pub fn trim_heap() {
     }
 }
 
+/// Has all threads share one heap, since malloc holds on to the end of any other. Call it before there is a second.
+pub fn share_heap() {
+    // SAFETY: it has no preconditions.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
 /// Unmaps the program's code and constants. Each page comes back when it is next used, so the process no longer holds
 /// those that only its start needed, and the kernel takes them first when memory is short.
 pub fn release_code() {

@@ -87,7 +87,9 @@ impl Kernel {
         let states = States::try_from(Map::HashMap(open("RUNS")?)).doing("open the map RUNS")?;
         let events = Events::open(&open("EVENTS")?)?;
         let diagnostics = Mutex::new(Box::new(move || logger.flush()) as _);
-        let names = Mutex::new(Names::open(open("GATEWAYS")?, open("ADMITTED")?, object)?);
+        let names = Mutex::new(Names::open(open("GATEWAYS")?, open("ADMITTED")?, &object)?);
+        // The pins hold the programs, and this has a copy of each.
+        drop(object);
         let kernel = Self {
             tables: Tables(pins.0.join("TABLES")),
             pins,

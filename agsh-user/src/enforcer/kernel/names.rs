@@ -2,13 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd as _, OwnedFd};
 
 use agsh_common::names::{Admission, Admissions, Admitted, MAX_ADMITTED, MAX_ADMITTED_ON_A_HOST};
 use agsh_common::run::MAX_RUNS;
 use aya::Ebpf;
 use aya::maps::{self, Map, MapData};
-use aya::programs::SocketFilter;
 use zerocopy::transmute;
 
 use crate::error::{Doing as _, Error, Result};
@@ -19,8 +18,8 @@ type Key = [u8; size_of::<Admitted>()];
 const MAX_WHEN_CROWDED: usize = MAX_ADMITTED_ON_A_HOST / 4 / MAX_RUNS;
 
 pub struct Names {
-    /// It is kept for the filter, which is attached to each gateway and not pinned.
-    programs: Ebpf,
+    /// The program that is attached to each gateway, and not pinned.
+    filter: OwnedFd,
     gateways: maps::HashMap<MapData, u32, u64>,
     admitted: maps::HashMap<MapData, Key, [u8; size_of::<Admissions>()]>,
     /// The keys of `admitted` by run, each with the time at which the last of its admissions ends.
@@ -36,9 +35,11 @@ fn end(admissions: &Admissions) -> u64 {
 }
 
 impl Names {
-    pub fn open(gateways: MapData, admitted: MapData, programs: Ebpf) -> Result<Self> {
+    pub fn open(gateways: MapData, admitted: MapData, programs: &Ebpf) -> Result<Self> {
+        let filter = programs.program("gateway_filter").and_then(|program| program.fd().ok());
+        let filter = filter.ok_or_else(|| Error("the gateway's filter is missing".into()))?;
         let mut names = Self {
-            programs,
+            filter: filter.as_fd().try_clone_to_owned().doing("keep the gateway's filter")?,
             gateways: Map::HashMap(gateways).try_into().doing("open the map GATEWAYS")?,
             admitted: Map::HashMap(admitted).try_into().doing("open the map ADMITTED")?,
             ends: BTreeMap::new(),
@@ -52,9 +53,7 @@ impl Names {
 
     /// Makes `socket` deaf to all but the run for which its port is reserved.
     pub fn guard(&self, socket: &OwnedFd) -> Result<()> {
-        let program =
-            self.programs.program("gateway_filter").ok_or_else(|| Error("the gateway's filter is missing".into()))?;
-        <&SocketFilter>::try_from(program).and_then(|filter| filter.attach(socket)).doing("guard the run's gateway")
+        crate::sys::bpf::attach_filter(socket.as_fd(), self.filter.as_fd()).doing("guard the run's gateway")
     }
 
     /// From here on only `run` can reach the gateway with this port.
