@@ -148,6 +148,15 @@ def test_tokens_are_shared_with_children_and_stay_spent_after_a_restart(install,
         assert "the model large" in run.mcp.refusal("spawn_agent", argv=["true"], manifest=other)["message"]
 
 
+@pytest.mark.parametrize(("then", "error"), [("close late", ""), ("stay open", "it was abandoned")])
+def test_a_whole_answer_is_logged_as_abandoned_only_if_the_server_never_ends_it(agsh, model, tree, then, error):
+    with gateway(agsh, tree, model.line) as run:
+        model.play(Turn("some", then=then))
+        assert run.chunks()[-1]["choices"][0]["finish_reason"] == "stop"
+        [response] = eventually(lambda: agsh.events(run.run_id, "http_response"), "it is logged")
+        assert (response["error"], run.calls()[0]["error"]) == (error, "")
+
+
 def test_an_endless_answer_is_cut_at_the_budget_and_hanging_up_is_not_free(agsh, model, tree):
     with gateway(agsh, tree, model.line + "budget.tokens = 500") as run:
         model.play(Turn("some", then="hang"))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+import time
 from dataclasses import dataclass, field
 
 from support.agsh import PATIENCE
@@ -19,6 +20,7 @@ class Turn:
     status: int = 200
     headers: dict = field(default_factory=dict)
     # After the first chunk of a stream: "die", "hang", "wait" for the server's `go_on`, or go on "for ever".
+    # After the last: "close late" or "stay open".
     then: str = ""
 
 
@@ -80,9 +82,14 @@ class Scripted(Site):
             if usage and order.get("stream_options", {}).get("include_usage"):
                 yield chunk(None, usage=usage)
             yield b"data: [DONE]\n\n"
+            if turn.then == "close late":
+                time.sleep(0.1)
+            if turn.then == "stay open":
+                self.rfile.read()
+                raise OSError("the gateway has hung up")
 
         write = lambda: self.reply(chunks(), {"Content-Type": "text/event-stream"})  # noqa: E731
-        return self.until_hung_up(write) if turn.then in ("die", "hang", "for ever") else write()
+        return self.until_hung_up(write) if turn.then in ("die", "hang", "for ever", "stay open") else write()
 
 
 class ModelServer(WebServer):

@@ -1,7 +1,7 @@
 //! Charges a request's tokens, passes its answer on, and logs it once however it ends.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt as _, StreamBody};
@@ -28,6 +28,8 @@ use crate::proto::{Denial, ModelCall};
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// Of a stream, after its answer has ended.
 const MAX_HELD_BYTES: usize = 1 << 20;
+/// How long a server has to end its reply after the last event.
+const CLOSING: Duration = Duration::from_secs(2);
 /// What a token is taken to be, where the server has not counted.
 const BYTES_A_TOKEN: usize = 4;
 /// How far a prompt's estimate, which can be well off, may go past what is left of the budget.
@@ -265,6 +267,8 @@ impl Meter {
                     Some("response.completed" | "response.incomplete" | "response.failed")
                 );
                 if is_last || event.data == "[DONE]" {
+                    // A reply that is not read to its end is logged as abandoned.
+                    let _ = tokio::time::timeout(CLOSING, async { while body.frame().await.is_some() {} }).await;
                     return Ok([held, event.raw].concat());
                 }
                 // A client that did not ask for the usage expects a choice in every chunk.
