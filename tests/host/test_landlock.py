@@ -169,6 +169,20 @@ def test_signals_stay_in_the_run_where_the_abi_can(files, run_user):
         assert (files.attempt(limit(0)), files.attempt(limit(outsider.pid))) == ("ok", "EPERM")
 
 
+@pytest.mark.parametrize(
+    ("manifest", "program", "status"),
+    [
+        ('exec.allow = ["/usr/bin"]', "true", 126),
+        (PROGRAMS, "true", 0),
+        ('extends = ["base"]\nexec.allow = ["tool"]', "./tool", 126),
+        ('extends = ["base"]\nexec.allow = ["tool", "/bin/sh"]', "./tool", 0),
+    ],
+)
+def test_a_program_whose_loader_or_interpreter_is_denied_says_so(agsh, tree, manifest, program, status):
+    done = agsh.run(tree({"tool": SCRIPT}), manifest, program)
+    assert (done.returncode, "need a grant too" in done.stderr) == (status, status != 0)
+
+
 def test_engineer_has_a_short_list_that_is_printed_logged_and_shown(agsh, tree):
     flags = agsh.flags(tree(), ENGINEER)
     process = agsh.start("mcp", *flags, stderr=subprocess.PIPE)

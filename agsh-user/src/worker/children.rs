@@ -98,8 +98,7 @@ impl Children {
             return Some(cwd.join(name));
         }
         let path = self.environment.path();
-        let mut candidates = std::env::split_paths(&path).map(|directory| cwd.join(directory).join(name));
-        candidates.find(|program| program.is_file() && access(program, AccessFlags::X_OK).is_ok())
+        std::env::split_paths(&path).map(|directory| cwd.join(directory).join(name)).find(|file| is_program(file))
     }
 
     /// Returns the id of the worker's new child, which is the program or its keeper.
@@ -155,12 +154,22 @@ impl Children {
             NotStarted::Exec(errno @ (Errno::ENOENT | Errno::ENOTDIR)) => {
                 StartFailure { missing: Some(program), ..failure(EXIT_NOT_FOUND, &errno.desc()) }
             }
+            // The gate has let it by, and in its tier no event will say what the kernel denied.
+            NotStarted::Exec(Errno::EACCES) if !self.gate.is_open() && is_program(&program) => {
+                let cause = "Permission denied, though the manifest allows it; its loader (see the role `base`), or the \
+                    interpreter that its first line names, may need a grant too";
+                StartFailure { refused: Some((Some(pid), program)), ..failure(EXIT_NOT_ALLOWED, &cause) }
+            }
             NotStarted::Exec(errno) => StartFailure {
                 refused: (errno == Errno::EACCES).then_some((Some(pid), program)),
                 ..failure(EXIT_NOT_ALLOWED, &errno.desc())
             },
         })
     }
+}
+
+fn is_program(file: &Path) -> bool {
+    file.is_file() && access(file, AccessFlags::X_OK).is_ok()
 }
 
 /// Reaps every child that has ended, and returns what became of `command`.
