@@ -52,13 +52,15 @@ impl Tables {
             })
         };
         std::thread::Builder::new().spawn(change).doing("start a thread")?;
-        while watched.get(&key, 0).is_ok() != is_wanted {
+        // On 6.1 a lookup waits too. Going through the keys does not.
+        let is_there = || watched.keys().flatten().any(|other| other == key);
+        loop {
             match result.recv_timeout(GLANCE) {
+                Err(RecvTimeoutError::Timeout) if is_there() == is_wanted => return Ok(()),
                 Err(RecvTimeoutError::Timeout) => {}
                 result => return result.doing("change the map TABLES")?.doing("change the map TABLES"),
             }
         }
-        Ok(())
     }
 
     /// For a run that has none yet.
