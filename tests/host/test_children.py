@@ -40,6 +40,13 @@ def test_a_child_runs_under_its_own_manifest_with_its_parents_scope_and_limits(a
     assert json.loads(started["manifest"])["limits"]["wall_time_seconds"] == 3600
 
 
+def test_a_parent_is_told_how_much_of_a_childs_output_is_no_longer_kept(parent):
+    for size, lost in [(1 << 20, None), ((1 << 20) + 5, 5)]:
+        child = parent.result("spawn_agent", argv=["sh", "-c", f"yes | head -c {size}"], role="reviewer")
+        eventually(lambda child=child: not finish(parent, child)["running"], "the child has ended")
+        assert finish(parent, child).get("lost") == lost
+
+
 def test_a_child_inherits_denies_and_no_grant(parent):
     child = Child(parent, manifest={**BASE, "fs": {"read": ["."]}}, scope={"step": "1"})
     assert child.result("read_file", path=".env.example")["content"] == "sample"

@@ -164,6 +164,8 @@ pub struct Progress {
     next_offset: usize,
     #[serde(skip_serializing_if = "is_default")]
     more: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    lost: usize,
     /// Those that are pending, each with its id, reason and rights.
     requests: Vec<Value>,
     denials: Vec<Value>,
@@ -197,7 +199,7 @@ impl Verb for WaitAgent {
         let mut requests = call.services.authority.requests(child);
         let is_pending = |request: &CapabilityRequest| request.status == "pending";
         let asks = async { requests.as_mut()?.wait_for(|all| all.iter().any(is_pending)).await.ok().map(drop) };
-        let JobOutput { state, output, next_offset, more, .. } = tokio::select! {
+        let JobOutput { state, output, next_offset, more, lost } = tokio::select! {
             output = follow(call, &job_id, self.offset, call.patience(self.wait())) => output?,
             Some(()) = asks => follow(call, &job_id, self.offset, Duration::ZERO).await?,
         };
@@ -212,6 +214,7 @@ impl Verb for WaitAgent {
             output,
             next_offset,
             more,
+            lost,
             requests,
             denials,
         })
