@@ -1,4 +1,8 @@
-"""Makes the guest's ext4 disk the root of a mount namespace, since time does not repeat for what is read over 9p."""
+"""Makes ext4 on a RAM disk the root of a mount namespace.
+
+Time does not repeat for what is read over 9p or from the guest's own disk: while the guest waits for the host, its
+clock jumps to the next timer.
+"""
 
 import os
 import pwd
@@ -7,13 +11,18 @@ import shutil
 import subprocess
 from pathlib import Path
 
-TOP = Path("/scratch")
+TOP = Path("/mnt/bench")
 USER = pwd.getpwnam("alice")
 WORKSPACE = "/work"
 PROGRAMS = ["bwrap", "cat", "git", "grep", "sh", "true"]
 FILES = ["/etc/passwd", "/etc/group", "/etc/ld.so.cache", "/usr/bin/busybox"]
-PIVOT = """
-cd /scratch && mount -t proc proc proc && mount -t tmpfs -o mode=755 run run
+# The disk is filled at once, so that it takes no more memory later.
+FORMAT = f"""
+modprobe brd rd_nr=1 rd_size=524288 && dd if=/dev/zero of=/dev/ram0 bs=1M count=512 oflag=direct status=none
+mkfs.ext4 -q -b 4096 -E nodiscard,assume_storage_prezeroed=1 /dev/ram0 && mount --mkdir /dev/ram0 {TOP}
+"""
+PIVOT = f"""
+cd {TOP} && mount -t proc proc proc && mount -t tmpfs -o mode=755 run run
 mount --rbind /sys sys && mount --rbind /dev dev && pivot_root . old
 /usr/bin/busybox umount -l /old && echo ready && exec /usr/bin/busybox cat
 """
@@ -32,9 +41,10 @@ def copy(source: str, path: str) -> None:
 
 class Root:
     def __init__(self) -> None:
-        TOP.chmod(0o755)
-        for directory in ["dev", "old", "proc", "run", "sys", "tmp", "var/lib"]:
+        subprocess.run(["sh", "-ec", FORMAT], check=True)
+        for directory in ["dev", "old", "proc", "run", "sys", "tmp", "var/lib", USER.pw_dir]:
             outside(directory).mkdir(parents=True)
+        os.chown(outside(USER.pw_dir), USER.pw_uid, USER.pw_gid)
         programs = {f"/usr/bin/{name}": f"/usr/bin/{name}" for name in PROGRAMS}
         programs |= {os.environ["AGSH_BIN"]: "/usr/bin/agsh", os.environ["AGSH_METER"]: "/usr/bin/meter"}
         libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs], text=True))

@@ -105,8 +105,7 @@ class Bench:
         head = json.loads(self.root.output("agsh", "audit", "status", "--json"))["head_seq"]
         follow = ["meter", "events", "/run/agsh/grpc.sock", str(head + 1), "--", *RUN, "meter", "changes", "out"]
         ours, size = self.root.numbers(*follow)
-        # A round in which the guest waits for its disk takes many times as long.
-        theirs = min(self.root.numbers("meter", "inserts", f"/home/alice/{n}.sqlite", str(size))[0] for n in range(5))
+        [theirs] = self.root.numbers("meter", "inserts", "/home/alice/plain.sqlite", str(size))
         self.add("An event, from hook to gRPC client", ours - self.change, "a plain insert", theirs, "µs", 2)
 
     @contextlib.contextmanager

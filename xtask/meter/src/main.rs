@@ -55,7 +55,8 @@ fn main() -> Result<()> {
             landlock.map(|directory| restrict_to(&directory)).transpose()?;
             for file in files {
                 let once = || Ok(open(&file, OFlag::O_RDONLY, Mode::empty()).map(drop)?);
-                report(best(5, || mean(1000, once))?);
+                // 6.1 frees closed files later and in batches, which a short round could miss.
+                report(best(3, || mean(20_000, once))?);
             }
         }
         Loop::Repeat { times, command: words } => {
