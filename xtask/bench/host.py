@@ -117,8 +117,8 @@ def churn(agsh: Installation, sheet: Sheet) -> None:
             agsh.output(agsh.command("run", "--role", "engineer", "--", "true"))
         time.sleep(1)
         enforcer = agsh.enforcer()
-        broker = Path(f"/proc/{enforcer}/task/{enforcer}/children").read_text().strip()
-        statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in (enforcer, broker))
+        children = Path(f"/proc/{enforcer}/task/{enforcer}/children").read_text().split()
+        statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in (enforcer, *children))
         # The size of a table of descriptors never shrinks, and anyone may read it.
         memory, descriptors = (sum(map(int, re.findall(rf"{key}:\s+(\d+)", statuses))) for key in ("RssAnon", "FDSize"))
         return memory / 1024, descriptors
