@@ -18,6 +18,7 @@ from support.agsh import as_user, eventually, populate
 from support.mcp_client import Mcp
 from support.probe import Probe
 from support.web import NameServer, SiteProxy, WebServer, certify, leaks, rule, serving
+from support.web_site import peak_memory
 
 TOKEN = "ghp_7f3a9c51e2d84b06a1c5e9d3b7f2"
 ZONE = {
@@ -261,6 +262,23 @@ def test_no_trace_of_an_echoed_secret_is_found_outside_the_broker(agsh, tree, wo
         everything = b"".join([memory, *map(Path.read_bytes, files)])
     assert b"agsh-placeholder-api" in memory and b"Bearer ***" in memory
     assert leaks(TOKEN, everything) == [] and leaks(TOKEN, results) == []
+
+
+@pytest.mark.one_kernel("6.12")
+def test_a_hung_slow_or_endless_server_costs_one_call_while_others_go_on(agsh, tree, world):
+    with Mcp(agsh.start("mcp", *agsh.flags(tree(), MANIFEST))) as mcp:
+        for path in ("/api/hung", "/api/slow"):
+            world.web.requests.clear()
+            arguments = {"url": f"https://api.test{path}", "timeout_seconds": 8}
+            mcp.begin("tools/call", {"name": "http_get", "arguments": arguments})
+            eventually(lambda: world.web.requests, "the server has the request")
+            assert shell(world.run, "curl -sS https://api.test/api/a") == "hello\n"
+            result = mcp.receive()["result"]
+            assert result["isError"] and "8 s" in result["content"][0]["text"]
+        reply = mcp.result("http_get", url="https://api.test/api/endless")
+        assert (reply["size"], reply["truncated"]) == (8 << 20, True)
+        eventually(lambda: {"/api/hung", "/api/slow", "/api/endless"} <= set(world.web.hung_up), "each is closed")
+    assert peak_memory(agsh) < 200
 
 
 @pytest.mark.one_kernel("6.12")
