@@ -355,4 +355,4 @@ def test_runs_of_two_users_talk_with_roots_shared_agent_and_gain_nothing(world):
         "message_read"
     ]
     assert agsh.events(run_id, user="alice") == []
-    assert agsh.events(run_id)[0]["agent"] == "courier"
+    assert agsh.events(run_id)[0]["identity"] == "courier"

@@ -72,7 +72,7 @@ def test_the_person_talks_and_the_bounded_worker_works(site, chat, model):
     assert (reply.status, reply.body["answer"], reply.body["tokens"]) == (200, "Line one\n\x1btwo", 330)
     assert [tuple(call.values()) for call in reply.body["tool_calls"]] == [(False, "write_file"), (True, "spawn_agent")]
     started, *_, ended = site.agsh.events(reply.body["run_id"])
-    assert (started["agent"], started["scope"]["chat"].split("/")[1], ended["kind"]) == ("chat", "guest", "run_ended")
+    assert (started["identity"], started["scope"]["chat"].split("/")[1], ended["kind"]) == ("chat", "guest", "run_ended")
     assert json.loads(started["manifest"])["limits"]["autonomy"] == 1 and (workspace / "out").read_text() == "made"
 
 
@@ -94,7 +94,7 @@ def test_the_owner_may_not_back_a_chat(site, chat, model, tree):
     done = agsh.cli("chat", "set", *agsh.flags(tree(), MANIFEST + model.line), "--identity", "owner")
     assert done.returncode == 2 and "the owner may not back a chat" in done.stderr
     [kept] = agsh.json_lines("chat", "show", "--json", user=site.user)
-    assert (kept["agent"], kept["workspace"]) == ("chat", str(workspace))
+    assert (kept["identity"], kept["workspace"]) == ("chat", str(workspace))
     decide(agsh, "chat", "remove", user=site.user)
     refused = say(site, message="Hello.")
     assert refused.status == 404 and "agsh chat set" in refused.body["error"]

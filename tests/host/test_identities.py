@@ -117,8 +117,8 @@ def test_autonomy_caps_the_verbs_whatever_the_manifest_lists(agsh, tree):
     with session(agsh, workspace, "--identity", "chat", manifest=manifest) as chat:
         chat.result("write_file", path="a", content="3")
         run_id = chat.result("get_session")["run_id"]
-        assert [run["agent"] for run in agsh.runs() if run["run_id"] == run_id] == ["chat"]
-    assert agsh.events(run_id)[0]["agent"] == "chat"
+        assert [run["identity"] for run in agsh.runs() if run["run_id"] == run_id] == ["chat"]
+    assert agsh.events(run_id)[0]["identity"] == "chat"
     assert (workspace / "a").read_text() == "3"
 
 

@@ -112,8 +112,8 @@ pub fn details(event: &Event, kind: &Kind) -> String {
             format!("{} for {}: {}{why}", firing.name, firing.cause, firing.outcome)
         }
         Kind::ChatChanged(change) => {
-            let proto::Terms { agent, workspace, .. } = change.terms.clone().unwrap_or_default();
-            format!("{} by {}: as {agent} in {}", change.action, change.by, word(&workspace))
+            let proto::Terms { identity, workspace, .. } = change.terms.clone().unwrap_or_default();
+            format!("{} by {}: as {identity} in {}", change.action, change.by, word(&workspace))
         }
         Kind::LimitHit(hit) => format!("{}: {}", hit.limit, hit.message),
         Kind::EventsLost(lost) => format!("{} denied, {} allowed", lost.denied, lost.allowed),

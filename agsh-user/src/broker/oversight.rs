@@ -76,7 +76,7 @@ pub(super) fn as_started(event: Event) -> Option<proto::Run> {
     let Event { run_id, uid, enforcement, scope, time_unix_nano, kind: Some(Kind::RunStarted(run)), .. } = event else {
         return None;
     };
-    let proto::RunStarted { user, command, workspace, manifest_sha256, parent_run_id, agent, engine, .. } = run;
+    let proto::RunStarted { user, command, workspace, manifest_sha256, parent_run_id, identity, engine, .. } = run;
     Some(proto::Run {
         run_id,
         uid,
@@ -88,7 +88,7 @@ pub(super) fn as_started(event: Event) -> Option<proto::Run> {
         started_unix_nano: time_unix_nano,
         scope,
         parent_run_id,
-        agent,
+        identity,
         engine,
         ..proto::Run::default()
     })

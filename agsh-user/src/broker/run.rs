@@ -134,7 +134,7 @@ impl Run {
                 not_enforced: record.not_enforced.clone(),
                 recording: record.sealed.recording.map(crate::policy::Recording::name).unwrap_or_default().into(),
                 parent_run_id: record.parent_id().map(|parent| parent.to_string()).unwrap_or_default(),
-                agent: record.agent.clone().map(|agent| agent.name).unwrap_or_default(),
+                identity: record.agent.clone().map(|agent| agent.name).unwrap_or_default(),
             }));
             return Ok(vec![Event { time_unix_nano: record.started_unix_nano, ..started }]);
         }
@@ -195,7 +195,7 @@ impl Run {
             pid: record.worker.pid.cast_unsigned(),
             parent_run_id: record.parent_id().map(|parent| parent.to_string()).unwrap_or_default(),
             state: if *self.paused.borrow() { "paused" } else { "running" }.into(),
-            agent: record.agent.clone().map(|agent| agent.name).unwrap_or_default(),
+            identity: record.agent.clone().map(|agent| agent.name).unwrap_or_default(),
             engine: record.is_engine(),
             ..proto::Run::default()
         }

@@ -43,7 +43,7 @@ pub(super) fn terms(launch: &Launch) -> Terms {
         workspace: text::from_os(&launch.sealed.workspace),
         manifest_sha256: launch.sealed.sha256(),
         enforcement: launch.tier.name().into(),
-        agent: launch.agent.as_ref().map(|agent| agent.name.clone()).unwrap_or_default(),
+        identity: launch.agent.as_ref().map(|agent| agent.name.clone()).unwrap_or_default(),
     }
 }
 

@@ -52,10 +52,10 @@ pub fn run(Args { action, json }: Args) -> ExitCode {
             Action::Show(whose) => service.get(GetChatRequest { user: whose.user() }).await,
             Action::Remove(whose) => service.remove(RemoveChatRequest { user: whose.user() }).await,
         })?;
-        let proto::Terms { agent, enforcement, workspace, manifest_sha256, .. } = terms.clone();
+        let proto::Terms { identity, enforcement, workspace, manifest_sha256, .. } = terms.clone();
         let table = client::table(
-            ["AGENT", "ENFORCEMENT", "WORKSPACE", "MANIFEST"],
-            [[agent, enforcement, workspace, manifest_sha256]],
+            ["IDENTITY", "ENFORCEMENT", "WORKSPACE", "MANIFEST"],
+            [[identity, enforcement, workspace, manifest_sha256]],
         );
         client::print(&mut stdout(), &if json { render::json(&terms)? } else { table })?;
         Ok(ExitCode::SUCCESS)

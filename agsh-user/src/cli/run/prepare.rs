@@ -20,7 +20,7 @@ pub struct RunFlags {
     #[command(flatten)]
     pub policy: PolicyFlags,
     /// What holds the run to its manifest [default: bpf].
-    #[arg(long, value_enum, value_name = "TIER")]
+    #[arg(long, value_enum)]
     enforcement: Option<Tier>,
     /// Run as this agent identity, whose tier and autonomy then cap the manifest.
     #[arg(long, value_name = "NAME")]

@@ -104,9 +104,9 @@ async function take(input, me) {
 
 async function showTerms() {
   try {
-    /** @type {{agent: string, workspace: string}} */
-    const { agent, workspace } = await get("chat");
-    fill(area("chat-terms"), "Works as ", el("b", "", agent), " in ", el("code", "", workspace));
+    /** @type {{identity: string, workspace: string}} */
+    const { identity, workspace } = await get("chat");
+    fill(area("chat-terms"), "Works as ", el("b", "", identity), " in ", el("code", "", workspace));
   } catch (error) {
     fill(area("chat-terms"), explain(error));
   }

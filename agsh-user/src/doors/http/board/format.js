@@ -77,7 +77,7 @@ export function title(run) {
 
 /** @param {Run} run */
 export function holder(run) {
-  return run.agent ? `${run.user}/${run.agent}` : run.user;
+  return run.identity ? `${run.user}/${run.identity}` : run.user;
 }
 
 /** Its state in a word or two, and the class that colours that. @param {Run} run */

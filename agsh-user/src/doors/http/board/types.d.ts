@@ -14,7 +14,7 @@ interface Run {
   parent_run_id: string;
   uid: number;
   user: string;
-  agent: string;
+  identity: string;
   engine: boolean;
   command: string[];
   workspace: string;
