@@ -45,7 +45,9 @@ struct Cli {
     command: Command,
 }
 
+// Only the flags of the command that is named are built.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run a program in a cage. Exits as it does, or with 125 if agsh failed, 126 if it may not be run,
     /// and 127 if it was not found.

@@ -137,11 +137,21 @@ fn class_length(after_bracket: &[u8]) -> Option<usize> {
 
 /// Whether `name` is a glob for just itself.
 pub fn is_plain(name: &str) -> bool {
-    !name.bytes().any(|byte| byte == 0 || is_special(byte))
+    name.bytes().all(|byte| IS_PLAIN[usize::from(byte)])
 }
 
+/// Sealing asks this of every byte of every pattern, several times.
+static IS_PLAIN: [bool; 256] = {
+    let (mut table, mut byte) = ([false; 256], u8::MAX);
+    while byte > 0 {
+        table[byte as usize] = !is_special(byte);
+        byte -= 1;
+    }
+    table
+};
+
 /// What a backslash must precede to stand for itself.
-fn is_special(byte: u8) -> bool {
+const fn is_special(byte: u8) -> bool {
     matches!(byte, b'*' | b'?' | b'[' | b']' | b'{' | b'}' | b'\\')
 }
 
@@ -170,7 +180,7 @@ pub fn expand_braces(text: &str) -> Result<Vec<String>, String> {
     let mut done = Vec::new();
     let mut pending = vec![text.to_owned()];
     while let Some(text) = pending.pop() {
-        let Some(cuts) = first_braces(text.as_bytes())? else {
+        let Some(cuts) = (if is_plain(&text) { None } else { first_braces(text.as_bytes())? }) else {
             done.push(text);
             continue;
         };

@@ -1,14 +1,16 @@
 //! Follows symbolic links, because the kernel decides about real files.
 
-use std::collections::{BTreeSet, HashMap};
-use std::ffi::OsString;
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt as _;
 use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
 
+use foldhash::HashMap;
+
 use super::error::Error;
 use super::glob::Glob;
-use super::pattern::{Part, Pattern, Subject};
+use super::pattern::{Part, Pattern, Subject, USUAL_BYTES};
 use super::rules::{Kind, List, Rule};
 use crate::text;
 
@@ -67,7 +69,9 @@ impl Links {
             list.carve_outs.iter_mut().for_each(|rule| self.add_targets(rule, workspace, &[]));
         } else if kind != Kind::Private {
             for pattern in list.rules.iter_mut().chain(&mut list.carve_outs).flat_map(|rule| &mut rule.patterns) {
-                *pattern = self.trusted(pattern).unwrap_or_else(|| pattern.clone());
+                if !self.is_free_of_links(pattern) {
+                    *pattern = self.trusted(pattern).unwrap_or_else(|| pattern.clone());
+                }
             }
         }
     }
@@ -92,8 +96,30 @@ impl Links {
         path.ancestors().all(|path| matches!(self.node(path), Node::Plain { .. }))
     }
 
+    /// Whether there is nothing to follow before the first wildcard, as is true of nearly all patterns.
+    fn is_free_of_links(&mut self, pattern: &Pattern) -> bool {
+        let Pattern::Path(parts) = pattern else { return false };
+        let mut path = Vec::with_capacity(USUAL_BYTES);
+        for part in parts {
+            let Part::Literal(name) = part else { break };
+            path.push(b'/');
+            path.extend_from_slice(name.as_bytes());
+            match self.node(Path::new(OsStr::from_bytes(&path))) {
+                // Some names in there are not what they seem to this process.
+                _ if path == b"/proc" || part.is_step() => return false,
+                Node::Link { .. } => return false,
+                Node::Missing => return !parts.iter().any(Part::is_step),
+                Node::Plain { .. } => {}
+            }
+        }
+        true
+    }
+
     fn replace_trusted(&mut self, rule: &mut Rule, kind: Kind) {
         for index in 0..rule.patterns.len() {
+            if self.is_free_of_links(&rule.patterns[index]) {
+                continue;
+            }
             if let Some(real) = self.trusted(&rule.patterns[index]) {
                 let named = std::mem::replace(&mut rule.patterns[index], real);
                 if named.as_literal().is_some_and(|path| OWN_IN_A_RUN.iter().any(|own| path == Path::new(own))) {
@@ -118,7 +144,9 @@ impl Links {
     fn add_targets(&mut self, rule: &mut Rule, workspace: &Path, carved: &[Pattern]) {
         let mut targets = Vec::new();
         for pattern in &rule.patterns {
-            if let Pattern::Path(parts) = pattern {
+            if let Pattern::Path(parts) = pattern
+                && !(parts.iter().all(|part| matches!(part, Part::Literal(_))) && self.is_free_of_links(pattern))
+            {
                 self.find_targets(parts, workspace, carved, &mut targets);
             }
         }
@@ -219,9 +247,10 @@ impl Links {
             return node.clone();
         }
         // The run will not have these processes, and must not learn from its manifest what they have open.
-        let first_name = path.strip_prefix("/proc").ok().and_then(|rest| rest.iter().next());
+        let within_proc = path.as_os_str().as_bytes().strip_prefix(b"/proc/");
+        let first_name = within_proc.and_then(|rest| rest.split(|&byte| byte == b'/').next());
         let node = match path.symlink_metadata() {
-            _ if first_name.is_some_and(|name| name.as_bytes().iter().all(u8::is_ascii_digit)) => Node::Missing,
+            _ if first_name.is_some_and(|name| name.iter().all(u8::is_ascii_digit)) => Node::Missing,
             Ok(status) if status.is_symlink() => {
                 path.read_link().map_or(Node::Missing, |target| Node::Link { by_root: status.uid() == 0, target })
             }
@@ -245,7 +274,7 @@ fn pattern_at(real: &Path, rest: &[Part]) -> Pattern {
         && real.starts_with(PROC_SELF)
         && let (Pattern::Path(parts), Ok(number)) = (&mut pattern, Glob::parse("[0-9]*"))
     {
-        parts[1] = Part::Glob(number);
+        parts[1] = Part::Glob(number.into());
     }
     pattern
 }
@@ -258,4 +287,39 @@ fn add_new(patterns: &mut Vec<Pattern>, more: Vec<Pattern>) {
     let known: BTreeSet<&Pattern> = patterns.iter().collect();
     let new: Vec<Pattern> = more.into_iter().filter(|pattern| !known.contains(pattern)).collect();
     patterns.extend(new);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn the_short_cut_is_taken_only_where_following_links_would_change_nothing() {
+        let scratch = tempfile::tempdir().unwrap();
+        let top = scratch.path().canonicalize().unwrap();
+        std::fs::create_dir_all(top.join("dir/dir")).unwrap();
+        for (link, target) in [("link", "dir"), ("dir/link", "../absent"), ("dir/dir/link", "link")] {
+            symlink(target, top.join(link)).unwrap();
+        }
+        let names = ["dir", "link", "absent", "..", "*"];
+        let mut taken = [0, 0];
+        for start in [&top, Path::new("/proc"), Path::new("/proc/self"), Path::new("/proc/thread-self")] {
+            for number in 0..names.len().pow(3) {
+                let rest = [1, 5, 25].map(|place| Part::parse(names[number / place % 5]).unwrap());
+                let (pattern, mut links) = (Pattern::beneath(start, &rest), Links::default());
+                let is_free = links.is_free_of_links(&pattern);
+                taken[usize::from(is_free)] += 1;
+                if is_free {
+                    assert_eq!(links.trusted(&pattern).as_ref(), Some(&pattern));
+                    let Pattern::Path(literal) = Pattern::literal(&pattern.split().unwrap().0) else { panic!() };
+                    let mut targets = Vec::new();
+                    links.find_targets(&literal, &top, &[], &mut targets);
+                    assert_eq!(targets, [], "{pattern}");
+                }
+            }
+        }
+        assert!(taken.iter().all(|&count| count > 20), "{taken:?}");
+    }
 }

@@ -4,7 +4,8 @@ use std::fmt;
 use std::os::unix::ffi::OsStrExt as _;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
+use compact_str::CompactString;
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::glob::{self, Glob};
 
@@ -12,17 +13,21 @@ use super::glob::{self, Glob};
 pub const MAX_RULE_BYTES: usize = 4096;
 /// The length of a pattern once a variable is filled in and escaped.
 const MAX_PATTERN_BYTES: usize = 4 * MAX_RULE_BYTES;
+/// Most patterns are shorter.
+pub const USUAL_BYTES: usize = 64;
+const USUAL_PARTS: usize = 5;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Part {
-    Literal(String),
-    Glob(Glob),
+    /// A manifest has thousands, and nearly all are short enough to need no allocation.
+    Literal(CompactString),
+    Glob(Box<Glob>),
     /// `**`: any number of components, or none.
     AnyDepth,
 }
 
 impl Part {
-    fn parse(text: &str) -> Result<Self, String> {
+    pub(super) fn parse(text: &str) -> Result<Self, String> {
         if text == "**" {
             return Ok(Self::AnyDepth);
         }
@@ -30,17 +35,17 @@ impl Part {
             return Ok(Self::Literal(text.into()));
         }
         let glob = Glob::parse(text)?;
-        Ok(glob.literal().map_or(Self::Glob(glob), Self::Literal))
+        Ok(glob.literal().map_or(Self::Glob(glob.into()), |name| Self::Literal(name.into())))
     }
 
-    fn is_step(&self) -> bool {
+    pub fn is_step(&self) -> bool {
         matches!(self, Self::Literal(name) if matches!(name.as_str(), "" | "." | ".."))
     }
 }
 
 /// An absolute, normalized pattern with no variable or brace left in it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+#[serde(try_from = "String")]
 pub enum Pattern {
     Path(Vec<Part>),
     /// The name of an abstract socket, in which `/` is an ordinary character.
@@ -68,6 +73,15 @@ fn names(path: &Path) -> impl Iterator<Item = &[u8]> {
     path.as_os_str().as_bytes().split(|&byte| byte == b'/').filter(|name| !name.is_empty())
 }
 
+/// `text.split('/')`, which is slow to get going for names this short.
+fn steps(mut text: &str) -> impl Iterator<Item = &str> {
+    text.as_bytes().split(|&byte| byte == b'/').map(move |step| {
+        let (step, rest) = text.split_at(step.len());
+        text = rest.get(1..).unwrap_or_default();
+        step
+    })
+}
+
 /// How a subject relates to a pattern.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Match {
@@ -90,7 +104,8 @@ pub struct Places<'a> {
 impl Places<'_> {
     /// Splits a rule into the directory that it starts at, and the rest.
     fn start<'t>(&self, text: &'t str) -> Result<(&Path, &'t str), String> {
-        let (first, rest) = text.split_once('/').unwrap_or((text, ""));
+        let first = steps(text).next().unwrap_or_default();
+        let rest = text.get(first.len() + 1..).unwrap_or_default();
         let start = match first {
             "" => (Path::new("/"), rest),
             "~" => (self.home, rest),
@@ -104,7 +119,7 @@ impl Places<'_> {
             }
             _ => (self.workspace, text),
         };
-        if start.1.contains("${") {
+        if start.1.as_bytes().contains(&b'$') && start.1.contains("${") {
             return Err("a variable can only start a path; write `$\\{` for the characters".into());
         }
         Ok(start)
@@ -123,7 +138,7 @@ impl Pattern {
             }
             let (start, rest) = places.start(text)?;
             let mut parts = literal_parts(start);
-            for name in rest.split('/') {
+            for name in steps(rest) {
                 match Part::parse(name)? {
                     Part::Literal(name) if name == ".." => {
                         if matches!(parts.pop(), Some(Part::Glob(_) | Part::AnyDepth)) {
@@ -161,12 +176,41 @@ impl Pattern {
     /// The path before the first wildcard, and the parts from there on.
     pub fn split(&self) -> Option<(PathBuf, &[Part])> {
         let Self::Path(parts) = self else { return None };
-        let (mut prefix, mut rest) = (PathBuf::from("/"), parts.as_slice());
+        let (mut prefix, mut rest) = (String::with_capacity(USUAL_BYTES), parts.as_slice());
         while let [Part::Literal(name), more @ ..] = rest {
-            prefix.push(name);
+            prefix.push('/');
+            prefix.push_str(name);
             rest = more;
         }
-        Some((prefix, rest))
+        Some((if prefix.is_empty() { "/".into() } else { prefix.into() }, rest))
+    }
+
+    /// Whether it begins with the names of `dir`.
+    pub fn starts_with(&self, dir: &Path) -> bool {
+        let Self::Path(parts) = self else { return false };
+        let mut parts = parts.iter();
+        names(dir).all(|name| matches!(parts.next(), Some(Part::Literal(own)) if own.as_bytes() == name))
+    }
+
+    /// As [`TryFrom`] reads it.
+    fn text(&self) -> String {
+        let mut text = String::with_capacity(USUAL_BYTES);
+        match self {
+            Self::Abstract(glob) => text.extend(["@", &glob.text]),
+            Self::Path(parts) if parts.is_empty() => text.push('/'),
+            Self::Path(parts) => {
+                for part in parts {
+                    text.push('/');
+                    match part {
+                        Part::Literal(name) if glob::is_plain(name) => text.push_str(name),
+                        Part::Literal(name) => text.push_str(&glob::escape(name.as_bytes())),
+                        Part::Glob(glob) => text.push_str(&glob.text),
+                        Part::AnyDepth => text.push_str("**"),
+                    }
+                }
+            }
+        }
+        text
     }
 
     /// The path, if the pattern has no wildcard.
@@ -231,27 +275,20 @@ fn literal_parts(path: &Path) -> Vec<Part> {
         Ok(name) => Part::Literal(name.into()),
         Err(_) => Part::parse(&glob::escape(name)).unwrap_or(Part::AnyDepth),
     };
-    names(path).map(part).collect()
+    let mut parts = Vec::with_capacity(USUAL_PARTS);
+    parts.extend(names(path).map(part));
+    parts
 }
 
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Abstract(glob) => write!(f, "@{}", glob.text),
-            Self::Path(parts) if parts.is_empty() => f.write_str("/"),
-            Self::Path(parts) => parts.iter().try_for_each(|part| match part {
-                Part::Literal(name) if glob::is_plain(name) => f.write_str("/").and_then(|()| f.write_str(name)),
-                Part::Literal(name) => write!(f, "/{}", glob::escape(name.as_bytes())),
-                Part::Glob(glob) => write!(f, "/{}", glob.text),
-                Part::AnyDepth => f.write_str("/**"),
-            }),
-        }
+        f.write_str(&self.text())
     }
 }
 
-impl From<Pattern> for String {
-    fn from(pattern: Pattern) -> Self {
-        pattern.to_string()
+impl Serialize for Pattern {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.text())
     }
 }
 
@@ -267,7 +304,7 @@ impl TryFrom<String> for Pattern {
             Some(("@", name)) => return Glob::parse(name).map(Self::Abstract),
             Some(("/", "")) => return Ok(Self::Path(Vec::new())),
             Some(("/", rest)) => {
-                let parts = rest.split('/').map(Part::parse).collect::<Result<Vec<_>, _>>()?;
+                let parts = steps(rest).map(Part::parse).collect::<Result<Vec<_>, _>>()?;
                 if !parts.iter().any(Part::is_step) {
                     return Ok(Self::Path(parts));
                 }

@@ -188,8 +188,10 @@ fn settle_private(lists: &mut [List], workspace: &Path, links: &mut Links) -> Ve
 
 fn kept(lists: &[List], workspace: &Path, private: &[PathBuf], home: &Home, links: &mut Links) -> Vec<PathBuf> {
     let hidden = |path: &PathBuf| private.iter().any(|dir| path.starts_with(dir) && path != dir);
-    let granted = lists.iter().filter(|list| list.kind.grants()).flat_map(List::patterns).filter_map(Pattern::split);
-    let wanted = granted.map(|(prefix, _)| prefix).chain([workspace.into()]).filter(hidden);
+    let granted = lists.iter().filter(|list| list.kind.grants()).flat_map(List::patterns);
+    let within =
+        granted.filter(|pattern| private.iter().any(|dir| pattern.starts_with(dir))).filter_map(Pattern::split);
+    let wanted = within.map(|(prefix, _)| prefix).chain([workspace.into()]).filter(hidden);
     let mut paths: BTreeSet<PathBuf> = wanted.filter(|path| links.is_real(path)).collect();
     // The door's directory is kept, not its socket, which is made anew when the broker restarts. The
     // services may not have made either yet.
