@@ -1,5 +1,6 @@
 //! What the log keeps of a call: names and numbers as they are, and of everything else a size and a hash.
 
+use memchr::memmem;
 use serde_json::{Map, Value, json};
 
 use crate::audit::compare::{PORTABLE, portable};
@@ -63,7 +64,7 @@ impl Redactor {
     /// A text that names the run or its workspace gets a second hash, by which `agsh diff` compares it.
     fn digest(&self, text: &str) -> Value {
         let mut digest = json!({ "bytes": text.len(), "sha256": sha256_hex(text) });
-        if text.contains(&self.workspace) || text.contains(&self.run_id) {
+        if [&self.workspace, &self.run_id].iter().any(|name| memmem::find(text.as_bytes(), name.as_bytes()).is_some()) {
             digest[PORTABLE] = sha256_hex(portable(text, &self.workspace, &self.run_id)).into();
         }
         digest

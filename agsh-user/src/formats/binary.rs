@@ -32,7 +32,7 @@ pub fn as_text(bytes: &[u8], cut: bool) -> Option<&str> {
         Err(error) if cut && error.error_len().is_none() => str::from_utf8(&bytes[..error.valid_up_to()]).ok()?,
         Err(_) => return None,
     };
-    (!text.contains('\0')).then_some(text)
+    memchr::memchr(0, text.as_bytes()).is_none().then_some(text)
 }
 
 /// The type of data that starts with `start`.

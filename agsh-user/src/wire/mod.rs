@@ -23,12 +23,37 @@ pub const MAX_VALUES: usize = 1 << 20;
 
 /// A value in the encoding of messages.
 pub fn pack(value: &impl Serialize) -> io::Result<Vec<u8>> {
-    pack_after(Vec::new(), value)
+    pack_after(&[], value)
 }
 
-fn pack_after(mut bytes: Vec<u8>, value: &impl Serialize) -> io::Result<Vec<u8>> {
-    rmp_serde::encode::write_named(&mut bytes, value).map_err(io::Error::other)?;
-    Ok(bytes)
+fn pack_after(header: &[u8], value: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut packed = Packed(Vec::new());
+    packed.write_all(header)?;
+    rmp_serde::encode::write_named(&mut packed, value).map_err(io::Error::other)?;
+    Ok(packed.0)
+}
+
+/// Most messages are a few small fields around one large one. A plain vector would grow for each of the first, and
+/// double for the last, and the services wipe every block that it leaves behind.
+struct Packed(Vec<u8>);
+
+impl io::Write for Packed {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
+        const SPARE_BYTES: usize = 512;
+        if self.0.capacity() - self.0.len() < bytes.len() {
+            self.0.reserve(bytes.len() + SPARE_BYTES);
+        }
+        self.0.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 pub fn unpack<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
@@ -48,7 +73,7 @@ pub fn unpack_at_most<T: DeserializeOwned>(bytes: &[u8], values: usize) -> io::R
 }
 
 fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
-    let mut frame = pack_after(vec![0; 4], message)?;
+    let mut frame = pack_after(&[0; 4], message)?;
     let len = checked_len(frame.len() - 4, MAX_MESSAGE_BYTES)?;
     frame[..4].copy_from_slice(&len.to_le_bytes());
     Ok(frame)

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Verbs;
 use crate::broker::agent::{Media, Outcome, VerbSpec};
+use crate::formats::json;
 
 /// The same command line can start a run with other verbs, so a list must not be kept.
 const LIST_TTL_MS: u64 = 0;
@@ -137,8 +138,7 @@ fn result(outcome: Outcome) -> CallToolResult {
             ContentBlock::image(base64, media_type)
         }
     });
-    // `to_string` would go through a formatter, at twice the cost.
-    let text = outcome.text.or_else(|| serde_json::to_string(&outcome.structured).ok()).unwrap_or_default();
+    let text = outcome.text.unwrap_or_else(|| json::to_string(&outcome.structured));
     let mut result = CallToolResult::success([ContentBlock::text(text)].into_iter().chain(media).collect());
     result.is_error = Some(outcome.is_error);
     result.structured_content = Some(outcome.structured).filter(|value| !value.is_null());

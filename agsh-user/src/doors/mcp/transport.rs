@@ -11,6 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::lines::{self, Line};
+use crate::formats::json;
 
 /// Requests that are read and whose replies are not yet written. At this many, reading waits, which bounds the
 /// memory that a client can take up by sending without reading.
@@ -136,9 +137,8 @@ fn read_all(input: impl Read, read: &mpsc::Sender<Line>) -> io::Result<()> {
 
 fn write_all(mut output: impl Write, mut replies: mpsc::UnboundedReceiver<Reply>) -> io::Result<()> {
     while let Some((message, _place)) = replies.blocking_recv() {
-        let mut line = serde_json::to_vec(&message)?;
-        line.push(b'\n');
-        output.write_all(&line)?;
+        let line = json::to_string(&serde_json::to_value(message)?) + "\n";
+        output.write_all(line.as_bytes())?;
         output.flush()?;
     }
     Ok(())

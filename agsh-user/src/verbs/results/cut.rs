@@ -58,7 +58,7 @@ pub fn weight(value: &Value) -> usize {
 }
 
 /// Whether `value` takes at most `room` bytes as JSON. The writer scans a text whole, so texts are measured first.
-fn fits(value: &Value, room: usize) -> bool {
+pub fn fits(value: &Value, room: usize) -> bool {
     fn text_fits(value: &Value, room: &mut usize) -> bool {
         let own = value.as_str().map_or(1, str::len);
         room.checked_sub(own).map(|left| *room = left).is_some()

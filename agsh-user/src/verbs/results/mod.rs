@@ -84,7 +84,13 @@ pub fn enrich(context: &Context, call_id: u64, answer: Answer) -> Object {
     let Answer { fields, list, mut hints, .. } = answer;
     let list = list.filter(|list| fields.get(*list).and_then(Value::as_array).is_some_and(|items| !items.is_empty()));
     let (whole, handle, mut cuts) = (Value::Object(fields), handle(call_id), Vec::new());
-    let mut shown = super::object(cut::fit(&whole, MAX_RESULT_BYTES, "", &mut cuts));
+    // Most results are neither cut nor kept, and need no copy.
+    let (shown, whole) = if list.is_none() && cut::fits(&whole, MAX_RESULT_BYTES) {
+        (whole, Value::Null)
+    } else {
+        (cut::fit(&whole, MAX_RESULT_BYTES, "", &mut cuts), whole)
+    };
+    let mut shown = super::object(shown);
     if let Some(first) = cuts.first() {
         let args = json!({ "handle": handle, "field": first.field, "offset": first.next_offset });
         hints.insert(0, Hint { tool: "get_result", args, why: "the rest" });

@@ -18,6 +18,8 @@ use crate::worker::pace::Pace;
 /// Hashing this much takes about a second.
 const MAX_HASHED_BYTES: u64 = 256 << 20;
 const CHUNK_BYTES: usize = 64 << 10;
+/// Most source files fit.
+const USUAL_BYTES: usize = 8 << 10;
 
 trait Source: Read + Seek {}
 impl<T: Read + Seek> Source for T {}
@@ -26,16 +28,19 @@ impl<T: Read + Seek> Source for T {}
 fn open(gate: &Gate, path: &Path) -> io::Result<(Box<dyn Source>, u64)> {
     const SMALL_BYTES: u64 = 1 << 20;
     let (mut file, size) = open_to_read(gate, path)?;
-    let mut whole = Vec::new();
-    if size > CHUNK_BYTES as u64 || (&mut file).take(SMALL_BYTES).read_to_end(&mut whole)? as u64 == SMALL_BYTES {
-        return Ok((Box::new(file), size.max(whole.len() as u64)));
+    let Some(size) = usize::try_from(size).ok().filter(|&size| size <= CHUNK_BYTES) else {
+        return Ok((Box::new(file), size));
+    };
+    let mut whole = Vec::with_capacity(size + 1);
+    if (&mut file).take(SMALL_BYTES).read_to_end(&mut whole)? as u64 == SMALL_BYTES {
+        return Ok((Box::new(file), SMALL_BYTES));
     }
     let size = whole.len() as u64;
     Ok((Box::new(Cursor::new(whole)), size))
 }
 
 fn read_at(source: &mut dyn Source, offset: u64, most: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
+    let mut bytes = Vec::with_capacity(USUAL_BYTES);
     source.seek(SeekFrom::Start(offset))?;
     source.take(most).read_to_end(&mut bytes)?;
     Ok(bytes)
