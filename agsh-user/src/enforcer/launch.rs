@@ -264,7 +264,7 @@ fn start(
         let refused = |error: policy::Error| Error(error.to_string());
         let mounts = Mounts::parse(&mountinfo).map_err(refused)?;
         let compiled = enforcer.automata.compile(&sealed, &mounts).map_err(refused)?;
-        kernel.confine(cgroup.id, helper.pid, |table| compiled.fill(table).map_err(refused))?;
+        kernel.confine(cgroup.id, helper.pid, Some(&compiled))?;
     }
 
     let settled = descent.is_some().then(|| (Box::new(sealed.clone()), tier));

@@ -340,7 +340,7 @@ impl<'a> Pump<'a> {
         }
         if tick {
             self.next_tick = Instant::now() + TICK;
-            self.kernel.iter().for_each(|kernel| kernel.flush_diagnostics());
+            self.kernel.iter().for_each(|kernel| kernel.tidy());
             // Loading and compiling take far more than is kept, and each start forks this process.
             crate::sys::memory::trim_heap();
         }

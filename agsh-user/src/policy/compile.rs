@@ -38,7 +38,25 @@ pub struct Compiled<'a> {
     pub(super) paths: Arc<Paths>,
 }
 
+/// Tables that are filled from equal ones are equal.
+pub struct Ingredients {
+    /// Each is made for one manifest and one set of mounts, so it stands for both, but for the devices' numbers.
+    paths: Arc<Paths>,
+    devices: Vec<u32>,
+}
+
+impl PartialEq for Ingredients {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.paths, &other.paths) && self.devices == other.devices
+    }
+}
+
 impl Compiled<'_> {
+    pub fn ingredients(&self) -> Ingredients {
+        let devices = self.mounts.visible.iter().map(|mount| mount.device).collect();
+        Ingredients { paths: Arc::clone(&self.paths), devices }
+    }
+
     /// `table` must be all zeros. Most of it stays untouched.
     pub fn fill(&self, table: &mut Table) -> Result<(), Error> {
         let Self { sealed, mounts, paths } = self;

@@ -54,7 +54,7 @@ mod witnesses;
 
 pub use address::{network_contains, parse_destination, parse_request};
 pub use child::{fit, fit_without_denies, lasts};
-pub use compile::compile;
+pub use compile::{Compiled, Ingredients, compile};
 pub use decision::{Decision, NO_RULE};
 pub use egress::{EgressSettings, MAX_ADMIT_SECONDS};
 pub use error::{Error, suggest};

@@ -6,6 +6,7 @@ pub mod host;
 mod load;
 mod names;
 pub mod proof;
+mod recent;
 mod tables;
 
 use std::os::fd::AsFd as _;
@@ -15,7 +16,6 @@ use std::sync::Mutex;
 
 use agsh_common::LAYOUT_VERSION;
 use agsh_common::run::{RunState, Share};
-use agsh_common::table::Table;
 use aya::maps::{HashMap, Map, MapData};
 use nix::unistd::Pid;
 use zerocopy::{FromZeros as _, transmute};
@@ -23,12 +23,14 @@ use zerocopy::{FromZeros as _, transmute};
 use self::cgroup::Cgroup;
 use self::load::Pins;
 use self::names::Names;
+use self::recent::Recent;
 use self::tables::Tables;
 use super::messages::{Check, RunId};
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::hash::sha256;
 use crate::home::Home;
 use crate::os::peer::PARENT_CGROUP_PREFIX;
+use crate::policy::Compiled;
 use crate::sys::ring::Ring;
 
 type States = HashMap<MapData, u64, [u8; size_of::<RunState>()]>;
@@ -38,6 +40,7 @@ pub struct Kernel {
     pins: Pins,
     parent: Cgroup,
     pub(super) tables: Tables,
+    recent: Recent,
     states: Mutex<States>,
     pub(super) names: Mutex<Names>,
     diagnostics: Mutex<Box<dyn FnMut() + Send>>,
@@ -92,6 +95,7 @@ impl Kernel {
         drop(object);
         let kernel = Self {
             tables: Tables(pins.0.join("TABLES")),
+            recent: Recent::default(),
             pins,
             parent,
             states: Mutex::new(states),
@@ -138,9 +142,12 @@ impl Kernel {
         Cgroup::open(self.parent.path.join(run.to_string()))
     }
 
-    /// `fill` gets a table of zeros, which grants nothing.
-    pub fn confine(&self, run: u64, worker: Pid, fill: impl FnOnce(&mut Table) -> Result<()>) -> Result<()> {
-        let table = tables::create(fill)?;
+    /// With no `rules`, nothing is granted.
+    pub fn confine(&self, run: u64, worker: Pid, rules: Option<&Compiled>) -> Result<()> {
+        let table = match rules {
+            Some(compiled) => self.recent.table_for(compiled)?,
+            None => tables::create(|_| Ok(()))?.into(),
+        };
         self.set_state(run, &RunState { worker: worker.as_raw().cast_unsigned(), ..RunState::new_zeroed() })?;
         self.tables.add(run, table)
     }
@@ -166,9 +173,10 @@ impl Kernel {
         known.into_iter().filter(|run| !live.contains(run)).try_for_each(|run| self.forget(run))
     }
 
-    /// Passes what the programs said through aya-log on to this process's own log.
-    pub fn flush_diagnostics(&self) {
+    /// Passes what the programs said through aya-log on to this process's own log, and frees spare tables.
+    pub fn tidy(&self) {
         lock(&self.diagnostics)();
+        self.recent.drop_unused();
     }
 
     /// Takes agsh out of the kernel, unless a cgroup still needs it there.

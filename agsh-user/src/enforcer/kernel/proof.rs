@@ -48,7 +48,7 @@ pub fn prove(kernel: &Kernel) -> Result<Vec<Check>> {
 
 fn question(kernel: &Kernel, run: u64, probe: &Helper) -> Result<Vec<Check>> {
     wire::receive::<()>(&probe.line).doing("start the probe")?;
-    kernel.confine(run, probe.pid, |_| Ok(()))?;
+    kernel.confine(run, probe.pid, None)?;
     let denials = || kernel.state(run).map_or(0, |state| state.denials);
     let check = |(family, name, attempt): (Family, &str, &str)| {
         let before = denials();

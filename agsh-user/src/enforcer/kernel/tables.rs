@@ -5,6 +5,7 @@
 
 use std::os::fd::AsFd as _;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use zerocopy::{FromBytes as _, IntoBytes as _};
 use crate::error::{Doing as _, Error, Result};
 use crate::sys::mapping::fill_array;
 
-type TableMap = Array<MapData, [u8; size_of::<Table>()]>;
+pub type TableMap = Array<MapData, [u8; size_of::<Table>()]>;
 type Outer = HashOfMaps<MapData, u64, TableMap>;
 
 /// The key of a fallback is its run's cgroup id, with a number in the top byte.
@@ -42,12 +43,12 @@ impl Tables {
     }
 
     /// Leaves the wait to another thread, and returns once `key` is there, or is gone, as the change should have it.
-    fn change(&self, key: u64, table: Option<TableMap>) -> Result<()> {
+    fn change(&self, key: u64, table: Option<Arc<TableMap>>) -> Result<()> {
         let (mut changed, watched, is_wanted) = (self.open()?, self.open()?, table.is_some());
         let (tell, result) = mpsc::channel();
         let change = move || {
             tell.send(match table {
-                Some(table) => changed.insert(key, &table, 0),
+                Some(table) => changed.insert(key, &*table, 0),
                 None => changed.remove(&key),
             })
         };
@@ -64,7 +65,7 @@ impl Tables {
     }
 
     /// For a run that has none yet.
-    pub fn add(&self, run: u64, table: TableMap) -> Result<()> {
+    pub fn add(&self, run: u64, table: Arc<TableMap>) -> Result<()> {
         self.change(run, Some(table))
     }
 
@@ -85,7 +86,7 @@ impl Tables {
                 .get_mut(index)
                 .zip(free.next())
                 .ok_or_else(|| Error("the run has too many tables".into()))?;
-            self.add(key, copy(fallback)?)?;
+            self.add(key, copy(fallback)?.into())?;
             *slot = Fallback { from_nanos: *from_nanos, key };
         }
         // This waits until no program has the old table, so none can then be sent to an old fallback.

@@ -80,6 +80,27 @@ fn a_remembered_automaton_gives_the_table_that_a_new_one_would() {
 }
 
 #[test]
+fn a_table_is_shared_just_when_the_manifest_and_the_mounts_are_the_same() {
+    let manifests = ["fs.read = ['/a']", "fs.read = ['/a']\nnet.connect = ['10.0.0.1:80']"].map(|it| bare(&[it]));
+    let hosts = ["0:7 / /a rw - tmpfs", "0:8 / /a rw - tmpfs", "0:8 / /a rw - vfat"];
+    let hosts = hosts.map(|line| mounts(&format!("2 1 {line} x rw\n")));
+    let memo = Memo::default();
+    let mut made = Vec::new();
+    for case in (0..12).map(|step| (step % 2, step % 3)) {
+        let compiled = memo.compile(&manifests[case.0], &hosts[case.1]).unwrap();
+        let mut table = Table::new_box_zeroed().unwrap();
+        compiled.fill(&mut table).unwrap();
+        made.push((case, compiled.ingredients(), table));
+    }
+    for (case, ingredients, table) in &made {
+        for (other_case, other_ingredients, other_table) in &made {
+            assert_eq!(ingredients == other_ingredients, case == other_case, "{case:?} {other_case:?}");
+            assert_eq!(table.as_bytes() == other_table.as_bytes(), case == other_case, "{case:?} {other_case:?}");
+        }
+    }
+}
+
+#[test]
 fn mountinfo_is_read_as_the_kernel_writes_it() {
     let mounts = mounts(
         "2 1 259:3 /a\\040b//deleted /mnt/x\\134y rw shared:1 master:2 - xfs /dev/x rw\n\
