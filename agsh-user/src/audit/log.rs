@@ -16,6 +16,7 @@ use super::store::{COMMON_KINDS, IS_RARE, LAYOUT};
 use super::writer::{Change, Mark, Writer};
 use super::{Error, chain};
 use crate::error::lock;
+use crate::hash::to_hex;
 use crate::proto::event::Kind;
 use crate::proto::{Event, LogPruned, VerifyResponse};
 use crate::store::sqlite;
@@ -77,19 +78,27 @@ impl Log {
 
     /// [`Self::append`], and in the same transaction sets named cursors, or deletes those that are `None`.
     pub async fn append_with(&self, events: Vec<Event>, marks: Vec<Mark>) -> Result<(), Error> {
+        self.commit(&Change::of(events, marks).into()).await
+    }
+
+    async fn commit(&self, change: &Arc<Change>) -> Result<(), Error> {
         // Checked here, so that one caller's bad event cannot fail the transaction that it shares with others.
-        for event in &events {
+        for event in change.events() {
             let (kind, bytes) = (event.kind.as_ref().ok_or(Error::NoKind)?.name(), event.encoded_len());
             if bytes > MAX_EVENT_BYTES {
                 return Err(Error::TooLarge { kind, bytes });
             }
         }
-        self.0.writer.append(Change { events, marks, cut: None }).await
+        self.0.writer.append(Arc::clone(change)).await
     }
 
     /// [`Self::append_with`], tried until it is done. `stalled` hears of each failure.
     pub async fn insist(&self, events: Vec<Event>, marks: Vec<Mark>, stalled: impl Fn(&Error)) {
-        while let Err(error) = self.append_with(events.clone(), marks.clone()).await {
+        self.insist_on(&Change::of(events, marks).into(), stalled).await;
+    }
+
+    async fn insist_on(&self, change: &Arc<Change>, stalled: impl Fn(&Error)) {
+        while let Err(error) = self.commit(change).await {
             stalled(&error);
             tokio::time::sleep(RETRY).await;
         }
@@ -98,10 +107,11 @@ impl Log {
     /// For what has happened, whether or not it can be logged now. After an error it is logged once it can be.
     pub async fn append_eventually(&self, event: Event) -> Result<(), Error> {
         let event = Event { time_unix_nano: crate::proto::now_unix_nano(), ..event };
-        let appended = self.append(vec![event.clone()]).await;
+        let change = Change::of(vec![event], Vec::new()).into();
+        let appended = self.commit(&change).await;
         if let Err(Error::Write(_)) = appended {
             let log = self.clone();
-            tokio::spawn(async move { log.insist(vec![event], Vec::new(), |_| ()).await });
+            tokio::spawn(async move { log.insist_on(&change, |_| ()).await });
         }
         appended
     }
@@ -144,9 +154,9 @@ impl Log {
 
     /// Drops those events, and logs that in the same transaction.
     pub async fn prune(&self, pruned: LogPruned, spared: BTreeSet<u64>) -> Result<(), Error> {
-        let cut = Some((pruned.through_seq, spared));
+        let through = pruned.through_seq;
         let events = vec![Event { kind: Some(Kind::LogPruned(pruned)), ..Event::default() }];
-        self.0.writer.append(Change { events, cut, ..Change::default() }).await
+        self.0.writer.append(Change::of(events, Vec::new()).cutting(through, spared).into()).await
     }
 
     /// The sequence number of the last event committed, now and as it changes.
@@ -178,10 +188,13 @@ impl Log {
     /// `through` must be committed already, or events would be passed over.
     pub fn page(&self, cursor: &mut Filter, through: u64) -> Result<Vec<Event>, Error> {
         let (sql, values) = query(cursor, through);
+        // Without a filter the page's length is known, and growing would copy and wipe it several times.
+        let ahead = usize::try_from(through.saturating_sub(cursor.from_seq)).unwrap_or(usize::MAX);
+        let most = if cursor.run_id.is_none() && cursor.kinds.is_empty() { ahead.min(PAGE_EVENTS - 1) + 1 } else { 0 };
         self.with_reader(|db| {
             let mut select = db.prepare_cached(&sql)?;
             let mut rows = select.query(rusqlite::params_from_iter(values))?;
-            let (mut events, mut bytes) = (Vec::new(), 0);
+            let (mut events, mut bytes) = (Vec::with_capacity(most), 0);
             while let Some(row) = rows.next()? {
                 let event = match decode(row) {
                     Ok(event) => event,
@@ -190,7 +203,7 @@ impl Log {
                     Err(_) => return Ok(events),
                 };
                 cursor.from_seq = event.seq + 1;
-                bytes += event.encoded_len();
+                bytes += row.get_ref(1)?.as_blob().map_or(0, <[u8]>::len) + event.hash.len();
                 events.push(event);
                 if events.len() == PAGE_EVENTS || bytes >= PAGE_BYTES {
                     return Ok(events);
@@ -284,9 +297,6 @@ fn decode(row: &Row<'_>) -> Result<Event, Error> {
     let event = row.get_ref(1)?.as_blob().ok().and_then(|body| Event::decode(body).ok());
     // Readers resume from an event's own number, so one that differs from its row's would skip or repeat.
     let event = event.filter(|event| event.seq == seq).ok_or(Error::Damaged { seq })?;
-    // `hex::encode` is slow enough to show in a stream.
     let hash = row.get_ref(2)?.as_blob().map_err(|_| Error::Damaged { seq })?;
-    let mut digits = vec![0; 2 * hash.len()];
-    let hash = hex::encode_to_slice(hash, &mut digits).ok().and_then(|()| String::from_utf8(digits).ok());
-    Ok(Event { hash: hash.ok_or(Error::Damaged { seq })?, ..event })
+    Ok(Event { hash: to_hex(hash), ..event })
 }

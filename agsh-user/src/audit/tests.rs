@@ -63,6 +63,17 @@ async fn only_the_owner_can_read_the_files() {
 }
 
 #[tokio::test]
+async fn an_insert_builds_no_temporary_table() {
+    let (_dir, path) = place();
+    let _log = five_events(&path).await;
+    let db = Connection::open(&path).unwrap();
+    let mut program = db.prepare(&format!("EXPLAIN {}", writer::INSERT)).unwrap();
+    let steps = program.query_map([0; 6], |step| step.get("opcode")).unwrap().map(Result::unwrap);
+    let opening: Vec<String> = steps.filter(|name: &String| name.starts_with("Open")).collect();
+    assert_eq!(opening, ["OpenWrite"; 4], "the table and its three indexes");
+}
+
+#[tokio::test]
 async fn filters_combine() {
     let (_dir, path) = place();
     let log = five_events(&path).await;

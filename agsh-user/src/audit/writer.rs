@@ -16,20 +16,39 @@ use crate::proto::{self, Event, event::Kind};
 
 /// Appends that may be queued, and so the most in one transaction. Further callers wait; nothing is dropped.
 const QUEUE_LENGTH: usize = 256;
+pub(super) const INSERT: &str = "INSERT INTO events (seq, run_id, uid, kind, body, hash) VALUES (?, ?, ?, ?, ?, ?)";
 
 pub type Mark = (String, Option<u64>);
 
 /// All of it is done, or none.
-#[derive(Default)]
 pub struct Change {
-    pub events: Vec<Event>,
-    pub marks: Vec<Mark>,
-    /// The events up to this number go, but for those in the set.
-    pub cut: Option<(u64, BTreeSet<u64>)>,
+    /// With no number and no hash.
+    events: Vec<Event>,
+    marks: Vec<Mark>,
+    cut: Option<(u64, BTreeSet<u64>)>,
+}
+
+impl Change {
+    pub fn of(mut events: Vec<Event>, marks: Vec<Mark>) -> Self {
+        for event in &mut events {
+            event.seq = 0;
+            event.hash.clear();
+        }
+        Self { events, marks, cut: None }
+    }
+
+    /// The events up to `through` go, but for those that are `spared`.
+    pub fn cutting(self, through: u64, spared: BTreeSet<u64>) -> Self {
+        Self { cut: Some((through, spared)), ..self }
+    }
+
+    pub fn events(&self) -> &[Event] {
+        &self.events
+    }
 }
 
 struct Append {
-    change: Change,
+    change: Arc<Change>,
     done: oneshot::Sender<Result<(), String>>,
 }
 
@@ -60,7 +79,7 @@ impl Writer {
         Ok(Self { queue, _thread: Joined(Some(thread)) })
     }
 
-    pub async fn append(&self, change: Change) -> Result<(), Error> {
+    pub async fn append(&self, change: Arc<Change>) -> Result<(), Error> {
         let stopped = || Error::Write("its writer has stopped".into());
         let (done, result) = oneshot::channel();
         self.queue.send(Append { change, done }).await.map_err(|_| stopped())?;
@@ -76,7 +95,7 @@ fn serve(
 ) {
     let mut group = Vec::new();
     while appends.blocking_recv_many(&mut group, QUEUE_LENGTH) > 0 {
-        let result = commit(&mut db, &mut group).map_err(|cause| cause.to_string()).map(|head| {
+        let result = commit(&mut db, &group).map_err(|cause| cause.to_string()).map(|head| {
             committed.send_replace(head.seq.cast_unsigned());
         });
         count(&mut lock(counts), &group, &result);
@@ -112,16 +131,14 @@ fn cut(db: &Connection, through: u64, spared: &BTreeSet<u64>) -> rusqlite::Resul
     Ok(())
 }
 
-fn commit(db: &mut Connection, group: &mut [Append]) -> rusqlite::Result<Head> {
+fn commit(db: &mut Connection, group: &[Append]) -> rusqlite::Result<Head> {
     let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
     // The head lives only in the database, so a failed commit has nothing to undo here. It comes from its
     // own row and not from the last event, so that writing on after a cut leaves the gap in sight.
     let mut head = Head::load(&transaction)?;
     for Append { change, .. } in group {
         change.cut.iter().try_for_each(|(through, spared)| cut(&transaction, *through, spared))?;
-        for event in &mut change.events {
-            head = insert(&transaction, &head, event)?;
-        }
+        head = insert(&transaction, head, &change.events)?;
         for (name, value) in &change.marks {
             match value {
                 Some(value) => transaction
@@ -136,15 +153,18 @@ fn commit(db: &mut Connection, group: &mut [Append]) -> rusqlite::Result<Head> {
     Ok(head)
 }
 
-fn insert(db: &Connection, head: &Head, event: &mut Event) -> rusqlite::Result<Head> {
-    event.seq = head.next_seq().cast_unsigned();
-    event.hash.clear();
-    if event.time_unix_nano == 0 {
-        event.time_unix_nano = proto::now_unix_nano();
+fn insert(db: &Connection, mut head: Head, events: &[Event]) -> rusqlite::Result<Head> {
+    let mut insert = db.prepare_cached(INSERT)?;
+    let (mut stamp, mut body) = (Event::default(), Vec::with_capacity(512));
+    for event in events {
+        // One message after another reads as one with the fields of both.
+        stamp.seq = head.next_seq().cast_unsigned();
+        stamp.time_unix_nano = if event.time_unix_nano == 0 { proto::now_unix_nano() } else { 0 };
+        body.clear();
+        stamp.encode_raw(&mut body);
+        event.encode_raw(&mut body);
+        head = head.then(&body);
+        insert.execute((head.seq, &event.run_id, event.uid, event.kind.as_ref().map(Kind::name), &body, head.hash))?;
     }
-    let body = event.encode_to_vec();
-    let next = head.then(&body);
-    db.prepare_cached("INSERT INTO events (seq, run_id, uid, kind, body, hash) VALUES (?, ?, ?, ?, ?, ?)")?
-        .execute((next.seq, &event.run_id, event.uid, event.kind.as_ref().map(Kind::name), &body, next.hash))?;
-    Ok(next)
+    Ok(head)
 }

@@ -60,7 +60,7 @@ impl Control {
     }
 
     pub async fn tail_ocsf(&self, person: &Person, request: TailRequest) -> Result<Feed<OcsfEvent>, ControlError> {
-        let mapper = audit::ocsf::Mapper::default();
+        let mapper = Arc::new(audit::ocsf::Mapper::default());
         // A value can always be written.
         let json = move |event: &Event| audit::render::json(&mapper.map(event)).unwrap_or_default();
         self.tail_as(person, request, move |event| OcsfEvent { seq: event.seq, json: json(&event) }).await
@@ -70,7 +70,7 @@ impl Control {
         &self,
         person: &Person,
         request: TailRequest,
-        shape: impl Fn(Event) -> T + Send + Sync + 'static,
+        shape: impl Fn(Event) -> T + Clone + Send + Sync + 'static,
     ) -> Result<Feed<T>, ControlError> {
         let TailRequest { from_seq, run_id, follow, kinds } = request;
         let sight = person.sight()?;
@@ -86,16 +86,14 @@ impl Control {
         person: &Person,
         filter: Filter,
         follow: bool,
-        tell: impl Fn(Event) -> [Option<T>; N] + Send + Sync + 'static,
+        tell: impl Fn(Event) -> [Option<T>; N] + Clone + Send + Sync + 'static,
     ) -> Result<Feed<T>, ControlError> {
         let (control, uid) = (self.clone(), person.uid);
         let pages =
             self.start_producing(person, async move |client| control.send_pages(uid, &client, filter, follow).await)?;
         let items = move |page: Result<Vec<Event>, _>| {
             let (events, error) = page.map_or_else(|error| (Vec::new(), Some(Err(error))), |events| (events, None));
-            futures_util::stream::iter(
-                events.into_iter().flat_map(&tell).flatten().map(Ok).chain(error).collect::<Vec<_>>(),
-            )
+            futures_util::stream::iter(events.into_iter().flat_map(tell.clone()).flatten().map(Ok).chain(error))
         };
         Ok(self.until_lapsed(person, Box::pin(futures_util::StreamExt::flat_map(pages, items))))
     }

@@ -152,6 +152,7 @@ fn add_kernel_events(broker: &Broker, ring: u64, events: &[RawEvent], entry: &mu
     entry.marks.extend([(RING_MARK.into(), Some(ring)), (POSITION_MARK.into(), Some(last.position.max(logged)))]);
     let boot_unix_nano =
         proto::now_unix_nano().saturating_sub_unsigned(Context::now().as_nanos().try_into().unwrap_or(0));
+    entry.events.reserve(events.len());
     let mut run: Option<Arc<Run>> = None;
     let mut explaining: BTreeMap<u32, Duration> = BTreeMap::new();
     for raw in events.iter().filter(|raw| raw.position > logged) {

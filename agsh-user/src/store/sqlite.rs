@@ -12,6 +12,10 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 const MODE: u32 = 0o600;
 /// Only a tool from outside can hold the lock. Callers wait on the store, so they are refused after this long.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
+/// A commit copies each page that it touches to the write-ahead file, and most add one small row to each of four.
+const PAGE_BYTES: i64 = 1024;
+/// At this size the write-ahead file is folded in, which waits for the disk.
+const WAL_BYTES: i64 = 4 << 20;
 /// What the write-ahead file shrinks back to after a burst.
 const WAL_BYTES_KEPT: i64 = 16 << 20;
 
@@ -108,8 +112,10 @@ fn prepare(db: &Connection, layout: &Layout, is_new: bool) -> rusqlite::Result<(
         db.pragma_update(None, "synchronous", "EXTRA")?;
         db.pragma_update(None, "secure_delete", true)?;
     } else {
+        db.pragma_update(None, "page_size", PAGE_BYTES)?;
         db.pragma_update(None, "journal_mode", "WAL")?;
         db.pragma_update(None, "synchronous", "NORMAL")?;
+        db.pragma_update(None, "wal_autocheckpoint", WAL_BYTES / PAGE_BYTES)?;
         db.pragma_update(None, "journal_size_limit", WAL_BYTES_KEPT)?;
     }
     if is_new {
