@@ -87,8 +87,8 @@ class Bench:
             DEPTHS, self.root.numbers(*RUN, *OPENS), self.landlock, self.bare, strict=True
         ):
             self.add(f"Added to an open, {depth} components", ours - bare, "Landlock", theirs - bare, "ns", 1)
-        added = self.root.numbers(*OPENS)[0] - self.bare[0]
-        self.add("Added to an open outside any run", added, "the bare call", self.bare[0], "ns", 0.03)
+        for depth, ours, bare in zip(DEPTHS, self.root.numbers(*OPENS), self.bare, strict=True):
+            self.add(f"The same outside any run, {depth} components", ours - bare, "the bare call", bare, "ns", 0.03)
 
     def tree(self) -> None:
         self.add("`git status` and `grep -r`", self.root.numbers(*RUN, *SEARCH)[0], "bare", self.search, "ms", 1.06)
