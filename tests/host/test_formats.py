@@ -1,0 +1,76 @@
+"""Stores of each released format open whole. `tests/formats` has them, and what their release showed of them.
+
+Never rewrite those files: a new format adds its own. Secrets, standing grants and warrants are tested with their features.
+"""
+
+import contextlib
+import json
+import os
+import pwd
+import re
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from support.agsh import populate
+from support.children import decide
+
+FORMATS = Path(os.environ["AGSH_REPO"]) / "tests/formats"
+SHOWN = json.loads((FORMATS / "shown-1.json").read_text())
+
+
+def adopted(text, user):
+    """The stores were nobody's, and only root can be that user."""
+    return re.sub(r"\b(65534|nobody)\b", lambda old: user.pw_name if old[0] == "nobody" else str(user.pw_uid), text)
+
+
+def as_then(now, then):
+    """`now` without the keys that later releases have added."""
+    if isinstance(now, dict) and isinstance(then, dict):
+        return {key: as_then(now[key], then[key]) for key in now.keys() & then.keys()}
+    if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
+        return [as_then(*pair) for pair in zip(now, then, strict=True)]
+    return now
+
+
+@pytest.fixture(scope="module")
+def user(run_user):
+    return pwd.getpwnam(run_user) if run_user else pwd.getpwuid(os.getuid())
+
+
+@pytest.fixture(scope="module")
+def restored(install, schema, run_user, user):
+    agsh = install(unprivileged=True)
+    trigger = json.loads((FORMATS / "trigger-1.json").read_text())
+    message = schema[0].Trigger.FromString(bytes.fromhex(trigger["content"]["trigger"]))
+    message.uid, message.user = user.pw_uid, user.pw_name
+    trigger["content"]["trigger"] = message.SerializeToString().hex()
+    agsh.state.mkdir(mode=0o700)
+    for name in ["log", "identities", "messages"]:
+        script = (FORMATS / f"{name}-1.sql").read_text()
+        with contextlib.closing(sqlite3.connect(agsh.state / f"{name}.sqlite")) as db:
+            # The log's rows are hashed, and an installation's owner reads those of every user.
+            db.executescript(script if name == "log" else adopted(script, user))
+    files = {
+        f"triggers/{user.pw_uid}-leap.json": json.dumps(trigger),
+        f"chats/{user.pw_uid}.json": (FORMATS / "chat-1.json").read_text(),
+    }
+    for path in populate(agsh.state, files, run_user).rglob("*"):
+        path.chmod(0o700 if path.is_dir() else 0o600)
+    yield agsh
+    agsh.stop()
+
+
+@pytest.mark.parametrize("command", SHOWN)
+def test_a_command_shows_all_that_it_showed(restored, run_user, user, command):
+    then = json.loads(adopted(json.dumps(SHOWN[command]), user))
+    assert as_then(restored.json_lines(*command.split(), "--json", user=run_user), then) == then
+
+
+def test_the_log_keeps_its_events_and_its_chain_goes_on(restored, run_user):
+    then = [json.loads(line) for line in (FORMATS / "events-1.jsonl").read_text().splitlines()]
+    decide(restored, "chat", "show", user=run_user)
+    now = restored.events(user=run_user)
+    assert as_then(now[: len(then)], then) == then and now[len(then)]["kind"] == "service_started"
+    assert f"intact through event {len(now)}," in decide(restored, "audit", "verify", user=run_user)
