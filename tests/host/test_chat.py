@@ -72,7 +72,8 @@ def test_the_person_talks_and_the_bounded_worker_works(site, chat, model):
     assert (reply.status, reply.body["answer"], reply.body["tokens"]) == (200, "Line one\n\x1btwo", 330)
     assert [tuple(call.values()) for call in reply.body["tool_calls"]] == [(False, "write_file"), (True, "spawn_agent")]
     started, *_, ended = site.agsh.events(reply.body["run_id"])
-    assert (started["identity"], started["scope"]["chat"].split("/")[1], ended["kind"]) == ("chat", "guest", "run_ended")
+    assert (started["identity"], started["scope"]["chat"].split("/")[1]) == ("chat", "guest")
+    assert ended["kind"] == "run_ended"
     assert json.loads(started["manifest"])["limits"]["autonomy"] == 1 and (workspace / "out").read_text() == "made"
 
 

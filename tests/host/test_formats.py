@@ -1,6 +1,7 @@
 """Stores of each released format open whole. `tests/formats` has them, and what their release showed of them.
 
-Never rewrite those files: a new format adds its own. Secrets, standing grants and warrants are tested with their features.
+Never rewrite those files: a new format adds its own. Secrets, standing grants and warrants are tested with their
+features.
 """
 
 import contextlib
