@@ -1,6 +1,7 @@
 """The Landlock tier runs the real services with no guest. Under root the runs are nobody's."""
 
 import os
+import pwd
 import shutil
 import subprocess
 import tempfile
@@ -34,6 +35,12 @@ def surroundings():
 def run_user():
     """The user of the runs, unless that is the caller."""
     return "nobody" if os.geteuid() == 0 else None
+
+
+@pytest.fixture(scope="session")
+def account(run_user):
+    """The name and the uid of the runs' user, whoever that is."""
+    return pwd.getpwnam(run_user) if run_user else pwd.getpwuid(os.getuid())
 
 
 @pytest.fixture(scope="session")

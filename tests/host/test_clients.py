@@ -1,7 +1,6 @@
 """The official SDKs drive every verb, and the pages about verbs and clients hold."""
 
 import contextlib
-import getpass
 import json
 import os
 import re
@@ -26,10 +25,10 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.fixture(scope="module")
-def web(install, new_directory, run_user):
+def web(install, new_directory, account):
     with contextlib.ExitStack() as stack:
         web = open_web(stack, install(), new_directory())
-        web.plain, web.user = stack.enter_context(serving(WebServer(None))), run_user or getpass.getuser()
+        web.plain, web.user = stack.enter_context(serving(WebServer(None))), account.pw_name
         web.manifest = every_verb.manifest(web, web.user)
         yield web
 

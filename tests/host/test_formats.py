@@ -7,7 +7,6 @@ features.
 import contextlib
 import json
 import os
-import pwd
 import re
 import sqlite3
 from pathlib import Path
@@ -36,26 +35,21 @@ def as_then(now, then):
 
 
 @pytest.fixture(scope="module")
-def user(run_user):
-    return pwd.getpwnam(run_user) if run_user else pwd.getpwuid(os.getuid())
-
-
-@pytest.fixture(scope="module")
-def restored(install, schema, run_user, user):
+def restored(install, schema, run_user, account):
     agsh = install(unprivileged=True)
     trigger = json.loads((FORMATS / "trigger-1.json").read_text())
     message = schema[0].Trigger.FromString(bytes.fromhex(trigger["content"]["trigger"]))
-    message.uid, message.user = user.pw_uid, user.pw_name
+    message.uid, message.user = account.pw_uid, account.pw_name
     trigger["content"]["trigger"] = message.SerializeToString().hex()
     agsh.state.mkdir(mode=0o700)
     for name in ["log", "identities", "messages"]:
         script = (FORMATS / f"{name}-1.sql").read_text()
         with contextlib.closing(sqlite3.connect(agsh.state / f"{name}.sqlite")) as db:
             # The log's rows are hashed, and an installation's owner reads those of every user.
-            db.executescript(script if name == "log" else adopted(script, user))
+            db.executescript(script if name == "log" else adopted(script, account))
     files = {
-        f"triggers/{user.pw_uid}-leap.json": json.dumps(trigger),
-        f"chats/{user.pw_uid}.json": (FORMATS / "chat-1.json").read_text(),
+        f"triggers/{account.pw_uid}-leap.json": json.dumps(trigger),
+        f"chats/{account.pw_uid}.json": (FORMATS / "chat-1.json").read_text(),
     }
     for path in populate(agsh.state, files, run_user).rglob("*"):
         path.chmod(0o700 if path.is_dir() else 0o600)
@@ -64,8 +58,8 @@ def restored(install, schema, run_user, user):
 
 
 @pytest.mark.parametrize("command", SHOWN)
-def test_a_command_shows_all_that_it_showed(restored, run_user, user, command):
-    then = json.loads(adopted(json.dumps(SHOWN[command]), user))
+def test_a_command_shows_all_that_it_showed(restored, run_user, account, command):
+    then = json.loads(adopted(json.dumps(SHOWN[command]), account))
     assert as_then(restored.json_lines(*command.split(), "--json", user=run_user), then) == then
 
 

@@ -1,7 +1,6 @@
 """The limits that take many steps or a wait to reach, each with an installation of its own."""
 
 import contextlib
-import getpass
 import json
 import socket
 from urllib.parse import urlsplit
@@ -47,7 +46,7 @@ def test_the_triggers_of_a_user(agsh, tree):
     fill(64, lambda number: complaint(agsh.cli("trigger", "add", f"t{number}", *flags)), "64 triggers")
 
 
-def test_unread_messages_from_one_user(agsh, tree, run_user):
+def test_unread_messages_from_one_user(agsh, tree, account):
     def send(number):
         # A new broker starts the count of the minute again.
         if number % 100 == 99:
@@ -55,7 +54,7 @@ def test_unread_messages_from_one_user(agsh, tree, run_user):
             agsh.runs()
         return refusal(mcp.call("send_message", to=me, run_id=run_id, text="x"))
 
-    me = run_user or getpass.getuser()
+    me = account.pw_name
     manifest = ENGINEER + f"messages = {{ send = ['{me}'], receive = ['{me}'] }}"
     with Mcp(agsh.start("mcp", *agsh.flags(tree(), manifest))) as mcp:
         run_id = mcp.result("get_session")["run_id"]

@@ -1,6 +1,5 @@
 """Messages between one user's runs and inbox. tests/guest/test_callers.py sends them between users."""
 
-import getpass
 import json
 import signal
 
@@ -12,8 +11,8 @@ from support.mcp_client import Mcp
 
 
 @pytest.fixture(scope="module")
-def me(run_user):
-    return run_user or getpass.getuser()
+def me(account):
+    return account.pw_name
 
 
 @pytest.fixture(scope="module")

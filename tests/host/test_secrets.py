@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import pty
-import pwd
 import subprocess
 
 import pytest
@@ -28,11 +27,11 @@ def listed(agsh):
     return {secret.pop("name"): secret for secret in agsh.json_lines("secret", "list", "--json", *owner(agsh))[0]}
 
 
-def store(agsh, run_user):
-    return agsh.state / f"secrets/{pwd.getpwnam(run_user).pw_uid if run_user else os.getuid()}.json"
+def store(agsh, account):
+    return agsh.state / f"secrets/{account.pw_uid}.json"
 
 
-def test_a_secret_is_listed_without_its_value_kept_from_others_and_removed(agsh, run_user):
+def test_a_secret_is_listed_without_its_value_kept_from_others_and_removed(agsh, account):
     set_secret(agsh, "github", TOKEN + "\n", "--origin", "https://API.example.org:443/", "--origin", "https://b.test")
     agsh.stop()
     secret = listed(agsh)["github"]
@@ -40,7 +39,7 @@ def test_a_secret_is_listed_without_its_value_kept_from_others_and_removed(agsh,
     assert (secret["header"], secret["scheme"]) == ("authorization", "bearer")
     table = agsh.cli("secret", "list", *owner(agsh)).stdout
     assert "https://b.test" in table and leaks(TOKEN, [table, secret, agsh.events()]) == []
-    path = store(agsh, run_user)
+    path = store(agsh, account)
     assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
     assert json.loads(path.read_text())["content"]["github"]["source"] == {"value": TOKEN}
 
@@ -85,10 +84,10 @@ def test_a_terminal_does_not_show_the_value(agsh):
     os.close(master), os.close(terminal)
 
 
-def test_the_first_format_opens_and_an_unknown_one_is_left_alone(install, run_user):
+def test_the_first_format_opens_and_an_unknown_one_is_left_alone(install, account):
     agsh = install()
     set_secret(agsh, "any", "makes the file", "--origin", "https://a.test")
-    path = store(agsh, run_user)
+    path = store(agsh, account)
     for text, cause in [
         ('{"format": 2, "content": 7}', "upgrade agsh"),
         ('{"format": 1, "content": "hush"}', "damaged"),
@@ -103,7 +102,7 @@ def test_the_first_format_opens_and_an_unknown_one_is_left_alone(install, run_us
     assert seen == {"a": (["https://a.test"], "basic", "me", ""), "b": (["https://b.test:8443"], "raw", "", "key")}
 
 
-def test_a_systemd_credential_is_a_source(install, new_directory, tree, run_user):
+def test_a_systemd_credential_is_a_source(install, new_directory, tree, account):
     agsh = install()
     credentials = populate(new_directory(), {"api-key": "from systemd\n"})
     credentials.chmod(0o700)
@@ -115,4 +114,4 @@ def test_a_systemd_credential_is_a_source(install, new_directory, tree, run_user
         with Mcp(agsh.start("mcp", *agsh.flags(tree(), rule(web.url, secret="api")))) as mcp:
             assert mcp.result("http_get", url=f"{web.url}/echo")["body"].startswith("start Bearer ************ ")
     assert web.server.requests[0].headers["Authorization"] == "Bearer from systemd"
-    assert "from systemd" not in store(agsh, run_user).read_text()
+    assert "from systemd" not in store(agsh, account).read_text()
