@@ -40,6 +40,8 @@ def restored(install, schema, run_user, account):
     trigger = json.loads((FORMATS / "trigger-1.json").read_text())
     message = schema[0].Trigger.FromString(bytes.fromhex(trigger["content"]["trigger"]))
     message.uid, message.user = account.pw_uid, account.pw_name
+    # Once it was due, it would fire at the start and add to the log.
+    message.next_unix_nano = 2**63 - 1
     trigger["content"]["trigger"] = message.SerializeToString().hex()
     agsh.state.mkdir(mode=0o700)
     for name in ["log", "identities", "messages"]:
