@@ -166,5 +166,5 @@ def test_a_pinned_map_of_another_layout_is_not_reused(tree):
     done = other.run(tree(), MANIFEST, "true", env={"SUDO_UID": "2001"})
     other.stop()
     shutil.rmtree(pins.parent)
+    assert (done.returncode, "has another layout" in done.stderr) == (125, True), done.stderr
     Path("/sys/fs/cgroup", pins.parent.name).rmdir()
-    assert (done.returncode, "has another layout" in done.stderr) == (125, True)

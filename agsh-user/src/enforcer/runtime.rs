@@ -1,12 +1,13 @@
 //! The services' directories and sockets, and the records of live runs.
 
 use std::fs::{self, File, Permissions};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd as _, OwnedFd};
 use std::os::unix::fs::{MetadataExt as _, PermissionsExt as _, chown};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
 use nix::unistd::geteuid;
 
 use super::broker::Account;
@@ -120,11 +121,15 @@ fn directory(path: &Path, mode: u32, owner: Option<(u32, u32)>) -> Result<()> {
     chown(path, Some(uid), Some(gid)).doing(format_args!("set the owner of {}", path.display()))
 }
 
+/// Answers nobody until it has its mode, since root takes an answer as the sign that a run's user can connect.
 pub fn listen(path: &Path, mode: u32) -> Result<UnixListener> {
     let _ = fs::remove_file(path);
-    let listener = UnixListener::bind(path).doing(format_args!("listen at {}", path.display()))?;
+    let doing = format_args!("listen at {}", path.display());
+    let listener = socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None).doing(doing)?;
+    UnixAddr::new(path).and_then(|address| socket::bind(listener.as_raw_fd(), &address)).doing(doing)?;
     set_mode(path, mode)?;
-    Ok(listener)
+    socket::listen(&listener, Backlog::MAXALLOWABLE).doing(doing)?;
+    Ok(listener.into())
 }
 
 /// Makes a run's directory. Returns its worker's listener, which only the broker can reach, and the
@@ -169,4 +174,24 @@ pub fn remove_run(home: &Home, run: RunId) {
     // The worker has emptied it. Root does not walk a tree that a user made.
     let _ = fs::remove_dir(run.temporary_directory());
     let _ = fs::remove_dir_all(run.directory(home));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_socket_has_its_mode_by_the_time_that_it_answers() {
+        let directory = tempfile::tempdir().unwrap();
+        for number in 0..2000 {
+            let path = directory.path().join(number.to_string());
+            std::thread::scope(|scope| {
+                let listener = scope.spawn(|| listen(&path, 0o666).unwrap());
+                while !listener.is_finished() && UnixStream::connect(&path).is_err() {}
+                assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o666);
+                let _open = listener.join().unwrap();
+                UnixStream::connect(&path).unwrap();
+            });
+        }
+    }
 }
