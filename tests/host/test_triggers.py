@@ -180,7 +180,9 @@ def test_a_trigger_runs_a_prompt_or_a_plan(triggers, model):
     path.unlink()
     triggers.add("last", *NEVER_SOON, script="echo by hand")
     assert "Explain.\n\n{" in triggers.last("asked")["output"]
-    assert "== t ==\ntrigger_changed\n" in triggers.last("planned")["output"]
+    # The plan's progress comes on stderr, whose lines may fall anywhere among those of stdout.
+    lines = triggers.last("planned")["output"].splitlines(keepends=True)
+    assert "".join(it for it in lines if not it.startswith(("… t ", "✓ t ", "agsh: "))) == "== t ==\ntrigger_changed\n"
     triggers.do("fire", "last")
     assert triggers.last("last")["output"] == "by hand\n"
 
