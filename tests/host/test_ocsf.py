@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import pwd
 import sqlite3
 import subprocess
 
@@ -24,7 +23,7 @@ def in_ocsf(agsh, *flags):
     return events
 
 
-def test_a_run_is_told_in_ocsf(agsh, tree, run_user):
+def test_a_run_is_told_in_ocsf(agsh, tree, account):
     with Session(agsh, tree(FILES), 'extends = ["engineer"]\nfs.deny = [".env"]', "--scope", "repo:app") as session:
         run_id = session.result("get_session")["run_id"]
         session.refusal("read_file", path=".env")
@@ -43,7 +42,7 @@ def test_a_run_is_told_in_ocsf(agsh, tree, run_user):
     assert refused["resources"] == [{"name": f"{session.workspace}/.env"}]
     assert refused["metadata"]["tags"] == [{"name": "repo", "value": "app"}]
     assert refused["actor"]["session"]["uid"] == run_id
-    assert refused["actor"]["user"]["name"] == (run_user or pwd.getpwuid(native[0]["uid"]).pw_name)
+    assert (refused["actor"]["user"]["name"], native[0]["uid"]) == (account.pw_name, account.pw_uid)
     assert events[0]["unmapped"]["manifest"] == native[0]["manifest"]
     for broken in [{**refused, "api": {}}, {**refused, "verb": "read_file"}]:
         with pytest.raises(jsonschema.ValidationError):
