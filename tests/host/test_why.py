@@ -259,3 +259,25 @@ def test_an_error_is_neither_allowed_nor_denied(site, args, cause):
     result = site.agsh("why", *args)
     assert (result.returncode, result.stdout) == (2, "")
     assert cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("operation", "allowed", "denied"),
+    [
+        pytest.param("read", "/etc/pki/tls/openssl.d/a.conf", "/etc/pki/tls/private/a.key", id="Fedora's OpenSSL"),
+        pytest.param("read", "/etc/pki/ca-trust/extracted/pem/a.pem", "/etc/pki/entitlement/a.pem", id="Fedora's roots"),
+        pytest.param("read", "/etc/ca-certificates/extracted/a.pem", "/etc/pacman.d/gnupg/a", id="Arch's roots"),
+        pytest.param("read", "/etc/bashrc", "/etc/sysconfig/a", id="Fedora's bash"),
+        pytest.param("read", "/etc/clang/x86_64-redhat-linux-gnu-clang.cfg", "/etc/clangd", id="Fedora's clang"),
+        pytest.param("read", "/etc/java/java-21-openjdk/conf/a", "/etc/maven/settings.xml", id="Fedora's Java"),
+        pytest.param("read", "/etc/java21-openjdk/security/a", "/etc/javascript", id="Arch's Java"),
+        pytest.param("exec", "/usr/libexec/gcc/x86_64-redhat-linux/15/cc1", "/usr/lib64/a", id="Fedora's gcc"),
+        pytest.param("exec", "/usr/lib/gcc/x86_64-pc-linux-gnu/15.2.1/cc1", "/usr/lib/a", id="Arch's gcc"),
+        pytest.param("exec", "/usr/bin/core_perl/prove", "/usr/share/perl5/a", id="Arch's Perl"),
+        pytest.param("exec", "/usr/lib/node_modules_22/npm/bin/npm-cli.js", "/usr/lib/node_a", id="Fedora's npm"),
+        pytest.param("exec", "/usr/lib/rust-1.93/lib/rustlib/a/bin/rust-lld", "/usr/lib/rust-a", id="Ubuntu's Rust"),
+    ],
+)
+def test_the_roles_fit_the_layouts_of_other_distributions(site, operation, allowed, denied):
+    site.write('extends = ["engineer", "node"]')
+    assert (site.allows(operation, allowed), site.allows(operation, denied)) == (True, False)

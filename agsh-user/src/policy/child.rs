@@ -1,9 +1,13 @@
 //! Fits a child's manifest inside its parent's.
 
+use agsh_common::rights::Rights;
+
 use super::error::Error;
 use super::grant::{Grant, Wish};
 use super::host::{Host, includes};
 use super::http::{HttpRule, Site};
+use super::judge::{hits, missing};
+use super::linked;
 use super::rules::{Author, Kind, List};
 use super::sealed::Sealed;
 use super::search::Excess;
@@ -17,6 +21,7 @@ const MAX_BORROWED: usize = 16;
 /// Its rules that rest on a grant are taken out and returned, since they must end when that does.
 pub fn fit(child: &mut Sealed, parent: &Sealed, grants: &[&Grant], home: &Home) -> Result<Option<Wish>, Error> {
     inherit(child, parent, home);
+    linked::keep_within(child, |program, rights| missing(&hits(parent, program), rights) == Rights::NONE);
     if let Some(engine) = child.for_engine() {
         let fitted = in_either(parent, |outer| {
             let mut engine = engine.clone();

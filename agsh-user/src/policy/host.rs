@@ -17,7 +17,7 @@ use super::pattern::{Pattern, Places};
 use super::rules::{Author, Kind, List, Rule};
 use super::sealed::Sealed;
 use super::source::Source;
-use super::{listeners, roles, validate, verbs};
+use super::{linked, listeners, roles, validate, verbs};
 use crate::home::Home;
 
 const BUILT_IN: &str = include_str!("../../../policies/host.toml");
@@ -107,6 +107,7 @@ impl Host {
             lists.push(Self::trust_grant(home));
             let ceiling =
                 Ceiling::new(source.name.clone(), ceiling.lists.keys().copied().collect(), lists, ceiling.http.clone());
+            linked::keep_within(sealed, |program, rights| ceiling.allows_path(program, rights));
             ceiling.check(sealed)?;
             sealed.ceiling = Some(ceiling);
         }

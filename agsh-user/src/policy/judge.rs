@@ -194,11 +194,11 @@ impl Judge {
     }
 }
 
-fn missing(hits: &[Hit], need: Rights) -> Rights {
+pub(super) fn missing(hits: &[Hit], need: Rights) -> Rights {
     need.without(hits.iter().fold(Effect::default(), |sum, hit| sum | hit.effect).rights())
 }
 
-fn grant<'a>(hits: &[Hit<'a>], need: Rights) -> Option<Hit<'a>> {
+pub(super) fn grant<'a>(hits: &[Hit<'a>], need: Rights) -> Option<Hit<'a>> {
     let (kind, _, right) = kind_granting(need);
     let grants = hits.iter().filter(|hit| hit.effect.granted.intersects(need & right));
     // Of equals this takes the last, and the manifest's own rules come after its roles'.

@@ -87,8 +87,17 @@ impl Links {
     /// The pattern with root's links followed, unless another link is in the way.
     pub fn trusted(&mut self, pattern: &Pattern) -> Option<Pattern> {
         let (prefix, rest) = pattern.split()?;
-        let real = self.follow(&prefix, true).ok().filter(|real| real.to_str().is_some())?;
-        Some(pattern_at(&real, rest))
+        Some(pattern_at(&self.trusted_path(&prefix)?, rest))
+    }
+
+    /// The same for a path.
+    pub fn trusted_path(&mut self, path: &Path) -> Option<PathBuf> {
+        self.follow(path, true).ok().filter(|real| real.to_str().is_some())
+    }
+
+    /// Whether `path` is root's, and has no link in it.
+    pub fn is_roots(&mut self, path: &Path) -> bool {
+        matches!(self.node(path), Node::Plain { by_root: true }) && self.is_real(path)
     }
 
     /// Whether `path` exists and has no link in it.

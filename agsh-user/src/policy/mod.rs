@@ -24,6 +24,7 @@ mod http;
 mod judge;
 pub mod learn;
 mod limits;
+mod linked;
 mod links;
 mod listeners;
 mod lists;

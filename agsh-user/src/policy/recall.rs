@@ -50,6 +50,8 @@ struct Messages {
 struct Group {
     list: String,
     floor: bool,
+    #[serde(default)]
+    linked: bool,
     rules: Vec<String>,
     except: Vec<String>,
 }
@@ -126,7 +128,11 @@ fn list(group: &Group) -> Result<List, String> {
     let kind = Kind::KEYS.iter().find(|(_, key)| *key == group.list);
     let &(kind, _) = kind.ok_or_else(|| format!("this agsh does not know the key {}", group.list))?;
     let rules = |entries: &[String]| entries.iter().map(|entry| rule(entry)).collect::<Result<_, _>>();
-    let author = if group.floor { Author::Host } else { Author::Manifest };
+    let author = match group {
+        Group { floor: true, .. } => Author::Host,
+        Group { linked: true, .. } => Author::Link,
+        _ => Author::Manifest,
+    };
     Ok(List { kind, author, rules: rules(&group.rules)?, carve_outs: rules(&group.except)? })
 }
 

@@ -112,6 +112,8 @@ pub enum Author {
     BuiltIn,
     /// agsh, for the files that the policy was read from, and for its listeners. Neither is part of its hash.
     InUse,
+    /// agsh, for the programs that root has linked from where the manifest lets programs run.
+    Link,
 }
 
 /// One entry of a list. It has patterns, blocks or names.

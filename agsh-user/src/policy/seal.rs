@@ -15,7 +15,7 @@ use super::roles::Roles;
 use super::rules::{Author, Kind, List, Rule};
 use super::sealed::Sealed;
 use super::source::Source;
-use super::{engine, validate, verbs};
+use super::{engine, linked, validate, verbs};
 use crate::home::Home;
 use crate::text;
 
@@ -124,6 +124,7 @@ fn resolve(
     sealed.verbs = verbs(bodies(), &sealed, &sealed.lists[..declared], |verb| {
         host.allows_verb(verb) && offered.is_none_or(|offered| offered.iter().any(|name| name == verb))
     });
+    linked::add(&mut sealed, &mut links);
     host.bound(&mut sealed, &user_home, home)?;
     Ok((sealed, links.warnings.iter().map(|warning| text::printable(warning)).collect()))
 }

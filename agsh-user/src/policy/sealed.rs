@@ -119,17 +119,21 @@ impl Sealed {
 
     fn canonical_form(&self) -> serde_json::Value {
         // Lists without carve-outs are merged, so that moving a rule to a role changes nothing.
-        let mut groups: BTreeMap<(&str, bool, BTreeSet<String>), BTreeSet<String>> = BTreeMap::new();
+        let mut groups: BTreeMap<(&str, bool, bool, BTreeSet<String>), BTreeSet<String>> = BTreeMap::new();
         for list in self.lists.iter().filter(|list| list.author != Author::InUse && !list.rules.is_empty()) {
             let [names, carved_names] = list.names();
             let except = list.carved().map(ToString::to_string).chain(carved_names).collect();
-            let key = (list.kind.key(), list.author == Author::Host, except);
+            let key = (list.kind.key(), list.author == Author::Host, list.author == Author::Link, except);
             let entries =
                 list.patterns().map(ToString::to_string).chain(list.blocks().map(Block::canonical)).chain(names);
             groups.entry(key).or_default().extend(entries);
         }
-        let rules = groups.into_iter().map(|((list, floor, except), rules)| {
-            serde_json::json!({ "except": except, "floor": floor, "list": list, "rules": rules })
+        let rules = groups.into_iter().map(|((list, floor, linked, except), rules)| {
+            let mut group = serde_json::json!({ "except": except, "floor": floor, "list": list, "rules": rules });
+            if linked {
+                group["linked"] = true.into();
+            }
+            group
         });
         let texts = |paths: &[PathBuf]| paths.iter().map(crate::text::from_os).collect::<Vec<_>>();
         let mut form = serde_json::json!({
@@ -168,9 +172,9 @@ impl Sealed {
         let http: Vec<_> =
             self.http.iter().filter(|rule| !rule.written.methods.is_empty()).map(HttpRule::describe).collect();
         summary.extend((!http.is_empty()).then(|| (Kind::Proxied.key().into(), http)));
-        for list in
-            self.lists.iter().filter(|list| list.kind.grants() || (list.kind.restricts() && list.kind != Kind::Proxied))
-        {
+        // A linked program is started by its link, which another list covers.
+        let written = self.lists.iter().filter(|list| list.kind != Kind::Proxied && list.author != Author::Link);
+        for list in written.filter(|list| list.kind.grants() || list.kind.restricts()) {
             for entry in entries(list).chain(list.carved().map(|pattern| format!("!{pattern}"))) {
                 if seen.insert((list.kind, entry.clone())) {
                     summary.entry(list.kind.key().into()).or_default().push(entry);
@@ -187,9 +191,9 @@ impl Sealed {
         summary
     }
 
-    /// Every entry of every list, after its key.
+    /// Every entry of every list, after its key. Linked programs only follow from the others.
     pub fn entries(&self) -> Vec<String> {
-        let lines = self.lists.iter().flat_map(|list| {
+        let lines = self.lists.iter().filter(|list| list.author != Author::Link).flat_map(|list| {
             let floor = if list.author == Author::Host { "floor." } else { "" };
             let all = entries(list).chain(list.carved().map(|pattern| format!("!{pattern}")));
             all.map(move |entry| format!("{floor}{} {entry}", list.kind.key()))

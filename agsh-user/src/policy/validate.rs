@@ -166,6 +166,7 @@ fn check_lists(lists: &[List]) -> Result<(), Error> {
             "a grant poses as a file in use",
         )?;
         require(list.author != Author::Host || list.kind.restricts(), "a grant poses as the floor")?;
+        require(list.author != Author::Link || list.kind == Kind::Exec, "a rule poses as a linked program")?;
     }
     Ok(())
 }

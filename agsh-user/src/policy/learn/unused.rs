@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{Teacher, has_rule};
 use crate::policy::decision::{kind_granting, quote};
 use crate::policy::pattern::Subject;
-use crate::policy::rules::{Kind, List, Rule};
+use crate::policy::rules::{Author, Kind, List, Rule};
 use crate::policy::{Endpoint, HostName, Want, parse_destination, parse_request};
 
 impl Teacher<'_> {
@@ -16,7 +16,7 @@ impl Teacher<'_> {
         let is_given = |kind, rule: &Rule| {
             rule.text.ends_with("/door/trust") || rule.patterns.iter().any(|it| has_rule(self.given.sealed(), kind, it))
         };
-        for list in own.lists.iter().filter(|list| list.kind.grants()) {
+        for list in own.lists.iter().filter(|list| list.kind.grants() && list.author != Author::Link) {
             for rule in list.rules.iter().filter(|rule| !is_given(list.kind, rule)) {
                 if !self.trace.allowed.iter().any(|want| self.serves(list, rule, want)) {
                     let entry = rule.patterns.first().map_or_else(|| rule.text.clone(), |pattern| self.spell(pattern));
