@@ -19,7 +19,7 @@ pub enum Source {
     Optional(&'static str),
     /// The bit offset of a member that is a bit field in some kernels.
     Bit(&'static str),
-    /// The number of arguments of an LSM hook.
+    /// The number of arguments that a hook's program is given. Its `security_*` function may have other ones than it.
     Arguments(&'static str),
     /// The id of the cgroup that holds all runs.
     ParentCgroup,
@@ -48,6 +48,7 @@ layout! {
     parent_cgroup: ParentCgroup,
     setattr_arguments: Arguments("inode_setattr"),
     rename_arguments: Arguments("path_rename"),
+    mmap_arguments: Arguments("mmap_file"),
 
     dentry_seq: Offset(&["dentry.d_seq"]),
     dentry_parent: Offset(&["dentry.d_parent"]),
@@ -75,6 +76,7 @@ layout! {
 
     task_cred: Offset(&["task_struct.cred"]),
     task_real_cred: Offset(&["task_struct.real_cred"]),
+    task_personality: Offset(&["task_struct.personality"]),
     task_tgid: Offset(&["task_struct.tgid"]),
     task_parent: Offset(&["task_struct.real_parent"]),
     task_signal: Offset(&["task_struct.signal"]),

@@ -3,6 +3,12 @@
 //! There are two ways to read. [`load`] is one instruction, and needs a pointer whose type the verifier
 //! has followed from a hook's argument. [`peek`] is a helper call, and takes any address. Both give
 //! zero for memory that cannot be read, and neither can fault.
+//!
+//! Verifiers agree that an integer field is a number, and that a plain pointer to a struct can be followed. They
+//! differ on any other pointer: from 6.17 a `char *` or `void *` is memory and no longer a number, and one that a
+//! Clang build tags as `__rcu`, or that a verifier lists as possibly null, takes no arithmetic. So [`load`] reads
+//! only the first two kinds, and a pointer that can be null only if the next step is to compare it with zero. All
+//! else is read by [`peek`], whose result is a number to every verifier.
 
 use core::ffi::c_void;
 use core::ptr::read_volatile;
@@ -133,10 +139,10 @@ impl Dentry {
         load(self.0 + layout!(dentry_inline_name))
     }
 
-    /// The name's address, which the verifier takes for a plain number.
+    /// The name's address.
     #[inline(always)]
     pub fn name(self) -> u64 {
-        load(self.0 + layout!(dentry_name))
+        peek(self.0 + layout!(dentry_name))
     }
 
     #[inline(always)]
@@ -217,7 +223,7 @@ impl SuperBlock {
     #[inline(always)]
     pub fn encoding(self) -> u64 {
         let offset = layout!(sb_encoding);
-        if offset == ABSENT { 0 } else { load(self.0 + offset) }
+        if offset == ABSENT { 0 } else { u64::from(load::<u64>(self.0 + offset) != 0) }
     }
 }
 
@@ -258,9 +264,16 @@ impl Task {
     #[inline(always)]
     pub fn acts_for_a_mounter(self) -> bool {
         const CAP_SYS_ADMIN: u32 = 1 << 21;
-        let cred: u64 = load(self.0 + layout!(task_cred));
-        cred != load::<u64>(self.0 + layout!(task_real_cred))
-            && load::<u32>(cred + layout!(cred_effective)) & CAP_SYS_ADMIN != 0
+        let cred: u64 = peek(self.0 + layout!(task_cred));
+        cred != peek::<u64>(self.0 + layout!(task_real_cred))
+            && peek::<u32>(cred + layout!(cred_effective)) & CAP_SYS_ADMIN != 0
+    }
+
+    /// Whether the kernel makes each of its readable mappings executable too.
+    #[inline(always)]
+    pub fn reading_implies_exec(self) -> bool {
+        const READ_IMPLIES_EXEC: u32 = 0x40_0000;
+        load::<u32>(self.0 + layout!(task_personality)) & READ_IMPLIES_EXEC != 0
     }
 
     /// The process id on the host.

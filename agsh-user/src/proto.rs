@@ -48,6 +48,7 @@ kinds! {
     TriggerChanged => "trigger_changed",
     TriggerFired => "trigger_fired",
     ChatChanged => "chat_changed",
+    HooksUnreliable => "hooks_unreliable",
 
     IdentityAdded => "identity_added",
     IdentityRemoved => "identity_removed",

@@ -7,7 +7,7 @@ use aya_ebpf::programs::LsmContext;
 
 use super::path::{Log, require};
 use crate::cage::{Cage, Verdict, confined};
-use crate::kernel::{File, argument, argument_is_null, layout, load};
+use crate::kernel::{File, Task, argument, argument_is_null, layout, load};
 
 /// Also `VM_EXEC`.
 const PROT_EXEC: u64 = 4;
@@ -24,13 +24,27 @@ pub fn bprm_check_security(context: LsmContext) -> i32 {
 #[lsm(hook = "mmap_file")]
 pub fn mmap_file(context: LsmContext) -> i32 {
     confined(|cage| {
-        // The third argument is what the kernel will apply, which `READ_IMPLIES_EXEC` may have added to.
-        let protection = argument(&context, 2);
+        let protection = applied_protection(&context);
         if protection & PROT_EXEC == 0 || argument_is_null(&context, 0) {
             return Verdict::ALLOW;
         }
         map(cage, File(argument(&context, 0)), protection)
     })
+}
+
+/// What the kernel will apply to a new mapping. The LSM hook is given that as its third argument. The `security_*`
+/// function has one argument fewer, and knows only what was asked for.
+#[inline(always)]
+fn applied_protection(context: &LsmContext) -> u64 {
+    const PROT_READ: u64 = 1;
+    let (asked, third) = (argument(context, 1), argument(context, 2));
+    if layout!(mmap_arguments) > 3 {
+        third
+    } else if asked & PROT_READ != 0 && Task::current().reading_implies_exec() {
+        asked | PROT_EXEC
+    } else {
+        asked
+    }
 }
 
 #[lsm(hook = "file_mprotect")]

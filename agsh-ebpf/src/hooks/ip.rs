@@ -65,9 +65,10 @@ pub fn socket_connect(context: LsmContext) -> i32 {
 pub fn socket_sendmsg(context: LsmContext) -> i32 {
     confined(|cage| {
         let message = argument(&context, 1);
-        let name: u64 = load(message + layout!(message_name));
+        // `sendto` with an address of no length passes a buffer that was never filled.
+        let has_name = load::<u32>(message + layout!(message_name_len)) != 0;
         let control_len: u64 = load(message + layout!(message_control_len));
-        if name == 0 && control_len == 0 {
+        if !has_name && control_len == 0 {
             return Verdict::ALLOW;
         }
         let sock = Sock::of_socket(argument(&context, 0));
@@ -80,8 +81,8 @@ pub fn socket_sendmsg(context: LsmContext) -> i32 {
         if control_len != 0 && lacks_a_route(peek(message + layout!(message_control)), control_len) == 0 {
             return Report::new(cage, Action::SourceRoute, 0).decide(Verdict::EPERM);
         }
-        // `sendto` with an address of no length passes a buffer that was never filled.
-        if name == 0 || load::<u32>(message + layout!(message_name_len)) == 0 {
+        let name: u64 = peek(message + layout!(message_name));
+        if name == 0 || !has_name {
             return Verdict::ALLOW;
         }
         reach(cage, Action::Send, sock, name)

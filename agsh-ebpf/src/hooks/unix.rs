@@ -18,7 +18,13 @@ const ABSTRACT_PREFIX: u32 = 3;
 
 #[lsm(hook = "unix_stream_connect")]
 pub fn unix_stream_connect(context: LsmContext) -> i32 {
-    confined(|cage| reach(cage, Action::Connect, Sock(argument(&context, 1)), Log::Always))
+    confined(|cage| {
+        // From 6.16 the kernel can hand a core dump to the host's collector over a socket, in the crashed task's name.
+        if Sock(argument(&context, 0)).belongs_to_the_kernel() {
+            return Verdict::ALLOW;
+        }
+        reach(cage, Action::Connect, Sock(argument(&context, 1)), Log::Always)
+    })
 }
 
 #[lsm(hook = "unix_may_send")]

@@ -116,6 +116,7 @@ pub fn details(event: &Event, kind: &Kind) -> String {
             format!("{} by {}: as {identity} in {}", change.action, change.by, word(&workspace))
         }
         Kind::LimitHit(hit) => format!("{}: {}", hit.limit, hit.message),
+        Kind::HooksUnreliable(fault) => fault.reason.clone(),
         Kind::EventsLost(lost) => format!("{} denied, {} allowed", lost.denied, lost.allowed),
 
         Kind::IdentityAdded(change) | Kind::IdentityRemoved(change) => {

@@ -136,6 +136,7 @@ pub async fn take(broker: &Arc<Broker>, batch: Batch) -> Result<()> {
         run.ended.send_replace(true);
         broker.close_mailboxes();
     }
+    broker.note_hook_fault(batch.hook_fault).await;
     if batch.synced != 0 {
         broker.line.answered.send_replace(batch.synced);
     }
@@ -195,7 +196,7 @@ fn counter_mark(run: &Run, counter: &str) -> String {
 }
 
 fn add_tally(broker: &Broker, run: &Run, tally: &Tally, entry: &mut Entry) -> Result<()> {
-    let mut growth = |counter: &str, total: u64| {
+    let mut growth = |counter: &str, total: u64| -> Result<u64> {
         let name = counter_mark(run, counter);
         let growth = total.saturating_sub(mark(broker, &name)?);
         if growth > 0 {

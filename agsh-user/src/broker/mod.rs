@@ -81,6 +81,8 @@ struct Broker {
     asking: Throttle<u32>,
     /// Held while a pause or a resumption is logged and passed on, so that both see the same order.
     pausing: tokio::sync::Mutex<()>,
+    /// Why no run of the bpf tier can be resumed now.
+    hook_fault: Mutex<Option<String>>,
 }
 
 impl Broker {
@@ -103,6 +105,7 @@ impl Broker {
             identities: Identities::open(&home.state).doing("load the identities")?,
             messages: Messages::open(&home.state).doing("load the messages")?,
             pausing: tokio::sync::Mutex::default(),
+            hook_fault: Mutex::default(),
             home,
         })
     }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::Broker;
-use super::control::{Control, ControlError, Person, to_the_end};
+use super::control::{Control, ControlError, Person, event_of, to_the_end};
 use super::run::Run;
-use crate::enforcer::messages::FromBroker;
-use crate::error::{Doing as _, Result};
+use crate::enforcer::messages::{FromBroker, HookFault, Tier};
+use crate::error::{Doing as _, Result, lock};
 use crate::proto::event::Kind;
 use crate::proto::{self, Event, Intervention};
 use crate::verbs::Failure;
@@ -30,6 +30,12 @@ impl Broker {
         if !paused && self.has_paused_parent(run) {
             return Err(ControlError::Conflict("this run's parent is paused; resume that".into()));
         }
+        if !paused
+            && run.record().tier == Tier::Bpf
+            && let Some(reason) = &*lock(&self.hook_fault)
+        {
+            return Err(ControlError::Conflict(format!("agsh keeps its runs frozen, since {reason}")));
+        }
         let family: Vec<_> = self.family(run).into_iter().filter(|run| *run.paused.borrow() != paused).collect();
         if !family.is_empty() {
             self.log.append(family.iter().map(|run| event(run, paused, by)).collect()).await?;
@@ -46,6 +52,23 @@ impl Broker {
         drop(turn);
         self.line.catch_up(Some(run.record().id)).await;
         Ok(())
+    }
+
+    /// Logs a new fault, and pauses each run that the hooks hold. The enforcer has already frozen them all at once, and
+    /// this keeps them so after the fault has passed.
+    pub(super) async fn note_hook_fault(&self, fault: Option<HookFault>) {
+        *lock(&self.hook_fault) = fault.as_ref().map(|fault| fault.reason.clone());
+        let Some(HookFault { reason, is_new: true }) = fault else { return };
+        let _turn = self.pausing.lock().await;
+        let is_running = |run: &&Arc<Run>| run.record().tier == Tier::Bpf && !*run.paused.borrow();
+        let runs: Vec<_> = lock(&self.runs).values().filter(is_running).cloned().collect();
+        let by = format!("agsh, since {reason}");
+        let mut events = vec![event_of(0, Kind::HooksUnreliable(proto::HooksUnreliable { reason }))];
+        for run in runs {
+            self.hold(&run, true);
+            events.push(event(&run, true, &by));
+        }
+        self.log.insist(events, Vec::new(), |_| {}).await;
     }
 
     fn has_paused_parent(&self, run: &Run) -> bool {

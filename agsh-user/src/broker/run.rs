@@ -132,6 +132,7 @@ impl Run {
                 engine: record.is_engine(),
                 manifest_sha256: self.manifest_sha256.clone(),
                 not_enforced: record.not_enforced.clone(),
+                attachment: record.attachment.map(|attachment| attachment.name().into()).unwrap_or_default(),
                 recording: record.sealed.recording.map(crate::policy::Recording::name).unwrap_or_default().into(),
                 parent_run_id: record.parent_id().map(|parent| parent.to_string()).unwrap_or_default(),
                 identity: record.agent.clone().map(|agent| agent.name).unwrap_or_default(),

@@ -38,7 +38,7 @@ pub fn run(job: &Job) -> ExitCode {
 fn work(job: &Job) -> anyhow::Result<()> {
     let line = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().context("cannot take standard input")?);
     match job {
-        Job::Probe => Ok(kernel::proof::answer(&line)?),
+        Job::Probe => Ok(kernel::probe::answer(&line)?),
         Job::Seal => Ok(crate::enforcer::seal(&line)?),
         Job::Deputy => super::deputy::serve(&line),
         Job::Chat => super::agent::chat(),

@@ -18,7 +18,8 @@ use nix::unistd::{User, geteuid};
 use super::cage::{Account, Prepared, Setup};
 use super::children::{self, Descent};
 use super::kernel::cgroup::Cgroup;
-use super::kernel::{Kernel, host, proof};
+use super::kernel::refusal::Refusal;
+use super::kernel::{Kernel, attachment, host, proof};
 use super::messages::{Check, Launch, MAX_COMMAND_BYTES, Reply, Request, RunId, RunRecord, Started, Tier};
 use super::process::Helper;
 use super::pump::Notice;
@@ -136,12 +137,15 @@ fn start_with_engine(
 
 fn check(enforcer: &Enforcer) -> Vec<Check> {
     let mut checks = host::checks();
-    if checks.iter().all(|check| check.ok) {
-        match enforcer.kernel().and_then(|kernel| proof::prove(&kernel)) {
-            Ok(proofs) => checks.extend(proofs),
-            Err(Error(detail)) => {
-                checks.push(Check::failed("programs", detail, "run `sudo agsh daemon` on a kernel from 6.1 on"));
-            }
+    if checks.iter().any(|check| !check.ok) {
+        return checks;
+    }
+    let proved = enforcer.reliable_kernel().and_then(|kernel| Ok((kernel.attachment, proof::prove(&kernel)?)));
+    match proved {
+        Ok((attachment, proof)) => checks.extend([attachment::describe(attachment)].into_iter().chain(proof.checks)),
+        Err(Refusal(failures)) => {
+            checks.retain(|check| failures.iter().all(|failure| failure.name != check.name));
+            checks.extend(failures);
         }
     }
     checks
@@ -220,7 +224,7 @@ fn start(
     let (callers_end, control) = UnixStream::pair().doing("create a socket pair")?;
     let user = admit(enforcer, peer, &mut launch)?;
     let Launch { sealed, tier, command, scope, agent, terminal, is_engine } = launch;
-    let kernel = (tier == Tier::Bpf).then(|| enforcer.kernel()).transpose()?;
+    let kernel = (tier == Tier::Bpf).then(|| enforcer.reliable_kernel()).transpose()?;
     let id = RunId::random().doing("name the run")?;
     let mut launching = Launching { enforcer, id, cage: None, helper: None, handed_over: false };
     let (listener, ending) = runtime::create_run(&enforcer.home, id)?;
@@ -244,6 +248,7 @@ fn start(
         private: sealed.private.clone(),
         kept: sealed.kept.clone(),
         tier,
+        filters_user_namespaces: launching.cage.as_ref().is_some_and(|(kernel, _)| !kernel.denies_user_namespaces),
         terminal,
         is_child: descent.is_some(),
         gateway: gateway.as_ref().map(|gateway| gateway.address),
@@ -264,7 +269,7 @@ fn start(
         let refused = |error: policy::Error| Error(error.to_string());
         let mounts = Mounts::parse(&mountinfo).map_err(refused)?;
         let compiled = enforcer.automata.compile(&sealed, &mounts).map_err(refused)?;
-        kernel.confine(cgroup.id, helper.pid, Some(&compiled))?;
+        kernel.confine(cgroup.id, helper.pid, &compiled)?;
     }
 
     let settled = descent.is_some().then(|| (Box::new(sealed.clone()), tier));
@@ -277,6 +282,7 @@ fn start(
         uid: peer.uid,
         user,
         tier,
+        attachment: launching.cage.as_ref().map(|(kernel, _)| kernel.attachment),
         cgroup_id: launching.cage.as_ref().map(|(_, cgroup)| cgroup.id),
         worker: ProcessId::of(helper.pid.as_raw())?,
         caller: peer.process,

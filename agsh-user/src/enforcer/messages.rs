@@ -92,6 +92,25 @@ impl Tier {
     }
 }
 
+/// Where the programs of the bpf tier are attached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Attachment {
+    /// To LSM hooks, which takes `bpf` in the list of active LSMs.
+    Lsm,
+    /// To the functions that call those hooks, which takes a kernel that is not preemptible.
+    SecurityFunctions,
+}
+
+impl Attachment {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Lsm => "lsm",
+            Self::SecurityFunctions => "security_functions",
+        }
+    }
+}
+
 /// An agent identity. Its user is the run's, or else root, who shares some with all.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Agent {
@@ -228,6 +247,7 @@ pub struct RunRecord {
     pub uid: u32,
     pub user: String,
     pub tier: Tier,
+    pub attachment: Option<Attachment>,
     pub cgroup_id: Option<u64>,
     pub worker: ProcessId,
     /// The process that started it.
@@ -296,10 +316,20 @@ pub struct Batch {
     pub events: Vec<RawEvent>,
     pub tallies: Vec<(RunId, Tally)>,
     pub ended: Vec<(RunId, Ending)>,
+    /// In every batch for as long as it lasts.
+    pub hook_fault: Option<HookFault>,
     /// Everything that had happened by the [`FromBroker::Sync`] with this number is now told.
     pub synced: u64,
     /// How each [`FromBroker::Regrant`] went, by its number.
     pub answers: Vec<(u64, Result<(), String>)>,
+}
+
+/// Why the hooks cannot be relied on. Meanwhile the enforcer keeps every run of the bpf tier frozen.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct HookFault {
+    pub reason: String,
+    /// Whether the broker has yet to log it, and to pause those runs.
+    pub is_new: bool,
 }
 
 #[derive(Serialize, Deserialize)]

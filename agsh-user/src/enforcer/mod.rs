@@ -17,6 +17,7 @@ mod process;
 mod pump;
 mod runtime;
 mod warrants;
+mod watchdog;
 mod watched;
 
 use std::collections::BTreeMap;
@@ -32,11 +33,13 @@ use nix::unistd::geteuid;
 use self::broker::Account;
 pub use self::children::{seal, seal_child};
 use self::kernel::Kernel;
+use self::kernel::refusal::Refusal;
 use self::listeners::Network;
-use self::messages::{RunId, RunRecord, Tier};
+use self::messages::{Attachment, Check, RunId, RunRecord, Tier};
 use self::nursery::Nursery;
 use self::pump::{Notice, Pump};
 use self::runtime::Runtime;
+use self::watchdog::Watchdog;
 use self::watched::Watched;
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::home::Home;
@@ -52,6 +55,7 @@ struct Enforcer {
     /// Each request that is being served holds a copy.
     requests: Mutex<Arc<()>>,
     kernel: Mutex<Option<Arc<Kernel>>>,
+    watchdog: Watchdog,
     automata: Memo,
     nursery: Nursery,
     live: Mutex<BTreeMap<RunId, Arc<RunRecord>>>,
@@ -76,21 +80,32 @@ impl Enforcer {
         Arc::clone(lock(&self.turns).entry(uid).or_default())
     }
 
+    /// The kernel programs, if they can be relied on now.
+    fn reliable_kernel(&self) -> Result<Arc<Kernel>, Refusal> {
+        let kernel = self.kernel()?;
+        self.watchdog.check()?;
+        Ok(kernel)
+    }
+
     /// The kernel programs, loaded on first use. A failure is not remembered, so that a host that was
     /// mended works without a restart.
-    fn kernel(&self) -> Result<Arc<Kernel>> {
+    fn kernel(&self) -> Result<Arc<Kernel>, Refusal> {
         if !geteuid().is_root() {
-            return Err(Error(
-                "these services run without root, so they offer only `--enforcement landlock`; \
-                 for the bpf tier, start them with `sudo agsh daemon`"
-                    .into(),
-            ));
+            let detail = "these services run without root, so they offer only `--enforcement landlock`";
+            return Err(
+                Check::failed("services", detail, "for the bpf tier, start them with `sudo agsh daemon`").into()
+            );
         }
         let mut slot = lock(&self.kernel);
         if let Some(kernel) = &*slot {
             return Ok(Arc::clone(kernel));
         }
+        // The probe could not run while the cgroup of all runs is frozen.
+        self.watchdog.check()?;
         let (kernel, events) = Kernel::start(&self.home)?;
+        if kernel.attachment == Attachment::SecurityFunctions {
+            self.watchdog.follow(&self.home)?;
+        }
         let live: Vec<_> = lock(&self.live).values().filter_map(|record| record.cgroup_id).collect();
         if let Err(error) = kernel.sweep(&live) {
             tracing::warn!("{error}");
@@ -99,6 +114,13 @@ impl Enforcer {
         let kernel = Arc::new(kernel);
         self.notify(Notice::Kernel(Arc::clone(&kernel), events));
         Ok(Arc::clone(slot.insert(kernel)))
+    }
+
+    /// For callers that have nobody to pass a refusal on to.
+    fn load_kernel(&self) {
+        if let Err(refusal) = self.kernel() {
+            tracing::error!("refusing runs of the bpf tier: {}", Error::from(refusal));
+        }
     }
 
     fn record(&self, id: RunId) -> Option<Arc<RunRecord>> {
@@ -137,6 +159,7 @@ pub fn serve(home: Home, on_demand: bool, network: Network, mut settings: Settin
     records.sort_by_key(|record| std::iter::successors(record.parent_id(), |parent| *parents.get(parent)?).count());
     let (notices, inbox) = mpsc::channel();
     let enforcer = Arc::new(Enforcer {
+        watchdog: Watchdog::new(&home),
         home,
         settings,
         broker,
@@ -149,10 +172,11 @@ pub fn serve(home: Home, on_demand: bool, network: Network, mut settings: Settin
         notices,
         wake: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).doing("create an eventfd")?,
     });
-    if (!on_demand || records.iter().any(|record| record.tier == Tier::Bpf))
-        && let Err(error) = enforcer.kernel()
-    {
-        tracing::error!("refusing runs of the bpf tier: {error}");
+    if geteuid().is_root() {
+        watchdog::start(&enforcer)?;
+    }
+    if !on_demand || records.iter().any(|record| record.tier == Tier::Bpf) {
+        enforcer.load_kernel();
     }
 
     // The last services may have died between recording a change of grants and making it.

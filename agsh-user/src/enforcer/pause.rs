@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use nix::sys::signal::Signal;
 
+use super::kernel::cgroup::Cgroup;
 use super::messages::{RunRecord, Tier};
-use crate::error::{Doing as _, Result};
+use crate::error::Result;
 use crate::os::peer::ProcessId;
 
 /// Each look through `/proc` holds up every run's events. Only a run that is still forking needs more than two.
@@ -24,8 +25,7 @@ pub fn set(run: &RunRecord, paused: bool) -> Result<()> {
 
 /// Goes by the worker's own cgroup, so that it works even if the BPF programs could not be loaded again.
 fn freeze(run: &RunRecord, frozen: bool) -> Result<()> {
-    let Some(path) = run.worker.cage().map(|cage| cage.join("cgroup.freeze")) else { return Ok(()) };
-    std::fs::write(&path, if frozen { "1" } else { "0" }).doing(format_args!("write {}", path.display()))
+    run.worker.cage().map_or(Ok(()), |cage| Cgroup::open(cage)?.freeze(frozen))
 }
 
 fn send(process: ProcessId, signal: Signal) {

@@ -13,7 +13,7 @@ use zerocopy::FromBytes as _;
 
 use super::broker::BrokerProcess;
 use super::kernel::{Events, Kernel};
-use super::messages::{Batch, FromBroker, RawEvent, RunId, RunRecord, Tally, Tier, Welcome};
+use super::messages::{Batch, FromBroker, HookFault, RawEvent, RunId, RunRecord, Tally, Tier, Welcome};
 use super::runtime::Runtime;
 use super::watched::Watched;
 use super::{Enforcer, gateway, grants};
@@ -36,6 +36,9 @@ pub enum Notice {
     Answered(u64, Result<(), String>),
     /// The run holds more than it should, and that could not be mended.
     Unholdable(RunId),
+    /// With the reason. The sender is told once that is in the log, and each run of the bpf tier is paused.
+    HooksUnreliable(String, mpsc::Sender<()>),
+    HooksReliable,
 }
 
 /// A request for everything up to a position of the ring buffer.
@@ -50,6 +53,7 @@ struct Unacknowledged {
     position: Option<u64>,
     started: Vec<RunId>,
     ended: Vec<RunId>,
+    has_new_fault: bool,
 }
 
 pub struct Pump<'a> {
@@ -63,6 +67,11 @@ pub struct Pump<'a> {
     /// What the broker has yet to hear of changes to grants.
     regranted: Vec<(RunId, Vec<Grant>)>,
     answers: Vec<(u64, Result<(), String>)>,
+    /// Why the hooks cannot be relied on, and who waits for that to be logged.
+    hook_fault: Option<String>,
+    on_fault_logged: Option<mpsc::Sender<()>>,
+    /// Whether the broker has yet to hear that a fault is over.
+    has_recovered: bool,
     unacknowledged: Option<Unacknowledged>,
     next_tick: Instant,
     removals: Vec<JoinHandle<()>>,
@@ -81,6 +90,9 @@ impl<'a> Pump<'a> {
             syncs: VecDeque::new(),
             regranted: Vec::new(),
             answers: Vec::new(),
+            hook_fault: None,
+            on_fault_logged: None,
+            has_recovered: false,
             unacknowledged: None,
             next_tick: Instant::now(),
             removals: Vec::new(),
@@ -126,6 +138,14 @@ impl<'a> Pump<'a> {
                     }
                     Notice::Answered(number, result) => self.answers.push((number, result)),
                     Notice::Unholdable(id) => self.kill(id),
+                    Notice::HooksUnreliable(reason, on_logged) => {
+                        self.hook_fault = Some(reason);
+                        self.on_fault_logged = Some(on_logged);
+                    }
+                    Notice::HooksReliable => {
+                        self.hook_fault = None;
+                        self.has_recovered = true;
+                    }
                 }
             }
             self.end_orphans();
@@ -264,6 +284,11 @@ impl<'a> Pump<'a> {
             run.logged = true;
             let _ = run.on_logged.take().map(|launch| launch.send(Ok(())));
         }
+        if batch.has_new_fault
+            && let Some(watchdog) = self.on_fault_logged.take()
+        {
+            let _ = watchdog.send(());
+        }
         self.removals.retain(|removal| !removal.is_finished());
         for run in self.runs.extract_if(.., |run| batch.ended.contains(&run.record.id)) {
             // Removing a table waits for the kernel, and other runs' events should not.
@@ -281,7 +306,9 @@ impl<'a> Pump<'a> {
             unlogged.clone().take(MAX_STARTS_IN_A_BATCH).map(|run| RunRecord::clone(&run.record)).collect();
         // The broker drops the events of a run that it does not know.
         let all_started = started.len() == unlogged.count();
-        let mut batch = Batch { started, ..Batch::default() };
+        let has_new_fault = all_started && self.on_fault_logged.is_some();
+        let hook_fault = self.hook_fault.clone().map(|reason| HookFault { reason, is_new: has_new_fault });
+        let mut batch = Batch { started, hook_fault, ..Batch::default() };
         let position = if all_started { self.add_news(&mut batch, tick) } else { None };
         if batch.started.is_empty()
             && batch.events.is_empty()
@@ -290,6 +317,8 @@ impl<'a> Pump<'a> {
             && batch.regranted.is_empty()
             && batch.answers.is_empty()
             && batch.synced == 0
+            && !has_new_fault
+            && !self.has_recovered
         {
             // The ring may have held only records that the kernel discarded.
             if let Some((events, position)) = self.events.as_mut().zip(position) {
@@ -299,7 +328,8 @@ impl<'a> Pump<'a> {
         }
         let started = batch.started.iter().map(|record| record.id).collect();
         let ended = batch.ended.iter().map(|(id, _)| *id).collect();
-        self.unacknowledged = Some(Unacknowledged { position, started, ended });
+        self.unacknowledged = Some(Unacknowledged { position, started, ended, has_new_fault });
+        self.has_recovered = false;
         if self.broker.as_ref().is_some_and(|broker| wire::send(&broker.line, &batch).is_err()) {
             self.lose_broker();
         }

@@ -2,6 +2,7 @@
 #![expect(unsafe_code, reason = "this module is the fence around it")]
 
 pub mod activation;
+pub mod attempts;
 pub mod attributes;
 pub mod bpf;
 pub mod keeper;

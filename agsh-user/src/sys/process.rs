@@ -86,32 +86,3 @@ pub fn landlock_abi() -> nix::Result<i32> {
     let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, ASK_FOR_VERSION) };
     i32::try_from(Errno::result(version)?).map_err(|_| Errno::EOVERFLOW)
 }
-
-/// The errno of `socket(AF_UNSPEC, ..)`, which nix has no way to ask for.
-pub fn try_unspecified_socket() -> nix::Result<OwnedFd> {
-    // SAFETY: the call returns a new descriptor.
-    unsafe { super::owned(libc::syscall(libc::SYS_socket, libc::AF_UNSPEC, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)) }
-}
-
-/// Maps the first page of `file` as code, and unmaps it again.
-pub fn try_executable_mapping(file: BorrowedFd<'_>) -> nix::Result<()> {
-    let protection = libc::PROT_READ | libc::PROT_EXEC;
-    // SAFETY: a new private mapping, which nothing uses before it is removed.
-    unsafe {
-        let page =
-            Errno::result(libc::mmap(std::ptr::null_mut(), 1, protection, libc::MAP_PRIVATE, file.as_raw_fd(), 0))?;
-        Errno::result(libc::munmap(page, 1)).map(drop)
-    }
-}
-
-/// Calls `bpf` with a command that does not exist, which only an LSM refuses with `EPERM` to root.
-pub fn try_bpf() -> nix::Result<()> {
-    // SAFETY: the call is given no memory.
-    Errno::result(unsafe { libc::syscall(libc::SYS_bpf, libc::c_int::MAX, 0, 0) }).map(drop)
-}
-
-/// Asks the parent to trace this process.
-pub fn try_being_traced() -> nix::Result<()> {
-    // SAFETY: this request ignores its other arguments.
-    Errno::result(unsafe { libc::ptrace(libc::PTRACE_TRACEME, 0, 0, 0) }).map(drop)
-}

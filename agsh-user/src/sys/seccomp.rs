@@ -18,6 +18,31 @@ impl Filter {
         Ok(Self(program))
     }
 
+    /// Puts a check in front of the rules, which answers `ENOSYS` to every call from the number `first` on, apart from
+    /// `exceptions`. It holds for all conventions.
+    #[expect(clippy::cast_possible_truncation, reason = "codes have 16 bits, and the jumps are a few instructions")]
+    pub fn without_calls_from<const N: usize>(self, first: u32, exceptions: [u32; N]) -> Self {
+        use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+        // The rules deal with the numbers of x32, and with the -1 by which a tracer skips a call.
+        const NO_ORDINARY_CALL: u32 = 1 << 30;
+        let mut program = Vec::new();
+        let mut add = |code: u32, if_true: usize, if_false: usize, value: u32| {
+            program.extend((code as u16).to_ne_bytes());
+            program.extend([if_true as u8, if_false as u8]);
+            program.extend(value.to_ne_bytes());
+        };
+        // The call's number is the first word. Each jump that is not 0 leads to the rules.
+        add(BPF_LD | BPF_W | BPF_ABS, 0, 0, 0);
+        add(BPF_JMP | BPF_JGE, 0, N + 2, first);
+        add(BPF_JMP | BPF_JGE, N + 1, 0, NO_ORDINARY_CALL);
+        for (index, call) in exceptions.into_iter().enumerate() {
+            add(BPF_JMP | BPF_JEQ, N - index, 0, call);
+        }
+        add(BPF_RET, 0, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned());
+        program.extend(self.0);
+        Self(program)
+    }
+
     /// Applies to this thread, and to all that come from it.
     pub fn install(&self) -> nix::Result<()> {
         self.install_with(0).map(drop)

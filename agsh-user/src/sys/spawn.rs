@@ -152,10 +152,7 @@ impl Spawn<'_> {
 /// Forks a child of this process's parent, in a cgroup as [`Place::Cage`] has it if one is given. The child gets `None`.
 /// A process with a second thread is refused.
 pub fn fork_sibling(cgroup: Option<BorrowedFd<'_>>) -> std::io::Result<Option<Pid>> {
-    // The directory has two links of its own, and one for each thread.
-    if std::fs::metadata("/proc/self/task")?.nlink() != 3 {
-        return Err(std::io::Error::other("the process has more than one thread"));
-    }
+    ensure_single_thread()?;
     let mut arguments = cgroup.map_or_else(as_a_fork, into_cage);
     // The parent is then told of its end as it would be of this process's.
     arguments.flags |= u64::from(libc::CLONE_PARENT.cast_unsigned());
@@ -168,6 +165,14 @@ pub fn fork_sibling(cgroup: Option<BorrowedFd<'_>>) -> std::io::Result<Option<Pi
     // SAFETY: there is no other thread, so no lock is held and the child may do anything.
     let pid = unsafe { if cgroup.is_some() { clone3(arguments) } else { clone(arguments) } }?;
     Ok((pid != 0).then(|| Pid::from_raw(pid)))
+}
+
+pub(super) fn ensure_single_thread() -> std::io::Result<()> {
+    // The directory has two links of its own, and one for each thread.
+    if std::fs::metadata("/proc/self/task")?.nlink() != 3 {
+        return Err(std::io::Error::other("the process has more than one thread"));
+    }
+    Ok(())
 }
 
 fn as_a_fork() -> libc::clone_args {

@@ -39,6 +39,10 @@ pub fn map(event: &Event, user: &Value) -> Mapped {
         Kind::ServiceStarted(service) => {
             Mapped::new(LIFECYCLE, (3, "Start"), json!({ "app": { "name": "agsh", "version": service.version } }))
         }
+        Kind::HooksUnreliable(_) => {
+            Mapped::new(LIFECYCLE, (OTHER, "Hooks Unreliable"), json!({ "app": { "name": "agsh" } }))
+                .rated(Severity::High)
+        }
         Kind::RunStarted(started) => {
             run((3, "Start")).with(json!({ "policy": { "name": "manifest", "uid": started.manifest_sha256 } }))
         }

@@ -10,7 +10,8 @@ use super::work::Work;
 use crate::cli::flags::PolicyFlags;
 use crate::cli::task::Task;
 use crate::cli::{identity, services};
-use crate::enforcer::kernel::{host, refusal};
+use crate::enforcer::kernel::host;
+use crate::enforcer::kernel::refusal::Refusal;
 use crate::enforcer::messages::{Launch, Spawn, Tier};
 use crate::home::Home;
 use crate::policy::{Sealed, Source};
@@ -95,8 +96,8 @@ impl RunFlags {
             seteuid(Uid::from_raw(0)).and_then(|()| setegid(Gid::from_raw(0))).context("cannot return to root")?;
         }
         // Only root may be sure of seeing all that the checks look at. For others the enforcer makes them.
-        if let Some(error) = (root && tier == Tier::Bpf).then(|| refusal(&host::checks())).flatten() {
-            return Err(error.into());
+        if root && tier == Tier::Bpf {
+            Refusal::unless_passed(host::checks()).map_err(crate::error::Error::from)?;
         }
         ensure!(!user.uid.is_root(), "a run is never root; name its user with --user NAME");
         services::ensure(home)?;

@@ -70,7 +70,12 @@ impl Gaps {
             "the run can also connect to these ports at any address (for port 0 or UDP, to every free port)",
         );
         self.together(cited(&|_, deny| deny), "addresses cannot be denied");
-        let opened = if abi >= ABI::V4 { "the port is" } else { "every port is" };
+        // Looking names up takes UDP, whose ports Landlock holds only from ABI 10.
+        let opened = match abi {
+            _ if abi >= ABI::V10 => "the port is",
+            _ if abi >= ABI::V4 => "the port and all of UDP are",
+            _ => "every port is",
+        };
         self.together(
             sealed.granted_names().map(|(origin, display, _)| (origin, display)),
             &format!("names are not held: {opened} open at any address, and any name can be looked up"),
@@ -83,6 +88,9 @@ impl Gaps {
         }
         if ports.has_tcp() && abi >= ABI::V4 {
             self.note("net.listen: a TCP socket that was never bound can listen on a free port");
+        }
+        if ports.has_udp() && abi >= ABI::V10 {
+            self.note("net.listen: a UDP socket can receive from anyone on a free port");
         }
     }
 

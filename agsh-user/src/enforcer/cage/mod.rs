@@ -37,6 +37,8 @@ pub struct Setup {
     pub private: Vec<PathBuf>,
     pub kept: Vec<PathBuf>,
     pub tier: Tier,
+    /// For a kernel on which no hook was seen to deny them.
+    pub filters_user_namespaces: bool,
     pub terminal: bool,
     pub is_child: bool,
     pub gateway: Option<SocketAddrV4>,
@@ -84,11 +86,14 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
         Some(plan) => plan.unhooked.install().map(|()| None)?,
         None => filters.install(setup.rules.has_vetted)?,
     };
+    if setup.filters_user_namespaces {
+        seccomp::refuse_user_namespaces()?;
+    }
     let duties = plan.map(landlock::Plan::enter).transpose()?;
 
     // The enforcer installs the table and logs the start. If it dies first, this fails and nothing runs.
     wire::receive::<()>(line).doing("wait for the run's table")?;
-    if setup.tier == Tier::Bpf && sys::process::try_unspecified_socket().err() != Some(Errno::from_raw(CANARY_ERRNO)) {
+    if setup.tier == Tier::Bpf && sys::attempts::unspecified_socket().err() != Some(Errno::from_raw(CANARY_ERRNO)) {
         return Err(Error(
             "agsh's hooks did not act on this run, so it was not started; run `sudo agsh doctor`".into(),
         ));

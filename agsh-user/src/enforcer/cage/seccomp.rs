@@ -46,6 +46,15 @@ const FORBIDDEN: &[&str] = &[
     "userfaultfd",
 ];
 
+/// Calls from this number on are refused as if the kernel lacked them, so that a new kernel brings no new way around the
+/// rules. libseccomp may know none of them, and their numbers are the same for 32-bit programs. The first is
+/// `open_tree_attr`; `listns` and `fchroot` are among the rest.
+const FIRST_UNREVIEWED: u32 = 467;
+/// Later calls that are known to pass the hooks or to be harmless: `file_getattr`, `file_setattr` and `rseq_slice_yield`.
+const REVIEWED: [u32; 3] = [468, 469, 471];
+/// A delegation on a directory stalls each process outside the run that changes a name in it.
+const F_SETDELEG: u64 = 1040;
+
 /// Refused by hooks in the bpf tier, where each attempt is then in the log.
 const FORBIDDEN_WITHOUT_HOOKS: &[&str] = &["bpf", "mount"];
 
@@ -80,7 +89,24 @@ impl Filters {
     }
 }
 
+/// For the bpf tier, on a kernel where no hook does it.
+pub fn refuse_user_namespaces() -> Result<()> {
+    build(false, close_user_namespaces)?.install().doing(INSTALLING)
+}
+
 fn compile(unhooked: Option<Unhooked>, vets: bool) -> Result<Filter> {
+    build(vets, |refuse| {
+        ABSENT.iter().try_for_each(|name| refuse(name, libc::ENOSYS, &[]))?;
+        FORBIDDEN.iter().try_for_each(|name| refuse(name, libc::EPERM, &[]))?;
+        // This is the answer of a kernel that has no delegations.
+        for name in ["fcntl", "fcntl64"] {
+            refuse(name, libc::EINVAL, &[command_is(F_SETDELEG)])?;
+        }
+        unhooked.map_or(Ok(()), |unhooked| unhooked.close(refuse))
+    })
+}
+
+fn build(vets: bool, add_rules: impl FnOnce(&mut Refuse<'_>) -> Result<()>) -> Result<Filter> {
     let building = "build the seccomp filter";
     let mut filter = ScmpFilterContext::new(ScmpAction::Allow).doing(building)?;
     if vets {
@@ -94,17 +120,12 @@ fn compile(unhooked: Option<Unhooked>, vets: bool) -> Result<Filter> {
     // Every open passes the filter, and finds its way sooner through a tree than through a list.
     filter.set_ctl_optimize(BINARY_TREE).doing(building)?;
 
-    let mut refuse = |name: &str, errno, when: &[ScmpArgCompare]| {
+    add_rules(&mut |name, errno, when| {
         ScmpSyscall::from_name(name)
             .and_then(|call| filter.add_rule_conditional(ScmpAction::Errno(errno), call, when).map(drop))
             .doing(format_args!("filter the system call {name}"))
-    };
-    ABSENT.iter().try_for_each(|name| refuse(name, libc::ENOSYS, &[]))?;
-    FORBIDDEN.iter().try_for_each(|name| refuse(name, libc::EPERM, &[]))?;
-    if let Some(unhooked) = unhooked {
-        unhooked.close(&mut refuse)?;
-    }
-    Filter::compile(&filter).doing(building)
+    })?;
+    Ok(Filter::compile(&filter).doing(building)?.without_calls_from(FIRST_UNREVIEWED, REVIEWED))
 }
 
 /// Adds a rule: a call, its errno, and the conditions under which it fails.
@@ -116,6 +137,11 @@ fn is(argument: u32, value: i32) -> ScmpArgCompare {
 
 fn masked(argument: u32, mask: i32, value: i32) -> ScmpArgCompare {
     ScmpArgCompare::new(argument, ScmpCompareOp::MaskedEqual(mask.cast_unsigned().into()), value.cast_unsigned().into())
+}
+
+/// For `ioctl` and `fcntl`, whose command is their second argument. The kernel ignores its upper half.
+fn command_is(command: u64) -> ScmpArgCompare {
+    ScmpArgCompare::new(1, ScmpCompareOp::MaskedEqual(u32::MAX.into()), command)
 }
 
 /// Conditions of which one holds unless the argument is in `allowed`. A rule can test an argument only once.
@@ -133,16 +159,9 @@ impl Unhooked {
 
     fn close(self, refuse: &mut Refuse<'_>) -> Result<()> {
         FORBIDDEN_WITHOUT_HOOKS.iter().try_for_each(|name| refuse(name, libc::EPERM, &[]))?;
-        for name in ["clone", "unshare"] {
-            refuse(name, libc::EPERM, &[masked(0, libc::CLONE_NEWUSER, libc::CLONE_NEWUSER)])?;
-        }
-        // The kernel ignores the upper half of an ioctl's number.
+        close_user_namespaces(refuse)?;
         for command in [libc::TIOCSTI, libc::TIOCLINUX] {
-            refuse(
-                "ioctl",
-                libc::EPERM,
-                &[ScmpArgCompare::new(1, ScmpCompareOp::MaskedEqual(u32::MAX.into()), command)],
-            )?;
+            refuse("ioctl", libc::EPERM, &[command_is(command)])?;
         }
         // A limit on another process's CPU time would kill it, and Landlock does not take that for a signal.
         let given = |argument| ScmpArgCompare::new(argument, ScmpCompareOp::NotEqual, 0);
@@ -184,6 +203,11 @@ impl Unhooked {
         }
         Ok(())
     }
+}
+
+fn close_user_namespaces(refuse: &mut Refuse<'_>) -> Result<()> {
+    let asks_for_one = masked(0, libc::CLONE_NEWUSER, libc::CLONE_NEWUSER);
+    ["clone", "unshare"].into_iter().try_for_each(|name| refuse(name, libc::EPERM, &[asks_for_one]))
 }
 
 /// Leaves only the ways to truncate that need a file to be opened for writing, which Landlock does see.

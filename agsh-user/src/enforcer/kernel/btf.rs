@@ -4,9 +4,15 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use super::attachment::SIGN_OF_NO_SKIPPING;
+use crate::error::{Error, Result};
+
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const ENUM: u32 = 6;
 const FUNC: u32 = 12;
+/// How the names of the functions that can be looked up start. The kernel has tens of thousands of others.
+const FUNCTIONS: [&str; 3] = ["bpf_lsm_", "security_", SIGN_OF_NO_SKIPPING];
 /// Typedefs and anonymous members nest no deeper than this in any kernel. A cycle would.
 const MAX_NESTING: usize = 16;
 /// Members looked at for one name. Within that depth, types that share their members can still have billions.
@@ -17,7 +23,7 @@ pub struct Btf<'a> {
     strings: &'a [u8],
     /// Where each type starts in `types`, by id. Id 0 is `void`.
     starts: Vec<usize>,
-    /// The ids of structs and of LSM hooks.
+    /// The ids of structs and of [`FUNCTIONS`].
     named: HashMap<(u32, &'a [u8]), u32>,
 }
 
@@ -37,8 +43,12 @@ struct Type {
 }
 
 impl<'a> Btf<'a> {
+    pub fn of_kernel(bytes: &'a [u8]) -> Result<Self> {
+        Self::parse(bytes).ok_or_else(|| Error("the kernel's BTF is of a form that agsh cannot read".into()))
+    }
+
     /// Returns `None` for anything that is not BTF in this machine's byte order.
-    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+    fn parse(bytes: &'a [u8]) -> Option<Self> {
         if u16::from_ne_bytes(*bytes.first_chunk()?) != 0xeb9f {
             return None;
         }
@@ -51,9 +61,9 @@ impl<'a> Btf<'a> {
             let id = u32::try_from(btf.starts.len()).ok()?;
             btf.starts.push(start);
             let found = btf.by_id(id)?;
-            if found.kind == STRUCT
-                || (found.kind == FUNC && btf.strings.get(found.name as usize..)?.starts_with(b"bpf_lsm_"))
-            {
+            let rest = btf.strings.get(found.name as usize..)?;
+            let is_wanted = || FUNCTIONS.iter().any(|start| rest.starts_with(start.as_bytes()));
+            if found.kind == STRUCT || (found.kind == FUNC && is_wanted()) {
                 let name = btf.string(found.name)?;
                 btf.named.entry((found.kind, name)).or_insert(id);
             }
@@ -66,7 +76,7 @@ impl<'a> Btf<'a> {
         let start = *self.starts.get(id as usize)?;
         let name = word(self.types, start)?;
         let (info, target) = (word(self.types, start + 4)?, word(self.types, start + 8)?);
-        let (kind, members) = (info >> 24 & 0x1f, (info & 0xffff) as usize);
+        let (kind, members) = (info >> 24 & 0x7f, (info & 0xff_ffff) as usize);
         Some(Type { start, name, kind, members, has_bit_fields: info >> 31 == 1, target })
     }
 
@@ -74,10 +84,22 @@ impl<'a> Btf<'a> {
         self.strings.get(offset as usize..)?.split(|&byte| byte == 0).next()
     }
 
-    /// How many arguments an LSM hook takes, if this kernel has it.
-    pub fn hook_arguments(&self, hook: &str) -> Option<u64> {
-        let id = *self.named.get(&(FUNC, format!("bpf_lsm_{hook}").as_bytes()))?;
-        Some(self.by_id(self.by_id(id)?.target)?.members as u64)
+    /// The id of a function, if this kernel has it.
+    pub fn function(&self, name: &str) -> Option<u32> {
+        self.named.get(&(FUNC, name.as_bytes())).copied()
+    }
+
+    /// How many arguments a function takes.
+    pub fn arguments(&self, function: &str) -> Option<u64> {
+        Some(self.by_id(self.by_id(self.function(function)?)?.target)?.members as u64)
+    }
+
+    /// The value of a constant of any enum. It goes through all types.
+    pub fn enumerator(&self, name: &str) -> Option<u32> {
+        let enums = (1..).map_while(|id| self.by_id(id)).filter(|found| found.kind == ENUM);
+        let mut places = enums.flat_map(|found| (0..found.members).map(move |index| found.start + 12 + 8 * index));
+        let place = places.find(|&at| word(self.types, at).and_then(|it| self.string(it)) == Some(name.as_bytes()))?;
+        word(self.types, place + 4)
     }
 
     /// The offset in bits of `struct.member` or `struct.member.member`.
@@ -123,7 +145,7 @@ fn trailing_bytes(found: &Type) -> Option<usize> {
         // Array.
         3 => 12,
         // Enum and function prototype.
-        6 | 13 => 8 * found.members,
+        ENUM | 13 => 8 * found.members,
         // Also data section and 64-bit enum.
         STRUCT | UNION | 15 | 19 => 12 * found.members,
         _ => return None,
@@ -134,15 +156,17 @@ fn trailing_bytes(found: &Type) -> Option<usize> {
 mod tests {
     use super::*;
 
-    /// `struct s { int a; union { int b: 3; }; }` with `b` at bit 5 of the union, and a hook of two arguments.
+    /// `struct s { int a; union { int b: 3; }; }` with `b` at bit 5 of the union, a hook of two arguments, and
+    /// `enum { a = 4, b = 9 }`.
     pub fn sample() -> Vec<u8> {
         let strings = b"\0s\0a\0b\0bpf_lsm_hook\0";
-        let types: [&[u32]; 5] = [
+        let types: [&[u32]; 6] = [
             &[0, 1 << 24, 4, 32],
             &[0, 1 << 31 | UNION << 24 | 1, 4, 5, 1, 3 << 24 | 5],
             &[1, STRUCT << 24 | 2, 8, 3, 1, 0, 0, 2, 32],
             &[0, 13 << 24 | 2, 1, 0, 1, 0, 1],
             &[7, FUNC << 24, 4],
+            &[0, ENUM << 24 | 2, 4, 3, 4, 5, 9],
         ];
         file(&types, strings)
     }
@@ -163,7 +187,8 @@ mod tests {
         let bytes = sample();
         let btf = Btf::parse(&bytes).unwrap();
         assert_eq!([btf.bit_offset("s.a"), btf.bit_offset("s.b"), btf.bit_offset("s.c")], [Some(0), Some(37), None]);
-        assert_eq!([btf.hook_arguments("hook"), btf.hook_arguments("other")], [Some(2), None]);
+        assert_eq!([btf.arguments("bpf_lsm_hook"), btf.arguments("bpf_lsm_other")], [Some(2), None]);
+        assert_eq!(["a", "b", "s"].map(|name| btf.enumerator(name)), [Some(4), Some(9), None]);
     }
 
     #[test]
@@ -180,7 +205,8 @@ mod tests {
             for value in [0, 2, 3, 0x7f, 0xff] {
                 let mut damaged = bytes.clone();
                 damaged[at] = value;
-                let _ = Btf::parse(&damaged).map(|btf| (btf.bit_offset("s.b"), btf.hook_arguments("hook")));
+                let _ = Btf::parse(&damaged)
+                    .map(|btf| (btf.bit_offset("s.b"), btf.arguments("bpf_lsm_hook"), btf.enumerator("b")));
             }
         }
     }
@@ -190,10 +216,10 @@ mod tests {
 mod fuzz {
     use super::*;
 
-    fn answers(bytes: &[u8]) -> Option<[Option<u64>; 5]> {
+    fn answers(bytes: &[u8]) -> Option<[Option<u64>; 6]> {
         let btf = Btf::parse(bytes)?;
         let [a, b, inner, absent] = ["s.a", "s.b", "s.a.b", "s.\0"].map(|path| btf.bit_offset(path));
-        Some([a, b, inner, absent, btf.hook_arguments("hook")])
+        Some([a, b, inner, absent, btf.arguments("bpf_lsm_hook"), btf.enumerator("b").map(u64::from)])
     }
 
     /// A name that cannot be there is not found, and nothing outside the two sections is read.

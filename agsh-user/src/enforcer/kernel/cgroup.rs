@@ -46,6 +46,10 @@ impl Cgroup {
         fs::write(&path, value.to_string()).doing(format_args!("write {value} to {}", path.display()))
     }
 
+    pub fn freeze(&self, frozen: bool) -> Result<()> {
+        self.write("cgroup.freeze", u8::from(frozen))
+    }
+
     /// Turns a controller on from the root down. It is left off until a run asks for its limit.
     fn enable(&self, controller: &str) -> Result<()> {
         let above: Vec<_> = self.path.ancestors().skip(1).take(2).collect();

@@ -1,4 +1,4 @@
-//! Checks that this host can enforce at all, and says how to mend what it lacks. Nothing here
+//! Checks what this host needs before any program is loaded, and says how to mend what it lacks. Nothing here
 //! changes the host or needs root.
 
 use std::fs::read_to_string;
@@ -7,12 +7,13 @@ use std::path::Path;
 use nix::sys::statfs::{BPF_FS_MAGIC, FsType, statfs};
 
 use crate::enforcer::messages::Check;
+use crate::error::{Doing as _, Result};
 
-pub const BTF: &str = "/sys/kernel/btf/vmlinux";
+const BTF: &str = "/sys/kernel/btf/vmlinux";
 pub const BPFFS: &str = "/sys/fs/bpf";
 const LSM_LIST: &str = "/sys/kernel/security/lsm";
-/// Older 6.1 kernels skip an LSM program that is already running on the processor, and allow the call.
-const OLDEST_KERNEL: [u32; 3] = [6, 1, 54];
+const OS_RELEASE: &str = "/etc/os-release";
+const LOCKDOWN: &str = "/sys/kernel/security/lockdown";
 
 impl Check {
     pub fn passed(name: &str, detail: impl Into<String>) -> Self {
@@ -25,12 +26,27 @@ impl Check {
 }
 
 pub fn checks() -> Vec<Check> {
-    let read = |path| read_to_string(path).ok();
-    let os_release = read("/etc/os-release").unwrap_or_default();
-    let kernel = |path| read(path).unwrap_or_default();
+    let read = |path| read_to_string(path).unwrap_or_default();
     vec![
-        release(&kernel("/proc/sys/kernel/osrelease"), &kernel("/proc/sys/kernel/version")),
-        active_lsms(read(LSM_LIST).as_deref(), &os_release),
+        if cfg!(target_arch = "x86_64") {
+            Check::passed("kernel", release())
+        } else {
+            Check::failed("kernel", "the BPF programs rely on the memory ordering of x86-64", "use an x86-64 host")
+        },
+        match lsm_list() {
+            Some(list) => Check::passed("lsm", list),
+            None => Check::failed(
+                "lsm",
+                format!("{LSM_LIST} cannot be read, so nothing shows whether bpf is an active LSM"),
+                "sudo mount -t securityfs securityfs /sys/kernel/security",
+            ),
+        },
+        if read(LOCKDOWN).contains("[confidentiality]") {
+            let detail = "the kernel is locked down for confidentiality, so no BPF program may read its memory";
+            Check::failed("lockdown", detail, "boot with lockdown=integrity in place of lockdown=confidentiality")
+        } else {
+            Check::passed("lockdown", "BPF programs may read the kernel's memory")
+        },
         if Path::new(BTF).exists() {
             Check::passed("btf", BTF)
         } else {
@@ -41,7 +57,7 @@ pub fn checks() -> Vec<Check> {
             None => Check::failed(
                 "cgroup",
                 "cgroup v2 is not mounted at /sys/fs/cgroup",
-                boot_option("systemd.unified_cgroup_hierarchy=1", &os_release),
+                boot_option("systemd.unified_cgroup_hierarchy=1", &read(OS_RELEASE)),
             ),
         },
         if is_mounted(BPFFS, BPF_FS_MAGIC) {
@@ -49,7 +65,7 @@ pub fn checks() -> Vec<Check> {
         } else {
             Check::failed("bpffs", format!("bpffs is not mounted at {BPFFS}"), format!("sudo mount -t bpf bpf {BPFFS}"))
         },
-        if kernel("/proc/sys/kernel/ftrace_enabled").trim() == "0" {
+        if read("/proc/sys/kernel/ftrace_enabled").trim() == "0" {
             Check::failed(
                 "ftrace",
                 "kernel.ftrace_enabled is 0, which stops BPF hooks",
@@ -65,35 +81,27 @@ fn is_mounted(path: &str, kind: FsType) -> bool {
     statfs(path).is_ok_and(|found| found.filesystem_type() == kind)
 }
 
-fn version_number(text: &str) -> Option<[u32; 3]> {
-    let mut parts = text.split(|c: char| !c.is_ascii_digit()).map(str::parse);
-    Some([parts.next()?.ok()?, parts.next()?.ok()?, parts.next().and_then(Result::ok).unwrap_or(0)])
+pub fn read_btf() -> Result<Vec<u8>> {
+    std::fs::read(BTF).doing(format_args!("read {BTF}"))
 }
 
-fn release(release: &str, build: &str) -> Check {
-    let release = release.trim();
-    // Debian calls every 6.1 kernel 6.1.0, and has the true number in the build string.
-    let upstream = build.split_once("Debian ").and_then(|(_, rest)| version_number(rest));
-    if !cfg!(target_arch = "x86_64") {
-        Check::failed("kernel", "the BPF programs rely on the memory ordering of x86-64", "use an x86-64 host")
-    } else if version_number(release).max(upstream) >= Some(OLDEST_KERNEL) {
-        Check::passed("kernel", release)
-    } else {
-        let detail = format!("Linux {release} is older than 6.1.54, and can skip a hook without an error");
-        Check::failed("kernel", detail, "install a newer kernel, and reboot")
-    }
+/// For people. A kernel is judged by what it can do, since distributions add fixes and features to old numbers.
+pub fn release() -> String {
+    read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().into()
 }
 
-fn active_lsms(list: Option<&str>, os_release: &str) -> Check {
-    let Some(list) = list.map(str::trim) else {
-        let detail = format!("{LSM_LIST} cannot be read, so nothing shows that bpf is an active LSM");
-        return Check::failed("lsm", detail, "sudo mount -t securityfs securityfs /sys/kernel/security");
-    };
-    if list.split(',').any(|name| name == "bpf") {
-        return Check::passed("lsm", list);
-    }
-    let detail = format!("bpf is not in the active LSM list ({list}), so its programs would load and never run");
-    Check::failed("lsm", detail, boot_option(&format!("lsm={list},bpf"), os_release))
+/// The active LSMs, with commas between them.
+pub fn lsm_list() -> Option<String> {
+    read_to_string(LSM_LIST).ok().map(|list| list.trim().into())
+}
+
+pub fn has_bpf(list: &str) -> bool {
+    list.split(',').any(|name| name == "bpf")
+}
+
+/// How to add `bpf` to the active LSMs.
+pub fn activating_bpf() -> String {
+    boot_option(&format!("lsm={},bpf", lsm_list().unwrap_or_default()), &read_to_string(OS_RELEASE).unwrap_or_default())
 }
 
 /// How to add a kernel option on the distribution that `os_release` describes.
@@ -117,26 +125,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_fix_keeps_the_present_lsms_and_suits_the_distribution() {
-        let fix = |os_release| active_lsms(Some("lockdown,apparmor\n"), os_release).fix.unwrap();
-        assert!(fix("ID=ubuntu\nID_LIKE=debian").contains("add lsm=lockdown,apparmor,bpf to GRUB_CMDLINE_LINUX"));
+    fn the_way_to_add_a_boot_option_suits_the_distribution() {
+        let fix = |os_release| boot_option("lsm=apparmor,bpf", os_release);
+        assert!(fix("ID=ubuntu\nID_LIKE=debian").contains("add lsm=apparmor,bpf to GRUB_CMDLINE_LINUX"));
         assert!(fix("ID=\"rocky\"\nID_LIKE=\"rhel centos fedora\"").contains("grubby"));
         assert!(fix("ID=other").contains("the kernel's command line"));
     }
 
     #[test]
     fn only_the_whole_word_bpf_counts() {
-        assert!(active_lsms(Some("yama,bpf\n"), "").ok);
-        assert!(!active_lsms(Some("yama,bpfx"), "").ok);
-        assert!(!active_lsms(None, "").ok);
-    }
-
-    #[test]
-    fn kernels_that_can_skip_a_hook_are_refused() {
-        assert!(release("6.1.0-59-amd64", "#1 SMP PREEMPT_DYNAMIC Debian 6.1.195-1").ok);
-        assert!(!release("6.1.0-9-amd64", "#1 SMP PREEMPT_DYNAMIC Debian 6.1.27-1").ok);
-        assert!(release("6.8.0-45-generic", "#45-Ubuntu SMP").ok);
-        assert!(!release("5.15.0", "").ok);
-        assert!(!release("", "").ok);
+        assert!(has_bpf("yama,bpf"));
+        assert!(!has_bpf("yama,bpfx"));
     }
 }

@@ -1,28 +1,29 @@
 //! Loads the programs and pins them, so that they outlive the services.
 
-use std::cell::LazyCell;
 use std::fs;
 use std::os::fd::AsFd as _;
 use std::path::{Path, PathBuf};
 
+use agsh_common::LAYOUT_VERSION;
 use agsh_common::layout::{ABSENT, Layout, Source};
 use agsh_common::names::{Admissions, MAX_ADMITTED_ON_A_HOST};
 use agsh_common::run::{MAX_RUNS, MAX_TABLES, RunState, Share};
 use aya::maps::{MapData, MapInfo};
 use aya::programs::links::FdLink;
-use aya::programs::{CgroupAttachMode, CgroupSkbAttachType, Lsm, Program};
-use aya::{Ebpf, EbpfLoader};
+use aya::programs::{CgroupAttachMode, CgroupSkbAttachType, Program, ProgramError};
+use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use nix::errno::Errno;
 use zerocopy::IntoBytes as _;
 
 use super::btf::Btf;
 use super::cgroup::Cgroup;
-use super::host;
+use super::refusal::Refusal;
+use super::{hooks, host};
+use crate::enforcer::messages::Attachment;
 use crate::error::{Doing as _, Error, Result};
+use crate::home::Home;
 
-static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/agsh-ebpf"));
-
-/// Hooks that only some kernels have. The others send those calls through a hook that all have.
-const OPTIONAL_HOOKS: [&str; 4] = ["file_ioctl_compat", "inode_file_setattr", "inode_remove_acl", "inode_set_acl"];
+pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/agsh-ebpf"));
 
 /// The pinned maps, each with the size of its values and its number of entries.
 const MAPS: [(&str, usize, usize); 5] = [
@@ -56,33 +57,57 @@ impl Links {
     }
 }
 
+/// A set of programs that is attached.
+pub struct Loaded {
+    pub object: Ebpf,
+    pub links: Links,
+    /// Those that this kernel has.
+    pub hooks: Vec<String>,
+}
+
 impl Pins {
+    pub fn of(home: &Home) -> Self {
+        Self(Path::new(host::BPFFS).join(super::instance_name(home)).join(format!("v{LAYOUT_VERSION}")))
+    }
+
     /// Attaches this build's programs, unless they are attached already. Until [`Self::keep_only`], those
     /// of another build run too, on the same maps, and either can deny.
-    pub fn load(&self, parent: &Cgroup) -> Result<(Ebpf, Links)> {
-        let bytes = fs::read(host::BTF).doing(format_args!("read {}", host::BTF))?;
-        let btf = Btf::parse(&bytes).ok_or_else(|| Error(format!("{} is not BTF that agsh can read", host::BTF)))?;
-        let layout = Layout::resolve(|source| resolve(&btf, source, parent.id))?;
+    pub fn load(&self, btf: &Btf<'_>, attachment: Attachment, parent: &Cgroup) -> Result<Loaded, Refusal> {
+        let layout = Layout::resolve(|source| resolve(btf, attachment, source, parent.id))?;
         let fingerprint = crate::hash::sha256(&[OBJECT, layout.as_bytes()]);
         let directory = self.0.join(format!("{LINKS_PREFIX}{}", hex::encode(&fingerprint[..8])));
         let links = Links { is_new: !directory.exists(), directory };
         fs::create_dir_all(&links.directory).doing(format_args!("create {}", links.directory.display()))?;
-        match self.open(&layout).and_then(|object| attach(object, &btf, &bytes, parent, &links.directory)) {
-            Ok(object) => Ok((object, links)),
-            Err(error) => {
+        let attach = || {
+            let mut object = self.open(&layout)?;
+            let hooks = hooks::attach(&object, btf, attachment, &links.directory)?;
+            attach_to_cgroup(&mut object, parent, &links.directory)?;
+            Ok((object, hooks))
+        };
+        match attach() {
+            Ok((object, hooks)) => Ok(Loaded { object, links, hooks }),
+            Err(refusal) => {
                 links.abandon();
-                Err(error)
+                Err(refusal)
             }
         }
     }
 
+    /// The directory of each set of programs.
+    fn sets(&self) -> impl Iterator<Item = PathBuf> {
+        entries(&self.0)
+            .filter(|path| path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(LINKS_PREFIX)))
+    }
+
+    /// The pin of every program's link.
+    pub fn links(&self) -> Vec<PathBuf> {
+        self.sets().flat_map(|set| entries(&set)).collect()
+    }
+
     /// Detaches every set of programs but one.
     pub fn keep_only(&self, links: &Links) -> Result<()> {
-        for entry in fs::read_dir(&self.0).doing(format_args!("list {}", self.0.display()))?.flatten() {
-            let old = entry.path();
-            if old != links.directory && entry.file_name().to_string_lossy().starts_with(LINKS_PREFIX) {
-                fs::remove_dir_all(&old).doing(format_args!("unpin {}", old.display()))?;
-            }
+        for old in self.sets().filter(|set| *set != links.directory) {
+            fs::remove_dir_all(&old).doing(format_args!("unpin {}", old.display()))?;
         }
         Ok(())
     }
@@ -92,6 +117,7 @@ impl Pins {
         let mut loader = EbpfLoader::new();
         // The object has no relocations for the kernel's BTF to fill in.
         loader.btf(None).override_global("LAYOUT", layout.as_bytes(), true);
+        loader.verifier_log_level(VerifierLogLevel::from_bits_retain(crate::sys::bpf::LOG_WITHOUT_TRACE));
         for name in MAPS.map(|(name, ..)| name).into_iter().chain([DIAGNOSTICS]) {
             loader.map_pin_path(name, self.0.join(name));
         }
@@ -122,64 +148,53 @@ impl Pins {
     }
 }
 
-fn attach(mut object: Ebpf, btf: &Btf<'_>, btf_bytes: &[u8], parent: &Cgroup, links: &Path) -> Result<Ebpf> {
-    let kernel_types = LazyCell::new(|| aya::Btf::parse(btf_bytes, aya::Endianness::default()));
-    for (hook, program) in object.programs_mut().filter(|(hook, _)| !links.join(hook).exists()) {
-        if let Program::CgroupSkb(program) = program {
-            program.load().doing("load the check on packets").map_err(shorten)?;
-            let attached = program.attach(parent.directory()?, CgroupSkbAttachType::Egress, CgroupAttachMode::Single);
-            let link = attached.and_then(|id| program.take_link(id)).doing("attach the check on packets")?;
-            let link = FdLink::try_from(link).doing("take the link for packets")?;
-            link.pin(links.join(hook)).doing("pin the link for packets")?;
-            continue;
-        }
-        if let Program::SocketFilter(program) = program {
-            program.load().doing(format_args!("load {hook}")).map_err(shorten)?;
-            continue;
-        }
-        if let Program::CgroupSockAddr(program) = program {
-            program.load().doing(format_args!("load {hook}")).map_err(shorten)?;
-            let attached = program.attach(parent.directory()?, CgroupAttachMode::Single);
-            let link = attached.and_then(|id| program.take_link(id)).doing(format_args!("attach {hook}"))?;
-            let link = FdLink::try_from(link).doing(format_args!("take the link for {hook}"))?;
-            link.pin(links.join(hook)).doing(format_args!("pin the link for {hook}"))?;
-            continue;
-        }
-        if btf.hook_arguments(hook).is_none() {
-            if OPTIONAL_HOOKS.contains(&hook) {
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// Loads the programs that see packets and addresses. All but the gateway's filter go on the cgroup of all runs.
+fn attach_to_cgroup(object: &mut Ebpf, parent: &Cgroup, links: &Path) -> Result<(), Refusal> {
+    for (name, program) in object.programs_mut().filter(|(name, _)| !links.join(name).exists()) {
+        let refused = |error| match error {
+            ProgramError::LoadError { io_error, verifier_log } => {
+                let errno = Errno::from_raw(io_error.raw_os_error().unwrap_or_default());
+                Refusal::of_program(name, errno, &verifier_log.to_string())
+            }
+            other => Error(format!("cannot load the program for {name}: {other}")).into(),
+        };
+        let link = match program {
+            Program::CgroupSkb(program) => {
+                program.load().map_err(refused)?;
+                let id = program.attach(parent.directory()?, CgroupSkbAttachType::Egress, CgroupAttachMode::Single);
+                FdLink::try_from(id.and_then(|id| program.take_link(id)).doing(format_args!("attach {name}"))?)
+            }
+            Program::CgroupSockAddr(program) => {
+                program.load().map_err(refused)?;
+                let id = program.attach(parent.directory()?, CgroupAttachMode::Single);
+                FdLink::try_from(id.and_then(|id| program.take_link(id)).doing(format_args!("attach {name}"))?)
+            }
+            Program::SocketFilter(program) => {
+                program.load().map_err(refused)?;
                 continue;
             }
-            return Err(Error(format!("this kernel lacks the LSM hook {hook}")));
-        }
-        let program: &mut Lsm = program.try_into().doing(format_args!("use {hook} as an LSM program"))?;
-        let kernel_types = kernel_types.as_ref().doing("parse the kernel's BTF")?;
-        program.load(hook, kernel_types).doing(format_args!("load the program for {hook}")).map_err(shorten)?;
-        let link = program.attach().and_then(|id| program.take_link(id)).doing(format_args!("attach to {hook}"))?;
-        FdLink::from(link).pin(links.join(hook)).doing(format_args!("pin the link for {hook}"))?;
-        let verified = program.info().ok().and_then(|info| info.verified_instruction_count());
-        tracing::debug!(hook, verified, "attached");
+            _ => continue,
+        };
+        let link = link.doing(format_args!("take the link for {name}"))?;
+        link.pin(links.join(name)).doing(format_args!("pin the link for {name}"))?;
     }
-    Ok(object)
+    Ok(())
 }
 
-fn resolve(btf: &Btf<'_>, source: Source, parent_cgroup: u64) -> Result<u64> {
+fn resolve(btf: &Btf<'_>, attachment: Attachment, source: Source, parent_cgroup: u64) -> Result<u64, Refusal> {
     let bytes = |member: &str| btf.bit_offset(member).map(|bits| bits / 8);
     let found = match source {
-        Source::Offset(members) => members.iter().find_map(|member| bytes(member)),
-        Source::Optional(member) => Some(bytes(member).unwrap_or(ABSENT)),
-        Source::Bit(member) => btf.bit_offset(member),
-        Source::Arguments(hook) => btf.hook_arguments(hook),
-        Source::ParentCgroup => Some(parent_cgroup),
+        Source::Offset(members) => {
+            members.iter().find_map(|member| bytes(member)).ok_or_else(|| format!("the field {}", members[0]))
+        }
+        Source::Optional(member) => Ok(bytes(member).unwrap_or(ABSENT)),
+        Source::Bit(member) => btf.bit_offset(member).ok_or_else(|| format!("the field {member}")),
+        Source::Arguments(hook) => return hooks::arguments(btf, attachment, hook),
+        Source::ParentCgroup => Ok(parent_cgroup),
     };
-    found.ok_or_else(|| Error(format!("this kernel's BTF lacks what agsh needs: {source:?}")))
-}
-
-/// The verifier's log can run to megabytes, and has its verdict at the end.
-fn shorten(Error(text): Error) -> Error {
-    const KEPT_LINES: usize = 16;
-    let lines: Vec<_> = text.lines().collect();
-    match lines.len().checked_sub(KEPT_LINES) {
-        Some(cut @ 2..) => Error([&lines[..1], &["..."], &lines[cut..]].concat().join("\n")),
-        _ => Error(text),
-    }
+    found.map_err(|what| Refusal::of_mismatch(format!("this kernel's BTF lacks {what}")))
 }

@@ -1,31 +1,38 @@
 //! The enforcer's one seam to BPF and cgroups.
 
+pub mod attachment;
 mod btf;
 pub mod cgroup;
+mod hooks;
 pub mod host;
 mod load;
 mod names;
+mod preemption;
+pub mod probe;
 pub mod proof;
 mod recent;
+pub mod refusal;
+pub mod skips;
 mod tables;
 
 use std::os::fd::AsFd as _;
 use std::os::unix::ffi::OsStrExt as _;
-use std::path::Path;
-use std::sync::Mutex;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 
-use agsh_common::LAYOUT_VERSION;
 use agsh_common::run::{RunState, Share};
 use aya::maps::{HashMap, Map, MapData};
 use nix::unistd::Pid;
 use zerocopy::{FromZeros as _, transmute};
 
+use self::btf::Btf;
 use self::cgroup::Cgroup;
-use self::load::Pins;
+use self::load::{Loaded, Pins};
 use self::names::Names;
 use self::recent::Recent;
-use self::tables::Tables;
-use super::messages::{Check, RunId};
+use self::refusal::Refusal;
+use self::tables::{TableMap, Tables};
+use super::messages::{Attachment, RunId};
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::hash::sha256;
 use crate::home::Home;
@@ -37,6 +44,11 @@ type States = HashMap<MapData, u64, [u8; size_of::<RunState>()]>;
 
 /// The loaded programs, seen to deny.
 pub struct Kernel {
+    pub attachment: Attachment,
+    /// Those that have a program.
+    hooks: Vec<String>,
+    /// If not, the seccomp filter has to.
+    pub denies_user_namespaces: bool,
     pins: Pins,
     parent: Cgroup,
     pub(super) tables: Tables,
@@ -62,28 +74,29 @@ fn instance_name(home: &Home) -> String {
     }
 }
 
-/// The checks that failed, each with its fix.
-pub fn refusal(checks: &[Check]) -> Option<Error> {
-    let failures: Vec<_> = checks
-        .iter()
-        .filter(|check| !check.ok)
-        .map(|check| format!("\n  {}\n    fix: {}", check.detail, check.fix.as_deref().unwrap_or("none known")))
-        .collect();
-    let other_tier = "Where that cannot be done, `--enforcement landlock` gives a weaker cage.";
-    (!failures.is_empty())
-        .then(|| Error(format!("this host cannot enforce a manifest:{}\n{other_tier}", failures.concat())))
+fn parent_cgroup(home: &Home) -> Option<PathBuf> {
+    Some(crate::os::peer::cgroup_root()?.join(instance_name(home)))
+}
+
+/// Freezes or thaws the cgroup of all runs, if there is one. A run that is itself frozen stays so.
+pub fn freeze_all(home: &Home, frozen: bool) -> Result<()> {
+    match parent_cgroup(home).filter(|path| path.exists()) {
+        Some(path) => Cgroup::open(path)?.freeze(frozen),
+        None => Ok(()),
+    }
 }
 
 impl Kernel {
     /// Loads this build's programs and proves them, and only then detaches those of another build, so an
     /// upgrade leaves no gap.
-    pub fn start(home: &Home) -> Result<(Self, Events)> {
-        refusal(&host::checks()).map_or(Ok(()), Err)?;
-        let name = instance_name(home);
-        let root = crate::os::peer::cgroup_root().ok_or_else(|| Error("cgroup v2 is not mounted".into()))?;
-        let parent = Cgroup::ensure(root.join(&name))?;
-        let pins = Pins(Path::new(host::BPFFS).join(name).join(format!("v{LAYOUT_VERSION}")));
-        let (mut object, links) = pins.load(&parent)?;
+    pub fn start(home: &Home) -> Result<(Self, Events), Refusal> {
+        Refusal::unless_passed(host::checks())?;
+        let bytes = host::read_btf()?;
+        let btf = Btf::of_kernel(&bytes).map_err(|Error(detail)| Refusal::of_mismatch(detail))?;
+        let attachment = attachment::choose(&btf)?;
+        let parent = Cgroup::ensure(parent_cgroup(home).ok_or_else(|| Error("cgroup v2 is not mounted".into()))?)?;
+        let pins = Pins::of(home);
+        let Loaded { mut object, links, hooks } = pins.load(&btf, attachment, &parent)?;
 
         let mut logger = aya_log::EbpfLogger::init(&mut object).doing("read the programs' diagnostics")?;
         let open = |name| MapData::from_pin(pins.0.join(name)).doing(format_args!("open the map {name}"));
@@ -93,7 +106,10 @@ impl Kernel {
         let names = Mutex::new(Names::open(open("GATEWAYS")?, open("ADMITTED")?, &object)?);
         // The pins hold the programs, and this has a copy of each.
         drop(object);
-        let kernel = Self {
+        let mut kernel = Self {
+            attachment,
+            hooks,
+            denies_user_namespaces: false,
             tables: Tables(pins.0.join("TABLES")),
             recent: Recent::default(),
             pins,
@@ -104,9 +120,13 @@ impl Kernel {
         };
 
         // The newest program on a hook runs first, so these denials are the new set's.
-        if let Err(error) = proof::prove(&kernel).and_then(|checks| refusal(&checks).map_or(Ok(()), Err)) {
+        let proved = proof::prove(&kernel).map_err(Refusal::from).and_then(|proof| {
+            kernel.denies_user_namespaces = proof.denies_user_namespaces;
+            Refusal::unless_passed(proof.checks)
+        });
+        if let Err(refusal) = proved {
             links.abandon();
-            return Err(error);
+            return Err(refusal);
         }
         kernel.pins.keep_only(&links)?;
         Ok((kernel, events))
@@ -142,12 +162,11 @@ impl Kernel {
         Cgroup::open(self.parent.path.join(run.to_string()))
     }
 
-    /// With no `rules`, nothing is granted.
-    pub fn confine(&self, run: u64, worker: Pid, rules: Option<&Compiled>) -> Result<()> {
-        let table = match rules {
-            Some(compiled) => self.recent.table_for(compiled)?,
-            None => tables::create(|_| Ok(()))?.into(),
-        };
+    pub fn confine(&self, run: u64, worker: Pid, rules: &Compiled) -> Result<()> {
+        self.confine_to(run, worker, self.recent.table_for(rules)?)
+    }
+
+    fn confine_to(&self, run: u64, worker: Pid, table: Arc<TableMap>) -> Result<()> {
         self.set_state(run, &RunState { worker: worker.as_raw().cast_unsigned(), ..RunState::new_zeroed() })?;
         self.tables.add(run, table)
     }

@@ -1,83 +1,170 @@
-//! Proves that the hooks deny. That they attached proves nothing: a kernel can accept an LSM program
-//! and never run it.
+//! Proves that each hook denies. That it attached proves nothing: a kernel can accept a program and never run it.
 //!
-//! A child with root's privileges, in a cgroup whose table grants nothing, tries one harmless thing
-//! for each family of hooks. Each must fail, and must move the programs' own count of denials.
+//! The [probe](super::probe) makes one call for each hook. The call must fail, and must move the programs' own count
+//! of denials.
 
-use std::fs::File;
-use std::net::{Ipv4Addr, UdpSocket};
-use std::os::fd::AsFd as _;
-use std::os::unix::net::UnixStream;
+use std::os::linux::net::SocketAddrExt as _;
+use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener};
 
+use agsh_common::rights::Rights;
+use agsh_common::table::Device;
 use nix::errno::Errno;
-use serde::{Deserialize, Serialize};
 
-use super::Kernel;
-use crate::enforcer::messages::{Check, RunId};
+use super::hooks::{OPTIONAL_HOOKS, USER_NAMESPACE_HOOK};
+use super::probe::FAMILIES;
+use super::{Kernel, host, tables};
+use crate::enforcer::messages::{Attachment, Check, RunId};
 use crate::enforcer::process::{self, Helper};
-use crate::error::{Doing as _, Result};
-use crate::{sys, wire};
+use crate::error::{Doing as _, Error, Result};
+use crate::wire;
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-enum Family {
-    File,
-    Exec,
-    Socket,
-    Process,
-    System,
+pub struct Proof {
+    /// One for each family of hooks.
+    pub checks: Vec<Check>,
+    /// If not, the seccomp filter has to refuse them.
+    pub denies_user_namespaces: bool,
 }
 
-const FAMILIES: [(Family, &str, &str); 5] = [
-    (Family::File, "file hooks", "opening a file"),
-    (Family::Exec, "exec hooks", "mapping a file as code"),
-    (Family::Socket, "socket hooks", "binding a port"),
-    (Family::Process, "process hooks", "asking an outside process to trace"),
-    (Family::System, "system hooks", "calling bpf"),
-];
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Outcome {
+    Denied,
+    /// The call failed, and not by agsh's doing.
+    Failed(Errno),
+    /// It went through, or went on although a program had denied it.
+    Allowed,
+}
 
-pub fn prove(kernel: &Kernel) -> Result<Vec<Check>> {
-    let cgroup = kernel.create_cgroup(RunId::random().doing("name the probe")?)?;
-    let checks = process::start("probe", Some(&cgroup)).and_then(|probe| {
-        let checks = question(kernel, cgroup.id, &probe);
+impl Outcome {
+    fn of(errno: i32, was_counted: bool) -> Self {
+        match Errno::from_raw(errno) {
+            Errno::EACCES | Errno::EPERM | Errno::EAFNOSUPPORT if was_counted => Self::Denied,
+            _ if errno == 0 || was_counted => Self::Allowed,
+            other => Self::Failed(other),
+        }
+    }
+
+    fn is_acceptable(self, hook: &str, attachment: Attachment) -> bool {
+        match self {
+            Self::Denied => true,
+            Self::Allowed => false,
+            // A host can switch user namespaces off, and on again later.
+            Self::Failed(_) if hook == USER_NAMESPACE_HOOK => true,
+            // The kernel lacks the only call that would need the hook.
+            Self::Failed(Errno::ENOSYS) if OPTIONAL_HOOKS.contains(&hook) => true,
+            // Another LSM is asked before `bpf`, and may refuse first. Nothing comes before a function's own programs.
+            Self::Failed(_) => attachment == Attachment::Lsm,
+        }
+    }
+}
+
+pub fn prove(kernel: &Kernel) -> Result<Proof> {
+    let id = RunId::random().doing("name the probe")?;
+    let cgroup = kernel.create_cgroup(id)?;
+    let proof = process::start("probe", Some(&cgroup)).and_then(|probe| {
+        let proof = question(kernel, cgroup.id, &probe, &format!("agsh-probe-{id}"));
         probe.discard();
-        checks
+        proof
     });
     kernel.remove(&cgroup)?;
-    checks
+    proof
 }
 
-fn question(kernel: &Kernel, run: u64, probe: &Helper) -> Result<Vec<Check>> {
-    wire::receive::<()>(&probe.line).doing("start the probe")?;
-    kernel.confine(run, probe.pid, None)?;
+fn question(kernel: &Kernel, run: u64, probe: &Helper, name: &str) -> Result<Proof> {
+    let address = SocketAddr::from_abstract_name(name).doing("name the probe's peers")?;
+    let _listener = UnixListener::bind_addr(&address).doing("listen for the probe")?;
+    let _receiver = UnixDatagram::bind_addr(&address).doing("listen for the probe")?;
+    let prepared = wire::send(&probe.line, &name).and_then(|()| wire::receive::<Result<u64, String>>(&probe.line));
+    let device = prepared.doing("start the probe")?.map_err(Error)?;
+    kernel.confine_to(run, probe.pid, only_mapping(device)?.into())?;
+
     let denials = || kernel.state(run).map_or(0, |state| state.denials);
-    let check = |(family, name, attempt): (Family, &str, &str)| {
-        let before = denials();
-        let denied: bool =
-            wire::send(&probe.line, &family).and_then(|()| wire::receive(&probe.line)).doing("ask the probe")?;
-        Ok(if denied && denials() > before {
-            Check::passed(name, format!("{attempt} was denied"))
-        } else {
-            let fix = "boot a kernel with CONFIG_BPF_LSM=y, and run agsh outside any container";
-            Check::failed(name, format!("{attempt} was not denied by agsh"), fix)
-        })
-    };
-    FAMILIES.into_iter().map(check).collect()
+    let mut proof = Proof { checks: Vec::new(), denies_user_namespaces: false };
+    for (family, hooks) in FAMILIES {
+        let mut outcomes = Vec::new();
+        for &(hook, _) in hooks.iter().filter(|(hook, _)| kernel.hooks.iter().any(|attached| attached == hook)) {
+            let before = denials();
+            let errno = wire::send(&probe.line, &hook).and_then(|()| wire::receive(&probe.line));
+            outcomes.push((hook, Outcome::of(errno.doing("ask the probe")?, denials() > before)));
+        }
+        proof.denies_user_namespaces |= outcomes.contains(&(USER_NAMESPACE_HOOK, Outcome::Denied));
+        proof.checks.push(judge(family, &outcomes, kernel.attachment));
+    }
+    Ok(proof)
 }
 
-/// The probe's side.
-pub fn answer(line: &UnixStream) -> Result<()> {
-    let file = File::open("/proc/self/exe").doing("open the probe's own program")?;
-    wire::send(line, &()).doing("report to the enforcer")?;
-    while let Ok(family) = wire::receive(line) {
-        let errno = |error: std::io::Error| Errno::from_raw(error.raw_os_error().unwrap_or(0));
-        let result = match family {
-            Family::File => File::open("/").map(drop).map_err(errno),
-            Family::Exec => sys::process::try_executable_mapping(file.as_fd()),
-            Family::Socket => UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).map(drop).map_err(errno),
-            Family::Process => sys::process::try_being_traced(),
-            Family::System => sys::process::try_bpf(),
-        };
-        wire::send(line, &matches!(result, Err(Errno::EACCES | Errno::EPERM))).doing("answer the enforcer")?;
+/// A table that lets the files of one device be mapped as code, and grants nothing else.
+fn only_mapping(device: u64) -> Result<tables::TableMap> {
+    const MINOR_BITS: u32 = 20;
+    let id = libc::major(device) << MINOR_BITS | libc::minor(device);
+    tables::create(|table| {
+        // In a table of zeros, every path ends in the first state.
+        table.states[0].rights = Rights::MAP;
+        table.devices[Device::slot(id, 0)].id = id;
+        Ok(())
+    })
+}
+
+fn judge(family: &str, outcomes: &[(&str, Outcome)], attachment: Attachment) -> Check {
+    let denied = outcomes.iter().filter(|(_, outcome)| *outcome == Outcome::Denied).count();
+    let mut faults = Vec::new();
+    for &(hook, outcome) in outcomes {
+        match outcome {
+            _ if denied > 0 && outcome.is_acceptable(hook, attachment) => {}
+            Outcome::Failed(errno) => faults.push(format!("{hook} (the call failed with {errno:?} before it)")),
+            _ => faults.push(hook.into()),
+        }
     }
-    Ok(())
+    if denied > 0 && faults.is_empty() {
+        return Check::passed(family, format!("{denied} of {} denied the probe", outcomes.len()));
+    }
+    let fix = match attachment {
+        Attachment::Lsm => "run agsh outside any container, and under no policy of another LSM that confines it".into(),
+        Attachment::SecurityFunctions => host::activating_bpf(),
+    };
+    Check::failed(family, format!("these hooks did not deny agsh's probe: {}", faults.join(", ")), fix)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn passes(attachment: Attachment, second: (&str, i32, bool)) -> bool {
+        judge("hooks", &[("first", Outcome::Denied), (second.0, Outcome::of(second.1, second.2))], attachment).ok
+    }
+
+    #[test]
+    fn a_hook_is_proved_only_by_a_refusal_that_the_programs_counted() {
+        for attachment in [Attachment::Lsm, Attachment::SecurityFunctions] {
+            assert!(passes(attachment, ("file_open", libc::EACCES, true)));
+            assert!(!passes(attachment, ("file_open", 0, false)));
+            assert!(!passes(attachment, ("file_open", 0, true)));
+            assert!(!passes(attachment, ("file_ioctl", libc::ENOTTY, true)));
+            assert!(!passes(attachment, (USER_NAMESPACE_HOOK, 0, false)));
+        }
+    }
+
+    #[test]
+    fn on_functions_every_hook_that_can_be_reached_must_deny() {
+        let functions = Attachment::SecurityFunctions;
+        assert!(!passes(functions, ("ptrace_traceme", libc::EPERM, false)));
+        assert!(!passes(functions, ("path_notify", libc::ENOSYS, false)));
+        assert!(passes(functions, ("file_ioctl_compat", libc::ENOSYS, false)));
+        assert!(passes(functions, (USER_NAMESPACE_HOOK, libc::ENOSPC, false)));
+    }
+
+    #[test]
+    fn another_lsm_may_refuse_first_but_not_for_a_whole_family() {
+        assert!(passes(Attachment::Lsm, ("ptrace_traceme", libc::EPERM, false)));
+        let check = judge("hooks", &[("task_kill", Outcome::Failed(Errno::EPERM))], Attachment::Lsm);
+        assert!(!check.ok && check.detail.ends_with("task_kill (the call failed with EPERM before it)"));
+        assert!(!judge("hooks", &[], Attachment::Lsm).ok);
+    }
+
+    #[test]
+    fn every_hook_of_the_object_has_a_call_of_the_probe() {
+        let object = aya_obj::Object::parse(super::super::load::OBJECT).unwrap();
+        let mut probed: Vec<_> = FAMILIES.iter().flat_map(|(_, hooks)| *hooks).map(|(hook, _)| *hook).collect();
+        probed.sort_unstable();
+        assert_eq!(probed, super::super::hooks::names(&object));
+    }
 }
