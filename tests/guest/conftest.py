@@ -2,12 +2,11 @@
 
 import gc
 import os
-import tempfile
-from pathlib import Path
 
 import pytest
 
 from support.agsh import Agsh, populate
+from support.guest import new_directory
 
 # What the tests import stays to the end, and searching it for garbage again and again is slow under emulation.
 gc.disable()
@@ -18,18 +17,16 @@ def pytest_collection_finish():
     gc.enable()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--share", choices=["oldest", "newest"], help="leave out what one_kernel gives to the other")
+
+
 def pytest_collection_modifyitems(config, items):
-    if os.environ.get("AGSH_SHARED_OUT"):
+    if share := config.getoption("--share"):
         marks = {item: item.get_closest_marker("one_kernel") for item in items}
-        others = [item for item, mark in marks.items() if mark and mark.args != (os.environ["AGSH_KERNEL"],)]
+        others = [item for item, mark in marks.items() if mark and mark.args != (share,)]
         config.hook.pytest_deselected(items=others)
         items[:] = [item for item in items if item not in others]
-
-
-def new_directory():
-    path = Path(tempfile.mkdtemp(dir="/scratch"))
-    path.chmod(0o755)
-    return path
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ from support.mcp_client import Mcp
 from support.mcp_http import call, serving_mcp
 from support.probe import Probe
 
-pytestmark = pytest.mark.one_kernel("6.1")
+pytestmark = pytest.mark.one_kernel("oldest")
 
 PLAIN = 'extends = ["base"]\nexec.allow = ["/usr/bin"]\nfs.write = ["${workspace}"]\n'
 NETWORKED = PLAIN + 'net = { connect = ["127.0.0.0/8:*"], listen = ["127.0.0.1:0"] }\n'

@@ -208,7 +208,7 @@ def test_the_proxy_is_the_only_way_to_a_host_of_an_http_rule(world):
     assert world.run.attempt("reach('192.0.2.30', 443)") == "EACCES"
 
 
-@pytest.mark.one_kernel("6.12")
+@pytest.mark.one_kernel("newest")
 def test_node_comes_to_the_proxy_though_it_ignores_the_setting(world):
     world.web.requests.clear()
     script = "require('https').get('https://api.test/api/a', reply => reply.pipe(process.stdout))"
@@ -216,14 +216,14 @@ def test_node_comes_to_the_proxy_though_it_ignores_the_setting(world):
     assert world.web.requests[0].headers["Authorization"] == f"Bearer {TOKEN}"
 
 
-@pytest.mark.one_kernel("6.12")
+@pytest.mark.one_kernel("newest")
 def test_the_broker_dials_a_private_address_only_for_a_rule_that_names_it(world):
     text = shell(world.run, "curl -sS https://inside.test/a https://rebound.test/a")
     assert text.startswith("hello\nagsh denied connect to rebound.test at 127.0.0.30:443") and "addresses =" in text
     assert world.run.attempt("reach('127.0.0.30', 443)") == "EACCES"
 
 
-@pytest.mark.one_kernel("6.12")
+@pytest.mark.one_kernel("newest")
 def test_a_name_that_goes_to_the_sites_proxy_has_its_addresses_checked_first(agsh, tree, world):
     with serving(SiteProxy(443)) as site:
         populate(agsh.config, {"host.toml": f'[egress]\nproxy = "127.0.0.1:{site.port}"'})
@@ -242,7 +242,7 @@ def memory_of(pid):
             yield os.pread(memory.fileno(), end - start, start)
 
 
-@pytest.mark.one_kernel("6.12")
+@pytest.mark.one_kernel("newest")
 def test_no_trace_of_an_echoed_secret_is_found_outside_the_broker(agsh, tree, world):
     workspace = tree()
     with Mcp(agsh.start("mcp", *agsh.flags(workspace, MANIFEST))) as mcp:
@@ -264,7 +264,7 @@ def test_no_trace_of_an_echoed_secret_is_found_outside_the_broker(agsh, tree, wo
     assert leaks(TOKEN, everything) == [] and leaks(TOKEN, results) == []
 
 
-@pytest.mark.one_kernel("6.12")
+@pytest.mark.one_kernel("newest")
 def test_a_hung_slow_or_endless_server_costs_one_call_while_others_go_on(agsh, tree, world):
     with Mcp(agsh.start("mcp", *agsh.flags(tree(), MANIFEST))) as mcp:
         for path in ("/api/hung", "/api/slow"):
@@ -281,7 +281,7 @@ def test_a_hung_slow_or_endless_server_costs_one_call_while_others_go_on(agsh, t
     assert peak_memory(agsh) < 200
 
 
-@pytest.mark.one_kernel("6.12")
+@pytest.mark.one_kernel("newest")
 def test_a_removed_secret_is_wiped_from_the_brokers_memory(agsh, world):
     def in_the_broker():
         return any(leaks(TOKEN, region) for region in memory_of(agsh.services()["broker"]))
@@ -292,7 +292,7 @@ def test_a_removed_secret_is_wiped_from_the_brokers_memory(agsh, world):
     assert not in_the_broker()
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_a_coder_commits_and_stops_and_a_publisher_pushes(agsh, tree, world):
     def git(*words):
         return subprocess.check_output(["/usr/bin/git", "-C", world.web.git_root / "app.git", *words], text=True)
@@ -325,7 +325,7 @@ def test_a_coder_commits_and_stops_and_a_publisher_pushes(agsh, tree, world):
     assert '[branch "fix"]' in (workspace / ".git/config").read_text()
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_psql_reaches_postgresql_by_name_and_on_no_other_port(agsh, tree, world):
     programs, data = max(Path("/usr/lib/postgresql").glob("*/bin")), tree() / "data"
     setup = ["--no-sync", "--no-locale", "--auth=trust", "--wal-segsize=1"]

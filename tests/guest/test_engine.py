@@ -31,7 +31,7 @@ def denied(agsh, run_id):
     return {(denial["operation"], denial["target"]) for denial in agsh.denials(run_id)}
 
 
-@pytest.mark.one_kernel("6.12")
+@pytest.mark.one_kernel("newest")
 def test_hermes_calls_a_verb_and_its_own_terminal_is_denied_the_workspace(agsh, model, tree, started):
     page = (Path(os.environ["AGSH_REPO"]) / "docs/engines.md").read_text()
     populate(
@@ -72,7 +72,7 @@ def test_an_engine_has_the_verbs_and_the_model_and_no_other_way_out(agsh, model,
     assert "example.org" in done.stderr and agsh.runs() == []
 
 
-@pytest.mark.one_kernel("6.12")
+@pytest.mark.one_kernel("newest")
 def test_a_trigger_runs_a_plan_as_its_user_with_the_groups_that_are_still_theirs(agsh, tree, started):
     plan = 'version = 1\n[[task]]\nname = "t"\nrole = "reviewer"\ncommand = ["sh", "-c", "id -nG; touch new"]\n'
     workspace, groups = tree({"plan.toml": plan}), Path("/etc/group")

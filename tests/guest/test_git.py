@@ -117,7 +117,7 @@ SETTINGS = [
 # Every setting takes the same way through the kernel, so both kernels get only the first.
 @pytest.mark.parametrize(
     ("refused", "allowed"),
-    [SETTINGS[0], *(pytest.param(*it, marks=pytest.mark.one_kernel("6.12")) for it in SETTINGS[1:])],
+    [SETTINGS[0], *(pytest.param(*it, marks=pytest.mark.one_kernel("newest")) for it in SETTINGS[1:])],
 )
 def test_a_setting_is_written_only_if_it_starts_no_program(shell, refused, allowed):
     assert "settings that start no program" in shell.is_denied(f"git config {refused}", ".git/config")
@@ -207,7 +207,7 @@ def test_a_rebase_can_be_edited_but_not_left_with_a_program_to_run(shell):
     assert shell.works(edit.format("2s/pick/fixup/") + "; git log --format=%s") == "2\n1\n"
 
 
-@pytest.mark.one_kernel("6.12")
+@pytest.mark.one_kernel("newest")
 def test_a_linked_worktree_as_the_workspace_keeps_its_repository_safe(agsh, tree):
     root = tree({f"main/{name}": text for name, text in REPOSITORY.items()})
     setup = "cd main; git commit -q --allow-empty -m one; git worktree add -q ../linked"

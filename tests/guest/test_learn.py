@@ -53,14 +53,14 @@ def test_it_is_short_and_the_grants_that_were_never_used_are_named(build):
     assert 'never used: exec.allow "/usr/bin"' not in build.remarks
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_diff_finds_just_the_effects_that_differ(agsh, build, again):
     diff = json.loads(agsh.cli("diff", build.run_id, again.run_id, "--json").stdout)
     effects = [(it["a"], it["b"] and it["b"]["text"]) for it in diff["differences"] if it["part"] == "effect"]
     assert effects == [(None, f"denied read ${{workspace}}/{name}") for name in ("notes", "src/unused.c", "later")]
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_replay_names_what_a_stricter_manifest_would_have_broken(agsh, build):
     assert agsh.cli("replay", build.run_id).returncode == 0
     stricter = agsh.flags("", 'extends = ["engineer"]\nfs.deny = ["**/*.h"]\nexec.deny = ["/usr/bin/sed"]')[:2]

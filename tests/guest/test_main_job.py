@@ -134,7 +134,7 @@ def test_the_sdk_lists_the_verbs(job):
     assert destructive["write_file"] and destructive["exec_command"] and not destructive["read_file"]
 
 
-@pytest.mark.one_kernel("6.12")
+@pytest.mark.one_kernel("newest")
 def test_the_sdk_works_in_the_older_era_too(agsh, job):
     async def read():
         async with Client(server(agsh, job.flags), mode="legacy") as client:
@@ -231,7 +231,7 @@ def test_the_stream_follows_a_later_run(agsh, job, grpc_client):
     stream.cancel()
 
 
-@pytest.mark.one_kernel("6.12")
+@pytest.mark.one_kernel("newest")
 def test_health_and_reflection_answer(job, grpc_client):
     from grpc_health.v1 import health_pb2, health_pb2_grpc
     from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
@@ -241,7 +241,7 @@ def test_health_and_reflection_answer(job, grpc_client):
     assert "agsh.v1.Audit" in ProtoReflectionDescriptorDatabase(grpc_client.channel).get_services()
 
 
-@pytest.mark.one_kernel("6.12")
+@pytest.mark.one_kernel("newest")
 def test_the_chain_verifies_and_holds_no_file_content(agsh, job):
     assert agsh.cli("audit", "verify").returncode == 0
     assert "an edit" not in json.dumps(agsh.events(job.session["run_id"]))

@@ -25,7 +25,7 @@ def work(agsh, tree):
     return run
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_git_commits(work):
     script = """
         git init -q
@@ -62,7 +62,7 @@ print(sys.prefix.endswith(".venv"), *database.execute("select sum(n) from number
     assert work(script, {"main.py": program}, "python") == ["True 6"]
 
 
-@pytest.mark.one_kernel("6.12")
+@pytest.mark.one_kernel("newest")
 def test_node_starts_children(work):
     program = """
 const { execSync, fork } = require("child_process");
@@ -86,7 +86,7 @@ def rustup():
     subprocess.run(["umount", "--lazy", toolchain], check=True)
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_cargo_builds_offline(work, rustup):
     files = {
         "Cargo.toml": '[package]\nname = "hello"\nedition = "2021"\n[profile.dev]\ndebug = false\n',

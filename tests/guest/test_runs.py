@@ -11,6 +11,7 @@ import pytest
 
 from support.agsh import PATIENCE, eventually
 from support.mcp_client import Mcp
+from support.guest import active_lsms, doctor
 from support.probe import Probe
 
 PLAIN = 'extends = ["base"]\nexec.allow = ["/usr/bin"]\nfs.write = ["${workspace}"]\n'
@@ -20,18 +21,22 @@ def status(pid):
     return dict(line.split(":\t", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines() if ":\t" in line)
 
 
-def test_doctor_sees_a_denial_for_each_family_of_hooks(agsh):
-    done = agsh.cli("doctor", "--json")
-    checks = {check["name"]: check["ok"] for check in json.loads(done.stdout)["checks"]}
+def test_doctor_sees_a_denial_by_each_hook_and_the_log_says_where_they_are(agsh, tree):
+    checks = doctor(agsh)
     families = [f"{family} hooks" for family in ("file", "exec", "socket", "process", "system")]
-    assert (done.returncode, checks) == (
-        0,
-        dict.fromkeys(["kernel", "lsm", "btf", "cgroup", "bpffs", "ftrace", *families], True),
-    )
+    names = ["kernel", "lsm", "lockdown", "btf", "cgroup", "bpffs", "ftrace", "attachment", *families]
+    assert {name: check["ok"] for name, check in checks.items()} == dict.fromkeys(names, True)
+    for family in families:
+        denied, _, attached, *_ = checks[family]["detail"].split()
+        assert denied == attached
+    attachment = "lsm" if "bpf" in active_lsms().split(",") else "security_functions"
+    assert checks["attachment"]["detail"].startswith(f"{attachment}: ")
+    done = agsh.run(tree(), PLAIN, "printenv", "AGSH_RUN_ID")
+    assert agsh.events(done.stdout.strip(), "run_started")[0]["attachment"] == attachment
     assert "This host enforces manifests." in agsh.cli("doctor", user="alice").stdout
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 @pytest.mark.parametrize("directory", ["/sys/fs/bpf", "/sys/kernel/security"])
 def test_doctor_mounts_nothing_itself(agsh, directory):
     script = f"umount {directory}; agsh doctor; echo status $?; grep -c ' {directory} ' /proc/self/mountinfo"
@@ -46,16 +51,16 @@ def test_no_run_starts_while_the_hooks_are_switched_off(agsh, tree):
     assert agsh.run(workspace, PLAIN, "touch", "before", user="alice").returncode == 0
     switch.write_text("0")
     try:
-        refused, doctor = agsh.run(workspace, PLAIN, "touch", "during", user="alice"), agsh.cli("doctor")
+        refused, report = agsh.run(workspace, PLAIN, "touch", "during", user="alice"), agsh.cli("doctor")
     finally:
         switch.write_text("1")
     assert (refused.returncode, "hooks did not act on this run" in refused.stderr) == (125, True)
-    assert (doctor.returncode, "sudo sysctl kernel.ftrace_enabled=1" in doctor.stdout) == (1, True)
+    assert (report.returncode, "sudo sysctl kernel.ftrace_enabled=1" in report.stdout) == (1, True)
     assert agsh.run(workspace, PLAIN, "touch", "after", user="alice").returncode == 0
     assert sorted(os.listdir(workspace)) == ["after", "before"]
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_only_the_enforcer_is_root(agsh, tree):
     with Probe(agsh, tree(), PLAIN) as run:
         (listed,) = [entry for entry in agsh.runs() if entry["run_id"] == run.run_id]
@@ -68,7 +73,7 @@ def test_only_the_enforcer_is_root(agsh, tree):
     assert (agsh.state.stat().st_uid, agsh.state.stat().st_mode & 0o777) == (60917, 0o700)
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_a_run_takes_its_callers_user_and_is_never_root(agsh, tree):
     command = ["run", "--role", "engineer", "--workspace", tree(), "--", "id", "-un"]
     assert agsh.cli(*command, user="bob").stdout == "bob\n"
@@ -87,14 +92,14 @@ def test_runs_at_once_each_have_their_own_manifest(agsh, tree):
     assert [run.communicate("\n")[0] for run in runs] == [f"{number}\n" for number in range(6)]
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_editing_the_manifest_changes_nothing(agsh, tree):
     with Probe(agsh, tree({"a": "a", "b": "b"}), PLAIN + 'fs.deny = ["a"]') as run:
         Path(run.flags[1]).write_text(f'version = 1\n{PLAIN}fs.deny = ["b"]')
         assert (run.attempt("read('a')"), run.attempt("read('b')")) == ("EACCES", "ok")
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_users_see_and_end_only_their_own_runs(agsh, tree):
     with Probe(agsh, tree(), PLAIN) as run:
 
@@ -136,7 +141,7 @@ def test_the_floor_holds_whatever_the_manifest_grants(agsh, tree):
     assert all(not denial["suggestion"] for denial in agsh.denials(run.run_id))
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_the_enforcer_applies_the_hosts_file_to_a_caller_that_ignores_it(agsh, tree):
     """The caller's own AGSH_HOME has no host.toml, and leads to the real services."""
     workspace = tree({"floored": "f", "plain": "p"})
@@ -184,7 +189,7 @@ def test_calls_at_once_each_get_their_own_denials(agsh, tree):
         assert client.refusal("exec_command", argv=["./script"])["target"] == "/usr/sbin/nologin"
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_a_failed_command_gets_a_footer_whose_line_mends_it(agsh, tree):
     workspace, outside = tree(), tree({"a": "a", "b\x1b": "b"})
     command = ["cat", outside / "a", outside / "b\x1b"]
@@ -231,14 +236,14 @@ def test_a_run_is_told_of_the_cpu_limit(agsh, tree):
     assert agsh.run(tree(), PLAIN + "limits.cpus = 4", "true").stderr == ""
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_a_run_is_told_of_the_time_limit(agsh, tree):
     ended = agsh.run(tree(), PLAIN + 'limits.wall_time = "1s"', "sh", "-c", "trap '' TERM; sleep 600")
     assert (ended.returncode, ended.stderr) == (124, "agsh: the run hit limits.wall_time (1 s), so it was ended\n")
     assert agsh.run(tree(), PLAIN + 'limits.wall_time = "1h"', "true").returncode == 0
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_the_time_limit_holds_even_if_the_user_stops_the_worker(agsh, tree):
     with Probe(agsh, tree(), PLAIN + 'limits.wall_time = "8s"') as run:
         (worker,) = Path(f"/sys/fs/cgroup/agsh/{run.run_id}/cgroup.procs").read_text().split()[:1]

@@ -156,7 +156,7 @@ def test_an_upgrade_swaps_the_programs_with_no_gap(agsh, outage, tree):
     assert outage.client.result("read_file", path="inner")["content"] == "i"
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_a_pinned_map_of_another_layout_is_not_reused(tree):
     other = Agsh(tree(), home=(home := tree()))
     pins = Path("/sys/fs/bpf") / f"agsh-{hashlib.sha256(bytes(home)).hexdigest()[:12]}" / "v1"

@@ -68,7 +68,7 @@ def test_ctrl_c_ends_the_command_and_the_terminal_is_as_it_was(terminal):
     assert terminal.expect(r"status (\d+)\nsame\n")[1] == "130"
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_a_new_size_reaches_the_command(terminal):
     terminal.enter(f"""{RUN} sh -c 'trap "stty size; exit" WINCH; stty size; while :; do sleep 0.1; done'""")
     terminal.expect(r"\n40 120$")
@@ -107,7 +107,7 @@ def test_the_whole_run_is_a_job_of_the_outer_shell(terminal):
     assert terminal.expect(r"\ngot (.*)\nouter\$$")[1] == "it"
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_in_a_pipeline_only_what_is_a_terminal_is_replaced(terminal):
     terminal.enter(
         f"echo in | {RUN} sh -c 'cat; test -t 1 || echo piped; test -t 2 && echo shown >&2' | tr a-z A-Z; echo over"
@@ -115,7 +115,7 @@ def test_in_a_pipeline_only_what_is_a_terminal_is_replaced(terminal):
     assert sorted(terminal.expect(r"(?s)over\n(.*)\nover\n")[1].split("\n")) == ["IN", "PIPED", "shown"]
 
 
-@pytest.mark.one_kernel("6.1")
+@pytest.mark.one_kernel("oldest")
 def test_closing_the_terminal_ends_the_run(agsh, tree):
     terminal = Terminal(workspace := tree())
     terminal.enter(f"{RUN} sh -c 'echo up; sleep 600'")

@@ -1,43 +1,55 @@
-"""On a kernel booted without bpf in `lsm=`, the programs would load and never run. agsh must notice."""
+"""Without bpf in `lsm=`, a kernel that may be preemptible can skip a hook. agsh must refuse, and say why."""
 
-import json
 import os
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 
-from support.agsh import Agsh, eventually, populate
+from support.agsh import eventually
+from support.guest import active_lsms, failures, separate_installation
+
+PLAIN = 'extends = ["engineer"]'
+
+
+@pytest.fixture(scope="module", autouse=True)
+def preemptible(preempt):
+    """Unless the guest was booted so."""
+    booted = [word for word in Path("/proc/cmdline").read_text().split() if word.startswith("preempt=")][-1]
+    if booted != "preempt=full":
+        preempt("full")
+    yield
+    preempt(booted.removeprefix("preempt="))
 
 
 @pytest.fixture
 def agsh():
-    scratch = Path(tempfile.mkdtemp(dir="/scratch"))
-    scratch.chmod(0o755)
-    agsh = Agsh(scratch, home=scratch / "home")
+    agsh = separate_installation()
     yield agsh
     agsh.stop()
 
 
 def assert_explains(done):
-    active = Path("/sys/kernel/security/lsm").read_text().strip()
-    assert "bpf" not in active.split(",")
     assert done.returncode == 125
     assert "bpf is not in the active LSM list" in done.stderr
-    assert f"add lsm={active},bpf to GRUB_CMDLINE_LINUX" in done.stderr and "update-grub" in done.stderr
+    assert "the preemption model is full, under which the kernel can skip a hook" in done.stderr
+    assert f"add lsm={active_lsms()},bpf to GRUB_CMDLINE_LINUX" in done.stderr and "update-grub" in done.stderr
     assert "--enforcement landlock" in done.stderr
 
 
-@pytest.mark.parametrize("command", [["run", "--", "touch", "ran"], ["mcp"]])
-def test_root_is_refused_with_the_fix(agsh, command):
-    workspace = populate(agsh.scratch / "workspace", {}, "alice")
-    assert_explains(agsh.cli(command[0], "--role", "engineer", "--user", "alice", *command[1:], cwd=workspace))
+def test_root_is_refused_with_the_fix_and_gets_the_weaker_tier_only_by_asking(agsh, tree):
+    workspace = tree()
+    flags = agsh.flags(workspace, PLAIN)
+    assert_explains(agsh.cli("run", *flags, "--", "touch", "ran"))
+    assert_explains(agsh.cli("mcp", *flags))
+    assert list(failures(agsh)) == ["lsm"]
     assert not (workspace / "ran").exists()
+    assert agsh.cli("run", *flags, "--enforcement", "landlock", "--", "touch", "ran").returncode == 0
+    assert agsh.events(agsh.last_run(), "run_started")[0]["attachment"] == ""
 
 
-def test_the_services_start_no_run_and_load_nothing(agsh):
-    workspace = populate(agsh.scratch / "workspace", {}, "alice")
+def test_the_services_start_no_run_and_attach_nothing(agsh, tree):
+    workspace = tree()
     daemon = agsh.start("daemon", stderr=subprocess.PIPE)
     assert "refusing runs of the bpf tier" in daemon.stderr.readline()
     eventually((agsh.runtime / "launch.sock").exists, "the services listen")
@@ -48,8 +60,11 @@ def test_the_services_start_no_run_and_load_nothing(agsh):
     assert daemon.wait() == 0
 
 
-def test_doctor_names_the_one_failure(agsh):
-    done = agsh.cli("doctor", "--json")
-    report = json.loads(done.stdout)
-    assert (done.returncode, report["ok"]) == (1, False)
-    assert [check["name"] for check in report["checks"] if not check["ok"]] == ["lsm"]
+def test_a_model_that_cannot_be_read_is_not_taken_for_a_safe_one(agsh):
+    setting = Path("/proc/sys/kernel/kptr_restrict")
+    before = setting.read_text()
+    setting.write_text("2")
+    try:
+        assert "the preemption model is not known: /proc/kallsyms hides" in failures(agsh)["lsm"]["detail"]
+    finally:
+        setting.write_text(before)

@@ -13,6 +13,9 @@ use crate::process::{Run as _, as_root, command, progress};
 /// Changes whenever `apt-get update` brings news.
 const LISTS: &str = "/var/lib/apt/lists";
 
+/// Options for a download into the cache. As root, apt would warn that its own user cannot write there.
+pub const WITHOUT_SANDBOX: [&str; 2] = ["-o", "APT::Sandbox::User=root"];
+
 /// Installs those of `packages` that are missing.
 pub fn install(cache: &Cache, packages: &[&str]) -> Result<()> {
     if missing(packages)?.is_empty() {
@@ -53,11 +56,16 @@ pub fn resolve(cache: &Cache, metapackage: &str) -> Result<String> {
 
 /// Puts the files of `package` in `directory`, without installing it.
 pub fn unpack(package: &str, directory: &Path) -> Result<()> {
+    unpack_with(command("apt-get"), package, directory)
+}
+
+/// The same, from the sources that `apt_get` has been given.
+pub fn unpack_with(mut apt_get: Command, package: &str, directory: &Path) -> Result<()> {
     let downloads = directory.join("downloads");
     fs::create_dir_all(&downloads)?;
-    // As root, apt would warn that its own user cannot write there.
-    command("apt-get")
-        .args(["-o", "APT::Sandbox::User=root", "download", package])
+    apt_get
+        .args(WITHOUT_SANDBOX)
+        .args(["download", package])
         .current_dir(&downloads)
         .stdout(std::io::stderr())
         .run()?;

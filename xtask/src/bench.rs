@@ -22,8 +22,8 @@ const TIMEOUT: Duration = Duration::from_hours(1);
 pub struct Args {
     /// What to measure [default: all]
     names: Vec<Benchmark>,
-    /// The kernel to boot
-    #[arg(long, default_value = "6.12")]
+    /// The kernel to boot: a series such as 6.1, 6.18 or 7.3, or `newest`
+    #[arg(long, default_value_t = Series::DEFAULT)]
     kernel: Series,
     /// Also sample the guest with perf, which adds to every figure
     #[arg(long)]
@@ -71,7 +71,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         let wanted = Benchmark::value_variants().iter().filter(|it| args.names.is_empty() || args.names.contains(it));
         wanted.filter(|it| is_here(**it)).filter_map(|it| Some(it.to_possible_value()?.get_name().into())).collect()
     };
-    let out = checkout.target.join("guest").join(args.kernel.to_string());
+    let kernel = Kernel::fetch(&tools.cache, args.kernel)?;
+    let out = checkout.target.join("guest").join(kernel.series.to_string());
     let (of_guest, of_host) = (out.join("figures.json"), checkout.target.join("figures.json"));
     let script = |name: &str, words: &[String]| {
         let mut command = checkout.command(&python);
@@ -79,7 +80,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         command.envs(tools.host_environment()?).run()
     };
     if let names @ [_, ..] = &*names(&|it| it < Benchmark::Proxy) {
-        in_guest(&tools, args, names)?;
+        in_guest(&tools, args, &kernel, names)?;
     }
     if let names @ [_, ..] = &*names(&|it| it >= Benchmark::Proxy && it != Benchmark::Pipes) {
         script("host", names)?;
@@ -93,7 +94,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn in_guest(tools: &Tools, args: &Args, names: &[String]) -> Result<()> {
+fn in_guest(tools: &Tools, args: &Args, kernel: &Kernel, names: &[String]) -> Result<()> {
     apt::install(&tools.cache, if args.profile { &["bubblewrap", "linux-perf"] } else { &["bubblewrap"] })?;
     let modules = tools.node_modules.as_ref().context("this task did not set up Node")?;
     let variables = [
@@ -104,7 +105,7 @@ fn in_guest(tools: &Tools, args: &Args, names: &[String]) -> Result<()> {
     ];
     let variables = variables.map(|(name, value)| format!("{name}={}", quote(value))).join(" ");
     let line = format!("{variables} {} xtask/bench/guest.py {}", guest::PYTHON, names.join(" "));
-    let (kernel, directory) = (&Kernel::fetch(&tools.cache, args.kernel)?, Path::new(guest::REPO));
+    let directory = Path::new(guest::REPO);
     let guest = Guest { tools, kernel, append: "", timeout: TIMEOUT, processors: Processors::Counted, directory };
     ensure!(guest.run(&line, forward)? == 0, "the benchmark failed");
     Ok(())

@@ -21,16 +21,22 @@ pub struct Args {
     /// Run under sudo on this machine's own kernel, in a temporary directory
     #[arg(long)]
     host: bool,
+    /// The kernel to boot: a series such as 6.1, 6.18 or 7.3, or `newest`
+    #[arg(long, default_value_t = Series::DEFAULT, conflicts_with = "host")]
+    kernel: Series,
+    /// More for the kernel's command line
+    #[arg(long, value_name = "ARGS", default_value = "", hide_default_value = true, conflicts_with = "host")]
+    append: String,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let tools = Tools::set_up(Tier::Demo)?;
     tools.checkout.build()?;
-    if args.host { on_host(&tools) } else { in_guest(&tools) }
+    if args.host { on_host(&tools) } else { in_guest(&tools, args) }
 }
 
-fn in_guest(tools: &Tools) -> Result<ExitCode> {
-    let kernel = &Kernel::fetch(&tools.cache, Series::V6_12)?;
+fn in_guest(tools: &Tools, args: &Args) -> Result<ExitCode> {
+    let kernel = &Kernel::fetch(&tools.cache, args.kernel)?;
     progress(format_args!(
         "Booting Linux {} in an emulator, which is ten times slower than this machine",
         kernel.series
@@ -38,7 +44,7 @@ fn in_guest(tools: &Tools) -> Result<ExitCode> {
     let guest = Guest {
         tools,
         kernel,
-        append: "",
+        append: &args.append,
         timeout: TIMEOUT,
         processors: Processors::Two,
         directory: Path::new(guest::REPO),

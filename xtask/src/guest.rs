@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
 
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, Series};
 use crate::process::{Run as _, SYSTEM_PATH, command, progress, quote};
 use crate::setup::Tools;
 use crate::toolchain;
@@ -178,7 +178,11 @@ impl Guest<'_> {
         qemu.args(["-cpu", if matches!(self.processors, Processors::Counted) { "max" } else { QUICK_CPU }]);
         match self.processors {
             Processors::One => qemu.args(["-smp", "1", "-accel", "tcg,thread=single"]),
-            Processors::Two => qemu.args(["-smp", "2", "-accel", "tcg,thread=multi"]),
+            Processors::Two if self.kernel.series == Series::OLDEST => {
+                qemu.args(["-smp", "2", "-accel", "tcg,thread=multi"])
+            }
+            // With a thread for each processor, QEMU 7.2 can crash a later kernel as it patches its own code.
+            Processors::Two => qemu.args(["-smp", "2", "-accel", "tcg,thread=single"]),
             Processors::Counted => qemu.args(["-smp", "1", "-accel", "tcg", "-icount", "shift=0,sleep=off"]),
         };
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"]);

@@ -4,11 +4,12 @@ use std::fmt::{self, Display};
 use std::fs::{self, File};
 use std::os::unix::fs::{PermissionsExt as _, symlink};
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use anyhow::{Context as _, Result, bail};
-use clap::ValueEnum;
 
 use crate::apt;
+use crate::backports::Backports;
 use crate::cache::Cache;
 use crate::process::{Run as _, command, progress};
 
@@ -17,41 +18,75 @@ const SUPERVISE: &str = include_str!("../guest/supervise.sh");
 
 /// What the initramfs needs to reach the host's files. The guest loads any other module from there.
 const BOOT_MODULES: &[&str] =
-    &["virtio_pci", "virtio_blk", "virtio_console", "9pnet_virtio", "9p", "overlay", "crc32c_generic", "ext4"];
+    &["virtio_pci", "virtio_blk", "virtio_console", "9pnet_virtio", "9p", "overlay", "crc32c", "ext4"];
 
 /// Drivers for hardware that no guest has. They are most of the package.
 const UNUSED_MODULES: &[&str] =
     &["drivers/gpu", "drivers/media", "drivers/net/ethernet", "drivers/net/wireless", "drivers/scsi", "sound"];
 
-/// The kernels that agsh is tested on.
-#[derive(Clone, Copy, ValueEnum)]
+/// A line of kernel releases, such as 6.12.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Series {
-    #[value(name = "6.1")]
-    V6_1,
-    #[value(name = "6.12")]
-    V6_12,
+    Numbered(u32, u32),
+    /// Whichever is the newest in Debian's backports today.
+    Newest,
 }
 
 impl Series {
-    /// Not the cloud flavour, which has no 9p.
-    fn metapackage(self) -> &'static str {
+    pub const OLDEST: Self = Self::Numbered(6, 1);
+    /// The one that is booted unless another is named.
+    pub const DEFAULT: Self = Self::Numbered(6, 12);
+    /// All that agsh is tested on.
+    pub const ALL: [Self; 8] = [
+        Self::OLDEST,
+        Self::DEFAULT,
+        Self::Numbered(6, 16),
+        Self::Numbered(6, 17),
+        Self::Numbered(6, 18),
+        Self::Numbered(7, 2),
+        Self::Numbered(7, 3),
+        Self::Newest,
+    ];
+
+    /// For those that Debian 12 itself has. Not the cloud flavour, which has no 9p.
+    fn metapackage(self) -> Option<&'static str> {
         match self {
-            Self::V6_1 => "linux-image-amd64",
-            Self::V6_12 => "linux-image-6.12-amd64",
+            Self::OLDEST => Some("linux-image-amd64"),
+            Self::DEFAULT => Some("linux-image-6.12-amd64"),
+            _ => None,
+        }
+    }
+
+    /// The series of a release, such as `6.1.0-59-amd64`.
+    fn of_release(release: &str) -> Option<Self> {
+        let mut numbers = release.split(['.', '+', '-']).map(str::parse);
+        Some(Self::Numbered(numbers.next()?.ok()?, numbers.next()?.ok()?))
+    }
+}
+
+impl FromStr for Series {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match Self::of_release(text) {
+            Some(series) if series.to_string() == text => Ok(series),
+            _ if text == "newest" => Ok(Self::Newest),
+            _ => Err("name a series of Linux, such as 6.1, 6.12, 6.18 or 7.3, or `newest`"),
         }
     }
 }
 
 impl Display for Series {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(match self {
-            Self::V6_1 => "6.1",
-            Self::V6_12 => "6.12",
-        })
+        match self {
+            Self::Numbered(major, minor) => write!(formatter, "{major}.{minor}"),
+            Self::Newest => formatter.write_str("newest"),
+        }
     }
 }
 
 pub struct Kernel {
+    /// Never [`Series::Newest`], but what that stood for.
     pub series: Series,
     pub image: PathBuf,
     pub initramfs: PathBuf,
@@ -62,22 +97,36 @@ pub struct Kernel {
 impl Kernel {
     pub fn fetch(cache: &Cache, series: Series) -> Result<Self> {
         // Debian withdraws a kernel soon after the next one, so old lists may name a file that is gone.
-        Self::fetch_as_listed(cache, series).or_else(|error| {
-            eprintln!("warning: {error:#}; trying again with fresh package lists");
-            apt::update()?;
-            Self::fetch_as_listed(cache, series)
-        })
+        let warn = |error| eprintln!("warning: {error:#}; trying again with fresh package lists");
+        if let Some(metapackage) = series.metapackage() {
+            let fetch = || Self::from_debian_12(cache, series, metapackage);
+            return fetch().map_err(warn).or_else(|()| apt::update().and_then(|()| fetch()));
+        }
+        let backports = Backports::open(cache)?;
+        let fetch = || {
+            let prefix = if series == Series::Newest { String::new() } else { format!("{series}.") };
+            let release = backports.latest_release(&prefix)?;
+            Self::prepare(cache, &release, &release, |tree| backports.unpack(&release, tree))
+        };
+        fetch().map_err(warn).or_else(|()| backports.update(cache).and_then(|()| fetch()))
     }
 
-    fn fetch_as_listed(cache: &Cache, series: Series) -> Result<Self> {
-        let package = apt::resolve(cache, series.metapackage())?;
+    fn from_debian_12(cache: &Cache, series: Series, metapackage: &str) -> Result<Self> {
+        let package = apt::resolve(cache, metapackage)?;
         let release = package.trim_start_matches("linux-image-").split('=').next().unwrap_or_default();
-        if !release.starts_with(&format!("{series}.")) {
-            bail!("{} offers Linux {release} here, and {series} only on Debian 12", series.metapackage());
+        if Series::of_release(release) != Some(series) {
+            bail!("{metapackage} offers Linux {release} here, and {series} only on Debian 12");
         }
-        let tree = cache.entry(&format!("kernel-{series}"), (&package, UNUSED_MODULES), |tree| {
+        Self::prepare(cache, &package, release, |tree| apt::unpack(&package, tree))
+    }
+
+    /// `version` tells builds of one release apart, and `unpack` puts the files of its packages in a directory.
+    fn prepare(cache: &Cache, version: &str, release: &str, unpack: impl FnOnce(&Path) -> Result<()>) -> Result<Self> {
+        let series = Series::of_release(release).with_context(|| format!("{release} is no release of Linux"))?;
+        let tree = cache.entry(&format!("kernel-{series}"), (version, UNUSED_MODULES), |tree| {
             progress(format_args!("Fetching Linux {release} for the guest"));
-            unpack(&package, release, tree)
+            unpack(tree)?;
+            make_bootable(release, tree)
         })?;
         let initramfs =
             cache.entry(&format!("initramfs-{series}"), (&tree, INIT, SUPERVISE, BOOT_MODULES), |entry| {
@@ -92,8 +141,7 @@ impl Kernel {
     }
 }
 
-fn unpack(package: &str, release: &str, tree: &Path) -> Result<()> {
-    apt::unpack(package, tree)?;
+fn make_bootable(release: &str, tree: &Path) -> Result<()> {
     // Installing this one would remove the busybox that most Debian machines have.
     apt::unpack("busybox-static", &tree.join("busybox"))?;
     if !tree.join("lib").exists() {
@@ -106,7 +154,8 @@ fn unpack(package: &str, release: &str, tree: &Path) -> Result<()> {
     command("depmod").arg("--basedir").arg(tree).arg(release).run()?;
 
     // QEMU boots the bare ELF file by its PVH entry point, which spares the guest seconds of decompression.
-    let image = fs::read(tree.join(format!("boot/vmlinuz-{release}")))?;
+    let places = [format!("boot/vmlinuz-{release}"), format!("lib/modules/{release}/vmlinuz")];
+    let image = places.iter().find_map(|place| fs::read(tree.join(place)).ok()).context("no package has the image")?;
     let compressed = tree.join("vmlinux.compressed");
     fs::write(&compressed, payload(&image).context("the kernel is not a bzImage")?)?;
     decompress(&compressed, &tree.join("vmlinux"))?;
@@ -158,4 +207,20 @@ fn make_initramfs(kernel: &Path, release: &str, entry: &Path) -> Result<()> {
         .current_dir(&tree)
         .read()?;
     Ok(fs::remove_dir_all(tree)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_series_is_two_numbers_or_the_newest() {
+        for series in Series::ALL {
+            assert_eq!(series.to_string().parse(), Ok(series));
+        }
+        for text in ["", "6", "6.12.1", "6.x", "latest"] {
+            assert!(text.parse::<Series>().is_err(), "{text}");
+        }
+        assert_eq!(Series::of_release("7.3.8+deb13-amd64"), Some(Series::Numbered(7, 3)));
+    }
 }

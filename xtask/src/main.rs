@@ -1,6 +1,7 @@
 //! Set-up, tests, guests and the demo. It builds with nothing but Rust and a C linker, and installs the rest.
 
 mod apt;
+mod backports;
 mod bench;
 mod cache;
 mod checkout;
@@ -12,8 +13,10 @@ mod lint;
 mod package;
 mod process;
 mod qemu;
+mod selection;
 mod setup;
 mod slow;
+mod suite;
 mod tally;
 mod test;
 mod toolchain;
@@ -22,7 +25,7 @@ mod vm;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, ValueEnum as _};
+use clap::Parser;
 
 use crate::kernel::{Kernel, Series};
 use crate::setup::{Tier, Tools};
@@ -77,8 +80,8 @@ fn set_up(tier: Tier) -> Result<ExitCode> {
     let tools = Tools::set_up(tier)?;
     let kernels = match tier {
         Tier::Build => &[],
-        Tier::Demo => &[Series::V6_12][..],
-        Tier::Tests => Series::value_variants(),
+        Tier::Demo => &[Series::DEFAULT][..],
+        Tier::Tests => &[Series::OLDEST, Series::DEFAULT, Series::Newest],
     };
     for &series in kernels {
         Kernel::fetch(&tools.cache, series)?;

@@ -14,7 +14,7 @@ use crate::setup::{Tier, Tools};
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SETTINGS: &str = "etc/agsh/daemon.toml";
 /// Each file of the checkout, with its place in the package.
-const FILES: [(&str, &str); 13] = [
+const FILES: [(&str, &str); 14] = [
     ("packaging/agsh.service", "usr/lib/systemd/system/agsh.service"),
     ("packaging/agsh.socket", "usr/lib/systemd/system/agsh.socket"),
     ("packaging/agsh.sysusers", "usr/lib/sysusers.d/agsh.conf"),
@@ -25,6 +25,7 @@ const FILES: [(&str, &str); 13] = [
     ("packaging/debian/prerm", "DEBIAN/prerm"),
     ("agsh-user/proto/agsh/v1/agsh.proto", "usr/share/agsh/proto/agsh/v1/agsh.proto"),
     ("README.md", "usr/share/doc/agsh/README.md"),
+    ("CHANGELOG.md", "usr/share/doc/agsh/CHANGELOG.md"),
     ("LICENSE-APACHE", "usr/share/doc/agsh/LICENSE-APACHE"),
     ("LICENSE-MIT", "usr/share/doc/agsh/LICENSE-MIT"),
     ("agsh-ebpf/LICENSE-GPL", "usr/share/doc/agsh/agsh-ebpf/LICENSE-GPL"),

@@ -10,8 +10,10 @@ use anyhow::{Result, ensure};
 use crate::guest::{self, Guest, Processors};
 use crate::kernel::{Kernel, Series};
 use crate::package;
-use crate::process::{Run as _, command, find, forward, is_on_path, progress, quote};
+use crate::process::{Run as _, both, command, find, forward, is_on_path, progress, quote};
+use crate::selection::Selection;
 use crate::setup::{Tier, Tools, make_venv};
+use crate::suite::{self, Boot};
 
 /// Only a hang takes this long.
 const TIMEOUT: Duration = Duration::from_mins(40);
@@ -22,9 +24,9 @@ pub struct Args {
     name: Suite,
     #[command(flatten)]
     build: package::Args,
-    /// The kernel to boot
-    #[arg(long, default_value = "6.12")]
-    kernel: Series,
+    /// The kernel to boot: a series such as 6.1, 6.18 or 7.3, or `newest` [default: 6.12, and for `kernels` all]
+    #[arg(long)]
+    kernel: Option<Series>,
     /// For pytest
     #[arg(last = true, value_name = "PYTEST ARGS")]
     pytest: Vec<String>,
@@ -32,6 +34,8 @@ pub struct Args {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Suite {
+    /// The tests of the hooks on every kernel, with and without `bpf` in the LSM list
+    Kernels,
     /// Tenzir receives 100,000 events through faults, and grpcurl reads them. It uses the Landlock tier on this machine
     Pipeline,
     /// The .deb, in a guest that is booted with systemd
@@ -43,6 +47,7 @@ enum Suite {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let tools = Tools::set_up(Tier::Tests)?;
     match args.name {
+        Suite::Kernels => kernels(&tools, args),
         Suite::Pipeline => pipeline(&tools, args),
         Suite::Package => {
             crate::apt::install(&tools.cache, &["man-db", "systemd"])?;
@@ -54,6 +59,26 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             in_guest(&tools, args, "", &prepare, "tests/guest/test_main_job.py")
         }
     }
+}
+
+fn kernels(tools: &Tools, args: &Args) -> Result<ExitCode> {
+    const HOOK_TESTS: &[&str] = &["-m", "not one_kernel"];
+    let selection = Selection::parse(&args.pytest)?;
+    let all = args.kernel.as_ref().map_or(Series::ALL.as_slice(), std::slice::from_ref);
+    let fetch = || all.iter().map(|&series| Kernel::fetch(&tools.cache, series)).collect::<Result<Vec<_>>>();
+    let (mut kernels, ()) = both(fetch, || tools.checkout.build())?;
+    // The newest is often the last of those with a number.
+    kernels.dedup_by_key(|kernel| kernel.series);
+
+    let mut boots: Vec<_> = kernels.iter().map(|kernel| Boot::with_bpf(kernel, HOOK_TESTS)).collect();
+    let chosen = args.kernel.unwrap_or(Series::DEFAULT);
+    if let Some(kernel) = kernels.iter().find(|kernel| kernel.series == chosen && chosen < suite::ALWAYS_PREEMPTIBLE) {
+        let name = format!("{chosen} guest, without bpf");
+        boots.push(Boot { name, append: suite::WITHOUT_BPF.into(), ..Boot::with_bpf(kernel, HOOK_TESTS) });
+        boots.push(Boot { name: format!("{chosen} no_bpf, preemptible"), ..Boot::without_bpf(kernel).only_refusal() });
+    }
+    boots.extend(kernels.iter().map(Boot::without_bpf));
+    Ok(suite::report(suite::run_all(tools, &selection, &boots)))
 }
 
 fn pipeline(tools: &Tools, args: &Args) -> Result<ExitCode> {
@@ -103,7 +128,8 @@ fn in_guest(tools: &Tools, args: &Args, append: &str, prepare: &str, suite: &str
     if !tools.checkout.agsh().exists() {
         tools.checkout.build()?;
     }
-    let (kernel, directory) = (&Kernel::fetch(&tools.cache, args.kernel)?, Path::new(guest::REPO));
+    let (kernel, directory) =
+        (&Kernel::fetch(&tools.cache, args.kernel.unwrap_or(Series::DEFAULT))?, Path::new(guest::REPO));
     let guest = Guest { tools, kernel, append, timeout: TIMEOUT, processors: Processors::Two, directory };
     let more: Vec<_> = args.pytest.iter().map(quote).collect();
     let line = format!("{prepare} && {} -m pytest -v -p no:cacheprovider {suite} {}", guest::PYTHON, more.join(" "));

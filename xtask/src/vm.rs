@@ -13,8 +13,8 @@ use crate::setup::{Tier, Tools};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The kernel to boot
-    #[arg(long, default_value = "6.12")]
+    /// The kernel to boot: a series such as 6.1, 6.18 or 7.3, or `newest`
+    #[arg(long, default_value_t = Series::DEFAULT)]
     kernel: Series,
     /// More for the kernel's command line
     #[arg(long, value_name = "ARGS", default_value = "", hide_default_value = true)]

@@ -1,22 +1,16 @@
-"""An ordinary user gets the Landlock tier on a kernel booted without bpf, with the right list for its ABI."""
+"""An ordinary user gets the Landlock tier, with the right list for the kernel's ABI."""
 
-import os
+import ctypes
 import socket
-import tempfile
 from pathlib import Path
 
 import pytest
 
 from support.agsh import Agsh, populate
+from support.guest import CALL_32, new_directory
 from support.probe import Probe
 
-ABI = {"6.1": 2, "6.12": 6}[os.environ["AGSH_KERNEL"]]
-# push rbx; mov eax, edi; mov ebx, esi; mov ecx, edx; xor edx, edx; int 0x80; pop rbx; ret
-CALL_32 = """
-code = mmap.mmap(-1, 4096, prot=7)
-code.write(bytes.fromhex('53 89f8 89f3 89d1 31d2 cd80 5b c3'))
-call_32 = ctypes.CFUNCTYPE(*[ctypes.c_int] * 4)(ctypes.addressof(ctypes.c_char.from_buffer(code)))
-"""
+ABI = ctypes.CDLL(None).syscall(444, None, 0, 1)
 SOCKETCALL_32, SOCKET_32 = 102, 359
 
 
@@ -33,8 +27,7 @@ def servers():
 
 @pytest.fixture(scope="module")
 def run(servers):
-    assert "bpf" not in Path("/sys/kernel/security/lsm").read_text()
-    top = Path(tempfile.mkdtemp(dir="/scratch"))
+    top = new_directory()
     populate(top, {"home/": "", "work/a": "text", "work/d/": "", "docs/a": "text", "other/a": "text"}, "alice")
     agsh = Alices(top, top / "home", ["--enforcement", "landlock"])
     manifest = f'extends = ["engineer"]\nfs.read = ["../docs"]\nnet.connect = ["127.0.0.1:{servers[0][1]}"]'
@@ -59,7 +52,8 @@ def test_the_list_says_what_this_abi_lets_through(run, servers):
     assert (granted, other) == ("ok", "ok" if old else "EACCES")
     assert run.attempt("os.kill(os.getppid(), 0)") == ("ok" if old else "EPERM")
     assert [words in listed for words in ["every address and port", "signals:", "abstract"]] == [old] * 3
-    assert ("the port is held" in listed) != old and "any Unix socket by path" in listed
+    assert ("the port is held" in listed) != old
+    assert ("any Unix socket by path" in listed) == (ABI < 9)
 
 
 def test_32_bit_calls_meet_the_same_filter(run):
@@ -68,13 +62,13 @@ def test_32_bit_calls_meet_the_same_filter(run):
         assert run.value(f"errno.errorcode[-call_32({call})]") == "EACCES"
 
 
-def test_the_services_know_the_run_though_it_can_reach_their_sockets(run):
+def test_the_services_know_the_run_even_where_it_can_reach_their_sockets(run):
     def said(*words):
         return run.value(f"subprocess.run({['agsh', *words]}, input='', capture_output=True, text=True).stderr")
 
     assert run.attempt("import subprocess") == "ok"
     assert said("mcp") == ""
-    assert "a run" in said("ps")
+    assert ("a run" if ABI < 9 else "Permission denied") in said("ps")
     outright = ["env", "-u", "AGSH_RUN_ID", "agsh", "run", "--enforcement=landlock", "--role=base", "--", "true"]
     assert run.value(f"subprocess.run({outright}, capture_output=True).returncode") == 125
     assert "goes beyond the parent" in said("run", "--role=coder", "--", "true")
