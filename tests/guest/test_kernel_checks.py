@@ -55,6 +55,7 @@ def test_a_program_that_the_verifier_refuses_gives_its_reason_first_and_true_adv
     [
         (b"bpf_trampoline_enter", "can skip an LSM program", "newer kernel"),
         (b"bpf_lsm_path_rename", "lacks the hook bpf_lsm_path_rename", "CONFIG_SECURITY_PATH=y"),
+        (b"bpf_lsm_inode_file_setattr", "did not deny agsh's probe: inode_file_setattr", "update agsh"),
         (b"dfl_cgrp", "lacks the field css_set.dfl_cgrp", "update agsh"),
     ],
 )
@@ -76,4 +77,5 @@ def test_a_kernel_with_an_old_number_and_no_hook_for_user_namespaces_enforces(tr
         with Probe(agsh, tree({"file": "f"}), MANIFEST) as run:
             assert [run.attempt(f"read('{path}')") for path in ("file", "/etc/passwd")] == ["EACCES", "ok"]
             for call in ("syscall(272, %d)", "syscall(56, %d | 17, 0, 0, 0, 0) or os._exit(0)"):
-                assert [run.attempt(f"in_child(lambda: {call % flags})") for flags in (0x10000000, 0)] == ["EPERM", "ok"]
+                outcomes = [run.attempt(f"in_child(lambda: {call % flags})") for flags in (0x10000000, 0)]
+                assert outcomes == ["EPERM", "ok"]

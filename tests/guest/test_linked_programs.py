@@ -24,7 +24,10 @@ def layout():
         os.link(COREUTILS / "linked", COREUTILS / name)
     populate(COREUTILS, {"alternative": "#!/bin/sh\n", "notes": "no program"})
     links = {BIN / name: f"../../lib/cargo/bin/coreutils/{name}" for name in ("linked", "planted", "denied", "carved")}
-    links |= {BIN / "alternative": "/etc/alternatives/chosen", Path("/etc/alternatives/chosen"): COREUTILS / "alternative"}
+    links |= {
+        BIN / "alternative": "/etc/alternatives/chosen",
+        Path("/etc/alternatives/chosen"): COREUTILS / "alternative",
+    }
     links |= {BIN / "notes": COREUTILS / "notes", BIN / "directory": COREUTILS}
     for link, target in links.items():
         link.symlink_to(target)
@@ -71,6 +74,38 @@ def test_a_target_runs_only_if_its_link_could(agsh, tree, rules, is_allowed):
     flags = agsh.flags(tree(), rules)
     assert agsh.cli("why", *flags, "exec", COREUTILS / "linked").returncode == (0 if is_allowed else 1)
     assert agsh.cli("why", *flags, "read", COREUTILS / "notes").returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("mode", "rules", "is_workspace", "is_allowed"),
+    [
+        (0o755, "", False, True),
+        (0o755, "", True, False),
+        (0o755, 'fs.write = ["/opt/tools/bin"]', False, False),
+        (0o777, "", False, False),
+    ],
+)
+def test_a_link_counts_only_where_no_run_or_repository_could_put_it(agsh, tree, mode, rules, is_workspace, is_allowed):
+    """Root owns a checkout that root made, and every file of some mounts."""
+    tools = Path("/opt/tools")
+    (tools / "bin").mkdir(parents=True)
+    (tools / "bin").chmod(mode)
+    (tools / "bin/tool").symlink_to(COREUTILS / "unlinked")
+    (tools / "bin/directory").symlink_to(COREUTILS)
+    (BIN / "through").symlink_to(tools / "bin/directory/unlinked")
+    try:
+        for granted in (tools, BIN):
+            flags = agsh.flags(tools if is_workspace else tree(), f'exec.allow = ["{granted}"]\n{rules}')
+            assert agsh.cli("why", *flags, "read", COREUTILS / "unlinked").returncode == (0 if is_allowed else 1)
+    finally:
+        (BIN / "through").unlink()
+        shutil.rmtree(tools)
+
+
+def test_a_target_that_the_run_could_replace_does_not_run(agsh, tree):
+    for right, status in [("read", 0), ("write", 1)]:
+        flags = agsh.flags(tree(), f'exec.allow = ["{BIN}"]\nfs.{right} = ["{COREUTILS}"]')
+        assert agsh.cli("why", *flags, "exec", BIN / "linked").returncode == status
 
 
 def test_a_ceiling_leaves_a_target_out_and_refuses_no_manifest_for_it(agsh, tree):

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from support.agsh import PATIENCE, eventually
-from support.mcp_client import Mcp
 from support.guest import active_lsms, doctor
+from support.mcp_client import Mcp
 from support.probe import Probe
 
 PLAIN = 'extends = ["base"]\nexec.allow = ["/usr/bin"]\nfs.write = ["${workspace}"]\n'

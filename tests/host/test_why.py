@@ -265,7 +265,7 @@ def test_an_error_is_neither_allowed_nor_denied(site, args, cause):
     ("operation", "allowed", "denied"),
     [
         pytest.param("read", "/etc/pki/tls/openssl.d/a.conf", "/etc/pki/tls/private/a.key", id="Fedora's OpenSSL"),
-        pytest.param("read", "/etc/pki/ca-trust/extracted/pem/a.pem", "/etc/pki/entitlement/a.pem", id="Fedora's roots"),
+        pytest.param("read", "/etc/pki/ca-trust/extracted/a.pem", "/etc/pki/entitlement/a.pem", id="Fedora's roots"),
         pytest.param("read", "/etc/ca-certificates/extracted/a.pem", "/etc/pacman.d/gnupg/a", id="Arch's roots"),
         pytest.param("read", "/etc/bashrc", "/etc/sysconfig/a", id="Fedora's bash"),
         pytest.param("read", "/etc/clang/x86_64-redhat-linux-gnu-clang.cfg", "/etc/clangd", id="Fedora's clang"),

@@ -20,8 +20,8 @@ fs.write = ["${workspace}"]
 fs.deny = ["secret"]
 """
 
-# Six threads on one processor open argv[1]. Three keep waking, to interrupt the others inside a hook. It prints how many
-# opens went through.
+# Six threads on one processor open argv[1]. Three keep waking, to interrupt the others inside a hook. It prints how
+# many opens went through.
 RACE = r"""
 #define _GNU_SOURCE
 #include <fcntl.h>

@@ -49,6 +49,20 @@ pub fn change(enforcer: &Enforcer, id: RunId, change: Change) -> Result<()> {
     }
 }
 
+/// The last services may have died between recording a change of grants and making it. Runs of the bpf tier are left
+/// out while the programs are not loaded.
+pub fn finish_changes(enforcer: &Enforcer) {
+    let is_loaded = lock(&enforcer.kernel).is_some();
+    let runs: Vec<_> = lock(&enforcer.live).values().cloned().collect();
+    for run in runs.iter().filter(|run| !run.grants.is_empty() && (run.cgroup_id.is_none() || is_loaded)) {
+        let turns = enforcer.turns(run.uid);
+        let _turn = lock(&turns.granting);
+        if let Some(current) = enforcer.record(run.id) {
+            narrow(enforcer, RunRecord::clone(&current));
+        }
+    }
+}
+
 fn end(grant: &mut Grant, now: u64) {
     if grant.holds_at(now) {
         (grant.until_nanos, grant.revoked) = (now, true);

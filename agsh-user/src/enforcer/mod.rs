@@ -178,14 +178,7 @@ pub fn serve(home: Home, on_demand: bool, network: Network, mut settings: Settin
     if !on_demand || records.iter().any(|record| record.tier == Tier::Bpf) {
         enforcer.load_kernel();
     }
-
-    // The last services may have died between recording a change of grants and making it.
-    for record in records
-        .iter()
-        .filter(|record| !record.grants.is_empty() && (record.cgroup_id.is_none() || lock(&enforcer.kernel).is_some()))
-    {
-        grants::narrow(&enforcer, RunRecord::clone(&enforcer.record(record.id).unwrap_or_else(|| Arc::clone(record))));
-    }
+    grants::finish_changes(&enforcer);
 
     let pump = Pump::start(&enforcer, &runtime, records.into_iter().map(Watched::adopt).collect())?;
     for listener in [&runtime.launch, &runtime.spawn] {

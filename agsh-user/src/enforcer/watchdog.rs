@@ -8,12 +8,12 @@
 use std::sync::{Arc, Condvar, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
-use super::Enforcer;
 use super::kernel::refusal::Refusal;
 use super::kernel::skips::Skips;
 use super::kernel::{self, host};
 use super::messages::{Check, Tier};
 use super::pump::Notice;
+use super::{Enforcer, grants};
 use crate::error::{Doing as _, Result, lock};
 use crate::home::Home;
 
@@ -94,7 +94,9 @@ fn contain(enforcer: &Enforcer, fault: String) -> Result<(), mpsc::RecvError> {
         tracing::error!("ending every run, since they cannot be frozen: {error}");
         let runs: Vec<_> =
             lock(&enforcer.live).values().filter(|run| run.tier == Tier::Bpf).map(|run| run.id).collect();
-        runs.into_iter().for_each(|id| enforcer.notify(Notice::Unholdable(id)));
+        for id in runs {
+            enforcer.notify(Notice::Unholdable(id));
+        }
     }
     tracing::error!("froze every run of the bpf tier: {fault}");
     let (on_logged, logged) = mpsc::channel();
@@ -112,7 +114,10 @@ fn recover(enforcer: &Arc<Enforcer>) {
     lock(&enforcer.watchdog.state).fault = None;
     enforcer.notify(Notice::HooksReliable);
     tracing::info!("the hooks can be relied on again; `agsh resume` lets a frozen run go on");
-    // Services that started during the fault have yet to read the kernel's events.
+    // Services that started during the fault have yet to load the programs.
     let enforcer = Arc::clone(enforcer);
-    let _ = std::thread::Builder::new().spawn(move || enforcer.load_kernel());
+    let _ = std::thread::Builder::new().spawn(move || {
+        enforcer.load_kernel();
+        grants::finish_changes(&enforcer);
+    });
 }

@@ -4,15 +4,17 @@
 //! `/usr/lib/cargo/bin/coreutils`. Each such file gets a rule of its own, so nothing beside it is granted.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt as _;
 use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
+use foldhash::HashMap;
 
-use super::effect::Effect;
-use super::judge::{grant, hits, missing};
-use super::links::Links;
+use super::effect::{CHANGE, Effect};
+use super::judge::{Hit, grant, hits, missing};
+use super::links::{Links, MAX_LINKS};
 use super::pattern::{Pattern, Subject};
 use super::rules::{Author, Kind, List, Rule};
 use super::sealed::Sealed;
@@ -28,12 +30,14 @@ const MAX_BYTES: usize = 3000;
 
 /// Adds a list with the targets. The shortest paths come first, as long as there is room.
 pub fn add(sealed: &mut Sealed, links: &mut Links) {
-    let mut targets = BTreeMap::new();
-    for directory in directories(sealed) {
-        if sealed.private_dir_of(&directory).is_none() && links.is_roots(&directory) {
-            find_in(&directory, sealed, links, &mut targets);
-        }
+    let mut searched = directories(sealed);
+    searched.retain(|directory| links.is_roots(directory) && !is_within_reach(sealed, directory));
+    let mut search =
+        Search { sealed, links, searched: &searched, places: HashMap::default(), targets: BTreeMap::new() };
+    for directory in &searched {
+        search.look_in(directory);
     }
+    let targets = search.targets;
     let mut rules: Vec<Rule> = Vec::new();
     for target in within_limit(targets.keys()) {
         let source = targets[target];
@@ -81,34 +85,94 @@ fn directories(sealed: &Sealed) -> BTreeSet<PathBuf> {
     directories
 }
 
-/// Adds each target that needs a rule, with the rule that grants its link.
-fn find_in<'a>(directory: &Path, sealed: &'a Sealed, links: &mut Links, targets: &mut BTreeMap<PathBuf, &'a Rule>) {
-    let granting = |path: &Path| {
-        let hits = hits(sealed, &Subject::path(path));
-        grant(&hits, Rights::EXEC).filter(|_| missing(&hits, Rights::EXEC) == Rights::NONE)
-    };
-    let is_wholly_granted = granting(directory).is_some();
-    for entry in std::fs::read_dir(directory).into_iter().flatten().flatten().take(MAX_ENTRIES) {
-        if !entry.file_type().is_ok_and(|kind| kind.is_symlink()) {
-            continue;
-        }
-        let link = entry.path();
-        // Most links name a neighbour, which has its own answer.
-        if is_wholly_granted && link.read_link().is_ok_and(|text| !text.as_os_str().as_bytes().contains(&b'/')) {
-            continue;
-        }
-        let Some(target) = links.trusted_path(&link) else { continue };
-        if targets.contains_key(&target) || granting(&target).is_some() {
-            continue;
-        }
-        let Some(hit) = granting(&link) else { continue };
-        if !hit.list.carves_out(&Subject::path(&target))
-            && sealed.private_dir_of(&target).is_none()
-            && is_program(&target)
-        {
-            targets.insert(target, hit.rule);
+/// Each start looks at hundreds of links, and nearly all lead to what is granted anyway. So a link is first followed
+/// with as few system calls as can be, and only the rest are followed again with every check.
+struct Search<'a, 'b> {
+    sealed: &'a Sealed,
+    links: &'b mut Links,
+    searched: &'b BTreeSet<PathBuf>,
+    /// The directories that links have named, as they were spelled. `None` if one is behind a link that is not root's.
+    places: HashMap<OsString, Option<Place>>,
+    /// Each with the rule that grants its link.
+    targets: BTreeMap<PathBuf, &'a Rule>,
+}
+
+struct Place {
+    real: PathBuf,
+    is_granted: bool,
+    is_searched: bool,
+}
+
+impl<'a> Search<'a, '_> {
+    fn look_in(&mut self, directory: &Path) {
+        for entry in std::fs::read_dir(directory).into_iter().flatten().flatten().take(MAX_ENTRIES) {
+            if entry.file_type().is_ok_and(|kind| kind.is_symlink()) && self.leaves_the_grants(entry.path()) {
+                self.consider(&entry.path());
+            }
         }
     }
+
+    fn leaves_the_grants(&mut self, mut path: PathBuf) -> bool {
+        let mut is_granted = true;
+        for _ in 0..MAX_LINKS {
+            let Ok(text) = path.read_link() else { return !is_granted };
+            path.pop();
+            path.push(text);
+            let (Some(directory), Some(name)) = (path.parent(), path.file_name()) else { return false };
+            let Some(place) = self.place(directory) else { return false };
+            // Whatever has that name is granted, and is looked at in its own turn.
+            if place.is_granted && place.is_searched {
+                return false;
+            }
+            is_granted = place.is_granted;
+            path = place.real.join(name);
+        }
+        false
+    }
+
+    fn place(&mut self, directory: &Path) -> Option<&Place> {
+        if !self.places.contains_key(directory.as_os_str()) {
+            let place = self.links.trusted_path(directory).map(|real| Place {
+                is_granted: granting(self.sealed, &real).is_some(),
+                is_searched: self.searched.contains(&real),
+                real,
+            });
+            self.places.insert(directory.into(), place);
+        }
+        self.places[directory.as_os_str()].as_ref()
+    }
+
+    fn consider(&mut self, link: &Path) {
+        let Some((target, way)) = self.links.trusted_way(link) else { return };
+        if self.targets.contains_key(&target) || granting(self.sealed, &target).is_some() {
+            return;
+        }
+        let Some(hit) = granting(self.sealed, link) else { return };
+        let is_excluded = hit.list.carves_out(&Subject::path(&target))
+            || way.iter().chain([&target]).any(|path| is_within_reach(self.sealed, path) || is_open_to_all(path));
+        if !is_excluded && is_program(&target) {
+            self.targets.insert(target, hit.rule);
+        }
+    }
+}
+
+/// The rule by which `path` may be run, if it may.
+fn granting<'a>(sealed: &'a Sealed, path: &Path) -> Option<Hit<'a>> {
+    let hits = hits(sealed, &Subject::path(path));
+    if missing(&hits, Rights::EXEC) == Rights::NONE { grant(&hits, Rights::EXEC) } else { None }
+}
+
+/// Whether a run or a repository can decide what is at `path`. The owner does not tell: root may have made the checkout,
+/// and some mounts show every file as root's.
+fn is_within_reach(sealed: &Sealed, path: &Path) -> bool {
+    path.starts_with(&sealed.workspace)
+        || sealed.private_dir_of(path).is_some()
+        || hits(sealed, &Subject::path(path)).iter().any(|hit| hit.effect.granted.intersects(CHANGE))
+}
+
+fn is_open_to_all(path: &Path) -> bool {
+    let directory = path.parent().and_then(|directory| directory.metadata().ok());
+    directory.is_none_or(|directory| directory.mode() & libc::S_IWOTH != 0)
 }
 
 /// A shared object is none. `/usr/bin/ld.so` links to the loader, which would start any file that may only be mapped.

@@ -15,7 +15,7 @@ use super::rules::{Kind, List, Rule};
 use crate::text;
 
 /// The kernel's own limit for one lookup.
-const MAX_LINKS: usize = 40;
+pub const MAX_LINKS: usize = 40;
 /// Directory entries that one sealing looks through for links that a wildcard matches.
 const MAX_ENTRIES: usize = 100_000;
 /// It stands for another directory in every process, so it is never followed.
@@ -92,7 +92,12 @@ impl Links {
 
     /// The same for a path.
     pub fn trusted_path(&mut self, path: &Path) -> Option<PathBuf> {
-        self.follow(path, true).ok().filter(|real| real.to_str().is_some())
+        self.trusted_way(path).map(|(real, _)| real)
+    }
+
+    /// The same, and the links on the way there.
+    pub fn trusted_way(&mut self, path: &Path) -> Option<(PathBuf, Vec<PathBuf>)> {
+        self.trace(path, true).ok().filter(|(real, _)| real.to_str().is_some())
     }
 
     /// Whether `path` is root's, and has no link in it.
@@ -220,9 +225,13 @@ impl Links {
     }
 
     fn follow(&mut self, path: &Path, only_roots: bool) -> Result<PathBuf, Stop> {
+        self.trace(path, only_roots).map(|(real, _)| real)
+    }
+
+    fn trace(&mut self, path: &Path, only_roots: bool) -> Result<(PathBuf, Vec<PathBuf>), Stop> {
         let mut real = PathBuf::from("/");
         let mut pending: Vec<OsString> = path.iter().rev().map(Into::into).collect();
-        let mut followed = 0;
+        let mut followed = Vec::new();
         while let Some(name) = pending.pop() {
             match name.as_bytes() {
                 b"." => continue,
@@ -242,13 +251,13 @@ impl Links {
             if only_roots && !(by_root && matches!(self.node(&real), Node::Plain { by_root: true })) {
                 return Err(Stop::Untrusted(link));
             }
-            followed += 1;
-            if followed > MAX_LINKS {
+            followed.push(link);
+            if followed.len() > MAX_LINKS {
                 return Err(Stop::Loop);
             }
             pending.extend(target.iter().rev().map(Into::into));
         }
-        Ok(real)
+        Ok((real, followed))
     }
 
     fn node(&mut self, path: &Path) -> Node {

@@ -21,6 +21,7 @@ impl Children {
     }
 
     /// Makes `attempt` in a child, so that nothing of it lasts. A child that a signal ends gives `ENOSYS`.
+    #[expect(clippy::unused_self, reason = "it shows that the number of threads was checked")]
     pub fn attempt(&self, attempt: impl FnOnce() -> nix::Result<()>) -> nix::Result<nix::Result<()>> {
         // SAFETY: there is no other thread, so the child may do anything.
         match unsafe { fork() }? {

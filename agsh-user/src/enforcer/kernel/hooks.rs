@@ -55,14 +55,13 @@ pub fn names(object: &Object) -> Vec<&str> {
     names
 }
 
-/// Attaches and pins each program that has no link in `links` yet. Returns the hooks that this kernel has.
-pub fn attach(maps: &Ebpf, kernel: &Btf<'_>, attachment: Attachment, links: &Path) -> Result<Vec<String>, Refusal> {
+/// Attaches and pins each program that has no link in `links` yet.
+pub fn attach(maps: &Ebpf, kernel: &Btf<'_>, attachment: Attachment, links: &Path) -> Result<(), Refusal> {
     let (kind, attach_type) = match attachment {
         Attachment::Lsm => (bpf_prog_type::BPF_PROG_TYPE_LSM, bpf_attach_type::BPF_LSM_MAC),
         Attachment::SecurityFunctions => (bpf_prog_type::BPF_PROG_TYPE_TRACING, bpf_attach_type::BPF_MODIFY_RETURN),
     };
     let (object, types) = link(maps)?;
-    let mut attached = Vec::new();
     for hook in names(&object) {
         let function = function(attachment, hook);
         let Some(function_id) = kernel.function(&function) else {
@@ -71,7 +70,6 @@ pub fn attach(maps: &Ebpf, kernel: &Btf<'_>, attachment: Attachment, links: &Pat
             }
             return Err(missing(&function));
         };
-        attached.push(hook.to_owned());
         let pin = links.join(hook);
         if pin.exists() {
             continue;
@@ -85,7 +83,7 @@ pub fn attach(maps: &Ebpf, kernel: &Btf<'_>, attachment: Attachment, links: &Pat
         let path = CString::new(pin.as_os_str().as_bytes()).doing("name a pin")?;
         bpf::pin(link.as_fd(), &path).doing(format_args!("pin the link for {hook}"))?;
     }
-    Ok(attached)
+    Ok(())
 }
 
 /// The object with its calls and its uses of `maps` filled in, and its types as the kernel has taken them.

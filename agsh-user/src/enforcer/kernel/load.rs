@@ -61,8 +61,6 @@ impl Links {
 pub struct Loaded {
     pub object: Ebpf,
     pub links: Links,
-    /// Those that this kernel has.
-    pub hooks: Vec<String>,
 }
 
 impl Pins {
@@ -80,12 +78,12 @@ impl Pins {
         fs::create_dir_all(&links.directory).doing(format_args!("create {}", links.directory.display()))?;
         let attach = || {
             let mut object = self.open(&layout)?;
-            let hooks = hooks::attach(&object, btf, attachment, &links.directory)?;
+            hooks::attach(&object, btf, attachment, &links.directory)?;
             attach_to_cgroup(&mut object, parent, &links.directory)?;
-            Ok((object, hooks))
+            Ok(object)
         };
         match attach() {
-            Ok((object, hooks)) => Ok(Loaded { object, links, hooks }),
+            Ok(object) => Ok(Loaded { object, links }),
             Err(refusal) => {
                 links.abandon();
                 Err(refusal)

@@ -45,8 +45,7 @@ type States = HashMap<MapData, u64, [u8; size_of::<RunState>()]>;
 /// The loaded programs, seen to deny.
 pub struct Kernel {
     pub attachment: Attachment,
-    /// Those that have a program.
-    hooks: Vec<String>,
+    has_namespace_hook: bool,
     /// If not, the seccomp filter has to.
     pub denies_user_namespaces: bool,
     pins: Pins,
@@ -96,7 +95,7 @@ impl Kernel {
         let attachment = attachment::choose(&btf)?;
         let parent = Cgroup::ensure(parent_cgroup(home).ok_or_else(|| Error("cgroup v2 is not mounted".into()))?)?;
         let pins = Pins::of(home);
-        let Loaded { mut object, links, hooks } = pins.load(&btf, attachment, &parent)?;
+        let Loaded { mut object, links } = pins.load(&btf, attachment, &parent)?;
 
         let mut logger = aya_log::EbpfLogger::init(&mut object).doing("read the programs' diagnostics")?;
         let open = |name| MapData::from_pin(pins.0.join(name)).doing(format_args!("open the map {name}"));
@@ -108,7 +107,7 @@ impl Kernel {
         drop(object);
         let mut kernel = Self {
             attachment,
-            hooks,
+            has_namespace_hook: btf.function(&hooks::function(attachment, hooks::USER_NAMESPACE_HOOK)).is_some(),
             denies_user_namespaces: false,
             tables: Tables(pins.0.join("TABLES")),
             recent: Recent::default(),

@@ -12,7 +12,7 @@ use nix::errno::Errno;
 
 use super::hooks::{OPTIONAL_HOOKS, USER_NAMESPACE_HOOK};
 use super::probe::FAMILIES;
-use super::{Kernel, host, tables};
+use super::{Kernel, host, refusal, tables};
 use crate::enforcer::messages::{Attachment, Check, RunId};
 use crate::enforcer::process::{self, Helper};
 use crate::error::{Doing as _, Error, Result};
@@ -43,14 +43,17 @@ impl Outcome {
         }
     }
 
+    /// The kernel lacks the only call that would need the hook.
+    fn is_needless(self, hook: &str) -> bool {
+        self == Self::Failed(Errno::ENOSYS) && OPTIONAL_HOOKS.contains(&hook)
+    }
+
     fn is_acceptable(self, hook: &str, attachment: Attachment) -> bool {
         match self {
             Self::Denied => true,
             Self::Allowed => false,
             // A host can switch user namespaces off, and on again later.
             Self::Failed(_) if hook == USER_NAMESPACE_HOOK => true,
-            // The kernel lacks the only call that would need the hook.
-            Self::Failed(Errno::ENOSYS) if OPTIONAL_HOOKS.contains(&hook) => true,
             // Another LSM is asked before `bpf`, and may refuse first. Nothing comes before a function's own programs.
             Self::Failed(_) => attachment == Attachment::Lsm,
         }
@@ -81,7 +84,8 @@ fn question(kernel: &Kernel, run: u64, probe: &Helper, name: &str) -> Result<Pro
     let mut proof = Proof { checks: Vec::new(), denies_user_namespaces: false };
     for (family, hooks) in FAMILIES {
         let mut outcomes = Vec::new();
-        for &(hook, _) in hooks.iter().filter(|(hook, _)| kernel.hooks.iter().any(|attached| attached == hook)) {
+        // Where the kernel lacks a hook, its call must be missing too, or reach another hook.
+        for &(hook, _) in hooks.iter().filter(|(hook, _)| *hook != USER_NAMESPACE_HOOK || kernel.has_namespace_hook) {
             let before = denials();
             let errno = wire::send(&probe.line, &hook).and_then(|()| wire::receive(&probe.line));
             outcomes.push((hook, Outcome::of(errno.doing("ask the probe")?, denials() > before)));
@@ -105,9 +109,10 @@ fn only_mapping(device: u64) -> Result<tables::TableMap> {
 }
 
 fn judge(family: &str, outcomes: &[(&str, Outcome)], attachment: Attachment) -> Check {
+    let outcomes: Vec<_> = outcomes.iter().filter(|(hook, outcome)| !outcome.is_needless(hook)).collect();
     let denied = outcomes.iter().filter(|(_, outcome)| *outcome == Outcome::Denied).count();
     let mut faults = Vec::new();
-    for &(hook, outcome) in outcomes {
+    for &&(hook, outcome) in &outcomes {
         match outcome {
             _ if denied > 0 && outcome.is_acceptable(hook, attachment) => {}
             Outcome::Failed(errno) => faults.push(format!("{hook} (the call failed with {errno:?} before it)")),
@@ -118,6 +123,9 @@ fn judge(family: &str, outcomes: &[(&str, Outcome)], attachment: Attachment) -> 
         return Check::passed(family, format!("{denied} of {} denied the probe", outcomes.len()));
     }
     let fix = match attachment {
+        Attachment::Lsm if outcomes.iter().any(|(_, outcome)| *outcome == Outcome::Allowed) => {
+            refusal::advice_on_mismatch(&host::release())
+        }
         Attachment::Lsm => "run agsh outside any container, and under no policy of another LSM that confines it".into(),
         Attachment::SecurityFunctions => host::activating_bpf(),
     };

@@ -39,7 +39,7 @@ impl Refusal {
 }
 
 /// The kernel has already been found wanting. Its number only says which side is likely to be too old.
-fn advice_on_mismatch(release: &str) -> String {
+pub fn advice_on_mismatch(release: &str) -> String {
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
     if [numbers.next(), numbers.next()] < [Some(6_u32), Some(1)] {
         format!("Linux {release} lacks what agsh needs; install a newer kernel, and reboot")
