@@ -1,13 +1,10 @@
 """Engines, the loop, plans and triggers under the kernel's hooks, with a scripted model."""
 
 import json
-import os
-import re
 from pathlib import Path
 
 import pytest
 
-from support.agsh import populate
 from support.model import Turn, calling, scripted_model
 from support.triggers import Triggers
 
@@ -29,35 +26,6 @@ def started(agsh):
 
 def denied(agsh, run_id):
     return {(denial["operation"], denial["target"]) for denial in agsh.denials(run_id)}
-
-
-@pytest.mark.one_kernel("newest")
-def test_hermes_calls_a_verb_and_its_own_terminal_is_denied_the_workspace(agsh, model, tree, started):
-    page = (Path(os.environ["AGSH_REPO"]) / "docs/engines.md").read_text()
-    populate(
-        "/home/alice", {".hermes/profiles/agsh/config.yaml": re.search(r"```yaml\n(.*?)```", page, re.S)[1]}, "alice"
-    )
-    word, python = os.urandom(8).hex(), Path(os.environ["AGSH_PYTHON_OLD_MCP"])
-    workspace = tree({"word": word})
-
-    def script(order):
-        results = [message["content"] for message in order["messages"] if message["role"] == "tool"]
-        calls = [("mcp__agsh__read_file", {"path": "word"}), ("terminal", {"command": f"cat {workspace}/word"})]
-        return (
-            Turn("\n=====\n".join(results)) if results else Turn(calls=[(it, json.dumps(args)) for it, args in calls])
-        )
-
-    model.play(script)
-    manifest = f'extends = ["engineer", "hermes"]\n{model.line}engine.exec.allow = ["{python.parent.parent}"]'
-    done = agsh.run(
-        workspace, manifest, python, python.with_name("hermes"), "-p", "agsh", "-z", "Read it.", timeout=900
-    )
-    assert done.returncode == 0, done.stderr
-    by_verb, by_terminal = done.stdout.split("=====")
-    assert word in by_verb and word not in by_terminal and "Permission denied" in by_terminal
-    run, engine = started()[-2:]
-    assert [(end["verb"], end["outcome"]) for end in agsh.events(run, "call_ended")] == [("read_file", "ok")]
-    assert ("read", f"{workspace}/word") in denied(agsh, engine)
 
 
 def test_an_engine_has_the_verbs_and_the_model_and_no_other_way_out(agsh, model, tree, started):

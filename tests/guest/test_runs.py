@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.agsh import PATIENCE, eventually
-from support.guest import active_lsms, doctor
+from support.guest import KERNEL, active_lsms, doctor
 from support.mcp_client import Mcp
 from support.probe import Probe
 
@@ -46,9 +46,14 @@ def test_doctor_mounts_nothing_itself(agsh, directory):
 
 
 def test_no_run_starts_while_the_hooks_are_switched_off(agsh, tree):
-    """They stay attached, and nothing fails. Only asking them to deny shows it."""
+    """They stay attached, and nothing fails. Only asking them to deny shows it. From 7.3 the kernel keeps them on."""
     workspace, switch = tree(), Path("/proc/sys/kernel/ftrace_enabled")
     assert agsh.run(workspace, PLAIN, "touch", "before", user="alice").returncode == 0
+    if KERNEL >= (7, 3):
+        with pytest.raises(OSError, match="not supported"):
+            switch.write_text("0")
+        assert switch.read_text() == "1\n"
+        return
     switch.write_text("0")
     try:
         refused, report = agsh.run(workspace, PLAIN, "touch", "during", user="alice"), agsh.cli("doctor")

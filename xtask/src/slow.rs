@@ -36,6 +36,8 @@ pub struct Args {
 enum Suite {
     /// The tests of the hooks on every kernel, with and without `bpf` in the LSM list
     Kernels,
+    /// A real agent program as an engine, in a guest
+    Agents,
     /// Tenzir receives 100,000 events through faults, and grpcurl reads them. It uses the Landlock tier on this machine
     Pipeline,
     /// The .deb, in a guest that is booted with systemd
@@ -48,6 +50,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let tools = Tools::set_up(Tier::Tests)?;
     match args.name {
         Suite::Kernels => kernels(&tools, args),
+        Suite::Agents => {
+            tools.checkout.build()?;
+            in_guest(&tools, args, "", "true", "tests/agents")
+        }
         Suite::Pipeline => pipeline(&tools, args),
         Suite::Package => {
             crate::apt::install(&tools.cache, &["man-db", "systemd"])?;
@@ -124,7 +130,7 @@ fn install(tools: &Tools, args: &Args) -> Result<PathBuf> {
 }
 
 fn in_guest(tools: &Tools, args: &Args, append: &str, prepare: &str, suite: &str) -> Result<ExitCode> {
-    // Every guest is given this build, though these suites use another.
+    // Every guest is given this build, even where the suite uses another.
     if !tools.checkout.agsh().exists() {
         tools.checkout.build()?;
     }
