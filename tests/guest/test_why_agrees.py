@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support.guest import KERNEL
 from support.probe import Probe
 
 DIRECTORIES = ["", "a/", "a/b/", "lib é/", "a/long-directory-name-of-over-32-bytes/"]
@@ -32,9 +33,9 @@ def compare(agsh, probe, kernel):
     assert set(kernel.values()) == {True, False}
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_on_random_rules_about_files(agsh, tree, seed):
-    rng = random.Random(seed)
+def test_on_random_rules_about_files(agsh, tree):
+    """Each series of kernels gets other rules."""
+    rng = random.Random(str(KERNEL))
     files = [directory + name for directory in DIRECTORIES for name in NAMES]
     workspace = tree(dict.fromkeys(files, "#!/usr/bin/true\n"))
 

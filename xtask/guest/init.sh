@@ -50,10 +50,10 @@ bind /opt/guest/python/stdlib /usr/lib/python3.11
 bind "$modules" "/usr/lib/modules/$(uname -r)"
 ln -sf /scratch/bin/agsh usr/local/bin/agsh
 cp /bin/busybox usr/bin/busybox
-# Each run's start reads these links, and 9p asks the host every time. A change copies them into memory.
-for directory in usr/bin usr/sbin etc/alternatives usr/lib/git-core usr/lib/llvm*/bin; do
-  if [ -d "$directory" ]; then find "$directory" -maxdepth 1 -type l -exec chown -h 0:0 {} +; fi
-done
+# Each run's start reads these links, and 9p asks the host every time. LLVM has hundreds, which no guest needs, and a
+# change copies the others into memory.
+chroot . /usr/bin/find /usr/bin /usr/sbin /etc/alternatives /usr/lib/git-core -maxdepth 1 -type l \
+  \( -lname '*llvm*' -delete -o -exec /usr/bin/chown -h 0:0 {} + \)
 
 # Hide an agsh that is installed on the host, and a /root that QEMU may not read.
 for directory in etc/agsh var/lib/agsh; do

@@ -52,24 +52,23 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         || tools.checkout.command("cargo").arg("build").args(HOST_CRATES).args(unit.then_some("--all-targets")).run();
     let (kernels, ()) = both(fetch, build)?;
 
-    // The tests on this machine mostly wait, so they run beside the guests.
-    let on_this_machine = || {
+    let (with_bpf, without_bpf) = match kernels.as_slice() {
+        [oldest, newest, default] => (
+            vec![Boot::with_bpf(oldest, &["--share=oldest"]), Boot::with_bpf(newest, &["--share=newest"])],
+            Some(Boot::without_bpf(default)),
+        ),
+        [only] => (vec![Boot::with_bpf(only, &[])], Some(Boot::without_bpf(only))),
+        _ => (Vec::new(), None),
+    };
+    // The tests on this machine mostly wait, so they run beside the long guests. The short one takes their place.
+    let beside = || {
         let unit = unit.then(|| Outcome::of("unit", |tally| unit_tests(&tools, tally)));
         let host = wanted(Part::Host) && selection.includes(HOST_SUITE);
         let host = host.then(|| Outcome::of("host", |tally| host_tests(&tools, &selection, tally)));
-        Ok([unit, host])
+        Ok(unit.into_iter().chain(host).chain(suite::run_all(&tools, &selection, without_bpf.as_slice())))
     };
-    let boots = match kernels.as_slice() {
-        [oldest, newest, default] => vec![
-            Boot::with_bpf(oldest, &["--share=oldest"]),
-            Boot::with_bpf(newest, &["--share=newest"]),
-            Boot::without_bpf(default),
-        ],
-        [only] => vec![Boot::with_bpf(only, &[]), Boot::without_bpf(only)],
-        _ => Vec::new(),
-    };
-    let (here, guests) = both(on_this_machine, || Ok(suite::run_all(&tools, &selection, &boots)))?;
-    Ok(suite::report(here.into_iter().flatten().chain(guests)))
+    let (others, guests) = both(beside, || Ok(suite::run_all(&tools, &selection, &with_bpf)))?;
+    Ok(suite::report(others.chain(guests)))
 }
 
 fn unit_tests(tools: &Tools, tally: &mut Tally) -> Result<()> {
