@@ -88,7 +88,9 @@ def test_doctor_and_the_log_say_which_way_is_in_use_and_every_hook_is_proved(ags
     assert checks["attachment"]["detail"].endswith("the preemption model is voluntary")
     proved = sum(int(check["detail"].split()[0]) for name, check in checks.items() if name.endswith(" hooks"))
     (links,) = Path("/sys/fs/bpf/agsh").glob("v*/links-*")
-    assert proved == len([name for name in os.listdir(links) if not name.startswith(("gateway", "egress"))]) > 30
+    attached = {name for name in os.listdir(links) if not name.startswith(("gateway", "egress"))}
+    # 6.1 sends the calls of these two to the hooks for attributes.
+    assert proved == len(attached | {"inode_set_acl", "inode_remove_acl"}) > 30
     (started,) = agsh.events(run.run_id, "run_started")
     assert (started["enforcement"], started["attachment"]) == ("bpf", "security_functions")
 

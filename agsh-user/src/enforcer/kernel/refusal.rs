@@ -6,6 +6,9 @@ use super::host;
 use crate::enforcer::messages::Check;
 use crate::error::Error;
 
+/// How the lines begin in which verifiers report their progress, or remark on a call that they go on to accept.
+const REMARKS: [&str; 3] = ["Validating ", "Func#", "reg type unsupported for arg#"];
+
 /// Checks that failed.
 #[derive(Debug)]
 pub struct Refusal(pub Vec<Check>);
@@ -18,9 +21,9 @@ impl Refusal {
 
     /// For a program that the kernel did not load. `log` is the verifier's, without a trace of instructions.
     pub fn of_program(name: &str, errno: Errno, log: &str) -> Self {
-        // The statistics follow the reason. Before it, 6.1 remarks on calls that it goes on to accept.
+        // The statistics follow the reason.
         let lines = log.lines().take_while(|line| !line.starts_with("verification time"));
-        let reason: Vec<_> = lines.filter(|line| !line.starts_with("reg type unsupported for arg#")).collect();
+        let reason: Vec<_> = lines.filter(|line| !REMARKS.iter().any(|it| line.starts_with(it))).collect();
         let reason = reason.join("; ");
         if !reason.is_empty() {
             return Self::of_mismatch(format!("{reason}: so the kernel's verifier refused the program for {name}"));
@@ -82,6 +85,7 @@ mod tests {
     #[test]
     fn the_message_starts_with_the_verifiers_reason_and_has_none_of_its_remarks() {
         let log = "reg type unsupported for arg#0 function fill#92\n\
+                   Func#3 ('walk') is safe for any args that match its prototype\nValidating report() func#4...\n\
                    R5 is not a scalar\nCaller passes invalid args\nverification time 9 usec\nstack depth max 8\n";
         let Error(message) = Refusal::of_program("file_open", Errno::EINVAL, log).into();
         assert!(message.starts_with("R5 is not a scalar; Caller passes invalid args: so the"), "{message}");
