@@ -5,8 +5,6 @@ import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from support.guest import KERNEL
 from support.probe import Probe
 

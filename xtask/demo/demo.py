@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mcp import Client, StdioServerParameters
+from mcp import Client, MCPError, StdioServerParameters
 from mcp.types import CallToolResult, TextContent
 
 MANIFEST = """\
@@ -238,7 +238,7 @@ def main() -> int:
         os.environ["AGSH_HOME"] = str(directory / "home")
         try:
             asyncio.run(play(stage))
-        except* DemoError as errors:
+        except* (DemoError, MCPError) as errors:
             for error in leaves(errors):
                 print(f"\nThe demo failed: {error}", file=sys.stderr)
             status = 1

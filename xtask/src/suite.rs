@@ -53,7 +53,7 @@ impl<'a> Boot<'a> {
     /// For a guest without `bpf` that is preemptible from the start, where all that agsh can do is refuse.
     pub fn only_refusal(mut self) -> Self {
         self.append = format!("{} {PREEMPTIBLE}", self.append);
-        self.options.push("--ignore=tests/no_bpf/test_security_functions.py");
+        self.options.push("--deselect=tests/no_bpf/test_security_functions.py");
         self
     }
 

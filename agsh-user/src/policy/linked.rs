@@ -103,7 +103,7 @@ struct Place {
     is_searched: bool,
 }
 
-impl<'a> Search<'a, '_> {
+impl Search<'_, '_> {
     fn look_in(&mut self, directory: &Path) {
         for entry in std::fs::read_dir(directory).into_iter().flatten().flatten().take(MAX_ENTRIES) {
             if entry.file_type().is_ok_and(|kind| kind.is_symlink()) && self.leaves_the_grants(entry.path()) {
