@@ -1,4 +1,4 @@
-//! Builds the BPF programs, and generates the gRPC code and the list of shipped roles.
+//! Builds the BPF programs, and generates the gRPC code and the lists of shipped roles and guards.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,8 @@ use prost::Message as _;
 fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(std::env::var_os("OUT_DIR").ok_or("cargo did not set OUT_DIR")?);
     build_programs(&out)?;
-    list_roles(&out)?;
+    list_policies("../policies", &out.join("roles.rs"))?;
+    list_policies("../policies/guards", &out.join("guards.rs"))?;
     generate_grpc(&out)
 }
 
@@ -75,17 +76,17 @@ fn generate_grpc(out: &Path) -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// Embeds each file of `policies/`, so that a new role needs no code.
-fn list_roles(out: &Path) -> Result<(), Box<dyn Error>> {
-    println!("cargo::rerun-if-changed=../policies");
-    let mut roles = Vec::new();
-    for entry in std::fs::read_dir("../policies")? {
+/// Embeds each file of a directory, so that a new role or group of guards needs no code.
+fn list_policies(directory: &str, list: &Path) -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed={directory}");
+    let mut files = Vec::new();
+    for entry in std::fs::read_dir(directory)? {
         let path = entry?.path();
         let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".toml"));
         if let Some(name) = name.filter(|&name| name != "host") {
-            roles.push(format!("({name:?}, {:?})", std::fs::read_to_string(&path)?));
+            files.push(format!("({name:?}, {:?})", std::fs::read_to_string(&path)?));
         }
     }
-    roles.sort();
-    Ok(std::fs::write(out.join("roles.rs"), format!("&[{}]", roles.join(", ")))?)
+    files.sort();
+    Ok(std::fs::write(list, format!("&[{}]", files.join(", ")))?)
 }

@@ -62,6 +62,12 @@ pub enum Cause {
     Name,
     /// The address is a gateway, and this is no way to reach it.
     Gateway,
+    /// The file has another hard link, which the run did not make.
+    HardLinked,
+    /// The directory's name is protected, or is on the way to one that is.
+    Pinned,
+    /// No symbolic link can be made there.
+    NoLinks,
 }
 
 /// The fixed part of an event.
@@ -106,4 +112,6 @@ impl Record {
     pub const ABSTRACT: u8 = 1 << 3;
     /// `address` and `port` are set.
     pub const ADDRESS: u8 = 1 << 4;
+    /// The path of a denial is an existing directory.
+    pub const DIRECTORY: u8 = 1 << 5;
 }

@@ -59,8 +59,12 @@ layout! {
     dentry_sb: Offset(&["dentry.d_sb"]),
     inode_mode: Offset(&["inode.i_mode"]),
     inode_flags: Offset(&["inode.i_flags"]),
+    inode_links: Offset(&["inode.i_nlink"]),
     inode_number: Offset(&["inode.i_ino"]),
     inode_generation: Offset(&["inode.i_generation"]),
+    change_valid: Offset(&["iattr.ia_valid"]),
+    change_mode: Offset(&["iattr.ia_mode"]),
+
     sb_device: Offset(&["super_block.s_dev"]),
     sb_root: Offset(&["super_block.s_root"]),
     sb_flags: Offset(&["super_block.s_flags"]),

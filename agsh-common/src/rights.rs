@@ -5,6 +5,10 @@ use core::ops::{BitAnd, BitOr, BitOrAssign};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// A set of rights.
+///
+/// [`Self::WRITE`] and [`Self::VETTED`] together mark git's data, which every process of the run may write, but not in
+/// every way. No symbolic link can be made there. If [`Self::REMOVE`] is missing, only the worker may remove the name.
+/// If [`Self::WRITE_DIR`] is missing too, the file can be made and never changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
 pub struct Rights(pub u8);
@@ -26,7 +30,7 @@ impl Rights {
     pub const MAP: Self = Self(1 << 5);
     /// Connect or send to a Unix socket.
     pub const UNIX: Self = Self(1 << 6);
-    /// Stands in for [`Self::WRITE`] where only the worker may write, once it has vetted the content.
+    /// Stands in for [`Self::WRITE`] and [`Self::REMOVE`] where only the worker has them, once it has vetted the change.
     pub const VETTED: Self = Self(1 << 7);
     pub const ALL: Self = Self(u8::MAX);
 
@@ -38,6 +42,16 @@ impl Rights {
     #[inline(always)]
     pub const fn intersects(self, other: Self) -> bool {
         self.0 & other.0 != 0
+    }
+
+    #[inline(always)]
+    pub const fn allows_symbolic_links(self) -> bool {
+        self.contains(Self::WRITE) && !self.contains(Self::VETTED)
+    }
+
+    #[inline(always)]
+    pub const fn is_write_once(self) -> bool {
+        self.contains(Self::WRITE.with(Self::VETTED)) && !self.contains(Self::WRITE_DIR)
     }
 
     #[must_use]

@@ -158,13 +158,24 @@ impl Dentry {
 
 /// It is only peeked at: it may be null, and kernels differ on whether the verifier knows that.
 #[derive(Clone, Copy)]
-pub struct Inode(u64);
+pub struct Inode(pub u64);
 
 impl Inode {
     /// Zero for a name that does not exist yet.
     #[inline(always)]
+    pub fn mode(self) -> u16 {
+        peek(self.0 + layout!(inode_mode))
+    }
+
+    #[inline(always)]
     fn kind(self) -> u16 {
-        peek::<u16>(self.0 + layout!(inode_mode)) & 0o170_000
+        self.mode() & 0o170_000
+    }
+
+    /// How many hard links it has.
+    #[inline(always)]
+    pub fn links(self) -> u32 {
+        peek(self.0 + layout!(inode_links))
     }
 
     #[inline(always)]

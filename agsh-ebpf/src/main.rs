@@ -11,6 +11,7 @@
 
 mod addresses;
 mod cage;
+mod hard_links;
 mod hooks;
 mod kernel;
 mod names;

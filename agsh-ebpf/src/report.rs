@@ -171,6 +171,9 @@ fn write<const PATH: usize, const COMPONENT: usize>(report: &Report, state: &mut
     let entry = unsafe { &mut *reserved.as_mut_ptr() };
     fill(&mut entry.record, report, state.worker);
     if report.flags & Record::PATH != 0 {
+        if report.flags & Record::DENIED != 0 && Dentry(report.name).inode().is_directory() {
+            entry.record.flags |= Record::DIRECTORY;
+        }
         let zero = unknown_zero();
         let mut copy =
             CopyPath::<PATH, COMPONENT> { into: entry.name.as_mut_ptr(), dentry: report.name, len: zero, whole: zero };

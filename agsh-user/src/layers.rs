@@ -17,6 +17,7 @@ const LAYERS: &[&[&str]] = &[
     &["worker::messages"],
     &["settings"],
     &["policy"],
+    &["git"],
     &["budget", "formats", "home", "os", "proto", "store", "wire"],
     &["fuzz"],
     &["error", "hash", "layers", "sys", "text"],

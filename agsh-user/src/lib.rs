@@ -13,6 +13,7 @@ mod error;
 mod formats;
 #[cfg(test)]
 mod fuzz;
+mod git;
 mod hash;
 mod home;
 #[cfg(test)]

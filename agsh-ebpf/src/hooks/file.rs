@@ -2,10 +2,11 @@
 
 use agsh_common::event::Action;
 use agsh_common::rights::Rights;
+use aya_ebpf::EbpfContext as _;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
-use super::path::{Log, judge, judge_found, require, set_attributes};
+use super::path::{Change, Log, judge, judge_found, refuse_in_place, require, set_attributes};
 use crate::cage::{Verdict, confined};
 use crate::kernel::{Dentry, File, Task, argument, layout, load, peek};
 use crate::walk;
@@ -17,6 +18,11 @@ const FMODE_CREATED: u32 = 0x10_0000;
 const O_TRUNC: u32 = 0o1000;
 /// In a file's flags, not in its mode.
 const FMODE_EXEC: u32 = 0x20;
+const ATTR_MODE: u32 = 1;
+const ATTR_UID: u32 = 2;
+const ATTR_GID: u32 = 4;
+const ATTR_SIZE: u32 = 8;
+const OWNER_MAY_LIST: u16 = 0o500;
 
 #[lsm(hook = "file_open")]
 pub fn file_open(context: LsmContext) -> i32 {
@@ -30,7 +36,10 @@ pub fn file_open(context: LsmContext) -> i32 {
         if only_reads && found.rights().contains(Rights::READ) && cage.table.records == 0 {
             return Verdict::ALLOW;
         }
-        judge_found(cage, dentry, found, || what_opening_takes(file))
+        let alters =
+            (file.mode() & FMODE_WRITE != 0 || file.flags() & O_TRUNC != 0) && file.mode() & FMODE_CREATED == 0;
+        refuse_in_place(cage, Action::Open, dentry, found, alters)
+            .unwrap_or_else(|| judge_found(cage, dentry, found, || what_opening_takes(file)))
     })
 }
 
@@ -86,16 +95,26 @@ fn rights_for_mode(mode: u32) -> Rights {
 
 #[inline(always)]
 fn change_attributes(dentry: impl FnOnce() -> u64) -> i32 {
-    confined(|cage| set_attributes(cage, Dentry(dentry())))
+    confined(|cage| set_attributes(cage, Dentry(dentry()), || Change::ALTERS))
 }
 
 /// Sees every change of size, mode, owner or time, whichever call made it.
 #[lsm(hook = "inode_setattr")]
 pub fn inode_setattr(context: LsmContext) -> i32 {
-    change_attributes(|| {
+    confined(|cage| {
         // Later kernels put an id map before the dentry. Choosing first and loading then fails on 6.12.
         let (first, second) = (argument(&context, 0), argument(&context, 1));
-        if layout!(setattr_arguments) == 2 { first } else { second }
+        let dentry = Dentry(if layout!(setattr_arguments) == 2 { first } else { second });
+        set_attributes(cage, dentry, || {
+            let attributes: u64 = peek(context.as_ptr() as u64 + 8 * (layout!(setattr_arguments) - 1));
+            let valid: u32 = peek(attributes + layout!(change_valid));
+            let mode: u16 = peek(attributes + layout!(change_mode));
+            let sets_mode = valid & ATTR_MODE != 0 && mode != dentry.inode().mode();
+            Change {
+                alters: sets_mode || valid & (ATTR_UID | ATTR_GID | ATTR_SIZE) != 0,
+                locks_out: sets_mode && mode & OWNER_MAY_LIST != OWNER_MAY_LIST,
+            }
+        })
     })
 }
 

@@ -4,7 +4,7 @@ use agsh_common::event::Action;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
-use super::path::{forbid, set_attributes};
+use super::path::{Change, forbid, set_attributes};
 use crate::cage::{Verdict, confined};
 use crate::kernel::{File, Task, argument};
 use crate::report::Report;
@@ -58,7 +58,9 @@ fn ioctl(context: &LsmContext) -> i32 {
             return Verdict::ALLOW;
         }
         match command as u16 {
-            FS_IOC_SETFLAGS | FS_IOC_FSSETXATTR | FS_IOC_SET_ENCRYPTION_POLICY => set_attributes(cage, dentry),
+            FS_IOC_SETFLAGS | FS_IOC_FSSETXATTR | FS_IOC_SET_ENCRYPTION_POLICY => {
+                set_attributes(cage, dentry, || Change::ALTERS)
+            }
             // For clones the kernel itself wants one descriptor for reading and one for writing.
             FIGETBSZ | FS_IOC_FIEMAP | FICLONE | FICLONERANGE => Verdict::ALLOW,
             // Type `T` has the terminal probes, FIONREAD and FIOCLEX.

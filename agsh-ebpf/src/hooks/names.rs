@@ -5,11 +5,11 @@ use agsh_common::rights::Rights;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
-use super::path::{Log, held, require, right_to_write};
+use super::path::{Log, held, is_vetting, judge_found, require, right_to_write};
 use crate::cage::{Cage, Verdict, confined};
 use crate::kernel::{Dentry, argument, layout};
 use crate::report::Report;
-use crate::walk;
+use crate::{hard_links, walk};
 
 const RENAME_EXCHANGE: u64 = 2;
 
@@ -39,7 +39,15 @@ pub fn path_mkdir(context: LsmContext) -> i32 {
 
 #[lsm(hook = "path_symlink")]
 pub fn path_symlink(context: LsmContext) -> i32 {
-    change_name(&context, Action::Create, Rights::WRITE)
+    confined(|cage| {
+        let dentry = Dentry(argument(&context, 1));
+        let found = walk::find(cage.table, dentry);
+        if found.rights().contains(Rights::WRITE) && !found.rights().allows_symbolic_links() && !is_vetting(cage) {
+            return Report::path(cage, Action::Create, dentry, Rights::WRITE, Cause::NoLinks as u8)
+                .decide(Verdict::EACCES);
+        }
+        judge_found(cage, dentry, found, || (Action::Create, Rights::WRITE, Log::Change))
+    })
 }
 
 #[lsm(hook = "path_unlink")]
@@ -49,7 +57,15 @@ pub fn path_unlink(context: LsmContext) -> i32 {
 
 #[lsm(hook = "path_rmdir")]
 pub fn path_rmdir(context: LsmContext) -> i32 {
-    change_name(&context, Action::Remove, Rights::REMOVE)
+    confined(|cage| {
+        let dentry = Dentry(argument(&context, 1));
+        let found = walk::find(cage.table, dentry);
+        // Where files are vetted, a directory is empty only once the worker has let them go.
+        let is_vetted = found.rights() & (Rights::VETTED | Rights::WRITE) == Rights::VETTED;
+        judge_found(cage, dentry, found, || {
+            (Action::Remove, if is_vetted { Rights::WRITE_DIR } else { Rights::REMOVE }, Log::Change)
+        })
+    })
 }
 
 #[lsm(hook = "path_link")]
@@ -85,13 +101,17 @@ fn relocate(cage: Cage, old: Dentry, new: Dentry, way: Way) -> Verdict {
     let directory = old.inode().is_directory();
     let (mut need_from, mut need_to) = (Rights::REMOVE, right_to_write(directory));
     let mut keeps_rights = if directory { from.same_subtree(to) } else { from.rights().contains(to.rights()) };
+    // Otherwise a protected file could be carried off, and another brought in, by the directory that both are in.
+    let mut is_pinned = directory && !from.rights().contains(Rights::WRITE);
     match way {
         Way::Link => need_from = Rights::NONE,
+        Way::Rename if to.rights().is_write_once() && new.inode().mode() != 0 => need_to |= Rights::REMOVE,
         Way::Rename => {}
         Way::Exchange => {
             let directory = new.inode().is_directory();
             need_from |= right_to_write(directory);
             need_to |= Rights::REMOVE;
+            is_pinned |= directory && !to.rights().contains(Rights::WRITE);
             keeps_rights &= if directory { from.same_subtree(to) } else { to.rights().contains(from.rights()) };
         }
     }
@@ -104,10 +124,14 @@ fn relocate(cage: Cage, old: Dentry, new: Dentry, way: Way) -> Verdict {
         (arrive, new, lacks_to, to.cause(), Verdict::EACCES)
     } else if !keeps_rights {
         (leave, old, to.rights().without(from.rights()), Cause::ChangesRights as u8, Verdict::EXDEV)
+    } else if is_pinned {
+        (leave, old, Rights::WRITE, Cause::Pinned as u8, Verdict::EXDEV)
     } else if to.is_private() {
         return Verdict::ALLOW;
     } else {
-        if way != Way::Link {
+        if way == Way::Link {
+            hard_links::note_link(cage, old);
+        } else {
             Report::path(cage, leave, old, need_from, from.cause()).decide(Verdict::ALLOW);
         }
         (arrive, new, need_to, to.cause(), Verdict::ALLOW)

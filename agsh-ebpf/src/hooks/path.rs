@@ -5,6 +5,7 @@ use agsh_common::rights::Rights;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 
 use crate::cage::{Cage, Verdict};
+use crate::hard_links;
 use crate::kernel::{Dentry, Task};
 use crate::report::Report;
 use crate::walk::{self, Found};
@@ -26,11 +27,16 @@ pub enum Log {
 #[inline(always)]
 pub fn held(cage: Cage, found: Found) -> Rights {
     let rights = found.rights();
-    // The worker's first thread does the vetting and nothing else. Verbs run on its other threads.
-    if rights.contains(Rights::VETTED) && bpf_get_current_pid_tgid() as u32 == cage.worker() {
-        return rights | Rights::WRITE;
+    if rights.contains(Rights::VETTED) && is_vetting(cage) {
+        return rights | Rights::WRITE | Rights::REMOVE;
     }
     rights
+}
+
+/// The worker's first thread does the vetting and nothing else. Verbs run on its other threads.
+#[inline(always)]
+pub fn is_vetting(cage: Cage) -> bool {
+    bpf_get_current_pid_tgid() as u32 == cage.worker()
 }
 
 /// The right that making or changing a directory, or anything else, takes.
@@ -39,9 +45,46 @@ pub fn right_to_write(directory: bool) -> Rights {
     if directory { Rights::WRITE_DIR } else { Rights::WRITE }
 }
 
+/// What a call would do to an existing file.
+#[derive(Clone, Copy)]
+pub struct Change {
+    /// It is about more than the file's times.
+    pub alters: bool,
+    /// The new mode would keep the owner out of a directory.
+    pub locks_out: bool,
+}
+
+impl Change {
+    pub const ALTERS: Self = Self { alters: true, locks_out: false };
+}
+
 #[inline(always)]
-pub fn set_attributes(cage: Cage, dentry: Dentry) -> Verdict {
-    judge(cage, dentry, || (Action::SetAttributes, right_to_write(dentry.inode().is_directory()), Log::FirstChange))
+pub fn set_attributes(cage: Cage, dentry: Dentry, change: impl FnOnce() -> Change) -> Verdict {
+    let found = walk::find(cage.table, dentry);
+    let (change, directory) = (change(), dentry.inode().is_directory());
+    if let Some(refusal) = refuse_in_place(cage, Action::SetAttributes, dentry, found, change.alters && !directory) {
+        return refusal;
+    }
+    // A directory that leads to a protected file lacks `WRITE`. Locking it would switch that file off.
+    judge_found(cage, dentry, found, || {
+        (Action::SetAttributes, right_to_write(directory && !change.locks_out), Log::FirstChange)
+    })
+}
+
+/// Refuses to alter a file that the run may replace, if it is one of git's objects or has other names.
+#[inline(always)]
+pub fn refuse_in_place(cage: Cage, action: Action, dentry: Dentry, found: Found, alters: bool) -> Option<Verdict> {
+    if !alters || !found.rights().contains(Rights::WRITE) || found.is_private() {
+        return None;
+    }
+    let (need, cause) = if found.rights().is_write_once() {
+        (Rights::REMOVE, Cause::Rules)
+    } else if hard_links::is_shared(cage, dentry) {
+        (Rights::WRITE, Cause::HardLinked)
+    } else {
+        return None;
+    };
+    Some(Report::path(cage, action, dentry, need, cause as u8).decide(Verdict::EACCES))
 }
 
 #[inline(always)]

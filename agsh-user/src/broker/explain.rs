@@ -73,8 +73,8 @@ pub fn explain(run: &Run, record: &Record, name: &[u8], hurry: bool) -> Option<E
     let operation = if cause == Cause::ChangesRights { "write" } else { operation };
     let rule = if cause == Cause::Rules { NOT_LOOKED_UP } else { BUILT_IN };
     let refusal = Refusal::fixed(operation, action_name, target, rule, advice(action, cause));
-    let recoverable =
-        cause == Cause::ChangesRights || matches!(action, Action::Ioctl | Action::CreateSocket | Action::SocketOption);
+    let recoverable = matches!(cause, Cause::ChangesRights | Cause::Pinned)
+        || matches!(action, Action::Ioctl | Action::CreateSocket | Action::SocketOption);
     Some(Explained::Denied { process, refusal, quiet: false, recoverable })
 }
 
@@ -196,6 +196,14 @@ fn name_of(action: Action) -> &'static str {
 fn advice(action: Action, cause: Cause) -> &'static str {
     match (cause, action) {
         (Cause::ChangesRights, _) => "the manifest gives other rights at the new name. Copy it there instead.",
+        (Cause::Pinned, _) => {
+            "this directory leads to a protected file, so it stays where it is. Copy what you need from it."
+        }
+        (Cause::NoLinks, _) => "git would write through a symbolic link there later, outside the sandbox. Use a copy.",
+        (Cause::HardLinked, _) => {
+            "the file has another hard link, perhaps in a package manager's cache, which would change too. \
+             Replace it with a copy first: cp -p FILE FILE.new && mv FILE.new FILE."
+        }
         (Cause::FoldedNames, _) => {
             "it lies in a case-insensitive directory, where any name could stand for a denied one. \
              Work in a case-sensitive directory, or grant this one with no deny inside it."

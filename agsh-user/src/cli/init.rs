@@ -22,10 +22,7 @@ const MAX_ENTRIES: usize = 1000;
 const RULES: &str = r#"
 [fs]
 # read = ["/srv/docs"]
-deny = [
-    { rule = "${workspace}/**/.env{,.*}", reason = "secrets" },
-    "!${workspace}/**/.env.{example,sample,template}",
-]
+# deny = ["private"]
 
 [net]
 # listen = ["localhost:3000"]

@@ -2,6 +2,7 @@
 
 pub mod clock;
 pub mod hangup;
+pub mod path;
 pub mod peer;
 mod stat;
 pub mod tcp_peer;

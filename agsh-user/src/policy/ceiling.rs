@@ -14,7 +14,7 @@ use super::error::Error;
 use super::http::{HttpRule, Site};
 use super::names::HostName;
 use super::network::open_ports;
-use super::pattern::Subject;
+use super::pattern::{Pattern, Subject};
 use super::ports::{EVERY_PORT, Ports};
 use super::rules::{Author, Kind, List};
 use super::sealed::Sealed;
@@ -64,6 +64,31 @@ impl Ceiling {
         let allowed =
             self.lists.iter().filter(covers).fold(Rights::NONE, |all, list| all | Effect::of(list.kind).granted);
         allowed.contains(rights & self.bounded_rights())
+    }
+
+    /// Whether a manifest or an approval may lift the guards from `subject`.
+    pub fn allows_unguard(&self, subject: &Subject) -> bool {
+        !self.bounded.contains(&Kind::Unguard) || self.unguardable().any(|pattern| pattern.compare(subject).covered)
+    }
+
+    fn unguardable(&self) -> impl Iterator<Item = &Pattern> {
+        self.lists.iter().filter(|list| list.kind == Kind::Unguard).flat_map(List::patterns)
+    }
+
+    /// A pattern with a wildcard must be one of the ceiling's own, or start beneath one.
+    fn check_unguard(&self, sealed: &Sealed) -> Result<(), Error> {
+        let is_allowed = |pattern: &Pattern| {
+            !self.bounded.contains(&Kind::Unguard)
+                || self.unguardable().any(|own| own == pattern)
+                || pattern.split().is_some_and(|(start, _)| self.allows_unguard(&Subject::path(&start)))
+        };
+        for rule in sealed.lists.iter().filter(|list| list.kind == Kind::Unguard).flat_map(|list| &list.rules) {
+            if let Some(pattern) = rule.patterns.iter().find(|pattern| !is_allowed(pattern)) {
+                let example = format!("what the guards keep from a run at {pattern}");
+                return Err(self.refuse(rule.cite(Kind::Unguard), example, Kind::Unguard));
+            }
+        }
+        Ok(())
     }
 
     pub fn allows_address(&self, request: &NetRequest) -> bool {
@@ -135,6 +160,7 @@ impl Ceiling {
     pub fn check(&self, sealed: &Sealed) -> Result<(), Error> {
         self.check_network(&sealed.lists)?;
         self.check_http(sealed)?;
+        self.check_unguard(sealed)?;
         let mut walk =
             Tolerance { dfa: Dfa::new(Nfa::new(sealed, &self.lists)?, b".")?, bounded: self.bounded_rights() };
         search::find(&mut walk, sealed)?

@@ -1,12 +1,11 @@
 //! Fits a child's manifest inside its parent's.
 
-use agsh_common::rights::Rights;
-
+use super::effect::Effect;
 use super::error::Error;
 use super::grant::{Grant, Wish};
 use super::host::{Host, includes};
 use super::http::{HttpRule, Site};
-use super::judge::{hits, missing};
+use super::judge::hits;
 use super::linked;
 use super::rules::{Author, Kind, List};
 use super::sealed::Sealed;
@@ -21,7 +20,9 @@ const MAX_BORROWED: usize = 16;
 /// Its rules that rest on a grant are taken out and returned, since they must end when that does.
 pub fn fit(child: &mut Sealed, parent: &Sealed, grants: &[&Grant], home: &Home) -> Result<Option<Wish>, Error> {
     inherit(child, parent, home);
-    linked::keep_within(child, |program, rights| missing(&hits(parent, program), rights) == Rights::NONE);
+    linked::keep_within(child, |path, rights| {
+        hits(parent, path).iter().fold(Effect::default(), |sum, hit| sum | hit.effect).declared().contains(rights)
+    });
     if let Some(engine) = child.for_engine() {
         let fitted = in_either(parent, |outer| {
             let mut engine = engine.clone();
@@ -109,6 +110,7 @@ fn inherit(child: &mut Sealed, parent: &Sealed, home: &Home) {
             child.lists.push(list.clone());
         }
     }
+    child.survey.inherit(parent);
     // A secret's origins are in no deny, since they can change.
     child.http.extend(parent.http.iter().filter(|rule| rule.site == Site::OfSecret).map(HttpRule::without_methods));
     child.lists.extend((!child.http.is_empty()).then(|| Host::trust_grant(home)));

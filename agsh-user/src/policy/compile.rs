@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::unix::ffi::OsStrExt as _;
+use std::path::Path;
 use std::sync::Arc;
 
 use agsh_common::net::MAX_NET_RULES;
@@ -11,7 +12,8 @@ use zerocopy::FromZeros as _;
 
 use super::automaton::{Automaton, Nfa, StateId, minimize, project};
 use super::error::Error;
-use super::mounts::Mounts;
+use super::mounts::{Mounts, STAND_INS};
+use super::rules::{Author, Kind, List, Rule};
 use super::sealed::Sealed;
 
 /// Compiles `sealed` for a run that has these mounts.
@@ -77,7 +79,12 @@ impl Compiled<'_> {
 
 impl Paths {
     pub fn new(sealed: &Sealed, mounts: &Mounts) -> Result<Self, Error> {
-        let automaton = minimize(&project(Nfa::new(sealed, &[])?, mounts)?);
+        let mut sealed = sealed.clone();
+        if !sealed.survey.stand_ins.is_empty() {
+            let rule = Rule::built_in(Path::new(STAND_INS), "they hold no secret");
+            sealed.lists.push(List::new(Kind::Read, Author::BuiltIn, vec![rule]));
+        }
+        let automaton = minimize(&project(Nfa::new(&sealed, &[])?, mounts)?);
         let limit = MAX_STATES.min(MAX_TRANSITIONS / automaton.stride);
         if automaton.rights.len() > limit {
             return Err(Error::TooComplex { what: "states", limit });

@@ -30,6 +30,8 @@ pub struct Decision {
     pub reason: Option<String>,
     /// That rule is the host's.
     pub floor: bool,
+    /// That rule is a guard's.
+    pub guard: bool,
     /// It is a harmless probe, not worth showing.
     pub quiet: bool,
     /// The manifest line that would allow it.
@@ -88,6 +90,7 @@ pub(super) struct Question {
     pub kind: Kind,
     pub entry: String,
     pub within_ceiling: bool,
+    pub may_unguard: bool,
 }
 
 impl Question {
@@ -102,9 +105,10 @@ impl Question {
             Cause::Denied(hit) | Cause::Vetted(hit) | Cause::DirectoryOnly(hit) => (false, Some(*hit)),
         };
         let by_deny = !allowed && hit.is_some();
-        let floor = by_deny && hit.is_some_and(|hit| hit.list.author != Author::Manifest);
+        let guard = by_deny && hit.is_some_and(|hit| hit.list.author.is_guard());
+        let floor = by_deny && !guard && hit.is_some_and(|hit| hit.list.author != Author::Manifest);
         let proxied = hit.is_some_and(|hit| hit.list.kind == Kind::Proxied);
-        let can_ask = !allowed && !floor && !proxied && self.within_ceiling;
+        let can_ask = !allowed && !floor && !proxied && self.within_ceiling && (!guard || self.may_unguard);
         let suggestion = (can_ask && !by_deny).then(|| format!("{} = [{}]", self.kind.key(), quote(&self.entry)));
         let request = self.kind.key().split_once('.').filter(|_| can_ask);
         let rule = hit.map_or_else(|| NO_RULE.into(), |hit| hit.rule.cite(hit.list.kind));
@@ -119,7 +123,15 @@ impl Question {
             _ => format!("{} of", self.operation),
         };
         let because = reason.as_ref().map(|reason| format!(" ({})", reason.trim_end_matches('.'))).unwrap_or_default();
-        let advice = advice(cause, floor, suggestion.as_deref());
+        let mut advice = advice(cause, floor, suggestion.as_deref());
+        if guard && matches!(cause, Cause::Denied(_)) {
+            advice = if self.may_unguard {
+                let line = format!("unguard = [{}]", quote(&self.entry));
+                format!("This is a guard, which no grant lifts. Do it outside agsh, or add {line} to the manifest.")
+            } else {
+                "This is a guard, and this host lets no manifest lift it; do it outside agsh.".into()
+            };
+        }
         let message = format!("agsh {verdict} {action} {}: {rule}{because}. {advice}", self.target);
         Decision {
             allowed,
@@ -128,6 +140,7 @@ impl Question {
             by_deny,
             reason,
             floor,
+            guard,
             quiet: quiet && !allowed,
             suggestion,
             request: request.map(|(table, list)| serde_json::json!({ table: { list: [self.entry] } })),
@@ -152,7 +165,7 @@ fn advice(cause: &Cause, floor: bool, suggestion: Option<&str>) -> String {
         Cause::Denied(_) if floor => "This is the host's floor, which no manifest lifts; do it outside agsh.",
         Cause::Denied(_) => "A deny beats every grant; do it outside agsh, or change that rule and start a new run.",
         Cause::Vetted(_) => {
-            "agsh writes this file only through git's own commands, and only with settings that start no program. \
+            "agsh writes this file only through git's own commands, and only with settings that start no program and leave your remotes alone. \
              Use git for it, or make the change outside agsh."
         }
         Cause::DirectoryOnly(_) => {

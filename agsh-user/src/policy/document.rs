@@ -55,6 +55,11 @@ impl Source {
         Ok((floor, ceiling, egress))
     }
 
+    /// Parses a group of guards.
+    pub(super) fn guards(&self) -> Result<Body, Error> {
+        self.body(&self.table()?, Section::Guards)
+    }
+
     fn check_version(&self, value: &Value) -> Result<(), Error> {
         if value.get_ref().as_integer().is_some_and(|number| number.as_str() == VERSION) {
             return Ok(());
@@ -249,6 +254,7 @@ enum Section {
     Engine,
     Floor,
     Ceiling,
+    Guards,
 }
 
 impl Section {
@@ -261,8 +267,14 @@ impl Section {
         let messages = [("messages.send", Field::MessagesSend), ("messages.receive", Field::MessagesReceive)];
         let limits = Limit::ALL.map(|limit| (limit.key(), Field::Limit(limit)));
         let allowed = |(_, field): &(&str, Field)| match (self, *field) {
+            (Self::Guards, field) => {
+                matches!(field, Field::List(kind) if kind.restricts() || kind.is_only_for_guards())
+            }
+            (_, Field::List(kind)) if kind.is_only_for_guards() => false,
             (Self::Engine, field) => matches!(field, Field::List(_) | Field::Http | Field::EnvPass | Field::EnvSet),
-            (Self::Manifest, _) | (_, Field::Limit(_)) | (Self::Ceiling, Field::Verbs | Field::Http) => true,
+            (Self::Manifest, _)
+            | (_, Field::Limit(_))
+            | (Self::Ceiling, Field::Verbs | Field::Http | Field::List(Kind::Unguard)) => true,
             (Self::Floor, Field::List(kind)) => kind.restricts() && kind != Kind::Vetted,
             (Self::Ceiling, Field::List(kind)) => kind.grants() && !matches!(kind, Kind::Private | Kind::Listing),
             _ => false,

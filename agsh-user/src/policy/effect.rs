@@ -19,20 +19,40 @@ pub struct Effect {
     pub denied: Rights,
     /// What the ceiling allows. It plays no part in [`Self::rights`].
     pub tolerated: Rights,
+    pub conditions: Conditions,
+}
+
+/// Limits on how a path that is granted for writing may be changed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Conditions(u8);
+
+impl Conditions {
     /// The name leads to a protected path, so a link in its place would lead around the protection.
-    pub directory_only: bool,
-    pub vetted: bool,
+    pub const DIRECTORY_ONLY: Self = Self(1);
+    pub const VETTED: Self = Self(1 << 1);
+    pub const NO_LINKS: Self = Self(1 << 2);
+    pub const NO_REMOVE: Self = Self(1 << 3);
+    pub const WRITE_ONCE: Self = Self(1 << 4);
+
+    pub fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
 }
 
 impl Effect {
     pub fn directory_only() -> Self {
-        Self { directory_only: true, ..Self::default() }
+        Self { conditions: Conditions::DIRECTORY_ONLY, ..Self::default() }
     }
 
     pub fn of(kind: Kind) -> Self {
         let none = Self::default();
         let grant = |rights| Self { granted: Rights::READ | rights, ..none };
         let deny = |denied| Self { denied, ..none };
+        let limit = |conditions| Self { conditions, ..none };
         match kind {
             Kind::Read | Kind::Listing => grant(Rights::NONE),
             Kind::Write => grant(CHANGE),
@@ -45,7 +65,10 @@ impl Effect {
             Kind::DenyWrite => deny(CHANGE | Rights::VETTED),
             Kind::ExecDeny => deny(RUN),
             Kind::NetDeny => deny(Rights::UNIX),
-            Kind::Vetted => Self { vetted: true, ..none },
+            Kind::Vetted | Kind::RestoreOnly => limit(Conditions::VETTED),
+            Kind::NoLinks => limit(Conditions::NO_LINKS),
+            Kind::NoRemove => limit(Conditions::NO_REMOVE.with(Conditions::NO_LINKS)),
+            Kind::WriteOnce => limit(Conditions::WRITE_ONCE.with(Conditions::NO_REMOVE).with(Conditions::NO_LINKS)),
             _ => none,
         }
     }
@@ -55,12 +78,25 @@ impl Effect {
         self.granted.without(self.denied)
     }
 
+    /// The conditions, as [`Rights`] encodes them.
     pub fn rights(self) -> Rights {
-        let rights = self.declared();
-        if self.vetted && rights.contains(Rights::WRITE) {
+        let mut rights = self.declared();
+        if !rights.contains(Rights::WRITE) {
+            return rights;
+        }
+        let has = |condition| self.conditions.contains(condition);
+        if has(Conditions::NO_REMOVE) {
+            rights = rights.without(Rights::REMOVE);
+        }
+        if has(Conditions::WRITE_ONCE) {
+            rights = rights.without(Rights::WRITE_DIR);
+        }
+        if has(Conditions::VETTED) {
             rights.without(Rights::WRITE) | Rights::VETTED
-        } else if self.directory_only {
+        } else if has(Conditions::DIRECTORY_ONLY) {
             rights.without(Rights::WRITE)
+        } else if has(Conditions::NO_LINKS) {
+            rights | Rights::VETTED
         } else {
             rights
         }
@@ -75,8 +111,7 @@ impl BitOr for Effect {
             granted: self.granted | other.granted,
             denied: self.denied | other.denied,
             tolerated: self.tolerated | other.tolerated,
-            directory_only: self.directory_only | other.directory_only,
-            vetted: self.vetted | other.vetted,
+            conditions: self.conditions.with(other.conditions),
         }
     }
 }
@@ -89,8 +124,11 @@ impl BitOrAssign for Effect {
 
 /// Whether the names on the way to a rule of this kind are [`Effect::directory_only`].
 pub fn guards_the_way(kind: Kind) -> bool {
-    matches!(kind, Kind::Deny | Kind::DenyWrite | Kind::Vetted)
+    matches!(kind, Kind::Deny | Kind::DenyWrite | Kind::Vetted | Kind::RestoreOnly | Kind::NoRemove)
 }
+
+/// Nothing can be made beneath these, so no rule for a name at any depth need be followed there.
+pub const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/tty", "/dev/ptmx", "/dev/pts"];
 
 /// On which side of a private directory's mount a pattern applies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -98,7 +136,7 @@ pub enum Reach {
     Both,
     /// A grant of the private directory itself, which must not open up the kept paths.
     Private,
-    /// The floor's protection of a name wherever it is. Nothing in a private directory outlasts the run.
+    /// The floor's or a guard's protection of a name wherever it is. Nothing in a private directory outlasts the run.
     Host,
 }
 
@@ -106,9 +144,10 @@ impl Reach {
     pub fn of(pattern: &Pattern, list: &List, sealed: &Sealed) -> Self {
         let Pattern::Path(parts) = pattern else { return Self::Both };
         let is_private = || pattern.as_literal().is_some_and(|path| sealed.private.contains(&path));
+        let is_the_hosts = list.author.is_guard() || (list.kind, list.author) == (Kind::DenyWrite, Author::Host);
         if list.kind.grants() && is_private() {
             Self::Private
-        } else if (list.kind, list.author, parts.first()) == (Kind::DenyWrite, Author::Host, Some(&Part::AnyDepth)) {
+        } else if is_the_hosts && parts.first() == Some(&Part::AnyDepth) {
             Self::Host
         } else {
             Self::Both

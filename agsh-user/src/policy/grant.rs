@@ -205,7 +205,7 @@ impl Sealed {
         lifted
     }
 
-    /// A deny of the manifest's gives way to a grant that names a path inside it outright, and only for that
+    /// A deny of the manifest's, or a guard, gives way to a grant that names a path inside it outright, and only for that
     /// grant's rights. So an approval of a directory never opens the `.env` within it.
     fn lift_path(&mut self, kind: Kind, wanted: &Rule, lifted: &mut Vec<String>) {
         // A grant of a private directory does not reach the host's files in it, so neither may this.
@@ -215,12 +215,17 @@ impl Sealed {
             return;
         };
         let (subject, mut added) = (Subject::path(&path), Vec::new());
-        for list in self.lists.iter_mut().filter(|list| list.author == Author::Manifest && !list.carves_out(&subject)) {
+        let may_unguard = self.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_unguard(&subject));
+        let gives_way = |list: &List| list.author == Author::Manifest || (list.author.is_guard() && may_unguard);
+        for list in self.lists.iter_mut().filter(|list| gives_way(list) && !list.carves_out(&subject)) {
             let still_denied: &[Kind] = match (list.kind, kind) {
                 (Kind::Deny, Kind::Read) => &[Kind::DenyWrite, Kind::ExecDeny, Kind::NetDeny],
                 (Kind::Deny, Kind::Write) => &[Kind::ExecDeny, Kind::NetDeny],
                 (Kind::Deny, Kind::Exec) => &[Kind::DenyWrite, Kind::NetDeny],
-                (Kind::DenyWrite, Kind::Write) | (Kind::ExecDeny, Kind::Exec) | (Kind::NetDeny, Kind::Unix) => &[],
+                (Kind::Deny, Kind::Unix) => &[Kind::DenyWrite, Kind::ExecDeny],
+                (Kind::DenyWrite | Kind::RestoreOnly | Kind::NoRemove, Kind::Write)
+                | (Kind::ExecDeny, Kind::Exec)
+                | (Kind::NetDeny, Kind::Unix) => &[],
                 _ => continue,
             };
             let mut rules = Vec::new();
@@ -231,7 +236,7 @@ impl Sealed {
             }
             let Some(first) = rules.first() else { continue };
             let rest = Rule { patterns: wanted.patterns.clone(), ..first.clone() };
-            added.extend(still_denied.iter().map(|&kind| List::new(kind, Author::Manifest, vec![rest.clone()])));
+            added.extend(still_denied.iter().map(|&kind| List::new(kind, list.author, vec![rest.clone()])));
             lifted.extend(rules.iter().map(|rule| explain(rule, list.kind)));
             added.push(List {
                 rules,

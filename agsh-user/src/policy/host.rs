@@ -10,15 +10,15 @@ use super::ceiling::Ceiling;
 use super::document::Body;
 use super::egress::EgressSettings;
 use super::error::Error;
-use super::git_dir::normalize;
 use super::limits::Limit;
 use super::links::Links;
 use super::pattern::{Pattern, Places};
 use super::rules::{Author, Kind, List, Rule};
 use super::sealed::Sealed;
 use super::source::Source;
-use super::{linked, listeners, roles, validate, verbs};
+use super::{guards, linked, listeners, roles, validate, verbs};
 use crate::home::Home;
+use crate::os::path::normalize;
 
 const BUILT_IN: &str = include_str!("../../../policies/host.toml");
 
@@ -79,7 +79,8 @@ impl Host {
         validate::check(sealed)?;
         let user_home = normalize(user_home);
         validate::check_path("the user's home directory", &user_home)?;
-        for list in self.floor(&Places { workspace: &sealed.workspace, home: &user_home, git_dir: None }, home)? {
+        let floor = self.floor(&Places { workspace: &sealed.workspace, home: &user_home, git_dir: None }, home)?;
+        for list in floor.into_iter().chain(guards::lists(&sealed.workspace, &user_home)?) {
             if !sealed.lists.iter().any(|held| includes(held, &list)) {
                 sealed.lists.push(list);
             }
@@ -183,7 +184,7 @@ impl Host {
         for (source, body) in &self.ceilings {
             lists.extend(List::all_in(source, body, Author::Host, places)?);
         }
-        lists.retain(|list| list.kind.grants() && list.kind != Kind::Private);
+        lists.retain(|list| (list.kind.grants() && list.kind != Kind::Private) || list.kind == Kind::Unguard);
         for rule in lists.iter_mut().flat_map(|list| list.rules.iter_mut().chain(&mut list.carve_outs)) {
             let real: Vec<_> = rule.patterns.iter().filter_map(|pattern| self.real_patterns.get(pattern)).collect();
             rule.patterns.extend(real.into_iter().cloned());

@@ -8,7 +8,7 @@ use agsh_common::net::flag::CONNECT;
 use agsh_common::rights::Rights;
 
 use super::decision::{Cause, Decision, Question, kind_granting};
-use super::effect::{CHANGE, Effect, Reach, guards_the_way};
+use super::effect::{CHANGE, Conditions, DEVICES, Effect, Reach, guards_the_way};
 use super::error::Error;
 use super::pattern::Subject;
 use super::rules::{Author, Kind, List, Rule};
@@ -39,16 +39,22 @@ pub(super) struct Hit<'a> {
 
 pub(super) fn hits<'a>(sealed: &'a Sealed, subject: &Subject) -> Vec<Hit<'a>> {
     let holds = |dir: &PathBuf| subject.is_within(dir);
-    let in_private = sealed.private.iter().any(holds) && !sealed.kept.iter().any(holds);
+    let is_device = DEVICES.iter().any(|device| subject.is_within(device.as_ref()));
+    let in_private = (is_device || sealed.private.iter().any(holds)) && !sealed.kept.iter().any(holds);
+    let is_unguarded = sealed.unguarded().any(|pattern| pattern.compare(subject).covered);
     let mut hits = Vec::new();
     for (list, rule, pattern) in sealed.lists.near(subject) {
         let list = &sealed.lists[list];
+        if is_unguarded && list.author.is_guard() {
+            continue;
+        }
         let (rule, pattern) = (&list.rules[rule], &list.rules[rule].patterns[pattern]);
         let found = pattern.compare(subject);
         let matched = if list.kind.is_exact() { found.exact } else { found.covered };
         let on_the_way = found.on_the_way && guards_the_way(list.kind);
         let out_of_reach = if in_private { Reach::Host } else { Reach::Private };
-        if (matched || on_the_way) && Reach::of(pattern, list, sealed) != out_of_reach && !list.carves_out(subject) {
+        if (matched || on_the_way) && Reach::of(pattern, list, sealed) != out_of_reach && !list.lifts(pattern, subject)
+        {
             let effects = [matched.then(|| Effect::of(list.kind)), on_the_way.then(Effect::directory_only)];
             hits.extend(effects.into_iter().flatten().map(|effect| Hit { list, rule, effect }));
         }
@@ -94,6 +100,16 @@ impl Judge {
         let hits: Vec<Hit> = aliases.iter().flat_map(|alias| hits(&self.sealed, &Subject::path(alias))).collect();
         let hit = grant(&hits, need).filter(|_| missing(&hits, need) == Rights::NONE)?;
         Some((kind_granting(need).1, hit.rule.cite(hit.list.kind)))
+    }
+
+    pub fn rights(&self, path: &Path) -> Rights {
+        rights(&hits(&self.sealed, &Subject::path(path)))
+    }
+
+    /// Whether a rule of this kind covers `path`.
+    pub fn is_under(&self, kind: Kind, path: &Path) -> bool {
+        let hits = hits(&self.sealed, &Subject::path(path));
+        hits.iter().any(|hit| hit.list.kind == kind && hit.effect == Effect::of(kind))
     }
 
     /// The refusal of a file of the host's that the run cannot see, because it has its own `dir`.
@@ -143,7 +159,8 @@ impl Judge {
         let (kind, operation, _) = kind_granting(rights);
         let granted = Effect::of(kind).granted;
         let within_ceiling = self.sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_path(subject, granted));
-        Question { operation, target, kind, entry, within_ceiling }
+        let may_unguard = self.sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_unguard(subject));
+        Question { operation, target, kind, entry, within_ceiling, may_unguard }
     }
 
     fn decide_subjects(&self, subjects: &[Subject], need: Rights, target: String, entry: String) -> Decision {
@@ -189,13 +206,17 @@ impl Judge {
             }
             _ => target.clone(),
         };
-        let question = Question { operation, target, kind, entry, within_ceiling };
+        let question = Question { operation, target, kind, entry, within_ceiling, may_unguard: false };
         question.answer(&cause, hits.iter().any(|hit| hit.list.kind == quiet))
     }
 }
 
+pub(super) fn rights(hits: &[Hit]) -> Rights {
+    hits.iter().fold(Effect::default(), |sum, hit| sum | hit.effect).rights()
+}
+
 pub(super) fn missing(hits: &[Hit], need: Rights) -> Rights {
-    need.without(hits.iter().fold(Effect::default(), |sum, hit| sum | hit.effect).rights())
+    need.without(rights(hits))
 }
 
 pub(super) fn grant<'a>(hits: &[Hit<'a>], need: Rights) -> Option<Hit<'a>> {
@@ -203,29 +224,32 @@ pub(super) fn grant<'a>(hits: &[Hit<'a>], need: Rights) -> Option<Hit<'a>> {
     let grants = hits.iter().filter(|hit| hit.effect.granted.intersects(need & right));
     // Of equals this takes the last, and the manifest's own rules come after its roles'.
     let grant = grants.max_by_key(|hit| hit.list.kind == kind || hit.effect.granted.contains(CHANGE));
-    grant.or_else(|| hits.iter().find(|hit| hit.effect.vetted)).copied()
+    grant.or_else(|| hits.iter().find(|hit| hit.effect.conditions.contains(Conditions::VETTED))).copied()
 }
 
 /// The rule that takes some of `missing` away, if one does.
 fn restriction<'a>(hits: &[Hit<'a>], missing: Rights) -> Option<Cause<'a>> {
+    let is_granted = hits.iter().any(|hit| hit.effect.granted.contains(missing));
+    let under = |condition, takes| {
+        let hit = firmest(hits, |hit| hit.effect.conditions.contains(condition));
+        hit.filter(|_| missing.intersects(takes))
+    };
     if let Some(deny) = firmest(hits, |hit| hit.effect.denied.intersects(missing)) {
         return Some(Cause::Denied(deny));
     }
-    if !missing.contains(Rights::WRITE) {
+    if !is_granted {
         return None;
     }
-    match firmest(hits, |hit| hit.effect.vetted) {
-        Some(vetted) => {
-            hits.iter().any(|hit| hit.effect.granted.contains(Rights::WRITE)).then_some(Cause::Vetted(vetted))
-        }
-        None => firmest(hits, |hit| hit.effect.directory_only).map(Cause::DirectoryOnly),
+    if let Some(hit) = under(Conditions::VETTED, Rights::WRITE) {
+        return Some(if hit.list.kind == Kind::Vetted { Cause::Vetted(hit) } else { Cause::Denied(hit) });
     }
+    let kept = under(Conditions::WRITE_ONCE, CHANGE).or_else(|| under(Conditions::NO_REMOVE, Rights::REMOVE));
+    kept.map(Cause::Denied).or_else(|| under(Conditions::DIRECTORY_ONLY, Rights::WRITE).map(Cause::DirectoryOnly))
 }
 
-/// Prefers a rule of the host's, since removing one of the manifest's would then not help.
+/// Prefers the floor to the manifest, and that to a guard, since lifting the later would not help.
 pub(super) fn firmest<'a>(hits: &[Hit<'a>], applies: impl Fn(&Hit) -> bool) -> Option<Hit<'a>> {
-    hits.iter()
-        .copied()
-        .filter(applies)
-        .min_by_key(|hit| (hit.list.author == Author::Manifest, hit.list.kind == Kind::Proxied))
+    hits.iter().copied().filter(applies).min_by_key(|hit| {
+        (hit.list.author.is_guard(), hit.list.author == Author::Manifest, hit.list.kind == Kind::Proxied)
+    })
 }

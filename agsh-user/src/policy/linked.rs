@@ -58,18 +58,20 @@ pub fn add(sealed: &mut Sealed, links: &mut Links) {
     }
 }
 
-/// Drops the targets that are not `allowed` the rights to run. A ceiling or a parent then narrows the run, and does not
-/// refuse it for a link that its manifest never named.
+/// Drops the linked grants whose rights are not `allowed`. A ceiling or a parent then narrows the run, and does not
+/// refuse it for a path that its manifest never named.
 pub fn keep_within(sealed: &mut Sealed, allowed: impl Fn(&Subject, Rights) -> bool) {
-    let rights = Effect::of(Kind::Exec).granted;
-    let stays = |pattern: &Pattern| pattern.as_literal().is_some_and(|path| allowed(&Subject::path(&path), rights));
+    let stays = |kind: Kind, pattern: &Pattern| {
+        pattern.as_literal().is_some_and(|path| allowed(&Subject::path(&path), Effect::of(kind).granted))
+    };
     let is_linked = |list: &List| list.author == Author::Link;
     // Changing the lists drops what has been worked out from them.
-    if sealed.lists.iter().filter(|list| is_linked(list)).flat_map(List::patterns).all(stays) {
+    if sealed.lists.iter().filter(|list| is_linked(list)).all(|list| list.patterns().all(|it| stays(list.kind, it))) {
         return;
     }
     for list in sealed.lists.iter_mut().filter(|list| is_linked(list)) {
-        list.rules.iter_mut().for_each(|rule| rule.patterns.retain(stays));
+        let kind = list.kind;
+        list.rules.iter_mut().for_each(|rule| rule.patterns.retain(|pattern| stays(kind, pattern)));
         list.rules.retain(|rule| !rule.patterns.is_empty());
     }
 }

@@ -63,10 +63,10 @@ impl Links {
     pub fn resolve(&mut self, list: &mut List, workspace: &Path) {
         let (kind, carved) = (list.kind, list.carved().cloned().collect::<Vec<_>>());
         if kind.restricts() {
-            list.rules.iter_mut().for_each(|rule| self.add_targets(rule, workspace, &carved));
+            list.rules.iter_mut().for_each(|rule| self.add_targets(rule, &[workspace.into()], &carved));
         } else if kind.grants() && kind != Kind::Private {
             list.rules.iter_mut().for_each(|rule| self.replace_trusted(rule, kind));
-            list.carve_outs.iter_mut().for_each(|rule| self.add_targets(rule, workspace, &[]));
+            list.carve_outs.iter_mut().for_each(|rule| self.add_targets(rule, &[workspace.into()], &[]));
         } else if kind != Kind::Private {
             for pattern in list.rules.iter_mut().chain(&mut list.carve_outs).flat_map(|rule| &mut rule.patterns) {
                 if !self.is_free_of_links(pattern) {
@@ -155,21 +155,31 @@ impl Links {
         }
     }
 
-    fn add_targets(&mut self, rule: &mut Rule, workspace: &Path, carved: &[Pattern]) {
+    pub fn add_targets(&mut self, rule: &mut Rule, starts: &[PathBuf], carved: &[Pattern]) {
+        let targets = self.targets(rule, starts, carved);
+        add_new(&mut rule.patterns, targets);
+    }
+
+    /// What the patterns of `rule` come to by way of the links that they match now. Walking whole trees would make every
+    /// start slow, so a `**` is tried only as nothing and as the way to each of `starts`.
+    pub fn targets(&mut self, rule: &Rule, starts: &[PathBuf], carved: &[Pattern]) -> Vec<Pattern> {
         let mut targets = Vec::new();
         for pattern in &rule.patterns {
             if let Pattern::Path(parts) = pattern
                 && !(parts.iter().all(|part| matches!(part, Part::Literal(_))) && self.is_free_of_links(pattern))
             {
-                self.find_targets(parts, workspace, carved, &mut targets);
+                self.find_targets(parts, starts, carved, &mut targets);
             }
         }
-        add_new(&mut rule.patterns, targets);
+        targets
     }
 
-    /// Looks for links among the files that `parts` match now. Walking whole trees would make every
-    /// start slow, so a `**` is tried only as nothing and as the way to the workspace.
-    fn find_targets(&mut self, parts: &[Part], workspace: &Path, carved: &[Pattern], targets: &mut Vec<Pattern>) {
+    /// Where `path` leads by way of anybody's links, and those links.
+    pub fn way(&mut self, path: &Path) -> Option<(PathBuf, Vec<PathBuf>)> {
+        self.trace(path, false).ok()
+    }
+
+    fn find_targets(&mut self, parts: &[Part], starts: &[PathBuf], carved: &[Pattern], targets: &mut Vec<Pattern>) {
         let mut pending = vec![(PathBuf::from("/"), parts)];
         while let Some((mut path, rest)) = pending.pop() {
             match self.node(&path) {
@@ -195,9 +205,8 @@ impl Links {
                     pending.extend(self.matching(&path, glob).into_iter().map(|entry| (entry, rest)));
                 }
                 [Part::AnyDepth, rest @ ..] => {
-                    if workspace.starts_with(&path) && workspace != path {
-                        pending.push((workspace.into(), rest));
-                    }
+                    let beneath = starts.iter().filter(|start| start.starts_with(&path) && **start != path);
+                    pending.extend(beneath.map(|start| (start.clone(), rest)));
                     pending.push((path, rest));
                 }
                 [] => {}

@@ -12,6 +12,11 @@ use crate::text;
 const MAX_MOUNTS: usize = 100_000;
 /// File systems that take several spellings for one name.
 const FOLDING: [&str; 9] = ["vfat", "msdos", "exfat", "ntfs", "ntfs3", "hfs", "hfsplus", "cifs", "smb3"];
+/// The name of the tmpfs that holds a run's stand-ins, each under the path of the file that it covers.
+pub const STAND_IN_SOURCE: &str = "agsh-stand-ins";
+/// A stand-in counts as mounted in this directory, which does not exist. So it has rights of its own, and the file
+/// beneath it keeps its rules for when the mount is gone, as it is once that file is replaced from outside.
+pub(super) const STAND_INS: &str = "/agsh-stand-ins";
 const MINOR_BITS: u32 = 20;
 
 /// A visible mount. Its paths are empty for a root, and otherwise like `/a/b`.
@@ -26,6 +31,7 @@ pub(super) struct Mount {
     pub covered: Vec<Vec<u8>>,
     pub is_tmpfs: bool,
     pub folds_names: bool,
+    is_stand_in: bool,
 }
 
 impl Mount {
@@ -52,11 +58,14 @@ impl Mounts {
         let texts = mountinfo.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
         let malformed =
             |line| Error::Invalid(format!("cannot read this line of mountinfo: {}", text::from_bytes(line)));
-        let lines: Vec<Line> = (texts.take(MAX_MOUNTS + 1))
+        let mut lines: Vec<Line> = (texts.take(MAX_MOUNTS + 1))
             .map(|line| parse_line(line).ok_or_else(|| malformed(line)))
             .collect::<Result<_, _>>()?;
         if lines.len() > MAX_MOUNTS {
             return Err(Error::Invalid(format!("there are more than {MAX_MOUNTS} mounts")));
+        }
+        for (number, line) in lines.iter_mut().filter(|line| line.mount.is_stand_in).enumerate() {
+            line.mount.point = format!("{STAND_INS}/{number}").into();
         }
         let index_of: HashMap<&[u8], usize> = lines.iter().enumerate().map(|(index, line)| (line.id, index)).collect();
         // The last place is for the mounts whose parent is out of sight.
@@ -95,7 +104,9 @@ impl Mounts {
     pub fn aliases(&self, device: u32, path: &[u8]) -> Vec<PathBuf> {
         let path = trim_root(path);
         let showing = self.visible.iter().filter(|mount| mount.device == device && mount.shows(path));
-        let absolute = showing.map(|mount| [&mount.point, &path[mount.root.len()..]].concat());
+        let absolute = showing.map(|mount| {
+            if mount.is_stand_in { path.into() } else { [&mount.point, &path[mount.root.len()..]].concat() }
+        });
         let mut aliases: Vec<PathBuf> =
             absolute.map(|path| if path.is_empty() { "/".into() } else { OsString::from_vec(path).into() }).collect();
         aliases.sort();
@@ -125,7 +136,7 @@ fn uppermost(lines: &[Line], siblings: &[usize]) -> Vec<usize> {
 fn parse_line(line: &[u8]) -> Option<Line<'_>> {
     let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
     let [id, parent, device, root, point, _options, rest @ ..] = fields.as_slice() else { return None };
-    let [_, kind, _source, options @ ..] = &rest[rest.iter().position(|field| field == b"-")?..] else { return None };
+    let [_, kind, source, options @ ..] = &rest[rest.iter().position(|field| field == b"-")?..] else { return None };
     let (major, minor) = str::from_utf8(device).ok()?.split_once(':')?;
     let (major, minor): (u32, u32) = (major.parse().ok()?, minor.parse().ok()?);
     let from_windows = || options.iter().any(|options| text::from_bytes(options).contains("aname=drvfs"));
@@ -136,6 +147,7 @@ fn parse_line(line: &[u8]) -> Option<Line<'_>> {
         point: path(point),
         covered: Vec::new(),
         is_tmpfs: kind == b"tmpfs",
+        is_stand_in: kind == b"tmpfs" && *source == STAND_IN_SOURCE.as_bytes(),
         folds_names: FOLDING.iter().any(|name| name.as_bytes() == *kind) || (kind == b"9p" && from_windows()),
     };
     Some(Line { id, parent, mount })

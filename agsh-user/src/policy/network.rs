@@ -123,7 +123,8 @@ impl Judge {
         let within_ceiling =
             self.sealed().ceiling.as_ref().is_none_or(|ceiling| ceiling.ports_of(name).contains(protocol, port));
         let target = target.unwrap_or_else(|| entry.clone());
-        let question = Question { operation: "connect", target, kind: Kind::Connect, entry, within_ceiling };
+        let question =
+            Question { operation: "connect", target, kind: Kind::Connect, entry, may_unguard: false, within_ceiling };
         question.answer(&cause, hits.iter().any(|hit| hit.list.kind == Kind::QuietConnect))
     }
 
@@ -291,6 +292,7 @@ impl Decision {
             by_deny: false,
             reason: None,
             floor: false,
+            guard: false,
             quiet: false,
             suggestion: None,
             request: None,

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use super::address::{self, Block};
 use super::error::Error;
 use super::glob;
+use super::guards::{self, Survey};
 use super::http::{HttpRule, Written};
 use super::limits::Limits;
 use super::pattern::Pattern;
@@ -32,6 +33,7 @@ struct Form {
     kept: Vec<PathBuf>,
     http: Vec<String>,
     rules: Vec<Group>,
+    guards: Option<String>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -83,8 +85,13 @@ impl Sealed {
     }
 
     fn from_form(form: Form) -> Result<Self, String> {
+        let mut lists = form.rules.iter().map(list).collect::<Result<Vec<_>, _>>()?;
+        // The log has only their version, so these are today's.
+        if form.guards.is_some() {
+            lists.extend(guards::lists(&form.workspace, &form.home).map_err(|error| error.to_string())?);
+        }
         Ok(Self {
-            lists: form.rules.iter().map(list).collect::<Result<Vec<_>, _>>()?.into(),
+            lists: lists.into(),
             http: form.http.iter().map(|rule| http_rule(rule)).collect::<Result<_, _>>()?,
             workspace: form.workspace,
             home: form.home,
@@ -100,6 +107,7 @@ impl Sealed {
             engine: None,
             ceiling: None,
             recording: None,
+            survey: Survey::default(),
         })
     }
 }

@@ -9,10 +9,10 @@ use super::address::{self, Block};
 use super::document::{Body, Entry};
 use super::error::Error;
 use super::names::NameRule;
-use super::pattern::{Pattern, Places, Subject};
+use super::pattern::{Part, Pattern, Places, Subject};
 use super::source::Source;
 
-/// Patterns of one run, after braces. The shipped roles and the floor together have about 400.
+/// Patterns of one run, after braces. The shipped roles and the guards together have about 900.
 pub const MAX_PATTERNS: usize = 4096;
 /// The directories that a run can have a copy of. The enforcer mounts over them as root, so the list is fixed.
 pub const PRIVATE_DIRS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
@@ -44,10 +44,23 @@ pub enum Kind {
     QuietUnix,
     /// The hosts of `[[net.http]]`, which the run may not reach but through the proxy. Nobody writes this list.
     Proxied,
+    /// Paths that no guard applies to.
+    Unguard,
+    /// This and the rest are only for guards. git may put back what its history has there, and nothing else is written.
+    RestoreOnly,
+    NoLinks,
+    /// Only git removes the name.
+    NoRemove,
+    /// A file can be made there, and then stays as it is.
+    WriteOnce,
+    /// A file that is there at the start is hidden, unless git's objects hold its content anyway.
+    Secret,
+    /// The same, but only its credentials are hidden.
+    Redact,
 }
 
 impl Kind {
-    pub(super) const KEYS: [(Self, &str); 21] = [
+    pub(super) const KEYS: [(Self, &str); 28] = [
         (Self::Read, "fs.read"),
         (Self::Listing, "fs.list"),
         (Self::Write, "fs.write"),
@@ -69,6 +82,13 @@ impl Kind {
         (Self::QuietListen, "quiet.listen"),
         (Self::QuietUnix, "quiet.unix"),
         (Self::Proxied, "net.http"),
+        (Self::Unguard, "unguard"),
+        (Self::RestoreOnly, "fs.restore_only"),
+        (Self::NoLinks, "fs.no_links"),
+        (Self::NoRemove, "fs.no_remove"),
+        (Self::WriteOnce, "fs.write_once"),
+        (Self::Secret, "fs.secret"),
+        (Self::Redact, "fs.redact"),
     ];
 
     /// Its key in a manifest, such as `fs.read`.
@@ -87,7 +107,16 @@ impl Kind {
     }
 
     pub fn restricts(self) -> bool {
-        matches!(self, Self::DenyWrite | Self::Deny | Self::Vetted | Self::ExecDeny | Self::NetDeny | Self::Proxied)
+        self.restricts_only_changes() || matches!(self, Self::Deny | Self::ExecDeny | Self::NetDeny | Self::Proxied)
+    }
+
+    pub fn restricts_only_changes(self) -> bool {
+        use Kind::{DenyWrite, NoLinks, NoRemove, RestoreOnly, Vetted, WriteOnce};
+        matches!(self, DenyWrite | Vetted | RestoreOnly | NoLinks | NoRemove | WriteOnce)
+    }
+
+    pub(super) fn is_only_for_guards(self) -> bool {
+        self >= Self::RestoreOnly
     }
 
     /// The actions that `text` is about, if it is an address.
@@ -112,8 +141,20 @@ pub enum Author {
     BuiltIn,
     /// agsh, for the files that the policy was read from, and for its listeners. Neither is part of its hash.
     InUse,
-    /// agsh, for the programs that root has linked from where the manifest lets programs run.
+    /// agsh, for what a grant leads to: a program that root has linked, or a file that git needs. A ceiling or a parent
+    /// may take these away.
     Link,
+    /// A file of `policies/guards`.
+    Guard,
+    /// agsh, for the files that the guards led to at the start. They come and go, so they are not part of the hash.
+    Found,
+}
+
+impl Author {
+    /// Whether `unguard` lifts its rules.
+    pub fn is_guard(self) -> bool {
+        matches!(self, Self::Guard | Self::Found)
+    }
 }
 
 /// One entry of a list. It has patterns, blocks or names.
@@ -232,6 +273,26 @@ impl List {
         })
     }
 
+    /// Whether a carve-out counts only above the guarded name: `node_modules/a/.opencode` is carved out, and
+    /// `.opencode/node_modules` is not.
+    pub fn is_carved_only_from_above(&self) -> bool {
+        let is_anywhere =
+            |pattern: &Pattern| matches!(pattern, Pattern::Path(parts) if parts.first() == Some(&Part::AnyDepth));
+        self.author.is_guard() && !self.kind.is_exact() && self.carved().any(is_anywhere)
+    }
+
+    /// Whether a carve-out lifts `pattern`, which is one of its own, from `subject`.
+    pub fn lifts(&self, pattern: &Pattern, subject: &Subject) -> bool {
+        if let Subject::Path(names) = subject
+            && self.is_carved_only_from_above()
+            && let Some(name) =
+                (1..names.len()).map(|end| Subject::Path(names[..end].into())).find(|it| pattern.compare(it).exact)
+        {
+            return self.carves_out(&name);
+        }
+        self.carves_out(subject)
+    }
+
     pub fn carves_out(&self, subject: &Subject) -> bool {
         self.carved().any(|pattern| pattern.compare(subject).covered)
     }
@@ -252,7 +313,11 @@ fn expand(kind: Kind, source: &Source, entry: &Entry, places: &Places) -> Result
         }
         return Ok(rule);
     }
-    rule.patterns = Pattern::expand(text, places, matches!(kind, Kind::Unix | Kind::NetDeny | Kind::QuietUnix))?;
+    let has_sockets = matches!(kind, Kind::Unix | Kind::NetDeny | Kind::QuietUnix | Kind::Unguard);
+    rule.patterns = Pattern::expand(text, places, has_sockets)?;
+    if kind == Kind::Unguard && entry.text.starts_with('!') {
+        return Err("this takes no `!`; name just the paths that the run needs".into());
+    }
     // The table cannot tell a directory from a file, so a wildcard would grant the files that it matches.
     if kind == Kind::Listing
         && (entry.text.starts_with('!') || rule.patterns.iter().any(|it| it.as_literal().is_none()))

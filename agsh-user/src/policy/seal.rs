@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::document::Body;
 use super::error::Error;
-use super::git_dir::{self, normalize};
+use super::guards::{self, Survey};
 use super::host::Host;
 use super::http::{HttpRule, placeholder};
 use super::limits::Limits;
@@ -16,7 +16,9 @@ use super::rules::{Author, Kind, List, Rule};
 use super::sealed::Sealed;
 use super::source::Source;
 use super::{engine, linked, validate, verbs};
+use crate::git::Repository;
 use crate::home::Home;
+use crate::os::path::normalize;
 use crate::text;
 
 /// What a caller asks to have sealed.
@@ -65,7 +67,8 @@ fn resolve(
     let (tilde, user_home) = (normalize(request.tilde), normalize(request.user_home));
     validate::check_path("the home directory", &tilde)?;
     validate::check_path("the user's home directory", &user_home)?;
-    let git_dir = git_dir::find(&workspace);
+    let repository = Repository::around(&workspace, &[&tilde, &user_home]);
+    let git_dir = repository.as_ref().map_or_else(|| workspace.join(".git"), |repository| repository.git_dir.clone());
     let places = Places { workspace: &workspace, home: &tilde, git_dir: Some(&git_dir) };
 
     let mut links = Links::default();
@@ -98,6 +101,7 @@ fn resolve(
             links.resolve_exceptions(list);
         }
     }
+    guards::check_workspace(&lists[..declared], &workspace, &[&tilde, &user_home], &mut links)?;
     let private = settle_private(&mut lists, &workspace, &mut links);
 
     let bodies = || files.iter().map(|(_, body)| body);
@@ -109,7 +113,7 @@ fn resolve(
         messages_receive: union(|body| &body.messages_receive),
         env_pass: union(|body| &body.env_pass),
         env_set: env_set(bodies(), &workspace, &http)?,
-        kept: kept(&lists, &workspace, &private, home, &mut links),
+        kept: Vec::new(),
         model: bodies().filter_map(|body| body.model.clone()).next_back(),
         engine: None,
         limits,
@@ -118,12 +122,16 @@ fn resolve(
         lists: lists.into(),
         ceiling: None,
         recording: None,
+        survey: Survey::default(),
         workspace,
         home: tilde,
     };
     sealed.verbs = verbs(bodies(), &sealed, &sealed.lists[..declared], |verb| {
         host.allows_verb(verb) && offered.is_none_or(|offered| offered.iter().any(|name| name == verb))
     });
+    let work_tree = repository.as_ref().map_or(&sealed.workspace, |repository| &repository.work_tree);
+    sealed.kept = kept(&sealed, work_tree, home, &mut links);
+    guards::add(&mut sealed, &user_home, repository, &mut links)?;
     linked::add(&mut sealed, &mut links);
     host.bound(&mut sealed, &user_home, home)?;
     Ok((sealed, links.warnings.iter().map(|warning| text::printable(warning)).collect()))
@@ -187,12 +195,14 @@ fn settle_private(lists: &mut [List], workspace: &Path, links: &mut Links) -> Ve
     private.into_iter().collect()
 }
 
-fn kept(lists: &[List], workspace: &Path, private: &[PathBuf], home: &Home, links: &mut Links) -> Vec<PathBuf> {
+/// `work_tree` is the workspace, or the top of the repository that it is part of.
+fn kept(sealed: &Sealed, work_tree: &Path, home: &Home, links: &mut Links) -> Vec<PathBuf> {
+    let Sealed { lists, private, .. } = sealed;
     let hidden = |path: &PathBuf| private.iter().any(|dir| path.starts_with(dir) && path != dir);
     let granted = lists.iter().filter(|list| list.kind.grants()).flat_map(List::patterns);
     let within =
         granted.filter(|pattern| private.iter().any(|dir| pattern.starts_with(dir))).filter_map(Pattern::split);
-    let wanted = within.map(|(prefix, _)| prefix).chain([workspace.into()]).filter(hidden);
+    let wanted = within.map(|(prefix, _)| prefix).chain([work_tree.into(), sealed.workspace.clone()]).filter(hidden);
     let mut paths: BTreeSet<PathBuf> = wanted.filter(|path| links.is_real(path)).collect();
     // The door's directory is kept, not its socket, which is made anew when the broker restarts. The
     // services may not have made either yet.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::address::Block;
 use super::ceiling::Ceiling;
+use super::guards::{self, Survey};
 use super::http::HttpRule;
 use super::limits::{Limit, Limits};
 use super::lists::Lists;
@@ -46,6 +47,9 @@ pub struct Sealed {
     /// It changes what is logged and no decision, so it is not part of the hash.
     #[serde(default)]
     pub recording: Option<Recording>,
+    /// It describes the files at the start, and is not part of the hash either.
+    #[serde(default)]
+    pub survey: Survey,
 }
 
 /// What a run has logged beyond the usual.
@@ -120,7 +124,9 @@ impl Sealed {
     fn canonical_form(&self) -> serde_json::Value {
         // Lists without carve-outs are merged, so that moving a rule to a role changes nothing.
         let mut groups: BTreeMap<(&str, bool, bool, BTreeSet<String>), BTreeSet<String>> = BTreeMap::new();
-        for list in self.lists.iter().filter(|list| list.author != Author::InUse && !list.rules.is_empty()) {
+        let is_hashed =
+            |list: &&List| list.author != Author::InUse && !list.author.is_guard() && !list.rules.is_empty();
+        for list in self.lists.iter().filter(is_hashed) {
             let [names, carved_names] = list.names();
             let except = list.carved().map(ToString::to_string).chain(carved_names).collect();
             let key = (list.kind.key(), list.author == Author::Host, list.author == Author::Link, except);
@@ -149,6 +155,10 @@ impl Sealed {
             "verbs": self.verbs,
             "workspace": crate::text::from_os(&self.workspace),
         });
+        // The guards are longer than any manifest, and the same for every run of one release.
+        if self.lists.iter().any(|list| list.author == Author::Guard) {
+            form["guards"] = guards::version().into();
+        }
         if let Some(model) = &self.model {
             form["model"] = model.describe().into();
         }
@@ -172,9 +182,12 @@ impl Sealed {
         let http: Vec<_> =
             self.http.iter().filter(|rule| !rule.written.methods.is_empty()).map(HttpRule::describe).collect();
         summary.extend((!http.is_empty()).then(|| (Kind::Proxied.key().into(), http)));
-        // A linked program is started by its link, which another list covers.
-        let written = self.lists.iter().filter(|list| list.kind != Kind::Proxied && list.author != Author::Link);
-        for list in written.filter(|list| list.kind.grants() || list.kind.restricts()) {
+        // A linked program is started by its link, which another list covers. The guards are the same for every run,
+        // and far longer than any manifest.
+        let is_written =
+            |list: &&List| list.kind != Kind::Proxied && list.author != Author::Link && !list.author.is_guard();
+        let written = self.lists.iter().filter(is_written);
+        for list in written.filter(|list| list.kind.grants() || list.kind.restricts() || list.kind == Kind::Unguard) {
             for entry in entries(list).chain(list.carved().map(|pattern| format!("!{pattern}"))) {
                 if seen.insert((list.kind, entry.clone())) {
                     summary.entry(list.kind.key().into()).or_default().push(entry);
@@ -191,13 +204,14 @@ impl Sealed {
         summary
     }
 
-    /// Every entry of every list, after its key. Linked programs only follow from the others.
+    /// Every entry of every list, after its key. Linked programs only follow from the others, and every run has the guards.
     pub fn entries(&self) -> Vec<String> {
-        let lines = self.lists.iter().filter(|list| list.author != Author::Link).flat_map(|list| {
-            let floor = if list.author == Author::Host { "floor." } else { "" };
-            let all = entries(list).chain(list.carved().map(|pattern| format!("!{pattern}")));
-            all.map(move |entry| format!("{floor}{} {entry}", list.kind.key()))
-        });
+        let lines =
+            self.lists.iter().filter(|list| list.author != Author::Link && !list.author.is_guard()).flat_map(|list| {
+                let floor = if list.author == Author::Host { "floor." } else { "" };
+                let all = entries(list).chain(list.carved().map(|pattern| format!("!{pattern}")));
+                all.map(move |entry| format!("{floor}{} {entry}", list.kind.key()))
+            });
         lines.collect()
     }
 
@@ -217,8 +231,14 @@ impl Sealed {
         lists.flat_map(List::patterns).filter_map(|pattern| Some(pattern.split()?.0))
     }
 
+    /// Whether the run may write anywhere that vetted files could be.
     pub fn has_vetted(&self) -> bool {
-        self.lists.iter().any(|list| list.kind == Kind::Vetted && !list.rules.is_empty())
+        let mut writable = self.lists.iter().filter(|list| list.kind == Kind::Write).flat_map(List::patterns);
+        writable.any(|pattern| !pattern.starts_with(Path::new("/dev")) || pattern.starts_with(Path::new("/dev/shm")))
+    }
+
+    pub(super) fn unguarded(&self) -> impl Iterator<Item = &Pattern> {
+        self.lists.iter().filter(|list| list.kind == Kind::Unguard).flat_map(List::patterns)
     }
 
     /// Every pattern that grants or restricts.

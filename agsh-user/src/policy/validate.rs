@@ -7,7 +7,6 @@ use agsh_common::net::MAX_NET_RULES;
 use super::address::Block;
 use super::document::MAX_REASON_BYTES;
 use super::error::Error;
-use super::git_dir::normalize;
 use super::http::{MAX_HTTP_RULES, Written};
 use super::limits::Limit;
 use super::model::{Model, Server};
@@ -15,6 +14,7 @@ use super::pattern::{MAX_RULE_BYTES, Part, Pattern};
 use super::rules::{Author, Kind, List, MAX_PATTERNS, PRIVATE_DIRS};
 use super::sealed::Sealed;
 use super::verbs;
+use crate::os::path::normalize;
 use crate::text;
 
 /// The users in each list of `[messages]`, and the length of a name, which is the most that Linux allows.
@@ -119,6 +119,7 @@ pub fn check(sealed: &Sealed) -> Result<(), Error> {
         check(engine)?;
     }
     check_mounts(sealed)?;
+    sealed.survey.check()?;
     check_environment(sealed)?;
     let known = sealed.verbs.iter().all(|verb| verbs::autonomy_for(verb).is_some());
     require(known && sealed.verbs.len() <= verbs::names().count(), "it lists an unknown verb")?;
@@ -166,7 +167,8 @@ fn check_lists(lists: &[List]) -> Result<(), Error> {
             "a grant poses as a file in use",
         )?;
         require(list.author != Author::Host || list.kind.restricts(), "a grant poses as the floor")?;
-        require(list.author != Author::Link || list.kind == Kind::Exec, "a rule poses as a linked program")?;
+        require(list.author != Author::Link || list.kind.grants(), "a deny poses as a linked grant")?;
+        require(!list.author.is_guard() || list.kind.restricts(), "a grant poses as a guard")?;
     }
     Ok(())
 }

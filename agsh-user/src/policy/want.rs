@@ -78,6 +78,7 @@ impl Judge {
             by_deny: false,
             reason: None,
             floor: false,
+            guard: false,
             quiet: false,
             suggestion: (!allowed).then(|| format!("verbs = [\"{verb}\"]")),
             request: None,

@@ -5,6 +5,7 @@ pub mod activation;
 pub mod attempts;
 pub mod attributes;
 pub mod bpf;
+pub mod command;
 pub mod keeper;
 #[cfg(all(test, fuzzing))]
 pub mod libfuzzer;

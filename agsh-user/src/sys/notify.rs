@@ -2,7 +2,7 @@
 //!
 //! libseccomp 2.5 can neither ask for a killable wait nor hand a descriptor to the caller.
 
-use std::os::fd::{AsFd as _, AsRawFd as _, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd as _, AsRawFd as _, BorrowedFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::unistd::Pid;
@@ -27,8 +27,8 @@ pub enum Answer {
     Continue,
     /// The call returns zero or this error, and the kernel does nothing.
     Return(nix::Result<()>),
-    /// The call returns a copy of this descriptor.
-    Descriptor(OwnedFd),
+    /// The call returns a copy of this descriptor, with the number that is given or else the lowest free one.
+    Descriptor(OwnedFd, Option<RawFd>),
 }
 
 impl Listener {
@@ -57,25 +57,26 @@ impl Listener {
 
     /// Lets the caller go on, unless it was killed meanwhile.
     pub fn answer(&self, call: &Call, answer: Answer) {
-        let (error, flags) = match answer {
-            Answer::Continue => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE),
-            Answer::Return(result) => (result.err().map_or(0, |errno| errno as i32), 0),
-            Answer::Descriptor(fd) => match self.hand_over(call, fd.as_fd()) {
+        let (result, flags) = match answer {
+            Answer::Continue => (Ok(()), libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE),
+            Answer::Return(result) => (result, 0),
+            Answer::Descriptor(fd, number) => match self.hand_over(call, fd.as_fd(), number) {
                 Ok(()) => return,
-                Err(errno) => (errno as i32, 0),
+                failure => (failure, 0),
             },
         };
+        let error = result.err().map_or(0, |errno| errno as i32);
         let response = libc::seccomp_notif_resp { id: call.id, val: 0, error: -error, flags: low_half(flags) };
         // SAFETY: the ioctl reads this structure.
         unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const response) };
     }
 
-    fn hand_over(&self, call: &Call, fd: BorrowedFd<'_>) -> nix::Result<()> {
+    fn hand_over(&self, call: &Call, fd: BorrowedFd<'_>, number: Option<RawFd>) -> nix::Result<()> {
         let request = libc::seccomp_notif_addfd {
             id: call.id,
-            flags: low_half(libc::SECCOMP_ADDFD_FLAG_SEND),
+            flags: low_half(libc::SECCOMP_ADDFD_FLAG_SEND | number.map_or(0, |_| libc::SECCOMP_ADDFD_FLAG_SETFD)),
             srcfd: fd.as_raw_fd().cast_unsigned(),
-            newfd: 0,
+            newfd: number.unwrap_or(0).cast_unsigned(),
             newfd_flags: 0,
         };
         // SAFETY: the ioctl reads this structure.

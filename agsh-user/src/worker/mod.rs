@@ -9,6 +9,7 @@ mod environment;
 mod exec;
 mod files;
 mod gate;
+mod git_settings;
 mod jobs;
 pub mod messages;
 mod output;
@@ -43,7 +44,7 @@ pub use self::rules::Rules;
 pub use self::sockets::Gateway;
 use self::sockets::Sockets;
 use self::vetting::Desk;
-pub use self::vetting::add_stops;
+pub use self::vetting::{Covered, add_stops};
 use crate::enforcer::messages::{RunId, Tier};
 use crate::error::{Doing as _, Error, Result};
 use crate::policy::Limits;
@@ -67,6 +68,9 @@ pub struct Inheritance {
     pub duties: Option<Duties>,
     /// Where the calls that [`add_stops`] names wait.
     pub stopped_calls: Option<Listener>,
+    /// In the Landlock tier, the root as it is without the run's own mounts.
+    pub unmounted_root: Option<OwnedFd>,
+    pub covered: Vec<Covered>,
     pub gateway: Option<Gateway>,
     /// For a child, its parent's worker. The line to the caller is not enough, since that can be passed on.
     pub parent: Option<OwnedFd>,
@@ -91,7 +95,11 @@ pub fn serve(mut inheritance: Inheritance) -> ! {
     // Every thread inherits this, so no signal from the run's terminal can stop or end the worker.
     let _ = SigSet::all().thread_block();
     // This thread alone may write vetted files, so it does nothing else. All others come from the supervisor.
-    let desk = inheritance.stopped_calls.take().map(|listener| Desk::new(listener, Arc::clone(&inheritance.rules)));
+    let (root, covered) = (inheritance.unmounted_root.take(), std::mem::take(&mut inheritance.covered));
+    let desk = inheritance
+        .stopped_calls
+        .take()
+        .map(|listener| Desk::new(listener, Arc::clone(&inheritance.rules), root, covered));
     let supervisor = std::thread::Builder::new().spawn(move || {
         let _ = catch_unwind(AssertUnwindSafe(|| finish(inheritance)));
         std::process::exit(EXIT_FAILED.into())
@@ -126,13 +134,14 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
     let master_fds: Vec<_> = master.iter().map(|master| master.as_fd()).collect();
     wire::send_with(&run.control, &ToCaller::Ready, &master_fds).doing("greet the caller")?;
     drop(master);
-    let Ok((FromCaller::Start(start), stdio)) = wire::receive_with(&run.control) else {
+    let Ok((FromCaller::Start(mut start), stdio)) = wire::receive_with(&run.control) else {
         return ended(Reason::ClientGone);
     };
     umask(Mode::from_bits_truncate(start.umask));
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).doing("read the limit on descriptors")?;
     setrlimit(Resource::RLIMIT_NOFILE, start.open_files.min(most), most).doing("set the limit on descriptors")?;
 
+    git_settings::add_to(&mut start.env, &run.rules);
     let processes = run.processes.take().ok_or_else(|| Error("the worker has no /proc".into()))?;
     let worker = Arc::new(Worker {
         children: Children::new(run.run, &start.env, processes, run.duties.take()),

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::error::{Doing as _, Error, Result};
-use crate::policy::{Judge, Limits, Sealed};
+use crate::git::Repository;
+use crate::policy::{Judge, Limits, Sealed, StandIn};
 use crate::wire;
 
 /// As they were at the start. A grant may have been added since, and no deny lifted.
@@ -16,6 +17,10 @@ pub struct Rules {
     pub workspace: PathBuf,
     pub limits: Limits,
     pub has_vetted: bool,
+    /// The repository that the workspace is in, and what git should ignore there.
+    pub repository: Option<(Repository, String)>,
+    pub stand_ins: Vec<StandIn>,
+    pub has_private_tmp: bool,
     sealed: ByteBuf,
     #[serde(skip)]
     judge: OnceLock<Result<Judge>>,
@@ -27,6 +32,9 @@ impl Rules {
             workspace: sealed.workspace.clone(),
             limits: sealed.limits.clone(),
             has_vetted: sealed.has_vetted(),
+            repository: sealed.survey.repositories.first().map(|first| (first.clone(), sealed.survey.ignored.clone())),
+            stand_ins: sealed.survey.stand_ins.clone(),
+            has_private_tmp: sealed.private.iter().any(|directory| directory == "/tmp"),
             sealed: wire::pack(sealed).doing("encode the sealed manifest")?.into(),
             judge: OnceLock::new(),
         })

@@ -22,7 +22,7 @@ use crate::enforcer::deputy::{Brief, Errand, LABELS, Report};
 use crate::enforcer::messages::{Launch, Reply, Request, Warrant};
 use crate::error::lock;
 use crate::home::Home;
-use crate::policy::Host;
+use crate::policy::{self, Host};
 use crate::wire;
 
 /// How long a deputy waits for its errand.
@@ -80,6 +80,7 @@ fn run(
     ensure!(labels.keys().all(|key| LABELS.contains(&key.as_str())), "a label is unknown");
     launch.scope.extend(labels);
     Host::load(home)?.renew_own_grants(&mut launch.sealed, home);
+    policy::renew_guards(&mut launch.sealed)?;
     let launched = Launched::of(launch, &terms.around, home)?;
     let (broker, control) = (line.try_clone()?, launched.cage.control.try_clone()?);
     let feed = move |mut stdin: PipeWriter| {

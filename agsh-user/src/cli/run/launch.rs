@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context as _, bail, ensure};
 
 use super::environment::Surroundings;
+use super::history::History;
 use super::prepare::RunFlags;
 use super::work::Work;
 use super::{environment, proxy};
@@ -45,6 +46,7 @@ pub struct Launched {
     /// If that is an engine's, the run whose verbs it calls.
     driven: Option<Cage>,
     enforcer: UnixStream,
+    history: History,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -111,10 +113,11 @@ impl Launched {
 
     pub fn of(launch: Launch, around: &Surroundings, home: &Home) -> anyhow::Result<Self> {
         let enforcer = services::dial(home)?.context("agsh's services have stopped")?;
+        let history = History::watch(&launch.sealed)?;
         let (known, mut gaps) = ((Box::new(launch.sealed.clone()), launch.tier), Vec::new());
         // A refusal can come before the request is read, so it is looked for even if sending fails.
         let _ = wire::send(&enforcer, &Request::Launch(Box::new(launch)));
-        let launched = Self::hear(enforcer, Some(known), around, home, &mut gaps)?;
+        let launched = Self { history, ..Self::hear(enforcer, Some(known), around, home, &mut gaps)? };
         for gap in gaps {
             client::complain(&format!("not enforced by {}: {gap}", launched.cage.tier.name()));
         }
@@ -137,10 +140,15 @@ impl Launched {
     ) -> anyhow::Result<Self> {
         let (cage, has_engine) = Cage::hear(&enforcer, known, around, home, gaps)?;
         if !has_engine {
-            return Ok(Self { cage, driven: None, enforcer });
+            return Ok(Self { cage, driven: None, enforcer, history: History::default() });
         }
         cage.begin(Vec::new(), &[], [false; 3])?;
-        Ok(Self { cage: Cage::hear(&enforcer, None, around, home, gaps)?.0, driven: Some(cage), enforcer })
+        Ok(Self {
+            cage: Cage::hear(&enforcer, None, around, home, gaps)?.0,
+            driven: Some(cage),
+            enforcer,
+            history: History::default(),
+        })
     }
 
     /// The run that has the verbs and the budget.
@@ -188,7 +196,7 @@ impl Launched {
     /// Ends the run, and waits until that is in the log, if the services are there to write it. Returns how the
     /// command ended, given what its worker said.
     pub fn finish(self, ending: Option<Ending>) -> Option<Ending> {
-        let Self { cage, driven, enforcer } = self;
+        let Self { cage, driven, enforcer, history } = self;
         // An engine is cut short when the run that it drives is, which knows why.
         let cause =
             driven.as_ref().filter(|_| ending.is_none_or(|ending| ending.exit_code.is_none())).and_then(|driven| {
@@ -202,6 +210,7 @@ impl Launched {
             let _ = cage.control.shutdown(std::net::Shutdown::Both);
             let _ = wire::receive::<Reply>(&enforcer);
         }
+        history.end();
         cause.or(ending)
     }
 }

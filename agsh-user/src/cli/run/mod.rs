@@ -2,6 +2,7 @@
 
 pub mod environment;
 mod footer;
+mod history;
 pub mod launch;
 pub mod prepare;
 mod proxy;

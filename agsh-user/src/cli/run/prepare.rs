@@ -91,6 +91,9 @@ impl RunFlags {
         }
         let sealed = sources.map(|sources| policy.seal(&sources, &user, home)).transpose()?;
         let mut sealed = sealed.or_else(|| self.recalled.as_deref().cloned()).context("the run has no manifest")?;
+        if self.recalled.is_some() {
+            crate::policy::renew_guards(&mut sealed)?;
+        }
         work.amend(&mut sealed);
         if root {
             seteuid(Uid::from_raw(0)).and_then(|()| setegid(Gid::from_raw(0))).context("cannot return to root")?;

@@ -6,6 +6,7 @@ pub(super) mod landlock_net;
 mod landlock_paths;
 mod mounts;
 mod seccomp;
+mod stand_ins;
 
 use std::ffi::CString;
 use std::net::SocketAddrV4;
@@ -66,9 +67,9 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
     let [control, listener, ending] = fds.try_into().map_err(|_| Error("the set-up lacks a descriptor".into()))?;
     prctl::set_name(c"agsh-worker").doing("name the worker")?;
 
-    let mountinfo = match setup.tier {
+    let (mountinfo, covered) = match setup.tier {
         Tier::Bpf => mounts::arrange(&setup)?,
-        Tier::Landlock => std::fs::read("/proc/self/mountinfo").doing("read the run's mounts")?,
+        Tier::Landlock => (std::fs::read("/proc/self/mountinfo").doing("read the run's mounts")?, Vec::new()),
     };
     setup.account.assume()?;
     // Made as the user, who must own it, and before any rule applies, since the manifest need not grant it.
@@ -110,6 +111,8 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
         processes: Some(processes),
         duties,
         stopped_calls,
+        unmounted_root: None,
+        covered,
         gateway,
         parent,
     })

@@ -13,14 +13,15 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::stat::{SFlag, fstat};
 use nix::unistd::{Gid, Uid, setegid, seteuid, setgroups};
 
-use super::Setup;
+use super::{Setup, stand_ins};
 use crate::error::{Doing as _, Result};
 use crate::sys;
+use crate::worker::Covered;
 
 const NONE: Option<&str> = None;
 
-/// Returns the finished namespace's mountinfo.
-pub fn arrange(setup: &Setup) -> Result<Vec<u8>> {
+/// Returns the finished namespace's mountinfo, and those of git's settings that have a stand-in.
+pub fn arrange(setup: &Setup) -> Result<(Vec<u8>, Vec<Covered>)> {
     // Nothing leaks out, and nothing comes in: the table is compiled for the mounts as they are now, and
     // holding them keeps their device numbers from being reused.
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).doing("make the run's mounts private")?;
@@ -45,7 +46,8 @@ pub fn arrange(setup: &Setup) -> Result<Vec<u8>> {
         mount(Some(from.as_str()), to.as_str(), NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)
             .doing(format_args!("keep {} visible in the run", path.display()))?;
     }
-    fs::read("/proc/self/mountinfo").doing("read the run's mounts")
+    let covered = stand_ins::cover(as_user(setup, || stand_ins::open(&setup.rules.stand_ins))?)?;
+    Ok((fs::read("/proc/self/mountinfo").doing("read the run's mounts")?, covered))
 }
 
 /// Sends every lookup but that of this machine to the run's resolver. A name in the host's `/etc/hosts`

@@ -177,7 +177,7 @@ impl Dfa {
             possible |= node.leads_to;
             certain |= if node.is_tail { node.marks } else { 0 };
         }
-        for (_, clause) in clauses(nfa, certain).filter(|(_, clause)| clause.applies(certain, possible)) {
+        for (_, clause) in clauses(nfa, certain).filter(|(_, clause)| clause.is_settled(certain, possible)) {
             settled |= clause.effect;
         }
         settled.granted = settled.declared();
@@ -227,7 +227,7 @@ fn adds_to(effect: Effect, settled: Effect, wanted: Rights) -> bool {
     let open = wanted.without(settled.denied);
     effect.granted.without(settled.granted | settled.denied) != Rights::NONE
         || open.intersects(effect.denied | effect.tolerated.without(settled.tolerated))
-        || (open.contains(Rights::WRITE) && (effect.directory_only || effect.vetted))
+        || (open.contains(Rights::WRITE) && !settled.conditions.contains(effect.conditions))
 }
 
 fn legibility(byte: u8) -> u8 {

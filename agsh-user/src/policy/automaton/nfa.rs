@@ -4,7 +4,7 @@
 //! all patterns that have the same consequence, so that a state need not remember which rule matched.
 
 use super::FastMap;
-use crate::policy::effect::{Effect, Reach, guards_the_way};
+use crate::policy::effect::{DEVICES, Effect, Reach, guards_the_way};
 use crate::policy::error::Error;
 use crate::policy::glob::{Class, Token, is_continuation};
 use crate::policy::pattern::{Part, Pattern};
@@ -19,6 +19,7 @@ pub const PATH_ROOT: NodeId = 0;
 pub const SOCKET_ROOT: NodeId = 1;
 const IN_PRIVATE: Marks = 1;
 const IN_KEPT: Marks = 1 << 1;
+const UNGUARDED: Marks = 1 << 2;
 /// Nodes, which is about the bytes of all patterns without their shared beginnings.
 const MAX_NODES: usize = 1 << 17;
 
@@ -61,15 +62,17 @@ pub struct Node {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Clause {
     pub effect: Effect,
-    /// The mark of its list's carve-outs, if there are any.
+    /// The marks that lift it: that of its list's carve-outs, and for a guard that of `unguard`.
     unless: Marks,
+    /// Those of them that count only above the name that the clause is for.
+    above: Marks,
     reach: Reach,
 }
 
 impl Clause {
     /// A mark that only other clauses look at.
     fn plain() -> Self {
-        Self { effect: Effect::default(), unless: 0, reach: Reach::Both }
+        Self { effect: Effect::default(), unless: 0, above: 0, reach: Reach::Both }
     }
 
     /// Whether nothing stops the effect, counting `helping` for it and `hindering` against it.
@@ -80,6 +83,11 @@ impl Clause {
                 Reach::Private => hindering & IN_KEPT == 0,
                 Reach::Host => hindering & IN_PRIVATE == 0 || helping & IN_KEPT != 0,
             }
+    }
+
+    /// Whether it holds for every longer path, given the marks that all of those have and that any may have.
+    pub fn is_settled(&self, certain: Marks, possible: Marks) -> bool {
+        self.applies(certain, possible & !self.above | certain)
     }
 
     /// The marks that [`Self::applies`] looks at.
@@ -114,13 +122,15 @@ impl Nfa {
     pub fn new(sealed: &Sealed, ceiling: &[List]) -> Result<Self, Error> {
         let mut nfa = Self {
             nodes: vec![Node::default(), Node::default()],
-            clauses: vec![Clause::plain(); 2],
+            clauses: vec![Clause::plain(); 3],
             children: FastMap::default(),
             tails: FastMap::default(),
         };
         for (paths, mark) in [(&sealed.private, IN_PRIVATE), (&sealed.kept, IN_KEPT)] {
             paths.iter().try_for_each(|path| nfa.add(&Pattern::literal(path), mark, true, 0))?;
         }
+        DEVICES.iter().try_for_each(|path| nfa.add(&Pattern::literal(path.as_ref()), IN_PRIVATE, true, 0))?;
+        sealed.unguarded().try_for_each(|pattern| nfa.add(pattern, UNGUARDED, true, 0))?;
         for list in sealed.lists.iter().filter(|list| list.kind.grants() || list.kind.restricts()) {
             nfa.add_list(list, Effect::of(list.kind), |pattern| Reach::of(pattern, list, sealed))?;
         }
@@ -134,10 +144,12 @@ impl Nfa {
     }
 
     fn add_list(&mut self, list: &List, effect: Effect, reach: impl Fn(&Pattern) -> Reach) -> Result<(), Error> {
-        let unless = if list.carved().next().is_some() { self.new_mark(Clause::plain())? } else { 0 };
-        list.carved().try_for_each(|pattern| self.add(pattern, unless, true, 0))?;
+        let carved = if list.carved().next().is_some() { self.new_mark(Clause::plain())? } else { 0 };
+        list.carved().try_for_each(|pattern| self.add(pattern, carved, true, 0))?;
+        let unless = if list.author.is_guard() { carved | UNGUARDED } else { carved };
         for pattern in list.patterns() {
-            let clause = Clause { effect, unless, reach: reach(pattern) };
+            let above = if list.is_carved_only_from_above() { carved } else { 0 };
+            let clause = Clause { effect, unless, above, reach: reach(pattern) };
             let mark = self.mark(clause)?;
             let guard = Clause { effect: Effect::directory_only(), ..clause };
             let on_the_way = if guards_the_way(list.kind) { self.mark(guard)? } else { 0 };

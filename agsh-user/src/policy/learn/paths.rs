@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use agsh_common::rights::Rights;
 
 use super::{Draft, Teacher};
+use crate::git::Repository;
 use crate::policy::decision::{kind_granting, quote};
 use crate::policy::effect::Effect;
 use crate::policy::pattern::Pattern;
 use crate::policy::rules::Kind;
-use crate::policy::{Want, git_dir, glob};
+use crate::policy::{Want, glob};
 
 /// Paths of one list. Past that, directories stand for their files.
 const MAX_PATHS: usize = 100;
@@ -53,7 +54,9 @@ fn is_word(byte: u8) -> bool {
 
 impl Teacher<'_> {
     pub(super) fn add_paths(&self, draft: &mut Draft, has_git: bool) {
-        let (mut lists, git_dir) = (BTreeMap::<Kind, Places>::new(), git_dir::find(&self.own().workspace));
+        let workspace = &self.own().workspace;
+        let git_dir = Repository::around(workspace, &[]).map_or_else(|| workspace.join(".git"), |found| found.git_dir);
+        let mut lists = BTreeMap::<Kind, Places>::new();
         let mut uses_git = false;
         for want in &self.trace.allowed {
             let Want::Path(path, need) = want else { continue };

@@ -1,7 +1,7 @@
 //! The settings that a run may change: those that start no program, and lead git to no other files.
 
-use super::config::{self, Entry};
 use super::url;
+use crate::git::config::Entry;
 
 #[derive(Clone, Copy)]
 enum Value {
@@ -30,10 +30,10 @@ const ALLOWED: &[(&str, &str, Value)] = &[
     ("user", "name email", Value::Text),
     ("author", "name email", Value::Text),
     ("committer", "name email", Value::Text),
-    ("remote", "pushdefault", Value::Url),
-    ("remote.*", "url pushurl", Value::Url),
-    ("remote.*", "fetch push partialclonefilter", Value::Ref),
-    ("remote.*", "mirror prune prunetags promisor skipfetchall", Value::Word),
+    // What `remotes.rs` allows of these is less.
+    ("remote.*", "url", Value::Url),
+    ("remote.*", "fetch partialclonefilter", Value::Ref),
+    ("remote.*", "mirror prune promisor skipfetchall addedbyrun", Value::Word),
     ("remote.*", "tagopt", Value::OneOf("--tags --no-tags")),
     ("branch", "autosetupmerge autosetuprebase", Value::Word),
     ("branch.*", "remote pushremote", Value::Url),
@@ -46,10 +46,12 @@ const ALLOWED: &[(&str, &str, Value)] = &[
     ("submodule.*", "url", Value::Url),
     ("submodule.*", "active", Value::Word),
     ("submodule.*", "update", Value::OneOf("checkout rebase merge none")),
-    ("push", "default autosetupremote followtags", Value::Word),
+    // The other modes push other branches, or to another name.
+    ("push", "default", Value::OneOf("simple current nothing")),
+    ("push", "autosetupremote followtags", Value::Word),
     ("pull", "ff", Value::Word),
     ("pull", "rebase", REBASE),
-    ("fetch", "prune prunetags", Value::Word),
+    ("fetch", "prune", Value::Word),
     ("merge", "ff conflictstyle renames", Value::Word),
     ("rebase", "autosquash autostash updaterefs", Value::Word),
     ("rerere", "enabled autoupdate", Value::Word),
@@ -67,9 +69,12 @@ const ALLOWED: &[(&str, &str, Value)] = &[
 ///
 /// The others must stay as they are, in order: the last value of a key wins, so removing or moving one
 /// could bring back a value that it overrides, from this file or from one that it includes.
-pub fn permits(present: &[u8], proposed: &[u8]) -> bool {
-    let fixed = |text| Some(config::parse(text)?.into_iter().filter(|entry| !is_allowed(entry)).collect::<Vec<_>>());
-    fixed(present).zip(fixed(proposed)).is_some_and(|(present, proposed)| present == proposed)
+pub fn permits(present: &[Entry], proposed: &[Entry]) -> bool {
+    let fixed = |entries| <[Entry]>::iter(entries).filter(|entry| !is_allowed(entry));
+    // Without this one git would not read `config.worktree`.
+    let mut switches = present.iter().filter(|entry| entry.key == b"extensions.worktreeconfig");
+    let last_switch = proposed.iter().rfind(|entry| entry.key == b"extensions.worktreeconfig");
+    fixed(present).eq(fixed(proposed)) && switches.next_back().is_none_or(|switch| Some(switch) == last_switch)
 }
 
 fn is_allowed(entry: &Entry) -> bool {
@@ -104,7 +109,11 @@ impl Value {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use crate::git::config;
+
+    pub fn permits(present: &[u8], proposed: &[u8]) -> bool {
+        config::parse(present).zip(config::parse(proposed)).is_some_and(|(old, new)| super::permits(&old, &new))
+    }
 
     #[test]
     fn each_refused_setting_has_an_allowed_twin() {
@@ -124,6 +133,8 @@ mod tests {
             ("[branch \"a\"]mergeoptions=-sx", "[branch \"a\"]merge=refs/heads/a"),
             ("[submodule \"a\"]update=!x", "[submodule \"a\"]update=merge"),
             ("[extensions]refstorage=files:///x", "[extensions]refstorage=files"),
+            ("[remote \"a\"]pushurl=x", "[remote \"a\"]fetch=x"),
+            ("[push]default=matching", "[push]default=current"),
             ("[commit]gpgsign", "[commit]gpgsign=false"),
             ("[user]name=\"a", "[user]name=\"a\""),
         ] {
@@ -151,7 +162,8 @@ mod tests {
 
 #[cfg(test)]
 mod fuzz {
-    use super::*;
+    use super::tests::permits;
+    use crate::git::config::{self, Entry};
 
     /// Spelled out in full, with one entry for each header.
     fn rewrite(entry: &Entry) -> Vec<u8> {

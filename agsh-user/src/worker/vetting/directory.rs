@@ -4,19 +4,20 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read as _, Write as _};
-use std::os::fd::{AsRawFd as _, OwnedFd};
+use std::io::{self, Write as _};
+use std::os::fd::{AsFd, AsRawFd as _, OwnedFd};
 use std::os::unix::ffi::OsStrExt as _;
 use std::os::unix::fs::PermissionsExt as _;
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat, openat2, renameat};
-use nix::sys::stat::Mode;
-use nix::unistd::{Pid, UnlinkatFlags, unlinkat};
+use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, open, openat, openat2, readlinkat, renameat};
+use nix::sys::stat::{Mode, mkdirat};
+use nix::unistd::{Pid, UnlinkatFlags, symlinkat, unlinkat};
 
-/// Holds the settings of 10,000 branches or a rebase of as many commits. The run's other stopped calls wait
-/// while a file is vetted.
-const MAX_BYTES: u64 = 1 << 20;
+use crate::git;
+
+const FLAGS: OFlag = OFlag::O_PATH.union(OFlag::O_DIRECTORY).union(OFlag::O_CLOEXEC);
+const EXISTING: OFlag = OFlag::O_NOFOLLOW.union(OFlag::O_NONBLOCK).union(OFlag::O_NOCTTY).union(OFlag::O_CLOEXEC);
 
 pub struct Directory {
     fd: OwnedFd,
@@ -32,20 +33,34 @@ pub fn split(path: &Path) -> (&Path, &OsStr) {
 }
 
 impl Directory {
-    /// Opens what `path` means to `thread`.
-    pub fn open(thread: Pid, path: &Path) -> io::Result<Self> {
-        let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-        let cwd = open(format!("/proc/{thread}/cwd").as_str(), flags, Mode::empty())?;
+    /// Opens what `path` means to `thread`, from its descriptor `base` or else from its working directory.
+    pub fn open(thread: Pid, base: Option<i32>, path: &Path) -> io::Result<Self> {
+        let start = base.map_or_else(|| format!("/proc/{thread}/cwd"), |base| format!("/proc/{thread}/fd/{base}"));
+        let start = open(start.as_str(), FLAGS, Mode::empty())?;
         // A path through /proc/self would lead to the worker's descriptors.
-        let fd = openat2(cwd, path, OpenHow::new().flags(flags).resolve(ResolveFlag::RESOLVE_NO_MAGICLINKS))?;
+        let fd = openat2(start, path, OpenHow::new().flags(FLAGS).resolve(ResolveFlag::RESOLVE_NO_MAGICLINKS))?;
         let path = fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()))?;
         Ok(Self { fd, path })
     }
 
+    /// Opens an absolute path that has no link in it.
+    pub fn at(path: &Path) -> io::Result<Self> {
+        Self::beneath(AT_FDCWD, path, path)
+    }
+
+    /// The same directory in another view of the mounts, which starts at `root`.
+    pub fn seen_from(&self, root: &OwnedFd) -> io::Result<Self> {
+        Self::beneath(root, &Path::new(".").join(self.path.strip_prefix("/").unwrap_or(&self.path)), &self.path)
+    }
+
+    fn beneath(start: impl AsFd, way: &Path, path: &Path) -> io::Result<Self> {
+        let fd = openat2(start, way, OpenHow::new().flags(FLAGS).resolve(ResolveFlag::RESOLVE_NO_SYMLINKS))?;
+        Ok(Self { fd, path: path.into() })
+    }
+
     /// Opens a regular file for reading, and gives its permissions.
     pub fn file(&self, name: &OsStr) -> io::Result<(File, u32)> {
-        let flags = OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
-        let file = File::from(openat(&self.fd, name, flags, Mode::empty())?);
+        let file = File::from(openat(&self.fd, name, OFlag::O_RDONLY | EXISTING, Mode::empty())?);
         let status = file.metadata()?;
         if !status.is_file() {
             return Err(io::ErrorKind::InvalidInput.into());
@@ -53,20 +68,25 @@ impl Directory {
         Ok((file, status.permissions().mode() & 0o777))
     }
 
-    /// The content and permissions of a regular file.
+    /// The content and permissions of a regular file. The run's other stopped calls wait meanwhile, so it must be small.
     pub fn read(&self, name: &OsStr) -> io::Result<(Vec<u8>, u32)> {
         let (file, mode) = self.file(name)?;
-        let mut content = Vec::new();
-        if file.take(MAX_BYTES + 1).read_to_end(&mut content)? as u64 > MAX_BYTES {
-            return Err(io::ErrorKind::FileTooLarge.into());
-        }
-        Ok((content, mode))
+        Ok((git::read_open(&file)?, mode))
     }
 
-    /// Makes a new file, which no other process can have open for writing. Without a `mode`, the umask decides.
-    pub fn create(&self, name: &OsStr, content: &[u8], mode: Option<u32>) -> io::Result<()> {
+    pub fn link_target(&self, name: &OsStr) -> io::Result<PathBuf> {
+        Ok(readlinkat(&self.fd, name)?.into())
+    }
+
+    /// Makes a new, empty file, which no other process can have open for writing. The umask applies to `mode`.
+    pub fn new_file(&self, name: &OsStr, mode: u32) -> io::Result<File> {
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-        let mut file = File::from(openat(&self.fd, name, flags, Mode::from_bits_truncate(mode.unwrap_or(0o666)))?);
+        Ok(openat(&self.fd, name, flags, Mode::from_bits_truncate(mode))?.into())
+    }
+
+    /// Without a `mode`, the umask decides.
+    pub fn create(&self, name: &OsStr, content: &[u8], mode: Option<u32>) -> io::Result<()> {
+        let mut file = self.new_file(name, mode.unwrap_or(0o666))?;
         let permit = |file: &File| mode.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode)));
         // A part of the content can mean something that the whole does not.
         file.write_all(content).and_then(|()| permit(&file)).inspect_err(|_| drop(self.remove(name)))
@@ -80,8 +100,28 @@ impl Directory {
         Ok(renameat(&self.fd, draft, &self.fd, name).inspect_err(|_| drop(self.remove(draft)))?)
     }
 
+    /// For a file that a mount is on. A new file in its place would lose that mount.
+    pub fn overwrite(&self, name: &OsStr, content: &[u8], mode: u32) -> io::Result<()> {
+        let mut file = File::from(openat(&self.fd, name, OFlag::O_WRONLY | EXISTING, Mode::empty())?);
+        file.write_all(content)?;
+        file.set_len(content.len() as u64)?;
+        file.set_permissions(Permissions::from_mode(mode))
+    }
+
+    pub fn link(&self, name: &OsStr, target: &Path) -> io::Result<()> {
+        Ok(symlinkat(target, &self.fd, name)?)
+    }
+
+    pub fn make_directory(&self, name: &OsStr) -> io::Result<()> {
+        Ok(mkdirat(&self.fd, name, Mode::from_bits_truncate(0o777))?)
+    }
+
     pub fn remove(&self, name: &OsStr) -> io::Result<()> {
         Ok(unlinkat(&self.fd, name, UnlinkatFlags::NoRemoveDir)?)
+    }
+
+    pub fn remove_directory(&self, name: &OsStr) -> io::Result<()> {
+        Ok(unlinkat(&self.fd, name, UnlinkatFlags::RemoveDir)?)
     }
 }
 
@@ -93,11 +133,11 @@ mod tests {
     fn only_a_regular_file_within_the_limit_is_read() {
         let temporary = tempfile::tempdir().unwrap();
         let at = |name| temporary.path().join(name);
-        File::create(at("full")).unwrap().set_len(MAX_BYTES).unwrap();
-        File::create(at("over")).unwrap().set_len(MAX_BYTES + 1).unwrap();
+        File::create(at("full")).unwrap().set_len(git::MAX_FILE_BYTES).unwrap();
+        File::create(at("over")).unwrap().set_len(git::MAX_FILE_BYTES + 1).unwrap();
         std::os::unix::fs::symlink("full", at("link")).unwrap();
         nix::unistd::mkfifo(&at("fifo"), Mode::S_IRWXU).unwrap();
-        let directory = Directory::open(Pid::this(), temporary.path()).unwrap();
+        let directory = Directory::at(temporary.path()).unwrap();
         assert!(directory.read("full".as_ref()).is_ok());
         for name in ["over", "link", "fifo", "."] {
             assert!(directory.read(name.as_ref()).is_err(), "{name}");

@@ -15,29 +15,78 @@ use crate::sys::notify::Call;
 /// Both the longest path and the unit in which memory can be missing.
 const PAGE: usize = 4096;
 
-/// A stopped call. Its paths are as the caller gave them.
-pub enum Request {
+/// The number of the descriptor through which git writes a file that it checks out. Few programs have that many open, so
+/// stopping the calls that use it costs the others nothing.
+pub const CHECKOUT_FD: i32 = 1021;
+const CREATE: i32 = libc::O_WRONLY | libc::O_CREAT;
+/// The flags with which uv and `touch` make a file that they write nothing to.
+const TOUCH: [i32; 2] = [CREATE | libc::O_CLOEXEC, CREATE | libc::O_NOCTTY | libc::O_NONBLOCK];
+/// Those with which GNU tar makes each file.
+const UNPACK: i32 = CREATE | libc::O_EXCL | libc::O_NOCTTY | libc::O_NONBLOCK | libc::O_CLOEXEC;
+
+/// What a stopped call would do to its path.
+#[derive(Debug)]
+pub enum Operation {
     /// How git commits a lock file.
-    Rename { from: PathBuf, to: PathBuf },
+    Rename {
+        from: PathBuf,
+    },
     /// How `git init` learns whether the file system keeps modes.
-    Chmod { path: PathBuf, mode: u32 },
-    /// How git writes the small files of a linked worktree.
-    Create { path: PathBuf },
+    Chmod {
+        mode: u32,
+    },
+    /// How git writes the small files of a linked worktree, and how a shell's `>` opens a file.
+    Create,
+    Touch,
+    Unpack,
+    /// How git checks a file out.
+    CheckOut {
+        mode: u32,
+    },
+    Symlink {
+        target: PathBuf,
+    },
+    Mkdir,
+    Unlink,
+    Rmdir,
+}
+
+pub enum Request {
+    /// `path` is as the caller gave it, and starts at its descriptor `base` if it has one.
+    Name {
+        operation: Operation,
+        base: Option<i32>,
+        path: PathBuf,
+    },
+    StatCheckout,
+    CloseCheckout,
 }
 
 /// Each stop costs two task switches, so the conditions are as narrow as git allows. The thread that answers is under
-/// the same filter, and would wait for itself if it made one of these calls.
+/// the same filter, and would wait for itself if it made one of these calls. It uses their `at` forms.
 pub fn add_stops(filter: &mut ScmpFilterContext) -> Result<()> {
     let building = "build the filter for git's writes";
     let masked = |index, mask: u32, value: u32| {
         ScmpArgCompare::new(index, ScmpCompareOp::MaskedEqual(mask.into()), value.into())
     };
     let int = |index, value: i32| masked(index, u32::MAX, value.cast_unsigned());
-    let rules: [(&str, &[ScmpArgCompare]); 3] = [
+    let rules: [(&str, &[ScmpArgCompare]); 15] = [
         ("rename", &[]),
+        ("unlink", &[]),
+        ("rmdir", &[]),
+        ("symlink", &[]),
+        ("mkdir", &[int(1, 0o777)]),
         // git passes on the file's type from `stat`, which few other programs do.
         ("chmod", &[masked(1, libc::S_IFMT, libc::S_IFREG)]),
-        ("openat", &[int(0, libc::AT_FDCWD), int(2, libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC), int(3, 0o666)]),
+        ("openat", &[int(2, CREATE | libc::O_TRUNC), int(3, 0o666)]),
+        ("openat", &[int(2, CREATE | libc::O_EXCL), int(3, 0o666)]),
+        ("openat", &[int(2, CREATE | libc::O_EXCL), int(3, 0o777)]),
+        ("openat", &[int(2, TOUCH[0])]),
+        ("openat", &[int(2, TOUCH[1])]),
+        ("openat", &[int(2, UNPACK)]),
+        ("fstat", &[int(0, CHECKOUT_FD)]),
+        ("newfstatat", &[int(0, CHECKOUT_FD)]),
+        ("close", &[int(0, CHECKOUT_FD)]),
     ];
     for (name, when) in rules {
         let call = ScmpSyscall::from_name(name).doing(building)?;
@@ -47,16 +96,31 @@ pub fn add_stops(filter: &mut ScmpFilterContext) -> Result<()> {
 }
 
 impl Request {
-    /// `None` if the caller's memory cannot be read, or the call is not about a name that is ever vetted.
+    /// `None` if the caller's memory cannot be read.
     pub fn of(call: &Call) -> Option<Self> {
         let path = |index: usize| read_path(call.thread, call.arguments[index]);
-        let target = |index| path(index).filter(|path| super::vetter::is_of_interest(path));
-        match call.number {
-            libc::SYS_rename => Some(Self::Rename { to: target(1)?, from: path(0)? }),
-            libc::SYS_chmod => Some(Self::Chmod { path: target(0)?, mode: call.arguments[1].try_into().ok()? }),
-            libc::SYS_openat => Some(Self::Create { path: target(1)? }),
-            _ => None,
-        }
+        // The kernel ignores the upper half of an `int`.
+        let number = |index: usize| u32::try_from(call.arguments[index] & u64::from(u32::MAX)).unwrap_or_default();
+        let (operation, base, path) = match call.number {
+            libc::SYS_rename => (Operation::Rename { from: path(0)? }, None, path(1)?),
+            libc::SYS_symlink => (Operation::Symlink { target: path(0)? }, None, path(1)?),
+            libc::SYS_chmod => (Operation::Chmod { mode: number(1) }, None, path(0)?),
+            libc::SYS_mkdir => (Operation::Mkdir, None, path(0)?),
+            libc::SYS_unlink => (Operation::Unlink, None, path(0)?),
+            libc::SYS_rmdir => (Operation::Rmdir, None, path(0)?),
+            libc::SYS_openat => {
+                let operation = match number(2).cast_signed() {
+                    UNPACK => Operation::Unpack,
+                    flags if flags & libc::O_TRUNC != 0 => Operation::Create,
+                    flags if flags & libc::O_EXCL != 0 => Operation::CheckOut { mode: number(3) },
+                    _ => Operation::Touch,
+                };
+                (operation, Some(number(0).cast_signed()).filter(|&base| base != libc::AT_FDCWD), path(1)?)
+            }
+            libc::SYS_close => return Some(Self::CloseCheckout),
+            _ => return Some(Self::StatCheckout),
+        };
+        Some(Self::Name { operation, base, path })
     }
 }
 

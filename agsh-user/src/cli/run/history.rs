@@ -1,0 +1,44 @@
+//! Watches the history of each repository that a run may write to. A child is covered by its parent's watch.
+
+use agsh_common::rights::Rights;
+use nix::unistd::{AccessFlags, access};
+
+use crate::cli::client::complain;
+use crate::git::Git;
+use crate::git::history::Watch;
+use crate::policy::{Judge, Sealed};
+
+#[derive(Default)]
+pub struct History(Vec<Watch>);
+
+impl History {
+    pub fn watch(sealed: &Sealed) -> anyhow::Result<Self> {
+        let judges = [Some(sealed.clone()), sealed.for_engine()].into_iter().flatten().map(Judge::new);
+        let judges = judges.collect::<Result<Vec<_>, _>>()?;
+        let (mut watches, mut seen) = (Vec::new(), Vec::new());
+        for repository in &sealed.survey.repositories {
+            let branches = repository.git_dir.join("refs/heads/main");
+            let is_writable = judges.iter().any(|judge| judge.rights(&branches).contains(Rights::WRITE))
+                && access(&repository.git_dir, AccessFlags::W_OK).is_ok();
+            let Some(git) = Git::installed(repository).filter(|_| is_writable && !seen.contains(&&repository.git_dir))
+            else {
+                continue;
+            };
+            seen.push(&repository.git_dir);
+            // A run may be just what the user wants for mending a broken repository. It then restores no guarded file.
+            match Watch::begin(git) {
+                Ok((watch, notes)) => {
+                    notes.iter().for_each(|note| complain(note));
+                    watches.push(watch);
+                }
+                Err(error) => complain(&format!("warning: the refs from before the run are not noted: {error}")),
+            }
+        }
+        Ok(Self(watches))
+    }
+
+    /// For when no process of the run is left.
+    pub fn end(self) {
+        self.0.into_iter().filter_map(Watch::end).for_each(|note| complain(&note));
+    }
+}

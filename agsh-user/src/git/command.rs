@@ -1,0 +1,112 @@
+//! Runs git's plumbing on a repository that a run may have changed.
+
+use std::io::{Read as _, Write as _};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt as _;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use nix::unistd::{geteuid, getuid};
+
+use super::Repository;
+use crate::error::{Doing as _, Error, Result};
+use crate::sys;
+
+/// How long git may stay silent. A run can make it wait for ever, with a FIFO in place of a ref.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// The names of over a million commits.
+const MAX_OUTPUT_BYTES: u64 = 64 << 20;
+/// Every way in which a repository's settings could have these commands start a program or reach a server.
+const SETTINGS: [&str; 3] = ["core.fsmonitor=false", "core.hooksPath=/dev/null", "protocol.allow=never"];
+const VARIABLES: [(&str, &str); 4] = [
+    ("GIT_CONFIG_NOSYSTEM", "1"),
+    ("GIT_CONFIG_GLOBAL", "/dev/null"),
+    ("GIT_NO_LAZY_FETCH", "1"),
+    ("GIT_NO_REPLACE_OBJECTS", "1"),
+];
+
+pub struct Git {
+    pub program: PathBuf,
+    pub repository: Repository,
+}
+
+/// A git that is running, with its standard input and output. Dropping it ends that git.
+pub struct Process {
+    pub line: UnixStream,
+    child: Child,
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // In a worker another thread reaps, and the id may be another process's by now.
+        if let Ok(None) = self.child.try_wait() {
+            let _ = self.child.kill();
+            let _ = self.child.wait();
+        }
+    }
+}
+
+impl Git {
+    /// With the git that root installed. `PATH` often has a project's own directories, where a run could put one.
+    pub fn installed(repository: &Repository) -> Option<Self> {
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let directories =
+            ["/usr/local/bin", "/usr/bin"].map(PathBuf::from).into_iter().chain(std::env::split_paths(&path));
+        let is_roots = |program: &PathBuf| {
+            program.is_file() && program.ancestors().all(|part| part.metadata().is_ok_and(|status| status.uid() == 0))
+        };
+        let program = directories.filter_map(|directory| directory.join("git").canonicalize().ok()).find(is_roots)?;
+        Some(Self { program, repository: repository.clone() })
+    }
+
+    pub fn start(&self, arguments: &[&str]) -> Result<Process> {
+        let Repository { work_tree, own_dir, .. } = &self.repository;
+        let start = || -> std::io::Result<Process> {
+            let (line, other_end) = UnixStream::pair()?;
+            line.set_read_timeout(Some(PATIENCE))?;
+            line.set_write_timeout(Some(PATIENCE))?;
+            let mut command = Command::new(&self.program);
+            command.env_clear().envs(VARIABLES).env("GIT_DIR", own_dir).env("GIT_WORK_TREE", work_tree);
+            command.args(SETTINGS.iter().flat_map(|setting| ["-c", setting])).args(arguments).current_dir(work_tree);
+            command.stdin(OwnedFd::from(other_end.try_clone()?)).stdout(OwnedFd::from(other_end)).stderr(Stdio::null());
+            if getuid().is_root() {
+                act_as_the_user(&mut command, own_dir)?;
+            }
+            Ok(Process { line, child: command.spawn()? })
+        };
+        start().doing(format_args!("start {}", self.program.display()))
+    }
+
+    /// Runs a command that reads all of `input` before it prints much, and returns the lines that it prints.
+    pub fn lines(&self, arguments: &[&str], input: &str) -> Result<Vec<String>> {
+        let running = format!("run `git {}` in {}", arguments[0], self.repository.work_tree.display());
+        let (mut process, mut output) = (self.start(arguments)?, Vec::new());
+        process
+            .line
+            .write_all(input.as_bytes())
+            .and_then(|()| process.line.shutdown(Shutdown::Write))
+            .doing(&running)?;
+        if (&process.line).take(MAX_OUTPUT_BYTES).read_to_end(&mut output).doing(&running)? as u64 == MAX_OUTPUT_BYTES {
+            return Err(Error(format!("cannot {running}: it printed over {} MiB", MAX_OUTPUT_BYTES >> 20)));
+        }
+        let status = process.child.wait().doing(&running)?;
+        if !status.success() {
+            return Err(Error(format!("cannot {running}: {status}")));
+        }
+        Ok(String::from_utf8_lossy(&output).lines().map(Into::into).collect())
+    }
+}
+
+/// That is whom root is acting as, or else the repository's owner.
+fn act_as_the_user(command: &mut Command, git_dir: &Path) -> std::io::Result<()> {
+    if geteuid().is_root() {
+        let owner = git_dir.metadata()?;
+        sys::command::drop_root(command, owner.uid().into(), owner.gid().into());
+    } else {
+        sys::command::drop_root(command, geteuid(), nix::unistd::getegid());
+    }
+    Ok(())
+}

@@ -1,0 +1,39 @@
+//! Reads git's repositories, and keeps the record of their history that the guards need.
+
+mod command;
+pub mod config;
+pub mod history;
+pub mod objects;
+mod repository;
+
+use std::fs::File;
+use std::io::{self, Read as _};
+use std::os::unix::fs::OpenOptionsExt as _;
+use std::path::Path;
+
+pub use command::Git;
+pub use repository::Repository;
+
+/// The setting that the worker adds to each repository that a run makes.
+pub const MADE_BY_A_RUN: &str = "agsh.madebyrun";
+/// The key that it adds to each remote that a run adds.
+pub const ADDED_BY_A_RUN: &str = "addedbyrun";
+/// Holds the settings of 10,000 branches, or a rebase of as many commits.
+pub const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// Reads a regular file of at most [`MAX_FILE_BYTES`]. A run may have put a FIFO in its place, so this never waits.
+pub fn read_small(path: &Path) -> io::Result<Vec<u8>> {
+    read_open(&File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?)
+}
+
+/// The same for a file that is open, from its present offset.
+pub fn read_open(file: &File) -> io::Result<Vec<u8>> {
+    if !file.metadata()?.is_file() {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    let mut content = Vec::new();
+    if file.take(MAX_FILE_BYTES + 1).read_to_end(&mut content)? as u64 > MAX_FILE_BYTES {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    Ok(content)
+}

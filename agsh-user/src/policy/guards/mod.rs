@@ -1,0 +1,300 @@
+//! Guards: defaults that protect the user from a run, and that only `unguard` or an approval lifts.
+//!
+//! The groups are the files of `policies/guards`. Most are the same rules for every run. The rest of this module adds
+//! what depends on the files that are there at the start.
+
+mod git_settings;
+mod link_targets;
+mod redact;
+mod repositories;
+mod scan;
+mod secrets;
+mod survey;
+
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use agsh_common::rights::Rights;
+
+pub use self::redact::without_credentials;
+use self::scan::Scan;
+pub use self::survey::{StandIn, Survey};
+use super::document::Body;
+use super::effect::Effect;
+use super::error::Error;
+use super::judge::hits;
+use super::links::Links;
+use super::pattern::{Pattern, Places, Subject};
+use super::rules::{Author, Kind, List, Rule};
+use super::sealed::Sealed;
+use super::source::Source;
+use crate::git::Repository;
+use crate::text;
+
+const GROUPS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/guards.rs"));
+/// These groups apply only to what the start finds.
+const HISTORY: &str = "history";
+const SECRETS: &str = "secrets";
+const PROJECT_TOP: &str = "project_top";
+const LAYOUT: &str = "layout";
+const SUBMODULES: &str = "submodules";
+/// This one applies everywhere, and again to each git directory that has an unusual name.
+const GIT: &str = "git";
+/// The directories that the scan leaves out, and in which the group [`PROJECT`] does not apply.
+const DEPENDENCIES: &str = "dependencies";
+const PROJECT: &str = "project";
+
+/// Changes with the text of any group.
+pub(super) fn version() -> String {
+    let texts: Vec<&[u8]> = GROUPS.iter().map(|(_, text)| text.as_bytes()).collect();
+    hex::encode(&crate::hash::sha256(&texts)[..8])
+}
+
+/// The lists of one group. Each start asks for them, so the files are parsed once.
+fn group(name: &str, places: &Places, author: Author) -> Result<Vec<List>, Error> {
+    static PARSED: OnceLock<Result<Vec<(Source, Body)>, String>> = OnceLock::new();
+    let parse = |(name, text): &(&str, &str)| {
+        let source = Source::new(format!("policies/guards/{name}.toml"), text);
+        source.guards().map(|body| (source, body)).map_err(|error| error.to_string())
+    };
+    let parsed =
+        PARSED.get_or_init(|| GROUPS.iter().map(parse).collect()).as_ref().map_err(|it| Error::InFile(it.clone()))?;
+    let found = GROUPS.iter().zip(parsed).find(|((known, _), _)| *known == name);
+    let (_, (source, body)) = found.ok_or_else(|| Error::Invalid(format!("there is no group of guards `{name}`")))?;
+    List::all_in(source, body, author, places)
+}
+
+/// Where other people's code is unpacked, apart from any such place that the workspace itself is in.
+fn dependencies(places: &Places) -> Result<Vec<Rule>, Error> {
+    let workspace = Subject::path(places.workspace);
+    let mut rules: Vec<Rule> =
+        group(DEPENDENCIES, places, Author::Guard)?.into_iter().flat_map(|list| list.rules).collect();
+    for rule in &mut rules {
+        rule.text.insert(0, '!');
+        rule.patterns.retain(|pattern| !pattern.compare(&workspace).covered);
+    }
+    Ok(rules)
+}
+
+/// The guards that depend on no file. The enforcer adds any that a caller left out.
+pub(super) fn lists(workspace: &Path, home: &Path) -> Result<Vec<List>, Error> {
+    let git_dir = workspace.join(".git");
+    let places = Places { workspace, home, git_dir: Some(&git_dir) };
+    let mut lists = Vec::new();
+    for (name, _) in
+        GROUPS.iter().filter(|(name, _)| ![HISTORY, SECRETS, LAYOUT, SUBMODULES, DEPENDENCIES].contains(name))
+    {
+        for mut list in group(name, &places, Author::Guard)? {
+            if *name == PROJECT {
+                list.carve_outs.extend(dependencies(&places)?);
+            }
+            // The patterns for every `*.git` cover it.
+            for rule in list.rules.iter_mut().chain(&mut list.carve_outs) {
+                rule.patterns.retain(|pattern| !pattern.starts_with(&git_dir));
+            }
+            // Some people keep their work trees inside the git directory.
+            if list.kind == Kind::NoLinks
+                && list.patterns().any(|pattern| pattern.compare(&Subject::path(workspace)).covered)
+            {
+                list.carve_outs.push(Rule::built_in(workspace, "the workspace"));
+            }
+            lists.push(list);
+        }
+    }
+    Ok(lists)
+}
+
+/// Refuses a workspace that would put a whole home under the rules for a project.
+pub(super) fn check_workspace(
+    declared: &[List],
+    workspace: &Path,
+    homes: &[&Path],
+    links: &mut Links,
+) -> Result<(), Error> {
+    let mut homes = homes.iter().filter_map(|home| Some(links.way(home)?.0));
+    let Some(home) = homes.find(|home| home.starts_with(workspace)) else { return Ok(()) };
+    let named = Pattern::literal(workspace);
+    for list in declared.iter().filter(|list| list.kind.grants() && !list.kind.is_exact()) {
+        let is_outright = |other: &List| {
+            let rules = other.rules.iter().filter(|rule| rule.text.starts_with(['/', '~']));
+            Effect::of(other.kind).granted.contains(Effect::of(list.kind).granted & (Rights::READ | Rights::WRITE))
+                && rules
+                    .flat_map(|rule| &rule.patterns)
+                    .any(|pattern| pattern.compare(&Subject::path(workspace)).covered)
+        };
+        if list.kind != Kind::Private
+            && list.patterns().any(|pattern| *pattern == named)
+            && !declared.iter().any(is_outright)
+        {
+            let key = if list.kind == Kind::Write { "fs.write" } else { "fs.read" };
+            let (relation, name) =
+                if home == workspace { ("is", "~".into()) } else { ("contains", text::from_os(workspace)) };
+            return Err(Error::Invalid(format!(
+                "the workspace {} {relation} the home directory, so the run would get all of your files. Start in a \
+                 project's directory or pass --workspace DIR. If you mean it, say so in a manifest: {key} = [\"{name}\"]",
+                text::from_os(workspace)
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Gives a stored manifest today's guards, for the files that are there now.
+pub fn renew_guards(sealed: &mut Sealed) -> Result<(), Error> {
+    sealed.lists.retain(|list| !list.author.is_guard());
+    let (home, mut links) = (sealed.home.clone(), Links::default());
+    check_workspace(&sealed.lists, &sealed.workspace, &[&home], &mut links)?;
+    let repository = Repository::around(&sealed.workspace, &[&home]);
+    add(sealed, &home, repository, &mut links)?;
+    sealed.engine.iter_mut().try_for_each(|engine| renew_guards(engine))
+}
+
+/// Adds every guard to a manifest that has all its own rules. `repository` is the one that the workspace is in.
+pub(super) fn add(
+    sealed: &mut Sealed,
+    user_home: &Path,
+    repository: Option<Repository>,
+    links: &mut Links,
+) -> Result<(), Error> {
+    for home in [sealed.home.clone(), user_home.into()] {
+        for list in lists(&sealed.workspace, &home)? {
+            if !sealed.lists.contains(&list) {
+                sealed.lists.push(list);
+            }
+        }
+    }
+    let (workspace, home) = (sealed.workspace.clone(), sealed.home.clone());
+    let git_dir = workspace.join(".git");
+    let places = Places { workspace: &workspace, home: &home, git_dir: Some(&git_dir) };
+    let secret_names = group(SECRETS, &places, Author::Found)?;
+    let mut scan = Scan::of(sealed, &secret_names, &dependencies(&places)?);
+    links.warnings.extend(scan.warning());
+    sealed.survey = Survey::default();
+
+    let mut found = Found { sealed, links, lists: Vec::new() };
+    let repositories = repositories::guard(&mut found, repository, &scan, &places)?;
+    found.cover_tops(&repositories, &mut scan, &places)?;
+    let settings = git_settings::guard(&mut found, &repositories)?;
+    link_targets::guard(&mut found, &scan);
+    found.pin(&scan);
+    secrets::hide(&mut found, secret_names, &scan, &settings.files, &repositories);
+    found.apply();
+    sealed.survey.remotes = settings.remotes;
+    sealed.survey.complete(&workspace, scan, repositories, &settings.ignored);
+    Ok(())
+}
+
+/// Collects the rules that the files at the start call for.
+struct Found<'a> {
+    sealed: &'a mut Sealed,
+    links: &'a mut Links,
+    lists: Vec<List>,
+}
+
+impl Found<'_> {
+    /// What is granted at `path` and not denied, by the rules that have been applied so far.
+    fn declared(&self, path: &Path) -> Rights {
+        hits(self.sealed, &Subject::path(path)).iter().fold(Effect::default(), |sum, hit| sum | hit.effect).declared()
+    }
+
+    /// Adds `pattern` to a rule that is cited as `like` is.
+    fn add(&mut self, (kind, author): (Kind, Author), like: &Rule, pattern: Pattern) {
+        let index = self
+            .lists
+            .iter()
+            .position(|list| (list.kind, list.author) == (kind, author) && list.carve_outs.is_empty())
+            .unwrap_or_else(|| {
+                self.lists.push(List::new(kind, author, Vec::new()));
+                self.lists.len() - 1
+            });
+        let rules = &mut self.lists[index].rules;
+        match rules.iter_mut().find(|rule| (&rule.origin, &rule.text) == (&like.origin, &like.text)) {
+            Some(rule) if rule.patterns.contains(&pattern) => {}
+            Some(rule) => rule.patterns.push(pattern),
+            None => rules.push(Rule { patterns: vec![pattern], ..like.clone() }),
+        }
+    }
+
+    /// Guards the file that `path` leads to, and each link on the way there, as far as the run could change them.
+    fn protect(&mut self, path: &Path, like: &Rule) {
+        let Some((real, way)) = self.links.way(path) else { return };
+        for path in way.into_iter().chain([real]) {
+            if self.declared(&path).contains(Rights::WRITE) && !is_device(&path) {
+                self.keep(&path, like);
+            }
+        }
+    }
+
+    fn keep(&mut self, path: &Path, like: &Rule) {
+        for kind in [Kind::RestoreOnly, Kind::NoRemove] {
+            self.add((kind, Author::Found), like, Pattern::literal(path));
+        }
+    }
+
+    fn grant(&mut self, kind: Kind, path: &Path, reason: &str) {
+        if path.to_str().is_some() && !self.declared(path).contains(Effect::of(kind).granted) {
+            self.add((kind, Author::Link), &Rule::built_in(path, reason), Pattern::literal(path));
+        }
+    }
+
+    /// Applies the group for the workspace's top to each repository beneath it.
+    fn cover_tops(&mut self, repositories: &[Repository], scan: &mut Scan, places: &Places) -> Result<(), Error> {
+        /// Each takes about 130 patterns.
+        const MAX_TOPS: usize = 8;
+        let tops = repositories.iter().map(|repository| repository.work_tree.as_path());
+        for top in tops.filter(|top| top.starts_with(places.workspace) && *top != places.workspace).take(MAX_TOPS) {
+            for rule in group(PROJECT_TOP, &Places { workspace: top, ..*places }, Author::Found)?
+                .iter()
+                .flat_map(|list| &list.rules)
+            {
+                rule.patterns
+                    .iter()
+                    .for_each(|pattern| self.add((Kind::RestoreOnly, Author::Found), rule, pattern.clone()));
+                scan.restricted
+                    .extend(rule.patterns.iter().filter_map(Pattern::as_literal).filter(|path| path.exists()));
+            }
+        }
+        Ok(())
+    }
+
+    /// A guarded name can be removed, so that the run can clear away what it has cloned. A file that is there at the
+    /// start cannot, and a rule for its very path also keeps the directories above it in their places.
+    fn pin(&mut self, scan: &Scan) {
+        /// Each byte can take one state of the kernel's table. The paths nearest the top come first.
+        const MAX_BYTES: usize = 1000;
+        let mut bytes = 0;
+        for path in &scan.restricted {
+            let hits = hits(self.sealed, &Subject::path(path));
+            let guard = hits.iter().find(|hit| hit.list.kind == Kind::RestoreOnly);
+            let Some((list, rule)) = guard.map(|hit| (hit.list.clone(), hit.rule.clone())) else { continue };
+            bytes += path.as_os_str().len() - self.sealed.workspace.as_os_str().len();
+            if bytes > MAX_BYTES {
+                // There is no room to name the rest, so no guarded name can be removed.
+                return self.lists.push(List { kind: Kind::NoRemove, author: Author::Found, ..list });
+            }
+            self.add((Kind::NoRemove, Author::Found), &rule, Pattern::literal(path));
+        }
+    }
+
+    /// Makes what has been added count for [`Self::declared`].
+    fn apply(&mut self) {
+        for list in std::mem::take(&mut self.lists) {
+            if !self.sealed.lists.contains(&list) {
+                self.sealed.lists.push(list);
+            }
+        }
+    }
+}
+
+/// A link to `/dev/null` is how a history, a settings file or git's hooks are turned off.
+fn is_device(path: &Path) -> bool {
+    path.parent() == Some(Path::new("/dev"))
+}
+
+/// The entries of `directory`, in order. It has none if it cannot be read.
+fn entries(directory: &Path, most: usize) -> Vec<(PathBuf, std::fs::FileType)> {
+    let listed = std::fs::read_dir(directory).into_iter().flatten().flatten().take(most);
+    let mut entries: Vec<_> = listed.filter_map(|entry| Some((entry.path(), entry.file_type().ok()?))).collect();
+    entries.sort_unstable_by(|a, b| a.0.as_os_str().cmp(b.0.as_os_str()));
+    entries
+}

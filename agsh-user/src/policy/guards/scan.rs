@@ -1,0 +1,149 @@
+//! One walk through the workspace, for what rules on names cannot tell: which files are there, and where links lead.
+
+use std::collections::VecDeque;
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::{Path, PathBuf};
+
+use agsh_common::rights::Rights;
+use foldhash::HashSet;
+
+use super::entries;
+use super::survey::MAX_RESTRICTED;
+use crate::policy::effect::Effect;
+use crate::policy::glob::Glob;
+use crate::policy::judge::hits;
+use crate::policy::pattern::{Part, Pattern, Subject};
+use crate::policy::rules::{Kind, List, Rule};
+use crate::policy::sealed::Sealed;
+use crate::text;
+
+/// Directory entries, nearest the top first. That many take about a fifth of a second.
+const MAX_ENTRIES: usize = 200_000;
+/// A directory with one of these is a build's output or a Python environment.
+const GENERATED: [&str; 2] = ["CACHEDIR.TAG", "pyvenv.cfg"];
+
+/// Each list has the paths nearest the top first.
+#[derive(Default)]
+pub struct Scan {
+    /// The topmost paths that a rule takes some right from.
+    pub restricted: Vec<PathBuf>,
+    /// Symbolic links at a name that a rule covers or leads through.
+    pub links: Vec<PathBuf>,
+    /// What has the name of a secret file, of any type.
+    pub secrets: Vec<PathBuf>,
+    /// Directories that have a `.git`.
+    pub work_trees: Vec<PathBuf>,
+    /// Directories that git would take for a bare repository.
+    pub bare: Vec<PathBuf>,
+    stopped_at: Option<PathBuf>,
+}
+
+impl Scan {
+    pub fn of(sealed: &Sealed, secret_names: &[List], skipped: &[Rule]) -> Self {
+        let mut scan = Self::default();
+        let workspace = &sealed.workspace;
+        let reaches = |pattern: &Pattern| {
+            pattern.split().is_some_and(|(start, _)| start.starts_with(workspace) || workspace.starts_with(&start))
+        };
+        let restricting = sealed.lists.iter().filter(|list| list.kind.restricts());
+        let skipped = || skipped.iter().flat_map(|rule| &rule.patterns);
+        let names = Names::of(
+            restricting.chain(secret_names).flat_map(List::patterns).chain(skipped()).filter(|it| reaches(it)),
+        );
+        let is_granted = sealed.lists.iter().filter(|list| list.kind.grants()).flat_map(List::patterns).any(reaches);
+
+        let mut pending = VecDeque::from_iter(is_granted.then(|| workspace.clone()));
+        let mut room = MAX_ENTRIES;
+        while let Some(directory) = pending.pop_front() {
+            let listed = entries(&directory, room);
+            room -= listed.len();
+            if room == 0 || scan.restricted.len().max(scan.secrets.len()).max(scan.links.len()) >= MAX_RESTRICTED {
+                scan.stopped_at = Some(directory);
+                break;
+            }
+            let has = |name: &str| listed.iter().any(|(path, _)| last_name(path) == name.as_bytes());
+            let is_bare = has("HEAD") && has("objects") && has("refs");
+            let descends = directory == *workspace || !(is_bare || GENERATED.into_iter().any(has));
+            scan.work_trees.extend(has(".git").then(|| directory.clone()));
+            scan.bare.extend(is_bare.then(|| directory.clone()));
+            for (path, kind) in listed {
+                let mut enters = descends && kind.is_dir() && !matches!(path.to_str(), Some("/proc" | "/sys" | "/dev"));
+                if kind.is_symlink() || names.may_match(&directory, &path) {
+                    let subject = Subject::path(&path);
+                    let is_restricted = scan.note(sealed, secret_names, &path, kind);
+                    enters &= !is_restricted && !skipped().any(|pattern| pattern.compare(&subject).exact);
+                }
+                pending.extend(enters.then_some(path));
+            }
+        }
+        scan
+    }
+
+    /// Returns whether `path` is restricted.
+    fn note(&mut self, sealed: &Sealed, secret_names: &[List], path: &Path, kind: std::fs::FileType) -> bool {
+        let subject = Subject::path(path);
+        let hits = hits(sealed, &subject);
+        let mut restricting = hits.iter().filter(|hit| hit.list.kind.restricts() && hit.list.kind != Kind::NoLinks);
+        if kind.is_symlink() && restricting.clone().next().is_some() {
+            self.links.push(path.into());
+        }
+        let is_named = |list: &List| !list.carves_out(&subject) && list.patterns().any(|it| it.compare(&subject).exact);
+        if secret_names.iter().any(is_named) {
+            self.secrets.push(path.into());
+        }
+        // A vetted name can be a directory like any other.
+        let is_restricted = restricting.any(|hit| {
+            hit.effect != Effect::directory_only()
+                && !(hit.list.kind == Kind::Vetted && kind.is_dir())
+                && hit.effect.denied != Rights::UNIX
+        });
+        if is_restricted && path.to_str().is_some() {
+            self.restricted.push(path.into());
+        }
+        is_restricted
+    }
+
+    pub fn warning(&self) -> Option<String> {
+        let directory = text::from_os(self.stopped_at.as_ref()?);
+        Some(format!(
+            "stopped looking for secret files and links at {directory}, after {MAX_ENTRIES} files or {MAX_RESTRICTED} \
+             finds. Deeper ones are guarded only by name; start in a smaller directory to cover them"
+        ))
+    }
+}
+
+fn last_name(path: &Path) -> &[u8] {
+    path.as_os_str().as_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default()
+}
+
+/// Tells by its last two names that a path matches none of some patterns, as nearly every path does not.
+#[derive(Default)]
+struct Names<'a> {
+    own: HashSet<&'a [u8]>,
+    /// Of directories in which a pattern ends with a wildcard.
+    parents: HashSet<&'a [u8]>,
+    globs: Vec<&'a Glob>,
+}
+
+impl<'a> Names<'a> {
+    fn of(patterns: impl Iterator<Item = &'a Pattern>) -> Self {
+        let mut names = Self::default();
+        for pattern in patterns {
+            let Pattern::Path(parts) = pattern else { continue };
+            match parts.as_slice() {
+                [.., Part::Literal(name)] => drop(names.own.insert(name.as_bytes())),
+                [.., Part::Literal(parent), _] => drop(names.parents.insert(parent.as_bytes())),
+                [.., Part::Glob(glob)] if !names.globs.contains(&&**glob) => names.globs.push(glob),
+                _ => {}
+            }
+        }
+        names
+    }
+
+    fn may_match(&self, directory: &Path, path: &Path) -> bool {
+        let name = last_name(path);
+        self.own.contains(name)
+            || self.parents.contains(last_name(directory))
+            || self.globs.iter().any(|glob| glob.matches(name))
+    }
+}
