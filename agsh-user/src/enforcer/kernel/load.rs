@@ -1,6 +1,7 @@
 //! Loads the programs and pins them, so that they outlive the services.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::os::fd::AsFd as _;
 use std::path::{Path, PathBuf};
 
@@ -92,19 +93,24 @@ impl Pins {
     }
 
     /// The directory of each set of programs.
-    fn sets(&self) -> impl Iterator<Item = PathBuf> {
-        entries(&self.0)
-            .filter(|path| path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(LINKS_PREFIX)))
+    fn sets(&self) -> Result<Vec<PathBuf>> {
+        let mut sets = entries(&self.0)?;
+        sets.retain(|path| path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(LINKS_PREFIX)));
+        Ok(sets)
     }
 
     /// The pin of every program's link.
-    pub fn links(&self) -> Vec<PathBuf> {
-        self.sets().flat_map(|set| entries(&set)).collect()
+    pub fn links(&self) -> Result<Vec<PathBuf>> {
+        let mut links = Vec::new();
+        for set in self.sets()? {
+            links.extend(entries(&set)?);
+        }
+        Ok(links)
     }
 
     /// Detaches every set of programs but one.
     pub fn keep_only(&self, links: &Links) -> Result<()> {
-        for old in self.sets().filter(|set| *set != links.directory) {
+        for old in self.sets()?.into_iter().filter(|set| *set != links.directory) {
             fs::remove_dir_all(&old).doing(format_args!("unpin {}", old.display()))?;
         }
         Ok(())
@@ -146,8 +152,13 @@ impl Pins {
     }
 }
 
-fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+/// A missing directory has no entries. Any other failure could hide programs that are attached.
+fn entries(directory: &Path) -> Result<Vec<PathBuf>> {
+    let listing = format_args!("list {}", directory.display());
+    match fs::read_dir(directory) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        opened => opened.doing(listing)?.map(|entry| entry.map(|entry| entry.path()).doing(listing)).collect(),
+    }
 }
 
 /// Loads the programs that see packets and addresses. All but the gateway's filter go on the cgroup of all runs.
@@ -195,4 +206,19 @@ fn resolve(btf: &Btf<'_>, attachment: Attachment, source: Source, parent_cgroup:
         Source::ParentCgroup => Ok(parent_cgroup),
     };
     found.map_err(|what| Refusal::of_mismatch(format!("this kernel's BTF lacks {what}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_missing_directory_counts_as_empty() {
+        let directory = tempfile::tempdir().unwrap();
+        let file = directory.path().join("file");
+        fs::write(&file, "").unwrap();
+        assert!(entries(&directory.path().join("missing")).unwrap().is_empty());
+        assert!(entries(&file).unwrap_err().0.starts_with("cannot list"));
+        assert_eq!(entries(directory.path()).unwrap(), [file]);
+    }
 }

@@ -38,7 +38,7 @@ impl Skips {
 
     /// Adds the programs that are pinned now, whichever build they are of.
     pub fn follow(&mut self, home: &Home) -> Result<()> {
-        for pin in Pins::of(home).links() {
+        for pin in Pins::of(home).links()? {
             let link = PinnedLink::from_pin(&pin).doing(format_args!("open {}", pin.display()))?;
             let id = FdLink::from(link).info().doing(format_args!("look at {}", pin.display()))?.program_id();
             let program = bpf::open_program(id).doing(format_args!("open the program of {}", pin.display()))?;
