@@ -24,7 +24,7 @@ def status(pid):
 def test_doctor_sees_a_denial_by_each_hook_and_the_log_says_where_they_are(agsh, tree):
     checks = doctor(agsh)
     families = [f"{family} hooks" for family in ("file", "exec", "socket", "process", "system")]
-    names = ["kernel", "lsm", "lockdown", "btf", "cgroup", "bpffs", "ftrace", "attachment", *families]
+    names = ["kernel", "lsm", "lockdown", "btf", "cgroup", "bpffs", "ftrace", "limits", "attachment", *families]
     assert {name: check["ok"] for name, check in checks.items()} == dict.fromkeys(names, True)
     for family in families:
         denied, _, attached, *_ = checks[family]["detail"].split()
@@ -230,6 +230,30 @@ def test_a_run_is_told_of_the_process_limit(agsh, tree):
     within, beyond = (agsh.run(workspace, manifest, "sh", "-c", "sleep 600 & " * count) for count in (3, 4))
     assert (within.returncode, within.stderr) == (0, "")
     assert beyond.returncode != 0 and "agsh: the run hit limits.processes (4)" in beyond.stderr
+
+
+@pytest.mark.one_kernel("newest")
+def test_a_run_without_limits_gets_the_hosts_defaults_and_is_told_of_them(agsh, tree):
+    """Filling the guest would be slow, so the test lowers each limit once it has seen it."""
+    memory = int(Path("/proc/meminfo").read_text().split()[1]) << 10
+    tasks = min(int(Path(f"/proc/sys/kernel/{name}").read_text()) for name in ("pid_max", "threads-max"))
+    with Probe(agsh, tree(), PLAIN) as run:
+        cgroup = Path(f"/sys/fs/cgroup/agsh/{run.run_id}")
+        for file, host in [("memory.max", memory), ("pids.max", tasks)]:
+            assert host / 5 < int((cgroup / file).read_text()) < int((cgroup.parent / file).read_text()) < host
+        assert run.value("read('/proc/self/oom_score_adj')") == "1000\n"
+        for directory in ["/tmp", "/dev/shm"]:
+            size, files = run.value("room.f_blocks * room.f_frsize, room.f_files", f"room = os.statvfs('{directory}')")
+            assert memory / 4 < size < memory * 0.4 and files == size // 4096
+        fill = "spawn('/bin/dd', 'if=/dev/zero', 'of=/dev/null', 'count=1', 'bs=40M')"
+        assert run.value(fill) == 0 and not agsh.events(run.run_id, "limit_hit")
+        (cgroup / "memory.max").write_text("32M")
+        assert run.value(fill) == -signal.SIGKILL
+        (cgroup / "pids.max").write_text("1")
+        assert run.attempt("os.fork()") == "EAGAIN"
+    hits = {event["limit"]: event["message"] for event in agsh.events(run.run_id, "limit_hit")}
+    assert sorted(hits) == ["memory", "processes"]
+    assert all(f"default; to change it, set limits.{limit}" in message for limit, message in hits.items())
 
 
 def test_a_run_is_told_of_the_cpu_limit(agsh, tree):

@@ -228,10 +228,7 @@ fn has_ended(broker: &Broker, run: &Run) -> Result<bool> {
 }
 
 fn add_ending(broker: &Broker, run: &Run, ending: Ending, entry: &mut Entry) -> Result<()> {
-    let counters = [LOST_DENIED, LOST_ALLOWED]
-        .into_iter()
-        .chain(BYGONE)
-        .chain([Limit::Memory, Limit::Processes, Limit::Cpus].map(Limit::name));
+    let counters = [LOST_DENIED, LOST_ALLOWED].into_iter().chain(BYGONE).chain(Limit::COUNTED.map(Limit::name));
     entry.marks.extend(counters.map(|counter| (counter_mark(run, counter), None)));
     if has_ended(broker, run)? {
         return Ok(());
@@ -255,7 +252,7 @@ fn add_ending(broker: &Broker, run: &Run, ending: Ending, entry: &mut Entry) -> 
 }
 
 fn limit_hit(run: &Run, limit: Limit) -> Event {
-    let message = limit.explain(&run.record().sealed.limits);
+    let message = limit.explain_with(&run.record().sealed.limits, run.record().default_limits);
     run.context.observe(Context::now(), Observation::LimitHit(message.clone()));
     run.event(Kind::LimitHit(proto::LimitHit { limit: limit.name().into(), message }))
 }

@@ -16,6 +16,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{User, geteuid};
 
 use super::cage::{Account, Prepared, Setup};
+use super::capacity::Capacity;
 use super::children::{self, Descent};
 use super::kernel::cgroup::Cgroup;
 use super::kernel::refusal::Refusal;
@@ -31,6 +32,7 @@ use crate::os::peer::{Peer, ProcessId};
 use crate::policy::{self, Grant, Host, Mounts, Sealed};
 use crate::wire;
 use crate::worker::Rules;
+use crate::worker::messages::DefaultLimits;
 
 /// Leaves three quarters of the host's runs to other users.
 const MAX_RUNS_OF_A_USER: usize = MAX_RUNS / 4;
@@ -96,11 +98,15 @@ fn serve(enforcer: &Enforcer, caller: &Arc<Mutex<UnixStream>>) {
         } else {
             match wire::receive_at_most(&connection, MAX_REQUEST_BYTES).doing("read the request")? {
                 Request::Check => return Ok(vec![(Reply::Checked(check(enforcer)), None)]),
-                Request::Keep(warrant) => return Ok(vec![(warrants::keep(enforcer, &peer, *warrant)?, None)]),
+                Request::Keep(warrant) => {
+                    return Ok(vec![(warrants::keep(enforcer, &peer, *warrant)?, None)]);
+                }
                 Request::Warrant { uid, id, order } => {
                     return Ok(vec![warrants::serve(enforcer, &peer, uid, id, order)?]);
                 }
-                Request::Launch(launch) => (*launch, None),
+                Request::Launch(launch) => {
+                    (*launch, None)
+                }
             }
         };
         start_with_engine(enforcer, &peer, launch, descent, caller)
@@ -140,9 +146,12 @@ fn check(enforcer: &Enforcer) -> Vec<Check> {
     if checks.iter().any(|check| !check.ok) {
         return checks;
     }
-    let proved = enforcer.reliable_kernel().and_then(|kernel| Ok((kernel.attachment, proof::prove(&kernel)?)));
+    let proved = enforcer.reliable_kernel().and_then(|kernel| {
+        let described = [kernel.describe_limits(Capacity::of_host()?), attachment::describe(kernel.attachment)];
+        Ok(described.into_iter().chain(proof::prove(&kernel)?.checks))
+    });
     match proved {
-        Ok((attachment, proof)) => checks.extend([attachment::describe(attachment)].into_iter().chain(proof.checks)),
+        Ok(more) => checks.extend(more),
         Err(Refusal(failures)) => {
             checks.retain(|check| failures.iter().all(|failure| failure.name != check.name));
             checks.extend(failures);
@@ -228,9 +237,12 @@ fn start(
     let id = RunId::random().doing("name the run")?;
     let mut launching = Launching { enforcer, id, cage: None, helper: None, handed_over: false };
     let (listener, ending) = runtime::create_run(&enforcer.home, id)?;
+    let capacity = Capacity::of_host()?;
+    let mut default_limits = DefaultLimits::default();
     if let Some(kernel) = kernel {
         let cgroup = kernel.create_cgroup(id)?;
-        launching.cage.insert((kernel, cgroup)).1.limit(&sealed.limits)?;
+        let (kernel, cgroup) = launching.cage.insert((kernel, cgroup));
+        default_limits = kernel.limit(cgroup, &sealed.limits, capacity)?;
     }
 
     let (gateway, sockets) = match &launching.cage {
@@ -247,6 +259,7 @@ fn start(
         rules: Rules::of(&sealed)?,
         private: sealed.private.clone(),
         kept: sealed.kept.clone(),
+        capacity,
         tier,
         filters_user_namespaces: launching.cage.as_ref().is_some_and(|(kernel, _)| !kernel.denies_user_namespaces),
         terminal,
@@ -263,7 +276,7 @@ fn start(
     wire::send_with(&helper.line, &setup, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())
         .doing("instruct the worker")?;
     drop(fds);
-    let Prepared { mountinfo, not_enforced } = hear(helper)?;
+    let (Prepared { mountinfo, not_enforced }, private_directories) = hear(helper)?;
     check_description(&sealed, setup.rules.packed_bytes(), &not_enforced)?;
     if let Some((kernel, cgroup)) = &launching.cage {
         let refused = |error: policy::Error| Error(error.to_string());
@@ -276,6 +289,7 @@ fn start(
     let record = RunRecord {
         parent: descent.as_ref().map(|descent| descent.lineage),
         lends_engine: !is_engine && !command.is_empty(),
+        default_limits,
         grants: Vec::new(),
         version: RunRecord::VERSION,
         id,
@@ -295,7 +309,7 @@ fn start(
         started_unix_nano: crate::proto::now_unix_nano(),
         gateway: gateway.clone(),
     };
-    let logged = go_live(enforcer, peer, record, descent, caller)?;
+    let logged = go_live(enforcer, peer, record, private_directories, descent, caller)?;
     launching.handed_over = true;
 
     // From here on, a failure closes the worker's line. It then exits, and the pump ends the run.
@@ -321,6 +335,7 @@ fn go_live(
     enforcer: &Enforcer,
     peer: &Peer,
     mut record: RunRecord,
+    private_directories: Vec<OwnedFd>,
     descent: Option<Descent>,
     caller: &Arc<Mutex<UnixStream>>,
 ) -> Result<mpsc::Receiver<Result<(), String>>> {
@@ -340,13 +355,13 @@ fn go_live(
     live.insert(record.id, Arc::clone(&record));
     drop(live);
     let (on_logged, logged) = mpsc::channel();
-    enforcer.notify(Notice::Started(Watched::new(record, Arc::clone(caller), on_logged)));
+    enforcer.notify(Notice::Started(Watched::new(record, private_directories, Arc::clone(caller), on_logged)));
     Ok(logged)
 }
 
-fn hear<T: serde::de::DeserializeOwned>(worker: &Helper) -> Result<T> {
+fn hear<T: serde::de::DeserializeOwned>(worker: &Helper) -> Result<(T, Vec<OwnedFd>)> {
     let died = "the worker ended while the cage was being built; a limit of the manifest may be too low for it";
-    wire::receive::<Result<T, String>>(&worker.line)
-        .unwrap_or_else(|error| Err(format!("{died} ({error})")))
-        .map_err(Error)
+    let (report, fds) =
+        wire::receive_with::<Result<T, String>>(&worker.line).map_err(|error| Error(format!("{died} ({error})")))?;
+    Ok((report.map_err(Error)?, fds))
 }

@@ -11,7 +11,7 @@ use serde_bytes::ByteBuf;
 use crate::home::Home;
 use crate::os::peer::{Peer, ProcessId};
 use crate::policy::{Grant, HostName, Sealed, placeholder};
-use crate::worker::messages::{Ending, Limit};
+use crate::worker::messages::{DefaultLimits, Ending, Limit};
 
 /// How much of a run's command the log keeps.
 pub const MAX_COMMAND_BYTES: usize = 256 << 10;
@@ -265,6 +265,8 @@ pub struct RunRecord {
     pub gateway: Option<Gateway>,
     /// Whether its `[engine]` is for its children, as a plan's is. Any other run's verbs must not gain those rights.
     pub lends_engine: bool,
+    #[serde(default)]
+    pub default_limits: DefaultLimits,
 }
 
 impl RunRecord {

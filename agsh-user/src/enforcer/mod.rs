@@ -3,6 +3,7 @@
 
 mod broker;
 pub mod cage;
+mod capacity;
 mod children;
 pub mod deputy;
 mod gateway;

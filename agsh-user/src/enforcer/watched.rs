@@ -1,9 +1,11 @@
 //! A run, from its start until nothing of it is left.
 
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, mpsc};
 
 use nix::sys::signal::Signal;
+use nix::sys::statvfs::fstatvfs;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 
 use super::kernel::Kernel;
@@ -12,7 +14,7 @@ use super::{Enforcer, runtime};
 use crate::error::lock;
 use crate::sys::process::PidFd;
 use crate::wire;
-use crate::worker::messages::{Ending, Reason};
+use crate::worker::messages::{Ending, Limit, Reason};
 
 pub struct Watched {
     pub record: Arc<RunRecord>,
@@ -30,15 +32,19 @@ pub struct Watched {
     caller: Option<Arc<Mutex<UnixStream>>>,
     /// Why the enforcer killed it, if it did.
     killed: Option<Reason>,
+    /// Its tmpfs mounts. Services that adopt a run do not have them.
+    private_directories: Vec<OwnedFd>,
+    has_filled_a_directory: bool,
 }
 
 impl Watched {
     pub fn new(
         record: Arc<RunRecord>,
+        private_directories: Vec<OwnedFd>,
         caller: Arc<Mutex<UnixStream>>,
         on_logged: mpsc::Sender<Result<(), String>>,
     ) -> Self {
-        Self { caller: Some(caller), on_logged: Some(on_logged), ..Self::adopt(record) }
+        Self { caller: Some(caller), on_logged: Some(on_logged), private_directories, ..Self::adopt(record) }
     }
 
     /// A run that earlier services started.
@@ -53,6 +59,8 @@ impl Watched {
             told: Tally::default(),
             caller: None,
             killed: None,
+            private_directories: Vec::new(),
+            has_filled_a_directory: false,
         }
     }
 
@@ -92,11 +100,22 @@ impl Watched {
         }
     }
 
-    pub fn tally(&self, kernel: Option<&Kernel>) -> Option<Tally> {
-        let kernel = kernel?;
-        let state = kernel.state(self.record.cgroup_id?)?;
-        let limits = kernel.cgroup(self.record.id).ok()?.limits_hit(&self.record.sealed.limits);
-        Some(Tally { lost_denied: state.lost_denied, lost_allowed: state.lost_allowed, limits })
+    pub fn tally(&mut self, kernel: Option<&Kernel>) -> Option<Tally> {
+        let mut tally = Tally::default();
+        if let Some(cgroup_id) = self.record.cgroup_id {
+            let kernel = kernel?;
+            let state = kernel.state(cgroup_id)?;
+            let limits = kernel.cgroup(self.record.id).ok()?.limits_hit();
+            tally = Tally { lost_denied: state.lost_denied, lost_allowed: state.lost_allowed, limits };
+        }
+        // A tmpfs does not count the writes that it refuses, so it has to be seen while it is full.
+        let is_full =
+            |directory| fstatvfs(directory).is_ok_and(|room| room.blocks_free() == 0 || room.files_free() == 0);
+        self.has_filled_a_directory |= self.private_directories.iter().any(is_full);
+        if self.has_filled_a_directory {
+            tally.limits.insert(Limit::PrivateDirectory, 1);
+        }
+        Some(tally)
     }
 
     pub fn ending(&self, enforcer: &Enforcer) -> Ending {
@@ -106,6 +125,8 @@ impl Watched {
 
     /// The record goes last, so that services that die halfway leave the rest to the next ones.
     pub fn remove(self, enforcer: &Enforcer, kernel: Option<&Kernel>) {
+        // This frees their files.
+        drop(self.private_directories);
         if let Some((kernel, Ok(cgroup))) = kernel.map(|kernel| (kernel, kernel.cgroup(self.record.id)))
             && let Err(error) = kernel.remove(&cgroup)
         {

@@ -10,6 +10,7 @@ mod stand_ins;
 
 use std::ffi::CString;
 use std::net::SocketAddrV4;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
@@ -21,6 +22,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 pub use self::seccomp::Filters;
+use super::capacity::{self, Capacity};
 use super::messages::{RunId, Tier};
 use crate::error::{Doing as _, Error, Result};
 use crate::os::peer::Peer;
@@ -37,6 +39,8 @@ pub struct Setup {
     /// As in the sealed manifest.
     pub private: Vec<PathBuf>,
     pub kept: Vec<PathBuf>,
+    /// The host's.
+    pub capacity: Capacity,
     pub tier: Tier,
     /// For a kernel on which no hook was seen to deny them.
     pub filters_user_namespaces: bool,
@@ -45,6 +49,7 @@ pub struct Setup {
     pub gateway: Option<SocketAddrV4>,
 }
 
+/// Comes with a descriptor of each private directory that is a tmpfs.
 #[derive(Serialize, Deserialize)]
 pub struct Prepared {
     /// The run's `/proc/self/mountinfo`.
@@ -66,11 +71,13 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
     let gateway = rest.next().map(|desk| Gateway { desk: desk.into(), sockets: rest.collect() });
     let [control, listener, ending] = fds.try_into().map_err(|_| Error("the set-up lacks a descriptor".into()))?;
     prctl::set_name(c"agsh-worker").doing("name the worker")?;
+    capacity::volunteer_for_oom_killer();
 
-    let (mountinfo, covered) = match setup.tier {
+    let (private_directories, covered) = match setup.tier {
         Tier::Bpf => mounts::arrange(&setup)?,
-        Tier::Landlock => (std::fs::read("/proc/self/mountinfo").doing("read the run's mounts")?, Vec::new()),
+        Tier::Landlock => (Vec::new(), Vec::new()),
     };
+    let mountinfo = std::fs::read("/proc/self/mountinfo").doing("read the run's mounts")?;
     setup.account.assume()?;
     // Made as the user, who must own it, and before any rule applies, since the manifest need not grant it.
     let terminal =
@@ -79,7 +86,8 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
     let plan = (setup.tier == Tier::Landlock).then(|| landlock::Plan::new(&setup)).transpose()?;
     let not_enforced = plan.as_ref().map(|plan| plan.not_enforced.clone()).unwrap_or_default();
     let prepared = Prepared { mountinfo: mountinfo.into(), not_enforced };
-    wire::send(line, &Ok::<_, String>(prepared)).doing("report to the enforcer")?;
+    let fds: Vec<_> = private_directories.iter().map(AsFd::as_fd).collect();
+    wire::send_with(line, &Ok::<_, String>(prepared), &fds).doing("report to the enforcer")?;
 
     // Keeps set-uid programs and file capabilities from giving anything back.
     prctl::set_no_new_privs().doing("set no_new_privs")?;

@@ -10,35 +10,31 @@ use std::path::Path;
 
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use nix::sys::stat::{SFlag, fstat};
+use nix::sys::stat::{Mode, SFlag, fstat};
 use nix::unistd::{Gid, Uid, setegid, seteuid, setgroups};
 
 use super::{Setup, stand_ins};
+use crate::enforcer::capacity;
 use crate::error::{Doing as _, Result};
 use crate::sys;
 use crate::worker::Covered;
 
 const NONE: Option<&str> = None;
 
-/// Returns the finished namespace's mountinfo, and those of git's settings that have a stand-in.
-pub fn arrange(setup: &Setup) -> Result<(Vec<u8>, Vec<Covered>)> {
+/// Returns the private directories, and those of git's settings that have a stand-in.
+pub fn arrange(setup: &Setup) -> Result<(Vec<OwnedFd>, Vec<Covered>)> {
     // Nothing leaks out, and nothing comes in: the table is compiled for the mounts as they are now, and
     // holding them keeps their device numbers from being reused.
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).doing("make the run's mounts private")?;
     let hardened = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
     setup.gateway.map(|gateway| give_names(*gateway.ip())).transpose()?;
     mount(Some("proc"), "/proc", Some("proc"), hardened | MsFlags::MS_NOEXEC, NONE).doing("mount the run's /proc")?;
-    // Otherwise a grant of /dev/pts would reach the user's other terminals.
-    let options = Some("newinstance,ptmxmode=0666,mode=0600,max=256");
-    mount(Some("devpts"), "/dev/pts", Some("devpts"), MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, options)
-        .doing("mount the run's /dev/pts")?;
+    mount_terminals()?;
 
     let kept = &setup.kept;
     let sources = as_user(setup, || kept.iter().map(|path| open_real(path)).collect::<Result<Vec<_>>>())?;
-    for directory in setup.private.iter().filter(|directory| directory.is_dir()) {
-        mount(Some("agsh"), directory, Some("tmpfs"), hardened, Some("mode=1777"))
-            .doing(format_args!("mount the run's {}", directory.display()))?;
-    }
+    let present = setup.private.iter().filter(|directory| directory.is_dir());
+    let private = present.map(|directory| mount_private(setup, directory)).collect::<Result<_>>()?;
     for (path, source) in kept.iter().zip(&sources) {
         let target = as_user(setup, || make_mount_point(path, source))?;
         // By descriptor, so that root never looks up a name that the user chose.
@@ -47,7 +43,23 @@ pub fn arrange(setup: &Setup) -> Result<(Vec<u8>, Vec<Covered>)> {
             .doing(format_args!("keep {} visible in the run", path.display()))?;
     }
     let covered = stand_ins::cover(as_user(setup, || stand_ins::open(&setup.rules.stand_ins))?)?;
-    Ok((fs::read("/proc/self/mountinfo").doing("read the run's mounts")?, covered))
+    Ok((private, covered))
+}
+
+/// Otherwise a grant of `/dev/pts` would reach the user's other terminals.
+pub fn mount_terminals() -> Result<()> {
+    let options = Some("newinstance,ptmxmode=0666,mode=0600,max=256");
+    mount(Some("devpts"), "/dev/pts", Some("devpts"), MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, options)
+        .doing("mount the run's /dev/pts")
+}
+
+/// Mounts an empty tmpfs of limited size on `directory`, and opens it.
+pub fn mount_private(setup: &Setup, directory: &Path) -> Result<OwnedFd> {
+    let mounting = format_args!("mount the run's {}", directory.display());
+    let options = capacity::tmpfs_options(setup.capacity.private_bytes(&setup.rules.limits));
+    mount(Some("agsh"), directory, Some("tmpfs"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some(options.as_str()))
+        .doing(mounting)?;
+    nix::fcntl::open(directory, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).doing(mounting)
 }
 
 /// Sends every lookup but that of this machine to the run's resolver. A name in the host's `/etc/hosts`

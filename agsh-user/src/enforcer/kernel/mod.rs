@@ -32,13 +32,15 @@ use self::names::Names;
 use self::recent::Recent;
 use self::refusal::Refusal;
 use self::tables::{TableMap, Tables};
-use super::messages::{Attachment, RunId};
+use super::capacity::Capacity;
+use super::messages::{Attachment, Check, RunId};
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::hash::sha256;
 use crate::home::Home;
 use crate::os::peer::PARENT_CGROUP_PREFIX;
-use crate::policy::Compiled;
+use crate::policy::{Compiled, Limits};
 use crate::sys::ring::Ring;
+use crate::worker::messages::DefaultLimits;
 
 type States = HashMap<MapData, u64, [u8; size_of::<RunState>()]>;
 
@@ -155,6 +157,38 @@ impl Kernel {
             return Err(error);
         }
         Ok(cgroup)
+    }
+
+    /// Limits a run, and all runs together. Returns the defaults that the run got.
+    pub fn limit(&self, cgroup: &Cgroup, limits: &Limits, host: Capacity) -> Result<DefaultLimits> {
+        let defaults = cgroup.limit(limits, host.for_one_run())?;
+        self.parent.limit_all_runs(host.for_all_runs())?;
+        Ok(defaults)
+    }
+
+    /// Says which default limits runs get. It always passes, since runs start without them.
+    pub fn describe_limits(&self, host: Capacity) -> Check {
+        let one = host.for_one_run();
+        let mut details = Vec::new();
+        let mut missing = Vec::new();
+        for (controller, key, value) in
+            [("memory", "memory", format!("{} MiB", one.memory >> 20)), ("pids", "processes", one.tasks.to_string())]
+        {
+            if self.parent.offer(controller).is_ok() {
+                details.push(format!("limits.{key} is {value} by default"));
+            } else {
+                details.push(format!("limits.{key} has NO default, for lack of cgroup v2's {controller} controller"));
+                missing.push(controller);
+            }
+        }
+        let mut check = Check::passed("limits", details.join("; "));
+        if !missing.is_empty() {
+            check.fix = Some(format!(
+                "give cgroup v2 {}: boot without cgroup_disable and without cgroup v1",
+                missing.join(" and ")
+            ));
+        }
+        check
     }
 
     pub fn cgroup(&self, run: RunId) -> Result<Cgroup> {

@@ -27,17 +27,52 @@ pub enum Limit {
     Processes,
     Cpus,
     WallTime,
+    /// The memory of the host, or its share for all runs together.
+    HostMemory,
+    /// The size of a private directory, or its number of files.
+    PrivateDirectory,
+}
+
+/// What the host gave a run where its manifest sets no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DefaultLimits {
+    pub memory: Option<u64>,
+    pub processes: Option<u64>,
 }
 
 impl Limit {
-    /// Its key in a manifest's `[limits]`.
+    /// Those whose hits the enforcer counts.
+    pub const COUNTED: [Self; 5] =
+        [Self::Memory, Self::Processes, Self::Cpus, Self::HostMemory, Self::PrivateDirectory];
+
+    /// Its name in the log, which is its key in a manifest's `[limits]` if it has one.
     pub fn name(self) -> &'static str {
         match self {
             Self::Memory => "memory",
             Self::Processes => "processes",
             Self::Cpus => "cpus",
             Self::WallTime => "wall_time",
+            Self::HostMemory => "host_memory",
+            Self::PrivateDirectory => "private_directory",
         }
+    }
+
+    /// As [`Self::explain`], for a limit that may be one of the `defaults`.
+    pub fn explain_with(self, limits: &Limits, defaults: DefaultLimits) -> String {
+        let is_default = match self {
+            Self::Memory => defaults.memory.is_some(),
+            Self::Processes => defaults.processes.is_some(),
+            _ => false,
+        };
+        if !is_default {
+            return self.explain(limits);
+        }
+        let held = Limits { memory: defaults.memory, processes: defaults.processes, ..Limits::default() };
+        format!(
+            "{}. That is this host's default; to change it, set limits.{} in the manifest",
+            self.explain(&held),
+            self.name()
+        )
     }
 
     /// What it means that a run with these `limits` hit this one.
@@ -51,6 +86,15 @@ impl Limit {
                 (limits.millicpus.map(|millis| format!("{}.{:03}", millis / 1000, millis % 1000)), "it was slowed down")
             }
             Self::WallTime => (limits.wall_time_secs.map(|secs| format!("{secs} s")), "it was ended"),
+            Self::HostMemory => {
+                return "the host, or its share for all runs together, ran out of memory, so a process was killed"
+                    .into();
+            }
+            Self::PrivateDirectory => {
+                return "the run filled a private directory, such as /tmp, so writes there fail. Keep large files in \
+                        the workspace, or raise limits.memory, which is also the size of each such directory"
+                    .into();
+            }
         };
         format!("the run hit limits.{} ({}), so {effect}", self.name(), value.unwrap_or_default())
     }
