@@ -256,6 +256,19 @@ def test_a_run_without_limits_gets_the_hosts_defaults_and_is_told_of_them(agsh, 
     assert all(f"default; to change it, set limits.{limit}" in message for limit, message in hits.items())
 
 
+@pytest.mark.one_kernel("newest")
+def test_only_a_caller_that_sees_the_hosts_files_gets_a_run(agsh, tree):
+    workspace, hidden = tree(), tree()
+    assert agsh.run(workspace, PLAIN, "true").returncode == 0
+    flags = " ".join(agsh.flags(workspace, PLAIN))
+    script = f"""mount -t tmpfs private /var/tmp; agsh run {flags} -- touch service
+        mount -t tmpfs cover {hidden}; agsh run {flags} -- touch sandbox
+        agsh trigger add later --webhook {flags} -- true"""
+    done = subprocess.run(["unshare", "-m", "sh", "-c", script], capture_output=True, text=True, env=agsh.env)
+    assert os.listdir(workspace) == ["service"]
+    assert done.stderr.count("another mount namespace") == 2, done.stderr
+
+
 def test_a_run_is_told_of_the_cpu_limit(agsh, tree):
     script = "cat /sys/fs/cgroup/agsh/$AGSH_RUN_ID/cpu.max; cd /sys/fs/cgroup/agsh/$AGSH_RUN_ID; "
     throttled = agsh.run(

@@ -25,7 +25,7 @@ use super::messages::{Check, Launch, MAX_COMMAND_BYTES, Reply, Request, RunId, R
 use super::process::Helper;
 use super::pump::Notice;
 use super::watched::Watched;
-use super::{Enforcer, gateway, grants, runtime, warrants};
+use super::{Enforcer, caller_view, gateway, grants, runtime, warrants};
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::os::clock;
 use crate::os::peer::{Peer, ProcessId};
@@ -99,12 +99,14 @@ fn serve(enforcer: &Enforcer, caller: &Arc<Mutex<UnixStream>>) {
             match wire::receive_at_most(&connection, MAX_REQUEST_BYTES).doing("read the request")? {
                 Request::Check => return Ok(vec![(Reply::Checked(check(enforcer)), None)]),
                 Request::Keep(warrant) => {
+                    caller_view::check(&peer, &warrant.launch.sealed)?;
                     return Ok(vec![(warrants::keep(enforcer, &peer, *warrant)?, None)]);
                 }
                 Request::Warrant { uid, id, order } => {
                     return Ok(vec![warrants::serve(enforcer, &peer, uid, id, order)?]);
                 }
                 Request::Launch(launch) => {
+                    caller_view::check(&peer, &launch.sealed)?;
                     (*launch, None)
                 }
             }

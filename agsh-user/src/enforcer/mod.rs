@@ -3,6 +3,7 @@
 
 mod broker;
 pub mod cage;
+mod caller_view;
 mod capacity;
 mod children;
 pub mod deputy;

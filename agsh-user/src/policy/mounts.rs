@@ -31,6 +31,7 @@ pub(super) struct Mount {
     pub covered: Vec<Vec<u8>>,
     pub is_tmpfs: bool,
     pub folds_names: bool,
+    pub is_read_only: bool,
     is_stand_in: bool,
 }
 
@@ -115,10 +116,24 @@ impl Mounts {
 
     /// The device of a real, absolute path, and the path within that file system.
     pub fn locate(&self, path: &Path) -> Option<(u32, Vec<u8>)> {
+        let (mount, rest) = self.holding(path)?;
+        Some((mount.device, [&mount.root, rest].concat()))
+    }
+
+    pub fn is_read_only(&self, path: &Path) -> bool {
+        self.holding(path).is_some_and(|(mount, _)| mount.is_read_only)
+    }
+
+    /// Where each mount is.
+    pub fn points(&self) -> impl Iterator<Item = PathBuf> {
+        self.visible.iter().map(|mount| Path::new("/").join(OsString::from_vec(mount.point.clone())))
+    }
+
+    /// The mount that `path` is on, and the rest of `path`.
+    fn holding<'a>(&self, path: &'a Path) -> Option<(&Mount, &'a [u8])> {
         let path = trim_root(path.as_os_str().as_bytes());
         let holding = self.visible.iter().filter_map(|mount| Some((mount, beneath(path, &mount.point)?)));
-        let (mount, rest) = holding.min_by_key(|(_, rest)| rest.len())?;
-        Some((mount.device, [&mount.root, rest].concat()))
+        holding.min_by_key(|(_, rest)| rest.len())
     }
 }
 
@@ -135,7 +150,7 @@ fn uppermost(lines: &[Line], siblings: &[usize]) -> Vec<usize> {
 
 fn parse_line(line: &[u8]) -> Option<Line<'_>> {
     let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
-    let [id, parent, device, root, point, _options, rest @ ..] = fields.as_slice() else { return None };
+    let [id, parent, device, root, point, flags, rest @ ..] = fields.as_slice() else { return None };
     let [_, kind, source, options @ ..] = &rest[rest.iter().position(|field| field == b"-")?..] else { return None };
     let (major, minor) = str::from_utf8(device).ok()?.split_once(':')?;
     let (major, minor): (u32, u32) = (major.parse().ok()?, minor.parse().ok()?);
@@ -146,6 +161,7 @@ fn parse_line(line: &[u8]) -> Option<Line<'_>> {
         root: path(root),
         point: path(point),
         covered: Vec::new(),
+        is_read_only: flags.starts_with(b"ro"),
         is_tmpfs: kind == b"tmpfs",
         is_stand_in: kind == b"tmpfs" && *source == STAND_IN_SOURCE.as_bytes(),
         folds_names: FOLDING.iter().any(|name| name.as_bytes() == *kind) || (kind == b"9p" && from_windows()),
