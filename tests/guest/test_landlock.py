@@ -27,11 +27,20 @@ def servers():
 
 @pytest.fixture(scope="module")
 def run(servers):
+    """It starts while the host allows no user namespace, so that Landlock alone holds it."""
     top = new_directory()
     populate(top, {"home/": "", "work/a": "text", "work/d/": "", "docs/a": "text", "other/a": "text"}, "alice")
+    populate(top / "work", {"in/secret": "text"}, "alice")
     agsh = Alices(top, top / "home", ["--enforcement", "landlock"])
     manifest = f'extends = ["engineer"]\nfs.read = ["../docs"]\nnet.connect = ["127.0.0.1:{servers[0][1]}"]'
-    with Probe(agsh, top / "work", manifest) as probe:
+    limit = Path("/proc/sys/user/max_user_namespaces")
+    usual = limit.read_text()
+    limit.write_text("0")
+    try:
+        probe = Probe(agsh, top / "work", manifest + '\nfs.deny = ["in/secret"]')
+    finally:
+        limit.write_text(usual)
+    with probe:
         yield probe
         daemon = probe.value("pid", after="pid = os.posix_spawn('/bin/sleep', ['sleep', '999'], {}, setsid=True)")
     assert not Path(f"/proc/{daemon}").exists() and not Path(f"/tmp/agsh-{probe.run_id}").exists()
@@ -43,6 +52,22 @@ def test_files_are_held(run):
     denied = ["read('../other/a')", "write('../docs/a')", "os.truncate('../docs/a', 0)"]
     for attempt in [*denied, "os.open('../docs/a', os.O_RDONLY | os.O_TRUNC)"]:
         assert run.attempt(attempt) == "EACCES", attempt
+
+
+def test_without_a_user_namespace_the_run_says_that_denies_are_not_held(run):
+    listed = run.agsh.events(run.run_id, "run_started", user="alice")[0]["not_enforced"]
+    assert listed[0].startswith("this host allows no user namespace")
+    assert "only the verbs hold it" in "".join(listed) and run.attempt("read('in/secret')") == "ok"
+
+
+def test_with_one_mounts_hold_them_under_every_name(run):
+    """A guest has each home a second time, under /scratch."""
+    workspace = populate("/home/alice/mounted", {"a": "a", "in/secret": "secret", ".env": "KEY=secret"}, "alice")
+    script = f"""cat a in/secret .env /scratch{workspace}/in/secret /scratch{workspace}/.env; mv in out
+        chmod 600 a {run.workspace}/in/secret"""
+    done = run.agsh.run(workspace, 'extends = ["engineer"]\nfs.deny = ["**/secret"]', "sh", "-c", script, user="alice")
+    assert done.stdout.startswith("a# agsh hides") and "secret" not in done.stdout, done.stderr
+    assert [done.stderr.count(words) for words in ["Permission denied", "busy", "Read-only"]] == [3, 1, 1]
 
 
 def test_the_list_says_what_this_abi_lets_through(run, servers):

@@ -124,7 +124,8 @@ def test_an_engine_reaches_the_workspace_only_by_the_runs_verbs(agsh, model, tre
     script = f"cat {own}/own; cat a; touch new; agsh run --role reader -- true; agsh agent Read."
     done = agsh.run(workspace, manifest, "sh", "-c", script)
     assert done.stdout.startswith("the engine's agsh denied read") and '"content":"text"' in done.stdout
-    assert done.stderr.count("Permission denied") == 2 and "cannot start another" in done.stderr
+    for words in ["cat: a: Permission denied", "'new': Read-only file system", "cannot start another"]:
+        assert words in done.stderr
     run, engine = agsh.events(kind="run_started")[-2:]
     assert (run["engine"], engine["engine"], engine["parent_run_id"]) == (False, True, run["run_id"])
     assert len(agsh.events(run["run_id"], "call_ended")) == 2 and agsh.runs() == []

@@ -34,7 +34,7 @@ def test_a_child_runs_under_its_own_manifest_with_its_parents_scope_and_limits(a
     script = "cat a; echo x >new; exit 3"
     done = finish(parent, child := parent.result("spawn_agent", argv=["sh", "-c", script], role="reviewer"))
     assert (done["running"], done["exit_code"]) == (False, 3) and done["output"].startswith("text")
-    assert "Permission denied" in done["output"] and not (parent.workspace / "new").exists()
+    assert "Read-only file system" in done["output"] and not (parent.workspace / "new").exists()
     started = agsh.events(child["run_id"], "run_started")[0]
     assert (started["parent_run_id"], started["scope"]) == (parent.run_id, {"repo": "app"})
     assert json.loads(started["manifest"])["limits"]["wall_time_seconds"] == 3600

@@ -28,13 +28,13 @@ def refused_from(abi, errno="EACCES"):
 
 
 def gaps(agsh, workspace, manifest):
-    done = agsh.run(workspace, manifest, "true")
+    done = agsh.run(workspace, manifest, "printenv", "AGSH_RUN_ID")
     assert done.returncode == 0, done.stderr
-    return [line.removeprefix(PREFIX) for line in done.stderr.splitlines() if line.startswith(PREFIX)]
+    return agsh.events(done.stdout.strip(), "run_started")[0]["not_enforced"]
 
 
 def the_gap(found, words):
-    (gap,) = [gap for gap in found if words in gap]
+    (gap,) = [gap for gap in found if words in gap and not gap.startswith("policies/guards")]
     return gap
 
 
@@ -58,27 +58,27 @@ def files(agsh, tree):
 
 
 @pytest.mark.parametrize(
-    ("allowed", "denied"),
+    ("allowed", "denied", "errno"),
     [
-        ("read('ro/a')", "read('none/a')"),
-        ("os.listdir('ro')", "os.listdir('none')"),
-        ("write('rw/a')", "write('ro/a')"),
-        ("os.mkdir('rw/new')", "os.mkdir('ro/new')"),
-        ("write('rw/gone'); os.unlink('rw/gone')", "os.unlink('ro/a')"),
-        ("write('rw/b'); os.rename('rw/b', 'rw/d/b')", "os.rename('ro/a', 'rw/stolen')"),
-        ("os.open('rw/a', os.O_WRONLY | os.O_TRUNC)", "os.open('ro/a', os.O_RDONLY | os.O_TRUNC)"),
-        ("os.ftruncate(os.open('rw/a', os.O_WRONLY), 0)", "os.truncate('ro/a', 0)"),
-        ("spawn('bin/tool')", "spawn('ro/tool')"),
-        ("read('glob/a.txt')", "read('glob/a.key')"),
-        ("read('carved/a')", "read('carved/out/a')"),
-        ("read('ro/a')", "read('hidden/in/a')"),
-        ("read('ro/a')", "read('link/a')"),
-        ("write(os.environ['TMPDIR'] + '/a')", "write('/tmp/agsh-test-stray')"),
-        ("read('/proc/self/status')", "os.listdir('/etc')"),
+        ("read('ro/a')", "read('none/a')", "EACCES"),
+        ("os.listdir('ro')", "os.listdir('none')", "EACCES"),
+        ("write('rw/a')", "write('ro/a')", "EROFS"),
+        ("os.mkdir('rw/new')", "os.mkdir('ro/new')", "EROFS"),
+        ("write('rw/gone'); os.unlink('rw/gone')", "os.unlink('ro/a')", "EROFS"),
+        ("write('rw/b'); os.rename('rw/b', 'rw/d/b')", "os.rename('ro/a', 'rw/stolen')", "EXDEV"),
+        ("os.open('rw/a', os.O_WRONLY | os.O_TRUNC)", "os.open('ro/a', os.O_RDONLY | os.O_TRUNC)", "EROFS"),
+        ("os.ftruncate(os.open('rw/a', os.O_WRONLY), 0)", "os.truncate('ro/a', 0)", "EROFS"),
+        ("spawn('bin/tool')", "spawn('ro/tool')", "EACCES"),
+        ("read('glob/a.txt')", "read('glob/a.key')", "EACCES"),
+        ("read('carved/a')", "read('carved/out/a')", "EACCES"),
+        ("read('ro/a')", "read('hidden/in/a')", "EACCES"),
+        ("read('ro/a')", "read('link/a')", "EACCES"),
+        ("write(os.environ['TMPDIR'] + '/a')", "write('/tmp/agsh-test-stray')", "EROFS"),
+        ("read('/proc/self/status')", "os.listdir('/etc')", "EACCES"),
     ],
 )
-def test_the_kernel_holds_grants_of_files(files, allowed, denied):
-    assert (files.attempt(allowed), files.attempt(denied)) == ("ok", "EACCES")
+def test_the_kernel_holds_grants_of_files(files, allowed, denied, errno):
+    assert (files.attempt(allowed), files.attempt(denied)) == ("ok", errno)
 
 
 def test_a_wildcard_grants_no_later_file(files):
@@ -154,7 +154,7 @@ def test_unix_sockets_are_held_where_the_abi_can(agsh, tree):
         for own in ["own", f"\0{workspace}/own"]:
             assert run.attempt(f"server = socket.create_server({own!r}, family=socket.AF_UNIX); {connect(own)}") == "ok"
         doors = [run.attempt(connect(str(agsh.runtime / name))) for name in ["launch.sock", "grpc.sock"]]
-        assert doors == [refused_from(9)] * 2
+        assert doors == ["EACCES"] * 2
         assert run.attempt(connect(str(agsh.runtime / "door/agent.sock"))) == "ok"
     for server in servers:
         server.close()
@@ -183,17 +183,20 @@ def test_a_program_whose_loader_or_interpreter_is_denied_says_so(agsh, tree, man
     assert (done.returncode, "need a grant too" in done.stderr) == (status, status != 0)
 
 
-def test_engineer_has_a_short_list_that_is_printed_logged_and_shown(agsh, tree):
+def test_engineer_has_a_list_that_is_logged_and_shown_and_takes_one_line(agsh, tree):
     flags = agsh.flags(tree(), ENGINEER)
     process = agsh.start("mcp", *flags, stderr=subprocess.PIPE)
-    with process.stderr, Mcp(process) as mcp:
+    with Mcp(process) as mcp:
         shown = mcp.result("get_capabilities")["not_enforced"]
-        assert agsh.events(mcp.result("get_session")["run_id"], "run_started")[0]["not_enforced"] == shown
-        assert [process.stderr.readline() for _ in shown] == [f"{PREFIX}{gap}\n" for gap in shown]
-    assert len(shown) == 8 + (ABI < 9) + (ABI < 6)
-    assert "fs.vetted" in the_gap(shown, "git.toml")
-    for words in ["host.toml", "all of /proc", "loader", "metadata", "/dev/shm", "terminals", "denial events"]:
-        the_gap(shown, words)
+        run_id = mcp.result("get_session")["run_id"]
+    with process.stderr:
+        (line,) = [line for line in process.stderr if line.startswith(PREFIX)]
+    assert f"`agsh audit tail --run {run_id} --format json`" in line
+    assert agsh.events(run_id, "run_started")[0]["not_enforced"] == shown
+    for words in ["found at the start", "hard links", "all of /proc", "loader", "limits.memory", "denial events"]:
+        assert words in "".join(shown)
+    for words in ["user namespace", "metadata", "/dev/shm", "terminals", "limits.processes"]:
+        assert words not in "".join(shown)
 
 
 def test_a_rule_is_listed_only_if_the_kernel_will_not_hold_it(agsh, tree):
@@ -201,11 +204,11 @@ def test_a_rule_is_listed_only_if_the_kernel_will_not_hold_it(agsh, tree):
         fs.write = ["out"]
         fs.deny = ["src/**/.env", "elsewhere", "docs"]
         fs.deny_write = ["src/locked"]
-        exec.deny = ["/usr/bin/curl"]
+        exec.deny = ["/usr/bin/absent", "/usr/bin/tac"]
         limits = { memory = "1GiB", wall_time = "1h" }"""
     found = gaps(agsh, tree({"src/": "", "docs/": ""}), PROGRAMS + rules)
-    overlap = the_gap(found, "inside a grant")
-    assert re.search(r'manifest-\d+\.toml:6,8 exec.deny "/usr/bin/curl", fs.deny "src/\*\*/.env": ', overlap)
+    overlap = the_gap(found, "found at the start")
+    assert re.search(r'manifest-\d+\.toml:6,8 exec.deny "/usr/bin/absent", fs.deny "src/\*\*/.env": ', overlap)
     assert 'fs.write "out"' in the_gap(found, "exist now")
     assert the_gap(found, "limits.").startswith("limits.memory:")
     assert not [gap for gap in found if "address" in gap]
@@ -247,7 +250,7 @@ def test_a_run_has_only_the_agent_door(agsh, tree):
     for command, status in [("agsh ps", 2), ("agsh audit tail", 2), (nested, 125)]:
         said = agsh.run(workspace, ENGINEER, "sh", "-c", orphan(command)).stdout
         assert said.endswith(f"status {status}\n"), said
-        assert re.search("[Pp]ermission denied" if ABI >= 9 else "a run", said), said
+        assert re.search("[Pp]ermission denied", said), said
     assert agsh.cli("ps").returncode == 0
 
 

@@ -16,6 +16,9 @@ use crate::worker::messages::{DefaultLimits, Ending, Limit};
 /// How much of a run's command the log keeps.
 pub const MAX_COMMAND_BYTES: usize = 256 << 10;
 
+/// Starts the first entry of `not_enforced` for a run of the Landlock tier that has no mounts of its own.
+pub const NO_NAMESPACE: &str = "this host allows no user namespace";
+
 /// A run's name: twelve hex digits, and so safe in a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RunId([u8; 6]);

@@ -237,6 +237,11 @@ impl Sealed {
         writable.any(|pattern| !pattern.starts_with(Path::new("/dev")) || pattern.starts_with(Path::new("/dev/shm")))
     }
 
+    /// The path before the first wildcard of each entry of `unguard`.
+    pub fn unguarded_prefixes(&self) -> impl Iterator<Item = PathBuf> {
+        self.unguarded().filter_map(|pattern| Some(pattern.split()?.0))
+    }
+
     pub(super) fn unguarded(&self) -> impl Iterator<Item = &Pattern> {
         self.lists.iter().filter(|list| list.kind == Kind::Unguard).flat_map(List::patterns)
     }

@@ -12,6 +12,7 @@ pub mod libfuzzer;
 pub mod mapping;
 pub mod memory;
 pub mod mount;
+pub mod namespace;
 pub mod notify;
 pub mod process;
 pub mod ring;

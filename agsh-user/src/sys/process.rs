@@ -79,6 +79,17 @@ pub fn drop_bounding_capabilities() -> nix::Result<()> {
     Ok(())
 }
 
+/// Gives up every capability, and every way to get one back.
+pub fn drop_capabilities() -> nix::Result<()> {
+    const VERSION_3: u32 = 0x2008_0522;
+    drop_bounding_capabilities()?;
+    // The version and this thread, and then two words for each of the effective, permitted and inheritable sets.
+    let mut header = [VERSION_3, 0];
+    let sets = [0_u32; 6];
+    // SAFETY: both arrays have the size that this version calls for.
+    Errno::result(unsafe { libc::syscall(libc::SYS_capset, header.as_mut_ptr(), sets.as_ptr()) }).map(drop)
+}
+
 /// The version of Landlock that the kernel offers.
 pub fn landlock_abi() -> nix::Result<i32> {
     const ASK_FOR_VERSION: libc::c_uint = 1;

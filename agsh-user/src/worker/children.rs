@@ -3,6 +3,7 @@
 use std::ffi::{CString, OsStr, OsString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt as _;
+use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -98,7 +99,14 @@ impl Children {
             return Some(cwd.join(name));
         }
         let path = self.environment.path();
-        std::env::split_paths(&path).map(|directory| cwd.join(directory).join(name)).find(|file| is_program(file))
+        let mut files = std::env::split_paths(&path).map(|directory| cwd.join(directory).join(name));
+        files.find(|file| is_program(file) || self.is_denied_program(file))
+    }
+
+    /// The Landlock tier's mounts make such a program fail `access`, and it should be refused and not passed over.
+    fn is_denied_program(&self, file: &Path) -> bool {
+        file.metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o111 != 0)
+            && self.gate.existing(file, Rights::EXEC).is_err_and(|error| Refused::within(&error).is_some())
     }
 
     /// Returns the id of the worker's new child, which is the program or its keeper.

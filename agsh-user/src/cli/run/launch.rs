@@ -14,7 +14,7 @@ use super::prepare::RunFlags;
 use super::work::Work;
 use super::{environment, proxy};
 use crate::cli::{client, services};
-use crate::enforcer::messages::{Launch, Reply, Request, RunId, Spawn, Tier};
+use crate::enforcer::messages::{Launch, NO_NAMESPACE, Reply, Request, RunId, Spawn, Tier};
 use crate::home::{Home, RUN_VARIABLE};
 use crate::policy::Sealed;
 use crate::worker::messages::{EXIT_FAILED, Ending, FromCaller, Reason, Start, ToCaller};
@@ -118,10 +118,24 @@ impl Launched {
         // A refusal can come before the request is read, so it is looked for even if sending fails.
         let _ = wire::send(&enforcer, &Request::Launch(Box::new(launch)));
         let launched = Self { history, ..Self::hear(enforcer, Some(known), around, home, &mut gaps)? };
-        for gap in gaps {
-            client::complain(&format!("not enforced by {}: {gap}", launched.cage.tier.name()));
+        if !gaps.is_empty() {
+            client::complain(&launched.sum_up(&gaps));
         }
         Ok(launched)
+    }
+
+    /// One line for all that is not enforced. The log has the list.
+    fn sum_up(&self, gaps: &[String]) -> String {
+        let worst = if gaps.iter().any(|gap| gap.starts_with(NO_NAMESPACE)) {
+            format!("denies and guards inside a grant ({NO_NAMESPACE})")
+        } else {
+            "denies and guards on new files".into()
+        };
+        format!(
+            "not enforced by {}: {worst}, and more; see not_enforced in `agsh audit tail --run {} --format json`",
+            self.cage.tier.name(),
+            self.cage.run
+        )
     }
 
     /// Whoever started the parent has been told what is not enforced, and a child's gaps are in the log.

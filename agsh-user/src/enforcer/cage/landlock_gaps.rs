@@ -7,8 +7,10 @@ use agsh_common::net::flag::{LISTEN, TCP};
 use agsh_common::rights::Rights;
 use landlock::ABI;
 
+use super::landlock_covers::{Cover, Covers};
 use super::landlock_net::Ports;
-use super::landlock_paths::{Granted, Tree, rights_of};
+use super::landlock_paths::{Granted, SHARED_MEMORY, Tree, rights_of};
+use crate::enforcer::messages::NO_NAMESPACE;
 use crate::policy::{Kind, PathRule, Sealed};
 use crate::text;
 
@@ -18,23 +20,65 @@ const MAX_QUOTED: usize = 3;
 /// A rule's origin and text.
 type Cited = (String, String);
 
+/// What a run holds by mounts.
+pub struct Mounted {
+    pub covers: Covers,
+    pub has_shared_memory: bool,
+}
+
 #[derive(Default)]
 struct Gaps(Vec<String>);
 
-pub fn list(abi: ABI, sealed: &Sealed, granted: &Granted, ports: &Ports) -> Vec<String> {
+/// The error in `mounted` is why the run has no mounts.
+pub fn list(
+    abi: ABI,
+    sealed: &Sealed,
+    granted: &Granted,
+    ports: &Ports,
+    mounted: &nix::Result<Mounted>,
+) -> Vec<String> {
     let rules: Vec<_> = sealed.path_rules().filter(|rule| !rule.is_carve_out).collect();
     let mut gaps = Gaps::default();
-    gaps.of_paths(&rules, granted);
+    if let Err(errno) = mounted {
+        gaps.note(&format!("{NO_NAMESPACE} ({}), so no mount holds a deny or a guard", errno.desc()));
+    }
+    let mounted = mounted.as_ref().ok();
+    gaps.of_denies(&rules, granted, mounted);
+    gaps.of_grants(granted);
     gaps.of_addresses(abi, sealed, ports);
-    gaps.of_unix_sockets(abi, &rules);
-    gaps.of_the_host(abi, sealed, granted);
+    gaps.of_unix_sockets(abi, &rules, mounted.is_some());
+    gaps.of_the_host(abi, sealed, granted, mounted);
     gaps.0.iter().map(|gap| text::printable(gap)).collect()
 }
 
 impl Gaps {
-    fn of_paths(&mut self, rules: &[PathRule], granted: &Granted) {
-        let overlaps = |rule: &&PathRule| granted.trees.iter().any(|tree| is_lost_in(rule, tree));
-        self.by_file(rules.iter().filter(overlaps).map(cite), "inside a grant, so only the verbs hold it");
+    fn of_denies(&mut self, rules: &[PathRule], granted: &Granted, mounted: Option<&Mounted>) {
+        let mut unheld = Vec::new();
+        let mut partly_held = Vec::new();
+        let mut has_mounts_in_grants = false;
+        for rule in rules.iter().filter(|rule| granted.trees.iter().any(|tree| is_lost_in(rule, tree))) {
+            let Some(mounted) = mounted.filter(|_| Cover::of(rule.kind).is_some()) else {
+                unheld.push(cite(rule));
+                continue;
+            };
+            has_mounts_in_grants = true;
+            if !rule.is_literal || !mounted.covers.take(&rule.prefix, taken_by(rule.kind)) {
+                partly_held.push(cite(rule));
+            }
+        }
+        self.by_file(unheld, "inside a grant, so only the verbs hold it");
+        self.by_file(partly_held, "inside a grant, so the kernel holds it only for files that were found at the start");
+        if has_mounts_in_grants {
+            self.note(
+                "denies inside a grant: not held for a file's other hard links, or once it is replaced from outside",
+            );
+        }
+        if mounted.is_none() {
+            self.note("file metadata: modes, times and attributes can be changed wherever the user could change them");
+        }
+    }
+
+    fn of_grants(&mut self, granted: &Granted) {
         self.together(granted.widened.iter().map(cite), "widened to all of /proc");
         self.together(
             granted.split.iter().map(cite),
@@ -50,7 +94,6 @@ impl Gaps {
         };
         self.together(granted.unfinished.iter().filter(matters).map(cite), "grants only the files that exist now");
         self.note("exec.allow and exec.libraries: code that the run can read, it can map, or start through the loader");
-        self.note("file metadata: modes, times and attributes can be changed wherever the user could change them");
     }
 
     fn of_addresses(&mut self, abi: ABI, sealed: &Sealed, ports: &Ports) {
@@ -94,12 +137,15 @@ impl Gaps {
         }
     }
 
-    fn of_unix_sockets(&mut self, abi: ABI, rules: &[PathRule]) {
+    fn of_unix_sockets(&mut self, abi: ABI, rules: &[PathRule], has_mounts: bool) {
         if abi < ABI::V9 {
             let which = if abi < ABI::V6 { "by path or abstract name" } else { "by path" };
-            self.note(&format!(
-                "net.unix: the run can reach any Unix socket {which}, even a bus or container engine that the floor denies"
-            ));
+            let denied = if has_mounts {
+                "but for denied files that exist now"
+            } else {
+                "even a bus or container engine that the floor denies"
+            };
+            self.note(&format!("net.unix: the run can reach any Unix socket {which}, {denied}"));
         }
         if abi >= ABI::V6 {
             let named = rules.iter().filter(|rule| rule.kind == Kind::Unix && rule.is_abstract());
@@ -107,9 +153,11 @@ impl Gaps {
         }
     }
 
-    fn of_the_host(&mut self, abi: ABI, sealed: &Sealed, granted: &Granted) {
+    fn of_the_host(&mut self, abi: ABI, sealed: &Sealed, granted: &Granted, mounted: Option<&Mounted>) {
         let reaches = |path: &Path| granted.trees.iter().any(|tree| path.starts_with(&tree.path));
-        let private = sealed.private.iter().map(|directory| {
+        let is_own =
+            |directory: &Path| directory == Path::new(SHARED_MEMORY) && mounted.is_some_and(|it| it.has_shared_memory);
+        let private = sealed.private.iter().filter(|directory| !is_own(directory)).map(|directory| {
             let fate = match directory.to_str() {
                 _ if reaches(directory) => "is the host's",
                 Some("/tmp") => "is closed, and $TMPDIR takes its place",
@@ -117,22 +165,30 @@ impl Gaps {
             };
             format!("{} {fate}", directory.display())
         });
-        if !sealed.private.is_empty() {
-            self.note(&format!("fs.private: {}", private.collect::<Vec<_>>().join("; ")));
+        let private: Vec<_> = private.collect();
+        if !private.is_empty() {
+            self.note(&format!("fs.private: {}", private.join("; ")));
         }
-        let terminals = if reaches(Path::new("/dev/pts")) { ", and open the user's other terminals" } else { "" };
+        let terminals = if mounted.is_none() && reaches(Path::new("/dev/pts")) {
+            ", and open the user's other terminals"
+        } else {
+            ""
+        };
         self.note(&format!(
             "other processes: the run can see and reschedule the user's, share their System V IPC{terminals}"
         ));
         if abi < ABI::V6 {
             self.note("signals: the run can signal the user's other processes, and outlive its worker by killing it");
         }
-        let limits = &sealed.limits;
-        let set = [("memory", limits.memory), ("processes", limits.processes), ("cpus", limits.millicpus)];
-        let set: Vec<_> = set.iter().filter_map(|(name, value)| value.map(|_| format!("limits.{name}"))).collect();
-        if !set.is_empty() {
-            self.note(&format!("{}: the run has no cgroup", set.join(", ")));
+        // The first two have defaults, so they are missed even where the manifest does not set them.
+        let mut unheld = vec!["limits.memory"];
+        if mounted.is_none() {
+            unheld.push("limits.processes");
         }
+        if sealed.limits.millicpus.is_some() {
+            unheld.push("limits.cpus");
+        }
+        self.note(&format!("{}: the run has no cgroup", unheld.join(", ")));
         self.note("denial events: what the kernel refuses or allows a program is not explained or logged");
     }
 
@@ -152,15 +208,20 @@ impl Gaps {
     }
 }
 
-/// Whether `rule` takes away, somewhere beneath `tree`, a right that the kernel gives all of it.
-fn is_lost_in(rule: &PathRule, tree: &Tree) -> bool {
-    let taken = match rule.kind {
-        Kind::Deny => Rights::ALL,
-        Kind::DenyWrite | Kind::Vetted => Rights::WRITE,
+/// The right by which it shows whether a rule of this kind is held.
+fn taken_by(kind: Kind) -> Rights {
+    match kind {
+        Kind::Deny => Rights::READ,
+        _ if kind.restricts_only_changes() => Rights::WRITE,
         Kind::ExecDeny => Rights::EXEC,
         Kind::NetDeny => Rights::UNIX,
         _ => Rights::NONE,
-    };
+    }
+}
+
+/// Whether `rule` takes away, somewhere beneath `tree`, a right that Landlock gives all of it.
+fn is_lost_in(rule: &PathRule, tree: &Tree) -> bool {
+    let taken = if rule.kind == Kind::Deny { Rights::ALL } else { taken_by(rule.kind) };
     // The floor guards names wherever they can outlast the run, and nobody names a terminal.
     let exempt = tree.is_scratch && rule.is_from_host && rule.has_any_depth() || tree.path == Path::new("/dev/pts");
     !exempt

@@ -1,5 +1,6 @@
 //! Turns grants of paths into Landlock's rules, each of which is about one existing file and all beneath it.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
@@ -14,7 +15,7 @@ use crate::error::{Doing as _, Error, Result};
 use crate::policy::{Access, Judge, Kind, PathRule};
 
 /// Directory entries that the wildcards and carve-outs of one manifest may look at: about a second's work.
-const MAX_ENTRIES: usize = 100_000;
+pub const MAX_ENTRIES: usize = 100_000;
 /// The kernel executes a program's loader too. These get that right wherever they may be mapped.
 const LOADERS: [&str; 5] = [
     "/lib64/ld-linux-x86-64.so.2",
@@ -24,13 +25,15 @@ const LOADERS: [&str; 5] = [
     "/lib/ld-musl-aarch64.so.1",
 ];
 const CGROUPS: &str = "/sys/fs/cgroup";
-const SHARED_MEMORY: &str = "/dev/shm";
+pub const SHARED_MEMORY: &str = "/dev/shm";
 
 /// What the kernel was given, and where that differs from the manifest.
 #[derive(Default)]
 pub struct Granted {
     /// Directories that are granted with all beneath them.
     pub trees: Vec<Tree>,
+    /// The directories and regular files in which something may be written. A read-only mount stops no other file.
+    pub writable: BTreeSet<PathBuf>,
     /// Rules for parts of `/proc`, which got all of it.
     pub widened: Vec<PathRule>,
     /// Rules for a directory with a hole in it, whose other entries were granted one by one.
@@ -54,16 +57,33 @@ struct Builder<'a> {
     judge: &'a Judge,
     temporary: &'a Path,
     rules: &'a [PathRule],
+    has_own_shared_memory: bool,
     own_cgroups: String,
     entries_left: usize,
     granted: Granted,
 }
 
-pub fn grant(ruleset: &mut RulesetCreated, abi: ABI, judge: &Judge, temporary: &Path) -> Result<Granted> {
+pub fn grant(
+    ruleset: &mut RulesetCreated,
+    abi: ABI,
+    judge: &Judge,
+    temporary: &Path,
+    has_own_shared_memory: bool,
+) -> Result<Granted> {
     let rules: Vec<_> = judge.sealed().path_rules().collect();
     let own_cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let (entries_left, granted) = (MAX_ENTRIES, Granted::default());
-    let mut builder = Builder { ruleset, abi, judge, temporary, rules: &rules, own_cgroups, entries_left, granted };
+    let mut builder = Builder {
+        ruleset,
+        abi,
+        judge,
+        temporary,
+        rules: &rules,
+        has_own_shared_memory,
+        own_cgroups,
+        entries_left,
+        granted,
+    };
     for rule in rules.iter().filter(|rule| rule.kind.grants() && !rule.is_carve_out) {
         builder.apply(rule)?;
     }
@@ -128,7 +148,7 @@ impl Builder<'_> {
             // The agent door is alone in its directory, and is made anew when the services restart.
             return self.add(prefix.parent().unwrap_or(prefix), |_| access_for(rights)).map(drop);
         }
-        let holes: Vec<_> = self.rules.iter().filter(|other| is_hole(other, rule)).collect();
+        let holes: Vec<_> = self.rules.iter().filter(|other| is_hole(other, rule, self.rules)).collect();
         let carved = holes.iter().any(|hole| hole.is_carve_out && hole.reaches_beneath(prefix));
         // A process's directory there does not exist before the process does.
         if prefix.starts_with("/proc/self") || prefix == Path::new("/proc") && (carved || !rule.is_literal) {
@@ -152,6 +172,9 @@ impl Builder<'_> {
                 self.add_judged(&path, rights)?;
             } else if covered && self.judged(&path, rights, true) != Rights::NONE {
                 self.granted.split.push(rule.clone());
+                if rights.contains(Rights::WRITE) {
+                    self.granted.writable.insert(path.clone());
+                }
                 self.add(&path, |_| access_for(rights) & AccessFs::ReadDir)?;
                 self.list(rule, &path, &mut pending)?;
             } else if is_dir && rule.reaches_beneath(&path) && !self.is_another_cgroup(&path) {
@@ -184,6 +207,7 @@ impl Builder<'_> {
     fn stand_in(&mut self, private: &Path, rights: Rights) -> Result<()> {
         let (path, withheld) = match private.to_str() {
             Some("/tmp") => (self.temporary, BitFlags::EMPTY),
+            Some(SHARED_MEMORY) if self.has_own_shared_memory => (private, BitFlags::EMPTY),
             // The C library makes semaphores there and nowhere else. It never lists them.
             Some(SHARED_MEMORY) => (private, AccessFs::ReadDir.into()),
             _ => return Ok(()),
@@ -224,8 +248,12 @@ impl Builder<'_> {
             Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP | Errno::EACCES) => return Ok(false),
             opened => File::from(opened.doing(granting)?),
         };
-        let is_dir = file.metadata().doing(granting)?.is_dir();
+        let found = file.metadata().doing(granting)?;
+        let is_dir = found.is_dir();
         let access = access(is_dir) & if is_dir { AccessFs::from_all(self.abi) } else { AccessFs::from_file(self.abi) };
+        if access.contains(AccessFs::WriteFile) && (is_dir || found.is_file()) {
+            self.granted.writable.insert(path.into());
+        }
         if !access.is_empty() {
             (&mut *self.ruleset).add_rule(PathBeneath::new(file, access)).doing(granting)?;
         }
@@ -234,11 +262,17 @@ impl Builder<'_> {
 }
 
 /// Whether `grant` is built around `other`. A directory with a hole in it can take no new entry, so only
-/// a grant's own carve-outs are worth that where the run writes. Elsewhere the floor's denies are too.
-fn is_hole(other: &PathRule, grant: &PathRule) -> bool {
+/// a grant's own carve-outs are worth that where the run writes. Elsewhere the denies of the floor and the guards are too.
+pub fn is_hole(other: &PathRule, grant: &PathRule, rules: &[PathRule]) -> bool {
     if other.is_carve_out {
         return other.list == grant.list;
     }
     let hides = other.kind == Kind::Deny || (other.kind, grant.kind) == (Kind::NetDeny, Kind::Unix);
-    hides && other.is_from_host && !other.has_any_depth() && grant.kind != Kind::Write
+    let is_related = || other.prefix.starts_with(&grant.prefix) || grant.prefix.starts_with(&other.prefix);
+    if !hides || !other.is_from_host || grant.kind == Kind::Write || !is_related() || other.has_any_depth() {
+        return false;
+    }
+    // A grant to write lets it be read anyway, and a hole in a grant to execute would keep new programs from running.
+    let mut writes = rules.iter().filter(|rule| rule.kind == Kind::Write && !rule.is_carve_out);
+    grant.kind == Kind::Unix || !writes.any(|rule| rule.covers(&other.prefix))
 }

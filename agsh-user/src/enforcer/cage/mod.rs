@@ -1,7 +1,11 @@
 //! Builds the cage from the inside, in the process that then becomes the run's worker.
 
 mod landlock;
+mod landlock_covers;
 mod landlock_gaps;
+#[cfg_attr(not(test), expect(dead_code, reason = "it is for `agsh why`, which does not ask yet"))]
+pub mod landlock_holds;
+mod landlock_mounts;
 pub(super) mod landlock_net;
 mod landlock_paths;
 mod mounts;
@@ -17,7 +21,7 @@ use std::path::PathBuf;
 use agsh_common::run::CANARY_ERRNO;
 use nix::errno::Errno;
 use nix::sys::prctl;
-use nix::unistd::{Gid, User, geteuid, getgrouplist, setgroups, setresgid, setresuid};
+use nix::unistd::{Gid, Uid, User, geteuid, getgrouplist, setfsuid, setgroups, setresgid, setresuid};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -26,6 +30,7 @@ use super::capacity::{self, Capacity};
 use super::messages::{RunId, Tier};
 use crate::error::{Doing as _, Error, Result};
 use crate::os::peer::Peer;
+use crate::sys::namespace::OwnIds;
 use crate::worker::{Gateway, Inheritance, Rules};
 use crate::{sys, wire};
 
@@ -73,17 +78,32 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
     prctl::set_name(c"agsh-worker").doing("name the worker")?;
     capacity::volunteer_for_oom_killer();
 
-    let (private_directories, covered) = match setup.tier {
-        Tier::Bpf => mounts::arrange(&setup)?,
-        Tier::Landlock => (Vec::new(), Vec::new()),
-    };
-    let mountinfo = std::fs::read("/proc/self/mountinfo").doing("read the run's mounts")?;
-    setup.account.assume()?;
+    let mut private_directories = Vec::new();
+    let covered;
+    let mountinfo;
+    let mut unmounted_root = None;
+    let mut plan = None;
+    match setup.tier {
+        Tier::Bpf => {
+            (private_directories, covered) = mounts::arrange(&setup)?;
+            mountinfo = mounts::list()?;
+            setup.account.assume()?;
+        }
+        Tier::Landlock => {
+            // The host's, since no table is compiled for this tier's own.
+            mountinfo = mounts::list()?;
+            let root = mounts::open_real("/".as_ref())?;
+            let namespace = setup.account.assume_in_namespaces()?;
+            unmounted_root = namespace.is_ok().then_some(root);
+            let plan = plan.insert(landlock::Plan::new(&setup, namespace)?);
+            private_directories.extend(plan.shared_memory.take());
+            covered = std::mem::take(&mut plan.covered);
+        }
+    }
     // Made as the user, who must own it, and before any rule applies, since the manifest need not grant it.
     let terminal =
         setup.terminal.then(|| nix::pty::openpty(None, None)).transpose().doing("open a terminal for the run")?;
     let processes = crate::os::usage::open().doing("open /proc")?;
-    let plan = (setup.tier == Tier::Landlock).then(|| landlock::Plan::new(&setup)).transpose()?;
     let not_enforced = plan.as_ref().map(|plan| plan.not_enforced.clone()).unwrap_or_default();
     let prepared = Prepared { mountinfo: mountinfo.into(), not_enforced };
     let fds: Vec<_> = private_directories.iter().map(AsFd::as_fd).collect();
@@ -92,7 +112,11 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
     // Keeps set-uid programs and file capabilities from giving anything back.
     prctl::set_no_new_privs().doing("set no_new_privs")?;
     let stopped_calls = match &plan {
-        Some(plan) => plan.unhooked.install().map(|()| None)?,
+        Some(plan) => {
+            plan.unhooked.install()?;
+            // Without mounts the kernel lets git write the vetted files itself.
+            if unmounted_root.is_some() && setup.rules.has_vetted { filters.install(true)? } else { None }
+        }
         None => filters.install(setup.rules.has_vetted)?,
     };
     if setup.filters_user_namespaces {
@@ -119,7 +143,7 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
         processes: Some(processes),
         duties,
         stopped_calls,
-        unmounted_root: None,
+        unmounted_root,
         covered,
         gateway,
         parent,
@@ -155,17 +179,49 @@ impl Account {
         Ok(())
     }
 
-    /// For good.
+    /// Switches permanently to this account's uid, gid and groups, and drops all capabilities.
     pub fn assume(&self) -> Result<()> {
         if geteuid().is_root() {
-            let (uid, gid) = (self.uid.into(), self.gid.into());
-            // These three need capabilities, which the change of uid then clears.
-            sys::process::drop_bounding_capabilities().doing("empty the capability bounding set")?;
-            setgroups(&self.groups()).doing("set the run's groups")?;
-            setresgid(gid, gid, gid).doing("set the run's group")?;
+            self.leave_root(self.uid.into())?;
+        }
+        make_undumpable()
+    }
+
+    /// As [`Self::assume`], but ends in a new user and mount namespace, with every capability in it. The inner error
+    /// is why this host allows none, and the process then has no capability.
+    fn assume_in_namespaces(&self) -> Result<nix::Result<()>> {
+        let was_root = geteuid().is_root();
+        if was_root {
+            // A process that has changed its uid is not dumpable, so its id maps belong to root. Making it dumpable
+            // would let the user trace it. It keeps root as its uid for files instead, until the maps are written.
+            self.leave_root(Uid::from_raw(0))?;
+            make_undumpable()?;
+            setfsuid(Uid::from_raw(0));
+        }
+        let ids = OwnIds::now();
+        let namespace = ids.probe();
+        if namespace.is_ok() {
+            ids.enter().doing("enter a user namespace")?;
+        }
+        if was_root {
+            let uid = self.uid.into();
             setresuid(uid, uid, uid).doing("set the run's user")?;
         }
-        // The run has the same uid. This keeps it out of this process's memory and descriptors.
-        prctl::set_dumpable(false).doing("make the process undumpable")
+        make_undumpable()?;
+        Ok(namespace)
     }
+
+    fn leave_root(&self, saved_uid: Uid) -> Result<()> {
+        let (uid, gid) = (self.uid.into(), self.gid.into());
+        // These three need capabilities, which the change of uid then clears.
+        sys::process::drop_bounding_capabilities().doing("empty the capability bounding set")?;
+        setgroups(&self.groups()).doing("set the run's groups")?;
+        setresgid(gid, gid, gid).doing("set the run's group")?;
+        setresuid(uid, uid, saved_uid).doing("set the run's user")
+    }
+}
+
+/// The run has the same uid. This keeps it out of this process's memory and descriptors.
+fn make_undumpable() -> Result<()> {
+    prctl::set_dumpable(false).doing("make the process undumpable")
 }

@@ -46,6 +46,11 @@ pub fn arrange(setup: &Setup) -> Result<(Vec<OwnedFd>, Vec<Covered>)> {
     Ok((private, covered))
 }
 
+/// This process's mountinfo.
+pub fn list() -> Result<Vec<u8>> {
+    fs::read("/proc/self/mountinfo").doing("read the run's mounts")
+}
+
 /// Otherwise a grant of `/dev/pts` would reach the user's other terminals.
 pub fn mount_terminals() -> Result<()> {
     let options = Some("newinstance,ptmxmode=0666,mode=0600,max=256");
@@ -96,7 +101,7 @@ fn as_user<T>(setup: &Setup, work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 /// Sealed paths have no links in them, so a link here was put there since.
-fn open_real(path: &Path) -> Result<OwnedFd> {
+pub fn open_real(path: &Path) -> Result<OwnedFd> {
     let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
     openat2(AT_FDCWD, path, how).doing(format_args!("open {} as the run's user", path.display()))
 }
