@@ -310,9 +310,11 @@ def test_a_coder_commits_and_stops_and_a_publisher_pushes(agsh, tree, world):
     assert agsh.cli("secret", "set", "git", *flags, input=TOKEN + "\n", user="alice").returncode == 0
 
     workspace = tree()
-    script = """git clone -q https://git.test/app.git . && git switch -qc fix && echo more >>README &&
+    script = """git clone -q $0 . && ! git fetch -q https://git.test/other.git && git switch -qc fix && echo more >>README &&
         git -c user.name=A -c user.email=a@example.org commit -qam second && cat README && git push origin fix"""
-    coder = agsh.cli("run", "--role", "coder", "--workspace", workspace, "--", "sh", "-c", script, user="alice")
+    command = ["sh", "-c", script, "https://git.test/app.git"]
+    coder = agsh.cli("run", "--role", "coder", "--workspace", workspace, "--", *command, user="alice")
+    assert "--repository https://git.test/other.git" in coder.stderr
     assert (coder.returncode, coder.stdout) == (128, "hi\nmore\n"), coder.stderr
     assert "remote: agsh denied GET https://git.test/app.git/info/refs" in coder.stderr
     assert "a push takes the role publisher" in coder.stderr

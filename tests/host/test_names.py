@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.agsh import populate
 from support.web import rule
 
 
@@ -97,26 +98,52 @@ def test_the_ceiling_bounds_names_and_urls(site, ceiling, rules, example):
     assert (result.returncode, (example or "") in result.stderr) == (1 if example else 0, True), result.stderr
 
 
+REMOTES = """[remote "origin"]
+url = https://me:token@git.test/o/a.git
+[remote "other"]
+url = short:by-ssh
+[url "git@forge.test:team/"]
+insteadOf = short:
+[remote "added"]
+url = https://git.test/o/added.git
+addedByRun = true
+"""
+
+
 @pytest.mark.parametrize(
     ("request_", "coder", "publisher"),
     [
-        ("GET /a.git/info/refs?service=git-upload-pack", True, True),
-        ("POST /org/project/_git/a/git-upload-pack", True, True),
-        ("GET /o/a.git/info/refs?service=git-receive-pack", False, True),
-        ("POST /o/a.git/git-receive-pack", False, True),
-        ("POST /a.git/git-receive-pack%3F/git-upload-pack", False, False),
-        ("POST /api/v1/repos/o/a/contents/git-upload-pack", False, False),
+        ("GET https://git.test/o/a.git/info/refs?service=git-upload-pack", True, True),
+        ("POST https://git.test/o/a/git-upload-pack", True, True),
+        ("POST https://forge.test/team/by-ssh.git/git-upload-pack", True, True),
+        ("GET https://git.test/o/a.git/info/refs?service=git-receive-pack", False, True),
+        ("POST https://git.test/o/a.git/git-receive-pack", False, True),
+        ("POST https://git.test/o/a.git/git-receive-pack%3F/git-upload-pack", False, False),
+        ("POST https://git.test/o/a/contents/git-upload-pack", False, False),
+        ("POST https://git.test/o/payroll.git/git-upload-pack", False, False),
+        ("POST https://forge.test/o/a.git/git-upload-pack", False, False),
+        ("POST https://git.test/o/added.git/git-upload-pack", False, False),
     ],
 )
-def test_a_coder_only_fetches_and_neither_role_reaches_a_forges_api(site, request_, coder, publisher):
+def test_a_coder_only_fetches_and_both_roles_reach_only_the_workspaces_remotes(site, request_, coder, publisher):
+    populate(site.workspace, {".git/objects/": "", ".git/config": REMOTES})
     for role, allowed in [("coder", coder), ("publisher", publisher)]:
         site.write(f'extends = ["{role}"]')
-        assert site.allows("http", request_.replace(" ", " https://git.test")) == allowed
+        assert site.allows("http", request_) == allowed
+
+
+def test_the_caller_can_name_another_repository(site):
+    why = ["why", "--role=coder", "http", "https://git.test/o/b.git/info/refs?service=git-upload-pack"]
+    assert "--repository https://git.test/o/b.git" in site.agsh(*why).stdout
+    assert site.agsh(*why, "--repository=git@git.test:o/b").returncode == 0
+    assert "takes a URL" in site.agsh(*why, "--repository=../b").stderr
 
 
 def test_the_ceiling_bounds_each_request_to_a_secrets_origin(site):
     (site.config / "host.toml").write_text(NAMES)
     site.write('extends = ["coder"]')
+    remotes = "".join(f'[remote "{host}"]\nurl = https://{host}/group/a\n' for host in ["git.corp.test", "example.org"])
+    populate(site.workspace, {".git/objects/": "", ".git/config": remotes})
     fetch = "/group/a.git/info/refs?service=git-upload-pack"
     assert site.allows("http", f"https://git.corp.test{fetch}")
     assert "ceiling" in site.why("http", f"https://example.org{fetch}")["message"]

@@ -99,7 +99,7 @@ fn subject(
     let Some(File { path, aliases, shown, need }) = file else { return (other_target(action, record.detail), None) };
     match shown {
         Some(shown) if hurry => (text::from_os(shown), None),
-        Some(shown) => decided(judge.decide_aliased(&shown, &aliases, need)),
+        Some(shown) => decided(judge.decide_file(&shown, &aliases, need, record.flags & Record::DIRECTORY != 0)),
         None => (format!("...{}", text::from_bytes(&path)), None),
     }
 }

@@ -9,7 +9,7 @@ use anyhow::Context as _;
 use super::client;
 use super::flags::PolicyFlags;
 use crate::home::Home;
-use crate::policy::{self, Mounts, Sealed};
+use crate::policy::{self, Judge, Mounts, Sealed};
 use crate::text;
 
 #[derive(clap::Args)]
@@ -51,7 +51,11 @@ pub fn run(args: Args) -> ExitCode {
 
 fn check(flags: &PolicyFlags) -> anyhow::Result<Sealed> {
     let sealed = flags.seal(&flags.read()?, &flags.user()?, &Home::from_env())?;
-    policy::compile(&sealed, &own_mounts()?)?;
+    let mounts = own_mounts()?;
+    for sealed in [Some(sealed.clone()), sealed.for_engine()].into_iter().flatten() {
+        policy::compile(&sealed, &mounts)?;
+        Judge::new(sealed)?.cancelled_grants().iter().for_each(|warning| eprintln!("agsh: warning: {warning}"));
+    }
     Ok(sealed)
 }
 

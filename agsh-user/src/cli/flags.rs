@@ -31,6 +31,9 @@ pub struct PolicyFlags {
     /// The run's user, by name or number. Only root may name another.
     #[arg(long, value_name = "NAME")]
     pub user: Option<String>,
+    /// A repository that `coder` or `publisher` may reach, beside the workspace's own remotes. Repeat it for more.
+    #[arg(long, value_name = "URL")]
+    pub repository: Vec<String>,
     /// A label for the run and its events, such as `branch:main`. Repeat it for more.
     #[arg(long, value_name = "KEY:VALUE", value_parser = parse_label)]
     pub scope: Vec<(String, String)>,
@@ -54,9 +57,10 @@ pub struct Sources {
 
 impl PolicyFlags {
     pub fn is_empty(&self) -> bool {
-        let Self { manifest, role, workspace, user, scope, task, record, .. } = self;
+        let Self { manifest, role, repository, workspace, user, scope, task, record, .. } = self;
         manifest.is_none()
             && role.is_empty()
+            && repository.is_empty()
             && workspace.is_none()
             && user.is_none()
             && scope.is_empty()
@@ -121,6 +125,7 @@ impl PolicyFlags {
             chosen_by: &self.task.iter().chain(&self.plan).cloned().collect::<Vec<_>>(),
         };
         let (mut sealed, warnings) = policy::seal(&request, home)?;
+        self.repository.iter().try_for_each(|url| sealed.reach_named_repository(url))?;
         sealed.recording = self.record;
         for warning in warnings {
             eprintln!("agsh: warning: {warning}");

@@ -6,13 +6,18 @@ use std::os::unix::ffi::OsStrExt as _;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use agsh_common::net::{Address, NetRequest};
 use agsh_common::rights::Rights;
 use agsh_common::table::{Device, Table};
 use anyhow::{Context as _, anyhow, ensure};
+use serde::Serialize;
 
 use super::check::own_mounts;
 use super::client;
 use super::flags::PolicyFlags;
+use super::task::Task;
+use crate::enforcer::cage::landlock_holds::landlock_holds;
+use crate::enforcer::messages::Tier;
 use crate::home::Home;
 use crate::policy::{self, Access, Decision, Judge, Mounts, Sealed, Want};
 use crate::text;
@@ -23,9 +28,12 @@ const DENIED: u8 = 1;
 pub struct Args {
     #[command(flatten)]
     policy: PolicyFlags,
-    /// Ignored, so that the flags of a run can be pasted here.
-    #[arg(long, value_name = "TIER", value_parser = ["bpf", "landlock"])]
-    enforcement: Option<String>,
+    /// The tier to answer for [default: bpf].
+    #[arg(long, value_enum, value_name = "TIER")]
+    enforcement: Option<Tier>,
+    /// Answer for the run's own command, if the manifest has an [engine], and not for its verbs.
+    #[arg(long)]
+    engine: bool,
     /// Print the decision as JSON.
     #[arg(long)]
     json: bool,
@@ -48,11 +56,20 @@ enum Operation {
 
 #[expect(clippy::needless_pass_by_value, reason = "every command has this signature")]
 pub fn run(args: Args) -> ExitCode {
-    let report = |decision: Decision| {
-        let text = if args.json { serde_json::to_string(&decision)? } else { decision.message };
+    let report = |answer: Answer| {
+        let status = if answer.decision.allowed { ExitCode::SUCCESS } else { DENIED.into() };
+        let engine = answer
+            .engine
+            .as_ref()
+            .map(|engine| format!("\nFor the run's own command, under [engine]: {}", engine.decision.message));
+        let text = if args.json {
+            serde_json::to_string(&answer)?
+        } else {
+            answer.decision.message + &engine.unwrap_or_default()
+        };
         // The exit status carries the answer even if the reader has gone.
         let _ = writeln!(std::io::stdout(), "{text}");
-        Ok(if decision.allowed { ExitCode::SUCCESS } else { DENIED.into() })
+        Ok(status)
     };
     decide(&args).and_then(report).unwrap_or_else(|error| {
         client::report(&error);
@@ -60,32 +77,81 @@ pub fn run(args: Args) -> ExitCode {
     })
 }
 
-fn decide(args: &Args) -> anyhow::Result<Decision> {
+#[derive(Serialize)]
+struct Answer {
+    #[serde(flatten)]
+    decision: Decision,
+    /// The verbs refuse it, and the tier's kernel lets a program do it.
+    only_verbs_refuse: bool,
+    /// Given if it differs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    engine: Option<Box<Self>>,
+}
+
+fn decide(args: &Args) -> anyhow::Result<Answer> {
     ensure!(!args.target.is_empty(), "the target is empty");
-    let flags = args.policy.with_task()?.flags;
+    let Task { flags, enforcement, .. } = args.policy.with_task()?;
+    let tier = args.enforcement.or(enforcement).unwrap_or_default();
     let sealed = flags.seal(&flags.read()?, &flags.user()?, &Home::from_env())?;
-    let mounts = own_mounts()?;
-    let table = policy::compile(&sealed, &mounts)?;
+    let engine = sealed.for_engine().map(|engine| answer(args, engine, tier)).transpose()?;
+    if args.engine {
+        return engine.context("the manifest has no [engine]; drop --engine");
+    }
+    let own = answer(args, sealed, tier)?;
+    Ok(Answer { engine: engine.filter(|engine| engine.decision.allowed != own.decision.allowed).map(Box::new), ..own })
+}
+
+fn answer(args: &Args, sealed: Sealed, tier: Tier) -> anyhow::Result<Answer> {
     let judge = Judge::new(sealed)?;
+    let (mut decision, access) = ask(args, &judge)?;
+    let is_in_doubt = tier == Tier::Landlock && !decision.allowed;
+    let only_verbs_refuse =
+        access.filter(|_| is_in_doubt).map(|access| landlock_holds(&judge, &access)).transpose()? == Some(false);
+    if only_verbs_refuse {
+        decision.allowed = true;
+        decision.message = text::printable(&format!(
+            "agsh's landlock tier does not keep a program from this {} of {}, though the verbs refuse it: {}. \
+             Use the default tier to hold it.",
+            decision.operation, decision.target, decision.rule
+        ));
+    }
+    Ok(Answer { decision, only_verbs_refuse, engine: None })
+}
+
+/// Also returns what a program would ask of the kernel, unless it would go through the broker.
+fn ask(args: &Args, judge: &Judge) -> anyhow::Result<(Decision, Option<Access>)> {
+    let mounts = own_mounts()?;
+    let table = policy::compile(judge.sealed(), &mounts)?;
     match (args.operation, args.target.as_bytes()) {
         (Operation::Connect | Operation::Listen | Operation::Http, target) => {
             let target = text::from_bytes(target);
-            decide_network(&judge, args.operation, &target)
-                .map_err(|problem| anyhow!(text::printable(&format!("cannot use `{target}`: {problem}"))))
+            let decision = decide_network(judge, args.operation, &target)
+                .map_err(|problem| anyhow!(text::printable(&format!("cannot use `{target}`: {problem}"))))?;
+            // This tier holds ports and no addresses, so any address stands for a name.
+            let port = policy::parse_destination(&target)
+                .ok()
+                .map(|(protocol, _, port)| NetRequest::connect(protocol, Address::ANY_V6, port));
+            let request = policy::parse_request(&target, args.operation == Operation::Listen).ok().or(port);
+            Ok((decision, request.filter(|_| args.operation != Operation::Http).map(Access::Net)))
         }
-        (Operation::Unix, [b'@', name @ ..]) => Ok(judge.decide(&Access::Abstract(name.into()))),
+        (Operation::Unix, [b'@', name @ ..]) => {
+            let access = Access::Abstract(name.into());
+            Ok((judge.decide(&access), Some(access)))
+        }
         (operation, _) => {
             let path = locate(&args.target, operation, judge.sealed())?;
             let kind = path.metadata().map(|status| status.file_type());
             let need = match operation {
                 Operation::Write if kind.as_ref().is_ok_and(std::fs::FileType::is_dir) => Rights::WRITE_DIR,
                 Operation::Write if args.target.as_bytes().ends_with(b"/") && kind.is_err() => Rights::WRITE_DIR,
+                // One of git's objects can be made, and never changed.
+                Operation::Write if kind.is_ok() && judge.rights(&path).is_write_once() => Rights::REMOVE,
                 Operation::Write => Rights::WRITE,
                 Operation::Exec => Rights::EXEC,
                 Operation::Unix => Rights::UNIX,
                 _ => Rights::READ,
             };
-            Ok(decide_path(&judge, &mounts, &table, &path, need))
+            Ok((decide_path(judge, &mounts, &table, &path, need), Some(Access::Path { path, need })))
         }
     }
 }
@@ -138,7 +204,7 @@ fn decide_path(judge: &Judge, mounts: &Mounts, table: &Table, path: &Path, need:
     let Some((device, within)) = mounts.locate(path) else { return judge.decide_aliased(path, &[], need) };
     let mut aliases = mounts.aliases(device, &within);
     aliases.retain(|alias| alias != path && sealed.private_dir_of(alias).is_none());
-    let mut decision = judge.decide_aliased(path, &aliases, need);
+    let mut decision = judge.decide_file(path, &aliases, need, path.is_dir());
     let folds_names = table.device(device).is_some_and(|device| device.flags & Device::FOLDS_NAMES != 0);
     if decision.allowed && folds_names && !table.rights(device, &within).contains(need) {
         decision.refuse_for_folding();

@@ -18,6 +18,8 @@ pub use repository::Repository;
 pub const MADE_BY_A_RUN: &str = "agsh.madebyrun";
 /// The key that it adds to each remote that a run adds.
 pub const ADDED_BY_A_RUN: &str = "addedbyrun";
+/// The setting with which it notes, in a clone, a repository that the run's caller named.
+pub const NAMED_REPOSITORY: &str = "agsh.repository";
 /// Holds the settings of 10,000 branches, or a rebase of as many commits.
 pub const MAX_FILE_BYTES: u64 = 1 << 20;
 

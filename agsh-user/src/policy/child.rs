@@ -19,6 +19,7 @@ const MAX_BORROWED: usize = 16;
 /// Gives `child` what it inherits, and refuses it unless it then lies inside what `parent` holds with `grants`.
 /// Its rules that rest on a grant are taken out and returned, since they must end when that does.
 pub fn fit(child: &mut Sealed, parent: &Sealed, grants: &[&Grant], home: &Home) -> Result<Option<Wish>, Error> {
+    child.take_repositories_of(parent)?;
     inherit(child, parent, home);
     linked::keep_within(child, |path, rights| {
         hits(parent, path).iter().fold(Effect::default(), |sum, hit| sum | hit.effect).declared().contains(rights)

@@ -88,17 +88,28 @@ pub(super) struct Question {
     pub operation: &'static str,
     pub target: String,
     pub kind: Kind,
+    /// A rule for just the target.
     pub entry: String,
+    /// The grant to suggest, or what to do instead.
+    pub wanted: Result<(Kind, String), &'static str>,
     pub within_ceiling: bool,
     pub may_unguard: bool,
 }
 
 impl Question {
-    pub fn answer(mut self, cause: &Cause, quiet: bool) -> Decision {
-        // A rule loses the space at its end.
-        if self.entry.ends_with(char::is_whitespace) {
-            self.entry.push_str(if self.entry.starts_with('@') { "{,}" } else { "/" });
+    pub fn new(operation: &'static str, target: String, kind: Kind, entry: String) -> Self {
+        Self {
+            operation,
+            target,
+            kind,
+            wanted: Ok((kind, entry.clone())),
+            entry,
+            within_ceiling: true,
+            may_unguard: false,
         }
+    }
+
+    pub fn answer(self, cause: &Cause, quiet: bool) -> Decision {
         let (allowed, hit) = match cause {
             Cause::Granted(hit) => (true, *hit),
             Cause::NoGrant | Cause::Hidden(_) => (false, None),
@@ -109,8 +120,15 @@ impl Question {
         let floor = by_deny && !guard && hit.is_some_and(|hit| hit.list.author != Author::Manifest);
         let proxied = hit.is_some_and(|hit| hit.list.kind == Kind::Proxied);
         let can_ask = !allowed && !floor && !proxied && self.within_ceiling && (!guard || self.may_unguard);
-        let suggestion = (can_ask && !by_deny).then(|| format!("{} = [{}]", self.kind.key(), quote(&self.entry)));
-        let request = self.kind.key().split_once('.').filter(|_| can_ask);
+        // A deny gives way only to a grant of that very path.
+        let wanted = if by_deny { Ok((self.kind, self.entry.clone())) } else { self.wanted };
+        let instead = wanted.as_ref().err().copied().filter(|_| !allowed);
+        let wanted = wanted.ok().filter(|_| can_ask).map(|(kind, entry)| (kind, with_its_end(entry)));
+        let suggestion =
+            wanted.as_ref().filter(|_| !by_deny).map(|(kind, entry)| format!("{} = [{}]", kind.key(), quote(entry)));
+        let request = wanted.and_then(|(kind, entry)| {
+            kind.key().split_once('.').map(|(table, list)| serde_json::json!({ table: { list: [entry] } }))
+        });
         let rule = hit.map_or_else(|| NO_RULE.into(), |hit| hit.rule.cite(hit.list.kind));
         let reason = hit.and_then(|hit| hit.rule.reason.clone());
 
@@ -123,10 +141,10 @@ impl Question {
             _ => format!("{} of", self.operation),
         };
         let because = reason.as_ref().map(|reason| format!(" ({})", reason.trim_end_matches('.'))).unwrap_or_default();
-        let mut advice = advice(cause, floor, suggestion.as_deref());
+        let mut advice = instead.map_or_else(|| advice(cause, floor, suggestion.as_deref()), Into::into);
         if guard && matches!(cause, Cause::Denied(_)) {
             advice = if self.may_unguard {
-                let line = format!("unguard = [{}]", quote(&self.entry));
+                let line = format!("unguard = [{}]", quote(&with_its_end(self.entry)));
                 format!("This is a guard, which no grant lifts. Do it outside agsh, or add {line} to the manifest.")
             } else {
                 "This is a guard, and this host lets no manifest lift it; do it outside agsh.".into()
@@ -143,11 +161,19 @@ impl Question {
             guard,
             quiet: quiet && !allowed,
             suggestion,
-            request: request.map(|(table, list)| serde_json::json!({ table: { list: [self.entry] } })),
+            request,
             message: text::printable(message.trim_end()),
             target: self.target,
         }
     }
+}
+
+/// A rule loses the space at its end.
+fn with_its_end(mut entry: String) -> String {
+    if entry.ends_with(char::is_whitespace) {
+        entry.push_str(if entry.starts_with('@') { "{,}" } else { "/" });
+    }
+    entry
 }
 
 fn advice(cause: &Cause, floor: bool, suggestion: Option<&str>) -> String {

@@ -24,7 +24,7 @@ use super::{validate, verbs};
 const MAX_RIGHTS: usize = 32;
 const MAX_WISH_BYTES: usize = 8 << 10;
 const KEYS: &str =
-    "verbs, fs.read, fs.write, exec.allow, exec.libraries, net.connect, net.listen, net.unix and net.http";
+    "verbs, fs.read, fs.list, fs.write, exec.allow, exec.libraries, net.connect, net.listen, net.unix and net.http";
 
 /// Only grants, with variables filled in and links followed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,9 +65,7 @@ impl Wish {
         }
         let body = source.manifest()?;
         let is_known = |key: &String| ["version", "verbs", "fs", "exec", "net"].contains(&key.as_str());
-        if !manifest.keys().all(is_known)
-            || body.lists.keys().any(|kind| !kind.grants() || matches!(kind, Kind::Private | Kind::Listing))
-        {
+        if !manifest.keys().all(is_known) || body.lists.keys().any(|kind| !kind.grants() || *kind == Kind::Private) {
             return Err(Error::Invalid(format!("a request can hold only {KEYS}")));
         }
         let git_dir = sealed.workspace.join(".git");

@@ -21,6 +21,8 @@ const MAX_WORD_BYTES: usize = 64;
 const MAX_PATH_BYTES: usize = 1024;
 /// In place of a rule's origin: each origin that its secret is bound to.
 const SECRETS_ORIGIN: &str = "${origin}";
+/// In place of an origin and the start of a path. Such a rule allows nothing itself, and gets a copy for each repository.
+pub(super) const REPOSITORY: &str = "${repository}";
 const ANY_METHOD: &str = "*";
 /// Those that [`ANY_METHOD`] leaves out. One would echo a secret, and the other lead anywhere.
 const UNSAFE_METHODS: [&str; 2] = ["TRACE", "CONNECT"];
@@ -54,6 +56,8 @@ pub struct HttpRule {
     pub written: Written,
     pub(super) secure: bool,
     pub(super) site: Site,
+    /// `${origin=URL}` stands for that one origin, if it is among the secret's.
+    pub(super) only_at: Option<Origin>,
     /// One for each alternative of its braces.
     paths: Vec<[Vec<Segment>; 3]>,
     query: Vec<(String, String)>,
@@ -86,7 +90,13 @@ impl TryFrom<Written> for HttpRule {
         written.methods.sort();
         written.methods.dedup();
         written.secret.as_deref().map(check_secret_name).transpose()?;
-        let (secure, site, rest) = parse_site(&written.url)?;
+        let one_origin = written.url.strip_prefix("${origin=").and_then(|rest| rest.split_once('}'));
+        let only_at = one_origin.map(|(origin, _)| Origin::try_from(origin.to_owned())).transpose()?;
+        let (secure, site, rest) =
+            match one_origin.map(|(_, rest)| rest).or_else(|| written.url.strip_prefix(REPOSITORY)) {
+                Some(rest) if rest.starts_with('/') => (true, Site::OfSecret, rest),
+                _ => parse_site(&written.url)?,
+            };
         if written.secret.is_some() && !secure {
             return Err("a secret is never sent in clear text; use https://".into());
         }
@@ -107,10 +117,13 @@ impl TryFrom<Written> for HttpRule {
         if paths.len() > MAX_ITEMS {
             return Err(format!("the braces stand for over {MAX_ITEMS} paths; use a wildcard"));
         }
-        let paths = paths.iter().map(|path| parse_path(path)).collect::<Result<_, _>>()?;
+        let mut paths: Vec<_> = paths.iter().map(|path| parse_path(path)).collect::<Result<_, _>>()?;
+        if written.url.starts_with(REPOSITORY) {
+            paths.clear();
+        }
         let networks = written.addresses.iter().map(|network| address::parse_bare(network));
         let networks = networks.collect::<Result<Vec<_>, _>>()?.concat();
-        Ok(Self { written, secure, site, paths, query, networks })
+        Ok(Self { written, secure, site, only_at, paths, query, networks })
     }
 }
 
@@ -268,6 +281,7 @@ impl HttpRule {
                 .map(bound)
                 .into_iter()
                 .flatten()
+                .filter(|own| self.only_at.as_ref().is_none_or(|only| only == own))
                 .any(|own| own.host == *host && within((own.port, own.port))),
             (Site::Names(pattern, range), Endpoint::Name(name)) => {
                 pattern.matches(name) && pattern.is_localhost() == name.is_localhost() && within(*range)

@@ -7,10 +7,11 @@ use agsh_common::net::NetRequest;
 use agsh_common::net::flag::CONNECT;
 use agsh_common::rights::Rights;
 
-use super::decision::{Cause, Decision, Question, kind_granting};
+use super::advice::{self, Advice};
+use super::decision::{Cause, Decision, Question, kind_granting, quote};
 use super::effect::{CHANGE, Conditions, DEVICES, Effect, Reach, guards_the_way};
 use super::error::Error;
-use super::pattern::Subject;
+use super::pattern::{Pattern, Subject};
 use super::rules::{Author, Kind, List, Rule};
 use super::sealed::Sealed;
 use super::{address, glob, validate};
@@ -83,7 +84,9 @@ impl Judge {
             Access::Path { path, need } => self.decide_aliased(path, &[], *need),
             Access::Abstract(name) => {
                 let (target, entry) = (format!("@{}", text::from_bytes(name)), format!("@{}", glob::escape(name)));
-                self.decide_subjects(&[Subject::Abstract(name)], Rights::UNIX, target, entry)
+                self.decide_subjects(&[Subject::Abstract(name)], Rights::UNIX, |rights| {
+                    self.question(&Subject::Abstract(name), rights, target, entry)
+                })
             }
             Access::Net(request) => self.decide_address(request, |_| true),
         }
@@ -91,8 +94,53 @@ impl Judge {
 
     /// Decides for a file that mounts also show at `aliases`. As in the kernel, grants add up and denies win.
     pub fn decide_aliased(&self, path: &Path, aliases: &[PathBuf], need: Rights) -> Decision {
+        self.decide_file(path, aliases, need, false)
+    }
+
+    /// The same, for a caller that knows whether `path` is a directory. That changes only the advice.
+    pub fn decide_file(&self, path: &Path, aliases: &[PathBuf], need: Rights, is_directory: bool) -> Decision {
         let paths = std::iter::once(path).chain(aliases.iter().map(PathBuf::as_path).filter(|&alias| alias != path));
-        self.decide_subjects(&paths.map(Subject::path).collect::<Vec<_>>(), need, text::from_os(path), self.entry(path))
+        self.decide_subjects(&paths.map(Subject::path).collect::<Vec<_>>(), need, |rights| {
+            self.about(path, rights, is_directory)
+        })
+    }
+
+    fn about(&self, path: &Path, rights: Rights, is_directory: bool) -> Question {
+        let mut question = self.question(&Subject::path(path), rights, text::from_os(path), self.entry(path));
+        question.wanted = match advice::for_path(&self.sealed, question.kind, path, is_directory) {
+            Advice::Grant { kind, path, is_prefix } => Ok((kind, self.entry(&path) + if is_prefix { "*" } else { "" })),
+            Advice::Instead(advice) => Err(advice),
+        };
+        question
+    }
+
+    /// A warning for each grant of the manifest's own that the floor or a guard cancels.
+    pub fn cancelled_grants(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for list in self.sealed.lists.iter().filter(|list| list.author == Author::Manifest && list.kind.grants()) {
+            let (_, _, right) = kind_granting(Effect::of(list.kind).granted);
+            let cancels = |hit: &Hit| {
+                let is_vetted = list.kind == Kind::Write && hit.effect.conditions.contains(Conditions::VETTED);
+                hit.list.author != Author::Manifest && (hit.effect.denied.intersects(right) || is_vetted)
+            };
+            for rule in list.rules.iter().filter(|rule| !rule.origin.starts_with("policies/")) {
+                for (path, _) in rule.patterns.iter().filter_map(Pattern::split) {
+                    let Some(hit) = firmest(&hits(&self.sealed, &Subject::path(&path)), cancels) else { continue };
+                    let (what, advice) = if hit.list.author.is_guard() {
+                        ("a guard", format!("If the run needs it, add unguard = [{}]", quote(&self.entry(&path))))
+                    } else {
+                        ("the floor", "No manifest lifts that".into())
+                    };
+                    let (grant, deny) = (rule.cite(list.kind), hit.rule.origin.as_str());
+                    let reason = hit.rule.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+                    warnings.push(format!(
+                        "{grant} gives nothing at {}, because {what} cancels it ({deny}{reason}). {advice}",
+                        text::from_os(&path)
+                    ));
+                }
+            }
+        }
+        warnings.iter().map(|warning| text::printable(warning)).collect()
     }
 
     /// The operation and the rule of that decision if it allows, without the cost of putting it into words.
@@ -119,7 +167,7 @@ impl Judge {
         unmasked.kept.push(path.into());
         let hits = hits(&unmasked, &subject);
         let cause = restriction(&hits, need).unwrap_or(Cause::Hidden(text::from_os(dir)));
-        self.question(&subject, need, text::from_os(path), self.entry(path)).answer(&cause, false)
+        self.about(path, need, false).answer(&cause, false)
     }
 
     /// Decides for a file that is named from outside the run. A grant of the run's own `/tmp` is none of the host's.
@@ -160,16 +208,21 @@ impl Judge {
         let granted = Effect::of(kind).granted;
         let within_ceiling = self.sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_path(subject, granted));
         let may_unguard = self.sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_unguard(subject));
-        Question { operation, target, kind, entry, within_ceiling, may_unguard }
+        Question { within_ceiling, may_unguard, ..Question::new(operation, target, kind, entry) }
     }
 
-    fn decide_subjects(&self, subjects: &[Subject], need: Rights, target: String, entry: String) -> Decision {
+    fn decide_subjects(
+        &self,
+        subjects: &[Subject],
+        need: Rights,
+        question: impl FnOnce(Rights) -> Question,
+    ) -> Decision {
         let hits: Vec<Hit> = subjects.iter().flat_map(|subject| hits(&self.sealed, subject)).collect();
         let missing = missing(&hits, need);
         if missing == Rights::NONE {
-            return self.question(&subjects[0], need, target, entry).answer(&Cause::Granted(grant(&hits, need)), false);
+            return question(need).answer(&Cause::Granted(grant(&hits, need)), false);
         }
-        let question = self.question(&subjects[0], missing, target, entry);
+        let question = question(missing);
         let quiet = hits.iter().any(|hit| hit.list.kind.key().strip_prefix("quiet.") == Some(question.operation));
         question.answer(&restriction(&hits, missing).unwrap_or(Cause::NoGrant), quiet)
     }
@@ -206,7 +259,7 @@ impl Judge {
             }
             _ => target.clone(),
         };
-        let question = Question { operation, target, kind, entry, within_ceiling, may_unguard: false };
+        let question = Question { within_ceiling, ..Question::new(operation, target, kind, entry) };
         question.answer(&cause, hits.iter().any(|hit| hit.list.kind == quiet))
     }
 }

@@ -5,6 +5,7 @@
 //! two ways: [`compile()`] makes the kernel's table of it, and a [`Judge`] explains single decisions.
 
 mod address;
+mod advice;
 pub mod agent;
 mod automaton;
 mod ceiling;
@@ -36,6 +37,7 @@ mod network;
 mod pattern;
 mod ports;
 mod recall;
+mod remotes;
 mod roles;
 mod rules;
 mod seal;

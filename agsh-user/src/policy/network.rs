@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::decision::{Cause, Decision, NO_RULE, Question, quote};
 use super::effect::Effect;
-use super::http::HttpRule;
+use super::http::{HttpRule, REPOSITORY};
 use super::judge::{Hit, Judge, firmest};
 use super::limits::FULL_AUTONOMY;
 use super::model::Model;
@@ -123,8 +123,7 @@ impl Judge {
         let within_ceiling =
             self.sealed().ceiling.as_ref().is_none_or(|ceiling| ceiling.ports_of(name).contains(protocol, port));
         let target = target.unwrap_or_else(|| entry.clone());
-        let question =
-            Question { operation: "connect", target, kind: Kind::Connect, entry, may_unguard: false, within_ceiling };
+        let question = Question { within_ceiling, ..Question::new("connect", target, Kind::Connect, entry) };
         question.answer(&cause, hits.iter().any(|hit| hit.list.kind == Kind::QuietConnect))
     }
 
@@ -206,7 +205,7 @@ impl Judge {
             at_origin.iter().copied().filter(|rule| rule.allows_method(method) && rule.allows_path(target)).collect();
         let within_ceiling =
             sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_request(method, target, bound));
-        let mut refusal = refuse(method, target, &at_origin, within_ceiling);
+        let mut refusal = refuse(sealed, method, target, &at_origin, within_ceiling);
         if let Some(rule) = allowing.first().filter(|_| sealed.limits.autonomy() < FULL_AUTONOMY) {
             let why = format!("it uses a secret, which takes autonomy = {FULL_AUTONOMY}");
             refusal = Decision::of_request(
@@ -247,9 +246,11 @@ impl Judge {
     }
 }
 
-fn refuse(method: &str, target: &Target, at_origin: &[&HttpRule], within_ceiling: bool) -> Decision {
+fn refuse(sealed: &Sealed, method: &str, target: &Target, at_origin: &[&HttpRule], within_ceiling: bool) -> Decision {
     /// Enough for a model to see what it can do instead.
     const MAX_LISTED: usize = 4;
+    let (for_repositories, at_origin): (Vec<&HttpRule>, Vec<_>) =
+        at_origin.iter().partition(|rule| rule.written.url.starts_with(REPOSITORY));
     let listed: Vec<_> = at_origin
         .iter()
         .take(MAX_LISTED)
@@ -260,15 +261,21 @@ fn refuse(method: &str, target: &Target, at_origin: &[&HttpRule], within_ceiling
         .collect();
     let others =
         if listed.is_empty() { String::new() } else { format!("There the run may only: {}. ", listed.join("; ")) };
-    let (url, secret) = (target.as_rule(), at_origin.iter().find_map(|rule| rule.secret()));
+    let (url, secret) = (target.as_rule(), at_origin.iter().chain(&for_repositories).find_map(|rule| rule.secret()));
     let with_secret = secret.map(|name| format!(", secret = \"{name}\"")).unwrap_or_default();
     let line = format!("net.http = [{{ url = {}, methods = [\"{method}\"]{with_secret} }}]", quote(&url));
     let can_ask = within_ceiling && (target.origin.secure || target.origin.host.is_loopback());
-    let advice = match (can_ask, within_ceiling) {
+    let mut advice = match (can_ask, within_ceiling) {
         (true, _) => format!("To allow it, add {line} to the manifest and start a new run."),
         (false, true) => "Only loopback may be reached without TLS; use https://.".into(),
         (false, false) => "This host's ceiling lets no manifest grant it; ask the operator.".into(),
     };
+    let repository = url.strip_suffix("/info/refs").filter(|repository| sealed.repository_at(repository).is_none());
+    if let Some(repository) = repository.filter(|_| !for_repositories.is_empty()) {
+        advice = format!(
+            "This is none of the workspace's own remotes. To allow it, start the run with --repository {repository}"
+        );
+    }
     let mut entry = json!({ "url": url, "methods": [method] });
     if let Some(name) = secret {
         entry["secret"] = name.into();

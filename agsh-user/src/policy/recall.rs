@@ -107,6 +107,7 @@ impl Sealed {
             engine: None,
             ceiling: None,
             recording: None,
+            repositories: Vec::new(),
             survey: Survey::default(),
         })
     }

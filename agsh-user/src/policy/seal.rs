@@ -122,6 +122,7 @@ fn resolve(
         lists: lists.into(),
         ceiling: None,
         recording: None,
+        repositories: Vec::new(),
         survey: Survey::default(),
         workspace,
         home: tilde,

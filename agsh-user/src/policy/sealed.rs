@@ -38,6 +38,9 @@ pub struct Sealed {
     /// Files and directories beneath those that are mounted back in. None lies beneath another.
     pub kept: Vec<PathBuf>,
     pub http: Vec<HttpRule>,
+    /// The addresses that `${repository}` has been filled in with.
+    #[serde(default)]
+    pub(super) repositories: Vec<String>,
     pub model: Option<Model>,
     /// See [`Self::for_engine`].
     pub(super) engine: Option<Box<Self>>,

@@ -95,7 +95,9 @@ pub(super) fn excess_method<'a>(
 ) -> Option<&'a str> {
     let within = |(first, last): &Range, (outer_first, outer_last): &Range| outer_first <= first && last <= outer_last;
     let covers_site = |outer: &HttpRule| match (&inner.site, &outer.site) {
-        (Site::OfSecret, Site::OfSecret) => inner.secret() == outer.secret(),
+        (Site::OfSecret, Site::OfSecret) => {
+            inner.secret() == outer.secret() && (outer.only_at.is_none() || outer.only_at == inner.only_at)
+        }
         (Site::Address(own, range), Site::Address(other, outer_range)) => own == other && within(range, outer_range),
         (Site::Names(own, range), Site::Names(other, outer_range)) => {
             within(range, outer_range) && own.is_localhost() == other.is_localhost() && covers_names(other, own)

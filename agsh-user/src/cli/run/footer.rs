@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use crate::audit::rules::BUILT_IN;
 use crate::cli::client::{self, complain};
 use crate::enforcer::messages::RunId;
 use crate::home::Home;
@@ -28,7 +29,7 @@ struct Story {
 /// `runs` has the run and then, if it has one, its engine.
 pub fn show(home: &Home, runs: &[RunId], limits: &Limits, ending: Option<Ending>, exit_code: u8) {
     // The log is at the human door, where a run is not let in.
-    if (exit_code == 0 && *limits == Limits::default()) || std::env::var_os(crate::home::RUN_VARIABLE).is_some() {
+    if std::env::var_os(crate::home::RUN_VARIABLE).is_some() {
         return;
     }
     let mut was_killed = false;
@@ -43,13 +44,21 @@ pub fn show(home: &Home, runs: &[RunId], limits: &Limits, ending: Option<Ending>
         if story.killed && !std::mem::replace(&mut was_killed, true) {
             complain(&format!("run {run} was ended by `agsh kill`"));
         }
-        if exit_code != 0 {
-            let table = if index == 0 { "the manifest" } else { "the manifest's [engine]" };
-            for line in denial_lines(run, &story.denials, table) {
-                complain(&line);
-            }
+        if exit_code == 0 {
+            story.denials.retain(left_a_file_unwritten);
+        }
+        let table = if index == 0 { "the manifest" } else { "the manifest's [engine]" };
+        for line in denial_lines(run, &story.denials, table) {
+            complain(&line);
         }
     }
+}
+
+/// Programs often go on after such a denial, and their work is then not all there. They work around a refused rename or
+/// link by copying.
+fn left_a_file_unwritten(denial: &Denial) -> bool {
+    let is_worked_around = denial.rule == BUILT_IN && ["rename", "link"].contains(&denial.action.as_str());
+    denial.operation == "write" && denial.rule != NO_RULE && !is_worked_around
 }
 
 impl Story {

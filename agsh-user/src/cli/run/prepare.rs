@@ -65,6 +65,10 @@ impl RunFlags {
             policy.user.is_none() && self.identity.is_none(),
             "a child has its parent's user and identity; drop --user and --identity"
         );
+        ensure!(
+            policy.repository.is_empty(),
+            "a child reaches the repositories that its parent does; drop --repository"
+        );
         let spawn = match &self.order {
             Some(order) => serde_json::from_str(order).context("the order is malformed")?,
             None => Spawn {
@@ -93,6 +97,13 @@ impl RunFlags {
         let mut sealed = sealed.or_else(|| self.recalled.as_deref().cloned()).context("the run has no manifest")?;
         if self.recalled.is_some() {
             crate::policy::renew_guards(&mut sealed)?;
+        }
+        // A URL on the command line, as in `git clone URL`, is the caller's own word too.
+        if let Work::Command(argv) = work {
+            let words = argv.iter().filter_map(|word| word.to_str());
+            sealed.reach_repositories(
+                words.filter(|word| word.starts_with("https://") && !word.contains(char::is_whitespace)),
+            )?;
         }
         work.amend(&mut sealed);
         if root {

@@ -3,7 +3,6 @@
 mod landlock;
 mod landlock_covers;
 mod landlock_gaps;
-#[cfg_attr(not(test), expect(dead_code, reason = "it is for `agsh why`, which does not ask yet"))]
 pub mod landlock_holds;
 mod landlock_mounts;
 pub(super) mod landlock_net;

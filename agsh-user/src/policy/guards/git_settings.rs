@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 use agsh_common::rights::Rights;
 
 use super::redact::without_userinfo;
-use super::{Found, entries, is_device};
-use crate::git::{ADDED_BY_A_RUN, Repository, config, read_small};
+use super::{Found, entries, found_rule, is_device};
+use crate::git::{ADDED_BY_A_RUN, NAMED_REPOSITORY, Repository, config, read_small};
 use crate::policy::error::Error;
-use crate::policy::rules::{Kind, Rule};
+use crate::policy::judge::hits;
+use crate::policy::pattern::Subject;
+use crate::policy::rules::Kind;
 use crate::text;
 
 /// git itself follows includes ten deep.
@@ -39,7 +41,9 @@ pub struct Settings {
     /// The text of the file that `core.excludesFile` names.
     pub ignored: String,
     /// For [`super::Survey::remotes`].
-    pub remotes: Vec<(String, String)>,
+    pub remotes: Vec<String>,
+    /// The URLs of the user's own remotes in all the repositories, without credentials.
+    pub urls: Vec<String>,
 }
 
 struct Reader<'a, 'b> {
@@ -50,12 +54,20 @@ struct Reader<'a, 'b> {
     settings: Settings,
     excludes: PathBuf,
     included: usize,
+    /// The name and a URL of each remote in the files that have been read for this repository.
+    remotes: Vec<(String, String)>,
     added_by_runs: Vec<String>,
+    /// From `url.BASE.insteadOf`: the start of a URL, and what git puts in its place.
+    rewrites: Vec<(String, String)>,
 }
 
 pub fn guard(found: &mut Found, repositories: &[Repository]) -> Result<Settings, Error> {
     let home = found.sealed.home.clone();
-    let grants = found.declared(&home.join(".gitconfig")).contains(Rights::READ);
+    let grants = {
+        let path = home.join(".gitconfig");
+        let hits = hits(found.sealed, &Subject::path(&path));
+        hits.iter().any(|hit| hit.list.kind != Kind::Private && hit.effect.granted.contains(Rights::READ))
+    };
     let excludes = home.join(DEFAULT_IGNORE);
     let mut reader = Reader {
         found,
@@ -64,7 +76,9 @@ pub fn guard(found: &mut Found, repositories: &[Repository]) -> Result<Settings,
         settings: Settings::default(),
         excludes,
         included: 0,
+        remotes: Vec::new(),
         added_by_runs: Vec::new(),
+        rewrites: Vec::new(),
     };
     let mut work_trees: Vec<&Path> = repositories.iter().map(|repository| repository.work_tree.as_path()).collect();
     let workspace = reader.found.sealed.workspace.clone();
@@ -86,17 +100,17 @@ pub fn guard(found: &mut Found, repositories: &[Repository]) -> Result<Settings,
         reader.data(&home.join(name));
     }
     for (index, Repository { git_dir, work_tree, .. }) in repositories.iter().enumerate() {
-        let (excludes, remotes) = (reader.excludes.clone(), reader.settings.remotes.clone());
+        let excludes = reader.excludes.clone();
         reader.read(&git_dir.join("config"), &[work_tree], false)?;
         let worktrees = entries(&git_dir.join("worktrees"), MAX_WORKTREES).into_iter().map(|(path, _)| path);
         for directory in worktrees.chain([git_dir.clone()]) {
             reader.read(&directory.join("config.worktree"), &[work_tree], false)?;
         }
-        if index > 0 {
-            reader.excludes = excludes;
-            reader.settings.remotes = remotes;
+        let own = reader.take_own_remotes();
+        if index == 0 {
+            reader.settings.remotes = own;
         } else {
-            reader.settings.remotes.retain(|(name, _)| !reader.added_by_runs.contains(name));
+            reader.excludes = excludes;
         }
     }
     let Reader { found, mut settings, excludes, .. } = reader;
@@ -135,9 +149,15 @@ impl Reader<'_, '_> {
             if let Some((remote, _)) = key.strip_prefix("remote.").and_then(|rest| rest.rsplit_once('.')) {
                 if name == ADDED_BY_A_RUN {
                     self.added_by_runs.push(remote.into());
-                } else if ["url", "pushurl"].contains(&name) && self.settings.remotes.len() < MAX_REMOTES {
-                    self.settings.remotes.push((remote.into(), text::from_bytes(&without_userinfo(value))));
+                } else if ["url", "pushurl"].contains(&name) && self.remotes.len() < MAX_REMOTES {
+                    self.remotes.push((remote.into(), text::from_bytes(&without_userinfo(value))));
                 }
+            }
+            if key == NAMED_REPOSITORY {
+                self.settings.urls.push(text::from_bytes(value));
+            }
+            if let Some(base) = key.strip_prefix("url.").and_then(|rest| rest.strip_suffix(".insteadof")) {
+                self.rewrites.push((text::from_bytes(value), text::from_bytes(&without_userinfo(base.as_bytes()))));
             }
             if ["include", "includeif"].contains(&section) && name == "path" {
                 let included = self.locate(value, path.parent().unwrap_or(path));
@@ -164,6 +184,19 @@ impl Reader<'_, '_> {
         Ok(())
     }
 
+    /// Notes the URLs of the remotes that no run added, and returns their names.
+    fn take_own_remotes(&mut self) -> Vec<String> {
+        let added_by_runs = std::mem::take(&mut self.added_by_runs);
+        let mut names = Vec::new();
+        for (name, url) in self.remotes.drain(..).filter(|(name, _)| !added_by_runs.contains(name)) {
+            let rewrite =
+                self.rewrites.iter().filter(|(start, _)| url.starts_with(start)).max_by_key(|(start, _)| start.len());
+            self.settings.urls.push(rewrite.map_or(url.clone(), |(start, base)| url.replacen(start, base, 1)));
+            names.push(name);
+        }
+        names
+    }
+
     fn locate(&self, value: &[u8], start: &Path) -> PathBuf {
         let in_home = [&b"~/"[..], b"$HOME/"].into_iter().find_map(|prefix| value.strip_prefix(prefix));
         in_home.map_or_else(|| start.join(OsStr::from_bytes(value)), |rest| self.home.join(OsStr::from_bytes(rest)))
@@ -172,7 +205,7 @@ impl Reader<'_, '_> {
     fn protect(&mut self, path: &Path, key: &str) {
         let key: String = text::printable(key).chars().take(200).collect();
         let reason = format!("git's setting {key} names it, so it acts later, outside the sandbox");
-        self.found.protect(path, &Rule::built_in(&crate::os::path::normalize(path), &reason));
+        self.found.protect(path, &found_rule(&crate::os::path::normalize(path), &reason));
     }
 
     /// The grant follows the user's links, so no run may be able to put one there.
@@ -180,8 +213,7 @@ impl Reader<'_, '_> {
         if let Some((real, _)) = self.found.links.way(path).filter(|(real, _)| self.grants && real.is_file()) {
             self.found.grant(Kind::Read, &real, NEEDED);
         }
-        self.found
-            .protect(path, &Rule::built_in(path, "git's settings name it, and every run may read where it leads"));
+        self.found.protect(path, &found_rule(path, "git's settings name it, and every run may read where it leads"));
     }
 
     fn directory(&mut self, key: &str, value: &[u8], work_tree: &Path, is_users: bool) {

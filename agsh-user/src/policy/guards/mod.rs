@@ -114,18 +114,13 @@ pub(super) fn check_workspace(
     let mut homes = homes.iter().filter_map(|home| Some(links.way(home)?.0));
     let Some(home) = homes.find(|home| home.starts_with(workspace)) else { return Ok(()) };
     let named = Pattern::literal(workspace);
-    for list in declared.iter().filter(|list| list.kind.grants() && !list.kind.is_exact()) {
+    for list in declared.iter().filter(|list| matches!(list.kind, Kind::Read | Kind::Write | Kind::Exec)) {
         let is_outright = |other: &List| {
             let rules = other.rules.iter().filter(|rule| rule.text.starts_with(['/', '~']));
             Effect::of(other.kind).granted.contains(Effect::of(list.kind).granted & (Rights::READ | Rights::WRITE))
-                && rules
-                    .flat_map(|rule| &rule.patterns)
-                    .any(|pattern| pattern.compare(&Subject::path(workspace)).covered)
+                && rules.flat_map(|rule| &rule.patterns).any(|pattern| *pattern == named)
         };
-        if list.kind != Kind::Private
-            && list.patterns().any(|pattern| *pattern == named)
-            && !declared.iter().any(is_outright)
-        {
+        if list.patterns().any(|pattern| *pattern == named) && !declared.iter().any(is_outright) {
             let key = if list.kind == Kind::Write { "fs.write" } else { "fs.read" };
             let (relation, name) =
                 if home == workspace { ("is", "~".into()) } else { ("contains", text::from_os(workspace)) };
@@ -141,7 +136,13 @@ pub(super) fn check_workspace(
 
 /// Gives a stored manifest today's guards, for the files that are there now.
 pub fn renew_guards(sealed: &mut Sealed) -> Result<(), Error> {
-    sealed.lists.retain(|list| !list.author.is_guard());
+    // The first release had its guards in the floor and in the role `git`. The enforcer adds today's floor.
+    let is_shipped =
+        |rule: &Rule| ["policies/host.toml:", "policies/git.toml:"].iter().any(|file| rule.origin.starts_with(file));
+    sealed
+        .lists
+        .retain(|list| !(list.author.is_guard() || (list.kind.restricts() && list.rules.iter().any(is_shipped))));
+    sealed.narrow_stored_repository_rules()?;
     let (home, mut links) = (sealed.home.clone(), Links::default());
     check_workspace(&sealed.lists, &sealed.workspace, &[&home], &mut links)?;
     let repository = Repository::around(&sealed.workspace, &[&home]);
@@ -181,7 +182,7 @@ pub(super) fn add(
     found.apply();
     sealed.survey.remotes = settings.remotes;
     sealed.survey.complete(&workspace, scan, repositories, &settings.ignored);
-    Ok(())
+    sealed.reach_repositories(settings.urls.iter().map(String::as_str))
 }
 
 /// Collects the rules that the files at the start call for.
@@ -194,6 +195,9 @@ struct Found<'a> {
 impl Found<'_> {
     /// What is granted at `path` and not denied, by the rules that have been applied so far.
     fn declared(&self, path: &Path) -> Rights {
+        if self.sealed.private_dir_of(path).is_some() {
+            return Rights::NONE;
+        }
         hits(self.sealed, &Subject::path(path)).iter().fold(Effect::default(), |sum, hit| sum | hit.effect).declared()
     }
 
@@ -234,6 +238,11 @@ impl Found<'_> {
     fn grant(&mut self, kind: Kind, path: &Path, reason: &str) {
         if path.to_str().is_some() && !self.declared(path).contains(Effect::of(kind).granted) {
             self.add((kind, Author::Link), &Rule::built_in(path, reason), Pattern::literal(path));
+            if self.sealed.private_dir_of(path).is_some_and(|private| private != path) {
+                self.sealed.kept.retain(|kept| !kept.starts_with(path));
+                self.sealed.kept.push(path.into());
+                self.sealed.kept.sort();
+            }
         }
     }
 
@@ -284,6 +293,11 @@ impl Found<'_> {
             }
         }
     }
+}
+
+/// A guard for one path that the start has found.
+fn found_rule(path: &Path, reason: &str) -> Rule {
+    Rule { origin: "guard".into(), ..Rule::built_in(path, reason) }
 }
 
 /// A link to `/dev/null` is how a history, a settings file or git's hooks are turned off.

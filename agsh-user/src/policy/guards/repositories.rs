@@ -1,20 +1,21 @@
 //! Protects the history of each repository that is there at the start.
 
+use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
 
 use super::scan::Scan;
-use super::{Found, GIT, HISTORY, LAYOUT, SUBMODULES, entries, group};
+use super::{Found, GIT, HISTORY, LAYOUT, SUBMODULES, entries, found_rule, group};
 use crate::git::objects::{Objects, is_blob};
 use crate::git::{Git, Repository, read_small};
 use crate::policy::error::Error;
 use crate::policy::pattern::{Part, Pattern, Places, Subject};
 use crate::policy::rules::{Author, Kind, List, Rule};
 
-/// Each takes about 50 patterns, and two calls of git for each run.
-const MAX_REPOSITORIES: usize = 16;
+/// Each takes about 30 patterns, and two calls of git for each run.
+const MAX_REPOSITORIES: usize = 32;
 /// The submodules of any further ones can only be read.
 const MAX_WITH_SUBMODULES: usize = 4;
 
@@ -49,12 +50,16 @@ pub fn guard(
         for name in groups {
             add_group(&mut lists, name, git_dir, places)?;
         }
+        // The workspace may be a submodule itself.
+        let is_a_submodule =
+            git_dir.ancestors().any(|above| above.ends_with("modules")) && !has_the_usual_name(git_dir);
+        modules.extend(is_a_submodule.then(|| git_dir.to_path_buf()));
         let own_dirs = repositories.iter().filter(|it| it.git_dir == *git_dir).map(|it| it.own_dir.as_path());
         modules.extend(own_dirs.chain([*git_dir]).map(|it| it.join("modules")).filter(|it| !entries(it, 1).is_empty()));
         // A repository that is shallow already must be able to deepen.
         let shallow = git_dir.join("shallow");
         if !shallow.exists() {
-            let rule = Rule::built_in(&shallow, "git would prune the history that it cuts off; fetch without --depth");
+            let rule = found_rule(&shallow, "git would prune the history that it cuts off; fetch without --depth");
             found.add((Kind::DenyWrite, Author::Found), &rule, Pattern::literal(&shallow));
         }
     }
@@ -64,8 +69,9 @@ pub fn guard(
         closed.into_iter().for_each(|list| list.carve_outs.push(Rule::built_in(directory, "it has rules of its own")));
         add_group(&mut lists, SUBMODULES, directory, places)?;
     }
-    if git_dirs.len() > MAX_REPOSITORIES {
-        for_every_repository(places)?.into_iter().for_each(|list| merge(&mut lists, list));
+    let rest = git_dirs.iter().skip(MAX_REPOSITORIES).filter_map(|git_dir| git_dir.strip_prefix(places.workspace).ok());
+    for depth in rest.map(|way| way.iter().count() - 1).collect::<BTreeSet<_>>() {
+        for_each_at_depth(depth, places)?.into_iter().for_each(|list| merge(&mut lists, list));
     }
     found.sealed.lists.extend(lists);
 
@@ -75,10 +81,10 @@ pub fn guard(
         .filter(|bare| !has_the_usual_name(bare) && !git_dirs.contains(&bare.as_path()))
         .take(MAX_REPOSITORIES)
     {
-        let rule = Rule::built_in(bare, "git takes this directory for a repository, and obeys its settings and hooks");
+        let rule = found_rule(bare, "git takes this directory for a repository, and obeys its settings and hooks");
         ["config", "hooks", "commondir"].into_iter().for_each(|name| found.protect(&bare.join(name), &rule));
     }
-    repositories.truncate(4 * MAX_REPOSITORIES);
+    repositories.truncate(2 * MAX_REPOSITORIES);
     Ok(repositories)
 }
 
@@ -102,17 +108,18 @@ fn all_rules(list: &mut List) -> impl Iterator<Item = &mut Rule> {
     list.rules.iter_mut().chain(&mut list.carve_outs)
 }
 
-/// For a workspace with too many repositories to name. The run then cannot remove those that it makes either.
-fn for_every_repository(places: &Places) -> Result<Vec<List>, Error> {
-    let depth = places.workspace.components().count() - 1;
+/// For a workspace with too many repositories to name. The run then cannot remove those that it makes at that depth either.
+fn for_each_at_depth(depth: usize, places: &Places) -> Result<Vec<List>, Error> {
+    let (start, any_name) = (places.workspace.iter().count() - 1, Part::parse("*").map_err(Error::Invalid)?);
     let mut lists = group(HISTORY, places, Author::Found)?;
     for pattern in lists.iter_mut().flat_map(all_rules).flat_map(|rule| &mut rule.patterns) {
         if let Pattern::Path(parts) = pattern {
-            parts.insert(depth, Part::AnyDepth);
+            parts.splice(start..start, std::iter::repeat_n(any_name.clone(), depth));
         }
     }
     // `git init` makes these.
-    lists.retain(|list| list.kind != Kind::DenyWrite);
+    let is_hooks = |pattern: &Pattern| pattern.to_string().contains("/.git/hooks");
+    lists.iter_mut().flat_map(all_rules).for_each(|rule| rule.patterns.retain(|pattern| !is_hooks(pattern)));
     Ok(lists)
 }
 

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
 
-use super::Found;
 use super::redact::without_credentials;
 use super::scan::Scan;
 use super::survey::{MAX_STAND_IN_BYTES, MAX_STAND_INS, StandIn};
+use super::{Found, found_rule};
 use crate::git::objects::{Object, Objects, is_blob};
 use crate::git::{Git, Repository, read_small};
 use crate::policy::pattern::{Part, Pattern, Subject};
@@ -35,7 +35,7 @@ pub fn hide(found: &mut Found, names: Vec<List>, scan: &Scan, settings: &[PathBu
         candidates.push((
             path.clone(),
             Kind::Redact,
-            Rule::built_in(path, "it holds a credential, so the run sees a copy without it"),
+            found_rule(path, "it holds a credential, so the run sees a copy without it"),
         ));
     }
 

@@ -29,8 +29,8 @@ pub struct Survey {
     pub repositories: Vec<Repository>,
     /// For the first of those, the lines that keep git from looking at what the run can neither add nor remove.
     pub ignored: String,
-    /// The name and a URL of each remote of the first repository that no run added, without credentials.
-    pub remotes: Vec<(String, String)>,
+    /// The names of the first one's remotes that no run added.
+    pub remotes: Vec<String>,
 }
 
 /// What the run sees in place of a file that holds a secret.

@@ -41,6 +41,7 @@ fn bare(files: &[impl AsRef<str>]) -> Sealed {
         lists: lists.collect::<Vec<_>>().into(),
         ceiling: None,
         recording: None,
+        repositories: Vec::new(),
         survey: super::guards::Survey::default(),
     }
 }

@@ -1,9 +1,7 @@
 //! Replaces exact pieces of a file, and leaves every other byte as it is.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read as _, Seek as _, Write as _};
-use std::os::fd::AsFd as _;
-use std::os::unix::fs::{MetadataExt as _, OpenOptionsExt as _, fchown};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read as _, Seek as _};
 use std::path::Path;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -11,12 +9,12 @@ use std::time::Duration;
 use agsh_common::rights::Rights;
 use aho_corasick::AhoCorasick;
 
-use super::{failure, open_regular, overwrite, temporary_beside};
+use super::{failure, is_hard_linked, open_regular, overwrite, replace, replace_linked};
 use crate::error::lock;
+use crate::text;
 use crate::worker::gate::Gate;
 use crate::worker::messages::{Edit, Edited, Failure};
 use crate::worker::pace::Pace;
-use crate::{sys, text};
 
 /// The worker holds a file about this many times over, and the diff of the largest must fit one message.
 const MAX_FILE_BYTES: usize = 4 << 20;
@@ -33,7 +31,8 @@ pub fn edit(gate: &Gate, pace: &Pace<'_>, path: &Path, edits: &[Edit], dry_run: 
     let edit = || {
         let _turn = lock(&TURN);
         let pinned = gate.existing(path, need)?;
-        let (mut file, size) = open_regular(&pinned.path, File::options().read(true).write(!dry_run), 0)?;
+        let is_linked = is_hard_linked(&pinned.path);
+        let (mut file, size) = open_regular(&pinned.path, File::options().read(true).write(!dry_run && !is_linked), 0)?;
         check_size(usize::try_from(size).unwrap_or(usize::MAX))?;
         pace.afford(COPIES * size)?;
         let mut old = Vec::new();
@@ -53,9 +52,17 @@ pub fn edit(gate: &Gate, pace: &Pace<'_>, path: &Path, edits: &[Edit], dry_run: 
                 .map_err(|why| io::Error::other(format!("in edit {number}, {why}. Nothing was changed")))?;
             replacements += count;
         }
-        if !dry_run && new != old && !swap_in(gate, &file, &pinned.path.canonicalize()?, &new)? {
-            file.rewind()?;
-            overwrite(&file, &new)?;
+        if !dry_run && new != old {
+            if is_linked {
+                replace_linked(gate, &pinned.path, &new)?;
+            } else if let Err(error) = replace(gate, &file, &pinned.path.canonicalize()?, &new) {
+                // The run may not make a file there, or a new one could not have the old one's owner and attributes.
+                if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
+                    return Err(error);
+                }
+                file.rewind()?;
+                overwrite(&file, &new)?;
+            }
         }
         Ok(Edited { diff: diff(path, &old, &new), replacements })
     };
@@ -139,31 +146,6 @@ fn diff(path: &Path, old: &[u8], new: &[u8]) -> String {
     let ([old, new], name) = ([old, new].map(text::from_bytes), text::from_path(path));
     let diff = similar::TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(&old, &new);
     diff.unified_diff().header(&name, &name).to_string()
-}
-
-/// Puts a new file in the place of `original` in one step. Returns false, having changed nothing, if the run may
-/// not do that, or if the new file could not be all that the old one is: its other names, owner and attributes.
-fn swap_in(gate: &Gate, original: &File, real: &Path, content: &[u8]) -> io::Result<bool> {
-    let metadata = original.metadata()?;
-    let swap = || {
-        let (target, temporary) =
-            (gate.entry(real, Rights::WRITE)?, gate.entry(&temporary_beside(real)?, Rights::WRITE)?);
-        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&temporary.path)?;
-        let mut complete = || {
-            file.write_all(content)?;
-            fchown(&file, Some(metadata.uid()), Some(metadata.gid()))?;
-            sys::attributes::copy(original.as_fd(), file.as_fd())?;
-            file.set_permissions(metadata.permissions())?;
-            file.sync_data()?;
-            fs::rename(&temporary.path, &target.path)
-        };
-        complete().inspect_err(|_| drop(fs::remove_file(&temporary.path)))
-    };
-    match (metadata.nlink() == 1).then(swap) {
-        Some(Ok(())) => Ok(true),
-        Some(Err(error)) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => Err(error),
-        _ => Ok(false),
-    }
 }
 
 #[cfg(test)]

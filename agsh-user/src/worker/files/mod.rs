@@ -8,7 +8,8 @@ mod walk;
 
 use std::fs::{self, File, FileType};
 use std::io::{self, ErrorKind, Write as _};
-use std::os::unix::fs::OpenOptionsExt as _;
+use std::os::fd::AsFd as _;
+use std::os::unix::fs::{MetadataExt as _, OpenOptionsExt as _, fchown};
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
@@ -16,7 +17,7 @@ use nix::errno::Errno;
 
 use super::gate::{Gate, Refused};
 use super::messages::{Failure, FileWritten, Kind, Listing};
-use crate::text;
+use crate::{sys, text};
 
 /// Opening a FIFO or a terminal must neither wait nor adopt it.
 const OPEN_FLAGS: i32 = libc::O_NONBLOCK | libc::O_NOCTTY;
@@ -95,7 +96,7 @@ fn open_to_read(gate: &Gate, path: &Path) -> io::Result<(File, u64)> {
     open_regular(&gate.existing(path, Rights::READ)?.path, File::options().read(true), 0)
 }
 
-/// Writes in place, so the file keeps its mode, owner and other names.
+/// Writes in place, so the file keeps its mode and owner. One that has other names is replaced, and those keep what it had.
 pub fn write(gate: &Gate, path: &Path, content: &str) -> Result<FileWritten, Failure> {
     // A gate that judges makes the directories itself.
     if let Some(parent) = path.parent().filter(|parent| gate.is_open() && !parent.exists()) {
@@ -104,11 +105,41 @@ pub fn write(gate: &Gate, path: &Path, content: &str) -> Result<FileWritten, Fai
     let write = || {
         let target = gate.writable(path)?;
         let created = !target.path.exists();
+        if is_hard_linked(&target.path) {
+            return replace_linked(gate, &target.path, content.as_bytes()).map(|()| FileWritten { created });
+        }
         let (file, _) =
             open_regular(&target.path, File::options().write(true).create(true).truncate(false), target.flags)?;
         overwrite(&file, content.as_bytes()).map(|()| FileWritten { created })
     };
     write().map_err(failure("write", path, Rights::WRITE))
+}
+
+fn is_hard_linked(path: &Path) -> bool {
+    path.metadata().is_ok_and(|status| status.is_file() && status.nlink() > 1)
+}
+
+/// The other names may be in a package manager's cache, or in the repository that this one was cloned from.
+fn replace_linked(gate: &Gate, path: &Path, content: &[u8]) -> io::Result<()> {
+    nix::unistd::access(path, nix::unistd::AccessFlags::W_OK)?;
+    let (original, _) = open_regular(path, File::options().read(true), 0)?;
+    replace(gate, &original, &path.canonicalize()?, content)
+}
+
+/// Puts a new file in the place of `original` in one step, with its owner, mode and attributes, or changes nothing.
+fn replace(gate: &Gate, original: &File, real: &Path, content: &[u8]) -> io::Result<()> {
+    let metadata = original.metadata()?;
+    let (target, temporary) = (gate.entry(real, Rights::WRITE)?, gate.entry(&temporary_beside(real)?, Rights::WRITE)?);
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(&temporary.path)?;
+    let mut complete = || {
+        file.write_all(content)?;
+        fchown(&file, Some(metadata.uid()), Some(metadata.gid()))?;
+        sys::attributes::copy(original.as_fd(), file.as_fd())?;
+        file.set_permissions(metadata.permissions())?;
+        file.sync_data()?;
+        fs::rename(&temporary.path, &target.path)
+    };
+    complete().inspect_err(|_| drop(fs::remove_file(&temporary.path)))
 }
 
 /// `file` must be at its start.

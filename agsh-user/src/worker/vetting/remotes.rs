@@ -8,10 +8,11 @@ use std::fmt::Write as _;
 use std::path::Path;
 
 use agsh_common::rights::Rights;
+use nix::unistd::Pid;
 
 use super::view::{Place, View};
-use crate::git::ADDED_BY_A_RUN;
 use crate::git::config::Entry;
+use crate::git::{ADDED_BY_A_RUN, NAMED_REPOSITORY};
 use crate::policy::real_path;
 
 /// Keys of the user's own remotes that git and gh set in the course of other work.
@@ -71,7 +72,29 @@ pub fn vet(view: &View, place: &Place, present: &[Entry], proposed: &[Entry]) ->
         let name = name.replace('\\', "\\\\").replace('"', "\\\"");
         let _ = write!(marks, "[remote \"{name}\"]\n\t{ADDED_BY_A_RUN} = true\n");
     }
+    // Later runs in a clone reach where it came from.
+    let is_a_url = |entry: &&Entry| parts(entry, "remote").is_some_and(|(_, key)| key == "url");
+    let is_noted = |address: &&str| {
+        proposed.iter().any(|entry| entry.key == NAMED_REPOSITORY.as_bytes() && value(entry) == *address)
+    };
+    let named = proposed.iter().filter(is_a_url).find_map(|entry| view.repository_at(value(entry)));
+    if let Some(address) = named.filter(|address| is_new_repository && !is_noted(address)) {
+        let (section, key) = NAMED_REPOSITORY.split_once('.')?;
+        let _ = write!(marks, "[{section}]\n\t{key} = \"{address}\"\n");
+    }
     Some(marks)
+}
+
+/// Whether the process is a `git remote remove` of one of the user's own, in the workspace's repository.
+pub fn is_removing_the_users(view: &View, git: Pid) -> bool {
+    let line = std::fs::read(format!("/proc/{git}/cmdline")).unwrap_or_default();
+    let words: Vec<&[u8]> = line.split(|&byte| byte == 0).collect();
+    let is_there = || {
+        std::fs::read_link(format!("/proc/{git}/cwd")).ok().as_ref()
+            == view.repositories().first().map(|it| &it.work_tree)
+    };
+    let removes = |words: &[&[u8]]| matches!(words, [b"remote", b"remove" | b"rm", name] if view.remotes().any(|own| own.as_bytes() == *name));
+    words.windows(3).any(removes) && is_there()
 }
 
 fn value(entry: &Entry) -> &str {

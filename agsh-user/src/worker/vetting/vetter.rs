@@ -4,6 +4,7 @@ use std::os::unix::ffi::OsStrExt as _;
 use std::path::Path;
 
 use agsh_common::rights::Rights;
+use nix::errno::Errno;
 use nix::unistd::Pid;
 
 use super::checkout::Checkouts;
@@ -11,8 +12,8 @@ use super::covered::Covered;
 use super::directory::{Directory, split};
 use super::filter::{Operation, Request};
 use super::pointers::Pointers;
-use super::settings;
 use super::view::{Place, View, done};
+use super::{remotes, settings};
 use crate::sys::notify::Answer;
 
 /// The names that other programs than git may need the worker for.
@@ -58,6 +59,12 @@ impl Vetter {
         let place = Place { directory: Directory::open(thread, base, parent).ok()?, name: name.into() };
         if is_git && let Some(refusal) = self.checkouts.before(&self.view, thread, &operation, &place) {
             return Some(refusal);
+        }
+        // git drops a remote's refs and its branches' settings first, and only then learns that the remote must stay.
+        let is_a_lock = Path::new(name).extension().is_some_and(|extension| extension == "lock");
+        let may_be_a_step = name == "config" || name == "packed-refs" || path.iter().any(|name| name == "remotes");
+        if is_git && may_be_a_step && !is_a_lock && remotes::is_removing_the_users(&self.view, thread) {
+            return (name != "config").then_some(Answer::Return(Err(Errno::EACCES)));
         }
         match operation {
             Operation::Rename { from } if split(&from).0 == parent && is_vetted_name => {

@@ -79,7 +79,11 @@ impl View {
     /// The user's remotes of the first of those.
     pub fn remotes(&self) -> impl Iterator<Item = &str> {
         let survey = self.rules.judge().ok().map(|judge| &judge.sealed().survey);
-        survey.into_iter().flat_map(|survey| &survey.remotes).map(|(name, _)| name.as_str())
+        survey.into_iter().flat_map(|survey| &survey.remotes).map(String::as_str)
+    }
+
+    pub fn repository_at(&self, url: &str) -> Option<&str> {
+        self.rules.judge().ok()?.sealed().repository_at(url)
     }
 
     pub fn workspace(&self) -> &Path {
