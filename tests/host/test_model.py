@@ -114,6 +114,25 @@ def test_the_gateway_takes_only_its_runs_key_and_only_requests_for_answers(agsh,
         assert [bool(call["denial"]) for call in run.calls()] == [False] * 3 + [True] * 3 + [False]
 
 
+def test_responses_take_the_clients_own_tools_and_content_and_nothing_of_the_providers(agsh, model, tree):
+    def offering(tool):
+        return {"type": "additional_tools", "role": "developer", "tools": [tool]}
+
+    with gateway(agsh, tree, model.line) as run:
+        for item, place in [
+            (offering({"type": "web_search"}), "input[0].tools[0]"),
+            ({"type": "tool_search_output", "tools": [{"type": "mcp"}]}, "input[0].tools[0]"),
+            ({"type": "item_reference", "id": "msg_1"}, "input[0]"),
+            ({"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}, "input[0].content[0].file_id"),
+        ]:
+            refused = run.post({"input": [item]}, "/v1/responses")
+            assert refused.status == 403 and f"`{place}`" in refused.body["error"]["message"]
+        assert model.requests == [] and all(call["denial"] for call in run.calls())
+        items = [offering({"type": "function", "name": "f"}), {"role": "user", "content": "hello"}]
+        assert run.post({"input": items}, "/v1/responses").status == 200
+        assert json.loads(model.requests[0].body)["input"] == items
+
+
 def test_a_stream_comes_as_it_is_made_and_is_metered_unasked(agsh, model, tree):
     model.play(Turn("one two", then="wait"))
     with gateway(agsh, tree, model.line) as run:

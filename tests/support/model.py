@@ -36,6 +36,9 @@ ECHO = Turn(last_message)
 
 
 class Scripted(Site):
+    def on_responses(self):
+        self.reply(b'{"output": []}', {"Content-Type": "application/json"})
+
     def on_completions(self):
         order = json.loads(self.body)
         self.server.orders.append(order)

@@ -1,10 +1,11 @@
 //! The model gateway. To a run's programs it is an OpenAI-compatible server. It adds the key, meters the
 //! tokens, tries again when the provider asks for that, and falls back.
 
-mod links;
+mod allowed;
 mod meter;
 mod order;
 mod retry;
+mod shape;
 
 use std::sync::{Arc, Mutex};
 

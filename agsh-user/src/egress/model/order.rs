@@ -1,36 +1,21 @@
-//! A request for the model, checked and rewritten. Only its top level is parsed.
+//! A request for the model, checked and rewritten. Only its top level is kept apart.
 
 use std::collections::BTreeMap;
 
 use http_body_util::{BodyExt as _, Limited};
 use hyper::body::Incoming;
 use hyper::{Request, StatusCode};
-use serde::de::{Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer as _, Serialize};
 use serde_json::value::RawValue;
 
-use super::{Problem, links};
+use super::Problem;
+use super::allowed::ROUTES;
+use super::shape::{self, Cause, MAX_FIELDS, Members, Misfit};
 use crate::egress::proxy::OPENING;
 
 /// A million tokens of text, or a few images.
 const MAX_BODY_BYTES: usize = 16 << 20;
-const MAX_FIELDS: usize = 128;
-/// A key opens more of a provider than these, such as stored files and other people's answers.
-const PATHS: [&str; 4] = ["/chat/completions", "/completions", "/responses", "/embeddings"];
 const OUTPUT_LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
-/// With one of these the provider would reach the network for the run, choose another model, read what is stored
-/// under the key, or work on unmetered.
-const REFUSED: [&str; 9] = [
-    "background",
-    "conversation",
-    "data_sources",
-    "mcp_servers",
-    "models",
-    "plugins",
-    "previous_response_id",
-    "search_parameters",
-    "web_search_options",
-];
 
 type Fields = BTreeMap<String, Box<RawValue>>;
 
@@ -44,96 +29,58 @@ pub struct Order {
 }
 
 #[derive(Deserialize)]
-struct Tool {
-    r#type: ToolKind,
-}
-
-/// All but the last are tools that the client runs.
-#[derive(Deserialize, PartialEq)]
-#[serde(rename_all = "snake_case")]
-enum ToolKind {
-    Function,
-    Custom,
-    Namespace,
-    LocalShell,
-    ApplyPatch,
-    ToolSearch,
-    #[serde(other)]
-    Hosted,
-}
-
-#[derive(Deserialize)]
 struct StreamOptions {
     include_usage: bool,
 }
 
-struct TopLevel;
-
-impl<'de> Visitor<'de> for TopLevel {
-    type Value = Fields;
-
-    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Fields, A::Error> {
-        let mut fields = Fields::new();
-        while let Some((name, value)) = map.next_entry::<String, _>()? {
-            // Some servers match names whatever their case, and would take `Model` for `model`.
-            if fields.len() == MAX_FIELDS || name.contains(|c: char| !c.is_ascii() || c.is_ascii_uppercase()) {
-                return Err(A::Error::custom(format!("it may have {MAX_FIELDS} fields, named in small letters")));
-            }
-            fields.insert(name, value);
-        }
-        Ok(fields)
-    }
-}
-
-fn denied(message: String) -> Problem {
+fn denied(Misfit { place, cause }: Misfit) -> Problem {
+    let place = place.trim_start_matches('.');
+    let message = match cause {
+        Cause::Field => format!("`{place}` might have the provider do what agsh cannot check; leave it out"),
+        Cause::Type(kind) => format!(
+            "`{place}` has the type `{kind}`, with which the provider might act outside the cage or read what it has \
+             stored; offer only tools that the client runs, and send all content in the request"
+        ),
+        Cause::Link => format!("the provider would fetch a link in `{place}`; send the content as a data: URL"),
+        Cause::Reference => format!(
+            "`{place}` leaves its content, or where it runs, to the provider; send it whole, and reasoning with its \
+             `encrypted_content`"
+        ),
+        Cause::Form => format!("`{place}` is not in a form that agsh can check; write it as OpenAI's SDKs do"),
+    };
     Problem { status: StatusCode::FORBIDDEN, code: "denied", message }
 }
 
 pub fn no_route() -> Problem {
-    let message = format!("beneath /v1 the gateway takes only GET /models, and POST {}", PATHS.join(", "));
+    let paths = ROUTES.each_ref().map(|(path, _)| *path).join(", ");
+    let message = format!("beneath /v1 the gateway takes only GET /models, and POST {paths}");
     Problem { status: StatusCode::NOT_FOUND, ..Problem::invalid(message) }
 }
 
 impl Order {
     pub async fn read(request: Request<Incoming>) -> Result<Self, Problem> {
         let asked = request.uri().path().strip_prefix("/v1");
-        let path = PATHS.into_iter().find(|path| asked == Some(path)).ok_or_else(no_route)?;
+        let (path, allowed) = ROUTES.iter().find(|(path, _)| asked == Some(path)).ok_or_else(no_route)?;
         let body = tokio::time::timeout(OPENING, Limited::new(request.into_body(), MAX_BODY_BYTES).collect()).await;
         let body = body.ok().and_then(Result::ok).ok_or_else(|| Problem {
             status: StatusCode::PAYLOAD_TOO_LARGE,
             ..Problem::invalid(format!("the request is over {} MiB, or did not arrive whole", MAX_BODY_BYTES >> 20))
         })?;
-        Self::parse(path, &body.to_bytes())
+        Self::parse(path, allowed, &body.to_bytes())
     }
 
-    fn parse(path: &'static str, body: &[u8]) -> Result<Self, Problem> {
+    fn parse(path: &'static str, allowed: &shape::Fields, body: &[u8]) -> Result<Self, Problem> {
         // The parser's own words could quote the request, and this message is logged.
-        let fields = serde_json::Deserializer::from_slice(body).deserialize_map(TopLevel).map_err(|error| {
+        let fields = serde_json::Deserializer::from_slice(body).deserialize_map(Members).map_err(|error| {
             Problem::invalid(format!(
-                "the request is not a JSON object of up to {MAX_FIELDS} fields named in small letters (line {}, column {})",
+                "the request is not a JSON object of up to {MAX_FIELDS} fields, each named once and in small letters (line {}, column {})",
                 error.line(),
                 error.column()
             ))
         })?;
+        allowed.check(&fields).map_err(denied)?;
+        let fields = fields.into_iter().map(|(name, value)| (name, value.to_owned())).collect();
         let mut order = Self { path, wants_usage: false, bytes: body.len(), fields };
-        if let Some(name) =
-            REFUSED.into_iter().chain((path == "/responses").then_some("prompt")).find(|name| order.is_set(name))
-        {
-            return Err(denied(format!("`{name}` would have the provider do what agsh cannot check; leave it out")));
-        }
-        let is_local = |tools: Vec<Tool>| tools.iter().all(|tool| tool.r#type != ToolKind::Hosted);
-        if order.is_set("tools") && !order.get("tools").is_some_and(is_local) {
-            return Err(denied("a tool that the provider runs, such as its web search, would act outside the cage; offer only functions".into()));
-        }
-        if !["messages", "input"].into_iter().filter_map(|name| order.fields.get(name)).all(|it| links::has_none(it)) {
-            return Err(denied(
-                "the provider would fetch a link in the conversation; send the content as a data: URL".into(),
-            ));
-        }
         order.wants_usage = order.get("stream_options").is_some_and(|options: StreamOptions| options.include_usage);
         Ok(order)
     }
@@ -174,3 +121,6 @@ impl Order {
         serde_json::to_vec(&fields).unwrap_or_default()
     }
 }
+
+#[cfg(test)]
+mod tests;
