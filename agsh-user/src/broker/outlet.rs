@@ -76,6 +76,12 @@ impl Owner for Link {
         refusal.into()
     }
 
+    fn tell_of_scrubbing(&self, notice: String) {
+        if let Some(run) = self.run.upgrade() {
+            run.context.observe(clock::since_boot(), Observation::Scrubbed(notice));
+        }
+    }
+
     async fn admit(&self, admit: Admit) {
         let run = admit.run;
         let _ = self.line.outbox.send(FromBroker::Admit(admit));

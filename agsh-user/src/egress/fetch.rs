@@ -9,6 +9,7 @@ use hyper::{Method, StatusCode};
 
 use super::exchange::{Choice, Outgoing};
 use super::outlet::{Fault, Outlet, Via};
+use super::reply::Scrubbed;
 use crate::policy::Target;
 
 const MAX_REDIRECTS: usize = 10;
@@ -31,6 +32,8 @@ pub struct Fetched {
     pub headers: HeaderMap,
     pub body: Vec<u8>,
     pub truncated: bool,
+    /// How often a secret was masked in the headers, the body and the redirects.
+    pub scrubbed: u64,
 }
 
 impl Outlet {
@@ -44,6 +47,7 @@ impl Outlet {
         let mut secret = secret.map_or(Choice::ByRule, Choice::Named);
         headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(super::USER_AGENT));
         headers.entry(ACCEPT).or_insert(HeaderValue::from_static("*/*"));
+        let mut earlier = 0;
         for _ in 0..=MAX_REDIRECTS {
             headers.remove(CONTENT_LENGTH);
             if !body.is_empty() || [Method::POST, Method::PUT, Method::PATCH].contains(&method) {
@@ -59,6 +63,7 @@ impl Outlet {
                 via: Via::Verb,
             };
             let (reply, mut content) = self.exchange(outgoing, &mut None).await?.into_parts();
+            let scrubbed = reply.extensions.get::<Scrubbed>().cloned().unwrap_or_default();
             let is_redirect = follow_redirects && matches!(reply.status.as_u16(), 301..=303 | 307 | 308);
             let Some(location) = reply.headers.get(LOCATION).filter(|_| is_redirect) else {
                 let mut fetched = Fetched {
@@ -67,6 +72,7 @@ impl Outlet {
                     headers: reply.headers,
                     body: Vec::new(),
                     truncated: false,
+                    scrubbed: 0,
                 };
                 while !fetched.truncated
                     && let Some(frame) = content.frame().await
@@ -77,8 +83,14 @@ impl Outlet {
                     fetched.truncated = piece.len() > room;
                     fetched.body.extend_from_slice(&piece[..piece.len().min(room)]);
                 }
-                return Ok(fetched);
+                return Ok(Fetched { scrubbed: earlier + scrubbed.count(), ..fetched });
             };
+            earlier += scrubbed.count();
+            if scrubbed.is_doubtful() && location.as_bytes().contains(&b'*') {
+                return Err(Fault::Failed(format!(
+                    "cannot follow the redirect from {target}: the text of a short secret was scrubbed from it"
+                )));
+            }
             let next = target.join(&String::from_utf8_lossy(location.as_bytes()));
             let next =
                 next.map_err(|problem| Fault::Failed(format!("cannot follow the redirect from {target}: {problem}")))?;

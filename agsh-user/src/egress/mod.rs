@@ -25,6 +25,8 @@ use tokio::sync::Semaphore;
 pub use self::fetch::{Fetch, Fetched};
 pub use self::model::BUDGET_SPENT;
 pub use self::outlet::{Fault, Outlet, Owner};
+pub use self::reply::scrubbing_notice;
+pub use self::scrub::Scrubber;
 use self::secrets::Secrets;
 use self::trust::TrustCache;
 use crate::enforcer::messages::RunId;

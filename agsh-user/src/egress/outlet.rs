@@ -47,6 +47,9 @@ pub trait Owner: Send + Sync {
     /// The denial as an event has it. With `tell`, commands that are running hear of it too.
     fn denial(&self, action: &str, decision: Decision, tell: bool) -> Denial;
 
+    /// Tells the commands that are running that a reply was changed or withheld.
+    fn tell_of_scrubbing(&self, notice: String);
+
     /// Returns once the kernel has the addresses.
     async fn admit(&self, admit: Admit);
 

@@ -1,13 +1,14 @@
 //! Passes a server's reply on, decoded and scrubbed, in constant memory.
 
 use std::io::Write as _;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use flate2::write::{MultiGzDecoder, ZlibDecoder};
-use http_body_util::{BodyExt as _, StreamBody};
+use futures_util::StreamExt as _;
+use http_body_util::{BodyExt, StreamBody};
 use hyper::Response;
 use hyper::body::{Body as _, Frame, Incoming};
 use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderMap, HeaderValue, TRANSFER_ENCODING};
@@ -16,13 +17,44 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::dial::Hold;
 use super::exchange::{Body, Outgoing, drop_hop_by_hop};
-use super::outlet::{ABANDONED, Fault, Outlet};
-use super::scrub::{Scrubber, Stream};
-use crate::error::Doing as _;
+use super::outlet::{ABANDONED, Fault, Outlet, Via};
+use super::scrub::{Found, Scrubber, Stream};
+use crate::error::{Doing as _, lock};
 use crate::proto::HttpResponse;
 use crate::proto::event::Kind;
 
 pub(super) type Sink = mpsc::Sender<Result<Frame<Bytes>, Box<dyn std::error::Error + Send + Sync>>>;
+
+/// Says how often a secret was masked, in a reply where that is known before its body is passed on.
+const SCRUBBED: &str = "agsh-scrubbed";
+/// A body that is announced to be no longer is read before its headers are passed on, so that those can tell of it.
+const MAX_READ_AHEAD: u64 = 64 << 10;
+const WITHHELD: &str = "the reply has the text of a short secret, which may be ordinary data, so agsh can neither \
+                        mask it nor pass it on. Use a longer secret, or an HTTP verb, whose result says what was masked";
+
+/// An extension of a reply: what has been masked in it so far.
+#[derive(Clone, Default)]
+pub(super) struct Scrubbed(Arc<Mutex<Found>>);
+
+impl Scrubbed {
+    pub fn count(&self) -> u64 {
+        lock(&self.0).count
+    }
+
+    pub fn is_doubtful(&self) -> bool {
+        lock(&self.0).is_doubtful
+    }
+}
+
+/// What a person or an agent is told of a reply that had a secret in it.
+pub fn scrubbing_notice(response: &HttpResponse) -> String {
+    let what = if response.error == WITHHELD {
+        WITHHELD
+    } else {
+        "the reply had a secret in it, which agsh replaced with `*`"
+    };
+    format!("{} {}: {what}", response.method, response.url)
+}
 
 /// What has become of a request that was sent. However it ends, that is logged once.
 pub(super) struct Tally {
@@ -30,6 +62,8 @@ pub(super) struct Tally {
     pub sent: Arc<AtomicU64>,
     outlet: Arc<Outlet>,
     scrubber: Option<Arc<Scrubber>>,
+    scrubbed: Scrubbed,
+    via: Via,
     started: Instant,
     /// Held until it is over.
     permit: Option<OwnedSemaphorePermit>,
@@ -57,23 +91,40 @@ impl Tally {
             url: request.target.to_string(),
             ..HttpResponse::default()
         };
-        Self { event, sent: Arc::default(), outlet, scrubber, started: Instant::now(), permit: Some(permit) }
+        let (sent, via) = (Arc::default(), request.via);
+        Self {
+            event,
+            sent,
+            outlet,
+            scrubber,
+            scrubbed: Scrubbed::default(),
+            via,
+            started: Instant::now(),
+            permit: Some(permit),
+        }
     }
 
     fn finish(&mut self, error: &str) -> impl Future<Output = ()> + use<> {
-        let logged = self.outlet.log(Kind::HttpResponse(HttpResponse {
+        let event = HttpResponse {
             error: error.into(),
             bytes_sent: self.sent.load(Ordering::Relaxed),
+            scrubbed: self.scrubbed.count(),
             duration_nanos: self.started.elapsed().as_nanos().try_into().unwrap_or(u64::MAX),
             ..std::mem::take(&mut self.event)
-        }));
+        };
+        if event.scrubbed > 0 && self.via != Via::Verb {
+            self.outlet.owner.tell_of_scrubbing(scrubbing_notice(&event));
+        }
+        let logged = self.outlet.log(Kind::HttpResponse(event));
         self.permit = None;
         async { logged.await.unwrap_or_else(|error| tracing::error!("{error}")) }
     }
 
     /// An error can quote what the server sent.
     pub async fn fail(&mut self, mut fault: Fault) -> Fault {
-        if let (Some(scrubber), Fault::Failed(message)) = (&self.scrubber, &mut fault) {
+        if let (Some(scrubber), Fault::Failed(message)) = (&self.scrubber, &mut fault)
+            && message != WITHHELD
+        {
             *message = crate::text::from_bytes(&scrubber.scrub(message.as_bytes()).0);
         }
         self.finish(fault.message()).await;
@@ -97,13 +148,24 @@ impl Tally {
         // The status line's own words are left behind, with the extensions that hold them.
         let mut response = Response::new(Body::default());
         *response.status_mut() = parts.status;
-        *response.headers_mut() = self.scrub_headers(headers);
+        *response.headers_mut() = match self.scrub_headers(headers) {
+            Ok(headers) => headers,
+            Err(fault) => return Err(self.fail(fault).await),
+        };
+        response.extensions_mut().insert(self.scrubbed.clone());
+        let (scrubbed, is_for_a_program) = (self.scrubbed.clone(), self.via == Via::Proxy && self.scrubber.is_some());
+        let label = |mut response: Response<Body>| {
+            if is_for_a_program && scrubbed.count() > 0 {
+                response.headers_mut().insert(SCRUBBED, scrubbed.count().into());
+            }
+            response
+        };
         if body.is_end_stream() {
             self.finish("").await;
-            return Ok(response);
+            return Ok(label(response));
         }
-        let (sink, frames) = mpsc::channel(1);
-        *response.body_mut() = StreamBody::new(ReceiverStream::new(frames)).boxed();
+        let is_short = body.size_hint().exact().is_some_and(|bytes| bytes <= MAX_READ_AHEAD);
+        let (sink, mut frames) = mpsc::channel(1);
         Arc::clone(&self.outlet).spawn(async move {
             let pumped = tokio::select! {
                 pumped = self.pump(body, decoder, &sink) => pumped,
@@ -116,20 +178,41 @@ impl Tally {
             };
             drop((sink.send(last).await, connection));
         });
-        Ok(response)
+        let (mut ahead, mut bytes) = (Vec::new(), 0);
+        // A short body can still be a long one once it is decoded.
+        while is_for_a_program
+            && is_short
+            && bytes <= MAX_READ_AHEAD
+            && let Some(frame) = frames.recv().await
+        {
+            let frame = frame.map_err(|error| Fault::Failed(error.to_string()))?;
+            bytes += frame.data_ref().map_or(0, Bytes::len) as u64;
+            ahead.push(Ok(frame));
+        }
+        let frames = futures_util::stream::iter(ahead).chain(ReceiverStream::new(frames));
+        *response.body_mut() = BodyExt::boxed(StreamBody::new(frames));
+        Ok(label(response))
     }
 
-    fn scrub_headers(&mut self, headers: HeaderMap) -> HeaderMap {
-        let Some(scrubber) = &self.scrubber else { return headers };
+    /// A verb's result says that it was changed. A program may never look, so it gets no mask that may be a mistake.
+    fn count(&self, found: Found) -> Result<(), Fault> {
+        *lock(&self.scrubbed.0) += found;
+        if found.is_doubtful && self.via != Via::Verb { Err(Fault::Failed(WITHHELD.into())) } else { Ok(()) }
+    }
+
+    fn scrub_headers(&self, mut headers: HeaderMap) -> Result<HeaderMap, Fault> {
+        headers.remove(SCRUBBED);
+        let Some(scrubber) = &self.scrubber else { return Ok(headers) };
         let mut clean = HeaderMap::new();
         for (name, value) in &headers {
             let ((_, in_name), (value, in_value)) = (scrubber.scrub(name.as_ref()), scrubber.scrub(value.as_bytes()));
-            self.event.scrubbed += in_name + in_value;
-            if let (0, Ok(value)) = (in_name, HeaderValue::from_bytes(&value)) {
+            self.count(in_name)?;
+            self.count(in_value)?;
+            if let (0, Ok(value)) = (in_name.count, HeaderValue::from_bytes(&value)) {
                 clean.append(name, value);
             }
         }
-        clean
+        Ok(clean)
     }
 
     /// Returns the last bytes unsent.
@@ -144,21 +227,20 @@ impl Tally {
             self.event.bytes_received += input.len() as u64;
             while !input.is_empty() {
                 let output = decoder.step(&mut input).doing("decompress the reply")?;
-                last = self.scrub(stream.as_mut(), output, false);
+                last = self.scrub(stream.as_mut(), output, false)?;
                 if !last.is_empty() && (!input.is_empty() || !body.is_end_stream()) {
                     let _ = sink.send(Ok(Frame::data(std::mem::take(&mut last)))).await;
                 }
             }
         }
-        let rest = self.scrub(stream.as_mut(), decoder.finish().doing("decompress the reply")?, true);
+        let rest = self.scrub(stream.as_mut(), decoder.finish().doing("decompress the reply")?, true)?;
         Ok([last, rest].concat().into())
     }
 
-    fn scrub(&mut self, stream: Option<&mut Stream>, bytes: Bytes, is_last: bool) -> Bytes {
-        let Some(stream) = stream else { return bytes };
+    fn scrub(&self, stream: Option<&mut Stream>, bytes: Bytes, is_last: bool) -> Result<Bytes, Fault> {
+        let Some(stream) = stream else { return Ok(bytes) };
         let (clean, found) = stream.push(&bytes, is_last);
-        self.event.scrubbed += found;
-        clean.into()
+        self.count(found).map(|()| clean.into())
     }
 }
 

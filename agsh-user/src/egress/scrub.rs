@@ -1,9 +1,10 @@
 //! Takes secrets out of what a server sends back.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
+use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
+use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, Match, MatchKind};
 use base64::Engine as _;
 use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -21,8 +22,35 @@ const MAX_OVERLAP: usize = 16;
 /// What URL libraries leave unescaped.
 const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
+/// From these lengths on, a value is in no text by chance: any value, and one that is not all letters.
+const DISTINCTIVE_BYTES: usize = 16;
+const DISTINCTIVE_MIXED_BYTES: usize = 12;
+
+/// Whether a text that has `value` must have it from the secret. One that has `admin` or `1234` need not.
+pub fn is_distinctive(value: &str) -> bool {
+    value.len() >= DISTINCTIVE_BYTES
+        || (value.len() >= DISTINCTIVE_MIXED_BYTES && !value.chars().all(char::is_alphabetic))
+}
+
+/// What was masked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Found {
+    pub count: u64,
+    /// Whether any of it may have been ordinary data.
+    pub is_doubtful: bool,
+}
+
+impl AddAssign for Found {
+    fn add_assign(&mut self, more: Self) {
+        self.count += more.count;
+        self.is_doubtful |= more.is_doubtful;
+    }
+}
+
 pub struct Scrubber {
     spellings: AhoCorasick,
+    /// For each spelling, whether its value is not distinctive.
+    is_doubtful: Vec<bool>,
     holding: usize,
 }
 
@@ -81,35 +109,52 @@ fn spellings(value: &str) -> Vec<String> {
 impl Scrubber {
     /// Each of `values` has at least [`MIN_BYTES`].
     pub fn new<'a>(values: impl IntoIterator<Item = &'a str>) -> Result<Self> {
-        let all: BTreeSet<_> = values.into_iter().flat_map(spellings).filter(|text| text.len() >= MIN_BYTES).collect();
+        let mut all = BTreeMap::new();
+        for value in values {
+            let long_enough = spellings(value).into_iter().filter(|text| text.len() >= MIN_BYTES);
+            all.extend(long_enough.map(|text| (text, !is_distinctive(value))));
+        }
         let spellings = AhoCorasick::builder()
             .kind(Some(AhoCorasickKind::ContiguousNFA))
             .match_kind(MatchKind::LeftmostLongest)
-            .build(all)
+            .build(all.keys())
             .doing("prepare to scrub replies")?;
-        Ok(Self { holding: spellings.max_pattern_len().next_multiple_of(HOLDING_UNIT), spellings })
+        let holding = spellings.max_pattern_len().next_multiple_of(HOLDING_UNIT);
+        Ok(Self { spellings, is_doubtful: all.into_values().collect(), holding })
     }
 
-    /// A whole text, and how many secrets were in it.
-    pub fn scrub(&self, text: &[u8]) -> (Vec<u8>, u64) {
+    /// Where a whole text has secrets.
+    pub fn find(&self, text: &[u8]) -> Vec<Range<usize>> {
+        self.matches(text).map(|found| found.range()).collect()
+    }
+
+    /// Each search starts within the last match, so that no part of an overlapping one is left.
+    fn matches(&self, text: &[u8]) -> impl Iterator<Item = Match> {
+        std::iter::successors(self.spellings.find(text), move |last| {
+            let from = (last.start() + 1).max(last.end().saturating_sub(MAX_OVERLAP));
+            self.spellings.find(Input::new(text).range(from..))
+        })
+    }
+
+    /// A whole text, and what was in it.
+    pub fn scrub(&self, text: &[u8]) -> (Vec<u8>, Found) {
         let (clean, found, _) = self.scrub_start(text, text.len(), 0);
         (clean, found)
     }
 
     /// Scrubs `text` up to `cut`. Its first `masked` bytes end an earlier match. Also returns how far the
     /// last match reaches past the cut.
-    fn scrub_start(&self, text: &[u8], cut: usize, mut masked: usize) -> (Vec<u8>, u64, usize) {
-        let (mut clean, mut count, mut from) = (text[..cut].to_vec(), 0, 0);
+    fn scrub_start(&self, text: &[u8], cut: usize, mut masked: usize) -> (Vec<u8>, Found, usize) {
+        let (mut clean, mut all) = (text[..cut].to_vec(), Found::default());
         clean[..masked.min(cut)].fill(MASK);
-        // Each search starts within the last match, so that no part of an overlapping one is left.
-        while let Some(found) = self.spellings.find(Input::new(text).range(from..)).filter(|found| found.start() < cut)
-        {
-            count += u64::from(found.start() >= masked);
+        for found in self.matches(text).take_while(|found| found.start() < cut) {
+            let is_new = found.start() >= masked;
+            all +=
+                Found { count: is_new.into(), is_doubtful: found.end() > masked && self.is_doubtful[found.pattern()] };
             clean[found.start()..found.end().min(cut)].fill(MASK);
-            (masked, from) =
-                (masked.max(found.end()), (found.start() + 1).max(found.end().saturating_sub(MAX_OVERLAP)));
+            masked = masked.max(found.end());
         }
-        (clean, count, masked.saturating_sub(cut))
+        (clean, all, masked.saturating_sub(cut))
     }
 }
 
@@ -128,16 +173,16 @@ impl Stream {
         Self { scrubber, held: Vec::new(), masked: 0 }
     }
 
-    /// Returns what can be passed on now, and how many secrets were in it.
-    pub fn push(&mut self, piece: &[u8], is_last: bool) -> (Vec<u8>, u64) {
+    /// Returns what can be passed on now, and what was in it.
+    pub fn push(&mut self, piece: &[u8], is_last: bool) -> (Vec<u8>, Found) {
         self.held.extend_from_slice(piece);
         let most = if is_last { 0 } else { self.scrubber.holding };
         let cut =
             self.held.len() - self.held.iter().rev().take(most).take_while(|byte| !byte.is_ascii_control()).count();
-        let (clean, count, masked) = self.scrubber.scrub_start(&self.held, cut, self.masked);
+        let (clean, found, masked) = self.scrubber.scrub_start(&self.held, cut, self.masked);
         self.masked = masked;
         self.held.drain(..cut);
-        (clean, count)
+        (clean, found)
     }
 }
 
@@ -170,6 +215,20 @@ mod tests {
         }
 
         #[test]
+        fn no_piece_is_changed_before_a_match_is_reported(secret in "[xy]{4,18}", body in "[xy]{0,600}", size in 1..300_usize) {
+            let body = format!("{body}{secret}{body}");
+            let mut stream = Stream::new(Arc::new(Scrubber::new([secret.as_str()]).unwrap()));
+            let (mut all, mut passed) = (Found::default(), Vec::new());
+            for piece in body.as_bytes().chunks(size).chain([&[][..]]) {
+                let (clean, found) = stream.push(piece, piece.is_empty());
+                all += found;
+                passed.extend(clean);
+                prop_assert_eq!(all.count == 0, body.as_bytes().starts_with(&passed));
+                prop_assert_eq!(all.is_doubtful, all.count > 0 && secret.len() < DISTINCTIVE_BYTES);
+            }
+        }
+
+        #[test]
         fn what_is_held_back_says_nothing_of_the_secret(secret in "[xy]{4,40}", pieces in prop::collection::vec("[xy\n]{0,9}", 0..60)) {
             let pieces: Vec<_> = pieces.into_iter().map(String::into_bytes).collect();
             let sizes = |secret| streamed(secret, &pieces).iter().map(Vec::len).collect::<Vec<_>>();
@@ -180,7 +239,7 @@ mod tests {
         fn base64_hides_no_secret_at_any_offset(secret in "[!-~]{12,40}", before in "[a-z]{0,5}") {
             let encoded = STANDARD.encode(format!("{before}{secret}end"));
             let (clean, found) = Scrubber::new([secret.as_str()]).unwrap().scrub(encoded.as_bytes());
-            prop_assert_eq!(found, 1);
+            prop_assert_eq!(found.count, 1);
             prop_assert!(clean.iter().filter(|&&byte| byte != MASK).count() <= (before.len() + 3) * 4 / 3 + 6);
         }
     }
@@ -190,7 +249,11 @@ mod tests {
         let scrubber = Scrubber::new(["aB/c+D="]).unwrap();
         for text in ["aB%2fc%2bD%3d", "aB%2Fc%2BD%3D", "aB/c&#43;D=", "aB&#x2F;c+D&#x3D;", "aB/c\\u002bD=", "aB\\/c+D="]
         {
-            assert_eq!(scrubber.scrub(text.as_bytes()), (vec![MASK; text.len()], 1), "{text}");
+            assert_eq!(
+                scrubber.scrub(text.as_bytes()),
+                (vec![MASK; text.len()], Found { count: 1, is_doubtful: true }),
+                "{text}"
+            );
         }
     }
 

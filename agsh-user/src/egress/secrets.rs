@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
@@ -10,7 +10,8 @@ use hyper::header::{AUTHORIZATION, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 
 use super::exchange::drop_hop_by_hop;
-use super::scrub::{MIN_BYTES, Scrubber};
+use super::scrub::Scrubber;
+pub use super::scrub::{MIN_BYTES, is_distinctive};
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::policy::{Origin, check_secret_name};
 use crate::proto;
@@ -147,6 +148,7 @@ pub struct Vault {
     secrets: BTreeMap<String, Secret>,
     credentials: Arc<BTreeMap<String, String>>,
     scrubbers: tokio::sync::Mutex<BTreeMap<Vec<String>, Arc<Scrubber>>>,
+    for_log: OnceLock<Option<Arc<Scrubber>>>,
 }
 
 impl Vault {
@@ -194,6 +196,25 @@ impl Vault {
         }
     }
 
+    /// Each secret's name with its value. Of a value such as `token abc`, a text may quote only the part that is
+    /// secret, so that comes too.
+    pub fn values(&self) -> impl Iterator<Item = (&str, &str)> {
+        let whole = self.secrets.iter().filter_map(|(name, secret)| Some((name.as_str(), self.value(secret).ok()?)));
+        let parts =
+            whole.flat_map(|(name, value)| [(name, value), (name, value.split_once(' ').map_or("", |(_, rest)| rest))]);
+        parts.filter(|(_, value)| value.len() >= MIN_BYTES)
+    }
+
+    /// For all secrets that are too long to be guessed or met by chance.
+    pub fn scrubber_for_log(&self) -> Option<Arc<Scrubber>> {
+        let build = || {
+            let mut values = self.values().map(|(_, value)| value).filter(|value| is_distinctive(value)).peekable();
+            values.peek()?;
+            Scrubber::new(values).inspect_err(|error| tracing::error!("{error}")).ok().map(Arc::new)
+        };
+        self.for_log.get_or_init(build).clone()
+    }
+
     pub(super) fn header(&self, secret: &Secret) -> Result<(HeaderName, HeaderValue)> {
         let value = self.value(secret)?;
         let text = match &secret.scheme {
@@ -209,23 +230,16 @@ impl Vault {
     /// For the secrets that a run uses, and for any other that `origin` may have been given. Not for all:
     /// a run can test a guess at each one that is scrubbed.
     pub(super) async fn scrubber(&self, of_run: &BTreeSet<&str>, origin: &Origin) -> Result<Option<Arc<Scrubber>>> {
-        let wanted = || {
-            self.secrets
-                .iter()
-                .filter(|(name, secret)| of_run.contains(name.as_str()) || secret.origins.contains(origin))
-        };
-        let names: Vec<_> = wanted().map(|(name, _)| name.clone()).collect();
+        let is_wanted =
+            |(name, secret): &(&String, &Secret)| of_run.contains(name.as_str()) || secret.origins.contains(origin);
+        let names: Vec<_> = self.secrets.iter().filter(is_wanted).map(|(name, _)| name.clone()).collect();
         // Building one can take a while, in which other runs go on and this user's wait.
         let mut scrubbers = self.scrubbers.lock().await;
         if let Some(scrubber) = scrubbers.get(&names) {
             return Ok(Some(Arc::clone(scrubber)));
         }
-        let values = wanted().filter_map(|(_, secret)| self.value(secret).ok());
-        // Of a value such as `token abc`, a server may quote only the part that is secret.
-        let values: Vec<_> = values
-            .flat_map(|value| [value, value.split_once(' ').map_or("", |(_, rest)| rest)])
-            .filter(|value| value.len() >= MIN_BYTES)
-            .collect();
+        let wanted = self.values().filter(|(name, _)| names.iter().any(|wanted| wanted == name));
+        let values: Vec<_> = wanted.map(|(_, value)| value).collect();
         if values.is_empty() {
             return Ok(None);
         }
@@ -260,6 +274,7 @@ impl Secrets {
             secrets,
             credentials: Arc::clone(&self.credentials),
             scrubbers: tokio::sync::Mutex::default(),
+            for_log: OnceLock::new(),
         })
     }
 
@@ -281,7 +296,10 @@ impl Secrets {
         secrets.remove(name);
         secrets.extend(secret.map(|secret| (name.into(), secret)));
         replace::store(&self.path(uid), FORMAT, &secrets)?;
-        lock(&self.vaults).insert(uid, self.vault(secrets));
+        let vault = self.vault(secrets);
+        // Built here, so that no event has to wait for it.
+        vault.scrubber_for_log();
+        lock(&self.vaults).insert(uid, vault);
         Ok(())
     }
 }

@@ -53,6 +53,8 @@ pub enum Observation {
     },
     LimitHit(String),
     DenialsLost(u64),
+    /// A secret was found in a reply to one of the run's programs.
+    Scrubbed(String),
 }
 
 /// Where to look for what the kernel saw of a job.

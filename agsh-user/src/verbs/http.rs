@@ -46,6 +46,9 @@ pub struct Reply {
     size: usize,
     #[serde(skip_serializing_if = "is_default")]
     truncated: bool,
+    /// How often a secret's text was replaced with `*`.
+    #[serde(skip_serializing_if = "is_default")]
+    scrubbed: u64,
     #[serde(flatten)]
     binary: Option<Binary>,
 }
@@ -125,7 +128,7 @@ impl Verb for HttpRequest {
     const NAME: &str = "http_request";
     const DESCRIPTION: &str = "Like http_post, with any method.";
     const EFFECT: Effect = Effect::Anything;
-    const LOGGED: &[&str] = &["method", "auth_scope", "type", "sha256"];
+    const LOGGED: &[&str] = &["method", "auth_scope", "type"];
     type Output = Reply;
 
     fn target(&self, _: &Context) -> String {
@@ -139,8 +142,16 @@ impl Verb for HttpRequest {
     async fn call(self, call: &Call) -> Result<Reply, Failure> {
         let fetch = self.check().map_err(Failure::Error)?;
         let asked = fetch.target.in_full();
-        let Fetched { status, target, headers: given, body, truncated } =
+        let Fetched { status, target, headers: given, body, truncated, scrubbed } =
             call.services.outlet.fetch(fetch).await.map_err(|fault| failure("request", fault))?;
+        // A later step would take the body and leave the count behind.
+        if scrubbed > 0 && call.is_step {
+            return Err(Failure::Error(format!(
+                "the request was made (status {}), but a secret was scrubbed from its reply, so no other step gets \
+                 that. Called by itself, the verb gives the reply with `scrubbed` set",
+                status.as_u16()
+            )));
+        }
         let mut headers: BTreeMap<String, String> = BTreeMap::new();
         for (name, value) in &given {
             let value = text::from_bytes(value.as_bytes());
@@ -157,6 +168,7 @@ impl Verb for HttpRequest {
             headers,
             size: body.len(),
             truncated,
+            scrubbed,
             binary: text.is_none().then(|| Binary::of(&body)),
             body: text.unwrap_or_default(),
         })

@@ -107,6 +107,9 @@ pub struct Obstacles {
     more_denials: u64,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     limits_hit: Vec<String>,
+    /// Replies that were changed or withheld, since they had a secret.
+    #[serde(skip_serializing_if = "is_default")]
+    scrubbed: Vec<String>,
 }
 
 impl Obstacles {
@@ -119,6 +122,11 @@ impl Obstacles {
                 Observation::DenialsLost(count) => obstacles.more_denials += count,
                 Observation::LimitHit(message) if obstacles.limits_hit.contains(&message) => {}
                 Observation::LimitHit(message) => obstacles.limits_hit.push(message),
+                Observation::Scrubbed(notice) => {
+                    if obstacles.scrubbed.len() < MAX_DENIALS && !obstacles.scrubbed.contains(&notice) {
+                        obstacles.scrubbed.push(notice);
+                    }
+                }
             }
         }
         obstacles

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::audit::rules::BUILT_IN;
 use crate::cli::client::{self, complain};
+use crate::egress::scrubbing_notice;
 use crate::enforcer::messages::RunId;
 use crate::home::Home;
 use crate::policy::{Limits, NO_RULE};
@@ -23,6 +24,8 @@ struct Story {
     /// One for each operation and target.
     denials: Vec<Denial>,
     limits: BTreeSet<String>,
+    /// Of replies that a secret was found in.
+    scrubbed: BTreeSet<String>,
     killed: bool,
 }
 
@@ -40,7 +43,7 @@ pub fn show(home: &Home, runs: &[RunId], limits: &Limits, ending: Option<Ending>
             story.limits.remove(&Limit::WallTime.explain(limits));
             story.limits.extend((index == 0).then(|| Limit::WallTime.explain(limits)));
         }
-        story.limits.iter().for_each(|message| complain(message));
+        story.limits.iter().chain(story.scrubbed.iter().take(MAX_SHOWN)).for_each(|message| complain(message));
         if story.killed && !std::mem::replace(&mut was_killed, true) {
             complain(&format!("run {run} was ended by `agsh kill`"));
         }
@@ -74,7 +77,9 @@ impl Story {
     async fn read(&mut self, home: &Home, run: RunId) -> anyhow::Result<()> {
         let mut audit = AuditClient::new(client::dial(home).await?);
         // Asked for apart, so that a flood of denials cannot hide how the run ended.
-        for kinds in [&["limit_hit", "run_ended"][..], &["kernel_denied"], &["name_lookup", "http_request"]] {
+        for kinds in
+            [&["limit_hit", "run_ended"][..], &["kernel_denied"], &["name_lookup", "http_request"], &["http_response"]]
+        {
             let request = TailRequest {
                 run_id: run.to_string(),
                 kinds: kinds.iter().map(ToString::to_string).collect(),
@@ -98,6 +103,7 @@ impl Story {
                 self.denials.push(denial);
             }
             Kind::LimitHit(hit) => drop(self.limits.insert(hit.message)),
+            Kind::HttpResponse(reply) if reply.scrubbed > 0 => drop(self.scrubbed.insert(scrubbing_notice(&reply))),
             Kind::RunEnded(ended) => self.killed = ended.reason == Reason::Killed.name(),
             _ => {}
         }
