@@ -20,7 +20,7 @@ const LAYERS: &[&[&str]] = &[
     &["git"],
     &["budget", "formats", "home", "os", "proto", "store", "wire"],
     &["fuzz"],
-    &["error", "hash", "layers", "sys", "text"],
+    &["credentials", "error", "hash", "layers", "sys", "text"],
 ];
 
 /// The enforcer and the worker are processes of their own. Other parts know only their messages.

@@ -6,6 +6,7 @@ mod audit;
 mod broker;
 mod budget;
 mod cli;
+mod credentials;
 mod doors;
 mod egress;
 mod enforcer;

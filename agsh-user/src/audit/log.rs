@@ -43,9 +43,14 @@ pub struct Filter {
     pub kinds: Vec<String>,
 }
 
+/// Takes out of events what the log must not hold.
+pub trait Redact: Send + Sync {
+    fn redact(&self, events: &mut [Event]);
+}
+
 /// The log. Its methods that are not `async` block on the disk.
 #[derive(Clone)]
-pub struct Log(Arc<Shared>);
+pub struct Log(Arc<Shared>, Option<Arc<dyn Redact>>);
 
 struct Shared {
     path: PathBuf,
@@ -67,7 +72,19 @@ impl Log {
         let (announce, committed) = watch::channel(u64::try_from(last).unwrap_or(0));
         let counts = Arc::default();
         let writer = Writer::start(db, announce, Arc::clone(&counts)).map_err(|cause| failed(&cause))?;
-        Ok(Self(Arc::new(Shared { path: path.into(), readers: Mutex::default(), writer, committed, counts })))
+        Ok(Self(Arc::new(Shared { path: path.into(), readers: Mutex::default(), writer, committed, counts }), None))
+    }
+
+    /// The same log, with every event going through `redactor` before it is hashed or stored.
+    pub fn redacted_by(self, redactor: Arc<dyn Redact>) -> Self {
+        Self(self.0, Some(redactor))
+    }
+
+    fn change(&self, mut events: Vec<Event>, marks: Vec<Mark>) -> Arc<Change> {
+        if let Some(redactor) = &self.1 {
+            redactor.redact(&mut events);
+        }
+        Change::of(events, marks).into()
     }
 
     /// Adds all of `events` in a row, or none, and returns once they are committed. Each gets its sequence
@@ -78,7 +95,7 @@ impl Log {
 
     /// [`Self::append`], and in the same transaction sets named cursors, or deletes those that are `None`.
     pub async fn append_with(&self, events: Vec<Event>, marks: Vec<Mark>) -> Result<(), Error> {
-        self.commit(&Change::of(events, marks).into()).await
+        self.commit(&self.change(events, marks)).await
     }
 
     async fn commit(&self, change: &Arc<Change>) -> Result<(), Error> {
@@ -94,7 +111,7 @@ impl Log {
 
     /// [`Self::append_with`], tried until it is done. `stalled` hears of each failure.
     pub async fn insist(&self, events: Vec<Event>, marks: Vec<Mark>, stalled: impl Fn(&Error)) {
-        self.insist_on(&Change::of(events, marks).into(), stalled).await;
+        self.insist_on(&self.change(events, marks), stalled).await;
     }
 
     async fn insist_on(&self, change: &Arc<Change>, stalled: impl Fn(&Error)) {
@@ -107,7 +124,7 @@ impl Log {
     /// For what has happened, whether or not it can be logged now. After an error it is logged once it can be.
     pub async fn append_eventually(&self, event: Event) -> Result<(), Error> {
         let event = Event { time_unix_nano: crate::proto::now_unix_nano(), ..event };
-        let change = Change::of(vec![event], Vec::new()).into();
+        let change = self.change(vec![event], Vec::new());
         let appended = self.commit(&change).await;
         if let Err(Error::Write(_)) = appended {
             let log = self.clone();

@@ -13,7 +13,7 @@ mod store;
 mod tests;
 mod writer;
 
-pub use self::log::{Filter, Log, MAX_EVENT_BYTES};
+pub use self::log::{Filter, Log, MAX_EVENT_BYTES, Redact};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -7,8 +7,9 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
+use super::quota;
+use super::redact::CallRedactor;
 use super::run::Run;
-use super::{quota, redact};
 use crate::proto::event::Kind;
 use crate::proto::{CallEnded, CallStarted, Process};
 use crate::text::clip;
@@ -65,8 +66,11 @@ impl Caller {
         let admitted = admit(run);
         let is_charged = admitted.is_ok();
         let prepared = admitted.map_err(Failure::Denied).flatten();
-        let redactor =
-            redact::Redactor::new(run.record(), verbs::find(verb).map(|entry| entry.logged).unwrap_or_default());
+        let redactor = CallRedactor::new(
+            run.record(),
+            &run.redaction.key,
+            verbs::find(verb).map(|entry| entry.logged).unwrap_or_default(),
+        );
         let started = CallStarted {
             call_id: run.next_call_id(),
             verb: clip(verb),

@@ -3,12 +3,16 @@
 use std::sync::{Arc, Mutex};
 
 use crate::error::{Doing as _, Result, lock};
+use crate::hash::sha256_hex;
 use crate::policy::{Judge, Sealed};
 
 pub struct Described {
     pub judge: Arc<Judge>,
-    pub canonical: String,
+    /// The canonical form as the log has it, and its hash.
+    pub redacted: String,
     pub sha256: String,
+    /// The hash of the whole canonical form. It would let a hidden value be guessed, so it stays in the broker.
+    pub exact_sha256: String,
 }
 
 #[derive(Default)]
@@ -21,8 +25,8 @@ impl Latest {
             return Ok(Arc::clone(same));
         }
         let judge = Judge::new(sealed.clone()).doing("read the run's manifest")?.into();
-        let canonical = sealed.canonical();
-        let described = Described { judge, sha256: crate::hash::sha256_hex(&canonical), canonical };
+        let (redacted, exact_sha256) = (sealed.redacted(), sha256_hex(sealed.canonical()));
+        let described = Described { judge, sha256: sha256_hex(&redacted), redacted, exact_sha256 };
         Ok(Arc::clone(latest.insert(described.into())))
     }
 }

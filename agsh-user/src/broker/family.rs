@@ -28,7 +28,7 @@ impl Broker {
     /// command, so the child's hash alone does not say whom a person has trusted.
     pub(super) fn pedigree(&self, run: &Arc<Run>) -> String {
         let line = std::iter::successors(Some(Arc::clone(run)), |run| self.parent_of(run.record()));
-        let mut hashes: Vec<_> = line.map(|run| (run.manifest_sha256.clone(), run.record().parent.is_some())).collect();
+        let mut hashes: Vec<_> = line.map(|run| (run.exact_sha256.clone(), run.record().parent.is_some())).collect();
         // An ancestor that has just ended must not make it pass for a run that a person started.
         hashes.extend(hashes.last().filter(|(_, is_child)| *is_child).map(|_| ("unknown".into(), false)));
         hashes.into_iter().map(|(hash, _)| hash).collect::<Vec<_>>().join(" ")

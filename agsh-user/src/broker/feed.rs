@@ -91,7 +91,7 @@ pub async fn take(broker: &Arc<Broker>, batch: Batch) -> Result<()> {
         let manifest = broker.manifests.describe(&record.sealed)?;
         let run = Run::new(record, &manifest, broker)?;
         super::outlet::serve(broker, &run);
-        entry.events.extend(run.resume(&broker.log, &manifest.canonical)?);
+        entry.events.extend(run.resume(&broker.log, &manifest.redacted)?);
         entry.events.extend(disowned.map(|kind| run.event(kind)));
         entry.events.extend(broker.restore_pause(&run)?);
         entry.events.extend(run.resume_requests(&broker.log)?);

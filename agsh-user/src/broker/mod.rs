@@ -47,6 +47,7 @@ use self::feed::Line;
 use self::identities::Identities;
 use self::idle::Visits;
 use self::messages::Messages;
+use self::redact::{DigestKey, Redactor};
 use self::requests::Standing;
 use self::run::Run;
 use self::triggers::Triggers;
@@ -62,6 +63,7 @@ use crate::wire;
 struct Broker {
     home: Home,
     log: Log,
+    redactor: Arc<Redactor>,
     exporters: Exporters,
     visits: Visits,
     has_listeners: bool,
@@ -87,8 +89,11 @@ struct Broker {
 
 impl Broker {
     fn open(home: Home, egress: Egress, outbox: mpsc::UnboundedSender<FromBroker>) -> Result<Self> {
+        let (log, egress) = (Log::open(&home.log()).doing("open the log")?, Arc::new(egress));
+        let redactor = Arc::new(Redactor::new(Arc::clone(&egress), DigestKey::open(&home.state)?));
         Ok(Self {
-            log: Log::open(&home.log()).doing("open the log")?,
+            log: log.redacted_by(Arc::clone(&redactor) as _),
+            redactor,
             exporters: Exporters::default(),
             visits: Visits::default(),
             has_listeners: false,
@@ -96,7 +101,7 @@ impl Broker {
             runs: Mutex::default(),
             knows_all: tokio::sync::watch::Sender::new(false),
             manifests: described::Latest::default(),
-            egress: Arc::new(egress),
+            egress,
             standing: Standing::at(&home.state),
             triggers: Triggers::default(),
             chats: Chats::default(),

@@ -8,8 +8,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
 use super::described::Described;
 use super::quota::Gauge;
+use super::redact::RunRedaction;
 use super::requests::Requests;
 use super::{Broker, call, family, outlet};
+use crate::audit::compare::portable;
 use crate::audit::{Filter, Log};
 use crate::budget::Budget;
 use crate::enforcer::messages::{RunId, RunRecord};
@@ -28,6 +30,9 @@ pub struct Run {
     pub gauge: Gauge,
     pub mounts: Mounts,
     pub manifest_sha256: String,
+    /// As in [`Described`]. Standing approvals are kept under it.
+    pub exact_sha256: String,
+    pub redaction: RunRedaction,
     /// Becomes true once the run's end is in the log.
     pub ended: watch::Sender<bool>,
     pub paused: watch::Sender<bool>,
@@ -47,6 +52,7 @@ pub struct Run {
 impl Run {
     pub fn new(record: RunRecord, manifest: &Described, broker: &Arc<Broker>) -> Result<Arc<Self>> {
         let mounts = Mounts::parse(&record.mountinfo).doing("read the run's mounts")?;
+        let redaction = broker.redactor.admit(&record)?;
         let judge = Arc::clone(&manifest.judge);
         let (manifest_sha256, worker_socket) = (manifest.sha256.clone(), record.id.worker_socket(&broker.home));
         let (limits, parent) = (&record.sealed.limits, broker.parent_of(&record));
@@ -73,6 +79,8 @@ impl Run {
             },
             mounts,
             manifest_sha256,
+            exact_sha256: manifest.exact_sha256.clone(),
+            redaction,
             ended: watch::Sender::new(false),
             paused: watch::Sender::new(false),
             last_call_id: AtomicU64::new(0),
@@ -126,11 +134,12 @@ impl Run {
         if log.last(&record.id.to_string(), "run_started").doing("read the log")?.is_none() {
             let started = self.event(Kind::RunStarted(proto::RunStarted {
                 user: record.user.clone(),
-                command: record.command.clone(),
+                command: self.redaction.command.clone(),
                 workspace: crate::text::from_os(&record.sealed.workspace),
                 manifest: manifest.into(),
                 engine: record.is_engine(),
                 manifest_sha256: self.manifest_sha256.clone(),
+                variables_sha256: self.variables_digest(),
                 not_enforced: record.not_enforced.clone(),
                 attachment: record.attachment.map(|attachment| attachment.name().into()).unwrap_or_default(),
                 recording: record.sealed.recording.map(crate::policy::Recording::name).unwrap_or_default().into(),
@@ -161,6 +170,17 @@ impl Run {
         Ok(open.into_values().map(|ended| self.event(Kind::CallEnded(interrupted(ended)))).collect())
     }
 
+    /// Lets `agsh diff` tell whether two runs had the same values in `env.set`. It is empty if none is hidden.
+    fn variables_digest(&self) -> String {
+        let (sealed, engine) = (&self.record().sealed, self.record().sealed.for_engine());
+        let variables = [sealed].into_iter().chain(&engine).flat_map(|sealed| &sealed.env_set);
+        let (workspace, run_id) = (crate::text::from_os(&sealed.workspace), self.record().id.to_string());
+        let hidden = variables.filter(|(name, value)| sealed.hides_variable(name, value));
+        let lines: Vec<_> =
+            hidden.map(|(name, value)| format!("{name}={}", portable(value, &workspace, &run_id))).collect();
+        if lines.is_empty() { String::new() } else { self.redaction.key.digest(&lines.join("\0")) }
+    }
+
     fn replay(&self, kind: Kind, open: &mut BTreeMap<u64, CallEnded>) {
         match kind {
             Kind::CallStarted(started) => {
@@ -187,12 +207,12 @@ impl Run {
             run_id: record.id.to_string(),
             uid: record.uid,
             user: record.user.clone(),
-            command: record.command.clone(),
+            command: self.redaction.command.clone(),
             workspace: crate::text::from_os(&record.sealed.workspace),
             enforcement: record.tier.name().into(),
             manifest_sha256: self.manifest_sha256.clone(),
             started_unix_nano: record.started_unix_nano,
-            scope: record.scope.clone(),
+            scope: self.redaction.scope.clone(),
             pid: record.worker.pid.cast_unsigned(),
             parent_run_id: record.parent_id().map(|parent| parent.to_string()).unwrap_or_default(),
             state: if *self.paused.borrow() { "paused" } else { "running" }.into(),

@@ -37,6 +37,7 @@ mod network;
 mod pattern;
 mod ports;
 mod recall;
+mod redacted;
 mod remotes;
 mod roles;
 mod rules;

@@ -124,7 +124,7 @@ impl Sealed {
         self.canonical_form().to_string()
     }
 
-    fn canonical_form(&self) -> serde_json::Value {
+    pub(super) fn canonical_form(&self) -> serde_json::Value {
         // Lists without carve-outs are merged, so that moving a rule to a role changes nothing.
         let mut groups: BTreeMap<(&str, bool, bool, BTreeSet<String>), BTreeSet<String>> = BTreeMap::new();
         let is_hashed =
@@ -173,9 +173,9 @@ impl Sealed {
         form
     }
 
-    /// The hash of [`Self::canonical`], in hexadecimal.
+    /// The hash of [`Self::redacted`], in hexadecimal.
     pub fn sha256(&self) -> String {
-        crate::hash::sha256_hex(self.canonical())
+        crate::hash::sha256_hex(self.redacted())
     }
 
     /// The patterns and limits in force, by their key in a manifest. A carve-out follows its list.

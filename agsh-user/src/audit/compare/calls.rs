@@ -13,6 +13,9 @@ pub const IDS: [&str; 7] = ["call_id", "handle", "id", "job_id", "pid", "run_id"
 /// Fields of a result that hold times, labels, or lines of the manifest. A command's denials are compared as effects.
 const UNSTEADY: [&str; 7] = ["denials", "manifest_sha256", "modified", "not_enforced", "requests", "scope", "until"];
 
+/// Of a digest.
+pub const SHOWN_DIGITS: usize = 16;
+
 /// The lengths of a text, which go with the length of the workspace's path if the text has that in it.
 const LENGTHS: [&str; 3] = ["result.next_offset", "result.size", "result.written"];
 
@@ -110,9 +113,8 @@ fn normalize(story: &Story, seq: u64, start: &CallStarted, end: Option<&CallEnde
 
 /// A digest is shown by the start of its hash, which for a text that names the workspace is the portable one.
 fn show(value: &Value) -> String {
-    const DIGITS: usize = 16;
     match value[PORTABLE].as_str().or(value["sha256"].as_str()) {
-        Some(hash) => format!("sha256:{}", hash.chars().take(DIGITS).collect::<String>()),
+        Some(hash) => format!("sha256:{}", hash.chars().take(SHOWN_DIGITS).collect::<String>()),
         None => value.to_string(),
     }
 }

@@ -97,6 +97,9 @@ pub fn diff(a: &Story, b: &Story) -> Result<Diff, policy::Error> {
     let parts = [manifest, Vec::from_iter(command), calls, effects, Vec::from_iter(ending)];
     let mut notes = [a.gaps(), b.gaps()].concat();
     notes.dedup();
+    if a.uid != b.uid {
+        notes.push("each user's digests have a key of their own, so contents and output differ in any case".into());
+    }
     if !depth.kernel {
         notes.push("the landlock tier logs nothing of what programs do, so that was not compared".into());
     } else if !depth.reads {
@@ -144,6 +147,9 @@ fn manifest_lines(story: &Story) -> Result<Lines, policy::Error> {
     let mut form: serde_json::Map<_, _> = serde_json::from_str(&story.started.manifest).unwrap_or_default();
     form.retain(|key, _| !["workspace", "home", "kept", "private", "rules"].contains(&key.as_str()));
     let mut lines = sealed.entries();
+    if let Some(digest) = story.started.variables_sha256.get(..calls::SHOWN_DIGITS) {
+        lines.push(format!("env.set values sha256:{digest}"));
+    }
     flatten("", &form.into(), &mut lines);
     let home = text::from_os(&sealed.home);
     let portable =

@@ -14,6 +14,7 @@ use crate::cli::flags::PolicyFlags;
 use crate::cli::run::launch::Launched;
 use crate::cli::run::prepare::RunFlags;
 use crate::cli::run::work::Work;
+use crate::credentials::MARK;
 use crate::doors::bridge::Bridge;
 use crate::doors::mcp::Verbs as _;
 use crate::enforcer::messages::{RunId, Tier};
@@ -42,6 +43,14 @@ pub async fn run(home: &Home, story: &Story, mut flags: PolicyFlags, own: Option
     ensure!(
         own.is_none() || Sealed::from_canonical(&story.started.manifest, None)?.canonical() == story.started.manifest,
         "cannot rebuild the [model] or [engine] of the run's manifest from the log; name it with --manifest"
+    );
+    ensure!(
+        own.is_none() || !story.started.manifest.contains(MARK),
+        "the log leaves out the values of env.set and any credential in the run's manifest; name it with --manifest"
+    );
+    ensure!(
+        !story.started.command.iter().any(|word| word.contains(MARK)),
+        "cannot do the run again: the log leaves a credential out of its command"
     );
     let workspace = text::from_os(flags.workspace.as_deref().unwrap_or(".".as_ref()));
     let moved = |text: &str| text::replace_path(text, &story.started.workspace, &workspace);
@@ -98,6 +107,9 @@ fn arguments(call: &CallStarted) -> Result<Map<String, Value>, String> {
     let mut arguments: Map<String, Value> = serde_json::from_str(&call.arguments).map_err(|error| error.to_string())?;
     if arguments.contains_key("sha256") {
         return Err("its arguments were too long to log".into());
+    }
+    if call.arguments.contains(MARK) || call.target.contains(MARK) {
+        return Err("the log leaves a credential out of its arguments".into());
     }
     // The target is the URL without the values of its query.
     if let Some(url) = arguments.get_mut("url").filter(|_| call.target.contains("://") && !call.target.contains('?')) {

@@ -11,6 +11,7 @@ use super::{Past, must_exist, print_json, read_story};
 use crate::audit::compare::attempts::{self, Fate};
 use crate::audit::render;
 use crate::cli::client::{self, complain};
+use crate::credentials;
 use crate::home::Home;
 use crate::policy::learn::{Lesson, learn};
 use crate::policy::{Sealed, Want};
@@ -48,12 +49,17 @@ pub async fn run(home: &Home, args: Args) -> anyhow::Result<bool> {
     let workspace = args.past.workspace(&story)?;
     must_exist(&workspace)?;
     let (attempts, trace) = attempts::read(&story, &workspace);
-    let command: String = render::command(&story.started.command).chars().take(TITLE_CHARS).collect();
+    // The first release logged commands whole.
+    let command = credentials::hide_in_command(&story.started.command, |_| Vec::new());
+    let command: String = render::command(&command).chars().take(TITLE_CHARS).collect();
     let own = Sealed::from_canonical(&story.started.manifest, Some(&workspace))?;
     let mut lesson = learn(&trace, &own, home, &format!("Learned from run {}: {command}", story.run_id))?;
     lesson.warnings.extend(story.gaps());
     if own.canonical() != story.started.manifest && args.past.workspace.is_none() {
         lesson.warnings.push("the run's manifest has settings that are not learned; copy them by hand".into());
+    }
+    if lesson.manifest.lines().skip(1).any(|line| line.contains(credentials::MARK)) {
+        lesson.warnings.push(format!("write a wildcard where the manifest has {}", credentials::MARK));
     }
     if trace.allowed.contains(&Want::Verb("spawn_agent".into())) {
         lesson.warnings.push("a child must lie inside its parent, so add what the run's children hold".into());

@@ -27,6 +27,10 @@ impl Teacher<'_> {
         own.lists.iter().filter(is_carried).for_each(|list| self.carry_list(draft, list));
         own.env_pass.iter().filter(|name| !given.env_pass.contains(name)).for_each(|name| draft.add("env.pass", name));
         for (name, value) in own.env_set.iter().filter(|(name, value)| given.env_set.get(*name) != Some(value)) {
+            if own.hides_variable(name, value) {
+                draft.left_out.push(format!("env.set.{name}"));
+                continue;
+            }
             let value = text::replace_path(value, &text::from_os(&own.workspace), "${workspace}");
             draft.values.insert(format!("env.set.{name}"), quote(&value));
         }

@@ -56,6 +56,8 @@ struct Draft {
     lists: BTreeMap<&'static str, Vec<(String, Option<&'static str>)>>,
     /// The other keys, each with its value as TOML.
     values: BTreeMap<String, String>,
+    /// The keys whose values the log does not have.
+    left_out: Vec<String>,
 }
 
 impl Draft {
@@ -141,6 +143,8 @@ pub fn learn(trace: &Trace, own: &Sealed, home: &Home, title: &str) -> Result<Le
     teacher.add_paths(&mut draft, roles.iter().any(|role| role == "git"));
     teacher.add_network(&mut draft);
     teacher.carry_over(&mut draft);
+    let left_out = std::mem::take(&mut draft.left_out);
+    let by_hand = left_out.iter().map(|key| format!("the log has no value of {key}; copy it by hand"));
     let manifest = format!("# {}\n{}", text::printable(title), draft.write());
 
     let learned = seal_here(Some(&Source::received("the new manifest", &manifest)?), &[])?;
@@ -154,7 +158,7 @@ pub fn learn(trace: &Trace, own: &Sealed, home: &Home, title: &str) -> Result<Le
     Ok(Lesson {
         missing: trace.allowed.iter().filter(is_missing).map(ToString::to_string).collect(),
         unused: teacher.unused(),
-        warnings: Vec::from_iter(excess),
+        warnings: excess.into_iter().chain(by_hand).collect(),
         manifest,
     })
 }

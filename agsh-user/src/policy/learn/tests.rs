@@ -52,7 +52,11 @@ impl Site {
     /// The lesson, and whether its manifest gives a right at a path.
     fn learn(&self) -> (Lesson, impl Fn(Rights, &str) -> bool) {
         let lesson = learn(&self.trace, &self.own, &Home::at(&self.top.path().join("home")), "a test").unwrap();
-        assert_eq!((&lesson.missing, &lesson.warnings), (&vec![], &vec![]), "{}", lesson.manifest);
+        assert!(
+            lesson.missing.is_empty() && lesson.warnings.iter().all(|warning| warning.contains("env.set")),
+            "{}",
+            lesson.manifest
+        );
         let judge = Judge::new(sealed(&self.top, &lesson.manifest)).unwrap();
         (lesson, move |need, name: &str| {
             judge.decide_want(&Want::Path(self.path(name), need), &self.own).unwrap().allowed
@@ -92,13 +96,11 @@ deny = [
 [exec]
 allow = ["${workspace}/{out,out??????}", "/usr/bin/{env,make}"]
 
-[env]
-set.OUT = "${workspace}/out"
-
 [limits]
 memory = "1024MiB"
 "#;
     assert_eq!(lesson.manifest, expected);
+    assert!(lesson.warnings.iter().any(|warning| warning.contains("env.set.OUT")));
     assert!(allows(Rights::WRITE, "out/other") && allows(Rights::WRITE_DIR, "outZZZZZZ"));
     for untouched in ["notes", "src", "src/c.c", "out/.env", ".git/config"] {
         assert!(!allows(Rights::READ, untouched), "{untouched}");

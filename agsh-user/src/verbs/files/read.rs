@@ -184,7 +184,7 @@ impl Verb for FileInfo {
     const NAME: &str = "file_info";
     const DESCRIPTION: &str = "Describe a file, directory or link.";
     const EFFECT: Effect = Effect::Reads;
-    const LOGGED: &[&str] = &["kind", "mode", "modified", "created", "link", "type", "sha256"];
+    const LOGGED: &[&str] = &["kind", "mode", "modified", "created", "link", "type"];
     type Output = Info;
 
     fn target(&self, context: &Context) -> String {

@@ -1,36 +1,43 @@
-//! What the log keeps of a call: names and numbers as they are, and of everything else a size and a hash.
+//! What the log keeps of a call: names and numbers as they are, and of everything else a size and a keyed hash.
 
 use memchr::memmem;
 use serde_json::{Map, Value, json};
 
+use super::DigestKey;
 use crate::audit::compare::{PORTABLE, portable};
 use crate::enforcer::messages::RunRecord;
-use crate::hash::sha256_hex;
 use crate::policy::Recording;
 use crate::text;
 
 /// The fields that name things. Any other text may be a file's content, so one that a verb gains later
 /// is hashed until it is listed here or by the verb.
 const NAMES: [&str; 5] = ["argv", "cwd", "path", "run_id", "workspace"];
-/// A short value can be guessed from its hash, and these may hold a password or a query's values.
+/// These may hold a password or a query's values, so not even `--record=arguments` keeps them.
 const UNHASHED: [&str; 3] = ["headers", "url", "value"];
 /// The most that is kept of all of a call's arguments or result.
 const MAX_OBJECT_BYTES: usize = 64 << 10;
 /// The same for arguments that a run records, which must fit one event.
 const MAX_WHOLE_BYTES: usize = 1 << 20;
 
-pub struct Redactor {
+pub struct CallRedactor<'a> {
+    key: &'a DigestKey,
     also_kept: &'static [&'static str],
     keeps_arguments: bool,
     workspace: String,
     run_id: String,
 }
 
-impl Redactor {
+impl<'a> CallRedactor<'a> {
     /// `also_kept` are the fields that the verb lists.
-    pub fn new(run: &RunRecord, also_kept: &'static [&'static str]) -> Self {
+    pub fn new(run: &RunRecord, key: &'a DigestKey, also_kept: &'static [&'static str]) -> Self {
         let keeps_arguments = run.sealed.recording == Some(Recording::Arguments);
-        Self { also_kept, keeps_arguments, workspace: text::from_os(&run.sealed.workspace), run_id: run.id.to_string() }
+        Self {
+            key,
+            also_kept,
+            keeps_arguments,
+            workspace: text::from_os(&run.sealed.workspace),
+            run_id: run.id.to_string(),
+        }
     }
 
     pub fn arguments(&self, object: &Map<String, Value>) -> String {
@@ -63,20 +70,21 @@ impl Redactor {
 
     /// A text that names the run or its workspace gets a second hash, by which `agsh diff` compares it.
     fn digest(&self, text: &str) -> Value {
-        let mut digest = json!({ "bytes": text.len(), "sha256": sha256_hex(text) });
+        let mut digest = json!({ "bytes": text.len(), "sha256": self.key.digest(text) });
         if [&self.workspace, &self.run_id].iter().any(|name| memmem::find(text.as_bytes(), name.as_bytes()).is_some()) {
-            digest[PORTABLE] = sha256_hex(portable(text, &self.workspace, &self.run_id)).into();
+            digest[PORTABLE] = self.key.digest(&portable(text, &self.workspace, &self.run_id)).into();
         }
         digest
     }
 }
 
-/// A pipeline's steps have arguments of their own.
+/// A pipeline's steps have arguments of their own, and a child's manifest has `env.set`.
 fn holds_unhashed(value: &Value) -> bool {
     match value {
         Value::Array(items) => items.iter().any(holds_unhashed),
         Value::Object(fields) => {
-            fields.iter().any(|(key, field)| UNHASHED.contains(&key.as_str()) || holds_unhashed(field))
+            let is_unhashed = |key: &str| UNHASHED.contains(&key) || key.split('.').any(|part| part == "set");
+            fields.iter().any(|(key, field)| is_unhashed(key) || holds_unhashed(field))
         }
         _ => false,
     }
@@ -87,14 +95,19 @@ mod tests {
     use super::*;
 
     fn for_log(object: &Value, keeps_arguments: bool) -> String {
-        let redactor = Redactor { also_kept: &[], keeps_arguments, workspace: "/ws".into(), run_id: "r1".into() };
+        let key = &DigestKey::new(b"key").of_user(1);
+        let redactor =
+            CallRedactor { key, also_kept: &[], keeps_arguments, workspace: "/ws".into(), run_id: "r1".into() };
         redactor.arguments(object.as_object().unwrap())
     }
 
     #[test]
     fn recorded_arguments_are_whole_but_for_what_may_hold_a_password() {
         let step = json!({ "tool": "set_env", "args": { "value": "hunter2" } });
-        let logged = for_log(&json!({ "content": "abc", "url": "hunter2", "pipeline": [step] }), true);
+        let logged = for_log(
+            &json!({ "content": "abc", "url": "hunter2", "pipeline": [step], "manifest": { "env": { "set": { "A": "hunter2" } } } }),
+            true,
+        );
         assert!(logged.contains(r#""content":"abc""#) && !logged.contains("hunter2"), "{logged}");
     }
 
@@ -102,7 +115,9 @@ mod tests {
     fn content_is_hashed_under_any_key_and_names_are_kept() {
         let arguments = json!({ "path": "a", "content": "abc", "contents": ["abc"], "size": 3 });
         let logged: Value = serde_json::from_str(&for_log(&arguments, false)).unwrap();
-        let sha256 = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
+        let sha256 = DigestKey::new(b"key").of_user(1).digest("abc");
+        assert_ne!(sha256, DigestKey::new(b"key").of_user(2).digest("abc"));
+        assert_ne!(sha256, DigestKey::new(b"another").of_user(1).digest("abc"));
         assert_eq!(logged["content"], json!({ "bytes": 3, "sha256": sha256 }));
         assert_eq!(
             (&logged["path"], &logged["size"], &logged["contents"]["bytes"]),
