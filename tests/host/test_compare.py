@@ -8,8 +8,8 @@ import pytest
 from support.session import Session
 from support.web import WebServer, serving
 
-FILES = {"a": "text", "docs/b": "more", ".env": "hunter2"}
-MANIFEST = 'extends = ["engineer"]\nfs.deny = [".env"]\n'
+FILES = {"a": "text", "docs/b": "more", "private": "hunter2"}
+MANIFEST = 'extends = ["engineer"]\nfs.deny = ["private"]\n'
 
 
 def work(agsh, workspace, *flags, manifest=MANIFEST, extra=lambda session: None):
@@ -22,7 +22,7 @@ def work(agsh, workspace, *flags, manifest=MANIFEST, extra=lambda session: None)
             {"tool": "for_each", "subtool": "read_file", "bind": "path"},
         )
         extra(session)
-        session.refusal("read_file", path=".env")
+        session.refusal("read_file", path="private")
         session.result("write_file", path="out", content=f"made in {workspace}")
         session.result("get_job", job_id=session.job("pwd; cat a"), wait_seconds=100)
         session.result("get_history")
@@ -88,8 +88,8 @@ def test_replay_says_what_another_manifest_would_break_and_does_nothing(agsh, fi
         status, found = report(agsh, "replay", run_id, *agsh.flags(workspace, manifest)[:2])
         return status, *([it["what"].replace(str(workspace), ".") for it in found[key]] for key in ("broken", "opened"))
 
-    assert under('extends = ["engineer"]') == (0, [], ["read ./.env"])
-    stricter = 'extends = ["engineer"]\nfs = { deny = [".env", "docs"], deny_write = ["out"] }\nbudget.calls = 11'
+    assert under('extends = ["engineer"]') == (0, [], ["read ./private"])
+    stricter = 'extends = ["engineer"]\nfs = { deny = ["private", "docs"], deny_write = ["out"] }\nbudget.calls = 11'
     assert under(stricter) == (1, ["read ./docs/b", "write ./out", "every call after the first 11"], [])
     reader = agsh.cli("replay", run_id, "--role", "reader")
     assert reader.returncode == 1 and "call start_job: no rule grants this" in reader.stdout
@@ -116,7 +116,7 @@ def test_replay_executes_only_when_asked_and_only_what_the_log_has_whole(agsh, t
     status, diff = report(agsh, "replay", run_id, "--execute", "--workspace", copy)
     assert (status, diff["differences"], (copy / "out").read_text()) == (0, [], f"made in {copy}")
     status, diff = report(agsh, "replay", run_id, "--execute", "--workspace", tree(FILES), "--role", "engineer")
-    assert status == 1 and "outcome = denied read ${workspace}/.env" in str(diff["differences"])
+    assert status == 1 and "outcome = denied read ${workspace}/private" in str(diff["differences"])
 
 
 def test_replay_starts_a_command_again(agsh, tree):
@@ -141,8 +141,8 @@ def test_replay_keeps_a_commands_output_as_text_and_roots_variables_to_itself(ag
 def test_a_listing_gives_a_directorys_names_and_nothing_in_it(agsh, tree):
     workspace = tree(FILES)
     manifest = 'extends = ["base"]\nexec.allow = ["/usr/bin"]\nfs = { list = ["."], read = ["a"] }'
-    done = agsh.run(workspace, manifest, "sh", "-c", "ls; cat a docs/b .env")
-    assert (done.stdout, done.stderr.count("Permission denied")) == ("a\ndocs\ntext", 2)
+    done = agsh.run(workspace, manifest, "sh", "-c", "ls; cat a docs/b private")
+    assert (done.stdout, done.stderr.count("Permission denied")) == ("a\ndocs\nprivate\ntext", 2)
     assert "the directories beneath it can be listed too" in done.stderr
     why = ["why", *agsh.flags(workspace, manifest), "read"]
     assert [agsh.cli(*why, target).returncode for target in (".", "a", "docs", "new")] == [0, 0, 1, 1]
