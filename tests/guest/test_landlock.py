@@ -2,11 +2,12 @@
 
 import ctypes
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from support.agsh import Agsh, populate
+from support.agsh import Agsh, as_user, populate
 from support.guest import CALL_32, new_directory
 from support.probe import Probe
 
@@ -54,6 +55,10 @@ def test_files_are_held(run):
         assert run.attempt(attempt) == "EACCES", attempt
 
 
+def test_openat2_is_missing_where_it_could_truncate(run):
+    assert run.attempt("syscall(437, -100, b'.', bytes(24), 24)") == ("ENOSYS" if ABI < 3 else "ok")
+
+
 def test_without_a_user_namespace_the_run_says_that_denies_are_not_held(run):
     listed = run.agsh.events(run.run_id, "run_started", user="alice")[0]["not_enforced"]
     assert listed[0].startswith("this host allows no user namespace")
@@ -63,11 +68,13 @@ def test_without_a_user_namespace_the_run_says_that_denies_are_not_held(run):
 def test_with_one_mounts_hold_them_under_every_name(run):
     """A guest has each home a second time, under /scratch."""
     workspace = populate("/home/alice/mounted", {"a": "a", "in/secret": "secret", ".env": "KEY=secret"}, "alice")
+    subprocess.run(["git", "init", "-q", "--template="], cwd=workspace, check=True, **as_user("alice"))
     script = f"""cat a in/secret .env /scratch{workspace}/in/secret /scratch{workspace}/.env; mv in out
-        chmod 600 a {run.workspace}/in/secret"""
+        chmod 600 a {run.workspace}/in/secret; git config user.name Dev"""
     done = run.agsh.run(workspace, 'extends = ["engineer"]\nfs.deny = ["**/secret"]', "sh", "-c", script, user="alice")
     assert done.stdout.startswith("a# agsh hides") and "secret" not in done.stdout, done.stderr
     assert [done.stderr.count(words) for words in ["Permission denied", "busy", "Read-only"]] == [3, 1, 1]
+    assert "name = Dev" in (workspace / ".git/config").read_text()
 
 
 def test_the_list_says_what_this_abi_lets_through(run, servers):

@@ -49,6 +49,7 @@ use crate::enforcer::messages::{RunId, Tier};
 use crate::error::{Doing as _, Error, Result};
 use crate::policy::Limits;
 use crate::sys::notify::Listener;
+use crate::sys::seccomp::Filter;
 use crate::sys::spawn::Place;
 use crate::{sys, wire};
 
@@ -68,6 +69,8 @@ pub struct Inheritance {
     pub duties: Option<Duties>,
     /// Where the calls that [`add_stops`] names wait.
     pub stopped_calls: Option<Listener>,
+    /// For every thread and process of the run but the thread that answers those calls.
+    pub supervisor_filter: Option<Filter>,
     /// In the Landlock tier, the root as it is without the run's own mounts.
     pub unmounted_root: Option<OwnedFd>,
     pub covered: Vec<Covered>,
@@ -124,6 +127,7 @@ fn finish(mut run: Inheritance) -> ! {
 }
 
 fn supervise(run: &mut Inheritance) -> Result<Ending> {
+    run.supervisor_filter.iter().try_for_each(Filter::install).doing("install the seccomp filter")?;
     let ended = |reason| Ok(Ending { reason, exit_code: None });
     let deadline =
         run.rules.limits.wall_time_secs.and_then(|secs| Instant::now().checked_add(Duration::from_secs(secs)));

@@ -110,6 +110,7 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
 
     // Keeps set-uid programs and file capabilities from giving anything back.
     prctl::set_no_new_privs().doing("set no_new_privs")?;
+    let supervisor_filter = plan.as_ref().map(|plan| plan.unhooked.for_supervisor()).transpose()?.flatten();
     let stopped_calls = match &plan {
         Some(plan) => {
             plan.unhooked.install()?;
@@ -142,6 +143,7 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
         processes: Some(processes),
         duties,
         stopped_calls,
+        supervisor_filter,
         unmounted_root,
         covered,
         gateway,

@@ -157,6 +157,12 @@ impl Unhooked {
         compile(Some(self), false)?.install().doing(INSTALLING)
     }
 
+    /// The flags of `openat2` are in memory, so it is another way to truncate. Programs fall back to `openat`. The thread
+    /// that vets git's writes needs it, so this filter is for all the others.
+    pub fn for_supervisor(self) -> Result<Option<Filter>> {
+        (!self.holds_truncation).then(|| build(false, |refuse| refuse("openat2", libc::ENOSYS, &[]))).transpose()
+    }
+
     fn close(self, refuse: &mut Refuse<'_>) -> Result<()> {
         FORBIDDEN_WITHOUT_HOOKS.iter().try_for_each(|name| refuse(name, libc::EPERM, &[]))?;
         close_user_namespaces(refuse)?;
@@ -214,8 +220,6 @@ fn close_user_namespaces(refuse: &mut Refuse<'_>) -> Result<()> {
 fn close_truncation(refuse: &mut Refuse<'_>) -> Result<()> {
     refuse("truncate", libc::EACCES, &[])?;
     refuse("truncate64", libc::EACCES, &[])?;
-    // Its flags are in memory. Programs fall back to openat.
-    refuse("openat2", libc::ENOSYS, &[])?;
     for (name, flags) in [("open", 1), ("openat", 2)] {
         // With both bits of the mode set, a file is opened for neither reading nor writing.
         for mode in [libc::O_RDONLY, libc::O_ACCMODE] {
