@@ -10,6 +10,7 @@ from support.agsh import as_user
 from support.probe import Probe
 
 ENGINEER = 'extends = ["engineer"]\n'
+PROGRAMS = 'extends = ["base"]\nexec.allow = ["/usr/bin"]\n'
 RULES = """fs.read = ["{outside}"]
     fs.deny = ["**/*.key", "vault", "shelf", "!shelf/open"]
     fs.deny_write = ["docs/locked", "frozen", "link"]
@@ -121,7 +122,7 @@ def test_a_secret_file_has_a_stand_in_and_git_still_changes_its_settings(agsh, t
 
 def test_a_child_has_its_parents_mounts(agsh, tree):
     workspace = tree({"sub/": "", "a": "open", "deep/a.key": "shut"})
-    (workspace / "child.toml").write_text(f'version = 1\n{ENGINEER}fs.read = ["{workspace}"]')
+    (workspace / "child.toml").write_text(f'version = 1\n{PROGRAMS}fs.read = ["{workspace}"]')
     child = ["agsh", "run", "--manifest=child.toml", "--workspace=sub", "--", "cat", "../a", "../deep/a.key"]
     done = agsh.run(workspace, ENGINEER + 'fs.deny = ["**/*.key"]', *child)
     assert (done.stdout, done.returncode) == ("open", 1), done.stderr
@@ -129,7 +130,7 @@ def test_a_child_has_its_parents_mounts(agsh, tree):
 
 def test_the_number_of_mounts_is_limited(agsh, tree):
     workspace = tree({f"{kind}/{number}": "" for kind, count in [("a", 9900), ("b", 100)] for number in range(count)})
-    manifest = 'extends = ["base"]\nexec.allow = ["/usr/bin"]\nfs.write = ["{}"]'.format
+    manifest = (PROGRAMS + 'fs.write = ["{}"]').format
     within, beyond = (agsh.run(workspace, manifest(rule), "true") for rule in ("a/*", "*/*"))
     assert within.returncode == 0, within.stderr
     assert (beyond.returncode, "over 10000 mounts" in beyond.stderr) == (125, True), beyond.stderr

@@ -100,11 +100,13 @@ def test_a_run_that_changes_what_it_watches_stops_after_three(triggers):
 
 
 def test_a_change_in_the_shared_memory_of_the_host_is_put_down_to_a_run(triggers):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as shared:
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as shared, tempfile.TemporaryDirectory(dir="/dev/shm") as other:
         os.chmod(shared, 0o777)
         watcher = Triggers(triggers.agsh, triggers.workspace, MANIFEST + f'fs.read = ["{shared}"]')
         watcher.add("watcher", "--watch", shared, "--debounce", "1s", script="true")
-        triggers.add("writer", *NEVER_SOON, script=f"echo > {shared}/a; {HELD}")
+        # A run that is granted anything in /dev/shm has the host's, and may write all of it.
+        writer = Triggers(triggers.agsh, triggers.workspace, MANIFEST + f'fs.read = ["{other}"]')
+        writer.add("writer", *NEVER_SOON, script=f"echo > {shared}/a; {HELD}")
         triggers.do("fire", "writer")
         assert eventually(lambda: triggers.firings("watcher"), "the change is seen")[0]["depth"] == 2
         (triggers.workspace / "go").touch()

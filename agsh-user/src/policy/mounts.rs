@@ -21,6 +21,7 @@ const MINOR_BITS: u32 = 20;
 
 /// A visible mount. Its paths are empty for a root, and otherwise like `/a/b`.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own about the mount")]
 pub(super) struct Mount {
     pub device: u32,
     /// What it shows, within its file system.

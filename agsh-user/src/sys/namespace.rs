@@ -38,7 +38,7 @@ impl OwnIds {
         mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)
     }
 
-    /// Tries [`Self::enter`] and a mount in a child. Some hosts, such as Ubuntu with AppArmor, make the namespace and
+    /// Tries [`Self::enter`] and a mount in a child. Some hosts, such as Ubuntu 24.04, make the namespace and
     /// then refuse its use, and no process can leave a user namespace again.
     pub fn probe(&self) -> nix::Result<()> {
         // SAFETY: other threads may hold locks, so the child makes only system calls, and never returns.
