@@ -143,7 +143,8 @@ def test_a_listing_gives_a_directorys_names_and_nothing_in_it(agsh, tree):
     manifest = 'extends = ["base"]\nexec.allow = ["/usr/bin"]\nfs = { list = ["."], read = ["a"] }'
     done = agsh.run(workspace, manifest, "sh", "-c", "ls; cat a docs/b private")
     assert (done.stdout, done.stderr.count("Permission denied")) == ("a\ndocs\nprivate\ntext", 2)
-    assert "the directories beneath it can be listed too" in done.stderr
+    (started,) = agsh.events(agsh.last_run(), "run_started")
+    assert "the directories beneath it can be listed too" in "".join(started["not_enforced"])
     why = ["why", *agsh.flags(workspace, manifest), "read"]
     assert [agsh.cli(*why, target).returncode for target in (".", "a", "docs", "new")] == [0, 0, 1, 1]
     assert "no wildcard" in agsh.run(workspace, 'fs.list = ["*"]', "true").stderr
