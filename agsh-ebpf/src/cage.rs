@@ -30,6 +30,7 @@ impl Verdict {
     /// Makes `mv` and its like fall back to copying, which is checked file by file.
     pub const EXDEV: Self = Self(18);
     pub const ENOTTY: Self = Self(25);
+    pub const EOPNOTSUPP: Self = Self(95);
     pub const EAFNOSUPPORT: Self = Self(97);
     pub const CANARY: Self = Self(CANARY_ERRNO as u64);
 }

@@ -310,7 +310,8 @@ def test_a_coder_commits_and_stops_and_a_publisher_pushes(agsh, tree, world):
     assert agsh.cli("secret", "set", "git", *flags, input=TOKEN + "\n", user="alice").returncode == 0
 
     workspace = tree()
-    script = """git clone -q $0 . && ! git fetch -q https://git.test/other.git && git switch -qc fix && echo more >>README &&
+    script = """git clone -q $0 . && ! git fetch -q https://git.test/other.git &&
+        git switch -qc fix && echo more >>README &&
         git -c user.name=A -c user.email=a@example.org commit -qam second && cat README && git push origin fix"""
     command = ["sh", "-c", script, "https://git.test/app.git"]
     coder = agsh.cli("run", "--role", "coder", "--workspace", workspace, "--", *command, user="alice")

@@ -22,7 +22,7 @@ NEWER = Path("/usr/local/bin/git")
 GIT = NEWER if NEWER.exists() and os.environ["AGSH_KERNEL"] != "6.1" else Path("/usr/bin/git")
 OWNERS_SETTINGS = "[core]\n\tpager = first\n\tpager = second\n"
 # Each copy is a repository with settings and a hook that its owner put there before the run.
-COPIES = 32
+COPIES = 24
 REPOSITORY = {
     ".git/HEAD": "ref: refs/heads/main\n",
     ".git/objects/": "",
@@ -142,9 +142,9 @@ def test_settings_cannot_be_written_directly(shell):
 def test_a_lock_file_is_copied_and_must_be_a_regular_file(shell):
     commit = "perl -e 'rename(q(.git/config.lock), q(.git/config)) or die $!'"
     shell.is_denied(f"mkfifo .git/config.lock; {commit}", ".git/config")
-    shell.is_denied(f"rm .git/config.lock; cp .git/config ok; ln -s ../ok .git/config.lock; {commit}", ".git/config")
+    shell.is_denied("rm .git/config.lock; cp .git/config ok; ln -s ../ok .git/config.lock", ".git/config.lock")
     shell.works(f"""
-        rm .git/config.lock; ln ok .git/config.lock; exec 3>>ok
+        cp ok .git/config.lock; exec 3>>.git/config.lock
         {commit}
         echo 'fsmonitor = ./program' >&3
     """)
@@ -165,7 +165,7 @@ def test_a_hard_link_gives_no_way_in_or_out(shell):
     shell.is_denied("ln .git/config other", ".git/config")
     shell.is_denied("ln .git/hooks/pre-push other", ".git/hooks/pre-push")
     shell.is_denied("echo >mine; ln mine .git/config.worktree", ".git/config.worktree")
-    shell.works("ln .git/HEAD other; ln mine .git/description")
+    shell.works("echo >.git/description; ln .git/description other")
 
 
 def test_a_git_directory_moves_only_with_its_protection(shell):
@@ -174,13 +174,20 @@ def test_a_git_directory_moves_only_with_its_protection(shell):
     shell.is_denied(f"{rename} .git/hooks open", ".git/hooks")
     shell.works("mkdir -p new made/hooks; echo >made/hooks/pre-commit")
     shell.is_denied("mv made new/.git", "new/.git/hooks/pre-commit")
-    shell.works("mkdir moved; mv .git moved/.git")
-    assert shell.read("moved/.git/config") == OWNERS_SETTINGS
+    shell.is_denied(f"mkdir moved; {rename} .git moved/.git", ".git")
+    shell.works("mkdir -p own/.git; mv own moved/own")
 
 
 def test_a_link_cannot_stand_in_for_a_protected_directory(shell):
-    shell.works("mkdir -p a b/.git c/.git/worktrees; ln -s .. a/link; ln -s .. b/.git/link")
-    for name in ["a/.git", "b/.git/hooks", "b/.git/worktrees", "b/.git/rebase-merge", "c/.git/worktrees/w"]:
+    shell.works("mkdir -p a b/.git c/.git/worktrees; ln -s .. a/link")
+    for name in [
+        "a/.git",
+        "b/.git/hooks",
+        "b/.git/worktrees",
+        "b/.git/rebase-merge",
+        "b/.git/link",
+        "c/.git/worktrees/w",
+    ]:
         shell.is_denied(f"ln -s {shell.path}/a {name}", name)
     assert "submodule" in shell.is_denied("mkdir .git/modules", ".git/modules")
 
@@ -196,6 +203,8 @@ def test_pointers_lead_only_to_protected_directories(shell):
     shell.works(imitation.format(".git/worktrees/w"))
     assert shell.read("w/.git") == f"gitdir: {shell.path}/.git/worktrees/w\n"
     assert shell.read(".git/worktrees/w/commondir") == "../..\n"
+    # This name could become a link afterwards.
+    shell.is_denied("rm w/.git; mkdir -p x.git/worktrees/w; " + imitation.format("x.git/worktrees/w"), "w/.git")
 
 
 def test_a_rebase_can_be_edited_but_not_left_with_a_program_to_run(shell):

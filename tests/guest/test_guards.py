@@ -9,6 +9,8 @@ from support.probe import Probe
 from support.repository import AUTHOR, MANIFEST, Repository
 
 OBJECT = ".git/objects/ab/cd"
+# The owner may do anything, and nobody else.
+ACL = ("system.posix_acl_access", bytes.fromhex("02000000 01000700ffffffff 04000000ffffffff 20000000ffffffff"))
 FILES = {
     ".git/HEAD": "ref: refs/heads/main\n",
     ".git/config": "",
@@ -43,6 +45,7 @@ def run(agsh, tree):
         ("os.rename('packages/b', 'packages/c')", "os.rename('packages/a', 'packages/d')", "EXDEV"),
         ("os.makedirs('x/.zed'); os.rename('x', 'y')", "os.rename('y/.zed', 'packages/c/.zed')", "EXDEV"),
         ("write('node_modules/dep/.envrc')", "os.rename('node_modules/dep', 'dep')", "EXDEV"),
+        (f"os.setxattr('packages/c', *{ACL})", f"os.setxattr('.claude', *{ACL})", "ENOTSUP"),
         ("write('HEADER')", "write('HEAD')", "EACCES"),
         ("os.symlink('plain', 'link')", "os.symlink('../plain', '.git/COMMIT_EDITMSG')", "EACCES"),
         ("write('.git/COMMIT_EDITMSG')", "os.rename('link', '.git/COMMIT_EDITMSG')", "EXDEV"),
@@ -91,7 +94,10 @@ def test_git_restores_guarded_files_and_authors_none_and_history_outlasts_the_ru
         assert done["exit_code"] != 0 and "tasks.json is guarded" in done["stderr"]
         assert repository.state() == "## main\n"
         assert shell("rm -rf .git")["exit_code"] != 0
-    assert repository.outside("git log --format=%s main other | sort; git config -l | grep -c HUSH") == "first\nmain\nother\n1\n"
+    assert (
+        repository.outside("git log --format=%s main other | sort; git config -l | grep -c HUSH")
+        == "first\nmain\nother\n1\n"
+    )
 
 
 @pytest.mark.one_kernel("newest")

@@ -46,7 +46,10 @@ def test_a_patch_that_cannot_be_applied_whole_leaves_uncommitted_work_as_it_was(
     def patch(name, old):
         return f"--- a/{name}\n+++ b/{name}\n@@ -1 +1 @@\n-{old}\n+patched\n"
 
-    patches = {"both.diff": patch("code", "mine") + patch(".vscode/tasks.json", "main"), "one.diff": patch("code", "mine")}
+    patches = {
+        "both.diff": patch("code", "mine") + patch(".vscode/tasks.json", "main"),
+        "one.diff": patch("code", "mine"),
+    }
     repository.add({"code": "mine\n", **patches})
     assert repository.run("git apply both.diff").returncode != 0
     assert (repository.read("code"), repository.read(".vscode/tasks.json")) == ("mine\n", "main\n")
@@ -60,7 +63,9 @@ def test_a_checkout_that_reaches_a_denied_file_changes_nothing(repository):
 
 
 def test_a_subdirectory_has_the_history_and_none_of_the_other_files(repository):
-    repository.outside("mkdir -p apps/web apps/api; echo a | tee apps/web/a >apps/api/a; git add -A; git commit -qm apps")
+    repository.outside(
+        "mkdir -p apps/web apps/api; echo a | tee apps/web/a >apps/api/a; git add -A; git commit -qm apps"
+    )
     repository.add({"apps/api/notes": "private"})
     script = "echo b >a; echo b >b; git status -s; git add b; git commit -qam web; ! cat ../api/notes"
     assert repository.works(script, beneath="apps/web") == " M a\n?? b\n"
@@ -136,7 +141,35 @@ def test_a_dropped_branch_is_kept_from_the_users_own_pruning(repository):
     assert repository.outside("git gc -q --prune=now; git log -1 --format=%H --glob='refs/agsh/*/heads/other'") == tip
 
 
-def test_the_next_start_does_that_for_a_caller_that_was_killed(agsh, repository):
+def test_what_a_run_amended_outlasts_the_next_run_clearing_the_reflogs(repository):
+    tip = repository.outside("git rev-parse main").strip()
+    repository.works("git commit -q --amend -m reworded; git branch -m main renamed")
+    assert (
+        repository.outside("git log --all --format=%s | sort; git reflog renamed | wc -l")
+        == "first\nother\nreworded\n4\n"
+    )
+    repository.run("git reflog expire --expire=now HEAD renamed")
+    assert repository.outside(f"git gc -q --prune=now; git log -1 --format=%s {tip}") == "main\n"
+
+
+def test_a_commit_that_one_run_names_and_the_next_writes_is_not_trusted(repository):
+    dates = "export GIT_AUTHOR_DATE='@0 +0000' GIT_COMMITTER_DATE='@0 +0000'\n"
+    elsewhere = (
+        "mkdir $TMPDIR/o; export GIT_OBJECT_DIRECTORY=$TMPDIR/o GIT_ALTERNATE_OBJECT_DIRECTORIES=$PWD/.git/objects\n"
+    )
+    repository.works(dates + elsewhere + AUTHOR)
+    assert (
+        "is guarded" in repository.run(dates + "rm .git/refs/heads/authored\n" + AUTHOR + "git switch authored").stderr
+    )
+
+
+def test_a_replacement_for_a_guarded_files_blob_does_not_outlast_the_run(repository):
+    ids = "$(git rev-parse HEAD:code) refs/replace/$(git rev-parse HEAD:.vscode/tasks.json)"
+    assert repository.works(f"echo {ids} >.git/packed-refs; git show HEAD:.vscode/tasks.json") == "first\n"
+    assert repository.outside("git show HEAD:.vscode/tasks.json") == "main\n"
+
+
+def test_the_next_start_keeps_a_dropped_branch_for_a_caller_that_was_killed(agsh, repository):
     flags = agsh.flags(repository.path, MANIFEST)
     with agsh.start("run", *flags, "--", "sh", "-c", f"{DROP}; touch dropped; read line") as caller:
         eventually((repository.path / "dropped").exists, "the branch is gone")

@@ -32,6 +32,8 @@ def site(site):
         (".hg/hgrc", ".hg/store/a"),
         (".husky/pre-commit", "src/hooks/a.js"),
         ("HEAD", "remote.git/HEAD"),
+        (".git/q/objects", ".git/lfs/objects"),
+        (".git/lfs/HEAD", ".git/refs/remotes/origin/HEAD"),
         ("node_modules/a/.git/config", ".git/refs/heads/config"),
     ],
 )
@@ -42,23 +44,44 @@ def test_a_file_that_acts_unasked_is_guarded_and_its_neighbour_is_not(site, guar
 
 
 def test_what_gits_settings_name_is_guarded_through_includes_and_links(site):
-    settings = "[core]\nhooksPath = tools/hooks\n[includeIf \"onbranch:x\"]\npath = ../shared.gitconfig\n"
+    settings = '[core]\nhooksPath = tools/hooks\n[includeIf "onbranch:x"]\npath = ../shared.gitconfig\n'
     populate(site.workspace, REPOSITORY | {".git/config": settings, "tools/hooks/": "", "scripts/check": ""})
-    populate(site.workspace, {"shared.gitconfig": '[filter "x"]\nclean = sh tools/clean.sh %f\n[include]\npath = more\n'})
+    populate(
+        site.workspace, {"shared.gitconfig": '[filter "x"]\nclean = sh tools/clean.sh %f\n[include]\npath = more\n'}
+    )
     populate(site.home, {"dotfiles/gitconfig": "[core]\nfsmonitor = tools/watch\n[include]\npath = ~/work.inc\n"})
     populate(site.home, {"work.inc": "[user]\nname = A\n", "dotfiles/other": ""})
     (site.home / ".gitconfig").symlink_to("dotfiles/gitconfig")
     (site.workspace / "tools/hooks/pre-commit").symlink_to("../../scripts/check")
-    for name in ["tools/hooks/pre-push", "scripts/check", "shared.gitconfig", "more", "tools/clean.sh", "tools/watch"]:
+    for name in [
+        "tools/hooks/pre-push",
+        "scripts/check",
+        "shared.gitconfig",
+        "more",
+        "tools/clean.sh",
+        "tools/watch",
+        "tree/tools/hooks/a",
+    ]:
         assert "git's setting" in site.why("write", name)["reason"], name
     assert site.allows("write", "tools/other.sh")
-    assert [site.allows("read", f"~/{name}") for name in [".gitconfig", "work.inc", "dotfiles/other"]] == [True, True, False]
+    assert [site.allows("read", f"~/{name}") for name in [".gitconfig", "work.inc", "dotfiles/other"]] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_a_guard_and_a_deny_follow_links_at_any_depth(site):
     site.write(ENGINEER + 'fs.deny = ["**/*.key"]')
-    links = {"api/.env": "../conf/a", "api/.claude": "../shared", ".claude/hooks/x": "../../bin/x", "api/a.key": "../conf/b"}
-    populate(site.workspace, {"conf/a": "", "conf/b": "", "conf/c": "", "api/": "", ".claude/hooks/": "", "shared/": ""})
+    links = {
+        "api/.env": "../conf/a",
+        "api/.claude": "../shared",
+        ".claude/hooks/x": "../../bin/x",
+        "api/a.key": "../conf/b",
+    }
+    populate(
+        site.workspace, {"conf/a": "", "conf/b": "", "conf/c": "", "api/": "", ".claude/hooks/": "", "shared/": ""}
+    )
     for link, target in links.items():
         (site.workspace / link).symlink_to(target)
     populate(site.home, {".config/fish/conf.d/": ""})
@@ -69,17 +92,38 @@ def test_a_guard_and_a_deny_follow_links_at_any_depth(site):
 
 
 def test_secret_files_are_hidden_and_samples_are_not(site):
-    hidden = {".env": "", "api/.env.production": "", "prod.env": "", ".envrc": "", ".npmrc": "_authToken=a"}
-    shown = {".env.example": "", "api/.npmrc": "fund=false", "node_modules/a/test.env": "", "tool/.env/bin/python": ""}
+    hidden = {
+        ".env": "",
+        "api/.env.production": "",
+        "prod.env": "",
+        "app/a/.env": "",
+        ".envrc": "",
+        ".npmrc": "_authToken=a",
+    }
+    shown = {
+        "app/CACHEDIR.TAG": "",
+        ".env.example": "",
+        "api/.npmrc": "fund=false",
+        "node_modules/a/test.env": "",
+        "tool/.env/bin/python": "",
+    }
     populate(site.workspace, hidden | shown)
-    assert [name for name in [*hidden, *shown, "later/.env"] if not site.allows("read", name)] == [*hidden, "later/.env"]
+    assert [name for name in [*hidden, *shown, ".env.local"] if not site.allows("read", name)] == [
+        *hidden,
+        ".env.local",
+    ]
 
 
-@pytest.mark.parametrize("name", ["~/.claude.json", "~/.hermes/.env", "~/.bash_history", "/usr/local/cargo/credentials.toml"])
+@pytest.mark.parametrize(
+    "name", ["~/.claude.json", "~/.hermes/.env", "~/.bash_history", "/usr/local/cargo/credentials.toml"]
+)
 def test_a_grant_lifts_no_guard_and_unguard_lifts_just_its_path(site, name):
     site.write(ENGINEER + f'fs.read = ["~", "{name}"]')
     assert f'unguard = ["{name}"]' in site.why("read", name)["message"]
-    assert f"gives nothing at {name.replace('~', str(site.home))}, because a guard" in site.agsh("check", site.manifest).stderr
+    assert (
+        f"gives nothing at {name.replace('~', str(site.home))}, because a guard"
+        in site.agsh("check", site.manifest).stderr
+    )
     assert site.check(ENGINEER + f'fs.read = ["~", "{name}"]\nunguard = ["{name}"]').stderr == ""
     assert site.allows("read", name) and not site.allows("read", "~/.ssh/id_ed25519")
 
@@ -158,5 +202,7 @@ def test_a_trigger_gets_the_guards_for_the_files_that_are_there_when_it_fires(ag
     populate(workspace, {"prod.env": "KEY=HUSH\n", "plain": "text\n"}, run_user)
     triggers.do("fire", "guarded")
     assert triggers.last("guarded")["exit_code"] == 0
-    assert (workspace / "seen").read_text().splitlines()[1:] == ["text"] and "HUSH" not in (workspace / "seen").read_text()
+    assert (workspace / "seen").read_text().splitlines()[1:] == ["text"] and "HUSH" not in (
+        workspace / "seen"
+    ).read_text()
     triggers.do("remove", "guarded")

@@ -112,6 +112,7 @@ pub fn inode_setattr(context: LsmContext) -> i32 {
             let sets_mode = valid & ATTR_MODE != 0 && mode != dentry.inode().mode();
             Change {
                 alters: sets_mode || valid & (ATTR_UID | ATTR_GID | ATTR_SIZE) != 0,
+                sets_acl: false,
                 locks_out: sets_mode && mode & OWNER_MAY_LIST != OWNER_MAY_LIST,
             }
         })
@@ -120,7 +121,10 @@ pub fn inode_setattr(context: LsmContext) -> i32 {
 
 #[lsm(hook = "inode_setxattr")]
 pub fn inode_setxattr(context: LsmContext) -> i32 {
-    change_attributes(|| argument(&context, 1))
+    confined(|cage| {
+        let is_acl = || peek::<u32>(argument(&context, 2)) == u32::from_ne_bytes(*b"syst");
+        set_attributes(cage, Dentry(argument(&context, 1)), || Change { sets_acl: is_acl(), ..Change::ALTERS })
+    })
 }
 
 #[lsm(hook = "inode_removexattr")]
@@ -131,7 +135,7 @@ pub fn inode_removexattr(context: LsmContext) -> i32 {
 /// Where this hook is absent, ACLs are set as extended attributes.
 #[lsm(hook = "inode_set_acl")]
 pub fn inode_set_acl(context: LsmContext) -> i32 {
-    change_attributes(|| argument(&context, 1))
+    confined(|cage| set_attributes(cage, Dentry(argument(&context, 1)), || Change { sets_acl: true, ..Change::ALTERS }))
 }
 
 #[lsm(hook = "inode_remove_acl")]

@@ -52,10 +52,11 @@ pub struct Change {
     pub alters: bool,
     /// The new mode would keep the owner out of a directory.
     pub locks_out: bool,
+    pub sets_acl: bool,
 }
 
 impl Change {
-    pub const ALTERS: Self = Self { alters: true, locks_out: false };
+    pub const ALTERS: Self = Self { alters: true, locks_out: false, sets_acl: false };
 }
 
 #[inline(always)]
@@ -65,7 +66,12 @@ pub fn set_attributes(cage: Cage, dentry: Dentry, change: impl FnOnce() -> Chang
     if let Some(refusal) = refuse_in_place(cage, Action::SetAttributes, dentry, found, change.alters && !directory) {
         return refusal;
     }
-    // A directory that leads to a protected file lacks `WRITE`. Locking it would switch that file off.
+    // A directory that leads to a protected file lacks `WRITE`. Locking it would switch that file off. An ACL sets the
+    // mode too, and when `cp` hears that there are none, it sets the mode alone.
+    if directory && change.sets_acl && found.rights() & (Rights::WRITE | Rights::WRITE_DIR) == Rights::WRITE_DIR {
+        return Report::path(cage, Action::SetAttributes, dentry, Rights::WRITE, Cause::Pinned as u8)
+            .decide(Verdict::EOPNOTSUPP);
+    }
     judge_found(cage, dentry, found, || {
         (Action::SetAttributes, right_to_write(directory && !change.locks_out), Log::FirstChange)
     })

@@ -197,7 +197,7 @@ fn advice(action: Action, cause: Cause) -> &'static str {
     match (cause, action) {
         (Cause::ChangesRights, _) => "the manifest gives other rights at the new name. Copy it there instead.",
         (Cause::Pinned, _) => {
-            "this directory leads to a protected file, so it stays where it is. Copy what you need from it."
+            "this directory leads to a protected file, so it stays where it is and takes no ACL. Copy what you need from it."
         }
         (Cause::NoLinks, _) => "git would write through a symbolic link there later, outside the sandbox. Use a copy.",
         (Cause::HardLinked, _) => {

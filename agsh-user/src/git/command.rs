@@ -18,9 +18,10 @@ use crate::sys;
 /// How long git may stay silent. A run can make it wait for ever, with a FIFO in place of a ref.
 const PATIENCE: Duration = Duration::from_secs(30);
 /// The names of over a million commits.
-const MAX_OUTPUT_BYTES: u64 = 64 << 20;
-/// Every way in which a repository's settings could have these commands start a program or reach a server.
-const SETTINGS: [&str; 3] = ["core.fsmonitor=false", "core.hooksPath=/dev/null", "protocol.allow=never"];
+const MAX_OUTPUT_BYTES: u64 = 128 << 20;
+/// These close every way in which the commands could start a program, reach a server, or take a run's word for a commit's parents.
+const SETTINGS: [&str; 4] =
+    ["core.commitGraph=false", "core.fsmonitor=false", "core.hooksPath=/dev/null", "protocol.allow=never"];
 const VARIABLES: [(&str, &str); 4] = [
     ("GIT_CONFIG_NOSYSTEM", "1"),
     ("GIT_CONFIG_GLOBAL", "/dev/null"),
@@ -80,16 +81,18 @@ impl Git {
         start().doing(format_args!("start {}", self.program.display()))
     }
 
-    /// Runs a command that reads all of `input` before it prints much, and returns the lines that it prints.
+    /// Runs a command with `input`, and returns the lines that it prints.
     pub fn lines(&self, arguments: &[&str], input: &str) -> Result<Vec<String>> {
         let running = format!("run `git {}` in {}", arguments[0], self.repository.work_tree.display());
         let (mut process, mut output) = (self.start(arguments)?, Vec::new());
-        process
-            .line
-            .write_all(input.as_bytes())
-            .and_then(|()| process.line.shutdown(Shutdown::Write))
-            .doing(&running)?;
-        if (&process.line).take(MAX_OUTPUT_BYTES).read_to_end(&mut output).doing(&running)? as u64 == MAX_OUTPUT_BYTES {
+        let read = std::thread::scope(|scope| {
+            // If git stops reading, its exit status tells why.
+            let feed =
+                || (&process.line).write_all(input.as_bytes()).and_then(|()| process.line.shutdown(Shutdown::Write));
+            std::thread::Builder::new().spawn_scoped(scope, feed)?;
+            (&process.line).take(MAX_OUTPUT_BYTES).read_to_end(&mut output)
+        });
+        if read.doing(&running)? as u64 == MAX_OUTPUT_BYTES {
             return Err(Error(format!("cannot {running}: it printed over {} MiB", MAX_OUTPUT_BYTES >> 20)));
         }
         let status = process.child.wait().doing(&running)?;

@@ -20,8 +20,10 @@ const FORMAT: u32 = 1;
 const DIRECTORY: &str = "agsh";
 const SNAPSHOT_PREFIX: &str = "before-";
 const MADE_BY_RUNS: &str = "made-by-runs.json";
-/// The commits of runs that are remembered, the newest first.
-const MAX_MADE_BY_RUNS: usize = 100_000;
+/// The commits that one run may add. Past that its snapshot stays, so that none of them is trusted.
+const MAX_COMMITS: usize = 1_000_000;
+/// Its reflog holds what a run has amended or rebased, for as long as git keeps such commits.
+const RECENT: &str = "refs/agsh/recent";
 
 #[derive(Default, Serialize, Deserialize)]
 struct Snapshot {
@@ -124,6 +126,11 @@ fn tips(git: &Git) -> Result<BTreeMap<String, String>> {
     for (number, own_dir) in std::iter::once(git_dir.clone()).chain(worktrees).enumerate() {
         tips.extend(detached_head(&own_dir).map(|id| (format!("refs/detached-{number}"), id)));
     }
+    // A run can name a commit that only the next run will write.
+    let ids: String = tips.values().flat_map(|id| [id, "\n"]).collect();
+    let missing = git.lines(&["cat-file", "--batch-check=%(objectname)", "--buffer"], &ids)?;
+    let missing: HashSet<&str> = missing.iter().filter_map(|line| line.strip_suffix(" missing")).collect();
+    tips.retain(|_, id| !missing.contains(id.as_str()));
     Ok(tips)
 }
 
@@ -144,8 +151,12 @@ fn commits<'a>(
         return Ok(Vec::new());
     }
     input.extend(not.into_iter().flat_map(|id| ["^", id, "\n"]));
-    let most = format!("--max-count={MAX_MADE_BY_RUNS}");
-    git.lines(&[&["rev-list", &most, "--ignore-missing", "--stdin"], flags].concat(), &input)
+    let most = format!("--max-count={MAX_COMMITS}");
+    let found = git.lines(&[&["rev-list", &most, "--ignore-missing", "--stdin"], flags].concat(), &input)?;
+    if found.len() == MAX_COMMITS {
+        return Err(Error(format!("cannot note over {MAX_COMMITS} commits of a run")));
+    }
+    Ok(found)
 }
 
 /// If that fails, the snapshot stays, and nothing newer than it is trusted.
@@ -158,7 +169,7 @@ fn settle(git: &Git, path: &Path) -> Option<String> {
 }
 
 fn compare(git: &Git, before: &Snapshot, time: &str) -> Result<Option<String>> {
-    let Repository { git_dir, work_tree, .. } = &git.repository;
+    let git_dir = &git.repository.git_dir;
     let head = git_dir.join("HEAD");
     let is_valid = |text: &[u8]| text.starts_with(b"ref: refs/") || detached_head(git_dir).is_some();
     if !before.head.is_empty() && !read_small(&head).is_ok_and(|text| is_valid(&text)) {
@@ -173,23 +184,56 @@ fn compare(git: &Git, before: &Snapshot, time: &str) -> Result<Option<String>> {
     let record = directory(&git.repository).join(MADE_BY_RUNS);
     let mut made = commits(git, now.values(), before.tips.values(), &[])?;
     made.extend(load::<Vec<String>>(&record, FORMAT)?);
-    made.truncate(MAX_MADE_BY_RUNS);
     store(&record, FORMAT, &made)?;
 
-    // What a reflog still holds, as after an amend or a rebase, is as safe as git keeps it outside a run.
-    let moved =
-        || before.tips.iter().filter(|(name, id)| now.get(*name) != Some(id) && !name.starts_with("refs/remotes/"));
-    let left: HashSet<_> =
-        commits(git, moved().map(|(_, id)| id), now.values(), &["--not", "--reflog"])?.into_iter().collect();
-    let is_gone = |name: &str| name.starts_with("refs/tags/") && !now.contains_key(name);
-    let lost: Vec<_> = moved().filter(|(name, id)| left.contains(*id) || is_gone(name)).collect();
+    // git would show another object in the place of a guarded file's, and check that out.
+    let replacements =
+        now.iter().filter(|(name, id)| name.starts_with("refs/replace/") && before.tips.get(*name) != Some(id));
+    let undo = |(name, _)| {
+        before.tips.get(name).map_or_else(|| format!("delete {name}\n"), |id| format!("update {name} {id}\n"))
+    };
+    update_refs(git, &replacements.map(undo).collect::<String>())?;
+    keep_dropped(git, before, &now, time)
+}
+
+fn update_refs(git: &Git, updates: &str) -> Result<()> {
+    if updates.is_empty() {
+        Ok(())
+    } else {
+        git.lines(&["update-ref", "--create-reflog", "--stdin"], updates).map(drop)
+    }
+}
+
+fn keep_dropped(git: &Git, before: &Snapshot, now: &BTreeMap<String, String>, time: &str) -> Result<Option<String>> {
+    let is_local = |name: &str| !name.starts_with("refs/remotes/");
+    let moved = before.tips.iter().filter(|(name, id)| now.get(*name) != Some(id) && is_local(name));
+    let ids = || moved.clone().map(|(_, id)| id);
+    let local = now.iter().filter(|(name, _)| is_local(name)).map(|(_, id)| id);
+    let dropped: HashSet<_> = commits(git, ids(), local, &[])?.into_iter().collect();
+    let left_behind = ids().filter(|id| dropped.contains(*id));
+    let gone: HashSet<_> = commits(git, left_behind, now.values(), &["--not", "--reflog"])?.into_iter().collect();
+    // An annotated tag is no commit, so it is in neither set.
+    let is_lost = |name: &str, id: &String| {
+        gone.contains(id) || (name.starts_with("refs/tags/") && !now.values().any(|it| it == id))
+    };
+
+    // After an amend or a rebase git's own reflog has the old commits, but a run can rewrite that.
+    let recent: BTreeSet<&String> = ids().filter(|id| dropped.contains(*id) && !gone.contains(*id)).collect();
+    if !recent.is_empty() {
+        // It ends on the empty tree, so that `git log --all` shows none of them.
+        let empty = git.lines(&["hash-object", "-w", "-t", "tree", "--stdin"], "")?;
+        let steps = recent.into_iter().chain(&empty).flat_map(|id| ["start\nupdate ", RECENT, " ", id, "\ncommit\n"]);
+        update_refs(git, &steps.collect::<String>())?;
+    }
+
+    let lost: Vec<_> = moved.clone().filter(|(name, id)| is_lost(name, id)).collect();
     let Some((first, _)) = lost.first() else { return Ok(None) };
-    let place = format!("refs/agsh/{time}");
-    let mut updates = String::new();
+    let (place, mut updates) = (format!("refs/agsh/{time}"), String::new());
     for (name, id) in &lost {
         let _ = writeln!(updates, "update {place}/{} {id}", name.trim_start_matches("refs/"));
     }
-    git.lines(&["update-ref", "--stdin"], &updates)?;
+    update_refs(git, &updates)?;
     let others = if lost.len() > 1 { format!(" and {} more", lost.len() - 1) } else { String::new() };
-    Ok(Some(format!("the run dropped {first}{others} in {}; that history is kept under {place}", work_tree.display())))
+    let work_tree = git.repository.work_tree.display();
+    Ok(Some(format!("the run dropped {first}{others} in {work_tree}; that history is kept under {place}")))
 }

@@ -114,14 +114,13 @@ impl Objects {
             let text = String::from_utf8_lossy(&object.content);
             for (key, value) in text.lines().take_while(|line| !line.is_empty()).filter_map(|line| line.split_once(' '))
             {
-                match key {
-                    "parent" | "object" => pending.push_back(value.into()),
-                    "tree" if !distrusted.contains(&id) => {
-                        if self.find(value, path, &mut lookups).is_some_and(|entry| wanted(&entry)) {
-                            return true;
-                        }
-                    }
-                    _ => {}
+                if ["parent", "object"].contains(&key) {
+                    pending.push_back(value.into());
+                } else if key == "tree"
+                    && !distrusted.contains(&id)
+                    && self.find(value, path, &mut lookups).is_some_and(|it| wanted(&it))
+                {
+                    return true;
                 }
             }
         }

@@ -44,8 +44,14 @@ impl Conditions {
 }
 
 impl Effect {
-    pub fn directory_only() -> Self {
-        Self { conditions: Conditions::DIRECTORY_ONLY, ..Self::default() }
+    /// Of a name that leads to what a rule of this kind protects. git may restore a link there, as it may the file.
+    pub fn on_the_way_to(kind: Kind) -> Self {
+        let vetted = if kind == Kind::RestoreOnly { Conditions::VETTED } else { Conditions::default() };
+        Self { conditions: Conditions::DIRECTORY_ONLY.with(vetted), ..Self::default() }
+    }
+
+    pub fn is_on_the_way(self) -> bool {
+        self.conditions.contains(Conditions::DIRECTORY_ONLY)
     }
 
     pub fn of(kind: Kind) -> Self {
@@ -122,7 +128,7 @@ impl BitOrAssign for Effect {
     }
 }
 
-/// Whether the names on the way to a rule of this kind are [`Effect::directory_only`].
+/// Whether the names on the way to a rule of this kind are [`Effect::on_the_way_to`] it.
 pub fn guards_the_way(kind: Kind) -> bool {
     matches!(kind, Kind::Deny | Kind::DenyWrite | Kind::Vetted | Kind::RestoreOnly | Kind::NoRemove)
 }

@@ -56,7 +56,8 @@ pub(super) fn hits<'a>(sealed: &'a Sealed, subject: &Subject) -> Vec<Hit<'a>> {
         let out_of_reach = if in_private { Reach::Host } else { Reach::Private };
         if (matched || on_the_way) && Reach::of(pattern, list, sealed) != out_of_reach && !list.lifts(pattern, subject)
         {
-            let effects = [matched.then(|| Effect::of(list.kind)), on_the_way.then(Effect::directory_only)];
+            let effects =
+                [matched.then(|| Effect::of(list.kind)), on_the_way.then(|| Effect::on_the_way_to(list.kind))];
             hits.extend(effects.into_iter().flatten().map(|effect| Hit { list, rule, effect }));
         }
     }
@@ -120,7 +121,10 @@ impl Judge {
         for list in self.sealed.lists.iter().filter(|list| list.author == Author::Manifest && list.kind.grants()) {
             let (_, _, right) = kind_granting(Effect::of(list.kind).granted);
             let cancels = |hit: &Hit| {
-                let is_vetted = list.kind == Kind::Write && hit.effect.conditions.contains(Conditions::VETTED);
+                let is_vetted = list.kind == Kind::Write
+                    && matches!(hit.list.kind, Kind::RestoreOnly | Kind::Vetted)
+                    && !hit.effect.is_on_the_way()
+                    && !hit.rule.text.ends_with("/.git");
                 hit.list.author != Author::Manifest && (hit.effect.denied.intersects(right) || is_vetted)
             };
             for rule in list.rules.iter().filter(|rule| !rule.origin.starts_with("policies/")) {
@@ -293,7 +297,8 @@ fn restriction<'a>(hits: &[Hit<'a>], missing: Rights) -> Option<Cause<'a>> {
     if !is_granted {
         return None;
     }
-    if let Some(hit) = under(Conditions::VETTED, Rights::WRITE) {
+    let is_vetted = |hit: &Hit| hit.effect.conditions.contains(Conditions::VETTED) && !hit.effect.is_on_the_way();
+    if let Some(hit) = firmest(hits, is_vetted).filter(|_| missing.contains(Rights::WRITE)) {
         return Some(if hit.list.kind == Kind::Vetted { Cause::Vetted(hit) } else { Cause::Denied(hit) });
     }
     let kept = under(Conditions::WRITE_ONCE, CHANGE).or_else(|| under(Conditions::NO_REMOVE, Rights::REMOVE));

@@ -342,7 +342,7 @@ mod tests {
                     assert_eq!(links.trusted(&pattern).as_ref(), Some(&pattern));
                     let Pattern::Path(literal) = Pattern::literal(&pattern.split().unwrap().0) else { panic!() };
                     let mut targets = Vec::new();
-                    links.find_targets(&literal, &top, &[], &mut targets);
+                    links.find_targets(&literal, std::slice::from_ref(&top), &[], &mut targets);
                     assert_eq!(targets, [], "{pattern}");
                 }
             }

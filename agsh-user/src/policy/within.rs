@@ -117,11 +117,13 @@ impl Walk for Pair {
         })
     }
 
-    /// Writing a file includes having it vetted. In its own private directory a run harms nobody by writing.
+    /// A grant to write a file includes having it vetted. In its own private directory a run harms nobody by writing.
     fn excess(&self, [inner, outer]: Self::State) -> Rights {
         let inner = self.0[0].effect(inner);
-        let allowed = self.0[1].effect(outer).rights() | inner.tolerated;
-        let allowed = if allowed.contains(Rights::WRITE) { allowed | Rights::VETTED } else { allowed };
+        let outer = self.0[1].effect(outer);
+        let allowed = outer.rights() | inner.tolerated;
+        let allowed =
+            if (outer.declared() | allowed).contains(Rights::WRITE) { allowed | Rights::VETTED } else { allowed };
         let excess = inner.rights().without(allowed);
         if excess.contains(Rights::VETTED) { excess | Rights::WRITE } else { excess }
     }

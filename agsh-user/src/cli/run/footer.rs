@@ -57,10 +57,11 @@ pub fn show(home: &Home, runs: &[RunId], limits: &Limits, ending: Option<Ending>
     }
 }
 
-/// Programs often go on after such a denial, and their work is then not all there. They work around a refused rename or
-/// link by copying.
+/// Programs often go on after such a denial, and their work is then not all there. They work around a refused rename,
+/// link or ACL.
 fn left_a_file_unwritten(denial: &Denial) -> bool {
-    let is_worked_around = denial.rule == BUILT_IN && ["rename", "link"].contains(&denial.action.as_str());
+    let is_worked_around =
+        denial.rule == BUILT_IN && ["rename", "link", "set_attributes"].contains(&denial.action.as_str());
     denial.operation == "write" && denial.rule != NO_RULE && !is_worked_around
 }
 

@@ -28,7 +28,9 @@ impl History {
             // A run may be just what the user wants for mending a broken repository. It then restores no guarded file.
             match Watch::begin(git) {
                 Ok((watch, notes)) => {
-                    notes.iter().for_each(|note| complain(note));
+                    for note in notes {
+                        complain(&note);
+                    }
                     watches.push(watch);
                 }
                 Err(error) => complain(&format!("warning: the refs from before the run are not noted: {error}")),

@@ -189,7 +189,11 @@ impl Dfa {
                 may_grant |= clause.effect.granted;
             }
         }
-        nodes.retain(|&node| nfa.nodes[node as usize].leads_to & live != 0);
+        // A mark that every longer path has needs only its tail, and no other way to it.
+        nodes.retain(|&node| {
+            let node = &nfa.nodes[node as usize];
+            node.leads_to & live & if node.is_tail { Marks::MAX } else { !certain } != 0
+        });
 
         let ids = self.ids.entry(settled).or_default();
         if let Some(&id) = ids.get(nodes.as_slice()) {

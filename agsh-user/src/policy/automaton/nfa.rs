@@ -151,7 +151,7 @@ impl Nfa {
             let above = if list.is_carved_only_from_above() { carved } else { 0 };
             let clause = Clause { effect, unless, above, reach: reach(pattern) };
             let mark = self.mark(clause)?;
-            let guard = Clause { effect: Effect::directory_only(), ..clause };
+            let guard = Clause { effect: Effect::on_the_way_to(list.kind), ..clause };
             let on_the_way = if guards_the_way(list.kind) { self.mark(guard)? } else { 0 };
             self.add(pattern, mark, !list.kind.is_exact(), on_the_way)?;
         }

@@ -2,17 +2,18 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt as _;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use agsh_common::rights::Rights;
 
 use super::redact::without_userinfo;
 use super::{Found, entries, found_rule, is_device};
 use crate::git::{ADDED_BY_A_RUN, NAMED_REPOSITORY, Repository, config, read_small};
+use crate::os::path::normalize;
 use crate::policy::error::Error;
 use crate::policy::judge::hits;
-use crate::policy::pattern::Subject;
-use crate::policy::rules::Kind;
+use crate::policy::pattern::{Part, Pattern, Subject};
+use crate::policy::rules::{Author, Kind, Rule};
 use crate::text;
 
 /// git itself follows includes ten deep.
@@ -102,8 +103,8 @@ pub fn guard(found: &mut Found, repositories: &[Repository]) -> Result<Settings,
     for (index, Repository { git_dir, work_tree, .. }) in repositories.iter().enumerate() {
         let excludes = reader.excludes.clone();
         reader.read(&git_dir.join("config"), &[work_tree], false)?;
-        let worktrees = entries(&git_dir.join("worktrees"), MAX_WORKTREES).into_iter().map(|(path, _)| path);
-        for directory in worktrees.chain([git_dir.clone()]) {
+        let linked = entries(&git_dir.join("worktrees"), MAX_WORKTREES).into_iter().map(|(path, _)| path);
+        for directory in linked.chain([git_dir.clone()]) {
             reader.read(&directory.join("config.worktree"), &[work_tree], false)?;
         }
         let own = reader.take_own_remotes();
@@ -131,7 +132,7 @@ impl Reader<'_, '_> {
         };
         let text = match read_small(&real) {
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => return Ok(()),
-            read => read.map_err(|error| unusable(&error.to_string()))?,
+            result => result.map_err(|error| unusable(&error.to_string()))?,
         };
         let entries =
             config::parse(&text).ok_or_else(|| unusable("the file does not parse; see `git config --list`"))?;
@@ -176,9 +177,13 @@ impl Reader<'_, '_> {
                     self.excludes = named;
                 }
             } else if ["core.hookspath", "init.templatedir"].contains(&&*key) && !value.is_empty() {
-                work_trees.iter().for_each(|work_tree| self.directory(&key, value, work_tree, is_users));
+                for work_tree in work_trees {
+                    self.directory(&key, value, work_tree, is_users);
+                }
             } else if section == "pager" || (section != "submodule" && COMMANDS.split(' ').any(|known| known == name)) {
-                work_trees.iter().for_each(|work_tree| self.command(&key, value, work_tree));
+                for work_tree in work_trees {
+                    self.command(&key, value, work_tree);
+                }
             }
         }
         Ok(())
@@ -203,9 +208,21 @@ impl Reader<'_, '_> {
     }
 
     fn protect(&mut self, path: &Path, key: &str) {
-        let key: String = text::printable(key).chars().take(200).collect();
-        let reason = format!("git's setting {key} names it, so it acts later, outside the sandbox");
-        self.found.protect(path, &found_rule(&crate::os::path::normalize(path), &reason));
+        self.found.protect(path, &rule_for(path, key));
+    }
+
+    /// A relative path counts in each work tree, also in one that the run adds, and `git status` enters those.
+    fn protect_everywhere(&mut self, relative: &Path, key: &str) {
+        let workspace = self.found.sealed.workspace.clone();
+        let is_plain = relative.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        let is_in_the_home = relative.starts_with("~") || relative.starts_with("$HOME");
+        if is_plain && !is_in_the_home && self.found.declared(&workspace).contains(Rights::WRITE) {
+            let names =
+                relative.iter().filter(|name| *name != ".").map(|name| Part::Literal(name.to_string_lossy().into()));
+            let pattern =
+                Pattern::beneath(&workspace, &std::iter::once(Part::AnyDepth).chain(names).collect::<Vec<_>>());
+            self.found.add((Kind::RestoreOnly, Author::Found), &rule_for(relative, key), pattern);
+        }
     }
 
     /// The grant follows the user's links, so no run may be able to put one there.
@@ -219,6 +236,13 @@ impl Reader<'_, '_> {
     fn directory(&mut self, key: &str, value: &[u8], work_tree: &Path, is_users: bool) {
         let named = self.locate(value, work_tree);
         let Some((real, _)) = self.found.links.way(&named).filter(|(real, _)| !is_device(real)) else { return };
+        // A plain name such as `hooks` is also that of many directories of source code.
+        let relative = Path::new(OsStr::from_bytes(value));
+        if relative.iter().count() > 1 || relative.file_name().is_some_and(|name| name.as_bytes().starts_with(b".")) {
+            self.protect_everywhere(relative, key);
+        } else {
+            HOOKS.split(' ').for_each(|hook| self.protect_everywhere(&relative.join(hook), key));
+        }
         if work_tree.starts_with(&real) || self.home.starts_with(&real) {
             return HOOKS.split(' ').for_each(|hook| self.protect(&named.join(hook), key));
         }
@@ -235,9 +259,15 @@ impl Reader<'_, '_> {
             let is_a_path = word.contains(&b'/') && !word.contains(&b' ') && !path.is_dir();
             if !word.is_empty() && (is_a_path || path.is_file()) {
                 self.protect(&path, key);
+                self.protect_everywhere(Path::new(OsStr::from_bytes(word)), key);
             }
         }
     }
+}
+
+fn rule_for(path: &Path, key: &str) -> Rule {
+    let key: String = text::printable(key).chars().take(200).collect();
+    found_rule(&normalize(path), &format!("git's setting {key} names it, so it acts later, outside the sandbox"))
 }
 
 /// Whether a path in a setting is the same in every repository.

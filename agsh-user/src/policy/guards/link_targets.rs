@@ -7,7 +7,6 @@ use agsh_common::rights::Rights;
 
 use super::scan::Scan;
 use super::{Found, entries, is_device};
-use crate::policy::effect::Effect;
 use crate::policy::judge::hits;
 use crate::policy::pattern::{Pattern, Subject};
 use crate::policy::rules::{Author, Kind, List, Rule};
@@ -53,8 +52,7 @@ pub fn guard(found: &mut Found, scan: &Scan) {
     for path in scan.restricted.iter().chain(&scan.links) {
         let hits = hits(found.sealed, &Subject::path(path));
         let guard = hits.iter().find(|hit| hit.list.author.is_guard() && hit.list.kind == Kind::RestoreOnly);
-        let Some((rule, is_on_the_way)) = guard.map(|hit| (hit.rule.clone(), hit.effect == Effect::directory_only()))
-        else {
+        let Some((rule, is_on_the_way)) = guard.map(|hit| (hit.rule.clone(), hit.effect.is_on_the_way())) else {
             continue;
         };
         if is_on_the_way {

@@ -22,7 +22,7 @@ pub use self::survey::{StandIn, Survey};
 use super::document::Body;
 use super::effect::Effect;
 use super::error::Error;
-use super::judge::hits;
+use super::judge::{Hit, hits};
 use super::links::Links;
 use super::pattern::{Pattern, Places, Subject};
 use super::rules::{Author, Kind, List, Rule};
@@ -181,7 +181,17 @@ pub(super) fn add(
     secrets::hide(&mut found, secret_names, &scan, &settings.files, &repositories);
     found.apply();
     sealed.survey.remotes = settings.remotes;
-    sealed.survey.complete(&workspace, scan, repositories, &settings.ignored);
+    // What the manifest only keeps from being written, git can still add.
+    let is_untouchable = |path: &&PathBuf| {
+        let is_firm = |hit: &Hit| {
+            hit.list.kind == Kind::Deny || (hit.list.author != Author::Manifest && hit.list.kind.restricts())
+        };
+        hits(sealed, &Subject::path(path)).iter().any(|hit| is_firm(hit) && !hit.effect.is_on_the_way())
+    };
+    let hidden = sealed.survey.stand_ins.iter().map(|stand_in| &stand_in.path);
+    let untouchable: Vec<PathBuf> =
+        scan.restricted.iter().chain(&scan.secrets).chain(hidden).filter(is_untouchable).cloned().collect();
+    sealed.survey.complete(&workspace, scan, &untouchable, repositories, &settings.ignored);
     sealed.reach_repositories(settings.urls.iter().map(String::as_str))
 }
 
@@ -274,7 +284,7 @@ impl Found<'_> {
         let mut bytes = 0;
         for path in &scan.restricted {
             let hits = hits(self.sealed, &Subject::path(path));
-            let guard = hits.iter().find(|hit| hit.list.kind == Kind::RestoreOnly);
+            let guard = hits.iter().find(|hit| hit.list.kind == Kind::RestoreOnly && !hit.effect.is_on_the_way());
             let Some((list, rule)) = guard.map(|hit| (hit.list.clone(), hit.rule.clone())) else { continue };
             bytes += path.as_os_str().len() - self.sealed.workspace.as_os_str().len();
             if bytes > MAX_BYTES {

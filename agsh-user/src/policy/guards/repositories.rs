@@ -66,7 +66,9 @@ pub fn guard(
     modules.dedup();
     for directory in modules.iter().take(MAX_WITH_SUBMODULES) {
         let closed = lists.iter_mut().find(|list| list.kind == Kind::DenyWrite);
-        closed.into_iter().for_each(|list| list.carve_outs.push(Rule::built_in(directory, "it has rules of its own")));
+        if let Some(list) = closed {
+            list.carve_outs.push(Rule::built_in(directory, "it has rules of its own"));
+        }
         add_group(&mut lists, SUBMODULES, directory, places)?;
     }
     let rest = git_dirs.iter().skip(MAX_REPOSITORIES).filter_map(|git_dir| git_dir.strip_prefix(places.workspace).ok());
@@ -82,10 +84,34 @@ pub fn guard(
         .take(MAX_REPOSITORIES)
     {
         let rule = found_rule(bare, "git takes this directory for a repository, and obeys its settings and hooks");
-        ["config", "hooks", "commondir"].into_iter().for_each(|name| found.protect(&bare.join(name), &rule));
+        for name in ["config", "hooks", "commondir"] {
+            found.protect(&bare.join(name), &rule);
+        }
     }
     repositories.truncate(2 * MAX_REPOSITORIES);
+    for (index, repository) in repositories.iter().enumerate() {
+        keep_in_place(found, repository, index == 0);
+    }
     Ok(repositories)
+}
+
+/// Otherwise a run could put a repository of its own in this one's place, with other remotes and no hooks. A linked
+/// worktree inside the workspace may be removed.
+fn keep_in_place(found: &mut Found, Repository { work_tree, git_dir, own_dir }: &Repository, is_first: bool) {
+    const REASON: &str = "git would then use another repository here, with other remotes and no hooks";
+    let (dot_git, own) = (work_tree.join(".git"), found.sealed.workspace.join(".git"));
+    let mut kept = Vec::new();
+    if dot_git != *git_dir && (is_first || own_dir == git_dir) {
+        kept.extend([(Kind::NoRemove, dot_git), (Kind::NoRemove, git_dir.join("HEAD"))]);
+    }
+    if !work_tree.starts_with(&found.sealed.workspace) {
+        kept.push((Kind::DenyWrite, own));
+    }
+    for (kind, path) in kept {
+        if found.declared(&path).contains(Rights::WRITE) {
+            found.add((kind, Author::Found), &found_rule(&path, REASON), Pattern::literal(&path));
+        }
+    }
 }
 
 /// Adds the rules of a group that are about `git_dir`.

@@ -9,9 +9,8 @@ use foldhash::HashSet;
 
 use super::entries;
 use super::survey::MAX_RESTRICTED;
-use crate::policy::effect::Effect;
 use crate::policy::glob::Glob;
-use crate::policy::judge::hits;
+use crate::policy::judge::{Hit, hits};
 use crate::policy::pattern::{Part, Pattern, Subject};
 use crate::policy::rules::{Kind, List, Rule};
 use crate::policy::sealed::Sealed;
@@ -19,8 +18,10 @@ use crate::text;
 
 /// Directory entries, nearest the top first. That many take about a fifth of a second.
 const MAX_ENTRIES: usize = 200_000;
-/// A directory with one of these is a build's output or a Python environment.
-const GENERATED: [&str; 2] = ["CACHEDIR.TAG", "pyvenv.cfg"];
+/// A directory with one of these names and one of these files is a build's output or a Python environment. The file
+/// alone would not do: a run can put one anywhere, but cannot rename a directory in which something was found.
+const GENERATED_NAMES: [&str; 6] = ["target", ".venv", "venv", "env", ".env", ".mypy_cache"];
+const GENERATED_FILES: [&str; 2] = ["CACHEDIR.TAG", "pyvenv.cfg"];
 
 /// Each list has the paths nearest the top first.
 #[derive(Default)]
@@ -63,7 +64,9 @@ impl Scan {
             }
             let has = |name: &str| listed.iter().any(|(path, _)| last_name(path) == name.as_bytes());
             let is_bare = has("HEAD") && has("objects") && has("refs");
-            let descends = directory == *workspace || !(is_bare || GENERATED.into_iter().any(has));
+            let is_generated =
+                GENERATED_NAMES.iter().any(|name| directory.ends_with(name)) && GENERATED_FILES.into_iter().any(has);
+            let descends = directory == *workspace || !(is_bare || is_generated);
             scan.work_trees.extend(has(".git").then(|| directory.clone()));
             scan.bare.extend(is_bare.then(|| directory.clone()));
             for (path, kind) in listed {
@@ -92,22 +95,23 @@ impl Scan {
             self.secrets.push(path.into());
         }
         // A vetted name can be a directory like any other.
-        let is_restricted = restricting.any(|hit| {
-            hit.effect != Effect::directory_only()
-                && !(hit.list.kind == Kind::Vetted && kind.is_dir())
-                && hit.effect.denied != Rights::UNIX
-        });
+        let is_open = |hit: &Hit| hit.effect.is_on_the_way() || (hit.list.kind == Kind::Vetted && kind.is_dir());
+        let is_restricted = restricting.any(|hit| !is_open(hit) && hit.effect.denied != Rights::UNIX);
         if is_restricted && path.to_str().is_some() {
             self.restricted.push(path.into());
         }
         is_restricted
     }
 
+    pub fn is_complete(&self) -> bool {
+        self.stopped_at.is_none()
+    }
+
     pub fn warning(&self) -> Option<String> {
         let directory = text::from_os(self.stopped_at.as_ref()?);
         Some(format!(
             "stopped looking for secret files and links at {directory}, after {MAX_ENTRIES} files or {MAX_RESTRICTED} \
-             finds. Deeper ones are guarded only by name; start in a smaller directory to cover them"
+             finds. Deeper secret files are denied by name, and their links are not followed; start in a smaller directory to cover them"
         ))
     }
 }

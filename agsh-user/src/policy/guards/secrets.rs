@@ -11,7 +11,7 @@ use super::survey::{MAX_STAND_IN_BYTES, MAX_STAND_INS, StandIn};
 use super::{Found, found_rule};
 use crate::git::objects::{Object, Objects, is_blob};
 use crate::git::{Git, Repository, read_small};
-use crate::policy::pattern::{Part, Pattern, Subject};
+use crate::policy::pattern::{Pattern, Subject};
 use crate::policy::rules::{Author, Kind, List, Rule};
 use crate::policy::validate::check_path;
 
@@ -23,8 +23,8 @@ pub fn hide(found: &mut Found, names: Vec<List>, scan: &Scan, settings: &[PathBu
     found.apply();
     let mut index = Index { repositories, open: None };
     let mut candidates: Vec<(PathBuf, Kind, Rule)> = Vec::new();
-    let named = names.iter().flat_map(List::patterns).filter_map(Pattern::as_literal).filter(|path| path.exists());
-    for path in scan.secrets.iter().cloned().chain(named) {
+    let elsewhere = names.iter().flat_map(List::patterns).filter_map(Pattern::as_literal).filter(|path| path.exists());
+    for path in scan.secrets.iter().cloned().chain(elsewhere) {
         let subject = Subject::path(&path);
         let rules = names.iter().flat_map(|list| list.rules.iter().map(move |rule| (list.kind, rule)));
         let mut matching =
@@ -61,24 +61,13 @@ pub fn hide(found: &mut Found, names: Vec<List>, scan: &Scan, settings: &[PathBu
         }
     }
 
-    // These names are denied also if they are made later. A new worktree has the tracked ones again, further down.
-    for mut list in names.into_iter().filter(|list| list.kind == Kind::Deny) {
+    // Some names are denied also if they are made later, and all are where the scan did not get to.
+    let is_denied_by_name = |list: &List| list.kind == Kind::Deny || (list.kind == Kind::Secret && !scan.is_complete());
+    for mut list in names.into_iter().filter(is_denied_by_name) {
         let covered = ordinary.iter().filter(|path| list.patterns().any(|it| it.compare(&Subject::path(path)).exact));
-        let patterns = covered.filter_map(|path| {
-            let Pattern::Path(rest) = Pattern::literal(path.strip_prefix(&found.sealed.workspace).ok()?) else {
-                return None;
-            };
-            let anywhere = [&[Part::AnyDepth], rest.as_slice()].concat();
-            Some(Pattern::beneath(&found.sealed.workspace, if path.is_dir() { &rest } else { &anywhere }))
-        });
-        let patterns: Vec<Pattern> = patterns.collect();
-        list.carve_outs.push(Rule {
-            origin: "built-in".into(),
-            text: "!tracked files".into(),
-            patterns,
-            ..Rule::default()
-        });
-        found.sealed.lists.push(list);
+        let carve_outs: Vec<Rule> = covered.map(|path| found_rule(path, "it holds no secret")).collect();
+        list.carve_outs.extend(carve_outs);
+        found.sealed.lists.push(List { kind: Kind::Deny, ..list });
     }
 }
 

@@ -64,7 +64,14 @@ impl Survey {
     }
 
     /// `users_own` is the user's own list of names for git to ignore, which the new one takes the place of.
-    pub(super) fn complete(&mut self, workspace: &Path, scan: Scan, repositories: Vec<Repository>, users_own: &str) {
+    pub(super) fn complete(
+        &mut self,
+        workspace: &Path,
+        scan: Scan,
+        untouchable: &[PathBuf],
+        repositories: Vec<Repository>,
+        users_own: &str,
+    ) {
         self.restricted = scan.restricted;
         if let Some(top) = repositories.first().map(|first| &first.work_tree).filter(|top| workspace.starts_with(top)) {
             let line = |path: &Path| Some(ignore_pattern(path.strip_prefix(top).ok()?));
@@ -74,7 +81,10 @@ impl Survey {
                 lines.extend(step.parent().and_then(line).map(|parent| format!("{parent}/*")));
                 lines.extend(line(step).map(|step| format!("!{step}")));
             }
-            lines.extend(self.restricted.iter().chain(&scan.secrets).filter_map(|path| line(path)));
+            for path in untouchable {
+                // `git add` complains of a tracked file whose directory is ignored.
+                lines.extend(line(path).map(|it| if path.is_dir() { format!("{it}/**\n!{it}/**/") } else { it }));
+            }
             if !lines.is_empty() {
                 self.ignored = format!("{users_own}\n{}\n", lines.join("\n"));
             }

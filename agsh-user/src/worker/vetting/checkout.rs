@@ -13,7 +13,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use super::directory::Directory;
-use super::filter::{CHECKOUT_FD, Operation};
+use super::filter::{CHECKOUT_FD, Operation, subcommand};
 use super::journal::{Journal, put};
 use super::trust::{Content, Trust};
 use super::view::{Place, View, done};
@@ -54,6 +54,10 @@ impl Checkouts {
             self.all.retain(|checkout| !checkout.process.has_ended());
             if self.all.len() == MAX_CHECKOUTS {
                 self.all.pop_front();
+            }
+            // It leaves a right tree even if it cannot remove a file, and says so.
+            if subcommand(thread).first().is_some_and(|command| command == "clean") {
+                return None;
             }
             let process = PidFd::open(thread).ok()?;
             self.all.push_back(Checkout {
@@ -107,8 +111,9 @@ impl Checkouts {
                 let is_open = rights.contains(Rights::WRITE_DIR);
                 (!is_open).then(|| self.try_as_the_run(view, thread, &path, || directory.make_directory(name)))
             }
-            Operation::Rmdir if view.is_vetted(&path) => {
-                Some(done(view.change(directory, |it| it.remove_directory(name))))
+            Operation::Rmdir => {
+                checkout.journal.note_removed_directory(path.clone());
+                view.is_vetted(&path).then(|| done(view.change(directory, |it| it.remove_directory(name))))
             }
             _ => None,
         }

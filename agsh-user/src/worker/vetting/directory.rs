@@ -108,6 +108,10 @@ impl Directory {
         file.set_permissions(Permissions::from_mode(mode))
     }
 
+    pub fn move_to(&self, name: &OsStr, other: &Self, new_name: &OsStr) -> io::Result<()> {
+        Ok(renameat(&self.fd, name, &other.fd, new_name)?)
+    }
+
     pub fn link(&self, name: &OsStr, target: &Path) -> io::Result<()> {
         Ok(symlinkat(target, &self.fd, name)?)
     }

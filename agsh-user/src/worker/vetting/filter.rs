@@ -124,6 +124,19 @@ impl Request {
     }
 }
 
+/// The words of a git process's command line, from its subcommand on.
+pub fn subcommand(git: Pid) -> Vec<String> {
+    let line = std::fs::read(format!("/proc/{git}/cmdline")).unwrap_or_default();
+    let line = String::from_utf8_lossy(&line);
+    let mut words = line.split_terminator('\0').skip(1).peekable();
+    while let Some(option) = words.next_if(|word| word.starts_with('-')) {
+        if ["-C", "-c", "--git-dir", "--work-tree"].contains(&option) {
+            words.next();
+        }
+    }
+    words.map(Into::into).collect()
+}
+
 fn read_path(thread: Pid, address: u64) -> Option<PathBuf> {
     let address = usize::try_from(address).ok()?;
     let mut buffer = [0; PAGE];

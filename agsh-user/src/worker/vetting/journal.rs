@@ -16,6 +16,7 @@ const MAX_STEPS: usize = 500_000;
 enum Step {
     Made(PathBuf),
     MadeDirectory(PathBuf),
+    RemovedDirectory(PathBuf),
     Removed(PathBuf, Content),
     RemovedLarge(PathBuf, File, u32),
 }
@@ -36,6 +37,13 @@ impl Journal {
 
     pub fn note_made_directory(&mut self, path: PathBuf) {
         self.push(Step::MadeDirectory(path));
+    }
+
+    /// git may be about to remove it, if it is empty.
+    pub fn note_removed_directory(&mut self, path: PathBuf) {
+        if path.is_dir() {
+            self.push(Step::RemovedDirectory(path));
+        }
     }
 
     /// Keeps what is at `place`, which is about to be removed, and returns it if it is small.
@@ -91,6 +99,7 @@ impl Journal {
                 Step::MadeDirectory(path) => {
                     remove(view, &path, true).or_else(|error| tolerate(error, ErrorKind::DirectoryNotEmpty))
                 }
+                Step::RemovedDirectory(path) => make_room(view, &path.join("entry")).map(drop),
                 Step::Removed(path, content) => make_room(view, &path).and_then(|place| put(view, &place, &content)),
                 Step::RemovedLarge(path, mut old, mode) => make_room(view, &path)
                     .and_then(|place| io::copy(&mut old, &mut place.directory.new_file(&place.name, mode)?).map(drop)),

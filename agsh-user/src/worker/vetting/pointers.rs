@@ -67,7 +67,10 @@ impl Pointers {
         // git trims the line's end, and would then go to another directory than the one that is judged here.
         let is_plain = !own.as_os_str().as_bytes().iter().any(u8::is_ascii_control);
         let is_protected = !SENSITIVE.iter().any(|name| view.may_write(&own.join(name)));
-        if back_pointer != line(b"", &place.path()) || !is_plain || !is_protected {
+        // Any other name could be replaced by a link afterwards.
+        let git_dir = own.parent()?.parent()?;
+        let stays = git_dir.ends_with(".git") || view.repositories().iter().any(|known| known.git_dir == git_dir);
+        if !stays || back_pointer != line(b"", &place.path()) || !is_plain || !is_protected {
             return None;
         }
         write_instead(place, &line(b"gitdir: ", own))

@@ -10,6 +10,7 @@ use std::path::Path;
 use agsh_common::rights::Rights;
 use nix::unistd::Pid;
 
+use super::filter::subcommand;
 use super::view::{Place, View};
 use crate::git::config::Entry;
 use crate::git::{ADDED_BY_A_RUN, NAMED_REPOSITORY};
@@ -87,14 +88,16 @@ pub fn vet(view: &View, place: &Place, present: &[Entry], proposed: &[Entry]) ->
 
 /// Whether the process is a `git remote remove` of one of the user's own, in the workspace's repository.
 pub fn is_removing_the_users(view: &View, git: Pid) -> bool {
-    let line = std::fs::read(format!("/proc/{git}/cmdline")).unwrap_or_default();
-    let words: Vec<&[u8]> = line.split(|&byte| byte == 0).collect();
     let is_there = || {
         std::fs::read_link(format!("/proc/{git}/cwd")).ok().as_ref()
             == view.repositories().first().map(|it| &it.work_tree)
     };
-    let removes = |words: &[&[u8]]| matches!(words, [b"remote", b"remove" | b"rm", name] if view.remotes().any(|own| own.as_bytes() == *name));
-    words.windows(3).any(removes) && is_there()
+    let words = subcommand(git);
+    let [command, action, name] = words.as_slice() else { return false };
+    command == "remote"
+        && ["remove", "rm"].contains(&action.as_str())
+        && view.remotes().any(|own| own == name)
+        && is_there()
 }
 
 fn value(entry: &Entry) -> &str {

@@ -19,7 +19,7 @@ use crate::sys::notify::Answer;
 /// The names that other programs than git may need the worker for.
 const VETTED_NAMES: [&[u8]; 6] = [b"config", b"config.worktree", b"git-rebase-todo", b"gitdir", b".git", b"commondir"];
 /// In a git directory, the names that not even git removes.
-const NEVER_REMOVED: [&str; 3] = ["HEAD", "packed-refs", "index"];
+const NEVER_REMOVED: [&str; 4] = ["HEAD", "packed-refs", "index", "config"];
 
 pub struct Vetter {
     view: View,
@@ -92,12 +92,31 @@ impl Vetter {
         is_known || rights.contains(Rights::WRITE | Rights::VETTED) || path.iter().any(|name| name == ".git")
     }
 
+    /// Objects, and the refs that agsh keeps. git is told that it has removed or replaced one, so that `git gc` goes on.
+    fn stays(&self, place: &Place) -> bool {
+        let (path, rights) = (place.path(), self.view.rights(&place.path()));
+        let is_agshs = path.ancestors().any(|above| above.ends_with("refs/agsh")) && !rights.contains(Rights::WRITE);
+        rights.is_write_once() || is_agshs
+    }
+
     fn rename(&mut self, thread: Pid, from: &Path, to: &Place, is_git: bool) -> Option<Answer> {
         if to.name == "index" {
             self.checkouts.end(thread);
         }
-        // A pack is named for its content, so the one that is there already is as good.
-        let is_there = || self.view.rights(&to.path()).is_write_once() && to.directory.file(&to.name).is_ok();
+        // `git branch --move` takes the reflog along. The kernel still refuses a new name with more rights.
+        if is_git && from.iter().any(|name| name == "logs") {
+            let (parent, name) = split(from);
+            let source = Directory::open(thread, None, parent).ok()?;
+            let is_a_log = |path: &Path| {
+                self.view.may_write(path)
+                    && !self.view.rights(path).is_write_once()
+                    && path.iter().any(|it| it == "logs")
+            };
+            let is_kept = !self.view.rights(&source.path.join(name)).contains(Rights::REMOVE);
+            let are_logs = is_a_log(&source.path.join(name)) && is_a_log(&to.path()) && source.file(name).is_ok();
+            return (is_kept && are_logs).then(|| done(source.move_to(name, &to.directory, &to.name)));
+        }
+        let is_there = || self.stays(to) && to.directory.file(&to.name).is_ok();
         let (parent, name) = split(from);
         let source = (is_git && is_there()).then(|| Directory::open(thread, None, parent).ok()).flatten()?;
         self.view
@@ -109,11 +128,12 @@ impl Vetter {
     fn change_data(&self, operation: &Operation, place: &Place, is_git: bool) -> Option<Answer> {
         let Place { directory, name } = place;
         let rights = self.view.rights(&place.path());
-        let is_kept = rights & (Rights::WRITE | Rights::REMOVE) == Rights::WRITE;
+        // Of the vetted names, only a removed worktree's pointer goes.
+        let is_data = rights.contains(Rights::WRITE) || (name == "commondir" && self.view.is_gits_own(&place.path()));
+        let is_kept = is_data && !rights.contains(Rights::REMOVE);
         let is_at_the_top = || directory.file("config".as_ref()).is_ok() && directory.path.join("objects").is_dir();
         match operation {
-            // `git gc` goes on, and the objects that it meant to drop stay.
-            Operation::Unlink if rights.is_write_once() => is_git.then_some(Answer::Return(Ok(()))),
+            Operation::Unlink if self.stays(place) => is_git.then_some(Answer::Return(Ok(()))),
             Operation::Unlink if is_kept && !(NEVER_REMOVED.iter().any(|kept| name == kept) && is_at_the_top()) => {
                 Some(done(directory.remove(name)))
             }
