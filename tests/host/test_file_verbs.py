@@ -165,14 +165,16 @@ def test_the_diff_of_an_edit_is_one_that_git_applies(mcp, tree):
     assert (copy / "a").read_text() == (mcp.workspace / "a").read_text() != before
 
 
-def test_edit_file_writes_in_place_where_a_new_file_would_differ(agsh, tree):
+def test_a_file_is_written_in_place_if_it_must_be_and_never_through_a_hard_link(agsh, tree):
     root = tree({"linked": "a", "only": "a"})
     os.link(root / "linked", root / "other")
+    os.link(root / "linked", root / "written")
     with Session(agsh, root, 'extends = ["reader"]\nfs.write = ["only"]') as mcp:
         mcp.result("edit_file", path="only", edits=edit("a", "b"))
     with Session(agsh, root) as mcp:
         mcp.result("edit_file", path="linked", edits=edit("a", "b"))
-    assert contents(root) == {"linked": b"b", "other": b"b", "only": b"b"}
+        mcp.result("write_file", path="written", content="c")
+    assert contents(root) == {"linked": b"b", "other": b"a", "only": b"b", "written": b"c"}
 
 
 @pytest.mark.parametrize(

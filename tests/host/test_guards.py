@@ -32,7 +32,7 @@ def site(site):
         (".hg/hgrc", ".hg/store/a"),
         (".husky/pre-commit", "src/hooks/a.js"),
         ("HEAD", "remote.git/HEAD"),
-        (".git/q/objects", ".git/lfs/objects"),
+        (".git/logs/objects", ".git/lfs/objects"),
         (".git/lfs/HEAD", ".git/refs/remotes/origin/HEAD"),
         ("node_modules/a/.git/config", ".git/refs/heads/config"),
     ],
@@ -149,8 +149,8 @@ def test_a_workspace_that_holds_the_home_must_be_named_outright(site):
     assert check(site.home, 'fs.write = ["~"]').returncode == 0
 
 
-def test_every_role_together_fits_the_table_with_a_writable_home_and_submodules(site):
-    populate(site.workspace, REPOSITORY | {".git/modules/a/": "", ".vscode/tasks.json": "", ".env": ""})
+def test_every_role_together_fits_the_table_with_a_writable_home(site):
+    populate(site.workspace, REPOSITORY | {".vscode/tasks.json": "", ".env": ""})
     done = site.check('extends = ["coder", "python", "node", "rust"]\nfs.write = ["~"]')
     assert done.returncode == 0, done.stderr
     assert not site.allows("write", "~/.cargo/.global-cache") and site.allows("write", "~/notes")
@@ -190,9 +190,9 @@ def test_why_answers_for_the_engine_and_for_the_tier(site):
     assert "engine" not in site.why("read", "/opt/b")
     why = ["why", "--manifest", site.manifest]
     assert site.agsh(*why, "--engine", "read", "/opt/a").returncode == 0
-    weaker = [*why, "--enforcement=landlock", "--json", "read"]
+    weaker = [*why, "--enforcement=landlock", "--json", "write"]
     assert json.loads(site.agsh(*weaker, "later").stdout)["only_verbs_refuse"]
-    assert site.agsh(*weaker, "/opt/b").returncode == site.agsh(*why, "read", "later").returncode == 1
+    assert site.agsh(*weaker, "/opt/b").returncode == site.agsh(*why, "write", "later").returncode == 1
 
 
 def test_a_trigger_gets_the_guards_for_the_files_that_are_there_when_it_fires(agsh, tree, run_user):

@@ -84,7 +84,7 @@ def test_requests_are_limited_in_number_and_in_rate(mcp):
 def test_what_no_approval_could_give_is_never_offered(agsh, tree):
     populate(agsh.config, {"host.toml": '[ceiling]\nnet.connect = ["a.test:443"]'})
     cases = [
-        ({"fs": {"read": ["~/.ssh/id_ed25519"]}}, "the host's floor"),
+        ({"fs": {"read": ["/var/log/agsh"]}}, "the host's floor"),
         ({"fs": {"write": [".envrc"]}}, "the host's floor"),
         ({"net": {"connect": ["169.254.0.1:80"]}}, "the host's floor"),
         ({"net": {"http": [{"url": "https://b.test"}]}}, "above this host's ceiling"),

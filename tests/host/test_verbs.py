@@ -131,7 +131,7 @@ def test_get_capabilities_gives_the_sealed_manifest(agsh, tree):
         ("write_file", "new/deep/.env", "write", "new/deep/.env", 'fs.deny "**/.env*"'),
         ("write_file", "new/../.env.local", "write", ".env.local", 'fs.deny "**/.env*"'),
         ("write_file", ".git/config", "write", ".git/config", "fs.vetted"),
-        ("write_file", ".envrc", "write", ".envrc", "host.toml"),
+        ("write_file", "agsh.toml", "write", "agsh.toml", "guards/project.toml"),
     ],
 )
 def test_the_verbs_hold_a_deny_inside_a_grant(mcp, verb, path, operation, target, rule):
@@ -141,7 +141,7 @@ def test_the_verbs_hold_a_deny_inside_a_grant(mcp, verb, path, operation, target
     refusal = mcp.refusal(verb, path=path, **({"content": "x"} if verb == "write_file" else {}))
     assert (refusal["operation"], refusal["target"]) == (operation, str(mcp.workspace / target))
     assert rule in refusal["rule"] and refusal["rule"] in refusal["message"] and "suggestion" not in refusal
-    assert ("request" in refusal) == (rule != "host.toml")
+    assert "request" in refusal
     assert sorted(mcp.workspace.rglob("*")) == before and (mcp.workspace / ".env").read_text() == "hunter2"
 
 
@@ -155,9 +155,9 @@ def test_what_lies_beside_a_deny_is_allowed(mcp):
 
 def test_a_refusal_with_no_rule_says_what_to_ask_for(mcp):
     refusal = mcp.refusal("list_dir", path="/var")
-    assert (refusal["rule"], refusal["suggestion"]) == (NO_RULE, 'fs.read = ["/var"]')
+    assert (refusal["rule"], refusal["suggestion"]) == (NO_RULE, 'fs.list = ["/var"]')
     assert refusal["request"]["tool"] == "request_capability"
-    assert refusal["request"]["args"]["manifest"] == {"fs": {"read": ["/var"]}}
+    assert refusal["request"]["args"]["manifest"] == {"fs": {"list": ["/var"]}}
 
 
 def test_the_verbs_do_not_take_the_hosts_tmp_for_the_runs(mcp, tree):

@@ -107,7 +107,7 @@ def test_a_deny_covers_the_target_of_a_link(site):
     assert site.allows("read", os.devnull)
 
 
-def test_the_floor_holds_against_a_manifest_that_grants_everything(site):
+def test_the_floor_and_the_guards_hold_against_a_manifest_that_grants_everything(site):
     (site.config / "host.toml").write_text('floor.fs.deny = ["/srv/payroll"]')
     site.write('fs.write = ["/"]\nfs.deny = ["/none", "!~/.ssh"]\nnet.unix = ["/"]')
     pairs = [
@@ -123,7 +123,9 @@ def test_the_floor_holds_against_a_manifest_that_grants_everything(site):
     ]
     for operation, denied, allowed in pairs:
         decision = site.why(operation, denied)
-        assert (decision["allowed"], decision["floor"], decision["request"]) == (False, True, None), denied
+        is_a_guard = "guards/" in decision["rule"]
+        assert (decision["allowed"], decision["floor"], decision["guard"]) == (False, not is_a_guard, is_a_guard), denied
+        assert bool(decision["request"]) == is_a_guard, denied
         assert site.allows(operation, allowed), allowed
 
 
@@ -219,12 +221,12 @@ def test_a_workspace_cannot_pose_as_its_own_worktree_entry(site):
     (site.workspace / "gitdir").write_text(f"{site.workspace}/.git\n")
     site.write('extends = ["engineer"]')
     assert not site.allows("write", site.root / "HEAD")
-    assert site.allows("write", "HEAD")
+    assert site.allows("write", "file")
 
 
-def test_the_rust_role_writes_only_locks_in_the_home(site):
+def test_the_rust_role_writes_nothing_in_the_home(site):
     site.write('extends = ["rust"]')
-    assert site.allows("write", "~/.cargo/.package-cache")
+    assert not any(site.allows("write", f"~/.cargo/{name}") for name in [".package-cache", ".global-cache"])
     assert site.allows("exec", "~/.rustup/toolchains/stable/bin/rustc")
     for path in ["~/.cargo/bin/cargo", "~/.cargo/config.toml", "~/.cargo/registry/src/x", "~/.rustup/settings.toml"]:
         assert site.allows("read", path)

@@ -101,7 +101,13 @@ fn decide(args: &Args) -> anyhow::Result<Answer> {
     Ok(Answer { engine: engine.filter(|engine| engine.decision.allowed != own.decision.allowed).map(Box::new), ..own })
 }
 
-fn answer(args: &Args, sealed: Sealed, tier: Tier) -> anyhow::Result<Answer> {
+fn answer(args: &Args, mut sealed: Sealed, tier: Tier) -> anyhow::Result<Answer> {
+    if args.operation == Operation::Read {
+        let path = locate(&args.target, args.operation, &sealed)?;
+        if !path.exists() {
+            policy::hide_if_secret(&mut sealed, &path)?;
+        }
+    }
     let judge = Judge::new(sealed)?;
     let (mut decision, access) = ask(args, &judge)?;
     let is_in_doubt = tier == Tier::Landlock && !decision.allowed;

@@ -63,7 +63,7 @@ pub use decision::{Decision, NO_RULE};
 pub use egress::{EgressSettings, MAX_ADMIT_SECONDS};
 pub use error::{Error, suggest};
 pub use grant::{Grant, Wish};
-pub use guards::{StandIn, renew_guards, without_credentials};
+pub use guards::{StandIn, hide_if_secret, renew_guards, without_credentials};
 pub use host::Host;
 pub use http::{HttpRule, check_secret_name, parse_method, placeholder};
 pub use judge::{Access, Judge};

@@ -140,11 +140,18 @@ impl Context {
         held.ok_or_else(|| Box::new(Refusal::of_verb(&text::clip(verb), find(verb).is_some(), &self.verb_names())))
     }
 
-    /// What the rules say of a real path.
+    /// What the rules say of a real path. That of a directory may end in a slash.
     pub fn decide(&self, path: PathBuf, need: Rights) -> Decision {
         match self.record.tier {
             Tier::Bpf => self.judge().decide(&Access::Path { path, need }),
-            Tier::Landlock => self.judge().decide_unmounted(&path, &self.record.id.temporary_directory(), need),
+            Tier::Landlock => {
+                let (is_directory, path) =
+                    (path.as_os_str().as_encoded_bytes().ends_with(b"/"), path.components().as_path());
+                if is_directory && self.record.sealed.private_dir_of(path).is_none() {
+                    return self.judge().decide_file(path, &[], need, true);
+                }
+                self.judge().decide_unmounted(path, &self.record.id.temporary_directory(), need)
+            }
         }
     }
 

@@ -86,8 +86,10 @@ impl Finder<'_> {
         let restricts = |rule: &&PathRule| {
             if rule.is_carve_out { rule.kind == Kind::Write } else { Cover::of(rule.kind).is_some() }
         };
+        // git locks these refs whenever it packs refs or expires reflogs.
+        let is_lockable = |rule: &&PathRule| rule.prefix.ends_with("refs/agsh");
         // A rule with `**` would take a walk of all that lies beneath it. Sealing has made one, of the workspace.
-        for rule in self.rules.iter().filter(restricts).filter(|rule| !rule.has_any_depth()) {
+        for rule in self.rules.iter().filter(restricts).filter(|rule| !rule.has_any_depth() && !is_lockable(rule)) {
             let mut pending = vec![rule.prefix.clone()];
             while let Some(path) = pending.pop() {
                 if rule.covers(&path) {

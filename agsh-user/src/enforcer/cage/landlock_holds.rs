@@ -31,7 +31,11 @@ pub fn landlock_holds(judge: &Judge, access: &Access) -> Result<bool> {
             if OwnIds::now().probe().is_err() {
                 return Ok(false);
             }
-            Ok(judge.sealed().private_dir_of(path).is_some() || Covers::find(judge)?.take(path, *need))
+            // A file to be read is there by the start, and then gets its mount.
+            let would_be_covered = *need == Rights::READ && !path.exists();
+            Ok(would_be_covered
+                || judge.sealed().private_dir_of(path).is_some()
+                || Covers::find(judge)?.take(path, *need))
         }
     }
 }
@@ -90,7 +94,7 @@ mod tests {
             chosen_by: &[],
         };
         let judge = Judge::new(policy::seal(&request, &Home::at(&top.join("agsh"))).unwrap().0).unwrap();
-        let holds = |name| landlock_holds(&judge, &Access::Path { path: top.join(name), need: Rights::READ }).unwrap();
+        let holds = |name| landlock_holds(&judge, &Access::Path { path: top.join(name), need: Rights::WRITE }).unwrap();
         assert_eq!(["work/old.key", "work/new.key", "outside"].map(holds), [true, false, true]);
     }
 }

@@ -134,6 +134,22 @@ pub(super) fn check_workspace(
     Ok(())
 }
 
+/// Hides `path`, which does not exist, as a start would if it were a secret file.
+pub fn hide_if_secret(sealed: &mut Sealed, path: &Path) -> Result<(), Error> {
+    let places = Places { workspace: &sealed.workspace, home: &sealed.home, git_dir: None };
+    let (lists, skipped) = (group(SECRETS, &places, Author::Found)?, dependencies(&places)?);
+    for mut list in lists.into_iter().filter(|list| list.kind == Kind::Secret) {
+        list.carve_outs.extend(skipped.clone());
+        let subject = Subject::path(path);
+        let rule = list.rules.iter().find(|rule| rule.patterns.iter().any(|pattern| pattern.compare(&subject).exact));
+        if let Some(rule) = rule.filter(|_| !list.carves_out(&subject)) {
+            let rule = Rule { patterns: vec![Pattern::literal(path)], ..rule.clone() };
+            sealed.lists.push(List::new(Kind::Deny, Author::Found, vec![rule]));
+        }
+    }
+    Ok(())
+}
+
 /// Gives a stored manifest today's guards, for the files that are there now.
 pub fn renew_guards(sealed: &mut Sealed) -> Result<(), Error> {
     // The first release had its guards in the floor and in the role `git`. The enforcer adds today's floor.

@@ -188,7 +188,7 @@ fn open_from_a_subdirectory(found: &mut Found, repository: &Repository) {
     }
 }
 
-/// git reads a file that is no older than the index, and takes it for changed if it cannot. These are such files outside
+/// git reads a file that was touched no earlier than the index, and takes it for changed if it cannot. These are such files outside
 /// the workspace whose content the run can get from the objects anyway.
 fn unchanged_but_recent(repository: &Repository, workspace: &Path) -> Option<Vec<PathBuf>> {
     /// Each takes states of the kernel's table.
@@ -197,7 +197,7 @@ fn unchanged_but_recent(repository: &Repository, workspace: &Path) -> Option<Vec
     let indexed = repository.own_dir.join("index").metadata().ok()?.mtime();
     let is_recent = |path: &PathBuf| {
         !path.starts_with(workspace)
-            && path.symlink_metadata().is_ok_and(|file| file.is_file() && file.mtime() >= indexed)
+            && path.symlink_metadata().is_ok_and(|file| file.is_file() && file.mtime().max(file.ctime()) >= indexed)
     };
     let tracked = git.lines(&["-c", "core.quotePath=false", "ls-files"], "").ok()?;
     let recent = tracked.iter().map(|name| repository.work_tree.join(name)).filter(is_recent).take(MAX_FILES);

@@ -41,6 +41,10 @@ fn failure(verb: &str, path: &Path, need: Rights) -> impl Fn(io::Error) -> Failu
         Failure {
             message: format!("cannot {verb} {}: {cause}", text::from_path(path)),
             refused: match Refused::within(&error) {
+                // A final slash tells the broker that a listing would do.
+                Some(refused) if refused.path.is_dir() => {
+                    Some((text::from_path(refused.path.join("")), refused.need.0))
+                }
                 Some(refused) => Some((text::from_path(&refused.path), refused.need.0)),
                 None if error.kind() == ErrorKind::PermissionDenied => refused_at(path, need),
                 None => None,
