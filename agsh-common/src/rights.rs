@@ -44,6 +44,24 @@ impl Rights {
         self.0 & other.0 != 0
     }
 
+    /// What is left of these where the guards, which limit only changes, would leave `guarded` of a full grant to write.
+    #[must_use]
+    #[inline(always)]
+    pub const fn limited_by(self, guarded: Self) -> Self {
+        const FILES: Rights = Rights::WRITE.with(Rights::VETTED);
+        const CHANGES: Rights = FILES.with(Rights::WRITE_DIR).with(Rights::REMOVE);
+        let rest = Self(self.0 & (guarded.0 | !CHANGES.0)).without(FILES);
+        if !self.contains(Self::WRITE_DIR) || !guarded.intersects(CHANGES) {
+            rest
+        } else if self.contains(Self::VETTED) || guarded.0 & FILES.0 == Self::VETTED.0 {
+            rest.with(Self::VETTED)
+        } else if self.contains(Self::WRITE) {
+            Self(rest.0 | guarded.0 & FILES.0)
+        } else {
+            rest
+        }
+    }
+
     #[inline(always)]
     pub const fn allows_symbolic_links(self) -> bool {
         self.contains(Self::WRITE) && !self.contains(Self::VETTED)

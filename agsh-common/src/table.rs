@@ -54,6 +54,15 @@ impl Device {
     /// It takes several spellings for one name, so no name on it can be trusted.
     pub const FOLDS_NAMES: u16 = 1 << 1;
 
+    /// The bits above those hold [`Self::guard_start`].
+    pub const GUARD_SHIFT: u16 = 2;
+
+    /// The state of its root in the second automaton, which has the guards' limits on changes. Zero if there is none.
+    #[inline(always)]
+    pub const fn guard_start(self) -> u16 {
+        self.flags >> Self::GUARD_SHIFT
+    }
+
     /// The slot that the `probe`th attempt to place or find `id` looks at.
     #[inline(always)]
     pub const fn slot(id: u32, probe: usize) -> usize {
@@ -138,9 +147,15 @@ impl Table {
     /// The kernel takes the same steps, reading the names from its directory entries.
     pub fn rights(&self, device: u32, path: &[u8]) -> Rights {
         let Some(device) = self.device(device) else { return Rights::NONE };
-        if device.flags & Device::FOLDS_NAMES != 0 && !path.is_empty() {
-            return self.state(device.start).least_beneath;
+        let from = |start| {
+            if device.flags & Device::FOLDS_NAMES != 0 && !path.is_empty() {
+                return self.state(start).least_beneath;
+            }
+            self.state(path.iter().fold(start, |state, &byte| self.step(state, byte))).rights
+        };
+        match device.guard_start() {
+            0 => from(device.start),
+            start => from(device.start).limited_by(from(start)),
         }
-        self.state(path.iter().fold(device.start, |state, &byte| self.step(state, byte))).rights
     }
 }

@@ -3,7 +3,7 @@
 //! The automaton reads a path from the root down, and dentries only point up. So for each component
 //! the walk climbs from the leaf until it meets the component before. That is quadratic in the depth,
 //! but a step is a single load, nothing is copied, and the walk ends as soon as no further name
-//! can change the answer.
+//! can change the answer. It then starts over in the guards' automaton, if the table has one.
 
 use agsh_common::event::Cause;
 use agsh_common::rights::Rights;
@@ -14,8 +14,8 @@ use crate::shallow;
 
 /// Ancestors passed in one step.
 const CLIMB: u32 = 3;
-/// Enough for the deepest path that fits in `PATH_MAX`, which has 2,048 levels.
-const MAX_STEPS: u32 = 560_000;
+/// Enough to walk the deepest path that fits in `PATH_MAX`, which has 2,048 levels, through both automata.
+const MAX_STEPS: u32 = 2 * 560_000;
 
 const UNFINISHED: u64 = 0;
 const REACHED: u64 = 1;
@@ -28,6 +28,7 @@ pub struct Found(u64);
 
 impl Found {
     const PRIVATE: u64 = 1 << 32;
+    const GUARDS_BENEATH: u32 = 40;
     const NOTHING: Self = Self(u64::MAX);
 
     #[inline(always)]
@@ -59,11 +60,11 @@ impl Found {
     }
 }
 
-/// [`find`], for a hook that is called often enough to be worth the verifier's time. The result cannot be
-/// asked for [`Found::same_subtree`].
+/// [`find`], for a hook that is called often enough to be worth the verifier's time. If the call `only_reads`, the result
+/// tells only whether it may.
 #[inline(always)]
-pub fn find_quickly(table: &Table, leaf: Dentry) -> Found {
-    let found = search_shallow(table, leaf);
+pub fn find_quickly(table: &Table, leaf: Dentry, only_reads: bool) -> Found {
+    let found = if only_reads { search_shallow(table, leaf) } else { Found::NOTHING };
     if found.0 == Found::NOTHING.0 { find(table, leaf) } else { found }
 }
 
@@ -98,7 +99,9 @@ fn search(table: &Table, leaf: Dentry) -> Found {
         table,
         leaf,
         root,
-        start: device.start.into(),
+        start: blur(device.start.into(), zero),
+        guard_start: blur(device.guard_start().into(), zero),
+        first: unknown_zero(),
         encoding: file_system.encoding(),
         above: root,
         cursor: leaf.parent(),
@@ -109,22 +112,43 @@ fn search(table: &Table, leaf: Dentry) -> Found {
         outcome: blur(UNFINISHED, zero),
         zero,
     };
-    if leaf == root {
-        walk.outcome = REACHED;
-    } else if device.flags & Device::FOLDS_NAMES != 0 {
-        walk.outcome = FOLDED;
+    if leaf == root || device.flags & Device::FOLDS_NAMES != 0 {
+        walk.outcome = if leaf == root { REACHED } else { FOLDED };
+        if device.guard_start() != 0 {
+            (walk.first, walk.state) = (walk.state | walk.outcome << 16, device.guard_start().into());
+        }
     } else {
         walk.run(MAX_STEPS);
     }
-    let state = walk.state as u16;
-    let beneath = table.step(state, b'/');
-    let found = match opaque(walk.outcome) {
-        REACHED => Found::new(table.state(state).rights, Cause::Rules, beneath),
-        // Any spelling may stand for a denied name, so only what every name has is safe to give.
-        FOLDED => Found::new(table.state(state).least_beneath, Cause::FoldedNames, beneath),
-        _ => Found::new(Rights::NONE, Cause::NoPath, 0),
+    // SAFETY: the pointer is to a table.
+    let found = unsafe { agsh_conclude(table, walk.first, walk.state | walk.outcome << 16) };
+    Found(found | u64::from(device.flags & Device::PRIVATE) << 32)
+}
+
+/// Each argument is the state in which a walk ended, with its outcome above it. `first` is zero if there was only one
+/// walk. Exported, so that the verifier checks it once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn agsh_conclude(table: *const Table, first: u64, last: u64) -> u64 {
+    // SAFETY: the verifier proves that the pointer is null or to a whole table.
+    let Some(table) = (unsafe { table.as_ref() }) else { return 0 };
+    let conclude = |end: u64| {
+        let (state, beneath) = (table.state(end as u16), table.step(end as u16, b'/'));
+        match end >> 16 {
+            REACHED => Found::new(state.rights, Cause::Rules, beneath),
+            // Any spelling may stand for a denied name, so only what every name has is safe to give.
+            FOLDED => Found::new(state.least_beneath, Cause::FoldedNames, beneath),
+            _ => Found::new(Rights::NONE, Cause::NoPath, 0),
+        }
     };
-    Found(found.0 | u64::from(device.flags & Device::PRIVATE) << 32)
+    let found = conclude(last);
+    if first == 0 || last >> 16 == UNFINISHED {
+        return found.0;
+    }
+    let own = conclude(first);
+    let rights = own.rights().limited_by(found.rights());
+    let cause = if rights == own.rights() { own.cause() } else { found.cause() };
+    own.0 & 0xffff_0000 | u64::from(rights.0) | u64::from(cause) << 8 | (found.0 >> 16) << Found::GUARDS_BENEATH
 }
 
 #[repr(C)]
@@ -133,6 +157,10 @@ struct Walk<'a> {
     leaf: Dentry,
     root: Dentry,
     start: u64,
+    /// Zero once that walk has begun, or if there is none.
+    guard_start: u64,
+    /// How the first walk ended, once the second has begun.
+    first: u64,
     encoding: u64,
     /// The last component that was fed whole.
     above: Dentry,
@@ -166,6 +194,18 @@ impl Walk<'_> {
         true
     }
 
+    /// Ends a walk, and returns whether another follows.
+    #[inline(always)]
+    fn finish(&mut self, outcome: u64) -> bool {
+        if self.guard_start == 0 {
+            self.outcome = outcome;
+            return false;
+        }
+        self.first = (self.state | outcome << 16) ^ self.zero;
+        (self.start, self.guard_start) = (blur(self.guard_start, self.zero), blur(0, self.zero));
+        self.restart()
+    }
+
     /// Feeds up to eight bytes of the name of `child`, which was just seen beneath `above`.
     #[inline(always)]
     fn feed(&mut self, child: Dentry, is_leaf: bool) -> bool {
@@ -175,8 +215,7 @@ impl Walk<'_> {
         let identity = opaque(child.0.wrapping_sub(self.root.0));
         if offset == 0 {
             if self.encoding != 0 && self.above.inode().folds_case() {
-                self.outcome = FOLDED;
-                return false;
+                return self.finish(FOLDED);
             }
             (self.named, self.seq) = (identity, child.seq());
             state = self.table.step(state, b'/');
@@ -200,8 +239,7 @@ impl Walk<'_> {
             return true;
         }
         if is_leaf || (state & NAME_DECIDED != 0 && self.table.step(state, b'/') == state) {
-            self.outcome = REACHED;
-            return false;
+            return self.finish(REACHED);
         }
         self.above = child;
         self.cursor = self.leaf.parent();

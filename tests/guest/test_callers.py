@@ -16,7 +16,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
-from support.agsh import Agsh, eventually
+from support.agsh import Agsh, eventually, populate
 from support.caller_table import APART, OPEN, ROUTES, RPCS, Row
 from support.callers import CODES, DENIED, HIDDEN, OK, PEOPLE, SCOPES, STATUSES, UNKNOWN, Caller, acting_as, relayed
 from support.human_door import Daemon, bearer, begin, grpc_modules, log_in, request, server_events
@@ -342,7 +342,8 @@ def test_runs_of_two_users_talk_with_roots_shared_agent_and_gain_nothing(world):
     world.root.rpc("agsh.v1.Identities/Add", name="courier", kind="agent")
     manifest = PLAIN + 'messages = { send = ["alice"], receive = ["alice"] }'
     home.chmod(0o700)
-    with Mcp(agsh.start("mcp", *agsh.flags(home, manifest)[:4], *QUICK, "--identity", "courier", user="bob")) as bobs:
+    workspace = populate(home / "project", {}, "bob")
+    with Mcp(agsh.start("mcp", *agsh.flags(workspace, manifest)[:4], *QUICK, "--identity", "courier", user="bob")) as bobs:
         run_id = bobs.result("get_session")["run_id"]
         assert "id" in world.call("send_message", to="bob", run_id=run_id, text="ping")
         [message] = bobs.result("read_messages")["messages"]

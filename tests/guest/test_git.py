@@ -8,15 +8,8 @@ from pathlib import Path
 import pytest
 
 from support.mcp_client import Mcp
+from support.repository import MANIFEST
 
-MANIFEST = """
-extends = ["engineer"]
-[env.set]
-GIT_AUTHOR_NAME = "Alice"
-GIT_AUTHOR_EMAIL = "alice@example.org"
-GIT_COMMITTER_NAME = "Alice"
-GIT_COMMITTER_EMAIL = "alice@example.org"
-"""
 # Debian's, or with the newer kernel a newer one, where the machine has it.
 NEWER = Path("/usr/local/bin/git")
 GIT = NEWER if NEWER.exists() and os.environ["AGSH_KERNEL"] != "6.1" else Path("/usr/bin/git")

@@ -32,6 +32,7 @@ def site(site):
         (".hg/hgrc", ".hg/store/a"),
         (".husky/pre-commit", "src/hooks/a.js"),
         ("HEAD", "remote.git/HEAD"),
+        ("remote.git/HEAD/HEAD", "remote.git/ORIG_HEAD"),
         (".git/logs/objects", ".git/lfs/objects"),
         (".git/lfs/HEAD", ".git/refs/remotes/origin/HEAD"),
         ("node_modules/a/.git/config", ".git/refs/heads/config"),
@@ -44,10 +45,10 @@ def test_a_file_that_acts_unasked_is_guarded_and_its_neighbour_is_not(site, guar
 
 
 def test_what_gits_settings_name_is_guarded_through_includes_and_links(site):
-    settings = '[core]\nhooksPath = tools/hooks\n[includeIf "onbranch:x"]\npath = ../shared.gitconfig\n'
+    settings = '[core]\nhooksPath = tools/hooks\n[includeIf "onbranch:x"]\npath = ../common.gitconfig\n'
     populate(site.workspace, REPOSITORY | {".git/config": settings, "tools/hooks/": "", "scripts/check": ""})
     populate(
-        site.workspace, {"shared.gitconfig": '[filter "x"]\nclean = sh tools/clean.sh %f\n[include]\npath = more\n'}
+        site.workspace, {"common.gitconfig": '[filter "x"]\nclean = sh tools/clean.sh %f\n[include]\npath = more\n'}
     )
     populate(site.home, {"dotfiles/gitconfig": "[core]\nfsmonitor = tools/watch\n[include]\npath = ~/work.inc\n"})
     populate(site.home, {"work.inc": "[user]\nname = A\n", "dotfiles/other": ""})
@@ -56,7 +57,7 @@ def test_what_gits_settings_name_is_guarded_through_includes_and_links(site):
     for name in [
         "tools/hooks/pre-push",
         "scripts/check",
-        "shared.gitconfig",
+        "common.gitconfig",
         "more",
         "tools/clean.sh",
         "tools/watch",
@@ -75,19 +76,19 @@ def test_a_guard_and_a_deny_follow_links_at_any_depth(site):
     site.write(ENGINEER + 'fs.deny = ["**/*.key"]')
     links = {
         "api/.env": "../conf/a",
-        "api/.claude": "../shared",
+        "api/.claude": "../common",
         ".claude/hooks/x": "../../bin/x",
         "api/a.key": "../conf/b",
     }
     populate(
-        site.workspace, {"conf/a": "", "conf/b": "", "conf/c": "", "api/": "", ".claude/hooks/": "", "shared/": ""}
+        site.workspace, {"conf/a": "", "conf/b": "", "conf/c": "", "api/": "", ".claude/hooks/": "", "common/": ""}
     )
     for link, target in links.items():
         (site.workspace / link).symlink_to(target)
     populate(site.home, {".config/fish/conf.d/": ""})
     (site.home / ".config/fish/conf.d/a.fish").symlink_to(site.workspace / "a.fish")
     assert [site.allows("read", f"conf/{name}") for name in "abc"] == [False, False, True]
-    written = ["shared/settings.json", "bin/x", "a.fish", "shared/notes.md", "bin/y"]
+    written = ["common/settings.json", "bin/x", "a.fish", "common/notes.md", "bin/y"]
     assert [site.allows("write", name) for name in written] == [False, False, False, True, True]
 
 
@@ -149,9 +150,9 @@ def test_a_workspace_that_holds_the_home_must_be_named_outright(site):
     assert check(site.home, 'fs.write = ["~"]').returncode == 0
 
 
-def test_every_role_together_fits_the_table_with_a_writable_home(site):
-    populate(site.workspace, REPOSITORY | {".vscode/tasks.json": "", ".env": ""})
-    done = site.check('extends = ["coder", "python", "node", "rust"]\nfs.write = ["~"]')
+def test_every_role_together_fits_the_table_with_a_writable_home_and_submodules(site):
+    populate(site.workspace, REPOSITORY | {".git/modules/a/": "", ".vscode/tasks.json": "", ".env": ""})
+    done = site.check('extends = ["coder", "python", "node", "rust"]\nfs.write = ["~"]\nfs.deny = ["**/.env*", "!**/*.example"]')
     assert done.returncode == 0, done.stderr
     assert not site.allows("write", "~/.cargo/.global-cache") and site.allows("write", "~/notes")
 

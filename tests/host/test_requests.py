@@ -85,7 +85,7 @@ def test_what_no_approval_could_give_is_never_offered(agsh, tree):
     populate(agsh.config, {"host.toml": '[ceiling]\nnet.connect = ["a.test:443"]'})
     cases = [
         ({"fs": {"read": ["/var/log/agsh"]}}, "the host's floor"),
-        ({"fs": {"write": [".envrc"]}}, "the host's floor"),
+        ({"fs": {"write": ["/var/log/agsh"]}}, "the host's floor"),
         ({"net": {"connect": ["169.254.0.1:80"]}}, "the host's floor"),
         ({"net": {"http": [{"url": "https://b.test"}]}}, "above this host's ceiling"),
         ({"fs": {"read": ["a"]}}, "add nothing"),

@@ -29,10 +29,10 @@ pub fn file_open(context: LsmContext) -> i32 {
     confined(|cage| {
         let file = File(argument(&context, 0));
         let dentry = file.dentry();
-        let found = walk::find_quickly(cage.table, dentry);
         // Most opens are of this kind, and leave nothing to report.
         let only_reads =
             file.mode() & (FMODE_READ | FMODE_WRITE) == FMODE_READ && file.flags() & (O_TRUNC | FMODE_EXEC) == 0;
+        let found = walk::find_quickly(cage.table, dentry, only_reads);
         if only_reads && found.rights().contains(Rights::READ) && cage.table.records == 0 {
             return Verdict::ALLOW;
         }

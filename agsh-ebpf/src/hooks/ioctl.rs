@@ -43,32 +43,36 @@ pub fn file_ioctl_compat(context: LsmContext) -> i32 {
 
 #[inline(always)]
 fn ioctl(context: &LsmContext) -> i32 {
-    confined(|cage| {
-        let command = argument(context, 1) as u32;
-        if command == TIOCSTI || command == TIOCLINUX {
-            return Report::new(cage, Action::TerminalInput, command).decide(Verdict::EPERM);
-        }
-        if command == TIOCSETD {
-            return Report::new(cage, Action::Ioctl, command).decide(Verdict::EPERM);
-        }
-        let dentry = File(argument(context, 0)).dentry();
-        let inode = dentry.inode();
-        // A device's ioctls come with the right to open it.
-        if !(inode.is_regular() || inode.is_directory()) || dentry.super_block().is_internal() {
-            return Verdict::ALLOW;
-        }
-        match command as u16 {
-            FS_IOC_SETFLAGS | FS_IOC_FSSETXATTR | FS_IOC_SET_ENCRYPTION_POLICY => {
-                set_attributes(cage, dentry, || Change::ALTERS)
+    // A frame of its own would take the walk over the stack's 512 bytes, as 6.1 counts them.
+    confined(
+        #[inline(always)]
+        |cage| {
+            let command = argument(context, 1) as u32;
+            if command == TIOCSTI || command == TIOCLINUX {
+                return Report::new(cage, Action::TerminalInput, command).decide(Verdict::EPERM);
             }
-            // For clones the kernel itself wants one descriptor for reading and one for writing.
-            FIGETBSZ | FS_IOC_FIEMAP | FICLONE | FICLONERANGE => Verdict::ALLOW,
-            // Type `T` has the terminal probes, FIONREAD and FIOCLEX.
-            other if other >> 8 == u16::from(b'T') || command >> 30 == IOC_READ => Verdict::ALLOW,
-            _ if Task::current().acts_for_a_mounter() => Verdict::ALLOW,
-            // The rest are particular to a file system, and some make names or copies that no other hook
-            // sees: a btrfs snapshot would show a denied file under a new path.
-            _ => forbid(cage, Action::Ioctl, dentry, Verdict::ENOTTY),
-        }
-    })
+            if command == TIOCSETD {
+                return Report::new(cage, Action::Ioctl, command).decide(Verdict::EPERM);
+            }
+            let dentry = File(argument(context, 0)).dentry();
+            let inode = dentry.inode();
+            // A device's ioctls come with the right to open it.
+            if !(inode.is_regular() || inode.is_directory()) || dentry.super_block().is_internal() {
+                return Verdict::ALLOW;
+            }
+            match command as u16 {
+                FS_IOC_SETFLAGS | FS_IOC_FSSETXATTR | FS_IOC_SET_ENCRYPTION_POLICY => {
+                    set_attributes(cage, dentry, || Change::ALTERS)
+                }
+                // For clones the kernel itself wants one descriptor for reading and one for writing.
+                FIGETBSZ | FS_IOC_FIEMAP | FICLONE | FICLONERANGE => Verdict::ALLOW,
+                // Type `T` has the terminal probes, FIONREAD and FIOCLEX.
+                other if other >> 8 == u16::from(b'T') || command >> 30 == IOC_READ => Verdict::ALLOW,
+                _ if Task::current().acts_for_a_mounter() => Verdict::ALLOW,
+                // The rest are particular to a file system, and some make names or copies that no other hook
+                // sees: a btrfs snapshot would show a denied file under a new path.
+                _ => forbid(cage, Action::Ioctl, dentry, Verdict::ENOTTY),
+            }
+        },
+    )
 }

@@ -15,7 +15,10 @@ const RENAME_EXCHANGE: u64 = 2;
 
 #[inline(always)]
 fn change_name(context: &LsmContext, action: Action, need: Rights) -> i32 {
-    confined(|cage| require(cage, action, Dentry(argument(context, 1)), need, Log::Change))
+    confined(
+        #[inline(always)]
+        |cage| require(cage, action, Dentry(argument(context, 1)), need, Log::Change),
+    )
 }
 
 /// `O_CREAT` makes the file before `file_open` is asked, so it must be stopped here.

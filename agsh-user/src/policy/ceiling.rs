@@ -161,8 +161,10 @@ impl Ceiling {
         self.check_network(&sealed.lists)?;
         self.check_http(sealed)?;
         self.check_unguard(sealed)?;
-        let mut walk =
-            Tolerance { dfa: Dfa::new(Nfa::new(sealed, &self.lists)?, b".")?, bounded: self.bounded_rights() };
+        let mut walk = Tolerance {
+            dfa: Dfa::new(Nfa::new(&sealed.without_guards_on_changes(), &self.lists)?, b".")?,
+            bounded: self.bounded_rights(),
+        };
         search::find(&mut walk, sealed)?
             .map_or(Ok(()), |Excess { rule, example, kind }| Err(self.refuse(rule, example, kind)))
     }

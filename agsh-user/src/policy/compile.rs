@@ -32,6 +32,7 @@ pub(super) struct Paths {
     transitions: Vec<u16>,
     /// By the numbers of [`Mounts::renumbered`].
     starts: Vec<(u32, StateId)>,
+    guard_starts: Vec<(u32, StateId)>,
 }
 
 pub struct Compiled<'a> {
@@ -65,7 +66,7 @@ impl Compiled<'_> {
         (table.stride, table.classes) = (paths.stride, paths.classes);
         table.states[..paths.states.len()].copy_from_slice(&paths.states);
         table.transitions[..paths.transitions.len()].copy_from_slice(&paths.transitions);
-        fill_devices(table, &paths.starts, sealed, mounts)?;
+        fill_devices(table, paths, sealed, mounts)?;
         table.records = sealed.recording.is_some().into();
         table.resolves = u32::from(!sealed.http.is_empty() || sealed.granted_names().next().is_some());
         for (_, _, rule) in sealed.net_rules() {
@@ -79,17 +80,20 @@ impl Compiled<'_> {
 
 impl Paths {
     pub fn new(sealed: &Sealed, mounts: &Mounts) -> Result<Self, Error> {
-        let mut sealed = sealed.clone();
+        let guards = sealed.guards_on_changes().next().map(|_| sealed.only_guards_on_changes(sealed));
+        let mut sealed = sealed.without_guards_on_changes();
         if !sealed.survey.stand_ins.is_empty() {
             let rule = Rule::built_in(Path::new(STAND_INS), "they hold no secret");
             sealed.lists.push(List::new(Kind::Read, Author::BuiltIn, vec![rule]));
         }
-        let automaton = minimize(&project(Nfa::new(&sealed, &[])?, mounts)?);
+        let build = |sealed: &Sealed| project(Nfa::new(sealed, &[])?, mounts).map(|draft| minimize(&draft));
+        let mut automaton = build(&sealed)?;
+        let guard_starts = guards.map(|guards| automaton.append(&build(&guards)?)).transpose()?.unwrap_or_default();
         let limit = MAX_STATES.min(MAX_TRANSITIONS / automaton.stride);
         if automaton.rights.len() > limit {
             return Err(Error::TooComplex { what: "states", limit });
         }
-        Ok(pack(&automaton))
+        Ok(Self { guard_starts, ..pack(&automaton) })
     }
 }
 
@@ -142,6 +146,7 @@ fn pack(automaton: &Automaton) -> Paths {
         states: automaton.rights.iter().enumerate().map(describe).collect(),
         transitions: automaton.next.iter().map(flagged).collect(),
         starts: automaton.starts.clone(),
+        guard_starts: Vec::new(),
     }
 }
 
@@ -157,14 +162,19 @@ fn usual_way(after: impl Fn(u8) -> u16) -> (u16, u32) {
     ways.into_iter().max_by_key(|(_, letters)| letters.count_ones()).unwrap_or_default()
 }
 
-fn fill_devices(table: &mut Table, starts: &[(u32, StateId)], sealed: &Sealed, mounts: &Mounts) -> Result<(), Error> {
+fn fill_devices(table: &mut Table, paths: &Paths, sealed: &Sealed, mounts: &Mounts) -> Result<(), Error> {
     let mut flags: HashMap<u32, u16> = HashMap::new();
     for mount in &mounts.visible {
         let at_private = sealed.private.iter().any(|dir| dir.as_os_str().as_bytes() == mount.point);
         let private = if at_private && mount.is_tmpfs && mount.root.is_empty() { Device::PRIVATE } else { 0 };
         *flags.entry(mount.device).or_default() |= private | if mount.folds_names { Device::FOLDS_NAMES } else { 0 };
     }
-    for &(number, start) in starts {
+    for &(number, start) in &paths.guard_starts {
+        if let Some(mount) = mounts.visible.get(number as usize) {
+            *flags.entry(mount.device).or_default() |= short(start) << Device::GUARD_SHIFT;
+        }
+    }
+    for &(number, start) in &paths.starts {
         // That of abstract sockets stands for itself.
         let id = mounts.visible.get(number as usize).map_or(number, |mount| mount.device);
         let slot = (0..DEVICE_PROBES).map(|probe| Device::slot(id, probe)).find(|&slot| table.devices[slot].id == 0);

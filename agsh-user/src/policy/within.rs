@@ -7,6 +7,7 @@ use agsh_common::rights::Rights;
 use super::address::{self, Block};
 use super::automaton::{Dfa, Nfa, StateId};
 use super::error::Error;
+use super::host::includes;
 use super::http::HttpRule;
 use super::limits::Limit;
 use super::model::Model;
@@ -62,6 +63,18 @@ pub fn excess(inner: &Sealed, outer: &Sealed) -> Result<Option<Excess>, Error> {
     if let Some(excess) = excess_address(&inner.lists, open)? {
         return Ok(Some(excess));
     }
+    if let Some(excess) = excess_path(&inner.without_guards_on_changes(), &outer.without_guards_on_changes())? {
+        return Ok(Some(excess));
+    }
+    let has_every_guard =
+        outer.guards_on_changes().all(|list| inner.guards_on_changes().any(|held| includes(held, list)));
+    if has_every_guard && inner.unguarded().next().is_none() {
+        return Ok(None);
+    }
+    excess_path(&inner.only_guards_on_changes(inner), &outer.only_guards_on_changes(inner))
+}
+
+fn excess_path(inner: &Sealed, outer: &Sealed) -> Result<Option<Excess>, Error> {
     let automaton = |sealed| Dfa::new(Nfa::new(sealed, &[])?, b".");
     search::find(&mut Pair([automaton(inner)?, automaton(outer)?]), inner)
 }

@@ -38,6 +38,27 @@ pub struct Automaton {
 }
 
 impl Automaton {
+    /// Appends the states of `other`, and returns its starts under their new numbers. Bytes keep one class only if
+    /// they have one in both.
+    pub fn append(&mut self, other: &Self) -> Result<Vec<(u32, StateId)>, Error> {
+        let offset = next_id(self.rights.len())?;
+        let mut pairs: Vec<(u8, u8)> = Vec::new();
+        for (own, &theirs) in self.classes.iter_mut().zip(&other.classes) {
+            let pair = (*own, theirs);
+            if !pairs.contains(&pair) {
+                pairs.push(pair);
+            }
+            *own = (0..=u8::MAX).zip(&pairs).find(|(_, known)| **known == pair).map_or(0, |(class, _)| class);
+        }
+        let own_rows = self.next.chunks(self.stride).flat_map(|row| pairs.iter().map(|pair| row[usize::from(pair.0)]));
+        let other_rows =
+            other.next.chunks(other.stride).flat_map(|row| pairs.iter().map(|pair| row[usize::from(pair.1)] + offset));
+        self.next = own_rows.chain(other_rows).collect();
+        self.stride = pairs.len();
+        self.rights.extend(&other.rights);
+        Ok(other.starts.iter().map(|&(device, start)| (device, start + offset)).collect())
+    }
+
     pub fn row(&self, state: usize) -> &[StateId] {
         &self.next[state * self.stride..][..self.stride]
     }

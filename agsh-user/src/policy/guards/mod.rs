@@ -9,6 +9,7 @@ mod redact;
 mod repositories;
 mod scan;
 mod secrets;
+mod split;
 mod survey;
 
 use std::path::{Path, PathBuf};

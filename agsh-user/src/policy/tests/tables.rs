@@ -166,14 +166,15 @@ fn the_shipped_roles_fit_in_one_table_and_let_ordinary_directories_move() {
         Request { manifest: None, roles: &roles, workspace: &workspace, tilde: user_home, user_home, chosen_by: &[] };
     let (sealed, _) = seal(&request, &Home::at(Path::new("/nonexistent"))).unwrap();
     let table = compile(&sealed, &mounts("")).unwrap();
+    let device = table.device(1).unwrap();
     let inside = |name: &str| {
         let path = format!("{}/{name}/", workspace.display());
-        path.bytes().fold(table.device(1).unwrap().start, |state, byte| table.step(state, byte)) & !NAME_DECIDED
+        [device.start, device.guard_start()]
+            .map(|start| path.bytes().fold(start, |state, byte| table.step(state, byte)))
     };
     assert_eq!(inside("src"), inside("target/debug/incremental"));
-    let in_src =
-        format!("{}/src", workspace.display()).bytes().fold(table.device(1).unwrap().start, |s, b| table.step(s, b));
-    assert_eq!((table.state(in_src).usual, table.state(in_src).usual_letters), (in_src, u32::MAX));
+    let [reading, _] = inside("src");
+    assert_eq!(table.step(reading, b'/'), reading, "a read beneath it looks at no further name");
     assert_ne!(inside("src"), inside(".git"));
     assert_ne!(inside("src"), inside(".claude"));
 }
