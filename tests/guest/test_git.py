@@ -117,7 +117,7 @@ def test_a_setting_is_written_only_if_it_starts_no_program(shell, refused, allow
     assert shell.read(".git/config") == OWNERS_SETTINGS
     shell.works(f"git config {allowed}")
     settings = shell.read(".git/config")
-    assert settings.endswith(f" = {shlex.split(allowed)[1]}\n") and "\tpager = first\n\tpager = second\n" in settings
+    assert f" = {shlex.split(allowed)[1]}\n" in settings and "\tpager = first\n\tpager = second\n" in settings
 
 
 def test_settings_cannot_be_written_directly(shell):

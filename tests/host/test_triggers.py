@@ -230,3 +230,22 @@ def test_the_first_format_of_the_stores_still_opens_and_a_later_one_is_left_alon
     later.write_text('{"format": 2, "content": 0}')
     triggers.do("fire", "old")
     assert triggers.last("old")["output"] == "kept\n" and later.read_text() == '{"format": 2, "content": 0}'
+
+
+def test_a_trigger_that_was_stored_before_the_guards_gets_them(installation, tree, run_user):
+    triggers = Triggers(installation, tree(), 'extends = ["engineer"]')
+    triggers.add("old", *NEVER_SOON, script="cat .env; echo planted >> .mcp.json; echo kept >> notes")
+    triggers.agsh.stop()
+    [warrant] = triggers.agsh.state.glob("warrants/*/*")
+    stored = json.loads(warrant.read_text())
+    sealed = stored["content"]["warrant"]["launch"]["sealed"]
+    first = json.loads((Path(os.environ["AGSH_REPO"]) / "tests/formats/warrant-1.json").read_text())
+    keys = first["content"]["warrant"]["launch"]["sealed"].keys()
+    sealed["lists"] = [rules for rules in sealed["lists"] if rules["author"] in ("Manifest", "BuiltIn")]
+    stored["content"]["warrant"]["launch"]["sealed"] = {key: sealed[key] for key in keys}
+    warrant.write_text(json.dumps(stored))
+    populate(triggers.workspace, {".env": "KEY=hunter2\n", ".mcp.json": "{}\n"}, run_user)
+    triggers.do("fire", "old")
+    output = triggers.last("old")["output"]
+    assert "hunter2" not in output and "Read-only" in output
+    assert (triggers.workspace / ".mcp.json").read_text() == "{}\n" and triggers.lines("notes", 1) == ["kept"]

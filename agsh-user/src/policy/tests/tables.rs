@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt as _;
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
-use agsh_common::table::{ABSTRACT_SOCKETS, Device, NAME_DECIDED, Table};
+use agsh_common::table::{ABSTRACT_SOCKETS, Device, Table};
 use zerocopy::{FromZeros as _, IntoBytes as _};
 
 use super::bare;
