@@ -18,12 +18,12 @@ def pytest_collection_finish():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--share", choices=["oldest", "newest"], help="leave out what one_kernel gives to the other")
+    parser.addoption("--share", choices=["oldest", "newest"], help="leave out what a marker gives to the other")
 
 
 def pytest_collection_modifyitems(config, items):
     if share := config.getoption("--share"):
-        marks = {item: item.get_closest_marker("one_kernel") for item in items}
+        marks = {item: item.get_closest_marker("one_kernel") or item.get_closest_marker("slow") for item in items}
         others = [item for item, mark in marks.items() if mark and mark.args != (share,)]
         config.hook.pytest_deselected(items=others)
         items[:] = [item for item in items if item not in others]

@@ -343,7 +343,9 @@ def test_runs_of_two_users_talk_with_roots_shared_agent_and_gain_nothing(world):
     manifest = PLAIN + 'messages = { send = ["alice"], receive = ["alice"] }'
     home.chmod(0o700)
     workspace = populate(home / "project", {}, "bob")
-    with Mcp(agsh.start("mcp", *agsh.flags(workspace, manifest)[:4], *QUICK, "--identity", "courier", user="bob")) as bobs:
+    with Mcp(
+        agsh.start("mcp", *agsh.flags(workspace, manifest)[:4], *QUICK, "--identity", "courier", user="bob")
+    ) as bobs:
         run_id = bobs.result("get_session")["run_id"]
         assert "id" in world.call("send_message", to="bob", run_id=run_id, text="ping")
         [message] = bobs.result("read_messages")["messages"]

@@ -63,6 +63,7 @@ def shell(shells):
     return next(shells)
 
 
+@pytest.mark.slow("oldest")
 def test_everyday_commands_meet_no_denial(shell):
     output = shell.works(f"""
         git() {{ {GIT} -c maintenance.auto=false "$@"; }}
@@ -132,6 +133,7 @@ def test_settings_cannot_be_written_directly(shell):
     shell.mcp.result("write_file", path=str(shell.path / ".git/info/exclude"), content="*.o\n")
 
 
+@pytest.mark.slow("newest")
 def test_a_lock_file_is_copied_and_must_be_a_regular_file(shell):
     commit = "perl -e 'rename(q(.git/config.lock), q(.git/config)) or die $!'"
     shell.is_denied(f"mkfifo .git/config.lock; {commit}", ".git/config")
@@ -185,6 +187,7 @@ def test_a_link_cannot_stand_in_for_a_protected_directory(shell):
     assert "submodule" in shell.is_denied("mkdir .git/modules", ".git/modules")
 
 
+@pytest.mark.slow("newest")
 def test_pointers_lead_only_to_protected_directories(shell):
     shell.works("mkdir -p w .git/worktrees/w open/worktrees/w")
     shell.is_denied("echo 'gitdir: ../open' >w/.git", "w/.git")
@@ -200,6 +203,7 @@ def test_pointers_lead_only_to_protected_directories(shell):
     shell.is_denied("rm w/.git; mkdir -p x.git/worktrees/w; " + imitation.format("x.git/worktrees/w"), "w/.git")
 
 
+@pytest.mark.slow("newest")
 def test_a_rebase_can_be_edited_but_not_left_with_a_program_to_run(shell):
     shell.works("for n in 1 2 3; do echo $n >$n; git add $n; git -c maintenance.auto=false commit -qm $n; done")
     todo = ".git/rebase-merge/git-rebase-todo"

@@ -48,6 +48,7 @@ def request(run, manifest):
     return reply["structuredContent"]["id"]
 
 
+@pytest.mark.slow("newest")
 def test_denied_requested_approved_allowed_services_killed_expired_denied(agsh, tree, outside):
     directory, port = outside
     actions = [
@@ -98,6 +99,7 @@ def tables():
     return dump.count("key:")
 
 
+@pytest.mark.slow("newest")
 def test_an_approval_overrides_a_deny_that_it_names_and_never_the_floor(agsh, tree):
     before, workspace = tables(), tree({".env": "one", "sub/.env": "two"})
     Path("/home/alice/.netrc").write_text("floor")

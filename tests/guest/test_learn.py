@@ -40,6 +40,7 @@ def again(agsh, tree, build):
     return SimpleNamespace(run_id=agsh.last_run(), workspace=workspace, done=done)
 
 
+@pytest.mark.slow("oldest")
 def test_the_learned_manifest_runs_the_build_and_denies_only_what_it_never_touched(agsh, again):
     assert again.done.stdout == "built\n" + PROJECT["src/words.h"], again.done.stderr
     assert (again.workspace / "VERSION").read_text() == "new\n"
@@ -47,6 +48,7 @@ def test_the_learned_manifest_runs_the_build_and_denies_only_what_it_never_touch
     assert denied == [f"{again.workspace}/{name}" for name in ("notes", "src/unused.c", "later")]
 
 
+@pytest.mark.one_kernel("oldest")
 def test_it_is_short_and_the_grants_that_were_never_used_are_named(build):
     assert len(build.learned.read_text().splitlines()) < 30
     assert 'never used: fs.read "/srv/docs"' in build.remarks and "warning" not in build.remarks

@@ -39,6 +39,7 @@ def test_git_commits(work):
     assert work(script, {"README": "text\n"}) == ["Alice", "", "README"]
 
 
+@pytest.mark.slow("newest")
 def test_make_builds_with_gcc(work):
     files = {
         "Makefile": "hello: hello.o\n",
@@ -47,6 +48,7 @@ def test_make_builds_with_gcc(work):
     assert work("make -s -j2 CC=gcc; ./hello", files) == ["built"]
 
 
+@pytest.mark.slow("newest")
 def test_a_python_venv_runs_multiprocessing_and_sqlite(work):
     program = """
 import multiprocessing, sqlite3, sys

@@ -88,6 +88,7 @@ def test_a_run_takes_its_callers_user_and_is_never_root(agsh, tree):
     assert agsh.cli("run", "--user", "alice", *command[1:], user="bob").returncode == 125
 
 
+@pytest.mark.slow("oldest")
 def test_runs_at_once_each_have_their_own_manifest(agsh, tree):
     workspace = tree({f"{number}": "x" for number in range(6)})
     script = "read go; for name in 0 1 2 3 4 5; do true 2>/dev/null <$name && echo $name; done; true"
@@ -175,6 +176,7 @@ def test_a_client_inside_a_run_joins_it_and_one_outside_cannot(agsh, tree):
         assert (outside.returncode, "this door is for runs" in outside.stderr) == (125, True)
 
 
+@pytest.mark.slow("newest")
 def test_calls_at_once_each_get_their_own_denials(agsh, tree):
     workspace = tree({"one": "1", "two": "2", "script": "#!/usr/sbin/nologin\n"})
     with Mcp(
@@ -225,6 +227,7 @@ def test_a_run_is_told_of_the_memory_limit(agsh, tree):
     assert [event["limit"] for event in agsh.events(run_id, "limit_hit")] == ["memory"]
 
 
+@pytest.mark.slow("newest")
 def test_a_run_is_told_of_the_process_limit(agsh, tree):
     manifest, workspace = PLAIN + "limits.processes = 4", tree()
     within, beyond = (agsh.run(workspace, manifest, "sh", "-c", "sleep 600 & " * count) for count in (3, 4))
@@ -269,6 +272,7 @@ def test_only_a_caller_that_sees_the_hosts_files_gets_a_run(agsh, tree):
     assert done.stderr.count("another mount namespace") == 2, done.stderr
 
 
+@pytest.mark.slow("newest")
 def test_a_run_is_told_of_the_cpu_limit(agsh, tree):
     script = "cat /sys/fs/cgroup/agsh/$AGSH_RUN_ID/cpu.max; cd /sys/fs/cgroup/agsh/$AGSH_RUN_ID; "
     throttled = agsh.run(
@@ -315,6 +319,7 @@ def remains(agsh):
     return len(cgroups), keys("TABLES"), keys("RUNS"), len(os.listdir(agsh.runtime / "runs"))
 
 
+@pytest.mark.slow("newest")
 def test_nothing_is_left_however_a_run_ends(agsh, tree):
     workspace = tree()
     assert agsh.run(workspace, PLAIN, "sh", "-c", "echo > /tmp/stray").returncode == 0

@@ -15,6 +15,8 @@ from support.agsh import Agsh, eventually
 from support.mcp_client import Mcp
 from support.probe import Probe
 
+pytestmark = pytest.mark.slow("oldest")
+
 MANIFEST = 'extends = ["base"]\nexec.allow = ["/usr/bin"]\nfs.write = ["${workspace}"]\nfs.deny = ["secret*"]\n'
 PINS = Path("/sys/fs/bpf/agsh/v1")
 FLOOD = 12_000

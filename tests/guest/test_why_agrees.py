@@ -5,6 +5,8 @@ import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from support.guest import KERNEL
 from support.probe import Probe
 
@@ -64,6 +66,7 @@ deny = {globs(1)}
         compare(agsh, probe, kernel)
 
 
+@pytest.mark.slow("newest")
 def test_on_addresses(agsh, tree):
     manifest = """extends = ["base"]
 exec.allow = ["/usr/bin"]

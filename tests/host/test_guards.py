@@ -152,7 +152,9 @@ def test_a_workspace_that_holds_the_home_must_be_named_outright(site):
 
 def test_every_role_together_fits_the_table_with_a_writable_home_and_submodules(site):
     populate(site.workspace, REPOSITORY | {".git/modules/a/": "", ".vscode/tasks.json": "", ".env": ""})
-    done = site.check('extends = ["coder", "python", "node", "rust"]\nfs.write = ["~"]\nfs.deny = ["**/.env*", "!**/*.example"]')
+    done = site.check(
+        'extends = ["coder", "python", "node", "rust"]\nfs.write = ["~"]\nfs.deny = ["**/.env*", "!**/*.example"]'
+    )
     assert done.returncode == 0, done.stderr
     assert not site.allows("write", "~/.cargo/.global-cache") and site.allows("write", "~/notes")
 

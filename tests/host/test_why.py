@@ -124,7 +124,9 @@ def test_the_floor_and_the_guards_hold_against_a_manifest_that_grants_everything
     for operation, denied, allowed in pairs:
         decision = site.why(operation, denied)
         is_a_guard = "guards/" in decision["rule"]
-        assert (decision["allowed"], decision["floor"], decision["guard"]) == (False, not is_a_guard, is_a_guard), denied
+        assert (decision["allowed"], decision["floor"], decision["guard"]) == (False, not is_a_guard, is_a_guard), (
+            denied
+        )
         assert bool(decision["request"]) == is_a_guard, denied
         assert site.allows(operation, allowed), allowed
 

@@ -4,6 +4,7 @@ mod addresses;
 mod admission;
 mod children;
 mod fuzz;
+mod guards;
 mod oracle;
 mod tables;
 
