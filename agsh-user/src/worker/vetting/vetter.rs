@@ -139,7 +139,9 @@ impl Vetter {
             }
             Operation::Rmdir if is_kept && !is_at_the_top() => Some(done(directory.remove_directory(name))),
             // git tries to remove `logs` after each ref that it deletes, and that is no denial to report.
-            Operation::Rmdir if is_kept && is_git => Some(Answer::Return(Err(Errno::ENOTEMPTY))),
+            Operation::Rmdir if is_git && name == "logs" && !rights.contains(Rights::REMOVE) => {
+                Some(Answer::Return(Err(Errno::ENOTEMPTY)))
+            }
             // This is how `git init` learns whether the file system has links. This one cannot lead out of its directory.
             Operation::Symlink { target } if target == Path::new("testing") && rights.contains(Rights::WRITE) => {
                 Some(done(directory.link(name, target)))
