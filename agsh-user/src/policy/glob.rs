@@ -73,6 +73,10 @@ impl Glob {
     }
 
     pub fn matches(&self, name: &[u8]) -> bool {
+        // This turns most names away from a glob such as `*.key`, where the search below would try every place.
+        if matches!(self.tokens.last(), Some(Token::Byte(last)) if name.last() != Some(last)) {
+            return false;
+        }
         let (mut token, mut at) = (0, 0);
         // Only the latest star ever needs to take more.
         let mut retry = None;

@@ -5,6 +5,7 @@
 
 mod git_settings;
 mod link_targets;
+mod name_filter;
 mod redact;
 mod repositories;
 mod scan;

@@ -5,13 +5,12 @@ use std::os::unix::ffi::OsStrExt as _;
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
-use foldhash::HashSet;
 
 use super::entries;
+use super::name_filter::NameFilter;
 use super::survey::MAX_RESTRICTED;
-use crate::policy::glob::Glob;
 use crate::policy::judge::{Hit, hits};
-use crate::policy::pattern::{Part, Pattern, Subject};
+use crate::policy::pattern::{Pattern, Subject};
 use crate::policy::rules::{Kind, List, Rule};
 use crate::policy::sealed::Sealed;
 use crate::text;
@@ -48,10 +47,13 @@ impl Scan {
         };
         let restricting = sealed.lists.iter().filter(|list| list.kind.restricts());
         let skipped = || skipped.iter().flat_map(|rule| &rule.patterns);
-        let names = Names::of(
+        let names = NameFilter::new(
             restricting.chain(secret_names).flat_map(List::patterns).chain(skipped()).filter(|it| reaches(it)),
         );
         let is_granted = sealed.lists.iter().filter(|list| list.kind.grants()).flat_map(List::patterns).any(reaches);
+        // A rule for the workspace itself, or for a directory above it, covers entries of any name.
+        let covers = |hit: &Hit| hit.list.kind.restricts() && !hit.effect.is_on_the_way();
+        let is_workspace_covered = hits(sealed, &Subject::path(workspace)).iter().any(covers);
 
         let mut pending = VecDeque::from_iter(is_granted.then(|| workspace.clone()));
         let mut room = MAX_ENTRIES;
@@ -69,9 +71,11 @@ impl Scan {
             let descends = directory == *workspace || !(is_bare || is_generated);
             scan.work_trees.extend(has(".git").then(|| directory.clone()));
             scan.bare.extend(is_bare.then(|| directory.clone()));
+            let may_match = names.within(last_name(&directory));
+            let is_covered = is_workspace_covered && directory == *workspace;
             for (path, kind) in listed {
                 let mut enters = descends && kind.is_dir() && !matches!(path.to_str(), Some("/proc" | "/sys" | "/dev"));
-                if kind.is_symlink() || names.may_match(&directory, &path) {
+                if is_covered || kind.is_symlink() || may_match(last_name(&path)) {
                     let subject = Subject::path(&path);
                     let is_restricted = scan.note(sealed, secret_names, &path, kind);
                     enters &= !is_restricted && !skipped().any(|pattern| pattern.compare(&subject).exact);
@@ -118,36 +122,4 @@ impl Scan {
 
 fn last_name(path: &Path) -> &[u8] {
     path.as_os_str().as_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default()
-}
-
-/// Tells by its last two names that a path matches none of some patterns, as nearly every path does not.
-#[derive(Default)]
-struct Names<'a> {
-    own: HashSet<&'a [u8]>,
-    /// Of directories in which a pattern ends with a wildcard.
-    parents: HashSet<&'a [u8]>,
-    globs: Vec<&'a Glob>,
-}
-
-impl<'a> Names<'a> {
-    fn of(patterns: impl Iterator<Item = &'a Pattern>) -> Self {
-        let mut names = Self::default();
-        for pattern in patterns {
-            let Pattern::Path(parts) = pattern else { continue };
-            match parts.as_slice() {
-                [.., Part::Literal(name)] => drop(names.own.insert(name.as_bytes())),
-                [.., Part::Literal(parent), _] => drop(names.parents.insert(parent.as_bytes())),
-                [.., Part::Glob(glob)] if !names.globs.contains(&&**glob) => names.globs.push(glob),
-                _ => {}
-            }
-        }
-        names
-    }
-
-    fn may_match(&self, directory: &Path, path: &Path) -> bool {
-        let name = last_name(path);
-        self.own.contains(name)
-            || self.parents.contains(last_name(directory))
-            || self.globs.iter().any(|glob| glob.matches(name))
-    }
 }

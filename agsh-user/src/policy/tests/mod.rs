@@ -47,6 +47,6 @@ fn bare(files: &[impl AsRef<str>]) -> Sealed {
     }
 }
 
-fn seeded(cases: u32) -> Config {
+pub(super) fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
