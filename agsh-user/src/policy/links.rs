@@ -52,6 +52,8 @@ pub fn real_path(path: &Path) -> Result<PathBuf, Error> {
 #[derive(Debug, Default)]
 pub struct Links {
     nodes: HashMap<OsString, Node>,
+    /// The names in each directory that can lead to a link: its links and its directories.
+    listings: HashMap<OsString, Vec<OsString>>,
     entries_seen: usize,
     warned_of: BTreeSet<PathBuf>,
     pub warnings: Vec<String>,
@@ -215,7 +217,16 @@ impl Links {
     }
 
     fn matching(&mut self, dir: &Path, glob: &Glob) -> Vec<PathBuf> {
-        let mut found = Vec::new();
+        if !self.listings.contains_key(dir.as_os_str()) {
+            let names = self.list(dir);
+            self.listings.insert(dir.into(), names);
+        }
+        let names = self.listings[dir.as_os_str()].iter();
+        names.filter(|name| glob.matches(name.as_bytes())).map(|name| dir.join(name)).collect()
+    }
+
+    fn list(&mut self, dir: &Path) -> Vec<OsString> {
+        let mut names = Vec::new();
         for entry in std::fs::read_dir(dir).into_iter().flatten().flatten() {
             self.entries_seen += 1;
             if self.entries_seen == MAX_ENTRIES {
@@ -225,12 +236,12 @@ impl Links {
             if self.entries_seen >= MAX_ENTRIES {
                 break;
             }
-            if glob.matches(entry.file_name().as_bytes()) {
-                found.push(entry.path());
+            if entry.file_type().is_ok_and(|kind| kind.is_dir() || kind.is_symlink()) {
+                names.push(entry.file_name());
             }
         }
-        found.sort();
-        found
+        names.sort();
+        names
     }
 
     fn follow(&mut self, path: &Path, only_roots: bool) -> Result<PathBuf, Stop> {
@@ -348,5 +359,18 @@ mod tests {
             }
         }
         assert!(taken.iter().all(|&count| count > 20), "{taken:?}");
+    }
+
+    #[test]
+    fn a_directory_counts_once_against_the_limit_however_many_patterns_look_in_it() {
+        const FILES: usize = 500;
+        let scratch = tempfile::tempdir().unwrap();
+        let top = scratch.path().canonicalize().unwrap();
+        (0..FILES).for_each(|number| std::fs::write(top.join(number.to_string()), "").unwrap());
+        symlink("7", top.join("a.key")).unwrap();
+        let patterns = vec![Pattern::beneath(&top, &[Part::parse("*.key").unwrap()]); 2 * MAX_ENTRIES / FILES];
+        let (rule, mut links) = (Rule { patterns, ..Rule::default() }, Links::default());
+        assert_eq!(links.targets(&rule, &[], &[]), vec![Pattern::literal(&top.join("7")); rule.patterns.len()]);
+        assert_eq!(links.warnings, [""; 0]);
     }
 }
