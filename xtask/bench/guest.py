@@ -16,6 +16,7 @@ from disk import WORKSPACE, Root, outside
 from figures import Figure, Sheet
 
 OUT = Path("/out")
+CGROUPS = Path("/sys/fs/cgroup")
 MANIFEST = 'version = 1\nextends = ["engineer"]\n[fs]\ndeny = ["**/.env"]\n'
 RUN = ["agsh", "run", "--manifest", "agsh.toml", "--"]
 BUBBLEWRAP = ["bwrap", "--unshare-all", "--share-net", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
@@ -39,6 +40,13 @@ def held_memory() -> int:
     listed = sum(map(int, re.findall(r"count: +(\d+)", Path("/proc/zoneinfo").read_text())))
     caches = kib["Cached"] + kib["Buffers"] + kib["KReclaimable"] - kib["Shmem"] - kib["Mapped"]
     return (kib["MemTotal"] - kib["MemFree"] - caches - 4 * listed) << 10
+
+
+def join_a_memory_cgroup() -> None:
+    """As every process has under systemd. The kernel then charges for each open file, in a run or not."""
+    (CGROUPS / "cgroup.subtree_control").write_text("+memory")
+    (CGROUPS / "bench").mkdir()
+    (CGROUPS / "bench/cgroup.procs").write_text(str(os.getpid()))
 
 
 class Bench:
@@ -162,7 +170,7 @@ class Bench:
         def count() -> tuple[int, int]:
             time.sleep(3)
             maps = json.loads(subprocess.check_output(["bpftool", "--json", "map"]))
-            return len(maps), sum(1 for _ in os.walk("/sys/fs/cgroup"))
+            return len(maps), sum(1 for _ in os.walk(CGROUPS))
 
         before = count()
         self.start_time(*RUN, times=300)
@@ -185,6 +193,7 @@ def profiled(name: str) -> Iterator[None]:
 
 def main() -> None:
     names = sys.argv[1:]
+    join_a_memory_cgroup()
     bench = Bench(names)
     for name in names:
         with profiled(name) if os.environ.get("AGSH_PROFILE") else contextlib.nullcontext():
