@@ -12,7 +12,7 @@ const MAX_MEBIBYTES: usize = 32;
 impl Control {
     pub async fn diff(&self, person: &Person, a: String, b: String) -> Result<Diff, ControlError> {
         let sight = person.sight()?;
-        self.catch_up().await;
+        self.catch_up(None).await;
         let compare = move |log: &Log| {
             let read = |id: &str| story(log, Filter { run_id: Some(id.into()), ..sight.clone() });
             Ok(match (read(&a)?, read(&b)?) {

@@ -12,6 +12,7 @@ use tokio_stream::{Stream, StreamExt as _};
 use super::control::{Control, ControlError, Person, Scope, quoted};
 use super::fairness::{Holder, Quota};
 use crate::audit::{self, Filter, Log};
+use crate::enforcer::messages::RunId;
 use crate::error::{Doing as _, lock};
 use crate::proto::event::Kind;
 use crate::proto::{Event, OcsfEvent, TailRequest, VerifyRequest, VerifyResponse};
@@ -76,7 +77,7 @@ impl Control {
         let sight = person.sight()?;
         let filter =
             Filter { from_seq, run_id: Some(run_id).filter(|id| !id.is_empty()), kinds: known(kinds)?, ..sight };
-        self.catch_up().await;
+        self.catch_up(filter.run_id.as_deref().and_then(RunId::parse)).await;
         self.stream_events(person, filter, follow, move |event| [Some(shape(event))])
     }
 
@@ -98,10 +99,11 @@ impl Control {
         Ok(self.until_lapsed(person, Box::pin(futures_util::StreamExt::flat_map(pages, items))))
     }
 
-    /// Waits for what the kernel has reported so far, unless that cannot be logged.
-    pub(super) async fn catch_up(&self) {
+    /// Waits for what the kernel has reported so far, unless that cannot be logged. Without `run`, the enforcer reads the
+    /// counters of every live run.
+    pub(super) async fn catch_up(&self, run: Option<RunId>) {
         if self.0.log.counts().write_error.is_none() {
-            self.0.line.catch_up(None).await;
+            self.0.line.catch_up(run).await;
         }
     }
 

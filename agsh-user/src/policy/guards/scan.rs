@@ -15,7 +15,7 @@ use crate::policy::rules::{Kind, List, Rule};
 use crate::policy::sealed::Sealed;
 use crate::text;
 
-/// Directory entries, nearest the top first. That many take about a fifth of a second.
+/// Directory entries, nearest the top first. This bounds the time that a start takes.
 const MAX_ENTRIES: usize = 200_000;
 /// A directory with one of these names and one of these files is a build's output or a Python environment. The file
 /// alone would not do: a run can put one anywhere, but cannot rename a directory in which something was found.
