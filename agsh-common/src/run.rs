@@ -2,6 +2,8 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::event::Action;
+
 /// Live runs on one host.
 pub const MAX_RUNS: usize = 1024;
 /// Their tables, with the fallbacks of those that hold grants.
@@ -35,8 +37,43 @@ pub struct RunState {
     pub reported: [u64; REPORTED_KEYS],
 }
 
+/// What an event is, as far as its claim on the ring goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Class {
+    /// An allowed use of a file, of which a build makes thousands. These are counted apart, and crowd out no other.
+    Bulk,
+    /// Anything else that was allowed, such as an exec or a connection.
+    Notable,
+    Denied,
+}
+
+impl Class {
+    #[inline(always)]
+    pub fn of(action: u8, denied: bool) -> Self {
+        if denied {
+            Self::Denied
+        } else if action <= Action::Ioctl as u8 || action == Action::MapExecutable as u8 {
+            Self::Bulk
+        } else {
+            Self::Notable
+        }
+    }
+
+    /// Where its count lies in a word of two.
+    #[inline(always)]
+    fn shift(self) -> u32 {
+        if self == Self::Bulk { 0 } else { 32 }
+    }
+
+    #[inline(always)]
+    fn count_in(self, word: u64) -> u64 {
+        word >> self.shift() & 0xffff_ffff
+    }
+}
+
 /// A run's use of the ring buffer, which all runs share. Processors race on these fields, so they are
-/// approximate; the loss counters are exact.
+/// approximate; the loss counters are exact. `sent`, `consumed`, `mark_sent` and `allowed_this_second` are each two
+/// counts that wrap around: of bulk events in the low half, and of the others in the high half.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Share {
@@ -60,18 +97,21 @@ pub struct RingPositions {
 
 impl Share {
     pub const RING_BYTES: usize = 8 << 20;
-    /// Unread bytes that one run may have in the ring: about 4,500 events.
+    /// Unread bytes that one run may have in the ring, besides its bulk events: about 4,500 events.
     const BACKLOG: u64 = 2 << 20;
-    /// The same while the ring is over half full, so that the rest is spread over many runs.
-    const BACKLOG_WHEN_CROWDED: u64 = 32 << 10;
-    /// Events a second, which bounds how fast one run can fill the log's disk.
+    /// Once the ring holds more than that, a run's backlog halves with each further `1 << HALVING_SHIFT` bytes. So runs
+    /// that flood settle at equal shares, and leave a run that comes later at least half of one.
+    const HALVING_SHIFT: u32 = 19;
+    /// No bulk event is taken while the ring holds this much.
+    const BULK_LIMIT: u64 = 4 << 20;
+    /// Events a second, which bounds how fast one run can fill the log's disk. Bulk events have a rate of their own.
     const DENIED_RATE: u64 = 2_000;
     const ALLOWED_RATE: u64 = 20_000;
 
     /// Whether the run may report one more event. Allowed operations get three quarters of the
     /// backlog, so that a run cannot hide its own denials behind them.
     #[inline(always)]
-    pub fn admits(&mut self, denied: bool, now_nanos: u64, ring: RingPositions) -> bool {
+    pub fn admits(&mut self, class: Class, now_nanos: u64, ring: RingPositions) -> bool {
         if ring.consumer >= self.mark_position {
             self.consumed = if ring.consumer == ring.producer { self.sent } else { self.mark_sent };
             self.mark_position = ring.producer;
@@ -83,21 +123,24 @@ impl Share {
             self.denied_this_second = 0;
             self.allowed_this_second = 0;
         }
-        let crowded = ring.producer.wrapping_sub(ring.consumer) > Self::RING_BYTES as u64 / 2;
-        let room = if crowded { Self::BACKLOG_WHEN_CROWDED } else { Self::BACKLOG };
-        let backlog = self.sent.saturating_sub(self.consumed);
-        if denied {
+        let used = ring.producer.wrapping_sub(ring.consumer);
+        let room = Self::BACKLOG >> (used.saturating_sub(Self::BACKLOG) >> Self::HALVING_SHIFT & 15);
+        let backlog = class.count_in(self.sent).wrapping_sub(class.count_in(self.consumed)) & 0xffff_ffff;
+        // A race can leave more consumed than sent.
+        let backlog = if backlog >= 1 << 31 { 0 } else { backlog };
+        if class == Class::Denied {
             self.denied_this_second += 1;
-            backlog < room && self.denied_this_second <= Self::DENIED_RATE
-        } else {
-            self.allowed_this_second += 1;
-            backlog < room / 4 * 3 && self.allowed_this_second <= Self::ALLOWED_RATE
+            return backlog < room && self.denied_this_second <= Self::DENIED_RATE;
         }
+        self.allowed_this_second += 1 << class.shift();
+        backlog < room / 4 * 3
+            && class.count_in(self.allowed_this_second) <= Self::ALLOWED_RATE
+            && (class != Class::Bulk || used < Self::BULK_LIMIT)
     }
 
     #[inline(always)]
-    pub fn record(&mut self, bytes: u64) {
-        self.sent += bytes;
+    pub fn record(&mut self, class: Class, bytes: u64) {
+        self.sent = self.sent.wrapping_add(bytes << class.shift());
     }
 }
 
@@ -106,12 +149,13 @@ mod tests {
     use super::*;
 
     const EVENT: u64 = 512;
+    const EMPTY: RingPositions = RingPositions { consumer: 0, producer: 0 };
 
     /// Offers events at a modest rate until one is refused, and returns how many were taken.
-    fn fill(share: &mut Share, denied: bool, ring: &mut RingPositions) -> u64 {
+    fn fill(share: &mut Share, class: Class, ring: &mut RingPositions) -> u64 {
         let mut taken = 0;
-        while share.admits(denied, ring.producer * 10_000, *ring) {
-            share.record(EVENT);
+        while share.admits(class, ring.producer * 10_000, *ring) {
+            share.record(class, EVENT);
             ring.producer += EVENT;
             taken += 1;
         }
@@ -119,27 +163,48 @@ mod tests {
     }
 
     #[test]
-    fn noisy_runs_leave_room_for_others_while_nothing_is_read() {
-        let mut ring = RingPositions { consumer: 0, producer: 0 };
-        for _ in 0..100 {
-            assert!(fill(&mut Share::default(), true, &mut ring) >= 64);
+    fn noisy_runs_leave_room_for_every_other_while_nothing_is_read() {
+        let mut ring = EMPTY;
+        for run in 0..MAX_RUNS {
+            assert!(fill(&mut Share::default(), Class::Denied, &mut ring) >= if run < 32 { 64 } else { 4 }, "{run}");
         }
         assert!(ring.producer < Share::RING_BYTES as u64);
     }
 
     #[test]
     fn allowed_events_leave_room_for_denials_and_reading_frees_both() {
-        let (mut share, mut ring) = (Share::default(), RingPositions { consumer: 0, producer: 0 });
-        assert_eq!(fill(&mut share, false, &mut ring), 3072);
-        assert_eq!(fill(&mut share, true, &mut ring), 1024);
+        let (mut share, mut ring) = (Share::default(), EMPTY);
+        assert_eq!(fill(&mut share, Class::Notable, &mut ring), 3072);
+        assert_eq!(fill(&mut share, Class::Denied, &mut ring), 1024);
         ring.consumer = ring.producer;
-        assert_eq!(fill(&mut share, true, &mut ring), 4096);
+        assert_eq!(fill(&mut share, Class::Denied, &mut ring), 4096);
     }
 
     #[test]
-    fn the_rate_is_limited_each_second() {
-        let (mut share, ring) = (Share::default(), RingPositions { consumer: 0, producer: 0 });
-        assert_eq!((0..5_000).filter(|_| share.admits(true, 1, ring)).count(), 2_000);
-        assert!(share.admits(true, 1_000_000_000, ring));
+    fn the_bulk_events_of_any_number_of_runs_leave_each_room_for_the_others() {
+        let (mut shares, mut ring) = ([Share::default(); 200], EMPTY);
+        assert_eq!(fill(&mut shares[0], Class::Bulk, &mut ring), 3072);
+        for share in &mut shares {
+            fill(share, Class::Bulk, &mut ring);
+        }
+        assert_eq!(fill(&mut shares[0], Class::Notable, &mut ring), 192);
+        assert_eq!(fill(&mut shares[0], Class::Denied, &mut ring), 64);
+    }
+
+    #[test]
+    fn a_backlog_is_counted_across_a_wrap() {
+        for class in [Class::Bulk, Class::Notable] {
+            let (mut share, mut ring) = (Share { sent: 0xffff_f000_ffff_f000, ..Share::default() }, EMPTY);
+            assert_eq!(fill(&mut share, class, &mut ring), 3072);
+        }
+    }
+
+    #[test]
+    fn each_class_has_its_own_rate_each_second() {
+        let mut share = Share::default();
+        let classes = [Class::Bulk, Class::Notable, Class::Denied];
+        let taken = classes.map(|class| (0..50_000).filter(|_| share.admits(class, 1, EMPTY)).count());
+        assert_eq!(taken, [20_000, 20_000, 2_000]);
+        assert!(classes.into_iter().all(|class| share.admits(class, 1_000_000_000, EMPTY)));
     }
 }

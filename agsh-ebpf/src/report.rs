@@ -7,7 +7,7 @@ use core::intrinsics::{AtomicOrdering, atomic_xadd};
 use agsh_common::event::{Action, Cause, Record};
 use agsh_common::net::{Address, NetRequest};
 use agsh_common::rights::Rights;
-use agsh_common::run::{RingPositions, RunState, Share};
+use agsh_common::run::{Class, RingPositions, RunState, Share};
 use aya_ebpf::bindings::{BPF_NOEXIST, BPF_RB_CONS_POS, BPF_RB_PROD_POS};
 use aya_ebpf::btf_maps::{LruHashMap, RingBuf};
 use aya_ebpf::helpers::generated as helper;
@@ -85,6 +85,11 @@ impl Report {
         unsafe { agsh_is_unseen(self) != 0 }
     }
 
+    #[inline(always)]
+    fn class(&self) -> Class {
+        Class::of(self.action, self.flags & Record::DENIED != 0)
+    }
+
     /// Sends the report, and passes its verdict on.
     #[inline(always)]
     pub fn decide(mut self, verdict: Verdict) -> Verdict {
@@ -134,13 +139,13 @@ fn send(report: &Report) {
         count(&mut state.denials);
     }
     // Most names are short. The ring has no record of variable size that 6.1 can fill in a loop.
-    if !(admits(state, denied) && (write::<256, 128>(report, state) || write::<4096, 256>(report, state))) {
+    if !(admits(state, report.class()) && (write::<256, 128>(report, state) || write::<4096, 256>(report, state))) {
         count(if denied { &mut state.lost_denied } else { &mut state.lost_allowed });
     }
 }
 
 #[inline(always)]
-fn admits(state: &mut RunState, denied: bool) -> bool {
+fn admits(state: &mut RunState, class: Class) -> bool {
     let ring = (&raw const EVENTS).cast_mut().cast::<c_void>();
     // SAFETY: `ring` is a ring buffer map, and the helpers only read.
     let (now, consumer, producer) = unsafe {
@@ -150,7 +155,7 @@ fn admits(state: &mut RunState, denied: bool) -> bool {
             helper::bpf_ringbuf_query(ring, BPF_RB_PROD_POS.into()),
         )
     };
-    state.share.admits(denied, now, RingPositions { consumer, producer })
+    state.share.admits(class, now, RingPositions { consumer, producer })
 }
 
 /// A record with room for a name of `PATH` bytes. The verifier cannot relate an offset to a length, so
@@ -166,7 +171,7 @@ struct Entry<const PATH: usize, const COMPONENT: usize> {
 #[inline(always)]
 fn write<const PATH: usize, const COMPONENT: usize>(report: &Report, state: &mut RunState) -> bool {
     let Some(mut reserved) = EVENTS.reserve_untyped::<Entry<PATH, COMPONENT>>(0) else { return false };
-    state.share.record(size_of::<Entry<PATH, COMPONENT>>() as u64);
+    state.share.record(report.class(), size_of::<Entry<PATH, COMPONENT>>() as u64);
     // SAFETY: the entry is plain numbers, and what is left unwritten lies past `name_len`.
     let entry = unsafe { &mut *reserved.as_mut_ptr() };
     fill(&mut entry.record, report, state.worker);

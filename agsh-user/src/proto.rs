@@ -12,6 +12,9 @@ mod generated {
 /// The schema as an encoded `FileDescriptorSet`, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
+/// The rule of a request that the proxy only passes on. No response is logged for it.
+pub const PLAIN_CONNECTION: &str = "net.connect or the run's own socket";
+
 /// Lists the kinds once, so that the compiler notices when the schema gains one.
 macro_rules! kinds {
     ($($variant:ident => $name:literal,)*) => {
@@ -66,6 +69,9 @@ kinds! {
 
     LogPruned => "log_pruned",
     ExportRejected => "export_rejected",
+    UncleanStop => "unclean_stop",
+    DiskLow => "disk_low",
+    EventsMissed => "events_missed",
 }
 
 impl CallEnded {

@@ -122,6 +122,25 @@ def test_a_full_ring_changes_no_decision_and_its_losses_are_counted(agsh, outage
     assert lost > 0 and logged > 0 and lost + logged == FLOOD
 
 
+def test_bulk_changes_crowd_out_no_exec_connection_or_denial(agsh, outage):
+    # Long names take the largest kind of record, so a few hundred fill the run's share of the ring.
+    changes = f"for _ in range(400): os.mkdir('{'d' * 200}'); os.rmdir('{'d' * 200}')"
+    with Probe(agsh, outage.workspace, MANIFEST + 'net.connect = ["127.0.0.1:9"]') as run:
+        broker = eventually(lambda: agsh.services().get("broker"), "there is a broker")
+        os.kill(broker, signal.SIGSTOP)
+        try:
+            steps = [changes, "spawn('/usr/bin/true')", "socket.socket().connect(('127.0.0.1', 9))", "read('secret')"]
+            assert [run.attempt(step) for step in steps] == ["ok", "ok", "ECONNREFUSED", "EACCES"]
+        finally:
+            os.kill(broker, signal.SIGCONT)
+    events = by_kind(agsh, run.run_id)
+    assert {("exec", "/usr/bin/true"), ("connect", "127.0.0.1:9")} <= {
+        (event["action"], event["target"]) for event in events["kernel_allowed"]
+    }
+    assert events["kernel_denied"][-1]["denial"]["target"] == f"{outage.workspace}/secret"
+    assert [(event["denied"], event["allowed"] > 0) for event in events["events_lost"]] == [(0, True)]
+
+
 def test_a_killed_broker_is_replaced_and_no_event_is_lost_or_repeated(agsh, outage):
     with Probe(agsh, outage.workspace, MANIFEST) as run:
         for _ in range(3):

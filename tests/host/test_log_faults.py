@@ -1,39 +1,30 @@
 """The log when the broker is killed, when it cannot be written, and under retention."""
 
 import contextlib
+import json
+import os
+import re
 import resource
+import signal
 import subprocess
-import threading
+from pathlib import Path
 
-from support.agsh import eventually
+import pytest
+
+from support.agsh import PATIENCE, eventually
 from support.fixtures import agsh_per_test  # noqa: F401
+from support.log import busy, is_intact
 from support.session import Session, kill_broker
 
 BUDGETED = 'extends = ["engineer"]\nbudget.calls = 1000'
 
 
-def is_intact(agsh):
-    return agsh.cli("audit", "verify").returncode == 0
-
-
 def test_no_call_that_was_answered_is_lost_to_sigkill(agsh, tree):
-    answered, done = [], threading.Event()
     with Session(agsh, tree()) as session:
-
-        def call():
-            while not done.is_set():
-                reply = session.call("report", text="a step")
-                answered.extend([] if reply.get("isError") else [reply["structuredContent"]["call_id"]])
-
-        caller = threading.Thread(target=call)
-        caller.start()
-        try:
+        with busy(session) as answered:
             for _ in range(5):
                 eventually(lambda more=len(answered) + 20: len(answered) > more, "calls are being answered")  # noqa: B008
                 kill_broker(agsh)
-        finally:
-            done.set()
-            caller.join()
         session.result("get_session")
     started, ended = (agsh.events(kind=kind) for kind in ("call_started", "call_ended"))
     assert len(set(answered)) == len(answered)
@@ -62,6 +53,8 @@ def test_a_log_that_cannot_be_written_refuses_calls_and_runs_and_then_recovers(a
     workspace = tree()
     with Session(agsh, workspace, BUDGETED) as session:
         left = session.result("get_session")["calls_left"]
+        doomed = agsh.start("run", *agsh.flags(workspace, BUDGETED), "--", "sh", "-c", "echo $AGSH_RUN_ID; sleep 600")
+        doomed_id = doomed.stdout.readline().strip()
         session.begin_shell("touch begun; until [ -e go ]; do sleep 0.02; done")
         eventually((workspace / "begun").exists, "a call is under way")
         with no_room(agsh):
@@ -72,9 +65,12 @@ def test_a_log_that_cannot_be_written_refuses_calls_and_runs_and_then_recovers(a
             assert refused.returncode == 125 and "not started: cannot write the log" in refused.stderr
             assert agsh.status()["write_error"] and agsh.cli("audit", "status").returncode == 1
             assert agsh.events(kind="call_started")[-1]["verb"] == "exec_command"
+            assert agsh.cli("kill", doomed_id).returncode == 0 and doomed.wait() == 137
+            assert doomed_id not in [run["run_id"] for run in agsh.runs()]
         assert not (workspace / "a").exists() and not (workspace / "b").exists()
         assert session.result("get_session")["calls_left"] == left - 2
         eventually(lambda: "exec_command" in [it["verb"] for it in agsh.events(kind="call_ended")], "its end is logged")
+        eventually(lambda: agsh.events(doomed_id, "run_ended") and agsh.events(doomed_id, "run_killed"), "and the kill")
     assert agsh.run(workspace, BUDGETED, "touch", "b").returncode == 0
     assert is_intact(agsh) and agsh.cli("audit", "status").returncode == 0
 
@@ -115,3 +111,46 @@ def test_retention_by_age_drops_a_run_that_has_ended(agsh, tree):
     [step] = agsh.events()
     assert (step["reason"], step["unexported"], step["problem"]) == ("age", [], "")
     assert is_intact(agsh)
+
+
+@pytest.mark.parametrize("of_one_run", [False, True])
+def test_a_follower_that_retention_overtakes_is_told_what_it_missed(agsh, tree, of_one_run):
+    agsh.configure('retention.max_size = "1MiB"')
+    with Session(agsh, tree(), BUDGETED) as session:
+        only = ["--run", session.result("get_session")["run_id"]] if of_one_run else []
+        follower = agsh.start("audit", "tail", "--follow", "--json", *only, stderr=subprocess.PIPE)
+        seen = [json.loads(follower.stdout.readline())]
+        follower.send_signal(signal.SIGSTOP)
+        kill_broker(agsh)
+        while agsh.status()["pruned_through_seq"] < 100:
+            for _ in range(40):
+                session.result("report", text="x" * 4000)
+        session.result("report", text="the last")
+        follower.send_signal(signal.SIGCONT)
+        while seen[-1].get("target") != "the last":
+            seen.append(json.loads(follower.stdout.readline()))
+    follower.terminate()
+    gaps = [event for event in seen if event["kind"] == "events_missed"]
+    missed = {seq for gap in gaps for seq in range(gap["from_seq"], gap["through_seq"] + 1)}
+    kept = {event["seq"] for event in agsh.events() if of_one_run and not event["run_id"]}
+    assert gaps and {event["seq"] for event in seen} | missed | kept >= set(range(seen[0]["seq"], seen[-1]["seq"]))
+    assert f"retention dropped events {gaps[0]['from_seq']} to " in follower.communicate()[1]
+    assert not agsh.events(kind="events_missed")
+    assert agsh.events(kind="events_missed", start=50)[0]["from_seq"] == 50
+
+
+def test_the_documented_backup_of_a_busy_log_is_a_whole_log(agsh, install, tree):
+    docs = (Path(os.environ["AGSH_REPO"]) / "docs/audit.md").read_text()
+    [command] = re.findall("^.*VACUUM INTO.*$", docs, re.MULTILINE)
+    copy = install()
+    copy.state.mkdir()
+    for documented, here in [("sudo ", ""), ("/var/lib/agsh", agsh.state), ("/var/backups", copy.state)]:
+        command = command.replace(documented, str(here))
+    with Session(agsh, tree()) as session, busy(session) as answered:
+        eventually(lambda: len(answered) > 100, "the log is busy")
+        subprocess.run(["sh", "-c", command], check=True, timeout=PATIENCE)
+    [made] = copy.state.iterdir()
+    assert made.stat().st_mode & 0o777 == 0o600
+    os.chown(made.rename(copy.state / "log.sqlite"), agsh.state.stat().st_uid, agsh.state.stat().st_gid)
+    assert copy.events()[:200] == agsh.events()[:200] and is_intact(copy)
+    copy.stop()

@@ -32,6 +32,7 @@ const TEST_PACKAGES: &[&str] = &[
     "postgresql",
     "procps",
     "shellcheck",
+    "sqlite3",
     "tmux",
     "tzdata",
     "xfsprogs",

@@ -40,6 +40,8 @@ enum Suite {
     Agents,
     /// Tenzir receives 100,000 events through faults, and grpcurl reads them. It uses the Landlock tier on this machine
     Pipeline,
+    /// Seeded kills, full disks, power cuts, damage, floods, clock steps and racing writers, here and in a guest
+    Faults,
     /// The .deb, in a guest that is booted with systemd
     Package,
     /// What `cargo install --git` makes of the last commit runs the main job in a guest
@@ -55,6 +57,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             in_guest(&tools, args, "", "true", "tests/agents")
         }
         Suite::Pipeline => pipeline(&tools, args),
+        Suite::Faults => faults(&tools, args),
         Suite::Package => {
             crate::apt::install(&tools.cache, &["man-db", "systemd"])?;
             let package = package::build(&tools, &args.build)?;
@@ -99,6 +102,15 @@ fn pipeline(tools: &Tools, args: &Args) -> Result<ExitCode> {
     pytest.args(["-m", "pytest", "-s", "tests/pipeline"]).args(&args.pytest).envs(tools.host_environment()?);
     pytest.env("AGSH_TENZIR", venv.join("bin/tenzir")).env("AGSH_GRPCURL", grpcurl(tools)?).run()?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn faults(tools: &Tools, args: &Args) -> Result<ExitCode> {
+    tools.checkout.build()?;
+    let mut pytest = tools.checkout.command(tools.venv()?.join("bin/python"));
+    pytest.args(["-m", "pytest", "tests/faults"]).args(&args.pytest).envs(tools.host_environment()?);
+    let on_the_host = pytest.run();
+    let in_the_guest = in_guest(tools, args, "", "true", "tests/faults_guest")?;
+    on_the_host.map(|()| in_the_guest)
 }
 
 /// Debian 12 does not have it.

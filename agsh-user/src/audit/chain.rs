@@ -90,7 +90,13 @@ pub fn verify(db: &Connection, expected: Option<Head>, until: Option<i64>) -> Re
         last: 0,
         recorded: None,
     };
-    let found = check.first_problem()?.map(|(seq, what)| (seq.cast_unsigned(), format!("event {seq} {what}")));
+    let found = match check.first_problem().map_err(Error::from) {
+        Err(error) if error.is_damage() => {
+            Some((check.sound.next_seq(), "cannot be read: a page of the log's file is damaged".into()))
+        }
+        found => found?,
+    };
+    let found = found.map(|(seq, what)| (seq.cast_unsigned(), format!("event {seq} {what}")));
     let (base, seq, (cut_at, cut)) = (check.base.cast_unsigned(), check.sound.seq.cast_unsigned(), check.cut);
     // Dropping a broken part does not mend the log.
     let problem = (!cut.problem.is_empty()).then_some((cut.broken_seq, cut.problem)).or(found);

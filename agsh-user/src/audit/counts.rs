@@ -23,8 +23,10 @@ pub struct Counts {
     /// By exporter.
     pub pruned_unexported: BTreeMap<String, u64>,
     pub write_failures: u64,
-    /// Why the last write failed, if it did.
+    /// Why calls and new runs cannot be logged now, if they cannot.
     pub write_error: Option<String>,
+    /// The log was opened only for reading, and there is room now to open it for writing.
+    pub can_reopen: bool,
 }
 
 impl Counts {

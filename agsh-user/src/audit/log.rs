@@ -1,7 +1,8 @@
 //! The handle through which the log is written and read.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -12,8 +13,9 @@ use tokio::sync::watch;
 
 use super::chain::Head;
 use super::counts::Counts;
+use super::disk::{Reserve, Space};
 use super::store::{COMMON_KINDS, IS_RARE, LAYOUT};
-use super::writer::{Change, Mark, Writer};
+use super::writer::{Change, Mark, Room, STARTS_WITH, Store, Writer};
 use super::{Error, chain};
 use crate::error::lock;
 use crate::hash::to_hex;
@@ -30,7 +32,11 @@ const PAGE_BYTES: usize = 64 << 10;
 /// Connections kept between reads; each has its own cache and descriptors.
 const IDLE_READERS: usize = 4;
 /// How soon a write that must not be lost is tried again.
-const RETRY: Duration = Duration::from_secs(1);
+pub const RETRY: Duration = Duration::from_secs(1);
+/// How long a caller waits for a disk that does not answer. Its events may still be written later.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a commit waits for others to share its sync. That leaves the disk most of a second for it.
+const SYNC_DELAY: Duration = Duration::from_millis(400);
 
 /// Which events to read. The default is all.
 #[derive(Clone, Debug, Default)]
@@ -54,6 +60,9 @@ pub struct Log(Arc<Shared>, Option<Arc<dyn Redact>>);
 
 struct Shared {
     path: PathBuf,
+    open_reader: fn(&Path) -> rusqlite::Result<Connection>,
+    /// No step of retention has gone further. It is raised before a step is committed.
+    cut_at_most: AtomicU64,
     // Dropped before the writer, since only a last connection that can write folds the write-ahead file in.
     readers: Mutex<Vec<Connection>>,
     writer: Writer,
@@ -62,17 +71,24 @@ struct Shared {
 }
 
 impl Log {
-    /// Opens the log at `path`, or starts one there. Any other file is refused and left as it is.
+    /// Opens the log at `path`, or starts one there. Any other file is refused and left as it is. On a disk that is too
+    /// full for anything else, it is opened only for reading.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let failed = |cause: &dyn std::error::Error| LAYOUT.failure(path, cause);
-        let db = sqlite::open(path, &LAYOUT)?;
+        let reserve = Reserve::beside(path);
+        let (db, room) = open_store(path, &reserve)?;
+        let open_reader = if let Room::None(_) = room { sqlite::open_reader_on_full_disk } else { sqlite::open_reader };
         let last: i64 = db
             .query_row("SELECT coalesce(max(seq), 0) FROM events", [], |row| row.get(0))
             .map_err(|cause| failed(&cause))?;
+        let cut_at_most = chain::last_pruning(&db).map_or(0, |pruned| pruned.through_seq).into();
         let (announce, committed) = watch::channel(u64::try_from(last).unwrap_or(0));
         let counts = Arc::default();
-        let writer = Writer::start(db, announce, Arc::clone(&counts)).map_err(|cause| failed(&cause))?;
-        Ok(Self(Arc::new(Shared { path: path.into(), readers: Mutex::default(), writer, committed, counts }), None))
+        let store = Store { db, reserve, room, counts: Arc::clone(&counts) };
+        let writer = Writer::start(store, announce).map_err(|cause| failed(&cause))?;
+        let readers = Mutex::default();
+        let shared = Shared { path: path.into(), open_reader, cut_at_most, readers, writer, committed, counts };
+        Ok(Self(Arc::new(shared), None))
     }
 
     /// The same log, with every event going through `redactor` before it is hashed or stored.
@@ -80,7 +96,8 @@ impl Log {
         Self(self.0, Some(redactor))
     }
 
-    fn change(&self, mut events: Vec<Event>, marks: Vec<Mark>) -> Arc<Change> {
+    /// Makes events and marks ready for [`Self::commit`].
+    pub fn change(&self, mut events: Vec<Event>, marks: Vec<Mark>) -> Arc<Change> {
         if let Some(redactor) = &self.1 {
             redactor.redact(&mut events);
         }
@@ -93,12 +110,18 @@ impl Log {
         self.append_with(events, Vec::new()).await
     }
 
-    /// [`Self::append`], and in the same transaction sets named cursors, or deletes those that are `None`.
+    /// [`Self::append`], and in the same transaction sets or deletes marks.
     pub async fn append_with(&self, events: Vec<Event>, marks: Vec<Mark>) -> Result<(), Error> {
-        self.commit(&self.change(events, marks)).await
+        self.commit_in_time(&self.change(events, marks)).await
     }
 
-    async fn commit(&self, change: &Arc<Change>) -> Result<(), Error> {
+    async fn commit_in_time(&self, change: &Arc<Change>) -> Result<(), Error> {
+        let committed = tokio::time::timeout(WRITE_TIMEOUT, self.commit(change)).await;
+        committed.unwrap_or(Err(Error::Slow { seconds: WRITE_TIMEOUT.as_secs() }))
+    }
+
+    /// Waits for as long as the disk takes. After an error nothing was written, so it can be tried again.
+    pub async fn commit(&self, change: &Arc<Change>) -> Result<(), Error> {
         // Checked here, so that one caller's bad event cannot fail the transaction that it shares with others.
         for event in change.events() {
             let (kind, bytes) = (event.kind.as_ref().ok_or(Error::NoKind)?.name(), event.encoded_len());
@@ -109,14 +132,13 @@ impl Log {
         self.0.writer.append(Arc::clone(change)).await
     }
 
-    /// [`Self::append_with`], tried until it is done. `stalled` hears of each failure.
-    pub async fn insist(&self, events: Vec<Event>, marks: Vec<Mark>, stalled: impl Fn(&Error)) {
-        self.insist_on(&self.change(events, marks), stalled).await;
+    /// [`Self::append_with`], tried until it is done.
+    pub async fn insist(&self, events: Vec<Event>, marks: Vec<Mark>) {
+        self.insist_on(&self.change(events, marks)).await;
     }
 
-    async fn insist_on(&self, change: &Arc<Change>, stalled: impl Fn(&Error)) {
-        while let Err(error) = self.commit(change).await {
-            stalled(&error);
+    async fn insist_on(&self, change: &Arc<Change>) {
+        while self.commit(change).await.is_err() {
             tokio::time::sleep(RETRY).await;
         }
     }
@@ -125,10 +147,10 @@ impl Log {
     pub async fn append_eventually(&self, event: Event) -> Result<(), Error> {
         let event = Event { time_unix_nano: crate::proto::now_unix_nano(), ..event };
         let change = self.change(vec![event], Vec::new());
-        let appended = self.commit(&change).await;
+        let appended = self.commit_in_time(&change).await;
         if let Err(Error::Write(_)) = appended {
             let log = self.clone();
-            tokio::spawn(async move { log.insist_on(&change, |_| ()).await });
+            tokio::spawn(async move { log.insist_on(&change).await });
         }
         appended
     }
@@ -139,6 +161,44 @@ impl Log {
         let mut wal = self.0.path.clone().into_os_string();
         wal.push("-wal");
         std::fs::File::open(wal)?.sync_data()
+    }
+
+    /// Syncs each commit within a second, for as long as the future lasts.
+    pub async fn keep_synced(self) {
+        let (mut committed, mut has_failed) = (self.committed(), false);
+        loop {
+            tokio::time::sleep(SYNC_DELAY).await;
+            committed.mark_unchanged();
+            let log = self.clone();
+            let Ok(synced) = tokio::task::spawn_blocking(move || log.sync()).await else { return };
+            if let (Err(error), false) = (&synced, has_failed) {
+                tracing::error!("cannot sync the log, so a power cut could take its latest events: {error}");
+            }
+            has_failed = synced.is_err();
+            if !has_failed && committed.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+
+    pub fn space(&self) -> std::io::Result<Space> {
+        Space::around(&self.0.path)
+    }
+
+    /// Frees what idle readers have cached.
+    pub fn release_memory(&self) {
+        for db in lock(&self.0.readers).iter() {
+            let _ = db.execute_batch("PRAGMA shrink_memory");
+        }
+    }
+
+    pub(super) fn cut_at_most(&self) -> u64 {
+        self.0.cut_at_most.load(Ordering::SeqCst)
+    }
+
+    /// Whether calls and new runs cannot be logged now.
+    pub fn is_unwritable(&self) -> bool {
+        lock(&self.0.counts).write_error.is_some()
     }
 
     pub fn counts(&self) -> Counts {
@@ -159,7 +219,7 @@ impl Log {
     /// Fills in what lets the rest be verified once the events up to `through_seq`, but for those `spared`, are gone.
     /// They are checked a last time, so that dropping them cannot hide an edit.
     pub fn attest(&self, pruned: &mut LogPruned, spared: &BTreeSet<u64>) -> Result<(), Error> {
-        let (db, through) = (sqlite::open_reader(&self.0.path)?, pruned.through_seq.cast_signed());
+        let (db, through) = ((self.0.open_reader)(&self.0.path)?, pruned.through_seq.cast_signed());
         let report = chain::verify(&db, None, Some(through))?;
         // A step that drops only what an earlier one spared leaves the chain's start where it is.
         let stored = db.query_row("SELECT hash FROM events WHERE seq = ?", [through], |row| row.get::<_, Vec<u8>>(0));
@@ -172,6 +232,7 @@ impl Log {
     /// Drops those events, and logs that in the same transaction.
     pub async fn prune(&self, pruned: LogPruned, spared: BTreeSet<u64>) -> Result<(), Error> {
         let through = pruned.through_seq;
+        self.0.cut_at_most.fetch_max(through, Ordering::SeqCst);
         let events = vec![Event { kind: Some(Kind::LogPruned(pruned)), ..Event::default() }];
         self.0.writer.append(Change::of(events, Vec::new()).cutting(through, spared).into()).await
     }
@@ -181,12 +242,29 @@ impl Log {
         self.0.committed.clone()
     }
 
-    /// The value of a cursor that [`Self::append_with`] set.
-    pub fn mark(&self, name: &str) -> Result<Option<u64>, Error> {
-        self.with_reader(|db| {
-            let mut select = db.prepare_cached("SELECT value FROM marks WHERE name = ?")?;
-            Ok(select.query_row([name], |row| row.get(0)).optional()?.map(i64::cast_unsigned))
-        })
+    /// The value of a mark, or 0 if there is none.
+    pub fn mark(&self, name: &str) -> Result<u64, Error> {
+        Ok(self.marks(name)?.remove("").unwrap_or(0))
+    }
+
+    /// The marks whose names start with `prefix`, by the rest of their names. If their table is damaged there are none,
+    /// and since nothing can be logged either, nothing is logged twice.
+    pub fn marks(&self, prefix: &str) -> Result<BTreeMap<String, u64>, Error> {
+        let marks = self.with_reader(|db| {
+            let sql = format!("SELECT substr(name, length(?1) + 1), value FROM marks WHERE {STARTS_WITH}");
+            let mut select = db.prepare_cached(&sql)?;
+            let rows = select.query_map([prefix], |row| Ok((row.get(0)?, row.get::<_, i64>(1)?.cast_unsigned())))?;
+            Ok(rows.collect::<Result<_, _>>()?)
+        });
+        match marks {
+            Err(error) if error.is_damage() => Ok(BTreeMap::new()),
+            marks => marks,
+        }
+    }
+
+    /// The event with this number, unless retention has dropped it.
+    pub fn event(&self, seq: u64) -> Result<Option<Event>, Error> {
+        Ok(self.page(&mut Filter { from_seq: seq, ..Filter::default() }, seq)?.pop())
     }
 
     /// The first `limit` events that pass `filter`, in order.
@@ -231,25 +309,29 @@ impl Log {
         })
     }
 
-    /// Shows `visit` the events up to `through` that pass `filter`, newest first, until it returns false.
+    /// Shows `visit` the events up to `through` that pass `filter`, newest first, until it returns false. A damaged
+    /// event is an error only for a reader of its own run, so that it does not hide the other runs from a list.
     pub fn backwards(&self, filter: &Filter, through: u64, mut visit: impl FnMut(Event) -> bool) -> Result<(), Error> {
         let (sql, values) = query(filter, through);
         self.with_reader(|db| {
             let mut select = db.prepare_cached(&(sql + " DESC"))?;
             let mut rows = select.query(rusqlite::params_from_iter(values))?;
-            while rows.next()?.map(decode).transpose()?.is_some_and(&mut visit) {}
+            while let Some(row) = rows.next()? {
+                let wants_more = match decode(row) {
+                    Err(Error::Damaged { .. }) if filter.run_id.is_none() => true,
+                    event => visit(event?),
+                };
+                if !wants_more {
+                    break;
+                }
+            }
             Ok(())
         })
     }
 
     /// A run's latest event of one kind.
     pub fn last(&self, run_id: &str, kind: &str) -> Result<Option<Event>, Error> {
-        self.last_of(run_id, &[kind])
-    }
-
-    /// A run's latest event of any of `kinds`.
-    pub fn last_of(&self, run_id: &str, kinds: &[&str]) -> Result<Option<Event>, Error> {
-        let kinds = kinds.iter().map(ToString::to_string).collect();
+        let kinds = vec![kind.into()];
         let mut last = None;
         self.backwards(&Filter { run_id: Some(run_id.into()), kinds, ..Filter::default() }, u64::MAX, |event| {
             last = Some(event);
@@ -263,19 +345,37 @@ impl Log {
     pub fn verify(&self, expected: Option<(u64, [u8; 32])>) -> Result<VerifyResponse, Error> {
         let expected = expected.map(|(seq, hash)| Head { seq: i64::try_from(seq).unwrap_or(i64::MAX), hash });
         // A new connection has no cached pages, which would hide an edit made to the file without SQLite.
-        chain::verify(&sqlite::open_reader(&self.0.path)?, expected, None)
+        chain::verify(&(self.0.open_reader)(&self.0.path)?, expected, None)
     }
 
     fn with_reader<T>(&self, read: impl FnOnce(&Connection) -> Result<T, Error>) -> Result<T, Error> {
         let idle = || self.0.readers.lock().unwrap_or_else(PoisonError::into_inner);
         let kept = idle().pop();
-        let db = kept.map_or_else(|| sqlite::open_reader(&self.0.path), Ok)?;
+        let db = kept.map_or_else(|| (self.0.open_reader)(&self.0.path), Ok)?;
         let result = read(&db);
         let mut idle = idle();
         if idle.len() < IDLE_READERS {
             idle.push(db);
         }
         result
+    }
+}
+
+/// Even to open the log takes a little room, for the index of its write-ahead file.
+fn open_store(path: &Path, reserve: &Reserve) -> Result<(Connection, Room), sqlite::Error> {
+    let cause = match sqlite::open(path, &LAYOUT) {
+        Err(sqlite::Error::NoRoom { .. }) => "its disk is full or failing".to_owned(),
+        opened => return Ok((opened?, Room::Enough)),
+    };
+    reserve.release();
+    match sqlite::open(path, &LAYOUT) {
+        // Others may have taken the reserve's room at once, or the file system may keep it for root.
+        Err(sqlite::Error::NoRoom { .. }) => {
+            let db = sqlite::open_reader_on_full_disk(path).map_err(|cause| LAYOUT.failure(path, &cause))?;
+            sqlite::check_format(&db, path, &LAYOUT)?;
+            Ok((db, Room::None(cause)))
+        }
+        opened => Ok((opened?, Room::Reserve(cause))),
     }
 }
 

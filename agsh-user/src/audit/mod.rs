@@ -3,7 +3,10 @@
 mod chain;
 pub mod compare;
 pub mod counts;
+mod disk;
 pub mod export;
+mod follower;
+mod kinds;
 mod log;
 pub mod ocsf;
 pub mod render;
@@ -13,7 +16,9 @@ mod store;
 mod tests;
 mod writer;
 
-pub use self::log::{Filter, Log, MAX_EVENT_BYTES, Redact};
+pub use self::follower::Follower;
+pub use self::log::{Filter, Log, MAX_EVENT_BYTES, RETRY, Redact};
+pub use self::writer::{Change, Mark};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -21,6 +26,8 @@ pub enum Error {
     Open(#[from] crate::store::sqlite::Error),
     #[error("cannot write the log: {0}")]
     Write(String),
+    #[error("the log's disk has not answered in {seconds} s")]
+    Slow { seconds: u64 },
     #[error("cannot read the log: {0}")]
     Read(rusqlite::Error),
     #[error("event {seq} in the log is damaged; `agsh audit verify` says more")]

@@ -145,6 +145,9 @@ pub fn details(event: &Event, kind: &Kind) -> String {
         Kind::InboxChanged(senders) => format!("open to {}", senders.users.join(", ")),
 
         Kind::LogPruned(pruned) => pruning(pruned),
+        Kind::UncleanStop(stop) => unclean_stop(stop),
+        Kind::DiskLow(disk) => disk_low(disk.free_bytes),
+        Kind::EventsMissed(missed) => self::missed(missed),
         Kind::ExportRejected(proto::ExportRejected { exporter, first_seq, last_seq, events, error }) => {
             format!("{exporter}: {events} of the events {first_seq} to {last_seq} ({error})")
         }
@@ -175,6 +178,23 @@ pub fn occasion(trigger: &proto::Trigger) -> String {
     let words = [when.kind, when.cron, when.time_zone, trigger.webhook_path.clone()].into_iter();
     let words = words.chain(when.paths).chain(when.events).chain(matches).filter(|word| !word.is_empty());
     words.collect::<Vec<_>>().join(" ")
+}
+
+pub fn unclean_stop(stop: &proto::UncleanStop) -> String {
+    let last = stop.last_seq;
+    if stop.rebooted {
+        format!("the host stopped without warning after event {last}; up to a second of later events may be lost")
+    } else {
+        format!("the broker stopped without warning after event {last}")
+    }
+}
+
+pub fn disk_low(free_bytes: u64) -> String {
+    format!("the log's disk has {} MiB left; once it is full, calls and new runs are refused", free_bytes >> 20)
+}
+
+pub fn missed(missed: &proto::EventsMissed) -> String {
+    format!("retention dropped events {} to {} before they were read", missed.from_seq, missed.through_seq)
 }
 
 pub fn pruning(pruned: &proto::LogPruned) -> String {

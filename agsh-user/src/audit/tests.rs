@@ -59,7 +59,7 @@ async fn only_the_owner_can_read_the_files() {
     let _log = five_events(&path).await;
     let modes =
         std::fs::read_dir(dir.path()).unwrap().map(|file| file.unwrap().metadata().unwrap().permissions().mode());
-    assert_eq!(modes.map(|mode| mode & 0o777).collect::<Vec<_>>(), [0o600; 3]);
+    assert_eq!(modes.map(|mode| mode & 0o777).collect::<Vec<_>>(), [0o600; 4]);
 }
 
 #[tokio::test]
@@ -128,11 +128,11 @@ async fn a_failed_commit_leaves_no_event_no_mark_and_a_sound_chain() {
     db.execute_batch("CREATE TRIGGER full BEFORE UPDATE ON head BEGIN SELECT raise(ABORT, 'no room'); END").unwrap();
     let error = log.append_with(vec![end("c", 3)], vec![("ring".into(), None)]).await.unwrap_err();
     assert_eq!(error.to_string(), "cannot write the log: no room");
-    assert_eq!((log.mark("ring").unwrap(), *log.committed().borrow()), (Some(u64::MAX), 5));
+    assert_eq!((log.mark("ring").unwrap(), *log.committed().borrow()), (u64::MAX, 5));
 
     db.execute_batch("DROP TRIGGER full").unwrap();
     log.append_with(vec![end("c", 3)], vec![("ring".into(), None)]).await.unwrap();
-    assert_eq!(log.mark("ring").unwrap(), None);
+    assert_eq!(log.mark("ring").unwrap(), 0);
     let report = log.verify(None).unwrap();
     assert_eq!((report.intact, report.events), (true, 6));
 }

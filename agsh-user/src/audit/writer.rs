@@ -8,16 +8,21 @@ use prost::Message as _;
 use rusqlite::{Connection, TransactionBehavior};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::Error;
 use super::chain::Head;
 use super::counts::Counts;
+use super::disk::Reserve;
+use super::{Error, kinds};
 use crate::error::lock;
 use crate::proto::{self, Event, event::Kind};
+use crate::store::sqlite;
 
 /// Appends that may be queued, and so the most in one transaction. Further callers wait; nothing is dropped.
 const QUEUE_LENGTH: usize = 256;
 pub(super) const INSERT: &str = "INSERT INTO events (seq, run_id, uid, kind, body, hash) VALUES (?, ?, ?, ?, ?, ?)";
+/// A condition on a mark's name that can use the index. Names are ASCII.
+pub(super) const STARTS_WITH: &str = "name >= ?1 AND name < ?1 || char(127)";
 
+/// A named number to set. `None` deletes every one whose name starts so.
 pub type Mark = (String, Option<u64>);
 
 /// All of it is done, or none.
@@ -29,7 +34,7 @@ pub struct Change {
 }
 
 impl Change {
-    pub fn of(mut events: Vec<Event>, marks: Vec<Mark>) -> Self {
+    pub(super) fn of(mut events: Vec<Event>, marks: Vec<Mark>) -> Self {
         for event in &mut events {
             event.seq = 0;
             event.hash.clear();
@@ -38,12 +43,16 @@ impl Change {
     }
 
     /// The events up to `through` go, but for those that are `spared`.
-    pub fn cutting(self, through: u64, spared: BTreeSet<u64>) -> Self {
+    pub(super) fn cutting(self, through: u64, spared: BTreeSet<u64>) -> Self {
         Self { cut: Some((through, spared)), ..self }
     }
 
     pub fn events(&self) -> &[Event] {
         &self.events
+    }
+
+    fn kinds(&self) -> impl Iterator<Item = &Kind> {
+        self.events.iter().filter_map(|event| event.kind.as_ref())
     }
 }
 
@@ -72,10 +81,9 @@ impl Drop for Joined {
 
 impl Writer {
     /// Starts the thread, which tells `committed` the last sequence number after each commit.
-    pub fn start(db: Connection, committed: watch::Sender<u64>, counts: Arc<Mutex<Counts>>) -> std::io::Result<Self> {
+    pub fn start(store: Store, committed: watch::Sender<u64>) -> std::io::Result<Self> {
         let (queue, appends) = mpsc::channel(QUEUE_LENGTH);
-        let thread =
-            std::thread::Builder::new().name("log".into()).spawn(move || serve(db, appends, &committed, &counts))?;
+        let thread = std::thread::Builder::new().name("log".into()).spawn(move || store.serve(appends, &committed))?;
         Ok(Self { queue, _thread: Joined(Some(thread)) })
     }
 
@@ -87,38 +95,119 @@ impl Writer {
     }
 }
 
-fn serve(
-    mut db: Connection,
-    mut appends: mpsc::Receiver<Append>,
-    committed: &watch::Sender<u64>,
-    counts: &Mutex<Counts>,
-) {
-    let mut group = Vec::new();
-    while appends.blocking_recv_many(&mut group, QUEUE_LENGTH) > 0 {
-        let result = commit(&mut db, &group).map_err(|cause| cause.to_string()).map(|head| {
-            committed.send_replace(head.seq.cast_unsigned());
-        });
-        count(&mut lock(counts), &group, &result);
-        for append in group.drain(..) {
+/// Which changes the disk has room for. Where that is not all, it has the cause.
+#[derive(Clone)]
+pub enum Room {
+    Enough,
+    /// The reserve has been released, for those that may use it.
+    Reserve(String),
+    /// The log could be opened only for reading.
+    None(String),
+}
+
+/// What the thread works on.
+pub struct Store {
+    pub db: Connection,
+    pub reserve: Reserve,
+    pub room: Room,
+    pub counts: Arc<Mutex<Counts>>,
+}
+
+impl Store {
+    fn serve(mut self, mut appends: mpsc::Receiver<Append>, committed: &watch::Sender<u64>) {
+        if let Room::Enough = self.room
+            && let Err(error) = self.reserve.fill()
+        {
+            tracing::warn!("cannot keep a whole reserve on the log's disk: {error}");
+        }
+        let mut group = Vec::new();
+        while appends.blocking_recv_many(&mut group, QUEUE_LENGTH) > 0 {
+            self.look_for_room();
+            loop {
+                let refused: Vec<_> = group.extract_if(.., |append| !self.has_room_for(&append.change)).collect();
+                if let Some(why) = self.shortage().filter(|_| !refused.is_empty()) {
+                    self.answer(refused, &Err(why));
+                }
+                if group.is_empty() {
+                    break;
+                }
+                match self.commit(&group) {
+                    Err(cause) if sqlite::is_out_of_room(&cause) && matches!(self.room, Room::Enough) => {
+                        self.reserve.release();
+                        self.room = Room::Reserve(cause.to_string());
+                    }
+                    Err(cause) => self.answer(group.drain(..), &Err(cause.to_string())),
+                    Ok(head) => {
+                        committed.send_replace(head.seq.cast_unsigned());
+                        self.answer(group.drain(..), &Ok(()));
+                    }
+                }
+            }
+        }
+    }
+
+    fn shortage(&self) -> Option<String> {
+        match &self.room {
+            Room::Enough => None,
+            Room::Reserve(why) | Room::None(why) => Some(why.clone()),
+        }
+    }
+
+    fn has_room_for(&self, change: &Change) -> bool {
+        match self.room {
+            Room::Enough => true,
+            Room::Reserve(_) => change.kinds().all(kinds::may_use_reserve),
+            Room::None(_) => false,
+        }
+    }
+
+    fn look_for_room(&mut self) {
+        match self.room {
+            Room::Enough => {}
+            Room::Reserve(_) => {
+                // The pages that retention has freed are room too, though the disk does not get them back.
+                let free = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size";
+                let free = || self.db.query_row(free, [], |row| row.get::<_, i64>(0)).unwrap_or(0).cast_unsigned();
+                if self.reserve.refill() || free() > self.reserve.bytes() {
+                    let _ = self.reserve.fill();
+                    self.room = Room::Enough;
+                }
+            }
+            Room::None(_) => {
+                let has_room = self.reserve.refill();
+                lock(&self.counts).can_reopen |= has_room;
+            }
+        }
+    }
+
+    fn commit(&mut self, group: &[Append]) -> rusqlite::Result<Head> {
+        if !group.iter().flat_map(|append| append.change.kinds()).any(kinds::gives_rights) {
+            return commit(&mut self.db, group);
+        }
+        self.db.pragma_update(None, "synchronous", "FULL")?;
+        let head = commit(&mut self.db, group);
+        // If this fails, later commits are only slower.
+        let _ = self.db.pragma_update(None, "synchronous", "NORMAL");
+        head
+    }
+
+    fn answer(&self, appends: impl IntoIterator<Item = Append>, result: &Result<(), String>) {
+        let (mut counts, error) = (lock(&self.counts), result.clone().err().or_else(|| self.shortage()));
+        match (&counts.write_error, &error) {
+            (None, Some(cause)) => tracing::error!("cannot write the log, so calls and new runs are refused: {cause}"),
+            (Some(_), None) => tracing::info!("the log can be written again"),
+            _ => {}
+        }
+        counts.write_error = error;
+        counts.write_failures += u64::from(result.is_err());
+        for append in appends {
+            if result.is_ok() {
+                append.change.events.iter().for_each(|event| counts.add(event));
+            }
             // The caller may have stopped waiting.
             let _ = append.done.send(result.clone());
         }
     }
-}
-
-fn count(counts: &mut Counts, group: &[Append], result: &Result<(), String>) {
-    match (&counts.write_error, result) {
-        (None, Err(cause)) => tracing::error!("cannot write the log, so calls and new runs are refused: {cause}"),
-        (Some(_), Ok(())) => tracing::info!("the log can be written again"),
-        _ => {}
-    }
-    counts.write_error = result.clone().err();
-    counts.write_failures += u64::from(result.is_err());
-    group
-        .iter()
-        .filter(|_| result.is_ok())
-        .flat_map(|append| &append.change.events)
-        .for_each(|event| counts.add(event));
 }
 
 /// Deletes the stretches between the events that stay.
@@ -144,7 +233,9 @@ fn commit(db: &mut Connection, group: &[Append]) -> rusqlite::Result<Head> {
                 Some(value) => transaction
                     .prepare_cached("INSERT OR REPLACE INTO marks VALUES (?, ?)")?
                     .execute((name, value.cast_signed()))?,
-                None => transaction.prepare_cached("DELETE FROM marks WHERE name = ?")?.execute([name])?,
+                None => {
+                    transaction.prepare_cached(&format!("DELETE FROM marks WHERE {STARTS_WITH}"))?.execute([name])?
+                }
             };
         }
     }

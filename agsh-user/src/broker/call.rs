@@ -63,9 +63,12 @@ impl Caller {
         let (run, log) = (&self.run, &self.run.context.services.log);
         let mut cancelled = std::pin::pin!(cancelled);
         run.unpaused(cancelled.as_mut()).await?;
-        let admitted = admit(run);
+        let admitted = match run.damage.get() {
+            Some(damage) => Err(Failure::Error(damage.clone())),
+            None => admit(run).map_err(Failure::Denied),
+        };
         let is_charged = admitted.is_ok();
-        let prepared = admitted.map_err(Failure::Denied).flatten();
+        let prepared = admitted.flatten();
         let redactor = CallRedactor::new(
             run.record(),
             &run.redaction.key,

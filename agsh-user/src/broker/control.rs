@@ -2,6 +2,7 @@
 //! gRPC and the board cannot differ.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Broker;
 pub use super::people::{Pass, Person, Scope};
@@ -12,6 +13,8 @@ use crate::{audit, error, text};
 
 /// An error travels in a header, of which clients accept only a few kilobytes.
 const QUOTED_CHARS: usize = 64;
+/// Longer than any one wait for the disk or the enforcer, each of which has a better error.
+const REQUEST_TIMEOUT: Duration = Duration::from_mins(2);
 
 /// Its methods are in the file of their subject.
 #[derive(Clone)]
@@ -79,6 +82,14 @@ pub(super) async fn to_the_end<T: Send + 'static>(
     change: impl Future<Output = Result<T, ControlError>> + Send + 'static,
 ) -> Result<T, ControlError> {
     tokio::spawn(change).await.doing("finish the change")?
+}
+
+/// Ends the wait for a request's answer, though not a change that it has begun. A stream need only have started.
+pub async fn in_time<T>(answer: impl Future<Output = T>) -> Result<T, ControlError> {
+    tokio::time::timeout(REQUEST_TIMEOUT, answer).await.map_err(|_| {
+        let seconds = REQUEST_TIMEOUT.as_secs();
+        ControlError::Unavailable(format!("agsh has not finished the request in {seconds} s; it may still take effect"))
+    })
 }
 
 pub fn random_hex<const BYTES: usize>() -> Result<String, ControlError> {

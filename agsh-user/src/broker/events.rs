@@ -11,7 +11,7 @@ use tokio_stream::{Stream, StreamExt as _};
 
 use super::control::{Control, ControlError, Person, Scope, quoted};
 use super::fairness::{Holder, Quota};
-use crate::audit::{self, Filter, Log};
+use crate::audit::{self, Filter, Follower, Log};
 use crate::enforcer::messages::RunId;
 use crate::error::{Doing as _, lock};
 use crate::proto::event::Kind;
@@ -102,7 +102,7 @@ impl Control {
     /// Waits for what the kernel has reported so far, unless that cannot be logged. Without `run`, the enforcer reads the
     /// counters of every live run.
     pub(super) async fn catch_up(&self, run: Option<RunId>) {
-        if self.0.log.counts().write_error.is_none() {
+        if !self.0.log.is_unwritable() {
             self.0.line.catch_up(run).await;
         }
     }
@@ -180,16 +180,15 @@ impl Control {
         &self,
         uid: u32,
         client: &Sink<Vec<Event>>,
-        mut cursor: Filter,
+        filter: Filter,
         follow: bool,
     ) -> Result<(), ControlError> {
-        let mut committed = self.0.log.committed();
+        let (mut committed, mut follower) = (self.0.log.committed(), Follower::new(filter));
         loop {
             let through = *committed.borrow_and_update();
-            while cursor.from_seq <= through {
-                let (mut moved, page);
-                moved = cursor;
-                (page, cursor) = self.read_log(uid, move |log| Ok((log.page(&mut moved, through)?, moved))).await?;
+            while !follower.has_read(through) {
+                let page;
+                (page, follower) = self.read_log(uid, move |log| Ok((follower.page(log, through)?, follower))).await?;
                 client.send(Ok(page)).await.doing("send events")?;
             }
             if !follow {

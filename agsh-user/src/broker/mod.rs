@@ -13,6 +13,9 @@ mod family;
 mod feed;
 pub mod identities;
 pub mod idle;
+mod lifecycle;
+mod line;
+mod marks;
 mod messages;
 mod outlet;
 mod oversight;
@@ -21,21 +24,26 @@ mod people;
 mod quota;
 mod redact;
 mod requests;
+mod restore;
 mod retention;
 mod run;
 mod secrets;
 mod status;
+mod summary;
 pub mod triggers;
+mod upkeep;
 mod visitors;
 mod warrants;
 pub mod watch;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures_util::StreamExt as _;
+use tokio::net::unix::OwnedReadHalf;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 
@@ -43,21 +51,22 @@ use self::chat::Chats;
 use self::control::Control;
 use self::events::Readers;
 use self::fairness::Throttle;
-use self::feed::Line;
+use self::feed::Pending;
 use self::identities::Identities;
 use self::idle::Visits;
+use self::line::Line;
 use self::messages::Messages;
 use self::redact::{DigestKey, Redactor};
 use self::requests::Standing;
+use self::retention::Pruner;
 use self::run::Run;
 use self::triggers::Triggers;
-use crate::audit::Log;
 use crate::audit::export::Exporters;
+use crate::audit::{self, Log};
 use crate::egress::Egress;
 use crate::enforcer::messages::{Batch, FromBroker, RunId, RunRecord, Welcome};
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::home::Home;
-use crate::proto::{self, event::Kind};
 use crate::wire;
 
 struct Broker {
@@ -132,22 +141,22 @@ pub async fn serve(
     enforcer: std::os::unix::net::UnixStream,
     open_human_door: impl FnOnce(UnixListener, Control),
 ) -> Result<()> {
-    let (Welcome { live: mut untold, credentials, settings, has_listeners }, fds) =
+    let (Welcome { live, credentials, settings, has_listeners }, fds) =
         wire::receive_with(&enforcer).doing("hear from the enforcer")?;
     let [human_door, agent_door] = fds.try_into().map_err(|_| Error("the enforcer sent no listeners".into()))?;
-    let mut doors = Some((listener(human_door)?, listener(agent_door)?, open_human_door));
+    let (human_door, agent_door) = (listener(human_door)?, listener(agent_door)?);
 
     // The broker of an enforcer that was killed may not have noticed yet.
     let state = File::open(&home.state).doing(format_args!("open {} as the broker's user", home.state.display()))?;
     state.lock().doing("wait for the last broker to stop")?;
     let (outbox, mut outgoing) = mpsc::unbounded_channel();
-    let egress = Egress::new(&home, credentials, &untold);
+    let egress = Egress::new(&home, credentials, &live);
     let broker = Broker::open(home, egress, outbox)?;
     let broker =
         Arc::new(Broker { exporters: Exporters::start(&broker.log, &settings.exporters)?, has_listeners, ..broker });
-    let started = Kind::ServiceStarted(proto::ServiceStarted { version: env!("CARGO_PKG_VERSION").into() });
-    // On a full disk the log can still be read and exported, and runs ended.
-    let _ = broker.log.append_eventually(control::event_of(0, started)).await;
+    let pruner = Pruner::new(&broker.log, settings.retention).doing("read the log")?;
+    let start = Pending::of(&broker, lifecycle::start(&broker.log, &live).doing("read the log")?);
+    tokio::spawn(broker.log.clone().keep_synced());
 
     let enforcer =
         enforcer.set_nonblocking(true).and_then(|()| UnixStream::from_std(enforcer)).doing("take over the line")?;
@@ -158,33 +167,83 @@ pub async fn serve(
         {}
     });
 
+    let open_doors = || {
+        broker.knows_all.send_replace(true);
+        broker.arm_triggers();
+        open_human_door(human_door, Control(Arc::clone(&broker)));
+        tokio::spawn(agent::serve(agent_door, Arc::clone(&broker)));
+        crate::sys::memory::release_code();
+    };
+    let keep_up = async {
+        let _ = broker.knows_all.subscribe().wait_for(|&knows| knows).await;
+        tokio::spawn(upkeep::keep(Arc::clone(&broker), pruner)).await
+    };
+    let idle = settings.idle_seconds.map(Duration::from_secs);
+    let is_idle = tokio::select! {
+        is_idle = take_batches(&broker, &mut from_enforcer, start, live, idle, open_doors) => is_idle?,
+        kept = keep_up => return kept.doing("keep the log up"),
+    };
+    lifecycle::stop(&broker.log).await;
+    if is_idle {
+        // The enforcer exits too or, if it has news after all, starts another broker.
+        let _ = broker.line.outbox.send(FromBroker::Idle);
+        let _ = tokio::io::copy(&mut from_enforcer, &mut tokio::io::sink()).await;
+    }
+    Ok(())
+}
+
+/// Logs `start` and then each batch. Returns false when the enforcer has gone, and true after `idle` with no work.
+async fn take_batches(
+    broker: &Arc<Broker>,
+    enforcer: &mut OwnedReadHalf,
+    start: Pending,
+    mut untold: Vec<RunId>,
+    idle: Option<Duration>,
+    open_doors: impl FnOnce(),
+) -> Result<bool> {
+    // As a stream, a batch that is half read is not lost when something else happens first.
+    let mut batches = std::pin::pin!(futures_util::stream::unfold(enforcer, |enforcer| async {
+        Some((wire::receive_async::<Batch>(&mut *enforcer).await.ok()?, enforcer))
+    }));
+    let (mut unwritten, mut open_doors) = (VecDeque::from([start]), Some(open_doors));
+    let mut owes_acknowledgement = false;
+    // The first message only says that the broker is there.
+    let _ = broker.line.outbox.send(FromBroker::Logged);
     loop {
-        let _ = broker.line.outbox.send(FromBroker::Logged);
-        if let Some((human_door, agent_door, open_human_door)) = doors.take_if(|_| untold.is_empty()) {
-            broker.knows_all.send_replace(true);
-            broker.arm_triggers();
-            open_human_door(human_door, Control(Arc::clone(&broker)));
-            tokio::spawn(agent::serve(agent_door, Arc::clone(&broker)));
-            tokio::spawn(retention::keep(Arc::clone(&broker), settings.retention));
-            crate::sys::memory::release_code();
+        if let Err(error) = write_all(broker, &mut unwritten).await {
+            let _ = broker.line.outbox.send(FromBroker::Stalled(error.to_string()));
+        }
+        if let Some(open_doors) = open_doors.take_if(|_| untold.is_empty()) {
+            open_doors();
+        }
+        // While a batch is not acknowledged the enforcer keeps it, new runs are refused, and the kernel counts what it
+        // loses. But on a full disk too the doors must open, so the broker must hear of every live run. Those batches
+        // hold nothing that the next broker would not be told again.
+        if (unwritten.is_empty() || !untold.is_empty()) && std::mem::take(&mut owes_acknowledgement) {
+            let _ = broker.line.outbox.send(FromBroker::Logged);
         }
         let batch = tokio::select! {
             biased;
-            batch = wire::receive_async::<Batch>(&mut from_enforcer) => batch,
-            () = broker.until_unneeded(settings.idle_seconds.map(Duration::from_secs)) => break,
+            batch = batches.next() => batch,
+            () = tokio::time::sleep(audit::RETRY), if !unwritten.is_empty() => continue,
+            () = broker.until_unneeded(idle), if unwritten.is_empty() => return Ok(true),
         };
-        let Ok(batch) = batch else { return Ok(()) };
+        let Some(batch) = batch else { return Ok(false) };
         broker.visits.note_work();
-        untold.retain(|id| batch.started.iter().all(|record| record.id != *id));
-        // The enforcer says nothing until it is answered, so anything heard meanwhile is its end.
-        tokio::select! {
-            biased;
-            taken = feed::take(&broker, batch) => taken?,
-            _ = tokio::io::AsyncReadExt::read_u8(&mut from_enforcer) => return Ok(()),
+        if batch.is_only_answers {
+            feed::take_answers(broker, batch);
+            continue;
         }
+        let told: Vec<_> = untold.extract_if(.., |id| batch.started.iter().any(|record| record.id == *id)).collect();
+        unwritten.push_back(feed::read(broker, batch, &told).await?);
+        owes_acknowledgement = true;
     }
-    // The enforcer exits too or, if it has news after all, starts another broker.
-    let _ = broker.line.outbox.send(FromBroker::Idle);
-    let _ = tokio::io::copy(&mut from_enforcer, &mut tokio::io::sink()).await;
+}
+
+async fn write_all(broker: &Arc<Broker>, unwritten: &mut VecDeque<Pending>) -> Result<(), audit::Error> {
+    while let Some(pending) = unwritten.front_mut() {
+        pending.write(broker).await?;
+        unwritten.pop_front();
+    }
     Ok(())
 }

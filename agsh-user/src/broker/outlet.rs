@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use tokio::net::{TcpStream, UnixStream};
 
 use super::Broker;
-use super::feed::Line;
+use super::line::Line;
 use super::run::Run;
 use crate::audit::Log;
 use crate::budget::Budget;
@@ -63,8 +63,14 @@ impl Owner for Link {
     }
 
     async fn log(&self, kind: Kind) -> Result<(), Error> {
-        let event = self.run.upgrade().ok_or_else(|| Error("the run has ended".into()))?.event(kind);
-        self.log.append(vec![event]).await.map_err(|error| Error(error.to_string()))
+        let run = self.run.upgrade().ok_or_else(|| Error("the run has ended".into()))?;
+        // What is left of its tokens is not known.
+        if let Some(damage) = run.damage.get()
+            && matches!(&kind, Kind::HttpRequest(request) if request.via == "model")
+        {
+            return Err(Error(damage.clone()));
+        }
+        self.log.append(vec![run.event(kind)]).await.map_err(|error| Error(error.to_string()))
     }
 
     fn denial(&self, action: &str, decision: Decision, tell: bool) -> Denial {

@@ -15,13 +15,15 @@ use crate::proto::{self, Event, Intervention};
 const LATEST_RUNS: usize = 200;
 /// A process that is stuck in the kernel can outlast any signal.
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often a run that was killed is looked for while its end cannot be logged.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 impl Control {
     /// The person's live runs or, with `all`, the latest whose events they may read. The oldest comes first.
     pub async fn runs(&self, person: &Person, all: bool) -> Result<Vec<proto::Run>, ControlError> {
         person.needs(Scope::RunsRead)?;
         let is_seen = |run: &RunRecord| person.controls(run) || (all && person.reads_all);
-        let live = self.0.live().into_iter().filter(|run| is_seen(run.record()));
+        let live = self.0.live().into_iter().filter(|run| is_seen(run.record()) && !self.has_ended_unlogged(run));
         let mut runs: BTreeMap<_, _> = live.map(|run| (run.record().id.to_string(), run.describe())).collect();
         if all {
             let sight = person.sight()?;
@@ -32,7 +34,7 @@ impl Control {
         Ok(runs)
     }
 
-    /// Ends a run, and returns once the end is in the log.
+    /// Ends a run, and returns once the end is in the log or, if that cannot be written, once the run is gone.
     pub async fn kill(&self, person: &Person, run_id: &str) -> Result<(), ControlError> {
         self.end(&*self.controlled(person, run_id)?, &person.name).await
     }
@@ -40,13 +42,21 @@ impl Control {
     pub(super) async fn end(&self, run: &Run, by: &str) -> Result<(), ControlError> {
         let id = run.record().id;
         // The order is queued for the log first, but a log that cannot be written must not keep a run alive.
-        let logged = self.0.log.append(vec![run.event(Kind::RunKilled(Intervention { by: by.into() }))]);
+        let logged = self.0.log.append_eventually(run.event(Kind::RunKilled(Intervention { by: by.into() })));
         let _ = tokio::join!(biased; logged, async { self.0.line.outbox.send(FromBroker::Kill(id)) });
         let mut ended = run.ended.subscribe();
-        match tokio::time::timeout(KILL_TIMEOUT, ended.wait_for(|&ended| ended)).await {
-            Ok(_) => Ok(()),
-            Err(_) => Err(ControlError::Unavailable(format!("run {id} was killed, but has not ended yet"))),
-        }
+        let wait = async {
+            while tokio::time::timeout(POLL_INTERVAL, ended.wait_for(|&ended| ended)).await.is_err()
+                && !self.has_ended_unlogged(run)
+            {}
+        };
+        let late = |_| ControlError::Unavailable(format!("run {id} was killed, but has not ended yet"));
+        tokio::time::timeout(KILL_TIMEOUT, wait).await.map_err(late)
+    }
+
+    /// While the log cannot be written, the enforcer's news of runs that have ended has to wait.
+    fn has_ended_unlogged(&self, run: &Run) -> bool {
+        self.0.log.is_unwritable() && run.record().worker.has_ended()
     }
 
     /// A live run that `person` may step in on.
@@ -94,13 +104,15 @@ pub(super) fn as_started(event: Event) -> Option<proto::Run> {
     })
 }
 
-/// Completes a run that is not live. One that a reboot cut short has no end in the log.
+/// Completes a run that is not live. Its end may be missing from the log, or damaged.
 pub(super) fn with_ending(log: &Log, mut run: proto::Run) -> Result<proto::Run, audit::Error> {
     run.state = "ended".into();
-    if let Some(Event { time_unix_nano, kind: Some(Kind::RunEnded(ending)), .. }) =
-        log.last(&run.run_id, "run_ended")?
-    {
-        (run.ended_unix_nano, run.ending) = (time_unix_nano, Some(ending));
+    match log.last(&run.run_id, "run_ended") {
+        Ok(Some(Event { time_unix_nano, kind: Some(Kind::RunEnded(ending)), .. })) => {
+            (run.ended_unix_nano, run.ending) = (time_unix_nano, Some(ending));
+        }
+        Err(error) if !error.is_damage() => return Err(error),
+        _ => {}
     }
     Ok(run)
 }

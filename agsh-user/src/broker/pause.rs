@@ -6,7 +6,7 @@ use super::Broker;
 use super::control::{Control, ControlError, Person, event_of, to_the_end};
 use super::run::Run;
 use crate::enforcer::messages::{FromBroker, HookFault, Tier};
-use crate::error::{Doing as _, Result, lock};
+use crate::error::lock;
 use crate::proto::event::Kind;
 use crate::proto::{self, Event, Intervention};
 use crate::verbs::Failure;
@@ -68,7 +68,7 @@ impl Broker {
             self.hold(&run, true);
             events.push(event(&run, true, &by));
         }
-        self.log.insist(events, Vec::new(), |_| {}).await;
+        self.log.insist(events, Vec::new()).await;
     }
 
     fn has_paused_parent(&self, run: &Run) -> bool {
@@ -82,17 +82,15 @@ impl Broker {
 
     /// Brings a run that this broker has just learned of into the state that the log gives it. A child that was
     /// being started when its parent was paused is paused too, and gives the event that says so.
-    pub(super) fn restore_pause(&self, run: &Run) -> Result<Option<Event>> {
-        let last = self.log.last_of(&run.record().id.to_string(), &["run_paused", "run_resumed"]);
-        let was_paused = last.doing("read the log")?.map(|last| matches!(last.kind, Some(Kind::RunPaused(_))));
+    pub(super) fn restore_pause(&self, run: &Run, was_paused: Option<bool>) -> Option<Event> {
         if was_paused != Some(true) && self.has_paused_parent(run) {
             self.hold(run, true);
-            return Ok(Some(event(run, true, "agsh, since its parent is paused")));
+            return Some(event(run, true, "agsh, since its parent is paused"));
         }
         if let Some(paused) = was_paused {
             self.hold(run, paused);
         }
-        Ok(None)
+        None
     }
 }
 

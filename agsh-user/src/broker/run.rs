@@ -1,8 +1,8 @@
 //! A live run, as the broker knows it. All of this can be rebuilt from the enforcer's record and the log.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
@@ -10,16 +10,15 @@ use super::described::Described;
 use super::quota::Gauge;
 use super::redact::RunRedaction;
 use super::requests::Requests;
-use super::{Broker, call, family, outlet};
+use super::{Broker, family, outlet};
 use crate::audit::compare::portable;
-use crate::audit::{Filter, Log};
 use crate::budget::Budget;
 use crate::enforcer::messages::{RunId, RunRecord};
 use crate::error::{Doing as _, Result};
 use crate::policy::{Judge, Mounts};
 use crate::proto::event::Kind;
-use crate::proto::{self, CallEnded, Event};
-use crate::verbs::{self, Children, Context, Services};
+use crate::proto::{self, Event};
+use crate::verbs::{Children, Context, Services};
 use crate::wire::MAX_MESSAGE_BYTES;
 
 /// Connections of one run to the agent door, and so its calls at once.
@@ -44,7 +43,14 @@ pub struct Run {
     pub tokens: Arc<Budget>,
     /// What descendants who have ended spent of each of [`Self::budgets`].
     pub bygone: [AtomicU64; 2],
-    last_call_id: AtomicU64,
+    pub last_call_id: AtomicU64,
+    pub events_since_checkpoint: AtomicU64,
+    /// Set before `ended`, once its end is on the way to the log or is found there.
+    pub is_end_logged: AtomicBool,
+    /// The position in the ring up to which its events were logged ahead of the other runs'.
+    pub logged_ahead: AtomicU64,
+    /// Why its calls are refused, if its state could not be rebuilt.
+    pub damage: OnceLock<String>,
     connections: Arc<Semaphore>,
     request_bytes: Semaphore,
 }
@@ -84,6 +90,10 @@ impl Run {
             ended: watch::Sender::new(false),
             paused: watch::Sender::new(false),
             last_call_id: AtomicU64::new(0),
+            events_since_checkpoint: AtomicU64::new(0),
+            is_end_logged: AtomicBool::new(false),
+            logged_ahead: AtomicU64::new(0),
+            damage: OnceLock::new(),
             connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             request_bytes: Semaphore::new(MAX_MESSAGE_BYTES),
         }))
@@ -115,6 +125,7 @@ impl Run {
     }
 
     pub fn event(&self, kind: Kind) -> Event {
+        self.events_since_checkpoint.fetch_add(1, Ordering::Relaxed);
         let record = self.record();
         Event {
             run_id: record.id.to_string(),
@@ -126,48 +137,23 @@ impl Run {
         }
     }
 
-    /// The events that bring the log up to date with this run: its start if it is new, and otherwise the
-    /// ends of the calls that an earlier broker left open. The session is restored on the way.
-    pub fn resume(&self, log: &Log, manifest: &str) -> Result<Vec<Event>> {
-        const PAGE: usize = 1000;
+    pub fn start_event(&self, manifest: &str) -> Event {
         let record = self.record();
-        if log.last(&record.id.to_string(), "run_started").doing("read the log")?.is_none() {
-            let started = self.event(Kind::RunStarted(proto::RunStarted {
-                user: record.user.clone(),
-                command: self.redaction.command.clone(),
-                workspace: crate::text::from_os(&record.sealed.workspace),
-                manifest: manifest.into(),
-                engine: record.is_engine(),
-                manifest_sha256: self.manifest_sha256.clone(),
-                variables_sha256: self.variables_digest(),
-                not_enforced: record.not_enforced.clone(),
-                attachment: record.attachment.map(|attachment| attachment.name().into()).unwrap_or_default(),
-                recording: record.sealed.recording.map(crate::policy::Recording::name).unwrap_or_default().into(),
-                parent_run_id: record.parent_id().map(|parent| parent.to_string()).unwrap_or_default(),
-                identity: record.agent.clone().map(|agent| agent.name).unwrap_or_default(),
-            }));
-            return Ok(vec![Event { time_unix_nano: record.started_unix_nano, ..started }]);
-        }
-        let pruned = log.last_pruning().doing("read the log")?.live_runs;
-        if let Some(dropped) = pruned.iter().find(|run| run.run_id == record.id.to_string()) {
-            self.last_call_id.store(dropped.last_call_id, Ordering::Relaxed);
-            self.context.calls.restore(dropped.calls);
-            self.tokens.restore(dropped.tokens);
-        }
-        let kinds = vec!["call_started".into(), "call_ended".into(), "model_call".into()];
-        let mut filter = Filter { run_id: Some(record.id.to_string()), kinds, ..Filter::default() };
-        let mut open = BTreeMap::new();
-        loop {
-            let page = log.read(&filter, PAGE).doing("read the log")?;
-            let Some(last) = page.last() else { break };
-            filter.from_seq = last.seq + 1;
-            for kind in page.into_iter().filter_map(|event| event.kind) {
-                self.replay(kind, &mut open);
-            }
-        }
-        self.context.calls.restore(open.len() as u64);
-        let interrupted = |ended| CallEnded { error: "agsh's services stopped during the call".into(), ..ended };
-        Ok(open.into_values().map(|ended| self.event(Kind::CallEnded(interrupted(ended)))).collect())
+        let started = self.event(Kind::RunStarted(proto::RunStarted {
+            user: record.user.clone(),
+            command: self.redaction.command.clone(),
+            workspace: crate::text::from_os(&record.sealed.workspace),
+            manifest: manifest.into(),
+            engine: record.is_engine(),
+            manifest_sha256: self.manifest_sha256.clone(),
+            variables_sha256: self.variables_digest(),
+            not_enforced: record.not_enforced.clone(),
+            attachment: record.attachment.map(|attachment| attachment.name().into()).unwrap_or_default(),
+            recording: record.sealed.recording.map(crate::policy::Recording::name).unwrap_or_default().into(),
+            parent_run_id: record.parent_id().map(|parent| parent.to_string()).unwrap_or_default(),
+            identity: record.agent.clone().map(|agent| agent.name).unwrap_or_default(),
+        }));
+        Event { time_unix_nano: record.started_unix_nano, ..started }
     }
 
     /// Lets `agsh diff` tell whether two runs had the same values in `env.set`. It is empty if none is hidden.
@@ -179,26 +165,6 @@ impl Run {
         let lines: Vec<_> =
             hidden.map(|(name, value)| format!("{name}={}", portable(value, &workspace, &run_id))).collect();
         if lines.is_empty() { String::new() } else { self.redaction.key.digest(&lines.join("\0")) }
-    }
-
-    fn replay(&self, kind: Kind, open: &mut BTreeMap<u64, CallEnded>) {
-        match kind {
-            Kind::CallStarted(started) => {
-                self.last_call_id.fetch_max(started.call_id, Ordering::Relaxed);
-                open.insert(started.call_id, call::ending(&started));
-            }
-            Kind::CallEnded(ended) => {
-                open.remove(&ended.call_id);
-                self.context.calls.restore(ended.was_charged().into());
-                if let Some(restore) = verbs::find(&ended.verb).and_then(|entry| entry.restore)
-                    && let Ok(result) = serde_json::from_str(&ended.result)
-                {
-                    restore(&self.context, &ended.target, &result);
-                }
-            }
-            Kind::ModelCall(call) => self.tokens.restore(call.tokens()),
-            _ => {}
-        }
     }
 
     pub fn describe(&self) -> proto::Run {

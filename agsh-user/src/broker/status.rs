@@ -6,7 +6,7 @@ use std::fmt::{Display, Write as _};
 use super::control::{Control, ControlError, Person, Scope};
 use super::requests::PENDING;
 use crate::audit::counts::{BUCKET_MILLIS, Counts};
-use crate::error::lock;
+use crate::error::{Doing as _, lock};
 use crate::proto::{ExporterStatus, StatusResponse};
 
 impl Control {
@@ -17,7 +17,10 @@ impl Control {
 
     async fn status_for(&self, person: &Person) -> Result<StatusResponse, ControlError> {
         let (pruned, bytes) = self.read_log(person.uid, |log| Ok((log.last_pruning()?, log.bytes()?))).await?;
+        let space = self.0.log.space().doing("look at the log's disk")?;
         Ok(StatusResponse {
+            disk_free_bytes: space.free_bytes,
+            disk_low: space.is_low(),
             pruned_through_seq: pruned.through_seq,
             head_seq: *self.0.log.committed().borrow(),
             bytes,
@@ -47,13 +50,18 @@ impl Control {
         page.single("requests_pending", "Requests that wait for a decision.", pending);
         page.of_events(&counts);
         page.single("log_bytes", "What the log's events take of its file.", status.bytes);
+        page.single("log_disk_free_bytes", "The room that is left on the log's disk.", status.disk_free_bytes);
         page.single("log_head_seq", "The number of the last event.", status.head_seq);
         page.single(
             "log_pruned_seq",
             "The number up to which retention has dropped events.",
             status.pruned_through_seq,
         );
-        page.single("log_writable", "0 if the last write failed.", u8::from(status.write_error.is_empty()));
+        page.single(
+            "log_writable",
+            "0 while calls and new runs cannot be logged.",
+            u8::from(status.write_error.is_empty()),
+        );
         page.single("log_write_failures_total", "Writes that failed.", counts.write_failures);
         page.of_exporters(&status.exporters, &counts);
         Ok(page.0)

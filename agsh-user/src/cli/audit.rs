@@ -5,14 +5,15 @@ use std::process::ExitCode;
 
 use clap::builder::NonEmptyStringValueParser;
 use tonic::transport::Channel;
-use tonic::{Response, Status, Streaming};
+use tonic::{Code, Response, Status, Streaming};
 
 use super::client;
 use super::verify::{self, verify};
 use crate::audit::render;
 use crate::home::Home;
 use crate::os::hangup;
-use crate::proto::{StatusRequest, StatusResponse, TailRequest, audit_client::AuditClient};
+use crate::proto::event::Kind;
+use crate::proto::{Event, StatusRequest, StatusResponse, TailRequest, audit_client::AuditClient};
 
 /// JSON can take six bytes for one of an event's.
 const MAX_MESSAGE_BYTES: usize = 7 * crate::audit::MAX_EVENT_BYTES;
@@ -70,19 +71,39 @@ pub fn run(args: Args) -> ExitCode {
     match args.action {
         Action::Tail(options) => client::execute(async {
             tokio::select! {
-                result = tail(&home, options, &mut out) => result?,
-                () = hangup::stdout_closed() => {}
+                status = tail(&home, options, &mut out) => status,
+                () = hangup::stdout_closed() => Ok(ExitCode::SUCCESS),
             }
-            Ok(ExitCode::SUCCESS)
         }),
         Action::Verify(args) => client::execute(verify(&home, args, &mut out)),
         Action::Status { json } => client::execute(status(&home, json, &mut out)),
     }
 }
 
-async fn tail(home: &Home, mut options: Tail, out: &mut impl Write) -> anyhow::Result<()> {
-    let (channel, follow) = (client::connect(home).await?, options.follow);
-    client::persist(home, channel, follow, async |channel| print_events(channel, &mut options, out).await).await
+/// A damaged event is named and passed over, and the exit status says that there was one.
+async fn tail(home: &Home, mut options: Tail, out: &mut impl Write) -> anyhow::Result<ExitCode> {
+    let (channel, follow, mut status) = (client::connect(home).await?, options.follow, ExitCode::SUCCESS);
+    let read = async |channel: Channel| loop {
+        let printed = print_events(channel.clone(), &mut options, out).await?;
+        let Some((seq, why)) = printed.as_ref().err().and_then(damaged_event) else { return Ok(printed) };
+        client::complain(why);
+        (options.from, status) = (seq.saturating_add(1), ExitCode::from(client::FAILED));
+    };
+    client::persist(home, channel, follow, read).await?;
+    Ok(status)
+}
+
+/// Its number, and the message that gives it.
+fn damaged_event(status: &Status) -> Option<(u64, &str)> {
+    let (number, _) = status.message().strip_prefix("event ")?.split_once(' ')?;
+    (status.code() == Code::DataLoss).then_some((number.parse().ok()?, status.message()))
+}
+
+/// A filter further down the pipe may hide the event itself.
+fn warn_if_missed(event: &Event) {
+    if let Some(Kind::EventsMissed(missed)) = &event.kind {
+        client::complain(&render::missed(missed));
+    }
 }
 
 /// Prints one stream, and moves `options.from` past what it printed. The inner error is the stream's.
@@ -101,7 +122,11 @@ async fn print_events(
     match if options.json { Format::Json } else { options.format } {
         Format::Text => print_each(audit.tail(request).await, options, out, |it| Ok((it.seq, render::text(&it)))).await,
         Format::Json => {
-            print_each(audit.tail(request).await, options, out, |it| Ok((it.seq, render::json(&it)?))).await
+            let show = |event: Event| {
+                warn_if_missed(&event);
+                Ok((event.seq, render::json(&event)?))
+            };
+            print_each(audit.tail(request).await, options, out, show).await
         }
         Format::Ocsf => print_each(audit.tail_ocsf(request).await, options, out, |it| Ok((it.seq, it.json))).await,
     }
@@ -131,9 +156,11 @@ async fn print_each<T>(
 
 async fn status(home: &Home, json: bool, out: &mut impl Write) -> anyhow::Result<ExitCode> {
     let status = client::answer(AuditClient::new(client::connect(home).await?).status(StatusRequest {}).await)?;
-    let StatusResponse { pruned_through_seq, head_seq, bytes, write_error, exporters } = &status;
+    let StatusResponse { pruned_through_seq, head_seq, bytes, write_error, exporters, disk_free_bytes, disk_low } =
+        &status;
     let mut lines =
         vec![format!("The log has events {} to {head_seq}, in {} KiB.", pruned_through_seq + 1, bytes >> 10)];
+    lines.extend(disk_low.then(|| format!("Warning: {}.", render::disk_low(*disk_free_bytes))));
     lines.extend((!write_error.is_empty()).then(|| format!("It cannot be written: {write_error}.")));
     let rows = exporters.iter().cloned().map(|it| {
         [
@@ -179,9 +206,7 @@ mod tests {
         door.log.append(vec![ended("a", 1); 2]).await.unwrap();
         let (home, (out, mut seqs)) = (door.home.clone(), mpsc::unbounded_channel());
         let options = Tail { from: 2, follow: true, json: true, ..Tail::default() };
-        let follower = std::thread::spawn(move || {
-            client::execute(async { tail(&home, options, &mut Seqs(out)).await.map(|()| ExitCode::SUCCESS) })
-        });
+        let follower = std::thread::spawn(move || client::execute(tail(&home, options, &mut Seqs(out))));
         assert_eq!(seqs.recv().await, Some(2));
 
         door.stop();

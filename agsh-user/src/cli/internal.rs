@@ -60,6 +60,7 @@ fn serve_as_worker(line: UnixStream) -> anyhow::Result<()> {
 
 fn serve_as_broker(line: UnixStream) -> anyhow::Result<()> {
     crate::sys::wipe::start();
+    crate::sys::memory::share_heap();
     daemon::start_logging(LevelFilter::INFO);
     // A limit on the size of files is then an error, as a full disk is.
     nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGXFSZ).thread_block()?;

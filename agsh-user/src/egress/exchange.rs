@@ -259,7 +259,7 @@ impl Outlet {
                 event.rule = rule.cite();
                 event.secret = rule.secret().filter(|_| with_secret).unwrap_or_default().into();
             }
-            Ok(None) => event.rule = "net.connect or the run's own socket".into(),
+            Ok(None) => event.rule = crate::proto::PLAIN_CONNECTION.into(),
             Err(fault) => (event.denial, event.error) = self.explain(fault, "request", via),
         }
         self.log(Kind::HttpRequest(event)).await.map(|()| request_id)

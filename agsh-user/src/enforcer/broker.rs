@@ -5,14 +5,22 @@ use std::os::fd::{AsFd as _, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt as _;
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
-use nix::unistd::{User, getegid, geteuid};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, User, getegid, geteuid};
 
 use super::messages::{FromBroker, Welcome};
 use super::runtime::Runtime;
 use crate::error::{Doing as _, Error, Result};
 use crate::home::{HOME_VARIABLE, Home};
 use crate::wire;
+
+/// A broker that takes this long to start, or to take a batch, is replaced.
+const LINE_TIMEOUT: Duration = Duration::from_mins(2);
+/// How long it gets to stop by itself.
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// The site's proxy and CA store, which the broker takes from the services' own environment.
 const EGRESS_VARIABLES: [&str; 6] =
@@ -66,6 +74,8 @@ impl BrokerProcess {
     /// Returns once the broker has opened the log.
     pub fn start(home: &Home, account: Account, runtime: &Runtime, welcome: &Welcome) -> Result<Self> {
         let (line, far_end) = UnixStream::pair().doing("create a socket pair")?;
+        line.set_read_timeout(Some(LINE_TIMEOUT)).doing("set a timeout")?;
+        line.set_write_timeout(Some(LINE_TIMEOUT)).doing("set a timeout")?;
         let mut command = Command::new("/proc/self/exe");
         command.arg0("agsh").args(["internal", "broker"]).current_dir("/");
         command.stdin(OwnedFd::from(far_end)).stdout(Stdio::null());
@@ -95,6 +105,12 @@ impl Drop for BrokerProcess {
     /// The broker stops when its line closes.
     fn drop(&mut self) {
         let _ = self.line.shutdown(std::net::Shutdown::Both);
+        let _ = kill(Pid::from_raw(self.child.id().cast_signed()), Signal::SIGCONT);
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        while matches!(self.child.try_wait(), Ok(None)) && Instant::now() < deadline {
+            std::thread::sleep(POLL_INTERVAL);
+        }
+        let _ = self.child.kill();
         let _ = self.child.wait();
     }
 }

@@ -319,14 +319,17 @@ pub struct Batch {
     /// Tells one ring buffer from a later one, whose positions start again.
     pub ring: u64,
     pub events: Vec<RawEvent>,
+    /// Later events, of runs that someone waits for. There are none without `events`.
+    pub ahead: Vec<RawEvent>,
     pub tallies: Vec<(RunId, Tally)>,
     pub ended: Vec<(RunId, Ending)>,
     /// In every batch for as long as it lasts.
     pub hook_fault: Option<HookFault>,
-    /// Everything that had happened by the [`FromBroker::Sync`] with this number is now told.
-    pub synced: u64,
-    /// How each [`FromBroker::Regrant`] went, by its number.
+    /// By number: how each [`FromBroker::Regrant`] went, and each [`FromBroker::Sync`] whose events are now all told.
     pub answers: Vec<(u64, Result<(), String>)>,
+    /// It has only `regranted` and `answers`, and is not acknowledged. It is sent while the last batch cannot be
+    /// logged, so that a grant can be revoked on a full disk.
+    pub is_only_answers: bool,
 }
 
 /// Why the hooks cannot be relied on. Meanwhile the enforcer keeps every run of the bpf tier frozen.
@@ -362,7 +365,7 @@ pub enum FromBroker {
     Stalled(String),
     /// The broker has had nothing to do for a while, and has shut its door. It takes no further batch.
     Idle,
-    /// Asks for all events so far, and for this run's tally, or every run's.
+    /// Asks for the events so far and the tally, of this run or of all.
     Sync {
         number: u64,
         run: Option<RunId>,

@@ -18,6 +18,7 @@ mod pause;
 mod process;
 mod pump;
 mod runtime;
+mod selection;
 mod warrants;
 mod watchdog;
 mod watched;

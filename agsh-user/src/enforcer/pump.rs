@@ -1,20 +1,18 @@
 //! Hands the broker one batch of news at a time, and forgets nothing until it is in the log.
 
-use std::collections::VecDeque;
 use std::os::fd::AsFd as _;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use agsh_common::event::Record;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signalfd::SignalFd;
-use zerocopy::FromBytes as _;
 
 use super::broker::BrokerProcess;
 use super::kernel::{Events, Kernel};
-use super::messages::{Batch, FromBroker, HookFault, RawEvent, RunId, RunRecord, Tally, Tier, Welcome};
+use super::messages::{Batch, FromBroker, HookFault, RunId, RunRecord, Tally, Tier, Welcome};
 use super::runtime::Runtime;
+use super::selection::Selection;
 use super::watched::Watched;
 use super::{Enforcer, gateway, grants};
 use crate::error::{Doing as _, Result, lock};
@@ -22,9 +20,7 @@ use crate::policy::Grant;
 use crate::wire;
 use crate::worker::messages::Reason;
 
-/// Keeps a batch under the limit of a message even if every name is of the longest kind.
-const MAX_EVENTS_IN_A_BATCH: usize = 1024;
-/// The same, for records of runs of the largest size.
+/// Keeps a batch under the limit of a message even if every record is of the largest size.
 const MAX_STARTS_IN_A_BATCH: usize = 4;
 /// How often losses and limits are looked at when nobody asks, and how soon a failed broker is tried again.
 const TICK: Duration = Duration::from_secs(1);
@@ -54,6 +50,8 @@ struct Unacknowledged {
     started: Vec<RunId>,
     ended: Vec<RunId>,
     has_new_fault: bool,
+    /// The broker has said that it cannot log the batch now.
+    is_stalled: bool,
 }
 
 pub struct Pump<'a> {
@@ -63,7 +61,8 @@ pub struct Pump<'a> {
     kernel: Option<Arc<Kernel>>,
     events: Option<Events>,
     runs: Vec<Watched>,
-    syncs: VecDeque<Sync>,
+    syncs: Vec<Sync>,
+    selection: Selection,
     /// What the broker has yet to hear of changes to grants.
     regranted: Vec<(RunId, Vec<Grant>)>,
     answers: Vec<(u64, Result<(), String>)>,
@@ -87,7 +86,8 @@ impl<'a> Pump<'a> {
             kernel: None,
             events: None,
             runs,
-            syncs: VecDeque::new(),
+            syncs: Vec::new(),
+            selection: Selection::default(),
             regranted: Vec::new(),
             answers: Vec::new(),
             hook_fault: None,
@@ -105,6 +105,7 @@ impl<'a> Pump<'a> {
     fn start_broker(&mut self) -> Result<()> {
         self.broker = None;
         self.syncs.clear();
+        self.selection = Selection::default();
         self.regranted.clear();
         self.answers.clear();
         self.unacknowledged = None;
@@ -161,6 +162,9 @@ impl<'a> Pump<'a> {
             }
             if self.unacknowledged.is_none() && self.broker.is_some() {
                 self.send_batch(tick);
+            } else if self.unacknowledged.as_ref().is_some_and(|batch| batch.is_stalled) && !self.answers.is_empty() {
+                let (regranted, answers) = (std::mem::take(&mut self.regranted), std::mem::take(&mut self.answers));
+                self.send(&Batch { regranted, answers, is_only_answers: true, ..Batch::default() });
             }
             if !self.wait(stop)? {
                 break;
@@ -223,13 +227,14 @@ impl<'a> Pump<'a> {
         match self.broker.as_ref().map(|broker| wire::receive(&broker.line)) {
             Some(Ok(FromBroker::Logged)) => self.acknowledge(),
             Some(Ok(FromBroker::Stalled(why))) => {
+                self.unacknowledged.iter_mut().for_each(|batch| batch.is_stalled = true);
                 for launch in self.runs.iter_mut().filter_map(|run| run.on_logged.take()) {
                     let _ = launch.send(Err(why.clone()));
                 }
             }
             Some(Ok(FromBroker::Idle)) => self.stop_if_idle(),
             Some(Ok(FromBroker::Sync { number, run })) => {
-                self.syncs.push_back(Sync { number, run, position: self.ring_end() });
+                self.syncs.push(Sync { number, run, position: self.ring_end() });
             }
             Some(Ok(FromBroker::Pause { run: id, paused })) => {
                 self.runs.iter_mut().filter(|run| run.record.id == id).for_each(|run| run.set_paused(paused));
@@ -316,7 +321,6 @@ impl<'a> Pump<'a> {
             && batch.ended.is_empty()
             && batch.regranted.is_empty()
             && batch.answers.is_empty()
-            && batch.synced == 0
             && !has_new_fault
             && !self.has_recovered
         {
@@ -328,9 +332,13 @@ impl<'a> Pump<'a> {
         }
         let started = batch.started.iter().map(|record| record.id).collect();
         let ended = batch.ended.iter().map(|(id, _)| *id).collect();
-        self.unacknowledged = Some(Unacknowledged { position, started, ended, has_new_fault });
+        self.unacknowledged = Some(Unacknowledged { position, started, ended, has_new_fault, is_stalled: false });
         self.has_recovered = false;
-        if self.broker.as_ref().is_some_and(|broker| wire::send(&broker.line, &batch).is_err()) {
+        self.send(&batch);
+    }
+
+    fn send(&mut self, batch: &Batch) {
+        if self.broker.as_ref().is_some_and(|broker| wire::send(&broker.line, batch).is_err()) {
             self.lose_broker();
         }
     }
@@ -348,16 +356,28 @@ impl<'a> Pump<'a> {
             }
             run.ended_at.get_or_insert(end);
         }
-        let position = self.events.as_mut().map(|events| read_events(events, batch));
-        let reached = |mark: u64| position.is_none_or(|position| position >= mark);
-
+        let is_awaited =
+            |run: &&Watched| run.ended_at.is_some() || self.syncs.iter().any(|sync| sync.run == Some(run.record.id));
+        let awaited = self.runs.iter().filter(is_awaited).filter_map(|run| run.record.cgroup_id).collect();
+        let position = self.events.as_mut().map(|events| {
+            batch.ring = events.identity;
+            self.selection.fill(&mut events.ring, &awaited, batch)
+        });
+        // A run with no cgroup has nothing in the ring.
+        let is_told = |cgroup: Option<u64>, mark| cgroup.is_none() || self.selection.has_reached(cgroup, mark);
+        let cgroup_of = |id| self.runs.iter().find(|run| run.record.id == id).and_then(|run| run.record.cgroup_id);
+        let is_answered = |sync: &mut Sync| match sync.run {
+            Some(id) => is_told(cgroup_of(id), sync.position),
+            None => self.selection.has_reached(None, sync.position),
+        };
         let mut asked = Vec::new();
-        while let Some(sync) = self.syncs.pop_front_if(|sync| reached(sync.position)) {
-            batch.synced = sync.number;
+        for sync in self.syncs.extract_if(.., is_answered) {
+            batch.answers.push((sync.number, Ok(())));
             asked.push(sync.run);
         }
         for run in &mut self.runs {
-            let (id, ended) = (run.record.id, run.ended_at.is_some_and(reached) && !parents.contains(&run.record.id));
+            let id = run.record.id;
+            let ended = run.ended_at.is_some_and(|mark| is_told(run.record.cgroup_id, mark)) && !parents.contains(&id);
             if (tick || ended || asked.contains(&Some(id)) || asked.contains(&None))
                 && let Some(tally) = run.tally(self.kernel.as_deref()).filter(|tally| *tally != run.told)
             {
@@ -376,15 +396,4 @@ impl<'a> Pump<'a> {
         }
         position
     }
-}
-
-fn read_events(events: &mut Events, batch: &mut Batch) -> u64 {
-    batch.ring = events.identity;
-    events.ring.read(|position, bytes| {
-        // What lies past the name was never written.
-        let len =
-            Record::ref_from_prefix(bytes).map_or(0, |(record, _)| size_of::<Record>() + usize::from(record.name_len));
-        batch.events.push(RawEvent { position, bytes: bytes[..len.min(bytes.len())].to_vec().into() });
-        batch.events.len() < MAX_EVENTS_IN_A_BATCH
-    })
 }

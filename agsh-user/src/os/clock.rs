@@ -1,5 +1,6 @@
 //! The kernel's clock, which its events and deadlines go by. It counts on through a suspend, and nobody can set it.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
@@ -10,4 +11,13 @@ pub fn since_boot() -> Duration {
 
 pub fn since_boot_nanos() -> u64 {
     since_boot().as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+/// Tells this boot from the others. It is never 0, and it is 1 for every boot if the kernel does not say.
+pub fn boot_id() -> u64 {
+    static ID: LazyLock<u64> = LazyLock::new(|| {
+        let uuid = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        uuid.trim().rsplit('-').next().and_then(|end| u64::from_str_radix(end, 16).ok()).unwrap_or(0) + 1
+    });
+    *ID
 }

@@ -36,6 +36,14 @@ impl ProcessId {
         now.saturating_sub(self.start_ticks / TICKS_A_SECOND)
     }
 
+    /// A process that only waits to be reaped has ended too.
+    pub fn has_ended(self) -> bool {
+        match PidFd::open(nix::unistd::Pid::from_raw(self.pid)) {
+            Ok(_) => Stat::read(self.pid).is_ok_and(|stat| stat.start_ticks != self.start_ticks || stat.state == 'Z'),
+            Err(error) => error == nix::errno::Errno::ESRCH,
+        }
+    }
+
     pub fn is_stopped(self) -> bool {
         Stat::read(self.pid).is_ok_and(|stat| stat.start_ticks == self.start_ticks && stat.state == 'T')
     }

@@ -6,6 +6,7 @@ use std::os::unix::fs::{OpenOptionsExt as _, PermissionsExt as _};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
@@ -36,6 +37,8 @@ pub struct Layout {
 pub enum Error {
     #[error("cannot open the {what} {}: {cause}", path.display())]
     Open { what: &'static str, path: PathBuf, cause: String },
+    #[error("cannot open the {what} {}, since its disk is full or failing: {cause}", path.display())]
+    NoRoom { what: &'static str, path: PathBuf, cause: String },
     #[error("{} is not an agsh {what}; move it away, and agsh will start a new one", path.display())]
     Foreign { what: &'static str, path: PathBuf },
     #[error(
@@ -67,12 +70,42 @@ pub fn open(path: &Path, layout: &Layout) -> Result<Connection, Error> {
         Ok((id, found, _)) if id.to_be_bytes() == tag => {
             return Err(refuse(&db, path, Error::Format { what, path: path.into(), found, known }));
         }
+        Err(cause) if is_out_of_room(&cause) => {
+            return Err(refuse(&db, path, Error::NoRoom { what, path: path.into(), cause: cause.to_string() }));
+        }
         Err(cause) if cause.sqlite_error_code() != Some(ErrorCode::NotADatabase) => return Err(failed(&cause)),
         _ => return Err(refuse(&db, path, Error::Foreign { what, path: path.into() })),
     };
     std::fs::set_permissions(path, Permissions::from_mode(MODE)).map_err(|cause| failed(&cause))?;
     prepare(&db, layout, is_new).map_err(|cause| failed(&cause))?;
     Ok(db)
+}
+
+/// For a store that [`open`] could not look at.
+pub fn check_format(db: &Connection, path: &Path, layout: &Layout) -> Result<(), Error> {
+    let &Layout { what, tag, format: known, .. } = layout;
+    match identify(db).map_err(|cause| layout.failure(path, &cause))? {
+        (id, ..) if id.to_be_bytes() != tag => Err(Error::Foreign { what, path: path.into() }),
+        (_, found, _) if found != known => Err(Error::Format { what, path: path.into(), found, known }),
+        _ => Ok(()),
+    }
+}
+
+/// SQLite calls only some failures for want of room by that name, and the others errors of I/O.
+pub fn is_out_of_room(error: &rusqlite::Error) -> bool {
+    matches!(error.sqlite_error_code(), Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
+}
+
+/// A reader that writes no byte: it keeps the index of the write-ahead file in its own memory. The process must have
+/// no other kind of connection to the store.
+pub fn open_reader_on_full_disk(path: &Path) -> rusqlite::Result<Connection> {
+    let mut index = path.as_os_str().to_owned();
+    index.push("-shm");
+    // It must exist, and may be empty.
+    let _ = OpenOptions::new().write(true).create_new(true).mode(MODE).open(index);
+    let encoded = percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC);
+    let uri = PathBuf::from(format!("file:{encoded}?readonly_shm=1"));
+    connect(&uri, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI)
 }
 
 pub fn open_reader(path: &Path) -> rusqlite::Result<Connection> {

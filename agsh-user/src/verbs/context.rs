@@ -29,8 +29,9 @@ pub const ANY_ORIGIN: u32 = u32::MAX;
 /// Brings the kernel's news of a run up to date.
 #[tonic::async_trait]
 pub trait Witness: Send + Sync {
-    /// Returns once everything that has happened so far has been passed to [`Context::observe`].
-    async fn catch_up_with(&self, run: RunId);
+    /// Waits until everything that has happened so far has been passed to [`Context::observe`]. Returns false if that
+    /// took too long.
+    async fn catch_up_with(&self, run: RunId) -> bool;
 }
 
 /// What the broker lends to verbs.
@@ -178,7 +179,10 @@ impl Context {
 
     /// What the kernel saw of one job, and of the run's limits while it ran.
     pub async fn observed(&self, trail: Trail) -> Vec<Observation> {
-        self.services.witness.catch_up_with(self.record.id).await;
+        if !self.services.witness.catch_up_with(self.record.id).await {
+            let late = "agsh did not get the kernel's reports in time, so `denials` may lack some";
+            self.observe(trail.since, Observation::LimitHit(late.into()));
+        }
         let concerns = |(time, observation): &&(Duration, Observation)| {
             *time >= trail.since
                 && !matches!(observation, Observation::Denied { origin, .. } if ![trail.origin, ANY_ORIGIN].contains(origin))

@@ -102,7 +102,7 @@ impl Exporters {
     pub fn start(log: &Log, destinations: &BTreeMap<String, Destination>) -> Result<Self> {
         let start = |(name, destination): (&String, &Destination)| {
             let (sink, mark) = (Sink::new(name, destination)?, format!("export.{name}"));
-            let exported_seq = log.mark(&mark).doing("read an exporter's cursor")?.unwrap_or(0);
+            let exported_seq = log.mark(&mark).doing("read an exporter's cursor")?;
             let destination = match destination {
                 Destination::Otlp(collector) => collector.origin.to_string(),
                 Destination::File(rotation) => text::from_os(&rotation.path),
@@ -234,7 +234,7 @@ impl Exporter {
             // A full disk must not hold the export up. At worst the next broker sends some events again.
             let _ = self.log.append_with(events, marks).await;
         } else {
-            self.log.insist(events, marks, |_| ()).await;
+            self.log.insist(events, marks).await;
         }
         let mut status = lock(&self.status);
         if !std::mem::take(&mut status.error).is_empty() {

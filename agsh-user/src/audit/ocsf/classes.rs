@@ -117,6 +117,13 @@ pub fn map(event: &Event, user: &Value) -> Mapped {
             let severity = if is_routine { Severity::Informational } else { Severity::High };
             of_the_log((2, "Delete")).with(json!({ "count": pruned.events })).rated(severity)
         }
+        Kind::EventsMissed(missed) => of_the_log((OTHER, "Events Missed"))
+            .with(json!({ "count": missed.through_seq.saturating_sub(missed.from_seq).saturating_add(1) }))
+            .rated(Severity::High),
+        Kind::DiskLow(_) => of_the_log((OTHER, "Disk Low")).rated(Severity::Medium),
+        Kind::UncleanStop(stop) => Mapped::new(LIFECYCLE, (4, "Stop"), json!({ "app": { "name": "agsh" } }))
+            .ended(&render::unclean_stop(stop))
+            .rated(if stop.rebooted { Severity::High } else { Severity::Medium }),
         Kind::ExportRejected(rejected) => of_the_log((3, "Export"))
             .with(json!({ "count": rejected.events }))
             .ended(&named(&rejected.error))

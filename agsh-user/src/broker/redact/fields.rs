@@ -100,6 +100,9 @@ impl Hider {
             | Kind::MessageSent(_)
             | Kind::MessageRead(_)
             | Kind::InboxChanged(_)
+            | Kind::UncleanStop(_)
+            | Kind::DiskLow(_)
+            | Kind::EventsMissed(_)
             | Kind::LogPruned(_) => {}
         }
     }

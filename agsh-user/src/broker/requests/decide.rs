@@ -213,7 +213,7 @@ impl Control {
         if wanted.all {
             let filter =
                 Filter { uid: (!person.approves && !person.reads_all).then_some(person.uid), ..Filter::default() };
-            more.extend(self.read_log(person.uid, move |log| from_log(log, filter, &[])).await?);
+            more.extend(self.read_log(person.uid, move |log| from_log(log, filter)).await?);
         }
         for request in more {
             if all.iter().all(|known| known.id != request.id) {

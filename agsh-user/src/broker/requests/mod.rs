@@ -4,6 +4,7 @@ mod ask;
 mod decide;
 mod standing;
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ pub use self::standing::Standing;
 use super::Broker;
 use super::run::Run;
 use crate::audit::{self, Filter, Log};
-use crate::error::{Doing as _, Result, lock};
+use crate::error::lock;
 use crate::os::clock;
 use crate::policy::{Grant, Judge};
 use crate::proto::event::Kind;
@@ -60,21 +61,55 @@ fn to_unix_nano(since_boot: u64) -> i64 {
     )
 }
 
-/// The latest state of each request that passes `filter`, the oldest first. Those of `grants` are found however
-/// old they are.
-fn from_log(log: &Log, filter: Filter, grants: &[Grant]) -> Result<Vec<CapabilityRequest>, audit::Error> {
-    let mut found: Vec<CapabilityRequest> = Vec::new();
-    log.backwards(&Filter { kinds: vec![EVENT.into()], ..filter }, u64::MAX, |event| {
-        if let Some(Kind::RequestChanged(proto::RequestChanged { request: Some(request) })) = event.kind
-            && found.iter().all(|known| known.id != request.id)
+/// The latest state of each of the newest requests, from states that come newest first.
+#[derive(Default)]
+struct Latest(Vec<CapabilityRequest>);
+
+impl Latest {
+    /// The requests of `grants` are found however old they are. Returns whether older states are still wanted.
+    fn add(&mut self, request: CapabilityRequest, grants: &[Grant]) -> bool {
+        let found = &mut self.0;
+        if found.iter().all(|known| known.id != request.id)
             && (found.len() < MAX_KEPT || grants.iter().any(|grant| grant.id == request.id))
         {
             found.push(request);
         }
         found.len() < MAX_KEPT || grants.iter().any(|grant| found.iter().all(|known| known.id != grant.id))
+    }
+
+    fn of(mut states: impl Iterator<Item = CapabilityRequest>, grants: &[Grant]) -> Vec<CapabilityRequest> {
+        let mut latest = Self::default();
+        while states.next().is_some_and(|request| latest.add(request, grants)) {}
+        latest.oldest_first()
+    }
+
+    fn oldest_first(mut self) -> Vec<CapabilityRequest> {
+        self.0.sort_by_key(|request| request.requested_unix_nano);
+        self.0
+    }
+}
+
+/// The latest state of each request that passes `filter`, the oldest first.
+fn from_log(log: &Log, filter: Filter) -> Result<Vec<CapabilityRequest>, audit::Error> {
+    let mut latest = Latest::default();
+    log.backwards(&Filter { kinds: vec![EVENT.into()], ..filter }, u64::MAX, |event| match event.kind {
+        Some(Kind::RequestChanged(proto::RequestChanged { request: Some(request) })) => latest.add(request, &[]),
+        _ => true,
     })?;
-    found.sort_by_key(|request| request.requested_unix_nano);
-    Ok(found)
+    Ok(latest.oldest_first())
+}
+
+/// An open request as the end of its run leaves it.
+fn closed(mut request: CapabilityRequest) -> CapabilityRequest {
+    request.status = if request.status == PENDING { ABANDONED } else { EXPIRED }.into();
+    request.until_unix_nano = request.until_unix_nano.min(proto::now_unix_nano());
+    request
+}
+
+/// Closes the requests that a run which is gone left open. Their `states` come newest first.
+pub fn left_open(states: impl Iterator<Item = CapabilityRequest>) -> impl Iterator<Item = CapabilityRequest> {
+    let mut seen = BTreeSet::new();
+    states.filter(move |request| seen.insert(request.id.clone())).filter(is_open).map(closed)
 }
 
 impl Run {
@@ -193,28 +228,19 @@ impl Run {
         changed
     }
 
-    /// Takes up where an earlier broker left off, and returns the events that bring the log up to date.
-    pub fn resume_requests(&self, log: &Log) -> Result<Vec<Event>> {
-        let filter = Filter { run_id: Some(self.record().id.to_string()), ..Filter::default() };
-        self.requests.all.send_replace(from_log(log, filter, &self.record().grants).doing("read the log")?);
+    /// Takes up the `states` that an earlier broker logged, which come newest first, and returns the events that bring
+    /// the log up to date.
+    pub fn resume_requests(&self, states: impl Iterator<Item = CapabilityRequest>) -> Vec<Event> {
+        self.requests.all.send_replace(Latest::of(states, &self.record().grants));
         self.set_grants(self.record().grants.clone());
-        Ok(self
-            .outdated()
-            .into_iter()
-            .map(|request| (self.request_event(&request), self.remember(request)).0)
-            .collect())
+        self.outdated().into_iter().map(|request| (self.request_event(&request), self.remember(request)).0).collect()
     }
 
     /// The events that close what is still open of a run that has ended.
     pub fn close_requests(&self) -> Vec<Event> {
         let open: Vec<_> = self.requests.all.borrow().iter().filter(|request| is_open(request)).cloned().collect();
-        let close = |mut request: CapabilityRequest| {
-            request.status = if request.status == PENDING { ABANDONED } else { EXPIRED }.into();
-            request.until_unix_nano = request.until_unix_nano.min(proto::now_unix_nano());
-            (self.request_event(&request), self.remember(request)).0
-        };
         self.requests.grants.send_replace(Vec::new());
-        open.into_iter().map(close).collect()
+        open.into_iter().map(closed).map(|request| (self.request_event(&request), self.remember(request)).0).collect()
     }
 }
 

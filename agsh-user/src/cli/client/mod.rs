@@ -23,6 +23,10 @@ pub const FAILED: u8 = 2;
 pub const MAX_LIST_BYTES: usize = 256 << 20;
 /// How often `--follow` looks for a service that has gone. A try costs one failed `connect`.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
+/// A call lasts for as long as the broker answers pings, and a broker that is silent for the sum of these has failed it.
+/// That leaves time for services that are just starting.
+const PING_INTERVAL: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(18);
 /// Breaks of a stream that come closer together than this are reported once.
 const ONE_OUTAGE: Duration = Duration::from_secs(5);
 
@@ -49,7 +53,9 @@ pub async fn dial(home: &Home) -> anyhow::Result<Channel> {
         std::future::ready(stream.take().map(TokioIo::new).ok_or(io::Error::from(ErrorKind::NotConnected)))
     });
     // HTTP/2 needs a URI, but nothing looks this one up.
-    Endpoint::from_static("http://localhost").connect_with_connector(once).await.context(CLOSED)
+    let endpoint = Endpoint::from_static("http://localhost");
+    let endpoint = endpoint.http2_keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_TIMEOUT);
+    endpoint.connect_with_connector(once).await.context(CLOSED)
 }
 
 const CLOSED: &str = "the agsh service closed the connection: it has stopped, or you have too many open";
@@ -57,7 +63,13 @@ const CLOSED: &str = "the agsh service closed the connection: it has stopped, or
 /// A failed call, as a person should read it.
 pub fn failure(status: &Status) -> anyhow::Error {
     // Only a status made on this side, from a failure of the connection, has a source.
+    let mut causes = std::iter::successors(std::error::Error::source(status), |cause| cause.source());
     match status.code() {
+        _ if causes.any(|cause| cause.downcast_ref().is_some_and(hyper::Error::is_timeout)) => anyhow!(
+            "agsh's broker has not answered for {} s: it is stopped or stuck, and may still do what was asked. \
+             Runs stay confined. Restart the services",
+            (PING_INTERVAL + PING_TIMEOUT).as_secs()
+        ),
         _ if std::error::Error::source(status).is_some() => anyhow!(CLOSED),
         Code::NotFound | Code::FailedPrecondition => No(status.message().into()).into(),
         _ => anyhow!("{}", status.message()),
@@ -125,7 +137,9 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> anyhow::Result<T> {
 
 /// Runs a command to its end, and reports its error.
 pub fn execute(command: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
-    block_on(command).flatten().unwrap_or_else(|error| {
+    // The connection has a thread of its own, so that it reads the answers to its pings while the output is blocked.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    runtime.context("cannot start a runtime").and_then(|runtime| runtime.block_on(command)).unwrap_or_else(|error| {
         complain(&format!("{error:#}"));
         if error.is::<No>() { ExitCode::FAILURE } else { ExitCode::from(FAILED) }
     })

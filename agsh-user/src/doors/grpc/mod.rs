@@ -26,7 +26,7 @@ use tonic_health::ServingStatus;
 
 use self::wire::Wire;
 use super::connection::{Caller, Connection};
-use crate::broker::control::{Control, ControlError, Person};
+use crate::broker::control::{Control, ControlError, Person, in_time};
 use crate::broker::events::Feed;
 use crate::proto;
 
@@ -94,7 +94,11 @@ async fn identify(
     match person {
         Ok(person) => {
             request.extensions_mut().insert(person);
-            next.run(request).await
+            // A check of the chain takes as long as the log is.
+            if request.uri().path() == "/agsh.v1.Audit/Verify" {
+                return next.run(request).await;
+            }
+            in_time(next.run(request)).await.unwrap_or_else(|why| Status::from(why).into_http())
         }
         Err(why) => Status::from(why).into_http(),
     }

@@ -120,6 +120,10 @@ pub async fn identify(
 ) -> Reply {
     let person = site.person(&remote, request.headers()).await?;
     request.extensions_mut().insert(person);
+    // The other routes are those of chat, whose answers take as long as their runs may.
+    if request.uri().path().starts_with("/api/") {
+        return Ok(crate::broker::control::in_time(next.run(request)).await?);
+    }
     Ok(next.run(request).await)
 }
 

@@ -1,0 +1,50 @@
+"""Keeps an installation's log busy, damages it, and checks it."""
+
+import contextlib
+import sqlite3
+import threading
+
+from support.agsh import PATIENCE
+
+
+def is_intact(agsh):
+    return agsh.cli("audit", "verify").returncode == 0
+
+
+def sql(agsh, statement, *values):
+    """Runs one statement on the log, behind the broker's back."""
+    with contextlib.closing(sqlite3.connect(agsh.state / "log.sqlite", timeout=PATIENCE)) as db, db:
+        return db.execute(statement, values).fetchall()
+
+
+def damage(agsh, seq):
+    sql(agsh, "UPDATE events SET body = x'ffffff' WHERE seq = ?", seq)
+
+
+@contextlib.contextmanager
+def busy(session):
+    """Makes calls without pause. It gives the list to which the id of each call that succeeds is added."""
+    answered, done = [], threading.Event()
+
+    def call():
+        while not done.is_set():
+            reply = session.call("report", text="a step")
+            answered.extend([] if reply.get("isError") else [reply["structuredContent"]["call_id"]])
+
+    caller = threading.Thread(target=call)
+    caller.start()
+    try:
+        yield answered
+    finally:
+        done.set()
+        caller.join()
+
+
+def left_open(events):
+    """The runs and calls that have a start and no end."""
+    found = set()
+    for event in events:
+        what, _, step = event["kind"].partition("_")
+        if what in ("run", "call") and step in ("started", "ended"):
+            found ^= {(event["run_id"], event.get("call_id"))}
+    return found
