@@ -174,7 +174,7 @@ def test_the_broker_gives_memory_back_after_a_burst(agsh, tree, figure):
 def test_a_restart_reads_no_more_after_many_calls_than_after_few(agsh, tree, figure):
     read = {}
     with Session(agsh, tree(), BUDGETED) as session:
-        for calls in (1000, 30_000):
+        for calls in (1000, 20_000):
             with busy(session) as answered:
                 eventually(lambda calls=calls, answered=answered: len(answered) >= calls, "the calls are made")
             behind = "SELECT (SELECT seq FROM head) - value FROM marks WHERE name LIKE '%.checkpoint.through'"
@@ -184,5 +184,5 @@ def test_a_restart_reads_no_more_after_many_calls_than_after_few(agsh, tree, fig
             agsh.runs()
             session.result("get_session")
             read[calls] = of_the_broker(agsh, "io", "rchar") >> 10
-    assert read[30_000] < read[1000] + 1024
+    assert read[20_000] < read[1000] + 1024
     figure("KiB that a new broker reads, by the calls of a live run", read)

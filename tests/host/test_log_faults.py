@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support.agsh import PATIENCE, eventually
+from support.agsh import PATIENCE, eventually, is_alive
 from support.fixtures import agsh_per_test  # noqa: F401
 from support.log import busy, is_intact
 from support.session import Session, kill_broker
@@ -53,8 +53,8 @@ def test_a_log_that_cannot_be_written_refuses_calls_and_runs_and_then_recovers(a
     workspace = tree()
     with Session(agsh, workspace, BUDGETED) as session:
         left = session.result("get_session")["calls_left"]
-        doomed = agsh.start("run", *agsh.flags(workspace, BUDGETED), "--", "sh", "-c", "echo $AGSH_RUN_ID; sleep 600")
-        doomed_id = doomed.stdout.readline().strip()
+        doomed = agsh.start("run", *agsh.flags(workspace, BUDGETED), "--", "sh", "-c", "echo $AGSH_RUN_ID $$; sleep 600")
+        doomed_id, doomed_pid = doomed.stdout.readline().split()
         session.begin_shell("touch begun; until [ -e go ]; do sleep 0.02; done")
         eventually((workspace / "begun").exists, "a call is under way")
         with no_room(agsh):
@@ -65,12 +65,13 @@ def test_a_log_that_cannot_be_written_refuses_calls_and_runs_and_then_recovers(a
             assert refused.returncode == 125 and "not started: cannot write the log" in refused.stderr
             assert agsh.status()["write_error"] and agsh.cli("audit", "status").returncode == 1
             assert agsh.events(kind="call_started")[-1]["verb"] == "exec_command"
-            assert agsh.cli("kill", doomed_id).returncode == 0 and doomed.wait() == 137
+            assert agsh.cli("kill", doomed_id).returncode == 0 and not is_alive(doomed_pid)
             assert doomed_id not in [run["run_id"] for run in agsh.runs()]
         assert not (workspace / "a").exists() and not (workspace / "b").exists()
         assert session.result("get_session")["calls_left"] == left - 2
         eventually(lambda: "exec_command" in [it["verb"] for it in agsh.events(kind="call_ended")], "its end is logged")
         eventually(lambda: agsh.events(doomed_id, "run_ended") and agsh.events(doomed_id, "run_killed"), "and the kill")
+        assert doomed.wait() == 137
     assert agsh.run(workspace, BUDGETED, "touch", "b").returncode == 0
     assert is_intact(agsh) and agsh.cli("audit", "status").returncode == 0
 

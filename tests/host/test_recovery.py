@@ -62,15 +62,19 @@ def test_only_a_stop_without_warning_is_logged_as_one(agsh, tree):
     assert agsh.run(tree(), BUDGETED, "true").returncode == 0
     agsh.stop()
     assert not agsh.events(kind="unclean_stop")
-    last = agsh.status()["head_seq"]
-    agsh.stop(signal.SIGKILL)
-    assert [(it["last_seq"], it["rebooted"]) for it in agsh.events(kind="unclean_stop")] == [(last, False)]
+    expected = []
+    for service in ["broker", "enforcer"]:
+        expected.append((agsh.status()["head_seq"], False))
+        pid = agsh.services()[service]
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda pid=pid: not is_alive(pid), "it is gone")
+    assert [(it["last_seq"], it["rebooted"]) for it in agsh.events(kind="unclean_stop")] == expected
 
 
 def test_what_a_reboot_cut_short_is_closed(agsh, tree):
     workspace = tree()
     session = Session(agsh, workspace, BUDGETED)
-    granted, pending = (ask(session, {"fs": {"read": [path]}})["id"] for path in ["/srv", "/mnt"])
+    granted, pending = (ask(session, {"net": {"http": [{"url": f"https://{n}.example/"}]}})["id"] for n in "ab")
     decide(agsh, "approve", granted)
     session.begin_shell("touch begun; sleep 600")
     eventually((workspace / "begun").exists, "a call is under way")

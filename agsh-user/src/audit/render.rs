@@ -185,7 +185,7 @@ pub fn unclean_stop(stop: &proto::UncleanStop) -> String {
     if stop.rebooted {
         format!("the host stopped without warning after event {last}; up to a second of later events may be lost")
     } else {
-        format!("the broker stopped without warning after event {last}")
+        format!("the services stopped without warning after event {last}")
     }
 }
 

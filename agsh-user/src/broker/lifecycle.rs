@@ -53,9 +53,11 @@ fn close(history: &History) -> Vec<Event> {
     kinds.map(|kind| Event { kind: Some(kind), ..blank.clone() }).collect()
 }
 
-pub async fn stop(log: &Log) {
-    // If this fails, the next broker takes the stop for an unclean one.
-    let _ = log.append_with(Vec::new(), vec![(marks::RUNNING.into(), None)]).await;
+pub async fn stop(log: &Log, is_clean: bool) {
+    if is_clean {
+        // If this fails, the next broker takes the stop for an unclean one.
+        let _ = log.append_with(Vec::new(), vec![(marks::RUNNING.into(), None)]).await;
+    }
     if let Err(error) = log.sync() {
         tracing::error!("cannot sync the log: {error}");
     }

@@ -64,7 +64,7 @@ use self::triggers::Triggers;
 use crate::audit::export::Exporters;
 use crate::audit::{self, Log};
 use crate::egress::Egress;
-use crate::enforcer::messages::{Batch, FromBroker, RunId, RunRecord, Welcome};
+use crate::enforcer::messages::{Batch, FromBroker, Purpose, RunId, RunRecord, Welcome};
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::home::Home;
 use crate::wire;
@@ -179,12 +179,12 @@ pub async fn serve(
         tokio::spawn(upkeep::keep(Arc::clone(&broker), pruner)).await
     };
     let idle = settings.idle_seconds.map(Duration::from_secs);
-    let is_idle = tokio::select! {
-        is_idle = take_batches(&broker, &mut from_enforcer, start, live, idle, open_doors) => is_idle?,
+    let stop = tokio::select! {
+        stop = take_batches(&broker, &mut from_enforcer, start, live, idle, open_doors) => stop?,
         kept = keep_up => return kept.doing("keep the log up"),
     };
-    lifecycle::stop(&broker.log).await;
-    if is_idle {
+    lifecycle::stop(&broker.log, stop != Stop::Unclean).await;
+    if stop == Stop::Idle {
         // The enforcer exits too or, if it has news after all, starts another broker.
         let _ = broker.line.outbox.send(FromBroker::Idle);
         let _ = tokio::io::copy(&mut from_enforcer, &mut tokio::io::sink()).await;
@@ -192,7 +192,15 @@ pub async fn serve(
     Ok(())
 }
 
-/// Logs `start` and then each batch. Returns false when the enforcer has gone, and true after `idle` with no work.
+#[derive(PartialEq)]
+enum Stop {
+    Ordered,
+    Idle,
+    /// The enforcer has gone without a word.
+    Unclean,
+}
+
+/// Logs `start` and then each batch, until the enforcer stops or there has been no work for `idle`.
 async fn take_batches(
     broker: &Arc<Broker>,
     enforcer: &mut OwnedReadHalf,
@@ -200,7 +208,7 @@ async fn take_batches(
     mut untold: Vec<RunId>,
     idle: Option<Duration>,
     open_doors: impl FnOnce(),
-) -> Result<bool> {
+) -> Result<Stop> {
     // As a stream, a batch that is half read is not lost when something else happens first.
     let mut batches = std::pin::pin!(futures_util::stream::unfold(enforcer, |enforcer| async {
         Some((wire::receive_async::<Batch>(&mut *enforcer).await.ok()?, enforcer))
@@ -226,17 +234,19 @@ async fn take_batches(
             biased;
             batch = batches.next() => batch,
             () = tokio::time::sleep(audit::RETRY), if !unwritten.is_empty() => continue,
-            () = broker.until_unneeded(idle), if unwritten.is_empty() => return Ok(true),
+            () = broker.until_unneeded(idle), if unwritten.is_empty() => return Ok(Stop::Idle),
         };
-        let Some(batch) = batch else { return Ok(false) };
+        let Some(batch) = batch else { return Ok(Stop::Unclean) };
         broker.visits.note_work();
-        if batch.is_only_answers {
-            feed::take_answers(broker, batch);
-            continue;
+        match batch.purpose {
+            Purpose::News => {
+                let told: Vec<_> = untold.extract_if(.., |id| batch.started.iter().any(|run| run.id == *id)).collect();
+                unwritten.push_back(feed::read(broker, batch, &told).await?);
+                owes_acknowledgement = true;
+            }
+            Purpose::Answers => feed::take_answers(broker, batch),
+            Purpose::Stop => return Ok(Stop::Ordered),
         }
-        let told: Vec<_> = untold.extract_if(.., |id| batch.started.iter().any(|record| record.id == *id)).collect();
-        unwritten.push_back(feed::read(broker, batch, &told).await?);
-        owes_acknowledgement = true;
     }
 }
 

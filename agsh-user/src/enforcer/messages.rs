@@ -327,9 +327,18 @@ pub struct Batch {
     pub hook_fault: Option<HookFault>,
     /// By number: how each [`FromBroker::Regrant`] went, and each [`FromBroker::Sync`] whose events are now all told.
     pub answers: Vec<(u64, Result<(), String>)>,
-    /// It has only `regranted` and `answers`, and is not acknowledged. It is sent while the last batch cannot be
-    /// logged, so that a grant can be revoked on a full disk.
-    pub is_only_answers: bool,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub enum Purpose {
+    /// To be logged, and then acknowledged.
+    #[default]
+    News,
+    /// Only `regranted` and `answers`, while the last batch cannot be logged. So a grant can be revoked on a full disk.
+    Answers,
+    /// Nothing but that the services are stopping in good order.
+    Stop,
 }
 
 /// Why the hooks cannot be relied on. Meanwhile the enforcer keeps every run of the bpf tier frozen.

@@ -10,7 +10,7 @@ use nix::sys::signalfd::SignalFd;
 
 use super::broker::BrokerProcess;
 use super::kernel::{Events, Kernel};
-use super::messages::{Batch, FromBroker, HookFault, RunId, RunRecord, Tally, Tier, Welcome};
+use super::messages::{Batch, FromBroker, HookFault, Purpose, RunId, RunRecord, Tally, Tier, Welcome};
 use super::runtime::Runtime;
 use super::selection::Selection;
 use super::watched::Watched;
@@ -164,12 +164,13 @@ impl<'a> Pump<'a> {
                 self.send_batch(tick);
             } else if self.unacknowledged.as_ref().is_some_and(|batch| batch.is_stalled) && !self.answers.is_empty() {
                 let (regranted, answers) = (std::mem::take(&mut self.regranted), std::mem::take(&mut self.answers));
-                self.send(&Batch { regranted, answers, is_only_answers: true, ..Batch::default() });
+                self.send(&Batch { regranted, answers, purpose: Purpose::Answers, ..Batch::default() });
             }
             if !self.wait(stop)? {
                 break;
             }
         }
+        self.send(&Batch { purpose: Purpose::Stop, ..Batch::default() });
         for removal in self.removals {
             let _ = removal.join();
         }
