@@ -43,7 +43,7 @@ pub fn to_path(text: &str) -> PathBuf {
 }
 
 /// Only what [`from_path`] writes counts, so a name such as systemd's `a\x2db` stands for itself.
-fn escaped_byte(text: &[u8]) -> Option<u8> {
+pub fn escaped_byte(text: &[u8]) -> Option<u8> {
     let digits = text.strip_prefix(br"\x")?.get(..2).filter(|digits| !digits.iter().any(u8::is_ascii_uppercase))?;
     let mut byte = [0];
     hex::decode_to_slice(digits, &mut byte).ok()?;

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from support.agsh import PATIENCE
+from support.children import ask, decide
 from support.mcp_client import Mcp
 
 MANIFEST = """extends = ["engineer"]
@@ -47,14 +48,52 @@ def test_the_file_verbs_work_and_meet_the_kernels_denials(mcp):
     ]:
         assert "fs.deny" in mcp.refusal(verb, **arguments)["rule"], verb
     assert sorted(os.listdir(root)) == [".env", "a", "nest", "sub"] and (root / "nest/z").exists()
-    mcp.result("move_path", path="sub", to="/tmp/sub")
+    assert "vanishes" in mcp.refusal("move_path", path="sub", to="/tmp/sub")["message"]
+    mcp.result("write_file", path="/tmp/sub/b", content="two")
     steps = [
         {"tool": "list_dir", "args": {"path": "/tmp/sub"}},
         {"tool": "for_each", "subtool": "read_file"},
         ".[].content",
     ]
-    assert mcp.result("pipeline", pipeline=steps)["result"] == "two" and not (root / "sub").exists()
-    assert mcp.result("remove_path", path="/tmp/sub", recursive=True)["removed"] == 2
+    assert mcp.result("pipeline", pipeline=steps)["result"] == "two"
+    mcp.result("exec_command", argv=["ln", "/tmp/sub/b", "/tmp/sub/c"])
+    mcp.result("move_path", path="/tmp/sub", to="moved")
+    assert ((root / "moved/b").read_text(), (root / "moved/c").stat().st_nlink) == ("two", 2)
+    assert mcp.result("remove_path", path="moved", recursive=True)["removed"] == 3
+
+
+def test_a_file_is_replaced_in_one_step_and_the_log_names_only_that_file(agsh, tree):
+    root, outside = tree({"a": "old", "linked": "old", "open": "old"}), tree({"only": "old", "denied": "old"})
+    os.link(root / "linked", outside / "cached")
+    os.setxattr(root / "a", "user.note", b"kept")
+    (root / "a").chmod(0o640)
+    manifest = f'extends = ["engineer"]\nfs.write = ["{outside}/only"]\nfs.read = ["{outside}"]'
+    with Mcp(agsh.start("mcp", *agsh.flags(root, manifest))) as mcp, open(root / "a") as reader:
+        run_id = mcp.result("get_session")["run_id"]
+        written = [root / "a", root / "linked", root / "made", outside / "only"]
+        for path in written:
+            mcp.result("write_file", path=str(path), content="one two")
+            mcp.result("edit_file", path=str(path), edits=EDIT)
+        assert (reader.read(), (outside / "cached").read_text()) == ("old", "old")
+        with open(root / "open", "a"):
+            assert "open for writing" in mcp.refusal("write_file", path="open", content="")["message"]
+        refused = [str(outside / "denied"), str(outside / "absent"), f"{root}/.envrc"]
+        assert [mcp.refusal("write_file", path=path, content="")["target"] for path in refused] == refused
+        # A later grant of a directory lets a file be replaced, and one of the file alone brings no denial.
+        later = tree({"a": "old"})
+        asked = ask(mcp, {"fs": {"write": [str(later), str(outside / "denied")]}})
+        decide(agsh, "approve", asked["id"], "--for", "1h")
+        inode = (later / "a").stat().st_ino
+        for path in [later / "a", outside / "denied"]:
+            mcp.result("write_file", path=str(path), content="one 2\n3")
+            written.append(path)
+    assert (later / "a").stat().st_ino != inode
+    assert [path.read_text() for path in written] == ["one 2\n3"] * 6
+    assert ((root / "a").stat().st_mode & 0o777, os.getxattr(root / "a", "user.note")) == (0o640, b"kept")
+    assert sorted(os.listdir(root)) == ["a", "linked", "made", "open"]
+    passes = [event for event in agsh.events(run_id, "kernel_allowed") if event["operation"] == "write"]
+    assert {event["target"] for event in passes} == set(map(str, [*written, root / "open"]))
+    assert [denial["target"] for denial in agsh.denials(run_id)] == refused
 
 
 def test_a_jobs_daemon_has_its_denials_listed_and_is_killed_with_it(mcp):

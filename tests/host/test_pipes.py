@@ -32,17 +32,27 @@ def test_one_call_replaces_a_hundred_and_each_is_logged(agsh, tree):
     assert [step["verb"] for step in steps[:3]] == ["list_dir", "filter", "read_file"]
 
 
-def test_filter_takes_substrings_globs_expressions_and_lists(agsh, tree):
+def test_filter_takes_whole_values_globs_expressions_and_lists(agsh, tree):
     with Session(agsh, tree({"a.rs": "", "a.rs.bak": "12", "b.py": "", "test_b.py": "", "src/": ""})) as mcp:
         for step, expected in [
-            (keep("name", include=".rs"), ["a.rs", "a.rs.bak"]),
-            (keep("name", include=["*.rs", "*.py"], exclude="test"), ["a.rs", "b.py"]),
+            (keep("name", include="*.rs*"), ["a.rs", "a.rs.bak"]),
+            (keep("name", include="a.rs"), ["a.rs"]),
+            (keep("name", include=["b.py", ".rs"]), ["b.py"]),
+            (keep("name", include="*.py", exclude="b.py"), ["test_b.py"]),
+            (keep("name", include=""), []),
+            (keep("name", include=["*.rs", "*.py"], exclude="*test*"), ["a.rs", "b.py"]),
             (keep("name", include=r"^\w\.\w+$", exclude=""), ["a.rs", "b.py"]),
             (keep("kind", exclude="file"), ["src"]),
             (keep("size", include=2), ["a.rs.bak"]),
             ({"tool": "filter", "field": "path", "include": "nothing"}, []),
         ]:
             assert mcp.pipe({"tool": "find_files"}, step, "map(.name)")["result"] == expected, step
+
+
+def test_filter_matches_an_item_of_a_list_and_a_name_that_looks_like_a_glob(mcp):
+    items = '[{id: 1, tags: ["a", "bc"]}, {id: 2, tags: ["b"]}, {id: 3, tags: "[id].tsx"}]'
+    for include, expected in [("b", [2]), ("b*", [1, 2]), ("[id].tsx", [3])]:
+        assert mcp.pipe(LIST, items, keep("tags", include=include), "map(.id)")["result"] == expected
 
 
 def test_for_each_runs_eight_at_once_and_keeps_the_order(mcp):

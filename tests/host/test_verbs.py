@@ -66,7 +66,7 @@ def test_bad_arguments_get_an_error_that_names_the_cause(mcp, verb, arguments, s
     assert mcp.result("read_file", path="a")["content"] == "text"
 
 
-def test_write_file_creates_and_replaces_in_place(mcp):
+def test_write_file_creates_and_replaces(mcp):
     path = mcp.workspace / "new/deep/é"
     assert mcp.result("write_file", path="new/deep/é", content="é\n") == {"path": str(path), "size": 3, "created": True}
     path.chmod(0o750)

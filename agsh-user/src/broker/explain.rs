@@ -13,6 +13,7 @@ use crate::policy::{Access, Decision};
 use crate::proto::{KernelAllowed, Process};
 use crate::text;
 use crate::verbs::Refusal;
+use crate::worker::messages::is_temporary_name;
 
 pub enum Explained {
     Allowed(KernelAllowed),
@@ -24,6 +25,18 @@ pub enum Explained {
         quiet: bool,
         recoverable: bool,
     },
+}
+
+/// Whether a file verb was allowed to prepare a file that has no name yet, or a temporary one. The event that gives the
+/// file its real name says all there is to say.
+pub fn is_about_a_staged_file(run: &Run, record: &Record, name: &[u8]) -> bool {
+    // The last name comes first. The kernel calls a file without a name by `#` and its number.
+    let last = name.split(|&byte| byte == b'/').next().unwrap_or_default();
+    let is_unnamed = last.strip_prefix(b"#").is_some_and(|number| number.iter().all(u8::is_ascii_digit))
+        && [Action::Open as u8, Action::SetAttributes as u8].contains(&record.action);
+    record.flags & (Record::PATH | Record::DENIED) == Record::PATH
+        && record.pid == run.record().worker.pid.cast_unsigned()
+        && (is_unnamed || is_temporary_name(last))
 }
 
 /// Returns `None` for a record that these programs did not write. In a `hurry`, a path's rule is not looked up.

@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use zerocopy::FromBytes as _;
 
 use super::Broker;
-use super::explain::{Explained, explain};
+use super::explain::{Explained, explain, is_about_a_staged_file};
 use super::run::Run;
 use crate::budget::Budget;
 use crate::enforcer::messages::{Batch, Change, FromBroker, RawEvent, RunId, Tally};
@@ -162,6 +162,9 @@ fn add_kernel_events(broker: &Broker, ring: u64, events: &[RawEvent], entry: &mu
         run = run.filter(|run| of_record(run.record())).or_else(|| broker.find(of_record));
         // The enforcer's own probes are no run.
         let Some(run) = &run else { continue };
+        if is_about_a_staged_file(run, &record, name) {
+            continue;
+        }
         let (spent, clock) = (explaining.entry(run.record().uid).or_default(), Instant::now());
         let explained = explain(run, &record, name, *spent > EXPLAINING_FOR_A_USER);
         *spent += clock.elapsed();

@@ -25,6 +25,11 @@ impl Binary {
     }
 }
 
+/// Whether a file that has these bytes is no text in any ASCII-based encoding. git and ripgrep decide it the same way.
+pub fn is_binary(bytes: &[u8]) -> bool {
+    memchr::memchr(0, bytes).is_some()
+}
+
 /// `bytes`, if they are UTF-8 with no NUL. If they were `cut` from more, half a character at the end is dropped.
 pub fn as_text(bytes: &[u8], cut: bool) -> Option<&str> {
     let text = match str::from_utf8(bytes) {
@@ -32,7 +37,7 @@ pub fn as_text(bytes: &[u8], cut: bool) -> Option<&str> {
         Err(error) if cut && error.error_len().is_none() => str::from_utf8(&bytes[..error.valid_up_to()]).ok()?,
         Err(_) => return None,
     };
-    memchr::memchr(0, text.as_bytes()).is_none().then_some(text)
+    (!is_binary(text.as_bytes())).then_some(text)
 }
 
 /// The type of data that starts with `start`.

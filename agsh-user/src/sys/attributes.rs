@@ -20,19 +20,27 @@ fn names(file: BorrowedFd<'_>) -> nix::Result<Vec<CString>> {
     Ok(names.filter_map(|name| CStr::from_bytes_with_nul(name).ok()).map(Into::into).collect())
 }
 
-/// Gives `to` the attributes of `from` and no others, such as a list that it took from its directory.
-pub fn copy(from: BorrowedFd<'_>, to: BorrowedFd<'_>) -> nix::Result<()> {
+/// Gives `to` the attributes of `from` and no others, such as a list that it took from its directory. One that `to`
+/// refuses with an error in `tolerated` is left out.
+pub fn copy(from: BorrowedFd<'_>, to: BorrowedFd<'_>, tolerated: &[Errno]) -> nix::Result<()> {
+    let check = |result| match Errno::result(result) {
+        Err(errno) if !tolerated.contains(&errno) => Err(errno),
+        _ => Ok(()),
+    };
     for name in names(to)? {
         // SAFETY: the name ends in NUL.
-        Errno::result(unsafe { libc::fremovexattr(to.as_raw_fd(), name.as_ptr()) })?;
+        check(unsafe { libc::fremovexattr(to.as_raw_fd(), name.as_ptr()) })?;
     }
+    let mut names = names(from)?;
+    // An access control list sets the mode too, which may then forbid setting the others.
+    names.sort_by_key(|name| name.to_bytes().starts_with(b"system."));
     let mut value = vec![0_u8; MAX_BYTES];
-    for name in names(from)? {
+    for name in names {
         // SAFETY: the name ends in NUL, the first call is given the size of the buffer, and the second what it filled.
         unsafe {
             let len = libc::fgetxattr(from.as_raw_fd(), name.as_ptr(), value.as_mut_ptr().cast(), value.len());
             let len = Errno::result(len)?.cast_unsigned();
-            Errno::result(libc::fsetxattr(to.as_raw_fd(), name.as_ptr(), value.as_ptr().cast(), len, 0))?;
+            check(libc::fsetxattr(to.as_raw_fd(), name.as_ptr(), value.as_ptr().cast(), len, 0))?;
         }
     }
     Ok(())

@@ -7,6 +7,7 @@ pub mod attributes;
 pub mod bpf;
 pub mod command;
 pub mod keeper;
+pub mod lease;
 #[cfg(all(test, fuzzing))]
 pub mod libfuzzer;
 pub mod mapping;

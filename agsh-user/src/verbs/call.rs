@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::Instant;
+use unicode_normalization::UnicodeNormalization as _;
 
 use super::context::Trail;
 use super::{Context, Failure, Object, Observation, Prepared, Refusal, results};
@@ -157,20 +158,24 @@ impl Call {
 
     /// A sentence that offers the names most like `missing`, if the run may list its directory.
     async fn neighbours(&self, missing: PathBuf) -> Option<String> {
-        let (directory, wanted) = (missing.parent()?, text::from_path(missing.file_name()?).to_lowercase());
+        let (directory, wanted) = (missing.parent()?, folded(&text::from_path(missing.file_name()?)));
         if !self.decide(directory.into(), Rights::READ).allowed {
             return None;
         }
         let job = Job::ListDir { path: text::from_path(directory), max_entries: NEIGHBOURS_SEARCHED };
         let Listing { entries, .. } = self.exchange(&job).await.ok()?.result.ok()?;
         let names = entries.into_iter().take(NEIGHBOURS_SEARCHED).map(|(name, _)| name);
-        let mut near: Vec<_> =
-            names.filter_map(|name| Some((distance(&wanted, &name.to_lowercase())?, name))).collect();
+        let mut near: Vec<_> = names.filter_map(|name| Some((distance(&wanted, &folded(&name))?, name))).collect();
         near.sort();
         let offer = |(_, name): &(usize, String)| text::from_path(directory.join(text::to_path(name)));
         let offers: Vec<_> = near.iter().take(NEIGHBOURS_OFFERED).map(offer).collect();
         (!offers.is_empty()).then(|| format!(" Did you mean {}?", offers.join(" or ")))
     }
+}
+
+/// The same for names that differ only in case or in their Unicode form, as those from macOS often do.
+fn folded(name: &str) -> String {
+    name.nfkc().collect::<String>().to_lowercase()
 }
 
 /// How far `name` is from `wanted`, if it is near enough to be a slip or to differ only in its extension.

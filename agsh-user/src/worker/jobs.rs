@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::files::{edit, names, read, search};
+use super::files::{edit, names, read, search, write};
 use super::messages::{Done, Failure, Follow, Job, Reply};
 use super::pace::Pace;
 use super::{Worker, exec, files};
@@ -47,12 +47,14 @@ fn work(worker: &Arc<Worker>, line: &UnixStream, job: Job) -> std::io::Result<()
     let gate = &worker.children.gate;
     match job {
         Job::ReadFile { path, part } => answer(line, read::read(gate, pace, &to_path(&path), &part)),
-        Job::WriteFile { path, content } => answer(line, files::write(gate, &to_path(&path), &content)),
+        Job::WriteFile { path, content, may_stage } => {
+            answer(line, write::write(worker, pace, &to_path(&path), &content, may_stage))
+        }
         Job::ListDir { path, max_entries } => answer(line, files::list(gate, &to_path(&path), max_entries)),
         Job::OpenDir { path } => answer(line, files::open_directory(gate, &to_path(&path))),
         Job::FileFacts { path } => answer(line, read::facts(gate, pace, &to_path(&path))),
-        Job::EditFile { path, edits, dry_run } => {
-            answer(line, edit::edit(gate, pace, &to_path(&path), &edits, dry_run))
+        Job::EditFile { path, edits, dry_run, may_stage } => {
+            answer(line, edit::edit(worker, pace, &to_path(&path), &edits, dry_run, may_stage))
         }
         Job::MakeDir { path } => answer(line, names::make_directory(gate, &to_path(&path))),
         Job::Move { from, to, overwrite } => {

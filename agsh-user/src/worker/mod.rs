@@ -39,6 +39,8 @@ use nix::unistd::{Pid, getpgid};
 use self::background::Background;
 pub use self::children::Duties;
 use self::children::{Children, Command, Status};
+pub use self::files::unfinished::Finisher;
+use self::files::unfinished::{CloseOnDrop, Steps};
 use self::messages::{EXIT_FAILED, Ending, FromCaller, Reason, Start, ToCaller};
 pub use self::rules::Rules;
 pub use self::sockets::Gateway;
@@ -84,6 +86,7 @@ struct Worker {
     children: Children,
     sockets: Sockets,
     background: Background,
+    steps: Steps,
     rules: Arc<Rules>,
 }
 
@@ -135,9 +138,10 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
     let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).doing("watch for signals")?;
 
     let (master, terminal) = run.terminal.take().map(|pty| (pty.master, pty.slave)).unzip();
-    let master_fds: Vec<_> = master.iter().map(|master| master.as_fd()).collect();
-    wire::send_with(&run.control, &ToCaller::Ready, &master_fds).doing("greet the caller")?;
-    drop(master);
+    let (steps, finisher) = Steps::new().doing("make a line to the caller")?;
+    let fds: Vec<_> = [finisher.as_fd()].into_iter().chain(master.as_ref().map(OwnedFd::as_fd)).collect();
+    wire::send_with(&run.control, &ToCaller::Ready, &fds).doing("greet the caller")?;
+    drop((finisher, master));
     let Ok((FromCaller::Start(mut start), stdio)) = wire::receive_with(&run.control) else {
         return ended(Reason::ClientGone);
     };
@@ -150,10 +154,12 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
     let worker = Arc::new(Worker {
         children: Children::new(run.run, &start.env, processes, run.duties.take()),
         background: Background::default(),
+        steps,
         sockets: Sockets::default(),
         rules: Arc::clone(&run.rules),
     });
     let _sweep = worker.children.end_on_drop();
+    let _writes = CloseOnDrop(&worker.steps);
     let command = match start_command(&worker, run, &start, stdio, terminal.as_ref())? {
         Ok(command) => command,
         Err(exit_code) => return Ok(Ending { reason: Reason::Failed, exit_code: Some(exit_code.into()) }),

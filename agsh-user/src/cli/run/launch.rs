@@ -17,6 +17,7 @@ use crate::cli::{client, services};
 use crate::enforcer::messages::{Launch, NO_NAMESPACE, Reply, Request, RunId, Spawn, Tier};
 use crate::home::{Home, RUN_VARIABLE};
 use crate::policy::Sealed;
+use crate::worker::Finisher;
 use crate::worker::messages::{EXIT_FAILED, Ending, FromCaller, Reason, Start, ToCaller};
 use crate::{text, wire};
 
@@ -36,6 +37,7 @@ pub struct Cage {
     pub control: UnixStream,
     /// The run's terminal, if one was asked for.
     pub master: Option<OwnedFd>,
+    finisher: Finisher,
     start: Start,
     tier: Tier,
 }
@@ -77,10 +79,12 @@ impl Cage {
         let own = proxy::variables(&sealed, gateway, &run.trust_file(home));
         let env = environment::for_run(&sealed, home, around, temporary.as_deref(), own)?;
         gaps.extend(started.not_enforced.into_iter().filter(|gap| !gaps.contains(gap)).collect::<Vec<_>>());
-        let (ToCaller::Ready, mut fds) = wire::receive_with(&control).context("the run ended before it started")?
-        else {
+        let (ToCaller::Ready, fds) = wire::receive_with(&control).context("the run ended before it started")? else {
             bail!("the run's worker failed to start");
         };
+        let mut fds = fds.into_iter();
+        let line = fds.next().context("agsh's services are of an earlier version; restart them")?;
+        let finisher = Finisher::start(line).context("cannot start a thread")?;
         let start = Start {
             argv: Vec::new(),
             env,
@@ -88,7 +92,7 @@ impl Cage {
             umask: around.umask,
             open_files: around.open_files,
         };
-        Ok((Self { run, sealed: *sealed, control, master: fds.pop(), start, tier }, started.has_engine))
+        Ok((Self { run, sealed: *sealed, control, master: fds.next(), finisher, start, tier }, started.has_engine))
     }
 
     fn begin(&self, argv: Vec<OsString>, stdio: &[BorrowedFd<'_>], on_terminal: [bool; 3]) -> anyhow::Result<()> {
@@ -223,6 +227,7 @@ impl Launched {
         for cage in [Some(cage), driven].into_iter().flatten() {
             let _ = cage.control.shutdown(std::net::Shutdown::Both);
             let _ = wire::receive::<Reply>(&enforcer);
+            cage.finisher.wait();
         }
         history.end();
         cause.or(ending)

@@ -1,10 +1,12 @@
 //! Verbs that change files and their names.
 
+use agsh_common::rights::Rights;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::text;
 use crate::verbs::{Call, Context, Effect, Failure, Verb};
-use crate::worker::messages::{Edit, Edited, FileWritten, Job};
+use crate::worker::messages::{Edit, Edited, FileWritten, Job, temporary_name};
 
 /// What one call may write, or give as its edits.
 const MAX_WRITE_BYTES: usize = 4 << 20;
@@ -18,6 +20,13 @@ fn check_size(size: usize) -> Result<(), Failure> {
         )));
     }
     Ok(())
+}
+
+/// Tells the worker of grants that came after the start. It only chooses how a file is written: the kernel still decides.
+fn may_stage(context: &Context, path: &str) -> bool {
+    let path = text::to_path(path);
+    context.decide(path.with_file_name(temporary_name(0)), Rights::WRITE | Rights::REMOVE).allowed
+        && context.decide(path, Rights::WRITE).allowed
 }
 
 /// An empty path means the cwd elsewhere. Here it is more likely a slip, and too costly a one.
@@ -52,8 +61,10 @@ impl Verb for WriteFile {
     async fn call(self, call: &Call) -> Result<Written, Failure> {
         let (path, size) = (self.target(call), self.content.len());
         check_size(size)?;
-        let FileWritten { created } =
-            call.work(&Job::WriteFile { path: path.clone(), content: self.content }).await?.value;
+        let FileWritten { created } = call
+            .work(&Job::WriteFile { path: path.clone(), content: self.content, may_stage: may_stage(call, &path) })
+            .await?
+            .value;
         Ok(Written { path, size, created })
     }
 }
@@ -91,8 +102,10 @@ impl Verb for EditFile {
             return Err(Failure::Error(format!("give from 1 to {MAX_EDITS} edits, not {}", edits.len())));
         }
         check_size(edits.iter().map(|edit| edit.old.len() + edit.new.len()).sum())?;
-        let Edited { diff, replacements } =
-            call.work(&Job::EditFile { path: path.clone(), edits, dry_run }).await?.value;
+        let Edited { diff, replacements } = call
+            .work(&Job::EditFile { path: path.clone(), edits, dry_run, may_stage: may_stage(call, &path) })
+            .await?
+            .value;
         Ok(Changes { path, diff, replacements })
     }
 }

@@ -45,7 +45,6 @@ struct Pattern(String, Form);
 
 #[derive(Clone)]
 enum Form {
-    Substring,
     Exact,
     Glob(globset::GlobSet),
     Regex(RegexMatcher),
@@ -68,7 +67,7 @@ impl Pattern {
             let glob = Glob::new(text).and_then(|glob| GlobSetBuilder::new().add(glob).build());
             Form::Glob(glob.map_err(|error| invalid(&error))?)
         } else {
-            Form::Substring
+            Form::Exact
         };
         Ok(Self(text.clone(), form))
     }
@@ -76,18 +75,22 @@ impl Pattern {
     fn matches(&self, value: &Value) -> Result<bool, Failure> {
         let Self(written, form) = self;
         Ok(match (value, form) {
+            // A name such as `[id].tsx` is not among those that it matches as a glob.
+            (Value::String(text), _) if text == written => true,
             (Value::String(text), Form::Glob(_) | Form::Regex(_)) if text.len() > MAX_MATCHED_BYTES => {
                 return Err(Failure::Error(format!(
                     "a glob or regular expression is matched only with values of up to {MAX_MATCHED_BYTES} bytes; use \
-                     plain text, or jq's select(test(..))"
+                     jq's select(contains(..)) or select(test(..))"
                 )));
             }
-            (Value::String(text), Form::Substring) => text.contains(written),
-            (Value::String(text), Form::Exact) => text == written,
+            (Value::String(_), Form::Exact) => false,
             (Value::String(text), Form::Glob(glob)) => glob.is_match(text),
             (Value::String(text), Form::Regex(regex)) => regex.is_match(text.as_bytes()) == Ok(true),
             (Value::Bool(_) | Value::Number(_) | Value::Null, _) => {
                 serde_json::from_str::<Value>(written).is_ok_and(|wanted| wanted == *value)
+            }
+            (Value::Array(items), _) if written != "*" => {
+                items.iter().try_fold(false, |found, item| Ok::<_, Failure>(found || self.matches(item)?))?
             }
             (Value::Array(_) | Value::Object(_), _) => written == "*",
         })
@@ -104,8 +107,7 @@ fn patterns(written: &Value) -> Result<Vec<Pattern>, Failure> {
 
 impl Filter {
     pub fn new(Written { field, include, exclude }: Written) -> Result<Self, Failure> {
-        // As a substring, an empty text would match everything, which is never what an empty `exclude` is meant for.
-        let given = |patterns: &Value| *patterns != "" && patterns.as_array().is_none_or(|list| !list.is_empty());
+        let given = |patterns: &Value| patterns.as_array().is_none_or(|list| !list.is_empty());
         let [include, exclude] =
             [include, exclude].map(|written| written.filter(given).as_ref().map(patterns).transpose());
         Ok(Self { field, is_typed: false, include: include?, exclude: exclude?.unwrap_or_default() })

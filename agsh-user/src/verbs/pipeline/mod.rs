@@ -55,7 +55,7 @@ pub struct Flow {
 impl Verb for Pipeline {
     const NAME: &str = "pipeline";
     const DESCRIPTION: &str = "Chain tools in one call, and get only the last result. Steps: {tool,args,bind?}; \
-        {tool:\"filter\",args:{field,include?,exclude?}} (glob or substring); \
+        {tool:\"filter\",args:{field,include?,exclude?}} (whole value, or glob); \
         {tool:\"for_each\",subtool,bind,args?} (in parallel); a jq string. \
         bind passes fields on as arguments: \"path\" or {argument:field}. filter and for_each give an array.";
     const EFFECT: Effect = Effect::Anything;

@@ -1,159 +1,194 @@
-//! Replaces exact pieces of a file, and leaves every other byte as it is.
+//! Replaces exact pieces of a file, and leaves every other byte as it is. Each edit takes time linear in the file.
 
+use std::borrow::Cow;
 use std::fs::File;
-use std::io::{self, ErrorKind, Read as _, Seek as _};
+use std::io;
 use std::path::Path;
-use std::sync::Mutex;
-use std::time::Duration;
 
 use agsh_common::rights::Rights;
-use aho_corasick::AhoCorasick;
+use memchr::memmem::{self, Finder};
+use memchr::{memchr, memchr_iter};
 
-use super::{failure, is_hard_linked, open_regular, overwrite, replace, replace_linked};
-use crate::error::lock;
+use super::diff::{self, Unchanged};
+use super::place::Place;
+use super::replace::{Content, check_writable, read_from, rewrite};
+use super::{MAX_FILE_BYTES, escapes, failure, open_to_read, real_path};
+use crate::formats::binary;
 use crate::text;
-use crate::worker::gate::Gate;
+use crate::worker::Worker;
 use crate::worker::messages::{Edit, Edited, Failure};
 use crate::worker::pace::Pace;
 
-/// The worker holds a file about this many times over, and the diff of the largest must fit one message.
-const MAX_FILE_BYTES: usize = 4 << 20;
-const COPIES: u64 = 6;
-/// After this, the diff is still right, but no longer the shortest.
-const DIFF_TIMEOUT: Duration = Duration::from_secs(2);
+/// The worker holds the file, the edits and the diff up to this many times over.
+const FILE_COPIES: usize = 6;
+const EDIT_COPIES: usize = 4;
+const DIFF_COPIES: usize = 2;
+/// It must fit one message.
+const MAX_DIFF_BYTES: usize = 24 << 20;
 const BOM: &str = "\u{feff}";
 
-/// Edits take turns, so that two at once on one file both take effect.
-static TURN: Mutex<()> = Mutex::new(());
-
-pub fn edit(gate: &Gate, pace: &Pace<'_>, path: &Path, edits: &[Edit], dry_run: bool) -> Result<Edited, Failure> {
+pub fn edit(
+    worker: &Worker,
+    pace: &Pace<'_>,
+    path: &Path,
+    edits: &[Edit],
+    dry_run: bool,
+    may_stage: bool,
+) -> Result<Edited, Failure> {
+    let gate = &worker.children.gate;
     let need = if dry_run { Rights::READ } else { Rights::READ | Rights::WRITE };
     let edit = || {
-        let _turn = lock(&TURN);
-        let pinned = gate.existing(path, need)?;
-        let is_linked = is_hard_linked(&pinned.path);
-        let (mut file, size) = open_regular(&pinned.path, File::options().read(true).write(!dry_run && !is_linked), 0)?;
-        check_size(usize::try_from(size).unwrap_or(usize::MAX))?;
-        pace.afford(COPIES * size)?;
-        let mut old = Vec::new();
-        (&file).take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut old)?;
-        check_size(old.len())?;
-        if old.contains(&0) {
-            return Err(io::Error::other(format!(
-                "it is {}, which cannot be edited",
-                crate::formats::binary::media_type(&old)
-            )));
+        let mut edited = Edited { diff: String::new(), replacements: 0 };
+        let mut change = |file: &File| {
+            let (content, result) = apply_to_file(pace, path, file, edits)?;
+            edited = result;
+            Ok(content)
+        };
+        if dry_run {
+            change(&open_to_read(gate, path)?.0)?;
+        } else {
+            check_writable(&gate.existing(path, need)?)?;
+            let place = Place::of(worker, &real_path(path)?, need, may_stage)?;
+            nix::unistd::access(&place.path, nix::unistd::AccessFlags::R_OK)?;
+            rewrite(&place, pace, &mut change)?;
         }
-        let (mut new, mut replacements) = (old.clone(), 0);
-        for (number, edit) in (1..).zip(edits) {
-            pace.check()?;
-            let count;
-            (new, count) = apply(&new, edit)
-                .map_err(|why| io::Error::other(format!("in edit {number}, {why}. Nothing was changed")))?;
-            replacements += count;
-        }
-        if !dry_run && new != old {
-            if is_linked {
-                replace_linked(gate, &pinned.path, &new)?;
-            } else if let Err(error) = replace(gate, &file, &pinned.path.canonicalize()?, &new) {
-                // The run may not make a file there, or a new one could not have the old one's owner and attributes.
-                if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
-                    return Err(error);
-                }
-                file.rewind()?;
-                overwrite(&file, &new)?;
-            }
-        }
-        Ok(Edited { diff: diff(path, &old, &new), replacements })
+        Ok(edited)
     };
     edit().map_err(failure("edit", path, need))
 }
 
-fn check_size(bytes: usize) -> io::Result<()> {
-    if bytes > MAX_FILE_BYTES {
-        return Err(io::Error::other(format!("the file would be over the limit of {} MiB", MAX_FILE_BYTES >> 20)));
+fn apply_to_file(pace: &Pace<'_>, path: &Path, file: &File, edits: &[Edit]) -> io::Result<(Content<'static>, Edited)> {
+    let for_edits = EDIT_COPIES * edits.iter().map(|edit| edit.old.len() + edit.new.len()).sum::<usize>();
+    let afford_file = |bytes: usize| {
+        if bytes > MAX_FILE_BYTES {
+            return Err(io::Error::other(format!("the file would be over the limit of {} MiB", MAX_FILE_BYTES >> 20)));
+        }
+        pace.afford((for_edits + FILE_COPIES * bytes) as u64)
+    };
+    afford_file(usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX))?;
+    let old = read_from(file, 0, MAX_FILE_BYTES + 1)?;
+    afford_file(old.len())?;
+    if binary::is_binary(&old) {
+        return Err(io::Error::other(format!("it is {}, which cannot be edited", binary::media_type(&old))));
     }
-    Ok(())
+    let (mut new, mut unchanged, mut replacements) = (old.clone(), Unchanged::default(), 0);
+    unchanged.push(0, 0, old.len());
+    for (number, edit) in (1..).zip(edits) {
+        pace.check()?;
+        let applied = apply(&new, edit, &|bytes| afford_file(bytes).map_err(|error| error.to_string()))
+            .map_err(|why| io::Error::other(format!("in edit {number}, {why}. Nothing was changed")))?;
+        new = applied.content;
+        unchanged = unchanged.then(&applied.unchanged);
+        replacements += applied.replacements;
+    }
+    let diff = diff::unified(&text::from_path(path), (&old, &new), &unchanged, |bytes| {
+        if bytes > MAX_DIFF_BYTES {
+            return Err(io::Error::other(format!("the diff would be over the limit of {} MiB", MAX_DIFF_BYTES >> 20)));
+        }
+        pace.afford((for_edits + old.len() + new.len() + DIFF_COPIES * bytes) as u64)
+    })?;
+    pace.check()?;
+    Ok((Content { old: Some(old), new: new.into() }, Edited { diff, replacements }))
 }
 
-/// The edited content, and how many places changed. Line ends match in either style, and new ones take the file's.
-fn apply(content: &[u8], edit: &Edit) -> Result<(Vec<u8>, usize), String> {
+struct Applied {
+    content: Vec<u8>,
+    unchanged: Unchanged,
+    replacements: usize,
+}
+
+/// `content` with LF in place of each CRLF.
+fn without_returns(content: &[u8]) -> Cow<'_, [u8]> {
+    let (mut plain, mut copied) = (Vec::new(), 0);
+    for at in memmem::find_iter(content, b"\r\n") {
+        plain.extend(&content[copied..at]);
+        copied = at + 1;
+    }
+    if copied == 0 {
+        return content.into();
+    }
+    plain.extend(&content[copied..]);
+    plain.into()
+}
+
+/// Line ends match in either style, and new ones take the file's. `afford` is asked about the size as that grows.
+fn apply(content: &[u8], edit: &Edit, afford: &dyn Fn(usize) -> Result<(), String>) -> Result<Applied, String> {
     let [old, new] = [&edit.old, &edit.new].map(|text| text.strip_prefix(BOM).unwrap_or(text).replace("\r\n", "\n"));
     if old.is_empty() {
         return Err("`old` is empty; give some text to replace, or use write_file".into());
     }
-    if !new.is_ascii() && str::from_utf8(content).is_err() {
+    // A file that has UTF-8 characters beside its stray bytes can take more of them.
+    if !new.is_ascii() && !content.is_ascii() && content.utf8_chunks().all(|chunk| chunk.valid().is_ascii()) {
         return Err("`new` is not ASCII, and would be garbled in this file, which is not UTF-8".into());
     }
-    // `returns` has the place in `plain` of each newline that lost its carriage return.
-    let (mut plain, mut returns) = (Vec::with_capacity(content.len()), Vec::new());
-    for (at, &byte) in content.iter().enumerate() {
-        if content[at..].starts_with(b"\r\n") { returns.push(plain.len()) } else { plain.push(byte) }
-    }
-    let starts = places(&plain, &old, edit.all)?;
-    let in_content = |at: usize| at + returns.partition_point(|&newline| newline < at);
-    let with_returns = new.replace('\n', "\r\n");
-    let (mut edited, mut copied, mut line_end) = (Vec::new(), 0, None);
-    for &start in &starts {
-        // A last line with no end follows the one before it.
-        if line_end.is_none_or(|end| end < start) {
-            line_end =
-                Some(plain[start..].iter().position(|&byte| byte == b'\n').map_or(usize::MAX, |len| start + len));
-        }
-        let newline = line_end.filter(|&end| end < usize::MAX);
-        let has_return = match newline {
-            Some(newline) => returns.binary_search(&newline).is_ok(),
-            None => !returns.is_empty(),
-        };
-        edited.extend(&content[copied..in_content(start)]);
-        edited.extend(if has_return { &with_returns } else { &new }.bytes());
-        copied = in_content(start + old.len());
-        check_size(edited.len()).map_err(|error| error.to_string())?;
-    }
-    edited.extend(&content[copied..]);
-    check_size(edited.len()).map_err(|error| error.to_string())?;
-    Ok((edited, starts.len()))
-}
+    let old = escapes::decode(content, old)?;
+    let with_returns = escapes::decode(content, new.replace('\n', "\r\n"))?;
+    let new = escapes::decode(content, new)?;
+    let plain = without_returns(content);
+    let finder = Finder::new(&old);
+    check_places(&plain, &finder, edit.all)?;
 
-/// Where `old` starts. No error quotes the file, since errors are logged.
-fn places(plain: &[u8], old: &str, all: bool) -> Result<Vec<usize>, String> {
-    const LINES_NAMED: usize = 5;
-    let finder = |text: &str| AhoCorasick::new([text]).map_err(|error| error.to_string());
-    let line_of = |at: usize| (plain[..at].split(|&byte| byte == b'\n').count()).to_string();
-    let exact = finder(old)?;
-    let starts: Vec<_> = if all {
-        exact.find_iter(plain).map(|found| found.start()).collect()
-    } else {
-        exact.find_overlapping_iter(plain).take(LINES_NAMED).map(|found| found.start()).collect()
+    // Turns places in `plain`, which must come in order, into places in `content`.
+    let (mut returns, mut passed) = (memmem::find_iter(content, b"\r\n").peekable(), 0);
+    let mut in_content = |at: usize| {
+        while returns.next_if(|&place| place < at + passed).is_some() {
+            passed += 1;
+        }
+        at + passed
     };
-    match starts[..] {
-        [] => {
-            let first_line = old.lines().map(str::trim).find(|line| !line.is_empty()).unwrap_or(old);
-            let near = finder(first_line)?.find(plain).map(|found| line_of(found.start()));
-            let hint = near
-                .map(|line| format!(", though its first line is at line {line}; check the spaces and what follows"));
-            Err(format!("`old` is not in the file{}", hint.unwrap_or_default()))
+    let mut applied = Applied { content: Vec::new(), unchanged: Unchanged::default(), replacements: 0 };
+    let (mut copied, mut line_end) = (0, None);
+    for start in finder.find_iter(&plain) {
+        let (start, end) = (in_content(start), in_content(start + old.len()));
+        if line_end.is_none_or(|end| end < start) {
+            line_end = Some(memchr(b'\n', &content[start..]).map_or(content.len(), |len| start + len));
         }
-        [_, _, ..] if !all => Err(format!(
-            "`old` is in the file more than once (lines {}); add text around it, or set `all`",
-            starts.into_iter().map(line_of).collect::<Vec<_>>().join(", ")
-        )),
-        _ => Ok(starts),
+        let has_return = match line_end {
+            Some(end) if end < content.len() => content[..end].ends_with(b"\r"),
+            // A last line with no end follows the others.
+            _ => plain.len() < content.len(),
+        };
+        applied.unchanged.push(copied, applied.content.len(), start - copied);
+        applied.content.extend(&content[copied..start]);
+        applied.content.extend(if has_return { &with_returns } else { &new });
+        applied.replacements += 1;
+        copied = end;
+        afford(applied.content.len())?;
     }
+    applied.unchanged.push(copied, applied.content.len(), content.len() - copied);
+    applied.content.extend(&content[copied..]);
+    afford(applied.content.len())?;
+    Ok(applied)
 }
 
-fn diff(path: &Path, old: &[u8], new: &[u8]) -> String {
-    let ([old, new], name) = ([old, new].map(text::from_bytes), text::from_path(path));
-    let diff = similar::TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(&old, &new);
-    diff.unified_diff().header(&name, &name).to_string()
+/// Fails unless `old` is in one place, or with `all` in any. No error quotes the file, since errors are logged.
+fn check_places(plain: &[u8], old: &Finder<'_>, all: bool) -> Result<(), String> {
+    const LINES_NAMED: usize = 5;
+    let line_of = |at: usize| (memchr_iter(b'\n', &plain[..at]).count() + 1).to_string();
+    // Places that overlap count too.
+    let next = |&at: &usize| old.find(&plain[at + 1..]).map(|distance| at + 1 + distance);
+    let Some(first) = old.find(plain) else {
+        let mut lines = old.needle().split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+        let near = lines.find(|line| !line.is_empty()).and_then(|line| memmem::find(plain, line)).map(line_of);
+        let hint =
+            near.map(|line| format!(", though its first line is at line {line}; check the spaces and what follows"));
+        return Err(format!("`old` is not in the file{}", hint.unwrap_or_default()));
+    };
+    if all || next(&first).is_none() {
+        return Ok(());
+    }
+    let lines: Vec<_> = std::iter::successors(Some(first), next).take(LINES_NAMED).map(line_of).collect();
+    Err(format!("`old` is in the file more than once (lines {}); add text around it, or set `all`", lines.join(", ")))
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     fn edited(content: &[u8], old: &str, new: &str, all: bool) -> Result<Vec<u8>, String> {
-        apply(content, &Edit { old: old.into(), new: new.into(), all }).map(|(content, _)| content)
+        apply(content, &Edit { old: old.into(), new: new.into(), all }, &|_| Ok(())).map(|applied| applied.content)
     }
 
     #[test]
@@ -177,5 +212,71 @@ mod tests {
         assert_eq!(edited(b"a\r\na\n", "a", "1\n2", true).unwrap(), b"1\r\n2\r\n1\n2\n");
         assert!(edited(b"x\n\tif a:", "  if a:", "", false).unwrap_err().contains("at line 2"));
         assert!(edited(b"\xe9 a", "a", "é", false).unwrap_err().contains("not UTF-8"));
+    }
+
+    #[test]
+    fn a_byte_that_is_not_utf8_is_named_as_it_is_shown() {
+        assert_eq!(edited(b"\xa9 A\n", r"\xa9 A", r"\xa9 B \xe9", false).unwrap(), b"\xa9 B \\xe9\n");
+        assert_eq!(edited(br"s = '\xa9'", r"\xa9", r"\xa9\xa9", false).unwrap(), br"s = '\xa9\xa9'");
+        assert_eq!(edited(b"\xa9 \xc3\xa9 a", "a", "é", false).unwrap(), b"\xa9 \xc3\xa9 \xc3\xa9");
+        assert!(edited(b"\xa9 '\\xa9'", r"\xa9 ", "", false).unwrap_err().contains("has both"));
+    }
+
+    /// Applies `diff`, and checks its line numbers and context on the way.
+    fn patched(old: &str, diff: &str) -> String {
+        let old: Vec<_> = old.split_inclusive('\n').collect();
+        let (mut new, mut used) = (Vec::new(), 0);
+        let mut lines = diff.split_inclusive('\n').skip(2).peekable();
+        while let Some(header) = lines.next() {
+            let range = |word: usize| {
+                let range = &header.split(' ').nth(word).unwrap()[1..];
+                let (start, count) = range.split_once(',').unwrap_or((range, "1"));
+                let (start, count): (usize, usize) = (start.parse().unwrap(), count.parse().unwrap());
+                (start - count.min(1), count)
+            };
+            let ((old_start, old_count), (new_start, new_count)) = (range(1), range(2));
+            new.extend(&old[used..old_start]);
+            used = old_start;
+            assert_eq!(new.len(), new_start);
+            while let Some(line) = lines.next_if(|line| !line.starts_with('@')) {
+                let is_unended = lines.next_if(|line| line.starts_with('\\')).is_some();
+                let text = &line[1..line.len() - usize::from(is_unended)];
+                if !line.starts_with('+') {
+                    assert_eq!(old[used], text);
+                    used += 1;
+                }
+                if !line.starts_with('-') {
+                    new.push(text);
+                }
+            }
+            assert_eq!((used, new.len()), (old_start + old_count, new_start + new_count));
+        }
+        new.extend(&old[used..]);
+        new.concat()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn edits_do_what_replace_does_and_their_diff_applies(
+            old in "[abc\n\n]{0,120}",
+            edits in prop::collection::vec(("[abc\n]{1,3}", "[abc\n]{0,6}"), 1..4),
+            has_returns: bool,
+        ) {
+            let styled = |text: &str| if has_returns && old.contains('\n') { text.replace('\n', "\r\n") } else { text.into() };
+            let (mut expected, mut new, mut unchanged) = (old.clone(), styled(&old).into_bytes(), Unchanged::default());
+            unchanged.push(0, 0, new.len());
+            for (from, to) in edits {
+                if expected.contains(&from) && (expected.contains('\n') || !has_returns) {
+                    expected = expected.replace(&from, &to);
+                    let applied = apply(&new, &Edit { old: from, new: to, all: true }, &|_| Ok(())).unwrap();
+                    (new, unchanged) = (applied.content, unchanged.then(&applied.unchanged));
+                }
+            }
+            prop_assert_eq!(text::from_bytes(&new), styled(&expected));
+            let diff = diff::unified("a", (styled(&old).as_bytes(), &new), &unchanged, |_| Ok(())).unwrap();
+            prop_assert_eq!(patched(&styled(&old), &diff), styled(&expected));
+        }
     }
 }

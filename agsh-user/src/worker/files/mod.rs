@@ -1,24 +1,36 @@
 //! The work of the file verbs. Nothing here decides what is allowed: it tries, and the gate or the kernel answers.
 
+mod copy;
+mod diff;
 pub mod edit;
+mod escapes;
+mod in_place;
+mod lock;
 pub mod names;
+mod place;
 pub mod read;
+mod replace;
 pub mod search;
+mod staged;
+pub mod unfinished;
 mod walk;
+pub mod write;
 
 use std::fs::{self, File, FileType};
-use std::io::{self, ErrorKind, Write as _};
-use std::os::fd::AsFd as _;
-use std::os::unix::fs::{MetadataExt as _, OpenOptionsExt as _, fchown};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::OpenOptionsExt as _;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use agsh_common::rights::Rights;
 use nix::errno::Errno;
 
 use super::gate::{Gate, Refused};
-use super::messages::{Failure, FileWritten, Kind, Listing};
-use crate::{sys, text};
+use super::messages::{Failure, Kind, Listing};
+use crate::text;
 
+/// The largest file that is edited. The worker holds it several times over.
+const MAX_FILE_BYTES: usize = 4 << 20;
 /// Opening a FIFO or a terminal must neither wait nor adopt it.
 const OPEN_FLAGS: i32 = libc::O_NONBLOCK | libc::O_NOCTTY;
 
@@ -91,7 +103,16 @@ fn open_regular(path: &Path, options: &mut fs::OpenOptions, flags: i32) -> io::R
         _ => Err(io::Error::other("it is a device, FIFO or socket, not a regular file")),
     };
     path.metadata().ok().map(size).transpose()?;
-    let file = options.custom_flags(OPEN_FLAGS | flags).open(path)?;
+    let deadline = Instant::now() + lock::MAX_LOCK_WAIT;
+    let file = loop {
+        match options.custom_flags(OPEN_FLAGS | flags).open(path) {
+            // A writer has a lease on it.
+            Err(error) if error.kind() == ErrorKind::WouldBlock && Instant::now() < deadline => {
+                std::thread::sleep(lock::PAUSE);
+            }
+            opened => break opened?,
+        }
+    };
     let size = size(file.metadata()?)?;
     Ok((file, size))
 }
@@ -100,68 +121,9 @@ fn open_to_read(gate: &Gate, path: &Path) -> io::Result<(File, u64)> {
     open_regular(&gate.existing(path, Rights::READ)?.path, File::options().read(true), 0)
 }
 
-/// Writes in place, so the file keeps its mode and owner. One that has other names is replaced, and those keep what it had.
-pub fn write(gate: &Gate, path: &Path, content: &str) -> Result<FileWritten, Failure> {
-    // A gate that judges makes the directories itself.
-    if let Some(parent) = path.parent().filter(|parent| gate.is_open() && !parent.exists()) {
-        names::make_directory(gate, parent)?;
-    }
-    let write = || {
-        let target = gate.writable(path)?;
-        let created = !target.path.exists();
-        if is_hard_linked(&target.path) {
-            return replace_linked(gate, &target.path, content.as_bytes()).map(|()| FileWritten { created });
-        }
-        let (file, _) =
-            open_regular(&target.path, File::options().write(true).create(true).truncate(false), target.flags)?;
-        overwrite(&file, content.as_bytes()).map(|()| FileWritten { created })
-    };
-    write().map_err(failure("write", path, Rights::WRITE))
-}
-
-fn is_hard_linked(path: &Path) -> bool {
-    path.metadata().is_ok_and(|status| status.is_file() && status.nlink() > 1)
-}
-
-/// The other names may be in a package manager's cache, or in the repository that this one was cloned from.
-fn replace_linked(gate: &Gate, path: &Path, content: &[u8]) -> io::Result<()> {
-    nix::unistd::access(path, nix::unistd::AccessFlags::W_OK)?;
-    let (original, _) = open_regular(path, File::options().read(true), 0)?;
-    replace(gate, &original, &path.canonicalize()?, content)
-}
-
-/// Puts a new file in the place of `original` in one step, with its owner, mode and attributes, or changes nothing.
-fn replace(gate: &Gate, original: &File, real: &Path, content: &[u8]) -> io::Result<()> {
-    let metadata = original.metadata()?;
-    let (target, temporary) = (gate.entry(real, Rights::WRITE)?, gate.entry(&temporary_beside(real)?, Rights::WRITE)?);
-    let mut file = File::options().write(true).create_new(true).mode(0o600).open(&temporary.path)?;
-    let mut complete = || {
-        file.write_all(content)?;
-        fchown(&file, Some(metadata.uid()), Some(metadata.gid()))?;
-        sys::attributes::copy(original.as_fd(), file.as_fd())?;
-        file.set_permissions(metadata.permissions())?;
-        file.sync_data()?;
-        fs::rename(&temporary.path, &target.path)
-    };
-    complete().inspect_err(|_| drop(fs::remove_file(&temporary.path)))
-}
-
-/// `file` must be at its start.
-fn overwrite(mut file: &File, content: &[u8]) -> io::Result<()> {
-    // Finding the disk full should leave the old content whole.
-    if !content.is_empty() {
-        let len = content.len().try_into().map_err(io::Error::other)?;
-        match nix::fcntl::fallocate(file, nix::fcntl::FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, len) {
-            Err(errno @ (Errno::ENOSPC | Errno::EDQUOT)) => return Err(errno.into()),
-            _ => file.write_all(content)?,
-        }
-    }
-    file.set_len(content.len() as u64)
-}
-
-/// A name beside `path` that nothing has, and that no rule on names is likely to match.
-fn temporary_beside(path: &Path) -> io::Result<PathBuf> {
-    Ok(path.with_file_name(format!(".agsh-{:016x}", getrandom::u64().map_err(io::Error::other)?)))
+/// `path` with every link followed, also one at its end that leads to nothing yet.
+fn real_path(path: &Path) -> io::Result<PathBuf> {
+    crate::policy::real_path(path).map_err(|_| Errno::ELOOP.into())
 }
 
 fn kind_of(kind: FileType) -> Kind {

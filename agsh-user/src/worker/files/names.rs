@@ -1,15 +1,20 @@
 //! Makes, moves and removes names. A link is always taken as itself, and never followed.
 
-use std::fs::{self, File, FileTimes};
+use std::fs;
 use std::io;
-use std::os::unix::fs::{DirBuilderExt as _, MetadataExt as _, OpenOptionsExt as _, symlink};
+use std::os::unix::ffi::OsStrExt as _;
+use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
+use nix::dir::{Dir, Type};
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use nix::fcntl::{OFlag, RenameFlags};
+use nix::sys::stat::Mode;
 
-use super::{failure, kind_of, open_to_read, temporary_beside};
+use super::copy::copy_and_remove;
+use super::place::{judge, rename, sync_directory};
+use super::{failure, kind_of, real_path};
 use crate::policy::Access;
 use crate::text;
 use crate::worker::Worker;
@@ -55,14 +60,14 @@ fn leaving(worker: &Worker, verb: &str, path: &Path) -> Result<(PathBuf, Kind), 
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Visit {
+pub(super) enum Visit {
     Leaf(Kind),
     Entering,
     Leaving,
 }
 
 /// Visits all of a tree, each directory both before and after what is in it. `visit` judges every name itself.
-fn traverse(
+pub(super) fn traverse(
     pace: &Pace<'_>,
     (root, kind): (&Path, Kind),
     mut visit: impl FnMut(&Path, Visit) -> Result<(), Failure>,
@@ -74,17 +79,35 @@ fn traverse(
         visit(&path, step)?;
         if step == Visit::Entering {
             pending.push((path.clone(), Visit::Leaving));
-            let mut list = || {
-                for entry in fs::read_dir(&path)? {
-                    let entry = entry?;
-                    pending.push((entry.path(), first(kind_of(entry.file_type()?))));
-                }
-                Ok(())
-            };
-            list().map_err(failure("list", &path, Rights::READ))?;
+            let entries = list(&path).map_err(failure("list", &path, Rights::READ))?;
+            pending.extend(entries.into_iter().map(|(path, kind)| (path, first(kind))));
         }
     }
     Ok(())
+}
+
+/// Leaves the time of access as it is if the user may, so that a move can keep it.
+fn list(directory: &Path) -> io::Result<Vec<(PathBuf, Kind)>> {
+    let open = |flags| Dir::open(directory, OFlag::O_DIRECTORY | OFlag::O_CLOEXEC | flags, Mode::empty());
+    let mut listing = match open(OFlag::O_NOATIME) {
+        Err(Errno::EPERM) => open(OFlag::empty())?,
+        opened => opened?,
+    };
+    let mut entries = Vec::new();
+    for entry in listing.iter() {
+        let entry = entry?;
+        let name = entry.file_name().to_bytes();
+        if name == b"." || name == b".." {
+            continue;
+        }
+        let path = directory.join(std::ffi::OsStr::from_bytes(name));
+        let kind = match entry.file_type() {
+            Some(Type::File) => Kind::File,
+            _ => kind_of(path.symlink_metadata()?.file_type()),
+        };
+        entries.push((path, kind));
+    }
+    Ok(entries)
 }
 
 /// Looks for a deny beforehand, which the kernel would meet only when half the tree was gone.
@@ -105,7 +128,7 @@ fn check_removable(worker: &Worker, pace: &Pace<'_>, tree: (&Path, Kind)) -> Res
     })
 }
 
-fn remove_one(gate: &Gate, path: &Path, is_directory: bool) -> Result<(), Failure> {
+pub(super) fn remove_one(gate: &Gate, path: &Path, is_directory: bool) -> Result<(), Failure> {
     let remove = || {
         let entry = gate.entry(path, Rights::REMOVE)?;
         if is_directory { fs::remove_dir(&entry.path) } else { fs::remove_file(&entry.path) }
@@ -114,7 +137,7 @@ fn remove_one(gate: &Gate, path: &Path, is_directory: bool) -> Result<(), Failur
 }
 
 /// Returns how many names went.
-fn remove_tree(gate: &Gate, pace: &Pace<'_>, tree: (&Path, Kind)) -> Result<u64, Failure> {
+pub(super) fn remove_tree(gate: &Gate, pace: &Pace<'_>, tree: (&Path, Kind)) -> Result<u64, Failure> {
     let mut removed = 0;
     let result = traverse(pace, tree, |path, step| match step {
         Visit::Entering => Ok(()),
@@ -140,7 +163,7 @@ pub fn remove(worker: &Worker, pace: &Pace<'_>, path: &Path, recursive: bool) ->
     remove_tree(gate, pace, (&real, kind))
 }
 
-fn right_to_make(kind: Kind) -> Rights {
+pub(super) fn right_to_make(kind: Kind) -> Rights {
     if kind == Kind::Directory { Rights::WRITE_DIR } else { Rights::WRITE }
 }
 
@@ -157,6 +180,12 @@ pub fn relocate(worker: &Worker, pace: &Pace<'_>, from: &Path, to: &Path, overwr
     {
         return refuse("that lies inside what is being moved");
     }
+    if would_vanish(worker, &from, to).map_err(failure("move to", to, need))? {
+        return refuse(
+            "that directory is the run's own and vanishes when the run ends, and the only copy would go with it. \
+             Move it within the workspace, or copy it there with `cp`, or use remove_path",
+        );
+    }
     match to.symlink_metadata() {
         Ok(found) if found.is_dir() => {
             return refuse("a directory is there; give the whole new name, such as one inside it");
@@ -170,9 +199,13 @@ pub fn relocate(worker: &Worker, pace: &Pace<'_>, from: &Path, to: &Path, overwr
         }
         _ => {}
     }
+    let missing_directories = to.ancestors().skip(1).take_while(|above| !above.exists()).count();
     to.parent().map(|parent| make_directory(gate, parent)).transpose()?;
     let to = real_name(to).map_err(failure("move to", to, need))?;
     let target = gate.entry(&to, need).map_err(failure("move to", &to, need))?;
+    for above in to.ancestors().skip(2).take(missing_directories) {
+        sync_directory(worker, above).map_err(failure("move to", &to, need))?;
+    }
 
     // A gate that judges lets a rename by only where the kernel of the other tier would.
     let keeps_rights = |path: &Path, _| {
@@ -180,71 +213,25 @@ pub fn relocate(worker: &Worker, pace: &Pace<'_>, from: &Path, to: &Path, overwr
     };
     if gate.is_open() || traverse(pace, (&from, kind), keeps_rights).is_ok() {
         let flags = if overwrite { RenameFlags::empty() } else { RenameFlags::RENAME_NOREPLACE };
-        match renameat2(AT_FDCWD, &source.path, AT_FDCWD, &target.path, flags) {
+        match rename(&source.path, &target.path, flags) {
             // Some file systems take no flags.
             Err(Errno::EXDEV | Errno::EINVAL) => {}
-            result => return result.map_err(|errno| failure("move", &from, Rights::REMOVE)(errno.into())),
+            Err(errno) => return Err(failure("move", &from, Rights::REMOVE)(errno.into())),
+            Ok(()) => return sync_directory(worker, to.parent().unwrap_or(&to)).map_err(failure("move to", &to, need)),
         }
     }
     check_removable(worker, pace, (&from, kind))?;
-    let copy = if overwrite && to.symlink_metadata().is_ok() {
-        temporary_beside(&to).map_err(failure("move to", &to, need))?
-    } else {
-        to.clone()
-    };
-    copy_tree(gate, pace, (&from, kind), &copy)?;
-    if copy != to {
-        let replaced = gate.entry(&copy, Rights::REMOVE).and_then(|copy| fs::rename(&copy.path, &target.path));
-        replaced.map_err(failure("move to", &to, need)).inspect_err(|_| drop(remove_one(gate, &copy, false)))?;
-    }
-    let left_behind =
-        |failure: Failure| Failure::new(format!("the copy at the new name is whole, but agsh {}", failure.message));
-    remove_tree(gate, pace, (&from, kind)).map(drop).map_err(left_behind)
+    copy_and_remove(worker, pace, (&from, kind), &to, overwrite)
+}
+
+/// Whether a move would take something that outlasts the run into one of its private directories. `from` is real.
+fn would_vanish(worker: &Worker, from: &Path, to: &Path) -> io::Result<bool> {
+    let sealed = judge(worker)?.sealed();
+    let (Some(parent), Some(name)) = (to.parent(), to.file_name()) else { return Ok(false) };
+    Ok(sealed.private_dir_of(&real_path(parent)?.join(name)).is_some() && sealed.private_dir_of(from).is_none())
 }
 
 /// Where `path` will be once `from` is `to`.
-fn moved(path: &Path, from: &Path, to: &Path) -> PathBuf {
+pub(super) fn moved(path: &Path, from: &Path, to: &Path) -> PathBuf {
     to.iter().chain(path.strip_prefix(from).unwrap_or(path)).collect()
-}
-
-/// Copies all of it, or takes away what it made.
-fn copy_tree(gate: &Gate, pace: &Pace<'_>, (from, kind): (&Path, Kind), to: &Path) -> Result<(), Failure> {
-    let mut began = false;
-    let copied = traverse(pace, (from, kind), |path, step| {
-        let new = moved(path, from, to);
-        let need = right_to_make(if let Visit::Leaf(kind) = step { kind } else { Kind::Directory });
-        let (unreadable, unwritable) = (failure("read", path, Rights::READ), failure("create", &new, need));
-        let source = gate.entry(path, Rights::READ).map_err(&unreadable)?;
-        let metadata = source.path.symlink_metadata().map_err(&unreadable)?;
-        let target = gate.entry(&new, need).map_err(&unwritable)?;
-        let finish = |made: &File| {
-            made.set_times(FileTimes::new().set_modified(metadata.modified()?))?;
-            made.set_permissions(metadata.permissions())?;
-            // The source is about to go.
-            made.sync_all()
-        };
-        let made = match step {
-            Visit::Entering => fs::DirBuilder::new().mode(0o700).create(&target.path),
-            Visit::Leaving => File::options()
-                .read(true)
-                .custom_flags(libc::O_DIRECTORY | target.flags)
-                .open(&target.path)
-                .and_then(|made| finish(&made)),
-            Visit::Leaf(Kind::Symlink) => symlink(fs::read_link(&source.path).map_err(&unreadable)?, &target.path),
-            Visit::Leaf(_) => {
-                let (content, _) = open_to_read(gate, path).map_err(&unreadable)?;
-                File::options().write(true).create_new(true).mode(0o600).open(&target.path).and_then(|mut made| {
-                    began = true;
-                    io::copy(&mut io::BufReader::with_capacity(1 << 20, pace.reading(content)), &mut made)?;
-                    finish(&made)
-                })
-            }
-        };
-        began |= made.is_ok();
-        made.map_err(&unwritable)
-    });
-    if copied.is_err() && began {
-        let _ = remove_tree(gate, &pace.to_the_end(), (to, kind));
-    }
-    copied
 }

@@ -85,6 +85,21 @@ fn last_lines(source: &mut dyn Source, size: u64, mut count: u64, pace: &Pace<'_
     Ok(0)
 }
 
+/// How many bytes from `offset` on belong to a UTF-8 character that begins before it.
+fn rest_of_character(source: &mut dyn Source, offset: u64) -> io::Result<usize> {
+    let start = offset.saturating_sub(3);
+    let around = read_at(source, start, 6)?;
+    let before = usize::try_from(offset - start).unwrap_or_default();
+    for lead in 0..before.min(around.len()) {
+        let character = around[lead..].utf8_chunks().next().and_then(|chunk| chunk.valid().chars().next());
+        let end = lead + character.map_or(0, char::len_utf8);
+        if end > before {
+            return Ok(end - before);
+        }
+    }
+    Ok(0)
+}
+
 pub fn read(gate: &Gate, pace: &Pace<'_>, path: &Path, part: &Part) -> Result<FileRead, Failure> {
     let read = || {
         let (mut source, size) = open(gate, path)?;
@@ -100,9 +115,8 @@ pub fn read(gate: &Gate, pace: &Pace<'_>, path: &Path, part: &Part) -> Result<Fi
         let bytes = read_at(source, start, part.max_bytes + 1)?;
         let mut window = &bytes[..];
         if !part.base64 && start > 0 {
-            // An offset may fall inside a character.
-            let stray = window.iter().take(3).take_while(|byte| **byte & 0xc0 == 0x80).count();
-            (window, start) = (&window[stray..], start + stray as u64);
+            let rest = rest_of_character(source, start)?.min(window.len());
+            (window, start) = (&window[rest..], start + rest as u64);
         }
         let most = usize::try_from(part.max_bytes).unwrap_or(usize::MAX);
         let wanted = part.lines.map_or(usize::MAX, |count| {
@@ -112,12 +126,16 @@ pub fn read(gate: &Gate, pace: &Pace<'_>, path: &Path, part: &Part) -> Result<Fi
         let truncated = bytes.len() > most && wanted >= window.len();
         window = &window[..wanted.min(window.len() - usize::from(truncated))];
 
-        let text = binary::as_text(window, truncated).filter(|_| !part.base64);
-        let (content, len) = match text {
-            Some(text) => (text.into(), text.len()),
-            None if part.base64 => (BASE64_STANDARD.encode(window), window.len()),
-            None => return Ok(FileRead { binary: Some(describe(source, size, pace)?), size, ..FileRead::default() }),
+        let (content, len) = if part.base64 {
+            (BASE64_STANDARD.encode(window), window.len())
+        } else if binary::is_binary(window) || binary::is_binary(&bytes[..bytes.len().min(binary::SIGNATURE_BYTES)]) {
+            return Ok(FileRead { binary: Some(describe(source, size, pace)?), size, ..FileRead::default() });
+        } else {
+            // A character that the limit cuts is left for the next part.
+            let half = window.utf8_chunks().last().filter(|_| truncated).map_or(0, |last| last.invalid().len());
+            (text::from_bytes(&window[..window.len() - half]), window.len() - half)
         };
+        pace.afford((bytes.len() + content.len()) as u64)?;
         let binary = part.base64.then(|| describe(source, size, pace)).transpose()?;
         let next_offset = Some(start + len as u64).filter(|&end| truncated || end < size);
         Ok(FileRead { content, binary, size, truncated, next_offset })

@@ -152,7 +152,7 @@ pub struct Start {
 
 #[derive(Serialize, Deserialize)]
 pub enum ToCaller {
-    /// The first message. Comes with the master of the run's terminal, if it has one.
+    /// The first message. Comes with the line for unfinished writes, and then the master of the run's terminal, if it has one.
     Ready,
     Stopped,
     NotStarted(String),
@@ -169,6 +169,9 @@ pub enum Job {
     WriteFile {
         path: String,
         content: String,
+        /// The run may now write both the file and a temporary name beside it.
+        #[serde(default)]
+        may_stage: bool,
     },
     ListDir {
         path: String,
@@ -185,6 +188,8 @@ pub enum Job {
         path: String,
         edits: Vec<Edit>,
         dry_run: bool,
+        #[serde(default)]
+        may_stage: bool,
     },
     MakeDir {
         path: String,

@@ -8,6 +8,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::formats::binary::Binary;
 
+const TEMPORARY_PREFIX: &str = ".agsh-";
+
+/// The name that a new file has for a moment, before it replaces another.
+pub fn temporary_name(number: u64) -> String {
+    format!("{TEMPORARY_PREFIX}{number:016x}")
+}
+
+pub fn is_temporary_name(name: &[u8]) -> bool {
+    let digits = name.strip_prefix(TEMPORARY_PREFIX.as_bytes());
+    digits.is_some_and(|digits| digits.len() == 16 && digits.iter().all(u8::is_ascii_hexdigit))
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Part {
     pub offset: u64,

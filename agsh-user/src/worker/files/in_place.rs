@@ -1,0 +1,73 @@
+//! Overwrites a file that no new one can replace. A kill does not leave it half written, but a power cut can.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd as _;
+use std::os::unix::fs::{FileExt as _, MetadataExt as _};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, fallocate};
+
+use super::lock::{KEEPS_CHANGING, Leased, Locked, Retries, Version};
+use super::place::{Place, sync};
+use super::replace::Change;
+use super::unfinished::{Announced, Step};
+use crate::sys::lease::Lease;
+use crate::worker::pace::Pace;
+
+/// After this, whoever has the file open is taken to be a reader that stays, such as a pager.
+const MAX_READER_WAIT: Duration = Duration::from_millis(500);
+
+/// Returns false if the file changed meanwhile, and was not written.
+pub fn rewrite(place: &Place<'_>, pace: &Pace<'_>, change: Change<'_, '_>) -> io::Result<bool> {
+    let locked = Locked::open(pace, &place.path, File::options().read(true).write(true))?;
+    // Whoever opens the file under the lease waits, and then finds all of the new content.
+    let retries = Retries::within(pace, MAX_READER_WAIT);
+    while locked.lease(Lease::Write) == Leased::Busy && !retries.is_over() {
+        retries.pause(KEEPS_CHANGING).or_else(|_| pace.check())?;
+    }
+    let before = locked.file.metadata()?;
+    let content = change(&locked.file)?;
+    if content.is_unchanged() {
+        return Ok(true);
+    }
+    let _step = announce(place, &locked.file, &content.new)?;
+    let now = locked.file.metadata()?;
+    if Version::of(&now) != Version::of(&before) || now.nlink() > 1 || !locked.is_at(&place.path) {
+        return Ok(false);
+    }
+    overwrite(&locked.file, &content.new).map(|()| true)
+}
+
+/// For a file whose mode lets the user write it and not read it.
+pub fn write_unreadable(place: &Place<'_>, pace: &Pace<'_>, change: Change<'_, '_>) -> io::Result<()> {
+    let locked = Locked::open(pace, &place.path, File::options().write(true))?;
+    if locked.file.metadata()?.nlink() > 1 {
+        return Err(Errno::EACCES.into());
+    }
+    write(place, &locked.file, &change(&locked.file)?.new)
+}
+
+pub fn write(place: &Place<'_>, file: &File, content: &[u8]) -> io::Result<()> {
+    let _step = announce(place, file, content)?;
+    overwrite(file, content)
+}
+
+fn announce<'a>(place: &Place<'a>, file: &File, content: &[u8]) -> io::Result<Announced<'a>> {
+    place.steps.announce(Step::Overwrite(content.to_vec().into()), file.as_fd())
+}
+
+pub fn overwrite(file: &File, content: &[u8]) -> io::Result<()> {
+    // Finding the disk full should leave the old content whole.
+    let len = content.len().try_into().map_err(io::Error::other)?;
+    if let Err(errno @ (Errno::ENOSPC | Errno::EDQUOT)) = fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, len) {
+        return Err(errno.into());
+    }
+    let size = file.metadata()?.len();
+    file.write_all_at(content, 0)?;
+    if size > content.len() as u64 {
+        file.set_len(content.len() as u64)?;
+    }
+    sync(file)
+}

@@ -1,0 +1,93 @@
+//! Makes a file, or gives one all new content.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Write as _};
+use std::path::Path;
+
+use agsh_common::rights::Rights;
+use nix::errno::Errno;
+
+use super::lock::{KEEPS_CHANGING, Locked, MAX_LOCK_WAIT, Retries};
+use super::place::{Place, Way, sync, sync_directory};
+use super::replace::{Content, check_writable, read_from, rewrite};
+use super::staged::{Staged, cannot_be_staged};
+use super::{MAX_FILE_BYTES, escapes, failure, in_place, names, real_path};
+use crate::worker::Worker;
+use crate::worker::messages::{Failure, FileWritten};
+use crate::worker::pace::Pace;
+
+pub fn write(
+    worker: &Worker,
+    pace: &Pace<'_>,
+    path: &Path,
+    content: &str,
+    may_stage: bool,
+) -> Result<FileWritten, Failure> {
+    let gate = &worker.children.gate;
+    let missing_directories = path.ancestors().skip(1).take_while(|above| !above.exists()).count();
+    // A gate that judges makes the directories itself.
+    if let Some(parent) = path.parent()
+        && gate.is_open()
+        && missing_directories > 0
+    {
+        names::make_directory(gate, parent)?;
+    }
+    let write = || {
+        pace.afford(2 * content.len() as u64)?;
+        match check_writable(&gate.writable(path)?) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            checked => checked?,
+        }
+        let real = real_path(path)?;
+        let created = put(&Place::of(worker, &real, Rights::WRITE, may_stage)?, pace, content)?;
+        for above in real.ancestors().skip(2).take(missing_directories) {
+            sync_directory(worker, above)?;
+        }
+        Ok(FileWritten { created })
+    };
+    write().map_err(failure("write", path, Rights::WRITE))
+}
+
+/// Returns whether the file had to be made.
+fn put(place: &Place<'_>, pace: &Pace<'_>, content: &str) -> io::Result<bool> {
+    let mut change = |file: &File| {
+        if escapes::has_any(content)
+            && let Ok(old) = read_from(file, 0, MAX_FILE_BYTES)
+        {
+            escapes::check_none_is_shown(&old, content).map_err(io::Error::other)?;
+        }
+        Ok(Content { old: None, new: content.as_bytes().into() })
+    };
+    let retries = Retries::within(pace, MAX_LOCK_WAIT);
+    loop {
+        match rewrite(place, pace, &mut change) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            rewritten => return rewritten.map(|()| false),
+        }
+        match create(place, content.as_bytes()) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => retries.pause(KEEPS_CHANGING)?,
+            created => return created.map(|()| true),
+        }
+    }
+}
+
+fn create(place: &Place<'_>, content: &[u8]) -> io::Result<()> {
+    if place.way != Way::InPlace {
+        match create_whole(place, content) {
+            Err(error) if cannot_be_staged(&error) => {}
+            created => return created,
+        }
+    }
+    let file = File::options().write(true).create_new(true).open(&place.path)?;
+    let locked = Locked::try_new(file).ok_or(Errno::EEXIST)?;
+    in_place::write(place, &locked.file, content)
+}
+
+fn create_whole(place: &Place<'_>, content: &[u8]) -> io::Result<()> {
+    let staged = Staged::new(place, 0o666)?;
+    place.remove_stale_files();
+    staged.file().write_all(content)?;
+    sync(staged.file())?;
+    staged.add()?;
+    place.sync(staged.file())
+}
