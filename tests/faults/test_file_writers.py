@@ -1,8 +1,10 @@
 """Writers race on one file, and are killed while they write. Nothing that was answered ok may be lost."""
 
 import contextlib
+import ctypes
 import os
 import random
+import select
 import signal
 import threading
 import time
@@ -16,6 +18,7 @@ from support.mcp_client import Mcp
 MANIFEST = 'extends = ["engineer"]'
 # No new file can be made, so `a` is written in place.
 ONE_FILE = 'extends = ["reader"]\nfs.write = ["a"]'
+IN_MODIFY, IN_CREATE = 0x2, 0x100
 EITHER_WAY = pytest.mark.parametrize(
     ("way", "manifest"), [("replaced", MANIFEST), ("in place", ONE_FILE)], ids=["replaced", "in_place"]
 )
@@ -126,46 +129,59 @@ def test_edits_beside_an_appender_lose_neither(agsh, tree, seed, figure, way, ma
     assert filled_in(root / "a") == answered and len(answered) > count / 2
 
 
-def temporary_names(root):
-    return [name for name in os.listdir(root) if name.startswith(".agsh-")]
+@contextlib.contextmanager
+def watching(directory, event):
+    """Gives a descriptor that is readable once that has happened in the directory."""
+    libc = ctypes.CDLL(None)
+    with open(libc.inotify_init1(os.O_CLOEXEC), "rb") as events:
+        assert libc.inotify_add_watch(events.fileno(), bytes(directory), event) > 0
+        yield events
 
 
-def is_being_written(root):
-    with open(root / "a", "rb") as file:
-        first = os.pread(file.fileno(), 1, 0)
-        return first != os.pread(file.fileno(), 1, os.fstat(file.fileno()).st_size - 1)
+@contextlib.contextmanager
+def ahead_of(worker):
+    """Shares one processor with the worker, so that it takes no further step once this thread wakes."""
+    processors = os.sched_getaffinity(0)
+    for thread in [0, *map(int, os.listdir(f"/proc/{worker}/task"))]:
+        os.sched_setaffinity(thread, {max(processors)})
+    # Without this, the thread is still ahead most of the time.
+    with contextlib.suppress(PermissionError):
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        os.sched_setaffinity(0, processors)
 
 
 @EITHER_WAY
 @pytest.mark.parametrize("victim", ["worker", "caller"])
 def test_a_kill_leaves_a_whole_file_and_no_other(agsh, tree, seed, figure, way, manifest, victim):
-    kills, choose, caught = 16, random.Random(seed), 0
-    contents = [letter * choose.randrange(2 << 20, 3 << 20) for letter in "abcd"]
+    kills, choose, with_a_temporary_name = 15, random.Random(seed), 0
+    contents = [letter * choose.randrange(1 << 20, 2 << 20) for letter in "abcd"]
     root = tree({"a": contents[0]})
-    # An open reader keeps a write in place from taking a lease, so that this test can look at the file meanwhile.
-    with open(root / "a", "rb") if way == "in place" else contextlib.nullcontext():
-        for number in range(kills):
-            mcp = start(agsh, root, manifest)
-            run_id = mcp.result("get_session")["run_id"]
-            (worker,) = [run["pid"] for run in agsh.runs() if run["run_id"] == run_id]
-            for content in choose.sample(contents, 3):
-                begin(mcp, "write_file", path="a", content=content)
-            if number % 2:
-                time.sleep(choose.uniform(0, 0.05))
+    for number in range(kills):
+        mcp = start(agsh, root, manifest)
+        run_id = mcp.result("get_session")["run_id"]
+        (worker,) = [run["pid"] for run in agsh.runs() if run["run_id"] == run_id]
+        old = (root / "a").read_text()
+        new = choose.choice([content for content in contents if content != old])
+        with watching(root, IN_CREATE if way == "replaced" else IN_MODIFY) as events, ahead_of(worker):
+            begin(mcp, "write_file", path="a", content=new)
+            # Two kills in three come as the first change shows, which is when most is at stake.
+            if number % 3:
+                assert select.select([events], [], [], PATIENCE)[0]
             else:
-                # Half of the kills aim at the moment that matters.
-                deadline = time.monotonic() + 0.8
-                while time.monotonic() < deadline:
-                    if temporary_names(root) or is_being_written(root):
-                        caught += 1
-                        break
-            os.kill(worker if victim == "worker" else mcp.process.pid, signal.SIGKILL)
-            eventually(lambda worker=worker: not is_alive(worker), "the worker is gone")
-            mcp.process.stdin.close()
-            mcp.process.stdout.read()
+                time.sleep(choose.uniform(0, 0.05))
+            os.kill(worker, signal.SIGSTOP)
+            with_a_temporary_name += os.listdir(root) != ["a"]
+        if victim == "caller":
+            mcp.process.kill()
             mcp.process.wait(PATIENCE)
-            mcp.process.stdout.close()
-            is_whole = (root / "a").read_text() in contents
-            assert (is_whole, os.listdir(root)) == (True, ["a"]), number
-    figure(f"kills of the {victim} during writes ({way})", kills)
-    figure(f"kills of the {victim} sent on seeing a step under way ({way})", caught)
+        os.kill(worker, signal.SIGKILL if victim == "worker" else signal.SIGCONT)
+        eventually(lambda worker=worker: not is_alive(worker), "the worker is gone")
+        mcp.process.communicate(timeout=PATIENCE)
+        is_whole = (root / "a").read_text() in (old, new)
+        assert (is_whole, os.listdir(root)) == (True, ["a"]), number
+    figure(f"kills of the {victim} during a write ({way})", kills)
+    figure(f"kills of the {victim} while a temporary name existed ({way})", with_a_temporary_name)
