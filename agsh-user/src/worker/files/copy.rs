@@ -17,8 +17,8 @@ use nix::unistd::{Whence, lseek};
 use super::failure;
 use super::lock::{Locked, Retries, Version, identity};
 use super::names::{Visit, moved, remove_one, remove_tree, right_to_make, traverse};
-use super::place::{Place, Way, rename, sync, sync_directory};
 use super::staged::{Staged, copy_owner};
+use super::target::{Target, Way, rename, sync, sync_directory};
 use crate::sys;
 use crate::worker::Worker;
 use crate::worker::messages::{Failure, Kind};
@@ -70,33 +70,33 @@ impl Mover<'_> {
         self.pace.afford(self.remembered_bytes as u64).map_err(&unwritable)?;
         let source = gate.entry(path, Rights::READ).map_err(&unreadable)?;
         let mut metadata = source.path.symlink_metadata().map_err(&unreadable)?;
-        let place = Place::of(self.worker, new, need, false).map_err(&unwritable)?;
+        let target = Target::of(self.worker, new, need, false).map_err(&unwritable)?;
         match step {
-            Visit::Entering => fs::DirBuilder::new().mode(0o700).create(&place.path).map_err(&unwritable)?,
+            Visit::Entering => fs::DirBuilder::new().mode(0o700).create(&target.path).map_err(&unwritable)?,
             Visit::Leaving => {
                 let open =
                     |path| File::options().read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW).open(path);
                 let original = open(&source.path).map_err(&unreadable)?;
                 let before = self.copied.get(path).unwrap_or(&metadata);
-                return open(&place.path).and_then(|made| complete((&original, before), &made)).map_err(&unwritable);
+                return open(&target.path).and_then(|made| complete((&original, before), &made)).map_err(&unwritable);
             }
             Visit::Leaf(Kind::File) => {
                 let original = self.lock(&source.path).map_err(failure("move", path, Rights::READ))?;
                 original.admit_writers();
                 metadata = original.file.metadata().map_err(&unreadable)?;
-                if !self.link(&metadata, new, &place) {
-                    self.copy_file((&original.file, &metadata), &place).map_err(&unwritable)?;
+                if !self.link(&metadata, new, &target) {
+                    self.copy_file((&original.file, &metadata), &target).map_err(&unwritable)?;
                 }
                 if metadata.nlink() > 1 {
                     self.linked.entry(identity(&metadata)).or_insert_with(|| new.into());
                 }
             }
             Visit::Leaf(_) if self.replaces => {
-                let name = place.temporary().map_err(&unwritable)?;
+                let name = target.temporary().map_err(&unwritable)?;
                 copy_special((&source.path, &metadata), &name.path).map_err(&unwritable)?;
-                rename(&name.path, &place.path, RenameFlags::empty()).map_err(|errno| unwritable(errno.into()))?;
+                rename(&name.path, &target.path, RenameFlags::empty()).map_err(|errno| unwritable(errno.into()))?;
             }
-            Visit::Leaf(_) => copy_special((&source.path, &metadata), &place.path).map_err(&unwritable)?,
+            Visit::Leaf(_) => copy_special((&source.path, &metadata), &target.path).map_err(&unwritable)?,
         }
         self.copied.insert(path.into(), metadata);
         Ok(())
@@ -109,26 +109,26 @@ impl Mover<'_> {
     }
 
     /// Makes the new name a hard link to an earlier copy of the same file, if there is one and the manifest allows it.
-    fn link(&self, metadata: &Metadata, new: &Path, place: &Place<'_>) -> bool {
+    fn link(&self, metadata: &Metadata, new: &Path, target: &Target<'_>) -> bool {
         let gate = &self.worker.children.gate;
         let Some(first) = self.linked.get(&identity(metadata)) else { return false };
         gate.keeps_rights(first, new)
-            && gate.entry(first, Rights::WRITE).and_then(|first| fs::hard_link(&first.path, &place.path)).is_ok()
+            && gate.entry(first, Rights::WRITE).and_then(|first| fs::hard_link(&first.path, &target.path)).is_ok()
     }
 
-    fn copy_file(&self, (original, metadata): (&File, &Metadata), place: &Place<'_>) -> io::Result<()> {
+    fn copy_file(&self, (original, metadata): (&File, &Metadata), target: &Target<'_>) -> io::Result<()> {
         let fill = |made: &File| {
             copy_data(self.pace, original, made, metadata.len())?;
             complete((original, metadata), made)
         };
-        if !self.replaces && place.way == Way::InPlace {
-            let made = File::options().write(true).create_new(true).mode(0o600).open(&place.path)?;
-            return fill(&made).inspect_err(|_| drop(fs::remove_file(&place.path)));
+        if !self.replaces && target.way == Way::InPlace {
+            let made = File::options().write(true).create_new(true).mode(0o600).open(&target.path)?;
+            return fill(&made).inspect_err(|_| drop(fs::remove_file(&target.path)));
         }
-        let mut staged = Staged::new(place, 0o600)?;
+        let mut staged = Staged::new(target, 0o600)?;
         fill(staged.file())?;
         if self.replaces {
-            rename(&staged.name()?, &place.path, RenameFlags::empty())?;
+            rename(&staged.name()?, &target.path, RenameFlags::empty())?;
         } else {
             staged.add()?;
         }
@@ -170,10 +170,10 @@ fn copy_data(pace: &Pace<'_>, mut from: &File, mut to: &File, size: u64) -> io::
 
 /// Gives a file or directory the owner, attributes, mode and times of the original, and puts it on the disk.
 fn complete((original, metadata): (&File, &Metadata), made: &File) -> io::Result<()> {
-    let (_, mode) = copy_owner(metadata, made)?;
+    let (_, permissions) = copy_owner(metadata, made)?;
     // The new file system may have no attributes, and a user namespace cannot name the other users in an ACL.
     sys::attributes::copy(original.as_fd(), made.as_fd(), &[Errno::EOPNOTSUPP, Errno::EINVAL])?;
-    made.set_permissions(mode)?;
+    made.set_permissions(permissions)?;
     made.set_times(FileTimes::new().set_accessed(metadata.accessed()?).set_modified(metadata.modified()?))?;
     sync(made)
 }

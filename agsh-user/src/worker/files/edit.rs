@@ -10,8 +10,8 @@ use memchr::memmem::{self, Finder};
 use memchr::{memchr, memchr_iter};
 
 use super::diff::{self, Unchanged};
-use super::place::Place;
 use super::replace::{Content, check_writable, read_from, rewrite};
+use super::target::Target;
 use super::{MAX_FILE_BYTES, escapes, failure, open_to_read, real_path};
 use crate::formats::binary;
 use crate::text;
@@ -48,9 +48,9 @@ pub fn edit(
             change(&open_to_read(gate, path)?.0)?;
         } else {
             check_writable(&gate.existing(path, need)?)?;
-            let place = Place::of(worker, &real_path(path)?, need, may_stage)?;
-            nix::unistd::access(&place.path, nix::unistd::AccessFlags::R_OK)?;
-            rewrite(&place, pace, &mut change)?;
+            let target = Target::of(worker, &real_path(path)?, need, may_stage)?;
+            nix::unistd::access(&target.path, nix::unistd::AccessFlags::R_OK)?;
+            rewrite(&target, pace, &mut change)?;
         }
         Ok(edited)
     };

@@ -10,8 +10,8 @@ use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 
 use super::lock::{KEEPS_CHANGING, Leased, Locked, Retries, Version};
-use super::place::{Place, sync};
 use super::replace::Change;
+use super::target::{Target, sync};
 use super::unfinished::{Announced, Step};
 use crate::sys::lease::Lease;
 use crate::worker::pace::Pace;
@@ -20,8 +20,8 @@ use crate::worker::pace::Pace;
 const MAX_READER_WAIT: Duration = Duration::from_millis(500);
 
 /// Returns false if the file changed meanwhile, and was not written.
-pub fn rewrite(place: &Place<'_>, pace: &Pace<'_>, change: Change<'_, '_>) -> io::Result<bool> {
-    let locked = Locked::open(pace, &place.path, File::options().read(true).write(true))?;
+pub fn rewrite(target: &Target<'_>, pace: &Pace<'_>, change: Change<'_, '_>) -> io::Result<bool> {
+    let locked = Locked::open(pace, &target.path, File::options().read(true).write(true))?;
     // Whoever opens the file under the lease waits, and then finds all of the new content.
     let retries = Retries::within(pace, MAX_READER_WAIT);
     while locked.lease(Lease::Write) == Leased::Busy && !retries.is_over() {
@@ -32,30 +32,30 @@ pub fn rewrite(place: &Place<'_>, pace: &Pace<'_>, change: Change<'_, '_>) -> io
     if content.is_unchanged() {
         return Ok(true);
     }
-    let _step = announce(place, &locked.file, &content.new)?;
+    let _step = announce(target, &locked.file, &content.new)?;
     let now = locked.file.metadata()?;
-    if Version::of(&now) != Version::of(&before) || now.nlink() > 1 || !locked.is_at(&place.path) {
+    if Version::of(&now) != Version::of(&before) || now.nlink() > 1 || !locked.is_at(&target.path) {
         return Ok(false);
     }
     overwrite(&locked.file, &content.new).map(|()| true)
 }
 
 /// For a file whose mode lets the user write it and not read it.
-pub fn write_unreadable(place: &Place<'_>, pace: &Pace<'_>, change: Change<'_, '_>) -> io::Result<()> {
-    let locked = Locked::open(pace, &place.path, File::options().write(true))?;
+pub fn write_unreadable(target: &Target<'_>, pace: &Pace<'_>, change: Change<'_, '_>) -> io::Result<()> {
+    let locked = Locked::open(pace, &target.path, File::options().write(true))?;
     if locked.file.metadata()?.nlink() > 1 {
         return Err(Errno::EACCES.into());
     }
-    write(place, &locked.file, &change(&locked.file)?.new)
+    write(target, &locked.file, &change(&locked.file)?.new)
 }
 
-pub fn write(place: &Place<'_>, file: &File, content: &[u8]) -> io::Result<()> {
-    let _step = announce(place, file, content)?;
+pub fn write(target: &Target<'_>, file: &File, content: &[u8]) -> io::Result<()> {
+    let _step = announce(target, file, content)?;
     overwrite(file, content)
 }
 
-fn announce<'a>(place: &Place<'a>, file: &File, content: &[u8]) -> io::Result<Announced<'a>> {
-    place.steps.announce(Step::Overwrite(content.to_vec().into()), file.as_fd())
+fn announce<'a>(target: &Target<'a>, file: &File, content: &[u8]) -> io::Result<Announced<'a>> {
+    target.steps.announce(Step::Overwrite(content.to_vec().into()), file.as_fd())
 }
 
 pub fn overwrite(file: &File, content: &[u8]) -> io::Result<()> {

@@ -13,7 +13,7 @@ use nix::fcntl::{OFlag, RenameFlags};
 use nix::sys::stat::Mode;
 
 use super::copy::copy_and_remove;
-use super::place::{judge, rename, sync_directory};
+use super::target::{judge, rename, sync_directory};
 use super::{failure, kind_of, real_path};
 use crate::policy::Access;
 use crate::text;

@@ -13,8 +13,8 @@ use nix::errno::Errno;
 use nix::fcntl::RenameFlags;
 
 use super::lock::{KEEPS_CHANGING, Leased, Locked, MAX_LOCK_WAIT, Retries, Version};
-use super::place::{Place, Way, path_of, rename, sync};
 use super::staged::{Staged, cannot_be_staged, copy_owner};
+use super::target::{Target, Way, path_of, rename, sync};
 use super::{in_place, open_regular};
 use crate::sys;
 use crate::worker::gate::Pinned;
@@ -63,13 +63,13 @@ pub fn check_writable(target: &Pinned) -> io::Result<()> {
 }
 
 /// The file must exist, and have passed [`check_writable`].
-pub fn rewrite(place: &Place<'_>, pace: &Pace<'_>, change: Change<'_, '_>) -> io::Result<()> {
+pub fn rewrite(target: &Target<'_>, pace: &Pace<'_>, change: Change<'_, '_>) -> io::Result<()> {
     let retries = Retries::within(pace, MAX_LOCK_WAIT);
-    let mut may_stage = place.way != Way::InPlace;
+    let mut may_stage = target.way != Way::InPlace;
     loop {
-        let old = match Locked::open(pace, &place.path, File::options().read(true)) {
+        let old = match Locked::open(pace, &target.path, File::options().read(true)) {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                return in_place::write_unreadable(place, pace, change);
+                return in_place::write_unreadable(target, pace, change);
             }
             opened => opened?,
         };
@@ -81,12 +81,12 @@ pub fn rewrite(place: &Place<'_>, pace: &Pace<'_>, change: Change<'_, '_>) -> io
             if content.is_unchanged() {
                 return Ok(());
             }
-            match replace(place, pace, (&old, &metadata), &content)? {
+            match replace(target, pace, (&old, &metadata), &content)? {
                 Outcome::Done => return Ok(()),
                 Outcome::Changed => {}
                 Outcome::Impossible(error) if is_linked => {
                     // If a hook refuses this too, its denial names the file itself.
-                    open_regular(&place.path, File::options().write(true), libc::O_NOFOLLOW)?;
+                    open_regular(&target.path, File::options().write(true), libc::O_NOFOLLOW)?;
                     return Err(io::Error::other(format!(
                         "it has other hard links, which would change too, and no new file can take its place: {error}"
                     )));
@@ -100,7 +100,7 @@ pub fn rewrite(place: &Place<'_>, pace: &Pace<'_>, change: Change<'_, '_>) -> io
         } else {
             old.exclude_writers(&Retries::for_writers(pace))?;
             drop(old);
-            if in_place::rewrite(place, pace, change)? {
+            if in_place::rewrite(target, pace, change)? {
                 return Ok(());
             }
         }
@@ -108,9 +108,9 @@ pub fn rewrite(place: &Place<'_>, pace: &Pace<'_>, change: Change<'_, '_>) -> io
     }
 }
 
-fn stage<'a>(place: &'a Place<'a>, (old, metadata): (&Locked, &Metadata), content: &[u8]) -> io::Result<Staged<'a>> {
-    let staged = Staged::new(place, 0o600)?;
-    place.remove_stale_files();
+fn stage<'a>(target: &'a Target<'a>, (old, metadata): (&Locked, &Metadata), content: &[u8]) -> io::Result<Staged<'a>> {
+    let staged = Staged::new(target, 0o600)?;
+    target.remove_stale_files();
     let mut file = staged.file();
     file.write_all(content)?;
     let (has_owner, mode) = copy_owner(metadata, file)?;
@@ -124,13 +124,13 @@ fn stage<'a>(place: &'a Place<'a>, (old, metadata): (&Locked, &Metadata), conten
 }
 
 fn replace(
-    place: &Place<'_>,
+    target: &Target<'_>,
     pace: &Pace<'_>,
     (old, metadata): (&Locked, &Metadata),
     content: &Content<'_>,
 ) -> io::Result<Outcome> {
     let impossible = |error| if cannot_be_staged(&error) { Ok(Outcome::Impossible(error)) } else { Err(error) };
-    let mut staged = match stage(place, (old, metadata), &content.new) {
+    let mut staged = match stage(target, (old, metadata), &content.new) {
         Ok(staged) => staged,
         Err(error) => return impossible(error),
     };
@@ -140,7 +140,7 @@ fn replace(
         let leased = old.exclude_writers(&retries)?;
         let now = old.file.metadata()?;
         let access = |it: &Metadata| (it.mode(), it.uid(), it.gid());
-        if !old.is_at(&place.path) || access(&now) != access(metadata) {
+        if !old.is_at(&target.path) || access(&now) != access(metadata) {
             return Ok(Outcome::Changed);
         }
         if let Some(seen) = &mut seen
@@ -160,17 +160,17 @@ fn replace(
     };
 
     let appended = seen.as_ref().map_or(0, |seen| seen.appended.len());
-    let exchange = || rename(&name, &place.path, RenameFlags::RENAME_EXCHANGE);
-    let exchanged = if place.way == Way::Exchange { exchange() } else { Err(Errno::EINVAL) };
+    let exchange = || rename(&name, &target.path, RenameFlags::RENAME_EXCHANGE);
+    let exchanged = if target.way == Way::Exchange { exchange() } else { Err(Errno::EINVAL) };
     let renamed = match exchanged {
         Ok(()) if !old.is_at(&name) || old.has_waiting_writer(leased) => {
             exchange()?;
             old.admit_writers();
-            return withdraw(place, pace, staged, content.new.len() + appended).map(|()| Outcome::Changed);
+            return withdraw(target, pace, staged, content.new.len() + appended).map(|()| Outcome::Changed);
         }
         Err(Errno::ENOENT) => return Ok(Outcome::Changed),
         // Some file systems take no flags.
-        Err(Errno::EINVAL) => rename(&name, &place.path, RenameFlags::empty()),
+        Err(Errno::EINVAL) => rename(&name, &target.path, RenameFlags::empty()),
         exchanged => exchanged,
     };
     if let Err(errno) = renamed {
@@ -181,11 +181,11 @@ fn replace(
     if appended > 0 {
         sync(staged.file())?;
     }
-    place.sync(staged.file())?;
+    target.sync(staged.file())?;
     if let Some(seen) = seen
         && metadata.nlink() == 1
     {
-        carry_late_writes(place, pace, (old, &version), &seen)?;
+        carry_late_writes(target, pace, (old, &version), &seen)?;
     }
     Ok(Outcome::Done)
 }
@@ -215,28 +215,28 @@ impl Seen<'_> {
     }
 }
 
-fn append(place: &Place<'_>, bytes: &[u8]) -> io::Result<()> {
+fn append(target: &Target<'_>, bytes: &[u8]) -> io::Result<()> {
     if bytes.is_empty() {
         return Ok(());
     }
-    let (mut file, _) = open_regular(&place.path, File::options().append(true), libc::O_NOFOLLOW)?;
+    let (mut file, _) = open_regular(&target.path, File::options().append(true), libc::O_NOFOLLOW)?;
     file.write_all(bytes)?;
     sync(&file)
 }
 
 /// A program may have opened the new file of `len` bytes while that had the name. What it appends goes to the old one.
-fn withdraw(place: &Place<'_>, pace: &Pace<'_>, staged: Staged<'_>, len: usize) -> io::Result<()> {
+fn withdraw(target: &Target<'_>, pace: &Pace<'_>, staged: Staged<'_>, len: usize) -> io::Result<()> {
     // A lease on it takes a descriptor that cannot write.
     let file = File::open(path_of(staged.file()))?;
     drop(staged);
     let withdrawn = Locked { file };
     withdrawn.exclude_writers(&Retries::for_writers(&pace.to_the_end()))?;
-    append(place, &read_from(&withdrawn.file, len, MAX_APPENDED_BYTES)?)
+    append(target, &read_from(&withdrawn.file, len, MAX_APPENDED_BYTES)?)
 }
 
 /// A program that had looked up the name before the exchange, but had not reached the lease, opens the old file after it.
 fn carry_late_writes(
-    place: &Place<'_>,
+    target: &Target<'_>,
     pace: &Pace<'_>,
     (old, version): (&Locked, &Version),
     seen: &Seen<'_>,
@@ -247,7 +247,7 @@ fn carry_late_writes(
         return Ok(());
     }
     let rest = seen.rest(&old.file)?;
-    append(place, rest.as_deref().unwrap_or_default())?;
+    append(target, rest.as_deref().unwrap_or_default())?;
     if is_closed && rest.is_some() {
         return Ok(());
     }

@@ -10,28 +10,28 @@ use nix::fcntl::{AT_FDCWD, AtFlags, RenameFlags};
 use nix::unistd::linkat;
 
 use super::lock::Locked;
-use super::place::{Place, Temporary, path_of, rename};
+use super::target::{Target, Temporary, path_of, rename};
 
 pub struct Staged<'a> {
     /// First, so that the name goes before the lock does.
     name: Option<Temporary<'a>>,
     pub locked: Locked,
-    place: &'a Place<'a>,
+    target: &'a Target<'a>,
 }
 
 impl<'a> Staged<'a> {
-    pub fn new(place: &'a Place<'a>, mode: u32) -> io::Result<Self> {
+    pub fn new(target: &'a Target<'a>, mode: u32) -> io::Result<Self> {
         let mut options = File::options();
         options.read(true).write(true).mode(mode);
-        let (name, file) = match options.clone().custom_flags(libc::O_TMPFILE).open(place.directory()) {
+        let (name, file) = match options.clone().custom_flags(libc::O_TMPFILE).open(target.directory()) {
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-                let name = place.temporary()?;
+                let name = target.temporary()?;
                 let file = options.create_new(true).open(&name.path)?;
                 (Some(name), file)
             }
             opened => (None, opened?),
         };
-        Ok(Self { name, locked: Locked::try_new(file).ok_or(ErrorKind::WouldBlock)?, place })
+        Ok(Self { name, locked: Locked::try_new(file).ok_or(ErrorKind::WouldBlock)?, target })
     }
 
     pub fn file(&self) -> &File {
@@ -47,7 +47,7 @@ impl<'a> Staged<'a> {
         if let Some(name) = &self.name {
             return Ok(name.path.clone());
         }
-        let name = self.place.temporary()?;
+        let name = self.target.temporary()?;
         self.link(&name.path)?;
         Ok(self.name.insert(name).path.clone())
     }
@@ -59,7 +59,7 @@ impl<'a> Staged<'a> {
 
     /// Fails with `EEXIST` if something is in its place.
     pub fn add(&self) -> nix::Result<()> {
-        let target = &self.place.path;
+        let target = &self.target.path;
         let Some(name) = &self.name else { return self.link(target) };
         match rename(&name.path, target, RenameFlags::RENAME_NOREPLACE) {
             // Some file systems take no flags.

@@ -8,9 +8,9 @@ use agsh_common::rights::Rights;
 use nix::errno::Errno;
 
 use super::lock::{KEEPS_CHANGING, Locked, MAX_LOCK_WAIT, Retries};
-use super::place::{Place, Way, sync, sync_directory};
 use super::replace::{Content, check_writable, read_from, rewrite};
 use super::staged::{Staged, cannot_be_staged};
+use super::target::{Target, Way, sync, sync_directory};
 use super::{MAX_FILE_BYTES, escapes, failure, in_place, names, real_path};
 use crate::worker::Worker;
 use crate::worker::messages::{Failure, FileWritten};
@@ -39,7 +39,7 @@ pub fn write(
             checked => checked?,
         }
         let real = real_path(path)?;
-        let created = put(&Place::of(worker, &real, Rights::WRITE, may_stage)?, pace, content)?;
+        let created = put(&Target::of(worker, &real, Rights::WRITE, may_stage)?, pace, content)?;
         for above in real.ancestors().skip(2).take(missing_directories) {
             sync_directory(worker, above)?;
         }
@@ -49,7 +49,7 @@ pub fn write(
 }
 
 /// Returns whether the file had to be made.
-fn put(place: &Place<'_>, pace: &Pace<'_>, content: &str) -> io::Result<bool> {
+fn put(target: &Target<'_>, pace: &Pace<'_>, content: &str) -> io::Result<bool> {
     let mut change = |file: &File| {
         if escapes::has_any(content)
             && let Ok(old) = read_from(file, 0, MAX_FILE_BYTES)
@@ -60,34 +60,34 @@ fn put(place: &Place<'_>, pace: &Pace<'_>, content: &str) -> io::Result<bool> {
     };
     let retries = Retries::within(pace, MAX_LOCK_WAIT);
     loop {
-        match rewrite(place, pace, &mut change) {
+        match rewrite(target, pace, &mut change) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             rewritten => return rewritten.map(|()| false),
         }
-        match create(place, content.as_bytes()) {
+        match create(target, content.as_bytes()) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => retries.pause(KEEPS_CHANGING)?,
             created => return created.map(|()| true),
         }
     }
 }
 
-fn create(place: &Place<'_>, content: &[u8]) -> io::Result<()> {
-    if place.way != Way::InPlace {
-        match create_whole(place, content) {
+fn create(target: &Target<'_>, content: &[u8]) -> io::Result<()> {
+    if target.way != Way::InPlace {
+        match create_whole(target, content) {
             Err(error) if cannot_be_staged(&error) => {}
             created => return created,
         }
     }
-    let file = File::options().write(true).create_new(true).open(&place.path)?;
+    let file = File::options().write(true).create_new(true).open(&target.path)?;
     let locked = Locked::try_new(file).ok_or(Errno::EEXIST)?;
-    in_place::write(place, &locked.file, content)
+    in_place::write(target, &locked.file, content)
 }
 
-fn create_whole(place: &Place<'_>, content: &[u8]) -> io::Result<()> {
-    let staged = Staged::new(place, 0o666)?;
-    place.remove_stale_files();
+fn create_whole(target: &Target<'_>, content: &[u8]) -> io::Result<()> {
+    let staged = Staged::new(target, 0o666)?;
+    target.remove_stale_files();
     staged.file().write_all(content)?;
     sync(staged.file())?;
     staged.add()?;
-    place.sync(staged.file())
+    target.sync(staged.file())
 }

@@ -40,7 +40,7 @@ pub enum Way {
     InPlace,
 }
 
-pub struct Place<'a> {
+pub struct Target<'a> {
     /// The name within `directory`, whatever becomes of the names above it.
     pub path: PathBuf,
     pub way: Way,
@@ -81,7 +81,7 @@ pub fn sync_directory(worker: &Worker, path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-impl<'a> Place<'a> {
+impl<'a> Target<'a> {
     /// `real` has no links before its last name. The worker knows the manifest only as it was at the start, so
     /// `may_stage` is the broker's word that the run may now write both this name and a temporary one.
     pub fn of(worker: &'a Worker, real: &Path, need: Rights, may_stage: bool) -> io::Result<Self> {
