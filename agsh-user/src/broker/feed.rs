@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use agsh_common::event::Record;
 use zerocopy::FromBytes as _;
 
-use super::explain::{Explained, explain};
+use super::explain::{Explained, explain, is_about_a_staged_file};
 use super::restore::History;
 use super::run::Run;
 use super::{Broker, marks};
@@ -175,6 +175,9 @@ fn add_kernel_events(
         }
         if raw.position > last.position {
             marked_ahead.insert(run.record().id, raw.position);
+        }
+        if is_about_a_staged_file(run, &record, name) {
+            continue;
         }
         let (spent, clock) = (explaining.entry(run.record().uid).or_default(), Instant::now());
         let explained = explain(run, &record, name, *spent > EXPLAINING_FOR_A_USER);
