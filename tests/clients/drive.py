@@ -44,7 +44,7 @@ async def main(server, calls):
             filled = {key: known[value[1:]] if str(value).startswith("$") else value for key, value in written.items()}
             reply = await client.call_tool(verb, filled, progress_callback=note)
             replies.append(reply.model_dump(by_alias=True))
-            known.update(replies[-1]["structuredContent"])
+            known.update(replies[-1]["structuredContent"] or {})
     print(json.dumps({"version": version, "tools": tools, "replies": replies, "progress": progress}))
 
 

@@ -1,5 +1,6 @@
 """Live grants and children, as the kernel holds them."""
 
+import json
 import signal
 import socket
 import subprocess
@@ -46,6 +47,18 @@ def request(run, manifest):
     reply = run.value(f"call('request_capability', {{'manifest': {manifest!r}, 'reason': 'It is needed.'}})")
     assert not reply.get("isError"), reply
     return reply["structuredContent"]["id"]
+
+
+@pytest.mark.one_kernel("oldest")
+def test_a_refusals_text_has_the_request_that_lifts_it(agsh, tree, outside):
+    doc, workspace = outside[0] / "doc", tree({".env": "text"})
+    with Mcp(agsh.start("mcp", *agsh.flags(workspace, MANIFEST))) as mcp:
+        [of_a_command] = mcp.result("exec_command", argv=["cat", str(doc)])["denials"]
+        for refusal in [of_a_command, mcp.refusal("read_file", path=".env")]:
+            text = refusal["message"].split("call request_capability with ")[1]
+            asked = mcp.result("request_capability", **json.JSONDecoder().raw_decode(text)[0])
+            decide(agsh, "approve", asked["id"], user="dave")
+            assert "new run" not in refusal["message"] and mcp.result("read_file", path=refusal["target"])
 
 
 @pytest.mark.slow("newest")

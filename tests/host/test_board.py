@@ -191,7 +191,7 @@ def test_a_person_chats_and_approves_in_the_chat_pane(agsh, page, model, tree, r
     flags = agsh.flags(workspace, ENGINEER + model.line + FEW_VERBS)
     assert agsh.cli("chat", "set", *flags, "--identity", "asker").returncode == 0
     asking = calling("request_capability", manifest={"verbs": ["make_dir"]}, reason=HOSTILE)
-    model.play(asking, calling("make_dir", path="made"), Turn(HOSTILE), Turn("Again."))
+    model.play(asking, calling("make_dir", path="made"), Turn(HOSTILE, reasoning="Done."), Turn("Again."))
     log_in(page, issue(agsh, user=run_user).secret)
     press(page, "Chat")
     expect(page.locator("#chat-terms")).to_contain_text(f"asker in {workspace}")
@@ -200,6 +200,7 @@ def test_a_person_chats_and_approves_in_the_chat_pane(agsh, page, model, tree, r
     expect(page.locator("#chat blockquote")).to_have_text(AS_TEXT)
     if run_user:
         assert agsh.cli("approve", *requests(agsh)).returncode == 0
+        expect(page.locator("#chat .request")).to_contain_text("Approved by")
     page.locator("#chat .request button").last.click()
     expect(page.locator("#chat .said").last).to_have_text(AS_TEXT)
     expect(page.locator("#chat .called").last).to_contain_text('make_dir {"path": "made"}')
@@ -209,6 +210,22 @@ def test_a_person_chats_and_approves_in_the_chat_pane(agsh, page, model, tree, r
     expect(page.locator("#chat .said").last).to_have_text("Again.")
     roles = [message["role"] for message in model.orders[-1]["messages"]]
     assert roles == ["system", "user", *["assistant", "tool"] * 2, "assistant", "user"]
+    assert model.orders[-1]["messages"][-2]["reasoning_content"] == "Done."
+
+    model.play(
+        calling("request_capability", manifest={"verbs": ["make_dir"]}, reason="Again."),
+        calling("make_dir", path="no"),
+        Turn("No."),
+    )
+    page.get_by_label("Message").fill("Make another.")
+    press(page, "Send")
+    buttons = page.locator("#chat .request button")
+    expect(buttons).to_have_text(["Go on"] if run_user else ["Refuse", "Approve"])
+    assert agsh.cli("approve", *requests(agsh)).returncode == 0
+    expect(buttons).to_have_text(["Revoke", "Go on"])
+    buttons.first.click()
+    expect(page.locator("#chat .said").last).to_have_text("No.")
+    assert not (workspace / "no").exists()
 
 
 def test_the_board_shows_how_two_runs_differ(agsh, page, tree):

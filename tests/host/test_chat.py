@@ -14,7 +14,7 @@ from support.agsh import eventually, is_alive
 from support.children import decide, requests
 from support.human_door import Daemon, bearer, issue, request
 from support.mcp_http import node, node_module
-from support.model import ECHO, Turn, calling
+from support.model import ECHO, SIGNATURE, Turn, calling
 from support.session import FILES, MANIFEST, pid_in
 
 VERBS = 'verbs = ["read_file", "request_capability"]\n'
@@ -108,7 +108,7 @@ def test_the_official_client_takes_an_answer_tool_calls_and_an_error(site, chat,
         both = Turn("Looking.", [("read_file", '{"path": "a"}'), ("read_file", "{")])
         model.play(both, Turn("It says text."))
         done = turn(say="Read a.")
-        assert [message["role"] for message in done.messages] == ["user", *["assistant", "tool"] * 2, "assistant"]
+        assert [message["role"] for message in done.messages] == ["user", "assistant", "tool", "tool", "assistant"]
         assert json.loads(done.messages[2]["content"])["content"] == "text"
         assert done.messages[-1]["content"] == done.events[-1]["result"]["answer"] == "It says text."
 
@@ -116,7 +116,7 @@ def test_the_official_client_takes_an_answer_tool_calls_and_an_error(site, chat,
         failed = turn(say="And b?")
         assert (failed.events[-1]["type"], failed.events[-1]["code"]) == ("RUN_ERROR", "model_unavailable")
         history = model.orders[-1]["messages"][1:]
-        assert [message["role"] for message in history[:7]] == [message["role"] for message in done.messages] + ["user"]
+        assert [message["role"] for message in history[:6]] == [message["role"] for message in done.messages] + ["user"]
         assert len({message["tool_call_id"] for message in history if message["role"] == "tool"}) == 3
     assert site.agsh.runs() == []
 
@@ -142,6 +142,80 @@ def test_talking_is_not_approving(site, chat, model):
     assert (say(site, talker, resume=[approval]).status, say(site, resume=[approval]).status) == (403, 404)
     reply = say(site, talker, resume=[{**approval, "status": "cancelled"}])
     assert "agsh denied call of make_dir" in reply.body["answer"] and not (workspace / "made").exists()
+
+
+@pytest.mark.parametrize(
+    ("who", "elsewhere", "answer", "status"),
+    [
+        ((), "approve", {"payload": {"approved": False}}, "revoked"),
+        (("guest", "--scope", "chat"), "approve", {"payload": {"approved": False}}, "revoked"),
+        ((), "approve", {"status": "cancelled"}, "revoked"),
+        ((), "approve", {}, "approved"),
+        ((), "approve", {"payload": {"approved": True}}, "approved"),
+        ((), "refuse", {"payload": {"approved": True}}, "refused"),
+        ((), None, {"payload": {"approved": False}}, "refused"),
+    ],
+)
+def test_a_no_holds_whatever_was_decided_elsewhere(site, chat, model, who, elsewhere, answer, status):
+    workspace, token = chat(VERBS, "--identity", "asker"), site.issue(*who)
+    model.play(ASKING, calling("make_dir", path="made"), ECHO)
+    [interrupt] = say(site, token, message="Make a directory.").body["interrupts"]
+    if elsewhere:
+        decide(site.agsh, elsewhere, interrupt["id"], user=site.user)
+    assert say(site, token, resume=[{"interruptId": interrupt["id"], "status": "resolved", **answer}]).status == 200
+    assert f"now {status}" in model.orders[1]["messages"][-1]["content"]
+    assert (workspace / "made").exists() == (status == "approved")
+
+
+def test_a_standing_approval_does_not_undo_a_no(site, chat, model):
+    workspace = chat(VERBS, "--identity", "asker")
+    model.play(ASKING, ASKING, calling("make_dir", path="made"), ECHO)
+    [first] = say(site, message="Make a directory.").body["interrupts"]
+    decide(site.agsh, "approve", first["id"], "--standing", "1h", user=site.user)
+    [second] = say(site, resume=[{"interruptId": first["id"], "status": "cancelled"}]).body["interrupts"]
+    assert "denied" in say(site, resume=[{"interruptId": second["id"], "status": "cancelled"}]).body["answer"]
+    model.play(ASKING, calling("make_dir", path="later"), ECHO)
+    assert say(site, message="Make another.").status == 200
+    assert not (workspace / "made").exists() and (workspace / "later").exists()
+
+
+def test_a_later_turn_sends_each_reply_back_as_it_came(site, chat, model, tmp_path):
+    chat(VERBS, "--identity", "asker")
+    both = Turn("Asking.", [*ASKING.calls, ("read_file", '{"path": "a"}')], reasoning="First I ask.")
+    model.play(both, Turn("It says text.", reasoning="Now I know."), Turn("Welcome."))
+    with official_client(site, tmp_path) as turn:
+        [interrupt] = turn(say="Read a.").events[-1]["outcome"]["interrupts"]
+        turn(resume=[{"interruptId": interrupt["id"], "status": "cancelled"}])
+        turn(say="Thanks.")
+    _, _, called, _, read, answered, _ = model.orders[-1]["messages"]
+    assert called == model.orders[1]["messages"][2] and '"content":"text"' in read["content"]
+    assert (called["reasoning_content"], called["tool_calls"][0]["extra_content"]) == ("First I ask.", SIGNATURE)
+    assert answered == {"role": "assistant", "content": "It says text.", "reasoning_content": "Now I know."}
+
+
+def test_an_answer_in_one_piece_can_be_sent_back_and_says_what_was_left_out(site, chat, model):
+    chat()
+    full = Turn(status=400, error={"error": {"code": "context_length_exceeded"}})
+    model.play(Turn("Hi.", reasoning="A greeting."), full, Turn("Fine."))
+    value = say(site, message="Hello.").body["encrypted_value"]
+    user, said = {"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hi."}
+    reply = say(site, messages=[user, {**said, "encryptedValue": value}], message="And now?").body
+    assert model.orders[1]["messages"][2] == {**said, "reasoning_content": "A greeting."}
+    assert reply["answer"] == "Fine." and "left out 1 message" in reply["shortened"][0]
+    damaged = say(site, messages=[user, {**said, "encryptedValue": value[:-1]}], message="And now?")
+    assert damaged.status == 400 and "damaged" in damaged.body["error"]
+
+
+def test_a_bad_ending_is_an_error_and_a_reply_that_was_given_up_is_not_sent_back(site, chat, model, tmp_path):
+    chat()
+    full = Turn("Given up", finish="model_context_window_exceeded")
+    model.play(Turn("One."), full, Turn("Two."), Turn(finish="content_filter"))
+    with official_client(site, tmp_path) as turn:
+        turn(say="First.")
+        assert "agsh.shortened" in [event.get("name") for event in turn(say="Second.").events]
+        failed = turn(say="Third.").events[-1]
+    assert (failed["type"], failed["code"]) == ("RUN_ERROR", "answer_withheld")
+    assert [it["content"] for it in model.orders[-1]["messages"][1:]] == ["First.", "One.", "Second.", "Two.", "Third."]
 
 
 def test_chats_left_at_an_interrupt_make_room_and_end_with_their_token(site, chat, model):

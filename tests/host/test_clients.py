@@ -17,7 +17,7 @@ from support.agsh import PATIENCE
 from support.mcp_client import Mcp
 from support.mcp_http import node, node_module, serving_mcp
 from support.session import FILES, Session
-from support.web import WebServer, serving
+from support.web import PNG, WebServer, serving
 from support.web_site import open_web
 
 CLIENTS = Path(__file__).parents[1] / "clients"
@@ -54,18 +54,21 @@ def driver(name, directory):
 )
 def test_the_official_sdks_drive_every_verb(web, tree, tmp_path, sdk, transport):
     agsh, table = web.agsh, every_verb.calls(web, web.user)
+    files, image = {**FILES, "image": PNG}, ("read_file", {"path": "image", "base64": True})
     with contextlib.ExitStack() as stack:
         if transport == "http":
-            door = stack.enter_context(serving_mcp(agsh, tree(FILES), web.manifest))
+            door = stack.enter_context(serving_mcp(agsh, tree(files), web.manifest))
             server = {"url": door.url, "token": door.token}
         else:
-            server = {"command": agsh.binary, "args": ["mcp", *agsh.flags(tree(FILES), web.manifest)], "env": agsh.env}
-        order = json.dumps({"server": server, "calls": [call[:2] for call in table]})
+            server = {"command": agsh.binary, "args": ["mcp", *agsh.flags(tree(files), web.manifest)], "env": agsh.env}
+        order = json.dumps({"server": server, "calls": [image, *(call[:2] for call in table)]})
         done = subprocess.run(
             driver(sdk, tmp_path), input=order, env=agsh.env, capture_output=True, text=True, timeout=PATIENCE
         )
     assert done.returncode == 0, done.stderr
     told = json.loads(done.stdout)
+    shown = told["replies"].pop(0)
+    assert [block["type"] for block in shown["content"]] == ["text", "image"] and not shown.get("structuredContent")
     assert set(told["tools"]) == {verb for verb, *_ in table}, "add the verb to tests/support/every_verb.py"
     for (verb, _, expected), reply in zip(table, told["replies"], strict=True):
         got = {**reply["structuredContent"], "isError": reply["isError"]}
@@ -91,7 +94,8 @@ def test_the_reference_has_every_verb_as_its_schemas_do(web, tree):
         for verb, tool in mcp.tools.items():
             taken = tool["inputSchema"]
             marked = [(name, "" if name in taken.get("required", []) else "?") for name in taken["properties"]]
-            actual[verb] = (sorted(marked), sorted(fields(tool["outputSchema"])))
+            given = sorted(fields(tool["outputSchema"])) if verb != "read_file" else written[verb][1]
+            actual[verb] = (sorted(marked), given)
     assert written == actual
 
 

@@ -55,7 +55,28 @@ def test_silent_strangers_do_not_keep_the_client_out(door):
 
 def test_a_request_is_as_large_as_on_stdio(door):
     assert '"created":true' in call(door, "write_file", {"path": "big", "content": "\n" * 4 * MIB}).text
-    assert call(door, "write_file", {"path": "big", "content": "x" * 16 * MIB}).status == 413
+    refused = call(door, "write_file", {"path": "big", "content": "x" * 40 * MIB})
+    assert (refused.status, json.loads(refused.text)["id"]) == (413, 1) and "16 MiB" in refused.text
+
+
+def test_a_client_with_a_session_gets_each_error_under_its_id_and_goes_on(door):
+    headers = {"Authorization": f"Bearer {door.token}", "Content-Type": "application/json"}
+    headers["Accept"] = "application/json, text/event-stream"
+
+    def post(method, params, number):
+        body = f'{{"jsonrpc": "2.0", "method": "{method}", "params": {params}, "id": {number}}}'
+        with contextlib.closing(http.client.HTTPConnection(urlsplit(door.url).netloc)) as connection:
+            connection.request("POST", "/mcp", body, headers)
+            response = connection.getresponse()
+            assert response.status == 200
+            return response.headers, response.read().decode()
+
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
+    headers["Mcp-Session-Id"] = post("initialize", json.dumps(hello), 1)[0]["Mcp-Session-Id"]
+    for number, value in enumerate([json.dumps("x" * 16 * MIB), "[" * 999 + "]" * 999, r'"\ud800"'], 2):
+        reply = json.loads(post("tools/call", f'{{"name": "report", "arguments": {{"text": {value}}}}}', number)[1])
+        assert reply["id"] == number and "error" in reply
+    assert door.run_id in post("tools/call", '{"name": "get_session"}', 9)[1]
 
 
 def test_hanging_up_cancels_a_call_and_the_session_goes_on(door):

@@ -3,6 +3,8 @@
 Each test has an installation of its own, and so its own allowance of requests.
 """
 
+import json
+
 import pytest
 
 from support.agsh import eventually, populate
@@ -45,6 +47,36 @@ def test_denied_requested_approved_allowed_expired_denied(agsh, mcp):
     assert mcp.refusal("list_dir")["operation"] == "call"
     eventually(lambda: mcp.result("get_session") and mcp.list_changes == 2, "the client has heard of both changes")
     assert history(agsh, asked["id"]) == ["pending", "approved", "expired"] and requests(agsh) == {}
+
+
+def asked_for_in(refusal):
+    """The request that a model could make from the refusal's text alone."""
+    _, is_offered, rest = refusal["message"].partition("call request_capability with ")
+    return json.JSONDecoder().raw_decode(rest)[0] if is_offered else None
+
+
+def test_a_refusals_text_has_the_request_wherever_an_approval_would_help(agsh, mcp):
+    with serving(WebServer(None)) as server:
+        for verb, arguments in [("list_dir", {}), ("http_get", {"url": f"{server.url}/a"})]:
+            refusal = mcp.refusal(verb, **arguments)
+            assert "new run" not in refusal["message"] and refusal["suggestion"] in refusal["message"]
+            decide(agsh, "approve", mcp.result("request_capability", **asked_for_in(refusal))["id"])
+            mcp.result(verb, **arguments)
+
+
+def test_a_refusals_text_has_no_request_that_would_be_turned_down(agsh, tree):
+    url = "http://127.0.0.1:1/"
+    with Session(agsh, tree(), MANIFEST.replace('"request_capability", ', "")) as unable:
+        refusal = unable.refusal("http_get", url=url)
+        assert asked_for_in(refusal) is None and "start a new run" in refusal["message"]
+    assert agsh.cli("identity", "add", "member", "--autonomy", 2, *agsh.run_flags[2:]).returncode == 0
+    manifest = MANIFEST.replace('"get_session"', '"read_file", "pipeline"')
+    with Session(agsh, tree(), manifest, "--identity", "member") as mcp:
+        for refusal in [mcp.refusal("read_file", path=str(tree({"a": ""}) / "a")), mcp.refusal("spawn_agent")]:
+            assert asked_for_in(refusal) is None and mcp.error("request_capability", **refusal["request"]["args"])
+        for step in [{"tool": "list_dir"}, {"tool": "http_get", "args": {"url": url}}]:
+            refusal = mcp.refusal("pipeline", pipeline=[step])
+            assert asked_for_in(refusal) == refusal["request"]["args"] and refusal["step"] == 1
 
 
 def test_an_http_rule_is_granted_and_revoked_across_restarts(agsh, mcp):

@@ -18,7 +18,9 @@ READING = ("read_", "list_", "get_", "find_", "search_", "file_info", "wait_", "
 def test_the_verbs_have_schemas_and_honest_annotations(mcp):
     assert {"read_file", "exec_command", "pipeline"} < mcp.tools.keys()
     for name, tool in mcp.tools.items():
-        for schema in (tool["inputSchema"], tool["outputSchema"]):
+        # A schema would promise a structured part, which an image must come without.
+        assert ("outputSchema" in tool) == (name != "read_file")
+        for schema in (tool["inputSchema"], tool.get("outputSchema", {})):
             jsonschema.Draft202012Validator.check_schema(schema)
         assert tool["annotations"]["readOnlyHint"] == name.startswith(READING), name
         assert "unknown field `extra`" in mcp.error(name, extra=1)

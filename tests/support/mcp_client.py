@@ -7,12 +7,12 @@ from support.agsh import PATIENCE
 
 
 class Mcp:
-    def __init__(self, process):
+    def __init__(self, process, name="tests"):
         """`process` is a started `agsh mcp`, with pipes."""
         self.process = process
         self.list_changes = 0
         self._ids = itertools.count(1)
-        client = {"name": "tests", "version": "1"}
+        client = {"name": name, "version": "1"}
         self.request("initialize", {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client})
         self.send({"method": "notifications/initialized"})
 

@@ -20,8 +20,17 @@ class Turn:
     status: int = 200
     headers: dict = field(default_factory=dict)
     # After the first chunk of a stream: "die", "hang", "wait" for the server's `go_on`, or go on "for ever".
-    # After the last: "close late" or "stay open".
+    # After the last: "close late" or "stay open". With "not streamed", it comes whole even if a stream was asked for.
     then: str = ""
+    # The finish reason, where it is not the usual one. None sends none.
+    finish: str | None = ""
+    # The body of an error.
+    error: object = None
+    # The model's `reasoning_content`. With it, its first call has a `SIGNATURE`.
+    reasoning: str | None = None
+
+
+SIGNATURE = {"google": {"thought_signature": "c2lnbmVk"}}
 
 
 def calling(name, /, **arguments):
@@ -45,19 +54,23 @@ class Scripted(Site):
         script = self.server.script
         turn = script(order) if callable(script) else script.pop(0) if len(script) > 1 else script[0]
         if turn.status != 200:
-            error = {"error": {"message": f"scripted {turn.status} for {self.echo.decode()}"}}
+            error = turn.error or {"error": {"message": f"scripted {turn.status} for {self.echo.decode()}"}}
             return self.reply(json.dumps(error).encode(), turn.headers, turn.status)
         text = turn.text(order) if callable(turn.text) else turn.text
         calls = [
             {"index": index, "id": f"id{index}", "type": "function", "function": {"name": name, "arguments": arguments}}
             for index, (name, arguments) in enumerate(turn.calls)
         ]
+        thought = {} if turn.reasoning is None else {"reasoning_content": turn.reasoning}
+        if thought and calls:
+            calls[0]["extra_content"] = SIGNATURE
         usage = turn.usage and dict(zip(["prompt_tokens", "completion_tokens"], turn.usage, strict=True))
         usage = usage and {**usage, "total_tokens": sum(turn.usage)}
         frame = {"id": "c", "created": 0, "model": order["model"]}
-        end = {"index": 0, "finish_reason": "tool_calls" if calls else "stop"}
-        if not order.get("stream"):
-            choice = {**end, "message": {"role": "assistant", "content": text, "tool_calls": calls or None}}
+        usual = "tool_calls" if calls else "stop"
+        end = {"index": 0, "finish_reason": usual if turn.finish == "" else turn.finish}
+        if not order.get("stream") or turn.then == "not streamed":
+            choice = {**end, "message": {"role": "assistant", "content": text, "tool_calls": calls or None, **thought}}
             whole = {**frame, "object": "chat.completion", "choices": [choice], "usage": usage}
             return self.reply(json.dumps(whole).encode(), {"Content-Type": "application/json"})
 
@@ -67,6 +80,9 @@ class Scripted(Site):
             return f"data: {json.dumps(data)}\n\n".encode()
 
         def chunks():
+            if thought:
+                yield chunk({"reasoning_content": turn.reasoning[:4], "content": None})
+                yield chunk({"reasoning_content": turn.reasoning[4:], "content": None})
             yield chunk({"role": "assistant", "content": text[:4]})
             if turn.then == "die":
                 raise OSError("the script says so")

@@ -18,14 +18,14 @@ MIB = 1 << 20
 
 
 class Session(Mcp):
-    def __init__(self, agsh, workspace, manifest=MANIFEST, *flags, **options):
-        super().__init__(agsh.start("mcp", *agsh.flags(workspace, manifest), *flags, **options))
+    def __init__(self, agsh, workspace, manifest=MANIFEST, *flags, client="tests", **options):
+        super().__init__(agsh.start("mcp", *agsh.flags(workspace, manifest), *flags, **options), client)
         self.workspace = workspace
         self.tools = {tool["name"]: tool for tool in self.request("tools/list", {})["tools"]}
 
     def call(self, verb, /, **arguments):
         reply = super().call(verb, **arguments)
-        if verb in self.tools:
+        if "outputSchema" in self.tools.get(verb, {}):
             jsonschema.Draft202012Validator(self.tools[verb]["outputSchema"]).validate(reply["structuredContent"])
         return reply
 

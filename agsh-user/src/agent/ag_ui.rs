@@ -5,10 +5,15 @@ use serde_json::{Value, json};
 
 use super::Step;
 use super::chat::{Happening, Turn};
-use super::model::ToolCall;
+use super::reply::{Extra, MAX_CALLS, ToolCall, assistant_message};
 use crate::proto::{self, CapabilityRequest};
 
 const MAX_MESSAGES: usize = 4096;
+/// Begins each `encryptedValue` of agsh's, and names its format. AG-UI's clients keep that field and send it back
+/// unread, which is what a server's [`Extra`] needs.
+const FORMAT: &str = "agsh-1:";
+/// The `encryptedValue` of a reply that was given up, and that the model is not shown again.
+const ABANDONED: &str = "agsh-abandoned";
 
 /// A `RunAgentInput`, or just a `message`. What the loop has no use for, such as `tools` and `state`, is passed over.
 #[derive(Default, Deserialize)]
@@ -28,6 +33,7 @@ struct Message {
     content: Option<Box<serde_json::value::RawValue>>,
     tool_calls: Option<Vec<Called>>,
     tool_call_id: Option<String>,
+    encrypted_value: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -43,9 +49,11 @@ enum Role {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Called {
     id: String,
     function: Function,
+    encrypted_value: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -81,6 +89,20 @@ struct Decision {
     seconds: u64,
 }
 
+pub fn encode(extra: &Extra) -> Option<String> {
+    (!extra.is_empty()).then(|| format!("{FORMAT}{}", Value::from(extra.clone())))
+}
+
+/// A value that another server of AG-UI made is passed over.
+fn decode(value: Option<&str>) -> Result<Extra, String> {
+    let Some(json) = value.and_then(|value| value.strip_prefix(FORMAT)) else { return Ok(Extra::new()) };
+    serde_json::from_str(json).map_err(|_| "an `encryptedValue` is damaged; send it back as it came".into())
+}
+
+fn keep(subtype: &str, id: &str, value: &str) -> Value {
+    json!({ "type": "REASONING_ENCRYPTED_VALUE", "subtype": subtype, "entityId": id, "encryptedValue": value })
+}
+
 impl Message {
     fn text(&self) -> Result<String, String> {
         let Some(raw) = &self.content else { return Ok(String::new()) };
@@ -96,13 +118,16 @@ impl Input {
     pub fn projection(&self, unique: String) -> Projection {
         let [thread_id, run_id] =
             [&self.thread_id, &self.run_id].map(|id| id.clone().unwrap_or_else(|| unique.clone()));
-        Projection { thread_id, run_id, unique, count: 0, open: None, run: Value::Null }
+        Projection { thread_id, run_id, unique, count: 0, reply: None, is_open: false, run: Value::Null }
     }
 
     pub fn into_turn(self) -> Result<Turn, String> {
         let mut resumed = self.resume.unwrap_or_default();
         if let Some(Resume { interrupt_id, status, payload }) = resumed.pop() {
-            let Decision { approved, seconds } = payload.filter(|_| status == Status::Resolved).unwrap_or_default();
+            let Decision { approved, seconds } = match status {
+                Status::Resolved => payload.unwrap_or_default(),
+                Status::Cancelled => Decision { approved: Some(false), seconds: 0 },
+            };
             let turn = Turn::Resume { request_id: interrupt_id, approved, seconds };
             return resumed
                 .is_empty()
@@ -121,6 +146,7 @@ impl Input {
                     messages.push(json!({ "role": "system", "content": message.text()? }));
                 }
                 Role::User => messages.push(json!({ "role": "user", "content": message.text()? })),
+                Role::Assistant if message.encrypted_value.as_deref() == Some(ABANDONED) => {}
                 Role::Assistant => messages.extend(with_results(message, &self.messages[place..])?),
             }
         }
@@ -136,17 +162,15 @@ impl Input {
 
 /// Servers refuse a call that has no result behind it, as one has whose turn was cut short.
 fn with_results(message: &Message, later: &[Message]) -> Result<Vec<Value>, String> {
-    let mut messages = vec![json!({ "role": "assistant", "content": message.text()? })];
+    let mut messages = Vec::<Value>::new();
     let calls = message.tool_calls.as_deref().unwrap_or_default();
-    if calls.len() > super::model::MAX_CALLS {
-        return Err(format!("a message may have {} calls", super::model::MAX_CALLS));
+    if calls.len() > MAX_CALLS {
+        return Err(format!("a message may have {MAX_CALLS} calls"));
     }
     let mut made = Vec::new();
-    for Called { id, function } in calls {
-        made.push(
-            ToolCall { id: id.clone(), name: function.name.clone(), arguments: function.arguments.clone() }
-                .for_history(),
-        );
+    for Called { id, function: Function { name, arguments }, encrypted_value } in calls {
+        let extra = decode(encrypted_value.as_deref())?;
+        made.push(ToolCall { id: id.clone(), name: name.clone(), arguments: arguments.clone(), extra });
         let mut results = later.iter().skip(1).take_while(|it| it.role != Role::User && it.role != Role::Assistant);
         let result = results
             .find(|it| it.tool_call_id.as_ref() == Some(id))
@@ -154,9 +178,7 @@ fn with_results(message: &Message, later: &[Message]) -> Result<Vec<Value>, Stri
         let content = result.map_or_else(|| Ok("The call has no result.".into()), Message::text)?;
         messages.push(json!({ "role": "tool", "tool_call_id": id, "content": content }));
     }
-    if !made.is_empty() {
-        messages[0]["tool_calls"] = made.into();
-    }
+    messages.insert(0, assistant_message(&message.text()?, &made, &decode(message.encrypted_value.as_deref())?));
     Ok(messages)
 }
 
@@ -180,8 +202,10 @@ pub struct Projection {
     /// Message ids are this and a count.
     unique: String,
     count: u64,
-    /// The message whose text is coming.
-    open: Option<String>,
+    /// The message of the reply that is coming, which has its text and all its calls.
+    reply: Option<String>,
+    /// Its text is coming.
+    is_open: bool,
     /// The id of agsh's own run.
     run: Value,
 }
@@ -196,6 +220,11 @@ impl Projection {
         format!("{}-{}", self.unique, self.count)
     }
 
+    fn reply_id(&mut self) -> String {
+        let id = self.reply.take().unwrap_or_else(|| self.new_id());
+        self.reply.insert(id).clone()
+    }
+
     fn finished(&self, mut result: Value, outcome: &Value) -> Value {
         result["run_id"] = self.run.clone();
         json!({ "type": "RUN_FINISHED", "threadId": self.thread_id, "runId": self.run_id, "result": result, "outcome": outcome })
@@ -203,27 +232,37 @@ impl Projection {
 
     pub fn events(&mut self, happening: Happening) -> Vec<Value> {
         let is_text = matches!(happening, Happening::Step(Step::Text { .. }));
-        let ended = self.open.take_if(|_| !is_text);
-        let mut events =
-            Vec::from_iter(ended.as_ref().map(|id| json!({ "type": "TEXT_MESSAGE_END", "messageId": id })));
+        let mut events = Vec::new();
+        match (std::mem::replace(&mut self.is_open, is_text), is_text) {
+            (false, true) => {
+                events.push(json!({ "type": "TEXT_MESSAGE_START", "messageId": self.reply_id(), "role": "assistant" }));
+            }
+            (true, false) => events.push(json!({ "type": "TEXT_MESSAGE_END", "messageId": self.reply })),
+            _ => {}
+        }
         match happening {
             Happening::Started(run) => {
                 self.run = run.to_string().into();
                 events.push(json!({ "type": "CUSTOM", "name": "agsh.run", "value": { "run_id": self.run } }));
             }
             Happening::Step(Step::Text { delta }) => {
-                if self.open.is_none() {
-                    self.open = Some(self.new_id());
-                    events.push(json!({ "type": "TEXT_MESSAGE_START", "messageId": self.open, "role": "assistant" }));
-                }
-                events.push(json!({ "type": "TEXT_MESSAGE_CONTENT", "messageId": self.open, "delta": delta }));
+                events.push(json!({ "type": "TEXT_MESSAGE_CONTENT", "messageId": self.reply, "delta": delta }));
             }
-            Happening::Step(Step::Call { call_id, name, arguments }) => {
-                let parent = ended.unwrap_or_else(|| self.new_id());
-                events.push(json!({ "type": "TOOL_CALL_START", "toolCallId": call_id, "toolCallName": name, "parentMessageId": parent }));
+            Happening::Step(Step::Proposed { call: ToolCall { id, name, arguments, extra } }) => {
+                events.push(json!({ "type": "TOOL_CALL_START", "toolCallId": id, "toolCallName": name, "parentMessageId": self.reply_id() }));
                 let arguments = if arguments.is_empty() { "{}".into() } else { arguments };
-                events.push(json!({ "type": "TOOL_CALL_ARGS", "toolCallId": call_id, "delta": arguments }));
-                events.push(json!({ "type": "TOOL_CALL_END", "toolCallId": call_id }));
+                events.push(json!({ "type": "TOOL_CALL_ARGS", "toolCallId": id, "delta": arguments }));
+                events.push(json!({ "type": "TOOL_CALL_END", "toolCallId": id }));
+                events.extend(encode(&extra).map(|value| keep("tool-call", &id, &value)));
+            }
+            Happening::Step(Step::Replied { extra }) => {
+                if let (Some(id), Some(value)) = (self.reply.take(), encode(&extra)) {
+                    events.push(keep("message", &id, &value));
+                }
+            }
+            Happening::Step(Step::Shortened { message }) => {
+                events.extend(self.reply.take().map(|id| keep("message", &id, ABANDONED)));
+                events.push(json!({ "type": "CUSTOM", "name": "agsh.shortened", "value": { "message": message } }));
             }
             Happening::Step(Step::Result { call_id, content, is_error }) => events.push(json!({
                 "type": "TOOL_CALL_RESULT", "messageId": self.new_id(), "toolCallId": call_id, "role": "tool",
@@ -235,7 +274,7 @@ impl Projection {
             Happening::Step(Step::Failed { code, message }) => {
                 events.push(json!({ "type": "RUN_ERROR", "code": code, "message": message }));
             }
-            Happening::Step(Step::Asked { .. }) => {}
+            Happening::Step(Step::Call { .. } | Step::Asked { .. }) => {}
             Happening::Interrupt { request, call_id, expires_unix_nano } => {
                 let outcome =
                     json!({ "type": "interrupt", "interrupts": [interrupt(&request, &call_id, expires_unix_nano)] });

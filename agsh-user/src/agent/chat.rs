@@ -14,7 +14,7 @@ use crate::broker::events::Feed;
 use crate::enforcer::deputy::Report;
 use crate::enforcer::messages::RunId;
 use crate::error::lock;
-use crate::proto::{self, ApproveRequest, CapabilityRequest, RefuseRequest};
+use crate::proto::{self, ApproveRequest, CapabilityRequest};
 use crate::text;
 
 /// How long a run waits for the person to come back to an interrupt.
@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_mins(15);
 pub enum Turn {
     /// The conversation so far, in OpenAI's form.
     New(Vec<Value>),
-    /// With no `approved`, the person decides nothing and the run goes on.
+    /// With no `approved`, the person decides nothing and the run goes on. `false` also ends a grant made elsewhere.
     Resume { request_id: String, approved: Option<bool>, seconds: u64 },
 }
 
@@ -98,15 +98,12 @@ impl Chats {
         let gone = || ControlError::NotFound(format!("no chat of yours waits at {}; send a new message", quoted(&id)));
         let run = lock(&self.0).get(&key).and_then(|session| session.run).ok_or_else(gone)?;
         let request = control.request_of(run, &id).ok_or_else(gone)?;
-        let CapabilityRequest { status, note, .. } = match approved.filter(|_| request.status == PENDING) {
-            Some(true) => {
+        let CapabilityRequest { status, note, .. } = match approved {
+            Some(true) if request.status == PENDING => {
                 control.approve(person, ApproveRequest { id: id.clone(), seconds, ..ApproveRequest::default() }).await?
             }
-            // Whoever may not refuse can still go on without.
-            Some(false) => {
-                control.refuse(person, RefuseRequest { id: id.clone(), note: String::new() }).await.unwrap_or(request)
-            }
-            None => request,
+            Some(false) => control.decline(person, run, &id).await?,
+            _ => request,
         };
         let mut session = lock(&self.0).take(&key).ok_or_else(gone)?;
         let word = if status == PENDING {

@@ -4,7 +4,10 @@
 
 pub mod ag_ui;
 pub mod chat;
+mod conversation;
+mod ending;
 mod model;
+mod reply;
 mod tools;
 mod waiting;
 
@@ -13,13 +16,18 @@ use std::collections::HashSet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use self::model::{Model, Reply, ToolCall};
+use self::conversation::Conversation;
+use self::ending::{CONTEXT_FULL, Ending};
+use self::model::Model;
+use self::reply::{Extra, Reply, ToolCall, assistant_message};
 use self::tools::{Outcome, Tools};
 use crate::broker::control::PENDING;
 use crate::egress::BUDGET_SPENT;
 
 /// Ends a loop that has no budget.
 pub const MAX_TURNS: u32 = 200;
+/// For one request. Each leaves out a third, so these bring the largest that the gateway takes down to nothing.
+const MAX_SHORTENINGS: u32 = 32;
 pub const NO_MODEL: &str = "the manifest names no model; add [model] with a url and a name";
 const INSTRUCTIONS: &str = "You work on a Linux machine through the tools that you are given. Use them to learn \
     what you need, and do not guess. When the task is done, or cannot be done, answer in plain words and call no tool.";
@@ -30,6 +38,18 @@ const INSTRUCTIONS: &str = "You work on a Linux machine through the tools that y
 pub enum Step {
     Text {
         delta: String,
+    },
+    /// One of a reply's calls. All of them come before the first is made, for a chat's client to keep.
+    Proposed {
+        call: ToolCall,
+    },
+    /// The end of a reply, with what a chat's client must send back besides its text and calls.
+    Replied {
+        extra: Extra,
+    },
+    /// The model is asked again with less. Any text of the reply that had begun does not count.
+    Shortened {
+        message: String,
     },
     Call {
         call_id: String,
@@ -84,47 +104,90 @@ pub async fn work(messages: Vec<Value>, max_turns: u32, audience: &mut impl Audi
     is_answered
 }
 
-async fn turns(mut messages: Vec<Value>, max_turns: u32, audience: &mut impl Audience) -> Result<Step, Stop> {
+async fn turns(messages: Vec<Value>, max_turns: u32, audience: &mut impl Audience) -> Result<Step, Stop> {
     let (model, tools) = (Model::from_env()?, Tools::join().await?);
     let workspace = std::env::var("AGSH_WORKSPACE").unwrap_or_default();
     let system = format!("{INSTRUCTIONS} The workspace is {workspace}. {}", tools.instructions());
-    messages.insert(0, json!({ "role": "system", "content": system }));
     let mut ids: HashSet<String> = messages.iter().filter_map(|it| Some(it["tool_call_id"].as_str()?.into())).collect();
-    let mut tokens = 0_u64;
+    let (mut conversation, mut tokens) = (Conversation::default(), 0);
+    for message in [json!({ "role": "system", "content": system })].into_iter().chain(messages) {
+        conversation.push(message);
+    }
     for _ in 0..max_turns {
-        // A grant can change the list.
-        let offered = tools.list().await?;
-        let Reply { text, mut calls, used, was_cut } =
-            model.ask(&messages, &offered, |delta| audience.show(Step::Text { delta })).await?;
-        tokens = tokens.saturating_add(used);
-        if calls.is_empty() && was_cut {
-            return Err(Stop::new("answer_cut", "the model ran out of room before it had answered"));
-        }
-        if calls.is_empty() {
-            return Ok(Step::Answer { text, tokens });
-        }
+        let Reply { text, mut calls, extra, ending, .. } =
+            next_reply(&model, &tools, &mut conversation, &mut tokens, audience).await?;
         for call in &mut calls {
             // Some servers give no ids, and some the same ones each time.
             let mut spare = (ids.len()..).map(|number| format!("call_{number}"));
             while call.id.is_empty() || !ids.insert(call.id.clone()) {
                 call.id = spare.next().unwrap_or_default();
             }
+            audience.show(Step::Proposed { call: call.clone() });
         }
-        let made: Vec<_> = calls.iter().map(ToolCall::for_history).collect();
-        messages.push(json!({ "role": "assistant", "content": text, "tool_calls": made }));
+        conversation.push(assistant_message(&text, &calls, &extra));
+        audience.show(Step::Replied { extra });
+        if calls.is_empty() {
+            return Ok(Step::Answer { text, tokens });
+        }
         for call in calls {
-            let content = make(&call, &tools, audience).await?;
-            messages.push(json!({ "role": "tool", "tool_call_id": call.id, "content": content }));
+            let content = make(&call, &ending, &tools, audience).await?;
+            conversation.push(json!({ "role": "tool", "tool_call_id": call.id, "content": content }));
         }
     }
     Err(Stop::new("too_many_turns", format!("the model has not answered in {max_turns} turns")))
 }
 
-/// Returns what the model is told.
-async fn make(call: &ToolCall, tools: &Tools, audience: &mut impl Audience) -> Result<String, Stop> {
-    let ToolCall { id, name, arguments } = call;
+/// Asks the model, with less of the conversation each time that it does not fit. What that costs is added to `tokens`.
+async fn next_reply(
+    model: &Model,
+    tools: &Tools,
+    conversation: &mut Conversation,
+    tokens: &mut u64,
+    audience: &mut impl Audience,
+) -> Result<Reply, Stop> {
+    // A grant can change the list.
+    let offered = tools.list().await?;
+    let mut shortenings = 0;
+    loop {
+        let messages = conversation.messages();
+        let asked = tokio::select! {
+            asked = model.ask(&messages, &offered, |delta| audience.show(Step::Text { delta })) => asked,
+            stop = tools.silence() => Err(stop),
+        };
+        let (stop, extra) = match asked {
+            Ok(reply) => {
+                *tokens = tokens.saturating_add(reply.usage.total);
+                let Err(stop) = reply.check() else { return Ok(reply) };
+                (stop, reply.extra)
+            }
+            Err(stop) => (stop, Extra::new()),
+        };
+        if stop.code != CONTEXT_FULL {
+            // A chat's client keeps what text there was, and the person may ask for the rest.
+            audience.show(Step::Replied { extra });
+            return Err(stop);
+        }
+        shortenings += 1;
+        let Some(message) = conversation.shorten().filter(|_| shortenings <= MAX_SHORTENINGS) else {
+            let advice = "give a shorter task or fewer verbs, or use a model with a larger context";
+            let message = format!(
+                "the task does not fit the model's context, and nothing more can be left out; {advice} ({})",
+                stop.message
+            );
+            return Err(Stop { message, ..stop });
+        };
+        audience.show(Step::Shortened { message });
+    }
+}
+
+/// Returns what the model is told. `ending` is that of the reply that has the call.
+async fn make(call: &ToolCall, ending: &Ending, tools: &Tools, audience: &mut impl Audience) -> Result<String, Stop> {
+    const CUT: &str =
+        "Nothing was called, because your reply was cut off at the limit on its length. Call again, with less.";
+    let ToolCall { id, name, arguments, .. } = call;
     audience.show(Step::Call { call_id: id.clone(), name: name.clone(), arguments: arguments.clone() });
-    let Outcome { content, is_error, fields } = match call.parse() {
+    let parsed = if *ending == Ending::Length { Err(CUT.into()) } else { call.parse() };
+    let Outcome { content, is_error, fields } = match parsed {
         Ok(arguments) => tools.call(name, arguments).await?,
         Err(content) => Outcome { content, is_error: true, fields: Value::Null },
     };

@@ -9,6 +9,7 @@ use serde_json::{Map, Value, json};
 use tokio::process::{Child, Command};
 
 use super::Stop;
+use crate::broker::agent::{HEARTBEAT, SILENT};
 
 pub struct Tools {
     client: RunningService<RoleClient, ()>,
@@ -40,9 +41,28 @@ impl Tools {
 
     /// In OpenAI's form.
     pub async fn list(&self) -> Result<Vec<Value>, Stop> {
-        let tools = self.client.list_all_tools().await.map_err(lost)?;
+        let tools = self.client.list_all_tools().await.map_err(|error| match error {
+            ServiceError::McpError(error) => lost(error.message),
+            error => lost(error),
+        })?;
         let function = |tool: rmcp::model::Tool| json!({ "name": tool.name, "description": tool.description, "parameters": tool.input_schema });
         Ok(tools.into_iter().map(|tool| json!({ "type": "function", "function": function(tool) })).collect())
+    }
+
+    /// Finishes once the broker has fallen silent. A model may rightly say nothing for minutes, so the wait for one
+    /// does not show that.
+    pub async fn silence(&self) -> Stop {
+        loop {
+            tokio::time::sleep(HEARTBEAT).await;
+            if let Err(ServiceError::McpError(error)) = self.client.list_all_tools().await
+                && error.message.starts_with(SILENT)
+            {
+                return Stop::new(
+                    super::ending::UNAVAILABLE,
+                    format!("cannot hear from the model gateway: {}", error.message),
+                );
+            }
+        }
     }
 
     pub async fn call(&self, name: &str, arguments: Map<String, Value>) -> Result<Outcome, Stop> {
@@ -52,11 +72,11 @@ impl Tools {
                     .content
                     .iter()
                     .map(|block| block.as_text().map_or("[media that the loop does not pass on]", |it| &it.text));
-                Ok(Outcome {
-                    content: texts.collect::<Vec<_>>().join("\n"),
-                    is_error: result.is_error == Some(true),
-                    fields: result.structured_content.unwrap_or_default(),
-                })
+                let (content, is_error) = (texts.collect::<Vec<_>>().join("\n"), result.is_error == Some(true));
+                if is_error && content.starts_with(SILENT) {
+                    return Err(lost(content));
+                }
+                Ok(Outcome { content, is_error, fields: result.structured_content.unwrap_or_default() })
             }
             Err(ServiceError::McpError(error)) => {
                 Ok(Outcome { content: error.message.into(), is_error: true, fields: Value::Null })

@@ -10,7 +10,7 @@ use serde_json::Value;
 use tokio::io::AsyncReadExt as _;
 use tokio::net::unix::WriteHalf;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::watch;
+use tokio::sync::{SemaphorePermit, watch};
 use tokio::time::Instant;
 
 use super::Broker;
@@ -19,13 +19,23 @@ use super::control::Control;
 use super::run::Run;
 use crate::os::peer::Peer;
 use crate::verbs::{self, Answer, Failure, Progress};
-pub use crate::verbs::{Media, Object, VerbSpec};
+pub use crate::verbs::{Media, Object, ResultLimit, VerbSpec};
 use crate::{proto, wire};
 
 /// A client hears of a call's progress no more often than the first of these, and no less than the second,
-/// since some give up on a call that is silent.
+/// since some give up on a call that is silent. The second also shows `agsh mcp` that the broker is alive.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
-const HEARTBEAT: Duration = Duration::from_secs(2);
+pub const HEARTBEAT: Duration = Duration::from_secs(2);
+/// Of one run. Further calls wait, in the order in which they came.
+pub const MAX_CALLS_AT_ONCE: usize = 64;
+/// The progress of a call that does.
+pub const QUEUED: &str = "Waiting for one of the run's other calls to end.";
+/// The greeting for a run that has all the connections that it may. The caller tries again.
+pub const BUSY: &str = "the run has too many connections to the agent door";
+/// How the error begins that a client gets when the broker has stopped showing that it is alive.
+pub const SILENT: &str = "agsh's services have been silent";
+/// A longer request can only be a call. It is not read until it has a slot, and room in the broker's memory.
+pub const SMALL_REQUEST_BYTES: usize = 16 << 10;
 /// In the arguments of one call, with keys, lists and objects.
 const MAX_ARGUMENT_VALUES: usize = 1 << 16;
 /// With what a call has around its arguments.
@@ -43,8 +53,15 @@ pub enum Request {
     Watch { known: Option<Vec<String>> },
     /// Answered with nothing if this is a token of the run's agent identity, and otherwise with why not.
     Vouch { token: String },
-    /// Answered with a [`Reply::Done`], and before that with [`Reply::Progress`] if `progress` is set.
-    Call { verb: String, arguments: Object, progress: bool },
+    /// Answered with a [`Reply::Done`], and before that with a [`Reply::Progress`] at each [`HEARTBEAT`]. With
+    /// `progress`, the verb's own news comes that way too.
+    Call {
+        verb: String,
+        arguments: Object,
+        progress: bool,
+        #[serde(default)]
+        result_limit: ResultLimit,
+    },
 }
 
 /// Says in words what the broker would hang up on.
@@ -79,11 +96,11 @@ impl Outcome {
         Self { is_error: true, text: structured["message"].as_str().map(Into::into), structured, media: None }
     }
 
-    fn of(run: &Run, result: Result<(u64, Answer), Failure>) -> Self {
+    fn of(run: &Run, result: Result<(u64, Answer), Failure>, limit: ResultLimit) -> Self {
         match result {
             Ok((id, mut answer)) => {
                 let media = answer.media.take();
-                let structured = Value::Object(verbs::enrich(&run.context, id, answer));
+                let structured = Value::Object(verbs::enrich(&run.context, id, answer, limit));
                 Self { is_error: false, text: None, structured, media }
             }
             Err(failure) => Self::failed(&failure),
@@ -119,18 +136,13 @@ async fn converse(mut connection: UnixStream, broker: Arc<Broker>) -> std::io::R
     let greeting: Greeting = admitted.as_ref().map(drop).map_err(Clone::clone);
     wire::send_async(&mut connection, &greeting).await?;
     let Ok((_permit, run, caller)) = admitted else { return Ok(()) };
-    let caller = Caller::new(Arc::clone(&run), caller);
+    let mut caller = Caller::new(Arc::clone(&run), caller);
     let mut ended = run.ended.subscribe();
     loop {
-        let next = async {
-            let len = wire::receive_len(&mut connection).await?;
-            let room = run.room_for(len).await;
-            std::io::Result::Ok((room, wire::receive_body(&mut connection, len, MAX_REQUEST_VALUES).await?))
-        };
-        let (_room, request) = tokio::select! {
+        let (request, _held) = tokio::select! {
             biased;
             _ = ended.wait_for(|&ended| ended) => return Ok(()),
-            next = next => next?,
+            next = next_request(&mut connection, &run) => next?,
         };
         match request {
             Request::List => {
@@ -151,16 +163,56 @@ async fn converse(mut connection: UnixStream, broker: Arc<Broker>) -> std::io::R
                 let verdict = Control(Arc::clone(&broker)).vouch(run.record(), &token).await;
                 wire::send_async(&mut connection, &verdict.map_err(|why| why.to_string())).await?;
             }
-            Request::Call { verb, arguments, progress } => {
+            Request::Call { verb, arguments, progress, result_limit } => {
+                caller.result_limit = result_limit;
                 let (mut from_client, mut to_client) = connection.split();
                 let (tell, news) = watch::channel(String::new());
                 let hung_up = async { drop(from_client.read_u8().await) };
-                let call = caller.call(&verb, &arguments, Progress(progress.then_some(tell)), hung_up);
+                let call = async {
+                    let tell = tell;
+                    caller.call(&verb, &arguments, Progress(progress.then(|| tell.clone())), hung_up).await
+                };
                 // The news ends when the call has let go of its sender, so no message is left half written.
                 let (result, ()) = tokio::join!(call, pass_on(news, &mut to_client));
-                wire::send_async(&mut connection, &Reply::Done(Outcome::of(&run, result))).await?;
+                wire::send_async(&mut connection, &Reply::Done(Outcome::of(&run, result, result_limit))).await?;
             }
         }
+    }
+}
+
+/// A call comes with its slot and, if it is large, with its share of the broker's memory.
+async fn next_request<'a>(
+    connection: &mut UnixStream,
+    run: &'a Run,
+) -> std::io::Result<(Request, [Option<SemaphorePermit<'a>>; 2])> {
+    let len = wire::receive_len(connection).await?;
+    let (mut slot, mut room) = (None, None);
+    if len as usize > SMALL_REQUEST_BYTES {
+        let both = async { (run.slots.acquire().await.ok(), run.room_for(len).await) };
+        (slot, room) = queue(both, &mut connection.split().1).await?;
+    }
+    let request = wire::receive_body(connection, len, MAX_REQUEST_VALUES).await?;
+    if matches!(request, Request::Call { .. }) {
+        let (mut from_client, mut to_client) = connection.split();
+        let turn = async { if slot.is_some() { slot } else { run.slots.acquire().await.ok() } };
+        slot = tokio::select! {
+            // A call that its client has given up by now is never made.
+            biased;
+            _ = from_client.read_u8() => return Err(std::io::ErrorKind::ConnectionAborted.into()),
+            slot = queue(turn, &mut to_client) => slot?,
+        };
+    }
+    Ok((request, [slot, room]))
+}
+
+/// Waits for `turn`, and tells the client so at each [`HEARTBEAT`].
+async fn queue<T>(turn: impl Future<Output = T>, client: &mut WriteHalf<'_>) -> std::io::Result<T> {
+    let mut turn = std::pin::pin!(turn);
+    loop {
+        if let Ok(granted) = tokio::time::timeout(HEARTBEAT, &mut turn).await {
+            return Ok(granted);
+        }
+        wire::send_async(client, &Reply::Progress(QUEUED.into())).await?;
     }
 }
 

@@ -25,13 +25,14 @@ const WINDING_UP: Duration = Duration::from_secs(30);
 pub struct Caller {
     run: Arc<Run>,
     process: Process,
+    pub result_limit: verbs::ResultLimit,
     /// That call's id and deadline.
     parent: Option<(u64, Instant)>,
 }
 
 impl Caller {
     pub fn new(run: Arc<Run>, process: Process) -> Self {
-        Self { run, process, parent: None }
+        Self { run, process, result_limit: verbs::ResultLimit::default(), parent: None }
     }
 
     /// Returns the call's id and its whole result. `cancelled` finishing abandons the work, but the call's end
@@ -93,6 +94,7 @@ impl Caller {
             },
             Err(failure) => Err(failure),
         };
+        let result = result.map_err(|failure| failure.advised(&run.context));
         ended.duration_nanos = clock.elapsed().as_nanos().try_into().unwrap_or(u64::MAX);
         match &result {
             Ok(answer) => (ended.outcome, ended.result) = ("ok".into(), redactor.result(&answer.fields)),
@@ -114,7 +116,8 @@ impl Caller {
         let own = Instant::now() + timeout;
         let deadline = self.parent.map_or(own, |(_, parents)| parents.min(own));
         let steps = Box::new(Self { parent: Some((id, deadline)), ..self.clone() });
-        let call = Call { context, id, is_step: self.parent.is_some(), deadline, progress, steps };
+        let (is_step, result_limit) = (self.parent.is_some(), self.result_limit);
+        let call = Call { context, id, is_step, result_limit, deadline, progress, steps };
         let last_moment = if prepared.winds_up { deadline + WINDING_UP } else { deadline };
         if deadline <= Instant::now() && self.parent.is_some() {
             return Err(Failure::Error(

@@ -77,6 +77,10 @@ impl Authority for Link {
         to_the_end(Arc::clone(&self.0).ask(self.0.still_live(run)?, manifest, reason)).await.map_err(failure)
     }
 
+    fn could_grant(&self, run: &RunRecord, manifest: &serde_json::Value) -> bool {
+        self.0.could_grant(run, manifest)
+    }
+
     fn requests(&self, run: RunId) -> Option<tokio::sync::watch::Receiver<Vec<CapabilityRequest>>> {
         Some(self.0.run(run)?.requests.all.subscribe())
     }

@@ -22,8 +22,8 @@ use crate::proto::{self, CallEnded, Event};
 use crate::verbs::{self, Children, Context, Services};
 use crate::wire::MAX_MESSAGE_BYTES;
 
-/// Connections of one run to the agent door, and so its calls at once.
-const MAX_CONNECTIONS: usize = 64;
+/// Connections of one run to the agent door. Each client keeps two besides those of its calls.
+const MAX_CONNECTIONS: usize = 256;
 
 pub struct Run {
     pub context: Arc<Context>,
@@ -46,6 +46,8 @@ pub struct Run {
     pub bygone: [AtomicU64; 2],
     last_call_id: AtomicU64,
     connections: Arc<Semaphore>,
+    /// One for each call that is under way.
+    pub slots: Semaphore,
     request_bytes: Semaphore,
 }
 
@@ -85,6 +87,7 @@ impl Run {
             paused: watch::Sender::new(false),
             last_call_id: AtomicU64::new(0),
             connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            slots: Semaphore::new(super::agent::MAX_CALLS_AT_ONCE),
             request_bytes: Semaphore::new(MAX_MESSAGE_BYTES),
         }))
     }
@@ -103,9 +106,7 @@ impl Run {
     }
 
     pub fn admit_connection(&self) -> Result<OwnedSemaphorePermit, String> {
-        Arc::clone(&self.connections)
-            .try_acquire_owned()
-            .map_err(|_| format!("a run may make {MAX_CONNECTIONS} calls at once"))
+        Arc::clone(&self.connections).try_acquire_owned().map_err(|_| super::agent::BUSY.into())
     }
 
     /// Waits until the run's open requests, with one more of `len` bytes, are together no larger than one

@@ -120,6 +120,9 @@ fn glimpse(text: &str) -> String {
 
 impl Audience for Screen {
     fn show(&mut self, step: Step) {
+        if matches!(step, Step::Proposed { .. } | Step::Replied { .. }) {
+            return;
+        }
         if self.json {
             return Piped.show(step);
         }
@@ -143,6 +146,7 @@ impl Audience for Screen {
                 writeln!(stderr(), "{}", dim(format!("  {}", glimpse(&content))))
             }
             Step::Result { content, .. } => writeln!(stderr(), "✗ {}", text::printable(&text::clip(&content))),
+            Step::Shortened { message } => return client::complain(&message),
             Step::Answer { text, .. } if !self.is_live => writeln!(stdout(), "{}", text.trim_end_matches('\n')),
             Step::Failed { message, .. } => {
                 return client::complain(message.trim_start_matches("agsh: ").trim_start_matches("agsh "));

@@ -12,8 +12,8 @@ use super::listen::{TlsFlags, parse_address};
 use super::run::launch::Launched;
 use super::run::prepare::RunFlags;
 use super::run::work::Work;
-use crate::broker::agent::Greeting;
-use crate::doors::bridge::Bridge;
+use crate::broker::agent::ResultLimit;
+use crate::doors::bridge::{self, Bridge};
 use crate::doors::mcp::http::{self, Settings};
 use crate::doors::mcp::serve_stdio;
 use crate::doors::tls;
@@ -31,6 +31,10 @@ pub struct Args {
     /// The origin of a web page that may call. Repeat it for more.
     #[arg(long, value_name = "URL", requires = "http", value_parser = parse_origin)]
     allow_origin: Vec<String>,
+    /// Cut results to this size, from 8192 to 49152, for a client that would cut larger ones itself. The default
+    /// depends on the client.
+    #[arg(long, value_name = "BYTES")]
+    max_result_bytes: Option<ResultLimit>,
     #[command(flatten)]
     tls: TlsFlags,
 }
@@ -54,7 +58,8 @@ fn serve(args: &Args) -> anyhow::Result<()> {
     let home = Home::from_env();
     // Before the run starts, both to fail early and because root may be needed for the key or the port.
     let listening = args.http.map(|address| listen(args, address)).transpose()?;
-    let (run_id, launched) = if let Some(run_id) = args.flags.is_empty().then(|| own_run(&home)).flatten() {
+    let joined = if args.flags.is_empty() { own_run(&home)? } else { None };
+    let (run_id, launched) = if let Some(run_id) = joined {
         (run_id, None)
     } else {
         let work = Work::Command(Vec::new());
@@ -72,7 +77,7 @@ fn serve(args: &Args) -> anyhow::Result<()> {
         let bridge = Bridge::open(home.agent_socket()).await.map_err(|reason| anyhow!(reason))?;
         match listening {
             Some(listening) => serve_http(bridge, listening, &run_id, launched.as_ref()).await,
-            None => Ok(serve_stdio(bridge).await?),
+            None => Ok(serve_stdio(bridge, args.max_result_bytes).await?),
         }
     });
     // A read of standard input may still be blocking one of its threads.
@@ -84,12 +89,13 @@ fn serve(args: &Args) -> anyhow::Result<()> {
 }
 
 /// The run that this process seems to be in. That only chooses what to try: the broker asks the kernel.
-fn own_run(home: &Home) -> Option<String> {
+fn own_run(home: &Home) -> anyhow::Result<Option<String>> {
+    if let Ok(run_id) = std::env::var(RUN_VARIABLE) {
+        return Ok(Some(run_id));
+    }
     // Some clients start their servers with few variables, so the door is asked too.
-    std::env::var(RUN_VARIABLE).ok().or_else(|| {
-        let door = std::os::unix::net::UnixStream::connect(home.agent_socket()).ok()?;
-        crate::wire::receive::<Greeting>(&door).ok()?.ok().map(|()| String::new())
-    })
+    let is_in_a_run = client::block_on(bridge::is_in_a_run(&home.agent_socket()))?.map_err(|why| anyhow!(why))?;
+    Ok(is_in_a_run.then(String::new))
 }
 
 fn listen(args: &Args, address: SocketAddr) -> anyhow::Result<(TcpListener, Settings)> {
@@ -103,7 +109,7 @@ fn listen(args: &Args, address: SocketAddr) -> anyhow::Result<(TcpListener, Sett
     let mut token = [0; 32];
     getrandom::fill(&mut token).map_err(|error| anyhow!("cannot make a token: {error}"))?;
     let (address, origins) = (listener.local_addr()?, args.allow_origin.clone());
-    Ok((listener, Settings { address, token: hex::encode(token), origins, tls }))
+    Ok((listener, Settings { address, token: hex::encode(token), origins, tls, result_limit: args.max_result_bytes }))
 }
 
 /// The token exists only in this process, which ends with the run or on a signal.

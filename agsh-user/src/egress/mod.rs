@@ -23,7 +23,7 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::Semaphore;
 
 pub use self::fetch::{Fetch, Fetched};
-pub use self::model::BUDGET_SPENT;
+pub use self::model::{BUDGET_SPENT, passes_in_call, passes_in_message};
 pub use self::outlet::{Fault, Outlet, Owner};
 pub use self::reply::scrubbing_notice;
 pub use self::scrub::Scrubber;

@@ -40,12 +40,16 @@ pub struct Decision {
     pub request: Option<serde_json::Value>,
     /// All of this in sentences that are safe to print.
     pub message: String,
+    /// `message` without its advice, if an approval of `request` would allow it in a live run.
+    #[serde(skip)]
+    pub finding: Option<String>,
 }
 
 impl Decision {
     /// Overrules the grant of a connection to an origin of `rule`'s secret.
     pub fn refuse_as_proxied(&mut self, rule: &HttpRule) {
         (self.allowed, self.by_deny, self.rule, self.reason) = (false, true, rule.cite(), None);
+        self.finding = None;
         self.message =
             text::printable(&format!("agsh denied connect to {}: {}. {ONLY_BY_PROXY}", self.target, self.rule));
     }
@@ -54,6 +58,7 @@ impl Decision {
     /// rights that all of them have.
     pub fn refuse_for_folding(&mut self) {
         (self.allowed, self.rule, self.reason) = (false, NO_RULE.into(), None);
+        self.finding = None;
         self.message = text::printable(&format!(
             "agsh denied {} of {}: its file system takes several spellings for one name, so a right holds there \
              only if every possible file on it has that right. Move the files to a case-sensitive file system.",
@@ -150,7 +155,9 @@ impl Question {
                 "This is a guard, and this host lets no manifest lift it; do it outside agsh.".into()
             };
         }
-        let message = format!("agsh {verdict} {action} {}: {rule}{because}. {advice}", self.target);
+        let finding = format!("agsh {verdict} {action} {}: {rule}{because}.", self.target);
+        let message = format!("{finding} {advice}");
+        let approval_helps = request.is_some() && matches!(cause, Cause::NoGrant | Cause::Denied(_));
         Decision {
             allowed,
             operation: self.operation,
@@ -163,6 +170,7 @@ impl Question {
             suggestion,
             request,
             message: text::printable(message.trim_end()),
+            finding: approval_helps.then(|| text::printable(&finding)),
             target: self.target,
         }
     }

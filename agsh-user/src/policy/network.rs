@@ -271,7 +271,8 @@ fn refuse(sealed: &Sealed, method: &str, target: &Target, at_origin: &[&HttpRule
         (false, false) => "This host's ceiling lets no manifest grant it; ask the operator.".into(),
     };
     let repository = url.strip_suffix("/info/refs").filter(|repository| sealed.repository_at(repository).is_none());
-    if let Some(repository) = repository.filter(|_| !for_repositories.is_empty()) {
+    let is_another_repository = repository.is_some() && !for_repositories.is_empty();
+    if let Some(repository) = repository.filter(|_| is_another_repository) {
         advice = format!(
             "This is none of the workspace's own remotes. To allow it, start the run with --repository {repository}"
         );
@@ -283,6 +284,8 @@ fn refuse(sealed: &Sealed, method: &str, target: &Target, at_origin: &[&HttpRule
     Decision {
         suggestion: can_ask.then_some(line),
         request: can_ask.then(|| json!({ "net": { "http": [entry] } })),
+        finding: (can_ask && !is_another_repository)
+            .then(|| Decision::of_request(method, target, NO_RULE.into(), &others).message.trim_end().into()),
         ..Decision::of_request(method, target, NO_RULE.into(), &format!("{others}{advice}"))
     }
 }
@@ -303,6 +306,7 @@ impl Decision {
             quiet: false,
             suggestion: None,
             request: None,
+            finding: None,
         }
     }
 }

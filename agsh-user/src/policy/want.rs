@@ -83,6 +83,7 @@ impl Judge {
             suggestion: (!allowed).then(|| format!("verbs = [\"{verb}\"]")),
             request: None,
             message: String::new(),
+            finding: None,
         }
     }
 }

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::children::{SpawnAgent, WaitAgent};
 use super::wait::capped;
 use super::{Call, Context, Effect, Entry, Failure, Hint, Object, Verb, entry, is_default};
-use crate::enforcer::messages::{Lineage, RunId};
+use crate::enforcer::messages::{Lineage, RunId, RunRecord};
 use crate::proto::{self, CapabilityRequest, Denial};
 use crate::text;
 
@@ -18,6 +18,8 @@ use crate::text;
 #[tonic::async_trait]
 pub trait Authority: Send + Sync {
     async fn ask(&self, run: RunId, manifest: Object, reason: String) -> Result<CapabilityRequest, Failure>;
+    /// Whether the run's tier and its agent leave room for a request that the rules do.
+    fn could_grant(&self, run: &RunRecord, manifest: &serde_json::Value) -> bool;
     /// A live run's requests, now and as they change.
     fn requests(&self, run: RunId) -> Option<watch::Receiver<Vec<CapabilityRequest>>>;
     /// Grants a child's request for `seconds`, or with `None` refuses it.

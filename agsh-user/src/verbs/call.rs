@@ -47,6 +47,7 @@ pub struct Call {
     pub id: u64,
     /// Another call made it, and its result goes to that call and not to a model.
     pub is_step: bool,
+    pub result_limit: super::ResultLimit,
     pub deadline: Instant,
     pub progress: Progress,
     pub steps: Box<dyn Steps>,

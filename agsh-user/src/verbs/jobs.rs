@@ -12,8 +12,6 @@ use super::wait::{MAX_WAIT_SECONDS, millis};
 use super::{Call, Context, Effect, Entry, Failure, Hint, Verb, entry, is_default};
 use crate::worker::messages::{Follow, Job, JobOutput, JobState};
 
-/// Most output of this size fits a result uncut. A pipeline's step gets all that the job has kept.
-const PAGE_BYTES: usize = 32 << 10;
 /// It is searched for in every piece of output.
 const MAX_UNTIL_BYTES: usize = 1024;
 /// How long a job gets to take its input.
@@ -25,8 +23,9 @@ pub fn entries() -> Vec<Entry> {
     vec![entry::<StartJob>(), entry::<GetJob>(), entry::<ListJobs>(), entry::<WriteJob>(), entry::<KillProcess>()]
 }
 
+/// Most output of this size fits a result uncut. A pipeline's step gets all that the job has kept.
 pub fn page_bytes(call: &Call) -> usize {
-    if call.is_step { usize::MAX } else { PAGE_BYTES }
+    if call.is_step { usize::MAX } else { call.result_limit.bytes() * 2 / 3 }
 }
 
 pub fn follow(job_id: &str, offset: usize, why: &'static str) -> Hint {

@@ -31,8 +31,8 @@ pub use self::children::Children;
 pub use self::context::{ANY_ORIGIN, Context, Observation, Services, Witness};
 pub use self::messages::Post;
 pub use self::pipeline::jq;
-pub use self::refusal::Refusal;
-pub use self::results::enrich;
+pub use self::refusal::{MAX_REASON_BYTES, Refusal};
+pub use self::results::{ResultLimit, enrich};
 pub use self::verb::{Answer, Entry, Media, Prepared};
 use self::verb::{Effect, Hint, Verb, entry};
 
@@ -70,6 +70,9 @@ pub struct VerbSpec {
     pub destructive: bool,
     pub idempotent: bool,
     pub open_world: bool,
+    /// Its result may be an image or a sound.
+    #[serde(default)]
+    pub gives_media: bool,
 }
 
 /// Why a call gave no result.

@@ -118,7 +118,7 @@ impl Obstacles {
         for observation in context.observed(trail).await {
             match observation {
                 Observation::Denied { recoverable: true, .. } if exit_code.unwrap_or(0) == 0 => {}
-                Observation::Denied { refusal, .. } => obstacles.add(refusal),
+                Observation::Denied { refusal, .. } => obstacles.add(refusal.advised(context)),
                 Observation::DenialsLost(count) => obstacles.more_denials += count,
                 Observation::LimitHit(message) if obstacles.limits_hit.contains(&message) => {}
                 Observation::LimitHit(message) => obstacles.limits_hit.push(message),

@@ -49,6 +49,8 @@ pub trait Verb: DeserializeOwned + JsonSchema + Send + 'static {
     const WINDS_UP: bool = false;
     /// It has a [`Self::restore`], so retention keeps some of its results while their run is live.
     const RESTORES: Option<Setting> = None;
+    /// It has a [`Self::media`].
+    const GIVES_MEDIA: bool = false;
     /// A struct.
     type Output: Serialize + JsonSchema;
 
@@ -153,6 +155,7 @@ pub fn entry<V: Verb>() -> Entry {
         destructive: matches!(V::EFFECT, Overwrites | Alters | Anything),
         idempotent: matches!(V::EFFECT, Reads | Fetches | Settles | Overwrites),
         open_world: matches!(V::EFFECT, Fetches | Anything),
+        gives_media: V::GIVES_MEDIA,
     };
     Entry {
         spec,

@@ -6,22 +6,22 @@ use std::time::Instant;
 use serde_json::Value;
 
 use super::decide::Approval;
-use super::{APPROVED, PENDING, REFUSED};
+use super::{APPROVED, PENDING, REFUSED, REVOKED};
 use crate::audit::{self, Filter, Log};
 use crate::broker::Broker;
 use crate::broker::control::{ControlError, random_hex};
 use crate::broker::run::Run;
 use crate::enforcer::messages::{RunRecord, Tier};
 use crate::error::Doing as _;
-use crate::policy::{Host, Judge, Wish};
+use crate::policy::{Host, Judge, Wish, verbs};
 use crate::proto::event::Kind;
 use crate::proto::{self, CapabilityRequest, Denial};
-use crate::verbs::Object;
+use crate::verbs::{MAX_REASON_BYTES, Object};
 
 /// Of one user's runs together, repeats included. A person has to read them.
 pub const MAX_REQUESTS_A_MINUTE: u32 = 30;
 const MAX_PENDING: usize = 8;
-pub(super) const MAX_WORDS_BYTES: usize = 1024;
+pub(super) const MAX_WORDS_BYTES: usize = MAX_REASON_BYTES;
 /// How many of a run's latest events are searched for denials, and how many of those a request shows.
 const EVENTS_SEARCHED: usize = 500;
 const MAX_DENIALS: usize = 10;
@@ -69,6 +69,17 @@ impl Broker {
             return Err(ControlError::Invalid("this is beyond the tier of the run's agent".into()));
         }
         Ok(wish)
+    }
+
+    /// The checks of [`Self::examine`] that a decision has not made already, for the `manifest` of a refusal's
+    /// request, which has one right. It compiles nothing, since a run can be refused very often.
+    pub fn could_grant(&self, run: &RunRecord, manifest: &Value) -> bool {
+        let Some(verb) = manifest["verbs"][0].as_str() else {
+            return run.tier == Tier::Bpf || manifest["net"]["http"].is_array();
+        };
+        let mut widened = run.clone();
+        widened.sealed.verbs.push(verb.into());
+        verbs::autonomy_for(verb) <= Some(run.sealed.limits.autonomy()) && !self.identities.disowns(&widened)
     }
 
     pub async fn ask(
@@ -120,7 +131,10 @@ impl Broker {
                 .record_request(&run, CapabilityRequest { repeats: same.repeats.saturating_add(1), ..same.clone() })
                 .await?);
         }
-        let standing = self.standing.find(request.uid, &self.pedigree(&run), &request.rights)?;
+        // What a person has taken back from this run, only a person gives again.
+        let was_revoked = all.iter().any(|known| known.rights == request.rights && known.status == REVOKED);
+        let standing =
+            if was_revoked { None } else { self.standing.find(request.uid, &self.pedigree(&run), &request.rights)? };
         if standing.is_none() && all.iter().filter(|known| known.status == PENDING).count() >= MAX_PENDING {
             return Err(ControlError::Exhausted(format!(
                 "a run may have {MAX_PENDING} requests pending; wait with get_request"

@@ -12,7 +12,7 @@ use crate::audit::Filter;
 use crate::broker::Broker;
 use crate::broker::control::{Control, ControlError, Person, Scope, event_of, quoted, to_the_end};
 use crate::broker::run::Run;
-use crate::enforcer::messages::Change;
+use crate::enforcer::messages::{Change, RunId};
 use crate::error::Doing as _;
 use crate::os::clock;
 use crate::policy::{self, Grant};
@@ -133,19 +133,23 @@ impl Broker {
         Ok(self.record_request(run, refused).await?)
     }
 
-    /// The rights go first, since a log that cannot be written must not keep them in force.
     async fn revoke(&self, run: &Run, id: &str, by: &str) -> Result<CapabilityRequest, ControlError> {
         let _turn = run.requests.turn.lock().await;
-        let request = expect(run, id, &[APPROVED])?;
-        self.line.regrant(run.record().id, Change::End(id.into())).await.map_err(ControlError::Unavailable)?;
+        self.end_grant(run, CapabilityRequest { standing_until_unix_nano: 0, ..expect(run, id, &[APPROVED])? }, by)
+            .await
+    }
+
+    /// The caller holds the run's turn. The rights go first, since a log that cannot be written must not keep them
+    /// in force.
+    async fn end_grant(
+        &self,
+        run: &Run,
+        request: CapabilityRequest,
+        by: &str,
+    ) -> Result<CapabilityRequest, ControlError> {
+        self.line.regrant(run.record().id, Change::End(request.id.clone())).await.map_err(ControlError::Unavailable)?;
         let until_unix_nano = proto::now_unix_nano();
-        let revoked = CapabilityRequest {
-            status: REVOKED.into(),
-            decided_by: by.into(),
-            until_unix_nano,
-            standing_until_unix_nano: 0,
-            ..request
-        };
+        let revoked = CapabilityRequest { status: REVOKED.into(), decided_by: by.into(), until_unix_nano, ..request };
         Ok(self.record_request(run, revoked).await?)
     }
 
@@ -267,6 +271,29 @@ impl Control {
         person.decides()?;
         let (broker, run, by) = (Arc::clone(&self.0), self.0.asker(&order.id, |_| true)?, person.name.clone());
         to_the_end(async move { broker.refuse(&run, &order.id, by, order.note).await }).await
+    }
+
+    /// The "no" of the person whose chat `run` is. Whatever was decided meanwhile, the run does not hold the rights
+    /// afterwards. Ending its grant takes no scope, since that person can end the whole run by hanging up.
+    pub async fn decline(&self, person: &Person, run: RunId, id: &str) -> Result<CapabilityRequest, ControlError> {
+        let run = self.0.asker(id, |asker| asker.record().id == run)?;
+        let (broker, person, id) = (Arc::clone(&self.0), person.clone(), id.to_owned());
+        to_the_end(async move {
+            let _turn = run.requests.turn.lock().await;
+            broker.settle(&run).await?;
+            let request = run.request(&id).ok_or_else(|| not_found(&id))?;
+            match request.status.as_str() {
+                APPROVED => {
+                    broker.end_grant(&run, CapabilityRequest { note: String::new(), ..request }, &person.name).await
+                }
+                PENDING if person.decides().is_ok() => {
+                    let refused = CapabilityRequest { status: REFUSED.into(), decided_by: person.name, ..request };
+                    Ok(broker.record_request(&run, refused).await?)
+                }
+                _ => Ok(request),
+            }
+        })
+        .await
     }
 
     /// It only narrows, so a run's own user may do it too. With a standing approval go all grants made under it.

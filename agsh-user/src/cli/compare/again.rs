@@ -142,7 +142,7 @@ async fn call(bridge: &Bridge, steps: Vec<Step>) {
                 value.clone_from(new);
             }
         }
-        let outcome = bridge.call(verb, arguments, None).await.structured;
+        let outcome = bridge.call(verb, arguments, crate::verbs::ResultLimit::default(), None).await.structured;
         ids.extend(IDS.into_iter().filter_map(|key| Some((key, result.get(key)?.clone(), outcome.get(key)?.clone()))));
     }
 }

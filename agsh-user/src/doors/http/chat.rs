@@ -27,6 +27,7 @@ pub const MAX_BODY_BYTES: usize = 4 << 20;
 
 /// What an answer in one piece lists, and the broker therefore holds.
 const MAX_CALLS: usize = 4096;
+const MAX_NOTICES: usize = 64;
 const MAX_NAME_BYTES: usize = 64;
 
 type Body = Result<Json<Input>, JsonRejection>;
@@ -48,6 +49,7 @@ pub async fn terms(State(site): State<Site>, Extension(person): Who) -> Reply {
 pub async fn answer(State(site): State<Site>, Extension(person): Who, body: Body) -> Reply {
     let mut turn = take_turn(&site, &person, body?.0).await?;
     let (mut whole, mut calls, mut status) = (json!({}), Vec::new(), StatusCode::OK);
+    let (mut returned, mut notices) = (None, Vec::new());
     while let Some(happening) = turn.next().await {
         match happening? {
             Happening::Started(run) => whole["run_id"] = run.to_string().into(),
@@ -72,8 +74,20 @@ pub async fn answer(State(site): State<Site>, Extension(person): Who, body: Body
             Happening::Interrupt { request, call_id, expires_unix_nano } => {
                 whole["interrupts"] = json!([ag_ui::interrupt(&request, &call_id, expires_unix_nano)]);
             }
-            Happening::Step(Step::Text { .. } | Step::Asked { .. }) => {}
+            Happening::Step(Step::Replied { extra }) => returned = ag_ui::encode(&extra),
+            Happening::Step(Step::Shortened { message }) if notices.len() < MAX_NOTICES => {
+                notices.push(crate::text::clip(&message));
+            }
+            Happening::Step(
+                Step::Text { .. } | Step::Proposed { .. } | Step::Shortened { .. } | Step::Asked { .. },
+            ) => {}
         }
+    }
+    if let Some(returned) = returned.filter(|_| whole["answer"].is_string()) {
+        whole["encrypted_value"] = returned.into();
+    }
+    if !notices.is_empty() {
+        whole["shortened"] = notices.into();
     }
     whole["tool_calls"] = calls.into();
     Ok((status, [(header::CONTENT_TYPE, "application/json")], exactly(&whole)).into_response())

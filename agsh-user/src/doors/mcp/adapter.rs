@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::Verbs;
-use crate::broker::agent::{Media, Outcome, VerbSpec};
+use crate::broker::agent::{Media, Outcome, ResultLimit, VerbSpec};
 use crate::formats::json;
 
 /// The same command line can start a run with other verbs, so a list must not be kept.
@@ -26,14 +26,16 @@ const INSTRUCTIONS: &str = "These tools work inside a sandbox whose manifest say
 
 pub struct Adapter<V> {
     verbs: Arc<V>,
+    /// With none, the client's name decides.
+    limit: Option<ResultLimit>,
     /// Ends what would otherwise go on for ever.
     leaving: CancellationToken,
     telling: Once,
 }
 
 impl<V> Adapter<V> {
-    pub fn new(verbs: Arc<V>, closing: &CancellationToken) -> Self {
-        Self { verbs, leaving: closing.child_token(), telling: Once::new() }
+    pub fn new(verbs: Arc<V>, limit: Option<ResultLimit>, closing: &CancellationToken) -> Self {
+        Self { verbs, limit, leaving: closing.child_token(), telling: Once::new() }
     }
 }
 
@@ -93,8 +95,10 @@ impl<V: Verbs> ServerHandler for Adapter<V> {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let (token, (teller, news)) = (context.meta.get_progress_token(), watch::channel(String::new()));
-        let call =
-            self.verbs.call(request.name.into(), request.arguments.unwrap_or_default(), token.as_ref().map(|_| teller));
+        let by_name = || context.client_info().map(|client| ResultLimit::of_client(&client.name));
+        let (limit, arguments) =
+            (self.limit.or_else(by_name).unwrap_or_default(), request.arguments.unwrap_or_default());
+        let call = self.verbs.call(request.name.into(), arguments, limit, token.as_ref().map(|_| teller));
         // No progress may follow the result, so each notification is seen through.
         let both = async { tokio::join!(call, pass_on(news, token, &context.peer)).0 };
         tokio::select! {
@@ -125,12 +129,14 @@ fn tool(verb: VerbSpec) -> Tool {
         hints.destructive_hint = Some(verb.destructive);
         hints.idempotent_hint = verb.idempotent.then_some(true);
     }
-    Tool::new(verb.name, verb.description, verb.input_schema)
-        .with_raw_output_schema(verb.output_schema.into())
-        .with_annotations(hints)
+    let tool = Tool::new(verb.name, verb.description, verb.input_schema).with_annotations(hints);
+    // A tool with an output schema owes a structured part with every result, and one with media has none.
+    if verb.gives_media { tool } else { tool.with_raw_output_schema(verb.output_schema.into()) }
 }
 
 fn result(outcome: Outcome) -> CallToolResult {
+    // Given a structured part, Codex and others show the model nothing else.
+    let is_structured = outcome.media.is_none() && !outcome.structured.is_null();
     let media = outcome.media.map(|Media { media_type, base64 }| {
         if media_type.starts_with("audio/") {
             ContentBlock::audio(base64, media_type)
@@ -141,6 +147,6 @@ fn result(outcome: Outcome) -> CallToolResult {
     let text = outcome.text.unwrap_or_else(|| json::to_string(&outcome.structured));
     let mut result = CallToolResult::success([ContentBlock::text(text)].into_iter().chain(media).collect());
     result.is_error = Some(outcome.is_error);
-    result.structured_content = Some(outcome.structured).filter(|value| !value.is_null());
+    result.structured_content = is_structured.then_some(outcome.structured);
     result
 }

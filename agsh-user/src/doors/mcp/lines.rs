@@ -3,17 +3,15 @@
 //! rmcp's own reader drops a line that it cannot parse, and a long one whose id comes last, as the TypeScript SDK
 //! sends it. The client then waits for a reply that never comes. This one finds the id and says what was wrong.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, Read as _};
 
 use rmcp::ErrorData;
 use rmcp::model::{ClientJsonRpcMessage, RequestId};
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+
+use super::envelope::Envelope;
 
 /// The size that MCP's SDKs allow by default. It bounds the memory of one request.
-pub const MAX_LINE_BYTES: u64 = 16 << 20;
-/// How much more of a line that is too long is searched for its id. The search keeps only keys and nesting.
-const SEARCHED_BYTES: u64 = 3 * MAX_LINE_BYTES;
+pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
 pub enum Line {
     Message(Box<ClientJsonRpcMessage>),
@@ -23,81 +21,48 @@ pub enum Line {
     Ignored,
 }
 
-/// The top of a message. serde skips the rest without judging its depth or its strings' escapes.
-#[derive(Deserialize)]
-struct Envelope {
-    id: Option<RequestId>,
-    method: Option<IgnoredAny>,
-    result: Option<IgnoredAny>,
-    error: Option<IgnoredAny>,
-}
-
-/// The next line, or `None` at the end of `input`.
-pub fn read(input: &mut impl BufRead) -> io::Result<Option<Line>> {
+/// The next line and how many of its bytes are kept, or `None` at the end of `input`.
+pub fn read(input: &mut impl BufRead) -> io::Result<Option<(Line, usize)>> {
     let mut line = Vec::new();
-    let length = input.take(MAX_LINE_BYTES).read_until(b'\n', &mut line)?;
-    if length == 0 {
+    let mut read_more = |line: &mut Vec<u8>| input.take(MAX_MESSAGE_BYTES as u64 + 1).read_until(b'\n', line);
+    if read_more(&mut line)? == 0 {
         return Ok(None);
     }
-    if line.ends_with(b"\n") || (length as u64) < MAX_LINE_BYTES {
-        return Ok(Some(parse(&line)));
+    if line.ends_with(b"\n") || line.len() <= MAX_MESSAGE_BYTES {
+        return Ok(Some((parse(&line), line.len())));
     }
-    let mut rest = RestOfLine { input, ended: false };
-    let envelope = Envelope::from_reader(line.as_slice().chain((&mut rest).take(SEARCHED_BYTES)));
-    io::copy(&mut rest, &mut io::sink())?;
-    let why = format!("the message is over the limit of {} MiB", MAX_LINE_BYTES >> 20);
-    Ok(Some(refuse(envelope, ErrorData::invalid_request(why, None))))
+    let mut envelope = Envelope::default();
+    while !line.ends_with(b"\n") && !line.is_empty() {
+        envelope.push(&line);
+        line.clear();
+        read_more(&mut line)?;
+    }
+    envelope.push(&line);
+    Ok(Some((refuse(envelope, too_large()), 0)))
 }
 
-fn parse(line: &[u8]) -> Line {
+pub fn too_large() -> ErrorData {
+    let why = format!("the message is over the limit of {} MiB, and nothing was done", MAX_MESSAGE_BYTES >> 20);
+    ErrorData::invalid_request(why, None)
+}
+
+pub fn parse(line: &[u8]) -> Line {
     let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
     if line.is_empty() {
         return Line::Ignored;
     }
-    match serde_json::from_slice(line) {
-        Ok(message) => Line::Message(message),
-        Err(cause) if cause.is_data() => refuse(
-            Envelope::from_reader(line),
-            ErrorData::invalid_request("the message is not a JSON-RPC 2.0 request of MCP", None),
-        ),
-        Err(cause) => {
-            refuse(Envelope::from_reader(line), ErrorData::parse_error(format!("cannot parse the JSON: {cause}"), None))
+    let error = match serde_json::from_slice(line) {
+        Ok(message) => return Line::Message(message),
+        Err(cause) if cause.is_data() => {
+            ErrorData::invalid_request("the message is not a JSON-RPC 2.0 request of MCP", None)
         }
-    }
+        Err(cause) => ErrorData::parse_error(format!("cannot parse the JSON: {cause}"), None),
+    };
+    let mut envelope = Envelope::default();
+    envelope.push(line);
+    refuse(envelope, error)
 }
 
-fn refuse(envelope: Option<Envelope>, error: ErrorData) -> Line {
-    match envelope {
-        Some(
-            Envelope { id: None, method: Some(_), .. }
-            | Envelope { result: Some(_), .. }
-            | Envelope { error: Some(_), .. },
-        ) => Line::Ignored,
-        envelope => Line::Refused(error, envelope.and_then(|envelope| envelope.id)),
-    }
-}
-
-impl Envelope {
-    fn from_reader(line: impl Read) -> Option<Self> {
-        serde_json::from_reader(BufReader::new(line)).ok()
-    }
-}
-
-/// Reads through the next newline and no further.
-struct RestOfLine<R> {
-    input: R,
-    ended: bool,
-}
-
-impl<R: BufRead> Read for RestOfLine<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.ended {
-            return Ok(0);
-        }
-        let mut piece = Vec::new();
-        let length = (&mut self.input).take(buffer.len() as u64).read_until(b'\n', &mut piece)?;
-        buffer[..length].copy_from_slice(&piece);
-        self.ended = piece.ends_with(b"\n");
-        Ok(length)
-    }
+fn refuse(envelope: Envelope, error: ErrorData) -> Line {
+    if envelope.wants_an_answer() { Line::Refused(error, envelope.into_id()) } else { Line::Ignored }
 }

@@ -1,8 +1,11 @@
 //! The agent door for MCP clients, of both the `initialize` era and 2026-07-28. Only this module uses rmcp.
 
 mod adapter;
+mod body;
+mod envelope;
 pub mod http;
 mod lines;
+mod room;
 #[cfg(test)]
 mod tests;
 mod transport;
@@ -16,7 +19,7 @@ use tokio::sync::watch;
 
 use self::adapter::Adapter;
 use self::transport::Pipes;
-use crate::broker::agent::{Object, Outcome, VerbSpec};
+use crate::broker::agent::{Object, Outcome, ResultLimit, VerbSpec};
 use crate::os::hangup;
 
 /// Takes the latest word on a call's progress.
@@ -35,7 +38,13 @@ pub trait Verbs: Send + Sync + 'static {
     fn changes(&self) -> watch::Receiver<()>;
 
     /// Gets every call, whether or not `verb` is listed. The future is dropped if the client cancels.
-    fn call(&self, verb: String, arguments: Object, progress: Option<Teller>) -> impl Future<Output = Outcome> + Send;
+    fn call(
+        &self,
+        verb: String,
+        arguments: Object,
+        limit: ResultLimit,
+        progress: Option<Teller>,
+    ) -> impl Future<Output = Outcome> + Send;
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -49,22 +58,24 @@ pub enum Error {
 }
 
 /// Serves `verbs` until standard input is closed and all that was read is answered, or standard output is closed.
-pub async fn serve_stdio(verbs: impl Verbs) -> Result<(), Error> {
+/// With no `limit`, the client's name decides how large a result may be.
+pub async fn serve_stdio(verbs: impl Verbs, limit: Option<ResultLimit>) -> Result<(), Error> {
     tokio::select! {
-        served = serve(verbs, std::io::stdin(), std::io::stdout()) => served,
+        served = serve(verbs, limit, std::io::stdin(), std::io::stdout()) => served,
         () = hangup::stdout_closed() => Ok(()),
     }
 }
 
 async fn serve(
     verbs: impl Verbs,
+    limit: Option<ResultLimit>,
     input: impl Read + Send + 'static,
     output: impl Write + Send + 'static,
 ) -> Result<(), Error> {
     let pipes = Pipes::start(input, output)?;
     let output_failed = pipes.output_failed();
     let served = async {
-        match Adapter::new(Arc::new(verbs), &pipes.input_ended).serve(pipes).await {
+        match Adapter::new(Arc::new(verbs), limit, &pipes.input_ended).serve(pipes).await {
             Ok(service) => Ok(service.waiting().await.map(drop)?),
             // A client may leave without a word, or after only asking what is here.
             Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),

@@ -34,6 +34,7 @@ impl Verbs for Echo {
             destructive: false,
             idempotent: true,
             open_world: false,
+            gives_media: false,
         }])
     }
 
@@ -41,7 +42,7 @@ impl Verbs for Echo {
         self.changes.subscribe()
     }
 
-    async fn call(&self, verb: String, arguments: Object, _: Option<Teller>) -> Outcome {
+    async fn call(&self, verb: String, arguments: Object, _: ResultLimit, _: Option<Teller>) -> Outcome {
         if verb == "wait" {
             let _guard = TellsWhenDropped(self.waits.clone());
             self.waits.send("begun").unwrap();
@@ -70,7 +71,7 @@ impl Client {
         let verbs = Echo { release: release.clone(), waits: tell, changes: changes.clone() };
         let server = std::thread::spawn(|| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-            runtime.block_on(serve(verbs, stdin, stdout))
+            runtime.block_on(serve(verbs, None, stdin, stdout))
         });
         Self { input: Some(input), output: BufReader::new(output).lines(), release, waits, changes, server }
     }
@@ -183,6 +184,23 @@ fn cancelling_drops_the_call_and_gets_no_reply() {
 }
 
 #[test]
+fn at_the_limit_of_open_requests_a_call_can_be_cancelled_and_a_further_one_waits() {
+    let mut client = Client::initialized();
+    let cancel = |id| json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": id}});
+    for id in 1..=1024 {
+        client.say(call(id, "wait", "1"));
+        assert_eq!(client.waits.recv(), Ok("begun"));
+    }
+    client.say(cancel(1));
+    assert_eq!(client.waits.recv(), Ok("over"));
+    client.say(call(1025, "wait", "1"));
+    assert_eq!(client.waits.recv(), Ok("begun"));
+    client.say(call(1026, "echo", "1"));
+    client.release.notify_one();
+    assert_eq!([client.hear()["id"].clone(), client.hear()["id"].clone()], [2, 1026]);
+}
+
+#[test]
 fn requests_read_before_the_input_closes_are_answered() {
     let mut client = Client::initialized();
     client.say(call(1, "wait", "1"));
@@ -195,7 +213,7 @@ fn requests_read_before_the_input_closes_are_answered() {
 
 #[test]
 fn a_faulty_line_gets_an_error_with_its_id_and_the_session_goes_on() {
-    let long = |bytes| format!("\"{}\"", "x".repeat(usize::try_from(bytes).unwrap()));
+    let long = |bytes| format!("\"{}\"", "x".repeat(bytes));
     let mut client = Client::initialized();
     client.say(call(9, "wait", "1"));
     for (line, id, code) in [
@@ -204,14 +222,19 @@ fn a_faulty_line_gets_an_error_with_its_id_and_the_session_goes_on() {
         (r#"{"id":1,"method":"ping"}"#.into(), json!(1), -32600),
         (call(2, "echo", r#""\ud800""#), json!(2), -32700),
         (call(3, "echo", &("[".repeat(9999) + &"]".repeat(9999))), json!(3), -32700),
-        (call(4, "echo", &long(lines::MAX_LINE_BYTES + 99_999)), json!(4), -32600),
+        (call(4, "echo", &long(lines::MAX_MESSAGE_BYTES + 99_999)), json!(4), -32600),
+        (call(6, "echo", &long(5 * lines::MAX_MESSAGE_BYTES)), json!(6), -32600),
+        (r#"{"jsonrpc":"2.0","id":"7","method":"ping","params":{"cut sho"#.into(), json!("7"), -32700),
         (call(9, "echo", "1"), json!(9), -32600),
     ] {
         client.say(line);
         let reply = client.hear();
         assert_eq!((&reply["id"], &reply["error"]["code"]), (&id, &json!(code)), "{reply}");
     }
-    client.say(call(5, "unlisted", &long(lines::MAX_LINE_BYTES - 200)));
+    let fitting = lines::MAX_MESSAGE_BYTES - call(5, "unlisted", &long(0)).len();
+    client.say(call(5, "unlisted", &long(fitting + 1)));
+    assert_eq!(client.hear()["error"]["code"], -32600);
+    client.say(call(5, "unlisted", &long(fitting)));
     assert_eq!(client.hear()["result"]["content"][0]["text"], "no unlisted");
 }
 

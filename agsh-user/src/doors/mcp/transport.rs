@@ -2,29 +2,27 @@
 
 use std::collections::HashMap;
 use std::io::{self, BufReader, Read, Write};
-use std::sync::Arc;
 
 use rmcp::model::{ClientJsonRpcMessage, ClientNotification, JsonRpcMessage, RequestId, ServerJsonRpcMessage};
 use rmcp::transport::Transport;
 use rmcp::{ErrorData, RoleServer};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::lines::{self, Line};
+use super::room::{Place, Room};
 use crate::formats::json;
 
-/// Requests that are read and whose replies are not yet written. At this many, reading waits, which bounds the
-/// memory that a client can take up by sending without reading.
-const MAX_OPEN_REQUESTS: u32 = 64;
-
 /// A message on its way out, with the place that its request holds until it is written.
-type Reply = (ServerJsonRpcMessage, Option<OwnedSemaphorePermit>);
+type Reply = (ServerJsonRpcMessage, Place);
 
 pub struct Pipes {
-    lines: mpsc::Receiver<Line>,
+    lines: mpsc::Receiver<(Line, usize)>,
+    /// A line that waits for room, with its size. Nothing more is read meanwhile.
+    next: Option<(Line, usize)>,
     replies: mpsc::UnboundedSender<Reply>,
-    places: Arc<Semaphore>,
-    owed: HashMap<RequestId, OwnedSemaphorePermit>,
+    room: Room,
+    owed: HashMap<RequestId, Place>,
     pub input_ended: CancellationToken,
 }
 
@@ -40,13 +38,7 @@ impl Pipes {
             read_all(input, &read)
         })?;
         spawn("mcp-output", move || write_all(output, to_write))?;
-        Ok(Self {
-            lines,
-            replies,
-            places: Semaphore::new(MAX_OPEN_REQUESTS as usize).into(),
-            owed: HashMap::new(),
-            input_ended,
-        })
+        Ok(Self { lines, replies, next: None, room: Room::default(), owed: HashMap::new(), input_ended })
     }
 
     /// Completes once a write has failed, after which nothing can be answered.
@@ -56,11 +48,11 @@ impl Pipes {
     }
 
     /// Returns the message if it is one for rmcp.
-    fn admit(&mut self, line: Line, place: OwnedSemaphorePermit) -> Option<ClientJsonRpcMessage> {
+    fn admit(&mut self, line: Line, place: Place) -> Option<ClientJsonRpcMessage> {
         let message = match line {
             Line::Message(message) => *message,
             Line::Refused(error, id) => {
-                let _ = self.replies.send((JsonRpcMessage::error(error, id), Some(place)));
+                let _ = self.replies.send((JsonRpcMessage::error(error, id), place));
                 return None;
             }
             Line::Ignored => return None,
@@ -94,21 +86,29 @@ impl Transport<RoleServer> for Pipes {
             JsonRpcMessage::Error(error) => error.id.as_ref(),
             JsonRpcMessage::Request(_) | JsonRpcMessage::Notification(_) => None,
         };
-        let place = id.and_then(|id| self.owed.remove(id));
+        let place = id.and_then(|id| self.owed.remove(id)).flatten();
         std::future::ready(self.replies.send((message, place)).map_err(|_| io::ErrorKind::BrokenPipe.into()))
     }
 
-    // rmcp drops this future whenever it has something to send, so no line may be held across an await.
+    // rmcp drops this future whenever it has something to send, so a line is kept in `self` across an await.
     async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
         loop {
-            let place = self.places.clone().acquire_owned().await.ok()?;
-            let Some(line) = self.lines.recv().await else { break };
+            if self.next.is_none() {
+                self.next = self.lines.recv().await;
+            }
+            let place = match &self.next {
+                None => break,
+                // It may cancel a call, which makes room.
+                Some((Line::Message(message), _)) if matches!(**message, JsonRpcMessage::Notification(_)) => None,
+                Some((_, bytes)) => self.room.take(*bytes).await,
+            };
+            let (line, _) = self.next.take()?;
             if let Some(message) = self.admit(line, place) {
                 return Some(message);
             }
         }
         // Once told that the input has ended, rmcp gives open calls only a few seconds. So it is told last.
-        drop(self.places.acquire_many(MAX_OPEN_REQUESTS).await);
+        self.room.emptied().await;
         None
     }
 
@@ -125,7 +125,7 @@ fn spawn(name: &'static str, work: impl FnOnce() -> io::Result<()> + Send + 'sta
     thread.map(drop)
 }
 
-fn read_all(input: impl Read, read: &mpsc::Sender<Line>) -> io::Result<()> {
+fn read_all(input: impl Read, read: &mpsc::Sender<(Line, usize)>) -> io::Result<()> {
     let mut input = BufReader::new(input);
     while let Some(line) = lines::read(&mut input)? {
         if read.blocking_send(line).is_err() {

@@ -3,6 +3,8 @@
 //!
 //! The names are from OpenAI's Python SDK 3.76, unless a comment says who else needs them.
 
+use serde_json::Value;
+
 use super::shape::{Fields, Shape};
 
 const fn scalars(scalars: &'static str) -> Fields {
@@ -146,14 +148,15 @@ static CALLED: Shape =
     Shape::Object(&Fields { scalars: "input name", data: "arguments parsed_arguments", ..Fields::NONE });
 /// Gemini's signature of its reasoning is in `extra_content`, and comes back with the call.
 static CALL: Fields = Fields {
-    scalars: "id index",
+    scalars: "id index thought_signature",
     data: "cache_control extra_content provider_specific_fields",
     shaped: &[("function", &CALLED), ("custom", &CALLED)],
     ..Fields::NONE
 };
 /// Servers differ in where an answer has its reasoning, and clients send it back as it came.
-static MESSAGES: Shape = Shape::List(&Shape::Object(&Fields {
-    scalars: "name partial prefix reasoning reasoning_content refusal role tool_call_id",
+static MESSAGE: Fields = Fields {
+    scalars: "encrypted_content name partial prefix reasoning reasoning_content reasoning_opaque reasoning_text refusal \
+              role tool_call_id",
     data: "cache_control extra_content parsed provider_specific_fields reasoning_details thinking_blocks",
     shaped: &[
         ("annotations", &ANNOTATIONS),
@@ -162,14 +165,25 @@ static MESSAGES: Shape = Shape::List(&Shape::Object(&Fields {
         ("tool_calls", &Shape::List(&Shape::Typed(&[("", &CALL), ("function", &CALL), ("custom", &CALL)]))),
     ],
     ..Fields::NONE
-}));
+};
+static MESSAGES: Shape = Shape::List(&Shape::Object(&MESSAGE));
+
+/// Whether the gateway passes on a message of `chat/completions` that has this field.
+pub fn passes_in_message(name: &str, value: &Value) -> bool {
+    MESSAGE.allows(name, value)
+}
+
+/// The same for one of its `tool_calls`.
+pub fn passes_in_call(name: &str, value: &Value) -> bool {
+    CALL.allows(name, value)
+}
 
 /// From `cache_prompt` and `chat_template_kwargs` on, these tune other servers, such as vLLM, llama.cpp and Ollama.
 static ANY_ANSWER: Fields = Fields {
     scalars: "frequency_penalty logprobs max_tokens model n parallel_tool_calls presence_penalty prompt_cache_key \
               prompt_cache_retention safety_identifier seed service_tier store stream temperature top_logprobs top_p user \
               cache_prompt enable_thinking include_reasoning keep_alive min_p min_tokens repeat_penalty repetition_penalty \
-              session_id think top_k",
+              session_id think tool_stream top_k",
     data: "logit_bias metadata reasoning response_format stop stream_options \
            chat_template_kwargs cache_control options stop_token_ids tags thinking usage",
     shaped: &[

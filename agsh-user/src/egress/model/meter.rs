@@ -294,7 +294,7 @@ impl Meter {
         }
         let usage = Usage::deserialize(chunk.get("response").map_or(&chunk["usage"], |response| &response["usage"]));
         self.take_usage(&usage.unwrap_or_default());
-        let is_end = choices().any(|choice| choice["finish_reason"].is_string());
+        let is_end = choices().any(|choice| choice["finish_reason"].as_str().is_some_and(|reason| !reason.is_empty()));
         // Either this answer alone has taken what was left, or other requests have taken the rest meanwhile.
         let is_spent =
             |&left: &u64| self.event.output_tokens > left || (self.charged < left && self.budget.left() == Some(0));

@@ -19,6 +19,7 @@ use subtle::ConstantTimeEq as _;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
+pub use self::allowed::{passes_in_call, passes_in_message};
 pub use self::meter::BUDGET_SPENT;
 use self::meter::Meter;
 use self::order::Order;

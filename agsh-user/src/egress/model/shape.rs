@@ -59,6 +59,14 @@ impl Fields {
         }
     }
 
+    /// Whether an object may have this field, given that the rest of it passes.
+    pub fn allows(&self, name: &str, value: &serde_json::Value) -> bool {
+        let (Some(shape), Ok(value)) = (self.shape_of(name), serde_json::value::to_raw_value(value)) else {
+            return false;
+        };
+        shape.check(&value).is_ok()
+    }
+
     pub fn check(&self, object: &BTreeMap<String, &RawValue>) -> Result<(), Misfit> {
         for (name, value) in object {
             match self.shape_of(name) {

@@ -51,6 +51,7 @@ impl Verb for ReadFile {
     const DESCRIPTION: &str = "Read a text file, or some `lines` from a `line` (negative: from the end) or byte offset. \
         A binary file is described; base64 gives it, or shows an image.";
     const EFFECT: Effect = Effect::Reads;
+    const GIVES_MEDIA: bool = true;
     type Output = Excerpt;
 
     fn target(&self, context: &Context) -> String {

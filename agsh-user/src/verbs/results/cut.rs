@@ -119,8 +119,26 @@ fn within(field: &str, key: &str) -> String {
     if field.is_empty() { key } else { format!("{field}/{key}") }
 }
 
+/// As much of the object `whole` as takes at most `room` bytes together with the list of its cuts and a hint that
+/// names the first.
+pub fn fit_with_cuts(whole: &Value, room: usize) -> (Object, Vec<Cut>) {
+    /// The name `cut`, and all of that hint but for its field and offset.
+    const BESIDES: usize = 128;
+    let mut share = room;
+    loop {
+        let mut cuts = Vec::new();
+        let shown = fit(whole, share, "", &mut cuts);
+        let taken = size(&shown) + cuts.first().map_or(0, |first| size(&cuts) + size(first) + BESIDES);
+        if taken <= room || share == 0 {
+            return (crate::verbs::object(shown), cuts);
+        }
+        // Whole lines and items are cut, so a smaller step might change nothing.
+        share = share.saturating_sub((taken - room).clamp(room / 64, room / 4));
+    }
+}
+
 /// As much of `value`, which lies at `field`, as takes about `room` bytes.
-pub fn fit(value: &Value, room: usize, field: &str, cuts: &mut Vec<Cut>) -> Value {
+fn fit(value: &Value, room: usize, field: &str, cuts: &mut Vec<Cut>) -> Value {
     let cut = |next_offset, total| Cut { field: field.into(), next_offset, total };
     match value {
         _ if fits(value, room) => value.clone(),
@@ -197,9 +215,10 @@ mod tests {
 
         #[test]
         fn what_is_shown_fits_and_the_cuts_account_for_the_rest(value in values()) {
-            let (whole, mut cuts) = (serde_json::json!({ "x": value }), Vec::new());
-            let mut shown = fit(&whole, ROOM, "", &mut cuts);
-            prop_assert!(size(&shown) <= ROOM + 64, "{}", size(&shown));
+            let whole = serde_json::json!({ "x": value });
+            let (shown, cuts) = fit_with_cuts(&whole, ROOM);
+            prop_assert!(size(&shown) + size(&cuts) <= ROOM + "[]".len(), "{}", size(&shown));
+            let mut shown = Value::Object(shown);
             for Cut { field, next_offset, .. } in cuts {
                 let pointer = format!("/{field}");
                 match (shown.pointer_mut(&pointer).unwrap(), whole.pointer(&pointer).unwrap()) {

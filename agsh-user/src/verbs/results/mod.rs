@@ -1,6 +1,7 @@
 //! Shapes a result for a model, and keeps the whole of it under a handle.
 
 mod cut;
+mod limit;
 mod page;
 
 use std::collections::VecDeque;
@@ -9,15 +10,16 @@ use std::sync::{Arc, Mutex};
 use serde_json::{Value, json};
 
 pub use self::cut::{size, weight};
+pub use self::limit::ResultLimit;
 use super::{Answer, Context, Entry, Failure, Hint, Object, entry, schema};
 use crate::error::lock;
 
-/// About 14,000 tokens of code, which is under what clients take from one call.
-const MAX_RESULT_BYTES: usize = 48 << 10;
 /// What the broker keeps for one run. The results that were used longest ago go first.
 const MAX_KEPT_RESULTS: usize = 64;
 const MAX_KEPT_BYTES: usize = 32 << 20;
 const HANDLE_PREFIX: &str = "result:";
+/// What `handle` and the name `suggested_next` add to a result.
+const HANDLE_BYTES: usize = 64;
 
 pub fn entries() -> Vec<Entry> {
     vec![entry::<page::GetResult>()]
@@ -80,27 +82,35 @@ impl Results {
 }
 
 /// What the client gets of the call `call_id`: as much as fits, a handle for a list or for the rest, and hints.
-pub fn enrich(context: &Context, call_id: u64, answer: Answer) -> Object {
+pub fn enrich(context: &Context, call_id: u64, answer: Answer, limit: ResultLimit) -> Object {
     let Answer { fields, list, mut hints, .. } = answer;
     let list = list.filter(|list| fields.get(*list).and_then(Value::as_array).is_some_and(|items| !items.is_empty()));
-    let (whole, handle, mut cuts) = (Value::Object(fields), handle(call_id), Vec::new());
+    hints.retain(|hint| is_held(context, hint));
+    let hints = &hints[..cut::leading(hints.iter(), limit.bytes() / 4)];
+    let (whole, handle) = (Value::Object(fields), handle(call_id));
+    let room = limit.bytes() - size(hints) - HANDLE_BYTES;
     // Most results are neither cut nor kept, and need no copy.
-    let (shown, whole) = if list.is_none() && cut::fits(&whole, MAX_RESULT_BYTES) {
-        (whole, Value::Null)
-    } else {
-        (cut::fit(&whole, MAX_RESULT_BYTES, "", &mut cuts), whole)
-    };
-    let mut shown = super::object(shown);
-    if let Some(first) = cuts.first() {
-        let args = json!({ "handle": handle, "field": first.field, "offset": first.next_offset });
-        hints.insert(0, Hint { tool: "get_result", args, why: "the rest" });
+    if list.is_none() && cut::fits(&whole, room) {
+        return with_hints(super::object(whole), hints.iter());
+    }
+    let (mut shown, cuts) = cut::fit_with_cuts(&whole, room);
+    let rest = cuts.first().map(|first| Hint {
+        tool: "get_result",
+        args: json!({ "handle": handle, "field": first.field, "offset": first.next_offset }),
+        why: "the rest",
+    });
+    if !cuts.is_empty() {
         shown.insert("cut".into(), json!(cuts));
     }
     if let Some(main_field) = list.map(Into::into).or_else(|| Some(cuts.first()?.field.clone())) {
         shown.insert("handle".into(), handle.clone().into());
         context.results.keep(Kept { handle, bytes: weight(&whole), whole, main_field });
     }
-    hints.retain(|hint| is_held(context, hint));
+    with_hints(shown, rest.iter().filter(|hint| is_held(context, hint)).chain(hints))
+}
+
+fn with_hints<'a>(mut shown: Object, hints: impl Iterator<Item = &'a Hint>) -> Object {
+    let hints: Vec<_> = hints.collect();
     if !hints.is_empty() {
         shown.insert("suggested_next".into(), json!(hints));
     }

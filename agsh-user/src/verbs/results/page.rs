@@ -4,11 +4,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{MAX_RESULT_BYTES, cut, outline};
+use super::{cut, outline};
 use crate::verbs::{Call, Context, Effect, Failure, Hint, Verb};
 
-/// Leaves room for the page's other fields, so that it is not cut again.
-const PAGE_BYTES: usize = MAX_RESULT_BYTES - 1024;
+/// Room for a page's other fields, but for the name in its hint, so that it is not cut again.
+const BESIDES_BYTES: usize = 512;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -59,7 +59,9 @@ impl Verb for GetResult {
         if offset > total {
             return Err(Failure::Error(format!("the offset {offset} lies past the end, which is at {total}")));
         }
-        let (value, end) = page(whole, offset, if call.is_step { usize::MAX } else { PAGE_BYTES });
+        let limit = call.result_limit.bytes();
+        let room = limit - BESIDES_BYTES - cut::size(field).min(limit / 4);
+        let (value, end) = page(whole, offset, if call.is_step { usize::MAX } else { room });
         let next_offset = (end < total).then_some(end);
         let next = next_offset.map(|offset| json!({ "handle": handle, "field": field, "offset": offset }));
         Ok(Page { value, total, next_offset, next })

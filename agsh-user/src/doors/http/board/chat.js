@@ -1,14 +1,22 @@
 // The chat pane: an AG-UI client that keeps the conversation in this page alone.
 
 import { follow, get, LoggedOut } from "./api.js";
-import { area, complain, el, explain, fill, part, runLink } from "./dom.js";
+import { area, complain, el, explain, fill, paced, part, runLink } from "./dom.js";
 
+const RELOAD_MS = 400;
 const log = area("chat-log");
 const field = part("chat-text", HTMLTextAreaElement);
 /** @type {ChatMessage[]} */
 let messages = [];
 /** Set while a turn is under way. @type {AbortController | undefined} */
 let turn;
+/**
+ * The request at which the chat waits, and whether this person may look it up.
+ * @type {{id: string, isVisible: boolean, show: (now: CapabilityRequest | undefined) => void} | undefined}
+ */
+let waiting;
+/** Calls with no result yet. One that follows a request gets it in a later turn. @type {Map<string, HTMLElement>} */
+const drawnCalls = new Map();
 
 /** Spells out what could reorder or hide text, as the server does for every other pane. @param {string} text */
 function printable(text) {
@@ -23,58 +31,115 @@ function add(item) {
   return item;
 }
 
+/** Brings the waiting request's buttons up to date, since it can be decided elsewhere. */
+export const reloadChatRequest = paced(RELOAD_MS, async () => {
+  const asked = waiting;
+  if (!asked?.isVisible) return;
+  /** @type {CapabilityRequest[]} */
+  const open = await get("requests");
+  if (waiting === asked) asked.show(open.find(({ id }) => id === asked.id));
+});
+
 /** @param {Interrupt} interrupt @param {Me} me */
 function askPerson({ id, metadata: { request } }, me) {
+  const choices = el("div", "");
   /** @param {string} text @param {string} classes @param {object} payload */
   const answer = (text, classes, payload) => {
     const button = el("button", classes, text);
-    button.addEventListener("click", () => {
-      choices.remove();
-      void take({ resume: [{ interruptId: id, status: "resolved", payload }] }, me);
+    button.addEventListener("click", async () => {
+      [choices.hidden, waiting] = [true, undefined];
+      if (await take({ resume: [{ interruptId: id, status: "resolved", payload }] }, me)) return choices.remove();
+      // The run may still be waiting.
+      [choices.hidden, waiting] = [false, asked];
+      reloadChatRequest();
     });
     return button;
   };
-  const decides = me.approves && me.scopes.includes("requests:decide");
-  const choices = decides
-    ? el("div", "decision", answer("Refuse", "", { approved: false }), answer("Approve", "primary", { approved: true }))
-    : el("div", "", el("p", "faint", "An approver must decide this first."), answer("Go on", "", {}));
+  let shown = "";
+  /** @param {CapabilityRequest | undefined} now It is missing once it is neither pending nor in force. */
+  const show = (now) => {
+    const status = now?.status ?? "closed";
+    if (status === shown) return;
+    shown = status;
+    /** @param {string} text @param {HTMLElement[]} buttons */
+    const offer = (text, ...buttons) =>
+      fill(choices, Boolean(text) && el("p", "faint", text), el("div", "decision", ...buttons));
+    if (status === "approved") {
+      const revoke = answer("Revoke", "", { approved: false });
+      offer(`Approved by ${printable(now?.decided_by ?? "")}.`, revoke, answer("Go on", "primary", {}));
+    } else if (status !== "pending") {
+      offer("This was refused, or its grant has ended.", answer("Go on", "", { approved: false }));
+    } else if (me.approves && me.scopes.includes("requests:decide")) {
+      offer("", answer("Refuse", "", { approved: false }), answer("Approve", "primary", { approved: true }));
+    } else {
+      offer("An approver must decide this first.", answer("Go on", "", {}));
+    }
+  };
+  const asked = { id, show, isVisible: me.scopes.includes("requests:read") };
+  waiting = asked;
+  show(request);
+  reloadChatRequest();
   const rights = el("ul", "rights", ...request.rights.map((right) => el("li", "", printable(right))));
   const reason = el("blockquote", "", printable(request.reason));
   add(el("li", "card request pending", reason, el("h4", "label", "Would grant, for 10 minutes"), rights, choices));
 }
 
-/** Draws one turn's events, and keeps its messages for the next. @param {Me} me */
+/** @param {string} id */
+function message(id) {
+  return messages.find((it) => it.id === id) ?? messages[messages.push({ id, role: "assistant", content: "" }) - 1];
+}
+
+/** @param {string} id */
+function toolCall(id) {
+  return messages.flatMap((it) => it.toolCalls ?? []).findLast((call) => call.id === id);
+}
+
+/** Keeps what an event adds to the conversation, for the next turn. @param {ChatEvent} event */
+function remember(event) {
+  const { type, messageId = "", toolCallId = "", entityId = "", delta = "" } = event;
+  if (type === "TEXT_MESSAGE_CONTENT") {
+    const said = message(messageId);
+    if (said) said.content += delta;
+  } else if (type === "TOOL_CALL_START") {
+    const [parent, called] = [message(event.parentMessageId ?? ""), { name: event.toolCallName ?? "", arguments: "" }];
+    if (parent)
+      parent.toolCalls = [...(parent.toolCalls ?? []), { id: toolCallId, type: "function", function: called }];
+  } else if (type === "TOOL_CALL_ARGS") {
+    const made = toolCall(toolCallId);
+    if (made) made.function.arguments += delta;
+  } else if (type === "TOOL_CALL_RESULT") {
+    messages.push({ id: messageId, role: "tool", toolCallId, content: event.content ?? "" });
+  } else if (type === "REASONING_ENCRYPTED_VALUE") {
+    const owner = event.subtype === "tool-call" ? toolCall(entityId) : message(entityId);
+    if (owner) owner.encryptedValue = event.encryptedValue ?? "";
+  }
+}
+
+/** Draws one turn's events. @param {Me} me */
 function listener(me) {
-  let [text, call] = [el("li", ""), el("details", "")];
-  /** @param {string} id */
-  const message = (id) =>
-    messages.find((it) => it.id === id) ?? messages[messages.push({ id, role: "assistant", content: "" }) - 1];
-  /** @param {string} _ @param {string} data */
-  return (_, data) => {
-    /** @type {ChatEvent} */
-    const event = JSON.parse(data);
-    const { messageId = "", toolCallId = "", delta = "" } = event;
-    const made = messages.at(-1)?.toolCalls?.at(-1);
-    if (event.type === "CUSTOM" && event.value) {
+  let text = el("li", "");
+  /** @param {ChatEvent} event */
+  return (event) => {
+    const { toolCallId = "", delta = "" } = event;
+    const call = drawnCalls.get(toolCallId);
+    if (event.name === "agsh.run" && event.value?.run_id) {
       fill(area("chat-run"), runLink(event.value.run_id, "", el("code", "", event.value.run_id)));
+    } else if (event.name === "agsh.shortened") {
+      add(el("li", "faint", `Note: ${printable(event.value?.message ?? "")}.`));
     } else if (event.type === "TEXT_MESSAGE_START") {
       text = add(el("li", "said"));
     } else if (event.type === "TEXT_MESSAGE_CONTENT") {
-      const said = message(messageId);
-      if (said) said.content += delta;
       add(text).append(printable(delta));
     } else if (event.type === "TOOL_CALL_START") {
-      const [parent, name] = [message(event.parentMessageId ?? ""), event.toolCallName ?? ""];
-      if (parent) parent.toolCalls = [{ id: toolCallId, type: "function", function: { name, arguments: "" } }];
-      call = el("details", "", el("summary", "", el("b", "", printable(name))));
-      add(el("li", "called", call));
-    } else if (event.type === "TOOL_CALL_ARGS" && made) {
-      made.function.arguments += delta;
-      call.firstElementChild?.append(` ${printable(delta)}`);
+      const drawn = el("details", "", el("summary", "", el("b", "", printable(event.toolCallName ?? ""))));
+      drawnCalls.set(toolCallId, drawn);
+      add(el("li", "called", drawn));
+    } else if (event.type === "TOOL_CALL_ARGS") {
+      call?.firstElementChild?.append(` ${printable(delta)}`);
     } else if (event.type === "TOOL_CALL_RESULT") {
-      messages.push({ id: messageId, role: "tool", toolCallId, content: event.content ?? "" });
-      call.classList.toggle("bad", Boolean(event.metadata?.is_error));
-      call.append(el("pre", "", printable(event.content ?? "")));
+      call?.classList.toggle("bad", Boolean(event.metadata?.is_error));
+      call?.append(el("pre", "", printable(event.content ?? "")));
+      drawnCalls.delete(toolCallId);
     } else if (event.type === "RUN_ERROR") {
       add(el("li", "bad", printable(event.message ?? "")));
     }
@@ -88,18 +153,29 @@ function setTurn(now) {
   [area("chat-send").hidden, area("chat-stop").hidden] = [Boolean(now), !now];
 }
 
-/** @param {object} input @param {Me} me */
+/** Returns whether the server took the turn. @param {object} input @param {Me} me */
 async function take(input, me) {
   const own = new AbortController();
   turn?.abort();
   setTurn(own);
+  const draw = listener(me);
+  let wasTaken = false;
+  /** @param {string} _ @param {string} data */
+  const hear = (_, data) => {
+    /** @type {ChatEvent} */
+    const event = JSON.parse(data);
+    wasTaken = true;
+    remember(event);
+    draw(event);
+  };
   try {
-    await follow("/chat/stream", own, listener(me), input);
+    await follow("/chat/stream", own, hear, input);
   } catch (error) {
     if (error instanceof LoggedOut) complain(error);
     else if (!own.signal.aborted) add(el("li", "bad", explain(error)));
   }
   if (turn === own) setTurn(undefined);
+  return wasTaken;
 }
 
 async function showTerms() {
@@ -138,7 +214,8 @@ export function offerChat(me) {
   area("chat-stop").addEventListener("click", () => turn?.abort());
   area("chat-new").addEventListener("click", () => {
     turn?.abort();
-    messages = [];
+    [messages, waiting] = [[], undefined];
+    drawnCalls.clear();
     for (const id of ["chat-log", "chat-run"]) fill(area(id));
   });
 }

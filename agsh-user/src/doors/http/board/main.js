@@ -1,7 +1,7 @@
 // Logs in, and keeps the panes in step with the log.
 
 import { follow, forgetLogin, get, hasLoggedIn, LoggedOut, logIn, post } from "./api.js";
-import { offerChat } from "./chat.js";
+import { offerChat, reloadChatRequest } from "./chat.js";
 import { offerRuns } from "./compare.js";
 import { area, complain, el, explain, fill, leave, onPress, paced, part, sleep } from "./dom.js";
 import { tick } from "./format.js";
@@ -56,6 +56,7 @@ async function open(me) {
     asking = new Set(pending.map((request) => request.run_id));
     document.title = pending.length ? `(${pending.length}) agsh` : "agsh";
     showRequests(requests, me);
+    reloadChatRequest();
     drawTree();
   });
 

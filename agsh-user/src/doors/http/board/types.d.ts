@@ -101,8 +101,14 @@ interface ChatMessage {
   id: string;
   role: "user" | "assistant" | "tool";
   content: string;
-  toolCalls?: { id: string; type: "function"; function: { name: string; arguments: string } }[];
+  toolCalls?: {
+    id: string;
+    type: "function";
+    function: { name: string; arguments: string };
+    encryptedValue?: string;
+  }[];
   toolCallId?: string;
+  encryptedValue?: string;
 }
 
 interface Interrupt {
@@ -120,7 +126,11 @@ interface ChatEvent {
   content?: string;
   message?: string;
   metadata?: { is_error: boolean };
-  value?: { run_id: string };
+  name?: string;
+  value?: { run_id?: string; message?: string };
+  subtype?: string;
+  entityId?: string;
+  encryptedValue?: string;
   outcome?: { interrupts?: Interrupt[] };
 }
 
