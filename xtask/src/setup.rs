@@ -25,6 +25,7 @@ const TEST_PACKAGES: &[&str] = &[
     "curl",
     "chromium",
     "dosfstools",
+    "faketime",
     "gcc-multilib",
     "libpython3.11-testsuite",
     "make",
