@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from support import families
+from support.children import decide
 from support.model import Turn, calling, scripted_model
 from support.triggers import Triggers
 
@@ -38,6 +40,14 @@ def test_an_engine_has_the_verbs_and_the_model_and_no_other_way_out(agsh, model,
     assert denied(agsh, engine) == {("read", f"{workspace}/a"), ("connect", f"127.0.0.1:{model.port}")}
     assert all(lookup["denial"] for lookup in agsh.events(engine, "name_lookup")) and denied(agsh, run) == set()
     assert "example.org" in done.stderr and agsh.runs() == []
+
+
+@pytest.mark.slow("oldest")
+@pytest.mark.parametrize("kind", ["grandchild", "engine"])
+def test_descendants_of_a_killed_run_are_logged_as_killed(agsh, tree, kind):
+    caller, runs = families.start(agsh, tree(), kind)
+    decide(agsh, "kill", runs[0])
+    assert families.endings(agsh, caller, runs) == [("killed", None)] * len(runs)
 
 
 @pytest.mark.one_kernel("newest")

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from support import families
 from support.agsh import eventually, is_alive
 from support.children import Child, ask, decide, history, requests
 from support.session import FILES, MANIFEST, Session, kill_broker, pid_in
@@ -129,6 +130,31 @@ def test_descendants_pause_and_end_with_their_parent(install, tree, services):
     eventually(lambda: not is_alive(pid), "the grandchild has ended")
     eventually(lambda: agsh.runs() == [], "no run is left")
     assert [event["run_id"] for event in agsh.events(kind="run_ended")] == order[::-1]
+
+
+@pytest.mark.parametrize("kind", families.KINDS)
+def test_descendants_of_a_killed_run_are_logged_as_killed(installation, tree, kind):
+    caller, runs = families.start(installation, tree(), kind)
+    decide(installation, "kill", runs[0])
+    assert families.endings(installation, caller, runs) == [("killed", None)] * len(runs)
+
+
+def test_a_child_is_killed_with_a_parent_whose_time_is_up(agsh, tree):
+    with Session(agsh, tree(), MANIFEST + 'limits.wall_time = "3s"') as parent:
+        runs = [parent.result("get_session")["run_id"]]
+        runs.append(parent.result("spawn_agent", argv=["sleep", "999"], role="engineer")["run_id"])
+        eventually(lambda: agsh.events(runs[0], "run_ended"), "its time is up")
+    assert [agsh.events(run, "run_ended")[0]["reason"] for run in runs] == ["wall_time", "killed"]
+
+
+def test_only_a_child_whose_caller_alone_has_gone_is_logged_so(agsh, tree):
+    with Session(agsh, tree()) as parent:
+        left, kept = (parent.result("spawn_agent", argv=["sleep", "999"], role="engineer") for _ in range(2))
+        pids = {job["job_id"]: job["pid"] for job in parent.result("list_jobs")["jobs"]}
+        os.kill(pids[left["job_id"]], signal.SIGKILL)
+        eventually(lambda: agsh.events(left["run_id"], "run_ended"), "the child has ended")
+    reasons = [agsh.events(child["run_id"], "run_ended")[0]["reason"] for child in (left, kept)]
+    assert reasons == ["client_gone", "killed"]
 
 
 def test_a_child_ends_with_its_parent_even_if_its_caller_lives_on(install, tree):

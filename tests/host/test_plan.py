@@ -3,35 +3,15 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 
 import pytest
 
 from support.agsh import PATIENCE, eventually, is_alive
 from support.model import calling
+from support.plans import ENGINEER, conduct, noted, task, words
 from support.session import pid_in
-
-ENGINEER = 'role = "engineer"\n'
-
-
-def task(name, script=None, role="engineer", **more):
-    keys = {"name": name, "role": role, **({"command": ["sh", "-c", script, "${item}"]} if script else {}), **more}
-    if script and "for_each" not in more:
-        keys["command"].pop()
-    lines = (f"{key} = {json.dumps(value, separators=(',', '='))}\n" for key, value in keys.items())
-    return "[[task]]\n" + "".join(lines)
-
-
-def words(agsh, workspace, plan):
-    (workspace / "plan.toml").write_text(f"version = 1\n{plan}")
-    return ["plan", workspace / "plan.toml", "--workspace", workspace, *agsh.run_flags]
-
-
-def conduct(agsh, workspace, plan):
-    done = agsh.cli(*words(agsh, workspace, plan), "--json")
-    assert done.stdout, done.stderr
-    done.runs = {(run["task"], run["item"]): run for run in json.loads(done.stdout)}
-    return done
 
 
 def test_tasks_run_as_children_in_their_order_and_pass_their_output_on(agsh, model, tree):
@@ -67,6 +47,35 @@ def test_a_failure_skips_what_waits_for_it_and_nothing_else(agsh, tree):
     states = {name: run["state"] for (name, _), run in done.runs.items()}
     assert states == {"writer": "failed", "next": "skipped", "last": "skipped", "free": "succeeded", "loud": "failed"}
     assert done.returncode == 1 and not (workspace / "new").exists() and "wrote over 1 MiB" in done.stderr
+
+
+def test_a_task_that_writes_too_much_is_stopped(agsh, tree):
+    plan = ENGINEER + task("out", "yes") + task("err", "yes >&2") + task("no line", "trap '' PIPE; cat /dev/zero")
+    plan += task("then quiet", "head -c 1048577 /dev/zero; sleep 999")
+    plan += task("at the limits", "yes | head -c 1048576; yes | head -c 16777216 >&2")
+    runs = {name: run for (name, _), run in conduct(agsh, tree(), plan).runs.items()}
+    within = runs.pop("at the limits")
+    assert (within["state"], len(within["output"]), len(within["errors"])) == ("succeeded", 1 << 20, 4096)
+    for name, run in runs.items():
+        assert (
+            run["state"] == "failed" and ("16 MiB of errors" if name == "err" else "1 MiB of output") in run["errors"]
+        )
+        assert agsh.events(run["run_id"], "run_ended")[0]["reason"] == "killed"
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_plan_waits_for_the_services_and_runs_each_task_once(installation, tree, how):
+    agsh, workspace = installation, tree()
+    script = "echo $0 >> ran; until test -e go; do sleep 0.05; done"
+    plan = ENGINEER + "parallel = 2\nbudget.children = 4\n" + task("note", script, for_each=list(range(4)))
+    with agsh.start(*words(agsh, workspace, plan), stderr=subprocess.PIPE) as running:
+        eventually(lambda: len(noted(workspace)) == 2, "two have started")
+        agsh.stop(how)
+        (workspace / "go").touch()
+        assert any("waiting to start more: agsh's services have stopped" in line for line in running.stderr)
+        agsh.runs()
+        running.communicate(timeout=PATIENCE)
+    assert running.returncode == 0 and noted(workspace) == list(range(4))
 
 
 def test_the_tasks_share_one_budget(agsh, model, tree):

@@ -25,6 +25,7 @@ mod retention;
 mod run;
 mod secrets;
 mod status;
+mod term;
 pub mod triggers;
 mod visitors;
 mod warrants;

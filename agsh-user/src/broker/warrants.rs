@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use super::Broker;
 use super::control::{ControlError, Person, quoted};
 use crate::enforcer::deputy::{Errand, Report};
-use crate::enforcer::messages::{Launch, Reply, Request, RunId, Use};
+use crate::enforcer::messages::{Launch, Reply, Request, RunId, SILENCE, Use};
 use crate::error::{Doing as _, Error, Result};
 use crate::proto::Terms;
 use crate::{text, wire};
@@ -52,10 +52,15 @@ impl Broker {
         let asked = async {
             let mut enforcer = UnixStream::connect(self.home.launch_socket()).await?;
             wire::send_async(&mut enforcer, &Request::Warrant { uid, id, order }).await?;
-            wire::receive_with_async(&mut enforcer).await
+            loop {
+                let answer = tokio::time::timeout(SILENCE, wire::receive_with_async(&mut enforcer)).await??;
+                if !matches!(answer.0, Reply::Working) {
+                    return std::io::Result::Ok(answer);
+                }
+            }
         };
         match asked.await.doing("ask the enforcer")? {
-            (Reply::Refused(reason), _) => Err(Error(reason)),
+            (Reply::Refused(reason) | Reply::Full(reason), _) => Err(Error(reason)),
             answer => Ok(answer),
         }
     }

@@ -1,6 +1,6 @@
 //! `agsh agent`: the owned loop on one prompt.
 
-use std::io::{IsTerminal as _, Read as _, Write as _, stderr, stdin, stdout};
+use std::io::{BufRead as _, IsTerminal as _, Read as _, Write as _, stderr, stdin, stdout};
 use std::process::ExitCode;
 
 use anyhow::{Context as _, ensure};
@@ -13,6 +13,7 @@ use crate::agent::{self, Audience, MAX_TURNS, Step};
 use crate::audit::render;
 use crate::home::RUN_VARIABLE;
 use crate::text;
+use crate::wire::MAX_MESSAGE_BYTES;
 use crate::worker::messages::EXIT_FAILED;
 
 /// The kernel allows one argument 128 KiB.
@@ -84,13 +85,20 @@ fn converse(prompt: &str, max_turns: u32, json: bool) -> anyhow::Result<ExitCode
 
 /// `agsh internal chat`: the same loop, with the broker's chat at the other end of its pipes.
 pub fn chat() -> anyhow::Result<()> {
-    let mut opening = String::new();
-    stdin().read_line(&mut opening)?;
+    let opening = read_line()?;
     ensure!(
         client::block_on(agent::work(serde_json::from_str(&opening)?, MAX_TURNS, &mut Piped))?,
         "there is no answer"
     );
     Ok(())
+}
+
+/// One line from the broker, without its end.
+fn read_line() -> anyhow::Result<String> {
+    let mut line = String::new();
+    stdin().lock().take(MAX_MESSAGE_BYTES as u64).read_line(&mut line)?;
+    ensure!(line.pop() == Some('\n'), "standard input has no line of up to {} MiB", MAX_MESSAGE_BYTES >> 20);
+    Ok(line)
 }
 
 struct Piped;
@@ -102,7 +110,7 @@ impl Audience for Piped {
 
     fn await_decision(&mut self, request_id: &str, call_id: &str) -> Option<String> {
         self.show(Step::Asked { request_id: request_id.into(), call_id: call_id.into() });
-        stdin().lines().next()?.ok()
+        read_line().ok()
     }
 }
 

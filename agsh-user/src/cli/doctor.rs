@@ -3,13 +3,13 @@
 use std::io::stdout;
 use std::process::ExitCode;
 
-use anyhow::{Context as _, bail};
+use anyhow::bail;
 
 use super::{client, services};
 use crate::enforcer::kernel::host;
 use crate::enforcer::messages::{Check, Reply, Request};
 use crate::home::Home;
-use crate::{text, wire};
+use crate::text;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,13 +35,8 @@ pub fn run(args: &Args) -> ExitCode {
 
 fn ask_enforcer(home: &Home) -> anyhow::Result<Vec<Check>> {
     services::ensure(home)?;
-    let enforcer = services::dial(home)?.context("agsh's services have stopped")?;
-    match wire::send(&enforcer, &Request::Check)
-        .and_then(|()| wire::receive(&enforcer))
-        .context("the enforcer did not answer")?
-    {
+    match services::hear(&services::ask(&home.launch_socket(), &Request::Check)?)?.0 {
         Reply::Checked(checks) => Ok(checks),
-        Reply::Refused(reason) => bail!(reason),
         _ => bail!("the enforcer answered another question"),
     }
 }

@@ -7,16 +7,18 @@ use std::process::ExitCode;
 use anyhow::{Context as _, anyhow, ensure};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::client;
 use super::listen::{TlsFlags, parse_address};
 use super::run::launch::Launched;
 use super::run::prepare::RunFlags;
 use super::run::work::Work;
+use super::services::Obstacle;
+use super::{client, services};
 use crate::broker::agent::Greeting;
 use crate::doors::bridge::Bridge;
 use crate::doors::mcp::http::{self, Settings};
 use crate::doors::mcp::serve_stdio;
 use crate::doors::tls;
+use crate::enforcer::messages::SILENCE;
 use crate::home::{Home, RUN_VARIABLE};
 use crate::worker::messages::EXIT_FAILED;
 
@@ -54,7 +56,8 @@ fn serve(args: &Args) -> anyhow::Result<()> {
     let home = Home::from_env();
     // Before the run starts, both to fail early and because root may be needed for the key or the port.
     let listening = args.http.map(|address| listen(args, address)).transpose()?;
-    let (run_id, launched) = if let Some(run_id) = args.flags.is_empty().then(|| own_run(&home)).flatten() {
+    let own = if args.flags.is_empty() { own_run(&home)? } else { None };
+    let (run_id, launched) = if let Some(run_id) = own {
         (run_id, None)
     } else {
         let work = Work::Command(Vec::new());
@@ -69,7 +72,8 @@ fn serve(args: &Args) -> anyhow::Result<()> {
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(async {
-        let bridge = Bridge::open(home.agent_socket()).await.map_err(|reason| anyhow!(reason))?;
+        let opened = tokio::time::timeout(SILENCE, Bridge::open(home.agent_socket())).await;
+        let bridge = opened.map_err(|_| Obstacle::Silent("broker".into()))?.map_err(|reason| anyhow!(reason))?;
         match listening {
             Some(listening) => serve_http(bridge, listening, &run_id, launched.as_ref()).await,
             None => Ok(serve_stdio(bridge).await?),
@@ -84,12 +88,17 @@ fn serve(args: &Args) -> anyhow::Result<()> {
 }
 
 /// The run that this process seems to be in. That only chooses what to try: the broker asks the kernel.
-fn own_run(home: &Home) -> Option<String> {
+fn own_run(home: &Home) -> anyhow::Result<Option<String>> {
+    if let Ok(run) = std::env::var(RUN_VARIABLE) {
+        return Ok(Some(run));
+    }
     // Some clients start their servers with few variables, so the door is asked too.
-    std::env::var(RUN_VARIABLE).ok().or_else(|| {
-        let door = std::os::unix::net::UnixStream::connect(home.agent_socket()).ok()?;
-        crate::wire::receive::<Greeting>(&door).ok()?.ok().map(|()| String::new())
-    })
+    let Ok(Some(door)) = services::connect(&home.agent_socket()) else { return Ok(None) };
+    match crate::wire::receive::<Greeting>(&door) {
+        Ok(Ok(())) => Ok(Some(String::new())),
+        Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => Err(Obstacle::of("broker", &error)),
+        _ => Ok(None),
+    }
 }
 
 fn listen(args: &Args, address: SocketAddr) -> anyhow::Result<(TcpListener, Settings)> {

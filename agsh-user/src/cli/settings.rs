@@ -2,7 +2,7 @@
 //! collector's password.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read as _};
 use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
@@ -17,6 +17,8 @@ use crate::home::Home;
 use crate::policy::{self, Origin};
 use crate::settings::{Collector, Destination, Retention, Rotation, Settings, Tls};
 
+/// As for a manifest.
+const MAX_FILE_BYTES: u64 = 256 << 10;
 /// Long enough that one command after another finds the programs loaded.
 const IDLE_SECONDS: u64 = 60;
 /// Less would not hold one run's start and a few calls, or would rotate with each batch.
@@ -73,10 +75,13 @@ struct Export {
 
 pub fn load(home: &Home) -> anyhow::Result<(Settings, Network)> {
     let path = home.settings();
-    let text = match std::fs::read_to_string(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
-        read => read.with_context(|| format!("cannot read {}", path.display()))?,
-    };
+    let mut text = String::new();
+    let bytes =
+        match std::fs::File::open(&path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => 0,
+            read => read.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+    ensure!(bytes as u64 <= MAX_FILE_BYTES, "{} is over {} KiB", path.display(), MAX_FILE_BYTES >> 10);
     let (settings, network) = parse(&text, &home.config).with_context(|| format!("in {}", path.display()))?;
     let has_headers = |to: &Destination| matches!(to, Destination::Otlp(collector) if !collector.headers.is_empty());
     ensure!(

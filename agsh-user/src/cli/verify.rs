@@ -1,12 +1,11 @@
 //! `agsh audit verify`
 
-use std::collections::BTreeMap;
-use std::io::{BufRead as _, BufReader, Write};
+use std::io::{BufRead as _, BufReader, Read as _, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context as _, ensure};
-use serde_json::Value;
+use serde::Deserialize;
 use tonic::transport::Channel;
 
 use super::client;
@@ -17,11 +16,16 @@ use crate::proto::audit_client::AuditClient;
 use crate::proto::{TailRequest, VerifyRequest, VerifyResponse};
 use crate::text;
 
+/// An event is 3 MiB at most, and OCSF repeats and escapes parts of it.
+const MAX_LINE_BYTES: u64 = 32 << 20;
+/// Of all files together, without other hosts' events. Each takes 40 bytes of memory.
+const MAX_LINES: usize = 10_000_000;
+
 #[derive(clap::Args, Default)]
 pub struct Args {
     /// Also check that the log has this event: an export's `metadata.sequence` and `metadata.uid`.
     #[arg(long, value_name = "SEQ:HASH", value_parser = parse_head)]
-    head: Option<(u64, String)>,
+    head: Option<Link>,
     /// Also check the log against exported JSON lines, in OCSF or as `audit tail --json` prints them.
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with = "head")]
     against: Vec<PathBuf>,
@@ -30,46 +34,82 @@ pub struct Args {
     json: bool,
 }
 
-fn link(seq: u64, hash: &str) -> Option<(u64, String)> {
-    let is_hash = hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
-    (seq > 0 && is_hash).then(|| (seq, hash.to_ascii_lowercase()))
+/// An event's number and its hash.
+type Link = (u64, [u8; 32]);
+
+/// What is read of a line. The rest is passed over, and takes no memory.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Exported {
+    seq: u64,
+    hash: String,
+    metadata: Metadata,
+    device: Device,
 }
 
-fn parse_head(text: &str) -> Result<(u64, String), &'static str> {
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Metadata {
+    sequence: u64,
+    uid: String,
+}
+
+#[derive(Default, Deserialize)]
+struct Device {
+    uid: Option<String>,
+}
+
+fn link(seq: u64, hash: &str) -> Option<Link> {
+    let mut bytes = [0; 32];
+    hex::decode_to_slice(hash, &mut bytes).ok()?;
+    (seq > 0).then_some((seq, bytes))
+}
+
+fn parse_head(text: &str) -> Result<Link, &'static str> {
     let head = text.split_once(':').and_then(|(seq, hash)| link(seq.parse().ok()?, hash));
     head.ok_or("write an event's number, a colon, and the 64 hex digits of its hash")
 }
 
-/// The hashes that exports give each of this host's events. A log that was rewritten has had more than one.
-type Links = BTreeMap<u64, Vec<String>>;
-
-fn read_export(path: &Path, links: &mut Links) -> anyhow::Result<()> {
-    for (number, line) in (1..).zip(BufReader::new(std::fs::File::open(path)?).lines()) {
-        let line = line?;
-        if line.trim().is_empty() {
-            continue;
+/// Adds the links of this host's events. A log that was rewritten has had more than one for a number.
+fn read_export(path: &Path, links: &mut Vec<Link>, lines_left: &mut usize) -> anyhow::Result<()> {
+    let mut file = BufReader::new(std::fs::File::open(path)?);
+    let mut line = Vec::new();
+    for number in 1_u64.. {
+        line.clear();
+        if (&mut file).take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut line)? == 0 {
+            break;
         }
-        let event: Value = serde_json::from_str(&line).unwrap_or_default();
-        let of = |seq: &Value, hash: &Value| link(seq.as_u64()?, hash.as_str()?);
-        let found =
-            of(&event["metadata"]["sequence"], &event["metadata"]["uid"]).or_else(|| of(&event["seq"], &event["hash"]));
-        let (seq, hash) = found.with_context(|| format!("line {number} is not an event of agsh's"))?;
-        if event["device"]["uid"].as_str().is_none_or(|uid| uid == DEVICE.uid) {
-            let hashes = links.entry(seq).or_default();
-            hashes.extend((!hashes.contains(&hash)).then_some(hash));
+        ensure!(line.len() as u64 <= MAX_LINE_BYTES, "line {number} is over {} MiB", MAX_LINE_BYTES >> 20);
+        if !line.trim_ascii().is_empty() {
+            let event: Exported = serde_json::from_slice(&line).unwrap_or_default();
+            let found = link(event.metadata.sequence, &event.metadata.uid).or_else(|| link(event.seq, &event.hash));
+            let found = found.with_context(|| format!("line {number} is not an event of agsh's"))?;
+            if event.device.uid.is_some_and(|uid| uid != DEVICE.uid) {
+                continue;
+            }
+            links.push(found);
         }
+        ensure!(*lines_left > 0, "the export has over {MAX_LINES} lines; verify it in parts");
+        *lines_left -= 1;
     }
     Ok(())
 }
 
+/// The links of one event, in the export's order. `links` is sorted by number.
+fn links_of(links: &[Link], seq: u64) -> &[Link] {
+    &links[links.partition_point(|link| link.0 < seq)..links.partition_point(|link| link.0 <= seq)]
+}
+
 pub async fn verify(home: &Home, args: Args, out: &mut impl Write) -> anyhow::Result<ExitCode> {
-    let mut links: Links = args.head.into_iter().map(|(seq, hash)| (seq, vec![hash])).collect();
+    let mut links: Vec<Link> = args.head.into_iter().collect();
+    let mut lines_left = MAX_LINES;
     for path in &args.against {
-        read_export(path, &mut links).with_context(|| format!("cannot read {}", path.display()))?;
+        read_export(path, &mut links, &mut lines_left).with_context(|| format!("cannot read {}", path.display()))?;
     }
     ensure!(args.against.is_empty() || !links.is_empty(), "the export has no event of this host, {}", DEVICE.uid);
-    let (expected_seq, expected_hash) =
-        links.last_key_value().map(|(seq, hashes)| (*seq, hashes[0].clone())).unwrap_or_default();
+    links.sort_by_key(|link| link.0);
+    let expected_seq = links.last().map_or(0, |link| link.0);
+    let expected_hash = links_of(&links, expected_seq).first().map(|link| hex::encode(link.1)).unwrap_or_default();
     let mut audit = AuditClient::new(client::connect(home).await?);
     let mut report = client::answer(audit.verify(VerifyRequest { expected_seq, expected_hash }).await)?;
     if !args.against.is_empty() {
@@ -83,10 +123,10 @@ pub async fn verify(home: &Home, args: Args, out: &mut impl Write) -> anyhow::Re
 /// export has since followed.
 async fn find_first_difference(
     audit: &mut AuditClient<Channel>,
-    links: &Links,
+    links: &[Link],
     report: &mut VerifyResponse,
 ) -> anyhow::Result<()> {
-    let (Some(&from_seq), Some(&last)) = (links.keys().next(), links.keys().next_back()) else { return Ok(()) };
+    let (Some(&(from_seq, _)), Some(&(last, _))) = (links.first(), links.last()) else { return Ok(()) };
     let last = if report.intact { last } else { last.min(report.broken_seq.saturating_sub(1)) };
     let mut events = client::answer(audit.tail(TailRequest { from_seq, ..TailRequest::default() }).await)?;
     loop {
@@ -96,7 +136,7 @@ async fn find_first_difference(
             Err(status) if report.intact => return Err(client::failure(&status)),
             _ => return Ok(()),
         };
-        if links.get(&event.seq).is_some_and(|hashes| hashes.iter().any(|hash| *hash != event.hash)) {
+        if links_of(links, event.seq).iter().any(|&exported| Some(exported) != link(event.seq, &event.hash)) {
             let problem = format!("event {} is the first whose hash is not the one that was exported", event.seq);
             *report = VerifyResponse { intact: false, broken_seq: event.seq, problem, ..report.clone() };
             return Ok(());

@@ -1,6 +1,7 @@
 //! The certificates that the broker trusts: the system's, and any that the operator adds.
 
 use std::fmt::Write as _;
+use std::io::Read as _;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
@@ -11,10 +12,12 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject as _;
 use rustls::{ClientConfig, RootCertStore};
 
-use crate::error::{Doing as _, Result, lock};
+use crate::error::{Doing as _, Error, Result, lock};
 use crate::formats::pem::cryptography;
 use crate::policy::EgressSettings;
 
+/// Many times a distribution's whole store.
+const MAX_CA_FILE_BYTES: u64 = 4 << 20;
 /// One of these changes whenever a distribution's tools update its store.
 const STORES: [&str; 4] =
     ["/etc/ssl/certs", "/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
@@ -50,7 +53,14 @@ fn load(settings: &EgressSettings) -> Result<Trust> {
     system.errors.iter().for_each(|error| tracing::warn!("in the system's CA store: {error}"));
     let mut certificates = system.certs;
     if let Some(path) = &settings.ca_file {
-        let read = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_CA_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .doing(format_args!("read egress.ca_file {}", path.display()))?;
+        if bytes.len() as u64 > MAX_CA_FILE_BYTES {
+            return Err(Error(format!("egress.ca_file {} is over {} MiB", path.display(), MAX_CA_FILE_BYTES >> 20)));
+        }
+        let read = CertificateDer::pem_slice_iter(&bytes).collect::<Result<Vec<_>, _>>();
         certificates.extend(read.doing(format_args!("read egress.ca_file {}", path.display()))?);
     }
     let mut pem = String::new();

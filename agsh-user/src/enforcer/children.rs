@@ -1,6 +1,7 @@
 //! Starts a run for another run. The kernel says which run asks, and the child is sealed outside its cage but
 //! as its user, so that neither root nor the parent has a hand in it.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write as _;
 use std::os::fd::{AsFd as _, OwnedFd};
@@ -12,15 +13,17 @@ use std::time::{Duration, Instant};
 use agsh_common::rights::Rights;
 use serde::{Deserialize, Serialize};
 
+use super::answer::NotStarted;
 use super::deputy::LABELS;
-use super::messages::{Launch, Lineage, RunRecord, Spawn, Tier};
-use super::{Enforcer, cage, launch, process};
+use super::messages::{Launch, Lineage, RunId, RunRecord, Spawn, Tier};
+use super::{Enforcer, cage, launch, process, runtime};
 use crate::error::{Doing as _, Error, Result, lock};
 use crate::home::Home;
 use crate::os::clock;
 use crate::os::peer::Peer;
 use crate::policy::{self, Grant, Judge, Request, Sealed, Source, Wish};
 use crate::wire;
+use crate::worker::messages::Ending;
 
 /// Generations beneath a run that a person started, and its live descendants. Each has limits of its own, so
 /// these bound what one manifest can take of the host.
@@ -55,16 +58,23 @@ pub fn may_spawn(parent: &RunRecord) -> Result<()> {
     })
 }
 
-pub fn prepare(enforcer: &Enforcer, peer: &Peer, parent: Arc<RunRecord>, spawn: Spawn) -> Result<(Launch, Descent)> {
+pub fn prepare(
+    enforcer: &Enforcer,
+    peer: &Peer,
+    parent: Arc<RunRecord>,
+    spawn: Spawn,
+) -> Result<(Launch, Descent), NotStarted> {
     check_room(enforcer, &parent)?;
     let mut scope = parent.scope.clone();
     for (key, value) in &spawn.scope {
         // Triggers go by these, so a run could otherwise hold one up or hide from it.
         if LABELS.contains(&key.as_str()) && !scope.contains_key(key) {
-            return Err(Error(format!("the label {key} is for agsh to set")));
+            return Err(NotStarted::Refused(format!("the label {key} is for agsh to set")));
         }
         if scope.entry(key.clone()).or_insert_with(|| value.clone()) != value {
-            return Err(Error(format!("a child keeps its parent's scope, so it cannot have another {key}")));
+            return Err(NotStarted::Refused(format!(
+                "a child keeps its parent's scope, so it cannot have another {key}"
+            )));
         }
     }
     let (command, terminal) = (spawn.command.clone(), spawn.terminal);
@@ -83,7 +93,9 @@ pub fn prepare(enforcer: &Enforcer, peer: &Peer, parent: Arc<RunRecord>, spawn: 
     let mut sealed_lately = lock(&turns.sealing);
     sealed_lately.retain(|time| time.elapsed() < Duration::from_mins(1));
     if sealed_lately.len() >= MAX_SPAWNS_A_MINUTE {
-        return Err(Error(format!("a user's runs may try to start {MAX_SPAWNS_A_MINUTE} children a minute")));
+        return Err(NotStarted::Full(format!(
+            "a user's runs may try to start {MAX_SPAWNS_A_MINUTE} children a minute"
+        )));
     }
     sealed_lately.push(Instant::now());
     let helper = process::start("seal", None)?;
@@ -105,24 +117,62 @@ pub fn prepare(enforcer: &Enforcer, peer: &Peer, parent: Arc<RunRecord>, spawn: 
     ))
 }
 
+type Live = BTreeMap<RunId, Arc<RunRecord>>;
+
 /// The parent first.
-fn ancestry(enforcer: &Enforcer, parent: &Arc<RunRecord>) -> Vec<Arc<RunRecord>> {
-    std::iter::successors(Some(Arc::clone(parent)), |run| enforcer.record(run.parent_id()?)).collect()
+fn ancestors<'a>(live: &'a Live, run: &RunRecord) -> impl Iterator<Item = &'a Arc<RunRecord>> + use<'a> {
+    let parent = run.parent_id().and_then(|parent| live.get(&parent));
+    std::iter::successors(parent, |run| live.get(&run.parent_id()?))
 }
 
-fn check_room(enforcer: &Enforcer, parent: &Arc<RunRecord>) -> Result<()> {
-    let ancestors = ancestry(enforcer, parent);
-    let runs: Vec<_> = lock(&enforcer.live).values().filter(|run| run.parent.is_some()).cloned().collect();
-    let root = |run: &Arc<RunRecord>| ancestry(enforcer, run).last().map(|root| root.id);
-    if ancestors.len() > MAX_DEPTH || runs.iter().filter(|run| root(run) == root(parent)).count() >= MAX_DESCENDANTS {
-        return Err(Error(format!("a run may have {MAX_DESCENDANTS} live descendants, in {MAX_DEPTH} generations")));
+fn check_room(enforcer: &Enforcer, parent: &Arc<RunRecord>) -> Result<(), NotStarted> {
+    let live = lock(&enforcer.live).clone();
+    let line: Vec<_> = [parent].into_iter().chain(ancestors(&live, parent)).collect();
+    let descendants = |of: RunId| {
+        let live = &live;
+        live.values().filter(move |run| ancestors(live, run).any(|ancestor| ancestor.id == of))
+    };
+    let limit = format!("a run may have {MAX_DESCENDANTS} live descendants, in {MAX_DEPTH} generations");
+    if line.len() > MAX_DEPTH {
+        return Err(NotStarted::Refused(limit));
     }
-    for run in ancestors {
+    for run in &line {
         if let Some(most) = run.sealed.limits.children.filter(|&most| run.id.spawned(&enforcer.home) >= most) {
-            return Err(Error(format!("budget.children ({most}) of run {} is spent", run.id)));
+            let spent = format!("budget.children ({most}) of run {} is spent", run.id);
+            // A descendant that never got its command is refunded once its end is logged.
+            let awaits_refund = descendants(run.id).any(|other| {
+                runtime::read_ending(&enforcer.home, other.id).is_some_and(Ending::has_never_begun)
+                    || !other.id.directory(&enforcer.home).exists()
+            });
+            return Err(if awaits_refund { NotStarted::Full(spent) } else { NotStarted::Refused(spent) });
         }
     }
+    if line.last().is_some_and(|root| descendants(root.id).count() >= MAX_DESCENDANTS) {
+        return Err(NotStarted::Full(limit));
+    }
     Ok(())
+}
+
+/// Takes a child from each ancestor's budget. The caller holds the lock on `live`, as for [`refund`].
+pub fn charge(live: &Live, child: &RunRecord, home: &Home) -> Result<()> {
+    if child.is_engine() {
+        return Ok(());
+    }
+    ancestors(live, child).try_for_each(|run| {
+        let file = File::options().append(true).create(true).open(run.id.spawn_tally(home));
+        file.and_then(|mut file| file.write_all(b".")).doing("count the child")
+    })
+}
+
+/// For a child that ended before it got its command, so that trying again after a restart costs no budget.
+pub fn refund(live: &Live, child: &RunRecord, home: &Home) -> Result<()> {
+    if child.is_engine() {
+        return Ok(());
+    }
+    ancestors(live, child).try_for_each(|run| {
+        let file = File::options().write(true).open(run.id.spawn_tally(home));
+        file.and_then(|file| file.set_len(run.id.spawned(home).saturating_sub(1))).doing("refund the child")
+    })
 }
 
 impl Descent {
@@ -130,27 +180,23 @@ impl Descent {
         Self { lineage: Lineage { run: parent.id, call_id: 0, is_engine: true }, parent, borrowed: None }
     }
 
-    /// What the child's worker watches, so as to end with it.
-    pub fn parents_worker(&self) -> Result<OwnedFd> {
+    /// What the child's worker watches, so as to end with it: the parent's worker, and the file of its ending.
+    pub fn watch_parent(&self, home: &Home) -> Result<[OwnedFd; 2]> {
         let worker = self.parent.worker.open().ok_or_else(|| Error("the parent has ended".into()))?;
-        worker.as_fd().try_clone_to_owned().doing("watch the parent")
+        let ending = File::open(runtime::ending_file(home, self.parent.id)).doing("watch the parent")?;
+        Ok([worker.as_fd().try_clone_to_owned().doing("watch the parent")?, ending.into()])
     }
 
-    /// Takes the child from each ancestor's budget. The caller holds the turn for grants until the child is live.
-    pub fn commit(&self, enforcer: &Enforcer) -> Result<()> {
+    /// The caller holds the turn for grants from here until the child is live.
+    pub fn check_again(&self, enforcer: &Enforcer) -> Result<(), NotStarted> {
         if self.lineage.is_engine {
             return Ok(());
         }
-        if enforcer.record(self.parent.id).is_none_or(|now| now.grants != self.parent.grants) {
-            return Err(Error(
-                "the parent's grants changed, or it ended, while the child was starting; try again".into(),
-            ));
+        let parent = enforcer.record(self.parent.id).ok_or_else(|| Error("the parent has ended".into()))?;
+        if parent.grants != self.parent.grants {
+            return Err(NotStarted::Unavailable("the parent's grants changed while the child was starting".into()));
         }
-        check_room(enforcer, &self.parent)?;
-        ancestry(enforcer, &self.parent).iter().try_for_each(|run| {
-            let file = File::options().append(true).create(true).open(run.id.spawn_tally(&enforcer.home));
-            file.and_then(|mut file| file.write_all(b".")).doing("count the child")
-        })
+        check_room(enforcer, &self.parent)
     }
 }
 

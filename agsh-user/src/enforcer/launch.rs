@@ -8,20 +8,23 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use agsh_common::run::MAX_RUNS;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{User, geteuid};
 
+use super::answer::{NotStarted, check_caller_waits, with_heartbeat};
 use super::cage::{Account, Prepared, Setup};
 use super::capacity::Capacity;
 use super::children::{self, Descent};
 use super::kernel::cgroup::Cgroup;
 use super::kernel::refusal::Refusal;
 use super::kernel::{Kernel, attachment, host, proof};
-use super::messages::{Check, Launch, MAX_COMMAND_BYTES, Reply, Request, RunId, RunRecord, Started, Tier};
+use super::messages::{
+    Check, Launch, MAX_COMMAND_BYTES, Reply, Request, RunId, RunRecord, SILENCE, Started, Tier, Use,
+};
 use super::process::Helper;
 use super::pump::Notice;
 use super::watched::Watched;
@@ -46,8 +49,18 @@ const MAX_SPAWN_BYTES: usize = 1 << 20;
 const MAX_DESCRIPTION_BYTES: usize = 2 << 20;
 /// A run's labels go into every one of its events.
 const MAX_SCOPE_BYTES: usize = 4 << 10;
-/// How long a caller may stall, and how long a run waits for its start to be logged.
+/// How long a caller may stall.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a run waits for its start to be logged by a broker that is busy, and not silent.
+const MAX_WAIT_FOR_THE_LOG: Duration = Duration::from_mins(1);
+
+/// A request's connection, and who made it.
+struct Caller<'a> {
+    peer: Peer,
+    connection: &'a UnixStream,
+    /// The same connection, on which the run's end is told.
+    shared: &'a Arc<Mutex<UnixStream>>,
+}
 
 pub fn accept(enforcer: &Arc<Enforcer>, listener: &UnixListener) {
     let mut users: BTreeMap<u32, Arc<()>> = BTreeMap::new();
@@ -67,7 +80,7 @@ pub fn accept(enforcer: &Arc<Enforcer>, listener: &UnixListener) {
         users.retain(|_, requests| Arc::strong_count(requests) > 1);
         let request = Arc::clone(users.entry(credentials.uid()).or_default());
         if Arc::strong_count(&request) > MAX_REQUESTS_OF_A_USER + 1 {
-            let _ = wire::send(&connection, &Reply::Refused(format!("over {MAX_REQUESTS_OF_A_USER} requests at once")));
+            let _ = wire::send(&connection, &Reply::Full(format!("over {MAX_REQUESTS_OF_A_USER} requests at once")));
             continue;
         }
         let enforcer = Arc::clone(enforcer);
@@ -79,56 +92,69 @@ pub fn accept(enforcer: &Arc<Enforcer>, listener: &UnixListener) {
     }
 }
 
-fn serve(enforcer: &Enforcer, caller: &Arc<Mutex<UnixStream>>) {
-    let connection = lock(caller);
-    let answer = || {
-        connection
-            .set_read_timeout(Some(PATIENCE))
-            .and_then(|()| connection.set_write_timeout(Some(PATIENCE)))
-            .doing("set a timeout")?;
-        let peer = Peer::of(connection.as_fd())?;
-        let parent = lock(&enforcer.live).values().find(|run| run.uid == peer.uid && run.holds(&peer)).cloned();
-        let (launch, descent) = if let Some(parent) = parent {
-            // Before a word of it is read, so that other runs have no way to root's parser.
-            children::may_spawn(&parent)?;
-            let spawn = wire::receive_at_most(&connection, MAX_SPAWN_BYTES).doing("read the request")?;
-            children::prepare(enforcer, &peer, parent, spawn).map(|(launch, descent)| (launch, Some(descent)))?
-        } else if peer.caged_in().is_some() {
-            return Err(Error("a process inside a run cannot start another".into()));
-        } else {
-            match wire::receive_at_most(&connection, MAX_REQUEST_BYTES).doing("read the request")? {
-                Request::Check => return Ok(vec![(Reply::Checked(check(enforcer)), None)]),
-                Request::Keep(warrant) => {
-                    caller_view::check(&peer, &warrant.launch.sealed)?;
-                    return Ok(vec![(warrants::keep(enforcer, &peer, *warrant)?, None)]);
-                }
-                Request::Warrant { uid, id, order } => {
-                    return Ok(vec![warrants::serve(enforcer, &peer, uid, id, order)?]);
-                }
-                Request::Launch(launch) => {
-                    caller_view::check(&peer, &launch.sealed)?;
-                    (*launch, None)
-                }
-            }
-        };
-        start_with_engine(enforcer, &peer, launch, descent, caller)
-    };
-    for (reply, line) in answer().unwrap_or_else(|Error(reason)| vec![(Reply::Refused(reason), None)]) {
+fn serve(enforcer: &Enforcer, shared: &Arc<Mutex<UnixStream>>) {
+    let connection = lock(shared);
+    let replies = with_heartbeat(&connection, || answer(enforcer, &connection, shared));
+    for (reply, line) in replies.unwrap_or_else(|cause| vec![(cause.into(), None)]) {
         let _ = wire::send_with(&connection, &reply, line.as_ref().map(UnixStream::as_fd).as_slice());
+    }
+}
+
+fn answer(
+    enforcer: &Enforcer,
+    connection: &UnixStream,
+    shared: &Arc<Mutex<UnixStream>>,
+) -> Result<Vec<(Reply, Option<UnixStream>)>, NotStarted> {
+    connection
+        .set_read_timeout(Some(PATIENCE))
+        .and_then(|()| connection.set_write_timeout(Some(PATIENCE)))
+        .doing("set a timeout")?;
+    enforcer.ready.wait();
+    let caller = Caller { peer: Peer::of(connection.as_fd())?, connection, shared };
+    let peer = &caller.peer;
+    let parent = lock(&enforcer.live).values().find(|run| run.uid == peer.uid && run.holds(peer)).cloned();
+    if let Some(parent) = parent {
+        // Before a word of it is read, so that other runs have no way to root's parser.
+        children::may_spawn(&parent)?;
+        let spawn = wire::receive_at_most(connection, MAX_SPAWN_BYTES).doing("read the request")?;
+        check_caller_waits(connection)?;
+        let (launch, descent) = children::prepare(enforcer, peer, parent, spawn)?;
+        return start_with_engine(enforcer, &caller, launch, Some(descent));
+    }
+    if peer.caged_in().is_some() {
+        return Err(Error("a process inside a run cannot start another".into()).into());
+    }
+    let request = wire::receive_at_most(connection, MAX_REQUEST_BYTES).doing("read the request")?;
+    // The broker has removed the trigger by then, whether or not it waits for this.
+    if !matches!(request, Request::Warrant { order: Use::Drop, .. }) {
+        check_caller_waits(connection)?;
+    }
+    match request {
+        Request::Check => Ok(vec![(Reply::Checked(check(enforcer)), None)]),
+        Request::Keep(warrant) => {
+            caller_view::check(peer, &warrant.launch.sealed)?;
+            Ok(vec![(warrants::keep(enforcer, peer, *warrant)?, None)])
+        }
+        Request::Warrant { uid, id, order } => Ok(vec![warrants::serve(enforcer, peer, uid, id, order)?]),
+        Request::Launch(launch) => {
+            caller_view::check(peer, &launch.sealed)?;
+            start_with_engine(enforcer, &caller, *launch, None)
+        }
     }
 }
 
 /// Each reply has the caller's line to a worker. A run whose engine cannot start loses that line, and so ends.
 fn start_with_engine(
     enforcer: &Enforcer,
-    peer: &Peer,
+    caller: &Caller<'_>,
     mut launch: Launch,
     descent: Option<Descent>,
-    caller: &Arc<Mutex<UnixStream>>,
-) -> Result<Vec<(Reply, Option<UnixStream>)>> {
+) -> Result<Vec<(Reply, Option<UnixStream>)>, NotStarted> {
     let has_engine = launch.is_engine && launch.sealed.for_engine().is_some();
+    // Otherwise each try would start a run only to find that its engine has no room.
+    check_room(&lock(&enforcer.live), &caller.peer, 1 + usize::from(has_engine))?;
     let terminal = has_engine && std::mem::take(&mut launch.terminal);
-    let (started, control) = start(enforcer, peer, launch, descent, caller)?;
+    let (started, control) = start(enforcer, caller, launch, descent)?;
     let run = enforcer.record(started.run).filter(|_| has_engine);
     let mut replies = vec![(Reply::Started(Started { has_engine, ..started }), Some(control))];
     if has_engine {
@@ -137,7 +163,7 @@ fn start_with_engine(
             .ok_or_else(|| Error("the run ended before its engine started".into()))?;
         let (command, scope, agent) = (run.command.clone(), run.scope.clone(), run.agent.clone());
         let launch = Launch { sealed, tier: run.tier, command, scope, agent, terminal, is_engine: false };
-        let (started, control) = start(enforcer, peer, launch, Some(Descent::of_engine(run)), caller)?;
+        let (started, control) = start(enforcer, caller, launch, Some(Descent::of_engine(run)))?;
         replies.push((Reply::Started(started), Some(control)));
     }
     Ok(replies)
@@ -171,7 +197,6 @@ pub fn admit(enforcer: &Enforcer, peer: &Peer, launch: &mut Launch) -> Result<St
     if !me.is_root() && peer.uid != me.as_raw() {
         return Err(Error("these services run without root, and serve only their own user".into()));
     }
-    check_room(&lock(&enforcer.live), peer)?;
     if launch.command.iter().map(|word| word.len() + 1).sum::<usize>() > MAX_COMMAND_BYTES {
         return Err(Error(format!("the command is over {MAX_COMMAND_BYTES} bytes")));
     }
@@ -192,9 +217,10 @@ pub fn account(uid: u32, sealed: &Sealed) -> Result<(String, PathBuf)> {
     Ok(user.map_or_else(|| (uid.to_string(), sealed.home.clone()), |user| (user.name, user.dir)))
 }
 
-fn check_room(live: &BTreeMap<RunId, Arc<RunRecord>>, peer: &Peer) -> Result<()> {
-    if live.len() >= MAX_RUNS || live.values().filter(|run| run.uid == peer.uid).count() >= MAX_RUNS_OF_A_USER {
-        return Err(Error(format!(
+fn check_room(live: &BTreeMap<RunId, Arc<RunRecord>>, peer: &Peer, new_runs: usize) -> Result<(), NotStarted> {
+    let own = live.values().filter(|run| run.uid == peer.uid).count();
+    if live.len() + new_runs > MAX_RUNS || own + new_runs > MAX_RUNS_OF_A_USER {
+        return Err(NotStarted::Full(format!(
             "too many live runs: a user may have {MAX_RUNS_OF_A_USER}, and the host {MAX_RUNS}"
         )));
     }
@@ -227,11 +253,11 @@ impl Drop for Launching<'_> {
 
 fn start(
     enforcer: &Enforcer,
-    peer: &Peer,
+    caller: &Caller<'_>,
     mut launch: Launch,
     descent: Option<Descent>,
-    caller: &Arc<Mutex<UnixStream>>,
-) -> Result<(Started, UnixStream)> {
+) -> Result<(Started, UnixStream), NotStarted> {
+    let peer = &caller.peer;
     let (callers_end, control) = UnixStream::pair().doing("create a socket pair")?;
     let user = admit(enforcer, peer, &mut launch)?;
     let Launch { sealed, tier, command, scope, agent, terminal, is_engine } = launch;
@@ -271,7 +297,7 @@ fn start(
     let desk = gateway.as_ref().map(|_| runtime::listen(&id.gateway_socket(&enforcer.home), 0o666)).transpose()?;
     let fds: Vec<OwnedFd> = [control.into(), listener.into(), ending.into()]
         .into_iter()
-        .chain(descent.as_ref().map(Descent::parents_worker).transpose()?)
+        .chain(descent.as_ref().map(|descent| descent.watch_parent(&enforcer.home)).transpose()?.into_iter().flatten())
         .chain(desk.map(Into::into))
         .chain(sockets.into_iter().flatten())
         .collect();
@@ -311,15 +337,36 @@ fn start(
         started_unix_nano: crate::proto::now_unix_nano(),
         gateway: gateway.clone(),
     };
-    let logged = go_live(enforcer, peer, record, private_directories, descent, caller)?;
+    let logged = go_live(enforcer, caller, record, private_directories, descent)?;
     launching.handed_over = true;
 
     // From here on, a failure closes the worker's line. It then exits, and the pump ends the run.
-    let logged = logged.recv_timeout(PATIENCE).unwrap_or_else(|_| Err("the broker has not logged its start".into()));
-    logged.map_err(|why| Error(format!("the run was not started: {why}")))?;
+    wait_until_logged(enforcer, &logged)?;
     wire::send(&helper.line, &()).doing("release the worker")?;
     hear::<()>(helper)?;
     Ok((Started { run: id, not_enforced, gateway, settled, has_engine: false }, callers_end))
+}
+
+fn wait_until_logged(enforcer: &Enforcer, logged: &mpsc::Receiver<Result<(), String>>) -> Result<(), NotStarted> {
+    let began = Instant::now();
+    let mut timeout = SILENCE;
+    loop {
+        match logged.recv_timeout(timeout) {
+            Ok(logged) => return logged.map_err(|why| NotStarted::Refused(format!("the run was not started: {why}"))),
+            Err(mpsc::RecvTimeoutError::Disconnected) => {
+                return Err(NotStarted::Unavailable("agsh's services stopped before the run started".into()));
+            }
+            Err(mpsc::RecvTimeoutError::Timeout) => {}
+        }
+        timeout = SILENCE.saturating_sub(lock(&enforcer.broker_heard).elapsed());
+        if timeout.is_zero() {
+            return Err(NotStarted::BrokerSilent);
+        }
+        if began.elapsed() >= MAX_WAIT_FOR_THE_LOG {
+            let seconds = MAX_WAIT_FOR_THE_LOG.as_secs();
+            return Err(NotStarted::Unavailable(format!("the broker has not logged the run's start in {seconds} s")));
+        }
+    }
 }
 
 /// The start must fit in one event.
@@ -335,15 +382,15 @@ fn check_description(sealed: &Sealed, as_sent: usize, not_enforced: &[String]) -
 /// Hands the run to the pump, which says on the channel when its start is in the log.
 fn go_live(
     enforcer: &Enforcer,
-    peer: &Peer,
+    caller: &Caller<'_>,
     mut record: RunRecord,
     private_directories: Vec<OwnedFd>,
     descent: Option<Descent>,
-    caller: &Arc<Mutex<UnixStream>>,
-) -> Result<mpsc::Receiver<Result<(), String>>> {
-    let turns = enforcer.turns(peer.uid);
+) -> Result<mpsc::Receiver<Result<(), String>>, NotStarted> {
+    let turns = enforcer.turns(caller.peer.uid);
     let _turn = descent.is_some().then(|| lock(&turns.granting));
-    descent.iter().try_for_each(|descent| descent.commit(enforcer))?;
+    check_caller_waits(caller.connection)?;
+    descent.iter().try_for_each(|descent| descent.check_again(enforcer))?;
     if let Some(wish) = descent.and_then(|descent| descent.borrowed) {
         let (id, since_nanos) = (record.id.to_string(), clock::since_boot_nanos());
         record.grants.push(Grant { id, wish, since_nanos, until_nanos: u64::MAX, from_parent: true, revoked: false });
@@ -353,11 +400,13 @@ fn go_live(
     runtime::write_record(&enforcer.home, &record)?;
     let (record, mut live) = (Arc::new(record), lock(&enforcer.live));
     // Other launches have gone on since this one was admitted.
-    check_room(&live, peer)?;
+    check_room(&live, &caller.peer, 1)?;
+    children::charge(&live, &record, &enforcer.home)?;
     live.insert(record.id, Arc::clone(&record));
     drop(live);
     let (on_logged, logged) = mpsc::channel();
-    enforcer.notify(Notice::Started(Watched::new(record, private_directories, Arc::clone(caller), on_logged)));
+    let watched = Watched::new(record, &enforcer.home, private_directories, Arc::clone(caller.shared), on_logged);
+    enforcer.notify(Notice::Started(watched));
     Ok(logged)
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddrV4};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -15,6 +16,9 @@ use crate::worker::messages::{DefaultLimits, Ending, Limit};
 
 /// How much of a run's command the log keeps.
 pub const MAX_COMMAND_BYTES: usize = 256 << 10;
+
+/// How long a service may say nothing before whoever waits for it gives up.
+pub const SILENCE: Duration = Duration::from_secs(10);
 
 /// Starts the first entry of `not_enforced` for a run of the Landlock tier that has no mounts of its own.
 pub const NO_NAMESPACE: &str = "this host allows no user namespace";
@@ -183,6 +187,8 @@ pub struct Spawn {
     pub recording: Option<crate::policy::Recording>,
     /// The call of `spawn_agent` that this is for, or zero.
     pub call_id: u64,
+    /// How long that call lets the caller wait for room.
+    pub wait_for_room: Option<Duration>,
 }
 
 /// The run that started a child, and by which call.
@@ -200,7 +206,15 @@ pub enum Reply {
     Started(Started),
     /// Follows `Started`, once the end is in the log and nothing of the run is left.
     Ended,
+    /// Comes every few seconds until there is an answer.
+    Working,
     Refused(String),
+    /// Refused for now, by a limit on how many runs there are or how fast they start.
+    Full(String),
+    /// Refused for now, because the services are stopping or overloaded, or something changed during the start.
+    Unavailable(String),
+    /// Refused for now, because the broker has said nothing for [`SILENCE`].
+    BrokerSilent,
     Checked(Vec<Check>),
     Kept(RunId),
     Claimed(Box<Launch>),

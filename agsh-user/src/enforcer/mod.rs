@@ -1,6 +1,7 @@
 //! The enforcer: the only code that runs as root. It loads the kernel programs, starts runs, and
 //! hands what happens to the broker. Started by another user, it offers only the Landlock tier.
 
+mod answer;
 mod broker;
 pub mod cage;
 mod caller_view;
@@ -23,7 +24,8 @@ mod watchdog;
 mod watched;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::time::Instant;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -56,6 +58,10 @@ struct Enforcer {
     broker: Account,
     /// Each request that is being served holds a copy.
     requests: Mutex<Arc<()>>,
+    /// Requests are accepted from the start, so that their callers hear of the enforcer, and are served once this is set.
+    ready: OnceLock<()>,
+    /// When a broker last said anything.
+    broker_heard: Mutex<Instant>,
     kernel: Mutex<Option<Arc<Kernel>>>,
     watchdog: Watchdog,
     automata: Memo,
@@ -72,7 +78,7 @@ struct Turns {
     /// Held while a run's grants change, or a child that may rest on them goes live.
     granting: Mutex<()>,
     /// Held while a child's manifest is sealed. It has the times at which that lately began.
-    sealing: Mutex<Vec<std::time::Instant>>,
+    sealing: Mutex<Vec<Instant>>,
     /// Each live deputy holds a copy.
     deputies: Arc<()>,
 }
@@ -166,6 +172,8 @@ pub fn serve(home: Home, on_demand: bool, network: Network, mut settings: Settin
         settings,
         broker,
         requests: Mutex::default(),
+        ready: OnceLock::new(),
+        broker_heard: Mutex::new(Instant::now()),
         kernel: Mutex::new(None),
         automata: Memo::default(),
         nursery: Nursery::default(),
@@ -174,6 +182,10 @@ pub fn serve(home: Home, on_demand: bool, network: Network, mut settings: Settin
         notices,
         wake: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).doing("create an eventfd")?,
     });
+    for listener in [&runtime.launch, &runtime.spawn] {
+        let (listener, shared) = (listener.try_clone().doing("share a socket")?, Arc::clone(&enforcer));
+        std::thread::Builder::new().spawn(move || launch::accept(&shared, &listener)).doing("start a thread")?;
+    }
     if geteuid().is_root() {
         watchdog::start(&enforcer)?;
     }
@@ -182,11 +194,9 @@ pub fn serve(home: Home, on_demand: bool, network: Network, mut settings: Settin
     }
     grants::finish_changes(&enforcer);
 
-    let pump = Pump::start(&enforcer, &runtime, records.into_iter().map(Watched::adopt).collect())?;
-    for listener in [&runtime.launch, &runtime.spawn] {
-        let (listener, shared) = (listener.try_clone().doing("share a socket")?, Arc::clone(&enforcer));
-        std::thread::Builder::new().spawn(move || launch::accept(&shared, &listener)).doing("start a thread")?;
-    }
+    let adopted = records.into_iter().map(|record| Watched::adopt(record, &enforcer.home)).collect();
+    let pump = Pump::start(&enforcer, &runtime, adopted)?;
+    let _ = enforcer.ready.set(());
     runtime.network.announce();
     tracing::info!("ready at {}", enforcer.home.runtime.display());
     activation::announce_ready().doing("tell systemd")?;

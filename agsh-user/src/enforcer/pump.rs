@@ -220,6 +220,7 @@ impl<'a> Pump<'a> {
     }
 
     fn hear_broker(&mut self) {
+        *lock(&self.enforcer.broker_heard) = Instant::now();
         match self.broker.as_ref().map(|broker| wire::receive(&broker.line)) {
             Some(Ok(FromBroker::Logged)) => self.acknowledge(),
             Some(Ok(FromBroker::Stalled(why))) => {

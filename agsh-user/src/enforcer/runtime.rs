@@ -137,8 +137,8 @@ pub fn listen(path: &Path, mode: u32) -> Result<UnixListener> {
 pub fn create_run(home: &Home, run: RunId) -> Result<(UnixListener, File)> {
     let directory = run.directory(home);
     fs::create_dir(&directory).doing(format_args!("create {}", directory.display()))?;
-    let ending =
-        File::create(directory.join(ENDING)).doing(format_args!("create a file in {}", directory.display()))?;
+    let ending = File::options().append(true).create(true).open(ending_file(home, run));
+    let ending = ending.doing(format_args!("create a file in {}", directory.display()))?;
     Ok((listen(&run.worker_socket(home), 0o666)?, ending))
 }
 
@@ -165,9 +165,15 @@ pub fn read_records(home: &Home) -> Vec<Arc<RunRecord>> {
     fs::read_dir(home.runs()).into_iter().flatten().flatten().filter_map(read).collect()
 }
 
+pub fn ending_file(home: &Home, run: RunId) -> PathBuf {
+    run.directory(home).join(ENDING)
+}
+
+/// The first that was recorded.
 pub fn read_ending(home: &Home, run: RunId) -> Option<Ending> {
     const MAX_BYTES: u64 = 1024;
-    serde_json::from_reader(std::io::Read::take(File::open(run.directory(home).join(ENDING)).ok()?, MAX_BYTES)).ok()
+    let file = std::io::Read::take(File::open(ending_file(home, run)).ok()?, MAX_BYTES);
+    serde_json::Deserializer::from_reader(file).into_iter().next()?.ok()
 }
 
 pub fn remove_run(home: &Home, run: RunId) {

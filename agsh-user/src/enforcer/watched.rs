@@ -1,7 +1,9 @@
 //! A run, from its start until nothing of it is left.
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 
 use nix::sys::signal::Signal;
@@ -10,11 +12,13 @@ use nix::sys::wait::{Id, WaitPidFlag, waitid};
 
 use super::kernel::Kernel;
 use super::messages::{Reply, RunRecord, Tally, Tier};
-use super::{Enforcer, runtime};
+use super::{Enforcer, children, runtime};
 use crate::error::lock;
+use crate::home::Home;
 use crate::sys::process::PidFd;
 use crate::wire;
 use crate::worker::messages::{Ending, Limit, Reason};
+use crate::worker::record_ending;
 
 pub struct Watched {
     pub record: Arc<RunRecord>,
@@ -32,6 +36,7 @@ pub struct Watched {
     caller: Option<Arc<Mutex<UnixStream>>>,
     /// Why the enforcer killed it, if it did.
     killed: Option<Reason>,
+    ending_file: PathBuf,
     /// Its tmpfs mounts. Services that adopt a run do not have them.
     private_directories: Vec<OwnedFd>,
     has_filled_a_directory: bool,
@@ -40,17 +45,19 @@ pub struct Watched {
 impl Watched {
     pub fn new(
         record: Arc<RunRecord>,
+        home: &Home,
         private_directories: Vec<OwnedFd>,
         caller: Arc<Mutex<UnixStream>>,
         on_logged: mpsc::Sender<Result<(), String>>,
     ) -> Self {
-        Self { caller: Some(caller), on_logged: Some(on_logged), private_directories, ..Self::adopt(record) }
+        Self { caller: Some(caller), on_logged: Some(on_logged), private_directories, ..Self::adopt(record, home) }
     }
 
     /// A run that earlier services started.
-    pub fn adopt(record: Arc<RunRecord>) -> Self {
+    pub fn adopt(record: Arc<RunRecord>, home: &Home) -> Self {
         let worker = record.worker.open();
         Self {
+            ending_file: runtime::ending_file(home, record.id),
             record,
             worker,
             ended_at: None,
@@ -75,7 +82,13 @@ impl Watched {
     }
 
     pub fn kill(&mut self, reason: Reason) {
-        self.killed.get_or_insert(reason);
+        if self.killed.is_none() {
+            self.killed = Some(reason);
+            // Before the signal, so that its children know why their callers are gone.
+            if let Ok(file) = File::options().append(true).open(&self.ending_file) {
+                record_ending(&file, Ending { reason, exit_code: None });
+            }
+        }
         // The kernel ends a PID namespace with its first process. Without one, the worker must do that itself.
         let signal = if self.record.tier == Tier::Bpf { Signal::SIGKILL } else { Signal::SIGTERM };
         if let Some(worker) = &self.worker {
@@ -120,7 +133,15 @@ impl Watched {
 
     pub fn ending(&self, enforcer: &Enforcer) -> Ending {
         let reason = self.killed.unwrap_or(Reason::Unknown);
-        runtime::read_ending(&enforcer.home, self.record.id).unwrap_or(Ending { reason, exit_code: None })
+        let own = runtime::read_ending(&enforcer.home, self.record.id).unwrap_or(Ending { reason, exit_code: None });
+        if self.record.is_engine() && own.reason == Reason::Killed {
+            // An engine has the caller and the time limit of the run that it drives.
+            let driven = self.record.parent_id().and_then(|parent| runtime::read_ending(&enforcer.home, parent));
+            if let Some(driven) = driven.filter(|driven| driven.reason != Reason::Unknown) {
+                return driven;
+            }
+        }
+        own
     }
 
     /// The record goes last, so that services that die halfway leave the rest to the next ones.
@@ -132,8 +153,17 @@ impl Watched {
         {
             tracing::warn!("{error}");
         }
+        let ending = runtime::read_ending(&enforcer.home, self.record.id);
         runtime::remove_run(&enforcer.home, self.record.id);
-        lock(&enforcer.live).remove(&self.record.id);
+        let mut live = lock(&enforcer.live);
+        // After the record is gone, so that no later services refund it again.
+        if ending.is_some_and(Ending::has_never_begun)
+            && let Err(error) = children::refund(&live, &self.record, &enforcer.home)
+        {
+            tracing::warn!("{error}");
+        }
+        live.remove(&self.record.id);
+        drop(live);
         if let Some(caller) = &self.caller {
             let _ = wire::send(&lock(caller), &Reply::Ended);
         }

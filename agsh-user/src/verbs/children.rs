@@ -1,12 +1,15 @@
 //! Verbs that start a child run, and wait for it.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tokio::net::UnixStream;
+use tokio::time::Instant;
 
 use super::jobs::page_bytes;
 use super::processes::program;
@@ -16,13 +19,21 @@ use crate::enforcer::messages::{Lineage, RunId, Spawn};
 use crate::error::lock;
 use crate::policy::Source;
 use crate::proto::CapabilityRequest;
-use crate::text;
-use crate::worker::messages::{Follow, Job, JobOutput, JobState};
+use crate::worker::messages::{self, Follow, Job, JobOutput, JobState, Reply};
+use crate::{text, wire};
 
 /// Children that a run can still wait for. The worker keeps the output of fewer jobs than this.
 const MAX_REMEMBERED: usize = 1024;
 /// The order for a child goes on a command line, where the kernel allows one argument 128 KiB.
 const MAX_ORDER_BYTES: usize = 100 << 10;
+/// How long a call waits at a limit on children. A model may have to end one of them itself, so it is told soon.
+const WAIT_FOR_ROOM: Duration = Duration::from_secs(10);
+/// The same for a step of a pipeline, whose earlier steps have started those children.
+const STEP_WAIT_FOR_ROOM: Duration = Duration::from_mins(10);
+/// Between tries to start a job.
+const PAUSE: Duration = Duration::from_millis(100);
+/// For the child's caller to give its reason, before the call's own time is up.
+const TIME_TO_GIVE_UP: Duration = Duration::from_secs(1);
 
 /// Each child that a verb started, with the job that is its caller. The newest is last.
 #[derive(Default)]
@@ -59,13 +70,14 @@ pub struct Child {
 impl SpawnAgent {
     /// The command of a job that is the child's caller. So the child's output is kept as any job's is, and
     /// it ends with this run even while no service is there.
-    fn command(self, call: &Call) -> Result<Vec<String>, String> {
+    fn command(&self, call: &Call, wait_for_room: Duration) -> Result<Vec<String>, String> {
         if self.argv.is_empty() || (self.role.is_none() && self.manifest.is_none()) {
             return Err("give argv, and a role or a manifest; a child is granted nothing by default".into());
         }
         let manifest = self
             .manifest
-            .map(|manifest| Source::of_json(&manifest).map(Source::into_parts))
+            .as_ref()
+            .map(|manifest| Source::of_json(manifest).map(Source::into_parts))
             .transpose()
             .map_err(|error| error.to_string())?;
         let workspace = if self.workspace.is_empty() {
@@ -75,10 +87,11 @@ impl SpawnAgent {
         };
         let spawn = Spawn {
             manifest,
-            roles: self.role.into_iter().collect(),
+            roles: self.role.iter().cloned().collect(),
             workspace,
-            scope: self.scope,
+            scope: self.scope.clone(),
             call_id: call.id,
+            wait_for_room: Some(wait_for_room),
             ..Spawn::default()
         };
         let order = serde_json::to_string(&spawn).map_err(|error| error.to_string())?;
@@ -86,7 +99,43 @@ impl SpawnAgent {
             return Err(format!("a child's manifest and scope may have {MAX_ORDER_BYTES} bytes; use a role"));
         }
         let agsh = call.record.sealed.program().map(text::from_os).ok_or("the run has no agsh to start")?;
-        Ok([agsh, "run".into(), "--order".into(), order, "--".into()].into_iter().chain(self.argv).collect())
+        Ok([agsh, "run".into(), "--order".into(), order, "--".into()].into_iter().chain(self.argv.clone()).collect())
+    }
+
+    /// Starts the child's caller, and returns its job's id.
+    async fn start_caller(&self, call: &Call) -> Result<String, Failure> {
+        let wanted = if call.is_step { STEP_WAIT_FOR_ROOM } else { WAIT_FOR_ROOM };
+        let deadline = Instant::now() + wanted.min(call.time_left().saturating_sub(TIME_TO_GIVE_UP));
+        loop {
+            let left = deadline.saturating_duration_since(Instant::now());
+            let argv = self.command(call, left).map_err(Failure::Error)?;
+            match call.work::<JobState>(&Job::Start(program(call, argv, "/")?)).await {
+                Ok(job) => return Ok(job.value.job_id),
+                Err(Failure::Error(why)) if why == messages::Failure::too_many_jobs().message && left > PAUSE => {
+                    call.tell(|| format!("waiting: {why}"));
+                    tokio::time::sleep(PAUSE).await;
+                }
+                Err(failure) => return Err(failure),
+            }
+        }
+    }
+}
+
+/// Kills a child's caller when the call ends without a child, so that none starts that nobody was told of.
+struct KillOnDrop {
+    worker_socket: PathBuf,
+    job_id: Option<String>,
+}
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        let Some(job_id) = self.job_id.take() else { return };
+        let socket = std::mem::take(&mut self.worker_socket);
+        tokio::spawn(tokio::time::timeout(WAIT_FOR_ROOM, async move {
+            let mut worker = UnixStream::connect(socket).await?;
+            wire::send_async(&mut worker, &Job::Kill { job_id, grace_millis: 0 }).await?;
+            wire::receive_async::<Reply<serde::de::IgnoredAny>>(&mut worker).await
+        }));
     }
 }
 
@@ -115,9 +164,13 @@ impl Verb for SpawnAgent {
         self.argv.first().cloned().unwrap_or_default()
     }
 
+    fn timeout(&self) -> Option<Duration> {
+        Some(Call::timeout_to_wait(STEP_WAIT_FOR_ROOM))
+    }
+
     async fn call(self, call: &Call) -> Result<Child, Failure> {
-        let (target, argv) = (self.target(call), self.command(call).map_err(Failure::Error)?);
-        let JobState { job_id, .. } = call.work(&Job::Start(program(call, argv, "/")?)).await?.value;
+        let (target, job_id) = (self.target(call), self.start_caller(call).await?);
+        let mut caller = KillOnDrop { worker_socket: call.worker_socket.clone(), job_id: Some(job_id.clone()) };
         let born = call.services.authority.born(Lineage { run: call.record.id, call_id: call.id, is_engine: false });
         let child = tokio::select! {
             biased;
@@ -127,6 +180,7 @@ impl Verb for SpawnAgent {
                 return Err(Refusal::above_parent("spawn", &text::clip(&target), &why).into());
             }
         };
+        caller.job_id = None;
         call.services.children.add(child, job_id.clone());
         Ok(Child { run_id: child.to_string(), job_id })
     }

@@ -10,7 +10,7 @@ use aho_corasick::AhoCorasick;
 use nix::poll::{PollFd, PollFlags};
 use nix::sys::signal::Signal;
 
-use super::messages::{Done, Failure, Follow, JobOutput, JobState, Program};
+use super::messages::{Done, Failure, Follow, JobOutput, JobState, MAX_RUNNING_JOBS, Program};
 use super::pace::Pace;
 use super::tree::{self, DYING, Keeper, Tree};
 use super::{Worker, wait};
@@ -18,8 +18,6 @@ use crate::error::lock;
 use crate::os::clock;
 use crate::text;
 
-/// Each job has a thread, a keeper and its output, which all count against the run's limits.
-const MAX_RUNNING: usize = 32;
 const MAX_REMEMBERED: usize = 64;
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
 /// Enough of a command to know it by.
@@ -33,6 +31,8 @@ pub struct Background(Mutex<Table>);
 #[derive(Default)]
 struct Table {
     started: u64,
+    /// Places that are held for programs that are starting, so that none is refused after it has run.
+    starting: usize,
     jobs: Vec<Arc<Job>>,
 }
 
@@ -52,8 +52,8 @@ struct Record {
 
 impl Table {
     fn check_room(&self) -> Result<(), Failure> {
-        if self.jobs.iter().filter(|job| job.state().running).count() >= MAX_RUNNING {
-            return Err(Failure::new(format!("a run may have {MAX_RUNNING} jobs at once; end one with kill_process")));
+        if self.jobs.iter().filter(|job| job.state().running).count() + self.starting >= MAX_RUNNING_JOBS {
+            return Err(Failure::too_many_jobs());
         }
         Ok(())
     }
@@ -62,9 +62,17 @@ impl Table {
 impl Background {
     pub fn start(&self, worker: &Arc<Worker>, program: &Program) -> Done<JobState> {
         let (mut origin, since) = (0, clock::since_boot());
-        let room = lock(&self.0).check_room();
-        let tree = room.and_then(|()| Tree::start(worker, program, true, &mut origin));
-        let job_id = tree.and_then(|tree| self.adopt(worker, tree, program, since));
+        let mut table = lock(&self.0);
+        if let Err(failure) = table.check_room() {
+            return Done { origin, result: Err(failure) };
+        }
+        table.starting += 1;
+        drop(table);
+        let tree = Tree::start(worker, program, true, &mut origin);
+        let mut table = lock(&self.0);
+        table.starting -= 1;
+        let job_id = tree.and_then(|tree| Self::add(&mut table, worker, tree, program, since));
+        drop(table);
         Done { origin, result: job_id.and_then(|job_id| Ok(self.find(&job_id)?.state())) }
     }
 
@@ -72,11 +80,20 @@ impl Background {
     pub fn adopt(
         &self,
         worker: &Arc<Worker>,
+        tree: Tree,
+        program: &Program,
+        since: Duration,
+    ) -> Result<String, Failure> {
+        Self::add(&mut lock(&self.0), worker, tree, program, since)
+    }
+
+    fn add(
+        table: &mut Table,
+        worker: &Arc<Worker>,
         mut tree: Tree,
         program: &Program,
         since: Duration,
     ) -> Result<String, Failure> {
-        let mut table = lock(&self.0);
         table.check_room()?;
         table.started += 1;
         let (job_id, mut command) = (format!("j{}", table.started), program.argv.join(" "));

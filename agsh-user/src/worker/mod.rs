@@ -5,6 +5,7 @@
 
 mod background;
 mod children;
+mod ending;
 mod environment;
 mod exec;
 mod files;
@@ -39,6 +40,7 @@ use nix::unistd::{Pid, getpgid};
 use self::background::Background;
 pub use self::children::Duties;
 use self::children::{Children, Command, Status};
+pub use self::ending::{Parent, record_ending};
 use self::messages::{EXIT_FAILED, Ending, FromCaller, Reason, Start, ToCaller};
 pub use self::rules::Rules;
 pub use self::sockets::Gateway;
@@ -75,8 +77,7 @@ pub struct Inheritance {
     pub unmounted_root: Option<OwnedFd>,
     pub covered: Vec<Covered>,
     pub gateway: Option<Gateway>,
-    /// For a child, its parent's worker. The line to the caller is not enough, since that can be passed on.
-    pub parent: Option<OwnedFd>,
+    pub parent: Option<Parent>,
 }
 
 /// What jobs share.
@@ -116,19 +117,46 @@ pub fn serve(mut inheritance: Inheritance) -> ! {
     std::process::exit(EXIT_FAILED.into())
 }
 
+/// A run that has been given its command.
+struct Begun {
+    worker: Arc<Worker>,
+    start: Start,
+    stdio: Vec<OwnedFd>,
+    terminal: Option<OwnedFd>,
+    signals: SignalFd,
+    deadline: Option<Instant>,
+}
+
 fn finish(mut run: Inheritance) -> ! {
-    let ending = supervise(&mut run).unwrap_or_else(|Error(message)| {
-        let _ = wire::send(&run.control, &ToCaller::NotStarted(message));
-        Ending { reason: Reason::Failed, exit_code: Some(EXIT_FAILED.into()) }
-    });
-    let _ = serde_json::to_writer(&run.ending, &ending);
+    let ending = match begin(&mut run) {
+        Ok(Some(begun)) => {
+            let worker = Arc::clone(&begun.worker);
+            // The ending is recorded before the run's processes are killed.
+            let _sweep = worker.children.end_on_drop();
+            conclude(&run, supervise(&run, begun))
+        }
+        Ok(None) => conclude(&run, Ok(Ending::NEVER_BEGUN)),
+        Err(error) => conclude(&run, Err(error)),
+    };
     let _ = wire::send(&run.control, &ToCaller::Ended(ending));
     std::process::exit(0)
 }
 
-fn supervise(run: &mut Inheritance) -> Result<Ending> {
+fn conclude(run: &Inheritance, noticed: Result<Ending>) -> Ending {
+    let mut ending = noticed.unwrap_or_else(|Error(message)| {
+        let _ = wire::send(&run.control, &ToCaller::NotStarted(message));
+        Ending { reason: Reason::Failed, exit_code: Some(EXIT_FAILED.into()) }
+    });
+    if let Some(parent) = &run.parent {
+        ending = parent.explain(ending);
+    }
+    record_ending(&run.ending, ending);
+    ending
+}
+
+/// Returns `None` if the caller has gone without giving a command.
+fn begin(run: &mut Inheritance) -> Result<Option<Begun>> {
     run.supervisor_filter.iter().try_for_each(Filter::install).doing("install the seccomp filter")?;
-    let ended = |reason| Ok(Ending { reason, exit_code: None });
     let deadline =
         run.rules.limits.wall_time_secs.and_then(|secs| Instant::now().checked_add(Duration::from_secs(secs)));
     let watched: SigSet = [Signal::SIGCHLD, Signal::SIGTERM].into_iter().collect();
@@ -136,11 +164,11 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
 
     let (master, terminal) = run.terminal.take().map(|pty| (pty.master, pty.slave)).unzip();
     let master_fds: Vec<_> = master.iter().map(|master| master.as_fd()).collect();
-    wire::send_with(&run.control, &ToCaller::Ready, &master_fds).doing("greet the caller")?;
+    if wire::send_with(&run.control, &ToCaller::Ready, &master_fds).is_err() {
+        return Ok(None);
+    }
     drop(master);
-    let Ok((FromCaller::Start(mut start), stdio)) = wire::receive_with(&run.control) else {
-        return ended(Reason::ClientGone);
-    };
+    let Ok((FromCaller::Start(mut start), stdio)) = wire::receive_with(&run.control) else { return Ok(None) };
     umask(Mode::from_bits_truncate(start.umask));
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).doing("read the limit on descriptors")?;
     setrlimit(Resource::RLIMIT_NOFILE, start.open_files.min(most), most).doing("set the limit on descriptors")?;
@@ -153,7 +181,11 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
         sockets: Sockets::default(),
         rules: Arc::clone(&run.rules),
     });
-    let _sweep = worker.children.end_on_drop();
+    Ok(Some(Begun { worker, start, stdio, terminal, signals, deadline }))
+}
+
+fn supervise(run: &Inheritance, Begun { worker, start, stdio, terminal, signals, deadline }: Begun) -> Result<Ending> {
+    let ended = |reason| Ok(Ending { reason, exit_code: None });
     let command = match start_command(&worker, run, &start, stdio, terminal.as_ref())? {
         Ok(command) => command,
         Err(exit_code) => return Ok(Ending { reason: Reason::Failed, exit_code: Some(exit_code.into()) }),
@@ -161,7 +193,7 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
 
     loop {
         let desk = run.gateway.as_ref().map_or(&run.listener, |gateway| &gateway.desk);
-        let parent = run.parent.as_ref().map_or(run.control.as_fd(), OwnedFd::as_fd);
+        let parent = run.parent.as_ref().map_or(run.control.as_fd(), |parent| parent.worker.as_fd());
         let mut fds = [signals.as_fd(), run.control.as_fd(), run.listener.as_fd(), desk.as_fd(), parent]
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         if !wait(&mut fds, deadline)? {
@@ -169,7 +201,7 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
         }
         let [signalled, called, dialled, asked, orphaned] = fds.map(|fd| fd.any() != Some(false));
         if orphaned && run.parent.is_some() {
-            return ended(Reason::ClientGone);
+            return ended(Reason::Killed);
         }
         if signalled {
             let signal = signals.read_signal().doing("read a signal")?.map(|info| info.ssi_signo.cast_signed());
@@ -184,8 +216,11 @@ fn supervise(run: &mut Inheritance) -> Result<Ending> {
             }
         }
         if called {
-            let Ok(FromCaller::Signal(signal)) = wire::receive(&run.control) else { return ended(Reason::ClientGone) };
-            forward(signal, command);
+            match wire::receive(&run.control) {
+                Ok(FromCaller::Signal(signal)) => forward(signal, command),
+                Ok(FromCaller::Kill) => return ended(Reason::Killed),
+                Ok(FromCaller::Start(_)) | Err(_) => return ended(Reason::ClientGone),
+            }
         }
         run.gateway.iter().filter(|_| asked).for_each(Gateway::lend);
         if dialled && let Ok((broker, _)) = run.listener.accept() {

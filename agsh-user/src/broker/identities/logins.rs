@@ -12,7 +12,7 @@ use crate::proto::event::Kind;
 use crate::proto::{self, Event, Login};
 
 /// A working day and then some.
-const LOGIN_NANOS: i64 = 12 * 3600 * 1_000_000_000;
+pub(super) const LOGIN_NANOS: i64 = 12 * 3600 * 1_000_000_000;
 
 /// The two secrets of a login, of which neither is any use alone. A browser sends a cookie to every port of
 /// a host, and so also to a server that a run has started there.

@@ -5,8 +5,10 @@ use std::sync::Mutex;
 
 use rusqlite::{Connection, OptionalExtension as _, Params, Result, Row, params};
 
+use super::logins::LOGIN_NANOS;
+use crate::broker::term::{self, BOOT_ID, Term};
 use crate::error::lock;
-use crate::proto::{self, Identity, Token};
+use crate::proto::{Identity, Token};
 use crate::store::sqlite::{self, Layout};
 
 pub const VALID: &str = "valid";
@@ -35,6 +37,16 @@ const SCHEMA: &str = "
     ) STRICT;
 ";
 
+/// When each token and login of this boot ends on the kernel's clock. Without this file they go by the wall clock.
+const ENDS_LAYOUT: Layout = Layout {
+    what: "store of tokens' ends",
+    tag: *b"agen",
+    format: 1,
+    schema: "CREATE TABLE ends (hash BLOB PRIMARY KEY, boot_id TEXT NOT NULL, since_boot INTEGER NOT NULL) STRICT;",
+    is_careful: true,
+};
+const TOKENS: &str = "SELECT * FROM tokens LEFT JOIN ends USING (hash)";
+
 pub type Hash = [u8; 32];
 
 pub struct StoredLogin {
@@ -47,7 +59,13 @@ pub struct Store(Mutex<Connection>);
 
 impl Store {
     pub fn open(state: &Path) -> Result<Self, sqlite::Error> {
-        sqlite::open(&state.join("identities.sqlite"), &LAYOUT).map(|db| Self(Mutex::new(db)))
+        let db = sqlite::open(&state.join("identities.sqlite"), &LAYOUT)?;
+        let ends = state.join("token-ends.sqlite");
+        sqlite::open(&ends, &ENDS_LAYOUT)?;
+        db.execute("ATTACH ? AS this_boot", [ends.as_os_str().as_encoded_bytes()])
+            .and_then(|_| db.execute("DELETE FROM ends WHERE boot_id != ?", [&*BOOT_ID]))
+            .map_err(|cause| ENDS_LAYOUT.failure(&ends, &cause))?;
+        Ok(Self(Mutex::new(db)))
     }
 
     fn select<T>(&self, sql: &str, values: impl Params, read: fn(&Row<'_>) -> Result<T>) -> Result<Vec<T>> {
@@ -94,16 +112,16 @@ impl Store {
     }
 
     pub fn tokens(&self, uid: u32) -> Result<Vec<Token>> {
-        self.select("SELECT * FROM tokens WHERE uid = ? ORDER BY rowid", [uid], read_token)
+        self.select(&format!("{TOKENS} WHERE uid = ? ORDER BY tokens.rowid"), [uid], read_token)
     }
 
     pub fn token(&self, id: &str) -> Result<Option<Token>> {
-        Ok(self.select("SELECT * FROM tokens WHERE id = ?", [id], read_token)?.pop())
+        Ok(self.select(&format!("{TOKENS} WHERE id = ?"), [id], read_token)?.pop())
     }
 
     /// How long this takes depends only on the hash, which tells a guesser nothing about a secret.
     pub fn token_with(&self, hash: &Hash) -> Result<Option<Token>> {
-        Ok(self.select("SELECT * FROM tokens WHERE hash = ?", [hash], read_token)?.pop())
+        Ok(self.select(&format!("{TOKENS} WHERE hash = ?"), [hash], read_token)?.pop())
     }
 
     pub fn add_token(&self, token: &Token, hash: &Hash) -> Result<()> {
@@ -112,9 +130,11 @@ impl Store {
         let change = db.transaction()?;
         change.execute(
             "DELETE FROM tokens WHERE rowid IN (
-                SELECT rowid FROM tokens WHERE uid = ? AND (revoked OR expires <= ?) ORDER BY rowid DESC LIMIT -1 OFFSET ?
+                SELECT tokens.rowid FROM tokens LEFT JOIN ends USING (hash)
+                WHERE uid = ? AND (revoked OR coalesce(since_boot <= ?, expires <= ?))
+                ORDER BY tokens.rowid DESC LIMIT -1 OFFSET ?
             )",
-            (uid, issued_unix_nano, ENDED_TOKENS_KEPT),
+            (uid, term::since_boot(), issued_unix_nano, ENDED_TOKENS_KEPT),
         )?;
         // A certificate can be given a new token once its last has ended.
         change.execute("DELETE FROM tokens WHERE hash = ?", [hash])?;
@@ -122,6 +142,7 @@ impl Store {
             "INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
             params![id, hash, uid, user, identity, kind, scopes.join(" "), issued_unix_nano, expires_unix_nano],
         )?;
+        add_end(&change, hash, *expires_unix_nano)?;
         change.commit()
     }
 
@@ -134,11 +155,18 @@ impl Store {
 
     /// A login that has not ended.
     pub fn login(&self, hash: &Hash) -> Result<Option<StoredLogin>> {
-        let sql = "SELECT csrf_hash, token_id, expires FROM logins WHERE hash = ? AND expires > ?";
+        let sql =
+            "SELECT csrf_hash, token_id, expires, since_boot FROM logins LEFT JOIN ends USING (hash) WHERE hash = ?";
         let read = |row: &Row<'_>| {
-            Ok(StoredLogin { csrf_hash: row.get(0)?, token_id: row.get(1)?, expires_unix_nano: row.get(2)? })
+            let login = StoredLogin { csrf_hash: row.get(0)?, token_id: row.get(1)?, expires_unix_nano: row.get(2)? };
+            let term = Term {
+                from_unix_nano: login.expires_unix_nano.saturating_sub(LOGIN_NANOS),
+                until_unix_nano: login.expires_unix_nano,
+                until_since_boot: row.get(3)?,
+            };
+            Ok(term.left().map(|_| login))
         };
-        lock(&self.0).query_row(sql, (hash, proto::now_unix_nano()), read).optional()
+        Ok(lock(&self.0).query_row(sql, [hash], read).optional()?.flatten())
     }
 
     pub fn add_login(&self, hash: &Hash, login: &StoredLogin) -> Result<()> {
@@ -149,10 +177,12 @@ impl Store {
             (hash, login.csrf_hash, &login.token_id, login.expires_unix_nano),
         )?;
         change.execute(
-            "DELETE FROM logins WHERE expires <= ?
+            "DELETE FROM logins WHERE token_id NOT IN (SELECT id FROM tokens)
+             OR hash IN (SELECT hash FROM ends WHERE since_boot <= ?)
              OR rowid IN (SELECT rowid FROM logins WHERE token_id = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
-            (proto::now_unix_nano(), &login.token_id, LOGINS_PER_TOKEN),
+            (term::since_boot(), &login.token_id, LOGINS_PER_TOKEN),
         )?;
+        add_end(&change, hash, login.expires_unix_nano)?;
         change.commit()
     }
 
@@ -161,9 +191,22 @@ impl Store {
     }
 }
 
+/// Also drops the ends of the tokens and logins that are gone.
+fn add_end(db: &Connection, hash: &Hash, unix_nano: i64) -> Result<()> {
+    db.execute("DELETE FROM ends WHERE hash NOT IN (SELECT hash FROM tokens UNION ALL SELECT hash FROM logins)", [])?;
+    db.execute("REPLACE INTO ends VALUES (?, ?, ?)", (hash, &*BOOT_ID, term::to_since_boot(unix_nano))).map(drop)
+}
+
+/// The row has the columns of [`TOKENS`], unless the token is revoked.
 fn read_token(row: &Row<'_>) -> Result<Token> {
-    let expires_unix_nano = row.get("expires")?;
-    let unrevoked = if expires_unix_nano > proto::now_unix_nano() { VALID } else { "expired" };
+    let (issued_unix_nano, expires_unix_nano) = (row.get("issued")?, row.get("expires")?);
+    let status = if row.get("revoked")? {
+        REVOKED
+    } else {
+        let until_since_boot = row.get("since_boot")?;
+        let term = Term { from_unix_nano: issued_unix_nano, until_unix_nano: expires_unix_nano, until_since_boot };
+        if term.left().is_some() { VALID } else { "expired" }
+    };
     Ok(Token {
         id: row.get("id")?,
         uid: row.get("uid")?,
@@ -171,8 +214,8 @@ fn read_token(row: &Row<'_>) -> Result<Token> {
         identity: row.get("identity")?,
         kind: row.get("kind")?,
         scopes: row.get::<_, String>("scopes")?.split(' ').map(String::from).collect(),
-        issued_unix_nano: row.get("issued")?,
+        issued_unix_nano,
         expires_unix_nano,
-        status: if row.get("revoked")? { REVOKED } else { unrevoked }.into(),
+        status: status.into(),
     })
 }

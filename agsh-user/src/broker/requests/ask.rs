@@ -15,7 +15,7 @@ use crate::enforcer::messages::{RunRecord, Tier};
 use crate::error::Doing as _;
 use crate::policy::{Host, Judge, Wish};
 use crate::proto::event::Kind;
-use crate::proto::{self, CapabilityRequest, Denial};
+use crate::proto::{CapabilityRequest, Denial};
 use crate::verbs::Object;
 
 /// Of one user's runs together, repeats included. A person has to read them.
@@ -129,7 +129,7 @@ impl Broker {
         let request = self.record_request(&run, request).await?;
         let Some(standing) = standing else { return Ok(request) };
         // It may have ended while the request was being logged.
-        let Some(duration) = standing.duration_at(proto::now_unix_nano()) else { return Ok(request) };
+        let Some(duration) = standing.duration() else { return Ok(request) };
         let approval = Approval {
             by: standing.cite(),
             note: standing.note,

@@ -7,8 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::EXPIRED;
+use crate::broker::term::{self, BOOT_ID, Term};
 use crate::error::{Error, Result, lock};
-use crate::proto::{self, CapabilityRequest};
+use crate::proto::CapabilityRequest;
 use crate::store::replace;
 
 /// The version of the file.
@@ -33,6 +34,9 @@ pub struct Approved {
     /// How long each grant lasts.
     seconds: u64,
     pub until_unix_nano: i64,
+    /// The boot in which it was given, and its end on that boot's clock.
+    #[serde(default)]
+    boot: Option<(String, i64)>,
 }
 
 impl Approved {
@@ -64,6 +68,7 @@ impl Approved {
             requested_unix_nano,
             seconds,
             until_unix_nano: standing_until_unix_nano,
+            boot: Some((BOOT_ID.clone(), term::to_since_boot(standing_until_unix_nano))),
         }
     }
 
@@ -71,10 +76,17 @@ impl Approved {
         self.uid == uid && self.manifest_sha256 == manifest_sha256 && self.rights == rights
     }
 
-    /// How long a grant lasts that is made under it at `now_unix_nano`, unless it has ended by then.
-    pub fn duration_at(&self, now_unix_nano: i64) -> Option<Duration> {
-        let left = u64::try_from(self.until_unix_nano.saturating_sub(now_unix_nano)).ok().filter(|&left| left > 0)?;
-        Some(Duration::from_nanos(left).min(Duration::from_secs(self.seconds)))
+    fn term(&self) -> Term {
+        Term {
+            from_unix_nano: self.requested_unix_nano,
+            until_unix_nano: self.until_unix_nano,
+            until_since_boot: self.boot.as_ref().filter(|(boot, _)| *boot == *BOOT_ID).map(|(_, until)| *until),
+        }
+    }
+
+    /// How long a grant lasts that is made under it now, unless it has ended.
+    pub fn duration(&self) -> Option<Duration> {
+        Some(self.term().left()?.min(Duration::from_secs(self.seconds)))
     }
 
     pub fn cite(&self) -> String {
@@ -125,10 +137,17 @@ impl Standing {
         Self { path: state.join("standing.json"), changing: Mutex::default() }
     }
 
+    /// With those that only the wall clock says have ended, since it may be wrong.
+    fn kept(&self) -> Result<Vec<Approved>> {
+        let mut all: Vec<Approved> = replace::load(&self.path, FORMAT)?;
+        all.retain(|approved| approved.term().until_since_boot.is_none_or(|until| until > term::since_boot()));
+        Ok(all)
+    }
+
     /// Those that have not ended.
     pub fn list(&self) -> Result<Vec<Approved>> {
-        let mut all: Vec<Approved> = replace::load(&self.path, FORMAT)?;
-        all.retain(|approved| approved.until_unix_nano > proto::now_unix_nano());
+        let mut all = self.kept()?;
+        all.retain(|approved| approved.term().left().is_some());
         Ok(all)
     }
 
@@ -144,13 +163,20 @@ impl Standing {
 
     pub fn add(&self, new: Approved) -> Result<()> {
         let _changing = lock(&self.changing);
-        replace::store(&self.path, FORMAT, &[self.list()?, vec![new]].concat())
+        let mut all = self.kept()?;
+        if all.len() >= MAX_STANDING
+            && let Some(oldest) = all.iter().position(|approved| approved.term().left().is_none())
+        {
+            all.remove(oldest);
+        }
+        all.push(new);
+        replace::store(&self.path, FORMAT, &all)
     }
 
     /// Removes the one that is `wanted`, and any other for the same, which would go on answering in its place.
     pub fn remove(&self, wanted: impl Fn(&Approved) -> bool) -> Result<Vec<Approved>> {
         let _changing = lock(&self.changing);
-        let all = self.list()?;
+        let all = self.kept()?;
         let Some(one) = all.iter().find(|it| wanted(it)).cloned() else { return Ok(Vec::new()) };
         let (removed, kept): (Vec<_>, Vec<_>) =
             all.into_iter().partition(|it| it.is_for(one.uid, &one.manifest_sha256, &one.rights));
@@ -164,10 +190,11 @@ mod tests {
 
     #[test]
     fn no_grant_outlasts_the_approval_that_it_is_made_under() {
-        let nanos = |seconds: i64| seconds * 1_000_000_000;
-        let request = CapabilityRequest { standing_until_unix_nano: nanos(100), ..CapabilityRequest::default() };
-        let approved = Approved::of(&request, "", Duration::from_secs(10));
-        let lasts = [0, 97, 100, 105].map(|now| approved.duration_at(nanos(now)).map(|time| time.as_secs()));
-        assert_eq!(lasts, [Some(10), Some(3), None, None]);
+        let lasts = |seconds_left: i64| {
+            let standing_until_unix_nano = crate::proto::now_unix_nano() + seconds_left * 1_000_000_000;
+            let request = CapabilityRequest { standing_until_unix_nano, ..CapabilityRequest::default() };
+            Approved::of(&request, "", Duration::from_hours(10)).duration().map(|time| time.as_secs() / 3600)
+        };
+        assert_eq!([100 * 3600, 3 * 3600 + 1800, 0, -5].map(lasts), [Some(10), Some(3), None, None]);
     }
 }

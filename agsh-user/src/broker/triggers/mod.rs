@@ -1,6 +1,7 @@
 //! Triggers: what each user has, and how they add and remove them. Each has a task that waits for its occasions,
 //! and one that fires it.
 
+mod clock;
 mod firing;
 mod schedule;
 mod sources;

@@ -1,7 +1,7 @@
 //! A cron schedule in a time zone.
 
-use croner::Cron;
 use croner::parser::{CronParser, FixedTimeRule, Year};
+use croner::{Cron, JobType};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
@@ -31,6 +31,11 @@ impl Schedule {
         let zone = TimeZone::get(zone)
             .map_err(|_| format!("this host knows no time zone {}; write one such as Europe/Berlin", quoted(zone)))?;
         Ok(Self { cron, zone })
+    }
+
+    /// Whether it names its seconds, minutes and hours with no wildcard.
+    pub fn is_fixed_time(&self) -> bool {
+        self.cron.determine_job_type() == JobType::FixedTime
     }
 
     /// The first time that is later than `unix_nano`.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Armed;
+use super::clock::{Decision, decide};
 use super::firing::{Cause, MAX_DEPTH, depth_of};
 use super::schedule::Schedule;
 use super::when::{Matches, Source};
@@ -19,7 +20,7 @@ use crate::error::lock;
 use crate::{proto, text};
 
 /// How soon a schedule notices that the clock was set, or that the machine has slept.
-const LOOK_AT_THE_CLOCK: Duration = Duration::from_secs(20);
+const LOOK_AT_THE_CLOCK: Duration = Duration::from_secs(1);
 /// A firing that is later than this was missed.
 const LATE_NANOS: i64 = 60_000_000_000;
 /// Files that are never quiet still fire, after this many times the debounce.
@@ -61,17 +62,25 @@ impl Broker {
     }
 
     async fn keep_time(&self, armed: &Armed, schedule: &Schedule) {
+        // The clock may have been set while no broker was there.
+        let mut last_look = i64::MAX;
         loop {
-            let (due, now) = (armed.describe().next_unix_nano, proto::now_unix_nano());
-            if due == 0 {
-                return;
-            }
-            if let Ok(early @ 1..) = u64::try_from(due - now) {
-                tokio::time::sleep(Duration::from_nanos(early).min(LOOK_AT_THE_CLOCK)).await;
+            let (due, now) = (lock(&armed.stored).trigger.next_unix_nano, proto::now_unix_nano());
+            let has_stepped_back = now < std::mem::replace(&mut last_look, now);
+            if !has_stepped_back && (due == 0 || now < due) {
+                let early = u64::try_from(due.saturating_sub(now)).map_or(Duration::MAX, Duration::from_nanos);
+                tokio::time::sleep(early.min(LOOK_AT_THE_CLOCK)).await;
                 continue;
             }
-            // All that were missed become this one firing.
-            lock(&armed.stored).trigger.next_unix_nano = schedule.after(now).unwrap_or(0);
+            let Decision { fires, next } = decide(schedule, &armed.describe(), now);
+            if !fires {
+                if next != due {
+                    self.update(armed, |trigger| trigger.next_unix_nano = next);
+                }
+                continue;
+            }
+            // The firing saves it.
+            lock(&armed.stored).trigger.next_unix_nano = next;
             let missed = if now - due > LATE_NANOS { ", which was missed" } else { "" };
             let cause = Cause::new(format!("the schedule's {}{missed}", proto::rfc3339(due, 0)), String::new());
             if self.is_busy(armed) {

@@ -40,11 +40,9 @@ pub struct Terms {
 pub fn leave(launch: Launch, mut terms: Terms, home: &Home) -> anyhow::Result<String> {
     terms.around.keep_only_for(&launch.sealed);
     let warrant = Warrant { launch, terms: serde_json::to_string(&terms)? };
-    let enforcer = services::dial(home)?.context("agsh's services have stopped")?;
-    let _ = wire::send(&enforcer, &Request::Keep(Box::new(warrant)));
-    match wire::receive(&enforcer).context("agsh's services stopped before they answered")? {
+    let enforcer = services::ask(&home.launch_socket(), &Request::Keep(Box::new(warrant)))?;
+    match services::hear(&enforcer)?.0 {
         Reply::Kept(id) => Ok(id.to_string()),
-        Reply::Refused(reason) => bail!(reason),
         _ => bail!("the enforcer did not keep the warrant"),
     }
 }

@@ -1,25 +1,17 @@
 //! Starts each task once those that it waits for have succeeded. This runs inside the plan's run.
 
 use std::collections::BTreeMap;
-use std::io::Write as _;
-use std::sync::{Mutex, mpsc};
+use std::sync::mpsc;
 
-use anyhow::{anyhow, ensure};
+use anyhow::ensure;
 
+use super::run::{News, Outcome, Runner};
 use super::summary::{Entry, State, Summary, TICK};
 use super::{Items, MAX_RUNS, Options, Plan, Task};
 use crate::cli::agent::{MAX_INPUT_BYTES, read_input};
-use crate::cli::flags::parse_label;
 use crate::cli::run::environment::Surroundings;
-use crate::cli::run::launch::{Channel, Launched};
-use crate::error::lock;
 use crate::home::Home;
 use crate::text;
-
-/// Of one run's standard output, all of which is held for the tasks after it.
-const MAX_OUTPUT_BYTES: usize = 1 << 20;
-/// Of its standard error, only the end is kept.
-const KEPT_ERROR_BYTES: usize = 4 << 10;
 
 #[derive(clap::Args)]
 pub struct Inner {
@@ -28,15 +20,10 @@ pub struct Inner {
     options: Options,
 }
 
-enum News {
-    Started(String),
-    Ended { exit_code: Option<u8>, output: String, errors: String, is_whole: bool },
-}
-
 pub fn conduct(Inner { plan, options }: &Inner) -> anyhow::Result<()> {
     let plan: Plan = serde_json::from_str(plan)?;
     let input = options.stdin.then(read_input).transpose()?.unwrap_or_default();
-    let (home, around) = (Home::from_env(), Surroundings::own(BTreeMap::new())?);
+    let runner = &Runner::new(Home::from_env(), Surroundings::own(BTreeMap::new())?);
     let mut summary = Summary::new(plan.tasks.iter().map(|task| task.name.clone()));
     let (teller, news) = mpsc::channel();
     std::thread::scope(|scope| {
@@ -46,18 +33,12 @@ pub fn conduct(Inner { plan, options }: &Inner) -> anyhow::Result<()> {
             let ready: Vec<_> = summary.places(State::Ready).take(room).collect();
             for place in ready {
                 let (task, item) = (&plan.tasks[place.0], summary.entry(place).item.clone());
-                let (input, teller, home, around) =
-                    (input_of(&plan, task, &summary, &input), teller.clone(), &home, &around);
+                let (input, teller) = (input_of(&plan, task, &summary, &input), teller.clone());
                 summary.entry(place).begin();
                 std::thread::Builder::new().spawn_scoped(scope, move || {
                     let tell = |news| drop(teller.send((place, news)));
-                    let ran = input.and_then(|input| run(task, item.as_deref(), input, (home, around), &tell));
-                    tell(ran.unwrap_or_else(|error| News::Ended {
-                        exit_code: None,
-                        output: String::new(),
-                        errors: format!("{error:#}"),
-                        is_whole: true,
-                    }));
+                    let ran = input.and_then(|input| runner.run(task, item.as_deref(), input, &tell));
+                    tell(News::Ended(ran.unwrap_or_else(|error| Outcome::not_started(&error))));
                 })?;
             }
             summary.show();
@@ -65,11 +46,16 @@ pub fn conduct(Inner { plan, options }: &Inner) -> anyhow::Result<()> {
                 return anyhow::Ok(());
             }
             match news.recv_timeout(TICK) {
-                Ok((place, News::Started(run_id))) => summary.entry(place).run_id = Some(run_id),
-                Ok((place, News::Ended { exit_code, output, errors, is_whole })) => {
+                Ok((_, News::Delayed(why))) => summary.note_delay(why),
+                Ok((place, News::Started(run_id))) => summary.note_start(place, run_id),
+                Ok((place, News::Ended(outcome))) => {
+                    // Each of the others would wait for as long again.
+                    if outcome.lacks_services {
+                        summary.skip_the_rest("agsh's services did not come back");
+                    }
                     let entry = summary.entry(place);
-                    (entry.exit_code, entry.output, entry.errors) = (exit_code, output, errors);
-                    entry.end(if exit_code == Some(0) && is_whole { State::Succeeded } else { State::Failed });
+                    entry.end(if outcome.has_succeeded { State::Succeeded } else { State::Failed });
+                    (entry.exit_code, entry.output, entry.errors) = (outcome.exit_code, outcome.output, outcome.errors);
                 }
                 Err(_) => {}
             }
@@ -128,37 +114,4 @@ fn input_of(plan: &Plan, task: &Task, summary: &Summary, given: &str) -> anyhow:
         );
     }
     Ok(input)
-}
-
-fn run(
-    task: &Task,
-    item: Option<&str>,
-    input: String,
-    (home, around): (&Home, &Surroundings),
-    tell: &impl Fn(News),
-) -> anyhow::Result<News> {
-    let (spawn, work) = task.for_item(item);
-    for (key, value) in &spawn.scope {
-        parse_label(&format!("{key}:{value}"))
-            .map_err(|problem| anyhow!("its scope's {key} is unusable: {problem}"))?;
-    }
-    let launched = Launched::child(&spawn, around, home)?;
-    tell(News::Started(launched.run().to_string()));
-    let heard = Mutex::new((String::new(), String::new(), true));
-    let hear = |channel, line: String| {
-        let (output, errors, is_whole) = &mut *lock(&heard);
-        if channel == Channel::Err {
-            *errors += &line;
-            text::keep_end(errors, KEPT_ERROR_BYTES);
-        } else {
-            *is_whole &= output.len() + line.len() <= MAX_OUTPUT_BYTES;
-            output.extend(is_whole.then_some(line));
-        }
-    };
-    let exit_code = launched.pipe(&work, move |mut stdin| drop(stdin.write_all(input.as_bytes())), hear)?;
-    let (output, mut errors, is_whole) = std::mem::take(&mut *lock(&heard));
-    errors.extend(
-        (!is_whole).then(|| format!("\nit wrote over {} MiB; have it write to a file", MAX_OUTPUT_BYTES >> 20)),
-    );
-    Ok(News::Ended { exit_code: Some(exit_code), output, errors, is_whole })
 }

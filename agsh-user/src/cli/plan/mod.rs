@@ -5,6 +5,7 @@
 
 mod conduct;
 mod file;
+mod run;
 mod summary;
 
 use std::collections::BTreeMap;
@@ -26,7 +27,7 @@ use crate::policy::agent::FULL_AUTONOMY;
 use crate::policy::{Limits, Sealed};
 use crate::worker::messages::EXIT_FAILED;
 
-/// Under the children that a user's runs may start in a minute.
+/// The output of each is held until the plan ends.
 const MAX_RUNS: usize = 256;
 /// A plan goes on a command line, where the kernel allows one argument 128 KiB.
 const MAX_BYTES: usize = 120 << 10;

@@ -52,6 +52,9 @@ pub struct Summary {
     tasks: Vec<Vec<Entry>>,
     /// Lines at the foot of the terminal that the next drawing replaces.
     drawn: usize,
+    /// Why runs have had to wait to start. Each reason is shown once.
+    delays: Vec<String>,
+    delays_shown: usize,
 }
 
 impl State {
@@ -103,6 +106,7 @@ impl Entry {
             State::Succeeded => format!("✓ {title} succeeded{run}"),
             State::Failed => format!("✗ {title} failed{status}{run}{why}"),
             State::Skipped => format!("- {title} was skipped{why}"),
+            _ if self.run_id.is_none() => format!("… {title} is starting"),
             _ => format!("… {title} is running{run}"),
         })
     }
@@ -110,7 +114,12 @@ impl Entry {
 
 impl Summary {
     pub fn new(tasks: impl Iterator<Item = String>) -> Self {
-        Self { tasks: tasks.map(|task| vec![Entry::new(&task, None, State::Waiting)]).collect(), drawn: 0 }
+        Self {
+            tasks: tasks.map(|task| vec![Entry::new(&task, None, State::Waiting)]).collect(),
+            drawn: 0,
+            delays: Vec::new(),
+            delays_shown: 0,
+        }
     }
 
     pub fn of(&self, task: usize) -> &[Entry] {
@@ -123,6 +132,28 @@ impl Summary {
 
     pub fn entry(&mut self, (task, run): Place) -> &mut Entry {
         &mut self.tasks[task][run]
+    }
+
+    pub fn note_delay(&mut self, why: String) {
+        if !self.delays.contains(&why) {
+            self.delays.push(why);
+        }
+    }
+
+    /// Its time counts from here, and not from the first try.
+    pub fn note_start(&mut self, place: Place, run_id: String) {
+        let entry = self.entry(place);
+        entry.begin();
+        entry.run_id = Some(run_id);
+    }
+
+    pub fn skip_the_rest(&mut self, why: &str) {
+        for entry in self.tasks.iter_mut().flatten() {
+            if matches!(entry.state, State::Waiting | State::Ready) {
+                entry.state = State::Skipped;
+                entry.errors = why.into();
+            }
+        }
     }
 
     pub fn places(&self, state: State) -> impl Iterator<Item = Place> {
@@ -157,6 +188,11 @@ impl Summary {
     pub fn show(&mut self) {
         let is_live = stderr().is_terminal();
         let mut text = if self.drawn > 0 { format!("\x1b[{}F\x1b[J", self.drawn) } else { String::new() };
+        for why in &self.delays[self.delays_shown..] {
+            text += &text::printable(&format!("… waiting to start more: {why}"));
+            text.push('\n');
+        }
+        self.delays_shown = self.delays.len();
         for entry in self.tasks.iter_mut().flatten() {
             let is_news = entry.state.is_over() || (!is_live && entry.run_id.is_some());
             if is_news && entry.told.replace(entry.state) != Some(entry.state) {

@@ -1,27 +1,26 @@
 //! Has the enforcer start a run, and is its caller until it ends.
 
 use std::ffi::OsString;
-use std::io::{BufRead as _, BufReader, PipeReader, PipeWriter, Read as _};
+use std::io::{BufRead as _, BufReader, ErrorKind, PipeWriter, Read};
 use std::os::fd::{AsFd as _, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
 
 use anyhow::{Context as _, bail, ensure};
 
 use super::environment::Surroundings;
 use super::history::History;
 use super::prepare::RunFlags;
+use super::retry::{self, MAX_WAIT_FOR_ROOM, Patience};
 use super::work::Work;
 use super::{environment, proxy};
-use crate::cli::{client, services};
-use crate::enforcer::messages::{Launch, NO_NAMESPACE, Reply, Request, RunId, Spawn, Tier};
+use crate::cli::client;
+use crate::cli::services::{self, Obstacle};
+use crate::enforcer::messages::{Launch, NO_NAMESPACE, Reply, Request, RunId, SILENCE, Spawn, Tier};
 use crate::home::{Home, RUN_VARIABLE};
 use crate::policy::Sealed;
 use crate::worker::messages::{EXIT_FAILED, Ending, FromCaller, Reason, Start, ToCaller};
 use crate::{text, wire};
 
-/// How long the caller waits for the end to be logged and the run to be cleared away.
-const FINISH_TIMEOUT: Duration = Duration::from_secs(15);
 /// A longer line of output is passed on in pieces.
 const MAX_LINE_BYTES: u64 = 1 << 20;
 /// What `timeout` exits with.
@@ -64,12 +63,9 @@ impl Cage {
         home: &Home,
         gaps: &mut Vec<String>,
     ) -> anyhow::Result<(Self, bool)> {
-        let (reply, mut fds) =
-            wire::receive_with(enforcer).context("agsh's services stopped before the run started")?;
-        let (started, control) = match (reply, fds.pop()) {
-            (Reply::Started(started), Some(control)) => (started, UnixStream::from(control)),
-            (Reply::Refused(reason), _) => bail!(reason),
-            _ => bail!("the enforcer did not start the run"),
+        let (reply, mut fds) = services::hear(enforcer)?;
+        let (Reply::Started(started), Some(control)) = (reply, fds.pop().map(UnixStream::from)) else {
+            bail!("the enforcer did not start the run");
         };
         let (run, gateway) = (started.run, started.gateway.as_ref());
         let (sealed, tier) = known.or(started.settled).context("the enforcer did not say what the run holds")?;
@@ -77,10 +73,13 @@ impl Cage {
         let own = proxy::variables(&sealed, gateway, &run.trust_file(home));
         let env = environment::for_run(&sealed, home, around, temporary.as_deref(), own)?;
         gaps.extend(started.not_enforced.into_iter().filter(|gap| !gaps.contains(gap)).collect::<Vec<_>>());
-        let (ToCaller::Ready, mut fds) = wire::receive_with(&control).context("the run ended before it started")?
-        else {
-            bail!("the run's worker failed to start");
-        };
+        control.set_read_timeout(Some(SILENCE))?;
+        let (greeting, mut fds) = wire::receive_with(&control).map_err(|error| match error.kind() {
+            ErrorKind::WouldBlock => Obstacle::of("worker", &error),
+            _ => anyhow::Error::new(error).context("the run ended before it started"),
+        })?;
+        ensure!(matches!(greeting, ToCaller::Ready), "the run's worker failed to start");
+        control.set_read_timeout(None)?;
         let start = Start {
             argv: Vec::new(),
             env,
@@ -105,18 +104,25 @@ impl Launched {
             return Self::of(Launch { terminal, ..launch }, &around, home);
         }
         let (spawn, wanted, around) = flags.for_child(work)?;
-        let launched = Self::child(&Spawn { terminal, ..spawn }, &around, home)?;
+        let spawn = Spawn { terminal, ..spawn };
+        let patience = Patience { for_room: spawn.wait_for_room.unwrap_or(MAX_WAIT_FOR_ROOM), for_services: SILENCE };
+        // For `spawn_agent`, all that is written here counts as the child's output.
+        let mut may_tell = spawn.call_id == 0;
+        let on_obstacle = |obstacle: &Obstacle, _: &mut Patience| {
+            if matches!(obstacle, Obstacle::Full(_)) && std::mem::take(&mut may_tell) {
+                client::complain(&format!("{obstacle}; waiting for up to {} s", patience.for_room.as_secs()));
+            }
+        };
+        let launched = retry::until_started(patience, || Self::child(&spawn, &around, home), on_obstacle)?;
         let tier = launched.cage.tier;
         ensure!(wanted.is_none_or(|wanted| wanted == tier), "a child has its parent's tier, which is {}", tier.name());
         Ok(launched)
     }
 
     pub fn of(launch: Launch, around: &Surroundings, home: &Home) -> anyhow::Result<Self> {
-        let enforcer = services::dial(home)?.context("agsh's services have stopped")?;
         let history = History::watch(&launch.sealed)?;
         let (known, mut gaps) = ((Box::new(launch.sealed.clone()), launch.tier), Vec::new());
-        // A refusal can come before the request is read, so it is looked for even if sending fails.
-        let _ = wire::send(&enforcer, &Request::Launch(Box::new(launch)));
+        let enforcer = services::ask(&home.launch_socket(), &Request::Launch(Box::new(launch)))?;
         let launched = Self { history, ..Self::hear(enforcer, Some(known), around, home, &mut gaps)? };
         if !gaps.is_empty() {
             client::complain(&launched.sum_up(&gaps));
@@ -138,10 +144,9 @@ impl Launched {
         )
     }
 
-    /// Whoever started the parent has been told what is not enforced, and a child's gaps are in the log.
+    /// One try. Whoever started the parent has been told what is not enforced, and a child's gaps are in the log.
     pub fn child(spawn: &Spawn, around: &Surroundings, home: &Home) -> anyhow::Result<Self> {
-        let enforcer = UnixStream::connect(home.spawn_socket()).context("cannot reach agsh's services")?;
-        let _ = wire::send(&enforcer, spawn);
+        let enforcer = services::ask(&home.spawn_socket(), spawn)?;
         Self::hear(enforcer, None, around, home, &mut Vec::new())
     }
 
@@ -156,13 +161,9 @@ impl Launched {
         if !has_engine {
             return Ok(Self { cage, driven: None, enforcer, history: History::default() });
         }
+        let (engine, _) = Cage::hear(&enforcer, None, around, home, gaps)?;
         cage.begin(Vec::new(), &[], [false; 3])?;
-        Ok(Self {
-            cage: Cage::hear(&enforcer, None, around, home, gaps)?.0,
-            driven: Some(cage),
-            enforcer,
-            history: History::default(),
-        })
+        Ok(Self { cage: engine, driven: Some(cage), enforcer, history: History::default() })
     }
 
     /// The run that has the verbs and the budget.
@@ -175,30 +176,43 @@ impl Launched {
         self.cage.begin(work.argv(&self.cage.sealed)?, stdio, on_terminal)
     }
 
-    /// Sees the work through with pipes, and returns its exit status. `feed` has a thread that nobody waits for.
+    /// As [`Self::pipe_to`], for output that is taken a line at a time.
     pub fn pipe(
         self,
         work: &Work,
         feed: impl FnOnce(PipeWriter) + Send + 'static,
         hear: impl Fn(Channel, String) + Sync,
     ) -> anyhow::Result<u8> {
-        let ((stdin, input), (out, stdout), (err, stderr)) = (std::io::pipe()?, std::io::pipe()?, std::io::pipe()?);
-        self.begin(work, &[stdin.as_fd(), stdout.as_fd(), stderr.as_fd()], [false; 3])?;
-        drop((stdin, stdout, stderr));
-        std::thread::Builder::new().spawn(move || feed(input))?;
-        let read = |channel, pipe: PipeReader| {
+        self.pipe_to(work, feed, |channel, pipe| {
             let (mut lines, mut line) = (BufReader::new(pipe), Vec::new());
             while (&mut lines).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|bytes| bytes > 0) {
                 hear(channel, text::from_bytes(&std::mem::take(&mut line)));
             }
-        };
+        })
+    }
+
+    /// Sees the work through with pipes, and returns its exit status. `feed` has a thread that nobody waits for.
+    /// `read` gets each of the two pipes, and also any complaint of the worker's.
+    pub fn pipe_to(
+        self,
+        work: &Work,
+        feed: impl FnOnce(PipeWriter) + Send + 'static,
+        read: impl Fn(Channel, &mut dyn Read) + Sync,
+    ) -> anyhow::Result<u8> {
+        let ((stdin, input), (mut out, stdout), (mut err, stderr)) =
+            (std::io::pipe()?, std::io::pipe()?, std::io::pipe()?);
+        self.begin(work, &[stdin.as_fd(), stdout.as_fd(), stderr.as_fd()], [false; 3])?;
+        drop((stdin, stdout, stderr));
+        std::thread::Builder::new().spawn(move || feed(input))?;
         std::thread::scope(|scope| {
-            std::thread::Builder::new().spawn_scoped(scope, || read(Channel::Out, out))?;
-            std::thread::Builder::new().spawn_scoped(scope, || read(Channel::Err, err))?;
+            std::thread::Builder::new().spawn_scoped(scope, || read(Channel::Out, &mut out))?;
+            std::thread::Builder::new().spawn_scoped(scope, || read(Channel::Err, &mut err))?;
             let ending = loop {
                 match wire::receive(&self.cage.control) {
                     Ok(ToCaller::Stopped) => {}
-                    Ok(ToCaller::NotStarted(message)) => hear(Channel::Err, format!("agsh: {message}\n")),
+                    Ok(ToCaller::NotStarted(message)) => {
+                        read(Channel::Err, &mut format!("agsh: {message}\n").as_bytes())
+                    }
                     Ok(ToCaller::Ended(ending)) => break Some(ending),
                     Ok(ToCaller::Ready) | Err(_) => break None,
                 }
@@ -207,8 +221,8 @@ impl Launched {
         })
     }
 
-    /// Ends the run, and waits until that is in the log, if the services are there to write it. Returns how the
-    /// command ended, given what its worker said.
+    /// Ends the run, and waits for up to [`SILENCE`] until that is in the log, if the services are there to write it.
+    /// Returns how the command ended, given what its worker said.
     pub fn finish(self, ending: Option<Ending>) -> Option<Ending> {
         let Self { cage, driven, enforcer, history } = self;
         // An engine is cut short when the run that it drives is, which knows why.
@@ -219,10 +233,19 @@ impl Launched {
                     _ => None,
                 }
             });
-        let _ = enforcer.set_read_timeout(Some(FINISH_TIMEOUT));
+        let mut is_heard = true;
         for cage in [Some(cage), driven].into_iter().flatten() {
             let _ = cage.control.shutdown(std::net::Shutdown::Both);
-            let _ = wire::receive::<Reply>(&enforcer);
+            if is_heard && wire::receive::<Reply>(&enforcer).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+                is_heard = false;
+            }
+        }
+        // A child's standard error is its parent's to read, as the child's own output.
+        if !is_heard && std::env::var_os(RUN_VARIABLE).is_none() {
+            let seconds = SILENCE.as_secs();
+            client::complain(&format!(
+                "agsh's services have not answered for {seconds} s; they will log the run's end later"
+            ));
         }
         history.end();
         cause.or(ending)

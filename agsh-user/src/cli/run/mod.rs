@@ -6,6 +6,7 @@ mod history;
 pub mod launch;
 pub mod prepare;
 mod proxy;
+pub mod retry;
 mod terminal;
 pub mod work;
 

@@ -30,11 +30,12 @@ use super::messages::{RunId, Tier};
 use crate::error::{Doing as _, Error, Result};
 use crate::os::peer::Peer;
 use crate::sys::namespace::OwnIds;
-use crate::worker::{Gateway, Inheritance, Rules};
+use crate::worker::messages::Ending;
+use crate::worker::{Gateway, Inheritance, Parent, Rules, record_ending};
 use crate::{sys, wire};
 
 /// Comes with the line to the caller, the listener for the broker, the ending file, and then, if there are
-/// any, the parent's worker and a [`Gateway`].
+/// any, a [`Parent`] and a [`Gateway`].
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
     pub run: RunId,
@@ -71,7 +72,7 @@ pub fn enter(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
 fn build(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
     let (setup, mut fds) = wire::receive_with::<Setup>(line).doing("read the run's set-up")?;
     let mut rest = fds.split_off(fds.len().min(3)).into_iter();
-    let parent = setup.is_child.then(|| rest.next()).flatten();
+    let parent = setup.is_child.then(|| Some(Parent { worker: rest.next()?, ending: rest.next()?.into() })).flatten();
     let gateway = rest.next().map(|desk| Gateway { desk: desk.into(), sockets: rest.collect() });
     let [control, listener, ending] = fds.try_into().map_err(|_| Error("the set-up lacks a descriptor".into()))?;
     prctl::set_name(c"agsh-worker").doing("name the worker")?;
@@ -125,7 +126,10 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
     let duties = plan.map(landlock::Plan::enter).transpose()?;
 
     // The enforcer installs the table and logs the start. If it dies first, this fails and nothing runs.
-    wire::receive::<()>(line).doing("wait for the run's table")?;
+    let ending = ending.into();
+    wire::receive::<()>(line)
+        .inspect_err(|_| record_ending(&ending, Ending::NEVER_BEGUN))
+        .doing("wait for the run's table")?;
     if setup.tier == Tier::Bpf && sys::attempts::unspecified_socket().err() != Some(Errno::from_raw(CANARY_ERRNO)) {
         return Err(Error(
             "agsh's hooks did not act on this run, so it was not started; run `sudo agsh doctor`".into(),
@@ -138,7 +142,7 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<Inheritance> {
         tier,
         control: control.into(),
         listener: listener.into(),
-        ending: ending.into(),
+        ending,
         terminal,
         processes: Some(processes),
         duties,

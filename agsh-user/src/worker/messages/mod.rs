@@ -15,6 +15,9 @@ use crate::policy::Limits;
 /// The threads that a worker always has. A limit on processes does not count them.
 pub const WORKER_THREADS: u64 = 2;
 
+/// Each job has a thread, a keeper and its output, which all count against the run's limits.
+pub const MAX_RUNNING_JOBS: usize = 32;
+
 /// The exit status for a failure of agsh itself, for a program that may not be run, and for one not found.
 pub const EXIT_FAILED: u8 = 125;
 pub const EXIT_NOT_ALLOWED: u8 = 126;
@@ -124,10 +127,19 @@ impl Reason {
     }
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ending {
     pub reason: Reason,
     pub exit_code: Option<i32>,
+}
+
+impl Ending {
+    /// The start was broken off before the worker had a command.
+    pub const NEVER_BEGUN: Self = Self { reason: Reason::Failed, exit_code: None };
+
+    pub fn has_never_begun(self) -> bool {
+        self == Self::NEVER_BEGUN
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -136,6 +148,8 @@ pub enum FromCaller {
     Start(Start),
     /// For the command's process group.
     Signal(i32),
+    /// Ends the run.
+    Kill,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -252,5 +266,9 @@ pub struct Failure {
 impl Failure {
     pub fn new(message: impl Into<String>) -> Self {
         Self { message: message.into(), refused: None, missing: None }
+    }
+
+    pub fn too_many_jobs() -> Self {
+        Self::new(format!("a run may have {MAX_RUNNING_JOBS} jobs at once; end one with kill_process"))
     }
 }
