@@ -149,9 +149,11 @@ def test_a_child_is_killed_with_a_parent_whose_time_is_up(agsh, tree):
 
 def test_only_a_child_whose_caller_alone_has_gone_is_logged_so(agsh, tree):
     with Session(agsh, tree()) as parent:
-        left, kept = (parent.result("spawn_agent", argv=["sleep", "999"], role="engineer") for _ in range(2))
-        pids = {job["job_id"]: job["pid"] for job in parent.result("list_jobs")["jobs"]}
-        os.kill(pids[left["job_id"]], signal.SIGKILL)
+        kept = parent.result("spawn_agent", argv=["sleep", "999"], role="engineer")
+        parent.job("agsh run --role engineer -- sh -c 'touch up; exec sleep 999' & echo $! > pid; wait")
+        eventually((parent.workspace / "up").exists, "the child has started")
+        left = agsh.runs()[-1]
+        os.kill(pid_in(parent.workspace / "pid"), signal.SIGKILL)
         eventually(lambda: agsh.events(left["run_id"], "run_ended"), "the child has ended")
     reasons = [agsh.events(child["run_id"], "run_ended")[0]["reason"] for child in (left, kept)]
     assert reasons == ["client_gone", "killed"]

@@ -19,7 +19,7 @@ def little_memory():
     ("words", "said"),
     [
         ("audit verify --against /dev/zero", "line 1 is over 32 MiB"),
-        ("check --manifest /dev/zero", "limit of 256 KiB"),
+        ("check /dev/zero", "limit of 256 KiB"),
         ("plan /dev/zero", "limit of 256 KiB"),
         ("run --task /dev/zero -- true", "is over"),
         ("mcp --role base --http 0 --tls-cert /dev/zero --tls-key /dev/zero", "is over"),

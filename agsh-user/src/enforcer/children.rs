@@ -127,27 +127,27 @@ fn ancestors<'a>(live: &'a Live, run: &RunRecord) -> impl Iterator<Item = &'a Ar
 
 fn check_room(enforcer: &Enforcer, parent: &Arc<RunRecord>) -> Result<(), NotStarted> {
     let live = lock(&enforcer.live).clone();
-    let line: Vec<_> = [parent].into_iter().chain(ancestors(&live, parent)).collect();
+    let generations: Vec<_> = [parent].into_iter().chain(ancestors(&live, parent)).collect();
     let descendants = |of: RunId| {
         let live = &live;
         live.values().filter(move |run| ancestors(live, run).any(|ancestor| ancestor.id == of))
     };
     let limit = format!("a run may have {MAX_DESCENDANTS} live descendants, in {MAX_DEPTH} generations");
-    if line.len() > MAX_DEPTH {
+    if generations.len() > MAX_DEPTH {
         return Err(NotStarted::Refused(limit));
     }
-    for run in &line {
+    for run in &generations {
         if let Some(most) = run.sealed.limits.children.filter(|&most| run.id.spawned(&enforcer.home) >= most) {
             let spent = format!("budget.children ({most}) of run {} is spent", run.id);
             // A descendant that never got its command is refunded once its end is logged.
             let awaits_refund = descendants(run.id).any(|other| {
                 runtime::read_ending(&enforcer.home, other.id).is_some_and(Ending::has_never_begun)
-                    || !other.id.directory(&enforcer.home).exists()
+                    || !runtime::ending_file(&enforcer.home, other.id).exists()
             });
             return Err(if awaits_refund { NotStarted::Full(spent) } else { NotStarted::Refused(spent) });
         }
     }
-    if line.last().is_some_and(|root| descendants(root.id).count() >= MAX_DESCENDANTS) {
+    if generations.last().is_some_and(|root| descendants(root.id).count() >= MAX_DESCENDANTS) {
         return Err(NotStarted::Full(limit));
     }
     Ok(())

@@ -131,11 +131,15 @@ impl Drop for KillOnDrop {
     fn drop(&mut self) {
         let Some(job_id) = self.job_id.take() else { return };
         let socket = std::mem::take(&mut self.worker_socket);
-        tokio::spawn(tokio::time::timeout(WAIT_FOR_ROOM, async move {
+        let kill = async move {
             let mut worker = UnixStream::connect(socket).await?;
             wire::send_async(&mut worker, &Job::Kill { job_id, grace_millis: 0 }).await?;
             wire::receive_async::<Reply<serde::de::IgnoredAny>>(&mut worker).await
-        }));
+        };
+        // There is none while the broker exits.
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn(async { tokio::time::timeout(WAIT_FOR_ROOM, kill).await });
+        }
     }
 }
 

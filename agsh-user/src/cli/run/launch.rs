@@ -211,7 +211,7 @@ impl Launched {
                 match wire::receive(&self.cage.control) {
                     Ok(ToCaller::Stopped) => {}
                     Ok(ToCaller::NotStarted(message)) => {
-                        read(Channel::Err, &mut format!("agsh: {message}\n").as_bytes())
+                        read(Channel::Err, &mut format!("agsh: {message}\n").as_bytes());
                     }
                     Ok(ToCaller::Ended(ending)) => break Some(ending),
                     Ok(ToCaller::Ready) | Err(_) => break None,

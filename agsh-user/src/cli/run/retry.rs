@@ -52,7 +52,7 @@ pub fn until_started<T>(
         on_obstacle(&obstacle, &mut left);
         if !left.spend(&obstacle, pause) {
             let waited = if matches!(obstacle, Obstacle::Full(_)) { given.for_room } else { given.for_services };
-            return Err(anyhow::Error::new(obstacle).context(format!("gave up after {} s", waited.as_secs())));
+            return Err(anyhow::Error::new(obstacle).context(format!("gave up after {:.0} s", waited.as_secs_f32())));
         }
         std::thread::sleep(pause);
         pause = (pause * 2).min(PAUSES.1);
