@@ -1,11 +1,14 @@
 """Engines, the loop, plans and triggers under the kernel's hooks, with a scripted model."""
 
 import json
+import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from support import families
+from support import families, plans
+from support.agsh import eventually
 from support.children import decide
 from support.model import Turn, calling, scripted_model
 from support.triggers import Triggers
@@ -48,6 +51,23 @@ def test_descendants_of_a_killed_run_are_logged_as_killed(agsh, tree, kind):
     caller, runs = families.start(agsh, tree(), kind)
     decide(agsh, "kill", runs[0])
     assert families.endings(agsh, caller, runs) == [("killed", None)] * len(runs)
+
+
+@pytest.mark.slow("oldest")
+def test_a_plan_waits_for_the_services_and_its_tasks_are_killed_with_it(agsh, tree):
+    workspace = tree()
+    plan = plans.ENGINEER + plans.task("first", "echo 1 >> ran; until test -e go; do sleep 0.5; done")
+    plan += plans.task("second", "echo 2 >> ran; exec sleep 999", after="first")
+    caller = agsh.start(*plans.words(agsh, workspace, plan), stderr=subprocess.PIPE)
+    eventually(lambda: plans.noted(workspace), "the first has started")
+    agsh.stop(signal.SIGKILL)
+    (workspace / "go").touch()
+    assert any("waiting to start more" in line for line in caller.stderr)
+    agsh.runs()
+    eventually(lambda: plans.noted(workspace) == [1, 2], "the second has started")
+    runs = [run["run_id"] for run in agsh.runs()]
+    decide(agsh, "kill", runs[0])
+    assert families.endings(agsh, caller, runs) == [("killed", None)] * 2
 
 
 @pytest.mark.one_kernel("newest")
