@@ -136,6 +136,9 @@ def test_a_follower_that_retention_overtakes_is_told_what_it_missed(agsh, tree, 
     kept = {event["seq"] for event in agsh.events() if of_one_run and not event["run_id"]}
     assert gaps and {event["seq"] for event in seen} | missed | kept >= set(range(seen[0]["seq"], seen[-1]["seq"]))
     assert f"retention dropped events {gaps[0]['from_seq']} to " in follower.communicate()[1]
+    export = agsh.scratch / "followed.jsonl"
+    export.write_text("".join(json.dumps(event) + "\n" for event in seen + agsh.events()))
+    assert agsh.cli("audit", "verify", "--against", export).returncode == 0
     assert not agsh.events(kind="events_missed")
     assert agsh.events(kind="events_missed", start=50)[0]["from_seq"] == 50
 

@@ -7,8 +7,8 @@ use crate::proto::{self, Event, EventsMissed};
 #[derive(Clone)]
 pub struct Follower {
     filter: Filter,
-    /// A reader that asks for the log from its start misses nothing of what was cut before it came.
-    is_from_the_start: bool,
+    /// Until its first read. A reader that asks for the log from its start misses nothing that was cut before it came.
+    takes_what_is_left: bool,
     /// What was cut up to here was either not asked for, or has been told.
     accounted_through: u64,
     /// The first event that it could not read, until that is told.
@@ -17,7 +17,12 @@ pub struct Follower {
 
 impl Follower {
     pub fn new(filter: Filter) -> Self {
-        Self { is_from_the_start: filter.from_seq <= 1, accounted_through: 0, missed_from: None, filter }
+        Self { takes_what_is_left: filter.from_seq <= 1, accounted_through: 0, missed_from: None, filter }
+    }
+
+    /// One that is not told of what was cut before its first read.
+    pub fn of_what_is_left(filter: Filter) -> Self {
+        Self { takes_what_is_left: true, ..Self::new(filter) }
     }
 
     pub fn has_read(&self, through: u64) -> bool {
@@ -31,7 +36,7 @@ impl Follower {
 
     /// As [`Log::page`]. An `events_missed` stands for those that retention has dropped, after the few that it spared.
     pub fn page(&mut self, log: &Log, through: u64) -> Result<Vec<Event>, Error> {
-        if std::mem::take(&mut self.is_from_the_start) {
+        if std::mem::take(&mut self.takes_what_is_left) {
             self.accounted_through = log.last_pruning()?.through_seq;
         }
         let (from_seq, mut moved) = (self.filter.from_seq, self.filter.clone());

@@ -370,7 +370,7 @@ fn open_store(path: &Path, reserve: &Reserve) -> Result<(Connection, Room), sqli
     reserve.release();
     match sqlite::open(path, &LAYOUT) {
         // Others may have taken the reserve's room at once, or the file system may keep it for root.
-        Err(sqlite::Error::NoRoom { .. }) => {
+        Err(sqlite::Error::NoRoom { .. }) if path.metadata().is_ok_and(|file| file.len() > 0) => {
             let db = sqlite::open_reader_on_full_disk(path).map_err(|cause| LAYOUT.failure(path, &cause))?;
             sqlite::check_format(&db, path, &LAYOUT)?;
             Ok((db, Room::None(cause)))

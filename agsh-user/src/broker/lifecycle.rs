@@ -16,11 +16,11 @@ use crate::worker::messages::Reason;
 
 /// The start, whether the last stop was clean, and the ends of the runs that are open in the log and not `live`.
 pub fn start(log: &Log, live: &[RunId]) -> Result<Entry, audit::Error> {
+    let this_boot = clock::boot_id().cast_unsigned();
     let started = Kind::ServiceStarted(proto::ServiceStarted { version: env!("CARGO_PKG_VERSION").into() });
-    let mut entry =
-        Entry { events: vec![event_of(0, started)], marks: vec![(marks::RUNNING.into(), Some(clock::boot_id()))] };
+    let mut entry = Entry { events: vec![event_of(0, started)], marks: vec![(marks::RUNNING.into(), Some(this_boot))] };
     if let boot @ 1.. = log.mark(marks::RUNNING)? {
-        let stop = UncleanStop { last_seq: *log.committed().borrow(), rebooted: boot != clock::boot_id() };
+        let stop = UncleanStop { last_seq: *log.committed().borrow(), rebooted: boot != this_boot };
         tracing::warn!("{}", render::unclean_stop(&stop));
         entry.events.push(event_of(0, Kind::UncleanStop(stop)));
     }

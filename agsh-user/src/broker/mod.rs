@@ -30,6 +30,7 @@ mod run;
 mod secrets;
 mod status;
 mod summary;
+mod term;
 pub mod triggers;
 mod upkeep;
 mod visitors;

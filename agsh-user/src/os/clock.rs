@@ -13,11 +13,11 @@ pub fn since_boot_nanos() -> u64 {
     since_boot().as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
-/// Tells this boot from the others. It is never 0, and it is 1 for every boot if the kernel does not say.
-pub fn boot_id() -> u64 {
-    static ID: LazyLock<u64> = LazyLock::new(|| {
+/// Tells this boot from the others. It is positive, and it is 1 for every boot if the kernel does not say.
+pub fn boot_id() -> i64 {
+    static ID: LazyLock<i64> = LazyLock::new(|| {
         let uuid = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        uuid.trim().rsplit('-').next().and_then(|end| u64::from_str_radix(end, 16).ok()).unwrap_or(0) + 1
+        uuid.trim().rsplit('-').next().and_then(|end| i64::from_str_radix(end, 16).ok()).unwrap_or(0) + 1
     });
     *ID
 }

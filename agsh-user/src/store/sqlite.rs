@@ -57,8 +57,14 @@ impl Layout {
 /// Opens a store for writing, and makes it if there is none.
 pub fn open(path: &Path, layout: &Layout) -> Result<Connection, Error> {
     let failed = |cause: &dyn std::error::Error| layout.failure(path, cause);
+    let no_room = |cause: &dyn std::error::Error| Error::NoRoom {
+        what: layout.what,
+        path: path.into(),
+        cause: cause.to_string(),
+    };
     // Made here, since SQLite would make it readable by all. Its side files take this file's mode.
     match OpenOptions::new().write(true).create_new(true).mode(MODE).open(path) {
+        Err(cause) if cause.kind() == ErrorKind::StorageFull => return Err(no_room(&cause)),
         Err(cause) if cause.kind() != ErrorKind::AlreadyExists => return Err(failed(&cause)),
         _ => {}
     }
@@ -71,14 +77,17 @@ pub fn open(path: &Path, layout: &Layout) -> Result<Connection, Error> {
             return Err(refuse(&db, path, Error::Format { what, path: path.into(), found, known }));
         }
         Err(cause) if is_out_of_room(&cause) => {
-            return Err(refuse(&db, path, Error::NoRoom { what, path: path.into(), cause: cause.to_string() }));
+            return Err(refuse(&db, path, no_room(&cause)));
         }
         Err(cause) if cause.sqlite_error_code() != Some(ErrorCode::NotADatabase) => return Err(failed(&cause)),
         _ => return Err(refuse(&db, path, Error::Foreign { what, path: path.into() })),
     };
     std::fs::set_permissions(path, Permissions::from_mode(MODE)).map_err(|cause| failed(&cause))?;
-    prepare(&db, layout, is_new).map_err(|cause| failed(&cause))?;
-    Ok(db)
+    match prepare(&db, layout, is_new) {
+        Ok(()) => Ok(db),
+        Err(cause) if is_out_of_room(&cause) => Err(no_room(&cause)),
+        Err(cause) => Err(failed(&cause)),
+    }
 }
 
 /// For a store that [`open`] could not look at.

@@ -27,7 +27,7 @@ pub struct Reading {
 impl Reading {
     pub fn now() -> Self {
         let since_boot = i64::try_from(clock::since_boot_nanos()).unwrap_or(i64::MAX);
-        Self { boot_id: clock::boot_id().cast_signed(), since_boot, wall: proto::now_unix_nano() }
+        Self { boot_id: clock::boot_id(), since_boot, wall: proto::now_unix_nano() }
     }
 }
 

@@ -7,19 +7,21 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Armed;
+use super::clock::{Decision, decide};
 use super::firing::{Cause, MAX_DEPTH, depth_of};
 use super::schedule::Schedule;
 use super::when::{Matches, Source};
-use crate::audit::Filter;
+use crate::audit::{self, Filter, Follower};
 use crate::broker::Broker;
 use crate::broker::control::{Control, ControlError};
 use crate::broker::warrants::Deputy;
 use crate::enforcer::deputy::{Errand, Report, TRIGGER_LABEL};
 use crate::error::lock;
+use crate::proto::event::Kind;
 use crate::{proto, text};
 
 /// How soon a schedule notices that the clock was set, or that the machine has slept.
-const LOOK_AT_THE_CLOCK: Duration = Duration::from_secs(20);
+const LOOK_AT_THE_CLOCK: Duration = Duration::from_secs(1);
 /// A firing that is later than this was missed.
 const LATE_NANOS: i64 = 60_000_000_000;
 /// Files that are never quiet still fire, after this many times the debounce.
@@ -51,8 +53,10 @@ impl Broker {
             Source::Webhook => {}
             Source::Events(kinds, matches) => {
                 let seq = lock(&armed.stored).seq;
-                let mut cursor = Filter { uid: Some(armed.uid), kinds, from_seq: seq + 1, ..Filter::default() };
-                while let Err(error) = self.follow(armed, &mut cursor, &matches).await {
+                let filter = Filter { uid: Some(armed.uid), kinds, from_seq: seq + 1, ..Filter::default() };
+                // `seq` is that of its last firing, and what retention has dropped since then was read before.
+                let mut follower = Follower::of_what_is_left(filter);
+                while let Err(error) = self.follow(armed, &mut follower, &matches).await {
                     armed.set_problem(&error.to_string());
                     tokio::time::sleep(PAUSES.1).await;
                 }
@@ -61,17 +65,25 @@ impl Broker {
     }
 
     async fn keep_time(&self, armed: &Armed, schedule: &Schedule) {
+        // The clock may have been set while no broker was there.
+        let mut last_look = i64::MAX;
         loop {
-            let (due, now) = (armed.describe().next_unix_nano, proto::now_unix_nano());
-            if due == 0 {
-                return;
-            }
-            if let Ok(early @ 1..) = u64::try_from(due - now) {
-                tokio::time::sleep(Duration::from_nanos(early).min(LOOK_AT_THE_CLOCK)).await;
+            let (due, now) = (lock(&armed.stored).trigger.next_unix_nano, proto::now_unix_nano());
+            let has_stepped_back = now < std::mem::replace(&mut last_look, now);
+            if !has_stepped_back && (due == 0 || now < due) {
+                let early = u64::try_from(due.saturating_sub(now)).map_or(Duration::MAX, Duration::from_nanos);
+                tokio::time::sleep(early.min(LOOK_AT_THE_CLOCK)).await;
                 continue;
             }
-            // All that were missed become this one firing.
-            lock(&armed.stored).trigger.next_unix_nano = schedule.after(now).unwrap_or(0);
+            let Decision { fires, next } = decide(schedule, &armed.describe(), now);
+            if !fires {
+                if next != due {
+                    self.update(armed, |trigger| trigger.next_unix_nano = next);
+                }
+                continue;
+            }
+            // The firing saves it.
+            lock(&armed.stored).trigger.next_unix_nano = next;
             let missed = if now - due > LATE_NANOS { ", which was missed" } else { "" };
             let cause = Cause::new(format!("the schedule's {}{missed}", proto::rfc3339(due, 0)), String::new());
             if self.is_busy(armed) {
@@ -158,20 +170,34 @@ impl Broker {
     async fn follow(
         self: &Arc<Self>,
         armed: &Armed,
-        cursor: &mut Filter,
+        follower: &mut Follower,
         matches: &Matches,
     ) -> Result<(), ControlError> {
         let (control, mut committed) = (Control(Arc::clone(self)), self.log.committed());
         loop {
             let through = *committed.borrow_and_update();
-            while cursor.from_seq <= through {
+            while !follower.has_read(through) {
                 let (mut moved, page);
-                moved = cursor.clone();
-                (page, *cursor) =
-                    control.read_log(armed.uid, move |log| Ok((log.page(&mut moved, through)?, moved))).await?;
+                moved = follower.clone();
+                (page, *follower) =
+                    control.read_log(armed.uid, move |log| Ok((moved.page(log, through), moved))).await?;
+                let page = match page {
+                    Err(audit::Error::Damaged { seq }) => {
+                        follower.pass_over(seq);
+                        self.skip(armed, &Cause::new(format!("event {seq}"), String::new()), "it is damaged").await;
+                        continue;
+                    }
+                    page => page?,
+                };
                 armed.set_problem("");
                 // Never for what its own runs do.
                 for event in page.iter().filter(|event| event.scope.get(TRIGGER_LABEL) != Some(&armed.name)) {
+                    if let Some(Kind::EventsMissed(gap)) = &event.kind {
+                        let cause =
+                            Cause::new(format!("events {} to {}", gap.from_seq, gap.through_seq), String::new());
+                        self.skip(armed, &cause, "retention dropped them before they were read").await;
+                        continue;
+                    }
                     let json = serde_json::json!(event);
                     if matches.admit(&json) {
                         let cause = Cause {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt as _;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use nix::unistd::Pid;
 
@@ -39,14 +39,14 @@ impl Content {
 }
 
 pub struct Trust {
-    started: SystemTime,
+    started: Instant,
     /// What git has removed from guarded names. It may come back, as after `git stash`.
     seen: HashSet<[u8; 32]>,
 }
 
 impl Trust {
     pub fn new() -> Self {
-        Self { started: SystemTime::now() - CLOCK_SLACK, seen: HashSet::new() }
+        Self { started: Instant::now(), seen: HashSet::new() }
     }
 
     pub fn remember(&mut self, path: &Path, content: &Content) {
@@ -80,9 +80,14 @@ impl Trust {
     /// No tool looks into a directory that the run has only just cloned, until a person takes it there.
     fn is_in_a_new_clone(&self, view: &View, path: &Path) -> bool {
         let Some(top) = work_tree_of(path).filter(|top| top.join(".git").is_dir()) else { return false };
-        let is_new = top.metadata().and_then(|status| status.created()).is_ok_and(|created| created >= self.started);
+        let is_new = top.metadata().and_then(|status| status.created()).is_ok_and(|born| is_since(self.started, born));
         is_new && top != view.workspace() && view.may_write(top) && !view.is_under(Kind::Vetted, path)
     }
+}
+
+/// It goes by the file's age, so that a wall clock which is behind, or was at the start, makes no old file new.
+fn is_since(started: Instant, born: SystemTime) -> bool {
+    born.elapsed().is_ok_and(|age| age <= started.elapsed() + CLOCK_SLACK)
 }
 
 fn work_tree_of(path: &Path) -> Option<&Path> {
@@ -112,4 +117,15 @@ fn is_in_history(view: &View, git: Pid, path: &Path, wanted: impl Fn(&Entry) -> 
     }
     let new = work_tree_of(path).filter(|top| view.may_write(top) && !is_in_the_users_own(view, path));
     new.zip(known.or(view.repositories().first())).is_some_and(|(top, repository)| search(repository, top).is_some())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_from_before_the_start_or_from_the_future_is_not_new() {
+        let (started, now, day) = (Instant::now(), SystemTime::now(), Duration::from_hours(24));
+        assert_eq!([now - day, now, now + day].map(|born| is_since(started, born)), [false, true, false]);
+    }
 }
