@@ -3,17 +3,20 @@
 use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt as _;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use nix::unistd::Pid;
 
 use super::view::View;
 use crate::git::objects::{Entry, Objects, is_blob};
 use crate::git::{Git, Repository, history};
+use crate::os::clock;
 use crate::policy::Kind;
 
 /// File systems read a coarser clock than this process does.
 const CLOCK_SLACK: Duration = Duration::from_millis(20);
+/// How far the clock of a file server may be ahead.
+const MAX_SERVER_SKEW: Duration = Duration::from_mins(1);
 const MAX_SEEN: usize = 100_000;
 
 /// What is at a name in a work tree.
@@ -39,14 +42,15 @@ impl Content {
 }
 
 pub struct Trust {
-    started: Instant,
+    /// Since boot.
+    started: Duration,
     /// What git has removed from guarded names. It may come back, as after `git stash`.
     seen: HashSet<[u8; 32]>,
 }
 
 impl Trust {
     pub fn new() -> Self {
-        Self { started: Instant::now(), seen: HashSet::new() }
+        Self { started: clock::since_boot(), seen: HashSet::new() }
     }
 
     pub fn remember(&mut self, path: &Path, content: &Content) {
@@ -86,8 +90,11 @@ impl Trust {
 }
 
 /// It goes by the file's age, so that a wall clock which is behind, or was at the start, makes no old file new.
-fn is_since(started: Instant, born: SystemTime) -> bool {
-    born.elapsed().is_ok_and(|age| age <= started.elapsed() + CLOCK_SLACK)
+fn is_since(started: Duration, born: SystemTime) -> bool {
+    match born.elapsed() {
+        Ok(age) => age <= clock::since_boot().saturating_sub(started) + CLOCK_SLACK,
+        Err(future) => future.duration() <= MAX_SERVER_SKEW,
+    }
 }
 
 fn work_tree_of(path: &Path) -> Option<&Path> {
@@ -125,7 +132,7 @@ mod tests {
 
     #[test]
     fn a_file_from_before_the_start_or_from_the_future_is_not_new() {
-        let (started, now, day) = (Instant::now(), SystemTime::now(), Duration::from_hours(24));
+        let (started, now, day) = (clock::since_boot(), SystemTime::now(), Duration::from_hours(24));
         assert_eq!([now - day, now, now + day].map(|born| is_since(started, born)), [false, true, false]);
     }
 }
