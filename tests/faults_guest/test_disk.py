@@ -1,13 +1,15 @@
 """The log on a real disk that fills, and that loses its power."""
 
+import os
 import random
 import shutil
 import signal
+import threading
 import time
 
 import pytest
 
-from support.agsh import eventually
+from support.agsh import eventually, populate
 from support.children import ask, decide, history
 from support.disk import Disk
 from support.guest import separate_installation
@@ -148,3 +150,37 @@ def test_a_power_cut_takes_only_the_latest_events_and_leaves_a_trace(agsh, disk,
         oldest_lost = max([oldest_lost, *(cut_at - answered[call_id] for call_id in lost)])
         assert len(agsh.events(kind="unclean_stop")) == number and not left_open(agsh.events()) and is_intact(agsh)
     figure("power cuts, and the age in seconds of the oldest call that one took", (cuts, round(oldest_lost, 2)))
+
+
+def test_a_power_cut_leaves_each_file_wholly_old_or_wholly_new(agsh, disk, tree, seed, figure):
+    chance, cuts, answered = random.Random(seed), 8, 0
+    work = Disk(tree())
+    populate(work.path, {"w/a": "0\n" * 50_000, "w/b": "0\n" + "x\n" * 50_000}, "alice")
+    os.sync()
+    workspace, held = work.path / "w", {"a": 0, "b": 0}
+    for _ in range(cuts):
+        with Session(agsh, workspace, MANIFEST) as session:
+            timer = threading.Timer(chance.uniform(1, 3), work.cut_power)
+            timer.start()
+            while True:
+                name = chance.choice("ab")
+                old, new = f"{held[name]}\n", f"{held[name] + 1}\n"
+                if name == "a":
+                    reply = session.call("write_file", path=name, content=new * 50_000)
+                else:
+                    reply = session.call("edit_file", path=name, edits=[{"old": old, "new": new}])
+                if reply.get("isError"):
+                    break
+                held[name] += 1
+                answered += 1
+            timer.join()
+        work.unmount()
+        work.mount()
+        for other, number in held.items():
+            lines = (workspace / other).read_text().splitlines()
+            assert int(lines[0]) in ([number, number + 1] if other == name else [number])
+            assert lines == ([lines[0]] * 50_000 if other == "a" else [lines[0], *["x"] * 50_000])
+            held[other] = int(lines[0])
+    work.unmount()
+    assert answered > cuts
+    figure("power cuts among writes, and answered writes that were all whole and kept", (cuts, answered))

@@ -6,6 +6,7 @@ import os
 import struct
 import subprocess
 
+from support.agsh import eventually
 from support.guest import new_directory
 
 # It stops the file system at once, without writing its journal or any cached data.
@@ -24,7 +25,10 @@ class Disk:
         subprocess.run(["mount", "-o", "loop,commit=600", self.image, self.path], check=True)
 
     def unmount(self):
+        """A run that is ending may still have it in its namespace."""
         subprocess.run(["umount", self.path], check=True)
+        attached = ["losetup", "--associated", self.image]
+        eventually(lambda: not subprocess.check_output(attached), "the disk is free")
 
     def cut_power(self):
         """Mount it again to see what has survived."""
