@@ -85,6 +85,8 @@ def test_a_damaged_page_stops_no_other_run(agsh, tree, seed, figure):
                 os.pwrite(file.fileno(), bytes(1024), place)
             verified = agsh.cli("audit", "verify")
             assert verified.returncode == 1 and re.search(r"event \d+ cannot be read", verified.stdout), verified
+            tail = agsh.cli("audit", "tail")
+            assert tail.returncode == 2 and int(tail.stdout.splitlines()[-1].split()[0]) > 440, tail.stderr
             assert len(agsh.runs()) == 2 and agsh.run(tree(), BUDGETED, "true").returncode == 0
             spared.result("get_session")
             agsh.stop()

@@ -93,6 +93,7 @@ def test_a_file_is_replaced_in_one_step_and_the_log_names_only_that_file(agsh, t
     assert sorted(os.listdir(root)) == ["a", "linked", "made", "open"]
     passes = [event for event in agsh.events(run_id, "kernel_allowed") if event["operation"] == "write"]
     assert {event["target"] for event in passes} == set(map(str, [*written, root / "open"]))
+    assert {event["action"] for event in passes if event["target"] == f"{root}/a"} == {"open", "rename_to"}
     assert [denial["target"] for denial in agsh.denials(run_id)] == refused
 
 

@@ -204,6 +204,8 @@ def test_an_answer_in_one_piece_can_be_sent_back_and_says_what_was_left_out(site
     assert reply["answer"] == "Fine." and "left out 1 message" in reply["shortened"][0]
     damaged = say(site, messages=[user, {**said, "encryptedValue": value[:-1]}], message="And now?")
     assert damaged.status == 400 and "damaged" in damaged.body["error"]
+    many = {**said, "encryptedValue": "agsh-1:" + json.dumps({"reasoning_details": [0] * 40_000})}
+    assert "over the limit" in say(site, messages=[user, many, many], message="And now?").body["error"]
 
 
 def test_a_bad_ending_is_an_error_and_a_reply_that_was_given_up_is_not_sent_back(site, chat, model, tmp_path):

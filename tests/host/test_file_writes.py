@@ -1,5 +1,6 @@
 """What write_file, edit_file and move_path keep. tests/faults has the races and the kills."""
 
+import ctypes
 import fcntl
 import os
 import stat
@@ -195,3 +196,30 @@ def test_the_only_copy_is_not_moved_to_where_it_would_vanish(mcp):
     mcp.result("move_path", path=f"{temporary}/made", to=f"{temporary}/x/made")
     mcp.result("move_path", path=f"{temporary}/x", to="x")
     assert (mcp.workspace / "x/made").read_text() == "made\n"
+
+
+@EITHER_VERB
+def test_a_watcher_hears_last_that_the_file_arrived_and_was_closed(agsh, tree, verb, arguments):
+    closed, moved_from, moved_to, deleted = 0x8, 0x40, 0x80, 0x200
+    libc, root = ctypes.CDLL(None), tree({"a": "old"})
+    with Session(agsh, root) as mcp, open(libc.inotify_init1(0), "rb", buffering=0) as watcher:
+        assert libc.inotify_add_watch(watcher.fileno(), bytes(root), closed | moved_from | moved_to | deleted) > 0
+        mcp.result(verb, path="a", **arguments)
+        events, heard = watcher.read(4096), []
+    while events:
+        _, mask, _, length = struct.unpack_from("iIII", events)
+        heard += [mask] if events[16 : 16 + length].rstrip(b"\0") == b"a" else []
+        events = events[16 + length :]
+    assert heard[-2:] == [moved_to, closed]
+
+
+def test_a_script_that_is_granted_by_a_pattern_still_runs_after_it_is_written(agsh, tree):
+    manifest = 'extends = ["engineer"]\nexec.allow = ["${workspace}/scripts/*"]'
+    with Session(agsh, tree({"scripts/t.sh": "#!/bin/sh\necho old\n"}), manifest) as mcp:
+        mcp.result("write_file", path="scripts/t.sh", content="#!/bin/sh\necho new\n")
+        assert mcp.result("exec_command", argv=["scripts/t.sh"])["stdout"] == "new\n"
+
+
+def test_a_temporary_name_cannot_be_written_and_one_like_it_can(mcp):
+    assert "temporary files" in mcp.error("write_file", path=".agsh-" + "0" * 16, content="")
+    mcp.result("write_file", path=".agsh-notes", content="")

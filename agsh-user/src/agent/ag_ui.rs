@@ -9,11 +9,14 @@ use super::reply::{Extra, MAX_CALLS, ToolCall, assistant_message};
 use crate::proto::{self, CapabilityRequest};
 
 const MAX_MESSAGES: usize = 4096;
+/// In all of a request's `encryptedValue`s together, with keys, lists and objects.
+const MAX_EXTRA_VALUES: usize = 1 << 16;
 /// Begins each `encryptedValue` of agsh's, and names its format. AG-UI's clients keep that field and send it back
 /// unread, which is what a server's [`Extra`] needs.
 const FORMAT: &str = "agsh-1:";
 /// The `encryptedValue` of a reply that was given up, and that the model is not shown again.
 const ABANDONED: &str = "agsh-abandoned";
+const DAMAGED: &str = "an `encryptedValue` is damaged; send it back as it came";
 
 /// A `RunAgentInput`, or just a `message`. What the loop has no use for, such as `tools` and `state`, is passed over.
 #[derive(Default, Deserialize)]
@@ -96,7 +99,25 @@ pub fn encode(extra: &Extra) -> Option<String> {
 /// A value that another server of AG-UI made is passed over.
 fn decode(value: Option<&str>) -> Result<Extra, String> {
     let Some(json) = value.and_then(|value| value.strip_prefix(FORMAT)) else { return Ok(Extra::new()) };
-    serde_json::from_str(json).map_err(|_| "an `encryptedValue` is damaged; send it back as it came".into())
+    serde_json::from_str(json).map_err(|_| DAMAGED.into())
+}
+
+/// Counts their values before any is made.
+fn check_extras(messages: &[Message]) -> Result<(), String> {
+    let of_calls = messages.iter().flat_map(|message| message.tool_calls.iter().flatten());
+    let values = messages.iter().map(|it| &it.encrypted_value).chain(of_calls.map(|it| &it.encrypted_value));
+    let extras: Vec<_> = values.flatten().filter_map(|value| value.strip_prefix(FORMAT)).collect();
+    let list = format!("[{}]", extras.join(","));
+    crate::wire::count::at_most(MAX_EXTRA_VALUES, &mut serde_json::Deserializer::from_str(&list)).map_err(|why| {
+        if why.is_data() {
+            format!("the `encryptedValue`s are over the limit of {MAX_EXTRA_VALUES} values")
+        } else {
+            DAMAGED.into()
+        }
+    })?;
+    // A value such as `1]` would end the list early.
+    let is_whole = |json: &&str| serde_json::from_str::<serde::de::IgnoredAny>(json).is_ok();
+    if extras.iter().all(is_whole) { Ok(()) } else { Err(DAMAGED.into()) }
 }
 
 fn keep(subtype: &str, id: &str, value: &str) -> Value {
@@ -137,6 +158,7 @@ impl Input {
         if self.messages.len() > MAX_MESSAGES {
             return Err(format!("a conversation may have {MAX_MESSAGES} messages"));
         }
+        check_extras(&self.messages)?;
         let mut messages = Vec::new();
         for (place, message) in self.messages.iter().enumerate() {
             match message.role {

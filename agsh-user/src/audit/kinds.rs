@@ -26,6 +26,7 @@ pub fn may_use_reserve(kind: &Kind) -> bool {
         Kind::RequestChanged(change) => {
             change.request.as_ref().is_some_and(|request| !["pending", "approved"].contains(&request.status.as_str()))
         }
+        Kind::ModelCall(call) => call.tokens() > 0,
         Kind::TriggerChanged(change) => change.action == "removed",
         Kind::SecretChanged(change) => change.action == "removed",
         Kind::ChatChanged(change) => change.action == "removed",

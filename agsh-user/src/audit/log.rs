@@ -35,6 +35,7 @@ const IDLE_READERS: usize = 4;
 pub const RETRY: Duration = Duration::from_secs(1);
 /// How long a caller waits for a disk that does not answer. Its events may still be written later.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+const TOO_SLOW: Error = Error::Slow { seconds: WRITE_TIMEOUT.as_secs() };
 /// How long a commit waits for others to share its sync. That leaves the disk most of a second for it.
 const SYNC_DELAY: Duration = Duration::from_millis(400);
 
@@ -47,6 +48,12 @@ pub struct Filter {
     pub uid: Option<u32>,
     /// Names as in `Kind::NAMES`; empty for all.
     pub kinds: Vec<String>,
+}
+
+impl Filter {
+    fn takes_all(&self) -> bool {
+        self.run_id.is_none() && self.uid.is_none() && self.kinds.is_empty()
+    }
 }
 
 /// Takes out of events what the log must not hold.
@@ -84,7 +91,7 @@ impl Log {
         let cut_at_most = chain::last_pruning(&db).map_or(0, |pruned| pruned.through_seq).into();
         let (announce, committed) = watch::channel(u64::try_from(last).unwrap_or(0));
         let counts = Arc::default();
-        let store = Store { db, reserve, room, counts: Arc::clone(&counts) };
+        let store = Store::new(db, reserve, room, Arc::clone(&counts));
         let writer = Writer::start(store, announce).map_err(|cause| failed(&cause))?;
         let readers = Mutex::default();
         let shared = Shared { path: path.into(), open_reader, cut_at_most, readers, writer, committed, counts };
@@ -112,12 +119,7 @@ impl Log {
 
     /// [`Self::append`], and in the same transaction sets or deletes marks.
     pub async fn append_with(&self, events: Vec<Event>, marks: Vec<Mark>) -> Result<(), Error> {
-        self.commit_in_time(&self.change(events, marks)).await
-    }
-
-    async fn commit_in_time(&self, change: &Arc<Change>) -> Result<(), Error> {
-        let committed = tokio::time::timeout(WRITE_TIMEOUT, self.commit(change)).await;
-        committed.unwrap_or(Err(Error::Slow { seconds: WRITE_TIMEOUT.as_secs() }))
+        tokio::time::timeout(WRITE_TIMEOUT, self.commit(&self.change(events, marks))).await.unwrap_or(Err(TOO_SLOW))
     }
 
     /// Waits for as long as the disk takes. After an error nothing was written, so it can be tried again.
@@ -147,10 +149,16 @@ impl Log {
     pub async fn append_eventually(&self, event: Event) -> Result<(), Error> {
         let event = Event { time_unix_nano: crate::proto::now_unix_nano(), ..event };
         let change = self.change(vec![event], Vec::new());
-        let appended = self.commit_in_time(&change).await;
-        if let Err(Error::Write(_)) = appended {
-            let log = self.clone();
-            tokio::spawn(async move { log.insist_on(&change).await });
+        let (log, own) = (self.clone(), Arc::clone(&change));
+        let mut first_try = Box::pin(async move { log.commit(&own).await });
+        let appended = tokio::time::timeout(WRITE_TIMEOUT, &mut first_try).await.unwrap_or(Err(TOO_SLOW));
+        if let Err(error @ (Error::Write(_) | Error::Slow { .. })) = &appended {
+            let (log, is_under_way) = (self.clone(), matches!(error, Error::Slow { .. }));
+            tokio::spawn(async move {
+                if !is_under_way || matches!(first_try.await, Err(Error::Write(_))) {
+                    log.insist_on(&change).await;
+                }
+            });
         }
         appended
     }
@@ -290,7 +298,17 @@ impl Log {
             let mut select = db.prepare_cached(&sql)?;
             let mut rows = select.query(rusqlite::params_from_iter(values))?;
             let (mut events, mut bytes) = (Vec::with_capacity(most), 0);
-            while let Some(row) = rows.next()? {
+            loop {
+                let row = match rows.next().map_err(Error::from) {
+                    Ok(Some(row)) => row,
+                    Ok(None) => break,
+                    Err(error) if error.is_damage() && !events.is_empty() => return Ok(events),
+                    // A page of the file is damaged. Without a filter, the event that it hides is the next one.
+                    Err(error) if error.is_damage() && cursor.takes_all() => {
+                        return Err(Error::Damaged { seq: cursor.from_seq });
+                    }
+                    Err(error) => return Err(error),
+                };
                 let event = match decode(row) {
                     Ok(event) => event,
                     Err(error) if events.is_empty() => return Err(error),

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use prost::Message as _;
 use rusqlite::{Connection, TransactionBehavior};
@@ -18,6 +19,7 @@ use crate::store::sqlite;
 
 /// Appends that may be queued, and so the most in one transaction. Further callers wait; nothing is dropped.
 const QUEUE_LENGTH: usize = 256;
+const REFILL_INTERVAL: Duration = Duration::from_secs(10);
 pub(super) const INSERT: &str = "INSERT INTO events (seq, run_id, uid, kind, body, hash) VALUES (?, ?, ?, ?, ?, ?)";
 /// A condition on a mark's name that can use the index. Names are ASCII.
 pub(super) const STARTS_WITH: &str = "name >= ?1 AND name < ?1 || char(127)";
@@ -107,18 +109,25 @@ pub enum Room {
 
 /// What the thread works on.
 pub struct Store {
-    pub db: Connection,
-    pub reserve: Reserve,
-    pub room: Room,
-    pub counts: Arc<Mutex<Counts>>,
+    db: Connection,
+    reserve: Reserve,
+    room: Room,
+    /// Set while there is room to write and the reserve is not whole.
+    next_refill: Option<Instant>,
+    counts: Arc<Mutex<Counts>>,
 }
 
 impl Store {
+    pub fn new(db: Connection, reserve: Reserve, room: Room, counts: Arc<Mutex<Counts>>) -> Self {
+        Self { db, reserve, room, next_refill: None, counts }
+    }
+
     fn serve(mut self, mut appends: mpsc::Receiver<Append>, committed: &watch::Sender<u64>) {
         if let Room::Enough = self.room
             && let Err(error) = self.reserve.fill()
         {
             tracing::warn!("cannot keep a whole reserve on the log's disk: {error}");
+            self.next_refill = Some(Instant::now());
         }
         let mut group = Vec::new();
         while appends.blocking_recv_many(&mut group, QUEUE_LENGTH) > 0 {
@@ -163,14 +172,20 @@ impl Store {
 
     fn look_for_room(&mut self) {
         match self.room {
-            Room::Enough => {}
+            Room::Enough => {
+                if self.next_refill.is_some_and(|next| Instant::now() >= next) {
+                    self.next_refill = (!self.reserve.refill()).then(|| Instant::now() + REFILL_INTERVAL);
+                }
+            }
+            Room::Reserve(_) if self.reserve.refill() => (self.room, self.next_refill) = (Room::Enough, None),
             Room::Reserve(_) => {
                 // The pages that retention has freed are room too, though the disk does not get them back.
                 let free = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size";
-                let free = || self.db.query_row(free, [], |row| row.get::<_, i64>(0)).unwrap_or(0).cast_unsigned();
-                if self.reserve.refill() || free() > self.reserve.bytes() {
-                    let _ = self.reserve.fill();
-                    self.room = Room::Enough;
+                let free = self.db.query_row(free, [], |row| row.get::<_, i64>(0)).unwrap_or(0).cast_unsigned();
+                if free > self.reserve.bytes() {
+                    // The write-ahead file cannot grow, so it has to be used again from its start.
+                    let _ = self.db.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()));
+                    (self.room, self.next_refill) = (Room::Enough, Some(Instant::now()));
                 }
             }
             Room::None(_) => {

@@ -35,8 +35,12 @@ pub fn is_about_a_staged_file(run: &Run, record: &Record, name: &[u8]) -> bool {
     let is_unnamed = last.strip_prefix(b"#").is_some_and(|number| number.iter().all(u8::is_ascii_digit))
         && [Action::Open as u8, Action::SetAttributes as u8].contains(&record.action);
     record.flags & (Record::PATH | Record::DENIED) == Record::PATH
-        && record.pid == run.record().worker.pid.cast_unsigned()
+        && is_the_workers(run, record)
         && (is_unnamed || is_temporary_name(last))
+}
+
+fn is_the_workers(run: &Run, record: &Record) -> bool {
+    record.pid == run.record().worker.pid.cast_unsigned()
 }
 
 /// Returns `None` for a record that these programs did not write. In a `hurry`, a path's rule is not looked up.
@@ -49,6 +53,9 @@ pub fn explain(run: &Run, record: &Record, name: &[u8], hurry: bool) -> Option<E
     // A program's loader is opened as the program is, and is only mapped.
     let action =
         if action == Action::Exec && !denied && record.need == Rights::MAP { Action::MapExecutable } else { action };
+    // When a file verb exchanges a file with a temporary one, new content arrives at its name.
+    let is_exchange = action == Action::RenameFrom && !denied && record.need.contains(Rights::WRITE);
+    let action = if is_exchange && is_the_workers(run, record) { Action::RenameTo } else { action };
     let file = File::of(run, record, action, name);
     // Most events are of this kind.
     if let Some(file @ File { shown: Some(shown), .. }) = file.as_ref().filter(|_| !denied && !hurry)

@@ -52,8 +52,14 @@ impl Pending {
 
     /// After an error it can be tried again.
     pub async fn write(&mut self, broker: &Arc<Broker>) -> Result<(), audit::Error> {
-        if let Some(change) = &self.change {
-            broker.log.commit(change).await?;
+        if let Some(change) = &self.change
+            && let Err(error) = broker.log.commit(change).await
+        {
+            // What was asked of the enforcer is done, and whoever asked must not wait for room on the disk.
+            for (number, answer) in self.answers.drain(..) {
+                broker.line.answer(number, answer);
+            }
+            return Err(error);
         }
         let Self { started, ended, answers, hook_fault, .. } = std::mem::take(self);
         for run in started {
@@ -131,6 +137,10 @@ fn add_run(broker: &Arc<Broker>, record: RunRecord, is_inherited: bool, entry: &
     if is_inherited {
         history = History::read(&broker.log, &id.to_string()).doing("read the log")?;
         broker.restore(&run, &history).doing("read the log")?;
+    }
+    // It draws on its parent's budget.
+    if let Some(damage) = broker.parent_of(run.record()).and_then(|parent| parent.damage.get().cloned()) {
+        run.damage.get_or_init(|| damage);
     }
     if !history.has_started() {
         entry.events.push(run.start_event(&manifest.redacted));

@@ -70,7 +70,14 @@ impl Owner for Link {
         {
             return Err(Error(damage.clone()));
         }
-        self.log.append(vec![run.event(kind)]).await.map_err(|error| Error(error.to_string()))
+        let has_happened = match &kind {
+            Kind::ModelCall(call) => call.tokens() > 0,
+            other => matches!(other, Kind::HttpResponse(_)),
+        };
+        let event = run.event(kind);
+        let logged =
+            if has_happened { self.log.append_eventually(event).await } else { self.log.append(vec![event]).await };
+        logged.map_err(|error| Error(error.to_string()))
     }
 
     fn denial(&self, action: &str, decision: Decision, tell: bool) -> Denial {

@@ -86,6 +86,11 @@ impl History {
 impl Broker {
     /// Gives a run that an earlier broker knew its budget and its session back.
     pub(super) fn restore(&self, run: &Run, history: &History) -> Result<(), audit::Error> {
+        // Its parent's marks have what it spent.
+        if history.has_ended() {
+            run.is_end_logged.store(true, Ordering::Relaxed);
+            return Ok(());
+        }
         let mut last_call_id = history.totals.last_call_id;
         run.context.calls.restore(history.totals.calls);
         run.tokens.restore(history.totals.tokens);
@@ -109,7 +114,6 @@ impl Broker {
         run.last_call_id.store(last_call_id, Ordering::Relaxed);
         // Or a run that outlasts many brokers, and has few events under each, would never get one.
         run.events_since_checkpoint.store(CHECKPOINT_EVENTS, Ordering::Relaxed);
-        run.is_end_logged.store(history.has_ended(), Ordering::Relaxed);
 
         let mark = |name| self.log.mark(&marks::of_run(run.record().id, name));
         run.logged_ahead.store(mark(marks::AHEAD)?, Ordering::Relaxed);

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::marks;
 use crate::audit::{self, Filter, Log, Mark};
 use crate::proto::event::Kind;
-use crate::proto::{CallEnded, Event, LiveRun, PLAIN_CONNECTION};
+use crate::proto::{CallEnded, Event, LiveRun, PLAIN_CONNECTION, RequestChanged};
 use crate::verbs;
 
 /// A run gets a checkpoint once it has had this many events since its last, so the next broker reads few of them.
@@ -29,6 +29,10 @@ enum Purpose {
     OpenHttpRequest(String),
     /// A part of the session, by the name that its verb gives it.
     Setting(String),
+    /// The latest state of a request for rights.
+    Request(String),
+    /// Whether the run is paused.
+    Pause,
 }
 
 pub struct Summary {
@@ -117,6 +121,10 @@ impl Summary {
                 }
             }
             Some(Kind::HttpResponse(reply)) => drop(self.release(&Purpose::OpenHttpRequest(reply.request_id.clone()))),
+            Some(Kind::RequestChanged(RequestChanged { request: Some(request) })) => {
+                self.keep(Purpose::Request(request.id.clone()), event.seq);
+            }
+            Some(Kind::RunPaused(_) | Kind::RunResumed(_)) => self.keep(Purpose::Pause, event.seq),
             Some(kind) if STATELESS_KINDS.contains(&kind.name()) => {}
             _ => drop(self.kept.insert(event.seq)),
         }
@@ -138,6 +146,7 @@ impl Summary {
     }
 
     fn keep(&mut self, purpose: Purpose, seq: u64) {
+        self.release(&purpose);
         self.purposes.insert(purpose, seq);
         self.kept.insert(seq);
     }

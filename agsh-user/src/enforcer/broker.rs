@@ -16,7 +16,7 @@ use crate::error::{Doing as _, Error, Result};
 use crate::home::{HOME_VARIABLE, Home};
 use crate::wire;
 
-/// A broker that takes this long to start, or to take a batch, is replaced.
+/// A broker that takes this long to start, or to make room for a batch, is replaced.
 const LINE_TIMEOUT: Duration = Duration::from_mins(2);
 /// How long it gets to stop by itself.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);

@@ -185,9 +185,11 @@ impl<'a> Pump<'a> {
         let workers = self.runs.iter().filter_map(|run| run.worker.as_ref()).map(|worker| worker.as_fd());
         let fds = [stop.as_fd()].into_iter().chain(line).chain(workers).chain(ring).chain([self.enforcer.wake.as_fd()]);
         let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        let timeout = self.next_tick.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
-        let timeout = PollTimeout::try_from(timeout).ok().filter(|_| self.unacknowledged.is_none());
-        wire::retry(|| poll(&mut fds, timeout.unwrap_or(PollTimeout::NONE))).doing("wait for events")?;
+        // The next tick is not set while a batch is with the broker, but runs can still become overdue.
+        let until_tick = self.next_tick.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
+        let timeout = if self.unacknowledged.is_some() { TICK } else { until_tick };
+        let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::NONE);
+        wire::retry(|| poll(&mut fds, timeout)).doing("wait for events")?;
 
         let ready: Vec<_> = fds.iter().map(|fd| fd.any() != Some(false)).collect();
         let mut ready = ready.into_iter();
@@ -295,6 +297,12 @@ impl<'a> Pump<'a> {
             && let Some(watchdog) = self.on_fault_logged.take()
         {
             let _ = watchdog.send(());
+        }
+        let ended = self.runs.iter().filter(|run| batch.ended.contains(&run.record.id));
+        let engines = ended.filter(|run| run.record.is_engine() && !run.ending(self.enforcer).has_never_begun());
+        let driven: Vec<_> = engines.filter_map(|engine| engine.record.parent_id()).collect();
+        for run in &mut self.runs {
+            run.has_run_an_engine |= driven.contains(&run.record.id);
         }
         self.removals.retain(|removal| !removal.is_finished());
         for run in self.runs.extract_if(.., |run| batch.ended.contains(&run.record.id)) {

@@ -30,6 +30,8 @@ pub struct Watched {
     pub on_logged: Option<mpsc::Sender<Result<(), String>>>,
     /// Whether the present broker has acknowledged the start.
     pub logged: bool,
+    /// Its engine was given a command, whether or not the run itself was.
+    pub has_run_an_engine: bool,
     /// The last tally that the present broker was sent.
     pub told: Tally,
     /// The connection that launched it. The launch holds the lock until it has answered.
@@ -63,6 +65,7 @@ impl Watched {
             ended_at: None,
             on_logged: None,
             logged: false,
+            has_run_an_engine: false,
             told: Tally::default(),
             caller: None,
             killed: None,
@@ -158,6 +161,7 @@ impl Watched {
         let mut live = lock(&enforcer.live);
         // After the record is gone, so that no later services refund it again.
         if ending.is_some_and(Ending::has_never_begun)
+            && !self.has_run_an_engine
             && let Err(error) = children::refund(&live, &self.record, &enforcer.home)
         {
             tracing::warn!("{error}");

@@ -89,17 +89,21 @@ async fn in_a_thread<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(|cause| audit::Error::Write(cause.to_string()))?
 }
 
-/// Shows `visit` the events from `from_seq` to `through` that can be read, until it returns false.
+/// Shows `visit` the events from `from_seq` to `through` that can be read, until it returns false. Returns the numbers
+/// of those that it could not read.
 fn each_event(
     log: &Log,
     from_seq: u64,
     through: u64,
     mut visit: impl FnMut(&Event) -> bool,
-) -> Result<(), audit::Error> {
-    let mut filter = Filter { from_seq, ..Filter::default() };
+) -> Result<Vec<u64>, audit::Error> {
+    let (mut filter, mut damaged) = (Filter { from_seq, ..Filter::default() }, Vec::new());
     while filter.from_seq <= through {
         match log.page(&mut filter, through) {
-            Err(audit::Error::Damaged { seq }) => filter.from_seq = seq + 1,
+            Err(audit::Error::Damaged { seq }) => {
+                damaged.push(seq);
+                filter.from_seq = seq + 1;
+            }
             page => {
                 if !page?.iter().all(&mut visit) {
                     break;
@@ -107,7 +111,7 @@ fn each_event(
             }
         }
     }
-    Ok(())
+    Ok(damaged)
 }
 
 /// The last event before `cutoff` that no younger one precedes, if the oldest is more than `slack` before it. An event
@@ -163,7 +167,7 @@ fn plan(log: &Log, goal: Goal, through: u64, live: &BTreeSet<String>) -> Result<
         LogPruned { through_seq: before.through_seq, through_hash: before.through_hash, ..LogPruned::default() };
     let (mut bytes, mut earlier_steps) = (0, 0);
     // What an earlier step spared is always looked at again.
-    each_event(log, 0, through, |event| {
+    let damaged = each_event(log, 0, through, |event| {
         let is_far_enough = match goal {
             Goal::Through(last) => event.seq > last,
             Goal::Bytes(excess) => bytes >= excess,
@@ -190,7 +194,9 @@ fn plan(log: &Log, goal: Goal, through: u64, live: &BTreeSet<String>) -> Result<
     if pruned.events == earlier_steps {
         return Ok(None);
     }
-    let spared = runs.values().flat_map(|summary| &summary.kept).copied().collect();
+    let mut spared: BTreeSet<_> = runs.values().flat_map(|summary| &summary.kept).copied().collect();
+    // It may be a live run's, and the next broker must then know that the totals lack it.
+    spared.extend(damaged.into_iter().filter(|&seq| seq <= pruned.through_seq && !live.is_empty()));
     pruned.reason = if matches!(goal, Goal::Through(_)) { "age" } else { "size" }.into();
     pruned.live_runs = runs.into_values().map(|summary| summary.totals).collect();
     log.attest(&mut pruned, &spared)?;

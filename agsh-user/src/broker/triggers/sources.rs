@@ -187,6 +187,12 @@ impl Broker {
                         self.skip(armed, &Cause::new(format!("event {seq}"), String::new()), "it is damaged").await;
                         continue;
                     }
+                    Err(error) if error.is_damage() => {
+                        follower.pass_over(through);
+                        let cause = Cause::new(format!("events up to {through}"), String::new());
+                        self.skip(armed, &cause, "a page of the log is damaged").await;
+                        continue;
+                    }
                     page => page?,
                 };
                 armed.set_problem("");

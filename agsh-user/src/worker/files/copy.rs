@@ -14,11 +14,11 @@ use nix::sys::stat::{Mode, SFlag, UtimensatFlags, mknod, utimensat};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{Whence, lseek};
 
-use super::failure;
 use super::lock::{Locked, Retries, Version, identity};
 use super::names::{Visit, moved, remove_one, remove_tree, right_to_make, traverse};
 use super::staged::{Staged, copy_owner};
 use super::target::{Target, Way, rename, sync, sync_directory};
+use super::{failure, kind_of};
 use crate::sys;
 use crate::worker::Worker;
 use crate::worker::messages::{Failure, Kind};
@@ -64,12 +64,16 @@ pub fn copy_and_remove(
 impl Mover<'_> {
     fn copy(&mut self, path: &Path, new: &Path, step: Visit) -> Result<(), Failure> {
         let gate = &self.worker.children.gate;
-        let need = right_to_make(if let Visit::Leaf(kind) = step { kind } else { Kind::Directory });
+        let kind = if let Visit::Leaf(kind) = step { kind } else { Kind::Directory };
+        let need = right_to_make(kind);
         let (unreadable, unwritable) = (failure("read", path, Rights::READ), failure("create", new, need));
         self.remembered_bytes += BYTES_PER_NAME + path.as_os_str().len();
         self.pace.afford(self.remembered_bytes as u64).map_err(&unwritable)?;
         let source = gate.entry(path, Rights::READ).map_err(&unreadable)?;
         let mut metadata = source.path.symlink_metadata().map_err(&unreadable)?;
+        if kind_of(metadata.file_type()) != kind {
+            return Err(unreadable(io::Error::other("the file changed during the move")));
+        }
         let target = Target::of(self.worker, new, need, false).map_err(&unwritable)?;
         match step {
             Visit::Entering => fs::DirBuilder::new().mode(0o700).create(&target.path).map_err(&unwritable)?,

@@ -160,7 +160,8 @@ fn replace(
     };
 
     let appended = seen.as_ref().map_or(0, |seen| seen.appended.len());
-    let exchange = || rename(&name, &target.path, RenameFlags::RENAME_EXCHANGE);
+    // In this order, the last that a watcher of the directory hears of the name is that a file has moved there.
+    let exchange = || rename(&target.path, &name, RenameFlags::RENAME_EXCHANGE);
     let exchanged = if target.way == Way::Exchange { exchange() } else { Err(Errno::EINVAL) };
     let renamed = match exchanged {
         Ok(()) if !old.is_at(&name) || old.has_waiting_writer(leased) => {
@@ -182,6 +183,7 @@ fn replace(
         sync(staged.file())?;
     }
     target.sync(staged.file())?;
+    target.tell_watchers();
     if let Some(seen) = seen
         && metadata.nlink() == 1
     {

@@ -89,13 +89,20 @@ impl<'a> Target<'a> {
         let (Some(pinned), Some(parent), Some(name)) = (entry.path.parent(), real.parent(), real.file_name()) else {
             return Err(Errno::EISDIR.into());
         };
+        if is_temporary_name(name.as_bytes()) {
+            return Err(io::Error::other("agsh keeps names of this form for its temporary files; choose another"));
+        }
         let directory = File::options().read(true).custom_flags(libc::O_PATH | libc::O_DIRECTORY).open(pinned)?;
         let judge = judge(worker)?;
         let own = judge.rights(real);
         let beside = judge.rights(&parent.join(temporary_name(0)));
         let was_granted = own.contains(Rights::WRITE);
         let may_stage = if was_granted { beside.contains(own | Rights::REMOVE) } else { may_stage };
-        let way = if !may_stage {
+        // Landlock ties the right to execute a single file to its inode, so a new file would lack it.
+        let keeps_inode = !worker.children.gate.is_open()
+            && own.contains(Rights::EXEC)
+            && !judge.rights(parent).contains(Rights::EXEC);
+        let way = if !may_stage || keeps_inode {
             Way::InPlace
         } else if own == beside {
             Way::Exchange
@@ -120,6 +127,13 @@ impl<'a> Target<'a> {
         sync(file)
     }
 
+    /// Many watchers wait for a file to be closed after writing, and a staged file is closed under no name.
+    pub fn tell_watchers(&self) {
+        if self.way != Way::InPlace {
+            let _ = open_regular(&self.path, File::options().write(true), libc::O_NOFOLLOW);
+        }
+    }
+
     /// A name that nothing has yet.
     pub fn temporary(&self) -> io::Result<Temporary<'_>> {
         let name = temporary_name(getrandom::u64().map_err(io::Error::other)?);
@@ -135,7 +149,7 @@ impl<'a> Target<'a> {
         if searched.len() == MAX_SEARCHED_DIRECTORIES {
             searched.clear();
         }
-        if !self.may_list || !searched.insert(identity(&directory)) {
+        if !self.may_list || self.way == Way::InPlace || !searched.insert(identity(&directory)) {
             return;
         }
         drop(searched);

@@ -1,12 +1,12 @@
 //! Finishes the steps that a kill of the worker cuts short.
 //!
 //! No system call puts a file without a name in the place of another, and none overwrites a file in one step. So the
-//! worker announces each such step to the run's caller, which is the same user and outside the sandbox. The caller
+//! worker announces each such step to the run's caller, which is the same user and outside that run. The caller
 //! acts only on descriptors that the worker opened, and looks up no path.
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Read as _, Write as _};
+use std::io::{self, ErrorKind, Read as _, Write as _};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{Receiver, channel};
@@ -133,7 +133,13 @@ impl Finisher {
 
 fn finish(mut line: &UnixStream) {
     let mut open = HashMap::new();
-    while let Ok((message, mut fds)) = wire::receive_with(line) {
+    loop {
+        let (message, mut fds) = match wire::receive_with(line) {
+            Ok(received) => received,
+            Err(error) if [ErrorKind::UnexpectedEof, ErrorKind::ConnectionReset].contains(&error.kind()) => break,
+            // The worker is still there, and takes its steps itself.
+            Err(_) => return,
+        };
         match message {
             Message::Began(number, step) => drop(open.insert(number, (step, fds.pop()))),
             Message::Ended(number) => {

@@ -89,5 +89,7 @@ fn create_whole(target: &Target<'_>, content: &[u8]) -> io::Result<()> {
     staged.file().write_all(content)?;
     sync(staged.file())?;
     staged.add()?;
-    target.sync(staged.file())
+    target.sync(staged.file())?;
+    target.tell_watchers();
+    Ok(())
 }
