@@ -53,7 +53,9 @@ def test_a_log_that_cannot_be_written_refuses_calls_and_runs_and_then_recovers(a
     workspace = tree()
     with Session(agsh, workspace, BUDGETED) as session:
         left = session.result("get_session")["calls_left"]
-        doomed = agsh.start("run", *agsh.flags(workspace, BUDGETED), "--", "sh", "-c", "echo $AGSH_RUN_ID $$; sleep 600")
+        doomed = agsh.start(
+            "run", *agsh.flags(workspace, BUDGETED), "--", "sh", "-c", "echo $AGSH_RUN_ID $$; sleep 600"
+        )
         doomed_id, doomed_pid = doomed.stdout.readline().split()
         session.begin_shell("touch begun; until [ -e go ]; do sleep 0.02; done")
         eventually((workspace / "begun").exists, "a call is under way")

@@ -100,7 +100,7 @@ def test_every_kind_of_event_is_valid_whatever_its_fields_hold(install, schema):
             row = (seq, event.WhichOneof("kind"), event.SerializeToString())
             log.execute("INSERT INTO events VALUES (?, '', 0, ?, ?, zeroblob(32))", row)
         log.execute("UPDATE head SET seq = ?", [seq])
-    *mapped, _ = in_ocsf(agsh, "--from", start)
+    mapped = in_ocsf(agsh)[start - 1 : -1]
     assert [it["metadata"]["event_code"] for it in mapped] == [event.WhichOneof("kind") for event in events]
     decisions = [(it["type_uid"], it["action"]) for it in mapped[-2 * len(DECISIONS) :]]
     assert decisions == [(row[-1], action) for row in DECISIONS for action in ("Allowed", "Denied")]

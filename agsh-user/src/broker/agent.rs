@@ -39,7 +39,7 @@ pub const SMALL_REQUEST_BYTES: usize = 16 << 10;
 /// In the arguments of one call, with keys, lists and objects.
 const MAX_ARGUMENT_VALUES: usize = 1 << 16;
 /// With what a call has around its arguments.
-const MAX_REQUEST_VALUES: usize = MAX_ARGUMENT_VALUES + 8;
+const MAX_REQUEST_VALUES: usize = MAX_ARGUMENT_VALUES + 10;
 
 /// The broker's first message on a connection: nothing, or why the caller is turned away.
 pub type Greeting = Result<(), String>;
