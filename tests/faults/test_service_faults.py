@@ -112,6 +112,17 @@ def test_every_command_gives_up_on_a_stopped_broker(agsh, tree, figure):
     figure("commands that gave up on a stopped broker", len(commands))
 
 
+def test_a_result_says_so_when_the_kernels_reports_are_late(agsh, tree):
+    with Session(agsh, tree(), BUDGETED) as session:
+        assert "limits_hit" not in session.shell("true")
+        enforcer = agsh.services()["enforcer"]
+        os.kill(enforcer, signal.SIGSTOP)
+        try:
+            assert "`denials` may lack some" in session.shell("true")["limits_hit"][0]
+        finally:
+            os.kill(enforcer, signal.SIGCONT)
+
+
 def test_a_reader_that_stalls_for_longer_than_the_deadline_is_not_cut_off(agsh, tree):
     with Session(agsh, tree(), BUDGETED) as session:
         for _ in range(1000):

@@ -44,7 +44,7 @@ def restored(install, schema, run_user, account):
     message.next_unix_nano = 2**63 - 1
     trigger["content"]["trigger"] = message.SerializeToString().hex()
     agsh.state.mkdir(mode=0o700)
-    for name in ["log", "identities", "messages"]:
+    for name in ["log", "identities", "messages", "token-ends"]:
         script = (FORMATS / f"{name}-1.sql").read_text()
         with contextlib.closing(sqlite3.connect(agsh.state / f"{name}.sqlite")) as db:
             # The log's rows are hashed, and an installation's owner reads those of every user.

@@ -1,10 +1,8 @@
 """The log when the broker is killed, when it cannot be written, and under retention."""
 
-import contextlib
 import json
 import os
 import re
-import resource
 import signal
 import subprocess
 from pathlib import Path
@@ -13,7 +11,7 @@ import pytest
 
 from support.agsh import PATIENCE, eventually, is_alive
 from support.fixtures import agsh_per_test  # noqa: F401
-from support.log import busy, is_intact
+from support.log import busy, is_intact, no_room
 from support.session import Session, kill_broker
 
 BUDGETED = 'extends = ["engineer"]\nbudget.calls = 1000'
@@ -31,22 +29,6 @@ def test_no_call_that_was_answered_is_lost_to_sigkill(agsh, tree):
     assert set(answered) <= {event["call_id"] for event in ended if event["outcome"] == "ok"}
     assert sorted(event["call_id"] for event in ended) == sorted(event["call_id"] for event in started)
     assert is_intact(agsh)
-
-
-@contextlib.contextmanager
-def no_room(agsh):
-    """The broker can write no byte of any file. Its own user may see to that, with no capability."""
-    owner, script = (
-        agsh.state.stat(),
-        "import resource as r, sys; r.prlimit(int(sys.argv[1]), 1, (int(sys.argv[2]), -1))",
-    )
-    as_owner = {"user": owner.st_uid, "group": owner.st_gid}
-    command = ["/usr/bin/python3", "-Sc", script, str(agsh.services()["broker"])]
-    subprocess.run([*command, "0"], check=True, **as_owner)
-    try:
-        yield
-    finally:
-        subprocess.run([*command, str(resource.RLIM_INFINITY)], check=True, **as_owner)
 
 
 def test_a_log_that_cannot_be_written_refuses_calls_and_runs_and_then_recovers(agsh, tree):

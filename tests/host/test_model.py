@@ -10,6 +10,7 @@ import pytest
 from support.agsh import eventually
 from support.children import Child
 from support.human_door import begin, request
+from support.log import damage, no_room
 from support.model import ECHO, Turn, scripted_model
 from support.session import Session, kill_broker
 from support.web import leaks
@@ -188,6 +189,29 @@ def test_an_endless_answer_is_cut_at_the_budget_and_hanging_up_is_not_free(agsh,
         *words, last = run.chunks()
         assert last["error"]["code"] == "budget_spent" and 400 < len(words) < 500
         assert run.post().status == 402
+
+
+def test_a_request_under_way_is_logged_through_an_unwritable_log_and_a_kill(installation, model, tree):
+    with gateway(installation, tree, model.line) as run:
+        model.play(Turn("some", then="wait"))
+        model.go_on.clear()
+        with run.post({**HELLO, "stream": True}, how=begin) as stream:
+            stream.readline()
+            with no_room(installation):
+                model.go_on.set()
+                stream.read()
+        assert eventually(run.calls, "its tokens are logged")[0]["output_tokens"] == 10
+
+        model.play(Turn("some", then="hang"))
+        with run.post({**HELLO, "stream": True}, how=begin) as stream:
+            stream.readline()
+            eventually(lambda: installation.events(kind="http_response"), "the first has its end")
+            damage(installation, installation.events(kind="model_call")[0]["seq"])
+            kill_broker(installation)
+        assert "is damaged" in run.post().body["error"]["message"] and len(model.orders) == 1
+    lines = [json.loads(line) for line in installation.cli("audit", "tail", "--json").stdout.splitlines()]
+    errors = [event["error"] for event in lines if event["kind"] == "http_response"]
+    assert errors == ["", "agsh's services stopped during the call"]
 
 
 def test_a_busy_server_is_asked_again_and_one_that_stays_so_gives_way_to_the_fallback(web, hosted, model, tree):

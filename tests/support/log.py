@@ -1,7 +1,9 @@
 """Keeps an installation's log busy, damages it, and checks it."""
 
 import contextlib
+import resource
 import sqlite3
+import subprocess
 import threading
 
 from support.agsh import PATIENCE
@@ -38,6 +40,22 @@ def busy(session):
     finally:
         done.set()
         caller.join()
+
+
+@contextlib.contextmanager
+def no_room(agsh):
+    """The broker can write no byte of any file. Its own user may see to that, with no capability."""
+    owner, script = (
+        agsh.state.stat(),
+        "import resource as r, sys; r.prlimit(int(sys.argv[1]), 1, (int(sys.argv[2]), -1))",
+    )
+    as_owner = {"user": owner.st_uid, "group": owner.st_gid}
+    command = ["/usr/bin/python3", "-Sc", script, str(agsh.services()["broker"])]
+    subprocess.run([*command, "0"], check=True, **as_owner)
+    try:
+        yield
+    finally:
+        subprocess.run([*command, str(resource.RLIM_INFINITY)], check=True, **as_owner)
 
 
 def left_open(events):
