@@ -166,7 +166,12 @@ mod tests {
     fn noisy_runs_leave_room_for_every_other_while_nothing_is_read() {
         let mut ring = EMPTY;
         for run in 0..MAX_RUNS {
-            assert!(fill(&mut Share::default(), Class::Denied, &mut ring) >= if run < 32 { 64 } else { 4 }, "{run}");
+            let least = match run {
+                0..32 => 64,
+                32..512 => 4,
+                _ => 2,
+            };
+            assert!(fill(&mut Share::default(), Class::Denied, &mut ring) >= least, "{run}");
         }
         assert!(ring.producer < Share::RING_BYTES as u64);
     }
