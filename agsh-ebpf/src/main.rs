@@ -1,6 +1,7 @@
 //! The LSM programs. Each is named for its hook, and the loader attaches it by that name, either to the hook or to the
 //! `security_*` function that calls the hook.
 //! A few more are on the cgroup of all runs: `egress` checks packets, and `gateway` turns ports.
+#![expect(unreachable_pub, reason = "a program exports nothing")]
 #![no_std]
 #![no_main]
 #![feature(core_intrinsics)]

@@ -55,10 +55,10 @@ def test_each_launch_gives_up_and_nothing_starts_later(installation, tree, figur
 def test_a_launch_outwaits_work_that_takes_longer_than_the_silence(installation, tree):
     agsh, workspace = installation, tree()
     assert agsh.run(workspace, MANIFEST, "true").returncode == 0
-    nursery = agsh.nursery()
-    os.kill(nursery, signal.SIGSTOP)
+    zygote = agsh.zygote()
+    os.kill(zygote, signal.SIGSTOP)
     with agsh.start("run", *agsh.flags(workspace, MANIFEST), "--", "touch", "ran") as run:
         with pytest.raises(subprocess.TimeoutExpired):
             run.wait(13)
-        os.kill(nursery, signal.SIGCONT)
+        os.kill(zygote, signal.SIGCONT)
         assert run.wait(PATIENCE) == 0 and (workspace / "ran").exists()

@@ -158,12 +158,12 @@ def test_a_program_starts_with_nothing_but_three_descriptors(agsh, tree):
     assert len(status) == 7 and {int(mask, 16) for mask in status.values()} == {0}
 
 
-def test_a_worker_keeps_no_socket_of_the_nurserys(agsh, run):
+def test_a_worker_keeps_no_socket_of_the_zygotes(agsh, run):
     def sockets(pid):
         return {name for name in map(os.readlink, Path(f"/proc/{pid}/fd").iterdir()) if name.startswith("socket:")}
 
     workers = subprocess.check_output(["pgrep", "--exact", "agsh-worker"]).split()
-    held, line = set().union(*(sockets(int(worker)) for worker in workers)), sockets(agsh.nursery())
+    held, line = set().union(*(sockets(int(worker)) for worker in workers)), sockets(agsh.zygote())
     assert held and len(line) == 1 and not held & line
 
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.agsh import Agsh, eventually
+from support.agsh import Agsh, copy_binaries, eventually
 from support.mcp_client import Mcp
 from support.probe import Probe
 
@@ -154,11 +154,11 @@ def test_a_killed_broker_is_replaced_and_no_event_is_lost_or_repeated(agsh, outa
 
 def test_an_upgrade_swaps_the_programs_with_no_gap(agsh, outage, tree):
     # Another licence string that the kernel accepts makes this another build of the programs.
-    upgraded = Agsh(tree(), binary=tree() / "agsh")
-    shutil.copy(agsh.binary, upgraded.binary)
-    program = Path(upgraded.binary).read_bytes()
+    upgraded = Agsh(tree(), binary=copy_binaries(tree()))
+    enforcer = Path(upgraded.binary).with_name("agshd")
+    program = enforcer.read_bytes()
     assert b"Dual MIT/GPL\0" in program
-    Path(upgraded.binary).write_bytes(program.replace(b"Dual MIT/GPL\0", b"Dual BSD/GPL\0"))
+    enforcer.write_bytes(program.replace(b"Dual MIT/GPL\0", b"Dual BSD/GPL\0"))
     (old,) = PINS.glob("links-*")
     hooks = sorted(os.listdir(old))
 

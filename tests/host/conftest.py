@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.agsh import Agsh, populate
+from support.agsh import Agsh, copy_binaries, populate
 from support.human_door import grpc_modules
 from support.model import ECHO, scripted_model
 from support.policy_site import Site
@@ -63,9 +63,7 @@ def new_directory():
 def install(new_directory, run_user):
     """Makes an installation. Its first run starts its services, and the session's end stops them."""
     # The checkout may lie where the run's user cannot go.
-    binary = new_directory() / "agsh"
-    shutil.copyfile(os.environ["AGSH_BIN"], binary)
-    binary.chmod(0o755)
+    binary = copy_binaries(new_directory())
     made = []
 
     def make(unprivileged=False):

@@ -135,11 +135,11 @@ def test_a_run_goes_on_confined_with_the_services_dead(install, tree):
     assert sorted(event["exit_code"] for event in agsh.events(kind="run_ended")) == [0, 1]
 
 
-def test_runs_go_on_and_start_after_the_nursery_dies(agsh, tree):
+def test_runs_go_on_and_start_after_the_zygote_dies(agsh, tree):
     with shell(agsh, tree(), "echo ready; read line; echo $line") as run:
         assert run.stdout.readline() == "ready\n"
-        os.kill(dead := agsh.nursery(), signal.SIGKILL)
-        assert agsh.run(tree(), ENGINEER, "true").returncode == 0 and agsh.nursery() != dead
+        os.kill(dead := agsh.zygote(), signal.SIGKILL)
+        assert agsh.run(tree(), ENGINEER, "true").returncode == 0 and agsh.zygote() != dead
         assert (run.communicate("on\n", PATIENCE)[0], run.returncode) == ("on\n", 0)
 
 

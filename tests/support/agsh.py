@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import pwd
+import shutil
 import signal
 import subprocess
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 
 # No test measures time. This only turns a hang into a failure, on a slow and busy machine.
 PATIENCE = 180
+BINARIES = ("agsh", "agshd", "agsh-broker", "agsh-worker")
 
 
 def eventually(condition, what):
@@ -47,6 +49,15 @@ def populate(root, files, owner=None):
         for path in [root, *root.rglob("*")]:
             os.chown(path, user.pw_uid, user.pw_gid, follow_symlinks=False)
     return root
+
+
+def copy_binaries(directory, beside=None):
+    """Installs every binary of the build in `directory`, and returns the path of `agsh` there."""
+    source = Path(beside or os.environ["AGSH_BIN"]).parent
+    for name in BINARIES:
+        shutil.copyfile(source / name, directory / name)
+        (directory / name).chmod(0o755)
+    return directory / "agsh"
 
 
 class Agsh:
@@ -129,7 +140,9 @@ class Agsh:
                 if words[0]:
                     programs.append(pid)
                 # A later one is a child that has not started its program yet.
-                if words[1:2] == [b"daemon"] and not found and holds(pid, self.runtime / "lock"):
+                # The first release had no agshd.
+                is_daemon = os.path.basename(words[0]) == b"agshd" or words[1:2] == [b"daemon"]
+                if is_daemon and not found and holds(pid, self.runtime / "lock"):
                     found["enforcer"] = pid
         for pid in programs:
             with contextlib.suppress(OSError):
@@ -139,9 +152,9 @@ class Agsh:
                     found["broker"] = pid
         return found
 
-    def nursery(self):
+    def zygote(self):
         """The process that workers are forked from."""
-        search = ["pgrep", "--exact", "--parent", str(self.services()["enforcer"]), "agsh-nursery"]
+        search = ["pgrep", "--exact", "--parent", str(self.services()["enforcer"]), "agsh-zygote"]
         return int(subprocess.check_output(search))
 
     def stop(self, how=signal.SIGTERM):

@@ -11,6 +11,9 @@ use crate::process::{Run as _, command, progress};
 /// Selects every crate but agsh-ebpf, which builds only for the BPF target.
 pub const HOST_CRATES: [&str; 3] = ["--workspace", "--exclude", "agsh-ebpf"];
 
+/// What a build of the package `agsh` makes. They work only when they are together in one directory.
+pub const BINARIES: [&str; 4] = ["agsh", "agshd", "agsh-broker", "agsh-worker"];
+
 pub struct Checkout {
     pub root: PathBuf,
     pub target: PathBuf,

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
 
+use crate::checkout::BINARIES;
 use crate::kernel::{Kernel, Series};
 use crate::process::{Run as _, SYSTEM_PATH, command, progress, quote};
 use crate::setup::Tools;
@@ -146,7 +147,9 @@ impl Guest<'_> {
         let (agsh, files, disk) = (self.tools.checkout.agsh(), job.0.join("files"), job.0.join("disk"));
         ensure!(agsh.exists(), "{} has not been built", agsh.display());
         fs::create_dir_all(files.join("bin"))?;
-        command("strip").arg("-o").arg(files.join("bin/agsh")).arg(agsh).run()?;
+        for name in BINARIES {
+            command("strip").arg("-o").arg(files.join("bin").join(name)).arg(agsh.with_file_name(name)).run()?;
+        }
         make_ext4(&files, &disk)
     }
 

@@ -43,7 +43,7 @@ fn linters(tools: &Tools) -> Result<Vec<(&'static str, Command)>> {
 
     let bpf = ["clippy", "-p", "agsh-ebpf", "--profile", "bpf", "--target", "bpfel-unknown-none", "-Zbuild-std=core"];
     let mut bpf = tool(cargo, &[&bpf, &["--locked"], &DENY_WARNINGS]);
-    // agsh-user's build script uses this directory too, and has built the same macros there.
+    // agsh-bpf's build script uses this directory too, and has built the same macros there.
     bpf.env("CARGO_TARGET_DIR", checkout.target.join("debug/bpf"));
     bpf.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", r#"--cfg=bpf_target_arch="x86_64""#);
 
@@ -63,7 +63,7 @@ fn linters(tools: &Tools) -> Result<Vec<(&'static str, Command)>> {
         ("shellcheck", tool(Path::new("shellcheck"), &[&scripts])),
         ("mypy", tool(&bin.join("mypy"), &[&["--strict"], &typed])),
         ("biome", node_tool("@biomejs/biome/bin/biome", &["ci", "--error-on-warnings"])),
-        ("tsc for the board", node_tool(TSC, &["--project", "agsh-user/src/doors/http/board"])),
+        ("tsc for the board", node_tool(TSC, &["--project", "agsh-user/crates/server/src/http/board"])),
         ("tsc for the tests", client_types),
         ("clippy", tool(cargo, &[&["clippy", "--locked", "--all-targets"], &HOST_CRATES, &DENY_WARNINGS])),
         ("clippy for BPF", bpf),

@@ -1,4 +1,5 @@
 //! Set-up, tests, guests and the demo. It builds with nothing but Rust and a C linker, and installs the rest.
+#![expect(unreachable_pub, reason = "a program exports nothing")]
 
 mod apt;
 mod backports;

@@ -1,4 +1,5 @@
 //! The loops that the benchmarks time. Each prints nanoseconds for one repetition, and fails if the work did.
+#![expect(unreachable_pub, reason = "a program exports nothing")]
 
 mod events;
 mod mcp;

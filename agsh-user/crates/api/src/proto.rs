@@ -1,0 +1,102 @@
+//! The messages and services generated from `proto/agsh/v1/agsh.proto`.
+
+pub use generated::*;
+
+#[expect(clippy::pedantic, clippy::allow_attributes_without_reason, reason = "generated code")]
+mod generated {
+    use super::serialize_time;
+
+    tonic::include_proto!("agsh.v1");
+}
+
+/// The schema as an encoded `FileDescriptorSet`, for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The rule of a request that the proxy only passes on. No response is logged for it.
+pub const PLAIN_CONNECTION: &str = "net.connect or the run's own socket";
+
+/// Lists the kinds once, so that the compiler notices when the schema gains one.
+macro_rules! kinds {
+    ($($variant:ident => $name:literal,)*) => {
+        impl event::Kind {
+            /// The name of every kind.
+            pub const NAMES: &[&str] = &[$($name),*];
+
+            /// The name of this kind's field in the schema.
+            pub fn name(&self) -> &'static str {
+                match self {
+                    $(Self::$variant(_) => $name,)*
+                }
+            }
+        }
+    };
+}
+
+kinds! {
+    ServiceStarted => "service_started",
+    RunStarted => "run_started",
+    RunEnded => "run_ended",
+    CallStarted => "call_started",
+    CallEnded => "call_ended",
+    KernelAllowed => "kernel_allowed",
+    KernelDenied => "kernel_denied",
+    LimitHit => "limit_hit",
+    EventsLost => "events_lost",
+    NameLookup => "name_lookup",
+    HttpRequest => "http_request",
+    HttpResponse => "http_response",
+    SecretChanged => "secret_changed",
+    RequestChanged => "request_changed",
+    ModelCall => "model_call",
+    TriggerChanged => "trigger_changed",
+    TriggerFired => "trigger_fired",
+    ChatChanged => "chat_changed",
+    HooksUnreliable => "hooks_unreliable",
+
+    IdentityAdded => "identity_added",
+    IdentityRemoved => "identity_removed",
+    TokenIssued => "token_issued",
+    TokenRevoked => "token_revoked",
+    TokenRefused => "token_refused",
+    LoggedIn => "logged_in",
+    LoggedOut => "logged_out",
+    RunPaused => "run_paused",
+    RunResumed => "run_resumed",
+    RunKilled => "run_killed",
+    MessageSent => "message_sent",
+    MessageRead => "message_read",
+    InboxChanged => "inbox_changed",
+
+    LogPruned => "log_pruned",
+    ExportRejected => "export_rejected",
+    UncleanStop => "unclean_stop",
+    DiskLow => "disk_low",
+    EventsMissed => "events_missed",
+}
+
+impl CallEnded {
+    /// Whether the call was taken from its run's budget. A pipeline that passes on a step's refusal was.
+    pub fn was_charged(&self) -> bool {
+        !self.denial.as_ref().is_some_and(|denial| denial.operation == "call" && denial.target == self.verb)
+    }
+}
+
+impl ModelCall {
+    /// What it took of the budget.
+    pub fn tokens(&self) -> u64 {
+        self.input_tokens.saturating_add(self.output_tokens)
+    }
+}
+
+/// A time of the schema in RFC 3339, in UTC, with a fixed number of `decimals` so that it sorts as text.
+pub fn rfc3339(unix_nano: i64, decimals: usize) -> String {
+    // A timestamp spans far more years than 64 bits of nanoseconds do.
+    let time = jiff::Timestamp::from_nanosecond(unix_nano.into()).unwrap_or_default();
+    format!("{time:.decimals$}")
+}
+
+/// The schema writes a time that has not come about as 0, and JSON as null.
+#[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
+fn serialize_time<S: serde::Serializer>(unix_nano: &i64, serializer: S) -> Result<S::Ok, S::Error> {
+    serde::Serialize::serialize(&(*unix_nano != 0).then(|| rfc3339(*unix_nano, 9)), serializer)
+}

@@ -1,0 +1,290 @@
+//! Events as lines, for programs and for people.
+
+use agsh_base::text;
+
+use crate::proto::event::Kind;
+use crate::proto::{self, Denial, Event, HttpResponse, Identity, Process, Token};
+
+/// An event as one line: number, time, run, kind, and what happened.
+pub fn text(event: &Event) -> String {
+    let run = if event.run_id.is_empty() { "-" } else { &event.run_id };
+    let what = match &event.kind {
+        Some(kind) => format!("{} {}", kind.name(), details(event, kind)),
+        None => "(a kind of event that this agsh does not know)".into(),
+    };
+    let line = format!("{} {} {run} {what}", event.seq, proto::rfc3339(event.time_unix_nano, 3));
+    text::printable(line.trim_end_matches(' '))
+}
+
+/// A command line, with quotes around each argument whose bounds would not be clear without them.
+pub fn command(argv: &[String]) -> String {
+    if argv.is_empty() {
+        return "(verbs only)".into();
+    }
+    argv.iter().map(|argument| word(argument)).collect::<Vec<_>>().join(" ")
+}
+
+/// Quotes a name that a run chose, where it could otherwise pass for more of the line.
+fn word(name: &str) -> String {
+    if name.is_empty() || name.contains(|c: char| c.is_whitespace() || c == '"') {
+        format!("\"{}\"", name.replace('\\', "\\\\").replace('"', "\\\""))
+    } else {
+        name.into()
+    }
+}
+
+/// What happened, in a few words. It holds a run's text as it came.
+pub fn details(event: &Event, kind: &Kind) -> String {
+    match kind {
+        Kind::ServiceStarted(service) => format!("agsh {}", service.version),
+        Kind::RunStarted(run) => {
+            let who = if run.engine { format!("the engine of {}", run.parent_run_id) } else { run.user.clone() };
+            format!("{who} in {} under {}: {}", word(&run.workspace), event.enforcement, command(&run.command))
+        }
+        Kind::RunEnded(end) => match end.exit_code {
+            Some(code) => format!("{}, status {code}", end.reason),
+            None => end.reason.clone(),
+        },
+        Kind::CallStarted(call) => called(call.call_id, &call.verb, &call.target),
+        Kind::CallEnded(call) => call_ended(call),
+        Kind::KernelAllowed(pass) => {
+            decided(pass.process.as_ref(), &pass.operation, &pass.action, &pass.target, &pass.rule)
+        }
+        Kind::KernelDenied(denied) => {
+            let Denial { operation, action, target, rule, .. } = denied.denial.clone().unwrap_or_default();
+            decided(denied.process.as_ref(), &operation, &action, &target, &rule)
+        }
+        Kind::NameLookup(lookup) => {
+            let outcome = outcome(
+                lookup.denial.as_ref(),
+                &lookup.error,
+                &format!("[{}] ({})", lookup.addresses.join(" "), lookup.rule),
+            );
+            format!("{}: {outcome}", format!("{} {}", word(&lookup.name), lookup.record_type).trim_end())
+        }
+        Kind::HttpRequest(request) => {
+            let secret =
+                if request.secret.is_empty() { String::new() } else { format!(" with secret {}", request.secret) };
+            let outcome =
+                outcome(request.denial.as_ref(), &request.error, &format!("allowed{secret} ({})", request.rule));
+            format!("{} {}: {outcome}", word(&request.method), word(&request.url))
+        }
+        Kind::HttpResponse(response) => {
+            let outcome =
+                outcome(None, &response.error, &format!("{}, {} bytes", response.status, response.bytes_received));
+            format!("{} {}: {outcome}", word(&response.method), word(&response.url))
+        }
+        Kind::SecretChanged(secret) => {
+            format!("{} {} by {}: {}", secret.name, secret.action, secret.by, secret.origins.join(" "))
+        }
+        Kind::RequestChanged(change) => {
+            let proto::CapabilityRequest { id, status, decided_by, rights, .. } =
+                change.request.clone().unwrap_or_default();
+            let by = if decided_by.is_empty() { String::new() } else { format!(" ({decided_by})") };
+            format!("{id} {status}{by}: {}", rights.join("; "))
+        }
+        Kind::ModelCall(call) => asked_model(call),
+        Kind::TriggerChanged(change) => {
+            let trigger = change.trigger.clone().unwrap_or_default();
+            let work = command(&trigger.terms.clone().unwrap_or_default().command);
+            format!("{} {} by {}: {}: {work}", trigger.name, change.action, change.by, occasion(&trigger))
+        }
+        Kind::TriggerFired(firing) => {
+            let why = if firing.reason.is_empty() { String::new() } else { format!(" ({})", firing.reason) };
+            format!("{} for {}: {}{why}", firing.name, firing.cause, firing.outcome)
+        }
+        Kind::ChatChanged(change) => {
+            let proto::Terms { identity, workspace, .. } = change.terms.clone().unwrap_or_default();
+            format!("{} by {}: as {identity} in {}", change.action, change.by, word(&workspace))
+        }
+        Kind::LimitHit(hit) => format!("{}: {}", hit.limit, hit.message),
+        Kind::HooksUnreliable(fault) => fault.reason.clone(),
+        Kind::EventsLost(lost) => format!("{} denied, {} allowed", lost.denied, lost.allowed),
+
+        Kind::IdentityAdded(change) | Kind::IdentityRemoved(change) => {
+            let Identity { name, user, kind, tier, autonomy, .. } = change.identity.clone().unwrap_or_default();
+            let bounds = if tier.is_empty() { String::new() } else { format!(" ({tier}, autonomy {autonomy})") };
+            format!("{kind} {}{bounds} by {}", holder(&user, &name), change.by)
+        }
+        Kind::TokenIssued(change) | Kind::TokenRevoked(change) => {
+            let Token { id, user, identity, scopes, expires_unix_nano, .. } = change.token.clone().unwrap_or_default();
+            let (scopes, until) = (scopes.join(", "), proto::rfc3339(expires_unix_nano, 0));
+            format!("{id} of {} ({scopes}; until {until}) by {}", holder(&user, &identity), change.by)
+        }
+        Kind::TokenRefused(refused) => {
+            format!("{} at {}: {}", word(&refused.token_id), refused.address, refused.reason)
+        }
+        Kind::LoggedIn(login) | Kind::LoggedOut(login) => {
+            format!("{} from {} with token {}", login.by, login.address, login.token_id)
+        }
+        Kind::RunPaused(step) | Kind::RunResumed(step) | Kind::RunKilled(step) => format!("by {}", step.by),
+        Kind::MessageSent(message) | Kind::MessageRead(message) => {
+            let (from, to) =
+                (party(&message.from_user, &message.from_run_id), party(&message.to_user, &message.to_run_id));
+            format!("{} bytes from {from} to {to}", message.bytes)
+        }
+        Kind::InboxChanged(senders) if senders.users.is_empty() => "open to nobody".into(),
+        Kind::InboxChanged(senders) => format!("open to {}", senders.users.join(", ")),
+
+        Kind::LogPruned(pruned) => pruning(pruned),
+        Kind::UncleanStop(stop) => unclean_stop(stop),
+        Kind::DiskLow(disk) => disk_low(disk.free_bytes),
+        Kind::EventsMissed(missed) => self::missed(missed),
+        Kind::ExportRejected(proto::ExportRejected { exporter, first_seq, last_seq, events, error }) => {
+            format!("{exporter}: {events} of the events {first_seq} to {last_seq} ({error})")
+        }
+    }
+}
+
+fn call_ended(call: &proto::CallEnded) -> String {
+    let why = match &call.denial {
+        Some(denial) => format!(" ({})", denial.rule),
+        None if call.error.is_empty() => String::new(),
+        None => format!(" ({})", call.error),
+    };
+    let millis = call.duration_nanos / 1_000_000;
+    format!("{}: {} in {millis} ms{why}", called(call.call_id, &call.verb, &call.target), call.outcome)
+}
+
+fn asked_model(call: &proto::ModelCall) -> String {
+    let about = if call.estimated { "about " } else { "" };
+    let tokens = format!("{about}{} tokens in and {} out", call.input_tokens, call.output_tokens);
+    let which = if call.fallback { " (the fallback)" } else { "" };
+    format!("{}{which}: {}", word(&call.model), outcome(call.denial.as_ref(), &call.error, &tokens))
+}
+
+/// When a trigger fires.
+pub fn occasion(trigger: &proto::Trigger) -> String {
+    let when = trigger.when.clone().unwrap_or_default();
+    let matches = when.matches.iter().map(|(field, pattern)| format!("{field}={pattern}"));
+    let words = [when.kind, when.cron, when.time_zone, trigger.webhook_path.clone()].into_iter();
+    let words = words.chain(when.paths).chain(when.events).chain(matches).filter(|word| !word.is_empty());
+    words.collect::<Vec<_>>().join(" ")
+}
+
+pub fn unclean_stop(stop: &proto::UncleanStop) -> String {
+    let last = stop.last_seq;
+    if stop.rebooted {
+        format!("the host stopped without warning after event {last}; up to a second of later events may be lost")
+    } else {
+        format!("the services stopped without warning after event {last}")
+    }
+}
+
+pub fn disk_low(free_bytes: u64) -> String {
+    format!("the log's disk has {} MiB left; once it is full, calls and new runs are refused", free_bytes >> 20)
+}
+
+pub fn missed(missed: &proto::EventsMissed) -> String {
+    format!("retention dropped events {} to {} before they were read", missed.from_seq, missed.through_seq)
+}
+
+pub fn pruning(pruned: &proto::LogPruned) -> String {
+    let mut parts = vec![format!("dropped {} events up to {} by {}", pruned.events, pruned.through_seq, pruned.reason)];
+    parts.extend(
+        pruned.unexported.iter().map(|it| format!("{} had not exported those from {}", it.exporter, it.from_seq)),
+    );
+    parts.extend((!pruned.problem.is_empty()).then(|| pruned.problem.clone()));
+    parts.join("; ")
+}
+
+/// How the log names a user, or one of their identities.
+pub fn holder(user: &str, identity: &str) -> String {
+    if identity.is_empty() { user.into() } else { format!("{user}/{identity}") }
+}
+
+/// One end of a message.
+pub fn party(user: &str, run_id: &str) -> String {
+    if run_id.is_empty() { user.into() } else { format!("{user}'s run {run_id}") }
+}
+
+fn outcome(denial: Option<&Denial>, error: &str, success: &str) -> String {
+    match denial {
+        Some(denial) => format!("denied ({})", denial.rule),
+        None if error.is_empty() => success.into(),
+        None => format!("error ({error})"),
+    }
+}
+
+fn called(id: u64, verb: &str, target: &str) -> String {
+    if target.is_empty() { format!("#{id} {}", word(verb)) } else { format!("#{id} {} {}", word(verb), word(target)) }
+}
+
+fn decided(process: Option<&Process>, operation: &str, action: &str, target: &str, rule: &str) -> String {
+    let who = process.map_or_else(|| "-".into(), |process| format!("{}[{}]", word(&process.name), process.pid));
+    let what =
+        if action.is_empty() || action == operation { operation.into() } else { format!("{operation}/{action}") };
+    format!("{who} {what} {} ({rule})", word(target))
+}
+
+pub const WITHHELD: &str = "the reply has the text of a short secret, which may be ordinary data, so agsh can neither \
+                        mask it nor pass it on. Use a longer secret, or an HTTP verb, whose result says what was masked";
+
+/// What a person or an agent is told of a reply that had a secret in it.
+pub fn scrubbing_notice(response: &HttpResponse) -> String {
+    let what = if response.error == WITHHELD {
+        WITHHELD
+    } else {
+        "the reply had a secret in it, which agsh replaced with `*`"
+    };
+    format!("{} {}: {what}", response.method, response.url)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use agsh_base::output::json;
+
+    fn denied(target: &str) -> Event {
+        let denial = Denial {
+            operation: "read".into(),
+            action: "open".into(),
+            target: target.into(),
+            rule: "no rule grants this".into(),
+            ..Denial::default()
+        };
+        let process = Some(Process { pid: 42, name: "cat".into() });
+        Event {
+            seq: 7,
+            time_unix_nano: 1_700_000_000_120_000_000,
+            run_id: "r1".into(),
+            uid: 1000,
+            enforcement: "bpf".into(),
+            scope: [("repo".into(), "app".into())].into(),
+            hash: "ab".into(),
+            kind: Some(Kind::KernelDenied(proto::KernelDenied { process, denial: Some(denial), quiet: false })),
+        }
+    }
+
+    #[test]
+    fn json_has_the_fields_of_the_kind_at_the_top() {
+        let line: Value = serde_json::from_str(&json(&denied("/x")).unwrap()).unwrap();
+        let expected = json!({
+            "seq": 7, "time": "2023-11-14T22:13:20.120000000Z", "run_id": "r1", "uid": 1000, "enforcement": "bpf",
+            "scope": {"repo": "app"}, "hash": "ab", "kind": "kernel_denied", "quiet": false,
+            "process": {"pid": 42, "name": "cat"},
+            "denial": {
+                "operation": "read", "action": "open", "target": "/x", "rule": "no rule grants this",
+                "message": "", "suggestion": "",
+            },
+        });
+        assert_eq!(line, expected);
+    }
+
+    #[test]
+    fn json_escapes_what_a_terminal_would_obey_and_keeps_its_meaning() {
+        let target = "é\n\x7f\u{9b}\u{202e}";
+        let line = json(&denied(target)).unwrap();
+        assert!(line.contains(r"é\n\u007f\u009b\u202e"), "{line}");
+        assert_eq!(serde_json::from_str::<Value>(&line).unwrap()["denial"]["target"], target);
+    }
+
+    #[test]
+    fn text_is_one_line_whatever_the_run_named_its_file() {
+        let start = "7 2023-11-14T22:13:20.120Z r1 kernel_denied cat[42] read/open";
+        assert_eq!(text(&denied("/x")), format!("{start} /x (no rule grants this)"));
+        assert_eq!(text(&denied("/x\n8 \x1b[2J")), format!(r#"{start} "/x\n8 \u{{1b}}[2J" (no rule grants this)"#));
+    }
+}

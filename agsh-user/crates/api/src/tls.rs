@@ -1,0 +1,81 @@
+//! The server's side of TLS, for the doors that listen on TCP.
+
+use std::sync::Arc;
+
+use agsh_base::error::{Context as _, Result};
+use rustls::client::danger::HandshakeSignatureValid;
+use rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::{DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme};
+use tokio_rustls::TlsAcceptor;
+
+use crate::pem;
+
+pub const GRPC: &str = "h2";
+
+/// From the contents of `--tls-cert` and `--tls-key`. `protocol` is its name in ALPN. Only gRPC's clients are asked for
+/// a certificate, since a browser would ask its user.
+pub fn acceptor(certificates: &str, key: &str, protocol: &str) -> Result<TlsAcceptor> {
+    let (chain, key) =
+        (pem::certificates(certificates, "the file of --tls-cert")?, pem::private_key(key, "the file of --tls-key")?);
+    let provider = pem::cryptography();
+    let clients = if protocol == GRPC {
+        Arc::new(AnyCertificate(provider.signature_verification_algorithms))
+    } else {
+        WebPkiClientVerifier::no_client_auth()
+    };
+    let mut config = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .and_then(|config| config.with_client_cert_verifier(clients).with_single_cert(chain, key))
+        .context("cannot use --tls-cert with --tls-key")?;
+    config.alpn_protocols = vec![protocol.into()];
+    Ok(Arc::new(config).into())
+}
+
+/// Checks only that a client holds the key of the certificate that it shows. The broker knows certificates one by
+/// one, as it does tokens, so no authority is trusted.
+#[derive(Debug)]
+struct AnyCertificate(WebPkiSupportedAlgorithms);
+
+impl ClientCertVerifier for AnyCertificate {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls12_signature(message, certificate, signature, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, certificate, signature, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
+}

@@ -1,0 +1,29 @@
+//! A verb as a client sees it.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+pub type Object = Map<String, Value>;
+
+/// A verb, as it is offered to a model.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[expect(clippy::struct_excessive_bools, reason = "MCP's four hints are independent of one another")]
+pub struct VerbSpec {
+    pub name: String,
+    pub description: String,
+    pub input_schema: Object,
+    pub output_schema: Object,
+    pub read_only: bool,
+    pub destructive: bool,
+    pub idempotent: bool,
+    pub open_world: bool,
+    /// Its result may be an image or a sound.
+    #[serde(default)]
+    pub gives_media: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Media {
+    pub media_type: String,
+    pub base64: String,
+}

@@ -1,0 +1,253 @@
+//! The hash chain: how it grows, and how it is checked.
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{Event, LogPruned, VerifyResponse};
+use agsh_base::hash::{Sha256, sha256};
+use prost::Message as _;
+use rusqlite::types::ValueRef;
+use rusqlite::{Connection, OptionalExtension as _, Row};
+
+use crate::error::Error;
+use crate::store::IS_RARE;
+
+/// A check lets go of the database this often, because a reader keeps the write-ahead file from being reused.
+const ROWS_PER_READ: i64 = 1024;
+const ROWS: &str = "SELECT seq, body, hash, run_id, uid, kind FROM events";
+
+/// The end of a chain. The default is that of an empty one.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Head {
+    pub seq: i64,
+    pub hash: [u8; 32],
+}
+
+impl Head {
+    pub(crate) fn load(db: &Connection) -> rusqlite::Result<Self> {
+        db.prepare_cached("SELECT seq, hash FROM head")?
+            .query_row([], |row| Ok(Self { seq: row.get(0)?, hash: row.get(1)? }))
+    }
+
+    pub(crate) fn save(&self, db: &Connection) -> rusqlite::Result<()> {
+        db.prepare_cached("UPDATE head SET seq = ?, hash = ?")?.execute((self.seq, self.hash)).map(drop)
+    }
+
+    pub(crate) fn next_seq(&self) -> i64 {
+        self.seq.saturating_add(1)
+    }
+
+    /// The head once an event with these stored bytes follows.
+    pub(crate) fn then(&self, body: &[u8]) -> Self {
+        Self { seq: self.next_seq(), hash: sha256(&[&self.hash, body]) }
+    }
+}
+
+/// The latest step of retention, or the default if there has been none.
+pub(crate) fn last_pruning(db: &Connection) -> rusqlite::Result<LogPruned> {
+    Ok(find_last_pruning(db)?.1)
+}
+
+/// With its own number.
+fn find_last_pruning(db: &Connection) -> rusqlite::Result<(u64, LogPruned)> {
+    let mut select = db.prepare_cached(&format!(
+        "SELECT body FROM events INDEXED BY events_by_kind WHERE {IS_RARE} AND kind = 'log_pruned' ORDER BY seq DESC LIMIT 1"
+    ))?;
+    let body: Option<Vec<u8>> = select.query_row([], |row| row.get(0)).optional()?;
+    Ok(match body.and_then(|body| Event::decode(body.as_slice()).ok()) {
+        Some(Event { seq, kind: Some(Kind::LogPruned(pruned)), .. }) => (seq, pruned),
+        _ => Default::default(),
+    })
+}
+
+/// A digest of every column of the rows up to `through` that are `wanted`, in hex.
+pub(crate) fn digest(db: &Connection, through: i64, wanted: impl Fn(i64) -> bool) -> rusqlite::Result<String> {
+    let mut select = db.prepare_cached(&format!("{ROWS} WHERE seq <= ? ORDER BY seq"))?;
+    let (mut rows, mut digest) = (select.query([through])?, Sha256::default());
+    while let Some(row) = rows.next()? {
+        for column in if wanted(row.get(0)?) { 0..row.as_ref().column_count() } else { 0..0 } {
+            let value = row.get_ref(column)?;
+            let bytes = value.as_bytes().unwrap_or_default();
+            // A number stands for itself, and bytes follow their length.
+            digest.update(&value.as_i64().map_or(bytes.len() as u64, i64::cast_unsigned).to_be_bytes());
+            digest.update(bytes);
+        }
+    }
+    Ok(hex::encode(digest.finish()))
+}
+
+/// What is wrong, and with which event.
+type Problem = Option<(i64, String)>;
+
+/// Checks every event from where retention left the chain to the head that the store records at the start of the
+/// check, or to `until`. The chain must pass through `expected`.
+pub(crate) fn verify(db: &Connection, expected: Option<Head>, until: Option<i64>) -> Result<VerifyResponse, Error> {
+    let mut check = Check {
+        db,
+        expected,
+        until,
+        base: 0,
+        cut: Default::default(),
+        sound: Head::default(),
+        last: 0,
+        recorded: None,
+    };
+    let found = match check.first_problem().map_err(Error::from) {
+        Err(error) if error.is_damage() => {
+            Some((check.sound.next_seq(), "cannot be read: a page of the log's file is damaged".into()))
+        }
+        found => found?,
+    };
+    let found = found.map(|(seq, what)| (seq.cast_unsigned(), format!("event {seq} {what}")));
+    let (base, seq, (cut_at, cut)) = (check.base.cast_unsigned(), check.sound.seq.cast_unsigned(), check.cut);
+    // Dropping a broken part does not mend the log.
+    let problem = (!cut.problem.is_empty()).then_some((cut.broken_seq, cut.problem)).or(found);
+    // Whoever can write the log can add such a step, to excuse what they changed before it. Only a later head has it in.
+    if let Some(seq) = expected.map(|head| head.seq.cast_unsigned()).filter(|&seq| problem.is_none() && seq < cut_at) {
+        return Err(Error::Pruned { seq, earliest: cut_at });
+    }
+    Ok(VerifyResponse {
+        intact: problem.is_none(),
+        events: seq.saturating_sub(base),
+        head_seq: seq,
+        head_hash: hex::encode(check.sound.hash),
+        broken_seq: problem.as_ref().map_or(0, |(seq, _)| *seq),
+        problem: problem.map(|(_, what)| what).unwrap_or_default(),
+        pruned_through_seq: base,
+    })
+}
+
+struct Check<'a> {
+    db: &'a Connection,
+    /// Until it has been met.
+    expected: Option<Head>,
+    until: Option<i64>,
+    /// The event after which the check began, and the one that it has got to.
+    base: i64,
+    sound: Head,
+    /// The step of retention that it began from, with its number.
+    cut: (u64, LogPruned),
+    /// The last row, and what the store says that the last event is.
+    last: i64,
+    recorded: Option<Head>,
+}
+
+impl Check<'_> {
+    fn first_problem(&mut self) -> rusqlite::Result<Problem> {
+        let mut has_begun = false;
+        loop {
+            // Retention goes on meanwhile, and may overtake the check.
+            let _snapshot = self.db.unchecked_transaction()?;
+            let cut = find_last_pruning(self.db)?;
+            if !std::mem::replace(&mut has_begun, true) || cut.1.through_seq.cast_signed() > self.sound.seq {
+                self.cut = cut;
+                if let problem @ Some(_) = self.begin()? {
+                    return Ok(problem);
+                }
+            }
+            let before = self.sound.seq;
+            if let problem @ Some(_) = self.read_on()? {
+                return Ok(problem);
+            }
+            if self.sound.seq == before {
+                return Ok(self.at_the_end());
+            }
+        }
+    }
+
+    fn begin(&mut self) -> rusqlite::Result<Problem> {
+        // In one snapshot, or an event that is being added would look like one past the head.
+        self.last = self.db.query_row("SELECT coalesce(max(seq), 0) FROM events", [], |row| row.get(0))?;
+        self.recorded = match Head::load(self.db) {
+            Err(cause) if cause.sqlite_error().is_some() => return Err(cause),
+            recorded => recorded.ok(),
+        };
+        let pruned = &self.cut.1;
+        if pruned.through_seq == 0 {
+            return Ok(None);
+        }
+        self.base = pruned.through_seq.cast_signed();
+        self.sound.seq = self.base;
+        // If this is no hash, the next event does not follow from it.
+        let _ = hex::decode_to_slice(&pruned.through_hash, &mut self.sound.hash);
+        if digest(self.db, self.base, |_| true)? != pruned.spared_sha256 {
+            return Ok(Some((
+                self.base,
+                "or an earlier one, among those that retention kept, was edited, added or removed".into(),
+            )));
+        }
+        Ok(self.compare())
+    }
+
+    fn read_on(&mut self) -> rusqlite::Result<Problem> {
+        let mut select = self.db.prepare_cached(&format!("{ROWS} WHERE seq BETWEEN ? AND ? ORDER BY seq LIMIT ?"))?;
+        let from = if self.sound.seq == 0 { i64::MIN } else { self.sound.next_seq() };
+        let mut rows = select.query((from, self.until.unwrap_or(self.last), ROWS_PER_READ))?;
+        while let Some(row) = rows.next()? {
+            match follow(&self.sound, row)? {
+                Ok(next) if self.recorded.is_none_or(|recorded| next.seq <= recorded.seq) => self.sound = next,
+                Ok(next) => return Ok(Some((next.seq, "lies past the recorded end of the log".into()))),
+                Err(what) => return Ok(Some((self.sound.next_seq(), what))),
+            }
+            if let problem @ Some(_) = self.compare() {
+                return Ok(problem);
+            }
+        }
+        Ok(None)
+    }
+
+    fn compare(&mut self) -> Problem {
+        let expected = self.expected.take_if(|expected| expected.seq == self.sound.seq)?;
+        (expected.hash != self.sound.hash).then(|| {
+            (expected.seq, "does not have the hash that was exported: it or an earlier one was rewritten".into())
+        })
+    }
+
+    fn at_the_end(&self) -> Problem {
+        let missing = self.sound.next_seq();
+        match (self.recorded, self.expected) {
+            _ if self.until.is_some() => None,
+            (None, _) => Some((missing, "may be missing: the record of the log's end is gone or damaged".into())),
+            (Some(Head { seq, .. }), _) if seq != self.sound.seq => {
+                Some((missing, format!("is missing: the log was cut short, and ran to event {seq}")))
+            }
+            (Some(Head { seq, hash }), _) if hash != self.sound.hash => {
+                Some((seq, "does not have the hash recorded for the end of the log".into()))
+            }
+            (_, Some(Head { seq, .. })) if seq >= missing => {
+                Some((missing, format!("is missing: the log was cut short, and the export runs to event {seq}")))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The head after `row`, or what is wrong with the event that should follow `head`.
+fn follow(head: &Head, row: &Row<'_>) -> rusqlite::Result<Result<Head, String>> {
+    let seq: i64 = row.get("seq")?;
+    if seq != head.next_seq() {
+        return Ok(Err(format!("is missing: event {seq} is in its place")));
+    }
+    let body = row.get_ref("body")?.as_blob().unwrap_or_default();
+    let Ok(event) = Event::decode(body) else {
+        return Ok(Err("was edited: its bytes are not an event".into()));
+    };
+    if event.seq != seq.cast_unsigned() {
+        return Ok(Err(format!("was moved or replaced: its row holds event {}", event.seq)));
+    }
+    let next = head.then(body);
+    if row.get_ref("hash")? != ValueRef::Blob(&next.hash) {
+        return Ok(Err("was edited: its hash does not follow from its bytes and the event before".into()));
+    }
+    // The columns are outside the hash, and a change to one would hide the event from a filtered read.
+    // A kind that only a later version knows has no name to compare.
+    let columns = [
+        Some(("run_id", ValueRef::from(event.run_id.as_str()))),
+        Some(("uid", ValueRef::Integer(event.uid.into()))),
+        event.kind.as_ref().map(|kind| ("kind", ValueRef::from(kind.name()))),
+    ];
+    for (column, expected) in columns.into_iter().flatten() {
+        if row.get_ref(column)? != expected {
+            return Ok(Err(format!("was edited: its {column} column disagrees with its bytes")));
+        }
+    }
+    Ok(Ok(next))
+}

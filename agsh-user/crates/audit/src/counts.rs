@@ -1,0 +1,66 @@
+//! Counts of what has been logged since the broker started, for metrics. Each label has few values.
+
+use std::collections::BTreeMap;
+
+use agsh_api::proto::Event;
+use agsh_api::proto::event::Kind;
+use agsh_policy::verbs;
+
+/// The upper bounds of the histogram of calls' durations.
+pub const BUCKET_MILLIS: [u64; 7] = [1, 10, 100, 1000, 10_000, 60_000, 600_000];
+
+#[derive(Clone, Default)]
+pub struct Counts {
+    /// By kind.
+    pub events: BTreeMap<&'static str, u64>,
+    /// By verb and outcome.
+    pub calls: BTreeMap<(&'static str, String), u64>,
+    /// How many calls took at most each of [`BUCKET_MILLIS`].
+    pub calls_within: [u64; BUCKET_MILLIS.len()],
+    pub call_nanos: u64,
+    /// By operation, without the quiet ones.
+    pub denials: BTreeMap<String, u64>,
+    pub lost: u64,
+    /// By exporter.
+    pub pruned_unexported: BTreeMap<String, u64>,
+    pub write_failures: u64,
+    /// Why calls and new runs cannot be logged now, if they cannot.
+    pub write_error: Option<String>,
+    /// The log was opened only for reading, and there is room now to open it for writing.
+    pub can_reopen: bool,
+}
+
+impl Counts {
+    pub fn add(&mut self, event: &Event) {
+        let Some(kind) = &event.kind else { return };
+        *self.events.entry(kind.name()).or_default() += 1;
+        let mut denial = None;
+        match kind {
+            Kind::CallEnded(call) => {
+                // An agent can call any name.
+                let verb = verbs::names().find(|verb| *verb == call.verb).unwrap_or("unknown");
+                *self.calls.entry((verb, call.outcome.clone())).or_default() += 1;
+                self.call_nanos = self.call_nanos.saturating_add(call.duration_nanos);
+                for (count, millis) in self.calls_within.iter_mut().zip(BUCKET_MILLIS) {
+                    *count += u64::from(call.duration_nanos <= millis * 1_000_000);
+                }
+                // The others have an event of their own too, but in the Landlock tier.
+                denial = call.denial.as_ref().filter(|it| it.operation == "call" || event.enforcement == "landlock");
+                denial = denial.filter(|it| it.operation != "http");
+            }
+            Kind::KernelDenied(denied) if !denied.quiet => denial = denied.denial.as_ref(),
+            Kind::NameLookup(lookup) if !lookup.quiet => denial = lookup.denial.as_ref(),
+            Kind::HttpRequest(request) => denial = request.denial.as_ref(),
+            Kind::EventsLost(lost) => self.lost += lost.denied + lost.allowed,
+            Kind::LogPruned(pruned) => {
+                for (exporter, from_seq) in pruned.unexported.iter().map(|it| (it.exporter.clone(), it.from_seq)) {
+                    *self.pruned_unexported.entry(exporter).or_default() += pruned.through_seq + 1 - from_seq;
+                }
+            }
+            _ => {}
+        }
+        if let Some(denial) = denial {
+            *self.denials.entry(denial.operation.clone()).or_default() += 1;
+        }
+    }
+}

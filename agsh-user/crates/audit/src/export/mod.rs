@@ -1,0 +1,250 @@
+//! Exporters. Each is a reader of the log with a cursor, so nothing that a consumer does can reach a run.
+
+pub(crate) mod file;
+pub(crate) mod messages;
+pub(crate) mod otlp;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{Event, ExportRejected, ExporterStatus};
+use agsh_base::error::{Context as _, Error, Result};
+use agsh_base::sync::lock;
+use agsh_base::text;
+use agsh_ipc::settings::{Destination, Rotation};
+use agsh_sys::clock;
+
+use crate::error;
+use crate::log::{Filter, Log};
+use crate::ocsf::Mapper;
+
+/// A batch ends before the event that would take it past this size. Collectors take 4 MiB, which leaves room for
+/// the largest event in a batch of its own.
+const BATCH_BYTES: usize = 1 << 20;
+/// An exporter that is fewer events behind than this waits a moment for more, since each batch costs a sync.
+const CAUGHT_UP: u64 = 256;
+const LINGER: Duration = Duration::from_millis(200);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// The most that a collector can make an exporter wait, so that a wrong figure does not end the export.
+const LONGEST_THROTTLE: Duration = Duration::from_hours(1);
+/// After a refusal that only an operator can mend.
+const HOLD: Duration = Duration::from_mins(5);
+
+/// How one try at delivering a batch went.
+pub enum Outcome {
+    Delivered,
+    /// The consumer will never take some of the events: how many, if not all, and why.
+    Rejected(Option<u64>, String),
+    /// With how long the consumer asked to be left alone.
+    Retry(Option<Duration>, String),
+    /// The consumer refuses this sender, whatever it sends.
+    Refused(String),
+}
+
+enum Sink {
+    Otlp(Box<otlp::Client>),
+    File(Rotation),
+}
+
+type Encode = fn(&Event, &serde_json::Value) -> Vec<u8>;
+
+impl Sink {
+    fn new(name: &str, destination: &Destination) -> Result<Self> {
+        match destination {
+            Destination::Otlp(collector) => otlp::Client::new(collector).map(|client| Self::Otlp(client.into())),
+            Destination::File(rotation) => Ok(Self::File(rotation.clone())),
+        }
+        .map_err(|error| Error::with_cause(format_args!("export.{name}"), error))
+    }
+
+    fn encoder(&self) -> Encode {
+        match self {
+            Self::Otlp(_) => messages::record,
+            Self::File(_) => |_, ocsf| file::line(ocsf),
+        }
+    }
+
+    async fn deliver(&mut self, records: &Arc<Vec<Vec<u8>>>) -> Outcome {
+        match self {
+            Self::Otlp(client) => client.export(records).await,
+            Self::File(rotation) => {
+                let (rotation, lines) = (rotation.clone(), Arc::clone(records));
+                let written = blocking(move || file::append(&rotation, &lines)).await;
+                written.map_or_else(|error| Outcome::Retry(None, error.to_string()), |()| Outcome::Delivered)
+            }
+        }
+    }
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.context("cannot finish the work")?
+}
+
+/// The events after a cursor, up to `last_seq`.
+#[derive(Default)]
+struct Batch {
+    records: Vec<Vec<u8>>,
+    last_seq: u64,
+    /// Whether any event is not an `export_rejected`. The rejection of those alone is not logged, or it would never end.
+    has_news: bool,
+    /// In place of records: why the event `last_seq` cannot be read.
+    damage: Option<String>,
+}
+
+/// Refuses what would keep an exporter from starting.
+pub fn check(destinations: &BTreeMap<String, Destination>) -> Result<()> {
+    destinations.iter().try_for_each(|(name, destination)| Sink::new(name, destination).map(drop))
+}
+
+#[derive(Default)]
+pub struct Exporters(Vec<Arc<Exporter>>);
+
+impl Exporters {
+    pub fn start(log: &Log, destinations: &BTreeMap<String, Destination>) -> Result<Self> {
+        let start = |(name, destination): (&String, &Destination)| {
+            let (sink, mark) = (Sink::new(name, destination)?, format!("export.{name}"));
+            let exported_seq = log.mark(&mark).context("cannot read an exporter's cursor")?;
+            let destination = match destination {
+                Destination::Otlp(collector) => collector.origin.to_string(),
+                Destination::File(rotation) => text::from_os(&rotation.path),
+            };
+            let status = ExporterStatus { name: name.clone(), destination, exported_seq, ..ExporterStatus::default() };
+            let exporter =
+                Arc::new(Exporter { log: log.clone(), mark, mapper: Mapper::default(), status: status.into() });
+            tokio::spawn(Arc::clone(&exporter).run(sink));
+            Ok(exporter)
+        };
+        destinations.iter().map(start).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn statuses(&self) -> Vec<ExporterStatus> {
+        self.0.iter().map(|exporter| exporter.status()).collect()
+    }
+}
+
+struct Exporter {
+    log: Log,
+    mark: String,
+    mapper: Mapper,
+    status: Mutex<ExporterStatus>,
+}
+
+impl Exporter {
+    fn status(&self) -> ExporterStatus {
+        let status = lock(&self.status).clone();
+        ExporterStatus { pending: self.log.committed().borrow().saturating_sub(status.exported_seq), ..status }
+    }
+
+    async fn run(self: Arc<Self>, mut sink: Sink) {
+        let (mut committed, encode) = (self.log.committed(), sink.encoder());
+        loop {
+            let cursor = lock(&self.status).exported_seq;
+            let Ok(last) = committed.wait_for(move |&last| last > cursor).await.map(|last| *last) else { return };
+            if last - cursor < CAUGHT_UP {
+                tokio::time::sleep(LINGER).await;
+            }
+            let (exporter, through) = (Arc::clone(&self), *committed.borrow());
+            let Batch { records, last_seq, has_news, damage } =
+                match blocking(move || exporter.read(cursor, through, encode)).await {
+                    Ok(batch) => batch,
+                    Err(error) => {
+                        let why = error.to_string();
+                        self.note_failure(&why);
+                        tokio::time::sleep(LONGEST_PAUSE).await;
+                        continue;
+                    }
+                };
+            let rejection = match damage {
+                Some(why) => Some((1, why)),
+                None if records.is_empty() => None,
+                None => self.deliver(&mut sink, records).await,
+            };
+            let rejection = rejection.map(|(events, error)| ExportRejected {
+                exporter: lock(&self.status).name.clone(),
+                first_seq: cursor + 1,
+                last_seq,
+                events,
+                error: text::clip(&error),
+            });
+            self.advance(last_seq, rejection, has_news).await;
+        }
+    }
+
+    fn read(&self, cursor: u64, through: u64, encode: Encode) -> Result<Batch> {
+        // A power cut could otherwise take back an event that has left, and give its number to another.
+        self.log.sync().context("cannot sync the log")?;
+        let (mut batch, mut bytes) = (Batch { last_seq: cursor, ..Batch::default() }, 0);
+        let mut filter = Filter { from_seq: cursor + 1, ..Filter::default() };
+        while filter.from_seq <= through {
+            let page = match self.log.page(&mut filter, through) {
+                Ok(page) => page,
+                Err(_) if !batch.records.is_empty() => return Ok(batch),
+                Err(error @ error::Error::Damaged { seq }) => {
+                    return Ok(Batch { last_seq: seq, has_news: true, damage: Some(error.to_string()), ..batch });
+                }
+                Err(error) => return Err(Error::new(error.to_string())),
+            };
+            for event in page {
+                let record = encode(&event, &self.mapper.map(&event));
+                bytes += record.len();
+                if bytes > BATCH_BYTES && !batch.records.is_empty() {
+                    return Ok(batch);
+                }
+                batch.has_news |= !matches!(event.kind, Some(Kind::ExportRejected(_)));
+                batch.records.push(record);
+                batch.last_seq = event.seq;
+            }
+        }
+        Ok(Batch { last_seq: through, ..batch })
+    }
+
+    /// Tries until the consumer has taken the records or rejected them. Returns how many it rejected, and why.
+    async fn deliver(&self, sink: &mut Sink, records: Vec<Vec<u8>>) -> Option<(u64, String)> {
+        let (count, records, mut pause) = (records.len() as u64, Arc::new(records), FIRST_PAUSE);
+        loop {
+            let (least, why) = match sink.deliver(&records).await {
+                Outcome::Delivered => return None,
+                Outcome::Rejected(events, why) => return Some((events.unwrap_or(count).min(count), why)),
+                Outcome::Retry(asked, why) => (asked.unwrap_or_default().min(LONGEST_THROTTLE), why),
+                Outcome::Refused(why) => (HOLD, why),
+            };
+            self.note_failure(&why);
+            // The jitter keeps a fleet from returning to its collector all at once.
+            let jitter = pause * (getrandom::u32().unwrap_or(0) % 1000) / 2000;
+            tokio::time::sleep(least.max(pause / 2) + jitter).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
+    fn note_failure(&self, why: &str) {
+        let (mut status, why) = (lock(&self.status), text::printable(&text::clip(why)));
+        if status.error != why {
+            tracing::warn!("export.{}: {why}; its events wait in the log", status.name);
+        }
+        (status.failures, status.error) = (status.failures + 1, why);
+    }
+
+    async fn advance(&self, seq: u64, rejection: Option<ExportRejected>, is_logged: bool) {
+        if let Some(ExportRejected { exporter, events, error, .. }) = &rejection {
+            tracing::error!("export.{exporter}: {events} events up to {seq} are rejected: {}", text::printable(error));
+            lock(&self.status).rejected += events;
+        }
+        let told = rejection.filter(|_| is_logged).map(Kind::ExportRejected);
+        let events: Vec<_> = told.into_iter().map(|kind| Event { kind: Some(kind), ..Event::default() }).collect();
+        let marks = vec![(self.mark.clone(), Some(seq))];
+        if events.is_empty() {
+            // A full disk must not hold the export up. At worst the next broker sends some events again.
+            let _ = self.log.append_with(events, marks).await;
+        } else {
+            self.log.append_with_retry(events, marks).await;
+        }
+        let mut status = lock(&self.status);
+        if !std::mem::take(&mut status.error).is_empty() {
+            tracing::info!("export.{} goes on", status.name);
+        }
+        (status.exported_seq, status.advanced_unix_nano) = (seq, clock::now_unix_nano());
+    }
+}

@@ -1,0 +1,51 @@
+//! What the writer must know of each kind of event.
+
+use agsh_api::proto::event::Kind;
+
+/// Whether the event gives someone rights. It must be on the disk before they take effect.
+pub(crate) fn gives_rights(kind: &Kind) -> bool {
+    match kind {
+        Kind::RequestChanged(change) => change.request.as_ref().is_some_and(|request| request.status == "approved"),
+        Kind::RunStarted(_)
+        | Kind::RunResumed(_)
+        | Kind::IdentityAdded(_)
+        | Kind::TokenIssued(_)
+        | Kind::LoggedIn(_)
+        | Kind::SecretChanged(_)
+        | Kind::TriggerChanged(_)
+        | Kind::ChatChanged(_)
+        | Kind::InboxChanged(_) => true,
+        _ => false,
+    }
+}
+
+/// Whether the event may be written into the reserve of a full disk. Those that may record the end of something, or
+/// the state of the log, so no run can cause many.
+pub(crate) fn may_use_reserve(kind: &Kind) -> bool {
+    match kind {
+        Kind::RequestChanged(change) => {
+            change.request.as_ref().is_some_and(|request| !["pending", "approved"].contains(&request.status.as_str()))
+        }
+        Kind::ModelCall(call) => call.tokens() > 0,
+        Kind::TriggerChanged(change) => change.action == "removed",
+        Kind::SecretChanged(change) => change.action == "removed",
+        Kind::ChatChanged(change) => change.action == "removed",
+        Kind::ServiceStarted(_)
+        | Kind::UncleanStop(_)
+        | Kind::DiskLow(_)
+        | Kind::HooksUnreliable(_)
+        | Kind::LogPruned(_)
+        | Kind::ExportRejected(_)
+        | Kind::RunEnded(_)
+        | Kind::RunKilled(_)
+        | Kind::RunPaused(_)
+        | Kind::LimitHit(_)
+        | Kind::EventsLost(_)
+        | Kind::CallEnded(_)
+        | Kind::HttpResponse(_)
+        | Kind::IdentityRemoved(_)
+        | Kind::TokenRevoked(_)
+        | Kind::LoggedOut(_) => true,
+        _ => false,
+    }
+}

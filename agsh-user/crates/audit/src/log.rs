@@ -1,0 +1,437 @@
+//! The handle through which the log is written and read.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use agsh_api::constants::MAX_EVENT_BYTES;
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{Event, LogPruned, VerifyResponse};
+use agsh_base::hash::to_hex;
+use agsh_base::sync::lock;
+use agsh_sys::clock;
+use prost::Message as _;
+use rusqlite::types::Value;
+use rusqlite::{Connection, OptionalExtension as _, Row};
+use tokio::sync::watch;
+
+use crate::chain::{self, Head};
+use crate::counts::Counts;
+use crate::disk::{Reserve, Space};
+use crate::error::Error;
+use crate::sqlite;
+use crate::store::{COMMON_KINDS, IS_RARE, LAYOUT};
+use crate::writer::{Change, Mark, Room, STARTS_WITH, Store, Writer};
+
+/// A page ends at this many events, or with the event that takes it past this size. A client that has
+/// stopped reading holds one.
+const PAGE_EVENTS: usize = 256;
+const PAGE_BYTES: usize = 64 << 10;
+/// Connections kept between reads; each has its own cache and descriptors.
+const IDLE_READERS: usize = 4;
+/// How soon a write that must not be lost is tried again.
+pub const RETRY: Duration = Duration::from_secs(1);
+/// How long a caller waits for a disk that does not answer. Its events may still be written later.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+const TOO_SLOW: Error = Error::Slow { seconds: WRITE_TIMEOUT.as_secs() };
+/// How long a commit waits for others to share its sync. That leaves the disk most of a second for it.
+const SYNC_DELAY: Duration = Duration::from_millis(400);
+
+/// Which events to read. The default is all.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    /// The first sequence number wanted.
+    pub from_seq: u64,
+    pub run_id: Option<String>,
+    pub uid: Option<u32>,
+    /// Names as in `Kind::NAMES`; empty for all.
+    pub kinds: Vec<String>,
+}
+
+impl Filter {
+    fn takes_all(&self) -> bool {
+        self.run_id.is_none() && self.uid.is_none() && self.kinds.is_empty()
+    }
+}
+
+/// Takes out of events what the log must not hold.
+pub trait Redact: Send + Sync {
+    fn redact(&self, events: &mut [Event]);
+}
+
+/// The log. Its methods that are not `async` block on the disk.
+#[derive(Clone)]
+pub struct Log(Arc<Shared>, Option<Arc<dyn Redact>>);
+
+struct Shared {
+    path: PathBuf,
+    open_reader: fn(&Path) -> rusqlite::Result<Connection>,
+    /// No step of retention has gone further. It is raised before a step is committed.
+    cut_at_most: AtomicU64,
+    // Dropped before the writer, since only a last connection that can write folds the write-ahead file in.
+    readers: Mutex<Vec<Connection>>,
+    writer: Writer,
+    committed: watch::Receiver<u64>,
+    counts: Arc<Mutex<Counts>>,
+}
+
+impl Log {
+    /// Opens the log at `path`, or starts one there. Any other file is refused and left as it is. On a disk that is too
+    /// full for anything else, it is opened only for reading.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let failed = |cause: &dyn std::error::Error| LAYOUT.failure(path, cause);
+        let reserve = Reserve::beside(path);
+        let (db, room) = open_store(path, &reserve)?;
+        let open_reader = if let Room::None(_) = room { sqlite::open_reader_on_full_disk } else { sqlite::open_reader };
+        let last: i64 = db
+            .query_row("SELECT coalesce(max(seq), 0) FROM events", [], |row| row.get(0))
+            .map_err(|cause| failed(&cause))?;
+        let cut_at_most = chain::last_pruning(&db).map_or(0, |pruned| pruned.through_seq).into();
+        let (announce, committed) = watch::channel(u64::try_from(last).unwrap_or(0));
+        let counts = Arc::default();
+        let store = Store::new(db, reserve, room, Arc::clone(&counts));
+        let writer = Writer::start(store, announce).map_err(|cause| failed(&cause))?;
+        let readers = Mutex::default();
+        let shared = Shared { path: path.into(), open_reader, cut_at_most, readers, writer, committed, counts };
+        Ok(Self(Arc::new(shared), None))
+    }
+
+    /// The same log, with every event going through `redactor` before it is hashed or stored.
+    pub fn redacted_by(self, redactor: Arc<dyn Redact>) -> Self {
+        Self(self.0, Some(redactor))
+    }
+
+    /// Makes events and marks ready for [`Self::commit`].
+    pub fn change(&self, mut events: Vec<Event>, marks: Vec<Mark>) -> Arc<Change> {
+        if let Some(redactor) = &self.1 {
+            redactor.redact(&mut events);
+        }
+        Change::of(events, marks).into()
+    }
+
+    /// Adds all of `events` in a row, or none, and returns once they are committed. Each gets its sequence
+    /// number, and the present as its time if it has none.
+    pub async fn append(&self, events: Vec<Event>) -> Result<(), Error> {
+        self.append_with(events, Vec::new()).await
+    }
+
+    /// [`Self::append`], and in the same transaction sets or deletes marks.
+    pub async fn append_with(&self, events: Vec<Event>, marks: Vec<Mark>) -> Result<(), Error> {
+        tokio::time::timeout(WRITE_TIMEOUT, self.commit(&self.change(events, marks))).await.unwrap_or(Err(TOO_SLOW))
+    }
+
+    /// Waits for as long as the disk takes. After an error nothing was written, so it can be tried again.
+    pub async fn commit(&self, change: &Arc<Change>) -> Result<(), Error> {
+        // Checked here, so that one caller's bad event cannot fail the transaction that it shares with others.
+        for event in change.events() {
+            let (kind, bytes) = (event.kind.as_ref().ok_or(Error::NoKind)?.name(), event.encoded_len());
+            if bytes > MAX_EVENT_BYTES {
+                return Err(Error::TooLarge { kind, bytes });
+            }
+        }
+        self.0.writer.append(Arc::clone(change)).await
+    }
+
+    /// [`Self::append_with`], tried until it is done.
+    pub async fn append_with_retry(&self, events: Vec<Event>, marks: Vec<Mark>) {
+        self.insist_on(&self.change(events, marks)).await;
+    }
+
+    async fn insist_on(&self, change: &Arc<Change>) {
+        while self.commit(change).await.is_err() {
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    /// For what has happened, whether or not it can be logged now. After an error it is logged once it can be.
+    pub async fn append_eventually(&self, event: Event) -> Result<(), Error> {
+        let event = Event { time_unix_nano: clock::now_unix_nano(), ..event };
+        let change = self.change(vec![event], Vec::new());
+        let (log, own) = (self.clone(), Arc::clone(&change));
+        let mut first_try = Box::pin(async move { log.commit(&own).await });
+        let appended = tokio::time::timeout(WRITE_TIMEOUT, &mut first_try).await.unwrap_or(Err(TOO_SLOW));
+        if let Err(error @ (Error::Write(_) | Error::Slow { .. })) = &appended {
+            let (log, is_under_way) = (self.clone(), matches!(error, Error::Slow { .. }));
+            tokio::spawn(async move {
+                if !is_under_way || matches!(first_try.await, Err(Error::Write(_))) {
+                    log.insist_on(&change).await;
+                }
+            });
+        }
+        appended
+    }
+
+    /// Returns once all that is committed would outlast a power cut.
+    pub fn sync(&self) -> std::io::Result<()> {
+        // SQLite syncs whatever it moves on from this file. It holds no lock on it, which closing it would drop.
+        let mut wal = self.0.path.clone().into_os_string();
+        wal.push("-wal");
+        std::fs::File::open(wal)?.sync_data()
+    }
+
+    /// Syncs each commit within a second, for as long as the future lasts.
+    pub async fn keep_synced(self) {
+        let (mut committed, mut has_failed) = (self.committed(), false);
+        loop {
+            tokio::time::sleep(SYNC_DELAY).await;
+            committed.mark_unchanged();
+            let log = self.clone();
+            let Ok(synced) = tokio::task::spawn_blocking(move || log.sync()).await else { return };
+            if let (Err(error), false) = (&synced, has_failed) {
+                tracing::error!("cannot sync the log, so a power cut could take its latest events: {error}");
+            }
+            has_failed = synced.is_err();
+            if !has_failed && committed.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+
+    pub fn space(&self) -> std::io::Result<Space> {
+        Space::around(&self.0.path)
+    }
+
+    /// Frees what idle readers have cached.
+    pub fn release_memory(&self) {
+        for db in lock(&self.0.readers).iter() {
+            let _ = db.execute_batch("PRAGMA shrink_memory");
+        }
+    }
+
+    pub(super) fn cut_at_most(&self) -> u64 {
+        self.0.cut_at_most.load(Ordering::SeqCst)
+    }
+
+    /// Whether calls and new runs cannot be logged now.
+    pub fn is_unwritable(&self) -> bool {
+        lock(&self.0.counts).write_error.is_some()
+    }
+
+    pub fn counts(&self) -> Counts {
+        lock(&self.0.counts).clone()
+    }
+
+    /// The pages of the file that are in use. Those that retention frees are used again.
+    pub fn bytes(&self) -> Result<u64, Error> {
+        let sql = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
+        self.with_reader(|db| Ok(db.prepare_cached(sql)?.query_row([], |row| row.get::<_, i64>(0))?.cast_unsigned()))
+    }
+
+    /// The latest step of retention, or the default if there has been none.
+    pub fn last_pruning(&self) -> Result<LogPruned, Error> {
+        self.with_reader(|db| Ok(chain::last_pruning(db)?))
+    }
+
+    /// Fills in what lets the rest be verified once the events up to `through_seq`, but for those `spared`, are gone.
+    /// They are checked a last time, so that dropping them cannot hide an edit.
+    pub fn attest(&self, pruned: &mut LogPruned, spared: &BTreeSet<u64>) -> Result<(), Error> {
+        let (db, through) = ((self.0.open_reader)(&self.0.path)?, pruned.through_seq.cast_signed());
+        let report = chain::verify(&db, None, Some(through))?;
+        // A step that drops only what an earlier one spared leaves the chain's start where it is.
+        let stored = db.query_row("SELECT hash FROM events WHERE seq = ?", [through], |row| row.get::<_, Vec<u8>>(0));
+        stored.optional()?.inspect(|hash| pruned.through_hash = hex::encode(hash));
+        (pruned.problem, pruned.broken_seq) = (report.problem, report.broken_seq);
+        pruned.spared_sha256 = chain::digest(&db, through, |seq| spared.contains(&seq.cast_unsigned()))?;
+        Ok(())
+    }
+
+    /// Drops those events, and logs that in the same transaction.
+    pub async fn prune(&self, pruned: LogPruned, spared: BTreeSet<u64>) -> Result<(), Error> {
+        let through = pruned.through_seq;
+        self.0.cut_at_most.fetch_max(through, Ordering::SeqCst);
+        let events = vec![Event { kind: Some(Kind::LogPruned(pruned)), ..Event::default() }];
+        self.0.writer.append(Change::of(events, Vec::new()).cutting(through, spared).into()).await
+    }
+
+    /// The sequence number of the last event committed, now and as it changes.
+    pub fn committed(&self) -> watch::Receiver<u64> {
+        self.0.committed.clone()
+    }
+
+    /// The value of a mark, or 0 if there is none.
+    pub fn mark(&self, name: &str) -> Result<u64, Error> {
+        Ok(self.marks(name)?.remove("").unwrap_or(0))
+    }
+
+    /// The marks whose names start with `prefix`, by the rest of their names. If their table is damaged there are none,
+    /// and since nothing can be logged either, nothing is logged twice.
+    pub fn marks(&self, prefix: &str) -> Result<BTreeMap<String, u64>, Error> {
+        let marks = self.with_reader(|db| {
+            let sql = format!("SELECT substr(name, length(?1) + 1), value FROM marks WHERE {STARTS_WITH}");
+            let mut select = db.prepare_cached(&sql)?;
+            let rows = select.query_map([prefix], |row| Ok((row.get(0)?, row.get::<_, i64>(1)?.cast_unsigned())))?;
+            Ok(rows.collect::<Result<_, _>>()?)
+        });
+        match marks {
+            Err(error) if error.is_damage() => Ok(BTreeMap::new()),
+            marks => marks,
+        }
+    }
+
+    /// The event with this number, unless retention has dropped it.
+    pub fn event(&self, seq: u64) -> Result<Option<Event>, Error> {
+        Ok(self.page(&mut Filter { from_seq: seq, ..Filter::default() }, seq)?.pop())
+    }
+
+    /// The first `limit` events that pass `filter`, in order.
+    pub fn read(&self, filter: &Filter, limit: usize) -> Result<Vec<Event>, Error> {
+        let mut cursor = filter.clone();
+        let mut events = Vec::new();
+        let through = *self.0.committed.borrow();
+        while events.len() < limit && cursor.from_seq <= through {
+            events.append(&mut self.page(&mut cursor, through)?);
+        }
+        events.truncate(limit);
+        Ok(events)
+    }
+
+    /// A page of the events up to `through` that pass `cursor`, which is moved past all that was looked at.
+    /// `through` must be committed already, or events would be passed over.
+    pub fn page(&self, cursor: &mut Filter, through: u64) -> Result<Vec<Event>, Error> {
+        let (sql, values) = query(cursor, through);
+        // Without a filter the page's length is known, and growing would copy and wipe it several times.
+        let ahead = usize::try_from(through.saturating_sub(cursor.from_seq)).unwrap_or(usize::MAX);
+        let most = if cursor.run_id.is_none() && cursor.kinds.is_empty() { ahead.min(PAGE_EVENTS - 1) + 1 } else { 0 };
+        self.with_reader(|db| {
+            let mut select = db.prepare_cached(&sql)?;
+            let mut rows = select.query(rusqlite::params_from_iter(values))?;
+            let (mut events, mut bytes) = (Vec::with_capacity(most), 0);
+            loop {
+                let row = match rows.next().map_err(Error::from) {
+                    Ok(Some(row)) => row,
+                    Ok(None) => break,
+                    Err(error) if error.is_damage() && !events.is_empty() => return Ok(events),
+                    // A page of the file is damaged. Without a filter, the event that it hides is the next one.
+                    Err(error) if error.is_damage() && cursor.takes_all() => {
+                        return Err(Error::Damaged { seq: cursor.from_seq });
+                    }
+                    Err(error) => return Err(error),
+                };
+                let event = match decode(row) {
+                    Ok(event) => event,
+                    Err(error) if events.is_empty() => return Err(error),
+                    // The sound events go out first, and the next page fails.
+                    Err(_) => return Ok(events),
+                };
+                cursor.from_seq = event.seq + 1;
+                bytes += row.get_ref(1)?.as_blob().map_or(0, <[u8]>::len) + event.hash.len();
+                events.push(event);
+                if events.len() == PAGE_EVENTS || bytes >= PAGE_BYTES {
+                    return Ok(events);
+                }
+            }
+            cursor.from_seq = cursor.from_seq.max(through.saturating_add(1));
+            Ok(events)
+        })
+    }
+
+    /// Shows `visit` the events up to `through` that pass `filter`, newest first, until it returns false. A damaged
+    /// event is an error only for a reader of its own run, so that it does not hide the other runs from a list.
+    pub fn backwards(&self, filter: &Filter, through: u64, mut visit: impl FnMut(Event) -> bool) -> Result<(), Error> {
+        let (sql, values) = query(filter, through);
+        self.with_reader(|db| {
+            let mut select = db.prepare_cached(&(sql + " DESC"))?;
+            let mut rows = select.query(rusqlite::params_from_iter(values))?;
+            while let Some(row) = rows.next()? {
+                let wants_more = match decode(row) {
+                    Err(Error::Damaged { .. }) if filter.run_id.is_none() => true,
+                    event => visit(event?),
+                };
+                if !wants_more {
+                    break;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// A run's latest event of one kind.
+    pub fn last(&self, run_id: &str, kind: &str) -> Result<Option<Event>, Error> {
+        let kinds = vec![kind.into()];
+        let mut last = None;
+        self.backwards(&Filter { run_id: Some(run_id.into()), kinds, ..Filter::default() }, u64::MAX, |event| {
+            last = Some(event);
+            false
+        })?;
+        Ok(last)
+    }
+
+    /// Checks the whole chain, and names the first event that was edited, removed or moved. `expected` is the
+    /// number and hash of one that it must have.
+    pub fn verify(&self, expected: Option<(u64, [u8; 32])>) -> Result<VerifyResponse, Error> {
+        let expected = expected.map(|(seq, hash)| Head { seq: i64::try_from(seq).unwrap_or(i64::MAX), hash });
+        // A new connection has no cached pages, which would hide an edit made to the file without SQLite.
+        chain::verify(&(self.0.open_reader)(&self.0.path)?, expected, None)
+    }
+
+    fn with_reader<T>(&self, read: impl FnOnce(&Connection) -> Result<T, Error>) -> Result<T, Error> {
+        let idle = || self.0.readers.lock().unwrap_or_else(PoisonError::into_inner);
+        let kept = idle().pop();
+        let db = kept.map_or_else(|| (self.0.open_reader)(&self.0.path), Ok)?;
+        let result = read(&db);
+        let mut idle = idle();
+        if idle.len() < IDLE_READERS {
+            idle.push(db);
+        }
+        result
+    }
+}
+
+/// Even to open the log takes a little room, for the index of its write-ahead file.
+fn open_store(path: &Path, reserve: &Reserve) -> Result<(Connection, Room), sqlite::Error> {
+    let cause = match sqlite::open(path, &LAYOUT) {
+        Err(sqlite::Error::NoRoom { .. }) => "its disk is full or failing".to_owned(),
+        opened => return Ok((opened?, Room::Enough)),
+    };
+    reserve.release();
+    match sqlite::open(path, &LAYOUT) {
+        // Others may have taken the reserve's room at once, or the file system may keep it for root.
+        Err(sqlite::Error::NoRoom { .. }) if path.metadata().is_ok_and(|file| file.len() > 0) => {
+            let db = sqlite::open_reader_on_full_disk(path).map_err(|cause| LAYOUT.failure(path, &cause))?;
+            sqlite::check_format(&db, path, &LAYOUT)?;
+            Ok((db, Room::None(cause)))
+        }
+        opened => Ok((opened?, Room::Reserve(cause))),
+    }
+}
+
+fn query(filter: &Filter, through: u64) -> (String, Vec<Value>) {
+    // With no statistics, SQLite cannot know that a run is far narrower than a kind, and a kind than a user.
+    // With several kinds, their index would have each page sort all the rest of the log.
+    let source = match (&filter.run_id, filter.kinds.as_slice()) {
+        (Some(_), _) => "INDEXED BY events_by_run WHERE".into(),
+        (None, [kind]) if !COMMON_KINDS.contains(&kind.as_str()) => {
+            format!("INDEXED BY events_by_kind WHERE {IS_RARE} AND")
+        }
+        _ => String::from("WHERE"),
+    };
+    let mut sql = format!("SELECT seq, body, hash FROM events {source} seq BETWEEN ? AND ?");
+    let mut values =
+        Vec::from([filter.from_seq, through].map(|seq| Value::from(i64::try_from(seq).unwrap_or(i64::MAX))));
+    if let Some(run_id) = &filter.run_id {
+        sql += " AND run_id = ?";
+        values.push(run_id.clone().into());
+    }
+    if let Some(uid) = filter.uid {
+        sql += " AND uid = ?";
+        values.push(uid.into());
+    }
+    if !filter.kinds.is_empty() {
+        sql += " AND kind IN (?";
+        sql += &",?".repeat(filter.kinds.len() - 1);
+        sql += ")";
+        values.extend(filter.kinds.iter().cloned().map(Value::from));
+    }
+    (sql + " ORDER BY seq", values)
+}
+
+fn decode(row: &Row<'_>) -> Result<Event, Error> {
+    let seq = row.get::<_, i64>(0)?.cast_unsigned();
+    let event = row.get_ref(1)?.as_blob().ok().and_then(|body| Event::decode(body).ok());
+    // Readers resume from an event's own number, so one that differs from its row's would skip or repeat.
+    let event = event.filter(|event| event.seq == seq).ok_or(Error::Damaged { seq })?;
+    let hash = row.get_ref(2)?.as_blob().map_err(|_| Error::Damaged { seq })?;
+    Ok(Event { hash: to_hex(hash), ..event })
+}

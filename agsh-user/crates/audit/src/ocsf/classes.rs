@@ -1,0 +1,291 @@
+//! The class and activity of each kind of event.
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{self, Denial, Event, Process};
+use agsh_api::render;
+use agsh_base::text;
+use serde_json::{Value, json};
+
+use crate::ocsf::objects::{by, endpoint, file, named, process, request, this_host};
+use crate::ocsf::{Activity, Class, Mapped, OTHER, Severity};
+
+const BASE: Class = (0, "Base Event");
+const FILE: Class = (1001, "File System Activity");
+const KERNEL: Class = (1003, "Kernel Activity");
+const PROCESS: Class = (1007, "Process Activity");
+const EVENT_LOG: Class = (1008, "Event Log Activity");
+const ACCOUNT: Class = (3001, "Account Change");
+const AUTHENTICATION: Class = (3002, "Authentication");
+const AUTHORIZATION: Class = (3003, "Authorize Session");
+const ENTITY: Class = (3004, "Entity Management");
+const NETWORK: Class = (4001, "Network Activity");
+const HTTP: Class = (4002, "HTTP Activity");
+const DNS: Class = (4003, "DNS Activity");
+const LIFECYCLE: Class = (6002, "Application Lifecycle");
+const API: Class = (6003, "API Activity");
+
+const CREATE: Activity = (1, "Create");
+const READ: Activity = (2, "Read");
+const UPDATE: Activity = (3, "Update");
+const DELETE: Activity = (4, "Delete");
+
+/// `user` is the one whom the event concerns.
+pub(crate) fn map(event: &Event, user: &Value) -> Mapped {
+    let Some(kind) = &event.kind else { return Mapped::new(BASE, (0, "Unknown"), json!({})) };
+    let run =
+        |activity| Mapped::new(LIFECYCLE, activity, json!({ "app": { "name": "agsh run", "uid": event.run_id } }));
+    let stepped_in = |what, step: &proto::Intervention| run((OTHER, what)).with(json!({ "actor": by(&step.by) }));
+    match kind {
+        Kind::ServiceStarted(service) => {
+            Mapped::new(LIFECYCLE, (3, "Start"), json!({ "app": { "name": "agsh", "version": service.version } }))
+        }
+        Kind::HooksUnreliable(_) => {
+            Mapped::new(LIFECYCLE, (OTHER, "Hooks Unreliable"), json!({ "app": { "name": "agsh" } }))
+                .rated(Severity::High)
+        }
+        Kind::RunStarted(started) => {
+            run((3, "Start")).with(json!({ "policy": { "name": "manifest", "uid": started.manifest_sha256 } }))
+        }
+        Kind::RunEnded(ended) => {
+            let ending = run((4, "Stop")).with(json!({ "status_code": ended.exit_code.map(|code| code.to_string()) }));
+            let is_clean = ended.exit_code.map_or(ended.reason == "client_gone", |code| code == 0);
+            ending.ended(if is_clean { "" } else { &ended.reason })
+        }
+        Kind::RunPaused(step) => stepped_in("Pause", step),
+        Kind::RunResumed(step) => stepped_in("Resume", step),
+        Kind::RunKilled(step) => stepped_in("Kill", step).rated(Severity::Low),
+        Kind::LimitHit(hit) => {
+            run((OTHER, "Limit Hit")).blocked(&format!("limits.{}", hit.limit), &hit.message).rated(Severity::Low)
+        }
+        Kind::CallStarted(call) => called(event, call.call_id, &call.verb, &call.target, call.process.as_ref()),
+        Kind::CallEnded(call) => {
+            let ended = called(event, call.call_id, &call.verb, &call.target, call.process.as_ref());
+            judged(
+                ended.with(json!({ "duration": call.duration_nanos / 1_000_000 })),
+                call.denial.as_ref(),
+                &call.error,
+                "",
+            )
+        }
+        Kind::KernelAllowed(pass) => {
+            in_kernel(pass.process.as_ref(), &pass.operation, &pass.action, &pass.target).allowed(&pass.rule)
+        }
+        Kind::KernelDenied(denied) => {
+            let denial = denied.denial.clone().unwrap_or_default();
+            let Denial { operation, action, target, .. } = &denial;
+            in_kernel(denied.process.as_ref(), operation, action, target).denied(&denial, denied.quiet)
+        }
+        Kind::NameLookup(lookup) => looked_up(lookup),
+        Kind::HttpRequest(sent) => {
+            judged(http(&sent.request_id, &sent.method, &sent.url), sent.denial.as_ref(), &sent.error, &sent.rule)
+        }
+        Kind::HttpResponse(reply) => {
+            http(&reply.request_id, &reply.method, &reply.url).ended(&reply.error).with(json!({
+                "http_response": (reply.status != 0).then(|| json!({ "code": reply.status })),
+                "traffic": { "bytes_out": reply.bytes_sent, "bytes_in": reply.bytes_received },
+                "duration": reply.duration_nanos / 1_000_000,
+            }))
+        }
+        Kind::RequestChanged(change) => requested(&change.request.clone().unwrap_or_default(), user),
+        Kind::ModelCall(call) => asked_model(call),
+        Kind::SecretChanged(secret) => entity(changed(&secret.action), "secret", &secret.name, &secret.by),
+        Kind::ChatChanged(chat) => {
+            entity(changed(&chat.action), "chat", user["name"].as_str().unwrap_or_default(), &chat.by)
+        }
+        Kind::TriggerChanged(it) => {
+            entity(changed(&it.action), "trigger", it.trigger.as_ref().map_or("", |trigger| &trigger.name), &it.by)
+        }
+        Kind::TriggerFired(firing) => fired(firing),
+        Kind::IdentityAdded(change) => account(CREATE, change),
+        Kind::IdentityRemoved(change) => account((6, "Delete"), change),
+        Kind::TokenIssued(change) => token(CREATE, change),
+        Kind::TokenRevoked(change) => token((11, "Deactivate"), change),
+        Kind::TokenRefused(refused) => {
+            let holder = if refused.token_id.is_empty() { json!({ "name": named("") }) } else { user.clone() };
+            login((1, "Logon"), &holder, &refused.token_id, &refused.address).blocked("", &named(&refused.reason))
+        }
+        Kind::LoggedIn(it) => login((1, "Logon"), &json!({ "name": named(&it.by) }), &it.token_id, &it.address),
+        Kind::LoggedOut(it) => login((2, "Logoff"), &json!({ "name": named(&it.by) }), &it.token_id, &it.address),
+        Kind::MessageSent(message) => entity(CREATE, "message", &message.id, ""),
+        Kind::MessageRead(message) => entity(READ, "message", &message.id, ""),
+        Kind::InboxChanged(_) => entity(UPDATE, "inbox", user["name"].as_str().unwrap_or_default(), ""),
+        Kind::EventsLost(lost) => of_the_log((OTHER, "Events Lost"))
+            .with(json!({ "count": lost.denied + lost.allowed }))
+            .rated(Severity::High),
+        Kind::LogPruned(pruned) => {
+            let is_routine = pruned.unexported.is_empty() && pruned.problem.is_empty();
+            let severity = if is_routine { Severity::Informational } else { Severity::High };
+            of_the_log((2, "Delete")).with(json!({ "count": pruned.events })).rated(severity)
+        }
+        Kind::EventsMissed(missed) => of_the_log((OTHER, "Events Missed"))
+            .with(json!({ "count": missed.through_seq.saturating_sub(missed.from_seq).saturating_add(1) }))
+            .rated(Severity::High),
+        Kind::DiskLow(_) => of_the_log((OTHER, "Disk Low")).rated(Severity::Medium),
+        Kind::UncleanStop(stop) => Mapped::new(LIFECYCLE, (4, "Stop"), json!({ "app": { "name": "agsh" } }))
+            .ended(&render::unclean_stop(stop))
+            .rated(if stop.rebooted { Severity::High } else { Severity::Medium }),
+        Kind::ExportRejected(rejected) => of_the_log((3, "Export"))
+            .with(json!({ "count": rejected.events }))
+            .ended(&named(&rejected.error))
+            .rated(Severity::High),
+    }
+}
+
+/// For what was denied, or failed, or else was allowed by `rule` and went well.
+fn judged(mapped: Mapped, denial: Option<&Denial>, error: &str, rule: &str) -> Mapped {
+    match denial {
+        Some(denial) => mapped.denied(denial, false),
+        None if error.is_empty() => mapped.allowed(rule).ended(""),
+        None => mapped.ended(error),
+    }
+}
+
+fn called(event: &Event, id: u64, verb: &str, target: &str, client: Option<&Process>) -> Mapped {
+    let activity = match (verb, verb.split('_').next().unwrap_or_default()) {
+        ("file_info" | "http_get" | "socket_receive", _)
+        | (_, "read" | "list" | "find" | "search" | "get" | "wait") => READ,
+        (_, "make" | "start" | "spawn" | "open") => CREATE,
+        (_, "write" | "edit" | "move" | "set") => UPDATE,
+        (_, "remove" | "kill" | "close") => DELETE,
+        _ => (OTHER, "Call"),
+    };
+    let call = json!({ "uid": format!("{}-{id}", event.run_id) });
+    let fields = json!({
+        "api": { "operation": named(verb), "service": { "name": "agsh" }, "request": call },
+        "actor": { "process": process(client) },
+        "src_endpoint": this_host(),
+        "resources": [{ "name": target }],
+    });
+    Mapped::new(API, activity, fields)
+}
+
+fn asked_model(call: &proto::ModelCall) -> Mapped {
+    let fields = json!({
+        "api": { "operation": "model_call", "service": { "name": named(&call.model) } },
+        "src_endpoint": this_host(),
+        "resources": [{ "name": named(&call.url) }],
+        "duration": call.duration_nanos / 1_000_000,
+    });
+    judged(Mapped::new(API, (OTHER, "Model Call"), fields), call.denial.as_ref(), &call.error, "")
+}
+
+fn in_kernel(actor: Option<&Process>, operation: &str, action: &str, target: &str) -> Mapped {
+    let on_file = |activity| Mapped::new(FILE, activity, json!({ "file": file(target) }));
+    let mapped = match (operation, action) {
+        ("exec", "exec") => {
+            // An exec keeps the process, so the one that is launched has the actor's id.
+            let (program, pid) = (file(target), actor.map_or(0, |actor| actor.pid));
+            let launched = json!({ "pid": pid, "name": program["name"], "path": target, "file": program });
+            Mapped::new(
+                PROCESS,
+                (1, "Launch"),
+                json!({ "process": launched, "launch_type_id": 3, "launch_type": "Exec" }),
+            )
+        }
+        ("exec", _) => on_file((OTHER, "Map Executable")),
+        ("read", "read_attributes") => on_file((8, "Get Attributes")),
+        ("read", _) => on_file(READ),
+        ("write", "create" | "link") => on_file(CREATE),
+        ("write", "remove") => on_file(DELETE),
+        ("write", "rename" | "rename_to") => on_file((5, "Rename")),
+        ("write", "set_attributes") => on_file((6, "Set Attributes")),
+        ("write", _) => on_file(UPDATE),
+        ("connect" | "unix" | "listen", _) => {
+            let (activity, direction) = if operation == "listen" { ((7, "Listen"), 1) } else { ((1, "Open"), 2) };
+            let protocol = (operation != "unix").then_some(if target.starts_with("udp://") { "udp" } else { "tcp" });
+            let connection =
+                json!({ "direction_id": if protocol.is_some() { direction } else { 4 }, "protocol_name": protocol });
+            let source = (operation != "listen").then(this_host);
+            let fields =
+                json!({ "src_endpoint": source, "dst_endpoint": endpoint(target), "connection_info": connection });
+            Mapped::new(NETWORK, activity, fields)
+        }
+        ("process", _) => {
+            let pid = target.split(' ').find_map(|word| word.parse::<u32>().ok()).unwrap_or(0);
+            Mapped::new(PROCESS, (3, "Open"), json!({ "process": { "pid": pid } }))
+        }
+        _ => Mapped::new(
+            KERNEL,
+            (4, "Invoke"),
+            json!({ "kernel": { "name": named(action), "type_id": 2, "type": "System Call" } }),
+        ),
+    };
+    mapped.with(json!({ "actor": { "process": process(actor) } }))
+}
+
+fn looked_up(lookup: &proto::NameLookup) -> Mapped {
+    let answers: Vec<_> = lookup.addresses.iter().map(|address| json!({ "rdata": address })).collect();
+    let query = json!({ "hostname": named(&lookup.name), "type": lookup.record_type });
+    let mapped =
+        Mapped::new(DNS, (6, "Traffic"), json!({ "src_endpoint": this_host(), "query": query, "answers": answers }));
+    match &lookup.denial {
+        Some(denial) => mapped.denied(denial, lookup.quiet),
+        None => judged(mapped, None, &lookup.error, &lookup.rule),
+    }
+}
+
+fn http(id: &str, method: &str, url: &str) -> Mapped {
+    let known = (1..).zip(["Connect", "Delete", "Get", "Head", "Options", "Post", "Put", "Trace", "Patch"]);
+    let activity = known.into_iter().find(|(_, name)| name.to_ascii_uppercase() == method);
+    Mapped::new(HTTP, activity.unwrap_or((OTHER, "Other")), request(id, activity.map(|_| method), url))
+}
+
+fn requested(request: &proto::CapabilityRequest, user: &Value) -> Mapped {
+    let rights: Vec<_> = request.rights.iter().map(|right| text::clip(right)).collect();
+    let fields = json!({
+        "user": user, "session": { "uid": request.run_id }, "actor": by(&request.decided_by),
+        "privileges": if rights.is_empty() { vec![named("")] } else { rights },
+    });
+    let (action, disposition) = match request.status.as_str() {
+        "pending" => ((3, "Observed"), (14, "Delayed")),
+        "approved" => ((1, "Allowed"), (8, "Approved")),
+        "refused" => ((2, "Denied"), (25, "Rejected")),
+        "expired" | "revoked" => ((4, "Modified"), (24, "Access Revoked")),
+        _ => ((3, "Observed"), (16, "No Action")),
+    };
+    Mapped::new(AUTHORIZATION, (1, "Assign Privileges"), fields).ruled(action, disposition, "").rated(Severity::Low)
+}
+
+fn fired(firing: &proto::TriggerFired) -> Mapped {
+    let mapped = entity((OTHER, "Fire"), "trigger", &firing.name, "");
+    match firing.outcome.as_str() {
+        "fired" => mapped.ended(""),
+        "queued" => mapped.with(json!({ "status_id": OTHER, "status": "Queued" })),
+        outcome => mapped.ended(&format!("{outcome}: {}", firing.reason)),
+    }
+}
+
+fn changed(action: &str) -> Activity {
+    match action {
+        "added" => CREATE,
+        "removed" => DELETE,
+        _ => UPDATE,
+    }
+}
+
+fn entity(activity: Activity, kind: &str, name: &str, actor: &str) -> Mapped {
+    let entity = json!({ "type_id": OTHER, "type": kind, "name": named(name) });
+    Mapped::new(ENTITY, activity, json!({ "entity": entity, "actor": by(actor) }))
+}
+
+fn token(activity: Activity, change: &proto::TokenChange) -> Mapped {
+    entity(activity, "token", change.token.as_ref().map_or("", |token| &token.id), &change.by)
+}
+
+fn account(activity: Activity, change: &proto::IdentityChange) -> Mapped {
+    let proto::Identity { user, name, kind, .. } = change.identity.clone().unwrap_or_default();
+    let account = json!({ "name": named(&render::holder(&user, &name)), "type_id": OTHER, "type": kind });
+    Mapped::new(ACCOUNT, activity, json!({ "user": account, "actor": by(&change.by) }))
+}
+
+fn login(activity: Activity, user: &Value, token_id: &str, address: &str) -> Mapped {
+    let fields = json!({
+        "user": user, "actor": { "user": user }, "service": { "name": "agsh" }, "src_endpoint": endpoint(address),
+        "session": { "credential_uid": token_id },
+    });
+    Mapped::new(AUTHENTICATION, activity, fields).ended("")
+}
+
+fn of_the_log(activity: Activity) -> Mapped {
+    Mapped::new(EVENT_LOG, activity, json!({ "log_name": "agsh", "log_type_id": 2, "log_type": "Application" }))
+}

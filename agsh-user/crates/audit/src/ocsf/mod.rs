@@ -1,0 +1,236 @@
+//! Events in the Open Cybersecurity Schema Framework. This file has what every class shares.
+
+pub(crate) mod classes;
+pub(crate) mod objects;
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use agsh_api::device::DEVICE;
+use agsh_api::proto::{self, Denial, Event};
+use agsh_api::render;
+use agsh_base::sync::lock;
+use agsh_base::{output, text};
+use prost::Message as _;
+use serde_json::{Value, json};
+
+const VERSION: &str = "1.8.0";
+const OTHER: u32 = 99;
+/// gRPC clients and collectors take 4 MiB by default, and escapes can make an event six times as long.
+const MAX_BYTES: usize = 3 << 20;
+
+/// A class's number and caption.
+type Class = (u32, &'static str);
+/// An activity's number and caption.
+type Activity = (u32, &'static str);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Severity {
+    Informational = 1,
+    Low,
+    Medium,
+    High,
+}
+
+/// What one kind of event says for itself.
+pub(crate) struct Mapped {
+    class: Class,
+    activity: Activity,
+    severity: Severity,
+    fields: Value,
+}
+
+impl Mapped {
+    fn new(class: Class, activity: Activity, fields: Value) -> Self {
+        Self { class, activity, severity: Severity::Informational, fields }
+    }
+
+    fn with(mut self, more: Value) -> Self {
+        if let (Value::Object(fields), Value::Object(more)) = (&mut self.fields, more) {
+            fields.extend(more);
+        }
+        self
+    }
+
+    fn rated(self, severity: Severity) -> Self {
+        Self { severity, ..self }
+    }
+
+    /// A success, unless there is an `error`.
+    fn ended(self, error: &str) -> Self {
+        let (id, status) = if error.is_empty() { (1, "Success") } else { (2, "Failure") };
+        self.with(json!({ "status_id": id, "status": status, "status_detail": error }))
+    }
+
+    fn ruled(self, action: (u32, &str), disposition: (u32, &str), rule: &str) -> Self {
+        self.with(json!({
+            "action_id": action.0, "action": action.1, "disposition_id": disposition.0, "disposition": disposition.1,
+            "policy": { "name": text::clip(rule) },
+        }))
+    }
+
+    fn allowed(self, rule: &str) -> Self {
+        self.ruled((1, "Allowed"), (1, "Allowed"), rule)
+    }
+
+    fn blocked(self, rule: &str, why: &str) -> Self {
+        self.ruled((2, "Denied"), (2, "Blocked"), rule).ended(&text::clip(why)).rated(Severity::Medium)
+    }
+
+    fn denied(self, denial: &Denial, quiet: bool) -> Self {
+        let denied = self.blocked(&denial.rule, if denial.message.is_empty() { "denied" } else { &denial.message });
+        if quiet { denied.rated(Severity::Informational) } else { denied }
+    }
+}
+
+/// Turns events into OCSF. It remembers users' names, since looking one up can take a trip over the network.
+#[derive(Default)]
+pub struct Mapper(Mutex<BTreeMap<u32, String>>);
+
+impl Mapper {
+    fn user(&self, uid: u32) -> Value {
+        let look_up = || nix::unistd::User::from_uid(uid.into()).ok().flatten().map(|user| user.name);
+        json!({ "uid": uid.to_string(), "name": lock(&self.0).entry(uid).or_insert_with(|| look_up().unwrap_or_default()) })
+    }
+
+    pub fn map(&self, event: &Event) -> Value {
+        let (user, kind) = (self.user(event.uid), event.kind.as_ref());
+        let Mapped { class, activity, severity, mut fields } = classes::map(event, &user);
+        let actor = &mut fields["actor"];
+        if actor["user"].is_null() {
+            actor["user"] = user;
+        }
+        actor["session"] = json!({ "uid": event.run_id });
+        // A label's name is the user's to choose, so labels are not keys, of which a SIEM would make columns.
+        let tags: Vec<_> = event.scope.iter().map(|(name, value)| json!({ "name": name, "value": value })).collect();
+        let mut unmapped = json!(kind);
+        unmapped["enforcement"] = json!(event.enforcement);
+        unmapped["uid"] = json!(event.uid);
+        let common = json!({
+            "class_uid": class.0, "class_name": class.1,
+            "category_uid": class.0 / 1000, "category_name": category(class),
+            "activity_id": activity.0, "activity_name": activity.1,
+            "type_uid": class.0 * 100 + activity.0,
+            "type_name": format!("{}: {}", class.1, if activity.0 == OTHER { "Other" } else { activity.1 }),
+            "severity_id": severity as u32, "severity": severity.caption(),
+            "time": event.time_unix_nano.div_euclid(1_000_000),
+            "message": kind.map(|kind| text::printable(&text::clip(&render::details(event, kind)))),
+            "device": { "type_id": 0, "type": "Unknown", "hostname": DEVICE.hostname, "uid": DEVICE.uid },
+            "metadata": {
+                "version": VERSION, "profiles": ["host", "security_control"],
+                "product": { "name": "agsh", "vendor_name": "agsh", "version": env!("CARGO_PKG_VERSION") },
+                "uid": event.hash, "sequence": event.seq, "correlation_uid": event.run_id,
+                "event_code": kind.map(proto::event::Kind::name), "log_name": "agsh", "tags": tags,
+            },
+        });
+        let mut whole = Mapped { class, activity, severity, fields }.with(common).fields;
+        whole["unmapped"] = unmapped;
+        drop_empty(&mut whole);
+        if event.encoded_len() > MAX_BYTES / 32 && output::json(&whole).is_ok_and(|json| json.len() > MAX_BYTES) {
+            shorten(&mut whole);
+            whole["metadata"]["is_truncated"] = true.into();
+        }
+        whole
+    }
+}
+
+fn category(class: Class) -> &'static str {
+    match class.0 / 1000 {
+        1 => "System Activity",
+        3 => "Identity & Access Management",
+        4 => "Network Activity",
+        6 => "Application Activity",
+        _ => "Uncategorized",
+    }
+}
+
+impl Severity {
+    fn caption(self) -> &'static str {
+        ["Informational", "Low", "Medium", "High"][self as usize - 1]
+    }
+}
+
+fn shorten(value: &mut Value) {
+    const MAX_ITEMS: usize = 16;
+    match value {
+        Value::String(text) => *text = text::clip(text),
+        Value::Array(items) => {
+            items.truncate(MAX_ITEMS);
+            items.iter_mut().for_each(shorten);
+        }
+        Value::Object(fields) => fields.values_mut().for_each(shorten),
+        _ => {}
+    }
+}
+
+/// OCSF leaves out what does not apply, where protobuf has an empty value. Returns whether anything is left.
+fn drop_empty(value: &mut Value) -> bool {
+    match value {
+        Value::Null => false,
+        Value::String(text) => !text.is_empty(),
+        // An empty argument of a command still takes its place.
+        Value::Array(items) => {
+            items.retain_mut(|item| drop_empty(item) || item.is_string());
+            !items.is_empty()
+        }
+        Value::Object(fields) => {
+            fields.retain(|_, field| drop_empty(field));
+            !fields.is_empty()
+        }
+        Value::Bool(_) | Value::Number(_) => true,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use agsh_api::proto::event::Kind;
+    use agsh_api::proto::{CallStarted, TriggerFired};
+
+    /// An event of each kind with no field set, made from the schema's own field numbers.
+    fn blanks() -> impl Iterator<Item = Event> {
+        (16..1000).filter_map(|number| {
+            let mut bytes = Vec::new();
+            prost::encoding::bytes::encode(number, &Vec::<u8>::new(), &mut bytes);
+            Event::decode(bytes.as_slice()).ok().filter(|event| event.kind.is_some())
+        })
+    }
+
+    #[test]
+    fn every_kind_has_a_class_and_a_row_in_the_reference() {
+        assert_eq!(blanks().count(), Kind::NAMES.len());
+        let reference = include_str!("../../../../../docs/events.md");
+        for event in blanks() {
+            let (mapped, name) = (Mapper::default().map(&event), event.kind.unwrap().name());
+            assert_eq!(mapped["metadata"]["event_code"], name);
+            let class = mapped["class_uid"].as_u64().unwrap();
+            let has_both = |row: &str| row.contains(&format!("`{name}`")) && row.contains(&class.to_string());
+            assert!(class != 0 && reference.lines().any(has_both), "docs/events.md must give {name} the class {class}");
+        }
+    }
+
+    #[test]
+    fn no_event_is_too_long_for_a_client() {
+        for (bytes, is_cut) in [(1 << 10, false), (1 << 20, true)] {
+            let call = CallStarted { arguments: "\x7f".repeat(bytes), ..Default::default() };
+            let mapped = Mapper::default().map(&Event { kind: Some(Kind::CallStarted(call)), ..Event::default() });
+            assert!(output::json(&mapped).unwrap().len() < MAX_BYTES);
+            assert_eq!(mapped["metadata"]["is_truncated"] == true, is_cut);
+        }
+    }
+
+    #[test]
+    fn a_firing_that_waits_has_not_failed() {
+        for (outcome, status_id) in [("fired", 1), ("queued", OTHER), ("skipped", 2), ("failed", 2)] {
+            let firing = TriggerFired { outcome: outcome.into(), ..Default::default() };
+            let mapped = Mapper::default().map(&Event { kind: Some(Kind::TriggerFired(firing)), ..Event::default() });
+            assert_eq!(mapped["status_id"], status_id, "{outcome}");
+        }
+    }
+
+    #[test]
+    fn a_kind_from_a_later_release_is_a_base_event() {
+        let mapped = Mapper::default().map(&Event { seq: 3, hash: "ab".into(), ..Event::default() });
+        assert_eq!((&mapped["type_uid"], &mapped["metadata"]["uid"]), (&json!(0), &json!("ab")));
+    }
+}

@@ -1,0 +1,65 @@
+//! OCSF's objects, made from the text that events have. A run chose much of that text, so none of it is relied on.
+
+use std::net::IpAddr;
+
+use agsh_api::device::DEVICE;
+use agsh_api::proto::Process;
+use agsh_base::text;
+use serde_json::{Value, json};
+
+/// For a required name that an event lacks.
+pub(crate) fn named(name: &str) -> String {
+    if name.is_empty() { "unknown".into() } else { text::clip(name) }
+}
+
+/// Who acted, if that is not simply the event's user.
+pub(crate) fn by(name: &str) -> Value {
+    if name.is_empty() { Value::Null } else { json!({ "user": { "name": name } }) }
+}
+
+pub(crate) fn process(process: Option<&Process>) -> Value {
+    json!(process.map(|process| json!({ "pid": process.pid, "name": process.name })))
+}
+
+pub(crate) fn file(path: &str) -> Value {
+    let (folder, name) = path.rsplit_once('/').filter(|(_, name)| !name.is_empty()).unwrap_or(("", path));
+    json!({ "path": path, "name": named(name), "parent_folder": folder, "type_id": 0, "type": "Unknown" })
+}
+
+pub(crate) fn this_host() -> Value {
+    json!({ "hostname": DEVICE.hostname })
+}
+
+/// From `[udp://]HOST:PORT`, or the name of a Unix socket.
+pub(crate) fn endpoint(place: &str) -> Value {
+    let parts = place.trim_start_matches("udp://").rsplit_once(':').filter(|_| !place.starts_with(['/', '@', '.']));
+    match parts.and_then(|(host, port)| Some((host, port.parse().ok()?))) {
+        Some((host, port)) => host_and_port(host, Some(port)),
+        None => json!({ "name": named(place) }),
+    }
+}
+
+pub(crate) fn host_and_port(host: &str, port: Option<u16>) -> Value {
+    match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+        Ok(address) => json!({ "ip": address.to_canonical(), "port": port }),
+        Err(_) => json!({ "hostname": named(host), "port": port }),
+    }
+}
+
+/// The fields of HTTP Activity that a request gives.
+pub(crate) fn request(id: &str, method: Option<&str>, url: &str) -> Value {
+    let parsed = url::Url::parse(url).ok().filter(url::Url::has_host);
+    let (host, port) =
+        (parsed.as_ref().and_then(url::Url::host_str), parsed.as_ref().and_then(url::Url::port_or_known_default));
+    let parts = parsed.as_ref().map(|parts| {
+        json!({
+            "url_string": url, "scheme": parts.scheme(), "hostname": host, "port": port, "path": parts.path(),
+            "query_string": parts.query(),
+        })
+    });
+    json!({
+        "src_endpoint": this_host(),
+        "dst_endpoint": host.map(|host| host_and_port(host, port)),
+        "http_request": { "uid": named(id), "http_method": method, "url": parts },
+    })
+}

@@ -1,0 +1,170 @@
+//! The broker's SQLite files. Each says what it is and which format it has, and any other file is left alone.
+
+use std::fs::{OpenOptions, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{OpenOptionsExt as _, PermissionsExt as _};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, ErrorCode, OpenFlags};
+
+const MODE: u32 = 0o600;
+/// Only a tool from outside can hold the lock. Callers wait on the store, so they are refused after this long.
+const LOCK_WAIT: Duration = Duration::from_secs(5);
+/// A commit copies each page that it touches to the write-ahead file, and most add one small row to each of four.
+const PAGE_BYTES: i64 = 1024;
+/// At this size the write-ahead file is folded in, which waits for the disk.
+const WAL_BYTES: i64 = 4 << 20;
+/// What the write-ahead file shrinks back to after a burst.
+const WAL_BYTES_KEPT: i64 = 16 << 20;
+
+/// One kind of store.
+pub struct Layout {
+    /// Its name in errors, such as "log".
+    pub what: &'static str,
+    /// Kept in `application_id`.
+    pub tag: [u8; 4],
+    /// The version of `schema`, kept in `user_version`.
+    pub format: i32,
+    pub schema: &'static str,
+    /// Whether each commit waits for the disk, and what is deleted is overwritten.
+    pub is_careful: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot open the {what} {}: {cause}", path.display())]
+    Open { what: &'static str, path: PathBuf, cause: String },
+    #[error("cannot open the {what} {}, since its disk is full or failing: {cause}", path.display())]
+    NoRoom { what: &'static str, path: PathBuf, cause: String },
+    #[error("{} is not an agsh {what}; move it away, and agsh will start a new one", path.display())]
+    Foreign { what: &'static str, path: PathBuf },
+    #[error(
+        "the {what} {} has format {found}, and this agsh knows only format {known}; use the agsh that wrote it, or move it away",
+        path.display()
+    )]
+    Format { what: &'static str, path: PathBuf, found: i32, known: i32 },
+}
+
+impl Layout {
+    pub fn failure(&self, path: &Path, cause: &dyn std::error::Error) -> Error {
+        Error::Open { what: self.what, path: path.into(), cause: cause.to_string() }
+    }
+}
+
+/// Opens a store for writing, and makes it if there is none.
+pub fn open(path: &Path, layout: &Layout) -> Result<Connection, Error> {
+    let failed = |cause: &dyn std::error::Error| layout.failure(path, cause);
+    let no_room = |cause: &dyn std::error::Error| Error::NoRoom {
+        what: layout.what,
+        path: path.into(),
+        cause: cause.to_string(),
+    };
+    // Made here, since SQLite would make it readable by all. Its side files take this file's mode.
+    match OpenOptions::new().write(true).create_new(true).mode(MODE).open(path) {
+        Err(cause) if cause.kind() == ErrorKind::StorageFull => return Err(no_room(&cause)),
+        Err(cause) if cause.kind() != ErrorKind::AlreadyExists => return Err(failed(&cause)),
+        _ => {}
+    }
+    let db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE).map_err(|cause| failed(&cause))?;
+    let &Layout { what, tag, format: known, .. } = layout;
+    let is_new = match identify(&db) {
+        Ok((0, 0, 0)) => true,
+        Ok((id, found, _)) if id.to_be_bytes() == tag && found == known => false,
+        Ok((id, found, _)) if id.to_be_bytes() == tag => {
+            return Err(refuse(&db, path, Error::Format { what, path: path.into(), found, known }));
+        }
+        Err(cause) if is_out_of_room(&cause) => {
+            return Err(refuse(&db, path, no_room(&cause)));
+        }
+        Err(cause) if cause.sqlite_error_code() != Some(ErrorCode::NotADatabase) => return Err(failed(&cause)),
+        _ => return Err(refuse(&db, path, Error::Foreign { what, path: path.into() })),
+    };
+    std::fs::set_permissions(path, Permissions::from_mode(MODE)).map_err(|cause| failed(&cause))?;
+    match prepare(&db, layout, is_new) {
+        Ok(()) => Ok(db),
+        Err(cause) if is_out_of_room(&cause) => Err(no_room(&cause)),
+        Err(cause) => Err(failed(&cause)),
+    }
+}
+
+/// For a store that [`open`] could not look at.
+pub(crate) fn check_format(db: &Connection, path: &Path, layout: &Layout) -> Result<(), Error> {
+    let &Layout { what, tag, format: known, .. } = layout;
+    match identify(db).map_err(|cause| layout.failure(path, &cause))? {
+        (id, ..) if id.to_be_bytes() != tag => Err(Error::Foreign { what, path: path.into() }),
+        (_, found, _) if found != known => Err(Error::Format { what, path: path.into(), found, known }),
+        _ => Ok(()),
+    }
+}
+
+/// SQLite calls only some failures for want of room by that name, and the others errors of I/O.
+pub(crate) fn is_out_of_room(error: &rusqlite::Error) -> bool {
+    matches!(error.sqlite_error_code(), Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
+}
+
+/// A reader that writes no byte: it keeps the index of the write-ahead file in its own memory. The process must have
+/// no other kind of connection to the store.
+pub(crate) fn open_reader_on_full_disk(path: &Path) -> rusqlite::Result<Connection> {
+    let mut index = path.as_os_str().to_owned();
+    index.push("-shm");
+    // It must exist, and may be empty.
+    let _ = OpenOptions::new().write(true).create_new(true).mode(MODE).open(index);
+    let encoded = percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC);
+    let uri = PathBuf::from(format!("file:{encoded}?readonly_shm=1"));
+    connect(&uri, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI)
+}
+
+pub(crate) fn open_reader(path: &Path) -> rusqlite::Result<Connection> {
+    connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)
+}
+
+fn connect(path: &Path, access: OpenFlags) -> rusqlite::Result<Connection> {
+    let db = Connection::open_with_flags(path, access | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    db.busy_timeout(LOCK_WAIT)?;
+    Ok(db)
+}
+
+/// The file's application id, its format, and how many tables and indexes it has.
+fn identify(db: &Connection) -> rusqlite::Result<(i32, i32, i64)> {
+    db.query_row(
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
+         FROM pragma_application_id, pragma_user_version",
+        [],
+        |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)),
+    )
+}
+
+/// Sees to it that closing `db` does not fold a write-ahead file that its owner left into the database.
+fn refuse(db: &Connection, path: &Path, why: Error) -> Error {
+    let mut wal = path.as_os_str().to_owned();
+    wal.push("-wal");
+    if std::fs::metadata(wal).is_ok_and(|wal| wal.len() > 0) {
+        // This fails only for an option that SQLite does not know.
+        let _ = db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true);
+    }
+    why
+}
+
+fn prepare(db: &Connection, layout: &Layout, is_new: bool) -> rusqlite::Result<()> {
+    if layout.is_careful {
+        // A write-ahead file would keep what was deleted, so this keeps SQLite's plain journal.
+        db.pragma_update(None, "synchronous", "EXTRA")?;
+        db.pragma_update(None, "secure_delete", true)?;
+    } else {
+        db.pragma_update(None, "page_size", PAGE_BYTES)?;
+        db.pragma_update(None, "journal_mode", "WAL")?;
+        db.pragma_update(None, "synchronous", "NORMAL")?;
+        db.pragma_update(None, "wal_autocheckpoint", WAL_BYTES / PAGE_BYTES)?;
+        db.pragma_update(None, "journal_size_limit", WAL_BYTES_KEPT)?;
+    }
+    if is_new {
+        let (schema, id, format) = (layout.schema, i32::from_be_bytes(layout.tag), layout.format);
+        db.execute_batch(&format!(
+            "BEGIN IMMEDIATE; {schema} PRAGMA application_id = {id}; PRAGMA user_version = {format}; COMMIT;"
+        ))?;
+    }
+    Ok(())
+}

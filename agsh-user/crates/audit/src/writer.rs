@@ -1,0 +1,278 @@
+//! The one thread that writes the log. Appends that wait together share a transaction.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use agsh_api::proto::Event;
+use agsh_api::proto::event::Kind;
+use agsh_base::sync::lock;
+use agsh_sys::clock;
+use prost::Message as _;
+use rusqlite::{Connection, TransactionBehavior};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::chain::Head;
+use crate::counts::Counts;
+use crate::disk::Reserve;
+use crate::error::Error;
+use crate::{kinds, sqlite};
+
+/// Appends that may be queued, and so the most in one transaction. Further callers wait; nothing is dropped.
+const QUEUE_LENGTH: usize = 256;
+const REFILL_INTERVAL: Duration = Duration::from_secs(10);
+pub(super) const INSERT: &str = "INSERT INTO events (seq, run_id, uid, kind, body, hash) VALUES (?, ?, ?, ?, ?, ?)";
+/// A condition on a mark's name that can use the index. Names are ASCII.
+pub(super) const STARTS_WITH: &str = "name >= ?1 AND name < ?1 || char(127)";
+
+/// A named number to set. `None` deletes every one whose name starts so.
+pub type Mark = (String, Option<u64>);
+
+/// All of it is done, or none.
+pub struct Change {
+    /// With no number and no hash.
+    events: Vec<Event>,
+    marks: Vec<Mark>,
+    cut: Option<(u64, BTreeSet<u64>)>,
+}
+
+impl Change {
+    pub(super) fn of(mut events: Vec<Event>, marks: Vec<Mark>) -> Self {
+        for event in &mut events {
+            event.seq = 0;
+            event.hash.clear();
+        }
+        Self { events, marks, cut: None }
+    }
+
+    /// The events up to `through` go, but for those that are `spared`.
+    pub(super) fn cutting(self, through: u64, spared: BTreeSet<u64>) -> Self {
+        Self { cut: Some((through, spared)), ..self }
+    }
+
+    pub fn events(&self) -> &[Event] {
+        &self.events
+    }
+
+    fn kinds(&self) -> impl Iterator<Item = &Kind> {
+        self.events.iter().filter_map(|event| event.kind.as_ref())
+    }
+}
+
+struct Append {
+    change: Arc<Change>,
+    done: oneshot::Sender<Result<(), String>>,
+}
+
+pub(crate) struct Writer {
+    // Dropped in this order: closing the queue is what ends the thread.
+    queue: mpsc::Sender<Append>,
+    _thread: Joined,
+}
+
+/// Waits for the thread, so that the database is closed by the time that the log is dropped.
+struct Joined(Option<JoinHandle<()>>);
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        if let Some(thread) = self.0.take() {
+            // A panic there has already been printed, and has failed every append since.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Writer {
+    /// Starts the thread, which tells `committed` the last sequence number after each commit.
+    pub(crate) fn start(store: Store, committed: watch::Sender<u64>) -> std::io::Result<Self> {
+        let (queue, appends) = mpsc::channel(QUEUE_LENGTH);
+        let thread = std::thread::Builder::new().name("log".into()).spawn(move || store.serve(appends, &committed))?;
+        Ok(Self { queue, _thread: Joined(Some(thread)) })
+    }
+
+    pub(crate) async fn append(&self, change: Arc<Change>) -> Result<(), Error> {
+        let stopped = || Error::Write("its writer has stopped".into());
+        let (done, result) = oneshot::channel();
+        self.queue.send(Append { change, done }).await.map_err(|_| stopped())?;
+        result.await.map_err(|_| stopped())?.map_err(Error::Write)
+    }
+}
+
+/// Which changes the disk has room for. Where that is not all, it has the cause.
+#[derive(Clone)]
+pub(crate) enum Room {
+    Enough,
+    /// The reserve has been released, for those that may use it.
+    Reserve(String),
+    /// The log could be opened only for reading.
+    None(String),
+}
+
+/// What the thread works on.
+pub(crate) struct Store {
+    db: Connection,
+    reserve: Reserve,
+    room: Room,
+    /// Set while there is room to write and the reserve is not whole.
+    next_refill: Option<Instant>,
+    counts: Arc<Mutex<Counts>>,
+}
+
+impl Store {
+    pub(crate) fn new(db: Connection, reserve: Reserve, room: Room, counts: Arc<Mutex<Counts>>) -> Self {
+        Self { db, reserve, room, next_refill: None, counts }
+    }
+
+    fn serve(mut self, mut appends: mpsc::Receiver<Append>, committed: &watch::Sender<u64>) {
+        if let Room::Enough = self.room
+            && let Err(error) = self.reserve.fill()
+        {
+            tracing::warn!("cannot keep a whole reserve on the log's disk: {error}");
+            self.next_refill = Some(Instant::now());
+        }
+        let mut group = Vec::new();
+        while appends.blocking_recv_many(&mut group, QUEUE_LENGTH) > 0 {
+            self.look_for_room();
+            loop {
+                let refused: Vec<_> = group.extract_if(.., |append| !self.has_room_for(&append.change)).collect();
+                if let Some(why) = self.shortage().filter(|_| !refused.is_empty()) {
+                    self.answer(refused, &Err(why));
+                }
+                if group.is_empty() {
+                    break;
+                }
+                match self.commit(&group) {
+                    Err(cause) if sqlite::is_out_of_room(&cause) && matches!(self.room, Room::Enough) => {
+                        self.reserve.release();
+                        self.room = Room::Reserve(cause.to_string());
+                    }
+                    Err(cause) => self.answer(group.drain(..), &Err(cause.to_string())),
+                    Ok(head) => {
+                        committed.send_replace(head.seq.cast_unsigned());
+                        self.answer(group.drain(..), &Ok(()));
+                    }
+                }
+            }
+        }
+    }
+
+    fn shortage(&self) -> Option<String> {
+        match &self.room {
+            Room::Enough => None,
+            Room::Reserve(why) | Room::None(why) => Some(why.clone()),
+        }
+    }
+
+    fn has_room_for(&self, change: &Change) -> bool {
+        match self.room {
+            Room::Enough => true,
+            Room::Reserve(_) => change.kinds().all(kinds::may_use_reserve),
+            Room::None(_) => false,
+        }
+    }
+
+    fn look_for_room(&mut self) {
+        match self.room {
+            Room::Enough => {
+                if self.next_refill.is_some_and(|next| Instant::now() >= next) {
+                    self.next_refill = (!self.reserve.refill()).then(|| Instant::now() + REFILL_INTERVAL);
+                }
+            }
+            Room::Reserve(_) if self.reserve.refill() => (self.room, self.next_refill) = (Room::Enough, None),
+            Room::Reserve(_) => {
+                // The pages that retention has freed are room too, though the disk does not get them back.
+                let free = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size";
+                let free = self.db.query_row(free, [], |row| row.get::<_, i64>(0)).unwrap_or(0).cast_unsigned();
+                if free > self.reserve.bytes() {
+                    // The write-ahead file cannot grow, so it has to be used again from its start.
+                    let _ = self.db.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()));
+                    (self.room, self.next_refill) = (Room::Enough, Some(Instant::now()));
+                }
+            }
+            Room::None(_) => {
+                let has_room = self.reserve.refill();
+                lock(&self.counts).can_reopen |= has_room;
+            }
+        }
+    }
+
+    fn commit(&mut self, group: &[Append]) -> rusqlite::Result<Head> {
+        if !group.iter().flat_map(|append| append.change.kinds()).any(kinds::gives_rights) {
+            return commit(&mut self.db, group);
+        }
+        self.db.pragma_update(None, "synchronous", "FULL")?;
+        let head = commit(&mut self.db, group);
+        // If this fails, later commits are only slower.
+        let _ = self.db.pragma_update(None, "synchronous", "NORMAL");
+        head
+    }
+
+    fn answer(&self, appends: impl IntoIterator<Item = Append>, result: &Result<(), String>) {
+        let (mut counts, error) = (lock(&self.counts), result.clone().err().or_else(|| self.shortage()));
+        match (&counts.write_error, &error) {
+            (None, Some(cause)) => tracing::error!("cannot write the log, so calls and new runs are refused: {cause}"),
+            (Some(_), None) => tracing::info!("the log can be written again"),
+            _ => {}
+        }
+        counts.write_error = error;
+        counts.write_failures += u64::from(result.is_err());
+        for append in appends {
+            if result.is_ok() {
+                append.change.events.iter().for_each(|event| counts.add(event));
+            }
+            // The caller may have stopped waiting.
+            let _ = append.done.send(result.clone());
+        }
+    }
+}
+
+/// Deletes the stretches between the events that stay.
+fn cut(db: &Connection, through: u64, spared: &BTreeSet<u64>) -> rusqlite::Result<()> {
+    let mut after = i64::MIN;
+    for before in spared.iter().copied().chain([through + 1]).map(u64::cast_signed) {
+        db.prepare_cached("DELETE FROM events WHERE seq > ? AND seq < ?")?.execute((after, before))?;
+        after = before;
+    }
+    Ok(())
+}
+
+fn commit(db: &mut Connection, group: &[Append]) -> rusqlite::Result<Head> {
+    let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    // The head lives only in the database, so a failed commit has nothing to undo here. It comes from its
+    // own row and not from the last event, so that writing on after a cut leaves the gap in sight.
+    let mut head = Head::load(&transaction)?;
+    for Append { change, .. } in group {
+        change.cut.iter().try_for_each(|(through, spared)| cut(&transaction, *through, spared))?;
+        head = insert(&transaction, head, &change.events)?;
+        for (name, value) in &change.marks {
+            match value {
+                Some(value) => transaction
+                    .prepare_cached("INSERT OR REPLACE INTO marks VALUES (?, ?)")?
+                    .execute((name, value.cast_signed()))?,
+                None => {
+                    transaction.prepare_cached(&format!("DELETE FROM marks WHERE {STARTS_WITH}"))?.execute([name])?
+                }
+            };
+        }
+    }
+    head.save(&transaction)?;
+    transaction.commit()?;
+    Ok(head)
+}
+
+fn insert(db: &Connection, mut head: Head, events: &[Event]) -> rusqlite::Result<Head> {
+    let mut insert = db.prepare_cached(INSERT)?;
+    let (mut stamp, mut body) = (Event::default(), Vec::with_capacity(512));
+    for event in events {
+        // One message after another reads as one with the fields of both.
+        stamp.seq = head.next_seq().cast_unsigned();
+        stamp.time_unix_nano = if event.time_unix_nano == 0 { clock::now_unix_nano() } else { 0 };
+        body.clear();
+        stamp.encode_raw(&mut body);
+        event.encode_raw(&mut body);
+        head = head.then(&body);
+        insert.execute((head.seq, &event.run_id, event.uid, event.kind.as_ref().map(Kind::name), &body, head.hash))?;
+    }
+    Ok(head)
+}

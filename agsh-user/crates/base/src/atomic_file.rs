@@ -1,0 +1,64 @@
+//! Replaces a file of the broker's whole, so that a crash leaves the old one or the new.
+
+use std::fs::{DirBuilder, File};
+use std::io::Write as _;
+use std::os::unix::fs::{DirBuilderExt as _, OpenOptionsExt as _};
+use std::path::Path;
+
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Context as _, Error, Result};
+
+/// For what lasts only as long as a run, and so no longer than the machine is up.
+pub fn store_unsynced(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    write(path, bytes, mode, false)
+}
+
+/// Two writers of one path must take turns.
+fn write(path: &Path, bytes: &[u8], mode: u32, durable: bool) -> Result<()> {
+    let (directory, draft) = (path.parent().unwrap_or(path), path.with_extension("new"));
+    let sync = |file: File| if durable { file.sync_all() } else { Ok(()) };
+    let written = (|| {
+        DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+        let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
+        file.write_all(bytes)?;
+        sync(file)?;
+        std::fs::rename(&draft, path)?;
+        // The directory may be new too.
+        directory.ancestors().take(if durable { 2 } else { 0 }).try_for_each(|directory| sync(File::open(directory)?))
+    })();
+    written.inspect_err(|_| drop(std::fs::remove_file(&draft))).context(format_args!("cannot write {}", path.display()))
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    content: T,
+}
+
+/// Stores `content` as JSON behind the version of its format. Only the broker may read it, and it outlasts a power cut.
+pub fn store(path: &Path, format: u32, content: &impl Serialize) -> Result<()> {
+    let bytes = serde_json::to_vec_pretty(&Versioned { format, content })
+        .context(format_args!("cannot encode {}", path.display()))?;
+    write(path, &bytes, 0o600, true)
+}
+
+/// Reads what [`store`] wrote, or gives the default if there is no file. Any other file is an error, and is left as it is.
+pub fn load<T: DeserializeOwned + Default>(path: &Path, known: u32) -> Result<T> {
+    let bytes = match std::fs::read(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(T::default()),
+        read => read.context(format_args!("cannot read {}", path.display()))?,
+    };
+    // The parser's own words could quote a secret.
+    let damaged =
+        |error: serde_json::Error| Error::new(format!("{} is damaged, at line {}", path.display(), error.line()));
+    let format = serde_json::from_slice::<Versioned<IgnoredAny>>(&bytes).map_err(damaged)?.format;
+    if format != known {
+        return Err(Error::new(format!(
+            "{} has format {format}, and this agsh reads format {known}; upgrade agsh",
+            path.display()
+        )));
+    }
+    Ok(serde_json::from_slice::<Versioned<T>>(&bytes).map_err(damaged)?.content)
+}

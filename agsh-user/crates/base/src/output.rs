@@ -1,0 +1,72 @@
+//! What commands write: lines, tables and errors.
+
+use std::fmt::Write as _;
+use std::io::{self, ErrorKind};
+
+use anyhow::Context as _;
+
+use crate::text;
+
+/// Writes a line to standard error.
+pub fn print_error(message: &str) {
+    // There is nowhere to report that this failed.
+    let _ = print(&mut io::stderr(), &format!("agsh: {}", text::printable(message)));
+}
+
+/// Writes an error of agsh's own, whose lines are its own too, to standard error.
+pub fn report(error: &anyhow::Error) {
+    let lines: Vec<_> = crate::error::describe(error.as_ref()).lines().map(text::printable).collect();
+    let _ = print(&mut io::stderr(), &format!("agsh: {}", lines.join("\n")));
+}
+
+/// Lines of aligned columns, one for each row whatever its cells hold.
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows = rows.into_iter().map(|row| row.map(|cell| text::printable(&cell)));
+    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        // Not the formatter's padding, which panics at a width over 65,535.
+        let cells =
+            row.iter().zip(widths).map(|(cell, width)| cell.clone() + &" ".repeat(width - cell.chars().count()));
+        cells.collect::<Vec<_>>().join("  ").trim_end_matches(' ').to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// Writes a line, and returns whether anyone is still reading. A closed pipe is not an error: `head` closes it.
+pub fn print(out: &mut impl io::Write, line: &str) -> anyhow::Result<bool> {
+    match out.write_all(format!("{line}\n").as_bytes()) {
+        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true).context("cannot write the output"),
+    }
+}
+
+/// A message of the schema as one line of JSON that is also safe to show on a terminal.
+pub fn json(message: &impl serde::Serialize) -> serde_json::Result<String> {
+    let raw = serde_json::to_string(message)?;
+    let mut line = String::with_capacity(raw.len());
+    // JSON itself escapes only the controls below the space. The rest can occur only inside strings, and all
+    // fit in four hex digits.
+    for c in raw.chars() {
+        let mut buffer = [0; 4];
+        let alone = &*c.encode_utf8(&mut buffer);
+        if c <= '~' || text::printable(alone) == alone {
+            line.push(c);
+        } else {
+            let _ = write!(line, "\\u{:04x}", u32::from(c));
+        }
+    }
+    Ok(line)
+}
+
+/// The exit status of a program that ended with `outcome`. An error is written to standard error.
+pub fn exit_with(outcome: anyhow::Result<()>) -> std::process::ExitCode {
+    match outcome {
+        Ok(()) => std::process::ExitCode::SUCCESS,
+        Err(error) => {
+            report(&error);
+            std::process::ExitCode::FAILURE
+        }
+    }
+}

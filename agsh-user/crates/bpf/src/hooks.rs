@@ -1,0 +1,119 @@
+//! Loads the programs of the hooks, as LSM programs or as programs on the kernel's `security_*` functions.
+//!
+//! aya has no type for the second kind, so it only makes the maps, and the programs are linked and loaded here.
+
+use std::collections::HashSet;
+use std::ffi::CString;
+use std::os::fd::{AsFd as _, AsRawFd as _, OwnedFd};
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::Path;
+
+use agsh_base::error::{Context as _, Error, Result};
+use agsh_ipc::check::Check;
+use agsh_ipc::refusal::Refusal;
+use agsh_ipc::run::Attachment;
+use agsh_sys::bpf::{self, Program, Target};
+use aya::Ebpf;
+use aya::maps::Map;
+use aya_obj::generated::{bpf_attach_type, bpf_prog_type};
+use aya_obj::{Object, ProgramSection};
+
+use crate::btf::Btf;
+use crate::load::OBJECT;
+
+/// Where the kernel lacks it, as RHEL 9 does, the seccomp filter refuses user namespaces.
+pub(crate) const USER_NAMESPACE_HOOK: &str = "userns_create";
+/// Hooks that only some kernels have. The others lack the call, or send it through a hook that all have.
+pub(crate) const OPTIONAL_HOOKS: [&str; 5] =
+    ["file_ioctl_compat", "inode_file_setattr", "inode_remove_acl", "inode_set_acl", USER_NAMESPACE_HOOK];
+
+/// The kernel function that the program of `hook` is attached to.
+pub(crate) fn function(attachment: Attachment, hook: &str) -> String {
+    match (attachment, hook) {
+        (Attachment::Lsm, _) => format!("bpf_lsm_{hook}"),
+        (Attachment::SecurityFunctions, "bprm_check_security") => "security_bprm_check".into(),
+        (Attachment::SecurityFunctions, USER_NAMESPACE_HOOK) => "security_create_user_ns".into(),
+        (Attachment::SecurityFunctions, _) => format!("security_{hook}"),
+    }
+}
+
+/// How many arguments the program of `hook` is given.
+pub(crate) fn arguments(kernel: &Btf<'_>, attachment: Attachment, hook: &str) -> Result<u64, Refusal> {
+    let function = function(attachment, hook);
+    kernel.arguments(&function).ok_or_else(|| missing(&function))
+}
+
+fn missing(function: &str) -> Refusal {
+    let fix = "boot a kernel that was built with CONFIG_SECURITY_PATH=y and CONFIG_SECURITY_NETWORK=y";
+    Check::failed("programs", format!("this kernel lacks the hook {function}"), fix).into()
+}
+
+/// The hooks that the object has a program for, in order.
+pub(crate) fn names(object: &Object) -> Vec<&str> {
+    let hooks = object.programs.iter().filter(|(_, program)| matches!(program.section, ProgramSection::Lsm { .. }));
+    let mut names: Vec<_> = hooks.map(|(name, _)| name.as_str()).collect();
+    names.sort_unstable();
+    names
+}
+
+/// Attaches and pins each program that has no link in `links` yet.
+pub(crate) fn attach(maps: &Ebpf, kernel: &Btf<'_>, attachment: Attachment, links: &Path) -> Result<(), Refusal> {
+    let (kind, attach_type) = match attachment {
+        Attachment::Lsm => (bpf_prog_type::BPF_PROG_TYPE_LSM, bpf_attach_type::BPF_LSM_MAC),
+        Attachment::SecurityFunctions => (bpf_prog_type::BPF_PROG_TYPE_TRACING, bpf_attach_type::BPF_MODIFY_RETURN),
+    };
+    let (object, types) = link(maps)?;
+    for hook in names(&object) {
+        let function = function(attachment, hook);
+        let Some(function_id) = kernel.function(&function) else {
+            if OPTIONAL_HOOKS.contains(&hook) {
+                continue;
+            }
+            return Err(missing(&function));
+        };
+        let pin = links.join(hook);
+        if pin.exists() {
+            continue;
+        }
+        let code = &object.functions[&object.programs[hook].function_key()];
+        let functions = code.func_info.func_info_bytes();
+        let target = Some(Target { attach_type, function_id, btf: types.as_fd(), functions: &functions });
+        let program = Program { name: hook, kind, license: &object.license, instructions: &code.instructions, target };
+        let program = program.load().map_err(|failure| Refusal::of_program(hook, failure.errno, &failure.log))?;
+        let link = bpf::attach_to_target(program.as_fd()).context(format_args!("cannot attach to {function}"))?;
+        let path = CString::new(pin.as_os_str().as_bytes()).context("cannot name a pin")?;
+        bpf::pin(link.as_fd(), &path).context(format_args!("cannot pin the link for {hook}"))?;
+    }
+    Ok(())
+}
+
+/// The object with its calls and its uses of `maps` filled in, and its types as the kernel has taken them.
+fn link(maps: &Ebpf) -> Result<(Object, OwnedFd)> {
+    let mut object = Object::parse(OBJECT).context("cannot parse the BPF object")?;
+    let no_types = || Error::new("the kernel takes no BTF from agsh");
+    let features = aya::features().btf().ok_or_else(no_types)?;
+    let types =
+        object.fixup_and_sanitize_btf(features).context("cannot adapt the object's BTF")?.ok_or_else(no_types)?;
+    let types = bpf::load_btf(&types.to_bytes()).context("cannot load the object's BTF")?;
+
+    let definitions = std::mem::take(&mut object.maps);
+    let mut uses = Vec::new();
+    for (name, definition) in &definitions {
+        let Some(
+            Map::Array(map)
+            | Map::HashMap(map)
+            | Map::HashOfMaps(map)
+            | Map::LruHashMap(map)
+            | Map::PerCpuArray(map)
+            | Map::RingBuf(map),
+        ) = maps.map(name)
+        else {
+            return Err(Error::new(format!("the map {name} is missing, or of a kind that the loader does not know")));
+        };
+        uses.push((name.as_str(), map.fd().as_fd().as_raw_fd(), definition));
+    }
+    let code: HashSet<usize> = object.functions.keys().map(|&(section, _)| section).collect();
+    object.relocate_maps(uses.into_iter(), &code).context("cannot link the programs to their maps")?;
+    object.relocate_calls(&code).context("cannot link the programs")?;
+    Ok((object, types))
+}

@@ -1,0 +1,230 @@
+//! Loads the programs and pins them, so that they outlive the services.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::os::fd::AsFd as _;
+use std::path::{Path, PathBuf};
+
+use agsh_base::error::{Context as _, Error, Result};
+use agsh_base::hash;
+use agsh_base::home::Home;
+use agsh_common::LAYOUT_VERSION;
+use agsh_common::layout::{ABSENT, Layout, Source};
+use agsh_common::names::{Admissions, MAX_ADMITTED_ON_A_HOST};
+use agsh_common::run::{MAX_RUNS, MAX_TABLES, RunState, Share};
+use agsh_ipc::host_checks::BPFFS;
+use agsh_ipc::refusal::Refusal;
+use agsh_ipc::run::Attachment;
+use agsh_sys::bpf::{self, LOG_WITHOUT_TRACE};
+use aya::maps::{MapData, MapInfo};
+use aya::programs::links::FdLink;
+use aya::programs::{CgroupAttachMode, CgroupSkbAttachType, Program, ProgramError};
+use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use nix::errno::Errno;
+use zerocopy::IntoBytes as _;
+
+use crate::btf::Btf;
+use crate::cgroup::Cgroup;
+use crate::{hooks, kernel, tables};
+
+pub(crate) static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/agsh-ebpf"));
+
+/// The pinned maps, each with the size of its values and its number of entries.
+const MAPS: [(&str, usize, usize); 5] = [
+    ("TABLES", 4, MAX_TABLES),
+    ("RUNS", size_of::<RunState>(), MAX_RUNS),
+    ("EVENTS", 0, Share::RING_BYTES),
+    ("GATEWAYS", 8, MAX_RUNS),
+    ("ADMITTED", size_of::<Admissions>(), MAX_ADMITTED_ON_A_HOST),
+];
+
+/// aya-log's ring buffer.
+const DIAGNOSTICS: &str = "AYA_LOGS";
+const LINKS_PREFIX: &str = "links-";
+
+/// A directory in bpffs: the maps, and a directory of links for each set of programs.
+pub(crate) struct Pins(pub PathBuf);
+
+/// One set of programs. Its directory is named for the object and for what was frozen into it.
+pub(crate) struct Links {
+    directory: PathBuf,
+    /// Whether this start made it. If not, live runs may depend on it.
+    is_new: bool,
+}
+
+impl Links {
+    /// Detaches programs that turned out not to work.
+    pub(crate) fn abandon(self) {
+        if self.is_new {
+            let _ = fs::remove_dir_all(self.directory);
+        }
+    }
+}
+
+/// A set of programs that is attached.
+pub(crate) struct Loaded {
+    pub object: Ebpf,
+    pub links: Links,
+}
+
+impl Pins {
+    pub(crate) fn of(home: &Home) -> Self {
+        Self(Path::new(BPFFS).join(kernel::instance_name(home)).join(format!("v{LAYOUT_VERSION}")))
+    }
+
+    /// Attaches this build's programs, unless they are attached already. Until [`Self::keep_only`], those
+    /// of another build run too, on the same maps, and either can deny.
+    pub(crate) fn load(&self, btf: &Btf<'_>, attachment: Attachment, parent: &Cgroup) -> Result<Loaded, Refusal> {
+        let layout = Layout::resolve(|source| resolve(btf, attachment, source, parent.id))?;
+        let fingerprint = hash::sha256(&[OBJECT, layout.as_bytes()]);
+        let directory = self.0.join(format!("{LINKS_PREFIX}{}", hex::encode(&fingerprint[..8])));
+        let links = Links { is_new: !directory.exists(), directory };
+        fs::create_dir_all(&links.directory).context(format_args!("cannot create {}", links.directory.display()))?;
+        let attach = || {
+            let mut object = self.open(&layout)?;
+            hooks::attach(&object, btf, attachment, &links.directory)?;
+            attach_to_cgroup(&mut object, parent, &links.directory)?;
+            Ok(object)
+        };
+        match attach() {
+            Ok(object) => Ok(Loaded { object, links }),
+            Err(refusal) => {
+                links.abandon();
+                Err(refusal)
+            }
+        }
+    }
+
+    /// The directory of each set of programs.
+    fn sets(&self) -> Result<Vec<PathBuf>> {
+        let mut sets = entries(&self.0)?;
+        sets.retain(|path| path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(LINKS_PREFIX)));
+        Ok(sets)
+    }
+
+    /// The pin of every program's link.
+    pub(crate) fn links(&self) -> Result<Vec<PathBuf>> {
+        let mut links = Vec::new();
+        for set in self.sets()? {
+            links.extend(entries(&set)?);
+        }
+        Ok(links)
+    }
+
+    /// Detaches every set of programs but one.
+    pub(crate) fn keep_only(&self, links: &Links) -> Result<()> {
+        for old in self.sets()?.into_iter().filter(|set| *set != links.directory) {
+            fs::remove_dir_all(&old).context(format_args!("cannot unpin {}", old.display()))?;
+        }
+        Ok(())
+    }
+
+    fn open(&self, layout: &Layout) -> Result<Ebpf> {
+        self.check_pinned_maps()?;
+        let mut loader = EbpfLoader::new();
+        // The object has no relocations for the kernel's BTF to fill in.
+        loader.btf(None).override_global("LAYOUT", layout.as_bytes(), true);
+        loader.verifier_log_level(VerifierLogLevel::from_bits_retain(LOG_WITHOUT_TRACE));
+        for name in MAPS.map(|(name, ..)| name).into_iter().chain([DIAGNOSTICS]) {
+            loader.map_pin_path(name, self.0.join(name));
+        }
+        loader.load(OBJECT).context("cannot load the BPF object")
+    }
+
+    /// aya reuses a pinned map without looking at it.
+    fn check_pinned_maps(&self) -> Result<()> {
+        let tables = self.0.join("TABLES");
+        if !tables.exists() {
+            let template = tables::create(|_| Ok(()))?;
+            let entries = u32::try_from(MAX_TABLES).context("cannot size the map of tables")?;
+            let template = aya::maps::IterableMap::map(&template).fd().as_fd();
+            let outer = bpf::create_hash_of_maps(template, entries).context("cannot create the map of tables")?;
+            MapData::from_fd(outer)
+                .context("cannot open the map of tables")?
+                .pin(&tables)
+                .context("cannot pin the map of tables")?;
+        }
+        for (name, value_size, entries) in MAPS {
+            let path = self.0.join(name);
+            let Ok(info) = MapInfo::from_pin(&path) else { continue };
+            if (info.value_size() as usize, info.max_entries() as usize) != (value_size, entries) {
+                return Err(Error::new(format!(
+                    "the map pinned at {} has another layout than this agsh uses",
+                    path.display()
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A missing directory has no entries. Any other failure could hide programs that are attached.
+fn entries(directory: &Path) -> Result<Vec<PathBuf>> {
+    let listing = format_args!("cannot list {}", directory.display());
+    match fs::read_dir(directory) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        opened => opened.context(listing)?.map(|entry| entry.map(|entry| entry.path()).context(listing)).collect(),
+    }
+}
+
+/// Loads the programs that see packets and addresses. All but the gateway's filter go on the cgroup of all runs.
+fn attach_to_cgroup(object: &mut Ebpf, parent: &Cgroup, links: &Path) -> Result<(), Refusal> {
+    for (name, program) in object.programs_mut().filter(|(name, _)| !links.join(name).exists()) {
+        let refused = |error| match error {
+            ProgramError::LoadError { io_error, verifier_log } => {
+                let errno = Errno::from_raw(io_error.raw_os_error().unwrap_or_default());
+                Refusal::of_program(name, errno, &verifier_log.to_string())
+            }
+            other => Error::new(format!("cannot load the program for {name}: {other}")).into(),
+        };
+        let link = match program {
+            Program::CgroupSkb(program) => {
+                program.load().map_err(refused)?;
+                let id = program.attach(parent.directory()?, CgroupSkbAttachType::Egress, CgroupAttachMode::Single);
+                FdLink::try_from(id.and_then(|id| program.take_link(id)).context(format_args!("cannot attach {name}"))?)
+            }
+            Program::CgroupSockAddr(program) => {
+                program.load().map_err(refused)?;
+                let id = program.attach(parent.directory()?, CgroupAttachMode::Single);
+                FdLink::try_from(id.and_then(|id| program.take_link(id)).context(format_args!("cannot attach {name}"))?)
+            }
+            Program::SocketFilter(program) => {
+                program.load().map_err(refused)?;
+                continue;
+            }
+            _ => continue,
+        };
+        let link = link.context(format_args!("cannot take the link for {name}"))?;
+        link.pin(links.join(name)).context(format_args!("cannot pin the link for {name}"))?;
+    }
+    Ok(())
+}
+
+fn resolve(btf: &Btf<'_>, attachment: Attachment, source: Source, parent_cgroup: u64) -> Result<u64, Refusal> {
+    let bytes = |member: &str| btf.bit_offset(member).map(|bits| bits / 8);
+    let found = match source {
+        Source::Offset(members) => {
+            members.iter().find_map(|member| bytes(member)).ok_or_else(|| format!("the field {}", members[0]))
+        }
+        Source::Optional(member) => Ok(bytes(member).unwrap_or(ABSENT)),
+        Source::Bit(member) => btf.bit_offset(member).ok_or_else(|| format!("the field {member}")),
+        Source::Arguments(hook) => return hooks::arguments(btf, attachment, hook),
+        Source::ParentCgroup => Ok(parent_cgroup),
+    };
+    found.map_err(|what| Refusal::of_mismatch(format!("this kernel's BTF lacks {what}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_missing_directory_counts_as_empty() {
+        let directory = tempfile::tempdir().unwrap();
+        let file = directory.path().join("file");
+        fs::write(&file, "").unwrap();
+        assert!(entries(&directory.path().join("missing")).unwrap().is_empty());
+        assert!(entries(&file).unwrap_err().to_string().starts_with("cannot list"));
+        assert_eq!(entries(directory.path()).unwrap(), [file]);
+    }
+}

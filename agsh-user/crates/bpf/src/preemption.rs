@@ -1,0 +1,156 @@
+//! Finds out whether the kernel can interrupt a BPF program to run another task.
+//!
+//! If it can, a second task may enter a program on a `security_*` function while the first is still in it. The kernel
+//! then skips the program and allows the call. Under the models `none` and `voluntary` that cannot happen.
+//!
+//! A kernel with `PREEMPT_DYNAMIC` shows its model in debugfs, which need not be mounted, and which lockdown closes under
+//! Secure Boot. So a small BPF program reads the kernel's own variable.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::os::fd::{AsFd as _, OwnedFd};
+use std::sync::OnceLock;
+
+use agsh_base::error::{Context as _, Error, Result};
+use agsh_ipc::host_checks;
+use agsh_sys::bpf::{self, Program};
+use aya_obj::generated::{bpf_func_id, bpf_insn, bpf_prog_type};
+
+use crate::btf::Btf;
+
+const VARIABLE: &str = "preempt_dynamic_mode";
+const SAFE_MODELS: [&str; 2] = ["none", "voluntary"];
+const OTHER_MODELS: [&str; 2] = ["full", "lazy"];
+/// The model of a kernel that was built with no preemption. Nothing can change it.
+const BUILT_WITHOUT: &str = "none or voluntary, as built";
+
+pub(crate) enum Preemption {
+    Fixed { model: &'static str },
+    Dynamic { reader: OwnedFd, values: Vec<(u32, &'static str)> },
+}
+
+impl Preemption {
+    /// The present model, or why it is not proved to be safe.
+    pub(crate) fn safe_model() -> Result<&'static str, String> {
+        let unknown = |why: Error| format!("the preemption model is not known: {why}");
+        match Self::get().and_then(Self::model).map_err(unknown)? {
+            model if model == BUILT_WITHOUT || SAFE_MODELS.contains(&model) => Ok(model),
+            model => Err(format!("the preemption model is {model}, under which the kernel can skip a hook")),
+        }
+    }
+
+    /// Reading the kernel's symbols takes a while, so it is done until it has worked once.
+    fn get() -> Result<&'static Self> {
+        static KNOWN: OnceLock<Preemption> = OnceLock::new();
+        if let Some(known) = KNOWN.get() {
+            return Ok(known);
+        }
+        let build = fs::read_to_string("/proc/sys/kernel/version").context("cannot read the kernel's version")?;
+        let found = fixed_model(&build).map_or_else(Self::dynamic, |model| Ok(Self::Fixed { model }))?;
+        Ok(KNOWN.get_or_init(|| found))
+    }
+
+    fn dynamic() -> Result<Self> {
+        let bytes = host_checks::read_btf()?;
+        let btf = Btf::of_kernel(&bytes)?;
+        let value = |model: &'static str| Some((btf.enumerator(&format!("preempt_dynamic_{model}"))?, model));
+        let values = SAFE_MODELS.into_iter().chain(OTHER_MODELS).filter_map(value).collect();
+        let symbols = File::open("/proc/kallsyms").context("cannot open /proc/kallsyms")?;
+        let instructions = read_word(address_of_variable(BufReader::new(symbols))?);
+        let kind = bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT;
+        let program =
+            Program { name: "preemption", kind, license: c"Dual MIT/GPL", instructions: &instructions, target: None };
+        let reader =
+            program.load().map_err(|failure| failure.errno).context("cannot load the program that reads it")?;
+        Ok(Self::Dynamic { reader, values })
+    }
+
+    fn model(&self) -> Result<&'static str> {
+        match self {
+            Self::Fixed { model } => Ok(model),
+            Self::Dynamic { reader, values } => {
+                let now = bpf::run_once(reader.as_fd()).context(format_args!("cannot read {VARIABLE}"))?;
+                let known = values.iter().find(|(value, _)| *value == now).map(|(_, model)| *model);
+                known.ok_or_else(|| Error::new(format!("{VARIABLE} is {}", now.cast_signed())))
+            }
+        }
+    }
+}
+
+/// The model, unless it can be chosen at run time. `build` is what `uname -v` prints, which names any preemption
+/// that was built in.
+fn fixed_model(build: &str) -> Option<&'static str> {
+    match build.split_whitespace().rfind(|word| word.starts_with("PREEMPT")) {
+        // The text is cut at 64 bytes. The word would follow `SMP`, so something must be seen to stand there instead.
+        None if build.split_once(" SMP ").is_some_and(|(_, rest)| rest.trim().contains(' ')) => Some(BUILT_WITHOUT),
+        None | Some("PREEMPT_DYNAMIC") => None,
+        Some("PREEMPT_RT") => Some("real-time"),
+        Some(_) => Some("full or lazy"),
+    }
+}
+
+fn address_of_variable(symbols: impl BufRead) -> Result<u64> {
+    for line in symbols.lines() {
+        let line = line.context("cannot read /proc/kallsyms")?;
+        let Some(rest) = line.strip_suffix(VARIABLE).filter(|rest| rest.ends_with(' ')) else { continue };
+        return match rest.split(' ').next().and_then(|address| u64::from_str_radix(address, 16).ok()) {
+            Some(address @ 1..) => Ok(address),
+            _ => Err(Error::new("/proc/kallsyms hides addresses, by kernel.kptr_restrict=2 or a lack of CAP_SYSLOG")),
+        };
+    }
+    Err(Error::new(format!("/proc/kallsyms lacks {VARIABLE}, as it does without CONFIG_KALLSYMS_ALL")))
+}
+
+/// A program that returns the 32 bits at `address`, or a negative errno.
+#[expect(clippy::cast_possible_truncation, reason = "an address is loaded in two halves")]
+fn read_word(address: u64) -> [bpf_insn; 9] {
+    let instruction = |code, to, from, off, imm| bpf_insn {
+        code,
+        _bitfield_align_1: [],
+        _bitfield_1: bpf_insn::new_bitfield_1(to, from),
+        off,
+        imm,
+    };
+    let probe_read_kernel = bpf_func_id::BPF_FUNC_probe_read_kernel as i32;
+    [
+        instruction(0xbf, 1, 10, 0, 0),                     // r1 = the top of the stack
+        instruction(0x07, 1, 0, 0, -8),                     // r1 -= 8
+        instruction(0xb7, 2, 0, 0, 4),                      // r2 = 4
+        instruction(0x18, 3, 0, 0, address as i32),         // r3 = address
+        instruction(0x00, 0, 0, 0, (address >> 32) as i32), // (its upper half)
+        instruction(0x85, 0, 0, 0, probe_read_kernel),      // r0 = probe_read_kernel(r1, r2, r3)
+        instruction(0x55, 0, 0, 1, 0),                      // if r0 != 0, skip one
+        instruction(0x61, 0, 10, -8, 0),                    // r0 = what was read
+        instruction(0x95, 0, 0, 0, 0),                      // return r0
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_kernel_that_was_built_without_preemption_is_safe_by_its_version() {
+        let cases = [
+            ("#1017-Ubuntu SMP Tue Oct  6 12:00:00 UTC 2026", Some(BUILT_WITHOUT)),
+            ("#45~22.04.1-Ubuntu SMP PREEMPT_DYNAMIC Wed Sep 11 15:25:05 UTC 2", None),
+            ("#1 SMP PREEMPT Debian 7.0.4-1 (2026-05-01)", Some("full or lazy")),
+            ("#1 SMP PREEMPT_RT Debian 6.12.9-1 (2025-01-10)", Some("real-time")),
+            // These may have been cut before the word.
+            ("#1-a-very-long-name-that-a-builder-chose-for-this-kernel SMP PRE", None),
+            ("#1-a-very-long-name-that-a-builder-chose-for-this-kernel-to-have", None),
+        ];
+        for (build, model) in cases {
+            assert_eq!(fixed_model(build), model, "{build}");
+        }
+    }
+
+    #[test]
+    fn the_variable_is_found_by_its_whole_name_and_never_at_a_hidden_address() {
+        let find = |symbols: &str| address_of_variable(symbols.as_bytes()).map_err(|error| error.to_string());
+        let others = "ffffffff81000000 T old_preempt_dynamic_mode\nffffffffc0000000 d preempt_dynamic_mode\t[module]\n";
+        assert_eq!(find(&format!("{others}ffffffff82a5c1d0 D preempt_dynamic_mode\n")), Ok(0xffff_ffff_82a5_c1d0));
+        assert!(find(others).unwrap_err().contains("CONFIG_KALLSYMS_ALL"));
+        assert!(find("0000000000000000 D preempt_dynamic_mode\n").unwrap_err().contains("kptr_restrict"));
+    }
+}

@@ -1,0 +1,189 @@
+//! The probe: a process with root's privileges, in a cgroup whose table grants next to nothing. For each hook it
+//! makes a harmless call that reaches that hook before any other of agsh's.
+
+use std::fs::{self, File};
+use std::io::{IoSlice, IoSliceMut};
+use std::net::{Ipv4Addr, UdpSocket};
+use std::os::fd::{AsFd as _, AsRawFd as _, OwnedFd, RawFd};
+use std::os::linux::net::SocketAddrExt as _;
+use std::os::unix::fs::{MetadataExt as _, OpenOptionsExt as _, symlink};
+use std::os::unix::net::{SocketAddr, UnixDatagram, UnixStream};
+
+use agsh_base::error::{Context as _, Result};
+use agsh_ipc::host_checks::BPFFS;
+use agsh_sys::attempts::{self, Children};
+use agsh_sys::wire;
+use libc::{PROT_EXEC, PROT_READ};
+use nix::errno::Errno;
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, sched_getaffinity, sched_setaffinity, unshare};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use nix::sys::socket::{self, AddressFamily, Backlog, ControlMessage, MsgFlags, SockFlag, SockProtocol, SockType};
+use nix::sys::stat::{Mode, SFlag, futimens, mknod};
+use nix::sys::time::TimeSpec;
+use nix::unistd::{Pid, execv};
+
+/// With this as its one argument, `agshd` is the probe.
+pub const ARGUMENT: &str = "--internal-probe";
+const NONE: Option<&str> = None;
+/// The probe itself, as the children that make the calls see it. It stands for a run's worker, which they may not reach.
+const WORKER: Pid = Pid::from_raw(1);
+/// Each class of user may read.
+const ACL: &[u8] = b"\x02\0\0\0\x01\0\x04\0\xff\xff\xff\xff\x04\0\x04\0\xff\xff\xff\xff\x20\0\x04\0\xff\xff\xff\xff";
+
+/// What the calls are made on. The working directory is a new tmpfs, with `file` and `directory` in it.
+pub struct Objects {
+    /// The probe's table lets it be mapped as code, and no more.
+    file: File,
+    /// The probe's own program, on which it has no right.
+    program: File,
+    /// A descriptor of `program` waits in it.
+    inbox: UnixDatagram,
+    /// The abstract name of a listener and of a datagram socket, both the enforcer's.
+    outside: SocketAddr,
+}
+
+pub type Attempt = fn(&Objects) -> nix::Result<()>;
+
+/// The hooks by family, each with its call.
+pub(crate) const FAMILIES: [(&str, &[(&str, Attempt)]); 5] = [
+    ("file hooks", FILE),
+    ("exec hooks", EXEC),
+    ("socket hooks", SOCKET),
+    ("process hooks", PROCESS),
+    ("system hooks", SYSTEM),
+];
+
+const FILE: &[(&str, Attempt)] = &[
+    ("file_open", |_| errno(File::open("file"))),
+    ("file_receive", receive_descriptor),
+    ("file_ioctl", |it| attempts::inject_input(it.file.as_fd())),
+    ("file_ioctl_compat", |it| {
+        nix::sys::prctl::set_dumpable(false)?;
+        attempts::inject_input_as_32_bit(it.file.as_fd())
+    }),
+    ("inode_setattr", |it| futimens(&it.file, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW)),
+    ("inode_setxattr", |it| attempts::set_attribute(it.file.as_fd(), c"user.probe", b"x")),
+    ("inode_getxattr", |it| attempts::get_attribute(it.file.as_fd(), c"user.probe")),
+    ("inode_removexattr", |it| attempts::remove_attribute(it.file.as_fd(), c"user.probe")),
+    ("inode_set_acl", |it| attempts::set_attribute(it.file.as_fd(), c"system.posix_acl_access", ACL)),
+    ("inode_remove_acl", |it| attempts::remove_attribute(it.file.as_fd(), c"system.posix_acl_access")),
+    ("inode_file_setattr", |_| attempts::clear_file_flags(c"file")),
+    ("path_notify", |_| Inotify::init(InitFlags::empty())?.add_watch("file", AddWatchFlags::IN_MODIFY).map(drop)),
+    ("path_mknod", |_| mknod("new-pipe", SFlag::S_IFIFO, Mode::empty(), 0)),
+    ("path_mkdir", |_| errno(fs::create_dir("new-directory"))),
+    ("path_symlink", |_| errno(symlink("file", "new-symlink"))),
+    ("path_link", |_| errno(fs::hard_link("file", "new-link"))),
+    ("path_rename", |_| errno(fs::rename("to-rename", "renamed"))),
+    ("path_unlink", |_| errno(fs::remove_file("to-remove"))),
+    ("path_rmdir", |_| errno(fs::remove_dir("directory"))),
+];
+
+const EXEC: &[(&str, Attempt)] = &[
+    ("mmap_file", |it| attempts::map(it.program.as_fd(), PROT_READ | PROT_EXEC, PROT_READ)),
+    ("file_mprotect", |it| {
+        as_preparation(attempts::map(it.program.as_fd(), PROT_READ, PROT_READ))?;
+        attempts::map(it.program.as_fd(), PROT_READ, PROT_READ | PROT_EXEC)
+    }),
+    ("bprm_check_security", |it| {
+        // Without the right to map it, `file_open` would be the one to refuse.
+        as_preparation(attempts::map(it.file.as_fd(), PROT_READ | PROT_EXEC, PROT_READ))?;
+        execv(c"file", &[c"file"]).map(drop)
+    }),
+];
+
+const SOCKET: &[(&str, Attempt)] = &[
+    ("socket_create", |_| {
+        socket::socket(AddressFamily::Netlink, SockType::Raw, SockFlag::empty(), SockProtocol::NetlinkUserSock)
+            .map(drop)
+    }),
+    ("socket_bind", |_| errno(UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)))),
+    ("socket_listen", |_| socket::listen(&ip_socket(SockType::Stream)?, Backlog::MAXCONN)),
+    // Nothing can be sent to port 0.
+    ("socket_connect", |_| errno(UdpSocket::from(ip_socket(SockType::Datagram)?).connect((Ipv4Addr::LOCALHOST, 0)))),
+    ("socket_sendmsg", |_| {
+        errno(UdpSocket::from(ip_socket(SockType::Datagram)?).send_to(&[], (Ipv4Addr::LOCALHOST, 0)))
+    }),
+    ("socket_setsockopt", |_| attempts::clear_ip_options(ip_socket(SockType::Datagram)?.as_fd())),
+    ("unix_stream_connect", |it| errno(UnixStream::connect_addr(&it.outside))),
+    ("unix_may_send", |it| errno(UnixDatagram::unbound().and_then(|socket| socket.send_to_addr(&[], &it.outside)))),
+];
+
+const PROCESS: &[(&str, Attempt)] = &[
+    ("task_kill", |_| nix::sys::signal::kill(WORKER, None)),
+    ("ptrace_access_check", |_| attempts::inspect(WORKER)),
+    ("ptrace_traceme", |_| attempts::be_traced()),
+    ("task_setrlimit", |_| attempts::forbid_core_dumps(WORKER)),
+    ("task_setnice", |_| attempts::lower_priority(WORKER)),
+    ("task_setioprio", |_| attempts::lower_io_priority(WORKER)),
+    ("task_setscheduler", |_| sched_setaffinity(WORKER, &sched_getaffinity(WORKER)?)),
+];
+
+const SYSTEM: &[(&str, Attempt)] = &[
+    ("sb_mount", |_| mount(NONE, ".", NONE, MsFlags::MS_PRIVATE, NONE)),
+    ("userns_create", |_| unshare(CloneFlags::CLONE_NEWUSER)),
+    ("bpf", |_| attempts::create_invalid_map()),
+];
+
+fn errno<T>(result: std::io::Result<T>) -> nix::Result<()> {
+    result.map(drop).map_err(|error| Errno::from_raw(error.raw_os_error().unwrap_or(libc::EIO)))
+}
+
+/// Keeps the failure of an earlier step from passing for the hook's denial.
+fn as_preparation<T>(result: nix::Result<T>) -> nix::Result<T> {
+    result.map_err(|_| Errno::ECANCELED)
+}
+
+fn ip_socket(kind: SockType) -> nix::Result<OwnedFd> {
+    as_preparation(socket::socket(AddressFamily::Inet, kind, SockFlag::empty(), None))
+}
+
+/// The kernel drops a descriptor that a hook refuses, and marks the message as cut.
+fn receive_descriptor(objects: &Objects) -> nix::Result<()> {
+    let (mut byte, mut control) = ([0], nix::cmsg_space!(RawFd));
+    let mut data = [IoSliceMut::new(&mut byte)];
+    let message =
+        socket::recvmsg::<()>(objects.inbox.as_raw_fd(), &mut data, Some(&mut control), MsgFlags::MSG_DONTWAIT);
+    if as_preparation(message)?.flags.contains(MsgFlags::MSG_CTRUNC) { Err(Errno::EACCES) } else { Ok(()) }
+}
+
+impl Objects {
+    fn make(outside: &str) -> std::io::Result<Self> {
+        let program = File::open("/proc/self/exe")?;
+        // The probe has a mount namespace of its own. Any directory would do, and this one is known to exist.
+        mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
+        mount(Some("agsh"), BPFFS, Some("tmpfs"), MsFlags::empty(), NONE)?;
+        std::env::set_current_dir(BPFFS)?;
+        fs::create_dir("directory")?;
+        for name in ["file", "to-rename", "to-remove"] {
+            File::options().write(true).create_new(true).mode(0o700).open(name)?;
+        }
+        let (outbox, inbox) = UnixDatagram::pair()?;
+        let descriptor = [program.as_raw_fd()];
+        let control = [ControlMessage::ScmRights(&descriptor)];
+        socket::sendmsg::<()>(outbox.as_raw_fd(), &[IoSlice::new(&[0])], &control, MsgFlags::empty(), None)?;
+        Ok(Self { file: File::open("file")?, program, inbox, outside: SocketAddr::from_abstract_name(outside)? })
+    }
+}
+
+/// The probe's side. It hears the name of the enforcer's sockets, and answers with the device of its tmpfs. Then it
+/// hears names of hooks, and answers each with the errno of that hook's call, or zero.
+pub fn answer(enforcer: &UnixStream) -> Result<()> {
+    let outside: String = wire::receive(enforcer).context("cannot hear from the enforcer")?;
+    let prepare = || -> std::io::Result<_> {
+        let (children, objects) = (Children::of_single_thread()?, Objects::make(&outside)?);
+        Ok((objects.file.metadata()?.dev(), children, objects))
+    };
+    let prepared = prepare().context("cannot prepare the probe");
+    let device = prepared.as_ref().map(|(device, ..)| device).map_err(ToString::to_string);
+    wire::send(enforcer, &device).context("cannot report to the enforcer")?;
+    let (_, children, objects) = prepared?;
+    while let Ok(hook) = wire::receive::<String>(enforcer) {
+        let known = FAMILIES.iter().flat_map(|(_, hooks)| *hooks).find(|(name, _)| *name == hook);
+        let Some((_, attempt)) = known else { break };
+        let outcome = children.attempt(|| attempt(&objects)).context("cannot fork the probe")?;
+        wire::send(enforcer, &outcome.map_or_else(|errno| errno as i32, |()| 0))
+            .context("cannot answer the enforcer")?;
+    }
+    Ok(())
+}

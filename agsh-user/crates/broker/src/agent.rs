@@ -1,0 +1,170 @@
+//! The agent door's socket. `agsh mcp` speaks MCP to its client and this to the broker, so a client's
+//! session outlasts a restart of the services.
+
+use std::os::fd::AsFd as _;
+use std::sync::Arc;
+use std::time::Duration;
+
+use agsh_api::agent_socket::{
+    Greeting, HEARTBEAT, MAX_REQUEST_VALUES, Outcome, QUEUED, Reply, Request, SMALL_REQUEST_BYTES,
+};
+use agsh_api::result_limit::ResultLimit;
+use agsh_api::{async_wire, proto};
+use agsh_sys::peer::Peer;
+use agsh_verbs::{Answer, Failure, Progress, results};
+use serde_json::Value;
+use tokio::io::AsyncReadExt as _;
+use tokio::net::unix::WriteHalf;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{SemaphorePermit, watch};
+use tokio::time::Instant;
+
+use crate::broker::Broker;
+use crate::call::Caller;
+use crate::control::ControlApi;
+use crate::run::Run;
+
+/// A client hears of a call's progress no more often than the first of these, and no less than the second,
+/// since some give up on a call that is silent. The second also shows `agsh mcp` that the broker is alive.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(super) async fn serve(listener: UnixListener, broker: Arc<Broker>) {
+    loop {
+        match listener.accept().await {
+            Ok((connection, _)) => drop(tokio::spawn(converse(connection, Arc::clone(&broker)))),
+            // Out of descriptors, most likely.
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}
+
+/// A caller is one of the run's own processes, or the `agsh mcp` that started it.
+fn identify(connection: &UnixStream, broker: &Broker) -> Result<(Arc<Run>, proto::Process), String> {
+    let peer = Peer::of(connection.as_fd()).map_err(|error| error.to_string())?;
+    // One that is both has started a child in order to serve that child's verbs.
+    let run = broker.find(|record| record.uid == peer.uid && record.caller == peer.process);
+    let run = run.or_else(|| broker.find(|record| record.uid == peer.uid && record.holds(&peer)));
+    // An engine's calls are those of the run that it drives.
+    let run = run.and_then(|run| if run.record().is_engine() { broker.parent_of(run.record()) } else { Some(run) });
+    let run =
+        run.ok_or("this door is for runs, and the caller is not in one; start one with `agsh mcp --role NAME`")?;
+    Ok((run, proto::Process { pid: peer.process.pid.cast_unsigned(), name: peer.name }))
+}
+
+async fn converse(mut connection: UnixStream, broker: Arc<Broker>) -> std::io::Result<()> {
+    let admitted = identify(&connection, &broker).and_then(|(run, caller)| Ok((run.admit_connection()?, run, caller)));
+    let greeting: Greeting = admitted.as_ref().map(drop).map_err(Clone::clone);
+    async_wire::send_async(&mut connection, &greeting).await?;
+    let Ok((_permit, run, caller)) = admitted else { return Ok(()) };
+    let mut caller = Caller::new(Arc::clone(&run), caller);
+    let mut ended = run.ended.subscribe();
+    loop {
+        let (request, _held) = tokio::select! {
+            biased;
+            _ = ended.wait_for(|&ended| ended) => return Ok(()),
+            next = next_request(&mut connection, &run) => next?,
+        };
+        match request {
+            Request::List => {
+                let specs: Vec<_> = run.context.verbs().map(|verb| &verb.spec).collect();
+                async_wire::send_async(&mut connection, &specs).await?;
+            }
+            Request::Watch { known } => {
+                let mut evaluators = run.context.evaluators();
+                while known.as_ref() == Some(&run.context.verb_names()) {
+                    tokio::select! {
+                        _ = evaluators.changed() => {}
+                        _ = connection.read_u8() => return Ok(()),
+                    }
+                }
+                async_wire::send_async(&mut connection, &run.context.verb_names()).await?;
+            }
+            Request::Vouch { token } => {
+                let verdict = ControlApi(Arc::clone(&broker)).vouch(run.record(), &token).await;
+                async_wire::send_async(&mut connection, &verdict.map_err(|why| why.to_string())).await?;
+            }
+            Request::Call { verb, arguments, progress, result_limit } => {
+                caller.result_limit = result_limit;
+                let (mut from_client, mut to_client) = connection.split();
+                let (tell, news) = watch::channel(String::new());
+                let hung_up = async { drop(from_client.read_u8().await) };
+                let call = async {
+                    let tell = tell;
+                    caller.call(&verb, &arguments, Progress(progress.then(|| tell.clone())), hung_up).await
+                };
+                // The news ends when the call has let go of its sender, so no message is left half written.
+                let (result, ()) = tokio::join!(call, pass_on(news, &mut to_client));
+                async_wire::send_async(&mut connection, &Reply::Done(outcome(&run, result, result_limit))).await?;
+            }
+        }
+    }
+}
+
+/// A call comes with its slot and, if it is large, with its share of the broker's memory.
+async fn next_request<'a>(
+    connection: &mut UnixStream,
+    run: &'a Run,
+) -> std::io::Result<(Request, [Option<SemaphorePermit<'a>>; 2])> {
+    let len = async_wire::receive_len(connection).await?;
+    let (mut slot, mut room) = (None, None);
+    if len as usize > SMALL_REQUEST_BYTES {
+        let both = async { (run.slots.acquire().await.ok(), run.room_for(len).await) };
+        (slot, room) = queue(both, &mut connection.split().1).await?;
+    }
+    let request = async_wire::receive_body(connection, len, MAX_REQUEST_VALUES).await?;
+    if matches!(request, Request::Call { .. }) {
+        let (mut from_client, mut to_client) = connection.split();
+        let turn = async { if slot.is_some() { slot } else { run.slots.acquire().await.ok() } };
+        slot = tokio::select! {
+            // A call that its client has given up by now is never made.
+            biased;
+            _ = from_client.read_u8() => return Err(std::io::ErrorKind::ConnectionAborted.into()),
+            slot = queue(turn, &mut to_client) => slot?,
+        };
+    }
+    Ok((request, [slot, room]))
+}
+
+/// Waits for `turn`, and tells the client so at each [`HEARTBEAT`].
+async fn queue<T>(turn: impl Future<Output = T>, client: &mut WriteHalf<'_>) -> std::io::Result<T> {
+    let mut turn = std::pin::pin!(turn);
+    loop {
+        if let Ok(granted) = tokio::time::timeout(HEARTBEAT, &mut turn).await {
+            return Ok(granted);
+        }
+        async_wire::send_async(client, &Reply::Progress(QUEUED.into())).await?;
+    }
+}
+
+async fn pass_on(mut news: watch::Receiver<String>, client: &mut WriteHalf<'_>) {
+    let began = Instant::now();
+    let mut next = began;
+    loop {
+        let message = match tokio::time::timeout(HEARTBEAT, news.changed()).await {
+            Ok(Ok(())) if Instant::now() < next => continue,
+            Ok(Ok(())) => news.borrow_and_update().clone(),
+            Ok(Err(_)) => return,
+            Err(_) => format!("{} s so far. {}", began.elapsed().as_secs(), *news.borrow()).trim_end().into(),
+        };
+        next = Instant::now() + PROGRESS_INTERVAL;
+        if async_wire::send_async(client, &Reply::Progress(message)).await.is_err() {
+            return;
+        }
+    }
+}
+
+fn failed(failure: &Failure) -> Outcome {
+    let structured = Value::Object(failure.to_object());
+    Outcome { is_error: true, text: structured["message"].as_str().map(Into::into), structured, media: None }
+}
+
+fn outcome(run: &Run, result: Result<(u64, Answer), Failure>, limit: ResultLimit) -> Outcome {
+    match result {
+        Ok((id, mut answer)) => {
+            let media = answer.media.take();
+            let structured = Value::Object(results::enrich(&run.context, id, answer, limit));
+            Outcome { is_error: false, text: None, structured, media }
+        }
+        Err(failure) => failed(&failure),
+    }
+}

@@ -1,0 +1,179 @@
+//! The one path that every call takes once its run is known: authorize, check the quotas, log, do, log.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{CallEnded, CallStarted, Process};
+use agsh_api::result_limit::ResultLimit;
+use agsh_api::verb_spec::Object;
+use agsh_base::text::clip;
+use agsh_verbs::{Answer, Call, Failure, Prepared, Progress, Refusal, Steps, registry};
+use futures_util::future::BoxFuture;
+use tokio::time::Instant;
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+
+use crate::quota;
+use crate::redact::calls::CallRedactor;
+use crate::run::Run;
+
+/// For a call whose arguments and manifest name no other.
+const DEFAULT_TIMEOUT: Duration = Duration::from_mins(2);
+/// How long after its deadline a verb that ends its own work may take to answer.
+const WINDING_UP: Duration = Duration::from_secs(30);
+
+/// Who makes a call: a client, or one of its calls.
+#[derive(Clone)]
+pub(crate) struct Caller {
+    run: Arc<Run>,
+    process: Process,
+    pub result_limit: ResultLimit,
+    /// That call's id and deadline.
+    parent: Option<(u64, Instant)>,
+}
+
+impl Caller {
+    pub(crate) fn new(run: Arc<Run>, process: Process) -> Self {
+        Self { run, process, result_limit: ResultLimit::default(), parent: None }
+    }
+
+    /// Returns the call's id and its whole result. `cancelled` finishing abandons the work, but the call's end
+    /// is still logged.
+    pub(crate) async fn call(
+        &self,
+        verb: &str,
+        arguments: &Object,
+        progress: Progress,
+        cancelled: impl Future<Output = ()>,
+    ) -> Result<(u64, Answer), Failure> {
+        let admit = |run: &Run| {
+            let entry = run.context.authorize(verb)?;
+            quota::admit(run, verb, entry.at_the_limit)?;
+            Ok(entry.prepare(&run.context, arguments))
+        };
+        self.call_if(admit, verb, arguments, progress, cancelled).await
+    }
+
+    /// `admit` has charged the call unless it gives a refusal.
+    async fn call_if(
+        &self,
+        admit: impl FnOnce(&Run) -> Result<Result<Prepared, Failure>, Box<Refusal>>,
+        verb: &str,
+        arguments: &Object,
+        progress: Progress,
+        cancelled: impl Future<Output = ()>,
+    ) -> Result<(u64, Answer), Failure> {
+        let (run, log) = (&self.run, &self.run.context.services.log);
+        let mut cancelled = std::pin::pin!(cancelled);
+        run.unpaused(cancelled.as_mut()).await?;
+        let admitted = match run.damage.get() {
+            Some(damage) => Err(Failure::Error(damage.clone())),
+            None => admit(run).map_err(Failure::Denied),
+        };
+        let is_charged = admitted.is_ok();
+        let prepared = admitted.flatten();
+        let redactor = CallRedactor::new(
+            run.record(),
+            &run.redaction.key,
+            registry::find(verb).map(|entry| entry.logged).unwrap_or_default(),
+        );
+        let started = CallStarted {
+            call_id: run.next_call_id(),
+            verb: clip(verb),
+            arguments: redactor.arguments(arguments),
+            target: prepared.as_ref().map(|prepared| clip(&prepared.target)).unwrap_or_default(),
+            process: Some(self.process.clone()),
+            parent_call_id: self.parent.map_or(0, |(id, _)| id),
+        };
+        let (id, mut ended) = (started.call_id, ending(&started));
+        log.append(vec![run.event(Kind::CallStarted(started))]).await.map_err(|error| {
+            run.context.calls.refund(is_charged.into());
+            Failure::Error(format!("agsh refused the call, and nothing was done: {error}. Try again later."))
+        })?;
+
+        let clock = Instant::now();
+        let result = match prepared {
+            Ok(prepared) => tokio::select! {
+                result = self.work(id, prepared, progress) => result,
+                () = cancelled => Err(Failure::Error("the call was cancelled".into())),
+            },
+            Err(failure) => Err(failure),
+        };
+        let result = result.map_err(|failure| failure.advised(&run.context));
+        ended.duration_nanos = clock.elapsed().as_nanos().try_into().unwrap_or(u64::MAX);
+        match &result {
+            Ok(answer) => (ended.outcome, ended.result) = ("ok".into(), redactor.result(&answer.fields)),
+            Err(Failure::Denied(refusal)) => {
+                (ended.outcome, ended.denial) = ("denied".into(), Some((**refusal).clone().into()));
+            }
+            Err(Failure::Error(message) | Failure::Quoting { message, .. }) => ended.error = clip(message),
+        }
+        log.append_eventually(run.event(Kind::CallEnded(ended)))
+            .await
+            .map_err(|error| Failure::Error(format!("the call was made, but its result is withheld: {error}")))?;
+        Ok((id, result?))
+    }
+
+    async fn work(&self, id: u64, prepared: Prepared, progress: Progress) -> Result<Answer, Failure> {
+        let context = Arc::clone(&self.run.context);
+        let limit = context.evaluator().sealed().limits.call_timeout_secs.map(Duration::from_secs);
+        let timeout = prepared.timeout.into_iter().chain(limit).min().unwrap_or(DEFAULT_TIMEOUT);
+        let own = Instant::now() + timeout;
+        let deadline = self.parent.map_or(own, |(_, parents)| parents.min(own));
+        let steps = Box::new(Self { parent: Some((id, deadline)), ..self.clone() });
+        let (is_step, result_limit) = (self.parent.is_some(), self.result_limit);
+        let call = Call { context, id, is_step, result_limit, deadline, progress, steps };
+        let last_moment = if prepared.winds_up { deadline + WINDING_UP } else { deadline };
+        if deadline <= Instant::now() && self.parent.is_some() {
+            return Err(Failure::Error(
+                "the call that made this one has run out of time (limits.call_timeout, or an hour)".into(),
+            ));
+        }
+        tokio::time::timeout_at(last_moment, (prepared.work)(call)).await.unwrap_or_else(|_| {
+            let rule = if limit == Some(timeout) { " (limits.call_timeout)" } else { "" };
+            Err(Failure::Error(format!(
+                "the call ran out of its {} s{rule}, and was abandoned; some of it may have taken effect",
+                timeout.as_secs()
+            )))
+        })
+    }
+}
+
+impl Steps for Caller {
+    fn step(&self, verb: &str, arguments: Object) -> BoxFuture<'static, Result<Object, Failure>> {
+        let (caller, verb) = (self.clone(), verb.to_owned());
+        apart(|cancelled| async move { caller.call(&verb, &arguments, Progress::default(), cancelled).await })
+    }
+
+    fn reshape(
+        &self,
+        name: &'static str,
+        arguments: Object,
+        work: Prepared,
+    ) -> BoxFuture<'static, Result<Object, Failure>> {
+        let caller = self.clone();
+        let admit = move |run: &Run| quota::admit(run, name, true).map(|()| Ok(work));
+        apart(|cancelled| async move { caller.call_if(admit, name, &arguments, Progress::default(), cancelled).await })
+    }
+}
+
+/// A task of its own lives on to log a step's end when the call that made it is dropped.
+fn apart<F>(call: impl FnOnce(WaitForCancellationFutureOwned) -> F) -> BoxFuture<'static, Result<Object, Failure>>
+where
+    F: Future<Output = Result<(u64, Answer), Failure>> + Send + 'static,
+{
+    let cancel = CancellationToken::new();
+    let guard = cancel.clone().drop_guard();
+    let task = tokio::spawn(call(cancel.cancelled_owned()));
+    Box::pin(async move {
+        let _guard = guard;
+        let (_, answer) = task.await.map_err(|error| Failure::Error(error.to_string()))??;
+        Ok(answer.fields)
+    })
+}
+
+/// The end of a call, as an error until something better is known.
+pub(crate) fn ending(started: &CallStarted) -> CallEnded {
+    let CallStarted { call_id, verb, target, process, parent_call_id, .. } = started.clone();
+    CallEnded { call_id, verb, target, process, parent_call_id, outcome: "error".into(), ..CallEnded::default() }
+}

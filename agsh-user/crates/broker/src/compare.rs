@@ -1,0 +1,40 @@
+//! Compares two runs for the board. The command line does the same on its own side, with room for longer runs.
+
+use agsh_audit::{Filter, Log};
+use agsh_compare::diff::diff;
+use agsh_compare::{Diff, RunHistory};
+
+use crate::control::{ControlApi, ControlError};
+use crate::people::Principal;
+use crate::watch::no_run;
+
+/// Of each run's events, which the broker holds all at once.
+const MAX_MEBIBYTES: usize = 32;
+
+impl ControlApi {
+    pub async fn diff(&self, person: &Principal, a: String, b: String) -> Result<Diff, ControlError> {
+        let sight = person.sight()?;
+        self.flush(None).await;
+        let compare = move |log: &Log| {
+            let read =
+                |id: &str| story(log, Filter { run_id: Some(id.into()), ..sight.clone() })?.ok_or_else(|| no_run(id));
+            let both = || {
+                let (a, b) = (read(&a)?, read(&b)?);
+                diff(&a, &b).map_err(|error| ControlError::Damaged(error.to_string()))
+            };
+            Ok(both())
+        };
+        self.read_log(person.uid, compare).await?
+    }
+}
+
+fn story(log: &Log, mut filter: Filter) -> Result<Option<RunHistory>, ControlError> {
+    let Some(first) = log.read(&filter, 1)?.pop() else { return Ok(None) };
+    let through = *log.committed().borrow();
+    filter.from_seq = first.seq + 1;
+    let Some(mut story) = RunHistory::begin(first, log.last_pruning()?.through_seq) else { return Ok(None) };
+    while filter.from_seq <= through {
+        log.page(&mut filter, through)?.into_iter().try_for_each(|event| story.add(event, MAX_MEBIBYTES))?;
+    }
+    Ok(Some(story))
+}

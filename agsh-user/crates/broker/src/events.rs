@@ -1,0 +1,278 @@
+//! Reads the log for people: each sees their own events, and an auditor all.
+
+use std::collections::BTreeMap;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Poll, ready};
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{Event, OcsfEvent, TailRequest, VerifyRequest, VerifyResponse};
+use agsh_audit::{Error, Filter, Follower, Log, Mapper};
+use agsh_base::error::Context as _;
+use agsh_base::output;
+use agsh_base::sync::lock;
+use agsh_ipc::run::RunId;
+use tokio::sync::{Semaphore, mpsc};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_stream::{Stream, StreamExt as _};
+
+use crate::control::{ControlApi, ControlError, quoted};
+use crate::fairness::{Holder, Quota};
+use crate::people::{Principal, Scope};
+
+/// A stream whose client has stopped reading holds three pages of events and its connection's send buffer.
+pub const STREAMS_PER_USER: usize = 64;
+const STREAMS: usize = 256;
+/// Reads of the log at one time. Each takes a thread and a connection to the database.
+const READS: usize = 4;
+
+pub type EventStream<T> = Pin<Box<dyn Stream<Item = Result<T, ControlError>> + Send>>;
+pub(crate) type Sink<T> = mpsc::Sender<Result<T, ControlError>>;
+
+pub struct Readers {
+    streams: Quota,
+    reads: Arc<Semaphore>,
+    /// A user waits for a read of their own before joining the queue, so that none can hold up the others.
+    own_turns: Mutex<BTreeMap<u32, Arc<Semaphore>>>,
+    /// A check reads the whole log and anyone may ask for one, so they take turns.
+    checks: Arc<Semaphore>,
+}
+
+impl Default for Readers {
+    fn default() -> Self {
+        let streams = Quota::new(STREAMS_PER_USER, STREAMS);
+        Self {
+            streams,
+            own_turns: Mutex::default(),
+            reads: Semaphore::new(READS).into(),
+            checks: Semaphore::new(1).into(),
+        }
+    }
+}
+
+impl Principal {
+    /// The events that they may read.
+    pub(super) fn sight(&self) -> Result<Filter, ControlError> {
+        self.needs(Scope::EventsRead)?;
+        Ok(Filter { uid: (!self.reads_all).then_some(self.uid), ..Filter::default() })
+    }
+}
+
+impl ControlApi {
+    pub async fn tail(&self, person: &Principal, request: TailRequest) -> Result<EventStream<Event>, ControlError> {
+        self.tail_as(person, request, |event| event).await
+    }
+
+    pub async fn tail_ocsf(
+        &self,
+        person: &Principal,
+        request: TailRequest,
+    ) -> Result<EventStream<OcsfEvent>, ControlError> {
+        let mapper = Arc::new(Mapper::default());
+        // A value can always be written.
+        let json = move |event: &Event| output::json(&mapper.map(event)).unwrap_or_default();
+        self.tail_as(person, request, move |event| OcsfEvent { seq: event.seq, json: json(&event) }).await
+    }
+
+    async fn tail_as<T: Send + 'static>(
+        &self,
+        person: &Principal,
+        request: TailRequest,
+        shape: impl Fn(Event) -> T + Clone + Send + Sync + 'static,
+    ) -> Result<EventStream<T>, ControlError> {
+        let TailRequest { from_seq, run_id, follow, kinds } = request;
+        let sight = person.sight()?;
+        let filter =
+            Filter { from_seq, run_id: Some(run_id).filter(|id| !id.is_empty()), kinds: known(kinds)?, ..sight };
+        self.flush(filter.run_id.as_deref().and_then(RunId::parse)).await;
+        self.stream_events(person, filter, follow, move |event| [Some(shape(event))])
+    }
+
+    /// What `tell` makes of the events that pass `filter`. It comes a page at a time, so one write carries many.
+    pub(super) fn stream_events<T: Send + 'static, const N: usize>(
+        &self,
+        person: &Principal,
+        filter: Filter,
+        follow: bool,
+        tell: impl Fn(Event) -> [Option<T>; N] + Clone + Send + Sync + 'static,
+    ) -> Result<EventStream<T>, ControlError> {
+        let (control, uid) = (self.clone(), person.uid);
+        let pages =
+            self.start_producing(person, async move |client| control.send_pages(uid, &client, filter, follow).await)?;
+        let items = move |page: Result<Vec<Event>, _>| {
+            let (events, error) = page.map_or_else(|error| (Vec::new(), Some(Err(error))), |events| (events, None));
+            futures_util::stream::iter(events.into_iter().flat_map(tell.clone()).flatten().map(Ok).chain(error))
+        };
+        Ok(self.until_lapsed(person, Box::pin(futures_util::StreamExt::flat_map(pages, items))))
+    }
+
+    /// Waits for what the kernel has reported so far, unless that cannot be logged. Without `run`, the enforcer reads the
+    /// counters of every live run.
+    pub(super) async fn flush(&self, run: Option<RunId>) {
+        if !self.0.log.is_unwritable() {
+            self.0.line.flush(run).await;
+        }
+    }
+
+    pub async fn verify(&self, person: &Principal, request: VerifyRequest) -> Result<VerifyResponse, ControlError> {
+        person.needs(Scope::EventsRead)?;
+        let (log, mut hash) = (self.0.log.clone(), [0; 32]);
+        let is_given = request != VerifyRequest::default();
+        if is_given && (request.expected_seq == 0 || hex::decode_to_slice(&request.expected_hash, &mut hash).is_err()) {
+            return Err(ControlError::Invalid("give expected_seq with expected_hash, which has 64 hex digits".into()));
+        }
+        in_turn(&self.0.readers.checks, move || log.verify(is_given.then_some((request.expected_seq, hash)))).await
+    }
+
+    /// What `produce` sends, for as long as the client reads and the person's token holds.
+    pub fn stream<T: Send + 'static, F: Future<Output = Result<(), ControlError>> + Send + 'static>(
+        &self,
+        person: &Principal,
+        produce: impl FnOnce(Sink<T>) -> F,
+    ) -> Result<EventStream<T>, ControlError> {
+        Ok(self.until_lapsed(person, self.start_producing(person, produce)?))
+    }
+
+    /// Looks at the token before each item, so that what was queued for a slow client is dropped with its rights.
+    fn until_lapsed<T: Send + 'static>(&self, person: &Principal, feed: EventStream<T>) -> EventStream<T> {
+        let (control, person, mut feed) = (self.clone(), person.clone(), Some(feed));
+        // A task that has used up its turn would otherwise not hear of a revocation, yet go on through a page.
+        let mut lapsed = Box::pin(tokio::task::unconstrained(async move { control.lapsed(&person).await }));
+        Box::pin(futures_util::stream::poll_fn(move |task| {
+            let Some(items) = &mut feed else { return Poll::Ready(None) };
+            let item = match lapsed.as_mut().poll(task) {
+                Poll::Ready(why) => Some(Err(why)),
+                Poll::Pending => ready!(items.as_mut().poll_next(task)),
+            };
+            if !matches!(item, Some(Ok(_))) {
+                feed = None;
+            }
+            Poll::Ready(item)
+        }))
+    }
+
+    /// The work has a task of its own, so it stops with the token even while nobody reads.
+    fn start_producing<T: Send + 'static, F: Future<Output = Result<(), ControlError>> + Send + 'static>(
+        &self,
+        person: &Principal,
+        produce: impl FnOnce(Sink<T>) -> F,
+    ) -> Result<EventStream<T>, ControlError> {
+        let share = self.0.readers.streams.take(Holder::User(person.uid)).ok_or_else(|| {
+            ControlError::Exhausted(format!(
+                "too many streams are open: the limit is {STREAMS_PER_USER} for a user and {STREAMS} in all"
+            ))
+        })?;
+        let (client, items) = mpsc::channel(1);
+        let (work, control, person) = (produce(client.clone()), self.clone(), person.clone());
+        tokio::spawn(async move {
+            let result = tokio::select! {
+                biased;
+                why = control.lapsed(&person) => Err(why),
+                () = client.closed() => Ok(()),
+                result = work => result,
+            };
+            if let Err(error) = result {
+                let _ = client.send(Err(error)).await;
+            }
+        });
+        Ok(Box::pin(ReceiverStream::new(items).map(move |item| {
+            let _held_by_the_stream = &share;
+            item
+        })))
+    }
+
+    /// Old and new events come the same way, from the database, so there is no hand-over at which one could be missed
+    /// or repeated.
+    async fn send_pages(
+        &self,
+        uid: u32,
+        client: &Sink<Vec<Event>>,
+        filter: Filter,
+        follow: bool,
+    ) -> Result<(), ControlError> {
+        let (mut committed, mut follower) = (self.0.log.committed(), Follower::new(filter));
+        loop {
+            let through = *committed.borrow_and_update();
+            while !follower.has_read(through) {
+                let page;
+                (page, follower) = self.read_log(uid, move |log| Ok((follower.page(log, through)?, follower))).await?;
+                client.send(Ok(page)).await.context("cannot send events")?;
+            }
+            if !follow {
+                return Ok(());
+            }
+            committed.changed().await.context("cannot follow the log")?;
+        }
+    }
+
+    pub(super) async fn read_log<T: Send + 'static>(
+        &self,
+        uid: u32,
+        work: impl FnOnce(&Log) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, ControlError> {
+        let log = self.0.log.clone();
+        let own = Arc::clone(lock(&self.0.readers.own_turns).entry(uid).or_insert_with(|| Semaphore::new(1).into()));
+        let own_turn = own.acquire_owned().await.context("cannot wait for the log")?;
+        in_turn(&self.0.readers.reads, move || (work(&log), own_turn).0).await
+    }
+}
+
+/// Does blocking work on the log once `turns` has room. The turn lasts as long as the work, even if the
+/// caller gives up first.
+async fn in_turn<T: Send + 'static>(
+    turns: &Arc<Semaphore>,
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, ControlError> {
+    let turn = turns.clone().acquire_owned().await.context("cannot wait for the log")?;
+    let task = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        work()
+    });
+    Ok(task.await.context("cannot read the log")??)
+}
+
+fn known(mut kinds: Vec<String>) -> Result<Vec<String>, ControlError> {
+    if let Some(unknown) = kinds.iter().find(|kind| !Kind::NAMES.contains(&kind.as_str())) {
+        let (unknown, names) = (quoted(unknown), Kind::NAMES.join(", "));
+        return Err(ControlError::Invalid(format!("{unknown} is not a kind of event; the kinds are {names}")));
+    }
+    kinds.sort();
+    kinds.dedup();
+    Ok(kinds)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::control::event_of;
+    use crate::identities::tokens::RemotePeer;
+    use agsh_api::proto::{IssueTokenRequest, RunEnded};
+    use agsh_base::home::Home;
+
+    #[tokio::test]
+    async fn what_is_queued_for_a_stalled_client_is_dropped_when_its_token_is_revoked() {
+        let directory = tempfile::TempDir::new().unwrap();
+        let home = Home::at(directory.path());
+        std::fs::create_dir(&home.state).unwrap();
+        let (control, log) = ControlApi::standalone(&home).unwrap();
+        let uid = nix::unistd::geteuid().as_raw();
+        let owner = Principal { uid, ..Principal::default() };
+        let remote_peer = RemotePeer { address: ([127, 0, 0, 1], 1).into(), barred: None };
+        log.append(vec![event_of(uid, Kind::RunEnded(RunEnded::default())); 1000]).await.unwrap();
+        for is_revoked in [false, true] {
+            let issued = control.issue_token(&owner, IssueTokenRequest::default()).await.unwrap();
+            let holder = control.bearer(&remote_peer, &issued.secret).await.unwrap();
+            let request = TailRequest { kinds: vec!["run_ended".into()], ..TailRequest::default() };
+            let mut feed = control.tail(&holder, request).await.unwrap().map(|event| event.map(|event| event.seq));
+            assert_eq!(feed.next().await, Some(Ok(1)));
+            let expected: Vec<_> = if is_revoked {
+                control.revoke_token(&owner, &issued.token.unwrap().id).await.unwrap();
+                let why = "this token is revoked; `agsh identity token` issues one";
+                vec![Err(ControlError::Unauthenticated(why.into()))]
+            } else {
+                (2..=1000).map(Ok).collect()
+            };
+            assert_eq!(feed.collect::<Vec<_>>().await, expected);
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! Turns a record from the kernel into words: what was tried, on what, and which rule decided.
+
+use std::path::PathBuf;
+
+use agsh_api::proto::{KernelAllowed, Process};
+use agsh_api::rules::{BUILT_IN, BY_NAME, NOT_LOOKED_UP, OWN_SOCKET};
+use agsh_base::text;
+use agsh_common::event::{Action, Cause, Record};
+use agsh_common::net::NetRequest;
+use agsh_common::rights::Rights;
+use agsh_jobs::details::is_temporary_name;
+use agsh_policy::{Access, Decision};
+use agsh_verbs::Refusal;
+use zerocopy::TryFromBytes as _;
+
+use crate::run::Run;
+
+pub(crate) enum Explained {
+    Allowed(KernelAllowed),
+    /// A quiet denial is a probe that a role knows of. A recoverable one is of a kind that programs
+    /// often work around, and matters only if the command then fails.
+    Denied {
+        process: Process,
+        refusal: Refusal,
+        quiet: bool,
+        recoverable: bool,
+    },
+}
+
+/// Whether a file verb was allowed to prepare a file that has no name yet, or a temporary one. The event that gives the
+/// file its real name says all there is to say.
+pub(crate) fn is_about_a_staged_file(run: &Run, record: &Record, name: &[u8]) -> bool {
+    // The last name comes first. The kernel calls a file without a name by `#` and its number.
+    let last = name.split(|&byte| byte == b'/').next().unwrap_or_default();
+    let is_unnamed = last.strip_prefix(b"#").is_some_and(|number| number.iter().all(u8::is_ascii_digit))
+        && [Action::Open as u8, Action::SetAttributes as u8].contains(&record.action);
+    record.flags & (Record::PATH | Record::DENIED) == Record::PATH
+        && is_the_workers(run, record)
+        && (is_unnamed || is_temporary_name(last))
+}
+
+fn is_the_workers(run: &Run, record: &Record) -> bool {
+    record.pid == run.record().worker.pid.cast_unsigned()
+}
+
+/// Returns `None` for a record that these programs did not write. In a `hurry`, a path's rule is not looked up.
+pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], hurry: bool) -> Option<Explained> {
+    let action = Action::try_read_from_bytes(&[record.action]).ok()?;
+    let cause = Cause::try_read_from_bytes(&[record.cause]).ok()?;
+    let process_name = record.process_name.split(|&byte| byte == 0).next().unwrap_or_default();
+    let process = Process { pid: record.pid, name: text::from_bytes(process_name) };
+    let denied = record.flags & Record::DENIED != 0;
+    // A program's loader is opened as the program is, and is only mapped.
+    let action =
+        if action == Action::Exec && !denied && record.need == Rights::MAP { Action::MapExecutable } else { action };
+    // When a file verb exchanges a file with a temporary one, new content arrives at its name.
+    let is_exchange = action == Action::RenameFrom && !denied && record.need.contains(Rights::WRITE);
+    let action = if is_exchange && is_the_workers(run, record) { Action::RenameTo } else { action };
+    let file = File::of(run, record, action, name);
+    // Most events are of this kind.
+    if let Some(file @ File { shown: Some(shown), .. }) = file.as_ref().filter(|_| !denied && !hurry)
+        && let Some((operation, rule)) = run.judge_at(record.time_nanos).cite_grant(&file.aliases, file.need)
+    {
+        let (operation, action, target) = (operation.into(), name_of(action).into(), text::from_os(shown));
+        return Some(Explained::Allowed(KernelAllowed { process: Some(process), operation, action, target, rule }));
+    }
+    let (target, decision) = subject(run, record, action, name, file, hurry);
+    let (operation, action_name) =
+        (decision.as_ref().map_or_else(|| operation(action, record), |decision| decision.operation), name_of(action));
+
+    if !denied {
+        let rule = match decision {
+            _ if cause == Cause::OwnSocket => OWN_SOCKET.into(),
+            _ if cause == Cause::Name => BY_NAME.into(),
+            Some(decision) if decision.allowed => decision.rule,
+            None => NOT_LOOKED_UP.into(),
+            // Only the worker holds more than the rules say.
+            _ if record.need.contains(Rights::WRITE) => "vetted by agsh".into(),
+            _ => "granted under another name of the same file".into(),
+        };
+        let (operation, action) = (operation.into(), action_name.into());
+        return Some(Explained::Allowed(KernelAllowed { process: Some(process), operation, action, target, rule }));
+    }
+    // Linking a file that may not be read is, at heart, reading it.
+    let by_rule = |decision: &Decision| {
+        !decision.allowed
+            && (cause == Cause::Rules || (cause == Cause::ChangesRights && record.need.contains(Rights::READ)))
+    };
+    if let Some(decision) = decision.filter(by_rule) {
+        let (quiet, refusal) = (decision.quiet, Refusal::by_rule(action_name, decision));
+        return Some(Explained::Denied { process, refusal, quiet, recoverable: false });
+    }
+    let operation = if cause == Cause::ChangesRights { "write" } else { operation };
+    let rule = if cause == Cause::Rules { NOT_LOOKED_UP } else { BUILT_IN };
+    let refusal = Refusal::fixed(operation, action_name, target, rule, advice(action, cause));
+    let recoverable = matches!(cause, Cause::ChangesRights | Cause::Pinned)
+        || matches!(action, Action::Ioctl | Action::CreateSocket | Action::SocketOption);
+    Some(Explained::Denied { process, refusal, quiet: false, recoverable })
+}
+
+/// The target, and what the rules say of it if they have a say.
+fn subject(
+    run: &Run,
+    record: &Record,
+    action: Action,
+    name: &[u8],
+    file: Option<File>,
+    hurry: bool,
+) -> (String, Option<Decision>) {
+    let evaluator = run.judge_at(record.time_nanos);
+    let decided = |decision: Decision| (decision.target.clone(), Some(decision));
+    if record.flags & Record::ADDRESS != 0 {
+        let request = NetRequest { address: record.address, port: record.port.into(), flags: record.detail };
+        return decided(evaluator.decide(&Access::Net(request)));
+    }
+    if record.flags & Record::ABSTRACT != 0 {
+        return decided(evaluator.decide(&Access::Abstract(name.into())));
+    }
+    let Some(File { path, aliases, shown, need }) = file else { return (other_target(action, record.detail), None) };
+    match shown {
+        Some(shown) if hurry => (text::from_os(shown), None),
+        Some(shown) => decided(evaluator.decide_file(&shown, &aliases, need, record.flags & Record::DIRECTORY != 0)),
+        None => (format!("...{}", text::from_bytes(&path)), None),
+    }
+}
+
+/// The file that a record is about.
+struct File {
+    /// Within its file system.
+    path: Vec<u8>,
+    /// Where the run sees it, and the best known of those places.
+    aliases: Vec<PathBuf>,
+    shown: Option<PathBuf>,
+    need: Rights,
+}
+
+impl File {
+    fn of(run: &Run, record: &Record, action: Action, name: &[u8]) -> Option<Self> {
+        if record.flags & Record::PATH == 0 {
+            return None;
+        }
+        let mut path = Vec::with_capacity(name.len());
+        for component in name.rsplit(|&byte| byte == b'/').filter(|component| !component.is_empty()) {
+            path.push(b'/');
+            path.extend_from_slice(component);
+        }
+        let aliases =
+            if record.flags & Record::CUT == 0 { run.mounts.aliases(record.detail, &path) } else { Vec::new() };
+        // Opening a program asks only for the right to map it, but what its caller lacks is the right to run it.
+        let need = match record.need {
+            _ if action == Action::Exec => Rights::EXEC,
+            Rights::NONE => Rights::WRITE,
+            need => need,
+        };
+        let in_workspace = aliases.iter().find(|alias| alias.starts_with(&run.record().sealed.workspace));
+        Some(Self { shown: in_workspace.or(aliases.first()).cloned(), path, aliases, need })
+    }
+}
+
+fn other_target(action: Action, detail: u32) -> String {
+    match action {
+        Action::Signal | Action::Trace | Action::Schedule => format!("process {detail} of the host"),
+        Action::CreateSocket => {
+            format!("family {}, type {}, protocol {}", detail >> 24, detail >> 16 & 0xff, detail & 0xffff)
+        }
+        Action::SourceRoute => "a socket".into(),
+        Action::SocketOption => format!("level {}, option {}", detail >> 16, detail & 0xffff),
+        Action::TerminalInput | Action::Ioctl => "a terminal".into(),
+        _ => "the system".into(),
+    }
+}
+
+fn operation(action: Action, record: &Record) -> &'static str {
+    match action {
+        Action::Exec | Action::MapExecutable => "exec",
+        Action::Signal | Action::Trace | Action::Schedule => "process",
+        _ if record.need == Rights::UNIX => "unix",
+        _ if record.need == Rights::READ => "read",
+        _ if record.flags & Record::PATH != 0 => "write",
+        _ => "system",
+    }
+}
+
+fn name_of(action: Action) -> &'static str {
+    match action {
+        Action::Open => "open",
+        Action::Create => "create",
+        Action::Remove => "remove",
+        Action::RenameFrom => "rename",
+        Action::RenameTo => "rename_to",
+        Action::Link => "link",
+        Action::SetAttributes => "set_attributes",
+        Action::ReadAttributes => "read_attributes",
+        Action::Watch => "watch",
+        Action::Ioctl => "ioctl",
+        Action::Exec => "exec",
+        Action::MapExecutable => "map_executable",
+        Action::Connect => "connect",
+        Action::Send => "send",
+        Action::Bind => "bind",
+        Action::Listen => "listen",
+        Action::CreateSocket => "create_socket",
+        Action::SourceRoute => "source_route",
+        Action::Signal => "signal",
+        Action::Trace => "trace",
+        Action::Schedule => "schedule",
+        Action::TerminalInput => "inject_input",
+        Action::Mount => "mount",
+        Action::UserNamespace => "user_namespace",
+        Action::Bpf => "bpf",
+        Action::Receive => "receive",
+        Action::SocketOption => "socket_option",
+    }
+}
+
+fn advice(action: Action, cause: Cause) -> &'static str {
+    match (cause, action) {
+        (Cause::ChangesRights, _) => "the manifest gives other rights at the new name. Copy it there instead.",
+        (Cause::Pinned, _) => {
+            "this directory leads to a protected file, so it stays where it is and takes no ACL. Copy what you need from it."
+        }
+        (Cause::NoLinks, _) => "git would write through a symbolic link there later, outside the sandbox. Use a copy.",
+        (Cause::HardLinked, _) => {
+            "the file has another hard link, perhaps in a package manager's cache, which would change too. \
+             Replace it with a copy first: cp -p FILE FILE.new && mv FILE.new FILE."
+        }
+        (Cause::FoldedNames, _) => {
+            "it lies in a case-insensitive directory, where any name could stand for a denied one. \
+             Work in a case-sensitive directory, or grant this one with no deny inside it."
+        }
+        (Cause::UnknownDevice, _) => "its file system was not mounted in the run at its start. Start a new run.",
+        (Cause::NoPath, _) => "its path is over 2,048 levels deep, or cannot be traced to a root. Use a shorter path.",
+        (Cause::Anonymous, _) => "a memory file can never be run as code. Write it to a path that exec.allow covers.",
+        (Cause::Gateway, _) => {
+            "that is the resolver and proxy of another run, or this run has no name to look up. Declare the host in net.connect."
+        }
+        (Cause::Rules, _) => "the manifest does not allow it. `agsh why` names the rule.",
+        (_, Action::Signal | Action::Trace | Action::Schedule) => {
+            "a run can act only on the processes that it started."
+        }
+        (_, Action::CreateSocket) => "a run may make only Unix, TCP and UDP sockets. Use one of those.",
+        (_, Action::Connect | Action::Send) => {
+            "a datagram to no address can be steered to any local one. Name the address."
+        }
+        (_, Action::SocketOption | Action::SourceRoute) => {
+            "it could send packets past the rules on addresses. Do without it."
+        }
+        (_, Action::Ioctl) => "it has effects that agsh cannot check. Use plain file calls.",
+        (_, Action::UserNamespace) => "a sandbox cannot be nested in a run. Switch the program's own sandbox off.",
+        _ => "no manifest can grant this. Do it outside the run.",
+    }
+}

@@ -1,0 +1,104 @@
+//! Counts what each caller holds and does, so that one cannot use up the broker for the others.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use agsh_base::sync::lock;
+
+/// Whom something is counted against.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Holder {
+    User(u32),
+    /// Someone on another host.
+    Address(IpAddr),
+}
+
+type Held = Arc<Mutex<HashMap<Holder, usize>>>;
+
+pub struct Quota {
+    each: usize,
+    total: usize,
+    held: Held,
+}
+
+/// One unit of a quota, given back when it is dropped.
+pub struct Share {
+    holder: Holder,
+    held: Held,
+}
+
+impl Quota {
+    /// At most `each` for a holder and `total` in all. Root is outside the total, so it can always get in to end a run.
+    pub fn new(each: usize, total: usize) -> Self {
+        Self { each, total, held: Held::default() }
+    }
+
+    pub fn take(&self, holder: Holder) -> Option<Share> {
+        let mut held = lock(&self.held);
+        let own = held.get(&holder).copied().unwrap_or(0);
+        if own >= self.each || (holder != Holder::User(0) && held.values().sum::<usize>() >= self.total) {
+            return None;
+        }
+        held.insert(holder, own + 1);
+        Some(Share { holder, held: self.held.clone() })
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        let mut held = lock(&self.held);
+        if let Some(own @ 2..) = held.remove(&self.holder) {
+            held.insert(self.holder, own - 1);
+        }
+    }
+}
+
+/// Lets each key through a number of times a minute.
+pub struct Throttle<K> {
+    most: u32,
+    /// When each key's minute began, and its count since.
+    minutes: Mutex<HashMap<K, (Instant, u32)>>,
+}
+
+impl<K: Eq + Hash> Throttle<K> {
+    pub fn new(most: u32) -> Self {
+        Self { most, minutes: Mutex::default() }
+    }
+
+    pub fn admits(&self, key: K, now: Instant) -> bool {
+        let mut minutes = lock(&self.minutes);
+        minutes.retain(|_, (start, _)| now.duration_since(*start) < Duration::from_mins(1));
+        let (_, count) = minutes.entry(key).or_insert((now, 0));
+        *count = count.saturating_add(1);
+        *count <= self.most
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_user_at_the_limit_does_not_stop_another_and_nobody_stops_root() {
+        let quota = Quota::new(2, 3);
+        let take = |uid| quota.take(Holder::User(uid));
+        let (first, _second) = (take(1).unwrap(), take(1).unwrap());
+        assert!(take(1).is_none());
+        let _other = take(2).unwrap();
+        assert!(take(3).is_none());
+        assert!(take(0).is_some());
+        drop(first);
+        assert!(take(1).is_some());
+    }
+
+    #[test]
+    fn each_key_has_its_own_count_which_starts_again_after_a_minute() {
+        let (throttle, start) = (Throttle::new(2), Instant::now());
+        let tries = [('a', 0), ('a', 1), ('a', 59), ('b', 59), ('a', 60)];
+        let admitted = tries.map(|(key, second)| throttle.admits(key, start + Duration::from_secs(second)));
+        assert_eq!(admitted, [true, true, false, true, true]);
+    }
+}

@@ -1,0 +1,74 @@
+//! What an agent identity means for a run. Whoever starts the run caps its manifest, and this checks that they did.
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{Identity, Intervention, Token};
+use agsh_ipc::batch::FromBroker;
+use agsh_ipc::run::{Agent, RunRecord};
+use agsh_manifest::agent::{self, Tier};
+use agsh_policy::SealedManifest;
+
+use crate::broker::Broker;
+use crate::control::{ControlApi, ControlError};
+use crate::identities::tokens::{hash, in_force};
+use crate::identities::{AGENT, Identities};
+
+impl Identities {
+    /// The identity that `run` was started as, if its user may use one of that name and it keeps within its bounds.
+    fn agent_of(&self, run: &RunRecord) -> Result<Option<Identity>, ControlError> {
+        self.bounding(run.uid, run.agent.as_ref(), &run.sealed)
+    }
+
+    pub(crate) fn bounding(
+        &self,
+        uid: u32,
+        agent: Option<&Agent>,
+        sealed: &SealedManifest,
+    ) -> Result<Option<Identity>, ControlError> {
+        let is_its_agent = |identity: &Identity| {
+            agent.is_some_and(|agent| (agent.uid, &agent.name) == (identity.uid, &identity.name))
+                && Tier::parse(&identity.tier).is_some_and(|tier| agent::is_within(sealed, tier, identity.autonomy))
+        };
+        Ok(self.visible_to(uid)?.into_iter().find(is_its_agent))
+    }
+
+    /// Whether `run` names an agent that it may not be.
+    pub(crate) fn disowns(&self, run: &RunRecord) -> bool {
+        run.agent.is_some() && !matches!(self.agent_of(run), Ok(Some(_)))
+    }
+
+    fn check_agent(&self, run: &RunRecord, token: Option<&Token>) -> Result<(), ControlError> {
+        let token = in_force(token)?;
+        if token.kind != AGENT {
+            return Err(ControlError::Denied("this door is for agents, and that is a person's token".into()));
+        }
+        match self.agent_of(run)? {
+            Some(agent) if (agent.uid, &agent.name) == (token.uid, &token.identity) => Ok(()),
+            _ => Err(ControlError::Denied("this run was not started as that token's agent".into())),
+        }
+    }
+}
+
+impl Broker {
+    /// Has a run that claims more than its agent may hold ended before it starts anything. Returns its record
+    /// without the claim, and in that case what to log.
+    pub(crate) fn vet_agent(&self, record: RunRecord) -> (RunRecord, Option<Kind>) {
+        if !self.identities.disowns(&record) {
+            return (record, None);
+        }
+        let _ = self.line.outbox.send(FromBroker::Kill(record.id));
+        let by = "agsh, since the run is not within the bounds of the agent that it names".into();
+        (RunRecord { agent: None, ..record }, Some(Kind::RunKilled(Intervention { by })))
+    }
+}
+
+impl ControlApi {
+    /// Whether `secret` is a token of the agent that `run` was started as, and so opens the run's MCP door.
+    pub(crate) async fn vouch(&self, run: &RunRecord, secret: &str) -> Result<(), ControlError> {
+        let token = self.0.identities.store.token_with(&hash(secret))?;
+        let verdict = self.0.identities.check_agent(run, token.as_ref());
+        if let Err(why) = &verdict {
+            self.log_refusal(token, why, "the MCP door".into()).await;
+        }
+        verdict
+    }
+}

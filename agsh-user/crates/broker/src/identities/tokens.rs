@@ -1,0 +1,230 @@
+//! Issues and revokes tokens, and says who holds one.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use agsh_api::constants::TOKEN_PREFIX;
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{Event, IssueTokenRequest, IssueTokenResponse, Token, TokenChange, TokenRefused};
+use agsh_api::render;
+use agsh_base::hash::sha256;
+use agsh_sys::clock;
+
+use crate::control::{ControlApi, ControlError, event_of, quoted, random_hex};
+use crate::identities::store::{Hash, VALID};
+use crate::identities::{AGENT, Identities, PERSON, subject};
+use crate::people::{Pass, Principal, Scope, name_of};
+
+const DAY_SECONDS: u64 = 86_400;
+/// A token that is forgotten must still end.
+const MAX_DAYS: u64 = 366;
+/// Bounds what one user can make the broker store.
+const VALID_TOKENS_PER_USER: usize = 256;
+/// How soon an open stream ends once its holder has left a group, of which the broker hears nothing.
+const RECHECK: Duration = Duration::from_secs(30);
+const FOR_THE_BOARD: [Scope; 6] =
+    [Scope::RunsRead, Scope::RunsControl, Scope::EventsRead, Scope::RequestsRead, Scope::RequestsDecide, Scope::Chat];
+pub(super) const SECRET_BYTES: usize = 32;
+
+/// Someone on a TCP connection, before they show a token.
+#[derive(Clone, Debug)]
+pub struct RemotePeer {
+    pub address: SocketAddr,
+    /// Why no token will do, if what the kernel says of the connection rules them out.
+    pub barred: Option<String>,
+}
+
+pub(super) fn hash(secret: &str) -> Hash {
+    sha256(&[secret.as_bytes()])
+}
+
+/// What is kept of a client certificate. A certificate is public, so no text, and so no secret, may have the same hash.
+fn hash_of_certificate(fingerprint: &[u8]) -> Hash {
+    sha256(&[&[0xff], fingerprint])
+}
+
+pub(super) fn revocation(token: &Token, by: &str) -> Event {
+    event_of(token.uid, Kind::TokenRevoked(TokenChange { token: Some(token.clone()), by: by.into() }))
+}
+
+fn scopes_for(kind: &str, names: &[String]) -> Result<Vec<String>, ControlError> {
+    let suits = |scope: &Scope| (*scope == Scope::VerbsCall) == (kind == AGENT);
+    let parse = |name: &String| {
+        Scope::parse(name).filter(suits).ok_or_else(|| {
+            let known: Vec<_> = Scope::ALL.iter().filter(|(scope, _)| suits(scope)).map(|(_, name)| *name).collect();
+            ControlError::Invalid(format!(
+                "{} is no scope for this {kind}; choose from {}",
+                quoted(name),
+                known.join(", ")
+            ))
+        })
+    };
+    let mut scopes = match names {
+        [] if kind == AGENT => vec![Scope::VerbsCall],
+        [] => FOR_THE_BOARD.into(),
+        _ => names.iter().map(parse).collect::<Result<_, _>>()?,
+    };
+    scopes.sort();
+    scopes.dedup();
+    Ok(scopes.into_iter().map(|scope| scope.name().into()).collect())
+}
+
+/// `token`, if it is one that still holds.
+pub(super) fn in_force(token: Option<&Token>) -> Result<&Token, ControlError> {
+    let why = match token {
+        None => "agsh does not know this token".into(),
+        Some(token) if token.status != VALID => format!("this token is {}", token.status),
+        // The number may have gone to someone else.
+        Some(token) if name_of(token.uid)? != token.user => "this token's user is gone".into(),
+        Some(token) => return Ok(token),
+    };
+    Err(ControlError::Unauthenticated(format!("{why}; `agsh identity token` issues one")))
+}
+
+/// Who holds `token` at the human door. `login` is the hash and the end of the login that stands in for it.
+pub(super) fn holder(token: Option<&Token>, login: Option<(Hash, i64)>) -> Result<Principal, ControlError> {
+    let token = in_force(token)?;
+    if token.kind != PERSON {
+        return Err(ControlError::Denied("this door is for people, and that is an agent's token".into()));
+    }
+    let pass = Pass {
+        id: token.id.clone(),
+        scopes: token.scopes.iter().filter_map(|name| Scope::parse(name)).collect(),
+        expires_unix_nano: login.map_or(token.expires_unix_nano, |(_, end)| end),
+        session: login.map(|(hash, _)| hash),
+    };
+    Ok(Principal::holding(pass, token.uid, render::holder(&token.user, &token.identity)))
+}
+
+impl Identities {
+    /// The hash under which `person` may give a token of this `kind` to the certificate with `fingerprint`.
+    fn free_certificate(&self, person: &Principal, kind: &str, fingerprint: &[u8]) -> Result<Hash, ControlError> {
+        // Otherwise a user could claim another's certificate, and be sent what its holder meant for that user.
+        if ![0, nix::unistd::geteuid().as_raw()].contains(&person.uid) {
+            return Err(ControlError::Denied(
+                "only root can give a token to a certificate; use sudo and --user".into(),
+            ));
+        }
+        if kind != PERSON || fingerprint.len() != size_of::<Hash>() {
+            return Err(ControlError::Invalid("a certificate stands for a person, and is named by its SHA-256".into()));
+        }
+        let hash = hash_of_certificate(fingerprint);
+        match self.store.token_with(&hash)?.filter(|token| token.status == VALID) {
+            Some(token) => {
+                Err(ControlError::Conflict(format!("that certificate holds the token {}; revoke it first", token.id)))
+            }
+            None => Ok(hash),
+        }
+    }
+
+    /// Who would come in with `pass` now.
+    fn afresh(&self, pass: &Pass) -> Result<Principal, ControlError> {
+        let login = pass.session.map(|hash| self.login(&hash).map(|login| (hash, login.expires_unix_nano)));
+        holder(self.store.token(&pass.id)?.as_ref(), login.transpose()?)
+    }
+}
+
+impl ControlApi {
+    pub async fn issue_token(
+        &self,
+        person: &Principal,
+        request: IssueTokenRequest,
+    ) -> Result<IssueTokenResponse, ControlError> {
+        let (identities, uid) = (&self.0.identities, subject(person, &request.user)?);
+        let seconds = if request.seconds == 0 { DAY_SECONDS } else { request.seconds };
+        if seconds > MAX_DAYS * DAY_SECONDS {
+            return Err(ControlError::Invalid(format!("a token can last at most {MAX_DAYS} days")));
+        }
+        let _turn = identities.turn.lock().await;
+        let kind =
+            if request.identity.is_empty() { PERSON.into() } else { identities.own(uid, &request.identity)?.kind };
+        if identities.store.tokens(uid)?.iter().filter(|token| token.status == VALID).count() >= VALID_TOKENS_PER_USER {
+            return Err(ControlError::Exhausted(format!("a user may have {VALID_TOKENS_PER_USER} tokens; revoke one")));
+        }
+        let (id, now) = (random_hex::<6>()?, clock::now_unix_nano());
+        let (secret, hash) = if request.certificate_sha256.is_empty() {
+            let secret = format!("{TOKEN_PREFIX}{kind}_{id}_{}", random_hex::<SECRET_BYTES>()?);
+            (secret.clone(), hash(&secret))
+        } else {
+            (String::new(), identities.free_certificate(person, &kind, &request.certificate_sha256)?)
+        };
+        let token = Token {
+            id,
+            uid,
+            user: name_of(uid)?,
+            identity: request.identity,
+            scopes: scopes_for(&kind, &request.scopes)?,
+            kind,
+            issued_unix_nano: now,
+            expires_unix_nano: now.saturating_add_unsigned(seconds * 1_000_000_000),
+            status: VALID.into(),
+        };
+        let issued = TokenChange { token: Some(token.clone()), by: person.name.clone() };
+        self.0.log.append(vec![event_of(uid, Kind::TokenIssued(issued))]).await?;
+        identities.store.add_token(&token, &hash)?;
+        Ok(IssueTokenResponse { token: Some(token), secret })
+    }
+
+    pub fn tokens(&self, person: &Principal, user: &str) -> Result<Vec<Token>, ControlError> {
+        Ok(self.0.identities.store.tokens(subject(person, user)?)?)
+    }
+
+    pub async fn revoke_token(&self, person: &Principal, id: &str) -> Result<Token, ControlError> {
+        let (store, uid) = (&self.0.identities.store, subject(person, "")?);
+        // The id is not repeated, in case the caller gave the whole token.
+        let token = store.token(id)?.filter(|token| uid == 0 || token.uid == uid);
+        let token = token.ok_or_else(|| ControlError::NotFound("you have no token with that id".into()))?;
+        let Some(token) = store.revoke(id)? else { return Ok(token) };
+        self.log_withdrawal(vec![revocation(&token, &person.name)]).await.map(|()| token)
+    }
+
+    /// The person who shows `secret` at the human door.
+    pub async fn bearer(&self, remote_peer: &RemotePeer, secret: &str) -> Result<Principal, ControlError> {
+        self.admit(remote_peer, self.0.identities.store.token_with(&hash(secret))?, None).await
+    }
+
+    /// The person who has shown that they hold the certificate with `fingerprint`.
+    pub async fn certified(&self, remote_peer: &RemotePeer, fingerprint: &[u8]) -> Result<Principal, ControlError> {
+        self.admit(remote_peer, self.0.identities.store.token_with(&hash_of_certificate(fingerprint))?, None).await
+    }
+
+    pub(super) async fn admit(
+        &self,
+        remote_peer: &RemotePeer,
+        token: Option<Token>,
+        login: Option<(Hash, i64)>,
+    ) -> Result<Principal, ControlError> {
+        let person = match &remote_peer.barred {
+            Some(why) => Err(ControlError::Denied(why.clone())),
+            None => holder(token.as_ref(), login),
+        };
+        if let Err(why) = &person {
+            self.log_refusal(token, why, remote_peer.address.to_string()).await;
+        }
+        person
+    }
+
+    pub(crate) async fn log_refusal(&self, token: Option<Token>, why: &ControlError, address: String) {
+        let Token { id, uid, .. } = token.unwrap_or_default();
+        if self.0.identities.refusals.admits(id.clone(), Instant::now()) {
+            let refused = TokenRefused { token_id: id, reason: why.to_string(), address };
+            // The caller is refused whether or not this can be written.
+            let _ = self.0.log.append(vec![event_of(uid, Kind::TokenRefused(refused))]).await;
+        }
+    }
+
+    /// Finishes, with the reason, once `person` would no longer come in with the rights that they have.
+    pub async fn lapsed(&self, person: &Principal) -> ControlError {
+        let Some(pass) = &person.token else { return std::future::pending().await };
+        let mut withdrawn = self.0.identities.withdrawn.subscribe();
+        loop {
+            match self.0.identities.afresh(pass) {
+                Ok(now) if now == *person => {}
+                Ok(_) => return ControlError::Unavailable("your groups have changed; ask again".into()),
+                Err(why) => return why,
+            }
+            let left = u64::try_from(pass.expires_unix_nano - clock::now_unix_nano()).unwrap_or(0);
+            let _ = tokio::time::timeout(Duration::from_nanos(left).min(RECHECK), withdrawn.changed()).await;
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! Logs the enforcer's batches. Each is one transaction, together with marks of how far it got, so a batch
+//! that is repeated after a crash adds nothing twice.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{self, Event};
+use agsh_audit::{Change, Error, Mark};
+use agsh_base::error::{Context as _, Result};
+use agsh_base::sync::lock;
+use agsh_common::event::Record;
+use agsh_egress::Budget;
+use agsh_ipc::batch::{Batch, Counters, FromBroker, HookFault, RawEvent};
+use agsh_ipc::ending::{Ending, Reason};
+use agsh_ipc::limit::Limit;
+use agsh_ipc::run::{RunId, RunRecord};
+use agsh_policy::Grant;
+use agsh_sys::clock;
+use agsh_verbs::{Context, Observation};
+use zerocopy::FromBytes as _;
+
+use crate::broker::Broker;
+use crate::explain::{Explained, explain, is_about_a_staged_file};
+use crate::restore::History;
+use crate::run::Run;
+use crate::{marks, run_egress};
+
+/// How long one user's events in a batch may hold everyone's up. Ordinary ones take a hundredth of this.
+const EXPLAINING_FOR_A_USER: Duration = Duration::from_secs(3);
+
+/// What is logged in one transaction.
+#[derive(Default)]
+pub(crate) struct Entry {
+    pub events: Vec<Event>,
+    pub marks: Vec<Mark>,
+}
+
+/// A batch on its way into the log, with what is to be done once it is there.
+#[derive(Default)]
+pub(crate) struct Pending {
+    /// `None` if there is nothing to write.
+    change: Option<Arc<Change>>,
+    started: Vec<Arc<Run>>,
+    ended: Vec<Arc<Run>>,
+    answers: Vec<(u64, Result<(), String>)>,
+    hook_fault: Option<HookFault>,
+}
+
+impl Pending {
+    pub(crate) fn of(broker: &Broker, Entry { events, marks }: Entry) -> Self {
+        let is_empty = events.is_empty() && marks.is_empty();
+        Self { change: (!is_empty).then(|| broker.log.change(events, marks)), ..Self::default() }
+    }
+
+    /// After an error it can be tried again.
+    pub(crate) async fn write(&mut self, broker: &Arc<Broker>) -> Result<(), Error> {
+        if let Some(change) = &self.change
+            && let Err(error) = broker.log.commit(change).await
+        {
+            // What was asked of the enforcer is done, and whoever asked must not wait for room on the disk.
+            for (number, answer) in self.answers.drain(..) {
+                broker.line.answer(number, answer);
+            }
+            return Err(error);
+        }
+        let Self { started, ended, answers, hook_fault, .. } = std::mem::take(self);
+        for run in started {
+            broker.tend(&run);
+            broker.announce_birth(run.record());
+        }
+        for run in ended {
+            broker.triggers.note_end(&run);
+            lock(&broker.runs).remove(&run.record().id);
+            run.ended.send_replace(true);
+            broker.close_mailboxes();
+        }
+        broker.note_hook_fault(hook_fault).await;
+        for (number, answer) in answers {
+            broker.line.answer(number, answer);
+        }
+        Ok(())
+    }
+}
+
+/// Takes note of a batch. The runs in `inherited` started before this broker did, so the log may know of them.
+pub(crate) async fn read(broker: &Arc<Broker>, batch: Batch, inherited: &[RunId]) -> Result<Pending> {
+    let (mut entry, mut started) = (Entry::default(), Vec::new());
+    for record in batch.started {
+        let is_inherited = inherited.contains(&record.id);
+        started.extend(add_run(broker, record, is_inherited, &mut entry)?);
+    }
+    set_grants(broker, batch.regranted);
+    add_kernel_events(broker, batch.ring, &batch.events, &batch.ahead, &mut entry)?;
+    let live = |id: &RunId| lock(&broker.runs).get(id).cloned();
+    for (run, tally) in batch.tallies.iter().filter_map(|(id, tally)| Some((live(id)?, tally))) {
+        add_tally(broker, &run, tally, &mut entry)?;
+    }
+    let mut ended = Vec::new();
+    for (run, ending) in batch.ended.iter().filter_map(|(id, ending)| Some((live(id)?, *ending))) {
+        run.context.services.run_egress.close().await;
+        add_ending(broker, &run, ending, &mut entry);
+        ended.push(run);
+    }
+    Ok(Pending { started, ended, answers: batch.answers, hook_fault: batch.hook_fault, ..Pending::of(broker, entry) })
+}
+
+/// For a batch that has nothing to log.
+pub(crate) fn take_answers(broker: &Broker, batch: Batch) {
+    set_grants(broker, batch.regranted);
+    for (number, answer) in batch.answers {
+        broker.line.answer(number, answer);
+    }
+}
+
+fn set_grants(broker: &Broker, regranted: Vec<(RunId, Vec<Grant>)>) {
+    for (id, grants) in regranted {
+        let run = lock(&broker.runs).get(&id).cloned();
+        if let Some(run) = run {
+            run.set_grants(grants);
+        }
+    }
+}
+
+/// A record that this broker cannot use costs that run its life, and the others nothing.
+fn add_run(broker: &Arc<Broker>, record: RunRecord, is_inherited: bool, entry: &mut Entry) -> Result<Option<Arc<Run>>> {
+    let (id, (record, disowned)) = (record.id, broker.vet_agent(record));
+    let made = broker.manifests.describe(&record.sealed).and_then(|it| Ok((Run::new(record, &it, broker)?, it)));
+    let (run, manifest) = match made {
+        Ok(made) => made,
+        Err(error) => {
+            tracing::error!("ending run {id}: {error}");
+            let _ = broker.line.outbox.send(FromBroker::Stalled(error.to_string()));
+            let _ = broker.line.outbox.send(FromBroker::Kill(id));
+            return Ok(None);
+        }
+    };
+    run_egress::serve(broker, &run);
+    let mut history = History::default();
+    if is_inherited {
+        history = History::read(&broker.log, &id.to_string()).context("cannot read the log")?;
+        broker.restore(&run, &history).context("cannot read the log")?;
+    }
+    // It draws on its parent's budget.
+    if let Some(damage) = broker.parent_of(run.record()).and_then(|parent| parent.damage.get().cloned()) {
+        run.damage.get_or_init(|| damage);
+    }
+    if !history.has_started() {
+        entry.events.push(run.start_event(&manifest.redacted));
+    }
+    entry.marks.push((marks::of_run(id, marks::OPEN), Some(1)));
+    entry.events.extend(history.interruptions().chain(disowned).map(|kind| run.event(kind)));
+    entry.events.extend(broker.restore_pause(&run, history.was_paused()));
+    entry.events.extend(run.resume_requests(history.requests()));
+    lock(&broker.runs).insert(id, Arc::clone(&run));
+    Ok(Some(run))
+}
+
+fn mark(broker: &Broker, name: &str) -> Result<u64> {
+    broker.log.mark(name).context("cannot read the log")
+}
+
+fn add_kernel_events(
+    broker: &Broker,
+    ring: u64,
+    in_order: &[RawEvent],
+    ahead: &[RawEvent],
+    entry: &mut Entry,
+) -> Result<()> {
+    let Some(last) = in_order.last() else { return Ok(()) };
+    let logged = if mark(broker, marks::RING)? == ring { mark(broker, marks::RING_POSITION)? } else { 0 };
+    entry.marks.push((marks::RING.into(), Some(ring)));
+    entry.marks.push((marks::RING_POSITION.into(), Some(last.position.max(logged))));
+    let boot_unix_nano =
+        clock::now_unix_nano().saturating_sub_unsigned(Context::now().as_nanos().try_into().unwrap_or(0));
+    entry.events.reserve(in_order.len() + ahead.len());
+    let mut marked_ahead = BTreeMap::new();
+    let mut run: Option<Arc<Run>> = None;
+    let mut explaining: BTreeMap<u32, Duration> = BTreeMap::new();
+    for raw in in_order.iter().chain(ahead).filter(|raw| raw.position > logged) {
+        let Ok((record, name)) = Record::read_from_prefix(&raw.bytes) else { continue };
+        let of_record = |run: &RunRecord| run.cgroup_id == Some(record.run);
+        run = run.filter(|run| of_record(run.record())).or_else(|| broker.find(of_record));
+        // The enforcer's own probes are no run.
+        let Some(run) = &run else { continue };
+        if raw.position <= run.logged_ahead.load(Ordering::Relaxed) || run.is_end_logged.load(Ordering::Relaxed) {
+            continue;
+        }
+        if raw.position > last.position {
+            marked_ahead.insert(run.record().id, raw.position);
+        }
+        if is_about_a_staged_file(run, &record, name) {
+            continue;
+        }
+        let (spent, clock) = (explaining.entry(run.record().uid).or_default(), Instant::now());
+        let explained = explain(run, &record, name, *spent > EXPLAINING_FOR_A_USER);
+        *spent += clock.elapsed();
+        let kind = match explained {
+            Some(Explained::Allowed(allowed)) => Kind::KernelAllowed(allowed),
+            Some(Explained::Denied { process, refusal, quiet, recoverable }) => {
+                if !quiet {
+                    let seen = Observation::Denied { origin: record.origin, refusal: refusal.clone(), recoverable };
+                    run.context.observe(Duration::from_nanos(record.time_nanos), seen);
+                }
+                Kind::KernelDenied(proto::KernelDenied { process: Some(process), denial: Some(refusal.into()), quiet })
+            }
+            None => {
+                let denied = u64::from(record.flags & Record::DENIED != 0);
+                Kind::EventsLost(proto::EventsLost { denied, allowed: 1 - denied })
+            }
+        };
+        entry.events.push(Event {
+            time_unix_nano: boot_unix_nano.saturating_add_unsigned(record.time_nanos),
+            ..run.event(kind)
+        });
+    }
+    entry
+        .marks
+        .extend(marked_ahead.into_iter().map(|(id, position)| (marks::of_run(id, marks::AHEAD), Some(position))));
+    Ok(())
+}
+
+fn add_tally(broker: &Broker, run: &Run, tally: &Counters, entry: &mut Entry) -> Result<()> {
+    // A run whose end is in the log has lost its marks, and this is the same batch again.
+    if run.is_end_logged.load(Ordering::Relaxed) {
+        return Ok(());
+    }
+    let mut growth = |counter: &str, total: u64| -> Result<u64> {
+        let name = marks::of_run(run.record().id, counter);
+        let growth = total.saturating_sub(mark(broker, &name)?);
+        if growth > 0 {
+            entry.marks.push((name, Some(total)));
+        }
+        Ok(growth)
+    };
+    let (denied, allowed) =
+        (growth(marks::LOST_DENIED, tally.lost_denied)?, growth(marks::LOST_ALLOWED, tally.lost_allowed)?);
+    let mut hit = Vec::new();
+    for (&limit, &total) in &tally.limits {
+        if growth(limit.name(), total)? > 0 {
+            hit.push(limit);
+        }
+    }
+    if denied + allowed > 0 {
+        run.context.observe(Context::now(), Observation::DenialsLost(denied));
+        entry.events.push(run.event(Kind::EventsLost(proto::EventsLost { denied, allowed })));
+    }
+    entry.events.extend(hit.into_iter().map(|limit| limit_hit(run, limit)));
+    Ok(())
+}
+
+fn add_ending(broker: &Broker, run: &Run, ending: Ending, entry: &mut Entry) {
+    entry.marks.push((marks::of_run(run.record().id, ""), None));
+    if run.is_end_logged.swap(true, Ordering::Relaxed) {
+        return;
+    }
+    if let Some(parent) = broker.parent_of(run.record()) {
+        for ((name, bygone), spent) in
+            marks::BYGONE.into_iter().zip(&parent.bygone).zip(run.budgets().map(Budget::spent))
+        {
+            // A model's server says what was spent, and the log keeps a signed number.
+            let total = bygone.load(Ordering::Relaxed).saturating_add(spent).min(i64::MAX.cast_unsigned());
+            bygone.store(total, Ordering::Relaxed);
+            entry.marks.push((marks::of_run(parent.record().id, name), Some(total)));
+        }
+    }
+    entry.events.extend(run.close_requests());
+    if ending.reason == Reason::WallTime {
+        entry.events.push(limit_hit(run, Limit::WallTime));
+    }
+    entry.events.push(
+        run.event(Kind::RunEnded(proto::RunEnded { reason: ending.reason.name().into(), exit_code: ending.exit_code })),
+    );
+}
+
+fn limit_hit(run: &Run, limit: Limit) -> Event {
+    let message = limit.explain_with(&run.record().sealed.limits, run.record().default_limits);
+    run.context.observe(Context::now(), Observation::LimitHit(message.clone()));
+    run.event(Kind::LimitHit(proto::LimitHit { limit: limit.name().into(), message }))
+}

@@ -1,0 +1,66 @@
+//! What a broker logs as it starts and stops, so that the next one can tell a stop in good order from a crash.
+
+use std::collections::BTreeSet;
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{self, Event, RequestChanged, RunEnded, UncleanStop};
+use agsh_api::render;
+use agsh_audit::{Error, Log};
+use agsh_ipc::ending::Reason;
+use agsh_ipc::run::RunId;
+use agsh_sys::clock;
+
+use crate::control::event_of;
+use crate::ingest::Entry;
+use crate::marks;
+use crate::requests::left_open;
+use crate::restore::History;
+
+/// The start, whether the last stop was clean, and the ends of the runs that are open in the log and not `live`.
+pub(crate) fn start(log: &Log, live: &[RunId]) -> Result<Entry, Error> {
+    let this_boot = clock::boot_id().cast_unsigned();
+    let started = Kind::ServiceStarted(proto::ServiceStarted { version: env!("CARGO_PKG_VERSION").into() });
+    let mut entry = Entry { events: vec![event_of(0, started)], marks: vec![(marks::RUNNING.into(), Some(this_boot))] };
+    if let boot @ 1.. = log.mark(marks::RUNNING)? {
+        let stop = UncleanStop { last_seq: *log.committed().borrow(), rebooted: boot != this_boot };
+        tracing::warn!("{}", render::unclean_stop(&stop));
+        entry.events.push(event_of(0, Kind::UncleanStop(stop)));
+    }
+    let live: BTreeSet<_> = live.iter().map(ToString::to_string).collect();
+    let of_runs = log.marks(marks::RUNS)?;
+    let marked: BTreeSet<_> = of_runs.keys().filter_map(|name| Some(name.split_once('.')?.0)).collect();
+    let mut closings = Vec::new();
+    for run_id in marked.into_iter().filter(|&run_id| !live.contains(run_id)) {
+        if of_runs.contains_key(&format!("{run_id}.{}", marks::OPEN)) {
+            let history = History::read(log, run_id)?;
+            closings.push((history.events.first().map(|start| start.seq), close(&history)));
+        }
+        entry.marks.push((marks::of_run(run_id, ""), None));
+    }
+    // The latest first, so that a child ends before its parent.
+    closings.sort_by_key(|(started, _)| std::cmp::Reverse(*started));
+    entry.events.extend(closings.into_iter().flat_map(|(_, events)| events));
+    Ok(entry)
+}
+
+/// The last events of a run of which the enforcer has no record, as after a reboot.
+fn close(history: &History) -> Vec<Event> {
+    let Some(Event { run_id, uid, enforcement, scope, .. }) = history.events.first().cloned() else {
+        return Vec::new();
+    };
+    let blank = Event { run_id, uid, enforcement, scope, ..Event::default() };
+    let requests = left_open(history.requests()).map(|it| Kind::RequestChanged(RequestChanged { request: Some(it) }));
+    let ended = Kind::RunEnded(RunEnded { reason: Reason::Unknown.name().into(), exit_code: None });
+    let kinds = history.interruptions().chain(requests).chain([ended]);
+    kinds.map(|kind| Event { kind: Some(kind), ..blank.clone() }).collect()
+}
+
+pub(crate) async fn stop(log: &Log, is_clean: bool) {
+    if is_clean {
+        // If this fails, the next broker takes the stop for an unclean one.
+        let _ = log.append_with(Vec::new(), vec![(marks::RUNNING.into(), None)]).await;
+    }
+    if let Err(error) = log.sync() {
+        tracing::error!("cannot sync the log: {error}");
+    }
+}

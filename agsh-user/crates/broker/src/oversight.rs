@@ -1,0 +1,121 @@
+//! What people see of runs, live and past, and how they end them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{self, Event, Intervention};
+use agsh_audit::{Error, Filter, Log};
+use agsh_ipc::batch::FromBroker;
+use agsh_ipc::run::{RunId, RunRecord};
+
+use crate::control::{ControlApi, ControlError, quoted};
+use crate::people::{Principal, Scope};
+use crate::run::Run;
+
+/// How far back a list of runs goes. The log has the rest.
+const LATEST_RUNS: usize = 200;
+/// A process that is stuck in the kernel can outlast any signal.
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often a run that was killed is looked for while its end cannot be logged.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+impl ControlApi {
+    /// The person's live runs or, with `all`, the latest whose events they may read. The oldest comes first.
+    pub async fn runs(&self, person: &Principal, all: bool) -> Result<Vec<proto::Run>, ControlError> {
+        person.needs(Scope::RunsRead)?;
+        let is_seen = |run: &RunRecord| person.controls(run) || (all && person.reads_all);
+        let live = self.0.live().into_iter().filter(|run| is_seen(run.record()) && !self.has_ended_unlogged(run));
+        let mut runs: BTreeMap<_, _> = live.map(|run| (run.record().id.to_string(), run.describe())).collect();
+        if all {
+            let sight = person.sight()?;
+            runs = self.read_log(person.uid, move |log| add_latest(log, sight, &mut runs).map(|()| runs)).await?;
+        }
+        let mut runs: Vec<_> = runs.into_values().collect();
+        runs.sort_by_key(|run| run.started_unix_nano);
+        Ok(runs)
+    }
+
+    /// Ends a run, and returns once the end is in the log or, if that cannot be written, once the run is gone.
+    pub async fn kill(&self, person: &Principal, run_id: &str) -> Result<(), ControlError> {
+        self.end(&*self.controlled(person, run_id)?, &person.name).await
+    }
+
+    pub(super) async fn end(&self, run: &Run, by: &str) -> Result<(), ControlError> {
+        let id = run.record().id;
+        // The order is queued for the log first, but a log that cannot be written must not keep a run alive.
+        let logged = self.0.log.append_eventually(run.event(Kind::RunKilled(Intervention { by: by.into() })));
+        let _ = tokio::join!(biased; logged, async { self.0.line.outbox.send(FromBroker::Kill(id)) });
+        let mut ended = run.ended.subscribe();
+        let wait = async {
+            while tokio::time::timeout(POLL_INTERVAL, ended.wait_for(|&ended| ended)).await.is_err()
+                && !self.has_ended_unlogged(run)
+            {}
+        };
+        let late = |_| ControlError::Unavailable(format!("run {id} was killed, but has not ended yet"));
+        tokio::time::timeout(KILL_TIMEOUT, wait).await.map_err(late)
+    }
+
+    /// While the log cannot be written, the enforcer's news of runs that have ended has to wait.
+    fn has_ended_unlogged(&self, run: &Run) -> bool {
+        self.0.log.is_unwritable() && run.record().worker.has_ended()
+    }
+
+    /// A live run that `person` may step in on.
+    pub(super) fn controlled(&self, person: &Principal, run_id: &str) -> Result<Arc<Run>, ControlError> {
+        person.needs(Scope::RunsControl)?;
+        let run = RunId::parse(run_id).and_then(|id| self.0.find(|run| run.id == id && person.controls(run)));
+        run.ok_or_else(|| ControlError::NotFound(format!("you have no live run {}", quoted(run_id))))
+    }
+}
+
+fn add_latest(log: &Log, sight: Filter, runs: &mut BTreeMap<String, proto::Run>) -> Result<(), Error> {
+    let mut latest = Vec::new();
+    log.backwards(&Filter { kinds: vec!["run_started".into()], ..sight }, u64::MAX, |event| {
+        latest.extend(as_started(event));
+        latest.len() < LATEST_RUNS
+    })?;
+    for run in latest {
+        if !runs.contains_key(&run.run_id) {
+            runs.insert(run.run_id.clone(), with_ending(log, run)?);
+        }
+    }
+    Ok(())
+}
+
+/// A run as its first event tells of it.
+pub(super) fn as_started(event: Event) -> Option<proto::Run> {
+    let Event { run_id, uid, enforcement, scope, time_unix_nano, kind: Some(Kind::RunStarted(run)), .. } = event else {
+        return None;
+    };
+    let proto::RunStarted { user, command, workspace, manifest_sha256, parent_run_id, identity, engine, .. } = run;
+    Some(proto::Run {
+        run_id,
+        uid,
+        user,
+        command,
+        workspace,
+        enforcement,
+        manifest_sha256,
+        started_unix_nano: time_unix_nano,
+        scope,
+        parent_run_id,
+        identity,
+        engine,
+        ..proto::Run::default()
+    })
+}
+
+/// Completes a run that is not live. Its end may be missing from the log, or damaged.
+pub(super) fn with_ending(log: &Log, mut run: proto::Run) -> Result<proto::Run, Error> {
+    run.state = "ended".into();
+    match log.last(&run.run_id, "run_ended") {
+        Ok(Some(Event { time_unix_nano, kind: Some(Kind::RunEnded(ending)), .. })) => {
+            (run.ended_unix_nano, run.ending) = (time_unix_nano, Some(ending));
+        }
+        Err(error) if !error.is_damage() => return Err(error),
+        _ => {}
+    }
+    Ok(run)
+}

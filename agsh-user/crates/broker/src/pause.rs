@@ -1,0 +1,111 @@
+//! Pauses and resumes runs. The log says whether a run is paused, and each new broker tells the enforcer again.
+
+use std::sync::Arc;
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{self, Event, Intervention};
+use agsh_base::sync::lock;
+use agsh_ipc::batch::{FromBroker, HookFault};
+use agsh_ipc::run::Tier;
+use agsh_verbs::Failure;
+
+use crate::broker::Broker;
+use crate::control::{ControlApi, ControlError, event_of, to_the_end};
+use crate::people::Principal;
+use crate::run::Run;
+
+fn event(run: &Run, paused: bool, by: &str) -> Event {
+    let kind = if paused { Kind::RunPaused } else { Kind::RunResumed };
+    run.event(kind(Intervention { by: by.into() }))
+}
+
+impl ControlApi {
+    /// Pauses or resumes a run with its descendants, and returns once that has taken hold.
+    pub async fn set_paused(&self, person: &Principal, run_id: &str, paused: bool) -> Result<proto::Run, ControlError> {
+        let (broker, run, by) = (Arc::clone(&self.0), self.controlled(person, run_id)?, person.name.clone());
+        to_the_end(async move { broker.set_paused(&run, paused, &by).await.map(|()| run.describe()) }).await
+    }
+}
+
+impl Broker {
+    async fn set_paused(&self, run: &Arc<Run>, paused: bool, by: &str) -> Result<(), ControlError> {
+        let turn = self.pausing.lock().await;
+        if !paused && self.has_paused_parent(run) {
+            return Err(ControlError::Conflict("this run's parent is paused; resume that".into()));
+        }
+        if !paused
+            && run.record().tier == Tier::Bpf
+            && let Some(reason) = &*lock(&self.hook_fault)
+        {
+            return Err(ControlError::Conflict(format!("agsh keeps its runs frozen, since {reason}")));
+        }
+        let family: Vec<_> = self.family(run).into_iter().filter(|run| *run.paused.borrow() != paused).collect();
+        if !family.is_empty() {
+            self.log.append(family.iter().map(|run| event(run, paused, by)).collect()).await?;
+        }
+        for run in family {
+            self.hold(&run, paused);
+        }
+        // A child that was being started meanwhile was not in the family yet, and found its parent as it was before.
+        let late = self.family(run).into_iter().filter(|run| paused && !*run.paused.borrow());
+        let late: Vec<_> = late.inspect(|run| self.hold(run, true)).map(|run| event(&run, true, by)).collect();
+        if !late.is_empty() {
+            self.log.append(late).await?;
+        }
+        drop(turn);
+        self.line.flush(Some(run.record().id)).await;
+        Ok(())
+    }
+
+    /// Logs a new fault, and pauses each run that the hooks hold. The enforcer has already frozen them all at once, and
+    /// this keeps them so after the fault has passed.
+    pub(super) async fn note_hook_fault(&self, fault: Option<HookFault>) {
+        *lock(&self.hook_fault) = fault.as_ref().map(|fault| fault.reason.clone());
+        let Some(HookFault { reason, is_new: true }) = fault else { return };
+        let _turn = self.pausing.lock().await;
+        let is_running = |run: &&Arc<Run>| run.record().tier == Tier::Bpf && !*run.paused.borrow();
+        let runs: Vec<_> = lock(&self.runs).values().filter(is_running).cloned().collect();
+        let by = format!("agsh, since {reason}");
+        let mut events = vec![event_of(0, Kind::HooksUnreliable(proto::HooksUnreliable { reason }))];
+        for run in runs {
+            self.hold(&run, true);
+            events.push(event(&run, true, &by));
+        }
+        self.log.append_with_retry(events, Vec::new()).await;
+    }
+
+    fn has_paused_parent(&self, run: &Run) -> bool {
+        self.parent_of(run.record()).is_some_and(|parent| *parent.paused.borrow())
+    }
+
+    fn hold(&self, run: &Run, paused: bool) {
+        run.paused.send_replace(paused);
+        let _ = self.line.outbox.send(FromBroker::Pause { run: run.record().id, paused });
+    }
+
+    /// Brings a run that this broker has just learned of into the state that the log gives it. A child that was
+    /// being started when its parent was paused is paused too, and gives the event that says so.
+    pub(super) fn restore_pause(&self, run: &Run, was_paused: Option<bool>) -> Option<Event> {
+        if was_paused != Some(true) && self.has_paused_parent(run) {
+            self.hold(run, true);
+            return Some(event(run, true, "agsh, since its parent is paused"));
+        }
+        if let Some(paused) = was_paused {
+            self.hold(run, paused);
+        }
+        None
+    }
+}
+
+impl Run {
+    /// Holds a call for as long as the run is paused. One that never gets past this was never made.
+    pub(crate) async fn unpaused(&self, cancelled: impl Future<Output = ()>) -> Result<(), Failure> {
+        let (mut paused, mut ended) = (self.paused.subscribe(), self.ended.subscribe());
+        tokio::select! {
+            biased;
+            _ = paused.wait_for(|&paused| !paused) => Ok(()),
+            _ = ended.wait_for(|&ended| ended) => Err(Failure::Error("the run ended while it was paused".into())),
+            () = cancelled => Err(Failure::Error("the call was cancelled".into())),
+        }
+    }
+}

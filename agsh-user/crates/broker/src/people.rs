@@ -1,0 +1,167 @@
+//! Who counts as a person at the human door, and what they may do there.
+
+use std::ffi::CString;
+use std::os::fd::BorrowedFd;
+
+use agsh_base::error::Context as _;
+use agsh_ipc::run::RunRecord;
+use agsh_sys::peer::Peer;
+use nix::unistd::{Gid, Group, User, getgrouplist};
+
+use crate::control::{ControlApi, ControlError, quoted};
+
+/// Its members read every user's events.
+const AUDITORS: &str = "agsh-auditors";
+/// Its members see and decide every user's requests.
+const APPROVERS: &str = "agsh-approvers";
+pub(super) const NOT_FOR_RUNS: &str = "this door is for people, and the caller is inside a run";
+
+/// Someone at the human door.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Principal {
+    pub uid: u32,
+    /// For the log: the user's name, and after a slash that of the identity whose token they hold.
+    pub name: String,
+    /// Whether they may read other users' events.
+    pub reads_all: bool,
+    /// Whether they may decide requests, and see other users'.
+    pub approves: bool,
+    /// What limits them, unless the kernel says who they are.
+    pub token: Option<Pass>,
+}
+
+/// The token that a person came in with.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pass {
+    pub id: String,
+    pub scopes: Vec<Scope>,
+    /// When the token ends or, if that is sooner, the login.
+    pub expires_unix_nano: i64,
+    /// The hash of the login's cookie, if they logged in to the board.
+    pub(super) session: Option<[u8; 32]>,
+}
+
+/// What a token may be used for. A scope only narrows: it gives nothing that the token's user lacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    RunsRead,
+    RunsControl,
+    EventsRead,
+    RequestsRead,
+    RequestsDecide,
+    SecretsRead,
+    SecretsWrite,
+    MessagesRead,
+    MessagesWrite,
+    TriggersRead,
+    TriggersWrite,
+    Chat,
+    MetricsRead,
+    /// The only one for agents, and only for them.
+    VerbsCall,
+}
+
+impl Scope {
+    pub const ALL: [(Self, &str); 14] = [
+        (Self::RunsRead, "runs:read"),
+        (Self::RunsControl, "runs:control"),
+        (Self::EventsRead, "events:read"),
+        (Self::RequestsRead, "requests:read"),
+        (Self::RequestsDecide, "requests:decide"),
+        (Self::SecretsRead, "secrets:read"),
+        (Self::SecretsWrite, "secrets:write"),
+        (Self::MessagesRead, "messages:read"),
+        (Self::MessagesWrite, "messages:write"),
+        (Self::TriggersRead, "triggers:read"),
+        (Self::TriggersWrite, "triggers:write"),
+        (Self::Chat, "chat"),
+        (Self::MetricsRead, "metrics:read"),
+        (Self::VerbsCall, "verbs:call"),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].1
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        Self::ALL.iter().find(|(_, name)| *name == text).map(|(scope, _)| *scope)
+    }
+}
+
+impl Principal {
+    fn new(uid: u32, name: String, groups: &[u32]) -> Self {
+        let is_in = |name| {
+            // Services that run without root are their user's own.
+            [0, nix::unistd::geteuid().as_raw()].contains(&uid)
+                || Group::from_name(name).ok().flatten().is_some_and(|group| groups.contains(&group.gid.as_raw()))
+        };
+        Self { uid, name, reads_all: is_in(AUDITORS), approves: is_in(APPROVERS), token: None }
+    }
+
+    /// The holder of a token of `uid`, in the groups that the user has now and not those that they had then.
+    pub(super) fn holding(pass: Pass, uid: u32, name: String) -> Self {
+        let groups = User::from_uid(uid.into()).ok().flatten().and_then(|user| {
+            let name = CString::new(user.name).ok()?;
+            getgrouplist(&name, user.gid).ok()
+        });
+        let groups: Vec<_> = groups.into_iter().flatten().map(Gid::as_raw).collect();
+        Self { token: Some(pass), ..Self::new(uid, name, &groups) }
+    }
+
+    pub fn needs(&self, scope: Scope) -> Result<(), ControlError> {
+        match &self.token {
+            Some(pass) if !pass.scopes.contains(&scope) => Err(ControlError::Denied(format!(
+                "this token lacks the scope {0}; `agsh identity token --scope {0}` issues one that has it",
+                scope.name()
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether they may pause, resume and end `run`.
+    pub(crate) fn controls(&self, run: &RunRecord) -> bool {
+        self.uid == 0 || self.uid == run.uid
+    }
+
+    /// Whom a request is for: the caller if `name` is empty, and otherwise a user whom only root may choose.
+    pub(crate) fn user_named(&self, name: &str) -> Result<u32, ControlError> {
+        match if name.is_empty() { self.uid } else { uid_of(name)? } {
+            uid if uid == self.uid || self.uid == 0 => Ok(uid),
+            _ => Err(ControlError::Denied("only root can act for another user".into())),
+        }
+    }
+}
+
+/// A user with no account, as containers often have, goes by their number.
+pub(super) fn name_of(uid: u32) -> Result<String, ControlError> {
+    Ok(User::from_uid(uid.into()).context("cannot look up the user")?.map_or_else(|| uid.to_string(), |user| user.name))
+}
+
+pub(super) fn uid_of(name: &str) -> Result<u32, ControlError> {
+    let account = User::from_name(name).context("cannot look up the user")?.map(|user| user.uid.as_raw());
+    let uid = account.or_else(|| name.parse().ok());
+    uid.ok_or_else(|| ControlError::Invalid(format!("there is no user {}", quoted(name))))
+}
+
+impl ControlApi {
+    /// Who is at the other end of the connected Unix socket `peer`, or why they may not use this door.
+    pub fn person(&self, peer: BorrowedFd<'_>) -> Result<Principal, ControlError> {
+        let peer = Peer::of(peer).map_err(|error| ControlError::Denied(error.to_string()))?;
+        if peer.sandbox_name().is_some() || self.0.find(|run| run.holds(&peer)).is_some() {
+            return Err(ControlError::Denied(NOT_FOR_RUNS.into()));
+        }
+        Ok(Principal::new(peer.uid, name_of(peer.uid)?, &[&peer.groups[..], &[peer.gid]].concat()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_scope_has_its_own_name() {
+        for (scope, name) in Scope::ALL {
+            assert_eq!((scope.name(), Scope::parse(name)), (name, Some(scope)));
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! Which fields of each event can hold a credential, and how each is searched.
+
+use agsh_credentials::find::{self, Source};
+use agsh_credentials::{MARK, names};
+use agsh_egress::Scrubber;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use agsh_api::constants::MAX_EVENT_BYTES;
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{CapabilityRequest, Denial, Event, Process, RunStarted, Terms};
+use agsh_base::hash;
+use prost::Message as _;
+use serde_json::Value;
+
+use crate::redact::values::Values;
+
+/// Knows the values that one run's events, or one user's, must not have.
+pub(crate) struct Hider {
+    /// The user's secrets that no text has by chance.
+    pub secrets: Option<Arc<Scrubber>>,
+    pub values: Option<Arc<Values>>,
+}
+
+impl Hider {
+    /// It names every kind, so that the compiler asks about a new one.
+    pub(crate) fn event(&self, event: &mut Event) {
+        self.labels(&mut event.scope);
+        let Some(kind) = &mut event.kind else { return };
+        match kind {
+            Kind::RunStarted(started) => self.run(started),
+            Kind::CallStarted(call) => {
+                self.json(&mut call.arguments, Source::Data);
+                self.target(&mut call.target);
+            }
+            Kind::CallEnded(call) => {
+                self.json(&mut call.result, Source::Data);
+                // An error quotes the target.
+                let source = if self.target(&mut call.target) { Source::Typed } else { Source::Message };
+                self.text(&mut call.error, source);
+                call.denial.iter_mut().for_each(|denial| self.denial(denial, source));
+            }
+            Kind::KernelAllowed(allowed) => {
+                self.path(&mut allowed.target);
+                self.path(&mut allowed.rule);
+                self.process(allowed.process.as_mut());
+            }
+            Kind::KernelDenied(denied) => {
+                self.failure(&mut denied.denial, &mut String::new());
+                self.process(denied.process.as_mut());
+            }
+            Kind::NameLookup(lookup) => {
+                self.text(&mut lookup.name, Source::Name);
+                self.text(&mut lookup.rule, Source::Name);
+                self.failure(&mut lookup.denial, &mut lookup.error);
+            }
+            Kind::HttpRequest(request) => {
+                self.text(&mut request.url, Source::Name);
+                self.text(&mut request.rule, Source::Name);
+                self.failure(&mut request.denial, &mut request.error);
+            }
+            Kind::HttpResponse(response) => {
+                self.text(&mut response.url, Source::Name);
+                self.text(&mut response.error, Source::Message);
+            }
+            Kind::ModelCall(call) => {
+                self.text(&mut call.url, Source::Name);
+                self.failure(&mut call.denial, &mut call.error);
+            }
+            Kind::RequestChanged(change) => change.request.iter_mut().for_each(|request| self.request(request)),
+            Kind::TriggerChanged(change) => {
+                if let Some(trigger) = &mut change.trigger {
+                    trigger.terms.iter_mut().for_each(|terms| self.terms(terms));
+                    trigger.when.iter_mut().for_each(|when| self.labels(&mut when.matches));
+                    self.text(&mut trigger.problem, Source::Message);
+                }
+            }
+            Kind::TriggerFired(fired) => {
+                self.text(&mut fired.cause, Source::Message);
+                self.text(&mut fired.reason, Source::Message);
+            }
+            Kind::ChatChanged(change) => change.terms.iter_mut().for_each(|terms| self.terms(terms)),
+            Kind::ExportRejected(rejected) => self.text(&mut rejected.error, Source::Message),
+            // These have only numbers, names that were checked, and agsh's own words.
+            Kind::ServiceStarted(_)
+            | Kind::RunEnded(_)
+            | Kind::LimitHit(_)
+            | Kind::EventsLost(_)
+            | Kind::SecretChanged(_)
+            | Kind::HooksUnreliable(_)
+            | Kind::IdentityAdded(_)
+            | Kind::IdentityRemoved(_)
+            | Kind::TokenIssued(_)
+            | Kind::TokenRevoked(_)
+            | Kind::TokenRefused(_)
+            | Kind::LoggedIn(_)
+            | Kind::LoggedOut(_)
+            | Kind::RunPaused(_)
+            | Kind::RunResumed(_)
+            | Kind::RunKilled(_)
+            | Kind::MessageSent(_)
+            | Kind::MessageRead(_)
+            | Kind::InboxChanged(_)
+            | Kind::UncleanStop(_)
+            | Kind::DiskLow(_)
+            | Kind::EventsMissed(_)
+            | Kind::LogPruned(_) => {}
+        }
+    }
+
+    fn run(&self, started: &mut RunStarted) {
+        /// For the rest of the event, such as its labels.
+        const ROOM: usize = 64 << 10;
+        self.command(&mut started.command);
+        self.path(&mut started.workspace);
+        started.not_enforced.iter_mut().for_each(|line| self.text(line, Source::Name));
+        let mut is_changed = self.path(&mut started.manifest);
+        // A mark can be longer than what it hides, and a run's start must fit one event.
+        if started.encoded_len() + ROOM > MAX_EVENT_BYTES {
+            started.command = vec![format!("[{} more arguments]", started.command.len())];
+            started.manifest = started.manifest.replace(MARK, "*");
+            is_changed = true;
+        }
+        if is_changed {
+            started.manifest_sha256 = hash::sha256_hex(&started.manifest);
+        }
+    }
+
+    fn process(&self, process: Option<&mut Process>) {
+        if let Some(process) = process {
+            self.path(&mut process.name);
+        }
+    }
+
+    fn terms(&self, terms: &mut Terms) {
+        self.command(&mut terms.command);
+        self.path(&mut terms.workspace);
+    }
+
+    fn request(&self, request: &mut CapabilityRequest) {
+        self.text(&mut request.reason, Source::Typed);
+        self.text(&mut request.note, Source::Typed);
+        self.json(&mut request.manifest, Source::Name);
+        request.rights.iter_mut().for_each(|line| self.text(line, Source::Name));
+        request.denials.iter_mut().for_each(|denial| self.denial(denial, Source::Message));
+    }
+
+    fn failure(&self, denial: &mut Option<Denial>, error: &mut String) {
+        if let Some(denial) = denial {
+            self.denial(denial, Source::Message);
+        }
+        self.text(error, Source::Message);
+    }
+
+    fn denial(&self, denial: &mut Denial, source: Source) {
+        // A program's name may be a whole command line, given by mistake.
+        let names = if source == Source::Typed { Source::Typed } else { Source::Name };
+        if names == Source::Name && denial.target.starts_with('/') {
+            self.path(&mut denial.target);
+        } else {
+            self.text(&mut denial.target, names);
+        }
+        self.text(&mut denial.rule, Source::Name);
+        self.text(&mut denial.suggestion, names);
+        self.text(&mut denial.message, source);
+    }
+
+    /// A call's target is a path, a URL, a program or a report. Returns whether it had a credential.
+    fn target(&self, target: &mut String) -> bool {
+        let is_one_word = !target.contains(char::is_whitespace);
+        if is_one_word && target.starts_with('/') {
+            return self.path(target);
+        }
+        let source = if is_one_word && target.starts_with("http") { Source::Name } else { Source::Typed };
+        let found = self.find(target, source);
+        apply(target, found)
+    }
+
+    pub(crate) fn command(&self, words: &mut Vec<String>) {
+        *words = find::hide_in_command(words, |line| self.known(line));
+    }
+
+    pub(crate) fn labels(&self, labels: &mut BTreeMap<String, String>) {
+        for (name, value) in labels {
+            if names::is_credential_name(name) {
+                *value = MARK.into();
+            } else {
+                self.text(value, Source::Data);
+            }
+        }
+    }
+
+    fn json(&self, text: &mut String, source: Source) {
+        let Ok(mut value) = serde_json::from_str(text) else { return self.text(text, source) };
+        self.value("", &mut value, source);
+        *text = value.to_string();
+    }
+
+    fn value(&self, key: &str, value: &mut Value, source: Source) {
+        // In a manifest, `secret` is a secret's name.
+        let is_credential = source > Source::Name && names::is_credential_name(key);
+        match value {
+            Value::String(text) if is_credential && find::is_stand_in(text) => {}
+            Value::String(_) | Value::Number(_) if is_credential => *value = MARK.into(),
+            Value::String(text) if ["cwd", "path", "to", "workspace"].contains(&key) => {
+                self.path(text);
+            }
+            Value::String(text) => self.text(text, source),
+            Value::Array(items) if key == "argv" && items.iter().all(Value::is_string) => {
+                let mut words = items.iter().filter_map(Value::as_str).map(String::from).collect();
+                self.command(&mut words);
+                *value = words.into();
+            }
+            Value::Array(items) => items.iter_mut().for_each(|item| self.value(key, item, source)),
+            Value::Object(fields) => {
+                for (mut key, mut field) in std::mem::take(fields) {
+                    self.value(&key, &mut field, source);
+                    self.text(&mut key, source);
+                    fields.insert(key, field);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Only the user's own secrets go from a path. A run chooses its child's variables, and must not be able to hide
+    /// what the child touches that way. Returns whether it had one.
+    fn path(&self, path: &mut String) -> bool {
+        let found = self.stored(path);
+        apply(path, found)
+    }
+
+    fn text(&self, text: &mut String, source: Source) {
+        let found = self.find(text, source);
+        apply(text, found);
+    }
+
+    fn find(&self, text: &str, source: Source) -> Vec<Range<usize>> {
+        let mut found = find::find(text, source);
+        if source > Source::Name {
+            found.extend(self.known(text));
+            return found;
+        }
+        found.extend(self.stored(text));
+        // As with a path, a run's own values never hide a host.
+        let path = text.find("://").and_then(|at| Some(at + 3 + text[at + 3..].find('/')?));
+        if let Some((values, path)) = self.values.as_ref().zip(path) {
+            found.extend(values.find_distinctive(text).filter(|range| range.start >= path));
+        }
+        found
+    }
+
+    fn known(&self, text: &str) -> Vec<Range<usize>> {
+        let mut found = self.stored(text);
+        found.extend(self.values.iter().flat_map(|values| values.find(text)));
+        found
+    }
+
+    fn stored(&self, text: &str) -> Vec<Range<usize>> {
+        self.secrets.as_ref().map(|secrets| secrets.find(text.as_bytes())).unwrap_or_default()
+    }
+}
+
+fn apply(text: &mut String, found: Vec<Range<usize>>) -> bool {
+    let has_any = found.iter().any(|range| !range.is_empty());
+    if has_any {
+        *text = find::replace(text, found);
+    }
+    has_any
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn marks_never_make_a_runs_start_too_large_to_log() {
+        let hider = Hider { secrets: None, values: None };
+        for (manifest_bytes, is_whole) in [(1 << 20, true), (5 << 19, false)] {
+            let command = vec![format!("https://a.test/?{}", "a=1&".repeat(60 << 10))];
+            let mut started = RunStarted { command, manifest: " ".repeat(manifest_bytes), ..RunStarted::default() };
+            hider.run(&mut started);
+            assert!(started.encoded_len() < MAX_EVENT_BYTES);
+            assert_eq!(started.command[0].starts_with("https"), is_whole);
+        }
+    }
+}

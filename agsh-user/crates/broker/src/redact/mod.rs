@@ -1,0 +1,81 @@
+//! Takes credentials out of every event on its way into the log, and so out of all that reads or exports the log.
+
+pub(crate) mod calls;
+pub(crate) mod fields;
+pub(crate) mod key;
+pub(crate) mod values;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, Weak};
+
+use agsh_api::proto::Event;
+use agsh_audit::Redact;
+use agsh_base::error::Result;
+use agsh_base::sync::lock;
+use agsh_egress::Egress;
+use agsh_ipc::run::RunRecord;
+
+use crate::redact::fields::Hider;
+use crate::redact::key::DigestKey;
+use crate::redact::values::Values;
+
+pub struct Redactor {
+    egress: Arc<Egress>,
+    key: DigestKey,
+    /// By run. Each lives as long as its [`RunRedaction`].
+    values: Mutex<BTreeMap<String, Weak<Values>>>,
+}
+
+/// A run holds this for as long as it can have events.
+pub struct RunRedaction {
+    pub key: DigestKey,
+    /// As the log has them. No run can read a command back, so it lacks the user's short secrets too.
+    pub command: Vec<String>,
+    pub scope: BTreeMap<String, String>,
+    _values: Option<Arc<Values>>,
+}
+
+impl Redactor {
+    pub fn new(egress: Arc<Egress>, key: DigestKey) -> Self {
+        Self { egress, key, values: Mutex::default() }
+    }
+
+    /// Must come before the run's first event.
+    pub fn admit(&self, record: &RunRecord) -> Result<RunRedaction> {
+        let vault = self.egress.secrets.of(record.uid).ok();
+        let values = Values::of(record, vault.as_deref())?.map(Arc::new);
+        if let Some(values) = &values {
+            let mut all = lock(&self.values);
+            all.retain(|_, values| values.strong_count() > 0);
+            all.insert(record.id.to_string(), Arc::downgrade(values));
+        }
+        let hider = self.hider(record.uid, &record.id.to_string());
+        let (mut command, mut scope) = (record.command.clone(), record.scope.clone());
+        hider.command(&mut command);
+        self.hider(record.uid, "").command(&mut command);
+        hider.labels(&mut scope);
+        Ok(RunRedaction { key: self.key.of_user(record.uid), command, scope, _values: values })
+    }
+
+    /// With no `run_id`, it knows all of the user's secrets. If a user's secrets cannot be read, no request gets them, and their events are logged all the same.
+    fn hider(&self, uid: u32, run_id: &str) -> Hider {
+        let vault = self.egress.secrets.of(uid).ok();
+        let values = if run_id.is_empty() {
+            vault.as_deref().and_then(|vault| Values::short_secrets(vault).ok()?).map(Arc::new)
+        } else {
+            lock(&self.values).get(run_id).and_then(Weak::upgrade)
+        };
+        Hider { secrets: vault.and_then(|vault| vault.scrubber_for_log()), values }
+    }
+}
+
+impl Redact for Redactor {
+    fn redact(&self, events: &mut [Event]) {
+        for events in events.chunk_by_mut(|a, b| a.uid == b.uid && a.run_id == b.run_id) {
+            let hider = self.hider(events[0].uid, &events[0].run_id);
+            for event in events {
+                hider.event(event);
+            }
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Keeps runs from the TCP listeners, whatever token they hold. The floor does that too, but only for runs
+//! that started while the listener was open, and only for the addresses that the host had then.
+
+use std::net::SocketAddr;
+
+use agsh_base::error::{Error, Result};
+use agsh_ipc::run::{RunRecord, Tier};
+use agsh_landlock::ports::Ports;
+use agsh_sys::peer;
+use agsh_sys::tcp_peer::TcpPeer;
+
+use crate::control::ControlApi;
+use crate::fairness::Holder;
+use crate::identities::tokens::RemotePeer;
+use crate::people::NOT_FOR_RUNS;
+
+impl ControlApi {
+    /// What the kernel says of the connection from `far` to `near`, and whom to count it against. It blocks.
+    pub fn remote_peer(&self, near: SocketAddr, far: SocketAddr) -> (RemotePeer, Holder) {
+        let address = SocketAddr::new(far.ip().to_canonical(), far.port());
+        let peer = TcpPeer::of(near, far);
+        let holder = if let Ok(Some(peer)) = &peer { Holder::User(peer.uid) } else { Holder::Address(address.ip()) };
+        let barred = peer.and_then(|peer| peer.map_or(Ok(()), |peer| self.rule_out_runs(&peer, near.port())));
+        (RemotePeer { address, barred: barred.err().map(|error| error.to_string()) }, holder)
+    }
+
+    fn rule_out_runs(&self, peer: &TcpPeer, port: u16) -> Result<()> {
+        // The broker makes requests for runs.
+        let is_the_broker = peer.uid == nix::unistd::geteuid().as_raw() && peer.is_held_by_this_process()?;
+        if is_the_broker || peer.cgroup_id.is_some_and(peer::is_a_sandbox) {
+            return Err(Error::new(NOT_FOR_RUNS));
+        }
+        for run in self.0.live().iter().map(|run| run.record()).filter(|run| run.uid == peer.uid) {
+            let is_in_doubt = match run.tier {
+                Tier::Bpf if peer.cgroup_id == run.cgroup_id => return Err(Error::new(NOT_FOR_RUNS)),
+                Tier::Bpf => peer.cgroup_id.is_none(),
+                Tier::Landlock => has_port_open(run, port),
+            };
+            if is_in_doubt {
+                return Err(Error::new(format!(
+                    "this door is for people, and the kernel cannot tell {}'s connections from those of their run {}, \
+                     which can reach this port; end that run, or use the command line",
+                    run.user, run.id
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether a run of the Landlock tier can connect to `port`. In doubt, it can.
+fn has_port_open(record: &RunRecord, port: u16) -> bool {
+    Ports::new(&record.sealed, record.gateway.as_ref().map(|gateway| gateway.address))
+        .map_or(true, |ports| ports.is_open(port))
+}

@@ -1,0 +1,167 @@
+//! A run's side of a request.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use agsh_api::constants::PENDING;
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{CapabilityRequest, Denial};
+use agsh_api::verb_spec::Object;
+use agsh_audit::{Filter, Log};
+use agsh_base::error::Context as _;
+use agsh_ipc::run::{RunRecord, Tier};
+use agsh_policy::error::Error;
+use agsh_policy::{Evaluator, Host, RequestedRights, verbs};
+use agsh_verbs::MAX_REASON_BYTES;
+use serde_json::Value;
+
+use crate::broker::Broker;
+use crate::control::{ControlError, random_hex};
+use crate::requests::decide::Approval;
+use crate::requests::{APPROVED, REFUSED, REVOKED};
+use crate::run::Run;
+
+/// Of one user's runs together, repeats included. A person has to read them.
+pub(crate) const MAX_REQUESTS_A_MINUTE: u32 = 30;
+const MAX_PENDING: usize = 8;
+pub(super) const MAX_WORDS_BYTES: usize = MAX_REASON_BYTES;
+/// How many of a run's latest events are searched for denials, and how many of those a request shows.
+const EVENTS_SEARCHED: usize = 500;
+const MAX_DENIALS: usize = 10;
+
+/// A run's latest denials that pass `wanted`, one for each operation and target, the oldest first.
+pub(crate) fn recent_denials(
+    log: &Log,
+    run_id: String,
+    wanted: impl Fn(&Denial) -> bool,
+) -> Result<Vec<Denial>, agsh_audit::Error> {
+    let kinds = ["kernel_denied", "call_ended", "name_lookup", "http_request"].map(String::from).into();
+    let (mut found, mut searched): (Vec<Denial>, _) = (Vec::new(), 0);
+    log.backwards(&Filter { run_id: Some(run_id), kinds, ..Filter::default() }, u64::MAX, |event| {
+        let denial = match event.kind {
+            Some(Kind::KernelDenied(event)) if !event.quiet => event.denial,
+            Some(Kind::NameLookup(event)) if !event.quiet => event.denial,
+            Some(Kind::CallEnded(event)) => event.denial,
+            Some(Kind::HttpRequest(event)) => event.denial,
+            _ => None,
+        };
+        let is_new =
+            |new: &Denial| found.iter().all(|seen| (&seen.operation, &seen.target) != (&new.operation, &new.target));
+        found.extend(denial.filter(|denial| is_new(denial) && wanted(denial)));
+        searched += 1;
+        searched < EVENTS_SEARCHED && found.len() < MAX_DENIALS
+    })?;
+    found.reverse();
+    Ok(found)
+}
+
+impl Broker {
+    /// What `manifest` asks for, if an approval could give it to `run`. It blocks.
+    pub(super) fn examine(
+        &self,
+        run: &RunRecord,
+        id: &str,
+        manifest: &Object,
+    ) -> Result<RequestedRights, ControlError> {
+        let invalid = |error: Error| ControlError::Invalid(error.to_string());
+        let wish = RequestedRights::parse(manifest, &run.sealed, &format!("grant {id}")).map_err(invalid)?;
+        wish.check(&run.sealed).map_err(invalid)?;
+        let mut widened = RunRecord { sealed: run.sealed.widened([&wish]), ..run.clone() };
+        Host::load(&self.home).and_then(|host| host.check_ceiling(&mut widened.sealed, &self.home)).map_err(invalid)?;
+        if run.tier == Tier::Landlock && wish.needs_the_kernel() {
+            return Err(ControlError::Invalid(
+                "the landlock tier can give a live run only verbs and HTTP rules; the rest takes a new run".into(),
+            ));
+        }
+        if self.identities.disowns(&widened) {
+            return Err(ControlError::Invalid("this is beyond the tier of the run's agent".into()));
+        }
+        Ok(wish)
+    }
+
+    /// The checks of [`Self::examine`] that a decision has not made already, for the `manifest` of a refusal's
+    /// request, which has one right. It compiles nothing, since a run can be refused very often.
+    pub fn could_grant(&self, run: &RunRecord, manifest: &Value) -> bool {
+        let Some(verb) = manifest["verbs"][0].as_str() else {
+            return run.tier == Tier::Bpf || manifest["net"]["http"].is_array();
+        };
+        let mut widened = run.clone();
+        widened.sealed.verbs.push(verb.into());
+        verbs::autonomy_for(verb) <= Some(run.sealed.limits.autonomy()) && !self.identities.disowns(&widened)
+    }
+
+    pub async fn ask(
+        self: Arc<Self>,
+        run: Arc<Run>,
+        manifest: Object,
+        reason: String,
+    ) -> Result<CapabilityRequest, ControlError> {
+        if !(1..=MAX_WORDS_BYTES).contains(&reason.trim().len()) {
+            return Err(ControlError::Invalid(format!(
+                "give a reason of up to {MAX_WORDS_BYTES} bytes, for the person who decides"
+            )));
+        }
+        if !self.asking.admits(run.record().uid, Instant::now()) {
+            return Err(ControlError::Exhausted(format!(
+                "a user's runs may make {MAX_REQUESTS_A_MINUTE} requests a minute; wait with get_request"
+            )));
+        }
+        let _turn = run.requests.turn.lock().await;
+        let (broker, asker) = (Arc::clone(&self), Arc::clone(&run));
+        let draft = move || {
+            let (id, record) = (random_hex::<4>()?, asker.record());
+            let wish = broker.examine(record, &id, &manifest)?;
+            let (before, after) = (
+                &asker.first_judge,
+                Evaluator::new(record.sealed.widened([&wish])).context("cannot read the request")?,
+            );
+            let lifted = |denial: &Denial| {
+                after.allows_again(&denial.operation, &denial.target)
+                    && !before.allows_again(&denial.operation, &denial.target)
+            };
+            let request = CapabilityRequest {
+                reason: reason.trim().into(),
+                rights: wish.rights(&record.sealed),
+                denials: recent_denials(&broker.log, record.id.to_string(), lifted)?,
+                manifest: Value::from(manifest).to_string(),
+                ..asker.blank_request(id)
+            };
+            Ok::<_, ControlError>(request)
+        };
+        let request = tokio::task::spawn_blocking(draft).await.context("cannot read the request")??;
+
+        self.settle(&run).await?;
+        let all = run.requests.all.borrow().clone();
+        // A refusal stands, so that asking again does not wear a person down.
+        let is_same = |known: &&CapabilityRequest| {
+            known.rights == request.rights && [PENDING, APPROVED, REFUSED].contains(&known.status.as_str())
+        };
+        if let Some(same) = all.iter().rfind(is_same) {
+            return Ok(self
+                .record_request(&run, CapabilityRequest { repeats: same.repeats.saturating_add(1), ..same.clone() })
+                .await?);
+        }
+        // What a person has taken back from this run, only a person gives again.
+        let was_revoked = all.iter().any(|known| known.rights == request.rights && known.status == REVOKED);
+        let standing =
+            if was_revoked { None } else { self.standing.find(request.uid, &self.pedigree(&run), &request.rights)? };
+        if standing.is_none() && all.iter().filter(|known| known.status == PENDING).count() >= MAX_PENDING {
+            return Err(ControlError::Exhausted(format!(
+                "a run may have {MAX_PENDING} requests pending; wait with get_request"
+            )));
+        }
+        let request = self.record_request(&run, request).await?;
+        let Some(standing) = standing else { return Ok(request) };
+        // It may have ended while the request was being logged.
+        let Some(duration) = standing.duration() else { return Ok(request) };
+        let approval = Approval {
+            by: standing.cite(),
+            note: standing.note,
+            duration,
+            standing_until_unix_nano: standing.until_unix_nano,
+            from_parent: false,
+        };
+        // If it cannot be applied just now, it waits for a person like any other.
+        Ok(self.grant(&run, request.clone(), approval).await.unwrap_or(request))
+    }
+}

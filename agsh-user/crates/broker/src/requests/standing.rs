@@ -1,0 +1,202 @@
+//! Approvals that answer later requests too: the same rights, for the same user, under the same sealed manifest.
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use agsh_api::proto::CapabilityRequest;
+use agsh_base::atomic_file;
+use agsh_base::error::{Error, Result};
+use agsh_base::sync::lock;
+use agsh_sys::clock;
+use serde::{Deserialize, Serialize};
+
+use crate::requests::EXPIRED;
+use crate::term::{self, Term};
+
+/// The version of the file.
+const FORMAT: u32 = 1;
+/// Each request is compared with them all.
+const MAX_STANDING: usize = 4096;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Approved {
+    /// That of the request which a person approved.
+    pub id: String,
+    run_id: String,
+    pub uid: u32,
+    user: String,
+    /// For a child, followed by those of its ancestors.
+    manifest_sha256: String,
+    rights: Vec<String>,
+    reason: String,
+    by: String,
+    pub note: String,
+    requested_unix_nano: i64,
+    /// How long each grant lasts.
+    seconds: u64,
+    pub until_unix_nano: i64,
+    /// The boot in which it was given, and its end on that boot's clock.
+    #[serde(default)]
+    boot: Option<(i64, i64)>,
+}
+
+impl Approved {
+    pub fn of(request: &CapabilityRequest, manifest_sha256: &str, duration: Duration) -> Self {
+        let CapabilityRequest {
+            id,
+            run_id,
+            uid,
+            user,
+            rights,
+            reason,
+            decided_by: by,
+            note,
+            requested_unix_nano,
+            standing_until_unix_nano,
+            ..
+        } = request.clone();
+        let (manifest_sha256, seconds) = (manifest_sha256.into(), duration.as_secs());
+        Self {
+            id,
+            run_id,
+            uid,
+            user,
+            manifest_sha256,
+            rights,
+            reason,
+            by,
+            note,
+            requested_unix_nano,
+            seconds,
+            until_unix_nano: standing_until_unix_nano,
+            boot: Some((clock::boot_id(), term::to_since_boot(standing_until_unix_nano))),
+        }
+    }
+
+    fn is_for(&self, uid: u32, manifest_sha256: &str, rights: &[String]) -> bool {
+        self.uid == uid && self.manifest_sha256 == manifest_sha256 && self.rights == rights
+    }
+
+    fn term(&self) -> Term {
+        Term {
+            from_unix_nano: self.requested_unix_nano,
+            until_unix_nano: self.until_unix_nano,
+            until_since_boot: self.boot.filter(|&(boot, _)| boot == clock::boot_id()).map(|(_, until)| until),
+        }
+    }
+
+    /// How long a grant lasts that is made under it now, unless it has ended.
+    pub fn duration(&self) -> Option<Duration> {
+        Some(self.term().left()?.min(Duration::from_secs(self.seconds)))
+    }
+
+    pub fn cite(&self) -> String {
+        format!("standing approval {}", self.id)
+    }
+
+    /// The request that it began with, once that request's run has ended.
+    pub fn describe(&self) -> CapabilityRequest {
+        let Self {
+            id,
+            run_id,
+            uid,
+            user,
+            rights,
+            reason,
+            by: decided_by,
+            note,
+            requested_unix_nano,
+            until_unix_nano,
+            ..
+        } = self.clone();
+        let status = EXPIRED.into();
+        CapabilityRequest {
+            id,
+            run_id,
+            uid,
+            user,
+            status,
+            reason,
+            rights,
+            requested_unix_nano,
+            decided_by,
+            note,
+            standing_until_unix_nano: until_unix_nano,
+            ..CapabilityRequest::default()
+        }
+    }
+}
+
+pub struct Standing {
+    path: PathBuf,
+    /// Held from reading the file until it is written.
+    changing: Mutex<()>,
+}
+
+impl Standing {
+    pub fn at(state: &Path) -> Self {
+        Self { path: state.join("standing.json"), changing: Mutex::default() }
+    }
+
+    /// With those that only the wall clock says have ended, since it may be wrong.
+    fn kept(&self) -> Result<Vec<Approved>> {
+        let mut all: Vec<Approved> = atomic_file::load(&self.path, FORMAT)?;
+        all.retain(|approved| approved.term().until_since_boot.is_none_or(|until| until > term::since_boot()));
+        Ok(all)
+    }
+
+    /// Those that have not ended.
+    pub fn list(&self) -> Result<Vec<Approved>> {
+        let mut all = self.kept()?;
+        all.retain(|approved| approved.term().left().is_some());
+        Ok(all)
+    }
+
+    pub fn find(&self, uid: u32, manifest_sha256: &str, rights: &[String]) -> Result<Option<Approved>> {
+        Ok(self.list()?.into_iter().rfind(|it| it.is_for(uid, manifest_sha256, rights)))
+    }
+
+    pub fn check_room(&self) -> Result<()> {
+        (self.list()?.len() < MAX_STANDING)
+            .then_some(())
+            .ok_or_else(|| Error::new(format!("a host may have {MAX_STANDING} standing approvals; revoke one first")))
+    }
+
+    pub fn add(&self, new: Approved) -> Result<()> {
+        let _changing = lock(&self.changing);
+        let mut all = self.kept()?;
+        if all.len() >= MAX_STANDING
+            && let Some(oldest) = all.iter().position(|approved| approved.term().left().is_none())
+        {
+            all.remove(oldest);
+        }
+        all.push(new);
+        atomic_file::store(&self.path, FORMAT, &all)
+    }
+
+    /// Removes the one that is `wanted`, and any other for the same, which would go on answering in its place.
+    pub fn remove(&self, wanted: impl Fn(&Approved) -> bool) -> Result<Vec<Approved>> {
+        let _changing = lock(&self.changing);
+        let all = self.kept()?;
+        let Some(one) = all.iter().find(|it| wanted(it)).cloned() else { return Ok(Vec::new()) };
+        let (removed, kept): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|it| it.is_for(one.uid, &one.manifest_sha256, &one.rights));
+        atomic_file::store(&self.path, FORMAT, &kept).map(|()| removed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_grant_outlasts_the_approval_that_it_is_made_under() {
+        let lasts = |seconds_left: i64| {
+            let standing_until_unix_nano = clock::now_unix_nano() + seconds_left * 1_000_000_000;
+            let request = CapabilityRequest { standing_until_unix_nano, ..CapabilityRequest::default() };
+            Approved::of(&request, "", Duration::from_hours(10)).duration().map(|time| time.as_secs() / 3600)
+        };
+        assert_eq!([100 * 3600, 3 * 3600 + 1800, 0, -5].map(lasts), [Some(10), Some(3), None, None]);
+    }
+}

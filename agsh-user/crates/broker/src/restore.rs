@@ -1,0 +1,135 @@
+//! Rebuilds from the log what an earlier broker knew of a run, and closes what it left open.
+
+use std::sync::atomic::Ordering;
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{CallEnded, CapabilityRequest, Event, HttpResponse, LiveRun};
+use agsh_audit::{Error, Log};
+use agsh_verbs::registry;
+
+use crate::broker::Broker;
+use crate::run::Run;
+use crate::summary::{CHECKPOINT_EVENTS, Summary};
+use crate::{call, marks};
+
+const INTERRUPTED: &str = "agsh's services stopped during the call";
+
+/// What the log says of a run. The default is that of a new one.
+#[derive(Default)]
+pub(crate) struct History {
+    totals: LiveRun,
+    /// As in [`Summary::kept`].
+    pub events: Vec<Event>,
+    /// Set if some of it cannot be read.
+    pub damage: Option<Error>,
+}
+
+impl History {
+    pub(crate) fn read(log: &Log, run_id: &str) -> Result<Self, Error> {
+        let summary = match Summary::read(log, run_id) {
+            Err(error) if error.is_damage() => return Ok(Self { damage: Some(error), ..Self::default() }),
+            summary => summary?,
+        };
+        let mut history = Self { totals: summary.totals, ..Self::default() };
+        for seq in summary.kept {
+            match log.event(seq).and_then(|event| event.ok_or(Error::Damaged { seq })) {
+                Err(error) if error.is_damage() => drop(history.damage.get_or_insert(error)),
+                event => history.events.push(event?),
+            }
+        }
+        Ok(history)
+    }
+
+    fn kinds(&self) -> impl DoubleEndedIterator<Item = &Kind> {
+        self.events.iter().filter_map(|event| event.kind.as_ref())
+    }
+
+    pub(crate) fn has_started(&self) -> bool {
+        self.damage.is_some() || self.kinds().any(|kind| matches!(kind, Kind::RunStarted(_)))
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.kinds().any(|kind| matches!(kind, Kind::RunEnded(_)))
+    }
+
+    /// `None` if nobody has stepped in. A damaged event could be a later pause, so it never says to go on.
+    pub(crate) fn was_paused(&self) -> Option<bool> {
+        let last = self.kinds().rfind(|kind| matches!(kind, Kind::RunPaused(_) | Kind::RunResumed(_)))?;
+        let is_paused = matches!(last, Kind::RunPaused(_));
+        (is_paused || self.damage.is_none()).then_some(is_paused)
+    }
+
+    /// Each state that the run's requests have had, the newest first.
+    pub(crate) fn requests(&self) -> impl Iterator<Item = CapabilityRequest> {
+        self.kinds().rev().filter_map(|kind| match kind {
+            Kind::RequestChanged(change) => change.request.clone(),
+            _ => None,
+        })
+    }
+
+    /// An end for each call and each HTTP request that has none.
+    pub(crate) fn interruptions(&self) -> impl Iterator<Item = Kind> {
+        self.kinds().filter_map(|kind| match kind {
+            Kind::CallStarted(call) => {
+                Some(Kind::CallEnded(CallEnded { error: INTERRUPTED.into(), ..call::ending(call) }))
+            }
+            Kind::HttpRequest(request) => Some(Kind::HttpResponse(HttpResponse {
+                request_id: request.request_id.clone(),
+                method: request.method.clone(),
+                url: request.url.clone(),
+                error: INTERRUPTED.into(),
+                ..HttpResponse::default()
+            })),
+            _ => None,
+        })
+    }
+}
+
+impl Broker {
+    /// Gives a run that an earlier broker knew its budget and its session back.
+    pub(super) fn restore(&self, run: &Run, history: &History) -> Result<(), Error> {
+        // Its parent's marks have what it spent.
+        if history.has_ended() {
+            run.is_end_logged.store(true, Ordering::Relaxed);
+            return Ok(());
+        }
+        let mut last_call_id = history.totals.last_call_id;
+        run.context.calls.restore(history.totals.calls);
+        run.tokens.restore(history.totals.tokens);
+        for kind in history.kinds() {
+            match kind {
+                Kind::CallStarted(open) => {
+                    last_call_id = last_call_id.max(open.call_id);
+                    run.context.calls.restore(1);
+                }
+                Kind::CallEnded(setting) => {
+                    run.context.calls.restore(1);
+                    if let Some(restore) = registry::find(&setting.verb).and_then(|entry| entry.restore)
+                        && let Ok(result) = serde_json::from_str(&setting.result)
+                    {
+                        restore(&run.context, &setting.target, &result);
+                    }
+                }
+                _ => {}
+            }
+        }
+        run.last_call_id.store(last_call_id, Ordering::Relaxed);
+        // Or a run that outlasts many brokers, and has few events under each, would never get one.
+        run.events_since_checkpoint.store(CHECKPOINT_EVENTS, Ordering::Relaxed);
+
+        let mark = |name| self.log.mark(&marks::of_run(run.record().id, name));
+        run.logged_ahead.store(mark(marks::AHEAD)?, Ordering::Relaxed);
+        for ((name, bygone), budget) in marks::BYGONE.into_iter().zip(&run.bygone).zip(run.budgets()) {
+            let spent = mark(name)?;
+            bygone.store(spent, Ordering::Relaxed);
+            budget.restore(spent);
+        }
+        if let Some(damage) = &history.damage {
+            tracing::error!("refusing the calls of run {}: {damage}", run.record().id);
+            run.damage.get_or_init(|| {
+                format!("agsh cannot rebuild this run's budget and session, so start a new run: {damage}")
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! Ties a run's outlet to the log, the enforcer and the run's worker.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use agsh_api::async_wire;
+use agsh_api::proto::Denial;
+use agsh_api::proto::event::Kind;
+use agsh_audit::Log;
+use agsh_base::error::{Context as _, Error};
+use agsh_base::text;
+use agsh_egress::{Budget, Fault, Owner, RunEgress};
+use agsh_ipc::batch::{Admit, FromBroker};
+use agsh_ipc::run::RunRecord;
+use agsh_jobs::details::SocketJob;
+use agsh_jobs::job::{Job, Reply};
+use agsh_policy::{Decision, Evaluator};
+use agsh_sys::clock;
+use agsh_verbs::{ANY_ORIGIN, Observation, Refusal};
+use tokio::net::{TcpStream, UnixStream};
+
+use crate::broker::Broker;
+use crate::enforcer_client::EnforcerClient;
+use crate::run::Run;
+
+struct Link {
+    run: Weak<Run>,
+    log: Log,
+    line: Arc<EnforcerClient>,
+    worker_socket: PathBuf,
+}
+
+pub(crate) fn open(broker: &Broker, record: &RunRecord, run: Weak<Run>) -> Arc<RunEgress> {
+    let worker_socket = record.id.worker_socket(&broker.home);
+    let link = Link { run, log: broker.log.clone(), line: Arc::clone(&broker.line), worker_socket };
+    Arc::new(RunEgress::open(Arc::clone(&broker.egress), record, Box::new(link)))
+}
+
+/// Borrows the gateway's sockets from the worker, which answers once the run has begun.
+pub(crate) fn serve(broker: &Broker, run: &Run) {
+    if run.record().gateway.is_none() {
+        return;
+    }
+    let (run_egress, desk) =
+        (Arc::clone(&run.context.services.run_egress), run.record().id.gateway_socket(&broker.home));
+    let mut knows_all = broker.knows_all.subscribe();
+    tokio::spawn(async move {
+        drop(knows_all.wait_for(|&knows| knows).await);
+        let borrow = async { async_wire::receive_with_async::<()>(&mut UnixStream::connect(desk).await?).await };
+        // If the worker does not answer, the run is over.
+        if let Ok(Err(error)) = borrow.await.map(|((), sockets)| run_egress.serve(sockets)) {
+            tracing::error!("{error}");
+        }
+    });
+}
+
+#[tonic::async_trait]
+impl Owner for Link {
+    fn evaluator(&self) -> Option<Arc<Evaluator>> {
+        Some(self.run.upgrade()?.context.evaluator())
+    }
+
+    fn tokens(&self) -> Option<Arc<Budget>> {
+        Some(Arc::clone(&self.run.upgrade()?.tokens))
+    }
+
+    async fn log(&self, kind: Kind) -> Result<(), Error> {
+        let run = self.run.upgrade().ok_or_else(|| Error::new("the run has ended"))?;
+        // What is left of its tokens is not known.
+        if let Some(damage) = run.damage.get()
+            && matches!(&kind, Kind::HttpRequest(request) if request.via == "model")
+        {
+            return Err(Error::new(damage.clone()));
+        }
+        let has_happened = match &kind {
+            Kind::ModelCall(call) => call.tokens() > 0,
+            other => matches!(other, Kind::HttpResponse(_)),
+        };
+        let event = run.event(kind);
+        let logged =
+            if has_happened { self.log.append_eventually(event).await } else { self.log.append(vec![event]).await };
+        logged.map_err(Error::wrap)
+    }
+
+    fn denial(&self, action: &str, decision: Decision, tell: bool) -> Denial {
+        let refusal = Refusal::by_rule(action, decision);
+        if let Some(run) = self.run.upgrade().filter(|_| tell) {
+            let denied = Observation::Denied { origin: ANY_ORIGIN, refusal: refusal.clone(), recoverable: false };
+            run.context.observe(clock::since_boot(), denied);
+        }
+        refusal.into()
+    }
+
+    fn report_scrubbing(&self, notice: String) {
+        if let Some(run) = self.run.upgrade() {
+            run.context.observe(clock::since_boot(), Observation::Scrubbed(notice));
+        }
+    }
+
+    async fn admit(&self, admit: Admit) {
+        let run = admit.run;
+        let _ = self.line.outbox.send(FromBroker::Admit(admit));
+        self.line.flush(Some(run)).await;
+    }
+
+    async fn connect(&self, addresses: Vec<SocketAddr>) -> Result<TcpStream, Fault> {
+        const ASKING: &str = "cannot have the run's worker connect";
+        let mut worker = UnixStream::connect(&self.worker_socket).await.context(ASKING)?;
+        async_wire::send_async(&mut worker, &Job::Socket(SocketJob::Lend(addresses))).await.context(ASKING)?;
+        loop {
+            let (Reply::<()>::Done(done), mut sockets) =
+                async_wire::receive_with_async(&mut worker).await.context(ASKING)?
+            else {
+                continue;
+            };
+            done.result.map_err(|failure| Fault::Failed(text::clip(&failure.message)))?;
+            let socket =
+                std::net::TcpStream::from(sockets.pop().ok_or_else(|| Error::new("the run's worker lent no socket"))?);
+            return Ok(socket
+                .set_nonblocking(true)
+                .and_then(|()| socket.set_nodelay(true))
+                .and_then(|()| TcpStream::from_std(socket))
+                .context(ASKING)?);
+        }
+    }
+}

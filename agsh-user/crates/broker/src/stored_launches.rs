@@ -1,0 +1,121 @@
+//! The broker's use of the warrants that users have left with the enforcer.
+
+use std::os::fd::OwnedFd;
+
+use agsh_api::async_wire;
+use agsh_api::proto::Terms;
+use agsh_base::error::{Context as _, Error, Result};
+use agsh_base::text;
+use agsh_ipc::launch::{Launch, Reply, Request, SILENCE_TIMEOUT, StoredLaunchAction};
+use agsh_ipc::run::RunId;
+use agsh_ipc::unattended::{LauncherCommand, Report};
+use agsh_manifest::redacted;
+use tokio::net::UnixStream;
+use tokio::net::unix::OwnedWriteHalf;
+use tokio::sync::mpsc;
+
+use crate::broker::Broker;
+use crate::control::{ControlError, quoted};
+use crate::people::Principal;
+
+/// Of a command, which the log has whole once it runs.
+const SHOWN_WORDS: usize = 32;
+
+/// A process that acts on a warrant. Dropping this hangs up on it.
+pub struct Deputy {
+    reports: mpsc::Receiver<Report>,
+    orders: OwnedWriteHalf,
+}
+
+impl Deputy {
+    /// It is safe to cancel.
+    pub async fn hear(&mut self) -> Report {
+        self.reports
+            .recv()
+            .await
+            .unwrap_or_else(|| Report::Failed("the process that acts for the user has stopped".into()))
+    }
+
+    pub async fn tell(&mut self, input: &str) -> Result<()> {
+        async_wire::send_async(&mut self.orders, &input).await.context("cannot reach the run")
+    }
+}
+
+pub(super) fn terms(launch: &Launch) -> Terms {
+    Terms {
+        command: launch.command.iter().take(SHOWN_WORDS).map(|word| text::clip(word)).collect(),
+        workspace: text::from_os(&launch.sealed.workspace),
+        manifest_sha256: redacted::sha256(&launch.sealed),
+        enforcement: launch.tier.name().into(),
+        identity: launch.agent.as_ref().map(|agent| agent.name.clone()).unwrap_or_default(),
+    }
+}
+
+impl Broker {
+    async fn use_warrant(&self, uid: u32, id: RunId, order: StoredLaunchAction) -> Result<(Reply, Vec<OwnedFd>)> {
+        let asked = async {
+            let mut enforcer = UnixStream::connect(self.home.launch_socket()).await?;
+            async_wire::send_async(&mut enforcer, &Request::StoredLaunch { uid, id, order }).await?;
+            loop {
+                let answer =
+                    tokio::time::timeout(SILENCE_TIMEOUT, async_wire::receive_with_async(&mut enforcer)).await??;
+                if !matches!(answer.0, Reply::Working) {
+                    return std::io::Result::Ok(answer);
+                }
+            }
+        };
+        match asked.await.context("cannot ask the enforcer")? {
+            (Reply::Refused(reason) | Reply::Full(reason), _) => Err(Error::new(reason)),
+            answer => Ok(answer),
+        }
+    }
+
+    /// Takes up a warrant that `person` has just left. Whoever cannot then use it must drop it.
+    pub(super) async fn claim(&self, person: &Principal, id: &str) -> Result<(RunId, Launch), ControlError> {
+        if person.token.is_some() {
+            return Err(ControlError::Denied("only a caller on the local socket may say what runs as them".into()));
+        }
+        let unknown = |why: &str| ControlError::NotFound(format!("you have left no warrant {}: {why}", quoted(id)));
+        let id = RunId::parse(id).ok_or_else(|| unknown("the command line leaves one"))?;
+        match self
+            .use_warrant(person.uid, id, StoredLaunchAction::Claim)
+            .await
+            .map_err(|error| unknown(&error.to_string()))?
+        {
+            (Reply::Claimed(launch), _) => Ok((id, *launch)),
+            _ => Err(unknown("the enforcer did not give it")),
+        }
+    }
+
+    pub(super) async fn drop_warrant(&self, uid: u32, id: RunId) {
+        if let Err(error) = self.use_warrant(uid, id, StoredLaunchAction::Drop).await {
+            tracing::warn!("{error}");
+        }
+    }
+
+    pub(super) async fn summon(&self, uid: u32, id: RunId, errand: &LauncherCommand) -> Result<Deputy> {
+        let line = self
+            .use_warrant(uid, id, StoredLaunchAction::Start)
+            .await?
+            .1
+            .pop()
+            .ok_or_else(|| Error::new("the enforcer gave no deputy"))?;
+        let line = std::os::unix::net::UnixStream::from(line);
+        let line =
+            line.set_nonblocking(true).and_then(|()| UnixStream::from_std(line)).context("cannot reach the deputy")?;
+        let ((mut incoming, mut orders), (teller, reports)) = (line.into_split(), mpsc::channel(1));
+        async_wire::send_async(&mut orders, errand).await.context("cannot instruct the deputy")?;
+        tokio::spawn(async move {
+            let relay = async {
+                while let Ok(report) = async_wire::receive_async(&mut incoming).await
+                    && teller.send(report).await.is_ok()
+                {}
+            };
+            tokio::select! {
+                () = relay => {}
+                () = teller.closed() => {}
+            }
+        });
+        Ok(Deputy { reports, orders })
+    }
+}

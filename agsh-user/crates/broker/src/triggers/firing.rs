@@ -1,0 +1,254 @@
+//! Fires a trigger for each of its causes, one run at a time, unless that would never end.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{Firing, Trigger, TriggerFired};
+use agsh_base::error::Error;
+use agsh_base::sync::lock;
+use agsh_base::text;
+use agsh_common::rights::Rights;
+use agsh_ipc::run::Tier;
+use agsh_ipc::unattended::{DEPTH_LABEL, LauncherCommand, Report, TRIGGER_LABEL};
+use agsh_policy::{Access, Evaluator};
+use agsh_sys::clock;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+
+use crate::broker::Broker;
+use crate::control::{ControlError, event_of};
+use crate::run::Run;
+use crate::triggers::{Armed, Triggers};
+
+/// Firings of one trigger that wait for its run to end.
+pub(crate) const MAX_WAITING: usize = 16;
+/// What those of all of a user's triggers may hold.
+const MAX_WAITING_BYTES: usize = 32 << 20;
+/// Firings in a chain, each caused by the run of the one before.
+pub(crate) const MAX_DEPTH: u32 = 3;
+/// How long after a run's end a change to a file is still taken to be its doing.
+const AFTERMATH: Duration = Duration::from_secs(5);
+/// Of a batch of changes. If there are more, any triggered run is taken to have made them.
+const MAX_TRACED: usize = 64;
+const KEPT_OUTPUT_BYTES: usize = 8 << 10;
+
+pub(crate) struct Cause {
+    pub what: String,
+    /// For the run's standard input.
+    pub input: String,
+    pub depth: u32,
+    /// The event that it is, or 0.
+    pub seq: u64,
+}
+
+pub(crate) struct Ended {
+    uid: u32,
+    depth: u32,
+    evaluator: Arc<Evaluator>,
+    /// In the Landlock tier, where this and `/dev/shm` are the host's.
+    temporary: Option<PathBuf>,
+    time: Instant,
+}
+
+impl Cause {
+    /// One that no run has brought about.
+    pub(crate) fn new(what: String, input: String) -> Self {
+        Self { what, input, depth: 1, seq: 0 }
+    }
+}
+
+/// 0 unless a trigger started the run, or one of its ancestors. No child can change its parent's labels.
+pub(crate) fn depth_of(scope: &BTreeMap<String, String>) -> u32 {
+    scope.get(DEPTH_LABEL).and_then(|depth| depth.parse::<u32>().ok()).map_or(0, |depth| depth.min(MAX_DEPTH))
+}
+
+impl Ended {
+    fn of(run: &Run) -> Option<Self> {
+        let (uid, depth) = (run.record().uid, depth_of(&run.record().scope));
+        let temporary = (run.record().tier == Tier::Landlock).then(|| run.record().id.temporary_directory());
+        (depth > 0).then(|| Self { uid, depth, evaluator: run.context.evaluator(), temporary, time: Instant::now() })
+    }
+
+    fn may_write(&self, path: PathBuf) -> bool {
+        let is_shared =
+            self.temporary.as_ref().is_some_and(|own| path.starts_with(own) || path.starts_with("/dev/shm"));
+        let decision = if is_shared {
+            self.evaluator.decide(&Access::Path { path, need: Rights::WRITE })
+        } else {
+            self.evaluator.decide_on_host(&path, Rights::WRITE)
+        };
+        // A deny may have been lifted for a time, and one tier does not hold them all.
+        decision.allowed || decision.by_deny
+    }
+}
+
+impl Triggers {
+    pub(crate) fn note_end(&self, run: &Run) {
+        let mut ended = lock(&self.ended);
+        ended.retain(|run| run.time.elapsed() < AFTERMATH);
+        ended.extend(Ended::of(run));
+    }
+}
+
+impl Broker {
+    /// The kernel does not say who changed a file, so it is put down to any triggered run that could have.
+    pub(super) fn depth_of_changes(&self, uid: u32, paths: &[String]) -> u32 {
+        let live: Vec<_> = lock(&self.runs).values().filter_map(|run| Ended::of(run)).collect();
+        let could_have = |run: &&Ended| {
+            run.uid == uid
+                && run.time.elapsed() < AFTERMATH
+                && (paths.len() > MAX_TRACED || paths.iter().any(|path| run.may_write(text::to_path(path))))
+        };
+        lock(&self.triggers.ended).iter().chain(&live).filter(could_have).map(|run| run.depth).max().unwrap_or(0) + 1
+    }
+
+    /// It may be one that an earlier broker started.
+    fn run_of(&self, armed: &Armed) -> Option<Arc<Run>> {
+        self.find(|run| run.uid == armed.uid && run.scope.get(TRIGGER_LABEL) == Some(&armed.name))
+    }
+
+    pub(super) fn is_busy(&self, armed: &Armed) -> bool {
+        *armed.pending.borrow() > 0 || self.run_of(armed).is_some()
+    }
+
+    pub(super) async fn until_idle(&self, armed: &Armed) {
+        drop(armed.pending.subscribe().wait_for(|&pending| pending == 0).await);
+        self.until_no_run(armed).await;
+    }
+
+    async fn until_no_run(&self, armed: &Armed) {
+        while let Some(mut ended) = self.run_of(armed).map(|run| run.ended.subscribe()) {
+            drop(ended.wait_for(|&ended| ended).await);
+        }
+    }
+
+    pub(super) fn update(&self, armed: &Armed, change: impl FnOnce(&mut Trigger)) {
+        let mut stored = lock(&armed.stored);
+        change(&mut stored.trigger);
+        if !armed.removed.is_cancelled()
+            && let Err(error) = tokio::task::block_in_place(|| stored.save(&self.home))
+        {
+            tracing::error!("{error}");
+        }
+    }
+
+    async fn log_firing(&self, armed: &Armed, cause: &Cause, outcome: &str, reason: &str) -> Result<(), Error> {
+        let fired = TriggerFired {
+            name: armed.name.clone(),
+            cause: cause.what.clone(),
+            depth: cause.depth,
+            outcome: outcome.into(),
+            reason: reason.into(),
+        };
+        self.log.append(vec![event_of(armed.uid, Kind::TriggerFired(fired))]).await.map_err(Error::wrap)
+    }
+
+    pub(super) async fn skip(&self, armed: &Armed, cause: &Cause, reason: &str) -> ControlError {
+        if armed.skips.admits(reason.into(), Instant::now()) {
+            let _ = self.log_firing(armed, cause, "skipped", reason).await;
+        }
+        ControlError::Exhausted(format!("the trigger was not fired: {reason}"))
+    }
+
+    /// Once this has succeeded, only the services' stopping keeps the trigger from firing.
+    pub(super) async fn queue(&self, armed: &Armed, cause: Cause) -> Result<(), ControlError> {
+        if cause.depth > MAX_DEPTH {
+            return Err(self
+                .skip(armed, &cause, &format!("{MAX_DEPTH} triggered runs have each led to the next"))
+                .await);
+        }
+        let Ok(place) = armed.causes.try_reserve() else {
+            return Err(self.skip(armed, &cause, &format!("{MAX_WAITING} firings are waiting")).await);
+        };
+        let room = Arc::clone(
+            lock(&self.triggers.room).entry(armed.uid).or_insert_with(|| Semaphore::new(MAX_WAITING_BYTES).into()),
+        );
+        let Ok(bytes) = room.try_acquire_many_owned(cause.input.len().try_into().unwrap_or(u32::MAX)) else {
+            return Err(self
+                .skip(armed, &cause, &format!("the user's waiting firings hold {} MiB", MAX_WAITING_BYTES >> 20))
+                .await);
+        };
+        let most = lock(&armed.stored).trigger.when.as_ref().map_or(0, |when| when.max_per_hour);
+        if !admits(&mut lock(&armed.lately), most, Instant::now()) {
+            return Err(self.skip(armed, &cause, &format!("it has fired {most} times in an hour")).await);
+        }
+        // So that it shows if the services stop before its turn.
+        if self.is_busy(armed) {
+            self.log_firing(armed, &cause, "queued", "").await?;
+        }
+        armed.pending.send_modify(|pending| *pending += 1);
+        place.send((cause, bytes));
+        Ok(())
+    }
+
+    pub(super) async fn fire_each(&self, armed: &Armed, mut queue: mpsc::Receiver<(Cause, OwnedSemaphorePermit)>) {
+        while let Some((cause, _bytes)) = queue.recv().await {
+            self.until_no_run(armed).await;
+            let mut firing =
+                Firing { fired_unix_nano: clock::now_unix_nano(), cause: cause.what.clone(), ..Firing::default() };
+            if let Err(error) = self.fire(armed, &cause, &mut firing).await {
+                let error = error.to_string();
+                firing.error = text::clip(&error);
+                let _ = self.log_firing(armed, &cause, "failed", &firing.error).await;
+            }
+            self.update(armed, |trigger| trigger.last = Some(firing));
+            armed.pending.send_modify(|pending| *pending -= 1);
+        }
+    }
+
+    async fn fire(&self, armed: &Armed, cause: &Cause, firing: &mut Firing) -> Result<(), Error> {
+        self.log_firing(armed, cause, "fired", "").await?;
+        // Saved first, with a schedule's next time, so that nothing is fired for twice.
+        if cause.seq != 0 {
+            lock(&armed.stored).seq = cause.seq;
+        }
+        self.update(armed, |trigger| trigger.last = Some(firing.clone()));
+        let labels = [(TRIGGER_LABEL.into(), armed.name.clone()), (DEPTH_LABEL.into(), cause.depth.to_string())].into();
+        let (warrant, errand) = (
+            lock(&armed.stored).warrant,
+            LauncherCommand::Run { labels, input: cause.input.clone(), converses: false },
+        );
+        let mut deputy = self.summon(armed.uid, warrant, &errand).await?;
+        loop {
+            match deputy.hear().await {
+                Report::Started(run) => {
+                    firing.run_id = run.to_string();
+                    self.update(armed, |trigger| trigger.last = Some(firing.clone()));
+                }
+                Report::Out(line) | Report::Err(line) => {
+                    firing.output += &line;
+                    text::keep_end(&mut firing.output, KEPT_OUTPUT_BYTES);
+                }
+                Report::Ended(code) => {
+                    firing.exit_code = Some(code.into());
+                    return Ok(());
+                }
+                Report::Failed(error) => return Err(Error::new(error)),
+                Report::Watching | Report::Changed(_) => {}
+            }
+        }
+    }
+}
+
+/// Counts a firing, unless the last hour has had `most`.
+fn admits(lately: &mut VecDeque<Instant>, most: u32, now: Instant) -> bool {
+    lately.retain(|&time| now.duration_since(time) < Duration::from_hours(1));
+    let has_room = lately.len() < most as usize;
+    lately.extend(has_room.then_some(now));
+    has_room
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hour_slides() {
+        let (mut lately, start) = (VecDeque::new(), Instant::now());
+        let admitted =
+            [0, 30, 59, 60, 61, 90].map(|minute| admits(&mut lately, 2, start + Duration::from_mins(minute)));
+        assert_eq!(admitted, [true, true, false, true, false, true]);
+    }
+}

@@ -1,0 +1,226 @@
+//! Waits for a trigger's occasions, and queues a firing for each.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use agsh_api::proto;
+use agsh_api::proto::event::Kind;
+use agsh_audit::{Error, Filter, Follower};
+use agsh_base::sync::lock;
+use agsh_base::text;
+use agsh_ipc::unattended::{LauncherCommand, Report, TRIGGER_LABEL};
+use agsh_sys::clock;
+use tokio::time::Instant;
+
+use crate::broker::Broker;
+use crate::control::{ControlApi, ControlError};
+use crate::stored_launches::Deputy;
+use crate::triggers::Armed;
+use crate::triggers::clock::{Decision, decide};
+use crate::triggers::firing::{Cause, MAX_DEPTH, depth_of};
+use crate::triggers::schedule::Schedule;
+use crate::triggers::when::{Matches, Source};
+
+/// How soon a schedule notices that the clock was set, or that the machine has slept.
+const LOOK_AT_THE_CLOCK: Duration = Duration::from_secs(1);
+/// A firing that is later than this was missed.
+const LATE_NANOS: i64 = 60_000_000_000;
+/// Files that are never quiet still fire, after this many times the debounce.
+const MAX_DEBOUNCES: u32 = 10;
+/// Of one firing. The run is told only of the first.
+const MAX_CHANGED: usize = 1000;
+/// After a failure, doubling up to the second.
+const PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_mins(1));
+
+/// Changes to files that have not been fired for.
+struct Changes {
+    paths: BTreeSet<String>,
+    depth: u32,
+    first: Instant,
+    last: Instant,
+}
+
+impl Armed {
+    fn set_problem(&self, problem: &str) {
+        lock(&self.stored).trigger.problem = text::clip(problem);
+    }
+}
+
+impl Broker {
+    pub(super) async fn wait_for(self: &Arc<Self>, armed: &Armed, source: Source) {
+        match source {
+            Source::Cron(schedule) => self.keep_time(armed, &schedule).await,
+            Source::Watch(debounce) => self.watch(armed, debounce).await,
+            Source::Webhook => {}
+            Source::Events(kinds, matches) => {
+                let seq = lock(&armed.stored).seq;
+                let filter = Filter { uid: Some(armed.uid), kinds, from_seq: seq + 1, ..Filter::default() };
+                // `seq` is that of its last firing, and what retention has dropped since then was read before.
+                let mut follower = Follower::from_oldest_kept(filter);
+                while let Err(error) = self.follow(armed, &mut follower, &matches).await {
+                    armed.set_problem(&error.to_string());
+                    tokio::time::sleep(PAUSES.1).await;
+                }
+            }
+        }
+    }
+
+    async fn keep_time(&self, armed: &Armed, schedule: &Schedule) {
+        // The clock may have been set while no broker was there.
+        let mut last_look = i64::MAX;
+        loop {
+            let (due, now) = (lock(&armed.stored).trigger.next_unix_nano, clock::now_unix_nano());
+            let has_stepped_back = now < std::mem::replace(&mut last_look, now);
+            if !has_stepped_back && (due == 0 || now < due) {
+                let early = u64::try_from(due.saturating_sub(now)).map_or(Duration::MAX, Duration::from_nanos);
+                tokio::time::sleep(early.min(LOOK_AT_THE_CLOCK)).await;
+                continue;
+            }
+            let Decision { fires, next } = decide(schedule, &armed.describe(), now);
+            if !fires {
+                if next != due {
+                    self.update(armed, |trigger| trigger.next_unix_nano = next);
+                }
+                continue;
+            }
+            // The firing saves it.
+            lock(&armed.stored).trigger.next_unix_nano = next;
+            let missed = if now - due > LATE_NANOS { ", which was missed" } else { "" };
+            let cause = Cause::new(format!("the schedule's {}{missed}", proto::rfc3339(due, 0)), String::new());
+            if self.is_busy(armed) {
+                self.skip(armed, &cause, "its last run has not ended").await;
+            } else {
+                let _ = self.queue(armed, cause).await;
+            }
+        }
+    }
+
+    async fn watch(&self, armed: &Armed, debounce: Duration) {
+        let (warrant, mut pause, mut changes) = (lock(&armed.stored).warrant, PAUSES.0, None::<Changes>);
+        let (mut deputy, mut retry, mut unfired) = (None, Instant::now(), BTreeSet::new());
+        armed.set_problem("it is not watching yet");
+        loop {
+            let hear = async {
+                if let Some(deputy) = &mut deputy {
+                    return Some(Deputy::hear(deputy).await);
+                }
+                tokio::time::sleep_until(retry).await;
+                None
+            };
+            let due = changes.as_ref().map(|it| (it.last + debounce).min(it.first + debounce * MAX_DEBOUNCES));
+            // Changes pile up while a run is under way, and become one firing.
+            let settled = async {
+                tokio::time::sleep_until(due?).await;
+                self.until_idle(armed).await;
+                Some(())
+            };
+            let report = tokio::select! {
+                biased;
+                Some(()) = settled => {
+                    let Some(Changes { paths, depth, .. }) = changes.take() else { continue };
+                    let what = format!("a change to {}", paths.first().map(|path| text::clip(path)).unwrap_or_default());
+                    let input = paths.iter().map(|path| text::printable(path) + "\n").collect();
+                    let refusal = self.queue(armed, Cause { what, input, depth, seq: 0 }).await.err();
+                    armed.set_problem(&refusal.as_ref().map(ToString::to_string).unwrap_or_default());
+                    // They go with the next change, and by themselves once a limit on the rate allows.
+                    let later = Instant::now() + PAUSES.1;
+                    match refusal {
+                        Some(_) if depth > MAX_DEPTH => unfired = paths,
+                        Some(_) => changes = Some(Changes { paths, depth, first: later, last: later }),
+                        None => {}
+                    }
+                    continue;
+                }
+                report = hear => report,
+            };
+            let report = match report {
+                Some(report) => report,
+                None => match self.summon(armed.uid, warrant, &LauncherCommand::Watch).await {
+                    Ok(summoned) => {
+                        deputy = Some(summoned);
+                        continue;
+                    }
+                    Err(error) => Report::Failed(error.to_string()),
+                },
+            };
+            match report {
+                Report::Watching => {
+                    armed.set_problem("");
+                    pause = PAUSES.0;
+                }
+                Report::Changed(paths) => {
+                    let (now, depth) = (Instant::now(), self.depth_of_changes(armed.uid, &paths));
+                    let all = changes.get_or_insert_with(|| Changes {
+                        paths: std::mem::take(&mut unfired),
+                        depth,
+                        first: now,
+                        last: now,
+                    });
+                    (all.depth, all.last) = (all.depth.max(depth), now);
+                    all.paths.extend(paths.into_iter().take(MAX_CHANGED - all.paths.len()));
+                }
+                Report::Failed(problem) => {
+                    armed.set_problem(&problem);
+                    (deputy, retry, pause) = (None, Instant::now() + pause, (pause * 2).min(PAUSES.1));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    async fn follow(
+        self: &Arc<Self>,
+        armed: &Armed,
+        follower: &mut Follower,
+        matches: &Matches,
+    ) -> Result<(), ControlError> {
+        let (control, mut committed) = (ControlApi(Arc::clone(self)), self.log.committed());
+        loop {
+            let through = *committed.borrow_and_update();
+            while !follower.has_read(through) {
+                let (mut moved, page);
+                moved = follower.clone();
+                (page, *follower) =
+                    control.read_log(armed.uid, move |log| Ok((moved.page(log, through), moved))).await?;
+                let page = match page {
+                    Err(Error::Damaged { seq }) => {
+                        follower.pass_over(seq);
+                        self.skip(armed, &Cause::new(format!("event {seq}"), String::new()), "it is damaged").await;
+                        continue;
+                    }
+                    Err(error) if error.is_damage() => {
+                        follower.pass_over(through);
+                        let cause = Cause::new(format!("events up to {through}"), String::new());
+                        self.skip(armed, &cause, "a page of the log is damaged").await;
+                        continue;
+                    }
+                    page => page?,
+                };
+                armed.set_problem("");
+                // Never for what its own runs do.
+                for event in page.iter().filter(|event| event.scope.get(TRIGGER_LABEL) != Some(&armed.name)) {
+                    if let Some(Kind::EventsMissed(gap)) = &event.kind {
+                        let cause =
+                            Cause::new(format!("events {} to {}", gap.from_seq, gap.through_seq), String::new());
+                        self.skip(armed, &cause, "retention dropped them before they were read").await;
+                        continue;
+                    }
+                    let json = serde_json::json!(event);
+                    if matches.admit(&json) {
+                        let cause = Cause {
+                            what: format!("event {}", event.seq),
+                            input: format!("{json}\n"),
+                            depth: depth_of(&event.scope) + 1,
+                            seq: event.seq,
+                        };
+                        let _ = self.queue(armed, cause).await;
+                    }
+                }
+            }
+            if committed.changed().await.is_err() {
+                return Ok(());
+            }
+        }
+    }
+}

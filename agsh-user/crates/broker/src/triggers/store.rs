@@ -1,0 +1,78 @@
+//! A file for each trigger, so that one which cannot be read costs no other.
+
+use std::path::PathBuf;
+
+use agsh_api::proto::Trigger;
+use agsh_base::atomic_file;
+use agsh_base::error::{Context as _, Error, Result};
+use agsh_base::home::Home;
+use agsh_ipc::run::RunId;
+use prost::Message as _;
+use serde::{Deserialize, Serialize};
+
+const FORMAT: u32 = 1;
+
+pub(crate) struct Stored {
+    pub trigger: Trigger,
+    pub warrant: RunId,
+    /// A webhook's. A signature cannot be checked against a hash, so it is kept as it is.
+    pub secret: String,
+    /// The last event that it fired for or, before that, the log's last when it was added.
+    pub seq: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Content {
+    /// As protobuf, in hex.
+    trigger: String,
+    warrant: RunId,
+    secret: String,
+    seq: u64,
+}
+
+fn directory(home: &Home) -> PathBuf {
+    home.state.join("triggers")
+}
+
+fn path(home: &Home, uid: u32, name: &str) -> PathBuf {
+    directory(home).join(format!("{uid}-{name}.json"))
+}
+
+pub(crate) fn exists(home: &Home, uid: u32, name: &str) -> bool {
+    path(home, uid, name).exists()
+}
+
+/// A file that cannot be read is reported, and left as it is.
+pub(crate) fn load_all(home: &Home) -> Vec<Stored> {
+    let load = |path: PathBuf| {
+        let Some(Content { trigger, warrant, secret, seq }) = atomic_file::load(&path, FORMAT)? else {
+            return Ok(None);
+        };
+        let reading = format!("cannot read {}", path.display());
+        let trigger = Trigger::decode(&*hex::decode(trigger).context(&reading)?).context(&reading)?;
+        Ok::<_, Error>(Some(Stored { trigger, warrant, secret, seq }))
+    };
+    let paths = std::fs::read_dir(directory(home)).into_iter().flatten().flatten().map(|entry| entry.path());
+    let loaded = paths.filter(|path| path.extension().is_some_and(|end| end == "json")).map(load);
+    loaded
+        .filter_map(|loaded| loaded.inspect_err(|error| tracing::error!("a trigger will not fire: {error}")).ok()?)
+        .collect()
+}
+
+impl Stored {
+    pub(crate) fn save(&self, home: &Home) -> Result<()> {
+        let content = Content {
+            trigger: hex::encode(self.trigger.encode_to_vec()),
+            warrant: self.warrant,
+            secret: self.secret.clone(),
+            seq: self.seq,
+        };
+        atomic_file::store(&path(home, self.trigger.uid, &self.trigger.name), FORMAT, &content)
+    }
+
+    pub(crate) fn delete(&self, home: &Home) -> Result<()> {
+        std::fs::remove_file(path(home, self.trigger.uid, &self.trigger.name))
+            .and_then(|()| std::fs::File::open(directory(home))?.sync_all())
+            .context("cannot remove the trigger")
+    }
+}

@@ -1,0 +1,83 @@
+//! Fires a trigger for whoever has its secret.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use agsh_base::hash::sha256;
+use agsh_base::sync::lock;
+use agsh_base::text;
+use ring::hmac;
+use subtle::ConstantTimeEq as _;
+
+use crate::control::{ControlApi, ControlError};
+use crate::identities::tokens::RemotePeer;
+use crate::triggers::firing::Cause;
+
+/// It is held until its firing's turn.
+pub const MAX_BODY_BYTES: usize = 1 << 20;
+
+/// A signature has no time in it, so whoever saw one could send it again.
+const REMEMBERED_FOR: Duration = Duration::from_hours(24);
+const MAX_REMEMBERED: usize = 4096;
+
+pub enum Proof<'a> {
+    Secret(&'a str),
+    /// The body's HMAC-SHA256 in hex, as GitHub and others send it.
+    Signature(&'a str),
+    None,
+}
+
+impl Proof<'_> {
+    fn shows(&self, secret: &str, body: &[u8]) -> bool {
+        match self {
+            _ if secret.is_empty() => false,
+            Self::Secret(given) => given.as_bytes().ct_eq(secret.as_bytes()).into(),
+            Self::Signature(given) => {
+                let key = hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes());
+                hmac::verify(&key, body, &hex::decode(given).unwrap_or_default()).is_ok()
+            }
+            Self::None => false,
+        }
+    }
+}
+
+impl ControlApi {
+    pub async fn call_webhook(
+        &self,
+        remote_peer: &RemotePeer,
+        (uid, name): (u32, &str),
+        proof: &Proof<'_>,
+        body: &[u8],
+    ) -> Result<(), ControlError> {
+        if let Some(why) = &remote_peer.barred {
+            return Err(ControlError::Denied(why.clone()));
+        }
+        let armed = self.0.triggers.get(uid, name).ok().filter(|armed| proof.shows(&lock(&armed.stored).secret, body));
+        let Some(armed) = armed else {
+            // The same whether or not there is such a trigger.
+            let why = ControlError::Unauthenticated(
+                "send the webhook's secret as a bearer token, or sign with it in X-Hub-Signature-256".into(),
+            );
+            self.log_refusal(None, &why, remote_peer.address.to_string()).await;
+            return Err(why);
+        };
+        let signed = matches!(proof, Proof::Signature(_)).then(|| sha256(&[body]));
+        if signed.is_some_and(|hash| !is_new(&mut lock(&armed.signed), hash)) {
+            return Err(ControlError::Conflict("this signed body has been taken already".into()));
+        }
+        let cause = Cause::new(format!("a webhook from {}", remote_peer.address.ip()), text::from_bytes(body));
+        let queued = self.0.queue(&armed, cause).await;
+        queued.inspect_err(|_| lock(&armed.signed).retain(|(_, hash)| Some(*hash) != signed))
+    }
+}
+
+/// Remembers it if it is.
+fn is_new(seen: &mut VecDeque<(Instant, [u8; 32])>, hash: [u8; 32]) -> bool {
+    seen.retain(|(time, _)| time.elapsed() < REMEMBERED_FOR);
+    let is_new = seen.iter().all(|(_, known)| *known != hash);
+    if is_new {
+        seen.truncate(MAX_REMEMBERED - 1);
+        seen.push_front((Instant::now(), hash));
+    }
+    is_new
+}

@@ -1,0 +1,104 @@
+//! Checks what a trigger is to wait for.
+
+use std::time::Duration;
+
+use agsh_api::proto::When;
+use agsh_api::proto::event::Kind;
+use agsh_sys::clock;
+use globset::{Glob, GlobMatcher};
+use serde_json::Value;
+
+use crate::control::quoted;
+use crate::triggers::schedule::Schedule;
+
+const DEFAULT_PER_HOUR: u32 = 60;
+const MAX_PER_HOUR: u32 = 3600;
+const DEFAULT_DEBOUNCE_SECONDS: u64 = 2;
+const MAX_DEBOUNCE_SECONDS: u64 = 3600;
+/// Paths, and fields to match.
+const MAX_ITEMS: usize = 16;
+const MAX_GLOB_BYTES: usize = 256;
+/// It belongs to no run, so a chain of firings could not be followed through it.
+const NO_CAUSE: &str = "trigger_fired";
+
+pub(crate) enum Source {
+    Cron(Box<Schedule>),
+    /// With how long the files must be quiet.
+    Watch(Duration),
+    Webhook,
+    Events(Vec<String>, Matches),
+}
+
+/// A JSON Pointer and a glob for each field.
+pub(crate) struct Matches(Vec<(String, GlobMatcher)>);
+
+impl Matches {
+    pub(crate) fn admit(&self, event: &Value) -> bool {
+        self.0.iter().all(|(pointer, glob)| match event.pointer(pointer) {
+            None => false,
+            Some(Value::String(text)) => glob.is_match(text),
+            Some(other) => glob.is_match(other.to_string()),
+        })
+    }
+}
+
+pub(crate) fn with_defaults(mut when: When) -> When {
+    if when.max_per_hour == 0 {
+        when.max_per_hour = DEFAULT_PER_HOUR;
+    }
+    if when.kind == "watch" && when.debounce_seconds == 0 {
+        when.debounce_seconds = DEFAULT_DEBOUNCE_SECONDS;
+    }
+    when
+}
+
+fn require(holds: bool, problem: impl Into<String>) -> Result<(), String> {
+    holds.then_some(()).ok_or_else(|| problem.into())
+}
+
+impl Source {
+    pub(crate) fn of(when: &When) -> Result<Self, String> {
+        require(when.max_per_hour <= MAX_PER_HOUR, format!("a trigger may fire {MAX_PER_HOUR} times an hour at most"))?;
+        require(
+            when.paths.len().max(when.matches.len()) <= MAX_ITEMS,
+            format!("a trigger may have {MAX_ITEMS} paths, or fields to match"),
+        )?;
+        match when.kind.as_str() {
+            "cron" => {
+                let schedule = Schedule::parse(&when.cron, &when.time_zone)?;
+                require(
+                    schedule.after(clock::now_unix_nano()).is_some(),
+                    format!("the schedule {} never comes", quoted(&when.cron)),
+                )?;
+                Ok(Self::Cron(Box::new(schedule)))
+            }
+            "watch" => {
+                require(
+                    when.debounce_seconds <= MAX_DEBOUNCE_SECONDS,
+                    "a trigger waits an hour at most for files to be quiet",
+                )?;
+                Ok(Self::Watch(Duration::from_secs(when.debounce_seconds)))
+            }
+            "webhook" => Ok(Self::Webhook),
+            "event" => Self::of_events(when),
+            other => Err(format!("{} is no kind of trigger; use cron, watch, webhook or event", quoted(other))),
+        }
+    }
+
+    fn of_events(when: &When) -> Result<Self, String> {
+        let usable = || Kind::NAMES.iter().copied().filter(|&name| name != NO_CAUSE);
+        let wrong = when.events.iter().find(|kind| usable().all(|name| name != *kind)).map(|kind| quoted(kind));
+        if let Some(wrong) = wrong.or_else(|| when.events.is_empty().then(|| "nothing".into())) {
+            return Err(format!(
+                "a trigger cannot wait for {wrong}; the kinds are {}",
+                usable().collect::<Vec<_>>().join(", ")
+            ));
+        }
+        let compile = |(field, glob): (&String, &String)| {
+            require(glob.len() <= MAX_GLOB_BYTES, format!("a glob may have {MAX_GLOB_BYTES} bytes"))?;
+            let glob = Glob::new(glob).map_err(|error| format!("{} is not a glob: {}", quoted(glob), error.kind()))?;
+            Ok((format!("/{}", field.replace('.', "/")), glob.compile_matcher()))
+        };
+        Ok(Self::Events(when.events.clone(), Matches(when.matches.iter().map(compile).collect::<Result<_, String>>()?)))
+    }
+}

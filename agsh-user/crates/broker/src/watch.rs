@@ -1,0 +1,158 @@
+//! What the board reads: one run in full, its events from the latest back, and news as it comes.
+
+use std::collections::BTreeSet;
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{self, Event};
+use agsh_audit::{Error, Filter, Log};
+use agsh_ipc::run::RunId;
+use prost::Message as _;
+
+use crate::control::{ControlApi, ControlError, quoted};
+use crate::events::EventStream;
+use crate::oversight::{as_started, with_ending};
+use crate::people::{Principal, Scope};
+
+/// A page of a timeline ends at this many events, or with the event that takes it past this size.
+const PAGE_EVENTS: usize = 200;
+const PAGE_BYTES: usize = 1 << 20;
+
+pub struct RunDetails {
+    pub run: proto::Run,
+    /// In its canonical form.
+    pub manifest: String,
+    pub not_enforced: Vec<String>,
+    pub spent: Spent,
+}
+
+/// What a run and its descendants have taken from its budget.
+#[derive(Default, serde::Serialize)]
+pub struct Spent {
+    calls: u64,
+    tokens: u64,
+    children: u64,
+}
+
+impl Spent {
+    /// For a run that is no longer live, whose first event is `start`.
+    fn from_log(log: &Log, start: &Event) -> Result<Self, Error> {
+        let end = log.last(&start.run_id, "run_ended")?.map_or(u64::MAX, |end| end.seq);
+        let only = |kind: &str| Filter { from_seq: start.seq, kinds: vec![kind.into()], ..Filter::default() };
+        let mut parents = Vec::new();
+        log.backwards(&Filter { uid: Some(start.uid), ..only("run_started") }, end, |event| {
+            parents.extend(as_started(event).map(|run| (run.run_id, run.parent_run_id, run.engine)));
+            true
+        })?;
+        let (mut family, mut spent) = (BTreeSet::from([start.run_id.clone()]), Self::default());
+        for (run, parent, is_engine) in parents.into_iter().rev() {
+            if family.contains(&parent) {
+                family.insert(run);
+                spent.children += u64::from(!is_engine);
+            }
+        }
+        for run in family {
+            let kinds = vec!["call_ended".into(), "model_call".into()];
+            log.backwards(&Filter { run_id: Some(run), kinds, ..Filter::default() }, u64::MAX, |event| {
+                match event.kind {
+                    Some(Kind::CallEnded(call)) => spent.calls += u64::from(call.was_charged()),
+                    Some(Kind::ModelCall(call)) => spent.tokens = spent.tokens.saturating_add(call.tokens()),
+                    _ => {}
+                }
+                true
+            })?;
+        }
+        Ok(spent)
+    }
+}
+
+pub enum News {
+    Event(Box<Event>),
+    /// A request that the person may see has changed. An approver sees requests whose events they may not read.
+    Requests,
+}
+
+/// What the kernel allowed far outnumbers all else, so it comes only if it is asked for.
+fn kinds(allowed: bool) -> Vec<String> {
+    Kind::NAMES.iter().filter(|&&kind| !allowed && kind != "kernel_allowed").map(ToString::to_string).collect()
+}
+
+fn start_of(log: &Log, sight: &Filter) -> Result<Option<Event>, Error> {
+    // A run's first event is its start.
+    Ok(log.read(sight, 1)?.pop())
+}
+
+pub(super) fn no_run(run_id: &str) -> ControlError {
+    ControlError::NotFound(format!("you have no run {}", quoted(run_id)))
+}
+
+impl ControlApi {
+    pub async fn dossier(&self, person: &Principal, run_id: &str) -> Result<RunDetails, ControlError> {
+        person.needs(Scope::RunsRead)?;
+        let sight = Filter { run_id: Some(run_id.into()), ..person.sight()? };
+        let live = RunId::parse(run_id).and_then(|id| self.0.find(|run| run.id == id));
+        let home = self.0.home.clone();
+        let read = move |log: &Log| {
+            let Some(start) = start_of(log, &sight)? else { return Ok(None) };
+            let (Some(Kind::RunStarted(started)), Some(run)) = (start.kind.clone(), as_started(start.clone())) else {
+                return Ok(None);
+            };
+            let (run, spent) = match live {
+                Some(live) => (
+                    live.describe(),
+                    Spent {
+                        calls: live.context.calls.spent(),
+                        tokens: live.tokens.spent(),
+                        children: live.record().id.spawned(&home),
+                    },
+                ),
+                None => (with_ending(log, run)?, Spent::from_log(log, &start)?),
+            };
+            Ok(Some(RunDetails { run, manifest: started.manifest, not_enforced: started.not_enforced, spent }))
+        };
+        self.read_log(person.uid, read).await?.ok_or_else(|| no_run(run_id))
+    }
+
+    /// A page of a run's events up to `through`, newest first.
+    pub async fn timeline(
+        &self,
+        person: &Principal,
+        run_id: &str,
+        through: u64,
+        allowed: bool,
+    ) -> Result<Vec<Event>, ControlError> {
+        let sight = Filter { run_id: Some(run_id.into()), ..person.sight()? };
+        let read = move |log: &Log| {
+            let (mut page, mut bytes) = (Vec::new(), 0);
+            let is_seen = start_of(log, &sight)?.is_some();
+            log.backwards(&Filter { kinds: kinds(allowed), ..sight }, through, |event| {
+                bytes += event.encoded_len();
+                page.push(event);
+                page.len() < PAGE_EVENTS && bytes < PAGE_BYTES
+            })?;
+            Ok(is_seen.then_some(page))
+        };
+        self.read_log(person.uid, read).await?.ok_or_else(|| no_run(run_id))
+    }
+
+    /// All that the person may know of what happens after the event `last`, or else from now on.
+    pub fn watch(
+        &self,
+        person: &Principal,
+        last: Option<u64>,
+        allowed: bool,
+    ) -> Result<EventStream<News>, ControlError> {
+        let from_seq = last.unwrap_or(*self.0.log.committed().borrow()).saturating_add(1);
+        let sees_requests = person.needs(Scope::RequestsRead).is_ok();
+        let sees_events = if sees_requests { person.sight().is_ok() } else { person.sight().map(|_| true)? };
+        let &Principal { uid, reads_all, approves, .. } = person;
+        let filter =
+            Filter { from_seq, run_id: None, uid: (!reads_all && !approves).then_some(uid), kinds: kinds(allowed) };
+        let tell = move |event: Event| {
+            let is_request = matches!(event.kind, Some(Kind::RequestChanged(_)));
+            let requests = (is_request && sees_requests).then_some(News::Requests);
+            // The filter has let through only the users whose requests they see.
+            [(sees_events && (reads_all || event.uid == uid)).then(|| News::Event(event.into())), requests]
+        };
+        self.stream_events(person, filter, true, tell)
+    }
+}

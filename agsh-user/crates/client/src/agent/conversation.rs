@@ -1,0 +1,250 @@
+//! The messages that the model is sent, and what is left out of them once they outgrow its context.
+//!
+//! It asks no model for a summary: that request would not fit either, and would turn what tools returned into the
+//! user's words.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+/// How every note to the model begins.
+const NOTE: &str = "[agsh left out";
+/// A result is not cut to less, since the note takes about as much.
+const LEAST_RESULT_BYTES: usize = 512;
+/// The first message of a chat, and the latest calls, are never dropped if they are smaller.
+const SMALL_BYTES: usize = 4 << 10;
+/// How many tools the note on dropped messages names, and how much of each name.
+const MAX_NAMED: usize = 16;
+const MAX_NAME_CHARS: usize = 32;
+
+/// A message, and the results of its calls if it has any. Servers refuse either without the other.
+type Round = Vec<Value>;
+
+#[derive(Default)]
+pub(crate) struct Conversation {
+    rounds: Vec<Round>,
+    gap: Option<Gap>,
+}
+
+/// The messages that have been dropped.
+#[derive(Default)]
+struct Gap {
+    /// The round that follows the first of them.
+    at: usize,
+    messages: usize,
+    calls: BTreeMap<String, usize>,
+}
+
+fn size(messages: &[Value]) -> usize {
+    messages.iter().map(|message| message.to_string().len()).sum()
+}
+
+fn content(message: &Value) -> &str {
+    message["content"].as_str().unwrap_or_default()
+}
+
+/// Cuts a result to at most `room` bytes, and returns by how much its message has shrunk.
+fn cut(result: &mut Value, room: usize) -> usize {
+    let (before, text) = (size(std::slice::from_ref(result)), content(result));
+    if text.len() <= room.max(LEAST_RESULT_BYTES) {
+        return 0;
+    }
+    let start = &text[..text.floor_char_boundary(room.saturating_sub(LEAST_RESULT_BYTES / 2))];
+    let what = if start.is_empty() { "this result" } else { "the rest of this result" };
+    result["content"] = format!(
+        "{start}{NOTE} {what} to fit your context. The call was made. If you need what it gave, ask for less at a time.]"
+    )
+    .into();
+    before.saturating_sub(size(std::slice::from_ref(result)))
+}
+
+impl Conversation {
+    pub(crate) fn push(&mut self, message: Value) {
+        match self.rounds.last_mut() {
+            Some(round) if message["role"] == "tool" => round.push(message),
+            _ => self.rounds.push(vec![message]),
+        }
+    }
+
+    pub(crate) fn messages(&self) -> Vec<Value> {
+        let (before, after) = self.rounds.split_at(self.gap.as_ref().map_or(0, |gap| gap.at));
+        let note = self.gap.as_ref().map(Gap::note);
+        before.iter().flatten().cloned().chain(note).chain(after.iter().flatten().cloned()).collect()
+    }
+
+    /// Leaves out a third of what may go: first old results, then the end of the latest, and then old messages.
+    /// Returns what it left out, in words for the user, or `None` if there is nothing more.
+    pub(crate) fn shorten(&mut self) -> Option<String> {
+        let kept = self.always_kept();
+        let latest = self.rounds.len().checked_sub(1).filter(|&last| self.rounds[last].len() > 1);
+        let sizes = self.rounds.iter().zip(&kept).filter(|(_, is_kept)| !**is_kept).map(|(round, _)| size(round));
+        let total: usize = sizes.sum();
+        let (mut excess, mut emptied, mut shortened) = (total.div_ceil(3), 0, 0);
+
+        let old_rounds = latest.unwrap_or(self.rounds.len());
+        for result in self.rounds[..old_rounds].iter_mut().flat_map(|round| &mut round[1..]) {
+            let saved = if excess > 0 { cut(result, 0) } else { 0 };
+            (excess, emptied) = (excess.saturating_sub(saved), emptied + usize::from(saved > 0));
+        }
+        // The model has not seen the latest results yet, so they are cut only if they are the larger part.
+        if let Some(results) = latest.map(|latest| &mut self.rounds[latest][1..])
+            && excess > 0
+            && size(results) > total / 2
+        {
+            let longest = results.iter().map(|result| content(result).len()).max().unwrap_or(0);
+            for result in results {
+                let saved = cut(result, longest / 2);
+                (excess, shortened) = (excess.saturating_sub(saved), shortened + usize::from(saved > 0));
+            }
+        }
+        let mut dropped = self.drop_oldest(&kept[..old_rounds], excess);
+        if let Some(latest) = self.rounds.last_mut().filter(|_| latest.is_some() && emptied + shortened + dropped == 0)
+        {
+            shortened = latest[1..].iter_mut().map(|result| cut(result, 0)).filter(|&saved| saved > 0).count();
+            if shortened == 0 && size(latest) > SMALL_BYTES {
+                dropped = self.drop_round(self.rounds.len() - 1);
+            }
+        }
+
+        let counts =
+            [(emptied, "", "older result"), (shortened, "the end of ", "new result"), (dropped, "", "message")];
+        let mut parts = Vec::new();
+        for (count, part, noun) in counts.into_iter().filter(|(count, ..)| *count > 0) {
+            parts.push(format!("{part}{count} {noun}{}", if count == 1 { "" } else { "s" }));
+        }
+        (!parts.is_empty())
+            .then(|| format!("the conversation outgrew the model's context, so agsh left out {}", parts.join(" and ")))
+    }
+
+    /// For each round, whether it is a system prompt, the task, or what a chat began with.
+    fn always_kept(&self) -> Vec<bool> {
+        let is_users = |round: &Round| round[0]["role"] == "user";
+        let (first, task) = (self.rounds.iter().position(is_users), self.rounds.iter().rposition(is_users));
+        let is_kept = |(at, round): (usize, &Round)| {
+            round[0]["role"] == "system" || Some(at) == task || (Some(at) == first && size(round) < SMALL_BYTES)
+        };
+        self.rounds.iter().enumerate().map(is_kept).collect()
+    }
+
+    /// Drops about `excess` bytes from among the first rounds, for which `kept` says whether they stay. Returns how
+    /// many messages that was.
+    fn drop_oldest(&mut self, kept: &[bool], mut excess: usize) -> usize {
+        let (mut at, mut dropped) = (0, 0);
+        for &is_kept in kept {
+            if is_kept || excess == 0 {
+                at += 1;
+            } else {
+                excess = excess.saturating_sub(size(&self.rounds[at]));
+                dropped += self.drop_round(at);
+            }
+        }
+        dropped
+    }
+
+    fn drop_round(&mut self, at: usize) -> usize {
+        let round = self.rounds.remove(at);
+        let gap = self.gap.get_or_insert_with(|| Gap { at, ..Gap::default() });
+        (gap.at, gap.messages) = (gap.at.min(at), gap.messages + round.len());
+        for call in round[0]["tool_calls"].as_array().into_iter().flatten() {
+            let name = call["function"]["name"].as_str().unwrap_or_default().chars();
+            let name: String = name.filter(|c| c.is_ascii_alphanumeric() || *c == '_').take(MAX_NAME_CHARS).collect();
+            *gap.calls.entry(name).or_default() += 1;
+        }
+        round.len()
+    }
+}
+
+impl Gap {
+    fn note(&self) -> Value {
+        let calls: Vec<_> =
+            self.calls.iter().take(MAX_NAMED).map(|(name, count)| format!("{name} ({count})")).collect();
+        let made = if calls.is_empty() {
+            String::new()
+        } else {
+            format!(
+                " In them you called {}. What those calls did still holds, so check before you repeat one.",
+                calls.join(", ")
+            )
+        };
+        json!({ "role": "user", "content": format!("{NOTE} {} earlier messages to fit your context.{made}]", self.messages) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+    use crate::agent::MAX_SHORTENINGS;
+
+    fn say(role: &str, content: &str) -> Value {
+        json!({ "role": role, "content": content })
+    }
+
+    fn add_round(conversation: &mut Conversation, reasoning: usize, results: &[usize]) {
+        let ids: Vec<_> = (0..results.len()).map(|call| format!("{}-{call}", conversation.rounds.len())).collect();
+        let calls: Vec<_> = ids.iter().map(|id| json!({ "id": id, "function": { "name": "read_file" } })).collect();
+        conversation
+            .push(json!({ "role": "assistant", "reasoning_content": "r".repeat(reasoning), "tool_calls": calls }));
+        for (id, bytes) in ids.iter().zip(results) {
+            conversation.push(json!({ "role": "tool", "tool_call_id": id, "content": "é".repeat(bytes / 2) }));
+        }
+    }
+
+    fn begun() -> Conversation {
+        let mut conversation = Conversation::default();
+        conversation.push(say("system", "Rules."));
+        conversation.push(say("user", "First."));
+        conversation
+    }
+
+    #[test]
+    fn old_results_go_before_the_latest_and_before_any_message() {
+        let mut conversation = begun();
+        (0..3).for_each(|_| add_round(&mut conversation, 10, &[9000]));
+        let before = conversation.messages();
+        assert!(conversation.shorten().unwrap().ends_with("left out 2 older results"));
+        let after = conversation.messages();
+        assert_eq!((0..before.len()).filter(|&at| before[at] != after[at]).collect::<Vec<_>>(), [3, 5]);
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Config::with_cases(40) })]
+
+        #[test]
+        fn shortening_ends_and_keeps_the_task_and_each_call_with_its_result(
+            rounds in prop::collection::vec((0..6000_usize, prop::collection::vec(0..9000_usize, 1..4)), 0..12),
+            task_at in 0..12_usize,
+        ) {
+            let (mut conversation, task) = (begun(), say("user", &"The task. ".repeat(600)));
+            let (earlier, later) = rounds.split_at(task_at.min(rounds.len()));
+            for (reasoning, results) in earlier {
+                add_round(&mut conversation, *reasoning, results);
+            }
+            conversation.push(task.clone());
+            for (reasoning, results) in later {
+                add_round(&mut conversation, *reasoning, results);
+            }
+            let (whole, mut tries) = (conversation.messages(), 0);
+            while conversation.shorten().is_some() {
+                tries += 1;
+                let messages = conversation.messages();
+                prop_assert!(tries <= MAX_SHORTENINGS);
+                prop_assert!(messages[..2] == whole[..2] && messages.contains(&task));
+                prop_assert!(messages.iter().any(|message| content(message).contains(NOTE)));
+                let mut owed = Vec::new();
+                for message in &messages {
+                    if message["role"] == "tool" {
+                        prop_assert_eq!(&owed.remove(0), &message["tool_call_id"]);
+                    } else {
+                        prop_assert!(owed.is_empty() && (message["role"] != "assistant" || whole.contains(message)));
+                        owed.extend(message["tool_calls"].as_array().into_iter().flatten().map(|call| call["id"].clone()));
+                    }
+                }
+                prop_assert!(owed.is_empty());
+            }
+            prop_assert!(size(&conversation.messages()) < size(&[task]) + SMALL_BYTES + 400);
+        }
+    }
+}

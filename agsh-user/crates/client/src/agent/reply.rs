@@ -1,0 +1,271 @@
+//! The model's reply, put together from a stream or taken whole. Servers differ in how they stream, so it is lenient.
+
+use agsh_api::chat_step::{Extra, MAX_CALLS, ToolCall};
+use serde_json::Value;
+
+use crate::agent::Stop;
+use crate::agent::ending::{self, Ending};
+
+/// The fields that a server streams a piece at a time. Any other comes whole.
+const STREAMED: [&str; 7] =
+    ["reasoning", "reasoning_content", "reasoning_text", "refusal", "summary", "text", "thinking"];
+
+#[derive(Default)]
+pub(crate) struct Reply {
+    pub text: String,
+    pub calls: Vec<ToolCall>,
+    /// Its `content`, if it has one, is null or the parts that are not text.
+    pub extra: Extra,
+    pub ending: Ending,
+    pub usage: Usage,
+}
+
+/// In tokens, and zero where the server has not counted.
+#[derive(Default)]
+pub(crate) struct Usage {
+    pub prompt: u64,
+    pub completion: u64,
+    pub total: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Reader {
+    reply: Reply,
+    /// What the server numbers each call.
+    indexes: Vec<Option<u64>>,
+    has_content: bool,
+}
+
+impl Reader {
+    /// Takes a chunk of a stream, or a whole answer.
+    pub(crate) fn take(&mut self, chunk: &Value, say: &mut impl FnMut(String)) -> Result<(), Stop> {
+        let choice = &chunk["choices"][0];
+        if let Some(error) = [&chunk["error"], &choice["error"]].into_iter().find(|error| !error.is_null()) {
+            return Err(ending::complaint(None, error));
+        }
+        let Usage { prompt, completion, total } = &mut self.reply.usage;
+        for (name, count) in [("prompt_tokens", prompt), ("completion_tokens", completion), ("total_tokens", total)] {
+            *count = chunk["usage"][name].as_u64().unwrap_or(*count);
+        }
+        self.reply.ending.take(&choice["finish_reason"]);
+        let message = choice.get("delta").filter(|delta| delta.is_object()).unwrap_or(&choice["message"]);
+        for (name, value) in message.as_object().into_iter().flatten() {
+            match name.as_str() {
+                "role" => {}
+                "content" => self.take_content(value, say),
+                "tool_calls" => value.as_array().into_iter().flatten().try_for_each(|piece| self.take_call(piece))?,
+                _ => add(&mut self.reply.extra, name, value),
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn finish(mut self) -> Reply {
+        if !self.has_content {
+            self.reply.extra.insert("content".into(), Value::Null);
+        }
+        self.reply
+    }
+
+    fn take_content(&mut self, content: &Value, say: &mut impl FnMut(String)) {
+        self.has_content |= !content.is_null();
+        let (texts, others): (Vec<_>, Vec<_>) =
+            content.as_array().into_iter().flatten().partition(|part| part["type"] == "text");
+        if !others.is_empty() {
+            add(&mut self.reply.extra, "content", &others.into_iter().cloned().collect());
+        }
+        for delta in texts.into_iter().map(|part| &part["text"]).chain([content]).filter_map(Value::as_str) {
+            if !delta.is_empty() {
+                self.reply.text += delta;
+                say(delta.into());
+            }
+        }
+    }
+
+    fn take_call(&mut self, piece: &Value) -> Result<(), Stop> {
+        let (index, function) = (piece["index"].as_u64(), &piece["function"]);
+        let [id, name] = [&piece["id"], &function["name"]].map(|text| text.as_str().unwrap_or_default());
+        let calls = &mut self.reply.calls;
+        // Some servers number every call 0, and some number none.
+        let goes_on = |&at: &usize| {
+            if id.is_empty() {
+                index.is_some() || name.is_empty()
+            } else {
+                calls[at].id == id || calls[at].id.is_empty()
+            }
+        };
+        let at = self.indexes.iter().rposition(|known| *known == index).filter(goes_on).unwrap_or(calls.len());
+        if at == MAX_CALLS {
+            return Err(Stop::new(ending::MODEL_ERROR, format!("the model made over {MAX_CALLS} calls in one turn")));
+        }
+        if at == calls.len() {
+            calls.push(ToolCall::default());
+            self.indexes.push(index);
+        }
+        if !id.is_empty() {
+            calls[at].id = id.into();
+        }
+        if calls[at].name != name {
+            calls[at].name += name;
+        }
+        match &function["arguments"] {
+            Value::Null => {}
+            Value::String(more) => calls[at].arguments += more,
+            parsed => calls[at].arguments = parsed.to_string(),
+        }
+        for (name, value) in piece.as_object().into_iter().flatten() {
+            if !["function", "id", "index", "type"].contains(&name.as_str()) {
+                add(&mut calls[at].extra, name, value);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Adds a piece of the field `name` to what has come of it before.
+fn add(fields: &mut Extra, name: &str, piece: &Value) {
+    match (fields.get_mut(name), piece) {
+        (_, Value::Null) => {}
+        (Some(Value::String(text)), Value::String(more)) if STREAMED.contains(&name) || more.is_empty() => {
+            *text += more;
+        }
+        (Some(Value::Object(inner)), Value::Object(more)) => {
+            for (name, piece) in more {
+                add(inner, name, piece);
+            }
+        }
+        (Some(Value::Array(blocks)), Value::Array(more)) => {
+            for block in more {
+                add_block(blocks, block);
+            }
+        }
+        _ => drop(fields.insert(name.into(), piece.clone())),
+    }
+}
+
+/// A block of reasoning comes in pieces of the same `type` and `index`, and ends with its signature if it has one.
+fn add_block(blocks: &mut Vec<Value>, piece: &Value) {
+    let goes_on = |last: &&mut Value| {
+        ["type", "index"].iter().all(|name| last[name] == piece[name])
+            && STREAMED.iter().any(|name| !last[name].is_null())
+            && last["signature"].as_str().is_none_or(str::is_empty)
+    };
+    match (blocks.last_mut().filter(goes_on), piece) {
+        (Some(Value::Object(last)), Value::Object(more)) => {
+            for (name, piece) in more {
+                add(last, name, piece);
+            }
+        }
+        _ => blocks.push(piece.clone()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use agsh_api::chat_step::assistant_message;
+    use serde_json::json;
+
+    fn sent_back(deltas: &[Value]) -> Value {
+        let mut reader = Reader::default();
+        for delta in deltas {
+            assert!(reader.take(&json!({ "choices": [{ "delta": delta }] }), &mut drop).is_ok());
+        }
+        let Reply { text, calls, extra, .. } = reader.finish();
+        assistant_message(&text, &calls, &extra)
+    }
+
+    #[test]
+    fn a_streamed_message_goes_back_as_the_whole_one_would_have_come() {
+        let call =
+            json!({ "id": "x", "type": "function", "function": { "name": "a", "arguments": "{\"b\": 1, \"a\": 2}" } });
+        let signature = json!({ "google": { "thought_signature": "c2ln" } });
+        let mut signed = call.clone();
+        signed["extra_content"] = signature.clone();
+        let detail = |text: &str| json!({ "type": "reasoning.text", "index": 0, "format": "f", "text": text });
+        let sealed = |data: &str| json!({ "type": "reasoning.encrypted", "index": 0, "data": data });
+        let block =
+            |text: &str, signature: &str| json!({ "type": "thinking", "thinking": text, "signature": signature });
+        let thought = |text: &str| json!({ "type": "thinking", "thinking": [{ "type": "text", "text": text }] });
+        for (deltas, mut whole) in [
+            (
+                vec![
+                    json!({ "content": null, "reasoning_content": "" }),
+                    json!({ "reasoning_content": "so " }),
+                    json!({ "reasoning_content": "so " }),
+                    json!({ "reasoning_content": null, "tool_calls": [call] }),
+                ],
+                json!({ "content": null, "reasoning_content": "so so ", "tool_calls": [call] }),
+            ),
+            (
+                vec![json!({ "content": "a", "reasoning_content": "" })],
+                json!({ "content": "a", "reasoning_content": "" }),
+            ),
+            (
+                vec![
+                    json!({ "content": "", "tool_calls": [call] }),
+                    json!({ "tool_calls": [{ "extra_content": signature }] }),
+                ],
+                json!({ "content": "", "tool_calls": [signed] }),
+            ),
+            (
+                vec![json!({ "content": "a", "extra_content": signature }), json!({ "extra_content": signature })],
+                json!({ "content": "a", "extra_content": signature }),
+            ),
+            (
+                [detail("a"), detail("b"), sealed("c"), sealed("d")]
+                    .map(|it| json!({ "reasoning_details": [it] }))
+                    .into(),
+                json!({ "content": "", "reasoning_details": [detail("ab"), sealed("c"), sealed("d")] }),
+            ),
+            (
+                [block("a", ""), block("b", ""), block("", "s"), block("c", "t")]
+                    .map(|it| json!({ "thinking_blocks": [it] }))
+                    .into(),
+                json!({ "content": "", "thinking_blocks": [block("ab", "s"), block("c", "t")] }),
+            ),
+            (
+                vec![
+                    json!({ "content": [thought("a")] }),
+                    json!({ "content": [thought("b")] }),
+                    json!({ "content": "c" }),
+                ],
+                json!({ "content": [thought("ab"), { "type": "text", "text": "c" }] }),
+            ),
+        ] {
+            whole["role"] = "assistant".into();
+            assert_eq!(sent_back(&deltas), whole);
+            assert_eq!(sent_back(std::slice::from_ref(&whole)), whole);
+        }
+    }
+
+    #[test]
+    fn a_field_that_the_gateway_would_refuse_stays_behind() {
+        let delta = json!({ "content": "a", "audio": { "id": "stored" }, "reasoning": "b" });
+        assert_eq!(sent_back(&[delta]), json!({ "role": "assistant", "content": "a", "reasoning": "b" }));
+    }
+
+    #[test]
+    fn two_calls_are_put_together_however_a_server_streams_them() {
+        let piece = |index: Option<u64>, id: &str, name: &str, arguments: Value| json!({ "index": index, "id": id, "function": { "name": name, "arguments": arguments } });
+        let (start, end, whole) = (|| json!("{\"n\":"), || json!("1}"), || json!({ "n": 1 }));
+        let (first, second) = (Some(0), Some(1));
+        for pieces in [
+            vec![
+                piece(first, "x", "a", start()),
+                piece(second, "y", "b", start()),
+                piece(first, "", "", end()),
+                piece(second, "", "", end()),
+            ],
+            vec![piece(first, "x", "a", start()), piece(first, "x", "a", end()), piece(first, "y", "b", whole())],
+            vec![piece(None, "x", "a", start()), piece(None, "", "", end()), piece(None, "y", "b", whole())],
+            vec![piece(None, "", "a", whole()), piece(None, "", "b", whole())],
+        ] {
+            let mut reader = Reader::default();
+            assert!(pieces.iter().all(|piece| reader.take_call(piece).is_ok()));
+            let calls: Vec<_> =
+                reader.reply.calls.iter().map(|call| (call.name.as_str(), call.arguments.as_str())).collect();
+            assert_eq!(calls, [("a", r#"{"n":1}"#), ("b", r#"{"n":1}"#)], "{pieces:?}");
+        }
+    }
+}

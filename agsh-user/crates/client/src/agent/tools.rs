@@ -1,0 +1,85 @@
+//! The loop's MCP client. Its server is an `agsh mcp` that joins the run, as any other client's is.
+
+use std::process::Stdio;
+
+use agsh_api::agent_socket::{HEARTBEAT, SILENT_ERROR};
+use rmcp::model::CallToolRequestParams;
+use rmcp::service::RunningService;
+use rmcp::{RoleClient, ServiceError, ServiceExt as _};
+use serde_json::{Map, Value, json};
+use tokio::process::{Child, Command};
+
+use crate::agent::Stop;
+use crate::agent::ending::UNAVAILABLE;
+
+pub(crate) struct Tools {
+    client: RunningService<RoleClient, ()>,
+    _server: Child,
+}
+
+pub(crate) struct Outcome {
+    pub content: String,
+    pub is_error: bool,
+    pub fields: Value,
+}
+
+fn lost(cause: impl std::fmt::Display) -> Stop {
+    Stop::new("verbs_unavailable", format!("cannot reach the run's verbs: {cause}"))
+}
+
+impl Tools {
+    pub(crate) async fn join() -> Result<Self, Stop> {
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("agsh").arg("mcp").stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
+        let mut server = command.spawn().map_err(lost)?;
+        let pipes = server.stdout.take().zip(server.stdin.take()).ok_or_else(|| lost("it has no pipes"))?;
+        Ok(Self { client: ().serve(pipes).await.map_err(lost)?, _server: server })
+    }
+
+    pub(crate) fn instructions(&self) -> String {
+        self.client.peer_info().and_then(|server| server.instructions.clone()).unwrap_or_default()
+    }
+
+    /// In OpenAI's form.
+    pub(crate) async fn list(&self) -> Result<Vec<Value>, Stop> {
+        let tools = self.client.list_all_tools().await.map_err(|error| match error {
+            ServiceError::McpError(error) => lost(error.message),
+            error => lost(error),
+        })?;
+        let function = |tool: rmcp::model::Tool| json!({ "name": tool.name, "description": tool.description, "parameters": tool.input_schema });
+        Ok(tools.into_iter().map(|tool| json!({ "type": "function", "function": function(tool) })).collect())
+    }
+
+    /// Finishes once the broker has fallen silent. A model may rightly say nothing for minutes, so the wait for one
+    /// does not show that.
+    pub(crate) async fn silence(&self) -> Stop {
+        loop {
+            tokio::time::sleep(HEARTBEAT).await;
+            if let Err(ServiceError::McpError(error)) = self.client.list_all_tools().await
+                && error.message.starts_with(SILENT_ERROR)
+            {
+                return Stop::new(UNAVAILABLE, format!("cannot hear from the model gateway: {}", error.message));
+            }
+        }
+    }
+
+    pub(crate) async fn call(&self, name: &str, arguments: Map<String, Value>) -> Result<Outcome, Stop> {
+        match self.client.call_tool(CallToolRequestParams::new(name.to_owned()).with_arguments(arguments)).await {
+            Ok(result) => {
+                let texts = result
+                    .content
+                    .iter()
+                    .map(|block| block.as_text().map_or("[media that the loop does not pass on]", |it| &it.text));
+                let (content, is_error) = (texts.collect::<Vec<_>>().join("\n"), result.is_error == Some(true));
+                if is_error && content.starts_with(SILENT_ERROR) {
+                    return Err(lost(content));
+                }
+                Ok(Outcome { content, is_error, fields: result.structured_content.unwrap_or_default() })
+            }
+            Err(ServiceError::McpError(error)) => {
+                Ok(Outcome { content: error.message.into(), is_error: true, fields: Value::Null })
+            }
+            Err(error) => Err(lost(error)),
+        }
+    }
+}

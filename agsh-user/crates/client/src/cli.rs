@@ -1,0 +1,121 @@
+//! The command line.
+
+use std::process::ExitCode;
+
+use agsh_base::exit_code::EXIT_FAILED;
+use agsh_launch::commands::{check, doctor, init, why};
+use agsh_launch::plan;
+use agsh_launch::run::foreground::{self, Args};
+use agsh_settings::flags;
+use clap::{Parser, Subcommand};
+
+use crate::commands::{
+    agent, audit, chat, compare, daemon, identity, inbox, internal, kill, manual, mcp, pause, ps, requests, secret,
+    trigger,
+};
+use crate::grpc_broker::GrpcBroker;
+
+/// A shell for AI agents: the kernel holds every process of a run to its manifest.
+#[derive(Parser)]
+#[command(name = "agsh", version)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+// Only the flags of the command that is named are built.
+#[derive(Subcommand)]
+#[command(defer = true)]
+enum Command {
+    /// Run a program in a cage. Exits as it does, or with 125 if agsh failed, 126 if it may not be run,
+    /// and 127 if it was not found.
+    Run(Args),
+    /// Start a run and serve its verbs over MCP. Inside a run, with no flags, join that run.
+    Mcp(mcp::Args),
+    /// Start a run in which agsh's own loop has the manifest's model work on a prompt. Exits with 0 if it answers,
+    /// 1 if it does not, and 125 if agsh failed. Inside a run, with no flags, work in that run.
+    Agent(agent::Args),
+    /// Run a file's tasks as child runs. Exits with 0 if all succeed, 1 if not, and 125 if the plan is refused.
+    Plan(plan::Args),
+    /// Start runs on a schedule, a change to files, a webhook or an event.
+    Trigger(trigger::Args),
+    /// Say what your chats on the board and over HTTP run under.
+    Chat(chat::Args),
+    /// Write a starting manifest for this project.
+    Init(init::Args),
+    /// Validate a manifest.
+    Check(check::Args),
+    /// Explain whether a manifest allows something. Exits with 0 if it does, 1 if not, and 2 on an error.
+    Why(why::Args),
+    /// List runs.
+    Ps(ps::Args),
+    /// Stop every process of a run and of its children, until it is resumed.
+    Pause(kill::Args),
+    /// Let a paused run go on.
+    Resume(kill::Args),
+    /// Name people and agents, and issue and revoke their tokens.
+    Identity(identity::Args),
+    /// Read the messages that runs have sent you, and say whose you take.
+    Inbox(inbox::Args),
+    /// End a run and all its processes.
+    Kill(kill::Args),
+    #[command(flatten)]
+    Requests(requests::Command),
+    /// Store keys that the broker adds to requests, so that no run holds them.
+    Secret(secret::Args),
+    /// Read and check the log.
+    Audit(audit::Args),
+    #[command(flatten)]
+    Compare(compare::Command),
+    /// Check that this host can enforce a manifest, and say how to mend what it lacks.
+    Doctor(doctor::Args),
+    /// Run the services in the foreground.
+    Daemon(flags::Args),
+    #[command(flatten)]
+    Manual(manual::Command),
+    #[command(hide = true, subcommand)]
+    Internal(internal::Job),
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // The usual 2 could be taken for the command's own status.
+        Err(error)
+            if error.use_stderr()
+                && std::env::args_os()
+                    .nth(1)
+                    .is_some_and(|word| ["run", "agent", "plan"].iter().any(|name| word == *name)) =>
+        {
+            let _ = error.print();
+            return ExitCode::from(EXIT_FAILED);
+        }
+        Err(error) => error.exit(),
+    };
+    match cli.command {
+        Command::Run(args) => foreground::run(args, &GrpcBroker),
+        Command::Mcp(args) => mcp::run(&args),
+        Command::Agent(args) => agent::run(args),
+        Command::Plan(args) => plan::run(args, &GrpcBroker),
+        Command::Trigger(args) => trigger::run(args),
+        Command::Chat(args) => chat::run(args),
+        Command::Init(args) => init::run(args),
+        Command::Check(args) => check::run(args),
+        Command::Why(args) => why::run(args),
+        Command::Ps(args) => ps::run(args),
+        Command::Pause(args) => pause::pause(args),
+        Command::Resume(args) => pause::resume(args),
+        Command::Identity(args) => identity::run(args),
+        Command::Inbox(args) => inbox::run(args),
+        Command::Kill(args) => kill::run(args),
+        Command::Requests(command) => requests::run(command),
+        Command::Secret(args) => secret::run(args),
+        Command::Audit(args) => audit::run(args),
+        Command::Compare(command) => compare::run(command),
+        Command::Manual(command) => manual::run(command),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Daemon(_) => daemon::run(),
+        Command::Internal(job) => internal::run(&job),
+    }
+}

@@ -1,0 +1,156 @@
+//! `agsh agent`: the owned loop on one prompt.
+
+use std::io::{BufRead as _, IsTerminal as _, Read as _, Write as _, stderr, stdin, stdout};
+use std::process::ExitCode;
+
+use agsh_api::chat_step::Step;
+use agsh_base::exit_code::EXIT_FAILED;
+use agsh_base::home::RUN_VARIABLE;
+use agsh_base::{output, text};
+use agsh_launch::input::read_input;
+use agsh_launch::run::foreground;
+use agsh_launch::{MAX_PROMPT_BYTES, RunFlags, Work};
+use agsh_sys::wire::MAX_MESSAGE_BYTES;
+use anyhow::ensure;
+use serde_json::json;
+
+use crate::agent::{self, Audience, MAX_TURNS};
+use crate::connection;
+use crate::grpc_broker::GrpcBroker;
+
+/// Of a call's arguments or its result, in a line of progress.
+const GLIMPSE_CHARS: usize = 160;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    flags: RunFlags,
+    /// Add standard input to the prompt.
+    #[arg(long)]
+    stdin: bool,
+    /// Give up once the model has been asked this often.
+    #[arg(long, value_name = "COUNT", default_value_t = MAX_TURNS, value_parser = clap::value_parser!(u32).range(1..))]
+    max_turns: u32,
+    /// Print each step as a line of JSON.
+    #[arg(long)]
+    json: bool,
+    prompt: String,
+}
+
+pub(crate) fn checked(prompt: String) -> anyhow::Result<String> {
+    ensure!(!prompt.trim().is_empty(), "the prompt is empty");
+    ensure!(
+        prompt.len() <= MAX_PROMPT_BYTES,
+        "the prompt is over {MAX_PROMPT_BYTES} bytes; give the rest with --stdin"
+    );
+    Ok(prompt)
+}
+
+pub(crate) fn run(args: Args) -> ExitCode {
+    let Args { flags, stdin, max_turns, json, prompt } = args;
+    let started = checked(prompt).and_then(|prompt| {
+        if flags.is_empty() && std::env::var_os(RUN_VARIABLE).is_some() {
+            let input = stdin.then(read_input).transpose()?.filter(|input| !input.is_empty());
+            return converse(
+                &[Some(prompt), input].into_iter().flatten().collect::<Vec<_>>().join("\n\n"),
+                max_turns,
+                json,
+            );
+        }
+        let switches = [("--stdin", stdin), ("--json", json)].into_iter().filter(|(_, is_on)| *is_on);
+        let passed = switches.map(|(flag, _)| flag.into()).chain([format!("--max-turns={max_turns}")]).collect();
+        Ok(foreground::run_in_foreground(&flags, &Work::Prompt { prompt, flags: passed }, &GrpcBroker))
+    });
+    started.unwrap_or_else(|error| {
+        output::report(&error);
+        ExitCode::from(EXIT_FAILED)
+    })
+}
+
+fn converse(prompt: &str, max_turns: u32, json: bool) -> anyhow::Result<ExitCode> {
+    let mut screen = Screen { json, is_live: stdout().is_terminal(), is_mid_line: false };
+    let messages = vec![json!({ "role": "user", "content": prompt })];
+    let answered = connection::block_on(agent::work(messages, max_turns, &mut screen))?;
+    Ok(if answered { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// `agsh internal chat`: the same loop, with the broker's chat at the other end of its pipes.
+pub(crate) fn chat() -> anyhow::Result<()> {
+    let opening = read_line()?;
+    ensure!(
+        connection::block_on(agent::work(serde_json::from_str(&opening)?, MAX_TURNS, &mut Piped))?,
+        "there is no answer"
+    );
+    Ok(())
+}
+
+/// One line from the broker, without its end.
+fn read_line() -> anyhow::Result<String> {
+    let mut line = String::new();
+    stdin().lock().take(MAX_MESSAGE_BYTES as u64).read_line(&mut line)?;
+    ensure!(line.pop() == Some('\n'), "standard input has no line of up to {} MiB", MAX_MESSAGE_BYTES >> 20);
+    Ok(line)
+}
+
+struct Piped;
+
+impl Audience for Piped {
+    fn show(&mut self, step: Step) {
+        let _ = output::json(&step).map(|line| writeln!(stdout(), "{line}"));
+    }
+
+    fn await_decision(&mut self, request_id: &str, call_id: &str) -> Option<String> {
+        self.show(Step::Asked { request_id: request_id.into(), call_id: call_id.into() });
+        read_line().ok()
+    }
+}
+
+/// A terminal gets the model's words as they come. A pipe gets the answer alone, and as it is.
+struct Screen {
+    json: bool,
+    is_live: bool,
+    is_mid_line: bool,
+}
+
+fn glimpse(text: &str) -> String {
+    let start: String = text.chars().take(GLIMPSE_CHARS).collect();
+    text::printable(&start) + if start.len() < text.len() { "…" } else { "" }
+}
+
+impl Audience for Screen {
+    fn show(&mut self, step: Step) {
+        if matches!(step, Step::Proposed { .. } | Step::Replied { .. }) {
+            return;
+        }
+        if self.json {
+            return Piped.show(step);
+        }
+        if !matches!(step, Step::Text { .. }) && std::mem::take(&mut self.is_mid_line) {
+            let _ = writeln!(stdout());
+        }
+        let dim = |line: String| {
+            if stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none() {
+                format!("\x1b[2m{line}\x1b[0m")
+            } else {
+                line
+            }
+        };
+        let _ = match step {
+            Step::Text { delta } if self.is_live => {
+                self.is_mid_line = !delta.ends_with('\n');
+                write!(stdout(), "{}", text::printable_lines(&delta)).and_then(|()| stdout().flush())
+            }
+            Step::Call { name, arguments, .. } => writeln!(stderr(), "→ {} {}", glimpse(&name), glimpse(&arguments)),
+            Step::Result { content, is_error: false, .. } => {
+                writeln!(stderr(), "{}", dim(format!("  {}", glimpse(&content))))
+            }
+            Step::Result { content, .. } => writeln!(stderr(), "✗ {}", text::printable(&text::clip(&content))),
+            Step::Shortened { message } => return output::print_error(&message),
+            Step::Answer { text, .. } if !self.is_live => writeln!(stdout(), "{}", text.trim_end_matches('\n')),
+            Step::Failed { message, .. } => {
+                return output::print_error(message.trim_start_matches("agsh: ").trim_start_matches("agsh "));
+            }
+            _ => Ok(()),
+        };
+    }
+}

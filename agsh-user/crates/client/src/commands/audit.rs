@@ -1,0 +1,184 @@
+//! `agsh audit`: reads and checks the log, as a client of the gRPC service.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use agsh_api::constants::MAX_EVENT_BYTES;
+use agsh_api::proto::audit_client::AuditClient;
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{Event, StatusRequest, StatusResponse, TailRequest};
+use agsh_api::render;
+use agsh_base::exit_code::FAILED;
+use agsh_base::home::Home;
+use agsh_base::output;
+use agsh_mcp::hangup;
+use clap::builder::NonEmptyStringValueParser;
+use tonic::transport::Channel;
+use tonic::{Code, Response, Status, Streaming};
+
+use crate::commands::verify::{self, verify};
+use crate::connection;
+
+/// JSON can take six bytes for one of an event's.
+const MAX_MESSAGE_BYTES: usize = 7 * MAX_EVENT_BYTES;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Print events in order, one a line.
+    Tail(Tail),
+    /// Check the hash chain. Exits with 0 if the log is intact, 1 if it is not, and 2 on an error.
+    Verify(verify::Args),
+    /// Show how far the log and its exporters have got. Exits with 1 if writing or an export is failing.
+    Status {
+        /// Print the result as a JSON object.
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(clap::Args, Default)]
+pub struct Tail {
+    /// Only the events of this run.
+    #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
+    pub run: Option<String>,
+    /// Start at this sequence number.
+    #[arg(long, value_name = "SEQ", default_value_t = 1)]
+    pub from: u64,
+    /// Wait for new events, and carry on after a restart of the services.
+    #[arg(long)]
+    pub follow: bool,
+    /// How to print each event.
+    #[arg(long, value_enum, default_value_t)]
+    pub format: Format,
+    /// The same as `--format json`.
+    #[arg(long, conflicts_with = "format")]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+    /// The Open Cybersecurity Schema Framework, as JSON.
+    Ocsf,
+}
+
+pub(crate) fn run(args: Args) -> ExitCode {
+    let (home, mut out) = (Home::from_env(), std::io::stdout());
+    match args.action {
+        Action::Tail(options) => connection::execute(async {
+            tokio::select! {
+                status = tail(&home, options, &mut out) => status,
+                () = hangup::stdout_closed() => Ok(ExitCode::SUCCESS),
+            }
+        }),
+        Action::Verify(args) => connection::execute(verify(&home, args, &mut out)),
+        Action::Status { json } => connection::execute(status(&home, json, &mut out)),
+    }
+}
+
+/// A damaged event is named and passed over, and the exit status says that there was one.
+pub async fn tail(home: &Home, mut options: Tail, out: &mut impl Write) -> anyhow::Result<ExitCode> {
+    let (channel, follow, mut status) = (connection::connect(home).await?, options.follow, ExitCode::SUCCESS);
+    let read = async |channel: Channel| loop {
+        let printed = print_events(channel.clone(), &mut options, out).await?;
+        let Some((seq, why)) = printed.as_ref().err().and_then(damaged_event) else { return Ok(printed) };
+        output::print_error(why);
+        (options.from, status) = (seq.saturating_add(1), ExitCode::from(FAILED));
+    };
+    connection::persist(home, channel, follow, read).await?;
+    Ok(status)
+}
+
+/// Its number, and the message that gives it.
+fn damaged_event(status: &Status) -> Option<(u64, &str)> {
+    let (number, _) = status.message().strip_prefix("event ")?.split_once(' ')?;
+    (status.code() == Code::DataLoss).then_some((number.parse().ok()?, status.message()))
+}
+
+/// A filter further down the pipe may hide the event itself.
+fn warn_if_missed(event: &Event) {
+    if let Some(Kind::EventsMissed(missed)) = &event.kind {
+        output::print_error(&render::missed(missed));
+    }
+}
+
+/// Prints one stream, and moves `options.from` past what it printed. The inner error is the stream's.
+async fn print_events(
+    channel: Channel,
+    options: &mut Tail,
+    out: &mut impl Write,
+) -> anyhow::Result<Result<(), Status>> {
+    let request = TailRequest {
+        from_seq: options.from,
+        run_id: options.run.clone().unwrap_or_default(),
+        follow: options.follow,
+        kinds: Vec::new(),
+    };
+    let mut audit = AuditClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    match if options.json { Format::Json } else { options.format } {
+        Format::Text => print_each(audit.tail(request).await, options, out, |it| Ok((it.seq, render::text(&it)))).await,
+        Format::Json => {
+            let show = |event: Event| {
+                warn_if_missed(&event);
+                Ok((event.seq, output::json(&event)?))
+            };
+            print_each(audit.tail(request).await, options, out, show).await
+        }
+        Format::Ocsf => print_each(audit.tail_ocsf(request).await, options, out, |it| Ok((it.seq, it.json))).await,
+    }
+}
+
+async fn print_each<T>(
+    reply: Result<Response<Streaming<T>>, Status>,
+    options: &mut Tail,
+    out: &mut impl Write,
+    show: impl Fn(T) -> anyhow::Result<(u64, String)>,
+) -> anyhow::Result<Result<(), Status>> {
+    let mut events = match reply {
+        Ok(events) => events.into_inner(),
+        Err(status) => return Ok(Err(status)),
+    };
+    loop {
+        let (seq, line) = match connection::next(&mut events, options.follow).await {
+            Ok(Some(event)) => show(event)?,
+            end => return Ok(end.map(drop)),
+        };
+        if !output::print(out, &line)? {
+            return Ok(Ok(()));
+        }
+        options.from = seq.saturating_add(1);
+    }
+}
+
+async fn status(home: &Home, json: bool, out: &mut impl Write) -> anyhow::Result<ExitCode> {
+    let status = connection::answer(AuditClient::new(connection::connect(home).await?).status(StatusRequest {}).await)?;
+    let StatusResponse { pruned_through_seq, head_seq, bytes, write_error, exporters, disk_free_bytes, disk_low } =
+        &status;
+    let mut lines =
+        vec![format!("The log has events {} to {head_seq}, in {} KiB.", pruned_through_seq + 1, bytes >> 10)];
+    lines.extend(disk_low.then(|| format!("Warning: {}.", render::disk_low(*disk_free_bytes))));
+    lines.extend((!write_error.is_empty()).then(|| format!("It cannot be written: {write_error}.")));
+    let rows = exporters.iter().cloned().map(|it| {
+        [
+            it.name,
+            it.destination,
+            it.exported_seq.to_string(),
+            it.pending.to_string(),
+            it.rejected.to_string(),
+            it.error,
+        ]
+    });
+    let header = ["EXPORTER", "TO", "THROUGH", "PENDING", "REJECTED", "ERROR"];
+    lines.extend((!exporters.is_empty()).then(|| output::table(header, rows)));
+    output::print(out, &if json { output::json(&status)? } else { lines.join("\n") })?;
+    let is_well = write_error.is_empty() && exporters.iter().all(|exporter| exporter.error.is_empty());
+    Ok(if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

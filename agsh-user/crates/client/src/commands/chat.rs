@@ -1,0 +1,64 @@
+//! `agsh chat`: what a user's chats run under.
+
+use std::io::stdout;
+use std::process::ExitCode;
+
+use agsh_api::proto::chat_client::ChatClient;
+use agsh_api::proto::{self, GetChatRequest, RemoveChatRequest, SetChatRequest};
+use agsh_base::home::Home;
+use agsh_base::output;
+use agsh_launch::{LaunchSpec, RunFlags, Work, unattended};
+
+use crate::connection::{self, answer};
+use crate::grpc_broker::GrpcBroker;
+use crate::owner::Whose;
+
+/// The worker that `agsh identity genesis` makes.
+const WORKER: &str = "chat";
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    action: Action,
+    /// Print JSON.
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Seal the manifest that your chats run under, as the agent `chat` unless --identity names another.
+    Set(Box<RunFlags>),
+    /// Show what they run under.
+    Show(Whose),
+    /// Turn chat off.
+    Remove(Whose),
+}
+
+fn leave_warrant(flags: &RunFlags, home: &Home) -> anyhow::Result<String> {
+    let mut flags = flags.clone();
+    flags.identity.get_or_insert_with(|| WORKER.into());
+    let (launch, around) = flags.seal(&Work::Chat, home, &GrpcBroker)?;
+    unattended::leave(launch, LaunchSpec { work: Work::Chat, around, watched: Vec::new() }, home)
+}
+
+pub(crate) fn run(Args { action, json }: Args) -> ExitCode {
+    let home = Home::from_env();
+    let warrant = if let Action::Set(flags) = &action { leave_warrant(flags, &home) } else { Ok(String::new()) };
+    connection::execute(async {
+        let warrant = warrant?;
+        let mut service = ChatClient::new(connection::connect(&home).await?);
+        let terms = answer(match action {
+            Action::Set(_) => service.set(SetChatRequest { warrant }).await,
+            Action::Show(whose) => service.get(GetChatRequest { user: whose.user() }).await,
+            Action::Remove(whose) => service.remove(RemoveChatRequest { user: whose.user() }).await,
+        })?;
+        let proto::Terms { identity, enforcement, workspace, manifest_sha256, .. } = terms.clone();
+        let table = output::table(
+            ["IDENTITY", "ENFORCEMENT", "WORKSPACE", "MANIFEST"],
+            [[identity, enforcement, workspace, manifest_sha256]],
+        );
+        output::print(&mut stdout(), &if json { output::json(&terms)? } else { table })?;
+        Ok(ExitCode::SUCCESS)
+    })
+}

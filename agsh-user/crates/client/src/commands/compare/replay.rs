@@ -1,0 +1,76 @@
+//! `agsh replay`
+
+use std::path::PathBuf;
+
+use agsh_base::home::Home;
+use agsh_base::output;
+use agsh_compare::canonical;
+use agsh_compare::replay::{Change, Report, check};
+use agsh_launch::PolicyFlags;
+use agsh_manifest::seal::{self, Request};
+use agsh_policy::Evaluator;
+
+use crate::commands::compare::{Past, again, diff, must_exist, print_json, print_lines, read_story};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    past: Past,
+    /// The manifest to try [default: the run's own, as it was sealed].
+    #[arg(long, value_name = "FILE")]
+    manifest: Option<PathBuf>,
+    /// A role to try, as if in the manifest's `extends`. Repeat it for more.
+    #[arg(long, value_name = "NAME")]
+    role: Vec<String>,
+    /// Do it all again in a new run, with every side effect, and compare the two as `diff` does.
+    #[arg(long)]
+    execute: bool,
+    /// Print one JSON object.
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) async fn run(home: &Home, args: Args) -> anyhow::Result<bool> {
+    let story = read_story(home, &args.past.run).await?;
+    let workspace = args.past.workspace(&story)?;
+    let own = canonical::parse(&story.started.manifest, Some(&workspace))?;
+    let is_own = args.manifest.is_none() && args.role.is_empty();
+    if args.execute || !is_own {
+        must_exist(&workspace)?;
+    }
+    let flags =
+        PolicyFlags { manifest: args.manifest, role: args.role, workspace: Some(workspace), ..PolicyFlags::default() };
+    if args.execute {
+        let run = again::run(home, &story, flags, is_own.then_some(own)).await?;
+        return diff::show(&story, &read_story(home, &run.to_string()).await?, args.json);
+    }
+    let mut tried = own.clone();
+    if !is_own {
+        let (sources, workspace, tilde) = (flags.read()?, &*own.workspace, &*own.home);
+        let manifest = sources.manifest.as_ref();
+        let request = Request { manifest, roles: &flags.role, workspace, tilde, user_home: tilde, chosen_by: &[] };
+        let warnings;
+        (tried, warnings) = seal::seal(&request, home)?;
+        for warning in warnings {
+            output::print_error(&format!("warning: {warning}"));
+        }
+    }
+    let report = check(&story, &Evaluator::new(own)?, &Evaluator::new(tried)?);
+    if args.json { print_json(&report) } else { print_lines(&describe(&report)) }.map(|()| report.broken.is_empty())
+}
+
+fn describe(Report { checked, broken, opened, notes }: &Report) -> Vec<String> {
+    let line = |change: &Change| {
+        let times = if change.times > 1 { format!(", and {} more", change.times - 1) } else { String::new() };
+        format!("  {}: {} (event {}{times})", change.what, change.rule, change.seq)
+    };
+    let mut lines = vec![match broken.len() {
+        0 => format!("Of the {checked} things that the run tried, none that went through would be refused."),
+        count => format!("Of the {checked} things that the run tried, {count} went through and would be refused:"),
+    }];
+    lines.extend(broken.iter().map(line));
+    lines.extend((!opened.is_empty()).then(|| "These were refused, and would go through:".into()));
+    lines.extend(opened.iter().map(line));
+    lines.extend(notes.iter().map(|note| format!("Note: {note}.")));
+    lines
+}

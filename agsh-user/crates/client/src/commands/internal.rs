@@ -1,0 +1,49 @@
+//! `agsh internal`: the processes that agsh itself starts.
+
+use std::os::unix::net::UnixStream;
+use std::process::ExitCode;
+
+use agsh_base::output;
+use agsh_ipc::account::Account;
+use agsh_ipc::helper;
+use agsh_launch::plan::scheduler;
+use agsh_launch::{seal_helper, unattended};
+
+use crate::commands::agent;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Job {
+    Seal(AccountArgs),
+    Unattended(AccountArgs),
+    Chat,
+    Plan(scheduler::Inner),
+}
+
+/// The enforcer starts these jobs as root, and names the user in the arguments.
+#[derive(clap::Args)]
+pub(crate) struct AccountArgs {
+    /// The uid, the gid and the supplementary groups.
+    ids: Vec<u32>,
+}
+
+impl AccountArgs {
+    /// Drops root for good, and only then takes the socket on which the job's input comes.
+    fn become_user(&self) -> anyhow::Result<UnixStream> {
+        Account::from_arguments(&self.ids)?.assume()?;
+        nix::sys::prctl::set_name(c"agsh")?;
+        Ok(helper::socket_to_parent()?)
+    }
+}
+
+pub(crate) fn run(job: &Job) -> ExitCode {
+    output::exit_with(work(job))
+}
+
+fn work(job: &Job) -> anyhow::Result<()> {
+    match job {
+        Job::Seal(account) => Ok(seal_helper::seal(&account.become_user()?)?),
+        Job::Unattended(account) => unattended::serve(&account.become_user()?),
+        Job::Chat => agent::chat(),
+        Job::Plan(inner) => scheduler::run_plan(inner),
+    }
+}

@@ -1,0 +1,36 @@
+//! `agsh completions` and `agsh man-pages`, both made from the definition of the command line.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use agsh_base::output;
+use anyhow::Context as _;
+use clap::CommandFactory as _;
+
+use crate::cli::Cli;
+use crate::connection;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Print a shell's completions for agsh.
+    Completions { shell: clap_complete::Shell },
+    /// Write a manual page for each command into a directory.
+    ManPages { directory: PathBuf },
+}
+
+pub(crate) fn run(command: Command) -> ExitCode {
+    connection::execute(async {
+        match command {
+            Command::Completions { shell } => {
+                // The generator would panic if the reader closed the pipe.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "agsh", &mut script);
+                output::print(&mut std::io::stdout(), String::from_utf8(script)?.trim_end())?;
+            }
+            Command::ManPages { directory } => std::fs::create_dir_all(&directory)
+                .and_then(|()| clap_mangen::generate_to(Cli::command(), &directory))
+                .with_context(|| format!("cannot write to {}", directory.display()))?,
+        }
+        Ok(ExitCode::SUCCESS)
+    })
+}

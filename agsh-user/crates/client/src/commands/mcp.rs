@@ -1,0 +1,140 @@
+//! `agsh mcp`
+
+use std::io::Write as _;
+use std::net::{SocketAddr, TcpListener};
+use std::process::ExitCode;
+
+use agsh_api::result_limit::ResultLimit;
+use agsh_api::tls;
+use agsh_base::exit_code::EXIT_FAILED;
+use agsh_base::home::{Home, RUN_VARIABLE};
+use agsh_base::output;
+use agsh_launch::{Launched, RunFlags, Work};
+use agsh_mcp::http::{self, Settings};
+use agsh_mcp::server::serve_stdio;
+use agsh_mcp::{Bridge, bridge};
+use agsh_settings::listen::{TlsFlags, parse_address};
+use anyhow::{Context as _, anyhow, ensure};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::connection;
+use crate::grpc_broker::GrpcBroker;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    flags: RunFlags,
+    /// Serve Streamable HTTP there instead of stdio, and print the URL and a token for this run as JSON. Port 0
+    /// takes any free one. Beyond loopback it needs TLS.
+    #[arg(long, value_name = "ADDR", value_parser = parse_address, group = "listeners")]
+    pub http: Option<SocketAddr>,
+    /// The origin of a web page that may call. Repeat it for more.
+    #[arg(long, value_name = "URL", requires = "http", value_parser = parse_origin)]
+    allow_origin: Vec<String>,
+    /// Cut results to this size, from 8192 to 49152, for a client that would cut larger ones itself. The default
+    /// depends on the client.
+    #[arg(long, value_name = "BYTES")]
+    max_result_bytes: Option<ResultLimit>,
+    #[command(flatten)]
+    pub tls: TlsFlags,
+}
+
+fn parse_origin(text: &str) -> Result<String, String> {
+    let origin = url::Url::parse(text).ok().map(|url| url.origin()).filter(url::Origin::is_tuple);
+    origin.map(|origin| origin.ascii_serialization()).ok_or_else(|| "write one such as https://app.example.org".into())
+}
+
+pub(crate) fn run(args: &Args) -> ExitCode {
+    serve(args).map_or_else(
+        |error| {
+            output::report(&error);
+            ExitCode::from(EXIT_FAILED)
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn serve(args: &Args) -> anyhow::Result<()> {
+    let home = Home::from_env();
+    // Before the run starts, both to fail early and because root may be needed for the key or the port.
+    let listening = args.http.map(|address| listen(args, address)).transpose()?;
+    let joined = if args.flags.is_empty() { own_run(&home)? } else { None };
+    let (run_id, launched) = if let Some(run_id) = joined {
+        (run_id, None)
+    } else {
+        let work = Work::Command(Vec::new());
+        let launched = Launched::start(&args.flags, &work, &home, false, &GrpcBroker)?;
+        launched.begin(&work, &[], [false; 3])?;
+        output::print_error(&format!(
+            "serving run {}. The verbs are caged; the client and any tools of its own are not. \
+                 To cage those too, use `agsh run -- CLIENT`.",
+            launched.run()
+        ));
+        (launched.run().to_string(), Some(launched))
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let served = runtime.block_on(async {
+        let bridge = Bridge::open(home.agent_socket()).await.map_err(|reason| anyhow!(reason))?;
+        match listening {
+            Some(listening) => serve_http(bridge, listening, &run_id, launched.as_ref()).await,
+            None => Ok(serve_stdio(bridge, args.max_result_bytes).await?),
+        }
+    });
+    // A read of standard input may still be blocking one of its threads.
+    runtime.shutdown_background();
+    if let Some(launched) = launched {
+        launched.finish(None);
+    }
+    served
+}
+
+/// The run that this process seems to be in. That only chooses what to try: the broker asks the kernel.
+fn own_run(home: &Home) -> anyhow::Result<Option<String>> {
+    if let Ok(run_id) = std::env::var(RUN_VARIABLE) {
+        return Ok(Some(run_id));
+    }
+    // Some clients start their servers with few variables, so the door is asked too.
+    let is_in_a_run = connection::block_on(bridge::is_in_a_run(&home.agent_socket()))?.map_err(|why| anyhow!(why))?;
+    Ok(is_in_a_run.then(String::new))
+}
+
+fn listen(args: &Args, address: SocketAddr) -> anyhow::Result<(TcpListener, Settings)> {
+    let tls = args.tls.read()?.map(|pem| tls::acceptor(&pem.certificates, &pem.key, "http/1.1")).transpose()?;
+    ensure!(
+        tls.is_some() || address.ip().to_canonical().is_loopback(),
+        "{address} is beyond loopback, where the token would travel in the clear; add --tls-cert and --tls-key"
+    );
+    let listener = TcpListener::bind(address).with_context(|| format!("cannot listen at {address}"))?;
+    listener.set_nonblocking(true)?;
+    let mut token = [0; 32];
+    getrandom::fill(&mut token).map_err(|error| anyhow!("cannot make a token: {error}"))?;
+    let (address, origins) = (listener.local_addr()?, args.allow_origin.clone());
+    Ok((listener, Settings { address, token: hex::encode(token), origins, tls, result_limit: args.max_result_bytes }))
+}
+
+/// The token exists only in this process, which ends with the run or on a signal.
+async fn serve_http(
+    bridge: Bridge,
+    (listener, settings): (TcpListener, Settings),
+    run_id: &str,
+    launched: Option<&Launched>,
+) -> anyhow::Result<()> {
+    let (mut interrupted, mut terminated) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let run_ended = async {
+        let Some(launched) = launched else { return std::future::pending().await };
+        // The worker of a run with no command says nothing until the end.
+        let control = launched.sandbox.control.try_clone()?;
+        control.set_nonblocking(true)?;
+        tokio::net::UnixStream::from_std(control)?.readable().await
+    };
+    let url = format!("{}://{}{}", settings.scheme(), settings.address, http::PATH);
+    let greeting = serde_json::json!({ "url": url, "token": settings.token, "run_id": run_id });
+    writeln!(std::io::stdout(), "{greeting}").context("cannot print the token")?;
+    tokio::select! {
+        never = http::serve(bridge, tokio::net::TcpListener::from_std(listener)?, settings) => match never {},
+        ended = run_ended => ended.map(|()| output::print_error("the run has ended"))?,
+        _ = interrupted.recv() => {}
+        _ = terminated.recv() => {}
+    }
+    Ok(())
+}

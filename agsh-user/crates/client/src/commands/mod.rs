@@ -1,0 +1,19 @@
+//! TODO: describe this module.
+
+pub(crate) mod agent;
+pub mod audit;
+pub(crate) mod chat;
+pub(crate) mod compare;
+pub(crate) mod daemon;
+pub(crate) mod identity;
+pub(crate) mod inbox;
+pub(crate) mod internal;
+pub(crate) mod kill;
+pub(crate) mod manual;
+pub(crate) mod mcp;
+pub(crate) mod pause;
+pub(crate) mod ps;
+pub(crate) mod requests;
+pub(crate) mod secret;
+pub(crate) mod trigger;
+pub mod verify;

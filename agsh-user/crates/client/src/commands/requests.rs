@@ -1,0 +1,110 @@
+//! `agsh requests`, `approve`, `refuse` and `revoke`: what runs have asked for, and a person's answer.
+
+use std::io::stdout;
+use std::process::ExitCode;
+
+use agsh_api::proto::requests_client::RequestsClient;
+use agsh_api::proto::{ApproveRequest, CapabilityRequest, ListRequestsRequest, RefuseRequest, RevokeRequest, rfc3339};
+use agsh_base::home::Home;
+use agsh_base::{output, text};
+use agsh_policy::limits::parse_seconds;
+
+use crate::connection::{self, MAX_LIST_BYTES};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// List what runs have asked for: the reason, the exact rights, and the denials that led there.
+    Requests {
+        /// Also those that are neither pending, in force nor standing.
+        #[arg(long)]
+        all: bool,
+        #[arg(long)]
+        json: bool,
+    },
+    /// Give a live run what it asked for, for a time.
+    Approve {
+        id: String,
+        /// How long the grant lasts.
+        #[arg(long = "for", value_name = "TIME", value_parser = parse_seconds, default_value = "10m")]
+        seconds: u64,
+        /// For this long, also approve the same request by this user's runs under this same sealed manifest.
+        #[arg(long, value_name = "TIME", value_parser = parse_seconds)]
+        standing: Option<u64>,
+        /// Words for the agent.
+        #[arg(long, value_name = "TEXT")]
+        note: Option<String>,
+    },
+    /// Turn a request down.
+    Refuse {
+        id: String,
+        /// Words for the agent.
+        #[arg(long, value_name = "TEXT")]
+        note: Option<String>,
+    },
+    /// End a grant before its time, and the standing approval behind it.
+    Revoke {
+        id: String,
+        /// Also end the run, which could otherwise go on using what it has already opened.
+        #[arg(long)]
+        kill: bool,
+    },
+}
+
+pub(crate) fn run(command: Command) -> ExitCode {
+    connection::execute(act(&Home::from_env(), command))
+}
+
+async fn act(home: &Home, command: Command) -> anyhow::Result<ExitCode> {
+    let mut service = RequestsClient::new(connection::connect(home).await?).max_decoding_message_size(MAX_LIST_BYTES);
+    let changed = |reply| connection::answer(reply).map(|request| show(&request));
+    let text = match command {
+        Command::Requests { all, json } => {
+            match connection::answer(service.list(ListRequestsRequest { all }).await)?.requests {
+                requests if json => output::json(&requests)?,
+                requests if requests.is_empty() => "no requests".into(),
+                requests => requests.iter().map(show).collect::<Vec<_>>().join("\n\n"),
+            }
+        }
+        Command::Approve { id, seconds, standing, note } => changed(
+            service
+                .approve(ApproveRequest {
+                    id,
+                    seconds,
+                    standing_seconds: standing.unwrap_or(0),
+                    note: note.unwrap_or_default(),
+                })
+                .await,
+        )?,
+        Command::Refuse { id, note } => {
+            changed(service.refuse(RefuseRequest { id, note: note.unwrap_or_default() }).await)?
+        }
+        Command::Revoke { id, kill } => changed(service.revoke(RevokeRequest { id, kill }).await)?,
+    };
+    output::print(&mut stdout(), &text)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The agent's words come last and on one line, so that they cannot pass for agsh's.
+fn show(request: &CapabilityRequest) -> String {
+    let CapabilityRequest { id, status, user, run_id, decided_by, .. } = request;
+    let by = if decided_by.is_empty() { String::new() } else { format!(" (decided by {decided_by})") };
+    let again =
+        if request.repeats == 0 { String::new() } else { format!(", {} times", u64::from(request.repeats) + 1) };
+    let mut lines = vec![format!(
+        "{id} {status}{by}: asked by run {run_id} of {user} at {}{again}",
+        rfc3339(request.requested_unix_nano, 0)
+    )];
+    let mut add = |label: &str, value: &str| lines.extend((!value.is_empty()).then(|| format!("  {label:<9}{value}")));
+    let time = |nanos| if nanos == 0 { String::new() } else { rfc3339(nanos, 0) };
+    add("child of", &request.parent_run_id);
+    request.rights.iter().for_each(|right| add("right", right));
+    request
+        .denials
+        .iter()
+        .for_each(|denial| add("denied", &format!("{} {}: {}", denial.operation, denial.target, denial.rule)));
+    add("until", &time(request.until_unix_nano));
+    add("standing", &time(request.standing_until_unix_nano));
+    add("note", &request.note);
+    add("reason", &request.reason);
+    lines.iter().map(|line| text::printable(line)).collect::<Vec<_>>().join("\n")
+}

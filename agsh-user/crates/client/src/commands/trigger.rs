@@ -1,0 +1,185 @@
+//! `agsh trigger`: runs that start by themselves.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io::stdout;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use agsh_api::proto::triggers_client::TriggersClient;
+use agsh_api::proto::{
+    AddTriggerRequest, FireTriggerRequest, ListTriggersRequest, RemoveTriggerRequest, Trigger, When, rfc3339,
+};
+use agsh_api::render;
+use agsh_base::home::Home;
+use agsh_base::{output, text};
+use agsh_launch::unattended::{self, watch};
+use agsh_launch::{LaunchSpec, Plan, RunFlags, Work};
+use agsh_policy::limits::parse_seconds;
+
+use crate::commands::agent;
+use crate::connection::{self, MAX_LIST_BYTES, answer};
+use crate::grpc_broker::GrpcBroker;
+use crate::owner::Whose;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    action: Action,
+    /// Print JSON.
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Seal a manifest now, and start a command, a prompt or a plan under it whenever something happens.
+    Add(Box<Add>),
+    /// List triggers, and how each last went. With --json, also the end of its output.
+    List(Whose),
+    /// Remove a trigger. A run that it has started goes on.
+    Remove(Named),
+    /// Fire a trigger now.
+    Fire(Named),
+}
+
+#[derive(clap::Args)]
+struct Named {
+    name: String,
+    #[command(flatten)]
+    whose: Whose,
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("when").required(true), group = clap::ArgGroup::new("what").required(true))]
+struct Add {
+    name: String,
+    #[command(flatten)]
+    flags: RunFlags,
+    /// On a schedule, such as "0 9 * * MON-FRI" or "@hourly".
+    #[arg(long, value_name = "EXPR", group = "when")]
+    cron: Option<String>,
+    /// The schedule's time zone, such as Europe/Berlin [default: this host's].
+    #[arg(long, value_name = "ZONE", conflicts_with_all = ["watch", "webhook", "event"])]
+    time_zone: Option<String>,
+    /// When this file, or anything in this directory, changes. Repeat it for more.
+    #[arg(long, value_name = "PATH", group = "when")]
+    watch: Vec<PathBuf>,
+    /// How long the files must be quiet first [default: 2s].
+    #[arg(long, value_name = "TIME", value_parser = parse_seconds, conflicts_with_all = ["cron", "webhook", "event"])]
+    debounce: Option<u64>,
+    /// On a POST to the listener of `agsh daemon --http`. Prints the secret that it takes.
+    #[arg(long, group = "when")]
+    webhook: bool,
+    /// On each of your events of this kind, such as `kernel_denied`. Repeat it for more.
+    #[arg(long, value_name = "KIND", value_delimiter = ',', group = "when")]
+    event: Vec<String>,
+    /// Only events whose field matches, such as denial.operation=connect. Repeat it for more.
+    #[arg(long = "match", value_name = "FIELD=GLOB", value_parser = parse_match, conflicts_with_all = ["cron", "watch", "webhook"])]
+    matches: Vec<(String, String)>,
+    /// The most that it fires in any hour [default: 60].
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
+    max_per_hour: Option<u32>,
+    /// Run `agsh agent` on this prompt, followed by what set the trigger off.
+    #[arg(long, value_name = "TEXT", group = "what")]
+    prompt: Option<String>,
+    /// Run this plan, as it is now.
+    #[arg(long, value_name = "FILE", group = "what")]
+    plan: Option<PathBuf>,
+    /// Run this program, with what set the trigger off on its standard input.
+    #[arg(last = true, value_name = "CMD", group = "what")]
+    command: Vec<OsString>,
+}
+
+fn parse_match(text: &str) -> Result<(String, String), &'static str> {
+    let (field, glob) = text.split_once('=').ok_or("write a field, = and a glob, such as denial.operation=connect")?;
+    Ok((field.into(), glob.into()))
+}
+
+impl Add {
+    /// Leaves the warrant with the enforcer. Under root, this process becomes the trigger's user.
+    fn into_request(self, home: &Home) -> anyhow::Result<AddTriggerRequest> {
+        let flags = vec!["--stdin".into()];
+        let work = match (self.prompt, self.plan) {
+            (Some(prompt), _) => Work::Prompt { prompt: agent::checked(prompt)?, flags },
+            (_, Some(path)) => Work::Plan { plan: Box::new(Plan::read(&path)?), flags },
+            _ => Work::Command(self.command),
+        };
+        let matches: BTreeMap<_, _> = self.matches.iter().cloned().collect();
+        anyhow::ensure!(matches.len() == self.matches.len(), "--match gives one field twice; write {{a,b}} for either");
+        let (launch, around) = self.flags.seal(&work, home, &GrpcBroker)?;
+        let watched = watch::resolve(&self.watch, &launch.sealed)?;
+        let kinds = [("cron", self.cron.is_some()), ("watch", !watched.is_empty()), ("webhook", self.webhook)];
+        let own_zone = || jiff::tz::TimeZone::system().iana_name().unwrap_or("UTC").into();
+        let when = When {
+            kind: kinds.into_iter().find(|(_, is_it)| *is_it).map_or("event", |(kind, _)| kind).into(),
+            time_zone: self.time_zone.or_else(|| self.cron.is_some().then(own_zone)).unwrap_or_default(),
+            cron: self.cron.unwrap_or_default(),
+            paths: watched.iter().map(text::from_path).collect(),
+            debounce_seconds: self.debounce.unwrap_or(0),
+            events: self.event,
+            matches,
+            max_per_hour: self.max_per_hour.unwrap_or(0),
+        };
+        let warrant = unattended::leave(launch, LaunchSpec { work, around, watched }, home)?;
+        Ok(AddTriggerRequest { name: self.name, when: Some(when), warrant })
+    }
+}
+
+pub(crate) fn run(Args { action, json }: Args) -> ExitCode {
+    let home = Home::from_env();
+    let service = async || anyhow::Ok(TriggersClient::new(connection::connect(&home).await?));
+    let one = |trigger: Trigger| anyhow::Ok(if json { output::json(&trigger)? } else { table(&[trigger]) });
+    let say = |text: String| output::print(&mut stdout(), &text).map(|_| ExitCode::SUCCESS);
+    match action {
+        Action::Add(add) => {
+            let request = add.into_request(&home);
+            connection::execute(async {
+                let request = request?;
+                let added = answer(service().await?.add(request).await)?;
+                if json {
+                    return say(output::json(&added)?);
+                }
+                let trigger = added.trigger.unwrap_or_default();
+                if added.secret.is_empty() {
+                    return say(one(trigger)?);
+                }
+                output::print_error(&format!(
+                    "POST to {} with this secret; it is not shown again",
+                    trigger.webhook_path
+                ));
+                say(added.secret)
+            })
+        }
+        Action::List(whose) => connection::execute(async {
+            let mut service = service().await?.max_decoding_message_size(MAX_LIST_BYTES);
+            let triggers = answer(service.list(ListTriggersRequest { user: whose.user() }).await)?.triggers;
+            say(if json { output::json(&triggers)? } else { table(&triggers) })
+        }),
+        Action::Remove(Named { name, whose }) => connection::execute(async {
+            say(one(answer(service().await?.remove(RemoveTriggerRequest { name, user: whose.user() }).await)?)?)
+        }),
+        Action::Fire(Named { name, whose }) => connection::execute(async {
+            say(one(answer(service().await?.fire(FireTriggerRequest { name, user: whose.user() }).await)?)?)
+        }),
+    }
+}
+
+fn table(triggers: &[Trigger]) -> String {
+    let rows = triggers.iter().map(|trigger| {
+        let last = match &trigger.last {
+            _ if !trigger.problem.is_empty() => trigger.problem.clone(),
+            None => "-".into(),
+            Some(last) => {
+                let status = last.exit_code.map(|code| format!(", status {code}")).unwrap_or_default();
+                let what =
+                    if last.error.is_empty() { format!("run {}{status}", last.run_id) } else { last.error.clone() };
+                format!("{} {what}", rfc3339(last.fired_unix_nano, 0))
+            }
+        };
+        let next = if trigger.next_unix_nano == 0 { "-".into() } else { rfc3339(trigger.next_unix_nano, 0) };
+        let work = render::command(&trigger.terms.clone().unwrap_or_default().command);
+        [trigger.name.clone(), render::occasion(trigger), next, last, work]
+    });
+    output::table(["NAME", "WHEN", "NEXT", "LAST", "RUNS"], rows)
+}

@@ -1,0 +1,161 @@
+//! `agsh audit verify`
+
+use std::io::{BufRead as _, BufReader, Read as _, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use agsh_api::device::DEVICE;
+use agsh_api::proto::audit_client::AuditClient;
+use agsh_api::proto::{TailRequest, VerifyRequest, VerifyResponse};
+use agsh_base::home::Home;
+use agsh_base::{output, text};
+use anyhow::{Context as _, ensure};
+use serde::Deserialize;
+use tonic::transport::Channel;
+
+use crate::connection;
+
+/// An event is 3 MiB at most, and OCSF repeats and escapes parts of it.
+const MAX_LINE_BYTES: u64 = 32 << 20;
+/// Of all files together, without other hosts' events. Each takes 40 bytes of memory.
+const MAX_LINES: usize = 10_000_000;
+
+#[derive(clap::Args, Default)]
+pub struct Args {
+    /// Also check that the log has this event: an export's `metadata.sequence` and `metadata.uid`.
+    #[arg(long, value_name = "SEQ:HASH", value_parser = parse_head)]
+    head: Option<Link>,
+    /// Also check the log against exported JSON lines, in OCSF or as `audit tail --json` prints them.
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with = "head")]
+    against: Vec<PathBuf>,
+    /// Print the result as a JSON object.
+    #[arg(long)]
+    json: bool,
+}
+
+/// An event's number and its hash.
+type Link = (u64, [u8; 32]);
+
+/// What is read of a line. The rest is passed over, and takes no memory.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Exported {
+    seq: u64,
+    hash: String,
+    kind: String,
+    metadata: Metadata,
+    device: Device,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Metadata {
+    sequence: u64,
+    uid: String,
+    event_code: String,
+}
+
+#[derive(Default, Deserialize)]
+struct Device {
+    uid: Option<String>,
+}
+
+fn link(seq: u64, hash: &str) -> Option<Link> {
+    let mut bytes = [0; 32];
+    hex::decode_to_slice(hash, &mut bytes).ok()?;
+    (seq > 0).then_some((seq, bytes))
+}
+
+fn parse_head(text: &str) -> Result<Link, &'static str> {
+    let head = text.split_once(':').and_then(|(seq, hash)| link(seq.parse().ok()?, hash));
+    head.ok_or("write an event's number, a colon, and the 64 hex digits of its hash")
+}
+
+/// Adds the links of this host's events. A log that was rewritten has had more than one for a number.
+fn read_export(path: &Path, links: &mut Vec<Link>, lines_left: &mut usize) -> anyhow::Result<()> {
+    let mut file = BufReader::new(std::fs::File::open(path)?);
+    let mut line = Vec::new();
+    for number in 1_u64.. {
+        line.clear();
+        if (&mut file).take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut line)? == 0 {
+            break;
+        }
+        ensure!(line.len() as u64 <= MAX_LINE_BYTES, "line {number} is over {} MiB", MAX_LINE_BYTES >> 20);
+        let event: Exported = serde_json::from_slice(&line).unwrap_or_default();
+        // A notice of a gap is no event of the log, and has no hash.
+        let is_notice = event.kind == "events_missed" || event.metadata.event_code == "events_missed";
+        if !line.trim_ascii().is_empty() && !is_notice {
+            let found = link(event.metadata.sequence, &event.metadata.uid).or_else(|| link(event.seq, &event.hash));
+            let found = found.with_context(|| format!("line {number} is not an event of agsh's"))?;
+            if event.device.uid.is_some_and(|uid| uid != DEVICE.uid) {
+                continue;
+            }
+            links.push(found);
+        }
+        ensure!(*lines_left > 0, "the export has over {MAX_LINES} lines; verify it in parts");
+        *lines_left -= 1;
+    }
+    Ok(())
+}
+
+/// The links of one event, in the export's order. `links` is sorted by number.
+fn links_of(links: &[Link], seq: u64) -> &[Link] {
+    &links[links.partition_point(|link| link.0 < seq)..links.partition_point(|link| link.0 <= seq)]
+}
+
+pub async fn verify(home: &Home, args: Args, out: &mut impl Write) -> anyhow::Result<ExitCode> {
+    let mut links: Vec<Link> = args.head.into_iter().collect();
+    let mut lines_left = MAX_LINES;
+    for path in &args.against {
+        read_export(path, &mut links, &mut lines_left).with_context(|| format!("cannot read {}", path.display()))?;
+    }
+    ensure!(args.against.is_empty() || !links.is_empty(), "the export has no event of this host, {}", DEVICE.uid);
+    links.sort_by_key(|link| link.0);
+    let expected_seq = links.last().map_or(0, |link| link.0);
+    let expected_hash = links_of(&links, expected_seq).first().map(|link| hex::encode(link.1)).unwrap_or_default();
+    let mut audit = AuditClient::new(connection::connect(home).await?);
+    let mut report = connection::answer(audit.verify(VerifyRequest { expected_seq, expected_hash }).await)?;
+    if !args.against.is_empty() {
+        find_first_difference(&mut audit, &links, &mut report).await?;
+    }
+    output::print(out, &if args.json { output::json(&report)? } else { describe(&report, expected_seq) })?;
+    Ok(if report.intact { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// The last link shows that a log was rewritten, and the others from where on. They also show a rewrite that the
+/// export has since followed.
+async fn find_first_difference(
+    audit: &mut AuditClient<Channel>,
+    links: &[Link],
+    report: &mut VerifyResponse,
+) -> anyhow::Result<()> {
+    let (Some(&(from_seq, _)), Some(&(last, _))) = (links.first(), links.last()) else { return Ok(()) };
+    let last = if report.intact { last } else { last.min(report.broken_seq.saturating_sub(1)) };
+    let mut events = connection::answer(audit.tail(TailRequest { from_seq, ..TailRequest::default() }).await)?;
+    loop {
+        let event = match events.message().await {
+            Ok(Some(event)) if event.hash.is_empty() => continue,
+            Ok(Some(event)) if event.seq <= last => event,
+            // The damage is in the report already.
+            Err(status) if report.intact => return Err(connection::failure(&status)),
+            _ => return Ok(()),
+        };
+        if links_of(links, event.seq).iter().any(|&exported| Some(exported) != link(event.seq, &event.hash)) {
+            let problem = format!("event {} is the first whose hash is not the one that was exported", event.seq);
+            *report = VerifyResponse { intact: false, broken_seq: event.seq, problem, ..report.clone() };
+            return Ok(());
+        }
+    }
+}
+
+fn describe(report: &VerifyResponse, expected_seq: u64) -> String {
+    if !report.intact {
+        return format!("The log is broken: {}.", text::printable(&report.problem));
+    }
+    let mut lines =
+        vec![format!("The log is intact through event {}, whose hash is {}.", report.head_seq, report.head_hash)];
+    let pruned = report.pruned_through_seq;
+    lines.extend((pruned != 0).then(|| format!("Retention has dropped events up to {pruned}.")));
+    lines.extend((expected_seq != 0).then(|| format!("It agrees with the export through event {expected_seq}.")));
+    lines.join("\n")
+}

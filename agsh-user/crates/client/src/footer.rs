@@ -1,0 +1,140 @@
+//! Tells the caller what the cage had to do with how a command ended.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use agsh_api::proto::audit_client::AuditClient;
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{Denial, HttpRequest, KernelDenied, NameLookup, TailRequest};
+use agsh_api::render::scrubbing_notice;
+use agsh_api::rules::BUILT_IN;
+use agsh_base::home::{Home, RUN_VARIABLE};
+use agsh_base::output::print_error;
+use agsh_ipc::ending::{Ending, Reason};
+use agsh_ipc::limit::Limit;
+use agsh_ipc::run::RunId;
+use agsh_policy::{Limits, NO_RULE};
+
+use crate::connection;
+
+/// The footer is a hint, and the log has the rest.
+const MAX_SHOWN: usize = 5;
+const MAX_READ: usize = 2000;
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+struct Footer {
+    /// One for each operation and target.
+    denials: Vec<Denial>,
+    limits: BTreeSet<String>,
+    /// Of replies that a secret was found in.
+    scrubbed: BTreeSet<String>,
+    killed: bool,
+}
+
+/// `runs` has the run and then, if it has one, its engine.
+pub(crate) fn show(home: &Home, runs: &[RunId], limits: &Limits, ending: Option<Ending>, exit_code: u8) {
+    // The log is at the human door, where a run is not let in.
+    if std::env::var_os(RUN_VARIABLE).is_some() {
+        return;
+    }
+    let mut was_killed = false;
+    for (index, &run) in runs.iter().enumerate() {
+        let mut story = Footer::of(home, run);
+        // An engine has the run's time limit, and ends when the run is killed.
+        if ending.is_some_and(|ending| ending.reason == Reason::WallTime) {
+            story.limits.remove(&Limit::WallTime.explain(limits));
+            story.limits.extend((index == 0).then(|| Limit::WallTime.explain(limits)));
+        }
+        story.limits.iter().chain(story.scrubbed.iter().take(MAX_SHOWN)).for_each(|message| print_error(message));
+        if story.killed && !std::mem::replace(&mut was_killed, true) {
+            print_error(&format!("run {run} was ended by `agsh kill`"));
+        }
+        if exit_code == 0 {
+            story.denials.retain(left_a_file_unwritten);
+        }
+        let table = if index == 0 { "the manifest" } else { "the manifest's [engine]" };
+        for line in denial_lines(run, &story.denials, table) {
+            print_error(&line);
+        }
+    }
+}
+
+/// Programs often go on after such a denial, and their work is then not all there. They work around a refused rename,
+/// link or ACL.
+fn left_a_file_unwritten(denial: &Denial) -> bool {
+    let is_worked_around =
+        denial.rule == BUILT_IN && ["rename", "link", "set_attributes"].contains(&denial.action.as_str());
+    denial.operation == "write" && denial.rule != NO_RULE && !is_worked_around
+}
+
+impl Footer {
+    fn of(home: &Home, run: RunId) -> Self {
+        let mut story = Self::default();
+        // Without the services there is only what the worker said.
+        if let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() {
+            let _ = runtime.block_on(async { tokio::time::timeout(TIMEOUT, story.read(home, run)).await });
+        }
+        story
+    }
+
+    async fn read(&mut self, home: &Home, run: RunId) -> anyhow::Result<()> {
+        let mut audit = AuditClient::new(connection::dial(home).await?);
+        // Asked for apart, so that a flood of denials cannot hide how the run ended.
+        for kinds in
+            [&["limit_hit", "run_ended"][..], &["kernel_denied"], &["name_lookup", "http_request"], &["http_response"]]
+        {
+            let request = TailRequest {
+                run_id: run.to_string(),
+                kinds: kinds.iter().map(ToString::to_string).collect(),
+                ..TailRequest::default()
+            };
+            let mut events = audit.tail(request).await?.into_inner();
+            for _ in 0..MAX_READ {
+                let Some(event) = events.message().await? else { break };
+                event.kind.into_iter().for_each(|kind| self.note(kind));
+            }
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, kind: Kind) {
+        match kind {
+            Kind::KernelDenied(KernelDenied { denial: Some(denial), quiet: false, .. })
+            | Kind::NameLookup(NameLookup { denial: Some(denial), quiet: false, .. })
+            | Kind::HttpRequest(HttpRequest { denial: Some(denial), .. }) => {
+                self.denials.retain(|seen| (&seen.operation, &seen.target) != (&denial.operation, &denial.target));
+                self.denials.push(denial);
+            }
+            Kind::LimitHit(hit) => drop(self.limits.insert(hit.message)),
+            Kind::HttpResponse(reply) if reply.scrubbed > 0 => drop(self.scrubbed.insert(scrubbing_notice(&reply))),
+            Kind::RunEnded(ended) => self.killed = ended.reason == Reason::Killed.name(),
+            _ => {}
+        }
+    }
+}
+
+/// The last denials, which are the likeliest to have mattered, and the lines that would grant them.
+fn denial_lines(run: RunId, denials: &[Denial], table: &str) -> Vec<String> {
+    let (earlier, shown) = denials.split_at(denials.len().saturating_sub(MAX_SHOWN));
+    let mut lines = Vec::new();
+    let mut additions: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for denial in shown {
+        // TOML takes a key once, so entries for the same key go on one line.
+        match denial.suggestion.strip_suffix(']').and_then(|line| line.split_once(" = [")) {
+            Some((key, entry)) if denial.rule == NO_RULE && denial.operation != "http" => {
+                let what = if denial.action == "resolve" { "lookup" } else { &denial.operation };
+                lines.push(format!("denied {} of {}: {}", what, denial.target, denial.rule));
+                additions.entry(key).or_default().push(entry);
+            }
+            _ => lines.push(denial.message.trim_start_matches("agsh ").into()),
+        }
+    }
+    if !earlier.is_empty() {
+        lines.push(format!("and {} more: see `agsh audit tail --run {run}`", earlier.len()));
+    }
+    lines.extend(
+        additions.iter().map(|(key, entries)| format!("to allow, add to {table}: {key} = [{}]", entries.join(", "))),
+    );
+    lines
+}

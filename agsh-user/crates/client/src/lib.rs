@@ -1,0 +1,15 @@
+//! The `agsh` command line, the commands that call the broker, and the agent loop.
+#![forbid(unsafe_code)]
+
+mod agent;
+mod cli;
+pub mod commands;
+pub mod connection;
+mod fingerprint;
+mod footer;
+mod owner;
+
+mod grpc_broker;
+
+pub use crate::cli::main;
+pub use crate::commands::audit::Tail;

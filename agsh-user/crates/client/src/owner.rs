@@ -1,0 +1,36 @@
+//! Whose triggers, chat or secrets a command is about.
+
+#[derive(clap::Args)]
+pub(crate) struct Whose {
+    /// Whose it is. Only root may name another user [default: the caller, or whoever ran sudo].
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+}
+
+impl Whose {
+    pub(crate) fn user(self) -> String {
+        owner(self.user)
+    }
+}
+
+/// As a request has it, where empty means the caller. Under sudo it is the user whom a run would take.
+pub(crate) fn owner(named: Option<String>) -> String {
+    choose(named, std::env::var("SUDO_UID").ok(), nix::unistd::geteuid().is_root())
+}
+
+fn choose(named: Option<String>, sudo_uid: Option<String>, is_root: bool) -> String {
+    named.or(sudo_uid.filter(|_| is_root)).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn root_acts_for_whoever_ran_sudo_unless_it_names_another() {
+        let sudo_uid = || Some("1000".into());
+        assert_eq!(choose(None, sudo_uid(), true), "1000");
+        assert_eq!(choose(Some("nobody".into()), sudo_uid(), true), "nobody");
+        assert_eq!(choose(None, sudo_uid(), false), "");
+    }
+}

@@ -1,0 +1,120 @@
+//! A run's verb calls, with all taken out that would differ between two runs that did the same.
+
+use std::collections::BTreeMap;
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{CallEnded, CallStarted};
+use serde_json::{Map, Value};
+
+use crate::history::{PORTABLE, RunHistory};
+
+/// Fields that name something which a run made, and so differ each time.
+pub const IDS: [&str; 7] = ["call_id", "handle", "id", "job_id", "pid", "run_id", "socket"];
+/// Fields of a result that hold times, labels, or lines of the manifest. A command's denials are compared as effects.
+const UNSTEADY: [&str; 7] = ["denials", "manifest_sha256", "modified", "not_enforced", "requests", "scope", "until"];
+
+/// Of a digest.
+pub(crate) const SHOWN_DIGITS: usize = 16;
+
+/// The lengths of a text, which go with the length of the workspace's path if the text has that in it.
+const LENGTHS: [&str; 3] = ["result.next_offset", "result.size", "result.written"];
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Call {
+    /// The verb, and its target.
+    pub verb: String,
+    pub target: String,
+    /// Its arguments and then its outcome, each field as JSON.
+    pub arguments: BTreeMap<String, String>,
+    pub outcome: BTreeMap<String, String>,
+    pub seq: u64,
+}
+
+impl Call {
+    /// The call, with those fields that `other` does not share. Without one, with its arguments and outcome.
+    pub(crate) fn describe(&self, other: Option<&Self>) -> String {
+        let mut fields = Vec::new();
+        for (own, others) in
+            [(&self.arguments, other.map(|it| &it.arguments)), (&self.outcome, other.map(|it| &it.outcome))]
+        {
+            let is_shown = |(name, value): &(&String, &String)| match others {
+                Some(others) => others.get(*name) != Some(value),
+                None => !name.starts_with("result."),
+            };
+            fields.extend(own.iter().filter(is_shown).map(|(name, value)| format!("{name} = {value}")));
+        }
+        let name = format!("{} {}", self.verb, self.target);
+        [name.trim_end(), if fields.is_empty() { "" } else { ": " }, &fields.join(", ")].concat()
+    }
+}
+
+/// Each call, followed by the steps that it made. Steps of one verb run at once, so those are sorted.
+pub(crate) fn in_order(story: &RunHistory) -> Vec<Call> {
+    let ends = story
+        .kinds()
+        .filter_map(|(_, kind)| if let Kind::CallEnded(end) = kind { Some((end.call_id, end)) } else { None });
+    let ends: BTreeMap<_, _> = ends.collect();
+    // By the id of the call that made them, each with its own.
+    let mut steps: BTreeMap<u64, Vec<(Call, u64)>> = BTreeMap::new();
+    for (seq, kind) in story.kinds() {
+        if let Kind::CallStarted(start) = kind {
+            let call = normalize(story, seq, start, ends.get(&start.call_id).copied());
+            steps.entry(start.parent_call_id).or_default().push((call, start.call_id));
+        }
+    }
+    for (_, steps) in steps.iter_mut().filter(|(parent, _)| **parent != 0) {
+        steps.chunk_by_mut(|a, b| a.0.verb == b.0.verb).for_each(<[_]>::sort);
+    }
+    let mut of = |parent| steps.remove(&parent).unwrap_or_default().into_iter().rev();
+    let (mut pending, mut calls): (Vec<_>, _) = (of(0).collect(), Vec::new());
+    while let Some((call, id)) = pending.pop() {
+        calls.push(call);
+        pending.extend(of(id));
+    }
+    calls
+}
+
+fn normalize(story: &RunHistory, seq: u64, start: &CallStarted, end: Option<&CallEnded>) -> Call {
+    let object = |json: &str| serde_json::from_str::<Map<String, Value>>(json).unwrap_or_default();
+    let fields = |prefix: &str, object: Map<String, Value>| -> BTreeMap<_, _> {
+        let is_time = |name: &str, value: &Value| {
+            matches!((start.verb.as_str(), name), ("get_history", "calls") | ("read_messages", "messages"))
+                || (name == "created" && value.is_string())
+        };
+        let is_steady = |name: &str, value: &Value| {
+            !value.is_null()
+                && !IDS.contains(&name)
+                && (prefix.is_empty() || !(UNSTEADY.contains(&name) || is_time(name, value)))
+        };
+        let steady = object.into_iter().filter(|(name, value)| is_steady(name, value));
+        steady.map(|(name, value)| (format!("{prefix}{name}"), story.portable(&show(&value)))).collect()
+    };
+    // Too large an object is logged as one digest.
+    let whole = |json: &str| {
+        Some(object(json)).filter(|it| it.len() > 3 || !it.contains_key("sha256") || !it.contains_key("bytes"))
+    };
+    let flat = |prefix, json: &str| {
+        fields(prefix, whole(json).unwrap_or_else(|| Map::from_iter([("*".into(), object(json).into())])))
+    };
+    let names_an_id = IDS.iter().any(|name| object(&start.arguments).get(*name).is_some_and(|id| *id == *start.target));
+    let mut outcome = end.map(|end| flat("result.", &end.result)).unwrap_or_default();
+    if start.arguments.contains(PORTABLE) || end.is_some_and(|end| end.result.contains(PORTABLE)) {
+        outcome.retain(|name, _| !LENGTHS.contains(&name.as_str()));
+    }
+    let ending = match end {
+        None => "unfinished".into(),
+        Some(CallEnded { denial: Some(denial), .. }) => format!("denied {} {}", denial.operation, denial.target),
+        Some(end) => format!("{} {}", end.outcome, end.error),
+    };
+    outcome.insert("outcome".into(), story.portable(ending.trim_end()));
+    let target = if names_an_id { String::new() } else { story.portable(&start.target) };
+    Call { verb: start.verb.clone(), target, arguments: flat("", &start.arguments), outcome, seq }
+}
+
+/// A digest is shown by the start of its hash, which for a text that names the workspace is the portable one.
+fn show(value: &Value) -> String {
+    match value[PORTABLE].as_str().or(value["sha256"].as_str()) {
+        Some(hash) => format!("sha256:{}", hash.chars().take(SHOWN_DIGITS).collect::<String>()),
+        None => value.to_string(),
+    }
+}

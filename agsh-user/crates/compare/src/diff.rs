@@ -1,0 +1,219 @@
+//! How two runs differ, apart from times, ids and where their workspaces were.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use agsh_api::proto::event::Kind;
+use agsh_api::render;
+use agsh_base::text;
+use agsh_policy::error::Error;
+use serde::Serialize;
+use similar::{Algorithm, DiffOp};
+
+use crate::calls::{self, Call};
+use crate::history::RunHistory;
+use crate::{canonical, effects};
+
+/// Differences of each part that are listed. The rest are counted.
+const MAX_LISTED: usize = 500;
+/// After this, the rest of the calls are aligned more coarsely.
+const ALIGNING: Duration = Duration::from_secs(5);
+/// Stands for both workspaces while the manifests are compared.
+const ANYWHERE: &str = "/\u{1}";
+
+#[derive(Serialize)]
+pub struct Diff {
+    pub a: String,
+    pub b: String,
+    pub same: bool,
+    /// Where the two first behaved differently or, if they never did, how their manifests differ.
+    pub first: Option<Difference>,
+    pub differences: Vec<Difference>,
+    /// Those that are not listed.
+    pub more: usize,
+    pub calls_alike: usize,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Difference {
+    /// `manifest`, `command`, `call`, `effect` or `ending`.
+    pub part: &'static str,
+    /// `None` where only the other run has it.
+    pub a: Option<Side>,
+    pub b: Option<Side>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Side {
+    /// The event, if one shows it.
+    pub seq: Option<u64>,
+    pub text: String,
+}
+
+fn side(seq: Option<u64>, text: &str) -> Side {
+    Side { seq, text: text::clip(text) }
+}
+
+pub fn diff(a: &RunHistory, b: &RunHistory) -> Result<Diff, Error> {
+    let depth = effects::Depth {
+        kernel: a.has_kernel_events() && b.has_kernel_events(),
+        reads: a.has_reads() && b.has_reads(),
+    };
+    let effects_of =
+        |story: &RunHistory| Ok(effects::all(story, &canonical::parse(&story.started.manifest, None)?, depth));
+    let (ours, theirs): (_, Result<_, Error>) = (effects_of(a), effects_of(b));
+    let mut effects =
+        one_sided("effect", [ours?, theirs?].map(|all| all.into_iter().map(|(text, seq)| (text, Some(seq))).collect()));
+    // Each run has numbers of its own, so its effects are placed by how far into the run they came.
+    let depth_of = |story: &RunHistory, side: &Option<Side>| {
+        Some(story.events.partition_point(|it| Some(it.seq) < side.as_ref().and_then(|side| side.seq)))
+            .filter(|_| side.is_some())
+    };
+    effects.sort_by_key(|it| depth_of(a, &it.a).or(depth_of(b, &it.b)));
+
+    let manifest = one_sided("manifest", [manifest_lines(a)?, manifest_lines(b)?]);
+    let command =
+        changed("command", [a, b].map(|story| (None, story.portable(&render::command(&story.started.command)))));
+    let ending = changed("ending", [a, b].map(ending));
+    let Alignment { differences: calls, alike, parted_at } = align(&calls::in_order(a), &calls::in_order(b));
+
+    let is_earlier = |it: &&Difference| {
+        [&it.a, &it.b]
+            .iter()
+            .zip(parted_at)
+            .any(|(side, parted)| side.as_ref().is_some_and(|side| side.seq < Some(parted)))
+    };
+    let first = command
+        .iter()
+        .chain(effects.iter().find(is_earlier))
+        .chain(&calls)
+        .chain(&ending)
+        .chain(&manifest)
+        .next()
+        .cloned();
+    let parts = [manifest, Vec::from_iter(command), calls, effects, Vec::from_iter(ending)];
+    let mut notes = [a.gaps(), b.gaps()].concat();
+    notes.dedup();
+    if a.uid != b.uid {
+        notes.push("each user's digests have a key of their own, so contents and output differ in any case".into());
+    }
+    if !depth.kernel {
+        notes.push("the landlock tier logs nothing of what programs do, so that was not compared".into());
+    } else if !depth.reads {
+        notes.push("reads are compared only if both runs were started with --record".into());
+    }
+    Ok(Diff {
+        a: a.run_id.clone(),
+        b: b.run_id.clone(),
+        same: first.is_none(),
+        first,
+        more: parts.iter().map(|part| part.len().saturating_sub(MAX_LISTED)).sum(),
+        differences: parts.into_iter().flat_map(|part| part.into_iter().take(MAX_LISTED)).collect(),
+        calls_alike: alike,
+        notes,
+    })
+}
+
+fn changed(part: &'static str, [a, b]: [(Option<u64>, String); 2]) -> Option<Difference> {
+    (a.1 != b.1).then(|| Difference { part, a: Some(side(a.0, &a.1)), b: Some(side(b.0, &b.1)) })
+}
+
+type Lines = std::collections::BTreeMap<String, Option<u64>>;
+
+/// What only one of the two has.
+fn one_sided(part: &'static str, [a, b]: [Lines; 2]) -> Vec<Difference> {
+    let texts: BTreeSet<_> = a.keys().chain(b.keys()).collect();
+    let in_one = texts.into_iter().filter(|text| a.contains_key(*text) != b.contains_key(*text));
+    let of = |lines: &Lines, text: &String| lines.get(text).map(|seq| side(*seq, text));
+    in_one.map(|text| Difference { part, a: of(&a, text), b: of(&b, text) }).collect()
+}
+
+fn ending(story: &RunHistory) -> (Option<u64>, String) {
+    let ends = story
+        .events
+        .iter()
+        .filter_map(|event| Some((event, event.kind.as_ref().filter(|kind| matches!(kind, Kind::RunEnded(_)))?)));
+    ends.map(|(event, kind)| (Some(event.seq), render::details(event, kind)))
+        .next_back()
+        .unwrap_or((None, "not ended".into()))
+}
+
+/// Every entry of the canonical form, as a line that names neither the workspace nor the home.
+fn manifest_lines(story: &RunHistory) -> Result<Lines, Error> {
+    let sealed = canonical::parse(&story.started.manifest, Some(Path::new(ANYWHERE)))?;
+    let mut form: serde_json::Map<_, _> = serde_json::from_str(&story.started.manifest).unwrap_or_default();
+    form.retain(|key, _| !["workspace", "home", "kept", "private", "rules"].contains(&key.as_str()));
+    let mut lines = sealed.entries();
+    if let Some(digest) = story.started.variables_sha256.get(..calls::SHOWN_DIGITS) {
+        lines.push(format!("env.set values sha256:{digest}"));
+    }
+    flatten("", &form.into(), &mut lines);
+    let home = text::from_os(&sealed.home);
+    let portable =
+        |line: &String| text::replace_path(&story.portable(line).replace(ANYWHERE, "${workspace}"), &home, "~");
+    Ok(lines
+        .iter()
+        .map(|line| (portable(line), None))
+        .chain([(format!("enforcement {}", story.enforcement), None)])
+        .collect())
+}
+
+fn flatten(key: &str, value: &serde_json::Value, lines: &mut Vec<String>) {
+    use serde_json::Value::{Array, Null, Object, String as Text};
+    match value {
+        Null => {}
+        Array(items) => items.iter().for_each(|item| flatten(key, item, lines)),
+        Object(fields) => {
+            fields.iter().for_each(|(name, it)| flatten(format!("{key}.{name}").trim_start_matches('.'), it, lines));
+        }
+        Text(text) => lines.push(format!("{key} {text}")),
+        other => lines.push(format!("{key} {other}")),
+    }
+}
+
+struct Alignment {
+    differences: Vec<Difference>,
+    alike: usize,
+    /// In each run, the start of the first call that is not alike.
+    parted_at: [u64; 2],
+}
+
+fn align(a: &[Call], b: &[Call]) -> Alignment {
+    let asked = |calls: &'_ [Call]| {
+        calls.iter().map(|call| format!("{:?}", (&call.verb, &call.target, &call.arguments))).collect::<Vec<_>>()
+    };
+    let steps =
+        similar::capture_diff_slices_deadline(Algorithm::Myers, &asked(a), &asked(b), Some(Instant::now() + ALIGNING));
+    let mut alignment = Alignment { differences: Vec::new(), alike: 0, parted_at: [u64::MAX; 2] };
+    for (_, ours, theirs) in steps.iter().map(DiffOp::as_tag_tuple) {
+        let (mut left, mut right) = (ours.start, theirs.start);
+        while left < ours.end || right < theirs.end {
+            // Among calls that were not the same, those of one verb are taken for each other's counterparts.
+            let pair = match (a[..ours.end].get(left), b[..theirs.end].get(right)) {
+                (Some(one), Some(other)) if one.verb != other.verb && ours.end - left >= theirs.end - right => {
+                    (Some(one), None)
+                }
+                (Some(one), Some(other)) if one.verb != other.verb => (None, Some(other)),
+                pair => pair,
+            };
+            if pair.0.zip(pair.1).is_some_and(|(one, other)| Call { seq: other.seq, ..one.clone() } == *other) {
+                alignment.alike += 1;
+            } else {
+                if alignment.differences.is_empty() {
+                    alignment.parted_at =
+                        [a.get(left), b.get(right)].map(|call| call.map_or(u64::MAX, |call| call.seq));
+                }
+                let show = |call: Option<&Call>, other| call.map(|call| side(Some(call.seq), &call.describe(other)));
+                alignment.differences.push(Difference {
+                    part: "call",
+                    a: show(pair.0, pair.1),
+                    b: show(pair.1, pair.0),
+                });
+            }
+            (left, right) = (left + usize::from(pair.0.is_some()), right + usize::from(pair.1.is_some()));
+        }
+    }
+    alignment
+}

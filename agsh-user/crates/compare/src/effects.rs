@@ -1,0 +1,78 @@
+//! What a run did beyond its calls. Programs run side by side, so this is a set and not a sequence.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use agsh_api::proto::Denial;
+use agsh_api::proto::event::Kind;
+use agsh_api::rules::OWN_SOCKET;
+use agsh_policy::SealedManifest;
+
+use crate::history::RunHistory;
+use crate::learn::paths::shape;
+
+/// How much of two runs is in the log for both.
+#[derive(Clone, Copy)]
+pub(crate) struct Depth {
+    pub kernel: bool,
+    pub reads: bool,
+}
+
+/// Each effect in words, with the first event that had it.
+pub(crate) fn all(story: &RunHistory, sealed: &SealedManifest, depth: Depth) -> BTreeMap<String, u64> {
+    let named = |actions: [&str; 2]| -> BTreeSet<&str> {
+        let passes =
+            story.kinds().filter_map(|(_, kind)| if let Kind::KernelAllowed(pass) = kind { Some(pass) } else { None });
+        passes.filter(|pass| actions.contains(&pass.action.as_str())).map(|pass| pass.target.as_str()).collect()
+    };
+    let temporary = &named(["create", "rename_to"]) & &named(["remove", "rename"]);
+    let place = |target: &str| steady(target, sealed, &temporary);
+    let denied = |denial: &Denial| format!("denied {} {}", denial.operation, place(&denial.target));
+    let mut effects = BTreeMap::new();
+    for (seq, kind) in story.kinds() {
+        let effect = match kind {
+            Kind::KernelAllowed(pass) if depth.kernel && pass.rule != OWN_SOCKET => {
+                let (path, is_exec) = (Path::new(&pass.target), pass.action == "exec");
+                let is_passing =
+                    sealed.private_dir_of(path).is_some() || path.starts_with("/proc") || path.starts_with("/dev");
+                match (pass.operation.as_str(), pass.action.as_str()) {
+                    _ if is_passing && !is_exec => continue,
+                    ("read", _) | (_, "map_executable") | ("unix", "send") if !depth.reads => continue,
+                    (_, "map_executable") => format!("map {}", place(&pass.target)),
+                    (_, "remove" | "rename") => format!("remove {}", place(&pass.target)),
+                    (operation, _) => format!("{operation} {}", place(&pass.target)),
+                }
+            }
+            Kind::KernelDenied(it) if depth.kernel && !it.quiet => it.denial.as_ref().map(denied).unwrap_or_default(),
+            Kind::NameLookup(lookup) if !lookup.quiet => {
+                lookup.denial.as_ref().map_or_else(|| format!("look up {}", lookup.name), denied)
+            }
+            Kind::HttpRequest(request) => request.denial.as_ref().map(denied).unwrap_or_default(),
+            Kind::HttpResponse(reply) => format!("{} {}: status {}", reply.method, reply.url, reply.status),
+            Kind::LimitHit(hit) => format!("hit limits.{}", hit.limit),
+            _ => continue,
+        };
+        if !effect.is_empty() {
+            effects.entry(story.portable(&effect)).or_insert(seq);
+        }
+    }
+    effects
+}
+
+/// A target without what differs each time: process ids, and the names of temporary files.
+fn steady(target: &str, sealed: &SealedManifest, temporary: &BTreeSet<&str>) -> String {
+    if let Some(dir) = sealed.private_dir_of(Path::new(target)) {
+        return format!("{}/**", dir.display());
+    }
+    let (has_pids, mut end) = (target.starts_with("/proc/") || target.starts_with("process "), 0);
+    let separator = if target.starts_with('/') { "/" } else { " " };
+    let names = target.split(separator).map(|name| {
+        end += name.len() + 1;
+        match name {
+            _ if has_pids && name.parse::<u32>().is_ok() => "*".into(),
+            _ if temporary.contains(&target[..end - 1]) => shape(name),
+            _ => name.into(),
+        }
+    });
+    names.collect::<Vec<String>>().join(separator)
+}

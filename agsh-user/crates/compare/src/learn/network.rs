@@ -1,0 +1,82 @@
+//! Grants of addresses, names and URLs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use agsh_common::net::flag::UDP;
+use agsh_manifest::AccessQuery;
+use agsh_policy::address::parse_destination;
+use agsh_policy::decision::quote;
+use agsh_policy::{HostName, HttpRule, Kind, Target};
+
+use crate::learn::{Draft, Teacher};
+
+/// URLs that take the place of one rule. With more, the rule's own pattern is kept.
+const MAX_URLS: usize = 8;
+
+impl Teacher<'_> {
+    pub(super) fn add_network(&self, draft: &mut Draft) {
+        let connects = self.trace.allowed.iter().filter_map(|want| match want {
+            AccessQuery::Connect(target) => Some(parse_destination(target).ok()?.1.to_string()),
+            _ => None,
+        });
+        let reached: BTreeSet<_> = connects.collect();
+        for want in &self.trace.allowed {
+            match want {
+                AccessQuery::Connect(target) => draft.add(Kind::Connect.key(), target),
+                // As a rule, the bare address would cover every other one too.
+                AccessQuery::Listen(target) => {
+                    draft.add(
+                        Kind::Listen.key(),
+                        &target.replace("0.0.0.0:", "0.0.0.0/32:").replace("[::]:", "[::]/128:"),
+                    );
+                }
+                // Only a name that has a port can be looked up.
+                AccessQuery::Lookup(name) if !reached.contains(name) => {
+                    let ports = HostName::parse(name).map(|name| self.own().ports_of(&name));
+                    let (protocol, port, _) = ports.ok().and_then(|ports| ports.iter().next()).unwrap_or((0, 443, 0));
+                    let scheme = if protocol == UDP { "udp://" } else { "" };
+                    draft.add(Kind::Connect.key(), &format!("{scheme}{name}:{}", port.max(1)));
+                }
+                _ => {}
+            }
+        }
+        let mut uses: BTreeMap<Option<usize>, BTreeMap<String, BTreeSet<&str>>> = BTreeMap::new();
+        for want in self.trace.http_rules.keys() {
+            if let AccessQuery::Request(method, url) = want
+                && let Ok(target) = Target::parse(url)
+            {
+                uses.entry(self.http_rule_of(want)).or_default().entry(target.as_rule()).or_default().insert(method);
+            }
+        }
+        for (index, mut urls) in uses {
+            let rule = index.map(|index| &self.own().http[index]);
+            if let Some(own) =
+                rule.map(|rule| &rule.written.url).filter(|own| urls.len() > MAX_URLS || own.contains('?'))
+            {
+                urls = [(own.clone(), urls.into_values().flatten().collect())].into();
+            }
+            for (url, methods) in urls {
+                draft.add_toml(Kind::Proxied.key(), http_entry(&url, &methods, rule), None);
+            }
+        }
+    }
+
+    /// Which of the run's own rules let a request pass. None did if it passed by a grant.
+    pub(super) fn http_rule_of(&self, request: &AccessQuery) -> Option<usize> {
+        let (AccessQuery::Request(method, _), Some(cited)) = (request, self.trace.http_rules.get(request)) else {
+            return None;
+        };
+        let is_cited = |rule: &HttpRule| cited.ends_with(&format!("net.http \"{}\"", rule.written.url));
+        self.own().http.iter().position(|rule| is_cited(rule) && rule.allows_method(method))
+    }
+}
+
+fn http_entry(url: &str, methods: &BTreeSet<&str>, rule: Option<&HttpRule>) -> String {
+    let list = |items: Vec<&str>| items.into_iter().map(quote).collect::<Vec<_>>().join(", ");
+    let mut fields =
+        vec![format!("url = {}", quote(url)), format!("methods = [{}]", list(methods.iter().copied().collect()))];
+    fields.extend(rule.and_then(HttpRule::secret).map(|secret| format!("secret = {}", quote(secret))));
+    let addresses = rule.map(|rule| &rule.written.addresses).filter(|addresses| !addresses.is_empty());
+    fields.extend(addresses.map(|all| format!("addresses = [{}]", list(all.iter().map(String::as_str).collect()))));
+    format!("{{ {} }}", fields.join(", "))
+}

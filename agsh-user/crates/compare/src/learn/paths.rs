@@ -1,0 +1,183 @@
+//! Grants of files and programs: each by its name, but for what the run made and for what is too much to list.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::{Path, PathBuf};
+
+use agsh_common::rights::Rights;
+use agsh_git::repository;
+use agsh_manifest::{AccessQuery, query};
+use agsh_policy::decision::{kind_granting, quote};
+use agsh_policy::{Effect, Kind, Pattern, glob};
+
+use crate::learn::{Draft, Teacher};
+
+/// Paths of one list. Past that, directories stand for their files.
+const MAX_PATHS: usize = 100;
+/// Names in one pair of braces.
+const NAMES_A_LINE: usize = 6;
+const WIDENED: &str = "too many of its files to list; this also covers those that the run did not use";
+
+/// Each path, and whether it stands for more than the run used.
+type Places = BTreeMap<PathBuf, bool>;
+
+/// A glob for the names that a temporary file may have the next time.
+pub(crate) fn shape(name: &str) -> String {
+    // mkstemp and its like choose six characters, and Python eight after "tmp".
+    const RANDOM: usize = 6;
+    let (mut glob, bytes) = (String::new(), name.as_bytes());
+    for word in bytes.chunk_by(|a, b| is_word(*a) == is_word(*b)) {
+        let tail = &word[word.len().saturating_sub(RANDOM)..];
+        let is_number = word.len() >= 3 && word.iter().all(u8::is_ascii_digit);
+        let is_hex = word.len() >= 2 * RANDOM && word.iter().all(u8::is_ascii_hexdigit);
+        let random = match word.strip_prefix(b"tmp") {
+            Some(rest) if rest.len() >= RANDOM => rest.len(),
+            _ if tail.len() == RANDOM && tail.iter().any(|byte| byte.is_ascii_digit() || byte.is_ascii_uppercase()) => {
+                RANDOM
+            }
+            _ => 0,
+        };
+        if is_number || is_hex {
+            glob += if is_number { "[0-9]*" } else { "[0-9a-f]*" };
+        } else {
+            glob += &(glob::escape(&word[..word.len() - random]) + &"?".repeat(random));
+        }
+    }
+    glob
+}
+
+fn is_word(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || byte == b'_'
+}
+
+impl Teacher<'_> {
+    pub(super) fn add_paths(&self, draft: &mut Draft, has_git: bool) {
+        let workspace = &self.own().workspace;
+        let git_dir = repository::around(workspace, &[]).map_or_else(|| workspace.join(".git"), |found| found.git_dir);
+        let mut lists = BTreeMap::<Kind, Places>::new();
+        let mut uses_git = false;
+        for want in &self.trace.allowed {
+            let AccessQuery::Path(path, need) = want else { continue };
+            uses_git |= path.starts_with(&git_dir);
+            if query::decide(&self.given, want, self.own()).is_ok_and(|decision| decision.allowed) {
+                continue;
+            }
+            let (kind, place) = match (kind_granting(*need).0, self.own().private_dir_of(path)) {
+                (Kind::Read | Kind::Write, Some(dir)) => (Kind::Private, dir),
+                (kind, Some(dir)) => (kind, dir),
+                // What git writes next time has other names.
+                (Kind::Write, _) if path.starts_with(&git_dir) => (Kind::Write, &*git_dir),
+                (Kind::Read, _) if path.is_dir() && !self.trace.created.contains(self.top(path)) => {
+                    (Kind::Listing, &**path)
+                }
+                (kind, _) => (kind, self.top(path)),
+            };
+            lists.entry(kind).or_default().insert(place.into(), false);
+        }
+        // The kernel refuses a rename by which a file would gain a right, or a directory change any.
+        for (from, to) in self.trace.moves.iter().map(|(from, to)| (self.top(from), self.top(to))) {
+            let is_directory = to.is_dir();
+            for places in lists.values_mut() {
+                if places.contains_key(to) || (is_directory && places.contains_key(from)) {
+                    places.extend([from, to].map(|place| (place.into(), false)));
+                }
+            }
+        }
+        if lists.get(&Kind::Listing).is_some_and(|places| places.len() > MAX_PATHS) {
+            let listed = lists.remove(&Kind::Listing).into_iter().flat_map(Places::into_keys);
+            lists.entry(Kind::Read).or_default().extend(listed.map(|place| (place, true)));
+        }
+        // In this order, each list is final before any that it can cover.
+        for kind in [Kind::Private, Kind::Unix, Kind::Write, Kind::Exec, Kind::Libraries, Kind::Read, Kind::Listing] {
+            let mut places = lists.remove(&kind).unwrap_or_default();
+            let covers =
+                |other: Kind| other != Kind::Private && Effect::of(other).granted.contains(Effect::of(kind).granted);
+            places.retain(|place, _| {
+                let mut others = lists.iter().filter(|(other, _)| covers(**other) && !other.is_exact());
+                !others.any(|(_, wider)| {
+                    place.ancestors().any(|above| wider.contains_key(above) && !self.hides(above, place))
+                })
+            });
+            self.shorten(kind, &mut places);
+            self.write_list(draft, kind, &places);
+            lists.insert(kind, places);
+        }
+        if has_git && !uses_git {
+            draft.add_toml(Kind::Deny.key(), quote("${git_dir}"), Some("the role git would let it be read"));
+        }
+    }
+
+    /// A grant of a private directory does not reach what is mounted back into it.
+    fn hides(&self, above: &Path, place: &Path) -> bool {
+        self.own().private.iter().any(|dir| dir == above) && above != place
+    }
+
+    /// The highest directory on the way to `path` that the run made itself, or else `path`.
+    fn top<'a>(&self, path: &'a Path) -> &'a Path {
+        path.ancestors().filter(|above| self.trace.created.contains(*above)).last().unwrap_or(path)
+    }
+
+    /// Puts directories in place of their files, the deepest first, until the list is short enough.
+    fn shorten(&self, kind: Kind, places: &mut Places) {
+        if kind.is_exact() {
+            return;
+        }
+        let all: BTreeSet<_> = places.keys().cloned().collect();
+        places.retain(|place, _| {
+            !place.ancestors().skip(1).any(|above| all.contains(above) && !self.hides(above, place))
+        });
+        let need = Effect::of(kind).granted.without(Rights::WRITE);
+        while places.len() > MAX_PATHS {
+            let mut counts: BTreeMap<&Path, usize> = BTreeMap::new();
+            places
+                .keys()
+                .flat_map(|place| place.ancestors().skip(1))
+                .for_each(|dir| *counts.entry(dir).or_default() += 1);
+            let mut choices: Vec<_> = counts.into_iter().filter(|(_, count)| *count > 1).collect();
+            let worthwhile = places.len() / 8;
+            choices.sort_by_key(|(dir, count)| (*count.min(&worthwhile), dir.components().count()));
+            let was_granted = |(dir, _): &(&Path, usize)| {
+                self.own().private_dir_of(dir).is_none() && self.own.decide_aliased(dir, &[], need).allowed
+            };
+            let Some(dir) = choices.into_iter().rfind(was_granted).map(|(dir, _)| dir.to_owned()) else { return };
+            places.retain(|place, _| !place.starts_with(&dir));
+            places.insert(dir, true);
+        }
+    }
+
+    fn write_list(&self, draft: &mut Draft, kind: Kind, places: &Places) {
+        let mut siblings: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+        for (place, &is_widened) in places {
+            let text = self.spell_place(place);
+            match text.rsplit_once('/').filter(|(_, name)| !name.is_empty() && !name.contains(',') && !is_widened) {
+                Some((dir, name)) => drop(siblings.entry(dir.into()).or_default().insert(name.into())),
+                None => draft.add_toml(kind.key(), quote(&text), is_widened.then_some(WIDENED)),
+            }
+        }
+        for (dir, names) in siblings {
+            for names in Vec::from_iter(names).chunks(NAMES_A_LINE) {
+                let names = if let [name] = names { name.clone() } else { format!("{{{}}}", names.join(",")) };
+                draft.add(kind.key(), &format!("{dir}/{names}"));
+            }
+        }
+    }
+
+    fn spell_place(&self, place: &Path) -> String {
+        let is_temporary = self.trace.created.contains(place) && self.trace.gone.contains(place);
+        let text = match (place.parent(), place.file_name().and_then(|name| name.to_str())) {
+            (Some(dir), Some(name)) if is_temporary => {
+                format!("{}/{}", self.spell(&Pattern::literal(dir)).trim_end_matches('/'), shape(name))
+            }
+            _ if place.starts_with("/proc") => {
+                let names = place.iter().skip(1).map(std::ffi::OsStr::as_bytes);
+                let spell = |name: &[u8]| {
+                    if name.iter().all(u8::is_ascii_digit) { "[0-9]*".into() } else { glob::escape(name) }
+                };
+                format!("/{}", names.map(spell).collect::<Vec<_>>().join("/"))
+            }
+            _ => self.spell(&Pattern::literal(place)),
+        };
+        // A rule loses the space at its end.
+        if text.ends_with(char::is_whitespace) { text + "/" } else { text }
+    }
+}

@@ -1,0 +1,17 @@
+//! Works with the events of whole runs: compares two, replays one against a manifest, and learns a manifest.
+#![forbid(unsafe_code)]
+
+pub mod attempts;
+mod calls;
+pub mod canonical;
+pub mod diff;
+mod effects;
+pub mod history;
+pub mod learn;
+pub mod replay;
+
+pub use crate::attempts::Verdict;
+pub use crate::calls::IDS;
+pub use crate::diff::{Diff, Difference};
+pub use crate::history::{PORTABLE, RunHistory, TooLong};
+pub use crate::learn::Learned;

@@ -1,0 +1,93 @@
+//! Asks a manifest about all that a run tried. It changes nothing.
+
+use std::collections::BTreeMap;
+
+use agsh_api::proto::event::Kind;
+use agsh_manifest::{AccessQuery, query};
+use agsh_policy::Evaluator;
+use serde::Serialize;
+
+use crate::attempts::{self, Verdict};
+use crate::history::RunHistory;
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    /// How many different things the run tried.
+    pub checked: usize,
+    /// What went through, and would be refused.
+    pub broken: Vec<Change>,
+    /// What was refused, and would go through.
+    pub opened: Vec<Change>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Change {
+    /// The first event that it would change, and how many it would.
+    pub seq: u64,
+    pub times: u64,
+    pub what: String,
+    pub rule: String,
+    /// The line of a manifest that would allow it.
+    pub suggestion: Option<String>,
+}
+
+/// `own` is the run's manifest, moved to the workspace of `tried`.
+pub fn check(story: &RunHistory, own: &Evaluator, tried: &Evaluator) -> Report {
+    let (attempts, _) = attempts::read(story, &tried.sealed().workspace);
+    let mut firsts: BTreeMap<(AccessQuery, bool), (u64, u64, Verdict)> = BTreeMap::new();
+    for attempts::Attempt { seq, want, fate } in attempts {
+        firsts.entry((want, matches!(fate, Verdict::Allowed | Verdict::Inferred))).or_insert((seq, 0, fate)).1 += 1;
+    }
+    let mut report = Report { checked: firsts.len(), notes: notes(story), ..Report::default() };
+    let had_grants = had_grants(story);
+    for ((want, was_allowed), (seq, times, fate)) in firsts {
+        let (Ok(then), Ok(now)) = (query::decide(own, &want, own.sealed()), query::decide(tried, &want, own.sealed()))
+        else {
+            continue;
+        };
+        // If the run's own rules do not explain a denial or an inference, then it was not theirs to decide.
+        let is_explained = then.allowed == was_allowed || fate == Verdict::Allowed || (was_allowed && had_grants);
+        if is_explained && now.allowed != was_allowed {
+            let change = Change { seq, times, what: want.to_string(), rule: now.rule, suggestion: now.suggestion };
+            if was_allowed { &mut report.broken } else { &mut report.opened }.push(change);
+        }
+    }
+    report.broken.extend(over_budget(story, tried));
+    for changes in [&mut report.broken, &mut report.opened] {
+        changes.sort_by_key(|change| change.seq);
+    }
+    report
+}
+
+fn had_grants(story: &RunHistory) -> bool {
+    story.kinds().any(|(_, kind)| {
+        matches!(kind, Kind::RequestChanged(change) if change.request.as_ref().is_some_and(|it| it.status == "approved"))
+    })
+}
+
+fn over_budget(story: &RunHistory, tried: &Evaluator) -> Option<Change> {
+    let most = tried.sealed().limits.calls?;
+    let charged = story.kinds().filter(|(_, kind)| matches!(kind, Kind::CallEnded(call) if call.was_charged()));
+    let mut excess = charged.skip(most.try_into().ok()?).map(|(seq, _)| seq);
+    Some(Change {
+        seq: excess.next()?,
+        times: 1 + excess.count() as u64,
+        what: format!("every call after the first {most}"),
+        rule: format!("budget.calls = {most}"),
+        suggestion: None,
+    })
+}
+
+fn notes(story: &RunHistory) -> Vec<String> {
+    let mut notes = story.gaps();
+    if !story.has_kernel_events() {
+        notes.push(
+            "the landlock tier logs nothing of what programs do, so only the calls themselves were checked".into(),
+        );
+    } else if !story.has_reads() {
+        notes.push("the run was not started with --record, so what its programs read was not checked".into());
+    }
+    notes.extend(had_grants(story).then(|| "the run was granted more on request, and no manifest has that".into()));
+    notes
+}

@@ -1,0 +1,301 @@
+//! Finds credentials in text by their form and by what stands before them. It takes time linear in the text.
+
+use std::ops::Range;
+
+use crate::names::{self, is_credential_name};
+use crate::urls;
+
+/// What the log has in place of a credential, whatever its length.
+pub const MARK: &str = "[redacted]";
+
+/// Stands between the words of a command while they are searched as one text.
+pub(crate) const BETWEEN_ARGUMENTS: char = '\0';
+
+pub(crate) const QUOTES: [char; 3] = ['"', '\'', '`'];
+
+/// Words that come before the credential in an `Authorization` header.
+const SCHEMES: [&str; 4] = ["basic ", "bearer ", "digest ", "token "];
+
+/// What kind of text is searched. Each finds all that the one before it does, and takes more for a credential.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    /// A rule or a URL, which `replay` and `learn` read back.
+    Name,
+    /// agsh's own words, which may quote a run's.
+    Message,
+    /// A file's content, or another argument of a verb.
+    Data,
+    /// A command line, a prompt, or other words of a person or an agent.
+    Typed,
+}
+
+/// `text` without the credentials in it.
+pub fn hide(text: &str, source: Source) -> String {
+    replace(text, find(text, source))
+}
+
+/// The words of a command without the credentials in them, nor what `more` finds. A flag's value may be the next word.
+pub fn hide_in_command(words: &[String], more: impl Fn(&str) -> Vec<Range<usize>>) -> Vec<String> {
+    let line = words.join(BETWEEN_ARGUMENTS.encode_utf8(&mut [0]));
+    let found = merge([find(&line, Source::Typed), more(&line)].concat());
+    let (mut hidden, mut start) = (Vec::new(), 0);
+    for word in words {
+        let end = start + word.len();
+        let later = &found[found.partition_point(|range| range.end <= start)..];
+        let within = later.iter().take_while(|range| range.start < end);
+        hidden.push(replace(word, within.map(|it| it.start.max(start) - start..it.end.min(end) - start).collect()));
+        start = end + 1;
+    }
+    hidden
+}
+
+/// Puts one [`MARK`] in place of each stretch of `text` that `ranges` cover.
+pub fn replace(text: &str, ranges: Vec<Range<usize>>) -> String {
+    let (mut hidden, mut done) = (String::new(), 0);
+    for range in merge(ranges) {
+        hidden.extend([&text[done..text.floor_char_boundary(range.start).max(done)], MARK]);
+        done = text.ceil_char_boundary(range.end);
+    }
+    hidden + &text[done..]
+}
+
+fn merge(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
+    ranges.retain(|range| !range.is_empty());
+    ranges.sort_by_key(|range| range.start);
+    ranges.dedup_by(|later, earlier| {
+        let touches = later.start <= earlier.end;
+        if touches {
+            earlier.end = earlier.end.max(later.end);
+        }
+        touches
+    });
+    ranges
+}
+
+/// Where `text` has credentials. The ranges may overlap.
+pub fn find(text: &str, source: Source) -> Vec<Range<usize>> {
+    let mut found = [urls::find(text, source), private_keys(text)].concat();
+    let (mut at, mut flags) = (0, &[][..]);
+    while let Some(start) = text[at..].find(is_in_word).map(|gap| at + gap) {
+        if text[at..start].contains([';', '|', '&', '\n']) {
+            flags = &[];
+        }
+        at = text[start..].find(|c| !is_in_word(c)).map_or(text.len(), |len| start + len);
+        let word = Word { before: &text[..start], text: &text[start..at], after: &text[at..] };
+        if names::is_token(word.text) || (source == Source::Typed && names::looks_random(word.text)) {
+            found.push(start..at);
+        }
+        if source > Source::Name {
+            flags = names::password_flags(word.text).unwrap_or(flags);
+            if let Some(value) = word.value(source, flags) {
+                let value = start + value.start..start + value.end;
+                at = at.max(value.end);
+                found.push(value);
+            }
+        }
+    }
+    found
+}
+
+fn is_in_word(c: char) -> bool {
+    c.is_ascii_alphanumeric() || matches!(c, '_' | '-' | '.')
+}
+
+fn is_gap(c: char) -> bool {
+    matches!(c, ' ' | '\t' | BETWEEN_ARGUMENTS)
+}
+
+/// From each PEM header of a private key to its footer, or to the text's end.
+fn private_keys(text: &str) -> Vec<Range<usize>> {
+    const HEADER_END: &str = "PRIVATE KEY-----";
+    let mut ends = text.match_indices(HEADER_END).map(|(at, _)| at + HEADER_END.len());
+    std::iter::from_fn(|| {
+        let start = ends.next()?;
+        let end = ends.next().unwrap_or(text.len());
+        Some(start..text[start..end].rfind("-----END").map_or(end, |len| start + len))
+    })
+    .collect()
+}
+
+/// Whether the value at the start of `text` only stands for a credential, as a variable or a placeholder does.
+pub fn is_stand_in(text: &str) -> bool {
+    let ends_here = |rest: &str| !rest.starts_with(|c: char| c.is_alphanumeric());
+    let is_variable = |name: &str| {
+        name.starts_with(['{', '('])
+            || (name.starts_with(|c: char| c.is_ascii_uppercase())
+                && ends_here(name.trim_start_matches(|c: char| matches!(c, 'A'..='Z' | '0'..='9' | '_'))))
+    };
+    text.starts_with("agsh-placeholder-")
+        || text.strip_prefix(MARK).or(text.strip_prefix('*')).is_some_and(ends_here)
+        || text.strip_prefix('$').is_some_and(is_variable)
+}
+
+/// A word that may announce a credential, with all of the text on either side.
+struct Word<'a> {
+    before: &'a str,
+    text: &'a str,
+    after: &'a str,
+}
+
+/// How far a value goes that has no quotes of its own.
+#[derive(Clone, Copy)]
+enum Extent {
+    Word,
+    /// To the end of the line or the argument.
+    Line,
+    /// To the quote that was opened before the value's name.
+    Quote(char),
+}
+
+impl Word<'_> {
+    /// Where the credential is that this word announces, from the word's start. `flags` take a password in the
+    /// program that was last named.
+    fn value(&self, source: Source, flags: &[&str]) -> Option<Range<usize>> {
+        if let Some(flag) = flags.iter().find(|flag| flag.len() == 2 && self.text.starts_with(**flag))
+            && (self.text.len() > 2 || !self.after.starts_with(is_gap))
+        {
+            let extent = if self.starts_argument() { Extent::Line } else { Extent::Word };
+            if self.text.len() > flag.len() {
+                return Some(flag.len()..self.text.len() + end_of(self.after, extent));
+            }
+            return value_in(self.after, extent).map(|value| flag.len() + value.start..flag.len() + value.end);
+        }
+        let (rest, extent) = self.after_flag(flags).or_else(|| self.after_name(source))?;
+        let offset = self.text.len() + self.after.len() - rest.len();
+        value_in(rest, extent).map(|value| offset + value.start..offset + value.end)
+    }
+
+    /// Whether an argument starts with this word, other than the script of `sh -c`.
+    fn starts_argument(&self) -> bool {
+        self.before.strip_suffix(BETWEEN_ARGUMENTS).is_some_and(|earlier| {
+            let last = earlier.rsplit(BETWEEN_ARGUMENTS).next().unwrap_or_default();
+            !(last.starts_with('-') && !last.starts_with("--") && last.ends_with('c'))
+        })
+    }
+
+    /// What follows a flag whose value is, or holds, a credential.
+    fn after_flag(&self, flags: &[&str]) -> Option<(&str, Extent)> {
+        let rest = self.after.strip_prefix(|c| is_gap(c) || c == '=')?.trim_start_matches(' ');
+        let is_argument =
+            self.after.starts_with(BETWEEN_ARGUMENTS) || (self.after.starts_with('=') && self.starts_argument());
+        let extent = if is_argument { Extent::Line } else { Extent::Word };
+        let (quote, unquoted) = match rest.strip_prefix(QUOTES) {
+            Some(unquoted) => (rest.chars().next(), unquoted),
+            None => (None, rest),
+        };
+        let (name, tail) = unquoted.split_at(unquoted.find(|c| !is_in_word(c) && c != '@').unwrap_or(unquoted.len()));
+        let after_colon =
+            tail.strip_prefix(':').map(|value| (value.trim_start_matches(' '), quote.map_or(extent, Extent::Quote)));
+        let is_flag = self.text.starts_with('-');
+        match self.text {
+            "-H" | "--header" | "--proxy-header" if !names::is_plain_header(name) => after_colon,
+            // `docker run -u 1000:1000` names a user and a group.
+            "-u" | "-U" | "--user" | "--proxy-user" if name.parse::<u32>().is_err() => match after_colon {
+                // With no password, the user's name is the key.
+                Some((password, extent)) if end_of(password, extent) == 0 => Some((unquoted, extent)),
+                other => other,
+            },
+            _ if flags.contains(&self.text) || (is_flag && is_credential_name(self.text)) => {
+                (self.after.starts_with('=') || !rest.starts_with('-')).then_some((rest, extent))
+            }
+            _ => None,
+        }
+    }
+
+    /// What follows the name of a credential in an assignment, a header, JSON or a sentence.
+    fn after_name(&self, source: Source) -> Option<(&str, Extent)> {
+        let spaced = self.after.strip_prefix(is_gap);
+        let looks_secret =
+            |rest: &&str| names::could_be_password(&rest[..rest.find(|c| !is_in_word(c)).unwrap_or(rest.len())]);
+        if self.text.eq_ignore_ascii_case("bearer") {
+            return Some((spaced.filter(looks_secret)?, Extent::Word));
+        }
+        if !is_credential_name(self.text) {
+            return None;
+        }
+        let is_common = names::is_common_word(self.text, source);
+        let unquoted = self.after.strip_prefix('\\').unwrap_or(self.after).strip_prefix(QUOTES);
+        let rest = unquoted.unwrap_or(self.after).trim_start_matches(' ');
+        let opening = self.before.chars().next_back().filter(|c| QUOTES.contains(c) && unquoted.is_none());
+        let extent = opening.map_or(if self.starts_argument() { Extent::Line } else { Extent::Word }, Extent::Quote);
+        if let Some(value) = rest.strip_prefix(['=', ':']) {
+            let is_spaced = value.starts_with(' ');
+            let is_other = value.starts_with(['=', ':']) || value.starts_with("//");
+            let is_path = self.before.ends_with('/') && is_spaced;
+            if is_other
+                || is_path
+                || (source == Source::Data && is_spaced && is_code(value))
+                || (is_common && is_spaced && unquoted.is_none())
+            {
+                return None;
+            }
+            return Some(match rest.starts_with('=') {
+                // `TOKEN= make` sets nothing, and `sh -c 'TOKEN=a make'` must still show what it runs.
+                true if is_spaced && self.after.starts_with('=') => return None,
+                true if opening.is_some() => (value.trim_start_matches(' '), Extent::Word),
+                false if opening.is_none() && self.text.eq_ignore_ascii_case("cookie") => (value, Extent::Line),
+                _ => (value.trim_start_matches(' '), extent),
+            });
+        }
+        let spaced = spaced.filter(|_| source >= Source::Data)?;
+        let extent = if self.after.starts_with(BETWEEN_ARGUMENTS) { Extent::Line } else { Extent::Word };
+        match spaced.strip_prefix("is ").or(spaced.strip_prefix("is: ")) {
+            Some(value) if names::is_password_name(self.text) || value.starts_with(QUOTES) => Some((value, extent)),
+            Some(value) => Some((Some(value).filter(looks_secret)?, extent)),
+            None => looks_secret(&spaced.trim_start_matches(QUOTES)).then_some((spaced, extent)),
+        }
+    }
+}
+
+/// Whether what is assigned at the start of `text` is a call, an index or a parameter's type in a program's source.
+fn is_code(text: &str) -> bool {
+    let after_name =
+        text.trim_start_matches(' ').trim_start_matches(|c: char| c.is_ascii_alphabetic() || "_.&".contains(c));
+    after_name.starts_with(['(', '[', '<', ',', ')']) || after_name.starts_with("::")
+}
+
+/// The value at the start of `text`, without its quotes or its scheme, unless it only stands for a credential.
+fn value_in(text: &str, extent: Extent) -> Option<Range<usize>> {
+    let unescaped = text.strip_prefix('\\').unwrap_or(text);
+    let opening = unescaped.chars().next().filter(|c| QUOTES.contains(c));
+    let (mut rest, extent) = match (opening, extent) {
+        (Some(quote), Extent::Quote(outer)) if quote == outer => return None,
+        (Some(quote), _) => (&unescaped[1..], Extent::Quote(quote)),
+        (None, _) => (text, extent),
+    };
+    if let Some(scheme) =
+        SCHEMES.iter().find(|it| rest.get(..it.len()).is_some_and(|start| start.eq_ignore_ascii_case(it)))
+    {
+        rest = &rest[scheme.len()..];
+    }
+    let start = text.len() - rest.len();
+    let is_escaped = opening.is_some() && unescaped.len() < text.len();
+    match extent {
+        _ if is_stand_in(rest) => None,
+        Extent::Quote(_) if is_escaped => Some(start..start + end_of_escaped(rest)),
+        _ => Some(start..start + end_of(rest, extent)),
+    }
+}
+
+/// The length of a value that a backslash and a quote end, as in JSON that is inside a quoted string.
+fn end_of_escaped(text: &str) -> usize {
+    let mut last = ' ';
+    let end = text.find(|c| (std::mem::replace(&mut last, c) == '\\' && QUOTES.contains(&c)) || c == BETWEEN_ARGUMENTS);
+    end.map_or(text.len(), |end| text[..end].trim_end_matches('\\').len())
+}
+
+fn end_of(text: &str, extent: Extent) -> usize {
+    let mut is_escaped = false;
+    let is_end = |c: char| {
+        let was_escaped = is_escaped;
+        is_escaped = c == '\\' && !was_escaped;
+        match extent {
+            _ if matches!(c, '\n' | BETWEEN_ARGUMENTS) => true,
+            _ if was_escaped => false,
+            Extent::Word => c.is_whitespace() || QUOTES.contains(&c) || matches!(c, ';' | '|'),
+            Extent::Line => false,
+            Extent::Quote(quote) => c == quote,
+        }
+    };
+    text.find(is_end).unwrap_or(text.len())
+}

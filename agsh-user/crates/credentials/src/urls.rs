@@ -1,0 +1,72 @@
+//! The parts of a URL that can hold a credential: its user and password, its query, and a webhook's path.
+
+use std::ops::Range;
+
+use crate::find::{BETWEEN_ARGUMENTS, QUOTES, Source, is_stand_in};
+use crate::names::is_credential_name;
+
+/// What comes before the key in the URLs of services that take it in the path.
+const KEYED_PATHS: [&str; 5] = [
+    "api.telegram.org/bot",
+    "discord.com/api/webhooks/",
+    "hooks.slack.com/services/",
+    "hooks.slack.com/triggers/",
+    "hooks.zapier.com/hooks/",
+];
+
+pub(crate) fn find(text: &str, source: Source) -> Vec<Range<usize>> {
+    let mut found = Vec::new();
+    let mut starts = text.match_indices("://").map(|(at, _)| at).peekable();
+    while let Some(at) = starts.next() {
+        let start = at + "://".len();
+        let url = &text[start..starts.peek().copied().unwrap_or(text.len())];
+        let url = &url[..url.find(is_past_url).unwrap_or(url.len())];
+        let parts =
+            user(url, text[..at].ends_with("ssh")).into_iter().chain(key_in_path(url)).chain(query(url, source));
+        let parts = parts.filter(|part| !is_stand_in(&url[part.clone()]));
+        found.extend(parts.map(|part| start + part.start..start + part.end));
+    }
+    found
+}
+
+fn is_past_url(c: char) -> bool {
+    c.is_whitespace() || c == BETWEEN_ARGUMENTS || QUOTES.contains(&c)
+}
+
+/// The user goes with the password, since a token can stand for either. SSH takes none as its user.
+fn user(url: &str, is_ssh: bool) -> Option<Range<usize>> {
+    let authority = &url[..url.find(['/', '?', '#']).unwrap_or(url.len())];
+    if let Some(end) = authority.rfind('@') {
+        return match authority[..end].split_once(':') {
+            None if is_ssh => None,
+            Some((_, password)) if is_stand_in(password) => None,
+            _ => Some(0..end),
+        };
+    }
+    // What is no port is the start of a password that has a `/` in it.
+    let (_, port) = authority.rsplit_once(':').filter(|_| !authority.starts_with('['))?;
+    let is_port = port.bytes().all(|byte| byte.is_ascii_digit()) || is_stand_in(port);
+    url.rfind('@').filter(|_| !is_port).map(|end| 0..end)
+}
+
+fn key_in_path(url: &str) -> Option<Range<usize>> {
+    let start = KEYED_PATHS.iter().find(|start| url.starts_with(**start))?;
+    // Telegram's key is one segment, which a method follows.
+    let ends: &[char] = if start.ends_with('/') { &['?'] } else { &['?', '/'] };
+    Some(start.len()..url[start.len()..].find(ends).map_or(url.len(), |len| start.len() + len))
+}
+
+/// Every value of the query. In a rule, which must go on matching, only those that are named as credentials.
+fn query(url: &str, source: Source) -> Vec<Range<usize>> {
+    let Some(mark) = url.find('?') else { return Vec::new() };
+    let (mut values, mut start) = (Vec::new(), mark + 1);
+    for parameter in url[start..].split('&') {
+        if let Some((name, _)) = parameter.split_once('=')
+            && (source > Source::Name || is_credential_name(name))
+        {
+            values.push(start + name.len() + 1..start + parameter.len());
+        }
+        start += parameter.len() + 1;
+    }
+    values
+}

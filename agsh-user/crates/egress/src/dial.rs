@@ -1,0 +1,239 @@
+//! Connects to a server: at an address that was checked, or through the site's own proxy.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use agsh_base::error::{Context as _, Error};
+use agsh_policy::address::network_contains;
+use agsh_policy::{EgressSettings, Endpoint, Evaluator, HttpRule, Origin};
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper::header::{HOST, PROXY_AUTHORIZATION};
+use hyper_util::rt::TokioIo;
+use percent_encoding::percent_decode_str;
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite, BufReader};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use url::Url;
+
+use crate::eager::Eager;
+use crate::exchange::Body;
+use crate::lookup::{Entry, LOCALHOST};
+use crate::run_egress::{Fault, RunEgress, Via};
+
+/// Of each connection, in each direction. It also bounds the headers of a request or a reply.
+pub(crate) const BUFFER_BYTES: usize = 128 << 10;
+/// For a connection, TLS included.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long an address has before the next is tried as well, as RFC 8305 advises.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+trait Io: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Io for T {}
+
+pub(super) enum Route {
+    Kept,
+    Direct(Vec<SocketAddr>),
+    SiteProxy(Url),
+}
+
+/// Keeps a connection open. Without one, a server that never ends its reply cannot keep it open either.
+pub(super) type Hold = Arc<Driver>;
+
+pub(super) struct Driver(tokio::task::AbortHandle);
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+pub(super) struct Connection {
+    pub sender: SendRequest<Body>,
+    driver: Hold,
+}
+
+pub(super) struct Upstream {
+    pub connection: Connection,
+    /// The server's, or the site proxy's.
+    pub address: SocketAddr,
+    origin: Origin,
+    is_direct: bool,
+}
+
+impl Upstream {
+    pub(crate) fn is_open(&self) -> bool {
+        !self.connection.sender.is_closed()
+    }
+
+    pub(crate) fn hold(&self) -> Hold {
+        Arc::clone(&self.connection.driver)
+    }
+}
+
+pub(super) async fn handshake(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+) -> Result<Connection, Error> {
+    let mut builder = http1::Builder::new();
+    builder.max_buf_size(BUFFER_BYTES).title_case_headers(true);
+    let (sender, driver) = builder.handshake(TokioIo::new(stream)).await.context("cannot start HTTP")?;
+    Ok(Connection { sender, driver: Arc::new(Driver(tokio::spawn(driver.with_upgrades()).abort_handle())) })
+}
+
+impl RunEgress {
+    /// Resolves the host once, so that the addresses that are checked are those that are dialled.
+    pub(super) async fn route(
+        self: &Arc<Self>,
+        evaluator: &Evaluator,
+        rule: &HttpRule,
+        origin: &Origin,
+        kept: Option<&Upstream>,
+        via: Via,
+    ) -> Result<Route, Fault> {
+        let refusal = |address| evaluator.decide_dial(rule, &origin.host, address);
+        if kept.is_some_and(|kept| {
+            kept.origin == *origin && kept.is_open() && (!kept.is_direct || refusal(kept.address).is_none())
+        }) {
+            return Ok(Route::Kept);
+        }
+        let proxy = site_proxy(self.settings()?, &origin.host)?;
+        let found = match (&origin.host, &proxy) {
+            (Endpoint::Address(address), _) => vec![*address],
+            (Endpoint::Name(name), _) if name.is_localhost() => LOCALHOST.into(),
+            (Endpoint::Name(_), Some(proxy)) if !self.settings()?.check_proxied_names => {
+                return Ok(Route::SiteProxy(proxy.clone()));
+            }
+            (Endpoint::Name(name), _) => {
+                let mut entry = Entry::new(self, name.to_string(), "", via);
+                entry.event.rule = rule.cite();
+                match entry.close(self.ask_upstream(name).await).await {
+                    // Behind a site's proxy, this machine often knows no outside names.
+                    Err(_) if proxy.is_some() => Vec::new(),
+                    found => found?,
+                }
+            }
+        };
+        let mut addresses: Vec<_> = found.into_iter().map(|address| SocketAddr::new(address, origin.port)).collect();
+        let mut first_refusal = None;
+        addresses.retain(|&address| refusal(address).map(|decision| first_refusal.get_or_insert(decision)).is_none());
+        match first_refusal.filter(|_| addresses.is_empty()) {
+            Some(decision) => Err(Fault::Denied(Box::new(decision))),
+            None => Ok(proxy.map_or(Route::Direct(addresses), Route::SiteProxy)),
+        }
+    }
+
+    pub(super) async fn dial(&self, origin: &Origin, route: Route) -> Result<Upstream, Fault> {
+        let dial = async {
+            let (is_direct, (address, mut stream)) = match route {
+                Route::Direct(addresses) => {
+                    (true, connect(&addresses).await.context(format_args!("cannot connect to {origin}"))?)
+                }
+                Route::SiteProxy(proxy) => (false, self.tunnel(&proxy, origin).await?),
+                Route::Kept => return Err(Error::new("the connection to the server was lost")),
+            };
+            if origin.secure {
+                stream = self.secure(&origin.host, stream).await?;
+            }
+            Ok(Upstream { connection: handshake(stream).await?, address, origin: origin.clone(), is_direct })
+        };
+        let timed_out = |_| Fault::TimedOut(format!("cannot connect to {origin} within {} s", DIAL_TIMEOUT.as_secs()));
+        Ok(tokio::time::timeout(DIAL_TIMEOUT, dial).await.map_err(timed_out)??)
+    }
+
+    async fn secure(&self, host: &Endpoint, stream: Box<dyn Io>) -> Result<Box<dyn Io>, Error> {
+        let name = match host {
+            Endpoint::Name(name) => ServerName::try_from(name.to_string()).context("cannot name the server")?,
+            Endpoint::Address(address) => ServerName::from(*address),
+        };
+        let client = Arc::clone(&self.egress.trust.get(self.settings()?)?.client);
+        // rustls would ask the kernel for 4 KiB at a time.
+        let secured = TlsConnector::from(client).connect(name, BufReader::with_capacity(BUFFER_BYTES / 2, stream));
+        Ok(Box::new(Eager::new(secured.await.context(format_args!("cannot start TLS with {host}"))?)))
+    }
+
+    /// No error here names the proxy's URL, which may hold a password.
+    async fn tunnel(&self, proxy: &Url, origin: &Origin) -> Result<(SocketAddr, Box<dyn Io>), Error> {
+        let host = Endpoint::parse(proxy.host_str().unwrap_or_default()).map_err(Error::new)?;
+        let place = format!("{host}:{}", proxy.port_or_known_default().unwrap_or_default());
+        let addresses: Vec<_> =
+            tokio::net::lookup_host(&place).await.context("cannot find the site's proxy")?.collect();
+        let (address, mut stream) = connect(&addresses).await.context("cannot connect to the site's proxy")?;
+        if proxy.scheme() == "https" {
+            stream = self.secure(&host, stream).await?;
+        }
+        let authority = format!("{}:{}", origin.host, origin.port);
+        let mut request = hyper::Request::connect(&authority).header(HOST, &authority);
+        if !proxy.username().is_empty() {
+            let login = format!("{}:{}", proxy.username(), proxy.password().unwrap_or_default());
+            request = request.header(
+                PROXY_AUTHORIZATION,
+                format!("Basic {}", STANDARD.encode(percent_decode_str(&login).collect::<Vec<_>>())),
+            );
+        }
+        let mut connection = handshake(stream).await?;
+        let response = connection
+            .sender
+            .send_request(request.body(Body::default()).context("cannot ask the site's proxy")?)
+            .await
+            .context("cannot hear from the site's proxy")?;
+        if !response.status().is_success() {
+            return Err(Error::new(format!(
+                "the site's proxy refused to connect to {authority}: {}",
+                response.status()
+            )));
+        }
+        Ok((
+            address,
+            Box::new(TokioIo::new(
+                hyper::upgrade::on(response).await.context("cannot tunnel through the site's proxy")?,
+            )),
+        ))
+    }
+}
+
+async fn connect(addresses: &[SocketAddr]) -> std::io::Result<(SocketAddr, Box<dyn Io>)> {
+    if addresses.is_empty() {
+        return Err(std::io::ErrorKind::AddrNotAvailable.into());
+    }
+    let attempts = (0..).zip(addresses).map(|(turn, &address)| {
+        Box::pin(async move {
+            if turn > 0 {
+                tokio::time::sleep(HEAD_START * turn).await;
+            }
+            let stream = TcpStream::connect(address).await?;
+            stream.set_nodelay(true).map(|()| (address, Box::new(stream) as Box<dyn Io>))
+        })
+    });
+    Ok(futures_util::future::select_ok(attempts).await?.0)
+}
+
+/// The proxy through which `host` is reached. `host.toml` comes before the services' environment.
+fn site_proxy(settings: &EgressSettings, host: &Endpoint) -> Result<Option<Url>, Error> {
+    let variable = |name: &str| std::env::var(name).or_else(|_| std::env::var(name.to_ascii_uppercase())).ok();
+    let listed = || variable("no_proxy").map(|list| list.split(',').map(Into::into).collect());
+    let exceptions: Vec<String> = settings.no_proxy.clone().or_else(listed).unwrap_or_default();
+    let proxy = settings.proxy.clone().or_else(|| variable("https_proxy")).filter(|proxy| !proxy.is_empty());
+    let Some(proxy) =
+        proxy.filter(|_| !host.is_loopback() && !exceptions.iter().any(|entry| is_excepted(entry.trim(), host)))
+    else {
+        return Ok(None);
+    };
+    let url = Url::parse(&if proxy.contains("://") { proxy } else { format!("http://{proxy}") });
+    let url = url.ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.map(Some).ok_or_else(|| Error::new("the site's proxy is not an http:// or https:// URL"))
+}
+
+/// As curl reads `NO_PROXY`: a name covers those beneath it, and a network its addresses.
+fn is_excepted(entry: &str, host: &Endpoint) -> bool {
+    match host {
+        _ if entry == "*" => true,
+        Endpoint::Address(address) => network_contains(entry, IpAddr::to_canonical(address)),
+        Endpoint::Name(name) => {
+            let domain = entry.trim_start_matches('*').trim_matches('.').to_ascii_lowercase();
+            name.as_str().strip_suffix(&domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+        }
+    }
+}

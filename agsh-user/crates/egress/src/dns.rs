@@ -1,0 +1,74 @@
+//! The run's resolver, as its programs see it. Nothing that they send is passed on: only a declared name is
+//! looked up, by a question of the broker's own.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use agsh_base::text;
+use agsh_policy::HostName;
+use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
+use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
+
+use crate::lookup::{Entry, LOCALHOST, Wanted};
+use crate::run_egress::{Fault, RunEgress, Via};
+
+/// A question, with room for a client's options.
+pub(crate) const MAX_QUERY_BYTES: usize = 1024;
+/// Clients then ask again well before an address stops being admitted.
+const MAX_TTL_SECONDS: u64 = 30;
+
+/// Returns `None` for what is no query.
+pub(crate) async fn answer(run_egress: &Arc<RunEgress>, packet: &[u8]) -> Option<Vec<u8>> {
+    let query = Message::from_vec(packet).ok().filter(|query| query.metadata.message_type == MessageType::Query)?;
+    let mut response = Message::response(query.metadata.id, query.metadata.op_code);
+    response.metadata.recursion_desired = query.metadata.recursion_desired;
+    response.metadata.recursion_available = true;
+    response.metadata.response_code = match &query.queries[..] {
+        [question] if query.metadata.op_code == OpCode::Query => {
+            response.add_query(question.clone());
+            match addresses(run_egress, question).await {
+                Ok(addresses) => {
+                    let seconds =
+                        run_egress.settings().map_or(0, |settings| MAX_TTL_SECONDS.min(settings.admit_seconds / 2));
+                    let ttl = seconds.try_into().unwrap_or(0);
+                    response.add_answers(
+                        addresses
+                            .into_iter()
+                            .map(|address| Record::from_rdata(question.name().clone(), ttl, RData::from(address))),
+                    );
+                    ResponseCode::NoError
+                }
+                Err(Fault::Denied(_) | Fault::Unknown(_) | Fault::Invalid(_)) => ResponseCode::NXDomain,
+                Err(_) => ResponseCode::ServFail,
+            }
+        }
+        _ => ResponseCode::NotImp,
+    };
+    response.to_vec().ok()
+}
+
+async fn addresses(run_egress: &Arc<RunEgress>, question: &Query) -> Result<Vec<IpAddr>, Fault> {
+    let _permit = run_egress.begin()?;
+    let (record_type, labels) = (question.query_type(), question.name().iter().collect::<Vec<_>>());
+    let family = match record_type {
+        RecordType::A => Some(true),
+        RecordType::AAAA => Some(false),
+        _ => None,
+    };
+    let spelled = text::from_bytes(&labels.join(&b'.'));
+    // A dot within a label would let one name pass for another. Programs ask for the names of addresses
+    // unbidden, and do without, so that is no denial worth showing.
+    let plain = question.query_class() == DNSClass::IN
+        && record_type != RecordType::PTR
+        && labels.iter().all(|label| label.is_ascii() && !label.contains(&b'.'));
+    let found = match HostName::parse(&spelled).ok().filter(|_| plain) {
+        Some(name) if name.is_localhost() => {
+            Ok(LOCALHOST.into_iter().filter(|address| Some(address.is_ipv4()) == family).collect())
+        }
+        Some(name) => {
+            return run_egress.resolve(&name, Wanted::Question(family), &record_type.to_string(), Via::Resolver).await;
+        }
+        None => Err(Fault::Invalid("this is not the name of a host".into())),
+    };
+    Entry::new(run_egress, spelled, &record_type.to_string(), Via::Resolver).close(found).await
+}

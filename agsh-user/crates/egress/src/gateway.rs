@@ -1,0 +1,109 @@
+//! Takes what a run's programs send to its gateway, and tells DNS, TLS and HTTP apart.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use agsh_base::error::{Context as _, Error, Result};
+use aya::programs::SocketFilter;
+use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::Semaphore;
+
+use crate::dns::{self, MAX_QUERY_BYTES};
+use crate::proxy::{self, OPENING};
+use crate::run_egress::RunEgress;
+
+/// Connections of one run, and its questions over UDP. Further ones wait in the kernel's queue.
+const MAX_CONNECTIONS: usize = 256;
+const MAX_QUESTIONS: usize = 64;
+/// After a failure to accept, which most likely means that descriptors have run out.
+const PAUSE: Duration = Duration::from_millis(100);
+
+impl RunEgress {
+    /// Serves the gateway's sockets, which the worker has lent, until the run ends.
+    pub fn serve(self: &Arc<Self>, sockets: Vec<OwnedFd>) -> Result<()> {
+        let expected = self.gateway.as_ref().map(|gateway| SocketAddr::V4(gateway.address));
+        let check = |address: io::Result<SocketAddr>| {
+            (address.ok().filter(|address| Some(*address) == expected))
+                .map(drop)
+                .ok_or_else(|| Error::new("the worker lent another socket than the gateway"))
+        };
+        let mut sockets = sockets.into_iter();
+        if let Some(listener) = sockets.next().map(std::net::TcpListener::from) {
+            check(listener.local_addr())?;
+            let listener = listener
+                .set_nonblocking(true)
+                .and_then(|()| TcpListener::from_std(listener))
+                .context("cannot take over a gateway")?;
+            self.spawn(Arc::clone(self).accept(listener));
+        }
+        if let Some(socket) = sockets.next().map(std::net::UdpSocket::from) {
+            check(socket.local_addr())?;
+            let socket = socket
+                .set_nonblocking(true)
+                .and_then(|()| UdpSocket::from_std(socket))
+                .context("cannot take over a gateway")?;
+            self.spawn(Arc::clone(self).receive(Arc::new(socket)));
+        }
+        Ok(())
+    }
+
+    async fn accept(self: Arc<Self>, listener: TcpListener) {
+        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
+            match listener.accept().await {
+                Ok((connection, _)) => {
+                    let run_egress = Arc::clone(&self);
+                    self.spawn(async move { drop((run_egress.converse(connection).await, permit)) });
+                }
+                Err(_) => tokio::time::sleep(PAUSE).await,
+            }
+        }
+    }
+
+    async fn converse(self: Arc<Self>, mut connection: TcpStream) -> io::Result<()> {
+        const TLS_HANDSHAKE: u8 = 0x16;
+        connection.set_nodelay(true)?;
+        // It has inherited the listener's filter, which would drop a reset that the kernel sends for a closed socket.
+        let _ = SocketFilter::detach(&connection);
+        let mut first = [0];
+        tokio::time::timeout(OPENING, connection.peek(&mut first)).await??;
+        let is_own = self.gateway.as_ref().is_some_and(|gateway| gateway.password.is_none());
+        match first {
+            [TLS_HANDSHAKE] if is_own => proxy::serve_tls(self, connection, None).await,
+            // The high byte of a DNS message's length.
+            [0..=4] if is_own => loop {
+                let len = usize::from(tokio::time::timeout(OPENING, connection.read_u16()).await??);
+                let mut query =
+                    vec![0; Some(len).filter(|&len| len <= MAX_QUERY_BYTES).ok_or(io::ErrorKind::InvalidData)?];
+                tokio::time::timeout(OPENING, connection.read_exact(&mut query)).await??;
+                let answer = dns::answer(&self, &query).await.ok_or(io::ErrorKind::InvalidData)?;
+                let len = u16::try_from(answer.len()).map_err(io::Error::other)?;
+                connection.write_all(&[&len.to_be_bytes()[..], &answer].concat()).await?;
+            },
+            _ => proxy::serve(self, connection).await,
+        }
+    }
+
+    async fn receive(self: Arc<Self>, socket: Arc<UdpSocket>) {
+        let room = Arc::new(Semaphore::new(MAX_QUESTIONS));
+        while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
+            let mut query = Vec::with_capacity(MAX_QUERY_BYTES);
+            match socket.recv_buf_from(&mut query).await {
+                Ok((_, peer)) => {
+                    let (run_egress, socket) = (Arc::clone(&self), Arc::clone(&socket));
+                    self.spawn(async move {
+                        if let Some(answer) = dns::answer(&run_egress, &query).await {
+                            let _ = socket.send_to(&answer, peer).await;
+                        }
+                        drop(permit);
+                    });
+                }
+                Err(_) => tokio::time::sleep(PAUSE).await,
+            }
+        }
+    }
+}

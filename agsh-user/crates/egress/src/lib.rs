@@ -1,0 +1,27 @@
+//! A run's network access through the broker: its resolver, its proxy, its model gateway and the secrets.
+#![forbid(unsafe_code)]
+
+mod budget;
+mod ca;
+mod dial;
+mod dns;
+mod eager;
+mod exchange;
+mod fetch;
+mod gateway;
+mod lookup;
+mod model;
+mod proxy;
+mod reply;
+mod run_egress;
+pub mod scrub;
+mod secrets;
+mod shared;
+mod trust;
+
+pub use crate::budget::Budget;
+pub use crate::fetch::{Fetch, Fetched};
+pub use crate::run_egress::{Fault, Owner, RunEgress};
+pub use crate::scrub::Scrubber;
+pub use crate::secrets::Vault;
+pub use crate::shared::Egress;

@@ -1,0 +1,241 @@
+//! Resolves the names that a run declared, and no others.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs as _};
+use std::sync::Arc;
+use std::time::Duration;
+
+use agsh_api::proto::NameLookup;
+use agsh_api::proto::event::Kind;
+use agsh_base::error::Context as _;
+use agsh_common::net::NetRequest;
+use agsh_common::net::flag::TCP;
+use agsh_ipc::batch::Admit;
+use agsh_ipc::run::Tier;
+use agsh_policy::network::is_public;
+use agsh_policy::{Access, Decision, Endpoint, Evaluator, HostName, Ports};
+
+use crate::run_egress::{ABANDONED, Fault, RunEgress, Via};
+
+/// Longer than the C library waits by default, so that its own verdict comes first.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(25);
+/// Addresses of each family that are used of an answer. That many always fit a DNS message of 512 bytes.
+const MAX_ADDRESSES: usize = 8;
+pub(super) const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+
+/// What a lookup is for.
+#[derive(Clone, Copy)]
+pub(super) enum Wanted {
+    /// A DNS question, with whether it is for IPv4, for IPv6, or for no address at all.
+    Question(Option<bool>),
+    Connection {
+        protocol: u32,
+        port: u16,
+    },
+}
+
+/// A lookup's event. A name can carry data, so it is written even if the client hangs up before the answer.
+pub(super) struct Entry {
+    pub event: NameLookup,
+    run_egress: Option<Arc<RunEgress>>,
+    via: Via,
+}
+
+impl Entry {
+    pub(crate) fn new(run_egress: &Arc<RunEgress>, name: String, record_type: &str, via: Via) -> Self {
+        let event =
+            NameLookup { name, record_type: record_type.into(), via: via.name().into(), ..NameLookup::default() };
+        Self { event, run_egress: Some(Arc::clone(run_egress)), via }
+    }
+
+    /// Passes `found` on once it is in the log.
+    pub(crate) async fn close(mut self, found: Result<Vec<IpAddr>, Fault>) -> Result<Vec<IpAddr>, Fault> {
+        let (Some(run_egress), mut event) = (self.run_egress.take(), std::mem::take(&mut self.event)) else {
+            return found;
+        };
+        match &found {
+            Ok(addresses) => event.addresses = addresses.iter().map(ToString::to_string).collect(),
+            Err(fault) => (event.denial, event.error) = run_egress.explain(fault, "resolve", self.via),
+        }
+        event.quiet = matches!(&found, Err(Fault::Denied(decision)) if decision.quiet);
+        run_egress.log(Kind::NameLookup(event)).await?;
+        found
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        if let Some(run_egress) = self.run_egress.take() {
+            drop(
+                run_egress
+                    .log(Kind::NameLookup(NameLookup { error: ABANDONED.into(), ..std::mem::take(&mut self.event) })),
+            );
+        }
+    }
+}
+
+impl RunEgress {
+    /// Asks the host's resolver, which follows CNAMEs and knows the site's `/etc/hosts`.
+    pub(super) async fn ask_upstream(&self, name: &HostName) -> Result<Vec<IpAddr>, Fault> {
+        if name.is_localhost() {
+            return Ok(LOCALHOST.into());
+        }
+        self.check_log()?;
+        let ask = async {
+            let own = Arc::clone(&self.lookups).acquire_owned().await;
+            let permits = (
+                own,
+                self.egress.lookups_of(self.uid).acquire_owned().await,
+                Arc::clone(&self.egress.lookups).acquire_owned().await,
+            );
+            let name = name.clone();
+            // The thread cannot be cancelled, so it keeps the permits.
+            tokio::task::spawn_blocking(move || ((name.as_str(), 0).to_socket_addrs(), drop(permits)).0).await
+        };
+        let timed_out = |_| Fault::TimedOut(format!("the host's resolver did not answer for {name}"));
+        let found =
+            tokio::time::timeout(LOOKUP_TIMEOUT, ask).await.map_err(timed_out)?.context("cannot look a name up")?;
+        let found = found.map_err(|error| {
+            let message = format!("cannot resolve {name}: {error}");
+            // The standard library keeps only the text of the C library's error, which here is never translated.
+            if message.contains("Temporary") || error.raw_os_error().is_some() {
+                Fault::Failed(message)
+            } else {
+                Fault::Unknown(message)
+            }
+        })?;
+        let mut addresses: Vec<IpAddr> = Vec::new();
+        for address in found.map(|address| address.ip().to_canonical()) {
+            let of_its_family = addresses.iter().filter(|other| other.is_ipv4() == address.is_ipv4()).count();
+            if of_its_family < MAX_ADDRESSES && !addresses.contains(&address) {
+                addresses.push(address);
+            }
+        }
+        Ok(addresses)
+    }
+
+    /// The addresses at which the run itself may reach `name`. The kernel has them by the time that this returns.
+    pub(super) async fn resolve(
+        self: &Arc<Self>,
+        name: &HostName,
+        wanted: Wanted,
+        record_type: &str,
+        via: Via,
+    ) -> Result<Vec<IpAddr>, Fault> {
+        let mut entry = Entry::new(self, name.to_string(), record_type, via);
+        let found = self.find(name, wanted, &mut entry.event.rule).await;
+        entry.close(found).await
+    }
+
+    async fn find(&self, name: &HostName, wanted: Wanted, rule: &mut String) -> Result<Vec<IpAddr>, Fault> {
+        let (evaluator, vault, host) = (self.evaluator()?, self.vault()?, Endpoint::Name(name.clone()));
+        let bound = |secret: &str| vault.origins(secret);
+        let proxied = |port| evaluator.sealed().http.iter().find(|rule| rule.is_for_host(&host, port, &bound));
+        // The kernel's table cannot know the origins of a secret, which its owner may change at any time.
+        let secrets = evaluator.sealed().http.iter().filter_map(|rule| rule.secret()).flat_map(bound);
+        let proxied_ports: Vec<u16> =
+            secrets.map(|origin| origin.port).filter(|&port| proxied(Some(port)).is_some()).collect();
+        let ports = evaluator.sealed().ports_of(name).without_tcp(&proxied_ports);
+
+        let (decision, ports) = match wanted {
+            Wanted::Question(family) => {
+                let gateway = self.gateway.as_ref().filter(|_| ports.is_empty() && self.authority.is_some());
+                if let Some((gateway, http)) = gateway.zip(proxied(None)) {
+                    // So even a program that ignores HTTPS_PROXY comes to the proxy.
+                    *rule = http.cite();
+                    return Ok((family == Some(true)).then(|| IpAddr::V4(*gateway.address.ip())).into_iter().collect());
+                }
+                (evaluator.decide_lookup(name), ports)
+            }
+            Wanted::Connection { protocol, port } => {
+                let mut decision = evaluator.decide_name(name, protocol, port);
+                if let Some(http) = proxied(Some(port)).filter(|_| decision.allowed && protocol == TCP) {
+                    decision.refuse_as_proxied(http);
+                }
+                (decision, Ports::of(protocol, (port, port)))
+            }
+        };
+        if !decision.allowed {
+            return Err(Fault::Denied(Box::new(decision)));
+        }
+        *rule = decision.rule;
+        let mut addresses = match wanted {
+            Wanted::Question(None) => return Ok(Vec::new()),
+            _ => self.ask_upstream(name).await?,
+        };
+        let mut refusal = None;
+        addresses.retain(|&address| {
+            evaluator.decide_answer(address, &ports).map(|why| refusal.get_or_insert((address, why))).is_none()
+        });
+        if let Some((address, mut decision)) = refusal.filter(|_| addresses.is_empty()) {
+            let private = if decision.by_deny { "" } else { ", a private address, which needs a rule of its own" };
+            decision.message = format!(
+                "agsh denied the lookup of {name}: it leads to {address}{private}. {}",
+                decision.message.replacen("agsh", "It", 1)
+            );
+            return Err(Fault::Denied(Box::new(decision)));
+        }
+        addresses.retain(|address| !matches!(wanted, Wanted::Question(Some(v4)) if v4 != address.is_ipv4()));
+        if self.tier == Tier::Bpf && addresses.iter().copied().any(is_public) {
+            let seconds = self.settings()?.admit_seconds;
+            self.owner
+                .admit(Admit {
+                    run: self.run,
+                    name: name.clone(),
+                    addresses: addresses.clone(),
+                    proxied_ports,
+                    seconds,
+                })
+                .await;
+        }
+        Ok(addresses)
+    }
+
+    /// Where the run's worker should connect for `host`.
+    pub async fn locate(self: &Arc<Self>, protocol: u32, host: &Endpoint, port: u16) -> Result<Vec<SocketAddr>, Fault> {
+        let _permit = self.begin()?;
+        self.while_open(self.locate_for(protocol, host, port, Via::Verb)).await
+    }
+
+    pub(super) async fn locate_for(
+        self: &Arc<Self>,
+        protocol: u32,
+        host: &Endpoint,
+        port: u16,
+        via: Via,
+    ) -> Result<Vec<SocketAddr>, Fault> {
+        let addresses = match host {
+            Endpoint::Name(name) if !name.is_localhost() => {
+                self.resolve(name, Wanted::Connection { protocol, port }, "", via).await?
+            }
+            Endpoint::Name(_) => self.screen(protocol, &LOCALHOST, port)?,
+            Endpoint::Address(address) => self.screen(protocol, &[*address], port)?,
+        };
+        Ok(addresses.into_iter().map(|address| SocketAddr::new(address, port)).collect())
+    }
+
+    /// Those of `addresses` that a rule grants, or at which the run may have a listener. Of the latter, the cage decides.
+    fn screen(&self, protocol: u32, addresses: &[IpAddr], port: u16) -> Result<Vec<IpAddr>, Fault> {
+        let evaluator = self.evaluator()?;
+        let decide =
+            |address: IpAddr| evaluator.decide(&Access::Net(NetRequest::connect(protocol, address.into(), port)));
+        let is_open = |address: &IpAddr| {
+            let Decision { allowed, by_deny, .. } = decide(*address);
+            allowed || (!by_deny && may_listen(&evaluator, protocol, *address, port))
+        };
+        let passed: Vec<_> = addresses.iter().copied().filter(is_open).collect();
+        match addresses.first().filter(|_| passed.is_empty()) {
+            Some(first) => Err(Fault::Denied(Box::new(decide(*first)))),
+            None => Ok(passed),
+        }
+    }
+}
+
+fn may_listen(evaluator: &Evaluator, protocol: u32, address: IpAddr, port: u16) -> bool {
+    let any = [IpAddr::V4(Ipv4Addr::UNSPECIFIED), IpAddr::V6(Ipv6Addr::UNSPECIFIED)];
+    let mut places = any.into_iter().filter(|_| address.is_loopback()).chain([address]);
+    places.any(|place| {
+        [port, 0]
+            .iter()
+            .any(|&port| evaluator.decide(&Access::Net(NetRequest::listen(protocol, place.into(), port))).allowed)
+    })
+}

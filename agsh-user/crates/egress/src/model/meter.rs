@@ -1,0 +1,328 @@
+//! Charges a request's tokens, passes its answer on, and logs it once however it ends.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use agsh_api::constants::BUDGET_SPENT;
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{Denial, ModelCall};
+use agsh_api::sse;
+use agsh_policy::Server;
+use bytes::Bytes;
+use http_body_util::{BodyExt as _, StreamBody};
+use hyper::body::Frame;
+use hyper::header::{CONTENT_TYPE, RETRY_AFTER};
+use hyper::{Response, StatusCode};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio_stream::wrappers::ReceiverStream;
+
+use crate::budget::Budget;
+use crate::exchange::{BUILT_IN, Body};
+use crate::model::order::Order;
+use crate::model::{Problem, json_reply};
+use crate::reply::Sink;
+use crate::run_egress::{ABANDONED, Fault, RunEgress};
+
+/// An answer that is not streamed.
+const MAX_ANSWER_BYTES: usize = 16 << 20;
+/// Of a stream, after its answer has ended.
+const MAX_HELD_BYTES: usize = 1 << 20;
+/// How long a server has to end its reply after the last event.
+const CLOSING: Duration = Duration::from_secs(2);
+/// What a token is taken to be, where the server has not counted.
+const BYTES_A_TOKEN: usize = 4;
+/// How far a prompt's estimate, which can be well off, may go past what is left of the budget.
+const MAX_OVERDRAFT: u64 = 32_000;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+#[expect(clippy::struct_field_names, reason = "the servers' names")]
+struct Usage {
+    prompt_tokens: Option<u64>,
+    input_tokens: Option<u64>,
+    completion_tokens: Option<u64>,
+    output_tokens: Option<u64>,
+    total_tokens: Option<u64>,
+}
+
+#[derive(Deserialize)]
+struct Answer {
+    usage: Option<Usage>,
+}
+
+/// An answer keeps its turn for as long as it takes the broker's memory.
+struct Undelivered {
+    answer: Bytes,
+    _turn: Option<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Undelivered {
+    fn as_ref(&self) -> &[u8] {
+        &self.answer
+    }
+}
+
+pub(crate) struct Meter {
+    run_egress: Arc<RunEgress>,
+    budget: Arc<Budget>,
+    event: ModelCall,
+    prompt_estimate: u64,
+    /// What was left of the budget before this request, and what it has taken so far.
+    left: Option<u64>,
+    charged: u64,
+    started: Instant,
+    /// Held until the event is on its way.
+    permit: Option<OwnedSemaphorePermit>,
+    turn: Option<OwnedSemaphorePermit>,
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        if self.permit.is_some() {
+            drop(self.finish(ABANDONED));
+        }
+    }
+}
+
+fn estimate(bytes: usize) -> u64 {
+    bytes.div_ceil(BYTES_A_TOKEN) as u64
+}
+
+fn text_bytes(value: &Value) -> usize {
+    match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(text_bytes).sum(),
+        Value::Object(fields) => fields.values().map(text_bytes).sum(),
+        _ => 0,
+    }
+}
+
+impl Meter {
+    pub(crate) fn new(
+        run_egress: &Arc<RunEgress>,
+        server: &Server,
+        turn: Option<OwnedSemaphorePermit>,
+    ) -> Result<Self, Fault> {
+        Ok(Self {
+            budget: run_egress.owner.tokens().ok_or_else(Fault::run_ended)?,
+            permit: Some(run_egress.begin()?),
+            turn,
+            run_egress: Arc::clone(run_egress),
+            event: ModelCall { model: server.name.clone(), url: server.url().into(), ..ModelCall::default() },
+            prompt_estimate: 0,
+            left: None,
+            charged: 0,
+            started: Instant::now(),
+        })
+    }
+
+    /// A request is let in while any of the budget is left.
+    pub(crate) fn admit(&mut self, order: &Order) -> Result<(), Problem> {
+        (self.left, self.prompt_estimate) = (self.budget.left(), estimate(order.bytes));
+        if self.left.is_some() && order.is_plural() {
+            return Err(Problem::invalid(
+                "a run that has budget.tokens gets one answer at a time; leave out `n` and `best_of`",
+            ));
+        }
+        if self.left.is_some_and(|left| self.prompt_estimate.saturating_sub(left) > MAX_OVERDRAFT) {
+            return Err(self.spent(self.budget.tightest().unwrap_or(0)));
+        }
+        self.budget.charge(1).map_err(|limit| self.spent(limit))?;
+        self.charged = 1;
+        Ok(())
+    }
+
+    fn spent(&mut self, limit: u64) -> Problem {
+        let (rule, target) = (format!("budget.tokens = {limit}"), self.event.model.clone());
+        let message = format!(
+            "agsh denied the model {target}: the run has used up its tokens ({rule}). Start a new run, with a larger budget."
+        );
+        let (operation, action) = ("model".into(), "quota".into());
+        self.event.denial =
+            Some(Denial { operation, action, target, rule, message: message.clone(), ..Denial::default() });
+        // Clients repeat a 429.
+        Problem { status: StatusCode::PAYMENT_REQUIRED, code: BUDGET_SPENT, message }
+    }
+
+    pub(crate) fn most_output(&self) -> Option<u64> {
+        self.left
+    }
+
+    pub(crate) fn fall_back(&mut self, server: &Server) {
+        (self.event.model, self.event.url, self.event.fallback) = (server.name.clone(), server.url().into(), true);
+    }
+
+    /// A client that hangs up from here on has still cost its prompt.
+    pub(crate) fn begin_attempt(&mut self) {
+        self.event.attempts += 1;
+        self.count(self.event.input_tokens.saturating_add(self.prompt_estimate), 0, true);
+    }
+
+    pub(crate) fn refund_attempt(&mut self) {
+        let rest = self.event.input_tokens.saturating_sub(self.prompt_estimate);
+        self.count(rest, 0, rest > 0);
+    }
+
+    /// Brings the budget up to date at once, so that the run's other requests see it.
+    fn count(&mut self, input: u64, output: u64, estimated: bool) {
+        (self.event.input_tokens, self.event.output_tokens, self.event.estimated) = (input, output, estimated);
+        let total = input.saturating_add(output);
+        self.budget.restore(total.saturating_sub(self.charged));
+        self.budget.refund(self.charged.saturating_sub(total));
+        self.charged = total;
+    }
+
+    /// Some servers send zeros before they have counted, and some count reasoning only in the total.
+    fn take_usage(&mut self, usage: &Usage) {
+        let input = usage.prompt_tokens.or(usage.input_tokens).unwrap_or(0);
+        let output = usage.completion_tokens.or(usage.output_tokens).unwrap_or(0);
+        let output = output.max(usage.total_tokens.unwrap_or(0).saturating_sub(input));
+        if input > 0 || output > 0 {
+            self.count(input, output, false);
+        }
+    }
+
+    fn finish(&mut self, error: &str) -> impl Future<Output = ()> + use<> {
+        let duration_nanos = self.started.elapsed().as_nanos().try_into().unwrap_or(u64::MAX);
+        let event = std::mem::take(&mut self.event);
+        let error = if event.denial.is_some() { String::new() } else { error.into() };
+        let logged = self.run_egress.log(Kind::ModelCall(ModelCall { duration_nanos, error, ..event }));
+        self.permit = None;
+        async { logged.await.unwrap_or_else(|error| tracing::error!("{error}")) }
+    }
+
+    pub(crate) async fn fail(&mut self, problem: Problem) -> Problem {
+        if problem.code == "denied" {
+            let (target, message) = (self.event.model.clone(), problem.message.clone());
+            let (operation, action, rule) = ("model".into(), "request".into(), BUILT_IN.into());
+            self.event.denial = Some(Denial { operation, action, target, rule, message, ..Denial::default() });
+        }
+        self.finish(&problem.message).await;
+        problem
+    }
+
+    pub(crate) async fn relay(
+        mut self,
+        response: Response<Body>,
+        wants_usage: bool,
+    ) -> Result<Response<Body>, Problem> {
+        let (mut parts, body) = response.into_parts();
+        self.event.status = parts.status.as_u16().into();
+        if parts.status.is_success() {
+            self.count(self.prompt_estimate, 0, true);
+        }
+        let kind = parts.headers.remove(CONTENT_TYPE);
+        let is_stream = kind.as_ref().is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
+        let mut response = if is_stream && parts.status.is_success() {
+            self.stream(body, wants_usage)
+        } else {
+            json_reply(parts.status, self.whole(body, parts.status).await?)
+        };
+        response.headers_mut().extend(kind.map(|kind| (CONTENT_TYPE, kind)));
+        response.headers_mut().extend(parts.headers.remove(RETRY_AFTER).map(|time| (RETRY_AFTER, time)));
+        Ok(response)
+    }
+
+    async fn whole(mut self, body: Body, status: StatusCode) -> Result<Bytes, Problem> {
+        let answer = match collect(body).await {
+            Ok(answer) => answer,
+            Err(problem) => return Err(self.fail(problem).await),
+        };
+        if status.is_success() {
+            self.count(self.prompt_estimate, estimate(answer.len()), true);
+            serde_json::from_slice(&answer)
+                .ok()
+                .and_then(|Answer { usage }| usage)
+                .iter()
+                .for_each(|usage| self.take_usage(usage));
+            self.finish("").await;
+        } else {
+            self.finish(&format!("the server answered {status}")).await;
+        }
+        Ok(Bytes::from_owner(Undelivered { answer, _turn: self.turn.take() }))
+    }
+
+    fn stream(mut self, body: Body, wants_usage: bool) -> Response<Body> {
+        let (sink, frames) = mpsc::channel(1);
+        Arc::clone(&self.run_egress).spawn(async move {
+            let pumped = tokio::select! {
+                pumped = self.pump(body, wants_usage, &sink) => pumped,
+                () = sink.closed() => return,
+            };
+            // The last bytes wait for the event, since with them the client is done and its run may end.
+            let last = match pumped {
+                Ok(last) => (self.finish("").await, last).1,
+                Err(problem) => format!("data: {}\n\n", self.fail(problem).await.to_json()).into(),
+            };
+            let _ = sink.send(Ok(Frame::data(last.into()))).await;
+        });
+        Response::new(StreamBody::new(ReceiverStream::new(frames)).boxed())
+    }
+
+    /// Returns the last events unsent.
+    async fn pump(&mut self, mut body: Body, wants_usage: bool, sink: &Sink) -> Result<Vec<u8>, Problem> {
+        let (mut splitter, mut is_complete, mut held) = (sse::Splitter::default(), false, Vec::new());
+        while let Some(frame) = body.frame().await {
+            let bytes = frame.map_err(|error| broken(&error))?.into_data().unwrap_or_default();
+            for event in splitter.push(&bytes).map_err(|error| broken(&error))? {
+                let chunk: Value = serde_json::from_str(&event.data).unwrap_or_default();
+                is_complete |= self.take_chunk(&chunk)?;
+                let is_last = matches!(
+                    chunk["type"].as_str(),
+                    Some("response.completed" | "response.incomplete" | "response.failed")
+                );
+                if is_last || event.data == "[DONE]" {
+                    // A reply that is not read to its end is logged as abandoned.
+                    let _ = tokio::time::timeout(CLOSING, async { while body.frame().await.is_some() {} }).await;
+                    return Ok([held, event.raw].concat());
+                }
+                // A client that did not ask for the usage expects a choice in every chunk.
+                if wants_usage || chunk["usage"].is_null() || !chunk["choices"][0].is_null() {
+                    held.extend(event.raw);
+                }
+                // A client that had the end before the server's count could hang up, and pay only the estimate.
+                if !held.is_empty() && (!is_complete || held.len() > MAX_HELD_BYTES) {
+                    let _ = sink.send(Ok(Frame::data(std::mem::take(&mut held).into()))).await;
+                }
+            }
+        }
+        is_complete.then_some(held).ok_or_else(|| broken(&"the connection was closed"))
+    }
+
+    /// Returns whether it ends the answer.
+    fn take_chunk(&mut self, chunk: &Value) -> Result<bool, Problem> {
+        let choices = || chunk["choices"].as_array().into_iter().flatten();
+        let new = choices().flat_map(|choice| [&choice["delta"], &choice["text"]]).chain([&chunk["delta"]]);
+        let new = estimate(new.map(text_bytes).sum());
+        if new > 0 {
+            self.count(self.event.input_tokens, self.event.output_tokens.saturating_add(new), true);
+        }
+        let usage = Usage::deserialize(chunk.get("response").map_or(&chunk["usage"], |response| &response["usage"]));
+        self.take_usage(&usage.unwrap_or_default());
+        let is_end = choices().any(|choice| choice["finish_reason"].as_str().is_some_and(|reason| !reason.is_empty()));
+        // Either this answer alone has taken what was left, or other requests have taken the rest meanwhile.
+        let is_spent =
+            |&left: &u64| self.event.output_tokens > left || (self.charged < left && self.budget.left() == Some(0));
+        match self.left.filter(|left| new > 0 && !is_end && is_spent(left)).and_then(|_| self.budget.tightest()) {
+            Some(limit) => Err(self.spent(limit)),
+            None => Ok(is_end),
+        }
+    }
+}
+
+async fn collect(mut body: Body) -> Result<Bytes, Problem> {
+    let mut answer = Vec::new();
+    while let Some(frame) = body.frame().await {
+        answer.extend_from_slice(&frame.map_err(|error| broken(&error))?.into_data().unwrap_or_default());
+        if answer.len() > MAX_ANSWER_BYTES {
+            return Err(Fault::Failed(format!("the model's answer is over {} MiB", MAX_ANSWER_BYTES >> 20)).into());
+        }
+    }
+    Ok(answer.into())
+}
+
+fn broken(cause: &dyn std::fmt::Display) -> Problem {
+    Fault::Failed(format!("the model's server broke off its answer: {cause}")).into()
+}

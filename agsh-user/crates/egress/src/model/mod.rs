@@ -1,0 +1,207 @@
+//! The model gateway. To a run's programs it is an OpenAI-compatible server. It adds the key, meters the
+//! tokens, tries again when the provider asks for that, and falls back.
+
+pub(crate) mod meter;
+pub(crate) mod order;
+pub(crate) mod retry;
+
+use std::sync::{Arc, Mutex};
+
+use agsh_base::sync::lock;
+use agsh_policy::{Model, Server, Target};
+use bytes::Bytes;
+use http_body_util::{BodyExt as _, Full};
+use hyper::body::Incoming;
+use hyper::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderValue, USER_AGENT};
+use hyper::{Method, Request, Response, StatusCode};
+use serde_json::{Value, json};
+use subtle::ConstantTimeEq as _;
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+
+use crate::dial::Upstream;
+use crate::exchange::{Body, Choice, Outgoing};
+use crate::model::meter::Meter;
+use crate::model::order::Order;
+use crate::run_egress::{Fault, RunEgress, Via};
+use crate::shared;
+
+/// A run's requests beyond these wait, since each is held in memory with its answer.
+const MAX_AT_ONCE: usize = 4;
+
+/// What the gateway keeps for one run.
+pub(crate) struct Desk {
+    turns: Arc<Semaphore>,
+    /// Until when the main server is passed over for the fallback.
+    resting: Mutex<Option<Instant>>,
+}
+
+impl Default for Desk {
+    fn default() -> Self {
+        Self { turns: Arc::new(Semaphore::new(MAX_AT_ONCE)), resting: Mutex::default() }
+    }
+}
+
+/// An error in the form that OpenAI's clients read.
+pub(crate) struct Problem {
+    status: StatusCode,
+    code: &'static str,
+    message: String,
+}
+
+impl Problem {
+    fn invalid(message: impl Into<String>) -> Self {
+        Self { status: StatusCode::BAD_REQUEST, code: "invalid_request", message: message.into() }
+    }
+
+    fn to_json(&self) -> Value {
+        let prefix = if self.message.starts_with("agsh ") { "" } else { "agsh: " };
+        json!({ "error": { "message": format!("{prefix}{}", self.message), "type": "agsh", "code": self.code } })
+    }
+}
+
+impl From<Fault> for Problem {
+    fn from(fault: Fault) -> Self {
+        let code = if matches!(fault, Fault::Denied(_)) { "denied" } else { "model_unavailable" };
+        Self { status: fault.status(), code, message: fault.message().into() }
+    }
+}
+
+fn json_reply(status: StatusCode, body: impl Into<Bytes>) -> Response<Body> {
+    let mut response = Response::new(Full::new(body.into()).map_err(Into::into).boxed());
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
+}
+
+impl RunEgress {
+    /// Answers a request that is addressed to the gateway itself.
+    pub(super) async fn serve_model(
+        self: &Arc<Self>,
+        request: Request<Incoming>,
+        kept: &mut Option<Upstream>,
+    ) -> Response<Body> {
+        let mut response = (self.try_model(request, kept).await)
+            .unwrap_or_else(|problem| json_reply(problem.status, problem.to_json().to_string()));
+        if !response.status().is_success() {
+            // OpenAI's clients would otherwise repeat all of the gateway's attempts.
+            response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+        }
+        response
+    }
+
+    async fn try_model(
+        self: &Arc<Self>,
+        request: Request<Incoming>,
+        kept: &mut Option<Upstream>,
+    ) -> Result<Response<Body>, Problem> {
+        self.check_key(request.headers())?;
+        let evaluator = self.evaluator()?;
+        let model =
+            evaluator.sealed().model.as_ref().ok_or_else(|| Problem::invalid("the run's manifest has no [model]"))?;
+        if let Some(listing) = (request.method() == Method::GET).then(|| listing(model, request.uri().path())).flatten()
+        {
+            return Ok(json_reply(StatusCode::OK, listing.to_string()));
+        }
+        // Engines probe for the routes of each kind of local server, which is not worth an event.
+        if request.method() != Method::POST || !request.uri().path().starts_with("/v1/") {
+            return Err(order::no_route());
+        }
+        let turn = Arc::clone(&self.model.turns).acquire_owned().await;
+        let mut meter = Meter::new(self, &model.main, turn.ok())?;
+        let answered = async {
+            let order = Order::read(request).await?;
+            meter.admit(&order)?;
+            Ok((self.ask_any(model, &order, &mut meter, kept).await?, order))
+        };
+        match answered.await {
+            Ok((response, order)) => meter.relay(response, order.wants_usage).await,
+            Err(problem) => Err(meter.fail(problem).await),
+        }
+    }
+
+    /// Only a tier in which other processes can reach the gateway needs the key.
+    fn check_key(&self, headers: &HeaderMap) -> Result<(), Problem> {
+        let Some(gateway) = self.gateway.as_ref().filter(|gateway| gateway.password.is_some()) else { return Ok(()) };
+        let given = headers.get(AUTHORIZATION).map(HeaderValue::as_bytes).unwrap_or_default();
+        bool::from(given.ct_eq(format!("Bearer {}", gateway.model_key()).as_bytes())).then_some(()).ok_or_else(|| {
+            Problem {
+                status: StatusCode::UNAUTHORIZED,
+                code: "invalid_api_key",
+                message: "this gateway is for one run; send its OPENAI_API_KEY".into(),
+            }
+        })
+    }
+
+    async fn ask_any(
+        self: &Arc<Self>,
+        model: &Model,
+        order: &Order,
+        meter: &mut Meter,
+        kept: &mut Option<Upstream>,
+    ) -> Result<Response<Body>, Fault> {
+        let Some(fallback) = &model.fallback else { return self.ask(&model.main, order, meter, kept).await.answer };
+        if lock(&self.model.resting).is_none_or(|until| until <= Instant::now()) {
+            let asked = self.ask(&model.main, order, meter, kept).await;
+            let Some(rest) = asked.rest else { return asked.answer };
+            *lock(&self.model.resting) = Some(Instant::now() + rest);
+        }
+        meter.fall_back(fallback);
+        self.ask(fallback, order, meter, kept).await.answer
+    }
+
+    async fn ask(
+        self: &Arc<Self>,
+        server: &Server,
+        order: &Order,
+        meter: &mut Meter,
+        kept: &mut Option<Upstream>,
+    ) -> retry::Asked {
+        let mut attempts = retry::Attempts::default();
+        loop {
+            meter.begin_attempt();
+            let answer = self.send(server, order, meter.most_output(), kept).await;
+            // A server that was asked and said nothing may well have done the work.
+            if !matches!(answer, Err(Fault::TimedOut(_))) {
+                meter.refund_attempt();
+            }
+            match attempts.evaluator(answer) {
+                Ok(asked) => return asked,
+                Err(pause) => tokio::time::sleep(pause).await,
+            }
+        }
+    }
+
+    /// None of the client's headers go along, since some choose an account or a model.
+    async fn send(
+        self: &Arc<Self>,
+        server: &Server,
+        order: &Order,
+        most_output: Option<u64>,
+        kept: &mut Option<Upstream>,
+    ) -> Result<Response<Body>, Fault> {
+        let body = order.body_for(&server.name, most_output);
+        let outgoing = Outgoing {
+            method: Method::POST,
+            target: Target::parse(&format!("{}{}", server.url(), order.path)).map_err(Fault::Invalid)?,
+            headers: HeaderMap::from_iter([
+                (CONTENT_TYPE, HeaderValue::from_static("application/json")),
+                (CONTENT_LENGTH, body.len().into()),
+                (USER_AGENT, HeaderValue::from_static(shared::USER_AGENT)),
+            ]),
+            body: Full::new(Bytes::from(body)).map_err(Into::into).boxed(),
+            secret: Choice::OfModel(Box::new(server.rule.clone())),
+            via: Via::Model,
+        };
+        self.exchange(outgoing, kept).await
+    }
+}
+
+/// The run has one model, whatever else its key could reach.
+fn listing(model: &Model, path: &str) -> Option<Value> {
+    let one = json!({ "id": model.main.name, "object": "model", "created": 0, "owned_by": "agsh" });
+    match path.strip_prefix("/v1/models")? {
+        "" | "/" => Some(json!({ "object": "list", "data": [one] })),
+        rest => rest.starts_with('/').then_some(one),
+    }
+}

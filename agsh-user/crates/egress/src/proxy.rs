@@ -1,0 +1,285 @@
+//! The proxy for a run's programs. It opens TLS to the hosts of `[[net.http]]`, and so sees each request.
+//! Anything else it leaves to the cage, by having the worker make the connection.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use agsh_api::http::drop_hop_by_hop;
+use agsh_base::error::Context as _;
+use agsh_base::sync::lock;
+use agsh_base::text;
+use agsh_common::net::flag::TCP;
+use agsh_policy::{Endpoint, Origin, Target};
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use bytes::Bytes;
+use http_body_util::{BodyExt as _, Full};
+use hyper::body::Incoming;
+use hyper::header::{
+    CONTENT_TYPE, HOST, HeaderValue, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS,
+};
+use hyper::upgrade::OnUpgrade;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use subtle::ConstantTimeEq as _;
+use tokio::io::{AsyncBufReadExt as _, AsyncRead, AsyncWrite, AsyncWriteExt as _, BufReader};
+use tokio::net::TcpStream;
+use tokio_rustls::LazyConfigAcceptor;
+
+use crate::dial::{BUFFER_BYTES, Upstream, handshake};
+use crate::exchange::{Body, Choice, Outgoing};
+use crate::run_egress::{Fault, RunEgress, Via};
+
+/// How long a client may take to say what it wants, and how long an idle connection is kept.
+pub(crate) const OPENING: Duration = Duration::from_mins(2);
+
+/// How long a tunnel outlasts its client's side.
+const LINGERING: Duration = Duration::from_secs(30);
+
+/// One client's connection.
+struct Client {
+    run_egress: Arc<RunEgress>,
+    secure: bool,
+    /// What the client asked to be connected to. It has then shown the proxy's password already.
+    tunnel: Option<(Endpoint, u16)>,
+    upstream: tokio::sync::Mutex<Option<Upstream>>,
+    /// Set by a CONNECT that was granted.
+    next: Mutex<Option<(OnUpgrade, Tunnel)>>,
+}
+
+enum Tunnel {
+    Inspected(Endpoint, u16),
+    Blind(TcpStream),
+}
+
+pub(crate) async fn serve(run_egress: Arc<RunEgress>, connection: TcpStream) -> io::Result<()> {
+    let Some((upgrade, tunnel)) = Client::serve(Arc::clone(&run_egress), connection, false, None).await? else {
+        return Ok(());
+    };
+    let mut connection = BufReader::new(TokioIo::new(upgrade.await.map_err(io::Error::other)?));
+    match tunnel {
+        Tunnel::Blind(server) => splice(connection, server).await,
+        Tunnel::Inspected(host, port)
+            if tokio::time::timeout(OPENING, connection.fill_buf())
+                .await??
+                .first()
+                .is_some_and(u8::is_ascii_alphabetic) =>
+        {
+            Client::serve(run_egress, connection, false, Some((host, port))).await.map(drop)
+        }
+        Tunnel::Inspected(host, port) => serve_tls(run_egress, connection, Some((host, port))).await,
+    }
+}
+
+/// It ends with the server's side, or a while after the client's: a server that never closes must not keep it.
+async fn splice(client: impl AsyncRead + AsyncWrite, server: TcpStream) -> io::Result<()> {
+    let ((mut from_client, mut to_client), (from_server, mut to_server)) =
+        (tokio::io::split(client), server.into_split());
+    let mut from_server = BufReader::with_capacity(BUFFER_BYTES, from_server);
+    let up = async {
+        tokio::io::copy(&mut from_client, &mut to_server).await?;
+        to_server.shutdown().await?;
+        tokio::time::sleep(LINGERING).await;
+        Ok(())
+    };
+    tokio::select! {
+        down = tokio::io::copy_buf(&mut from_server, &mut to_client) => down.map(drop),
+        up = up => up,
+    }
+}
+
+/// Without a `tunnel`, the client believes that it has reached the server itself.
+pub(crate) async fn serve_tls(
+    run_egress: Arc<RunEgress>,
+    connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    tunnel: Option<(Endpoint, u16)>,
+) -> io::Result<()> {
+    let opening = async {
+        let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), connection).await?;
+        let named = hello.client_hello().server_name().and_then(|name| Endpoint::parse(name).ok());
+        let host =
+            tunnel.as_ref().map(|(host, _)| host.clone()).or(named).filter(|host| run_egress.is_proxied(host, None));
+        let Some((authority, host)) = run_egress.authority.as_ref().zip(host) else {
+            run_egress
+                .refuse_malformed(&Method::CONNECT, "the TLS handshake named no host of the run's HTTP rules".into())
+                .await;
+            return Err(io::ErrorKind::PermissionDenied.into());
+        };
+        hello.into_stream(authority.pose_as(&host).map_err(io::Error::other)?).await
+    };
+    let connection = tokio::time::timeout(OPENING, opening).await??;
+    Client::serve(run_egress, connection, true, tunnel).await.map(drop)
+}
+
+impl RunEgress {
+    fn is_proxied(&self, host: &Endpoint, port: Option<u16>) -> bool {
+        // In doubt it is, and the request is then refused with the reason.
+        let (Ok(evaluator), Ok(vault)) = (self.evaluator(), self.vault()) else { return true };
+        evaluator.sealed().http.iter().any(|rule| rule.is_for_host(host, port, &|secret| vault.origins(secret)))
+    }
+
+    /// A connection that the run could have made by itself.
+    async fn connect_for(self: &Arc<Self>, method: &Method, target: &Target) -> Result<TcpStream, Fault> {
+        let _permit = self.begin()?;
+        let Origin { host, port, .. } = &target.origin;
+        let connected = async {
+            self.check_log()?;
+            self.owner.connect(self.locate_for(TCP, host, *port, Via::Proxy).await?).await
+        }
+        .await;
+        self.log_request(method, target, Via::Proxy, connected.as_ref().map(|_| None)).await?;
+        connected
+    }
+}
+
+impl Client {
+    async fn serve(
+        run_egress: Arc<RunEgress>,
+        connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        secure: bool,
+        tunnel: Option<(Endpoint, u16)>,
+    ) -> io::Result<Option<(OnUpgrade, Tunnel)>> {
+        let client = Arc::new(Self {
+            run_egress,
+            secure,
+            tunnel,
+            upstream: tokio::sync::Mutex::default(),
+            next: Mutex::default(),
+        });
+        let shared = Arc::clone(&client);
+        let service = hyper::service::service_fn(move |request| Arc::clone(&shared).answer(request));
+        let mut server = hyper::server::conn::http1::Builder::new();
+        server
+            .timer(TokioTimer::new())
+            .header_read_timeout(OPENING)
+            .max_buf_size(BUFFER_BYTES)
+            .title_case_headers(true)
+            .auto_date_header(false);
+        server.serve_connection(TokioIo::new(connection), service).with_upgrades().await.map_err(io::Error::other)?;
+        Ok(lock(&client.next).take())
+    }
+
+    /// An error hangs up on the client.
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> io::Result<Response<Body>> {
+        if self.is_for_gateway(&request) {
+            return Ok(self.run_egress.serve_model(request, &mut *self.upstream.lock().await).await);
+        }
+        if !self.may_enter(&request) {
+            let mut response = plain(
+                StatusCode::PROXY_AUTHENTICATION_REQUIRED,
+                "this proxy is for one run of agsh; use its HTTPS_PROXY",
+            );
+            response.headers_mut().insert(PROXY_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"agsh\""));
+            return Ok(response);
+        }
+        let mut upstream = self.upstream.lock().await;
+        let was_kept = upstream.as_ref().is_some_and(Upstream::is_open);
+        match self.pass_on(request, &mut upstream).await {
+            // The server may have closed it as the request went out. The client knows whether to try again.
+            Err(Fault::Failed(message)) if was_kept && upstream.is_none() => Err(io::Error::other(message)),
+            answered => Ok(answered.unwrap_or_else(|fault| refusal(&fault))),
+        }
+    }
+
+    fn is_for_gateway(&self, request: &Request<Incoming>) -> bool {
+        let own = self.run_egress.gateway.as_ref().map(|gateway| gateway.address.to_string());
+        self.target(request).is_ok_and(|target| !target.origin.secure && Some(target.origin.authority()) == own)
+    }
+
+    fn may_enter(&self, request: &Request<Incoming>) -> bool {
+        let password = self.run_egress.gateway.as_ref().and_then(|gateway| gateway.password.as_ref());
+        let Some(password) = password.filter(|_| self.tunnel.is_none()) else { return true };
+        let given = request.headers().get(PROXY_AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        let given = given.and_then(|(_, encoded)| STANDARD.decode(encoded.trim()).ok()).unwrap_or_default();
+        given.ct_eq(format!("agsh:{password}").as_bytes()).into()
+    }
+
+    /// A request goes where its own words say, and is checked as such, whatever the connection was opened for.
+    fn target(&self, request: &Request<Incoming>) -> Result<Target, String> {
+        let (uri, scheme) = (request.uri(), if self.secure { "https" } else { "http" });
+        if request.method() == Method::CONNECT {
+            return Target::parse(&format!("https://{}", uri.authority().ok_or("CONNECT needs a host and a port")?));
+        }
+        if uri.scheme().is_some() {
+            return Target::parse(&uri.to_string());
+        }
+        let named = request
+            .headers()
+            .get(HOST)
+            .and_then(|host| host.to_str().ok())
+            .filter(|host| !host.contains(['/', '\\', '?', '#']));
+        let authority = self.tunnel.as_ref().map(|(host, port)| format!("{host}:{port}")).or(named.map(Into::into));
+        let path =
+            uri.path_and_query().filter(|path| path.as_str().starts_with('/')).ok_or("the request has no path")?;
+        Target::parse(&format!("{scheme}://{}{path}", authority.ok_or("the request names no host")?))
+    }
+
+    async fn pass_on(
+        &self,
+        mut request: Request<Incoming>,
+        upstream: &mut Option<Upstream>,
+    ) -> Result<Response<Body>, Fault> {
+        let run_egress = &self.run_egress;
+        let target = match self.target(&request) {
+            Ok(target) => target,
+            Err(problem) => return Err(run_egress.refuse_malformed(request.method(), problem).await),
+        };
+        let Origin { host, port, secure } = target.origin.clone();
+        let is_proxied = run_egress.is_proxied(&host, Some(port));
+        if request.method() == Method::CONNECT && !self.secure && self.tunnel.is_none() {
+            let tunnel = if is_proxied {
+                Tunnel::Inspected(host, port)
+            } else {
+                Tunnel::Blind(run_egress.connect_for(&Method::CONNECT, &target).await?)
+            };
+            *lock(&self.next) = Some((hyper::upgrade::on(&mut request), tunnel));
+            return Ok(Response::new(Body::default()));
+        }
+        let (parts, body) = request.into_parts();
+        let body = body.map_err(Into::into).boxed();
+        let outgoing = Outgoing {
+            method: parts.method,
+            target,
+            headers: parts.headers,
+            body,
+            secret: Choice::ByRule,
+            via: Via::Proxy,
+        };
+        if is_proxied || secure {
+            return run_egress.exchange(outgoing, upstream).await;
+        }
+        // Such as a request to the run's own server, from a program that sends everything to HTTP_PROXY.
+        let mut server = handshake(run_egress.connect_for(&outgoing.method, &outgoing.target).await?).await?;
+        let mut response =
+            server.sender.send_request(outgoing.into_request()?).await.context("cannot hear from the server")?;
+        drop_hop_by_hop(response.headers_mut());
+        Ok(response.map(|body| body.map_err(move |error| (error.into(), &server).0).boxed()))
+    }
+}
+
+/// git shows a plain text to its user, and curl shows any.
+fn plain(status: StatusCode, message: &str) -> Response<Body> {
+    let body = Full::new(Bytes::from(format!("{}\n", text::printable(message))));
+    let mut response = Response::new(body.map_err(Into::into).boxed());
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}
+
+fn refusal(fault: &Fault) -> Response<Body> {
+    let status = fault.status();
+    let message =
+        if status == StatusCode::FORBIDDEN { fault.message().into() } else { format!("agsh: {}", fault.message()) };
+    let mut response = plain(status, &message);
+    // Few clients show the body of a refused CONNECT, but most show its headers when asked to be verbose.
+    let header = HeaderValue::try_from(message.chars().take(1024).flat_map(char::escape_default).collect::<String>());
+    response
+        .headers_mut()
+        .extend(header.ok().map(|value| (hyper::header::HeaderName::from_static("agsh-error"), value)));
+    if status == StatusCode::TOO_MANY_REQUESTS {
+        response.headers_mut().insert(RETRY_AFTER, HeaderValue::from(1));
+    }
+    response
+}

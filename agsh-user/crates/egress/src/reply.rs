@@ -1,0 +1,298 @@
+//! Passes a server's reply on, decoded and scrubbed, in constant memory.
+
+use std::io::Write as _;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use agsh_api::http::drop_hop_by_hop;
+use agsh_api::proto::HttpResponse;
+use agsh_api::proto::event::Kind;
+use agsh_api::render::{WITHHELD, scrubbing_notice};
+use agsh_base::error::Context as _;
+use agsh_base::sync::lock;
+use agsh_base::text;
+use bytes::Bytes;
+use flate2::write::{MultiGzDecoder, ZlibDecoder};
+use futures_util::StreamExt as _;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::Response;
+use hyper::body::{Body as _, Frame, Incoming};
+use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderMap, HeaderValue, TRANSFER_ENCODING};
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio_stream::wrappers::ReceiverStream;
+
+use crate::dial::Hold;
+use crate::exchange::{Body, Outgoing};
+use crate::run_egress::{ABANDONED, Fault, RunEgress, Via};
+use crate::scrub::{Found, Scrubber, Stream};
+
+pub(super) type Sink = mpsc::Sender<Result<Frame<Bytes>, Box<dyn std::error::Error + Send + Sync>>>;
+
+/// Says how often a secret was masked, in a reply where that is known before its body is passed on.
+const SCRUBBED: &str = "agsh-scrubbed";
+/// A body that is announced to be no longer is read before its headers are passed on, so that those can tell of it.
+const MAX_READ_AHEAD: u64 = 64 << 10;
+
+/// An extension of a reply: what has been masked in it so far.
+#[derive(Clone, Default)]
+pub(super) struct Scrubbed(Arc<Mutex<Found>>);
+
+impl Scrubbed {
+    pub(crate) fn count(&self) -> u64 {
+        lock(&self.0).count
+    }
+
+    pub(crate) fn is_doubtful(&self) -> bool {
+        lock(&self.0).is_doubtful
+    }
+}
+
+/// What has become of a request that was sent. However it ends, that is logged once.
+pub(super) struct Tally {
+    pub event: HttpResponse,
+    pub sent: Arc<AtomicU64>,
+    run_egress: Arc<RunEgress>,
+    scrubber: Option<Arc<Scrubber>>,
+    scrubbed: Scrubbed,
+    via: Via,
+    started: Instant,
+    /// Held until it is over.
+    permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        if self.permit.is_some() {
+            drop(self.finish(ABANDONED));
+        }
+    }
+}
+
+impl Tally {
+    pub(crate) fn new(
+        run_egress: Arc<RunEgress>,
+        request_id: String,
+        request: &Outgoing,
+        scrubber: Option<Arc<Scrubber>>,
+        permit: OwnedSemaphorePermit,
+    ) -> Self {
+        let event = HttpResponse {
+            request_id,
+            method: request.method.to_string(),
+            url: request.target.to_string(),
+            ..HttpResponse::default()
+        };
+        let (sent, via) = (Arc::default(), request.via);
+        Self {
+            event,
+            sent,
+            run_egress,
+            scrubber,
+            scrubbed: Scrubbed::default(),
+            via,
+            started: Instant::now(),
+            permit: Some(permit),
+        }
+    }
+
+    fn finish(&mut self, error: &str) -> impl Future<Output = ()> + use<> {
+        let event = HttpResponse {
+            error: error.into(),
+            bytes_sent: self.sent.load(Ordering::Relaxed),
+            scrubbed: self.scrubbed.count(),
+            duration_nanos: self.started.elapsed().as_nanos().try_into().unwrap_or(u64::MAX),
+            ..std::mem::take(&mut self.event)
+        };
+        if event.scrubbed > 0 && self.via != Via::Verb {
+            self.run_egress.owner.report_scrubbing(scrubbing_notice(&event));
+        }
+        let logged = self.run_egress.log(Kind::HttpResponse(event));
+        self.permit = None;
+        async { logged.await.unwrap_or_else(|error| tracing::error!("{error}")) }
+    }
+
+    /// An error can quote what the server sent.
+    pub(crate) async fn fail(&mut self, mut fault: Fault) -> Fault {
+        if let (Some(scrubber), Fault::Failed(message)) = (&self.scrubber, &mut fault)
+            && message != WITHHELD
+        {
+            *message = text::from_bytes(&scrubber.scrub(message.as_bytes()).0);
+        }
+        self.finish(fault.message()).await;
+        fault
+    }
+
+    pub(crate) async fn relay(
+        mut self,
+        response: Response<Incoming>,
+        is_read: bool,
+        connection: Hold,
+    ) -> Result<Response<Body>, Fault> {
+        let (parts, body) = response.into_parts();
+        self.event.status = parts.status.as_u16().into();
+        let mut headers = parts.headers;
+        let decoder = match Decoder::choose(&mut headers, is_read && !body.is_end_stream()) {
+            Ok(decoder) => decoder,
+            Err(fault) => return Err(self.fail(fault).await),
+        };
+        drop_hop_by_hop(&mut headers);
+        // The status line's own words are left behind, with the extensions that hold them.
+        let mut response = Response::new(Body::default());
+        *response.status_mut() = parts.status;
+        *response.headers_mut() = match self.scrub_headers(headers) {
+            Ok(headers) => headers,
+            Err(fault) => return Err(self.fail(fault).await),
+        };
+        response.extensions_mut().insert(self.scrubbed.clone());
+        let (scrubbed, is_for_a_program) = (self.scrubbed.clone(), self.via == Via::Proxy && self.scrubber.is_some());
+        let label = |mut response: Response<Body>| {
+            if is_for_a_program && scrubbed.count() > 0 {
+                response.headers_mut().insert(SCRUBBED, scrubbed.count().into());
+            }
+            response
+        };
+        if body.is_end_stream() {
+            self.finish("").await;
+            return Ok(label(response));
+        }
+        let is_short = body.size_hint().exact().is_some_and(|bytes| bytes <= MAX_READ_AHEAD);
+        let (sink, mut frames) = mpsc::channel(1);
+        Arc::clone(&self.run_egress).spawn(async move {
+            let pumped = tokio::select! {
+                pumped = self.pump(body, decoder, &sink) => pumped,
+                () = sink.closed() => return,
+            };
+            // The last bytes wait for the event, since with them the client is done and its run may end.
+            let last = match pumped {
+                Ok(last) => Ok((self.finish("").await, Frame::data(last)).1),
+                Err(fault) => Err(self.fail(fault).await.message().into()),
+            };
+            drop((sink.send(last).await, connection));
+        });
+        let (mut ahead, mut bytes) = (Vec::new(), 0);
+        // A short body can still be a long one once it is decoded.
+        while is_for_a_program
+            && is_short
+            && bytes <= MAX_READ_AHEAD
+            && let Some(frame) = frames.recv().await
+        {
+            let frame = frame.map_err(|error| Fault::Failed(error.to_string()))?;
+            bytes += frame.data_ref().map_or(0, Bytes::len) as u64;
+            ahead.push(Ok(frame));
+        }
+        let frames = futures_util::stream::iter(ahead).chain(ReceiverStream::new(frames));
+        *response.body_mut() = BodyExt::boxed(StreamBody::new(frames));
+        Ok(label(response))
+    }
+
+    /// A verb's result says that it was changed. A program may never look, so it gets no mask that may be a mistake.
+    fn count(&self, found: Found) -> Result<(), Fault> {
+        *lock(&self.scrubbed.0) += found;
+        if found.is_doubtful && self.via != Via::Verb { Err(Fault::Failed(WITHHELD.into())) } else { Ok(()) }
+    }
+
+    fn scrub_headers(&self, mut headers: HeaderMap) -> Result<HeaderMap, Fault> {
+        headers.remove(SCRUBBED);
+        let Some(scrubber) = &self.scrubber else { return Ok(headers) };
+        let mut clean = HeaderMap::new();
+        for (name, value) in &headers {
+            let ((_, in_name), (value, in_value)) = (scrubber.scrub(name.as_ref()), scrubber.scrub(value.as_bytes()));
+            self.count(in_name)?;
+            self.count(in_value)?;
+            if let (0, Ok(value)) = (in_name.count, HeaderValue::from_bytes(&value)) {
+                clean.append(name, value);
+            }
+        }
+        Ok(clean)
+    }
+
+    /// Returns the last bytes unsent.
+    async fn pump(&mut self, mut body: Incoming, mut decoder: Decoder, sink: &Sink) -> Result<Bytes, Fault> {
+        let idle = Duration::from_secs(self.run_egress.settings()?.idle_seconds);
+        let silent = |_| Fault::TimedOut(format!("the server said nothing more for {} s", idle.as_secs()));
+        let mut stream = self.scrubber.clone().map(Stream::new);
+        let mut last = Bytes::new();
+        while let Some(frame) = tokio::time::timeout(idle, body.frame()).await.map_err(silent)? {
+            // Trailers are dropped.
+            let Ok(mut input) = frame.context("cannot read the reply")?.into_data() else { continue };
+            self.event.bytes_received += input.len() as u64;
+            while !input.is_empty() {
+                let output = decoder.step(&mut input).context("cannot decompress the reply")?;
+                last = self.scrub(stream.as_mut(), output, false)?;
+                if !last.is_empty() && (!input.is_empty() || !body.is_end_stream()) {
+                    let _ = sink.send(Ok(Frame::data(std::mem::take(&mut last)))).await;
+                }
+            }
+        }
+        let rest = self.scrub(stream.as_mut(), decoder.finish().context("cannot decompress the reply")?, true)?;
+        Ok([last, rest].concat().into())
+    }
+
+    fn scrub(&self, stream: Option<&mut Stream>, bytes: Bytes, is_last: bool) -> Result<Bytes, Fault> {
+        let Some(stream) = stream else { return Ok(bytes) };
+        let (clean, found) = stream.push(&bytes, is_last);
+        self.count(found).map(|()| clean.into())
+    }
+}
+
+enum Decoder {
+    Identity,
+    Gzip(Box<MultiGzDecoder<Vec<u8>>>),
+    Deflate(Box<ZlibDecoder<Vec<u8>>>),
+}
+
+impl Decoder {
+    fn choose(headers: &mut HeaderMap, is_wanted: bool) -> Result<Self, Fault> {
+        let codings = |name, plain: &str| -> Vec<String> {
+            let values = headers
+                .get_all(name)
+                .iter()
+                .map(|value| String::from_utf8_lossy(value.as_bytes()).to_ascii_lowercase());
+            let joined = values.collect::<Vec<_>>().join(",");
+            joined.split(',').map(str::trim).filter(|coding| !["", plain].contains(coding)).map(Into::into).collect()
+        };
+        let (transfer, content) = (codings(TRANSFER_ENCODING, "chunked"), codings(CONTENT_ENCODING, "identity"));
+        if headers.contains_key(TRANSFER_ENCODING) {
+            headers.remove(CONTENT_LENGTH);
+        }
+        let decoder = match content.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+            _ if !transfer.is_empty() => None,
+            _ if content.is_empty() || !is_wanted => return Ok(Self::Identity),
+            ["gzip" | "x-gzip"] => Some(Self::Gzip(Box::new(MultiGzDecoder::new(Vec::new())))),
+            ["deflate"] => Some(Self::Deflate(Box::new(ZlibDecoder::new(Vec::new())))),
+            _ => None,
+        };
+        headers.remove(CONTENT_ENCODING);
+        headers.remove(CONTENT_LENGTH);
+        decoder.ok_or_else(|| {
+            Fault::Failed("the reply is in an encoding that was not asked for, and that agsh cannot look into".into())
+        })
+    }
+
+    /// Takes some of `input`. One write gives a buffer's worth at most, however well the input was compressed.
+    fn step(&mut self, input: &mut Bytes) -> std::io::Result<Bytes> {
+        let (taken, output) = match self {
+            Self::Identity => return Ok(std::mem::take(input)),
+            Self::Gzip(decoder) => {
+                (decoder.write(input).and_then(|taken| decoder.flush().map(|()| taken))?, decoder.get_mut())
+            }
+            Self::Deflate(decoder) => {
+                (decoder.write(input).and_then(|taken| decoder.flush().map(|()| taken))?, decoder.get_mut())
+            }
+        };
+        if taken == 0 && output.is_empty() {
+            return Err(std::io::Error::other("it goes on past its end"));
+        }
+        *input = input.slice(taken..);
+        Ok(std::mem::take(output).into())
+    }
+
+    fn finish(self) -> std::io::Result<Bytes> {
+        match self {
+            Self::Identity => Ok(Bytes::new()),
+            Self::Gzip(decoder) => decoder.finish().map(Into::into),
+            Self::Deflate(decoder) => decoder.finish().map(Into::into),
+        }
+    }
+}

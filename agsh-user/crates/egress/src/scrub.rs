@@ -1,0 +1,263 @@
+//! Takes secrets out of what a server sends back.
+
+use std::collections::BTreeMap;
+use std::ops::{AddAssign, Range};
+use std::sync::Arc;
+
+use agsh_api::secret::MIN_BYTES;
+use agsh_base::error::{Context as _, Result};
+use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, Match, MatchKind};
+use base64::Engine as _;
+use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+/// Stands for each byte of a secret. With the length unchanged, lengths in headers and framings stay right.
+const MASK: u8 = b'*';
+/// What is held back is a multiple of this, so it says little of a secret's length.
+const HOLDING_UNIT: usize = 256;
+
+/// How far two matches may overlap and both be found. Each byte of that can be searched as often.
+const MAX_OVERLAP: usize = 16;
+/// What URL libraries leave unescaped.
+const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+/// From these lengths on, a value is in no text by chance: any value, and one that is not all letters.
+const DISTINCTIVE_BYTES: usize = 16;
+const DISTINCTIVE_MIXED_BYTES: usize = 12;
+
+/// Whether a text that has `value` must have it from the secret. One that has `admin` or `1234` need not.
+pub fn is_distinctive(value: &str) -> bool {
+    value.len() >= DISTINCTIVE_BYTES
+        || (value.len() >= DISTINCTIVE_MIXED_BYTES && !value.chars().all(char::is_alphabetic))
+}
+
+/// What was masked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Found {
+    pub count: u64,
+    /// Whether any of it may have been ordinary data.
+    pub is_doubtful: bool,
+}
+
+impl AddAssign for Found {
+    fn add_assign(&mut self, more: Self) {
+        self.count += more.count;
+        self.is_doubtful |= more.is_doubtful;
+    }
+}
+
+pub struct Scrubber {
+    spellings: AhoCorasick,
+    /// For each spelling, whether its value is not distinctive.
+    is_doubtful: Vec<bool>,
+    holding: usize,
+}
+
+/// The ways in which servers commonly quote a value. None has a control character, as no value does.
+fn spellings(value: &str) -> Vec<String> {
+    let json = serde_json::Value::from(value).to_string();
+    let json = &json[1..json.len() - 1];
+    let html = value.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;");
+    let url = utf8_percent_encode(value, UNRESERVED).to_string();
+    let mut all = vec![
+        value.into(),
+        value.to_ascii_lowercase(),
+        value.to_ascii_uppercase(),
+        hex::encode(value),
+        hex::encode_upper(value),
+    ];
+    all.extend([json.into(), json.replace('/', "\\/"), json.replace('=', "\\u003d").replace('+', "\\u002B")]);
+    all.extend([json.replace('&', "\\u0026").replace('<', "\\u003c").replace('>', "\\u003e")]);
+    all.extend([
+        json.replace('+', "\\u002B"),
+        json.replace('+', "\\u002b"),
+        json.replace('+', "\\u002b").replace('/', "\\/"),
+    ]);
+    all.extend([
+        html.replace('\'', "&#x27;"),
+        html.replace('\'', "&#39;").replace('+', "&#43;"),
+        html.replace('+', "&#x2B;"),
+    ]);
+    all.extend([
+        html.replace('/', "&#x2F;"),
+        html.replace('/', "&#x2F;").replace('=', "&#x3D;"),
+        html.replace('\'', "&#39;"),
+        html,
+    ]);
+    all.push(
+        url.split('%')
+            .enumerate()
+            .map(|(index, part)| match part.split_at_checked(2).filter(|_| index > 0) {
+                Some((digits, rest)) => format!("%{}{rest}", digits.to_ascii_lowercase()),
+                None => part.into(),
+            })
+            .collect(),
+    );
+    all.extend([url.replace("%20", "+"), url.replace("%2F", "/"), url.replace('%', "%25"), url]);
+    // Inside a longer text a value can start at three places in a group. Its neighbours have a part in
+    // the characters at its ends.
+    for (before, shared) in [(0, 0), (1, 2), (2, 3)] {
+        let bytes = [&[0; 2][..before], value.as_bytes()].concat();
+        all.extend(
+            [STANDARD_NO_PAD, URL_SAFE_NO_PAD].map(|engine| engine.encode(&bytes)[shared..bytes.len() * 4 / 3].into()),
+        );
+    }
+    all
+}
+
+impl Scrubber {
+    /// Each of `values` has at least [`MIN_BYTES`].
+    pub fn new<'a>(values: impl IntoIterator<Item = &'a str>) -> Result<Self> {
+        let mut all = BTreeMap::new();
+        for value in values {
+            let long_enough = spellings(value).into_iter().filter(|text| text.len() >= MIN_BYTES);
+            all.extend(long_enough.map(|text| (text, !is_distinctive(value))));
+        }
+        let spellings = AhoCorasick::builder()
+            .kind(Some(AhoCorasickKind::ContiguousNFA))
+            .match_kind(MatchKind::LeftmostLongest)
+            .build(all.keys())
+            .context("cannot prepare to scrub replies")?;
+        let holding = spellings.max_pattern_len().next_multiple_of(HOLDING_UNIT);
+        Ok(Self { spellings, is_doubtful: all.into_values().collect(), holding })
+    }
+
+    /// Where a whole text has secrets.
+    pub fn find(&self, text: &[u8]) -> Vec<Range<usize>> {
+        self.matches(text).map(|found| found.range()).collect()
+    }
+
+    /// Each search starts within the last match, so that no part of an overlapping one is left.
+    fn matches(&self, text: &[u8]) -> impl Iterator<Item = Match> {
+        std::iter::successors(self.spellings.find(text), move |last| {
+            let from = (last.start() + 1).max(last.end().saturating_sub(MAX_OVERLAP));
+            self.spellings.find(Input::new(text).range(from..))
+        })
+    }
+
+    /// A whole text, and what was in it.
+    pub fn scrub(&self, text: &[u8]) -> (Vec<u8>, Found) {
+        let (clean, found, _) = self.scrub_start(text, text.len(), 0);
+        (clean, found)
+    }
+
+    /// Scrubs `text` up to `cut`. Its first `masked` bytes end an earlier match. Also returns how far the
+    /// last match reaches past the cut.
+    fn scrub_start(&self, text: &[u8], cut: usize, mut masked: usize) -> (Vec<u8>, Found, usize) {
+        let (mut clean, mut all) = (text[..cut].to_vec(), Found::default());
+        clean[..masked.min(cut)].fill(MASK);
+        for found in self.matches(text).take_while(|found| found.start() < cut) {
+            let is_new = found.start() >= masked;
+            all +=
+                Found { count: is_new.into(), is_doubtful: found.end() > masked && self.is_doubtful[found.pattern()] };
+            clean[found.start()..found.end().min(cut)].fill(MASK);
+            masked = masked.max(found.end());
+        }
+        (clean, all, masked.saturating_sub(cut))
+    }
+}
+
+/// Scrubs a body that comes in pieces.
+///
+/// Holding back just what looks like the start of a secret would tell a run that controls a server the
+/// secret, a byte at a time. So what is held never depends on the secret: it is the end of the last line.
+pub struct Stream {
+    scrubber: Arc<Scrubber>,
+    held: Vec<u8>,
+    masked: usize,
+}
+
+impl Stream {
+    pub fn new(scrubber: Arc<Scrubber>) -> Self {
+        Self { scrubber, held: Vec::new(), masked: 0 }
+    }
+
+    /// Returns what can be passed on now, and what was in it.
+    pub fn push(&mut self, piece: &[u8], is_last: bool) -> (Vec<u8>, Found) {
+        self.held.extend_from_slice(piece);
+        let most = if is_last { 0 } else { self.scrubber.holding };
+        let cut =
+            self.held.len() - self.held.iter().rev().take(most).take_while(|byte| !byte.is_ascii_control()).count();
+        let (clean, found, masked) = self.scrubber.scrub_start(&self.held, cut, self.masked);
+        self.masked = masked;
+        self.held.drain(..cut);
+        (clean, found)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::engine::general_purpose::STANDARD;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn streamed(secret: &str, pieces: &[Vec<u8>]) -> Vec<Vec<u8>> {
+        let mut stream = Stream::new(Arc::new(Scrubber::new([secret]).unwrap()));
+        let mut output: Vec<_> = pieces.iter().map(|piece| stream.push(piece, false).0).collect();
+        output.push(stream.push(b"", true).0);
+        output
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn however_a_body_is_cut_just_the_secrets_are_masked(secret in "[xy]{4,7}", body in "([xy]{0,400}\n?){0,3}", size in 1..300_usize) {
+            let pieces: Vec<_> = body.as_bytes().chunks(size).map(Vec::from).collect();
+            let mut expected = body.clone().into_bytes();
+            for start in (0..body.len()).filter(|&start| body[start..].starts_with(&secret)) {
+                expected[start..start + secret.len()].fill(MASK);
+            }
+            prop_assert_eq!(streamed(&secret, &pieces).concat(), expected);
+        }
+
+        #[test]
+        fn no_piece_is_changed_before_a_match_is_reported(secret in "[xy]{4,18}", body in "[xy]{0,600}", size in 1..300_usize) {
+            let body = format!("{body}{secret}{body}");
+            let mut stream = Stream::new(Arc::new(Scrubber::new([secret.as_str()]).unwrap()));
+            let (mut all, mut passed) = (Found::default(), Vec::new());
+            for piece in body.as_bytes().chunks(size).chain([&[][..]]) {
+                let (clean, found) = stream.push(piece, piece.is_empty());
+                all += found;
+                passed.extend(clean);
+                prop_assert_eq!(all.count == 0, body.as_bytes().starts_with(&passed));
+                prop_assert_eq!(all.is_doubtful, all.count > 0 && secret.len() < DISTINCTIVE_BYTES);
+            }
+        }
+
+        #[test]
+        fn what_is_held_back_says_nothing_of_the_secret(secret in "[xy]{4,40}", pieces in prop::collection::vec("[xy\n]{0,9}", 0..60)) {
+            let pieces: Vec<_> = pieces.into_iter().map(String::into_bytes).collect();
+            let sizes = |secret| streamed(secret, &pieces).iter().map(Vec::len).collect::<Vec<_>>();
+            prop_assert_eq!(sizes(&secret), sizes("another"));
+        }
+
+        #[test]
+        fn base64_hides_no_secret_at_any_offset(secret in "[!-~]{12,40}", before in "[a-z]{0,5}") {
+            let encoded = STANDARD.encode(format!("{before}{secret}end"));
+            let (clean, found) = Scrubber::new([secret.as_str()]).unwrap().scrub(encoded.as_bytes());
+            prop_assert_eq!(found.count, 1);
+            prop_assert!(clean.iter().filter(|&&byte| byte != MASK).count() <= (before.len() + 3) * 4 / 3 + 6);
+        }
+    }
+
+    #[test]
+    fn the_escapes_of_common_frameworks_hide_no_secret() {
+        let scrubber = Scrubber::new(["aB/c+D="]).unwrap();
+        for text in ["aB%2fc%2bD%3d", "aB%2Fc%2BD%3D", "aB/c&#43;D=", "aB&#x2F;c+D&#x3D;", "aB/c\\u002bD=", "aB\\/c+D="]
+        {
+            assert_eq!(
+                scrubber.scrub(text.as_bytes()),
+                (vec![MASK; text.len()], Found { count: 1, is_doubtful: true }),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn an_event_of_a_stream_is_passed_on_at_once() {
+        assert_eq!(streamed("token", &[b"data: token\n\ndata: to".to_vec()]), [&b"data: *****\n\n"[..], b"data: to"]);
+    }
+}

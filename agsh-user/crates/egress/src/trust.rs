@@ -1,0 +1,86 @@
+//! The certificates that the broker trusts: the system's, and any that the operator adds.
+
+use std::fmt::Write as _;
+use std::io::Read as _;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use agsh_api::pem::cryptography;
+use agsh_base::error::{Context as _, Error, Result};
+use agsh_base::sync::lock;
+use agsh_policy::EgressSettings;
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject as _;
+use rustls::{ClientConfig, RootCertStore};
+
+/// Many times a distribution's whole store.
+const MAX_CA_FILE_BYTES: u64 = 4 << 20;
+/// One of these changes whenever a distribution's tools update its store.
+const STORES: [&str; 4] =
+    ["/etc/ssl/certs", "/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
+
+pub struct Trust {
+    pub client: Arc<ClientConfig>,
+    /// The same certificates, for a run's programs.
+    pub pem: String,
+}
+
+type Stamp = Vec<(PathBuf, Option<SystemTime>)>;
+
+#[derive(Default)]
+pub struct TrustCache(Mutex<Option<(Stamp, Arc<Trust>)>>);
+
+impl TrustCache {
+    /// Reads the store again only if it has changed.
+    pub fn get(&self, settings: &EgressSettings) -> Result<Arc<Trust>> {
+        let chosen = ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().filter_map(std::env::var_os).map(PathBuf::from);
+        let places = STORES.into_iter().map(PathBuf::from).chain(chosen).chain(settings.ca_file.clone());
+        let stamp: Stamp =
+            places.map(|path| (path.clone(), path.metadata().and_then(|file| file.modified()).ok())).collect();
+        let mut cached = lock(&self.0);
+        if let Some((_, trust)) = cached.as_ref().filter(|(known, _)| *known == stamp) {
+            return Ok(Arc::clone(trust));
+        }
+        Ok(Arc::clone(&cached.insert((stamp, Arc::new(load(settings)?))).1))
+    }
+}
+
+fn load(settings: &EgressSettings) -> Result<Trust> {
+    let system = rustls_native_certs::load_native_certs();
+    system.errors.iter().for_each(|error| tracing::warn!("in the system's CA store: {error}"));
+    let mut certificates = system.certs;
+    if let Some(path) = &settings.ca_file {
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_CA_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .context(format_args!("cannot read egress.ca_file {}", path.display()))?;
+        if bytes.len() as u64 > MAX_CA_FILE_BYTES {
+            return Err(Error::new(format!(
+                "egress.ca_file {} is over {} MiB",
+                path.display(),
+                MAX_CA_FILE_BYTES >> 20
+            )));
+        }
+        let read = CertificateDer::pem_slice_iter(&bytes).collect::<Result<Vec<_>, _>>();
+        certificates.extend(read.context(format_args!("cannot read egress.ca_file {}", path.display()))?);
+    }
+    let mut pem = String::new();
+    for certificate in &certificates {
+        let lines: Vec<_> = certificate.chunks(48).map(|line| STANDARD.encode(line)).collect();
+        let _ = writeln!(pem, "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----", lines.join("\n"));
+    }
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates);
+    let mut client = ClientConfig::builder_with_provider(cryptography())
+        .with_safe_default_protocol_versions()
+        .context("cannot set up TLS")?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    client.alpn_protocols = vec![b"http/1.1".into()];
+    // A resumed session would tie one user's requests to another's.
+    client.resumption = rustls::client::Resumption::disabled();
+    Ok(Trust { client: Arc::new(client), pem })
+}

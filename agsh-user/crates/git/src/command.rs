@@ -1,0 +1,114 @@
+//! Runs git's plumbing on a repository that a run may have changed.
+
+use std::io::{Read as _, Write as _};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt as _;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use agsh_base::error::{Context as _, Error, Result};
+use agsh_policy::Repository;
+use agsh_sys::command;
+use nix::unistd::{geteuid, getuid};
+
+/// How long git may stay silent. A run can make it wait for ever, with a FIFO in place of a ref.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// The names of over a million commits.
+const MAX_OUTPUT_BYTES: u64 = 128 << 20;
+/// These close every way in which the commands could start a program, reach a server, or take a run's word for a commit's parents.
+const SETTINGS: [&str; 4] =
+    ["core.commitGraph=false", "core.fsmonitor=false", "core.hooksPath=/dev/null", "protocol.allow=never"];
+const VARIABLES: [(&str, &str); 4] = [
+    ("GIT_CONFIG_NOSYSTEM", "1"),
+    ("GIT_CONFIG_GLOBAL", "/dev/null"),
+    ("GIT_NO_LAZY_FETCH", "1"),
+    ("GIT_NO_REPLACE_OBJECTS", "1"),
+];
+
+pub struct Git {
+    pub program: PathBuf,
+    pub repository: Repository,
+}
+
+/// A git that is running, with its standard input and output. Dropping it ends that git.
+pub struct Process {
+    pub line: UnixStream,
+    child: Child,
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // In a worker another thread reaps, and the id may be another process's by now.
+        if let Ok(None) = self.child.try_wait() {
+            let _ = self.child.kill();
+            let _ = self.child.wait();
+        }
+    }
+}
+
+impl Git {
+    /// With the git that root installed. `PATH` often has a project's own directories, where a run could put one.
+    pub fn installed(repository: &Repository) -> Option<Self> {
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let directories =
+            ["/usr/local/bin", "/usr/bin"].map(PathBuf::from).into_iter().chain(std::env::split_paths(&path));
+        let is_roots = |program: &PathBuf| {
+            program.is_file() && program.ancestors().all(|part| part.metadata().is_ok_and(|status| status.uid() == 0))
+        };
+        let program = directories.filter_map(|directory| directory.join("git").canonicalize().ok()).find(is_roots)?;
+        Some(Self { program, repository: repository.clone() })
+    }
+
+    pub fn start(&self, arguments: &[&str]) -> Result<Process> {
+        let Repository { work_tree, own_dir, .. } = &self.repository;
+        let start = || -> std::io::Result<Process> {
+            let (line, other_end) = UnixStream::pair()?;
+            line.set_read_timeout(Some(PATIENCE))?;
+            line.set_write_timeout(Some(PATIENCE))?;
+            let mut command = Command::new(&self.program);
+            command.env_clear().envs(VARIABLES).env("GIT_DIR", own_dir).env("GIT_WORK_TREE", work_tree);
+            command.args(SETTINGS.iter().flat_map(|setting| ["-c", setting])).args(arguments).current_dir(work_tree);
+            command.stdin(OwnedFd::from(other_end.try_clone()?)).stdout(OwnedFd::from(other_end)).stderr(Stdio::null());
+            if getuid().is_root() {
+                act_as_the_user(&mut command, own_dir)?;
+            }
+            Ok(Process { line, child: command.spawn()? })
+        };
+        start().context(format_args!("cannot start {}", self.program.display()))
+    }
+
+    /// Runs a command with `input`, and returns the lines that it prints.
+    pub fn lines(&self, arguments: &[&str], input: &str) -> Result<Vec<String>> {
+        let running = format!("cannot run `git {}` in {}", arguments[0], self.repository.work_tree.display());
+        let (mut process, mut output) = (self.start(arguments)?, Vec::new());
+        let read = std::thread::scope(|scope| {
+            // If git stops reading, its exit status tells why.
+            let feed =
+                || (&process.line).write_all(input.as_bytes()).and_then(|()| process.line.shutdown(Shutdown::Write));
+            std::thread::Builder::new().spawn_scoped(scope, feed)?;
+            (&process.line).take(MAX_OUTPUT_BYTES).read_to_end(&mut output)
+        });
+        if read.context(&running)? as u64 == MAX_OUTPUT_BYTES {
+            return Err(Error::new(format!("cannot {running}: it printed over {} MiB", MAX_OUTPUT_BYTES >> 20)));
+        }
+        let status = process.child.wait().context(&running)?;
+        if !status.success() {
+            return Err(Error::new(format!("cannot {running}: {status}")));
+        }
+        Ok(String::from_utf8_lossy(&output).lines().map(Into::into).collect())
+    }
+}
+
+/// That is whom root is acting as, or else the repository's owner.
+fn act_as_the_user(command: &mut Command, git_dir: &Path) -> std::io::Result<()> {
+    if geteuid().is_root() {
+        let owner = git_dir.metadata()?;
+        command::drop_root(command, owner.uid().into(), owner.gid().into());
+    } else {
+        command::drop_root(command, geteuid(), nix::unistd::getegid());
+    }
+    Ok(())
+}

@@ -1,0 +1,243 @@
+//! Notes a repository's refs before a run, and compares them afterwards.
+//!
+//! No run can remove an object, but one can move a ref, and git would prune what that leaves behind. So each commit that
+//! a run has left unreachable gets a ref. The commits that runs have made are noted too, since a guarded file is never
+//! restored from one. All of this is kept in `agsh` in the git directory, which no run can write.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::fmt::Write as _;
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use agsh_base::atomic_file::{load, store};
+use agsh_base::error::{Context as _, Error, Result};
+use agsh_policy::Repository;
+use serde::{Deserialize, Serialize};
+
+use crate::command::Git;
+use crate::config;
+use crate::files::read_small;
+use crate::markers::MADE_BY_A_RUN;
+
+const FORMAT: u32 = 1;
+const DIRECTORY: &str = "agsh";
+const SNAPSHOT_PREFIX: &str = "before-";
+const MADE_BY_RUNS: &str = "made-by-runs.json";
+/// The commits that one run may add. Past that its snapshot stays, so that none of them is trusted.
+const MAX_COMMITS: usize = 1_000_000;
+/// Its reflog holds what a run has amended or rebased, for as long as git keeps such commits.
+const RECENT: &str = "refs/agsh/recent";
+
+#[derive(Default, Serialize, Deserialize)]
+struct Snapshot {
+    /// The content of the main `HEAD`, without which git takes the directory for no repository.
+    head: String,
+    /// The id of each ref, of each worktree's `HEAD` and of each stash, by name.
+    tips: BTreeMap<String, String>,
+}
+
+/// A snapshot whose run is live. It stays locked until then, so a later start can tell one whose caller was killed.
+pub struct Watch {
+    git: Git,
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Watch {
+    /// Also returns what a person should be told about earlier runs.
+    pub fn begin(git: Git) -> Result<(Self, Vec<String>)> {
+        let directory = directory(&git.repository);
+        let is_first = !directory.join(MADE_BY_RUNS).exists();
+        let _turn = take_turn(&directory)?;
+        let mut notes = Vec::new();
+        for path in snapshots(&directory) {
+            if File::open(&path).is_ok_and(|file| file.try_lock().is_ok()) {
+                notes.extend(settle(&git, &path));
+            }
+        }
+        let head = read_small(&git.repository.git_dir.join("HEAD")).unwrap_or_default();
+        let snapshot = Snapshot { head: String::from_utf8_lossy(&head).into(), tips: tips(&git)? };
+        if is_first {
+            let all = snapshot.tips.values().filter(|_| is_made_by_a_run(&git.repository));
+            store(&directory.join(MADE_BY_RUNS), FORMAT, &commits(&git, all, [], &[])?)?;
+        }
+        let time = jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S.%6f");
+        let path = directory.join(format!("{SNAPSHOT_PREFIX}{time}.json"));
+        store(&path, FORMAT, &snapshot)?;
+        let lock = File::open(&path).and_then(|file| file.lock().map(|()| file));
+        Ok((Self { _lock: lock.context(format_args!("cannot lock {}", path.display()))?, git, path }, notes))
+    }
+
+    /// For when the run has ended. Returns what a person should be told.
+    pub fn end(self) -> Option<String> {
+        match take_turn(&directory(&self.git.repository)) {
+            Ok(_turn) => settle(&self.git, &self.path),
+            Err(error) => Some(error.to_string()),
+        }
+    }
+}
+
+/// The tips of the history that was there before every live run, and the commits in it that earlier runs made.
+pub fn trusted(repository: &Repository) -> Result<(Vec<String>, HashSet<String>)> {
+    let directory = directory(repository);
+    // A snapshot is removed only once its run's commits are noted, so that list is read second.
+    let oldest = snapshots(&directory).first().map(|path| load::<Snapshot>(path, FORMAT)).transpose()?;
+    let tips = oldest.unwrap_or_default().tips.into_values().collect();
+    Ok((tips, load(&directory.join(MADE_BY_RUNS), FORMAT)?))
+}
+
+pub fn directory(repository: &Repository) -> PathBuf {
+    repository.git_dir.join(DIRECTORY)
+}
+
+fn take_turn(directory: &Path) -> Result<File> {
+    let created = fs::create_dir(directory).or_else(|error| match error.kind() {
+        ErrorKind::AlreadyExists => Ok(()),
+        _ => Err(error),
+    });
+    let locked = created.and_then(|()| File::open(directory)).and_then(|file| file.lock().map(|()| file));
+    locked.context(format_args!("cannot lock {}", directory.display()))
+}
+
+/// The oldest comes first.
+fn snapshots(directory: &Path) -> BTreeSet<PathBuf> {
+    let paths = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
+    paths.filter(|path| time_of(path).is_some()).collect()
+}
+
+fn time_of(snapshot: &Path) -> Option<&str> {
+    snapshot.file_name()?.to_str()?.strip_prefix(SNAPSHOT_PREFIX)?.strip_suffix(".json")
+}
+
+/// One with no settings at all was not made by git.
+fn is_made_by_a_run(repository: &Repository) -> bool {
+    let entries = read_small(&repository.git_dir.join("config")).ok().and_then(|text| config::parse(&text));
+    entries.is_none_or(|entries| entries.iter().any(|entry| entry.key == MADE_BY_A_RUN.as_bytes()))
+}
+
+fn tips(git: &Git) -> Result<BTreeMap<String, String>> {
+    let git_dir = &git.repository.git_dir;
+    let mut tips = BTreeMap::new();
+    for line in git.lines(&["for-each-ref", "--format=%(objectname) %(refname)"], "")? {
+        tips.extend(line.split_once(' ').map(|(id, name)| (name.to_owned(), id.to_owned())));
+    }
+    if tips.contains_key("refs/stash") {
+        let stashes = git.lines(&["rev-list", "--walk-reflogs", "refs/stash"], "")?;
+        tips.extend(stashes.into_iter().enumerate().skip(1).map(|(number, id)| (format!("refs/stash-{number}"), id)));
+    }
+    let worktrees = fs::read_dir(git_dir.join("worktrees")).into_iter().flatten().flatten().map(|entry| entry.path());
+    for (number, own_dir) in std::iter::once(git_dir.clone()).chain(worktrees).enumerate() {
+        tips.extend(detached_head(&own_dir).map(|id| (format!("refs/detached-{number}"), id)));
+    }
+    // A run can name a commit that only the next run will write.
+    let ids: String = tips.values().flat_map(|id| [id, "\n"]).collect();
+    let missing = git.lines(&["cat-file", "--batch-check=%(objectname)", "--buffer"], &ids)?;
+    let missing: HashSet<&str> = missing.iter().filter_map(|line| line.strip_suffix(" missing")).collect();
+    tips.retain(|_, id| !missing.contains(id.as_str()));
+    Ok(tips)
+}
+
+fn detached_head(own_dir: &Path) -> Option<String> {
+    let id = String::from_utf8(read_small(&own_dir.join("HEAD")).ok()?).ok()?.trim_end().to_owned();
+    (matches!(id.len(), 40 | 64) && id.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(id)
+}
+
+/// The commits that `from` leads to and `not` does not. `flags` can name more of the second kind.
+fn commits<'a>(
+    git: &Git,
+    from: impl IntoIterator<Item = &'a String>,
+    not: impl IntoIterator<Item = &'a String>,
+    flags: &[&str],
+) -> Result<Vec<String>> {
+    let mut input: String = from.into_iter().flat_map(|id| [id, "\n"]).collect();
+    if input.is_empty() {
+        return Ok(Vec::new());
+    }
+    input.extend(not.into_iter().flat_map(|id| ["^", id, "\n"]));
+    let most = format!("--max-count={MAX_COMMITS}");
+    let found = git.lines(&[&["rev-list", &most, "--ignore-missing", "--stdin"], flags].concat(), &input)?;
+    if found.len() == MAX_COMMITS {
+        return Err(Error::new(format!("cannot note over {MAX_COMMITS} commits of a run")));
+    }
+    Ok(found)
+}
+
+/// If that fails, the snapshot stays, and nothing newer than it is trusted.
+fn settle(git: &Git, path: &Path) -> Option<String> {
+    let settled = load(path, FORMAT).and_then(|before| compare(git, &before, time_of(path).unwrap_or_default()));
+    match settled.and_then(|note| fs::remove_file(path).map(|()| note).context("cannot remove a snapshot")) {
+        Ok(note) => note,
+        Err(error) => Some(format!("{error}. The refs from before the run are in {}", path.display())),
+    }
+}
+
+fn compare(git: &Git, before: &Snapshot, time: &str) -> Result<Option<String>> {
+    let git_dir = &git.repository.git_dir;
+    let head = git_dir.join("HEAD");
+    let is_valid = |text: &[u8]| text.starts_with(b"ref: refs/") || detached_head(git_dir).is_some();
+    if !before.head.is_empty() && !read_small(&head).is_ok_and(|text| is_valid(&text)) {
+        let _ = fs::remove_file(&head);
+        fs::write(&head, &before.head).context(format_args!("cannot repair {}", head.display()))?;
+    }
+    let now = tips(git)?;
+    if now == before.tips {
+        return Ok(None);
+    }
+
+    let record = directory(&git.repository).join(MADE_BY_RUNS);
+    let mut made = commits(git, now.values(), before.tips.values(), &[])?;
+    made.extend(load::<Vec<String>>(&record, FORMAT)?);
+    store(&record, FORMAT, &made)?;
+
+    // git would show another object in the place of a guarded file's, and check that out.
+    let replacements =
+        now.iter().filter(|(name, id)| name.starts_with("refs/replace/") && before.tips.get(*name) != Some(id));
+    let undo = |(name, _)| {
+        before.tips.get(name).map_or_else(|| format!("delete {name}\n"), |id| format!("update {name} {id}\n"))
+    };
+    update_refs(git, &replacements.map(undo).collect::<String>())?;
+    keep_dropped(git, before, &now, time)
+}
+
+fn update_refs(git: &Git, updates: &str) -> Result<()> {
+    if updates.is_empty() {
+        Ok(())
+    } else {
+        git.lines(&["update-ref", "--create-reflog", "--stdin"], updates).map(drop)
+    }
+}
+
+fn keep_dropped(git: &Git, before: &Snapshot, now: &BTreeMap<String, String>, time: &str) -> Result<Option<String>> {
+    let is_local = |name: &str| !name.starts_with("refs/remotes/");
+    let moved = before.tips.iter().filter(|(name, id)| now.get(*name) != Some(id) && is_local(name));
+    let ids = || moved.clone().map(|(_, id)| id);
+    let local = now.iter().filter(|(name, _)| is_local(name)).map(|(_, id)| id);
+    let dropped: HashSet<_> = commits(git, ids(), local, &[])?.into_iter().collect();
+    let left_behind = ids().filter(|id| dropped.contains(*id));
+    let gone: HashSet<_> = commits(git, left_behind, now.values(), &["--not", "--reflog"])?.into_iter().collect();
+    // An annotated tag is no commit, so it is in neither set.
+    let is_lost = |name: &str, id: &String| {
+        gone.contains(id) || (name.starts_with("refs/tags/") && !now.values().any(|it| it == id))
+    };
+
+    // After an amend or a rebase git's own reflog has the old commits, but a run can rewrite that.
+    let recent: BTreeSet<&String> = ids().filter(|id| dropped.contains(*id) && !gone.contains(*id)).collect();
+    if !recent.is_empty() {
+        // It ends on the empty tree, so that `git log --all` shows none of them.
+        let empty = git.lines(&["hash-object", "-w", "-t", "tree", "--stdin"], "")?;
+        let steps = recent.into_iter().chain(&empty).flat_map(|id| ["start\nupdate ", RECENT, " ", id, "\ncommit\n"]);
+        update_refs(git, &steps.collect::<String>())?;
+    }
+
+    let lost: Vec<_> = moved.clone().filter(|(name, id)| is_lost(name, id)).collect();
+    let Some((first, _)) = lost.first() else { return Ok(None) };
+    let (place, mut updates) = (format!("refs/agsh/{time}"), String::new());
+    for (name, id) in &lost {
+        let _ = writeln!(updates, "update {place}/{} {id}", name.trim_start_matches("refs/"));
+    }
+    update_refs(git, &updates)?;
+    let others = if lost.len() > 1 { format!(" and {} more", lost.len() - 1) } else { String::new() };
+    let work_tree = git.repository.work_tree.display();
+    Ok(Some(format!("the run dropped {first}{others} in {work_tree}; that history is kept under {place}")))
+}

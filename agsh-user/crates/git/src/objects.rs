@@ -1,0 +1,157 @@
+//! Reads a repository's objects through `git cat-file`, and trusts neither that process nor the files that it reads.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::io::{BufRead as _, BufReader, Read as _, Write as _};
+use std::os::unix::ffi::OsStrExt as _;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use agsh_base::error::{Context as _, Result};
+use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+
+use crate::command::{Git, Process};
+
+/// A tree of 400,000 entries.
+const MAX_OBJECT_BYTES: u64 = 16 << 20;
+/// Commits that one search looks through, nearest to a tip first. That takes a few seconds.
+const MAX_COMMITS: usize = 20_000;
+const MAX_HEADER_BYTES: u64 = 8 << 10;
+const SHA1_DIGITS: usize = 40;
+
+/// A file, as a tree has it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub mode: u32,
+    pub id: String,
+}
+
+impl Entry {
+    pub const FILE: u32 = 0o100_644;
+    pub const PROGRAM: u32 = 0o100_755;
+    pub const LINK: u32 = 0o120_000;
+}
+
+/// Whether `content` is that of the blob `id`. git can give a text file other line ends than its blob has.
+pub fn is_blob(id: &str, content: &[u8]) -> bool {
+    is_named(id, "blob", content) || is_named(id, "blob", &with_newlines(content))
+}
+
+fn with_newlines(content: &[u8]) -> Vec<u8> {
+    let bytes = content.iter().enumerate();
+    bytes.filter(|&(at, _)| !content[at..].starts_with(b"\r\n")).map(|(_, &byte)| byte).collect()
+}
+
+fn is_named(id: &str, kind: &str, content: &[u8]) -> bool {
+    let mut hash = Context::new(if id.len() == SHA1_DIGITS { &SHA1_FOR_LEGACY_USE_ONLY } else { &SHA256 });
+    hash.update(format!("{kind} {}\0", content.len()).as_bytes());
+    hash.update(content);
+    hex::encode(hash.finish()) == id
+}
+
+pub struct Object {
+    pub id: String,
+    kind: String,
+    pub content: Vec<u8>,
+}
+
+pub struct Objects {
+    process: Process,
+    answers: BufReader<UnixStream>,
+}
+
+impl Objects {
+    pub fn open(git: &Git) -> Result<Self> {
+        let process = git.start(&["cat-file", "--batch"])?;
+        Ok(Self { answers: BufReader::new(process.line.try_clone().context("cannot read from git")?), process })
+    }
+
+    /// What the index has at `path`, which is relative to the work tree.
+    pub fn staged(&mut self, path: &Path) -> Option<Object> {
+        let path = path.as_os_str().as_bytes();
+        self.ask(&[b":0:", path].concat()).filter(|object| object.kind == "blob")
+    }
+
+    /// `None` if it is missing or too large, or is not what its id says.
+    fn ask(&mut self, name: &[u8]) -> Option<Object> {
+        if name.contains(&b'\n') {
+            return None;
+        }
+        self.process.line.write_all(&[name, b"\n"].concat()).ok()?;
+        let mut header = Vec::new();
+        (&mut self.answers).take(MAX_HEADER_BYTES).read_until(b'\n', &mut header).ok()?;
+        let words: Vec<&str> = str::from_utf8(&header).ok()?.split_ascii_whitespace().collect();
+        let [id, kind, size] = words[..] else { return None };
+        let mut body = (&mut self.answers).take(size.parse::<u64>().ok()?.checked_add(1)?);
+        let mut content = Vec::new();
+        (&mut body).take(MAX_OBJECT_BYTES).read_to_end(&mut content).ok()?;
+        std::io::copy(&mut body, &mut std::io::sink()).ok()?;
+        content.pop();
+        is_named(id, kind, &content).then(|| Object { id: id.into(), kind: kind.into(), content })
+    }
+
+    fn get(&mut self, id: &str) -> Option<Object> {
+        self.ask(id.as_bytes()).filter(|object| object.id == id)
+    }
+
+    /// Whether `path` is as `wanted` in a commit that one of `tips` leads to, and that is not among the `distrusted`.
+    pub fn any_version(
+        &mut self,
+        (tips, distrusted): (&[String], &HashSet<String>),
+        path: &Path,
+        wanted: impl Fn(&Entry) -> bool,
+    ) -> bool {
+        let mut pending: VecDeque<String> = tips.iter().cloned().collect();
+        let mut seen = HashSet::new();
+        let mut lookups = HashMap::new();
+        while let Some(id) = pending.pop_front().filter(|_| seen.len() < MAX_COMMITS) {
+            if !seen.insert(id.clone()) {
+                continue;
+            }
+            let Some(object) = self.get(&id).filter(|object| ["commit", "tag"].contains(&&*object.kind)) else {
+                continue;
+            };
+            let text = String::from_utf8_lossy(&object.content);
+            for (key, value) in text.lines().take_while(|line| !line.is_empty()).filter_map(|line| line.split_once(' '))
+            {
+                if ["parent", "object"].contains(&key) {
+                    pending.push_back(value.into());
+                } else if key == "tree"
+                    && !distrusted.contains(&id)
+                    && self.find(value, path, &mut lookups).is_some_and(|it| wanted(&it))
+                {
+                    return true;
+                }
+            }
+        }
+        false
+    }
+
+    /// Most commits share most of their trees, so `lookups` keeps what each tree has for each step of the path.
+    fn find(
+        &mut self,
+        tree: &str,
+        path: &Path,
+        lookups: &mut HashMap<(String, usize), Option<Entry>>,
+    ) -> Option<Entry> {
+        let mut entry = Entry { mode: 0, id: tree.into() };
+        for (step, name) in path.iter().enumerate() {
+            let look_up = || entry_of(&self.get(&entry.id).filter(|object| object.kind == "tree")?, name.as_bytes());
+            entry = lookups.entry((entry.id.clone(), step)).or_insert_with(look_up).clone()?;
+        }
+        Some(entry)
+    }
+}
+
+/// Each entry of a tree is its mode in octal, a space, its name, a NUL, and its id in bytes.
+fn entry_of(tree: &Object, name: &[u8]) -> Option<Entry> {
+    let mut rest = tree.content.as_slice();
+    loop {
+        let (head, after) = rest.split_at(memchr::memchr(0, rest)?);
+        let (mode, own_name) = head.split_at(memchr::memchr(b' ', head)?);
+        let id;
+        (id, rest) = after[1..].split_at_checked(tree.id.len() / 2)?;
+        if &own_name[1..] == name {
+            return Some(Entry { mode: u32::from_str_radix(str::from_utf8(mode).ok()?, 8).ok()?, id: hex::encode(id) });
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Finds the repository of a directory.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt as _;
+use std::os::unix::fs::MetadataExt as _;
+use std::path::{Path, PathBuf};
+
+use agsh_policy::Repository;
+use agsh_sys::path::normalize;
+
+use crate::config;
+use crate::files::read_small;
+
+/// The repository that git would find from `directory`. One that holds a whole home keeps the user's settings and is
+/// no part of a project, so the search stops below each of `homes`.
+pub fn around(directory: &Path, homes: &[&Path]) -> Option<Repository> {
+    let owner = |path: &Path| path.metadata().ok().map(|status| status.uid());
+    let holds_a_home =
+        |above: &Path| homes.iter().any(|home| home.canonicalize().is_ok_and(|it| it.starts_with(above)));
+    let top = directory.ancestors().find(|above| above.join(".git").symlink_metadata().is_ok())?;
+    if top != directory && (holds_a_home(top) || owner(top) != owner(directory)) {
+        return None;
+    }
+    at(top)
+}
+
+/// The repository whose work tree is `work_tree`. An earlier run may have written anything there, so a `.git` that
+/// points elsewhere counts only if the other side points back.
+pub fn at(work_tree: &Path) -> Option<Repository> {
+    let dot_git = work_tree.join(".git");
+    let kind = dot_git.symlink_metadata().ok()?.file_type();
+    let own_dir = if kind.is_file() {
+        work_tree.join(read_pointer(&dot_git)?.strip_prefix("gitdir: ")?).canonicalize().ok()?
+    } else {
+        dot_git.canonicalize().ok()?
+    };
+    let git_dir = if own_dir.starts_with(work_tree) {
+        own_dir.clone()
+    } else if let Some(worktrees) = own_dir.parent().filter(|parent| parent.ends_with("worktrees")) {
+        // Links are not followed here: one planted in the work tree could make another worktree's pointer fit.
+        let points_back = normalize(&own_dir.join(read_pointer(&own_dir.join("gitdir"))?)) == dot_git;
+        points_back.then_some(worktrees.parent()?)?.into()
+    } else {
+        (named_work_tree(&own_dir)? == work_tree).then(|| own_dir.clone())?
+    };
+    let is_text = [work_tree, &own_dir].iter().all(|path| path.to_str().is_some());
+    (is_text && git_dir.join("objects").is_dir()).then(|| Repository { work_tree: work_tree.into(), git_dir, own_dir })
+}
+
+/// A submodule's directory names its work tree in its settings.
+fn named_work_tree(git_dir: &Path) -> Option<PathBuf> {
+    let entries = config::parse(&read_small(&git_dir.join("config")).ok()?)?;
+    let value = entries.into_iter().rfind(|entry| entry.key == b"core.worktree")?.value?;
+    Some(normalize(&git_dir.join(OsStr::from_bytes(&value.kept))))
+}
+
+fn read_pointer(path: &Path) -> Option<String> {
+    let text = String::from_utf8(read_small(path).ok()?).ok()?;
+    Some(text.trim_end_matches(['\r', '\n']).into())
+}

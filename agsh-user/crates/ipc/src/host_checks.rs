@@ -1,0 +1,131 @@
+//! Checks what this host needs before any program is loaded, and says how to mend what it lacks. Nothing here
+//! changes the host or needs root.
+
+use std::fs::read_to_string;
+use std::path::Path;
+
+use agsh_base::error::{Context as _, Result};
+use agsh_sys::peer;
+use nix::sys::statfs::{BPF_FS_MAGIC, FsType, statfs};
+
+use crate::check::Check;
+
+const BTF: &str = "/sys/kernel/btf/vmlinux";
+pub const BPFFS: &str = "/sys/fs/bpf";
+const LSM_LIST: &str = "/sys/kernel/security/lsm";
+const OS_RELEASE: &str = "/etc/os-release";
+const LOCKDOWN: &str = "/sys/kernel/security/lockdown";
+
+pub fn checks() -> Vec<Check> {
+    let read = |path| read_to_string(path).unwrap_or_default();
+    vec![
+        if cfg!(target_arch = "x86_64") {
+            Check::passed("kernel", release())
+        } else {
+            Check::failed("kernel", "the BPF programs rely on the memory ordering of x86-64", "use an x86-64 host")
+        },
+        match lsm_list() {
+            Some(list) => Check::passed("lsm", list),
+            None => Check::failed(
+                "lsm",
+                format!("{LSM_LIST} cannot be read, so nothing shows whether bpf is an active LSM"),
+                "sudo mount -t securityfs securityfs /sys/kernel/security",
+            ),
+        },
+        if read(LOCKDOWN).contains("[confidentiality]") {
+            let detail = "the kernel is locked down for confidentiality, so no BPF program may read its memory";
+            Check::failed("lockdown", detail, "boot with lockdown=integrity in place of lockdown=confidentiality")
+        } else {
+            Check::passed("lockdown", "BPF programs may read the kernel's memory")
+        },
+        if Path::new(BTF).exists() {
+            Check::passed("btf", BTF)
+        } else {
+            Check::failed("btf", format!("{BTF} is missing"), "boot a kernel built with CONFIG_DEBUG_INFO_BTF=y")
+        },
+        match peer::cgroup_root() {
+            Some(root) => Check::passed("cgroup", format!("cgroup v2 is at {}", root.display())),
+            None => Check::failed(
+                "cgroup",
+                "cgroup v2 is not mounted at /sys/fs/cgroup",
+                boot_option("systemd.unified_cgroup_hierarchy=1", &read(OS_RELEASE)),
+            ),
+        },
+        if is_mounted(BPFFS, BPF_FS_MAGIC) {
+            Check::passed("bpffs", BPFFS)
+        } else {
+            Check::failed("bpffs", format!("bpffs is not mounted at {BPFFS}"), format!("sudo mount -t bpf bpf {BPFFS}"))
+        },
+        if read("/proc/sys/kernel/ftrace_enabled").trim() == "0" {
+            Check::failed(
+                "ftrace",
+                "kernel.ftrace_enabled is 0, which stops BPF hooks",
+                "sudo sysctl kernel.ftrace_enabled=1",
+            )
+        } else {
+            Check::passed("ftrace", "not switched off")
+        },
+    ]
+}
+
+fn is_mounted(path: &str, kind: FsType) -> bool {
+    statfs(path).is_ok_and(|found| found.filesystem_type() == kind)
+}
+
+pub fn read_btf() -> Result<Vec<u8>> {
+    std::fs::read(BTF).context(format_args!("cannot read {BTF}"))
+}
+
+/// For people. A kernel is judged by what it can do, since distributions add fixes and features to old numbers.
+pub fn release() -> String {
+    read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().into()
+}
+
+/// The active LSMs, with commas between them.
+pub fn lsm_list() -> Option<String> {
+    read_to_string(LSM_LIST).ok().map(|list| list.trim().into())
+}
+
+pub fn has_bpf(list: &str) -> bool {
+    list.split(',').any(|name| name == "bpf")
+}
+
+/// How to add `bpf` to the active LSMs.
+pub fn activating_bpf() -> String {
+    boot_option(&format!("lsm={},bpf", lsm_list().unwrap_or_default()), &read_to_string(OS_RELEASE).unwrap_or_default())
+}
+
+/// How to add a kernel option on the distribution that `os_release` describes.
+fn boot_option(option: &str, os_release: &str) -> String {
+    let ids = os_release.lines().filter_map(|line| line.strip_prefix("ID=").or_else(|| line.strip_prefix("ID_LIKE=")));
+    let mut ids = ids.flat_map(|value| value.trim_matches(['"', '\'']).split(' '));
+    let grub =
+        |command| format!("add {option} to GRUB_CMDLINE_LINUX in /etc/default/grub, run `sudo {command}`, and reboot");
+    let steps = ids.find_map(|id| match id {
+        "debian" | "ubuntu" => Some(grub("update-grub")),
+        "arch" => Some(grub("grub-mkconfig -o /boot/grub/grub.cfg")),
+        "suse" => Some(grub("grub2-mkconfig -o /boot/grub2/grub.cfg")),
+        "fedora" | "rhel" => Some(format!("run `sudo grubby --update-kernel=ALL --args={option}`, and reboot")),
+        _ => None,
+    });
+    steps.unwrap_or_else(|| format!("add {option} to the kernel's command line, and reboot"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_way_to_add_a_boot_option_suits_the_distribution() {
+        let fix = |os_release| boot_option("lsm=apparmor,bpf", os_release);
+        assert!(fix("ID=ubuntu\nID_LIKE=debian").contains("add lsm=apparmor,bpf to GRUB_CMDLINE_LINUX"));
+        assert!(fix("ID=\"rocky\"\nID_LIKE=\"rhel centos fedora\"").contains("grubby"));
+        assert!(fix("ID=other").contains("the kernel's command line"));
+    }
+
+    #[test]
+    fn only_the_whole_word_bpf_counts() {
+        assert!(has_bpf("yama,bpf"));
+        assert!(!has_bpf("yama,bpfx"));
+    }
+}

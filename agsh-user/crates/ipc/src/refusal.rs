@@ -1,0 +1,111 @@
+//! Why this host cannot enforce, and what would mend that.
+
+use agsh_base::error::Error;
+use nix::errno::Errno;
+
+use crate::check::Check;
+use crate::host_checks;
+
+/// How the lines begin in which verifiers report their progress, or remark on a call that they go on to accept.
+const REMARKS: [&str; 3] = ["Validating ", "Func#", "reg type unsupported for arg#"];
+
+/// Checks that failed.
+#[derive(Debug)]
+pub struct Refusal(pub Vec<Check>);
+
+impl Refusal {
+    pub fn unless_passed(mut checks: Vec<Check>) -> Result<(), Self> {
+        checks.retain(|check| !check.ok);
+        if checks.is_empty() { Ok(()) } else { Err(Self(checks)) }
+    }
+
+    /// For a program that the kernel did not load. `log` is the verifier's, without a trace of instructions.
+    pub fn of_program(name: &str, errno: Errno, log: &str) -> Self {
+        // The statistics follow the reason.
+        let lines = log.lines().take_while(|line| !line.starts_with("verification time"));
+        let reason: Vec<_> = lines.filter(|line| !REMARKS.iter().any(|it| line.starts_with(it))).collect();
+        let reason = reason.join("; ");
+        if !reason.is_empty() {
+            return Self::of_mismatch(format!("{reason}: so the kernel's verifier refused the program for {name}"));
+        }
+        let detail = format!("cannot load the program for {name}: {errno}");
+        if !matches!(errno, Errno::EPERM | Errno::EACCES) {
+            return Error::new(detail).into();
+        }
+        let fix = "run agsh's services outside any container, with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
+        Check::failed("programs", detail, fix).into()
+    }
+
+    /// For a kernel that is not as the programs expect.
+    pub fn of_mismatch(detail: String) -> Self {
+        Check::failed("programs", detail, advice_on_mismatch(&host_checks::release())).into()
+    }
+}
+
+/// The kernel has already been found wanting. Its number only says which side is likely to be too old.
+pub fn advice_on_mismatch(release: &str) -> String {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    if [numbers.next(), numbers.next()] < [Some(6_u32), Some(1)] {
+        format!("Linux {release} lacks what agsh needs; install a newer kernel, and reboot")
+    } else {
+        format!("this agsh does not fit Linux {release}; update agsh, and if it is the latest, report this message")
+    }
+}
+
+impl From<Check> for Refusal {
+    fn from(check: Check) -> Self {
+        Self(vec![check])
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let detail = error.to_string();
+        Check { name: "programs".into(), ok: false, detail, fix: None }.into()
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(Refusal(checks): Refusal) -> Self {
+        let mut lines = Vec::new();
+        for check in checks {
+            lines.push(check.detail);
+            lines.extend(check.fix.map(|fix| format!("  fix: {fix}")));
+        }
+        lines.push(
+            "As it is, this host cannot enforce a manifest. `--enforcement landlock` gives a weaker cage.".into(),
+        );
+        Self::new(lines.join("\n"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_message_starts_with_the_verifiers_reason_and_has_none_of_its_remarks() {
+        let log = "reg type unsupported for arg#0 function fill#92\n\
+                   Func#3 ('walk') is safe for any args that match its prototype\nValidating report() func#4...\n\
+                   R5 is not a scalar\nCaller passes invalid args\nverification time 9 usec\nstack depth max 8\n";
+        let message = Error::from(Refusal::of_program("file_open", Errno::EINVAL, log)).to_string();
+        assert!(message.starts_with("R5 is not a scalar; Caller passes invalid args: so the"), "{message}");
+        assert!(message.contains("file_open") && !message.contains("stack depth"), "{message}");
+    }
+
+    #[test]
+    fn a_refusal_before_the_verifier_is_not_blamed_on_the_kernels_version() {
+        let fix = |errno| Refusal::of_program("bpf", errno, "").0.remove(0).fix;
+        assert!(fix(Errno::EPERM).unwrap().contains("CAP_BPF"));
+        assert_eq!(fix(Errno::ENOMEM), None);
+    }
+
+    #[test]
+    fn only_an_old_kernel_is_told_to_make_way_for_a_newer_one() {
+        for (release, is_old) in [("5.15.0-91-generic", true), ("6.0.2", true), ("6.1.0-59", false), ("7.3.8+d", false)]
+        {
+            assert_eq!(advice_on_mismatch(release).contains("newer kernel"), is_old, "{release}");
+            assert_eq!(advice_on_mismatch(release).contains("update agsh"), !is_old, "{release}");
+        }
+    }
+}

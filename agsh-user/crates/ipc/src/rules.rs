@@ -1,0 +1,53 @@
+//! A run's manifest, as its worker holds it. Most runs never ask it anything, so it is unpacked on first use.
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use agsh_base::error::{Context as _, Error, Result};
+use agsh_policy::{Evaluator, Limits, Repository, SealedManifest, StandIn};
+use agsh_sys::wire;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+/// As they were at the start. A grant may have been added since, and no deny lifted.
+#[derive(Serialize, Deserialize)]
+pub struct Rules {
+    pub workspace: PathBuf,
+    pub limits: Limits,
+    pub has_vetted: bool,
+    /// The repository that the workspace is in, and what git should ignore there.
+    pub repository: Option<(Repository, String)>,
+    pub stand_ins: Vec<StandIn>,
+    pub has_private_tmp: bool,
+    sealed: ByteBuf,
+    #[serde(skip)]
+    evaluator: OnceLock<Result<Evaluator>>,
+}
+
+impl Rules {
+    pub fn of(sealed: &SealedManifest) -> Result<Self> {
+        Ok(Self {
+            workspace: sealed.workspace.clone(),
+            limits: sealed.limits.clone(),
+            has_vetted: sealed.has_vetted(),
+            repository: sealed.survey.repositories.first().map(|first| (first.clone(), sealed.survey.ignored.clone())),
+            stand_ins: sealed.survey.stand_ins.clone(),
+            has_private_tmp: sealed.private.iter().any(|directory| directory == "/tmp"),
+            sealed: wire::pack(sealed).context("cannot encode the sealed manifest")?.into(),
+            evaluator: OnceLock::new(),
+        })
+    }
+
+    /// The size of the manifest, as it is sent.
+    pub fn packed_bytes(&self) -> usize {
+        self.sealed.len()
+    }
+
+    pub fn evaluator(&self) -> Result<&Evaluator> {
+        const READING: &str = "cannot read the run's manifest";
+        let evaluator = self
+            .evaluator
+            .get_or_init(|| Evaluator::new(wire::unpack(&self.sealed).context(READING)?).context(READING));
+        evaluator.as_ref().map_err(Error::clone)
+    }
+}

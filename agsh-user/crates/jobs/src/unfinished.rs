@@ -1,0 +1,219 @@
+//! Finishes the steps that a kill of the worker cuts short.
+//!
+//! No system call puts a file without a name in the place of another, and none overwrites a file in one step. So the
+//! worker announces each such step to the run's caller, which is the same user and outside that run. The caller
+//! acts only on descriptors that the worker opened, and looks up no path.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read as _, Write as _};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt as _;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{Receiver, channel};
+use std::sync::{Condvar, Mutex};
+use std::time::Duration;
+
+use agsh_base::sync::lock;
+use agsh_sys::wire;
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, fallocate};
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::unistd::{UnlinkatFlags, unlinkat};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::details::is_temporary_name;
+
+/// How long either side waits for the other's last step.
+const MAX_WAIT: Duration = Duration::from_secs(5);
+
+#[derive(Serialize, Deserialize)]
+pub enum Step {
+    /// Comes with the directory in which this name is about to be made.
+    TemporaryName(String),
+    /// Comes with the file that is about to get this content. Its lock and lease last as long as any copy of the descriptor.
+    Overwrite(ByteBuf),
+}
+
+#[derive(Serialize, Deserialize)]
+enum Message {
+    Began(u64, Step),
+    /// The caller answers that of an overwrite with one byte, since a program cannot run while it is open for writing.
+    Ended(u64),
+}
+
+#[derive(Default)]
+struct Counts {
+    begun: u64,
+    open: usize,
+    is_closed: bool,
+}
+
+/// The worker's side.
+pub struct Steps {
+    line: Mutex<UnixStream>,
+    counts: Mutex<Counts>,
+    ended: Condvar,
+}
+
+/// A step that lasts until this is dropped.
+pub struct Announced<'a> {
+    steps: &'a Steps,
+    number: u64,
+    is_answered: bool,
+}
+
+/// When this is dropped, the steps that have begun get time to end, and no other begins.
+pub struct CloseOnDrop<'a>(pub &'a Steps);
+
+impl Steps {
+    /// Also returns the line for the caller's [`WriteFinisher`].
+    pub fn new() -> io::Result<(Self, UnixStream)> {
+        let (line, callers) = UnixStream::pair()?;
+        line.set_read_timeout(Some(MAX_WAIT))?;
+        Ok((Self { line: Mutex::new(line), counts: Mutex::default(), ended: Condvar::new() }, callers))
+    }
+
+    pub fn announce(&self, step: Step, subject: BorrowedFd<'_>) -> io::Result<Announced<'_>> {
+        let mut counts = lock(&self.counts);
+        if counts.is_closed {
+            return Err(io::Error::other("the run is ending"));
+        }
+        counts.begun += 1;
+        counts.open += 1;
+        let number = counts.begun;
+        drop(counts);
+        let is_answered = matches!(step, Step::Overwrite(_));
+        // If the caller is gone, the run is about to end, and waits for this step.
+        let _ = wire::send_with(&lock(&self.line), &Message::Began(number, step), &[subject]);
+        Ok(Announced { steps: self, number, is_answered })
+    }
+}
+
+impl Drop for Announced<'_> {
+    fn drop(&mut self) {
+        let mut line = lock(&self.steps.line);
+        if wire::send(&line, &Message::Ended(self.number)).is_ok() && self.is_answered {
+            let _ = line.read_exact(&mut [0]);
+        }
+        drop(line);
+        lock(&self.steps.counts).open -= 1;
+        self.steps.ended.notify_all();
+    }
+}
+
+impl Drop for CloseOnDrop<'_> {
+    fn drop(&mut self) {
+        let mut counts = lock(&self.0.counts);
+        counts.is_closed = true;
+        drop(self.0.ended.wait_timeout_while(counts, MAX_WAIT, |counts| counts.open > 0));
+    }
+}
+
+/// The caller's side: a thread that acts as soon as the worker is gone.
+pub struct WriteFinisher(Mutex<Receiver<()>>);
+
+impl WriteFinisher {
+    pub fn start(line: OwnedFd) -> io::Result<Self> {
+        let (done, finished) = channel();
+        // The thread inherits the mask, and must take none of the signals that the caller passes on to the run.
+        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let thread = std::thread::Builder::new().spawn(move || {
+            finish(&line.into());
+            drop(done);
+        });
+        mask.thread_set_mask()?;
+        thread.map(|_| Self(Mutex::new(finished)))
+    }
+
+    /// For when the run has ended.
+    pub fn wait(&self) {
+        let _ = lock(&self.0).recv_timeout(MAX_WAIT);
+    }
+}
+
+fn finish(mut line: &UnixStream) {
+    let mut open = HashMap::new();
+    loop {
+        let (message, mut fds) = match wire::receive_with(line) {
+            Ok(received) => received,
+            Err(error) if [ErrorKind::UnexpectedEof, ErrorKind::ConnectionReset].contains(&error.kind()) => break,
+            // The worker is still there, and takes its steps itself.
+            Err(_) => return,
+        };
+        match message {
+            Message::Began(number, step) => drop(open.insert(number, (step, fds.pop()))),
+            Message::Ended(number) => {
+                if let Some((Step::Overwrite(_), file)) = open.remove(&number) {
+                    drop(file);
+                    let _ = line.write_all(&[0]);
+                }
+            }
+        }
+    }
+    for step in open.into_values() {
+        match step {
+            (Step::TemporaryName(name), Some(directory)) if is_temporary_name(name.as_bytes()) => {
+                let _ = unlinkat(directory, name.as_str(), UnlinkatFlags::NoRemoveDir);
+            }
+            (Step::Overwrite(content), Some(file)) => drop(overwrite(&File::from(file), &content)),
+            _ => {}
+        }
+    }
+}
+
+pub fn overwrite(file: &File, content: &[u8]) -> io::Result<()> {
+    // Finding the disk full should leave the old content whole.
+    let len = content.len().try_into().map_err(io::Error::other)?;
+    if let Err(errno @ (Errno::ENOSPC | Errno::EDQUOT)) = fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, len) {
+        return Err(errno.into());
+    }
+    let size = file.metadata()?.len();
+    file.write_all_at(content, 0)?;
+    if size > content.len() as u64 {
+        file.set_len(content.len() as u64)?;
+    }
+    sync(file)
+}
+
+/// Some file systems have nothing to sync, and say so by an error.
+pub fn sync(file: &File) -> io::Result<()> {
+    match nix::unistd::fsync(file) {
+        Ok(()) | Err(Errno::EINVAL | Errno::EOPNOTSUPP) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::fd::AsFd as _;
+
+    use super::*;
+
+    #[test]
+    fn the_caller_finishes_only_the_steps_that_were_cut_short() {
+        let top = tempfile::tempdir().unwrap();
+        let names = [".agsh-000000000000000a", ".agsh-000000000000000b", "plain", "cut", "whole"];
+        for name in names {
+            fs::write(top.path().join(name), "old text").unwrap();
+        }
+        let directory = File::open(top.path()).unwrap();
+        let file = |name| File::options().write(true).open(top.path().join(name)).unwrap();
+        let new = || Step::Overwrite(ByteBuf::from("new"));
+        let (steps, line) = Steps::new().unwrap();
+        let finisher = WriteFinisher::start(line.into()).unwrap();
+
+        std::mem::forget(steps.announce(Step::TemporaryName(names[0].into()), directory.as_fd()));
+        drop(steps.announce(Step::TemporaryName(names[1].into()), directory.as_fd()));
+        std::mem::forget(steps.announce(Step::TemporaryName(names[2].into()), directory.as_fd()));
+        std::mem::forget(steps.announce(new(), file("cut").as_fd()));
+        drop(steps.announce(new(), file("whole").as_fd()));
+        drop(steps);
+        finisher.wait();
+
+        let contents = names.map(|name| fs::read_to_string(top.path().join(name)).unwrap_or("gone".into()));
+        assert_eq!(contents, ["gone", "old text", "old text", "new", "old text"]);
+    }
+}

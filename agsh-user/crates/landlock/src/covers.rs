@@ -1,0 +1,180 @@
+//! Finds the existing files on which the Landlock tier holds a deny or a guard, by a mount over each.
+
+use std::collections::BTreeSet;
+use std::fs::{self, Metadata};
+use std::os::unix::fs::FileTypeExt as _;
+use std::path::{Path, PathBuf};
+
+use agsh_base::error::{Error, Result};
+use agsh_common::rights::Rights;
+use agsh_policy::{Evaluator, Kind, PathRule};
+
+use crate::paths::MAX_ENTRIES;
+
+/// Stands for any name that a directory could gain. Only a rule for all names matches it.
+const ANY_NAME: &str = "\u{1}";
+
+/// What a mount does to a file, or to a directory with all beneath it. They are mounted in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cover {
+    NoExec,
+    ReadOnly,
+    /// An empty file or directory, which nobody may open, takes its place.
+    Hidden,
+}
+
+impl Cover {
+    /// What holds a rule of this kind, if a mount can.
+    pub fn of(kind: Kind) -> Option<Self> {
+        match kind {
+            Kind::Deny | Kind::NetDeny => Some(Self::Hidden),
+            Kind::DenyWrite | Kind::Vetted | Kind::RestoreOnly => Some(Self::ReadOnly),
+            Kind::ExecDeny => Some(Self::NoExec),
+            _ => None,
+        }
+    }
+
+    fn takes(self) -> Rights {
+        match self {
+            Self::NoExec => Rights::EXEC | Rights::MAP,
+            Self::ReadOnly => Rights::WRITE | Rights::WRITE_DIR | Rights::REMOVE,
+            Self::Hidden => Rights::ALL,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Covers(BTreeSet<(Cover, PathBuf)>);
+
+impl Covers {
+    /// Must be called as the run's user, since it looks at what the manifest names.
+    pub fn find(evaluator: &Evaluator) -> Result<Self> {
+        let rules: Vec<_> = evaluator.sealed().path_rules().filter(|rule| !rule.is_abstract()).collect();
+        let mut finder = Finder { evaluator, rules: &rules, entries_left: MAX_ENTRIES, covers: Self::default() };
+        // The order puts each directory before what it holds, so that one mount does for all of it.
+        let mut pending = finder.candidates()?;
+        while let Some(path) = pending.pop_first() {
+            pending.extend(finder.consider(&path)?);
+        }
+        Ok(finder.covers)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &(Cover, PathBuf)> {
+        self.0.iter()
+    }
+
+    /// Whether a mount at or above `path` takes some of `need` away.
+    pub fn take(&self, path: &Path, need: Rights) -> bool {
+        let is_on_the_way = |cover| path.ancestors().any(|above| self.0.contains(&(cover, above.into())));
+        [Cover::Hidden, Cover::ReadOnly, Cover::NoExec]
+            .into_iter()
+            .any(|cover| cover.takes().intersects(need) && is_on_the_way(cover))
+    }
+}
+
+struct Finder<'a> {
+    evaluator: &'a Evaluator,
+    rules: &'a [PathRule],
+    entries_left: usize,
+    covers: Covers,
+}
+
+impl Finder<'_> {
+    /// The paths that some rule may restrict. The judge has the last word on each.
+    fn candidates(&mut self) -> Result<BTreeSet<PathBuf>> {
+        let mut found = BTreeSet::new();
+        let restricts = |rule: &&PathRule| {
+            if rule.is_carve_out { rule.kind == Kind::Write } else { Cover::of(rule.kind).is_some() }
+        };
+        // git locks these refs whenever it packs refs or expires reflogs.
+        let is_lockable = |rule: &&PathRule| rule.prefix.ends_with("refs/agsh");
+        // A rule with `**` would take a walk of all that lies beneath it. Sealing has made one, of the workspace.
+        for rule in self.rules.iter().filter(restricts).filter(|rule| !rule.has_any_depth() && !is_lockable(rule)) {
+            let mut pending = vec![rule.prefix.clone()];
+            while let Some(path) = pending.pop() {
+                if rule.covers(&path) {
+                    found.insert(path);
+                } else if rule.reaches_beneath(&path) {
+                    pending.extend(self.list(&path)?);
+                    if rule.covers(&path.join(ANY_NAME)) {
+                        found.insert(path);
+                    }
+                }
+            }
+        }
+        for path in &self.evaluator.sealed().survey.restricted {
+            // The rule may be for every name in the directory.
+            found.extend(path.ancestors().take(2).map(PathBuf::from));
+        }
+        Ok(found)
+    }
+
+    /// Covers `path` as far as the rules restrict it. Returns its entries if they have to be covered one by one.
+    fn consider(&mut self, path: &Path) -> Result<Vec<PathBuf>> {
+        let Ok(found) = path.symlink_metadata() else { return Ok(Vec::new()) };
+        let mut has_exception = false;
+        for (cover, need) in
+            [(Cover::Hidden, Rights::READ), (Cover::ReadOnly, Rights::WRITE), (Cover::NoExec, Rights::EXEC)]
+        {
+            if self.covers.take(path, need) || !self.calls_for(cover, path, &found) {
+                continue;
+            }
+            if found.is_dir() && self.is_carved(path, need) {
+                has_exception = true;
+            } else {
+                self.covers.0.insert((cover, path.into()));
+            }
+        }
+        if has_exception { self.list(path) } else { Ok(Vec::new()) }
+    }
+
+    fn calls_for(&self, cover: Cover, path: &Path, found: &Metadata) -> bool {
+        let is_granted =
+            |kind| self.rules.iter().any(|rule| rule.kind == kind && !rule.is_carve_out && rule.covers(path));
+        let refuses = |path: &Path, need| !self.evaluator.decide_on_host(path, need).allowed;
+        match cover {
+            // A rule for a link is about its name. Sealing has added one for what it leads to.
+            Cover::Hidden | Cover::NoExec if found.is_symlink() => false,
+            Cover::Hidden if found.file_type().is_socket() => self.is_denied(path, Rights::UNIX),
+            Cover::Hidden => self.is_denied(path, Rights::READ),
+            Cover::NoExec => is_granted(Kind::Exec) && self.is_denied(path, Rights::EXEC),
+            Cover::ReadOnly if !is_granted(Kind::Write) => false,
+            // A directory such as `.git/hooks` is itself unrestricted, and may gain no entry.
+            Cover::ReadOnly if found.is_dir() => {
+                let entry = path.join(ANY_NAME);
+                let takes_directories =
+                    !refuses(&entry, Rights::WRITE_DIR) && !self.evaluator.is_under(Kind::RestoreOnly, &entry);
+                refuses(&entry, Rights::WRITE) && !takes_directories
+            }
+            Cover::ReadOnly => refuses(path, Rights::WRITE),
+        }
+    }
+
+    fn is_denied(&self, path: &Path, need: Rights) -> bool {
+        self.evaluator.decide_on_host(path, need).by_deny
+    }
+
+    /// Whether a carve-out or `unguard` names a path beneath `directory` that keeps `need`. One with a wildcard is not honoured: it
+    /// could match any new name, and so would leave the whole directory open.
+    fn is_carved(&self, directory: &Path, need: Rights) -> bool {
+        let carve_outs = self.rules.iter().filter(|rule| rule.is_carve_out && rule.is_literal && rule.kind.restricts());
+        let mut exceptions =
+            carve_outs.map(|rule| rule.prefix.clone()).chain(self.evaluator.sealed().unguarded_prefixes());
+        exceptions.any(|path| path.starts_with(directory) && path != directory && !self.is_denied(&path, need))
+    }
+
+    fn list(&mut self, directory: &Path) -> Result<Vec<PathBuf>> {
+        if !directory.symlink_metadata().is_ok_and(|found| found.is_dir()) {
+            return Ok(Vec::new());
+        }
+        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+        let paths: Vec<_> = entries.take(self.entries_left + 1).map(|entry| entry.path()).collect();
+        self.entries_left = self.entries_left.checked_sub(paths.len()).ok_or_else(|| {
+            Error::new(format!(
+                "the denies in {} make the landlock tier look at over {MAX_ENTRIES} files; name directories instead",
+                directory.display()
+            ))
+        })?;
+        Ok(paths)
+    }
+}

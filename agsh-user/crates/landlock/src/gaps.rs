@@ -1,0 +1,254 @@
+//! Says which of a run's rules the kernel will not hold in the Landlock tier.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use agsh_base::text;
+use agsh_common::net::flag::{LISTEN, TCP};
+use agsh_common::rights::Rights;
+use agsh_ipc::run::NO_NAMESPACE;
+use agsh_policy::{Kind, PathRule, SealedManifest};
+use landlock::ABI;
+
+use crate::covers::{Cover, Covers};
+use crate::paths::{Granted, SHARED_MEMORY, Tree, rights_of};
+use crate::ports::Ports;
+
+/// More rules of one file than this are given by their lines alone.
+const MAX_QUOTED: usize = 3;
+
+/// A rule's origin and text.
+type Cited = (String, String);
+
+/// What a run holds by mounts.
+pub struct Mounted {
+    pub covers: Covers,
+    pub has_shared_memory: bool,
+}
+
+#[derive(Default)]
+struct Gaps(Vec<String>);
+
+/// The error in `mounted` is why the run has no mounts.
+pub fn list(
+    abi: ABI,
+    sealed: &SealedManifest,
+    granted: &Granted,
+    ports: &Ports,
+    mounted: &nix::Result<Mounted>,
+) -> Vec<String> {
+    let rules: Vec<_> = sealed.path_rules().filter(|rule| !rule.is_carve_out).collect();
+    let mut gaps = Gaps::default();
+    if let Err(errno) = mounted {
+        gaps.note(&format!("{NO_NAMESPACE} ({}), so no mount holds a deny or a guard", errno.desc()));
+    }
+    let mounted = mounted.as_ref().ok();
+    gaps.of_denies(&rules, granted, mounted);
+    gaps.of_grants(granted);
+    gaps.of_addresses(abi, sealed, ports);
+    gaps.of_unix_sockets(abi, &rules, mounted.is_some());
+    gaps.of_the_host(abi, sealed, granted, mounted);
+    gaps.0.iter().map(|gap| text::printable(gap)).collect()
+}
+
+impl Gaps {
+    fn of_denies(&mut self, rules: &[PathRule], granted: &Granted, mounted: Option<&Mounted>) {
+        let mut unheld = Vec::new();
+        let mut partly_held = Vec::new();
+        let mut has_mounts_in_grants = false;
+        for rule in rules.iter().filter(|rule| granted.trees.iter().any(|tree| is_lost_in(rule, tree))) {
+            let Some(mounted) = mounted.filter(|_| Cover::of(rule.kind).is_some()) else {
+                unheld.push(cite(rule));
+                continue;
+            };
+            has_mounts_in_grants = true;
+            if !rule.is_literal || !mounted.covers.take(&rule.prefix, taken_by(rule.kind)) {
+                partly_held.push(cite(rule));
+            }
+        }
+        self.by_file(unheld, "inside a grant, so only the verbs hold it");
+        self.by_file(partly_held, "inside a grant, so the kernel holds it only for files that were found at the start");
+        if has_mounts_in_grants {
+            self.note(
+                "denies inside a grant: not held for a file's other hard links, or once it is replaced from outside",
+            );
+        }
+        if mounted.is_none() {
+            self.note("file metadata: modes, times and attributes can be changed wherever the user could change them");
+        }
+    }
+
+    fn of_grants(&mut self, granted: &Granted) {
+        self.together(granted.widened.iter().map(cite), "widened to all of /proc");
+        self.together(
+            granted.split.iter().map(cite),
+            "a directory with an exception in it grants only its present entries, and all names in it can be listed",
+        );
+        self.together(granted.listed.iter().map(cite), "the directories beneath it can be listed too");
+        let matters = |rule: &&PathRule| {
+            let within = |rights| {
+                granted.trees.iter().any(|tree| tree.rights.contains(rights) && rule.prefix.starts_with(&tree.path))
+            };
+            let can_appear = matches!(rule.kind, Kind::Write | Kind::Unix) || within(Rights::WRITE);
+            can_appear && !within(rights_of(rule.kind))
+        };
+        self.together(granted.unfinished.iter().filter(matters).map(cite), "grants only the files that exist now");
+        self.note("exec.allow and exec.libraries: code that the run can read, it can map, or start through the loader");
+    }
+
+    fn of_addresses(&mut self, abi: ABI, sealed: &SealedManifest, ports: &Ports) {
+        let rules: Vec<_> = sealed.net_rules().filter(|(_, _, rule)| ports.lets_through(rule, abi)).collect();
+        let cited = |wanted: &dyn Fn(u32, bool) -> bool| -> Vec<Cited> {
+            let rules = rules.iter().filter(|(_, _, rule)| wanted(rule.flags, rule.denies()));
+            rules.map(|(origin, display, _)| (origin.clone(), display.clone())).collect()
+        };
+        let by_port = |flags| abi >= if flags & TCP == 0 { ABI::V10 } else { ABI::V4 };
+        self.together(cited(&|flags, deny| !deny && by_port(flags)), "the port is held, but not the address");
+        self.together(
+            cited(&|flags, deny| !deny && !by_port(flags)),
+            "opens its protocol for every address and port, to connect and to listen",
+        );
+        self.together(
+            cited(&|flags, deny| !deny && by_port(flags) && flags & LISTEN != 0),
+            "the run can also connect to these ports at any address (for port 0 or UDP, to every free port)",
+        );
+        self.together(cited(&|_, deny| deny), "addresses cannot be denied");
+        // Looking names up takes UDP, whose ports Landlock holds only from ABI 10.
+        let opened = match abi {
+            _ if abi >= ABI::V10 => "the port is",
+            _ if abi >= ABI::V4 => "the port and all of UDP are",
+            _ => "every port is",
+        };
+        self.together(
+            sealed.granted_names().map(|(origin, display, _)| (origin, display)),
+            &format!("names are not held: {opened} open at any address, and any name can be looked up"),
+        );
+        if !sealed.http.is_empty() {
+            let opened = if abi >= ABI::V4 { "the proxy's port is" } else { "every TCP port is" };
+            self.note(&format!(
+                "net.http: {opened} open at any address, and only programs that obey HTTPS_PROXY use the proxy"
+            ));
+        }
+        if ports.has_tcp() && abi >= ABI::V4 {
+            self.note("net.listen: a TCP socket that was never bound can listen on a free port");
+        }
+        if ports.has_udp() && abi >= ABI::V10 {
+            self.note("net.listen: a UDP socket can receive from anyone on a free port");
+        }
+    }
+
+    fn of_unix_sockets(&mut self, abi: ABI, rules: &[PathRule], has_mounts: bool) {
+        if abi < ABI::V9 {
+            let which = if abi < ABI::V6 { "by path or abstract name" } else { "by path" };
+            let denied = if has_mounts {
+                "but for denied files that exist now"
+            } else {
+                "even a bus or container engine that the floor denies"
+            };
+            self.note(&format!("net.unix: the run can reach any Unix socket {which}, {denied}"));
+        }
+        if abi >= ABI::V6 {
+            let named = rules.iter().filter(|rule| rule.kind == Kind::Unix && rule.is_abstract());
+            self.together(named.map(cite), "not granted, since one abstract socket cannot be told from another");
+        }
+    }
+
+    fn of_the_host(&mut self, abi: ABI, sealed: &SealedManifest, granted: &Granted, mounted: Option<&Mounted>) {
+        let reaches = |path: &Path| granted.trees.iter().any(|tree| path.starts_with(&tree.path));
+        let is_own =
+            |directory: &Path| directory == Path::new(SHARED_MEMORY) && mounted.is_some_and(|it| it.has_shared_memory);
+        let private = sealed.private.iter().filter(|directory| !is_own(directory)).map(|directory| {
+            let fate = match directory.to_str() {
+                _ if reaches(directory) => "is the host's",
+                Some("/tmp") => "is closed, and $TMPDIR takes its place",
+                _ => "is closed",
+            };
+            format!("{} {fate}", directory.display())
+        });
+        let private: Vec<_> = private.collect();
+        if !private.is_empty() {
+            self.note(&format!("fs.private: {}", private.join("; ")));
+        }
+        let terminals = if mounted.is_none() && reaches(Path::new("/dev/pts")) {
+            ", and open the user's other terminals"
+        } else {
+            ""
+        };
+        self.note(&format!(
+            "other processes: the run can see and reschedule the user's, share their System V IPC{terminals}"
+        ));
+        if abi < ABI::V6 {
+            self.note("signals: the run can signal the user's other processes, and outlive its worker by killing it");
+        }
+        // The first two have defaults, so they are missed even where the manifest does not set them.
+        let mut unheld = vec!["limits.memory"];
+        if mounted.is_none() {
+            unheld.push("limits.processes");
+        }
+        if sealed.limits.millicpus.is_some() {
+            unheld.push("limits.cpus");
+        }
+        self.note(&format!("{}: the run has no cgroup", unheld.join(", ")));
+        self.note("denial events: what the kernel refuses or allows a program is not explained or logged");
+    }
+
+    fn note(&mut self, gap: &str) {
+        self.0.push(gap.into());
+    }
+
+    fn by_file(&mut self, rules: impl IntoIterator<Item = Cited>, gap: &str) {
+        self.0.extend(citations(rules).into_iter().map(|rules| format!("{rules}: {gap}")));
+    }
+
+    fn together(&mut self, rules: impl IntoIterator<Item = Cited>, gap: &str) {
+        let citations = citations(rules);
+        if !citations.is_empty() {
+            self.0.push(format!("{}: {gap}", citations.join("; ")));
+        }
+    }
+}
+
+/// The right by which it shows whether a rule of this kind is held.
+fn taken_by(kind: Kind) -> Rights {
+    match kind {
+        Kind::Deny => Rights::READ,
+        _ if kind.restricts_only_changes() => Rights::WRITE,
+        Kind::ExecDeny => Rights::EXEC,
+        Kind::NetDeny => Rights::UNIX,
+        _ => Rights::NONE,
+    }
+}
+
+/// Whether `rule` takes away, somewhere beneath `tree`, a right that Landlock gives all of it.
+fn is_lost_in(rule: &PathRule, tree: &Tree) -> bool {
+    let taken = if rule.kind == Kind::Deny { Rights::ALL } else { taken_by(rule.kind) };
+    // The floor guards names wherever they can outlast the run, and nobody names a terminal.
+    let exempt = tree.is_scratch && rule.is_from_host && rule.has_any_depth() || tree.path == Path::new("/dev/pts");
+    !exempt
+        && tree.rights.intersects(taken)
+        && (rule.reaches_beneath(&tree.path) || tree.is_scratch && rule.covers(&tree.path))
+}
+
+fn cite(rule: &PathRule) -> Cited {
+    (rule.origin.clone(), rule.display.clone())
+}
+
+/// One text for the rules of each file.
+fn citations(rules: impl IntoIterator<Item = Cited>) -> Vec<String> {
+    let mut files: BTreeMap<String, BTreeSet<(Option<u32>, String)>> = BTreeMap::new();
+    for (origin, display) in rules {
+        let place = origin.rsplit_once(':').and_then(|(file, line)| Some((file, Some(line.parse().ok()?))));
+        let (file, line) = place.unwrap_or((&origin, None));
+        files.entry(file.into()).or_default().insert((line, display));
+    }
+    let describe = |(file, rules): (String, BTreeSet<(Option<u32>, String)>)| {
+        let mut lines: Vec<_> = rules.iter().filter_map(|(line, _)| line.map(|line| line.to_string())).collect();
+        lines.dedup();
+        let quoted = rules.len() <= MAX_QUOTED || lines.is_empty();
+        let names = rules.iter().filter_map(|(_, display)| display.split(|c| c == ' ' && !quoted).next());
+        let names: Vec<_> = names.collect::<BTreeSet<_>>().into_iter().collect();
+        let colon = if lines.is_empty() { "" } else { ":" };
+        format!("{file}{colon}{} {}", lines.join(","), names.join(", "))
+    };
+    files.into_iter().map(describe).collect()
+}

@@ -1,0 +1,103 @@
+//! Predicts whether the Landlock tier's kernel holds a denial against a program, for `agsh why`.
+
+use std::path::Path;
+
+use agsh_base::error::Result;
+use agsh_common::net::NetRule;
+use agsh_common::rights::Rights;
+use agsh_policy::{Access, Evaluator, Kind, PathRule};
+use agsh_sys::namespace::OwnIds;
+use landlock::ABI;
+
+use crate::abi;
+use crate::covers::Covers;
+use crate::paths::{SHARED_MEMORY, is_hole, rights_of};
+use crate::ports::Ports;
+
+/// Whether a program in a run of the Landlock tier, started now on this host, is refused an `access` that `evaluator`
+/// denies. If not, only the verbs refuse it. Call it as the run's user.
+pub fn landlock_holds(evaluator: &Evaluator, access: &Access) -> Result<bool> {
+    let abi = abi::abi()?;
+    match access {
+        Access::Abstract(_) => Ok(abi >= ABI::V6),
+        Access::Net(request) => {
+            let port = u16::try_from(request.port).unwrap_or(u16::MAX);
+            let rule = NetRule { first_port: port, last_port: port, flags: request.flags, ..NetRule::default() };
+            Ok(!Ports::new(evaluator.sealed(), None)?.lets_through(&rule, abi))
+        }
+        Access::Path { path, need } => {
+            if !landlock_grants(evaluator, abi, path, *need) {
+                return Ok(true);
+            }
+            if OwnIds::now().probe().is_err() {
+                return Ok(false);
+            }
+            // A file to be read is there by the start, and then gets its mount.
+            let would_be_covered = *need == Rights::READ && !path.exists();
+            Ok(would_be_covered
+                || evaluator.sealed().private_dir_of(path).is_some()
+                || Covers::find(evaluator)?.take(path, *need))
+        }
+    }
+}
+
+/// Whether Landlock's own rules, which have no denies, give all of `need` at `path`.
+fn landlock_grants(evaluator: &Evaluator, abi: ABI, path: &Path, need: Rights) -> bool {
+    let right = match need {
+        _ if need.intersects(Rights::UNIX) => Rights::UNIX,
+        _ if need.intersects(Rights::EXEC) => Rights::EXEC,
+        _ if need.intersects(Rights::WRITE | Rights::WRITE_DIR | Rights::REMOVE) => Rights::WRITE,
+        // Any readable file can be mapped as code.
+        _ => Rights::READ,
+    };
+    if right == Rights::UNIX && abi < ABI::V9 {
+        return true;
+    }
+    if let Some(private) = evaluator.sealed().private_dir_of(path) {
+        return private == Path::new(SHARED_MEMORY) && right != Rights::UNIX;
+    }
+    let rules: Vec<_> = evaluator.sealed().path_rules().filter(|rule| !rule.is_abstract()).collect();
+    let reaches = |rule: &PathRule| {
+        let is_all_of_proc = rule.prefix == Path::new("/proc") || rule.prefix.starts_with("/proc/self");
+        if is_all_of_proc && path.starts_with("/proc") {
+            return true;
+        }
+        // The directory or file that Landlock is given for this rule. It is dropped if a deny covers it.
+        let Some(top) = path.ancestors().filter(|above| rule.covers(above)).last() else { return false };
+        let need = if right == Rights::WRITE && top.is_dir() { Rights::WRITE_DIR } else { right };
+        let is_left_out = rules.iter().any(|other| is_hole(other, rule, &rules) && other.covers(path));
+        !is_left_out && evaluator.decide_on_host(top, need).allowed
+    };
+    let grants = rules.iter().filter(|rule| rule.kind.grants() && rule.kind != Kind::Listing && !rule.is_carve_out);
+    grants.filter(|rule| rights_of(rule.kind).contains(right)).any(reaches)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use agsh_base::home::Home;
+    use agsh_manifest::seal::{self, Request};
+    use agsh_policy::Source;
+
+    #[test]
+    fn a_deny_inside_a_grant_is_held_only_for_a_file_that_exists() {
+        let directory = tempfile::tempdir().unwrap();
+        let top = directory.path().canonicalize().unwrap();
+        let workspace = top.join("work");
+        std::fs::create_dir(&workspace).unwrap();
+        std::fs::write(workspace.join("old.key"), "").unwrap();
+        let manifest = Source::received("m", "version = 1\nfs.write = [\".\"]\nfs.deny = [\"*.key\"]").unwrap();
+        let request = Request {
+            manifest: Some(&manifest),
+            roles: &[],
+            workspace: &workspace,
+            tilde: &top,
+            user_home: &top,
+            chosen_by: &[],
+        };
+        let evaluator = Evaluator::new(seal::seal(&request, &Home::at(&top.join("agsh"))).unwrap().0).unwrap();
+        let holds =
+            |name| landlock_holds(&evaluator, &Access::Path { path: top.join(name), need: Rights::WRITE }).unwrap();
+        assert_eq!(["work/old.key", "work/new.key", "outside"].map(holds), [true, false, true]);
+    }
+}

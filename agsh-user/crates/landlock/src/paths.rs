@@ -1,0 +1,278 @@
+//! Turns grants of paths into Landlock's rules, each of which is about one existing file and all beneath it.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use agsh_base::error::{Context as _, Error, Result};
+use agsh_common::rights::Rights;
+use agsh_policy::{Access, Evaluator, Kind, PathRule};
+use landlock::{
+    ABI, Access as _, AccessFs, BitFlags, PathBeneath, RulesetCreated, RulesetCreatedAttr as _, make_bitflags,
+};
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
+
+/// Directory entries that the wildcards and carve-outs of one manifest may look at: about a second's work.
+pub(crate) const MAX_ENTRIES: usize = 100_000;
+/// The kernel executes a program's loader too. These get that right wherever they may be mapped.
+const LOADERS: [&str; 5] = [
+    "/lib64/ld-linux-x86-64.so.2",
+    "/lib/ld-linux.so.2",
+    "/lib/ld-linux-aarch64.so.1",
+    "/lib/ld-musl-x86_64.so.1",
+    "/lib/ld-musl-aarch64.so.1",
+];
+const CGROUPS: &str = "/sys/fs/cgroup";
+pub const SHARED_MEMORY: &str = "/dev/shm";
+
+/// What the kernel was given, and where that differs from the manifest.
+#[derive(Default)]
+pub struct Granted {
+    /// Directories that are granted with all beneath them.
+    pub trees: Vec<Tree>,
+    /// The directories and regular files in which something may be written. A read-only mount stops no other file.
+    pub writable: BTreeSet<PathBuf>,
+    /// Rules for parts of `/proc`, which got all of it.
+    pub widened: Vec<PathRule>,
+    /// Rules for a directory with a hole in it, whose other entries were granted one by one.
+    pub split: Vec<PathRule>,
+    /// Rules of `fs.list`, which also reach the directories beneath.
+    pub listed: Vec<PathRule>,
+    /// Rules that would cover files yet to be made.
+    pub unfinished: Vec<PathRule>,
+}
+
+pub struct Tree {
+    pub path: PathBuf,
+    pub rights: Rights,
+    /// It stands in for a private directory.
+    pub is_scratch: bool,
+}
+
+struct Builder<'a> {
+    ruleset: &'a mut RulesetCreated,
+    abi: ABI,
+    evaluator: &'a Evaluator,
+    temporary: &'a Path,
+    rules: &'a [PathRule],
+    has_own_shared_memory: bool,
+    own_cgroups: String,
+    entries_left: usize,
+    granted: Granted,
+}
+
+pub fn grant(
+    ruleset: &mut RulesetCreated,
+    abi: ABI,
+    evaluator: &Evaluator,
+    temporary: &Path,
+    has_own_shared_memory: bool,
+) -> Result<Granted> {
+    let rules: Vec<_> = evaluator.sealed().path_rules().collect();
+    let own_cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let (entries_left, granted) = (MAX_ENTRIES, Granted::default());
+    let mut builder = Builder {
+        ruleset,
+        abi,
+        evaluator,
+        temporary,
+        rules: &rules,
+        has_own_shared_memory,
+        own_cgroups,
+        entries_left,
+        granted,
+    };
+    for rule in rules.iter().filter(|rule| rule.kind.grants() && !rule.is_carve_out) {
+        builder.apply(rule)?;
+    }
+    for path in LOADERS.iter().filter_map(|loader| fs::canonicalize(loader).ok()) {
+        if evaluator.decide(&Access::Path { path: path.clone(), need: Rights::MAP }).allowed {
+            builder.add(&path, |_| AccessFs::Execute | AccessFs::ReadFile)?;
+        }
+    }
+    Ok(builder.granted)
+}
+
+/// What a rule of this kind grants, of the rights that Landlock tells apart.
+pub(crate) fn rights_of(kind: Kind) -> Rights {
+    match kind {
+        Kind::Write | Kind::Private => Rights::READ | Rights::WRITE,
+        Kind::Exec => Rights::READ | Rights::EXEC,
+        Kind::Unix => Rights::UNIX,
+        _ => Rights::READ,
+    }
+}
+
+/// Those of `rights` that `allows` agrees to.
+fn held(rights: Rights, is_dir: bool, allows: impl Fn(Rights) -> bool) -> Rights {
+    let holds = |&right: &Rights| {
+        rights.contains(right) && allows(if right == Rights::WRITE && is_dir { Rights::WRITE_DIR } else { right })
+    };
+    [Rights::READ, Rights::WRITE, Rights::EXEC, Rights::UNIX].into_iter().filter(holds).fold(Rights::NONE, Rights::with)
+}
+
+fn access_for(rights: Rights) -> BitFlags<AccessFs> {
+    let change = make_bitflags!(AccessFs::{
+        WriteFile | Truncate | RemoveDir | RemoveFile | MakeDir | MakeReg | MakeSock | MakeFifo | MakeSym | Refer
+    });
+    let all = [
+        (Rights::READ, make_bitflags!(AccessFs::{ReadFile | ReadDir | IoctlDev})),
+        (Rights::WRITE, change),
+        (Rights::EXEC, AccessFs::Execute.into()),
+        (Rights::UNIX, AccessFs::ResolveUnix.into()),
+    ];
+    all.into_iter().filter(|(right, _)| rights.contains(*right)).fold(BitFlags::EMPTY, |sum, (_, access)| sum | access)
+}
+
+impl Builder<'_> {
+    fn apply(&mut self, rule: &PathRule) -> Result<()> {
+        let (prefix, rights) = (rule.prefix.as_path(), rights_of(rule.kind));
+        if rule.kind == Kind::Unix && self.abi < ABI::V9 || rule.is_abstract() {
+            return Ok(());
+        }
+        if rule.kind == Kind::Listing {
+            self.granted.listed.push(rule.clone());
+            let access = access_for(self.judged(prefix, rights, true)) & AccessFs::ReadDir;
+            return self.add(prefix, |_| access).map(drop);
+        }
+        let sealed = self.evaluator.sealed();
+        for private in sealed.private.iter().filter(|private| rule.covers(private)) {
+            self.stand_in(private, rights)?;
+        }
+        if rule.is_literal && sealed.private.contains(&rule.prefix) {
+            return Ok(());
+        }
+        if rule.kind == Kind::Unix && rule.is_from_host {
+            // The agent door is alone in its directory, and is made anew when the services restart.
+            return self.add(prefix.parent().unwrap_or(prefix), |_| access_for(rights)).map(drop);
+        }
+        let holes: Vec<_> = self.rules.iter().filter(|other| is_hole(other, rule, self.rules)).collect();
+        let carved = holes.iter().any(|hole| hole.is_carve_out && hole.reaches_beneath(prefix));
+        // A process's directory there does not exist before the process does.
+        if prefix.starts_with("/proc/self") || prefix == Path::new("/proc") && (carved || !rule.is_literal) {
+            self.granted.widened.push(rule.clone());
+            return self.add_judged(Path::new("/proc"), rights);
+        }
+        if !rule.is_literal || !prefix.exists() {
+            self.granted.unfinished.push(rule.clone());
+        }
+        // A private directory is closed, so the way from above does not lead to what is kept in it.
+        let kept = sealed.kept.iter().filter(|kept| kept.starts_with(prefix) && *kept != prefix);
+        let start = |path: &PathBuf| (path.clone(), path.symlink_metadata().is_ok_and(|found| found.is_dir()));
+        let mut pending: Vec<_> = kept.chain([&rule.prefix]).map(start).collect();
+        while let Some((path, is_dir)) = pending.pop() {
+            let covered = rule.covers(&path);
+            if holes.iter().any(|hole| hole.is_carve_out && hole.covers(&path)) {
+                continue;
+            }
+            let has_hole = is_dir && holes.iter().any(|hole| hole.reaches_beneath(&path));
+            if covered && !has_hole {
+                self.add_judged(&path, rights)?;
+            } else if covered && self.judged(&path, rights, true) != Rights::NONE {
+                self.granted.split.push(rule.clone());
+                if rights.contains(Rights::WRITE) {
+                    self.granted.writable.insert(path.clone());
+                }
+                self.add(&path, |_| access_for(rights) & AccessFs::ReadDir)?;
+                self.list(rule, &path, &mut pending)?;
+            } else if is_dir && rule.reaches_beneath(&path) && !self.is_another_cgroup(&path) {
+                self.list(rule, &path, &mut pending)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A host can have thousands of cgroups, and a program looks only for its own.
+    fn is_another_cgroup(&self, path: &Path) -> bool {
+        let is_own = |name| self.own_cgroups.split(['/', ':', '\n']).any(|own| name == own);
+        path.strip_prefix(CGROUPS).is_ok_and(|rest| !rest.iter().all(is_own))
+    }
+
+    fn list(&mut self, rule: &PathRule, directory: &Path, pending: &mut Vec<(PathBuf, bool)>) -> Result<()> {
+        for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+            self.entries_left = self.entries_left.checked_sub(1).ok_or_else(|| {
+                Error::new(format!(
+                    "{}: {} makes the landlock tier look at over {MAX_ENTRIES} files; name directories instead",
+                    rule.origin, rule.display
+                ))
+            })?;
+            pending.push((entry.path(), entry.file_type().is_ok_and(|kind| kind.is_dir())));
+        }
+        Ok(())
+    }
+
+    /// Grants what takes the place of a private directory. `/var/tmp` has no such thing.
+    fn stand_in(&mut self, private: &Path, rights: Rights) -> Result<()> {
+        let (path, withheld) = match private.to_str() {
+            Some("/tmp") => (self.temporary, BitFlags::EMPTY),
+            Some(SHARED_MEMORY) if self.has_own_shared_memory => (private, BitFlags::EMPTY),
+            // The C library makes semaphores there and nowhere else. It never lists them.
+            Some(SHARED_MEMORY) => (private, AccessFs::ReadDir.into()),
+            _ => return Ok(()),
+        };
+        let rights =
+            held(rights, true, |need| self.evaluator.decide(&Access::Path { path: path.into(), need }).allowed);
+        if self.add(path, |_| access_for(rights) & !withheld)? {
+            self.granted.trees.push(Tree { path: path.into(), rights, is_scratch: true });
+        }
+        Ok(())
+    }
+
+    /// Those of `rights` that no deny takes away at `path` itself.
+    fn judged(&self, path: &Path, rights: Rights, is_dir: bool) -> Rights {
+        held(rights, is_dir, |need| {
+            let decision = self.evaluator.decide_unmounted(path, self.temporary, need);
+            // `/proc` itself is granted by no rule for a part of it.
+            decision.allowed || path == Path::new("/proc") && !decision.by_deny
+        })
+    }
+
+    fn add_judged(&mut self, path: &Path, wanted: Rights) -> Result<()> {
+        let Ok(found) = path.symlink_metadata() else { return Ok(()) };
+        let rights = self.judged(path, wanted, found.is_dir());
+        // What was opened must be what was judged.
+        let access = |is_dir| if is_dir == found.is_dir() { access_for(rights) } else { BitFlags::EMPTY };
+        if self.add(path, access)? && found.is_dir() {
+            self.granted.trees.push(Tree { path: path.into(), rights, is_scratch: false });
+        }
+        Ok(())
+    }
+
+    /// Returns whether there was anything to grant. `access` is told whether `path` is a directory.
+    fn add(&mut self, path: &Path, access: impl FnOnce(bool) -> BitFlags<AccessFs>) -> Result<bool> {
+        let granting = format_args!("cannot grant {} with Landlock", path.display());
+        // Sealing has followed every link that a grant may follow.
+        let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
+        let file = match openat2(AT_FDCWD, path, how) {
+            Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP | Errno::EACCES) => return Ok(false),
+            opened => File::from(opened.context(granting)?),
+        };
+        let found = file.metadata().context(granting)?;
+        let is_dir = found.is_dir();
+        let access = access(is_dir) & if is_dir { AccessFs::from_all(self.abi) } else { AccessFs::from_file(self.abi) };
+        if access.contains(AccessFs::WriteFile) && (is_dir || found.is_file()) {
+            self.granted.writable.insert(path.into());
+        }
+        if !access.is_empty() {
+            (&mut *self.ruleset).add_rule(PathBeneath::new(file, access)).context(granting)?;
+        }
+        Ok(!access.is_empty())
+    }
+}
+
+/// Whether `grant` is built around `other`. A directory with a hole in it can take no new entry, so only
+/// a grant's own carve-outs are worth that where the run writes. Elsewhere the denies of the floor and the guards are too.
+pub(crate) fn is_hole(other: &PathRule, grant: &PathRule, rules: &[PathRule]) -> bool {
+    if other.is_carve_out {
+        return other.list == grant.list;
+    }
+    let hides = other.kind == Kind::Deny || (other.kind, grant.kind) == (Kind::NetDeny, Kind::Unix);
+    let is_related = || other.prefix.starts_with(&grant.prefix) || grant.prefix.starts_with(&other.prefix);
+    if !hides || !other.is_from_host || grant.kind == Kind::Write || !is_related() || other.has_any_depth() {
+        return false;
+    }
+    // A grant to write lets it be read anyway, and a hole in a grant to execute would keep new programs from running.
+    let mut writes = rules.iter().filter(|rule| rule.kind == Kind::Write && !rule.is_carve_out);
+    grant.kind == Kind::Unix || !writes.any(|rule| rule.covers(&other.prefix))
+}

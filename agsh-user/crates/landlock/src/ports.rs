@@ -1,0 +1,183 @@
+//! Turns address rules into Landlock's, which know ports and no addresses.
+
+use std::net::SocketAddrV4;
+use std::ops::RangeInclusive;
+
+use agsh_base::error::{Context as _, Error, Result};
+use agsh_common::names::DNS_PORT;
+use agsh_common::net::NetRule;
+use agsh_common::net::flag::{CONNECT, LISTEN, TCP, UDP, V4, V6};
+use agsh_policy::SealedManifest;
+use agsh_sys::process;
+use landlock::{ABI, Access as _, AccessNet, BitFlags, NetPort, RulesetCreated, RulesetCreatedAttr as _};
+
+const FREE_PORTS: &str = "/proc/sys/net/ipv4/ip_local_port_range";
+const USES: [(u32, AccessNet); 4] = [
+    (TCP | CONNECT, AccessNet::ConnectTcp),
+    (TCP | LISTEN, AccessNet::BindTcp),
+    (UDP | CONNECT, AccessNet::ConnectSendUdp),
+    (UDP | LISTEN, AccessNet::BindUdp),
+];
+
+pub struct Ports {
+    /// What each port is open for. Empty if no rule grants an address.
+    open: Vec<BitFlags<AccessNet>>,
+    /// What some port is open for, and what every port is.
+    somewhere: BitFlags<AccessNet>,
+    everywhere: BitFlags<AccessNet>,
+}
+
+impl Ports {
+    pub fn new(sealed: &SealedManifest, proxy: Option<SocketAddrV4>) -> Result<Self> {
+        let mut rules: Vec<_> = sealed.net_rules().map(|(_, _, rule)| rule).collect();
+        let mut spans: Vec<_> = sealed.granted_names().map(|(_, _, span)| span).collect();
+        // With no resolver of its own, a run that has names asks the host's.
+        if !spans.is_empty() {
+            spans.extend([TCP, UDP].map(|protocol| (protocol, DNS_PORT, DNS_PORT)));
+        }
+        spans.extend(proxy.map(|proxy| (TCP, proxy.port(), proxy.port())));
+        rules.extend(spans.into_iter().map(|(protocol, first_port, last_port)| NetRule {
+            first_port,
+            last_port,
+            flags: protocol | CONNECT | V4 | V6,
+            ..NetRule::default()
+        }));
+        let listens = rules.iter().any(|rule| !rule.denies() && rule.flags & LISTEN != 0);
+        let ports = Self::of(&rules, &if listens { free_ports()? } else { 0..=0 });
+        Ok(sealed.closed_ports().fold(ports, Self::without))
+    }
+
+    /// Closes a TCP port at every address, whatever is granted.
+    fn without(mut self, port: u16) -> Self {
+        let tcp = AccessNet::ConnectTcp | AccessNet::BindTcp;
+        self.open.get_mut(usize::from(port)).into_iter().for_each(|open| open.remove(tcp));
+        self.everywhere.remove(tcp);
+        self
+    }
+
+    /// Whether this kernel lets the run connect to `port`.
+    pub fn is_open(&self, port: u16) -> bool {
+        let rule = NetRule { first_port: port, last_port: port, flags: TCP | CONNECT, ..NetRule::default() };
+        self.lets_through(&rule, process::landlock_abi().map_or(ABI::V1, ABI::from))
+    }
+
+    fn of(rules: &[NetRule], free: &RangeInclusive<u16>) -> Self {
+        let mut open = Vec::new();
+        for grant in rules.iter().filter(|rule| !rule.denies()) {
+            open.resize(1 << 16, BitFlags::EMPTY);
+            for (flags, access) in USES.into_iter().filter(|(flags, _)| grant.flags & flags == *flags) {
+                let denies: Vec<_> = rules.iter().filter(|deny| overrules(deny, grant, flags)).collect();
+                for port in ports(grant).filter(|port| !denies.iter().any(|deny| ports(deny).contains(port))) {
+                    open[usize::from(port)] |= access | companion(access);
+                }
+            }
+        }
+        let somewhere = |open: &[BitFlags<AccessNet>]| open.iter().fold(BitFlags::EMPTY, |sum, port| sum | *port);
+        if let Some(&any_free) = open.first() {
+            // Port 0 gives a listener one of the free ports, and a UDP server answers clients on those.
+            let mut on_free = somewhere(&open) & AccessNet::BindUdp | any_free & AccessNet::BindTcp;
+            on_free = on_free.iter().map(companion).fold(BitFlags::EMPTY, |sum, access| sum | access);
+            free.clone().for_each(|port| open[usize::from(port)] |= on_free);
+        }
+        // Sending from an unbound UDP socket binds it to a free port.
+        if somewhere(&open).contains(AccessNet::ConnectSendUdp) {
+            open[0] |= AccessNet::BindUdp;
+        }
+        let everywhere = open.iter().skip(1).copied().reduce(|all, port| all & port).unwrap_or_default();
+        Self { somewhere: somewhere(&open), everywhere, open }
+    }
+
+    pub fn has_tcp(&self) -> bool {
+        self.somewhere.intersects(AccessNet::ConnectTcp | AccessNet::BindTcp)
+    }
+
+    pub fn has_udp(&self) -> bool {
+        self.somewhere.intersects(AccessNet::ConnectSendUdp | AccessNet::BindUdp)
+    }
+
+    /// What this ABI can restrict, less what every port is open for, which would take 65,536 rules.
+    pub fn handled(&self, abi: ABI) -> BitFlags<AccessNet> {
+        AccessNet::from_all(abi) & !self.everywhere
+    }
+
+    /// Whether the kernel lets the run do any of what `rule` is about, at some address.
+    pub(crate) fn lets_through(&self, rule: &NetRule, abi: ABI) -> bool {
+        USES.into_iter().filter(|(flags, _)| rule.flags & flags == *flags).any(|(flags, access)| {
+            let has_sockets = if flags & TCP == 0 { self.has_udp() } else { self.has_tcp() };
+            let is_open = |port| self.open[usize::from(port)].contains(access);
+            has_sockets && (!self.handled(abi).contains(access) || ports(rule).any(is_open))
+        })
+    }
+
+    pub fn grant(&self, ruleset: &mut RulesetCreated, abi: ABI) -> Result<()> {
+        let handled = self.handled(abi);
+        for (port, &open) in (0..=u16::MAX).zip(&self.open).filter(|(_, open)| open.intersects(handled)) {
+            ruleset.add_rule(NetPort::new(port, open & handled)).context(format_args!("cannot grant port {port}"))?;
+        }
+        Ok(())
+    }
+}
+
+fn ports(rule: &NetRule) -> RangeInclusive<u16> {
+    rule.first_port..=rule.last_port
+}
+
+/// A run may connect to its own listeners.
+fn companion(access: AccessNet) -> AccessNet {
+    match access {
+        AccessNet::BindTcp => AccessNet::ConnectTcp,
+        AccessNet::BindUdp => AccessNet::ConnectSendUdp,
+        other => other,
+    }
+}
+
+/// Whether `deny` takes this use from every address of `grant`, on the ports that they share.
+fn overrules(deny: &NetRule, grant: &NetRule, flags: u32) -> bool {
+    let flags = flags | grant.flags & (V4 | V6);
+    let halves = |rule: &NetRule| [(rule.network.high, rule.mask.high), (rule.network.low, rule.mask.low)];
+    let holds = |((outer, outer_mask), (inner, inner_mask)): ((u64, u64), (u64, u64))| {
+        outer_mask & inner_mask == outer_mask && inner & outer_mask == outer
+    };
+    deny.denies() && deny.flags & flags == flags && halves(deny).into_iter().zip(halves(grant)).all(holds)
+}
+
+fn free_ports() -> Result<RangeInclusive<u16>> {
+    let text = std::fs::read_to_string(FREE_PORTS).context(format_args!("cannot read {FREE_PORTS}"))?;
+    match text.split_whitespace().map(str::parse).collect::<Vec<_>>()[..] {
+        [Ok(first), Ok(last)] => Ok(first..=last),
+        _ => Err(Error::new(format!("{FREE_PORTS} does not hold two ports"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use agsh_common::net::Address;
+    use agsh_common::net::flag::DENY;
+
+    use super::*;
+
+    fn rule(prefix: u32, ports: (u16, u16), flags: u32) -> NetRule {
+        let mask = Address { high: u64::MAX, low: u64::MAX << (32 - prefix) };
+        NetRule { network: Address::v4(0x7f00_0000), mask, first_port: ports.0, last_port: ports.1, flags: flags | V4 }
+    }
+
+    fn open_for(ports: &Ports, access: AccessNet) -> Vec<usize> {
+        (0..ports.open.len()).filter(|&port| ports.open[port].contains(access)).collect()
+    }
+
+    #[test]
+    fn a_deny_closes_a_port_only_if_it_covers_all_of_the_grant() {
+        let (wide, narrow) = (rule(8, (2, 2), TCP | CONNECT | DENY), rule(32, (3, 3), TCP | CONNECT | DENY));
+        let ports = Ports::of(&[wide, narrow, rule(24, (1, 3), TCP | CONNECT)], &(0..=0));
+        assert_eq!(open_for(&ports, AccessNet::ConnectTcp), [1, 3]);
+        assert!(!ports.lets_through(&wide, ABI::V4) && ports.lets_through(&narrow, ABI::V4));
+        assert!(ports.lets_through(&wide, ABI::V2) && ports.has_tcp() && !ports.has_udp());
+    }
+
+    #[test]
+    fn a_listener_on_any_free_port_can_be_reached() {
+        let ports = Ports::of(&[rule(32, (0, 0), TCP | LISTEN)], &(50..=51));
+        assert_eq!(open_for(&ports, AccessNet::BindTcp), [0]);
+        assert_eq!(open_for(&ports, AccessNet::ConnectTcp), [0, 50, 51]);
+    }
+}

@@ -1,0 +1,67 @@
+//! `agsh check`: does all that a run's start would do with a manifest, and starts nothing.
+
+use std::io::Write as _;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use agsh_base::home::Home;
+use agsh_base::{output, text};
+use agsh_manifest::redacted;
+use agsh_policy::{Evaluator, Mounts, SealedManifest, compile};
+use anyhow::Context as _;
+
+use crate::flags::PolicyFlags;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The manifest.
+    file: PathBuf,
+    /// The project's directory [default: the current one].
+    #[arg(long, value_name = "DIR")]
+    workspace: Option<PathBuf>,
+    /// The run's user, by name or number. Only root may name another.
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+    /// Print the sealed manifest and its hash as JSON.
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> ExitCode {
+    let name = text::printable(&text::from_os(&args.file));
+    let flags =
+        PolicyFlags { manifest: Some(args.file), workspace: args.workspace, user: args.user, ..Default::default() };
+    let result = check(&flags);
+    let report = match (&result, args.json) {
+        (Ok(sealed), false) => Some(format!("{name} is valid (sha256 {})", redacted::sha256(sealed))),
+        (Ok(sealed), true) => {
+            Some(format!(r#"{{"valid":true,"sha256":"{}","sealed":{}}}"#, redacted::sha256(sealed), sealed.canonical()))
+        }
+        (Err(error), json) => {
+            output::report(error);
+            json.then(|| {
+                serde_json::json!({ "valid": false, "error": agsh_base::error::describe(error.as_ref()) }).to_string()
+            })
+        }
+    };
+    if let Some(report) = report {
+        // The exit status carries the answer even if the reader has gone.
+        let _ = writeln!(std::io::stdout(), "{report}");
+    }
+    if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn check(flags: &PolicyFlags) -> anyhow::Result<SealedManifest> {
+    let sealed = flags.seal(&flags.read()?, &flags.user()?, &Home::from_env())?;
+    let mounts = own_mounts()?;
+    for sealed in [Some(sealed.clone()), sealed.for_engine()].into_iter().flatten() {
+        compile::compile(&sealed, &mounts)?;
+        Evaluator::new(sealed)?.cancelled_grants().iter().for_each(|warning| eprintln!("agsh: warning: {warning}"));
+    }
+    Ok(sealed)
+}
+
+/// This process's mounts, which a run's differ from only in its private directories.
+pub(crate) fn own_mounts() -> anyhow::Result<Mounts> {
+    Ok(Mounts::parse(&std::fs::read("/proc/self/mountinfo").context("cannot read /proc/self/mountinfo")?)?)
+}

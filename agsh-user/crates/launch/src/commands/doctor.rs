@@ -1,0 +1,65 @@
+//! `agsh doctor`
+
+use std::io::stdout;
+use std::process::ExitCode;
+
+use agsh_base::home::Home;
+use agsh_base::{output, text};
+use agsh_ipc::check::Check;
+use agsh_ipc::host_checks;
+use agsh_ipc::installation::Installation;
+use agsh_ipc::launch::{Reply, Request};
+use anyhow::bail;
+
+use crate::services;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print one JSON object.
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> ExitCode {
+    let binaries = Installation::check();
+    let mut checks = host_checks::checks();
+    // Only the enforcer can show a denial, and it is pointless to start it on a host that cannot deny.
+    if binaries.ok && checks.iter().all(|check| check.ok) {
+        match ask_enforcer(&Home::from_env()) {
+            Ok(theirs) => checks = theirs,
+            Err(error) => checks.push(Check::failed(
+                "services",
+                agsh_base::error::describe(error.as_ref()),
+                "run `sudo agsh doctor`",
+            )),
+        }
+    }
+    checks.insert(0, binaries);
+    let ok = checks.iter().all(|check| check.ok);
+    let report =
+        if args.json { serde_json::json!({ "ok": ok, "checks": checks }).to_string() } else { describe(&checks, ok) };
+    if output::print(&mut stdout(), &report).is_ok() && ok { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn ask_enforcer(home: &Home) -> anyhow::Result<Vec<Check>> {
+    services::ensure(home)?;
+    match services::hear(&services::ask(&home.launch_socket(), &Request::Check)?)?.0 {
+        Reply::Checked(checks) => Ok(checks),
+        _ => bail!("the enforcer answered another question"),
+    }
+}
+
+fn describe(checks: &[Check], ok: bool) -> String {
+    let mut lines = Vec::new();
+    for check in checks {
+        let detail: Vec<_> = check.detail.lines().map(text::printable).collect();
+        lines.push(format!("{:4}  {:14} {}", if check.ok { "ok" } else { "FAIL" }, check.name, detail.join("\n")));
+        lines.extend(check.fix.iter().map(|fix| format!("{:20} fix: {fix}", "")));
+    }
+    lines.push(if ok {
+        "This host enforces manifests.".into()
+    } else {
+        "agsh will not start a run of the bpf tier here. `--enforcement landlock` gives a weaker cage.".into()
+    });
+    lines.join("\n")
+}

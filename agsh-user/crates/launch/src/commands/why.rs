@@ -1,0 +1,221 @@
+//! `agsh why`: says what a run's kernel table would decide, and by which rule.
+
+use std::ffi::{OsStr, OsString};
+use std::io::Write as _;
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use agsh_base::exit_code::FAILED;
+use agsh_base::home::Home;
+use agsh_base::{output, text};
+use agsh_common::net::{Address, NetRequest};
+use agsh_common::rights::Rights;
+use agsh_common::table::{Device, Table};
+use agsh_ipc::run::Tier;
+use agsh_landlock::holds::landlock_holds;
+use agsh_manifest::{AccessQuery, guards, query};
+use agsh_policy::{Access, Decision, Evaluator, Mounts, SealedManifest, address, compile, links};
+use anyhow::{Context as _, anyhow, ensure};
+use serde::Serialize;
+
+use crate::choices;
+use crate::commands::check::own_mounts;
+use crate::flags::PolicyFlags;
+use crate::task::Task;
+
+const DENIED: u8 = 1;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    policy: PolicyFlags,
+    /// The tier to answer for [default: bpf].
+    #[arg(long, value_parser = choices::tier(), value_name = "TIER")]
+    enforcement: Option<Tier>,
+    /// Answer for the run's own command, if the manifest has an [engine], and not for its verbs.
+    #[arg(long)]
+    engine: bool,
+    /// Print the decision as JSON.
+    #[arg(long)]
+    json: bool,
+    operation: Operation,
+    /// A path (a relative one starts at the workspace), HOST:PORT, @NAME for an abstract socket, or a URL
+    /// with perhaps a method before it.
+    target: OsString,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, PartialEq, Eq)]
+enum Operation {
+    Read,
+    Write,
+    Exec,
+    Connect,
+    Listen,
+    Unix,
+    Http,
+}
+
+#[expect(clippy::needless_pass_by_value, reason = "every command has this signature")]
+pub fn run(args: Args) -> ExitCode {
+    let report = |answer: Answer| {
+        let status = if answer.decision.allowed { ExitCode::SUCCESS } else { DENIED.into() };
+        let engine = answer
+            .engine
+            .as_ref()
+            .map(|engine| format!("\nFor the run's own command, under [engine]: {}", engine.decision.message));
+        let text = if args.json {
+            serde_json::to_string(&answer)?
+        } else {
+            answer.decision.message + &engine.unwrap_or_default()
+        };
+        // The exit status carries the answer even if the reader has gone.
+        let _ = writeln!(std::io::stdout(), "{text}");
+        Ok(status)
+    };
+    decide(&args).and_then(report).unwrap_or_else(|error| {
+        output::report(&error);
+        FAILED.into()
+    })
+}
+
+#[derive(Serialize)]
+struct Answer {
+    #[serde(flatten)]
+    decision: Decision,
+    /// The verbs refuse it, and the tier's kernel lets a program do it.
+    only_verbs_refuse: bool,
+    /// Given if it differs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    engine: Option<Box<Self>>,
+}
+
+fn decide(args: &Args) -> anyhow::Result<Answer> {
+    ensure!(!args.target.is_empty(), "the target is empty");
+    let Task { flags, enforcement, .. } = args.policy.with_task()?;
+    let tier = args.enforcement.or(enforcement).unwrap_or_default();
+    let sealed = flags.seal(&flags.read()?, &flags.user()?, &Home::from_env())?;
+    let engine = sealed.for_engine().map(|engine| answer(args, engine, tier)).transpose()?;
+    if args.engine {
+        return engine.context("the manifest has no [engine]; drop --engine");
+    }
+    let own = answer(args, sealed, tier)?;
+    Ok(Answer { engine: engine.filter(|engine| engine.decision.allowed != own.decision.allowed).map(Box::new), ..own })
+}
+
+fn answer(args: &Args, mut sealed: SealedManifest, tier: Tier) -> anyhow::Result<Answer> {
+    if args.operation == Operation::Read {
+        let path = locate(&args.target, args.operation, &sealed)?;
+        if !path.exists() {
+            guards::hide_if_secret(&mut sealed, &path)?;
+        }
+    }
+    let evaluator = Evaluator::new(sealed)?;
+    let (mut decision, access) = ask(args, &evaluator)?;
+    let is_in_doubt = tier == Tier::Landlock && !decision.allowed;
+    let only_verbs_refuse =
+        access.filter(|_| is_in_doubt).map(|access| landlock_holds(&evaluator, &access)).transpose()? == Some(false);
+    if only_verbs_refuse {
+        decision.allowed = true;
+        decision.message = text::printable(&format!(
+            "agsh's landlock tier does not keep a program from this {} of {}, though the verbs refuse it: {}. \
+             Use the default tier to hold it.",
+            decision.operation, decision.target, decision.rule
+        ));
+    }
+    Ok(Answer { decision, only_verbs_refuse, engine: None })
+}
+
+/// Also returns what a program would ask of the kernel, unless it would go through the broker.
+fn ask(args: &Args, evaluator: &Evaluator) -> anyhow::Result<(Decision, Option<Access>)> {
+    let mounts = own_mounts()?;
+    let table = compile::compile(evaluator.sealed(), &mounts)?;
+    match (args.operation, args.target.as_bytes()) {
+        (Operation::Connect | Operation::Listen | Operation::Http, target) => {
+            let target = text::from_bytes(target);
+            let decision = decide_network(evaluator, args.operation, &target)
+                .map_err(|problem| anyhow!(text::printable(&format!("cannot use `{target}`: {problem}"))))?;
+            // This tier holds ports and no addresses, so any address stands for a name.
+            let port = address::parse_destination(&target)
+                .ok()
+                .map(|(protocol, _, port)| NetRequest::connect(protocol, Address::ANY_V6, port));
+            let request = address::parse_request(&target, args.operation == Operation::Listen).ok().or(port);
+            Ok((decision, request.filter(|_| args.operation != Operation::Http).map(Access::Net)))
+        }
+        (Operation::Unix, [b'@', name @ ..]) => {
+            let access = Access::Abstract(name.into());
+            Ok((evaluator.decide(&access), Some(access)))
+        }
+        (operation, _) => {
+            let path = locate(&args.target, operation, evaluator.sealed())?;
+            let kind = path.metadata().map(|status| status.file_type());
+            let need = match operation {
+                Operation::Write if kind.as_ref().is_ok_and(std::fs::FileType::is_dir) => Rights::WRITE_DIR,
+                Operation::Write if args.target.as_bytes().ends_with(b"/") && kind.is_err() => Rights::WRITE_DIR,
+                // One of git's objects can be made, and never changed.
+                Operation::Write if kind.is_ok() && evaluator.rights(&path).is_write_once() => Rights::REMOVE,
+                Operation::Write => Rights::WRITE,
+                Operation::Exec => Rights::EXEC,
+                Operation::Unix => Rights::UNIX,
+                _ => Rights::READ,
+            };
+            Ok((decide_path(evaluator, &mounts, &table, &path, need), Some(Access::Path { path, need })))
+        }
+    }
+}
+
+fn decide_network(evaluator: &Evaluator, operation: Operation, target: &str) -> Result<Decision, String> {
+    let want = match operation {
+        Operation::Http => {
+            let (method, url) = target.split_once(' ').unwrap_or(("GET", target));
+            AccessQuery::Request(method.into(), url.into())
+        }
+        Operation::Listen => AccessQuery::Listen(target.into()),
+        _ => AccessQuery::Connect(target.into()),
+    };
+    query::decide(evaluator, &want, evaluator.sealed())
+}
+
+/// The real file that the run would reach by this name.
+fn locate(target: &OsStr, operation: Operation, sealed: &SealedManifest) -> anyhow::Result<PathBuf> {
+    let target = Path::new(target);
+    let mut path =
+        target.strip_prefix("~").map_or_else(|_| sealed.workspace.join(target), |rest| sealed.home.join(rest));
+    if operation == Operation::Exec && !target.as_os_str().as_bytes().contains(&b'/') && !path.is_file() {
+        let search = std::env::var_os("PATH").unwrap_or_default();
+        let mut programs = std::env::split_paths(&search).map(|dir| sealed.workspace.join(dir).join(target));
+        path = programs.find(|program| program.is_file()).context("no such program is on the PATH; give its path")?;
+    }
+    let path = links::real_path(&path)?;
+    let Ok(rest) = path.strip_prefix("/proc/self") else { return Ok(path) };
+    let mut names = rest.iter();
+    let is_link = names.next().is_some_and(|name| match name.as_bytes() {
+        b"fd" => names.next().is_some(),
+        name => matches!(name, b"cwd" | b"exe" | b"root"),
+    });
+    ensure!(!is_link, "the target stands for a different file in each process; ask about that file");
+    Ok(Path::new("/proc").join(std::process::id().to_string()).join(rest).components().collect())
+}
+
+fn decide_path(evaluator: &Evaluator, mounts: &Mounts, table: &Table, path: &Path, need: Rights) -> Decision {
+    let sealed = evaluator.sealed();
+    if let Some(dir) = sealed.private_dir_of(path) {
+        // Whoever names something that the host has in its /tmp means the host's file, not the run's own.
+        let top = path.ancestors().find(|above| above.parent() == Some(dir));
+        let is_hosts = top.is_some_and(Path::exists) && !sealed.kept.iter().any(|kept| kept.starts_with(path));
+        return if is_hosts {
+            evaluator.decide_hidden(path, dir, need)
+        } else {
+            evaluator.decide(&Access::Path { path: path.into(), need })
+        };
+    }
+    let Some((device, within)) = mounts.locate(path) else { return evaluator.decide_aliased(path, &[], need) };
+    let mut aliases = mounts.aliases(device, &within);
+    aliases.retain(|alias| alias != path && sealed.private_dir_of(alias).is_none());
+    let mut decision = evaluator.decide_file(path, &aliases, need, path.is_dir());
+    let folds_names = table.device(device).is_some_and(|device| device.flags & Device::FOLDS_NAMES != 0);
+    if decision.allowed && folds_names && !table.rights(device, &within).contains(need) {
+        decision.refuse_for_folding();
+    }
+    decision
+}

@@ -1,0 +1,276 @@
+//! Reads a plan's file, and refuses one whose tasks could not all be run.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use agsh_policy::error::suggest;
+use agsh_policy::{Limits, Source};
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::flags::parse_label;
+use crate::plan::{ITEM, Items, MAX_RUNS, Plan, Task};
+
+const VERSION: u32 = 1;
+const DEFAULT_PARALLEL: usize = 4;
+/// Half the live descendants that a run may have, since a task with an engine is two.
+const MAX_PARALLEL: usize = 32;
+const MAX_NAME_BYTES: usize = 64;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    version: Spanned<u32>,
+    #[serde(default)]
+    role: Names,
+    manifest: Option<PathBuf>,
+    #[serde(default)]
+    budget: Budget,
+    parallel: Option<Spanned<usize>>,
+    #[serde(default)]
+    task: Vec<Written>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Budget {
+    calls: Option<u64>,
+    tokens: Option<u64>,
+    children: Option<u64>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Written {
+    name: Spanned<String>,
+    #[serde(default)]
+    role: Names,
+    manifest: Option<PathBuf>,
+    #[serde(default)]
+    workspace: PathBuf,
+    #[serde(default)]
+    scope: BTreeMap<String, Spanned<Word>>,
+    prompt: Option<String>,
+    command: Option<Vec<String>>,
+    after: Option<Spanned<Names>>,
+    for_each: Option<Spanned<ForEach>>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(untagged, expecting = "this must be a name in quotes, or a list of them")]
+enum Names {
+    One(String),
+    Several(Vec<String>),
+    #[default]
+    #[serde(skip)]
+    None,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "this must be a string or a whole number")]
+enum Word {
+    Text(String),
+    Number(i64),
+}
+
+#[derive(Deserialize)]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = "this must be a list of strings or numbers, or { lines_of = \"TASK\" }"
+)]
+enum ForEach {
+    Listed(Vec<Word>),
+    Lines { lines_of: String },
+}
+
+impl Names {
+    fn to_vec(&self) -> Vec<String> {
+        match self {
+            Self::One(name) => vec![name.clone()],
+            Self::Several(names) => names.clone(),
+            Self::None => Vec::new(),
+        }
+    }
+}
+
+impl Word {
+    fn text(&self) -> String {
+        match self {
+            Self::Text(text) => text.clone(),
+            Self::Number(number) => number.to_string(),
+        }
+    }
+}
+
+/// A mistake, and where it is. What follows `; ` is the advice.
+type Mistake = (Range<usize>, String);
+
+impl Plan {
+    /// Paths of manifests start at the plan's directory.
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let (source, path) = (Source::read(path)?, std::path::absolute(path)?);
+        let file: File = source.parse()?;
+        let beside = |file: &PathBuf| path.with_file_name(file);
+        let mut tasks = file.check().map_err(|(span, message)| source.error(span, &message))?;
+        for (task, written) in tasks.iter_mut().zip(&file.task) {
+            task.manifest =
+                written.manifest.as_ref().map(|file| Source::read(&beside(file))).transpose()?.map(Source::into_parts);
+        }
+        let Budget { calls, tokens, children } = file.budget;
+        let plan = Self {
+            roles: file.role.to_vec(),
+            manifest: file.manifest.as_ref().map(beside),
+            budget: Limits { calls, tokens, children, ..Limits::default() },
+            parallel: file.parallel.map_or(DEFAULT_PARALLEL, Spanned::into_inner),
+            tasks,
+            path,
+        };
+        plan.to_argument().map(|_| plan)
+    }
+}
+
+impl File {
+    fn check(&self) -> Result<Vec<Task>, Mistake> {
+        if *self.version.get_ref() != VERSION {
+            return Err((
+                self.version.span(),
+                format!("unknown version; this release reads only `version = {VERSION}`"),
+            ));
+        }
+        if let Some(parallel) = self.parallel.as_ref().filter(|it| !(1..=MAX_PARALLEL).contains(it.get_ref())) {
+            return Err((parallel.span(), format!("invalid `parallel`; write a number from 1 to {MAX_PARALLEL}")));
+        }
+        if self.task.is_empty() {
+            return Err((0..0, "the plan has no tasks; add one under [[task]]".into()));
+        }
+        let (mut tasks, mut runs) = (Vec::new(), 0);
+        for (place, written) in self.task.iter().enumerate() {
+            let task = self.task_of(written, place)?;
+            runs += task.known_runs().max(1);
+            if runs > MAX_RUNS {
+                return Err((written.name.span(), format!("this passes the limit of {MAX_RUNS} runs; split the plan")));
+            }
+            tasks.push(task);
+        }
+        let Some(cycle) = cycle(&tasks) else { return Ok(tasks) };
+        let names: Vec<_> = cycle.iter().chain(cycle.first()).map(|&place| tasks[place].name.as_str()).collect();
+        Err((
+            self.task[cycle[0]].name.span(),
+            format!("these wait for each other in a cycle: {}; drop one `after`", names.join(" → ")),
+        ))
+    }
+
+    fn place_of(&self, name: &str, span: Range<usize>) -> Result<usize, Mistake> {
+        let names = || self.task.iter().map(|task| task.name.get_ref().as_str());
+        names()
+            .position(|known| known == name)
+            .ok_or_else(|| (span, format!("there is no task `{name}`; {}", suggest(name, names()))))
+    }
+
+    fn task_of(&self, written: &Written, place: usize) -> Result<Task, Mistake> {
+        let (name, span) = (written.name.get_ref(), written.name.span());
+        let require =
+            |holds: bool, problem: &str| holds.then_some(()).ok_or_else(|| (span.clone(), problem.to_owned()));
+        let is_plain = name.chars().all(|c| c.is_alphanumeric() || "-_. ".contains(c));
+        require(
+            is_plain && (1..=MAX_NAME_BYTES).contains(&name.len()),
+            "this is not a task's name; use up to 64 letters, digits, spaces, `-`, `_` and `.`",
+        )?;
+        require(self.place_of(name, span.clone())? == place, "an earlier task has this name; choose another")?;
+        require(
+            written.prompt.is_some() != written.command.is_some(),
+            "a task does one thing; give it either `prompt` or `command`",
+        )?;
+        let (prompt, command) = (written.prompt.clone(), written.command.clone().unwrap_or_default());
+        require(
+            prompt.iter().chain(command.first()).any(|text| !text.trim().is_empty()),
+            "this task's prompt or command is empty; write one",
+        )?;
+        let roles = written.role.to_vec();
+        require(
+            !roles.is_empty() || written.manifest.is_some(),
+            "a task is granted nothing by default; give it a `role` or a `manifest`",
+        )?;
+
+        let mut scope = BTreeMap::new();
+        for (key, value) in &written.scope {
+            parse_label(&format!("{key}:{}", value.get_ref().text())).map_err(|problem| (value.span(), problem))?;
+            scope.insert(key.clone(), value.get_ref().text());
+        }
+        let waits = written
+            .after
+            .iter()
+            .flat_map(|names| names.get_ref().to_vec().into_iter().map(|name| self.place_of(&name, names.span())));
+        let mut after = waits.collect::<Result<Vec<_>, _>>()?;
+        let items = match written.for_each.as_ref().map(|each| (each.get_ref(), each.span())) {
+            None => Items::None,
+            Some((ForEach::Listed(items), _)) => Items::Listed(items.iter().map(Word::text).collect()),
+            Some((ForEach::Lines { lines_of }, span)) => Items::LinesOf(self.place_of(lines_of, span)?),
+        };
+        let uses_item = prompt.iter().chain(&command).chain(scope.values()).any(|text| text.contains(ITEM));
+        require(!uses_item || written.for_each.is_some(), "this task uses ${item}, and has no list; add `for_each`")?;
+        after.extend(
+            if let Items::LinesOf(source) = items { Some(source) } else { None }.filter(|it| !after.contains(it)),
+        );
+        Ok(Task {
+            name: name.clone(),
+            roles,
+            manifest: None,
+            workspace: written.workspace.clone(),
+            scope,
+            prompt,
+            command,
+            after,
+            items,
+        })
+    }
+}
+
+/// Tasks of which each waits for the next, and the last for the first.
+fn cycle(tasks: &[Task]) -> Option<Vec<usize>> {
+    let mut can_run = vec![false; tasks.len()];
+    while let Some(next) =
+        (0..tasks.len()).find(|&it| !can_run[it] && tasks[it].after.iter().all(|&other| can_run[other]))
+    {
+        can_run[next] = true;
+    }
+    // Each that is left waits for another that is left.
+    let mut path = vec![can_run.iter().position(|can| !can)?];
+    loop {
+        let next = *tasks[*path.last()?].after.iter().find(|&&other| !can_run[other])?;
+        if let Some(start) = path.iter().position(|&seen| seen == next) {
+            return Some(path.split_off(start));
+        }
+        path.push(next);
+    }
+}
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+    use agsh_fuzz::assert_printable;
+
+    /// Every task of a plan that is taken gets its turn.
+    #[test]
+    fn plan() {
+        let seed = "version = 1\nparallel = 2\ntask = [\n{ name = 'a', role = 'r', command = ['x'], for_each = [1, 'y'] },\n\
+                    { name = 'b', role = ['r'], prompt = '${item}', for_each = { lines_of = 'a' }, scope.k = 1 },\n\
+                    { name = 'c', manifest = 'm', prompt = 'p', after = ['a', 'b'] },\n]";
+        agsh_fuzz::run(&[seed], "'a' 'b' 'c' ,after='c' ,after='b' , [] ${item} : \\u001b é", |input| {
+            let Ok(source) = Source::received("plan.toml", &String::from_utf8_lossy(input)) else { return };
+            let check = |file: File| file.check().map_err(|(span, message)| source.error(span, &message));
+            let tasks = match source.parse().and_then(check) {
+                Ok(tasks) => tasks,
+                Err(error) => return assert_printable(error),
+            };
+            let mut done = vec![false; tasks.len()];
+            for (place, task) in tasks.iter().enumerate().cycle().take(tasks.len().pow(2)) {
+                done[place] = task.after.iter().all(|&other| done[other]);
+                assert!(!matches!(task.items, Items::LinesOf(source) if !task.after.contains(&source)));
+            }
+            assert!(!done.contains(&false) && tasks.iter().map(Task::known_runs).sum::<usize>() <= MAX_RUNS);
+        });
+    }
+}

@@ -1,0 +1,226 @@
+//! How a plan's runs stand: redrawn on a terminal, and otherwise a line for each change.
+
+use std::io::{IsTerminal as _, Write as _, stderr, stdout};
+use std::time::{Duration, Instant};
+
+use agsh_base::{output, text};
+use anyhow::ensure;
+use serde::Serialize;
+
+/// How often a terminal's clocks are redrawn.
+pub(crate) const TICK: Duration = Duration::from_secs(1);
+/// A terminal shows the latest of the runs that are under way, since lines that scroll away cannot be redrawn.
+const LIVE_LINES: usize = 12;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum State {
+    Waiting,
+    Ready,
+    Running,
+    Succeeded,
+    Failed,
+    Skipped,
+}
+
+/// One run of a task or, until its list is known, the task.
+#[derive(Serialize)]
+pub(crate) struct Entry {
+    pub task: String,
+    pub item: Option<String>,
+    pub state: State,
+    pub run_id: Option<String>,
+    pub exit_code: Option<u8>,
+    pub seconds: f32,
+    pub output: String,
+    /// The end of its standard error, or why it did not run.
+    pub errors: String,
+    #[serde(skip)]
+    pub began: Option<Instant>,
+    /// The state that a line has been written for.
+    #[serde(skip)]
+    pub told: Option<State>,
+}
+
+/// A task's place in the plan, and a run's among the task's.
+pub(crate) type Place = (usize, usize);
+
+pub(crate) struct Summary {
+    tasks: Vec<Vec<Entry>>,
+    /// Lines at the foot of the terminal that the next drawing replaces.
+    drawn: usize,
+    /// Why runs have had to wait to start. Each reason is shown once.
+    delays: Vec<String>,
+    delays_shown: usize,
+}
+
+impl State {
+    pub(crate) fn is_over(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed | Self::Skipped)
+    }
+}
+
+impl Entry {
+    pub(crate) fn new(task: &str, item: Option<String>, state: State) -> Self {
+        let (output, errors) = Default::default();
+        Self {
+            task: task.into(),
+            item,
+            state,
+            run_id: None,
+            exit_code: None,
+            seconds: 0.0,
+            output,
+            errors,
+            began: None,
+            told: None,
+        }
+    }
+
+    pub(crate) fn begin(&mut self) {
+        (self.state, self.began) = (State::Running, Some(Instant::now()));
+    }
+
+    pub(crate) fn end(&mut self, state: State) {
+        (self.state, self.seconds) = (state, self.began.take().map_or(0.0, |began| began.elapsed().as_secs_f32()));
+    }
+
+    pub(crate) fn title(&self) -> String {
+        self.item.as_ref().map_or_else(|| self.task.clone(), |item| format!("{} [{}]", self.task, text::clip(item)))
+    }
+
+    fn line(&self) -> String {
+        let (title, seconds) = (self.title(), self.began.map_or(self.seconds, |began| began.elapsed().as_secs_f32()));
+        let run = self.run_id.as_ref().map(|run| format!(" (run {run}, {seconds:.0} s)")).unwrap_or_default();
+        let why = self
+            .errors
+            .lines()
+            .rfind(|line| !line.trim().is_empty())
+            .map(|line| format!(": {line}"))
+            .unwrap_or_default();
+        let status = self.exit_code.map(|code| format!(" with status {code}")).unwrap_or_default();
+        text::printable(&match self.state {
+            State::Succeeded => format!("✓ {title} succeeded{run}"),
+            State::Failed => format!("✗ {title} failed{status}{run}{why}"),
+            State::Skipped => format!("- {title} was skipped{why}"),
+            _ if self.run_id.is_none() => format!("… {title} is starting"),
+            _ => format!("… {title} is running{run}"),
+        })
+    }
+}
+
+impl Summary {
+    pub(crate) fn new(tasks: impl Iterator<Item = String>) -> Self {
+        Self {
+            tasks: tasks.map(|task| vec![Entry::new(&task, None, State::Waiting)]).collect(),
+            drawn: 0,
+            delays: Vec::new(),
+            delays_shown: 0,
+        }
+    }
+
+    pub(crate) fn of(&self, task: usize) -> &[Entry] {
+        &self.tasks[task]
+    }
+
+    pub(crate) fn replace(&mut self, task: usize, entries: Vec<Entry>) {
+        self.tasks[task] = entries;
+    }
+
+    pub(crate) fn entry(&mut self, (task, run): Place) -> &mut Entry {
+        &mut self.tasks[task][run]
+    }
+
+    pub(crate) fn note_delay(&mut self, why: String) {
+        if !self.delays.contains(&why) {
+            self.delays.push(why);
+        }
+    }
+
+    /// Its time counts from here, and not from the first try.
+    pub(crate) fn note_start(&mut self, place: Place, run_id: String) {
+        let entry = self.entry(place);
+        entry.begin();
+        entry.run_id = Some(run_id);
+    }
+
+    pub(crate) fn skip_the_rest(&mut self, why: &str) {
+        for entry in self.tasks.iter_mut().flatten() {
+            if matches!(entry.state, State::Waiting | State::Ready) {
+                entry.state = State::Skipped;
+                entry.errors = why.into();
+            }
+        }
+    }
+
+    pub(crate) fn places(&self, state: State) -> impl Iterator<Item = Place> {
+        let all = self
+            .tasks
+            .iter()
+            .enumerate()
+            .flat_map(|(task, runs)| (0..).zip(runs).map(move |(run, entry)| (task, run, entry)));
+        all.filter(move |(_, _, entry)| entry.state == state).map(|(task, run, _)| (task, run))
+    }
+
+    pub(crate) fn count(&self, state: State) -> usize {
+        self.places(state).count()
+    }
+
+    fn totals(&self) -> String {
+        let to_do = self.count(State::Waiting) + self.count(State::Ready);
+        let counts = [
+            (State::Succeeded, "succeeded"),
+            (State::Failed, "failed"),
+            (State::Skipped, "skipped"),
+            (State::Running, "running"),
+        ];
+        let counts = counts.into_iter().map(|(state, name)| (self.count(state), name)).chain([(to_do, "to do")]);
+        counts
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, name)| format!("{count} {name}"))
+            .collect::<Vec<_>>()
+            .join(", ")
+    }
+
+    pub(crate) fn show(&mut self) {
+        let is_live = stderr().is_terminal();
+        let mut text = if self.drawn > 0 { format!("\x1b[{}F\x1b[J", self.drawn) } else { String::new() };
+        for why in &self.delays[self.delays_shown..] {
+            text += &text::printable(&format!("… waiting to start more: {why}"));
+            text.push('\n');
+        }
+        self.delays_shown = self.delays.len();
+        for entry in self.tasks.iter_mut().flatten() {
+            let is_news = entry.state.is_over() || (!is_live && entry.run_id.is_some());
+            if is_news && entry.told.replace(entry.state) != Some(entry.state) {
+                text += &(entry.line() + "\n");
+            }
+        }
+        let running = self.tasks.iter().flatten().filter(|entry| is_live && entry.state == State::Running);
+        let mut foot: Vec<_> = running.take(LIVE_LINES).map(Entry::line).collect();
+        foot.extend((!foot.is_empty()).then(|| self.totals()));
+        // A line that wrapped would take more rows than are counted.
+        text.extend(foot.iter().map(|line| format!("\x1b[?7l{line}\x1b[?7h\n")));
+        self.drawn = foot.len();
+        let _ = stderr().write_all(text.as_bytes());
+    }
+
+    /// Prints what the runs wrote, and fails unless all succeeded.
+    pub(crate) fn conclude(&self, json: bool) -> anyhow::Result<()> {
+        let entries: Vec<_> = self.tasks.iter().flatten().collect();
+        if json {
+            output::print(&mut stdout(), &output::json(&entries)?)?;
+        }
+        for entry in entries.iter().filter(|entry| !json && !entry.output.is_empty()) {
+            let output =
+                if stdout().is_terminal() { text::printable_lines(&entry.output) } else { entry.output.clone() };
+            output::print(
+                &mut stdout(),
+                &format!("== {} ==\n{}", text::printable(&entry.title()), output.trim_end_matches('\n')),
+            )?;
+        }
+        ensure!(self.count(State::Succeeded) == entries.len(), "{}", self.totals());
+        output::print_error(&self.totals());
+        Ok(())
+    }
+}

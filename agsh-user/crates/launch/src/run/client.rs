@@ -1,0 +1,279 @@
+//! Has the enforcer start a run, and is its caller until it ends.
+
+use std::ffi::OsString;
+use std::io::{BufRead as _, BufReader, ErrorKind, PipeWriter, Read};
+use std::os::fd::{AsFd as _, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use agsh_base::exit_code::EXIT_FAILED;
+use agsh_base::home::{Home, RUN_VARIABLE};
+use agsh_base::{output, text};
+use agsh_ipc::control::{FromCaller, Start, ToCaller};
+use agsh_ipc::ending::{Ending, Reason};
+use agsh_ipc::launch::{Launch, Reply, Request, SILENCE_TIMEOUT, Spawn};
+use agsh_ipc::run::{NO_NAMESPACE, RunId, Tier};
+use agsh_jobs::unfinished::WriteFinisher;
+use agsh_policy::SealedManifest;
+use agsh_sys::wire;
+use anyhow::{Context as _, bail, ensure};
+
+use crate::broker_client::BrokerClient;
+use crate::run::environment::{self, CallerEnv};
+use crate::run::history::History;
+use crate::run::prepare::RunFlags;
+use crate::run::proxy;
+use crate::run::retry::{self, MAX_WAIT_FOR_ROOM, Patience};
+use crate::run::work::Work;
+use crate::services::{self, Obstacle};
+
+/// A longer line of output is passed on in pieces.
+const MAX_LINE_BYTES: u64 = 1 << 20;
+/// What `timeout` exits with.
+const EXIT_TIMED_OUT: u8 = 124;
+const EXIT_KILLED: u8 = 128 + 9;
+
+/// One run that is confined, and lasts until this is dropped.
+pub struct Sandbox {
+    pub run: RunId,
+    pub sealed: SealedManifest,
+    /// The line to the worker. It passes through no service.
+    pub control: UnixStream,
+    /// The run's terminal, if one was asked for.
+    pub master: Option<OwnedFd>,
+    finisher: WriteFinisher,
+    start: Start,
+    tier: Tier,
+}
+
+pub struct Launched {
+    /// Where the command runs.
+    pub sandbox: Sandbox,
+    /// If that is an engine's, the run whose verbs it calls.
+    driven: Option<Sandbox>,
+    enforcer: UnixStream,
+    history: History,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Channel {
+    Out,
+    Err,
+}
+
+impl Sandbox {
+    /// `known` is the manifest and tier, unless the enforcer settles those. Also returns whether an engine follows.
+    fn hear(
+        enforcer: &UnixStream,
+        known: Option<(Box<SealedManifest>, Tier)>,
+        around: &CallerEnv,
+        home: &Home,
+        gaps: &mut Vec<String>,
+    ) -> anyhow::Result<(Self, bool)> {
+        let (reply, mut fds) = services::hear(enforcer)?;
+        let (Reply::Started(started), Some(control)) = (reply, fds.pop().map(UnixStream::from)) else {
+            bail!("the enforcer did not start the run");
+        };
+        let (run, gateway) = (started.run, started.gateway.as_ref());
+        let (sealed, tier) = known.or(started.settled).context("the enforcer did not say what the run holds")?;
+        let temporary = (tier == Tier::Landlock).then(|| run.temporary_directory());
+        let own = proxy::variables(&sealed, gateway, &run.trust_file(home));
+        let env = environment::for_run(&sealed, home, around, temporary.as_deref(), own)?;
+        gaps.extend(started.not_enforced.into_iter().filter(|gap| !gaps.contains(gap)).collect::<Vec<_>>());
+        control.set_read_timeout(Some(SILENCE_TIMEOUT))?;
+        let (greeting, fds) = wire::receive_with(&control).map_err(|error| match error.kind() {
+            ErrorKind::WouldBlock => Obstacle::of("worker", &error),
+            _ => anyhow::Error::new(error).context("the run ended before it started"),
+        })?;
+        ensure!(matches!(greeting, ToCaller::Ready), "the run's worker failed to start");
+        control.set_read_timeout(None)?;
+        let mut fds = fds.into_iter();
+        let line = fds.next().context("agsh's services are of an earlier version; restart them")?;
+        let finisher = WriteFinisher::start(line).context("cannot start a thread")?;
+        let start = Start {
+            argv: Vec::new(),
+            env,
+            on_terminal: [false; 3],
+            umask: around.umask,
+            open_files: around.open_files,
+        };
+        Ok((Self { run, sealed: *sealed, control, master: fds.next(), finisher, start, tier }, started.has_engine))
+    }
+
+    fn begin(&self, argv: Vec<OsString>, stdio: &[BorrowedFd<'_>], on_terminal: [bool; 3]) -> anyhow::Result<()> {
+        let start = Start { argv, on_terminal, env: self.start.env.clone(), ..self.start };
+        wire::send_with(&self.control, &FromCaller::Start(start), stdio).context("the run ended before it started")
+    }
+}
+
+impl Launched {
+    pub fn start(
+        flags: &RunFlags,
+        work: &Work,
+        home: &Home,
+        terminal: bool,
+        broker: &dyn BrokerClient,
+    ) -> anyhow::Result<Self> {
+        // The variable only chooses what to try. The enforcer asks the kernel which run this process is in.
+        if std::env::var_os(RUN_VARIABLE).is_none() {
+            let (launch, around) = flags.seal(work, home, broker)?;
+            return Self::of(Launch { terminal, ..launch }, &around, home);
+        }
+        let (spawn, wanted, around) = flags.for_child(work)?;
+        let spawn = Spawn { terminal, ..spawn };
+        let patience =
+            Patience { for_room: spawn.wait_for_room.unwrap_or(MAX_WAIT_FOR_ROOM), for_services: SILENCE_TIMEOUT };
+        // For `spawn_agent`, all that is written here counts as the child's output.
+        let mut may_tell = spawn.call_id == 0;
+        let on_obstacle = |obstacle: &Obstacle, _: &mut Patience| {
+            if matches!(obstacle, Obstacle::Full(_)) && std::mem::take(&mut may_tell) {
+                output::print_error(&format!("{obstacle}; waiting for up to {} s", patience.for_room.as_secs()));
+            }
+        };
+        let launched = retry::until_started(patience, || Self::child(&spawn, &around, home), on_obstacle)?;
+        let tier = launched.sandbox.tier;
+        ensure!(wanted.is_none_or(|wanted| wanted == tier), "a child has its parent's tier, which is {}", tier.name());
+        Ok(launched)
+    }
+
+    pub fn of(launch: Launch, around: &CallerEnv, home: &Home) -> anyhow::Result<Self> {
+        let history = History::watch(&launch.sealed)?;
+        let (known, mut gaps) = ((Box::new(launch.sealed.clone()), launch.tier), Vec::new());
+        let enforcer = services::ask(&home.launch_socket(), &Request::Launch(Box::new(launch)))?;
+        let launched = Self { history, ..Self::hear(enforcer, Some(known), around, home, &mut gaps)? };
+        if !gaps.is_empty() {
+            output::print_error(&launched.sum_up(&gaps));
+        }
+        Ok(launched)
+    }
+
+    /// One line for all that is not enforced. The log has the list.
+    fn sum_up(&self, gaps: &[String]) -> String {
+        let worst = if gaps.iter().any(|gap| gap.starts_with(NO_NAMESPACE)) {
+            format!("denies and guards inside a grant ({NO_NAMESPACE})")
+        } else {
+            "denies and guards on new files".into()
+        };
+        format!(
+            "not enforced by {}: {worst}, and more; see not_enforced in `agsh audit tail --run {} --format json`",
+            self.sandbox.tier.name(),
+            self.sandbox.run
+        )
+    }
+
+    /// One try. Whoever started the parent has been told what is not enforced, and a child's gaps are in the log.
+    pub fn child(spawn: &Spawn, around: &CallerEnv, home: &Home) -> anyhow::Result<Self> {
+        let enforcer = services::ask(&home.spawn_socket(), spawn)?;
+        Self::hear(enforcer, None, around, home, &mut Vec::new())
+    }
+
+    fn hear(
+        enforcer: UnixStream,
+        known: Option<(Box<SealedManifest>, Tier)>,
+        around: &CallerEnv,
+        home: &Home,
+        gaps: &mut Vec<String>,
+    ) -> anyhow::Result<Self> {
+        let (sandbox, has_engine) = Sandbox::hear(&enforcer, known, around, home, gaps)?;
+        if !has_engine {
+            return Ok(Self { sandbox, driven: None, enforcer, history: History::default() });
+        }
+        let (engine, _) = Sandbox::hear(&enforcer, None, around, home, gaps)?;
+        sandbox.begin(Vec::new(), &[], [false; 3])?;
+        Ok(Self { sandbox: engine, driven: Some(sandbox), enforcer, history: History::default() })
+    }
+
+    /// The run that has the verbs and the budget.
+    pub fn run(&self) -> RunId {
+        self.driven.as_ref().unwrap_or(&self.sandbox).run
+    }
+
+    /// Has the worker start the work, if there is any, and take calls.
+    pub fn begin(&self, work: &Work, stdio: &[BorrowedFd<'_>], on_terminal: [bool; 3]) -> anyhow::Result<()> {
+        self.sandbox.begin(work.argv(&self.sandbox.sealed)?, stdio, on_terminal)
+    }
+
+    /// As [`Self::pipe_to`], for output that is taken a line at a time.
+    pub fn pipe(
+        self,
+        work: &Work,
+        feed: impl FnOnce(PipeWriter) + Send + 'static,
+        hear: impl Fn(Channel, String) + Sync,
+    ) -> anyhow::Result<u8> {
+        self.pipe_to(work, feed, |channel, pipe| {
+            let (mut lines, mut line) = (BufReader::new(pipe), Vec::new());
+            while (&mut lines).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|bytes| bytes > 0) {
+                hear(channel, text::from_bytes(&std::mem::take(&mut line)));
+            }
+        })
+    }
+
+    /// Sees the work through with pipes, and returns its exit status. `feed` has a thread that nobody waits for.
+    /// `read` gets each of the two pipes, and also any complaint of the worker's.
+    pub(crate) fn pipe_to(
+        self,
+        work: &Work,
+        feed: impl FnOnce(PipeWriter) + Send + 'static,
+        read: impl Fn(Channel, &mut dyn Read) + Sync,
+    ) -> anyhow::Result<u8> {
+        let ((stdin, input), (mut out, stdout), (mut err, stderr)) =
+            (std::io::pipe()?, std::io::pipe()?, std::io::pipe()?);
+        self.begin(work, &[stdin.as_fd(), stdout.as_fd(), stderr.as_fd()], [false; 3])?;
+        drop((stdin, stdout, stderr));
+        std::thread::Builder::new().spawn(move || feed(input))?;
+        std::thread::scope(|scope| {
+            std::thread::Builder::new().spawn_scoped(scope, || read(Channel::Out, &mut out))?;
+            std::thread::Builder::new().spawn_scoped(scope, || read(Channel::Err, &mut err))?;
+            let ending = loop {
+                match wire::receive(&self.sandbox.control) {
+                    Ok(ToCaller::Stopped) => {}
+                    Ok(ToCaller::NotStarted(message)) => {
+                        read(Channel::Err, &mut format!("agsh: {message}\n").as_bytes());
+                    }
+                    Ok(ToCaller::Ended(ending)) => break Some(ending),
+                    Ok(ToCaller::Ready) | Err(_) => break None,
+                }
+            };
+            Ok(exit_code(self.finish(ending)))
+        })
+    }
+
+    /// Ends the run, and waits for up to [`SILENCE_TIMEOUT`] until that is in the log, if the services are there to write it.
+    /// Returns how the command ended, given what its worker said.
+    pub fn finish(self, ending: Option<Ending>) -> Option<Ending> {
+        let Self { sandbox, driven, enforcer, history } = self;
+        // An engine is cut short when the run that it drives is, which knows why.
+        let cause =
+            driven.as_ref().filter(|_| ending.is_none_or(|ending| ending.exit_code.is_none())).and_then(|driven| {
+                match driven.control.set_nonblocking(true).and_then(|()| wire::receive(&driven.control)) {
+                    Ok(ToCaller::Ended(ending)) => Some(ending),
+                    _ => None,
+                }
+            });
+        let mut is_heard = true;
+        for sandbox in [Some(sandbox), driven].into_iter().flatten() {
+            let _ = sandbox.control.shutdown(std::net::Shutdown::Both);
+            if is_heard && wire::receive::<Reply>(&enforcer).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+                is_heard = false;
+            }
+            sandbox.finisher.wait();
+        }
+        // A child's standard error is its parent's to read, as the child's own output.
+        if !is_heard && std::env::var_os(RUN_VARIABLE).is_none() {
+            let seconds = SILENCE_TIMEOUT.as_secs();
+            output::print_error(&format!(
+                "agsh's services have not answered for {seconds} s; they will log the run's end later"
+            ));
+        }
+        history.end();
+        cause.or(ending)
+    }
+}
+
+/// `None` is a worker that was killed.
+pub(crate) fn exit_code(ending: Option<Ending>) -> u8 {
+    match ending {
+        Some(Ending { exit_code: Some(code), .. }) => u8::try_from(code).unwrap_or(EXIT_FAILED),
+        Some(Ending { reason: Reason::WallTime, .. }) => EXIT_TIMED_OUT,
+        _ => EXIT_KILLED,
+    }
+}

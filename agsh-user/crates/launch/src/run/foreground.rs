@@ -1,0 +1,159 @@
+//! `agsh run`: starts a run, and relays signals and the terminal until it ends.
+
+use std::ffi::OsString;
+use std::io::{IsTerminal as _, stderr, stdin, stdout};
+use std::os::fd::AsFd as _;
+use std::process::ExitCode;
+
+use agsh_base::exit_code::EXIT_FAILED;
+use agsh_base::home::Home;
+use agsh_base::output;
+use agsh_ipc::control::{FromCaller, ToCaller};
+use agsh_ipc::ending::Ending;
+use agsh_sys::{memory, wire};
+use anyhow::Context as _;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{Pid, getpid};
+
+use crate::broker_client::BrokerClient;
+use crate::run::client::{Launched, exit_code};
+use crate::run::prepare::RunFlags;
+use crate::run::terminal::Terminal;
+use crate::run::work::Work;
+
+/// Signals that are meant for the command.
+const FORWARDED: [Signal; 9] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGALRM,
+    Signal::SIGTSTP,
+    Signal::SIGCONT,
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    flags: RunFlags,
+    /// The program and its arguments.
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+pub fn run(Args { flags, command }: Args, broker: &dyn BrokerClient) -> ExitCode {
+    run_in_foreground(&flags, &Work::Command(command), broker)
+}
+
+/// Starts a run with this process's standard descriptors, and stays with it.
+pub fn run_in_foreground(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> ExitCode {
+    ExitCode::from(supervise(flags, work, broker).unwrap_or_else(|error| {
+        output::report(&error);
+        EXIT_FAILED
+    }))
+}
+
+fn supervise(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> anyhow::Result<u8> {
+    let home = Home::from_env();
+    let handles = (stdin(), stdout(), stderr());
+    let stdio = [handles.0.as_fd(), handles.1.as_fd(), handles.2.as_fd()];
+    // The caller's own terminal never enters the run, so nothing there can type into it or keep it.
+    let on_terminal = stdio.map(|fd| fd.is_terminal());
+    let mut launched = Launched::start(flags, work, &home, on_terminal.contains(&true), broker)?;
+
+    let watched: SigSet = FORWARDED.into_iter().chain([Signal::SIGWINCH]).collect();
+    watched.thread_block().context("cannot block signals")?;
+    let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).context("cannot watch for signals")?;
+    let mut terminal =
+        launched.sandbox.master.take().map(|master| Terminal::attach(master, stdio, on_terminal)).transpose()?;
+    let null = std::fs::File::open("/dev/null").context("cannot open /dev/null")?;
+    let passed: [_; 3] = std::array::from_fn(|slot| if on_terminal[slot] { null.as_fd() } else { stdio[slot] });
+    launched.begin(work, &passed, on_terminal)?;
+    memory::trim_heap();
+
+    let mut relay = Relay { launched: &launched, terminal: terminal.as_mut(), complaint: None, suspending: false };
+    let ending = relay.until_the_end(&signals)?;
+    let complaint = relay.complaint;
+    drop(terminal);
+    watched.thread_unblock().context("cannot unblock signals")?;
+
+    if let Some(complaint) = complaint {
+        output::print_error(&complaint);
+    }
+    let (mut runs, limits) = (vec![launched.run(), launched.sandbox.run], launched.sandbox.sealed.limits.clone());
+    runs.dedup();
+    let ending = launched.finish(ending);
+    broker.show_footer(&home, &runs, &limits, ending, exit_code(ending));
+    Ok(exit_code(ending))
+}
+
+/// Carries signals and the terminal between the caller and the run.
+struct Relay<'a, 'fd> {
+    launched: &'a Launched,
+    terminal: Option<&'a mut Terminal<'fd>>,
+    /// Why the command did not start.
+    complaint: Option<String>,
+    /// A SIGTSTP was passed on, and the command has not stopped yet.
+    suspending: bool,
+}
+
+impl Relay<'_, '_> {
+    /// Returns `None` if the worker was killed.
+    fn until_the_end(&mut self, signals: &SignalFd) -> anyhow::Result<Option<Ending>> {
+        loop {
+            let mut fds = vec![
+                PollFd::new(self.launched.sandbox.control.as_fd(), PollFlags::POLLIN),
+                PollFd::new(signals.as_fd(), PollFlags::POLLIN),
+            ];
+            fds.extend(self.terminal.iter().flat_map(|terminal| terminal.interests()));
+            let timeout = self.terminal.as_ref().and_then(|terminal| terminal.timeout_millis());
+            wire::retry(|| poll(&mut fds, timeout)).context("cannot wait for the run")?;
+            let ready: Vec<_> = fds.iter().map(|fd| fd.any() != Some(false)).collect();
+            if let Some(terminal) = &mut self.terminal {
+                terminal.carry(&ready[2..]);
+            }
+            if ready[1]
+                && let Some(signal) = signals.read_signal()?
+            {
+                self.signalled(Signal::try_from(signal.ssi_signo.cast_signed())?);
+            }
+            if ready[0] {
+                match wire::receive(&self.launched.sandbox.control) {
+                    Ok(ToCaller::Stopped) => self.suspend()?,
+                    Ok(ToCaller::NotStarted(message)) => self.complaint = Some(message),
+                    Ok(ToCaller::Ended(ending)) => return Ok(Some(ending)),
+                    Ok(ToCaller::Ready) | Err(_) => return Ok(None),
+                }
+            }
+        }
+    }
+
+    fn signalled(&mut self, signal: Signal) {
+        if signal == Signal::SIGWINCH {
+            self.terminal.iter().for_each(|terminal| terminal.resize());
+            return;
+        }
+        self.suspending |= signal == Signal::SIGTSTP;
+        // If this fails the worker is gone, which the next poll shows.
+        let _ = wire::send(&self.launched.sandbox.control, &FromCaller::Signal(signal as i32));
+    }
+
+    /// The command has stopped. If the user asked for that, stop too, so that their shell takes over.
+    fn suspend(&mut self) -> anyhow::Result<()> {
+        // While the run has the keyboard, Ctrl-Z reaches only the run, and the rest of the job must be told.
+        let had_keyboard = self.terminal.as_mut().is_some_and(|terminal| terminal.release());
+        if !std::mem::take(&mut self.suspending) && !had_keyboard {
+            return Ok(());
+        }
+        let stop = SigSet::from(Signal::SIGTSTP);
+        kill(if had_keyboard { Pid::from_raw(0) } else { getpid() }, Signal::SIGTSTP)?;
+        stop.thread_unblock()?;
+        stop.thread_block()?;
+        self.signalled(Signal::SIGCONT);
+        Ok(())
+    }
+}

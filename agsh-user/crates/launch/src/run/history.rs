@@ -1,0 +1,45 @@
+//! Watches the history of each repository that a run may write to. A child is covered by its parent's watch.
+
+use agsh_base::output::print_error;
+use agsh_common::rights::Rights;
+use agsh_git::command::Git;
+use agsh_git::history::Watch;
+use agsh_policy::{Evaluator, SealedManifest};
+use nix::unistd::{AccessFlags, access};
+
+#[derive(Default)]
+pub(crate) struct History(Vec<Watch>);
+
+impl History {
+    pub(crate) fn watch(sealed: &SealedManifest) -> anyhow::Result<Self> {
+        let evaluators = [Some(sealed.clone()), sealed.for_engine()].into_iter().flatten().map(Evaluator::new);
+        let evaluators = evaluators.collect::<Result<Vec<_>, _>>()?;
+        let (mut watches, mut seen) = (Vec::new(), Vec::new());
+        for repository in &sealed.survey.repositories {
+            let branches = repository.git_dir.join("refs/heads/main");
+            let is_writable = evaluators.iter().any(|evaluator| evaluator.rights(&branches).contains(Rights::WRITE))
+                && access(&repository.git_dir, AccessFlags::W_OK).is_ok();
+            let Some(git) = Git::installed(repository).filter(|_| is_writable && !seen.contains(&&repository.git_dir))
+            else {
+                continue;
+            };
+            seen.push(&repository.git_dir);
+            // A run may be just what the user wants for mending a broken repository. It then restores no guarded file.
+            match Watch::begin(git) {
+                Ok((watch, notes)) => {
+                    for note in notes {
+                        print_error(&note);
+                    }
+                    watches.push(watch);
+                }
+                Err(error) => print_error(&format!("warning: the refs from before the run are not noted: {error}")),
+            }
+        }
+        Ok(Self(watches))
+    }
+
+    /// For when no process of the run is left.
+    pub(crate) fn end(self) {
+        self.0.into_iter().filter_map(Watch::end).for_each(|note| print_error(&note));
+    }
+}

@@ -1,0 +1,152 @@
+//! From the command line to a sealed launch, as the run's user.
+
+use std::ffi::CString;
+
+use agsh_base::error::Error;
+use agsh_base::home::Home;
+use agsh_ipc::host_checks;
+use agsh_ipc::launch::{Launch, Spawn};
+use agsh_ipc::refusal::Refusal;
+use agsh_ipc::run::Tier;
+use agsh_manifest::guards;
+use agsh_policy::{SealedManifest, Source};
+use anyhow::{Context as _, ensure};
+use nix::unistd::{Gid, Uid, User, geteuid, initgroups, setegid, seteuid, setresgid, setresuid};
+
+use crate::broker_client::BrokerClient;
+use crate::flags::PolicyFlags;
+use crate::run::environment::CallerEnv;
+use crate::run::work::Work;
+use crate::task::Task;
+use crate::{choices, services};
+
+#[derive(clap::Args, Clone, Default)]
+pub struct RunFlags {
+    #[command(flatten)]
+    pub policy: PolicyFlags,
+    /// What holds the run to its manifest [default: bpf].
+    #[arg(long, value_parser = choices::tier())]
+    enforcement: Option<Tier>,
+    /// Run as this agent identity, whose tier and autonomy then cap the manifest.
+    #[arg(long, value_name = "NAME")]
+    pub identity: Option<String>,
+    /// What `spawn_agent` was asked for, in JSON.
+    #[arg(long, hide = true)]
+    order: Option<String>,
+    /// A past run's manifest, in place of any that the flags name.
+    #[arg(skip)]
+    recalled: Option<Box<SealedManifest>>,
+    /// Whatever the manifest passes, the run gets none of the caller's variables.
+    #[arg(skip)]
+    withholds_variables: bool,
+}
+
+impl RunFlags {
+    /// For doing a past run again.
+    pub fn again(
+        policy: PolicyFlags,
+        tier: Tier,
+        mut recalled: Option<SealedManifest>,
+        passes_variables: bool,
+    ) -> Self {
+        if let Some(sealed) = &mut recalled {
+            sealed.recording = policy.record;
+        }
+        Self {
+            policy,
+            enforcement: Some(tier),
+            recalled: recalled.map(Box::new),
+            withholds_variables: !passes_variables,
+            ..Self::default()
+        }
+    }
+
+    /// Whether they name no run of their own.
+    pub fn is_empty(&self) -> bool {
+        self.policy.is_empty() && self.identity.is_none()
+    }
+
+    /// Inside a run, the enforcer seals the manifest. The tier is what the caller expects, if they said.
+    pub(super) fn for_child(&self, work: &Work) -> anyhow::Result<(Spawn, Option<Tier>, CallerEnv)> {
+        let Task { flags: policy, enforcement, env } = self.policy.with_task()?;
+        ensure!(!matches!(work, Work::Plan { .. }), "a plan cannot be started from inside a run; use spawn_agent");
+        ensure!(
+            policy.user.is_none() && self.identity.is_none(),
+            "a child has its parent's user and identity; drop --user and --identity"
+        );
+        ensure!(
+            policy.repository.is_empty(),
+            "a child reaches the repositories that its parent does; drop --repository"
+        );
+        let spawn = match &self.order {
+            Some(order) => serde_json::from_str(order).context("the order is malformed")?,
+            None => Spawn {
+                manifest: policy.read()?.manifest.map(Source::into_parts),
+                roles: policy.role.clone(),
+                workspace: std::path::absolute(policy.workspace.as_deref().unwrap_or(".".as_ref()))?,
+                scope: policy.scope(),
+                recording: policy.record,
+                ..Spawn::default()
+            },
+        };
+        Ok((Spawn { command: work.for_log(), ..spawn }, self.enforcement.or(enforcement), CallerEnv::own(env)?))
+    }
+
+    /// Starts the services if need be. Under root, this process becomes the run's user for good.
+    pub fn seal(&self, work: &Work, home: &Home, broker: &dyn BrokerClient) -> anyhow::Result<(Launch, CallerEnv)> {
+        let Task { flags: policy, enforcement, env } = self.policy.with_task()?;
+        let policy = work.add_to(policy);
+        let tier = self.enforcement.or(enforcement).unwrap_or_default();
+        let (sources, user) = (self.recalled.is_none().then(|| policy.read()).transpose()?, policy.user()?);
+        let root = geteuid().is_root();
+        if root {
+            act_as(&user)?;
+        }
+        let sealed = sources.map(|sources| policy.seal(&sources, &user, home)).transpose()?;
+        let mut sealed = sealed.or_else(|| self.recalled.as_deref().cloned()).context("the run has no manifest")?;
+        if self.recalled.is_some() {
+            guards::renew_guards(&mut sealed)?;
+        }
+        // A URL on the command line, as in `git clone URL`, is the caller's own word too.
+        if let Work::Command(argv) = work {
+            let words = argv.iter().filter_map(|word| word.to_str());
+            sealed.reach_repositories(
+                words.filter(|word| word.starts_with("https://") && !word.contains(char::is_whitespace)),
+            )?;
+        }
+        work.amend(&mut sealed);
+        if root {
+            seteuid(Uid::from_raw(0)).and_then(|()| setegid(Gid::from_raw(0))).context("cannot return to root")?;
+        }
+        // Only root may be sure of seeing all that the checks look at. For others the enforcer makes them.
+        if root && tier == Tier::Bpf {
+            Refusal::unless_passed(host_checks::checks()).map_err(Error::from)?;
+        }
+        ensure!(!user.uid.is_root(), "a run is never root; name its user with --user NAME");
+        services::ensure(home)?;
+        if root {
+            // The enforcer takes the run's user from the connection, so root must be gone before it is made.
+            setresgid(user.gid, user.gid, user.gid)
+                .and_then(|()| setresuid(user.uid, user.uid, user.uid))
+                .context("cannot give up root")?;
+        }
+
+        let agent = self.identity.as_ref().map(|name| broker.cap_to_identity(home, name, &mut sealed)).transpose()?;
+        let (command, scope) = (work.for_log(), policy.scope());
+        let launch = Launch { sealed, tier, command, scope, agent, terminal: false, is_engine: work.is_engine() };
+        work.check(&launch, &user.dir, home)?;
+        let mut around = CallerEnv::own(env)?;
+        if self.withholds_variables {
+            around.keep_only_path();
+        }
+        Ok((launch, around))
+    }
+}
+
+/// The groups stay the user's from here on.
+fn act_as(user: &User) -> anyhow::Result<()> {
+    initgroups(&CString::new(user.name.as_str())?, user.gid)
+        .and_then(|()| setegid(user.gid))
+        .and_then(|()| seteuid(user.uid))
+        .with_context(|| format!("cannot act as {}", user.name))
+}

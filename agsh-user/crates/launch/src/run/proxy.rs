@@ -1,0 +1,58 @@
+//! The variables that lead a run's programs to its model and its proxy, and make them trust the proxy.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use agsh_ipc::run::Gateway;
+use agsh_policy::http::placeholder;
+use agsh_policy::{HttpRule, SealedManifest};
+
+/// Each names a file of certificates. OpenSSL, Go and most others read the first, and the rest are for
+/// programs that bring their own.
+const TRUST_VARIABLES: [&str; 10] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "NODE_EXTRA_CA_CERTS",
+    "npm_config_cafile",
+    "CARGO_HTTP_CAINFO",
+    "AWS_CA_BUNDLE",
+    "DENO_CERT",
+];
+
+pub(crate) fn variables(
+    sealed: &SealedManifest,
+    gateway: Option<&Gateway>,
+    trust_file: &Path,
+) -> Vec<(OsString, OsString)> {
+    let of_model = gateway.zip(sealed.model.as_ref()).into_iter().flat_map(|(gateway, model)| {
+        let url = format!("http://{}/v1", gateway.address);
+        // The second is the older name, which LiteLLM and others still read.
+        [
+            ("OPENAI_BASE_URL", url.clone()),
+            ("OPENAI_API_BASE", url),
+            ("OPENAI_API_KEY", gateway.model_key()),
+            ("OPENAI_MODEL", model.main.name.clone()),
+        ]
+    });
+    of_model.map(|(name, value)| (name.into(), value.into())).chain(of_proxy(sealed, gateway, trust_file)).collect()
+}
+
+fn of_proxy(sealed: &SealedManifest, gateway: Option<&Gateway>, trust_file: &Path) -> Vec<(OsString, OsString)> {
+    let Some(Gateway { address, password }) = gateway.filter(|_| !sealed.http.is_empty()) else { return Vec::new() };
+    let login = password.as_ref().map(|password| format!("agsh:{password}@")).unwrap_or_default();
+    let proxy = format!("http://{login}{address}");
+    let direct = if sealed.http.iter().any(HttpRule::may_be_loopback) { "" } else { "localhost,127.0.0.1,::1" };
+    let plain = sealed.http.iter().any(|rule| !rule.is_secure()).then_some(("http_proxy", proxy.as_str()));
+    let settings = [("https_proxy", proxy.as_str()), ("no_proxy", direct)].into_iter().chain(plain);
+    let mut variables: Vec<_> = settings
+        .flat_map(|(name, value)| [(name.into(), value.into()), (name.to_uppercase().into(), value.into())])
+        .collect();
+    variables.push(("NODE_USE_ENV_PROXY".into(), "1".into()));
+    variables.extend(TRUST_VARIABLES.map(|name| (name.into(), trust_file.into())));
+    let name_of = |secret: &str| format!("AGSH_SECRET_{}", secret.to_uppercase().replace('-', "_"));
+    variables.extend(sealed.secrets().into_iter().map(|secret| (name_of(secret).into(), placeholder(secret).into())));
+    variables
+}

@@ -1,0 +1,18 @@
+//! `agsh internal seal`: seals a child's manifest for the enforcer, as the run's user and outside its sandbox.
+
+use std::os::unix::net::UnixStream;
+
+use agsh_base::error::{Context as _, Result};
+use agsh_base::home::Home;
+use agsh_ipc::seal_request::SealRequest;
+use agsh_manifest::child::seal_child;
+use agsh_sys::wire;
+
+/// The helper's side.
+pub fn seal(line: &UnixStream) -> Result<()> {
+    let SealRequest { user_home, home, parent, tier, grants, spawn } =
+        wire::receive(line).context("cannot read the order")?;
+    let home = home.map_or_else(Home::from_env, |dir| Home::at(&dir));
+    wire::send(line, &seal_child(spawn, (&parent, tier, &grants), &user_home, &home).map_err(|error| error.to_string()))
+        .context("cannot answer the enforcer")
+}

@@ -1,0 +1,159 @@
+//! Reaches the enforcer, and starts the services where the caller may.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io::{ErrorKind, Read as _, Seek as _, SeekFrom};
+use std::os::fd::{AsFd as _, AsRawFd as _, OwnedFd};
+use std::os::unix::ffi::OsStrExt as _;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use agsh_base::binary::Binary;
+use agsh_base::home::{HOME_VARIABLE, Home};
+use agsh_ipc::installation::Installation;
+use agsh_ipc::launch::{Reply, SILENCE_TIMEOUT};
+use agsh_sys::spawn::{Place, Spawn};
+use agsh_sys::wire;
+use anyhow::{Context as _, anyhow, bail};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, socket};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::geteuid;
+use serde::Serialize;
+
+/// How long new services get to open their sockets. Loading the programs comes after that.
+const PATIENCE: Duration = Duration::from_secs(30);
+const PAUSE: Duration = Duration::from_millis(5);
+/// How long an enforcer may say that it is at work. Loading the programs takes longest, on an emulated machine.
+const MAX_WORK: Duration = Duration::from_mins(5);
+/// Of what services wrote before they failed to start.
+const MAX_SHOWN_LOG_BYTES: u64 = 64 << 10;
+
+/// A failure that a later try may not meet. The request has had no effect.
+#[derive(Debug, thiserror::Error)]
+pub enum Obstacle {
+    #[error("{0}")]
+    Full(String),
+    #[error("{0}")]
+    Unavailable(String),
+    /// With the name of the process.
+    #[error("agsh's {0} has not answered for {seconds} s; it may be stopped", seconds = SILENCE_TIMEOUT.as_secs())]
+    Silent(String),
+}
+
+impl Obstacle {
+    /// For a failure to hear from the process that `name` names.
+    pub fn of(name: &str, error: &std::io::Error) -> anyhow::Error {
+        match error.kind() {
+            ErrorKind::WouldBlock => Self::Silent(name.into()).into(),
+            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
+                Self::Unavailable(format!("agsh's {name} stopped before it answered")).into()
+            }
+            _ => anyhow!("cannot hear agsh's {name}: {error}"),
+        }
+    }
+}
+
+/// No call on the connection waits for longer than [`SILENCE_TIMEOUT`]. Returns `None` if nobody is listening.
+pub(crate) fn connect(path: &Path) -> anyhow::Result<Option<UnixStream>> {
+    let attempt = || {
+        let connection = UnixStream::from(socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?);
+        // This also bounds `connect`, which waits while the listener's queue is full.
+        connection.set_write_timeout(Some(SILENCE_TIMEOUT))?;
+        connection.set_read_timeout(Some(SILENCE_TIMEOUT))?;
+        let address = UnixAddr::new(path)?;
+        wire::retry(|| nix::sys::socket::connect(connection.as_raw_fd(), &address))?;
+        std::io::Result::Ok(connection)
+    };
+    match attempt() {
+        Ok(connection) => Ok(Some(connection)),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(None),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Err(Obstacle::of("enforcer", &error)),
+        Err(error) => Err(error).with_context(|| format!("cannot connect to {}", path.display())),
+    }
+}
+
+/// Sends the enforcer a request at one of its sockets, and returns the connection for [`hear`].
+pub(crate) fn ask(socket: &Path, request: &impl Serialize) -> anyhow::Result<UnixStream> {
+    let enforcer = connect(socket)?.ok_or_else(|| Obstacle::Unavailable("agsh's services have stopped".into()))?;
+    match wire::send(&enforcer, request) {
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::InvalidData) => {
+            Err(Obstacle::of("enforcer", &error))
+        }
+        // A refusal can come before the request is read, so it is looked for even if sending fails.
+        _ => Ok(enforcer),
+    }
+}
+
+/// The enforcer's next answer, with its descriptors. A refusal is an error.
+pub(crate) fn hear(enforcer: &UnixStream) -> anyhow::Result<(Reply, Vec<OwnedFd>)> {
+    let began = Instant::now();
+    loop {
+        let (reply, fds) = wire::receive_with(enforcer).map_err(|error| Obstacle::of("enforcer", &error))?;
+        match reply {
+            Reply::Working if began.elapsed() < MAX_WORK => {}
+            Reply::Working => bail!("agsh's enforcer has not finished in {} s", MAX_WORK.as_secs()),
+            Reply::Refused(reason) => bail!(reason),
+            Reply::Full(reason) => bail!(Obstacle::Full(reason)),
+            Reply::Unavailable(reason) => bail!(Obstacle::Unavailable(reason)),
+            Reply::BrokerSilent => bail!(Obstacle::Silent("broker".into())),
+            reply => return Ok((reply, fds)),
+        }
+    }
+}
+
+/// Starts the services unless they are running. Root may, and so may anyone under their own `AGSH_HOME`.
+/// They load nothing into the kernel until a run needs it.
+pub fn ensure(home: &Home) -> anyhow::Result<()> {
+    if connect(&home.launch_socket())?.is_some() {
+        return Ok(());
+    }
+    if !geteuid().is_root() && home.moved_to.is_none() {
+        bail!(
+            "agsh's services are not running. Use sudo, or start them with `sudo agsh daemon` or, where the package \
+             is installed, `sudo systemctl start agsh`. \
+             Without root, set {HOME_VARIABLE} to a directory of yours and pass `--enforcement landlock`"
+        );
+    }
+    Installation::open()?;
+    let log = home.runtime.join("daemon.log");
+    let output =
+        std::fs::create_dir_all(&home.runtime).and_then(|()| File::options().create(true).append(true).open(&log));
+    let output = output.with_context(|| format!("cannot create {}", log.display()))?;
+    let logged_before = output.metadata()?.len();
+    let null = File::open("/dev/null").context("cannot open /dev/null")?;
+    let setting =
+        |dir: &std::path::PathBuf| CString::new([HOME_VARIABLE.as_bytes(), b"=", dir.as_os_str().as_bytes()].concat());
+    let daemon = Spawn {
+        // By its own name, which is what `ps` will show.
+        program: &CString::new(Binary::Daemon.path()?.as_os_str().as_bytes())?,
+        argv: &[c"agshd".into(), c"--on-demand".into()],
+        env: &home.moved_to.iter().map(setting).collect::<Result<Vec<_>, _>>()?,
+        stdio: [null.as_fd(), output.as_fd(), output.as_fd()],
+        cwd: c"/",
+        place: Place::Session,
+    }
+    .start()
+    .context("cannot start agsh's services")?;
+
+    let mut deadline = Instant::now() + PATIENCE;
+    while Instant::now() < deadline {
+        if connect(&home.launch_socket())?.is_some() {
+            return Ok(());
+        }
+        // Ours may have lost a race with another caller's, which then needs a moment more.
+        if matches!(
+            waitpid(daemon.pid, Some(WaitPidFlag::WNOHANG)),
+            Ok(WaitStatus::Exited(..) | WaitStatus::Signaled(..))
+        ) {
+            deadline = Instant::now() + Duration::from_secs(2);
+        }
+        std::thread::sleep(PAUSE);
+    }
+    let mut said = Vec::new();
+    let _ = File::open(&log).and_then(|mut log| {
+        log.seek(SeekFrom::Start(logged_before))?;
+        log.take(MAX_SHOWN_LOG_BYTES).read_to_end(&mut said)
+    });
+    bail!("agsh's services did not start: {}", String::from_utf8_lossy(&said).trim())
+}

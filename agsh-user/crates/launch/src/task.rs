@@ -1,0 +1,266 @@
+//! A task file: a run's flags and environment as `KEY=value` lines, read as people write them for a shell.
+
+use std::collections::BTreeMap;
+use std::io::Read as _;
+use std::path::{Path, PathBuf};
+
+use agsh_base::text;
+use agsh_ipc::run::Tier;
+use anyhow::{Context as _, anyhow, ensure};
+
+use crate::flags::{MAX_LABELS, PolicyFlags, parse_label};
+
+/// Even one variable of the largest size that the kernel passes on would fit.
+const MAX_BYTES: u64 = 256 << 10;
+const SETTINGS: &str = "ROLE, SCOPE, MANIFEST, WORKSPACE, USER and ENFORCEMENT";
+
+#[derive(Debug, Default)]
+pub(crate) struct Task {
+    pub flags: PolicyFlags,
+    pub enforcement: Option<Tier>,
+    pub env: BTreeMap<String, String>,
+}
+
+impl Task {
+    /// No error quotes a variable's value, which may be a password.
+    pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
+        let name = text::printable(&text::from_os(path));
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read the task file {name}"))?;
+        ensure!(bytes.len() as u64 <= MAX_BYTES, "the task file {name} is over {MAX_BYTES} bytes");
+        let directory = path.parent().unwrap_or(Path::new(""));
+        decode(&bytes)
+            .and_then(|text| Self::parse(&text, directory))
+            .map_err(|(line, why)| anyhow!("{name}:{line}: {why}"))
+    }
+
+    fn parse(text: &str, directory: &Path) -> Result<Self, (usize, String)> {
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        let (mut task, mut rest, mut seen) = (Self::default(), text.as_str(), BTreeMap::new());
+        let (mut line, mut counted) = (1, 0);
+        loop {
+            rest = rest.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+            if rest.is_empty() {
+                return Ok(task);
+            }
+            if rest.starts_with('#') {
+                take_line(&mut rest);
+                continue;
+            }
+            let start = text.len() - rest.len();
+            line += text[std::mem::replace(&mut counted, start)..start].matches('\n').count();
+            let (key, value) = take_entry(&mut rest).map_err(|why| (line, why))?;
+            let setting = setting(key);
+            let (first_line, first) = seen.entry(setting.unwrap_or(key)).or_insert((line, value.clone()));
+            if *first != value && !matches!(setting, Some("ROLE" | "SCOPE")) {
+                return Err((line, format!("{key} has another value on line {first_line}; keep one")));
+            }
+            task.set(key, setting, value, directory).map_err(|why| (line, why))?;
+        }
+    }
+
+    fn set(&mut self, key: &str, setting: Option<&str>, value: String, directory: &Path) -> Result<(), String> {
+        let flags = &mut self.flags;
+        let path = || match (Path::new(&value).strip_prefix("~"), std::env::var_os("HOME")) {
+            (Ok(rest), Some(home)) => Some(PathBuf::from(home).join(rest)),
+            _ => Some(directory.join(&value)),
+        };
+        match setting {
+            None if key.starts_with("AGSH_") => return Err(format!("{key} is no setting; those are {SETTINGS}")),
+            None => drop(self.env.insert(key.into(), value)),
+            Some(_) if value.trim().is_empty() => {
+                return Err(format!("{key} is empty; give it a value, or remove the line"));
+            }
+            Some("ROLE") => flags.role.extend(words(&value).map(Into::into)),
+            Some("SCOPE") => {
+                // A label's value may have spaces and commas of its own.
+                let ways = [words(&value).collect(), value.split(',').map(str::trim).collect(), vec![value.trim()]];
+                let are_labels =
+                    |parts: &&Vec<&str>| parts.iter().all(|part| part.find(':').is_some_and(|at| at + 1 < part.len()));
+                for label in ways.iter().find(are_labels).unwrap_or(&ways[2]) {
+                    let (name, value) = parse_label(label).map_err(|why| format!("{key}: {why}"))?;
+                    let label = (name.trim().into(), value.trim().into());
+                    match flags.scope.iter().find(|(other, _)| *other == label.0) {
+                        Some(other) if *other != label => {
+                            return Err(format!("the scope has two values for `{}`", label.0));
+                        }
+                        Some(_) => {}
+                        None if flags.scope.len() == MAX_LABELS => {
+                            return Err(format!("the scope has more than {MAX_LABELS} labels"));
+                        }
+                        None => flags.scope.push(label),
+                    }
+                }
+            }
+            Some("MANIFEST") => flags.manifest = path(),
+            Some("WORKSPACE") => flags.workspace = path(),
+            Some("USER") => flags.user = Some(value),
+            Some(_) => {
+                self.enforcement =
+                    Some(Tier::parse(&value.to_ascii_lowercase()).ok_or_else(|| format!("{key} is bpf or landlock"))?);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Windows writes UTF-16 with a mark, which is as plain a case as UTF-8.
+fn decode(bytes: &[u8]) -> Result<String, (usize, String)> {
+    let unit = match bytes[..] {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => {
+            let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+            let sound = valid.split('\0').next().unwrap_or_default();
+            return if sound.len() == bytes.len() {
+                Ok(sound.into())
+            } else {
+                Err(not_text(sound.split('\n').count()))
+            };
+        }
+    };
+    let (pairs, odd) = bytes.as_chunks();
+    let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok();
+    text.filter(|text| odd.is_empty() && !text.contains('\0')).ok_or_else(|| not_text(1))
+}
+
+fn not_text(line: usize) -> (usize, String) {
+    (line, "this is not UTF-8 text; save the file as UTF-8".into())
+}
+
+/// The flag that `key` stands for, in any case and with or without a prefix. Any other key is a variable.
+fn setting(key: &str) -> Option<&'static str> {
+    let key = key.to_ascii_uppercase();
+    match key.strip_prefix("AGSH_").or(key.strip_prefix("AGENT_")).unwrap_or(&key) {
+        "ROLE" | "ROLES" => Some("ROLE"),
+        "SCOPE" | "SCOPES" => Some("SCOPE"),
+        key => ["MANIFEST", "WORKSPACE", "USER", "ENFORCEMENT"].into_iter().find(|name| *name == key),
+    }
+}
+
+fn words(list: &str) -> impl Iterator<Item = &str> {
+    list.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty())
+}
+
+fn take_line<'a>(rest: &mut &'a str) -> &'a str {
+    let line;
+    (line, *rest) = rest.split_at(rest.find('\n').unwrap_or(rest.len()));
+    line
+}
+
+fn is_space(c: char) -> bool {
+    c.is_whitespace() && c != '\n'
+}
+
+fn take_entry<'a>(rest: &mut &'a str) -> Result<(&'a str, String), String> {
+    let unexported = rest.strip_prefix("export").filter(|after| after.starts_with(is_space)).unwrap_or(rest);
+    let is_name = |key: &str| {
+        key.starts_with(|c: char| !c.is_ascii_digit()) && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    };
+    let entry = unexported.split_once('=').map(|(key, after)| (key.trim_matches(is_space), after));
+    let (key, after) =
+        entry.filter(|(key, _)| is_name(key)).ok_or("write KEY=value, with a key of letters, digits and `_`")?;
+    *rest = after.trim_start_matches(is_space);
+    let value = match rest.chars().next() {
+        Some(quote @ ('"' | '\'')) => take_quoted(rest, quote),
+        Some('“' | '”' | '„' | '‘' | '’' | '«') => Err("has a typographic quote; use \" or '"),
+        _ => {
+            *rest = after;
+            take_bare(rest)
+        }
+    };
+    Ok((key, value.map_err(|why| format!("the value of {key} {why}"))?))
+}
+
+const EXPANDS: &str = "has a `$` or a backquote, and agsh expands nothing; write it out, or put it in single quotes";
+
+/// Whether a shell would put something else in place of what `text` starts with.
+fn expands(text: &str) -> bool {
+    let variable = text.strip_prefix('$');
+    text.starts_with('`')
+        || variable.is_some_and(|name| name.starts_with(|c: char| c.is_ascii_alphabetic() || "_{(".contains(c)))
+}
+
+fn take_bare(rest: &mut &str) -> Result<String, &'static str> {
+    let line = take_line(rest);
+    let comment = line.match_indices('#').map(|(at, _)| at).find(|&at| line[..at].ends_with(is_space));
+    match line[..comment.unwrap_or(line.len())].trim() {
+        value if value.char_indices().any(|(at, _)| expands(&value[at..])) => Err(EXPANDS),
+        value if value.ends_with(['\\', ';']) => {
+            Err("ends in a backslash or semicolon; remove it, or put the value in quotes")
+        }
+        value => Ok(value.into()),
+    }
+}
+
+fn take_quoted(rest: &mut &str, quote: char) -> Result<String, &'static str> {
+    const UNCLOSED: &str = "has a quote that is not closed";
+    let (mut value, mut chars) = (String::new(), rest[1..].chars());
+    loop {
+        if quote == '"' && expands(chars.as_str()) {
+            return Err(EXPANDS);
+        }
+        match chars.next().ok_or(UNCLOSED)? {
+            c if c == quote => break,
+            '\\' if quote == '"' => match chars.next().ok_or(UNCLOSED)? {
+                'n' => value.push('\n'),
+                't' => value.push('\t'),
+                '\n' => {}
+                c @ ('"' | '\\' | '$' | '`') => value.push(c),
+                c => value.extend(['\\', c]),
+            },
+            c => value.push(c),
+        }
+    }
+    *rest = chars.as_str();
+    match take_line(rest).trim_start().trim_start_matches(';').trim() {
+        after if after.is_empty() || after.starts_with('#') => Ok(value),
+        _ if value.contains('\n') => Err(UNCLOSED),
+        _ => Err("goes on after its closing quote; put all of it in one pair"),
+    }
+}
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+    use agsh_fuzz::assert_printable;
+
+    fn read(bytes: &[u8]) -> Result<Task, (usize, String)> {
+        decode(bytes).and_then(|text| Task::parse(&text, Path::new("/")))
+    }
+
+    /// An error names a line that exists. A file reads the same in UTF-16, and when it is written out again.
+    #[test]
+    fn task_file() {
+        let seeds = [
+            "# note\r\nexport ROLE=a, b\nAGENT_SCOPE=\"issue:42, branch:x y\"\nA = b # c\nB='d\ne'",
+            "\u{feff}manifest=m.toml\nUSER=u\nENFORCEMENT=bpf\nWORKSPACE=w\nC=\"\\\"\\n\\$\\\n\";\nD=",
+        ];
+        agsh_fuzz::run(
+            &seeds,
+            "= ' \" \\ # ; $ ` , : \n \r \t export SCOPE= ROLES= AGSH_ “ \u{a0} \u{1b} \0",
+            |input| {
+                let task = match read(input) {
+                    Ok(task) => task,
+                    Err((line, why)) => {
+                        assert!((1..=input.split(|byte| b"\r\n".contains(byte)).count()).contains(&line));
+                        return assert_printable(why);
+                    }
+                };
+                let marked = format!("\u{feff}{}", decode(input).unwrap());
+                let wide: Vec<_> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+                assert_eq!(format!("{:?}", read(&wide).unwrap()), format!("{task:?}"));
+
+                assert!(task.env.iter().all(|(key, value)| !key.starts_with("AGSH_") && !value.contains('\0')));
+                assert!(task.flags.scope.iter().all(|(key, value)| parse_label(&format!("{key}:{value}")).is_ok()));
+                let escape = |value: String, c| value.replace(c, &format!("\\{c}"));
+                let entry = |(key, value): (&String, &String)| {
+                    format!("{key}=\"{}\"\n", "\\\"$`".chars().fold(value.clone(), escape))
+                };
+                assert_eq!(read(task.env.iter().map(entry).collect::<String>().as_bytes()).unwrap().env, task.env);
+            },
+        );
+    }
+}

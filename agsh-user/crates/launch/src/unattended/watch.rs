@@ -1,0 +1,83 @@
+//! Watches a user's files with that user's rights, since no service may look at them.
+
+use std::collections::BTreeSet;
+use std::io::Read as _;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+
+use agsh_base::text;
+use agsh_common::rights::Rights;
+use agsh_ipc::unattended::Report;
+use agsh_policy::links::real_path;
+use agsh_policy::{Evaluator, SealedManifest};
+use agsh_sys::wire;
+use anyhow::{Context as _, bail, ensure};
+use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
+
+/// Changes that wait to be told. Beyond these the kernel's own queue fills, and says so.
+const BACKLOG: usize = 1024;
+
+/// The real names of `paths`. A run is told what has changed, so it must be allowed to read them.
+pub fn resolve(paths: &[PathBuf], sealed: &SealedManifest) -> anyhow::Result<Vec<PathBuf>> {
+    let evaluator = Evaluator::new(sealed.clone())?;
+    let real = |path: &PathBuf| {
+        let real = real_path(&std::path::absolute(path)?)?;
+        ensure!(
+            real.parent().is_none_or(Path::is_dir),
+            "cannot watch {}: its directory does not exist",
+            text::from_os(path)
+        );
+        let decision = evaluator.decide_on_host(&real, Rights::READ);
+        ensure!(decision.allowed, "a trigger can watch only what its run may read: {}", decision.message);
+        Ok(real)
+    };
+    paths.iter().map(real).collect()
+}
+
+/// An error makes the broker start another, which also takes up a directory that was replaced.
+pub(crate) fn serve(line: &UnixStream, sealed: SealedManifest, watched: &[PathBuf]) -> anyhow::Result<()> {
+    let evaluator = Evaluator::new(sealed)?;
+    let (sender, events) = mpsc::sync_channel(BACKLOG);
+    let config = Config::default().with_follow_symlinks(false).with_event_kinds(EventKindMask::CORE);
+    let mut notifier =
+        RecommendedWatcher::new(move |event| drop(sender.send(event)), config).context("cannot watch")?;
+    // Editors replace a file, so it is its directory that is watched.
+    let roots: Vec<_> =
+        watched.iter().map(|path| if path.is_dir() { path } else { path.parent().unwrap_or(path) }).collect();
+    for (root, path) in roots.iter().zip(watched) {
+        let mode = if root == path { RecursiveMode::Recursive } else { RecursiveMode::NonRecursive };
+        notifier.watch(root, mode).with_context(|| format!("cannot watch {}", text::from_os(path)))?;
+    }
+    let mut broker = line.try_clone()?;
+    std::thread::Builder::new().spawn(move || {
+        let _ = broker.read(&mut [0]);
+        std::process::exit(0)
+    })?;
+    wire::send(line, &Report::Watching)?;
+
+    // `git status` alone writes there.
+    let matters = |path: &PathBuf| {
+        let mut rests = watched.iter().filter_map(|watched| path.strip_prefix(watched).ok());
+        rests.any(|rest| rest.iter().all(|name| name != ".git")) && evaluator.decide_on_host(path, Rights::READ).allowed
+    };
+    while let Ok(first) = events.recv() {
+        let (mut changed, mut is_stale) = (BTreeSet::new(), false);
+        for event in [first].into_iter().chain(events.try_iter().take(BACKLOG)) {
+            let event: Event = event.context("cannot go on watching")?;
+            let paths = if event.need_rescan() { watched } else { &event.paths };
+            changed.extend(paths.iter().filter(|path| matters(path)).map(text::from_path));
+            let is_replaced = |(root, own): (&&Path, &PathBuf)| {
+                let has_left =
+                    matches!(event.kind, EventKind::Remove(_) | EventKind::Modify(notify::event::ModifyKind::Name(_)));
+                paths.iter().any(|path| (path == root && has_left) || (path == own && root != own && own.is_dir()))
+            };
+            is_stale |= roots.iter().zip(watched).any(is_replaced);
+        }
+        if !changed.is_empty() {
+            wire::send(line, &Report::Changed(changed.into_iter().collect()))?;
+        }
+        ensure!(!is_stale, "a directory that is watched was made, moved or removed");
+    }
+    bail!("the watcher stopped")
+}

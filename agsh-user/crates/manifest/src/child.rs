@@ -1,0 +1,156 @@
+//! Fits a child's manifest inside its parent's.
+
+use std::path::Path;
+
+use agsh_base::error::Result;
+use agsh_base::home::Home;
+use agsh_common::rights::Rights;
+use agsh_ipc::launch::Spawn;
+use agsh_ipc::run::Tier;
+use agsh_policy::error::{self, Error};
+use agsh_policy::evaluator::hits;
+use agsh_policy::host::includes;
+use agsh_policy::subset::{cite_verb, declared, find_counterexample, is_agshs_own_grant, refusal};
+use agsh_policy::{
+    Effect, Evaluator, Grant, Host, HttpRule, Kind, List, RequestedRights, SealedManifest, Site, Source, linked, links,
+};
+
+use crate::seal::{self, Request};
+
+/// Rules of a child that rest on its parent's grants. Finding each takes a comparison of the two manifests.
+const MAX_BORROWED: usize = 16;
+
+/// Gives `child` what it inherits, and refuses it unless it then lies inside what `parent` holds with `grants`.
+/// Its rules that rest on a grant are taken out and returned, since they must end when that does.
+pub(crate) fn fit(
+    child: &mut SealedManifest,
+    parent: &SealedManifest,
+    grants: &[&Grant],
+    home: &Home,
+) -> Result<Option<RequestedRights>, Error> {
+    child.take_repositories_of(parent)?;
+    inherit(child, parent, home);
+    linked::keep_within(child, |path, rights| {
+        hits(parent, path).iter().fold(Effect::default(), |sum, hit| sum | hit.effect).declared().contains(rights)
+    });
+    if let Some(engine) = child.for_engine() {
+        let fitted = in_either(parent, |outer| {
+            let mut engine = engine.clone();
+            fit(&mut engine, outer, &[], home).map(|_| engine)
+        });
+        child.engine = Some(Box::new(fitted?));
+    }
+    let held = parent.widened(grants.iter().map(|grant| &grant.wish));
+    if let Some(excess) = find_counterexample(&declared(child), &held)? {
+        return Err(refusal(excess));
+    }
+    let mut borrowed = RequestedRights::default();
+    for _ in 0..if grants.is_empty() { 0 } else { MAX_BORROWED } {
+        match find_counterexample(&declared(child), parent)? {
+            None => return Ok((borrowed != RequestedRights::default()).then_some(borrowed)),
+            Some(excess) if take(child, &excess.rule, &mut borrowed) => {}
+            Some(excess) => return Err(refusal(excess)),
+        }
+    }
+    if grants.is_empty() {
+        Ok(None)
+    } else {
+        Err(Error::TooComplex { what: "rules that rest on grants", limit: MAX_BORROWED })
+    }
+}
+
+/// A child's engine may lie inside its parent or, if the parent lends it, inside the parent's engine.
+fn in_either<T>(parent: &SealedManifest, fits: impl Fn(&SealedManifest) -> Result<T, Error>) -> Result<T, Error> {
+    parent.for_engine().and_then(|engine| fits(&engine).ok()).map_or_else(|| fits(parent), Ok)
+}
+
+/// For a tier that does not hold every deny: `child` must lie inside `parent` by their grants alone too.
+pub(crate) fn fit_without_denies(child: &SealedManifest, parent: &SealedManifest) -> Result<(), Error> {
+    let undenied = |mut sealed: SealedManifest| {
+        sealed.lists.retain(|list| list.kind.grants());
+        sealed
+    };
+    child.for_engine().iter().try_for_each(|engine| in_either(parent, |outer| fit_without_denies(engine, outer)))?;
+    find_counterexample(&undenied(declared(child)), &undenied(parent.clone()))?
+        .map_or(Ok(()), |excess| Err(refusal(excess)))
+}
+
+fn inherit(child: &mut SealedManifest, parent: &SealedManifest, home: &Home) {
+    // The two may have been sealed by different copies of agsh.
+    child.lists.retain(|list| !is_agshs_own_grant(list));
+    for list in parent
+        .lists
+        .iter()
+        .filter(|list| list.kind.restricts() || (is_agshs_own_grant(list) && list.kind != Kind::Read))
+    {
+        if list.kind.grants() || !child.lists.iter().any(|held| includes(held, list)) {
+            child.lists.push(list.clone());
+        }
+    }
+    child.survey.inherit(parent);
+    // A secret's origins are in no deny, since they can change.
+    child.http.extend(parent.http.iter().filter(|rule| rule.site == Site::OfSecret).map(HttpRule::without_methods));
+    child.lists.extend((!child.http.is_empty()).then(|| Host::trust_grant(home)));
+
+    child.model = child.model.take().or_else(|| parent.model.clone());
+    let mut limits = parent.limits.clone();
+    limits.overlay(&child.limits);
+    child.limits = limits;
+
+    // Where the parent cannot see the host's files, neither can the child, except those that the parent keeps.
+    let new: Vec<_> = parent.private.iter().filter(|dir| !child.private.contains(dir)).cloned().collect();
+    child.kept.extend(parent.kept.iter().filter(|path| new.iter().any(|dir| path.starts_with(dir))).cloned());
+    child.kept.sort();
+    child.private.extend(new);
+    child.private.sort();
+}
+
+/// Moves the rule with this citation from `child` to `wish`, and returns whether there was one.
+fn take(child: &mut SealedManifest, citation: &str, wish: &mut RequestedRights) -> bool {
+    let before = wish.clone();
+    wish.verbs.extend(child.verbs.extract_if(.., |verb| cite_verb(verb) == citation));
+    for rule in child.http.iter_mut().filter(|rule| rule.cite() == citation && !rule.written.methods.is_empty()) {
+        wish.http.push(std::mem::replace(rule, rule.without_methods()));
+    }
+    for list in child.lists.iter_mut().filter(|list| list.kind.grants() && list.kind != Kind::Private) {
+        let rules: Vec<_> = list.rules.extract_if(.., |rule| rule.cite(list.kind) == citation).collect();
+        wish.lists.extend((!rules.is_empty()).then(|| List { rules, ..list.clone() }));
+    }
+    *wish != before
+}
+
+/// As the run's user. Also returns the child's rules that rest on its parent's grants.
+pub fn seal_child(
+    spawn: Spawn,
+    (parent, tier, grants): (&SealedManifest, Tier, &[Grant]),
+    user_home: &Path,
+    home: &Home,
+) -> Result<(SealedManifest, Option<RequestedRights>), error::Error> {
+    let held = Evaluator::new(parent.widened(grants.iter().map(|grant| &grant.wish)))?;
+    // Sealing looks into the workspace, and the result goes back to the parent.
+    let workspace = links::real_path(&parent.workspace.join(&spawn.workspace))?;
+    if workspace != parent.workspace && !held.decide_on_host(&workspace, Rights::READ).allowed {
+        return Err(error::Error::Invalid(
+            "a child's workspace must be a directory of the host's that its parent can read".into(),
+        ));
+    }
+    let manifest = spawn.manifest.map(|(name, text)| Source::received(&name, &text)).transpose()?;
+    let request = Request {
+        manifest: manifest.as_ref(),
+        roles: &spawn.roles,
+        workspace: &workspace,
+        tilde: &parent.home,
+        user_home,
+        chosen_by: &[],
+    };
+    let mut child = seal::seal_within(&request, home, Some(&held.sealed().verbs))?.0;
+    if child.workspace != workspace {
+        return Err(error::Error::Invalid("the child's workspace changed while it was being sealed".into()));
+    }
+    child.recording = parent.recording.max(spawn.recording);
+    let borrowed = fit(&mut child, parent, &grants.iter().collect::<Vec<_>>(), home)?;
+    if tier == Tier::Landlock {
+        fit_without_denies(&child, parent)?;
+    }
+    Ok((child, borrowed))
+}

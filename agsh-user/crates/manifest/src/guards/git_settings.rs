@@ -1,0 +1,277 @@
+//! Follows git's settings: guards the programs and files that they name, and lets git read what it needs of them.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::{Component, Path, PathBuf};
+
+use agsh_base::text;
+use agsh_common::rights::Rights;
+use agsh_git::config;
+use agsh_git::files::read_small;
+use agsh_git::markers::{ADDED_BY_A_RUN, NAMED_REPOSITORY};
+use agsh_policy::error::Error;
+use agsh_policy::evaluator::hits;
+use agsh_policy::{Author, Kind, Part, Pattern, Repository, Rule, Subject};
+use agsh_sys::path::normalize;
+
+use crate::guards::redact::without_userinfo;
+use crate::guards::{Found, entries, found_rule, is_device};
+
+/// git itself follows includes ten deep.
+const MAX_INCLUDED: usize = 256;
+const MAX_REMOTES: usize = 64;
+const MAX_WORKTREES: usize = 1000;
+/// The last part of each key whose value is a command that git starts in the course of other work.
+const COMMANDS: &str = "fsmonitor editor pager sshcommand askpass gitproxy alternaterefscommand helper program \
+    defaultkeycommand clean smudge process textconv command external driver cmd path difffilter uploadpack receivepack \
+    packobjectshook";
+/// Keys that name a file which git only reads.
+const DATA: [&str; 5] =
+    ["core.excludesfile", "core.attributesfile", "commit.template", "mailmap.file", "blame.ignorerevsfile"];
+/// Where git looks for those if no key names them.
+const DEFAULT_IGNORE: &str = ".config/git/ignore";
+const DEFAULT_ATTRIBUTES: &str = ".config/git/attributes";
+/// The hooks of everyday commands, for a `core.hooksPath` that is the work tree itself.
+const HOOKS: &str = "applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg commit-msg \
+    post-commit pre-rebase post-checkout post-merge pre-push post-rewrite pre-auto-gc reference-transaction post-index-change";
+const NEEDED: &str = "git's settings lead to it";
+
+#[derive(Default)]
+pub(crate) struct Settings {
+    /// The real path of each file of settings.
+    pub files: Vec<PathBuf>,
+    /// The text of the file that `core.excludesFile` names.
+    pub ignored: String,
+    /// For [`super::Survey::remotes`].
+    pub remotes: Vec<String>,
+    /// The URLs of the user's own remotes in all the repositories, without credentials.
+    pub urls: Vec<String>,
+}
+
+struct Reader<'a, 'b> {
+    found: &'a mut Found<'b>,
+    home: PathBuf,
+    /// Whether the manifest lets git read the user's settings at all.
+    grants: bool,
+    settings: Settings,
+    excludes: PathBuf,
+    included: usize,
+    /// The name and a URL of each remote in the files that have been read for this repository.
+    remotes: Vec<(String, String)>,
+    added_by_runs: Vec<String>,
+    /// From `url.BASE.insteadOf`: the start of a URL, and what git puts in its place.
+    rewrites: Vec<(String, String)>,
+}
+
+pub(crate) fn guard(found: &mut Found, repositories: &[Repository]) -> Result<Settings, Error> {
+    let home = found.sealed.home.clone();
+    let grants = {
+        let path = home.join(".gitconfig");
+        let hits = hits(found.sealed, &Subject::path(&path));
+        hits.iter().any(|hit| hit.list.kind != Kind::Private && hit.effect.granted.contains(Rights::READ))
+    };
+    let excludes = home.join(DEFAULT_IGNORE);
+    let mut reader = Reader {
+        found,
+        home: home.clone(),
+        grants,
+        settings: Settings::default(),
+        excludes,
+        included: 0,
+        remotes: Vec::new(),
+        added_by_runs: Vec::new(),
+        rewrites: Vec::new(),
+    };
+    let mut work_trees: Vec<&Path> = repositories.iter().map(|repository| repository.work_tree.as_path()).collect();
+    let workspace = reader.found.sealed.workspace.clone();
+    work_trees.extend(work_trees.is_empty().then_some(workspace.as_path()));
+
+    let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let moved =
+        [variable("XDG_CONFIG_HOME").map(|directory| directory.join("git/config")), variable("GIT_CONFIG_GLOBAL")];
+    let usual = [
+        "/etc/gitconfig".into(),
+        "/usr/local/etc/gitconfig".into(),
+        home.join(".config/git/config"),
+        home.join(".gitconfig"),
+    ];
+    for path in usual.into_iter().chain(moved.into_iter().flatten()) {
+        reader.read(&path, &work_trees, true)?;
+    }
+    for name in [DEFAULT_IGNORE, DEFAULT_ATTRIBUTES] {
+        reader.data(&home.join(name));
+    }
+    for (index, Repository { git_dir, work_tree, .. }) in repositories.iter().enumerate() {
+        let excludes = reader.excludes.clone();
+        reader.read(&git_dir.join("config"), &[work_tree], false)?;
+        let linked = entries(&git_dir.join("worktrees"), MAX_WORKTREES).into_iter().map(|(path, _)| path);
+        for directory in linked.chain([git_dir.clone()]) {
+            reader.read(&directory.join("config.worktree"), &[work_tree], false)?;
+        }
+        let own = reader.take_own_remotes();
+        if index == 0 {
+            reader.settings.remotes = own;
+        } else {
+            reader.excludes = excludes;
+        }
+    }
+    let Reader { found, mut settings, excludes, .. } = reader;
+    found.apply();
+    if found.links.way(&excludes).is_some_and(|(real, _)| found.declared(&real).contains(Rights::READ)) {
+        settings.ignored = String::from_utf8_lossy(&read_small(&excludes).unwrap_or_default()).into();
+    }
+    Ok(settings)
+}
+
+impl Reader<'_, '_> {
+    /// An include is followed whatever its condition, which may hold later. A repository's own settings may have come
+    /// with a download, so only the user's (`is_users`) lead to a grant of anything but more settings.
+    fn read(&mut self, path: &Path, work_trees: &[&Path], is_users: bool) -> Result<(), Error> {
+        let Some((real, _)) = self.found.links.way(path).filter(|(real, _)| real.is_file()) else { return Ok(()) };
+        let unusable = |why: &str| {
+            Error::Invalid(format!("cannot tell what git's settings in {} name: {why}", text::from_os(path)))
+        };
+        let text = match read_small(&real) {
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => return Ok(()),
+            result => result.map_err(|error| unusable(&error.to_string()))?,
+        };
+        let entries =
+            config::parse(&text).ok_or_else(|| unusable("the file does not parse; see `git config --list`"))?;
+        if self.grants {
+            self.found.grant(Kind::Read, &real, NEEDED);
+        }
+        if !self.settings.files.contains(&real) {
+            self.settings.files.push(real);
+        }
+        for entry in entries {
+            let Some(value) = &entry.value else { continue };
+            let (key, value) = (String::from_utf8_lossy(&entry.key), value.kept.as_slice());
+            let (section, name) =
+                (key.split('.').next().unwrap_or_default(), key.rsplit('.').next().unwrap_or_default());
+            if let Some((remote, _)) = key.strip_prefix("remote.").and_then(|rest| rest.rsplit_once('.')) {
+                if name == ADDED_BY_A_RUN {
+                    self.added_by_runs.push(remote.into());
+                } else if ["url", "pushurl"].contains(&name) && self.remotes.len() < MAX_REMOTES {
+                    self.remotes.push((remote.into(), text::from_bytes(&without_userinfo(value))));
+                }
+            }
+            if key == NAMED_REPOSITORY {
+                self.settings.urls.push(text::from_bytes(value));
+            }
+            if let Some(base) = key.strip_prefix("url.").and_then(|rest| rest.strip_suffix(".insteadof")) {
+                self.rewrites.push((text::from_bytes(value), text::from_bytes(&without_userinfo(base.as_bytes()))));
+            }
+            if ["include", "includeif"].contains(&section) && name == "path" {
+                let included = self.locate(value, path.parent().unwrap_or(path));
+                self.protect(&included, &key);
+                self.included += 1;
+                if self.included > MAX_INCLUDED {
+                    return Err(unusable(&format!("it passes the limit of {MAX_INCLUDED} includes")));
+                }
+                self.read(&included, work_trees, is_users)?;
+            } else if DATA.contains(&&*key) {
+                let named = self.locate(value, work_trees[0]);
+                if is_users && is_fixed(value) {
+                    self.data(&named);
+                }
+                if key == DATA[0] {
+                    self.excludes = named;
+                }
+            } else if ["core.hookspath", "init.templatedir"].contains(&&*key) && !value.is_empty() {
+                for work_tree in work_trees {
+                    self.directory(&key, value, work_tree, is_users);
+                }
+            } else if section == "pager" || (section != "submodule" && COMMANDS.split(' ').any(|known| known == name)) {
+                for work_tree in work_trees {
+                    self.command(&key, value, work_tree);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes the URLs of the remotes that no run added, and returns their names.
+    fn take_own_remotes(&mut self) -> Vec<String> {
+        let added_by_runs = std::mem::take(&mut self.added_by_runs);
+        let mut names = Vec::new();
+        for (name, url) in self.remotes.drain(..).filter(|(name, _)| !added_by_runs.contains(name)) {
+            let rewrite =
+                self.rewrites.iter().filter(|(start, _)| url.starts_with(start)).max_by_key(|(start, _)| start.len());
+            self.settings.urls.push(rewrite.map_or(url.clone(), |(start, base)| url.replacen(start, base, 1)));
+            names.push(name);
+        }
+        names
+    }
+
+    fn locate(&self, value: &[u8], start: &Path) -> PathBuf {
+        let in_home = [&b"~/"[..], b"$HOME/"].into_iter().find_map(|prefix| value.strip_prefix(prefix));
+        in_home.map_or_else(|| start.join(OsStr::from_bytes(value)), |rest| self.home.join(OsStr::from_bytes(rest)))
+    }
+
+    fn protect(&mut self, path: &Path, key: &str) {
+        self.found.protect(path, &rule_for(path, key));
+    }
+
+    /// A relative path counts in each work tree, also in one that the run adds, and `git status` enters those.
+    fn protect_everywhere(&mut self, relative: &Path, key: &str) {
+        let workspace = self.found.sealed.workspace.clone();
+        let is_plain = relative.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        let is_in_the_home = relative.starts_with("~") || relative.starts_with("$HOME");
+        if is_plain && !is_in_the_home && self.found.declared(&workspace).contains(Rights::WRITE) {
+            let names =
+                relative.iter().filter(|name| *name != ".").map(|name| Part::Literal(name.to_string_lossy().into()));
+            let pattern =
+                Pattern::beneath(&workspace, &std::iter::once(Part::AnyDepth).chain(names).collect::<Vec<_>>());
+            self.found.add((Kind::RestoreOnly, Author::Found), &rule_for(relative, key), pattern);
+        }
+    }
+
+    /// The grant follows the user's links, so no run may be able to put one there.
+    fn data(&mut self, path: &Path) {
+        if let Some((real, _)) = self.found.links.way(path).filter(|(real, _)| self.grants && real.is_file()) {
+            self.found.grant(Kind::Read, &real, NEEDED);
+        }
+        self.found.protect(path, &found_rule(path, "git's settings name it, and every run may read where it leads"));
+    }
+
+    fn directory(&mut self, key: &str, value: &[u8], work_tree: &Path, is_users: bool) {
+        let named = self.locate(value, work_tree);
+        let Some((real, _)) = self.found.links.way(&named).filter(|(real, _)| !is_device(real)) else { return };
+        // A plain name such as `hooks` is also that of many directories of source code.
+        let relative = Path::new(OsStr::from_bytes(value));
+        if relative.iter().count() > 1 || relative.file_name().is_some_and(|name| name.as_bytes().starts_with(b".")) {
+            self.protect_everywhere(relative, key);
+        } else {
+            HOOKS.split(' ').for_each(|hook| self.protect_everywhere(&relative.join(hook), key));
+        }
+        if work_tree.starts_with(&real) || self.home.starts_with(&real) {
+            return HOOKS.split(' ').for_each(|hook| self.protect(&named.join(hook), key));
+        }
+        self.protect(&named, key);
+        if self.grants && is_users && is_fixed(value) && real.is_dir() {
+            self.found.grant(if key == "core.hookspath" { Kind::Exec } else { Kind::Read }, &real, NEEDED);
+        }
+    }
+
+    /// Any word of a command may be a script.
+    fn command(&mut self, key: &str, value: &[u8], work_tree: &Path) {
+        for word in value.split(|byte| b" \t\n;&|()<>!\"'=".contains(byte)).chain([value]) {
+            let path = self.locate(word, work_tree);
+            let is_a_path = word.contains(&b'/') && !word.contains(&b' ') && !path.is_dir();
+            if !word.is_empty() && (is_a_path || path.is_file()) {
+                self.protect(&path, key);
+                self.protect_everywhere(Path::new(OsStr::from_bytes(word)), key);
+            }
+        }
+    }
+}
+
+fn rule_for(path: &Path, key: &str) -> Rule {
+    let key: String = text::printable(key).chars().take(200).collect();
+    found_rule(&normalize(path), &format!("git's setting {key} names it, so it acts later, outside the sandbox"))
+}
+
+/// Whether a path in a setting is the same in every repository.
+fn is_fixed(value: &[u8]) -> bool {
+    value.starts_with(b"/") || value.starts_with(b"~/")
+}

@@ -1,0 +1,89 @@
+//! Tells by its last two names that a path matches none of some patterns, as nearly every path of a workspace does not.
+
+use std::collections::BTreeSet;
+
+use agsh_policy::{Glob, Part, Pattern};
+use foldhash::HashSet;
+
+#[derive(Default)]
+pub(crate) struct NameFilter<'a> {
+    literals: HashSet<&'a [u8]>,
+    /// Each glob that ends a pattern, after the part before it.
+    globs: BTreeSet<(&'a Part, &'a Glob)>,
+    /// A pattern ends with `**`, so no name tells.
+    passes_all: bool,
+}
+
+impl<'a> NameFilter<'a> {
+    pub(crate) fn new(patterns: impl Iterator<Item = &'a Pattern>) -> Self {
+        let mut filter = Self::default();
+        for pattern in patterns {
+            let Pattern::Path(parts) = pattern else { continue };
+            match parts.split_last() {
+                Some((Part::Literal(name), _)) => drop(filter.literals.insert(name.as_bytes())),
+                Some((Part::Glob(glob), before)) => {
+                    filter.globs.insert((before.last().unwrap_or(&Part::AnyDepth), glob));
+                }
+                Some((Part::AnyDepth, _)) => filter.passes_all = true,
+                None => {}
+            }
+        }
+        filter
+    }
+
+    /// Returns whether an entry may match, in a directory whose own name is `parent`.
+    pub(crate) fn within(&self, parent: &[u8]) -> impl Fn(&[u8]) -> bool + use<'_, 'a> {
+        let fits = |part: &Part| match part {
+            Part::Literal(name) => name.as_bytes() == parent,
+            Part::Glob(glob) => glob.matches(parent),
+            Part::AnyDepth => true,
+        };
+        let globs: Vec<&Glob> = self.globs.iter().filter(|(part, _)| fits(part)).map(|(_, glob)| *glob).collect();
+        move |name| self.passes_all || self.literals.contains(name) || globs.iter().any(|glob| glob.matches(name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use proptest::collection::vec;
+    use proptest::sample::select;
+    use proptest::{prop_assert, proptest};
+
+    use super::*;
+    use crate::tests::seeded;
+    use agsh_policy::groups::group;
+    use agsh_policy::{Author, GROUPS, List, Places, Subject};
+
+    const PARTS: &[&str] = &["a", "a.git", "*", "*.git", "a*", "?", "**"];
+    const NAMES: &[&str] = &["a", "b", "ab", "a.git", "b.git"];
+
+    proptest! {
+        #![proptest_config(seeded(5000))]
+        #[test]
+        fn every_path_that_matches_is_passed(parts in vec(select(PARTS), 1..4), names in vec(select(NAMES), 1..4)) {
+            let pattern = Pattern::try_from(format!("/{}", parts.join("/"))).unwrap();
+            let names: Vec<&[u8]> = names.iter().map(|name| name.as_bytes()).collect();
+            let (name, before) = names.split_last().unwrap();
+            let is_passed = NameFilter::new([&pattern].into_iter()).within(before.last().unwrap_or(&&[][..]))(name);
+            prop_assert!(is_passed || !pattern.compare(&Subject::Path(names)).exact);
+        }
+    }
+
+    /// One guard that passes every name would make each start match all the rules against all the files.
+    #[test]
+    fn the_guards_pass_over_ordinary_names() {
+        let git_dir = Some(Path::new("/ws/.git"));
+        let places = Places { workspace: Path::new("/ws"), home: Path::new("/home/u"), git_dir };
+        let lists: Vec<List> =
+            GROUPS.iter().flat_map(|(name, _)| group(name, &places, Author::Guard).unwrap()).collect();
+        let at_any_depth = lists.iter().flat_map(List::patterns).filter(|it| !it.starts_with(places.home));
+        let filter = NameFilter::new(at_any_depth.filter(|it| !it.starts_with(Path::new("/ws/.git"))));
+        assert_eq!(
+            ["main.rs", "tests", "prod.env"].map(|name| filter.within(b"src")(name.as_bytes())),
+            [false, false, true]
+        );
+        assert!(filter.within(b"a.git")(b"main.rs"));
+    }
+}

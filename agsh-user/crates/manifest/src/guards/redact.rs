@@ -1,0 +1,102 @@
+//! Takes the credentials out of a file of settings, line by line, so that the rest of it still works.
+
+/// A line is hidden if one of these is in the name before a `=` or a `:`.
+const NAMES: [&str; 11] = [
+    "token",
+    "passw",
+    "secret",
+    "_auth",
+    "authident",
+    "authorization",
+    "extraheader",
+    "apikey",
+    "api_key",
+    "api-key",
+    "smtppass",
+];
+
+/// Each line of the result stands for the line of `content` with the same number. `#` starts a comment in all these
+/// formats.
+pub fn without_credentials(content: &[u8]) -> Vec<u8> {
+    let mut redacted = Vec::with_capacity(content.len());
+    let mut is_continued = false;
+    for (index, line) in content.split_inclusive(|&byte| byte == b'\n').enumerate() {
+        // In git's format a setting can follow its section's name on one line.
+        let header = line.trim_ascii_start().starts_with(b"[").then(|| line.iter().rposition(|&byte| byte == b']'));
+        let (header, setting) = line.split_at(header.flatten().filter(|_| !is_continued).map_or(0, |end| end + 1));
+        redacted.extend(without_userinfo(header));
+        let is_hidden = is_continued || names_a_credential(setting);
+        if is_hidden {
+            redacted.extend(format!("# agsh hides line {}, which holds a credential\n", index + 1).bytes());
+        } else {
+            redacted.extend(without_userinfo(setting));
+        }
+        is_continued = is_hidden && line.trim_ascii_end().ends_with(b"\\");
+    }
+    redacted
+}
+
+fn names_a_credential(line: &[u8]) -> bool {
+    let line = String::from_utf8_lossy(&without_userinfo(line)).to_ascii_lowercase();
+    let is_followed_by_a_value = |rest: &str| {
+        let rest = rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '_');
+        let value = rest.trim_start_matches(['"', '\'', ' ', '\t']).strip_prefix(['=', ':']);
+        // A variable's name is no secret, and the program that expands it may need the line.
+        value.is_some_and(|value| !value.trim_start_matches(['"', '\'', ' ']).starts_with("${"))
+    };
+    let has_a_value =
+        |name: &&str| line.match_indices(name).any(|(at, _)| is_followed_by_a_value(&line[at + name.len()..]));
+    !line.trim_start().starts_with("merge") && NAMES.iter().any(has_a_value)
+}
+
+/// Drops the `USER:PASSWORD@` of each HTTP URL. A name alone goes too, since forges take a token there.
+pub(crate) fn without_userinfo(mut text: &[u8]) -> Vec<u8> {
+    let mut kept = Vec::with_capacity(text.len());
+    while let Some(at) = memchr::memmem::find(text, b"://") {
+        let (before, rest) = text.split_at(at + "://".len());
+        let authority = rest.split(|byte| b"/\" \t\r\n".contains(byte)).next().unwrap_or_default();
+        let is_ssh = before.ends_with(b"ssh://")
+            && !authority.split(|&byte| byte == b'@').next().is_some_and(|user| user.contains(&b':'));
+        let userinfo = authority.iter().rposition(|&byte| byte == b'@').filter(|_| !is_ssh);
+        kept.extend(before);
+        text = &rest[userinfo.map_or(0, |end| end + 1)..];
+    }
+    kept.extend(text);
+    kept
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn redacted(text: &str) -> String {
+        String::from_utf8(without_credentials(text.as_bytes())).unwrap()
+    }
+
+    #[test]
+    fn no_form_of_a_credential_is_left_and_each_line_keeps_its_number() {
+        for text in [
+            "[remote \"origin\"]\n\turl = https://dev:HUSH@example.org/app.git\n",
+            "[url \"https://HUSH@example.org/\"]\r\n\tinsteadOf = https://example.org/\r\n",
+            "[http \"https://example.org/\"]\n\textraheader = AUTHORIZATION: basic HUSH\n",
+            "[http] extraHeader = X-Key: \\\n HUSH\n\tproxy = socks5://me:HUSH@proxy:1080\n",
+            "[credential]\n\thelper = \"!f() { echo password=HUSH; }; f\"\n",
+            "[github]\n\ttoken = HUSH\n[sendemail]\n\tsmtpPass = HUSH\n",
+            "//registry.example.org/:_authToken=HUSH\n_auth = HUSH\n",
+            "npmScopes:\n  a:\n    npmAuthToken: \"HUSH\"\n",
+            "[registries]\nown = { index = \"sparse+https://example.org\", token = \"HUSH\" }\n",
+            "[global]\nindex-url = https://me:p@HUSH@example.org/simple\n",
+        ] {
+            let result = redacted(text);
+            assert!(!result.contains("HUSH"), "{result}");
+            assert_eq!(result.lines().count(), text.lines().count(), "{result}");
+        }
+    }
+
+    #[test]
+    fn a_file_with_none_stays_as_it_is() {
+        let text = "[branch \"fix-token\"]\n\tmerge = refs/heads/secret\n[remote \"a\"]\n\turl = ssh://git@example.org:22/a\n\
+                    \turl = git@example.org:token/a.git\n\turl = https://example.org/@a\n//example.org/:_authToken=${TOKEN}";
+        assert_eq!(redacted(text), text);
+    }
+}

@@ -1,0 +1,122 @@
+//! One walk through the workspace, for what rules on names cannot tell: which files are there, and where links lead.
+
+use std::collections::VecDeque;
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::{Path, PathBuf};
+
+use agsh_base::text;
+use agsh_common::rights::Rights;
+use agsh_policy::evaluator::hits;
+use agsh_policy::{Hit, Kind, List, MAX_RESTRICTED, Pattern, Rule, SealedManifest, Subject};
+
+use crate::guards::entries;
+use crate::guards::name_filter::NameFilter;
+
+/// Directory entries, nearest the top first. This bounds the time that a start takes.
+const MAX_ENTRIES: usize = 200_000;
+/// A directory with one of these names and one of these files is a build's output or a Python environment. The file
+/// alone would not do: a run can put one anywhere, but cannot rename a directory in which something was found.
+const GENERATED_NAMES: [&str; 6] = ["target", ".venv", "venv", "env", ".env", ".mypy_cache"];
+const GENERATED_FILES: [&str; 2] = ["CACHEDIR.TAG", "pyvenv.cfg"];
+
+/// Each list has the paths nearest the top first.
+#[derive(Default)]
+pub(crate) struct Scan {
+    /// The topmost paths that a rule takes some right from.
+    pub restricted: Vec<PathBuf>,
+    /// Symbolic links at a name that a rule covers or leads through.
+    pub links: Vec<PathBuf>,
+    /// What has the name of a secret file, of any type.
+    pub secrets: Vec<PathBuf>,
+    /// Directories that have a `.git`.
+    pub work_trees: Vec<PathBuf>,
+    /// Directories that git would take for a bare repository.
+    pub bare: Vec<PathBuf>,
+    stopped_at: Option<PathBuf>,
+}
+
+impl Scan {
+    pub(crate) fn of(sealed: &SealedManifest, secret_names: &[List], skipped: &[Rule]) -> Self {
+        let mut scan = Self::default();
+        let workspace = &sealed.workspace;
+        let reaches = |pattern: &Pattern| {
+            pattern.split().is_some_and(|(start, _)| start.starts_with(workspace) || workspace.starts_with(&start))
+        };
+        let restricting = sealed.lists.iter().filter(|list| list.kind.restricts());
+        let skipped = || skipped.iter().flat_map(|rule| &rule.patterns);
+        let names = NameFilter::new(
+            restricting.chain(secret_names).flat_map(List::patterns).chain(skipped()).filter(|it| reaches(it)),
+        );
+        let is_granted = sealed.lists.iter().filter(|list| list.kind.grants()).flat_map(List::patterns).any(reaches);
+        // A rule for the workspace itself, or for a directory above it, covers entries of any name.
+        let covers = |hit: &Hit| hit.list.kind.restricts() && !hit.effect.is_on_the_way();
+        let is_workspace_covered = hits(sealed, &Subject::path(workspace)).iter().any(covers);
+
+        let mut pending = VecDeque::from_iter(is_granted.then(|| workspace.clone()));
+        let mut room = MAX_ENTRIES;
+        while let Some(directory) = pending.pop_front() {
+            let listed = entries(&directory, room);
+            room -= listed.len();
+            if room == 0 || scan.restricted.len().max(scan.secrets.len()).max(scan.links.len()) >= MAX_RESTRICTED {
+                scan.stopped_at = Some(directory);
+                break;
+            }
+            let has = |name: &str| listed.iter().any(|(path, _)| last_name(path) == name.as_bytes());
+            let is_bare = has("HEAD") && has("objects") && has("refs");
+            let is_generated =
+                GENERATED_NAMES.iter().any(|name| directory.ends_with(name)) && GENERATED_FILES.into_iter().any(has);
+            let descends = directory == *workspace || !(is_bare || is_generated);
+            scan.work_trees.extend(has(".git").then(|| directory.clone()));
+            scan.bare.extend(is_bare.then(|| directory.clone()));
+            let may_match = names.within(last_name(&directory));
+            let is_covered = is_workspace_covered && directory == *workspace;
+            for (path, kind) in listed {
+                let mut enters = descends && kind.is_dir() && !matches!(path.to_str(), Some("/proc" | "/sys" | "/dev"));
+                if is_covered || kind.is_symlink() || may_match(last_name(&path)) {
+                    let subject = Subject::path(&path);
+                    let is_restricted = scan.note(sealed, secret_names, &path, kind);
+                    enters &= !is_restricted && !skipped().any(|pattern| pattern.compare(&subject).exact);
+                }
+                pending.extend(enters.then_some(path));
+            }
+        }
+        scan
+    }
+
+    /// Returns whether `path` is restricted.
+    fn note(&mut self, sealed: &SealedManifest, secret_names: &[List], path: &Path, kind: std::fs::FileType) -> bool {
+        let subject = Subject::path(path);
+        let hits = hits(sealed, &subject);
+        let mut restricting = hits.iter().filter(|hit| hit.list.kind.restricts() && hit.list.kind != Kind::NoLinks);
+        if kind.is_symlink() && restricting.clone().next().is_some() {
+            self.links.push(path.into());
+        }
+        let is_named = |list: &List| !list.carves_out(&subject) && list.patterns().any(|it| it.compare(&subject).exact);
+        if secret_names.iter().any(is_named) {
+            self.secrets.push(path.into());
+        }
+        // A vetted name can be a directory like any other.
+        let is_open = |hit: &Hit| hit.effect.is_on_the_way() || (hit.list.kind == Kind::Vetted && kind.is_dir());
+        let is_restricted = restricting.any(|hit| !is_open(hit) && hit.effect.denied != Rights::UNIX);
+        if is_restricted && path.to_str().is_some() {
+            self.restricted.push(path.into());
+        }
+        is_restricted
+    }
+
+    pub(crate) fn is_complete(&self) -> bool {
+        self.stopped_at.is_none()
+    }
+
+    pub(crate) fn warning(&self) -> Option<String> {
+        let directory = text::from_os(self.stopped_at.as_ref()?);
+        Some(format!(
+            "stopped looking for secret files and links at {directory}, after {MAX_ENTRIES} files or {MAX_RESTRICTED} \
+             finds. Deeper secret files are denied by name, and their links are not followed; start in a smaller directory to cover them"
+        ))
+    }
+}
+
+fn last_name(path: &Path) -> &[u8] {
+    path.as_os_str().as_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default()
+}

@@ -1,0 +1,94 @@
+//! The canonical form as the log has it: without the values of `env.set`, or credentials in URLs.
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+use agsh_base::{hash, text};
+use agsh_credentials::MARK;
+use agsh_credentials::find::{self, Source};
+use agsh_policy::http::{check_secret_name, placeholder};
+use agsh_policy::{SHIPPED, SealedManifest};
+use serde_json::Value;
+
+/// Each variable that a shipped role sets, with its value as written. Anyone can read those.
+static SHIPPED_VARIABLES: LazyLock<BTreeSet<(String, String)>> = LazyLock::new(|| {
+    let mut variables = BTreeSet::new();
+    for role in
+        SHIPPED.iter().filter(|(_, text)| text.contains("set")).filter_map(|(_, text)| text.parse::<toml::Table>().ok())
+    {
+        let tables = [role.get("env"), role.get("engine").and_then(|engine| engine.get("env"))];
+        let set = tables.into_iter().filter_map(|env| env?.get("set")?.as_table()).flatten();
+        variables.extend(set.filter_map(|(name, value)| Some((name.clone(), value.as_str()?.into()))));
+    }
+    variables
+});
+
+/// Whether the log leaves out this value of `env.set`. It keeps a secret's placeholder, and a shipped role's value.
+pub fn hides_variable(sealed: &SealedManifest, name: &str, value: &str) -> bool {
+    if value.strip_prefix(&placeholder("")).is_some_and(|secret| check_secret_name(secret).is_ok()) {
+        return false;
+    }
+    let workspace = text::from_os(&sealed.workspace);
+    !SHIPPED_VARIABLES
+        .iter()
+        .any(|(known, written)| known == name && written.replace("${workspace}", &workspace) == value)
+}
+
+/// [`SealedManifest::canonical`] with a mark in place of what the log leaves out.
+pub fn canonical(sealed: &SealedManifest) -> String {
+    let mut form = sealed.canonical_form();
+    redact(sealed, &mut form);
+    form.to_string()
+}
+
+fn redact(sealed: &SealedManifest, form: &mut Value) {
+    for (name, value) in form["env"]["set"].as_object_mut().into_iter().flatten() {
+        if value.as_str().is_none_or(|value| hides_variable(sealed, name, value)) {
+            *value = MARK.into();
+        }
+    }
+    for key in ["http", "model"] {
+        for line in form.get_mut(key).and_then(Value::as_array_mut).into_iter().flatten() {
+            *line = find::hide(line.as_str().unwrap_or_default(), Source::Name).into();
+        }
+    }
+    if let Some(engine) = form.get_mut("engine") {
+        redact(sealed, engine);
+    }
+}
+
+/// The manifest's hash: that of [`canonical`], in hexadecimal.
+pub fn sha256(sealed: &SealedManifest) -> String {
+    hash::sha256_hex(canonical(sealed))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::seal::{Request, seal};
+    use agsh_base::home::Home;
+    use agsh_compare::canonical;
+
+    fn sealed(value: &str) -> SealedManifest {
+        let text = format!(
+            "version = 1\nextends = ['python']\nenv.set = {{ PIN = '{value}', UV_CACHE_DIR = '/{value}', T = '${{secret:a}}' }}\n\
+             net.http = [{{ url = 'https://a.test/?kind=x&key={value}', secret = 'a' }}]\nengine.env.set.E = '{value}'"
+        );
+        let (manifest, top) =
+            (agsh_policy::Source::new("agsh.toml".into(), &text), std::path::Path::new("/nonexistent"));
+        let (workspace, tilde) = (std::path::Path::new("/usr/share"), &top.join("home"));
+        let request =
+            Request { manifest: Some(&manifest), roles: &[], workspace, tilde, user_home: tilde, chosen_by: &[] };
+        seal(&request, &Home::at(&top.join("agsh"))).unwrap().0
+    }
+
+    #[test]
+    fn neither_the_logged_form_nor_its_hash_depends_on_a_hidden_value() {
+        let (one, other) = (sealed("1234"), sealed("56789"));
+        assert_eq!((canonical(&one), sha256(&one)), (canonical(&other), sha256(&other)));
+        assert_ne!(one.canonical(), other.canonical());
+        let recalled = canonical::parse(&canonical(&one), None).unwrap();
+        assert_eq!((&*recalled.env_set["PIN"], &*recalled.env_set["T"]), (MARK, "agsh-placeholder-a"));
+        assert_eq!(recalled.env_set["PIP_DISABLE_PIP_VERSION_CHECK"], "1");
+    }
+}

@@ -1,0 +1,265 @@
+//! Resolves a manifest, as the run's user.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use agsh_base::home::Home;
+use agsh_base::text;
+use agsh_git::repository;
+use agsh_policy::error::Error;
+use agsh_policy::http::placeholder;
+use agsh_policy::links::real_path;
+use agsh_policy::{
+    Author, Body, Host, HttpRule, Kind, Limits, Links, List, Pattern, Places, Roles, Rule, SealedManifest, Source,
+    Survey, linked, validate, verbs,
+};
+use agsh_sys::path::normalize;
+
+use crate::guards;
+
+/// What a caller asks to have sealed.
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    pub manifest: Option<&'a Source>,
+    /// As if in the manifest's `extends`.
+    pub roles: &'a [String],
+    pub workspace: &'a Path,
+    /// What `~` stands for.
+    pub tilde: &'a Path,
+    /// The home in the user's account, which the floor protects even if `tilde` is elsewhere.
+    pub user_home: &'a Path,
+    /// The files that chose all this, which the run may no more change than its manifest.
+    pub chosen_by: &'a [PathBuf],
+}
+
+/// Seals a manifest, and returns it with its warnings.
+pub fn seal(request: &Request, home: &Home) -> Result<(SealedManifest, Vec<String>), Error> {
+    seal_within(request, home, None)
+}
+
+/// A manifest that lists no verbs gets none beyond those that are `offered`.
+pub(crate) fn seal_within(
+    request: &Request,
+    home: &Home,
+    offered: Option<&[String]>,
+) -> Result<(SealedManifest, Vec<String>), Error> {
+    let host = Host::load(home)?;
+    let (files, limits) = gather(request, home)?;
+    let (mut sealed, mut warnings) = resolve(request, &files, limits, &host, home, offered)?;
+    if let Some(files) = engine_files(&files, home)? {
+        let (mut engine, more) = resolve(request, &files, sealed.limits.clone(), &host, home, Some(&[]))?;
+        engine.env_set = sealed.env_set.clone().into_iter().chain(engine.env_set).collect();
+        sealed.engine = Some(Box::new(engine));
+        warnings.extend(more.into_iter().filter(|warning| !warnings.contains(warning)).collect::<Vec<_>>());
+    }
+    Ok((sealed, warnings))
+}
+
+fn resolve(
+    request: &Request,
+    files: &[(Source, Body)],
+    limits: Limits,
+    host: &Host,
+    home: &Home,
+    offered: Option<&[String]>,
+) -> Result<(SealedManifest, Vec<String>), Error> {
+    let workspace = real_workspace(request.workspace)?;
+    let (tilde, user_home) = (normalize(request.tilde), normalize(request.user_home));
+    validate::check_path("the home directory", &tilde)?;
+    validate::check_path("the user's home directory", &user_home)?;
+    let repository = repository::around(&workspace, &[&tilde, &user_home]);
+    let git_dir = repository.as_ref().map_or_else(|| workspace.join(".git"), |repository| repository.git_dir.clone());
+    let places = Places { workspace: &workspace, home: &tilde, git_dir: Some(&git_dir) };
+
+    let mut links = Links::default();
+    let mut lists = Vec::new();
+    for (source, body) in files {
+        lists.extend(List::all_in(source, body, Author::Manifest, &places)?);
+        validate::check_size(&lists)?;
+    }
+    let declared = lists.len();
+    let http: Vec<HttpRule> = files.iter().flat_map(|(_, body)| body.http.iter().flatten().cloned()).collect();
+    if !http.is_empty() {
+        lists.push(List::new(
+            Kind::Proxied,
+            Author::Manifest,
+            http.iter().filter_map(HttpRule::closing_the_direct_way).collect(),
+        ));
+        lists.push(Host::trust_grant(home));
+    }
+    lists.extend(host.floor(&places, home)?);
+    if user_home != tilde {
+        let floor = host.floor(&Places { home: &user_home, ..places }, home)?;
+        lists.extend(floor.into_iter().filter(|list| list.author == Author::Host));
+    }
+    lists.extend(host.own_grants(home));
+    lists.push(in_use(files, request.chosen_by)?);
+    for (index, list) in lists.iter_mut().enumerate() {
+        links.resolve(list, &workspace);
+        // The enforcer can vouch for the floor's carve-outs only as they are written.
+        if index < declared && list.kind.restricts() {
+            links.resolve_exceptions(list);
+        }
+    }
+    guards::check_workspace(&lists[..declared], &workspace, &[&tilde, &user_home], &mut links)?;
+    let private = settle_private(&mut lists, &workspace, &mut links);
+
+    let bodies = || files.iter().map(|(_, body)| body);
+    let union =
+        |list: fn(&Body) -> &Vec<String>| Vec::from_iter(bodies().flat_map(list).cloned().collect::<BTreeSet<_>>());
+    let mut sealed = SealedManifest {
+        verbs: Vec::new(),
+        messages_send: union(|body| &body.messages_send),
+        messages_receive: union(|body| &body.messages_receive),
+        env_pass: union(|body| &body.env_pass),
+        env_set: env_set(bodies(), &workspace, &http)?,
+        kept: Vec::new(),
+        model: bodies().filter_map(|body| body.model.clone()).next_back(),
+        engine: None,
+        limits,
+        http,
+        private,
+        lists: lists.into(),
+        ceiling: None,
+        recording: None,
+        repositories: Vec::new(),
+        survey: Survey::default(),
+        workspace,
+        home: tilde,
+    };
+    sealed.verbs = verbs(bodies(), &sealed, &sealed.lists[..declared], |verb| {
+        host.allows_verb(verb) && offered.is_none_or(|offered| offered.iter().any(|name| name == verb))
+    });
+    let work_tree = repository.as_ref().map_or(&sealed.workspace, |repository| &repository.work_tree);
+    sealed.kept = kept(&sealed, work_tree, home, &mut links);
+    guards::add(&mut sealed, &user_home, repository, &mut links)?;
+    linked::add(&mut sealed, &mut links);
+    host.bound(&mut sealed, &user_home, home)?;
+    Ok((sealed, links.warnings.iter().map(|warning| text::printable(warning)).collect()))
+}
+
+fn real_workspace(given: &Path) -> Result<PathBuf, Error> {
+    let unusable = |cause: &dyn std::fmt::Display| {
+        Error::Invalid(format!("cannot use {} as the workspace: {cause}", text::from_os(given)))
+    };
+    let workspace = given.canonicalize().map_err(|cause| unusable(&cause))?;
+    if !workspace.is_dir() {
+        return Err(unusable(&"it is not a directory"));
+    }
+    validate::check_path("the workspace", &workspace)?;
+    Ok(workspace)
+}
+
+/// The roles and then the manifest, with the limits that they agree on.
+fn gather(request: &Request, home: &Home) -> Result<(Vec<(Source, Body)>, Limits), Error> {
+    let mut roles = Roles::default();
+    let manifest = request.manifest.map(|source| source.manifest().map(|body| (source.clone(), body))).transpose()?;
+    if let Some((source, body)) = &manifest {
+        roles.add_extended(source, body, home)?;
+    }
+    for name in request.roles {
+        roles.add(name, home, &Error::Invalid)?;
+    }
+    let mut limits = Limits::default();
+    for (_, role) in &roles.files {
+        limits.cap(&role.limits);
+    }
+    if let Some((_, body)) = &manifest {
+        limits.overlay(&body.limits);
+    }
+    Ok((roles.files.into_iter().chain(manifest).collect(), limits))
+}
+
+fn in_use(files: &[(Source, Body)], chosen_by: &[PathBuf]) -> Result<List, Error> {
+    let mut rules = Vec::new();
+    let others: Vec<_> = chosen_by.iter().filter_map(|path| std::path::absolute(path).ok()).collect();
+    for path in files.iter().filter_map(|(source, _)| source.path.as_ref()).chain(&others) {
+        let (Some(dir), Some(name)) = (path.parent(), path.file_name()) else { continue };
+        let path = real_path(dir)?.join(name);
+        // A file given as /dev/stdin or /dev/fd/N is known by its real name.
+        let by_descriptor = real_path(&path)?.starts_with("/proc");
+        let Ok(path) = (if by_descriptor { path.canonicalize() } else { Ok(path) }) else { continue };
+        rules.push(Rule::built_in(&path, "a run may not change the policy that it was started with"));
+    }
+    Ok(List::new(Kind::DenyWrite, Author::InUse, rules))
+}
+
+/// The directories that get a tmpfs. The others lose their rule, which would grant the host's copy.
+fn settle_private(lists: &mut [List], workspace: &Path, links: &mut Links) -> Vec<PathBuf> {
+    let mut private = BTreeSet::new();
+    for rule in lists.iter_mut().filter(|list| list.kind == Kind::Private).flat_map(|list| &mut list.rules) {
+        rule.patterns.retain(|pattern| {
+            let dir = pattern.as_literal().filter(|dir| dir != workspace && links.is_real(dir));
+            dir.map(|dir| private.insert(dir)).is_some()
+        });
+    }
+    private.into_iter().collect()
+}
+
+/// `work_tree` is the workspace, or the top of the repository that it is part of.
+fn kept(sealed: &SealedManifest, work_tree: &Path, home: &Home, links: &mut Links) -> Vec<PathBuf> {
+    let SealedManifest { lists, private, .. } = sealed;
+    let hidden = |path: &PathBuf| private.iter().any(|dir| path.starts_with(dir) && path != dir);
+    let granted = lists.iter().filter(|list| list.kind.grants()).flat_map(List::patterns);
+    let within =
+        granted.filter(|pattern| private.iter().any(|dir| pattern.starts_with(dir))).filter_map(Pattern::split);
+    let wanted = within.map(|(prefix, _)| prefix).chain([work_tree.into(), sealed.workspace.clone()]).filter(hidden);
+    let mut paths: BTreeSet<PathBuf> = wanted.filter(|path| links.is_real(path)).collect();
+    // The door's directory is kept, not its socket, which is made anew when the broker restarts. The
+    // services may not have made either yet.
+    paths.extend(home.agent_socket().parent().map(PathBuf::from).filter(hidden));
+    let mut kept: Vec<PathBuf> = paths.into_iter().collect();
+    kept.dedup_by(|later, earlier| later.starts_with(earlier));
+    kept
+}
+
+/// The verbs that are listed, or else those that the grants make useful and the ceiling allows.
+fn verbs<'a>(
+    bodies: impl Iterator<Item = &'a Body>,
+    sealed: &SealedManifest,
+    declared: &[List],
+    is_offered: impl Fn(&str) -> bool,
+) -> Vec<String> {
+    let listed: Vec<&Vec<String>> = bodies.filter_map(|body| body.verbs.as_ref()).collect();
+    if listed.is_empty() {
+        return verbs::useful(sealed, declared).filter(|verb| is_offered(verb)).map(Into::into).collect();
+    }
+    verbs::names().filter(|verb| listed.iter().copied().flatten().any(|name| name == verb)).map(Into::into).collect()
+}
+
+fn env_set<'a>(
+    bodies: impl Iterator<Item = &'a Body>,
+    workspace: &Path,
+    http: &[HttpRule],
+) -> Result<BTreeMap<String, String>, Error> {
+    let workspace = text::from_os(workspace);
+    let pairs = bodies.flat_map(|body| &body.env_set);
+    let fill = |(name, value): (&String, &String)| {
+        let secrets = http.iter().filter_map(HttpRule::secret);
+        let value = secrets
+            .fold(value.clone(), |value, secret| value.replace(&format!("${{secret:{secret}}}"), &placeholder(secret)));
+        if value.contains("${secret:") {
+            return Err(Error::Invalid(format!(
+                "env.set gives {name} a secret that no rule of [[net.http]] uses; add one"
+            )));
+        }
+        Ok((name.clone(), value.replace("${workspace}", &workspace)))
+    };
+    pairs.map(fill).collect()
+}
+
+/// What an engine's manifest is made of: `base`, the denies and the environment of `files`, and their
+/// `[engine]` tables. `None` if they have none.
+fn engine_files(files: &[(Source, Body)], home: &Home) -> Result<Option<Vec<(Source, Body)>>, Error> {
+    if files.iter().all(|(_, body)| body.engine.is_none()) {
+        return Ok(None);
+    }
+    let mut base = Roles::default();
+    base.add("base", home, &Error::Invalid)?;
+    let inherited = files.iter().map(|(source, body)| {
+        let lists = body.lists.clone().into_iter().filter(|(kind, _)| !kind.grants()).collect();
+        (source.clone(), Body { lists, env_pass: body.env_pass.clone(), ..Body::default() })
+    });
+    let own = files.iter().filter_map(|(source, body)| Some((source.clone(), *body.engine.clone()?)));
+    Ok(Some(base.files.into_iter().chain(inherited).chain(own).collect()))
+}

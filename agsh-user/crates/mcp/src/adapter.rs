@@ -1,0 +1,154 @@
+//! Puts a run's verbs into MCP's terms, for one client on any transport.
+
+use std::sync::{Arc, Once};
+
+use agsh_api::agent_socket::Outcome;
+use agsh_api::result_limit::ResultLimit;
+use agsh_api::verb_spec::{Media, VerbSpec};
+use rmcp::model::{
+    CacheScope, CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
+    PaginatedRequestParams, ProgressNotificationParam, ProgressToken, ServerCapabilities, ServerConfig,
+    SubscriptionFilter, Tool, ToolAnnotations,
+};
+use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
+use rmcp::{ErrorData, Peer, RoleServer, ServerHandler};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::json;
+use crate::server::Verbs;
+
+/// The same command line can start a run with other verbs, so a list must not be kept.
+const LIST_TTL_MS: u64 = 0;
+
+const INSTRUCTIONS: &str = "These tools work inside a sandbox whose manifest says what may be read, changed, run and \
+    reached. A refusal names its rule and what to do next. The same rule holds for every tool and every command, so \
+    trying another way to the same thing will not help. Relative paths start at the session's cwd. A list comes with \
+    a `handle`: give that as the `path` of a read-only tool to call it for every item.";
+
+pub(crate) struct Adapter<V> {
+    verbs: Arc<V>,
+    /// With none, the client's name decides.
+    limit: Option<ResultLimit>,
+    /// Ends what would otherwise go on for ever.
+    leaving: CancellationToken,
+    telling: Once,
+}
+
+impl<V> Adapter<V> {
+    pub(crate) fn new(verbs: Arc<V>, limit: Option<ResultLimit>, closing: &CancellationToken) -> Self {
+        Self { verbs, limit, leaving: closing.child_token(), telling: Once::new() }
+    }
+}
+
+impl<V> Drop for Adapter<V> {
+    fn drop(&mut self) {
+        self.leaving.cancel();
+    }
+}
+
+impl<V: Verbs> ServerHandler for Adapter<V> {
+    fn get_info(&self) -> ServerConfig {
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_tool_list_changed().build())
+            .with_server_info(Implementation::new("agsh", env!("CARGO_PKG_VERSION")))
+            .with_instructions(INSTRUCTIONS)
+    }
+
+    /// Clients of the `initialize` era are told of changes unasked.
+    async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
+        self.telling.call_once(|| {
+            let mut changes = self.verbs.changes();
+            tokio::spawn(self.leaving.clone().run_until_cancelled_owned(async move {
+                while changes.changed().await.is_ok() && context.peer.notify_tool_list_changed().await.is_ok() {}
+            }));
+        });
+    }
+
+    fn accepted_subscription_filter(&self, _: &SubscriptionFilter) -> Option<SubscriptionFilter> {
+        Some(SubscriptionFilter::builder().tools_list_changed().build())
+    }
+
+    async fn listen(&self, context: SubscriptionContext) -> Result<(), ErrorData> {
+        let mut changes = self.verbs.changes();
+        loop {
+            tokio::select! {
+                // This fails if the client did not ask for it.
+                Ok(()) = changes.changed() => drop(context.sink().notify_tool_list_changed().await),
+                () = context.cancelled() => return Ok(()),
+                () = self.leaving.cancelled() => return Ok(()),
+            }
+        }
+    }
+
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
+        let verbs = self.verbs.list().await.map_err(|why| ErrorData::internal_error(why, None))?;
+        Ok(ListToolsResult::with_all_items(verbs.into_iter().map(tool).collect())
+            .with_ttl_ms(LIST_TTL_MS)
+            .with_cache_scope(CacheScope::Private))
+    }
+
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let (token, (teller, news)) = (context.meta.get_progress_token(), watch::channel(String::new()));
+        let by_name = || context.client_info().map(|client| ResultLimit::of_client(&client.name));
+        let (limit, arguments) =
+            (self.limit.or_else(by_name).unwrap_or_default(), request.arguments.unwrap_or_default());
+        let call = self.verbs.call(request.name.into(), arguments, limit, token.as_ref().map(|_| teller));
+        // No progress may follow the result, so each notification is seen through.
+        let both = async { tokio::join!(call, pass_on(news, token, &context.peer)).0 };
+        tokio::select! {
+            outcome = both => Ok(result(outcome).into()),
+            // rmcp sends no reply to a cancelled request.
+            () = context.ct.cancelled() => Err(ErrorData::internal_error("the call was cancelled", None)),
+        }
+    }
+}
+
+async fn pass_on(mut news: watch::Receiver<String>, token: Option<ProgressToken>, client: &Peer<RoleServer>) {
+    let Some(token) = token else { return };
+    let mut count = 0.0;
+    while news.changed().await.is_ok() {
+        count += 1.0;
+        let notice =
+            ProgressNotificationParam::new(token.clone(), count).with_message(news.borrow_and_update().clone());
+        if client.notify_progress(notice).await.is_err() {
+            return;
+        }
+    }
+}
+
+/// A model pays for every byte of the list, so hints that mean nothing for a verb are left out.
+fn tool(verb: VerbSpec) -> Tool {
+    let mut hints = ToolAnnotations::new().read_only(verb.read_only).open_world(verb.open_world);
+    if !verb.read_only {
+        hints.destructive_hint = Some(verb.destructive);
+        hints.idempotent_hint = verb.idempotent.then_some(true);
+    }
+    let tool = Tool::new(verb.name, verb.description, verb.input_schema).with_annotations(hints);
+    // A tool with an output schema owes a structured part with every result, and one with media has none.
+    if verb.gives_media { tool } else { tool.with_raw_output_schema(verb.output_schema.into()) }
+}
+
+fn result(outcome: Outcome) -> CallToolResult {
+    // Given a structured part, Codex and others show the model nothing else.
+    let is_structured = outcome.media.is_none() && !outcome.structured.is_null();
+    let media = outcome.media.map(|Media { media_type, base64 }| {
+        if media_type.starts_with("audio/") {
+            ContentBlock::audio(base64, media_type)
+        } else {
+            ContentBlock::image(base64, media_type)
+        }
+    });
+    let text = outcome.text.unwrap_or_else(|| json::to_string(&outcome.structured));
+    let mut result = CallToolResult::success([ContentBlock::text(text)].into_iter().chain(media).collect());
+    result.is_error = Some(outcome.is_error);
+    result.structured_content = is_structured.then_some(outcome.structured);
+    result
+}

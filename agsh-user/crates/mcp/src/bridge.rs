@@ -1,0 +1,276 @@
+//! Carries an MCP server's calls to the broker's agent socket.
+//!
+//! A call may take as long as it needs while the broker's heartbeats come. Every other wait ends after
+//! [`SILENCE_SECONDS`].
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use agsh_api::agent_socket::{
+    BUSY, Greeting, HEARTBEAT, MAX_CALLS_AT_ONCE, Outcome, QUEUED, Reply, Request, SILENT_ERROR, SMALL_REQUEST_BYTES,
+    check_arguments,
+};
+use agsh_api::async_wire;
+use agsh_api::result_limit::ResultLimit;
+use agsh_api::verb_spec::{Object, VerbSpec};
+use agsh_base::sync::lock;
+use serde::de::DeserializeOwned;
+use tokio::net::UnixStream;
+use tokio::net::unix::ReadHalf;
+use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::server::{ProgressSender, Verbs};
+
+/// How long the broker may say nothing, which is five of its heartbeats.
+const SILENCE_SECONDS: u32 = 10;
+/// How long a call waits for services that are down, as they are during a restart.
+const PATIENCE: Duration = Duration::from_secs(10);
+const PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Bridge {
+    socket: PathBuf,
+    /// A connection that no call is using.
+    idle: Mutex<Option<UnixStream>>,
+    changes: watch::Sender<()>,
+    /// What is beyond these waits here, where it takes no connection. Tokens have a queue of their own, since
+    /// strangers can send them.
+    calls: Semaphore,
+    lists: Semaphore,
+    tokens: Semaphore,
+    /// Why the broker could not be reached the last time. It fails all that waits, which would otherwise each wait
+    /// as long again.
+    outage: watch::Sender<String>,
+}
+
+/// Why there is no answer.
+enum Fault {
+    /// The broker is silent or gone, and has seen nothing of the request.
+    Unreachable(String),
+    /// It has turned this process away.
+    Refused(String),
+    /// It fell silent, and may have the request.
+    Silent,
+    /// It hung up, and may have had the request.
+    Lost(io::Error),
+}
+
+fn silence() -> String {
+    format!("{SILENT_ERROR} for {SILENCE_SECONDS} s, and may be stopped")
+}
+
+impl Fault {
+    fn describe(&self) -> String {
+        match self {
+            Self::Unreachable(why) | Self::Refused(why) => why.clone(),
+            Self::Silent => silence(),
+            Self::Lost(error) => format!("agsh's services stopped before they answered ({error})"),
+        }
+    }
+
+    fn of_call(&self) -> String {
+        let effect = match self {
+            Self::Unreachable(_) | Self::Refused(_) => "the call was not made",
+            Self::Silent | Self::Lost(_) => "the call may have taken effect",
+        };
+        format!("{}; {effect}", self.describe())
+    }
+}
+
+/// `None` after [`SILENCE_SECONDS`]. They are counted one by one, so that a time for which this process was itself
+/// paused counts as one second.
+async fn unless_silent<T>(heard: impl Future<Output = T>) -> Option<T> {
+    let mut heard = pin!(heard);
+    for _ in 0..SILENCE_SECONDS {
+        if let Ok(heard) = timeout(Duration::from_secs(1), &mut heard).await {
+            return Some(heard);
+        }
+    }
+    None
+}
+
+/// Waits for `turn`, and reports that as the call's progress.
+async fn queue<T>(turn: impl Future<Output = T>, progress: Option<&ProgressSender>) -> T {
+    let mut turn = pin!(turn);
+    loop {
+        if let Ok(granted) = timeout(HEARTBEAT, &mut turn).await {
+            return granted;
+        }
+        if let Some(teller) = progress {
+            teller.send_replace(QUEUED.into());
+        }
+    }
+}
+
+impl Bridge {
+    /// Fails unless the broker knows which run this process is of.
+    pub async fn open(socket: PathBuf) -> Result<Self, String> {
+        let bridge = Self {
+            socket,
+            idle: Mutex::default(),
+            changes: watch::Sender::new(()),
+            calls: Semaphore::new(MAX_CALLS_AT_ONCE),
+            lists: Semaphore::new(1),
+            tokens: Semaphore::new(1),
+            outage: watch::Sender::default(),
+        };
+        let known = bridge.ask(&bridge.lists, &Request::Watch { known: None }).await?;
+        tokio::spawn(watch_verbs(bridge.socket.clone(), known, bridge.changes.clone()));
+        Ok(bridge)
+    }
+
+    /// Waits for one of `turns`, and then has a connection for the request.
+    async fn begin<'a>(&self, turns: &'a Semaphore) -> Result<(Option<SemaphorePermit<'a>>, UnixStream), Fault> {
+        let mut outage = self.outage.subscribe();
+        let turn = tokio::select! {
+            biased;
+            _ = outage.changed() => return Err(Fault::Unreachable(self.outage.borrow().clone())),
+            turn = turns.acquire() => turn.ok(),
+        };
+        let idle = lock(&self.idle).take();
+        // An empty write fails if the broker has gone since the last call.
+        if let Some(connection) = idle.filter(|connection| nix::unistd::write(connection, &[]).is_ok()) {
+            return Ok((turn, connection));
+        }
+        let connection = connect(&self.socket).await.inspect_err(|fault| self.note(fault))?;
+        Ok((turn, connection))
+    }
+
+    fn note(&self, fault: &Fault) {
+        if matches!(fault, Fault::Unreachable(_) | Fault::Silent) {
+            self.outage.send_replace(fault.describe());
+        }
+    }
+
+    /// Keeps the connection for the next request if all went well.
+    fn finish<T>(&self, connection: UnixStream, answer: Result<T, Fault>) -> Result<T, Fault> {
+        match &answer {
+            Ok(_) => drop(lock(&self.idle).get_or_insert(connection)),
+            Err(fault) => self.note(fault),
+        }
+        answer
+    }
+
+    /// For a request that the broker answers at once.
+    async fn ask<T: DeserializeOwned>(&self, turns: &Semaphore, request: &Request) -> Result<T, String> {
+        let (_turn, mut connection) = self.begin(turns).await.map_err(|fault| fault.describe())?;
+        let answer = unless_silent(exchange(&mut connection, request)).await.unwrap_or(Err(Fault::Silent));
+        self.finish(connection, answer).map_err(|fault| fault.describe())
+    }
+
+    async fn try_call(&self, request: &Request, progress: Option<&ProgressSender>) -> Result<Outcome, Fault> {
+        let (_turn, mut connection) = queue(self.begin(&self.calls), progress).await?;
+        let (mut from_broker, mut to_broker) = connection.split();
+        // The broker reads a large call only once it has room, and sends heartbeats until then.
+        let sent = async { async_wire::send_async(&mut to_broker, request).await.map_err(|error| unsent(&error)) };
+        let outcome = tokio::try_join!(biased; sent, follow(&mut from_broker, progress)).map(|((), outcome)| outcome);
+        self.finish(connection, outcome)
+    }
+}
+
+fn unsent(error: &io::Error) -> Fault {
+    Fault::Refused(format!("cannot send the request to agsh's services ({error})"))
+}
+
+async fn exchange<T: DeserializeOwned>(connection: &mut UnixStream, request: &Request) -> Result<T, Fault> {
+    async_wire::send_async(connection, request).await.map_err(|error| unsent(&error))?;
+    async_wire::receive_async(connection).await.map_err(Fault::Lost)
+}
+
+async fn follow(broker: &mut ReadHalf<'_>, progress: Option<&ProgressSender>) -> Result<Outcome, Fault> {
+    loop {
+        let reply =
+            unless_silent(async_wire::receive_async(broker)).await.ok_or(Fault::Silent)?.map_err(Fault::Lost)?;
+        match (reply, progress) {
+            (Reply::Progress(news), Some(teller)) => drop(teller.send_replace(news)),
+            (Reply::Progress(_), None) => {}
+            (Reply::Done(outcome), _) => return Ok(outcome),
+        }
+    }
+}
+
+/// `None` if the broker is silent.
+async fn greet(socket: &Path) -> Option<io::Result<(UnixStream, Greeting)>> {
+    unless_silent(async {
+        let mut connection = UnixStream::connect(socket).await?;
+        let greeting = async_wire::receive_async(&mut connection).await?;
+        Ok((connection, greeting))
+    })
+    .await
+}
+
+/// Whether the broker takes this process for one of a run's. With no services there is no run to join.
+pub async fn is_in_a_run(socket: &Path) -> Result<bool, String> {
+    match greet(socket).await.ok_or_else(silence)? {
+        Ok((_, Ok(()))) => Ok(true),
+        Ok((_, Err(why))) => Ok(why == BUSY),
+        Err(_) => Ok(false),
+    }
+}
+
+async fn connect(socket: &Path) -> Result<UnixStream, Fault> {
+    let mut deadline = Instant::now() + PATIENCE;
+    loop {
+        match greet(socket).await.ok_or_else(|| Fault::Unreachable(silence()))? {
+            Ok((connection, Ok(()))) => return Ok(connection),
+            Ok((_, Err(why))) if why == BUSY => deadline = Instant::now() + PATIENCE,
+            Ok((_, Err(why))) => return Err(Fault::Refused(why)),
+            Err(_) if Instant::now() < deadline => {}
+            Err(error) => {
+                return Err(Fault::Unreachable(format!(
+                    "agsh's services are not answering at {} ({error}); the run is still confined",
+                    socket.display()
+                )));
+            }
+        }
+        sleep(PAUSE).await;
+    }
+}
+
+/// Marks `changes` whenever the run's verbs change, whatever becomes of the services meanwhile.
+async fn watch_verbs(socket: PathBuf, mut known: Vec<String>, changes: watch::Sender<()>) {
+    loop {
+        let request = Request::Watch { known: Some(known.clone()) };
+        match async { exchange(&mut connect(&socket).await?, &request).await }.await {
+            Ok(verbs) => {
+                known = verbs;
+                changes.send_replace(());
+            }
+            Err(_) => sleep(10 * PAUSE).await,
+        }
+    }
+}
+
+impl Verbs for Bridge {
+    async fn list(&self) -> Result<Vec<VerbSpec>, String> {
+        self.ask(&self.lists, &Request::List).await
+    }
+
+    async fn vouch(&self, token: &str) -> Result<(), String> {
+        if token.len() > SMALL_REQUEST_BYTES / 2 {
+            return Err("that is too long to be a token".into());
+        }
+        self.ask(&self.tokens, &Request::Vouch { token: token.into() }).await?
+    }
+
+    fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    async fn call(
+        &self,
+        verb: String,
+        arguments: Object,
+        limit: ResultLimit,
+        progress: Option<ProgressSender>,
+    ) -> Outcome {
+        if let Err(why) = check_arguments(&arguments) {
+            return Outcome::error(why);
+        }
+        let request = Request::Call { verb, arguments, progress: progress.is_some(), result_limit: limit };
+        self.try_call(&request, progress.as_ref()).await.unwrap_or_else(|fault| Outcome::error(fault.of_call()))
+    }
+}

@@ -1,0 +1,136 @@
+//! Finds out whom to answer, in a message that is too long or too faulty to parse.
+//!
+//! It takes the message in pieces and keeps only its id, so no length or depth is too much. It follows strings and
+//! nesting, and judges nothing else.
+
+use rmcp::model::RequestId;
+
+/// Of an id, or of a name at the top level, as it is written.
+const MAX_WORD_BYTES: usize = 64 << 10;
+
+#[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a separate thing that was seen")]
+pub(crate) struct Envelope {
+    id: Option<RequestId>,
+    /// It may be one that cannot be read.
+    has_id: bool,
+    has_method: bool,
+    is_response: bool,
+    depth: u64,
+    place: Place,
+    /// What has been read at the top level since the last `{`, `:` or `,`.
+    word: Vec<u8>,
+    /// That word is the value of `id`.
+    is_at_id: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Place {
+    #[default]
+    Outside,
+    InString,
+    AfterBackslash,
+}
+
+impl Envelope {
+    pub(crate) fn push(&mut self, mut piece: &[u8]) {
+        loop {
+            // Nearly all of a long message is the inside of a string.
+            if self.place == Place::InString && self.depth != 1 {
+                piece = &piece[memchr::memchr2(b'"', b'\\', piece).unwrap_or(piece.len())..];
+            }
+            let Some((&byte, rest)) = piece.split_first() else { return };
+            self.take(byte);
+            piece = rest;
+        }
+    }
+
+    fn take(&mut self, byte: u8) {
+        match (self.place, byte) {
+            (Place::AfterBackslash, _) | (Place::Outside, b'"') => self.place = Place::InString,
+            (Place::InString, b'\\') => self.place = Place::AfterBackslash,
+            (Place::InString, b'"') => self.place = Place::Outside,
+            (Place::Outside, b'{' | b'[') => {
+                self.depth += 1;
+                return;
+            }
+            (Place::Outside, b':') if self.depth == 1 => return self.end_name(),
+            (Place::Outside, b',') if self.depth == 1 => return self.end_value(),
+            (Place::Outside, b'}' | b']') => {
+                if self.depth == 1 {
+                    self.end_value();
+                }
+                self.depth = self.depth.saturating_sub(1);
+                return;
+            }
+            (Place::Outside, b' ' | b'\t' | b'\r' | b'\n') => return,
+            _ => {}
+        }
+        if self.depth == 1 && self.word.len() <= MAX_WORD_BYTES {
+            self.word.push(byte);
+        }
+    }
+
+    fn end_name(&mut self) {
+        let name: String = serde_json::from_slice(&self.word).unwrap_or_default();
+        self.is_at_id = name == "id";
+        self.has_method |= name == "method";
+        self.is_response |= name == "result" || name == "error";
+        self.word.clear();
+    }
+
+    fn end_value(&mut self) {
+        if std::mem::take(&mut self.is_at_id) {
+            self.id = serde_json::from_slice(&self.word).ok();
+            self.has_id = true;
+        }
+        self.word.clear();
+    }
+
+    /// JSON-RPC forbids answering a notification or a response.
+    pub(crate) fn wants_an_answer(&self) -> bool {
+        let is_notification = self.has_method && !self.has_id && self.depth == 0;
+        !is_notification && !self.is_response
+    }
+
+    pub(crate) fn into_id(self) -> Option<RequestId> {
+        self.id
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    const TEXT: &str = r#"(id|"|\\|[{}\[\]:, é]){0,6}"#;
+
+    fn values() -> impl Strategy<Value = Value> {
+        prop_oneof![TEXT.prop_map(Value::from), any::<i32>().prop_map(Value::from)].prop_recursive(3, 20, 4, |inner| {
+            let fields = prop::collection::btree_map(TEXT, inner.clone(), 0..4);
+            prop_oneof![prop::collection::vec(inner, 0..4).prop_map(Value::from), fields.prop_map(Value::from_iter)]
+        })
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn the_id_is_found_wherever_it_stands_and_however_the_message_is_cut(
+            id in prop_oneof![TEXT.prop_map(Value::from), any::<i64>().prop_map(Value::from)],
+            (before, after) in (values(), values()),
+            size in 1..40_usize,
+        ) {
+            let message = json!({ "before": before, "id": id, "method": "m", "params": after });
+            for text in [message.to_string(), format!("{message:#}")] {
+                let mut envelope = Envelope::default();
+                text.as_bytes().chunks(size).for_each(|piece| envelope.push(piece));
+                prop_assert!(envelope.wants_an_answer());
+                prop_assert_eq!(&json!(envelope.into_id()), &id);
+            }
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! The MCP server of `agsh mcp`, which passes calls on to the broker.
+//!
+//! It serves clients of both the `initialize` era and 2026-07-28.
+#![forbid(unsafe_code)]
+
+mod adapter;
+mod body;
+pub mod bridge;
+mod envelope;
+pub mod hangup;
+pub mod http;
+mod json;
+mod lines;
+mod room;
+pub mod server;
+#[cfg(test)]
+mod tests;
+mod transport;
+
+pub use crate::bridge::Bridge;
+pub use crate::server::Verbs;

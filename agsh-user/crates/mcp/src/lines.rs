@@ -1,0 +1,68 @@
+//! Reads a client's messages, one a line.
+//!
+//! rmcp's own reader drops a line that it cannot parse, and a long one whose id comes last, as the TypeScript SDK
+//! sends it. The client then waits for a reply that never comes. This one finds the id and says what was wrong.
+
+use std::io::{self, BufRead, Read as _};
+
+use rmcp::ErrorData;
+use rmcp::model::{ClientJsonRpcMessage, RequestId};
+
+use crate::envelope::Envelope;
+
+/// The size that MCP's SDKs allow by default. It bounds the memory of one request.
+pub(crate) const MAX_MESSAGE_BYTES: usize = 16 << 20;
+
+pub(crate) enum Line {
+    Message(Box<ClientJsonRpcMessage>),
+    /// A line to answer with this error, and its id if it has one.
+    Refused(ErrorData, Option<RequestId>),
+    /// A blank line, or a faulty notification or response, which JSON-RPC forbids answering.
+    Ignored,
+}
+
+/// The next line and how many of its bytes are kept, or `None` at the end of `input`.
+pub(crate) fn read(input: &mut impl BufRead) -> io::Result<Option<(Line, usize)>> {
+    let mut line = Vec::new();
+    let mut read_more = |line: &mut Vec<u8>| input.take(MAX_MESSAGE_BYTES as u64 + 1).read_until(b'\n', line);
+    if read_more(&mut line)? == 0 {
+        return Ok(None);
+    }
+    if line.ends_with(b"\n") || line.len() <= MAX_MESSAGE_BYTES {
+        return Ok(Some((parse(&line), line.len())));
+    }
+    let mut envelope = Envelope::default();
+    while !line.ends_with(b"\n") && !line.is_empty() {
+        envelope.push(&line);
+        line.clear();
+        read_more(&mut line)?;
+    }
+    envelope.push(&line);
+    Ok(Some((refuse(envelope, too_large()), 0)))
+}
+
+pub(crate) fn too_large() -> ErrorData {
+    let why = format!("the message is over the limit of {} MiB, and nothing was done", MAX_MESSAGE_BYTES >> 20);
+    ErrorData::invalid_request(why, None)
+}
+
+pub(crate) fn parse(line: &[u8]) -> Line {
+    let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
+    if line.is_empty() {
+        return Line::Ignored;
+    }
+    let error = match serde_json::from_slice(line) {
+        Ok(message) => return Line::Message(message),
+        Err(cause) if cause.is_data() => {
+            ErrorData::invalid_request("the message is not a JSON-RPC 2.0 request of MCP", None)
+        }
+        Err(cause) => ErrorData::parse_error(format!("cannot parse the JSON: {cause}"), None),
+    };
+    let mut envelope = Envelope::default();
+    envelope.push(line);
+    refuse(envelope, error)
+}
+
+fn refuse(envelope: Envelope, error: ErrorData) -> Line {
+    if envelope.wants_an_answer() { Line::Refused(error, envelope.into_id()) } else { Line::Ignored }
+}

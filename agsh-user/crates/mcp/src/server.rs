@@ -1,0 +1,81 @@
+//! Serves a run's verbs to an MCP client.
+
+use std::io::{Read, Write};
+use std::sync::Arc;
+
+use agsh_api::agent_socket::Outcome;
+use agsh_api::result_limit::ResultLimit;
+use agsh_api::verb_spec::{Object, VerbSpec};
+use rmcp::ServiceExt as _;
+use rmcp::service::ServerInitializeError;
+use tokio::sync::watch;
+
+use crate::adapter::Adapter;
+use crate::hangup;
+use crate::transport::Pipes;
+
+/// Takes the latest word on a call's progress.
+pub type ProgressSender = watch::Sender<String>;
+
+/// The verbs of one run.
+pub trait Verbs: Send + Sync + 'static {
+    fn list(&self) -> impl Future<Output = Result<Vec<VerbSpec>, String>> + Send;
+
+    /// Whether `token`, which `agsh identity` may have issued, is one of the agent that the run was started as.
+    fn vouch(&self, _token: &str) -> impl Future<Output = Result<(), String>> + Send {
+        async { Err("this run has no agent identity".into()) }
+    }
+
+    /// Is marked whenever the list changes from now on.
+    fn changes(&self) -> watch::Receiver<()>;
+
+    /// Gets every call, whether or not `verb` is listed. The future is dropped if the client cancels.
+    fn call(
+        &self,
+        verb: String,
+        arguments: Object,
+        limit: ResultLimit,
+        progress: Option<ProgressSender>,
+    ) -> impl Future<Output = Outcome> + Send;
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot start the threads that talk to the MCP client")]
+    Threads(#[from] std::io::Error),
+    #[error("the MCP client's handshake failed")]
+    Handshake(#[from] Box<ServerInitializeError>),
+    #[error("the MCP server stopped")]
+    Stopped(#[from] tokio::task::JoinError),
+}
+
+/// Serves `verbs` until standard input is closed and all that was read is answered, or standard output is closed.
+/// With no `limit`, the client's name decides how large a result may be.
+pub async fn serve_stdio(verbs: impl Verbs, limit: Option<ResultLimit>) -> Result<(), Error> {
+    tokio::select! {
+        served = serve(verbs, limit, std::io::stdin(), std::io::stdout()) => served,
+        () = hangup::stdout_closed() => Ok(()),
+    }
+}
+
+pub(crate) async fn serve(
+    verbs: impl Verbs,
+    limit: Option<ResultLimit>,
+    input: impl Read + Send + 'static,
+    output: impl Write + Send + 'static,
+) -> Result<(), Error> {
+    let pipes = Pipes::start(input, output)?;
+    let output_failed = pipes.output_failed();
+    let served = async {
+        match Adapter::new(Arc::new(verbs), limit, &pipes.input_ended).serve(pipes).await {
+            Ok(service) => Ok(service.waiting().await.map(drop)?),
+            // A client may leave without a word, or after only asking what is here.
+            Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
+            Err(cause) => Err(Box::new(cause).into()),
+        }
+    };
+    tokio::select! {
+        served = served => served,
+        () = output_failed => Ok(()),
+    }
+}

@@ -1,0 +1,145 @@
+//! Carries messages between a client's pipes and rmcp, and keeps count of the replies that are owed.
+
+use std::collections::HashMap;
+use std::io::{self, BufReader, Read, Write};
+
+use rmcp::model::{ClientJsonRpcMessage, ClientNotification, JsonRpcMessage, RequestId, ServerJsonRpcMessage};
+use rmcp::transport::Transport;
+use rmcp::{ErrorData, RoleServer};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use crate::json;
+use crate::lines::{self, Line};
+use crate::room::{Place, Room};
+
+/// A message on its way out, with the place that its request holds until it is written.
+type Reply = (ServerJsonRpcMessage, Place);
+
+pub(crate) struct Pipes {
+    lines: mpsc::Receiver<(Line, usize)>,
+    /// A line that waits for room, with its size. Nothing more is read meanwhile.
+    next: Option<(Line, usize)>,
+    replies: mpsc::UnboundedSender<Reply>,
+    room: Room,
+    owed: HashMap<RequestId, Place>,
+    pub input_ended: CancellationToken,
+}
+
+impl Pipes {
+    /// Each pipe gets a plain thread. A read by tokio's own stdin would keep its runtime from shutting down.
+    pub(crate) fn start(input: impl Read + Send + 'static, output: impl Write + Send + 'static) -> io::Result<Self> {
+        let (read, lines) = mpsc::channel(1);
+        let (replies, to_write) = mpsc::unbounded_channel();
+        let input_ended = CancellationToken::new();
+        let reading = input_ended.clone().drop_guard();
+        spawn("mcp-input", move || {
+            let _reading = reading;
+            read_all(input, &read)
+        })?;
+        spawn("mcp-output", move || write_all(output, to_write))?;
+        Ok(Self { lines, replies, next: None, room: Room::default(), owed: HashMap::new(), input_ended })
+    }
+
+    /// Completes once a write has failed, after which nothing can be answered.
+    pub(crate) fn output_failed(&self) -> impl Future<Output = ()> + use<> {
+        let replies = self.replies.clone();
+        async move { replies.closed().await }
+    }
+
+    /// Returns the message if it is one for rmcp.
+    fn admit(&mut self, line: Line, place: Place) -> Option<ClientJsonRpcMessage> {
+        let message = match line {
+            Line::Message(message) => *message,
+            Line::Refused(error, id) => {
+                let _ = self.replies.send((JsonRpcMessage::error(error, id), place));
+                return None;
+            }
+            Line::Ignored => return None,
+        };
+        match &message {
+            JsonRpcMessage::Request(request) if self.owed.contains_key(&request.id) => {
+                let error = ErrorData::invalid_request("a request with this id is still open", None);
+                return self.admit(Line::Refused(error, Some(request.id.clone())), place);
+            }
+            JsonRpcMessage::Request(request) => drop(self.owed.insert(request.id.clone(), place)),
+            JsonRpcMessage::Notification(notice) => {
+                if let ClientNotification::CancelledNotification(cancelled) = &notice.notification
+                    && let Some(id) = &cancelled.params.request_id
+                {
+                    self.owed.remove(id);
+                }
+            }
+            // agsh asks the client nothing, and rmcp would end the session over an answer that comes first.
+            JsonRpcMessage::Response(_) | JsonRpcMessage::Error(_) => return None,
+        }
+        Some(message)
+    }
+}
+
+impl Transport<RoleServer> for Pipes {
+    type Error = io::Error;
+
+    fn send(&mut self, message: ServerJsonRpcMessage) -> impl Future<Output = io::Result<()>> + Send + 'static {
+        let id = match &message {
+            JsonRpcMessage::Response(response) => Some(&response.id),
+            JsonRpcMessage::Error(error) => error.id.as_ref(),
+            JsonRpcMessage::Request(_) | JsonRpcMessage::Notification(_) => None,
+        };
+        let place = id.and_then(|id| self.owed.remove(id)).flatten();
+        std::future::ready(self.replies.send((message, place)).map_err(|_| io::ErrorKind::BrokenPipe.into()))
+    }
+
+    // rmcp drops this future whenever it has something to send, so a line is kept in `self` across an await.
+    async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
+        loop {
+            if self.next.is_none() {
+                self.next = self.lines.recv().await;
+            }
+            let place = match &self.next {
+                None => break,
+                // It may cancel a call, which makes room.
+                Some((Line::Message(message), _)) if matches!(**message, JsonRpcMessage::Notification(_)) => None,
+                Some((_, bytes)) => self.room.take(*bytes).await,
+            };
+            let (line, _) = self.next.take()?;
+            if let Some(message) = self.admit(line, place) {
+                return Some(message);
+            }
+        }
+        // Once told that the input has ended, rmcp gives open calls only a few seconds. So it is told last.
+        self.room.emptied().await;
+        None
+    }
+
+    async fn close(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn spawn(name: &'static str, work: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<()> {
+    let thread = std::thread::Builder::new().name(name.into()).spawn(move || match work() {
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => tracing::warn!("{name} failed: {cause}"),
+        _ => {}
+    });
+    thread.map(drop)
+}
+
+fn read_all(input: impl Read, read: &mpsc::Sender<(Line, usize)>) -> io::Result<()> {
+    let mut input = BufReader::new(input);
+    while let Some(line) = lines::read(&mut input)? {
+        if read.blocking_send(line).is_err() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn write_all(mut output: impl Write, mut replies: mpsc::UnboundedReceiver<Reply>) -> io::Result<()> {
+    while let Some((message, _place)) = replies.blocking_recv() {
+        let line = json::to_string(&serde_json::to_value(message)?) + "\n";
+        output.write_all(line.as_bytes())?;
+        output.flush()?;
+    }
+    Ok(())
+}

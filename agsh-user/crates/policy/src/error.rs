@@ -1,0 +1,51 @@
+//! Why a policy cannot be used.
+
+use std::path::Path;
+
+use agsh_base::text;
+
+/// Each message is complete, and safe to print on a terminal.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A mistake in a file, shown with its line and column.
+    #[error("{0}")]
+    InFile(String),
+    #[error("cannot read {path}: {cause}")]
+    Unreadable { path: String, cause: std::io::Error },
+    /// Something that is wrong with the policy as a whole.
+    #[error("{}", text::printable(.0))]
+    Invalid(String),
+    #[error("{} is above this host's ceiling: it would allow {}. Narrow the rule, or ask the operator to raise {ceiling}",
+        text::printable(.rule), text::printable(.example))]
+    AboveCeiling { rule: String, example: String, ceiling: String },
+    #[error("{} goes beyond the parent: it would allow {}, which the parent does not have. Narrow the rule",
+        text::printable(.rule), text::printable(.example))]
+    AboveParent { rule: String, example: String },
+    #[error(
+        "the manifest is too complex: it passes the limit of {limit} {what}. Use fewer rules that have wildcards \
+         in several places, such as `**/a/**/b` or `*a*b*`, or name a directory in place of its files"
+    )]
+    TooComplex { what: &'static str, limit: usize },
+}
+
+impl Error {
+    pub(super) fn unreadable(path: &Path, cause: std::io::Error) -> Self {
+        Self::Unreadable { path: text::printable(&text::from_os(path)), cause }
+    }
+}
+
+/// Advice for a word that is none of `known`.
+pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    /// Below this similarity a guess misleads more than it helps.
+    const ALIKE: f64 = 0.75;
+    /// Comparing takes quadratic time, and no known word is this long.
+    const MAX_COMPARED: usize = 64;
+
+    let known: Vec<&str> = known.into_iter().collect();
+    let word: String = word.chars().take(MAX_COMPARED).collect::<String>().to_lowercase();
+    let nearest = known.iter().map(|name| (strsim::jaro(&word, name), name)).max_by(|a, b| a.0.total_cmp(&b.0));
+    match nearest {
+        Some((likeness, name)) if likeness >= ALIKE => format!("did you mean `{name}`?"),
+        _ => format!("use one of: {}", known.join(", ")),
+    }
+}

@@ -1,0 +1,5 @@
+//! TODO: describe this module.
+
+pub mod groups;
+pub(crate) mod split;
+pub(crate) mod survey;

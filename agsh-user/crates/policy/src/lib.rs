@@ -1,0 +1,77 @@
+//! Decides what a sealed manifest allows, and compiles it into the kernel's table.
+//!
+//! Root links this crate. The code that resolves a user's files is in `agsh-manifest`.
+#![forbid(unsafe_code)]
+
+pub mod address;
+mod advice;
+mod automaton;
+mod cache;
+mod ceiling;
+pub mod compile;
+pub mod decision;
+mod document;
+mod effect;
+mod egress;
+mod engine;
+pub mod error;
+pub mod evaluator;
+pub mod glob;
+mod grant;
+mod guards;
+pub mod host;
+pub mod http;
+pub mod limits;
+pub mod linked;
+pub mod links;
+mod listeners;
+mod lists;
+mod model;
+mod mounts;
+mod names;
+pub mod network;
+mod pattern;
+mod ports;
+mod prefilter;
+mod remotes;
+mod repository;
+mod roles;
+mod rules;
+mod sealed;
+mod search;
+mod source;
+pub mod subset;
+mod subset_network;
+mod tables;
+mod target;
+pub mod validate;
+pub mod verbs;
+
+pub use crate::address::Block;
+pub use crate::cache::AutomatonCache;
+pub use crate::ceiling::Ceiling;
+pub use crate::compile::{Compiled, Ingredients};
+pub use crate::decision::{Decision, NO_RULE};
+pub use crate::document::Body;
+pub use crate::effect::Effect;
+pub use crate::egress::{EgressSettings, MAX_ADMIT_SECONDS};
+pub use crate::evaluator::{Access, Evaluator, Hit};
+pub use crate::glob::Glob;
+pub use crate::grant::{Grant, RequestedRights};
+pub use crate::guards::groups::{self, GIT, GROUPS, HISTORY, LAYOUT, PROJECT_TOP, SECRETS, SUBMODULES};
+pub use crate::guards::survey::{MAX_RESTRICTED, MAX_STAND_IN_BYTES, MAX_STAND_INS, StandIn, Survey};
+pub use crate::host::Host;
+pub use crate::http::{HttpRule, Site, Written};
+pub use crate::limits::{Limit, Limits};
+pub use crate::links::Links;
+pub use crate::model::{Model, NO_MODEL, Server};
+pub use crate::mounts::{Mounts, STAND_IN_SOURCE};
+pub use crate::names::HostName;
+pub use crate::pattern::{Part, Pattern, Places, Subject};
+pub use crate::ports::Ports;
+pub use crate::repository::Repository;
+pub use crate::roles::{Roles, SHIPPED};
+pub use crate::rules::{Author, Kind, List, Rule};
+pub use crate::sealed::{CANONICAL_FORMAT, PathRule, Recording, SealedManifest};
+pub use crate::source::Source;
+pub use crate::target::{Endpoint, Origin, Target};

@@ -1,0 +1,91 @@
+//! Sets of TCP and UDP ports.
+
+use agsh_common::net::flag::{TCP, UDP};
+
+/// The first port and the last.
+pub(crate) type Range = (u16, u16);
+pub(crate) const EVERY_PORT: Range = (0, u16::MAX);
+
+pub(crate) fn parse_range(text: &str) -> Result<Range, String> {
+    if text == "*" {
+        return Ok(EVERY_PORT);
+    }
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last => Ok((first, last)),
+        _ => Err(format!("`{text}` is not a port; write a number up to 65535, a range such as 3000-3999, or `*`")),
+    }
+}
+
+pub(crate) fn show_range(range: Range) -> String {
+    match range {
+        EVERY_PORT => "*".into(),
+        (first, last) if first == last => first.to_string(),
+        (first, last) => format!("{first}-{last}"),
+    }
+}
+
+/// Ranges that do not overlap, each with one protocol.
+#[derive(Clone, Debug, Default)]
+pub struct Ports(Vec<(u32, u16, u16)>);
+
+impl Ports {
+    pub fn of(protocols: u32, (first, last): Range) -> Self {
+        let protocols = [TCP, UDP].into_iter().filter(|protocol| protocols & protocol != 0 && first <= last);
+        Self(protocols.map(|protocol| (protocol, first, last)).collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Each protocol with a first port and a last.
+    pub fn iter(&self) -> impl Iterator<Item = (u32, u16, u16)> {
+        self.0.iter().copied()
+    }
+
+    pub fn contains(&self, protocol: u32, port: u16) -> bool {
+        self.iter().any(|(own, first, last)| own == protocol && (first..=last).contains(&port))
+    }
+
+    pub fn with(self, other: Self) -> Self {
+        [self, other].into_iter().collect()
+    }
+
+    pub fn without(self, holes: &Self) -> Self {
+        holes.iter().fold(self, |ports, (hole_protocol, hole_first, hole_last)| {
+            let pieces = |(protocol, first, last): (u32, u16, u16)| {
+                if protocol != hole_protocol || last < hole_first || hole_last < first {
+                    return [Some((protocol, first, last)), None];
+                }
+                [
+                    (first < hole_first).then(|| (protocol, first, hole_first - 1)),
+                    (hole_last < last).then(|| (protocol, hole_last + 1, last)),
+                ]
+            };
+            Self(ports.iter().flat_map(pieces).flatten().collect())
+        })
+    }
+
+    pub fn within(self, other: &Self) -> Self {
+        let outside = self.clone().without(other);
+        self.without(&outside)
+    }
+
+    pub fn without_tcp(self, holes: &[u16]) -> Self {
+        self.without(&holes.iter().map(|&port| Self::of(TCP, (port, port))).collect())
+    }
+}
+
+impl FromIterator<Self> for Ports {
+    fn from_iter<I: IntoIterator<Item = Self>>(sets: I) -> Self {
+        let mut ranges: Vec<_> = sets.into_iter().flat_map(|set| set.0).collect();
+        ranges.sort_unstable();
+        ranges.dedup_by(|later, earlier| {
+            let touches = later.0 == earlier.0 && later.1 <= earlier.2.saturating_add(1);
+            earlier.2 = if touches { earlier.2.max(later.2) } else { earlier.2 };
+            touches
+        });
+        Self(ranges)
+    }
+}

@@ -1,0 +1,19 @@
+//! Builds a run's sandbox from the inside, in the process that then becomes its worker.
+//!
+//! It starts as root, makes the run's mounts, and then becomes the run's user.
+#![forbid(unsafe_code)]
+
+pub mod enter;
+mod git_filter;
+mod handles;
+mod landlock;
+mod landlock_mounts;
+mod mounts;
+mod parent;
+mod seccomp;
+mod stand_ins;
+pub mod zygote;
+
+pub use crate::git_filter::{CHECKOUT_FD, UNPACK};
+pub use crate::handles::{Covered, Gateway, LandlockDuties, WorkerHandles};
+pub use crate::seccomp::Filters;

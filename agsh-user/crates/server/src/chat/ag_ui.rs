@@ -1,0 +1,309 @@
+//! A chat in AG-UI's terms: its input, and its events.
+
+use agsh_api::chat_step::{Extra, MAX_CALLS, Step, ToolCall, assistant_message};
+use agsh_api::proto::{self, CapabilityRequest};
+use agsh_base::text;
+use agsh_sys::wire::count;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::chat::turn::{Happening, Turn};
+
+const MAX_MESSAGES: usize = 4096;
+/// In all of a request's `encryptedValue`s together, with keys, lists and objects.
+const MAX_EXTRA_VALUES: usize = 1 << 16;
+/// Begins each `encryptedValue` of agsh's, and names its format. AG-UI's clients keep that field and send it back
+/// unread, which is what a server's [`Extra`] needs.
+const FORMAT: &str = "agsh-1:";
+/// The `encryptedValue` of a reply that was given up, and that the model is not shown again.
+const ABANDONED: &str = "agsh-abandoned";
+const DAMAGED: &str = "an `encryptedValue` is damaged; send it back as it came";
+
+/// A `RunAgentInput`, or just a `message`. What the loop has no use for, such as `tools` and `state`, is passed over.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Input {
+    thread_id: Option<String>,
+    run_id: Option<String>,
+    messages: Vec<Message>,
+    message: Option<String>,
+    resume: Option<Vec<Resume>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Message {
+    role: Role,
+    content: Option<Box<serde_json::value::RawValue>>,
+    tool_calls: Option<Vec<Called>>,
+    tool_call_id: Option<String>,
+    encrypted_value: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Role {
+    Developer,
+    System,
+    User,
+    Assistant,
+    Tool,
+    Activity,
+    Reasoning,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Called {
+    id: String,
+    function: Function,
+    encrypted_value: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Function {
+    name: String,
+    arguments: String,
+}
+
+#[derive(Deserialize)]
+struct Part {
+    text: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Resume {
+    interrupt_id: String,
+    status: Status,
+    payload: Option<Decision>,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Status {
+    Resolved,
+    Cancelled,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Decision {
+    approved: Option<bool>,
+    seconds: u64,
+}
+
+pub(crate) fn encode(extra: &Extra) -> Option<String> {
+    (!extra.is_empty()).then(|| format!("{FORMAT}{}", Value::from(extra.clone())))
+}
+
+/// A value that another server of AG-UI made is passed over.
+fn decode(value: Option<&str>) -> Result<Extra, String> {
+    let Some(json) = value.and_then(|value| value.strip_prefix(FORMAT)) else { return Ok(Extra::new()) };
+    serde_json::from_str(json).map_err(|_| DAMAGED.into())
+}
+
+/// Counts their values before any is made.
+fn check_extras(messages: &[Message]) -> Result<(), String> {
+    let of_calls = messages.iter().flat_map(|message| message.tool_calls.iter().flatten());
+    let values = messages.iter().map(|it| &it.encrypted_value).chain(of_calls.map(|it| &it.encrypted_value));
+    let extras: Vec<_> = values.flatten().filter_map(|value| value.strip_prefix(FORMAT)).collect();
+    let list = format!("[{}]", extras.join(","));
+    count::at_most(MAX_EXTRA_VALUES, &mut serde_json::Deserializer::from_str(&list)).map_err(|why| {
+        if why.is_data() {
+            format!("the `encryptedValue`s are over the limit of {MAX_EXTRA_VALUES} values")
+        } else {
+            DAMAGED.into()
+        }
+    })?;
+    // A value such as `1]` would end the list early.
+    let is_whole = |json: &&str| serde_json::from_str::<serde::de::IgnoredAny>(json).is_ok();
+    if extras.iter().all(is_whole) { Ok(()) } else { Err(DAMAGED.into()) }
+}
+
+fn keep(subtype: &str, id: &str, value: &str) -> Value {
+    json!({ "type": "REASONING_ENCRYPTED_VALUE", "subtype": subtype, "entityId": id, "encryptedValue": value })
+}
+
+impl Message {
+    fn text(&self) -> Result<String, String> {
+        let Some(raw) = &self.content else { return Ok(String::new()) };
+        let parts = || {
+            serde_json::from_str::<Vec<Part>>(raw.get()).map(|parts| parts.into_iter().map(|part| part.text).collect())
+        };
+        serde_json::from_str(raw.get()).or_else(|_| parts()).map_err(|_| "a message can hold only text".into())
+    }
+}
+
+impl Input {
+    /// The ids of the thread and of the turn, which stand in where the client gave none.
+    pub(crate) fn projection(&self, unique: String) -> Projection {
+        let [thread_id, run_id] =
+            [&self.thread_id, &self.run_id].map(|id| id.clone().unwrap_or_else(|| unique.clone()));
+        Projection { thread_id, run_id, unique, count: 0, reply: None, is_open: false, run: Value::Null }
+    }
+
+    pub(crate) fn into_turn(self) -> Result<Turn, String> {
+        let mut resumed = self.resume.unwrap_or_default();
+        if let Some(Resume { interrupt_id, status, payload }) = resumed.pop() {
+            let Decision { approved, seconds } = match status {
+                Status::Resolved => payload.unwrap_or_default(),
+                Status::Cancelled => Decision { approved: Some(false), seconds: 0 },
+            };
+            let turn = Turn::Resume { request_id: interrupt_id, approved, seconds };
+            return resumed
+                .is_empty()
+                .then_some(turn)
+                .ok_or_else(|| "a turn has one interrupt, so resume just that".into());
+        }
+        if self.messages.len() > MAX_MESSAGES {
+            return Err(format!("a conversation may have {MAX_MESSAGES} messages"));
+        }
+        check_extras(&self.messages)?;
+        let mut messages = Vec::new();
+        for (place, message) in self.messages.iter().enumerate() {
+            match message.role {
+                // Results go behind their calls.
+                Role::Tool | Role::Activity | Role::Reasoning => {}
+                Role::Developer | Role::System => {
+                    messages.push(json!({ "role": "system", "content": message.text()? }));
+                }
+                Role::User => messages.push(json!({ "role": "user", "content": message.text()? })),
+                Role::Assistant if message.encrypted_value.as_deref() == Some(ABANDONED) => {}
+                Role::Assistant => messages.extend(with_results(message, &self.messages[place..])?),
+            }
+        }
+        messages.extend(self.message.map(|text| json!({ "role": "user", "content": text })));
+        let says_something =
+            |it: &Value| it["role"] == "user" && it["content"].as_str().is_some_and(|text| !text.trim().is_empty());
+        let has_a_question = messages.iter().any(says_something);
+        has_a_question
+            .then_some(Turn::New(messages))
+            .ok_or_else(|| "send a `message`, or `messages` with one of the user's".into())
+    }
+}
+
+/// Servers refuse a call that has no result behind it, as one has whose turn was cut short.
+fn with_results(message: &Message, later: &[Message]) -> Result<Vec<Value>, String> {
+    let mut messages = Vec::<Value>::new();
+    let calls = message.tool_calls.as_deref().unwrap_or_default();
+    if calls.len() > MAX_CALLS {
+        return Err(format!("a message may have {MAX_CALLS} calls"));
+    }
+    let mut made = Vec::new();
+    for Called { id, function: Function { name, arguments }, encrypted_value } in calls {
+        let extra = decode(encrypted_value.as_deref())?;
+        made.push(ToolCall { id: id.clone(), name: name.clone(), arguments: arguments.clone(), extra });
+        let mut results = later.iter().skip(1).take_while(|it| it.role != Role::User && it.role != Role::Assistant);
+        let result = results
+            .find(|it| it.tool_call_id.as_ref() == Some(id))
+            .filter(|_| messages.iter().all(|it| it["tool_call_id"] != **id));
+        let content = result.map_or_else(|| Ok("The call has no result.".into()), Message::text)?;
+        messages.push(json!({ "role": "tool", "tool_call_id": id, "content": content }));
+    }
+    messages.insert(0, assistant_message(&message.text()?, &made, &decode(message.encrypted_value.as_deref())?));
+    Ok(messages)
+}
+
+/// What the person is asked. The rights are the broker's words, and the reason the agent's.
+pub(crate) fn interrupt(request: &CapabilityRequest, call_id: &str, expires_unix_nano: i64) -> Value {
+    let properties = json!({ "approved": { "type": "boolean" }, "seconds": { "type": "integer", "minimum": 1 } });
+    json!({
+        "id": request.id,
+        "reason": "approval",
+        "message": text::printable(&format!("The agent asks for {}. Its reason: {}", request.rights.join("; "), request.reason)),
+        "toolCallId": call_id,
+        "responseSchema": { "type": "object", "properties": properties },
+        "expiresAt": proto::rfc3339(expires_unix_nano, 0),
+        "metadata": { "request": request },
+    })
+}
+
+pub(crate) struct Projection {
+    thread_id: String,
+    run_id: String,
+    /// Message ids are this and a count.
+    unique: String,
+    count: u64,
+    /// The message of the reply that is coming, which has its text and all its calls.
+    reply: Option<String>,
+    /// Its text is coming.
+    is_open: bool,
+    /// The id of agsh's own run.
+    run: Value,
+}
+
+impl Projection {
+    pub(crate) fn start(&self) -> Value {
+        json!({ "type": "RUN_STARTED", "threadId": self.thread_id, "runId": self.run_id })
+    }
+
+    fn new_id(&mut self) -> String {
+        self.count += 1;
+        format!("{}-{}", self.unique, self.count)
+    }
+
+    fn reply_id(&mut self) -> String {
+        let id = self.reply.take().unwrap_or_else(|| self.new_id());
+        self.reply.insert(id).clone()
+    }
+
+    fn finished(&self, mut result: Value, outcome: &Value) -> Value {
+        result["run_id"] = self.run.clone();
+        json!({ "type": "RUN_FINISHED", "threadId": self.thread_id, "runId": self.run_id, "result": result, "outcome": outcome })
+    }
+
+    pub(crate) fn events(&mut self, happening: Happening) -> Vec<Value> {
+        let is_text = matches!(happening, Happening::Step(Step::Text { .. }));
+        let mut events = Vec::new();
+        match (std::mem::replace(&mut self.is_open, is_text), is_text) {
+            (false, true) => {
+                events.push(json!({ "type": "TEXT_MESSAGE_START", "messageId": self.reply_id(), "role": "assistant" }));
+            }
+            (true, false) => events.push(json!({ "type": "TEXT_MESSAGE_END", "messageId": self.reply })),
+            _ => {}
+        }
+        match happening {
+            Happening::Started(run) => {
+                self.run = run.to_string().into();
+                events.push(json!({ "type": "CUSTOM", "name": "agsh.run", "value": { "run_id": self.run } }));
+            }
+            Happening::Step(Step::Text { delta }) => {
+                events.push(json!({ "type": "TEXT_MESSAGE_CONTENT", "messageId": self.reply, "delta": delta }));
+            }
+            Happening::Step(Step::Proposed { call: ToolCall { id, name, arguments, extra } }) => {
+                events.push(json!({ "type": "TOOL_CALL_START", "toolCallId": id, "toolCallName": name, "parentMessageId": self.reply_id() }));
+                let arguments = if arguments.is_empty() { "{}".into() } else { arguments };
+                events.push(json!({ "type": "TOOL_CALL_ARGS", "toolCallId": id, "delta": arguments }));
+                events.push(json!({ "type": "TOOL_CALL_END", "toolCallId": id }));
+                events.extend(encode(&extra).map(|value| keep("tool-call", &id, &value)));
+            }
+            Happening::Step(Step::Replied { extra }) => {
+                if let (Some(id), Some(value)) = (self.reply.take(), encode(&extra)) {
+                    events.push(keep("message", &id, &value));
+                }
+            }
+            Happening::Step(Step::Shortened { message }) => {
+                events.extend(self.reply.take().map(|id| keep("message", &id, ABANDONED)));
+                events.push(json!({ "type": "CUSTOM", "name": "agsh.shortened", "value": { "message": message } }));
+            }
+            Happening::Step(Step::Result { call_id, content, is_error }) => events.push(json!({
+                "type": "TOOL_CALL_RESULT", "messageId": self.new_id(), "toolCallId": call_id, "role": "tool",
+                "content": content, "metadata": { "is_error": is_error },
+            })),
+            Happening::Step(Step::Answer { text, tokens }) => {
+                events.push(self.finished(json!({ "answer": text, "tokens": tokens }), &json!({ "type": "success" })));
+            }
+            Happening::Step(Step::Failed { code, message }) => {
+                events.push(json!({ "type": "RUN_ERROR", "code": code, "message": message }));
+            }
+            Happening::Step(Step::Call { .. } | Step::Asked { .. }) => {}
+            Happening::Interrupt { request, call_id, expires_unix_nano } => {
+                let outcome =
+                    json!({ "type": "interrupt", "interrupts": [interrupt(&request, &call_id, expires_unix_nano)] });
+                events.push(self.finished(json!({}), &outcome));
+            }
+        }
+        events
+    }
+}

@@ -1,0 +1,149 @@
+//! A connection to the human door, and who made it.
+
+use std::io;
+use std::os::fd::{AsFd as _, BorrowedFd};
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use agsh_api::http::{ACCEPT_PAUSE, bearer_token};
+use agsh_broker::{
+    ControlApi, ControlError, Holder, OpenConnection, OpenConnections, Principal, Quota, RemotePeer, Share,
+};
+use axum::http::{HeaderMap, header};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::UnixListener;
+use tokio::sync::mpsc;
+use tokio::time::Sleep;
+
+/// Room for a command beside each of many parallel runs.
+pub(crate) const CONNECTIONS_PER_USER: usize = 128;
+/// Half the usual limit on descriptors; runs and the log need the rest.
+const CONNECTIONS: usize = 512;
+
+/// How long a TCP connection may hold its place before it shows a token that works.
+pub(super) const PROBATION: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub(crate) enum Caller {
+    /// Whom the kernel names, or why they may not use the door.
+    Local(Result<Principal, ControlError>),
+    /// Each request says for itself.
+    Remote(Arc<Remote>),
+}
+
+pub(crate) struct Remote {
+    pub peer: RemotePeer,
+    /// The SHA-256 of the certificate whose key the client has shown to hold.
+    pub certificate: OnceLock<[u8; 32]>,
+    /// Whether any request has been let in.
+    is_known: AtomicBool,
+}
+
+impl Remote {
+    pub(crate) fn new(peer: RemotePeer) -> Self {
+        Self { peer, certificate: OnceLock::new(), is_known: AtomicBool::new(false) }
+    }
+
+    /// Passes on the verdict on a request, and lets the connection stay if it is good.
+    pub(crate) fn note<T>(&self, verdict: Result<T, ControlError>) -> Result<T, ControlError> {
+        verdict.inspect(|_| self.is_known.store(true, Ordering::Relaxed))
+    }
+
+    /// The person whose token is in `headers` or, if none is, whose certificate the client has shown.
+    pub(crate) async fn bearer(&self, control: &ControlApi, headers: &HeaderMap) -> Result<Principal, ControlError> {
+        if let Some(fingerprint) = self.certificate.get().filter(|_| !headers.contains_key(header::AUTHORIZATION)) {
+            return self.note(control.certified(&self.peer, fingerprint).await);
+        }
+        let secret = bearer_token(headers).ok_or_else(|| {
+            ControlError::Unauthenticated("send `authorization: Bearer TOKEN`; `agsh identity token` issues one".into())
+        })?;
+        self.note(control.bearer(&self.peer, secret).await)
+    }
+}
+
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+pub(crate) struct Connection {
+    stream: Box<dyn Stream>,
+    pub caller: Caller,
+    probation: Pin<Box<Sleep>>,
+    _share: Share,
+    _visit: Option<OpenConnection>,
+}
+
+impl Connection {
+    pub(crate) fn new(stream: impl Stream + 'static, caller: Caller, share: Share) -> Self {
+        Self {
+            stream: Box::new(stream),
+            caller,
+            probation: Box::pin(tokio::time::sleep(PROBATION)),
+            _share: share,
+            _visit: None,
+        }
+    }
+
+    /// The stream, unless a stranger has had it for too long.
+    fn stream(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut dyn Stream>> {
+        let is_stranger = matches!(&self.caller, Caller::Remote(remote) if !remote.is_known.load(Ordering::Relaxed));
+        if is_stranger && self.probation.as_mut().poll(cx).is_ready() {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        Ok(Pin::new(&mut *self.stream))
+    }
+}
+
+/// The connections to a Unix socket, each tied to whom `identify` finds at its other end.
+pub(crate) fn local(
+    listener: UnixListener,
+    visits: OpenConnections,
+    identify: impl Fn(BorrowedFd<'_>) -> Result<Principal, ControlError> + Send + 'static,
+) -> mpsc::Receiver<Connection> {
+    let (admitted, connections) = mpsc::channel(1);
+    let quota = Quota::new(CONNECTIONS_PER_USER, CONNECTIONS);
+    tokio::spawn(async move {
+        while let Ok(place) = admitted.reserve().await {
+            let (accepted, visit) = std::future::poll_fn(|cx| visits.admit(|| listener.poll_accept(cx))).await;
+            match accepted {
+                // The quota goes by the kernel's uid, since those who are not a person hold descriptors too.
+                Ok((stream, _)) => {
+                    let Some(share) = stream.peer_cred().ok().and_then(|peer| quota.take(Holder::User(peer.uid())))
+                    else {
+                        tracing::debug!("closed a connection over the limit");
+                        continue;
+                    };
+                    let caller = Caller::Local(identify(stream.as_fd()));
+                    place.send(Connection { _visit: Some(visit), ..Connection::new(stream, caller, share) });
+                }
+                Err(cause) => {
+                    tracing::warn!("cannot accept a connection: {cause}");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    });
+    connections
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        self.stream(cx)?.poll_read(cx, buf)
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.stream(cx)?.poll_write(cx, buf)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream(cx)?.poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream(cx)?.poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,107 @@
+//! The human door over gRPC. Each service only translates: [`ControlApi`] decides.
+
+pub(crate) mod authority_fix;
+pub(crate) mod identities;
+pub(crate) mod inbox;
+pub(crate) mod requests;
+pub(crate) mod secrets;
+pub(crate) mod service;
+pub(crate) mod services;
+#[cfg(test)]
+pub(crate) mod tests;
+pub(crate) mod triggers;
+pub(crate) mod wire;
+
+use agsh_api::proto;
+use agsh_broker::control::in_time;
+use agsh_broker::{ControlApi, ControlError};
+use axum::extract::State;
+use axum::middleware::{Next, from_fn_with_state};
+use tokio::sync::mpsc;
+use tokio_stream::StreamExt as _;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+use tonic::server::NamedService;
+use tonic::service::Routes;
+use tonic::transport::Server;
+use tonic_health::ServingStatus;
+
+use crate::connection::{Caller, Connection};
+use crate::grpc::service::Service;
+use crate::grpc::wire::Wire;
+
+/// HTTP/2 tells clients this number, and they queue further calls.
+const STREAMS_PER_CONNECTION: u32 = 32;
+/// A request holds no more than a few names and a short text.
+const MAX_REQUEST_BYTES: usize = 16 << 10;
+/// What a client may send ahead of its being read. Requests are small, so the least that HTTP/2 starts with.
+const WINDOW_BYTES: u32 = 65_535;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("cannot describe the gRPC services")]
+    Reflection(#[from] tonic_reflection::server::Error),
+    #[error("cannot serve gRPC")]
+    Serve(#[from] tonic::transport::Error),
+}
+
+/// Serves `agsh.v1`, with health and reflection, until the future is dropped.
+pub(crate) async fn serve(connections: mpsc::Receiver<Connection>, control: ControlApi) -> Result<(), Error> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let mut routes = Routes::new(health.max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_REQUEST_BYTES));
+    macro_rules! add {
+        ($service:ty) => {
+            reporter.set_service_status(<$service as NamedService>::NAME, ServingStatus::Serving).await;
+            routes = routes.add_service(
+                <$service>::new(Service { control: control.clone() }).max_decoding_message_size(MAX_REQUEST_BYTES),
+            );
+        };
+    }
+    add!(proto::audit_server::AuditServer<Service>);
+    add!(proto::chat_server::ChatServer<Service>);
+    add!(proto::identities_server::IdentitiesServer<Service>);
+    add!(proto::inbox_server::InboxServer<Service>);
+    add!(proto::requests_server::RequestsServer<Service>);
+    add!(proto::runs_server::RunsServer<Service>);
+    add!(proto::secrets_server::SecretsServer<Service>);
+    add!(proto::triggers_server::TriggersServer<Service>);
+    let connections = ReceiverStream::new(connections).map(|connection| std::io::Result::Ok(Wire::from(connection)));
+    let server = Server::builder()
+        .max_concurrent_streams(STREAMS_PER_CONNECTION)
+        .initial_connection_window_size(WINDOW_BYTES)
+        .initial_stream_window_size(WINDOW_BYTES)
+        .add_routes(routes.into_axum_router().layer(from_fn_with_state(control, identify)).into());
+    Ok(server.serve_with_incoming(connections).await?)
+}
+
+/// Stands before every service, so that none answers a caller who is not a person.
+async fn identify(
+    State(control): State<ControlApi>,
+    mut request: axum::extract::Request,
+    next: Next,
+) -> axum::response::Response {
+    let headers = request.headers();
+    let person = match request.extensions().get::<Caller>() {
+        Some(Caller::Local(person)) => person.clone(),
+        Some(Caller::Remote(remote)) => remote.bearer(&control, headers).await,
+        None => Err(ControlError::Denied("unknown caller".into())),
+    };
+    match person {
+        Ok(person) => {
+            request.extensions_mut().insert(person);
+            // A check of the chain takes as long as the log is.
+            if request.uri().path() == "/agsh.v1.Audit/Verify" {
+                return next.run(request).await;
+            }
+            in_time(next.run(request)).await.unwrap_or_else(|why| Status::from(why).into_http())
+        }
+        Err(why) => Status::from(why).into_http(),
+    }
+}

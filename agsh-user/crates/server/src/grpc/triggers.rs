@@ -1,0 +1,49 @@
+//! `agsh.v1.Triggers` and `agsh.v1.Chat`, which both rest on warrants.
+
+use agsh_api::proto::chat_server::Chat;
+use agsh_api::proto::triggers_server::Triggers;
+use agsh_api::proto::{
+    AddTriggerRequest, AddTriggerResponse, FireTriggerRequest, GetChatRequest, ListTriggersRequest,
+    ListTriggersResponse, RemoveChatRequest, RemoveTriggerRequest, SetChatRequest, Terms, Trigger,
+};
+use tonic::{Request, Response};
+
+use crate::grpc::service::{Answer, Service, person};
+
+#[tonic::async_trait]
+impl Triggers for Service {
+    async fn add(&self, request: Request<AddTriggerRequest>) -> Answer<AddTriggerResponse> {
+        Ok(Response::new(self.control.add_trigger(&person(&request)?, request.into_inner()).await?))
+    }
+
+    async fn list(&self, request: Request<ListTriggersRequest>) -> Answer<ListTriggersResponse> {
+        Ok(Response::new(ListTriggersResponse {
+            triggers: self.control.triggers(&person(&request)?, &request.get_ref().user)?,
+        }))
+    }
+
+    async fn remove(&self, request: Request<RemoveTriggerRequest>) -> Answer<Trigger> {
+        let RemoveTriggerRequest { name, user } = request.get_ref();
+        Ok(Response::new(self.control.remove_trigger(&person(&request)?, user, name.clone()).await?))
+    }
+
+    async fn fire(&self, request: Request<FireTriggerRequest>) -> Answer<Trigger> {
+        let FireTriggerRequest { name, user } = request.get_ref();
+        Ok(Response::new(self.control.fire_trigger(&person(&request)?, user, name).await?))
+    }
+}
+
+#[tonic::async_trait]
+impl Chat for Service {
+    async fn set(&self, request: Request<SetChatRequest>) -> Answer<Terms> {
+        Ok(Response::new(self.control.set_chat(&person(&request)?, request.into_inner().warrant).await?))
+    }
+
+    async fn get(&self, request: Request<GetChatRequest>) -> Answer<Terms> {
+        Ok(Response::new(self.control.chat_terms(&person(&request)?, &request.get_ref().user)?))
+    }
+
+    async fn remove(&self, request: Request<RemoveChatRequest>) -> Answer<Terms> {
+        Ok(Response::new(self.control.remove_chat(&person(&request)?, &request.get_ref().user).await?))
+    }
+}

@@ -1,0 +1,128 @@
+//! The routes about runs and their events. Each only translates: [`ControlApi`](crate::broker::control) decides.
+
+use std::convert::Infallible;
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{self, Event};
+use agsh_api::render;
+use agsh_broker::{ControlError, News, Principal, RunDetails, Scope};
+use axum::Extension;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Path, Query, State};
+use axum::http::HeaderMap;
+use axum::response::sse::{self, KeepAlive, Sse};
+use axum::response::{IntoResponse as _, Response};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio_stream::StreamExt as _;
+
+use crate::http::Site;
+use crate::http::reply::{self, Reply};
+
+pub(crate) type Who = Extension<Principal>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Window {
+    /// The last event wanted of a timeline.
+    through: Option<u64>,
+    /// Whether to include what the kernel allowed.
+    #[serde(default)]
+    allowed: bool,
+}
+
+/// An event as the command line's JSON has it, with its line of text and without a run's manifest.
+fn shown(mut event: Event) -> Value {
+    if let Some(Kind::RunStarted(started)) = &mut event.kind {
+        started.manifest.clear();
+    }
+    let mut value = json!(event);
+    value["summary"] = json!(event.kind.as_ref().map(|kind| render::details(&event, kind)).unwrap_or_default());
+    value
+}
+
+pub(crate) async fn me(Extension(person): Who) -> Response {
+    let scopes = Scope::ALL.iter().filter(|(scope, _)| person.needs(*scope).is_ok()).map(|(_, name)| name);
+    reply::json(&json!({
+        "name": person.name,
+        "uid": person.uid,
+        "reads_all": person.reads_all,
+        "approves": person.approves,
+        "scopes": scopes.collect::<Vec<_>>(),
+        "expires": person.token.as_ref().map(|pass| proto::rfc3339(pass.expires_unix_nano, 0)),
+    }))
+}
+
+pub(crate) async fn runs(State(site): State<Site>, Extension(person): Who) -> Reply {
+    // Past runs are known only from their events.
+    Ok(reply::json(&site.control.runs(&person, person.needs(Scope::EventsRead).is_ok()).await?))
+}
+
+pub(crate) async fn run(State(site): State<Site>, Extension(person): Who, Path(id): Path<String>) -> Reply {
+    let RunDetails { run, manifest, not_enforced, spent } = site.control.dossier(&person, &id).await?;
+    let manifest =
+        serde_json::from_str::<Value>(&manifest).map_err(|error| ControlError::Damaged(error.to_string()))?;
+    Ok(reply::json(&json!({ "run": run, "manifest": manifest, "not_enforced": not_enforced, "spent": spent })))
+}
+
+pub(crate) async fn timeline(
+    State(site): State<Site>,
+    Extension(person): Who,
+    Path(id): Path<String>,
+    window: Result<Query<Window>, QueryRejection>,
+) -> Reply {
+    let Window { through, allowed } = window?.0;
+    let events = site.control.timeline(&person, &id, through.unwrap_or(u64::MAX), allowed).await?;
+    Ok(reply::json(&events.into_iter().map(shown).collect::<Vec<_>>()))
+}
+
+pub(crate) async fn diff(
+    State(site): State<Site>,
+    Extension(person): Who,
+    Path((a, b)): Path<(String, String)>,
+) -> Reply {
+    Ok(reply::json(&site.control.diff(&person, a, b).await?))
+}
+
+pub(crate) async fn metrics(State(site): State<Site>, Extension(person): Who) -> Reply {
+    let media_type = [(axum::http::header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
+    Ok((media_type, site.control.metrics(&person).await?).into_response())
+}
+
+pub(crate) async fn set_paused<const PAUSED: bool>(
+    State(site): State<Site>,
+    Extension(person): Who,
+    Path(id): Path<String>,
+) -> Reply {
+    Ok(reply::json(&site.control.set_paused(&person, &id, PAUSED).await?))
+}
+
+pub(crate) async fn kill(State(site): State<Site>, Extension(person): Who, Path(id): Path<String>) -> Reply {
+    site.control.kill(&person, &id).await?;
+    Ok(reply::json(&json!({})))
+}
+
+pub(crate) async fn stream(
+    State(site): State<Site>,
+    Extension(person): Who,
+    headers: HeaderMap,
+    window: Result<Query<Window>, QueryRejection>,
+) -> Reply {
+    let number = |value: &axum::http::HeaderValue| {
+        let number = value.to_str().ok().and_then(|text| text.parse().ok());
+        number.ok_or_else(|| ControlError::Invalid("Last-Event-ID is not an event's number".into()))
+    };
+    let last = headers.get("last-event-id").map(number).transpose()?;
+    let frame = |name, data: Value| sse::Event::default().event(name).data(reply::printable(data).to_string());
+    let frames = site.control.watch(&person, last, window?.allowed)?.map(move |news| match news {
+        Ok(News::Event(event)) => {
+            let seq = event.seq.to_string();
+            frame("event", shown(*event)).id(seq)
+        }
+        Ok(News::Requests) => frame("requests", json!({})),
+        Err(error) => frame("end", json!({ "error": error.to_string() })),
+    });
+    // Whatever the client reads once it has this, the stream misses nothing that came after.
+    let frames = tokio_stream::once(frame("ready", json!({}))).chain(frames).map(Ok::<_, Infallible>);
+    Ok(Sse::new(frames).keep_alive(KeepAlive::default()).into_response())
+}

@@ -1,0 +1,31 @@
+//! The board's files, which are part of the binary.
+
+use axum::extract::Path;
+use axum::http::{StatusCode, header};
+use axum::response::{Html, IntoResponse as _};
+
+use crate::http::reply::{Problem, Reply};
+
+macro_rules! files {
+    ($($media_type:literal: $($name:literal),+;)+) => {
+        &[$($(($name, $media_type, include_str!(concat!("board/", $name)))),+),+]
+    };
+}
+
+const FILES: &[(&str, &str, &str)] = files! {
+    "text/javascript; charset=utf-8":
+        "api.js", "chat.js", "compare.js", "dom.js", "format.js", "main.js",
+        "manifest.js", "requests.js", "run.js", "timeline.js", "tree.js";
+    "text/css; charset=utf-8": "base.css", "chat.css", "panes.css";
+    "image/svg+xml": "icon.svg";
+};
+
+pub(crate) async fn page() -> Html<&'static str> {
+    Html(include_str!("board/index.html"))
+}
+
+pub(crate) async fn asset(Path(wanted): Path<String>) -> Reply {
+    let found = FILES.iter().find(|(name, ..)| *name == wanted);
+    let &(_, media_type, text) = found.ok_or_else(|| Problem(StatusCode::NOT_FOUND, "there is no such file".into()))?;
+    Ok(([(header::CONTENT_TYPE, media_type)], text).into_response())
+}

@@ -1,0 +1,151 @@
+//! What stands between a browser and the routes: the login, and the defences against other sites.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use agsh_broker::{ControlError, Principal, Session, control};
+use axum::extract::rejection::JsonRejection;
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse as _, Response};
+use axum::{Extension, Json};
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::connection::Remote;
+use crate::http::Site;
+use crate::http::reply::{self, Problem, Reply};
+
+const CSRF_HEADER: &str = "x-csrf-token";
+/// More than there are paths and domains for which a browser would send one of that name.
+const MAX_COOKIES: usize = 32;
+const HEADERS: [(&str, &str); 7] = [
+    (
+        "content-security-policy",
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+         base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; \
+         trusted-types 'none'",
+    ),
+    ("cache-control", "no-store"),
+    ("cross-origin-opener-policy", "same-origin"),
+    ("cross-origin-resource-policy", "same-origin"),
+    // With `no-referrer`, a browser may send `Origin: null` to the page's own server.
+    ("referrer-policy", "same-origin"),
+    ("x-content-type-options", "nosniff"),
+    ("x-frame-options", "DENY"),
+];
+
+pub(crate) async fn add_headers(request: Request, next: Next) -> Response {
+    let mut response = next.run(request).await;
+    for (name, value) in HEADERS {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
+}
+
+fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or_default())
+}
+
+fn is_loopback(host: &str) -> bool {
+    host.parse::<Authority>().is_ok_and(|authority| {
+        let address = authority.host().trim_matches(['[', ']']).parse::<IpAddr>();
+        authority.host().eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.is_loopback())
+    })
+}
+
+/// Refuses what another site's page has sent. A browser names the origin of every such request that could change
+/// anything; a client with a bearer token need not, since a page cannot make a browser add one.
+pub(crate) async fn check_origin(State(site): State<Site>, request: Request, next: Next) -> Reply {
+    let refuse = |why: &str| Err(Problem(StatusCode::FORBIDDEN, why.into()));
+    let headers = request.headers();
+    let host = text(headers, "host").unwrap_or_default();
+    // With TLS the certificate shows that the name is this server's. Without, any site can point its name here.
+    if !site.has_tls && !is_loopback(host) {
+        return refuse("without TLS, the board answers only to localhost and loopback addresses");
+    }
+    let own = format!("{}://{host}", if site.has_tls { "https" } else { "http" });
+    match text(headers, "origin") {
+        Some(origin) if !origin.eq_ignore_ascii_case(&own) => refuse("this request comes from another origin"),
+        None if !request.method().is_safe() && !headers.contains_key(header::AUTHORIZATION) => {
+            refuse("this request has neither an Origin nor a bearer token")
+        }
+        _ => Ok(next.run(request).await),
+    }
+}
+
+impl Site {
+    /// Cookies take no account of ports, so each listener's has a name of its own.
+    fn cookie_name(&self) -> String {
+        format!("{}agsh-{}", if self.has_tls { "__Host-" } else { "" }, self.port)
+    }
+
+    fn set_cookie(&self, value: &str) -> [(header::HeaderName, String); 1] {
+        let (secure, expiry) =
+            (if self.has_tls { "; Secure" } else { "" }, if value.is_empty() { "; Max-Age=0" } else { "" });
+        let cookie = format!("{}={value}; Path=/; HttpOnly; SameSite=Strict{secure}{expiry}", self.cookie_name());
+        [(header::SET_COOKIE, cookie)]
+    }
+
+    /// A server on another port can set cookies of the same name, which may come first.
+    fn sessions(&self, headers: &HeaderMap) -> Vec<Session> {
+        let lines = headers.get_all(header::COOKIE).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
+        let (line, start) = (lines.collect::<Vec<_>>().join(";"), self.cookie_name() + "=");
+        let cookies = line.split(';').filter_map(|pair| pair.trim().strip_prefix(&start)).take(MAX_COOKIES);
+        let csrf = text(headers, CSRF_HEADER).unwrap_or_default();
+        cookies.map(|cookie| Session { cookie: cookie.into(), csrf: csrf.into() }).collect()
+    }
+
+    async fn person(&self, remote: &Remote, headers: &HeaderMap) -> Result<Principal, ControlError> {
+        let sessions = if headers.contains_key(header::AUTHORIZATION) { Vec::new() } else { self.sessions(headers) };
+        let Some((last, others)) = sessions.split_last() else { return remote.bearer(&self.control, headers).await };
+        for session in others {
+            if let Ok(person) = remote.note(self.control.logged_in(&remote.peer, session).await) {
+                return Ok(person);
+            }
+        }
+        remote.note(self.control.logged_in(&remote.peer, last).await)
+    }
+}
+
+/// Lets through only a person, known by a bearer token or by a login.
+pub(crate) async fn identify(
+    State(site): State<Site>,
+    Extension(remote): Extension<Arc<Remote>>,
+    mut request: Request,
+    next: Next,
+) -> Reply {
+    let person = site.person(&remote, request.headers()).await?;
+    request.extensions_mut().insert(person);
+    // The other routes are those of chat, whose answers take as long as their runs may.
+    if request.uri().path().starts_with("/api/") {
+        return Ok(control::in_time(next.run(request)).await?);
+    }
+    Ok(next.run(request).await)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Credentials {
+    token: String,
+}
+
+pub(crate) async fn log_in(
+    State(site): State<Site>,
+    Extension(remote): Extension<Arc<Remote>>,
+    body: Result<Json<Credentials>, JsonRejection>,
+) -> Reply {
+    let Session { cookie, csrf } = remote.note(site.control.log_in(&remote.peer, body?.token.trim()).await)?;
+    Ok((site.set_cookie(&cookie), reply::json(&json!({ "csrf": csrf }))).into_response())
+}
+
+pub(crate) async fn log_out(
+    State(site): State<Site>,
+    Extension(remote): Extension<Arc<Remote>>,
+    Extension(person): Extension<Principal>,
+) -> Reply {
+    site.control.log_out(&remote.peer, &person).await?;
+    Ok((site.set_cookie(""), reply::json(&json!({}))).into_response())
+}

@@ -1,0 +1,31 @@
+//! The route for webhooks. It takes no cookie, so another site's page gains nothing by it, and it needs no Origin.
+
+use std::sync::Arc;
+
+use agsh_api::http::bearer_token;
+use agsh_broker::Proof;
+use axum::Extension;
+use axum::body::Bytes;
+use axum::extract::rejection::BytesRejection;
+use axum::extract::{Path, State};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::IntoResponse as _;
+use serde_json::json;
+
+use crate::connection::Remote;
+use crate::http::Site;
+use crate::http::reply::{self, Problem, Reply};
+
+pub(crate) async fn call(
+    State(site): State<Site>,
+    Extension(remote): Extension<Arc<Remote>>,
+    Path((uid, name)): Path<(u32, String)>,
+    headers: HeaderMap,
+    body: Result<Bytes, BytesRejection>,
+) -> Reply {
+    let body = body.map_err(|rejection| Problem(rejection.status(), rejection.body_text()))?;
+    let signature = || headers.get("x-hub-signature-256")?.to_str().ok()?.strip_prefix("sha256=").map(Proof::Signature);
+    let proof = bearer_token(&headers).map(Proof::Secret).or_else(signature).unwrap_or(Proof::None);
+    remote.note(site.control.call_webhook(&remote.peer, (uid, &name), &proof, &body).await)?;
+    Ok((StatusCode::ACCEPTED, reply::json(&json!({}))).into_response())
+}

@@ -1,0 +1,50 @@
+//! Opens every way in to the human door.
+
+use std::os::unix::net::UnixStream;
+
+use agsh_base::error::{Context as _, Result};
+use agsh_broker::ControlApi;
+use agsh_ipc::settings::{Network, Protocol};
+use agsh_sys::wire;
+use tokio::net::UnixListener;
+use tokio::sync::mpsc;
+
+use crate::chat::turn::Chats;
+use crate::connection::{self, Connection};
+use crate::tcp::Listener;
+use crate::{grpc, http};
+
+/// Takes the TCP listeners from the enforcer. A certificate that will not do fails here, before the services
+/// say that they are ready.
+pub(crate) fn receive_listeners(enforcer: &UnixStream) -> Result<Vec<Listener>> {
+    let (Network { addresses, tls }, sockets) =
+        wire::receive_with(enforcer).context("cannot hear from the enforcer")?;
+    let take_over = |((protocol, _), socket)| Listener::new(protocol, socket, tls.as_ref());
+    addresses.into_iter().zip(sockets).map(take_over).collect()
+}
+
+pub(crate) fn open(local: UnixListener, network: Vec<Listener>, control: &ControlApi) {
+    let broker = control.clone();
+    tokio::spawn(serve_grpc(
+        connection::local(local, control.visits(), move |peer| broker.person(peer)),
+        control.clone(),
+    ));
+    for listener in network {
+        let (protocol, port, has_tls) = (listener.protocol, listener.port, listener.has_tls());
+        let (connections, control) = (listener.connections(control.clone()), control.clone());
+        match protocol {
+            Protocol::Grpc => tokio::spawn(serve_grpc(connections, control)),
+            Protocol::Http => {
+                tokio::spawn(http::serve(connections, http::Site { control, port, has_tls, chats: Chats::default() }))
+            }
+        };
+    }
+}
+
+async fn serve_grpc(connections: mpsc::Receiver<Connection>, control: ControlApi) {
+    if let Err(error) = grpc::serve(connections, control).await {
+        // The enforcer starts another broker.
+        tracing::error!("the gRPC door failed: {error}");
+        std::process::exit(1);
+    }
+}

@@ -1,0 +1,12 @@
+//! The broker's interfaces for people and their tools: gRPC, the board and chat.
+#![forbid(unsafe_code)]
+
+mod chat;
+mod connection;
+mod grpc;
+mod http;
+mod human;
+mod program;
+mod tcp;
+
+pub use crate::program::main;

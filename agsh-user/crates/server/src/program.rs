@@ -1,0 +1,70 @@
+//! The program `agsh-broker`, which `agshd` starts with a socket to itself as standard input.
+
+use std::os::unix::net::UnixStream;
+use std::process::ExitCode;
+
+use agsh_api::tls;
+use agsh_audit::export;
+use agsh_base::home::Home;
+use agsh_base::output;
+use agsh_broker::broker;
+use agsh_ipc::helper;
+use agsh_ipc::settings::{CHECK_ARGUMENT, Network, Settings};
+use agsh_settings::logging;
+use agsh_sys::{memory, wipe, wire};
+use agsh_verbs::jq;
+use anyhow::bail;
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal};
+use tracing::level_filters::LevelFilter;
+
+use crate::human;
+
+pub fn main() -> ExitCode {
+    output::exit_with(run())
+}
+
+fn run() -> anyhow::Result<()> {
+    wipe::start();
+    let parent = helper::socket_to_parent()?;
+    match std::env::args_os().nth(1) {
+        None => serve(parent),
+        Some(job) if job == CHECK_ARGUMENT => check(&parent),
+        Some(job) if job == jq::ARGUMENT => Ok(jq::serve(&parent)?),
+        Some(job) => bail!("agsh-broker has no job named {}", job.display()),
+    }
+}
+
+fn serve(enforcer: UnixStream) -> anyhow::Result<()> {
+    prctl::set_dumpable(false)?;
+    prctl::set_no_new_privs()?;
+    prctl::set_name(c"agsh-broker")?;
+    memory::share_heap();
+    logging::start_logging(LevelFilter::INFO);
+    // A limit on the size of files is then an error, as a full disk is.
+    SigSet::from(Signal::SIGXFSZ).thread_block()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let served = runtime.block_on(async {
+        let network = human::receive_listeners(&enforcer)?;
+        broker::serve(Home::from_env(), enforcer, |local, control| human::open(local, network, &control)).await
+    });
+    runtime.shutdown_background();
+    Ok(served?)
+}
+
+/// For `agshd --check`.
+fn check(enforcer: &UnixStream) -> anyhow::Result<()> {
+    prctl::set_dumpable(false)?;
+    let (network, settings) = wire::receive(enforcer)?;
+    Ok(wire::send(
+        enforcer,
+        &try_settings(&network, &settings).map_err(|error| agsh_base::error::describe(error.as_ref())),
+    )?)
+}
+
+fn try_settings(network: &Network, settings: &Settings) -> anyhow::Result<()> {
+    if let Some(pem) = &network.tls {
+        tls::acceptor(&pem.certificates, &pem.key, tls::GRPC)?;
+    }
+    Ok(export::check(&settings.exporters)?)
+}

@@ -1,0 +1,95 @@
+//! Accepts the human door's TCP connections, and speaks TLS on them.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use agsh_api::http::ACCEPT_PAUSE;
+use agsh_api::tls::{self, GRPC};
+use agsh_base::error::{Context as _, Result};
+use agsh_base::hash::sha256;
+use agsh_broker::{ControlApi, Quota, Share};
+use agsh_ipc::settings::{Protocol, Tls};
+use nix::sys::socket::{setsockopt, sockopt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc;
+use tokio_rustls::TlsAcceptor;
+
+use crate::connection::{Caller, Connection, PROBATION, Remote};
+
+/// For one address or, on this host, one user. A browser opens six.
+const CONNECTIONS_EACH: usize = 64;
+/// For each listener, so that strangers can never crowd out the local socket.
+const CONNECTIONS: usize = 256;
+/// How long a connection is silent before the kernel asks whether its other end is still there.
+const KEEPALIVE_SECONDS: u32 = 60;
+
+pub(crate) struct Listener {
+    pub protocol: Protocol,
+    pub port: u16,
+    socket: TcpListener,
+    tls: Option<TlsAcceptor>,
+}
+
+impl Listener {
+    pub(crate) fn new(protocol: Protocol, socket: OwnedFd, tls: Option<&Tls>) -> Result<Self> {
+        let socket = std::net::TcpListener::from(socket);
+        let port = socket.local_addr().context("cannot name a listener")?.port();
+        let socket = socket.set_nonblocking(true).and_then(|()| TcpListener::from_std(socket));
+        let tls = tls.map(|tls| acceptor(protocol, tls)).transpose()?;
+        Ok(Self { protocol, port, socket: socket.context("cannot take over a listener")?, tls })
+    }
+
+    pub(crate) fn has_tls(&self) -> bool {
+        self.tls.is_some()
+    }
+
+    pub(crate) fn connections(self, control: ControlApi) -> mpsc::Receiver<Connection> {
+        let (admitted, connections) = mpsc::channel(1);
+        tokio::spawn(async move {
+            let quota = Quota::new(CONNECTIONS_EACH, CONNECTIONS);
+            while !admitted.is_closed() {
+                match self.next(&control, &quota).await {
+                    Ok(Some((stream, caller, share))) => {
+                        tokio::spawn(open(stream, self.tls.clone(), caller, share, admitted.clone()));
+                    }
+                    Ok(None) => tracing::debug!("closed a connection over the limit"),
+                    Err(error) => {
+                        tracing::warn!("{error}");
+                        tokio::time::sleep(ACCEPT_PAUSE).await;
+                    }
+                }
+            }
+        });
+        connections
+    }
+
+    async fn next(&self, control: &ControlApi, quota: &Quota) -> Result<Option<(TcpStream, Caller, Share)>> {
+        let (stream, far) = self.socket.accept().await.context("cannot accept a connection")?;
+        let (near, control) = (stream.local_addr().context("cannot name a connection")?, control.clone());
+        let identified = tokio::task::spawn_blocking(move || control.remote_peer(near, far)).await;
+        let (peer, holder) = identified.context("cannot identify a caller")?;
+        Ok(quota.take(holder).map(|share| (stream, Caller::Remote(Arc::new(Remote::new(peer))), share)))
+    }
+}
+
+async fn open(stream: TcpStream, tls: Option<TlsAcceptor>, caller: Caller, share: Share, to: mpsc::Sender<Connection>) {
+    // These fail only for a connection that is gone already.
+    let _ = stream.set_nodelay(true);
+    let _ = setsockopt(&stream, sockopt::KeepAlive, &true);
+    let _ = setsockopt(&stream, sockopt::TcpKeepIdle, &KEEPALIVE_SECONDS);
+    let connection = match tls {
+        None => Connection::new(stream, caller, share),
+        Some(tls) => {
+            let Ok(Ok(stream)) = tokio::time::timeout(PROBATION, tls.accept(stream)).await else { return };
+            if let (Caller::Remote(remote), Some([own, ..])) = (&caller, stream.get_ref().1.peer_certificates()) {
+                remote.certificate.get_or_init(|| sha256(&[own]));
+            }
+            Connection::new(stream, caller, share)
+        }
+    };
+    let _ = to.send(connection).await;
+}
+
+fn acceptor(protocol: Protocol, tls: &Tls) -> Result<TlsAcceptor> {
+    tls::acceptor(&tls.certificates, &tls.key, if protocol == Protocol::Grpc { GRPC } else { "http/1.1" })
+}

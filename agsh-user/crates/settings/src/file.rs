@@ -1,0 +1,234 @@
+//! Reads `daemon.toml`. It is apart from `host.toml`, which every user must be able to read, since it can hold a
+//! collector's password.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{ErrorKind, Read as _};
+use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt as _;
+use std::path::{Path, PathBuf};
+
+use agsh_base::home::Home;
+use agsh_ipc::settings::{Collector, Destination, Network, Protocol, Retention, Rotation, Settings, Tls};
+use agsh_policy::Origin;
+use agsh_policy::limits::{self, parse_seconds};
+use anyhow::{Context as _, anyhow, bail, ensure};
+use serde::Deserialize;
+
+use crate::listen::{parse_address, read_pem};
+
+/// As for a manifest.
+const MAX_FILE_BYTES: u64 = 256 << 10;
+/// Long enough that one command after another finds the programs loaded.
+const IDLE_SECONDS: u64 = 60;
+/// Less would not hold one run's start and a few calls, or would rotate with each batch.
+const MIN_BYTES: u64 = 1 << 20;
+const FILE_BYTES: u64 = 100 << 20;
+const FILES_KEPT: u32 = 10;
+/// Each rotation renames them all.
+const MAX_FILES_KEPT: u32 = 1000;
+/// Each one reads and encodes every event.
+const MAX_EXPORTERS: usize = 16;
+/// A name goes into events and metrics.
+const MAX_NAME_BYTES: usize = 32;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    version: Option<u32>,
+    idle_timeout: Option<String>,
+    listen: Listen,
+    retention: Keep,
+    export: BTreeMap<String, Export>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Listen {
+    http: Option<String>,
+    grpc: Option<String>,
+    tls_cert: Option<PathBuf>,
+    tls_key: Option<PathBuf>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Keep {
+    max_age: Option<String>,
+    max_size: Option<String>,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+struct Export {
+    otlp: Option<String>,
+    /// Not typed, since the parser would quote a value of the wrong type.
+    headers: Option<toml::Value>,
+    ca_file: Option<PathBuf>,
+    tls_cert: Option<PathBuf>,
+    tls_key: Option<PathBuf>,
+    allow_plaintext: Option<bool>,
+    file: Option<PathBuf>,
+    max_size: Option<String>,
+    keep: Option<u32>,
+}
+
+pub fn load(home: &Home) -> anyhow::Result<(Settings, Network)> {
+    let path = home.settings();
+    let mut text = String::new();
+    let bytes =
+        match std::fs::File::open(&path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => 0,
+            read => read.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+    ensure!(bytes as u64 <= MAX_FILE_BYTES, "{} is over {} KiB", path.display(), MAX_FILE_BYTES >> 10);
+    let (settings, network) = parse(&text, &home.config).with_context(|| format!("in {}", path.display()))?;
+    let has_headers = |to: &Destination| matches!(to, Destination::Otlp(collector) if !collector.headers.is_empty());
+    ensure!(
+        !settings.exporters.values().any(has_headers) || path.metadata()?.mode().trailing_zeros() >= 6,
+        "other users can read the headers in {0}; run `chmod 600 {0}`",
+        path.display()
+    );
+    Ok((settings, network))
+}
+
+/// Relative paths start at `directory`.
+fn parse(text: &str, directory: &Path) -> anyhow::Result<(Settings, Network)> {
+    // The parser's own display shows the line, which may hold a password.
+    let file: File = toml::from_str(text).map_err(|error| {
+        let line = text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count();
+        anyhow!("line {}: {}", line + 1, error.message())
+    })?;
+    ensure!(file.version.is_none_or(|version| version == 1), "this release reads only `version = 1`");
+    ensure!(file.export.len() <= MAX_EXPORTERS, "there are over {MAX_EXPORTERS} exporters");
+    let idle_seconds = match file.idle_timeout.as_deref() {
+        None => Some(IDLE_SECONDS),
+        Some("never") => None,
+        Some(time) => Some(seconds("idle_timeout", time)?),
+    };
+    let retention = Retention {
+        max_age_seconds: file.retention.max_age.map(|age| seconds("retention.max_age", &age)).transpose()?,
+        max_bytes: file.retention.max_size.map(|size| bytes("retention.max_size", &size)).transpose()?,
+    };
+    let (mut exporters, mut paths) = (BTreeMap::new(), BTreeSet::new());
+    for (name, export) in file.export {
+        let destination = export.check(&name, directory).with_context(|| format!("export.{name}"))?;
+        if let Destination::File(Rotation { path, .. }) = &destination {
+            ensure!(paths.insert(path.clone()), "two exporters write {}", path.display());
+        }
+        exporters.insert(name, destination);
+    }
+    Ok((Settings { idle_seconds, retention, exporters }, file.listen.check(directory).context("listen")?))
+}
+
+fn seconds(key: &str, text: &str) -> anyhow::Result<u64> {
+    parse_seconds(text).map_err(|advice| anyhow!("{key}: {advice}"))
+}
+
+fn bytes(key: &str, text: &str) -> anyhow::Result<u64> {
+    let bytes = limits::parse_size(&text.trim().to_ascii_lowercase()).filter(|&bytes| bytes >= MIN_BYTES);
+    bytes.with_context(|| format!("{key}: write a size of at least 1 MiB with its unit, such as \"10GiB\""))
+}
+
+fn pair(directory: &Path, chain: Option<PathBuf>, key: Option<PathBuf>) -> anyhow::Result<Option<Tls>> {
+    ensure!(chain.is_some() == key.is_some(), "tls_cert and tls_key go together");
+    let Some((chain, key)) = chain.zip(key) else { return Ok(None) };
+    Ok(Some(Tls { certificates: read_pem(&directory.join(chain))?, key: read_pem(&directory.join(key))? }))
+}
+
+impl Listen {
+    fn check(self, directory: &Path) -> anyhow::Result<Network> {
+        let mut addresses: Vec<(Protocol, SocketAddr)> = Vec::new();
+        for (protocol, text) in [(Protocol::Http, self.http), (Protocol::Grpc, self.grpc)] {
+            let address = text.as_deref().map(parse_address).transpose().map_err(|advice| anyhow!(advice))?;
+            addresses.extend(address.map(|address| (protocol, address)));
+        }
+        Ok(Network { addresses, tls: pair(directory, self.tls_cert, self.tls_key)? })
+    }
+}
+
+impl Export {
+    fn check(mut self, name: &str, directory: &Path) -> anyhow::Result<Destination> {
+        let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_'));
+        ensure!(
+            is_plain && (1..=MAX_NAME_BYTES).contains(&name.len()),
+            "a name has up to {MAX_NAME_BYTES} of a-z, 0-9, `-` and `_`"
+        );
+        let destination = match (self.otlp.take(), self.file.take()) {
+            (Some(url), None) => Destination::Otlp(self.collector(url, directory)?),
+            (None, Some(path)) => Destination::File(self.rotation(path)?),
+            _ => bail!("give either `otlp`, a collector's URL, or `file`, a path"),
+        };
+        ensure!(self == Self::default(), "`max_size` and `keep` are for `file`, and the other keys for `otlp`");
+        Ok(destination)
+    }
+
+    fn collector(&mut self, url: String, directory: &Path) -> anyhow::Result<Collector> {
+        let origin = Origin::try_from(url)
+            .map_err(|_| anyhow!("otlp: write a URL with no path or password, such as https://collector:4317"))?;
+        let allows_plaintext = self.allow_plaintext.take() == Some(true);
+        ensure!(
+            origin.secure || origin.host.is_loopback() || allows_plaintext,
+            "events would reach {origin} in the clear; use https://, or set allow_plaintext = true"
+        );
+        let headers = self.headers.take().map(toml::Value::try_into).transpose();
+        let headers = headers.map_err(|_| anyhow!("headers: write a table of strings"))?.unwrap_or_default();
+        let authorities = self.ca_file.take().map(|path| read_pem(&directory.join(path))).transpose()?;
+        let identity = pair(directory, self.tls_cert.take(), self.tls_key.take())?;
+        ensure!(origin.secure || (authorities.is_none() && identity.is_none()), "certificates need an https:// URL");
+        Ok(Collector { origin, headers, authorities, identity })
+    }
+
+    fn rotation(&mut self, path: PathBuf) -> anyhow::Result<Rotation> {
+        ensure!(path.is_absolute() && path.file_name().is_some(), "file: write the absolute path of a file");
+        let max_bytes = self.max_size.take().map_or(Ok(FILE_BYTES), |size| bytes("max_size", &size))?;
+        let keep = self.keep.take().unwrap_or(FILES_KEPT);
+        ensure!((1..=MAX_FILES_KEPT).contains(&keep), "keep: write a number from 1 to {MAX_FILES_KEPT}");
+        Ok(Rotation { path, max_bytes, keep })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_packaged_file_asks_for_nothing_and_its_examples_are_valid() {
+        let text = include_str!("../../../../packaging/daemon.toml");
+        let (settings, network) = parse(text, Path::new("/")).unwrap();
+        assert!(
+            settings.exporters.is_empty() && settings.retention.max_bytes.is_none() && network.addresses.is_empty()
+        );
+        let examples = text.lines().filter(|line| !line.starts_with("##") && !line.contains(".pem"));
+        let examples: Vec<_> = examples.map(|line| line.trim_start_matches('#')).collect();
+        let (settings, network) = parse(&examples.join("\n"), Path::new("/")).unwrap();
+        assert_eq!((settings.exporters.len(), network.addresses.len()), (2, 2));
+        assert_eq!(settings.retention.max_age_seconds, Some(90 * 86_400));
+    }
+
+    #[test]
+    fn each_mistake_is_named_and_no_password_is_repeated() {
+        for (text, complaint) in [
+            ("version = 2", "only `version = 1`"),
+            ("\n[retention]\nmax_sise = '1GiB'", "line 3: unknown field `max_sise`"),
+            ("retention.max_size = '12'", "at least 1 MiB"),
+            ("retention.max_age = '12'", "retention.max_age: write whole seconds"),
+            ("listen.tls_key = 'k'", "go together"),
+            ("[export.a]", "export.a: give either"),
+            ("export.A.file = '/x'", "a name has"),
+            ("export.a.file = 'x'", "absolute"),
+            ("export.a = { file = '/x', keep = 0 }", "keep: write"),
+            ("export.a.file = '/x'\nexport.b.file = '/x'", "two exporters"),
+            ("export.a = { otlp = 'http://localhost:1', keep = 1 }", "are for `file`"),
+            ("export.a.otlp = 'http://collector:4317'", "in the clear"),
+            ("export.a.otlp = 'https://me:hunter2@collector'", "no path or password"),
+            ("export.a = { otlp = 'https://c', headers = 'hunter2' }", "a table of strings"),
+            ("listen = { tls_cert = '-----BEGIN hunter2', tls_key = 'k' }", "name of a file"),
+            ("export.a.headers.authorization = 'hunter2", "line 1"),
+            ("export.a = { otlp = 'https://c', ca_file = 'absent' }", "cannot read /nonexistent/absent"),
+        ] {
+            let error = format!("{:#}", parse(text, Path::new("/nonexistent")).err().unwrap());
+            assert!(error.contains(complaint) && !error.contains("hunter2"), "{text}: {error}");
+        }
+        assert!(parse("export.a = { otlp = 'http://c:4317', allow_plaintext = true }", Path::new("/")).is_ok());
+    }
+}

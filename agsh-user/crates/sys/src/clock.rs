@@ -1,0 +1,28 @@
+//! The kernel's clock, which its events and deadlines go by. It counts on through a suspend, and nobody can set it.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+
+pub fn since_boot() -> Duration {
+    clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from).unwrap_or_default()
+}
+
+pub fn since_boot_nanos() -> u64 {
+    since_boot().as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+/// Tells this boot from the others. It is positive, and it is 1 for every boot if the kernel does not say.
+pub fn boot_id() -> i64 {
+    static ID: LazyLock<i64> = LazyLock::new(|| {
+        let uuid = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        uuid.trim().rsplit('-').next().and_then(|end| i64::from_str_radix(end, 16).ok()).unwrap_or(0) + 1
+    });
+    *ID
+}
+
+/// The present, as the schema writes times.
+pub fn now_unix_nano() -> i64 {
+    i64::try_from(jiff::Timestamp::now().as_nanosecond()).unwrap_or(i64::MAX)
+}

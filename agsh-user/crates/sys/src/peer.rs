@@ -1,0 +1,173 @@
+//! Who is at the other end of a local socket, by the kernel's word.
+
+use std::collections::BTreeMap;
+use std::fs::DirEntry;
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::DirEntryExt as _;
+use std::path::PathBuf;
+
+use agsh_base::error::{Context as _, Error, Result};
+use nix::sys::socket::{getsockopt, sockopt};
+use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
+use serde::{Deserialize, Serialize};
+
+use crate::process::PidFd;
+use crate::stat::{Stat, TICKS_A_SECOND};
+use crate::{clock, socket};
+
+/// The cgroups that hold runs have names that start with this, for every installation on a host.
+pub const PARENT_CGROUP_PREFIX: &str = "agsh";
+/// A longer chain of parents is refused, not followed, since each link costs the services a read.
+const MAX_ANCESTORS: usize = 128;
+
+/// A process. With its start time, it cannot be mistaken for a later one that has its id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessId {
+    pub pid: i32,
+    pub start_ticks: u64,
+}
+
+impl ProcessId {
+    pub fn of(pid: i32) -> Result<Self> {
+        Stat::read(pid).map(|stat| Self { pid, start_ticks: stat.start_ticks })
+    }
+
+    pub fn age_seconds(self) -> u64 {
+        let now = clock::since_boot().as_secs();
+        now.saturating_sub(self.start_ticks / TICKS_A_SECOND)
+    }
+
+    /// A process that only waits to be reaped has ended too.
+    pub fn has_ended(self) -> bool {
+        match PidFd::open(nix::unistd::Pid::from_raw(self.pid)) {
+            Ok(_) => Stat::read(self.pid).is_ok_and(|stat| stat.start_ticks != self.start_ticks || stat.state == 'Z'),
+            Err(error) => error == nix::errno::Errno::ESRCH,
+        }
+    }
+
+    pub fn is_stopped(self) -> bool {
+        Stat::read(self.pid).is_ok_and(|stat| stat.start_ticks == self.start_ticks && stat.state == 'T')
+    }
+
+    /// It and its descendants, each after its parent.
+    pub fn family(self) -> Vec<Self> {
+        let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        let mut children = BTreeMap::<i32, Vec<Self>>::new();
+        for pid in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+            if let Ok(Stat { parent, start_ticks, .. }) = Stat::read(pid) {
+                children.entry(parent).or_default().push(Self { pid, start_ticks });
+            }
+        }
+        let (mut family, mut next) = (Vec::from_iter(self.open().map(|_| self)), 0);
+        while let Some(parent) = family.get(next) {
+            family.extend(children.remove(&parent.pid).unwrap_or_default());
+            next += 1;
+        }
+        family
+    }
+
+    /// The directory of the run's cgroup that it is in.
+    pub fn sandbox(self) -> Option<PathBuf> {
+        let cgroup =
+            cgroup_of(self.pid).ok().filter(|cgroup| sandbox_name(cgroup).is_some() && self.open().is_some())?;
+        Some(cgroup_root()?.join(cgroup.trim_start_matches('/')))
+    }
+
+    /// A handle on the process, unless it is gone.
+    pub fn open(self) -> Option<PidFd> {
+        let handle = PidFd::open(nix::unistd::Pid::from_raw(self.pid)).ok()?;
+        (Self::of(self.pid).ok()? == self).then_some(handle)
+    }
+}
+
+#[derive(Debug)]
+pub struct Peer {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub process: ProcessId,
+    pub name: String,
+    /// Its cgroup, as a path from the root.
+    pub cgroup: String,
+    /// Its parent first. They place a process in a run that has no cgroup.
+    pub ancestors: Vec<ProcessId>,
+}
+
+impl Peer {
+    /// Fails if the process that connected has gone, since there is then no telling where it was.
+    pub fn of(socket: BorrowedFd<'_>) -> Result<Self> {
+        let credentials = getsockopt(&socket, sockopt::PeerCredentials).context("cannot identify the caller")?;
+        let groups = socket::peer_groups(socket).context("cannot read the caller's groups")?;
+        let pid = credentials.pid();
+        let Stat { start_ticks, name, mut parent, .. } = Stat::read(pid)?;
+        let process = ProcessId { pid, start_ticks };
+        let cgroup = cgroup_of(pid).context("cannot read the caller's cgroup")?;
+        let mut ancestors = Vec::new();
+        while parent > 1 && sandbox_name(&cgroup).is_none() {
+            if ancestors.len() == MAX_ANCESTORS {
+                return Err(Error::new(format!("the caller has over {MAX_ANCESTORS} ancestors")));
+            }
+            let stat = Stat::read(parent)?;
+            ancestors.push(ProcessId { pid: parent, start_ticks: stat.start_ticks });
+            parent = stat.parent;
+        }
+        // From 6.5 on, the kernel can confirm that the id still meant the caller while /proc was read.
+        let gone = match getsockopt(&socket, sockopt::PeerPidfd) {
+            Ok(handle) => PidFd::from(handle).has_ended(),
+            Err(errno) => errno != nix::errno::Errno::ENOPROTOOPT,
+        };
+        if gone {
+            return Err(Error::new("the caller has exited"));
+        }
+        Ok(Self { uid: credentials.uid(), gid: credentials.gid(), groups, process, name, cgroup, ancestors })
+    }
+
+    /// The name of the run's cgroup that it is in, whichever installation that run belongs to.
+    pub fn sandbox_name(&self) -> Option<&str> {
+        sandbox_name(&self.cgroup)
+    }
+}
+
+fn cgroup_of(pid: i32) -> std::io::Result<String> {
+    let cgroups = std::fs::read(format!("/proc/{pid}/cgroup"))?;
+    Ok(String::from_utf8_lossy(&cgroups).lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/").into())
+}
+
+pub fn cgroup_root() -> Option<PathBuf> {
+    let is_mounted = |path: &&str| statfs(*path).is_ok_and(|found| found.filesystem_type() == CGROUP2_SUPER_MAGIC);
+    ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].into_iter().find(is_mounted).map(Into::into)
+}
+
+/// Whether the cgroup with this id is a run's, whichever installation that run belongs to.
+pub fn is_a_sandbox(id: u64) -> bool {
+    let entries = |directory: PathBuf| std::fs::read_dir(directory).into_iter().flatten().flatten();
+    let holds_runs = |top: &DirEntry| sandbox_name(&format!("/{}", top.file_name().display())).is_some();
+    let parents = cgroup_root().into_iter().flat_map(entries).filter(holds_runs);
+    parents.flat_map(|parent| entries(parent.path())).any(|sandbox| sandbox.ino() == id)
+}
+
+fn sandbox_name(cgroup: &str) -> Option<&str> {
+    let mut names = cgroup.split('/').skip(1);
+    let suffix = names.next()?.strip_prefix(PARENT_CGROUP_PREFIX)?;
+    (suffix.is_empty() || suffix.starts_with('-')).then(|| names.next().unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd as _;
+
+    use super::*;
+
+    #[test]
+    fn the_peer_of_a_pair_is_this_process() {
+        let (near, _far) = std::os::unix::net::UnixStream::pair().unwrap();
+        let mut peer = Peer::of(near.as_fd()).unwrap();
+        assert_eq!(peer.process.pid.cast_unsigned(), std::process::id());
+        assert_eq!(peer.uid, nix::unistd::geteuid().as_raw());
+        for (cgroup, run) in [("/agsh/r1", Some("r1")), ("/agsh-0f/r2/x", Some("r2")), ("/agshx/r", None), ("/", None)]
+        {
+            peer.cgroup = cgroup.into();
+            assert_eq!(peer.sandbox_name(), run);
+        }
+    }
+}

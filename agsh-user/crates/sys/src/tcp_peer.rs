@@ -1,0 +1,162 @@
+//! Who is at the other end of a TCP connection, if that end is on this host. The kernel tells any user, by
+//! `sock_diag`.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsRawFd as _;
+
+use agsh_base::error::{Context as _, Error, Result};
+use nix::errno::Errno;
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
+use zerocopy::network_endian::U16;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const NLM_F_REQUEST: u16 = 1;
+const INET_DIAG_CGROUP_ID: u16 = 21;
+
+/// `struct nlmsghdr`
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    len: u32,
+    kind: u16,
+    flags: u16,
+    sequence_and_sender: [u32; 2],
+}
+
+/// `struct inet_diag_sockid`
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Ends {
+    ports: [U16; 2],
+    addresses: [[u8; 16]; 2],
+    interface: u32,
+    cookie: [u32; 2],
+}
+
+/// `struct inet_diag_req_v2`, behind its header
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct Question {
+    header: Header,
+    family: u8,
+    protocol: u8,
+    extensions: u16,
+    states: u32,
+    ends: Ends,
+}
+
+/// `struct inet_diag_msg`
+#[derive(FromBytes)]
+#[repr(C)]
+struct Answer {
+    _state: u32,
+    ends: Ends,
+    _timer_and_queues: [u32; 3],
+    uid: u32,
+    inode: u32,
+}
+
+/// A socket that some process holds open.
+#[derive(Debug, PartialEq, Eq)]
+pub struct TcpPeer {
+    pub uid: u32,
+    inode: u32,
+    /// The cgroup in which it was made.
+    pub cgroup_id: Option<u64>,
+}
+
+impl TcpPeer {
+    /// The socket at `far` that is connected to `near`, or `None` if it is on another host. A socket of this host
+    /// that cannot be found is an error: its maker may have closed it in order not to be named.
+    pub fn of(near: SocketAddr, far: SocketAddr) -> Result<Option<Self>> {
+        match look_up(near, far).context("cannot ask the kernel who is calling")? {
+            None if is_of_this_host(far.ip())? => Err(Error::new(
+                "the kernel cannot say who on this host is calling; it needs the module tcp_diag, and no NAT",
+            )),
+            found => Ok(found),
+        }
+    }
+
+    pub fn is_held_by_this_process(&self) -> Result<bool> {
+        let name = format!("socket:[{}]", self.inode);
+        let mut held = std::fs::read_dir("/proc/self/fd").context("cannot list the broker's sockets")?.flatten();
+        Ok(held.any(|fd| std::fs::read_link(fd.path()).is_ok_and(|target| target.as_os_str() == name.as_str())))
+    }
+}
+
+/// The addresses of this host's interfaces.
+pub fn own_addresses() -> Result<impl Iterator<Item = IpAddr>> {
+    let interfaces = nix::ifaddrs::getifaddrs().context("cannot list this host's addresses")?;
+    Ok(interfaces.filter_map(|interface| {
+        let address = interface.address?;
+        address.as_sockaddr_in().map(|v4| v4.ip().into()).or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+    }))
+}
+
+fn is_of_this_host(address: IpAddr) -> Result<bool> {
+    let address = address.to_canonical();
+    Ok(address.is_loopback() || own_addresses()?.any(|own| own == address))
+}
+
+fn look_up(near: SocketAddr, far: SocketAddr) -> nix::Result<Option<TcpPeer>> {
+    let octets = |address: SocketAddr| match address.ip().to_canonical() {
+        IpAddr::V4(v4) => (u128::from(v4.to_bits()) << 96).to_be_bytes(),
+        IpAddr::V6(v6) => v6.octets(),
+    };
+    let family = if far.ip().to_canonical().is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+    let len = size_of::<Question>().try_into().map_err(|_| Errno::EOVERFLOW)?;
+    let ports = [far.port(), near.port()].map(U16::new);
+    let question = Question {
+        header: Header { len, kind: SOCK_DIAG_BY_FAMILY, flags: NLM_F_REQUEST, sequence_and_sender: [0; 2] },
+        family: family as u8,
+        protocol: SockProtocol::Tcp as u8,
+        extensions: 0,
+        states: u32::MAX,
+        ends: Ends { ports, addresses: [far, near].map(octets), interface: 0, cookie: [u32::MAX; 2] },
+    };
+    let kernel = socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkSockDiag)?;
+    // The kernel has answered by the time that sending returns.
+    send(kernel.as_raw_fd(), question.as_bytes(), MsgFlags::empty())?;
+    let mut reply = [0; 1024];
+    let len = recv(kernel.as_raw_fd(), &mut reply, MsgFlags::MSG_DONTWAIT)?;
+    let (header, body) = Header::read_from_prefix(&reply[..len]).map_err(|_| Errno::EBADMSG)?;
+    if header.kind != SOCK_DIAG_BY_FAMILY {
+        let errno = i32::read_from_prefix(body).map_or(Errno::EBADMSG, |(code, _)| Errno::from_raw(-code));
+        return if errno == Errno::ENOENT { Ok(None) } else { Err(errno) };
+    }
+    let (Answer { ends, uid, inode, .. }, attributes) = Answer::read_from_prefix(body).map_err(|_| Errno::EBADMSG)?;
+    // For want of the connection, the kernel offers a listener on its port. A closed socket has no inode.
+    Ok((ends.ports == ports && inode != 0).then(|| TcpPeer { uid, inode, cgroup_id: cgroup_id(attributes) }))
+}
+
+fn cgroup_id(mut attributes: &[u8]) -> Option<u64> {
+    loop {
+        let ([len, kind], value) = <[u16; 2]>::read_from_prefix(attributes).ok()?;
+        if kind == INET_DIAG_CGROUP_ID {
+            return u64::read_from_prefix(value).ok().map(|(id, _)| id);
+        }
+        attributes = attributes.get(usize::from(len).next_multiple_of(4).max(4)..)?;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn a_local_caller_is_named_for_as_long_as_it_holds_its_socket() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let near = listener.local_addr().unwrap();
+        let client = TcpStream::connect(near).unwrap();
+        let (_server, far) = listener.accept().unwrap();
+        let peer = TcpPeer::of(near, far).unwrap().unwrap();
+        assert_eq!(peer.uid, nix::unistd::geteuid().as_raw());
+        assert!(peer.is_held_by_this_process().unwrap());
+        drop(client);
+        assert!(!peer.is_held_by_this_process().unwrap());
+        assert!(TcpPeer::of(near, far).is_err());
+    }
+}

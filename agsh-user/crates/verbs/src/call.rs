@@ -1,0 +1,198 @@
+//! One call, as its verb sees it.
+
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use agsh_api::async_wire;
+use agsh_api::result_limit::ResultLimit;
+use agsh_api::verb_spec::Object;
+use agsh_base::sync::lock;
+use agsh_base::text;
+use agsh_common::rights::Rights;
+use agsh_jobs::details::Listing;
+use agsh_jobs::job::{self, Done, Job, Reply};
+use futures_util::future::BoxFuture;
+use serde::de::DeserializeOwned;
+use tokio::net::UnixStream;
+use tokio::sync::watch;
+use tokio::time::Instant;
+use unicode_normalization::UnicodeNormalization as _;
+
+use crate::context::{Context, JobOrigin, Observation};
+use crate::failure::Failure;
+use crate::refusal::Refusal;
+use crate::results;
+use crate::verb::Prepared;
+
+/// What a verb that waits leaves itself for answering.
+const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
+/// How many entries of a directory are searched for names like a missing one, and how many are offered.
+const NEIGHBOURS_SEARCHED: usize = 5000;
+const NEIGHBOURS_OFFERED: usize = 3;
+
+/// The latest word on how a call is getting on. The default tells nobody.
+#[derive(Clone, Default)]
+pub struct Progress(pub Option<watch::Sender<String>>);
+
+/// The broker's call path, for a call that makes others.
+pub trait Steps: Send + Sync {
+    /// Authorizes, charges, logs and makes a call, and gives its whole result. Dropping the future cancels it.
+    fn step(&self, verb: &str, arguments: Object) -> BoxFuture<'static, Result<Object, Failure>>;
+
+    /// The same for a step that only reshapes data, and so needs no right.
+    fn reshape(
+        &self,
+        name: &'static str,
+        arguments: Object,
+        work: Prepared,
+    ) -> BoxFuture<'static, Result<Object, Failure>>;
+}
+
+pub struct Call {
+    pub context: Arc<Context>,
+    pub id: u64,
+    /// Another call made it, and its result goes to that call and not to a model.
+    pub is_step: bool,
+    pub result_limit: ResultLimit,
+    pub deadline: Instant,
+    pub progress: Progress,
+    pub steps: Box<dyn Steps>,
+}
+
+/// A finished job, and where to look for what the kernel saw of it.
+pub struct Outcome<T> {
+    pub value: T,
+    pub trail: JobOrigin,
+}
+
+impl Deref for Call {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.context
+    }
+}
+
+impl Call {
+    /// What later calls know this one's result by.
+    pub fn handle(&self) -> String {
+        results::handle(self.id)
+    }
+
+    pub(crate) fn time_left(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// The [`super::Verb::timeout`] of a verb that is asked to wait for `wanted`.
+    pub(crate) fn timeout_to_wait(wanted: Duration) -> Duration {
+        wanted.saturating_add(Duration::from_secs(30))
+    }
+
+    /// How much of `wanted` the verb may spend on waiting, and still answer in time.
+    pub fn patience(&self, wanted: Duration) -> Duration {
+        wanted.min(self.time_left().saturating_sub(TIME_TO_ANSWER))
+    }
+
+    pub fn tell(&self, news: impl FnOnce() -> String) {
+        if let Some(listener) = &self.progress.0 {
+            listener.send_replace(news());
+        }
+    }
+
+    /// Has the worker do `job`. Dropping the future closes the connection, which cancels the job.
+    pub async fn work<T: DeserializeOwned>(&self, job: &Job) -> Result<Outcome<T>, Failure> {
+        let since = Context::now();
+        let Done { origin, result } = self
+            .exchange::<T>(job)
+            .await
+            .map_err(|error| Failure::Error(format!("the run's worker did not answer: {error}")))?;
+        let trail = JobOrigin { origin, since };
+        match result {
+            Ok(value) => Ok(Outcome { value, trail }),
+            Err(failure) => Err(self.explain(trail, failure).await),
+        }
+    }
+
+    async fn exchange<T: DeserializeOwned>(&self, job: &Job) -> std::io::Result<Done<T>> {
+        let idle = lock(&self.idle).take();
+        let mut connection = match idle {
+            Some(connection) => connection,
+            None => UnixStream::connect(&self.worker_socket).await?,
+        };
+        async_wire::send_async(&mut connection, job).await?;
+        let mut keep = true;
+        loop {
+            match async_wire::receive_async(&mut connection).await? {
+                Reply::Progress(news) => self.tell(|| text::clip(&news)),
+                Reply::Closing => keep = false,
+                Reply::Done(done) => {
+                    if keep {
+                        lock(&self.idle).get_or_insert(connection);
+                    }
+                    return Ok(done);
+                }
+            }
+        }
+    }
+
+    async fn explain(&self, trail: JobOrigin, failure: job::Failure) -> Failure {
+        let job::Failure { mut message, refused, missing } = failure;
+        if let Some((path, need)) = refused
+            && let Some(refusal) = self.refusal(trail, text::to_path(&path), Rights(need)).await
+        {
+            return refusal.into();
+        }
+        if let Some(missing) = missing {
+            message += &self.neighbours(text::to_path(&missing)).await.unwrap_or_default();
+        }
+        Failure::Error(message)
+    }
+
+    /// The kernel's own report is best, since it knows which file was at fault. If there is none, the
+    /// rules are asked, and if they allow it, the file's permissions refused.
+    async fn refusal(&self, trail: JobOrigin, path: PathBuf, need: Rights) -> Option<Refusal> {
+        // A job goes on after some denials, so it is the last that stopped it.
+        let reported = self.observed(trail).await.into_iter().rev().find_map(|observation| match observation {
+            Observation::Denied { origin, refusal, recoverable: false } if origin == trail.origin => Some(refusal),
+            _ => None,
+        });
+        reported.or_else(|| {
+            let decision = self.decide(path, need);
+            (!decision.allowed).then(|| Refusal::by_rule(if need == Rights::EXEC { "exec" } else { "open" }, decision))
+        })
+    }
+
+    /// A sentence that offers the names most like `missing`, if the run may list its directory.
+    async fn neighbours(&self, missing: PathBuf) -> Option<String> {
+        let (directory, wanted) = (missing.parent()?, folded(&text::from_path(missing.file_name()?)));
+        if !self.decide(directory.into(), Rights::READ).allowed {
+            return None;
+        }
+        let job = Job::ListDir { path: text::from_path(directory), max_entries: NEIGHBOURS_SEARCHED };
+        let Listing { entries, .. } = self.exchange(&job).await.ok()?.result.ok()?;
+        let names = entries.into_iter().take(NEIGHBOURS_SEARCHED).map(|(name, _)| name);
+        let mut near: Vec<_> = names.filter_map(|name| Some((distance(&wanted, &folded(&name))?, name))).collect();
+        near.sort();
+        let offer = |(_, name): &(usize, String)| text::from_path(directory.join(text::to_path(name)));
+        let offers: Vec<_> = near.iter().take(NEIGHBOURS_OFFERED).map(offer).collect();
+        (!offers.is_empty()).then(|| format!(" Did you mean {}?", offers.join(" or ")))
+    }
+}
+
+/// The same for names that differ only in case or in their Unicode form, as those from macOS often do.
+fn folded(name: &str) -> String {
+    name.nfkc().collect::<String>().to_lowercase()
+}
+
+/// How far `name` is from `wanted`, if it is near enough to be a slip or to differ only in its extension.
+fn distance(wanted: &str, name: &str) -> Option<usize> {
+    const NAME_MAX: usize = 255;
+    let stem = |name: &str| PathBuf::from(name).file_stem().map(ToOwned::to_owned);
+    let most = (wanted.len() / 3).min(3);
+    let slips = (name.len() <= NAME_MAX && wanted.len().abs_diff(name.len()) <= most)
+        .then(|| strsim::osa_distance(wanted, name))
+        .filter(|&slips| slips <= most);
+    slips.or_else(|| (stem(wanted) == stem(name)).then_some(most + 1))
+}

@@ -1,0 +1,171 @@
+//! Verbs that ask for rights, and that answer a child's asking.
+
+use std::time::Duration;
+
+use agsh_api::proto::{self, CapabilityRequest, Denial};
+use agsh_api::verb_spec::Object;
+use agsh_base::text;
+use agsh_ipc::run::{ParentRun, RunId, RunRecord};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::sync::watch;
+
+use crate::call::Call;
+use crate::children::{SpawnAgent, WaitAgent};
+use crate::context::Context;
+use crate::failure::Failure;
+use crate::json::is_default;
+use crate::verb::{Effect, Entry, Hint, Verb, entry};
+use crate::wait::capped;
+
+/// The broker's part in these verbs, and in those on children.
+#[tonic::async_trait]
+pub trait Authority: Send + Sync {
+    async fn ask(&self, run: RunId, manifest: Object, reason: String) -> Result<CapabilityRequest, Failure>;
+    /// Whether the run's tier and its agent leave room for a request that the rules do.
+    fn could_grant(&self, run: &RunRecord, manifest: &serde_json::Value) -> bool;
+    /// A live run's requests, now and as they change.
+    fn requests(&self, run: RunId) -> Option<watch::Receiver<Vec<CapabilityRequest>>>;
+    /// Grants a child's request for `seconds`, or with `None` refuses it.
+    async fn answer(
+        &self,
+        parent: RunId,
+        id: String,
+        seconds: Option<u64>,
+        note: String,
+    ) -> Result<CapabilityRequest, Failure>;
+    /// Waits until the child that this call starts is in the log.
+    async fn born(&self, lineage: ParentRun) -> Option<RunId>;
+    async fn denials(&self, run: RunId) -> Vec<Denial>;
+}
+
+pub(crate) fn entries() -> Vec<Entry> {
+    vec![
+        entry::<RequestCapability>(),
+        entry::<GetRequest>(),
+        entry::<SpawnAgent>(),
+        entry::<WaitAgent>(),
+        entry::<GrantChild>(),
+    ]
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Verdict {
+    id: String,
+    status: String,
+    #[serde(skip_serializing_if = "is_default")]
+    until: String,
+    #[serde(skip_serializing_if = "is_default")]
+    note: String,
+}
+
+impl From<CapabilityRequest> for Verdict {
+    fn from(CapabilityRequest { id, status, until_unix_nano, note, .. }: CapabilityRequest) -> Self {
+        let until = if until_unix_nano == 0 { String::new() } else { proto::rfc3339(until_unix_nano, 0) };
+        Self { id, status, until, note }
+    }
+}
+
+impl Verdict {
+    fn suggest(&self) -> Vec<Hint> {
+        let args = json!({ "id": self.id, "wait_seconds": 60 });
+        (self.status == "pending")
+            .then_some(Hint { tool: GetRequest::NAME, args, why: "wait for a decision" })
+            .into_iter()
+            .collect()
+    }
+}
+
+const LOGGED: &[&str] = &["id", "status", "until"];
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct RequestCapability {
+    manifest: Object,
+    reason: String,
+}
+
+impl Verb for RequestCapability {
+    const NAME: &str = "request_capability";
+    const DESCRIPTION: &str = "Ask a person for more rights, as a refusal's `request` shows. Returns at once.";
+    const EFFECT: Effect = Effect::Settles;
+    const LOGGED: &[&str] = LOGGED;
+    const AT_THE_LIMIT: bool = true;
+    type Output = Verdict;
+
+    async fn call(self, call: &Call) -> Result<Verdict, Failure> {
+        call.services.authority.ask(call.record.id, self.manifest, self.reason).await.map(Verdict::from)
+    }
+
+    fn suggest(status: &Verdict, _: &str) -> Vec<Hint> {
+        status.suggest()
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct GetRequest {
+    id: String,
+    #[serde(default)]
+    wait_seconds: u32,
+}
+
+impl Verb for GetRequest {
+    const NAME: &str = "get_request";
+    const DESCRIPTION: &str = "Give a request's status, waiting while it is pending.";
+    const EFFECT: Effect = Effect::Reads;
+    const LOGGED: &[&str] = LOGGED;
+    const AT_THE_LIMIT: bool = true;
+    type Output = Verdict;
+
+    fn timeout(&self) -> Option<Duration> {
+        Some(Call::timeout_to_wait(capped(self.wait_seconds.into())))
+    }
+
+    async fn call(self, call: &Call) -> Result<Verdict, Failure> {
+        let unknown = || Failure::Error(format!("this run has no request {}", text::clip(&self.id)));
+        let mut requests = call.services.authority.requests(call.record.id).ok_or_else(unknown)?;
+        let is_decided = |all: &Vec<CapabilityRequest>| {
+            all.iter().all(|request| request.id != self.id || request.status != "pending")
+        };
+        drop(
+            tokio::time::timeout(call.patience(capped(self.wait_seconds.into())), requests.wait_for(is_decided)).await,
+        );
+        let request = requests.borrow().iter().find(|request| request.id == self.id).cloned();
+        request.map(Verdict::from).ok_or_else(unknown)
+    }
+
+    fn suggest(status: &Verdict, _: &str) -> Vec<Hint> {
+        status.suggest()
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct GrantChild {
+    id: String,
+    #[serde(default)]
+    seconds: u64,
+    #[serde(default)]
+    refuse: bool,
+    #[serde(default)]
+    note: String,
+}
+
+impl Verb for GrantChild {
+    const NAME: &str = "grant_child";
+    const DESCRIPTION: &str = "Answer a child's request, from rights that this run holds.";
+    const EFFECT: Effect = Effect::Adds;
+    const LOGGED: &[&str] = LOGGED;
+    type Output = Verdict;
+
+    fn target(&self, _: &Context) -> String {
+        self.id.clone()
+    }
+
+    async fn call(self, call: &Call) -> Result<Verdict, Failure> {
+        let Self { id, seconds, refuse, note } = self;
+        call.services.authority.answer(call.record.id, id, (!refuse).then_some(seconds), note).await.map(Verdict::from)
+    }
+}

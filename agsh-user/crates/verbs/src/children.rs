@@ -1,0 +1,289 @@
+//! Verbs that start a child run, and wait for it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use agsh_api::async_wire;
+use agsh_api::proto::CapabilityRequest;
+use agsh_api::verb_spec::Object;
+use agsh_base::sync::lock;
+use agsh_base::text;
+use agsh_ipc::launch::Spawn;
+use agsh_ipc::run::{ParentRun, RunId};
+use agsh_jobs::details::{Follow, JobOutput, JobState};
+use agsh_jobs::job::{self, Job, Reply};
+use agsh_policy::Source;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::net::UnixStream;
+use tokio::time::Instant;
+
+use crate::call::Call;
+use crate::context::Context;
+use crate::failure::Failure;
+use crate::jobs::page_bytes;
+use crate::json::is_default;
+use crate::processes::program;
+use crate::refusal::Refusal;
+use crate::verb::{Effect, Hint, Setting, Verb};
+use crate::wait::{capped, millis};
+
+/// Children that a run can still wait for. The worker keeps the output of fewer jobs than this.
+const MAX_REMEMBERED: usize = 1024;
+/// The order for a child goes on a command line, where the kernel allows one argument 128 KiB.
+const MAX_ORDER_BYTES: usize = 100 << 10;
+/// How long a call waits at a limit on children. A model may have to end one of them itself, so it is told soon.
+const WAIT_FOR_ROOM: Duration = Duration::from_secs(10);
+/// The same for a step of a pipeline, whose earlier steps have started those children.
+const STEP_WAIT_FOR_ROOM: Duration = Duration::from_mins(10);
+/// Between tries to start a job.
+const PAUSE: Duration = Duration::from_millis(100);
+/// For the child's caller to give its reason, before the call's own time is up.
+const TIME_TO_GIVE_UP: Duration = Duration::from_secs(1);
+
+/// Each child that a verb started, with the job that is its caller. The newest is last.
+#[derive(Default)]
+pub struct Children(Mutex<VecDeque<(RunId, String)>>);
+
+impl Children {
+    fn add(&self, child: RunId, job_id: String) {
+        let mut children = lock(&self.0);
+        if children.len() == MAX_REMEMBERED {
+            children.pop_front();
+        }
+        children.push_back((child, job_id));
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct SpawnAgent {
+    argv: Vec<String>,
+    role: Option<String>,
+    manifest: Option<Object>,
+    #[serde(default)]
+    workspace: String,
+    #[serde(default)]
+    scope: BTreeMap<String, String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Child {
+    run_id: String,
+    job_id: String,
+}
+
+impl SpawnAgent {
+    /// The command of a job that is the child's caller. So the child's output is kept as any job's is, and
+    /// it ends with this run even while no service is there.
+    fn command(&self, call: &Call, wait_for_room: Duration) -> Result<Vec<String>, String> {
+        if self.argv.is_empty() || (self.role.is_none() && self.manifest.is_none()) {
+            return Err("give argv, and a role or a manifest; a child is granted nothing by default".into());
+        }
+        let manifest = self
+            .manifest
+            .as_ref()
+            .map(|manifest| Source::of_json(manifest).map(Source::into_parts))
+            .transpose()
+            .map_err(|error| error.to_string())?;
+        let workspace = if self.workspace.is_empty() {
+            call.record.sealed.workspace.clone()
+        } else {
+            call.absolute(&self.workspace).into()
+        };
+        let spawn = Spawn {
+            manifest,
+            roles: self.role.iter().cloned().collect(),
+            workspace,
+            scope: self.scope.clone(),
+            call_id: call.id,
+            wait_for_room: Some(wait_for_room),
+            ..Spawn::default()
+        };
+        let order = serde_json::to_string(&spawn).map_err(|error| error.to_string())?;
+        if order.len() > MAX_ORDER_BYTES {
+            return Err(format!("a child's manifest and scope may have {MAX_ORDER_BYTES} bytes; use a role"));
+        }
+        let agsh = call.record.sealed.program().map(text::from_os).ok_or("the run has no agsh to start")?;
+        Ok([agsh, "run".into(), "--order".into(), order, "--".into()].into_iter().chain(self.argv.clone()).collect())
+    }
+
+    /// Starts the child's caller, and returns its job's id.
+    async fn start_caller(&self, call: &Call) -> Result<String, Failure> {
+        let wanted = if call.is_step { STEP_WAIT_FOR_ROOM } else { WAIT_FOR_ROOM };
+        let deadline = Instant::now() + wanted.min(call.time_left().saturating_sub(TIME_TO_GIVE_UP));
+        loop {
+            let left = deadline.saturating_duration_since(Instant::now());
+            let argv = self.command(call, left).map_err(Failure::Error)?;
+            match call.work::<JobState>(&Job::Start(program(call, argv, "/")?)).await {
+                Ok(job) => return Ok(job.value.job_id),
+                Err(Failure::Error(why)) if why == job::Failure::too_many_jobs().message && left > PAUSE => {
+                    call.tell(|| format!("waiting: {why}"));
+                    tokio::time::sleep(PAUSE).await;
+                }
+                Err(failure) => return Err(failure),
+            }
+        }
+    }
+}
+
+/// Kills a child's caller when the call ends without a child, so that none starts that nobody was told of.
+struct KillOnDrop {
+    worker_socket: PathBuf,
+    job_id: Option<String>,
+}
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        let Some(job_id) = self.job_id.take() else { return };
+        let socket = std::mem::take(&mut self.worker_socket);
+        let kill = async move {
+            let mut worker = UnixStream::connect(socket).await?;
+            async_wire::send_async(&mut worker, &Job::Kill { job_id, grace_millis: 0 }).await?;
+            async_wire::receive_async::<Reply<serde::de::IgnoredAny>>(&mut worker).await
+        };
+        // There is none while the broker exits.
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn(async { tokio::time::timeout(WAIT_FOR_ROOM, kill).await });
+        }
+    }
+}
+
+async fn follow(call: &Call, job_id: &str, offset: usize, patience: Duration) -> Result<JobOutput, Failure> {
+    let max_bytes = page_bytes(call);
+    let order = Follow {
+        job_id: job_id.into(),
+        offset,
+        max_bytes,
+        wait_millis: millis(patience),
+        until: None,
+        progress: false,
+    };
+    Ok(call.work(&Job::Follow(order)).await?.value)
+}
+
+impl Verb for SpawnAgent {
+    const NAME: &str = "spawn_agent";
+    const DESCRIPTION: &str = "Start a command as a child run, under a role or manifest inside this run's.";
+    const EFFECT: Effect = Effect::Anything;
+    const LOGGED: &[&str] = &["job_id", "role", "scope"];
+    const RESTORES: Option<Setting> = Some(|_, result| (format!("child {}", result["run_id"]), true));
+    type Output = Child;
+
+    fn target(&self, _: &Context) -> String {
+        self.argv.first().cloned().unwrap_or_default()
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        Some(Call::timeout_to_wait(STEP_WAIT_FOR_ROOM))
+    }
+
+    async fn call(self, call: &Call) -> Result<Child, Failure> {
+        let (target, job_id) = (self.target(call), self.start_caller(call).await?);
+        let mut caller = KillOnDrop { worker_socket: call.worker_socket.clone(), job_id: Some(job_id.clone()) };
+        let born = call.services.authority.born(ParentRun { run: call.record.id, call_id: call.id, is_engine: false });
+        let child = tokio::select! {
+            biased;
+            child = born => child.ok_or_else(|| Failure::Error("the run has ended".into()))?,
+            ended = follow(call, &job_id, 0, call.time_left()) => {
+                let why = text::clip(ended?.output.trim().trim_start_matches("agsh: "));
+                return Err(Refusal::above_parent("spawn", &text::clip(&target), &why).into());
+            }
+        };
+        caller.job_id = None;
+        call.services.children.add(child, job_id.clone());
+        Ok(Child { run_id: child.to_string(), job_id })
+    }
+
+    fn suggest(child: &Child, _: &str) -> Vec<Hint> {
+        vec![Hint {
+            tool: WaitAgent::NAME,
+            args: json!({ "run_id": child.run_id, "wait_seconds": 60 }),
+            why: "wait for it",
+        }]
+    }
+
+    fn restore(context: &Context, _: &str, result: &Value) {
+        if let Some((child, job_id)) = result["run_id"].as_str().and_then(RunId::parse).zip(result["job_id"].as_str()) {
+            context.services.children.add(child, job_id.into());
+        }
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct WaitAgent {
+    run_id: String,
+    #[serde(default)]
+    offset: usize,
+    wait_seconds: Option<u32>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Progress {
+    running: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    exit_code: Option<i32>,
+    output: String,
+    next_offset: usize,
+    #[serde(skip_serializing_if = "is_default")]
+    more: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    lost: usize,
+    /// Those that are pending, each with its id, reason and rights.
+    requests: Vec<Value>,
+    denials: Vec<Value>,
+}
+
+impl WaitAgent {
+    fn wait(&self) -> Duration {
+        capped(self.wait_seconds.unwrap_or(60).into())
+    }
+}
+
+impl Verb for WaitAgent {
+    const NAME: &str = "wait_agent";
+    const DESCRIPTION: &str = "Wait until a child ends or asks for rights, and give its output.";
+    const EFFECT: Effect = Effect::Reads;
+    const ITEM: &str = "run_id";
+    const AT_THE_LIMIT: bool = true;
+    type Output = Progress;
+
+    fn target(&self, _: &Context) -> String {
+        self.run_id.clone()
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        Some(Call::timeout_to_wait(self.wait()))
+    }
+
+    async fn call(self, call: &Call) -> Result<Progress, Failure> {
+        let known = lock(&call.services.children.0).iter().find(|(child, _)| child.to_string() == self.run_id).cloned();
+        let (child, job_id) = known.ok_or_else(|| Failure::Error("this run has spawned no such child".into()))?;
+        let mut requests = call.services.authority.requests(child);
+        let is_pending = |request: &CapabilityRequest| request.status == "pending";
+        let asks = async { requests.as_mut()?.wait_for(|all| all.iter().any(is_pending)).await.ok().map(drop) };
+        let JobOutput { state, output, next_offset, more, lost } = tokio::select! {
+            output = follow(call, &job_id, self.offset, call.patience(self.wait())) => output?,
+            Some(()) = asks => follow(call, &job_id, self.offset, Duration::ZERO).await?,
+        };
+        let pending = requests.map(|all| all.borrow().clone()).into_iter().flatten().filter(is_pending);
+        let requests = pending
+            .map(|request| json!({ "id": request.id, "reason": request.reason, "rights": request.rights }))
+            .collect();
+        let denials = call.services.authority.denials(child).await.into_iter().map(|denial| json!(denial)).collect();
+        Ok(Progress {
+            running: state.running,
+            exit_code: state.exit_code,
+            output,
+            next_offset,
+            more,
+            lost,
+            requests,
+            denials,
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! Calls one verb for each item of a list: for a pipeline's `for_each`, and for a handle given in place of an item.
+
+use std::time::Duration;
+
+use agsh_api::verb_spec::Object;
+use futures_util::future::BoxFuture;
+use futures_util::stream::{FuturesUnordered, StreamExt as _};
+use serde_json::Value;
+
+use crate::call::Call;
+use crate::context::Context;
+use crate::failure::Failure;
+use crate::results::{self, cut};
+use crate::verb::{Answer, Entry, Prepared};
+
+/// Each item is a call and two events in the log. A model that wants more should narrow its list.
+pub(crate) const MAX_ITEMS: usize = 1000;
+/// Each call that is under way takes a thread in the run, and perhaps a program.
+pub(crate) const MAX_PARALLEL: usize = 8;
+/// What one step may hand to the next, which the broker holds in memory.
+pub(crate) const MAX_FLOW_BYTES: usize = 16 << 20;
+/// For a call that is made of others, unless `limits.call_timeout` is less. Each has its own too.
+pub(crate) const TIMEOUT: Duration = Duration::from_hours(1);
+
+pub(crate) struct FanOut {
+    pub verb: &'static str,
+    /// The arguments that every call gets.
+    pub fixed: Object,
+    /// For each item, the arguments that are its own, or what stands for its result if it gets no call.
+    pub items: Vec<Result<Object, Value>>,
+    pub parallel: usize,
+}
+
+pub(crate) struct Gathered {
+    /// In the items' order. A call that failed leaves its own arguments and an `error`.
+    pub results: Vec<Value>,
+    pub failed: usize,
+}
+
+pub(crate) fn check_width(items: usize) -> Result<(), Failure> {
+    if items > MAX_ITEMS {
+        return Err(Failure::Error(format!(
+            "the list has {items} items, over the limit of {MAX_ITEMS} for a fan-out, so none was called; filter it first"
+        )));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_size(bytes: usize) -> Result<(), Failure> {
+    if bytes > MAX_FLOW_BYTES {
+        let limit = MAX_FLOW_BYTES >> 20;
+        return Err(Failure::Error(format!(
+            "the results are over the limit of {limit} MiB; take fewer items, or less of each"
+        )));
+    }
+    Ok(())
+}
+
+impl FanOut {
+    pub(crate) async fn run(self, call: &Call) -> Result<Gathered, Failure> {
+        let Self { verb, fixed, items, parallel } = self;
+        let (total, mut bytes) = (items.len(), 0);
+        let mut gathered = Gathered { results: vec![Value::Null; total], failed: 0 };
+        let (mut waiting, mut running) = (items.into_iter().enumerate(), FuturesUnordered::new());
+        for done in 1.. {
+            for (index, own) in waiting.by_ref().take(parallel - running.len()) {
+                let step =
+                    own.map(|own| (call.steps.step(verb, fixed.clone().into_iter().chain(own.clone()).collect()), own));
+                running.push(async move {
+                    match step {
+                        Ok((result, own)) => (index, result.await.map(Value::from).map_err(|failure| (own, failure))),
+                        Err(settled) => (index, Ok(settled)),
+                    }
+                });
+            }
+            let Some((index, result)) = running.next().await else { break };
+            gathered.results[index] = result.unwrap_or_else(|(mut own, failure)| {
+                gathered.failed += 1;
+                own.insert("error".into(), failure.to_object().into());
+                own.into()
+            });
+            bytes += cut::weight(&gathered.results[index]);
+            check_size(bytes)?;
+            call.tell(|| format!("{verb}: {done} of {total}"));
+        }
+        Ok(gathered)
+    }
+}
+
+/// `None` unless the call has a handle where the verb takes one item.
+pub(crate) fn prepare(
+    entry: &'static Entry,
+    context: &Context,
+    arguments: &Object,
+) -> Option<Result<Prepared, Failure>> {
+    let handle = arguments.get(entry.item)?.as_str().filter(|text| results::is_handle(text))?;
+    Some(over_handle(entry, context, handle, arguments))
+}
+
+fn over_handle(entry: &'static Entry, context: &Context, handle: &str, fixed: &Object) -> Result<Prepared, Failure> {
+    let (verb, name) = (entry.spec.name.as_str(), entry.item);
+    if !entry.spec.read_only {
+        return Err(Failure::Error(format!(
+            "{handle} is a list's handle, and only a verb that changes nothing fans out by itself. To call {verb} for \
+             each item, use a pipeline of get_result and for_each. For a file of that name, write ./{handle}"
+        )));
+    }
+    let kept = context.results.get(handle)?;
+    let list = kept.list().ok_or_else(|| Failure::Error(format!("{handle} is not a list")))?;
+    check_width(list.len())?;
+    let own = |item: &Value| {
+        let value = if item.is_object() { item.get(name) } else { Some(item) };
+        let value = value.filter(|value| value.as_str().is_some_and(|text| !results::is_handle(text)));
+        value.map(|value| Object::from_iter([(name.into(), value.clone())])).ok_or_else(|| Failure::Quoting {
+            message: format!("{verb} takes a `{name}`, which an item of {handle} lacks"),
+            detail: format!("it has {}", results::outline(item)),
+        })
+    };
+    let items = list.iter().map(own).collect::<Result<Vec<_>, _>>()?;
+    // A fault in the other arguments is reported once, and not for each item.
+    if let Some(first) = items.first() {
+        entry.prepare(context, &fixed.clone().into_iter().chain(first.clone()).collect())?;
+    }
+    let fan_out =
+        FanOut { verb, fixed: fixed.clone(), items: items.into_iter().map(Ok).collect(), parallel: MAX_PARALLEL };
+    let work = move |call: Call| -> BoxFuture<'static, _> {
+        Box::pin(async move {
+            // Fan-outs within fan-outs would multiply past every limit.
+            if call.is_step {
+                return Err(Failure::Error(
+                    "within a pipeline, a handle goes to get_result, and for_each fans out".into(),
+                ));
+            }
+            let Gathered { results, failed } = fan_out.run(&call).await?;
+            let fields = Object::from_iter([("results".into(), results.into()), ("failed".into(), failed.into())]);
+            Ok(Answer { fields, list: Some("results"), ..Answer::default() })
+        })
+    };
+    Ok(Prepared { target: handle.into(), timeout: Some(TIMEOUT), winds_up: false, work: Box::new(work) })
+}

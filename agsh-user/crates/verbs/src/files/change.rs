@@ -1,0 +1,211 @@
+//! Verbs that change files and their names.
+
+use agsh_base::text;
+use agsh_common::rights::Rights;
+use agsh_jobs::details::{Edit, Edited, FileWritten, temporary_name};
+use agsh_jobs::job::Job;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::call::Call;
+use crate::context::Context;
+use crate::failure::Failure;
+use crate::verb::{Effect, Verb};
+
+/// What one call may write, or give as its edits.
+const MAX_WRITE_BYTES: usize = 4 << 20;
+/// Each is a pass over the file.
+const MAX_EDITS: usize = 100;
+
+fn check_size(size: usize) -> Result<(), Failure> {
+    if size > MAX_WRITE_BYTES {
+        return Err(Failure::Error(format!(
+            "the content has {size} bytes, over the limit of {MAX_WRITE_BYTES}; nothing was written"
+        )));
+    }
+    Ok(())
+}
+
+/// Tells the worker of grants that came after the start. It only chooses how a file is written: the kernel still decides.
+fn may_stage(context: &Context, path: &str) -> bool {
+    let path = text::to_path(path);
+    context.decide(path.with_file_name(temporary_name(0)), Rights::WRITE | Rights::REMOVE).allowed
+        && context.decide(path, Rights::WRITE).allowed
+}
+
+/// An empty path means the cwd elsewhere. Here it is more likely a slip, and too costly a one.
+fn check_named(path: &str) -> Result<(), Failure> {
+    if path.is_empty() { Err(Failure::Error("a path is empty; nothing was changed".into())) } else { Ok(()) }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct WriteFile {
+    path: String,
+    content: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Written {
+    path: String,
+    size: usize,
+    created: bool,
+}
+
+impl Verb for WriteFile {
+    const NAME: &str = "write_file";
+    const DESCRIPTION: &str = "Create a text file, with any missing directories, or replace all of it.";
+    const EFFECT: Effect = Effect::Overwrites;
+    type Output = Written;
+
+    fn target(&self, context: &Context) -> String {
+        context.absolute(&self.path)
+    }
+
+    async fn call(self, call: &Call) -> Result<Written, Failure> {
+        let (path, size) = (self.target(call), self.content.len());
+        check_size(size)?;
+        let FileWritten { created } = call
+            .work(&Job::WriteFile { path: path.clone(), content: self.content, may_stage: may_stage(call, &path) })
+            .await?
+            .value;
+        Ok(Written { path, size, created })
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct EditFile {
+    path: String,
+    edits: Vec<Edit>,
+    #[serde(default)]
+    dry_run: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Changes {
+    path: String,
+    diff: String,
+    replacements: usize,
+}
+
+impl Verb for EditFile {
+    const NAME: &str = "edit_file";
+    const DESCRIPTION: &str =
+        "Replace exact text. Each `old` must occur once, unless `all`. If one edit fails, none is made.";
+    const EFFECT: Effect = Effect::Alters;
+    type Output = Changes;
+
+    fn target(&self, context: &Context) -> String {
+        context.absolute(&self.path)
+    }
+
+    async fn call(self, call: &Call) -> Result<Changes, Failure> {
+        let (path, Self { edits, dry_run, .. }) = (self.target(call), self);
+        if !(1..=MAX_EDITS).contains(&edits.len()) {
+            return Err(Failure::Error(format!("give from 1 to {MAX_EDITS} edits, not {}", edits.len())));
+        }
+        check_size(edits.iter().map(|edit| edit.old.len() + edit.new.len()).sum())?;
+        let Edited { diff, replacements } = call
+            .work(&Job::EditFile { path: path.clone(), edits, dry_run, may_stage: may_stage(call, &path) })
+            .await?
+            .value;
+        Ok(Changes { path, diff, replacements })
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct MakeDir {
+    path: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Made {
+    path: String,
+    created: bool,
+}
+
+impl Verb for MakeDir {
+    const NAME: &str = "make_dir";
+    const DESCRIPTION: &str = "Make a directory and its parents.";
+    const EFFECT: Effect = Effect::Settles;
+    type Output = Made;
+
+    fn target(&self, context: &Context) -> String {
+        context.absolute(&self.path)
+    }
+
+    async fn call(self, call: &Call) -> Result<Made, Failure> {
+        let path = self.target(call);
+        Ok(Made { created: call.work(&Job::MakeDir { path: path.clone() }).await?.value, path })
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct MovePath {
+    path: String,
+    to: String,
+    #[serde(default)]
+    overwrite: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Moved {
+    /// The new one.
+    path: String,
+}
+
+impl Verb for MovePath {
+    const NAME: &str = "move_path";
+    const DESCRIPTION: &str = "Move or rename a file or directory. `to` is its whole new path.";
+    const EFFECT: Effect = Effect::Alters;
+    const LOGGED: &[&str] = &["to"];
+    type Output = Moved;
+
+    fn target(&self, context: &Context) -> String {
+        context.absolute(&self.path)
+    }
+
+    async fn call(self, call: &Call) -> Result<Moved, Failure> {
+        check_named(&self.path).and(check_named(&self.to))?;
+        let (from, to) = (self.target(call), call.absolute(&self.to));
+        call.work::<()>(&Job::Move { from, to: to.clone(), overwrite: self.overwrite }).await?;
+        Ok(Moved { path: to })
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct RemovePath {
+    path: String,
+    #[serde(default)]
+    recursive: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Removed {
+    path: String,
+    removed: u64,
+}
+
+impl Verb for RemovePath {
+    const NAME: &str = "remove_path";
+    const DESCRIPTION: &str = "Remove a file, link or directory for good.";
+    const EFFECT: Effect = Effect::Overwrites;
+    type Output = Removed;
+
+    fn target(&self, context: &Context) -> String {
+        context.absolute(&self.path)
+    }
+
+    async fn call(self, call: &Call) -> Result<Removed, Failure> {
+        check_named(&self.path)?;
+        let path = self.target(call);
+        Ok(Removed {
+            removed: call.work(&Job::Remove { path: path.clone(), recursive: self.recursive }).await?.value,
+            path,
+        })
+    }
+}

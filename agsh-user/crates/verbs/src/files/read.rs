@@ -1,0 +1,212 @@
+//! Verbs that read one file or directory.
+
+use agsh_api::verb_spec::Media;
+use agsh_jobs::binary::Binary;
+use agsh_jobs::details::{FileFacts, FileRead, Kind, Listing, Part};
+use agsh_jobs::job::Job;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::call::Call;
+use crate::context::Context;
+use crate::failure::Failure;
+use crate::fan_out::MAX_ITEMS;
+use crate::json::is_default;
+use crate::verb::{Effect, Hint, Verb};
+
+/// Far more than a model reads at once, and little enough to hold for many calls.
+const MAX_TEXT_BYTES: u64 = 1 << 20;
+/// As base64, that is the 5 MB that models take as one image.
+const MAX_MEDIA_BYTES: u64 = 3_750_000;
+const MAX_ENTRIES: usize = 10_000;
+/// A client may fail the model's whole request over an image of any other type.
+const IMAGE_TYPES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ReadFile {
+    path: String,
+    #[serde(default)]
+    line: i64,
+    lines: Option<usize>,
+    #[serde(default)]
+    offset: u64,
+    #[serde(default)]
+    base64: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Excerpt {
+    path: String,
+    content: String,
+    /// Of the whole file.
+    size: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    binary: bool,
+    #[serde(flatten)]
+    description: Option<Binary>,
+    /// The limit ended the content, before the file or the lines that were asked for did.
+    #[serde(skip_serializing_if = "is_default")]
+    truncated: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    next_offset: Option<u64>,
+}
+
+impl Verb for ReadFile {
+    const NAME: &str = "read_file";
+    const DESCRIPTION: &str = "Read a text file, or some `lines` from a `line` (negative: from the end) or byte offset. \
+        A binary file is described; base64 gives it, or shows an image.";
+    const EFFECT: Effect = Effect::Reads;
+    const GIVES_MEDIA: bool = true;
+    type Output = Excerpt;
+
+    fn target(&self, context: &Context) -> String {
+        context.absolute(&self.path)
+    }
+
+    async fn call(self, call: &Call) -> Result<Excerpt, Failure> {
+        let (path, Self { line, lines, offset, base64, .. }) = (self.target(call), self);
+        if line < 0 && offset > 0 {
+            return Err(Failure::Error("a negative `line` counts from the end, so it takes no `offset`".into()));
+        }
+        let max_bytes = if base64 { MAX_MEDIA_BYTES } else { MAX_TEXT_BYTES };
+        let job = Job::ReadFile { path: path.clone(), part: Part { offset, line, lines, max_bytes, base64 } };
+        let FileRead { content, binary, size, truncated, next_offset } = call.work(&job).await?.value;
+        Ok(Excerpt { path, content, size, binary: binary.is_some(), description: binary, truncated, next_offset })
+    }
+
+    fn suggest(excerpt: &Excerpt, _: &str) -> Vec<Hint> {
+        let Excerpt { path, content, binary, next_offset, .. } = excerpt;
+        let rest = next_offset.filter(|_| excerpt.truncated).map(|offset| Hint {
+            tool: Self::NAME,
+            args: json!({ "path": path, "offset": offset, "base64": binary }),
+            why: "the file's next part",
+        });
+        let image = excerpt.media_type().filter(|_| content.is_empty() && excerpt.size <= MAX_MEDIA_BYTES);
+        let show = |_| Hint { tool: Self::NAME, args: json!({ "path": path, "base64": true }), why: "show it" };
+        rest.into_iter().chain(image.map(show)).collect()
+    }
+
+    fn media(excerpt: &mut Excerpt) -> Option<Media> {
+        let is_whole = excerpt.content.len() as u64 == excerpt.size.div_ceil(3) * 4 && excerpt.next_offset.is_none();
+        let media_type = excerpt.media_type().filter(|_| is_whole)?.into();
+        Some(Media { media_type, base64: std::mem::take(&mut excerpt.content) })
+    }
+}
+
+impl Excerpt {
+    /// Its type, if a client can show or play it.
+    fn media_type(&self) -> Option<&str> {
+        let media_type = self.description.as_ref()?.media_type.as_str();
+        (IMAGE_TYPES.contains(&media_type) || media_type.starts_with("audio/")).then_some(media_type)
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ListDir {
+    #[serde(default)]
+    path: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Directory {
+    path: String,
+    entries: Vec<Named>,
+    #[serde(skip_serializing_if = "is_default")]
+    truncated: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Named {
+    name: String,
+    path: String,
+    kind: Kind,
+}
+
+impl Verb for ListDir {
+    const NAME: &str = "list_dir";
+    const DESCRIPTION: &str = "List a directory.";
+    const EFFECT: Effect = Effect::Reads;
+    const LIST: Option<&str> = Some("entries");
+    type Output = Directory;
+
+    fn target(&self, context: &Context) -> String {
+        context.absolute(&self.path)
+    }
+
+    async fn call(self, call: &Call) -> Result<Directory, Failure> {
+        let path = self.target(call);
+        let job = Job::ListDir { path: path.clone(), max_entries: MAX_ENTRIES };
+        let Listing { entries, truncated } = call.work(&job).await?.value;
+        let entry = |(name, kind)| Named { path: format!("{}/{name}", path.trim_end_matches('/')), name, kind };
+        Ok(Directory { entries: entries.into_iter().take(MAX_ENTRIES).map(entry).collect(), path, truncated })
+    }
+
+    fn suggest(directory: &Directory, handle: &str) -> Vec<Hint> {
+        read_all(directory.entries.iter().map(|entry| entry.kind), handle).into_iter().collect()
+    }
+}
+
+/// The call that reads every file of a list that has these `kinds`.
+pub(crate) fn read_all(kinds: impl ExactSizeIterator<Item = Kind>, handle: &str) -> Option<Hint> {
+    let why = "read every file";
+    match (kinds.len(), kinds.filter(|kind| *kind == Kind::File).count()) {
+        (_, files) if files == 0 || files > MAX_ITEMS => None,
+        (all, files) if all == files => Some(Hint { tool: ReadFile::NAME, args: json!({ "path": handle }), why }),
+        _ => {
+            let steps = json!([
+                { "tool": "get_result", "args": { "handle": handle } },
+                { "tool": "filter", "args": { "field": "kind", "include": "file" } },
+                { "tool": "for_each", "subtool": ReadFile::NAME, "bind": "path" },
+            ]);
+            Some(Hint { tool: "pipeline", args: json!({ "pipeline": steps }), why })
+        }
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct FileInfo {
+    path: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Info {
+    path: String,
+    kind: Kind,
+    size: u64,
+    /// In octal.
+    mode: String,
+    modified: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    created: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    link: Option<String>,
+    #[serde(flatten)]
+    content: Option<Binary>,
+}
+
+impl Verb for FileInfo {
+    const NAME: &str = "file_info";
+    const DESCRIPTION: &str = "Describe a file, directory or link.";
+    const EFFECT: Effect = Effect::Reads;
+    const LOGGED: &[&str] = &["kind", "mode", "modified", "created", "link", "type"];
+    type Output = Info;
+
+    fn target(&self, context: &Context) -> String {
+        context.absolute(&self.path)
+    }
+
+    async fn call(self, call: &Call) -> Result<Info, Failure> {
+        let path = self.target(call);
+        let FileFacts { kind, size, mode, modified_unix_seconds, created_unix_seconds, link, content } =
+            call.work(&Job::FileFacts { path: path.clone() }).await?.value;
+        let time = |seconds| {
+            jiff::Timestamp::from_second(seconds).map_or_else(|_| format!("@{seconds}"), |time| time.to_string())
+        };
+        let (modified, created) = (time(modified_unix_seconds), created_unix_seconds.map(time));
+        Ok(Info { path, kind, size, mode: format!("{mode:04o}"), modified, created, link, content })
+    }
+}

@@ -1,0 +1,143 @@
+//! Verbs that look through a tree.
+
+use agsh_jobs::details::{Found, FoundFile, FoundLine, Scope, Search};
+use agsh_jobs::job::Job;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::call::Call;
+use crate::context::Context;
+use crate::failure::Failure;
+use crate::files::read::{ReadFile, read_all};
+use crate::json::is_default;
+use crate::verb::{Effect, Hint, Verb};
+
+/// More is better had from `read_file`.
+const MAX_CONTEXT_LINES: usize = 20;
+/// Each of these is compiled to a regular expression.
+const MAX_EXCLUDES: usize = 100;
+const MAX_PATTERN_BYTES: usize = 16 << 10;
+
+fn scope(path: String, glob: Option<String>, exclude: Vec<String>, ignored: bool) -> Result<Scope, Failure> {
+    if exclude.len() > MAX_EXCLUDES {
+        return Err(Failure::Error(format!("`exclude` may have {MAX_EXCLUDES} globs")));
+    }
+    Ok(Scope { path, glob: glob.filter(|glob| !glob.is_empty()), exclude, depth: None, ignored })
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct FindFiles {
+    #[serde(default)]
+    path: String,
+    glob: Option<String>,
+    #[serde(default)]
+    exclude: Vec<String>,
+    depth: Option<usize>,
+    #[serde(default)]
+    ignored: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Files {
+    entries: Vec<FoundFile>,
+    #[serde(skip_serializing_if = "is_default")]
+    truncated: bool,
+    /// How many could not be read.
+    #[serde(skip_serializing_if = "is_default")]
+    skipped: u64,
+}
+
+impl Verb for FindFiles {
+    const NAME: &str = "find_files";
+    const DESCRIPTION: &str =
+        "List a tree, or what matches a glob such as *.rs or src/**/a*. Obeys .gitignore unless `ignored`.";
+    const EFFECT: Effect = Effect::Reads;
+    const LOGGED: &[&str] = &["glob", "exclude"];
+    const LIST: Option<&str> = Some("entries");
+    type Output = Files;
+
+    fn target(&self, context: &Context) -> String {
+        context.absolute(&self.path)
+    }
+
+    async fn call(self, call: &Call) -> Result<Files, Failure> {
+        let scope = Scope { depth: self.depth, ..scope(self.target(call), self.glob, self.exclude, self.ignored)? };
+        let Found { items, truncated, skipped } = call.work(&Job::Find(scope)).await?.value;
+        Ok(Files { entries: items, truncated, skipped })
+    }
+
+    fn suggest(files: &Files, handle: &str) -> Vec<Hint> {
+        read_all(files.entries.iter().map(|entry| entry.kind), handle).into_iter().collect()
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a switch of its own, as in grep")]
+pub(crate) struct SearchText {
+    pattern: String,
+    #[serde(default)]
+    path: String,
+    glob: Option<String>,
+    #[serde(default)]
+    exclude: Vec<String>,
+    #[serde(default)]
+    literal: bool,
+    #[serde(default)]
+    ignore_case: bool,
+    #[serde(default)]
+    context: usize,
+    #[serde(default)]
+    files_only: bool,
+    #[serde(default)]
+    ignored: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Hits {
+    matches: Vec<FoundLine>,
+    #[serde(skip_serializing_if = "is_default")]
+    truncated: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    skipped: u64,
+}
+
+impl Verb for SearchText {
+    const NAME: &str = "search_text";
+    const DESCRIPTION: &str = "Find the lines that match a regex, as ripgrep does. Obeys .gitignore unless `ignored`.";
+    const EFFECT: Effect = Effect::Reads;
+    const LOGGED: &[&str] = &["glob", "exclude"];
+    const LIST: Option<&str> = Some("matches");
+    type Output = Hits;
+
+    fn target(&self, context: &Context) -> String {
+        context.absolute(&self.path)
+    }
+
+    async fn call(self, call: &Call) -> Result<Hits, Failure> {
+        let (path, Self { pattern, glob, exclude, literal, ignore_case, context, files_only, ignored, .. }) =
+            (self.target(call), self);
+        if context > MAX_CONTEXT_LINES {
+            return Err(Failure::Error(format!("`context` may be {MAX_CONTEXT_LINES} lines at most")));
+        }
+        if pattern.len() > MAX_PATTERN_BYTES {
+            return Err(Failure::Error(format!("the pattern is over the limit of {MAX_PATTERN_BYTES} bytes")));
+        }
+        let search =
+            Search { scope: scope(path, glob, exclude, ignored)?, pattern, literal, ignore_case, context, files_only };
+        let Found { items, truncated, skipped } = call.work(&Job::Search(search)).await?.value;
+        Ok(Hits { matches: items, truncated, skipped })
+    }
+
+    fn suggest(found: &Hits, _: &str) -> Vec<Hint> {
+        const AROUND: u64 = 20;
+        let around = |first: &FoundLine| Hint {
+            tool: ReadFile::NAME,
+            args: json!({ "path": first.path, "line": first.line.saturating_sub(AROUND).max(1), "lines": 2 * AROUND }),
+            why: "the lines around the first match",
+        };
+        found.matches.iter().find(|line| !line.context).map(around).into_iter().collect()
+    }
+}

@@ -1,0 +1,261 @@
+//! Verbs on programs that run in the background.
+
+use std::time::Duration;
+
+use agsh_jobs::details::{Follow, JobOutput, JobState};
+use agsh_jobs::job::Job;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::call::Call;
+use crate::context::{Context, JobOrigin};
+use crate::failure::Failure;
+use crate::json::is_default;
+use crate::processes::{Obstacles, program};
+use crate::verb::{Effect, Entry, Hint, Verb, entry};
+use crate::wait::{MAX_WAIT_SECONDS, millis};
+
+/// It is searched for in every piece of output.
+const MAX_UNTIL_BYTES: usize = 1024;
+/// How long a job gets to take its input.
+const WRITE_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a job gets between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(2);
+
+pub(crate) fn entries() -> Vec<Entry> {
+    vec![entry::<StartJob>(), entry::<GetJob>(), entry::<ListJobs>(), entry::<WriteJob>(), entry::<KillProcess>()]
+}
+
+/// Most output of this size fits a result uncut. A pipeline's step gets all that the job has kept.
+pub(crate) fn page_bytes(call: &Call) -> usize {
+    if call.is_step { usize::MAX } else { call.result_limit.bytes() * 2 / 3 }
+}
+
+pub(crate) fn follow(job_id: &str, offset: usize, why: &'static str) -> Hint {
+    Hint { tool: GetJob::NAME, args: json!({ "job_id": job_id, "offset": offset, "wait_seconds": 30 }), why }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Status {
+    job_id: String,
+    /// Some process of it is left, which need not be the first.
+    running: bool,
+    /// That of the first process.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    exit_code: Option<i32>,
+}
+
+impl From<&JobState> for Status {
+    fn from(state: &JobState) -> Self {
+        Self { job_id: state.job_id.clone(), running: state.running, exit_code: state.exit_code }
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct StartJob {
+    argv: Vec<String>,
+    #[serde(default)]
+    cwd: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Started {
+    job_id: String,
+    pid: u32,
+}
+
+impl Verb for StartJob {
+    const NAME: &str = "start_job";
+    const DESCRIPTION: &str = "Start a program in the background.";
+    const EFFECT: Effect = Effect::Anything;
+    const LOGGED: &[&str] = &["job_id"];
+    type Output = Started;
+
+    fn target(&self, _: &Context) -> String {
+        self.argv.first().cloned().unwrap_or_default()
+    }
+
+    async fn call(self, call: &Call) -> Result<Started, Failure> {
+        let JobState { job_id, pid, .. } = call.work(&Job::Start(program(call, self.argv, &self.cwd)?)).await?.value;
+        Ok(Started { job_id, pid })
+    }
+
+    fn suggest(started: &Started, _: &str) -> Vec<Hint> {
+        vec![follow(&started.job_id, 0, "wait for it")]
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct GetJob {
+    job_id: String,
+    #[serde(default)]
+    offset: usize,
+    #[serde(default)]
+    wait_seconds: u32,
+    until: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Report {
+    #[serde(flatten)]
+    status: Status,
+    output: String,
+    next_offset: usize,
+    /// More output is there already.
+    #[serde(skip_serializing_if = "is_default")]
+    more: bool,
+    /// Bytes after the offset that the job no longer keeps.
+    #[serde(skip_serializing_if = "is_default")]
+    lost: usize,
+    #[serde(flatten)]
+    obstacles: Obstacles,
+}
+
+impl Verb for GetJob {
+    const NAME: &str = "get_job";
+    const DESCRIPTION: &str =
+        "Give a job's output from a byte offset. Waits up to wait_seconds for its end, or for the text `until`.";
+    const EFFECT: Effect = Effect::Reads;
+    const LOGGED: &[&str] = &["job_id", "limits_hit"];
+    const ITEM: &str = "job_id";
+    const AT_THE_LIMIT: bool = true;
+    const WINDS_UP: bool = true;
+    type Output = Report;
+
+    fn target(&self, _: &Context) -> String {
+        self.job_id.clone()
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        Some(Call::timeout_to_wait(Duration::from_secs(self.wait_seconds.into())))
+    }
+
+    async fn call(self, call: &Call) -> Result<Report, Failure> {
+        let Self { job_id, offset, wait_seconds, until } = self;
+        if wait_seconds > MAX_WAIT_SECONDS {
+            return Err(Failure::Error(format!("wait_seconds may be {MAX_WAIT_SECONDS} at most")));
+        }
+        if until.as_ref().is_some_and(|until| until.len() > MAX_UNTIL_BYTES) {
+            return Err(Failure::Error(format!("`until` is over the limit of {MAX_UNTIL_BYTES} bytes")));
+        }
+        let wait_millis = millis(call.patience(Duration::from_secs(wait_seconds.into())));
+        let max_bytes = page_bytes(call);
+        let order = Follow { job_id, offset, max_bytes, wait_millis, until, progress: call.progress.0.is_some() };
+        let JobOutput { state, output, next_offset, more, lost } = call.work(&Job::Follow(order)).await?.value;
+        let (status, trail) = (Status::from(&state), JobOrigin { origin: state.origin, since: state.since });
+        let obstacles = Obstacles::gather(call, trail, state.exit_code, state.limit_hit).await;
+        Ok(Report { status, output, next_offset, more, lost, obstacles })
+    }
+
+    fn suggest(report: &Report, _: &str) -> Vec<Hint> {
+        let mut next = follow(&report.status.job_id, report.next_offset, "its further output");
+        if report.more {
+            next.args["wait_seconds"] = 0.into();
+        }
+        (report.more || report.status.running).then_some(next).into_iter().collect()
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ListJobs {}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Jobs {
+    jobs: Vec<Listed>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Listed {
+    #[serde(flatten)]
+    status: Status,
+    command: String,
+}
+
+impl Verb for ListJobs {
+    const NAME: &str = "list_jobs";
+    const DESCRIPTION: &str = "List the run's jobs.";
+    const EFFECT: Effect = Effect::Reads;
+    const LIST: Option<&str> = Some("jobs");
+    const AT_THE_LIMIT: bool = true;
+    type Output = Jobs;
+
+    async fn call(self, call: &Call) -> Result<Jobs, Failure> {
+        let states: Vec<JobState> = call.work(&Job::List).await?.value;
+        Ok(Jobs {
+            jobs: states.into_iter().map(|job| Listed { status: Status::from(&job), command: job.command }).collect(),
+        })
+    }
+
+    fn suggest(Jobs { jobs }: &Jobs, handle: &str) -> Vec<Hint> {
+        let all = Hint { tool: GetJob::NAME, args: json!({ "job_id": handle }), why: "the output of each" };
+        (!jobs.is_empty()).then_some(all).into_iter().collect()
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct WriteJob {
+    job_id: String,
+    #[serde(default)]
+    input: String,
+    #[serde(default)]
+    close: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Fed {
+    written: usize,
+}
+
+impl Verb for WriteJob {
+    const NAME: &str = "write_job";
+    const DESCRIPTION: &str = "Write to a job's stdin, adding no newline, and perhaps close it.";
+    const EFFECT: Effect = Effect::Anything;
+    const LOGGED: &[&str] = &["job_id"];
+    const ITEM: &str = "job_id";
+    type Output = Fed;
+
+    fn target(&self, _: &Context) -> String {
+        self.job_id.clone()
+    }
+
+    async fn call(self, call: &Call) -> Result<Fed, Failure> {
+        let (len, Self { job_id, input, close }) = (self.input.len(), self);
+        let job = Job::Feed { job_id, input, close, wait_millis: millis(call.patience(WRITE_PATIENCE)) };
+        match call.work(&job).await?.value {
+            written if written == len => Ok(Fed { written }),
+            written => Err(Failure::Error(format!(
+                "the job is not reading: it took only the first {written} of {len} bytes, and its input is still open"
+            ))),
+        }
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct KillProcess {
+    job_id: String,
+}
+
+impl Verb for KillProcess {
+    const NAME: &str = "kill_process";
+    const DESCRIPTION: &str = "End a job and every process that it started.";
+    const EFFECT: Effect = Effect::Overwrites;
+    const LOGGED: &[&str] = &["job_id"];
+    const ITEM: &str = "job_id";
+    const AT_THE_LIMIT: bool = true;
+    type Output = Status;
+
+    fn target(&self, _: &Context) -> String {
+        self.job_id.clone()
+    }
+
+    async fn call(self, call: &Call) -> Result<Status, Failure> {
+        let job = Job::Kill { job_id: self.job_id, grace_millis: millis(call.patience(GRACE)) };
+        Ok(Status::from(&call.work::<JobState>(&job).await?.value))
+    }
+}

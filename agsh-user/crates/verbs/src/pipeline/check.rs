@@ -1,0 +1,156 @@
+//! Checks, before anything runs, that each step can take what the one before gives. The verbs' schemas are the types.
+
+use serde_json::{Value, json};
+
+use crate::context::Context;
+use crate::failure::Failure;
+use crate::pipeline::step::{Invocation, Step, WHOLE};
+use crate::schema;
+
+/// What a step gives.
+pub(crate) struct Shape {
+    /// Null where it is known only once the step has run, as after jq.
+    schema: Value,
+    /// The field that is its list.
+    list: Option<&'static str>,
+}
+
+impl Shape {
+    const UNKNOWN: Self = Self { schema: Value::Null, list: None };
+
+    fn list_of(item: &Value) -> Self {
+        Self { schema: json!({ "type": "array", "items": item }), list: None }
+    }
+
+    fn item(&self) -> Result<&Value, Failure> {
+        let list = self.list.map_or(&self.schema, |list| &self.schema["properties"][list]);
+        if !list.is_null() && list["type"] != "array" {
+            let has = names(&self.schema);
+            return Err(Failure::Error(format!(
+                "it takes a list, and the step before gives one object, with the fields {has}"
+            )));
+        }
+        Ok(&list["items"])
+    }
+}
+
+fn names(schema: &Value) -> String {
+    let fields = schema["properties"].as_object().into_iter().flatten();
+    fields.map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ")
+}
+
+/// The schema of a field of `object`, which is what the step before gives or one of its items.
+fn field<'a>(object: &'a Value, name: &str) -> Result<&'a Value, Failure> {
+    match object.get("properties") {
+        _ if name == WHOLE => Ok(object),
+        None => Ok(&Value::Null),
+        Some(fields) => fields.get(name).ok_or_else(|| {
+            Failure::Error(format!(
+                "what the step before gives has no field `{name}`; its fields are {}",
+                names(object)
+            ))
+        }),
+    }
+}
+
+/// `input` is `None` for the first step.
+pub(crate) fn step(context: &Context, step: &mut Step, input: Option<&Shape>) -> Result<Shape, Failure> {
+    let first =
+        || Failure::Error("it works on what the step before gives, and there is none; begin with a tool".into());
+    match step {
+        Step::Call(invocation) => {
+            arguments(context, invocation)?;
+            match (input, invocation.bindings.keys().next()) {
+                (_, None) => {}
+                (None, Some(name)) => return Err(Failure::Error(format!("it needs `{name}` in its `args`"))),
+                (Some(input), Some(_)) => {
+                    bindings(invocation, &input.schema).map_err(|failure| match (failure, input.item()) {
+                        (Failure::Error(cause), Ok(item)) => Failure::Error(format!(
+                            "{cause}. To call it for each item of that list, with the fields {}, use for_each",
+                            names(item)
+                        )),
+                        (failure, _) => failure,
+                    })?;
+                }
+            }
+            Ok(if invocation.unwraps() {
+                Shape::UNKNOWN
+            } else {
+                Shape { schema: output(invocation), list: invocation.entry.list }
+            })
+        }
+        Step::Filter(filter) => {
+            let item = input.ok_or_else(first)?.item()?;
+            filter.is_typed = !field(item, &filter.field)?.is_null();
+            Ok(Shape::list_of(item))
+        }
+        Step::ForEach { invocation, .. } => {
+            arguments(context, invocation)?;
+            bindings(invocation, input.ok_or_else(first)?.item()?)?;
+            let mut item = output(invocation);
+            item["properties"]["error"] = json!({ "type": "object" });
+            Ok(Shape::list_of(&item))
+        }
+        Step::Jq(filter) => {
+            let input = &input.ok_or_else(first)?.schema;
+            match leading_field(filter) {
+                Some(name) if input["type"] == "array" => Err(Failure::Error(format!(
+                    "it reads `.{name}`, and the step before gives an array; use .[] or map() on its items, whose fields are {}",
+                    names(&input["items"])
+                ))),
+                Some(name) => field(input, name).map(|_| Shape::UNKNOWN),
+                None => Ok(Shape::UNKNOWN),
+            }
+        }
+    }
+}
+
+/// Without what is added only for a model.
+fn output(invocation: &Invocation) -> Value {
+    let mut schema = Value::from(invocation.entry.spec.output_schema.clone());
+    if let Some(fields) = schema["properties"].as_object_mut().filter(|_| invocation.entry.list.is_some()) {
+        fields.retain(|name, _| !["handle", "suggested_next"].contains(&name.as_str()));
+    }
+    schema
+}
+
+/// Checks the arguments that are written out, and the names of those that are bound.
+fn arguments(context: &Context, invocation: &Invocation) -> Result<(), Failure> {
+    let Invocation { entry, arguments, bindings } = invocation;
+    if bindings.is_empty() {
+        return entry.prepare(context, arguments).map(drop);
+    }
+    let (verb, schema) = (invocation.name(), &entry.spec.input_schema);
+    let is_unknown = |name: &&String| schema::fields(schema).all(|(known, _)| known != *name);
+    if let Some(name) = arguments.keys().chain(bindings.keys()).find(is_unknown) {
+        let known = names(&schema.clone().into());
+        return Err(Failure::Error(format!("{verb} has no argument `{name}`; its arguments are {known}")));
+    }
+    if let Some(name) = bindings.keys().find(|name| arguments.contains_key(*name)) {
+        return Err(Failure::Error(format!("`{name}` is both in `args` and bound to a field")));
+    }
+    let wrong = |name: &String| format!("{verb} takes `{name}` as {}", schema["properties"][name]["type"]);
+    schema::misfit(schema, arguments).map_or(Ok(()), |name| Err(Failure::Error(wrong(name))))
+}
+
+fn bindings(invocation: &Invocation, source: &Value) -> Result<(), Failure> {
+    for (argument, name) in &invocation.bindings {
+        let given =
+            if source["type"].is_string() && source["type"] != "object" { source } else { field(source, name)? };
+        let wanted = &invocation.entry.spec.input_schema["properties"][argument];
+        if let Some(given) = given["type"].as_str().filter(|given| !schema::takes(wanted, given)) {
+            let (verb, wanted) = (invocation.name(), &wanted["type"]);
+            return Err(Failure::Error(format!("{verb} takes `{argument}` as {wanted}, and would get \"{given}\"")));
+        }
+    }
+    Ok(())
+}
+
+/// The field that a jq filter starts by reading, if it plainly does so. A wrong name there gives null, not an error.
+fn leading_field(filter: &str) -> Option<&str> {
+    let rest = filter.trim().trim_start_matches(['[', ' ']).strip_prefix('.')?;
+    let (name, rest) = rest.split_at(rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(rest.len()));
+    let rest = rest.trim_start();
+    let is_read = rest.is_empty() || rest.starts_with("[]") || (rest.starts_with('|') && !rest.starts_with("|="));
+    (is_read && name.starts_with(|c: char| !c.is_ascii_digit()) && !rest.starts_with("[]?")).then_some(name)
+}

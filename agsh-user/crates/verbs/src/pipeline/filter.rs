@@ -1,0 +1,152 @@
+//! The `filter` step: keeps the items of a list by one field.
+
+use std::time::{Duration, Instant};
+
+use globset::{Glob, GlobSetBuilder};
+use grep_matcher::Matcher as _;
+use grep_regex::{RegexMatcher, RegexMatcherBuilder};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::failure::Failure;
+use crate::pipeline::step::WHOLE;
+use crate::results;
+
+/// Patterns are compiled and matched in the broker, which all runs share, so they stay small and shallow.
+const MAX_PATTERNS: usize = 32;
+const MAX_PATTERN_BYTES: usize = 256;
+const MAX_REGEX_BYTES: usize = 256 << 10;
+/// A glob or a regular expression is for names and lines. jq, which has limits of its own, is for contents.
+const MAX_MATCHED_BYTES: usize = 4 << 10;
+/// Matching lets other runs' calls in after each turn, and gives up after as long as jq may take.
+const TURN: Duration = Duration::from_millis(2);
+const MAX_TIME: Duration = Duration::from_secs(10);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Written {
+    field: String,
+    include: Option<Value>,
+    exclude: Option<Value>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Filter {
+    pub field: String,
+    /// The field is in the items' schema, though each of them may leave it out.
+    pub is_typed: bool,
+    /// `None` lets everything in.
+    include: Option<Vec<Pattern>>,
+    exclude: Vec<Pattern>,
+}
+
+/// With the text that it was written as. A number or a truth value matches only what is written the same.
+#[derive(Clone)]
+struct Pattern(String, Form);
+
+#[derive(Clone)]
+enum Form {
+    Exact,
+    Glob(globset::GlobSet),
+    Regex(RegexMatcher),
+}
+
+impl Pattern {
+    fn new(written: &Value) -> Result<Self, Failure> {
+        let invalid = |detail: &dyn std::fmt::Display| Failure::Quoting {
+            message: "a pattern is not valid".into(),
+            detail: detail.to_string(),
+        };
+        let Value::String(text) = written else { return Ok(Self(written.to_string(), Form::Exact)) };
+        let form = if text.len() > MAX_PATTERN_BYTES {
+            return Err(invalid(&format_args!("it is over {MAX_PATTERN_BYTES} bytes")));
+        } else if text.starts_with('^') || text.ends_with('$') {
+            Form::Regex(
+                RegexMatcherBuilder::new().size_limit(MAX_REGEX_BYTES).build(text).map_err(|error| invalid(&error))?,
+            )
+        } else if text.contains(['*', '?', '[', '{']) {
+            let glob = Glob::new(text).and_then(|glob| GlobSetBuilder::new().add(glob).build());
+            Form::Glob(glob.map_err(|error| invalid(&error))?)
+        } else {
+            Form::Exact
+        };
+        Ok(Self(text.clone(), form))
+    }
+
+    fn matches(&self, value: &Value) -> Result<bool, Failure> {
+        let Self(written, form) = self;
+        Ok(match (value, form) {
+            // A name such as `[id].tsx` is not among those that it matches as a glob.
+            (Value::String(text), _) if text == written => true,
+            (Value::String(text), Form::Glob(_) | Form::Regex(_)) if text.len() > MAX_MATCHED_BYTES => {
+                return Err(Failure::Error(format!(
+                    "a glob or regular expression is matched only with values of up to {MAX_MATCHED_BYTES} bytes; use \
+                     jq's select(contains(..)) or select(test(..))"
+                )));
+            }
+            (Value::String(_), Form::Exact) => false,
+            (Value::String(text), Form::Glob(glob)) => glob.is_match(text),
+            (Value::String(text), Form::Regex(regex)) => regex.is_match(text.as_bytes()) == Ok(true),
+            (Value::Bool(_) | Value::Number(_) | Value::Null, _) => {
+                serde_json::from_str::<Value>(written).is_ok_and(|wanted| wanted == *value)
+            }
+            (Value::Array(items), _) if written != "*" => {
+                items.iter().try_fold(false, |found, item| Ok::<_, Failure>(found || self.matches(item)?))?
+            }
+            (Value::Array(_) | Value::Object(_), _) => written == "*",
+        })
+    }
+}
+
+fn patterns(written: &Value) -> Result<Vec<Pattern>, Failure> {
+    let written = written.as_array().map_or(std::slice::from_ref(written), Vec::as_slice);
+    if written.len() > MAX_PATTERNS {
+        return Err(Failure::Error(format!("`include` and `exclude` may each have {MAX_PATTERNS} patterns")));
+    }
+    written.iter().map(Pattern::new).collect()
+}
+
+impl Filter {
+    pub(crate) fn new(Written { field, include, exclude }: Written) -> Result<Self, Failure> {
+        let given = |patterns: &Value| patterns.as_array().is_none_or(|list| !list.is_empty());
+        let [include, exclude] =
+            [include, exclude].map(|written| written.filter(given).as_ref().map(patterns).transpose());
+        Ok(Self { field, is_typed: false, include: include?, exclude: exclude?.unwrap_or_default() })
+    }
+
+    fn value<'a>(&self, item: &'a Value) -> Option<&'a Value> {
+        if self.field == WHOLE || !item.is_object() { Some(item) } else { item.get(&self.field) }
+    }
+
+    pub(crate) async fn apply(&self, items: Vec<Value>) -> Result<Vec<Value>, Failure> {
+        if let Some(first) =
+            items.first().filter(|_| !self.is_typed && items.iter().all(|item| self.value(item).is_none()))
+        {
+            let detail = format!("there is no `{}`; the first has {}", self.field, results::outline(first));
+            return Err(Failure::Quoting { message: "no item has the field".into(), detail });
+        }
+        let (mut kept, mut spent, mut turn) = (Vec::new(), Duration::ZERO, Instant::now());
+        for item in items {
+            if turn.elapsed() > TURN {
+                spent += turn.elapsed();
+                if spent > MAX_TIME {
+                    return Err(Failure::Error(format!(
+                        "matching took over {} s; use simpler patterns",
+                        MAX_TIME.as_secs()
+                    )));
+                }
+                tokio::task::yield_now().await;
+                turn = Instant::now();
+            }
+            // Results leave out a flag that is false.
+            let value = self.value(&item).unwrap_or(&Value::Bool(false));
+            let any = |patterns: &[Pattern]| {
+                patterns.iter().try_fold(false, |found, one| Ok::<_, Failure>(found || one.matches(value)?))
+            };
+            if self.include.as_deref().map_or(Ok(true), any)? && !any(&self.exclude)? {
+                kept.push(item);
+            }
+        }
+        Ok(kept)
+    }
+}

@@ -1,0 +1,171 @@
+//! jq filters. One can loop or grow for ever, so each runs in a process of its own, which has no environment,
+//! can open nothing, and is limited in time and memory. Even its parsing stays out of the broker.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt as _;
+use std::process::Stdio;
+use std::sync::{Arc, Mutex};
+
+use agsh_api::async_wire;
+use agsh_base::binary::Binary;
+use agsh_base::sync::lock;
+use agsh_base::text;
+use agsh_sys::wire;
+use jaq_core::data::JustLut;
+use jaq_core::load::{self, Arena, File, Loader};
+use jaq_core::{Compiler, Ctx, Vars};
+use jaq_json::Val;
+use nix::sys::resource::{Resource, setrlimit};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::sync::Semaphore;
+
+use crate::context::Context;
+use crate::failure::Failure;
+use crate::fan_out::MAX_FLOW_BYTES;
+use crate::results::cut;
+
+/// With this argument, `agsh-broker` runs one filter and exits.
+pub const ARGUMENT: &str = "jq";
+/// Unless the manifest's quota for a call is lower. A filter over the largest input takes about a second.
+const MAX_CPU_SECONDS: u64 = 10;
+const MAX_MEMORY_BYTES: u64 = 512 << 20;
+/// Small values take far more of the broker's memory than their JSON does.
+const MAX_VALUES: usize = 250_000;
+/// Leaves room for the messages around it, under the 128 levels that readers of JSON take.
+const MAX_DEPTH: usize = 64;
+/// They reach beyond the input and the output.
+const WITHHELD: [&str; 9] =
+    ["env", "halt", "halt_error", "debug", "debug_empty", "stderr", "stderr_empty", "input", "inputs"];
+
+/// Filters of all runs at once, which bounds their memory together.
+static TURNS: Semaphore = Semaphore::const_new(4);
+/// One user's runs take turns among themselves first, so that they never hold all of those.
+static TURNS_BY_USER: Mutex<BTreeMap<u32, Arc<Semaphore>>> = Mutex::new(BTreeMap::new());
+const TURNS_OF_A_USER: usize = 2;
+
+#[derive(Serialize, Deserialize)]
+struct Order<V> {
+    filter: String,
+    /// No input only has the filter compiled.
+    inputs: Vec<V>,
+    cpu_seconds: u64,
+    memory_bytes: u64,
+}
+
+/// Gives the filter's output if it has just one, and otherwise the list of them.
+pub(super) async fn run(context: &Context, filter: &str, input: Option<Value>) -> Result<Value, Failure> {
+    let limits = context.evaluator().sealed().limits.clone();
+    let cpu_seconds = limits.call_cpu_time_secs.unwrap_or(u64::MAX).min(MAX_CPU_SECONDS);
+    let memory_bytes = limits.call_memory.unwrap_or(u64::MAX).min(MAX_MEMORY_BYTES);
+    let order = Order { filter: filter.into(), inputs: input.into_iter().collect(), cpu_seconds, memory_bytes };
+    let own_turns = Arc::clone(
+        lock(&TURNS_BY_USER).entry(context.record.uid).or_insert_with(|| Arc::new(Semaphore::new(TURNS_OF_A_USER))),
+    );
+    let _turns = (own_turns.acquire().await, TURNS.acquire().await);
+    let start = || {
+        let (line, far_end) = UnixStream::pair()?;
+        line.set_nonblocking(true)?;
+        let mut command = tokio::process::Command::new("/proc/self/exe");
+        command.arg0(Binary::Broker.name()).arg(ARGUMENT).env_clear().kill_on_drop(true);
+        command.stdin(OwnedFd::from(far_end)).stdout(Stdio::null()).stderr(Stdio::null());
+        std::io::Result::Ok((tokio::net::UnixStream::from_std(line)?, command.spawn()?))
+    };
+    let (mut line, mut child) = start().map_err(|error| Failure::Error(format!("cannot start jq: {error}")))?;
+    let answer = async {
+        async_wire::send_async(&mut line, &order).await?;
+        async_wire::receive_async::<Result<Vec<Value>, String>>(&mut line).await
+    };
+    let answer = answer.await;
+    drop(line);
+    let signal = child.wait().await.ok().and_then(|status| status.signal());
+    match answer {
+        Ok(Ok(mut outputs)) => Ok(if outputs.len() == 1 { outputs.swap_remove(0) } else { outputs.into() }),
+        Ok(Err(detail)) => Err(Failure::Quoting { message: "jq".into(), detail }),
+        Err(_) if signal == Some(libc::SIGXCPU) => {
+            Err(Failure::Error(format!("the filter ran past its limit of {cpu_seconds} s of processor time")))
+        }
+        Err(_) => Err(Failure::Error(format!(
+            "the filter ran past its limit of {} MiB of memory, or nested too deeply",
+            memory_bytes >> 20
+        ))),
+    }
+}
+
+/// The child's side.
+pub fn serve(line: &UnixStream) -> std::io::Result<()> {
+    nix::sys::prctl::set_dumpable(false)?;
+    let Order { filter, inputs, cpu_seconds, memory_bytes } = wire::receive(line)?;
+    setrlimit(Resource::RLIMIT_CPU, cpu_seconds, cpu_seconds + 1)?;
+    setrlimit(Resource::RLIMIT_DATA, memory_bytes, memory_bytes)?;
+    [Resource::RLIMIT_NOFILE, Resource::RLIMIT_CORE].into_iter().try_for_each(|resource| setrlimit(resource, 0, 0))?;
+    wire::send(line, &evaluate(&filter, inputs).map_err(|error| text::clip(&error)))
+}
+
+fn evaluate(code: &str, inputs: Vec<Val>) -> Result<Vec<Value>, String> {
+    let definitions = jaq_core::defs().chain(jaq_std::defs()).chain(jaq_json::defs());
+    let natives = jaq_core::funs().chain(jaq_std::funs()).chain(jaq_json::funs());
+    let arena = Arena::default();
+    let modules = Loader::new(definitions.filter(|definition| !WITHHELD.contains(&definition.name)))
+        .load(&arena, File { code, path: () })
+        .map_err(|errors| errors.first().map(|(_, error)| syntax_error(error)).unwrap_or_default())?;
+    let compiled =
+        Compiler::default().with_funs(natives.filter(|(name, ..)| !WITHHELD.contains(name))).compile(modules);
+    let filter = compiled.map_err(|errors| match errors.first().and_then(|(_, errors)| errors.first()) {
+        Some((name, _)) if WITHHELD.contains(name) || *name == "$ENV" => {
+            format!("`{name}` is not available in a pipeline")
+        }
+        Some((name, kind)) => format!("there is no {} `{name}` (with that many arguments)", kind.as_str()),
+        None => String::new(),
+    })?;
+
+    let (mut outputs, mut bytes, mut values) = (Vec::new(), 0, 0);
+    for input in inputs {
+        for output in filter.id.run((Ctx::<JustLut<Val>>::new(&filter.lut, Vars::new([])), input)) {
+            let json = output
+                .map_err(|stop| stop.get_err().map_or_else(|_| "it stopped".into(), |error| error.to_string()))?
+                .to_string();
+            let too_large = || format!("the output is over the limit of {} MiB", MAX_FLOW_BYTES >> 20);
+            if json.len() > MAX_FLOW_BYTES {
+                return Err(too_large());
+            }
+            let output = serde_json::from_str(&json).map_err(|error| format!("the output is not JSON: {error}"))?;
+            count(&output, 0, &mut values)?;
+            bytes += json.len().max(cut::weight(&output));
+            if bytes > MAX_FLOW_BYTES {
+                return Err(too_large());
+            }
+            outputs.push(output);
+        }
+    }
+    Ok(outputs)
+}
+
+fn count(value: &Value, depth: usize, values: &mut usize) -> Result<(), String> {
+    *values += 1;
+    match value {
+        _ if *values > MAX_VALUES => Err(format!("the output is over the limit of {MAX_VALUES} values")),
+        _ if depth > MAX_DEPTH => Err(format!("the output is over the limit of {MAX_DEPTH} levels")),
+        Value::Array(items) => items.iter().try_for_each(|item| count(item, depth + 1, values)),
+        Value::Object(fields) => fields.values().try_for_each(|field| count(field, depth + 1, values)),
+        _ => Ok(()),
+    }
+}
+
+fn syntax_error(error: &load::Error<&str>) -> String {
+    const SHOWN_BYTES: usize = 30;
+    let first = match error {
+        load::Error::Io(_) => None,
+        load::Error::Lex(errors) => errors.first().map(|(expected, found)| (expected.as_str(), *found)),
+        load::Error::Parse(errors) => errors.first().map(|(expected, found)| (expected.as_str(), *found)),
+    };
+    match first {
+        None => "a filter cannot load modules".into(),
+        Some((expected, "")) => format!("expected {expected} at the end of the filter"),
+        Some((expected, found)) => {
+            format!("expected {expected} at `{}`", &found[..found.floor_char_boundary(SHOWN_BYTES)])
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! `pipeline`: calls whose results go to one another, and not through the model.
+
+pub(crate) mod check;
+pub(crate) mod filter;
+pub mod jq;
+pub(crate) mod step;
+
+use std::time::Duration;
+
+use agsh_api::verb_spec::Object;
+use futures_util::{FutureExt as _, TryFutureExt as _};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::call::Call;
+use crate::context::Context;
+use crate::failure::Failure;
+use crate::fan_out::{self, FanOut, Gathered};
+use crate::json::{is_default, object};
+use crate::pipeline::step::{Invocation, Step};
+use crate::results::cut;
+use crate::verb::{Answer, Effect, Entry, Prepared, Verb, entry};
+
+/// Work that needs more is better done in parts, each of which the model can check.
+const MAX_STEPS: usize = 16;
+/// The steps as JSON. Content that is larger should come from a file.
+const MAX_DEFINITION_BYTES: usize = 256 << 10;
+/// A run's pipelines beyond these wait their turn, since each may hold several steps' results.
+pub(crate) const MAX_AT_ONCE: usize = 4;
+
+pub(crate) fn entries() -> Vec<Entry> {
+    vec![entry::<Pipeline>()]
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Pipeline {
+    #[schemars(extend("items" = { "anyOf": [{ "type": "object" }, { "type": "string" }] }))]
+    pipeline: Vec<Value>,
+}
+
+#[derive(Default, Serialize, JsonSchema)]
+pub(crate) struct Flow {
+    /// What the last step gave.
+    result: Value,
+    calls: usize,
+    /// How many items of a `for_each` failed, which a later step could hide.
+    #[serde(skip_serializing_if = "is_default")]
+    failed: usize,
+    /// Some step gave only part of what there is.
+    #[serde(skip_serializing_if = "is_default")]
+    truncated: bool,
+    /// The field of `result` that is its list.
+    #[serde(skip)]
+    list: Option<&'static str>,
+}
+
+impl Verb for Pipeline {
+    const NAME: &str = "pipeline";
+    const DESCRIPTION: &str = "Chain tools in one call, and get only the last result. Steps: {tool,args,bind?}; \
+        {tool:\"filter\",args:{field,include?,exclude?}} (whole value, or glob); \
+        {tool:\"for_each\",subtool,bind,args?} (in parallel); a jq string. \
+        bind passes fields on as arguments: \"path\" or {argument:field}. filter and for_each give an array.";
+    const EFFECT: Effect = Effect::Anything;
+    const LIST: Option<&str> = Some("result");
+    // Each step answers for itself.
+    const AT_THE_LIMIT: bool = true;
+    const WINDS_UP: bool = true;
+    type Output = Flow;
+
+    fn target(&self, _: &Context) -> String {
+        self.pipeline.iter().take(MAX_STEPS).map(step::label).collect::<Vec<_>>().join(" | ")
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        Some(fan_out::TIMEOUT)
+    }
+
+    async fn call(self, call: &Call) -> Result<Flow, Failure> {
+        self.check_limits()?;
+        let _turn = call.pipelines.acquire().await;
+        let steps = self.plan(call).await?;
+        let mut flow = Flow::default();
+        for (index, step) in steps.iter().enumerate() {
+            call.tell(|| format!("step {} of {}: {}", index + 1, steps.len(), step::label(&self.pipeline[index])));
+            let before = if index == 0 { "" } else { ", after the steps before it had run" };
+            flow.advance(call, step).await.map_err(|failure| self.blame(index, &format!("failed{before}"), failure))?;
+        }
+        Ok(flow)
+    }
+}
+
+impl Pipeline {
+    fn check_limits(&self) -> Result<(), Failure> {
+        match (self.pipeline.len(), cut::size(&self.pipeline)) {
+            (0, _) => Err(Failure::Error("the pipeline has no steps".into())),
+            (steps, _) if steps > MAX_STEPS => Err(Failure::Error(format!(
+                "the pipeline has {steps} steps, over the limit of {MAX_STEPS}; nothing was run"
+            ))),
+            (_, bytes) if bytes > MAX_DEFINITION_BYTES => Err(Failure::Error(format!(
+                "the pipeline has {bytes} bytes, over the limit of {MAX_DEFINITION_BYTES}; nothing was run"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Reads and checks every step. Compiling jq takes a process, so that comes last.
+    async fn plan(&self, context: &Call) -> Result<Vec<Step>, Failure> {
+        let refused = |index| move |failure| self.blame(index, "was refused, so nothing was run", failure);
+        let (mut steps, mut shape) = (Vec::new(), None);
+        for (index, written) in self.pipeline.iter().enumerate() {
+            let mut step = Step::read(context, written).map_err(refused(index))?;
+            shape = Some(check::step(context, &mut step, shape.as_ref()).map_err(refused(index))?);
+            steps.push(step);
+        }
+        for (index, step) in steps.iter().enumerate() {
+            if let Step::Jq(filter) = step {
+                let compiled = tokio::time::timeout_at(context.deadline, jq::run(context, filter, None)).await;
+                let late = || Failure::Error("the call ran out of time while it waited for jq".into());
+                compiled.map_err(|_| late()).flatten().map_err(refused(index))?;
+            }
+        }
+        Ok(steps)
+    }
+
+    /// Says which step a failure is of.
+    fn blame(&self, index: usize, what: &str, failure: Failure) -> Failure {
+        let name =
+            |cause: String| format!("step {} ({}) {what}: {cause}", index + 1, step::label(&self.pipeline[index]));
+        match failure {
+            Failure::Denied(mut refusal) => {
+                (refusal.step, refusal.message) = (Some(index + 1), name(std::mem::take(&mut refusal.message)));
+                Failure::Denied(refusal)
+            }
+            Failure::Error(message) => Failure::Error(name(message)),
+            Failure::Quoting { message, detail } => Failure::Quoting { message: name(message), detail },
+        }
+    }
+}
+
+impl Flow {
+    async fn advance(&mut self, call: &Call, step: &Step) -> Result<(), Failure> {
+        let (input, list) = (self.result.take(), self.list.take());
+        self.result = match step {
+            Step::Call(invocation) => {
+                let arguments = invocation.arguments.clone().into_iter().chain(invocation.bind(&input)?).collect();
+                let mut result = Value::Object(call.steps.step(invocation.name(), arguments).await?);
+                self.calls += 1;
+                self.truncated |= is_partial(&result);
+                self.list = invocation.entry.list;
+                if invocation.unwraps() { result["value"].take() } else { result }
+            }
+            Step::Filter(filter) => {
+                let (filter, arguments) = (filter.clone(), json!({ "field": filter.field }));
+                self.reshape(call, "filter", arguments, move |_| async move {
+                    filter.apply(items(input, list)).await.map(Value::from)
+                })
+                .await?
+            }
+            Step::ForEach { invocation, parallel } => {
+                self.for_each(call, invocation, *parallel, items(input, list)).await?
+            }
+            Step::Jq(filter) => {
+                let (filter, arguments) = (filter.clone(), json!({ "filter": filter }));
+                self.reshape(call, "jq", arguments, |call| async move { jq::run(&call, &filter, Some(input)).await })
+                    .await?
+            }
+        };
+        fan_out::check_size(cut::weight(&self.result))
+    }
+
+    /// Does `work` as a call of its own, so that it is charged, logged and timed as any other is.
+    async fn reshape<F: Future<Output = Result<Value, Failure>> + Send + 'static>(
+        &mut self,
+        call: &Call,
+        name: &'static str,
+        arguments: Value,
+        work: impl FnOnce(Call) -> F + Send + 'static,
+    ) -> Result<Value, Failure> {
+        let answer = |result| Answer { fields: Object::from_iter([("result".into(), result)]), ..Answer::default() };
+        let work = Box::new(move |call| work(call).map_ok(answer).boxed());
+        let prepared = Prepared { target: String::new(), timeout: None, winds_up: false, work };
+        let mut fields = call.steps.reshape(name, object(arguments), prepared).await?;
+        self.calls += 1;
+        Ok(fields.remove("result").unwrap_or_default())
+    }
+
+    async fn for_each(
+        &mut self,
+        call: &Call,
+        invocation: &Invocation,
+        parallel: usize,
+        items: Vec<Value>,
+    ) -> Result<Value, Failure> {
+        fan_out::check_width(items.len())?;
+        // An item that failed in an earlier step keeps its place and its error.
+        let has_failed = |item: &Value| item["error"]["message"].is_string();
+        let mut sound = items.iter().filter(|item| !has_failed(item));
+        if let Some(Err(failure)) = sound.next().map(|item| invocation.bind(item))
+            && sound.all(|item| invocation.bind(item).is_err())
+        {
+            return Err(failure);
+        }
+        let bind = |item: Value| -> Result<Object, Value> {
+            if has_failed(&item) {
+                return Err(item);
+            }
+            invocation.bind(&item).map_err(|failure| {
+                self.failed += 1;
+                json!({ "error": failure.to_object() })
+            })
+        };
+        let items: Vec<_> = items.into_iter().map(bind).collect();
+        self.calls += items.iter().flatten().count();
+        let fan_out = FanOut { verb: invocation.name(), fixed: invocation.arguments.clone(), items, parallel };
+        let Gathered { results, failed } = fan_out.run(call).await?;
+        self.failed += failed;
+        self.truncated |= results.iter().any(is_partial);
+        Ok(results.into())
+    }
+}
+
+fn is_partial(result: &Value) -> bool {
+    result["truncated"] == true || result["timed_out"] == true
+}
+
+/// jq gives a single output as itself, so anything that is not a list counts as a list of one.
+fn items(mut input: Value, list: Option<&str>) -> Vec<Value> {
+    match list.and_then(|list| input.get_mut(list)).map(Value::take).unwrap_or(input) {
+        Value::Array(items) => items,
+        one => vec![one],
+    }
+}

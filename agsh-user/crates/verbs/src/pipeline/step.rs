@@ -1,0 +1,167 @@
+//! A pipeline's steps, read from what the model wrote.
+
+use std::collections::BTreeMap;
+
+use agsh_api::verb_spec::Object;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::context::Context;
+use crate::failure::Failure;
+use crate::fan_out::MAX_PARALLEL;
+use crate::pipeline::filter::Filter;
+use crate::registry::find;
+use crate::verb::Entry;
+use crate::{results, schema};
+
+/// As a field, the whole of what the step before gave.
+pub(crate) const WHOLE: &str = ".";
+
+pub(crate) enum Step {
+    Call(Invocation),
+    Filter(Filter),
+    ForEach { invocation: Invocation, parallel: usize },
+    Jq(String),
+}
+
+pub(crate) struct Invocation {
+    pub entry: &'static Entry,
+    pub arguments: Object,
+    /// For each further argument, the field that gives it.
+    pub bindings: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "`bind` must be a name, a list of names, or an object of an argument and its field")]
+enum Bind {
+    One(String),
+    Several(Vec<String>),
+    Renamed(BTreeMap<String, String>),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenCall {
+    #[serde(default)]
+    args: Object,
+    bind: Option<Bind>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenForEach {
+    subtool: String,
+    #[serde(default)]
+    args: Object,
+    bind: Option<Bind>,
+    parallel: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenJq {
+    #[serde(alias = "filter", alias = "expr", alias = "expression")]
+    jq: String,
+}
+
+/// A step's name in messages and in the log. Nothing that the model made up is in it.
+pub(crate) fn label(step: &Value) -> String {
+    let verb = |name: &Value| name.as_str().and_then(find).map_or("?", |entry| &entry.spec.name);
+    match step["tool"].as_str() {
+        Some("for_each") => format!("for_each {}", verb(step.get("subtool").unwrap_or(&step["args"]["subtool"]))),
+        Some(tool @ ("filter" | "jq")) => tool.into(),
+        None if step.is_string() || step.get("jq").is_some() => "jq".into(),
+        _ => verb(&step["tool"]).into(),
+    }
+}
+
+fn parse<T: DeserializeOwned>(fields: Object) -> Result<T, Failure> {
+    serde_json::from_value(fields.into())
+        .map_err(|error| Failure::Quoting { message: "it is not well formed".into(), detail: error.to_string() })
+}
+
+/// Models put the settings of a built-in step in `args` about as often as beside it. `key` is one of them.
+fn settings(mut fields: Object, key: Option<&str>) -> Object {
+    if key.is_none_or(|key| !fields.contains_key(key))
+        && let Some(Value::Object(inner)) = fields.remove("args")
+    {
+        fields.extend(inner);
+    }
+    fields
+}
+
+impl Step {
+    pub(crate) fn read(context: &Context, written: &Value) -> Result<Self, Failure> {
+        if let Some(filter) = written.as_str() {
+            return Ok(Self::Jq(filter.into()));
+        }
+        let mut fields = written.as_object().cloned().unwrap_or_default();
+        fields.retain(|_, value| !value.is_null());
+        match fields.remove("tool").as_ref().and_then(Value::as_str).or(fields.get("jq").and(Some("jq"))) {
+            None => Err(Failure::Error("a step is an object with a `tool`, or a string of jq".into())),
+            Some("jq") => Ok(Self::Jq(parse::<WrittenJq>(settings(fields, None))?.jq)),
+            Some("filter") => Filter::new(parse(settings(fields, None))?).map(Self::Filter),
+            Some("for_each") => {
+                let WrittenForEach { subtool, args, bind, parallel } = parse(settings(fields, Some("subtool")))?;
+                let parallel = parallel.unwrap_or(MAX_PARALLEL);
+                if !(1..=MAX_PARALLEL).contains(&parallel) {
+                    return Err(Failure::Error(format!("`parallel` must be from 1 to {MAX_PARALLEL}")));
+                }
+                let mut invocation = Invocation::new(context, &subtool, args, bind)?;
+                if invocation.bindings.is_empty() {
+                    invocation.bindings.insert(invocation.entry.item.into(), invocation.entry.item.into());
+                }
+                Ok(Self::ForEach { invocation, parallel })
+            }
+            Some(verb) => {
+                let WrittenCall { args, bind } = parse(fields)?;
+                Invocation::new(context, verb, args, bind).map(Self::Call)
+            }
+        }
+    }
+}
+
+impl Invocation {
+    fn new(context: &Context, verb: &str, mut arguments: Object, bind: Option<Bind>) -> Result<Self, Failure> {
+        let entry = context.authorize(verb).map_err(Failure::Denied)?;
+        if verb == "pipeline" {
+            return Err(Failure::Error("a pipeline cannot hold another; put its steps in this one".into()));
+        }
+        arguments.retain(|_, value| !value.is_null());
+        let same = |name: String| (name.clone(), name);
+        let mut bindings: BTreeMap<_, _> = match bind {
+            None => BTreeMap::new(),
+            Some(Bind::One(name)) => [same(name)].into(),
+            Some(Bind::Several(names)) => names.into_iter().map(same).collect(),
+            Some(Bind::Renamed(pairs)) => pairs,
+        };
+        // What the verb needs and is not given comes from the field of that name.
+        for name in schema::required(&entry.spec.input_schema).filter(|name| !arguments.contains_key(*name)) {
+            bindings.entry(name.into()).or_insert_with(|| name.into());
+        }
+        Ok(Self { entry, arguments, bindings })
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        &self.entry.spec.name
+    }
+
+    /// `get_result` stands for the result that it fetches.
+    pub(crate) fn unwraps(&self) -> bool {
+        self.name() == "get_result"
+    }
+
+    /// The arguments that come from `input`. One that has no fields is taken whole.
+    pub(crate) fn bind(&self, input: &Value) -> Result<Object, Failure> {
+        let bind = |(argument, field): (&String, &String)| {
+            let value = if field == WHOLE || !input.is_object() { Some(input) } else { input.get(field) };
+            let value = value.filter(|value| !value.is_null()).ok_or_else(|| Failure::Quoting {
+                message: format!("{} takes `{argument}` from a field that is missing", self.name()),
+                detail: format!("there is no `{field}`; what it got has {}", results::outline(input)),
+            })?;
+            Ok((argument.clone(), value.clone()))
+        };
+        self.bindings.iter().map(bind).collect()
+    }
+}

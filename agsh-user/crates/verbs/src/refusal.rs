@@ -1,0 +1,127 @@
+//! The shape in which an agent hears of a denial.
+
+use agsh_api::proto;
+use agsh_base::output;
+use agsh_policy::{Decision, NO_RULE};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::context::Context;
+use crate::failure::Failure;
+
+const ASK: &str = "request_capability";
+/// The longest reason that a request may have.
+pub const MAX_REASON_BYTES: usize = 1024;
+
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct Refusal {
+    pub operation: String,
+    pub action: String,
+    pub target: String,
+    pub rule: String,
+    pub message: String,
+    /// The manifest line that would grant it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub suggestion: Option<String>,
+    /// The call that would ask for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request: Option<Value>,
+    /// The step of a pipeline that was refused, counting from 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<usize>,
+    /// `message` without its advice, until [`Self::advised`] has chosen which advice the agent gets.
+    #[serde(skip)]
+    pub finding: Option<String>,
+}
+
+impl Refusal {
+    pub fn by_rule(action: &str, decision: Decision) -> Self {
+        let Decision { operation, target, rule, message, suggestion, request, finding, .. } = decision;
+        let request = request.map(|manifest| request_for(&manifest, operation, &target));
+        Self {
+            operation: operation.into(),
+            action: action.into(),
+            target,
+            rule,
+            message,
+            suggestion,
+            request,
+            step: None,
+            finding,
+        }
+    }
+
+    /// Puts the request into the message, if the run can make it and an approval would help. Many clients show the
+    /// model only the message.
+    #[must_use]
+    pub fn advised(mut self, context: &Context) -> Self {
+        let (Some(finding), Some(request)) = (self.finding.take(), &self.request) else { return self };
+        let arguments = &request["args"];
+        if context.verbs().any(|verb| verb.spec.name == ASK)
+            && context.services.authority.could_grant(&context.record, &arguments["manifest"])
+            && let Ok(arguments) = output::json(arguments)
+        {
+            self.message = format!("{finding} To ask for it, call {ASK} with {arguments}.");
+            if let Some(line) = &self.suggestion {
+                self.message = format!("{} In the manifest, {line} would allow it without asking.", self.message);
+            }
+        }
+        self
+    }
+
+    /// A denial that no line of a manifest would lift. `why` says what to do instead.
+    pub fn fixed(operation: &str, action: &str, target: String, rule: &str, why: &str) -> Self {
+        let message = format!("agsh denied {} of {target}: {why}", action.replace('_', " "));
+        let (operation, action) = (operation.into(), action.into());
+        let rule = rule.into();
+        Self { operation, action, target, rule, message, suggestion: None, request: None, step: None, finding: None }
+    }
+
+    /// The refusal of a child, or of a grant to one. `why` is a sentence without its full stop.
+    pub fn above_parent(action: &str, target: &str, why: &str) -> Self {
+        Self::fixed(
+            "spawn",
+            action,
+            target.into(),
+            "a child lies inside its parent",
+            &format!("{}.", why.trim_end_matches('.')),
+        )
+    }
+
+    /// A call to a verb that the run does not hold. Only one that `exists` can be asked for.
+    pub(crate) fn of_verb(verb: &str, exists: bool, held: &[String]) -> Self {
+        let cause = if exists { "the run's manifest does not give it" } else { "there is no such verb" };
+        let why = format!("{cause}. This run's verbs are: {}.", held.join(", "));
+        let refusal = Self::fixed("call", "call", verb.into(), NO_RULE, &why);
+        Self {
+            finding: Some(refusal.message.clone()),
+            suggestion: exists.then(|| format!("verbs = [\"{verb}\"]")),
+            request: exists.then(|| request_for(&json!({ "verbs": [verb] }), "call", verb)),
+            ..refusal
+        }
+    }
+}
+
+impl Failure {
+    /// [`Refusal::advised`], if it is a refusal.
+    #[must_use]
+    pub fn advised(self, context: &Context) -> Self {
+        match self {
+            Self::Denied(refusal) => refusal.advised(context).into(),
+            other => other,
+        }
+    }
+}
+
+fn request_for(manifest: &Value, operation: &str, target: &str) -> Value {
+    let mut reason = format!("{operation} {target}");
+    reason.truncate(reason.floor_char_boundary(MAX_REASON_BYTES));
+    json!({ "tool": ASK, "args": { "manifest": manifest, "reason": reason } })
+}
+
+impl From<Refusal> for proto::Denial {
+    fn from(Refusal { operation, action, target, rule, message, suggestion, .. }: Refusal) -> Self {
+        Self { operation, action, target, rule, message, suggestion: suggestion.unwrap_or_default() }
+    }
+}

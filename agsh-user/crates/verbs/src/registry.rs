@@ -1,0 +1,53 @@
+//! The list of all verbs.
+
+use std::sync::LazyLock;
+
+use crate::verb::Entry;
+use crate::{capabilities, files, history, http, jobs, messages, pipeline, processes, results, session, sockets};
+
+/// Every verb, in the order in which they are listed.
+pub(crate) static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
+    let mut all = files::entries();
+    all.extend(processes::entries());
+    all.extend(jobs::entries());
+    all.extend(http::entries());
+    all.extend(sockets::entries());
+    all.extend(session::entries());
+    all.extend(history::entries());
+    all.extend(pipeline::entries());
+    all.extend(results::entries());
+    all.extend(messages::entries());
+    all.extend(capabilities::entries());
+    all
+});
+
+pub fn find(name: &str) -> Option<&'static Entry> {
+    ALL.iter().find(|entry| entry.spec.name == name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use agsh_api::verb_spec::Object;
+    use agsh_policy::verbs;
+    use serde_json::Value;
+
+    #[test]
+    fn all_schemas_together_are_small() {
+        let size = |schema: &Object| Value::from(schema.clone()).to_string().len();
+        let sizes: Vec<_> = ALL
+            .iter()
+            .map(|Entry { spec, .. }| (&spec.name, size(&spec.input_schema) + size(&spec.output_schema)))
+            .collect();
+        assert!(sizes.iter().map(|(_, size)| size).sum::<usize>() < 20_000, "{sizes:?}");
+    }
+
+    #[test]
+    fn a_manifest_can_give_each_verb_and_no_name_is_taken_twice() {
+        for entry in ALL.iter() {
+            let name = &entry.spec.name;
+            assert!(verbs::names().any(|known| known == name), "{name}");
+            assert!(std::ptr::eq(find(name).unwrap(), entry), "{name}");
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! Cuts a value down to a size, and notes where the rest of each part begins.
+
+use agsh_api::verb_spec::Object;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::json;
+
+/// The fields whose end is shown too, since that is where a program sums up.
+const BOTH_ENDS: [&str; 2] = ["stdout", "stderr"];
+/// An object with more fields is cut as a list is. Any with fewer keeps them all, each with a fair share.
+const MAX_SHARING_FIELDS: usize = 32;
+/// A smaller share is not split among fields again, which bounds the number of cuts.
+const MIN_SHARED_BYTES: usize = 4 << 10;
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Cut {
+    /// A JSON Pointer without its first slash, such as `results/3/content`.
+    pub field: String,
+    /// These two count bytes of a text, items of a list or fields of an object.
+    pub next_offset: usize,
+    pub total: usize,
+}
+
+/// The length of `value` as JSON.
+pub(crate) fn size(value: &(impl Serialize + ?Sized)) -> usize {
+    size_up_to(value, usize::MAX)
+}
+
+/// The same, or more than `most` if it is. Stopping there keeps the cost of a cut from growing with the value.
+fn size_up_to(value: &(impl Serialize + ?Sized), most: usize) -> usize {
+    struct Counter(usize, usize);
+    impl std::io::Write for Counter {
+        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+            self.0 += bytes.len();
+            if self.0 > self.1 { Err(std::io::ErrorKind::StorageFull.into()) } else { Ok(bytes.len()) }
+        }
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+    let mut counter = Counter(0, most);
+    serde_json::to_writer(&mut counter, value).map_or(most.saturating_add(1), |()| counter.0)
+}
+
+/// About how much of the broker's memory `value` takes. For small values that is far more than their JSON.
+pub(crate) fn weight(value: &Value) -> usize {
+    /// A node of the map, which has room for eleven fields.
+    const OBJECT_BYTES: usize = 640;
+    size_of::<Value>()
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(weight).sum(),
+            Value::Object(fields) => {
+                OBJECT_BYTES + fields.iter().map(|(name, value)| name.len() + weight(value)).sum::<usize>()
+            }
+            _ => 0,
+        }
+}
+
+/// Whether `value` takes at most `room` bytes as JSON. The writer scans a text whole, so texts are measured first.
+pub(crate) fn fits(value: &Value, room: usize) -> bool {
+    fn text_fits(value: &Value, room: &mut usize) -> bool {
+        let own = value.as_str().map_or(1, str::len);
+        room.checked_sub(own).map(|left| *room = left).is_some()
+            && match value {
+                Value::Array(items) => items.iter().all(|item| text_fits(item, room)),
+                Value::Object(fields) => fields.values().all(|field| text_fits(field, room)),
+                _ => true,
+            }
+    }
+    text_fits(value, &mut { room }) && (surely_fits(value, room) || size_up_to(value, room) <= room)
+}
+
+/// Whether an object of texts and numbers would fit even if every byte had to be escaped.
+fn surely_fits(value: &Value, room: usize) -> bool {
+    /// More than a number takes, with the quotes and marks around a field.
+    const BESIDES: usize = 32;
+    let most = |(name, field): (&String, &Value)| {
+        let texts = name.len() + field.as_str().map_or(0, str::len);
+        (!field.is_array() && !field.is_object()).then_some(r"\u0000".len() * texts + BESIDES)
+    };
+    value
+        .as_object()
+        .and_then(|fields| fields.iter().map(most).sum::<Option<usize>>())
+        .is_some_and(|most| most + 2 <= room)
+}
+
+/// How many bytes of `text` take up to `room` as JSON.
+fn bytes_that_fit(text: impl Iterator<Item = char>, room: usize) -> usize {
+    let mut used = 0;
+    let fits = |c: &char| {
+        used += size(c) - 2;
+        used <= room
+    };
+    text.take_while(fits).map(char::len_utf8).sum()
+}
+
+/// The start of `text`, in whole lines unless that would waste half the room.
+pub(crate) fn head(text: &str, room: usize) -> &str {
+    let fitting = &text[..bytes_that_fit(text.chars(), room)];
+    match fitting.rfind('\n') {
+        Some(end) if fitting.len() < text.len() && end >= fitting.len() / 2 => &fitting[..=end],
+        _ => fitting,
+    }
+}
+
+/// How many of `items` fit whole.
+pub(crate) fn leading<T: Serialize>(items: impl Iterator<Item = T>, room: usize) -> usize {
+    let mut used = 0;
+    let fits = |item: &T| {
+        used += size_up_to(item, room) + 1;
+        used <= room
+    };
+    items.take_while(fits).count()
+}
+
+fn within(field: &str, key: &str) -> String {
+    let key = key.replace('~', "~0").replace('/', "~1");
+    if field.is_empty() { key } else { format!("{field}/{key}") }
+}
+
+/// As much of the object `whole` as takes at most `room` bytes together with the list of its cuts and a hint that
+/// names the first.
+pub(crate) fn fit_with_cuts(whole: &Value, room: usize) -> (Object, Vec<Cut>) {
+    /// The name `cut`, and all of that hint but for its field and offset.
+    const BESIDES: usize = 128;
+    let mut share = room;
+    loop {
+        let mut cuts = Vec::new();
+        let shown = fit(whole, share, "", &mut cuts);
+        let taken = size(&shown) + cuts.first().map_or(0, |first| size(&cuts) + size(first) + BESIDES);
+        if taken <= room || share == 0 {
+            return (json::object(shown), cuts);
+        }
+        // Whole lines and items are cut, so a smaller step might change nothing.
+        share = share.saturating_sub((taken - room).clamp(room / 64, room / 4));
+    }
+}
+
+/// As much of `value`, which lies at `field`, as takes about `room` bytes.
+fn fit(value: &Value, room: usize, field: &str, cuts: &mut Vec<Cut>) -> Value {
+    let cut = |next_offset, total| Cut { field: field.into(), next_offset, total };
+    match value {
+        _ if fits(value, room) => value.clone(),
+        Value::String(text) if BOTH_ENDS.contains(&field) => {
+            let start = head(text, room / 2);
+            let end = &text[text.len() - bytes_that_fit(text[start.len()..].chars().rev(), room / 2)..];
+            cuts.push(cut(start.len(), text.len()));
+            format!("{start}\n[agsh cut {} bytes here]\n{end}", text.len() - start.len() - end.len()).into()
+        }
+        Value::String(text) => {
+            let start = head(text, room);
+            cuts.push(cut(start.len(), text.len()));
+            start.into()
+        }
+        Value::Array(items) => {
+            let shown = match (leading(items.iter().take_while(|item| fits(item, room)), room), items.first()) {
+                (0, Some(first)) => vec![fit(first, room, &within(field, "0"), cuts)],
+                (count, _) => items[..count].to_vec(),
+            };
+            cuts.extend((shown.len() < items.len()).then(|| cut(shown.len(), items.len())));
+            shown.into()
+        }
+        Value::Object(fields) => {
+            let names = fields.keys().map(|name| size(name) + 2).sum::<usize>();
+            if fields.len() <= MAX_SHARING_FIELDS && room >= MIN_SHARED_BYTES && names <= room / 16 {
+                return share(fields, room - names, field, cuts).into();
+            }
+            let count = leading(fields.iter(), room);
+            cuts.push(cut(count, fields.len()));
+            fields.iter().take(count).map(|(name, value)| (name.clone(), value.clone())).collect()
+        }
+        _ => value.clone(),
+    }
+}
+
+/// The smallest fields go first, so that the larger get what those leave.
+fn share(fields: &Object, mut room: usize, field: &str, cuts: &mut Vec<Cut>) -> Object {
+    let mut by_size: Vec<_> = fields.iter().collect();
+    by_size.sort_by_cached_key(|(_, value)| if fits(value, room) { size(value) } else { usize::MAX });
+    let mut shown = Object::new();
+    for (name, value) in by_size {
+        let value = fit(value, room / (fields.len() - shown.len()), &within(field, name), cuts);
+        room = room.saturating_sub(size(&value));
+        shown.insert(name.clone(), value);
+    }
+    shown
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    const ROOM: usize = 5000;
+
+    #[test]
+    fn many_small_objects_weigh_far_more_than_their_json() {
+        let value = Value::from(vec![serde_json::json!({ "": 0 }); 1000]);
+        assert!(size(&value) < 8000 && weight(&value) > 600_000);
+    }
+
+    fn values() -> impl Strategy<Value = Value> {
+        let text = ("[aé\n\"\u{1}😀]{0,6}", 0..900_usize).prop_map(|(piece, times)| Value::from(piece.repeat(times)));
+        prop_oneof![text, any::<i32>().prop_map(Value::from)].prop_recursive(3, 60, 8, |inner| {
+            let fields = prop::collection::btree_map("[a/~]{1,3}", inner.clone(), 0..8);
+            prop_oneof![prop::collection::vec(inner, 0..8).prop_map(Value::from), fields.prop_map(Value::from_iter)]
+        })
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Config::with_cases(100) })]
+
+        #[test]
+        fn what_is_shown_fits_and_the_cuts_account_for_the_rest(value in values()) {
+            let whole = serde_json::json!({ "x": value });
+            let (shown, cuts) = fit_with_cuts(&whole, ROOM);
+            prop_assert!(size(&shown) + size(&cuts) <= ROOM + "[]".len(), "{}", size(&shown));
+            let mut shown = Value::Object(shown);
+            for Cut { field, next_offset, .. } in cuts {
+                let pointer = format!("/{field}");
+                match (shown.pointer_mut(&pointer).unwrap(), whole.pointer(&pointer).unwrap()) {
+                    (Value::String(start), Value::String(all)) => start.push_str(&all[next_offset..]),
+                    (Value::Array(start), Value::Array(all)) => start.extend_from_slice(&all[next_offset..]),
+                    (Value::Object(start), Value::Object(all)) => start.extend(all.clone().into_iter().skip(next_offset)),
+                    other => panic!("{other:?}"),
+                }
+            }
+            prop_assert_eq!(shown, whole);
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The verbs' JSON Schemas. A model reads all of them with each request, so they say no more than they must.
+
+use agsh_api::verb_spec::Object;
+use schemars::JsonSchema;
+use schemars::generate::SchemaSettings;
+use serde_json::{Value, json};
+
+pub(crate) fn of_input<T: JsonSchema>() -> Object {
+    generate::<T>(SchemaSettings::draft2020_12().for_deserialize(), true)
+}
+
+/// It requires no field, since some clients hold a failed call's structured part to it too.
+pub(crate) fn of_output<T: JsonSchema>() -> Object {
+    generate::<T>(SchemaSettings::draft2020_12().for_serialize(), false)
+}
+
+fn generate<T: JsonSchema>(mut settings: SchemaSettings, is_input: bool) -> Object {
+    settings.inline_subschemas = true;
+    settings.meta_schema = None;
+    let mut root = settings.into_generator().into_root_schema_for::<T>().to_value();
+    shorten(&mut root, is_input);
+    let mut root = crate::json::object(root);
+    root.entry("properties").or_insert_with(|| json!({}));
+    root
+}
+
+fn shorten(schema: &mut Value, is_input: bool) {
+    // Some clients take only objects for schemas.
+    if schema.is_boolean() {
+        *schema = json!({});
+    }
+    let Value::Object(schema) = schema else { return };
+    let required = schema.get("required").and_then(Value::as_array).cloned().unwrap_or_default();
+    schema.retain(|key, value| match key.as_str() {
+        "title" | "description" | "format" => false,
+        "required" => is_input,
+        // The verb itself refuses an unknown argument, and lists the known ones.
+        "additionalProperties" => is_input && value.is_object(),
+        "minimum" | "maximum" => is_input && *value != 0,
+        "default" => {
+            is_input && ![json!(null), json!(false), json!(0), json!(""), json!([]), json!({})].contains(value)
+        }
+        _ => true,
+    });
+    for (name, field) in schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten() {
+        if !required.iter().any(|required| required == name) {
+            drop_null(field);
+        }
+        shorten(field, is_input);
+    }
+    for (key, inner) in schema.iter_mut() {
+        match (key.as_str(), inner) {
+            ("anyOf" | "oneOf", Value::Array(choices)) => choices.iter_mut().for_each(|one| shorten(one, is_input)),
+            ("items" | "additionalProperties", inner) => shorten(inner, is_input),
+            _ => {}
+        }
+    }
+    if let Some(names) = schema.get("oneOf").and_then(constants) {
+        schema.remove("oneOf");
+        schema.extend([("type".into(), "string".into()), ("enum".into(), names.into())]);
+    }
+}
+
+/// A field that may be left out is never given as null.
+fn drop_null(field: &mut Value) {
+    for (key, null) in [("type", json!("null")), ("enum", Value::Null), ("anyOf", json!({ "type": "null" }))] {
+        let Some(choices) = field.get_mut(key).and_then(Value::as_array_mut) else { continue };
+        choices.retain(|choice| *choice != null);
+        match (key, choices.as_mut_slice()) {
+            ("type", [only]) => field[key] = only.take(),
+            ("anyOf", [only]) => *field = only.take(),
+            _ => {}
+        }
+    }
+}
+
+/// The names of an enum, which schemars spreads over several schemas if any of them has a comment.
+fn constants(choices: &Value) -> Option<Vec<Value>> {
+    let names = |one: &Value| one.get("const").map(|name| vec![name.clone()]).or(one["enum"].as_array().cloned());
+    Some(choices.as_array()?.iter().map(names).collect::<Option<Vec<_>>>()?.concat())
+}
+
+/// The fields that an object's schema names.
+pub(crate) fn fields(schema: &Object) -> impl Iterator<Item = (&String, &Value)> {
+    schema.get("properties").and_then(Value::as_object).into_iter().flatten()
+}
+
+pub(crate) fn required(schema: &Object) -> impl Iterator<Item = &str> {
+    schema.get("required").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
+}
+
+pub(crate) fn type_of(value: &Value) -> &'static str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "boolean",
+        Value::Number(number) if number.is_f64() => "number",
+        Value::Number(_) => "integer",
+        Value::String(_) => "string",
+        Value::Array(_) => "array",
+        Value::Object(_) => "object",
+    }
+}
+
+/// Whether `schema` takes a value of the type `given`.
+pub(crate) fn takes(schema: &Value, given: &str) -> bool {
+    let fits = |wanted: &Value| wanted == given || (wanted == "number" && given == "integer");
+    match &schema["type"] {
+        Value::Null => true,
+        Value::Array(wanted) => wanted.iter().any(fits),
+        wanted => fits(wanted),
+    }
+}
+
+/// The first of `arguments` that has the wrong type.
+pub(crate) fn misfit<'a>(schema: &'a Object, arguments: &Object) -> Option<&'a String> {
+    let is_wrong = |(name, field): &(&String, &Value)| {
+        arguments.get(*name).is_some_and(|value| !value.is_null() && !takes(field, type_of(value)))
+    };
+    fields(schema).find(is_wrong).map(|(name, _)| name)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde::{Deserialize, Serialize};
+
+    use super::*;
+
+    #[derive(Serialize, Deserialize, JsonSchema)]
+    #[serde(deny_unknown_fields)]
+    struct Sample {
+        /// A field may have the name of a keyword.
+        title: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        choice: Option<Choice>,
+        count: Option<u32>,
+    }
+
+    #[derive(Serialize, Deserialize, JsonSchema)]
+    enum Choice {
+        A,
+        /// A comment.
+        B,
+    }
+
+    #[test]
+    fn a_schema_keeps_the_types_and_nothing_else() {
+        let choice = json!({ "type": "string", "enum": ["A", "B"] });
+        let mut fields = json!({ "title": { "type": "string" }, "choice": choice, "count": { "type": "integer" } });
+        let input = json!({ "type": "object", "properties": fields, "required": ["title"] });
+        assert_eq!(Value::from(of_input::<Sample>()), input);
+        fields["count"]["type"] = json!(["integer", "null"]);
+        assert_eq!(Value::from(of_output::<Sample>()), json!({ "type": "object", "properties": fields }));
+    }
+}

@@ -1,0 +1,240 @@
+//! Verbs about the run itself.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use agsh_base::sync::lock;
+use agsh_base::text;
+use agsh_jobs::job::Job;
+use agsh_manifest::redacted;
+use agsh_policy::Limits;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::call::Call;
+use crate::context::Context;
+use crate::failure::Failure;
+use crate::verb::{Effect, Entry, Setting, Verb, entry};
+
+/// The kernel's limit for one variable, with its name.
+const MAX_VARIABLE_BYTES: usize = (128 << 10) - 2;
+const MAX_NAME_BYTES: usize = 256;
+/// `get_session` lists them all.
+const MAX_VARIABLES: usize = 256;
+
+/// What a run's calls have set. After a restart, it is rebuilt from their results in the log.
+pub(crate) struct Session {
+    pub cwd: String,
+    /// Only names. The worker has the values, so that they are on no disk.
+    variables: BTreeSet<String>,
+}
+
+impl Session {
+    pub(crate) fn at(workspace: &Path) -> Self {
+        Self { cwd: text::from_path(workspace), variables: BTreeSet::new() }
+    }
+
+    fn note(&mut self, name: &str, is_set: bool) {
+        if is_set {
+            self.variables.insert(name.into());
+        } else {
+            self.variables.remove(name);
+        }
+    }
+}
+
+pub(crate) fn entries() -> Vec<Entry> {
+    vec![entry::<GetCapabilities>(), entry::<GetSession>(), entry::<SetCwd>(), entry::<SetEnv>()]
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct GetCapabilities {}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Capabilities {
+    verbs: Vec<String>,
+    /// Patterns, by manifest key. A path covers all beneath it, and a deny beats any grant.
+    rules: BTreeMap<String, Vec<String>>,
+    limits: BTreeMap<String, u64>,
+    enforcement: String,
+    /// What the kernel does not hold for this run.
+    not_enforced: Vec<String>,
+    manifest_sha256: String,
+}
+
+/// The autonomy is left out, since it shows in the verbs.
+fn by_name(limits: &Limits) -> BTreeMap<String, u64> {
+    let named = serde_json::json!(Limits { autonomy: None, ..limits.clone() });
+    named.as_object().into_iter().flatten().filter_map(|(name, value)| Some((name.clone(), value.as_u64()?))).collect()
+}
+
+impl Verb for GetCapabilities {
+    const NAME: &str = "get_capabilities";
+    const DESCRIPTION: &str = "List what this run may read, write, execute and connect to, and its limits.";
+    const EFFECT: Effect = Effect::Reads;
+    const AT_THE_LIMIT: bool = true;
+    type Output = Capabilities;
+
+    async fn call(self, call: &Call) -> Result<Capabilities, Failure> {
+        let (record, evaluator) = (&call.record, call.evaluator());
+        Ok(Capabilities {
+            verbs: call.verb_names(),
+            rules: evaluator.sealed().summary(),
+            limits: by_name(&evaluator.sealed().limits),
+            enforcement: record.tier.name().into(),
+            not_enforced: record.not_enforced.clone(),
+            manifest_sha256: redacted::sha256(&record.sealed),
+        })
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct GetSession {}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Summary {
+    run_id: String,
+    cwd: String,
+    workspace: String,
+    /// Labels such as repo, branch or issue.
+    scope: BTreeMap<String, String>,
+    env: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    calls_left: Option<u64>,
+}
+
+impl Verb for GetSession {
+    const NAME: &str = "get_session";
+    const DESCRIPTION: &str = "Give the run's id, cwd, scope, variables set and calls left.";
+    const EFFECT: Effect = Effect::Reads;
+    const AT_THE_LIMIT: bool = true;
+    type Output = Summary;
+
+    async fn call(self, call: &Call) -> Result<Summary, Failure> {
+        let (record, session) = (&call.record, lock(&call.session));
+        Ok(Summary {
+            run_id: record.id.to_string(),
+            cwd: session.cwd.clone(),
+            workspace: text::from_path(&record.sealed.workspace),
+            scope: record.scope.clone(),
+            env: session.variables.iter().cloned().collect(),
+            calls_left: call.calls.left(),
+        })
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct SetCwd {
+    /// A directory that the run may read.
+    path: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Cwd {
+    cwd: String,
+}
+
+impl Verb for SetCwd {
+    const NAME: &str = "set_cwd";
+    const DESCRIPTION: &str = "Change the directory of later paths and commands.";
+    const EFFECT: Effect = Effect::Settles;
+    const RESTORES: Option<Setting> = Some(|_, _| ("cwd".into(), true));
+    type Output = Cwd;
+
+    fn target(&self, context: &Context) -> String {
+        context.absolute(&self.path)
+    }
+
+    async fn call(self, call: &Call) -> Result<Cwd, Failure> {
+        let cwd: String = call.work(&Job::OpenDir { path: self.target(call) }).await?.value;
+        lock(&call.session).cwd.clone_from(&cwd);
+        Ok(Cwd { cwd })
+    }
+
+    fn restore(context: &Context, _: &str, result: &Value) {
+        if let Some(cwd) = result["cwd"].as_str() {
+            lock(&context.session).cwd = cwd.into();
+        }
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct SetEnv {
+    name: String,
+    value: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Variable {
+    name: String,
+    set: bool,
+}
+
+impl SetEnv {
+    /// A name that is refused may be a whole `NAME=value`, so it goes neither into an error nor into the log.
+    fn name(&self) -> Option<&str> {
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
+        Some(self.name.as_str()).filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(is_plain))
+    }
+}
+
+impl Verb for SetEnv {
+    const NAME: &str = "set_env";
+    const DESCRIPTION: &str = "Set a variable for later commands, as it is written. No value unsets it.";
+    const EFFECT: Effect = Effect::Settles;
+    const RESTORES: Option<Setting> = Some(|name, result| (format!("env {name}"), result["set"] == true));
+    type Output = Variable;
+
+    fn target(&self, _: &Context) -> String {
+        self.name().unwrap_or_default().into()
+    }
+
+    async fn call(self, call: &Call) -> Result<Variable, Failure> {
+        let refuse = |why: String| Err(Failure::Error(why));
+        let Some(name) = self.name().map(String::from) else {
+            return refuse(format!(
+                "a name is 1 to {MAX_NAME_BYTES} letters, digits, `_`, `.` or `-`; its value goes in `value`"
+            ));
+        };
+        let (set, is_full) = (
+            self.value.is_some(),
+            lock(&call.session).variables.iter().filter(|other| **other != name).count() >= MAX_VARIABLES,
+        );
+        match &self.value {
+            _ if name.starts_with("AGSH_") => {
+                return refuse(format!("{name} is agsh's to set, as all AGSH_ names are"));
+            }
+            Some(value) if value.contains('\0') => return refuse("a value cannot hold a NUL".into()),
+            Some(value) if name.len() + value.len() > MAX_VARIABLE_BYTES => {
+                return refuse(format!("a name and its value can have {MAX_VARIABLE_BYTES} bytes"));
+            }
+            Some(_) if is_full => {
+                return refuse(format!("a session can set {MAX_VARIABLES} variables; unset one first"));
+            }
+            _ => {}
+        }
+        call.work::<()>(&Job::SetEnv { name: name.clone(), value: self.value }).await?;
+        lock(&call.session).note(&name, set);
+        Ok(Variable { name, set })
+    }
+
+    fn restore(context: &Context, target: &str, result: &Value) {
+        lock(&context.session).note(target, result["set"] == true);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_is_told_its_whole_budget() {
+        let limits = Limits { calls: Some(1), tokens: Some(2), children: Some(3), ..Limits::default() };
+        assert_eq!(by_name(&limits), [("calls".into(), 1), ("tokens".into(), 2), ("children".into(), 3)].into());
+    }
+}

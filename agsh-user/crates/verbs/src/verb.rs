@@ -1,0 +1,184 @@
+//! What a verb declares, and its entry in the registry.
+
+use std::time::Duration;
+
+use agsh_api::verb_spec::{Media, Object, VerbSpec};
+use futures_util::future::BoxFuture;
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::call::Call;
+use crate::context::Context;
+use crate::failure::Failure;
+use crate::json::object;
+use crate::{fan_out, schema};
+
+/// What a verb does to the world, which decides its MCP annotations.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Effect {
+    Reads,
+    /// Changes nothing, but reads from beyond this machine.
+    Fetches,
+    /// Destroys nothing, and a second call changes nothing more.
+    Settles,
+    /// Destroys nothing, and each call adds something.
+    Adds,
+    /// May destroy something, and a second call changes nothing more.
+    Overwrites,
+    /// May destroy something with each call.
+    Alters,
+    /// The same, and may reach beyond this machine.
+    Anything,
+}
+
+/// From a call's target and result, the part of the session that it set, or else cleared. Only the latest call for a
+/// part matters.
+pub(crate) type Setting = fn(&str, &Value) -> (String, bool);
+
+/// A verb's arguments. Doc comments do not reach the schemas, so `DESCRIPTION` says all that a model must know.
+pub(crate) trait Verb: DeserializeOwned + JsonSchema + Send + 'static {
+    const NAME: &str;
+    const DESCRIPTION: &str;
+    const EFFECT: Effect;
+    /// Fields of the arguments and the result that the log keeps as they are. Of other text it keeps a hash.
+    const LOGGED: &[&str] = &[];
+    /// The field of the result that is its list, for pipelines and handles.
+    const LIST: Option<&str> = None;
+    /// The argument that names one item. Given a list's handle there, a read-only verb fans out.
+    const ITEM: &str = "path";
+    /// It is taken even from a run that is at its limit of memory or processes, which it may help to leave.
+    const AT_THE_LIMIT: bool = false;
+    /// It ends its own work when [`Call::time_left`] is up, and gets a moment more to say how far that got.
+    const WINDS_UP: bool = false;
+    /// It has a [`Self::restore`], so retention keeps some of its results while their run is live.
+    const RESTORES: Option<Setting> = None;
+    /// It has a [`Self::media`].
+    const GIVES_MEDIA: bool = false;
+    /// A struct.
+    type Output: Serialize + JsonSchema;
+
+    /// The path or program that the call is about, for the log.
+    fn target(&self, _context: &Context) -> String {
+        String::new()
+    }
+
+    /// How long the call needs, if its arguments say. `limits.call_timeout` caps it.
+    fn timeout(&self) -> Option<Duration> {
+        None
+    }
+
+    /// The future is dropped if the call is cancelled or runs out of time.
+    fn call(self, call: &Call) -> impl Future<Output = Result<Self::Output, Failure>> + Send;
+
+    /// Calls that often come next, of which the caller sees those that the run holds. `handle` is the list's.
+    fn suggest(_output: &Self::Output, _handle: &str) -> Vec<Hint> {
+        Vec::new()
+    }
+
+    /// Takes out of a result what the client should get as an image or a sound.
+    fn media(_output: &mut Self::Output) -> Option<Media> {
+        None
+    }
+
+    /// After a restart of the broker, gets the target and what the log kept of each of this verb's results, in order.
+    fn restore(_context: &Context, _target: &str, _result: &Value) {}
+}
+
+/// A call that is ready to be made.
+#[derive(Serialize)]
+pub struct Hint {
+    pub tool: &'static str,
+    pub args: Value,
+    pub why: &'static str,
+}
+
+/// A verb's whole result.
+#[derive(Default)]
+pub struct Answer {
+    pub fields: Object,
+    /// The field that is its list.
+    pub list: Option<&'static str>,
+    pub hints: Vec<Hint>,
+    pub media: Option<Media>,
+}
+
+/// A call whose arguments are valid, and which has done nothing yet.
+pub struct Prepared {
+    pub target: String,
+    pub timeout: Option<Duration>,
+    pub winds_up: bool,
+    pub work: Box<dyn FnOnce(Call) -> BoxFuture<'static, Result<Answer, Failure>> + Send>,
+}
+
+pub struct Entry {
+    pub spec: VerbSpec,
+    pub logged: &'static [&'static str],
+    pub list: Option<&'static str>,
+    pub item: &'static str,
+    pub at_the_limit: bool,
+    pub restore: Option<fn(&Context, &str, &Value)>,
+    pub setting: Option<Setting>,
+    prepare: fn(&Context, &Object) -> Result<Prepared, serde_json::Error>,
+}
+
+impl Entry {
+    pub fn prepare(&'static self, context: &Context, arguments: &Object) -> Result<Prepared, Failure> {
+        if let Some(fanned_out) = fan_out::prepare(self, context, arguments) {
+            return fanned_out;
+        }
+        (self.prepare)(context, arguments).map_err(|error| {
+            // serde does not say which argument has the wrong type.
+            let misfit = schema::misfit(&self.spec.input_schema, arguments);
+            let place = misfit.map(|name| format!(", in `{name}`")).unwrap_or_default();
+            let message = format!("invalid arguments for {}{place}", self.spec.name);
+            Failure::Quoting { message, detail: error.to_string() }
+        })
+    }
+}
+
+pub(crate) fn entry<V: Verb>() -> Entry {
+    use Effect::{Alters, Anything, Fetches, Overwrites, Reads, Settles};
+    let mut output_schema = schema::of_output::<V::Output>();
+    if V::LIST.is_some() {
+        output_schema["properties"]["handle"] = json!({ "type": "string" });
+        output_schema["properties"]["suggested_next"] = json!({ "type": "array" });
+    }
+    let spec = VerbSpec {
+        name: V::NAME.into(),
+        description: V::DESCRIPTION.into(),
+        input_schema: schema::of_input::<V>(),
+        output_schema,
+        read_only: matches!(V::EFFECT, Reads | Fetches),
+        destructive: matches!(V::EFFECT, Overwrites | Alters | Anything),
+        idempotent: matches!(V::EFFECT, Reads | Fetches | Settles | Overwrites),
+        open_world: matches!(V::EFFECT, Fetches | Anything),
+        gives_media: V::GIVES_MEDIA,
+    };
+    Entry {
+        spec,
+        logged: V::LOGGED,
+        list: V::LIST,
+        item: V::ITEM,
+        at_the_limit: V::AT_THE_LIMIT,
+        restore: V::RESTORES.is_some().then_some(V::restore),
+        setting: V::RESTORES,
+        prepare: prepare::<V>,
+    }
+}
+
+fn prepare<V: Verb>(context: &Context, arguments: &Object) -> Result<Prepared, serde_json::Error> {
+    // Some models fill every optional argument with null.
+    let given = arguments.iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.as_str(), value));
+    let verb = V::deserialize(serde::de::value::MapDeserializer::new(given))?;
+    let (target, timeout) = (verb.target(context), verb.timeout());
+    let work = move |call: Call| -> BoxFuture<'static, _> {
+        Box::pin(async move {
+            let mut output = verb.call(&call).await?;
+            let media = if call.is_step { None } else { V::media(&mut output) };
+            Ok(Answer { hints: V::suggest(&output, &call.handle()), fields: object(output), list: V::LIST, media })
+        })
+    };
+    Ok(Prepared { target, timeout, winds_up: V::WINDS_UP, work: Box::new(work) })
+}

@@ -1,0 +1,261 @@
+//! The run's background jobs. They and their output live here, so they outlast the broker.
+
+use std::collections::VecDeque;
+use std::io::{ErrorKind, PipeWriter, Write as _};
+use std::os::fd::AsFd as _;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use agsh_base::sync::lock;
+use agsh_base::text;
+use agsh_jobs::details::{Follow, JobOutput, JobState, Program};
+use agsh_jobs::job::{Done, Failure, MAX_RUNNING_JOBS};
+use agsh_sys::clock;
+use aho_corasick::AhoCorasick;
+use nix::poll::{PollFd, PollFlags};
+use nix::sys::signal::Signal;
+
+use crate::limiter::JobLimiter;
+use crate::state::{Worker, wait};
+use crate::tree::{self, DYING, Keeper, Tree};
+
+const MAX_REMEMBERED: usize = 64;
+const MAX_OUTPUT_BYTES: usize = 1 << 20;
+/// Enough of a command to know it by.
+const MAX_COMMAND_BYTES: usize = 200;
+/// How often a wait looks for a cancellation, and passes output on as progress.
+const TICK: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+pub(crate) struct Background(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    started: u64,
+    /// Places that are held for programs that are starting, so that none is refused after it has run.
+    starting: usize,
+    jobs: Vec<Arc<Job>>,
+}
+
+struct Job {
+    subreaper: Keeper,
+    stdin: Mutex<Option<PipeWriter>>,
+    record: Mutex<Record>,
+    changed: Condvar,
+}
+
+struct Record {
+    state: JobState,
+    /// The end of all that it wrote, of which `forgotten` bytes came before.
+    output: VecDeque<u8>,
+    forgotten: usize,
+}
+
+impl Table {
+    fn check_room(&self) -> Result<(), Failure> {
+        if self.jobs.iter().filter(|job| job.state().running).count() + self.starting >= MAX_RUNNING_JOBS {
+            return Err(Failure::too_many_jobs());
+        }
+        Ok(())
+    }
+}
+
+impl Background {
+    pub(crate) fn start(&self, worker: &Arc<Worker>, program: &Program) -> Done<JobState> {
+        let (mut origin, since) = (0, clock::since_boot());
+        let mut table = lock(&self.0);
+        if let Err(failure) = table.check_room() {
+            return Done { origin, result: Err(failure) };
+        }
+        table.starting += 1;
+        drop(table);
+        let tree = Tree::start(worker, program, true, &mut origin);
+        let mut table = lock(&self.0);
+        table.starting -= 1;
+        let job_id = tree.and_then(|tree| Self::add(&mut table, worker, tree, program, since));
+        drop(table);
+        Done { origin, result: job_id.and_then(|job_id| Ok(self.find(&job_id)?.state())) }
+    }
+
+    /// Makes a job of `tree`, and returns its id. On failure the tree is ended.
+    pub(crate) fn adopt(
+        &self,
+        worker: &Arc<Worker>,
+        tree: Tree,
+        program: &Program,
+        since: Duration,
+    ) -> Result<String, Failure> {
+        Self::add(&mut lock(&self.0), worker, tree, program, since)
+    }
+
+    fn add(
+        table: &mut Table,
+        worker: &Arc<Worker>,
+        mut tree: Tree,
+        program: &Program,
+        since: Duration,
+    ) -> Result<String, Failure> {
+        table.check_room()?;
+        table.started += 1;
+        let (job_id, mut command) = (format!("j{}", table.started), program.argv.join(" "));
+        command.truncate(command.floor_char_boundary(MAX_COMMAND_BYTES));
+        let Tree { pid, origin, exit_code, .. } = tree;
+        let state =
+            JobState { job_id: job_id.clone(), command, pid, running: true, exit_code, limit_hit: None, origin, since };
+        let job = Arc::new(Job {
+            subreaper: tree.subreaper.clone(),
+            stdin: Mutex::new(tree.stdin.take()),
+            record: Mutex::new(Record { state, output: VecDeque::new(), forgotten: 0 }),
+            changed: Condvar::new(),
+        });
+        let (tended, worker) = (Arc::clone(&job), Arc::clone(worker));
+        std::thread::Builder::new().spawn(move || tended.tend(&worker, tree)).map_err(tree::failure)?;
+        if table.jobs.len() >= MAX_REMEMBERED
+            && let Some(oldest) = table.jobs.iter().position(|job| !job.state().running)
+        {
+            table.jobs.remove(oldest);
+        }
+        table.jobs.push(job);
+        Ok(job_id)
+    }
+
+    pub(crate) fn list(&self) -> Vec<JobState> {
+        lock(&self.0).jobs.iter().map(|job| job.state()).collect()
+    }
+
+    fn find(&self, job_id: &str) -> Result<Arc<Job>, Failure> {
+        let found = lock(&self.0).jobs.iter().find(|job| lock(&job.record).state.job_id == job_id).cloned();
+        found
+            .ok_or_else(|| Failure::new(format!("there is no job {job_id}; list_jobs lists the last {MAX_REMEMBERED}")))
+    }
+
+    /// Waits until the job ends, or until it has written the text that is waited for.
+    pub(crate) fn follow(&self, pace: &JobLimiter<'_>, order: &Follow) -> Result<JobOutput, Failure> {
+        let job = self.find(&order.job_id)?;
+        let until = order.until.as_ref().map(|text| AhoCorasick::new([text])).transpose().map_err(tree::failure)?;
+        let deadline = Instant::now() + Duration::from_millis(order.wait_millis);
+        let mut record = lock(&job.record);
+        if order.offset > record.end() {
+            let end = record.end();
+            return Err(Failure::new(format!(
+                "the offset {} lies past the job's output, of {end} bytes",
+                order.offset
+            )));
+        }
+        let (had_exited, mut seen, mut next_news) = (record.state.exit_code.is_some(), order.offset, Instant::now());
+        loop {
+            let is_met = match &until {
+                Some(until) => {
+                    let from = seen.saturating_sub(until.max_pattern_len()).max(order.offset);
+                    record.end() > seen && until.is_match(record.from(from))
+                }
+                None => record.state.exit_code.is_some() && !had_exited,
+            };
+            let left = deadline.saturating_duration_since(Instant::now());
+            if is_met || !record.state.running || left.is_zero() || pace.is_cancelled() {
+                return Ok(record.page(order.offset, order.max_bytes));
+            }
+            if order.progress && record.end() > seen && Instant::now() >= next_news {
+                next_news = Instant::now() + TICK;
+                pace.tell(record.from(seen));
+            }
+            seen = record.end();
+            record = job.changed.wait_timeout(record, left.min(TICK)).unwrap_or_else(PoisonError::into_inner).0;
+        }
+    }
+
+    /// Returns how many bytes the job took in time. Its input is closed only after all of them.
+    pub(crate) fn write(
+        &self,
+        pace: &JobLimiter<'_>,
+        job_id: &str,
+        input: &str,
+        close: bool,
+        wait_millis: u64,
+    ) -> Result<usize, Failure> {
+        let job = self.find(job_id)?;
+        let closed = || Failure::new(format!("cannot write to the job {job_id}: its input is closed, or it has ended"));
+        let deadline = Instant::now() + Duration::from_millis(wait_millis);
+        let (mut stdin, mut written) = (lock(&job.stdin), 0);
+        let pipe = stdin.as_mut().ok_or_else(closed)?;
+        while written < input.len() {
+            match pipe.write(&input.as_bytes()[written..]) {
+                Ok(len) => written += len,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    let mut fds = [
+                        PollFd::new(pipe.as_fd(), PollFlags::POLLOUT),
+                        PollFd::new(pace.line.as_fd(), PollFlags::POLLIN),
+                    ];
+                    if !wait(&mut fds, Some(deadline)).is_ok_and(|in_time| in_time) || pace.is_cancelled() {
+                        return Ok(written);
+                    }
+                }
+                Err(_) => return Err(closed()),
+            }
+        }
+        if close {
+            *stdin = None;
+        }
+        Ok(written)
+    }
+
+    /// Returns once the job's whole tree is gone. It has `grace` to end by itself after a SIGTERM.
+    pub(crate) fn kill(&self, job_id: &str, grace: Duration) -> Result<JobState, Failure> {
+        let job = self.find(job_id)?;
+        for (signal, patience) in [(Signal::SIGTERM, grace), (Signal::SIGKILL, DYING)] {
+            if !patience.is_zero() {
+                job.subreaper.signal(signal);
+                drop(job.changed.wait_timeout_while(lock(&job.record), patience, |record| record.state.running));
+            }
+        }
+        Ok(job.state())
+    }
+}
+
+impl Job {
+    fn state(&self) -> JobState {
+        lock(&self.record).state.clone()
+    }
+
+    fn tend(&self, worker: &Worker, mut tree: Tree) {
+        while !tree.is_gone {
+            tree.pump(worker, None, None, |_, bytes| lock(&self.record).push(bytes));
+            let mut record = lock(&self.record);
+            (record.state.running, record.state.exit_code) = (!tree.is_gone, tree.exit_code);
+            record.state.limit_hit.clone_from(&tree.limit_hit);
+            self.changed.notify_all();
+        }
+        *lock(&self.stdin) = None;
+    }
+}
+
+impl Record {
+    fn end(&self) -> usize {
+        self.forgotten + self.output.len()
+    }
+
+    fn push(&mut self, bytes: &[u8]) {
+        let excess = (self.output.len() + bytes.len()).saturating_sub(MAX_OUTPUT_BYTES).min(self.output.len());
+        self.output.drain(..excess);
+        self.forgotten += excess;
+        self.output.extend(bytes);
+    }
+
+    fn from(&mut self, offset: usize) -> &[u8] {
+        &self.output.make_contiguous()[offset.saturating_sub(self.forgotten)..]
+    }
+
+    fn page(&mut self, offset: usize, max_bytes: usize) -> JobOutput {
+        let (state, start, total) = (self.state.clone(), offset.max(self.forgotten), self.end());
+        let rest = self.from(start);
+        let mut page = &rest[..rest.len().min(max_bytes)];
+        // Half a character waits for the next page, if there can be one.
+        if let Some(last) = page.utf8_chunks().last().filter(|_| state.running || page.len() < rest.len())
+            && str::from_utf8(last.invalid()).is_err_and(|error| error.error_len().is_none())
+        {
+            page = &page[..page.len() - last.invalid().len()];
+        }
+        let (next_offset, more) = (start + page.len(), total - start > max_bytes);
+        JobOutput { state, output: text::from_bytes(page), next_offset, more, lost: start - offset }
+    }
+}

@@ -1,0 +1,44 @@
+//! The environment of the programs that the worker starts. It lives here alone, so that no value is ever on a disk.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, NulError, OsStr, OsString};
+use std::os::unix::ffi::OsStrExt as _;
+use std::sync::Mutex;
+
+use agsh_base::sync::lock;
+use agsh_jobs::job::Failure;
+
+/// What all names and values may come to. The kernel takes 2 MiB with the usual stack, arguments included.
+const MAX_BYTES: usize = 1 << 20;
+
+pub(crate) struct Environment(Mutex<BTreeMap<OsString, OsString>>);
+
+impl Environment {
+    pub(crate) fn new(variables: impl Iterator<Item = (OsString, OsString)>) -> Self {
+        Self(Mutex::new(variables.collect()))
+    }
+
+    pub(crate) fn path(&self) -> OsString {
+        lock(&self.0).get(OsStr::new("PATH")).cloned().unwrap_or_default()
+    }
+
+    pub(crate) fn for_exec(&self) -> Result<Vec<CString>, NulError> {
+        let variables = lock(&self.0);
+        variables.iter().map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())).collect()
+    }
+
+    /// `None` removes the variable.
+    pub(crate) fn set(&self, name: &str, value: Option<String>) -> Result<(), Failure> {
+        let mut variables = lock(&self.0);
+        let Some(value) = value else {
+            variables.remove(OsStr::new(name));
+            return Ok(());
+        };
+        let others = variables.iter().filter(|(other, _)| *other != name);
+        if others.map(|(name, value)| name.len() + value.len()).sum::<usize>() + name.len() + value.len() > MAX_BYTES {
+            return Err(Failure::new(format!("the environment would be over its limit of {MAX_BYTES} bytes")));
+        }
+        variables.insert(name.into(), value.into());
+        Ok(())
+    }
+}

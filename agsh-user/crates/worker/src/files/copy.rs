@@ -1,0 +1,199 @@
+//! Moves a tree that cannot be renamed: copies it with all that `mv` keeps, and removes only what the copy has.
+
+use std::collections::HashMap;
+use std::fs::{self, File, FileTimes, Metadata};
+use std::io::{self, BufReader, Read as _, Seek as _, SeekFrom};
+use std::os::fd::AsFd as _;
+use std::os::unix::fs::{DirBuilderExt as _, MetadataExt as _, OpenOptionsExt as _, lchown, symlink};
+use std::path::{Path, PathBuf};
+
+use agsh_common::rights::Rights;
+use agsh_jobs::details::Kind;
+use agsh_jobs::job::Failure;
+use agsh_jobs::unfinished::sync;
+use agsh_sys::attributes;
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, RenameFlags};
+use nix::sys::stat::{Mode, SFlag, UtimensatFlags, mknod, utimensat};
+use nix::sys::time::TimeSpec;
+use nix::unistd::{Whence, lseek};
+
+use crate::files::lock::{Locked, Retries, Version, identity};
+use crate::files::names::{OpenConnection, moved, remove_one, remove_tree, right_to_make, traverse};
+use crate::files::staged::{Staged, copy_owner};
+use crate::files::target::{Target, Way, rename, sync_directory};
+use crate::files::{failure, kind_of};
+use crate::limiter::JobLimiter;
+use crate::state::Worker;
+
+const CHUNK_BYTES: usize = 256 << 10;
+/// What is remembered of each name, apart from its path.
+const BYTES_PER_NAME: usize = 400;
+
+struct Mover<'a> {
+    worker: &'a Worker,
+    pace: &'a JobLimiter<'a>,
+    /// The new name has a file, which the copy replaces.
+    replaces: bool,
+    /// Each name as it was before it was read.
+    copied: HashMap<PathBuf, Metadata>,
+    remembered_bytes: usize,
+    /// The first copy of each file that has several names.
+    linked: HashMap<(u64, u64), PathBuf>,
+}
+
+/// Both paths are real.
+pub(crate) fn copy_and_remove(
+    worker: &Worker,
+    pace: &JobLimiter<'_>,
+    (from, kind): (&Path, Kind),
+    to: &Path,
+    overwrite: bool,
+) -> Result<(), Failure> {
+    let replaces = overwrite && to.symlink_metadata().is_ok();
+    let mut mover =
+        Mover { worker, pace, replaces, copied: HashMap::new(), remembered_bytes: 0, linked: HashMap::new() };
+    let copied = traverse(pace, (from, kind), |path, step| mover.copy(path, &moved(path, from, to), step));
+    if copied.is_err() && kind == Kind::Directory && !mover.copied.is_empty() {
+        let _ = remove_tree(&worker.children.gate, &pace.to_the_end(), (to, kind));
+    }
+    copied?;
+    sync_directory(worker, to.parent().unwrap_or(to)).map_err(failure("move to", to, right_to_make(kind)))?;
+    traverse(pace, (from, kind), |path, step| mover.remove(path, step))
+        .map_err(|failure| Failure::new(format!("the copy at the new name is whole, but agsh {}", failure.message)))
+}
+
+impl Mover<'_> {
+    fn copy(&mut self, path: &Path, new: &Path, step: OpenConnection) -> Result<(), Failure> {
+        let gate = &self.worker.children.gate;
+        let kind = if let OpenConnection::Leaf(kind) = step { kind } else { Kind::Directory };
+        let need = right_to_make(kind);
+        let (unreadable, unwritable) = (failure("read", path, Rights::READ), failure("create", new, need));
+        self.remembered_bytes += BYTES_PER_NAME + path.as_os_str().len();
+        self.pace.afford(self.remembered_bytes as u64).map_err(&unwritable)?;
+        let source = gate.entry(path, Rights::READ).map_err(&unreadable)?;
+        let mut metadata = source.path.symlink_metadata().map_err(&unreadable)?;
+        if kind_of(metadata.file_type()) != kind {
+            return Err(unreadable(io::Error::other("the file changed during the move")));
+        }
+        let target = Target::of(self.worker, new, need, false).map_err(&unwritable)?;
+        match step {
+            OpenConnection::Entering => fs::DirBuilder::new().mode(0o700).create(&target.path).map_err(&unwritable)?,
+            OpenConnection::Leaving => {
+                let open =
+                    |path| File::options().read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW).open(path);
+                let original = open(&source.path).map_err(&unreadable)?;
+                let before = self.copied.get(path).unwrap_or(&metadata);
+                return open(&target.path).and_then(|made| complete((&original, before), &made)).map_err(&unwritable);
+            }
+            OpenConnection::Leaf(Kind::File) => {
+                let original = self.lock(&source.path).map_err(failure("move", path, Rights::READ))?;
+                original.admit_writers();
+                metadata = original.file.metadata().map_err(&unreadable)?;
+                if !self.link(&metadata, new, &target) {
+                    self.copy_file((&original.file, &metadata), &target).map_err(&unwritable)?;
+                }
+                if metadata.nlink() > 1 {
+                    self.linked.entry(identity(&metadata)).or_insert_with(|| new.into());
+                }
+            }
+            OpenConnection::Leaf(_) if self.replaces => {
+                let name = target.temporary().map_err(&unwritable)?;
+                copy_special((&source.path, &metadata), &name.path).map_err(&unwritable)?;
+                rename(&name.path, &target.path, RenameFlags::empty()).map_err(|errno| unwritable(errno.into()))?;
+            }
+            OpenConnection::Leaf(_) => copy_special((&source.path, &metadata), &target.path).map_err(&unwritable)?,
+        }
+        self.copied.insert(path.into(), metadata);
+        Ok(())
+    }
+
+    fn lock(&self, path: &Path) -> io::Result<Locked> {
+        let locked = Locked::open(self.pace, path, File::options().read(true))?;
+        locked.exclude_writers(&Retries::for_writers(self.pace))?;
+        Ok(locked)
+    }
+
+    /// Makes the new name a hard link to an earlier copy of the same file, if there is one and the manifest allows it.
+    fn link(&self, metadata: &Metadata, new: &Path, target: &Target<'_>) -> bool {
+        let gate = &self.worker.children.gate;
+        let Some(first) = self.linked.get(&identity(metadata)) else { return false };
+        gate.keeps_rights(first, new)
+            && gate.entry(first, Rights::WRITE).and_then(|first| fs::hard_link(&first.path, &target.path)).is_ok()
+    }
+
+    fn copy_file(&self, (original, metadata): (&File, &Metadata), target: &Target<'_>) -> io::Result<()> {
+        let fill = |made: &File| {
+            copy_data(self.pace, original, made, metadata.len())?;
+            complete((original, metadata), made)
+        };
+        if !self.replaces && target.way == Way::InPlace {
+            let made = File::options().write(true).create_new(true).mode(0o600).open(&target.path)?;
+            return fill(&made).inspect_err(|_| drop(fs::remove_file(&target.path)));
+        }
+        let mut staged = Staged::new(target, 0o600)?;
+        fill(staged.file())?;
+        if self.replaces {
+            rename(&staged.name()?, &target.path, RenameFlags::empty())?;
+        } else {
+            staged.add()?;
+        }
+        Ok(())
+    }
+
+    fn remove(&self, path: &Path, step: OpenConnection) -> Result<(), Failure> {
+        let gate = &self.worker.children.gate;
+        let check = || {
+            let source = gate.entry(path, Rights::REMOVE)?;
+            let locked = if step == OpenConnection::Leaf(Kind::File) { Some(self.lock(&source.path)?) } else { None };
+            let now = source.path.symlink_metadata()?;
+            match self.copied.get(path) {
+                Some(copied) if now.is_dir() && copied.is_dir() => Ok(locked),
+                Some(copied) if Version::of(copied) == Version::of(&now) => Ok(locked),
+                _ => Err(io::Error::other("the file changed during the move, so it stays where it was")),
+            }
+        };
+        let _locked = check().map_err(failure("remove", path, Rights::REMOVE))?;
+        if step == OpenConnection::Entering { Ok(()) } else { remove_one(gate, path, step == OpenConnection::Leaving) }
+    }
+}
+
+/// Holes stay holes.
+fn copy_data(pace: &JobLimiter<'_>, mut from: &File, mut to: &File, size: u64) -> io::Result<()> {
+    let mut end = 0;
+    loop {
+        let start = match lseek(from, end, Whence::SeekData) {
+            Err(Errno::ENXIO) => return to.set_len(size),
+            start => start?,
+        };
+        end = lseek(from, start, Whence::SeekHole)?;
+        from.seek(SeekFrom::Start(start.cast_unsigned()))?;
+        to.seek(SeekFrom::Start(start.cast_unsigned()))?;
+        let data = pace.reading(from.take((end - start).cast_unsigned()));
+        io::copy(&mut BufReader::with_capacity(CHUNK_BYTES, data), &mut to)?;
+    }
+}
+
+/// Gives a file or directory the owner, attributes, mode and times of the original, and puts it on the disk.
+fn complete((original, metadata): (&File, &Metadata), made: &File) -> io::Result<()> {
+    let (_, permissions) = copy_owner(metadata, made)?;
+    // The new file system may have no attributes, and a user namespace cannot name the other users in an ACL.
+    attributes::copy(original.as_fd(), made.as_fd(), &[Errno::EOPNOTSUPP, Errno::EINVAL])?;
+    made.set_permissions(permissions)?;
+    made.set_times(FileTimes::new().set_accessed(metadata.accessed()?).set_modified(metadata.modified()?))?;
+    sync(made)
+}
+
+/// Makes a symbolic link, FIFO, socket or device like the original, and opens neither.
+fn copy_special((original, metadata): (&Path, &Metadata), new: &Path) -> io::Result<()> {
+    if metadata.is_symlink() {
+        symlink(fs::read_link(original)?, new)?;
+    } else {
+        mknod(new, SFlag::from_bits_truncate(metadata.mode() & libc::S_IFMT), Mode::empty(), metadata.rdev())?;
+        fs::set_permissions(new, metadata.permissions())?;
+    }
+    let _ = lchown(new, None, Some(metadata.gid()));
+    let accessed = TimeSpec::new(metadata.atime(), metadata.atime_nsec());
+    let modified = TimeSpec::new(metadata.mtime(), metadata.mtime_nsec());
+    Ok(utimensat(AT_FDCWD, new, &accessed, &modified, UtimensatFlags::NoFollowSymlink)?)
+}

@@ -1,0 +1,288 @@
+//! Replaces exact pieces of a file, and leaves every other byte as it is. Each edit takes time linear in the file.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use agsh_base::text;
+use agsh_common::rights::Rights;
+use agsh_jobs::binary;
+use agsh_jobs::details::{Edit, Edited};
+use agsh_jobs::job::Failure;
+use memchr::memmem::{self, Finder};
+use memchr::{memchr, memchr_iter};
+
+use crate::files::diff::{self, Unchanged};
+use crate::files::replace::{Content, check_writable, read_from, rewrite};
+use crate::files::target::Target;
+use crate::files::{MAX_FILE_BYTES, escapes, failure, open_to_read, real_path};
+use crate::limiter::JobLimiter;
+use crate::state::Worker;
+
+/// The worker holds the file, the edits and the diff up to this many times over.
+const FILE_COPIES: usize = 6;
+const EDIT_COPIES: usize = 4;
+const DIFF_COPIES: usize = 2;
+/// It must fit one message.
+const MAX_DIFF_BYTES: usize = 24 << 20;
+const BOM: &str = "\u{feff}";
+
+pub(crate) fn edit(
+    worker: &Worker,
+    pace: &JobLimiter<'_>,
+    path: &Path,
+    edits: &[Edit],
+    dry_run: bool,
+    may_stage: bool,
+) -> Result<Edited, Failure> {
+    let gate = &worker.children.gate;
+    let need = if dry_run { Rights::READ } else { Rights::READ | Rights::WRITE };
+    let edit = || {
+        let mut edited = Edited { diff: String::new(), replacements: 0 };
+        let mut change = |file: &File| {
+            let (content, result) = apply_to_file(pace, path, file, edits)?;
+            edited = result;
+            Ok(content)
+        };
+        if dry_run {
+            change(&open_to_read(gate, path)?.0)?;
+        } else {
+            check_writable(&gate.existing(path, need)?)?;
+            let target = Target::of(worker, &real_path(path)?, need, may_stage)?;
+            nix::unistd::access(&target.path, nix::unistd::AccessFlags::R_OK)?;
+            rewrite(&target, pace, &mut change)?;
+        }
+        Ok(edited)
+    };
+    edit().map_err(failure("edit", path, need))
+}
+
+fn apply_to_file(
+    pace: &JobLimiter<'_>,
+    path: &Path,
+    file: &File,
+    edits: &[Edit],
+) -> io::Result<(Content<'static>, Edited)> {
+    let for_edits = EDIT_COPIES * edits.iter().map(|edit| edit.old.len() + edit.new.len()).sum::<usize>();
+    let afford_file = |bytes: usize| {
+        if bytes > MAX_FILE_BYTES {
+            return Err(io::Error::other(format!("the file would be over the limit of {} MiB", MAX_FILE_BYTES >> 20)));
+        }
+        pace.afford((for_edits + FILE_COPIES * bytes) as u64)
+    };
+    afford_file(usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX))?;
+    let old = read_from(file, 0, MAX_FILE_BYTES + 1)?;
+    afford_file(old.len())?;
+    if binary::is_binary(&old) {
+        return Err(io::Error::other(format!("it is {}, which cannot be edited", binary::media_type(&old))));
+    }
+    let (mut new, mut unchanged, mut replacements) = (old.clone(), Unchanged::default(), 0);
+    unchanged.push(0, 0, old.len());
+    for (number, edit) in (1..).zip(edits) {
+        pace.check()?;
+        let applied = apply(&new, edit, &|bytes| afford_file(bytes).map_err(|error| error.to_string()))
+            .map_err(|why| io::Error::other(format!("in edit {number}, {why}. Nothing was changed")))?;
+        new = applied.content;
+        unchanged = unchanged.then(&applied.unchanged);
+        replacements += applied.replacements;
+    }
+    let diff = diff::unified(&text::from_path(path), (&old, &new), &unchanged, |bytes| {
+        if bytes > MAX_DIFF_BYTES {
+            return Err(io::Error::other(format!("the diff would be over the limit of {} MiB", MAX_DIFF_BYTES >> 20)));
+        }
+        pace.afford((for_edits + old.len() + new.len() + DIFF_COPIES * bytes) as u64)
+    })?;
+    pace.check()?;
+    Ok((Content { old: Some(old), new: new.into() }, Edited { diff, replacements }))
+}
+
+struct Applied {
+    content: Vec<u8>,
+    unchanged: Unchanged,
+    replacements: usize,
+}
+
+/// `content` with LF in place of each CRLF.
+fn without_returns(content: &[u8]) -> Cow<'_, [u8]> {
+    let (mut plain, mut copied) = (Vec::new(), 0);
+    for at in memmem::find_iter(content, b"\r\n") {
+        plain.extend(&content[copied..at]);
+        copied = at + 1;
+    }
+    if copied == 0 {
+        return content.into();
+    }
+    plain.extend(&content[copied..]);
+    plain.into()
+}
+
+/// Line ends match in either style, and new ones take the file's. `afford` is asked about the size as that grows.
+fn apply(content: &[u8], edit: &Edit, afford: &dyn Fn(usize) -> Result<(), String>) -> Result<Applied, String> {
+    let [old, new] = [&edit.old, &edit.new].map(|text| text.strip_prefix(BOM).unwrap_or(text).replace("\r\n", "\n"));
+    if old.is_empty() {
+        return Err("`old` is empty; give some text to replace, or use write_file".into());
+    }
+    // A file that has UTF-8 characters beside its stray bytes can take more of them.
+    if !new.is_ascii() && !content.is_ascii() && content.utf8_chunks().all(|chunk| chunk.valid().is_ascii()) {
+        return Err("`new` is not ASCII, and would be garbled in this file, which is not UTF-8".into());
+    }
+    let old = escapes::decode(content, old)?;
+    let with_returns = escapes::decode(content, new.replace('\n', "\r\n"))?;
+    let new = escapes::decode(content, new)?;
+    let plain = without_returns(content);
+    let finder = Finder::new(&old);
+    check_places(&plain, &finder, edit.all)?;
+
+    // Turns places in `plain`, which must come in order, into places in `content`.
+    let (mut returns, mut passed) = (memmem::find_iter(content, b"\r\n").peekable(), 0);
+    let mut in_content = |at: usize| {
+        while returns.next_if(|&place| place < at + passed).is_some() {
+            passed += 1;
+        }
+        at + passed
+    };
+    let mut applied = Applied { content: Vec::new(), unchanged: Unchanged::default(), replacements: 0 };
+    let (mut copied, mut line_end) = (0, None);
+    for start in finder.find_iter(&plain) {
+        let (start, end) = (in_content(start), in_content(start + old.len()));
+        if line_end.is_none_or(|end| end < start) {
+            line_end = Some(memchr(b'\n', &content[start..]).map_or(content.len(), |len| start + len));
+        }
+        let has_return = match line_end {
+            Some(end) if end < content.len() => content[..end].ends_with(b"\r"),
+            // A last line with no end follows the others.
+            _ => plain.len() < content.len(),
+        };
+        applied.unchanged.push(copied, applied.content.len(), start - copied);
+        applied.content.extend(&content[copied..start]);
+        applied.content.extend(if has_return { &with_returns } else { &new });
+        applied.replacements += 1;
+        copied = end;
+        afford(applied.content.len())?;
+    }
+    applied.unchanged.push(copied, applied.content.len(), content.len() - copied);
+    applied.content.extend(&content[copied..]);
+    afford(applied.content.len())?;
+    Ok(applied)
+}
+
+/// Fails unless `old` is in one place, or with `all` in any. No error quotes the file, since errors are logged.
+fn check_places(plain: &[u8], old: &Finder<'_>, all: bool) -> Result<(), String> {
+    const LINES_NAMED: usize = 5;
+    let line_of = |at: usize| (memchr_iter(b'\n', &plain[..at]).count() + 1).to_string();
+    // Places that overlap count too.
+    let next = |&at: &usize| old.find(&plain[at + 1..]).map(|distance| at + 1 + distance);
+    let Some(first) = old.find(plain) else {
+        let mut lines = old.needle().split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+        let near = lines.find(|line| !line.is_empty()).and_then(|line| memmem::find(plain, line)).map(line_of);
+        let hint =
+            near.map(|line| format!(", though its first line is at line {line}; check the spaces and what follows"));
+        return Err(format!("`old` is not in the file{}", hint.unwrap_or_default()));
+    };
+    if all || next(&first).is_none() {
+        return Ok(());
+    }
+    let lines: Vec<_> = std::iter::successors(Some(first), next).take(LINES_NAMED).map(line_of).collect();
+    Err(format!("`old` is in the file more than once (lines {}); add text around it, or set `all`", lines.join(", ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn edited(content: &[u8], old: &str, new: &str, all: bool) -> Result<Vec<u8>, String> {
+        apply(content, &Edit { old: old.into(), new: new.into(), all }, &|_| Ok(())).map(|applied| applied.content)
+    }
+
+    #[test]
+    fn line_ends_marks_and_other_bytes_are_kept() {
+        for (content, old, new, expected) in [
+            (&b"a\r\nb\r\nc\r\n"[..], "a\nb", "x\ny\nz", &b"x\r\ny\r\nz\r\nc\r\n"[..]),
+            (b"a\r\nb\r\nc", "\nb\n", "\n", b"a\r\nc"),
+            (b"a\r\nb", "b", "b\nc", b"a\r\nb\r\nc"),
+            (b"a\nb\r\nc\n", "a", "1\r\n2", b"1\n2\nb\r\nc\n"),
+            (b"a\nb\r\nc\n", "b\r\n", "1\n2\n", b"a\n1\r\n2\r\nc\n"),
+            (b"\xef\xbb\xbfa\n", "\u{feff}a", "b", b"\xef\xbb\xbfb\n"),
+            (b"caf\xe9 a\r", "a\r", "b\r", b"caf\xe9 b\r"),
+        ] {
+            assert_eq!(edited(content, old, new, false).unwrap(), expected, "{old:?}");
+        }
+    }
+
+    #[test]
+    fn a_place_that_is_not_certain_is_refused() {
+        assert!(edited(b"x\naaa", "aa", "b", false).unwrap_err().contains("lines 2, 2"));
+        assert_eq!(edited(b"a\r\na\n", "a", "1\n2", true).unwrap(), b"1\r\n2\r\n1\n2\n");
+        assert!(edited(b"x\n\tif a:", "  if a:", "", false).unwrap_err().contains("at line 2"));
+        assert!(edited(b"\xe9 a", "a", "é", false).unwrap_err().contains("not UTF-8"));
+    }
+
+    #[test]
+    fn a_byte_that_is_not_utf8_is_named_as_it_is_shown() {
+        assert_eq!(edited(b"\xa9 A\n", r"\xa9 A", r"\xa9 B \xe9", false).unwrap(), b"\xa9 B \\xe9\n");
+        assert_eq!(edited(br"s = '\xa9'", r"\xa9", r"\xa9\xa9", false).unwrap(), br"s = '\xa9\xa9'");
+        assert_eq!(edited(b"\xa9 \xc3\xa9 a", "a", "é", false).unwrap(), b"\xa9 \xc3\xa9 \xc3\xa9");
+        assert!(edited(b"\xa9 '\\xa9'", r"\xa9 ", "", false).unwrap_err().contains("has both"));
+    }
+
+    /// Applies `diff`, and checks its line numbers and context on the way.
+    fn patched(old: &str, diff: &str) -> String {
+        let old: Vec<_> = old.split_inclusive('\n').collect();
+        let (mut new, mut used) = (Vec::new(), 0);
+        let mut lines = diff.split_inclusive('\n').skip(2).peekable();
+        while let Some(header) = lines.next() {
+            let range = |word: usize| {
+                let range = &header.split(' ').nth(word).unwrap()[1..];
+                let (start, count) = range.split_once(',').unwrap_or((range, "1"));
+                let (start, count): (usize, usize) = (start.parse().unwrap(), count.parse().unwrap());
+                (start - count.min(1), count)
+            };
+            let ((old_start, old_count), (new_start, new_count)) = (range(1), range(2));
+            new.extend(&old[used..old_start]);
+            used = old_start;
+            assert_eq!(new.len(), new_start);
+            while let Some(line) = lines.next_if(|line| !line.starts_with('@')) {
+                let is_unended = lines.next_if(|line| line.starts_with('\\')).is_some();
+                let text = &line[1..line.len() - usize::from(is_unended)];
+                if !line.starts_with('+') {
+                    assert_eq!(old[used], text);
+                    used += 1;
+                }
+                if !line.starts_with('-') {
+                    new.push(text);
+                }
+            }
+            assert_eq!((used, new.len()), (old_start + old_count, new_start + new_count));
+        }
+        new.extend(&old[used..]);
+        new.concat()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn edits_do_what_replace_does_and_their_diff_applies(
+            old in "[abc\n\n]{0,120}",
+            edits in prop::collection::vec(("[abc\n]{1,3}", "[abc\n]{0,6}"), 1..4),
+            has_returns: bool,
+        ) {
+            let styled = |text: &str| if has_returns && old.contains('\n') { text.replace('\n', "\r\n") } else { text.into() };
+            let (mut expected, mut new, mut unchanged) = (old.clone(), styled(&old).into_bytes(), Unchanged::default());
+            unchanged.push(0, 0, new.len());
+            for (from, to) in edits {
+                if expected.contains(&from) && (expected.contains('\n') || !has_returns) {
+                    expected = expected.replace(&from, &to);
+                    let applied = apply(&new, &Edit { old: from, new: to, all: true }, &|_| Ok(())).unwrap();
+                    (new, unchanged) = (applied.content, unchanged.then(&applied.unchanged));
+                }
+            }
+            prop_assert_eq!(text::from_bytes(&new), styled(&expected));
+            let diff = diff::unified("a", (styled(&old).as_bytes(), &new), &unchanged, |_| Ok(())).unwrap();
+            prop_assert_eq!(patched(&styled(&old), &diff), styled(&expected));
+        }
+    }
+}

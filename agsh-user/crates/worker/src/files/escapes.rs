@@ -1,0 +1,61 @@
+//! The verbs show a byte that is not UTF-8 as `\xNN`. This keeps those four characters from taking its place in the file.
+
+use agsh_base::text::escaped_byte;
+use agsh_jobs::binary::is_binary;
+use memchr::memmem;
+
+/// The place and the byte of each `\xNN` in `text` that could stand for a byte that is not UTF-8.
+fn find(text: &[u8]) -> impl Iterator<Item = (usize, u8)> {
+    let escapes = memmem::find_iter(text, br"\x").filter_map(|at| Some((at, escaped_byte(&text[at..])?)));
+    escapes.filter(|(_, byte)| !byte.is_ascii())
+}
+
+/// By value: whether `content` has that byte outside any UTF-8 character.
+fn stray_bytes(content: &[u8]) -> [bool; 256] {
+    let mut is_stray = [false; 256];
+    for &byte in content.utf8_chunks().flat_map(|chunk| chunk.invalid()) {
+        is_stray[usize::from(byte)] = true;
+    }
+    is_stray
+}
+
+pub(crate) fn has_any(text: &str) -> bool {
+    find(text.as_bytes()).next().is_some()
+}
+
+/// The bytes that `text` stands for in a file that has `content`.
+pub(crate) fn decode(content: &[u8], text: String) -> Result<Vec<u8>, String> {
+    if !has_any(&text) {
+        return Ok(text.into_bytes());
+    }
+    let is_stray = stray_bytes(content);
+    let mut is_spelled_out = [false; 256];
+    for (_, byte) in find(content) {
+        is_spelled_out[usize::from(byte)] = true;
+    }
+    let (text, mut bytes, mut copied) = (text.as_bytes(), Vec::new(), 0);
+    for (at, byte) in find(text).filter(|&(_, byte)| is_stray[usize::from(byte)]) {
+        if is_spelled_out[usize::from(byte)] {
+            return Err(
+                "a \\xNN could be either a byte of the file that is not UTF-8 or those four characters, since \
+                the file has both; edit the text beside it instead"
+                    .into(),
+            );
+        }
+        bytes.extend(&text[copied..at]);
+        bytes.push(byte);
+        copied = at + 4;
+    }
+    bytes.extend(&text[copied..]);
+    Ok(bytes)
+}
+
+/// Fails if `text`, which is to replace all of `content`, has what a verb showed in place of one of its bytes.
+pub(crate) fn check_none_is_shown(content: &[u8], text: &str) -> Result<(), &'static str> {
+    let is_stray = stray_bytes(content);
+    if !is_binary(content) && find(text.as_bytes()).any(|(_, byte)| is_stray[usize::from(byte)]) {
+        return Err("the file is not UTF-8, and the content has a \\xNN as read_file shows one of its bytes. Use \
+            edit_file, which keeps those bytes, or remove the file first. Nothing was written");
+    }
+    Ok(())
+}

@@ -1,0 +1,175 @@
+//! Reads part of a file, or describes it.
+
+use std::fs;
+use std::io::{self, BufRead as _, BufReader, Cursor, Read, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt as _;
+use std::path::Path;
+
+use agsh_base::text;
+use agsh_common::rights::Rights;
+use agsh_jobs::binary::{self, Binary};
+use agsh_jobs::details::{FileFacts, FileRead, Part};
+use agsh_jobs::job::Failure;
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+
+use crate::files::{entries, failure, kind_of, open_to_read};
+use crate::limiter::JobLimiter;
+use crate::path_check::PathCheck;
+
+/// Hashing this much takes about a second.
+const MAX_HASHED_BYTES: u64 = 256 << 20;
+const CHUNK_BYTES: usize = 64 << 10;
+/// Most source files fit.
+const USUAL_BYTES: usize = 8 << 10;
+
+trait Source: Read + Seek {}
+impl<T: Read + Seek> Source for T {}
+
+/// With its size. Files in `/proc` and `/sys` misstate theirs, so a small one is read whole to find out.
+fn open(gate: &PathCheck, path: &Path) -> io::Result<(Box<dyn Source>, u64)> {
+    const SMALL_BYTES: u64 = 1 << 20;
+    let (mut file, size) = open_to_read(gate, path)?;
+    let Some(size) = usize::try_from(size).ok().filter(|&size| size <= CHUNK_BYTES) else {
+        return Ok((Box::new(file), size));
+    };
+    let mut whole = Vec::with_capacity(size + 1);
+    if (&mut file).take(SMALL_BYTES).read_to_end(&mut whole)? as u64 == SMALL_BYTES {
+        return Ok((Box::new(file), SMALL_BYTES));
+    }
+    let size = whole.len() as u64;
+    Ok((Box::new(Cursor::new(whole)), size))
+}
+
+fn read_at(source: &mut dyn Source, offset: u64, most: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(USUAL_BYTES);
+    source.seek(SeekFrom::Start(offset))?;
+    source.take(most).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn describe(source: &mut dyn Source, size: u64, pace: &JobLimiter<'_>) -> io::Result<Binary> {
+    let media_type = binary::media_type(&read_at(source, 0, binary::SIGNATURE_BYTES as u64)?).into();
+    source.rewind()?;
+    let sha256 = (size <= MAX_HASHED_BYTES).then(|| binary::sha256(pace.reading(source.take(size)))).transpose()?;
+    Ok(Binary { media_type, sha256 })
+}
+
+/// Where the line begins that is `count` lines after `offset`.
+fn skip_lines(source: &mut dyn Source, mut offset: u64, count: u64, pace: &JobLimiter<'_>) -> io::Result<u64> {
+    source.seek(SeekFrom::Start(offset))?;
+    let mut lines = BufReader::with_capacity(CHUNK_BYTES, pace.reading(source));
+    for _ in 0..count {
+        match lines.skip_until(b'\n')? {
+            0 => break,
+            len => offset += len as u64,
+        }
+    }
+    Ok(offset)
+}
+
+/// Where the last `count` lines begin.
+fn last_lines(source: &mut dyn Source, size: u64, mut count: u64, pace: &JobLimiter<'_>) -> io::Result<u64> {
+    // A newline at the very end begins no line.
+    let mut end = size.saturating_sub(1);
+    while end > 0 {
+        pace.check()?;
+        let start = end.saturating_sub(CHUNK_BYTES as u64);
+        for (at, _) in read_at(source, start, end - start)?.iter().enumerate().rev().filter(|(_, byte)| **byte == b'\n')
+        {
+            count -= 1;
+            if count == 0 {
+                return Ok(start + at as u64 + 1);
+            }
+        }
+        end = start;
+    }
+    Ok(0)
+}
+
+/// How many bytes from `offset` on belong to a UTF-8 character that begins before it.
+fn rest_of_character(source: &mut dyn Source, offset: u64) -> io::Result<usize> {
+    let start = offset.saturating_sub(3);
+    let around = read_at(source, start, 6)?;
+    let before = usize::try_from(offset - start).unwrap_or_default();
+    for lead in 0..before.min(around.len()) {
+        let character = around[lead..].utf8_chunks().next().and_then(|chunk| chunk.valid().chars().next());
+        let end = lead + character.map_or(0, char::len_utf8);
+        if end > before {
+            return Ok(end - before);
+        }
+    }
+    Ok(0)
+}
+
+pub(crate) fn read(gate: &PathCheck, pace: &JobLimiter<'_>, path: &Path, part: &Part) -> Result<FileRead, Failure> {
+    let read = || {
+        let (mut source, size) = open(gate, path)?;
+        let source = source.as_mut();
+        if part.offset > size {
+            return Err(io::Error::other(format!("the offset {} lies past its end, at {size}", part.offset)));
+        }
+        let mut start = match part.line {
+            ..0 => last_lines(source, size, part.line.unsigned_abs(), pace)?,
+            line => skip_lines(source, part.offset, line.unsigned_abs().saturating_sub(1), pace)?,
+        };
+        pace.afford(2 * size.saturating_sub(start).min(part.max_bytes))?;
+        let bytes = read_at(source, start, part.max_bytes + 1)?;
+        let mut window = &bytes[..];
+        if !part.base64 && start > 0 {
+            let rest = rest_of_character(source, start)?.min(window.len());
+            (window, start) = (&window[rest..], start + rest as u64);
+        }
+        let most = usize::try_from(part.max_bytes).unwrap_or(usize::MAX);
+        let wanted = part.lines.map_or(usize::MAX, |count| {
+            let lines = window.split_inclusive(|&byte| byte == b'\n').take(count);
+            lines.map(<[u8]>::len).sum()
+        });
+        let truncated = bytes.len() > most && wanted >= window.len();
+        window = &window[..wanted.min(window.len() - usize::from(truncated))];
+
+        let (content, len) = if part.base64 {
+            (BASE64_STANDARD.encode(window), window.len())
+        } else if binary::is_binary(window) || binary::is_binary(&bytes[..bytes.len().min(binary::SIGNATURE_BYTES)]) {
+            return Ok(FileRead { binary: Some(describe(source, size, pace)?), size, ..FileRead::default() });
+        } else {
+            // A character that the limit cuts is left for the next part.
+            let half = window.utf8_chunks().last().filter(|_| truncated).map_or(0, |last| last.invalid().len());
+            (text::from_bytes(&window[..window.len() - half]), window.len() - half)
+        };
+        pace.afford((bytes.len() + content.len()) as u64)?;
+        let binary = part.base64.then(|| describe(source, size, pace)).transpose()?;
+        let next_offset = Some(start + len as u64).filter(|&end| truncated || end < size);
+        Ok(FileRead { content, binary, size, truncated, next_offset })
+    };
+    read().map_err(failure("read", path, Rights::READ))
+}
+
+/// A link is described, and not followed.
+pub(crate) fn facts(gate: &PathCheck, pace: &JobLimiter<'_>, path: &Path) -> Result<FileFacts, Failure> {
+    let look = || {
+        let is_link = path.is_symlink();
+        let pinned = if is_link { gate.entry(path, Rights::READ) } else { gate.existing(path, Rights::READ) }?;
+        let metadata = if is_link { pinned.path.symlink_metadata() } else { pinned.path.metadata() }?;
+        // No hook sees a look at metadata, so the right to read is shown by using it.
+        if metadata.is_dir() {
+            entries(gate, path, 0)?;
+        }
+        let content = metadata.is_file().then(|| {
+            let (mut source, size) = open(gate, path)?;
+            describe(source.as_mut(), size, pace)
+        });
+        Ok(FileFacts {
+            kind: kind_of(metadata.file_type()),
+            size: metadata.len(),
+            mode: metadata.mode() & 0o7777,
+            modified_unix_seconds: metadata.mtime(),
+            created_unix_seconds: metadata
+                .created()
+                .ok()
+                .and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs().try_into().ok()),
+            link: is_link.then(|| fs::read_link(&pinned.path)).transpose()?.map(text::from_path),
+            content: content.transpose()?,
+        })
+    };
+    look().map_err(failure("look at", path, Rights::READ))
+}

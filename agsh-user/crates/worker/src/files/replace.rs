@@ -1,0 +1,260 @@
+//! Changes the content of a file in one step, without losing what others write meanwhile.
+//!
+//! The new content goes to a new file first. Then, under a lease, the old file is compared with what was read, and the
+//! two are exchanged. If a program began to open the old file in that moment, they are exchanged back.
+
+use std::borrow::Cow;
+use std::fs::{File, Metadata};
+use std::io::{self, ErrorKind, Read as _, Seek as _, SeekFrom, Write as _};
+use std::os::fd::AsFd as _;
+use std::os::unix::fs::MetadataExt as _;
+
+use agsh_jobs::unfinished::sync;
+use agsh_sys::attributes;
+use nix::errno::Errno;
+use nix::fcntl::RenameFlags;
+
+use crate::files::lock::{KEEPS_CHANGING, Leased, Locked, MAX_LOCK_WAIT, Retries, Version};
+use crate::files::staged::{Staged, cannot_be_staged, copy_owner};
+use crate::files::target::{Target, Way, path_of, rename};
+use crate::files::{in_place, open_regular};
+use crate::limiter::JobLimiter;
+use crate::path_check::Pinned;
+
+/// What others may append during one try, and have carried over.
+const MAX_APPENDED_BYTES: usize = 1 << 20;
+
+pub(crate) struct Content<'a> {
+    /// What `new` was made from, unless it is to take the place of anything.
+    pub old: Option<Vec<u8>>,
+    pub new: Cow<'a, [u8]>,
+}
+
+impl Content<'_> {
+    pub(crate) fn is_unchanged(&self) -> bool {
+        self.old.as_deref() == Some(&self.new)
+    }
+}
+
+/// Gives the content for the file as it is now. It is called again if the file changes.
+pub(crate) type Change<'a, 'content> = &'a mut dyn FnMut(&File) -> io::Result<Content<'content>>;
+
+enum Outcome {
+    Done,
+    Changed,
+    Impossible(io::Error),
+}
+
+/// Up to `most` bytes from `offset` on.
+pub(crate) fn read_from(mut file: &File, offset: usize, most: usize) -> io::Result<Vec<u8>> {
+    let size = usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX);
+    let mut bytes = Vec::with_capacity(size.saturating_sub(offset).min(most));
+    file.seek(SeekFrom::Start(offset as u64))?;
+    file.take(most as u64).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// A rename asks only the directory, so this asks the file's own mode and rules, and puts its name in the log.
+pub(crate) fn check_writable(target: &Pinned) -> io::Result<()> {
+    if target.path.metadata().is_ok_and(|found| found.is_file() && found.nlink() > 1) {
+        // The hooks let nobody open such a file for writing.
+        return Ok(nix::unistd::access(&target.path, nix::unistd::AccessFlags::W_OK)?);
+    }
+    open_regular(&target.path, File::options().write(true), target.flags).map(drop)
+}
+
+/// The file must exist, and have passed [`check_writable`].
+pub(crate) fn rewrite(target: &Target<'_>, pace: &JobLimiter<'_>, change: Change<'_, '_>) -> io::Result<()> {
+    let retries = Retries::within(pace, MAX_LOCK_WAIT);
+    let mut may_stage = target.way != Way::InPlace;
+    loop {
+        let old = match Locked::open(pace, &target.path, File::options().read(true)) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                return in_place::write_unreadable(target, pace, change);
+            }
+            opened => opened?,
+        };
+        let metadata = old.file.metadata()?;
+        // The other names may be in a package manager's cache, or in the repository that this one was cloned from.
+        let is_linked = metadata.nlink() > 1;
+        if is_linked || (may_stage && old.is_own()) {
+            let content = change(&old.file)?;
+            if content.is_unchanged() {
+                return Ok(());
+            }
+            match replace(target, pace, (&old, &metadata), &content)? {
+                Outcome::Done => return Ok(()),
+                Outcome::Changed => {}
+                Outcome::Impossible(error) if is_linked => {
+                    // If a hook refuses this too, its denial names the file itself.
+                    open_regular(&target.path, File::options().write(true), libc::O_NOFOLLOW)?;
+                    return Err(io::Error::other(format!(
+                        "it has other hard links, which would change too, and no new file can take its place: {error}"
+                    )));
+                }
+                Outcome::Impossible(_) => {
+                    may_stage = false;
+                    continue;
+                }
+            }
+            drop(old);
+        } else {
+            old.exclude_writers(&Retries::for_writers(pace))?;
+            drop(old);
+            if in_place::rewrite(target, pace, change)? {
+                return Ok(());
+            }
+        }
+        retries.pause(KEEPS_CHANGING)?;
+    }
+}
+
+fn stage<'a>(target: &'a Target<'a>, (old, metadata): (&Locked, &Metadata), content: &[u8]) -> io::Result<Staged<'a>> {
+    let staged = Staged::new(target, 0o600)?;
+    target.remove_stale_files();
+    let mut file = staged.file();
+    file.write_all(content)?;
+    let (has_owner, mode) = copy_owner(metadata, file)?;
+    if !has_owner && metadata.nlink() == 1 {
+        return Err(Errno::EPERM.into());
+    }
+    attributes::copy(old.file.as_fd(), file.as_fd(), &[])?;
+    file.set_permissions(mode)?;
+    sync(file)?;
+    Ok(staged)
+}
+
+fn replace(
+    target: &Target<'_>,
+    pace: &JobLimiter<'_>,
+    (old, metadata): (&Locked, &Metadata),
+    content: &Content<'_>,
+) -> io::Result<Outcome> {
+    let impossible = |error| if cannot_be_staged(&error) { Ok(Outcome::Impossible(error)) } else { Err(error) };
+    let mut staged = match stage(target, (old, metadata), &content.new) {
+        Ok(staged) => staged,
+        Err(error) => return impossible(error),
+    };
+    let mut seen = content.old.as_deref().map(|read| Seen { read, appended: Vec::new() });
+    let retries = Retries::for_writers(pace);
+    let (name, leased, version) = loop {
+        let leased = old.exclude_writers(&retries)?;
+        let now = old.file.metadata()?;
+        let access = |it: &Metadata| (it.mode(), it.uid(), it.gid());
+        if !old.is_at(&target.path) || access(&now) != access(metadata) {
+            return Ok(Outcome::Changed);
+        }
+        if let Some(seen) = &mut seen
+            && !seen.flush(&old.file, staged.file())?
+        {
+            return Ok(Outcome::Changed);
+        }
+        let name = match staged.name() {
+            Ok(name) => name,
+            Err(error) => return impossible(error),
+        };
+        if !old.has_waiting_writer(leased) {
+            break (name, leased, Version::of(&now));
+        }
+        old.admit_writers();
+        retries.pause(KEEPS_CHANGING)?;
+    };
+
+    let appended = seen.as_ref().map_or(0, |seen| seen.appended.len());
+    // In this order, the last that a watcher of the directory hears of the name is that a file has moved there.
+    let exchange = || rename(&target.path, &name, RenameFlags::RENAME_EXCHANGE);
+    let exchanged = if target.way == Way::Exchange { exchange() } else { Err(Errno::EINVAL) };
+    let renamed = match exchanged {
+        Ok(()) if !old.is_at(&name) || old.has_waiting_writer(leased) => {
+            exchange()?;
+            old.admit_writers();
+            return withdraw(target, pace, staged, content.new.len() + appended).map(|()| Outcome::Changed);
+        }
+        Err(Errno::ENOENT) => return Ok(Outcome::Changed),
+        // Some file systems take no flags.
+        Err(Errno::EINVAL) => rename(&name, &target.path, RenameFlags::empty()),
+        exchanged => exchanged,
+    };
+    if let Err(errno) = renamed {
+        return impossible(errno.into());
+    }
+    staged.remove_name();
+    old.admit_writers();
+    if appended > 0 {
+        sync(staged.file())?;
+    }
+    target.sync(staged.file())?;
+    target.tell_watchers();
+    if let Some(seen) = seen
+        && metadata.nlink() == 1
+    {
+        carry_late_writes(target, pace, (old, &version), &seen)?;
+    }
+    Ok(Outcome::Done)
+}
+
+/// The content of the old file, as far as the new one accounts for it.
+struct Seen<'a> {
+    read: &'a [u8],
+    appended: Vec<u8>,
+}
+
+impl Seen<'_> {
+    /// What `old` has beyond this, or `None` if it has changed in another way.
+    fn rest(&self, old: &File) -> io::Result<Option<Vec<u8>>> {
+        let now = read_from(old, 0, self.read.len() + MAX_APPENDED_BYTES + 1)?;
+        if now.len() > self.read.len() + MAX_APPENDED_BYTES {
+            return Ok(None);
+        }
+        Ok(now.strip_prefix(self.read).and_then(|rest| rest.strip_prefix(&self.appended[..])).map(Into::into))
+    }
+
+    /// Appends to `new` what was appended to `old`. Returns false if that is not all that changed.
+    fn flush(&mut self, old: &File, mut new: &File) -> io::Result<bool> {
+        let Some(rest) = self.rest(old)? else { return Ok(false) };
+        new.write_all(&rest)?;
+        self.appended.extend(rest);
+        Ok(true)
+    }
+}
+
+fn append(target: &Target<'_>, bytes: &[u8]) -> io::Result<()> {
+    if bytes.is_empty() {
+        return Ok(());
+    }
+    let (mut file, _) = open_regular(&target.path, File::options().append(true), libc::O_NOFOLLOW)?;
+    file.write_all(bytes)?;
+    sync(&file)
+}
+
+/// A program may have opened the new file of `len` bytes while that had the name. What it appends goes to the old one.
+fn withdraw(target: &Target<'_>, pace: &JobLimiter<'_>, staged: Staged<'_>, len: usize) -> io::Result<()> {
+    // A lease on it takes a descriptor that cannot write.
+    let file = File::open(path_of(staged.file()))?;
+    drop(staged);
+    let withdrawn = Locked { file };
+    withdrawn.exclude_writers(&Retries::for_writers(&pace.to_the_end()))?;
+    append(target, &read_from(&withdrawn.file, len, MAX_APPENDED_BYTES)?)
+}
+
+/// A program that had looked up the name before the exchange, but had not reached the lease, opens the old file after it.
+fn carry_late_writes(
+    target: &Target<'_>,
+    pace: &JobLimiter<'_>,
+    (old, version): (&Locked, &Version),
+    seen: &Seen<'_>,
+) -> io::Result<()> {
+    let is_closed =
+        matches!(old.exclude_writers(&Retries::for_writers(&pace.to_the_end())), Ok(Leased::Yes | Leased::Unavailable));
+    if is_closed && Version::of(&old.file.metadata()?) == *version {
+        return Ok(());
+    }
+    let rest = seen.rest(&old.file)?;
+    append(target, rest.as_deref().unwrap_or_default())?;
+    if is_closed && rest.is_some() {
+        return Ok(());
+    }
+    Err(io::Error::other(
+        "the file changed just as it was replaced. It has this edit, and may lack another program's; read it again",
+    ))
+}

@@ -1,0 +1,156 @@
+//! Walks a tree as git sees it. ripgrep's own walker would open files past the gate, and wait on an ignore file
+//! that is a FIFO, so only its matchers are used.
+
+use std::io::{self, Read as _};
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use agsh_base::text;
+use agsh_common::rights::Rights;
+use agsh_jobs::details::{Found, Kind, Scope};
+use agsh_jobs::job::Failure;
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use ignore::overrides::{Override, OverrideBuilder};
+
+use crate::files::{entries, failure, kind_of, open_to_read};
+use crate::limiter::JobLimiter;
+use crate::path_check::PathCheck;
+use crate::state::Worker;
+
+/// A directory's names are held in order to sort them.
+const MAX_DIRECTORY_ENTRIES: usize = 200_000;
+/// Each pattern becomes a regular expression. Real files are far smaller.
+const MAX_IGNORE_FILE_BYTES: u64 = 256 << 10;
+const MAX_PATTERN_BYTES: usize = 1024;
+/// What a result may hold: half of what a pipeline can pass on.
+const MAX_FOUND_ITEMS: usize = 10_000;
+const MAX_FOUND_BYTES: usize = 8 << 20;
+/// The later a file is listed, the more its word counts.
+const IGNORE_FILES: [&str; 3] = [".git/info/exclude", ".gitignore", ".ignore"];
+
+/// The ignore files of one directory, and those above it.
+struct Layer {
+    directory: PathBuf,
+    patterns: Gitignore,
+    above: Layers,
+}
+
+type Layers = Option<Rc<Layer>>;
+
+fn add_layer(gate: &PathCheck, directory: &Path, above: Layers) -> Layers {
+    // A repository takes no rules from one around it.
+    let above = above.filter(|_| !directory.join(".git").exists());
+    let mut patterns = GitignoreBuilder::new(".");
+    for file in IGNORE_FILES.iter().map(|name| directory.join(name)).filter(|file| file.is_file()) {
+        let mut bytes = Vec::new();
+        let _ =
+            open_to_read(gate, &file).and_then(|(file, _)| file.take(MAX_IGNORE_FILE_BYTES).read_to_end(&mut bytes));
+        for line in String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').lines() {
+            // As git does, pass over a line that is no pattern.
+            let _ = (line.len() <= MAX_PATTERN_BYTES).then(|| patterns.add_line(None, line).is_ok());
+        }
+    }
+    match patterns.build() {
+        Ok(patterns) if !patterns.is_empty() => Some(Rc::new(Layer { directory: directory.into(), patterns, above })),
+        _ => above,
+    }
+}
+
+fn is_ignored(layers: &Layers, path: &Path, is_directory: bool) -> bool {
+    let layers = std::iter::successors(layers.as_deref(), |layer| layer.above.as_deref());
+    let mut verdicts =
+        layers.map(|layer| layer.patterns.matched(path.strip_prefix(&layer.directory).unwrap_or(path), is_directory));
+    path.ends_with(".git") || verdicts.find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore())
+}
+
+/// Those of the directories above `root`, from the top of its repository or else of the workspace.
+fn layers_above(worker: &Worker, root: &Path) -> Layers {
+    let workspace = &worker.rules.workspace;
+    let top = root.ancestors().position(|above| above.join(".git").exists() || above == workspace)?;
+    let above: Vec<_> = root.ancestors().take(top + 1).skip(1).collect();
+    above.into_iter().rev().fold(None, |layers, directory| add_layer(&worker.children.gate, directory, layers))
+}
+
+fn globs(scope: &Scope) -> Result<Override, Failure> {
+    let invalid = |why: &dyn std::fmt::Display| Failure::new(format!("a glob is not valid: {why}"));
+    let mut globs = OverrideBuilder::new(".");
+    let wanted = scope.glob.iter().map(|glob| ("", glob));
+    for (sign, glob) in wanted.chain(scope.exclude.iter().map(|glob| ("!", glob))) {
+        if glob.len() > MAX_PATTERN_BYTES {
+            return Err(invalid(&format_args!("it is over {MAX_PATTERN_BYTES} bytes")));
+        }
+        let glob = glob.strip_prefix('.').filter(|rest| rest.starts_with('/')).unwrap_or(glob);
+        globs.add(&format!("{sign}{glob}")).map_err(|error| invalid(&error))?;
+    }
+    globs.build().map_err(|error| invalid(&error))
+}
+
+/// What has been found so far.
+pub(crate) struct Harvest<T> {
+    found: Found<T>,
+    bytes: usize,
+}
+
+impl<T> Harvest<T> {
+    /// `bytes` is the length of the item's texts.
+    pub(crate) fn add(&mut self, item: T, bytes: usize) -> ControlFlow<()> {
+        self.bytes += bytes;
+        if self.found.items.len() == MAX_FOUND_ITEMS || self.bytes > MAX_FOUND_BYTES {
+            self.found.truncated = true;
+            return ControlFlow::Break(());
+        }
+        self.found.items.push(item);
+        ControlFlow::Continue(())
+    }
+}
+
+/// Gives `visit` all that `scope` covers, in the order of the names, and follows no link beneath its root.
+/// What cannot be read there is counted and passed over.
+pub(crate) fn walk<T>(
+    worker: &Worker,
+    pace: &JobLimiter<'_>,
+    scope: &Scope,
+    mut visit: impl FnMut(&Path, Kind, &mut Harvest<T>) -> io::Result<ControlFlow<()>>,
+) -> Result<Found<T>, Failure> {
+    let (gate, globs, given) = (&worker.children.gate, globs(scope)?, text::to_path(&scope.path));
+    let failed = failure("search", &given, Rights::READ);
+    let root = gate.existing(&given, Rights::READ).and_then(|root| root.path.canonicalize()).map_err(&failed)?;
+    let kind = kind_of(root.metadata().map_err(&failed)?.file_type());
+    let mut harvest = Harvest { found: Found { items: Vec::new(), truncated: false, skipped: 0 }, bytes: 0 };
+    if kind != Kind::Directory {
+        return visit(&root, kind, &mut harvest).map(|_| harvest.found).map_err(&failed);
+    }
+    let mut pending = vec![(root.clone(), kind, 0, if scope.ignored { None } else { layers_above(worker, &root) })];
+    while let Some((path, kind, depth, layers)) = pending.pop() {
+        pace.check().and_then(|()| pace.afford(2 * harvest.bytes as u64)).map_err(&failed)?;
+        if depth > 0 {
+            let is_directory = kind == Kind::Directory;
+            let verdict = globs.matched(path.strip_prefix(&root).unwrap_or(&path), is_directory);
+            if verdict.is_ignore() || (!scope.ignored && is_ignored(&layers, &path, is_directory)) {
+                continue;
+            }
+            match (verdict.is_whitelist() || globs.num_whitelists() == 0).then(|| visit(&path, kind, &mut harvest)) {
+                Some(Ok(ControlFlow::Break(()))) => break,
+                Some(Err(_)) => harvest.found.skipped += 1,
+                _ => {}
+            }
+        }
+        if kind == Kind::Directory && scope.depth.is_none_or(|most| depth < most) {
+            match entries(gate, &path, MAX_DIRECTORY_ENTRIES) {
+                Ok((names, truncated)) => {
+                    harvest.found.truncated |= truncated;
+                    let layers = if scope.ignored { None } else { add_layer(gate, &path, layers) };
+                    pending.extend(
+                        names.into_iter().rev().map(|(name, kind)| (path.join(name), kind, depth + 1, layers.clone())),
+                    );
+                }
+                Err(error) if depth == 0 => return Err(failed(error)),
+                Err(_) => harvest.found.skipped += 1,
+            }
+        }
+    }
+    // The last file may have been skipped for want of time.
+    pace.check().map_err(&failed)?;
+    Ok(harvest.found)
+}

@@ -1,0 +1,158 @@
+//! Decides who deals with one stopped call. `None` always leaves the call to the kernel.
+
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::Path;
+
+use agsh_common::rights::Rights;
+use agsh_sandbox::Covered;
+use agsh_sys::notify::Answer;
+use nix::errno::Errno;
+use nix::unistd::Pid;
+
+use crate::git_guard::checkout::Checkouts;
+use crate::git_guard::directory::{Directory, split};
+use crate::git_guard::filter::{Operation, Request};
+use crate::git_guard::pointers::Pointers;
+use crate::git_guard::view::{Place, View, done};
+use crate::git_guard::{remotes, settings};
+
+/// The names that other programs than git may need the worker for.
+const VETTED_NAMES: [&[u8]; 6] = [b"config", b"config.worktree", b"git-rebase-todo", b"gitdir", b".git", b"commondir"];
+/// In a git directory, the names that not even git removes.
+const NEVER_REMOVED: [&str; 4] = ["HEAD", "packed-refs", "index", "config"];
+
+pub(crate) struct GitWriteChecker {
+    view: View,
+    covered: Vec<Covered>,
+    pointers: Pointers,
+    checkouts: Checkouts,
+}
+
+impl GitWriteChecker {
+    pub(crate) fn new(view: View, covered: Vec<Covered>) -> Self {
+        Self { view, covered, pointers: Pointers::default(), checkouts: Checkouts::new() }
+    }
+
+    pub(crate) fn consider(&mut self, thread: Pid, request: Request) -> Option<Answer> {
+        let (operation, base, path) = match request {
+            Request::Name { operation, base, path } => (operation, base, path),
+            Request::StatCheckout => return self.checkouts.stat(thread),
+            Request::CloseCheckout => return self.checkouts.close(&self.view, thread),
+        };
+        let (parent, name) = split(&path);
+        let is_vetted_name = VETTED_NAMES.contains(&name.as_bytes());
+        if !is_vetted_name
+            && matches!(operation, Operation::Create | Operation::Touch | Operation::Unpack | Operation::Chmod { .. })
+        {
+            return None;
+        }
+        let is_git = is_git(thread);
+        // Libraries for git remove refs too.
+        let is_in_a_git_directory = memchr::memmem::find(path.as_os_str().as_bytes(), b".git/").is_some();
+        if !(is_git || is_vetted_name || is_in_a_git_directory) || matches!(name.as_bytes(), b"" | b"." | b"..") {
+            return None;
+        }
+        // The verbs are held to the rules as they stand.
+        if !is_git && Path::new(&format!("/proc/self/task/{thread}")).exists() {
+            return None;
+        }
+        let place = Place { directory: Directory::open(thread, base, parent).ok()?, name: name.into() };
+        if is_git && let Some(refusal) = self.checkouts.before(&self.view, thread, &operation, &place) {
+            return Some(refusal);
+        }
+        // git drops a remote's refs and its branches' settings first, and only then learns that the remote must stay.
+        let is_a_lock = Path::new(name).extension().is_some_and(|extension| extension == "lock");
+        let may_be_a_step = name == "config" || name == "packed-refs" || path.iter().any(|name| name == "remotes");
+        if is_git && may_be_a_step && !is_a_lock && remotes::is_removing_the_users(&self.view, thread) {
+            return (name != "config").then_some(Answer::Return(Err(Errno::EACCES)));
+        }
+        match operation {
+            Operation::Rename { from } if split(&from).0 == parent && is_vetted_name => {
+                settings::commit(&self.view, &self.covered, &place, split(&from).1)
+            }
+            Operation::Rename { from } => self.rename(thread, &from, &place, is_git),
+            Operation::Chmod { mode } => settings::probe_mode(&self.view, &place, mode),
+            Operation::Create | Operation::Touch | Operation::Unpack => {
+                self.pointers.create(&self.view, thread, &operation, &place)
+            }
+            _ if self.is_gits_data(&place) => self.change_data(&operation, &place, is_git),
+            _ if is_git && !self.view.is_private(&place.path()) => {
+                self.checkouts.change(&self.view, thread, operation, place)
+            }
+            _ => None,
+        }
+    }
+
+    fn is_gits_data(&self, place: &Place) -> bool {
+        let path = place.path();
+        let rights = self.view.rights(&path);
+        let is_known = self.view.repositories().iter().any(|repository| {
+            path.starts_with(&repository.git_dir) && !repository.work_tree.starts_with(&repository.git_dir)
+        });
+        is_known || rights.contains(Rights::WRITE | Rights::VETTED) || path.iter().any(|name| name == ".git")
+    }
+
+    /// Objects, and the refs that agsh keeps. git is told that it has removed or replaced one, so that `git gc` goes on.
+    fn stays(&self, place: &Place) -> bool {
+        let (path, rights) = (place.path(), self.view.rights(&place.path()));
+        let is_agshs = path.ancestors().any(|above| above.ends_with("refs/agsh")) && !rights.contains(Rights::WRITE);
+        rights.is_write_once() || is_agshs
+    }
+
+    fn rename(&mut self, thread: Pid, from: &Path, to: &Place, is_git: bool) -> Option<Answer> {
+        if to.name == "index" {
+            self.checkouts.end(thread);
+        }
+        // `git branch --move` takes the reflog along. The kernel still refuses a new name with more rights.
+        if is_git && from.iter().any(|name| name == "logs") {
+            let (parent, name) = split(from);
+            let source = Directory::open(thread, None, parent).ok()?;
+            let is_a_log = |path: &Path| {
+                self.view.may_write(path)
+                    && !self.view.rights(path).is_write_once()
+                    && path.iter().any(|it| it == "logs")
+            };
+            let is_kept = !self.view.rights(&source.path.join(name)).contains(Rights::REMOVE);
+            let are_logs = is_a_log(&source.path.join(name)) && is_a_log(&to.path()) && source.file(name).is_ok();
+            return (is_kept && are_logs).then(|| done(source.move_to(name, &to.directory, &to.name)));
+        }
+        let is_there = || self.stays(to) && to.directory.file(&to.name).is_ok();
+        let (parent, name) = split(from);
+        let source = (is_git && is_there()).then(|| Directory::open(thread, None, parent).ok()).flatten()?;
+        self.view
+            .rights(&source.path.join(name))
+            .contains(Rights::WRITE | Rights::REMOVE)
+            .then(|| done(source.remove(name)))
+    }
+
+    fn change_data(&self, operation: &Operation, place: &Place, is_git: bool) -> Option<Answer> {
+        let Place { directory, name } = place;
+        let rights = self.view.rights(&place.path());
+        // Of the vetted names, only a removed worktree's pointer goes.
+        let is_data = rights.contains(Rights::WRITE) || (name == "commondir" && self.view.is_gits_own(&place.path()));
+        let is_kept = is_data && !rights.contains(Rights::REMOVE);
+        let is_at_the_top = || directory.file("config".as_ref()).is_ok() && directory.path.join("objects").is_dir();
+        match operation {
+            Operation::Unlink if self.stays(place) => is_git.then_some(Answer::Return(Ok(()))),
+            Operation::Unlink if is_kept && !(NEVER_REMOVED.iter().any(|kept| name == kept) && is_at_the_top()) => {
+                Some(done(directory.remove(name)))
+            }
+            Operation::Rmdir if is_kept && !is_at_the_top() => Some(done(directory.remove_directory(name))),
+            // git tries to remove `logs` after each ref that it deletes, and that is no denial to report.
+            Operation::Rmdir if is_git && name == "logs" && !rights.contains(Rights::REMOVE) => {
+                Some(Answer::Return(Err(Errno::ENOTEMPTY)))
+            }
+            // This is how `git init` learns whether the file system has links. This one cannot lead out of its directory.
+            Operation::Symlink { target } if target == Path::new("testing") && rights.contains(Rights::WRITE) => {
+                Some(done(directory.link(name, target)))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Any program can take this name, so it decides only whose calls are worth a closer look.
+fn is_git(thread: Pid) -> bool {
+    let program = std::fs::read_link(format!("/proc/{thread}/exe")).unwrap_or_default();
+    program.file_name().is_some_and(|name| name == "git" || name.as_bytes().starts_with(b"git-"))
+}

@@ -1,0 +1,245 @@
+//! Follows git as it changes a work tree. A guarded file is written for it if that restores the file. If one cannot be
+//! written, git would go on and leave a tree that is part old and part new, so it is stopped and its changes are undone.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, ErrorKind, Seek as _, Write as _};
+use std::path::{Path, PathBuf};
+
+use agsh_base::text;
+use agsh_common::rights::Rights;
+use agsh_git::files;
+use agsh_sandbox::CHECKOUT_FD;
+use agsh_sys::command;
+use agsh_sys::notify::Answer;
+use agsh_sys::process::PidFd;
+use nix::errno::Errno;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+
+use crate::git_guard::directory::Directory;
+use crate::git_guard::filter::{Operation, subcommand};
+use crate::git_guard::journal::{Journal, put};
+use crate::git_guard::trust::{Content, Trust};
+use crate::git_guard::view::{Place, View, done};
+
+/// git processes that can be in the middle of a checkout at once.
+const MAX_CHECKOUTS: usize = 16;
+
+struct Checkout {
+    thread: Pid,
+    process: PidFd,
+    journal: Journal,
+    /// A file that git is writing to memory, with its mode.
+    writing: Option<(Place, File, u32)>,
+    /// A file that a mount is on, and that git believes to be gone. It must be the next that git writes.
+    still_there: Option<PathBuf>,
+}
+
+pub(crate) struct Checkouts {
+    /// The newest is last.
+    all: VecDeque<Checkout>,
+    trust: Trust,
+}
+
+impl Checkouts {
+    pub(crate) fn new() -> Self {
+        Self { all: VecDeque::new(), trust: Trust::new() }
+    }
+
+    fn find(&mut self, thread: Pid) -> Option<&mut Checkout> {
+        self.all.iter_mut().find(|checkout| checkout.thread == thread && !checkout.process.has_ended())
+    }
+
+    fn find_or_begin(&mut self, thread: Pid) -> Option<&mut Checkout> {
+        if self.find(thread).is_none() {
+            self.all.retain(|checkout| !checkout.process.has_ended());
+            if self.all.len() == MAX_CHECKOUTS {
+                self.all.pop_front();
+            }
+            // It leaves a right tree even if it cannot remove a file, and says so.
+            if subcommand(thread).first().is_some_and(|command| command == "clean") {
+                return None;
+            }
+            let process = PidFd::open(thread).ok()?;
+            self.all.push_back(Checkout {
+                thread,
+                process,
+                journal: Journal::default(),
+                writing: None,
+                still_there: None,
+            });
+        }
+        self.find(thread)
+    }
+
+    /// git has written its index, so what it has done so far stays.
+    pub(crate) fn end(&mut self, thread: Pid) {
+        self.all.retain(|checkout| checkout.thread != thread);
+    }
+
+    /// For each call of git's. It refuses if git has moved on from a file that could not be removed.
+    pub(crate) fn before(&mut self, view: &View, thread: Pid, operation: &Operation, place: &Place) -> Option<Answer> {
+        let path = self.find(thread)?.still_there.take()?;
+        let writes_it = matches!(operation, Operation::CheckOut { .. }) && place.path() == path;
+        (!writes_it).then(|| self.refuse(view, thread, &path))
+    }
+
+    pub(crate) fn change(&mut self, view: &View, thread: Pid, operation: Operation, place: Place) -> Option<Answer> {
+        let (path, Place { directory, name }) = (place.path(), &place);
+        let rights = view.rights(&path);
+        let checkout = self.find_or_begin(thread)?;
+        match operation {
+            Operation::Unlink => self.unlink(view, thread, &place, rights),
+            Operation::CheckOut { .. } | Operation::Symlink { .. } if rights.contains(Rights::WRITE) => {
+                // If it exists, the call fails.
+                if path.symlink_metadata().is_err() {
+                    checkout.journal.note_made(path);
+                }
+                None
+            }
+            Operation::CheckOut { mode } => {
+                let memory = File::from(memfd_create(c"checkout", MFdFlags::MFD_CLOEXEC).ok()?);
+                let copy = memory.try_clone().ok()?;
+                checkout.writing = Some((place, memory, mode));
+                Some(Answer::Descriptor(copy.into(), Some(CHECKOUT_FD)))
+            }
+            Operation::Symlink { target } => Some(self.write(view, thread, &place, &Content::Link(target))),
+            Operation::Mkdir if path.symlink_metadata().is_err() => {
+                checkout.journal.note_made_directory(path.clone());
+                if view.is_vetted(&path) {
+                    return Some(done(view.change(directory, |it| it.make_directory(name))));
+                }
+                let is_open = rights.contains(Rights::WRITE_DIR);
+                (!is_open).then(|| self.try_as_the_run(view, thread, &path, || directory.make_directory(name)))
+            }
+            Operation::Rmdir => {
+                checkout.journal.note_removed_directory(path.clone());
+                view.is_vetted(&path).then(|| done(view.change(directory, |it| it.remove_directory(name))))
+            }
+            _ => None,
+        }
+    }
+
+    fn unlink(&mut self, view: &View, thread: Pid, place: &Place, rights: Rights) -> Option<Answer> {
+        let (path, Place { directory, name }) = (place.path(), place);
+        path.symlink_metadata().ok().filter(|status| !status.is_dir())?;
+        let is_vetted = view.is_vetted(&path);
+        // A file that may not be read cannot be saved, and trying would be logged.
+        let is_readable = rights.contains(Rights::READ);
+        if let Some(content) =
+            is_readable.then(|| self.find(thread)?.journal.save(place)).flatten().filter(|_| is_vetted)
+        {
+            self.trust.remember(&path, &content);
+        }
+        if rights.contains(Rights::REMOVE) && !is_vetted {
+            return None;
+        }
+        if !is_vetted || !(rights.contains(Rights::REMOVE) || Trust::may_remove(view, thread, &path)) {
+            return Some(self.try_as_the_run(view, thread, &path, || directory.remove(name)));
+        }
+        match view.change(directory, |it| it.remove(name)) {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+                self.find(thread)?.still_there = Some(path);
+                Some(Answer::Return(Ok(())))
+            }
+            result => Some(done(result)),
+        }
+    }
+
+    /// git would put the memory file's size and times in its index. When this fails, it looks at the real file instead.
+    pub(crate) fn stat(&mut self, thread: Pid) -> Option<Answer> {
+        self.find(thread)?.writing.as_ref().map(|_| Answer::Return(Err(Errno::ENOSYS)))
+    }
+
+    pub(crate) fn close(&mut self, view: &View, thread: Pid) -> Option<Answer> {
+        let (place, mut memory, mode) = self.find(thread)?.writing.take()?;
+        let answer = match memory.rewind().and_then(|()| files::read_open(&memory)) {
+            Ok(bytes) => self.write(view, thread, &place, &Content::File { bytes, mode: mode & !umask_of(thread) }),
+            Err(_) => self.refuse(view, thread, &place.path()),
+        };
+        // git does not always look at the result of `close`.
+        if !matches!(answer, Answer::Return(Ok(()))) && self.find(thread).is_some() {
+            self.refuse(view, thread, &place.path());
+        }
+        None
+    }
+
+    fn write(&mut self, view: &View, thread: Pid, place: &Place, content: &Content) -> Answer {
+        let (path, Place { directory, name }) = (place.path(), place);
+        let answer = if view.is_vetted(&path) && self.trust.may_write(view, thread, &path, content) {
+            done(put(view, place, content))
+        } else {
+            self.try_as_the_run(view, thread, &path, || create(directory, name.as_ref(), content))
+        };
+        if let (Answer::Return(Ok(())), Some(checkout)) = (&answer, self.find(thread)) {
+            checkout.journal.note_made(path);
+        }
+        answer
+    }
+
+    /// Makes a change on a thread that has only the run's rights. An approval may allow it by now, and otherwise the
+    /// kernel logs the denial.
+    fn try_as_the_run(
+        &mut self,
+        view: &View,
+        thread: Pid,
+        path: &Path,
+        change: impl FnOnce() -> io::Result<()> + Send,
+    ) -> Answer {
+        let result =
+            std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, change).ok()?.join().ok());
+        match result {
+            Some(Ok(())) => Answer::Return(Ok(())),
+            _ => self.refuse(view, thread, path),
+        }
+    }
+
+    fn refuse(&mut self, view: &View, thread: Pid, path: &Path) -> Answer {
+        if let Some(Checkout { process, journal, .. }) =
+            self.all.iter().position(|checkout| checkout.thread == thread).and_then(|index| self.all.remove(index))
+        {
+            let outcome = if journal.undo(view) {
+                "put back the files that it had changed"
+            } else {
+                "could not put back all the files that it had changed; see `git status`"
+            };
+            let why = if view.is_vetted(path) {
+                "is guarded, and a run may only give it content that it had in the history from before the run"
+            } else {
+                "is not the run's to change"
+            };
+            let path = text::printable(&text::from_os(path));
+            let message = format!("agsh: {path} {why}. agsh stopped git, and {outcome}. Do this outside the run.\n");
+            tell(&process, message);
+            // git handles this signal as soon as its call returns, and removes its lock files.
+            let _ = process.signal(Signal::SIGTERM);
+        }
+        Answer::Return(Err(Errno::EACCES))
+    }
+}
+
+fn create(directory: &Directory, name: &std::ffi::OsStr, content: &Content) -> io::Result<()> {
+    match content {
+        Content::File { bytes, mode } => directory.create(name, bytes, Some(*mode)),
+        Content::Link(target) => directory.link(name, target),
+    }
+}
+
+/// On a thread of its own, since a full pipe would stop the vetting.
+fn tell(process: &PidFd, message: String) {
+    /// Long enough for the message to come before whatever follows git.
+    const PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);
+    let Ok(stderr) = command::standard_error(process) else { return };
+    let (told, wait) = std::sync::mpsc::channel();
+    let _ = std::thread::Builder::new().spawn(move || told.send(File::from(stderr).write_all(message.as_bytes())));
+    let _ = wait.recv_timeout(PATIENCE);
+}
+
+/// Others may never write a guarded file, whatever git's umask is.
+fn umask_of(thread: Pid) -> u32 {
+    let status = std::fs::read_to_string(format!("/proc/{thread}/status")).unwrap_or_default();
+    let umask = status.lines().find_map(|line| u32::from_str_radix(line.strip_prefix("Umask:")?.trim(), 8).ok());
+    (umask.unwrap_or(0o022) | 0o002) & 0o077
+}

@@ -1,0 +1,36 @@
+//! Settings that hold a credential. The run sees a copy without it, and git's changes to that copy are carried over.
+
+use std::fs::File;
+use std::io::{self, Seek as _};
+use std::os::unix::fs::FileExt as _;
+
+use agsh_git::files;
+use agsh_manifest::redact::without_credentials;
+use agsh_sandbox::Covered;
+
+fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    text.split_inclusive(|&byte| byte == b'\n')
+}
+
+/// The real content, and `proposed` with each line that was hidden put back, at most once.
+pub(super) fn with_credentials(covered: &Covered, proposed: &[u8]) -> Option<(Vec<u8>, Vec<u8>)> {
+    (&covered.real).rewind().ok()?;
+    let present = files::read_open(&covered.real).ok()?;
+    let shown = without_credentials(&present);
+    let mut hidden: Vec<_> = lines(&shown).zip(lines(&present)).filter(|(shown, real)| shown != real).collect();
+    let mut restore = |line| hidden.iter().position(|(shown, _)| *shown == line).map_or(line, |at| hidden.remove(at).1);
+    let restored = lines(proposed).flat_map(&mut restore).copied().collect();
+    Some((present, restored))
+}
+
+pub(super) fn write(covered: &Covered, content: &[u8]) -> io::Result<()> {
+    overwrite(&covered.real, content)?;
+    overwrite(&covered.shown, &without_credentials(content))
+}
+
+/// The kernel would judge a truncation by the file's name, so what is left over becomes empty lines.
+fn overwrite(file: &File, content: &[u8]) -> io::Result<()> {
+    let mut padded = content.to_vec();
+    padded.resize(content.len().max(usize::try_from(file.metadata()?.len()).map_err(io::Error::other)?), b'\n');
+    file.write_all_at(&padded, 0)
+}

@@ -1,0 +1,128 @@
+//! The system calls with which git writes a vetted file, and their arguments.
+
+use std::ffi::OsString;
+use std::io::IoSliceMut;
+use std::os::unix::ffi::OsStringExt as _;
+use std::path::PathBuf;
+
+use agsh_sandbox::UNPACK;
+use agsh_sys::notify::Call;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
+
+/// Both the longest path and the unit in which memory can be missing.
+const PAGE: usize = 4096;
+
+/// What a stopped call would do to its path.
+#[derive(Debug)]
+pub(crate) enum Operation {
+    /// How git commits a lock file.
+    Rename {
+        from: PathBuf,
+    },
+    /// How `git init` learns whether the file system keeps modes.
+    Chmod {
+        mode: u32,
+    },
+    /// How git writes the small files of a linked worktree, and how a shell's `>` opens a file.
+    Create,
+    Touch,
+    Unpack,
+    /// How git checks a file out.
+    CheckOut {
+        mode: u32,
+    },
+    Symlink {
+        target: PathBuf,
+    },
+    Mkdir,
+    Unlink,
+    Rmdir,
+}
+
+pub(crate) enum Request {
+    /// `path` is as the caller gave it, and starts at its descriptor `base` if it has one.
+    Name {
+        operation: Operation,
+        base: Option<i32>,
+        path: PathBuf,
+    },
+    StatCheckout,
+    CloseCheckout,
+}
+
+impl Request {
+    /// `None` if the caller's memory cannot be read.
+    pub(crate) fn of(call: &Call) -> Option<Self> {
+        let path = |index: usize| read_path(call.thread, call.arguments[index]);
+        // The kernel ignores the upper half of an `int`.
+        let number = |index: usize| u32::try_from(call.arguments[index] & u64::from(u32::MAX)).unwrap_or_default();
+        let (operation, base, path) = match call.number {
+            libc::SYS_rename => (Operation::Rename { from: path(0)? }, None, path(1)?),
+            libc::SYS_symlink => (Operation::Symlink { target: path(0)? }, None, path(1)?),
+            libc::SYS_chmod => (Operation::Chmod { mode: number(1) }, None, path(0)?),
+            libc::SYS_mkdir => (Operation::Mkdir, None, path(0)?),
+            libc::SYS_unlink => (Operation::Unlink, None, path(0)?),
+            libc::SYS_rmdir => (Operation::Rmdir, None, path(0)?),
+            libc::SYS_openat => {
+                let operation = match number(2).cast_signed() {
+                    UNPACK => Operation::Unpack,
+                    flags if flags & libc::O_TRUNC != 0 => Operation::Create,
+                    flags if flags & libc::O_EXCL != 0 => Operation::CheckOut { mode: number(3) },
+                    _ => Operation::Touch,
+                };
+                (operation, Some(number(0).cast_signed()).filter(|&base| base != libc::AT_FDCWD), path(1)?)
+            }
+            libc::SYS_close => return Some(Self::CloseCheckout),
+            _ => return Some(Self::StatCheckout),
+        };
+        Some(Self::Name { operation, base, path })
+    }
+}
+
+/// The words of a git process's command line, from its subcommand on.
+pub(crate) fn subcommand(git: Pid) -> Vec<String> {
+    let line = std::fs::read(format!("/proc/{git}/cmdline")).unwrap_or_default();
+    let line = String::from_utf8_lossy(&line);
+    let mut words = line.split_terminator('\0').skip(1).peekable();
+    while let Some(option) = words.next_if(|word| word.starts_with('-')) {
+        if ["-C", "-c", "--git-dir", "--work-tree"].contains(&option) {
+            words.next();
+        }
+    }
+    words.map(Into::into).collect()
+}
+
+fn read_path(thread: Pid, address: u64) -> Option<PathBuf> {
+    let address = usize::try_from(address).ok()?;
+    let mut buffer = [0; PAGE];
+    let mut filled = 0;
+    // The next page may not be mapped, so it is read only if the path goes on there.
+    for end in [PAGE - address % PAGE, PAGE] {
+        let remote = RemoteIoVec { base: address.checked_add(filled)?, len: end - filled };
+        filled += process_vm_readv(thread, &mut [IoSliceMut::new(&mut buffer[filled..end])], &[remote]).ok()?;
+        if let Some(len) = buffer[..filled].iter().position(|&byte| byte == 0) {
+            return Some(OsString::from_vec(buffer[..len].into()).into());
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read_own(bytes: &[u8]) -> Option<PathBuf> {
+        read_path(Pid::this(), bytes.as_ptr().addr() as u64)
+    }
+
+    #[test]
+    fn a_path_is_read_across_pages_up_to_the_kernels_limit() {
+        let mut memory = vec![b'a'; 4 * PAGE];
+        let start = PAGE - memory.as_ptr().addr() % PAGE + PAGE - 3;
+        memory[start + PAGE] = 0;
+        assert_eq!(read_own(&memory[start..]), None);
+        assert_eq!(read_own(&memory[start + 1..]).unwrap().as_os_str().len(), PAGE - 1);
+        assert_eq!(read_path(Pid::this(), 0), None);
+    }
+}

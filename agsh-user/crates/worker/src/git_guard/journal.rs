@@ -1,0 +1,152 @@
+//! What one git process has done to a work tree, so that a checkout that cannot be finished can be undone.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read as _};
+use std::path::{Path, PathBuf};
+
+use crate::git_guard::trust::Content;
+use crate::git_guard::view::{Place, View};
+
+/// The old content of the files of one checkout that is kept in memory. Larger files are kept open instead.
+const MAX_BYTES: u64 = 128 << 20;
+const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_OPEN_FILES: usize = 64;
+const MAX_STEPS: usize = 500_000;
+
+enum Step {
+    Made(PathBuf),
+    MadeDirectory(PathBuf),
+    RemovedDirectory(PathBuf),
+    Removed(PathBuf, Content),
+    RemovedLarge(PathBuf, File, u32),
+}
+
+#[derive(Default)]
+pub(crate) struct Journal {
+    steps: Vec<Step>,
+    bytes: u64,
+    open_files: usize,
+    /// A step is missing from it.
+    is_incomplete: bool,
+}
+
+impl Journal {
+    pub(crate) fn note_made(&mut self, path: PathBuf) {
+        self.push(Step::Made(path));
+    }
+
+    pub(crate) fn note_made_directory(&mut self, path: PathBuf) {
+        self.push(Step::MadeDirectory(path));
+    }
+
+    /// git may be about to remove it, if it is empty.
+    pub(crate) fn note_removed_directory(&mut self, path: PathBuf) {
+        if path.is_dir() {
+            self.push(Step::RemovedDirectory(path));
+        }
+    }
+
+    /// Keeps what is at `place`, which is about to be removed, and returns it if it is small.
+    pub(crate) fn save(&mut self, place: &Place) -> Option<Content> {
+        let content = match (place.directory.link_target(&place.name), place.directory.file(&place.name)) {
+            (Ok(target), _) => Content::Link(target),
+            (_, Ok((file, mode))) => {
+                let size = file.metadata().map_or(u64::MAX, |status| status.len());
+                if size > MAX_FILE_BYTES || self.bytes + size > MAX_BYTES {
+                    self.keep_open(place.path(), file, mode);
+                    return None;
+                }
+                let mut bytes = Vec::new();
+                self.is_incomplete |= file.take(size).read_to_end(&mut bytes).is_err();
+                self.bytes += size;
+                Content::File { bytes, mode }
+            }
+            (_, Err(error)) => {
+                self.is_incomplete |= error.kind() != ErrorKind::NotFound;
+                return None;
+            }
+        };
+        self.push(Step::Removed(place.path(), content.clone()));
+        Some(content)
+    }
+
+    fn keep_open(&mut self, path: PathBuf, file: File, mode: u32) {
+        if self.open_files == MAX_OPEN_FILES {
+            self.is_incomplete = true;
+        } else {
+            self.open_files += 1;
+            self.push(Step::RemovedLarge(path, file, mode));
+        }
+    }
+
+    fn push(&mut self, step: Step) {
+        if self.steps.len() == MAX_STEPS {
+            self.is_incomplete = true;
+        } else {
+            self.steps.push(step);
+        }
+    }
+
+    /// Returns whether all is as it was.
+    pub(crate) fn undo(self, view: &View) -> bool {
+        let mut is_whole = !self.is_incomplete;
+        for step in self.steps.into_iter().rev() {
+            let undone = match step {
+                // A file that a mount is on stays, and the step before this one has its old content.
+                Step::Made(path) => {
+                    remove(view, &path, false).or_else(|error| tolerate(error, ErrorKind::ResourceBusy))
+                }
+                Step::MadeDirectory(path) => {
+                    remove(view, &path, true).or_else(|error| tolerate(error, ErrorKind::DirectoryNotEmpty))
+                }
+                Step::RemovedDirectory(path) => make_room(view, &path.join("entry")).map(drop),
+                Step::Removed(path, content) => make_room(view, &path).and_then(|place| put(view, &place, &content)),
+                Step::RemovedLarge(path, mut old, mode) => make_room(view, &path)
+                    .and_then(|place| io::copy(&mut old, &mut place.directory.new_file(&place.name, mode)?).map(drop)),
+            };
+            is_whole &= undone.is_ok();
+        }
+        is_whole
+    }
+}
+
+fn tolerate(error: io::Error, kind: ErrorKind) -> io::Result<()> {
+    if error.kind() == kind { Ok(()) } else { Err(error) }
+}
+
+fn remove(view: &View, path: &Path, is_directory: bool) -> io::Result<()> {
+    let removed = Place::at(path).and_then(|Place { directory, name }| {
+        view.change(&directory, |it| if is_directory { it.remove_directory(&name) } else { it.remove(&name) })
+    });
+    removed.or_else(|error| tolerate(error, ErrorKind::NotFound))
+}
+
+/// git removes the directories that it has emptied.
+fn make_room(view: &View, path: &Path) -> io::Result<Place> {
+    match Place::at(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let Place { directory, name } = make_room(view, path.parent().ok_or(error)?)?;
+            view.change(&directory, |it| it.make_directory(&name))?;
+            Place::at(path)
+        }
+        found => found,
+    }
+}
+
+/// Puts `content` at a name that is free, or that a mount keeps from being removed.
+pub(crate) fn put(view: &View, Place { directory, name }: &Place, content: &Content) -> io::Result<()> {
+    match content {
+        Content::Link(target) => view.change(directory, |it| it.link(name, target)),
+        Content::File { bytes, mode } => match view.change(directory, |it| it.create(name, bytes, Some(*mode))) {
+            Err(error)
+                if error.kind() == ErrorKind::AlreadyExists && directory.read(name).is_ok_and(|it| it.0 == *bytes) =>
+            {
+                Ok(())
+            }
+            Err(error) if error.kind() == ErrorKind::AlreadyExists && view.is_vetted(&directory.path.join(name)) => {
+                view.unmounted(directory, error)?.overwrite(name, bytes, *mode)
+            }
+            result => result,
+        },
+    }
+}

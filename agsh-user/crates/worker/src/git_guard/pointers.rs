@@ -1,0 +1,99 @@
+//! Writes the files that tell git where a work tree's settings are: `.git` and `commondir`.
+
+use std::collections::VecDeque;
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::{Path, PathBuf};
+
+use agsh_sys::notify::Answer;
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::unistd::Pid;
+
+use crate::git_guard::directory::Directory;
+use crate::git_guard::filter::Operation;
+use crate::git_guard::view::{Place, View, done};
+
+/// How many `git worktree add` can be between their first and last file at once.
+const MAX_ADDITIONS: usize = 64;
+/// In a git directory, the names through which git finds a program to start.
+const SENSITIVE: [&str; 4] = ["config", "config.worktree", "commondir", "hooks/post-checkout"];
+
+#[derive(Default)]
+pub(crate) struct Pointers {
+    /// The threads that are adding a worktree, each with its `worktrees/NAME`. The newest is last.
+    additions: VecDeque<(Pid, PathBuf)>,
+}
+
+impl Pointers {
+    pub(crate) fn create(&mut self, view: &View, thread: Pid, operation: &Operation, place: &Place) -> Option<Answer> {
+        let is_create = matches!(operation, Operation::Create);
+        // This one is not vetted, but it tells that a worktree is being added, and where.
+        if place.name == "gitdir" && is_create {
+            self.begin_addition(thread, place.directory.path.clone());
+        }
+        if !view.is_vetted(&place.path()) {
+            return None;
+        }
+        if place.name == "commondir" && is_create && view.is_gits_own(&place.path()) {
+            let index = self.additions.iter().position(|(who, own)| *who == thread && *own == place.directory.path)?;
+            self.additions.remove(index);
+            return write_instead(place, b"../..\n");
+        }
+        if place.name != ".git" || !view.is_gits_own(&place.path()) {
+            return None;
+        }
+        // A caller that may go on to write is better refused at once, unless it is unpacking a dependency.
+        let is_in_a_dependency = view.may_write(&place.directory.path.join("agsh.toml"));
+        let may_be_a_marker = matches!(operation, Operation::Touch) || is_in_a_dependency;
+        self.write_gitfile(view, thread, place).or_else(|| may_be_a_marker.then(|| make_marker(place)).flatten())
+    }
+
+    fn begin_addition(&mut self, thread: Pid, own: PathBuf) {
+        if !own.parent().is_some_and(|parent| parent.ends_with("worktrees")) {
+            return;
+        }
+        self.additions.retain(|(who, _)| *who != thread);
+        if self.additions.len() == MAX_ADDITIONS {
+            self.additions.pop_front();
+        }
+        self.additions.push_back((thread, own));
+    }
+
+    fn write_gitfile(&self, view: &View, thread: Pid, place: &Place) -> Option<Answer> {
+        let (_, own) = self.additions.iter().find(|(who, _)| *who == thread)?;
+        let line = |label: &[u8], path: &Path| [label, path.as_os_str().as_bytes(), b"\n"].concat();
+        let (back_pointer, _) = Directory::at(own).and_then(|own| own.read("gitdir".as_ref())).ok()?;
+        // git trims the line's end, and would then go to another directory than the one that is judged here.
+        let is_plain = !own.as_os_str().as_bytes().iter().any(u8::is_ascii_control);
+        let is_protected = !SENSITIVE.iter().any(|name| view.may_write(&own.join(name)));
+        // Any other name could be replaced by a link afterwards.
+        let git_dir = own.parent()?.parent()?;
+        let stays = git_dir.ends_with(".git") || view.repositories().iter().any(|known| known.git_dir == git_dir);
+        if !stays || back_pointer != line(b"", &place.path()) || !is_plain || !is_protected {
+            return None;
+        }
+        write_instead(place, &line(b"gitdir: ", own))
+    }
+}
+
+/// Writes what git is about to, and gives git a file that leads nowhere. No call that follows is stopped,
+/// so there would be no later moment at which to vet what git wrote.
+fn write_instead(Place { directory, name }: &Place, content: &[u8]) -> Option<Answer> {
+    let sink = memfd_create(c"vetted", MFdFlags::MFD_CLOEXEC).ok()?;
+    match directory.create(name, content, None) {
+        Ok(()) => Some(Answer::Descriptor(sink, None)),
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => None,
+        failure => Some(done(failure)),
+    }
+}
+
+/// An empty `.git` only stops git from looking further up, which is what uv makes one for. The caller gets a file that
+/// refuses every write.
+fn make_marker(Place { directory, name }: &Place) -> Option<Answer> {
+    let sink = memfd_create(c"marker", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING).ok()?;
+    fcntl(&sink, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL)).ok()?;
+    let is_empty =
+        directory.create(name, b"", None).is_ok() || directory.read(name).is_ok_and(|(content, _)| content.is_empty());
+    is_empty.then_some(Answer::Descriptor(sink, None))
+}

@@ -1,0 +1,139 @@
+//! Tells whether a guarded file's content is something that git restores, or something that the run wrote.
+
+use std::collections::HashSet;
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use agsh_base::hash;
+use agsh_git::command::Git;
+use agsh_git::history;
+use agsh_git::objects::{Entry, Objects, is_blob};
+use agsh_policy::{Kind, Repository, links};
+use agsh_sys::clock;
+use nix::unistd::Pid;
+
+use crate::git_guard::view::View;
+
+/// File systems read a coarser clock than this process does.
+const CLOCK_SLACK: Duration = Duration::from_millis(20);
+/// How far the clock of a file server may be ahead.
+const MAX_SERVER_SKEW: Duration = Duration::from_mins(1);
+const MAX_SEEN: usize = 100_000;
+
+/// What is at a name in a work tree.
+#[derive(Clone)]
+pub(crate) enum Content {
+    File { bytes: Vec<u8>, mode: u32 },
+    Link(PathBuf),
+}
+
+impl Content {
+    /// The mode that a tree would have for it, and its blob.
+    fn as_git_has_it(&self) -> (u32, &[u8]) {
+        match self {
+            Self::File { bytes, mode } => (if mode & 0o100 == 0 { Entry::FILE } else { Entry::PROGRAM }, bytes),
+            Self::Link(target) => (Entry::LINK, target.as_os_str().as_bytes()),
+        }
+    }
+
+    fn fingerprint(&self, path: &Path) -> [u8; 32] {
+        let (mode, bytes) = self.as_git_has_it();
+        hash::sha256(&[path.as_os_str().as_bytes(), b"\0", &mode.to_be_bytes(), bytes])
+    }
+}
+
+pub(crate) struct Trust {
+    /// Since boot.
+    started: Duration,
+    /// What git has removed from guarded names. It may come back, as after `git stash`.
+    seen: HashSet<[u8; 32]>,
+}
+
+impl Trust {
+    pub(crate) fn new() -> Self {
+        Self { started: clock::since_boot(), seen: HashSet::new() }
+    }
+
+    pub(crate) fn remember(&mut self, path: &Path, content: &Content) {
+        if self.seen.len() < MAX_SEEN {
+            self.seen.insert(content.fingerprint(path));
+        }
+    }
+
+    /// `git` is the process that asks.
+    pub(crate) fn may_write(&self, view: &View, git: Pid, path: &Path, content: &Content) -> bool {
+        if self.seen.contains(&content.fingerprint(path)) || self.is_in_a_new_clone(view, path) {
+            return true;
+        }
+        // The guards did not follow a link that was not there at the start.
+        let leads_to_an_open_file =
+            |target: &Path| links::real_path(&path.with_file_name(target)).map_or(true, |real| view.may_write(&real));
+        if matches!(content, Content::Link(target) if leads_to_an_open_file(target)) && is_in_the_users_own(view, path)
+        {
+            return false;
+        }
+        let (mode, bytes) = content.as_git_has_it();
+        is_in_history(view, git, path, |entry| entry.mode == mode && is_blob(&entry.id, bytes))
+    }
+
+    /// An untracked file, such as a hook that husky installed, is the user's alone.
+    pub(crate) fn may_remove(view: &View, git: Pid, path: &Path) -> bool {
+        is_in_history(view, git, path, |_| true)
+    }
+
+    /// No tool looks into a directory that the run has only just cloned, until a person takes it there.
+    fn is_in_a_new_clone(&self, view: &View, path: &Path) -> bool {
+        let Some(top) = work_tree_of(path).filter(|top| top.join(".git").is_dir()) else { return false };
+        let is_new = top.metadata().and_then(|status| status.created()).is_ok_and(|born| is_since(self.started, born));
+        is_new && top != view.workspace() && view.may_write(top) && !view.is_under(Kind::Vetted, path)
+    }
+}
+
+/// It goes by the file's age, so that a wall clock which is behind, or was at the start, makes no old file new.
+fn is_since(started: Duration, born: SystemTime) -> bool {
+    match born.elapsed() {
+        Ok(age) => age <= clock::since_boot().saturating_sub(started) + CLOCK_SLACK,
+        Err(future) => future.duration() <= MAX_SERVER_SKEW,
+    }
+}
+
+fn work_tree_of(path: &Path) -> Option<&Path> {
+    path.ancestors().skip(1).find(|above| above.join(".git").symlink_metadata().is_ok())
+}
+
+fn known_repository<'a>(view: &'a View, path: &Path) -> Option<&'a Repository> {
+    let holding = view.repositories().iter().filter(|repository| path.starts_with(&repository.work_tree));
+    holding.max_by_key(|repository| repository.work_tree.as_os_str().len())
+}
+
+fn is_in_the_users_own(view: &View, path: &Path) -> bool {
+    known_repository(view, path).is_some_and(|known| work_tree_of(path) == Some(&known.work_tree))
+}
+
+/// Whether the history from before the run has a `wanted` file at `path`. A new worktree or clone has that history too.
+fn is_in_history(view: &View, git: Pid, path: &Path, wanted: impl Fn(&Entry) -> bool) -> bool {
+    let search = |repository: &Repository, top: &Path| {
+        let (tips, made_by_runs) = history::trusted(repository).ok()?;
+        let program = std::fs::read_link(format!("/proc/{git}/exe")).ok()?.with_file_name("git");
+        let mut objects = Objects::open(&Git { program, repository: repository.clone() }).ok()?;
+        objects.any_version((&tips, &made_by_runs), path.strip_prefix(top).ok()?, &wanted).then_some(())
+    };
+    let known = known_repository(view, path);
+    if known.is_some_and(|known| search(known, &known.work_tree).is_some()) {
+        return true;
+    }
+    let new = work_tree_of(path).filter(|top| view.may_write(top) && !is_in_the_users_own(view, path));
+    new.zip(known.or(view.repositories().first())).is_some_and(|(top, repository)| search(repository, top).is_some())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_from_before_the_start_or_from_the_future_is_not_new() {
+        let (started, now, day) = (clock::since_boot(), SystemTime::now(), Duration::from_hours(24));
+        assert_eq!([now - day, now, now + day].map(|born| is_since(started, born)), [false, true, false]);
+    }
+}

@@ -1,0 +1,48 @@
+//! Gives the git in a run the settings that fit the guards. They go in the environment, so no file of the user's changes.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use agsh_ipc::rules::Rules;
+
+const COUNT: &str = "GIT_CONFIG_COUNT";
+const SETTINGS: [(&str, &str); 3] = [
+    // No object can be removed, so housekeeping would only copy them.
+    ("gc.auto", "0"),
+    ("maintenance.auto", "false"),
+    // The worker follows a checkout by its one process.
+    ("checkout.workers", "1"),
+];
+
+pub(crate) fn add_to(env: &mut Vec<(OsString, OsString)>, rules: &Rules) {
+    let Some((repository, ignored)) = &rules.repository else { return };
+    let value = |name: &str| env.iter().find(|(known, _)| known == name).map(|(_, value)| value.clone());
+    let mut settings: Vec<(String, OsString)> =
+        SETTINGS.iter().map(|&(key, value)| (key.into(), value.into())).collect();
+    let temporary = value("TMPDIR").map(PathBuf::from).filter(|_| !ignored.is_empty());
+    // Without a private directory git also looks at the files that it can neither add nor remove, and fails on them.
+    if let Some(file) =
+        temporary.filter(|_| rules.has_private_tmp).and_then(|directory| write_ignored(&directory, ignored).ok())
+    {
+        let git_dir = globset::escape(&repository.own_dir.to_string_lossy());
+        settings.push((format!("includeIf.gitdir:{git_dir}.path"), file.into()));
+    }
+    let first: usize = value(COUNT).and_then(|count| count.to_str()?.parse().ok()).unwrap_or(0);
+    env.retain(|(name, _)| name != COUNT);
+    env.push((COUNT.into(), first.saturating_add(settings.len()).to_string().into()));
+    for (number, (key, value)) in (first..usize::MAX).zip(settings) {
+        env.push((format!("GIT_CONFIG_KEY_{number}").into(), key.into()));
+        env.push((format!("GIT_CONFIG_VALUE_{number}").into(), value));
+    }
+}
+
+/// Returns a file of settings that names the list.
+fn write_ignored(temporary: &Path, ignored: &str) -> std::io::Result<PathBuf> {
+    let directory = temporary.join(".agsh-git");
+    let (list, settings) = (directory.join("ignore"), directory.join("settings"));
+    fs::create_dir(&directory)?;
+    fs::write(&list, ignored)?;
+    fs::write(&settings, format!("[core]\n\texcludesFile = \"{}\"\n", list.display()))?;
+    Ok(settings)
+}

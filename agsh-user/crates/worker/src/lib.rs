@@ -1,0 +1,25 @@
+//! The first process of a run. It starts the run's command, does the verbs' work, and reaps.
+//!
+//! It lives inside the sandbox as the run's user, so the kernel checks its work too. It needs no service to
+//! go on, and when it ends, the run ends.
+#![forbid(unsafe_code)]
+
+mod background;
+mod children;
+mod environment;
+mod exec;
+mod files;
+mod git_guard;
+mod git_settings;
+mod jobs;
+mod limiter;
+mod output;
+mod path_check;
+mod program;
+mod serve;
+mod sockets;
+mod state;
+mod sweep;
+mod tree;
+
+pub use crate::program::main;

@@ -1,0 +1,215 @@
+//! Starts the run's command, and serves the run until it ends.
+
+use std::os::fd::{AsFd as _, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use agsh_base::error::{Context as _, Error, Result};
+use agsh_base::exit_code::EXIT_FAILED;
+use agsh_ipc::control::{FromCaller, Start, ToCaller};
+use agsh_ipc::ending::{Ending, Reason, record_ending};
+use agsh_ipc::run::Tier;
+use agsh_jobs::unfinished::{CloseOnDrop, Steps};
+use agsh_sandbox::{Gateway, WorkerHandles};
+use agsh_sys::seccomp::Filter;
+use agsh_sys::spawn::Place;
+use agsh_sys::{terminal, wire};
+use nix::poll::{PollFd, PollFlags};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal, kill, killpg};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::stat::{Mode, SFlag, fstat, umask};
+use nix::unistd::{Pid, getpgid};
+
+use crate::background::Background;
+use crate::children::{self, Children, Command, Status};
+use crate::git_guard::NotifyServer;
+use crate::sockets::Sockets;
+use crate::state::{Worker, wait};
+use crate::{git_settings, jobs};
+
+/// Serves the run until it ends, and then exits the process.
+pub(crate) fn serve(mut handles: WorkerHandles) -> ! {
+    // Every thread inherits this, so no signal from the run's terminal can stop or end the worker.
+    let _ = SigSet::all().thread_block();
+    // This thread alone may write vetted files, so it does nothing else. All others come from the supervisor.
+    let (root, covered) = (handles.unmounted_root.take(), std::mem::take(&mut handles.covered));
+    let desk = handles
+        .stopped_calls
+        .take()
+        .map(|listener| NotifyServer::new(listener, Arc::clone(&handles.rules), root, covered));
+    let supervisor = std::thread::Builder::new().spawn(move || {
+        let _ = catch_unwind(AssertUnwindSafe(|| finish(handles)));
+        std::process::exit(EXIT_FAILED.into())
+    });
+    match (supervisor, desk) {
+        (Ok(_), Some(desk)) => desk.serve(),
+        // It ends the process.
+        (Ok(supervisor), None) => drop(supervisor.join()),
+        (Err(_), _) => {}
+    }
+    std::process::exit(EXIT_FAILED.into())
+}
+
+/// A run that has been given its command.
+struct Begun {
+    worker: Arc<Worker>,
+    start: Start,
+    stdio: Vec<OwnedFd>,
+    terminal: Option<OwnedFd>,
+    signals: SignalFd,
+    deadline: Option<Instant>,
+}
+
+fn finish(mut run: WorkerHandles) -> ! {
+    let ending = match begin(&mut run) {
+        Ok(Some(begun)) => {
+            let worker = Arc::clone(&begun.worker);
+            // The ending is recorded before the run's processes are killed.
+            let _sweep = worker.children.end_on_drop();
+            let _writes = CloseOnDrop(&worker.steps);
+            conclude(&run, supervise(&run, begun))
+        }
+        Ok(None) => conclude(&run, Ok(Ending::NEVER_BEGUN)),
+        Err(error) => conclude(&run, Err(error)),
+    };
+    let _ = wire::send(&run.control, &ToCaller::Ended(ending));
+    std::process::exit(0)
+}
+
+fn conclude(run: &WorkerHandles, noticed: Result<Ending>) -> Ending {
+    let mut ending = noticed.unwrap_or_else(|error| {
+        let message = error.to_string();
+        let _ = wire::send(&run.control, &ToCaller::NotStarted(message));
+        Ending { reason: Reason::Failed, exit_code: Some(EXIT_FAILED.into()) }
+    });
+    if let Some(parent) = &run.parent {
+        ending = parent.explain(ending);
+    }
+    record_ending(&run.ending, ending);
+    ending
+}
+
+/// Returns `None` if the caller has gone without giving a command.
+fn begin(run: &mut WorkerHandles) -> Result<Option<Begun>> {
+    run.supervisor_filter.iter().try_for_each(Filter::install).context("cannot install the seccomp filter")?;
+    let deadline =
+        run.rules.limits.wall_time_secs.and_then(|secs| Instant::now().checked_add(Duration::from_secs(secs)));
+    let watched: SigSet = [Signal::SIGCHLD, Signal::SIGTERM].into_iter().collect();
+    let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).context("cannot watch for signals")?;
+
+    let (master, terminal) = run.terminal.take().map(|pty| (pty.master, pty.slave)).unzip();
+    let (steps, finisher) = Steps::new().context("cannot make a line to the caller")?;
+    let fds: Vec<_> = [finisher.as_fd()].into_iter().chain(master.as_ref().map(OwnedFd::as_fd)).collect();
+    if wire::send_with(&run.control, &ToCaller::Ready, &fds).is_err() {
+        return Ok(None);
+    }
+    drop((finisher, master));
+    let Ok((FromCaller::Start(mut start), stdio)) = wire::receive_with(&run.control) else { return Ok(None) };
+    umask(Mode::from_bits_truncate(start.umask));
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).context("cannot read the limit on descriptors")?;
+    setrlimit(Resource::RLIMIT_NOFILE, start.open_files.min(most), most)
+        .context("cannot set the limit on descriptors")?;
+
+    git_settings::add_to(&mut start.env, &run.rules);
+    let processes = run.processes.take().ok_or_else(|| Error::new("the worker has no /proc"))?;
+    let worker = Arc::new(Worker {
+        children: Children::new(run.run, &start.env, processes, run.duties.take()),
+        background: Background::default(),
+        steps,
+        sockets: Sockets::default(),
+        rules: Arc::clone(&run.rules),
+    });
+    Ok(Some(Begun { worker, start, stdio, terminal, signals, deadline }))
+}
+
+fn supervise(
+    run: &WorkerHandles,
+    Begun { worker, start, stdio, terminal, signals, deadline }: Begun,
+) -> Result<Ending> {
+    let ended = |reason| Ok(Ending { reason, exit_code: None });
+    let command = match start_command(&worker, run, &start, stdio, terminal.as_ref())? {
+        Ok(command) => command,
+        Err(exit_code) => return Ok(Ending { reason: Reason::Failed, exit_code: Some(exit_code.into()) }),
+    };
+
+    loop {
+        let desk = run.gateway.as_ref().map_or(&run.listener, |gateway| &gateway.desk);
+        let parent = run.parent.as_ref().map_or(run.control.as_fd(), |parent| parent.worker.as_fd());
+        let mut fds = [signals.as_fd(), run.control.as_fd(), run.listener.as_fd(), desk.as_fd(), parent]
+            .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        if !wait(&mut fds, deadline)? {
+            return ended(Reason::WallTime);
+        }
+        let [signalled, called, dialled, asked, orphaned] = fds.map(|fd| fd.any() != Some(false));
+        if orphaned && run.parent.is_some() {
+            return ended(Reason::Killed);
+        }
+        if signalled {
+            let signal =
+                signals.read_signal().context("cannot read a signal")?.map(|info| info.ssi_signo.cast_signed());
+            // The bpf tier kills a run from outside its PID namespace, and never asks.
+            if signal == Some(libc::SIGTERM) && run.tier == Tier::Landlock {
+                return ended(Reason::Killed);
+            }
+            match children::reap(command) {
+                Some(Status::Ended(code)) => return Ok(Ending { reason: Reason::Exited, exit_code: Some(code) }),
+                Some(Status::Stopped) => {
+                    wire::send(&run.control, &ToCaller::Stopped).context("cannot tell the caller")?;
+                }
+                None => {}
+            }
+        }
+        if called {
+            match wire::receive(&run.control) {
+                Ok(FromCaller::Signal(signal)) => forward(signal, command),
+                Ok(FromCaller::Kill) => return ended(Reason::Killed),
+                Ok(FromCaller::Start(_)) | Err(_) => return ended(Reason::ClientGone),
+            }
+        }
+        run.gateway.iter().filter(|_| asked).for_each(Gateway::lend);
+        if dialled && let Ok((broker, _)) = run.listener.accept() {
+            jobs::serve(&worker, broker);
+        }
+    }
+}
+
+/// Starts the run's own command, if it has one. A command that does not start gives an exit status.
+fn start_command(
+    worker: &Worker,
+    run: &WorkerHandles,
+    start: &Start,
+    stdio: Vec<OwnedFd>,
+    terminal: Option<&OwnedFd>,
+) -> Result<Result<Option<Pid>, u8>> {
+    if start.argv.is_empty() {
+        return Ok(Ok(None));
+    }
+    let stdio: [OwnedFd; 3] = stdio.try_into().map_err(|_| Error::new("the caller sent no standard descriptors"))?;
+    // A directory from outside would be a way into the host's own mounts.
+    if stdio.iter().any(|fd| fstat(fd).is_ok_and(|stat| stat.st_mode & SFlag::S_IFMT.bits() == SFlag::S_IFDIR.bits())) {
+        return Err(Error::new("standard input, output and error cannot be directories"));
+    }
+    // The worker leads the session and the command does not, so that Ctrl-Z can stop the command.
+    terminal
+        .map(|terminal| terminal::take_control(terminal.as_fd()))
+        .transpose()
+        .context("cannot take the run's terminal")?;
+    let stdio =
+        std::array::from_fn(|slot| terminal.filter(|_| start.on_terminal[slot]).unwrap_or(&stdio[slot]).as_fd());
+    let place = Place::Group(terminal.map(OwnedFd::as_fd));
+    match worker.children.start(&Command { argv: &start.argv, cwd: &run.rules.workspace, stdio, place }) {
+        Ok(pid) => Ok(Ok(Some(pid))),
+        Err(failure) => {
+            wire::send(&run.control, &ToCaller::NotStarted(failure.message)).context("cannot tell the caller")?;
+            Ok(Err(failure.exit_code))
+        }
+    }
+}
+
+fn forward(signal: i32, command: Option<Pid>) {
+    let Some((signal, command)) = Signal::try_from(signal).ok().zip(command) else { return };
+    // The command may have left the group that it started in.
+    let _ = if getpgid(Some(command)) == Ok(command) { killpg(command, signal) } else { kill(command, signal) };
+}

@@ -1,0 +1,193 @@
+//! The sockets that verbs open. They are the worker's, so the cage decides on them and they outlast a broker.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd as _, AsRawFd as _, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use agsh_base::sync::lock;
+use agsh_base::text;
+use agsh_common::rights::Rights;
+use agsh_jobs::details::{Destination, SocketJob};
+use agsh_jobs::job::{Done, Failure, Reply};
+use agsh_sys::wire;
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{
+    self, AddressFamily, MsgFlags, Shutdown, SockFlag, SockType, SockaddrLike, SockaddrStorage, UnixAddr, sockopt,
+};
+use serde::Serialize;
+
+/// Each holds a descriptor of the worker's, which has no more of them than the run's programs.
+const MAX_SOCKETS: usize = 64;
+/// For one address, before the next is tried.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The last number given out, and the sockets that are open.
+#[derive(Default)]
+pub(crate) struct Sockets(Mutex<(u64, BTreeMap<u64, Arc<OwnedFd>>)>);
+
+impl Sockets {
+    pub(crate) fn work(&self, line: &UnixStream, job: SocketJob) -> io::Result<()> {
+        match job {
+            SocketJob::Open(destination) => answer(line, self.open(line, &destination), None),
+            SocketJob::Lend(addresses) => match connect(line, &Destination::Tcp(addresses)) {
+                Ok((socket, _)) => answer(line, Ok(()), Some(socket.as_fd())),
+                Err(failure) => answer::<()>(line, Err(failure), None),
+            },
+            SocketJob::RealPath(path) => {
+                let real = std::fs::canonicalize(&path).map(text::from_os);
+                answer(line, real.map_err(|error| Failure::new(format!("cannot connect to {path}: {error}"))), None)
+            }
+            SocketJob::Send { socket, data, end } => {
+                answer(line, self.get(socket).and_then(|socket| send(line, &socket, &data, end)), None)
+            }
+            SocketJob::Receive { socket, max_bytes, wait_millis } => answer(
+                line,
+                self.get(socket)
+                    .and_then(|socket| receive(line, &socket, max_bytes, Duration::from_millis(wait_millis))),
+                None,
+            ),
+            SocketJob::Close { socket } => {
+                // Shutting it down also wakes a call that is waiting on it.
+                let closed = lock(&self.0)
+                    .1
+                    .remove(&socket)
+                    .map(|socket| socket::shutdown(socket.as_raw_fd(), Shutdown::Both).unwrap_or_default());
+                answer(line, closed.ok_or_else(|| unknown(socket)), None)
+            }
+        }
+    }
+
+    fn get(&self, socket: u64) -> Result<Arc<OwnedFd>, Failure> {
+        lock(&self.0).1.get(&socket).cloned().ok_or_else(|| unknown(socket))
+    }
+
+    fn open(&self, line: &UnixStream, destination: &Destination) -> Result<(u64, String), Failure> {
+        let check_room = |open: usize| {
+            (open < MAX_SOCKETS)
+                .then_some(())
+                .ok_or_else(|| Failure::new(format!("a run may have {MAX_SOCKETS} sockets open; close one first")))
+        };
+        check_room(lock(&self.0).1.len())?;
+        let (socket, peer) = connect(line, destination)?;
+        let (last, open) = &mut *lock(&self.0);
+        check_room(open.len())?;
+        *last += 1;
+        open.insert(*last, Arc::new(socket));
+        Ok((*last, peer))
+    }
+}
+
+fn answer<T: Serialize>(line: &UnixStream, result: Result<T, Failure>, fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    wire::send_with(
+        line,
+        &Reply::Done(Done { origin: nix::unistd::gettid().as_raw().cast_unsigned(), result }),
+        fd.as_slice(),
+    )
+}
+
+fn unknown(socket: u64) -> Failure {
+    Failure::new(format!("no socket {socket} is open; open_socket gives a number"))
+}
+
+/// Fails with `ETIMEDOUT` at the deadline, and with `ECANCELED` if the broker hangs up.
+fn wait(line: &UnixStream, socket: &OwnedFd, event: PollFlags, deadline: Option<Instant>) -> nix::Result<()> {
+    let mut fds = [PollFd::new(line.as_fd(), PollFlags::POLLIN), PollFd::new(socket.as_fd(), event)];
+    let left = |deadline: Instant| {
+        PollTimeout::try_from(deadline.saturating_duration_since(Instant::now())).unwrap_or(PollTimeout::MAX)
+    };
+    match wire::retry(|| poll(&mut fds, deadline.map_or(PollTimeout::NONE, left)))? {
+        0 => Err(Errno::ETIMEDOUT),
+        _ if fds[0].any() != Some(false) => Err(Errno::ECANCELED),
+        _ => Ok(()),
+    }
+}
+
+fn dial(line: &UnixStream, kind: SockType, address: &impl SockaddrLike) -> nix::Result<OwnedFd> {
+    let family = address.family().unwrap_or(AddressFamily::Unix);
+    let socket = socket::socket(family, kind, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)?;
+    match socket::connect(socket.as_raw_fd(), address) {
+        Err(Errno::EINPROGRESS) => {
+            wait(line, &socket, PollFlags::POLLOUT, Some(Instant::now() + CONNECT_TIMEOUT))?;
+            match socket::getsockopt(&socket, sockopt::SocketError)? {
+                0 => Ok(socket),
+                errno => Err(Errno::from_raw(errno)),
+            }
+        }
+        Err(Errno::EPROTOTYPE) if kind == SockType::Stream => dial(line, SockType::Datagram, address),
+        connected => connected.map(|()| socket),
+    }
+}
+
+fn connect(line: &UnixStream, destination: &Destination) -> Result<(OwnedFd, String), Failure> {
+    let unix = |peer: String, address: nix::Result<UnixAddr>| {
+        (peer, address.and_then(|address| dial(line, SockType::Stream, &address)))
+    };
+    let ip = |kind, addresses: &[SocketAddr]| {
+        let mut attempts =
+            addresses.iter().map(|&address| (address.to_string(), dial(line, kind, &SockaddrStorage::from(address))));
+        // The first failure is of the address that was most likely to work.
+        let first = attempts.next().unwrap_or_else(|| ("no address".into(), Err(Errno::EDESTADDRREQ)));
+        if first.1.is_ok() { first } else { attempts.find(|(_, result)| result.is_ok()).unwrap_or(first) }
+    };
+    let (peer, result) = match destination {
+        Destination::Tcp(addresses) => ip(SockType::Stream, addresses),
+        Destination::Udp(addresses) => ip(SockType::Datagram, addresses),
+        Destination::Path(path) => unix(path.clone(), UnixAddr::new(path.as_str())),
+        Destination::Abstract(name) => unix(format!("@{name}"), UnixAddr::new_abstract(name.as_bytes())),
+    };
+    let need = if matches!(destination, Destination::Path(_)) { Rights::UNIX } else { Rights::NONE };
+    match result {
+        Ok(socket) => Ok((socket, peer)),
+        Err(errno) => {
+            let message = format!("cannot connect to {peer}: {}", errno.desc());
+            Err(Failure {
+                refused: matches!(errno, Errno::EACCES | Errno::EPERM).then_some((peer, need.0)),
+                ..Failure::new(message)
+            })
+        }
+    }
+}
+
+fn send(line: &UnixStream, socket: &OwnedFd, data: &str, end: bool) -> Result<usize, Failure> {
+    let data = STANDARD.decode(data).map_err(|_| Failure::new("the data is not base64"))?;
+    let mut sent = 0;
+    let mut all = || {
+        while sent < data.len() {
+            match socket::send(socket.as_raw_fd(), &data[sent..], MsgFlags::MSG_NOSIGNAL) {
+                Err(Errno::EAGAIN | Errno::EINTR) => wait(line, socket, PollFlags::POLLOUT, None)?,
+                result => sent += result?,
+            }
+        }
+        if end { socket::shutdown(socket.as_raw_fd(), Shutdown::Write) } else { Ok(()) }
+    };
+    all().map_err(|errno| Failure::new(format!("cannot send, after {sent} bytes: {}", errno.desc())))?;
+    Ok(sent)
+}
+
+fn receive(
+    line: &UnixStream,
+    socket: &OwnedFd,
+    max_bytes: usize,
+    patience: Duration,
+) -> Result<Option<String>, Failure> {
+    let (mut buffer, deadline) = (vec![0; max_bytes], Instant::now() + patience);
+    let is_stream = socket::getsockopt(socket, sockopt::SockType) == Ok(SockType::Stream);
+    loop {
+        let received = wait(line, socket, PollFlags::POLLIN, Some(deadline))
+            .and_then(|()| socket::recv(socket.as_raw_fd(), &mut buffer, MsgFlags::empty()));
+        return match received {
+            Err(Errno::EAGAIN | Errno::EINTR) if Instant::now() < deadline => continue,
+            Err(Errno::ETIMEDOUT | Errno::EAGAIN) => Ok(Some(String::new())),
+            Ok(0) if is_stream => Ok(None),
+            Ok(len) => Ok(Some(STANDARD.encode(&buffer[..len]))),
+            Err(errno) => Err(Failure::new(format!("cannot receive: {}", errno.desc()))),
+        };
+    }
+}

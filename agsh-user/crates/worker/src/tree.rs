@@ -1,0 +1,180 @@
+//! A command and all that it starts, beneath a keeper: its pipes, its end, and its quota.
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read as _, Write as _, pipe};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use agsh_base::sync::lock;
+use agsh_base::text;
+use agsh_common::rights::Rights;
+use agsh_jobs::details::Program;
+use agsh_jobs::job::Failure;
+use agsh_sys::spawn::Place;
+use agsh_sys::subreaper::Exit;
+use agsh_sys::usage::{self, Family};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags};
+use nix::sys::signal::Signal;
+
+use crate::children::Command;
+use crate::files::{self, refused_at};
+use crate::limiter;
+use crate::state::{Worker, wait};
+
+/// The most that a pipe holds without privileges, and so the most that can be unread when a command ends.
+const PIPE_MAX_BYTES: usize = 1 << 20;
+const CHUNK_BYTES: usize = 16 << 10;
+/// How often a tree's memory and processor time are read, if the manifest limits them. Where reading is
+/// slow the pause grows, to keep the worker's share of a processor to a tenth.
+const METER_INTERVAL: Duration = Duration::from_millis(20);
+/// How long killed processes get to be gone. One that is stuck in the kernel is left to die later.
+pub(crate) const DYING: Duration = Duration::from_secs(10);
+const KILLED: i32 = 128 + libc::SIGKILL;
+
+pub(crate) struct Tree {
+    /// The keeper's id, which the kernel's events for the whole tree have as their origin.
+    pub origin: u32,
+    pub pid: u32,
+    pub stdin: Option<PipeWriter>,
+    /// Standard output and error. Each is `None` after its end.
+    pipes: [Option<PipeReader>; 2],
+    pub subreaper: Keeper,
+    pub exit_code: Option<i32>,
+    /// No process of it is left.
+    pub is_gone: bool,
+    /// The quota that ended it.
+    pub limit_hit: Option<String>,
+    /// With the time of the next reading.
+    meter: Option<(Family, Instant)>,
+}
+
+/// The line to a tree's keeper, which ends the tree if all copies of this are dropped.
+#[derive(Clone)]
+pub(crate) struct Keeper(Arc<UnixStream>);
+
+impl Keeper {
+    /// `SIGKILL` goes to the whole tree, and any other signal to the command's process group.
+    pub(crate) fn signal(&self, signal: Signal) {
+        let _ = (&*self.0).write_all(&[signal as u8]);
+    }
+}
+
+pub(crate) fn failure(error: impl std::fmt::Display) -> Failure {
+    Failure::new(format!("cannot run the command: {error}"))
+}
+
+impl Tree {
+    /// With `merged`, standard error goes into the pipe of standard output. `origin` is set even on failure.
+    pub(crate) fn start(worker: &Worker, program: &Program, merged: bool, origin: &mut u32) -> Result<Self, Failure> {
+        let limits = worker.limits();
+        let is_metered = limits.call_memory.or(limits.call_cpu_time_secs).is_some();
+        if is_metered && let Err(error) = std::fs::read("/proc/self/stat") {
+            return Err(failure(format_args!(
+                "its quota is measured in /proc, which the run cannot read ({error}); extend the role `base`"
+            )));
+        }
+        let pipes = || io::Result::Ok(([pipe()?, pipe()?, pipe()?], UnixStream::pair()?));
+        let ([(their_stdin, stdin), (stdout, their_stdout), (stderr, their_stderr)], (mut line, their_line)) =
+            pipes().map_err(failure)?;
+        for ours in [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()] {
+            fcntl(ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map_err(failure)?;
+        }
+        let argv: Vec<OsString> = program.argv.iter().map(OsString::from).collect();
+        let theirs =
+            [their_stdin.as_fd(), their_stdout.as_fd(), if merged { &their_stdout } else { &their_stderr }.as_fd()];
+        let cwd = text::to_path(&program.cwd);
+        let command =
+            Command { argv: &argv, cwd: &cwd, stdio: theirs, place: Place::UnderSubreaper(their_line.as_fd()) };
+        let subreaper = worker.children.start(&command).map_err(|failure| {
+            let refused = failure.refused.and_then(|(pid, program)| {
+                *origin = pid.map_or(0, |pid| pid.as_raw().cast_unsigned());
+                refused_at(&program, Rights::EXEC)
+            });
+            let missing = failure.missing.and_then(|path| files::first_missing(&path));
+            Failure { message: failure.message, refused, missing }
+        })?;
+        *origin = subreaper.as_raw().cast_unsigned();
+        drop(their_line);
+        let mut pid = [0; 4];
+        line.read_exact(&mut pid).map_err(failure)?;
+        Ok(Self {
+            origin: *origin,
+            pid: u32::from_ne_bytes(pid),
+            stdin: Some(stdin),
+            pipes: [Some(stdout), Some(stderr)],
+            subreaper: Keeper(Arc::new(line)),
+            exit_code: None,
+            is_gone: false,
+            limit_hit: None,
+            meter: is_metered.then(|| (Family::of(subreaper.as_raw()), Instant::now())),
+        })
+    }
+
+    /// Waits until something happens, `also` is ready or `deadline` comes, and gives `take` any output, with 0
+    /// for standard output and 1 for standard error.
+    pub(crate) fn pump(
+        &mut self,
+        worker: &Worker,
+        also: Option<&UnixStream>,
+        deadline: Option<Instant>,
+        mut take: impl FnMut(usize, &[u8]),
+    ) {
+        let readable = self.pipes.iter().flatten().map(AsFd::as_fd).chain(also.map(AsFd::as_fd));
+        let mut fds: Vec<_> = [self.subreaper.0.as_fd()]
+            .into_iter()
+            .chain(readable)
+            .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
+            .collect();
+        fds.extend(self.stdin.as_ref().map(|stdin| PollFd::new(stdin.as_fd(), PollFlags::POLLOUT)));
+        let _ = wait(&mut fds, deadline.into_iter().chain(self.meter.as_ref().map(|(_, next)| *next)).min());
+        let keeper_spoke = fds[0].any() == Some(true);
+        if keeper_spoke {
+            self.hear_keeper();
+        }
+        let most = if keeper_spoke { PIPE_MAX_BYTES + CHUNK_BYTES } else { CHUNK_BYTES };
+        for (stream, pipe) in self.pipes.iter_mut().enumerate() {
+            drain(pipe, most, |bytes| take(stream, bytes));
+        }
+        self.measure(worker);
+    }
+
+    fn hear_keeper(&mut self) {
+        let mut exit = Exit::default();
+        let heard = (&*self.subreaper.0).read_exact(&mut exit).is_ok();
+        self.exit_code.get_or_insert(if heard { exit[0].into() } else { KILLED });
+        self.is_gone = !heard || exit[1] == 0;
+    }
+
+    fn measure(&mut self, worker: &Worker) {
+        let now = Instant::now();
+        let Some((family, next)) = self.meter.as_mut().filter(|(_, next)| *next <= now && !self.is_gone) else {
+            return;
+        };
+        let limits = worker.limits();
+        let listed = usage::list(&mut lock(&worker.children.processes));
+        let used = family.measure(&listed, limits.call_memory).unwrap_or_default();
+        *next = now + METER_INTERVAL.max(now.elapsed() * 10);
+        let memory = limits.call_memory.filter(|&limit| used.memory > limit).map(limiter::out_of_memory);
+        let cpu =
+            limits.call_cpu_time_secs.filter(|&limit| used.cpu_millis / 1000 >= limit).map(limiter::out_of_cpu_time);
+        if let Some(hit) = memory.or(cpu) {
+            (self.limit_hit, self.meter) = (Some(format!("{hit}, so its processes were killed")), None);
+            self.subreaper.signal(Signal::SIGKILL);
+        }
+    }
+}
+
+/// Reads what is there now, up to about `most` bytes.
+fn drain(pipe: &mut Option<PipeReader>, most: usize, mut take: impl FnMut(&[u8])) {
+    let mut chunk = [0; CHUNK_BYTES];
+    for _ in 0..most / CHUNK_BYTES {
+        match pipe.as_mut().map(|pipe| pipe.read(&mut chunk)) {
+            Some(Ok(len @ 1..)) => take(&chunk[..len]),
+            Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => return,
+            _ => return *pipe = None,
+        }
+    }
+}
