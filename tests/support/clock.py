@@ -19,7 +19,7 @@ PASS_ON = r"""
 static char *variables[64] = {VARIABLES};
 
 static char *const *environment_for(char *const argv[], char *const given[]) {
-    if (!argv[1] || !argv[2] || strcmp(argv[2], "broker")) return given;
+    if (argv[1] || strcmp(argv[0], "agsh-broker")) return given;
     char **next = variables + sizeof((char *[]){VARIABLES}) / sizeof(char *);
     while ((*next++ = *given++)) {}
     return variables;
