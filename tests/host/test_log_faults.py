@@ -69,11 +69,15 @@ def test_retention_by_size_keeps_a_live_runs_state_and_says_what_was_not_exporte
             session.result("set_env", name="GONE", value="1")
             session.result("set_env", name="GONE")
         first = agsh.events()[0]
-        for _ in range(2):
+        for cuts in range(1, 10):
             pruned = agsh.status()["pruned_through_seq"]
             last = [session.result("report", text="x" * 4000)["call_id"] for _ in range(130)][-1]
             eventually(lambda pruned=pruned: agsh.status()["pruned_through_seq"] > pruned, "events are dropped")
-        eventually(lambda: agsh.status()["bytes"] <= 1 << 20, "the log is small enough")
+            eventually(lambda: agsh.status()["bytes"] <= 1 << 20, "the log is small enough")
+            # A call that was under way at a cut is part of the run's state, until the next cut.
+            through = agsh.status()["pruned_through_seq"]
+            if cuts > 1 and not any(it["seq"] <= through and it.get("verb") == "report" for it in agsh.events()):
+                break
         before = session.result("get_session")
         kill_broker(agsh)
         assert session.result("get_session") == {**before, "calls_left": before["calls_left"] - 1}

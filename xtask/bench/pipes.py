@@ -77,13 +77,13 @@ MOST_TESTED = [
 
 
 def sizes(client: Client) -> Json:
-    files = client.whole("entries", "find_files", path="agsh-user/src", glob="*.rs")
+    files = client.whole("entries", "find_files", path="agsh-user/crates", glob="*.rs")
     lines = {file["path"]: client.whole("content", "read_file", path=file["path"]).count("\n") for file in files}
     return [[path, count] for path, count in sorted(lines.items(), key=lambda pair: (-pair[1], pair[0]))[:5]]
 
 
 SIZES = [
-    {"tool": "find_files", "args": {"path": "agsh-user/src", "glob": "*.rs"}},
+    {"tool": "find_files", "args": {"path": "agsh-user/crates", "glob": "*.rs"}},
     {"tool": "for_each", "subtool": "read_file", "bind": "path"},
     'map([.path, (.content | split("\\n") | length - 1)]) | sort_by(-.[1])[:5]',
 ]

@@ -233,7 +233,9 @@ def main() -> int:
         directory = Path(name)
         directory.chmod(0o755)
         # The copy is within the user's reach, and the demo's log stays apart from that of an installed agsh.
-        stage = Stage(directory, shutil.copy(os.environ["AGSH_BIN"], str(directory / "agsh")), user)
+        for binary in ("agsh", "agshd", "agsh-broker", "agsh-worker"):
+            shutil.copy(Path(os.environ["AGSH_BIN"]).with_name(binary), directory)
+        stage = Stage(directory, str(directory / "agsh"), user)
         (directory / "home").mkdir()
         os.environ["AGSH_HOME"] = str(directory / "home")
         try:

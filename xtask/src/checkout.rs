@@ -11,6 +11,8 @@ use crate::process::{Run as _, command, progress};
 /// Selects every crate but agsh-ebpf, which builds only for the BPF target.
 pub const HOST_CRATES: [&str; 3] = ["--workspace", "--exclude", "agsh-ebpf"];
 
+/// The directory of agsh's libraries.
+pub const CRATES: &str = "agsh-user/crates";
 /// What a build of the package `agsh` makes. They work only when they are together in one directory.
 pub const BINARIES: [&str; 4] = ["agsh", "agshd", "agsh-broker", "agsh-worker"];
 

@@ -11,17 +11,18 @@ use crate::setup::{Tier, Tools};
 
 /// Debian's build, so that no other build of agsh depends on libFuzzer or a C++ compiler.
 const PACKAGES: [&str; 2] = ["libfuzzer-14-dev", "libstdc++-12-dev"];
-/// For agsh's own crate only, so that its dependencies need not be built again.
-const RUSTC_FLAGS: [&str; 9] = [
+/// Naming the target keeps [`RUSTC_FLAGS`] from the build scripts, and this build apart from the usual one.
+const TARGET: &str = "--target=x86_64-unknown-linux-gnu";
+/// For every crate, since a parser and its fuzz target can be in different ones.
+const RUSTC_FLAGS: [&str; 8] = [
     "--cfg=fuzzing",
     "-Cpasses=sancov-module",
     "-Cllvm-args=-sanitizer-coverage-level=3",
     "-Cllvm-args=-sanitizer-coverage-inline-8bit-counters",
     "-Cllvm-args=-sanitizer-coverage-pc-table",
     "-Cllvm-args=-sanitizer-coverage-trace-compares",
-    "-Lnative=/usr/lib/llvm-14/lib",
-    "-lstatic=Fuzzer",
-    "-lstdc++",
+    "-Clink-arg=/usr/lib/llvm-14/lib/libFuzzer.a",
+    "-Clink-arg=-lstdc++",
 ];
 /// An input fails if it takes more seconds or MiB than this. The costliest manifest that agsh takes needs far less.
 const CAPS: [&str; 3] = ["-timeout=10", "-rss_limit_mb=512", "-max_len=2048"];
@@ -37,25 +38,39 @@ pub struct Args {
     seconds: u32,
 }
 
+struct Target {
+    name: String,
+    /// The unit tests of its crate.
+    program: String,
+    /// Its full name among those.
+    test: String,
+}
+
 pub fn run(args: &Args) -> Result<ExitCode> {
     let tools = Tools::set_up(Tier::Build)?;
     crate::apt::install(&tools.cache, &PACKAGES)?;
-    let (checkout, program) = (&tools.checkout, build(&tools.checkout)?);
-    let listed = checkout.command(&program).args(["--list", "::fuzz::"]).read()?;
-    let tests = listed.lines().filter_map(|line| line.strip_suffix(": test"));
-    let known: Vec<_> = tests.filter_map(|test| Some((test.rsplit_once("::")?.1, test))).collect();
-    let names: Vec<_> = known.iter().map(|(name, _)| *name).collect();
+    let checkout = &tools.checkout;
+    let mut known = Vec::new();
+    for program in build(checkout)? {
+        let listed = checkout.command(&program).args(["--list", "fuzz::"]).read()?;
+        for test in listed.lines().filter_map(|line| line.strip_suffix(": test")) {
+            let name = test.rsplit("::").next().unwrap_or(test);
+            known.push(Target { name: name.into(), program: program.clone(), test: test.into() });
+        }
+    }
+    let names: Vec<_> = known.iter().map(|target| target.name.as_str()).collect();
     for target in &args.targets {
         ensure!(names.contains(&target.as_str()), "there is no target {target}; use one of: {}", names.join(", "));
     }
 
     let mut failed = Vec::new();
-    for (name, test) in
-        known.iter().filter(|(name, _)| args.targets.is_empty() || args.targets.iter().any(|it| it == name))
-    {
+    for Target { name, program, test } in &known {
+        if !args.targets.is_empty() && !args.targets.contains(name) {
+            continue;
+        }
         progress(format_args!("Fuzzing {name}"));
-        if !fuzz(checkout, &program, test, &checkout.target.join("fuzz").join(name), args.seconds)? {
-            failed.push(*name);
+        if !fuzz(checkout, program, test, &checkout.target.join("fuzz").join(name), args.seconds)? {
+            failed.push(name.as_str());
         }
     }
     let kept = checkout.target.join("fuzz");
@@ -63,24 +78,23 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The path of the instrumented unit tests.
-fn build(checkout: &Checkout) -> Result<String> {
+/// The paths of the instrumented unit tests, of each crate that has a fuzz target.
+fn build(checkout: &Checkout) -> Result<Vec<String>> {
     progress("Building the targets");
-    let (mut cargo, mut program) = (checkout.command("cargo"), None);
-    cargo.args([
-        "rustc",
-        "--package",
-        "agsh",
-        "--lib",
-        "--profile",
-        "test",
-        "--message-format=json-render-diagnostics",
-    ]);
-    let status = cargo.arg("--").args(RUSTC_FLAGS).stream(|line| {
+    let mut tree = checkout.command("cargo");
+    tree.args(["tree", "--workspace", "--invert=agsh-fuzz", "--edges=dev", "--depth=1", "--prefix=none"]);
+    let mut cargo = checkout.command("cargo");
+    cargo.args(["test", "--no-run", "--lib", TARGET, "--message-format=json-render-diagnostics"]);
+    for user in tree.read()?.lines().skip(1).filter_map(|line| line.split(' ').next()) {
+        cargo.args(["--package", user]);
+    }
+    let mut programs = Vec::new();
+    let status = cargo.env("RUSTFLAGS", RUSTC_FLAGS.join(" ")).stream(|line| {
         let path = line.split_once(r#""executable":""#).and_then(|(_, rest)| rest.split('"').next());
-        program = path.map(String::from).or(program.take());
+        programs.extend(path.map(String::from));
     })?;
-    program.filter(|_| status.success()).context("the targets did not build")
+    ensure!(status.success(), "the targets did not build");
+    Ok(programs)
 }
 
 /// Whether no input failed. `directory` keeps the corpus for the next time, and each input that did fail.

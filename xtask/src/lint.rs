@@ -9,6 +9,7 @@ use anyhow::{Context as _, Result, ensure};
 use crate::checkout::{Checkout, HOST_CRATES};
 use crate::process::{Run as _, progress};
 use crate::setup::{Tier, Tools};
+use crate::{audit, structure};
 
 const TSC: &str = "typescript/bin/tsc";
 const DENY_WARNINGS: [&str; 3] = ["--", "-D", "warnings"];
@@ -16,11 +17,17 @@ const DENY_WARNINGS: [&str; 3] = ["--", "-D", "warnings"];
 pub fn run() -> Result<ExitCode> {
     let tools = Tools::set_up(Tier::Tests)?;
     let mut failed = Vec::new();
-    for (name, mut linter) in linters(&tools)? {
+    let mut check = |name, run: &mut dyn FnMut() -> Result<()>| {
         progress(name);
-        if linter.run().inspect_err(|error| eprintln!("error: {error:#}")).is_err() {
+        if let Err(error) = run() {
+            eprintln!("error: {error:#}");
             failed.push(name);
         }
+    };
+    check("the rules for crates", &mut || structure::check(&tools.checkout));
+    check("licences", &mut || audit::check_licences(&tools.checkout));
+    for (name, mut linter) in linters(&tools)? {
+        check(name, &mut || linter.run());
     }
     ensure!(failed.is_empty(), "these checks failed: {}", failed.join(", "));
     progress("Every check passed");

@@ -2,21 +2,25 @@
 #![expect(unreachable_pub, reason = "a program exports nothing")]
 
 mod apt;
+mod audit;
 mod backports;
 mod bench;
 mod cache;
 mod checkout;
 mod demo;
 mod fuzz;
+mod graph;
 mod guest;
 mod kernel;
 mod lint;
 mod package;
 mod process;
 mod qemu;
+mod release;
 mod selection;
 mod setup;
 mod slow;
+mod structure;
 mod suite;
 mod tally;
 mod test;
@@ -55,6 +59,8 @@ enum Task {
     Fuzz(fuzz::Args),
     /// Check the formatting and run the linters
     Lint,
+    /// Check the licences of the dependencies, and look for security advisories about them
+    Audit(audit::Args),
     /// Run a command as root in an emulated guest that has agsh
     Vm(vm::Args),
 }
@@ -69,6 +75,7 @@ fn main() -> ExitCode {
         Task::Bench(args) => bench::run(&args),
         Task::Fuzz(args) => fuzz::run(&args),
         Task::Lint => lint::run(),
+        Task::Audit(args) => audit::run(&args),
         Task::Vm(args) => vm::run(&args),
     };
     result.unwrap_or_else(|error| {
@@ -87,6 +94,6 @@ fn set_up(tier: Tier) -> Result<ExitCode> {
     for &series in kernels {
         Kernel::fetch(&tools.cache, series)?;
     }
-    process::progress("All set: `cargo build --release` makes target/release/agsh");
+    process::progress("All set: `cargo build --release` makes the binaries in target/release");
     Ok(ExitCode::SUCCESS)
 }

@@ -1,4 +1,4 @@
-//! `cargo xtask package`: a .deb with the binary, its units, manual pages and completions.
+//! `cargo xtask package`: a .deb with the binaries, its units, manual pages and completions.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt as _;
@@ -8,10 +8,13 @@ use std::process::ExitCode;
 use anyhow::{Context as _, Result};
 
 use crate::apt;
+use crate::checkout::BINARIES;
 use crate::process::{Run as _, command, progress};
 use crate::setup::{Tier, Tools};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// Where the package is made, under the target directory.
+pub const DIRECTORY: &str = "package";
 const SETTINGS: &str = "etc/agsh/daemon.toml";
 /// Each file of the checkout, with its place in the package.
 const FILES: [(&str, &str); 14] = [
@@ -53,18 +56,24 @@ pub fn build(tools: &Tools, args: &Args) -> Result<PathBuf> {
     apt::install(&tools.cache, &["binutils", "dpkg-dev"])?;
     progress("Building agsh");
     checkout.command("cargo").args(["build", "--locked"]).args((!args.debug).then_some("--release")).run()?;
-    let built = if args.debug { checkout.agsh() } else { checkout.target.join("release/agsh") };
+    let built = checkout.target.join(if args.debug { "debug" } else { "release" });
 
     progress("Packing it");
-    let work = checkout.target.join("package");
+    let work = checkout.target.join(DIRECTORY);
     let _ = fs::remove_dir_all(&work);
     let root = work.join("root");
     let place = |name: &str| {
         let path = root.join(name);
         path.parent().map(fs::create_dir_all).transpose().map(|_| path)
     };
-    let (agsh, manual) = (place("usr/bin/agsh")?, root.join("usr/share/man/man1"));
-    command("strip").arg("-o").arg(&agsh).arg(built).run()?;
+    let mut binaries = Vec::new();
+    for name in BINARIES {
+        let installed = place(&format!("usr/bin/{name}"))?;
+        command("strip").arg("-o").arg(&installed).arg(built.join(name)).run()?;
+        binaries.push(installed);
+    }
+    let agsh = root.join("usr/bin/agsh");
+    let manual = root.join("usr/share/man/man1");
     for (source, name) in FILES {
         fs::copy(checkout.root.join(source), place(name)?).with_context(|| format!("cannot copy {source}"))?;
     }
@@ -76,7 +85,7 @@ pub fn build(tools: &Tools, args: &Args) -> Result<PathBuf> {
     command("gzip").arg("-9nr").arg(manual).run()?;
     fs::create_dir(root.join("etc/agsh/roles"))?;
     fs::write(root.join("DEBIAN/conffiles"), format!("/{SETTINGS}\n"))?;
-    fs::write(root.join("DEBIAN/control"), control(&checkout.root, &work, &agsh)?)?;
+    fs::write(root.join("DEBIAN/control"), control(&checkout.root, &work, &binaries)?)?;
     command("chmod").args(["-R", "u=rwX,go=rX"]).arg(&root).run()?;
     // It can hold a collector's password.
     fs::set_permissions(root.join(SETTINGS), Permissions::from_mode(0o600))?;
@@ -88,11 +97,11 @@ pub fn build(tools: &Tools, args: &Args) -> Result<PathBuf> {
     Ok(package)
 }
 
-fn control(checkout: &Path, work: &Path, agsh: &Path) -> Result<String> {
+fn control(checkout: &Path, work: &Path, binaries: &[PathBuf]) -> Result<String> {
     // dpkg-shlibdeps wants to be in a source package, though it needs nothing from there.
     fs::create_dir(work.join("debian"))?;
     fs::write(work.join("debian/control"), "")?;
-    let libraries = command("dpkg-shlibdeps").arg("-O").arg(agsh).current_dir(work).read()?;
+    let libraries = command("dpkg-shlibdeps").arg("-O").args(binaries).current_dir(work).read()?;
     let libraries = libraries.strip_prefix("shlibs:Depends=").context("dpkg-shlibdeps named no library")?;
     let usage = command("du").args(["-sk", "--apparent-size", "root"]).current_dir(work).read()?;
     let size = usage.split_whitespace().next().unwrap_or_default();

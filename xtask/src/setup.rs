@@ -34,6 +34,7 @@ const TEST_PACKAGES: &[&str] = &[
     "procps",
     "shellcheck",
     "sqlite3",
+    "sudo",
     "tmux",
     "tzdata",
     "xfsprogs",

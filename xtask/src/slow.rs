@@ -9,11 +9,11 @@ use anyhow::{Result, ensure};
 
 use crate::guest::{self, Guest, Processors};
 use crate::kernel::{Kernel, Series};
-use crate::package;
 use crate::process::{Run as _, both, command, find, forward, is_on_path, progress, quote};
 use crate::selection::Selection;
 use crate::setup::{Tier, Tools, make_venv};
 use crate::suite::{self, Boot};
+use crate::{package, release};
 
 /// Only a hang takes this long.
 const TIMEOUT: Duration = Duration::from_mins(40);
@@ -38,11 +38,13 @@ enum Suite {
     Kernels,
     /// A real agent program as an engine, in a guest
     Agents,
+    /// The tests of files and processes from Python's own library, with and without a sandbox, in a guest
+    Cpython,
     /// Tenzir receives 100,000 events through faults, and grpcurl reads them. It uses the Landlock tier on this machine
     Pipeline,
     /// Seeded kills, full disks, power cuts, damage, floods, clock steps and racing writers, here and in a guest
     Faults,
-    /// The .deb, in a guest that is booted with systemd
+    /// The .deb, and the upgrade to it from the first release, in guests that are booted with systemd
     Package,
     /// What `cargo install --git` makes of the last commit runs the main job in a guest
     Install,
@@ -56,15 +58,16 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             tools.checkout.build()?;
             in_guest(&tools, args, "", "true", "tests/agents")
         }
+        Suite::Cpython => {
+            tools.checkout.build()?;
+            in_guest(&tools, args, "", "true", "-s tests/cpython")
+        }
         Suite::Pipeline => pipeline(&tools, args),
         Suite::Faults => faults(&tools, args),
-        Suite::Package => {
-            crate::apt::install(&tools.cache, &["man-db", "systemd"])?;
-            let package = package::build(&tools, &args.build)?;
-            in_guest(&tools, args, guest::WITH_SYSTEMD, &format!("export AGSH_DEB={}", quote(package)), "tests/package")
-        }
+        Suite::Package => packages(&tools, args),
         Suite::Install => {
-            let prepare = format!("strip -o \"$AGSH_BIN\" {}", quote(install(&tools, args)?));
+            let installed = install(&tools, args)?;
+            let prepare = format!("rm \"${{AGSH_BIN%/*}}\"/* && cp {}/* \"${{AGSH_BIN%/*}}\"", quote(installed));
             in_guest(&tools, args, "", &prepare, "tests/guest/test_main_job.py")
         }
     }
@@ -88,6 +91,17 @@ fn kernels(tools: &Tools, args: &Args) -> Result<ExitCode> {
     }
     boots.extend(kernels.iter().map(Boot::without_bpf));
     Ok(suite::report(suite::run_all(tools, &selection, &boots)))
+}
+
+fn packages(tools: &Tools, args: &Args) -> Result<ExitCode> {
+    crate::apt::install(&tools.cache, &["man-db", "systemd"])?;
+    let package = quote(package::build(tools, &args.build)?);
+    let first = quote(release::first_package(tools)?);
+    let prepare = format!("export AGSH_DEB={package} AGSH_FIRST_DEB={first}");
+    // Each suite starts from a host that has never had agsh.
+    let boot = |suite| in_guest(tools, args, guest::WITH_SYSTEMD, &prepare, suite);
+    let (fresh, upgraded) = both(|| boot("tests/package"), || boot("tests/upgrade"))?;
+    Ok(if fresh == ExitCode::SUCCESS { upgraded } else { fresh })
 }
 
 fn pipeline(tools: &Tools, args: &Args) -> Result<ExitCode> {
@@ -122,7 +136,7 @@ fn grpcurl(tools: &Tools) -> Result<PathBuf> {
     Ok(tools.cache.conda("grpcurl", "grpcurl")?.join("bin/grpcurl"))
 }
 
-/// Cargo clones the repository, and reads none of the checkout's files or settings.
+/// Cargo clones the repository, and reads none of the checkout's files or settings. Returns the directory of the binaries.
 fn install(tools: &Tools, args: &Args) -> Result<PathBuf> {
     let (checkout, root) = (&tools.checkout, tools.checkout.target.join("installed"));
     progress("Installing the last commit with cargo");
@@ -138,7 +152,7 @@ fn install(tools: &Tools, args: &Args) -> Result<PathBuf> {
         .arg("--target-dir")
         .arg(&checkout.target);
     cargo.current_dir(env::temp_dir()).run()?;
-    Ok(root.join("bin/agsh"))
+    Ok(root.join("bin"))
 }
 
 fn in_guest(tools: &Tools, args: &Args, append: &str, prepare: &str, suite: &str) -> Result<ExitCode> {

@@ -1,0 +1,114 @@
+//! The broker's Landlock rules: which files it may read, change and execute.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use agsh_base::error::{Context as _, Result};
+use agsh_base::home::Home;
+use agsh_ipc::settings::{Destination, Settings};
+use agsh_policy::Host;
+use landlock::{
+    ABI, Access as _, AccessFs, AccessNet, BitFlags, Ruleset, RulesetAttr as _, RulesetCreatedAttr as _, RulesetStatus,
+    Scope, make_bitflags, path_beneath_rules,
+};
+use nix::unistd::{User, geteuid};
+
+type Rights = BitFlags<AccessFs>;
+
+const READ: Rights = make_bitflags!(AccessFs::{ReadFile});
+const EXECUTE: Rights = make_bitflags!(AccessFs::{ReadFile | Execute});
+/// Regular files and directories only: no links, sockets or devices.
+const WRITE: Rights =
+    make_bitflags!(AccessFs::{ReadFile | WriteFile | Truncate | MakeReg | MakeDir | RemoveFile | RemoveDir | Refer});
+/// What the broker cannot read, besides its own user's home. The rest of the host stays readable, because the C
+/// library's resolver and user database read wherever the host's configuration leads them.
+const UNREADABLE: [&str; 3] = ["/dev", "/home", "/root"];
+/// The C library falls back on the second where `getrandom` fails.
+const DEVICES: [(&str, Rights); 2] =
+    [("/dev/null", make_bitflags!(AccessFs::{ReadFile | WriteFile | Truncate})), ("/dev/urandom", READ)];
+
+/// Each path with the rights that the broker has beneath it.
+pub(super) fn of_broker(home: &Home, settings: &Settings) -> Result<Vec<(PathBuf, Rights)>> {
+    let mut grants: Vec<_> = DEVICES.into_iter().map(|(path, rights)| (path.into(), rights)).collect();
+    grants.extend(all_but(Path::new("/"), &unreadable()).into_iter().map(|path| (path, READ)));
+    grants.extend(configuration(home).into_iter().map(|path| (path, READ)));
+    grants.extend(own_program()?.into_iter().map(|path| (path, EXECUTE)));
+    grants.push((home.state.clone(), WRITE));
+    grants.push((home.trust(), WRITE));
+    for destination in settings.exporters.values() {
+        // An exporter creates the directories that its file lacks.
+        if let Destination::File(rotation) = destination
+            && let Some(directory) = rotation.path.ancestors().skip(1).find(|path| path.is_dir())
+        {
+            grants.push((directory.into(), WRITE));
+        }
+    }
+    Ok(grants)
+}
+
+/// Returns whether the kernel has Landlock. It enforces as much of this as its version can. A path that cannot be
+/// opened is left out, since the broker could not use it anyway.
+pub(super) fn restrict_to(grants: &[(PathBuf, Rights)]) -> Result<bool> {
+    const ABI_USED: ABI = ABI::V6;
+    let restrict = || {
+        // Listing stays allowed: the paths in a run's request for rights are resolved here, wherever they are.
+        let mut ruleset = Ruleset::default()
+            .handle_access(AccessFs::from_all(ABI_USED) & !AccessFs::ReadDir)?
+            .handle_access(AccessNet::BindTcp)?
+            .scope(Scope::from_all(ABI_USED))?
+            .create()?;
+        for (path, rights) in grants {
+            ruleset = ruleset.add_rules(path_beneath_rules([path], *rights))?;
+        }
+        ruleset.restrict_self()
+    };
+    Ok(restrict().context("cannot confine the broker with Landlock")?.ruleset != RulesetStatus::NotEnforced)
+}
+
+/// Real paths.
+fn unreadable() -> Vec<PathBuf> {
+    let own_user = User::from_uid(geteuid()).ok().flatten();
+    // System users often have `/` for a home.
+    let own_home = own_user.map(|user| user.dir).filter(|home| home.parent().is_some());
+    UNREADABLE.into_iter().map(PathBuf::from).chain(own_home).filter_map(|path| path.canonicalize().ok()).collect()
+}
+
+/// The fewest paths that cover all of `top` but `excluded`. Landlock has no deny rules, so a directory above an excluded
+/// path is granted entry by entry.
+pub(super) fn all_but(top: &Path, excluded: &[PathBuf]) -> Vec<PathBuf> {
+    if excluded.iter().any(|path| path == top) {
+        return Vec::new();
+    }
+    if !excluded.iter().any(|path| path.starts_with(top)) {
+        return vec![top.into()];
+    }
+    let entries = fs::read_dir(top).into_iter().flatten().flatten().map(|entry| entry.path());
+    // A rule on a link would be a rule on its target.
+    entries.filter(|path| !path.is_symlink()).flat_map(|path| all_but(&path, excluded)).collect()
+}
+
+/// agsh's own settings and runtime files, and the certificates that the operator names. Any of them may be in a home.
+fn configuration(home: &Home) -> Vec<PathBuf> {
+    // `host.toml` may be a link that leads out of the directory.
+    let mut paths = vec![home.config.clone(), home.config.join("host.toml"), home.runtime.clone()];
+    // A mistake in `host.toml` is reported to whoever next starts a run.
+    paths.extend(Host::load(home).ok().and_then(|host| host.egress.ca_file));
+    paths.extend(std::env::var_os("SSL_CERT_FILE").map(PathBuf::from));
+    paths.extend(std::env::var_os("SSL_CERT_DIR").iter().flat_map(std::env::split_paths));
+    paths
+}
+
+/// This binary, its loader and its libraries, which the broker executes again for each jq filter.
+fn own_program() -> Result<Vec<PathBuf>> {
+    let maps = fs::read("/proc/self/maps").context("cannot read /proc/self/maps")?;
+    // This names the binary even if an upgrade has replaced the file.
+    let mut paths = vec![PathBuf::from("/proc/self/exe")];
+    for line in String::from_utf8_lossy(&maps).lines() {
+        if let Some(start) = line.find('/')
+            && line[..start].contains(" r-xp ")
+        {
+            paths.push(line[start..].into());
+        }
+    }
+    Ok(paths)
+}
