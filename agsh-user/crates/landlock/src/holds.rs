@@ -74,10 +74,11 @@ fn landlock_grants(evaluator: &Evaluator, abi: ABI, path: &Path, need: Rights) -
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use agsh_base::home::Home;
     use agsh_manifest::seal::{self, Request};
     use agsh_policy::Source;
+
+    use super::*;
 
     #[test]
     fn a_deny_inside_a_grant_is_held_only_for_a_file_that_exists() {

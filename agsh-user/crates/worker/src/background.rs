@@ -16,7 +16,8 @@ use nix::poll::{PollFd, PollFlags};
 use nix::sys::signal::Signal;
 
 use crate::limiter::JobLimiter;
-use crate::state::{Worker, wait};
+use crate::poll::wait;
+use crate::state::Worker;
 use crate::tree::{self, DYING, Keeper, Tree};
 
 const MAX_REMEMBERED: usize = 64;

@@ -9,6 +9,7 @@ use agsh_jobs::job::Done;
 use agsh_sys::clock;
 use nix::sys::signal::Signal;
 
+use crate::background::Background;
 use crate::limiter::JobLimiter;
 use crate::output::Output;
 use crate::state::Worker;
@@ -17,13 +18,13 @@ use crate::tree::{DYING, Tree};
 /// How often the last line of output is passed on as progress.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
-pub(crate) fn run(worker: &Arc<Worker>, pace: &JobLimiter<'_>, job: &Exec) -> Done<Finished> {
+pub(crate) fn run(worker: &Arc<Worker>, background: &Background, pace: &JobLimiter<'_>, job: &Exec) -> Done<Finished> {
     let mut origin = 0;
     let since = clock::since_boot();
     let result = Tree::start(worker, &job.program, false, &mut origin).map(|mut tree| {
         let mut finished = finish(worker, pace, &mut tree, job);
         if !tree.is_gone {
-            match worker.background.adopt(worker, tree, &job.program, since) {
+            match background.adopt(worker, tree, &job.program, since) {
                 Ok(job_id) => finished.job_id = Some(job_id),
                 Err(failure) => {
                     finished.limit_hit = Some(format!("what the command left running was killed: {}", failure.message));

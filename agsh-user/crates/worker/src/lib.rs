@@ -15,6 +15,7 @@ mod jobs;
 mod limiter;
 mod output;
 mod path_check;
+mod poll;
 mod program;
 mod serve;
 mod sockets;

@@ -25,8 +25,9 @@ use nix::unistd::{Pid, getpgid};
 use crate::background::Background;
 use crate::children::{self, Children, Command, Status};
 use crate::git_guard::NotifyServer;
+use crate::poll::wait;
 use crate::sockets::Sockets;
-use crate::state::{Worker, wait};
+use crate::state::Worker;
 use crate::{git_settings, jobs};
 
 /// Serves the run until it ends, and then exits the process.
@@ -66,10 +67,11 @@ fn finish(mut run: WorkerHandles) -> ! {
     let ending = match begin(&mut run) {
         Ok(Some(begun)) => {
             let worker = Arc::clone(&begun.worker);
+            let background = Arc::new(Background::default());
             // The ending is recorded before the run's processes are killed.
             let _sweep = worker.children.end_on_drop();
             let _writes = CloseOnDrop(&worker.steps);
-            conclude(&run, supervise(&run, begun))
+            conclude(&run, supervise(&run, &background, begun))
         }
         Ok(None) => conclude(&run, Ok(Ending::NEVER_BEGUN)),
         Err(error) => conclude(&run, Err(error)),
@@ -80,8 +82,7 @@ fn finish(mut run: WorkerHandles) -> ! {
 
 fn conclude(run: &WorkerHandles, noticed: Result<Ending>) -> Ending {
     let mut ending = noticed.unwrap_or_else(|error| {
-        let message = error.to_string();
-        let _ = wire::send(&run.control, &ToCaller::NotStarted(message));
+        let _ = wire::send(&run.control, &ToCaller::NotStarted(error.to_string()));
         Ending { reason: Reason::Failed, exit_code: Some(EXIT_FAILED.into()) }
     });
     if let Some(parent) = &run.parent {
@@ -116,7 +117,6 @@ fn begin(run: &mut WorkerHandles) -> Result<Option<Begun>> {
     let processes = run.processes.take().ok_or_else(|| Error::new("the worker has no /proc"))?;
     let worker = Arc::new(Worker {
         children: Children::new(run.run, &start.env, processes, run.duties.take()),
-        background: Background::default(),
         steps,
         sockets: Sockets::default(),
         rules: Arc::clone(&run.rules),
@@ -126,6 +126,7 @@ fn begin(run: &mut WorkerHandles) -> Result<Option<Begun>> {
 
 fn supervise(
     run: &WorkerHandles,
+    background: &Arc<Background>,
     Begun { worker, start, stdio, terminal, signals, deadline }: Begun,
 ) -> Result<Ending> {
     let ended = |reason| Ok(Ending { reason, exit_code: None });
@@ -170,7 +171,7 @@ fn supervise(
         }
         run.gateway.iter().filter(|_| asked).for_each(Gateway::lend);
         if dialled && let Ok((broker, _)) = run.listener.accept() {
-            jobs::serve(&worker, broker);
+            jobs::serve(&worker, background, broker);
         }
     }
 }

@@ -21,6 +21,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{
     self, AddressFamily, MsgFlags, Shutdown, SockFlag, SockType, SockaddrLike, SockaddrStorage, UnixAddr, sockopt,
 };
+use nix::unistd::gettid;
 use serde::Serialize;
 
 /// Each holds a descriptor of the worker's, which has no more of them than the run's programs.
@@ -85,11 +86,8 @@ impl Sockets {
 }
 
 fn answer<T: Serialize>(line: &UnixStream, result: Result<T, Failure>, fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
-    wire::send_with(
-        line,
-        &Reply::Done(Done { origin: nix::unistd::gettid().as_raw().cast_unsigned(), result }),
-        fd.as_slice(),
-    )
+    let done = Done { origin: gettid().as_raw().cast_unsigned(), result };
+    wire::send_with(line, &Reply::Done(done), fd.as_slice())
 }
 
 fn unknown(socket: u64) -> Failure {

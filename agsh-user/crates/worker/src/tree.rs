@@ -20,9 +20,10 @@ use nix::poll::{PollFd, PollFlags};
 use nix::sys::signal::Signal;
 
 use crate::children::Command;
-use crate::files::{self, refused_at};
+use crate::files::failure::{first_missing, refused_at};
 use crate::limiter;
-use crate::state::{Worker, wait};
+use crate::poll::wait;
+use crate::state::Worker;
 
 /// The most that a pipe holds without privileges, and so the most that can be unread when a command ends.
 const PIPE_MAX_BYTES: usize = 1 << 20;
@@ -93,7 +94,7 @@ impl Tree {
                 *origin = pid.map_or(0, |pid| pid.as_raw().cast_unsigned());
                 refused_at(&program, Rights::EXEC)
             });
-            let missing = failure.missing.and_then(|path| files::first_missing(&path));
+            let missing = failure.missing.and_then(|path| first_missing(&path));
             Failure { message: failure.message, refused, missing }
         })?;
         *origin = subreaper.as_raw().cast_unsigned();

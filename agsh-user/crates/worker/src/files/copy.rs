@@ -18,11 +18,13 @@ use nix::sys::stat::{Mode, SFlag, UtimensatFlags, mknod, utimensat};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{Whence, lseek};
 
+use crate::files::failure::failure;
+use crate::files::list::kind_of;
 use crate::files::lock::{Locked, Retries, Version, identity};
-use crate::files::names::{OpenConnection, moved, remove_one, remove_tree, right_to_make, traverse};
+use crate::files::remove::{remove_one, remove_tree};
 use crate::files::staged::{Staged, copy_owner};
 use crate::files::target::{Target, Way, rename, sync_directory};
-use crate::files::{failure, kind_of};
+use crate::files::traverse::{OpenConnection, traverse};
 use crate::limiter::JobLimiter;
 use crate::state::Worker;
 
@@ -61,6 +63,15 @@ pub(crate) fn copy_and_remove(
     sync_directory(worker, to.parent().unwrap_or(to)).map_err(failure("move to", to, right_to_make(kind)))?;
     traverse(pace, (from, kind), |path, step| mover.remove(path, step))
         .map_err(|failure| Failure::new(format!("the copy at the new name is whole, but agsh {}", failure.message)))
+}
+
+pub(super) fn right_to_make(kind: Kind) -> Rights {
+    if kind == Kind::Directory { Rights::WRITE_DIR } else { Rights::WRITE }
+}
+
+/// Where `path` will be once `from` is `to`.
+pub(super) fn moved(path: &Path, from: &Path, to: &Path) -> PathBuf {
+    to.iter().chain(path.strip_prefix(from).unwrap_or(path)).collect()
 }
 
 impl Mover<'_> {

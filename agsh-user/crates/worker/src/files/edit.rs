@@ -12,11 +12,15 @@ use agsh_jobs::details::{Edit, Edited};
 use agsh_jobs::job::Failure;
 use memchr::memmem::{self, Finder};
 use memchr::{memchr, memchr_iter};
+use nix::unistd::{AccessFlags, access};
 
+use crate::files::content::{Content, MAX_FILE_BYTES, read_from};
 use crate::files::diff::{self, Unchanged};
-use crate::files::replace::{Content, check_writable, read_from, rewrite};
+use crate::files::escapes;
+use crate::files::failure::failure;
+use crate::files::open::{open_to_read, real_path};
+use crate::files::replace::{check_writable, rewrite};
 use crate::files::target::Target;
-use crate::files::{MAX_FILE_BYTES, escapes, failure, open_to_read, real_path};
 use crate::limiter::JobLimiter;
 use crate::state::Worker;
 
@@ -50,7 +54,7 @@ pub(crate) fn edit(
         } else {
             check_writable(&gate.existing(path, need)?)?;
             let target = Target::of(worker, &real_path(path)?, need, may_stage)?;
-            nix::unistd::access(&target.path, nix::unistd::AccessFlags::R_OK)?;
+            access(&target.path, AccessFlags::R_OK)?;
             rewrite(&target, pace, &mut change)?;
         }
         Ok(edited)

@@ -10,8 +10,8 @@ use agsh_jobs::unfinished::{Announced, Step, overwrite};
 use agsh_sys::lease::Lease;
 use nix::errno::Errno;
 
+use crate::files::content::Change;
 use crate::files::lock::{KEEPS_CHANGING, Leased, Locked, Retries, Version};
-use crate::files::replace::Change;
 use crate::files::target::Target;
 use crate::limiter::JobLimiter;
 

@@ -12,14 +12,11 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::statfs::fstatfs;
 
-use crate::files::open_regular;
+use crate::files::open::{MAX_LOCK_WAIT, PAUSE, open_regular};
 use crate::limiter::JobLimiter;
 
-/// Many calls may be ahead in the queue for one file, and each waits for the disk.
-pub(crate) const MAX_LOCK_WAIT: Duration = Duration::from_secs(10);
 /// A program that keeps a file open for longer is likely to keep it for good.
 const MAX_WRITER_WAIT: Duration = Duration::from_secs(2);
-pub(crate) const PAUSE: Duration = Duration::from_millis(1);
 /// NFS, CIFS and SMB2 refuse a lease that their server has not delegated, whether or not the file is open.
 const REMOTE_FILE_SYSTEMS: [i64; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
 

@@ -12,7 +12,9 @@ use agsh_jobs::details::{FileFacts, FileRead, Part};
 use agsh_jobs::job::Failure;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 
-use crate::files::{entries, failure, kind_of, open_to_read};
+use crate::files::failure::failure;
+use crate::files::list::{entries, kind_of};
+use crate::files::open::open_to_read;
 use crate::limiter::JobLimiter;
 use crate::path_check::PathCheck;
 

@@ -3,9 +3,8 @@
 //! The new content goes to a new file first. Then, under a lease, the old file is compared with what was read, and the
 //! two are exchanged. If a program began to open the old file in that moment, they are exchanged back.
 
-use std::borrow::Cow;
 use std::fs::{File, Metadata};
-use std::io::{self, ErrorKind, Read as _, Seek as _, SeekFrom, Write as _};
+use std::io::{self, ErrorKind, Write as _};
 use std::os::fd::AsFd as _;
 use std::os::unix::fs::MetadataExt as _;
 
@@ -13,31 +12,19 @@ use agsh_jobs::unfinished::sync;
 use agsh_sys::attributes;
 use nix::errno::Errno;
 use nix::fcntl::RenameFlags;
+use nix::unistd::{AccessFlags, access};
 
-use crate::files::lock::{KEEPS_CHANGING, Leased, Locked, MAX_LOCK_WAIT, Retries, Version};
+use crate::files::content::{Change, Content, read_from};
+use crate::files::in_place;
+use crate::files::lock::{KEEPS_CHANGING, Leased, Locked, Retries, Version};
+use crate::files::open::{MAX_LOCK_WAIT, open_regular};
 use crate::files::staged::{Staged, cannot_be_staged, copy_owner};
 use crate::files::target::{Target, Way, path_of, rename};
-use crate::files::{in_place, open_regular};
 use crate::limiter::JobLimiter;
 use crate::path_check::Pinned;
 
 /// What others may append during one try, and have carried over.
 const MAX_APPENDED_BYTES: usize = 1 << 20;
-
-pub(crate) struct Content<'a> {
-    /// What `new` was made from, unless it is to take the place of anything.
-    pub old: Option<Vec<u8>>,
-    pub new: Cow<'a, [u8]>,
-}
-
-impl Content<'_> {
-    pub(crate) fn is_unchanged(&self) -> bool {
-        self.old.as_deref() == Some(&self.new)
-    }
-}
-
-/// Gives the content for the file as it is now. It is called again if the file changes.
-pub(crate) type Change<'a, 'content> = &'a mut dyn FnMut(&File) -> io::Result<Content<'content>>;
 
 enum Outcome {
     Done,
@@ -45,20 +32,11 @@ enum Outcome {
     Impossible(io::Error),
 }
 
-/// Up to `most` bytes from `offset` on.
-pub(crate) fn read_from(mut file: &File, offset: usize, most: usize) -> io::Result<Vec<u8>> {
-    let size = usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX);
-    let mut bytes = Vec::with_capacity(size.saturating_sub(offset).min(most));
-    file.seek(SeekFrom::Start(offset as u64))?;
-    file.take(most as u64).read_to_end(&mut bytes)?;
-    Ok(bytes)
-}
-
 /// A rename asks only the directory, so this asks the file's own mode and rules, and puts its name in the log.
 pub(crate) fn check_writable(target: &Pinned) -> io::Result<()> {
     if target.path.metadata().is_ok_and(|found| found.is_file() && found.nlink() > 1) {
         // The hooks let nobody open such a file for writing.
-        return Ok(nix::unistd::access(&target.path, nix::unistd::AccessFlags::W_OK)?);
+        return Ok(access(&target.path, AccessFlags::W_OK)?);
     }
     open_regular(&target.path, File::options().write(true), target.flags).map(drop)
 }
@@ -140,8 +118,8 @@ fn replace(
     let (name, leased, version) = loop {
         let leased = old.exclude_writers(&retries)?;
         let now = old.file.metadata()?;
-        let access = |it: &Metadata| (it.mode(), it.uid(), it.gid());
-        if !old.is_at(&target.path) || access(&now) != access(metadata) {
+        let mode_and_owner = |metadata: &Metadata| (metadata.mode(), metadata.uid(), metadata.gid());
+        if !old.is_at(&target.path) || mode_and_owner(&now) != mode_and_owner(metadata) {
             return Ok(Outcome::Changed);
         }
         if let Some(seen) = &mut seen

@@ -11,7 +11,7 @@ use grep_matcher::{LineTerminator, Matcher as _};
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
 use grep_searcher::{BinaryDetection, Searcher, SearcherBuilder, Sink, SinkContext, SinkMatch};
 
-use crate::files::open_to_read;
+use crate::files::open::open_to_read;
 use crate::files::walk::{Harvest, walk};
 use crate::limiter::JobLimiter;
 use crate::state::Worker;

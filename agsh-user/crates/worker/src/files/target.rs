@@ -19,7 +19,7 @@ use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
 use crate::files::lock::identity;
-use crate::files::open_regular;
+use crate::files::open::open_regular;
 use crate::state::Worker;
 
 /// How much of a directory is searched for temporary names that were left, and how many directories are remembered.

@@ -13,7 +13,9 @@ use agsh_jobs::job::Failure;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use ignore::overrides::{Override, OverrideBuilder};
 
-use crate::files::{entries, failure, kind_of, open_to_read};
+use crate::files::failure::failure;
+use crate::files::list::{entries, kind_of};
+use crate::files::open::open_to_read;
 use crate::limiter::JobLimiter;
 use crate::path_check::PathCheck;
 use crate::state::Worker;

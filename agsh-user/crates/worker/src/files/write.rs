@@ -10,11 +10,15 @@ use agsh_jobs::job::Failure;
 use agsh_jobs::unfinished::sync;
 use nix::errno::Errno;
 
-use crate::files::lock::{KEEPS_CHANGING, Locked, MAX_LOCK_WAIT, Retries};
-use crate::files::replace::{Content, check_writable, read_from, rewrite};
+use crate::files::content::{Content, MAX_FILE_BYTES, read_from};
+use crate::files::failure::failure;
+use crate::files::lock::{KEEPS_CHANGING, Locked, Retries};
+use crate::files::make_dir::make_directory;
+use crate::files::open::{MAX_LOCK_WAIT, real_path};
+use crate::files::replace::{check_writable, rewrite};
 use crate::files::staged::{Staged, cannot_be_staged};
 use crate::files::target::{Target, Way, sync_directory};
-use crate::files::{MAX_FILE_BYTES, escapes, failure, in_place, names, real_path};
+use crate::files::{escapes, in_place};
 use crate::limiter::JobLimiter;
 use crate::state::Worker;
 
@@ -32,7 +36,7 @@ pub(crate) fn write(
         && gate.is_open()
         && missing_directories > 0
     {
-        names::make_directory(gate, parent)?;
+        make_directory(gate, parent)?;
     }
     let write = || {
         pace.afford(2 * content.len() as u64)?;

@@ -163,9 +163,9 @@ mod tests {
 
 #[cfg(test)]
 mod fuzz {
+    use agsh_git::config::{self, Entry};
+
     use crate::git_guard::allowlist::tests::permits;
-    use agsh_git::config;
-    use agsh_git::config::Entry;
 
     /// Spelled out in full, with one entry for each header.
     fn rewrite(entry: &Entry) -> Vec<u8> {

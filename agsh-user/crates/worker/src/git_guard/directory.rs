@@ -130,8 +130,9 @@ impl Directory {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use agsh_git::files::MAX_FILE_BYTES;
+
+    use super::*;
 
     #[test]
     fn only_a_regular_file_within_the_limit_is_read() {

@@ -5,65 +5,20 @@
 //! goes on to the kernel's own checks. So the filter is no boundary: a caller that avoids it, or changes its
 //! arguments meanwhile, is denied like any other.
 
-pub(crate) mod allowlist;
-pub(crate) mod checker;
-pub(crate) mod checkout;
-pub(crate) mod covered;
-pub(crate) mod directory;
-pub(crate) mod filter;
-pub(crate) mod journal;
-pub(crate) mod pointers;
-pub(crate) mod rebase;
-pub(crate) mod remotes;
-pub(crate) mod settings;
-pub(crate) mod trust;
-pub(crate) mod url;
-pub(crate) mod view;
+mod allowlist;
+mod checker;
+mod checkout;
+mod covered;
+mod directory;
+mod filter;
+mod journal;
+mod pointers;
+mod rebase;
+mod remotes;
+mod server;
+mod settings;
+mod trust;
+mod url;
+mod view;
 
-use std::os::fd::{AsFd as _, OwnedFd};
-use std::sync::Arc;
-
-use agsh_ipc::rules::Rules;
-use agsh_sandbox::{CHECKOUT_FD, Covered};
-use agsh_sys::command;
-use agsh_sys::notify::{Answer, Listener};
-use nix::errno::Errno;
-
-use crate::git_guard::checker::GitWriteChecker;
-use crate::git_guard::filter::Request;
-use crate::git_guard::view::View;
-
-/// What the first thread needs in order to vet.
-pub(crate) struct NotifyServer {
-    listener: Listener,
-    vetter: GitWriteChecker,
-    /// Keeps [`CHECKOUT_FD`] from being given to a file that this thread would then close.
-    _reserved: Option<OwnedFd>,
-}
-
-impl NotifyServer {
-    /// `listener` is that of a filter with [`add_stops`].
-    pub(crate) fn new(
-        listener: Listener,
-        rules: Arc<Rules>,
-        unmounted_root: Option<OwnedFd>,
-        covered: Vec<Covered>,
-    ) -> Self {
-        let reserved = command::duplicate_from(std::io::stdin().as_fd(), CHECKOUT_FD).ok();
-        Self { listener, vetter: GitWriteChecker::new(View::new(rules, unmounted_root), covered), _reserved: reserved }
-    }
-
-    /// Returns only if the listener breaks.
-    pub(crate) fn serve(mut self) {
-        loop {
-            match self.listener.receive() {
-                Ok(call) => {
-                    let answer = Request::of(&call).and_then(|request| self.vetter.consider(call.thread, request));
-                    self.listener.answer(&call, answer.unwrap_or(Answer::Continue));
-                }
-                Err(Errno::ENOENT | Errno::EINTR) => {}
-                Err(_) => return,
-            }
-        }
-    }
-}
+pub(crate) use crate::git_guard::server::NotifyServer;

@@ -1,0 +1,32 @@
+//! The old and new content of a file that is being rewritten.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::{self, Read as _, Seek as _, SeekFrom};
+
+/// The largest file that is edited. The worker holds it several times over.
+pub(crate) const MAX_FILE_BYTES: usize = 4 << 20;
+
+pub(crate) struct Content<'a> {
+    /// What `new` was made from, unless it is to take the place of anything.
+    pub old: Option<Vec<u8>>,
+    pub new: Cow<'a, [u8]>,
+}
+
+impl Content<'_> {
+    pub(crate) fn is_unchanged(&self) -> bool {
+        self.old.as_deref() == Some(&self.new)
+    }
+}
+
+/// Gives the content for the file as it is now. It is called again if the file changes.
+pub(crate) type Change<'a, 'content> = &'a mut dyn FnMut(&File) -> io::Result<Content<'content>>;
+
+/// Up to `most` bytes from `offset` on.
+pub(crate) fn read_from(mut file: &File, offset: usize, most: usize) -> io::Result<Vec<u8>> {
+    let size = usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX);
+    let mut bytes = Vec::with_capacity(size.saturating_sub(offset).min(most));
+    file.seek(SeekFrom::Start(offset as u64))?;
+    file.take(most as u64).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}

@@ -1,0 +1,48 @@
+//! Lists directories.
+
+use std::ffi::OsString;
+use std::fs::{self, FileType};
+use std::io;
+use std::path::Path;
+
+use agsh_base::text;
+use agsh_common::rights::Rights;
+use agsh_jobs::details::{Kind, Listing};
+use agsh_jobs::job::Failure;
+
+use crate::files::failure::failure;
+use crate::path_check::PathCheck;
+
+pub(crate) fn kind_of(kind: FileType) -> Kind {
+    match kind {
+        _ if kind.is_file() => Kind::File,
+        _ if kind.is_dir() => Kind::Directory,
+        _ if kind.is_symlink() => Kind::Symlink,
+        _ => Kind::Other,
+    }
+}
+
+/// Up to `most` of a directory's entries, sorted by name, and whether it has more.
+pub(crate) fn entries(gate: &PathCheck, path: &Path, most: usize) -> io::Result<(Vec<(OsString, Kind)>, bool)> {
+    let describe = |entry: fs::DirEntry| (entry.file_name(), entry.file_type().map_or(Kind::Other, kind_of));
+    let listed = fs::read_dir(&gate.existing(path, Rights::READ)?.path)?;
+    let mut entries = listed.take(most + 1).map(|entry| entry.map(describe)).collect::<io::Result<Vec<_>>>()?;
+    let truncated = entries.len() > most;
+    entries.truncate(most);
+    entries.sort_by(|a, b| a.0.cmp(&b.0));
+    Ok((entries, truncated))
+}
+
+pub(crate) fn list(gate: &PathCheck, path: &Path, max_entries: usize) -> Result<Listing, Failure> {
+    let (entries, truncated) = entries(gate, path, max_entries).map_err(failure("list", path, Rights::READ))?;
+    Ok(Listing { entries: entries.into_iter().map(|(name, kind)| (text::from_path(name), kind)).collect(), truncated })
+}
+
+pub(crate) fn open_directory(gate: &PathCheck, path: &Path) -> Result<String, Failure> {
+    let open = || {
+        let directory = gate.existing(path, Rights::READ)?;
+        fs::read_dir(&directory.path)?;
+        directory.path.canonicalize().map(text::from_path)
+    };
+    open().map_err(failure("enter", path, Rights::READ))
+}

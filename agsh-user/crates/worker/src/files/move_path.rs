@@ -1,0 +1,88 @@
+//! Moves a file or directory tree, by a rename where possible. A symlink is moved itself, and never followed.
+
+use std::io;
+use std::os::unix::fs::MetadataExt as _;
+use std::path::Path;
+
+use agsh_common::rights::Rights;
+use agsh_jobs::details::Kind;
+use agsh_jobs::job::Failure;
+use agsh_policy::links;
+use nix::errno::Errno;
+use nix::fcntl::RenameFlags;
+
+use crate::files::copy::{copy_and_remove, moved, right_to_make};
+use crate::files::failure::failure;
+use crate::files::make_dir::make_directory;
+use crate::files::open::{real_name, real_path};
+use crate::files::remove::{check_removable, leaving};
+use crate::files::target::{evaluator, rename, sync_directory};
+use crate::files::traverse::traverse;
+use crate::limiter::JobLimiter;
+use crate::state::Worker;
+
+pub(crate) fn relocate(
+    worker: &Worker,
+    pace: &JobLimiter<'_>,
+    from: &Path,
+    to: &Path,
+    overwrite: bool,
+) -> Result<(), Failure> {
+    let gate = &worker.children.gate;
+    let (from, kind) = leaving(worker, "move", from)?;
+    let need = right_to_make(kind);
+    let source = gate.entry(&from, Rights::REMOVE).map_err(failure("move", &from, Rights::REMOVE))?;
+    let refuse = |why: &str| Err(failure("move to", to, need)(io::Error::other(why)));
+    if to.parent().and_then(|parent| links::real_path(parent).ok()).is_some_and(|parent| parent.starts_with(&from)) {
+        return refuse("that lies inside what is being moved");
+    }
+    if would_vanish(worker, &from, to).map_err(failure("move to", to, need))? {
+        return refuse(
+            "that directory is the run's own and vanishes when the run ends, and the only copy would go with it. \
+             Move it within the workspace, or copy it there with `cp`, or use remove_path",
+        );
+    }
+    match to.symlink_metadata() {
+        Ok(found) if found.is_dir() => {
+            return refuse("a directory is there; give the whole new name, such as one inside it");
+        }
+        Ok(_) if !overwrite || kind == Kind::Directory => {
+            return refuse("something is there already; `overwrite` lets a file replace a file");
+        }
+        // By two mounts, the copy would replace the file and then be removed as the source.
+        Ok(found) if from.symlink_metadata().is_ok_and(|own| (own.dev(), own.ino()) == (found.dev(), found.ino())) => {
+            return refuse("that is the same file");
+        }
+        _ => {}
+    }
+    let missing_directories = to.ancestors().skip(1).take_while(|above| !above.exists()).count();
+    to.parent().map(|parent| make_directory(gate, parent)).transpose()?;
+    let to = real_name(to).map_err(failure("move to", to, need))?;
+    let target = gate.entry(&to, need).map_err(failure("move to", &to, need))?;
+    for above in to.ancestors().skip(2).take(missing_directories) {
+        sync_directory(worker, above).map_err(failure("move to", &to, need))?;
+    }
+
+    // A gate that judges lets a rename by only where the kernel of the other tier would.
+    let keeps_rights = |path: &Path, _| {
+        gate.keeps_rights(path, &moved(path, &from, &to)).then_some(()).ok_or_else(|| Failure::new(""))
+    };
+    if gate.is_open() || traverse(pace, (&from, kind), keeps_rights).is_ok() {
+        let flags = if overwrite { RenameFlags::empty() } else { RenameFlags::RENAME_NOREPLACE };
+        match rename(&source.path, &target.path, flags) {
+            // Some file systems take no flags.
+            Err(Errno::EXDEV | Errno::EINVAL) => {}
+            Err(errno) => return Err(failure("move", &from, Rights::REMOVE)(errno.into())),
+            Ok(()) => return sync_directory(worker, to.parent().unwrap_or(&to)).map_err(failure("move to", &to, need)),
+        }
+    }
+    check_removable(worker, pace, (&from, kind))?;
+    copy_and_remove(worker, pace, (&from, kind), &to, overwrite)
+}
+
+/// Whether a move would take something that outlasts the run into one of its private directories. `from` is real.
+fn would_vanish(worker: &Worker, from: &Path, to: &Path) -> io::Result<bool> {
+    let sealed = evaluator(worker)?.sealed();
+    let (Some(parent), Some(name)) = (to.parent(), to.file_name()) else { return Ok(false) };
+    Ok(sealed.private_dir_of(&real_path(parent)?.join(name)).is_some() && sealed.private_dir_of(from).is_none())
+}

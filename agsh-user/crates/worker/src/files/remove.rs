@@ -1,0 +1,84 @@
+//! Removes files and directory trees. A symlink is removed itself, and never followed.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use agsh_base::text;
+use agsh_common::rights::Rights;
+use agsh_jobs::details::Kind;
+use agsh_jobs::job::Failure;
+use agsh_policy::Access;
+
+use crate::files::failure::failure;
+use crate::files::list::kind_of;
+use crate::files::open::real_name;
+use crate::files::traverse::{OpenConnection, traverse};
+use crate::limiter::JobLimiter;
+use crate::path_check::PathCheck;
+use crate::state::Worker;
+
+pub(crate) fn remove(worker: &Worker, pace: &JobLimiter<'_>, path: &Path, recursive: bool) -> Result<u64, Failure> {
+    let gate = &worker.children.gate;
+    let (real, kind) = leaving(worker, "remove", path)?;
+    if !recursive || kind != Kind::Directory {
+        return remove_one(gate, &real, kind == Kind::Directory).map(|()| 1);
+    }
+    gate.entry(&real, Rights::REMOVE).map_err(failure("remove", &real, Rights::REMOVE))?;
+    check_removable(worker, pace, (&real, kind))?;
+    remove_tree(gate, pace, (&real, kind))
+}
+
+/// The real name and kind of something that is about to leave its place.
+pub(super) fn leaving(worker: &Worker, verb: &str, path: &Path) -> Result<(PathBuf, Kind), Failure> {
+    let find = || {
+        let real = real_name(path)?;
+        if worker.rules.workspace.starts_with(&real) {
+            return Err(io::Error::other("the workspace would go with it; name what is in the workspace instead"));
+        }
+        let kind = kind_of(real.symlink_metadata()?.file_type());
+        Ok((real, kind))
+    };
+    find().map_err(failure(verb, path, Rights::REMOVE))
+}
+
+/// Looks for a deny beforehand, which the kernel would meet only when half the tree was gone.
+pub(super) fn check_removable(worker: &Worker, pace: &JobLimiter<'_>, tree: (&Path, Kind)) -> Result<(), Failure> {
+    let evaluator = worker.rules.evaluator().map_err(|error| Failure::new(error.to_string()))?;
+    traverse(pace, tree, |path, step| {
+        let denied = || {
+            Some(evaluator.decide(&Access::Path { path: path.into(), need: Rights::REMOVE }))
+                .filter(|decision| decision.by_deny)
+        };
+        match (step != OpenConnection::Leaving).then(denied).flatten() {
+            Some(decision) => Err(Failure {
+                refused: Some((text::from_path(path), Rights::REMOVE.0)),
+                ..Failure::new(decision.message)
+            }),
+            None => Ok(()),
+        }
+    })
+}
+
+pub(super) fn remove_one(gate: &PathCheck, path: &Path, is_directory: bool) -> Result<(), Failure> {
+    let remove = || {
+        let entry = gate.entry(path, Rights::REMOVE)?;
+        if is_directory { fs::remove_dir(&entry.path) } else { fs::remove_file(&entry.path) }
+    };
+    remove().map_err(failure("remove", path, Rights::REMOVE))
+}
+
+/// Returns how many names went.
+pub(super) fn remove_tree(gate: &PathCheck, pace: &JobLimiter<'_>, tree: (&Path, Kind)) -> Result<u64, Failure> {
+    let mut removed = 0;
+    let result = traverse(pace, tree, |path, step| match step {
+        OpenConnection::Entering => Ok(()),
+        _ => remove_one(gate, path, step == OpenConnection::Leaving).map(|()| removed += 1),
+    });
+    match result {
+        Err(failure) if removed > 0 => Err(Failure {
+            message: format!("{} {removed} other names were removed before that.", failure.message),
+            ..failure
+        }),
+        result => result.map(|()| removed),
+    }
+}

@@ -1,0 +1,68 @@
+//! Visits every entry of a directory tree, for moves and removals. It follows no symlink and reads no ignore file.
+
+use std::io;
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::{Path, PathBuf};
+
+use agsh_common::rights::Rights;
+use agsh_jobs::details::Kind;
+use agsh_jobs::job::Failure;
+use nix::dir::{Dir, Type};
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::stat::Mode;
+
+use crate::files::failure::failure;
+use crate::files::list::kind_of;
+use crate::limiter::JobLimiter;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum OpenConnection {
+    Leaf(Kind),
+    Entering,
+    Leaving,
+}
+
+/// Visits all of a tree, each directory both before and after what is in it. `visit` judges every name itself.
+pub(super) fn traverse(
+    pace: &JobLimiter<'_>,
+    (root, kind): (&Path, Kind),
+    mut visit: impl FnMut(&Path, OpenConnection) -> Result<(), Failure>,
+) -> Result<(), Failure> {
+    let first = |kind| if kind == Kind::Directory { OpenConnection::Entering } else { OpenConnection::Leaf(kind) };
+    let mut pending = vec![(root.to_owned(), first(kind))];
+    while let Some((path, step)) = pending.pop() {
+        pace.check().map_err(failure("go on with", &path, Rights::READ))?;
+        visit(&path, step)?;
+        if step == OpenConnection::Entering {
+            pending.push((path.clone(), OpenConnection::Leaving));
+            let entries = list(&path).map_err(failure("list", &path, Rights::READ))?;
+            pending.extend(entries.into_iter().map(|(path, kind)| (path, first(kind))));
+        }
+    }
+    Ok(())
+}
+
+/// Leaves the time of access as it is if the user may, so that a move can keep it.
+fn list(directory: &Path) -> io::Result<Vec<(PathBuf, Kind)>> {
+    let open = |flags| Dir::open(directory, OFlag::O_DIRECTORY | OFlag::O_CLOEXEC | flags, Mode::empty());
+    let mut listing = match open(OFlag::O_NOATIME) {
+        Err(Errno::EPERM) => open(OFlag::empty())?,
+        opened => opened?,
+    };
+    let mut entries = Vec::new();
+    for entry in listing.iter() {
+        let entry = entry?;
+        let name = entry.file_name().to_bytes();
+        if name == b"." || name == b".." {
+            continue;
+        }
+        let path = directory.join(std::ffi::OsStr::from_bytes(name));
+        let kind = match entry.file_type() {
+            Some(Type::File) => Kind::File,
+            _ => kind_of(path.symlink_metadata()?.file_type()),
+        };
+        entries.push((path, kind));
+    }
+    Ok(entries)
+}

@@ -1,0 +1,49 @@
+//! The loop that receives seccomp notifications and answers them.
+
+use std::os::fd::{AsFd as _, OwnedFd};
+use std::sync::Arc;
+
+use agsh_ipc::rules::Rules;
+use agsh_sandbox::{CHECKOUT_FD, Covered};
+use agsh_sys::command;
+use agsh_sys::notify::{Answer, Listener};
+use nix::errno::Errno;
+
+use crate::git_guard::checker::GitWriteChecker;
+use crate::git_guard::filter::Request;
+use crate::git_guard::view::View;
+
+/// What the first thread needs in order to vet.
+pub(crate) struct NotifyServer {
+    listener: Listener,
+    vetter: GitWriteChecker,
+    /// Keeps [`CHECKOUT_FD`] from being given to a file that this thread would then close.
+    _reserved: Option<OwnedFd>,
+}
+
+impl NotifyServer {
+    /// `listener` is that of a filter with [`add_stops`].
+    pub(crate) fn new(
+        listener: Listener,
+        rules: Arc<Rules>,
+        unmounted_root: Option<OwnedFd>,
+        covered: Vec<Covered>,
+    ) -> Self {
+        let reserved = command::duplicate_from(std::io::stdin().as_fd(), CHECKOUT_FD).ok();
+        Self { listener, vetter: GitWriteChecker::new(View::new(rules, unmounted_root), covered), _reserved: reserved }
+    }
+
+    /// Returns only if the listener breaks.
+    pub(crate) fn serve(mut self) {
+        loop {
+            match self.listener.receive() {
+                Ok(call) => {
+                    let answer = Request::of(&call).and_then(|request| self.vetter.consider(call.thread, request));
+                    self.listener.answer(&call, answer.unwrap_or(Answer::Continue));
+                }
+                Err(Errno::ENOENT | Errno::EINTR) => {}
+                Err(_) => return,
+            }
+        }
+    }
+}
