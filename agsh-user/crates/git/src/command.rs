@@ -15,7 +15,7 @@ use agsh_sys::command;
 use nix::unistd::{geteuid, getuid};
 
 /// How long git may stay silent. A run can make it wait for ever, with a FIFO in place of a ref.
-const PATIENCE: Duration = Duration::from_secs(30);
+const IO_TIMEOUT: Duration = Duration::from_secs(30);
 /// The names of over a million commits.
 const MAX_OUTPUT_BYTES: u64 = 128 << 20;
 /// These close every way in which the commands could start a program, reach a server, or take a run's word for a commit's parents.
@@ -35,7 +35,7 @@ pub struct Git {
 
 /// A git that is running, with its standard input and output. Dropping it ends that git.
 pub struct Process {
-    pub line: UnixStream,
+    pub socket: UnixStream,
     child: Child,
 }
 
@@ -55,19 +55,20 @@ impl Git {
         let path = std::env::var_os("PATH").unwrap_or_default();
         let directories =
             ["/usr/local/bin", "/usr/bin"].map(PathBuf::from).into_iter().chain(std::env::split_paths(&path));
-        let is_roots = |program: &PathBuf| {
+        let is_root_owned = |program: &PathBuf| {
             program.is_file() && program.ancestors().all(|part| part.metadata().is_ok_and(|status| status.uid() == 0))
         };
-        let program = directories.filter_map(|directory| directory.join("git").canonicalize().ok()).find(is_roots)?;
+        let program =
+            directories.filter_map(|directory| directory.join("git").canonicalize().ok()).find(is_root_owned)?;
         Some(Self { program, repository: repository.clone() })
     }
 
     pub fn start(&self, arguments: &[&str]) -> Result<Process> {
         let Repository { work_tree, own_dir, .. } = &self.repository;
         let start = || -> std::io::Result<Process> {
-            let (line, other_end) = UnixStream::pair()?;
-            line.set_read_timeout(Some(PATIENCE))?;
-            line.set_write_timeout(Some(PATIENCE))?;
+            let (socket, other_end) = UnixStream::pair()?;
+            socket.set_read_timeout(Some(IO_TIMEOUT))?;
+            socket.set_write_timeout(Some(IO_TIMEOUT))?;
             let mut command = Command::new(&self.program);
             command.env_clear().envs(VARIABLES).env("GIT_DIR", own_dir).env("GIT_WORK_TREE", work_tree);
             command.args(SETTINGS.iter().flat_map(|setting| ["-c", setting])).args(arguments).current_dir(work_tree);
@@ -75,28 +76,29 @@ impl Git {
             if getuid().is_root() {
                 act_as_the_user(&mut command, own_dir)?;
             }
-            Ok(Process { line, child: command.spawn()? })
+            Ok(Process { socket, child: command.spawn()? })
         };
         start().context(format_args!("cannot start {}", self.program.display()))
     }
 
     /// Runs a command with `input`, and returns the lines that it prints.
     pub fn lines(&self, arguments: &[&str], input: &str) -> Result<Vec<String>> {
-        let running = format!("cannot run `git {}` in {}", arguments[0], self.repository.work_tree.display());
+        let context = format!("cannot run `git {}` in {}", arguments[0], self.repository.work_tree.display());
         let (mut process, mut output) = (self.start(arguments)?, Vec::new());
         let read = std::thread::scope(|scope| {
             // If git stops reading, its exit status tells why.
-            let feed =
-                || (&process.line).write_all(input.as_bytes()).and_then(|()| process.line.shutdown(Shutdown::Write));
+            let feed = || {
+                (&process.socket).write_all(input.as_bytes()).and_then(|()| process.socket.shutdown(Shutdown::Write))
+            };
             std::thread::Builder::new().spawn_scoped(scope, feed)?;
-            (&process.line).take(MAX_OUTPUT_BYTES).read_to_end(&mut output)
+            (&process.socket).take(MAX_OUTPUT_BYTES).read_to_end(&mut output)
         });
-        if read.context(&running)? as u64 == MAX_OUTPUT_BYTES {
-            return Err(Error::new(format!("cannot {running}: it printed over {} MiB", MAX_OUTPUT_BYTES >> 20)));
+        if read.context(&context)? as u64 == MAX_OUTPUT_BYTES {
+            return Err(Error::new(format!("cannot {context}: it printed over {} MiB", MAX_OUTPUT_BYTES >> 20)));
         }
-        let status = process.child.wait().context(&running)?;
+        let status = process.child.wait().context(&context)?;
         if !status.success() {
-            return Err(Error::new(format!("cannot {running}: {status}")));
+            return Err(Error::new(format!("cannot {context}: {status}")));
         }
         Ok(String::from_utf8_lossy(&output).lines().map(Into::into).collect())
     }

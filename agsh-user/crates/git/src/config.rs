@@ -60,7 +60,7 @@ impl Input<'_> {
     }
 
     /// The first byte that is not blank, starting with `byte`.
-    fn past_blanks(&mut self, mut byte: u8) -> u8 {
+    fn skip_blanks(&mut self, mut byte: u8) -> u8 {
         while matches!(byte, b' ' | b'\t') {
             byte = self.take();
         }
@@ -79,7 +79,7 @@ impl Input<'_> {
         if end == b']' {
             return Some(name);
         }
-        if end == b'"' || self.past_blanks(end) != b'"' {
+        if end == b'"' || self.skip_blanks(end) != b'"' {
             return None;
         }
         name.push(b'.');
@@ -102,7 +102,7 @@ impl Input<'_> {
             key.push(byte.to_ascii_lowercase());
             byte = self.take();
         }
-        match self.past_blanks(byte) {
+        match self.skip_blanks(byte) {
             b'\n' => Some(Entry { key, value: None }),
             b'=' => Some(Entry { key, value: Some(self.value()?) }),
             _ => None,
@@ -128,7 +128,7 @@ impl Input<'_> {
             }
             text.spaced.extend(blanks.iter().map(|_| b' '));
             text.kept.append(&mut blanks);
-            let meant = match byte {
+            let decoded = match byte {
                 b'"' => {
                     quoted = !quoted;
                     continue;
@@ -143,8 +143,8 @@ impl Input<'_> {
                 },
                 byte => byte,
             };
-            text.kept.push(meant);
-            text.spaced.push(meant);
+            text.kept.push(decoded);
+            text.spaced.push(decoded);
         }
     }
 }

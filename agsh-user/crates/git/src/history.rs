@@ -49,11 +49,11 @@ impl Watch {
     pub fn begin(git: Git) -> Result<(Self, Vec<String>)> {
         let directory = directory(&git.repository);
         let is_first = !directory.join(MADE_BY_RUNS).exists();
-        let _turn = take_turn(&directory)?;
+        let _directory_lock = lock_directory(&directory)?;
         let mut notes = Vec::new();
         for path in snapshots(&directory) {
             if File::open(&path).is_ok_and(|file| file.try_lock().is_ok()) {
-                notes.extend(settle(&git, &path));
+                notes.extend(process_snapshot(&git, &path));
             }
         }
         let head = read_small(&git.repository.git_dir.join("HEAD")).unwrap_or_default();
@@ -71,15 +71,15 @@ impl Watch {
 
     /// For when the run has ended. Returns what a person should be told.
     pub fn end(self) -> Option<String> {
-        match take_turn(&directory(&self.git.repository)) {
-            Ok(_turn) => settle(&self.git, &self.path),
+        match lock_directory(&directory(&self.git.repository)) {
+            Ok(_directory_lock) => process_snapshot(&self.git, &self.path),
             Err(error) => Some(error.to_string()),
         }
     }
 }
 
 /// The tips of the history that was there before every live run, and the commits in it that earlier runs made.
-pub fn trusted(repository: &Repository) -> Result<(Vec<String>, HashSet<String>)> {
+pub fn trusted_history(repository: &Repository) -> Result<(Vec<String>, HashSet<String>)> {
     let directory = directory(repository);
     // A snapshot is removed only once its run's commits are noted, so that list is read second.
     let oldest = snapshots(&directory).first().map(|path| load::<Snapshot>(path, FORMAT)).transpose()?;
@@ -91,7 +91,7 @@ pub fn directory(repository: &Repository) -> PathBuf {
     repository.git_dir.join(DIRECTORY)
 }
 
-fn take_turn(directory: &Path) -> Result<File> {
+fn lock_directory(directory: &Path) -> Result<File> {
     let created = fs::create_dir(directory).or_else(|error| match error.kind() {
         ErrorKind::AlreadyExists => Ok(()),
         _ => Err(error),
@@ -155,8 +155,8 @@ fn commits<'a>(
         return Ok(Vec::new());
     }
     input.extend(not.into_iter().flat_map(|id| ["^", id, "\n"]));
-    let most = format!("--max-count={MAX_COMMITS}");
-    let found = git.lines(&[&["rev-list", &most, "--ignore-missing", "--stdin"], flags].concat(), &input)?;
+    let max_count = format!("--max-count={MAX_COMMITS}");
+    let found = git.lines(&[&["rev-list", &max_count, "--ignore-missing", "--stdin"], flags].concat(), &input)?;
     if found.len() == MAX_COMMITS {
         return Err(Error::new(format!("cannot note over {MAX_COMMITS} commits of a run")));
     }
@@ -164,9 +164,9 @@ fn commits<'a>(
 }
 
 /// If that fails, the snapshot stays, and nothing newer than it is trusted.
-fn settle(git: &Git, path: &Path) -> Option<String> {
-    let settled = load(path, FORMAT).and_then(|before| compare(git, &before, time_of(path).unwrap_or_default()));
-    match settled.and_then(|note| fs::remove_file(path).map(|()| note).context("cannot remove a snapshot")) {
+fn process_snapshot(git: &Git, path: &Path) -> Option<String> {
+    let compared = load(path, FORMAT).and_then(|before| compare(git, &before, time_of(path).unwrap_or_default()));
+    match compared.and_then(|note| fs::remove_file(path).map(|()| note).context("cannot remove a snapshot")) {
         Ok(note) => note,
         Err(error) => Some(format!("{error}. The refs from before the run are in {}", path.display())),
     }
@@ -232,12 +232,12 @@ fn keep_dropped(git: &Git, before: &Snapshot, now: &BTreeMap<String, String>, ti
 
     let lost: Vec<_> = moved.clone().filter(|(name, id)| is_lost(name, id)).collect();
     let Some((first, _)) = lost.first() else { return Ok(None) };
-    let (place, mut updates) = (format!("refs/agsh/{time}"), String::new());
+    let (prefix, mut updates) = (format!("refs/agsh/{time}"), String::new());
     for (name, id) in &lost {
-        let _ = writeln!(updates, "update {place}/{} {id}", name.trim_start_matches("refs/"));
+        let _ = writeln!(updates, "update {prefix}/{} {id}", name.trim_start_matches("refs/"));
     }
     update_refs(git, &updates)?;
     let others = if lost.len() > 1 { format!(" and {} more", lost.len() - 1) } else { String::new() };
     let work_tree = git.repository.work_tree.display();
-    Ok(Some(format!("the run dropped {first}{others} in {work_tree}; that history is kept under {place}")))
+    Ok(Some(format!("the run dropped {first}{others} in {work_tree}; that history is kept under {prefix}")))
 }

@@ -33,15 +33,15 @@ impl Entry {
 
 /// Whether `content` is that of the blob `id`. git can give a text file other line ends than its blob has.
 pub fn is_blob(id: &str, content: &[u8]) -> bool {
-    is_named(id, "blob", content) || is_named(id, "blob", &with_newlines(content))
+    hashes_to(id, "blob", content) || hashes_to(id, "blob", &crlf_to_lf(content))
 }
 
-fn with_newlines(content: &[u8]) -> Vec<u8> {
+fn crlf_to_lf(content: &[u8]) -> Vec<u8> {
     let bytes = content.iter().enumerate();
     bytes.filter(|&(at, _)| !content[at..].starts_with(b"\r\n")).map(|(_, &byte)| byte).collect()
 }
 
-fn is_named(id: &str, kind: &str, content: &[u8]) -> bool {
+fn hashes_to(id: &str, kind: &str, content: &[u8]) -> bool {
     let mut hash = Context::new(if id.len() == SHA1_DIGITS { &SHA1_FOR_LEGACY_USE_ONLY } else { &SHA256 });
     hash.update(format!("{kind} {}\0", content.len()).as_bytes());
     hash.update(content);
@@ -56,45 +56,45 @@ pub struct Object {
 
 pub struct Objects {
     process: Process,
-    answers: BufReader<UnixStream>,
+    output: BufReader<UnixStream>,
 }
 
 impl Objects {
     pub fn open(git: &Git) -> Result<Self> {
         let process = git.start(&["cat-file", "--batch"])?;
-        Ok(Self { answers: BufReader::new(process.line.try_clone().context("cannot read from git")?), process })
+        Ok(Self { output: BufReader::new(process.socket.try_clone().context("cannot read from git")?), process })
     }
 
     /// What the index has at `path`, which is relative to the work tree.
     pub fn staged(&mut self, path: &Path) -> Option<Object> {
         let path = path.as_os_str().as_bytes();
-        self.ask(&[b":0:", path].concat()).filter(|object| object.kind == "blob")
+        self.fetch(&[b":0:", path].concat()).filter(|object| object.kind == "blob")
     }
 
     /// `None` if it is missing or too large, or is not what its id says.
-    fn ask(&mut self, name: &[u8]) -> Option<Object> {
+    fn fetch(&mut self, name: &[u8]) -> Option<Object> {
         if name.contains(&b'\n') {
             return None;
         }
-        self.process.line.write_all(&[name, b"\n"].concat()).ok()?;
+        self.process.socket.write_all(&[name, b"\n"].concat()).ok()?;
         let mut header = Vec::new();
-        (&mut self.answers).take(MAX_HEADER_BYTES).read_until(b'\n', &mut header).ok()?;
+        (&mut self.output).take(MAX_HEADER_BYTES).read_until(b'\n', &mut header).ok()?;
         let words: Vec<&str> = str::from_utf8(&header).ok()?.split_ascii_whitespace().collect();
         let [id, kind, size] = words[..] else { return None };
-        let mut body = (&mut self.answers).take(size.parse::<u64>().ok()?.checked_add(1)?);
+        let mut body = (&mut self.output).take(size.parse::<u64>().ok()?.checked_add(1)?);
         let mut content = Vec::new();
         (&mut body).take(MAX_OBJECT_BYTES).read_to_end(&mut content).ok()?;
         std::io::copy(&mut body, &mut std::io::sink()).ok()?;
         content.pop();
-        is_named(id, kind, &content).then(|| Object { id: id.into(), kind: kind.into(), content })
+        hashes_to(id, kind, &content).then(|| Object { id: id.into(), kind: kind.into(), content })
     }
 
     fn get(&mut self, id: &str) -> Option<Object> {
-        self.ask(id.as_bytes()).filter(|object| object.id == id)
+        self.fetch(id.as_bytes()).filter(|object| object.id == id)
     }
 
     /// Whether `path` is as `wanted` in a commit that one of `tips` leads to, and that is not among the `distrusted`.
-    pub fn any_version(
+    pub fn history_has_version(
         &mut self,
         (tips, distrusted): (&[String], &HashSet<String>),
         path: &Path,

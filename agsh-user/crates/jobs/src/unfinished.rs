@@ -26,7 +26,7 @@ use serde_bytes::ByteBuf;
 use crate::details::is_temporary_name;
 
 /// How long either side waits for the other's last step.
-const MAX_WAIT: Duration = Duration::from_secs(5);
+const STEP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 pub enum Step {
@@ -51,31 +51,31 @@ struct Counts {
 }
 
 /// The worker's side.
-pub struct Steps {
-    line: Mutex<UnixStream>,
+pub struct StepAnnouncer {
+    socket: Mutex<UnixStream>,
     counts: Mutex<Counts>,
     ended: Condvar,
 }
 
 /// A step that lasts until this is dropped.
-pub struct Announced<'a> {
-    steps: &'a Steps,
+pub struct AnnouncedStep<'a> {
+    steps: &'a StepAnnouncer,
     number: u64,
-    is_answered: bool,
+    needs_ack: bool,
 }
 
 /// When this is dropped, the steps that have begun get time to end, and no other begins.
-pub struct CloseOnDrop<'a>(pub &'a Steps);
+pub struct CloseOnDrop<'a>(pub &'a StepAnnouncer);
 
-impl Steps {
+impl StepAnnouncer {
     /// Also returns the line for the caller's [`WriteFinisher`].
     pub fn new() -> io::Result<(Self, UnixStream)> {
-        let (line, callers) = UnixStream::pair()?;
-        line.set_read_timeout(Some(MAX_WAIT))?;
-        Ok((Self { line: Mutex::new(line), counts: Mutex::default(), ended: Condvar::new() }, callers))
+        let (socket, caller_socket) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(STEP_TIMEOUT))?;
+        Ok((Self { socket: Mutex::new(socket), counts: Mutex::default(), ended: Condvar::new() }, caller_socket))
     }
 
-    pub fn announce(&self, step: Step, subject: BorrowedFd<'_>) -> io::Result<Announced<'_>> {
+    pub fn announce(&self, step: Step, subject: BorrowedFd<'_>) -> io::Result<AnnouncedStep<'_>> {
         let mut counts = lock(&self.counts);
         if counts.is_closed {
             return Err(io::Error::other("the run is ending"));
@@ -84,20 +84,20 @@ impl Steps {
         counts.open += 1;
         let number = counts.begun;
         drop(counts);
-        let is_answered = matches!(step, Step::Overwrite(_));
+        let needs_ack = matches!(step, Step::Overwrite(_));
         // If the caller is gone, the run is about to end, and waits for this step.
-        let _ = wire::send_with(&lock(&self.line), &Message::Began(number, step), &[subject]);
-        Ok(Announced { steps: self, number, is_answered })
+        let _ = wire::send_with(&lock(&self.socket), &Message::Began(number, step), &[subject]);
+        Ok(AnnouncedStep { steps: self, number, needs_ack })
     }
 }
 
-impl Drop for Announced<'_> {
+impl Drop for AnnouncedStep<'_> {
     fn drop(&mut self) {
-        let mut line = lock(&self.steps.line);
-        if wire::send(&line, &Message::Ended(self.number)).is_ok() && self.is_answered {
-            let _ = line.read_exact(&mut [0]);
+        let mut socket = lock(&self.steps.socket);
+        if wire::send(&socket, &Message::Ended(self.number)).is_ok() && self.needs_ack {
+            let _ = socket.read_exact(&mut [0]);
         }
-        drop(line);
+        drop(socket);
         lock(&self.steps.counts).open -= 1;
         self.steps.ended.notify_all();
     }
@@ -107,7 +107,7 @@ impl Drop for CloseOnDrop<'_> {
     fn drop(&mut self) {
         let mut counts = lock(&self.0.counts);
         counts.is_closed = true;
-        drop(self.0.ended.wait_timeout_while(counts, MAX_WAIT, |counts| counts.open > 0));
+        drop(self.0.ended.wait_timeout_while(counts, STEP_TIMEOUT, |counts| counts.open > 0));
     }
 }
 
@@ -115,12 +115,12 @@ impl Drop for CloseOnDrop<'_> {
 pub struct WriteFinisher(Mutex<Receiver<()>>);
 
 impl WriteFinisher {
-    pub fn start(line: OwnedFd) -> io::Result<Self> {
+    pub fn start(socket: OwnedFd) -> io::Result<Self> {
         let (done, finished) = channel();
         // The thread inherits the mask, and must take none of the signals that the caller passes on to the run.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let thread = std::thread::Builder::new().spawn(move || {
-            finish(&line.into());
+            finish_interrupted_steps(&socket.into());
             drop(done);
         });
         mask.thread_set_mask()?;
@@ -129,14 +129,14 @@ impl WriteFinisher {
 
     /// For when the run has ended.
     pub fn wait(&self) {
-        let _ = lock(&self.0).recv_timeout(MAX_WAIT);
+        let _ = lock(&self.0).recv_timeout(STEP_TIMEOUT);
     }
 }
 
-fn finish(mut line: &UnixStream) {
+fn finish_interrupted_steps(mut socket: &UnixStream) {
     let mut open = HashMap::new();
     loop {
-        let (message, mut fds) = match wire::receive_with(line) {
+        let (message, mut fds) = match wire::receive_with(socket) {
             Ok(received) => received,
             Err(error) if [ErrorKind::UnexpectedEof, ErrorKind::ConnectionReset].contains(&error.kind()) => break,
             // The worker is still there, and takes its steps itself.
@@ -147,7 +147,7 @@ fn finish(mut line: &UnixStream) {
             Message::Ended(number) => {
                 if let Some((Step::Overwrite(_), file)) = open.remove(&number) {
                     drop(file);
-                    let _ = line.write_all(&[0]);
+                    let _ = socket.write_all(&[0]);
                 }
             }
         }
@@ -193,7 +193,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_caller_finishes_only_the_steps_that_were_cut_short() {
+    fn the_caller_finishes_only_interrupted_steps() {
         let top = tempfile::tempdir().unwrap();
         let names = [".agsh-000000000000000a", ".agsh-000000000000000b", "plain", "cut", "whole"];
         for name in names {
@@ -202,8 +202,8 @@ mod tests {
         let directory = File::open(top.path()).unwrap();
         let file = |name| File::options().write(true).open(top.path().join(name)).unwrap();
         let new = || Step::Overwrite(ByteBuf::from("new"));
-        let (steps, line) = Steps::new().unwrap();
-        let finisher = WriteFinisher::start(line.into()).unwrap();
+        let (steps, socket) = StepAnnouncer::new().unwrap();
+        let finisher = WriteFinisher::start(socket.into()).unwrap();
 
         std::mem::forget(steps.announce(Step::TemporaryName(names[0].into()), directory.as_fd()));
         drop(steps.announce(Step::TemporaryName(names[1].into()), directory.as_fd()));

@@ -34,7 +34,7 @@ impl Cover {
         }
     }
 
-    fn takes(self) -> Rights {
+    fn removed_rights(self) -> Rights {
         match self {
             Self::NoExec => Rights::EXEC | Rights::MAP,
             Self::ReadOnly => Rights::WRITE | Rights::WRITE_DIR | Rights::REMOVE,
@@ -54,7 +54,7 @@ impl Covers {
         // The order puts each directory before what it holds, so that one mount does for all of it.
         let mut pending = finder.candidates()?;
         while let Some(path) = pending.pop_first() {
-            pending.extend(finder.consider(&path)?);
+            pending.extend(finder.add_mounts(&path)?);
         }
         Ok(finder.covers)
     }
@@ -68,7 +68,7 @@ impl Covers {
         let is_on_the_way = |cover| path.ancestors().any(|above| self.0.contains(&(cover, above.into())));
         [Cover::Hidden, Cover::ReadOnly, Cover::NoExec]
             .into_iter()
-            .any(|cover| cover.takes().intersects(need) && is_on_the_way(cover))
+            .any(|cover| cover.removed_rights().intersects(need) && is_on_the_way(cover))
     }
 }
 
@@ -110,16 +110,16 @@ impl Finder<'_> {
     }
 
     /// Covers `path` as far as the rules restrict it. Returns its entries if they have to be covered one by one.
-    fn consider(&mut self, path: &Path) -> Result<Vec<PathBuf>> {
+    fn add_mounts(&mut self, path: &Path) -> Result<Vec<PathBuf>> {
         let Ok(found) = path.symlink_metadata() else { return Ok(Vec::new()) };
         let mut has_exception = false;
         for (cover, need) in
             [(Cover::Hidden, Rights::READ), (Cover::ReadOnly, Rights::WRITE), (Cover::NoExec, Rights::EXEC)]
         {
-            if self.covers.take(path, need) || !self.calls_for(cover, path, &found) {
+            if self.covers.take(path, need) || !self.needs_mount(cover, path, &found) {
                 continue;
             }
-            if found.is_dir() && self.is_carved(path, need) {
+            if found.is_dir() && self.has_exception_beneath(path, need) {
                 has_exception = true;
             } else {
                 self.covers.0.insert((cover, path.into()));
@@ -128,7 +128,7 @@ impl Finder<'_> {
         if has_exception { self.list(path) } else { Ok(Vec::new()) }
     }
 
-    fn calls_for(&self, cover: Cover, path: &Path, found: &Metadata) -> bool {
+    fn needs_mount(&self, cover: Cover, path: &Path, found: &Metadata) -> bool {
         let is_granted =
             |kind| self.rules.iter().any(|rule| rule.kind == kind && !rule.is_carve_out && rule.covers(path));
         let refuses = |path: &Path, need| !self.evaluator.decide_on_host(path, need).allowed;
@@ -156,7 +156,7 @@ impl Finder<'_> {
 
     /// Whether a carve-out or `unguard` names a path beneath `directory` that keeps `need`. One with a wildcard is not honoured: it
     /// could match any new name, and so would leave the whole directory open.
-    fn is_carved(&self, directory: &Path, need: Rights) -> bool {
+    fn has_exception_beneath(&self, directory: &Path, need: Rights) -> bool {
         let carve_outs = self.rules.iter().filter(|rule| rule.is_carve_out && rule.is_literal && rule.kind.restricts());
         let mut exceptions =
             carve_outs.map(|rule| rule.prefix.clone()).chain(self.evaluator.sealed().unguarded_prefixes());

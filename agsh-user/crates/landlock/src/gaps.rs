@@ -18,7 +18,7 @@ use crate::ports::Ports;
 const MAX_QUOTED: usize = 3;
 
 /// A rule's origin and text.
-type Cited = (String, String);
+type Citation = (String, String);
 
 /// What a run holds by mounts.
 pub struct Mounted {
@@ -40,51 +40,54 @@ pub fn list(
     let rules: Vec<_> = sealed.path_rules().filter(|rule| !rule.is_carve_out).collect();
     let mut gaps = Gaps::default();
     if let Err(errno) = mounted {
-        gaps.note(&format!("{NO_NAMESPACE} ({}), so no mount holds a deny or a guard", errno.desc()));
+        gaps.add(&format!("{NO_NAMESPACE} ({}), so no mount holds a deny or a guard", errno.desc()));
     }
     let mounted = mounted.as_ref().ok();
-    gaps.of_denies(&rules, granted, mounted);
-    gaps.of_grants(granted);
-    gaps.of_addresses(abi, sealed, ports);
-    gaps.of_unix_sockets(abi, &rules, mounted.is_some());
-    gaps.of_the_host(abi, sealed, granted, mounted);
+    gaps.check_denies(&rules, granted, mounted);
+    gaps.check_grants(granted);
+    gaps.check_addresses(abi, sealed, ports);
+    gaps.check_unix_sockets(abi, &rules, mounted.is_some());
+    gaps.check_host_isolation(abi, sealed, granted, mounted);
     gaps.0.iter().map(|gap| text::printable(gap)).collect()
 }
 
 impl Gaps {
-    fn of_denies(&mut self, rules: &[PathRule], granted: &Granted, mounted: Option<&Mounted>) {
-        let mut unheld = Vec::new();
-        let mut partly_held = Vec::new();
+    fn check_denies(&mut self, rules: &[PathRule], granted: &Granted, mounted: Option<&Mounted>) {
+        let mut unenforced = Vec::new();
+        let mut partly_enforced = Vec::new();
         let mut has_mounts_in_grants = false;
-        for rule in rules.iter().filter(|rule| granted.trees.iter().any(|tree| is_lost_in(rule, tree))) {
+        for rule in rules.iter().filter(|rule| granted.trees.iter().any(|tree| is_overridden_by(rule, tree))) {
             let Some(mounted) = mounted.filter(|_| Cover::of(rule.kind).is_some()) else {
-                unheld.push(cite(rule));
+                unenforced.push(cite(rule));
                 continue;
             };
             has_mounts_in_grants = true;
-            if !rule.is_literal || !mounted.covers.take(&rule.prefix, taken_by(rule.kind)) {
-                partly_held.push(cite(rule));
+            if !rule.is_literal || !mounted.covers.take(&rule.prefix, denied_right(rule.kind)) {
+                partly_enforced.push(cite(rule));
             }
         }
-        self.by_file(unheld, "inside a grant, so only the verbs hold it");
-        self.by_file(partly_held, "inside a grant, so the kernel holds it only for files that were found at the start");
+        self.add_per_file(unenforced, "inside a grant, so only the verbs hold it");
+        self.add_per_file(
+            partly_enforced,
+            "inside a grant, so the kernel holds it only for files that were found at the start",
+        );
         if has_mounts_in_grants {
-            self.note(
+            self.add(
                 "denies inside a grant: not held for a file's other hard links, or once it is replaced from outside",
             );
         }
         if mounted.is_none() {
-            self.note("file metadata: modes, times and attributes can be changed wherever the user could change them");
+            self.add("file metadata: modes, times and attributes can be changed wherever the user could change them");
         }
     }
 
-    fn of_grants(&mut self, granted: &Granted) {
-        self.together(granted.widened.iter().map(cite), "widened to all of /proc");
-        self.together(
+    fn check_grants(&mut self, granted: &Granted) {
+        self.add_combined(granted.widened.iter().map(cite), "widened to all of /proc");
+        self.add_combined(
             granted.split.iter().map(cite),
             "a directory with an exception in it grants only its present entries, and all names in it can be listed",
         );
-        self.together(granted.listed.iter().map(cite), "the directories beneath it can be listed too");
+        self.add_combined(granted.listed.iter().map(cite), "the directories beneath it can be listed too");
         let matters = |rule: &&PathRule| {
             let within = |rights| {
                 granted.trees.iter().any(|tree| tree.rights.contains(rights) && rule.prefix.starts_with(&tree.path))
@@ -92,52 +95,55 @@ impl Gaps {
             let can_appear = matches!(rule.kind, Kind::Write | Kind::Unix) || within(Rights::WRITE);
             can_appear && !within(rights_of(rule.kind))
         };
-        self.together(granted.unfinished.iter().filter(matters).map(cite), "grants only the files that exist now");
-        self.note("exec.allow and exec.libraries: code that the run can read, it can map, or start through the loader");
+        self.add_combined(
+            granted.existing_only.iter().filter(matters).map(cite),
+            "grants only the files that exist now",
+        );
+        self.add("exec.allow and exec.libraries: code that the run can read, it can map, or start through the loader");
     }
 
-    fn of_addresses(&mut self, abi: ABI, sealed: &SealedManifest, ports: &Ports) {
-        let rules: Vec<_> = sealed.net_rules().filter(|(_, _, rule)| ports.lets_through(rule, abi)).collect();
-        let cited = |wanted: &dyn Fn(u32, bool) -> bool| -> Vec<Cited> {
+    fn check_addresses(&mut self, abi: ABI, sealed: &SealedManifest, ports: &Ports) {
+        let rules: Vec<_> = sealed.net_rules().filter(|(_, _, rule)| ports.allows_any(rule, abi)).collect();
+        let cited = |wanted: &dyn Fn(u32, bool) -> bool| -> Vec<Citation> {
             let rules = rules.iter().filter(|(_, _, rule)| wanted(rule.flags, rule.denies()));
             rules.map(|(origin, display, _)| (origin.clone(), display.clone())).collect()
         };
         let by_port = |flags| abi >= if flags & TCP == 0 { ABI::V10 } else { ABI::V4 };
-        self.together(cited(&|flags, deny| !deny && by_port(flags)), "the port is held, but not the address");
-        self.together(
+        self.add_combined(cited(&|flags, deny| !deny && by_port(flags)), "the port is held, but not the address");
+        self.add_combined(
             cited(&|flags, deny| !deny && !by_port(flags)),
             "opens its protocol for every address and port, to connect and to listen",
         );
-        self.together(
+        self.add_combined(
             cited(&|flags, deny| !deny && by_port(flags) && flags & LISTEN != 0),
             "the run can also connect to these ports at any address (for port 0 or UDP, to every free port)",
         );
-        self.together(cited(&|_, deny| deny), "addresses cannot be denied");
+        self.add_combined(cited(&|_, deny| deny), "addresses cannot be denied");
         // Looking names up takes UDP, whose ports Landlock holds only from ABI 10.
         let opened = match abi {
             _ if abi >= ABI::V10 => "the port is",
             _ if abi >= ABI::V4 => "the port and all of UDP are",
             _ => "every port is",
         };
-        self.together(
+        self.add_combined(
             sealed.granted_names().map(|(origin, display, _)| (origin, display)),
             &format!("names are not held: {opened} open at any address, and any name can be looked up"),
         );
         if !sealed.http.is_empty() {
             let opened = if abi >= ABI::V4 { "the proxy's port is" } else { "every TCP port is" };
-            self.note(&format!(
+            self.add(&format!(
                 "net.http: {opened} open at any address, and only programs that obey HTTPS_PROXY use the proxy"
             ));
         }
         if ports.has_tcp() && abi >= ABI::V4 {
-            self.note("net.listen: a TCP socket that was never bound can listen on a free port");
+            self.add("net.listen: a TCP socket that was never bound can listen on a free port");
         }
         if ports.has_udp() && abi >= ABI::V10 {
-            self.note("net.listen: a UDP socket can receive from anyone on a free port");
+            self.add("net.listen: a UDP socket can receive from anyone on a free port");
         }
     }
 
-    fn of_unix_sockets(&mut self, abi: ABI, rules: &[PathRule], has_mounts: bool) {
+    fn check_unix_sockets(&mut self, abi: ABI, rules: &[PathRule], has_mounts: bool) {
         if abi < ABI::V9 {
             let which = if abi < ABI::V6 { "by path or abstract name" } else { "by path" };
             let denied = if has_mounts {
@@ -145,62 +151,68 @@ impl Gaps {
             } else {
                 "even a bus or container engine that the floor denies"
             };
-            self.note(&format!("net.unix: the run can reach any Unix socket {which}, {denied}"));
+            self.add(&format!("net.unix: the run can reach any Unix socket {which}, {denied}"));
         }
         if abi >= ABI::V6 {
             let named = rules.iter().filter(|rule| rule.kind == Kind::Unix && rule.is_abstract());
-            self.together(named.map(cite), "not granted, since one abstract socket cannot be told from another");
+            self.add_combined(named.map(cite), "not granted, since one abstract socket cannot be told from another");
         }
     }
 
-    fn of_the_host(&mut self, abi: ABI, sealed: &SealedManifest, granted: &Granted, mounted: Option<&Mounted>) {
+    fn check_host_isolation(
+        &mut self,
+        abi: ABI,
+        sealed: &SealedManifest,
+        granted: &Granted,
+        mounted: Option<&Mounted>,
+    ) {
         let reaches = |path: &Path| granted.trees.iter().any(|tree| path.starts_with(&tree.path));
         let is_own =
             |directory: &Path| directory == Path::new(SHARED_MEMORY) && mounted.is_some_and(|it| it.has_shared_memory);
         let private = sealed.private.iter().filter(|directory| !is_own(directory)).map(|directory| {
-            let fate = match directory.to_str() {
+            let state = match directory.to_str() {
                 _ if reaches(directory) => "is the host's",
                 Some("/tmp") => "is closed, and $TMPDIR takes its place",
                 _ => "is closed",
             };
-            format!("{} {fate}", directory.display())
+            format!("{} {state}", directory.display())
         });
         let private: Vec<_> = private.collect();
         if !private.is_empty() {
-            self.note(&format!("fs.private: {}", private.join("; ")));
+            self.add(&format!("fs.private: {}", private.join("; ")));
         }
         let terminals = if mounted.is_none() && reaches(Path::new("/dev/pts")) {
             ", and open the user's other terminals"
         } else {
             ""
         };
-        self.note(&format!(
+        self.add(&format!(
             "other processes: the run can see and reschedule the user's, share their System V IPC{terminals}"
         ));
         if abi < ABI::V6 {
-            self.note("signals: the run can signal the user's other processes, and outlive its worker by killing it");
+            self.add("signals: the run can signal the user's other processes, and outlive its worker by killing it");
         }
         // The first two have defaults, so they are missed even where the manifest does not set them.
-        let mut unheld = vec!["limits.memory"];
+        let mut unenforced = vec!["limits.memory"];
         if mounted.is_none() {
-            unheld.push("limits.processes");
+            unenforced.push("limits.processes");
         }
         if sealed.limits.millicpus.is_some() {
-            unheld.push("limits.cpus");
+            unenforced.push("limits.cpus");
         }
-        self.note(&format!("{}: the run has no cgroup", unheld.join(", ")));
-        self.note("denial events: what the kernel refuses or allows a program is not explained or logged");
+        self.add(&format!("{}: the run has no cgroup", unenforced.join(", ")));
+        self.add("denial events: what the kernel refuses or allows a program is not explained or logged");
     }
 
-    fn note(&mut self, gap: &str) {
+    fn add(&mut self, gap: &str) {
         self.0.push(gap.into());
     }
 
-    fn by_file(&mut self, rules: impl IntoIterator<Item = Cited>, gap: &str) {
+    fn add_per_file(&mut self, rules: impl IntoIterator<Item = Citation>, gap: &str) {
         self.0.extend(citations(rules).into_iter().map(|rules| format!("{rules}: {gap}")));
     }
 
-    fn together(&mut self, rules: impl IntoIterator<Item = Cited>, gap: &str) {
+    fn add_combined(&mut self, rules: impl IntoIterator<Item = Citation>, gap: &str) {
         let citations = citations(rules);
         if !citations.is_empty() {
             self.0.push(format!("{}: {gap}", citations.join("; ")));
@@ -209,7 +221,7 @@ impl Gaps {
 }
 
 /// The right by which it shows whether a rule of this kind is held.
-fn taken_by(kind: Kind) -> Rights {
+fn denied_right(kind: Kind) -> Rights {
     match kind {
         Kind::Deny => Rights::READ,
         _ if kind.restricts_only_changes() => Rights::WRITE,
@@ -220,8 +232,8 @@ fn taken_by(kind: Kind) -> Rights {
 }
 
 /// Whether `rule` takes away, somewhere beneath `tree`, a right that Landlock gives all of it.
-fn is_lost_in(rule: &PathRule, tree: &Tree) -> bool {
-    let taken = if rule.kind == Kind::Deny { Rights::ALL } else { taken_by(rule.kind) };
+fn is_overridden_by(rule: &PathRule, tree: &Tree) -> bool {
+    let taken = if rule.kind == Kind::Deny { Rights::ALL } else { denied_right(rule.kind) };
     // The floor guards names wherever they can outlast the run, and nobody names a terminal.
     let exempt = tree.is_scratch && rule.is_from_host && rule.has_any_depth() || tree.path == Path::new("/dev/pts");
     !exempt
@@ -229,12 +241,12 @@ fn is_lost_in(rule: &PathRule, tree: &Tree) -> bool {
         && (rule.reaches_beneath(&tree.path) || tree.is_scratch && rule.covers(&tree.path))
 }
 
-fn cite(rule: &PathRule) -> Cited {
+fn cite(rule: &PathRule) -> Citation {
     (rule.origin.clone(), rule.display.clone())
 }
 
 /// One text for the rules of each file.
-fn citations(rules: impl IntoIterator<Item = Cited>) -> Vec<String> {
+fn citations(rules: impl IntoIterator<Item = Citation>) -> Vec<String> {
     let mut files: BTreeMap<String, BTreeSet<(Option<u32>, String)>> = BTreeMap::new();
     for (origin, display) in rules {
         let place = origin.rsplit_once(':').and_then(|(file, line)| Some((file, Some(line.parse().ok()?))));

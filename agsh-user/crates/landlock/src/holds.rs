@@ -11,7 +11,7 @@ use landlock::ABI;
 
 use crate::abi;
 use crate::covers::Covers;
-use crate::paths::{SHARED_MEMORY, is_hole, rights_of};
+use crate::paths::{SHARED_MEMORY, is_excluded_from, rights_of};
 use crate::ports::Ports;
 
 /// Whether a program in a run of the Landlock tier, started now on this host, is refused an `access` that `evaluator`
@@ -23,7 +23,7 @@ pub fn landlock_holds(evaluator: &Evaluator, access: &Access) -> Result<bool> {
         Access::Net(request) => {
             let port = u16::try_from(request.port).unwrap_or(u16::MAX);
             let rule = NetRule { first_port: port, last_port: port, flags: request.flags, ..NetRule::default() };
-            Ok(!Ports::new(evaluator.sealed(), None)?.lets_through(&rule, abi))
+            Ok(!Ports::new(evaluator.sealed(), None)?.allows_any(&rule, abi))
         }
         Access::Path { path, need } => {
             if !landlock_grants(evaluator, abi, path, *need) {
@@ -65,7 +65,7 @@ fn landlock_grants(evaluator: &Evaluator, abi: ABI, path: &Path, need: Rights) -
         // The directory or file that Landlock is given for this rule. It is dropped if a deny covers it.
         let Some(top) = path.ancestors().filter(|above| rule.covers(above)).last() else { return false };
         let need = if right == Rights::WRITE && top.is_dir() { Rights::WRITE_DIR } else { right };
-        let is_left_out = rules.iter().any(|other| is_hole(other, rule, &rules) && other.covers(path));
+        let is_left_out = rules.iter().any(|other| is_excluded_from(other, rule, &rules) && other.covers(path));
         !is_left_out && evaluator.decide_on_host(top, need).allowed
     };
     let grants = rules.iter().filter(|rule| rule.kind.grants() && rule.kind != Kind::Listing && !rule.is_carve_out);
@@ -81,7 +81,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_deny_inside_a_grant_is_held_only_for_a_file_that_exists() {
+    fn a_deny_inside_a_grant_is_enforced_only_for_a_file_that_exists() {
         let directory = tempfile::tempdir().unwrap();
         let top = directory.path().canonicalize().unwrap();
         let workspace = top.join("work");
@@ -97,8 +97,8 @@ mod tests {
             chosen_by: &[],
         };
         let evaluator = Evaluator::new(seal::seal(&request, &Home::at(&top.join("agsh"))).unwrap().0).unwrap();
-        let holds =
+        let is_enforced =
             |name| landlock_holds(&evaluator, &Access::Path { path: top.join(name), need: Rights::WRITE }).unwrap();
-        assert_eq!(["work/old.key", "work/new.key", "outside"].map(holds), [true, false, true]);
+        assert_eq!(["work/old.key", "work/new.key", "outside"].map(is_enforced), [true, false, true]);
     }
 }

@@ -40,7 +40,7 @@ pub struct Granted {
     /// Rules of `fs.list`, which also reach the directories beneath.
     pub listed: Vec<PathRule>,
     /// Rules that would cover files yet to be made.
-    pub unfinished: Vec<PathRule>,
+    pub existing_only: Vec<PathRule>,
 }
 
 pub struct Tree {
@@ -105,7 +105,7 @@ pub(crate) fn rights_of(kind: Kind) -> Rights {
 }
 
 /// Those of `rights` that `allows` agrees to.
-fn held(rights: Rights, is_dir: bool, allows: impl Fn(Rights) -> bool) -> Rights {
+fn filter_rights(rights: Rights, is_dir: bool, allows: impl Fn(Rights) -> bool) -> Rights {
     let holds = |&right: &Rights| {
         rights.contains(right) && allows(if right == Rights::WRITE && is_dir { Rights::WRITE_DIR } else { right })
     };
@@ -133,12 +133,12 @@ impl Builder<'_> {
         }
         if rule.kind == Kind::Listing {
             self.granted.listed.push(rule.clone());
-            let access = access_for(self.judged(prefix, rights, true)) & AccessFs::ReadDir;
+            let access = access_for(self.allowed_rights(prefix, rights, true)) & AccessFs::ReadDir;
             return self.add(prefix, |_| access).map(drop);
         }
         let sealed = self.evaluator.sealed();
         for private in sealed.private.iter().filter(|private| rule.covers(private)) {
-            self.stand_in(private, rights)?;
+            self.grant_substitute(private, rights)?;
         }
         if rule.is_literal && sealed.private.contains(&rule.prefix) {
             return Ok(());
@@ -147,15 +147,15 @@ impl Builder<'_> {
             // The agent door is alone in its directory, and is made anew when the services restart.
             return self.add(prefix.parent().unwrap_or(prefix), |_| access_for(rights)).map(drop);
         }
-        let holes: Vec<_> = self.rules.iter().filter(|other| is_hole(other, rule, self.rules)).collect();
-        let carved = holes.iter().any(|hole| hole.is_carve_out && hole.reaches_beneath(prefix));
+        let exclusions: Vec<_> = self.rules.iter().filter(|other| is_excluded_from(other, rule, self.rules)).collect();
+        let carved = exclusions.iter().any(|exclusion| exclusion.is_carve_out && exclusion.reaches_beneath(prefix));
         // A process's directory there does not exist before the process does.
         if prefix.starts_with("/proc/self") || prefix == Path::new("/proc") && (carved || !rule.is_literal) {
             self.granted.widened.push(rule.clone());
-            return self.add_judged(Path::new("/proc"), rights);
+            return self.add_allowed(Path::new("/proc"), rights);
         }
         if !rule.is_literal || !prefix.exists() {
-            self.granted.unfinished.push(rule.clone());
+            self.granted.existing_only.push(rule.clone());
         }
         // A private directory is closed, so the way from above does not lead to what is kept in it.
         let kept = sealed.kept.iter().filter(|kept| kept.starts_with(prefix) && *kept != prefix);
@@ -163,13 +163,13 @@ impl Builder<'_> {
         let mut pending: Vec<_> = kept.chain([&rule.prefix]).map(start).collect();
         while let Some((path, is_dir)) = pending.pop() {
             let covered = rule.covers(&path);
-            if holes.iter().any(|hole| hole.is_carve_out && hole.covers(&path)) {
+            if exclusions.iter().any(|exclusion| exclusion.is_carve_out && exclusion.covers(&path)) {
                 continue;
             }
-            let has_hole = is_dir && holes.iter().any(|hole| hole.reaches_beneath(&path));
-            if covered && !has_hole {
-                self.add_judged(&path, rights)?;
-            } else if covered && self.judged(&path, rights, true) != Rights::NONE {
+            let has_exclusion = is_dir && exclusions.iter().any(|exclusion| exclusion.reaches_beneath(&path));
+            if covered && !has_exclusion {
+                self.add_allowed(&path, rights)?;
+            } else if covered && self.allowed_rights(&path, rights, true) != Rights::NONE {
                 self.granted.split.push(rule.clone());
                 if rights.contains(Rights::WRITE) {
                     self.granted.writable.insert(path.clone());
@@ -203,7 +203,7 @@ impl Builder<'_> {
     }
 
     /// Grants what takes the place of a private directory. `/var/tmp` has no such thing.
-    fn stand_in(&mut self, private: &Path, rights: Rights) -> Result<()> {
+    fn grant_substitute(&mut self, private: &Path, rights: Rights) -> Result<()> {
         let (path, withheld) = match private.to_str() {
             Some("/tmp") => (self.temporary, BitFlags::EMPTY),
             Some(SHARED_MEMORY) if self.has_own_shared_memory => (private, BitFlags::EMPTY),
@@ -211,8 +211,9 @@ impl Builder<'_> {
             Some(SHARED_MEMORY) => (private, AccessFs::ReadDir.into()),
             _ => return Ok(()),
         };
-        let rights =
-            held(rights, true, |need| self.evaluator.decide(&Access::Path { path: path.into(), need }).allowed);
+        let rights = filter_rights(rights, true, |need| {
+            self.evaluator.decide(&Access::Path { path: path.into(), need }).allowed
+        });
         if self.add(path, |_| access_for(rights) & !withheld)? {
             self.granted.trees.push(Tree { path: path.into(), rights, is_scratch: true });
         }
@@ -220,17 +221,17 @@ impl Builder<'_> {
     }
 
     /// Those of `rights` that no deny takes away at `path` itself.
-    fn judged(&self, path: &Path, rights: Rights, is_dir: bool) -> Rights {
-        held(rights, is_dir, |need| {
+    fn allowed_rights(&self, path: &Path, rights: Rights, is_dir: bool) -> Rights {
+        filter_rights(rights, is_dir, |need| {
             let decision = self.evaluator.decide_unmounted(path, self.temporary, need);
             // `/proc` itself is granted by no rule for a part of it.
             decision.allowed || path == Path::new("/proc") && !decision.by_deny
         })
     }
 
-    fn add_judged(&mut self, path: &Path, wanted: Rights) -> Result<()> {
+    fn add_allowed(&mut self, path: &Path, wanted: Rights) -> Result<()> {
         let Ok(found) = path.symlink_metadata() else { return Ok(()) };
-        let rights = self.judged(path, wanted, found.is_dir());
+        let rights = self.allowed_rights(path, wanted, found.is_dir());
         // What was opened must be what was judged.
         let access = |is_dir| if is_dir == found.is_dir() { access_for(rights) } else { BitFlags::EMPTY };
         if self.add(path, access)? && found.is_dir() {
@@ -241,21 +242,21 @@ impl Builder<'_> {
 
     /// Returns whether there was anything to grant. `access` is told whether `path` is a directory.
     fn add(&mut self, path: &Path, access: impl FnOnce(bool) -> BitFlags<AccessFs>) -> Result<bool> {
-        let granting = format_args!("cannot grant {} with Landlock", path.display());
+        let context = format_args!("cannot grant {} with Landlock", path.display());
         // Sealing has followed every link that a grant may follow.
         let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
         let file = match openat2(AT_FDCWD, path, how) {
             Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP | Errno::EACCES) => return Ok(false),
-            opened => File::from(opened.context(granting)?),
+            opened => File::from(opened.context(context)?),
         };
-        let found = file.metadata().context(granting)?;
+        let found = file.metadata().context(context)?;
         let is_dir = found.is_dir();
         let access = access(is_dir) & if is_dir { AccessFs::from_all(self.abi) } else { AccessFs::from_file(self.abi) };
         if access.contains(AccessFs::WriteFile) && (is_dir || found.is_file()) {
             self.granted.writable.insert(path.into());
         }
         if !access.is_empty() {
-            (&mut *self.ruleset).add_rule(PathBeneath::new(file, access)).context(granting)?;
+            (&mut *self.ruleset).add_rule(PathBeneath::new(file, access)).context(context)?;
         }
         Ok(!access.is_empty())
     }
@@ -263,7 +264,7 @@ impl Builder<'_> {
 
 /// Whether `grant` is built around `other`. A directory with a hole in it can take no new entry, so only
 /// a grant's own carve-outs are worth that where the run writes. Elsewhere the denies of the floor and the guards are too.
-pub(crate) fn is_hole(other: &PathRule, grant: &PathRule, rules: &[PathRule]) -> bool {
+pub(crate) fn is_excluded_from(other: &PathRule, grant: &PathRule, rules: &[PathRule]) -> bool {
     if other.is_carve_out {
         return other.list == grant.list;
     }

@@ -11,7 +11,7 @@ use agsh_policy::SealedManifest;
 use agsh_sys::process;
 use landlock::{ABI, Access as _, AccessNet, BitFlags, NetPort, RulesetCreated, RulesetCreatedAttr as _};
 
-const FREE_PORTS: &str = "/proc/sys/net/ipv4/ip_local_port_range";
+const EPHEMERAL_PORTS: &str = "/proc/sys/net/ipv4/ip_local_port_range";
 const USES: [(u32, AccessNet); 4] = [
     (TCP | CONNECT, AccessNet::ConnectTcp),
     (TCP | LISTEN, AccessNet::BindTcp),
@@ -23,8 +23,8 @@ pub struct Ports {
     /// What each port is open for. Empty if no rule grants an address.
     open: Vec<BitFlags<AccessNet>>,
     /// What some port is open for, and what every port is.
-    somewhere: BitFlags<AccessNet>,
-    everywhere: BitFlags<AccessNet>,
+    open_somewhere: BitFlags<AccessNet>,
+    open_everywhere: BitFlags<AccessNet>,
 }
 
 impl Ports {
@@ -43,7 +43,7 @@ impl Ports {
             ..NetRule::default()
         }));
         let listens = rules.iter().any(|rule| !rule.denies() && rule.flags & LISTEN != 0);
-        let ports = Self::of(&rules, &if listens { free_ports()? } else { 0..=0 });
+        let ports = Self::of(&rules, &if listens { ephemeral_ports()? } else { 0..=0 });
         Ok(sealed.closed_ports().fold(ports, Self::without))
     }
 
@@ -51,57 +51,58 @@ impl Ports {
     fn without(mut self, port: u16) -> Self {
         let tcp = AccessNet::ConnectTcp | AccessNet::BindTcp;
         self.open.get_mut(usize::from(port)).into_iter().for_each(|open| open.remove(tcp));
-        self.everywhere.remove(tcp);
+        self.open_everywhere.remove(tcp);
         self
     }
 
     /// Whether this kernel lets the run connect to `port`.
     pub fn is_open(&self, port: u16) -> bool {
         let rule = NetRule { first_port: port, last_port: port, flags: TCP | CONNECT, ..NetRule::default() };
-        self.lets_through(&rule, process::landlock_abi().map_or(ABI::V1, ABI::from))
+        self.allows_any(&rule, process::landlock_abi().map_or(ABI::V1, ABI::from))
     }
 
-    fn of(rules: &[NetRule], free: &RangeInclusive<u16>) -> Self {
+    fn of(rules: &[NetRule], ephemeral: &RangeInclusive<u16>) -> Self {
         let mut open = Vec::new();
         for grant in rules.iter().filter(|rule| !rule.denies()) {
             open.resize(1 << 16, BitFlags::EMPTY);
             for (flags, access) in USES.into_iter().filter(|(flags, _)| grant.flags & flags == *flags) {
-                let denies: Vec<_> = rules.iter().filter(|deny| overrules(deny, grant, flags)).collect();
+                let denies: Vec<_> = rules.iter().filter(|deny| overrides(deny, grant, flags)).collect();
                 for port in ports(grant).filter(|port| !denies.iter().any(|deny| ports(deny).contains(port))) {
-                    open[usize::from(port)] |= access | companion(access);
+                    open[usize::from(port)] |= access | connect_access_for(access);
                 }
             }
         }
-        let somewhere = |open: &[BitFlags<AccessNet>]| open.iter().fold(BitFlags::EMPTY, |sum, port| sum | *port);
-        if let Some(&any_free) = open.first() {
+        let open_somewhere = |open: &[BitFlags<AccessNet>]| open.iter().fold(BitFlags::EMPTY, |sum, port| sum | *port);
+        if let Some(&port_zero) = open.first() {
             // Port 0 gives a listener one of the free ports, and a UDP server answers clients on those.
-            let mut on_free = somewhere(&open) & AccessNet::BindUdp | any_free & AccessNet::BindTcp;
-            on_free = on_free.iter().map(companion).fold(BitFlags::EMPTY, |sum, access| sum | access);
-            free.clone().for_each(|port| open[usize::from(port)] |= on_free);
+            let mut on_ephemeral = open_somewhere(&open) & AccessNet::BindUdp | port_zero & AccessNet::BindTcp;
+            on_ephemeral =
+                on_ephemeral.iter().map(connect_access_for).fold(BitFlags::EMPTY, |sum, access| sum | access);
+            ephemeral.clone().for_each(|port| open[usize::from(port)] |= on_ephemeral);
         }
         // Sending from an unbound UDP socket binds it to a free port.
-        if somewhere(&open).contains(AccessNet::ConnectSendUdp) {
+        if open_somewhere(&open).contains(AccessNet::ConnectSendUdp) {
             open[0] |= AccessNet::BindUdp;
         }
-        let everywhere = open.iter().skip(1).copied().reduce(|all, port| all & port).unwrap_or_default();
-        Self { somewhere: somewhere(&open), everywhere, open }
+        let open_everywhere = open.iter().skip(1).copied().reduce(|all, port| all & port).unwrap_or_default();
+        Self { open_somewhere: open_somewhere(&open), open_everywhere, open }
     }
 
     pub fn has_tcp(&self) -> bool {
-        self.somewhere.intersects(AccessNet::ConnectTcp | AccessNet::BindTcp)
+        self.open_somewhere.intersects(AccessNet::ConnectTcp | AccessNet::BindTcp)
     }
 
     pub fn has_udp(&self) -> bool {
-        self.somewhere.intersects(AccessNet::ConnectSendUdp | AccessNet::BindUdp)
+        self.open_somewhere.intersects(AccessNet::ConnectSendUdp | AccessNet::BindUdp)
     }
 
     /// What this ABI can restrict, less what every port is open for, which would take 65,536 rules.
     pub fn handled(&self, abi: ABI) -> BitFlags<AccessNet> {
-        AccessNet::from_all(abi) & !self.everywhere
+        AccessNet::from_all(abi) & !self.open_everywhere
     }
 
     /// Whether the kernel lets the run do any of what `rule` is about, at some address.
-    pub(crate) fn lets_through(&self, rule: &NetRule, abi: ABI) -> bool {
+    pub(crate) fn allows_any(&self, rule: &NetRule, abi: ABI) -> bool {
         USES.into_iter().filter(|(flags, _)| rule.flags & flags == *flags).any(|(flags, access)| {
             let has_sockets = if flags & TCP == 0 { self.has_udp() } else { self.has_tcp() };
             let is_open = |port| self.open[usize::from(port)].contains(access);
@@ -123,7 +124,7 @@ fn ports(rule: &NetRule) -> RangeInclusive<u16> {
 }
 
 /// A run may connect to its own listeners.
-fn companion(access: AccessNet) -> AccessNet {
+fn connect_access_for(access: AccessNet) -> AccessNet {
     match access {
         AccessNet::BindTcp => AccessNet::ConnectTcp,
         AccessNet::BindUdp => AccessNet::ConnectSendUdp,
@@ -132,20 +133,20 @@ fn companion(access: AccessNet) -> AccessNet {
 }
 
 /// Whether `deny` takes this use from every address of `grant`, on the ports that they share.
-fn overrules(deny: &NetRule, grant: &NetRule, flags: u32) -> bool {
+fn overrides(deny: &NetRule, grant: &NetRule, flags: u32) -> bool {
     let flags = flags | grant.flags & (V4 | V6);
     let halves = |rule: &NetRule| [(rule.network.high, rule.mask.high), (rule.network.low, rule.mask.low)];
-    let holds = |((outer, outer_mask), (inner, inner_mask)): ((u64, u64), (u64, u64))| {
+    let contains = |((outer, outer_mask), (inner, inner_mask)): ((u64, u64), (u64, u64))| {
         outer_mask & inner_mask == outer_mask && inner & outer_mask == outer
     };
-    deny.denies() && deny.flags & flags == flags && halves(deny).into_iter().zip(halves(grant)).all(holds)
+    deny.denies() && deny.flags & flags == flags && halves(deny).into_iter().zip(halves(grant)).all(contains)
 }
 
-fn free_ports() -> Result<RangeInclusive<u16>> {
-    let text = std::fs::read_to_string(FREE_PORTS).context(format_args!("cannot read {FREE_PORTS}"))?;
+fn ephemeral_ports() -> Result<RangeInclusive<u16>> {
+    let text = std::fs::read_to_string(EPHEMERAL_PORTS).context(format_args!("cannot read {EPHEMERAL_PORTS}"))?;
     match text.split_whitespace().map(str::parse).collect::<Vec<_>>()[..] {
         [Ok(first), Ok(last)] => Ok(first..=last),
-        _ => Err(Error::new(format!("{FREE_PORTS} does not hold two ports"))),
+        _ => Err(Error::new(format!("{EPHEMERAL_PORTS} does not hold two ports"))),
     }
 }
 
@@ -170,8 +171,8 @@ mod tests {
         let (wide, narrow) = (rule(8, (2, 2), TCP | CONNECT | DENY), rule(32, (3, 3), TCP | CONNECT | DENY));
         let ports = Ports::of(&[wide, narrow, rule(24, (1, 3), TCP | CONNECT)], &(0..=0));
         assert_eq!(open_for(&ports, AccessNet::ConnectTcp), [1, 3]);
-        assert!(!ports.lets_through(&wide, ABI::V4) && ports.lets_through(&narrow, ABI::V4));
-        assert!(ports.lets_through(&wide, ABI::V2) && ports.has_tcp() && !ports.has_udp());
+        assert!(!ports.allows_any(&wide, ABI::V4) && ports.allows_any(&narrow, ABI::V4));
+        assert!(ports.allows_any(&wide, ABI::V2) && ports.has_tcp() && !ports.has_udp());
     }
 
     #[test]

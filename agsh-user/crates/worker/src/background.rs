@@ -16,16 +16,16 @@ use nix::poll::{PollFd, PollFlags};
 use nix::sys::signal::Signal;
 
 use crate::limiter::JobLimiter;
-use crate::poll::wait;
+use crate::poll::poll_until;
+use crate::process_tree::{self, KILL_TIMEOUT, ProcessTree, Subreaper};
 use crate::state::Worker;
-use crate::tree::{self, DYING, Keeper, Tree};
 
-const MAX_REMEMBERED: usize = 64;
+const MAX_LISTED_JOBS: usize = 64;
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
 /// Enough of a command to know it by.
 const MAX_COMMAND_BYTES: usize = 200;
 /// How often a wait looks for a cancellation, and passes output on as progress.
-const TICK: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub(crate) struct Background(Mutex<Table>);
@@ -39,17 +39,17 @@ struct Table {
 }
 
 struct Job {
-    subreaper: Keeper,
+    subreaper: Subreaper,
     stdin: Mutex<Option<PipeWriter>>,
-    record: Mutex<Record>,
+    record: Mutex<JobRecord>,
     changed: Condvar,
 }
 
-struct Record {
+struct JobRecord {
     state: JobState,
-    /// The end of all that it wrote, of which `forgotten` bytes came before.
+    /// The end of all that it wrote, of which `discarded` bytes came before.
     output: VecDeque<u8>,
-    forgotten: usize,
+    discarded: usize,
 }
 
 impl Table {
@@ -70,7 +70,7 @@ impl Background {
         }
         table.starting += 1;
         drop(table);
-        let tree = Tree::start(worker, program, true, &mut origin);
+        let tree = ProcessTree::start(worker, program, true, &mut origin);
         let mut table = lock(&self.0);
         table.starting -= 1;
         let job_id = tree.and_then(|tree| Self::add(&mut table, worker, tree, program, since));
@@ -82,7 +82,7 @@ impl Background {
     pub(crate) fn adopt(
         &self,
         worker: &Arc<Worker>,
-        tree: Tree,
+        tree: ProcessTree,
         program: &Program,
         since: Duration,
     ) -> Result<String, Failure> {
@@ -92,7 +92,7 @@ impl Background {
     fn add(
         table: &mut Table,
         worker: &Arc<Worker>,
-        mut tree: Tree,
+        mut tree: ProcessTree,
         program: &Program,
         since: Duration,
     ) -> Result<String, Failure> {
@@ -100,18 +100,18 @@ impl Background {
         table.started += 1;
         let (job_id, mut command) = (format!("j{}", table.started), program.argv.join(" "));
         command.truncate(command.floor_char_boundary(MAX_COMMAND_BYTES));
-        let Tree { pid, origin, exit_code, .. } = tree;
+        let ProcessTree { pid, origin, exit_code, .. } = tree;
         let state =
             JobState { job_id: job_id.clone(), command, pid, running: true, exit_code, limit_hit: None, origin, since };
         let job = Arc::new(Job {
             subreaper: tree.subreaper.clone(),
             stdin: Mutex::new(tree.stdin.take()),
-            record: Mutex::new(Record { state, output: VecDeque::new(), forgotten: 0 }),
+            record: Mutex::new(JobRecord { state, output: VecDeque::new(), discarded: 0 }),
             changed: Condvar::new(),
         });
         let (tended, worker) = (Arc::clone(&job), Arc::clone(worker));
-        std::thread::Builder::new().spawn(move || tended.tend(&worker, tree)).map_err(tree::failure)?;
-        if table.jobs.len() >= MAX_REMEMBERED
+        std::thread::Builder::new().spawn(move || tended.monitor(&worker, tree)).map_err(process_tree::failure)?;
+        if table.jobs.len() >= MAX_LISTED_JOBS
             && let Some(oldest) = table.jobs.iter().position(|job| !job.state().running)
         {
             table.jobs.remove(oldest);
@@ -126,49 +126,53 @@ impl Background {
 
     fn find(&self, job_id: &str) -> Result<Arc<Job>, Failure> {
         let found = lock(&self.0).jobs.iter().find(|job| lock(&job.record).state.job_id == job_id).cloned();
-        found
-            .ok_or_else(|| Failure::new(format!("there is no job {job_id}; list_jobs lists the last {MAX_REMEMBERED}")))
+        found.ok_or_else(|| {
+            Failure::new(format!("there is no job {job_id}; list_jobs lists the last {MAX_LISTED_JOBS}"))
+        })
     }
 
     /// Waits until the job ends, or until it has written the text that is waited for.
-    pub(crate) fn follow(&self, pace: &JobLimiter<'_>, order: &Follow) -> Result<JobOutput, Failure> {
-        let job = self.find(&order.job_id)?;
-        let until = order.until.as_ref().map(|text| AhoCorasick::new([text])).transpose().map_err(tree::failure)?;
-        let deadline = Instant::now() + Duration::from_millis(order.wait_millis);
+    pub(crate) fn follow(&self, limiter: &JobLimiter<'_>, request: &Follow) -> Result<JobOutput, Failure> {
+        let job = self.find(&request.job_id)?;
+        let until =
+            request.until.as_ref().map(|text| AhoCorasick::new([text])).transpose().map_err(process_tree::failure)?;
+        let deadline = Instant::now() + Duration::from_millis(request.wait_millis);
         let mut record = lock(&job.record);
-        if order.offset > record.end() {
+        if request.offset > record.end() {
             let end = record.end();
             return Err(Failure::new(format!(
                 "the offset {} lies past the job's output, of {end} bytes",
-                order.offset
+                request.offset
             )));
         }
-        let (had_exited, mut seen, mut next_news) = (record.state.exit_code.is_some(), order.offset, Instant::now());
+        let (had_exited, mut seen, mut next_progress) =
+            (record.state.exit_code.is_some(), request.offset, Instant::now());
         loop {
             let is_met = match &until {
                 Some(until) => {
-                    let from = seen.saturating_sub(until.max_pattern_len()).max(order.offset);
-                    record.end() > seen && until.is_match(record.from(from))
+                    let from = seen.saturating_sub(until.max_pattern_len()).max(request.offset);
+                    record.end() > seen && until.is_match(record.output_from(from))
                 }
                 None => record.state.exit_code.is_some() && !had_exited,
             };
             let left = deadline.saturating_duration_since(Instant::now());
-            if is_met || !record.state.running || left.is_zero() || pace.is_cancelled() {
-                return Ok(record.page(order.offset, order.max_bytes));
+            if is_met || !record.state.running || left.is_zero() || limiter.is_cancelled() {
+                return Ok(record.page(request.offset, request.max_bytes));
             }
-            if order.progress && record.end() > seen && Instant::now() >= next_news {
-                next_news = Instant::now() + TICK;
-                pace.tell(record.from(seen));
+            if request.progress && record.end() > seen && Instant::now() >= next_progress {
+                next_progress = Instant::now() + POLL_INTERVAL;
+                limiter.send_progress(record.output_from(seen));
             }
             seen = record.end();
-            record = job.changed.wait_timeout(record, left.min(TICK)).unwrap_or_else(PoisonError::into_inner).0;
+            record =
+                job.changed.wait_timeout(record, left.min(POLL_INTERVAL)).unwrap_or_else(PoisonError::into_inner).0;
         }
     }
 
     /// Returns how many bytes the job took in time. Its input is closed only after all of them.
     pub(crate) fn write(
         &self,
-        pace: &JobLimiter<'_>,
+        limiter: &JobLimiter<'_>,
         job_id: &str,
         input: &str,
         close: bool,
@@ -185,9 +189,9 @@ impl Background {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     let mut fds = [
                         PollFd::new(pipe.as_fd(), PollFlags::POLLOUT),
-                        PollFd::new(pace.line.as_fd(), PollFlags::POLLIN),
+                        PollFd::new(limiter.broker.as_fd(), PollFlags::POLLIN),
                     ];
-                    if !wait(&mut fds, Some(deadline)).is_ok_and(|in_time| in_time) || pace.is_cancelled() {
+                    if !poll_until(&mut fds, Some(deadline)).is_ok_and(|in_time| in_time) || limiter.is_cancelled() {
                         return Ok(written);
                     }
                 }
@@ -203,10 +207,10 @@ impl Background {
     /// Returns once the job's whole tree is gone. It has `grace` to end by itself after a SIGTERM.
     pub(crate) fn kill(&self, job_id: &str, grace: Duration) -> Result<JobState, Failure> {
         let job = self.find(job_id)?;
-        for (signal, patience) in [(Signal::SIGTERM, grace), (Signal::SIGKILL, DYING)] {
-            if !patience.is_zero() {
+        for (signal, timeout) in [(Signal::SIGTERM, grace), (Signal::SIGKILL, KILL_TIMEOUT)] {
+            if !timeout.is_zero() {
                 job.subreaper.signal(signal);
-                drop(job.changed.wait_timeout_while(lock(&job.record), patience, |record| record.state.running));
+                drop(job.changed.wait_timeout_while(lock(&job.record), timeout, |record| record.state.running));
             }
         }
         Ok(job.state())
@@ -218,9 +222,9 @@ impl Job {
         lock(&self.record).state.clone()
     }
 
-    fn tend(&self, worker: &Worker, mut tree: Tree) {
+    fn monitor(&self, worker: &Worker, mut tree: ProcessTree) {
         while !tree.is_gone {
-            tree.pump(worker, None, None, |_, bytes| lock(&self.record).push(bytes));
+            tree.poll_once(worker, None, None, |_, bytes| lock(&self.record).push(bytes));
             let mut record = lock(&self.record);
             (record.state.running, record.state.exit_code) = (!tree.is_gone, tree.exit_code);
             record.state.limit_hit.clone_from(&tree.limit_hit);
@@ -230,25 +234,25 @@ impl Job {
     }
 }
 
-impl Record {
+impl JobRecord {
     fn end(&self) -> usize {
-        self.forgotten + self.output.len()
+        self.discarded + self.output.len()
     }
 
     fn push(&mut self, bytes: &[u8]) {
         let excess = (self.output.len() + bytes.len()).saturating_sub(MAX_OUTPUT_BYTES).min(self.output.len());
         self.output.drain(..excess);
-        self.forgotten += excess;
+        self.discarded += excess;
         self.output.extend(bytes);
     }
 
-    fn from(&mut self, offset: usize) -> &[u8] {
-        &self.output.make_contiguous()[offset.saturating_sub(self.forgotten)..]
+    fn output_from(&mut self, offset: usize) -> &[u8] {
+        &self.output.make_contiguous()[offset.saturating_sub(self.discarded)..]
     }
 
     fn page(&mut self, offset: usize, max_bytes: usize) -> JobOutput {
-        let (state, start, total) = (self.state.clone(), offset.max(self.forgotten), self.end());
-        let rest = self.from(start);
+        let (state, start, total) = (self.state.clone(), offset.max(self.discarded), self.end());
+        let rest = self.output_from(start);
         let mut page = &rest[..rest.len().min(max_bytes)];
         // Half a character waits for the next page, if there can be one.
         if let Some(last) = page.utf8_chunks().last().filter(|_| state.running || page.len() < rest.len())

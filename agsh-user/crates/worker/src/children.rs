@@ -20,31 +20,31 @@ use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, Pid, access};
 
+use crate::cleanup::Cleanup;
 use crate::environment::Environment;
 use crate::path_check::{PathCheck, Refused};
-use crate::sweep::Sweep;
 
 pub(crate) struct Children {
-    pub gate: PathCheck,
+    pub path_check: PathCheck,
     pub environment: Environment,
     /// `/proc`, which the manifest need not grant.
     pub processes: Mutex<Dir>,
     domain: Option<OwnedFd>,
     /// The run's temporary directory, in the tier where the worker has to clear the run away.
-    to_sweep: Option<PathBuf>,
+    cleanup_directory: Option<PathBuf>,
     /// Held over each fork.
-    starting: Mutex<()>,
+    fork_lock: Mutex<()>,
 }
 
 /// Ends every process of the run when it is dropped, unless the kernel will.
-pub(crate) struct EndOnDrop<'a>(&'a Children);
+pub(crate) struct CleanupOnDrop<'a>(&'a Children);
 
-impl Drop for EndOnDrop<'_> {
+impl Drop for CleanupOnDrop<'_> {
     fn drop(&mut self) {
-        if let Some(temporary) = &self.0.to_sweep {
+        if let Some(temporary) = &self.0.cleanup_directory {
             // Never released, so that no job starts another child.
-            std::mem::forget(lock(&self.0.starting));
-            Sweep { processes: &self.0.processes, temporary }.run();
+            std::mem::forget(lock(&self.0.fork_lock));
+            Cleanup { processes: &self.0.processes, temporary }.run();
         }
     }
 }
@@ -78,17 +78,24 @@ impl Children {
         duties: Option<LandlockDuties>,
     ) -> Self {
         let environment = Environment::new(env.iter().cloned().chain([(RUN_VARIABLE.into(), run.to_string().into())]));
-        let (gate, domain, to_sweep) = match duties {
+        let (path_check, domain, cleanup_directory) = match duties {
             Some(LandlockDuties { evaluator, temporary, child_domain }) => {
                 (PathCheck::new(evaluator, temporary.clone()), child_domain, Some(temporary))
             }
             None => Default::default(),
         };
-        Self { gate, environment, processes: Mutex::new(processes), domain, to_sweep, starting: Mutex::default() }
+        Self {
+            path_check,
+            environment,
+            processes: Mutex::new(processes),
+            domain,
+            cleanup_directory,
+            fork_lock: Mutex::default(),
+        }
     }
 
-    pub(crate) fn end_on_drop(&self) -> EndOnDrop<'_> {
-        EndOnDrop(self)
+    pub(crate) fn cleanup_on_drop(&self) -> CleanupOnDrop<'_> {
+        CleanupOnDrop(self)
     }
 
     fn find(&self, name: &OsStr, cwd: &Path) -> Option<PathBuf> {
@@ -103,7 +110,10 @@ impl Children {
     /// The Landlock tier's mounts make such a program fail `access`, and it should be refused and not passed over.
     fn is_denied_program(&self, file: &Path) -> bool {
         file.metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o111 != 0)
-            && self.gate.existing(file, Rights::EXEC).is_err_and(|error| Refused::within(&error).is_some())
+            && self
+                .path_check
+                .check_existing(file, Rights::EXEC)
+                .is_err_and(|error| Refused::from_io_error(&error).is_some())
     }
 
     /// Returns the id of the worker's new child, which is the program or its keeper.
@@ -125,8 +135,8 @@ impl Children {
             CString::new(text.as_bytes()).map_err(|_| failure(EXIT_FAILED, &"an argument has a NUL byte"))
         };
         // Any other failure is left for exec to meet, and to name.
-        if let Err(error) = self.gate.existing(&program, Rights::EXEC)
-            && let Some(refused) = Refused::within(&error)
+        if let Err(error) = self.path_check.check_existing(&program, Rights::EXEC)
+            && let Some(refused) = Refused::from_io_error(&error)
         {
             return Err(StartFailure {
                 refused: Some((None, refused.path.clone())),
@@ -141,11 +151,11 @@ impl Children {
             cwd: &c_string(command.cwd.as_os_str())?,
             place: command.place,
         };
-        let starting = lock(&self.starting);
+        let fork_lock = lock(&self.fork_lock);
         let child =
             spawn.start_within(self.domain.as_ref().map(AsFd::as_fd)).map_err(|error| failure(EXIT_FAILED, &error))?;
         let pid = child.pid;
-        drop(starting);
+        drop(fork_lock);
         child.started().map(|()| pid).map_err(|reason| match reason {
             NotStarted::Prepare(errno) => failure(EXIT_FAILED, &errno.desc()),
             NotStarted::Directory(errno) => StartFailure {
@@ -160,7 +170,7 @@ impl Children {
                 StartFailure { missing: Some(program), ..failure(EXIT_NOT_FOUND, &errno.desc()) }
             }
             // The gate has let it by, and in its tier no event will say what the kernel denied.
-            NotStarted::Exec(Errno::EACCES) if !self.gate.is_open() && is_program(&program) => {
+            NotStarted::Exec(Errno::EACCES) if !self.path_check.is_disabled() && is_program(&program) => {
                 let cause = "Permission denied, though the manifest allows it; its loader (see the role `base`), or the \
                     interpreter that its first line names, may need a grant too";
                 StartFailure { refused: Some((Some(pid), program)), ..failure(EXIT_NOT_ALLOWED, &cause) }
@@ -179,11 +189,11 @@ fn is_program(file: &Path) -> bool {
 
 /// Reaps every child that has ended, and returns what became of `command`.
 pub(crate) fn reap(command: Option<Pid>) -> Option<Status> {
-    let mut news = None;
+    let mut command_status = None;
     while let Ok(Some((pid, status))) = reap_any() {
         if Some(pid) == command {
-            news = Some(exit_code(status).map_or(Status::Stopped, |code| Status::Ended(code.into())));
+            command_status = Some(exit_code(status).map_or(Status::Stopped, |code| Status::Ended(code.into())));
         }
     }
-    news
+    command_status
 }

@@ -6,21 +6,21 @@
 
 mod background;
 mod children;
+mod cleanup;
+mod dispatch;
 mod environment;
 mod exec;
 mod files;
+mod git_env;
 mod git_guard;
-mod git_settings;
-mod jobs;
 mod limiter;
 mod output;
 mod path_check;
 mod poll;
+mod process_tree;
 mod program;
 mod serve;
 mod sockets;
 mod state;
-mod sweep;
-mod tree;
 
 pub use crate::program::main;

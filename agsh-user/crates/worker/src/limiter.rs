@@ -13,13 +13,13 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::time::{ClockId, clock_gettime};
 
 pub(crate) struct JobLimiter<'a> {
-    pub line: &'a UnixStream,
+    pub broker: &'a UnixStream,
     limits: &'a Limits,
-    began: Duration,
-    may_stop: bool,
+    cpu_time_at_start: Duration,
+    is_interruptible: bool,
 }
 
-fn thread_time() -> Duration {
+fn thread_cpu_time() -> Duration {
     clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from).unwrap_or_default()
 }
 
@@ -32,24 +32,24 @@ pub(crate) fn out_of_memory(bytes: u64) -> String {
 }
 
 impl<'a> JobLimiter<'a> {
-    pub(crate) fn new(line: &'a UnixStream, limits: &'a Limits) -> Self {
-        Self { line, limits, began: thread_time(), may_stop: true }
+    pub(crate) fn new(broker: &'a UnixStream, limits: &'a Limits) -> Self {
+        Self { broker, limits, cpu_time_at_start: thread_cpu_time(), is_interruptible: true }
     }
 
     /// For clearing up after work that was stopped.
-    pub(crate) fn to_the_end(&self) -> Self {
-        Self { may_stop: false, ..*self }
+    pub(crate) fn uninterruptible(&self) -> Self {
+        Self { is_interruptible: false, ..*self }
     }
 
     /// The broker says nothing during a job, so whatever comes is the end of its line.
     pub(crate) fn is_cancelled(&self) -> bool {
-        poll(&mut [PollFd::new(self.line.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+        poll(&mut [PollFd::new(self.broker.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
     }
 
     pub(crate) fn check(&self) -> io::Result<()> {
         match self.limits.call_cpu_time_secs {
-            _ if !self.may_stop => Ok(()),
-            Some(limit) if thread_time().saturating_sub(self.began).as_secs() >= limit => {
+            _ if !self.is_interruptible => Ok(()),
+            Some(limit) if thread_cpu_time().saturating_sub(self.cpu_time_at_start).as_secs() >= limit => {
                 Err(io::Error::other(out_of_cpu_time(limit)))
             }
             _ if self.is_cancelled() => Err(io::Error::other("the call was cancelled")),
@@ -58,31 +58,31 @@ impl<'a> JobLimiter<'a> {
     }
 
     /// Fails if the call may not hold that much.
-    pub(crate) fn afford(&self, bytes: u64) -> io::Result<()> {
+    pub(crate) fn check_memory(&self, bytes: u64) -> io::Result<()> {
         let exceeded = self.limits.call_memory.filter(|&limit| bytes > limit);
         exceeded.map_or(Ok(()), |limit| Err(io::Error::other(out_of_memory(limit))))
     }
 
     /// `data`, with a check before each read.
-    pub(crate) fn reading(&self, data: impl Read) -> impl Read {
-        Paced(self, data)
+    pub(crate) fn reader(&self, data: impl Read) -> impl Read {
+        LimitedReader(self, data)
     }
 
     /// Passes the last line of a program's `output` on to the client.
-    pub(crate) fn tell(&self, output: &[u8]) {
+    pub(crate) fn send_progress(&self, output: &[u8]) {
         const MAX_BYTES: usize = 200;
         let output = output.trim_ascii_end();
         let last = output.rsplit(|byte| matches!(byte, b'\n' | b'\r')).next().unwrap_or_default();
-        let news = text::printable(&text::from_bytes(&last[..last.len().min(MAX_BYTES)]));
-        if !news.is_empty() {
-            let _ = wire::send(self.line, &Reply::<()>::Progress(news));
+        let progress = text::printable(&text::from_bytes(&last[..last.len().min(MAX_BYTES)]));
+        if !progress.is_empty() {
+            let _ = wire::send(self.broker, &Reply::<()>::Progress(progress));
         }
     }
 }
 
-struct Paced<'a, R>(&'a JobLimiter<'a>, R);
+struct LimitedReader<'a, R>(&'a JobLimiter<'a>, R);
 
-impl<R: Read> Read for Paced<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.check()?;
         self.1.read(buffer)

@@ -26,21 +26,21 @@ pub(crate) struct Refused {
 }
 
 impl Refused {
-    pub(crate) fn within(error: &io::Error) -> Option<&Self> {
+    pub(crate) fn from_io_error(error: &io::Error) -> Option<&Self> {
         error.get_ref()?.downcast_ref()
     }
 }
 
 /// A name for the very file that was judged, whatever has become of the name that it was asked for by.
-pub(crate) struct Pinned {
+pub(crate) struct PinnedPath {
     pub path: PathBuf,
     /// Flags that `path` must be opened with.
     pub flags: i32,
     _handle: Option<File>,
 }
 
-impl Pinned {
-    fn unjudged(path: &Path) -> Self {
+impl PinnedPath {
+    fn unchecked(path: &Path) -> Self {
         Self { path: path.into(), flags: 0, _handle: None }
     }
 
@@ -56,11 +56,11 @@ impl PathCheck {
         Self { rules: Some((evaluator, temporary)) }
     }
 
-    pub(crate) fn is_open(&self) -> bool {
+    pub(crate) fn is_disabled(&self) -> bool {
         self.rules.is_none()
     }
 
-    fn evaluator(&self, real: &Path, need: Rights) -> io::Result<()> {
+    fn evaluate(&self, real: &Path, need: Rights) -> io::Result<()> {
         let Some((evaluator, temporary)) = &self.rules else { return Ok(()) };
         // The kernel marks a name that was removed after it was opened.
         let unmarked = real.as_os_str().as_bytes().strip_suffix(b" (deleted)").map(std::ffi::OsStr::from_bytes);
@@ -75,22 +75,22 @@ impl PathCheck {
     }
 
     /// Admits a file or directory that exists.
-    pub(crate) fn existing(&self, path: &Path, need: Rights) -> io::Result<Pinned> {
-        if self.is_open() {
-            return Ok(Pinned::unjudged(path));
+    pub(crate) fn check_existing(&self, path: &Path, need: Rights) -> io::Result<PinnedPath> {
+        if self.is_disabled() {
+            return Ok(PinnedPath::unchecked(path));
         }
-        let pinned = Pinned::open(path, 0)?;
-        self.evaluator(&fs::read_link(&pinned.path)?, need)?;
+        let pinned = PinnedPath::open(path, 0)?;
+        self.evaluate(&fs::read_link(&pinned.path)?, need)?;
         Ok(pinned)
     }
 
     /// Admits a name in its directory, whatever is or is not there. A link of that name is not followed.
-    pub(crate) fn entry(&self, path: &Path, need: Rights) -> io::Result<Pinned> {
-        let Some((parent, name)) = path.parent().zip(path.file_name()).filter(|_| !self.is_open()) else {
-            return self.existing(path, need);
+    pub(crate) fn check_entry(&self, path: &Path, need: Rights) -> io::Result<PinnedPath> {
+        let Some((parent, name)) = path.parent().zip(path.file_name()).filter(|_| !self.is_disabled()) else {
+            return self.check_existing(path, need);
         };
-        let mut pinned = Pinned::open(parent, libc::O_DIRECTORY)?;
-        self.evaluator(&fs::read_link(&pinned.path)?.join(name), need)?;
+        let mut pinned = PinnedPath::open(parent, libc::O_DIRECTORY)?;
+        self.evaluate(&fs::read_link(&pinned.path)?.join(name), need)?;
         pinned.path.push(name);
         pinned.flags = libc::O_NOFOLLOW;
         Ok(pinned)
@@ -98,14 +98,13 @@ impl PathCheck {
 
     /// Whether a file would be just as readable and changeable at the real path `to` as it is at `from`.
     pub(crate) fn keeps_rights(&self, from: &Path, to: &Path) -> bool {
-        let rights =
-            |path| [Rights::READ, Rights::WRITE, Rights::REMOVE].map(|need| self.evaluator(path, need).is_ok());
+        let rights = |path| [Rights::READ, Rights::WRITE, Rights::REMOVE].map(|need| self.evaluate(path, need).is_ok());
         rights(from) == rights(to)
     }
 
     /// Admits a file to be written, and makes the directories above it once all of them are admitted too.
-    pub(crate) fn writable(&self, path: &Path) -> io::Result<Pinned> {
-        match self.existing(path, Rights::WRITE) {
+    pub(crate) fn check_writable_path(&self, path: &Path) -> io::Result<PinnedPath> {
+        match self.check_existing(path, Rights::WRITE) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             found => return found,
         }
@@ -115,17 +114,17 @@ impl PathCheck {
         let mut directories: Vec<_> = target.iter().skip(base.iter().count()).collect();
         let name = directories.pop().ok_or(ErrorKind::NotFound)?;
 
-        let mut parent = Pinned::open(base, libc::O_DIRECTORY)?;
+        let mut parent = PinnedPath::open(base, libc::O_DIRECTORY)?;
         let mut real = fs::read_link(&parent.path)?;
         for directory in &directories {
             real.push(directory);
-            self.evaluator(&real, Rights::WRITE_DIR)?;
+            self.evaluate(&real, Rights::WRITE_DIR)?;
         }
-        self.evaluator(&real.join(name), Rights::WRITE)?;
+        self.evaluate(&real.join(name), Rights::WRITE)?;
         for directory in directories {
             let path = parent.path.join(directory);
             fs::create_dir(&path).or_else(|error| if path.is_dir() { Ok(()) } else { Err(error) })?;
-            parent = Pinned::open(&path, libc::O_DIRECTORY | libc::O_NOFOLLOW)?;
+            parent = PinnedPath::open(&path, libc::O_DIRECTORY | libc::O_NOFOLLOW)?;
         }
         parent.path.push(name);
         parent.flags = libc::O_NOFOLLOW;

@@ -7,7 +7,7 @@ use agsh_sys::wire;
 use nix::poll::{PollFd, PollTimeout, poll};
 
 /// Returns false if the deadline came first.
-pub(crate) fn wait(fds: &mut [PollFd<'_>], deadline: Option<Instant>) -> Result<bool> {
+pub(crate) fn poll_until(fds: &mut [PollFd<'_>], deadline: Option<Instant>) -> Result<bool> {
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         if left == Some(Duration::ZERO) {

@@ -10,7 +10,7 @@ use agsh_base::exit_code::EXIT_FAILED;
 use agsh_ipc::control::{FromCaller, Start, ToCaller};
 use agsh_ipc::ending::{Ending, Reason, record_ending};
 use agsh_ipc::run::Tier;
-use agsh_jobs::unfinished::{CloseOnDrop, Steps};
+use agsh_jobs::unfinished::{CloseOnDrop, StepAnnouncer};
 use agsh_sandbox::{Gateway, WorkerHandles};
 use agsh_sys::seccomp::Filter;
 use agsh_sys::spawn::Place;
@@ -25,10 +25,10 @@ use nix::unistd::{Pid, getpgid};
 use crate::background::Background;
 use crate::children::{self, Children, Command, Status};
 use crate::git_guard::NotifyServer;
-use crate::poll::wait;
+use crate::poll::poll_until;
 use crate::sockets::Sockets;
 use crate::state::Worker;
-use crate::{git_settings, jobs};
+use crate::{dispatch, git_env};
 
 /// Serves the run until it ends, and then exits the process.
 pub(crate) fn serve(mut handles: WorkerHandles) -> ! {
@@ -36,16 +36,16 @@ pub(crate) fn serve(mut handles: WorkerHandles) -> ! {
     let _ = SigSet::all().thread_block();
     // This thread alone may write vetted files, so it does nothing else. All others come from the supervisor.
     let (root, covered) = (handles.unmounted_root.take(), std::mem::take(&mut handles.covered));
-    let desk = handles
+    let notify_server = handles
         .stopped_calls
         .take()
         .map(|listener| NotifyServer::new(listener, Arc::clone(&handles.rules), root, covered));
     let supervisor = std::thread::Builder::new().spawn(move || {
-        let _ = catch_unwind(AssertUnwindSafe(|| finish(handles)));
+        let _ = catch_unwind(AssertUnwindSafe(|| run_supervisor(handles)));
         std::process::exit(EXIT_FAILED.into())
     });
-    match (supervisor, desk) {
-        (Ok(_), Some(desk)) => desk.serve(),
+    match (supervisor, notify_server) {
+        (Ok(_), Some(notify_server)) => notify_server.serve(),
         // It ends the process.
         (Ok(supervisor), None) => drop(supervisor.join()),
         (Err(_), _) => {}
@@ -54,7 +54,7 @@ pub(crate) fn serve(mut handles: WorkerHandles) -> ! {
 }
 
 /// A run that has been given its command.
-struct Begun {
+struct StartedRun {
     worker: Arc<Worker>,
     start: Start,
     stdio: Vec<OwnedFd>,
@@ -63,25 +63,25 @@ struct Begun {
     deadline: Option<Instant>,
 }
 
-fn finish(mut run: WorkerHandles) -> ! {
-    let ending = match begin(&mut run) {
-        Ok(Some(begun)) => {
-            let worker = Arc::clone(&begun.worker);
+fn run_supervisor(mut run: WorkerHandles) -> ! {
+    let ending = match receive_command(&mut run) {
+        Ok(Some(started)) => {
+            let worker = Arc::clone(&started.worker);
             let background = Arc::new(Background::default());
             // The ending is recorded before the run's processes are killed.
-            let _sweep = worker.children.end_on_drop();
+            let _cleanup = worker.children.cleanup_on_drop();
             let _writes = CloseOnDrop(&worker.steps);
-            conclude(&run, supervise(&run, &background, begun))
+            record_outcome(&run, supervise(&run, &background, started))
         }
-        Ok(None) => conclude(&run, Ok(Ending::NEVER_BEGUN)),
-        Err(error) => conclude(&run, Err(error)),
+        Ok(None) => record_outcome(&run, Ok(Ending::NEVER_BEGUN)),
+        Err(error) => record_outcome(&run, Err(error)),
     };
     let _ = wire::send(&run.control, &ToCaller::Ended(ending));
     std::process::exit(0)
 }
 
-fn conclude(run: &WorkerHandles, noticed: Result<Ending>) -> Ending {
-    let mut ending = noticed.unwrap_or_else(|error| {
+fn record_outcome(run: &WorkerHandles, outcome: Result<Ending>) -> Ending {
+    let mut ending = outcome.unwrap_or_else(|error| {
         let _ = wire::send(&run.control, &ToCaller::NotStarted(error.to_string()));
         Ending { reason: Reason::Failed, exit_code: Some(EXIT_FAILED.into()) }
     });
@@ -93,7 +93,7 @@ fn conclude(run: &WorkerHandles, noticed: Result<Ending>) -> Ending {
 }
 
 /// Returns `None` if the caller has gone without giving a command.
-fn begin(run: &mut WorkerHandles) -> Result<Option<Begun>> {
+fn receive_command(run: &mut WorkerHandles) -> Result<Option<StartedRun>> {
     run.supervisor_filter.iter().try_for_each(Filter::install).context("cannot install the seccomp filter")?;
     let deadline =
         run.rules.limits.wall_time_secs.and_then(|secs| Instant::now().checked_add(Duration::from_secs(secs)));
@@ -101,7 +101,7 @@ fn begin(run: &mut WorkerHandles) -> Result<Option<Begun>> {
     let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).context("cannot watch for signals")?;
 
     let (master, terminal) = run.terminal.take().map(|pty| (pty.master, pty.slave)).unzip();
-    let (steps, finisher) = Steps::new().context("cannot make a line to the caller")?;
+    let (steps, finisher) = StepAnnouncer::new().context("cannot create a socket to the caller")?;
     let fds: Vec<_> = [finisher.as_fd()].into_iter().chain(master.as_ref().map(OwnedFd::as_fd)).collect();
     if wire::send_with(&run.control, &ToCaller::Ready, &fds).is_err() {
         return Ok(None);
@@ -109,11 +109,11 @@ fn begin(run: &mut WorkerHandles) -> Result<Option<Begun>> {
     drop((finisher, master));
     let Ok((FromCaller::Start(mut start), stdio)) = wire::receive_with(&run.control) else { return Ok(None) };
     umask(Mode::from_bits_truncate(start.umask));
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).context("cannot read the limit on descriptors")?;
-    setrlimit(Resource::RLIMIT_NOFILE, start.open_files.min(most), most)
+    let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE).context("cannot read the limit on descriptors")?;
+    setrlimit(Resource::RLIMIT_NOFILE, start.open_files.min(hard_limit), hard_limit)
         .context("cannot set the limit on descriptors")?;
 
-    git_settings::add_to(&mut start.env, &run.rules);
+    git_env::add_to(&mut start.env, &run.rules);
     let processes = run.processes.take().ok_or_else(|| Error::new("the worker has no /proc"))?;
     let worker = Arc::new(Worker {
         children: Children::new(run.run, &start.env, processes, run.duties.take()),
@@ -121,13 +121,13 @@ fn begin(run: &mut WorkerHandles) -> Result<Option<Begun>> {
         sockets: Sockets::default(),
         rules: Arc::clone(&run.rules),
     });
-    Ok(Some(Begun { worker, start, stdio, terminal, signals, deadline }))
+    Ok(Some(StartedRun { worker, start, stdio, terminal, signals, deadline }))
 }
 
 fn supervise(
     run: &WorkerHandles,
     background: &Arc<Background>,
-    Begun { worker, start, stdio, terminal, signals, deadline }: Begun,
+    StartedRun { worker, start, stdio, terminal, signals, deadline }: StartedRun,
 ) -> Result<Ending> {
     let ended = |reason| Ok(Ending { reason, exit_code: None });
     let command = match start_command(&worker, run, &start, stdio, terminal.as_ref())? {
@@ -136,14 +136,15 @@ fn supervise(
     };
 
     loop {
-        let desk = run.gateway.as_ref().map_or(&run.listener, |gateway| &gateway.desk);
+        let gateway_listener = run.gateway.as_ref().map_or(&run.listener, |gateway| &gateway.desk);
         let parent = run.parent.as_ref().map_or(run.control.as_fd(), |parent| parent.worker.as_fd());
-        let mut fds = [signals.as_fd(), run.control.as_fd(), run.listener.as_fd(), desk.as_fd(), parent]
+        let mut fds = [signals.as_fd(), run.control.as_fd(), run.listener.as_fd(), gateway_listener.as_fd(), parent]
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        if !wait(&mut fds, deadline)? {
+        if !poll_until(&mut fds, deadline)? {
             return ended(Reason::WallTime);
         }
-        let [signalled, called, dialled, asked, orphaned] = fds.map(|fd| fd.any() != Some(false));
+        let [signalled, caller_ready, broker_connected, gateway_requested, orphaned] =
+            fds.map(|fd| fd.any() != Some(false));
         if orphaned && run.parent.is_some() {
             return ended(Reason::Killed);
         }
@@ -162,16 +163,16 @@ fn supervise(
                 None => {}
             }
         }
-        if called {
+        if caller_ready {
             match wire::receive(&run.control) {
-                Ok(FromCaller::Signal(signal)) => forward(signal, command),
+                Ok(FromCaller::Signal(signal)) => forward_signal(signal, command),
                 Ok(FromCaller::Kill) => return ended(Reason::Killed),
                 Ok(FromCaller::Start(_)) | Err(_) => return ended(Reason::ClientGone),
             }
         }
-        run.gateway.iter().filter(|_| asked).for_each(Gateway::lend);
-        if dialled && let Ok((broker, _)) = run.listener.accept() {
-            jobs::serve(&worker, background, broker);
+        run.gateway.iter().filter(|_| gateway_requested).for_each(Gateway::lend);
+        if broker_connected && let Ok((broker, _)) = run.listener.accept() {
+            dispatch::serve(&worker, background, broker);
         }
     }
 }
@@ -209,7 +210,7 @@ fn start_command(
     }
 }
 
-fn forward(signal: i32, command: Option<Pid>) {
+fn forward_signal(signal: i32, command: Option<Pid>) {
     let Some((signal, command)) = Signal::try_from(signal).ok().zip(command) else { return };
     // The command may have left the group that it started in.
     let _ = if getpgid(Some(command)) == Ok(command) { killpg(command, signal) } else { kill(command, signal) };

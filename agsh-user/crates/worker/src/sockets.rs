@@ -34,24 +34,28 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) struct Sockets(Mutex<(u64, BTreeMap<u64, Arc<OwnedFd>>)>);
 
 impl Sockets {
-    pub(crate) fn work(&self, line: &UnixStream, job: SocketJob) -> io::Result<()> {
+    pub(crate) fn run_job(&self, broker: &UnixStream, job: SocketJob) -> io::Result<()> {
         match job {
-            SocketJob::Open(destination) => answer(line, self.open(line, &destination), None),
-            SocketJob::Lend(addresses) => match connect(line, &Destination::Tcp(addresses)) {
-                Ok((socket, _)) => answer(line, Ok(()), Some(socket.as_fd())),
-                Err(failure) => answer::<()>(line, Err(failure), None),
+            SocketJob::Open(destination) => send_result(broker, self.open(broker, &destination), None),
+            SocketJob::Lend(addresses) => match connect(broker, &Destination::Tcp(addresses)) {
+                Ok((socket, _)) => send_result(broker, Ok(()), Some(socket.as_fd())),
+                Err(failure) => send_result::<()>(broker, Err(failure), None),
             },
             SocketJob::RealPath(path) => {
                 let real = std::fs::canonicalize(&path).map(text::from_os);
-                answer(line, real.map_err(|error| Failure::new(format!("cannot connect to {path}: {error}"))), None)
+                send_result(
+                    broker,
+                    real.map_err(|error| Failure::new(format!("cannot connect to {path}: {error}"))),
+                    None,
+                )
             }
             SocketJob::Send { socket, data, end } => {
-                answer(line, self.get(socket).and_then(|socket| send(line, &socket, &data, end)), None)
+                send_result(broker, self.get(socket).and_then(|socket| send(broker, &socket, &data, end)), None)
             }
-            SocketJob::Receive { socket, max_bytes, wait_millis } => answer(
-                line,
+            SocketJob::Receive { socket, max_bytes, wait_millis } => send_result(
+                broker,
                 self.get(socket)
-                    .and_then(|socket| receive(line, &socket, max_bytes, Duration::from_millis(wait_millis))),
+                    .and_then(|socket| receive(broker, &socket, max_bytes, Duration::from_millis(wait_millis))),
                 None,
             ),
             SocketJob::Close { socket } => {
@@ -60,23 +64,23 @@ impl Sockets {
                     .1
                     .remove(&socket)
                     .map(|socket| socket::shutdown(socket.as_raw_fd(), Shutdown::Both).unwrap_or_default());
-                answer(line, closed.ok_or_else(|| unknown(socket)), None)
+                send_result(broker, closed.ok_or_else(|| unknown_socket(socket)), None)
             }
         }
     }
 
     fn get(&self, socket: u64) -> Result<Arc<OwnedFd>, Failure> {
-        lock(&self.0).1.get(&socket).cloned().ok_or_else(|| unknown(socket))
+        lock(&self.0).1.get(&socket).cloned().ok_or_else(|| unknown_socket(socket))
     }
 
-    fn open(&self, line: &UnixStream, destination: &Destination) -> Result<(u64, String), Failure> {
+    fn open(&self, broker: &UnixStream, destination: &Destination) -> Result<(u64, String), Failure> {
         let check_room = |open: usize| {
             (open < MAX_SOCKETS)
                 .then_some(())
                 .ok_or_else(|| Failure::new(format!("a run may have {MAX_SOCKETS} sockets open; close one first")))
         };
         check_room(lock(&self.0).1.len())?;
-        let (socket, peer) = connect(line, destination)?;
+        let (socket, peer) = connect(broker, destination)?;
         let (last, open) = &mut *lock(&self.0);
         check_room(open.len())?;
         *last += 1;
@@ -85,18 +89,22 @@ impl Sockets {
     }
 }
 
-fn answer<T: Serialize>(line: &UnixStream, result: Result<T, Failure>, fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
+fn send_result<T: Serialize>(
+    broker: &UnixStream,
+    result: Result<T, Failure>,
+    fd: Option<BorrowedFd<'_>>,
+) -> io::Result<()> {
     let done = Done { origin: gettid().as_raw().cast_unsigned(), result };
-    wire::send_with(line, &Reply::Done(done), fd.as_slice())
+    wire::send_with(broker, &Reply::Done(done), fd.as_slice())
 }
 
-fn unknown(socket: u64) -> Failure {
+fn unknown_socket(socket: u64) -> Failure {
     Failure::new(format!("no socket {socket} is open; open_socket gives a number"))
 }
 
 /// Fails with `ETIMEDOUT` at the deadline, and with `ECANCELED` if the broker hangs up.
-fn wait(line: &UnixStream, socket: &OwnedFd, event: PollFlags, deadline: Option<Instant>) -> nix::Result<()> {
-    let mut fds = [PollFd::new(line.as_fd(), PollFlags::POLLIN), PollFd::new(socket.as_fd(), event)];
+fn wait(broker: &UnixStream, socket: &OwnedFd, event: PollFlags, deadline: Option<Instant>) -> nix::Result<()> {
+    let mut fds = [PollFd::new(broker.as_fd(), PollFlags::POLLIN), PollFd::new(socket.as_fd(), event)];
     let left = |deadline: Instant| {
         PollTimeout::try_from(deadline.saturating_duration_since(Instant::now())).unwrap_or(PollTimeout::MAX)
     };
@@ -107,29 +115,30 @@ fn wait(line: &UnixStream, socket: &OwnedFd, event: PollFlags, deadline: Option<
     }
 }
 
-fn dial(line: &UnixStream, kind: SockType, address: &impl SockaddrLike) -> nix::Result<OwnedFd> {
+fn connect_to(broker: &UnixStream, kind: SockType, address: &impl SockaddrLike) -> nix::Result<OwnedFd> {
     let family = address.family().unwrap_or(AddressFamily::Unix);
     let socket = socket::socket(family, kind, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)?;
     match socket::connect(socket.as_raw_fd(), address) {
         Err(Errno::EINPROGRESS) => {
-            wait(line, &socket, PollFlags::POLLOUT, Some(Instant::now() + CONNECT_TIMEOUT))?;
+            wait(broker, &socket, PollFlags::POLLOUT, Some(Instant::now() + CONNECT_TIMEOUT))?;
             match socket::getsockopt(&socket, sockopt::SocketError)? {
                 0 => Ok(socket),
                 errno => Err(Errno::from_raw(errno)),
             }
         }
-        Err(Errno::EPROTOTYPE) if kind == SockType::Stream => dial(line, SockType::Datagram, address),
+        Err(Errno::EPROTOTYPE) if kind == SockType::Stream => connect_to(broker, SockType::Datagram, address),
         connected => connected.map(|()| socket),
     }
 }
 
-fn connect(line: &UnixStream, destination: &Destination) -> Result<(OwnedFd, String), Failure> {
+fn connect(broker: &UnixStream, destination: &Destination) -> Result<(OwnedFd, String), Failure> {
     let unix = |peer: String, address: nix::Result<UnixAddr>| {
-        (peer, address.and_then(|address| dial(line, SockType::Stream, &address)))
+        (peer, address.and_then(|address| connect_to(broker, SockType::Stream, &address)))
     };
     let ip = |kind, addresses: &[SocketAddr]| {
-        let mut attempts =
-            addresses.iter().map(|&address| (address.to_string(), dial(line, kind, &SockaddrStorage::from(address))));
+        let mut attempts = addresses
+            .iter()
+            .map(|&address| (address.to_string(), connect_to(broker, kind, &SockaddrStorage::from(address))));
         // The first failure is of the address that was most likely to work.
         let first = attempts.next().unwrap_or_else(|| ("no address".into(), Err(Errno::EDESTADDRREQ)));
         if first.1.is_ok() { first } else { attempts.find(|(_, result)| result.is_ok()).unwrap_or(first) }
@@ -153,32 +162,32 @@ fn connect(line: &UnixStream, destination: &Destination) -> Result<(OwnedFd, Str
     }
 }
 
-fn send(line: &UnixStream, socket: &OwnedFd, data: &str, end: bool) -> Result<usize, Failure> {
+fn send(broker: &UnixStream, socket: &OwnedFd, data: &str, end: bool) -> Result<usize, Failure> {
     let data = STANDARD.decode(data).map_err(|_| Failure::new("the data is not base64"))?;
     let mut sent = 0;
-    let mut all = || {
+    let mut send_all = || {
         while sent < data.len() {
             match socket::send(socket.as_raw_fd(), &data[sent..], MsgFlags::MSG_NOSIGNAL) {
-                Err(Errno::EAGAIN | Errno::EINTR) => wait(line, socket, PollFlags::POLLOUT, None)?,
+                Err(Errno::EAGAIN | Errno::EINTR) => wait(broker, socket, PollFlags::POLLOUT, None)?,
                 result => sent += result?,
             }
         }
         if end { socket::shutdown(socket.as_raw_fd(), Shutdown::Write) } else { Ok(()) }
     };
-    all().map_err(|errno| Failure::new(format!("cannot send, after {sent} bytes: {}", errno.desc())))?;
+    send_all().map_err(|errno| Failure::new(format!("cannot send, after {sent} bytes: {}", errno.desc())))?;
     Ok(sent)
 }
 
 fn receive(
-    line: &UnixStream,
+    broker: &UnixStream,
     socket: &OwnedFd,
     max_bytes: usize,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<Option<String>, Failure> {
-    let (mut buffer, deadline) = (vec![0; max_bytes], Instant::now() + patience);
+    let (mut buffer, deadline) = (vec![0; max_bytes], Instant::now() + timeout);
     let is_stream = socket::getsockopt(socket, sockopt::SockType) == Ok(SockType::Stream);
     loop {
-        let received = wait(line, socket, PollFlags::POLLIN, Some(deadline))
+        let received = wait(broker, socket, PollFlags::POLLIN, Some(deadline))
             .and_then(|()| socket::recv(socket.as_raw_fd(), &mut buffer, MsgFlags::empty()));
         return match received {
             Err(Errno::EAGAIN | Errno::EINTR) if Instant::now() < deadline => continue,

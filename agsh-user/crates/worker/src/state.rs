@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use agsh_ipc::rules::Rules;
-use agsh_jobs::unfinished::Steps;
+use agsh_jobs::unfinished::StepAnnouncer;
 use agsh_policy::Limits;
 
 use crate::children::Children;
@@ -13,7 +13,7 @@ use crate::sockets::Sockets;
 pub(crate) struct Worker {
     pub children: Children,
     pub sockets: Sockets,
-    pub steps: Steps,
+    pub steps: StepAnnouncer,
     pub rules: Arc<Rules>,
 }
 

@@ -22,11 +22,11 @@ impl Content<'_> {
 /// Gives the content for the file as it is now. It is called again if the file changes.
 pub(crate) type Change<'a, 'content> = &'a mut dyn FnMut(&File) -> io::Result<Content<'content>>;
 
-/// Up to `most` bytes from `offset` on.
-pub(crate) fn read_from(mut file: &File, offset: usize, most: usize) -> io::Result<Vec<u8>> {
+/// Up to `limit` bytes from `offset` on.
+pub(crate) fn read_from(mut file: &File, offset: usize, limit: usize) -> io::Result<Vec<u8>> {
     let size = usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX);
-    let mut bytes = Vec::with_capacity(size.saturating_sub(offset).min(most));
+    let mut bytes = Vec::with_capacity(size.saturating_sub(offset).min(limit));
     file.seek(SeekFrom::Start(offset as u64))?;
-    file.take(most as u64).read_to_end(&mut bytes)?;
+    file.take(limit as u64).read_to_end(&mut bytes)?;
     Ok(bytes)
 }

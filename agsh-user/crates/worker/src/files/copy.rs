@@ -20,11 +20,11 @@ use nix::unistd::{Whence, lseek};
 
 use crate::files::failure::failure;
 use crate::files::list::kind_of;
-use crate::files::lock::{Locked, Retries, Version, identity};
+use crate::files::lock::{LockedFile, Retries, Version, identity};
 use crate::files::remove::{remove_one, remove_tree};
-use crate::files::staged::{Staged, copy_owner};
-use crate::files::target::{Target, Way, rename, sync_directory};
-use crate::files::traverse::{OpenConnection, traverse};
+use crate::files::staged::{StagedFile, copy_owner};
+use crate::files::target::{Target, WriteMethod, rename, sync_directory};
+use crate::files::traverse::{Visit, traverse};
 use crate::limiter::JobLimiter;
 use crate::state::Worker;
 
@@ -34,7 +34,7 @@ const BYTES_PER_NAME: usize = 400;
 
 struct Mover<'a> {
     worker: &'a Worker,
-    pace: &'a JobLimiter<'a>,
+    limiter: &'a JobLimiter<'a>,
     /// The new name has a file, which the copy replaces.
     replaces: bool,
     /// Each name as it was before it was read.
@@ -47,59 +47,61 @@ struct Mover<'a> {
 /// Both paths are real.
 pub(crate) fn copy_and_remove(
     worker: &Worker,
-    pace: &JobLimiter<'_>,
+    limiter: &JobLimiter<'_>,
     (from, kind): (&Path, Kind),
     to: &Path,
     overwrite: bool,
 ) -> Result<(), Failure> {
     let replaces = overwrite && to.symlink_metadata().is_ok();
     let mut mover =
-        Mover { worker, pace, replaces, copied: HashMap::new(), remembered_bytes: 0, linked: HashMap::new() };
-    let copied = traverse(pace, (from, kind), |path, step| mover.copy(path, &moved(path, from, to), step));
+        Mover { worker, limiter, replaces, copied: HashMap::new(), remembered_bytes: 0, linked: HashMap::new() };
+    let copied = traverse(limiter, (from, kind), |path, step| mover.copy(path, &new_location(path, from, to), step));
     if copied.is_err() && kind == Kind::Directory && !mover.copied.is_empty() {
-        let _ = remove_tree(&worker.children.gate, &pace.to_the_end(), (to, kind));
+        let _ = remove_tree(&worker.children.path_check, &limiter.uninterruptible(), (to, kind));
     }
     copied?;
-    sync_directory(worker, to.parent().unwrap_or(to)).map_err(failure("move to", to, right_to_make(kind)))?;
-    traverse(pace, (from, kind), |path, step| mover.remove(path, step))
+    sync_directory(worker, to.parent().unwrap_or(to)).map_err(failure("move to", to, right_to_create(kind)))?;
+    traverse(limiter, (from, kind), |path, step| mover.remove(path, step))
         .map_err(|failure| Failure::new(format!("the copy at the new name is whole, but agsh {}", failure.message)))
 }
 
-pub(super) fn right_to_make(kind: Kind) -> Rights {
+pub(super) fn right_to_create(kind: Kind) -> Rights {
     if kind == Kind::Directory { Rights::WRITE_DIR } else { Rights::WRITE }
 }
 
 /// Where `path` will be once `from` is `to`.
-pub(super) fn moved(path: &Path, from: &Path, to: &Path) -> PathBuf {
+pub(super) fn new_location(path: &Path, from: &Path, to: &Path) -> PathBuf {
     to.iter().chain(path.strip_prefix(from).unwrap_or(path)).collect()
 }
 
 impl Mover<'_> {
-    fn copy(&mut self, path: &Path, new: &Path, step: OpenConnection) -> Result<(), Failure> {
-        let gate = &self.worker.children.gate;
-        let kind = if let OpenConnection::Leaf(kind) = step { kind } else { Kind::Directory };
-        let need = right_to_make(kind);
+    fn copy(&mut self, path: &Path, new: &Path, step: Visit) -> Result<(), Failure> {
+        let path_check = &self.worker.children.path_check;
+        let kind = if let Visit::Leaf(kind) = step { kind } else { Kind::Directory };
+        let need = right_to_create(kind);
         let (unreadable, unwritable) = (failure("read", path, Rights::READ), failure("create", new, need));
         self.remembered_bytes += BYTES_PER_NAME + path.as_os_str().len();
-        self.pace.afford(self.remembered_bytes as u64).map_err(&unwritable)?;
-        let source = gate.entry(path, Rights::READ).map_err(&unreadable)?;
+        self.limiter.check_memory(self.remembered_bytes as u64).map_err(&unwritable)?;
+        let source = path_check.check_entry(path, Rights::READ).map_err(&unreadable)?;
         let mut metadata = source.path.symlink_metadata().map_err(&unreadable)?;
         if kind_of(metadata.file_type()) != kind {
             return Err(unreadable(io::Error::other("the file changed during the move")));
         }
         let target = Target::of(self.worker, new, need, false).map_err(&unwritable)?;
         match step {
-            OpenConnection::Entering => fs::DirBuilder::new().mode(0o700).create(&target.path).map_err(&unwritable)?,
-            OpenConnection::Leaving => {
+            Visit::Entering => fs::DirBuilder::new().mode(0o700).create(&target.path).map_err(&unwritable)?,
+            Visit::Leaving => {
                 let open =
                     |path| File::options().read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW).open(path);
                 let original = open(&source.path).map_err(&unreadable)?;
                 let before = self.copied.get(path).unwrap_or(&metadata);
-                return open(&target.path).and_then(|made| complete((&original, before), &made)).map_err(&unwritable);
+                return open(&target.path)
+                    .and_then(|made| copy_metadata((&original, before), &made))
+                    .map_err(&unwritable);
             }
-            OpenConnection::Leaf(Kind::File) => {
+            Visit::Leaf(Kind::File) => {
                 let original = self.lock(&source.path).map_err(failure("move", path, Rights::READ))?;
-                original.admit_writers();
+                original.release_lease();
                 metadata = original.file.metadata().map_err(&unreadable)?;
                 if !self.link(&metadata, new, &target) {
                     self.copy_file((&original.file, &metadata), &target).map_err(&unwritable)?;
@@ -108,41 +110,44 @@ impl Mover<'_> {
                     self.linked.entry(identity(&metadata)).or_insert_with(|| new.into());
                 }
             }
-            OpenConnection::Leaf(_) if self.replaces => {
+            Visit::Leaf(_) if self.replaces => {
                 let name = target.temporary().map_err(&unwritable)?;
                 copy_special((&source.path, &metadata), &name.path).map_err(&unwritable)?;
                 rename(&name.path, &target.path, RenameFlags::empty()).map_err(|errno| unwritable(errno.into()))?;
             }
-            OpenConnection::Leaf(_) => copy_special((&source.path, &metadata), &target.path).map_err(&unwritable)?,
+            Visit::Leaf(_) => copy_special((&source.path, &metadata), &target.path).map_err(&unwritable)?,
         }
         self.copied.insert(path.into(), metadata);
         Ok(())
     }
 
-    fn lock(&self, path: &Path) -> io::Result<Locked> {
-        let locked = Locked::open(self.pace, path, File::options().read(true))?;
-        locked.exclude_writers(&Retries::for_writers(self.pace))?;
+    fn lock(&self, path: &Path) -> io::Result<LockedFile> {
+        let locked = LockedFile::open(self.limiter, path, File::options().read(true))?;
+        locked.exclude_writers(&Retries::for_writers(self.limiter))?;
         Ok(locked)
     }
 
     /// Makes the new name a hard link to an earlier copy of the same file, if there is one and the manifest allows it.
     fn link(&self, metadata: &Metadata, new: &Path, target: &Target<'_>) -> bool {
-        let gate = &self.worker.children.gate;
+        let path_check = &self.worker.children.path_check;
         let Some(first) = self.linked.get(&identity(metadata)) else { return false };
-        gate.keeps_rights(first, new)
-            && gate.entry(first, Rights::WRITE).and_then(|first| fs::hard_link(&first.path, &target.path)).is_ok()
+        path_check.keeps_rights(first, new)
+            && path_check
+                .check_entry(first, Rights::WRITE)
+                .and_then(|first| fs::hard_link(&first.path, &target.path))
+                .is_ok()
     }
 
     fn copy_file(&self, (original, metadata): (&File, &Metadata), target: &Target<'_>) -> io::Result<()> {
         let fill = |made: &File| {
-            copy_data(self.pace, original, made, metadata.len())?;
-            complete((original, metadata), made)
+            copy_data(self.limiter, original, made, metadata.len())?;
+            copy_metadata((original, metadata), made)
         };
-        if !self.replaces && target.way == Way::InPlace {
+        if !self.replaces && target.method == WriteMethod::InPlace {
             let made = File::options().write(true).create_new(true).mode(0o600).open(&target.path)?;
             return fill(&made).inspect_err(|_| drop(fs::remove_file(&target.path)));
         }
-        let mut staged = Staged::new(target, 0o600)?;
+        let mut staged = StagedFile::new(target, 0o600)?;
         fill(staged.file())?;
         if self.replaces {
             rename(&staged.name()?, &target.path, RenameFlags::empty())?;
@@ -152,11 +157,11 @@ impl Mover<'_> {
         Ok(())
     }
 
-    fn remove(&self, path: &Path, step: OpenConnection) -> Result<(), Failure> {
-        let gate = &self.worker.children.gate;
+    fn remove(&self, path: &Path, step: Visit) -> Result<(), Failure> {
+        let path_check = &self.worker.children.path_check;
         let check = || {
-            let source = gate.entry(path, Rights::REMOVE)?;
-            let locked = if step == OpenConnection::Leaf(Kind::File) { Some(self.lock(&source.path)?) } else { None };
+            let source = path_check.check_entry(path, Rights::REMOVE)?;
+            let locked = if step == Visit::Leaf(Kind::File) { Some(self.lock(&source.path)?) } else { None };
             let now = source.path.symlink_metadata()?;
             match self.copied.get(path) {
                 Some(copied) if now.is_dir() && copied.is_dir() => Ok(locked),
@@ -165,12 +170,12 @@ impl Mover<'_> {
             }
         };
         let _locked = check().map_err(failure("remove", path, Rights::REMOVE))?;
-        if step == OpenConnection::Entering { Ok(()) } else { remove_one(gate, path, step == OpenConnection::Leaving) }
+        if step == Visit::Entering { Ok(()) } else { remove_one(path_check, path, step == Visit::Leaving) }
     }
 }
 
 /// Holes stay holes.
-fn copy_data(pace: &JobLimiter<'_>, mut from: &File, mut to: &File, size: u64) -> io::Result<()> {
+fn copy_data(limiter: &JobLimiter<'_>, mut from: &File, mut to: &File, size: u64) -> io::Result<()> {
     let mut end = 0;
     loop {
         let start = match lseek(from, end, Whence::SeekData) {
@@ -180,13 +185,13 @@ fn copy_data(pace: &JobLimiter<'_>, mut from: &File, mut to: &File, size: u64) -
         end = lseek(from, start, Whence::SeekHole)?;
         from.seek(SeekFrom::Start(start.cast_unsigned()))?;
         to.seek(SeekFrom::Start(start.cast_unsigned()))?;
-        let data = pace.reading(from.take((end - start).cast_unsigned()));
+        let data = limiter.reader(from.take((end - start).cast_unsigned()));
         io::copy(&mut BufReader::with_capacity(CHUNK_BYTES, data), &mut to)?;
     }
 }
 
 /// Gives a file or directory the owner, attributes, mode and times of the original, and puts it on the disk.
-fn complete((original, metadata): (&File, &Metadata), made: &File) -> io::Result<()> {
+fn copy_metadata((original, metadata): (&File, &Metadata), made: &File) -> io::Result<()> {
     let (_, permissions) = copy_owner(metadata, made)?;
     // The new file system may have no attributes, and a user namespace cannot name the other users in an ACL.
     attributes::copy(original.as_fd(), made.as_fd(), &[Errno::EOPNOTSUPP, Errno::EINVAL])?;

@@ -141,23 +141,23 @@ impl Numbering {
     }
 }
 
-/// `afford` is asked about the length of the diff as that grows.
+/// `check_size` is asked about the length of the diff as that grows.
 pub(crate) fn unified(
     name: &str,
     (old, new): (&[u8], &[u8]),
     unchanged: &Unchanged,
-    afford: impl Fn(usize) -> io::Result<()>,
+    check_size: impl Fn(usize) -> io::Result<()>,
 ) -> io::Result<String> {
     let add = |diff: &mut String, sign: char, bytes: &[u8]| {
         for line in lines(bytes) {
-            afford(diff.len() + line.len())?;
+            check_size(diff.len() + line.len())?;
             diff.push(sign);
             diff.push_str(&text::from_bytes(line));
             if !line.ends_with(b"\n") {
                 diff.push_str("\n\\ No newline at end of file\n");
             }
         }
-        afford(diff.len())
+        check_size(diff.len())
     };
     let blocks = blocks(old, new, unchanged);
     let mut diff = if blocks.is_empty() { String::new() } else { format!("--- {name}\n+++ {name}\n") };

@@ -34,28 +34,28 @@ const BOM: &str = "\u{feff}";
 
 pub(crate) fn edit(
     worker: &Worker,
-    pace: &JobLimiter<'_>,
+    limiter: &JobLimiter<'_>,
     path: &Path,
     edits: &[Edit],
     dry_run: bool,
     may_stage: bool,
 ) -> Result<Edited, Failure> {
-    let gate = &worker.children.gate;
+    let path_check = &worker.children.path_check;
     let need = if dry_run { Rights::READ } else { Rights::READ | Rights::WRITE };
     let edit = || {
         let mut edited = Edited { diff: String::new(), replacements: 0 };
         let mut change = |file: &File| {
-            let (content, result) = apply_to_file(pace, path, file, edits)?;
+            let (content, result) = apply_to_file(limiter, path, file, edits)?;
             edited = result;
             Ok(content)
         };
         if dry_run {
-            change(&open_to_read(gate, path)?.0)?;
+            change(&open_to_read(path_check, path)?.0)?;
         } else {
-            check_writable(&gate.existing(path, need)?)?;
+            check_writable(&path_check.check_existing(path, need)?)?;
             let target = Target::of(worker, &real_path(path)?, need, may_stage)?;
             access(&target.path, AccessFlags::R_OK)?;
-            rewrite(&target, pace, &mut change)?;
+            rewrite(&target, limiter, &mut change)?;
         }
         Ok(edited)
     };
@@ -63,29 +63,29 @@ pub(crate) fn edit(
 }
 
 fn apply_to_file(
-    pace: &JobLimiter<'_>,
+    limiter: &JobLimiter<'_>,
     path: &Path,
     file: &File,
     edits: &[Edit],
 ) -> io::Result<(Content<'static>, Edited)> {
     let for_edits = EDIT_COPIES * edits.iter().map(|edit| edit.old.len() + edit.new.len()).sum::<usize>();
-    let afford_file = |bytes: usize| {
+    let check_file_size = |bytes: usize| {
         if bytes > MAX_FILE_BYTES {
             return Err(io::Error::other(format!("the file would be over the limit of {} MiB", MAX_FILE_BYTES >> 20)));
         }
-        pace.afford((for_edits + FILE_COPIES * bytes) as u64)
+        limiter.check_memory((for_edits + FILE_COPIES * bytes) as u64)
     };
-    afford_file(usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX))?;
+    check_file_size(usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX))?;
     let old = read_from(file, 0, MAX_FILE_BYTES + 1)?;
-    afford_file(old.len())?;
+    check_file_size(old.len())?;
     if binary::is_binary(&old) {
         return Err(io::Error::other(format!("it is {}, which cannot be edited", binary::media_type(&old))));
     }
     let (mut new, mut unchanged, mut replacements) = (old.clone(), Unchanged::default(), 0);
     unchanged.push(0, 0, old.len());
     for (number, edit) in (1..).zip(edits) {
-        pace.check()?;
-        let applied = apply(&new, edit, &|bytes| afford_file(bytes).map_err(|error| error.to_string()))
+        limiter.check()?;
+        let applied = apply(&new, edit, &|bytes| check_file_size(bytes).map_err(|error| error.to_string()))
             .map_err(|why| io::Error::other(format!("in edit {number}, {why}. Nothing was changed")))?;
         new = applied.content;
         unchanged = unchanged.then(&applied.unchanged);
@@ -95,9 +95,9 @@ fn apply_to_file(
         if bytes > MAX_DIFF_BYTES {
             return Err(io::Error::other(format!("the diff would be over the limit of {} MiB", MAX_DIFF_BYTES >> 20)));
         }
-        pace.afford((for_edits + old.len() + new.len() + DIFF_COPIES * bytes) as u64)
+        limiter.check_memory((for_edits + old.len() + new.len() + DIFF_COPIES * bytes) as u64)
     })?;
-    pace.check()?;
+    limiter.check()?;
     Ok((Content { old: Some(old), new: new.into() }, Edited { diff, replacements }))
 }
 
@@ -108,7 +108,7 @@ struct Applied {
 }
 
 /// `content` with LF in place of each CRLF.
-fn without_returns(content: &[u8]) -> Cow<'_, [u8]> {
+fn crlf_to_lf(content: &[u8]) -> Cow<'_, [u8]> {
     let (mut plain, mut copied) = (Vec::new(), 0);
     for at in memmem::find_iter(content, b"\r\n") {
         plain.extend(&content[copied..at]);
@@ -121,8 +121,8 @@ fn without_returns(content: &[u8]) -> Cow<'_, [u8]> {
     plain.into()
 }
 
-/// Line ends match in either style, and new ones take the file's. `afford` is asked about the size as that grows.
-fn apply(content: &[u8], edit: &Edit, afford: &dyn Fn(usize) -> Result<(), String>) -> Result<Applied, String> {
+/// Line ends match in either style, and new ones take the file's. `check_size` is asked about the size as that grows.
+fn apply(content: &[u8], edit: &Edit, check_size: &dyn Fn(usize) -> Result<(), String>) -> Result<Applied, String> {
     let [old, new] = [&edit.old, &edit.new].map(|text| text.strip_prefix(BOM).unwrap_or(text).replace("\r\n", "\n"));
     if old.is_empty() {
         return Err("`old` is empty; give some text to replace, or use write_file".into());
@@ -132,16 +132,16 @@ fn apply(content: &[u8], edit: &Edit, afford: &dyn Fn(usize) -> Result<(), Strin
         return Err("`new` is not ASCII, and would be garbled in this file, which is not UTF-8".into());
     }
     let old = escapes::decode(content, old)?;
-    let with_returns = escapes::decode(content, new.replace('\n', "\r\n"))?;
+    let new_with_crlf = escapes::decode(content, new.replace('\n', "\r\n"))?;
     let new = escapes::decode(content, new)?;
-    let plain = without_returns(content);
+    let plain = crlf_to_lf(content);
     let finder = Finder::new(&old);
-    check_places(&plain, &finder, edit.all)?;
+    check_matches(&plain, &finder, edit.all)?;
 
     // Turns places in `plain`, which must come in order, into places in `content`.
-    let (mut returns, mut passed) = (memmem::find_iter(content, b"\r\n").peekable(), 0);
+    let (mut crlf_offsets, mut passed) = (memmem::find_iter(content, b"\r\n").peekable(), 0);
     let mut in_content = |at: usize| {
-        while returns.next_if(|&place| place < at + passed).is_some() {
+        while crlf_offsets.next_if(|&offset| offset < at + passed).is_some() {
             passed += 1;
         }
         at + passed
@@ -153,26 +153,26 @@ fn apply(content: &[u8], edit: &Edit, afford: &dyn Fn(usize) -> Result<(), Strin
         if line_end.is_none_or(|end| end < start) {
             line_end = Some(memchr(b'\n', &content[start..]).map_or(content.len(), |len| start + len));
         }
-        let has_return = match line_end {
+        let has_crlf = match line_end {
             Some(end) if end < content.len() => content[..end].ends_with(b"\r"),
             // A last line with no end follows the others.
             _ => plain.len() < content.len(),
         };
         applied.unchanged.push(copied, applied.content.len(), start - copied);
         applied.content.extend(&content[copied..start]);
-        applied.content.extend(if has_return { &with_returns } else { &new });
+        applied.content.extend(if has_crlf { &new_with_crlf } else { &new });
         applied.replacements += 1;
         copied = end;
-        afford(applied.content.len())?;
+        check_size(applied.content.len())?;
     }
     applied.unchanged.push(copied, applied.content.len(), content.len() - copied);
     applied.content.extend(&content[copied..]);
-    afford(applied.content.len())?;
+    check_size(applied.content.len())?;
     Ok(applied)
 }
 
 /// Fails unless `old` is in one place, or with `all` in any. No error quotes the file, since errors are logged.
-fn check_places(plain: &[u8], old: &Finder<'_>, all: bool) -> Result<(), String> {
+fn check_matches(plain: &[u8], old: &Finder<'_>, all: bool) -> Result<(), String> {
     const LINES_NAMED: usize = 5;
     let line_of = |at: usize| (memchr_iter(b'\n', &plain[..at]).count() + 1).to_string();
     // Places that overlap count too.
@@ -202,7 +202,7 @@ mod tests {
     }
 
     #[test]
-    fn line_ends_marks_and_other_bytes_are_kept() {
+    fn line_endings_the_bom_and_other_bytes_are_kept() {
         for (content, old, new, expected) in [
             (&b"a\r\nb\r\nc\r\n"[..], "a\nb", "x\ny\nz", &b"x\r\ny\r\nz\r\nc\r\n"[..]),
             (b"a\r\nb\r\nc", "\nb\n", "\n", b"a\r\nc"),
@@ -217,7 +217,7 @@ mod tests {
     }
 
     #[test]
-    fn a_place_that_is_not_certain_is_refused() {
+    fn an_ambiguous_or_missing_match_is_refused() {
         assert!(edited(b"x\naaa", "aa", "b", false).unwrap_err().contains("lines 2, 2"));
         assert_eq!(edited(b"a\r\na\n", "a", "1\n2", true).unwrap(), b"1\r\n2\r\n1\n2\n");
         assert!(edited(b"x\n\tif a:", "  if a:", "", false).unwrap_err().contains("at line 2"));
@@ -225,7 +225,7 @@ mod tests {
     }
 
     #[test]
-    fn a_byte_that_is_not_utf8_is_named_as_it_is_shown() {
+    fn an_invalid_byte_is_matched_by_its_escape() {
         assert_eq!(edited(b"\xa9 A\n", r"\xa9 A", r"\xa9 B \xe9", false).unwrap(), b"\xa9 B \\xe9\n");
         assert_eq!(edited(br"s = '\xa9'", r"\xa9", r"\xa9\xa9", false).unwrap(), br"s = '\xa9\xa9'");
         assert_eq!(edited(b"\xa9 \xc3\xa9 a", "a", "é", false).unwrap(), b"\xa9 \xc3\xa9 \xc3\xa9");

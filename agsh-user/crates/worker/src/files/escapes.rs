@@ -11,12 +11,12 @@ fn find(text: &[u8]) -> impl Iterator<Item = (usize, u8)> {
 }
 
 /// By value: whether `content` has that byte outside any UTF-8 character.
-fn stray_bytes(content: &[u8]) -> [bool; 256] {
-    let mut is_stray = [false; 256];
+fn invalid_bytes(content: &[u8]) -> [bool; 256] {
+    let mut is_invalid = [false; 256];
     for &byte in content.utf8_chunks().flat_map(|chunk| chunk.invalid()) {
-        is_stray[usize::from(byte)] = true;
+        is_invalid[usize::from(byte)] = true;
     }
-    is_stray
+    is_invalid
 }
 
 pub(crate) fn has_any(text: &str) -> bool {
@@ -28,14 +28,14 @@ pub(crate) fn decode(content: &[u8], text: String) -> Result<Vec<u8>, String> {
     if !has_any(&text) {
         return Ok(text.into_bytes());
     }
-    let is_stray = stray_bytes(content);
-    let mut is_spelled_out = [false; 256];
+    let is_invalid = invalid_bytes(content);
+    let mut is_literal = [false; 256];
     for (_, byte) in find(content) {
-        is_spelled_out[usize::from(byte)] = true;
+        is_literal[usize::from(byte)] = true;
     }
     let (text, mut bytes, mut copied) = (text.as_bytes(), Vec::new(), 0);
-    for (at, byte) in find(text).filter(|&(_, byte)| is_stray[usize::from(byte)]) {
-        if is_spelled_out[usize::from(byte)] {
+    for (at, byte) in find(text).filter(|&(_, byte)| is_invalid[usize::from(byte)]) {
+        if is_literal[usize::from(byte)] {
             return Err(
                 "a \\xNN could be either a byte of the file that is not UTF-8 or those four characters, since \
                 the file has both; edit the text beside it instead"
@@ -51,9 +51,9 @@ pub(crate) fn decode(content: &[u8], text: String) -> Result<Vec<u8>, String> {
 }
 
 /// Fails if `text`, which is to replace all of `content`, has what a verb showed in place of one of its bytes.
-pub(crate) fn check_none_is_shown(content: &[u8], text: &str) -> Result<(), &'static str> {
-    let is_stray = stray_bytes(content);
-    if !is_binary(content) && find(text.as_bytes()).any(|(_, byte)| is_stray[usize::from(byte)]) {
+pub(crate) fn check_no_escaped_bytes(content: &[u8], text: &str) -> Result<(), &'static str> {
+    let is_invalid = invalid_bytes(content);
+    if !is_binary(content) && find(text.as_bytes()).any(|(_, byte)| is_invalid[usize::from(byte)]) {
         return Err("the file is not UTF-8, and the content has a \\xNN as read_file shows one of its bytes. Use \
             edit_file, which keeps those bytes, or remove the file first. Nothing was written");
     }

@@ -26,10 +26,10 @@ pub(crate) fn failure(verb: &str, path: &Path, need: Rights) -> impl Fn(io::Erro
     move |error| {
         let errno = error.raw_os_error().map(Errno::from_raw);
         let cause =
-            errno.map_or_else(|| error.to_string(), |errno| format!("{}.{}", errno.desc(), explain(errno, path)));
+            errno.map_or_else(|| error.to_string(), |errno| format!("{}.{}", errno.desc(), hint_for(errno, path)));
         Failure {
             message: format!("cannot {verb} {}: {cause}", text::from_path(path)),
-            refused: match Refused::within(&error) {
+            refused: match Refused::from_io_error(&error) {
                 // A final slash tells the broker that a listing would do.
                 Some(refused) if refused.path.is_dir() => {
                     Some((text::from_path(refused.path.join("")), refused.need.0))
@@ -44,7 +44,7 @@ pub(crate) fn failure(verb: &str, path: &Path, need: Rights) -> impl Fn(io::Erro
 }
 
 /// What an error of the system means here, and what to do about it.
-fn explain(errno: Errno, path: &Path) -> String {
+fn hint_for(errno: Errno, path: &Path) -> String {
     let found = |wanted: fn(&Path) -> bool| path.ancestors().find(|above| wanted(above)).map(text::from_path);
     match errno {
         Errno::ENOENT => match found(|above| above.is_symlink() && !above.exists()) {

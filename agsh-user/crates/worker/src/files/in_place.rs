@@ -6,25 +6,25 @@ use std::os::fd::AsFd as _;
 use std::os::unix::fs::MetadataExt as _;
 use std::time::Duration;
 
-use agsh_jobs::unfinished::{Announced, Step, overwrite};
+use agsh_jobs::unfinished::{AnnouncedStep, Step, overwrite};
 use agsh_sys::lease::Lease;
 use nix::errno::Errno;
 
 use crate::files::content::Change;
-use crate::files::lock::{KEEPS_CHANGING, Leased, Locked, Retries, Version};
+use crate::files::lock::{KEEPS_CHANGING, LeaseStatus, LockedFile, Retries, Version};
 use crate::files::target::Target;
 use crate::limiter::JobLimiter;
 
 /// After this, whoever has the file open is taken to be a reader that stays, such as a pager.
-const MAX_READER_WAIT: Duration = Duration::from_millis(500);
+const READER_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Returns false if the file changed meanwhile, and was not written.
-pub(crate) fn rewrite(target: &Target<'_>, pace: &JobLimiter<'_>, change: Change<'_, '_>) -> io::Result<bool> {
-    let locked = Locked::open(pace, &target.path, File::options().read(true).write(true))?;
+pub(crate) fn rewrite(target: &Target<'_>, limiter: &JobLimiter<'_>, change: Change<'_, '_>) -> io::Result<bool> {
+    let locked = LockedFile::open(limiter, &target.path, File::options().read(true).write(true))?;
     // Whoever opens the file under the lease waits, and then finds all of the new content.
-    let retries = Retries::within(pace, MAX_READER_WAIT);
-    while locked.lease(Lease::Write) == Leased::Busy && !retries.is_over() {
-        retries.pause(KEEPS_CHANGING).or_else(|_| pace.check())?;
+    let retries = Retries::within(limiter, READER_TIMEOUT);
+    while locked.lease(Lease::Write) == LeaseStatus::Busy && !retries.is_over() {
+        retries.pause(KEEPS_CHANGING).or_else(|_| limiter.check())?;
     }
     let before = locked.file.metadata()?;
     let content = change(&locked.file)?;
@@ -40,8 +40,12 @@ pub(crate) fn rewrite(target: &Target<'_>, pace: &JobLimiter<'_>, change: Change
 }
 
 /// For a file whose mode lets the user write it and not read it.
-pub(crate) fn write_unreadable(target: &Target<'_>, pace: &JobLimiter<'_>, change: Change<'_, '_>) -> io::Result<()> {
-    let locked = Locked::open(pace, &target.path, File::options().write(true))?;
+pub(crate) fn write_unreadable(
+    target: &Target<'_>,
+    limiter: &JobLimiter<'_>,
+    change: Change<'_, '_>,
+) -> io::Result<()> {
+    let locked = LockedFile::open(limiter, &target.path, File::options().write(true))?;
     if locked.file.metadata()?.nlink() > 1 {
         return Err(Errno::EACCES.into());
     }
@@ -53,6 +57,6 @@ pub(crate) fn write(target: &Target<'_>, file: &File, content: &[u8]) -> io::Res
     overwrite(file, content)
 }
 
-fn announce<'a>(target: &Target<'a>, file: &File, content: &[u8]) -> io::Result<Announced<'a>> {
+fn announce<'a>(target: &Target<'a>, file: &File, content: &[u8]) -> io::Result<AnnouncedStep<'a>> {
     target.steps.announce(Step::Overwrite(content.to_vec().into()), file.as_fd())
 }

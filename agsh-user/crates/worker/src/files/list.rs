@@ -22,25 +22,25 @@ pub(crate) fn kind_of(kind: FileType) -> Kind {
     }
 }
 
-/// Up to `most` of a directory's entries, sorted by name, and whether it has more.
-pub(crate) fn entries(gate: &PathCheck, path: &Path, most: usize) -> io::Result<(Vec<(OsString, Kind)>, bool)> {
+/// Up to `limit` of a directory's entries, sorted by name, and whether it has more.
+pub(crate) fn entries(path_check: &PathCheck, path: &Path, limit: usize) -> io::Result<(Vec<(OsString, Kind)>, bool)> {
     let describe = |entry: fs::DirEntry| (entry.file_name(), entry.file_type().map_or(Kind::Other, kind_of));
-    let listed = fs::read_dir(&gate.existing(path, Rights::READ)?.path)?;
-    let mut entries = listed.take(most + 1).map(|entry| entry.map(describe)).collect::<io::Result<Vec<_>>>()?;
-    let truncated = entries.len() > most;
-    entries.truncate(most);
+    let listed = fs::read_dir(&path_check.check_existing(path, Rights::READ)?.path)?;
+    let mut entries = listed.take(limit + 1).map(|entry| entry.map(describe)).collect::<io::Result<Vec<_>>>()?;
+    let truncated = entries.len() > limit;
+    entries.truncate(limit);
     entries.sort_by(|a, b| a.0.cmp(&b.0));
     Ok((entries, truncated))
 }
 
-pub(crate) fn list(gate: &PathCheck, path: &Path, max_entries: usize) -> Result<Listing, Failure> {
-    let (entries, truncated) = entries(gate, path, max_entries).map_err(failure("list", path, Rights::READ))?;
+pub(crate) fn list(path_check: &PathCheck, path: &Path, max_entries: usize) -> Result<Listing, Failure> {
+    let (entries, truncated) = entries(path_check, path, max_entries).map_err(failure("list", path, Rights::READ))?;
     Ok(Listing { entries: entries.into_iter().map(|(name, kind)| (text::from_path(name), kind)).collect(), truncated })
 }
 
-pub(crate) fn open_directory(gate: &PathCheck, path: &Path) -> Result<String, Failure> {
+pub(crate) fn open_directory(path_check: &PathCheck, path: &Path) -> Result<String, Failure> {
     let open = || {
-        let directory = gate.existing(path, Rights::READ)?;
+        let directory = path_check.check_existing(path, Rights::READ)?;
         fs::read_dir(&directory.path)?;
         directory.path.canonicalize().map(text::from_path)
     };

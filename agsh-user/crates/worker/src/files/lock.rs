@@ -12,11 +12,11 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::statfs::fstatfs;
 
-use crate::files::open::{MAX_LOCK_WAIT, PAUSE, open_regular};
+use crate::files::open::{LOCK_TIMEOUT, POLL_INTERVAL, open_regular};
 use crate::limiter::JobLimiter;
 
 /// A program that keeps a file open for longer is likely to keep it for good.
-const MAX_WRITER_WAIT: Duration = Duration::from_secs(2);
+const WRITER_TIMEOUT: Duration = Duration::from_secs(2);
 /// NFS, CIFS and SMB2 refuse a lease that their server has not delegated, whether or not the file is open.
 const REMOTE_FILE_SYSTEMS: [i64; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
 
@@ -28,17 +28,17 @@ const IS_OPEN: &str = "another program has it open for writing, and would lose w
 
 /// A limit on the time that a call spends on trying again.
 pub(crate) struct Retries<'a> {
-    pace: &'a JobLimiter<'a>,
+    limiter: &'a JobLimiter<'a>,
     deadline: Instant,
 }
 
 impl<'a> Retries<'a> {
-    pub(crate) fn within(pace: &'a JobLimiter<'a>, time: Duration) -> Self {
-        Self { pace, deadline: Instant::now() + time }
+    pub(crate) fn within(limiter: &'a JobLimiter<'a>, time: Duration) -> Self {
+        Self { limiter, deadline: Instant::now() + time }
     }
 
-    pub(crate) fn for_writers(pace: &'a JobLimiter<'a>) -> Self {
-        Self::within(pace, MAX_WRITER_WAIT)
+    pub(crate) fn for_writers(limiter: &'a JobLimiter<'a>) -> Self {
+        Self::within(limiter, WRITER_TIMEOUT)
     }
 
     pub(crate) fn is_over(&self) -> bool {
@@ -47,11 +47,11 @@ impl<'a> Retries<'a> {
 
     /// Waits before the next try, or fails with `why` if the time is used up.
     pub(crate) fn pause(&self, why: &str) -> io::Result<()> {
-        self.pace.check()?;
+        self.limiter.check()?;
         if self.is_over() {
             return Err(io::Error::other(why));
         }
-        std::thread::sleep(PAUSE);
+        std::thread::sleep(POLL_INTERVAL);
         Ok(())
     }
 }
@@ -75,7 +75,7 @@ pub(crate) fn identity(metadata: &Metadata) -> (u64, u64) {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Leased {
+pub(crate) enum LeaseStatus {
     Yes,
     /// Another program has the file open.
     Busy,
@@ -84,11 +84,11 @@ pub(crate) enum Leased {
 }
 
 /// An open file with an exclusive `flock`, if its file system has those.
-pub(crate) struct Locked {
+pub(crate) struct LockedFile {
     pub file: File,
 }
 
-impl Locked {
+impl LockedFile {
     /// `None` if the lock is taken.
     pub(crate) fn try_new(file: File) -> Option<Self> {
         match file.try_lock() {
@@ -98,8 +98,8 @@ impl Locked {
     }
 
     /// Locks the file that is at `path` once the lock is had. It is closed between tries, so that the holder can get a lease.
-    pub(crate) fn open(pace: &JobLimiter<'_>, path: &Path, options: &mut OpenOptions) -> io::Result<Self> {
-        let retries = Retries::within(pace, MAX_LOCK_WAIT);
+    pub(crate) fn open(limiter: &JobLimiter<'_>, path: &Path, options: &mut OpenOptions) -> io::Result<Self> {
+        let retries = Retries::within(limiter, LOCK_TIMEOUT);
         loop {
             let (file, _) = open_regular(path, options, libc::O_NOFOLLOW)?;
             if let Some(locked) = Self::try_new(file)
@@ -123,39 +123,39 @@ impl Locked {
         fcntl(&self.file, FcntlArg::F_SETFL(OFlag::O_NOATIME)).is_ok()
     }
 
-    pub(crate) fn lease(&self, kind: Lease) -> Leased {
+    pub(crate) fn lease(&self, kind: Lease) -> LeaseStatus {
         let is_remote = || fstatfs(&self.file).is_ok_and(|it| REMOTE_FILE_SYSTEMS.contains(&it.filesystem_type().0));
         match lease::set(self.file.as_fd(), kind) {
-            Ok(()) => Leased::Yes,
-            Err(Errno::EAGAIN) if !is_remote() => Leased::Busy,
-            Err(_) => Leased::Unavailable,
+            Ok(()) => LeaseStatus::Yes,
+            Err(Errno::EAGAIN) if !is_remote() => LeaseStatus::Busy,
+            Err(_) => LeaseStatus::Unavailable,
         }
     }
 
     /// Waits until no program has the file open for writing. With a lease, whoever opens it so next waits in turn.
-    pub(crate) fn exclude_writers(&self, retries: &Retries<'_>) -> io::Result<Leased> {
+    pub(crate) fn exclude_writers(&self, retries: &Retries<'_>) -> io::Result<LeaseStatus> {
         loop {
             match self.lease(Lease::Read) {
-                Leased::Busy => retries.pause(IS_OPEN)?,
+                LeaseStatus::Busy => retries.pause(IS_OPEN)?,
                 leased => return Ok(leased),
             }
         }
     }
 
     /// Whether a program has begun to open the file for writing since [`Self::exclude_writers`] gave `leased`.
-    pub(crate) fn has_waiting_writer(&self, leased: Leased) -> bool {
-        leased == Leased::Yes && !lease::is_intact(self.file.as_fd(), Lease::Read)
+    pub(crate) fn has_waiting_writer(&self, leased: LeaseStatus) -> bool {
+        leased == LeaseStatus::Yes && !lease::is_intact(self.file.as_fd(), Lease::Read)
     }
 
-    pub(crate) fn admit_writers(&self) {
+    pub(crate) fn release_lease(&self) {
         let _ = lease::set(self.file.as_fd(), Lease::None);
     }
 }
 
 /// Closing would not do, since a fork of the worker may have a copy of the descriptor.
-impl Drop for Locked {
+impl Drop for LockedFile {
     fn drop(&mut self) {
-        self.admit_writers();
+        self.release_lease();
         let _ = self.file.unlock();
     }
 }

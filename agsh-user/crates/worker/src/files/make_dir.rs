@@ -10,11 +10,14 @@ use crate::files::failure::failure;
 use crate::path_check::PathCheck;
 
 /// Returns whether it had to be made. It makes all the directories that are missing, or none.
-pub(crate) fn make_directory(gate: &PathCheck, path: &Path) -> Result<bool, Failure> {
+pub(crate) fn make_directory(path_check: &PathCheck, path: &Path) -> Result<bool, Failure> {
     let missing: Vec<_> = path.ancestors().take_while(|above| !above.is_dir()).collect();
     let mut made = Vec::new();
     for directory in missing.into_iter().rev() {
-        match gate.entry(directory, Rights::WRITE_DIR).and_then(|entry| fs::create_dir(&entry.path).map(|()| entry)) {
+        match path_check
+            .check_entry(directory, Rights::WRITE_DIR)
+            .and_then(|entry| fs::create_dir(&entry.path).map(|()| entry))
+        {
             Ok(entry) => made.push(entry),
             Err(_) if directory.is_dir() => {}
             Err(error) => {

@@ -11,27 +11,27 @@ use agsh_policy::links;
 use nix::errno::Errno;
 use nix::fcntl::RenameFlags;
 
-use crate::files::copy::{copy_and_remove, moved, right_to_make};
+use crate::files::copy::{copy_and_remove, new_location, right_to_create};
 use crate::files::failure::failure;
 use crate::files::make_dir::make_directory;
-use crate::files::open::{real_name, real_path};
-use crate::files::remove::{check_removable, leaving};
+use crate::files::open::{real_path, resolve_parent};
+use crate::files::remove::{check_removable, resolve_removable};
 use crate::files::target::{evaluator, rename, sync_directory};
 use crate::files::traverse::traverse;
 use crate::limiter::JobLimiter;
 use crate::state::Worker;
 
-pub(crate) fn relocate(
+pub(crate) fn move_path(
     worker: &Worker,
-    pace: &JobLimiter<'_>,
+    limiter: &JobLimiter<'_>,
     from: &Path,
     to: &Path,
     overwrite: bool,
 ) -> Result<(), Failure> {
-    let gate = &worker.children.gate;
-    let (from, kind) = leaving(worker, "move", from)?;
-    let need = right_to_make(kind);
-    let source = gate.entry(&from, Rights::REMOVE).map_err(failure("move", &from, Rights::REMOVE))?;
+    let path_check = &worker.children.path_check;
+    let (from, kind) = resolve_removable(worker, "move", from)?;
+    let need = right_to_create(kind);
+    let source = path_check.check_entry(&from, Rights::REMOVE).map_err(failure("move", &from, Rights::REMOVE))?;
     let refuse = |why: &str| Err(failure("move to", to, need)(io::Error::other(why)));
     if to.parent().and_then(|parent| links::real_path(parent).ok()).is_some_and(|parent| parent.starts_with(&from)) {
         return refuse("that lies inside what is being moved");
@@ -56,18 +56,18 @@ pub(crate) fn relocate(
         _ => {}
     }
     let missing_directories = to.ancestors().skip(1).take_while(|above| !above.exists()).count();
-    to.parent().map(|parent| make_directory(gate, parent)).transpose()?;
-    let to = real_name(to).map_err(failure("move to", to, need))?;
-    let target = gate.entry(&to, need).map_err(failure("move to", &to, need))?;
+    to.parent().map(|parent| make_directory(path_check, parent)).transpose()?;
+    let to = resolve_parent(to).map_err(failure("move to", to, need))?;
+    let target = path_check.check_entry(&to, need).map_err(failure("move to", &to, need))?;
     for above in to.ancestors().skip(2).take(missing_directories) {
         sync_directory(worker, above).map_err(failure("move to", &to, need))?;
     }
 
     // A gate that judges lets a rename by only where the kernel of the other tier would.
     let keeps_rights = |path: &Path, _| {
-        gate.keeps_rights(path, &moved(path, &from, &to)).then_some(()).ok_or_else(|| Failure::new(""))
+        path_check.keeps_rights(path, &new_location(path, &from, &to)).then_some(()).ok_or_else(|| Failure::new(""))
     };
-    if gate.is_open() || traverse(pace, (&from, kind), keeps_rights).is_ok() {
+    if path_check.is_disabled() || traverse(limiter, (&from, kind), keeps_rights).is_ok() {
         let flags = if overwrite { RenameFlags::empty() } else { RenameFlags::RENAME_NOREPLACE };
         match rename(&source.path, &target.path, flags) {
             // Some file systems take no flags.
@@ -76,8 +76,8 @@ pub(crate) fn relocate(
             Ok(()) => return sync_directory(worker, to.parent().unwrap_or(&to)).map_err(failure("move to", &to, need)),
         }
     }
-    check_removable(worker, pace, (&from, kind))?;
-    copy_and_remove(worker, pace, (&from, kind), &to, overwrite)
+    check_removable(worker, limiter, (&from, kind))?;
+    copy_and_remove(worker, limiter, (&from, kind), &to, overwrite)
 }
 
 /// Whether a move would take something that outlasts the run into one of its private directories. `from` is real.

@@ -16,9 +16,9 @@ use crate::path_check::PathCheck;
 const OPEN_FLAGS: i32 = libc::O_NONBLOCK | libc::O_NOCTTY;
 
 /// Many calls may be ahead in the queue for one file, and each waits for the disk.
-pub(crate) const MAX_LOCK_WAIT: Duration = Duration::from_secs(10);
+pub(crate) const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(crate) const PAUSE: Duration = Duration::from_millis(1);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Opens a regular file, and returns its size too. Anything else is left unopened, since opening a device can
 /// have an effect, and opening a FIFO releases whoever waits at its other end.
@@ -29,12 +29,12 @@ pub(crate) fn open_regular(path: &Path, options: &mut fs::OpenOptions, flags: i3
         _ => Err(io::Error::other("it is a device, FIFO or socket, not a regular file")),
     };
     path.metadata().ok().map(size).transpose()?;
-    let deadline = Instant::now() + MAX_LOCK_WAIT;
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     let file = loop {
         match options.custom_flags(OPEN_FLAGS | flags).open(path) {
             // A writer has a lease on it.
             Err(error) if error.kind() == ErrorKind::WouldBlock && Instant::now() < deadline => {
-                std::thread::sleep(PAUSE);
+                std::thread::sleep(POLL_INTERVAL);
             }
             opened => break opened?,
         }
@@ -43,8 +43,8 @@ pub(crate) fn open_regular(path: &Path, options: &mut fs::OpenOptions, flags: i3
     Ok((file, size))
 }
 
-pub(crate) fn open_to_read(gate: &PathCheck, path: &Path) -> io::Result<(File, u64)> {
-    open_regular(&gate.existing(path, Rights::READ)?.path, File::options().read(true), 0)
+pub(crate) fn open_to_read(path_check: &PathCheck, path: &Path) -> io::Result<(File, u64)> {
+    open_regular(&path_check.check_existing(path, Rights::READ)?.path, File::options().read(true), 0)
 }
 
 /// `path` with every link followed, also one at its end that leads to nothing yet.
@@ -53,7 +53,7 @@ pub(crate) fn real_path(path: &Path) -> io::Result<PathBuf> {
 }
 
 /// `path` with the links before its last name followed.
-pub(crate) fn real_name(path: &Path) -> io::Result<PathBuf> {
+pub(crate) fn resolve_parent(path: &Path) -> io::Result<PathBuf> {
     let (parent, name) =
         path.parent().zip(path.file_name()).ok_or_else(|| io::Error::other("it does not end in a name"))?;
     Ok(parent.canonicalize()?.join(name))

@@ -22,15 +22,15 @@ use crate::path_check::PathCheck;
 const MAX_HASHED_BYTES: u64 = 256 << 20;
 const CHUNK_BYTES: usize = 64 << 10;
 /// Most source files fit.
-const USUAL_BYTES: usize = 8 << 10;
+const INITIAL_BUFFER_BYTES: usize = 8 << 10;
 
 trait Source: Read + Seek {}
 impl<T: Read + Seek> Source for T {}
 
 /// With its size. Files in `/proc` and `/sys` misstate theirs, so a small one is read whole to find out.
-fn open(gate: &PathCheck, path: &Path) -> io::Result<(Box<dyn Source>, u64)> {
+fn open(path_check: &PathCheck, path: &Path) -> io::Result<(Box<dyn Source>, u64)> {
     const SMALL_BYTES: u64 = 1 << 20;
-    let (mut file, size) = open_to_read(gate, path)?;
+    let (mut file, size) = open_to_read(path_check, path)?;
     let Some(size) = usize::try_from(size).ok().filter(|&size| size <= CHUNK_BYTES) else {
         return Ok((Box::new(file), size));
     };
@@ -42,24 +42,24 @@ fn open(gate: &PathCheck, path: &Path) -> io::Result<(Box<dyn Source>, u64)> {
     Ok((Box::new(Cursor::new(whole)), size))
 }
 
-fn read_at(source: &mut dyn Source, offset: u64, most: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(USUAL_BYTES);
+fn read_at(source: &mut dyn Source, offset: u64, limit: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(INITIAL_BUFFER_BYTES);
     source.seek(SeekFrom::Start(offset))?;
-    source.take(most).read_to_end(&mut bytes)?;
+    source.take(limit).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 
-fn describe(source: &mut dyn Source, size: u64, pace: &JobLimiter<'_>) -> io::Result<Binary> {
+fn describe(source: &mut dyn Source, size: u64, limiter: &JobLimiter<'_>) -> io::Result<Binary> {
     let media_type = binary::media_type(&read_at(source, 0, binary::SIGNATURE_BYTES as u64)?).into();
     source.rewind()?;
-    let sha256 = (size <= MAX_HASHED_BYTES).then(|| binary::sha256(pace.reading(source.take(size)))).transpose()?;
+    let sha256 = (size <= MAX_HASHED_BYTES).then(|| binary::sha256(limiter.reader(source.take(size)))).transpose()?;
     Ok(Binary { media_type, sha256 })
 }
 
 /// Where the line begins that is `count` lines after `offset`.
-fn skip_lines(source: &mut dyn Source, mut offset: u64, count: u64, pace: &JobLimiter<'_>) -> io::Result<u64> {
+fn skip_lines(source: &mut dyn Source, mut offset: u64, count: u64, limiter: &JobLimiter<'_>) -> io::Result<u64> {
     source.seek(SeekFrom::Start(offset))?;
-    let mut lines = BufReader::with_capacity(CHUNK_BYTES, pace.reading(source));
+    let mut lines = BufReader::with_capacity(CHUNK_BYTES, limiter.reader(source));
     for _ in 0..count {
         match lines.skip_until(b'\n')? {
             0 => break,
@@ -70,11 +70,11 @@ fn skip_lines(source: &mut dyn Source, mut offset: u64, count: u64, pace: &JobLi
 }
 
 /// Where the last `count` lines begin.
-fn last_lines(source: &mut dyn Source, size: u64, mut count: u64, pace: &JobLimiter<'_>) -> io::Result<u64> {
+fn last_lines(source: &mut dyn Source, size: u64, mut count: u64, limiter: &JobLimiter<'_>) -> io::Result<u64> {
     // A newline at the very end begins no line.
     let mut end = size.saturating_sub(1);
     while end > 0 {
-        pace.check()?;
+        limiter.check()?;
         let start = end.saturating_sub(CHUNK_BYTES as u64);
         for (at, _) in read_at(source, start, end - start)?.iter().enumerate().rev().filter(|(_, byte)| **byte == b'\n')
         {
@@ -103,43 +103,48 @@ fn rest_of_character(source: &mut dyn Source, offset: u64) -> io::Result<usize> 
     Ok(0)
 }
 
-pub(crate) fn read(gate: &PathCheck, pace: &JobLimiter<'_>, path: &Path, part: &Part) -> Result<FileRead, Failure> {
+pub(crate) fn read(
+    path_check: &PathCheck,
+    limiter: &JobLimiter<'_>,
+    path: &Path,
+    part: &Part,
+) -> Result<FileRead, Failure> {
     let read = || {
-        let (mut source, size) = open(gate, path)?;
+        let (mut source, size) = open(path_check, path)?;
         let source = source.as_mut();
         if part.offset > size {
             return Err(io::Error::other(format!("the offset {} lies past its end, at {size}", part.offset)));
         }
         let mut start = match part.line {
-            ..0 => last_lines(source, size, part.line.unsigned_abs(), pace)?,
-            line => skip_lines(source, part.offset, line.unsigned_abs().saturating_sub(1), pace)?,
+            ..0 => last_lines(source, size, part.line.unsigned_abs(), limiter)?,
+            line => skip_lines(source, part.offset, line.unsigned_abs().saturating_sub(1), limiter)?,
         };
-        pace.afford(2 * size.saturating_sub(start).min(part.max_bytes))?;
+        limiter.check_memory(2 * size.saturating_sub(start).min(part.max_bytes))?;
         let bytes = read_at(source, start, part.max_bytes + 1)?;
         let mut window = &bytes[..];
         if !part.base64 && start > 0 {
             let rest = rest_of_character(source, start)?.min(window.len());
             (window, start) = (&window[rest..], start + rest as u64);
         }
-        let most = usize::try_from(part.max_bytes).unwrap_or(usize::MAX);
+        let limit = usize::try_from(part.max_bytes).unwrap_or(usize::MAX);
         let wanted = part.lines.map_or(usize::MAX, |count| {
             let lines = window.split_inclusive(|&byte| byte == b'\n').take(count);
             lines.map(<[u8]>::len).sum()
         });
-        let truncated = bytes.len() > most && wanted >= window.len();
+        let truncated = bytes.len() > limit && wanted >= window.len();
         window = &window[..wanted.min(window.len() - usize::from(truncated))];
 
         let (content, len) = if part.base64 {
             (BASE64_STANDARD.encode(window), window.len())
         } else if binary::is_binary(window) || binary::is_binary(&bytes[..bytes.len().min(binary::SIGNATURE_BYTES)]) {
-            return Ok(FileRead { binary: Some(describe(source, size, pace)?), size, ..FileRead::default() });
+            return Ok(FileRead { binary: Some(describe(source, size, limiter)?), size, ..FileRead::default() });
         } else {
             // A character that the limit cuts is left for the next part.
             let half = window.utf8_chunks().last().filter(|_| truncated).map_or(0, |last| last.invalid().len());
             (text::from_bytes(&window[..window.len() - half]), window.len() - half)
         };
-        pace.afford((bytes.len() + content.len()) as u64)?;
-        let binary = part.base64.then(|| describe(source, size, pace)).transpose()?;
+        limiter.check_memory((bytes.len() + content.len()) as u64)?;
+        let binary = part.base64.then(|| describe(source, size, limiter)).transpose()?;
         let next_offset = Some(start + len as u64).filter(|&end| truncated || end < size);
         Ok(FileRead { content, binary, size, truncated, next_offset })
     };
@@ -147,18 +152,22 @@ pub(crate) fn read(gate: &PathCheck, pace: &JobLimiter<'_>, path: &Path, part: &
 }
 
 /// A link is described, and not followed.
-pub(crate) fn facts(gate: &PathCheck, pace: &JobLimiter<'_>, path: &Path) -> Result<FileFacts, Failure> {
-    let look = || {
+pub(crate) fn metadata(path_check: &PathCheck, limiter: &JobLimiter<'_>, path: &Path) -> Result<FileFacts, Failure> {
+    let inspect = || {
         let is_link = path.is_symlink();
-        let pinned = if is_link { gate.entry(path, Rights::READ) } else { gate.existing(path, Rights::READ) }?;
+        let pinned = if is_link {
+            path_check.check_entry(path, Rights::READ)
+        } else {
+            path_check.check_existing(path, Rights::READ)
+        }?;
         let metadata = if is_link { pinned.path.symlink_metadata() } else { pinned.path.metadata() }?;
         // No hook sees a look at metadata, so the right to read is shown by using it.
         if metadata.is_dir() {
-            entries(gate, path, 0)?;
+            entries(path_check, path, 0)?;
         }
         let content = metadata.is_file().then(|| {
-            let (mut source, size) = open(gate, path)?;
-            describe(source.as_mut(), size, pace)
+            let (mut source, size) = open(path_check, path)?;
+            describe(source.as_mut(), size, limiter)
         });
         Ok(FileFacts {
             kind: kind_of(metadata.file_type()),
@@ -173,5 +182,5 @@ pub(crate) fn facts(gate: &PathCheck, pace: &JobLimiter<'_>, path: &Path) -> Res
             content: content.transpose()?,
         })
     };
-    look().map_err(failure("look at", path, Rights::READ))
+    inspect().map_err(failure("look at", path, Rights::READ))
 }

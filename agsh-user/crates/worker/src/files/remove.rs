@@ -11,27 +11,27 @@ use agsh_policy::Access;
 
 use crate::files::failure::failure;
 use crate::files::list::kind_of;
-use crate::files::open::real_name;
-use crate::files::traverse::{OpenConnection, traverse};
+use crate::files::open::resolve_parent;
+use crate::files::traverse::{Visit, traverse};
 use crate::limiter::JobLimiter;
 use crate::path_check::PathCheck;
 use crate::state::Worker;
 
-pub(crate) fn remove(worker: &Worker, pace: &JobLimiter<'_>, path: &Path, recursive: bool) -> Result<u64, Failure> {
-    let gate = &worker.children.gate;
-    let (real, kind) = leaving(worker, "remove", path)?;
+pub(crate) fn remove(worker: &Worker, limiter: &JobLimiter<'_>, path: &Path, recursive: bool) -> Result<u64, Failure> {
+    let path_check = &worker.children.path_check;
+    let (real, kind) = resolve_removable(worker, "remove", path)?;
     if !recursive || kind != Kind::Directory {
-        return remove_one(gate, &real, kind == Kind::Directory).map(|()| 1);
+        return remove_one(path_check, &real, kind == Kind::Directory).map(|()| 1);
     }
-    gate.entry(&real, Rights::REMOVE).map_err(failure("remove", &real, Rights::REMOVE))?;
-    check_removable(worker, pace, (&real, kind))?;
-    remove_tree(gate, pace, (&real, kind))
+    path_check.check_entry(&real, Rights::REMOVE).map_err(failure("remove", &real, Rights::REMOVE))?;
+    check_removable(worker, limiter, (&real, kind))?;
+    remove_tree(path_check, limiter, (&real, kind))
 }
 
 /// The real name and kind of something that is about to leave its place.
-pub(super) fn leaving(worker: &Worker, verb: &str, path: &Path) -> Result<(PathBuf, Kind), Failure> {
+pub(super) fn resolve_removable(worker: &Worker, verb: &str, path: &Path) -> Result<(PathBuf, Kind), Failure> {
     let find = || {
-        let real = real_name(path)?;
+        let real = resolve_parent(path)?;
         if worker.rules.workspace.starts_with(&real) {
             return Err(io::Error::other("the workspace would go with it; name what is in the workspace instead"));
         }
@@ -42,14 +42,14 @@ pub(super) fn leaving(worker: &Worker, verb: &str, path: &Path) -> Result<(PathB
 }
 
 /// Looks for a deny beforehand, which the kernel would meet only when half the tree was gone.
-pub(super) fn check_removable(worker: &Worker, pace: &JobLimiter<'_>, tree: (&Path, Kind)) -> Result<(), Failure> {
+pub(super) fn check_removable(worker: &Worker, limiter: &JobLimiter<'_>, tree: (&Path, Kind)) -> Result<(), Failure> {
     let evaluator = worker.rules.evaluator().map_err(|error| Failure::new(error.to_string()))?;
-    traverse(pace, tree, |path, step| {
+    traverse(limiter, tree, |path, step| {
         let denied = || {
             Some(evaluator.decide(&Access::Path { path: path.into(), need: Rights::REMOVE }))
                 .filter(|decision| decision.by_deny)
         };
-        match (step != OpenConnection::Leaving).then(denied).flatten() {
+        match (step != Visit::Leaving).then(denied).flatten() {
             Some(decision) => Err(Failure {
                 refused: Some((text::from_path(path), Rights::REMOVE.0)),
                 ..Failure::new(decision.message)
@@ -59,20 +59,24 @@ pub(super) fn check_removable(worker: &Worker, pace: &JobLimiter<'_>, tree: (&Pa
     })
 }
 
-pub(super) fn remove_one(gate: &PathCheck, path: &Path, is_directory: bool) -> Result<(), Failure> {
+pub(super) fn remove_one(path_check: &PathCheck, path: &Path, is_directory: bool) -> Result<(), Failure> {
     let remove = || {
-        let entry = gate.entry(path, Rights::REMOVE)?;
+        let entry = path_check.check_entry(path, Rights::REMOVE)?;
         if is_directory { fs::remove_dir(&entry.path) } else { fs::remove_file(&entry.path) }
     };
     remove().map_err(failure("remove", path, Rights::REMOVE))
 }
 
 /// Returns how many names went.
-pub(super) fn remove_tree(gate: &PathCheck, pace: &JobLimiter<'_>, tree: (&Path, Kind)) -> Result<u64, Failure> {
+pub(super) fn remove_tree(
+    path_check: &PathCheck,
+    limiter: &JobLimiter<'_>,
+    tree: (&Path, Kind),
+) -> Result<u64, Failure> {
     let mut removed = 0;
-    let result = traverse(pace, tree, |path, step| match step {
-        OpenConnection::Entering => Ok(()),
-        _ => remove_one(gate, path, step == OpenConnection::Leaving).map(|()| removed += 1),
+    let result = traverse(limiter, tree, |path, step| match step {
+        Visit::Entering => Ok(()),
+        _ => remove_one(path_check, path, step == Visit::Leaving).map(|()| removed += 1),
     });
     match result {
         Err(failure) if removed > 0 => Err(Failure {

@@ -16,12 +16,12 @@ use nix::unistd::{AccessFlags, access};
 
 use crate::files::content::{Change, Content, read_from};
 use crate::files::in_place;
-use crate::files::lock::{KEEPS_CHANGING, Leased, Locked, Retries, Version};
-use crate::files::open::{MAX_LOCK_WAIT, open_regular};
-use crate::files::staged::{Staged, cannot_be_staged, copy_owner};
-use crate::files::target::{Target, Way, path_of, rename};
+use crate::files::lock::{KEEPS_CHANGING, LeaseStatus, LockedFile, Retries, Version};
+use crate::files::open::{LOCK_TIMEOUT, open_regular};
+use crate::files::staged::{StagedFile, cannot_be_staged, copy_owner};
+use crate::files::target::{Target, WriteMethod, proc_fd_path, rename};
 use crate::limiter::JobLimiter;
-use crate::path_check::Pinned;
+use crate::path_check::PinnedPath;
 
 /// What others may append during one try, and have carried over.
 const MAX_APPENDED_BYTES: usize = 1 << 20;
@@ -33,7 +33,7 @@ enum Outcome {
 }
 
 /// A rename asks only the directory, so this asks the file's own mode and rules, and puts its name in the log.
-pub(crate) fn check_writable(target: &Pinned) -> io::Result<()> {
+pub(crate) fn check_writable(target: &PinnedPath) -> io::Result<()> {
     if target.path.metadata().is_ok_and(|found| found.is_file() && found.nlink() > 1) {
         // The hooks let nobody open such a file for writing.
         return Ok(access(&target.path, AccessFlags::W_OK)?);
@@ -42,13 +42,13 @@ pub(crate) fn check_writable(target: &Pinned) -> io::Result<()> {
 }
 
 /// The file must exist, and have passed [`check_writable`].
-pub(crate) fn rewrite(target: &Target<'_>, pace: &JobLimiter<'_>, change: Change<'_, '_>) -> io::Result<()> {
-    let retries = Retries::within(pace, MAX_LOCK_WAIT);
-    let mut may_stage = target.way != Way::InPlace;
+pub(crate) fn rewrite(target: &Target<'_>, limiter: &JobLimiter<'_>, change: Change<'_, '_>) -> io::Result<()> {
+    let retries = Retries::within(limiter, LOCK_TIMEOUT);
+    let mut may_stage = target.method != WriteMethod::InPlace;
     loop {
-        let old = match Locked::open(pace, &target.path, File::options().read(true)) {
+        let old = match LockedFile::open(limiter, &target.path, File::options().read(true)) {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                return in_place::write_unreadable(target, pace, change);
+                return in_place::write_unreadable(target, limiter, change);
             }
             opened => opened?,
         };
@@ -60,7 +60,7 @@ pub(crate) fn rewrite(target: &Target<'_>, pace: &JobLimiter<'_>, change: Change
             if content.is_unchanged() {
                 return Ok(());
             }
-            match replace(target, pace, (&old, &metadata), &content)? {
+            match replace(target, limiter, (&old, &metadata), &content)? {
                 Outcome::Done => return Ok(()),
                 Outcome::Changed => {}
                 Outcome::Impossible(error) if is_linked => {
@@ -77,9 +77,9 @@ pub(crate) fn rewrite(target: &Target<'_>, pace: &JobLimiter<'_>, change: Change
             }
             drop(old);
         } else {
-            old.exclude_writers(&Retries::for_writers(pace))?;
+            old.exclude_writers(&Retries::for_writers(limiter))?;
             drop(old);
-            if in_place::rewrite(target, pace, change)? {
+            if in_place::rewrite(target, limiter, change)? {
                 return Ok(());
             }
         }
@@ -87,8 +87,12 @@ pub(crate) fn rewrite(target: &Target<'_>, pace: &JobLimiter<'_>, change: Change
     }
 }
 
-fn stage<'a>(target: &'a Target<'a>, (old, metadata): (&Locked, &Metadata), content: &[u8]) -> io::Result<Staged<'a>> {
-    let staged = Staged::new(target, 0o600)?;
+fn stage<'a>(
+    target: &'a Target<'a>,
+    (old, metadata): (&LockedFile, &Metadata),
+    content: &[u8],
+) -> io::Result<StagedFile<'a>> {
+    let staged = StagedFile::new(target, 0o600)?;
     target.remove_stale_files();
     let mut file = staged.file();
     file.write_all(content)?;
@@ -104,8 +108,8 @@ fn stage<'a>(target: &'a Target<'a>, (old, metadata): (&Locked, &Metadata), cont
 
 fn replace(
     target: &Target<'_>,
-    pace: &JobLimiter<'_>,
-    (old, metadata): (&Locked, &Metadata),
+    limiter: &JobLimiter<'_>,
+    (old, metadata): (&LockedFile, &Metadata),
     content: &Content<'_>,
 ) -> io::Result<Outcome> {
     let impossible = |error| if cannot_be_staged(&error) { Ok(Outcome::Impossible(error)) } else { Err(error) };
@@ -113,8 +117,8 @@ fn replace(
         Ok(staged) => staged,
         Err(error) => return impossible(error),
     };
-    let mut seen = content.old.as_deref().map(|read| Seen { read, appended: Vec::new() });
-    let retries = Retries::for_writers(pace);
+    let mut known = content.old.as_deref().map(|read| KnownContent { read, appended: Vec::new() });
+    let retries = Retries::for_writers(limiter);
     let (name, leased, version) = loop {
         let leased = old.exclude_writers(&retries)?;
         let now = old.file.metadata()?;
@@ -122,8 +126,8 @@ fn replace(
         if !old.is_at(&target.path) || mode_and_owner(&now) != mode_and_owner(metadata) {
             return Ok(Outcome::Changed);
         }
-        if let Some(seen) = &mut seen
-            && !seen.flush(&old.file, staged.file())?
+        if let Some(known) = &mut known
+            && !known.copy_appended(&old.file, staged.file())?
         {
             return Ok(Outcome::Changed);
         }
@@ -134,19 +138,19 @@ fn replace(
         if !old.has_waiting_writer(leased) {
             break (name, leased, Version::of(&now));
         }
-        old.admit_writers();
+        old.release_lease();
         retries.pause(KEEPS_CHANGING)?;
     };
 
-    let appended = seen.as_ref().map_or(0, |seen| seen.appended.len());
+    let appended = known.as_ref().map_or(0, |known| known.appended.len());
     // In this order, the last that a watcher of the directory hears of the name is that a file has moved there.
     let exchange = || rename(&target.path, &name, RenameFlags::RENAME_EXCHANGE);
-    let exchanged = if target.way == Way::Exchange { exchange() } else { Err(Errno::EINVAL) };
+    let exchanged = if target.method == WriteMethod::Exchange { exchange() } else { Err(Errno::EINVAL) };
     let renamed = match exchanged {
         Ok(()) if !old.is_at(&name) || old.has_waiting_writer(leased) => {
             exchange()?;
-            old.admit_writers();
-            return withdraw(target, pace, staged, content.new.len() + appended).map(|()| Outcome::Changed);
+            old.release_lease();
+            return discard_staged(target, limiter, staged, content.new.len() + appended).map(|()| Outcome::Changed);
         }
         Err(Errno::ENOENT) => return Ok(Outcome::Changed),
         // Some file systems take no flags.
@@ -157,29 +161,29 @@ fn replace(
         return impossible(errno.into());
     }
     staged.remove_name();
-    old.admit_writers();
+    old.release_lease();
     if appended > 0 {
         sync(staged.file())?;
     }
     target.sync(staged.file())?;
-    target.tell_watchers();
-    if let Some(seen) = seen
+    target.notify_watchers();
+    if let Some(known) = known
         && metadata.nlink() == 1
     {
-        carry_late_writes(target, pace, (old, &version), &seen)?;
+        carry_late_writes(target, limiter, (old, &version), &known)?;
     }
     Ok(Outcome::Done)
 }
 
 /// The content of the old file, as far as the new one accounts for it.
-struct Seen<'a> {
+struct KnownContent<'a> {
     read: &'a [u8],
     appended: Vec<u8>,
 }
 
-impl Seen<'_> {
+impl KnownContent<'_> {
     /// What `old` has beyond this, or `None` if it has changed in another way.
-    fn rest(&self, old: &File) -> io::Result<Option<Vec<u8>>> {
+    fn newly_appended(&self, old: &File) -> io::Result<Option<Vec<u8>>> {
         let now = read_from(old, 0, self.read.len() + MAX_APPENDED_BYTES + 1)?;
         if now.len() > self.read.len() + MAX_APPENDED_BYTES {
             return Ok(None);
@@ -188,8 +192,8 @@ impl Seen<'_> {
     }
 
     /// Appends to `new` what was appended to `old`. Returns false if that is not all that changed.
-    fn flush(&mut self, old: &File, mut new: &File) -> io::Result<bool> {
-        let Some(rest) = self.rest(old)? else { return Ok(false) };
+    fn copy_appended(&mut self, old: &File, mut new: &File) -> io::Result<bool> {
+        let Some(rest) = self.newly_appended(old)? else { return Ok(false) };
         new.write_all(&rest)?;
         self.appended.extend(rest);
         Ok(true)
@@ -206,28 +210,30 @@ fn append(target: &Target<'_>, bytes: &[u8]) -> io::Result<()> {
 }
 
 /// A program may have opened the new file of `len` bytes while that had the name. What it appends goes to the old one.
-fn withdraw(target: &Target<'_>, pace: &JobLimiter<'_>, staged: Staged<'_>, len: usize) -> io::Result<()> {
+fn discard_staged(target: &Target<'_>, limiter: &JobLimiter<'_>, staged: StagedFile<'_>, len: usize) -> io::Result<()> {
     // A lease on it takes a descriptor that cannot write.
-    let file = File::open(path_of(staged.file()))?;
+    let file = File::open(proc_fd_path(staged.file()))?;
     drop(staged);
-    let withdrawn = Locked { file };
-    withdrawn.exclude_writers(&Retries::for_writers(&pace.to_the_end()))?;
-    append(target, &read_from(&withdrawn.file, len, MAX_APPENDED_BYTES)?)
+    let discarded = LockedFile { file };
+    discarded.exclude_writers(&Retries::for_writers(&limiter.uninterruptible()))?;
+    append(target, &read_from(&discarded.file, len, MAX_APPENDED_BYTES)?)
 }
 
 /// A program that had looked up the name before the exchange, but had not reached the lease, opens the old file after it.
 fn carry_late_writes(
     target: &Target<'_>,
-    pace: &JobLimiter<'_>,
-    (old, version): (&Locked, &Version),
-    seen: &Seen<'_>,
+    limiter: &JobLimiter<'_>,
+    (old, version): (&LockedFile, &Version),
+    known: &KnownContent<'_>,
 ) -> io::Result<()> {
-    let is_closed =
-        matches!(old.exclude_writers(&Retries::for_writers(&pace.to_the_end())), Ok(Leased::Yes | Leased::Unavailable));
+    let is_closed = matches!(
+        old.exclude_writers(&Retries::for_writers(&limiter.uninterruptible())),
+        Ok(LeaseStatus::Yes | LeaseStatus::Unavailable)
+    );
     if is_closed && Version::of(&old.file.metadata()?) == *version {
         return Ok(());
     }
-    let rest = seen.rest(&old.file)?;
+    let rest = known.newly_appended(&old.file)?;
     append(target, rest.as_deref().unwrap_or_default())?;
     if is_closed && rest.is_some() {
         return Ok(());

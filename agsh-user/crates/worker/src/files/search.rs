@@ -12,7 +12,7 @@ use grep_regex::{RegexMatcher, RegexMatcherBuilder};
 use grep_searcher::{BinaryDetection, Searcher, SearcherBuilder, Sink, SinkContext, SinkMatch};
 
 use crate::files::open::open_to_read;
-use crate::files::walk::{Harvest, walk};
+use crate::files::walk::{Collector, walk};
 use crate::limiter::JobLimiter;
 use crate::state::Worker;
 
@@ -24,25 +24,25 @@ const MAX_LINE_BYTES: usize = 16 << 20;
 /// How much of a line is shown, around its match.
 const SHOWN_BYTES: usize = 400;
 
-pub(crate) fn find(worker: &Worker, pace: &JobLimiter<'_>, scope: &Scope) -> Result<Found<FoundFile>, Failure> {
-    walk(worker, pace, scope, |path, kind, harvest| {
+pub(crate) fn find(worker: &Worker, limiter: &JobLimiter<'_>, scope: &Scope) -> Result<Found<FoundFile>, Failure> {
+    walk(worker, limiter, scope, |path, kind, collector| {
         let size = (kind == Kind::File).then(|| path.symlink_metadata()).transpose()?.map(|file| file.len());
         let (name, path) = (text::from_path(path.file_name().unwrap_or_default()), text::from_path(path));
         let bytes = name.len() + path.len();
-        Ok(harvest.add(FoundFile { name, path, kind, size }, bytes))
+        Ok(collector.add(FoundFile { name, path, kind, size }, bytes))
     })
 }
 
-pub(crate) fn search(worker: &Worker, pace: &JobLimiter<'_>, order: &Search) -> Result<Found<FoundLine>, Failure> {
+pub(crate) fn search(worker: &Worker, limiter: &JobLimiter<'_>, request: &Search) -> Result<Found<FoundLine>, Failure> {
     let matcher = RegexMatcherBuilder::new()
-        .fixed_strings(order.literal)
-        .case_insensitive(order.ignore_case)
+        .fixed_strings(request.literal)
+        .case_insensitive(request.ignore_case)
         .multi_line(true)
         .crlf(true)
         .size_limit(MAX_REGEX_BYTES)
         .dfa_size_limit(MAX_REGEX_BYTES)
         .nest_limit(MAX_REGEX_DEPTH)
-        .build(&order.pattern)
+        .build(&request.pattern)
         .map_err(|error| {
             // The lines before the last quote the pattern, which stays out of the log.
             let cause = error.to_string().lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned();
@@ -57,32 +57,37 @@ pub(crate) fn search(worker: &Worker, pace: &JobLimiter<'_>, order: &Search) -> 
             worker
                 .limits()
                 .call_memory
-                .map_or(MAX_LINE_BYTES, |most| MAX_LINE_BYTES.min(usize::try_from(most).unwrap_or(usize::MAX))),
+                .map_or(MAX_LINE_BYTES, |limit| MAX_LINE_BYTES.min(usize::try_from(limit).unwrap_or(usize::MAX))),
         ))
-        .before_context(order.context)
-        .after_context(order.context)
+        .before_context(request.context)
+        .after_context(request.context)
         .build();
-    let root = text::to_path(&order.scope.path).canonicalize().unwrap_or_default();
-    walk(worker, pace, &order.scope, |path, kind, harvest| {
-        let mut lines =
-            Lines { path, matcher: &matcher, once: order.files_only, harvest, flow: ControlFlow::Continue(()) };
+    let root = text::to_path(&request.scope.path).canonicalize().unwrap_or_default();
+    walk(worker, limiter, &request.scope, |path, kind, collector| {
+        let mut lines = LineSink {
+            path,
+            matcher: &matcher,
+            first_match_only: request.files_only,
+            collector,
+            flow: ControlFlow::Continue(()),
+        };
         if kind == Kind::File || path == root {
-            let (file, _) = open_to_read(&worker.children.gate, path)?;
-            searcher.search_reader(&matcher, pace.reading(file), &mut lines)?;
+            let (file, _) = open_to_read(&worker.children.path_check, path)?;
+            searcher.search_reader(&matcher, limiter.reader(file), &mut lines)?;
         }
         Ok(lines.flow)
     })
 }
 
-struct Lines<'a> {
+struct LineSink<'a> {
     path: &'a Path,
     matcher: &'a RegexMatcher,
-    once: bool,
-    harvest: &'a mut Harvest<FoundLine>,
+    first_match_only: bool,
+    collector: &'a mut Collector<FoundLine>,
     flow: ControlFlow<()>,
 }
 
-impl Lines<'_> {
+impl LineSink<'_> {
     /// Returns whether there is room for more.
     fn add(&mut self, number: Option<u64>, line: &[u8], context: bool) -> bool {
         let line = line.strip_suffix(b"\n").map_or(line, |line| line.strip_suffix(b"\r").unwrap_or(line));
@@ -96,19 +101,19 @@ impl Lines<'_> {
         let (path, text) =
             (text::from_path(self.path), format!("{before}{}{after}", text::from_bytes(&line[start..end])));
         let bytes = path.len() + text.len();
-        self.flow = self.harvest.add(FoundLine { path, line: number.unwrap_or(0), text, context }, bytes);
+        self.flow = self.collector.add(FoundLine { path, line: number.unwrap_or(0), text, context }, bytes);
         self.flow.is_continue()
     }
 }
 
-impl Sink for Lines<'_> {
+impl Sink for LineSink<'_> {
     type Error = io::Error;
 
     fn matched(&mut self, _: &Searcher, found: &SinkMatch<'_>) -> io::Result<bool> {
-        Ok(self.add(found.line_number(), found.bytes(), false) && !self.once)
+        Ok(self.add(found.line_number(), found.bytes(), false) && !self.first_match_only)
     }
 
     fn context(&mut self, _: &Searcher, near: &SinkContext<'_>) -> io::Result<bool> {
-        Ok(self.once || self.add(near.line_number(), near.bytes(), true))
+        Ok(self.first_match_only || self.add(near.line_number(), near.bytes(), true))
     }
 }

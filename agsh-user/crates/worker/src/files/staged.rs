@@ -9,17 +9,17 @@ use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, RenameFlags};
 use nix::unistd::linkat;
 
-use crate::files::lock::Locked;
-use crate::files::target::{Target, Temporary, path_of, rename};
+use crate::files::lock::LockedFile;
+use crate::files::target::{Target, Temporary, proc_fd_path, rename};
 
-pub(crate) struct Staged<'a> {
+pub(crate) struct StagedFile<'a> {
     /// First, so that the name goes before the lock does.
     name: Option<Temporary<'a>>,
-    pub locked: Locked,
+    pub locked: LockedFile,
     target: &'a Target<'a>,
 }
 
-impl<'a> Staged<'a> {
+impl<'a> StagedFile<'a> {
     pub(crate) fn new(target: &'a Target<'a>, mode: u32) -> io::Result<Self> {
         let mut options = File::options();
         options.read(true).write(true).mode(mode);
@@ -31,7 +31,7 @@ impl<'a> Staged<'a> {
             }
             opened => (None, opened?),
         };
-        Ok(Self { name, locked: Locked::try_new(file).ok_or(ErrorKind::WouldBlock)?, target })
+        Ok(Self { name, locked: LockedFile::try_new(file).ok_or(ErrorKind::WouldBlock)?, target })
     }
 
     pub(crate) fn file(&self) -> &File {
@@ -39,7 +39,7 @@ impl<'a> Staged<'a> {
     }
 
     fn link(&self, path: &Path) -> nix::Result<()> {
-        linkat(AT_FDCWD, &path_of(self.file()), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW)
+        linkat(AT_FDCWD, &proc_fd_path(self.file()), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW)
     }
 
     /// Gives it a temporary name, if it has none.

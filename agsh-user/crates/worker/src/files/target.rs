@@ -12,7 +12,7 @@ use std::sync::Mutex;
 use agsh_base::sync::lock;
 use agsh_common::rights::Rights;
 use agsh_jobs::details::{is_temporary_name, temporary_name};
-use agsh_jobs::unfinished::{Announced, Step, Steps, sync};
+use agsh_jobs::unfinished::{AnnouncedStep, Step, StepAnnouncer, sync};
 use agsh_policy::Evaluator;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
@@ -30,7 +30,7 @@ static SEARCHED: Mutex<BTreeSet<(u64, u64)>> = Mutex::new(BTreeSet::new());
 
 /// How the manifest lets a new file get to a name. Trying to find out would put denials in the log.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Way {
+pub(crate) enum WriteMethod {
     /// A temporary name has the same rights.
     Exchange,
     /// A temporary name has more rights, so the old file may not move there.
@@ -43,14 +43,14 @@ pub(crate) enum Way {
 pub(crate) struct Target<'a> {
     /// The name within `directory`, whatever becomes of the names above it.
     pub path: PathBuf,
-    pub way: Way,
-    pub steps: &'a Steps,
+    pub method: WriteMethod,
+    pub steps: &'a StepAnnouncer,
     directory: File,
     may_list: bool,
 }
 
 /// A path to an open file or directory.
-pub(crate) fn path_of(file: &File) -> PathBuf {
+pub(crate) fn proc_fd_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
@@ -77,7 +77,7 @@ impl<'a> Target<'a> {
     /// `real` has no links before its last name. The worker knows the manifest only as it was at the start, so
     /// `may_stage` is the broker's word that the run may now write both this name and a temporary one.
     pub(crate) fn of(worker: &'a Worker, real: &Path, need: Rights, may_stage: bool) -> io::Result<Self> {
-        let entry = worker.children.gate.entry(real, need)?;
+        let entry = worker.children.path_check.check_entry(real, need)?;
         let (Some(pinned), Some(parent), Some(name)) = (entry.path.parent(), real.parent(), real.file_name()) else {
             return Err(Errno::EISDIR.into());
         };
@@ -91,22 +91,22 @@ impl<'a> Target<'a> {
         let was_granted = own.contains(Rights::WRITE);
         let may_stage = if was_granted { beside.contains(own | Rights::REMOVE) } else { may_stage };
         // Landlock ties the right to execute a single file to its inode, so a new file would lack it.
-        let keeps_inode = !worker.children.gate.is_open()
+        let keeps_inode = !worker.children.path_check.is_disabled()
             && own.contains(Rights::EXEC)
             && !evaluator.rights(parent).contains(Rights::EXEC);
-        let way = if !may_stage || keeps_inode {
-            Way::InPlace
+        let method = if !may_stage || keeps_inode {
+            WriteMethod::InPlace
         } else if own == beside {
-            Way::Exchange
+            WriteMethod::Exchange
         } else {
-            Way::Rename
+            WriteMethod::Rename
         };
         let may_list = !was_granted || evaluator.rights(parent).contains(Rights::READ);
-        Ok(Self { path: path_of(&directory).join(name), way, steps: &worker.steps, directory, may_list })
+        Ok(Self { path: proc_fd_path(&directory).join(name), method, steps: &worker.steps, directory, may_list })
     }
 
     pub(crate) fn directory(&self) -> PathBuf {
-        path_of(&self.directory)
+        proc_fd_path(&self.directory)
     }
 
     /// Puts the name on the disk. Where the directory cannot be opened, syncing its `file` does that on most file systems.
@@ -120,8 +120,8 @@ impl<'a> Target<'a> {
     }
 
     /// Many watchers wait for a file to be closed after writing, and a staged file is closed under no name.
-    pub(crate) fn tell_watchers(&self) {
-        if self.way != Way::InPlace {
+    pub(crate) fn notify_watchers(&self) {
+        if self.method != WriteMethod::InPlace {
             let _ = open_regular(&self.path, File::options().write(true), libc::O_NOFOLLOW);
         }
     }
@@ -141,7 +141,7 @@ impl<'a> Target<'a> {
         if searched.len() == MAX_SEARCHED_DIRECTORIES {
             searched.clear();
         }
-        if !self.may_list || self.way == Way::InPlace || !searched.insert(identity(&directory)) {
+        if !self.may_list || self.method == WriteMethod::InPlace || !searched.insert(identity(&directory)) {
             return;
         }
         drop(searched);
@@ -163,7 +163,7 @@ fn remove(path: &Path) {
 /// Whatever has this name is removed when it is dropped, or when the worker is killed.
 pub(crate) struct Temporary<'a> {
     pub path: PathBuf,
-    _step: Announced<'a>,
+    _step: AnnouncedStep<'a>,
 }
 
 impl Drop for Temporary<'_> {

@@ -17,7 +17,7 @@ use crate::files::list::kind_of;
 use crate::limiter::JobLimiter;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum OpenConnection {
+pub(super) enum Visit {
     Leaf(Kind),
     Entering,
     Leaving,
@@ -25,17 +25,17 @@ pub(super) enum OpenConnection {
 
 /// Visits all of a tree, each directory both before and after what is in it. `visit` judges every name itself.
 pub(super) fn traverse(
-    pace: &JobLimiter<'_>,
+    limiter: &JobLimiter<'_>,
     (root, kind): (&Path, Kind),
-    mut visit: impl FnMut(&Path, OpenConnection) -> Result<(), Failure>,
+    mut visit: impl FnMut(&Path, Visit) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let first = |kind| if kind == Kind::Directory { OpenConnection::Entering } else { OpenConnection::Leaf(kind) };
+    let first = |kind| if kind == Kind::Directory { Visit::Entering } else { Visit::Leaf(kind) };
     let mut pending = vec![(root.to_owned(), first(kind))];
     while let Some((path, step)) = pending.pop() {
-        pace.check().map_err(failure("go on with", &path, Rights::READ))?;
+        limiter.check().map_err(failure("go on with", &path, Rights::READ))?;
         visit(&path, step)?;
-        if step == OpenConnection::Entering {
-            pending.push((path.clone(), OpenConnection::Leaving));
+        if step == Visit::Entering {
+            pending.push((path.clone(), Visit::Leaving));
             let entries = list(&path).map_err(failure("list", &path, Rights::READ))?;
             pending.extend(entries.into_iter().map(|(path, kind)| (path, first(kind))));
         }

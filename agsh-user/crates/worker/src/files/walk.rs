@@ -40,14 +40,14 @@ struct Layer {
 
 type Layers = Option<Rc<Layer>>;
 
-fn add_layer(gate: &PathCheck, directory: &Path, above: Layers) -> Layers {
+fn add_layer(path_check: &PathCheck, directory: &Path, above: Layers) -> Layers {
     // A repository takes no rules from one around it.
     let above = above.filter(|_| !directory.join(".git").exists());
     let mut patterns = GitignoreBuilder::new(".");
     for file in IGNORE_FILES.iter().map(|name| directory.join(name)).filter(|file| file.is_file()) {
         let mut bytes = Vec::new();
-        let _ =
-            open_to_read(gate, &file).and_then(|(file, _)| file.take(MAX_IGNORE_FILE_BYTES).read_to_end(&mut bytes));
+        let _ = open_to_read(path_check, &file)
+            .and_then(|(file, _)| file.take(MAX_IGNORE_FILE_BYTES).read_to_end(&mut bytes));
         for line in String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').lines() {
             // As git does, pass over a line that is no pattern.
             let _ = (line.len() <= MAX_PATTERN_BYTES).then(|| patterns.add_line(None, line).is_ok());
@@ -71,7 +71,7 @@ fn layers_above(worker: &Worker, root: &Path) -> Layers {
     let workspace = &worker.rules.workspace;
     let top = root.ancestors().position(|above| above.join(".git").exists() || above == workspace)?;
     let above: Vec<_> = root.ancestors().take(top + 1).skip(1).collect();
-    above.into_iter().rev().fold(None, |layers, directory| add_layer(&worker.children.gate, directory, layers))
+    above.into_iter().rev().fold(None, |layers, directory| add_layer(&worker.children.path_check, directory, layers))
 }
 
 fn globs(scope: &Scope) -> Result<Override, Failure> {
@@ -89,12 +89,12 @@ fn globs(scope: &Scope) -> Result<Override, Failure> {
 }
 
 /// What has been found so far.
-pub(crate) struct Harvest<T> {
+pub(crate) struct Collector<T> {
     found: Found<T>,
     bytes: usize,
 }
 
-impl<T> Harvest<T> {
+impl<T> Collector<T> {
     /// `bytes` is the length of the item's texts.
     pub(crate) fn add(&mut self, item: T, bytes: usize) -> ControlFlow<()> {
         self.bytes += bytes;
@@ -111,48 +111,49 @@ impl<T> Harvest<T> {
 /// What cannot be read there is counted and passed over.
 pub(crate) fn walk<T>(
     worker: &Worker,
-    pace: &JobLimiter<'_>,
+    limiter: &JobLimiter<'_>,
     scope: &Scope,
-    mut visit: impl FnMut(&Path, Kind, &mut Harvest<T>) -> io::Result<ControlFlow<()>>,
+    mut visit: impl FnMut(&Path, Kind, &mut Collector<T>) -> io::Result<ControlFlow<()>>,
 ) -> Result<Found<T>, Failure> {
-    let (gate, globs, given) = (&worker.children.gate, globs(scope)?, text::to_path(&scope.path));
+    let (path_check, globs, given) = (&worker.children.path_check, globs(scope)?, text::to_path(&scope.path));
     let failed = failure("search", &given, Rights::READ);
-    let root = gate.existing(&given, Rights::READ).and_then(|root| root.path.canonicalize()).map_err(&failed)?;
+    let root =
+        path_check.check_existing(&given, Rights::READ).and_then(|root| root.path.canonicalize()).map_err(&failed)?;
     let kind = kind_of(root.metadata().map_err(&failed)?.file_type());
-    let mut harvest = Harvest { found: Found { items: Vec::new(), truncated: false, skipped: 0 }, bytes: 0 };
+    let mut collector = Collector { found: Found { items: Vec::new(), truncated: false, skipped: 0 }, bytes: 0 };
     if kind != Kind::Directory {
-        return visit(&root, kind, &mut harvest).map(|_| harvest.found).map_err(&failed);
+        return visit(&root, kind, &mut collector).map(|_| collector.found).map_err(&failed);
     }
     let mut pending = vec![(root.clone(), kind, 0, if scope.ignored { None } else { layers_above(worker, &root) })];
     while let Some((path, kind, depth, layers)) = pending.pop() {
-        pace.check().and_then(|()| pace.afford(2 * harvest.bytes as u64)).map_err(&failed)?;
+        limiter.check().and_then(|()| limiter.check_memory(2 * collector.bytes as u64)).map_err(&failed)?;
         if depth > 0 {
             let is_directory = kind == Kind::Directory;
             let verdict = globs.matched(path.strip_prefix(&root).unwrap_or(&path), is_directory);
             if verdict.is_ignore() || (!scope.ignored && is_ignored(&layers, &path, is_directory)) {
                 continue;
             }
-            match (verdict.is_whitelist() || globs.num_whitelists() == 0).then(|| visit(&path, kind, &mut harvest)) {
+            match (verdict.is_whitelist() || globs.num_whitelists() == 0).then(|| visit(&path, kind, &mut collector)) {
                 Some(Ok(ControlFlow::Break(()))) => break,
-                Some(Err(_)) => harvest.found.skipped += 1,
+                Some(Err(_)) => collector.found.skipped += 1,
                 _ => {}
             }
         }
-        if kind == Kind::Directory && scope.depth.is_none_or(|most| depth < most) {
-            match entries(gate, &path, MAX_DIRECTORY_ENTRIES) {
+        if kind == Kind::Directory && scope.depth.is_none_or(|limit| depth < limit) {
+            match entries(path_check, &path, MAX_DIRECTORY_ENTRIES) {
                 Ok((names, truncated)) => {
-                    harvest.found.truncated |= truncated;
-                    let layers = if scope.ignored { None } else { add_layer(gate, &path, layers) };
+                    collector.found.truncated |= truncated;
+                    let layers = if scope.ignored { None } else { add_layer(path_check, &path, layers) };
                     pending.extend(
                         names.into_iter().rev().map(|(name, kind)| (path.join(name), kind, depth + 1, layers.clone())),
                     );
                 }
                 Err(error) if depth == 0 => return Err(failed(error)),
-                Err(_) => harvest.found.skipped += 1,
+                Err(_) => collector.found.skipped += 1,
             }
         }
     }
     // The last file may have been skipped for want of time.
-    pace.check().map_err(&failed)?;
-    Ok(harvest.found)
+    limiter.check().map_err(&failed)?;
+    Ok(collector.found)
 }

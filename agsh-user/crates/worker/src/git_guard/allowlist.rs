@@ -86,7 +86,9 @@ fn is_allowed(entry: &Entry) -> bool {
         Some((_, name)) if !Value::Ref.fits(name) => return false,
         Some((section, _)) => format!("{section}.*"),
     };
-    let rule = ALLOWED.iter().find(|(its, keys, _)| *its == section && keys.split(' ').any(|known| known == key));
+    let rule = ALLOWED
+        .iter()
+        .find(|(rule_section, keys, _)| *rule_section == section && keys.split(' ').any(|known| known == key));
     rule.is_some_and(|&(_, _, value)| match &entry.value {
         // A key alone means true.
         None => matches!(value, Value::Word),
@@ -117,7 +119,7 @@ mod tests {
     }
 
     #[test]
-    fn each_refused_setting_has_an_allowed_twin() {
+    fn each_refused_setting_has_a_similar_allowed_one() {
         for (refused, allowed) in [
             ("[core]fsmonitor=./x", "[core]filemode=true"),
             ("[CORE]\nHooksPath=x", "[CORE]\nFileMode"),

@@ -11,9 +11,9 @@ use nix::unistd::Pid;
 
 use crate::git_guard::checkout::Checkouts;
 use crate::git_guard::directory::{Directory, split};
-use crate::git_guard::filter::{Operation, Request};
 use crate::git_guard::pointers::Pointers;
-use crate::git_guard::view::{Place, View, done};
+use crate::git_guard::request::{Operation, Request};
+use crate::git_guard::view::{DirEntry, RunView, to_answer};
 use crate::git_guard::{remotes, settings};
 
 /// The names that other programs than git may need the worker for.
@@ -22,18 +22,18 @@ const VETTED_NAMES: [&[u8]; 6] = [b"config", b"config.worktree", b"git-rebase-to
 const NEVER_REMOVED: [&str; 4] = ["HEAD", "packed-refs", "index", "config"];
 
 pub(crate) struct GitWriteChecker {
-    view: View,
+    view: RunView,
     covered: Vec<Covered>,
     pointers: Pointers,
     checkouts: Checkouts,
 }
 
 impl GitWriteChecker {
-    pub(crate) fn new(view: View, covered: Vec<Covered>) -> Self {
+    pub(crate) fn new(view: RunView, covered: Vec<Covered>) -> Self {
         Self { view, covered, pointers: Pointers::default(), checkouts: Checkouts::new() }
     }
 
-    pub(crate) fn consider(&mut self, thread: Pid, request: Request) -> Option<Answer> {
+    pub(crate) fn handle(&mut self, thread: Pid, request: Request) -> Option<Answer> {
         let (operation, base, path) = match request {
             Request::Name { operation, base, path } => (operation, base, path),
             Request::StatCheckout => return self.checkouts.stat(thread),
@@ -56,35 +56,36 @@ impl GitWriteChecker {
         if !is_git && Path::new(&format!("/proc/self/task/{thread}")).exists() {
             return None;
         }
-        let place = Place { directory: Directory::open(thread, base, parent).ok()?, name: name.into() };
-        if is_git && let Some(refusal) = self.checkouts.before(&self.view, thread, &operation, &place) {
+        let entry = DirEntry { directory: Directory::open(thread, base, parent).ok()?, name: name.into() };
+        if is_git && let Some(refusal) = self.checkouts.check_pending_unlink(&self.view, thread, &operation, &entry) {
             return Some(refusal);
         }
         // git drops a remote's refs and its branches' settings first, and only then learns that the remote must stay.
         let is_a_lock = Path::new(name).extension().is_some_and(|extension| extension == "lock");
-        let may_be_a_step = name == "config" || name == "packed-refs" || path.iter().any(|name| name == "remotes");
-        if is_git && may_be_a_step && !is_a_lock && remotes::is_removing_the_users(&self.view, thread) {
+        let may_be_part_of_removal =
+            name == "config" || name == "packed-refs" || path.iter().any(|name| name == "remotes");
+        if is_git && may_be_part_of_removal && !is_a_lock && remotes::is_removing_user_remote(&self.view, thread) {
             return (name != "config").then_some(Answer::Return(Err(Errno::EACCES)));
         }
         match operation {
             Operation::Rename { from } if split(&from).0 == parent && is_vetted_name => {
-                settings::commit(&self.view, &self.covered, &place, split(&from).1)
+                settings::commit(&self.view, &self.covered, &entry, split(&from).1)
             }
-            Operation::Rename { from } => self.rename(thread, &from, &place, is_git),
-            Operation::Chmod { mode } => settings::probe_mode(&self.view, &place, mode),
+            Operation::Rename { from } => self.rename(thread, &from, &entry, is_git),
+            Operation::Chmod { mode } => settings::probe_mode(&self.view, &entry, mode),
             Operation::Create | Operation::Touch | Operation::Unpack => {
-                self.pointers.create(&self.view, thread, &operation, &place)
+                self.pointers.create(&self.view, thread, &operation, &entry)
             }
-            _ if self.is_gits_data(&place) => self.change_data(&operation, &place, is_git),
-            _ if is_git && !self.view.is_private(&place.path()) => {
-                self.checkouts.change(&self.view, thread, operation, place)
+            _ if self.is_in_git_directory(&entry) => self.change_git_data(&operation, &entry, is_git),
+            _ if is_git && !self.view.is_private(&entry.path()) => {
+                self.checkouts.change(&self.view, thread, operation, entry)
             }
             _ => None,
         }
     }
 
-    fn is_gits_data(&self, place: &Place) -> bool {
-        let path = place.path();
+    fn is_in_git_directory(&self, entry: &DirEntry) -> bool {
+        let path = entry.path();
         let rights = self.view.rights(&path);
         let is_known = self.view.repositories().iter().any(|repository| {
             path.starts_with(&repository.git_dir) && !repository.work_tree.starts_with(&repository.git_dir)
@@ -93,13 +94,13 @@ impl GitWriteChecker {
     }
 
     /// Objects, and the refs that agsh keeps. git is told that it has removed or replaced one, so that `git gc` goes on.
-    fn stays(&self, place: &Place) -> bool {
-        let (path, rights) = (place.path(), self.view.rights(&place.path()));
-        let is_agshs = path.ancestors().any(|above| above.ends_with("refs/agsh")) && !rights.contains(Rights::WRITE);
-        rights.is_write_once() || is_agshs
+    fn is_permanent(&self, entry: &DirEntry) -> bool {
+        let (path, rights) = (entry.path(), self.view.rights(&entry.path()));
+        let is_agsh_ref = path.ancestors().any(|above| above.ends_with("refs/agsh")) && !rights.contains(Rights::WRITE);
+        rights.is_write_once() || is_agsh_ref
     }
 
-    fn rename(&mut self, thread: Pid, from: &Path, to: &Place, is_git: bool) -> Option<Answer> {
+    fn rename(&mut self, thread: Pid, from: &Path, to: &DirEntry, is_git: bool) -> Option<Answer> {
         if to.name == "index" {
             self.checkouts.end(thread);
         }
@@ -110,41 +111,46 @@ impl GitWriteChecker {
             let is_a_log = |path: &Path| {
                 self.view.may_write(path)
                     && !self.view.rights(path).is_write_once()
-                    && path.iter().any(|it| it == "logs")
+                    && path.iter().any(|part| part == "logs")
             };
-            let is_kept = !self.view.rights(&source.path.join(name)).contains(Rights::REMOVE);
+            let lacks_remove_right = !self.view.rights(&source.path.join(name)).contains(Rights::REMOVE);
             let are_logs = is_a_log(&source.path.join(name)) && is_a_log(&to.path()) && source.file(name).is_ok();
-            return (is_kept && are_logs).then(|| done(source.move_to(name, &to.directory, &to.name)));
+            return (lacks_remove_right && are_logs).then(|| to_answer(source.move_to(name, &to.directory, &to.name)));
         }
-        let is_there = || self.stays(to) && to.directory.file(&to.name).is_ok();
+        let is_there = || self.is_permanent(to) && to.directory.file(&to.name).is_ok();
         let (parent, name) = split(from);
         let source = (is_git && is_there()).then(|| Directory::open(thread, None, parent).ok()).flatten()?;
         self.view
             .rights(&source.path.join(name))
             .contains(Rights::WRITE | Rights::REMOVE)
-            .then(|| done(source.remove(name)))
+            .then(|| to_answer(source.remove(name)))
     }
 
-    fn change_data(&self, operation: &Operation, place: &Place, is_git: bool) -> Option<Answer> {
-        let Place { directory, name } = place;
-        let rights = self.view.rights(&place.path());
+    fn change_git_data(&self, operation: &Operation, entry: &DirEntry, is_git: bool) -> Option<Answer> {
+        let DirEntry { directory, name } = entry;
+        let rights = self.view.rights(&entry.path());
         // Of the vetted names, only a removed worktree's pointer goes.
-        let is_data = rights.contains(Rights::WRITE) || (name == "commondir" && self.view.is_gits_own(&place.path()));
-        let is_kept = is_data && !rights.contains(Rights::REMOVE);
+        let is_data =
+            rights.contains(Rights::WRITE) || (name == "commondir" && self.view.is_vetted_git_file(&entry.path()));
+        let lacks_remove_right = is_data && !rights.contains(Rights::REMOVE);
         let is_at_the_top = || directory.file("config".as_ref()).is_ok() && directory.path.join("objects").is_dir();
         match operation {
-            Operation::Unlink if self.stays(place) => is_git.then_some(Answer::Return(Ok(()))),
-            Operation::Unlink if is_kept && !(NEVER_REMOVED.iter().any(|kept| name == kept) && is_at_the_top()) => {
-                Some(done(directory.remove(name)))
+            Operation::Unlink if self.is_permanent(entry) => is_git.then_some(Answer::Return(Ok(()))),
+            Operation::Unlink
+                if lacks_remove_right && !(NEVER_REMOVED.iter().any(|kept| name == kept) && is_at_the_top()) =>
+            {
+                Some(to_answer(directory.remove(name)))
             }
-            Operation::Rmdir if is_kept && !is_at_the_top() => Some(done(directory.remove_directory(name))),
+            Operation::Rmdir if lacks_remove_right && !is_at_the_top() => {
+                Some(to_answer(directory.remove_directory(name)))
+            }
             // git tries to remove `logs` after each ref that it deletes, and that is no denial to report.
             Operation::Rmdir if is_git && name == "logs" && !rights.contains(Rights::REMOVE) => {
                 Some(Answer::Return(Err(Errno::ENOTEMPTY)))
             }
             // This is how `git init` learns whether the file system has links. This one cannot lead out of its directory.
             Operation::Symlink { target } if target == Path::new("testing") && rights.contains(Rights::WRITE) => {
-                Some(done(directory.link(name, target)))
+                Some(to_answer(directory.link(name, target)))
             }
             _ => None,
         }

@@ -19,10 +19,10 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use crate::git_guard::directory::Directory;
-use crate::git_guard::filter::{Operation, subcommand};
-use crate::git_guard::journal::{Journal, put};
+use crate::git_guard::journal::{Journal, write_content};
+use crate::git_guard::request::{Operation, subcommand};
 use crate::git_guard::trust::{Content, Trust};
-use crate::git_guard::view::{Place, View, done};
+use crate::git_guard::view::{DirEntry, RunView, to_answer};
 
 /// git processes that can be in the middle of a checkout at once.
 const MAX_CHECKOUTS: usize = 16;
@@ -32,9 +32,9 @@ struct Checkout {
     process: PidFd,
     journal: Journal,
     /// A file that git is writing to memory, with its mode.
-    writing: Option<(Place, File, u32)>,
+    writing: Option<(DirEntry, File, u32)>,
     /// A file that a mount is on, and that git believes to be gone. It must be the next that git writes.
-    still_there: Option<PathBuf>,
+    pending_unlink: Option<PathBuf>,
 }
 
 pub(crate) struct Checkouts {
@@ -68,7 +68,7 @@ impl Checkouts {
                 process,
                 journal: Journal::default(),
                 writing: None,
-                still_there: None,
+                pending_unlink: None,
             });
         }
         self.find(thread)
@@ -80,56 +80,68 @@ impl Checkouts {
     }
 
     /// For each call of git's. It refuses if git has moved on from a file that could not be removed.
-    pub(crate) fn before(&mut self, view: &View, thread: Pid, operation: &Operation, place: &Place) -> Option<Answer> {
-        let path = self.find(thread)?.still_there.take()?;
-        let writes_it = matches!(operation, Operation::CheckOut { .. }) && place.path() == path;
-        (!writes_it).then(|| self.refuse(view, thread, &path))
+    pub(crate) fn check_pending_unlink(
+        &mut self,
+        view: &RunView,
+        thread: Pid,
+        operation: &Operation,
+        entry: &DirEntry,
+    ) -> Option<Answer> {
+        let path = self.find(thread)?.pending_unlink.take()?;
+        let writes_it = matches!(operation, Operation::CheckOut { .. }) && entry.path() == path;
+        (!writes_it).then(|| self.abort(view, thread, &path))
     }
 
-    pub(crate) fn change(&mut self, view: &View, thread: Pid, operation: Operation, place: Place) -> Option<Answer> {
-        let (path, Place { directory, name }) = (place.path(), &place);
+    pub(crate) fn change(
+        &mut self,
+        view: &RunView,
+        thread: Pid,
+        operation: Operation,
+        entry: DirEntry,
+    ) -> Option<Answer> {
+        let (path, DirEntry { directory, name }) = (entry.path(), &entry);
         let rights = view.rights(&path);
         let checkout = self.find_or_begin(thread)?;
         match operation {
-            Operation::Unlink => self.unlink(view, thread, &place, rights),
+            Operation::Unlink => self.unlink(view, thread, &entry, rights),
             Operation::CheckOut { .. } | Operation::Symlink { .. } if rights.contains(Rights::WRITE) => {
                 // If it exists, the call fails.
                 if path.symlink_metadata().is_err() {
-                    checkout.journal.note_made(path);
+                    checkout.journal.record_created(path);
                 }
                 None
             }
             Operation::CheckOut { mode } => {
                 let memory = File::from(memfd_create(c"checkout", MFdFlags::MFD_CLOEXEC).ok()?);
                 let copy = memory.try_clone().ok()?;
-                checkout.writing = Some((place, memory, mode));
+                checkout.writing = Some((entry, memory, mode));
                 Some(Answer::Descriptor(copy.into(), Some(CHECKOUT_FD)))
             }
-            Operation::Symlink { target } => Some(self.write(view, thread, &place, &Content::Link(target))),
+            Operation::Symlink { target } => Some(self.write(view, thread, &entry, &Content::Link(target))),
             Operation::Mkdir if path.symlink_metadata().is_err() => {
-                checkout.journal.note_made_directory(path.clone());
+                checkout.journal.record_created_directory(path.clone());
                 if view.is_vetted(&path) {
-                    return Some(done(view.change(directory, |it| it.make_directory(name))));
+                    return Some(to_answer(view.change(directory, |dir| dir.make_directory(name))));
                 }
                 let is_open = rights.contains(Rights::WRITE_DIR);
-                (!is_open).then(|| self.try_as_the_run(view, thread, &path, || directory.make_directory(name)))
+                (!is_open).then(|| self.try_with_run_rights(view, thread, &path, || directory.make_directory(name)))
             }
             Operation::Rmdir => {
-                checkout.journal.note_removed_directory(path.clone());
-                view.is_vetted(&path).then(|| done(view.change(directory, |it| it.remove_directory(name))))
+                checkout.journal.record_removed_directory(path.clone());
+                view.is_vetted(&path).then(|| to_answer(view.change(directory, |dir| dir.remove_directory(name))))
             }
             _ => None,
         }
     }
 
-    fn unlink(&mut self, view: &View, thread: Pid, place: &Place, rights: Rights) -> Option<Answer> {
-        let (path, Place { directory, name }) = (place.path(), place);
+    fn unlink(&mut self, view: &RunView, thread: Pid, entry: &DirEntry, rights: Rights) -> Option<Answer> {
+        let (path, DirEntry { directory, name }) = (entry.path(), entry);
         path.symlink_metadata().ok().filter(|status| !status.is_dir())?;
         let is_vetted = view.is_vetted(&path);
         // A file that may not be read cannot be saved, and trying would be logged.
         let is_readable = rights.contains(Rights::READ);
         if let Some(content) =
-            is_readable.then(|| self.find(thread)?.journal.save(place)).flatten().filter(|_| is_vetted)
+            is_readable.then(|| self.find(thread)?.journal.save(entry)).flatten().filter(|_| is_vetted)
         {
             self.trust.remember(&path, &content);
         }
@@ -137,14 +149,14 @@ impl Checkouts {
             return None;
         }
         if !is_vetted || !(rights.contains(Rights::REMOVE) || Trust::may_remove(view, thread, &path)) {
-            return Some(self.try_as_the_run(view, thread, &path, || directory.remove(name)));
+            return Some(self.try_with_run_rights(view, thread, &path, || directory.remove(name)));
         }
-        match view.change(directory, |it| it.remove(name)) {
+        match view.change(directory, |dir| dir.remove(name)) {
             Err(error) if error.kind() == ErrorKind::ResourceBusy => {
-                self.find(thread)?.still_there = Some(path);
+                self.find(thread)?.pending_unlink = Some(path);
                 Some(Answer::Return(Ok(())))
             }
-            result => Some(done(result)),
+            result => Some(to_answer(result)),
         }
     }
 
@@ -153,37 +165,37 @@ impl Checkouts {
         self.find(thread)?.writing.as_ref().map(|_| Answer::Return(Err(Errno::ENOSYS)))
     }
 
-    pub(crate) fn close(&mut self, view: &View, thread: Pid) -> Option<Answer> {
-        let (place, mut memory, mode) = self.find(thread)?.writing.take()?;
+    pub(crate) fn close(&mut self, view: &RunView, thread: Pid) -> Option<Answer> {
+        let (entry, mut memory, mode) = self.find(thread)?.writing.take()?;
         let answer = match memory.rewind().and_then(|()| files::read_open(&memory)) {
-            Ok(bytes) => self.write(view, thread, &place, &Content::File { bytes, mode: mode & !umask_of(thread) }),
-            Err(_) => self.refuse(view, thread, &place.path()),
+            Ok(bytes) => self.write(view, thread, &entry, &Content::File { bytes, mode: mode & !umask_of(thread) }),
+            Err(_) => self.abort(view, thread, &entry.path()),
         };
         // git does not always look at the result of `close`.
         if !matches!(answer, Answer::Return(Ok(()))) && self.find(thread).is_some() {
-            self.refuse(view, thread, &place.path());
+            self.abort(view, thread, &entry.path());
         }
         None
     }
 
-    fn write(&mut self, view: &View, thread: Pid, place: &Place, content: &Content) -> Answer {
-        let (path, Place { directory, name }) = (place.path(), place);
+    fn write(&mut self, view: &RunView, thread: Pid, entry: &DirEntry, content: &Content) -> Answer {
+        let (path, DirEntry { directory, name }) = (entry.path(), entry);
         let answer = if view.is_vetted(&path) && self.trust.may_write(view, thread, &path, content) {
-            done(put(view, place, content))
+            to_answer(write_content(view, entry, content))
         } else {
-            self.try_as_the_run(view, thread, &path, || create(directory, name.as_ref(), content))
+            self.try_with_run_rights(view, thread, &path, || create(directory, name.as_ref(), content))
         };
         if let (Answer::Return(Ok(())), Some(checkout)) = (&answer, self.find(thread)) {
-            checkout.journal.note_made(path);
+            checkout.journal.record_created(path);
         }
         answer
     }
 
     /// Makes a change on a thread that has only the run's rights. An approval may allow it by now, and otherwise the
     /// kernel logs the denial.
-    fn try_as_the_run(
+    fn try_with_run_rights(
         &mut self,
-        view: &View,
+        view: &RunView,
         thread: Pid,
         path: &Path,
         change: impl FnOnce() -> io::Result<()> + Send,
@@ -192,11 +204,11 @@ impl Checkouts {
             std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, change).ok()?.join().ok());
         match result {
             Some(Ok(())) => Answer::Return(Ok(())),
-            _ => self.refuse(view, thread, path),
+            _ => self.abort(view, thread, path),
         }
     }
 
-    fn refuse(&mut self, view: &View, thread: Pid, path: &Path) -> Answer {
+    fn abort(&mut self, view: &RunView, thread: Pid, path: &Path) -> Answer {
         if let Some(Checkout { process, journal, .. }) =
             self.all.iter().position(|checkout| checkout.thread == thread).and_then(|index| self.all.remove(index))
         {
@@ -212,7 +224,7 @@ impl Checkouts {
             };
             let path = text::printable(&text::from_os(path));
             let message = format!("agsh: {path} {why}. agsh stopped git, and {outcome}. Do this outside the run.\n");
-            tell(&process, message);
+            write_to_stderr(&process, message);
             // git handles this signal as soon as its call returns, and removes its lock files.
             let _ = process.signal(Signal::SIGTERM);
         }
@@ -228,13 +240,13 @@ fn create(directory: &Directory, name: &std::ffi::OsStr, content: &Content) -> i
 }
 
 /// On a thread of its own, since a full pipe would stop the vetting.
-fn tell(process: &PidFd, message: String) {
+fn write_to_stderr(process: &PidFd, message: String) {
     /// Long enough for the message to come before whatever follows git.
-    const PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);
+    const WRITE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1);
     let Ok(stderr) = command::standard_error(process) else { return };
-    let (told, wait) = std::sync::mpsc::channel();
-    let _ = std::thread::Builder::new().spawn(move || told.send(File::from(stderr).write_all(message.as_bytes())));
-    let _ = wait.recv_timeout(PATIENCE);
+    let (sender, wait) = std::sync::mpsc::channel();
+    let _ = std::thread::Builder::new().spawn(move || sender.send(File::from(stderr).write_all(message.as_bytes())));
+    let _ = wait.recv_timeout(WRITE_TIMEOUT);
 }
 
 /// Others may never write a guarded file, whatever git's umask is.

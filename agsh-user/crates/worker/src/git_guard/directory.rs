@@ -48,12 +48,12 @@ impl Directory {
     }
 
     /// The same directory in another view of the mounts, which starts at `root`.
-    pub(crate) fn seen_from(&self, root: &OwnedFd) -> io::Result<Self> {
+    pub(crate) fn under_root(&self, root: &OwnedFd) -> io::Result<Self> {
         Self::beneath(root, &Path::new(".").join(self.path.strip_prefix("/").unwrap_or(&self.path)), &self.path)
     }
 
-    fn beneath(start: impl AsFd, way: &Path, path: &Path) -> io::Result<Self> {
-        let fd = openat2(start, way, OpenHow::new().flags(FLAGS).resolve(ResolveFlag::RESOLVE_NO_SYMLINKS))?;
+    fn beneath(start: impl AsFd, relative: &Path, path: &Path) -> io::Result<Self> {
+        let fd = openat2(start, relative, OpenHow::new().flags(FLAGS).resolve(ResolveFlag::RESOLVE_NO_SYMLINKS))?;
         Ok(Self { fd, path: path.into() })
     }
 

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read as _};
 use std::path::{Path, PathBuf};
 
 use crate::git_guard::trust::Content;
-use crate::git_guard::view::{Place, View};
+use crate::git_guard::view::{DirEntry, RunView};
 
 /// The old content of the files of one checkout that is kept in memory. Larger files are kept open instead.
 const MAX_BYTES: u64 = 128 << 20;
@@ -31,29 +31,29 @@ pub(crate) struct Journal {
 }
 
 impl Journal {
-    pub(crate) fn note_made(&mut self, path: PathBuf) {
+    pub(crate) fn record_created(&mut self, path: PathBuf) {
         self.push(Step::Made(path));
     }
 
-    pub(crate) fn note_made_directory(&mut self, path: PathBuf) {
+    pub(crate) fn record_created_directory(&mut self, path: PathBuf) {
         self.push(Step::MadeDirectory(path));
     }
 
     /// git may be about to remove it, if it is empty.
-    pub(crate) fn note_removed_directory(&mut self, path: PathBuf) {
+    pub(crate) fn record_removed_directory(&mut self, path: PathBuf) {
         if path.is_dir() {
             self.push(Step::RemovedDirectory(path));
         }
     }
 
-    /// Keeps what is at `place`, which is about to be removed, and returns it if it is small.
-    pub(crate) fn save(&mut self, place: &Place) -> Option<Content> {
-        let content = match (place.directory.link_target(&place.name), place.directory.file(&place.name)) {
+    /// Keeps what is at `entry`, which is about to be removed, and returns it if it is small.
+    pub(crate) fn save(&mut self, entry: &DirEntry) -> Option<Content> {
+        let content = match (entry.directory.link_target(&entry.name), entry.directory.file(&entry.name)) {
             (Ok(target), _) => Content::Link(target),
             (_, Ok((file, mode))) => {
                 let size = file.metadata().map_or(u64::MAX, |status| status.len());
                 if size > MAX_FILE_BYTES || self.bytes + size > MAX_BYTES {
-                    self.keep_open(place.path(), file, mode);
+                    self.keep_open(entry.path(), file, mode);
                     return None;
                 }
                 let mut bytes = Vec::new();
@@ -66,7 +66,7 @@ impl Journal {
                 return None;
             }
         };
-        self.push(Step::Removed(place.path(), content.clone()));
+        self.push(Step::Removed(entry.path(), content.clone()));
         Some(content)
     }
 
@@ -88,8 +88,8 @@ impl Journal {
     }
 
     /// Returns whether all is as it was.
-    pub(crate) fn undo(self, view: &View) -> bool {
-        let mut is_whole = !self.is_incomplete;
+    pub(crate) fn undo(self, view: &RunView) -> bool {
+        let mut is_restored = !self.is_incomplete;
         for step in self.steps.into_iter().rev() {
             let undone = match step {
                 // A file that a mount is on stays, and the step before this one has its old content.
@@ -99,14 +99,16 @@ impl Journal {
                 Step::MadeDirectory(path) => {
                     remove(view, &path, true).or_else(|error| tolerate(error, ErrorKind::DirectoryNotEmpty))
                 }
-                Step::RemovedDirectory(path) => make_room(view, &path.join("entry")).map(drop),
-                Step::Removed(path, content) => make_room(view, &path).and_then(|place| put(view, &place, &content)),
-                Step::RemovedLarge(path, mut old, mode) => make_room(view, &path)
-                    .and_then(|place| io::copy(&mut old, &mut place.directory.new_file(&place.name, mode)?).map(drop)),
+                Step::RemovedDirectory(path) => open_parent(view, &path.join("entry")).map(drop),
+                Step::Removed(path, content) => {
+                    open_parent(view, &path).and_then(|entry| write_content(view, &entry, &content))
+                }
+                Step::RemovedLarge(path, mut old, mode) => open_parent(view, &path)
+                    .and_then(|entry| io::copy(&mut old, &mut entry.directory.new_file(&entry.name, mode)?).map(drop)),
             };
-            is_whole &= undone.is_ok();
+            is_restored &= undone.is_ok();
         }
-        is_whole
+        is_restored
     }
 }
 
@@ -114,32 +116,37 @@ fn tolerate(error: io::Error, kind: ErrorKind) -> io::Result<()> {
     if error.kind() == kind { Ok(()) } else { Err(error) }
 }
 
-fn remove(view: &View, path: &Path, is_directory: bool) -> io::Result<()> {
-    let removed = Place::at(path).and_then(|Place { directory, name }| {
-        view.change(&directory, |it| if is_directory { it.remove_directory(&name) } else { it.remove(&name) })
+fn remove(view: &RunView, path: &Path, is_directory: bool) -> io::Result<()> {
+    let removed = DirEntry::at(path).and_then(|DirEntry { directory, name }| {
+        view.change(&directory, |dir| if is_directory { dir.remove_directory(&name) } else { dir.remove(&name) })
     });
     removed.or_else(|error| tolerate(error, ErrorKind::NotFound))
 }
 
 /// git removes the directories that it has emptied.
-fn make_room(view: &View, path: &Path) -> io::Result<Place> {
-    match Place::at(path) {
+fn open_parent(view: &RunView, path: &Path) -> io::Result<DirEntry> {
+    match DirEntry::at(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            let Place { directory, name } = make_room(view, path.parent().ok_or(error)?)?;
-            view.change(&directory, |it| it.make_directory(&name))?;
-            Place::at(path)
+            let DirEntry { directory, name } = open_parent(view, path.parent().ok_or(error)?)?;
+            view.change(&directory, |dir| dir.make_directory(&name))?;
+            DirEntry::at(path)
         }
         found => found,
     }
 }
 
 /// Puts `content` at a name that is free, or that a mount keeps from being removed.
-pub(crate) fn put(view: &View, Place { directory, name }: &Place, content: &Content) -> io::Result<()> {
+pub(crate) fn write_content(
+    view: &RunView,
+    DirEntry { directory, name }: &DirEntry,
+    content: &Content,
+) -> io::Result<()> {
     match content {
-        Content::Link(target) => view.change(directory, |it| it.link(name, target)),
-        Content::File { bytes, mode } => match view.change(directory, |it| it.create(name, bytes, Some(*mode))) {
+        Content::Link(target) => view.change(directory, |dir| dir.link(name, target)),
+        Content::File { bytes, mode } => match view.change(directory, |dir| dir.create(name, bytes, Some(*mode))) {
             Err(error)
-                if error.kind() == ErrorKind::AlreadyExists && directory.read(name).is_ok_and(|it| it.0 == *bytes) =>
+                if error.kind() == ErrorKind::AlreadyExists
+                    && directory.read(name).is_ok_and(|(existing, _)| existing == *bytes) =>
             {
                 Ok(())
             }

@@ -11,8 +11,8 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::Pid;
 
 use crate::git_guard::directory::Directory;
-use crate::git_guard::filter::Operation;
-use crate::git_guard::view::{Place, View, done};
+use crate::git_guard::request::Operation;
+use crate::git_guard::view::{DirEntry, RunView, to_answer};
 
 /// How many `git worktree add` can be between their first and last file at once.
 const MAX_ADDITIONS: usize = 64;
@@ -26,71 +26,80 @@ pub(crate) struct Pointers {
 }
 
 impl Pointers {
-    pub(crate) fn create(&mut self, view: &View, thread: Pid, operation: &Operation, place: &Place) -> Option<Answer> {
+    pub(crate) fn create(
+        &mut self,
+        view: &RunView,
+        thread: Pid,
+        operation: &Operation,
+        entry: &DirEntry,
+    ) -> Option<Answer> {
         let is_create = matches!(operation, Operation::Create);
         // This one is not vetted, but it tells that a worktree is being added, and where.
-        if place.name == "gitdir" && is_create {
-            self.begin_addition(thread, place.directory.path.clone());
+        if entry.name == "gitdir" && is_create {
+            self.begin_addition(thread, entry.directory.path.clone());
         }
-        if !view.is_vetted(&place.path()) {
+        if !view.is_vetted(&entry.path()) {
             return None;
         }
-        if place.name == "commondir" && is_create && view.is_gits_own(&place.path()) {
-            let index = self.additions.iter().position(|(who, own)| *who == thread && *own == place.directory.path)?;
+        if entry.name == "commondir" && is_create && view.is_vetted_git_file(&entry.path()) {
+            let index = self.additions.iter().position(|(adding_thread, worktree_dir)| {
+                *adding_thread == thread && *worktree_dir == entry.directory.path
+            })?;
             self.additions.remove(index);
-            return write_instead(place, b"../..\n");
+            return write_instead(entry, b"../..\n");
         }
-        if place.name != ".git" || !view.is_gits_own(&place.path()) {
+        if entry.name != ".git" || !view.is_vetted_git_file(&entry.path()) {
             return None;
         }
         // A caller that may go on to write is better refused at once, unless it is unpacking a dependency.
-        let is_in_a_dependency = view.may_write(&place.directory.path.join("agsh.toml"));
+        let is_in_a_dependency = view.may_write(&entry.directory.path.join("agsh.toml"));
         let may_be_a_marker = matches!(operation, Operation::Touch) || is_in_a_dependency;
-        self.write_gitfile(view, thread, place).or_else(|| may_be_a_marker.then(|| make_marker(place)).flatten())
+        self.write_gitfile(view, thread, entry).or_else(|| may_be_a_marker.then(|| make_marker(entry)).flatten())
     }
 
-    fn begin_addition(&mut self, thread: Pid, own: PathBuf) {
-        if !own.parent().is_some_and(|parent| parent.ends_with("worktrees")) {
+    fn begin_addition(&mut self, thread: Pid, worktree_dir: PathBuf) {
+        if !worktree_dir.parent().is_some_and(|parent| parent.ends_with("worktrees")) {
             return;
         }
-        self.additions.retain(|(who, _)| *who != thread);
+        self.additions.retain(|(adding_thread, _)| *adding_thread != thread);
         if self.additions.len() == MAX_ADDITIONS {
             self.additions.pop_front();
         }
-        self.additions.push_back((thread, own));
+        self.additions.push_back((thread, worktree_dir));
     }
 
-    fn write_gitfile(&self, view: &View, thread: Pid, place: &Place) -> Option<Answer> {
-        let (_, own) = self.additions.iter().find(|(who, _)| *who == thread)?;
+    fn write_gitfile(&self, view: &RunView, thread: Pid, entry: &DirEntry) -> Option<Answer> {
+        let (_, worktree_dir) = self.additions.iter().find(|(adding_thread, _)| *adding_thread == thread)?;
         let line = |label: &[u8], path: &Path| [label, path.as_os_str().as_bytes(), b"\n"].concat();
-        let (back_pointer, _) = Directory::at(own).and_then(|own| own.read("gitdir".as_ref())).ok()?;
+        let (back_pointer, _) =
+            Directory::at(worktree_dir).and_then(|worktree_dir| worktree_dir.read("gitdir".as_ref())).ok()?;
         // git trims the line's end, and would then go to another directory than the one that is judged here.
-        let is_plain = !own.as_os_str().as_bytes().iter().any(u8::is_ascii_control);
-        let is_protected = !SENSITIVE.iter().any(|name| view.may_write(&own.join(name)));
+        let is_plain = !worktree_dir.as_os_str().as_bytes().iter().any(u8::is_ascii_control);
+        let is_protected = !SENSITIVE.iter().any(|name| view.may_write(&worktree_dir.join(name)));
         // Any other name could be replaced by a link afterwards.
-        let git_dir = own.parent()?.parent()?;
-        let stays = git_dir.ends_with(".git") || view.repositories().iter().any(|known| known.git_dir == git_dir);
-        if !stays || back_pointer != line(b"", &place.path()) || !is_plain || !is_protected {
+        let git_dir = worktree_dir.parent()?.parent()?;
+        let is_stable = git_dir.ends_with(".git") || view.repositories().iter().any(|known| known.git_dir == git_dir);
+        if !is_stable || back_pointer != line(b"", &entry.path()) || !is_plain || !is_protected {
             return None;
         }
-        write_instead(place, &line(b"gitdir: ", own))
+        write_instead(entry, &line(b"gitdir: ", worktree_dir))
     }
 }
 
 /// Writes what git is about to, and gives git a file that leads nowhere. No call that follows is stopped,
 /// so there would be no later moment at which to vet what git wrote.
-fn write_instead(Place { directory, name }: &Place, content: &[u8]) -> Option<Answer> {
+fn write_instead(DirEntry { directory, name }: &DirEntry, content: &[u8]) -> Option<Answer> {
     let sink = memfd_create(c"vetted", MFdFlags::MFD_CLOEXEC).ok()?;
     match directory.create(name, content, None) {
         Ok(()) => Some(Answer::Descriptor(sink, None)),
         Err(error) if error.kind() == ErrorKind::AlreadyExists => None,
-        failure => Some(done(failure)),
+        failure => Some(to_answer(failure)),
     }
 }
 
 /// An empty `.git` only stops git from looking further up, which is what uv makes one for. The caller gets a file that
 /// refuses every write.
-fn make_marker(Place { directory, name }: &Place) -> Option<Answer> {
+fn make_marker(DirEntry { directory, name }: &DirEntry) -> Option<Answer> {
     let sink = memfd_create(c"marker", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING).ok()?;
     fcntl(&sink, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL)).ok()?;
     let is_empty =

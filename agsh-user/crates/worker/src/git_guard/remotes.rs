@@ -14,81 +14,88 @@ use agsh_policy::links::real_path;
 use agsh_sys::path;
 use nix::unistd::Pid;
 
-use crate::git_guard::filter::subcommand;
-use crate::git_guard::view::{Place, View};
+use crate::git_guard::request::subcommand;
+use crate::git_guard::view::{DirEntry, RunView};
 
 /// Keys of the user's own remotes that git and gh set in the course of other work.
-const NOTES: [&str; 3] = ["promisor", "partialclonefilter", "gh-resolved"];
+const MUTABLE_KEYS: [&str; 3] = ["promisor", "partialclonefilter", "gh-resolved"];
 
 /// The subsection and the key, if `entry` is in `section`.
-fn parts<'a>(entry: &'a Entry, section: &str) -> Option<(&'a str, &'a str)> {
+fn subsection_and_key<'a>(entry: &'a Entry, section: &str) -> Option<(&'a str, &'a str)> {
     str::from_utf8(&entry.key).ok()?.strip_prefix(section)?.strip_prefix('.')?.rsplit_once('.')
 }
 
-fn names(entries: &[Entry], wanted: impl Fn(&str) -> bool) -> BTreeSet<&str> {
+fn remote_names(entries: &[Entry], wanted: impl Fn(&str) -> bool) -> BTreeSet<&str> {
     entries
         .iter()
-        .filter_map(|entry| parts(entry, "remote"))
+        .filter_map(|entry| subsection_and_key(entry, "remote"))
         .filter(|(_, key)| wanted(key))
         .map(|(name, _)| name)
         .collect()
 }
 
 /// Returns the marks to add, or `None` to refuse the change.
-pub(crate) fn vet(view: &View, place: &Place, present: &[Entry], proposed: &[Entry]) -> Option<String> {
-    let git_dir = &place.directory.path;
-    let mut own = &names(present, |_| true) - &names(present, |key| key == ADDED_BY_A_RUN);
+pub(crate) fn check_change(
+    view: &RunView,
+    config_file: &DirEntry,
+    present: &[Entry],
+    proposed: &[Entry],
+) -> Option<String> {
+    let git_dir = &config_file.directory.path;
+    let mut user_remotes = &remote_names(present, |_| true) - &remote_names(present, |key| key == ADDED_BY_A_RUN);
     // These can also come from a file that this one includes.
     let is_the_workspaces = view.repositories().first().is_some_and(|first| first.git_dir == *git_dir);
-    own.extend(view.remotes().filter(|_| is_the_workspaces));
-    let is_fixed =
-        |entry: &&Entry| parts(entry, "remote").is_some_and(|(name, key)| own.contains(name) && !NOTES.contains(&key));
+    user_remotes.extend(view.remotes().filter(|_| is_the_workspaces));
+    let is_fixed = |entry: &&Entry| {
+        subsection_and_key(entry, "remote")
+            .is_some_and(|(name, key)| user_remotes.contains(name) && !MUTABLE_KEYS.contains(&key))
+    };
     present.iter().filter(is_fixed).eq(proposed.iter().filter(is_fixed)).then_some(())?;
 
     let is_new_repository = view.rights(&git_dir.join("config")).contains(Rights::REMOVE);
-    let all = names(proposed, |_| true);
+    let all = remote_names(proposed, |_| true);
     let is_bare = proposed.iter().any(|entry| entry.key == b"core.bare" && value(entry) == "true");
-    let is_harmless = |entry: &Entry| match (parts(entry, "remote"), parts(entry, "branch")) {
-        (Some(_), _) | (_, Some((_, "remote" | "pushremote"))) if place.name != "config" => false,
+    let is_harmless = |entry: &Entry| match (subsection_and_key(entry, "remote"), subsection_and_key(entry, "branch")) {
+        (Some(_), _) | (_, Some((_, "remote" | "pushremote"))) if config_file.name != "config" => false,
         // git falls back on this name for a branch that has no remote.
-        (Some(("origin", _)), _) if !own.is_empty() && !own.contains("origin") => false,
+        (Some(("origin", _)), _) if !user_remotes.is_empty() && !user_remotes.contains("origin") => false,
         (Some((_, "url")), _) => is_harmless_url(view, git_dir, value(entry), is_new_repository),
         (Some((_, "mirror")), _) => is_new_repository && is_bare,
         (Some((name, "fetch")), _) => is_new_repository || fetches_only_into(name, value(entry)),
         (_, Some((_, "remote" | "pushremote"))) => {
-            value(entry) == "." || if own.is_empty() { &all } else { &own }.contains(value(entry))
+            value(entry) == "." || if user_remotes.is_empty() { &all } else { &user_remotes }.contains(value(entry))
         }
         _ => true,
     };
     // A branch that is renamed takes its settings along.
-    let is_known = |entry: &Entry| match parts(entry, "branch") {
-        Some((_, key)) => {
-            present.iter().any(|old| old.value == entry.value && parts(old, "branch").is_some_and(|it| it.1 == key))
-        }
-        None => parts(entry, "remote").is_none() || present.contains(entry),
+    let is_known = |entry: &Entry| match subsection_and_key(entry, "branch") {
+        Some((_, key)) => present
+            .iter()
+            .any(|old| old.value == entry.value && subsection_and_key(old, "branch").is_some_and(|it| it.1 == key)),
+        None => subsection_and_key(entry, "remote").is_none() || present.contains(entry),
     };
     proposed.iter().all(|entry| is_harmless(entry) || is_known(entry)).then_some(())?;
 
-    let mut marks = String::new();
-    for name in (&all - &own).difference(&names(proposed, |key| key == ADDED_BY_A_RUN)) {
+    let mut markers = String::new();
+    for name in (&all - &user_remotes).difference(&remote_names(proposed, |key| key == ADDED_BY_A_RUN)) {
         let name = name.replace('\\', "\\\\").replace('"', "\\\"");
-        let _ = write!(marks, "[remote \"{name}\"]\n\t{ADDED_BY_A_RUN} = true\n");
+        let _ = write!(markers, "[remote \"{name}\"]\n\t{ADDED_BY_A_RUN} = true\n");
     }
     // Later runs in a clone reach where it came from.
-    let is_a_url = |entry: &&Entry| parts(entry, "remote").is_some_and(|(_, key)| key == "url");
-    let is_noted = |address: &&str| {
+    let is_a_url = |entry: &&Entry| subsection_and_key(entry, "remote").is_some_and(|(_, key)| key == "url");
+    let is_recorded = |address: &&str| {
         proposed.iter().any(|entry| entry.key == NAMED_REPOSITORY.as_bytes() && value(entry) == *address)
     };
     let named = proposed.iter().filter(is_a_url).find_map(|entry| view.repository_at(value(entry)));
-    if let Some(address) = named.filter(|address| is_new_repository && !is_noted(address)) {
+    if let Some(address) = named.filter(|address| is_new_repository && !is_recorded(address)) {
         let (section, key) = NAMED_REPOSITORY.split_once('.')?;
-        let _ = write!(marks, "[{section}]\n\t{key} = \"{address}\"\n");
+        let _ = write!(markers, "[{section}]\n\t{key} = \"{address}\"\n");
     }
-    Some(marks)
+    Some(markers)
 }
 
 /// Whether the process is a `git remote remove` of one of the user's own, in the workspace's repository.
-pub(crate) fn is_removing_the_users(view: &View, git: Pid) -> bool {
+pub(crate) fn is_removing_user_remote(view: &RunView, git: Pid) -> bool {
     let is_there = || {
         std::fs::read_link(format!("/proc/{git}/cwd")).ok().as_ref()
             == view.repositories().first().map(|it| &it.work_tree)
@@ -97,7 +104,7 @@ pub(crate) fn is_removing_the_users(view: &View, git: Pid) -> bool {
     let [command, action, name] = words.as_slice() else { return false };
     command == "remote"
         && ["remove", "rm"].contains(&action.as_str())
-        && view.remotes().any(|own| own == name)
+        && view.remotes().any(|user_remotes| user_remotes == name)
         && is_there()
 }
 
@@ -111,7 +118,7 @@ fn fetches_only_into(remote: &str, refspec: &str) -> bool {
 }
 
 /// A push to a path runs the hooks that are there, so the run must not be able to write any.
-fn is_harmless_url(view: &View, git_dir: &Path, url: &str, is_new_repository: bool) -> bool {
+fn is_harmless_url(view: &RunView, git_dir: &Path, url: &str, is_new_repository: bool) -> bool {
     let path = match url.strip_prefix("file://") {
         Some(path) if path.contains('%') => return false,
         Some(path) => path,

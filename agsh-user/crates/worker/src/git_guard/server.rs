@@ -10,13 +10,13 @@ use agsh_sys::notify::{Answer, Listener};
 use nix::errno::Errno;
 
 use crate::git_guard::checker::GitWriteChecker;
-use crate::git_guard::filter::Request;
-use crate::git_guard::view::View;
+use crate::git_guard::request::Request;
+use crate::git_guard::view::RunView;
 
 /// What the first thread needs in order to vet.
 pub(crate) struct NotifyServer {
     listener: Listener,
-    vetter: GitWriteChecker,
+    checker: GitWriteChecker,
     /// Keeps [`CHECKOUT_FD`] from being given to a file that this thread would then close.
     _reserved: Option<OwnedFd>,
 }
@@ -30,7 +30,11 @@ impl NotifyServer {
         covered: Vec<Covered>,
     ) -> Self {
         let reserved = command::duplicate_from(std::io::stdin().as_fd(), CHECKOUT_FD).ok();
-        Self { listener, vetter: GitWriteChecker::new(View::new(rules, unmounted_root), covered), _reserved: reserved }
+        Self {
+            listener,
+            checker: GitWriteChecker::new(RunView::new(rules, unmounted_root), covered),
+            _reserved: reserved,
+        }
     }
 
     /// Returns only if the listener breaks.
@@ -38,7 +42,7 @@ impl NotifyServer {
         loop {
             match self.listener.receive() {
                 Ok(call) => {
-                    let answer = Request::of(&call).and_then(|request| self.vetter.consider(call.thread, request));
+                    let answer = Request::of(&call).and_then(|request| self.checker.handle(call.thread, request));
                     self.listener.answer(&call, answer.unwrap_or(Answer::Continue));
                 }
                 Err(Errno::ENOENT | Errno::EINTR) => {}

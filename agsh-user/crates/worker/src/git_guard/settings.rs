@@ -11,20 +11,20 @@ use agsh_git::markers::MADE_BY_A_RUN;
 use agsh_sandbox::Covered;
 use agsh_sys::notify::Answer;
 
-use crate::git_guard::view::{Place, View, done};
+use crate::git_guard::view::{DirEntry, RunView, to_answer};
 use crate::git_guard::{allowlist, covered, rebase, remotes};
 
 /// Ends the name under which new content waits to be renamed. The guards make that name vetted too.
 const DRAFT_SUFFIX: &str = ".agsh";
 
 /// The caller may still hold `lock` open, so the bytes that were vetted go to a new file.
-pub(crate) fn commit(view: &View, covered: &[Covered], place: &Place, lock: &OsStr) -> Option<Answer> {
-    let Place { directory, name } = place;
+pub(crate) fn commit(view: &RunView, covered: &[Covered], entry: &DirEntry, lock: &OsStr) -> Option<Answer> {
+    let DirEntry { directory, name } = entry;
     let mut draft = name.clone();
     draft.push(DRAFT_SUFFIX);
-    let covered = covered.iter().find(|covered| covered.path == place.path());
-    if !(covered.is_some() || view.is_gits_own(&place.path()))
-        || !view.is_gits_own(&directory.path.join(&draft))
+    let covered = covered.iter().find(|covered| covered.path == entry.path());
+    if !(covered.is_some() || view.is_vetted_git_file(&entry.path()))
+        || !view.is_vetted_git_file(&directory.path.join(&draft))
         || !view.rights(&directory.path.join(lock)).contains(Rights::WRITE | Rights::REMOVE)
     {
         return None;
@@ -32,43 +32,49 @@ pub(crate) fn commit(view: &View, covered: &[Covered], place: &Place, lock: &OsS
     let (proposed, mode) = directory.read(lock).ok()?;
     let written = if name == "git-rebase-todo" {
         (directory.path.ends_with("rebase-merge") && rebase::starts_no_program(&proposed)).then_some(())?;
-        replace(view, place, &draft, &proposed, mode)
+        replace(view, entry, &draft, &proposed, mode)
     } else if directory.path.ends_with("worktrees") {
         // This is no git directory. Every name in it is vetted.
         return None;
     } else if let Some(covered) = covered {
         let (present, proposed) = covered::with_credentials(covered, &proposed)?;
-        covered::write(covered, &vet(view, place, Some(&present), proposed)?)
+        covered::write(covered, &check_change(view, entry, Some(&present), proposed)?)
     } else {
         let present = match directory.read(name) {
             Ok((present, _)) => Some(present),
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             Err(_) => return None,
         };
-        replace(view, place, &draft, &vet(view, place, present.as_deref(), proposed)?, mode)
+        replace(view, entry, &draft, &check_change(view, entry, present.as_deref(), proposed)?, mode)
     };
-    Some(done(written.and_then(|()| directory.remove(lock))))
+    Some(to_answer(written.and_then(|()| directory.remove(lock))))
 }
 
 /// What to write, if the change is harmless. It has notes of what the run made, which no run can take out again.
-fn vet(view: &View, place: &Place, present: Option<&[u8]>, mut proposed: Vec<u8>) -> Option<Vec<u8>> {
+fn check_change(view: &RunView, entry: &DirEntry, present: Option<&[u8]>, mut proposed: Vec<u8>) -> Option<Vec<u8>> {
     let (old, new) = (config::parse(present.unwrap_or_default())?, config::parse(&proposed)?);
     allowlist::permits(&old, &new).then_some(())?;
-    let mut notes = remotes::vet(view, place, &old, &new)?;
-    if present.is_none() && place.name == "config" {
+    let mut markers = remotes::check_change(view, entry, &old, &new)?;
+    if present.is_none() && entry.name == "config" {
         let (section, key) = MADE_BY_A_RUN.split_once('.')?;
-        notes.extend(["[", section, "]\n\t", key, " = true\n"]);
+        markers.extend(["[", section, "]\n\t", key, " = true\n"]);
     }
-    if !notes.is_empty() {
-        proposed.extend(if proposed.ends_with(b"\n") { "" } else { "\n" }.bytes().chain(notes.bytes()));
+    if !markers.is_empty() {
+        proposed.extend(if proposed.ends_with(b"\n") { "" } else { "\n" }.bytes().chain(markers.bytes()));
         // A last line that ends in a backslash would swallow the first of the notes.
-        let added = config::parse(notes.as_bytes())?;
+        let added = config::parse(markers.as_bytes())?;
         config::parse(&proposed)?.iter().eq(new.iter().chain(&added)).then_some(())?;
     }
     Some(proposed)
 }
 
-fn replace(view: &View, Place { directory, name }: &Place, draft: &OsStr, content: &[u8], mode: u32) -> io::Result<()> {
+fn replace(
+    view: &RunView,
+    DirEntry { directory, name }: &DirEntry,
+    draft: &OsStr,
+    content: &[u8],
+    mode: u32,
+) -> io::Result<()> {
     match directory.replace(name, draft, content, mode) {
         Err(error) if error.kind() == ErrorKind::ResourceBusy => {
             view.unmounted(directory, error)?.overwrite(name, content, mode)
@@ -78,10 +84,10 @@ fn replace(view: &View, Place { directory, name }: &Place, draft: &OsStr, conten
 }
 
 /// `git init` flips the owner's right to execute and flips it back. No other change is made.
-pub(crate) fn probe_mode(view: &View, place: &Place, mode: u32) -> Option<Answer> {
-    (place.name == "config" && view.is_gits_own(&place.path())).then_some(())?;
-    let ((_, present), mode) = (place.directory.file(&place.name).ok()?, mode & !libc::S_IFMT);
+pub(crate) fn probe_mode(view: &RunView, entry: &DirEntry, mode: u32) -> Option<Answer> {
+    (entry.name == "config" && view.is_vetted_git_file(&entry.path())).then_some(())?;
+    let ((_, present), mode) = (entry.directory.file(&entry.name).ok()?, mode & !libc::S_IFMT);
     let flip =
-        || view.change(&place.directory, |it| it.file(&place.name)?.0.set_permissions(Permissions::from_mode(mode)));
-    (mode | libc::S_IXUSR == present | libc::S_IXUSR).then(|| done(flip()))
+        || view.change(&entry.directory, |dir| dir.file(&entry.name)?.0.set_permissions(Permissions::from_mode(mode)));
+    (mode | libc::S_IXUSR == present | libc::S_IXUSR).then(|| to_answer(flip()))
 }

@@ -13,7 +13,7 @@ use agsh_policy::{Kind, Repository, links};
 use agsh_sys::clock;
 use nix::unistd::Pid;
 
-use crate::git_guard::view::View;
+use crate::git_guard::view::RunView;
 
 /// File systems read a coarser clock than this process does.
 const CLOCK_SLACK: Duration = Duration::from_millis(20);
@@ -30,7 +30,7 @@ pub(crate) enum Content {
 
 impl Content {
     /// The mode that a tree would have for it, and its blob.
-    fn as_git_has_it(&self) -> (u32, &[u8]) {
+    fn mode_and_blob(&self) -> (u32, &[u8]) {
         match self {
             Self::File { bytes, mode } => (if mode & 0o100 == 0 { Entry::FILE } else { Entry::PROGRAM }, bytes),
             Self::Link(target) => (Entry::LINK, target.as_os_str().as_bytes()),
@@ -38,7 +38,7 @@ impl Content {
     }
 
     fn fingerprint(&self, path: &Path) -> [u8; 32] {
-        let (mode, bytes) = self.as_git_has_it();
+        let (mode, bytes) = self.mode_and_blob();
         hash::sha256(&[path.as_os_str().as_bytes(), b"\0", &mode.to_be_bytes(), bytes])
     }
 }
@@ -62,37 +62,41 @@ impl Trust {
     }
 
     /// `git` is the process that asks.
-    pub(crate) fn may_write(&self, view: &View, git: Pid, path: &Path, content: &Content) -> bool {
+    pub(crate) fn may_write(&self, view: &RunView, git: Pid, path: &Path, content: &Content) -> bool {
         if self.seen.contains(&content.fingerprint(path)) || self.is_in_a_new_clone(view, path) {
             return true;
         }
         // The guards did not follow a link that was not there at the start.
-        let leads_to_an_open_file =
+        let leads_to_writable_file =
             |target: &Path| links::real_path(&path.with_file_name(target)).map_or(true, |real| view.may_write(&real));
-        if matches!(content, Content::Link(target) if leads_to_an_open_file(target)) && is_in_the_users_own(view, path)
+        if matches!(content, Content::Link(target) if leads_to_writable_file(target))
+            && is_in_user_work_tree(view, path)
         {
             return false;
         }
-        let (mode, bytes) = content.as_git_has_it();
+        let (mode, bytes) = content.mode_and_blob();
         is_in_history(view, git, path, |entry| entry.mode == mode && is_blob(&entry.id, bytes))
     }
 
     /// An untracked file, such as a hook that husky installed, is the user's alone.
-    pub(crate) fn may_remove(view: &View, git: Pid, path: &Path) -> bool {
+    pub(crate) fn may_remove(view: &RunView, git: Pid, path: &Path) -> bool {
         is_in_history(view, git, path, |_| true)
     }
 
     /// No tool looks into a directory that the run has only just cloned, until a person takes it there.
-    fn is_in_a_new_clone(&self, view: &View, path: &Path) -> bool {
+    fn is_in_a_new_clone(&self, view: &RunView, path: &Path) -> bool {
         let Some(top) = work_tree_of(path).filter(|top| top.join(".git").is_dir()) else { return false };
-        let is_new = top.metadata().and_then(|status| status.created()).is_ok_and(|born| is_since(self.started, born));
+        let is_new = top
+            .metadata()
+            .and_then(|status| status.created())
+            .is_ok_and(|created| is_created_since(self.started, created));
         is_new && top != view.workspace() && view.may_write(top) && !view.is_under(Kind::Vetted, path)
     }
 }
 
 /// It goes by the file's age, so that a wall clock which is behind, or was at the start, makes no old file new.
-fn is_since(started: Duration, born: SystemTime) -> bool {
-    match born.elapsed() {
+fn is_created_since(started: Duration, created: SystemTime) -> bool {
+    match created.elapsed() {
         Ok(age) => age <= clock::since_boot().saturating_sub(started) + CLOCK_SLACK,
         Err(future) => future.duration() <= MAX_SERVER_SKEW,
     }
@@ -102,28 +106,28 @@ fn work_tree_of(path: &Path) -> Option<&Path> {
     path.ancestors().skip(1).find(|above| above.join(".git").symlink_metadata().is_ok())
 }
 
-fn known_repository<'a>(view: &'a View, path: &Path) -> Option<&'a Repository> {
+fn known_repository<'a>(view: &'a RunView, path: &Path) -> Option<&'a Repository> {
     let holding = view.repositories().iter().filter(|repository| path.starts_with(&repository.work_tree));
     holding.max_by_key(|repository| repository.work_tree.as_os_str().len())
 }
 
-fn is_in_the_users_own(view: &View, path: &Path) -> bool {
+fn is_in_user_work_tree(view: &RunView, path: &Path) -> bool {
     known_repository(view, path).is_some_and(|known| work_tree_of(path) == Some(&known.work_tree))
 }
 
 /// Whether the history from before the run has a `wanted` file at `path`. A new worktree or clone has that history too.
-fn is_in_history(view: &View, git: Pid, path: &Path, wanted: impl Fn(&Entry) -> bool) -> bool {
+fn is_in_history(view: &RunView, git: Pid, path: &Path, wanted: impl Fn(&Entry) -> bool) -> bool {
     let search = |repository: &Repository, top: &Path| {
-        let (tips, made_by_runs) = history::trusted(repository).ok()?;
+        let (tips, made_by_runs) = history::trusted_history(repository).ok()?;
         let program = std::fs::read_link(format!("/proc/{git}/exe")).ok()?.with_file_name("git");
         let mut objects = Objects::open(&Git { program, repository: repository.clone() }).ok()?;
-        objects.any_version((&tips, &made_by_runs), path.strip_prefix(top).ok()?, &wanted).then_some(())
+        objects.history_has_version((&tips, &made_by_runs), path.strip_prefix(top).ok()?, &wanted).then_some(())
     };
     let known = known_repository(view, path);
     if known.is_some_and(|known| search(known, &known.work_tree).is_some()) {
         return true;
     }
-    let new = work_tree_of(path).filter(|top| view.may_write(top) && !is_in_the_users_own(view, path));
+    let new = work_tree_of(path).filter(|top| view.may_write(top) && !is_in_user_work_tree(view, path));
     new.zip(known.or(view.repositories().first())).is_some_and(|(top, repository)| search(repository, top).is_some())
 }
 
@@ -134,6 +138,6 @@ mod tests {
     #[test]
     fn a_file_from_before_the_start_or_from_the_future_is_not_new() {
         let (started, now, day) = (clock::since_boot(), SystemTime::now(), Duration::from_hours(24));
-        assert_eq!([now - day, now, now + day].map(|born| is_since(started, born)), [false, true, false]);
+        assert_eq!([now - day, now, now + day].map(|created| is_created_since(started, created)), [false, true, false]);
     }
 }

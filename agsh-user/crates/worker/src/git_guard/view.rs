@@ -15,12 +15,12 @@ use nix::errno::Errno;
 use crate::git_guard::directory::Directory;
 
 /// The name that a stopped call is about.
-pub(crate) struct Place {
+pub(crate) struct DirEntry {
     pub directory: Directory,
     pub name: OsString,
 }
 
-impl Place {
+impl DirEntry {
     /// `path` is absolute and has no link in it.
     pub(crate) fn at(path: &Path) -> io::Result<Self> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
@@ -32,13 +32,13 @@ impl Place {
     }
 }
 
-pub(crate) struct View {
+pub(crate) struct RunView {
     rules: Arc<Rules>,
     /// In the Landlock tier, read-only mounts hold the guards, against this thread too. This is the way around them.
     unmounted_root: Option<OwnedFd>,
 }
 
-impl View {
+impl RunView {
     pub(crate) fn new(rules: Arc<Rules>, unmounted_root: Option<OwnedFd>) -> Self {
         Self { rules, unmounted_root }
     }
@@ -58,7 +58,7 @@ impl View {
     }
 
     /// Whether that is so by a rule for git's own files, and by none for a file that another tool reads.
-    pub(crate) fn is_gits_own(&self, path: &Path) -> bool {
+    pub(crate) fn is_vetted_git_file(&self, path: &Path) -> bool {
         self.is_vetted(path) && !self.is_under(Kind::RestoreOnly, path)
     }
 
@@ -105,10 +105,10 @@ impl View {
 
     /// Gives `error` back in a tier that has no such mounts.
     pub(crate) fn unmounted(&self, directory: &Directory, error: io::Error) -> io::Result<Directory> {
-        directory.seen_from(self.unmounted_root.as_ref().ok_or(error)?)
+        directory.under_root(self.unmounted_root.as_ref().ok_or(error)?)
     }
 }
 
-pub(crate) fn done(result: io::Result<()>) -> Answer {
+pub(crate) fn to_answer(result: io::Result<()>) -> Answer {
     Answer::Return(result.map_err(|error| error.raw_os_error().map_or(Errno::EIO, Errno::from_raw)))
 }

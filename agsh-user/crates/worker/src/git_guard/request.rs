@@ -11,7 +11,7 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
 /// Both the longest path and the unit in which memory can be missing.
-const PAGE: usize = 4096;
+const PAGE_BYTES: usize = 4096;
 
 /// What a stopped call would do to its path.
 #[derive(Debug)]
@@ -95,10 +95,10 @@ pub(crate) fn subcommand(git: Pid) -> Vec<String> {
 
 fn read_path(thread: Pid, address: u64) -> Option<PathBuf> {
     let address = usize::try_from(address).ok()?;
-    let mut buffer = [0; PAGE];
+    let mut buffer = [0; PAGE_BYTES];
     let mut filled = 0;
     // The next page may not be mapped, so it is read only if the path goes on there.
-    for end in [PAGE - address % PAGE, PAGE] {
+    for end in [PAGE_BYTES - address % PAGE_BYTES, PAGE_BYTES] {
         let remote = RemoteIoVec { base: address.checked_add(filled)?, len: end - filled };
         filled += process_vm_readv(thread, &mut [IoSliceMut::new(&mut buffer[filled..end])], &[remote]).ok()?;
         if let Some(len) = buffer[..filled].iter().position(|&byte| byte == 0) {
@@ -118,11 +118,11 @@ mod tests {
 
     #[test]
     fn a_path_is_read_across_pages_up_to_the_kernels_limit() {
-        let mut memory = vec![b'a'; 4 * PAGE];
-        let start = PAGE - memory.as_ptr().addr() % PAGE + PAGE - 3;
-        memory[start + PAGE] = 0;
+        let mut memory = vec![b'a'; 4 * PAGE_BYTES];
+        let start = PAGE_BYTES - memory.as_ptr().addr() % PAGE_BYTES + PAGE_BYTES - 3;
+        memory[start + PAGE_BYTES] = 0;
         assert_eq!(read_own(&memory[start..]), None);
-        assert_eq!(read_own(&memory[start + 1..]).unwrap().as_os_str().len(), PAGE - 1);
+        assert_eq!(read_own(&memory[start + 1..]).unwrap().as_os_str().len(), PAGE_BYTES - 1);
         assert_eq!(read_path(Pid::this(), 0), None);
     }
 }

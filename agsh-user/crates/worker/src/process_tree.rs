@@ -22,7 +22,7 @@ use nix::sys::signal::Signal;
 use crate::children::Command;
 use crate::files::failure::{first_missing, refused_at};
 use crate::limiter;
-use crate::poll::wait;
+use crate::poll::poll_until;
 use crate::state::Worker;
 
 /// The most that a pipe holds without privileges, and so the most that can be unread when a command ends.
@@ -30,19 +30,19 @@ const PIPE_MAX_BYTES: usize = 1 << 20;
 const CHUNK_BYTES: usize = 16 << 10;
 /// How often a tree's memory and processor time are read, if the manifest limits them. Where reading is
 /// slow the pause grows, to keep the worker's share of a processor to a tenth.
-const METER_INTERVAL: Duration = Duration::from_millis(20);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(20);
 /// How long killed processes get to be gone. One that is stuck in the kernel is left to die later.
-pub(crate) const DYING: Duration = Duration::from_secs(10);
+pub(crate) const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 const KILLED: i32 = 128 + libc::SIGKILL;
 
-pub(crate) struct Tree {
+pub(crate) struct ProcessTree {
     /// The keeper's id, which the kernel's events for the whole tree have as their origin.
     pub origin: u32,
     pub pid: u32,
     pub stdin: Option<PipeWriter>,
     /// Standard output and error. Each is `None` after its end.
     pipes: [Option<PipeReader>; 2],
-    pub subreaper: Keeper,
+    pub subreaper: Subreaper,
     pub exit_code: Option<i32>,
     /// No process of it is left.
     pub is_gone: bool,
@@ -54,9 +54,9 @@ pub(crate) struct Tree {
 
 /// The line to a tree's keeper, which ends the tree if all copies of this are dropped.
 #[derive(Clone)]
-pub(crate) struct Keeper(Arc<UnixStream>);
+pub(crate) struct Subreaper(Arc<UnixStream>);
 
-impl Keeper {
+impl Subreaper {
     /// `SIGKILL` goes to the whole tree, and any other signal to the command's process group.
     pub(crate) fn signal(&self, signal: Signal) {
         let _ = (&*self.0).write_all(&[signal as u8]);
@@ -67,9 +67,14 @@ pub(crate) fn failure(error: impl std::fmt::Display) -> Failure {
     Failure::new(format!("cannot run the command: {error}"))
 }
 
-impl Tree {
-    /// With `merged`, standard error goes into the pipe of standard output. `origin` is set even on failure.
-    pub(crate) fn start(worker: &Worker, program: &Program, merged: bool, origin: &mut u32) -> Result<Self, Failure> {
+impl ProcessTree {
+    /// With `merge_stderr`, standard error goes into the pipe of standard output. `origin` is set even on failure.
+    pub(crate) fn start(
+        worker: &Worker,
+        program: &Program,
+        merge_stderr: bool,
+        origin: &mut u32,
+    ) -> Result<Self, Failure> {
         let limits = worker.limits();
         let is_metered = limits.call_memory.or(limits.call_cpu_time_secs).is_some();
         if is_metered && let Err(error) = std::fs::read("/proc/self/stat") {
@@ -78,17 +83,20 @@ impl Tree {
             )));
         }
         let pipes = || io::Result::Ok(([pipe()?, pipe()?, pipe()?], UnixStream::pair()?));
-        let ([(their_stdin, stdin), (stdout, their_stdout), (stderr, their_stderr)], (mut line, their_line)) =
+        let ([(their_stdin, stdin), (stdout, their_stdout), (stderr, their_stderr)], (mut socket, their_socket)) =
             pipes().map_err(failure)?;
         for ours in [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()] {
             fcntl(ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map_err(failure)?;
         }
         let argv: Vec<OsString> = program.argv.iter().map(OsString::from).collect();
-        let theirs =
-            [their_stdin.as_fd(), their_stdout.as_fd(), if merged { &their_stdout } else { &their_stderr }.as_fd()];
+        let theirs = [
+            their_stdin.as_fd(),
+            their_stdout.as_fd(),
+            if merge_stderr { &their_stdout } else { &their_stderr }.as_fd(),
+        ];
         let cwd = text::to_path(&program.cwd);
         let command =
-            Command { argv: &argv, cwd: &cwd, stdio: theirs, place: Place::UnderSubreaper(their_line.as_fd()) };
+            Command { argv: &argv, cwd: &cwd, stdio: theirs, place: Place::UnderSubreaper(their_socket.as_fd()) };
         let subreaper = worker.children.start(&command).map_err(|failure| {
             let refused = failure.refused.and_then(|(pid, program)| {
                 *origin = pid.map_or(0, |pid| pid.as_raw().cast_unsigned());
@@ -98,15 +106,15 @@ impl Tree {
             Failure { message: failure.message, refused, missing }
         })?;
         *origin = subreaper.as_raw().cast_unsigned();
-        drop(their_line);
+        drop(their_socket);
         let mut pid = [0; 4];
-        line.read_exact(&mut pid).map_err(failure)?;
+        socket.read_exact(&mut pid).map_err(failure)?;
         Ok(Self {
             origin: *origin,
             pid: u32::from_ne_bytes(pid),
             stdin: Some(stdin),
             pipes: [Some(stdout), Some(stderr)],
-            subreaper: Keeper(Arc::new(line)),
+            subreaper: Subreaper(Arc::new(socket)),
             exit_code: None,
             is_gone: false,
             limit_hit: None,
@@ -114,39 +122,39 @@ impl Tree {
         })
     }
 
-    /// Waits until something happens, `also` is ready or `deadline` comes, and gives `take` any output, with 0
+    /// Waits until something happens, `cancel` is ready or `deadline` comes, and gives `on_output` any output, with 0
     /// for standard output and 1 for standard error.
-    pub(crate) fn pump(
+    pub(crate) fn poll_once(
         &mut self,
         worker: &Worker,
-        also: Option<&UnixStream>,
+        cancel: Option<&UnixStream>,
         deadline: Option<Instant>,
-        mut take: impl FnMut(usize, &[u8]),
+        mut on_output: impl FnMut(usize, &[u8]),
     ) {
-        let readable = self.pipes.iter().flatten().map(AsFd::as_fd).chain(also.map(AsFd::as_fd));
+        let readable = self.pipes.iter().flatten().map(AsFd::as_fd).chain(cancel.map(AsFd::as_fd));
         let mut fds: Vec<_> = [self.subreaper.0.as_fd()]
             .into_iter()
             .chain(readable)
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
             .collect();
         fds.extend(self.stdin.as_ref().map(|stdin| PollFd::new(stdin.as_fd(), PollFlags::POLLOUT)));
-        let _ = wait(&mut fds, deadline.into_iter().chain(self.meter.as_ref().map(|(_, next)| *next)).min());
-        let keeper_spoke = fds[0].any() == Some(true);
-        if keeper_spoke {
-            self.hear_keeper();
+        let _ = poll_until(&mut fds, deadline.into_iter().chain(self.meter.as_ref().map(|(_, next)| *next)).min());
+        let subreaper_ready = fds[0].any() == Some(true);
+        if subreaper_ready {
+            self.receive_exit();
         }
-        let most = if keeper_spoke { PIPE_MAX_BYTES + CHUNK_BYTES } else { CHUNK_BYTES };
+        let limit = if subreaper_ready { PIPE_MAX_BYTES + CHUNK_BYTES } else { CHUNK_BYTES };
         for (stream, pipe) in self.pipes.iter_mut().enumerate() {
-            drain(pipe, most, |bytes| take(stream, bytes));
+            drain(pipe, limit, |bytes| on_output(stream, bytes));
         }
         self.measure(worker);
     }
 
-    fn hear_keeper(&mut self) {
+    fn receive_exit(&mut self) {
         let mut exit = Exit::default();
-        let heard = (&*self.subreaper.0).read_exact(&mut exit).is_ok();
-        self.exit_code.get_or_insert(if heard { exit[0].into() } else { KILLED });
-        self.is_gone = !heard || exit[1] == 0;
+        let received = (&*self.subreaper.0).read_exact(&mut exit).is_ok();
+        self.exit_code.get_or_insert(if received { exit[0].into() } else { KILLED });
+        self.is_gone = !received || exit[1] == 0;
     }
 
     fn measure(&mut self, worker: &Worker) {
@@ -157,7 +165,7 @@ impl Tree {
         let limits = worker.limits();
         let listed = usage::list(&mut lock(&worker.children.processes));
         let used = family.measure(&listed, limits.call_memory).unwrap_or_default();
-        *next = now + METER_INTERVAL.max(now.elapsed() * 10);
+        *next = now + SAMPLE_INTERVAL.max(now.elapsed() * 10);
         let memory = limits.call_memory.filter(|&limit| used.memory > limit).map(limiter::out_of_memory);
         let cpu =
             limits.call_cpu_time_secs.filter(|&limit| used.cpu_millis / 1000 >= limit).map(limiter::out_of_cpu_time);
@@ -168,12 +176,12 @@ impl Tree {
     }
 }
 
-/// Reads what is there now, up to about `most` bytes.
-fn drain(pipe: &mut Option<PipeReader>, most: usize, mut take: impl FnMut(&[u8])) {
+/// Reads what is there now, up to about `limit` bytes.
+fn drain(pipe: &mut Option<PipeReader>, limit: usize, mut on_output: impl FnMut(&[u8])) {
     let mut chunk = [0; CHUNK_BYTES];
-    for _ in 0..most / CHUNK_BYTES {
+    for _ in 0..limit / CHUNK_BYTES {
         match pipe.as_mut().map(|pipe| pipe.read(&mut chunk)) {
-            Some(Ok(len @ 1..)) => take(&chunk[..len]),
+            Some(Ok(len @ 1..)) => on_output(&chunk[..len]),
             Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => return,
             _ => return *pipe = None,
         }

@@ -15,31 +15,31 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, getpgid, getpgrp};
 
 /// Time for the killed to die, and so hand their own children to the worker.
-const PAUSE: Duration = Duration::from_millis(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-pub(crate) struct Sweep<'a> {
+pub(crate) struct Cleanup<'a> {
     pub processes: &'a Mutex<Dir>,
     pub temporary: &'a Path,
 }
 
-impl Sweep<'_> {
+impl Cleanup<'_> {
     /// Nothing else may start or reap a child from here on.
     pub(crate) fn run(self) {
         while has_child(Id::All) {
             let listed = usage::list(&mut lock(self.processes)).into_iter().map(|(pid, _)| pid);
             // Under `hidepid`, /proc leaves out a process that is not dumpable.
-            if end_children(listed) == 0 {
-                end_children(1..=MAX_PID);
+            if kill_children(listed) == 0 {
+                kill_children(1..=MAX_PID);
             }
-            std::thread::sleep(PAUSE);
+            std::thread::sleep(POLL_INTERVAL);
         }
-        empty(self.temporary);
+        remove_contents(self.temporary);
     }
 }
 
 /// Kills those of `candidates` that are this process's children, and returns how many were. A child
 /// keeps its id until it is reaped, so no signal can reach a process outside the run.
-fn end_children(candidates: impl Iterator<Item = i32>) -> usize {
+fn kill_children(candidates: impl Iterator<Item = i32>) -> usize {
     let end = |&child: &Pid| {
         let _ = kill(child, Signal::SIGKILL);
         if waitid(Id::Pid(child), ANY_END | WaitPidFlag::WNOWAIT) == Ok(WaitStatus::StillAlive) {
@@ -56,7 +56,7 @@ fn end_children(candidates: impl Iterator<Item = i32>) -> usize {
 }
 
 /// Removing the directory itself takes a right on its parent, so the enforcer does that.
-fn empty(directory: &Path) {
+fn remove_contents(directory: &Path) {
     // Some tools leave their caches read-only.
     let mut pending = vec![directory.to_owned()];
     while let Some(path) = pending.pop() {

@@ -1,0 +1,105 @@
+//! Takes jobs from the broker: a thread for each connection, and one job at a time on each.
+
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use agsh_base::text::to_path;
+use agsh_jobs::details::Follow;
+use agsh_jobs::job::{Done, Failure, Job, Reply};
+use agsh_sys::wire;
+use nix::unistd::gettid;
+use serde::Serialize;
+
+use crate::background::Background;
+use crate::exec;
+use crate::files::{edit, list, make_dir, move_path, read, remove, search, write};
+use crate::limiter::JobLimiter;
+use crate::state::Worker;
+
+/// Compiling the deepest pattern that a search takes recurses far. Only the part that is used takes memory.
+const STACK_BYTES: usize = 4 << 20;
+/// How long the supervisor waits for the broker, if it has to take a job itself.
+const BROKER_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(crate) fn serve(worker: &Arc<Worker>, background: &Arc<Background>, broker: UnixStream) {
+    let broker = Arc::new(broker);
+    let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn({
+        let worker = Arc::clone(worker);
+        let background = Arc::clone(background);
+        let broker = Arc::clone(&broker);
+        move || {
+            while let Ok(job) = wire::receive(&broker) {
+                if run_job(&worker, &background, &broker, job).is_err() {
+                    break;
+                }
+            }
+        }
+    });
+    if let Err(error) = thread {
+        let _ = serve_without_a_thread(worker, background, &broker, &error);
+    }
+}
+
+/// A run at its limit of processes can still see its jobs and end them. The supervisor does that, and must not wait.
+fn serve_without_a_thread(
+    worker: &Arc<Worker>,
+    background: &Background,
+    broker: &UnixStream,
+    error: &std::io::Error,
+) -> std::io::Result<()> {
+    broker.set_read_timeout(Some(BROKER_TIMEOUT)).and_then(|()| broker.set_write_timeout(Some(BROKER_TIMEOUT)))?;
+    let job = wire::receive(broker)?;
+    wire::send(broker, &Reply::<()>::Closing)?;
+    match job {
+        Job::List => run_job(worker, background, broker, job),
+        Job::Follow(request) => run_job(worker, background, broker, Job::Follow(Follow { wait_millis: 0, ..request })),
+        Job::Kill { job_id, .. } => run_job(worker, background, broker, Job::Kill { job_id, grace_millis: 0 }),
+        _ => send_result::<()>(
+            broker,
+            Err(Failure::new(format!("the run cannot start another thread or process: {error}"))),
+        ),
+    }
+}
+
+fn run_job(worker: &Arc<Worker>, background: &Background, broker: &UnixStream, job: Job) -> std::io::Result<()> {
+    let limiter = &JobLimiter::new(broker, worker.limits());
+    let path_check = &worker.children.path_check;
+    match job {
+        Job::ReadFile { path, part } => send_result(broker, read::read(path_check, limiter, &to_path(&path), &part)),
+        Job::WriteFile { path, content, may_stage } => {
+            send_result(broker, write::write(worker, limiter, &to_path(&path), &content, may_stage))
+        }
+        Job::ListDir { path, max_entries } => send_result(broker, list::list(path_check, &to_path(&path), max_entries)),
+        Job::OpenDir { path } => send_result(broker, list::open_directory(path_check, &to_path(&path))),
+        Job::FileFacts { path } => send_result(broker, read::metadata(path_check, limiter, &to_path(&path))),
+        Job::EditFile { path, edits, dry_run, may_stage } => {
+            send_result(broker, edit::edit(worker, limiter, &to_path(&path), &edits, dry_run, may_stage))
+        }
+        Job::MakeDir { path } => send_result(broker, make_dir::make_directory(path_check, &to_path(&path))),
+        Job::Move { from, to, overwrite } => {
+            send_result(broker, move_path::move_path(worker, limiter, &to_path(&from), &to_path(&to), overwrite))
+        }
+        Job::Remove { path, recursive } => {
+            send_result(broker, remove::remove(worker, limiter, &to_path(&path), recursive))
+        }
+        Job::Find(scope) => send_result(broker, search::find(worker, limiter, &scope)),
+        Job::Search(request) => send_result(broker, search::search(worker, limiter, &request)),
+        Job::SetEnv { name, value } => send_result(broker, worker.children.environment.set(&name, value)),
+        Job::Start(program) => wire::send(broker, &Reply::Done(background.start(worker, &program))),
+        Job::Follow(request) => send_result(broker, background.follow(limiter, &request)),
+        Job::List => send_result(broker, Ok(background.list())),
+        Job::Feed { job_id, input, close, wait_millis } => {
+            send_result(broker, background.write(limiter, &job_id, &input, close, wait_millis))
+        }
+        Job::Kill { job_id, grace_millis } => {
+            send_result(broker, background.kill(&job_id, Duration::from_millis(grace_millis)))
+        }
+        Job::Exec(job) => wire::send(broker, &Reply::Done(exec::run(worker, background, limiter, &job))),
+        Job::Socket(job) => worker.sockets.run_job(broker, job),
+    }
+}
+
+fn send_result<T: Serialize>(broker: &UnixStream, result: Result<T, Failure>) -> std::io::Result<()> {
+    wire::send(broker, &Reply::Done(Done { origin: gettid().as_raw().cast_unsigned(), result }))
+}
