@@ -1,4 +1,4 @@
-//! Runs git's plumbing on a repository that a run may have changed.
+//! Runs git's plumbing commands on a repository that a run may have tampered with.
 
 use std::io::{Read as _, Write as _};
 use std::net::Shutdown;
@@ -14,11 +14,12 @@ use agsh_policy::Repository;
 use agsh_sys::command;
 use nix::unistd::{geteuid, getuid};
 
-/// How long git may stay silent. A run can make it wait for ever, with a FIFO in place of a ref.
+/// The timeout for each read from git and each write to it. A run can block git forever by replacing a ref with a FIFO.
 const IO_TIMEOUT: Duration = Duration::from_secs(30);
-/// The names of over a million commits.
+/// The limit on a command's output. It holds the ids of over a million commits.
 const MAX_OUTPUT_BYTES: u64 = 128 << 20;
-/// These close every way in which the commands could start a program, reach a server, or take a run's word for a commit's parents.
+/// These settings and variables keep git from starting a program, contacting a server, or trusting a run's claims about
+/// a commit's parents.
 const SETTINGS: [&str; 4] =
     ["core.commitGraph=false", "core.fsmonitor=false", "core.hooksPath=/dev/null", "protocol.allow=never"];
 const VARIABLES: [(&str, &str); 4] = [
@@ -33,7 +34,7 @@ pub struct Git {
     pub repository: Repository,
 }
 
-/// A git that is running, with its standard input and output. Dropping it ends that git.
+/// A running git process, whose stdin and stdout are both connected to `socket`. Dropping this kills the process.
 pub struct Process {
     pub socket: UnixStream,
     child: Child,
@@ -41,7 +42,7 @@ pub struct Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // In a worker another thread reaps, and the id may be another process's by now.
+        // Check before killing. In a worker another thread reaps children, so the pid may already have been reused.
         if let Ok(None) = self.child.try_wait() {
             let _ = self.child.kill();
             let _ = self.child.wait();
@@ -50,7 +51,8 @@ impl Drop for Process {
 }
 
 impl Git {
-    /// With the git that root installed. `PATH` often has a project's own directories, where a run could put one.
+    /// Finds a git executable that root owns, as well as all its parent directories. `PATH` often includes project
+    /// directories, where a run could plant its own git.
     pub fn installed(repository: &Repository) -> Option<Self> {
         let path = std::env::var_os("PATH").unwrap_or_default();
         let directories =
@@ -86,7 +88,7 @@ impl Git {
         let context = format!("cannot run `git {}` in {}", arguments[0], self.repository.work_tree.display());
         let (mut process, mut output) = (self.start(arguments)?, Vec::new());
         let read = std::thread::scope(|scope| {
-            // If git stops reading, its exit status tells why.
+            // Write errors are ignored. If git stops reading, its exit status gives the reason.
             let feed = || {
                 (&process.socket).write_all(input.as_bytes()).and_then(|()| process.socket.shutdown(Shutdown::Write))
             };
@@ -104,7 +106,8 @@ impl Git {
     }
 }
 
-/// That is whom root is acting as, or else the repository's owner.
+/// Makes `command` drop root. It runs as the effective user if that is not root, and otherwise as the repository's
+/// owner.
 fn act_as_the_user(command: &mut Command, git_dir: &Path) -> std::io::Result<()> {
     if geteuid().is_root() {
         let owner = git_dir.metadata()?;

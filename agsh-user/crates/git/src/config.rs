@@ -1,27 +1,32 @@
-//! Reads git's configuration format as git does, and refuses what versions of git might disagree on.
+//! Parses git's config format as git does, and rejects input on which versions of git might disagree.
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Entry {
-    /// As `git config --list` prints it: in lower case, but for a quoted subsection.
+    /// The full key as `git config --list` prints it: in lower case, except for a quoted subsection.
     pub key: Vec<u8>,
     /// `None` for a key with no `=`.
     pub value: Option<Text>,
 }
 
-/// Since version 2.45 git keeps an unquoted tab within a value. Before, it made a space of it.
+/// A value in both of its readings. From version 2.45 on, git keeps an unquoted tab inside a value. Older versions turn
+/// it into a space.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Text {
+    /// The value with its tabs kept.
     pub kept: Vec<u8>,
+    /// The value as older versions read it.
     spaced: Vec<u8>,
 }
 
-/// Each entry has a copy of its section's name, so this bounds their size. A branch's name is far shorter.
+/// The limit on a section's name. Each entry copies that name, so this bounds the memory for entries. Real branch names
+/// are far shorter.
 const MAX_SECTION_BYTES: usize = 512;
-/// Two or three for each of 10,000 branches.
+/// The limit on entries. It allows two or three for each of 10,000 branches.
 const MAX_ENTRIES: usize = 32_768;
 
 struct Input<'a>(&'a [u8]);
 
+/// Returns the entries in file order, or `None` if the text is malformed, ambiguous or over a limit.
 pub fn parse(text: &[u8]) -> Option<Vec<Entry>> {
     let has_lone_return = text.split(|&byte| byte == b'\r').skip(1).any(|rest| !rest.starts_with(b"\n"));
     if has_lone_return || text.contains(&0) {
@@ -48,7 +53,7 @@ fn is_in_name(byte: u8) -> bool {
 }
 
 impl Input<'_> {
-    /// Gives one newline for CR LF, and newlines for ever at the end.
+    /// Consumes the next byte. CRLF reads as one newline, and the end of the input reads as endless newlines.
     fn take(&mut self) -> u8 {
         let (&byte, rest) = self.0.strip_prefix(b"\r").unwrap_or(self.0).split_first().unwrap_or((&b'\n', &[]));
         self.0 = rest;
@@ -59,7 +64,7 @@ impl Input<'_> {
         while self.take() != b'\n' {}
     }
 
-    /// The first byte that is not blank, starting with `byte`.
+    /// Returns `byte` if it is not a space or tab, and otherwise consumes input up to the first byte that is neither.
     fn skip_blanks(&mut self, mut byte: u8) -> u8 {
         while matches!(byte, b' ' | b'\t') {
             byte = self.take();
@@ -119,7 +124,7 @@ impl Input<'_> {
                     self.skip_line();
                     return Some(text);
                 }
-                // Blanks count only if something comes before and after them.
+                // Unquoted whitespace is kept only inside the value, and not at either end.
                 b' ' | b'\t' if !quoted => {
                     blanks.extend((!text.kept.is_empty()).then_some(byte));
                     continue;
@@ -195,7 +200,7 @@ mod tests {
     ];
     const NOISE: &[u8] = b"\"\\\n\r\0[] \t.=#1_\xef";
 
-    /// Files that are mostly well formed, some with one byte put in or taken out.
+    /// Generates config files that are mostly well formed. Some have one byte inserted or removed.
     fn files() -> impl Strategy<Value = Vec<u8>> {
         let line = (select(KEYS), prop::collection::vec(select(PIECES), 0..5))
             .prop_map(|(key, pieces)| if key == "\nk" { "\nk\n".into() } else { [key, &pieces.concat()].concat() });

@@ -1,8 +1,8 @@
-//! Notes a repository's refs before a run, and compares them afterwards.
+//! Snapshots a repository's refs before a run, and compares them afterwards.
 //!
-//! No run can remove an object, but one can move a ref, and git would prune what that leaves behind. So each commit that
-//! a run has left unreachable gets a ref. The commits that runs have made are noted too, since a guarded file is never
-//! restored from one. All of this is kept in `agsh` in the git directory, which no run can write.
+//! A run cannot remove an object, but it can move a ref, and git would later prune the commits that become unreachable.
+//! So each such commit gets a new ref. The commits that runs have made are also recorded, since a guarded file is never
+//! restored from one of them. The records are in the directory `agsh` in the git directory, which no run can write.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt::Write as _;
@@ -24,20 +24,22 @@ const FORMAT: u32 = 1;
 const DIRECTORY: &str = "agsh";
 const SNAPSHOT_PREFIX: &str = "before-";
 const MADE_BY_RUNS: &str = "made-by-runs.json";
-/// The commits that one run may add. Past that its snapshot stays, so that none of them is trusted.
+/// The most commits that one run may add. Beyond that the run's snapshot is kept, so that none of its commits is
+/// trusted.
 const MAX_COMMITS: usize = 1_000_000;
-/// Its reflog holds what a run has amended or rebased, for as long as git keeps such commits.
+/// A ref whose reflog keeps the commits that a run has amended or rebased away, until git expires the entries.
 const RECENT: &str = "refs/agsh/recent";
 
 #[derive(Default, Serialize, Deserialize)]
 struct Snapshot {
-    /// The content of the main `HEAD`, without which git takes the directory for no repository.
+    /// The content of the main `HEAD`, saved for repair. Without a valid `HEAD`, git does not recognize the repository.
     head: String,
-    /// The id of each ref, of each worktree's `HEAD` and of each stash, by name.
+    /// The object id of each ref, each detached worktree `HEAD` and each stash, by name.
     tips: BTreeMap<String, String>,
 }
 
-/// A snapshot whose run is live. It stays locked until then, so a later start can tell one whose caller was killed.
+/// The snapshot of a live run. Its file stays locked until the run ends, so a later run can recognize a snapshot whose
+/// caller was killed.
 pub struct Watch {
     git: Git,
     path: PathBuf,
@@ -45,7 +47,8 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// Also returns what a person should be told about earlier runs.
+    /// Processes any snapshots that earlier runs left behind, and takes a new one. Also returns messages for the user
+    /// about those earlier runs.
     pub fn begin(git: Git) -> Result<(Self, Vec<String>)> {
         let directory = directory(&git.repository);
         let is_first = !directory.join(MADE_BY_RUNS).exists();
@@ -59,6 +62,7 @@ impl Watch {
         let head = read_small(&git.repository.git_dir.join("HEAD")).unwrap_or_default();
         let snapshot = Snapshot { head: String::from_utf8_lossy(&head).into(), tips: tips(&git)? };
         if is_first {
+            // If a run created the repository, all its existing commits count as made by runs.
             let all = snapshot.tips.values().filter(|_| is_made_by_a_run(&git.repository));
             store(&directory.join(MADE_BY_RUNS), FORMAT, &commits(&git, all, [], &[])?)?;
         }
@@ -69,7 +73,8 @@ impl Watch {
         Ok((Self { _lock: lock.context(format_args!("cannot lock {}", path.display()))?, git, path }, notes))
     }
 
-    /// For when the run has ended. Returns what a person should be told.
+    /// Compares the refs with the snapshot. Call this after the run has ended. Returns a message for the user, if there
+    /// is one.
     pub fn end(self) -> Option<String> {
         match lock_directory(&directory(&self.git.repository)) {
             Ok(_directory_lock) => process_snapshot(&self.git, &self.path),
@@ -78,19 +83,23 @@ impl Watch {
     }
 }
 
-/// The tips of the history that was there before every live run, and the commits in it that earlier runs made.
+/// Returns the tips of the history from before the oldest live run, and the commits that earlier runs made, which are
+/// not trusted.
 pub fn trusted_history(repository: &Repository) -> Result<(Vec<String>, HashSet<String>)> {
     let directory = directory(repository);
-    // A snapshot is removed only once its run's commits are noted, so that list is read second.
+    // A snapshot is removed only after its run's commits are recorded. Reading the record second therefore misses no
+    // commit.
     let oldest = snapshots(&directory).first().map(|path| load::<Snapshot>(path, FORMAT)).transpose()?;
     let tips = oldest.unwrap_or_default().tips.into_values().collect();
     Ok((tips, load(&directory.join(MADE_BY_RUNS), FORMAT)?))
 }
 
+/// Returns the directory that holds agsh's records for `repository`.
 pub fn directory(repository: &Repository) -> PathBuf {
     repository.git_dir.join(DIRECTORY)
 }
 
+/// Creates `directory` if needed, and locks it until the returned file is dropped.
 fn lock_directory(directory: &Path) -> Result<File> {
     let created = fs::create_dir(directory).or_else(|error| match error.kind() {
         ErrorKind::AlreadyExists => Ok(()),
@@ -100,7 +109,7 @@ fn lock_directory(directory: &Path) -> Result<File> {
     locked.context(format_args!("cannot lock {}", directory.display()))
 }
 
-/// The oldest comes first.
+/// Returns the paths of the snapshots, oldest first.
 fn snapshots(directory: &Path) -> BTreeSet<PathBuf> {
     let paths = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
     paths.filter(|path| time_of(path).is_some()).collect()
@@ -110,7 +119,7 @@ fn time_of(snapshot: &Path) -> Option<&str> {
     snapshot.file_name()?.to_str()?.strip_prefix(SNAPSHOT_PREFIX)?.strip_suffix(".json")
 }
 
-/// One with no settings at all was not made by git.
+/// Whether a run created the repository. One without a readable config counts too, since git did not create it.
 fn is_made_by_a_run(repository: &Repository) -> bool {
     let entries = read_small(&repository.git_dir.join("config")).ok().and_then(|text| config::parse(&text));
     entries.is_none_or(|entries| entries.iter().any(|entry| entry.key == MADE_BY_A_RUN.as_bytes()))
@@ -130,7 +139,7 @@ fn tips(git: &Git) -> Result<BTreeMap<String, String>> {
     for (number, own_dir) in std::iter::once(git_dir.clone()).chain(worktrees).enumerate() {
         tips.extend(detached_head(&own_dir).map(|id| (format!("refs/detached-{number}"), id)));
     }
-    // A run can name a commit that only the next run will write.
+    // Drop the tips whose objects are missing. A run could point a ref at a commit that only the next run will write.
     let ids: String = tips.values().flat_map(|id| [id, "\n"]).collect();
     let missing = git.lines(&["cat-file", "--batch-check=%(objectname)", "--buffer"], &ids)?;
     let missing: HashSet<&str> = missing.iter().filter_map(|line| line.strip_suffix(" missing")).collect();
@@ -143,7 +152,8 @@ fn detached_head(own_dir: &Path) -> Option<String> {
     (matches!(id.len(), 40 | 64) && id.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(id)
 }
 
-/// The commits that `from` leads to and `not` does not. `flags` can name more of the second kind.
+/// Returns the commits that are reachable from `from` but not from `not`. `flags` are passed to `git rev-list`, and can
+/// exclude more.
 fn commits<'a>(
     git: &Git,
     from: impl IntoIterator<Item = &'a String>,
@@ -163,7 +173,8 @@ fn commits<'a>(
     Ok(found)
 }
 
-/// If that fails, the snapshot stays, and nothing newer than it is trusted.
+/// Compares the refs with the snapshot at `path`, removes the snapshot, and returns any message for the user. On
+/// failure the snapshot is kept, so that nothing newer than it is trusted.
 fn process_snapshot(git: &Git, path: &Path) -> Option<String> {
     let compared = load(path, FORMAT).and_then(|before| compare(git, &before, time_of(path).unwrap_or_default()));
     match compared.and_then(|note| fs::remove_file(path).map(|()| note).context("cannot remove a snapshot")) {
@@ -172,6 +183,7 @@ fn process_snapshot(git: &Git, path: &Path) -> Option<String> {
     }
 }
 
+/// Repairs `HEAD`, records the run's commits, reverts its replace refs, and preserves the history that it dropped.
 fn compare(git: &Git, before: &Snapshot, time: &str) -> Result<Option<String>> {
     let git_dir = &git.repository.git_dir;
     let head = git_dir.join("HEAD");
@@ -190,7 +202,7 @@ fn compare(git: &Git, before: &Snapshot, time: &str) -> Result<Option<String>> {
     made.extend(load::<Vec<String>>(&record, FORMAT)?);
     store(&record, FORMAT, &made)?;
 
-    // git would show another object in the place of a guarded file's, and check that out.
+    // Revert new replace refs. With one, git would substitute another object for a guarded file's, and check that out.
     let replacements =
         now.iter().filter(|(name, id)| name.starts_with("refs/replace/") && before.tips.get(*name) != Some(id));
     let undo = |(name, _)| {
@@ -208,6 +220,8 @@ fn update_refs(git: &Git, updates: &str) -> Result<()> {
     }
 }
 
+/// Keeps the commits and tags that the run left unreachable from being pruned. Returns a message if any needed a new
+/// ref.
 fn keep_dropped(git: &Git, before: &Snapshot, now: &BTreeMap<String, String>, time: &str) -> Result<Option<String>> {
     let is_local = |name: &str| !name.starts_with("refs/remotes/");
     let moved = before.tips.iter().filter(|(name, id)| now.get(*name) != Some(id) && is_local(name));
@@ -216,15 +230,16 @@ fn keep_dropped(git: &Git, before: &Snapshot, now: &BTreeMap<String, String>, ti
     let dropped: HashSet<_> = commits(git, ids(), local, &[])?.into_iter().collect();
     let left_behind = ids().filter(|id| dropped.contains(*id));
     let gone: HashSet<_> = commits(git, left_behind, now.values(), &["--not", "--reflog"])?.into_iter().collect();
-    // An annotated tag is no commit, so it is in neither set.
+    // An annotated tag is not a commit, so it is in neither `dropped` nor `gone`.
     let is_lost = |name: &str, id: &String| {
         gone.contains(id) || (name.starts_with("refs/tags/") && !now.values().any(|it| it == id))
     };
 
-    // After an amend or a rebase git's own reflog has the old commits, but a run can rewrite that.
+    // After an amend or a rebase, git's own reflog has the old commits. A run can rewrite that reflog, so they are
+    // added to agsh's too.
     let recent: BTreeSet<&String> = ids().filter(|id| dropped.contains(*id) && !gone.contains(*id)).collect();
     if !recent.is_empty() {
-        // It ends on the empty tree, so that `git log --all` shows none of them.
+        // The ref finally points to the empty tree, so that `git log --all` shows none of these commits.
         let empty = git.lines(&["hash-object", "-w", "-t", "tree", "--stdin"], "")?;
         let steps = recent.into_iter().chain(&empty).flat_map(|id| ["start\nupdate ", RECENT, " ", id, "\ncommit\n"]);
         update_refs(git, &steps.collect::<String>())?;

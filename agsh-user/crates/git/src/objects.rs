@@ -1,4 +1,5 @@
-//! Reads a repository's objects through `git cat-file`, and trusts neither that process nor the files that it reads.
+//! Reads a repository's objects through `git cat-file`. Neither that process nor its files are trusted, so each object
+//! is checked against its hash.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io::{BufRead as _, BufReader, Read as _, Write as _};
@@ -11,14 +12,14 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use crate::command::{Git, Process};
 
-/// A tree of 400,000 entries.
+/// The size limit for an object. It holds a tree of 400,000 entries.
 const MAX_OBJECT_BYTES: u64 = 16 << 20;
-/// Commits that one search looks through, nearest to a tip first. That takes a few seconds.
+/// The most commits that one search visits, breadth first from the tips. That takes a few seconds.
 const MAX_COMMITS: usize = 20_000;
 const MAX_HEADER_BYTES: u64 = 8 << 10;
 const SHA1_DIGITS: usize = 40;
 
-/// A file, as a tree has it.
+/// An entry of a git tree.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub mode: u32,
@@ -31,7 +32,8 @@ impl Entry {
     pub const LINK: u32 = 0o120_000;
 }
 
-/// Whether `content` is that of the blob `id`. git can give a text file other line ends than its blob has.
+/// Whether `content` hashes to the blob `id`, either as it is or with CRLF turned into LF. git can convert line endings
+/// on checkout.
 pub fn is_blob(id: &str, content: &[u8]) -> bool {
     hashes_to(id, "blob", content) || hashes_to(id, "blob", &crlf_to_lf(content))
 }
@@ -65,13 +67,14 @@ impl Objects {
         Ok(Self { output: BufReader::new(process.socket.try_clone().context("cannot read from git")?), process })
     }
 
-    /// What the index has at `path`, which is relative to the work tree.
+    /// Returns the blob that the index has at `path`, which is relative to the work tree.
     pub fn staged(&mut self, path: &Path) -> Option<Object> {
         let path = path.as_os_str().as_bytes();
         self.fetch(&[b":0:", path].concat()).filter(|object| object.kind == "blob")
     }
 
-    /// `None` if it is missing or too large, or is not what its id says.
+    /// Fetches the object that git resolves `name` to. Returns `None` if it is missing, is too large, or does not match
+    /// its id.
     fn fetch(&mut self, name: &[u8]) -> Option<Object> {
         if name.contains(&b'\n') {
             return None;
@@ -93,7 +96,8 @@ impl Objects {
         self.fetch(id.as_bytes()).filter(|object| object.id == id)
     }
 
-    /// Whether `path` is as `wanted` in a commit that one of `tips` leads to, and that is not among the `distrusted`.
+    /// Whether `wanted` accepts the entry at `path` in some commit that is reachable from `tips` and is not in
+    /// `distrusted`.
     pub fn history_has_version(
         &mut self,
         (tips, distrusted): (&[String], &HashSet<String>),
@@ -126,7 +130,8 @@ impl Objects {
         false
     }
 
-    /// Most commits share most of their trees, so `lookups` keeps what each tree has for each step of the path.
+    /// Looks `path` up in `tree`. Most commits share most of their trees, so `lookups` caches the result for each tree
+    /// id and path component.
     fn find(
         &mut self,
         tree: &str,
@@ -142,7 +147,7 @@ impl Objects {
     }
 }
 
-/// Each entry of a tree is its mode in octal, a space, its name, a NUL, and its id in bytes.
+/// Finds `name` in a tree object. Each entry is a mode in octal, a space, a name, a NUL, and a binary object id.
 fn entry_of(tree: &Object, name: &[u8]) -> Option<Entry> {
     let mut rest = tree.content.as_slice();
     loop {

@@ -1,4 +1,4 @@
-//! Finds the repository of a directory.
+//! Finds the git repository that a directory belongs to.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt as _;
@@ -11,8 +11,9 @@ use agsh_sys::path::normalize;
 use crate::config;
 use crate::files::read_small;
 
-/// The repository that git would find from `directory`. One that holds a whole home keeps the user's settings and is
-/// no part of a project, so the search stops below each of `homes`.
+/// Returns the repository that git would find from `directory`. A repository above `directory` is ignored if it has
+/// another owner, or if it contains one of `homes`. The latter tracks the user's dotfiles, and is not part of a
+/// project.
 pub fn around(directory: &Path, homes: &[&Path]) -> Option<Repository> {
     let owner = |path: &Path| path.metadata().ok().map(|status| status.uid());
     let holds_a_home =
@@ -24,8 +25,8 @@ pub fn around(directory: &Path, homes: &[&Path]) -> Option<Repository> {
     at(top)
 }
 
-/// The repository whose work tree is `work_tree`. An earlier run may have written anything there, so a `.git` that
-/// points elsewhere counts only if the other side points back.
+/// Returns the repository whose work tree is `work_tree`. An earlier run may have written anything there, so a `.git`
+/// that points elsewhere is accepted only if its target points back.
 pub fn at(work_tree: &Path) -> Option<Repository> {
     let dot_git = work_tree.join(".git");
     let kind = dot_git.symlink_metadata().ok()?.file_type();
@@ -37,7 +38,8 @@ pub fn at(work_tree: &Path) -> Option<Repository> {
     let git_dir = if own_dir.starts_with(work_tree) {
         own_dir.clone()
     } else if let Some(worktrees) = own_dir.parent().filter(|parent| parent.ends_with("worktrees")) {
-        // Links are not followed here: one planted in the work tree could make another worktree's pointer fit.
+        // Symlinks are not resolved here, since one planted in the work tree could make another worktree's pointer
+        // match.
         let points_back = normalize(&own_dir.join(read_pointer(&own_dir.join("gitdir"))?)) == dot_git;
         points_back.then_some(worktrees.parent()?)?.into()
     } else {
@@ -47,7 +49,7 @@ pub fn at(work_tree: &Path) -> Option<Repository> {
     (is_text && git_dir.join("objects").is_dir()).then(|| Repository { work_tree: work_tree.into(), git_dir, own_dir })
 }
 
-/// A submodule's directory names its work tree in its settings.
+/// Returns the `core.worktree` setting, by which a submodule's git directory points back to its work tree.
 fn named_work_tree(git_dir: &Path) -> Option<PathBuf> {
     let entries = config::parse(&read_small(&git_dir.join("config")).ok()?)?;
     let value = entries.into_iter().rfind(|entry| entry.key == b"core.worktree")?.value?;

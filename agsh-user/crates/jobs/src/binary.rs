@@ -1,19 +1,19 @@
-//! Tells text from other data, and describes the latter, so that it need not be shown.
+//! Distinguishes text from binary data, and describes binary data by its media type and hash.
 
 use std::io::{self, Read};
 
 use agsh_base::hash::{Sha256, sha256_hex};
 use serde::{Deserialize, Serialize};
 
-/// Enough of the start of any format to know it by.
+/// How many leading bytes are enough to identify any file format.
 pub const SIGNATURE_BYTES: usize = 8 << 10;
 
-/// What a result says in place of data that is not text. Flatten it into one that gives the size.
+/// The description that a result gives instead of binary data. Flatten it into a result type that has the size.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Binary {
     #[serde(rename = "type")]
     pub media_type: String,
-    /// Missing for a file that is too large to hash.
+    /// `None` for a file that is too large to hash.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sha256: Option<String>,
 }
@@ -24,12 +24,13 @@ impl Binary {
     }
 }
 
-/// Whether a file that has these bytes is no text in any ASCII-based encoding. git and ripgrep decide it the same way.
+/// Whether `bytes` contain a NUL, and so are not text in any ASCII-based encoding. git and ripgrep use the same test.
 pub fn is_binary(bytes: &[u8]) -> bool {
     memchr::memchr(0, bytes).is_some()
 }
 
-/// `bytes`, if they are UTF-8 with no NUL. If they were `cut` from more, half a character at the end is dropped.
+/// Returns `bytes` as a string if they are UTF-8 with no NUL. `cut` says that they were truncated, and then an
+/// incomplete character at the end is dropped.
 pub fn as_text(bytes: &[u8], cut: bool) -> Option<&str> {
     let text = match str::from_utf8(bytes) {
         Ok(text) => text,
@@ -39,17 +40,17 @@ pub fn as_text(bytes: &[u8], cut: bool) -> Option<&str> {
     (!is_binary(text.as_bytes())).then_some(text)
 }
 
-/// The type of data that starts with `start`.
+/// Returns the media type of data that begins with `start`.
 pub fn media_type(start: &[u8]) -> &'static str {
     let start = &start[..start.len().min(SIGNATURE_BYTES)];
     let is_control = |byte: &u8| byte.is_ascii_control() && !byte.is_ascii_whitespace();
     match start {
-        // The signature of MPEG audio is loose enough to take this mark for its own.
+        // A UTF-16 byte order mark is checked first, because the loose signature of MPEG audio would match it too.
         [0xff, 0xfe, _, _, ..] | [0xfe, 0xff, _, _, ..] => "text/plain; charset=utf-16",
-        // Some signatures are two plain letters.
+        // Text is checked before the signatures, because some of those are just two ASCII letters.
         _ if as_text(start, true).is_some() && !start.starts_with(b"%PDF") => "text/plain",
         _ => match infer::get(start) {
-            // Clients know these two by their usual names.
+            // Clients expect these names, and not the `audio/x-` forms that `infer` returns.
             Some(known) if known.extension() == "wav" => "audio/wav",
             Some(known) if known.extension() == "flac" => "audio/flac",
             Some(known) => known.mime_type(),

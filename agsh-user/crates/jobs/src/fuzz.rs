@@ -1,4 +1,4 @@
-//! Fuzz targets for what the broker and the caller read from a worker, which is not trusted.
+//! Fuzz targets for the messages that the broker and the caller read from a worker, which they do not trust.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt as _;
@@ -25,7 +25,8 @@ fn receive<T: DeserializeOwned>(stream: &mut &[u8]) -> Option<T> {
     async_wire::receive_async(stream).now_or_never().unwrap().ok()
 }
 
-/// A message that is taken ends where its length says, is refused if cut short, and survives being passed on.
+/// Checks that an accepted message consumes exactly its stated length, is rejected when truncated, and survives a round
+/// trip.
 fn check<T: Serialize + DeserializeOwned>(stream: &[u8]) {
     let mut rest = stream;
     let Some(message) = receive::<T>(&mut rest) else { return };
@@ -50,7 +51,8 @@ fn worker_message() {
         json!({ "Ended": { "reason": "exited", "exit_code": 1 } }),
         json!({ "Socket": { "Open": { "Tcp": [{ "V4": [[127, 0, 0, 1], 80] }] } } }),
     ];
-    // In UTF-8 these are MessagePack's marks of maps, lists and text, each behind another mark.
+    // The UTF-8 encodings of these words end in MessagePack's type bytes for maps, arrays and strings, after a lead
+    // byte that is a type byte too.
     let words = "\u{80} \u{81} \u{91} \u{a1} \u{100} \u{6c1} \u{741} \u{7ff} \0 Closing";
     agsh_fuzz::run(&seeds.map(|seed| wire::pack(&seed).unwrap()), words, |input| {
         let framed = [&u32::try_from(input.len()).unwrap().to_le_bytes(), input, b"next"].concat();
@@ -64,7 +66,8 @@ fn worker_message() {
     });
 }
 
-/// Any path has a spelling that leads back to it, and any text can be made fit to show.
+/// Any path survives a round trip through its text form, and `printable` removes all control characters and is
+/// idempotent.
 #[test]
 fn worker_text() {
     agsh_fuzz::run(&[&b"/caf\xc3\xa9/\xff\\x5c\\xff\x1b[2J"[..]], "\\ \\x 5c ff FF \u{202e} \u{9b} \n", |input| {

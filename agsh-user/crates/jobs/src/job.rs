@@ -1,14 +1,16 @@
-//! What a worker exchanges with the broker. A worker outlives upgrades of the services, so these messages may gain
-//! variants and optional fields, and must not otherwise change.
+//! The messages between a worker and the broker. A worker keeps running through upgrades of the services, so these
+//! messages may gain variants and optional fields, but must not change in any other way.
 
 use serde::{Deserialize, Serialize};
 
 use crate::details::{Edit, Exec, Follow, Part, Program, Scope, Search, SocketJob};
 
-/// Each job has a thread, a keeper and its output, which all count against the run's limits.
+/// The most background jobs that may run at once. Each has a thread, a subreaper process and an output buffer, which
+/// all count against the run's limits.
 pub const MAX_RUNNING_JOBS: usize = 32;
 
-/// Work for a verb. Paths are absolute, and spelled as by [`crate::text::from_path`].
+/// The work that the broker asks a worker to do for a verb. Paths are absolute, and encoded by
+/// [`agsh_base::text::from_path`].
 #[derive(Serialize, Deserialize)]
 pub enum Job {
     ReadFile {
@@ -18,7 +20,7 @@ pub enum Job {
     WriteFile {
         path: String,
         content: String,
-        /// The run may now write both the file and a temporary name beside it.
+        /// Whether the run's current grants allow writing both the file and a temporary file in its directory.
         #[serde(default)]
         may_stage: bool,
     },
@@ -54,14 +56,14 @@ pub enum Job {
     },
     Find(Scope),
     Search(Search),
-    /// `None` removes the variable.
+    /// Sets an environment variable, or removes it if `value` is `None`.
     SetEnv {
         name: String,
         value: Option<String>,
     },
     Exec(Exec),
     Socket(SocketJob),
-    /// These five are about background jobs.
+    /// Starts a background job. The remaining variants operate on background jobs too.
     Start(Program),
     Follow(Follow),
     List,
@@ -77,18 +79,18 @@ pub enum Job {
     },
 }
 
-/// What a worker sends for a job. `Done` comes last.
+/// A message that a worker sends in response to a job. `Done` is always the last.
 #[derive(Serialize, Deserialize)]
 pub enum Reply<T> {
     Progress(String),
-    /// The worker has no thread for this connection, and will hang up.
+    /// The worker could not start a thread for this connection, and will close it after this job.
     Closing,
     Done(Done<T>),
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Done<T> {
-    /// What the kernel's events for this job have as their origin.
+    /// The origin in the kernel's events for this job, by which the broker finds the job's denials.
     pub origin: u32,
     pub result: Result<T, Failure>,
 }
@@ -97,9 +99,9 @@ pub struct Done<T> {
 pub struct Failure {
     /// What could not be done, to what, and why.
     pub message: String,
-    /// If permission was refused: the real path, and the rights that were needed there.
+    /// Set if permission was denied: the real path, and the bits of the rights that were needed on it.
     pub refused: Option<(String, u8)>,
-    /// If something was not found: the path up to the first name that does not exist.
+    /// Set if a file was not found: the path up to its first component that does not exist.
     pub missing: Option<String>,
 }
 

@@ -1,6 +1,6 @@
 //! The jobs that the broker gives a worker, and their results.
 //!
-//! They derive JSON schemas, so they are apart from `agsh-ipc`, which root links.
+//! These types derive JSON schemas. They are separate from `agsh-ipc` so that the root daemon does not link `schemars`.
 #![forbid(unsafe_code)]
 
 pub mod binary;

@@ -1,8 +1,8 @@
-//! Finishes the steps that a kill of the worker cuts short.
+//! Completes or cleans up file writes that are interrupted because the worker is killed.
 //!
-//! No system call puts a file without a name in the place of another, and none overwrites a file in one step. So the
-//! worker announces each such step to the run's caller, which is the same user and outside that run. The caller
-//! acts only on descriptors that the worker opened, and looks up no path.
+//! No system call atomically replaces a file with an unnamed one, or atomically overwrites a file. So the worker
+//! announces each such step to the run's caller, which runs as the same user outside the run. The caller acts only on
+//! fds that the worker opened, and resolves no paths.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -25,21 +25,23 @@ use serde_bytes::ByteBuf;
 
 use crate::details::is_temporary_name;
 
-/// How long either side waits for the other's last step.
+/// How long either side waits for the other to finish a step.
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 pub enum Step {
-    /// Comes with the directory in which this name is about to be made.
+    /// This name is about to be created. The message carries the fd of its directory.
     TemporaryName(String),
-    /// Comes with the file that is about to get this content. Its lock and lease last as long as any copy of the descriptor.
+    /// A file is about to be overwritten with this content. The message carries the file's fd, and the file's lock and
+    /// lease last as long as any copy of that fd.
     Overwrite(ByteBuf),
 }
 
 #[derive(Serialize, Deserialize)]
 enum Message {
     Began(u64, Step),
-    /// The caller answers that of an overwrite with one byte, since a program cannot run while it is open for writing.
+    /// The step has ended. The caller acknowledges the end of an overwrite with one byte after closing its fd, since a
+    /// file cannot be executed while it is open for writing.
     Ended(u64),
 }
 
@@ -50,25 +52,25 @@ struct Counts {
     is_closed: bool,
 }
 
-/// The worker's side.
+/// The worker's end, which announces steps to the caller.
 pub struct StepAnnouncer {
     socket: Mutex<UnixStream>,
     counts: Mutex<Counts>,
     ended: Condvar,
 }
 
-/// A step that lasts until this is dropped.
+/// A step in progress. Dropping it tells the caller that the step has ended.
 pub struct AnnouncedStep<'a> {
     steps: &'a StepAnnouncer,
     number: u64,
     needs_ack: bool,
 }
 
-/// When this is dropped, the steps that have begun get time to end, and no other begins.
+/// When dropped, refuses new steps and waits a limited time for those in progress to end.
 pub struct CloseOnDrop<'a>(pub &'a StepAnnouncer);
 
 impl StepAnnouncer {
-    /// Also returns the line for the caller's [`WriteFinisher`].
+    /// Also returns the other end of the socket, for the caller's [`WriteFinisher`].
     pub fn new() -> io::Result<(Self, UnixStream)> {
         let (socket, caller_socket) = UnixStream::pair()?;
         socket.set_read_timeout(Some(STEP_TIMEOUT))?;
@@ -85,7 +87,7 @@ impl StepAnnouncer {
         let number = counts.begun;
         drop(counts);
         let needs_ack = matches!(step, Step::Overwrite(_));
-        // If the caller is gone, the run is about to end, and waits for this step.
+        // A failed send is ignored. If the caller is gone, the run is about to end, and it waits for this step first.
         let _ = wire::send_with(&lock(&self.socket), &Message::Began(number, step), &[subject]);
         Ok(AnnouncedStep { steps: self, number, needs_ack })
     }
@@ -111,13 +113,13 @@ impl Drop for CloseOnDrop<'_> {
     }
 }
 
-/// The caller's side: a thread that acts as soon as the worker is gone.
+/// The caller's end: a thread that completes the unfinished steps as soon as the worker exits.
 pub struct WriteFinisher(Mutex<Receiver<()>>);
 
 impl WriteFinisher {
     pub fn start(socket: OwnedFd) -> io::Result<Self> {
         let (done, finished) = channel();
-        // The thread inherits the mask, and must take none of the signals that the caller passes on to the run.
+        // The new thread inherits this mask. It must not receive the signals that the caller forwards to the run.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let thread = std::thread::Builder::new().spawn(move || {
             finish_interrupted_steps(&socket.into());
@@ -127,7 +129,7 @@ impl WriteFinisher {
         thread.map(|_| Self(Mutex::new(finished)))
     }
 
-    /// For when the run has ended.
+    /// Waits for the thread to finish. Call this after the run has ended.
     pub fn wait(&self) {
         let _ = lock(&self.0).recv_timeout(STEP_TIMEOUT);
     }
@@ -139,7 +141,7 @@ fn finish_interrupted_steps(mut socket: &UnixStream) {
         let (message, mut fds) = match wire::receive_with(socket) {
             Ok(received) => received,
             Err(error) if [ErrorKind::UnexpectedEof, ErrorKind::ConnectionReset].contains(&error.kind()) => break,
-            // The worker is still there, and takes its steps itself.
+            // The worker is still running, and will complete its steps itself.
             Err(_) => return,
         };
         match message {
@@ -163,8 +165,9 @@ fn finish_interrupted_steps(mut socket: &UnixStream) {
     }
 }
 
+/// Replaces the content of `file` in place, and fsyncs it.
 pub fn overwrite(file: &File, content: &[u8]) -> io::Result<()> {
-    // Finding the disk full should leave the old content whole.
+    // Space is reserved first, so that a full disk leaves the old content intact.
     let len = content.len().try_into().map_err(io::Error::other)?;
     if let Err(errno @ (Errno::ENOSPC | Errno::EDQUOT)) = fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, len) {
         return Err(errno.into());
@@ -177,7 +180,7 @@ pub fn overwrite(file: &File, content: &[u8]) -> io::Result<()> {
     sync(file)
 }
 
-/// Some file systems have nothing to sync, and say so by an error.
+/// Fsyncs `file`, and ignores the errors by which a file system says that it does not support fsync.
 pub fn sync(file: &File) -> io::Result<()> {
     match nix::unistd::fsync(file) {
         Ok(()) | Err(Errno::EINVAL | Errno::EOPNOTSUPP) => Ok(()),

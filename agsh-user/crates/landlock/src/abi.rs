@@ -1,15 +1,15 @@
-//! The version of Landlock that this kernel has.
+//! Probes the kernel's Landlock ABI version.
 
 use agsh_base::error::{Error, Result};
 use agsh_sys::process;
 use landlock::ABI;
 
-/// This kernel's, if the tier can use it.
+/// Returns this kernel's Landlock ABI, or an error that explains why the Landlock tier cannot run on it.
 pub fn abi() -> Result<ABI> {
     supported(process::landlock_abi())
 }
 
-/// Under the first ABI, no file can move to another directory.
+/// ABI 1 is too old, because it forbids moving a file to another directory.
 const OLDEST_ABI: i32 = 2;
 
 fn supported(probed: nix::Result<i32>) -> Result<ABI> {

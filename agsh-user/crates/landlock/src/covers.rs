@@ -1,4 +1,4 @@
-//! Finds the existing files on which the Landlock tier holds a deny or a guard, by a mount over each.
+//! Finds the existing files on which the Landlock tier enforces a deny or a guard by mounting over them.
 
 use std::collections::BTreeSet;
 use std::fs::{self, Metadata};
@@ -11,20 +11,20 @@ use agsh_policy::{Evaluator, Kind, PathRule};
 
 use crate::paths::MAX_ENTRIES;
 
-/// Stands for any name that a directory could gain. Only a rule for all names matches it.
+/// A placeholder for any new entry in a directory. Only a pattern that matches every name matches it.
 const ANY_NAME: &str = "\u{1}";
 
-/// What a mount does to a file, or to a directory with all beneath it. They are mounted in this order.
+/// The restriction that a mount puts on a file or a directory tree. Mounts are made in the order of these variants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cover {
     NoExec,
     ReadOnly,
-    /// An empty file or directory, which nobody may open, takes its place.
+    /// The path is replaced by an empty file or directory that nobody may open.
     Hidden,
 }
 
 impl Cover {
-    /// What holds a rule of this kind, if a mount can.
+    /// Returns the mount that enforces a rule of this kind, if any can.
     pub fn of(kind: Kind) -> Option<Self> {
         match kind {
             Kind::Deny | Kind::NetDeny => Some(Self::Hidden),
@@ -43,15 +43,17 @@ impl Cover {
     }
 }
 
+/// The mounts that a run needs, with their paths.
 #[derive(Default)]
 pub struct Covers(BTreeSet<(Cover, PathBuf)>);
 
 impl Covers {
-    /// Must be called as the run's user, since it looks at what the manifest names.
+    /// Finds the mounts for a manifest. It reads the files that the manifest names, so it must be called as the run's
+    /// user.
     pub fn find(evaluator: &Evaluator) -> Result<Self> {
         let rules: Vec<_> = evaluator.sealed().path_rules().filter(|rule| !rule.is_abstract()).collect();
         let mut finder = Finder { evaluator, rules: &rules, entries_left: MAX_ENTRIES, covers: Self::default() };
-        // The order puts each directory before what it holds, so that one mount does for all of it.
+        // Sorted order puts each directory before its contents, so that one mount can cover them all.
         let mut pending = finder.candidates()?;
         while let Some(path) = pending.pop_first() {
             pending.extend(finder.add_mounts(&path)?);
@@ -63,7 +65,7 @@ impl Covers {
         self.0.iter()
     }
 
-    /// Whether a mount at or above `path` takes some of `need` away.
+    /// Whether a mount at or above `path` removes any of the rights in `need`.
     pub fn take(&self, path: &Path, need: Rights) -> bool {
         let is_on_the_way = |cover| path.ancestors().any(|above| self.0.contains(&(cover, above.into())));
         [Cover::Hidden, Cover::ReadOnly, Cover::NoExec]
@@ -80,15 +82,16 @@ struct Finder<'a> {
 }
 
 impl Finder<'_> {
-    /// The paths that some rule may restrict. The judge has the last word on each.
+    /// Returns the paths that some rule may restrict. The evaluator decides later whether each really is restricted.
     fn candidates(&mut self) -> Result<BTreeSet<PathBuf>> {
         let mut found = BTreeSet::new();
         let restricts = |rule: &&PathRule| {
             if rule.is_carve_out { rule.kind == Kind::Write } else { Cover::of(rule.kind).is_some() }
         };
-        // git locks these refs whenever it packs refs or expires reflogs.
+        // `refs/agsh` gets no mount, because git locks these refs whenever it packs refs or expires reflogs.
         let is_lockable = |rule: &&PathRule| rule.prefix.ends_with("refs/agsh");
-        // A rule with `**` would take a walk of all that lies beneath it. Sealing has made one, of the workspace.
+        // Rules with `**` are skipped, since they would need a walk of the whole tree. Sealing has already walked the
+        // workspace, and its findings are added below.
         for rule in self.rules.iter().filter(restricts).filter(|rule| !rule.has_any_depth() && !is_lockable(rule)) {
             let mut pending = vec![rule.prefix.clone()];
             while let Some(path) = pending.pop() {
@@ -103,13 +106,14 @@ impl Finder<'_> {
             }
         }
         for path in &self.evaluator.sealed().survey.restricted {
-            // The rule may be for every name in the directory.
+            // The parent is a candidate too, since the rule may cover every name in it.
             found.extend(path.ancestors().take(2).map(PathBuf::from));
         }
         Ok(found)
     }
 
-    /// Covers `path` as far as the rules restrict it. Returns its entries if they have to be covered one by one.
+    /// Adds the mounts that `path` needs. If it is a directory with an exception inside, returns its entries, which
+    /// must then be handled one by one.
     fn add_mounts(&mut self, path: &Path) -> Result<Vec<PathBuf>> {
         let Ok(found) = path.symlink_metadata() else { return Ok(Vec::new()) };
         let mut has_exception = false;
@@ -133,13 +137,13 @@ impl Finder<'_> {
             |kind| self.rules.iter().any(|rule| rule.kind == kind && !rule.is_carve_out && rule.covers(path));
         let refuses = |path: &Path, need| !self.evaluator.decide_on_host(path, need).allowed;
         match cover {
-            // A rule for a link is about its name. Sealing has added one for what it leads to.
+            // A rule on a symlink applies only to its name. Sealing has added a separate rule for its target.
             Cover::Hidden | Cover::NoExec if found.is_symlink() => false,
             Cover::Hidden if found.file_type().is_socket() => self.is_denied(path, Rights::UNIX),
             Cover::Hidden => self.is_denied(path, Rights::READ),
             Cover::NoExec => is_granted(Kind::Exec) && self.is_denied(path, Rights::EXEC),
             Cover::ReadOnly if !is_granted(Kind::Write) => false,
-            // A directory such as `.git/hooks` is itself unrestricted, and may gain no entry.
+            // A directory such as `.git/hooks` is not restricted itself, but no entry may be created in it.
             Cover::ReadOnly if found.is_dir() => {
                 let entry = path.join(ANY_NAME);
                 let takes_directories =
@@ -154,8 +158,8 @@ impl Finder<'_> {
         self.evaluator.decide_on_host(path, need).by_deny
     }
 
-    /// Whether a carve-out or `unguard` names a path beneath `directory` that keeps `need`. One with a wildcard is not honoured: it
-    /// could match any new name, and so would leave the whole directory open.
+    /// Whether a carve-out or `unguard` names a path beneath `directory` that keeps `need`. Carve-outs with wildcards
+    /// are ignored: one could match any new name, and so would leave the whole directory open.
     fn has_exception_beneath(&self, directory: &Path, need: Rights) -> bool {
         let carve_outs = self.rules.iter().filter(|rule| rule.is_carve_out && rule.is_literal && rule.kind.restricts());
         let mut exceptions =

@@ -1,4 +1,4 @@
-//! Says which of a run's rules the kernel will not hold in the Landlock tier.
+//! Lists the rules of a run that the kernel does not fully enforce in the Landlock tier.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -14,13 +14,14 @@ use crate::covers::{Cover, Covers};
 use crate::paths::{Granted, SHARED_MEMORY, Tree, rights_of};
 use crate::ports::Ports;
 
-/// More rules of one file than this are given by their lines alone.
+/// If a message cites more rules than this from one file, it gives their keys and line numbers instead of their full
+/// text.
 const MAX_QUOTED: usize = 3;
 
-/// A rule's origin and text.
+/// A rule's origin (`file:line`) and its text.
 type Citation = (String, String);
 
-/// What a run holds by mounts.
+/// The mounts that were made for a run.
 pub struct Mounted {
     pub covers: Covers,
     pub has_shared_memory: bool,
@@ -29,7 +30,8 @@ pub struct Mounted {
 #[derive(Default)]
 struct Gaps(Vec<String>);
 
-/// The error in `mounted` is why the run has no mounts.
+/// Returns one message for each gap in enforcement. If `mounted` is an error, it is the reason why the run has no
+/// mounts.
 pub fn list(
     abi: ABI,
     sealed: &SealedManifest,
@@ -119,7 +121,7 @@ impl Gaps {
             "the run can also connect to these ports at any address (for port 0 or UDP, to every free port)",
         );
         self.add_combined(cited(&|_, deny| deny), "addresses cannot be denied");
-        // Looking names up takes UDP, whose ports Landlock holds only from ABI 10.
+        // Name resolution needs UDP, and Landlock restricts UDP ports only from ABI 10 on.
         let opened = match abi {
             _ if abi >= ABI::V10 => "the port is",
             _ if abi >= ABI::V4 => "the port and all of UDP are",
@@ -192,7 +194,7 @@ impl Gaps {
         if abi < ABI::V6 {
             self.add("signals: the run can signal the user's other processes, and outlive its worker by killing it");
         }
-        // The first two have defaults, so they are missed even where the manifest does not set them.
+        // The memory and process limits have defaults, so they are reported even if the manifest does not set them.
         let mut unenforced = vec!["limits.memory"];
         if mounted.is_none() {
             unenforced.push("limits.processes");
@@ -208,10 +210,12 @@ impl Gaps {
         self.0.push(gap.into());
     }
 
+    /// Adds one message for each manifest file that has some of `rules`.
     fn add_per_file(&mut self, rules: impl IntoIterator<Item = Citation>, gap: &str) {
         self.0.extend(citations(rules).into_iter().map(|rules| format!("{rules}: {gap}")));
     }
 
+    /// Adds a single message that cites all of `rules`, if there are any.
     fn add_combined(&mut self, rules: impl IntoIterator<Item = Citation>, gap: &str) {
         let citations = citations(rules);
         if !citations.is_empty() {
@@ -220,7 +224,7 @@ impl Gaps {
     }
 }
 
-/// The right by which it shows whether a rule of this kind is held.
+/// Returns the right to test in order to tell whether a restriction of this kind is enforced.
 fn denied_right(kind: Kind) -> Rights {
     match kind {
         Kind::Deny => Rights::READ,
@@ -231,10 +235,11 @@ fn denied_right(kind: Kind) -> Rights {
     }
 }
 
-/// Whether `rule` takes away, somewhere beneath `tree`, a right that Landlock gives all of it.
+/// Whether `rule` denies, somewhere beneath `tree`, a right that Landlock grants on the whole tree.
 fn is_overridden_by(rule: &PathRule, tree: &Tree) -> bool {
     let taken = if rule.kind == Kind::Deny { Rights::ALL } else { denied_right(rule.kind) };
-    // The floor guards names wherever they can outlast the run, and nobody names a terminal.
+    // Two cases do not count. The floor's `**` rules protect files that outlast the run, which scratch files do not,
+    // and users do not choose the names in /dev/pts.
     let exempt = tree.is_scratch && rule.is_from_host && rule.has_any_depth() || tree.path == Path::new("/dev/pts");
     !exempt
         && tree.rights.intersects(taken)
@@ -245,7 +250,7 @@ fn cite(rule: &PathRule) -> Citation {
     (rule.origin.clone(), rule.display.clone())
 }
 
-/// One text for the rules of each file.
+/// Formats `rules` as one citation for each manifest file.
 fn citations(rules: impl IntoIterator<Item = Citation>) -> Vec<String> {
     let mut files: BTreeMap<String, BTreeSet<(Option<u32>, String)>> = BTreeMap::new();
     for (origin, display) in rules {

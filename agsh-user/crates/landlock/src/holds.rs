@@ -1,4 +1,4 @@
-//! Predicts whether the Landlock tier's kernel holds a denial against a program, for `agsh why`.
+//! Predicts, for `agsh why`, whether the kernel enforces a denial against a program in the Landlock tier.
 
 use std::path::Path;
 
@@ -14,8 +14,8 @@ use crate::covers::Covers;
 use crate::paths::{SHARED_MEMORY, is_excluded_from, rights_of};
 use crate::ports::Ports;
 
-/// Whether a program in a run of the Landlock tier, started now on this host, is refused an `access` that `evaluator`
-/// denies. If not, only the verbs refuse it. Call it as the run's user.
+/// Whether the kernel would refuse an `access` that `evaluator` denies, in a Landlock-tier run started now on this
+/// host. If not, only the verbs enforce the denial. Call this as the run's user.
 pub fn landlock_holds(evaluator: &Evaluator, access: &Access) -> Result<bool> {
     let abi = abi::abi()?;
     match access {
@@ -32,7 +32,7 @@ pub fn landlock_holds(evaluator: &Evaluator, access: &Access) -> Result<bool> {
             if OwnIds::now().probe().is_err() {
                 return Ok(false);
             }
-            // A file to be read is there by the start, and then gets its mount.
+            // A file that a program reads is assumed to exist by the time the run starts, and would then get a mount.
             let would_be_covered = *need == Rights::READ && !path.exists();
             Ok(would_be_covered
                 || evaluator.sealed().private_dir_of(path).is_some()
@@ -41,7 +41,7 @@ pub fn landlock_holds(evaluator: &Evaluator, access: &Access) -> Result<bool> {
     }
 }
 
-/// Whether Landlock's own rules, which have no denies, give all of `need` at `path`.
+/// Whether the Landlock rules alone, which cannot express denies, grant all of `need` on `path`.
 fn landlock_grants(evaluator: &Evaluator, abi: ABI, path: &Path, need: Rights) -> bool {
     let right = match need {
         _ if need.intersects(Rights::UNIX) => Rights::UNIX,
@@ -62,7 +62,7 @@ fn landlock_grants(evaluator: &Evaluator, abi: ABI, path: &Path, need: Rights) -
         if is_all_of_proc && path.starts_with("/proc") {
             return true;
         }
-        // The directory or file that Landlock is given for this rule. It is dropped if a deny covers it.
+        // `top` is the directory or file that gets the Landlock rule. The rule is dropped if a deny covers `top`.
         let Some(top) = path.ancestors().filter(|above| rule.covers(above)).last() else { return false };
         let need = if right == Rights::WRITE && top.is_dir() { Rights::WRITE_DIR } else { right };
         let is_left_out = rules.iter().any(|other| is_excluded_from(other, rule, &rules) && other.covers(path));

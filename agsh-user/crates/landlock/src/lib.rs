@@ -1,4 +1,4 @@
-//! Translates a manifest into Landlock's rules, and says which of its rules Landlock cannot enforce.
+//! Translates a manifest into Landlock rules, and reports which of the manifest's rules Landlock cannot enforce.
 #![forbid(unsafe_code)]
 
 pub mod abi;

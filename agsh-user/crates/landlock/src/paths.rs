@@ -1,4 +1,4 @@
-//! Turns grants of paths into Landlock's rules, each of which is about one existing file and all beneath it.
+//! Turns path grants into Landlock rules. Each Landlock rule applies to one existing file, or to one directory tree.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -13,9 +13,11 @@ use landlock::{
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
 
-/// Directory entries that the wildcards and carve-outs of one manifest may look at: about a second's work.
+/// The most directory entries that are read to expand one manifest's wildcards and carve-outs. That is about a second's
+/// work.
 pub(crate) const MAX_ENTRIES: usize = 100_000;
-/// The kernel executes a program's loader too. These get that right wherever they may be mapped.
+/// The dynamic loaders. The kernel executes a program's loader too, so each gets the execute right if the manifest lets
+/// it be mapped.
 const LOADERS: [&str; 5] = [
     "/lib64/ld-linux-x86-64.so.2",
     "/lib/ld-linux.so.2",
@@ -26,27 +28,28 @@ const LOADERS: [&str; 5] = [
 const CGROUPS: &str = "/sys/fs/cgroup";
 pub const SHARED_MEMORY: &str = "/dev/shm";
 
-/// What the kernel was given, and where that differs from the manifest.
+/// What was granted through Landlock, and where that differs from the manifest.
 #[derive(Default)]
 pub struct Granted {
-    /// Directories that are granted with all beneath them.
+    /// The directories that are granted with everything beneath them.
     pub trees: Vec<Tree>,
-    /// The directories and regular files in which something may be written. A read-only mount stops no other file.
+    /// The writable directories and regular files. Other file types are left out, since a read-only mount does not
+    /// block writes to them.
     pub writable: BTreeSet<PathBuf>,
-    /// Rules for parts of `/proc`, which got all of it.
+    /// Rules for part of `/proc` that were widened to all of it.
     pub widened: Vec<PathRule>,
-    /// Rules for a directory with a hole in it, whose other entries were granted one by one.
+    /// Rules for a directory that contains an exception. Its other entries were granted one by one.
     pub split: Vec<PathRule>,
-    /// Rules of `fs.list`, which also reach the directories beneath.
+    /// `fs.list` rules, which Landlock also applies to subdirectories.
     pub listed: Vec<PathRule>,
-    /// Rules that would cover files yet to be made.
+    /// Rules that also match files which do not exist yet. Landlock cannot grant those.
     pub existing_only: Vec<PathRule>,
 }
 
 pub struct Tree {
     pub path: PathBuf,
     pub rights: Rights,
-    /// It stands in for a private directory.
+    /// Whether the directory substitutes for a private directory, such as `/tmp`.
     pub is_scratch: bool,
 }
 
@@ -62,6 +65,7 @@ struct Builder<'a> {
     granted: Granted,
 }
 
+/// Adds the manifest's path grants to `ruleset`. `temporary` is the directory that substitutes for `/tmp`.
 pub fn grant(
     ruleset: &mut RulesetCreated,
     abi: ABI,
@@ -94,7 +98,7 @@ pub fn grant(
     Ok(builder.granted)
 }
 
-/// What a rule of this kind grants, of the rights that Landlock tells apart.
+/// Returns the rights that a rule of this kind grants, among those that Landlock distinguishes.
 pub(crate) fn rights_of(kind: Kind) -> Rights {
     match kind {
         Kind::Write | Kind::Private => Rights::READ | Rights::WRITE,
@@ -104,7 +108,7 @@ pub(crate) fn rights_of(kind: Kind) -> Rights {
     }
 }
 
-/// Those of `rights` that `allows` agrees to.
+/// Returns the subset of `rights` for which `allows` is true. For a directory, `WRITE` is tested as `WRITE_DIR`.
 fn filter_rights(rights: Rights, is_dir: bool, allows: impl Fn(Rights) -> bool) -> Rights {
     let holds = |&right: &Rights| {
         rights.contains(right) && allows(if right == Rights::WRITE && is_dir { Rights::WRITE_DIR } else { right })
@@ -144,12 +148,13 @@ impl Builder<'_> {
             return Ok(());
         }
         if rule.kind == Kind::Unix && rule.is_from_host {
-            // The agent door is alone in its directory, and is made anew when the services restart.
+            // The agent door's socket is recreated when the services restart, so its directory is granted. The
+            // directory holds nothing else.
             return self.add(prefix.parent().unwrap_or(prefix), |_| access_for(rights)).map(drop);
         }
         let exclusions: Vec<_> = self.rules.iter().filter(|other| is_excluded_from(other, rule, self.rules)).collect();
         let carved = exclusions.iter().any(|exclusion| exclusion.is_carve_out && exclusion.reaches_beneath(prefix));
-        // A process's directory there does not exist before the process does.
+        // `/proc/PID` does not exist until the process does, so such a rule is widened to all of `/proc`.
         if prefix.starts_with("/proc/self") || prefix == Path::new("/proc") && (carved || !rule.is_literal) {
             self.granted.widened.push(rule.clone());
             return self.add_allowed(Path::new("/proc"), rights);
@@ -157,7 +162,8 @@ impl Builder<'_> {
         if !rule.is_literal || !prefix.exists() {
             self.granted.existing_only.push(rule.clone());
         }
-        // A private directory is closed, so the way from above does not lead to what is kept in it.
+        // A private directory is not granted, so the walk from above would not reach the paths that are kept inside it.
+        // Start from those too.
         let kept = sealed.kept.iter().filter(|kept| kept.starts_with(prefix) && *kept != prefix);
         let start = |path: &PathBuf| (path.clone(), path.symlink_metadata().is_ok_and(|found| found.is_dir()));
         let mut pending: Vec<_> = kept.chain([&rule.prefix]).map(start).collect();
@@ -183,7 +189,8 @@ impl Builder<'_> {
         Ok(())
     }
 
-    /// A host can have thousands of cgroups, and a program looks only for its own.
+    /// Whether `path` is a cgroup that this process is not in. Those are skipped, since a host can have thousands and a
+    /// program reads only its own.
     fn is_another_cgroup(&self, path: &Path) -> bool {
         let is_own = |name| self.own_cgroups.split(['/', ':', '\n']).any(|own| name == own);
         path.strip_prefix(CGROUPS).is_ok_and(|rest| !rest.iter().all(is_own))
@@ -202,12 +209,12 @@ impl Builder<'_> {
         Ok(())
     }
 
-    /// Grants what takes the place of a private directory. `/var/tmp` has no such thing.
+    /// Grants the substitute for a private directory. `/var/tmp` has none.
     fn grant_substitute(&mut self, private: &Path, rights: Rights) -> Result<()> {
         let (path, withheld) = match private.to_str() {
             Some("/tmp") => (self.temporary, BitFlags::EMPTY),
             Some(SHARED_MEMORY) if self.has_own_shared_memory => (private, BitFlags::EMPTY),
-            // The C library makes semaphores there and nowhere else. It never lists them.
+            // The C library creates named semaphores only in the host's /dev/shm, but never needs to list it.
             Some(SHARED_MEMORY) => (private, AccessFs::ReadDir.into()),
             _ => return Ok(()),
         };
@@ -220,11 +227,11 @@ impl Builder<'_> {
         Ok(())
     }
 
-    /// Those of `rights` that no deny takes away at `path` itself.
+    /// Returns the subset of `rights` that no deny removes at `path` itself.
     fn allowed_rights(&self, path: &Path, rights: Rights, is_dir: bool) -> Rights {
         filter_rights(rights, is_dir, |need| {
             let decision = self.evaluator.decide_unmounted(path, self.temporary, need);
-            // `/proc` itself is granted by no rule for a part of it.
+            // A rule for part of `/proc` does not grant `/proc` itself, so only a deny counts there.
             decision.allowed || path == Path::new("/proc") && !decision.by_deny
         })
     }
@@ -232,7 +239,7 @@ impl Builder<'_> {
     fn add_allowed(&mut self, path: &Path, wanted: Rights) -> Result<()> {
         let Ok(found) = path.symlink_metadata() else { return Ok(()) };
         let rights = self.allowed_rights(path, wanted, found.is_dir());
-        // What was opened must be what was judged.
+        // Grant nothing if the path changed between a file and a directory after it was evaluated.
         let access = |is_dir| if is_dir == found.is_dir() { access_for(rights) } else { BitFlags::EMPTY };
         if self.add(path, access)? && found.is_dir() {
             self.granted.trees.push(Tree { path: path.into(), rights, is_scratch: false });
@@ -240,10 +247,11 @@ impl Builder<'_> {
         Ok(())
     }
 
-    /// Returns whether there was anything to grant. `access` is told whether `path` is a directory.
+    /// Adds one Landlock rule, and returns whether there was anything to grant. `access` receives whether `path` is a
+    /// directory.
     fn add(&mut self, path: &Path, access: impl FnOnce(bool) -> BitFlags<AccessFs>) -> Result<bool> {
         let context = format_args!("cannot grant {} with Landlock", path.display());
-        // Sealing has followed every link that a grant may follow.
+        // Symlinks are refused here, since sealing has already resolved all those that a grant may follow.
         let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
         let file = match openat2(AT_FDCWD, path, how) {
             Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP | Errno::EACCES) => return Ok(false),
@@ -262,8 +270,10 @@ impl Builder<'_> {
     }
 }
 
-/// Whether `grant` is built around `other`. A directory with a hole in it can take no new entry, so only
-/// a grant's own carve-outs are worth that where the run writes. Elsewhere the denies of the floor and the guards are too.
+/// Whether `grant` must leave out the paths of `other`, by granting their siblings one by one.
+///
+/// No new entry can be created in a directory that is split this way. So where the run writes, only the grant's own
+/// carve-outs justify a split. Elsewhere, the denies of the floor and the guards do too.
 pub(crate) fn is_excluded_from(other: &PathRule, grant: &PathRule, rules: &[PathRule]) -> bool {
     if other.is_carve_out {
         return other.list == grant.list;
@@ -273,7 +283,8 @@ pub(crate) fn is_excluded_from(other: &PathRule, grant: &PathRule, rules: &[Path
     if !hides || !other.is_from_host || grant.kind == Kind::Write || !is_related() || other.has_any_depth() {
         return false;
     }
-    // A grant to write lets it be read anyway, and a hole in a grant to execute would keep new programs from running.
+    // If a write grant covers the path, it is readable anyway, and splitting an exec grant there would keep newly built
+    // programs from running.
     let mut writes = rules.iter().filter(|rule| rule.kind == Kind::Write && !rule.is_carve_out);
     grant.kind == Kind::Unix || !writes.any(|rule| rule.covers(&other.prefix))
 }

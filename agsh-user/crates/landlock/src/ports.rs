@@ -1,4 +1,4 @@
-//! Turns address rules into Landlock's, which know ports and no addresses.
+//! Turns network rules into Landlock rules, which match only ports and not addresses.
 
 use std::net::SocketAddrV4;
 use std::ops::RangeInclusive;
@@ -20,10 +20,11 @@ const USES: [(u32, AccessNet); 4] = [
 ];
 
 pub struct Ports {
-    /// What each port is open for. Empty if no rule grants an address.
+    /// The allowed accesses, indexed by port. Empty if no rule grants an address.
     open: Vec<BitFlags<AccessNet>>,
-    /// What some port is open for, and what every port is.
+    /// The union of the accesses over all ports.
     open_somewhere: BitFlags<AccessNet>,
+    /// The accesses that every nonzero port allows.
     open_everywhere: BitFlags<AccessNet>,
 }
 
@@ -31,7 +32,8 @@ impl Ports {
     pub fn new(sealed: &SealedManifest, proxy: Option<SocketAddrV4>) -> Result<Self> {
         let mut rules: Vec<_> = sealed.net_rules().map(|(_, _, rule)| rule).collect();
         let mut spans: Vec<_> = sealed.granted_names().map(|(_, _, span)| span).collect();
-        // With no resolver of its own, a run that has names asks the host's.
+        // The run has no resolver of its own in this tier, so if it is granted host names, it must reach the host's DNS
+        // server.
         if !spans.is_empty() {
             spans.extend([TCP, UDP].map(|protocol| (protocol, DNS_PORT, DNS_PORT)));
         }
@@ -47,7 +49,7 @@ impl Ports {
         Ok(sealed.closed_ports().fold(ports, Self::without))
     }
 
-    /// Closes a TCP port at every address, whatever is granted.
+    /// Closes a TCP port at every address, regardless of any grant.
     fn without(mut self, port: u16) -> Self {
         let tcp = AccessNet::ConnectTcp | AccessNet::BindTcp;
         self.open.get_mut(usize::from(port)).into_iter().for_each(|open| open.remove(tcp));
@@ -74,13 +76,13 @@ impl Ports {
         }
         let open_somewhere = |open: &[BitFlags<AccessNet>]| open.iter().fold(BitFlags::EMPTY, |sum, port| sum | *port);
         if let Some(&port_zero) = open.first() {
-            // Port 0 gives a listener one of the free ports, and a UDP server answers clients on those.
+            // A listener on port 0 gets an ephemeral port, and a UDP server replies to its clients' ephemeral ports.
             let mut on_ephemeral = open_somewhere(&open) & AccessNet::BindUdp | port_zero & AccessNet::BindTcp;
             on_ephemeral =
                 on_ephemeral.iter().map(connect_access_for).fold(BitFlags::EMPTY, |sum, access| sum | access);
             ephemeral.clone().for_each(|port| open[usize::from(port)] |= on_ephemeral);
         }
-        // Sending from an unbound UDP socket binds it to a free port.
+        // Sending from an unbound UDP socket implicitly binds it to an ephemeral port.
         if open_somewhere(&open).contains(AccessNet::ConnectSendUdp) {
             open[0] |= AccessNet::BindUdp;
         }
@@ -96,12 +98,13 @@ impl Ports {
         self.open_somewhere.intersects(AccessNet::ConnectSendUdp | AccessNet::BindUdp)
     }
 
-    /// What this ABI can restrict, less what every port is open for, which would take 65,536 rules.
+    /// Returns the accesses that the ruleset should restrict: all that this ABI supports, except those that every port
+    /// allows, which would take 65,536 rules.
     pub fn handled(&self, abi: ABI) -> BitFlags<AccessNet> {
         AccessNet::from_all(abi) & !self.open_everywhere
     }
 
-    /// Whether the kernel lets the run do any of what `rule` is about, at some address.
+    /// Whether the kernel lets the run make any of the accesses that `rule` describes, at some address.
     pub(crate) fn allows_any(&self, rule: &NetRule, abi: ABI) -> bool {
         USES.into_iter().filter(|(flags, _)| rule.flags & flags == *flags).any(|(flags, access)| {
             let has_sockets = if flags & TCP == 0 { self.has_udp() } else { self.has_tcp() };
@@ -123,7 +126,7 @@ fn ports(rule: &NetRule) -> RangeInclusive<u16> {
     rule.first_port..=rule.last_port
 }
 
-/// A run may connect to its own listeners.
+/// Returns the connect access that goes with a bind access, since a run may connect to its own listeners.
 fn connect_access_for(access: AccessNet) -> AccessNet {
     match access {
         AccessNet::BindTcp => AccessNet::ConnectTcp,
@@ -132,7 +135,7 @@ fn connect_access_for(access: AccessNet) -> AccessNet {
     }
 }
 
-/// Whether `deny` takes this use from every address of `grant`, on the ports that they share.
+/// Whether `deny` forbids the access `flags` at every address of `grant`, on the ports that both cover.
 fn overrides(deny: &NetRule, grant: &NetRule, flags: u32) -> bool {
     let flags = flags | grant.flags & (V4 | V6);
     let halves = |rule: &NetRule| [(rule.network.high, rule.mask.high), (rule.network.low, rule.mask.low)];

@@ -1,4 +1,4 @@
-//! The run's background jobs. They and their output live here, so they outlast the broker.
+//! The run's background jobs. The worker holds the jobs and their output, so they survive a restart of the broker.
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, PipeWriter, Write as _};
@@ -20,11 +20,13 @@ use crate::poll::poll_until;
 use crate::process_tree::{self, KILL_TIMEOUT, ProcessTree, Subreaper};
 use crate::state::Worker;
 
+/// The most jobs that are listed. Beyond this, the oldest finished job is dropped.
 const MAX_LISTED_JOBS: usize = 64;
+/// The most output that is buffered for each job. Older output is discarded.
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
-/// Enough of a command to know it by.
+/// How much of a job's command line is kept for listings.
 const MAX_COMMAND_BYTES: usize = 200;
-/// How often a wait looks for a cancellation, and passes output on as progress.
+/// How often a waiting call checks for cancellation and sends new output as progress.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
@@ -32,8 +34,10 @@ pub(crate) struct Background(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
+    /// How many jobs have been added. It numbers their ids.
     started: u64,
-    /// Places that are held for programs that are starting, so that none is refused after it has run.
+    /// Slots reserved for programs that are still starting, so that the job limit never rejects a program that has
+    /// already run.
     starting: usize,
     jobs: Vec<Arc<Job>>,
 }
@@ -47,7 +51,7 @@ struct Job {
 
 struct JobRecord {
     state: JobState,
-    /// The end of all that it wrote, of which `discarded` bytes came before.
+    /// The most recent output. It starts `discarded` bytes into all that the job has written.
     output: VecDeque<u8>,
     discarded: usize,
 }
@@ -78,7 +82,7 @@ impl Background {
         Done { origin, result: job_id.and_then(|job_id| Ok(self.find(&job_id)?.state())) }
     }
 
-    /// Makes a job of `tree`, and returns its id. On failure the tree is ended.
+    /// Turns the running `tree` into a background job, and returns the job's id. On failure the tree is killed.
     pub(crate) fn adopt(
         &self,
         worker: &Arc<Worker>,
@@ -131,7 +135,8 @@ impl Background {
         })
     }
 
-    /// Waits until the job ends, or until it has written the text that is waited for.
+    /// Waits until the job ends or writes the text in `request.until`, and returns a page of its output. A timeout or a
+    /// cancellation also ends the wait.
     pub(crate) fn follow(&self, limiter: &JobLimiter<'_>, request: &Follow) -> Result<JobOutput, Failure> {
         let job = self.find(&request.job_id)?;
         let until =
@@ -169,7 +174,8 @@ impl Background {
         }
     }
 
-    /// Returns how many bytes the job took in time. Its input is closed only after all of them.
+    /// Writes `input` to the job's stdin, and returns how many bytes were written before the timeout. `close` takes
+    /// effect only if all of them were.
     pub(crate) fn write(
         &self,
         limiter: &JobLimiter<'_>,
@@ -204,7 +210,8 @@ impl Background {
         Ok(written)
     }
 
-    /// Returns once the job's whole tree is gone. It has `grace` to end by itself after a SIGTERM.
+    /// Sends SIGTERM, and SIGKILL after `grace`. Returns once all the job's processes are gone, or after
+    /// [`KILL_TIMEOUT`].
     pub(crate) fn kill(&self, job_id: &str, grace: Duration) -> Result<JobState, Failure> {
         let job = self.find(job_id)?;
         for (signal, timeout) in [(Signal::SIGTERM, grace), (Signal::SIGKILL, KILL_TIMEOUT)] {
@@ -222,6 +229,7 @@ impl Job {
         lock(&self.record).state.clone()
     }
 
+    /// Collects the job's output and exit status until all its processes are gone. It runs on the job's own thread.
     fn monitor(&self, worker: &Worker, mut tree: ProcessTree) {
         while !tree.is_gone {
             tree.poll_once(worker, None, None, |_, bytes| lock(&self.record).push(bytes));
@@ -254,7 +262,7 @@ impl JobRecord {
         let (state, start, total) = (self.state.clone(), offset.max(self.discarded), self.end());
         let rest = self.output_from(start);
         let mut page = &rest[..rest.len().min(max_bytes)];
-        // Half a character waits for the next page, if there can be one.
+        // If more output can follow, an incomplete UTF-8 sequence at the end is left for the next page.
         if let Some(last) = page.utf8_chunks().last().filter(|_| state.running || page.len() < rest.len())
             && str::from_utf8(last.invalid()).is_err_and(|error| error.error_len().is_none())
         {

@@ -1,4 +1,4 @@
-//! Starts programs in the run, and reaps them and every orphan.
+//! Starts programs in the run, and reaps them and any orphaned processes.
 
 use std::ffi::{CString, OsStr, OsString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -27,16 +27,18 @@ use crate::path_check::{PathCheck, Refused};
 pub(crate) struct Children {
     pub path_check: PathCheck,
     pub environment: Environment,
-    /// `/proc`, which the manifest need not grant.
+    /// An open handle on `/proc`, so that the worker can list processes even if the manifest does not grant `/proc`.
     pub processes: Mutex<Dir>,
+    /// In the Landlock tier, the ruleset that each started program is restricted by.
     domain: Option<OwnedFd>,
-    /// The run's temporary directory, in the tier where the worker has to clear the run away.
+    /// The run's temporary directory. Set only in the Landlock tier, where the worker must clean up after the run.
     cleanup_directory: Option<PathBuf>,
-    /// Held over each fork.
+    /// Held during each fork, so that the cleanup can block further forks.
     fork_lock: Mutex<()>,
 }
 
-/// Ends every process of the run when it is dropped, unless the kernel will.
+/// When dropped in the Landlock tier, kills the run's processes and empties its temporary directory. In the bpf tier it
+/// does nothing, since the kernel tears down the run's namespaces.
 pub(crate) struct CleanupOnDrop<'a>(&'a Children);
 
 impl Drop for CleanupOnDrop<'_> {
@@ -59,13 +61,14 @@ pub(crate) struct Command<'a> {
 pub(crate) struct StartFailure {
     pub message: String,
     pub exit_code: u8,
-    /// If permission to execute was refused: the child that tried, if one did, and the program.
+    /// Set if permission to execute was denied: the child that called exec, if one was forked, and the program's path.
     pub refused: Option<(Option<Pid>, PathBuf)>,
+    /// The program or working directory, if it does not exist.
     pub missing: Option<PathBuf>,
 }
 
 pub(crate) enum Status {
-    /// As a shell gives it: 128 plus the number, for a signal.
+    /// The exit code in the shell's convention, where death by a signal is 128 plus the signal's number.
     Ended(i32),
     Stopped,
 }
@@ -98,6 +101,7 @@ impl Children {
         CleanupOnDrop(self)
     }
 
+    /// Looks `name` up in the run's `PATH`, unless it contains a slash.
     fn find(&self, name: &OsStr, cwd: &Path) -> Option<PathBuf> {
         if name.as_bytes().contains(&b'/') {
             return Some(cwd.join(name));
@@ -107,7 +111,8 @@ impl Children {
         files.find(|file| is_program(file) || self.is_denied_program(file))
     }
 
-    /// The Landlock tier's mounts make such a program fail `access`, and it should be refused and not passed over.
+    /// Whether `file` is an executable that the manifest denies. The Landlock tier's mounts make `access` fail on such
+    /// a file, but the `PATH` lookup must report the denial instead of skipping to the next directory.
     fn is_denied_program(&self, file: &Path) -> bool {
         file.metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o111 != 0)
             && self
@@ -116,7 +121,7 @@ impl Children {
                 .is_err_and(|error| Refused::from_io_error(&error).is_some())
     }
 
-    /// Returns the id of the worker's new child, which is the program or its keeper.
+    /// Starts `command`, and returns the pid of the worker's new child, which is the program or its subreaper.
     pub(crate) fn start(&self, command: &Command<'_>) -> Result<Pid, StartFailure> {
         let name = command.argv.first().map_or(OsStr::new(""), OsString::as_os_str);
         let failure = |exit_code, cause: &dyn std::fmt::Display| StartFailure {
@@ -126,7 +131,7 @@ impl Children {
             missing: None,
         };
         let program = self.find(name, command.cwd);
-        // The value of PATH stays out of the message, which is logged.
+        // The message is logged, so it must not include the value of PATH.
         let hint =
             if name.as_bytes().contains(&b' ') { "; no shell splits it, so give each word by itself" } else { "" };
         let program =
@@ -134,7 +139,7 @@ impl Children {
         let c_string = |text: &OsStr| {
             CString::new(text.as_bytes()).map_err(|_| failure(EXIT_FAILED, &"an argument has a NUL byte"))
         };
-        // Any other failure is left for exec to meet, and to name.
+        // Only a denial is reported here. exec will hit any other error itself, and report it more precisely.
         if let Err(error) = self.path_check.check_existing(&program, Rights::EXEC)
             && let Some(refused) = Refused::from_io_error(&error)
         {
@@ -169,7 +174,7 @@ impl Children {
             NotStarted::Exec(errno @ (Errno::ENOENT | Errno::ENOTDIR)) => {
                 StartFailure { missing: Some(program), ..failure(EXIT_NOT_FOUND, &errno.desc()) }
             }
-            // The gate has let it by, and in its tier no event will say what the kernel denied.
+            // The path check allowed the program, and the Landlock tier has no event that says what the kernel denied.
             NotStarted::Exec(Errno::EACCES) if !self.path_check.is_disabled() && is_program(&program) => {
                 let cause = "Permission denied, though the manifest allows it; its loader (see the role `base`), or the \
                     interpreter that its first line names, may need a grant too";
@@ -187,7 +192,7 @@ fn is_program(file: &Path) -> bool {
     file.is_file() && access(file, AccessFlags::X_OK).is_ok()
 }
 
-/// Reaps every child that has ended, and returns what became of `command`.
+/// Reaps every child that has exited. Returns the new status of `command`, if it has exited or stopped.
 pub(crate) fn reap(command: Option<Pid>) -> Option<Status> {
     let mut command_status = None;
     while let Ok(Some((pid, status))) = reap_any() {

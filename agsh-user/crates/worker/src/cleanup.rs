@@ -1,4 +1,5 @@
-//! Clears a run away where there is no PID namespace or private mount to do it.
+//! Cleans up after a run in the Landlock tier, which has no PID namespace to kill the run's processes and no private
+//! mount to discard its temporary files.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt as _;
@@ -14,7 +15,7 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, getpgid, getpgrp};
 
-/// Time for the killed to die, and so hand their own children to the worker.
+/// The pause between rounds, in which killed processes exit and their children are reparented to the worker.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 pub(crate) struct Cleanup<'a> {
@@ -23,11 +24,13 @@ pub(crate) struct Cleanup<'a> {
 }
 
 impl Cleanup<'_> {
-    /// Nothing else may start or reap a child from here on.
+    /// Kills and reaps all descendants, and empties the temporary directory. No other thread may start or reap a child
+    /// once this is called.
     pub(crate) fn run(self) {
         while has_child(Id::All) {
             let listed = usage::list(&mut lock(self.processes)).into_iter().map(|(pid, _)| pid);
-            // Under `hidepid`, /proc leaves out a process that is not dumpable.
+            // If /proc is mounted with `hidepid`, it omits processes that are not dumpable, so fall back to trying
+            // every pid.
             if kill_children(listed) == 0 {
                 kill_children(1..=MAX_PID);
             }
@@ -37,8 +40,8 @@ impl Cleanup<'_> {
     }
 }
 
-/// Kills those of `candidates` that are this process's children, and returns how many were. A child
-/// keeps its id until it is reaped, so no signal can reach a process outside the run.
+/// Kills the `candidates` that are children of this process, and returns their number. A child's pid cannot be reused
+/// until the child is reaped, so no signal can reach a process outside the run.
 fn kill_children(candidates: impl Iterator<Item = i32>) -> usize {
     let end = |&child: &Pid| {
         let _ = kill(child, Signal::SIGKILL);
@@ -55,9 +58,10 @@ fn kill_children(candidates: impl Iterator<Item = i32>) -> usize {
     candidates.map(Pid::from_raw).filter(|&pid| has_child(Id::Pid(pid))).inspect(end).count()
 }
 
-/// Removing the directory itself takes a right on its parent, so the enforcer does that.
+/// Removes the contents of `directory`. Removing the directory itself needs a right on its parent, so the enforcer does
+/// that.
 fn remove_contents(directory: &Path) {
-    // Some tools leave their caches read-only.
+    // Some tools make their cache directories read-only, which would block the removal.
     let mut pending = vec![directory.to_owned()];
     while let Some(path) = pending.pop() {
         if path.symlink_metadata().is_ok_and(|found| found.is_dir()) {

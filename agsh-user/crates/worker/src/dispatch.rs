@@ -1,4 +1,4 @@
-//! Takes jobs from the broker: a thread for each connection, and one job at a time on each.
+//! Receives jobs from the broker and dispatches them. Each connection has a thread, which runs one job at a time.
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -17,9 +17,10 @@ use crate::files::{edit, list, make_dir, move_path, read, remove, search, write}
 use crate::limiter::JobLimiter;
 use crate::state::Worker;
 
-/// Compiling the deepest pattern that a search takes recurses far. Only the part that is used takes memory.
+/// The stack size of a job thread. Compiling the most deeply nested regex that a search accepts needs a large stack,
+/// and untouched pages cost no memory.
 const STACK_BYTES: usize = 4 << 20;
-/// How long the supervisor waits for the broker, if it has to take a job itself.
+/// The I/O timeout on the broker's socket when the supervisor thread has to serve a job itself.
 const BROKER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) fn serve(worker: &Arc<Worker>, background: &Arc<Background>, broker: UnixStream) {
@@ -41,7 +42,8 @@ pub(crate) fn serve(worker: &Arc<Worker>, background: &Arc<Background>, broker: 
     }
 }
 
-/// A run at its limit of processes can still see its jobs and end them. The supervisor does that, and must not wait.
+/// Serves one job on the supervisor thread, so that a run at its process limit can still list, read and kill its
+/// background jobs. The supervisor must not block, so the job's wait and grace period are set to zero.
 fn serve_without_a_thread(
     worker: &Arc<Worker>,
     background: &Background,
@@ -100,6 +102,7 @@ fn run_job(worker: &Arc<Worker>, background: &Background, broker: &UnixStream, j
     }
 }
 
+/// Sends a job's result. The origin is this thread's id, since this thread made the job's system calls.
 fn send_result<T: Serialize>(broker: &UnixStream, result: Result<T, Failure>) -> std::io::Result<()> {
     wire::send(broker, &Reply::Done(Done { origin: gettid().as_raw().cast_unsigned(), result }))
 }

@@ -1,4 +1,5 @@
-//! The environment of the programs that the worker starts. It lives here alone, so that no value is ever on a disk.
+//! The environment of the programs that the worker starts. It exists only in the worker's memory, so that no value is
+//! written to disk.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, NulError, OsStr, OsString};
@@ -8,7 +9,8 @@ use std::sync::Mutex;
 use agsh_base::sync::lock;
 use agsh_jobs::job::Failure;
 
-/// What all names and values may come to. The kernel takes 2 MiB with the usual stack, arguments included.
+/// The limit on the total size of names and values. With the usual stack limit, exec accepts 2 MiB for the environment
+/// and the arguments together.
 const MAX_BYTES: usize = 1 << 20;
 
 pub(crate) struct Environment(Mutex<BTreeMap<OsString, OsString>>);
@@ -27,7 +29,7 @@ impl Environment {
         variables.iter().map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())).collect()
     }
 
-    /// `None` removes the variable.
+    /// Sets the variable `name`, or removes it if `value` is `None`.
     pub(crate) fn set(&self, name: &str, value: Option<String>) -> Result<(), Failure> {
         let mut variables = lock(&self.0);
         let Some(value) = value else {

@@ -15,9 +15,10 @@ use crate::output::Output;
 use crate::process_tree::{KILL_TIMEOUT, ProcessTree};
 use crate::state::Worker;
 
-/// How often the last line of output is passed on as progress.
+/// How often the last line of output is sent to the broker as progress.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
+/// Runs the command to its end. Any processes that it leaves running become a background job.
 pub(crate) fn run(
     worker: &Arc<Worker>,
     background: &Background,
@@ -41,6 +42,8 @@ pub(crate) fn run(
     Done { origin, result }
 }
 
+/// Feeds the command's stdin and collects its output until it exits. Kills all its processes on a timeout, a
+/// cancellation or an exceeded limit.
 fn run_to_end(worker: &Worker, limiter: &JobLimiter<'_>, tree: &mut ProcessTree, job: &Exec) -> Finished {
     let deadline = Instant::now().checked_add(Duration::from_millis(job.timeout_millis));
     let mut outputs = [(); 2].map(|()| Output::new(job.max_output_bytes));
@@ -73,6 +76,7 @@ fn run_to_end(worker: &Worker, limiter: &JobLimiter<'_>, tree: &mut ProcessTree,
     Finished { exit_code, stdout, stderr, truncated, timed_out, limit_hit: tree.limit_hit.clone(), job_id: None }
 }
 
+/// Writes as much of `input` as the pipe accepts. Closes the pipe after the last byte, or on an error.
 fn write_stdin(tree: &mut ProcessTree, input: &mut &[u8]) {
     match tree.stdin.as_mut().map(|stdin| stdin.write(input)) {
         Some(Ok(len)) if len < input.len() => *input = &input[len..],

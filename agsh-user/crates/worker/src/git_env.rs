@@ -1,4 +1,5 @@
-//! Gives the git in a run the settings that fit the guards. They go in the environment, so no file of the user's changes.
+//! Configures git in the run so that it works under the guards. The settings are passed in environment variables, so
+//! none of the user's files change.
 
 use std::ffi::OsString;
 use std::fs;
@@ -8,13 +9,14 @@ use agsh_ipc::rules::Rules;
 
 const COUNT: &str = "GIT_CONFIG_COUNT";
 const SETTINGS: [(&str, &str); 3] = [
-    // No object can be removed, so housekeeping would only copy them.
+    // The guards forbid removing objects, so garbage collection would only duplicate them.
     ("gc.auto", "0"),
     ("maintenance.auto", "false"),
-    // The worker follows a checkout by its one process.
+    // The git guard tracks a checkout by its process, so a checkout must not be parallel.
     ("checkout.workers", "1"),
 ];
 
+/// Adds the settings to `env` as `GIT_CONFIG_*` variables, after any that the user has set.
 pub(crate) fn add_to(env: &mut Vec<(OsString, OsString)>, rules: &Rules) {
     let Some((repository, ignored)) = &rules.repository else { return };
     let value = |name: &str| env.iter().find(|(known, _)| known == name).map(|(_, value)| value.clone());
@@ -37,7 +39,7 @@ pub(crate) fn add_to(env: &mut Vec<(OsString, OsString)>, rules: &Rules) {
     }
 }
 
-/// Returns a file of settings that names the list.
+/// Writes the ignore list under `temporary`, with a git config file that points to it. Returns the config file's path.
 fn write_ignored(temporary: &Path, ignored: &str) -> std::io::Result<PathBuf> {
     let directory = temporary.join(".agsh-git");
     let (list, settings) = (directory.join("ignore"), directory.join("settings"));

@@ -1,7 +1,7 @@
-//! The first process of a run. It starts the run's command, does the verbs' work, and reaps.
+//! The first process of a run. It starts the run's command, executes the verbs' jobs, and reaps child processes.
 //!
-//! It lives inside the sandbox as the run's user, so the kernel checks its work too. It needs no service to
-//! go on, and when it ends, the run ends.
+//! The worker runs inside the sandbox as the run's user, so the kernel checks its accesses too. It keeps running while
+//! the broker or the enforcer is down. When the worker exits, the run ends.
 #![forbid(unsafe_code)]
 
 mod background;

@@ -1,4 +1,4 @@
-//! Stops work that the worker does itself, once its call is cancelled or has used up its quota.
+//! Aborts a job that runs on one of the worker's threads once its call is cancelled or exceeds a per-call limit.
 
 use std::io::{self, Read};
 use std::os::fd::AsFd as _;
@@ -13,8 +13,10 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::time::{ClockId, clock_gettime};
 
 pub(crate) struct JobLimiter<'a> {
+    /// The socket on which the job arrived.
     pub broker: &'a UnixStream,
     limits: &'a Limits,
+    /// The thread's CPU time when the job began.
     cpu_time_at_start: Duration,
     is_interruptible: bool,
 }
@@ -36,16 +38,17 @@ impl<'a> JobLimiter<'a> {
         Self { broker, limits, cpu_time_at_start: thread_cpu_time(), is_interruptible: true }
     }
 
-    /// For clearing up after work that was stopped.
+    /// Returns a limiter whose [`Self::check`] never fails, for cleanup that must finish even after an abort.
     pub(crate) fn uninterruptible(&self) -> Self {
         Self { is_interruptible: false, ..*self }
     }
 
-    /// The broker says nothing during a job, so whatever comes is the end of its line.
+    /// Whether the broker has closed the socket. The broker sends nothing during a job, so a readable socket means EOF.
     pub(crate) fn is_cancelled(&self) -> bool {
         poll(&mut [PollFd::new(self.broker.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
     }
 
+    /// Fails if the call is cancelled or has used up `limits.call_cpu_time`.
     pub(crate) fn check(&self) -> io::Result<()> {
         match self.limits.call_cpu_time_secs {
             _ if !self.is_interruptible => Ok(()),
@@ -57,18 +60,18 @@ impl<'a> JobLimiter<'a> {
         }
     }
 
-    /// Fails if the call may not hold that much.
+    /// Fails if holding `bytes` in memory would exceed `limits.call_memory`.
     pub(crate) fn check_memory(&self, bytes: u64) -> io::Result<()> {
         let exceeded = self.limits.call_memory.filter(|&limit| bytes > limit);
         exceeded.map_or(Ok(()), |limit| Err(io::Error::other(out_of_memory(limit))))
     }
 
-    /// `data`, with a check before each read.
+    /// Wraps `data` in a reader that calls [`Self::check`] before each read.
     pub(crate) fn reader(&self, data: impl Read) -> impl Read {
         LimitedReader(self, data)
     }
 
-    /// Passes the last line of a program's `output` on to the client.
+    /// Sends the last line of a program's `output` to the broker, which forwards it to the client as progress.
     pub(crate) fn send_progress(&self, output: &[u8]) {
         const MAX_BYTES: usize = 200;
         let output = output.trim_ascii_end();

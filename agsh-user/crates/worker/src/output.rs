@@ -1,11 +1,11 @@
-//! Keeps the start and the end of a command's output, where the first error and the summary are.
+//! Keeps the start and the end of a command's output, since those usually hold the first error and the summary.
 
 use std::collections::VecDeque;
 
 use agsh_base::text;
 
 pub(crate) struct Output {
-    /// The most that each of `head` and `tail` holds.
+    /// The capacity of `head`, and also of `tail`.
     half: usize,
     head: Vec<u8>,
     tail: VecDeque<u8>,

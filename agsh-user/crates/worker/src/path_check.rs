@@ -1,4 +1,5 @@
-//! Holds the verbs to the whole manifest where the kernel cannot. In the bpf tier it lets everything by.
+//! Checks the verbs' file accesses against the whole manifest in the Landlock tier, whose kernel rules are coarser than
+//! the manifest. In the bpf tier the kernel enforces everything, so the check is disabled.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -12,11 +13,11 @@ use agsh_policy::{Evaluator, links};
 
 #[derive(Default)]
 pub(crate) struct PathCheck {
-    /// The manifest, and the run's temporary directory.
+    /// The manifest's evaluator and the run's temporary directory. `None` disables the check.
     rules: Option<(Evaluator, PathBuf)>,
 }
 
-/// What the manifest refuses. It travels inside an [`io::Error`].
+/// An access that the manifest denies. It is carried as the payload of an [`io::Error`].
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub(crate) struct Refused {
@@ -31,7 +32,8 @@ impl Refused {
     }
 }
 
-/// A name for the very file that was judged, whatever has become of the name that it was asked for by.
+/// A path to the file that was checked. It goes through `/proc/self/fd`, so that replacing the original name after the
+/// check (TOCTOU) cannot redirect the access. If the check is disabled, it is the original path.
 pub(crate) struct PinnedPath {
     pub path: PathBuf,
     /// Flags that `path` must be opened with.
@@ -44,7 +46,7 @@ impl PinnedPath {
         Self { path: path.into(), flags: 0, _handle: None }
     }
 
-    /// `O_PATH` neither needs a right nor has an effect, even on a device.
+    /// Pins `path` with `O_PATH`, which needs no access right and has no side effect, even on a device.
     fn open(path: &Path, flags: i32) -> io::Result<Self> {
         let handle = File::options().read(true).custom_flags(libc::O_PATH | flags).open(path)?;
         Ok(Self { path: format!("/proc/self/fd/{}", handle.as_raw_fd()).into(), flags: 0, _handle: Some(handle) })
@@ -62,7 +64,8 @@ impl PathCheck {
 
     fn evaluate(&self, real: &Path, need: Rights) -> io::Result<()> {
         let Some((evaluator, temporary)) = &self.rules else { return Ok(()) };
-        // The kernel marks a name that was removed after it was opened.
+        // The kernel appends " (deleted)" to the path of an fd whose file was unlinked. A real name can end that way
+        // too, so both readings must be allowed.
         let unmarked = real.as_os_str().as_bytes().strip_suffix(b" (deleted)").map(std::ffi::OsStr::from_bytes);
         for path in unmarked.map(Path::new).into_iter().chain([real]) {
             let decision = evaluator.decide_unmounted(path, temporary, need);
@@ -74,7 +77,7 @@ impl PathCheck {
         Ok(())
     }
 
-    /// Admits a file or directory that exists.
+    /// Checks that the run has `need` on an existing file or directory. Symlinks are followed.
     pub(crate) fn check_existing(&self, path: &Path, need: Rights) -> io::Result<PinnedPath> {
         if self.is_disabled() {
             return Ok(PinnedPath::unchecked(path));
@@ -84,7 +87,7 @@ impl PathCheck {
         Ok(pinned)
     }
 
-    /// Admits a name in its directory, whatever is or is not there. A link of that name is not followed.
+    /// Checks that the run has `need` on a directory entry, which need not exist. A final symlink is not followed.
     pub(crate) fn check_entry(&self, path: &Path, need: Rights) -> io::Result<PinnedPath> {
         let Some((parent, name)) = path.parent().zip(path.file_name()).filter(|_| !self.is_disabled()) else {
             return self.check_existing(path, need);
@@ -96,19 +99,20 @@ impl PathCheck {
         Ok(pinned)
     }
 
-    /// Whether a file would be just as readable and changeable at the real path `to` as it is at `from`.
+    /// Whether the real paths `from` and `to` have the same rights to read, write and remove.
     pub(crate) fn keeps_rights(&self, from: &Path, to: &Path) -> bool {
         let rights = |path| [Rights::READ, Rights::WRITE, Rights::REMOVE].map(|need| self.evaluate(path, need).is_ok());
         rights(from) == rights(to)
     }
 
-    /// Admits a file to be written, and makes the directories above it once all of them are admitted too.
+    /// Checks that the run may write `path`. Missing parent directories are created, but only after all of them and the
+    /// file have passed the check.
     pub(crate) fn check_writable_path(&self, path: &Path) -> io::Result<PinnedPath> {
         match self.check_existing(path, Rights::WRITE) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             found => return found,
         }
-        // The name may be a link to a file that does not exist yet.
+        // `path` may be a symlink to a file that does not exist yet.
         let target = links::real_path(path).map_err(io::Error::other)?;
         let base = target.ancestors().skip(1).find(|above| above.exists()).ok_or(ErrorKind::NotFound)?;
         let mut directories: Vec<_> = target.iter().skip(base.iter().count()).collect();

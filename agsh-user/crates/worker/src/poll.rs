@@ -6,7 +6,7 @@ use agsh_base::error::{Context as _, Result};
 use agsh_sys::wire;
 use nix::poll::{PollFd, PollTimeout, poll};
 
-/// Returns false if the deadline came first.
+/// Blocks until one of `fds` is ready. Returns false if the deadline passes first.
 pub(crate) fn poll_until(fds: &mut [PollFd<'_>], deadline: Option<Instant>) -> Result<bool> {
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));

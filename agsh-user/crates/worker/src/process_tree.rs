@@ -1,4 +1,4 @@
-//! A command and all that it starts, beneath a keeper: its pipes, its end, and its quota.
+//! A command and all its descendants, under a subreaper process. Tracks their pipes, exit status and resource usage.
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read as _, Write as _, pipe};
@@ -25,34 +25,34 @@ use crate::limiter;
 use crate::poll::poll_until;
 use crate::state::Worker;
 
-/// The most that a pipe holds without privileges, and so the most that can be unread when a command ends.
+/// The largest capacity that an unprivileged process can give a pipe. It bounds the unread output when a command exits.
 const PIPE_MAX_BYTES: usize = 1 << 20;
 const CHUNK_BYTES: usize = 16 << 10;
-/// How often a tree's memory and processor time are read, if the manifest limits them. Where reading is
-/// slow the pause grows, to keep the worker's share of a processor to a tenth.
+/// How often a tree's memory and CPU time are sampled, if the manifest limits them. The interval grows when sampling is
+/// slow, so that the worker uses at most a tenth of a CPU for it.
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(20);
-/// How long killed processes get to be gone. One that is stuck in the kernel is left to die later.
+/// How long to wait for killed processes to exit. A process that is stuck in the kernel is left to exit later.
 pub(crate) const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 const KILLED: i32 = 128 + libc::SIGKILL;
 
 pub(crate) struct ProcessTree {
-    /// The keeper's id, which the kernel's events for the whole tree have as their origin.
+    /// The subreaper's pid. The kernel's events for every process in the tree carry it as their origin.
     pub origin: u32,
     pub pid: u32,
     pub stdin: Option<PipeWriter>,
-    /// Standard output and error. Each is `None` after its end.
+    /// The command's stdout and stderr. Each becomes `None` at EOF.
     pipes: [Option<PipeReader>; 2],
     pub subreaper: Subreaper,
     pub exit_code: Option<i32>,
-    /// No process of it is left.
+    /// Whether every process in the tree has exited.
     pub is_gone: bool,
-    /// The quota that ended it.
+    /// If the tree was killed for exceeding a limit, the message that says which.
     pub limit_hit: Option<String>,
-    /// With the time of the next reading.
+    /// The usage meter and the time of the next sample. `None` if no limit needs to be watched.
     meter: Option<(Family, Instant)>,
 }
 
-/// The line to a tree's keeper, which ends the tree if all copies of this are dropped.
+/// The socket to a tree's subreaper. The subreaper kills the tree when the last clone of this is dropped.
 #[derive(Clone)]
 pub(crate) struct Subreaper(Arc<UnixStream>);
 
@@ -68,7 +68,9 @@ pub(crate) fn failure(error: impl std::fmt::Display) -> Failure {
 }
 
 impl ProcessTree {
-    /// With `merge_stderr`, standard error goes into the pipe of standard output. `origin` is set even on failure.
+    /// Starts `program` under a new subreaper. With `merge_stderr`, its stderr goes to the same pipe as its stdout.
+    ///
+    /// `origin` is also set if exec is denied, so that the broker can find the denial's event.
     pub(crate) fn start(
         worker: &Worker,
         program: &Program,
@@ -122,8 +124,9 @@ impl ProcessTree {
         })
     }
 
-    /// Waits until something happens, `cancel` is ready or `deadline` comes, and gives `on_output` any output, with 0
-    /// for standard output and 1 for standard error.
+    /// Waits for one event and handles it. Returns early if `cancel` becomes readable or `deadline` passes.
+    ///
+    /// Any output is passed to `on_output`, with the stream number 0 for stdout and 1 for stderr.
     pub(crate) fn poll_once(
         &mut self,
         worker: &Worker,
@@ -150,6 +153,7 @@ impl ProcessTree {
         self.measure(worker);
     }
 
+    /// Reads the subreaper's [`Exit`] message. EOF means that the subreaper has exited, and so the tree is gone.
     fn receive_exit(&mut self) {
         let mut exit = Exit::default();
         let received = (&*self.subreaper.0).read_exact(&mut exit).is_ok();
@@ -157,6 +161,7 @@ impl ProcessTree {
         self.is_gone = !received || exit[1] == 0;
     }
 
+    /// Samples the tree's usage if a sample is due, and kills the tree if it exceeds a limit.
     fn measure(&mut self, worker: &Worker) {
         let now = Instant::now();
         let Some((family, next)) = self.meter.as_mut().filter(|(_, next)| *next <= now && !self.is_gone) else {
@@ -176,7 +181,7 @@ impl ProcessTree {
     }
 }
 
-/// Reads what is there now, up to about `limit` bytes.
+/// Reads the data that is available now, up to about `limit` bytes. Sets `pipe` to `None` at EOF or on an error.
 fn drain(pipe: &mut Option<PipeReader>, limit: usize, mut on_output: impl FnMut(&[u8])) {
     let mut chunk = [0; CHUNK_BYTES];
     for _ in 0..limit / CHUNK_BYTES {

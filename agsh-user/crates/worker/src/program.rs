@@ -1,4 +1,5 @@
-//! The program `agsh-worker`. It starts as the zygote, and each fork of that builds a sandbox and becomes a worker.
+//! The entry point of `agsh-worker`. The process starts as the zygote, and each of its forks builds a sandbox and
+//! becomes a worker.
 
 use std::process::ExitCode;
 

@@ -32,7 +32,7 @@ use crate::{dispatch, git_env};
 
 /// Serves the run until it ends, and then exits the process.
 pub(crate) fn serve(mut handles: WorkerHandles) -> ! {
-    // Every thread inherits this, so no signal from the run's terminal can stop or end the worker.
+    // Every thread inherits this mask, so no signal from the run's terminal can stop or kill the worker.
     let _ = SigSet::all().thread_block();
     // This thread alone may write vetted files, so it does nothing else. All others come from the supervisor.
     let (root, covered) = (handles.unmounted_root.take(), std::mem::take(&mut handles.covered));
@@ -53,7 +53,7 @@ pub(crate) fn serve(mut handles: WorkerHandles) -> ! {
     std::process::exit(EXIT_FAILED.into())
 }
 
-/// A run that has been given its command.
+/// The state of a run once the caller has sent its command.
 struct StartedRun {
     worker: Arc<Worker>,
     start: Start,
@@ -63,12 +63,14 @@ struct StartedRun {
     deadline: Option<Instant>,
 }
 
+/// The body of the supervisor thread. Runs the command, reports how the run ended, and exits the process.
 fn run_supervisor(mut run: WorkerHandles) -> ! {
     let ending = match receive_command(&mut run) {
         Ok(Some(started)) => {
             let worker = Arc::clone(&started.worker);
             let background = Arc::new(Background::default());
-            // The ending is recorded before the run's processes are killed.
+            // These guards are dropped after `record_outcome`, so the ending is recorded before the run's processes are
+            // killed.
             let _cleanup = worker.children.cleanup_on_drop();
             let _writes = CloseOnDrop(&worker.steps);
             record_outcome(&run, supervise(&run, &background, started))
@@ -80,6 +82,7 @@ fn run_supervisor(mut run: WorkerHandles) -> ! {
     std::process::exit(0)
 }
 
+/// Records how the run ended. An error is sent to the caller, and counts as a failed start.
 fn record_outcome(run: &WorkerHandles, outcome: Result<Ending>) -> Ending {
     let mut ending = outcome.unwrap_or_else(|error| {
         let _ = wire::send(&run.control, &ToCaller::NotStarted(error.to_string()));
@@ -92,7 +95,7 @@ fn record_outcome(run: &WorkerHandles, outcome: Result<Ending>) -> Ending {
     ending
 }
 
-/// Returns `None` if the caller has gone without giving a command.
+/// Tells the caller that the worker is ready, and receives the command. Returns `None` if the caller disconnects first.
 fn receive_command(run: &mut WorkerHandles) -> Result<Option<StartedRun>> {
     run.supervisor_filter.iter().try_for_each(Filter::install).context("cannot install the seccomp filter")?;
     let deadline =
@@ -124,6 +127,7 @@ fn receive_command(run: &mut WorkerHandles) -> Result<Option<StartedRun>> {
     Ok(Some(StartedRun { worker, start, stdio, terminal, signals, deadline }))
 }
 
+/// Starts the command, and runs the supervisor's event loop until the run ends.
 fn supervise(
     run: &WorkerHandles,
     background: &Arc<Background>,
@@ -151,7 +155,7 @@ fn supervise(
         if signalled {
             let signal =
                 signals.read_signal().context("cannot read a signal")?.map(|info| info.ssi_signo.cast_signed());
-            // The bpf tier kills a run from outside its PID namespace, and never asks.
+            // Only the Landlock tier kills a run with SIGTERM. The bpf tier kills it from outside its PID namespace.
             if signal == Some(libc::SIGTERM) && run.tier == Tier::Landlock {
                 return ended(Reason::Killed);
             }
@@ -177,7 +181,7 @@ fn supervise(
     }
 }
 
-/// Starts the run's own command, if it has one. A command that does not start gives an exit status.
+/// Starts the run's own command, if it has one. The inner error is the exit code of a command that failed to start.
 fn start_command(
     worker: &Worker,
     run: &WorkerHandles,
@@ -189,11 +193,11 @@ fn start_command(
         return Ok(Ok(None));
     }
     let stdio: [OwnedFd; 3] = stdio.try_into().map_err(|_| Error::new("the caller sent no standard descriptors"))?;
-    // A directory from outside would be a way into the host's own mounts.
+    // A directory fd from outside the sandbox would give access to the host's mounts.
     if stdio.iter().any(|fd| fstat(fd).is_ok_and(|stat| stat.st_mode & SFlag::S_IFMT.bits() == SFlag::S_IFDIR.bits())) {
         return Err(Error::new("standard input, output and error cannot be directories"));
     }
-    // The worker leads the session and the command does not, so that Ctrl-Z can stop the command.
+    // The worker is the session leader instead of the command, so that Ctrl-Z can stop the command.
     terminal
         .map(|terminal| terminal::take_control(terminal.as_fd()))
         .transpose()
@@ -212,6 +216,6 @@ fn start_command(
 
 fn forward_signal(signal: i32, command: Option<Pid>) {
     let Some((signal, command)) = Signal::try_from(signal).ok().zip(command) else { return };
-    // The command may have left the group that it started in.
+    // The command starts as the leader of a process group, but may have moved to another group since.
     let _ = if getpgid(Some(command)) == Ok(command) { killpg(command, signal) } else { kill(command, signal) };
 }

@@ -1,4 +1,5 @@
-//! The sockets that verbs open. They are the worker's, so the cage decides on them and they outlast a broker.
+//! The sockets that verbs open. The worker owns them, so the sandbox's rules apply to them and they survive a restart
+//! of the broker.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -24,9 +25,9 @@ use nix::sys::socket::{
 use nix::unistd::gettid;
 use serde::Serialize;
 
-/// Each holds a descriptor of the worker's, which has no more of them than the run's programs.
+/// Each socket uses one of the worker's fds, and the worker has the same fd limit as the run's programs.
 const MAX_SOCKETS: usize = 64;
-/// For one address, before the next is tried.
+/// The timeout for connecting to one address, after which the next is tried.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The last number given out, and the sockets that are open.
@@ -102,7 +103,8 @@ fn unknown_socket(socket: u64) -> Failure {
     Failure::new(format!("no socket {socket} is open; open_socket gives a number"))
 }
 
-/// Fails with `ETIMEDOUT` at the deadline, and with `ECANCELED` if the broker hangs up.
+/// Waits for `event` on `socket`. Fails with `ETIMEDOUT` at the deadline, and with `ECANCELED` if the broker
+/// disconnects.
 fn wait(broker: &UnixStream, socket: &OwnedFd, event: PollFlags, deadline: Option<Instant>) -> nix::Result<()> {
     let mut fds = [PollFd::new(broker.as_fd(), PollFlags::POLLIN), PollFd::new(socket.as_fd(), event)];
     let left = |deadline: Instant| {
@@ -115,6 +117,7 @@ fn wait(broker: &UnixStream, socket: &OwnedFd, event: PollFlags, deadline: Optio
     }
 }
 
+/// Connects a new socket to one address. If a Unix socket is not a stream socket, retries with a datagram socket.
 fn connect_to(broker: &UnixStream, kind: SockType, address: &impl SockaddrLike) -> nix::Result<OwnedFd> {
     let family = address.family().unwrap_or(AddressFamily::Unix);
     let socket = socket::socket(family, kind, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)?;
@@ -131,6 +134,7 @@ fn connect_to(broker: &UnixStream, kind: SockType, address: &impl SockaddrLike) 
     }
 }
 
+/// Connects to `destination`, trying its addresses in order. Returns the socket and the peer's address as text.
 fn connect(broker: &UnixStream, destination: &Destination) -> Result<(OwnedFd, String), Failure> {
     let unix = |peer: String, address: nix::Result<UnixAddr>| {
         (peer, address.and_then(|address| connect_to(broker, SockType::Stream, &address)))
@@ -139,7 +143,7 @@ fn connect(broker: &UnixStream, destination: &Destination) -> Result<(OwnedFd, S
         let mut attempts = addresses
             .iter()
             .map(|&address| (address.to_string(), connect_to(broker, kind, &SockaddrStorage::from(address))));
-        // The first failure is of the address that was most likely to work.
+        // If every address fails, the first error is reported, since that address was the most likely to work.
         let first = attempts.next().unwrap_or_else(|| ("no address".into(), Err(Errno::EDESTADDRREQ)));
         if first.1.is_ok() { first } else { attempts.find(|(_, result)| result.is_ok()).unwrap_or(first) }
     };
@@ -178,6 +182,7 @@ fn send(broker: &UnixStream, socket: &OwnedFd, data: &str, end: bool) -> Result<
     Ok(sent)
 }
 
+/// Returns the received data in base64, an empty string on a timeout, or `None` at the end of a stream.
 fn receive(
     broker: &UnixStream,
     socket: &OwnedFd,

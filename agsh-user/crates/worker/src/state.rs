@@ -1,4 +1,4 @@
-//! What the worker's jobs share.
+//! The state that all of the worker's threads for jobs share.
 
 use std::sync::Arc;
 
@@ -9,7 +9,6 @@ use agsh_policy::Limits;
 use crate::children::Children;
 use crate::sockets::Sockets;
 
-/// What jobs share.
 pub(crate) struct Worker {
     pub children: Children,
     pub sockets: Sockets,

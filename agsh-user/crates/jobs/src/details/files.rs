@@ -5,11 +5,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::binary::Binary;
 
+/// The part of a file to read.
 #[derive(Serialize, Deserialize)]
 pub struct Part {
     pub offset: u64,
-    /// Counts from 1 at the offset, or from -1 at the end. 0 is the same as 1.
+    /// The first line to read. 1 is the line at `offset`, and -1 is the file's last line. 0 is the same as 1.
     pub line: i64,
+    /// The most lines to read.
     pub lines: Option<usize>,
     pub max_bytes: u64,
     pub base64: bool,
@@ -18,10 +20,11 @@ pub struct Part {
 #[derive(Default, Serialize, Deserialize)]
 pub struct FileRead {
     pub content: String,
-    /// Set unless the content is the file's own text.
+    /// Set if the file is binary or was requested in base64.
     pub binary: Option<Binary>,
     pub size: u64,
     pub truncated: bool,
+    /// Where the next read should start. `None` at the end of the file.
     pub next_offset: Option<u64>,
 }
 
@@ -52,7 +55,9 @@ pub struct FileFacts {
     pub mode: u32,
     pub modified_unix_seconds: i64,
     pub created_unix_seconds: Option<i64>,
+    /// The target, if the file is a symlink.
     pub link: Option<String>,
+    /// The media type and hash, if the file is a regular file.
     pub content: Option<Binary>,
 }
 

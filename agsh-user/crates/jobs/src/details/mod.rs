@@ -1,4 +1,7 @@
-//! The details of the worker's jobs on files, programs and sockets, and their results.
+//! The arguments and results of the worker's jobs on files, programs and sockets.
+//!
+//! Doc comments on the types that derive `JsonSchema` do not reach a model, since `agsh-verbs` strips descriptions from
+//! its schemas.
 
 mod files;
 mod processes;

@@ -15,8 +15,9 @@ pub struct Exec {
     pub program: Program,
     pub stdin: String,
     pub timeout_millis: u64,
-    /// For each of stdout and stderr.
+    /// The limit for stdout, and separately for stderr.
     pub max_output_bytes: usize,
+    /// Whether to send output as progress while the command runs.
     pub progress: bool,
 }
 
@@ -27,8 +28,9 @@ pub struct Finished {
     pub stderr: String,
     pub truncated: bool,
     pub timed_out: bool,
+    /// A message, if a limit made the worker kill the command or the processes that it left running.
     pub limit_hit: Option<String>,
-    /// The job that what it left running has become.
+    /// The id of the background job that holds the processes which the command left running, if there are any.
     pub job_id: Option<String>,
 }
 
@@ -40,17 +42,20 @@ pub struct JobState {
     pub running: bool,
     pub exit_code: Option<i32>,
     pub limit_hit: Option<String>,
-    /// The origin of the kernel's events for it, and its start on their clock.
+    /// The origin in the kernel's events for this job.
     pub origin: u32,
+    /// When the job started, as the time since boot, which is the clock of those events.
     pub since: Duration,
 }
 
+/// A request for a background job's output from `offset` on.
 #[derive(Serialize, Deserialize)]
 pub struct Follow {
     pub job_id: String,
     pub offset: usize,
     pub max_bytes: usize,
     pub wait_millis: u64,
+    /// Text that ends the wait when the job writes it.
     pub until: Option<String>,
     pub progress: bool,
 }
@@ -60,6 +65,8 @@ pub struct JobOutput {
     pub state: JobState,
     pub output: String,
     pub next_offset: usize,
+    /// Whether the job has written more than fits in this page.
     pub more: bool,
+    /// How many of the requested bytes the worker had already discarded.
     pub lost: usize,
 }

@@ -5,14 +5,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::details::files::Kind;
 
-/// Which part of a tree to look at.
+/// The part of a directory tree to search.
 #[derive(Serialize, Deserialize)]
 pub struct Scope {
     pub path: String,
     pub glob: Option<String>,
     pub exclude: Vec<String>,
     pub depth: Option<usize>,
-    /// Also what git ignores.
+    /// Whether to include files that git ignores.
     pub ignored: bool,
 }
 
@@ -22,8 +22,9 @@ pub struct Search {
     pub pattern: String,
     pub literal: bool,
     pub ignore_case: bool,
+    /// How many lines to include before and after each match.
     pub context: usize,
-    /// Only the first match in each file.
+    /// Whether to return only the first match in each file.
     pub files_only: bool,
 }
 
@@ -31,7 +32,7 @@ pub struct Search {
 pub struct Found<T> {
     pub items: Vec<T>,
     pub truncated: bool,
-    /// Files and directories that could not be read.
+    /// The number of files and directories that could not be read.
     pub skipped: u64,
 }
 
@@ -49,7 +50,7 @@ pub struct FoundLine {
     pub path: String,
     pub line: u64,
     pub text: String,
-    /// It is near a match, and none itself.
+    /// Whether this is a context line near a match, instead of a matching line.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub context: bool,
 }

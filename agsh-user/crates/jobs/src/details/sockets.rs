@@ -6,27 +6,30 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
 pub enum Destination {
-    /// The first address that answers is taken.
+    /// The addresses are tried in order, and the first that connects is used.
     Tcp(Vec<SocketAddr>),
     Udp(Vec<SocketAddr>),
+    /// The path of a Unix socket.
     Path(String),
+    /// The name of an abstract Unix socket.
     Abstract(String),
 }
 
-/// Data is in base64.
+/// A job on a socket. Data is base64-encoded in both directions.
 #[derive(Serialize, Deserialize)]
 pub enum SocketJob {
-    /// Gives the socket's number and its peer.
+    /// Connects, and returns the socket's number and its peer's address.
     Open(Destination),
-    /// Connects, and hands the socket to the broker with the answer.
+    /// Connects over TCP, and passes the socket's fd to the broker with the reply.
     Lend(Vec<SocketAddr>),
+    /// Resolves the symlinks in the path of a Unix socket.
     RealPath(String),
     Send {
         socket: u64,
         data: String,
         end: bool,
     },
-    /// Gives `None` if the peer has closed its side.
+    /// Returns `None` if the peer has closed its side.
     Receive {
         socket: u64,
         max_bytes: usize,

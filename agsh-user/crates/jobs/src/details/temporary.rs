@@ -2,7 +2,7 @@
 
 const TEMPORARY_PREFIX: &str = ".agsh-";
 
-/// The name that a new file has for a moment, before it replaces another.
+/// Returns the name that a new file has briefly, before it replaces another.
 pub fn temporary_name(number: u64) -> String {
     format!("{TEMPORARY_PREFIX}{number:016x}")
 }

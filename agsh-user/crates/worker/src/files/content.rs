@@ -4,11 +4,11 @@ use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read as _, Seek as _, SeekFrom};
 
-/// The largest file that is edited. The worker holds it several times over.
+/// The size limit for editing a file. An edit holds several copies of the file in memory.
 pub(crate) const MAX_FILE_BYTES: usize = 4 << 20;
 
 pub(crate) struct Content<'a> {
-    /// What `new` was made from, unless it is to take the place of anything.
+    /// The content that `new` was derived from. `None` if `new` replaces the file whatever it holds.
     pub old: Option<Vec<u8>>,
     pub new: Cow<'a, [u8]>,
 }
@@ -19,10 +19,10 @@ impl Content<'_> {
     }
 }
 
-/// Gives the content for the file as it is now. It is called again if the file changes.
+/// Computes the new content from the file's current state. It is called again if the file changes concurrently.
 pub(crate) type Change<'a, 'content> = &'a mut dyn FnMut(&File) -> io::Result<Content<'content>>;
 
-/// Up to `limit` bytes from `offset` on.
+/// Reads up to `limit` bytes, starting at `offset`.
 pub(crate) fn read_from(mut file: &File, offset: usize, limit: usize) -> io::Result<Vec<u8>> {
     let size = usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX);
     let mut bytes = Vec::with_capacity(size.saturating_sub(offset).min(limit));

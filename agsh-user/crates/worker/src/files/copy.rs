@@ -1,4 +1,5 @@
-//! Moves a tree that cannot be renamed: copies it with all that `mv` keeps, and removes only what the copy has.
+//! Moves a tree that cannot be renamed. It is copied with all the metadata that `mv` preserves, and then each source
+//! entry is removed if it has not changed since.
 
 use std::collections::HashMap;
 use std::fs::{self, File, FileTimes, Metadata};
@@ -29,22 +30,22 @@ use crate::limiter::JobLimiter;
 use crate::state::Worker;
 
 const CHUNK_BYTES: usize = 256 << 10;
-/// What is remembered of each name, apart from its path.
+/// The estimated memory for remembering one entry, not counting its path.
 const BYTES_PER_NAME: usize = 400;
 
 struct Mover<'a> {
     worker: &'a Worker,
     limiter: &'a JobLimiter<'a>,
-    /// The new name has a file, which the copy replaces.
+    /// Whether the destination is an existing file, which the copy replaces.
     replaces: bool,
-    /// Each name as it was before it was read.
+    /// The metadata of each source entry from before it was copied.
     copied: HashMap<PathBuf, Metadata>,
     remembered_bytes: usize,
-    /// The first copy of each file that has several names.
+    /// The path of the first copy of each hard-linked file, by the source's device and inode numbers.
     linked: HashMap<(u64, u64), PathBuf>,
 }
 
-/// Both paths are real.
+/// Moves `from` to `to` by copying. Both must be real paths.
 pub(crate) fn copy_and_remove(
     worker: &Worker,
     limiter: &JobLimiter<'_>,
@@ -69,7 +70,7 @@ pub(super) fn right_to_create(kind: Kind) -> Rights {
     if kind == Kind::Directory { Rights::WRITE_DIR } else { Rights::WRITE }
 }
 
-/// Where `path` will be once `from` is `to`.
+/// Returns the new location of `path` after `from` is moved to `to`.
 pub(super) fn new_location(path: &Path, from: &Path, to: &Path) -> PathBuf {
     to.iter().chain(path.strip_prefix(from).unwrap_or(path)).collect()
 }
@@ -127,7 +128,8 @@ impl Mover<'_> {
         Ok(locked)
     }
 
-    /// Makes the new name a hard link to an earlier copy of the same file, if there is one and the manifest allows it.
+    /// Hard-links `target` to an earlier copy of the same file, if there is one and the manifest allows it. Returns
+    /// whether it did.
     fn link(&self, metadata: &Metadata, new: &Path, target: &Target<'_>) -> bool {
         let path_check = &self.worker.children.path_check;
         let Some(first) = self.linked.get(&identity(metadata)) else { return false };
@@ -174,7 +176,7 @@ impl Mover<'_> {
     }
 }
 
-/// Holes stay holes.
+/// Copies a file's data, and preserves its holes.
 fn copy_data(limiter: &JobLimiter<'_>, mut from: &File, mut to: &File, size: u64) -> io::Result<()> {
     let mut end = 0;
     loop {
@@ -190,17 +192,18 @@ fn copy_data(limiter: &JobLimiter<'_>, mut from: &File, mut to: &File, size: u64
     }
 }
 
-/// Gives a file or directory the owner, attributes, mode and times of the original, and puts it on the disk.
+/// Gives a file or directory the owner, extended attributes, mode and times of the original, and fsyncs it.
 fn copy_metadata((original, metadata): (&File, &Metadata), made: &File) -> io::Result<()> {
     let (_, permissions) = copy_owner(metadata, made)?;
-    // The new file system may have no attributes, and a user namespace cannot name the other users in an ACL.
+    // Two errors are ignored: the destination may not support extended attributes, and an ACL may name users that the
+    // user namespace does not map.
     attributes::copy(original.as_fd(), made.as_fd(), &[Errno::EOPNOTSUPP, Errno::EINVAL])?;
     made.set_permissions(permissions)?;
     made.set_times(FileTimes::new().set_accessed(metadata.accessed()?).set_modified(metadata.modified()?))?;
     sync(made)
 }
 
-/// Makes a symbolic link, FIFO, socket or device like the original, and opens neither.
+/// Recreates a symlink, FIFO, socket or device node at `new`, without opening either path.
 fn copy_special((original, metadata): (&Path, &Metadata), new: &Path) -> io::Result<()> {
     if metadata.is_symlink() {
         symlink(fs::read_link(original)?, new)?;

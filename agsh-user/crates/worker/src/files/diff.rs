@@ -1,4 +1,5 @@
-//! The unified diff of an edit. It starts from the parts that the edit left alone, so it takes linear time.
+//! Builds the unified diff of an edit. It starts from the ranges that the edit is known to have left unchanged, so it
+//! takes linear time.
 
 use std::fmt::Write as _;
 use std::io;
@@ -10,12 +11,12 @@ use memchr::{memchr, memchr_iter, memrchr};
 use similar::{Algorithm, DiffTag};
 
 const CONTEXT_LINES: usize = 3;
-/// Beyond these limits the diff is still right, but no longer the shortest.
+/// Beyond these limits the diff is still correct, but may not be minimal.
 const MAX_PIECES: usize = 50_000;
 const MAX_COMPARED_LINES: usize = 2000;
 const MAX_COMPARING_TIME: Duration = Duration::from_millis(200);
 
-/// `len` bytes that are at `old` before an edit, and at `new` after it.
+/// An unchanged range of `len` bytes, which is at offset `old` before an edit and at offset `new` after it.
 #[derive(Clone, Copy)]
 struct Piece {
     old: usize,
@@ -23,7 +24,7 @@ struct Piece {
     len: usize,
 }
 
-/// The pieces that an edit left alone, in order.
+/// The ranges that an edit left unchanged, in ascending order.
 #[derive(Default)]
 pub(crate) struct Unchanged(Vec<Piece>);
 
@@ -35,7 +36,7 @@ impl Unchanged {
         }
     }
 
-    /// What both this edit and the `next` one left alone.
+    /// Returns the ranges that both this edit and the `next` one left unchanged.
     pub(crate) fn then(&self, next: &Self) -> Self {
         let (mut both, mut firsts, mut seconds) = (Self::default(), &self.0[..], &next.0[..]);
         while let ([first, ..], [second, ..]) = (firsts, seconds) {
@@ -52,7 +53,7 @@ impl Unchanged {
     }
 }
 
-/// Whole lines that differ, as ranges of bytes.
+/// A run of whole lines that differ, as byte ranges in the old and the new content.
 struct Block {
     old: Range<usize>,
     new: Range<usize>,
@@ -70,7 +71,7 @@ fn total_len<'a>(lines: impl Iterator<Item = &'a [u8]>) -> usize {
     lines.map(<[u8]>::len).sum()
 }
 
-/// The part of `piece` that is whole lines on both sides.
+/// Shrinks `piece` to the part that consists of whole lines in both `old` and `new`.
 fn whole_lines(old: &[u8], new: &[u8], piece: Piece) -> Option<Piece> {
     let bytes = &old[piece.old..piece.old + piece.len];
     let starts_line = |content: &[u8], at: usize| at == 0 || content[at - 1] == b'\n';
@@ -80,7 +81,8 @@ fn whole_lines(old: &[u8], new: &[u8], piece: Piece) -> Option<Piece> {
     (start < end).then(|| Piece { old: piece.old + start, new: piece.new + start, len: end - start })
 }
 
-/// Adds `block` without the lines that its two sides share, as they do when an edit quotes the text around a change.
+/// Appends the lines of `block` that really differ to `blocks`. Its two sides share lines when an edit quotes the text
+/// around a change.
 fn narrow(old: &[u8], new: &[u8], mut block: Block, deadline: Instant, blocks: &mut Vec<Block>) {
     let pairs = lines(&old[block.old.clone()]).zip(lines(&new[block.new.clone()]));
     let same = total_len(pairs.map_while(|(a, b)| (a == b).then_some(a)));
@@ -122,7 +124,7 @@ fn blocks(old: &[u8], new: &[u8], unchanged: &Unchanged) -> Vec<Block> {
     blocks
 }
 
-/// Numbers the hunks of one side, which come in order.
+/// Computes the line ranges in the hunk headers for one side of the diff. Hunks must be given in order.
 #[derive(Default)]
 struct Numbering {
     counted_bytes: usize,
@@ -141,7 +143,7 @@ impl Numbering {
     }
 }
 
-/// `check_size` is asked about the length of the diff as that grows.
+/// Returns the unified diff from `old` to `new`. `check_size` is called with the diff's length as it grows.
 pub(crate) fn unified(
     name: &str,
     (old, new): (&[u8], &[u8]),

@@ -1,4 +1,5 @@
-//! Replaces exact pieces of a file, and leaves every other byte as it is. Each edit takes time linear in the file.
+//! Replaces exact substrings of a file, and leaves every other byte unchanged. Each edit takes time linear in the
+//! file's size.
 
 use std::borrow::Cow;
 use std::fs::File;
@@ -24,11 +25,12 @@ use crate::files::target::Target;
 use crate::limiter::JobLimiter;
 use crate::state::Worker;
 
-/// The worker holds the file, the edits and the diff up to this many times over.
+/// How many copies of the file, the edits and the diff the worker may hold at once. They are used to estimate a call's
+/// memory.
 const FILE_COPIES: usize = 6;
 const EDIT_COPIES: usize = 4;
 const DIFF_COPIES: usize = 2;
-/// It must fit one message.
+/// The diff must fit in one message to the broker.
 const MAX_DIFF_BYTES: usize = 24 << 20;
 const BOM: &str = "\u{feff}";
 
@@ -107,7 +109,7 @@ struct Applied {
     replacements: usize,
 }
 
-/// `content` with LF in place of each CRLF.
+/// Returns `content` with each CRLF replaced by LF.
 fn crlf_to_lf(content: &[u8]) -> Cow<'_, [u8]> {
     let (mut plain, mut copied) = (Vec::new(), 0);
     for at in memmem::find_iter(content, b"\r\n") {
@@ -121,13 +123,15 @@ fn crlf_to_lf(content: &[u8]) -> Cow<'_, [u8]> {
     plain.into()
 }
 
-/// Line ends match in either style, and new ones take the file's. `check_size` is asked about the size as that grows.
+/// Applies one edit. LF and CRLF match each other, and inserted line endings follow the file's style. `check_size` is
+/// called with the size of the result as it grows.
 fn apply(content: &[u8], edit: &Edit, check_size: &dyn Fn(usize) -> Result<(), String>) -> Result<Applied, String> {
     let [old, new] = [&edit.old, &edit.new].map(|text| text.strip_prefix(BOM).unwrap_or(text).replace("\r\n", "\n"));
     if old.is_empty() {
         return Err("`old` is empty; give some text to replace, or use write_file".into());
     }
-    // A file that has UTF-8 characters beside its stray bytes can take more of them.
+    // Non-ASCII text is refused only if all the file's non-ASCII bytes are invalid UTF-8. A file that already has some
+    // UTF-8 characters can take more.
     if !new.is_ascii() && !content.is_ascii() && content.utf8_chunks().all(|chunk| chunk.valid().is_ascii()) {
         return Err("`new` is not ASCII, and would be garbled in this file, which is not UTF-8".into());
     }
@@ -138,7 +142,7 @@ fn apply(content: &[u8], edit: &Edit, check_size: &dyn Fn(usize) -> Result<(), S
     let finder = Finder::new(&old);
     check_matches(&plain, &finder, edit.all)?;
 
-    // Turns places in `plain`, which must come in order, into places in `content`.
+    // `in_content` maps offsets in `plain` to offsets in `content`. It must be called with ascending offsets.
     let (mut crlf_offsets, mut passed) = (memmem::find_iter(content, b"\r\n").peekable(), 0);
     let mut in_content = |at: usize| {
         while crlf_offsets.next_if(|&offset| offset < at + passed).is_some() {
@@ -155,7 +159,7 @@ fn apply(content: &[u8], edit: &Edit, check_size: &dyn Fn(usize) -> Result<(), S
         }
         let has_crlf = match line_end {
             Some(end) if end < content.len() => content[..end].ends_with(b"\r"),
-            // A last line with no end follows the others.
+            // A last line without a line ending uses CRLF if any other line does.
             _ => plain.len() < content.len(),
         };
         applied.unchanged.push(copied, applied.content.len(), start - copied);
@@ -171,11 +175,12 @@ fn apply(content: &[u8], edit: &Edit, check_size: &dyn Fn(usize) -> Result<(), S
     Ok(applied)
 }
 
-/// Fails unless `old` is in one place, or with `all` in any. No error quotes the file, since errors are logged.
+/// Fails unless `old` occurs exactly once, or with `all` at least once. Errors are logged, so they never quote the
+/// file.
 fn check_matches(plain: &[u8], old: &Finder<'_>, all: bool) -> Result<(), String> {
     const LINES_NAMED: usize = 5;
     let line_of = |at: usize| (memchr_iter(b'\n', &plain[..at]).count() + 1).to_string();
-    // Places that overlap count too.
+    // Overlapping matches count too.
     let next = |&at: &usize| old.find(&plain[at + 1..]).map(|distance| at + 1 + distance);
     let Some(first) = old.find(plain) else {
         let mut lines = old.needle().split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
@@ -232,7 +237,7 @@ mod tests {
         assert!(edited(b"\xa9 '\\xa9'", r"\xa9 ", "", false).unwrap_err().contains("has both"));
     }
 
-    /// Applies `diff`, and checks its line numbers and context on the way.
+    /// Applies `diff` to `old`, and asserts that its line numbers and context lines are right.
     fn patched(old: &str, diff: &str) -> String {
         let old: Vec<_> = old.split_inclusive('\n').collect();
         let (mut new, mut used) = (Vec::new(), 0);

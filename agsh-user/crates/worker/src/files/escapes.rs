@@ -1,16 +1,17 @@
-//! The verbs show a byte that is not UTF-8 as `\xNN`. This keeps those four characters from taking its place in the file.
+//! The verbs show a byte that is not valid UTF-8 as the escape `\xNN`. This module keeps a write or an edit from
+//! replacing the byte with those four characters.
 
 use agsh_base::text::escaped_byte;
 use agsh_jobs::binary::is_binary;
 use memchr::memmem;
 
-/// The place and the byte of each `\xNN` in `text` that could stand for a byte that is not UTF-8.
+/// Yields the offset and the value of each `\xNN` in `text` that could stand for an invalid byte.
 fn find(text: &[u8]) -> impl Iterator<Item = (usize, u8)> {
     let escapes = memmem::find_iter(text, br"\x").filter_map(|at| Some((at, escaped_byte(&text[at..])?)));
     escapes.filter(|(_, byte)| !byte.is_ascii())
 }
 
-/// By value: whether `content` has that byte outside any UTF-8 character.
+/// Returns, for each byte value, whether `content` has that byte outside a valid UTF-8 sequence.
 fn invalid_bytes(content: &[u8]) -> [bool; 256] {
     let mut is_invalid = [false; 256];
     for &byte in content.utf8_chunks().flat_map(|chunk| chunk.invalid()) {
@@ -23,7 +24,8 @@ pub(crate) fn has_any(text: &str) -> bool {
     find(text.as_bytes()).next().is_some()
 }
 
-/// The bytes that `text` stands for in a file that has `content`.
+/// Replaces each escape in `text` by its byte, if the file's `content` has that byte as invalid UTF-8. Fails if the
+/// file also has the escape as literal text.
 pub(crate) fn decode(content: &[u8], text: String) -> Result<Vec<u8>, String> {
     if !has_any(&text) {
         return Ok(text.into_bytes());
@@ -50,7 +52,7 @@ pub(crate) fn decode(content: &[u8], text: String) -> Result<Vec<u8>, String> {
     Ok(bytes)
 }
 
-/// Fails if `text`, which is to replace all of `content`, has what a verb showed in place of one of its bytes.
+/// Fails if `text`, which is to replace all of `content`, has an escape for one of the invalid bytes in `content`.
 pub(crate) fn check_no_escaped_bytes(content: &[u8], text: &str) -> Result<(), &'static str> {
     let is_invalid = invalid_bytes(content);
     if !is_binary(content) && find(text.as_bytes()).any(|(_, byte)| is_invalid[usize::from(byte)]) {

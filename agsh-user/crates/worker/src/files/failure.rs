@@ -11,17 +11,18 @@ use nix::errno::Errno;
 
 use crate::path_check::Refused;
 
-/// For [`Failure::refused`].
+/// Builds the value of [`Failure::refused`]: the real path of `path`, and the rights that were needed.
 pub(crate) fn refused_at(path: &Path, need: Rights) -> Option<(String, u8)> {
     Some((text::from_path(links::real_path(path).ok()?), need.0))
 }
 
-/// For [`Failure::missing`].
+/// Builds the value of [`Failure::missing`]: the real path up to the first component of `path` that does not exist.
 pub(crate) fn first_missing(path: &Path) -> Option<String> {
     let missing = path.ancestors().take_while(|above| above.symlink_metadata().is_err()).last()?;
     Some(text::from_path(missing.parent()?.canonicalize().ok()?.join(missing.file_name()?)))
 }
 
+/// Returns a function that turns an error into the failure "cannot VERB PATH: CAUSE".
 pub(crate) fn failure(verb: &str, path: &Path, need: Rights) -> impl Fn(io::Error) -> Failure {
     move |error| {
         let errno = error.raw_os_error().map(Errno::from_raw);
@@ -30,7 +31,7 @@ pub(crate) fn failure(verb: &str, path: &Path, need: Rights) -> impl Fn(io::Erro
         Failure {
             message: format!("cannot {verb} {}: {cause}", text::from_path(path)),
             refused: match Refused::from_io_error(&error) {
-                // A final slash tells the broker that a listing would do.
+                // A trailing slash tells the broker that the right to list the directory would be enough.
                 Some(refused) if refused.path.is_dir() => {
                     Some((text::from_path(refused.path.join("")), refused.need.0))
                 }
@@ -43,7 +44,7 @@ pub(crate) fn failure(verb: &str, path: &Path, need: Rights) -> impl Fn(io::Erro
     }
 }
 
-/// What an error of the system means here, and what to do about it.
+/// Returns a sentence that explains `errno` for `path` or suggests a remedy. It starts with a space, or is empty.
 fn hint_for(errno: Errno, path: &Path) -> String {
     let found = |wanted: fn(&Path) -> bool| path.ancestors().find(|above| wanted(above)).map(text::from_path);
     match errno {

@@ -1,4 +1,5 @@
-//! Overwrites a file that no new one can replace. A kill does not leave it half written, but a power cut can.
+//! Overwrites a file that cannot be replaced by a rename. If the worker is killed, the run's caller completes the
+//! write. A power failure can leave the file half written.
 
 use std::fs::File;
 use std::io;
@@ -15,13 +16,14 @@ use crate::files::lock::{KEEPS_CHANGING, LeaseStatus, LockedFile, Retries, Versi
 use crate::files::target::Target;
 use crate::limiter::JobLimiter;
 
-/// After this, whoever has the file open is taken to be a reader that stays, such as a pager.
+/// How long to wait for a write lease. After that, whoever has the file open is assumed to be a long-lived reader, such
+/// as a pager.
 const READER_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Returns false if the file changed meanwhile, and was not written.
+/// Overwrites the target with the result of `change`. Returns false, without writing, if the file changed concurrently.
 pub(crate) fn rewrite(target: &Target<'_>, limiter: &JobLimiter<'_>, change: Change<'_, '_>) -> io::Result<bool> {
     let locked = LockedFile::open(limiter, &target.path, File::options().read(true).write(true))?;
-    // Whoever opens the file under the lease waits, and then finds all of the new content.
+    // A program that opens the file during the write lease blocks, and then sees the complete new content.
     let retries = Retries::within(limiter, READER_TIMEOUT);
     while locked.lease(Lease::Write) == LeaseStatus::Busy && !retries.is_over() {
         retries.pause(KEEPS_CHANGING).or_else(|_| limiter.check())?;
@@ -39,7 +41,7 @@ pub(crate) fn rewrite(target: &Target<'_>, limiter: &JobLimiter<'_>, change: Cha
     overwrite(&locked.file, &content.new).map(|()| true)
 }
 
-/// For a file whose mode lets the user write it and not read it.
+/// Overwrites a file whose mode lets the user write it but not read it.
 pub(crate) fn write_unreadable(
     target: &Target<'_>,
     limiter: &JobLimiter<'_>,

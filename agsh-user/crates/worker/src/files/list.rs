@@ -22,7 +22,7 @@ pub(crate) fn kind_of(kind: FileType) -> Kind {
     }
 }
 
-/// Up to `limit` of a directory's entries, sorted by name, and whether it has more.
+/// Returns up to `limit` entries of a directory, sorted by name, and whether the directory has more.
 pub(crate) fn entries(path_check: &PathCheck, path: &Path, limit: usize) -> io::Result<(Vec<(OsString, Kind)>, bool)> {
     let describe = |entry: fs::DirEntry| (entry.file_name(), entry.file_type().map_or(Kind::Other, kind_of));
     let listed = fs::read_dir(&path_check.check_existing(path, Rights::READ)?.path)?;
@@ -38,6 +38,7 @@ pub(crate) fn list(path_check: &PathCheck, path: &Path, max_entries: usize) -> R
     Ok(Listing { entries: entries.into_iter().map(|(name, kind)| (text::from_path(name), kind)).collect(), truncated })
 }
 
+/// Checks that the run can read the directory `path`, and returns its real path.
 pub(crate) fn open_directory(path_check: &PathCheck, path: &Path) -> Result<String, Failure> {
     let open = || {
         let directory = path_check.check_existing(path, Rights::READ)?;

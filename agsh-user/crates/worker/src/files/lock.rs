@@ -1,4 +1,5 @@
-//! Keeps other writers away from a file: the verbs of every run by `flock`, and programs that take no lock by a lease.
+//! Excludes other writers from a file. An `flock` excludes the verbs of every run, and a lease excludes programs that
+//! take no lock.
 
 use std::fs::{File, Metadata, OpenOptions, TryLockError};
 use std::io;
@@ -15,9 +16,10 @@ use nix::sys::statfs::fstatfs;
 use crate::files::open::{LOCK_TIMEOUT, POLL_INTERVAL, open_regular};
 use crate::limiter::JobLimiter;
 
-/// A program that keeps a file open for longer is likely to keep it for good.
+/// How long a call waits for another program to close a file. A program that keeps it open longer probably never will.
 const WRITER_TIMEOUT: Duration = Duration::from_secs(2);
-/// NFS, CIFS and SMB2 refuse a lease that their server has not delegated, whether or not the file is open.
+/// The `statfs` magic numbers of NFS, CIFS and SMB2. These refuse a lease that their server has not delegated, even if
+/// nobody has the file open.
 const REMOTE_FILE_SYSTEMS: [i64; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
 
 pub(crate) const KEEPS_CHANGING: &str = "the file changed each time that agsh tried. Nothing was written; try again";
@@ -26,7 +28,7 @@ const IS_LOCKED: &str = "another program holds a lock on it, so the file may hav
 const IS_OPEN: &str = "another program has it open for writing, and would lose what it writes if the file changed \
     now. Nothing was written; try again when that program is done";
 
-/// A limit on the time that a call spends on trying again.
+/// Bounds the time that a call spends in a retry loop.
 pub(crate) struct Retries<'a> {
     limiter: &'a JobLimiter<'a>,
     deadline: Instant,
@@ -45,7 +47,7 @@ impl<'a> Retries<'a> {
         Instant::now() >= self.deadline
     }
 
-    /// Waits before the next try, or fails with `why` if the time is used up.
+    /// Sleeps before the next attempt. Fails with the message `why` once the deadline has passed.
     pub(crate) fn pause(&self, why: &str) -> io::Result<()> {
         self.limiter.check()?;
         if self.is_over() {
@@ -56,7 +58,7 @@ impl<'a> Retries<'a> {
     }
 }
 
-/// What differs after a write to a file, or after another has taken its name.
+/// The metadata that changes when a file is written or replaced.
 #[derive(PartialEq, Eq)]
 pub(crate) struct Version {
     identity: (u64, u64),
@@ -70,6 +72,7 @@ impl Version {
     }
 }
 
+/// Returns the device and inode numbers.
 pub(crate) fn identity(metadata: &Metadata) -> (u64, u64) {
     (metadata.dev(), metadata.ino())
 }
@@ -79,17 +82,17 @@ pub(crate) enum LeaseStatus {
     Yes,
     /// Another program has the file open.
     Busy,
-    /// The file is another user's, or its file system has no leases.
+    /// The file belongs to another user, or its file system does not support leases.
     Unavailable,
 }
 
-/// An open file with an exclusive `flock`, if its file system has those.
+/// An open file that holds an exclusive `flock`, if its file system supports that.
 pub(crate) struct LockedFile {
     pub file: File,
 }
 
 impl LockedFile {
-    /// `None` if the lock is taken.
+    /// Returns `None` if the file is already locked.
     pub(crate) fn try_new(file: File) -> Option<Self> {
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => None,
@@ -97,7 +100,8 @@ impl LockedFile {
         }
     }
 
-    /// Locks the file that is at `path` once the lock is had. It is closed between tries, so that the holder can get a lease.
+    /// Opens and locks `path`, and retries until the locked file is the one at `path`. The file is closed between
+    /// attempts, since an open fd would keep the lock's holder from taking a lease.
     pub(crate) fn open(limiter: &JobLimiter<'_>, path: &Path, options: &mut OpenOptions) -> io::Result<Self> {
         let retries = Retries::within(limiter, LOCK_TIMEOUT);
         loop {
@@ -118,7 +122,8 @@ impl LockedFile {
         }
     }
 
-    /// Only its owner may set this flag. A user namespace shows all other owners under one uid, which may be the run's.
+    /// Whether the run's user owns the file, tested by setting `O_NOATIME`, which only the owner may do. Comparing uids
+    /// would not work: a user namespace shows all unmapped owners under one uid, which may be the run's.
     pub(crate) fn is_own(&self) -> bool {
         fcntl(&self.file, FcntlArg::F_SETFL(OFlag::O_NOATIME)).is_ok()
     }
@@ -132,7 +137,8 @@ impl LockedFile {
         }
     }
 
-    /// Waits until no program has the file open for writing. With a lease, whoever opens it so next waits in turn.
+    /// Waits until no program has the file open for writing, and takes a read lease if leases are available. The lease
+    /// blocks the next program that opens the file for writing.
     pub(crate) fn exclude_writers(&self, retries: &Retries<'_>) -> io::Result<LeaseStatus> {
         loop {
             match self.lease(Lease::Read) {
@@ -142,7 +148,7 @@ impl LockedFile {
         }
     }
 
-    /// Whether a program has begun to open the file for writing since [`Self::exclude_writers`] gave `leased`.
+    /// Whether a program has started to open the file for writing since [`Self::exclude_writers`] returned `leased`.
     pub(crate) fn has_waiting_writer(&self, leased: LeaseStatus) -> bool {
         leased == LeaseStatus::Yes && !lease::is_intact(self.file.as_fd(), Lease::Read)
     }
@@ -152,7 +158,8 @@ impl LockedFile {
     }
 }
 
-/// Closing would not do, since a fork of the worker may have a copy of the descriptor.
+/// Releases the lease and the lock explicitly. Closing the fd is not enough, since a fork of the worker may hold a copy
+/// of it.
 impl Drop for LockedFile {
     fn drop(&mut self) {
         self.release_lease();

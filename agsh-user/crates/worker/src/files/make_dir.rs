@@ -9,7 +9,8 @@ use agsh_jobs::job::Failure;
 use crate::files::failure::failure;
 use crate::path_check::PathCheck;
 
-/// Returns whether it had to be made. It makes all the directories that are missing, or none.
+/// Creates `path` and its missing parents, and returns whether any was missing. On failure, the new directories are
+/// removed again.
 pub(crate) fn make_directory(path_check: &PathCheck, path: &Path) -> Result<bool, Failure> {
     let missing: Vec<_> = path.ancestors().take_while(|above| !above.is_dir()).collect();
     let mut made = Vec::new();

@@ -1,4 +1,5 @@
-//! The work of the file verbs. Nothing here decides what is allowed: it tries, and the gate or the kernel answers.
+//! The jobs of the file verbs. This code makes no access decisions of its own. It attempts each operation, and the path
+//! check or the kernel allows or denies it.
 
 mod content;
 mod copy;

@@ -49,7 +49,8 @@ pub(crate) fn move_path(
         Ok(_) if !overwrite || kind == Kind::Directory => {
             return refuse("something is there already; `overwrite` lets a file replace a file");
         }
-        // By two mounts, the copy would replace the file and then be removed as the source.
+        // Both paths can reach one file through two mounts. The copy would then replace the file, and be removed as the
+        // source.
         Ok(found) if from.symlink_metadata().is_ok_and(|own| (own.dev(), own.ino()) == (found.dev(), found.ino())) => {
             return refuse("that is the same file");
         }
@@ -63,14 +64,15 @@ pub(crate) fn move_path(
         sync_directory(worker, above).map_err(failure("move to", &to, need))?;
     }
 
-    // A gate that judges lets a rename by only where the kernel of the other tier would.
+    // In the Landlock tier, rename only if every entry keeps its rights, as the bpf tier's kernel would check.
+    // Otherwise the tree is copied.
     let keeps_rights = |path: &Path, _| {
         path_check.keeps_rights(path, &new_location(path, &from, &to)).then_some(()).ok_or_else(|| Failure::new(""))
     };
     if path_check.is_disabled() || traverse(limiter, (&from, kind), keeps_rights).is_ok() {
         let flags = if overwrite { RenameFlags::empty() } else { RenameFlags::RENAME_NOREPLACE };
         match rename(&source.path, &target.path, flags) {
-            // Some file systems take no flags.
+            // Fall back to a copy across file systems, and on those that reject rename flags.
             Err(Errno::EXDEV | Errno::EINVAL) => {}
             Err(errno) => return Err(failure("move", &from, Rights::REMOVE)(errno.into())),
             Ok(()) => return sync_directory(worker, to.parent().unwrap_or(&to)).map_err(failure("move to", &to, need)),
@@ -80,7 +82,8 @@ pub(crate) fn move_path(
     copy_and_remove(worker, limiter, (&from, kind), &to, overwrite)
 }
 
-/// Whether a move would take something that outlasts the run into one of its private directories. `from` is real.
+/// Whether the move would put a persistent file into one of the run's private directories, which are discarded when the
+/// run ends. `from` must be a real path.
 fn would_vanish(worker: &Worker, from: &Path, to: &Path) -> io::Result<bool> {
     let sealed = evaluator(worker)?.sealed();
     let (Some(parent), Some(name)) = (to.parent(), to.file_name()) else { return Ok(false) };

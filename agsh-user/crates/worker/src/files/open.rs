@@ -12,16 +12,17 @@ use nix::errno::Errno;
 
 use crate::path_check::PathCheck;
 
-/// Opening a FIFO or a terminal must neither wait nor adopt it.
+/// These flags keep an open from blocking on a FIFO, and from making a terminal the controlling terminal.
 const OPEN_FLAGS: i32 = libc::O_NONBLOCK | libc::O_NOCTTY;
 
-/// Many calls may be ahead in the queue for one file, and each waits for the disk.
+/// How long a call waits for a locked file. Many calls may be queued for the same file, and each of them waits for an
+/// fsync.
 pub(crate) const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-/// Opens a regular file, and returns its size too. Anything else is left unopened, since opening a device can
-/// have an effect, and opening a FIFO releases whoever waits at its other end.
+/// Opens a regular file, and returns it with its size. Other file types are rejected before the open, since opening a
+/// device can have side effects, and opening a FIFO unblocks the process at its other end.
 pub(crate) fn open_regular(path: &Path, options: &mut fs::OpenOptions, flags: i32) -> io::Result<(File, u64)> {
     let size = |metadata: fs::Metadata| match metadata {
         _ if metadata.is_file() => Ok(metadata.len()),
@@ -32,7 +33,7 @@ pub(crate) fn open_regular(path: &Path, options: &mut fs::OpenOptions, flags: i3
     let deadline = Instant::now() + LOCK_TIMEOUT;
     let file = loop {
         match options.custom_flags(OPEN_FLAGS | flags).open(path) {
-            // A writer has a lease on it.
+            // A nonblocking open fails this way while a writer holds a lease on the file.
             Err(error) if error.kind() == ErrorKind::WouldBlock && Instant::now() < deadline => {
                 std::thread::sleep(POLL_INTERVAL);
             }
@@ -47,12 +48,12 @@ pub(crate) fn open_to_read(path_check: &PathCheck, path: &Path) -> io::Result<(F
     open_regular(&path_check.check_existing(path, Rights::READ)?.path, File::options().read(true), 0)
 }
 
-/// `path` with every link followed, also one at its end that leads to nothing yet.
+/// Resolves every symlink in `path`, including a final one whose target does not exist yet.
 pub(crate) fn real_path(path: &Path) -> io::Result<PathBuf> {
     links::real_path(path).map_err(|_| Errno::ELOOP.into())
 }
 
-/// `path` with the links before its last name followed.
+/// Resolves the symlinks in `path`, except one in its last component.
 pub(crate) fn resolve_parent(path: &Path) -> io::Result<PathBuf> {
     let (parent, name) =
         path.parent().zip(path.file_name()).ok_or_else(|| io::Error::other("it does not end in a name"))?;

@@ -1,4 +1,4 @@
-//! Reads part of a file, or describes it.
+//! Reads part of a file, or reports its metadata.
 
 use std::fs;
 use std::io::{self, BufRead as _, BufReader, Cursor, Read, Seek, SeekFrom};
@@ -18,16 +18,17 @@ use crate::files::open::open_to_read;
 use crate::limiter::JobLimiter;
 use crate::path_check::PathCheck;
 
-/// Hashing this much takes about a second.
+/// Larger files are not hashed. Hashing this much takes about a second.
 const MAX_HASHED_BYTES: u64 = 256 << 20;
 const CHUNK_BYTES: usize = 64 << 10;
-/// Most source files fit.
+/// The initial capacity of a read buffer. Most source files fit in it.
 const INITIAL_BUFFER_BYTES: usize = 8 << 10;
 
 trait Source: Read + Seek {}
 impl<T: Read + Seek> Source for T {}
 
-/// With its size. Files in `/proc` and `/sys` misstate theirs, so a small one is read whole to find out.
+/// Opens a file, and returns it with its size. Files in `/proc` and `/sys` report a wrong size, so a file that claims
+/// to be small is read into memory to find its real size.
 fn open(path_check: &PathCheck, path: &Path) -> io::Result<(Box<dyn Source>, u64)> {
     const SMALL_BYTES: u64 = 1 << 20;
     let (mut file, size) = open_to_read(path_check, path)?;
@@ -56,7 +57,7 @@ fn describe(source: &mut dyn Source, size: u64, limiter: &JobLimiter<'_>) -> io:
     Ok(Binary { media_type, sha256 })
 }
 
-/// Where the line begins that is `count` lines after `offset`.
+/// Returns the offset of the line that starts `count` lines after `offset`.
 fn skip_lines(source: &mut dyn Source, mut offset: u64, count: u64, limiter: &JobLimiter<'_>) -> io::Result<u64> {
     source.seek(SeekFrom::Start(offset))?;
     let mut lines = BufReader::with_capacity(CHUNK_BYTES, limiter.reader(source));
@@ -69,9 +70,9 @@ fn skip_lines(source: &mut dyn Source, mut offset: u64, count: u64, limiter: &Jo
     Ok(offset)
 }
 
-/// Where the last `count` lines begin.
+/// Returns the offset at which the last `count` lines start.
 fn last_lines(source: &mut dyn Source, size: u64, mut count: u64, limiter: &JobLimiter<'_>) -> io::Result<u64> {
-    // A newline at the very end begins no line.
+    // A trailing newline does not start another line.
     let mut end = size.saturating_sub(1);
     while end > 0 {
         limiter.check()?;
@@ -88,7 +89,7 @@ fn last_lines(source: &mut dyn Source, size: u64, mut count: u64, limiter: &JobL
     Ok(0)
 }
 
-/// How many bytes from `offset` on belong to a UTF-8 character that begins before it.
+/// Returns how many bytes at `offset` continue a UTF-8 character that starts before `offset`.
 fn rest_of_character(source: &mut dyn Source, offset: u64) -> io::Result<usize> {
     let start = offset.saturating_sub(3);
     let around = read_at(source, start, 6)?;
@@ -139,7 +140,7 @@ pub(crate) fn read(
         } else if binary::is_binary(window) || binary::is_binary(&bytes[..bytes.len().min(binary::SIGNATURE_BYTES)]) {
             return Ok(FileRead { binary: Some(describe(source, size, limiter)?), size, ..FileRead::default() });
         } else {
-            // A character that the limit cuts is left for the next part.
+            // If the size limit cuts a character in two, that character is left for the next read.
             let half = window.utf8_chunks().last().filter(|_| truncated).map_or(0, |last| last.invalid().len());
             (text::from_bytes(&window[..window.len() - half]), window.len() - half)
         };
@@ -151,7 +152,7 @@ pub(crate) fn read(
     read().map_err(failure("read", path, Rights::READ))
 }
 
-/// A link is described, and not followed.
+/// Returns the metadata of `path`. A final symlink is described itself, and not followed.
 pub(crate) fn metadata(path_check: &PathCheck, limiter: &JobLimiter<'_>, path: &Path) -> Result<FileFacts, Failure> {
     let inspect = || {
         let is_link = path.is_symlink();
@@ -161,7 +162,7 @@ pub(crate) fn metadata(path_check: &PathCheck, limiter: &JobLimiter<'_>, path: &
             path_check.check_existing(path, Rights::READ)
         }?;
         let metadata = if is_link { pinned.path.symlink_metadata() } else { pinned.path.metadata() }?;
-        // No hook sees a look at metadata, so the right to read is shown by using it.
+        // No hook checks `stat`, so the right to read is tested by listing the directory or reading the file.
         if metadata.is_dir() {
             entries(path_check, path, 0)?;
         }

@@ -28,7 +28,8 @@ pub(crate) fn remove(worker: &Worker, limiter: &JobLimiter<'_>, path: &Path, rec
     remove_tree(path_check, limiter, (&real, kind))
 }
 
-/// The real name and kind of something that is about to leave its place.
+/// Returns the real path and the kind of an entry that is about to be moved or removed. Refuses the workspace and its
+/// ancestors.
 pub(super) fn resolve_removable(worker: &Worker, verb: &str, path: &Path) -> Result<(PathBuf, Kind), Failure> {
     let find = || {
         let real = resolve_parent(path)?;
@@ -41,7 +42,8 @@ pub(super) fn resolve_removable(worker: &Worker, verb: &str, path: &Path) -> Res
     find().map_err(failure(verb, path, Rights::REMOVE))
 }
 
-/// Looks for a deny beforehand, which the kernel would meet only when half the tree was gone.
+/// Fails if a deny covers any entry of the tree. Without this check, the kernel would refuse only after part of the
+/// tree was removed.
 pub(super) fn check_removable(worker: &Worker, limiter: &JobLimiter<'_>, tree: (&Path, Kind)) -> Result<(), Failure> {
     let evaluator = worker.rules.evaluator().map_err(|error| Failure::new(error.to_string()))?;
     traverse(limiter, tree, |path, step| {
@@ -67,7 +69,7 @@ pub(super) fn remove_one(path_check: &PathCheck, path: &Path, is_directory: bool
     remove().map_err(failure("remove", path, Rights::REMOVE))
 }
 
-/// Returns how many names went.
+/// Removes a tree, and returns the number of entries removed.
 pub(super) fn remove_tree(
     path_check: &PathCheck,
     limiter: &JobLimiter<'_>,

@@ -1,7 +1,8 @@
-//! Changes the content of a file in one step, without losing what others write meanwhile.
+//! Replaces the content of a file atomically, without losing concurrent writes by other programs.
 //!
-//! The new content goes to a new file first. Then, under a lease, the old file is compared with what was read, and the
-//! two are exchanged. If a program began to open the old file in that moment, they are exchanged back.
+//! The new content is first written to a staged file. Then, under a lease, the old file is compared with what was read,
+//! and the two files are exchanged. If a program started to open the old file during the exchange, the exchange is
+//! undone.
 
 use std::fs::{File, Metadata};
 use std::io::{self, ErrorKind, Write as _};
@@ -23,25 +24,29 @@ use crate::files::target::{Target, WriteMethod, proc_fd_path, rename};
 use crate::limiter::JobLimiter;
 use crate::path_check::PinnedPath;
 
-/// What others may append during one try, and have carried over.
+/// The most data that other programs may append during one attempt and still have carried over to the new file.
 const MAX_APPENDED_BYTES: usize = 1 << 20;
 
 enum Outcome {
     Done,
+    /// The file changed concurrently, so the attempt must be repeated.
     Changed,
+    /// No staged file can replace the target.
     Impossible(io::Error),
 }
 
-/// A rename asks only the directory, so this asks the file's own mode and rules, and puts its name in the log.
+/// Opens the file for writing, to check its own mode and rules and to get its name into the log. A rename alone would
+/// check only the directory.
 pub(crate) fn check_writable(target: &PinnedPath) -> io::Result<()> {
     if target.path.metadata().is_ok_and(|found| found.is_file() && found.nlink() > 1) {
-        // The hooks let nobody open such a file for writing.
+        // The BPF hooks deny opening a hard-linked file for writing.
         return Ok(access(&target.path, AccessFlags::W_OK)?);
     }
     open_regular(&target.path, File::options().write(true), target.flags).map(drop)
 }
 
-/// The file must exist, and have passed [`check_writable`].
+/// Replaces the target's content, atomically if possible and otherwise in place. The file must exist, and must have
+/// passed [`check_writable`].
 pub(crate) fn rewrite(target: &Target<'_>, limiter: &JobLimiter<'_>, change: Change<'_, '_>) -> io::Result<()> {
     let retries = Retries::within(limiter, LOCK_TIMEOUT);
     let mut may_stage = target.method != WriteMethod::InPlace;
@@ -53,7 +58,8 @@ pub(crate) fn rewrite(target: &Target<'_>, limiter: &JobLimiter<'_>, change: Cha
             opened => opened?,
         };
         let metadata = old.file.metadata()?;
-        // The other names may be in a package manager's cache, or in the repository that this one was cloned from.
+        // A hard-linked file is never written in place. Its other names may be in a package manager's cache, or in the
+        // repository that this one was cloned from.
         let is_linked = metadata.nlink() > 1;
         if is_linked || (may_stage && old.is_own()) {
             let content = change(&old.file)?;
@@ -64,7 +70,7 @@ pub(crate) fn rewrite(target: &Target<'_>, limiter: &JobLimiter<'_>, change: Cha
                 Outcome::Done => return Ok(()),
                 Outcome::Changed => {}
                 Outcome::Impossible(error) if is_linked => {
-                    // If a hook refuses this too, its denial names the file itself.
+                    // If a hook also denies this open, the logged denial names the target instead of a temporary file.
                     open_regular(&target.path, File::options().write(true), libc::O_NOFOLLOW)?;
                     return Err(io::Error::other(format!(
                         "it has other hard links, which would change too, and no new file can take its place: {error}"
@@ -87,6 +93,7 @@ pub(crate) fn rewrite(target: &Target<'_>, limiter: &JobLimiter<'_>, change: Cha
     }
 }
 
+/// Writes `content` to a staged file that has the old file's owner, extended attributes and mode.
 fn stage<'a>(
     target: &'a Target<'a>,
     (old, metadata): (&LockedFile, &Metadata),
@@ -143,7 +150,7 @@ fn replace(
     };
 
     let appended = known.as_ref().map_or(0, |known| known.appended.len());
-    // In this order, the last that a watcher of the directory hears of the name is that a file has moved there.
+    // With the arguments in this order, the last inotify event for the target's name is `IN_MOVED_TO`.
     let exchange = || rename(&target.path, &name, RenameFlags::RENAME_EXCHANGE);
     let exchanged = if target.method == WriteMethod::Exchange { exchange() } else { Err(Errno::EINVAL) };
     let renamed = match exchanged {
@@ -153,7 +160,7 @@ fn replace(
             return discard_staged(target, limiter, staged, content.new.len() + appended).map(|()| Outcome::Changed);
         }
         Err(Errno::ENOENT) => return Ok(Outcome::Changed),
-        // Some file systems take no flags.
+        // Fall back to a plain rename if the manifest allows no exchange, or the file system rejects rename flags.
         Err(Errno::EINVAL) => rename(&name, &target.path, RenameFlags::empty()),
         exchanged => exchanged,
     };
@@ -175,14 +182,15 @@ fn replace(
     Ok(Outcome::Done)
 }
 
-/// The content of the old file, as far as the new one accounts for it.
+/// The part of the old file's content that the new file accounts for: what was read, and what was appended later and
+/// copied.
 struct KnownContent<'a> {
     read: &'a [u8],
     appended: Vec<u8>,
 }
 
 impl KnownContent<'_> {
-    /// What `old` has beyond this, or `None` if it has changed in another way.
+    /// Returns the bytes that were appended to `old` since, or `None` if it has changed in any other way.
     fn newly_appended(&self, old: &File) -> io::Result<Option<Vec<u8>>> {
         let now = read_from(old, 0, self.read.len() + MAX_APPENDED_BYTES + 1)?;
         if now.len() > self.read.len() + MAX_APPENDED_BYTES {
@@ -191,7 +199,7 @@ impl KnownContent<'_> {
         Ok(now.strip_prefix(self.read).and_then(|rest| rest.strip_prefix(&self.appended[..])).map(Into::into))
     }
 
-    /// Appends to `new` what was appended to `old`. Returns false if that is not all that changed.
+    /// Copies newly appended bytes from `old` to `new`. Returns false if `old` has changed in any other way.
     fn copy_appended(&mut self, old: &File, mut new: &File) -> io::Result<bool> {
         let Some(rest) = self.newly_appended(old)? else { return Ok(false) };
         new.write_all(&rest)?;
@@ -209,9 +217,10 @@ fn append(target: &Target<'_>, bytes: &[u8]) -> io::Result<()> {
     sync(&file)
 }
 
-/// A program may have opened the new file of `len` bytes while that had the name. What it appends goes to the old one.
+/// Discards the staged file after an exchange was undone. A program may have opened it while it had the target's name,
+/// so anything appended after its first `len` bytes is copied to the target.
 fn discard_staged(target: &Target<'_>, limiter: &JobLimiter<'_>, staged: StagedFile<'_>, len: usize) -> io::Result<()> {
-    // A lease on it takes a descriptor that cannot write.
+    // A read lease can be taken only through a read-only fd.
     let file = File::open(proc_fd_path(staged.file()))?;
     drop(staged);
     let discarded = LockedFile { file };
@@ -219,7 +228,8 @@ fn discard_staged(target: &Target<'_>, limiter: &JobLimiter<'_>, staged: StagedF
     append(target, &read_from(&discarded.file, len, MAX_APPENDED_BYTES)?)
 }
 
-/// A program that had looked up the name before the exchange, but had not reached the lease, opens the old file after it.
+/// Copies to the target what was appended to the old file after the exchange. That happens when a program resolved the
+/// path before the exchange, but had not yet reached the lease, and so opens the old file afterwards.
 fn carry_late_writes(
     target: &Target<'_>,
     limiter: &JobLimiter<'_>,

@@ -1,4 +1,4 @@
-//! Finds files by name, and lines by a pattern.
+//! Finds files by name, and lines by a regular expression.
 
 use std::io;
 use std::ops::ControlFlow;
@@ -16,12 +16,12 @@ use crate::files::walk::{Collector, walk};
 use crate::limiter::JobLimiter;
 use crate::state::Worker;
 
-/// What a pattern may take once compiled, and how deep it may nest, which bounds the stack.
+/// Limits on a regex: its compiled size, and its nesting depth, which bounds the stack that compiling it needs.
 const MAX_REGEX_BYTES: usize = 10 << 20;
 const MAX_REGEX_DEPTH: u32 = 64;
 /// A file with a longer line is skipped.
 const MAX_LINE_BYTES: usize = 16 << 20;
-/// How much of a line is shown, around its match.
+/// How much of a long line is shown around its match.
 const SHOWN_BYTES: usize = 400;
 
 pub(crate) fn find(worker: &Worker, limiter: &JobLimiter<'_>, scope: &Scope) -> Result<Found<FoundFile>, Failure> {
@@ -44,7 +44,7 @@ pub(crate) fn search(worker: &Worker, limiter: &JobLimiter<'_>, request: &Search
         .nest_limit(MAX_REGEX_DEPTH)
         .build(&request.pattern)
         .map_err(|error| {
-            // The lines before the last quote the pattern, which stays out of the log.
+            // Only the error's last line is used. The earlier lines quote the pattern, which must stay out of the log.
             let cause = error.to_string().lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned();
             Failure::new(format!(
                 "the pattern is not a valid regular expression: {cause}. Set `literal` for plain text"
@@ -88,11 +88,11 @@ struct LineSink<'a> {
 }
 
 impl LineSink<'_> {
-    /// Returns whether there is room for more.
+    /// Adds a line to the results. Returns whether there is room for more.
     fn add(&mut self, number: Option<u64>, line: &[u8], context: bool) -> bool {
         let line = line.strip_suffix(b"\n").map_or(line, |line| line.strip_suffix(b"\r").unwrap_or(line));
         let found = (line.len() > SHOWN_BYTES).then(|| self.matcher.find(line).ok().flatten()).flatten();
-        // Neither end falls inside a character.
+        // Both ends of the excerpt are moved forward to a UTF-8 character boundary.
         let boundary =
             |at: usize| (at..line.len()).take(4).find(|&at| line[at] & 0xc0 != 0x80).unwrap_or(line.len().min(at + 4));
         let start = found.map_or(0, |found| found.start().saturating_sub(SHOWN_BYTES / 4));

@@ -1,4 +1,4 @@
-//! A new file that gets its name only once it is whole and on the disk.
+//! A new file that is linked to its final name only after it is fully written and fsynced.
 
 use std::fs::{File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
@@ -13,13 +13,14 @@ use crate::files::lock::LockedFile;
 use crate::files::target::{Target, Temporary, proc_fd_path, rename};
 
 pub(crate) struct StagedFile<'a> {
-    /// First, so that the name goes before the lock does.
+    /// Declared first, so that the temporary name is removed before the lock is released.
     name: Option<Temporary<'a>>,
     pub locked: LockedFile,
     target: &'a Target<'a>,
 }
 
 impl<'a> StagedFile<'a> {
+    /// Creates an unnamed file with `O_TMPFILE`, or a file with a temporary name where the file system lacks that flag.
     pub(crate) fn new(target: &'a Target<'a>, mode: u32) -> io::Result<Self> {
         let mut options = File::options();
         options.read(true).write(true).mode(mode);
@@ -42,7 +43,7 @@ impl<'a> StagedFile<'a> {
         linkat(AT_FDCWD, &proc_fd_path(self.file()), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW)
     }
 
-    /// Gives it a temporary name, if it has none.
+    /// Returns the file's temporary path. An unnamed file is first linked to one.
     pub(crate) fn name(&mut self) -> io::Result<PathBuf> {
         if let Some(name) = &self.name {
             return Ok(name.path.clone());
@@ -52,17 +53,17 @@ impl<'a> StagedFile<'a> {
         Ok(self.name.insert(name).path.clone())
     }
 
-    /// Removes the temporary name, and with it any file that was exchanged for this one.
+    /// Unlinks the temporary name. After an exchange, that removes the old file.
     pub(crate) fn remove_name(&mut self) {
         self.name = None;
     }
 
-    /// Fails with `EEXIST` if something is in its place.
+    /// Gives the file the target's name. Fails with `EEXIST` if that name exists.
     pub(crate) fn add(&self) -> nix::Result<()> {
         let target = &self.target.path;
         let Some(name) = &self.name else { return self.link(target) };
         match rename(&name.path, target, RenameFlags::RENAME_NOREPLACE) {
-            // Some file systems take no flags.
+            // Some file systems reject all rename flags.
             Err(Errno::EINVAL) if target.symlink_metadata().is_ok() => Err(Errno::EEXIST),
             Err(Errno::EINVAL) => rename(&name.path, target, RenameFlags::empty()),
             renamed => renamed,
@@ -70,13 +71,15 @@ impl<'a> StagedFile<'a> {
     }
 }
 
-/// Whether `error` says that no new file can be brought to this place, and not that the disk or the run is failing.
+/// Whether `error` means that a staged file cannot be used at this location, as opposed to a failure of the disk or the
+/// run.
 pub(crate) fn cannot_be_staged(error: &io::Error) -> bool {
     use libc::{EACCES, EBUSY, EINVAL, ENOENT, EOPNOTSUPP, EPERM, EROFS, EXDEV};
     matches!(error.raw_os_error(), Some(EACCES | EBUSY | EINVAL | ENOENT | EOPNOTSUPP | EPERM | EROFS | EXDEV))
 }
 
-/// Gives `file` the owner and group of `original` as far as the user may. Returns whether it has both, and the mode for it.
+/// Gives `file` the owner and group of `original`, as far as the user is permitted to. Returns whether both match, and
+/// the mode that `file` should get. That mode has no setuid or setgid bit unless both match.
 pub(crate) fn copy_owner(original: &Metadata, file: &File) -> io::Result<(bool, Permissions)> {
     let made = file.metadata()?;
     let has_group = made.gid() == original.gid() || fchown(file, None, Some(original.gid())).is_ok();

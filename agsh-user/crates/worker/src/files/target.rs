@@ -1,4 +1,4 @@
-//! A name that a verb is about to write, and the temporary names beside it.
+//! The destination of a write, and the temporary files in its directory.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -22,26 +22,29 @@ use crate::files::lock::identity;
 use crate::files::open::open_regular;
 use crate::state::Worker;
 
-/// How much of a directory is searched for temporary names that were left, and how many directories are remembered.
+/// Limits on the scan for stale temporary files: the entries read in one directory, and the directories remembered as
+/// scanned.
 const MAX_SEARCHED_ENTRIES: usize = 10_000;
 const MAX_SEARCHED_DIRECTORIES: usize = 4096;
 
+/// The device and inode numbers of the directories that have been scanned for stale temporary files.
 static SEARCHED: Mutex<BTreeSet<(u64, u64)>> = Mutex::new(BTreeSet::new());
 
-/// How the manifest lets a new file get to a name. Trying to find out would put denials in the log.
+/// How new content may reach the target under the manifest. This is worked out in advance, because finding out by trial
+/// would log denials.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum WriteMethod {
-    /// A temporary name has the same rights.
+    /// Swap a temporary file with the target by `RENAME_EXCHANGE`. Both names have the same rights.
     Exchange,
-    /// A temporary name has more rights, so the old file may not move there.
+    /// Rename a temporary file over the target. The temporary name has more rights, so the old file may not move there.
     Rename,
-    /// A temporary name has fewer rights, as when the grant is of this one file. Or the name is not granted, and the
-    /// kernel's denial should be of that name.
+    /// Write the target directly. Either a temporary name has fewer rights, as when only this one file is granted, or
+    /// the target is not granted, and the kernel's denial should name the target.
     InPlace,
 }
 
 pub(crate) struct Target<'a> {
-    /// The name within `directory`, whatever becomes of the names above it.
+    /// The target's path through the fd of `directory`, so it stays valid if an ancestor is renamed.
     pub path: PathBuf,
     pub method: WriteMethod,
     pub steps: &'a StepAnnouncer,
@@ -49,7 +52,7 @@ pub(crate) struct Target<'a> {
     may_list: bool,
 }
 
-/// A path to an open file or directory.
+/// Returns the `/proc/self/fd` path of an open file or directory.
 pub(crate) fn proc_fd_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
@@ -58,12 +61,12 @@ pub(crate) fn evaluator(worker: &Worker) -> io::Result<&Evaluator> {
     worker.rules.evaluator().map_err(|error| io::Error::other(error.to_string()))
 }
 
-/// Plain `rename` would wait for the thread that vets git's writes.
+/// Renames with `renameat2`. The seccomp filter stops plain `rename` calls, which then wait for the git guard's thread.
 pub(crate) fn rename(from: &Path, to: &Path, flags: RenameFlags) -> nix::Result<()> {
     renameat2(AT_FDCWD, from, AT_FDCWD, to, flags)
 }
 
-/// Puts the names in the real directory `path` on the disk, if the run may open it.
+/// Fsyncs the directory at the real path `path`, if the run may open it.
 pub(crate) fn sync_directory(worker: &Worker, path: &Path) -> io::Result<()> {
     if evaluator(worker)?.rights(path).contains(Rights::READ)
         && let Ok(directory) = File::options().read(true).custom_flags(libc::O_DIRECTORY).open(path)
@@ -74,8 +77,9 @@ pub(crate) fn sync_directory(worker: &Worker, path: &Path) -> io::Result<()> {
 }
 
 impl<'a> Target<'a> {
-    /// `real` has no links before its last name. The worker knows the manifest only as it was at the start, so
-    /// `may_stage` is the broker's word that the run may now write both this name and a temporary one.
+    /// Only the last component of `real` may be a symlink. The worker knows the manifest only as it was when the run
+    /// started. `may_stage` covers later grants: the broker sets it if the run may now write both the target and a
+    /// temporary name.
     pub(crate) fn of(worker: &'a Worker, real: &Path, need: Rights, may_stage: bool) -> io::Result<Self> {
         let entry = worker.children.path_check.check_entry(real, need)?;
         let (Some(pinned), Some(parent), Some(name)) = (entry.path.parent(), real.parent(), real.file_name()) else {
@@ -90,7 +94,7 @@ impl<'a> Target<'a> {
         let beside = evaluator.rights(&parent.join(temporary_name(0)));
         let was_granted = own.contains(Rights::WRITE);
         let may_stage = if was_granted { beside.contains(own | Rights::REMOVE) } else { may_stage };
-        // Landlock ties the right to execute a single file to its inode, so a new file would lack it.
+        // Landlock attaches an exec grant for a single file to its inode, so a replacement file would lose the grant.
         let keeps_inode = !worker.children.path_check.is_disabled()
             && own.contains(Rights::EXEC)
             && !evaluator.rights(parent).contains(Rights::EXEC);
@@ -109,7 +113,8 @@ impl<'a> Target<'a> {
         proc_fd_path(&self.directory)
     }
 
-    /// Puts the name on the disk. Where the directory cannot be opened, syncing its `file` does that on most file systems.
+    /// Fsyncs the target's directory. If that cannot be opened, fsyncs `file` instead, which also persists the
+    /// directory entry on most file systems.
     pub(crate) fn sync(&self, file: &File) -> io::Result<()> {
         if self.may_list
             && let Ok(directory) = File::open(self.directory())
@@ -119,22 +124,23 @@ impl<'a> Target<'a> {
         sync(file)
     }
 
-    /// Many watchers wait for a file to be closed after writing, and a staged file is closed under no name.
+    /// Opens the target for writing and closes it, to trigger `IN_CLOSE_WRITE`. Many file watchers wait for that event,
+    /// and a staged file does not raise it under the target's name.
     pub(crate) fn notify_watchers(&self) {
         if self.method != WriteMethod::InPlace {
             let _ = open_regular(&self.path, File::options().write(true), libc::O_NOFOLLOW);
         }
     }
 
-    /// A name that nothing has yet.
+    /// Picks a random temporary name in the target's directory, and announces it to the run's caller.
     pub(crate) fn temporary(&self) -> io::Result<Temporary<'_>> {
         let name = temporary_name(getrandom::u64().map_err(io::Error::other)?);
         let path = self.directory().join(&name);
         Ok(Temporary { path, _step: self.steps.announce(Step::TemporaryName(name), self.directory.as_fd())? })
     }
 
-    /// Removes the temporary files that a power cut left in the directory, or a kill of both a run and its caller.
-    /// Those that are in use are locked.
+    /// Removes temporary files that were left in the directory by a power failure, or by a kill of both a run and its
+    /// caller. Temporary files that are still in use are locked, and are skipped.
     pub(crate) fn remove_stale_files(&self) {
         let Ok(directory) = self.directory.metadata() else { return };
         let mut searched = lock(&SEARCHED);
@@ -160,7 +166,7 @@ fn remove(path: &Path) {
     let _ = unlinkat(AT_FDCWD, path, UnlinkatFlags::NoRemoveDir);
 }
 
-/// Whatever has this name is removed when it is dropped, or when the worker is killed.
+/// A temporary name. The file at it is removed when this is dropped, or by the run's caller if the worker is killed.
 pub(crate) struct Temporary<'a> {
     pub path: PathBuf,
     _step: AnnouncedStep<'a>,

@@ -23,7 +23,8 @@ pub(super) enum Visit {
     Leaving,
 }
 
-/// Visits all of a tree, each directory both before and after what is in it. `visit` judges every name itself.
+/// Calls `visit` on every entry of a tree, and on each directory both before and after its contents. `visit` must do
+/// its own access checks.
 pub(super) fn traverse(
     limiter: &JobLimiter<'_>,
     (root, kind): (&Path, Kind),
@@ -43,7 +44,7 @@ pub(super) fn traverse(
     Ok(())
 }
 
-/// Leaves the time of access as it is if the user may, so that a move can keep it.
+/// Lists a directory, with `O_NOATIME` if the user is permitted, so that a move can preserve its access time.
 fn list(directory: &Path) -> io::Result<Vec<(PathBuf, Kind)>> {
     let open = |flags| Dir::open(directory, OFlag::O_DIRECTORY | OFlag::O_CLOEXEC | flags, Mode::empty());
     let mut listing = match open(OFlag::O_NOATIME) {

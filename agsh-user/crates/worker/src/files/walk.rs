@@ -1,5 +1,5 @@
-//! Walks a tree as git sees it. ripgrep's own walker would open files past the gate, and wait on an ignore file
-//! that is a FIFO, so only its matchers are used.
+//! Walks a directory tree, and honours git's ignore files. Only ripgrep's matchers are used, because its walker would
+//! bypass the path check, and would block on an ignore file that is a FIFO.
 
 use std::io::{self, Read as _};
 use std::ops::ControlFlow;
@@ -20,18 +20,18 @@ use crate::limiter::JobLimiter;
 use crate::path_check::PathCheck;
 use crate::state::Worker;
 
-/// A directory's names are held in order to sort them.
+/// The most entries that are read from one directory. They are all held in memory to be sorted.
 const MAX_DIRECTORY_ENTRIES: usize = 200_000;
-/// Each pattern becomes a regular expression. Real files are far smaller.
+/// Limits on ignore files and globs, since each pattern is compiled to a regex. Real ones are far smaller.
 const MAX_IGNORE_FILE_BYTES: u64 = 256 << 10;
 const MAX_PATTERN_BYTES: usize = 1024;
-/// What a result may hold: half of what a pipeline can pass on.
+/// Limits on a search's results. They keep it to half of what a pipeline can pass between its steps.
 const MAX_FOUND_ITEMS: usize = 10_000;
 const MAX_FOUND_BYTES: usize = 8 << 20;
-/// The later a file is listed, the more its word counts.
+/// Patterns from later files take precedence.
 const IGNORE_FILES: [&str; 3] = [".git/info/exclude", ".gitignore", ".ignore"];
 
-/// The ignore files of one directory, and those above it.
+/// The ignore patterns of one directory, with a link to those of its ancestors.
 struct Layer {
     directory: PathBuf,
     patterns: Gitignore,
@@ -41,7 +41,7 @@ struct Layer {
 type Layers = Option<Rc<Layer>>;
 
 fn add_layer(path_check: &PathCheck, directory: &Path, above: Layers) -> Layers {
-    // A repository takes no rules from one around it.
+    // A nested repository does not inherit the ignore rules of the outer one.
     let above = above.filter(|_| !directory.join(".git").exists());
     let mut patterns = GitignoreBuilder::new(".");
     for file in IGNORE_FILES.iter().map(|name| directory.join(name)).filter(|file| file.is_file()) {
@@ -66,7 +66,8 @@ fn is_ignored(layers: &Layers, path: &Path, is_directory: bool) -> bool {
     path.ends_with(".git") || verdicts.find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore())
 }
 
-/// Those of the directories above `root`, from the top of its repository or else of the workspace.
+/// Loads the ignore files of the ancestors of `root`, up to the top of its repository or of the workspace, whichever is
+/// nearer.
 fn layers_above(worker: &Worker, root: &Path) -> Layers {
     let workspace = &worker.rules.workspace;
     let top = root.ancestors().position(|above| above.join(".git").exists() || above == workspace)?;
@@ -88,14 +89,14 @@ fn globs(scope: &Scope) -> Result<Override, Failure> {
     globs.build().map_err(|error| invalid(&error))
 }
 
-/// What has been found so far.
+/// Collects a search's results up to the limits.
 pub(crate) struct Collector<T> {
     found: Found<T>,
     bytes: usize,
 }
 
 impl<T> Collector<T> {
-    /// `bytes` is the length of the item's texts.
+    /// Adds `item`, whose strings total `bytes`. Returns `Break` if a limit is reached.
     pub(crate) fn add(&mut self, item: T, bytes: usize) -> ControlFlow<()> {
         self.bytes += bytes;
         if self.found.items.len() == MAX_FOUND_ITEMS || self.bytes > MAX_FOUND_BYTES {
@@ -107,8 +108,8 @@ impl<T> Collector<T> {
     }
 }
 
-/// Gives `visit` all that `scope` covers, in the order of the names, and follows no link beneath its root.
-/// What cannot be read there is counted and passed over.
+/// Calls `visit` on every entry in `scope`, in name order, without following symlinks beneath the root. Entries that
+/// cannot be read are counted and skipped.
 pub(crate) fn walk<T>(
     worker: &Worker,
     limiter: &JobLimiter<'_>,
@@ -153,7 +154,7 @@ pub(crate) fn walk<T>(
             }
         }
     }
-    // The last file may have been skipped for want of time.
+    // If the limiter aborted the last visit, that was counted as a skipped file. Report it as an error instead.
     limiter.check().map_err(&failed)?;
     Ok(collector.found)
 }

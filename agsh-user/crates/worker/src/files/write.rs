@@ -1,4 +1,4 @@
-//! Makes a file, or gives one all new content.
+//! Creates a file, or replaces all of its content.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write as _};
@@ -31,7 +31,7 @@ pub(crate) fn write(
 ) -> Result<FileWritten, Failure> {
     let path_check = &worker.children.path_check;
     let missing_directories = path.ancestors().skip(1).take_while(|above| !above.exists()).count();
-    // A gate that judges makes the directories itself.
+    // If the path check is enabled, `check_writable_path` creates the directories itself.
     if let Some(parent) = path.parent()
         && path_check.is_disabled()
         && missing_directories > 0
@@ -54,7 +54,7 @@ pub(crate) fn write(
     write().map_err(failure("write", path, Rights::WRITE))
 }
 
-/// Returns whether the file had to be made.
+/// Rewrites the target, or creates it if it does not exist. Returns whether it was created.
 fn rewrite_or_create(target: &Target<'_>, limiter: &JobLimiter<'_>, content: &str) -> io::Result<bool> {
     let mut change = |file: &File| {
         if escapes::has_any(content)

@@ -1,4 +1,4 @@
-//! The settings that a run may change: those that start no program, and lead git to no other files.
+//! The git settings that a run may change. None of them starts a program or points git at other files.
 
 use agsh_git::config::Entry;
 
@@ -6,21 +6,23 @@ use crate::git_guard::url;
 
 #[derive(Clone, Copy)]
 enum Value {
-    /// Never acted on, or only shown.
+    /// Any text. git only stores or displays it.
     Text,
     /// A boolean, a number or the name of a mode.
     Word,
-    /// It may end up among a command's arguments.
+    /// A name that git may pass as a command's argument, so it must not look like an option.
     Ref,
     Url,
+    /// One of these space-separated words.
     OneOf(&'static str),
 }
 
 const OFF: Value = Value::OneOf("false no off 0");
-/// Not `interactive`, which starts an editor.
+/// The allowed rebase modes. `interactive` is left out because it starts an editor.
 const REBASE: Value = Value::OneOf("true false merges");
 
-/// A section, with `.*` if it has a subsection; its keys, in lower case; and what they may be set to.
+/// Each row has a section (with `.*` if it takes a subsection), its allowed keys in lower case, and their allowed
+/// values.
 const ALLOWED: &[(&str, &str, Value)] = &[
     ("core", "repositoryformatversion filemode bare logallrefupdates symlinks ignorecase", Value::Word),
     ("core", "precomposeunicode autocrlf safecrlf eol quotepath abbrev compression longpaths", Value::Word),
@@ -31,7 +33,7 @@ const ALLOWED: &[(&str, &str, Value)] = &[
     ("user", "name email", Value::Text),
     ("author", "name email", Value::Text),
     ("committer", "name email", Value::Text),
-    // What `remotes.rs` allows of these is less.
+    // `remotes.rs` restricts these further.
     ("remote.*", "url", Value::Url),
     ("remote.*", "fetch partialclonefilter", Value::Ref),
     ("remote.*", "mirror prune promisor skipfetchall addedbyrun", Value::Word),
@@ -41,13 +43,13 @@ const ALLOWED: &[(&str, &str, Value)] = &[
     ("branch.*", "merge", Value::Ref),
     ("branch.*", "rebase", REBASE),
     ("branch.*", "description", Value::Text),
-    // Notes that other tools keep. They move and go with their branch or remote.
+    // Metadata that other tools store. git renames and deletes it along with its branch or remote.
     ("branch.*", "vscode-merge-base gh-merge-base github-pr-base-branch github-pr-owner-number", Value::Ref),
     ("remote.*", "gh-resolved", Value::Ref),
     ("submodule.*", "url", Value::Url),
     ("submodule.*", "active", Value::Word),
     ("submodule.*", "update", Value::OneOf("checkout rebase merge none")),
-    // The other modes push other branches, or to another name.
+    // The other modes push additional branches, or push to a different branch name.
     ("push", "default", Value::OneOf("simple current nothing")),
     ("push", "autosetupremote followtags", Value::Word),
     ("pull", "ff", Value::Word),
@@ -68,11 +70,12 @@ const ALLOWED: &[(&str, &str, Value)] = &[
 
 /// Whether `proposed` differs from `present` only in allowed settings.
 ///
-/// The others must stay as they are, in order: the last value of a key wins, so removing or moving one
-/// could bring back a value that it overrides, from this file or from one that it includes.
+/// All other settings must keep their values and their order. The last value of a key wins, so removing or moving an
+/// entry could reactivate a value that it overrides, from this file or from an included one.
 pub(crate) fn permits(present: &[Entry], proposed: &[Entry]) -> bool {
     let fixed = |entries| <[Entry]>::iter(entries).filter(|entry| !is_allowed(entry));
-    // Without this one git would not read `config.worktree`.
+    // An existing `extensions.worktreeConfig` must keep its value, since without it git would not read
+    // `config.worktree`.
     let mut switches = present.iter().filter(|entry| entry.key == b"extensions.worktreeconfig");
     let last_switch = proposed.iter().rfind(|entry| entry.key == b"extensions.worktreeconfig");
     fixed(present).eq(fixed(proposed)) && switches.next_back().is_none_or(|switch| Some(switch) == last_switch)
@@ -90,10 +93,10 @@ fn is_allowed(entry: &Entry) -> bool {
         .iter()
         .find(|(rule_section, keys, _)| *rule_section == section && keys.split(' ').any(|known| known == key));
     rule.is_some_and(|&(_, _, value)| match &entry.value {
-        // A key alone means true.
+        // A key with no value means true.
         None => matches!(value, Value::Word),
         Some(_) if matches!(value, Value::Text) => true,
-        // A value that versions of git read differently has a tab, which none of these accept.
+        // Versions of git disagree only on values that contain a tab, and none of these types accepts a tab.
         Some(text) => str::from_utf8(&text.kept).is_ok_and(|text| value.fits(text)),
     })
 }
@@ -169,7 +172,7 @@ mod fuzz {
 
     use crate::git_guard::allowlist::tests::permits;
 
-    /// Spelled out in full, with one entry for each header.
+    /// Serializes one entry under its own section header, with the subsection and the value quoted.
     fn rewrite(entry: &Entry) -> Vec<u8> {
         let quote = |text: &[u8]| {
             let spell = |byte: &u8| match byte {
@@ -188,7 +191,8 @@ mod fuzz {
         [b"[", &header[..], b"]", &key[1..], &value, b"\n"].concat()
     }
 
-    /// The verdict rests on what a file means, and no text before a setting that starts a program can hide it.
+    /// The verdict depends only on a file's parsed meaning, and no preceding text can hide a setting that starts a
+    /// program.
     #[test]
     fn git_config() {
         let seeds = [

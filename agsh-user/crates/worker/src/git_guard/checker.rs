@@ -1,4 +1,5 @@
-//! Decides who deals with one stopped call. `None` always leaves the call to the kernel.
+//! Decides how to answer one system call that the seccomp filter has stopped. Throughout this module, an answer of
+//! `None` lets the call continue to the kernel's own checks.
 
 use std::os::unix::ffi::OsStrExt as _;
 use std::path::Path;
@@ -16,9 +17,9 @@ use crate::git_guard::request::{Operation, Request};
 use crate::git_guard::view::{DirEntry, RunView, to_answer};
 use crate::git_guard::{remotes, settings};
 
-/// The names that other programs than git may need the worker for.
+/// The file names for which the worker also handles calls from programs other than git.
 const VETTED_NAMES: [&[u8]; 6] = [b"config", b"config.worktree", b"git-rebase-todo", b"gitdir", b".git", b"commondir"];
-/// In a git directory, the names that not even git removes.
+/// The files at the top of a git directory that even git may not remove.
 const NEVER_REMOVED: [&str; 4] = ["HEAD", "packed-refs", "index", "config"];
 
 pub(crate) struct GitWriteChecker {
@@ -47,12 +48,12 @@ impl GitWriteChecker {
             return None;
         }
         let is_git = is_git(thread);
-        // Libraries for git remove refs too.
+        // Libraries such as libgit2 also remove refs, so paths in a git directory are handled for any program.
         let is_in_a_git_directory = memchr::memmem::find(path.as_os_str().as_bytes(), b".git/").is_some();
         if !(is_git || is_vetted_name || is_in_a_git_directory) || matches!(name.as_bytes(), b"" | b"." | b"..") {
             return None;
         }
-        // The verbs are held to the rules as they stand.
+        // The worker's own threads run the verbs, which get no exemption from the rules.
         if !is_git && Path::new(&format!("/proc/self/task/{thread}")).exists() {
             return None;
         }
@@ -60,7 +61,8 @@ impl GitWriteChecker {
         if is_git && let Some(refusal) = self.checkouts.check_pending_unlink(&self.view, thread, &operation, &entry) {
             return Some(refusal);
         }
-        // git drops a remote's refs and its branches' settings first, and only then learns that the remote must stay.
+        // `git remote remove` deletes a remote's refs and its branches' settings before the step that the guard
+        // refuses, so those earlier steps must be refused too.
         let is_a_lock = Path::new(name).extension().is_some_and(|extension| extension == "lock");
         let may_be_part_of_removal =
             name == "config" || name == "packed-refs" || path.iter().any(|name| name == "remotes");
@@ -84,6 +86,7 @@ impl GitWriteChecker {
         }
     }
 
+    /// Whether `entry` is inside a git directory, as opposed to a work tree.
     fn is_in_git_directory(&self, entry: &DirEntry) -> bool {
         let path = entry.path();
         let rights = self.view.rights(&path);
@@ -93,7 +96,8 @@ impl GitWriteChecker {
         is_known || rights.contains(Rights::WRITE | Rights::VETTED) || path.iter().any(|name| name == ".git")
     }
 
-    /// Objects, and the refs that agsh keeps. git is told that it has removed or replaced one, so that `git gc` goes on.
+    /// Whether `entry` is an object, or one of agsh's own refs. These are never removed or replaced, but git is told
+    /// that the call succeeded, so that `git gc` continues.
     fn is_permanent(&self, entry: &DirEntry) -> bool {
         let (path, rights) = (entry.path(), self.view.rights(&entry.path()));
         let is_agsh_ref = path.ancestors().any(|above| above.ends_with("refs/agsh")) && !rights.contains(Rights::WRITE);
@@ -104,7 +108,8 @@ impl GitWriteChecker {
         if to.name == "index" {
             self.checkouts.end(thread);
         }
-        // `git branch --move` takes the reflog along. The kernel still refuses a new name with more rights.
+        // `git branch --move` also renames the branch's reflog. The kernel still denies a new name that has more
+        // rights.
         if is_git && from.iter().any(|name| name == "logs") {
             let (parent, name) = split(from);
             let source = Directory::open(thread, None, parent).ok()?;
@@ -126,10 +131,11 @@ impl GitWriteChecker {
             .then(|| to_answer(source.remove(name)))
     }
 
+    /// Handles an unlink, rmdir or symlink inside a git directory.
     fn change_git_data(&self, operation: &Operation, entry: &DirEntry, is_git: bool) -> Option<Answer> {
         let DirEntry { directory, name } = entry;
         let rights = self.view.rights(&entry.path());
-        // Of the vetted names, only a removed worktree's pointer goes.
+        // The only vetted file that may be removed is `commondir`, which is deleted along with its worktree.
         let is_data =
             rights.contains(Rights::WRITE) || (name == "commondir" && self.view.is_vetted_git_file(&entry.path()));
         let lacks_remove_right = is_data && !rights.contains(Rights::REMOVE);
@@ -144,11 +150,12 @@ impl GitWriteChecker {
             Operation::Rmdir if lacks_remove_right && !is_at_the_top() => {
                 Some(to_answer(directory.remove_directory(name)))
             }
-            // git tries to remove `logs` after each ref that it deletes, and that is no denial to report.
+            // git tries to remove `logs` after each ref that it deletes. Failing the call here keeps that from being
+            // logged as a denial.
             Operation::Rmdir if is_git && name == "logs" && !rights.contains(Rights::REMOVE) => {
                 Some(Answer::Return(Err(Errno::ENOTEMPTY)))
             }
-            // This is how `git init` learns whether the file system has links. This one cannot lead out of its directory.
+            // `git init` creates this link to probe for symlink support. Its target cannot lead out of the directory.
             Operation::Symlink { target } if target == Path::new("testing") && rights.contains(Rights::WRITE) => {
                 Some(to_answer(directory.link(name, target)))
             }
@@ -157,7 +164,8 @@ impl GitWriteChecker {
     }
 }
 
-/// Any program can take this name, so it decides only whose calls are worth a closer look.
+/// Whether the thread's executable is named like git. Any program can take that name, so this only selects which calls
+/// to examine, and is not a security check.
 fn is_git(thread: Pid) -> bool {
     let program = std::fs::read_link(format!("/proc/{thread}/exe")).unwrap_or_default();
     program.file_name().is_some_and(|name| name == "git" || name.as_bytes().starts_with(b"git-"))

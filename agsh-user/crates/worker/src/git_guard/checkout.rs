@@ -1,5 +1,7 @@
-//! Follows git as it changes a work tree. A guarded file is written for it if that restores the file. If one cannot be
-//! written, git would go on and leave a tree that is part old and part new, so it is stopped and its changes are undone.
+//! Tracks git while it changes a work tree, and writes a guarded file on its behalf if that restores trusted content.
+//!
+//! After a failed write git would continue, and leave the tree partly old and partly new. So in that case git is
+//! terminated and its changes are undone.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -24,21 +26,22 @@ use crate::git_guard::request::{Operation, subcommand};
 use crate::git_guard::trust::{Content, Trust};
 use crate::git_guard::view::{DirEntry, RunView, to_answer};
 
-/// git processes that can be in the middle of a checkout at once.
+/// The most git processes whose checkouts are tracked at once.
 const MAX_CHECKOUTS: usize = 16;
 
 struct Checkout {
     thread: Pid,
     process: PidFd,
     journal: Journal,
-    /// A file that git is writing to memory, with its mode.
+    /// The file that git is currently writing: its destination, the memfd that git writes to instead, and its mode.
     writing: Option<(DirEntry, File, u32)>,
-    /// A file that a mount is on, and that git believes to be gone. It must be the next that git writes.
+    /// A file that could not be unlinked because it is a mount point, although git was told that it was. git's next
+    /// call must recreate it.
     pending_unlink: Option<PathBuf>,
 }
 
 pub(crate) struct Checkouts {
-    /// The newest is last.
+    /// The checkouts in progress, oldest first.
     all: VecDeque<Checkout>,
     trust: Trust,
 }
@@ -58,7 +61,7 @@ impl Checkouts {
             if self.all.len() == MAX_CHECKOUTS {
                 self.all.pop_front();
             }
-            // It leaves a right tree even if it cannot remove a file, and says so.
+            // `git clean` needs no undo. If it cannot remove a file, it reports that and leaves a consistent tree.
             if subcommand(thread).first().is_some_and(|command| command == "clean") {
                 return None;
             }
@@ -74,12 +77,13 @@ impl Checkouts {
         self.find(thread)
     }
 
-    /// git has written its index, so what it has done so far stays.
+    /// Stops tracking a checkout because git has written its index. The changes so far are then final.
     pub(crate) fn end(&mut self, thread: Pid) {
         self.all.retain(|checkout| checkout.thread != thread);
     }
 
-    /// For each call of git's. It refuses if git has moved on from a file that could not be removed.
+    /// Called before each of git's calls is handled. Aborts the checkout if a file could not be unlinked and this call
+    /// does not recreate it.
     pub(crate) fn check_pending_unlink(
         &mut self,
         view: &RunView,
@@ -92,6 +96,7 @@ impl Checkouts {
         (!writes_it).then(|| self.abort(view, thread, &path))
     }
 
+    /// Handles one change that git makes to a work tree, and records it in the checkout's journal.
     pub(crate) fn change(
         &mut self,
         view: &RunView,
@@ -105,7 +110,7 @@ impl Checkouts {
         match operation {
             Operation::Unlink => self.unlink(view, thread, &entry, rights),
             Operation::CheckOut { .. } | Operation::Symlink { .. } if rights.contains(Rights::WRITE) => {
-                // If it exists, the call fails.
+                // If the path exists, git's call fails, and there is nothing to undo.
                 if path.symlink_metadata().is_err() {
                     checkout.journal.record_created(path);
                 }
@@ -138,7 +143,7 @@ impl Checkouts {
         let (path, DirEntry { directory, name }) = (entry.path(), entry);
         path.symlink_metadata().ok().filter(|status| !status.is_dir())?;
         let is_vetted = view.is_vetted(&path);
-        // A file that may not be read cannot be saved, and trying would be logged.
+        // A file that the run may not read is not saved, since the attempt would be logged as a denial.
         let is_readable = rights.contains(Rights::READ);
         if let Some(content) =
             is_readable.then(|| self.find(thread)?.journal.save(entry)).flatten().filter(|_| is_vetted)
@@ -160,18 +165,20 @@ impl Checkouts {
         }
     }
 
-    /// git would put the memory file's size and times in its index. When this fails, it looks at the real file instead.
+    /// Fails git's `fstat` of the memfd, whose size and times git would record in its index. git then stats the real
+    /// file instead.
     pub(crate) fn stat(&mut self, thread: Pid) -> Option<Answer> {
         self.find(thread)?.writing.as_ref().map(|_| Answer::Return(Err(Errno::ENOSYS)))
     }
 
+    /// Handles git's `close` of the memfd: checks the content, and writes it to the real file.
     pub(crate) fn close(&mut self, view: &RunView, thread: Pid) -> Option<Answer> {
         let (entry, mut memory, mode) = self.find(thread)?.writing.take()?;
         let answer = match memory.rewind().and_then(|()| files::read_open(&memory)) {
             Ok(bytes) => self.write(view, thread, &entry, &Content::File { bytes, mode: mode & !umask_of(thread) }),
             Err(_) => self.abort(view, thread, &entry.path()),
         };
-        // git does not always look at the result of `close`.
+        // git does not always check the result of `close`, so a failed write aborts the checkout instead.
         if !matches!(answer, Answer::Return(Ok(()))) && self.find(thread).is_some() {
             self.abort(view, thread, &entry.path());
         }
@@ -191,8 +198,8 @@ impl Checkouts {
         answer
     }
 
-    /// Makes a change on a thread that has only the run's rights. An approval may allow it by now, and otherwise the
-    /// kernel logs the denial.
+    /// Attempts `change` on a new thread, which has only the run's ordinary rights, and aborts the checkout if that
+    /// fails. An approval may have allowed the change since the run started. Otherwise the kernel logs the denial.
     fn try_with_run_rights(
         &mut self,
         view: &RunView,
@@ -208,6 +215,7 @@ impl Checkouts {
         }
     }
 
+    /// Undoes the checkout, explains why on git's stderr, and terminates git.
     fn abort(&mut self, view: &RunView, thread: Pid, path: &Path) -> Answer {
         if let Some(Checkout { process, journal, .. }) =
             self.all.iter().position(|checkout| checkout.thread == thread).and_then(|index| self.all.remove(index))
@@ -239,9 +247,10 @@ fn create(directory: &Directory, name: &std::ffi::OsStr, content: &Content) -> i
     }
 }
 
-/// On a thread of its own, since a full pipe would stop the vetting.
+/// Writes `message` to the stderr of `process`. The write runs on its own thread, since a full pipe would block the
+/// thread that answers notifications.
 fn write_to_stderr(process: &PidFd, message: String) {
-    /// Long enough for the message to come before whatever follows git.
+    /// How long to wait for the write, so that the message appears before the output of whatever runs after git.
     const WRITE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1);
     let Ok(stderr) = command::standard_error(process) else { return };
     let (sender, wait) = std::sync::mpsc::channel();
@@ -249,7 +258,8 @@ fn write_to_stderr(process: &PidFd, message: String) {
     let _ = wait.recv_timeout(WRITE_TIMEOUT);
 }
 
-/// Others may never write a guarded file, whatever git's umask is.
+/// Returns the umask for a guarded file. It is git's umask, except that it always clears the write bit for others and
+/// never clears the owner's bits.
 fn umask_of(thread: Pid) -> u32 {
     let status = std::fs::read_to_string(format!("/proc/{thread}/status")).unwrap_or_default();
     let umask = status.lines().find_map(|line| u32::from_str_radix(line.strip_prefix("Umask:")?.trim(), 8).ok());

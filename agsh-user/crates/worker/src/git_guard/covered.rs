@@ -1,4 +1,5 @@
-//! Settings that hold a credential. The run sees a copy without it, and git's changes to that copy are carried over.
+//! Handles git config files that contain credentials. The run sees a redacted copy, and git's changes to that copy are
+//! applied to the real file too.
 
 use std::fs::File;
 use std::io::{self, Seek as _};
@@ -12,7 +13,8 @@ fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split_inclusive(|&byte| byte == b'\n')
 }
 
-/// The real content, and `proposed` with each line that was hidden put back, at most once.
+/// Returns the real file's content, and `proposed` with its redacted lines restored. Each real line is restored at most
+/// once.
 pub(super) fn with_credentials(covered: &Covered, proposed: &[u8]) -> Option<(Vec<u8>, Vec<u8>)> {
     (&covered.real).rewind().ok()?;
     let present = files::read_open(&covered.real).ok()?;
@@ -28,7 +30,8 @@ pub(super) fn write(covered: &Covered, content: &[u8]) -> io::Result<()> {
     overwrite(&covered.shown, &without_credentials(content))
 }
 
-/// The kernel would judge a truncation by the file's name, so what is left over becomes empty lines.
+/// Overwrites `file`, and pads with newlines instead of truncating. The kernel would check a truncation against the
+/// file's path.
 fn overwrite(file: &File, content: &[u8]) -> io::Result<()> {
     let mut padded = content.to_vec();
     padded.resize(content.len().max(usize::try_from(file.metadata()?.len()).map_err(io::Error::other)?), b'\n');

@@ -1,6 +1,7 @@
-//! A directory that is held open, so that what is judged is what is written to.
+//! File operations relative to an open directory fd, so that the directory that was checked is the one that is written
+//! (no TOCTOU).
 //!
-//! The run controls every name in it. So nothing here follows a link or waits for a FIFO or a lease.
+//! The run controls every entry in the directory. So nothing here follows a symlink, or blocks on a FIFO or a lease.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
@@ -20,11 +21,12 @@ const EXISTING: OFlag = OFlag::O_NOFOLLOW.union(OFlag::O_NONBLOCK).union(OFlag::
 
 pub(crate) struct Directory {
     fd: OwnedFd,
-    /// Where it was when it was opened. The kernel lets it move only to a place with the same rules.
+    /// The directory's path when it was opened. The kernel allows it to be renamed only to a path with the same rules.
     pub path: PathBuf,
 }
 
-/// The directory and the name in `path`, as the kernel reads it. `Path` would drop a final `/` or `/.`.
+/// Splits `path` into its directory and its last component, as the kernel does. `Path`'s own methods would drop a
+/// trailing `/` or `/.`.
 pub(crate) fn split(path: &Path) -> (&Path, &OsStr) {
     let bytes = path.as_os_str().as_bytes();
     let (parent, name) = bytes.split_at(bytes.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1));
@@ -32,22 +34,22 @@ pub(crate) fn split(path: &Path) -> (&Path, &OsStr) {
 }
 
 impl Directory {
-    /// Opens what `path` means to `thread`, from its descriptor `base` or else from its working directory.
+    /// Opens `path` as `thread` would resolve it: relative to its fd `base`, or else to its working directory.
     pub(crate) fn open(thread: Pid, base: Option<i32>, path: &Path) -> io::Result<Self> {
         let start = base.map_or_else(|| format!("/proc/{thread}/cwd"), |base| format!("/proc/{thread}/fd/{base}"));
         let start = open(start.as_str(), FLAGS, Mode::empty())?;
-        // A path through /proc/self would lead to the worker's descriptors.
+        // Magic links are refused, since a path through /proc/self would lead to the worker's own fds.
         let fd = openat2(start, path, OpenHow::new().flags(FLAGS).resolve(ResolveFlag::RESOLVE_NO_MAGICLINKS))?;
         let path = fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()))?;
         Ok(Self { fd, path })
     }
 
-    /// Opens an absolute path that has no link in it.
+    /// Opens an absolute path that contains no symlinks.
     pub(crate) fn at(path: &Path) -> io::Result<Self> {
         Self::beneath(AT_FDCWD, path, path)
     }
 
-    /// The same directory in another view of the mounts, which starts at `root`.
+    /// Opens the same path under `root`, which is the root of a different mount tree.
     pub(crate) fn under_root(&self, root: &OwnedFd) -> io::Result<Self> {
         Self::beneath(root, &Path::new(".").join(self.path.strip_prefix("/").unwrap_or(&self.path)), &self.path)
     }
@@ -57,7 +59,7 @@ impl Directory {
         Ok(Self { fd, path: path.into() })
     }
 
-    /// Opens a regular file for reading, and gives its permissions.
+    /// Opens a regular file for reading, and returns it with its permission bits.
     pub(crate) fn file(&self, name: &OsStr) -> io::Result<(File, u32)> {
         let file = File::from(openat(&self.fd, name, OFlag::O_RDONLY | EXISTING, Mode::empty())?);
         let status = file.metadata()?;
@@ -67,7 +69,8 @@ impl Directory {
         Ok((file, status.permissions().mode() & 0o777))
     }
 
-    /// The content and permissions of a regular file. The run's other stopped calls wait meanwhile, so it must be small.
+    /// Returns the content and permission bits of a regular file. The size is limited, because the run's other stopped
+    /// calls wait during the read.
     pub(crate) fn read(&self, name: &OsStr) -> io::Result<(Vec<u8>, u32)> {
         let (file, mode) = self.file(name)?;
         Ok((files::read_open(&file)?, mode))
@@ -77,13 +80,14 @@ impl Directory {
         Ok(readlinkat(&self.fd, name)?.into())
     }
 
-    /// Makes a new, empty file, which no other process can have open for writing. The umask applies to `mode`.
+    /// Creates an empty file with `O_EXCL`, so no other process can already have it open for writing. The umask applies
+    /// to `mode`.
     pub(crate) fn new_file(&self, name: &OsStr, mode: u32) -> io::Result<File> {
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
         Ok(openat(&self.fd, name, flags, Mode::from_bits_truncate(mode))?.into())
     }
 
-    /// Without a `mode`, the umask decides.
+    /// Creates a file with `content` and exactly `mode`. If `mode` is `None`, the umask determines it.
     pub(crate) fn create(&self, name: &OsStr, content: &[u8], mode: Option<u32>) -> io::Result<()> {
         let mut file = self.new_file(name, mode.unwrap_or(0o666))?;
         let permit = |file: &File| mode.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode)));
@@ -91,15 +95,15 @@ impl Directory {
         file.write_all(content).and_then(|()| permit(&file)).inspect_err(|_| drop(self.remove(name)))
     }
 
-    /// Replaces `name` in one step, by way of the name `draft`.
+    /// Replaces `name` atomically, by writing the file `draft` and renaming it.
     pub(crate) fn replace(&self, name: &OsStr, draft: &OsStr, content: &[u8], mode: u32) -> io::Result<()> {
-        // A run that was killed may have left one.
+        // A run that was killed may have left a draft behind.
         let _ = self.remove(draft);
         self.create(draft, content, Some(mode))?;
         Ok(renameat(&self.fd, draft, &self.fd, name).inspect_err(|_| drop(self.remove(draft)))?)
     }
 
-    /// For a file that a mount is on. A new file in its place would lose that mount.
+    /// Overwrites `name` in place. This is for a file that is a mount point, since replacing it would detach the mount.
     pub(crate) fn overwrite(&self, name: &OsStr, content: &[u8], mode: u32) -> io::Result<()> {
         let mut file = File::from(openat(&self.fd, name, OFlag::O_WRONLY | EXISTING, Mode::empty())?);
         file.write_all(content)?;

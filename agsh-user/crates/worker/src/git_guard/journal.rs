@@ -1,4 +1,4 @@
-//! What one git process has done to a work tree, so that a checkout that cannot be finished can be undone.
+//! An undo log of one git process's changes to a work tree, for rolling back a checkout that cannot be completed.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read as _};
@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use crate::git_guard::trust::Content;
 use crate::git_guard::view::{DirEntry, RunView};
 
-/// The old content of the files of one checkout that is kept in memory. Larger files are kept open instead.
+/// Limits on the old file content that one checkout keeps in memory, in total and for each file. Beyond them, a file is
+/// kept as an open fd instead.
 const MAX_BYTES: u64 = 128 << 20;
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const MAX_OPEN_FILES: usize = 64;
@@ -26,7 +27,7 @@ pub(crate) struct Journal {
     steps: Vec<Step>,
     bytes: u64,
     open_files: usize,
-    /// A step is missing from it.
+    /// Whether some change could not be recorded.
     is_incomplete: bool,
 }
 
@@ -39,14 +40,15 @@ impl Journal {
         self.push(Step::MadeDirectory(path));
     }
 
-    /// git may be about to remove it, if it is empty.
+    /// Records a directory that git is about to remove. The removal fails if the directory is not empty.
     pub(crate) fn record_removed_directory(&mut self, path: PathBuf) {
         if path.is_dir() {
             self.push(Step::RemovedDirectory(path));
         }
     }
 
-    /// Keeps what is at `entry`, which is about to be removed, and returns it if it is small.
+    /// Saves the file or symlink at `entry`, which is about to be removed. Returns its content if that is kept in
+    /// memory.
     pub(crate) fn save(&mut self, entry: &DirEntry) -> Option<Content> {
         let content = match (entry.directory.link_target(&entry.name), entry.directory.file(&entry.name)) {
             (Ok(target), _) => Content::Link(target),
@@ -87,12 +89,13 @@ impl Journal {
         }
     }
 
-    /// Returns whether all is as it was.
+    /// Reverts the recorded changes, newest first. Returns whether everything was restored.
     pub(crate) fn undo(self, view: &RunView) -> bool {
         let mut is_restored = !self.is_incomplete;
         for step in self.steps.into_iter().rev() {
             let undone = match step {
-                // A file that a mount is on stays, and the step before this one has its old content.
+                // A file that is a mount point cannot be removed. The preceding step has its old content, and
+                // overwrites it.
                 Step::Made(path) => {
                     remove(view, &path, false).or_else(|error| tolerate(error, ErrorKind::ResourceBusy))
                 }
@@ -123,7 +126,8 @@ fn remove(view: &RunView, path: &Path, is_directory: bool) -> io::Result<()> {
     removed.or_else(|error| tolerate(error, ErrorKind::NotFound))
 }
 
-/// git removes the directories that it has emptied.
+/// Opens the parent directory of `path`. Missing ancestors are recreated, since git removes directories that it has
+/// emptied.
 fn open_parent(view: &RunView, path: &Path) -> io::Result<DirEntry> {
     match DirEntry::at(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -135,7 +139,8 @@ fn open_parent(view: &RunView, path: &Path) -> io::Result<DirEntry> {
     }
 }
 
-/// Puts `content` at a name that is free, or that a mount keeps from being removed.
+/// Creates a file or symlink with `content`. If the name still exists because it is a mount point, the file is
+/// overwritten.
 pub(crate) fn write_content(
     view: &RunView,
     DirEntry { directory, name }: &DirEntry,

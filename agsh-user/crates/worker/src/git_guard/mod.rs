@@ -1,9 +1,10 @@
-//! Makes, for git, the changes that the guards keep from the run: to git's settings, and to guarded files that it checks out.
+//! Performs, on git's behalf, the writes that the guards deny to the run: changes to git's settings, and checkouts of
+//! guarded files.
 //!
-//! The kernel lets only the worker's first thread change a vetted name. A seccomp filter stops the few calls
-//! with which git changes one, and that thread makes the change if it is harmless. Every other call
-//! goes on to the kernel's own checks. So the filter is no boundary: a caller that avoids it, or changes its
-//! arguments meanwhile, is denied like any other.
+//! The kernel lets only the worker's main thread change a vetted path. A seccomp filter stops the few system calls with
+//! which git changes such paths, and the main thread makes the change itself if it is harmless. All other calls
+//! continue to the kernel's own checks. The filter is therefore not a security boundary: a process that evades it, or
+//! changes a call's arguments after the check, is denied by the kernel as usual.
 
 mod allowlist;
 mod checker;

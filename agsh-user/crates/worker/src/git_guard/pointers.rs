@@ -1,4 +1,4 @@
-//! Writes the files that tell git where a work tree's settings are: `.git` and `commondir`.
+//! Writes the pointer files `.git` and `commondir`, which tell git where a work tree's git directory and settings are.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
@@ -14,14 +14,14 @@ use crate::git_guard::directory::Directory;
 use crate::git_guard::request::Operation;
 use crate::git_guard::view::{DirEntry, RunView, to_answer};
 
-/// How many `git worktree add` can be between their first and last file at once.
+/// The most `git worktree add` commands that are tracked at once.
 const MAX_ADDITIONS: usize = 64;
-/// In a git directory, the names through which git finds a program to start.
+/// The files in a git directory through which git can be made to start a program.
 const SENSITIVE: [&str; 4] = ["config", "config.worktree", "commondir", "hooks/post-checkout"];
 
 #[derive(Default)]
 pub(crate) struct Pointers {
-    /// The threads that are adding a worktree, each with its `worktrees/NAME`. The newest is last.
+    /// The threads that are adding a worktree, each with its `worktrees/NAME` directory, oldest first.
     additions: VecDeque<(Pid, PathBuf)>,
 }
 
@@ -34,7 +34,7 @@ impl Pointers {
         entry: &DirEntry,
     ) -> Option<Answer> {
         let is_create = matches!(operation, Operation::Create);
-        // This one is not vetted, but it tells that a worktree is being added, and where.
+        // `gitdir` is not vetted, but its creation shows that a worktree is being added, and where.
         if entry.name == "gitdir" && is_create {
             self.begin_addition(thread, entry.directory.path.clone());
         }
@@ -51,7 +51,8 @@ impl Pointers {
         if entry.name != ".git" || !view.is_vetted_git_file(&entry.path()) {
             return None;
         }
-        // A caller that may go on to write is better refused at once, unless it is unpacking a dependency.
+        // Only a program that will write nothing gets an empty marker. For any other it is better to fail at the open,
+        // unless it is unpacking a dependency.
         let is_in_a_dependency = view.may_write(&entry.directory.path.join("agsh.toml"));
         let may_be_a_marker = matches!(operation, Operation::Touch) || is_in_a_dependency;
         self.write_gitfile(view, thread, entry).or_else(|| may_be_a_marker.then(|| make_marker(entry)).flatten())
@@ -68,15 +69,18 @@ impl Pointers {
         self.additions.push_back((thread, worktree_dir));
     }
 
+    /// Writes a new worktree's `.git` file, if the directory that it points to points back and is safe from the run.
     fn write_gitfile(&self, view: &RunView, thread: Pid, entry: &DirEntry) -> Option<Answer> {
         let (_, worktree_dir) = self.additions.iter().find(|(adding_thread, _)| *adding_thread == thread)?;
         let line = |label: &[u8], path: &Path| [label, path.as_os_str().as_bytes(), b"\n"].concat();
         let (back_pointer, _) =
             Directory::at(worktree_dir).and_then(|worktree_dir| worktree_dir.read("gitdir".as_ref())).ok()?;
-        // git trims the line's end, and would then go to another directory than the one that is judged here.
+        // git trims whitespace at the end of the line, and would then use a different directory from the one checked
+        // here.
         let is_plain = !worktree_dir.as_os_str().as_bytes().iter().any(u8::is_ascii_control);
         let is_protected = !SENSITIVE.iter().any(|name| view.may_write(&worktree_dir.join(name)));
-        // Any other name could be replaced by a link afterwards.
+        // The git directory must be one that cannot be replaced by a symlink later: `.git`, or that of a known
+        // repository.
         let git_dir = worktree_dir.parent()?.parent()?;
         let is_stable = git_dir.ends_with(".git") || view.repositories().iter().any(|known| known.git_dir == git_dir);
         if !is_stable || back_pointer != line(b"", &entry.path()) || !is_plain || !is_protected {
@@ -86,8 +90,8 @@ impl Pointers {
     }
 }
 
-/// Writes what git is about to, and gives git a file that leads nowhere. No call that follows is stopped,
-/// so there would be no later moment at which to vet what git wrote.
+/// Writes the content that git is about to write, and gives git a memfd whose data is discarded. The filter does not
+/// stop the calls that follow the open, so git's own data could not be checked later.
 fn write_instead(DirEntry { directory, name }: &DirEntry, content: &[u8]) -> Option<Answer> {
     let sink = memfd_create(c"vetted", MFdFlags::MFD_CLOEXEC).ok()?;
     match directory.create(name, content, None) {
@@ -97,8 +101,8 @@ fn write_instead(DirEntry { directory, name }: &DirEntry, content: &[u8]) -> Opt
     }
 }
 
-/// An empty `.git` only stops git from looking further up, which is what uv makes one for. The caller gets a file that
-/// refuses every write.
+/// Creates an empty `.git` file. Such a file only stops git from searching parent directories, which is why uv creates
+/// one. The calling process gets a sealed memfd, on which every write fails.
 fn make_marker(DirEntry { directory, name }: &DirEntry) -> Option<Answer> {
     let sink = memfd_create(c"marker", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING).ok()?;
     fcntl(&sink, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL)).ok()?;

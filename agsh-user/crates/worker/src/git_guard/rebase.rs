@@ -1,13 +1,14 @@
-//! Vets the list of steps that `git rebase --continue` carries out.
+//! Checks the todo list that `git rebase --continue` executes.
 
-/// Every command but `exec`, with its short form.
+/// Every rebase command except `exec`, with its abbreviation.
 const COMMANDS: &str = "pick p revert edit e reword r fixup f squash s break b label l reset t merge m \
                         update-ref u noop drop d";
 
 pub(crate) fn starts_no_program(todo: &[u8]) -> bool {
     let is_harmless = |line: &[u8]| {
         let word = line.trim_ascii_start().split(u8::is_ascii_whitespace).next().unwrap_or_default();
-        // Whatever the comment character is, no command starts with anything but a letter.
+        // Every command starts with a letter, so a line that starts with punctuation is harmless, whatever the comment
+        // character is.
         word.first().is_none_or(u8::is_ascii_punctuation) || COMMANDS.split(' ').any(|known| known.as_bytes() == word)
     };
     !todo.contains(&0) && todo.split(|&byte| byte == b'\n').all(is_harmless)

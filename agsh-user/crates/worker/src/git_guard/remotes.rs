@@ -1,7 +1,7 @@
-//! Keeps a run from changing where the user's next plain `git push` or `git fetch` goes, or what it does there.
+//! Keeps a run from changing the destination or the effect of the user's next plain `git push` or `git fetch`.
 //!
-//! The user's own remotes stay as they are. A run may add one, which is then marked, and never becomes a default while
-//! the user has one.
+//! The user's own remotes cannot be changed. A run may add a remote, which is then marked as added by a run. Such a
+//! remote never becomes a default while the user has a remote of their own.
 
 use std::collections::BTreeSet;
 use std::fmt::Write as _;
@@ -17,14 +17,15 @@ use nix::unistd::Pid;
 use crate::git_guard::request::subcommand;
 use crate::git_guard::view::{DirEntry, RunView};
 
-/// Keys of the user's own remotes that git and gh set in the course of other work.
+/// The keys that may change on the user's own remotes, because git and gh set them as a side effect of other commands.
 const MUTABLE_KEYS: [&str; 3] = ["promisor", "partialclonefilter", "gh-resolved"];
 
-/// The subsection and the key, if `entry` is in `section`.
+/// Returns the subsection and the key of `entry`, if it is in `section`.
 fn subsection_and_key<'a>(entry: &'a Entry, section: &str) -> Option<(&'a str, &'a str)> {
     str::from_utf8(&entry.key).ok()?.strip_prefix(section)?.strip_prefix('.')?.rsplit_once('.')
 }
 
+/// Returns the names of the remotes that have a key for which `wanted` is true.
 fn remote_names(entries: &[Entry], wanted: impl Fn(&str) -> bool) -> BTreeSet<&str> {
     entries
         .iter()
@@ -34,7 +35,7 @@ fn remote_names(entries: &[Entry], wanted: impl Fn(&str) -> bool) -> BTreeSet<&s
         .collect()
 }
 
-/// Returns the marks to add, or `None` to refuse the change.
+/// Checks a config change's effect on remotes. Returns the marker settings to append, or `None` to refuse the change.
 pub(crate) fn check_change(
     view: &RunView,
     config_file: &DirEntry,
@@ -43,7 +44,7 @@ pub(crate) fn check_change(
 ) -> Option<String> {
     let git_dir = &config_file.directory.path;
     let mut user_remotes = &remote_names(present, |_| true) - &remote_names(present, |key| key == ADDED_BY_A_RUN);
-    // These can also come from a file that this one includes.
+    // The workspace's remotes can also be defined in an included config file.
     let is_the_workspaces = view.repositories().first().is_some_and(|first| first.git_dir == *git_dir);
     user_remotes.extend(view.remotes().filter(|_| is_the_workspaces));
     let is_fixed = |entry: &&Entry| {
@@ -57,7 +58,7 @@ pub(crate) fn check_change(
     let is_bare = proposed.iter().any(|entry| entry.key == b"core.bare" && value(entry) == "true");
     let is_harmless = |entry: &Entry| match (subsection_and_key(entry, "remote"), subsection_and_key(entry, "branch")) {
         (Some(_), _) | (_, Some((_, "remote" | "pushremote"))) if config_file.name != "config" => false,
-        // git falls back on this name for a branch that has no remote.
+        // git falls back to `origin` for a branch that has no remote.
         (Some(("origin", _)), _) if !user_remotes.is_empty() && !user_remotes.contains("origin") => false,
         (Some((_, "url")), _) => is_harmless_url(view, git_dir, value(entry), is_new_repository),
         (Some((_, "mirror")), _) => is_new_repository && is_bare,
@@ -67,7 +68,7 @@ pub(crate) fn check_change(
         }
         _ => true,
     };
-    // A branch that is renamed takes its settings along.
+    // Existing settings are accepted under any branch name, since renaming a branch moves its settings.
     let is_known = |entry: &Entry| match subsection_and_key(entry, "branch") {
         Some((_, key)) => present
             .iter()
@@ -81,7 +82,7 @@ pub(crate) fn check_change(
         let name = name.replace('\\', "\\\\").replace('"', "\\\"");
         let _ = write!(markers, "[remote \"{name}\"]\n\t{ADDED_BY_A_RUN} = true\n");
     }
-    // Later runs in a clone reach where it came from.
+    // In a new clone, record the repository that it came from, so that later runs in the clone can reach it too.
     let is_a_url = |entry: &&Entry| subsection_and_key(entry, "remote").is_some_and(|(_, key)| key == "url");
     let is_recorded = |address: &&str| {
         proposed.iter().any(|entry| entry.key == NAMED_REPOSITORY.as_bytes() && value(entry) == *address)
@@ -94,7 +95,8 @@ pub(crate) fn check_change(
     Some(markers)
 }
 
-/// Whether the process is a `git remote remove` of one of the user's own, in the workspace's repository.
+/// Whether the process `git` is running `git remote remove` on one of the user's own remotes, in the workspace's
+/// repository.
 pub(crate) fn is_removing_user_remote(view: &RunView, git: Pid) -> bool {
     let is_there = || {
         std::fs::read_link(format!("/proc/{git}/cwd")).ok().as_ref()
@@ -112,12 +114,14 @@ fn value(entry: &Entry) -> &str {
     entry.value.as_ref().and_then(|text| str::from_utf8(&text.kept).ok()).unwrap_or_default()
 }
 
-/// Another destination would have the next fetch overwrite or prune the user's branches or tags.
+/// Whether `refspec` writes only under `refs/remotes/REMOTE/`. With any other destination, the next fetch could
+/// overwrite or prune the user's branches or tags.
 fn fetches_only_into(remote: &str, refspec: &str) -> bool {
     refspec.split_once(':').is_none_or(|(_, destination)| destination.starts_with(&format!("refs/remotes/{remote}/")))
 }
 
-/// A push to a path runs the hooks that are there, so the run must not be able to write any.
+/// Whether a remote may have this URL. A push to a local path runs the hooks of the repository there, so the run must
+/// not be able to write them.
 fn is_harmless_url(view: &RunView, git_dir: &Path, url: &str, is_new_repository: bool) -> bool {
     let path = match url.strip_prefix("file://") {
         Some(path) if path.contains('%') => return false,
@@ -132,6 +136,6 @@ fn is_harmless_url(view: &RunView, git_dir: &Path, url: &str, is_new_repository:
     if is_new_repository {
         return !has_open_hooks || real.join(".git").exists() || view.is_private(&real);
     }
-    // Nor may it put another directory in that one's place.
+    // The run must also be unable to replace the directory, or a symlink on the way to it.
     !has_open_hooks && !view.may_write(&real) && real == path::normalize(&named)
 }

@@ -1,4 +1,4 @@
-//! The system calls with which git writes a vetted file, and their arguments.
+//! Decodes the system calls that the seccomp filter stops, and reads their path arguments from the calling process.
 
 use std::ffi::OsString;
 use std::io::IoSliceMut;
@@ -10,25 +10,27 @@ use agsh_sys::notify::Call;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
-/// Both the longest path and the unit in which memory can be missing.
+/// The size of a memory page, which is also the kernel's limit on a path (`PATH_MAX`).
 const PAGE_BYTES: usize = 4096;
 
 /// What a stopped call would do to its path.
 #[derive(Debug)]
 pub(crate) enum Operation {
-    /// How git commits a lock file.
+    /// git commits a lock file by renaming it.
     Rename {
         from: PathBuf,
     },
-    /// How `git init` learns whether the file system keeps modes.
+    /// `git init` calls `chmod` to probe whether the file system stores modes.
     Chmod {
         mode: u32,
     },
-    /// How git writes the small files of a linked worktree, and how a shell's `>` opens a file.
+    /// An open with `O_TRUNC`. git writes the small files of a linked worktree this way, and so does a shell's `>`.
     Create,
+    /// An open with the flags that uv and `touch` use to create an empty file.
     Touch,
+    /// An open with the flags that GNU tar uses to extract a file.
     Unpack,
-    /// How git checks a file out.
+    /// An open with `O_EXCL`. git checks files out this way.
     CheckOut {
         mode: u32,
     },
@@ -41,21 +43,20 @@ pub(crate) enum Operation {
 }
 
 pub(crate) enum Request {
-    /// `path` is as the caller gave it, and starts at its descriptor `base` if it has one.
-    Name {
-        operation: Operation,
-        base: Option<i32>,
-        path: PathBuf,
-    },
+    /// An operation on `path`, exactly as the process passed it. A relative path starts at the process's fd `base`, if
+    /// there is one.
+    Name { operation: Operation, base: Option<i32>, path: PathBuf },
+    /// An `fstat` of the fd through which git writes a checked-out file.
     StatCheckout,
+    /// A `close` of that fd.
     CloseCheckout,
 }
 
 impl Request {
-    /// `None` if the caller's memory cannot be read.
+    /// Decodes `call`. Returns `None` if the calling process's memory cannot be read.
     pub(crate) fn of(call: &Call) -> Option<Self> {
         let path = |index: usize| read_path(call.thread, call.arguments[index]);
-        // The kernel ignores the upper half of an `int`.
+        // The kernel ignores the upper 32 bits of an `int` argument.
         let number = |index: usize| u32::try_from(call.arguments[index] & u64::from(u32::MAX)).unwrap_or_default();
         let (operation, base, path) = match call.number {
             libc::SYS_rename => (Operation::Rename { from: path(0)? }, None, path(1)?),
@@ -80,7 +81,7 @@ impl Request {
     }
 }
 
-/// The words of a git process's command line, from its subcommand on.
+/// Returns a git process's arguments, starting at its subcommand.
 pub(crate) fn subcommand(git: Pid) -> Vec<String> {
     let line = std::fs::read(format!("/proc/{git}/cmdline")).unwrap_or_default();
     let line = String::from_utf8_lossy(&line);
@@ -97,7 +98,7 @@ fn read_path(thread: Pid, address: u64) -> Option<PathBuf> {
     let address = usize::try_from(address).ok()?;
     let mut buffer = [0; PAGE_BYTES];
     let mut filled = 0;
-    // The next page may not be mapped, so it is read only if the path goes on there.
+    // The next page may be unmapped, so it is read only if the path continues into it.
     for end in [PAGE_BYTES - address % PAGE_BYTES, PAGE_BYTES] {
         let remote = RemoteIoVec { base: address.checked_add(filled)?, len: end - filled };
         filled += process_vm_readv(thread, &mut [IoSliceMut::new(&mut buffer[filled..end])], &[remote]).ok()?;

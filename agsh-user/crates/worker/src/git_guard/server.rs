@@ -13,16 +13,17 @@ use crate::git_guard::checker::GitWriteChecker;
 use crate::git_guard::request::Request;
 use crate::git_guard::view::RunView;
 
-/// What the first thread needs in order to vet.
+/// Answers the system calls that the seccomp filter stops. It must run on the worker's main thread.
 pub(crate) struct NotifyServer {
     listener: Listener,
     checker: GitWriteChecker,
-    /// Keeps [`CHECKOUT_FD`] from being given to a file that this thread would then close.
+    /// Occupies [`CHECKOUT_FD`]. If one of this thread's files got that number, the filter would stop the `close`, and
+    /// the thread would wait for itself.
     _reserved: Option<OwnedFd>,
 }
 
 impl NotifyServer {
-    /// `listener` is that of a filter with [`add_stops`].
+    /// `listener` is the notification fd of the sandbox's seccomp filter.
     pub(crate) fn new(
         listener: Listener,
         rules: Arc<Rules>,
@@ -37,7 +38,7 @@ impl NotifyServer {
         }
     }
 
-    /// Returns only if the listener breaks.
+    /// Answers notifications, and returns only if the listener fails.
     pub(crate) fn serve(mut self) {
         loop {
             match self.listener.receive() {

@@ -1,4 +1,4 @@
-//! Puts git's settings and the steps of a rebase in place, once their content is vetted.
+//! Installs new git config files and rebase todo lists, after checking their content.
 
 use std::ffi::OsStr;
 use std::fs::Permissions;
@@ -14,10 +14,12 @@ use agsh_sys::notify::Answer;
 use crate::git_guard::view::{DirEntry, RunView, to_answer};
 use crate::git_guard::{allowlist, covered, rebase, remotes};
 
-/// Ends the name under which new content waits to be renamed. The guards make that name vetted too.
+/// The suffix of the temporary file that new content is written to before the rename. The guards mark that name as
+/// vetted too.
 const DRAFT_SUFFIX: &str = ".agsh";
 
-/// The caller may still hold `lock` open, so the bytes that were vetted go to a new file.
+/// Handles git's rename of the file `lock` to `entry`. The process may still have `lock` open for writing, so the
+/// checked bytes are written to a new file instead.
 pub(crate) fn commit(view: &RunView, covered: &[Covered], entry: &DirEntry, lock: &OsStr) -> Option<Answer> {
     let DirEntry { directory, name } = entry;
     let mut draft = name.clone();
@@ -34,7 +36,7 @@ pub(crate) fn commit(view: &RunView, covered: &[Covered], entry: &DirEntry, lock
         (directory.path.ends_with("rebase-merge") && rebase::starts_no_program(&proposed)).then_some(())?;
         replace(view, entry, &draft, &proposed, mode)
     } else if directory.path.ends_with("worktrees") {
-        // This is no git directory. Every name in it is vetted.
+        // `worktrees` is not a git directory itself, although every name in it is vetted.
         return None;
     } else if let Some(covered) = covered {
         let (present, proposed) = covered::with_credentials(covered, &proposed)?;
@@ -50,7 +52,8 @@ pub(crate) fn commit(view: &RunView, covered: &[Covered], entry: &DirEntry, lock
     Some(to_answer(written.and_then(|()| directory.remove(lock))))
 }
 
-/// What to write, if the change is harmless. It has notes of what the run made, which no run can take out again.
+/// Returns the config to write, or `None` to refuse the change. Markers for what the run has created are appended, and
+/// no run can remove them later.
 fn check_change(view: &RunView, entry: &DirEntry, present: Option<&[u8]>, mut proposed: Vec<u8>) -> Option<Vec<u8>> {
     let (old, new) = (config::parse(present.unwrap_or_default())?, config::parse(&proposed)?);
     allowlist::permits(&old, &new).then_some(())?;
@@ -61,7 +64,8 @@ fn check_change(view: &RunView, entry: &DirEntry, present: Option<&[u8]>, mut pr
     }
     if !markers.is_empty() {
         proposed.extend(if proposed.ends_with(b"\n") { "" } else { "\n" }.bytes().chain(markers.bytes()));
-        // A last line that ends in a backslash would swallow the first of the notes.
+        // Parse the result again, since a last line that ends in a backslash would swallow the first line of the
+        // markers.
         let added = config::parse(markers.as_bytes())?;
         config::parse(&proposed)?.iter().eq(new.iter().chain(&added)).then_some(())?;
     }
@@ -83,7 +87,8 @@ fn replace(
     }
 }
 
-/// `git init` flips the owner's right to execute and flips it back. No other change is made.
+/// Handles the `chmod` with which `git init` toggles the owner's execute bit on `config` and restores it. Any other
+/// mode change is left to the kernel.
 pub(crate) fn probe_mode(view: &RunView, entry: &DirEntry, mode: u32) -> Option<Answer> {
     (entry.name == "config" && view.is_vetted_git_file(&entry.path())).then_some(())?;
     let ((_, present), mode) = (entry.directory.file(&entry.name).ok()?, mode & !libc::S_IFMT);

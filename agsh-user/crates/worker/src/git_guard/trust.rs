@@ -1,4 +1,4 @@
-//! Tells whether a guarded file's content is something that git restores, or something that the run wrote.
+//! Decides whether content for a guarded file is a version that git restores, or something that the run wrote.
 
 use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt as _;
@@ -15,13 +15,13 @@ use nix::unistd::Pid;
 
 use crate::git_guard::view::RunView;
 
-/// File systems read a coarser clock than this process does.
+/// The tolerance for file timestamps, which come from a coarser clock than the one this process reads.
 const CLOCK_SLACK: Duration = Duration::from_millis(20);
-/// How far the clock of a file server may be ahead.
+/// How far a file server's clock may be ahead of this host's.
 const MAX_SERVER_SKEW: Duration = Duration::from_mins(1);
 const MAX_SEEN: usize = 100_000;
 
-/// What is at a name in a work tree.
+/// The content of a file or symlink in a work tree.
 #[derive(Clone)]
 pub(crate) enum Content {
     File { bytes: Vec<u8>, mode: u32 },
@@ -29,7 +29,7 @@ pub(crate) enum Content {
 }
 
 impl Content {
-    /// The mode that a tree would have for it, and its blob.
+    /// Returns the mode that a git tree would record for this content, and the bytes of its blob.
     fn mode_and_blob(&self) -> (u32, &[u8]) {
         match self {
             Self::File { bytes, mode } => (if mode & 0o100 == 0 { Entry::FILE } else { Entry::PROGRAM }, bytes),
@@ -44,9 +44,10 @@ impl Content {
 }
 
 pub(crate) struct Trust {
-    /// Since boot.
+    /// When the run started, as the time since boot.
     started: Duration,
-    /// What git has removed from guarded names. It may come back, as after `git stash`.
+    /// Fingerprints of the content that git has removed from guarded paths. git may write that content back, as it does
+    /// after `git stash`.
     seen: HashSet<[u8; 32]>,
 }
 
@@ -61,12 +62,13 @@ impl Trust {
         }
     }
 
-    /// `git` is the process that asks.
+    /// Whether the process `git` may write `content` to the guarded `path`.
     pub(crate) fn may_write(&self, view: &RunView, git: Pid, path: &Path, content: &Content) -> bool {
         if self.seen.contains(&content.fingerprint(path)) || self.is_in_a_new_clone(view, path) {
             return true;
         }
-        // The guards did not follow a link that was not there at the start.
+        // The guards cover only the targets of symlinks that existed when the run started, so a new symlink must not
+        // lead to a file that the run can write.
         let leads_to_writable_file =
             |target: &Path| links::real_path(&path.with_file_name(target)).map_or(true, |real| view.may_write(&real));
         if matches!(content, Content::Link(target) if leads_to_writable_file(target))
@@ -78,12 +80,14 @@ impl Trust {
         is_in_history(view, git, path, |entry| entry.mode == mode && is_blob(&entry.id, bytes))
     }
 
-    /// An untracked file, such as a hook that husky installed, is the user's alone.
+    /// Whether the process `git` may remove the guarded `path`. The file must be in the history, since an untracked
+    /// file, such as a hook that husky installed, could not be restored.
     pub(crate) fn may_remove(view: &RunView, git: Pid, path: &Path) -> bool {
         is_in_history(view, git, path, |_| true)
     }
 
-    /// No tool looks into a directory that the run has only just cloned, until a person takes it there.
+    /// Whether `path` is in a repository that this run has cloned. No tool acts on the files there until the user
+    /// points it at that directory.
     fn is_in_a_new_clone(&self, view: &RunView, path: &Path) -> bool {
         let Some(top) = work_tree_of(path).filter(|top| top.join(".git").is_dir()) else { return false };
         let is_new = top
@@ -94,7 +98,8 @@ impl Trust {
     }
 }
 
-/// It goes by the file's age, so that a wall clock which is behind, or was at the start, makes no old file new.
+/// Whether a file with the birth time `created` was created after `started`. The test uses the file's age, so that a
+/// wall clock that is behind, or was behind at the start, cannot make an old file look new.
 fn is_created_since(started: Duration, created: SystemTime) -> bool {
     match created.elapsed() {
         Ok(age) => age <= clock::since_boot().saturating_sub(started) + CLOCK_SLACK,
@@ -115,7 +120,8 @@ fn is_in_user_work_tree(view: &RunView, path: &Path) -> bool {
     known_repository(view, path).is_some_and(|known| work_tree_of(path) == Some(&known.work_tree))
 }
 
-/// Whether the history from before the run has a `wanted` file at `path`. A new worktree or clone has that history too.
+/// Whether the history from before the run has a version of `path` for which `wanted` is true. A new worktree or clone
+/// is looked up in the history of a repository that existed at the start.
 fn is_in_history(view: &RunView, git: Pid, path: &Path, wanted: impl Fn(&Entry) -> bool) -> bool {
     let search = |repository: &Repository, top: &Path| {
         let (tips, made_by_runs) = history::trusted_history(repository).ok()?;

@@ -1,9 +1,10 @@
-//! Tells the addresses that git reaches by itself, or with ssh, from those that name a program.
+//! Distinguishes remote URLs that git reaches by itself or through ssh from those that make it start another program.
 
-/// Any other scheme, like `NAME::ADDRESS`, starts the program `git-remote-NAME`.
+/// The safe URL schemes. Any other scheme `NAME`, like the form `NAME::ADDRESS`, starts the helper `git-remote-NAME`.
 const SCHEMES: [&str; 4] = ["https", "http", "ssh", "git"];
 
-/// Also true of a remote's name, which git takes for an address if no remote has it.
+/// Whether git can use `url` without starting a program that the URL chooses. Remote names are checked with this too,
+/// since git treats an unknown remote's name as a URL.
 pub(crate) fn is_safe(url: &str) -> bool {
     if url.is_empty() || url.starts_with('-') || url.contains(char::is_control) {
         return false;
@@ -22,7 +23,8 @@ pub(crate) fn is_safe(url: &str) -> bool {
     }
 }
 
-/// ssh takes a leading dash for an option, and may put the user and the host in a shell command.
+/// Whether the user and the host contain only harmless characters. ssh treats a leading dash as an option, and may put
+/// both into a shell command.
 fn is_plain_authority(authority: &str) -> bool {
     let is_plain = |part: &str| {
         let inner = part.strip_prefix('[').unwrap_or(part);
@@ -33,7 +35,8 @@ fn is_plain_authority(authority: &str) -> bool {
     authority.split('@').all(is_plain)
 }
 
-/// git decodes a URL and then looks for `@[` anywhere in it, taking all up to the `]` for the host.
+/// Whether the URL's path could make git use a different host. git percent-decodes a URL, searches all of it for `@[`,
+/// and takes the text up to `]` as the host. Encoded control characters are refused too.
 fn hides_a_host(address: &str, authority: &str) -> bool {
     let path = address[authority.len()..].to_ascii_lowercase();
     ["[", "%5b", "%0", "%1"].iter().any(|text| path.contains(text))

@@ -1,4 +1,4 @@
-//! The run's rules and files, as the vetting thread sees them.
+//! The run's rules and files, as the git guard's thread sees them.
 
 use std::ffi::OsString;
 use std::io;
@@ -14,14 +14,14 @@ use nix::errno::Errno;
 
 use crate::git_guard::directory::Directory;
 
-/// The name that a stopped call is about.
+/// The directory entry that a stopped call operates on.
 pub(crate) struct DirEntry {
     pub directory: Directory,
     pub name: OsString,
 }
 
 impl DirEntry {
-    /// `path` is absolute and has no link in it.
+    /// Opens the parent of `path`, which must be absolute and contain no symlinks.
     pub(crate) fn at(path: &Path) -> io::Result<Self> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
         Ok(Self { directory: Directory::at(parent)?, name: name.into() })
@@ -34,7 +34,8 @@ impl DirEntry {
 
 pub(crate) struct RunView {
     rules: Arc<Rules>,
-    /// In the Landlock tier, read-only mounts hold the guards, against this thread too. This is the way around them.
+    /// In the Landlock tier, the root directory without the run's own mounts. The read-only mounts that enforce the
+    /// guards there also apply to this thread, which bypasses them through this fd.
     unmounted_root: Option<OwnedFd>,
 }
 
@@ -43,7 +44,7 @@ impl RunView {
         Self { rules, unmounted_root }
     }
 
-    /// As they were at the start.
+    /// The rights on `path` when the run started. Later grants are not included.
     pub(crate) fn rights(&self, path: &Path) -> Rights {
         self.rules.evaluator().map_or(Rights::NONE, |evaluator| evaluator.rights(path))
     }
@@ -57,7 +58,7 @@ impl RunView {
         self.rights(path) & (Rights::WRITE | Rights::VETTED) == Rights::VETTED
     }
 
-    /// Whether that is so by a rule for git's own files, and by none for a file that another tool reads.
+    /// Whether `path` is vetted as one of git's own files, and not also guarded as a file that another tool reads.
     pub(crate) fn is_vetted_git_file(&self, path: &Path) -> bool {
         self.is_vetted(path) && !self.is_under(Kind::RestoreOnly, path)
     }
@@ -70,12 +71,12 @@ impl RunView {
         self.rules.evaluator().is_ok_and(|evaluator| evaluator.sealed().private_dir_of(path).is_some())
     }
 
-    /// Those that were there at the start.
+    /// The repositories that existed when the run started. The workspace's repository is first.
     pub(crate) fn repositories(&self) -> &[Repository] {
         self.rules.evaluator().map_or(&[], |evaluator| &evaluator.sealed().survey.repositories)
     }
 
-    /// The user's remotes of the first of those.
+    /// The names of the user's remotes in the workspace's repository.
     pub(crate) fn remotes(&self) -> impl Iterator<Item = &str> {
         let survey = self.rules.evaluator().ok().map(|evaluator| &evaluator.sealed().survey);
         survey.into_iter().flat_map(|survey| &survey.remotes).map(String::as_str)
@@ -89,7 +90,7 @@ impl RunView {
         &self.rules.workspace
     }
 
-    /// Makes a change in `directory`, also if that is on a read-only mount of the run's own.
+    /// Applies `change` to `directory`. If a read-only mount of the run blocks it, retries without the run's mounts.
     pub(crate) fn change<T>(
         &self,
         directory: &Directory,
@@ -103,12 +104,13 @@ impl RunView {
         }
     }
 
-    /// Gives `error` back in a tier that has no such mounts.
+    /// Opens `directory` without the run's own mounts. Returns `error` if the run has no such mounts.
     pub(crate) fn unmounted(&self, directory: &Directory, error: io::Error) -> io::Result<Directory> {
         directory.under_root(self.unmounted_root.as_ref().ok_or(error)?)
     }
 }
 
+/// Turns the result of a change that the worker made into the return value of the stopped call.
 pub(crate) fn to_answer(result: io::Result<()>) -> Answer {
     Answer::Return(result.map_err(|error| error.raw_os_error().map_or(Errno::EIO, Errno::from_raw)))
 }
