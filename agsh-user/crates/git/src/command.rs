@@ -86,7 +86,8 @@ impl Git {
     /// Runs a command with `input`, and returns the lines that it prints.
     pub fn lines(&self, arguments: &[&str], input: &str) -> Result<Vec<String>> {
         let context = format!("cannot run `git {}` in {}", arguments[0], self.repository.work_tree.display());
-        let (mut process, mut output) = (self.start(arguments)?, Vec::new());
+        let mut process = self.start(arguments)?;
+        let mut output = Vec::new();
         let read = std::thread::scope(|scope| {
             // Write errors are ignored. If git stops reading, its exit status gives the reason.
             let feed = || {

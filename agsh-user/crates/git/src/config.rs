@@ -33,7 +33,8 @@ pub fn parse(text: &[u8]) -> Option<Vec<Entry>> {
         return None;
     }
     let mut input = Input(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text));
-    let (mut section, mut entries) = (None, Vec::new());
+    let mut section = None;
+    let mut entries = Vec::new();
     while !input.0.is_empty() {
         match input.take() {
             b' ' | b'\t' | b'\n' => {}
@@ -115,7 +116,9 @@ impl Input<'_> {
     }
 
     fn value(&mut self) -> Option<Text> {
-        let (mut text, mut blanks, mut quoted) = (Text::default(), Vec::new(), false);
+        let mut text = Text::default();
+        let mut blanks = Vec::new();
+        let mut quoted = false;
         loop {
             let byte = self.take();
             match byte {
@@ -126,7 +129,9 @@ impl Input<'_> {
                 }
                 // Unquoted whitespace is kept only inside the value, and not at either end.
                 b' ' | b'\t' if !quoted => {
-                    blanks.extend((!text.kept.is_empty()).then_some(byte));
+                    if !text.kept.is_empty() {
+                        blanks.push(byte);
+                    }
                     continue;
                 }
                 _ => {}
@@ -209,7 +214,9 @@ mod tests {
             let mut text = [header, &lines.concat()].concat().into_bytes();
             match damage {
                 Some((at, Some(byte))) => text.insert(at.index(text.len() + 1), byte),
-                Some((at, None)) => drop(text.remove(at.index(text.len()))),
+                Some((at, None)) => {
+                    text.remove(at.index(text.len()));
+                }
                 None => {}
             }
             text

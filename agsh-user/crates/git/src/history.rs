@@ -89,8 +89,11 @@ pub fn trusted_history(repository: &Repository) -> Result<(Vec<String>, HashSet<
     let directory = directory(repository);
     // A snapshot is removed only after its run's commits are recorded. Reading the record second therefore misses no
     // commit.
-    let oldest = snapshots(&directory).first().map(|path| load::<Snapshot>(path, FORMAT)).transpose()?;
-    let tips = oldest.unwrap_or_default().tips.into_values().collect();
+    let oldest: Snapshot = match snapshots(&directory).first() {
+        Some(path) => load(path, FORMAT)?,
+        None => Snapshot::default(),
+    };
+    let tips = oldest.tips.into_values().collect();
     Ok((tips, load(&directory.join(MADE_BY_RUNS), FORMAT)?))
 }
 
@@ -129,7 +132,9 @@ fn tips(git: &Git) -> Result<BTreeMap<String, String>> {
     let git_dir = &git.repository.git_dir;
     let mut tips = BTreeMap::new();
     for line in git.lines(&["for-each-ref", "--format=%(objectname) %(refname)"], "")? {
-        tips.extend(line.split_once(' ').map(|(id, name)| (name.to_owned(), id.to_owned())));
+        if let Some((id, name)) = line.split_once(' ') {
+            tips.insert(name.to_owned(), id.to_owned());
+        }
     }
     if tips.contains_key("refs/stash") {
         let stashes = git.lines(&["rev-list", "--walk-reflogs", "refs/stash"], "")?;
@@ -137,7 +142,9 @@ fn tips(git: &Git) -> Result<BTreeMap<String, String>> {
     }
     let worktrees = fs::read_dir(git_dir.join("worktrees")).into_iter().flatten().flatten().map(|entry| entry.path());
     for (number, own_dir) in std::iter::once(git_dir.clone()).chain(worktrees).enumerate() {
-        tips.extend(detached_head(&own_dir).map(|id| (format!("refs/detached-{number}"), id)));
+        if let Some(id) = detached_head(&own_dir) {
+            tips.insert(format!("refs/detached-{number}"), id);
+        }
     }
     // Drop the tips whose objects are missing. A run could point a ref at a commit that only the next run will write.
     let ids: String = tips.values().flat_map(|id| [id, "\n"]).collect();
@@ -213,11 +220,10 @@ fn compare(git: &Git, before: &Snapshot, time: &str) -> Result<Option<String>> {
 }
 
 fn update_refs(git: &Git, updates: &str) -> Result<()> {
-    if updates.is_empty() {
-        Ok(())
-    } else {
-        git.lines(&["update-ref", "--create-reflog", "--stdin"], updates).map(drop)
+    if !updates.is_empty() {
+        git.lines(&["update-ref", "--create-reflog", "--stdin"], updates)?;
     }
+    Ok(())
 }
 
 /// Keeps the commits and tags that the run left unreachable from being pruned. Returns a message if any needed a new
@@ -247,7 +253,8 @@ fn keep_dropped(git: &Git, before: &Snapshot, now: &BTreeMap<String, String>, ti
 
     let lost: Vec<_> = moved.clone().filter(|(name, id)| is_lost(name, id)).collect();
     let Some((first, _)) = lost.first() else { return Ok(None) };
-    let (prefix, mut updates) = (format!("refs/agsh/{time}"), String::new());
+    let prefix = format!("refs/agsh/{time}");
+    let mut updates = String::new();
     for (name, id) in &lost {
         let _ = writeln!(updates, "update {prefix}/{} {id}", name.trim_start_matches("refs/"));
     }

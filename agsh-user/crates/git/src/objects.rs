@@ -107,7 +107,9 @@ impl Objects {
         let mut pending: VecDeque<String> = tips.iter().cloned().collect();
         let mut seen = HashSet::new();
         let mut lookups = HashMap::new();
-        while let Some(id) = pending.pop_front().filter(|_| seen.len() < MAX_COMMITS) {
+        while seen.len() < MAX_COMMITS
+            && let Some(id) = pending.pop_front()
+        {
             if !seen.insert(id.clone()) {
                 continue;
             }
@@ -115,8 +117,8 @@ impl Objects {
                 continue;
             };
             let text = String::from_utf8_lossy(&object.content);
-            for (key, value) in text.lines().take_while(|line| !line.is_empty()).filter_map(|line| line.split_once(' '))
-            {
+            let headers = text.lines().take_while(|line| !line.is_empty());
+            for (key, value) in headers.filter_map(|line| line.split_once(' ')) {
                 if ["parent", "object"].contains(&key) {
                     pending.push_back(value.into());
                 } else if key == "tree"
@@ -153,8 +155,8 @@ fn entry_of(tree: &Object, name: &[u8]) -> Option<Entry> {
     loop {
         let (head, after) = rest.split_at(memchr::memchr(0, rest)?);
         let (mode, own_name) = head.split_at(memchr::memchr(b' ', head)?);
-        let id;
-        (id, rest) = after[1..].split_at_checked(tree.id.len() / 2)?;
+        let (id, next) = after[1..].split_at_checked(tree.id.len() / 2)?;
+        rest = next;
         if &own_name[1..] == name {
             return Some(Entry { mode: u32::from_str_radix(str::from_utf8(mode).ok()?, 8).ok()?, id: hex::encode(id) });
         }

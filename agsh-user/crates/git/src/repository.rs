@@ -41,9 +41,14 @@ pub fn at(work_tree: &Path) -> Option<Repository> {
         // Symlinks are not resolved here, since one planted in the work tree could make another worktree's pointer
         // match.
         let points_back = normalize(&own_dir.join(read_pointer(&own_dir.join("gitdir"))?)) == dot_git;
-        points_back.then_some(worktrees.parent()?)?.into()
+        if !points_back {
+            return None;
+        }
+        worktrees.parent()?.into()
+    } else if named_work_tree(&own_dir)? == work_tree {
+        own_dir.clone()
     } else {
-        (named_work_tree(&own_dir)? == work_tree).then(|| own_dir.clone())?
+        return None;
     };
     let is_text = [work_tree, &own_dir].iter().all(|path| path.to_str().is_some());
     (is_text && git_dir.join("objects").is_dir()).then(|| Repository { work_tree: work_tree.into(), git_dir, own_dir })

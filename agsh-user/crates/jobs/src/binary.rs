@@ -61,7 +61,8 @@ pub fn media_type(start: &[u8]) -> &'static str {
 }
 
 pub fn sha256(mut data: impl Read) -> io::Result<String> {
-    let (mut hash, mut chunk) = (Sha256::default(), vec![0; 64 << 10]);
+    let mut hash = Sha256::default();
+    let mut chunk = vec![0; 64 << 10];
     loop {
         match data.read(&mut chunk)? {
             0 => return Ok(hex::encode(hash.finish())),

@@ -109,7 +109,7 @@ impl Drop for CloseOnDrop<'_> {
     fn drop(&mut self) {
         let mut counts = lock(&self.0.counts);
         counts.is_closed = true;
-        drop(self.0.ended.wait_timeout_while(counts, STEP_TIMEOUT, |counts| counts.open > 0));
+        let _woken = self.0.ended.wait_timeout_while(counts, STEP_TIMEOUT, |counts| counts.open > 0);
     }
 }
 
@@ -145,7 +145,9 @@ fn finish_interrupted_steps(mut socket: &UnixStream) {
             Err(_) => return,
         };
         match message {
-            Message::Began(number, step) => drop(open.insert(number, (step, fds.pop()))),
+            Message::Began(number, step) => {
+                open.insert(number, (step, fds.pop()));
+            }
             Message::Ended(number) => {
                 if let Some((Step::Overwrite(_), file)) = open.remove(&number) {
                     drop(file);
@@ -159,7 +161,9 @@ fn finish_interrupted_steps(mut socket: &UnixStream) {
             (Step::TemporaryName(name), Some(directory)) if is_temporary_name(name.as_bytes()) => {
                 let _ = unlinkat(directory, name.as_str(), UnlinkatFlags::NoRemoveDir);
             }
-            (Step::Overwrite(content), Some(file)) => drop(overwrite(&File::from(file), &content)),
+            (Step::Overwrite(content), Some(file)) => {
+                let _ = overwrite(&File::from(file), &content);
+            }
             _ => {}
         }
     }

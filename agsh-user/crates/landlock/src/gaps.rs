@@ -59,10 +59,14 @@ impl Gaps {
         let mut partly_enforced = Vec::new();
         let mut has_mounts_in_grants = false;
         for rule in rules.iter().filter(|rule| granted.trees.iter().any(|tree| is_overridden_by(rule, tree))) {
-            let Some(mounted) = mounted.filter(|_| Cover::of(rule.kind).is_some()) else {
+            let Some(mounted) = mounted else {
                 unenforced.push(cite(rule));
                 continue;
             };
+            if Cover::of(rule.kind).is_none() {
+                unenforced.push(cite(rule));
+                continue;
+            }
             has_mounts_in_grants = true;
             if !rule.is_literal || !mounted.covers.take(&rule.prefix, denied_right(rule.kind)) {
                 partly_enforced.push(cite(rule));
@@ -122,10 +126,12 @@ impl Gaps {
         );
         self.add_combined(cited(&|_, deny| deny), "addresses cannot be denied");
         // Name resolution needs UDP, and Landlock restricts UDP ports only from ABI 10 on.
-        let opened = match abi {
-            _ if abi >= ABI::V10 => "the port is",
-            _ if abi >= ABI::V4 => "the port and all of UDP are",
-            _ => "every port is",
+        let opened = if abi >= ABI::V10 {
+            "the port is"
+        } else if abi >= ABI::V4 {
+            "the port and all of UDP are"
+        } else {
+            "every port is"
         };
         self.add_combined(
             sealed.granted_names().map(|(origin, display, _)| (origin, display)),
@@ -262,7 +268,9 @@ fn citations(rules: impl IntoIterator<Item = Citation>) -> Vec<String> {
         let mut lines: Vec<_> = rules.iter().filter_map(|(line, _)| line.map(|line| line.to_string())).collect();
         lines.dedup();
         let quoted = rules.len() <= MAX_QUOTED || lines.is_empty();
-        let names = rules.iter().filter_map(|(_, display)| display.split(|c| c == ' ' && !quoted).next());
+        let names = rules
+            .iter()
+            .filter_map(|(_, display)| if quoted { Some(display.as_str()) } else { display.split(' ').next() });
         let names: Vec<_> = names.collect::<BTreeSet<_>>().into_iter().collect();
         let colon = if lines.is_empty() { "" } else { ":" };
         format!("{file}{colon}{} {}", lines.join(","), names.join(", "))

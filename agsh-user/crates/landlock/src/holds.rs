@@ -43,12 +43,15 @@ pub fn landlock_holds(evaluator: &Evaluator, access: &Access) -> Result<bool> {
 
 /// Whether the Landlock rules alone, which cannot express denies, grant all of `need` on `path`.
 fn landlock_grants(evaluator: &Evaluator, abi: ABI, path: &Path, need: Rights) -> bool {
-    let right = match need {
-        _ if need.intersects(Rights::UNIX) => Rights::UNIX,
-        _ if need.intersects(Rights::EXEC) => Rights::EXEC,
-        _ if need.intersects(Rights::WRITE | Rights::WRITE_DIR | Rights::REMOVE) => Rights::WRITE,
-        // Any readable file can be mapped as code.
-        _ => Rights::READ,
+    let right = if need.intersects(Rights::UNIX) {
+        Rights::UNIX
+    } else if need.intersects(Rights::EXEC) {
+        Rights::EXEC
+    } else if need.intersects(Rights::WRITE | Rights::WRITE_DIR | Rights::REMOVE) {
+        Rights::WRITE
+    } else {
+        // This includes `MAP`, since Landlock lets any readable file be mapped as code.
+        Rights::READ
     };
     if right == Rights::UNIX && abi < ABI::V9 {
         return true;

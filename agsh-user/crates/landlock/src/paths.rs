@@ -75,7 +75,6 @@ pub fn grant(
 ) -> Result<Granted> {
     let rules: Vec<_> = evaluator.sealed().path_rules().collect();
     let own_cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let (entries_left, granted) = (MAX_ENTRIES, Granted::default());
     let mut builder = Builder {
         ruleset,
         abi,
@@ -84,8 +83,8 @@ pub fn grant(
         rules: &rules,
         has_own_shared_memory,
         own_cgroups,
-        entries_left,
-        granted,
+        entries_left: MAX_ENTRIES,
+        granted: Granted::default(),
     };
     for rule in rules.iter().filter(|rule| rule.kind.grants() && !rule.is_carve_out) {
         builder.apply(rule)?;
@@ -110,10 +109,14 @@ pub(crate) fn rights_of(kind: Kind) -> Rights {
 
 /// Returns the subset of `rights` for which `allows` is true. For a directory, `WRITE` is tested as `WRITE_DIR`.
 fn filter_rights(rights: Rights, is_dir: bool, allows: impl Fn(Rights) -> bool) -> Rights {
-    let holds = |&right: &Rights| {
-        rights.contains(right) && allows(if right == Rights::WRITE && is_dir { Rights::WRITE_DIR } else { right })
-    };
-    [Rights::READ, Rights::WRITE, Rights::EXEC, Rights::UNIX].into_iter().filter(holds).fold(Rights::NONE, Rights::with)
+    let mut allowed = Rights::NONE;
+    for right in [Rights::READ, Rights::WRITE, Rights::EXEC, Rights::UNIX] {
+        let need = if right == Rights::WRITE && is_dir { Rights::WRITE_DIR } else { right };
+        if rights.contains(right) && allows(need) {
+            allowed = allowed.with(right);
+        }
+    }
+    allowed
 }
 
 fn access_for(rights: Rights) -> BitFlags<AccessFs> {
@@ -131,14 +134,16 @@ fn access_for(rights: Rights) -> BitFlags<AccessFs> {
 
 impl Builder<'_> {
     fn apply(&mut self, rule: &PathRule) -> Result<()> {
-        let (prefix, rights) = (rule.prefix.as_path(), rights_of(rule.kind));
+        let prefix = rule.prefix.as_path();
+        let rights = rights_of(rule.kind);
         if rule.kind == Kind::Unix && self.abi < ABI::V9 || rule.is_abstract() {
             return Ok(());
         }
         if rule.kind == Kind::Listing {
             self.granted.listed.push(rule.clone());
             let access = access_for(self.allowed_rights(prefix, rights, true)) & AccessFs::ReadDir;
-            return self.add(prefix, |_| access).map(drop);
+            self.add(prefix, |_| access)?;
+            return Ok(());
         }
         let sealed = self.evaluator.sealed();
         for private in sealed.private.iter().filter(|private| rule.covers(private)) {
@@ -150,7 +155,8 @@ impl Builder<'_> {
         if rule.kind == Kind::Unix && rule.is_from_host {
             // The agent door's socket is recreated when the services restart, so its directory is granted. The
             // directory holds nothing else.
-            return self.add(prefix.parent().unwrap_or(prefix), |_| access_for(rights)).map(drop);
+            self.add(prefix.parent().unwrap_or(prefix), |_| access_for(rights))?;
+            return Ok(());
         }
         let exclusions: Vec<_> = self.rules.iter().filter(|other| is_excluded_from(other, rule, self.rules)).collect();
         let carved = exclusions.iter().any(|exclusion| exclusion.is_carve_out && exclusion.reaches_beneath(prefix));

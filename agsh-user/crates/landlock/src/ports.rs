@@ -37,7 +37,9 @@ impl Ports {
         if !spans.is_empty() {
             spans.extend([TCP, UDP].map(|protocol| (protocol, DNS_PORT, DNS_PORT)));
         }
-        spans.extend(proxy.map(|proxy| (TCP, proxy.port(), proxy.port())));
+        if let Some(proxy) = proxy {
+            spans.push((TCP, proxy.port(), proxy.port()));
+        }
         rules.extend(spans.into_iter().map(|(protocol, first_port, last_port)| NetRule {
             first_port,
             last_port,
@@ -52,7 +54,9 @@ impl Ports {
     /// Closes a TCP port at every address, regardless of any grant.
     fn without(mut self, port: u16) -> Self {
         let tcp = AccessNet::ConnectTcp | AccessNet::BindTcp;
-        self.open.get_mut(usize::from(port)).into_iter().for_each(|open| open.remove(tcp));
+        if let Some(open) = self.open.get_mut(usize::from(port)) {
+            open.remove(tcp);
+        }
         self.open_everywhere.remove(tcp);
         self
     }
@@ -80,7 +84,9 @@ impl Ports {
             let mut on_ephemeral = open_somewhere(&open) & AccessNet::BindUdp | port_zero & AccessNet::BindTcp;
             on_ephemeral =
                 on_ephemeral.iter().map(connect_access_for).fold(BitFlags::EMPTY, |sum, access| sum | access);
-            ephemeral.clone().for_each(|port| open[usize::from(port)] |= on_ephemeral);
+            for port in ephemeral.clone() {
+                open[usize::from(port)] |= on_ephemeral;
+            }
         }
         // Sending from an unbound UDP socket implicitly binds it to an ephemeral port.
         if open_somewhere(&open).contains(AccessNet::ConnectSendUdp) {
@@ -171,7 +177,8 @@ mod tests {
 
     #[test]
     fn a_deny_closes_a_port_only_if_it_covers_all_of_the_grant() {
-        let (wide, narrow) = (rule(8, (2, 2), TCP | CONNECT | DENY), rule(32, (3, 3), TCP | CONNECT | DENY));
+        let wide = rule(8, (2, 2), TCP | CONNECT | DENY);
+        let narrow = rule(32, (3, 3), TCP | CONNECT | DENY);
         let ports = Ports::of(&[wide, narrow, rule(24, (1, 3), TCP | CONNECT)], &(0..=0));
         assert_eq!(open_for(&ports, AccessNet::ConnectTcp), [1, 3]);
         assert!(!ports.allows_any(&wide, ABI::V4) && ports.allows_any(&narrow, ABI::V4));

@@ -67,7 +67,8 @@ impl Table {
 
 impl Background {
     pub(crate) fn start(&self, worker: &Arc<Worker>, program: &Program) -> Done<JobState> {
-        let (mut origin, since) = (0, clock::since_boot());
+        let mut origin = 0;
+        let since = clock::since_boot();
         let mut table = lock(&self.0);
         if let Err(failure) = table.check_room() {
             return Done { origin, result: Err(failure) };
@@ -102,7 +103,8 @@ impl Background {
     ) -> Result<String, Failure> {
         table.check_room()?;
         table.started += 1;
-        let (job_id, mut command) = (format!("j{}", table.started), program.argv.join(" "));
+        let job_id = format!("j{}", table.started);
+        let mut command = program.argv.join(" ");
         command.truncate(command.floor_char_boundary(MAX_COMMAND_BYTES));
         let ProcessTree { pid, origin, exit_code, .. } = tree;
         let state =
@@ -113,8 +115,9 @@ impl Background {
             record: Mutex::new(JobRecord { state, output: VecDeque::new(), discarded: 0 }),
             changed: Condvar::new(),
         });
-        let (tended, worker) = (Arc::clone(&job), Arc::clone(worker));
-        std::thread::Builder::new().spawn(move || tended.monitor(&worker, tree)).map_err(process_tree::failure)?;
+        let monitored = Arc::clone(&job);
+        let worker = Arc::clone(worker);
+        std::thread::Builder::new().spawn(move || monitored.monitor(&worker, tree)).map_err(process_tree::failure)?;
         if table.jobs.len() >= MAX_LISTED_JOBS
             && let Some(oldest) = table.jobs.iter().position(|job| !job.state().running)
         {
@@ -139,8 +142,10 @@ impl Background {
     /// cancellation also ends the wait.
     pub(crate) fn follow(&self, limiter: &JobLimiter<'_>, request: &Follow) -> Result<JobOutput, Failure> {
         let job = self.find(&request.job_id)?;
-        let until =
-            request.until.as_ref().map(|text| AhoCorasick::new([text])).transpose().map_err(process_tree::failure)?;
+        let until = match &request.until {
+            Some(text) => Some(AhoCorasick::new([text]).map_err(process_tree::failure)?),
+            None => None,
+        };
         let deadline = Instant::now() + Duration::from_millis(request.wait_millis);
         let mut record = lock(&job.record);
         if request.offset > record.end() {
@@ -150,8 +155,9 @@ impl Background {
                 request.offset
             )));
         }
-        let (had_exited, mut seen, mut next_progress) =
-            (record.state.exit_code.is_some(), request.offset, Instant::now());
+        let had_exited = record.state.exit_code.is_some();
+        let mut seen = request.offset;
+        let mut next_progress = Instant::now();
         loop {
             let is_met = match &until {
                 Some(until) => {
@@ -187,7 +193,8 @@ impl Background {
         let job = self.find(job_id)?;
         let closed = || Failure::new(format!("cannot write to the job {job_id}: its input is closed, or it has ended"));
         let deadline = Instant::now() + Duration::from_millis(wait_millis);
-        let (mut stdin, mut written) = (lock(&job.stdin), 0);
+        let mut stdin = lock(&job.stdin);
+        let mut written = 0;
         let pipe = stdin.as_mut().ok_or_else(closed)?;
         while written < input.len() {
             match pipe.write(&input.as_bytes()[written..]) {
@@ -217,7 +224,7 @@ impl Background {
         for (signal, timeout) in [(Signal::SIGTERM, grace), (Signal::SIGKILL, KILL_TIMEOUT)] {
             if !timeout.is_zero() {
                 job.subreaper.signal(signal);
-                drop(job.changed.wait_timeout_while(lock(&job.record), timeout, |record| record.state.running));
+                let _woken = job.changed.wait_timeout_while(lock(&job.record), timeout, |record| record.state.running);
             }
         }
         Ok(job.state())
@@ -234,7 +241,8 @@ impl Job {
         while !tree.is_gone {
             tree.poll_once(worker, None, None, |_, bytes| lock(&self.record).push(bytes));
             let mut record = lock(&self.record);
-            (record.state.running, record.state.exit_code) = (!tree.is_gone, tree.exit_code);
+            record.state.running = !tree.is_gone;
+            record.state.exit_code = tree.exit_code;
             record.state.limit_hit.clone_from(&tree.limit_hit);
             self.changed.notify_all();
         }
@@ -259,16 +267,20 @@ impl JobRecord {
     }
 
     fn page(&mut self, offset: usize, max_bytes: usize) -> JobOutput {
-        let (state, start, total) = (self.state.clone(), offset.max(self.discarded), self.end());
+        let state = self.state.clone();
+        let start = offset.max(self.discarded);
+        let total = self.end();
         let rest = self.output_from(start);
         let mut page = &rest[..rest.len().min(max_bytes)];
         // If more output can follow, an incomplete UTF-8 sequence at the end is left for the next page.
-        if let Some(last) = page.utf8_chunks().last().filter(|_| state.running || page.len() < rest.len())
+        if (state.running || page.len() < rest.len())
+            && let Some(last) = page.utf8_chunks().last()
             && str::from_utf8(last.invalid()).is_err_and(|error| error.error_len().is_none())
         {
             page = &page[..page.len() - last.invalid().len()];
         }
-        let (next_offset, more) = (start + page.len(), total - start > max_bytes);
+        let next_offset = start + page.len();
+        let more = total - start > max_bytes;
         JobOutput { state, output: text::from_bytes(page), next_offset, more, lost: start - offset }
     }
 }

@@ -85,7 +85,7 @@ impl Children {
             Some(LandlockDuties { evaluator, temporary, child_domain }) => {
                 (PathCheck::new(evaluator, temporary.clone()), child_domain, Some(temporary))
             }
-            None => Default::default(),
+            None => (PathCheck::default(), None, None),
         };
         Self {
             path_check,
@@ -176,8 +176,8 @@ impl Children {
             }
             // The path check allowed the program, and the Landlock tier has no event that says what the kernel denied.
             NotStarted::Exec(Errno::EACCES) if !self.path_check.is_disabled() && is_program(&program) => {
-                let cause = "Permission denied, though the manifest allows it; its loader (see the role `base`), or the \
-                    interpreter that its first line names, may need a grant too";
+                let cause = "Permission denied, though the manifest allows it; its loader (see the role `base`), or \
+                    the interpreter that its first line names, may need a grant too";
                 StartFailure { refused: Some((Some(pid), program)), ..failure(EXIT_NOT_ALLOWED, &cause) }
             }
             NotStarted::Exec(errno) => StartFailure {

@@ -43,19 +43,27 @@ impl Cleanup<'_> {
 /// Kills the `candidates` that are children of this process, and returns their number. A child's pid cannot be reused
 /// until the child is reaped, so no signal can reach a process outside the run.
 fn kill_children(candidates: impl Iterator<Item = i32>) -> usize {
-    let end = |&child: &Pid| {
+    let mut count = 0;
+    for child in candidates.map(Pid::from_raw) {
+        if !has_child(Id::Pid(child)) {
+            continue;
+        }
+        count += 1;
         let _ = kill(child, Signal::SIGKILL);
         if waitid(Id::Pid(child), ANY_END | WaitPidFlag::WNOWAIT) == Ok(WaitStatus::StillAlive) {
-            return;
+            continue;
         }
-        // This catches a line of processes that forks faster than /proc can be read. A dead child holds on
-        // to its group's id, and the group is in a session that began within the run.
-        if let Some(group) = getpgid(Some(child)).ok().filter(|&group| group != getpgrp() && group.as_raw() > 1) {
+        // Killing the process group catches a chain of processes that forks faster than /proc can be read. The unreaped
+        // child keeps the group's id from being reused, and the group is in a session that began inside the run.
+        if let Ok(group) = getpgid(Some(child))
+            && group != getpgrp()
+            && group.as_raw() > 1
+        {
             let _ = killpg(group, Signal::SIGKILL);
         }
         let _ = waitid(Id::Pid(child), ANY_END);
-    };
-    candidates.map(Pid::from_raw).filter(|&pid| has_child(Id::Pid(pid))).inspect(end).count()
+    }
+    count
 }
 
 /// Removes the contents of `directory`. Removing the directory itself needs a right on its parent, so the enforcer does

@@ -50,7 +50,8 @@ fn serve_without_a_thread(
     broker: &UnixStream,
     error: &std::io::Error,
 ) -> std::io::Result<()> {
-    broker.set_read_timeout(Some(BROKER_TIMEOUT)).and_then(|()| broker.set_write_timeout(Some(BROKER_TIMEOUT)))?;
+    broker.set_read_timeout(Some(BROKER_TIMEOUT))?;
+    broker.set_write_timeout(Some(BROKER_TIMEOUT))?;
     let job = wire::receive(broker)?;
     wire::send(broker, &Reply::<()>::Closing)?;
     match job {

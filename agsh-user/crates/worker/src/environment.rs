@@ -37,7 +37,8 @@ impl Environment {
             return Ok(());
         };
         let others = variables.iter().filter(|(other, _)| *other != name);
-        if others.map(|(name, value)| name.len() + value.len()).sum::<usize>() + name.len() + value.len() > MAX_BYTES {
+        let other_bytes: usize = others.map(|(name, value)| name.len() + value.len()).sum();
+        if other_bytes + name.len() + value.len() > MAX_BYTES {
             return Err(Failure::new(format!("the environment would be over its limit of {MAX_BYTES} bytes")));
         }
         variables.insert(name.into(), value.into());

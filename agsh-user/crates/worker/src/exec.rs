@@ -46,8 +46,9 @@ pub(crate) fn run(
 /// cancellation or an exceeded limit.
 fn run_to_end(worker: &Worker, limiter: &JobLimiter<'_>, tree: &mut ProcessTree, job: &Exec) -> Finished {
     let deadline = Instant::now().checked_add(Duration::from_millis(job.timeout_millis));
-    let mut outputs = [(); 2].map(|()| Output::new(job.max_output_bytes));
-    let (mut input, mut next_progress) = (job.stdin.as_bytes(), Instant::now());
+    let mut outputs = [Output::new(job.max_output_bytes), Output::new(job.max_output_bytes)];
+    let mut input = job.stdin.as_bytes();
+    let mut next_progress = Instant::now();
     let mut on_output = |stream: usize, bytes: &[u8]| {
         outputs[stream].push(bytes);
         if job.progress && Instant::now() >= next_progress {

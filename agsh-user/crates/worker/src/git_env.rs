@@ -22,10 +22,12 @@ pub(crate) fn add_to(env: &mut Vec<(OsString, OsString)>, rules: &Rules) {
     let value = |name: &str| env.iter().find(|(known, _)| known == name).map(|(_, value)| value.clone());
     let mut settings: Vec<(String, OsString)> =
         SETTINGS.iter().map(|&(key, value)| (key.into(), value.into())).collect();
-    let temporary = value("TMPDIR").map(PathBuf::from).filter(|_| !ignored.is_empty());
-    // Without a private directory git also looks at the files that it can neither add nor remove, and fails on them.
-    if let Some(file) =
-        temporary.filter(|_| rules.has_private_tmp).and_then(|directory| write_ignored(&directory, ignored).ok())
+    // The ignore list needs a private /tmp. Without the list, git also looks at the files that it can neither add nor
+    // remove, and fails on them.
+    if !ignored.is_empty()
+        && rules.has_private_tmp
+        && let Some(temporary) = value("TMPDIR")
+        && let Ok(file) = write_ignored(Path::new(&temporary), ignored)
     {
         let git_dir = globset::escape(&repository.own_dir.to_string_lossy());
         settings.push((format!("includeIf.gitdir:{git_dir}.path"), file.into()));
@@ -42,7 +44,8 @@ pub(crate) fn add_to(env: &mut Vec<(OsString, OsString)>, rules: &Rules) {
 /// Writes the ignore list under `temporary`, with a git config file that points to it. Returns the config file's path.
 fn write_ignored(temporary: &Path, ignored: &str) -> std::io::Result<PathBuf> {
     let directory = temporary.join(".agsh-git");
-    let (list, settings) = (directory.join("ignore"), directory.join("settings"));
+    let list = directory.join("ignore");
+    let settings = directory.join("settings");
     fs::create_dir(&directory)?;
     fs::write(&list, ignored)?;
     fs::write(&settings, format!("[core]\n\texcludesFile = \"{}\"\n", list.display()))?;

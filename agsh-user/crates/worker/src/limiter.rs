@@ -50,20 +50,26 @@ impl<'a> JobLimiter<'a> {
 
     /// Fails if the call is cancelled or has used up `limits.call_cpu_time`.
     pub(crate) fn check(&self) -> io::Result<()> {
-        match self.limits.call_cpu_time_secs {
-            _ if !self.is_interruptible => Ok(()),
-            Some(limit) if thread_cpu_time().saturating_sub(self.cpu_time_at_start).as_secs() >= limit => {
-                Err(io::Error::other(out_of_cpu_time(limit)))
-            }
-            _ if self.is_cancelled() => Err(io::Error::other("the call was cancelled")),
-            _ => Ok(()),
+        if !self.is_interruptible {
+            return Ok(());
         }
+        if let Some(limit) = self.limits.call_cpu_time_secs
+            && thread_cpu_time().saturating_sub(self.cpu_time_at_start).as_secs() >= limit
+        {
+            return Err(io::Error::other(out_of_cpu_time(limit)));
+        }
+        if self.is_cancelled() {
+            return Err(io::Error::other("the call was cancelled"));
+        }
+        Ok(())
     }
 
     /// Fails if holding `bytes` in memory would exceed `limits.call_memory`.
     pub(crate) fn check_memory(&self, bytes: u64) -> io::Result<()> {
-        let exceeded = self.limits.call_memory.filter(|&limit| bytes > limit);
-        exceeded.map_or(Ok(()), |limit| Err(io::Error::other(out_of_memory(limit))))
+        match self.limits.call_memory {
+            Some(limit) if bytes > limit => Err(io::Error::other(out_of_memory(limit))),
+            _ => Ok(()),
+        }
     }
 
     /// Wraps `data` in a reader that calls [`Self::check`] before each read.

@@ -89,7 +89,10 @@ impl PathCheck {
 
     /// Checks that the run has `need` on a directory entry, which need not exist. A final symlink is not followed.
     pub(crate) fn check_entry(&self, path: &Path, need: Rights) -> io::Result<PinnedPath> {
-        let Some((parent, name)) = path.parent().zip(path.file_name()).filter(|_| !self.is_disabled()) else {
+        if self.is_disabled() {
+            return Ok(PinnedPath::unchecked(path));
+        }
+        let Some((parent, name)) = path.parent().zip(path.file_name()) else {
             return self.check_existing(path, need);
         };
         let mut pinned = PinnedPath::open(parent, libc::O_DIRECTORY)?;
@@ -127,7 +130,11 @@ impl PathCheck {
         self.evaluate(&real.join(name), Rights::WRITE)?;
         for directory in directories {
             let path = parent.path.join(directory);
-            fs::create_dir(&path).or_else(|error| if path.is_dir() { Ok(()) } else { Err(error) })?;
+            if let Err(error) = fs::create_dir(&path)
+                && !path.is_dir()
+            {
+                return Err(error);
+            }
             parent = PinnedPath::open(&path, libc::O_DIRECTORY | libc::O_NOFOLLOW)?;
         }
         parent.path.push(name);

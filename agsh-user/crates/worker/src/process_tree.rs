@@ -1,7 +1,7 @@
 //! A command and all its descendants, under a subreaper process. Tracks their pipes, exit status and resource usage.
 
 use std::ffi::OsString;
-use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read as _, Write as _, pipe};
+use std::io::{ErrorKind, PipeReader, PipeWriter, Read as _, Write as _, pipe};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -84,26 +84,25 @@ impl ProcessTree {
                 "its quota is measured in /proc, which the run cannot read ({error}); extend the role `base`"
             )));
         }
-        let pipes = || io::Result::Ok(([pipe()?, pipe()?, pipe()?], UnixStream::pair()?));
-        let ([(their_stdin, stdin), (stdout, their_stdout), (stderr, their_stderr)], (mut socket, their_socket)) =
-            pipes().map_err(failure)?;
+        let (their_stdin, stdin) = pipe().map_err(failure)?;
+        let (stdout, their_stdout) = pipe().map_err(failure)?;
+        let (stderr, their_stderr) = pipe().map_err(failure)?;
+        let (mut socket, their_socket) = UnixStream::pair().map_err(failure)?;
         for ours in [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()] {
             fcntl(ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map_err(failure)?;
         }
         let argv: Vec<OsString> = program.argv.iter().map(OsString::from).collect();
-        let theirs = [
-            their_stdin.as_fd(),
-            their_stdout.as_fd(),
-            if merge_stderr { &their_stdout } else { &their_stderr }.as_fd(),
-        ];
+        let error_pipe = if merge_stderr { &their_stdout } else { &their_stderr };
+        let theirs = [their_stdin.as_fd(), their_stdout.as_fd(), error_pipe.as_fd()];
         let cwd = text::to_path(&program.cwd);
         let command =
             Command { argv: &argv, cwd: &cwd, stdio: theirs, place: Place::UnderSubreaper(their_socket.as_fd()) };
         let subreaper = worker.children.start(&command).map_err(|failure| {
-            let refused = failure.refused.and_then(|(pid, program)| {
+            let mut refused = None;
+            if let Some((pid, program)) = failure.refused {
                 *origin = pid.map_or(0, |pid| pid.as_raw().cast_unsigned());
-                refused_at(&program, Rights::EXEC)
-            });
+                refused = refused_at(&program, Rights::EXEC);
+            }
             let missing = failure.missing.and_then(|path| first_missing(&path));
             Failure { message: failure.message, refused, missing }
         })?;
@@ -140,8 +139,11 @@ impl ProcessTree {
             .chain(readable)
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
             .collect();
-        fds.extend(self.stdin.as_ref().map(|stdin| PollFd::new(stdin.as_fd(), PollFlags::POLLOUT)));
-        let _ = poll_until(&mut fds, deadline.into_iter().chain(self.meter.as_ref().map(|(_, next)| *next)).min());
+        if let Some(stdin) = &self.stdin {
+            fds.push(PollFd::new(stdin.as_fd(), PollFlags::POLLOUT));
+        }
+        let next_sample = self.meter.as_ref().map(|(_, next)| *next);
+        let _ = poll_until(&mut fds, deadline.into_iter().chain(next_sample).min());
         let subreaper_ready = fds[0].any() == Some(true);
         if subreaper_ready {
             self.receive_exit();
@@ -164,9 +166,10 @@ impl ProcessTree {
     /// Samples the tree's usage if a sample is due, and kills the tree if it exceeds a limit.
     fn measure(&mut self, worker: &Worker) {
         let now = Instant::now();
-        let Some((family, next)) = self.meter.as_mut().filter(|(_, next)| *next <= now && !self.is_gone) else {
+        let Some((family, next)) = &mut self.meter else { return };
+        if now < *next || self.is_gone {
             return;
-        };
+        }
         let limits = worker.limits();
         let listed = usage::list(&mut lock(&worker.children.processes));
         let used = family.measure(&listed, limits.call_memory).unwrap_or_default();
@@ -175,7 +178,8 @@ impl ProcessTree {
         let cpu =
             limits.call_cpu_time_secs.filter(|&limit| used.cpu_millis / 1000 >= limit).map(limiter::out_of_cpu_time);
         if let Some(hit) = memory.or(cpu) {
-            (self.limit_hit, self.meter) = (Some(format!("{hit}, so its processes were killed")), None);
+            self.limit_hit = Some(format!("{hit}, so its processes were killed"));
+            self.meter = None;
             self.subreaper.signal(Signal::SIGKILL);
         }
     }
@@ -188,7 +192,10 @@ fn drain(pipe: &mut Option<PipeReader>, limit: usize, mut on_output: impl FnMut(
         match pipe.as_mut().map(|pipe| pipe.read(&mut chunk)) {
             Some(Ok(len @ 1..)) => on_output(&chunk[..len]),
             Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => return,
-            _ => return *pipe = None,
+            _ => {
+                *pipe = None;
+                return;
+            }
         }
     }
 }

@@ -11,8 +11,7 @@ use agsh_ipc::control::{FromCaller, Start, ToCaller};
 use agsh_ipc::ending::{Ending, Reason, record_ending};
 use agsh_ipc::run::Tier;
 use agsh_jobs::unfinished::{CloseOnDrop, StepAnnouncer};
-use agsh_sandbox::{Gateway, WorkerHandles};
-use agsh_sys::seccomp::Filter;
+use agsh_sandbox::WorkerHandles;
 use agsh_sys::spawn::Place;
 use agsh_sys::{terminal, wire};
 use nix::poll::{PollFd, PollFlags};
@@ -34,8 +33,10 @@ use crate::{dispatch, git_env};
 pub(crate) fn serve(mut handles: WorkerHandles) -> ! {
     // Every thread inherits this mask, so no signal from the run's terminal can stop or kill the worker.
     let _ = SigSet::all().thread_block();
-    // This thread alone may write vetted files, so it does nothing else. All others come from the supervisor.
-    let (root, covered) = (handles.unmounted_root.take(), std::mem::take(&mut handles.covered));
+    // Only the main thread may write vetted files, so it does nothing but answer seccomp notifications. The supervisor
+    // thread does the rest, and spawns the threads for jobs.
+    let root = handles.unmounted_root.take();
+    let covered = std::mem::take(&mut handles.covered);
     let notify_server = handles
         .stopped_calls
         .take()
@@ -46,8 +47,10 @@ pub(crate) fn serve(mut handles: WorkerHandles) -> ! {
     });
     match (supervisor, notify_server) {
         (Ok(_), Some(notify_server)) => notify_server.serve(),
-        // It ends the process.
-        (Ok(supervisor), None) => drop(supervisor.join()),
+        (Ok(supervisor), None) => {
+            // The supervisor exits the process, so this does not return.
+            let _ = supervisor.join();
+        }
         (Err(_), _) => {}
     }
     std::process::exit(EXIT_FAILED.into())
@@ -97,7 +100,9 @@ fn record_outcome(run: &WorkerHandles, outcome: Result<Ending>) -> Ending {
 
 /// Tells the caller that the worker is ready, and receives the command. Returns `None` if the caller disconnects first.
 fn receive_command(run: &mut WorkerHandles) -> Result<Option<StartedRun>> {
-    run.supervisor_filter.iter().try_for_each(Filter::install).context("cannot install the seccomp filter")?;
+    if let Some(filter) = &run.supervisor_filter {
+        filter.install().context("cannot install the seccomp filter")?;
+    }
     let deadline =
         run.rules.limits.wall_time_secs.and_then(|secs| Instant::now().checked_add(Duration::from_secs(secs)));
     let watched: SigSet = [Signal::SIGCHLD, Signal::SIGTERM].into_iter().collect();
@@ -109,7 +114,8 @@ fn receive_command(run: &mut WorkerHandles) -> Result<Option<StartedRun>> {
     if wire::send_with(&run.control, &ToCaller::Ready, &fds).is_err() {
         return Ok(None);
     }
-    drop((finisher, master));
+    drop(finisher);
+    drop(master);
     let Ok((FromCaller::Start(mut start), stdio)) = wire::receive_with(&run.control) else { return Ok(None) };
     umask(Mode::from_bits_truncate(start.umask));
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE).context("cannot read the limit on descriptors")?;
@@ -140,6 +146,7 @@ fn supervise(
     };
 
     loop {
+        // A run with no gateway or no parent polls another of its fds a second time in that slot.
         let gateway_listener = run.gateway.as_ref().map_or(&run.listener, |gateway| &gateway.desk);
         let parent = run.parent.as_ref().map_or(run.control.as_fd(), |parent| parent.worker.as_fd());
         let mut fds = [signals.as_fd(), run.control.as_fd(), run.listener.as_fd(), gateway_listener.as_fd(), parent]
@@ -174,7 +181,9 @@ fn supervise(
                 Ok(FromCaller::Start(_)) | Err(_) => return ended(Reason::ClientGone),
             }
         }
-        run.gateway.iter().filter(|_| gateway_requested).for_each(Gateway::lend);
+        if gateway_requested && let Some(gateway) = &run.gateway {
+            gateway.lend();
+        }
         if broker_connected && let Ok((broker, _)) = run.listener.accept() {
             dispatch::serve(&worker, background, broker);
         }
@@ -198,12 +207,13 @@ fn start_command(
         return Err(Error::new("standard input, output and error cannot be directories"));
     }
     // The worker is the session leader instead of the command, so that Ctrl-Z can stop the command.
-    terminal
-        .map(|terminal| terminal::take_control(terminal.as_fd()))
-        .transpose()
-        .context("cannot take the run's terminal")?;
-    let stdio =
-        std::array::from_fn(|slot| terminal.filter(|_| start.on_terminal[slot]).unwrap_or(&stdio[slot]).as_fd());
+    if let Some(terminal) = terminal {
+        terminal::take_control(terminal.as_fd()).context("cannot take the run's terminal")?;
+    }
+    let stdio = std::array::from_fn(|slot| match terminal {
+        Some(terminal) if start.on_terminal[slot] => terminal.as_fd(),
+        _ => stdio[slot].as_fd(),
+    });
     let place = Place::Group(terminal.map(OwnedFd::as_fd));
     match worker.children.start(&Command { argv: &start.argv, cwd: &run.rules.workspace, stdio, place }) {
         Ok(pid) => Ok(Ok(Some(pid))),

@@ -30,9 +30,15 @@ const MAX_SOCKETS: usize = 64;
 /// The timeout for connecting to one address, after which the next is tried.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The last number given out, and the sockets that are open.
 #[derive(Default)]
-pub(crate) struct Sockets(Mutex<(u64, BTreeMap<u64, Arc<OwnedFd>>)>);
+pub(crate) struct Sockets(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    /// The number of the most recently opened socket. Numbers are never reused.
+    last_number: u64,
+    open: BTreeMap<u64, Arc<OwnedFd>>,
+}
 
 impl Sockets {
     pub(crate) fn run_job(&self, broker: &UnixStream, job: SocketJob) -> io::Result<()> {
@@ -53,40 +59,46 @@ impl Sockets {
             SocketJob::Send { socket, data, end } => {
                 send_result(broker, self.get(socket).and_then(|socket| send(broker, &socket, &data, end)), None)
             }
-            SocketJob::Receive { socket, max_bytes, wait_millis } => send_result(
-                broker,
-                self.get(socket)
-                    .and_then(|socket| receive(broker, &socket, max_bytes, Duration::from_millis(wait_millis))),
-                None,
-            ),
-            SocketJob::Close { socket } => {
-                // Shutting it down also wakes a call that is waiting on it.
-                let closed = lock(&self.0)
-                    .1
-                    .remove(&socket)
-                    .map(|socket| socket::shutdown(socket.as_raw_fd(), Shutdown::Both).unwrap_or_default());
-                send_result(broker, closed.ok_or_else(|| unknown_socket(socket)), None)
+            SocketJob::Receive { socket, max_bytes, wait_millis } => {
+                let timeout = Duration::from_millis(wait_millis);
+                send_result(
+                    broker,
+                    self.get(socket).and_then(|socket| receive(broker, &socket, max_bytes, timeout)),
+                    None,
+                )
             }
+            SocketJob::Close { socket } => send_result(broker, self.close(socket), None),
         }
     }
 
     fn get(&self, socket: u64) -> Result<Arc<OwnedFd>, Failure> {
-        lock(&self.0).1.get(&socket).cloned().ok_or_else(|| unknown_socket(socket))
+        lock(&self.0).open.get(&socket).cloned().ok_or_else(|| unknown_socket(socket))
+    }
+
+    fn close(&self, number: u64) -> Result<(), Failure> {
+        let mut table = lock(&self.0);
+        let socket = table.open.remove(&number).ok_or_else(|| unknown_socket(number))?;
+        // The shutdown also wakes any call that is waiting on the socket.
+        let _ = socket::shutdown(socket.as_raw_fd(), Shutdown::Both);
+        Ok(())
     }
 
     fn open(&self, broker: &UnixStream, destination: &Destination) -> Result<(u64, String), Failure> {
         let check_room = |open: usize| {
-            (open < MAX_SOCKETS)
-                .then_some(())
-                .ok_or_else(|| Failure::new(format!("a run may have {MAX_SOCKETS} sockets open; close one first")))
+            if open >= MAX_SOCKETS {
+                return Err(Failure::new(format!("a run may have {MAX_SOCKETS} sockets open; close one first")));
+            }
+            Ok(())
         };
-        check_room(lock(&self.0).1.len())?;
+        check_room(lock(&self.0).open.len())?;
         let (socket, peer) = connect(broker, destination)?;
-        let (last, open) = &mut *lock(&self.0);
-        check_room(open.len())?;
-        *last += 1;
-        open.insert(*last, Arc::new(socket));
-        Ok((*last, peer))
+        // Another job may have opened a socket while this one was connecting.
+        let mut table = lock(&self.0);
+        check_room(table.open.len())?;
+        table.last_number += 1;
+        let number = table.last_number;
+        table.open.insert(number, Arc::new(socket));
+        Ok((number, peer))
     }
 }
 
@@ -189,7 +201,8 @@ fn receive(
     max_bytes: usize,
     timeout: Duration,
 ) -> Result<Option<String>, Failure> {
-    let (mut buffer, deadline) = (vec![0; max_bytes], Instant::now() + timeout);
+    let mut buffer = vec![0; max_bytes];
+    let deadline = Instant::now() + timeout;
     let is_stream = socket::getsockopt(socket, sockopt::SockType) == Ok(SockType::Stream);
     loop {
         let received = wait(broker, socket, PollFlags::POLLIN, Some(deadline))

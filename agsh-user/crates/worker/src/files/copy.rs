@@ -80,7 +80,8 @@ impl Mover<'_> {
         let path_check = &self.worker.children.path_check;
         let kind = if let Visit::Leaf(kind) = step { kind } else { Kind::Directory };
         let need = right_to_create(kind);
-        let (unreadable, unwritable) = (failure("read", path, Rights::READ), failure("create", new, need));
+        let unreadable = failure("read", path, Rights::READ);
+        let unwritable = failure("create", new, need);
         self.remembered_bytes += BYTES_PER_NAME + path.as_os_str().len();
         self.limiter.check_memory(self.remembered_bytes as u64).map_err(&unwritable)?;
         let source = path_check.check_entry(path, Rights::READ).map_err(&unreadable)?;
@@ -147,7 +148,11 @@ impl Mover<'_> {
         };
         if !self.replaces && target.method == WriteMethod::InPlace {
             let made = File::options().write(true).create_new(true).mode(0o600).open(&target.path)?;
-            return fill(&made).inspect_err(|_| drop(fs::remove_file(&target.path)));
+            let filled = fill(&made);
+            if filled.is_err() {
+                let _ = fs::remove_file(&target.path);
+            }
+            return filled;
         }
         let mut staged = StagedFile::new(target, 0o600)?;
         fill(staged.file())?;

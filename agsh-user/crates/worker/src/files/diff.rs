@@ -38,7 +38,9 @@ impl Unchanged {
 
     /// Returns the ranges that both this edit and the `next` one left unchanged.
     pub(crate) fn then(&self, next: &Self) -> Self {
-        let (mut both, mut firsts, mut seconds) = (Self::default(), &self.0[..], &next.0[..]);
+        let mut both = Self::default();
+        let mut firsts = &self.0[..];
+        let mut seconds = &next.0[..];
         while let ([first, ..], [second, ..]) = (firsts, seconds) {
             let start = first.new.max(second.old);
             let end = (first.new + first.len).min(second.old + second.len);
@@ -93,7 +95,8 @@ fn narrow(old: &[u8], new: &[u8], mut block: Block, deadline: Instant, blocks: &
     block.old.end -= same;
     block.new.end -= same;
 
-    let (before, after) = (&old[block.old.clone()], &new[block.new.clone()]);
+    let before = &old[block.old.clone()];
+    let after = &new[block.new.clone()];
     if before.is_empty() && after.is_empty() {
         return;
     }
@@ -101,25 +104,31 @@ fn narrow(old: &[u8], new: &[u8], mut block: Block, deadline: Instant, blocks: &
         blocks.push(block);
         return;
     }
-    let (before, after): (Vec<_>, Vec<_>) = (lines(before).collect(), lines(after).collect());
-    let (mut old_at, mut new_at) = (block.old.start, block.new.start);
+    let before: Vec<_> = lines(before).collect();
+    let after: Vec<_> = lines(after).collect();
+    let mut old_at = block.old.start;
+    let mut new_at = block.new.start;
     for operation in similar::capture_diff_slices_deadline(Algorithm::Myers, &before, &after, Some(deadline)) {
         let old_end = old_at + total_len(before[operation.old_range()].iter().copied());
         let new_end = new_at + total_len(after[operation.new_range()].iter().copied());
         if operation.tag() != DiffTag::Equal {
             blocks.push(Block { old: old_at..old_end, new: new_at..new_end });
         }
-        (old_at, new_at) = (old_end, new_end);
+        old_at = old_end;
+        new_at = new_end;
     }
 }
 
 fn blocks(old: &[u8], new: &[u8], unchanged: &Unchanged) -> Vec<Block> {
     let deadline = Instant::now() + MAX_COMPARING_TIME;
     let end = Piece { old: old.len(), new: new.len(), len: 0 };
-    let (mut blocks, mut old_at, mut new_at) = (Vec::new(), 0, 0);
+    let mut blocks = Vec::new();
+    let mut old_at = 0;
+    let mut new_at = 0;
     for piece in unchanged.0.iter().filter_map(|&piece| whole_lines(old, new, piece)).chain([end]) {
         narrow(old, new, Block { old: old_at..piece.old, new: new_at..piece.new }, deadline, &mut blocks);
-        (old_at, new_at) = (piece.old + piece.len, piece.new + piece.len);
+        old_at = piece.old + piece.len;
+        new_at = piece.new + piece.len;
     }
     blocks
 }
@@ -163,9 +172,11 @@ pub(crate) fn unified(
     };
     let blocks = blocks(old, new, unchanged);
     let mut diff = if blocks.is_empty() { String::new() } else { format!("--- {name}\n+++ {name}\n") };
-    let (mut old_numbers, mut new_numbers) = (Numbering::default(), Numbering::default());
+    let mut old_numbers = Numbering::default();
+    let mut new_numbers = Numbering::default();
     for hunk in blocks.chunk_by(|a, b| count_lines(&old[a.old.end..b.old.start]) <= 2 * CONTEXT_LINES) {
-        let (first, last) = (&hunk[0], &hunk[hunk.len() - 1]);
+        let first = &hunk[0];
+        let last = &hunk[hunk.len() - 1];
         let before = total_len(lines(&old[..first.old.start]).rev().take(CONTEXT_LINES));
         let after = total_len(lines(&old[last.old.end..]).take(CONTEXT_LINES));
         let old_range = old_numbers.range(old, first.old.start - before..last.old.end + after);

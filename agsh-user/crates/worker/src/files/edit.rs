@@ -83,7 +83,9 @@ fn apply_to_file(
     if binary::is_binary(&old) {
         return Err(io::Error::other(format!("it is {}, which cannot be edited", binary::media_type(&old))));
     }
-    let (mut new, mut unchanged, mut replacements) = (old.clone(), Unchanged::default(), 0);
+    let mut new = old.clone();
+    let mut unchanged = Unchanged::default();
+    let mut replacements = 0;
     unchanged.push(0, 0, old.len());
     for (number, edit) in (1..).zip(edits) {
         limiter.check()?;
@@ -111,7 +113,8 @@ struct Applied {
 
 /// Returns `content` with each CRLF replaced by LF.
 fn crlf_to_lf(content: &[u8]) -> Cow<'_, [u8]> {
-    let (mut plain, mut copied) = (Vec::new(), 0);
+    let mut plain = Vec::new();
+    let mut copied = 0;
     for at in memmem::find_iter(content, b"\r\n") {
         plain.extend(&content[copied..at]);
         copied = at + 1;
@@ -143,7 +146,8 @@ fn apply(content: &[u8], edit: &Edit, check_size: &dyn Fn(usize) -> Result<(), S
     check_matches(&plain, &finder, edit.all)?;
 
     // `in_content` maps offsets in `plain` to offsets in `content`. It must be called with ascending offsets.
-    let (mut crlf_offsets, mut passed) = (memmem::find_iter(content, b"\r\n").peekable(), 0);
+    let mut crlf_offsets = memmem::find_iter(content, b"\r\n").peekable();
+    let mut passed = 0;
     let mut in_content = |at: usize| {
         while crlf_offsets.next_if(|&offset| offset < at + passed).is_some() {
             passed += 1;
@@ -151,9 +155,11 @@ fn apply(content: &[u8], edit: &Edit, check_size: &dyn Fn(usize) -> Result<(), S
         at + passed
     };
     let mut applied = Applied { content: Vec::new(), unchanged: Unchanged::default(), replacements: 0 };
-    let (mut copied, mut line_end) = (0, None);
-    for start in finder.find_iter(&plain) {
-        let (start, end) = (in_content(start), in_content(start + old.len()));
+    let mut copied = 0;
+    let mut line_end = None;
+    for at in finder.find_iter(&plain) {
+        let start = in_content(at);
+        let end = in_content(at + old.len());
         if line_end.is_none_or(|end| end < start) {
             line_end = Some(memchr(b'\n', &content[start..]).map_or(content.len(), |len| start + len));
         }
@@ -240,16 +246,19 @@ mod tests {
     /// Applies `diff` to `old`, and asserts that its line numbers and context lines are right.
     fn patched(old: &str, diff: &str) -> String {
         let old: Vec<_> = old.split_inclusive('\n').collect();
-        let (mut new, mut used) = (Vec::new(), 0);
+        let mut new = Vec::new();
+        let mut used = 0;
         let mut lines = diff.split_inclusive('\n').skip(2).peekable();
         while let Some(header) = lines.next() {
             let range = |word: usize| {
                 let range = &header.split(' ').nth(word).unwrap()[1..];
                 let (start, count) = range.split_once(',').unwrap_or((range, "1"));
-                let (start, count): (usize, usize) = (start.parse().unwrap(), count.parse().unwrap());
+                let start: usize = start.parse().unwrap();
+                let count: usize = count.parse().unwrap();
                 (start - count.min(1), count)
             };
-            let ((old_start, old_count), (new_start, new_count)) = (range(1), range(2));
+            let (old_start, old_count) = range(1);
+            let (new_start, new_count) = range(2);
             new.extend(&old[used..old_start]);
             used = old_start;
             assert_eq!(new.len(), new_start);
@@ -271,7 +280,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            cases: 2000, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default()
+        })]
 
         #[test]
         fn edits_do_what_replace_does_and_their_diff_applies(
@@ -279,14 +290,18 @@ mod tests {
             edits in prop::collection::vec(("[abc\n]{1,3}", "[abc\n]{0,6}"), 1..4),
             has_returns: bool,
         ) {
-            let styled = |text: &str| if has_returns && old.contains('\n') { text.replace('\n', "\r\n") } else { text.into() };
-            let (mut expected, mut new, mut unchanged) = (old.clone(), styled(&old).into_bytes(), Unchanged::default());
+            let uses_crlf = has_returns && old.contains('\n');
+            let styled = |text: &str| if uses_crlf { text.replace('\n', "\r\n") } else { text.into() };
+            let mut expected = old.clone();
+            let mut new = styled(&old).into_bytes();
+            let mut unchanged = Unchanged::default();
             unchanged.push(0, 0, new.len());
             for (from, to) in edits {
                 if expected.contains(&from) && (expected.contains('\n') || !has_returns) {
                     expected = expected.replace(&from, &to);
                     let applied = apply(&new, &Edit { old: from, new: to, all: true }, &|_| Ok(())).unwrap();
-                    (new, unchanged) = (applied.content, unchanged.then(&applied.unchanged));
+                    new = applied.content;
+                    unchanged = unchanged.then(&applied.unchanged);
                 }
             }
             prop_assert_eq!(text::from_bytes(&new), styled(&expected));

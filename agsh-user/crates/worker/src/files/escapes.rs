@@ -35,7 +35,9 @@ pub(crate) fn decode(content: &[u8], text: String) -> Result<Vec<u8>, String> {
     for (_, byte) in find(content) {
         is_literal[usize::from(byte)] = true;
     }
-    let (text, mut bytes, mut copied) = (text.as_bytes(), Vec::new(), 0);
+    let text = text.as_bytes();
+    let mut bytes = Vec::new();
+    let mut copied = 0;
     for (at, byte) in find(text).filter(|&(_, byte)| is_invalid[usize::from(byte)]) {
         if is_literal[usize::from(byte)] {
             return Err(

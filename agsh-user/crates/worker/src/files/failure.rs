@@ -39,7 +39,7 @@ pub(crate) fn failure(verb: &str, path: &Path, need: Rights) -> impl Fn(io::Erro
                 None if error.kind() == ErrorKind::PermissionDenied => refused_at(path, need),
                 None => None,
             },
-            missing: errno.filter(|&errno| errno == Errno::ENOENT).and_then(|_| first_missing(path)),
+            missing: if errno == Some(Errno::ENOENT) { first_missing(path) } else { None },
         }
     }
 }

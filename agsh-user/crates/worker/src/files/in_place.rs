@@ -26,7 +26,10 @@ pub(crate) fn rewrite(target: &Target<'_>, limiter: &JobLimiter<'_>, change: Cha
     // A program that opens the file during the write lease blocks, and then sees the complete new content.
     let retries = Retries::within(limiter, READER_TIMEOUT);
     while locked.lease(Lease::Write) == LeaseStatus::Busy && !retries.is_over() {
-        retries.pause(KEEPS_CHANGING).or_else(|_| limiter.check())?;
+        if retries.pause(KEEPS_CHANGING).is_err() {
+            // Running out of time is not an error here, but a cancellation or an exceeded limit is.
+            limiter.check()?;
+        }
     }
     let before = locked.file.metadata()?;
     let content = change(&locked.file)?;
@@ -38,7 +41,8 @@ pub(crate) fn rewrite(target: &Target<'_>, limiter: &JobLimiter<'_>, change: Cha
     if Version::of(&now) != Version::of(&before) || now.nlink() > 1 || !locked.is_at(&target.path) {
         return Ok(false);
     }
-    overwrite(&locked.file, &content.new).map(|()| true)
+    overwrite(&locked.file, &content.new)?;
+    Ok(true)
 }
 
 /// Overwrites a file whose mode lets the user write it but not read it.

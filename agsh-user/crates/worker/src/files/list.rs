@@ -14,11 +14,14 @@ use crate::files::failure::failure;
 use crate::path_check::PathCheck;
 
 pub(crate) fn kind_of(kind: FileType) -> Kind {
-    match kind {
-        _ if kind.is_file() => Kind::File,
-        _ if kind.is_dir() => Kind::Directory,
-        _ if kind.is_symlink() => Kind::Symlink,
-        _ => Kind::Other,
+    if kind.is_file() {
+        Kind::File
+    } else if kind.is_dir() {
+        Kind::Directory
+    } else if kind.is_symlink() {
+        Kind::Symlink
+    } else {
+        Kind::Other
     }
 }
 

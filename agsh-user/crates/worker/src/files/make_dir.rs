@@ -22,7 +22,9 @@ pub(crate) fn make_directory(path_check: &PathCheck, path: &Path) -> Result<bool
             Ok(entry) => made.push(entry),
             Err(_) if directory.is_dir() => {}
             Err(error) => {
-                made.iter().rev().for_each(|entry| drop(fs::remove_dir(&entry.path)));
+                for entry in made.iter().rev() {
+                    let _ = fs::remove_dir(&entry.path);
+                }
                 return Err(failure("create", directory, Rights::WRITE_DIR)(error));
             }
         }

@@ -57,7 +57,9 @@ pub(crate) fn move_path(
         _ => {}
     }
     let missing_directories = to.ancestors().skip(1).take_while(|above| !above.exists()).count();
-    to.parent().map(|parent| make_directory(path_check, parent)).transpose()?;
+    if let Some(parent) = to.parent() {
+        make_directory(path_check, parent)?;
+    }
     let to = resolve_parent(to).map_err(failure("move to", to, need))?;
     let target = path_check.check_entry(&to, need).map_err(failure("move to", &to, need))?;
     for above in to.ancestors().skip(2).take(missing_directories) {
@@ -67,7 +69,7 @@ pub(crate) fn move_path(
     // In the Landlock tier, rename only if every entry keeps its rights, as the bpf tier's kernel would check.
     // Otherwise the tree is copied.
     let keeps_rights = |path: &Path, _| {
-        path_check.keeps_rights(path, &new_location(path, &from, &to)).then_some(()).ok_or_else(|| Failure::new(""))
+        if path_check.keeps_rights(path, &new_location(path, &from, &to)) { Ok(()) } else { Err(Failure::new("")) }
     };
     if path_check.is_disabled() || traverse(limiter, (&from, kind), keeps_rights).is_ok() {
         let flags = if overwrite { RenameFlags::empty() } else { RenameFlags::RENAME_NOREPLACE };

@@ -24,12 +24,18 @@ pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// Opens a regular file, and returns it with its size. Other file types are rejected before the open, since opening a
 /// device can have side effects, and opening a FIFO unblocks the process at its other end.
 pub(crate) fn open_regular(path: &Path, options: &mut fs::OpenOptions, flags: i32) -> io::Result<(File, u64)> {
-    let size = |metadata: fs::Metadata| match metadata {
-        _ if metadata.is_file() => Ok(metadata.len()),
-        _ if metadata.is_dir() => Err(io::Error::other("it is a directory; list_dir lists it")),
-        _ => Err(io::Error::other("it is a device, FIFO or socket, not a regular file")),
+    let size = |metadata: fs::Metadata| {
+        if metadata.is_file() {
+            Ok(metadata.len())
+        } else if metadata.is_dir() {
+            Err(io::Error::other("it is a directory; list_dir lists it"))
+        } else {
+            Err(io::Error::other("it is a device, FIFO or socket, not a regular file"))
+        }
     };
-    path.metadata().ok().map(size).transpose()?;
+    if let Ok(metadata) = path.metadata() {
+        size(metadata)?;
+    }
     let deadline = Instant::now() + LOCK_TIMEOUT;
     let file = loop {
         match options.custom_flags(OPEN_FLAGS | flags).open(path) {

@@ -53,7 +53,7 @@ fn read_at(source: &mut dyn Source, offset: u64, limit: u64) -> io::Result<Vec<u
 fn describe(source: &mut dyn Source, size: u64, limiter: &JobLimiter<'_>) -> io::Result<Binary> {
     let media_type = binary::media_type(&read_at(source, 0, binary::SIGNATURE_BYTES as u64)?).into();
     source.rewind()?;
-    let sha256 = (size <= MAX_HASHED_BYTES).then(|| binary::sha256(limiter.reader(source.take(size)))).transpose()?;
+    let sha256 = if size <= MAX_HASHED_BYTES { Some(binary::sha256(limiter.reader(source.take(size)))?) } else { None };
     Ok(Binary { media_type, sha256 })
 }
 
@@ -77,8 +77,8 @@ fn last_lines(source: &mut dyn Source, size: u64, mut count: u64, limiter: &JobL
     while end > 0 {
         limiter.check()?;
         let start = end.saturating_sub(CHUNK_BYTES as u64);
-        for (at, _) in read_at(source, start, end - start)?.iter().enumerate().rev().filter(|(_, byte)| **byte == b'\n')
-        {
+        let chunk = read_at(source, start, end - start)?;
+        for at in memchr::memrchr_iter(b'\n', &chunk) {
             count -= 1;
             if count == 0 {
                 return Ok(start + at as u64 + 1);
@@ -125,7 +125,8 @@ pub(crate) fn read(
         let mut window = &bytes[..];
         if !part.base64 && start > 0 {
             let rest = rest_of_character(source, start)?.min(window.len());
-            (window, start) = (&window[rest..], start + rest as u64);
+            window = &window[rest..];
+            start += rest as u64;
         }
         let limit = usize::try_from(part.max_bytes).unwrap_or(usize::MAX);
         let wanted = part.lines.map_or(usize::MAX, |count| {
@@ -141,12 +142,17 @@ pub(crate) fn read(
             return Ok(FileRead { binary: Some(describe(source, size, limiter)?), size, ..FileRead::default() });
         } else {
             // If the size limit cuts a character in two, that character is left for the next read.
-            let half = window.utf8_chunks().last().filter(|_| truncated).map_or(0, |last| last.invalid().len());
-            (text::from_bytes(&window[..window.len() - half]), window.len() - half)
+            let cut_bytes = match window.utf8_chunks().last() {
+                Some(last) if truncated => last.invalid().len(),
+                _ => 0,
+            };
+            let len = window.len() - cut_bytes;
+            (text::from_bytes(&window[..len]), len)
         };
         limiter.check_memory((bytes.len() + content.len()) as u64)?;
-        let binary = part.base64.then(|| describe(source, size, limiter)).transpose()?;
-        let next_offset = Some(start + len as u64).filter(|&end| truncated || end < size);
+        let binary = if part.base64 { Some(describe(source, size, limiter)?) } else { None };
+        let end = start + len as u64;
+        let next_offset = (truncated || end < size).then_some(end);
         Ok(FileRead { content, binary, size, truncated, next_offset })
     };
     read().map_err(failure("read", path, Rights::READ))
@@ -166,10 +172,13 @@ pub(crate) fn metadata(path_check: &PathCheck, limiter: &JobLimiter<'_>, path: &
         if metadata.is_dir() {
             entries(path_check, path, 0)?;
         }
-        let content = metadata.is_file().then(|| {
+        let content = if metadata.is_file() {
             let (mut source, size) = open(path_check, path)?;
-            describe(source.as_mut(), size, limiter)
-        });
+            Some(describe(source.as_mut(), size, limiter)?)
+        } else {
+            None
+        };
+        let link = if is_link { Some(text::from_path(fs::read_link(&pinned.path)?)) } else { None };
         Ok(FileFacts {
             kind: kind_of(metadata.file_type()),
             size: metadata.len(),
@@ -179,8 +188,8 @@ pub(crate) fn metadata(path_check: &PathCheck, limiter: &JobLimiter<'_>, path: &
                 .created()
                 .ok()
                 .and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs().try_into().ok()),
-            link: is_link.then(|| fs::read_link(&pinned.path)).transpose()?.map(text::from_path),
-            content: content.transpose()?,
+            link,
+            content,
         })
     };
     inspect().map_err(failure("look at", path, Rights::READ))

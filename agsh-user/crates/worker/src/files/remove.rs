@@ -47,17 +47,15 @@ pub(super) fn resolve_removable(worker: &Worker, verb: &str, path: &Path) -> Res
 pub(super) fn check_removable(worker: &Worker, limiter: &JobLimiter<'_>, tree: (&Path, Kind)) -> Result<(), Failure> {
     let evaluator = worker.rules.evaluator().map_err(|error| Failure::new(error.to_string()))?;
     traverse(limiter, tree, |path, step| {
-        let denied = || {
-            Some(evaluator.decide(&Access::Path { path: path.into(), need: Rights::REMOVE }))
-                .filter(|decision| decision.by_deny)
-        };
-        match (step != Visit::Leaving).then(denied).flatten() {
-            Some(decision) => Err(Failure {
-                refused: Some((text::from_path(path), Rights::REMOVE.0)),
-                ..Failure::new(decision.message)
-            }),
-            None => Ok(()),
+        if step == Visit::Leaving {
+            return Ok(());
         }
+        let decision = evaluator.decide(&Access::Path { path: path.into(), need: Rights::REMOVE });
+        if decision.by_deny {
+            let refused = Some((text::from_path(path), Rights::REMOVE.0));
+            return Err(Failure { refused, ..Failure::new(decision.message) });
+        }
+        Ok(())
     })
 }
 
@@ -76,9 +74,12 @@ pub(super) fn remove_tree(
     tree: (&Path, Kind),
 ) -> Result<u64, Failure> {
     let mut removed = 0;
-    let result = traverse(limiter, tree, |path, step| match step {
-        Visit::Entering => Ok(()),
-        _ => remove_one(path_check, path, step == Visit::Leaving).map(|()| removed += 1),
+    let result = traverse(limiter, tree, |path, step| {
+        if step != Visit::Entering {
+            remove_one(path_check, path, step == Visit::Leaving)?;
+            removed += 1;
+        }
+        Ok(())
     });
     match result {
         Err(failure) if removed > 0 => Err(Failure {

@@ -26,8 +26,9 @@ const SHOWN_BYTES: usize = 400;
 
 pub(crate) fn find(worker: &Worker, limiter: &JobLimiter<'_>, scope: &Scope) -> Result<Found<FoundFile>, Failure> {
     walk(worker, limiter, scope, |path, kind, collector| {
-        let size = (kind == Kind::File).then(|| path.symlink_metadata()).transpose()?.map(|file| file.len());
-        let (name, path) = (text::from_path(path.file_name().unwrap_or_default()), text::from_path(path));
+        let size = if kind == Kind::File { Some(path.symlink_metadata()?.len()) } else { None };
+        let name = text::from_path(path.file_name().unwrap_or_default());
+        let path = text::from_path(path);
         let bytes = name.len() + path.len();
         Ok(collector.add(FoundFile { name, path, kind, size }, bytes))
     })
@@ -50,15 +51,12 @@ pub(crate) fn search(worker: &Worker, limiter: &JobLimiter<'_>, request: &Search
                 "the pattern is not a valid regular expression: {cause}. Set `literal` for plain text"
             ))
         })?;
+    let call_memory =
+        worker.limits().call_memory.map_or(usize::MAX, |bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
     let mut searcher = SearcherBuilder::new()
         .line_terminator(LineTerminator::crlf())
         .binary_detection(BinaryDetection::quit(0))
-        .heap_limit(Some(
-            worker
-                .limits()
-                .call_memory
-                .map_or(MAX_LINE_BYTES, |limit| MAX_LINE_BYTES.min(usize::try_from(limit).unwrap_or(usize::MAX))),
-        ))
+        .heap_limit(Some(MAX_LINE_BYTES.min(call_memory)))
         .before_context(request.context)
         .after_context(request.context)
         .build();
@@ -91,15 +89,17 @@ impl LineSink<'_> {
     /// Adds a line to the results. Returns whether there is room for more.
     fn add(&mut self, number: Option<u64>, line: &[u8], context: bool) -> bool {
         let line = line.strip_suffix(b"\n").map_or(line, |line| line.strip_suffix(b"\r").unwrap_or(line));
-        let found = (line.len() > SHOWN_BYTES).then(|| self.matcher.find(line).ok().flatten()).flatten();
+        let found = if line.len() > SHOWN_BYTES { self.matcher.find(line).ok().flatten() } else { None };
         // Both ends of the excerpt are moved forward to a UTF-8 character boundary.
         let boundary =
             |at: usize| (at..line.len()).take(4).find(|&at| line[at] & 0xc0 != 0x80).unwrap_or(line.len().min(at + 4));
         let start = found.map_or(0, |found| found.start().saturating_sub(SHOWN_BYTES / 4));
-        let (start, end) = (if start == 0 { 0 } else { boundary(start) }, boundary(start + SHOWN_BYTES));
-        let [before, after] = [start > 0, end < line.len()].map(|is_cut| if is_cut { "[...]" } else { "" });
-        let (path, text) =
-            (text::from_path(self.path), format!("{before}{}{after}", text::from_bytes(&line[start..end])));
+        let end = boundary(start + SHOWN_BYTES);
+        let start = if start == 0 { 0 } else { boundary(start) };
+        let before = if start > 0 { "[...]" } else { "" };
+        let after = if end < line.len() { "[...]" } else { "" };
+        let path = text::from_path(self.path);
+        let text = format!("{before}{}{after}", text::from_bytes(&line[start..end]));
         let bytes = path.len() + text.len();
         self.flow = self.collector.add(FoundLine { path, line: number.unwrap_or(0), text, context }, bytes);
         self.flow.is_continue()

@@ -42,15 +42,17 @@ type Layers = Option<Rc<Layer>>;
 
 fn add_layer(path_check: &PathCheck, directory: &Path, above: Layers) -> Layers {
     // A nested repository does not inherit the ignore rules of the outer one.
-    let above = above.filter(|_| !directory.join(".git").exists());
+    let above = if above.is_some() && directory.join(".git").exists() { None } else { above };
     let mut patterns = GitignoreBuilder::new(".");
     for file in IGNORE_FILES.iter().map(|name| directory.join(name)).filter(|file| file.is_file()) {
         let mut bytes = Vec::new();
         let _ = open_to_read(path_check, &file)
             .and_then(|(file, _)| file.take(MAX_IGNORE_FILE_BYTES).read_to_end(&mut bytes));
         for line in String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').lines() {
-            // As git does, pass over a line that is no pattern.
-            let _ = (line.len() <= MAX_PATTERN_BYTES).then(|| patterns.add_line(None, line).is_ok());
+            // Invalid patterns are skipped, as git skips them.
+            if line.len() <= MAX_PATTERN_BYTES {
+                let _ = patterns.add_line(None, line);
+            }
         }
     }
     match patterns.build() {
@@ -116,7 +118,9 @@ pub(crate) fn walk<T>(
     scope: &Scope,
     mut visit: impl FnMut(&Path, Kind, &mut Collector<T>) -> io::Result<ControlFlow<()>>,
 ) -> Result<Found<T>, Failure> {
-    let (path_check, globs, given) = (&worker.children.path_check, globs(scope)?, text::to_path(&scope.path));
+    let path_check = &worker.children.path_check;
+    let globs = globs(scope)?;
+    let given = text::to_path(&scope.path);
     let failed = failure("search", &given, Rights::READ);
     let root =
         path_check.check_existing(&given, Rights::READ).and_then(|root| root.path.canonicalize()).map_err(&failed)?;
@@ -127,17 +131,20 @@ pub(crate) fn walk<T>(
     }
     let mut pending = vec![(root.clone(), kind, 0, if scope.ignored { None } else { layers_above(worker, &root) })];
     while let Some((path, kind, depth, layers)) = pending.pop() {
-        limiter.check().and_then(|()| limiter.check_memory(2 * collector.bytes as u64)).map_err(&failed)?;
+        limiter.check().map_err(&failed)?;
+        limiter.check_memory(2 * collector.bytes as u64).map_err(&failed)?;
         if depth > 0 {
             let is_directory = kind == Kind::Directory;
             let verdict = globs.matched(path.strip_prefix(&root).unwrap_or(&path), is_directory);
             if verdict.is_ignore() || (!scope.ignored && is_ignored(&layers, &path, is_directory)) {
                 continue;
             }
-            match (verdict.is_whitelist() || globs.num_whitelists() == 0).then(|| visit(&path, kind, &mut collector)) {
-                Some(Ok(ControlFlow::Break(()))) => break,
-                Some(Err(_)) => collector.found.skipped += 1,
-                _ => {}
+            if verdict.is_whitelist() || globs.num_whitelists() == 0 {
+                match visit(&path, kind, &mut collector) {
+                    Ok(ControlFlow::Continue(())) => {}
+                    Ok(ControlFlow::Break(())) => break,
+                    Err(_) => collector.found.skipped += 1,
+                }
             }
         }
         if kind == Kind::Directory && scope.depth.is_none_or(|limit| depth < limit) {

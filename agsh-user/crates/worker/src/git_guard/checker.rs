@@ -99,7 +99,8 @@ impl GitWriteChecker {
     /// Whether `entry` is an object, or one of agsh's own refs. These are never removed or replaced, but git is told
     /// that the call succeeded, so that `git gc` continues.
     fn is_permanent(&self, entry: &DirEntry) -> bool {
-        let (path, rights) = (entry.path(), self.view.rights(&entry.path()));
+        let path = entry.path();
+        let rights = self.view.rights(&path);
         let is_agsh_ref = path.ancestors().any(|above| above.ends_with("refs/agsh")) && !rights.contains(Rights::WRITE);
         rights.is_write_once() || is_agsh_ref
     }
@@ -120,15 +121,21 @@ impl GitWriteChecker {
             };
             let lacks_remove_right = !self.view.rights(&source.path.join(name)).contains(Rights::REMOVE);
             let are_logs = is_a_log(&source.path.join(name)) && is_a_log(&to.path()) && source.file(name).is_ok();
-            return (lacks_remove_right && are_logs).then(|| to_answer(source.move_to(name, &to.directory, &to.name)));
+            if !lacks_remove_right || !are_logs {
+                return None;
+            }
+            return Some(to_answer(source.move_to(name, &to.directory, &to.name)));
         }
-        let is_there = || self.is_permanent(to) && to.directory.file(&to.name).is_ok();
+        // git is replacing a permanent file. Keep the existing file, and remove git's new copy instead.
+        if !is_git || !self.is_permanent(to) || to.directory.file(&to.name).is_err() {
+            return None;
+        }
         let (parent, name) = split(from);
-        let source = (is_git && is_there()).then(|| Directory::open(thread, None, parent).ok()).flatten()?;
-        self.view
-            .rights(&source.path.join(name))
-            .contains(Rights::WRITE | Rights::REMOVE)
-            .then(|| to_answer(source.remove(name)))
+        let source = Directory::open(thread, None, parent).ok()?;
+        if !self.view.rights(&source.path.join(name)).contains(Rights::WRITE | Rights::REMOVE) {
+            return None;
+        }
+        Some(to_answer(source.remove(name)))
     }
 
     /// Handles an unlink, rmdir or symlink inside a git directory.

@@ -93,7 +93,7 @@ impl Checkouts {
     ) -> Option<Answer> {
         let path = self.find(thread)?.pending_unlink.take()?;
         let writes_it = matches!(operation, Operation::CheckOut { .. }) && entry.path() == path;
-        (!writes_it).then(|| self.abort(view, thread, &path))
+        if writes_it { None } else { Some(self.abort(view, thread, &path)) }
     }
 
     /// Handles one change that git makes to a work tree, and records it in the checkout's journal.
@@ -104,7 +104,8 @@ impl Checkouts {
         operation: Operation,
         entry: DirEntry,
     ) -> Option<Answer> {
-        let (path, DirEntry { directory, name }) = (entry.path(), &entry);
+        let path = entry.path();
+        let DirEntry { directory, name } = &entry;
         let rights = view.rights(&path);
         let checkout = self.find_or_begin(thread)?;
         match operation {
@@ -128,25 +129,34 @@ impl Checkouts {
                 if view.is_vetted(&path) {
                     return Some(to_answer(view.change(directory, |dir| dir.make_directory(name))));
                 }
-                let is_open = rights.contains(Rights::WRITE_DIR);
-                (!is_open).then(|| self.try_with_run_rights(view, thread, &path, || directory.make_directory(name)))
+                if rights.contains(Rights::WRITE_DIR) {
+                    return None;
+                }
+                Some(self.try_with_run_rights(view, thread, &path, || directory.make_directory(name)))
             }
             Operation::Rmdir => {
                 checkout.journal.record_removed_directory(path.clone());
-                view.is_vetted(&path).then(|| to_answer(view.change(directory, |dir| dir.remove_directory(name))))
+                if !view.is_vetted(&path) {
+                    return None;
+                }
+                Some(to_answer(view.change(directory, |dir| dir.remove_directory(name))))
             }
             _ => None,
         }
     }
 
     fn unlink(&mut self, view: &RunView, thread: Pid, entry: &DirEntry, rights: Rights) -> Option<Answer> {
-        let (path, DirEntry { directory, name }) = (entry.path(), entry);
-        path.symlink_metadata().ok().filter(|status| !status.is_dir())?;
+        let path = entry.path();
+        let DirEntry { directory, name } = entry;
+        if path.symlink_metadata().ok()?.is_dir() {
+            return None;
+        }
         let is_vetted = view.is_vetted(&path);
         // A file that the run may not read is not saved, since the attempt would be logged as a denial.
-        let is_readable = rights.contains(Rights::READ);
-        if let Some(content) =
-            is_readable.then(|| self.find(thread)?.journal.save(entry)).flatten().filter(|_| is_vetted)
+        if rights.contains(Rights::READ)
+            && let Some(checkout) = self.find(thread)
+            && let Some(content) = checkout.journal.save(entry)
+            && is_vetted
         {
             self.trust.remember(&path, &content);
         }
@@ -168,7 +178,8 @@ impl Checkouts {
     /// Fails git's `fstat` of the memfd, whose size and times git would record in its index. git then stats the real
     /// file instead.
     pub(crate) fn stat(&mut self, thread: Pid) -> Option<Answer> {
-        self.find(thread)?.writing.as_ref().map(|_| Answer::Return(Err(Errno::ENOSYS)))
+        self.find(thread)?.writing.as_ref()?;
+        Some(Answer::Return(Err(Errno::ENOSYS)))
     }
 
     /// Handles git's `close` of the memfd: checks the content, and writes it to the real file.
@@ -186,7 +197,8 @@ impl Checkouts {
     }
 
     fn write(&mut self, view: &RunView, thread: Pid, entry: &DirEntry, content: &Content) -> Answer {
-        let (path, DirEntry { directory, name }) = (entry.path(), entry);
+        let path = entry.path();
+        let DirEntry { directory, name } = entry;
         let answer = if view.is_vetted(&path) && self.trust.may_write(view, thread, &path, content) {
             to_answer(write_content(view, entry, content))
         } else {
@@ -217,8 +229,9 @@ impl Checkouts {
 
     /// Undoes the checkout, explains why on git's stderr, and terminates git.
     fn abort(&mut self, view: &RunView, thread: Pid, path: &Path) -> Answer {
-        if let Some(Checkout { process, journal, .. }) =
-            self.all.iter().position(|checkout| checkout.thread == thread).and_then(|index| self.all.remove(index))
+        let index = self.all.iter().position(|checkout| checkout.thread == thread);
+        if let Some(index) = index
+            && let Some(Checkout { process, journal, .. }) = self.all.remove(index)
         {
             let outcome = if journal.undo(view) {
                 "put back the files that it had changed"

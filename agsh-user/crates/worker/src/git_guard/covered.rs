@@ -20,8 +20,13 @@ pub(super) fn with_credentials(covered: &Covered, proposed: &[u8]) -> Option<(Ve
     let present = files::read_open(&covered.real).ok()?;
     let shown = without_credentials(&present);
     let mut hidden: Vec<_> = lines(&shown).zip(lines(&present)).filter(|(shown, real)| shown != real).collect();
-    let mut restore = |line| hidden.iter().position(|(shown, _)| *shown == line).map_or(line, |at| hidden.remove(at).1);
-    let restored = lines(proposed).flat_map(&mut restore).copied().collect();
+    let mut restored = Vec::new();
+    for line in lines(proposed) {
+        match hidden.iter().position(|(shown, _)| *shown == line) {
+            Some(at) => restored.extend_from_slice(hidden.remove(at).1),
+            None => restored.extend_from_slice(line),
+        }
+    }
     Some((present, restored))
 }
 

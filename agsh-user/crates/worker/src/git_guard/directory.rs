@@ -90,9 +90,17 @@ impl Directory {
     /// Creates a file with `content` and exactly `mode`. If `mode` is `None`, the umask determines it.
     pub(crate) fn create(&self, name: &OsStr, content: &[u8], mode: Option<u32>) -> io::Result<()> {
         let mut file = self.new_file(name, mode.unwrap_or(0o666))?;
-        let permit = |file: &File| mode.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode)));
-        // A part of the content can mean something that the whole does not.
-        file.write_all(content).and_then(|()| permit(&file)).inspect_err(|_| drop(self.remove(name)))
+        let mut result = file.write_all(content);
+        if result.is_ok()
+            && let Some(mode) = mode
+        {
+            result = file.set_permissions(Permissions::from_mode(mode));
+        }
+        if result.is_err() {
+            // Truncated content can have a meaning that the checked content does not have.
+            let _ = self.remove(name);
+        }
+        result
     }
 
     /// Replaces `name` atomically, by writing the file `draft` and renaming it.
@@ -100,7 +108,11 @@ impl Directory {
         // A run that was killed may have left a draft behind.
         let _ = self.remove(draft);
         self.create(draft, content, Some(mode))?;
-        Ok(renameat(&self.fd, draft, &self.fd, name).inspect_err(|_| drop(self.remove(draft)))?)
+        let renamed = renameat(&self.fd, draft, &self.fd, name);
+        if renamed.is_err() {
+            let _ = self.remove(draft);
+        }
+        Ok(renamed?)
     }
 
     /// Overwrites `name` in place. This is for a file that is a mount point, since replacing it would detach the mount.

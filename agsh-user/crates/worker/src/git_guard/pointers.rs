@@ -55,7 +55,10 @@ impl Pointers {
         // unless it is unpacking a dependency.
         let is_in_a_dependency = view.may_write(&entry.directory.path.join("agsh.toml"));
         let may_be_a_marker = matches!(operation, Operation::Touch) || is_in_a_dependency;
-        self.write_gitfile(view, thread, entry).or_else(|| may_be_a_marker.then(|| make_marker(entry)).flatten())
+        if let Some(answer) = self.write_gitfile(view, thread, entry) {
+            return Some(answer);
+        }
+        if may_be_a_marker { make_marker(entry) } else { None }
     }
 
     fn begin_addition(&mut self, thread: Pid, worktree_dir: PathBuf) {

@@ -46,12 +46,16 @@ pub(crate) fn check_change(
     let mut user_remotes = &remote_names(present, |_| true) - &remote_names(present, |key| key == ADDED_BY_A_RUN);
     // The workspace's remotes can also be defined in an included config file.
     let is_the_workspaces = view.repositories().first().is_some_and(|first| first.git_dir == *git_dir);
-    user_remotes.extend(view.remotes().filter(|_| is_the_workspaces));
+    if is_the_workspaces {
+        user_remotes.extend(view.remotes());
+    }
     let is_fixed = |entry: &&Entry| {
         subsection_and_key(entry, "remote")
             .is_some_and(|(name, key)| user_remotes.contains(name) && !MUTABLE_KEYS.contains(&key))
     };
-    present.iter().filter(is_fixed).eq(proposed.iter().filter(is_fixed)).then_some(())?;
+    if !present.iter().filter(is_fixed).eq(proposed.iter().filter(is_fixed)) {
+        return None;
+    }
 
     let is_new_repository = view.rights(&git_dir.join("config")).contains(Rights::REMOVE);
     let all = remote_names(proposed, |_| true);
@@ -64,7 +68,8 @@ pub(crate) fn check_change(
         (Some((_, "mirror")), _) => is_new_repository && is_bare,
         (Some((name, "fetch")), _) => is_new_repository || fetches_only_into(name, value(entry)),
         (_, Some((_, "remote" | "pushremote"))) => {
-            value(entry) == "." || if user_remotes.is_empty() { &all } else { &user_remotes }.contains(value(entry))
+            let allowed = if user_remotes.is_empty() { &all } else { &user_remotes };
+            value(entry) == "." || allowed.contains(value(entry))
         }
         _ => true,
     };
@@ -75,7 +80,9 @@ pub(crate) fn check_change(
             .any(|old| old.value == entry.value && subsection_and_key(old, "branch").is_some_and(|it| it.1 == key)),
         None => subsection_and_key(entry, "remote").is_none() || present.contains(entry),
     };
-    proposed.iter().all(|entry| is_harmless(entry) || is_known(entry)).then_some(())?;
+    if !proposed.iter().all(|entry| is_harmless(entry) || is_known(entry)) {
+        return None;
+    }
 
     let mut markers = String::new();
     for name in (&all - &user_remotes).difference(&remote_names(proposed, |key| key == ADDED_BY_A_RUN)) {
@@ -88,7 +95,10 @@ pub(crate) fn check_change(
         proposed.iter().any(|entry| entry.key == NAMED_REPOSITORY.as_bytes() && value(entry) == *address)
     };
     let named = proposed.iter().filter(is_a_url).find_map(|entry| view.repository_at(value(entry)));
-    if let Some(address) = named.filter(|address| is_new_repository && !is_recorded(address)) {
+    if is_new_repository
+        && let Some(address) = named
+        && !is_recorded(&address)
+    {
         let (section, key) = NAMED_REPOSITORY.split_once('.')?;
         let _ = write!(markers, "[{section}]\n\t{key} = \"{address}\"\n");
     }

@@ -72,7 +72,9 @@ impl Request {
                     flags if flags & libc::O_EXCL != 0 => Operation::CheckOut { mode: number(3) },
                     _ => Operation::Touch,
                 };
-                (operation, Some(number(0).cast_signed()).filter(|&base| base != libc::AT_FDCWD), path(1)?)
+                let dir_fd = number(0).cast_signed();
+                let base = if dir_fd == libc::AT_FDCWD { None } else { Some(dir_fd) };
+                (operation, base, path(1)?)
             }
             libc::SYS_close => return Some(Self::CloseCheckout),
             _ => return Some(Self::StatCheckout),

@@ -33,7 +33,9 @@ pub(crate) fn commit(view: &RunView, covered: &[Covered], entry: &DirEntry, lock
     }
     let (proposed, mode) = directory.read(lock).ok()?;
     let written = if name == "git-rebase-todo" {
-        (directory.path.ends_with("rebase-merge") && rebase::starts_no_program(&proposed)).then_some(())?;
+        if !directory.path.ends_with("rebase-merge") || !rebase::starts_no_program(&proposed) {
+            return None;
+        }
         replace(view, entry, &draft, &proposed, mode)
     } else if directory.path.ends_with("worktrees") {
         // `worktrees` is not a git directory itself, although every name in it is vetted.
@@ -55,19 +57,27 @@ pub(crate) fn commit(view: &RunView, covered: &[Covered], entry: &DirEntry, lock
 /// Returns the config to write, or `None` to refuse the change. Markers for what the run has created are appended, and
 /// no run can remove them later.
 fn check_change(view: &RunView, entry: &DirEntry, present: Option<&[u8]>, mut proposed: Vec<u8>) -> Option<Vec<u8>> {
-    let (old, new) = (config::parse(present.unwrap_or_default())?, config::parse(&proposed)?);
-    allowlist::permits(&old, &new).then_some(())?;
+    let old = config::parse(present.unwrap_or_default())?;
+    let new = config::parse(&proposed)?;
+    if !allowlist::permits(&old, &new) {
+        return None;
+    }
     let mut markers = remotes::check_change(view, entry, &old, &new)?;
     if present.is_none() && entry.name == "config" {
         let (section, key) = MADE_BY_A_RUN.split_once('.')?;
         markers.extend(["[", section, "]\n\t", key, " = true\n"]);
     }
     if !markers.is_empty() {
-        proposed.extend(if proposed.ends_with(b"\n") { "" } else { "\n" }.bytes().chain(markers.bytes()));
+        if !proposed.ends_with(b"\n") {
+            proposed.push(b'\n');
+        }
+        proposed.extend(markers.bytes());
         // Parse the result again, since a last line that ends in a backslash would swallow the first line of the
         // markers.
         let added = config::parse(markers.as_bytes())?;
-        config::parse(&proposed)?.iter().eq(new.iter().chain(&added)).then_some(())?;
+        if !config::parse(&proposed)?.iter().eq(new.iter().chain(&added)) {
+            return None;
+        }
     }
     Some(proposed)
 }
@@ -90,9 +100,15 @@ fn replace(
 /// Handles the `chmod` with which `git init` toggles the owner's execute bit on `config` and restores it. Any other
 /// mode change is left to the kernel.
 pub(crate) fn probe_mode(view: &RunView, entry: &DirEntry, mode: u32) -> Option<Answer> {
-    (entry.name == "config" && view.is_vetted_git_file(&entry.path())).then_some(())?;
-    let ((_, present), mode) = (entry.directory.file(&entry.name).ok()?, mode & !libc::S_IFMT);
-    let flip =
-        || view.change(&entry.directory, |dir| dir.file(&entry.name)?.0.set_permissions(Permissions::from_mode(mode)));
-    (mode | libc::S_IXUSR == present | libc::S_IXUSR).then(|| to_answer(flip()))
+    if entry.name != "config" || !view.is_vetted_git_file(&entry.path()) {
+        return None;
+    }
+    let (_, present) = entry.directory.file(&entry.name).ok()?;
+    let mode = mode & !libc::S_IFMT;
+    if mode | libc::S_IXUSR != present | libc::S_IXUSR {
+        return None;
+    }
+    Some(to_answer(
+        view.change(&entry.directory, |dir| dir.file(&entry.name)?.0.set_permissions(Permissions::from_mode(mode))),
+    ))
 }

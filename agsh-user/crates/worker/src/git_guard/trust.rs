@@ -127,14 +127,17 @@ fn is_in_history(view: &RunView, git: Pid, path: &Path, wanted: impl Fn(&Entry) 
         let (tips, made_by_runs) = history::trusted_history(repository).ok()?;
         let program = std::fs::read_link(format!("/proc/{git}/exe")).ok()?.with_file_name("git");
         let mut objects = Objects::open(&Git { program, repository: repository.clone() }).ok()?;
-        objects.history_has_version((&tips, &made_by_runs), path.strip_prefix(top).ok()?, &wanted).then_some(())
+        Some(objects.history_has_version((&tips, &made_by_runs), path.strip_prefix(top).ok()?, &wanted))
     };
     let known = known_repository(view, path);
-    if known.is_some_and(|known| search(known, &known.work_tree).is_some()) {
+    if known.is_some_and(|known| search(known, &known.work_tree) == Some(true)) {
         return true;
     }
-    let new = work_tree_of(path).filter(|top| view.may_write(top) && !is_in_user_work_tree(view, path));
-    new.zip(known.or(view.repositories().first())).is_some_and(|(top, repository)| search(repository, top).is_some())
+    let Some(top) = work_tree_of(path) else { return false };
+    if !view.may_write(top) || is_in_user_work_tree(view, path) {
+        return false;
+    }
+    known.or(view.repositories().first()).is_some_and(|repository| search(repository, top) == Some(true))
 }
 
 #[cfg(test)]
@@ -143,7 +146,9 @@ mod tests {
 
     #[test]
     fn a_file_from_before_the_start_or_from_the_future_is_not_new() {
-        let (started, now, day) = (clock::since_boot(), SystemTime::now(), Duration::from_hours(24));
+        let started = clock::since_boot();
+        let now = SystemTime::now();
+        let day = Duration::from_hours(24);
         assert_eq!([now - day, now, now + day].map(|created| is_created_since(started, created)), [false, true, false]);
     }
 }
