@@ -97,11 +97,11 @@ impl Git {
             (&process.socket).take(MAX_OUTPUT_BYTES).read_to_end(&mut output)
         });
         if read.context(&context)? as u64 == MAX_OUTPUT_BYTES {
-            return Err(Error::new(format!("cannot {context}: it printed over {} MiB", MAX_OUTPUT_BYTES >> 20)));
+            return Err(Error::new(format!("{context}: it printed over {} MiB", MAX_OUTPUT_BYTES >> 20)));
         }
         let status = process.child.wait().context(&context)?;
         if !status.success() {
-            return Err(Error::new(format!("cannot {context}: {status}")));
+            return Err(Error::new(format!("{context}: {status}")));
         }
         Ok(String::from_utf8_lossy(&output).lines().map(Into::into).collect())
     }

@@ -58,7 +58,7 @@ pub(crate) fn proc_fd_path(file: &File) -> PathBuf {
 }
 
 pub(crate) fn evaluator(worker: &Worker) -> io::Result<&Evaluator> {
-    worker.rules.evaluator().map_err(|error| io::Error::other(error.to_string()))
+    worker.rules.evaluator().map_err(io::Error::other)
 }
 
 /// Renames with `renameat2`. The seccomp filter stops plain `rename` calls, which then wait for the git guard's thread.
