@@ -3,9 +3,7 @@
 use std::process::ExitCode;
 
 use agsh_base::exit_code::EXIT_FAILED;
-use agsh_launch::commands::{check, doctor, init, why};
-use agsh_launch::plan;
-use agsh_launch::run::foreground::{self, Args};
+use agsh_launch::commands::{check, doctor, init, plan, run, why};
 use agsh_settings::flags;
 use clap::{Parser, Subcommand};
 
@@ -29,7 +27,7 @@ pub(crate) struct Cli {
 enum Command {
     /// Run a program in a cage. Exits as it does, or with 125 if agsh failed, 126 if it may not be run,
     /// and 127 if it was not found.
-    Run(Args),
+    Run(run::Args),
     /// Start a run and serve its verbs over MCP. Inside a run, with no flags, join that run.
     Mcp(mcp::Args),
     /// Start a run in which agsh's own loop has the manifest's model work on a prompt. Exits with 0 if it answers,
@@ -94,7 +92,7 @@ pub fn main() -> ExitCode {
         Err(error) => error.exit(),
     };
     match cli.command {
-        Command::Run(args) => foreground::run(args, &GrpcBroker),
+        Command::Run(args) => run::run(args, &GrpcBroker),
         Command::Mcp(args) => mcp::run(&args),
         Command::Agent(args) => agent::run(args),
         Command::Plan(args) => plan::run(args, &GrpcBroker),

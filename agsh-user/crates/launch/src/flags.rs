@@ -1,23 +1,20 @@
 //! The flags that say what a run may do, and as whom.
 
-use agsh_manifest::seal::{self, Request};
-use agsh_policy::{Recording, SealedManifest, Source};
 use std::collections::BTreeMap;
-use std::ffi::CString;
 use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
 
 use agsh_base::home::Home;
-use agsh_base::text;
-use anyhow::{Context as _, bail, ensure};
-use nix::unistd::{Gid, Uid, User};
+use agsh_ipc::run::Tier;
+use agsh_manifest::seal::{self, Request};
+use agsh_policy::{Recording, SealedManifest, Source};
+use anyhow::{Context as _, ensure};
+use nix::unistd::{Uid, User};
 
 use crate::choices;
-use crate::task::Task;
-
-/// Labels are repeated in every event of the run.
-pub(crate) const MAX_LABELS: usize = 16;
-const MAX_LABEL_BYTES: usize = 256;
+use crate::label::{MAX_LABELS, parse_label};
+use crate::task::TaskFile;
+use crate::user::{find_user, user_by_id};
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct PolicyFlags {
@@ -50,6 +47,13 @@ pub struct PolicyFlags {
     pub plan: Option<PathBuf>,
 }
 
+/// The flags merged with their task file, and the parts of that file that [`PolicyFlags`] has no field for.
+pub(crate) struct MergedFlags {
+    pub policy: PolicyFlags,
+    pub enforcement: Option<Tier>,
+    pub env: BTreeMap<String, String>,
+}
+
 /// What has to be read before root drops to the run's user.
 #[derive(Debug)]
 pub struct Sources {
@@ -70,17 +74,24 @@ impl PolicyFlags {
             && record.is_none()
     }
 
-    /// These flags on top of their task file's, with the rest of that file. Roles add up, and a flag wins otherwise.
-    pub(crate) fn with_task(&self) -> anyhow::Result<Task> {
-        let mut task = self.task.as_deref().map(Task::read).transpose()?.unwrap_or_default();
-        let (file, mut flags) = (task.flags, self.clone());
-        flags.manifest = flags.manifest.or(file.manifest);
-        flags.workspace = flags.workspace.or(file.workspace);
-        flags.user = flags.user.or(file.user);
-        flags.role.splice(..0, file.role);
-        flags.scope.extend(file.scope.into_iter().filter(|(key, _)| self.scope.iter().all(|(given, _)| given != key)));
-        task.flags = flags;
-        Ok(task)
+    /// Reads the task file, if one is named, and merges it with these flags. Roles from both add up. For every other
+    /// setting, and for each label, the flag takes precedence.
+    pub(crate) fn merge_task_file(&self) -> anyhow::Result<MergedFlags> {
+        let file = match &self.task {
+            Some(path) => TaskFile::read(path)?,
+            None => TaskFile::default(),
+        };
+        let mut policy = self.clone();
+        policy.manifest = policy.manifest.or(file.manifest);
+        policy.workspace = policy.workspace.or(file.workspace);
+        policy.user = policy.user.or(file.user);
+        policy.role.splice(..0, file.roles);
+        for (key, value) in file.scope {
+            if self.scope.iter().all(|(given, _)| *given != key) {
+                policy.scope.push((key, value));
+            }
+        }
+        Ok(MergedFlags { policy, enforcement: file.enforcement, env: file.env })
     }
 
     pub fn scope(&self) -> BTreeMap<String, String> {
@@ -133,38 +144,5 @@ impl PolicyFlags {
             eprintln!("agsh: warning: {warning}");
         }
         Ok(sealed)
-    }
-}
-
-fn find_user(name: &str) -> anyhow::Result<User> {
-    if let Some(user) = User::from_name(name).context("cannot look up the user")? {
-        return Ok(user);
-    }
-    match name.parse() {
-        // The system calls take the highest number to mean "leave the user as it is".
-        Ok(number) if number != u32::MAX => user_by_id(Uid::from_raw(number)),
-        _ => bail!("there is no user `{}`", text::printable(name)),
-    }
-}
-
-/// A number with no account, as containers often have, gets a group of the same number and no home.
-fn user_by_id(uid: Uid) -> anyhow::Result<User> {
-    Ok(User::from_uid(uid).context("cannot look up the user")?.unwrap_or_else(|| User {
-        name: uid.to_string(),
-        passwd: CString::default(),
-        uid,
-        gid: Gid::from_raw(uid.as_raw()),
-        gecos: CString::default(),
-        dir: "/nonexistent".into(),
-        shell: "/bin/sh".into(),
-    }))
-}
-
-pub(crate) fn parse_label(label: &str) -> Result<(String, String), String> {
-    match label.split_once(':') {
-        _ if label.len() > MAX_LABEL_BYTES => Err(format!("a label can have at most {MAX_LABEL_BYTES} bytes")),
-        _ if text::printable(label) != label => Err("a label cannot hold control characters".into()),
-        Some((key, value)) if !key.is_empty() && !value.is_empty() => Ok((key.into(), value.into())),
-        _ => Err("write a key, a colon and a value, such as branch:main".into()),
     }
 }

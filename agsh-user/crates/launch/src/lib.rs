@@ -1,25 +1,29 @@
-//! Starts runs and stays with them: `agsh run`, plans, and the runs of triggers and chat.
+//! Starts runs and supervises them until they end: `agsh run`, plans, and the runs of triggers and chat.
 //!
-//! It runs as the caller, and has no async runtime.
+//! This code runs as the caller, and has no async runtime.
 #![forbid(unsafe_code)]
 
 mod broker_client;
 mod choices;
 pub mod commands;
 mod flags;
-pub mod input;
+mod input;
+mod label;
 pub mod plan;
-pub mod run;
+mod run;
 pub mod seal_helper;
 pub mod services;
 mod task;
 pub mod unattended;
+mod user;
 
 pub use crate::broker_client::BrokerClient;
 pub use crate::flags::PolicyFlags;
-pub use crate::input::MAX_PROMPT_BYTES;
-pub use crate::plan::Plan;
+pub use crate::input::{MAX_PROMPT_BYTES, read_input};
+pub use crate::plan::file::read_plan;
 pub use crate::run::client::Launched;
+pub use crate::run::foreground::run_in_foreground;
 pub use crate::run::prepare::RunFlags;
+pub use crate::run::start::start_run;
 pub use crate::run::work::Work;
-pub use crate::unattended::LaunchSpec;
+pub use crate::unattended::store::store_launch;

@@ -8,20 +8,24 @@ use agsh_base::text;
 use agsh_ipc::run::Tier;
 use anyhow::{Context as _, anyhow, ensure};
 
-use crate::flags::{MAX_LABELS, PolicyFlags, parse_label};
+use crate::label::{MAX_LABELS, parse_label};
 
 /// Even one variable of the largest size that the kernel passes on would fit.
 const MAX_BYTES: u64 = 256 << 10;
 const SETTINGS: &str = "ROLE, SCOPE, MANIFEST, WORKSPACE, USER and ENFORCEMENT";
 
 #[derive(Debug, Default)]
-pub(crate) struct Task {
-    pub flags: PolicyFlags,
+pub(crate) struct TaskFile {
+    pub manifest: Option<PathBuf>,
+    pub roles: Vec<String>,
+    pub workspace: Option<PathBuf>,
+    pub user: Option<String>,
+    pub scope: Vec<(String, String)>,
     pub enforcement: Option<Tier>,
     pub env: BTreeMap<String, String>,
 }
 
-impl Task {
+impl TaskFile {
     /// No error quotes a variable's value, which may be a password.
     pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
         let name = text::printable(&text::from_os(path));
@@ -62,7 +66,6 @@ impl Task {
     }
 
     fn set(&mut self, key: &str, setting: Option<&str>, value: String, directory: &Path) -> Result<(), String> {
-        let flags = &mut self.flags;
         let path = || match (Path::new(&value).strip_prefix("~"), std::env::var_os("HOME")) {
             (Ok(rest), Some(home)) => Some(PathBuf::from(home).join(rest)),
             _ => Some(directory.join(&value)),
@@ -73,7 +76,7 @@ impl Task {
             Some(_) if value.trim().is_empty() => {
                 return Err(format!("{key} is empty; give it a value, or remove the line"));
             }
-            Some("ROLE") => flags.role.extend(words(&value).map(Into::into)),
+            Some("ROLE") => self.roles.extend(words(&value).map(Into::into)),
             Some("SCOPE") => {
                 // A label's value may have spaces and commas of its own.
                 let ways = [words(&value).collect(), value.split(',').map(str::trim).collect(), vec![value.trim()]];
@@ -82,21 +85,21 @@ impl Task {
                 for label in ways.iter().find(are_labels).unwrap_or(&ways[2]) {
                     let (name, value) = parse_label(label).map_err(|why| format!("{key}: {why}"))?;
                     let label = (name.trim().into(), value.trim().into());
-                    match flags.scope.iter().find(|(other, _)| *other == label.0) {
+                    match self.scope.iter().find(|(other, _)| *other == label.0) {
                         Some(other) if *other != label => {
                             return Err(format!("the scope has two values for `{}`", label.0));
                         }
                         Some(_) => {}
-                        None if flags.scope.len() == MAX_LABELS => {
+                        None if self.scope.len() == MAX_LABELS => {
                             return Err(format!("the scope has more than {MAX_LABELS} labels"));
                         }
-                        None => flags.scope.push(label),
+                        None => self.scope.push(label),
                     }
                 }
             }
-            Some("MANIFEST") => flags.manifest = path(),
-            Some("WORKSPACE") => flags.workspace = path(),
-            Some("USER") => flags.user = Some(value),
+            Some("MANIFEST") => self.manifest = path(),
+            Some("WORKSPACE") => self.workspace = path(),
+            Some("USER") => self.user = Some(value),
             Some(_) => {
                 self.enforcement =
                     Some(Tier::parse(&value.to_ascii_lowercase()).ok_or_else(|| format!("{key} is bpf or landlock"))?);
@@ -227,8 +230,8 @@ mod fuzz {
     use super::*;
     use agsh_fuzz::assert_printable;
 
-    fn read(bytes: &[u8]) -> Result<Task, (usize, String)> {
-        decode(bytes).and_then(|text| Task::parse(&text, Path::new("/")))
+    fn read(bytes: &[u8]) -> Result<TaskFile, (usize, String)> {
+        decode(bytes).and_then(|text| TaskFile::parse(&text, Path::new("/")))
     }
 
     /// An error names a line that exists. A file reads the same in UTF-16, and when it is written out again.
@@ -254,7 +257,7 @@ mod fuzz {
                 assert_eq!(format!("{:?}", read(&wide).unwrap()), format!("{task:?}"));
 
                 assert!(task.env.iter().all(|(key, value)| !key.starts_with("AGSH_") && !value.contains('\0')));
-                assert!(task.flags.scope.iter().all(|(key, value)| parse_label(&format!("{key}:{value}")).is_ok()));
+                assert!(task.scope.iter().all(|(key, value)| parse_label(&format!("{key}:{value}")).is_ok()));
                 let escape = |value: String, c| value.replace(c, &format!("\\{c}"));
                 let entry = |(key, value): (&String, &String)| {
                     format!("{key}=\"{}\"\n", "\\\"$`".chars().fold(value.clone(), escape))

@@ -7,9 +7,7 @@ use agsh_api::chat_step::Step;
 use agsh_base::exit_code::EXIT_FAILED;
 use agsh_base::home::RUN_VARIABLE;
 use agsh_base::{output, text};
-use agsh_launch::input::read_input;
-use agsh_launch::run::foreground;
-use agsh_launch::{MAX_PROMPT_BYTES, RunFlags, Work};
+use agsh_launch::{MAX_PROMPT_BYTES, RunFlags, Work, read_input, run_in_foreground};
 use agsh_sys::wire::MAX_MESSAGE_BYTES;
 use anyhow::ensure;
 use serde_json::json;
@@ -59,7 +57,7 @@ pub(crate) fn run(args: Args) -> ExitCode {
         }
         let switches = [("--stdin", stdin), ("--json", json)].into_iter().filter(|(_, is_on)| *is_on);
         let passed = switches.map(|(flag, _)| flag.into()).chain([format!("--max-turns={max_turns}")]).collect();
-        Ok(foreground::run_in_foreground(&flags, &Work::Prompt { prompt, flags: passed }, &GrpcBroker))
+        Ok(run_in_foreground(&flags, &Work::Prompt { prompt, flags: passed }, &GrpcBroker))
     });
     started.unwrap_or_else(|error| {
         output::report(&error);

@@ -7,7 +7,7 @@ use agsh_api::proto::chat_client::ChatClient;
 use agsh_api::proto::{self, GetChatRequest, RemoveChatRequest, SetChatRequest};
 use agsh_base::home::Home;
 use agsh_base::output;
-use agsh_launch::{LaunchSpec, RunFlags, Work, unattended};
+use agsh_launch::{RunFlags, Work, store_launch};
 
 use crate::connection::{self, answer};
 use crate::grpc_broker::GrpcBroker;
@@ -38,8 +38,8 @@ enum Action {
 fn leave_warrant(flags: &RunFlags, home: &Home) -> anyhow::Result<String> {
     let mut flags = flags.clone();
     flags.identity.get_or_insert_with(|| WORKER.into());
-    let (launch, around) = flags.seal(&Work::Chat, home, &GrpcBroker)?;
-    unattended::leave(launch, LaunchSpec { work: Work::Chat, around, watched: Vec::new() }, home)
+    let sealed_launch = flags.seal(&Work::Chat, home, &GrpcBroker)?;
+    store_launch(sealed_launch, Work::Chat, Vec::new(), home)
 }
 
 pub(crate) fn run(Args { action, json }: Args) -> ExitCode {

@@ -7,7 +7,8 @@ use agsh_base::output;
 use agsh_ipc::account::Account;
 use agsh_ipc::helper;
 use agsh_launch::plan::scheduler;
-use agsh_launch::{seal_helper, unattended};
+use agsh_launch::seal_helper;
+use agsh_launch::unattended::launcher;
 
 use crate::commands::agent;
 
@@ -42,7 +43,7 @@ pub(crate) fn run(job: &Job) -> ExitCode {
 fn work(job: &Job) -> anyhow::Result<()> {
     match job {
         Job::Seal(account) => Ok(seal_helper::seal(&account.become_user()?)?),
-        Job::Unattended(account) => unattended::serve(&account.become_user()?),
+        Job::Unattended(account) => launcher::serve(&account.become_user()?),
         Job::Chat => agent::chat(),
         Job::Plan(inner) => scheduler::run_plan(inner),
     }

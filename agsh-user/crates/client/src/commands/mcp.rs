@@ -9,7 +9,7 @@ use agsh_api::tls;
 use agsh_base::exit_code::EXIT_FAILED;
 use agsh_base::home::{Home, RUN_VARIABLE};
 use agsh_base::output;
-use agsh_launch::{Launched, RunFlags, Work};
+use agsh_launch::{Launched, RunFlags, Work, start_run};
 use agsh_mcp::http::{self, Settings};
 use agsh_mcp::server::serve_stdio;
 use agsh_mcp::{Bridge, bridge};
@@ -63,7 +63,7 @@ fn serve(args: &Args) -> anyhow::Result<()> {
         (run_id, None)
     } else {
         let work = Work::Command(Vec::new());
-        let launched = Launched::start(&args.flags, &work, &home, false, &GrpcBroker)?;
+        let launched = start_run(&args.flags, &work, &home, false, &GrpcBroker)?;
         launched.begin(&work, &[], [false; 3])?;
         output::print_error(&format!(
             "serving run {}. The verbs are caged; the client and any tools of its own are not. \

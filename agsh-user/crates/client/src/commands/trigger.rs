@@ -13,8 +13,8 @@ use agsh_api::proto::{
 use agsh_api::render;
 use agsh_base::home::Home;
 use agsh_base::{output, text};
-use agsh_launch::unattended::{self, watch};
-use agsh_launch::{LaunchSpec, Plan, RunFlags, Work};
+use agsh_launch::unattended::watch;
+use agsh_launch::{RunFlags, Work, read_plan, store_launch};
 use agsh_policy::limits::parse_seconds;
 
 use crate::commands::agent;
@@ -102,13 +102,13 @@ impl Add {
         let flags = vec!["--stdin".into()];
         let work = match (self.prompt, self.plan) {
             (Some(prompt), _) => Work::Prompt { prompt: agent::checked(prompt)?, flags },
-            (_, Some(path)) => Work::Plan { plan: Box::new(Plan::read(&path)?), flags },
+            (_, Some(path)) => Work::Plan { plan: Box::new(read_plan(&path)?), flags },
             _ => Work::Command(self.command),
         };
         let matches: BTreeMap<_, _> = self.matches.iter().cloned().collect();
         anyhow::ensure!(matches.len() == self.matches.len(), "--match gives one field twice; write {{a,b}} for either");
-        let (launch, around) = self.flags.seal(&work, home, &GrpcBroker)?;
-        let watched = watch::resolve(&self.watch, &launch.sealed)?;
+        let sealed_launch = self.flags.seal(&work, home, &GrpcBroker)?;
+        let watched = watch::resolve(&self.watch, &sealed_launch.launch.sealed)?;
         let kinds = [("cron", self.cron.is_some()), ("watch", !watched.is_empty()), ("webhook", self.webhook)];
         let own_zone = || jiff::tz::TimeZone::system().iana_name().unwrap_or("UTC").into();
         let when = When {
@@ -121,7 +121,7 @@ impl Add {
             matches,
             max_per_hour: self.max_per_hour.unwrap_or(0),
         };
-        let warrant = unattended::leave(launch, LaunchSpec { work, around, watched }, home)?;
+        let warrant = store_launch(sealed_launch, work, watched, home)?;
         Ok(AddTriggerRequest { name: self.name, when: Some(when), warrant })
     }
 }

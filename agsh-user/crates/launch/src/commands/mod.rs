@@ -1,6 +1,8 @@
-//! TODO: describe this module.
+//! The commands that need no gRPC client of their own: their flags and entry points.
 
 pub mod check;
 pub mod doctor;
 pub mod init;
+pub mod plan;
+pub mod run;
 pub mod why;

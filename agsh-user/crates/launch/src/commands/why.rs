@@ -21,8 +21,7 @@ use serde::Serialize;
 
 use crate::choices;
 use crate::commands::check::own_mounts;
-use crate::flags::PolicyFlags;
-use crate::task::Task;
+use crate::flags::{MergedFlags, PolicyFlags};
 
 const DENIED: u8 = 1;
 
@@ -92,7 +91,7 @@ struct Answer {
 
 fn decide(args: &Args) -> anyhow::Result<Answer> {
     ensure!(!args.target.is_empty(), "the target is empty");
-    let Task { flags, enforcement, .. } = args.policy.with_task()?;
+    let MergedFlags { policy: flags, enforcement, .. } = args.policy.merge_task_file()?;
     let tier = args.enforcement.or(enforcement).unwrap_or_default();
     let sealed = flags.seal(&flags.read()?, &flags.user()?, &Home::from_env())?;
     let engine = sealed.for_engine().map(|engine| answer(args, engine, tier)).transpose()?;

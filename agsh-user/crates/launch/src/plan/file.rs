@@ -9,8 +9,8 @@ use agsh_policy::{Limits, Source};
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::flags::parse_label;
-use crate::plan::{ITEM, Items, MAX_RUNS, Plan, Task};
+use crate::label::parse_label;
+use crate::plan::definition::{ITEM, Items, MAX_RUNS, Plan, Task};
 
 const VERSION: u32 = 1;
 const DEFAULT_PARALLEL: usize = 4;
@@ -107,28 +107,29 @@ impl Word {
 /// A mistake, and where it is. What follows `; ` is the advice.
 type Mistake = (Range<usize>, String);
 
-impl Plan {
-    /// Paths of manifests start at the plan's directory.
-    pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let (source, path) = (Source::read(path)?, std::path::absolute(path)?);
-        let file: File = source.parse()?;
-        let beside = |file: &PathBuf| path.with_file_name(file);
-        let mut tasks = file.check().map_err(|(span, message)| source.error(span, &message))?;
-        for (task, written) in tasks.iter_mut().zip(&file.task) {
-            task.manifest =
-                written.manifest.as_ref().map(|file| Source::read(&beside(file))).transpose()?.map(Source::into_parts);
+/// Reads a plan file and the manifests of its tasks. Paths of manifests are relative to the plan's directory.
+pub fn read_plan(path: &Path) -> anyhow::Result<Plan> {
+    let source = Source::read(path)?;
+    let path = std::path::absolute(path)?;
+    let file: File = source.parse()?;
+    let mut tasks = file.check().map_err(|(span, message)| source.error(span, &message))?;
+    for (task, written) in tasks.iter_mut().zip(&file.task) {
+        if let Some(manifest) = &written.manifest {
+            task.manifest = Some(Source::read(&path.with_file_name(manifest))?.into_parts());
         }
-        let Budget { calls, tokens, children } = file.budget;
-        let plan = Self {
-            roles: file.role.to_vec(),
-            manifest: file.manifest.as_ref().map(beside),
-            budget: Limits { calls, tokens, children, ..Limits::default() },
-            parallel: file.parallel.map_or(DEFAULT_PARALLEL, Spanned::into_inner),
-            tasks,
-            path,
-        };
-        plan.to_argument().map(|_| plan)
     }
+    let Budget { calls, tokens, children } = file.budget;
+    let plan = Plan {
+        roles: file.role.to_vec(),
+        manifest: file.manifest.as_ref().map(|manifest| path.with_file_name(manifest)),
+        budget: Limits { calls, tokens, children, ..Limits::default() },
+        parallel: file.parallel.map_or(DEFAULT_PARALLEL, Spanned::into_inner),
+        tasks,
+        path,
+    };
+    // Refuse a plan that is too large to pass on before anything is started or stored.
+    plan.to_argument()?;
+    Ok(plan)
 }
 
 impl File {

@@ -8,9 +8,9 @@ use agsh_base::text;
 use anyhow::ensure;
 
 use crate::input::{MAX_INPUT_BYTES, read_input};
-use crate::plan::run::{News, Outcome, Runner};
+use crate::plan::definition::{Items, MAX_RUNS, Plan, Task};
+use crate::plan::runner::{News, Outcome, Runner};
 use crate::plan::summary::{Entry, State, Summary, TICK};
-use crate::plan::{Items, MAX_RUNS, Options, Plan, Task};
 use crate::run::environment::CallerEnv;
 
 #[derive(clap::Args)]
@@ -18,6 +18,30 @@ pub struct Inner {
     plan: String,
     #[command(flatten)]
     options: Options,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Give standard input to the tasks that wait for no other.
+    #[arg(long)]
+    stdin: bool,
+    /// Print the results as JSON.
+    #[arg(long)]
+    json: bool,
+}
+
+impl Options {
+    /// Returns the flags that pass these options on to `agsh internal plan`.
+    pub(crate) fn to_flags(&self) -> Vec<String> {
+        let mut flags = Vec::new();
+        if self.stdin {
+            flags.push("--stdin".into());
+        }
+        if self.json {
+            flags.push("--json".into());
+        }
+        flags
+    }
 }
 
 pub fn run_plan(Inner { plan, options }: &Inner) -> anyhow::Result<()> {

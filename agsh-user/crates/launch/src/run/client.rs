@@ -10,19 +10,17 @@ use agsh_base::home::{Home, RUN_VARIABLE};
 use agsh_base::{output, text};
 use agsh_ipc::control::{FromCaller, Start, ToCaller};
 use agsh_ipc::ending::{Ending, Reason};
-use agsh_ipc::launch::{Launch, Reply, Request, SILENCE_TIMEOUT, Spawn};
+use agsh_ipc::launch::{Reply, Request, SILENCE_TIMEOUT, Spawn};
 use agsh_ipc::run::{NO_NAMESPACE, RunId, Tier};
 use agsh_jobs::unfinished::WriteFinisher;
 use agsh_policy::SealedManifest;
 use agsh_sys::wire;
 use anyhow::{Context as _, bail, ensure};
 
-use crate::broker_client::BrokerClient;
 use crate::run::environment::{self, CallerEnv};
 use crate::run::history::History;
-use crate::run::prepare::RunFlags;
 use crate::run::proxy;
-use crate::run::retry::{self, MAX_WAIT_FOR_ROOM, Patience};
+use crate::run::sealed_launch::SealedLaunch;
 use crate::run::work::Work;
 use crate::services::{self, Obstacle};
 
@@ -42,7 +40,7 @@ pub struct Sandbox {
     pub master: Option<OwnedFd>,
     finisher: WriteFinisher,
     start: Start,
-    tier: Tier,
+    pub(crate) tier: Tier,
 }
 
 pub struct Launched {
@@ -106,40 +104,12 @@ impl Sandbox {
 }
 
 impl Launched {
-    pub fn start(
-        flags: &RunFlags,
-        work: &Work,
-        home: &Home,
-        terminal: bool,
-        broker: &dyn BrokerClient,
-    ) -> anyhow::Result<Self> {
-        // The variable only chooses what to try. The enforcer asks the kernel which run this process is in.
-        if std::env::var_os(RUN_VARIABLE).is_none() {
-            let (launch, around) = flags.seal(work, home, broker)?;
-            return Self::of(Launch { terminal, ..launch }, &around, home);
-        }
-        let (spawn, wanted, around) = flags.for_child(work)?;
-        let spawn = Spawn { terminal, ..spawn };
-        let patience =
-            Patience { for_room: spawn.wait_for_room.unwrap_or(MAX_WAIT_FOR_ROOM), for_services: SILENCE_TIMEOUT };
-        // For `spawn_agent`, all that is written here counts as the child's output.
-        let mut may_tell = spawn.call_id == 0;
-        let on_obstacle = |obstacle: &Obstacle, _: &mut Patience| {
-            if matches!(obstacle, Obstacle::Full(_)) && std::mem::take(&mut may_tell) {
-                output::print_error(&format!("{obstacle}; waiting for up to {} s", patience.for_room.as_secs()));
-            }
-        };
-        let launched = retry::until_started(patience, || Self::child(&spawn, &around, home), on_obstacle)?;
-        let tier = launched.sandbox.tier;
-        ensure!(wanted.is_none_or(|wanted| wanted == tier), "a child has its parent's tier, which is {}", tier.name());
-        Ok(launched)
-    }
-
-    pub fn of(launch: Launch, around: &CallerEnv, home: &Home) -> anyhow::Result<Self> {
+    pub(crate) fn top_level(sealed_launch: SealedLaunch, home: &Home) -> anyhow::Result<Self> {
+        let SealedLaunch { launch, caller_env } = sealed_launch;
         let history = History::watch(&launch.sealed)?;
         let (known, mut gaps) = ((Box::new(launch.sealed.clone()), launch.tier), Vec::new());
         let enforcer = services::ask(&home.launch_socket(), &Request::Launch(Box::new(launch)))?;
-        let launched = Self { history, ..Self::hear(enforcer, Some(known), around, home, &mut gaps)? };
+        let launched = Self { history, ..Self::hear(enforcer, Some(known), &caller_env, home, &mut gaps)? };
         if !gaps.is_empty() {
             output::print_error(&launched.sum_up(&gaps));
         }

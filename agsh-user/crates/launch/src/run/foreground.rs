@@ -1,6 +1,5 @@
 //! `agsh run`: starts a run, and relays signals and the terminal until it ends.
 
-use std::ffi::OsString;
 use std::io::{IsTerminal as _, stderr, stdin, stdout};
 use std::os::fd::AsFd as _;
 use std::process::ExitCode;
@@ -20,6 +19,7 @@ use nix::unistd::{Pid, getpid};
 use crate::broker_client::BrokerClient;
 use crate::run::client::{Launched, exit_code};
 use crate::run::prepare::RunFlags;
+use crate::run::start::start_run;
 use crate::run::terminal::Terminal;
 use crate::run::work::Work;
 
@@ -36,19 +36,6 @@ const FORWARDED: [Signal; 9] = [
     Signal::SIGCONT,
 ];
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    flags: RunFlags,
-    /// The program and its arguments.
-    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
-    command: Vec<OsString>,
-}
-
-pub fn run(Args { flags, command }: Args, broker: &dyn BrokerClient) -> ExitCode {
-    run_in_foreground(&flags, &Work::Command(command), broker)
-}
-
 /// Starts a run with this process's standard descriptors, and stays with it.
 pub fn run_in_foreground(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> ExitCode {
     ExitCode::from(supervise(flags, work, broker).unwrap_or_else(|error| {
@@ -63,7 +50,7 @@ fn supervise(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> anyhow
     let stdio = [handles.0.as_fd(), handles.1.as_fd(), handles.2.as_fd()];
     // The caller's own terminal never enters the run, so nothing there can type into it or keep it.
     let on_terminal = stdio.map(|fd| fd.is_terminal());
-    let mut launched = Launched::start(flags, work, &home, on_terminal.contains(&true), broker)?;
+    let mut launched = start_run(flags, work, &home, on_terminal.contains(&true), broker)?;
 
     let watched: SigSet = FORWARDED.into_iter().chain([Signal::SIGWINCH]).collect();
     watched.thread_block().context("cannot block signals")?;

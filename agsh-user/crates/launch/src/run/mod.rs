@@ -1,11 +1,13 @@
-//! `agsh run`
+//! Prepares a run, has the enforcer start it, and acts as its caller until it ends.
 
 pub(crate) mod client;
 pub(crate) mod environment;
-pub mod foreground;
-pub(crate) mod history;
+pub(crate) mod foreground;
+mod history;
 pub(crate) mod prepare;
-pub(crate) mod proxy;
+mod proxy;
 pub(crate) mod retry;
-pub(crate) mod terminal;
+pub(crate) mod sealed_launch;
+pub(crate) mod start;
+mod terminal;
 pub(crate) mod work;

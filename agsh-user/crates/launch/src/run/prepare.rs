@@ -14,10 +14,11 @@ use anyhow::{Context as _, ensure};
 use nix::unistd::{Gid, Uid, User, geteuid, initgroups, setegid, seteuid, setresgid, setresuid};
 
 use crate::broker_client::BrokerClient;
-use crate::flags::PolicyFlags;
+use crate::flags::{MergedFlags, PolicyFlags};
+use crate::plan;
 use crate::run::environment::CallerEnv;
-use crate::run::work::Work;
-use crate::task::Task;
+use crate::run::sealed_launch::SealedLaunch;
+use crate::run::work::{Work, require_model};
 use crate::{choices, services};
 
 #[derive(clap::Args, Clone, Default)]
@@ -68,7 +69,7 @@ impl RunFlags {
 
     /// Inside a run, the enforcer seals the manifest. The tier is what the caller expects, if they said.
     pub(super) fn for_child(&self, work: &Work) -> anyhow::Result<(Spawn, Option<Tier>, CallerEnv)> {
-        let Task { flags: policy, enforcement, env } = self.policy.with_task()?;
+        let MergedFlags { policy, enforcement, env } = self.policy.merge_task_file()?;
         ensure!(!matches!(work, Work::Plan { .. }), "a plan cannot be started from inside a run; use spawn_agent");
         ensure!(
             policy.user.is_none() && self.identity.is_none(),
@@ -93,9 +94,11 @@ impl RunFlags {
     }
 
     /// Starts the services if need be. Under root, this process becomes the run's user for good.
-    pub fn seal(&self, work: &Work, home: &Home, broker: &dyn BrokerClient) -> anyhow::Result<(Launch, CallerEnv)> {
-        let Task { flags: policy, enforcement, env } = self.policy.with_task()?;
-        let policy = work.add_to(policy);
+    pub fn seal(&self, work: &Work, home: &Home, broker: &dyn BrokerClient) -> anyhow::Result<SealedLaunch> {
+        let MergedFlags { mut policy, enforcement, env } = self.policy.merge_task_file()?;
+        if let Work::Plan { plan, .. } = work {
+            plan::policy::merge_into_flags(plan, &mut policy);
+        }
         let tier = self.enforcement.or(enforcement).unwrap_or_default();
         let (sources, user) = (self.recalled.is_none().then(|| policy.read()).transpose()?, policy.user()?);
         let root = geteuid().is_root();
@@ -114,7 +117,9 @@ impl RunFlags {
                 words.filter(|word| word.starts_with("https://") && !word.contains(char::is_whitespace)),
             )?;
         }
-        work.amend(&mut sealed);
+        if let Work::Plan { plan, .. } = work {
+            plan::policy::amend_manifest(plan, &mut sealed);
+        }
         if root {
             seteuid(Uid::from_raw(0)).and_then(|()| setegid(Gid::from_raw(0))).context("cannot return to root")?;
         }
@@ -134,12 +139,17 @@ impl RunFlags {
         let agent = self.identity.as_ref().map(|name| broker.cap_to_identity(home, name, &mut sealed)).transpose()?;
         let (command, scope) = (work.for_log(), policy.scope());
         let launch = Launch { sealed, tier, command, scope, agent, terminal: false, is_engine: work.is_engine() };
-        work.check(&launch, &user.dir, home)?;
+        // Refuse work that would otherwise fail only after its run had started.
+        match work {
+            Work::Command(_) => {}
+            Work::Prompt { .. } | Work::Chat => require_model(&launch.sealed)?,
+            Work::Plan { plan, .. } => plan::policy::check_tasks(plan, &launch, &user.dir, home)?,
+        }
         let mut around = CallerEnv::own(env)?;
         if self.withholds_variables {
             around.keep_only_path();
         }
-        Ok((launch, around))
+        Ok(SealedLaunch { launch, caller_env: around })
     }
 }
 

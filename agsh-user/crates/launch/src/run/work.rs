@@ -1,17 +1,14 @@
 //! What a run is started for. Warrants store this, so agsh's own programs get their arguments only at the start.
 
 use std::ffi::OsString;
-use std::path::Path;
 
-use agsh_base::home::Home;
 use agsh_base::text;
-use agsh_ipc::launch::{Launch, MAX_COMMAND_BYTES};
+use agsh_ipc::launch::MAX_COMMAND_BYTES;
 use agsh_policy::{NO_MODEL, SealedManifest};
 use anyhow::{Context as _, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::flags::PolicyFlags;
-use crate::plan::Plan;
+use crate::plan::definition::Plan;
 
 #[derive(Serialize, Deserialize)]
 pub enum Work {
@@ -69,28 +66,9 @@ impl Work {
             Self::Plan { .. } => false,
         }
     }
-
-    pub(super) fn add_to(&self, flags: PolicyFlags) -> PolicyFlags {
-        if let Self::Plan { plan, .. } = self { plan.add_to(flags) } else { flags }
-    }
-
-    pub(super) fn amend(&self, sealed: &mut SealedManifest) {
-        if let Self::Plan { plan, .. } = self {
-            plan.amend(sealed);
-        }
-    }
-
-    /// Refuses what could only fail once it had started.
-    pub(super) fn check(&self, launch: &Launch, user_home: &Path, home: &Home) -> anyhow::Result<()> {
-        match self {
-            Self::Command(_) => Ok(()),
-            Self::Prompt { .. } | Self::Chat => needs_a_model(&launch.sealed),
-            Self::Plan { plan, .. } => plan.check(launch, user_home, home),
-        }
-    }
 }
 
-pub(crate) fn needs_a_model(sealed: &SealedManifest) -> anyhow::Result<()> {
+pub(crate) fn require_model(sealed: &SealedManifest) -> anyhow::Result<()> {
     ensure!(sealed.model.is_some(), NO_MODEL);
     Ok(())
 }

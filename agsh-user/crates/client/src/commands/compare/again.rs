@@ -12,7 +12,7 @@ use agsh_base::text;
 use agsh_compare::{IDS, RunHistory, canonical};
 use agsh_credentials::MARK;
 use agsh_ipc::run::{RunId, Tier};
-use agsh_launch::{Launched, PolicyFlags, RunFlags, Work};
+use agsh_launch::{PolicyFlags, RunFlags, Work, start_run};
 use agsh_mcp::{Bridge, Verbs as _};
 use agsh_policy::{Recording, SealedManifest};
 use anyhow::{Context as _, anyhow, bail, ensure};
@@ -69,7 +69,7 @@ pub(crate) async fn run(
     let work = Work::Command(command);
     // A child chose its own `env.pass`, inside a cage. And root's variables are not for another user's command.
     let is_own = story.started.parent_run_id.is_empty() && nix::unistd::getuid().as_raw() == story.uid;
-    let launched = Launched::start(&RunFlags::again(flags, tier, own, is_own), &work, home, false, &GrpcBroker)?;
+    let launched = start_run(&RunFlags::again(flags, tier, own, is_own), &work, home, false, &GrpcBroker)?;
     let run = launched.run();
     if story.started.command.is_empty() {
         launched.begin(&work, &[], [false; 3])?;

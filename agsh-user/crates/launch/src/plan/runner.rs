@@ -13,8 +13,9 @@ use agsh_ipc::launch::Spawn;
 use agsh_sys::wire;
 use anyhow::anyhow;
 
-use crate::flags::parse_label;
-use crate::plan::Task;
+use crate::label::parse_label;
+use crate::plan::child;
+use crate::plan::definition::Task;
 use crate::run::client::{Channel, Launched};
 use crate::run::environment::CallerEnv;
 use crate::run::retry::{self, MAX_WAIT_FOR_ROOM, Patience};
@@ -74,7 +75,7 @@ impl Runner {
         input: String,
         tell: &impl Fn(News),
     ) -> anyhow::Result<Outcome> {
-        let (spawn, work) = task.for_item(item);
+        let (spawn, work) = child::request_for(task, item);
         for (key, value) in &spawn.scope {
             parse_label(&format!("{key}:{value}"))
                 .map_err(|problem| anyhow!("its scope's {key} is unusable: {problem}"))?;

@@ -1,0 +1,12 @@
+//! A top-level launch that is ready to be started or stored.
+
+use agsh_ipc::launch::Launch;
+
+use crate::run::environment::CallerEnv;
+
+pub struct SealedLaunch {
+    /// The request to the enforcer, with the sealed manifest.
+    pub launch: Launch,
+    /// What the run inherits from its caller. At a start, this goes straight to the worker.
+    pub(crate) caller_env: CallerEnv,
+}
