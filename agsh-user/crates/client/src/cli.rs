@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use agsh_base::exit_code::EXIT_FAILED;
 use agsh_launch::commands::{check, doctor, init, plan, run, why};
 use agsh_settings::flags;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory as _, Parser, Subcommand};
 
 use crate::commands::{
     agent, audit, chat, compare, daemon, identity, inbox, internal, kill, manual, mcp, pause, ps, requests, secret,
@@ -16,7 +16,7 @@ use crate::grpc_broker::GrpcBroker;
 /// A shell for AI agents: the kernel holds every process of a run to its manifest.
 #[derive(Parser)]
 #[command(name = "agsh", version)]
-pub(crate) struct Cli {
+struct Cli {
     #[command(subcommand)]
     command: Command,
 }
@@ -111,7 +111,7 @@ pub fn main() -> ExitCode {
         Command::Secret(args) => secret::run(args),
         Command::Audit(args) => audit::run(args),
         Command::Compare(command) => compare::run(command),
-        Command::Manual(command) => manual::run(command),
+        Command::Manual(command) => manual::run(command, Cli::command()),
         Command::Doctor(args) => doctor::run(&args),
         Command::Daemon(_) => daemon::run(),
         Command::Internal(job) => internal::run(&job),

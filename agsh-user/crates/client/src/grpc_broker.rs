@@ -1,19 +1,35 @@
 //! Gives `agsh-launch` what it needs from the broker, over gRPC.
 
+use agsh_api::proto::ListIdentitiesRequest;
+use agsh_api::proto::identities_client::IdentitiesClient;
 use agsh_base::home::Home;
 use agsh_ipc::ending::Ending;
 use agsh_ipc::run::{Agent, RunId};
 use agsh_launch::BrokerClient;
+use agsh_manifest::agent::{self, Tier};
 use agsh_policy::{Limits, SealedManifest};
+use anyhow::{Context as _, bail};
 
-use crate::commands::identity;
-use crate::footer;
+use crate::{connection, footer};
 
 pub(crate) struct GrpcBroker;
 
 impl BrokerClient for GrpcBroker {
     fn cap_to_identity(&self, home: &Home, name: &str, sealed: &mut SealedManifest) -> anyhow::Result<Agent> {
-        identity::cap(home, name, sealed)
+        let known = connection::block_on(async {
+            let mut service = IdentitiesClient::new(connection::dial(home).await?);
+            connection::answer(service.list(ListIdentitiesRequest::default()).await)
+        })??;
+        let Some(identity) = known.identities.into_iter().find(|identity| identity.name == name) else {
+            bail!(
+                "there is no identity `{name}`; `agsh identity genesis` makes the first ones, and \
+                 `agsh identity list` shows them"
+            );
+        };
+        let tier =
+            Tier::parse(&identity.tier).with_context(|| format!("`{name}` is a person, and a run is an agent"))?;
+        agent::cap(sealed, tier, identity.autonomy);
+        Ok(Agent { uid: identity.uid, name: identity.name })
     }
 
     fn show_footer(&self, home: &Home, runs: &[RunId], limits: &Limits, ending: Option<Ending>, exit_code: u8) {

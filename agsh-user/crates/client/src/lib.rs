@@ -7,9 +7,8 @@ pub mod commands;
 pub mod connection;
 mod fingerprint;
 mod footer;
-mod owner;
-
 mod grpc_broker;
+mod owner;
 
 pub use crate::cli::main;
 pub use crate::commands::audit::Tail;

@@ -7,6 +7,9 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+/// How often the conversation may be shortened for one request. Each round removes a third, so this many reduce the
+/// largest request that the gateway accepts to nothing.
+pub(crate) const MAX_SHORTENINGS: u32 = 32;
 /// How every note to the model begins.
 const NOTE: &str = "[agsh left out";
 /// A result is not cut to less, since the note takes about as much.
@@ -176,7 +179,6 @@ mod tests {
     use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
-    use crate::agent::MAX_SHORTENINGS;
 
     fn say(role: &str, content: &str) -> Value {
         json!({ "role": role, "content": content })

@@ -4,14 +4,7 @@ use agsh_base::text;
 use hyper::StatusCode;
 use serde_json::Value;
 
-use crate::agent::Stop;
-use crate::agent::reply::Reply;
-
-pub(crate) const MODEL_ERROR: &str = "model_error";
-pub(crate) const UNAVAILABLE: &str = "model_unavailable";
-pub(crate) const CONTEXT_FULL: &str = "context_full";
-const ANSWER_CUT: &str = "answer_cut";
-const WITHHELD: &str = "answer_withheld";
+use crate::agent::failure::{CONTEXT_FULL, Failure, MODEL_ERROR, UNAVAILABLE, WITHHELD};
 
 /// How servers say that a request does not fit the model's context, in small letters. Few have a code for it.
 const FULL_CONTEXT: [&str; 22] = [
@@ -45,9 +38,6 @@ const FULL_CONTEXT: [&str; 22] = [
     "range of input length",
     "allowed input length",
 ];
-/// The loop sets no limit on output, and no server's own is this low. So a reply that is cut this soon after a longer
-/// prompt has reached the end of the context.
-const FEW_TOKENS: u64 = 1000;
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) enum Ending {
@@ -81,45 +71,12 @@ impl Ending {
     }
 }
 
-impl Reply {
-    /// Fails unless the reply is a whole answer, or has calls that the loop can respond to.
-    pub(crate) fn check(&self) -> Result<(), Stop> {
-        if let Some(refusal) = self.extra.get("refusal").and_then(Value::as_str).filter(|words| !words.is_empty()) {
-            return Err(Stop::new(WITHHELD, format!("the model refused: {}", text::clip(refusal))));
-        }
-        match &self.ending {
-            Ending::Bad(code, reason) => {
-                let what = match *code {
-                    CONTEXT_FULL => "the model's context is full",
-                    WITHHELD => "the model's server withheld the answer",
-                    UNAVAILABLE => "the model's server broke off its answer",
-                    _ => "the model's reply ended in a way that agsh does not know to be good",
-                };
-                Err(Stop::new(code, format!("{what} (finish_reason {})", text::clip(reason))))
-            }
-            Ending::Length if self.usage.completion < FEW_TOKENS && self.usage.prompt > FEW_TOKENS => {
-                Err(Stop::new(CONTEXT_FULL, "the model's context filled up while it answered"))
-            }
-            _ if !self.calls.is_empty() => Ok(()),
-            Ending::Stopped => Ok(()),
-            Ending::Length => Err(Stop::new(ANSWER_CUT, "the model ran out of room before it had answered")),
-            Ending::Calling => {
-                Err(Stop::new(MODEL_ERROR, "the model stopped in order to call a tool, but made no call"))
-            }
-            Ending::Unstated => Err(Stop::new(
-                UNAVAILABLE,
-                "the model's server ended its answer with no finish_reason, so it may not be whole",
-            )),
-        }
-    }
-}
-
 /// `status` is that of the response, unless the error came within a stream.
-pub(crate) fn complaint(status: Option<StatusCode>, error: &Value) -> Stop {
+pub(crate) fn complaint(status: Option<StatusCode>, error: &Value) -> Failure {
     let message = error["message"].as_str().or(error.as_str()).map_or_else(|| error.to_string(), Into::into);
     let is_too_large = status == Some(StatusCode::PAYLOAD_TOO_LARGE);
     if error["type"] == "agsh" {
-        return Stop::new(
+        return Failure::new(
             if is_too_large { CONTEXT_FULL } else { error["code"].as_str().unwrap_or(UNAVAILABLE) },
             message,
         );
@@ -128,7 +85,7 @@ pub(crate) fn complaint(status: Option<StatusCode>, error: &Value) -> Stop {
     // A limit on tokens a minute is put in much the same words.
     let is_full = status != Some(StatusCode::TOO_MANY_REQUESTS) && FULL_CONTEXT.iter().any(|sign| words.contains(sign));
     let code = if is_full || is_too_large { CONTEXT_FULL } else { MODEL_ERROR };
-    Stop::new(code, format!("the model's server says: {}", text::clip(&message)))
+    Failure::new(code, format!("the model's server says: {}", text::clip(&message)))
 }
 
 #[cfg(test)]

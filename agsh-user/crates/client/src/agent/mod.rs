@@ -2,11 +2,12 @@
 //!
 //! The loop runs inside a run as an ordinary MCP client. It has no rights of its own and filters nothing.
 
-pub(crate) mod conversation;
-pub(crate) mod ending;
-pub(crate) mod model;
-pub(crate) mod reply;
-pub(crate) mod tools;
+mod conversation;
+mod ending;
+mod failure;
+mod model;
+mod reply;
+mod tools;
 
 use std::collections::HashSet;
 
@@ -14,16 +15,15 @@ use agsh_api::chat_step::{Extra, Step, ToolCall, assistant_message};
 use agsh_api::constants::{BUDGET_SPENT, PENDING};
 use serde_json::{Value, json};
 
-use crate::agent::conversation::Conversation;
-use crate::agent::ending::{CONTEXT_FULL, Ending};
+use crate::agent::conversation::{Conversation, MAX_SHORTENINGS};
+use crate::agent::ending::Ending;
+use crate::agent::failure::{CONTEXT_FULL, Failure};
 use crate::agent::model::Model;
 use crate::agent::reply::Reply;
 use crate::agent::tools::{Outcome, Tools};
 
 /// Ends a loop that has no budget.
 pub(crate) const MAX_TURNS: u32 = 200;
-/// For one request. Each leaves out a third, so these bring the largest that the gateway takes down to nothing.
-const MAX_SHORTENINGS: u32 = 32;
 
 const INSTRUCTIONS: &str = "You work on a Linux machine through the tools that you are given. Use them to learn \
     what you need, and do not guess. When the task is done, or cannot be done, answer in plain words and call no tool.";
@@ -37,26 +37,15 @@ pub(crate) trait Audience {
     }
 }
 
-pub(crate) struct Stop {
-    code: String,
-    message: String,
-}
-
-impl Stop {
-    fn new(code: &str, message: impl Into<String>) -> Self {
-        Self { code: code.into(), message: message.into() }
-    }
-}
-
 /// Carries on a conversation, in OpenAI's form, until the model answers. Returns whether it did.
 pub(crate) async fn work(messages: Vec<Value>, max_turns: u32, audience: &mut impl Audience) -> bool {
     let ended = turns(messages, max_turns, audience).await;
     let is_answered = ended.is_ok();
-    audience.show(ended.unwrap_or_else(|Stop { code, message }| Step::Failed { code, message }));
+    audience.show(ended.unwrap_or_else(|Failure { code, message }| Step::Failed { code, message }));
     is_answered
 }
 
-async fn turns(messages: Vec<Value>, max_turns: u32, audience: &mut impl Audience) -> Result<Step, Stop> {
+async fn turns(messages: Vec<Value>, max_turns: u32, audience: &mut impl Audience) -> Result<Step, Failure> {
     let (model, tools) = (Model::from_env()?, Tools::join().await?);
     let workspace = std::env::var("AGSH_WORKSPACE").unwrap_or_default();
     let system = format!("{INSTRUCTIONS} The workspace is {workspace}. {}", tools.instructions());
@@ -86,7 +75,7 @@ async fn turns(messages: Vec<Value>, max_turns: u32, audience: &mut impl Audienc
             conversation.push(json!({ "role": "tool", "tool_call_id": call.id, "content": content }));
         }
     }
-    Err(Stop::new("too_many_turns", format!("the model has not answered in {max_turns} turns")))
+    Err(Failure::new("too_many_turns", format!("the model has not answered in {max_turns} turns")))
 }
 
 /// Asks the model, with less of the conversation each time that it does not fit. What that costs is added to `tokens`.
@@ -96,7 +85,7 @@ async fn next_reply(
     conversation: &mut Conversation,
     tokens: &mut u64,
     audience: &mut impl Audience,
-) -> Result<Reply, Stop> {
+) -> Result<Reply, Failure> {
     // A grant can change the list.
     let offered = tools.list().await?;
     let mut shortenings = 0;
@@ -126,14 +115,19 @@ async fn next_reply(
                 "the task does not fit the model's context, and nothing more can be left out; {advice} ({})",
                 stop.message
             );
-            return Err(Stop { message, ..stop });
+            return Err(Failure { message, ..stop });
         };
         audience.show(Step::Shortened { message });
     }
 }
 
 /// Returns what the model is told. `ending` is that of the reply that has the call.
-async fn make(call: &ToolCall, ending: &Ending, tools: &Tools, audience: &mut impl Audience) -> Result<String, Stop> {
+async fn make(
+    call: &ToolCall,
+    ending: &Ending,
+    tools: &Tools,
+    audience: &mut impl Audience,
+) -> Result<String, Failure> {
     const CUT: &str =
         "Nothing was called, because your reply was cut off at the limit on its length. Call again, with less.";
     let ToolCall { id, name, arguments, .. } = call;
@@ -145,7 +139,7 @@ async fn make(call: &ToolCall, ending: &Ending, tools: &Tools, audience: &mut im
     };
     audience.show(Step::Result { call_id: id.clone(), content: content.clone(), is_error });
     if is_error && fields["rule"].as_str().is_some_and(|rule| rule.starts_with("budget.calls")) {
-        return Err(Stop::new(
+        return Err(Failure::new(
             BUDGET_SPENT,
             format!("the run has used up its calls ({})", fields["rule"].as_str().unwrap_or_default()),
         ));

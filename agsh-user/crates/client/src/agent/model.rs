@@ -11,8 +11,8 @@ use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
-use crate::agent::Stop;
-use crate::agent::ending::{MODEL_ERROR, UNAVAILABLE, complaint};
+use crate::agent::ending::complaint;
+use crate::agent::failure::{Failure, MODEL_ERROR, UNAVAILABLE};
 use crate::agent::reply::{Reader, Reply};
 
 /// Of one reply as it is sent, which for a stream is some hundred bytes a token.
@@ -24,13 +24,13 @@ pub(crate) struct Model {
     name: String,
 }
 
-fn unavailable(cause: impl std::fmt::Display) -> Stop {
-    Stop::new(UNAVAILABLE, format!("cannot hear from the model gateway: {cause}"))
+fn unavailable(cause: impl std::fmt::Display) -> Failure {
+    Failure::new(UNAVAILABLE, format!("cannot hear from the model gateway: {cause}"))
 }
 
 impl Model {
-    pub(crate) fn from_env() -> Result<Self, Stop> {
-        let variable = |name| std::env::var(name).map_err(|_| Stop::new("no_model", NO_MODEL));
+    pub(crate) fn from_env() -> Result<Self, Failure> {
+        let variable = |name| std::env::var(name).map_err(|_| Failure::new("no_model", NO_MODEL));
         let url = format!("{}/chat/completions", variable("OPENAI_BASE_URL")?.trim_end_matches('/'));
         Ok(Self {
             url: url.parse().map_err(unavailable)?,
@@ -44,7 +44,7 @@ impl Model {
         messages: &[Value],
         tools: &[Value],
         mut say: impl FnMut(String),
-    ) -> Result<Reply, Stop> {
+    ) -> Result<Reply, Failure> {
         let mut order = json!({ "model": self.name, "messages": messages, "stream": true, "stream_options": { "include_usage": true } });
         if !tools.is_empty() {
             order["tools"] = tools.into();
@@ -83,7 +83,7 @@ impl Model {
                     continue;
                 }
                 let chunk = serde_json::from_str(&event.data).map_err(|error| {
-                    Stop::new(MODEL_ERROR, format!("a part of the model's answer is not JSON ({error})"))
+                    Failure::new(MODEL_ERROR, format!("a part of the model's answer is not JSON ({error})"))
                 })?;
                 reader.take(&chunk, &mut say)?;
             }

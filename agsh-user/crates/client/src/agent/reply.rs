@@ -1,14 +1,18 @@
 //! The model's reply, put together from a stream or taken whole. Servers differ in how they stream, so it is lenient.
 
 use agsh_api::chat_step::{Extra, MAX_CALLS, ToolCall};
+use agsh_base::text;
 use serde_json::Value;
 
-use crate::agent::Stop;
 use crate::agent::ending::{self, Ending};
+use crate::agent::failure::{ANSWER_CUT, CONTEXT_FULL, Failure, MODEL_ERROR, UNAVAILABLE, WITHHELD};
 
 /// The fields that a server streams a piece at a time. Any other comes whole.
 const STREAMED: [&str; 7] =
     ["reasoning", "reasoning_content", "reasoning_text", "refusal", "summary", "text", "thinking"];
+/// The loop sets no limit on output, and no server's own is this low. So a reply that is cut this soon after a longer
+/// prompt has reached the end of the context.
+const FEW_TOKENS: u64 = 1000;
 
 #[derive(Default)]
 pub(crate) struct Reply {
@@ -36,9 +40,42 @@ pub(crate) struct Reader {
     has_content: bool,
 }
 
+impl Reply {
+    /// Fails unless the reply is a whole answer, or has calls that the loop can respond to.
+    pub(crate) fn check(&self) -> Result<(), Failure> {
+        if let Some(refusal) = self.extra.get("refusal").and_then(Value::as_str).filter(|words| !words.is_empty()) {
+            return Err(Failure::new(WITHHELD, format!("the model refused: {}", text::clip(refusal))));
+        }
+        match &self.ending {
+            Ending::Bad(code, reason) => {
+                let what = match *code {
+                    CONTEXT_FULL => "the model's context is full",
+                    WITHHELD => "the model's server withheld the answer",
+                    UNAVAILABLE => "the model's server broke off its answer",
+                    _ => "the model's reply ended in a way that agsh does not know to be good",
+                };
+                Err(Failure::new(code, format!("{what} (finish_reason {})", text::clip(reason))))
+            }
+            Ending::Length if self.usage.completion < FEW_TOKENS && self.usage.prompt > FEW_TOKENS => {
+                Err(Failure::new(CONTEXT_FULL, "the model's context filled up while it answered"))
+            }
+            _ if !self.calls.is_empty() => Ok(()),
+            Ending::Stopped => Ok(()),
+            Ending::Length => Err(Failure::new(ANSWER_CUT, "the model ran out of room before it had answered")),
+            Ending::Calling => {
+                Err(Failure::new(MODEL_ERROR, "the model stopped in order to call a tool, but made no call"))
+            }
+            Ending::Unstated => Err(Failure::new(
+                UNAVAILABLE,
+                "the model's server ended its answer with no finish_reason, so it may not be whole",
+            )),
+        }
+    }
+}
+
 impl Reader {
     /// Takes a chunk of a stream, or a whole answer.
-    pub(crate) fn take(&mut self, chunk: &Value, say: &mut impl FnMut(String)) -> Result<(), Stop> {
+    pub(crate) fn take(&mut self, chunk: &Value, say: &mut impl FnMut(String)) -> Result<(), Failure> {
         let choice = &chunk["choices"][0];
         if let Some(error) = [&chunk["error"], &choice["error"]].into_iter().find(|error| !error.is_null()) {
             return Err(ending::complaint(None, error));
@@ -82,7 +119,7 @@ impl Reader {
         }
     }
 
-    fn take_call(&mut self, piece: &Value) -> Result<(), Stop> {
+    fn take_call(&mut self, piece: &Value) -> Result<(), Failure> {
         let (index, function) = (piece["index"].as_u64(), &piece["function"]);
         let [id, name] = [&piece["id"], &function["name"]].map(|text| text.as_str().unwrap_or_default());
         let calls = &mut self.reply.calls;
@@ -96,7 +133,7 @@ impl Reader {
         };
         let at = self.indexes.iter().rposition(|known| *known == index).filter(goes_on).unwrap_or(calls.len());
         if at == MAX_CALLS {
-            return Err(Stop::new(ending::MODEL_ERROR, format!("the model made over {MAX_CALLS} calls in one turn")));
+            return Err(Failure::new(MODEL_ERROR, format!("the model made over {MAX_CALLS} calls in one turn")));
         }
         if at == calls.len() {
             calls.push(ToolCall::default());

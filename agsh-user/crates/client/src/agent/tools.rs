@@ -9,8 +9,7 @@ use rmcp::{RoleClient, ServiceError, ServiceExt as _};
 use serde_json::{Map, Value, json};
 use tokio::process::{Child, Command};
 
-use crate::agent::Stop;
-use crate::agent::ending::UNAVAILABLE;
+use crate::agent::failure::{Failure, UNAVAILABLE};
 
 pub(crate) struct Tools {
     client: RunningService<RoleClient, ()>,
@@ -23,12 +22,12 @@ pub(crate) struct Outcome {
     pub fields: Value,
 }
 
-fn lost(cause: impl std::fmt::Display) -> Stop {
-    Stop::new("verbs_unavailable", format!("cannot reach the run's verbs: {cause}"))
+fn lost(cause: impl std::fmt::Display) -> Failure {
+    Failure::new("verbs_unavailable", format!("cannot reach the run's verbs: {cause}"))
 }
 
 impl Tools {
-    pub(crate) async fn join() -> Result<Self, Stop> {
+    pub(crate) async fn join() -> Result<Self, Failure> {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("agsh").arg("mcp").stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
         let mut server = command.spawn().map_err(lost)?;
@@ -41,7 +40,7 @@ impl Tools {
     }
 
     /// In OpenAI's form.
-    pub(crate) async fn list(&self) -> Result<Vec<Value>, Stop> {
+    pub(crate) async fn list(&self) -> Result<Vec<Value>, Failure> {
         let tools = self.client.list_all_tools().await.map_err(|error| match error {
             ServiceError::McpError(error) => lost(error.message),
             error => lost(error),
@@ -52,18 +51,18 @@ impl Tools {
 
     /// Finishes once the broker has fallen silent. A model may rightly say nothing for minutes, so the wait for one
     /// does not show that.
-    pub(crate) async fn silence(&self) -> Stop {
+    pub(crate) async fn silence(&self) -> Failure {
         loop {
             tokio::time::sleep(HEARTBEAT).await;
             if let Err(ServiceError::McpError(error)) = self.client.list_all_tools().await
                 && error.message.starts_with(SILENT_ERROR)
             {
-                return Stop::new(UNAVAILABLE, format!("cannot hear from the model gateway: {}", error.message));
+                return Failure::new(UNAVAILABLE, format!("cannot hear from the model gateway: {}", error.message));
             }
         }
     }
 
-    pub(crate) async fn call(&self, name: &str, arguments: Map<String, Value>) -> Result<Outcome, Stop> {
+    pub(crate) async fn call(&self, name: &str, arguments: Map<String, Value>) -> Result<Outcome, Failure> {
         match self.client.call_tool(CallToolRequestParams::new(name.to_owned()).with_arguments(arguments)).await {
             Ok(result) => {
                 let texts = result

@@ -10,10 +10,7 @@ use agsh_api::proto::{
 use agsh_api::render;
 use agsh_base::home::Home;
 use agsh_base::output;
-use agsh_ipc::run::Agent;
-use agsh_manifest::agent::{self, Tier};
-use agsh_policy::{SealedManifest, limits};
-use anyhow::Context as _;
+use agsh_policy::limits;
 use tonic::transport::Channel;
 
 use crate::connection::{self, answer};
@@ -142,16 +139,4 @@ fn token_table(tokens: &[Token]) -> String {
         [token.id, holder, token.kind, token.status, expires, token.scopes.join(",")]
     });
     output::table(["TOKEN", "FOR", "KIND", "STATUS", "EXPIRES", "SCOPES"], rows)
-}
-
-/// Caps `sealed` to what the caller's agent `name` may hold. The broker checks that this was done.
-pub(crate) fn cap(home: &Home, name: &str, sealed: &mut SealedManifest) -> anyhow::Result<Agent> {
-    let known = connection::block_on(async {
-        answer(IdentitiesClient::new(connection::dial(home).await?).list(ListIdentitiesRequest::default()).await)
-    })??;
-    let found = known.identities.into_iter().find(|identity| identity.name == name);
-    let identity = found.with_context(|| format!("there is no identity `{name}`; `agsh identity genesis` makes the first ones, and `agsh identity list` shows them"))?;
-    let tier = Tier::parse(&identity.tier).with_context(|| format!("`{name}` is a person, and a run is an agent"))?;
-    agent::cap(sealed, tier, identity.autonomy);
-    Ok(Agent { uid: identity.uid, name: identity.name })
 }

@@ -5,9 +5,7 @@ use std::process::ExitCode;
 
 use agsh_base::output;
 use anyhow::Context as _;
-use clap::CommandFactory as _;
 
-use crate::cli::Cli;
 use crate::connection;
 
 #[derive(clap::Subcommand)]
@@ -18,17 +16,18 @@ pub(crate) enum Command {
     ManPages { directory: PathBuf },
 }
 
-pub(crate) fn run(command: Command) -> ExitCode {
+/// `cli` is the definition of the whole command line.
+pub(crate) fn run(command: Command, mut cli: clap::Command) -> ExitCode {
     connection::execute(async {
         match command {
             Command::Completions { shell } => {
                 // The generator would panic if the reader closed the pipe.
                 let mut script = Vec::new();
-                clap_complete::generate(shell, &mut Cli::command(), "agsh", &mut script);
+                clap_complete::generate(shell, &mut cli, "agsh", &mut script);
                 output::print(&mut std::io::stdout(), String::from_utf8(script)?.trim_end())?;
             }
             Command::ManPages { directory } => std::fs::create_dir_all(&directory)
-                .and_then(|()| clap_mangen::generate_to(Cli::command(), &directory))
+                .and_then(|()| clap_mangen::generate_to(cli, &directory))
                 .with_context(|| format!("cannot write to {}", directory.display()))?,
         }
         Ok(ExitCode::SUCCESS)

@@ -1,4 +1,4 @@
-//! TODO: describe this module.
+//! The flags and entry points of the commands that `agsh-launch` does not implement.
 
 pub(crate) mod agent;
 pub mod audit;

@@ -5,7 +5,8 @@ use agsh_compare::diff::diff;
 use agsh_compare::{Diff, Difference, RunHistory};
 use clap::builder::NonEmptyStringValueParser;
 
-use crate::commands::compare::{print_json, print_lines, read_story};
+use crate::commands::compare::past_run::read_story;
+use crate::commands::compare::print::{print_json, print_lines};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -14,7 +14,8 @@ use agsh_manifest::AccessQuery;
 use anyhow::{Context as _, ensure};
 use serde::Serialize;
 
-use crate::commands::compare::{Past, must_exist, print_json, read_story};
+use crate::commands::compare::past_run::{Past, must_exist, read_story};
+use crate::commands::compare::print::print_json;
 
 /// Of a command, in the manifest's first line.
 const TITLE_CHARS: usize = 80;

@@ -10,7 +10,9 @@ use agsh_launch::PolicyFlags;
 use agsh_manifest::seal::{self, Request};
 use agsh_policy::Evaluator;
 
-use crate::commands::compare::{Past, again, diff, must_exist, print_json, print_lines, read_story};
+use crate::commands::compare::past_run::{Past, must_exist, read_story};
+use crate::commands::compare::print::{print_json, print_lines};
+use crate::commands::compare::{again, diff};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -1,0 +1,53 @@
+//! Names a past run on the command line, and reads its history from the log.
+
+use std::path::{Path, PathBuf};
+
+use agsh_api::proto::audit_client::AuditClient;
+use agsh_api::proto::{StatusRequest, TailRequest};
+use agsh_base::home::Home;
+use agsh_compare::RunHistory;
+use anyhow::{Context as _, anyhow, ensure};
+use clap::builder::NonEmptyStringValueParser;
+
+use crate::connection;
+
+/// Of one run's events, which are all in memory.
+const MAX_MEBIBYTES: usize = 2048;
+
+/// A run, and where it is taken to have been.
+#[derive(clap::Args)]
+pub(crate) struct Past {
+    /// The run's id, as `agsh ps --all` shows it.
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    pub run: String,
+    /// Where the project is now [default: where it was].
+    #[arg(long, value_name = "DIR")]
+    pub workspace: Option<PathBuf>,
+}
+
+impl Past {
+    pub(crate) fn workspace(&self, story: &RunHistory) -> anyhow::Result<PathBuf> {
+        let Some(given) = &self.workspace else { return Ok(story.started.workspace.clone().into()) };
+        given.canonicalize().with_context(|| format!("cannot use {} as the workspace", given.display()))
+    }
+}
+
+pub(crate) fn must_exist(workspace: &Path) -> anyhow::Result<()> {
+    ensure!(workspace.is_dir(), "the workspace {} is gone; name a copy with --workspace", workspace.display());
+    Ok(())
+}
+
+pub(crate) async fn read_story(home: &Home, run_id: &str) -> anyhow::Result<RunHistory> {
+    let mut audit = AuditClient::new(connection::connect(home).await?);
+    let mut events =
+        connection::answer(audit.tail(TailRequest { run_id: run_id.into(), ..TailRequest::default() }).await)?;
+    let mut next = async || events.message().await.map_err(|status| connection::failure(&status));
+    let first = next().await?.ok_or_else(|| anyhow!("you have no run `{run_id}`; `agsh ps --all` lists the latest"))?;
+    let pruned = connection::answer(audit.status(StatusRequest {}).await)?.pruned_through_seq;
+    let mut story =
+        RunHistory::begin(first, pruned).with_context(|| format!("retention has dropped the start of run {run_id}"))?;
+    while let Some(event) = next().await? {
+        story.add(event, MAX_MEBIBYTES)?;
+    }
+    Ok(story)
+}

@@ -1,0 +1,13 @@
+//! Prints the reports of `diff`, `replay` and `learn`.
+
+use agsh_base::{output, text};
+
+/// Prints lines that may hold a run's text.
+pub(crate) fn print_lines(lines: &[String]) -> anyhow::Result<()> {
+    let lines: Vec<_> = lines.iter().map(|line| text::printable(line)).collect();
+    output::print(&mut std::io::stdout(), &lines.join("\n")).map(drop)
+}
+
+pub(crate) fn print_json(report: &impl serde::Serialize) -> anyhow::Result<()> {
+    output::print(&mut std::io::stdout(), &output::json(report)?).map(drop)
+}
