@@ -72,7 +72,7 @@ enum Command {
     #[command(flatten)]
     Manual(manual::Command),
     #[command(hide = true, subcommand)]
-    Internal(internal::Job),
+    Internal(internal::Command),
 }
 
 /// Runs the command that the process's arguments name.
@@ -114,6 +114,6 @@ pub fn main() -> ExitCode {
         Command::Manual(command) => manual::run(command, Cli::command()),
         Command::Doctor(args) => doctor::run(&args),
         Command::Daemon(_) => daemon::run(),
-        Command::Internal(job) => internal::run(&job),
+        Command::Internal(command) => internal::run(&command),
     }
 }

@@ -40,21 +40,21 @@ pub(crate) fn show(home: &Home, runs: &[RunId], limits: &Limits, ending: Option<
     }
     let mut was_killed = false;
     for (index, &run) in runs.iter().enumerate() {
-        let mut story = Footer::of(home, run);
+        let mut footer = Footer::load(home, run);
         // An engine has the run's time limit, and ends when the run is killed.
         if ending.is_some_and(|ending| ending.reason == Reason::WallTime) {
-            story.limits.remove(&Limit::WallTime.explain(limits));
-            story.limits.extend((index == 0).then(|| Limit::WallTime.explain(limits)));
+            footer.limits.remove(&Limit::WallTime.explain(limits));
+            footer.limits.extend((index == 0).then(|| Limit::WallTime.explain(limits)));
         }
-        story.limits.iter().chain(story.scrubbed.iter().take(MAX_SHOWN)).for_each(|message| print_error(message));
-        if story.killed && !std::mem::replace(&mut was_killed, true) {
+        footer.limits.iter().chain(footer.scrubbed.iter().take(MAX_SHOWN)).for_each(|message| print_error(message));
+        if footer.killed && !std::mem::replace(&mut was_killed, true) {
             print_error(&format!("run {run} was ended by `agsh kill`"));
         }
         if exit_code == 0 {
-            story.denials.retain(left_a_file_unwritten);
+            footer.denials.retain(left_a_file_unwritten);
         }
         let table = if index == 0 { "the manifest" } else { "the manifest's [engine]" };
-        for line in denial_lines(run, &story.denials, table) {
+        for line in denial_lines(run, &footer.denials, table) {
             print_error(&line);
         }
     }
@@ -69,17 +69,17 @@ fn left_a_file_unwritten(denial: &Denial) -> bool {
 }
 
 impl Footer {
-    fn of(home: &Home, run: RunId) -> Self {
-        let mut story = Self::default();
+    fn load(home: &Home, run: RunId) -> Self {
+        let mut footer = Self::default();
         // Without the services there is only what the worker said.
         if let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() {
-            let _ = runtime.block_on(async { tokio::time::timeout(TIMEOUT, story.read(home, run)).await });
+            let _ = runtime.block_on(async { tokio::time::timeout(TIMEOUT, footer.read(home, run)).await });
         }
-        story
+        footer
     }
 
     async fn read(&mut self, home: &Home, run: RunId) -> anyhow::Result<()> {
-        let mut audit = AuditClient::new(connection::dial(home).await?);
+        let mut audit = AuditClient::new(connection::connect_if_running(home).await?);
         // Asked for apart, so that a flood of denials cannot hide how the run ended.
         for kinds in
             [&["limit_hit", "run_ended"][..], &["kernel_denied"], &["name_lookup", "http_request"], &["http_response"]]
@@ -92,13 +92,13 @@ impl Footer {
             let mut events = audit.tail(request).await?.into_inner();
             for _ in 0..MAX_READ {
                 let Some(event) = events.message().await? else { break };
-                event.kind.into_iter().for_each(|kind| self.note(kind));
+                event.kind.into_iter().for_each(|kind| self.add_event(kind));
             }
         }
         Ok(())
     }
 
-    fn note(&mut self, kind: Kind) {
+    fn add_event(&mut self, kind: Kind) {
         match kind {
             Kind::KernelDenied(KernelDenied { denial: Some(denial), quiet: false, .. })
             | Kind::NameLookup(NameLookup { denial: Some(denial), quiet: false, .. })

@@ -17,8 +17,8 @@ pub(crate) struct GrpcBroker;
 impl BrokerClient for GrpcBroker {
     fn cap_to_identity(&self, home: &Home, name: &str, sealed: &mut SealedManifest) -> anyhow::Result<Agent> {
         let known = connection::block_on(async {
-            let mut service = IdentitiesClient::new(connection::dial(home).await?);
-            connection::answer(service.list(ListIdentitiesRequest::default()).await)
+            let mut service = IdentitiesClient::new(connection::connect_if_running(home).await?);
+            connection::into_result(service.list(ListIdentitiesRequest::default()).await)
         })??;
         let Some(identity) = known.identities.into_iter().find(|identity| identity.name == name) else {
             bail!(

@@ -1,13 +1,13 @@
 //! Whose triggers, chat or secrets a command is about.
 
 #[derive(clap::Args)]
-pub(crate) struct Whose {
+pub(crate) struct Owner {
     /// Whose it is. Only root may name another user [default: the caller, or whoever ran sudo].
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
 }
 
-impl Whose {
+impl Owner {
     pub(crate) fn user(self) -> String {
         owner(self.user)
     }

@@ -126,9 +126,11 @@ impl PolicyFlags {
     /// Resolves the policy for `user`, and prints its warnings.
     pub fn seal(&self, sources: &Sources, user: &User, home: &Home) -> anyhow::Result<SealedManifest> {
         // As in a shell, `~` follows HOME, but only where that is this user's own setting and directory.
-        let is_own =
+        let is_owned_by_user =
             |dir: &PathBuf| dir.is_absolute() && dir.metadata().is_ok_and(|dir| dir.uid() == user.uid.as_raw());
-        let tilde = std::env::var_os("HOME").map(PathBuf::from).filter(|dir| sources.caller == user.uid && is_own(dir));
+        let tilde = std::env::var_os("HOME")
+            .map(PathBuf::from)
+            .filter(|dir| sources.caller == user.uid && is_owned_by_user(dir));
         let request = Request {
             manifest: sources.manifest.as_ref(),
             roles: &self.role,

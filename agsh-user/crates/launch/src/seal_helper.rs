@@ -9,10 +9,13 @@ use agsh_manifest::child::seal_child;
 use agsh_sys::wire;
 
 /// The helper's side.
-pub fn seal(line: &UnixStream) -> Result<()> {
+pub fn seal(socket: &UnixStream) -> Result<()> {
     let SealRequest { user_home, home, parent, tier, grants, spawn } =
-        wire::receive(line).context("cannot read the order")?;
+        wire::receive(socket).context("cannot read the order")?;
     let home = home.map_or_else(Home::from_env, |dir| Home::at(&dir));
-    wire::send(line, &seal_child(spawn, (&parent, tier, &grants), &user_home, &home).map_err(|error| error.to_string()))
-        .context("cannot answer the enforcer")
+    wire::send(
+        socket,
+        &seal_child(spawn, (&parent, tier, &grants), &user_home, &home).map_err(|error| error.to_string()),
+    )
+    .context("cannot answer the enforcer")
 }

@@ -22,16 +22,16 @@ use nix::unistd::geteuid;
 use serde::Serialize;
 
 /// How long new services get to open their sockets. Loading the programs comes after that.
-const PATIENCE: Duration = Duration::from_secs(30);
-const PAUSE: Duration = Duration::from_millis(5);
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// How long an enforcer may say that it is at work. Loading the programs takes longest, on an emulated machine.
-const MAX_WORK: Duration = Duration::from_mins(5);
+const WORK_TIMEOUT: Duration = Duration::from_mins(5);
 /// Of what services wrote before they failed to start.
 const MAX_SHOWN_LOG_BYTES: u64 = 64 << 10;
 
 /// A failure that a later try may not meet. The request has had no effect.
 #[derive(Debug, thiserror::Error)]
-pub enum Obstacle {
+pub enum TransientError {
     #[error("{0}")]
     Full(String),
     #[error("{0}")]
@@ -41,9 +41,9 @@ pub enum Obstacle {
     Silent(String),
 }
 
-impl Obstacle {
+impl TransientError {
     /// For a failure to hear from the process that `name` names.
-    pub fn of(name: &str, error: &std::io::Error) -> anyhow::Error {
+    pub fn from_io(name: &str, error: &std::io::Error) -> anyhow::Error {
         match error.kind() {
             ErrorKind::WouldBlock => Self::Silent(name.into()).into(),
             ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
@@ -68,17 +68,18 @@ pub(crate) fn connect(path: &Path) -> anyhow::Result<Option<UnixStream>> {
     match attempt() {
         Ok(connection) => Ok(Some(connection)),
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(None),
-        Err(error) if error.kind() == ErrorKind::WouldBlock => Err(Obstacle::of("enforcer", &error)),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Err(TransientError::from_io("enforcer", &error)),
         Err(error) => Err(error).with_context(|| format!("cannot connect to {}", path.display())),
     }
 }
 
-/// Sends the enforcer a request at one of its sockets, and returns the connection for [`hear`].
-pub(crate) fn ask(socket: &Path, request: &impl Serialize) -> anyhow::Result<UnixStream> {
-    let enforcer = connect(socket)?.ok_or_else(|| Obstacle::Unavailable("agsh's services have stopped".into()))?;
+/// Sends the enforcer a request at one of its sockets, and returns the connection for [`receive_reply`].
+pub(crate) fn send_request(socket: &Path, request: &impl Serialize) -> anyhow::Result<UnixStream> {
+    let enforcer =
+        connect(socket)?.ok_or_else(|| TransientError::Unavailable("agsh's services have stopped".into()))?;
     match wire::send(&enforcer, request) {
         Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::InvalidData) => {
-            Err(Obstacle::of("enforcer", &error))
+            Err(TransientError::from_io("enforcer", &error))
         }
         // A refusal can come before the request is read, so it is looked for even if sending fails.
         _ => Ok(enforcer),
@@ -86,17 +87,17 @@ pub(crate) fn ask(socket: &Path, request: &impl Serialize) -> anyhow::Result<Uni
 }
 
 /// The enforcer's next answer, with its descriptors. A refusal is an error.
-pub(crate) fn hear(enforcer: &UnixStream) -> anyhow::Result<(Reply, Vec<OwnedFd>)> {
+pub(crate) fn receive_reply(enforcer: &UnixStream) -> anyhow::Result<(Reply, Vec<OwnedFd>)> {
     let began = Instant::now();
     loop {
-        let (reply, fds) = wire::receive_with(enforcer).map_err(|error| Obstacle::of("enforcer", &error))?;
+        let (reply, fds) = wire::receive_with(enforcer).map_err(|error| TransientError::from_io("enforcer", &error))?;
         match reply {
-            Reply::Working if began.elapsed() < MAX_WORK => {}
-            Reply::Working => bail!("agsh's enforcer has not finished in {} s", MAX_WORK.as_secs()),
+            Reply::Working if began.elapsed() < WORK_TIMEOUT => {}
+            Reply::Working => bail!("agsh's enforcer has not finished in {} s", WORK_TIMEOUT.as_secs()),
             Reply::Refused(reason) => bail!(reason),
-            Reply::Full(reason) => bail!(Obstacle::Full(reason)),
-            Reply::Unavailable(reason) => bail!(Obstacle::Unavailable(reason)),
-            Reply::BrokerSilent => bail!(Obstacle::Silent("broker".into())),
+            Reply::Full(reason) => bail!(TransientError::Full(reason)),
+            Reply::Unavailable(reason) => bail!(TransientError::Unavailable(reason)),
+            Reply::BrokerSilent => bail!(TransientError::Silent("broker".into())),
             reply => return Ok((reply, fds)),
         }
     }
@@ -122,13 +123,13 @@ pub fn ensure(home: &Home) -> anyhow::Result<()> {
     let output = output.with_context(|| format!("cannot create {}", log.display()))?;
     let logged_before = output.metadata()?.len();
     let null = File::open("/dev/null").context("cannot open /dev/null")?;
-    let setting =
+    let home_variable =
         |dir: &std::path::PathBuf| CString::new([HOME_VARIABLE.as_bytes(), b"=", dir.as_os_str().as_bytes()].concat());
     let daemon = Spawn {
         // By its own name, which is what `ps` will show.
         program: &CString::new(Binary::Daemon.path()?.as_os_str().as_bytes())?,
         argv: &[c"agshd".into(), c"--on-demand".into()],
-        env: &home.moved_to.iter().map(setting).collect::<Result<Vec<_>, _>>()?,
+        env: &home.moved_to.iter().map(home_variable).collect::<Result<Vec<_>, _>>()?,
         stdio: [null.as_fd(), output.as_fd(), output.as_fd()],
         cwd: c"/",
         place: Place::Session,
@@ -136,7 +137,7 @@ pub fn ensure(home: &Home) -> anyhow::Result<()> {
     .start()
     .context("cannot start agsh's services")?;
 
-    let mut deadline = Instant::now() + PATIENCE;
+    let mut deadline = Instant::now() + STARTUP_TIMEOUT;
     while Instant::now() < deadline {
         if connect(&home.launch_socket())?.is_some() {
             return Ok(());
@@ -148,12 +149,12 @@ pub fn ensure(home: &Home) -> anyhow::Result<()> {
         ) {
             deadline = Instant::now() + Duration::from_secs(2);
         }
-        std::thread::sleep(PAUSE);
+        std::thread::sleep(POLL_INTERVAL);
     }
-    let mut said = Vec::new();
+    let mut logged = Vec::new();
     let _ = File::open(&log).and_then(|mut log| {
         log.seek(SeekFrom::Start(logged_before))?;
-        log.take(MAX_SHOWN_LOG_BYTES).read_to_end(&mut said)
+        log.take(MAX_SHOWN_LOG_BYTES).read_to_end(&mut logged)
     });
-    bail!("agsh's services did not start: {}", String::from_utf8_lossy(&said).trim())
+    bail!("agsh's services did not start: {}", String::from_utf8_lossy(&logged).trim())
 }

@@ -12,7 +12,7 @@ use crate::label::{MAX_LABELS, parse_label};
 
 /// Even one variable of the largest size that the kernel passes on would fit.
 const MAX_BYTES: u64 = 256 << 10;
-const SETTINGS: &str = "ROLE, SCOPE, MANIFEST, WORKSPACE, USER and ENFORCEMENT";
+const SETTING_NAMES: &str = "ROLE, SCOPE, MANIFEST, WORKSPACE, USER and ENFORCEMENT";
 
 #[derive(Debug, Default)]
 pub(crate) struct TaskFile {
@@ -37,7 +37,7 @@ impl TaskFile {
         let directory = path.parent().unwrap_or(Path::new(""));
         decode(&bytes)
             .and_then(|text| Self::parse(&text, directory))
-            .map_err(|(line, why)| anyhow!("{name}:{line}: {why}"))
+            .map_err(|(line, problem)| anyhow!("{name}:{line}: {problem}"))
     }
 
     fn parse(text: &str, directory: &Path) -> Result<Self, (usize, String)> {
@@ -55,13 +55,13 @@ impl TaskFile {
             }
             let start = text.len() - rest.len();
             line += text[std::mem::replace(&mut counted, start)..start].matches('\n').count();
-            let (key, value) = take_entry(&mut rest).map_err(|why| (line, why))?;
+            let (key, value) = take_entry(&mut rest).map_err(|problem| (line, problem))?;
             let setting = setting(key);
             let (first_line, first) = seen.entry(setting.unwrap_or(key)).or_insert((line, value.clone()));
             if *first != value && !matches!(setting, Some("ROLE" | "SCOPE")) {
                 return Err((line, format!("{key} has another value on line {first_line}; keep one")));
             }
-            task.set(key, setting, value, directory).map_err(|why| (line, why))?;
+            task.set(key, setting, value, directory).map_err(|problem| (line, problem))?;
         }
     }
 
@@ -71,7 +71,7 @@ impl TaskFile {
             _ => Some(directory.join(&value)),
         };
         match setting {
-            None if key.starts_with("AGSH_") => return Err(format!("{key} is no setting; those are {SETTINGS}")),
+            None if key.starts_with("AGSH_") => return Err(format!("{key} is no setting; those are {SETTING_NAMES}")),
             None => drop(self.env.insert(key.into(), value)),
             Some(_) if value.trim().is_empty() => {
                 return Err(format!("{key} is empty; give it a value, or remove the line"));
@@ -79,11 +79,11 @@ impl TaskFile {
             Some("ROLE") => self.roles.extend(words(&value).map(Into::into)),
             Some("SCOPE") => {
                 // A label's value may have spaces and commas of its own.
-                let ways = [words(&value).collect(), value.split(',').map(str::trim).collect(), vec![value.trim()]];
+                let splits = [words(&value).collect(), value.split(',').map(str::trim).collect(), vec![value.trim()]];
                 let are_labels =
                     |parts: &&Vec<&str>| parts.iter().all(|part| part.find(':').is_some_and(|at| at + 1 < part.len()));
-                for label in ways.iter().find(are_labels).unwrap_or(&ways[2]) {
-                    let (name, value) = parse_label(label).map_err(|why| format!("{key}: {why}"))?;
+                for label in splits.iter().find(are_labels).unwrap_or(&splits[2]) {
+                    let (name, value) = parse_label(label).map_err(|problem| format!("{key}: {problem}"))?;
                     let label = (name.trim().into(), value.trim().into());
                     match self.scope.iter().find(|(other, _)| *other == label.0) {
                         Some(other) if *other != label => {
@@ -174,13 +174,14 @@ fn take_entry<'a>(rest: &mut &'a str) -> Result<(&'a str, String), String> {
             take_bare(rest)
         }
     };
-    Ok((key, value.map_err(|why| format!("the value of {key} {why}"))?))
+    Ok((key, value.map_err(|problem| format!("the value of {key} {problem}"))?))
 }
 
-const EXPANDS: &str = "has a `$` or a backquote, and agsh expands nothing; write it out, or put it in single quotes";
+const EXPANSION_ERROR: &str =
+    "has a `$` or a backquote, and agsh expands nothing; write it out, or put it in single quotes";
 
 /// Whether a shell would put something else in place of what `text` starts with.
-fn expands(text: &str) -> bool {
+fn starts_with_expansion(text: &str) -> bool {
     let variable = text.strip_prefix('$');
     text.starts_with('`')
         || variable.is_some_and(|name| name.starts_with(|c: char| c.is_ascii_alphabetic() || "_{(".contains(c)))
@@ -190,7 +191,7 @@ fn take_bare(rest: &mut &str) -> Result<String, &'static str> {
     let line = take_line(rest);
     let comment = line.match_indices('#').map(|(at, _)| at).find(|&at| line[..at].ends_with(is_space));
     match line[..comment.unwrap_or(line.len())].trim() {
-        value if value.char_indices().any(|(at, _)| expands(&value[at..])) => Err(EXPANDS),
+        value if value.char_indices().any(|(at, _)| starts_with_expansion(&value[at..])) => Err(EXPANSION_ERROR),
         value if value.ends_with(['\\', ';']) => {
             Err("ends in a backslash or semicolon; remove it, or put the value in quotes")
         }
@@ -202,8 +203,8 @@ fn take_quoted(rest: &mut &str, quote: char) -> Result<String, &'static str> {
     const UNCLOSED: &str = "has a quote that is not closed";
     let (mut value, mut chars) = (String::new(), rest[1..].chars());
     loop {
-        if quote == '"' && expands(chars.as_str()) {
-            return Err(EXPANDS);
+        if quote == '"' && starts_with_expansion(chars.as_str()) {
+            return Err(EXPANSION_ERROR);
         }
         match chars.next().ok_or(UNCLOSED)? {
             c if c == quote => break,
@@ -247,9 +248,9 @@ mod fuzz {
             |input| {
                 let task = match read(input) {
                     Ok(task) => task,
-                    Err((line, why)) => {
+                    Err((line, problem)) => {
                         assert!((1..=input.split(|byte| b"\r\n".contains(byte)).count()).contains(&line));
-                        return assert_printable(why);
+                        return assert_printable(problem);
                     }
                 };
                 let marked = format!("\u{feff}{}", decode(input).unwrap());

@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 /// largest request that the gateway accepts to nothing.
 pub(crate) const MAX_SHORTENINGS: u32 = 32;
 /// How every note to the model begins.
-const NOTE: &str = "[agsh left out";
+const NOTE_PREFIX: &str = "[agsh left out";
 /// A result is not cut to less, since the note takes about as much.
-const LEAST_RESULT_BYTES: usize = 512;
+const MIN_RESULT_BYTES: usize = 512;
 /// The first message of a chat, and the latest calls, are never dropped if they are smaller.
 const SMALL_BYTES: usize = 4 << 10;
 /// How many tools the note on dropped messages names, and how much of each name.
@@ -47,15 +47,15 @@ fn content(message: &Value) -> &str {
 }
 
 /// Cuts a result to at most `room` bytes, and returns by how much its message has shrunk.
-fn cut(result: &mut Value, room: usize) -> usize {
+fn truncate_result(result: &mut Value, room: usize) -> usize {
     let (before, text) = (size(std::slice::from_ref(result)), content(result));
-    if text.len() <= room.max(LEAST_RESULT_BYTES) {
+    if text.len() <= room.max(MIN_RESULT_BYTES) {
         return 0;
     }
-    let start = &text[..text.floor_char_boundary(room.saturating_sub(LEAST_RESULT_BYTES / 2))];
+    let start = &text[..text.floor_char_boundary(room.saturating_sub(MIN_RESULT_BYTES / 2))];
     let what = if start.is_empty() { "this result" } else { "the rest of this result" };
     result["content"] = format!(
-        "{start}{NOTE} {what} to fit your context. The call was made. If you need what it gave, ask for less at a time.]"
+        "{start}{NOTE_PREFIX} {what} to fit your context. The call was made. If you need what it gave, ask for less at a time.]"
     )
     .into();
     before.saturating_sub(size(std::slice::from_ref(result)))
@@ -86,7 +86,7 @@ impl Conversation {
 
         let old_rounds = latest.unwrap_or(self.rounds.len());
         for result in self.rounds[..old_rounds].iter_mut().flat_map(|round| &mut round[1..]) {
-            let saved = if excess > 0 { cut(result, 0) } else { 0 };
+            let saved = if excess > 0 { truncate_result(result, 0) } else { 0 };
             (excess, emptied) = (excess.saturating_sub(saved), emptied + usize::from(saved > 0));
         }
         // The model has not seen the latest results yet, so they are cut only if they are the larger part.
@@ -96,14 +96,15 @@ impl Conversation {
         {
             let longest = results.iter().map(|result| content(result).len()).max().unwrap_or(0);
             for result in results {
-                let saved = cut(result, longest / 2);
+                let saved = truncate_result(result, longest / 2);
                 (excess, shortened) = (excess.saturating_sub(saved), shortened + usize::from(saved > 0));
             }
         }
         let mut dropped = self.drop_oldest(&kept[..old_rounds], excess);
         if let Some(latest) = self.rounds.last_mut().filter(|_| latest.is_some() && emptied + shortened + dropped == 0)
         {
-            shortened = latest[1..].iter_mut().map(|result| cut(result, 0)).filter(|&saved| saved > 0).count();
+            shortened =
+                latest[1..].iter_mut().map(|result| truncate_result(result, 0)).filter(|&saved| saved > 0).count();
             if shortened == 0 && size(latest) > SMALL_BYTES {
                 dropped = self.drop_round(self.rounds.len() - 1);
             }
@@ -169,7 +170,7 @@ impl Gap {
                 calls.join(", ")
             )
         };
-        json!({ "role": "user", "content": format!("{NOTE} {} earlier messages to fit your context.{made}]", self.messages) })
+        json!({ "role": "user", "content": format!("{NOTE_PREFIX} {} earlier messages to fit your context.{made}]", self.messages) })
     }
 }
 
@@ -180,7 +181,7 @@ mod tests {
 
     use super::*;
 
-    fn say(role: &str, content: &str) -> Value {
+    fn text_message(role: &str, content: &str) -> Value {
         json!({ "role": role, "content": content })
     }
 
@@ -194,16 +195,16 @@ mod tests {
         }
     }
 
-    fn begun() -> Conversation {
+    fn new_conversation() -> Conversation {
         let mut conversation = Conversation::default();
-        conversation.push(say("system", "Rules."));
-        conversation.push(say("user", "First."));
+        conversation.push(text_message("system", "Rules."));
+        conversation.push(text_message("user", "First."));
         conversation
     }
 
     #[test]
-    fn old_results_go_before_the_latest_and_before_any_message() {
-        let mut conversation = begun();
+    fn old_results_are_removed_before_the_latest_and_before_any_message() {
+        let mut conversation = new_conversation();
         (0..3).for_each(|_| add_round(&mut conversation, 10, &[9000]));
         let before = conversation.messages();
         assert!(conversation.shorten().unwrap().ends_with("left out 2 older results"));
@@ -219,7 +220,7 @@ mod tests {
             rounds in prop::collection::vec((0..6000_usize, prop::collection::vec(0..9000_usize, 1..4)), 0..12),
             task_at in 0..12_usize,
         ) {
-            let (mut conversation, task) = (begun(), say("user", &"The task. ".repeat(600)));
+            let (mut conversation, task) = (new_conversation(), text_message("user", &"The task. ".repeat(600)));
             let (earlier, later) = rounds.split_at(task_at.min(rounds.len()));
             for (reasoning, results) in earlier {
                 add_round(&mut conversation, *reasoning, results);
@@ -234,17 +235,17 @@ mod tests {
                 let messages = conversation.messages();
                 prop_assert!(tries <= MAX_SHORTENINGS);
                 prop_assert!(messages[..2] == whole[..2] && messages.contains(&task));
-                prop_assert!(messages.iter().any(|message| content(message).contains(NOTE)));
-                let mut owed = Vec::new();
+                prop_assert!(messages.iter().any(|message| content(message).contains(NOTE_PREFIX)));
+                let mut unanswered = Vec::new();
                 for message in &messages {
                     if message["role"] == "tool" {
-                        prop_assert_eq!(&owed.remove(0), &message["tool_call_id"]);
+                        prop_assert_eq!(&unanswered.remove(0), &message["tool_call_id"]);
                     } else {
-                        prop_assert!(owed.is_empty() && (message["role"] != "assistant" || whole.contains(message)));
-                        owed.extend(message["tool_calls"].as_array().into_iter().flatten().map(|call| call["id"].clone()));
+                        prop_assert!(unanswered.is_empty() && (message["role"] != "assistant" || whole.contains(message)));
+                        unanswered.extend(message["tool_calls"].as_array().into_iter().flatten().map(|call| call["id"].clone()));
                     }
                 }
-                prop_assert!(owed.is_empty());
+                prop_assert!(unanswered.is_empty());
             }
             prop_assert!(size(&conversation.messages()) < size(&[task]) + SMALL_BYTES + 400);
         }

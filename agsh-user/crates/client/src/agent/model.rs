@@ -11,8 +11,8 @@ use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
-use crate::agent::ending::complaint;
 use crate::agent::failure::{Failure, MODEL_ERROR, UNAVAILABLE};
+use crate::agent::finish_reason::server_error;
 use crate::agent::reply::{Reader, Reply};
 
 /// Of one reply as it is sent, which for a stream is some hundred bytes a token.
@@ -39,23 +39,23 @@ impl Model {
         })
     }
 
-    pub(crate) async fn ask(
+    pub(crate) async fn complete(
         &self,
         messages: &[Value],
         tools: &[Value],
-        mut say: impl FnMut(String),
+        mut on_text: impl FnMut(String),
     ) -> Result<Reply, Failure> {
-        let mut order = json!({ "model": self.name, "messages": messages, "stream": true, "stream_options": { "include_usage": true } });
+        let mut payload = json!({ "model": self.name, "messages": messages, "stream": true, "stream_options": { "include_usage": true } });
         if !tools.is_empty() {
-            order["tools"] = tools.into();
+            payload["tools"] = tools.into();
         }
-        let place = self.url.authority().map(ToString::to_string).unwrap_or_default();
+        let authority = self.url.authority().map(ToString::to_string).unwrap_or_default();
         let request = Request::post(self.url.path())
-            .header(HOST, &place)
+            .header(HOST, &authority)
             .header(AUTHORIZATION, format!("Bearer {}", self.key))
             .header(CONTENT_TYPE, "application/json")
-            .body(Full::new(Bytes::from(order.to_string())));
-        let stream = TcpStream::connect(&place).await.map_err(unavailable)?;
+            .body(Full::new(Bytes::from(payload.to_string())));
+        let stream = TcpStream::connect(&authority).await.map_err(unavailable)?;
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(unavailable)?;
         tokio::spawn(connection);
@@ -69,9 +69,9 @@ impl Model {
             let whole: Value = serde_json::from_slice(&bytes).unwrap_or_default();
             if !head.status.is_success() || !whole["choices"][0].is_object() {
                 let raw = || format!("{}: {}", head.status, text::from_bytes(&bytes)).into();
-                return Err(complaint(Some(head.status), &whole.get("error").cloned().unwrap_or_else(raw)));
+                return Err(server_error(Some(head.status), &whole.get("error").cloned().unwrap_or_else(raw)));
             }
-            reader.take(&whole, &mut say)?;
+            reader.add_chunk(&whole, &mut on_text)?;
             return Ok(reader.finish());
         }
         let mut splitter = sse::Splitter::default();
@@ -85,7 +85,7 @@ impl Model {
                 let chunk = serde_json::from_str(&event.data).map_err(|error| {
                     Failure::new(MODEL_ERROR, format!("a part of the model's answer is not JSON ({error})"))
                 })?;
-                reader.take(&chunk, &mut say)?;
+                reader.add_chunk(&chunk, &mut on_text)?;
             }
         }
         Ok(reader.finish())

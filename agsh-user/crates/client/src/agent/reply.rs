@@ -4,8 +4,8 @@ use agsh_api::chat_step::{Extra, MAX_CALLS, ToolCall};
 use agsh_base::text;
 use serde_json::Value;
 
-use crate::agent::ending::{self, Ending};
 use crate::agent::failure::{ANSWER_CUT, CONTEXT_FULL, Failure, MODEL_ERROR, UNAVAILABLE, WITHHELD};
+use crate::agent::finish_reason::{self, FinishReason};
 
 /// The fields that a server streams a piece at a time. Any other comes whole.
 const STREAMED: [&str; 7] =
@@ -20,7 +20,7 @@ pub(crate) struct Reply {
     pub calls: Vec<ToolCall>,
     /// Its `content`, if it has one, is null or the parts that are not text.
     pub extra: Extra,
-    pub ending: Ending,
+    pub finish_reason: FinishReason,
     pub usage: Usage,
 }
 
@@ -46,8 +46,8 @@ impl Reply {
         if let Some(refusal) = self.extra.get("refusal").and_then(Value::as_str).filter(|words| !words.is_empty()) {
             return Err(Failure::new(WITHHELD, format!("the model refused: {}", text::clip(refusal))));
         }
-        match &self.ending {
-            Ending::Bad(code, reason) => {
+        match &self.finish_reason {
+            FinishReason::Bad(code, reason) => {
                 let what = match *code {
                     CONTEXT_FULL => "the model's context is full",
                     WITHHELD => "the model's server withheld the answer",
@@ -56,16 +56,16 @@ impl Reply {
                 };
                 Err(Failure::new(code, format!("{what} (finish_reason {})", text::clip(reason))))
             }
-            Ending::Length if self.usage.completion < FEW_TOKENS && self.usage.prompt > FEW_TOKENS => {
+            FinishReason::Length if self.usage.completion < FEW_TOKENS && self.usage.prompt > FEW_TOKENS => {
                 Err(Failure::new(CONTEXT_FULL, "the model's context filled up while it answered"))
             }
             _ if !self.calls.is_empty() => Ok(()),
-            Ending::Stopped => Ok(()),
-            Ending::Length => Err(Failure::new(ANSWER_CUT, "the model ran out of room before it had answered")),
-            Ending::Calling => {
+            FinishReason::Stopped => Ok(()),
+            FinishReason::Length => Err(Failure::new(ANSWER_CUT, "the model ran out of room before it had answered")),
+            FinishReason::Calling => {
                 Err(Failure::new(MODEL_ERROR, "the model stopped in order to call a tool, but made no call"))
             }
-            Ending::Unstated => Err(Failure::new(
+            FinishReason::Unstated => Err(Failure::new(
                 UNAVAILABLE,
                 "the model's server ended its answer with no finish_reason, so it may not be whole",
             )),
@@ -75,22 +75,22 @@ impl Reply {
 
 impl Reader {
     /// Takes a chunk of a stream, or a whole answer.
-    pub(crate) fn take(&mut self, chunk: &Value, say: &mut impl FnMut(String)) -> Result<(), Failure> {
+    pub(crate) fn add_chunk(&mut self, chunk: &Value, on_text: &mut impl FnMut(String)) -> Result<(), Failure> {
         let choice = &chunk["choices"][0];
         if let Some(error) = [&chunk["error"], &choice["error"]].into_iter().find(|error| !error.is_null()) {
-            return Err(ending::complaint(None, error));
+            return Err(finish_reason::server_error(None, error));
         }
         let Usage { prompt, completion, total } = &mut self.reply.usage;
         for (name, count) in [("prompt_tokens", prompt), ("completion_tokens", completion), ("total_tokens", total)] {
             *count = chunk["usage"][name].as_u64().unwrap_or(*count);
         }
-        self.reply.ending.take(&choice["finish_reason"]);
+        self.reply.finish_reason.update(&choice["finish_reason"]);
         let message = choice.get("delta").filter(|delta| delta.is_object()).unwrap_or(&choice["message"]);
         for (name, value) in message.as_object().into_iter().flatten() {
             match name.as_str() {
                 "role" => {}
-                "content" => self.take_content(value, say),
-                "tool_calls" => value.as_array().into_iter().flatten().try_for_each(|piece| self.take_call(piece))?,
+                "content" => self.add_content(value, on_text),
+                "tool_calls" => value.as_array().into_iter().flatten().try_for_each(|piece| self.add_call(piece))?,
                 _ => add(&mut self.reply.extra, name, value),
             }
         }
@@ -104,7 +104,7 @@ impl Reader {
         self.reply
     }
 
-    fn take_content(&mut self, content: &Value, say: &mut impl FnMut(String)) {
+    fn add_content(&mut self, content: &Value, on_text: &mut impl FnMut(String)) {
         self.has_content |= !content.is_null();
         let (texts, others): (Vec<_>, Vec<_>) =
             content.as_array().into_iter().flatten().partition(|part| part["type"] == "text");
@@ -114,24 +114,24 @@ impl Reader {
         for delta in texts.into_iter().map(|part| &part["text"]).chain([content]).filter_map(Value::as_str) {
             if !delta.is_empty() {
                 self.reply.text += delta;
-                say(delta.into());
+                on_text(delta.into());
             }
         }
     }
 
-    fn take_call(&mut self, piece: &Value) -> Result<(), Failure> {
+    fn add_call(&mut self, piece: &Value) -> Result<(), Failure> {
         let (index, function) = (piece["index"].as_u64(), &piece["function"]);
         let [id, name] = [&piece["id"], &function["name"]].map(|text| text.as_str().unwrap_or_default());
         let calls = &mut self.reply.calls;
         // Some servers number every call 0, and some number none.
-        let goes_on = |&at: &usize| {
+        let is_continued = |&at: &usize| {
             if id.is_empty() {
                 index.is_some() || name.is_empty()
             } else {
                 calls[at].id == id || calls[at].id.is_empty()
             }
         };
-        let at = self.indexes.iter().rposition(|known| *known == index).filter(goes_on).unwrap_or(calls.len());
+        let at = self.indexes.iter().rposition(|known| *known == index).filter(is_continued).unwrap_or(calls.len());
         if at == MAX_CALLS {
             return Err(Failure::new(MODEL_ERROR, format!("the model made over {MAX_CALLS} calls in one turn")));
         }
@@ -182,12 +182,12 @@ fn add(fields: &mut Extra, name: &str, piece: &Value) {
 
 /// A block of reasoning comes in pieces of the same `type` and `index`, and ends with its signature if it has one.
 fn add_block(blocks: &mut Vec<Value>, piece: &Value) {
-    let goes_on = |last: &&mut Value| {
+    let is_continued = |last: &&mut Value| {
         ["type", "index"].iter().all(|name| last[name] == piece[name])
             && STREAMED.iter().any(|name| !last[name].is_null())
             && last["signature"].as_str().is_none_or(str::is_empty)
     };
-    match (blocks.last_mut().filter(goes_on), piece) {
+    match (blocks.last_mut().filter(is_continued), piece) {
         (Some(Value::Object(last)), Value::Object(more)) => {
             for (name, piece) in more {
                 add(last, name, piece);
@@ -203,17 +203,17 @@ mod tests {
     use agsh_api::chat_step::assistant_message;
     use serde_json::json;
 
-    fn sent_back(deltas: &[Value]) -> Value {
+    fn reassemble(deltas: &[Value]) -> Value {
         let mut reader = Reader::default();
         for delta in deltas {
-            assert!(reader.take(&json!({ "choices": [{ "delta": delta }] }), &mut drop).is_ok());
+            assert!(reader.add_chunk(&json!({ "choices": [{ "delta": delta }] }), &mut drop).is_ok());
         }
         let Reply { text, calls, extra, .. } = reader.finish();
         assistant_message(&text, &calls, &extra)
     }
 
     #[test]
-    fn a_streamed_message_goes_back_as_the_whole_one_would_have_come() {
+    fn a_streamed_message_is_reassembled_into_its_unstreamed_form() {
         let call =
             json!({ "id": "x", "type": "function", "function": { "name": "a", "arguments": "{\"b\": 1, \"a\": 2}" } });
         let signature = json!({ "google": { "thought_signature": "c2ln" } });
@@ -271,15 +271,15 @@ mod tests {
             ),
         ] {
             whole["role"] = "assistant".into();
-            assert_eq!(sent_back(&deltas), whole);
-            assert_eq!(sent_back(std::slice::from_ref(&whole)), whole);
+            assert_eq!(reassemble(&deltas), whole);
+            assert_eq!(reassemble(std::slice::from_ref(&whole)), whole);
         }
     }
 
     #[test]
-    fn a_field_that_the_gateway_would_refuse_stays_behind() {
+    fn a_field_that_the_gateway_would_refuse_is_not_sent_back() {
         let delta = json!({ "content": "a", "audio": { "id": "stored" }, "reasoning": "b" });
-        assert_eq!(sent_back(&[delta]), json!({ "role": "assistant", "content": "a", "reasoning": "b" }));
+        assert_eq!(reassemble(&[delta]), json!({ "role": "assistant", "content": "a", "reasoning": "b" }));
     }
 
     #[test]
@@ -299,7 +299,7 @@ mod tests {
             vec![piece(None, "", "a", whole()), piece(None, "", "b", whole())],
         ] {
             let mut reader = Reader::default();
-            assert!(pieces.iter().all(|piece| reader.take_call(piece).is_ok()));
+            assert!(pieces.iter().all(|piece| reader.add_call(piece).is_ok()));
             let calls: Vec<_> =
                 reader.reply.calls.iter().map(|call| (call.name.as_str(), call.arguments.as_str())).collect();
             assert_eq!(calls, [("a", r#"{"n":1}"#), ("b", r#"{"n":1}"#)], "{pieces:?}");

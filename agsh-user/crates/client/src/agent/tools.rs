@@ -22,7 +22,7 @@ pub(crate) struct Outcome {
     pub fields: Value,
 }
 
-fn lost(cause: impl std::fmt::Display) -> Failure {
+fn verbs_unavailable(cause: impl std::fmt::Display) -> Failure {
     Failure::new("verbs_unavailable", format!("cannot reach the run's verbs: {cause}"))
 }
 
@@ -30,9 +30,10 @@ impl Tools {
     pub(crate) async fn join() -> Result<Self, Failure> {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("agsh").arg("mcp").stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
-        let mut server = command.spawn().map_err(lost)?;
-        let pipes = server.stdout.take().zip(server.stdin.take()).ok_or_else(|| lost("it has no pipes"))?;
-        Ok(Self { client: ().serve(pipes).await.map_err(lost)?, _server: server })
+        let mut server = command.spawn().map_err(verbs_unavailable)?;
+        let pipes =
+            server.stdout.take().zip(server.stdin.take()).ok_or_else(|| verbs_unavailable("it has no pipes"))?;
+        Ok(Self { client: ().serve(pipes).await.map_err(verbs_unavailable)?, _server: server })
     }
 
     pub(crate) fn instructions(&self) -> String {
@@ -42,8 +43,8 @@ impl Tools {
     /// In OpenAI's form.
     pub(crate) async fn list(&self) -> Result<Vec<Value>, Failure> {
         let tools = self.client.list_all_tools().await.map_err(|error| match error {
-            ServiceError::McpError(error) => lost(error.message),
-            error => lost(error),
+            ServiceError::McpError(error) => verbs_unavailable(error.message),
+            error => verbs_unavailable(error),
         })?;
         let function = |tool: rmcp::model::Tool| json!({ "name": tool.name, "description": tool.description, "parameters": tool.input_schema });
         Ok(tools.into_iter().map(|tool| json!({ "type": "function", "function": function(tool) })).collect())
@@ -51,7 +52,7 @@ impl Tools {
 
     /// Finishes once the broker has fallen silent. A model may rightly say nothing for minutes, so the wait for one
     /// does not show that.
-    pub(crate) async fn silence(&self) -> Failure {
+    pub(crate) async fn until_broker_is_silent(&self) -> Failure {
         loop {
             tokio::time::sleep(HEARTBEAT).await;
             if let Err(ServiceError::McpError(error)) = self.client.list_all_tools().await
@@ -71,14 +72,14 @@ impl Tools {
                     .map(|block| block.as_text().map_or("[media that the loop does not pass on]", |it| &it.text));
                 let (content, is_error) = (texts.collect::<Vec<_>>().join("\n"), result.is_error == Some(true));
                 if is_error && content.starts_with(SILENT_ERROR) {
-                    return Err(lost(content));
+                    return Err(verbs_unavailable(content));
                 }
                 Ok(Outcome { content, is_error, fields: result.structured_content.unwrap_or_default() })
             }
             Err(ServiceError::McpError(error)) => {
                 Ok(Outcome { content: error.message.into(), is_error: true, fields: Value::Null })
             }
-            Err(error) => Err(lost(error)),
+            Err(error) => Err(verbs_unavailable(error)),
         }
     }
 }

@@ -12,12 +12,12 @@ use agsh_sys::wire::MAX_MESSAGE_BYTES;
 use anyhow::ensure;
 use serde_json::json;
 
-use crate::agent::{self, Audience, MAX_TURNS};
+use crate::agent::{self, MAX_TURNS, Observer};
 use crate::connection;
 use crate::grpc_broker::GrpcBroker;
 
 /// Of a call's arguments or its result, in a line of progress.
-const GLIMPSE_CHARS: usize = 160;
+const PREVIEW_CHARS: usize = 160;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -35,7 +35,7 @@ pub(crate) struct Args {
     prompt: String,
 }
 
-pub(crate) fn checked(prompt: String) -> anyhow::Result<String> {
+pub(crate) fn check_prompt(prompt: String) -> anyhow::Result<String> {
     ensure!(!prompt.trim().is_empty(), "the prompt is empty");
     ensure!(
         prompt.len() <= MAX_PROMPT_BYTES,
@@ -46,10 +46,10 @@ pub(crate) fn checked(prompt: String) -> anyhow::Result<String> {
 
 pub(crate) fn run(args: Args) -> ExitCode {
     let Args { flags, stdin, max_turns, json, prompt } = args;
-    let started = checked(prompt).and_then(|prompt| {
+    let started = check_prompt(prompt).and_then(|prompt| {
         if flags.is_empty() && std::env::var_os(RUN_VARIABLE).is_some() {
             let input = stdin.then(read_input).transpose()?.filter(|input| !input.is_empty());
-            return converse(
+            return run_prompt(
                 &[Some(prompt), input].into_iter().flatten().collect::<Vec<_>>().join("\n\n"),
                 max_turns,
                 json,
@@ -65,18 +65,18 @@ pub(crate) fn run(args: Args) -> ExitCode {
     })
 }
 
-fn converse(prompt: &str, max_turns: u32, json: bool) -> anyhow::Result<ExitCode> {
-    let mut screen = Screen { json, is_live: stdout().is_terminal(), is_mid_line: false };
+fn run_prompt(prompt: &str, max_turns: u32, json: bool) -> anyhow::Result<ExitCode> {
+    let mut console = Console { json, is_live: stdout().is_terminal(), is_mid_line: false };
     let messages = vec![json!({ "role": "user", "content": prompt })];
-    let answered = connection::block_on(agent::work(messages, max_turns, &mut screen))?;
+    let answered = connection::block_on(agent::run_loop(messages, max_turns, &mut console))?;
     Ok(if answered { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// `agsh internal chat`: the same loop, with the broker's chat at the other end of its pipes.
 pub(crate) fn chat() -> anyhow::Result<()> {
-    let opening = read_line()?;
+    let first_line = read_line()?;
     ensure!(
-        connection::block_on(agent::work(serde_json::from_str(&opening)?, MAX_TURNS, &mut Piped))?,
+        connection::block_on(agent::run_loop(serde_json::from_str(&first_line)?, MAX_TURNS, &mut JsonLines))?,
         "there is no answer"
     );
     Ok(())
@@ -90,9 +90,9 @@ fn read_line() -> anyhow::Result<String> {
     Ok(line)
 }
 
-struct Piped;
+struct JsonLines;
 
-impl Audience for Piped {
+impl Observer for JsonLines {
     fn show(&mut self, step: Step) {
         let _ = output::json(&step).map(|line| writeln!(stdout(), "{line}"));
     }
@@ -104,24 +104,24 @@ impl Audience for Piped {
 }
 
 /// A terminal gets the model's words as they come. A pipe gets the answer alone, and as it is.
-struct Screen {
+struct Console {
     json: bool,
     is_live: bool,
     is_mid_line: bool,
 }
 
-fn glimpse(text: &str) -> String {
-    let start: String = text.chars().take(GLIMPSE_CHARS).collect();
+fn preview(text: &str) -> String {
+    let start: String = text.chars().take(PREVIEW_CHARS).collect();
     text::printable(&start) + if start.len() < text.len() { "…" } else { "" }
 }
 
-impl Audience for Screen {
+impl Observer for Console {
     fn show(&mut self, step: Step) {
         if matches!(step, Step::Proposed { .. } | Step::Replied { .. }) {
             return;
         }
         if self.json {
-            return Piped.show(step);
+            return JsonLines.show(step);
         }
         if !matches!(step, Step::Text { .. }) && std::mem::take(&mut self.is_mid_line) {
             let _ = writeln!(stdout());
@@ -138,9 +138,9 @@ impl Audience for Screen {
                 self.is_mid_line = !delta.ends_with('\n');
                 write!(stdout(), "{}", text::printable_lines(&delta)).and_then(|()| stdout().flush())
             }
-            Step::Call { name, arguments, .. } => writeln!(stderr(), "→ {} {}", glimpse(&name), glimpse(&arguments)),
+            Step::Call { name, arguments, .. } => writeln!(stderr(), "→ {} {}", preview(&name), preview(&arguments)),
             Step::Result { content, is_error: false, .. } => {
-                writeln!(stderr(), "{}", dim(format!("  {}", glimpse(&content))))
+                writeln!(stderr(), "{}", dim(format!("  {}", preview(&content))))
             }
             Step::Result { content, .. } => writeln!(stderr(), "✗ {}", text::printable(&text::clip(&content))),
             Step::Shortened { message } => return output::print_error(&message),

@@ -93,7 +93,7 @@ pub async fn tail(home: &Home, mut options: Tail, out: &mut impl Write) -> anyho
         output::print_error(why);
         (options.from, status) = (seq.saturating_add(1), ExitCode::from(FAILED));
     };
-    connection::persist(home, channel, follow, read).await?;
+    connection::read_stream(home, channel, follow, read).await?;
     Ok(status)
 }
 
@@ -159,7 +159,8 @@ async fn print_each<T>(
 }
 
 async fn status(home: &Home, json: bool, out: &mut impl Write) -> anyhow::Result<ExitCode> {
-    let status = connection::answer(AuditClient::new(connection::connect(home).await?).status(StatusRequest {}).await)?;
+    let status =
+        connection::into_result(AuditClient::new(connection::connect(home).await?).status(StatusRequest {}).await)?;
     let StatusResponse { pruned_through_seq, head_seq, bytes, write_error, exporters, disk_free_bytes, disk_low } =
         &status;
     let mut lines =
@@ -179,6 +180,6 @@ async fn status(home: &Home, json: bool, out: &mut impl Write) -> anyhow::Result
     let header = ["EXPORTER", "TO", "THROUGH", "PENDING", "REJECTED", "ERROR"];
     lines.extend((!exporters.is_empty()).then(|| output::table(header, rows)));
     output::print(out, &if json { output::json(&status)? } else { lines.join("\n") })?;
-    let is_well = write_error.is_empty() && exporters.iter().all(|exporter| exporter.error.is_empty());
-    Ok(if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let is_healthy = write_error.is_empty() && exporters.iter().all(|exporter| exporter.error.is_empty());
+    Ok(if is_healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -9,12 +9,12 @@ use agsh_base::home::Home;
 use agsh_base::output;
 use agsh_launch::{RunFlags, Work, store_launch};
 
-use crate::connection::{self, answer};
+use crate::connection::{self, into_result};
 use crate::grpc_broker::GrpcBroker;
-use crate::owner::Whose;
+use crate::owner::Owner;
 
 /// The worker that `agsh identity genesis` makes.
-const WORKER: &str = "chat";
+const DEFAULT_IDENTITY: &str = "chat";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -30,28 +30,28 @@ enum Action {
     /// Seal the manifest that your chats run under, as the agent `chat` unless --identity names another.
     Set(Box<RunFlags>),
     /// Show what they run under.
-    Show(Whose),
+    Show(Owner),
     /// Turn chat off.
-    Remove(Whose),
+    Remove(Owner),
 }
 
-fn leave_warrant(flags: &RunFlags, home: &Home) -> anyhow::Result<String> {
+fn store_chat_launch(flags: &RunFlags, home: &Home) -> anyhow::Result<String> {
     let mut flags = flags.clone();
-    flags.identity.get_or_insert_with(|| WORKER.into());
+    flags.identity.get_or_insert_with(|| DEFAULT_IDENTITY.into());
     let sealed_launch = flags.seal(&Work::Chat, home, &GrpcBroker)?;
     store_launch(sealed_launch, Work::Chat, Vec::new(), home)
 }
 
 pub(crate) fn run(Args { action, json }: Args) -> ExitCode {
     let home = Home::from_env();
-    let warrant = if let Action::Set(flags) = &action { leave_warrant(flags, &home) } else { Ok(String::new()) };
+    let warrant = if let Action::Set(flags) = &action { store_chat_launch(flags, &home) } else { Ok(String::new()) };
     connection::execute(async {
         let warrant = warrant?;
         let mut service = ChatClient::new(connection::connect(&home).await?);
-        let terms = answer(match action {
+        let terms = into_result(match action {
             Action::Set(_) => service.set(SetChatRequest { warrant }).await,
-            Action::Show(whose) => service.get(GetChatRequest { user: whose.user() }).await,
-            Action::Remove(whose) => service.remove(RemoveChatRequest { user: whose.user() }).await,
+            Action::Show(owner) => service.get(GetChatRequest { user: owner.user() }).await,
+            Action::Remove(owner) => service.remove(RemoveChatRequest { user: owner.user() }).await,
         })?;
         let proto::Terms { identity, enforcement, workspace, manifest_sha256, .. } = terms.clone();
         let table = output::table(

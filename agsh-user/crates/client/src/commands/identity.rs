@@ -13,7 +13,7 @@ use agsh_base::output;
 use agsh_policy::limits;
 use tonic::transport::Channel;
 
-use crate::connection::{self, answer};
+use crate::connection::{self, into_result};
 use crate::fingerprint;
 
 #[derive(clap::Args)]
@@ -85,18 +85,18 @@ async fn act(mut service: IdentitiesClient<Channel>, args: Args) -> anyhow::Resu
     let identities = |all: &[Identity]| if json { output::json(&all) } else { Ok(identity_table(all)) };
     let identity = |one: Identity| if json { output::json(&one) } else { Ok(identity_table(&[one])) };
     Ok(match args.action {
-        Action::Genesis => identities(&answer(service.genesis(GenesisRequest { user }).await)?.identities)?,
-        Action::List => identities(&answer(service.list(ListIdentitiesRequest { user }).await)?.identities)?,
+        Action::Genesis => identities(&into_result(service.genesis(GenesisRequest { user }).await)?.identities)?,
+        Action::List => identities(&into_result(service.list(ListIdentitiesRequest { user }).await)?.identities)?,
         Action::Add { name, person, tier, autonomy } => {
             let (kind, tier) = (if person { "person" } else { "agent" }.into(), tier.unwrap_or_default());
-            identity(answer(service.add(AddIdentityRequest { name, user, kind, tier, autonomy }).await)?)?
+            identity(into_result(service.add(AddIdentityRequest { name, user, kind, tier, autonomy }).await)?)?
         }
-        Action::Remove { name } => identity(answer(service.remove(RemoveIdentityRequest { name, user }).await)?)?,
+        Action::Remove { name } => identity(into_result(service.remove(RemoveIdentityRequest { name, user }).await)?)?,
         Action::Token { name, scope, seconds, certificate } => {
             let certificate_sha256 =
                 certificate.as_deref().map(fingerprint::fingerprint).transpose()?.unwrap_or_default();
             let (identity, seconds) = (name.unwrap_or_default(), seconds.unwrap_or(0));
-            let issued = answer(
+            let issued = into_result(
                 service
                     .issue_token(IssueTokenRequest { identity, user, scopes: scope, seconds, certificate_sha256 })
                     .await,
@@ -113,11 +113,11 @@ async fn act(mut service: IdentitiesClient<Channel>, args: Args) -> anyhow::Resu
             issued.secret
         }
         Action::Tokens => {
-            let tokens = answer(service.list_tokens(ListTokensRequest { user }).await)?.tokens;
+            let tokens = into_result(service.list_tokens(ListTokensRequest { user }).await)?.tokens;
             if json { output::json(&tokens)? } else { token_table(&tokens) }
         }
         Action::Revoke { id } => {
-            let token = answer(service.revoke_token(RevokeTokenRequest { id }).await)?;
+            let token = into_result(service.revoke_token(RevokeTokenRequest { id }).await)?;
             if json { output::json(&token)? } else { token_table(&[token]) }
         }
     })

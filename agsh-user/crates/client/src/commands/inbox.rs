@@ -14,7 +14,7 @@ use agsh_mcp::hangup;
 use tonic::Status;
 use tonic::transport::Channel;
 
-use crate::connection::{self, answer};
+use crate::connection::{self, into_result};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -58,11 +58,11 @@ pub(crate) fn run(mut args: Args) -> ExitCode {
             output::print(&mut std::io::stdout(), &act(InboxClient::new(channel), action, args.json).await?)?;
             return Ok(ExitCode::SUCCESS);
         }
-        if answer(InboxClient::new(channel.clone()).list_senders(ListSendersRequest {}).await)?.users.is_empty() {
+        if into_result(InboxClient::new(channel.clone()).list_senders(ListSendersRequest {}).await)?.users.is_empty() {
             output::print_error("no run can write to your inbox until you run `agsh inbox allow USER`");
         }
         let read =
-            connection::persist(&home, channel, args.follow, async |channel| print_messages(channel, &args).await);
+            connection::read_stream(&home, channel, args.follow, async |channel| print_messages(channel, &args).await);
         tokio::select! {
             result = read => result?,
             () = hangup::stdout_closed() => {}
@@ -72,12 +72,12 @@ pub(crate) fn run(mut args: Args) -> ExitCode {
 }
 
 async fn act(mut inbox: InboxClient<Channel>, action: Action, json: bool) -> anyhow::Result<String> {
-    let senders = answer(match action {
+    let senders = into_result(match action {
         Action::Allow { users } => inbox.change_senders(ChangeSendersRequest { allow: users, block: Vec::new() }).await,
         Action::Block { users } => inbox.change_senders(ChangeSendersRequest { allow: Vec::new(), block: users }).await,
         Action::Senders => inbox.list_senders(ListSendersRequest {}).await,
         Action::Send { run, text } => {
-            let receipt = answer(inbox.send(SendRequest { run_id: run, text }).await)?;
+            let receipt = into_result(inbox.send(SendRequest { run_id: run, text }).await)?;
             return Ok(if json { output::json(&receipt)? } else { receipt.id });
         }
     })?;
@@ -100,7 +100,10 @@ async fn print_messages(channel: Channel, args: &Args) -> anyhow::Result<Result<
             Ok(Some(message)) => message,
             end => return Ok(end.map(drop)),
         };
-        if !output::print(&mut std::io::stdout(), &if args.json { output::json(&message)? } else { shown(&message) })? {
+        if !output::print(
+            &mut std::io::stdout(),
+            &if args.json { output::json(&message)? } else { format_message(&message) },
+        )? {
             return Ok(Ok(()));
         }
         let ids = message.receipt.into_iter().map(|receipt| receipt.id).collect();
@@ -113,7 +116,7 @@ async fn print_messages(channel: Channel, args: &Args) -> anyhow::Result<Result<
 }
 
 /// The sender's lines are marked, so that none can pass for the heading of another message.
-fn shown(message: &InboxMessage) -> String {
+fn format_message(message: &InboxMessage) -> String {
     let Receipt { from_user, from_run_id, to_run_id, sent_unix_nano, .. } = message.receipt.clone().unwrap_or_default();
     let left = if to_run_id.is_empty() { String::new() } else { format!(", left unread by your run {to_run_id}") };
     let heading =

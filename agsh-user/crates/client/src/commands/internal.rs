@@ -13,11 +13,11 @@ use agsh_launch::unattended::launcher;
 use crate::commands::agent;
 
 #[derive(clap::Subcommand)]
-pub(crate) enum Job {
+pub(crate) enum Command {
     Seal(AccountArgs),
     Unattended(AccountArgs),
     Chat,
-    Plan(scheduler::Inner),
+    Plan(scheduler::Args),
 }
 
 /// The enforcer starts these jobs as root, and names the user in the arguments.
@@ -36,15 +36,15 @@ impl AccountArgs {
     }
 }
 
-pub(crate) fn run(job: &Job) -> ExitCode {
-    output::exit_with(work(job))
+pub(crate) fn run(command: &Command) -> ExitCode {
+    output::exit_with(work(command))
 }
 
-fn work(job: &Job) -> anyhow::Result<()> {
-    match job {
-        Job::Seal(account) => Ok(seal_helper::seal(&account.become_user()?)?),
-        Job::Unattended(account) => launcher::serve(&account.become_user()?),
-        Job::Chat => agent::chat(),
-        Job::Plan(inner) => scheduler::run_plan(inner),
+fn work(command: &Command) -> anyhow::Result<()> {
+    match command {
+        Command::Seal(account) => Ok(seal_helper::seal(&account.become_user()?)?),
+        Command::Unattended(account) => launcher::serve(&account.become_user()?),
+        Command::Chat => agent::chat(),
+        Command::Plan(inner) => scheduler::run_plan(inner),
     }
 }

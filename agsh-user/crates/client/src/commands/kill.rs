@@ -17,6 +17,6 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> ExitCode {
     connection::execute(async {
         let mut runs = RunsClient::new(connection::connect(&Home::from_env()).await?);
-        connection::answer(runs.kill(KillRequest { run_id: args.run }).await).map(|_| ExitCode::SUCCESS)
+        connection::into_result(runs.kill(KillRequest { run_id: args.run }).await).map(|_| ExitCode::SUCCESS)
     })
 }

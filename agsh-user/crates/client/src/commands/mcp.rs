@@ -128,8 +128,8 @@ async fn serve_http(
         tokio::net::UnixStream::from_std(control)?.readable().await
     };
     let url = format!("{}://{}{}", settings.scheme(), settings.address, http::PATH);
-    let greeting = serde_json::json!({ "url": url, "token": settings.token, "run_id": run_id });
-    writeln!(std::io::stdout(), "{greeting}").context("cannot print the token")?;
+    let announcement = serde_json::json!({ "url": url, "token": settings.token, "run_id": run_id });
+    writeln!(std::io::stdout(), "{announcement}").context("cannot print the token")?;
     tokio::select! {
         never = http::serve(bridge, tokio::net::TcpListener::from_std(listener)?, settings) => match never {},
         ended = run_ended => ended.map(|()| output::print_error("the run has ended"))?,

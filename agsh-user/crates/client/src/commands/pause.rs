@@ -14,7 +14,8 @@ use crate::connection;
 pub(crate) fn pause(args: Args) -> ExitCode {
     connection::execute(async {
         let mut runs = RunsClient::new(connection::connect(&Home::from_env()).await?);
-        if connection::answer(runs.pause(PauseRequest { run_id: args.run }).await)?.enforcement == Tier::Landlock.name()
+        if connection::into_result(runs.pause(PauseRequest { run_id: args.run }).await)?.enforcement
+            == Tier::Landlock.name()
         {
             output::print_error("the Landlock tier pauses with SIGSTOP, which a hostile program can prepare to undo");
         }
@@ -25,6 +26,6 @@ pub(crate) fn pause(args: Args) -> ExitCode {
 pub(crate) fn resume(args: Args) -> ExitCode {
     connection::execute(async {
         let mut runs = RunsClient::new(connection::connect(&Home::from_env()).await?);
-        connection::answer(runs.resume(ResumeRequest { run_id: args.run }).await).map(|_| ExitCode::SUCCESS)
+        connection::into_result(runs.resume(ResumeRequest { run_id: args.run }).await).map(|_| ExitCode::SUCCESS)
     })
 }

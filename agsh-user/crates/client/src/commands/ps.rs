@@ -27,7 +27,7 @@ pub(crate) fn run(args: Args) -> ExitCode {
 async fn ps(args: Args) -> anyhow::Result<ExitCode> {
     let mut service =
         RunsClient::new(connection::connect(&Home::from_env()).await?).max_decoding_message_size(MAX_LIST_BYTES);
-    let runs = connection::answer(service.list(ListRunsRequest { all: args.all }).await)?.runs;
+    let runs = connection::into_result(service.list(ListRunsRequest { all: args.all }).await)?.runs;
     output::print(&mut std::io::stdout(), &if args.json { output::json(&runs)? } else { table(&runs) })?;
     Ok(ExitCode::SUCCESS)
 }

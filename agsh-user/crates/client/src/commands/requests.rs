@@ -56,10 +56,10 @@ pub(crate) fn run(command: Command) -> ExitCode {
 
 async fn act(home: &Home, command: Command) -> anyhow::Result<ExitCode> {
     let mut service = RequestsClient::new(connection::connect(home).await?).max_decoding_message_size(MAX_LIST_BYTES);
-    let changed = |reply| connection::answer(reply).map(|request| show(&request));
+    let changed = |reply| connection::into_result(reply).map(|request| show(&request));
     let text = match command {
         Command::Requests { all, json } => {
-            match connection::answer(service.list(ListRequestsRequest { all }).await)?.requests {
+            match connection::into_result(service.list(ListRequestsRequest { all }).await)?.requests {
                 requests if json => output::json(&requests)?,
                 requests if requests.is_empty() => "no requests".into(),
                 requests => requests.iter().map(show).collect::<Vec<_>>().join("\n\n"),

@@ -67,10 +67,10 @@ async fn act(home: &Home, Args { action, user }: Args) -> anyhow::Result<ExitCod
     match action {
         Action::Set(set) => {
             let request = set.request(user)?;
-            connection::answer(connect().await?.set(request).await)?;
+            connection::into_result(connect().await?.set(request).await)?;
         }
         Action::List { json } => {
-            let secrets = connection::answer(connect().await?.list(ListSecretsRequest { user }).await)?.secrets;
+            let secrets = connection::into_result(connect().await?.list(ListSecretsRequest { user }).await)?.secrets;
             output::print(&mut stdout(), &if json { output::json(&secrets)? } else { table(secrets) })?;
         }
         Action::Remove { name } => match connect().await?.remove(RemoveSecretRequest { name, user }).await {
@@ -78,7 +78,7 @@ async fn act(home: &Home, Args { action, user }: Args) -> anyhow::Result<ExitCod
                 output::print_error(&format!("{}; `agsh secret list` shows them", status.message()));
                 return Ok(ExitCode::FAILURE);
             }
-            removed => drop(connection::answer(removed)?),
+            removed => drop(connection::into_result(removed)?),
         },
     }
     Ok(ExitCode::SUCCESS)

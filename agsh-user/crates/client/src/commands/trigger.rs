@@ -18,9 +18,9 @@ use agsh_launch::{RunFlags, Work, read_plan, store_launch};
 use agsh_policy::limits::parse_seconds;
 
 use crate::commands::agent;
-use crate::connection::{self, MAX_LIST_BYTES, answer};
+use crate::connection::{self, MAX_LIST_BYTES, into_result};
 use crate::grpc_broker::GrpcBroker;
-use crate::owner::Whose;
+use crate::owner::Owner;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -36,18 +36,18 @@ enum Action {
     /// Seal a manifest now, and start a command, a prompt or a plan under it whenever something happens.
     Add(Box<Add>),
     /// List triggers, and how each last went. With --json, also the end of its output.
-    List(Whose),
+    List(Owner),
     /// Remove a trigger. A run that it has started goes on.
-    Remove(Named),
+    Remove(TriggerName),
     /// Fire a trigger now.
-    Fire(Named),
+    Fire(TriggerName),
 }
 
 #[derive(clap::Args)]
-struct Named {
+struct TriggerName {
     name: String,
     #[command(flatten)]
-    whose: Whose,
+    owner: Owner,
 }
 
 #[derive(clap::Args)]
@@ -101,7 +101,7 @@ impl Add {
     fn into_request(self, home: &Home) -> anyhow::Result<AddTriggerRequest> {
         let flags = vec!["--stdin".into()];
         let work = match (self.prompt, self.plan) {
-            (Some(prompt), _) => Work::Prompt { prompt: agent::checked(prompt)?, flags },
+            (Some(prompt), _) => Work::Prompt { prompt: agent::check_prompt(prompt)?, flags },
             (_, Some(path)) => Work::Plan { plan: Box::new(read_plan(&path)?), flags },
             _ => Work::Command(self.command),
         };
@@ -130,37 +130,37 @@ pub(crate) fn run(Args { action, json }: Args) -> ExitCode {
     let home = Home::from_env();
     let service = async || anyhow::Ok(TriggersClient::new(connection::connect(&home).await?));
     let one = |trigger: Trigger| anyhow::Ok(if json { output::json(&trigger)? } else { table(&[trigger]) });
-    let say = |text: String| output::print(&mut stdout(), &text).map(|_| ExitCode::SUCCESS);
+    let print = |text: String| output::print(&mut stdout(), &text).map(|_| ExitCode::SUCCESS);
     match action {
         Action::Add(add) => {
             let request = add.into_request(&home);
             connection::execute(async {
                 let request = request?;
-                let added = answer(service().await?.add(request).await)?;
+                let added = into_result(service().await?.add(request).await)?;
                 if json {
-                    return say(output::json(&added)?);
+                    return print(output::json(&added)?);
                 }
                 let trigger = added.trigger.unwrap_or_default();
                 if added.secret.is_empty() {
-                    return say(one(trigger)?);
+                    return print(one(trigger)?);
                 }
                 output::print_error(&format!(
                     "POST to {} with this secret; it is not shown again",
                     trigger.webhook_path
                 ));
-                say(added.secret)
+                print(added.secret)
             })
         }
-        Action::List(whose) => connection::execute(async {
+        Action::List(owner) => connection::execute(async {
             let mut service = service().await?.max_decoding_message_size(MAX_LIST_BYTES);
-            let triggers = answer(service.list(ListTriggersRequest { user: whose.user() }).await)?.triggers;
-            say(if json { output::json(&triggers)? } else { table(&triggers) })
+            let triggers = into_result(service.list(ListTriggersRequest { user: owner.user() }).await)?.triggers;
+            print(if json { output::json(&triggers)? } else { table(&triggers) })
         }),
-        Action::Remove(Named { name, whose }) => connection::execute(async {
-            say(one(answer(service().await?.remove(RemoveTriggerRequest { name, user: whose.user() }).await)?)?)
+        Action::Remove(TriggerName { name, owner }) => connection::execute(async {
+            print(one(into_result(service().await?.remove(RemoveTriggerRequest { name, user: owner.user() }).await)?)?)
         }),
-        Action::Fire(Named { name, whose }) => connection::execute(async {
-            say(one(answer(service().await?.fire(FireTriggerRequest { name, user: whose.user() }).await)?)?)
+        Action::Fire(TriggerName { name, owner }) => connection::execute(async {
+            print(one(into_result(service().await?.fire(FireTriggerRequest { name, user: owner.user() }).await)?)?)
         }),
     }
 }

@@ -114,7 +114,7 @@ pub async fn verify(home: &Home, args: Args, out: &mut impl Write) -> anyhow::Re
     let expected_seq = links.last().map_or(0, |link| link.0);
     let expected_hash = links_of(&links, expected_seq).first().map(|link| hex::encode(link.1)).unwrap_or_default();
     let mut audit = AuditClient::new(connection::connect(home).await?);
-    let mut report = connection::answer(audit.verify(VerifyRequest { expected_seq, expected_hash }).await)?;
+    let mut report = connection::into_result(audit.verify(VerifyRequest { expected_seq, expected_hash }).await)?;
     if !args.against.is_empty() {
         find_first_difference(&mut audit, &links, &mut report).await?;
     }
@@ -131,13 +131,13 @@ async fn find_first_difference(
 ) -> anyhow::Result<()> {
     let (Some(&(from_seq, _)), Some(&(last, _))) = (links.first(), links.last()) else { return Ok(()) };
     let last = if report.intact { last } else { last.min(report.broken_seq.saturating_sub(1)) };
-    let mut events = connection::answer(audit.tail(TailRequest { from_seq, ..TailRequest::default() }).await)?;
+    let mut events = connection::into_result(audit.tail(TailRequest { from_seq, ..TailRequest::default() }).await)?;
     loop {
         let event = match events.message().await {
             Ok(Some(event)) if event.hash.is_empty() => continue,
             Ok(Some(event)) if event.seq <= last => event,
             // The damage is in the report already.
-            Err(status) if report.intact => return Err(connection::failure(&status)),
+            Err(status) if report.intact => return Err(connection::to_error(&status)),
             _ => return Ok(()),
         };
         if links_of(links, event.seq).iter().any(|&exported| Some(exported) != link(event.seq, &event.hash)) {

@@ -25,8 +25,8 @@ pub fn run(args: &Args) -> ExitCode {
     let mut checks = host_checks::checks();
     // Only the enforcer can show a denial, and it is pointless to start it on a host that cannot deny.
     if binaries.ok && checks.iter().all(|check| check.ok) {
-        match ask_enforcer(&Home::from_env()) {
-            Ok(theirs) => checks = theirs,
+        match enforcer_checks(&Home::from_env()) {
+            Ok(from_enforcer) => checks = from_enforcer,
             Err(error) => checks.push(Check::failed(
                 "services",
                 agsh_base::error::describe(error.as_ref()),
@@ -41,9 +41,9 @@ pub fn run(args: &Args) -> ExitCode {
     if output::print(&mut stdout(), &report).is_ok() && ok { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-fn ask_enforcer(home: &Home) -> anyhow::Result<Vec<Check>> {
+fn enforcer_checks(home: &Home) -> anyhow::Result<Vec<Check>> {
     services::ensure(home)?;
-    match services::hear(&services::ask(&home.launch_socket(), &Request::Check)?)?.0 {
+    match services::receive_reply(&services::send_request(&home.launch_socket(), &Request::Check)?)?.0 {
         Reply::Checked(checks) => Ok(checks),
         _ => bail!("the enforcer answered another question"),
     }

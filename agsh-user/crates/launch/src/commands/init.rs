@@ -9,7 +9,7 @@ use anyhow::{Context as _, bail, ensure};
 
 const FILE_NAME: &str = "agsh.toml";
 /// Each add-on role, with the files that show a project needs it.
-const SIGNS: [(&str, &[&str]); 3] = [
+const ROLE_MARKERS: [(&str, &[&str]); 3] = [
     ("python", &["pyproject.toml", "setup.py", "setup.cfg", "requirements.txt", "Pipfile"]),
     ("node", &["package.json"]),
     ("rust", &["Cargo.toml"]),
@@ -81,6 +81,6 @@ fn roles_for(workspace: &Path) -> Vec<&'static str> {
     let parts = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
     let dirs: Vec<PathBuf> = parts.map(|entry| entry.path()).chain([workspace.into()]).collect();
     let found = |file: &&str| dirs.iter().any(|dir| dir.join(file).is_file());
-    let add_ons = SIGNS.into_iter().filter(|(_, files)| files.iter().any(found)).map(|(role, _)| role);
+    let add_ons = ROLE_MARKERS.into_iter().filter(|(_, files)| files.iter().any(found)).map(|(role, _)| role);
     std::iter::once("engineer").chain(add_ons).collect()
 }

@@ -110,7 +110,7 @@ fn answer(args: &Args, mut sealed: SealedManifest, tier: Tier) -> anyhow::Result
         }
     }
     let evaluator = Evaluator::new(sealed)?;
-    let (mut decision, access) = ask(args, &evaluator)?;
+    let (mut decision, access) = evaluate(args, &evaluator)?;
     let is_in_doubt = tier == Tier::Landlock && !decision.allowed;
     let only_verbs_refuse =
         access.filter(|_| is_in_doubt).map(|access| landlock_holds(&evaluator, &access)).transpose()? == Some(false);
@@ -126,7 +126,7 @@ fn answer(args: &Args, mut sealed: SealedManifest, tier: Tier) -> anyhow::Result
 }
 
 /// Also returns what a program would ask of the kernel, unless it would go through the broker.
-fn ask(args: &Args, evaluator: &Evaluator) -> anyhow::Result<(Decision, Option<Access>)> {
+fn evaluate(args: &Args, evaluator: &Evaluator) -> anyhow::Result<(Decision, Option<Access>)> {
     let mounts = own_mounts()?;
     let table = compile::compile(evaluator.sealed(), &mounts)?;
     match (args.operation, args.target.as_bytes()) {
@@ -164,7 +164,7 @@ fn ask(args: &Args, evaluator: &Evaluator) -> anyhow::Result<(Decision, Option<A
 }
 
 fn decide_network(evaluator: &Evaluator, operation: Operation, target: &str) -> Result<Decision, String> {
-    let want = match operation {
+    let access_query = match operation {
         Operation::Http => {
             let (method, url) = target.split_once(' ').unwrap_or(("GET", target));
             AccessQuery::Request(method.into(), url.into())
@@ -172,7 +172,7 @@ fn decide_network(evaluator: &Evaluator, operation: Operation, target: &str) -> 
         Operation::Listen => AccessQuery::Listen(target.into()),
         _ => AccessQuery::Connect(target.into()),
     };
-    query::decide(evaluator, &want, evaluator.sealed())
+    query::decide(evaluator, &access_query, evaluator.sealed())
 }
 
 /// The real file that the run would reach by this name.

@@ -20,7 +20,7 @@ const MAX_NAME_BYTES: usize = 64;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct File {
+struct PlanFile {
     version: Spanned<u32>,
     #[serde(default)]
     role: Names,
@@ -29,7 +29,7 @@ struct File {
     budget: Budget,
     parallel: Option<Spanned<usize>>,
     #[serde(default)]
-    task: Vec<Written>,
+    task: Vec<TaskTable>,
 }
 
 #[derive(Default, Deserialize)]
@@ -42,7 +42,7 @@ struct Budget {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Written {
+struct TaskTable {
     name: Spanned<String>,
     #[serde(default)]
     role: Names,
@@ -50,7 +50,7 @@ struct Written {
     #[serde(default)]
     workspace: PathBuf,
     #[serde(default)]
-    scope: BTreeMap<String, Spanned<Word>>,
+    scope: BTreeMap<String, Spanned<Scalar>>,
     prompt: Option<String>,
     command: Option<Vec<String>>,
     after: Option<Spanned<Names>>,
@@ -69,7 +69,7 @@ enum Names {
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "this must be a string or a whole number")]
-enum Word {
+enum Scalar {
     Text(String),
     Number(i64),
 }
@@ -81,7 +81,7 @@ enum Word {
     expecting = "this must be a list of strings or numbers, or { lines_of = \"TASK\" }"
 )]
 enum ForEach {
-    Listed(Vec<Word>),
+    Listed(Vec<Scalar>),
     Lines { lines_of: String },
 }
 
@@ -95,7 +95,7 @@ impl Names {
     }
 }
 
-impl Word {
+impl Scalar {
     fn text(&self) -> String {
         match self {
             Self::Text(text) => text.clone(),
@@ -105,16 +105,16 @@ impl Word {
 }
 
 /// A mistake, and where it is. What follows `; ` is the advice.
-type Mistake = (Range<usize>, String);
+type SpannedError = (Range<usize>, String);
 
 /// Reads a plan file and the manifests of its tasks. Paths of manifests are relative to the plan's directory.
 pub fn read_plan(path: &Path) -> anyhow::Result<Plan> {
     let source = Source::read(path)?;
     let path = std::path::absolute(path)?;
-    let file: File = source.parse()?;
+    let file: PlanFile = source.parse()?;
     let mut tasks = file.check().map_err(|(span, message)| source.error(span, &message))?;
-    for (task, written) in tasks.iter_mut().zip(&file.task) {
-        if let Some(manifest) = &written.manifest {
+    for (task, table) in tasks.iter_mut().zip(&file.task) {
+        if let Some(manifest) = &table.manifest {
             task.manifest = Some(Source::read(&path.with_file_name(manifest))?.into_parts());
         }
     }
@@ -132,8 +132,8 @@ pub fn read_plan(path: &Path) -> anyhow::Result<Plan> {
     Ok(plan)
 }
 
-impl File {
-    fn check(&self) -> Result<Vec<Task>, Mistake> {
+impl PlanFile {
+    fn check(&self) -> Result<Vec<Task>, SpannedError> {
         if *self.version.get_ref() != VERSION {
             return Err((
                 self.version.span(),
@@ -147,31 +147,31 @@ impl File {
             return Err((0..0, "the plan has no tasks; add one under [[task]]".into()));
         }
         let (mut tasks, mut runs) = (Vec::new(), 0);
-        for (place, written) in self.task.iter().enumerate() {
-            let task = self.task_of(written, place)?;
+        for (index, table) in self.task.iter().enumerate() {
+            let task = self.check_task(table, index)?;
             runs += task.known_runs().max(1);
             if runs > MAX_RUNS {
-                return Err((written.name.span(), format!("this passes the limit of {MAX_RUNS} runs; split the plan")));
+                return Err((table.name.span(), format!("this passes the limit of {MAX_RUNS} runs; split the plan")));
             }
             tasks.push(task);
         }
-        let Some(cycle) = cycle(&tasks) else { return Ok(tasks) };
-        let names: Vec<_> = cycle.iter().chain(cycle.first()).map(|&place| tasks[place].name.as_str()).collect();
+        let Some(cycle) = find_cycle(&tasks) else { return Ok(tasks) };
+        let names: Vec<_> = cycle.iter().chain(cycle.first()).map(|&index| tasks[index].name.as_str()).collect();
         Err((
             self.task[cycle[0]].name.span(),
             format!("these wait for each other in a cycle: {}; drop one `after`", names.join(" → ")),
         ))
     }
 
-    fn place_of(&self, name: &str, span: Range<usize>) -> Result<usize, Mistake> {
+    fn index_of(&self, name: &str, span: Range<usize>) -> Result<usize, SpannedError> {
         let names = || self.task.iter().map(|task| task.name.get_ref().as_str());
         names()
             .position(|known| known == name)
             .ok_or_else(|| (span, format!("there is no task `{name}`; {}", suggest(name, names()))))
     }
 
-    fn task_of(&self, written: &Written, place: usize) -> Result<Task, Mistake> {
-        let (name, span) = (written.name.get_ref(), written.name.span());
+    fn check_task(&self, table: &TaskTable, index: usize) -> Result<Task, SpannedError> {
+        let (name, span) = (table.name.get_ref(), table.name.span());
         let require =
             |holds: bool, problem: &str| holds.then_some(()).ok_or_else(|| (span.clone(), problem.to_owned()));
         let is_plain = name.chars().all(|c| c.is_alphanumeric() || "-_. ".contains(c));
@@ -179,39 +179,39 @@ impl File {
             is_plain && (1..=MAX_NAME_BYTES).contains(&name.len()),
             "this is not a task's name; use up to 64 letters, digits, spaces, `-`, `_` and `.`",
         )?;
-        require(self.place_of(name, span.clone())? == place, "an earlier task has this name; choose another")?;
+        require(self.index_of(name, span.clone())? == index, "an earlier task has this name; choose another")?;
         require(
-            written.prompt.is_some() != written.command.is_some(),
+            table.prompt.is_some() != table.command.is_some(),
             "a task does one thing; give it either `prompt` or `command`",
         )?;
-        let (prompt, command) = (written.prompt.clone(), written.command.clone().unwrap_or_default());
+        let (prompt, command) = (table.prompt.clone(), table.command.clone().unwrap_or_default());
         require(
             prompt.iter().chain(command.first()).any(|text| !text.trim().is_empty()),
             "this task's prompt or command is empty; write one",
         )?;
-        let roles = written.role.to_vec();
+        let roles = table.role.to_vec();
         require(
-            !roles.is_empty() || written.manifest.is_some(),
+            !roles.is_empty() || table.manifest.is_some(),
             "a task is granted nothing by default; give it a `role` or a `manifest`",
         )?;
 
         let mut scope = BTreeMap::new();
-        for (key, value) in &written.scope {
+        for (key, value) in &table.scope {
             parse_label(&format!("{key}:{}", value.get_ref().text())).map_err(|problem| (value.span(), problem))?;
             scope.insert(key.clone(), value.get_ref().text());
         }
-        let waits = written
+        let waits = table
             .after
             .iter()
-            .flat_map(|names| names.get_ref().to_vec().into_iter().map(|name| self.place_of(&name, names.span())));
+            .flat_map(|names| names.get_ref().to_vec().into_iter().map(|name| self.index_of(&name, names.span())));
         let mut after = waits.collect::<Result<Vec<_>, _>>()?;
-        let items = match written.for_each.as_ref().map(|each| (each.get_ref(), each.span())) {
+        let items = match table.for_each.as_ref().map(|each| (each.get_ref(), each.span())) {
             None => Items::None,
-            Some((ForEach::Listed(items), _)) => Items::Listed(items.iter().map(Word::text).collect()),
-            Some((ForEach::Lines { lines_of }, span)) => Items::LinesOf(self.place_of(lines_of, span)?),
+            Some((ForEach::Listed(items), _)) => Items::Listed(items.iter().map(Scalar::text).collect()),
+            Some((ForEach::Lines { lines_of }, span)) => Items::LinesOf(self.index_of(lines_of, span)?),
         };
         let uses_item = prompt.iter().chain(&command).chain(scope.values()).any(|text| text.contains(ITEM));
-        require(!uses_item || written.for_each.is_some(), "this task uses ${item}, and has no list; add `for_each`")?;
+        require(!uses_item || table.for_each.is_some(), "this task uses ${item}, and has no list; add `for_each`")?;
         after.extend(
             if let Items::LinesOf(source) = items { Some(source) } else { None }.filter(|it| !after.contains(it)),
         );
@@ -219,7 +219,7 @@ impl File {
             name: name.clone(),
             roles,
             manifest: None,
-            workspace: written.workspace.clone(),
+            workspace: table.workspace.clone(),
             scope,
             prompt,
             command,
@@ -230,7 +230,7 @@ impl File {
 }
 
 /// Tasks of which each waits for the next, and the last for the first.
-fn cycle(tasks: &[Task]) -> Option<Vec<usize>> {
+fn find_cycle(tasks: &[Task]) -> Option<Vec<usize>> {
     let mut can_run = vec![false; tasks.len()];
     while let Some(next) =
         (0..tasks.len()).find(|&it| !can_run[it] && tasks[it].after.iter().all(|&other| can_run[other]))
@@ -261,14 +261,14 @@ mod fuzz {
                     { name = 'c', manifest = 'm', prompt = 'p', after = ['a', 'b'] },\n]";
         agsh_fuzz::run(&[seed], "'a' 'b' 'c' ,after='c' ,after='b' , [] ${item} : \\u001b é", |input| {
             let Ok(source) = Source::received("plan.toml", &String::from_utf8_lossy(input)) else { return };
-            let check = |file: File| file.check().map_err(|(span, message)| source.error(span, &message));
+            let check = |file: PlanFile| file.check().map_err(|(span, message)| source.error(span, &message));
             let tasks = match source.parse().and_then(check) {
                 Ok(tasks) => tasks,
                 Err(error) => return assert_printable(error),
             };
             let mut done = vec![false; tasks.len()];
-            for (place, task) in tasks.iter().enumerate().cycle().take(tasks.len().pow(2)) {
-                done[place] = task.after.iter().all(|&other| done[other]);
+            for (index, task) in tasks.iter().enumerate().cycle().take(tasks.len().pow(2)) {
+                done[index] = task.after.iter().all(|&other| done[other]);
                 assert!(!matches!(task.items, Items::LinesOf(source) if !task.after.contains(&source)));
             }
             assert!(!done.contains(&false) && tasks.iter().map(Task::known_runs).sum::<usize>() <= MAX_RUNS);

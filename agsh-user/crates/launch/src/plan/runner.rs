@@ -16,10 +16,10 @@ use anyhow::anyhow;
 use crate::label::parse_label;
 use crate::plan::child;
 use crate::plan::definition::Task;
-use crate::run::client::{Channel, Launched};
+use crate::run::client::{Launched, OutputStream};
 use crate::run::environment::CallerEnv;
-use crate::run::retry::{self, MAX_WAIT_FOR_ROOM, Patience};
-use crate::services::Obstacle;
+use crate::run::retry::{self, MAX_WAIT_FOR_ROOM, WaitBudget};
+use crate::services::TransientError;
 
 /// Of one run's standard output, all of which is held for the tasks after it.
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
@@ -28,9 +28,9 @@ const MAX_ERROR_BYTES: u64 = 16 << 20;
 /// Only the end of that is kept.
 const KEPT_ERROR_BYTES: usize = 4 << 10;
 /// Long enough for an upgrade of the services.
-const PATIENCE: Patience = Patience { for_room: MAX_WAIT_FOR_ROOM, for_services: Duration::from_mins(2) };
+const WAIT_BUDGET: WaitBudget = WaitBudget { for_room: MAX_WAIT_FOR_ROOM, for_services: Duration::from_mins(2) };
 
-pub(crate) enum News {
+pub(crate) enum RunEvent {
     /// Why it has not started yet.
     Delayed(String),
     Started(String),
@@ -50,22 +50,22 @@ pub(crate) struct Outcome {
 /// What the runs of a plan share.
 pub(crate) struct Runner {
     home: Home,
-    around: CallerEnv,
+    caller_env: CallerEnv,
     /// Runs that have started and not ended.
     live: AtomicUsize,
 }
 
 #[derive(Default)]
-struct Written {
+struct Captured {
     output: Vec<u8>,
     errors: String,
     /// The limit that it went over.
-    excess: Option<String>,
+    exceeded_limit: Option<String>,
 }
 
 impl Runner {
-    pub(crate) fn new(home: Home, around: CallerEnv) -> Self {
-        Self { home, around, live: AtomicUsize::new(0) }
+    pub(crate) fn new(home: Home, caller_env: CallerEnv) -> Self {
+        Self { home, caller_env, live: AtomicUsize::new(0) }
     }
 
     pub(crate) fn run(
@@ -73,20 +73,20 @@ impl Runner {
         task: &Task,
         item: Option<&str>,
         input: String,
-        tell: &impl Fn(News),
+        notify: &impl Fn(RunEvent),
     ) -> anyhow::Result<Outcome> {
         let (spawn, work) = child::request_for(task, item);
         for (key, value) in &spawn.scope {
             parse_label(&format!("{key}:{value}"))
                 .map_err(|problem| anyhow!("its scope's {key} is unusable: {problem}"))?;
         }
-        let launched = self.start(&spawn, tell)?;
-        tell(News::Started(launched.run().to_string()));
+        let launched = self.start(&spawn, notify)?;
+        notify(RunEvent::Started(launched.run().to_string()));
         let control = launched.sandbox.control.try_clone()?;
-        let written = Mutex::new(Written::default());
-        let read = |channel, pipe: &mut dyn Read| {
-            if let Err(excess) = keep(channel, pipe, &written) {
-                lock(&written).excess = Some(excess);
+        let captured = Mutex::new(Captured::default());
+        let read = |stream, pipe: &mut dyn Read| {
+            if let Err(exceeded_limit) = capture(stream, pipe, &captured) {
+                lock(&captured).exceeded_limit = Some(exceeded_limit);
                 // If this fails, the run has ended already.
                 let _ = wire::send(&control, &FromCaller::Kill);
                 // With its pipe closed, the command would end by SIGPIPE, and not be logged as killed.
@@ -94,57 +94,58 @@ impl Runner {
             }
         };
         self.live.fetch_add(1, Ordering::Relaxed);
-        let ran = launched.pipe_to(&work, move |mut stdin| drop(stdin.write_all(input.as_bytes())), read);
+        let result = launched.pipe_to(&work, move |mut stdin| drop(stdin.write_all(input.as_bytes())), read);
         self.live.fetch_sub(1, Ordering::Relaxed);
 
-        let exit_code = ran?;
-        let Written { output, mut errors, excess } = std::mem::take(&mut *lock(&written));
-        if let Some(excess) = &excess {
-            errors = format!("{errors}\nit wrote over {excess}, and was stopped; have it write to a file");
+        let exit_code = result?;
+        let Captured { output, mut errors, exceeded_limit } = std::mem::take(&mut *lock(&captured));
+        if let Some(exceeded_limit) = &exceeded_limit {
+            errors = format!("{errors}\nit wrote over {exceeded_limit}, and was stopped; have it write to a file");
         }
         Ok(Outcome {
             exit_code: Some(exit_code),
             output: text::from_bytes(&output),
             errors,
-            has_succeeded: exit_code == 0 && excess.is_none(),
+            has_succeeded: exit_code == 0 && exceeded_limit.is_none(),
             lacks_services: false,
         })
     }
 
-    fn start(&self, spawn: &Spawn, tell: &impl Fn(News)) -> anyhow::Result<Launched> {
-        let on_obstacle = |obstacle: &Obstacle, left: &mut Patience| {
-            tell(News::Delayed(obstacle.to_string()));
+    fn start(&self, spawn: &Spawn, notify: &impl Fn(RunEvent)) -> anyhow::Result<Launched> {
+        let on_error = |transient: &TransientError, left: &mut WaitBudget| {
+            notify(RunEvent::Delayed(transient.to_string()));
             // The end of another task will make room, however long that takes.
             if self.live.load(Ordering::Relaxed) > 0 {
-                left.for_room = PATIENCE.for_room;
+                left.for_room = WAIT_BUDGET.for_room;
             }
         };
-        retry::until_started(PATIENCE, || Launched::child(spawn, &self.around, &self.home), on_obstacle)
+        retry::until_started(WAIT_BUDGET, || Launched::child(spawn, &self.caller_env, &self.home), on_error)
     }
 }
 
 impl Outcome {
     pub(crate) fn not_started(error: &anyhow::Error) -> Self {
-        let lacks_services = matches!(error.downcast_ref(), Some(Obstacle::Unavailable(_) | Obstacle::Silent(_)));
+        let lacks_services =
+            matches!(error.downcast_ref(), Some(TransientError::Unavailable(_) | TransientError::Silent(_)));
         Self { errors: agsh_base::error::describe(error.as_ref()), lacks_services, ..Self::default() }
     }
 }
 
 /// Reads to the end of `pipe`, or to the limit that it then names.
-fn keep(channel: Channel, pipe: &mut dyn Read, written: &Mutex<Written>) -> Result<(), String> {
-    let (limit, name) = match channel {
-        Channel::Out => (MAX_OUTPUT_BYTES, "output"),
-        Channel::Err => (MAX_ERROR_BYTES, "errors"),
+fn capture(stream: OutputStream, pipe: &mut dyn Read, captured: &Mutex<Captured>) -> Result<(), String> {
+    let (limit, name) = match stream {
+        OutputStream::Out => (MAX_OUTPUT_BYTES, "output"),
+        OutputStream::Err => (MAX_ERROR_BYTES, "errors"),
     };
-    let mut within = (&mut *pipe).take(limit);
-    if channel == Channel::Out {
+    let mut limited = (&mut *pipe).take(limit);
+    if stream == OutputStream::Out {
         let mut output = Vec::new();
-        let _ = within.read_to_end(&mut output);
-        lock(written).output = output;
+        let _ = limited.read_to_end(&mut output);
+        lock(captured).output = output;
     } else {
         let mut tail = Tail(Vec::new());
-        let _ = std::io::copy(&mut within, &mut tail);
-        lock(written).errors += &text::from_bytes(&tail.0);
+        let _ = std::io::copy(&mut limited, &mut tail);
+        lock(captured).errors += &text::from_bytes(&tail.0);
     }
     if pipe.read_exact(&mut [0]).is_ok() {
         return Err(format!("{} MiB of {name}", limit >> 20));

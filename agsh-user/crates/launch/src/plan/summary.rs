@@ -8,7 +8,7 @@ use anyhow::ensure;
 use serde::Serialize;
 
 /// How often a terminal's clocks are redrawn.
-pub(crate) const TICK: Duration = Duration::from_secs(1);
+pub(crate) const REDRAW_INTERVAL: Duration = Duration::from_secs(1);
 /// A terminal shows the latest of the runs that are under way, since lines that scroll away cannot be redrawn.
 const LIVE_LINES: usize = 12;
 
@@ -39,23 +39,23 @@ pub(crate) struct Entry {
     pub began: Option<Instant>,
     /// The state that a line has been written for.
     #[serde(skip)]
-    pub told: Option<State>,
+    pub printed_state: Option<State>,
 }
 
 /// A task's place in the plan, and a run's among the task's.
-pub(crate) type Place = (usize, usize);
+pub(crate) type EntryIndex = (usize, usize);
 
 pub(crate) struct Summary {
     tasks: Vec<Vec<Entry>>,
     /// Lines at the foot of the terminal that the next drawing replaces.
-    drawn: usize,
+    drawn_lines: usize,
     /// Why runs have had to wait to start. Each reason is shown once.
     delays: Vec<String>,
     delays_shown: usize,
 }
 
 impl State {
-    pub(crate) fn is_over(self) -> bool {
+    pub(crate) fn is_final(self) -> bool {
         matches!(self, Self::Succeeded | Self::Failed | Self::Skipped)
     }
 }
@@ -73,7 +73,7 @@ impl Entry {
             output,
             errors,
             began: None,
-            told: None,
+            printed_state: None,
         }
     }
 
@@ -92,7 +92,7 @@ impl Entry {
     fn line(&self) -> String {
         let (title, seconds) = (self.title(), self.began.map_or(self.seconds, |began| began.elapsed().as_secs_f32()));
         let run = self.run_id.as_ref().map(|run| format!(" (run {run}, {seconds:.0} s)")).unwrap_or_default();
-        let why = self
+        let reason = self
             .errors
             .lines()
             .rfind(|line| !line.trim().is_empty())
@@ -101,8 +101,8 @@ impl Entry {
         let status = self.exit_code.map(|code| format!(" with status {code}")).unwrap_or_default();
         text::printable(&match self.state {
             State::Succeeded => format!("✓ {title} succeeded{run}"),
-            State::Failed => format!("✗ {title} failed{status}{run}{why}"),
-            State::Skipped => format!("- {title} was skipped{why}"),
+            State::Failed => format!("✗ {title} failed{status}{run}{reason}"),
+            State::Skipped => format!("- {title} was skipped{reason}"),
             _ if self.run_id.is_none() => format!("… {title} is starting"),
             _ => format!("… {title} is running{run}"),
         })
@@ -113,13 +113,13 @@ impl Summary {
     pub(crate) fn new(tasks: impl Iterator<Item = String>) -> Self {
         Self {
             tasks: tasks.map(|task| vec![Entry::new(&task, None, State::Waiting)]).collect(),
-            drawn: 0,
+            drawn_lines: 0,
             delays: Vec::new(),
             delays_shown: 0,
         }
     }
 
-    pub(crate) fn of(&self, task: usize) -> &[Entry] {
+    pub(crate) fn entries_of(&self, task: usize) -> &[Entry] {
         &self.tasks[task]
     }
 
@@ -127,33 +127,33 @@ impl Summary {
         self.tasks[task] = entries;
     }
 
-    pub(crate) fn entry(&mut self, (task, run): Place) -> &mut Entry {
+    pub(crate) fn entry(&mut self, (task, run): EntryIndex) -> &mut Entry {
         &mut self.tasks[task][run]
     }
 
-    pub(crate) fn note_delay(&mut self, why: String) {
-        if !self.delays.contains(&why) {
-            self.delays.push(why);
+    pub(crate) fn note_delay(&mut self, reason: String) {
+        if !self.delays.contains(&reason) {
+            self.delays.push(reason);
         }
     }
 
     /// Its time counts from here, and not from the first try.
-    pub(crate) fn note_start(&mut self, place: Place, run_id: String) {
-        let entry = self.entry(place);
+    pub(crate) fn note_start(&mut self, index: EntryIndex, run_id: String) {
+        let entry = self.entry(index);
         entry.begin();
         entry.run_id = Some(run_id);
     }
 
-    pub(crate) fn skip_the_rest(&mut self, why: &str) {
+    pub(crate) fn skip_the_rest(&mut self, reason: &str) {
         for entry in self.tasks.iter_mut().flatten() {
             if matches!(entry.state, State::Waiting | State::Ready) {
                 entry.state = State::Skipped;
-                entry.errors = why.into();
+                entry.errors = reason.into();
             }
         }
     }
 
-    pub(crate) fn places(&self, state: State) -> impl Iterator<Item = Place> {
+    pub(crate) fn indexes_in(&self, state: State) -> impl Iterator<Item = EntryIndex> {
         let all = self
             .tasks
             .iter()
@@ -163,7 +163,7 @@ impl Summary {
     }
 
     pub(crate) fn count(&self, state: State) -> usize {
-        self.places(state).count()
+        self.indexes_in(state).count()
     }
 
     fn totals(&self) -> String {
@@ -184,29 +184,29 @@ impl Summary {
 
     pub(crate) fn show(&mut self) {
         let is_live = stderr().is_terminal();
-        let mut text = if self.drawn > 0 { format!("\x1b[{}F\x1b[J", self.drawn) } else { String::new() };
-        for why in &self.delays[self.delays_shown..] {
-            text += &text::printable(&format!("… waiting to start more: {why}"));
+        let mut text = if self.drawn_lines > 0 { format!("\x1b[{}F\x1b[J", self.drawn_lines) } else { String::new() };
+        for reason in &self.delays[self.delays_shown..] {
+            text += &text::printable(&format!("… waiting to start more: {reason}"));
             text.push('\n');
         }
         self.delays_shown = self.delays.len();
         for entry in self.tasks.iter_mut().flatten() {
-            let is_news = entry.state.is_over() || (!is_live && entry.run_id.is_some());
-            if is_news && entry.told.replace(entry.state) != Some(entry.state) {
+            let is_worth_a_line = entry.state.is_final() || (!is_live && entry.run_id.is_some());
+            if is_worth_a_line && entry.printed_state.replace(entry.state) != Some(entry.state) {
                 text += &(entry.line() + "\n");
             }
         }
         let running = self.tasks.iter().flatten().filter(|entry| is_live && entry.state == State::Running);
-        let mut foot: Vec<_> = running.take(LIVE_LINES).map(Entry::line).collect();
-        foot.extend((!foot.is_empty()).then(|| self.totals()));
+        let mut status_lines: Vec<_> = running.take(LIVE_LINES).map(Entry::line).collect();
+        status_lines.extend((!status_lines.is_empty()).then(|| self.totals()));
         // A line that wrapped would take more rows than are counted.
-        text.extend(foot.iter().map(|line| format!("\x1b[?7l{line}\x1b[?7h\n")));
-        self.drawn = foot.len();
+        text.extend(status_lines.iter().map(|line| format!("\x1b[?7l{line}\x1b[?7h\n")));
+        self.drawn_lines = status_lines.len();
         let _ = stderr().write_all(text.as_bytes());
     }
 
     /// Prints what the runs wrote, and fails unless all succeeded.
-    pub(crate) fn conclude(&self, json: bool) -> anyhow::Result<()> {
+    pub(crate) fn print_results(&self, json: bool) -> anyhow::Result<()> {
         let entries: Vec<_> = self.tasks.iter().flatten().collect();
         if json {
             output::print(&mut stdout(), &output::json(&entries)?)?;

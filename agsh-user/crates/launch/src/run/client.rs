@@ -18,11 +18,11 @@ use agsh_sys::wire;
 use anyhow::{Context as _, bail, ensure};
 
 use crate::run::environment::{self, CallerEnv};
-use crate::run::history::History;
+use crate::run::history::HistoryWatches;
 use crate::run::proxy;
 use crate::run::sealed_launch::SealedLaunch;
 use crate::run::work::Work;
-use crate::services::{self, Obstacle};
+use crate::services::{self, TransientError};
 
 /// A longer line of output is passed on in pieces.
 const MAX_LINE_BYTES: u64 = 1 << 20;
@@ -37,7 +37,7 @@ pub struct Sandbox {
     /// The line to the worker. It passes through no service.
     pub control: UnixStream,
     /// The run's terminal, if one was asked for.
-    pub master: Option<OwnedFd>,
+    pub pty_master: Option<OwnedFd>,
     finisher: WriteFinisher,
     start: Start,
     pub(crate) tier: Tier,
@@ -49,52 +49,52 @@ pub struct Launched {
     /// If that is an engine's, the run whose verbs it calls.
     driven: Option<Sandbox>,
     enforcer: UnixStream,
-    history: History,
+    history: HistoryWatches,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Channel {
+pub enum OutputStream {
     Out,
     Err,
 }
 
 impl Sandbox {
     /// `known` is the manifest and tier, unless the enforcer settles those. Also returns whether an engine follows.
-    fn hear(
+    fn receive(
         enforcer: &UnixStream,
         known: Option<(Box<SealedManifest>, Tier)>,
-        around: &CallerEnv,
+        caller_env: &CallerEnv,
         home: &Home,
         gaps: &mut Vec<String>,
     ) -> anyhow::Result<(Self, bool)> {
-        let (reply, mut fds) = services::hear(enforcer)?;
+        let (reply, mut fds) = services::receive_reply(enforcer)?;
         let (Reply::Started(started), Some(control)) = (reply, fds.pop().map(UnixStream::from)) else {
             bail!("the enforcer did not start the run");
         };
         let (run, gateway) = (started.run, started.gateway.as_ref());
         let (sealed, tier) = known.or(started.settled).context("the enforcer did not say what the run holds")?;
         let temporary = (tier == Tier::Landlock).then(|| run.temporary_directory());
-        let own = proxy::variables(&sealed, gateway, &run.trust_file(home));
-        let env = environment::for_run(&sealed, home, around, temporary.as_deref(), own)?;
+        let proxy_variables = proxy::variables(&sealed, gateway, &run.trust_file(home));
+        let env = environment::for_run(&sealed, home, caller_env, temporary.as_deref(), proxy_variables)?;
         gaps.extend(started.not_enforced.into_iter().filter(|gap| !gaps.contains(gap)).collect::<Vec<_>>());
         control.set_read_timeout(Some(SILENCE_TIMEOUT))?;
-        let (greeting, fds) = wire::receive_with(&control).map_err(|error| match error.kind() {
-            ErrorKind::WouldBlock => Obstacle::of("worker", &error),
+        let (first_message, fds) = wire::receive_with(&control).map_err(|error| match error.kind() {
+            ErrorKind::WouldBlock => TransientError::from_io("worker", &error),
             _ => anyhow::Error::new(error).context("the run ended before it started"),
         })?;
-        ensure!(matches!(greeting, ToCaller::Ready), "the run's worker failed to start");
+        ensure!(matches!(first_message, ToCaller::Ready), "the run's worker failed to start");
         control.set_read_timeout(None)?;
         let mut fds = fds.into_iter();
-        let line = fds.next().context("agsh's services are of an earlier version; restart them")?;
-        let finisher = WriteFinisher::start(line).context("cannot start a thread")?;
+        let socket = fds.next().context("agsh's services are of an earlier version; restart them")?;
+        let finisher = WriteFinisher::start(socket).context("cannot start a thread")?;
         let start = Start {
             argv: Vec::new(),
             env,
             on_terminal: [false; 3],
-            umask: around.umask,
-            open_files: around.open_files,
+            umask: caller_env.umask,
+            open_files: caller_env.open_files,
         };
-        Ok((Self { run, sealed: *sealed, control, master: fds.next(), finisher, start, tier }, started.has_engine))
+        Ok((Self { run, sealed: *sealed, control, pty_master: fds.next(), finisher, start, tier }, started.has_engine))
     }
 
     fn begin(&self, argv: Vec<OsString>, stdio: &[BorrowedFd<'_>], on_terminal: [bool; 3]) -> anyhow::Result<()> {
@@ -106,18 +106,18 @@ impl Sandbox {
 impl Launched {
     pub(crate) fn top_level(sealed_launch: SealedLaunch, home: &Home) -> anyhow::Result<Self> {
         let SealedLaunch { launch, caller_env } = sealed_launch;
-        let history = History::watch(&launch.sealed)?;
+        let history = HistoryWatches::begin(&launch.sealed)?;
         let (known, mut gaps) = ((Box::new(launch.sealed.clone()), launch.tier), Vec::new());
-        let enforcer = services::ask(&home.launch_socket(), &Request::Launch(Box::new(launch)))?;
-        let launched = Self { history, ..Self::hear(enforcer, Some(known), &caller_env, home, &mut gaps)? };
+        let enforcer = services::send_request(&home.launch_socket(), &Request::Launch(Box::new(launch)))?;
+        let launched = Self { history, ..Self::receive(enforcer, Some(known), &caller_env, home, &mut gaps)? };
         if !gaps.is_empty() {
-            output::print_error(&launched.sum_up(&gaps));
+            output::print_error(&launched.summarize_gaps(&gaps));
         }
         Ok(launched)
     }
 
     /// One line for all that is not enforced. The log has the list.
-    fn sum_up(&self, gaps: &[String]) -> String {
+    fn summarize_gaps(&self, gaps: &[String]) -> String {
         let worst = if gaps.iter().any(|gap| gap.starts_with(NO_NAMESPACE)) {
             format!("denies and guards inside a grant ({NO_NAMESPACE})")
         } else {
@@ -131,25 +131,25 @@ impl Launched {
     }
 
     /// One try. Whoever started the parent has been told what is not enforced, and a child's gaps are in the log.
-    pub fn child(spawn: &Spawn, around: &CallerEnv, home: &Home) -> anyhow::Result<Self> {
-        let enforcer = services::ask(&home.spawn_socket(), spawn)?;
-        Self::hear(enforcer, None, around, home, &mut Vec::new())
+    pub fn child(spawn: &Spawn, caller_env: &CallerEnv, home: &Home) -> anyhow::Result<Self> {
+        let enforcer = services::send_request(&home.spawn_socket(), spawn)?;
+        Self::receive(enforcer, None, caller_env, home, &mut Vec::new())
     }
 
-    fn hear(
+    fn receive(
         enforcer: UnixStream,
         known: Option<(Box<SealedManifest>, Tier)>,
-        around: &CallerEnv,
+        caller_env: &CallerEnv,
         home: &Home,
         gaps: &mut Vec<String>,
     ) -> anyhow::Result<Self> {
-        let (sandbox, has_engine) = Sandbox::hear(&enforcer, known, around, home, gaps)?;
+        let (sandbox, has_engine) = Sandbox::receive(&enforcer, known, caller_env, home, gaps)?;
         if !has_engine {
-            return Ok(Self { sandbox, driven: None, enforcer, history: History::default() });
+            return Ok(Self { sandbox, driven: None, enforcer, history: HistoryWatches::default() });
         }
-        let (engine, _) = Sandbox::hear(&enforcer, None, around, home, gaps)?;
+        let (engine, _) = Sandbox::receive(&enforcer, None, caller_env, home, gaps)?;
         sandbox.begin(Vec::new(), &[], [false; 3])?;
-        Ok(Self { sandbox: engine, driven: Some(sandbox), enforcer, history: History::default() })
+        Ok(Self { sandbox: engine, driven: Some(sandbox), enforcer, history: HistoryWatches::default() })
     }
 
     /// The run that has the verbs and the budget.
@@ -166,13 +166,13 @@ impl Launched {
     pub fn pipe(
         self,
         work: &Work,
-        feed: impl FnOnce(PipeWriter) + Send + 'static,
-        hear: impl Fn(Channel, String) + Sync,
+        write_input: impl FnOnce(PipeWriter) + Send + 'static,
+        on_line: impl Fn(OutputStream, String) + Sync,
     ) -> anyhow::Result<u8> {
-        self.pipe_to(work, feed, |channel, pipe| {
+        self.pipe_to(work, write_input, |stream, pipe| {
             let (mut lines, mut line) = (BufReader::new(pipe), Vec::new());
             while (&mut lines).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|bytes| bytes > 0) {
-                hear(channel, text::from_bytes(&std::mem::take(&mut line)));
+                on_line(stream, text::from_bytes(&std::mem::take(&mut line)));
             }
         })
     }
@@ -182,22 +182,22 @@ impl Launched {
     pub(crate) fn pipe_to(
         self,
         work: &Work,
-        feed: impl FnOnce(PipeWriter) + Send + 'static,
-        read: impl Fn(Channel, &mut dyn Read) + Sync,
+        write_input: impl FnOnce(PipeWriter) + Send + 'static,
+        read: impl Fn(OutputStream, &mut dyn Read) + Sync,
     ) -> anyhow::Result<u8> {
         let ((stdin, input), (mut out, stdout), (mut err, stderr)) =
             (std::io::pipe()?, std::io::pipe()?, std::io::pipe()?);
         self.begin(work, &[stdin.as_fd(), stdout.as_fd(), stderr.as_fd()], [false; 3])?;
         drop((stdin, stdout, stderr));
-        std::thread::Builder::new().spawn(move || feed(input))?;
+        std::thread::Builder::new().spawn(move || write_input(input))?;
         std::thread::scope(|scope| {
-            std::thread::Builder::new().spawn_scoped(scope, || read(Channel::Out, &mut out))?;
-            std::thread::Builder::new().spawn_scoped(scope, || read(Channel::Err, &mut err))?;
+            std::thread::Builder::new().spawn_scoped(scope, || read(OutputStream::Out, &mut out))?;
+            std::thread::Builder::new().spawn_scoped(scope, || read(OutputStream::Err, &mut err))?;
             let ending = loop {
                 match wire::receive(&self.sandbox.control) {
                     Ok(ToCaller::Stopped) => {}
                     Ok(ToCaller::NotStarted(message)) => {
-                        read(Channel::Err, &mut format!("agsh: {message}\n").as_bytes());
+                        read(OutputStream::Err, &mut format!("agsh: {message}\n").as_bytes());
                     }
                     Ok(ToCaller::Ended(ending)) => break Some(ending),
                     Ok(ToCaller::Ready) | Err(_) => break None,
@@ -219,16 +219,18 @@ impl Launched {
                     _ => None,
                 }
             });
-        let mut is_heard = true;
+        let mut enforcer_responds = true;
         for sandbox in [Some(sandbox), driven].into_iter().flatten() {
             let _ = sandbox.control.shutdown(std::net::Shutdown::Both);
-            if is_heard && wire::receive::<Reply>(&enforcer).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
-                is_heard = false;
+            if enforcer_responds
+                && wire::receive::<Reply>(&enforcer).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+            {
+                enforcer_responds = false;
             }
             sandbox.finisher.wait();
         }
         // A child's standard error is its parent's to read, as the child's own output.
-        if !is_heard && std::env::var_os(RUN_VARIABLE).is_none() {
+        if !enforcer_responds && std::env::var_os(RUN_VARIABLE).is_none() {
             let seconds = SILENCE_TIMEOUT.as_secs();
             output::print_error(&format!(
                 "agsh's services have not answered for {seconds} s; they will log the run's end later"

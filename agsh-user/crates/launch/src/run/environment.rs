@@ -26,7 +26,7 @@ pub struct CallerEnv {
 
 impl CallerEnv {
     /// This process's. It must have no other thread that makes files.
-    pub fn own(set: BTreeMap<String, String>) -> anyhow::Result<Self> {
+    pub fn capture(set: BTreeMap<String, String>) -> anyhow::Result<Self> {
         let mask = umask(Mode::empty());
         umask(mask);
         let (open_files, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -46,17 +46,17 @@ impl CallerEnv {
 
 fn passes(sealed: &SealedManifest, name: &OsStr) -> bool {
     let name = name.as_bytes();
-    let names = |rule: &String| {
+    let matches_name = |rule: &String| {
         rule.strip_suffix('*').map_or(name == rule.as_bytes(), |prefix| name.starts_with(prefix.as_bytes()))
     };
-    !name.starts_with(b"AGSH_") && sealed.env_pass.iter().any(names)
+    !name.starts_with(b"AGSH_") && sealed.env_pass.iter().any(matches_name)
 }
 
 /// `temporary` takes the place of a private `/tmp`, in a tier that cannot mount one.
 pub(crate) fn for_run(
     sealed: &SealedManifest,
     home: &Home,
-    around: &CallerEnv,
+    caller_env: &CallerEnv,
     temporary: Option<&Path>,
     proxy: Vec<(OsString, OsString)>,
 ) -> anyhow::Result<Vec<(OsString, OsString)>> {
@@ -69,13 +69,13 @@ pub(crate) fn for_run(
             .map_or(value.into(), |(temporary, rest)| temporary.iter().chain(rest).collect::<PathBuf>().into())
     };
     let mut env = BTreeMap::from([
-        ("PATH".into(), path(sealed, around)?),
+        ("PATH".into(), path(sealed, caller_env)?),
         ("HOME".into(), sealed.home.clone().into()),
         ("TMPDIR".into(), relocated("/tmp")),
         ("AGSH_WORKSPACE".into(), sealed.workspace.clone().into()),
     ]);
     // A wildcard does not reach the variables that agsh sets; naming one does.
-    for (name, value) in around.variables.iter().filter(|(name, _)| passes(sealed, name)).cloned() {
+    for (name, value) in caller_env.variables.iter().filter(|(name, _)| passes(sealed, name)).cloned() {
         if !env.contains_key(&name) || sealed.env_pass.iter().any(|rule| name == rule.as_str()) {
             env.insert(name, value);
         }
@@ -83,14 +83,14 @@ pub(crate) fn for_run(
     env.extend(proxy);
     env.extend(sealed.env_set.iter().map(|(name, value)| (name.into(), relocated(value))));
     env.extend(home.moved_to.iter().map(|dir| (HOME_VARIABLE.into(), dir.into())));
-    env.extend(around.set.iter().map(|(name, value)| (name.into(), value.into())));
+    env.extend(caller_env.set.iter().map(|(name, value)| (name.into(), value.into())));
     Ok(env.into_iter().collect())
 }
 
 /// The directories in which the run may execute something come first, in the caller's order, so that a
 /// program that is denied does not hide one that is allowed. The system's others follow, so that a
 /// denied program is reported as denied, not as missing.
-fn path(sealed: &SealedManifest, around: &CallerEnv) -> anyhow::Result<OsString> {
+fn path(sealed: &SealedManifest, caller_env: &CallerEnv) -> anyhow::Result<OsString> {
     let evaluator = Evaluator::new(sealed.clone())?;
     let grants: Vec<_> =
         sealed.programs().map(|prefix| if prefix.is_file() { prefix.with_file_name("") } else { prefix }).collect();
@@ -100,18 +100,18 @@ fn path(sealed: &SealedManifest, around: &CallerEnv) -> anyhow::Result<OsString>
                 .canonicalize()
                 .is_ok_and(|path| grants.contains(&path) || evaluator.decide_on_host(&path, Rights::EXEC).allowed)
     };
-    let callers =
-        around.variables.iter().find(|(name, _)| name == "PATH").map(|(_, path)| path.clone()).unwrap_or_default();
+    let callers_path =
+        caller_env.variables.iter().find(|(name, _)| name == "PATH").map(|(_, path)| path.clone()).unwrap_or_default();
     let system = SYSTEM_PATH.into_iter().map(PathBuf::from);
     // sudo drops a toolchain such as ~/.cargo/bin from the caller's PATH.
     let toolchains = grants.iter().filter(|directory| {
         directory.ends_with("bin") && !SYSTEM_PATH.iter().any(|system| Path::new(system) == *directory)
     });
     let preferred =
-        std::env::split_paths(&callers).chain(system.clone()).chain(toolchains.cloned()).filter(has_a_grant);
-    let own = std::env::current_exe().ok().and_then(|program| Some(program.parent()?.to_owned()));
+        std::env::split_paths(&callers_path).chain(system.clone()).chain(toolchains.cloned()).filter(has_a_grant);
+    let agsh_directory = std::env::current_exe().ok().and_then(|program| Some(program.parent()?.to_owned()));
     let mut directories = Vec::new();
-    for directory in preferred.chain(own).chain(system) {
+    for directory in preferred.chain(agsh_directory).chain(system) {
         if !directories.contains(&directory) && !directory.as_os_str().as_bytes().contains(&b':') {
             directories.push(directory);
         }

@@ -55,21 +55,25 @@ fn supervise(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> anyhow
     let watched: SigSet = FORWARDED.into_iter().chain([Signal::SIGWINCH]).collect();
     watched.thread_block().context("cannot block signals")?;
     let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).context("cannot watch for signals")?;
-    let mut terminal =
-        launched.sandbox.master.take().map(|master| Terminal::attach(master, stdio, on_terminal)).transpose()?;
+    let mut terminal = launched
+        .sandbox
+        .pty_master
+        .take()
+        .map(|pty_master| Terminal::attach(pty_master, stdio, on_terminal))
+        .transpose()?;
     let null = std::fs::File::open("/dev/null").context("cannot open /dev/null")?;
     let passed: [_; 3] = std::array::from_fn(|slot| if on_terminal[slot] { null.as_fd() } else { stdio[slot] });
     launched.begin(work, &passed, on_terminal)?;
     memory::trim_heap();
 
-    let mut relay = Relay { launched: &launched, terminal: terminal.as_mut(), complaint: None, suspending: false };
-    let ending = relay.until_the_end(&signals)?;
-    let complaint = relay.complaint;
+    let mut relay = Relay { launched: &launched, terminal: terminal.as_mut(), start_error: None, suspending: false };
+    let ending = relay.run_until_end(&signals)?;
+    let start_error = relay.start_error;
     drop(terminal);
     watched.thread_unblock().context("cannot unblock signals")?;
 
-    if let Some(complaint) = complaint {
-        output::print_error(&complaint);
+    if let Some(start_error) = start_error {
+        output::print_error(&start_error);
     }
     let (mut runs, limits) = (vec![launched.run(), launched.sandbox.run], launched.sandbox.sealed.limits.clone());
     runs.dedup();
@@ -83,35 +87,35 @@ struct Relay<'a, 'fd> {
     launched: &'a Launched,
     terminal: Option<&'a mut Terminal<'fd>>,
     /// Why the command did not start.
-    complaint: Option<String>,
+    start_error: Option<String>,
     /// A SIGTSTP was passed on, and the command has not stopped yet.
     suspending: bool,
 }
 
 impl Relay<'_, '_> {
     /// Returns `None` if the worker was killed.
-    fn until_the_end(&mut self, signals: &SignalFd) -> anyhow::Result<Option<Ending>> {
+    fn run_until_end(&mut self, signals: &SignalFd) -> anyhow::Result<Option<Ending>> {
         loop {
             let mut fds = vec![
                 PollFd::new(self.launched.sandbox.control.as_fd(), PollFlags::POLLIN),
                 PollFd::new(signals.as_fd(), PollFlags::POLLIN),
             ];
-            fds.extend(self.terminal.iter().flat_map(|terminal| terminal.interests()));
+            fds.extend(self.terminal.iter().flat_map(|terminal| terminal.poll_fds()));
             let timeout = self.terminal.as_ref().and_then(|terminal| terminal.timeout_millis());
             wire::retry(|| poll(&mut fds, timeout)).context("cannot wait for the run")?;
             let ready: Vec<_> = fds.iter().map(|fd| fd.any() != Some(false)).collect();
             if let Some(terminal) = &mut self.terminal {
-                terminal.carry(&ready[2..]);
+                terminal.transfer(&ready[2..]);
             }
             if ready[1]
                 && let Some(signal) = signals.read_signal()?
             {
-                self.signalled(Signal::try_from(signal.ssi_signo.cast_signed())?);
+                self.handle_signal(Signal::try_from(signal.ssi_signo.cast_signed())?);
             }
             if ready[0] {
                 match wire::receive(&self.launched.sandbox.control) {
                     Ok(ToCaller::Stopped) => self.suspend()?,
-                    Ok(ToCaller::NotStarted(message)) => self.complaint = Some(message),
+                    Ok(ToCaller::NotStarted(message)) => self.start_error = Some(message),
                     Ok(ToCaller::Ended(ending)) => return Ok(Some(ending)),
                     Ok(ToCaller::Ready) | Err(_) => return Ok(None),
                 }
@@ -119,7 +123,7 @@ impl Relay<'_, '_> {
         }
     }
 
-    fn signalled(&mut self, signal: Signal) {
+    fn handle_signal(&mut self, signal: Signal) {
         if signal == Signal::SIGWINCH {
             self.terminal.iter().for_each(|terminal| terminal.resize());
             return;
@@ -132,15 +136,15 @@ impl Relay<'_, '_> {
     /// The command has stopped. If the user asked for that, stop too, so that their shell takes over.
     fn suspend(&mut self) -> anyhow::Result<()> {
         // While the run has the keyboard, Ctrl-Z reaches only the run, and the rest of the job must be told.
-        let had_keyboard = self.terminal.as_mut().is_some_and(|terminal| terminal.release());
-        if !std::mem::take(&mut self.suspending) && !had_keyboard {
+        let was_raw = self.terminal.as_mut().is_some_and(|terminal| terminal.release());
+        if !std::mem::take(&mut self.suspending) && !was_raw {
             return Ok(());
         }
         let stop = SigSet::from(Signal::SIGTSTP);
-        kill(if had_keyboard { Pid::from_raw(0) } else { getpid() }, Signal::SIGTSTP)?;
+        kill(if was_raw { Pid::from_raw(0) } else { getpid() }, Signal::SIGTSTP)?;
         stop.thread_unblock()?;
         stop.thread_block()?;
-        self.signalled(Signal::SIGCONT);
+        self.handle_signal(Signal::SIGCONT);
         Ok(())
     }
 }

@@ -8,10 +8,10 @@ use agsh_policy::{Evaluator, SealedManifest};
 use nix::unistd::{AccessFlags, access};
 
 #[derive(Default)]
-pub(crate) struct History(Vec<Watch>);
+pub(crate) struct HistoryWatches(Vec<Watch>);
 
-impl History {
-    pub(crate) fn watch(sealed: &SealedManifest) -> anyhow::Result<Self> {
+impl HistoryWatches {
+    pub(crate) fn begin(sealed: &SealedManifest) -> anyhow::Result<Self> {
         let evaluators = [Some(sealed.clone()), sealed.for_engine()].into_iter().flatten().map(Evaluator::new);
         let evaluators = evaluators.collect::<Result<Vec<_>, _>>()?;
         let (mut watches, mut seen) = (Vec::new(), Vec::new());

@@ -36,7 +36,7 @@ pub struct RunFlags {
     order: Option<String>,
     /// A past run's manifest, in place of any that the flags name.
     #[arg(skip)]
-    recalled: Option<Box<SealedManifest>>,
+    past_manifest: Option<Box<SealedManifest>>,
     /// Whatever the manifest passes, the run gets none of the caller's variables.
     #[arg(skip)]
     withholds_variables: bool,
@@ -44,19 +44,19 @@ pub struct RunFlags {
 
 impl RunFlags {
     /// For doing a past run again.
-    pub fn again(
+    pub fn for_replay(
         policy: PolicyFlags,
         tier: Tier,
-        mut recalled: Option<SealedManifest>,
+        mut past_manifest: Option<SealedManifest>,
         passes_variables: bool,
     ) -> Self {
-        if let Some(sealed) = &mut recalled {
+        if let Some(sealed) = &mut past_manifest {
             sealed.recording = policy.record;
         }
         Self {
             policy,
             enforcement: Some(tier),
-            recalled: recalled.map(Box::new),
+            past_manifest: past_manifest.map(Box::new),
             withholds_variables: !passes_variables,
             ..Self::default()
         }
@@ -90,7 +90,7 @@ impl RunFlags {
                 ..Spawn::default()
             },
         };
-        Ok((Spawn { command: work.for_log(), ..spawn }, self.enforcement.or(enforcement), CallerEnv::own(env)?))
+        Ok((Spawn { command: work.for_log(), ..spawn }, self.enforcement.or(enforcement), CallerEnv::capture(env)?))
     }
 
     /// Starts the services if need be. Under root, this process becomes the run's user for good.
@@ -100,14 +100,15 @@ impl RunFlags {
             plan::policy::merge_into_flags(plan, &mut policy);
         }
         let tier = self.enforcement.or(enforcement).unwrap_or_default();
-        let (sources, user) = (self.recalled.is_none().then(|| policy.read()).transpose()?, policy.user()?);
+        let (sources, user) = (self.past_manifest.is_none().then(|| policy.read()).transpose()?, policy.user()?);
         let root = geteuid().is_root();
         if root {
             act_as(&user)?;
         }
         let sealed = sources.map(|sources| policy.seal(&sources, &user, home)).transpose()?;
-        let mut sealed = sealed.or_else(|| self.recalled.as_deref().cloned()).context("the run has no manifest")?;
-        if self.recalled.is_some() {
+        let mut sealed =
+            sealed.or_else(|| self.past_manifest.as_deref().cloned()).context("the run has no manifest")?;
+        if self.past_manifest.is_some() {
             guards::renew_guards(&mut sealed)?;
         }
         // A URL on the command line, as in `git clone URL`, is the caller's own word too.
@@ -145,11 +146,11 @@ impl RunFlags {
             Work::Prompt { .. } | Work::Chat => require_model(&launch.sealed)?,
             Work::Plan { plan, .. } => plan::policy::check_tasks(plan, &launch, &user.dir, home)?,
         }
-        let mut around = CallerEnv::own(env)?;
+        let mut caller_env = CallerEnv::capture(env)?;
         if self.withholds_variables {
-            around.keep_only_path();
+            caller_env.keep_only_path();
         }
-        Ok(SealedLaunch { launch, caller_env: around })
+        Ok(SealedLaunch { launch, caller_env })
     }
 }
 

@@ -27,7 +27,7 @@ pub(crate) fn variables(
     gateway: Option<&Gateway>,
     trust_file: &Path,
 ) -> Vec<(OsString, OsString)> {
-    let of_model = gateway.zip(sealed.model.as_ref()).into_iter().flat_map(|(gateway, model)| {
+    let model_variables = gateway.zip(sealed.model.as_ref()).into_iter().flat_map(|(gateway, model)| {
         let url = format!("http://{}/v1", gateway.address);
         // The second is the older name, which LiteLLM and others still read.
         [
@@ -37,10 +37,13 @@ pub(crate) fn variables(
             ("OPENAI_MODEL", model.main.name.clone()),
         ]
     });
-    of_model.map(|(name, value)| (name.into(), value.into())).chain(of_proxy(sealed, gateway, trust_file)).collect()
+    model_variables
+        .map(|(name, value)| (name.into(), value.into()))
+        .chain(proxy_variables(sealed, gateway, trust_file))
+        .collect()
 }
 
-fn of_proxy(sealed: &SealedManifest, gateway: Option<&Gateway>, trust_file: &Path) -> Vec<(OsString, OsString)> {
+fn proxy_variables(sealed: &SealedManifest, gateway: Option<&Gateway>, trust_file: &Path) -> Vec<(OsString, OsString)> {
     let Some(Gateway { address, password }) = gateway.filter(|_| !sealed.http.is_empty()) else { return Vec::new() };
     let login = password.as_ref().map(|password| format!("agsh:{password}@")).unwrap_or_default();
     let proxy = format!("http://{login}{address}");

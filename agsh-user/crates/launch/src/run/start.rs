@@ -8,9 +8,9 @@ use anyhow::ensure;
 use crate::broker_client::BrokerClient;
 use crate::run::client::Launched;
 use crate::run::prepare::RunFlags;
-use crate::run::retry::{self, MAX_WAIT_FOR_ROOM, Patience};
+use crate::run::retry::{self, MAX_WAIT_FOR_ROOM, WaitBudget};
 use crate::run::work::Work;
-use crate::services::Obstacle;
+use crate::services::TransientError;
 
 /// Starts a run, whose worker then waits for [`Launched::begin`]. With `terminal`, the run gets a pty.
 pub fn start_run(
@@ -32,17 +32,17 @@ pub fn start_run(
 fn start_child(flags: &RunFlags, work: &Work, home: &Home, terminal: bool) -> anyhow::Result<Launched> {
     let (spawn, expected_tier, caller_env) = flags.for_child(work)?;
     let spawn = Spawn { terminal, ..spawn };
-    let patience =
-        Patience { for_room: spawn.wait_for_room.unwrap_or(MAX_WAIT_FOR_ROOM), for_services: SILENCE_TIMEOUT };
+    let budget =
+        WaitBudget { for_room: spawn.wait_for_room.unwrap_or(MAX_WAIT_FOR_ROOM), for_services: SILENCE_TIMEOUT };
     // Announce a wait once, but not under `spawn_agent`, which would take the notice for the child's output.
     let mut should_announce = spawn.call_id == 0;
-    let on_obstacle = |obstacle: &Obstacle, _: &mut Patience| {
-        if should_announce && matches!(obstacle, Obstacle::Full(_)) {
+    let on_error = |transient: &TransientError, _: &mut WaitBudget| {
+        if should_announce && matches!(transient, TransientError::Full(_)) {
             should_announce = false;
-            output::print_error(&format!("{obstacle}; waiting for up to {} s", patience.for_room.as_secs()));
+            output::print_error(&format!("{transient}; waiting for up to {} s", budget.for_room.as_secs()));
         }
     };
-    let launched = retry::until_started(patience, || Launched::child(&spawn, &caller_env, home), on_obstacle)?;
+    let launched = retry::until_started(budget, || Launched::child(&spawn, &caller_env, home), on_error)?;
     let tier = launched.sandbox.tier;
     ensure!(
         expected_tier.is_none_or(|expected| expected == tier),

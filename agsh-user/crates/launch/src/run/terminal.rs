@@ -18,125 +18,139 @@ const LAST_OUTPUT_BYTES: usize = 1 << 20;
 
 pub(crate) struct Terminal<'a> {
     /// `None` once either side has hung up.
-    master: Option<OwnedFd>,
-    screen: BorrowedFd<'a>,
+    pty_master: Option<OwnedFd>,
+    output: BorrowedFd<'a>,
     /// Standard input, if it is a terminal.
-    keyboard: Option<BorrowedFd<'a>>,
+    input: Option<BorrowedFd<'a>>,
     /// Whether the run has the screen to itself. In a pipeline it shares it, and leaves its line ends alone.
-    owns_screen: bool,
+    is_exclusive: bool,
     /// The keyboard's settings, while it is raw.
-    saved: Option<Termios>,
+    saved_settings: Option<Termios>,
     /// Typed, and not yet taken by the run.
-    typed: Vec<u8>,
+    pending_input: Vec<u8>,
 }
 
 impl<'a> Terminal<'a> {
-    pub(crate) fn attach(master: OwnedFd, stdio: [BorrowedFd<'a>; 3], on_terminal: [bool; 3]) -> anyhow::Result<Self> {
-        let screen = [1, 2, 0]
+    pub(crate) fn attach(
+        pty_master: OwnedFd,
+        stdio: [BorrowedFd<'a>; 3],
+        on_terminal: [bool; 3],
+    ) -> anyhow::Result<Self> {
+        let output = [1, 2, 0]
             .into_iter()
             .find(|&slot| on_terminal[slot])
             .map(|slot| stdio[slot])
             .context("there is no terminal")?;
-        let (keyboard, owns_screen) = (on_terminal[0].then_some(stdio[0]), on_terminal[0] && on_terminal[1]);
+        let (input, is_exclusive) = (on_terminal[0].then_some(stdio[0]), on_terminal[0] && on_terminal[1]);
         // In the background, the terminal has the settings of whatever is in the foreground.
-        let mut settings = tcgetattr(if is_foreground(screen) { screen } else { master.as_fd() })
+        let mut settings = tcgetattr(if is_foreground(output) { output } else { pty_master.as_fd() })
             .context("cannot read the terminal's settings")?;
-        if !owns_screen {
+        if !is_exclusive {
             settings.output_flags.remove(OutputFlags::OPOST);
         }
-        tcsetattr(&master, SetArg::TCSANOW, &settings).context("cannot set up the run's terminal")?;
-        fcntl(&master, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).context("cannot set up the run's terminal")?;
-        let mut terminal = Self { master: Some(master), screen, keyboard, owns_screen, saved: None, typed: Vec::new() };
+        tcsetattr(&pty_master, SetArg::TCSANOW, &settings).context("cannot set up the run's terminal")?;
+        fcntl(&pty_master, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).context("cannot set up the run's terminal")?;
+        let mut terminal = Self {
+            pty_master: Some(pty_master),
+            output,
+            input,
+            is_exclusive,
+            saved_settings: None,
+            pending_input: Vec::new(),
+        };
         terminal.resize();
-        terminal.take_keyboard();
+        terminal.enter_raw_mode();
         Ok(terminal)
     }
 
     pub(crate) fn resize(&self) {
-        if let Some(master) = &self.master {
-            let _ = copy_size(self.screen, master.as_fd());
+        if let Some(pty_master) = &self.pty_master {
+            let _ = copy_size(self.output, pty_master.as_fd());
         }
     }
 
-    fn take_keyboard(&mut self) {
-        let Some(keyboard) = self.keyboard.filter(|&keyboard| self.saved.is_none() && is_foreground(keyboard)) else {
+    fn enter_raw_mode(&mut self) {
+        let Some(input) = self.input.filter(|&input| self.saved_settings.is_none() && is_foreground(input)) else {
             return;
         };
-        let Ok(saved) = tcgetattr(keyboard) else { return self.keyboard = None };
-        let mut raw = saved.clone();
+        let Ok(saved_settings) = tcgetattr(input) else { return self.input = None };
+        let mut raw = saved_settings.clone();
         cfmakeraw(&mut raw);
-        if !self.owns_screen {
-            raw.output_flags = saved.output_flags;
+        if !self.is_exclusive {
+            raw.output_flags = saved_settings.output_flags;
         }
-        let _ = tcsetattr(keyboard, SetArg::TCSADRAIN, &raw);
-        self.saved = Some(saved);
+        let _ = tcsetattr(input, SetArg::TCSADRAIN, &raw);
+        self.saved_settings = Some(saved_settings);
         self.resize();
     }
 
     /// Shows what the run has written, and gives the keyboard back. Returns whether it had it.
     pub(crate) fn release(&mut self) -> bool {
         for _ in 0..LAST_OUTPUT_BYTES / 1024 {
-            if !self.show() {
+            if !self.copy_output() {
                 break;
             }
         }
         let restored = self
-            .keyboard
-            .zip(self.saved.take())
-            .map(|(keyboard, saved)| tcsetattr(keyboard, SetArg::TCSADRAIN, &saved));
+            .input
+            .zip(self.saved_settings.take())
+            .map(|(input, saved_settings)| tcsetattr(input, SetArg::TCSADRAIN, &saved_settings));
         restored.is_some()
     }
 
-    /// What to poll for. [`Self::carry`] takes the answers in the same order.
-    pub(crate) fn interests(&self) -> Vec<PollFd<'_>> {
-        let Some(master) = &self.master else { return Vec::new() };
-        let to_master = if self.typed.is_empty() { PollFlags::empty() } else { PollFlags::POLLOUT };
-        let keyboard = self.keyboard.filter(|_| self.saved.is_some() && self.typed.is_empty());
-        let keyboard = keyboard.map(|keyboard| PollFd::new(keyboard, PollFlags::POLLIN));
-        [PollFd::new(master.as_fd(), PollFlags::POLLIN | to_master)].into_iter().chain(keyboard).collect()
+    /// What to poll for. [`Self::transfer`] takes the answers in the same order.
+    pub(crate) fn poll_fds(&self) -> Vec<PollFd<'_>> {
+        let Some(pty_master) = &self.pty_master else { return Vec::new() };
+        let to_master = if self.pending_input.is_empty() { PollFlags::empty() } else { PollFlags::POLLOUT };
+        let input = self.input.filter(|_| self.saved_settings.is_some() && self.pending_input.is_empty());
+        let input = input.map(|input| PollFd::new(input, PollFlags::POLLIN));
+        [PollFd::new(pty_master.as_fd(), PollFlags::POLLIN | to_master)].into_iter().chain(input).collect()
     }
 
     pub(crate) fn timeout_millis(&self) -> Option<u16> {
-        (self.keyboard.is_some() && self.saved.is_none()).then_some(FOREGROUND_CHECK_MILLIS)
+        (self.input.is_some() && self.saved_settings.is_none()).then_some(FOREGROUND_CHECK_MILLIS)
     }
 
-    pub(crate) fn carry(&mut self, ready: &[bool]) {
-        self.take_keyboard();
-        if let Some(keyboard) = self.keyboard.filter(|_| ready.get(1) == Some(&true)) {
+    pub(crate) fn transfer(&mut self, ready: &[bool]) {
+        self.enter_raw_mode();
+        if let Some(input) = self.input.filter(|_| ready.get(1) == Some(&true)) {
             let mut chunk = [0; CHUNK_BYTES];
-            match read(keyboard, &mut chunk) {
-                Ok(len @ 1..) => self.typed.extend(&chunk[..len]),
+            match read(input, &mut chunk) {
+                Ok(len @ 1..) => self.pending_input.extend(&chunk[..len]),
                 Err(Errno::EINTR | Errno::EAGAIN) => {}
                 // Closing the master hangs the run's terminal up in turn.
-                _ => self.master = None,
+                _ => self.pty_master = None,
             }
         }
-        if let Some(Ok(len)) =
-            self.master.as_ref().filter(|_| !self.typed.is_empty()).map(|master| write(master, &self.typed))
+        if let Some(Ok(len)) = self
+            .pty_master
+            .as_ref()
+            .filter(|_| !self.pending_input.is_empty())
+            .map(|pty_master| write(pty_master, &self.pending_input))
         {
-            self.typed.drain(..len);
+            self.pending_input.drain(..len);
         }
         if ready.first() == Some(&true) {
-            self.show();
+            self.copy_output();
         }
     }
 
     /// Copies one piece of output to the screen, and returns whether there was any.
-    fn show(&mut self) -> bool {
+    fn copy_output(&mut self) -> bool {
         let mut chunk = [0; CHUNK_BYTES];
-        let mut rest = match self.master.as_ref().map(|master| read(master, &mut chunk)) {
+        let mut rest = match self.pty_master.as_ref().map(|pty_master| read(pty_master, &mut chunk)) {
             Some(Ok(len @ 1..)) => &chunk[..len],
             Some(Err(Errno::EINTR | Errno::EAGAIN)) => return false,
             _ => {
-                self.master = None;
+                self.pty_master = None;
                 return false;
             }
         };
         while !rest.is_empty() {
-            match write(self.screen, rest) {
+            match write(self.output, rest) {
                 Ok(len) => rest = &rest[len..],
                 Err(Errno::EINTR | Errno::EAGAIN) => {
-                    let _ = poll(&mut [PollFd::new(self.screen, PollFlags::POLLOUT)], PollTimeout::NONE);
+                    let _ = poll(&mut [PollFd::new(self.output, PollFlags::POLLOUT)], PollTimeout::NONE);
                 }
                 Err(_) => break,
             }

@@ -16,39 +16,39 @@ use agsh_policy::Host;
 use agsh_sys::wire;
 use anyhow::{Context as _, ensure};
 
-use crate::run::client::{Channel, Launched};
+use crate::run::client::{Launched, OutputStream};
 use crate::run::sealed_launch::SealedLaunch;
 use crate::unattended::store::LaunchSpec;
 use crate::unattended::watch;
 
 /// How long a deputy waits for its errand.
-const PATIENCE: Duration = Duration::from_mins(1);
+const COMMAND_TIMEOUT: Duration = Duration::from_mins(1);
 
 /// `agsh internal unattended`, once it has become the user.
-pub fn serve(line: &UnixStream) -> anyhow::Result<()> {
-    let LauncherInit { home, warrant } = wire::receive(line).context("cannot read the brief")?;
+pub fn serve(socket: &UnixStream) -> anyhow::Result<()> {
+    let LauncherInit { home, warrant: stored } = wire::receive(socket).context("cannot read the brief")?;
     let home = home.map_or_else(Home::from_env, |dir| Home::at(&dir));
     let act = || {
-        let terms: LaunchSpec = serde_json::from_str(&warrant.terms).context("the warrant is damaged")?;
-        line.set_read_timeout(Some(PATIENCE))?;
-        let errand = wire::receive(line)?;
-        line.set_read_timeout(None)?;
-        match errand {
+        let spec: LaunchSpec = serde_json::from_str(&stored.terms).context("the warrant is damaged")?;
+        socket.set_read_timeout(Some(COMMAND_TIMEOUT))?;
+        let command = wire::receive(socket)?;
+        socket.set_read_timeout(None)?;
+        match command {
             LauncherCommand::Run { labels, input, converses } => {
-                run(line, warrant.launch, terms, labels, (input, converses), &home)
+                run(socket, stored.launch, spec, labels, (input, converses), &home)
             }
-            LauncherCommand::Watch => watch::serve(line, warrant.launch.sealed, &terms.watched),
+            LauncherCommand::Watch => watch::serve(socket, stored.launch.sealed, &spec.watched),
         }
     };
     act().or_else(|error: anyhow::Error| {
-        Ok(wire::send(line, &Report::Failed(agsh_base::error::describe(error.as_ref())))?)
+        Ok(wire::send(socket, &Report::Failed(agsh_base::error::describe(error.as_ref())))?)
     })
 }
 
 fn run(
-    line: &UnixStream,
+    socket: &UnixStream,
     mut launch: Launch,
-    terms: LaunchSpec,
+    spec: LaunchSpec,
     labels: BTreeMap<String, String>,
     (input, converses): (String, bool),
     home: &Home,
@@ -57,25 +57,27 @@ fn run(
     launch.scope.extend(labels);
     Host::load(home)?.renew_own_grants(&mut launch.sealed, home);
     guards::renew_guards(&mut launch.sealed)?;
-    let launched = Launched::top_level(SealedLaunch { launch, caller_env: terms.caller_env }, home)?;
-    let (broker, control) = (line.try_clone()?, launched.sandbox.control.try_clone()?);
-    let feed = move |mut stdin: PipeWriter| {
+    let launched = Launched::top_level(SealedLaunch { launch, caller_env: spec.caller_env }, home)?;
+    let (broker, control) = (socket.try_clone()?, launched.sandbox.control.try_clone()?);
+    let write_input = move |mut stdin: PipeWriter| {
         if !converses {
             let _ = stdin.write_all(input.as_bytes());
             return;
         }
         // A run that does not read its input must not hide that the broker has hung up.
-        let (more, inputs) = std::sync::mpsc::sync_channel::<String>(1);
+        let (sender, inputs) = std::sync::mpsc::sync_channel::<String>(1);
         let write = move || [input].into_iter().chain(inputs).try_for_each(|input| stdin.write_all(input.as_bytes()));
         let _writer = std::thread::Builder::new().spawn(write);
-        while wire::receive(&broker).is_ok_and(|input| more.try_send(input).is_ok()) {}
+        while wire::receive(&broker).is_ok_and(|input| sender.try_send(input).is_ok()) {}
         let _ = control.shutdown(Shutdown::Both);
     };
     // A trigger's run goes on when the broker has gone, so a failure to tell it is no failure.
-    let line = Mutex::new(line);
-    let tell = |report: Report| drop(wire::send(&lock(&line), &report));
-    tell(Report::Started(launched.run()));
-    let hear = |channel, text| tell(if channel == Channel::Out { Report::Out(text) } else { Report::Err(text) });
-    tell(Report::Ended(launched.pipe(&terms.work, feed, hear)?));
+    let socket = Mutex::new(socket);
+    let report_to_broker = |report: Report| drop(wire::send(&lock(&socket), &report));
+    report_to_broker(Report::Started(launched.run()));
+    let on_line = |stream, text| {
+        report_to_broker(if stream == OutputStream::Out { Report::Out(text) } else { Report::Err(text) });
+    };
+    report_to_broker(Report::Ended(launched.pipe(&spec.work, write_input, on_line)?));
     Ok(())
 }

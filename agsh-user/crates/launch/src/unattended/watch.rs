@@ -16,7 +16,7 @@ use anyhow::{Context as _, bail, ensure};
 use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
 
 /// Changes that wait to be told. Beyond these the kernel's own queue fills, and says so.
-const BACKLOG: usize = 1024;
+const MAX_QUEUED_EVENTS: usize = 1024;
 
 /// The real names of `paths`. A run is told what has changed, so it must be allowed to read them.
 pub fn resolve(paths: &[PathBuf], sealed: &SealedManifest) -> anyhow::Result<Vec<PathBuf>> {
@@ -36,46 +36,47 @@ pub fn resolve(paths: &[PathBuf], sealed: &SealedManifest) -> anyhow::Result<Vec
 }
 
 /// An error makes the broker start another, which also takes up a directory that was replaced.
-pub(crate) fn serve(line: &UnixStream, sealed: SealedManifest, watched: &[PathBuf]) -> anyhow::Result<()> {
+pub(crate) fn serve(socket: &UnixStream, sealed: SealedManifest, watched: &[PathBuf]) -> anyhow::Result<()> {
     let evaluator = Evaluator::new(sealed)?;
-    let (sender, events) = mpsc::sync_channel(BACKLOG);
+    let (sender, events) = mpsc::sync_channel(MAX_QUEUED_EVENTS);
     let config = Config::default().with_follow_symlinks(false).with_event_kinds(EventKindMask::CORE);
-    let mut notifier =
-        RecommendedWatcher::new(move |event| drop(sender.send(event)), config).context("cannot watch")?;
+    let mut inotify = RecommendedWatcher::new(move |event| drop(sender.send(event)), config).context("cannot watch")?;
     // Editors replace a file, so it is its directory that is watched.
     let roots: Vec<_> =
         watched.iter().map(|path| if path.is_dir() { path } else { path.parent().unwrap_or(path) }).collect();
     for (root, path) in roots.iter().zip(watched) {
         let mode = if root == path { RecursiveMode::Recursive } else { RecursiveMode::NonRecursive };
-        notifier.watch(root, mode).with_context(|| format!("cannot watch {}", text::from_os(path)))?;
+        inotify.watch(root, mode).with_context(|| format!("cannot watch {}", text::from_os(path)))?;
     }
-    let mut broker = line.try_clone()?;
+    let mut broker = socket.try_clone()?;
     std::thread::Builder::new().spawn(move || {
         let _ = broker.read(&mut [0]);
         std::process::exit(0)
     })?;
-    wire::send(line, &Report::Watching)?;
+    wire::send(socket, &Report::Watching)?;
 
     // `git status` alone writes there.
-    let matters = |path: &PathBuf| {
+    let is_relevant = |path: &PathBuf| {
         let mut rests = watched.iter().filter_map(|watched| path.strip_prefix(watched).ok());
         rests.any(|rest| rest.iter().all(|name| name != ".git")) && evaluator.decide_on_host(path, Rights::READ).allowed
     };
     while let Ok(first) = events.recv() {
         let (mut changed, mut is_stale) = (BTreeSet::new(), false);
-        for event in [first].into_iter().chain(events.try_iter().take(BACKLOG)) {
+        for event in [first].into_iter().chain(events.try_iter().take(MAX_QUEUED_EVENTS)) {
             let event: Event = event.context("cannot go on watching")?;
             let paths = if event.need_rescan() { watched } else { &event.paths };
-            changed.extend(paths.iter().filter(|path| matters(path)).map(text::from_path));
-            let is_replaced = |(root, own): (&&Path, &PathBuf)| {
-                let has_left =
+            changed.extend(paths.iter().filter(|path| is_relevant(path)).map(text::from_path));
+            let is_replaced = |(root, watched_path): (&&Path, &PathBuf)| {
+                let is_gone =
                     matches!(event.kind, EventKind::Remove(_) | EventKind::Modify(notify::event::ModifyKind::Name(_)));
-                paths.iter().any(|path| (path == root && has_left) || (path == own && root != own && own.is_dir()))
+                paths.iter().any(|path| {
+                    (path == root && is_gone) || (path == watched_path && root != watched_path && watched_path.is_dir())
+                })
             };
             is_stale |= roots.iter().zip(watched).any(is_replaced);
         }
         if !changed.is_empty() {
-            wire::send(line, &Report::Changed(changed.into_iter().collect()))?;
+            wire::send(socket, &Report::Changed(changed.into_iter().collect()))?;
         }
         ensure!(!is_stale, "a directory that is watched was made, moved or removed");
     }

@@ -5,7 +5,7 @@ use agsh_compare::diff::diff;
 use agsh_compare::{Diff, Difference, RunHistory};
 use clap::builder::NonEmptyStringValueParser;
 
-use crate::commands::compare::past_run::read_story;
+use crate::commands::compare::past_run::read_history;
 use crate::commands::compare::print::{print_json, print_lines};
 
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(home: &Home, args: Args) -> anyhow::Result<bool> {
-    show(&read_story(home, &args.a).await?, &read_story(home, &args.b).await?, args.json)
+    show(&read_history(home, &args.a).await?, &read_history(home, &args.b).await?, args.json)
 }
 
 /// Returns whether the two are the same.

@@ -14,7 +14,7 @@ use agsh_manifest::AccessQuery;
 use anyhow::{Context as _, ensure};
 use serde::Serialize;
 
-use crate::commands::compare::past_run::{Past, must_exist, read_story};
+use crate::commands::compare::past_run::{PastRun, read_history, require_workspace};
 use crate::commands::compare::print::print_json;
 
 /// Of a command, in the manifest's first line.
@@ -23,7 +23,7 @@ const TITLE_CHARS: usize = 80;
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(flatten)]
-    past: Past,
+    past: PastRun,
     /// Write the manifest to this file, which must not exist.
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -35,59 +35,59 @@ pub(crate) struct Args {
 #[derive(Serialize)]
 struct Report {
     #[serde(flatten)]
-    lesson: Learned,
+    learned: Learned,
     /// What the run was refused, and would be again.
     denied: BTreeSet<String>,
 }
 
 pub(crate) async fn run(home: &Home, args: Args) -> anyhow::Result<bool> {
-    let story = read_story(home, &args.past.run).await?;
+    let history = read_history(home, &args.past.run).await?;
     ensure!(
-        story.has_kernel_events(),
+        history.has_kernel_events(),
         "the landlock tier logs nothing of what programs do, so there is nothing to learn from"
     );
-    ensure!(story.has_reads(), "the log does not say what run {} read; start it again with --record", story.run_id);
-    let workspace = args.past.workspace(&story)?;
-    must_exist(&workspace)?;
-    let (attempts, trace) = attempts::read(&story, &workspace);
+    ensure!(history.has_reads(), "the log does not say what run {} read; start it again with --record", history.run_id);
+    let workspace = args.past.workspace(&history)?;
+    require_workspace(&workspace)?;
+    let (attempts, trace) = attempts::read(&history, &workspace);
     // The first release logged commands whole.
-    let command = find::hide_in_command(&story.started.command, |_| Vec::new());
+    let command = find::hide_in_command(&history.started.command, |_| Vec::new());
     let command: String = render::command(&command).chars().take(TITLE_CHARS).collect();
-    let own = canonical::parse(&story.started.manifest, Some(&workspace))?;
-    let mut lesson = learn(&trace, &own, home, &format!("Learned from run {}: {command}", story.run_id))?;
-    lesson.warnings.extend(story.gaps());
-    if own.canonical() != story.started.manifest && args.past.workspace.is_none() {
-        lesson.warnings.push("the run's manifest has settings that are not learned; copy them by hand".into());
+    let own = canonical::parse(&history.started.manifest, Some(&workspace))?;
+    let mut learned = learn(&trace, &own, home, &format!("Learned from run {}: {command}", history.run_id))?;
+    learned.warnings.extend(history.gaps());
+    if own.canonical() != history.started.manifest && args.past.workspace.is_none() {
+        learned.warnings.push("the run's manifest has settings that are not learned; copy them by hand".into());
     }
-    if lesson.manifest.lines().skip(1).any(|line| line.contains(MARK)) {
-        lesson.warnings.push(format!("write a wildcard where the manifest has {MARK}"));
+    if learned.manifest.lines().skip(1).any(|line| line.contains(MARK)) {
+        learned.warnings.push(format!("write a wildcard where the manifest has {MARK}"));
     }
     if trace.allowed.contains(&AccessQuery::Verb("spawn_agent".into())) {
-        lesson.warnings.push("a child must lie inside its parent, so add what the run's children hold".into());
+        learned.warnings.push("a child must lie inside its parent, so add what the run's children hold".into());
     }
     let denied = attempts.iter().filter(|it| it.fate == Verdict::Denied && !trace.allowed.contains(&it.want));
-    let report = Report { denied: denied.map(|it| it.want.to_string()).collect(), lesson };
+    let report = Report { denied: denied.map(|it| it.want.to_string()).collect(), learned };
 
     if let Some(path) = &args.output {
         let written =
-            std::fs::File::create_new(path).and_then(|mut file| file.write_all(report.lesson.manifest.as_bytes()));
+            std::fs::File::create_new(path).and_then(|mut file| file.write_all(report.learned.manifest.as_bytes()));
         written.with_context(|| format!("cannot create {}", path.display()))?;
     }
     if args.json {
         print_json(&report)?;
     } else {
         if args.output.is_none() {
-            output::print(&mut std::io::stdout(), report.lesson.manifest.trim_end())?;
+            output::print(&mut std::io::stdout(), report.learned.manifest.trim_end())?;
         }
-        let Report { lesson: Learned { unused, missing, warnings, .. }, denied } = &report;
+        let Report { learned: Learned { unused, missing, warnings, .. }, denied } = &report;
         let remarks = unused.iter().map(|grant| ("never used", grant));
-        let remarks = remarks.chain(denied.iter().map(|want| ("was denied, and still is", want)));
+        let remarks = remarks.chain(denied.iter().map(|query| ("was denied, and still is", query)));
         let remarks = remarks.chain(warnings.iter().map(|warning| ("warning", warning)));
         for (lead, text) in
-            remarks.chain(missing.iter().map(|want| ("the run did this, and the manifest would deny it", want)))
+            remarks.chain(missing.iter().map(|query| ("the run did this, and the manifest would deny it", query)))
         {
             print_error(&format!("{lead}: {text}"));
         }
     }
-    Ok(report.lesson.missing.is_empty())
+    Ok(report.learned.missing.is_empty())
 }

@@ -1,7 +1,7 @@
 //! `agsh diff`, `agsh replay` and `agsh learn`. Each reads whole runs from the log, with the caller's own rights.
 
-mod again;
 mod diff;
+mod execute;
 mod learn;
 mod past_run;
 mod print;

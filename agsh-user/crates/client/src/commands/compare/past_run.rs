@@ -16,7 +16,7 @@ const MAX_MEBIBYTES: usize = 2048;
 
 /// A run, and where it is taken to have been.
 #[derive(clap::Args)]
-pub(crate) struct Past {
+pub(crate) struct PastRun {
     /// The run's id, as `agsh ps --all` shows it.
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     pub run: String,
@@ -25,29 +25,29 @@ pub(crate) struct Past {
     pub workspace: Option<PathBuf>,
 }
 
-impl Past {
-    pub(crate) fn workspace(&self, story: &RunHistory) -> anyhow::Result<PathBuf> {
-        let Some(given) = &self.workspace else { return Ok(story.started.workspace.clone().into()) };
+impl PastRun {
+    pub(crate) fn workspace(&self, history: &RunHistory) -> anyhow::Result<PathBuf> {
+        let Some(given) = &self.workspace else { return Ok(history.started.workspace.clone().into()) };
         given.canonicalize().with_context(|| format!("cannot use {} as the workspace", given.display()))
     }
 }
 
-pub(crate) fn must_exist(workspace: &Path) -> anyhow::Result<()> {
+pub(crate) fn require_workspace(workspace: &Path) -> anyhow::Result<()> {
     ensure!(workspace.is_dir(), "the workspace {} is gone; name a copy with --workspace", workspace.display());
     Ok(())
 }
 
-pub(crate) async fn read_story(home: &Home, run_id: &str) -> anyhow::Result<RunHistory> {
+pub(crate) async fn read_history(home: &Home, run_id: &str) -> anyhow::Result<RunHistory> {
     let mut audit = AuditClient::new(connection::connect(home).await?);
     let mut events =
-        connection::answer(audit.tail(TailRequest { run_id: run_id.into(), ..TailRequest::default() }).await)?;
-    let mut next = async || events.message().await.map_err(|status| connection::failure(&status));
+        connection::into_result(audit.tail(TailRequest { run_id: run_id.into(), ..TailRequest::default() }).await)?;
+    let mut next = async || events.message().await.map_err(|status| connection::to_error(&status));
     let first = next().await?.ok_or_else(|| anyhow!("you have no run `{run_id}`; `agsh ps --all` lists the latest"))?;
-    let pruned = connection::answer(audit.status(StatusRequest {}).await)?.pruned_through_seq;
-    let mut story =
+    let pruned = connection::into_result(audit.status(StatusRequest {}).await)?.pruned_through_seq;
+    let mut history =
         RunHistory::begin(first, pruned).with_context(|| format!("retention has dropped the start of run {run_id}"))?;
     while let Some(event) = next().await? {
-        story.add(event, MAX_MEBIBYTES)?;
+        history.add(event, MAX_MEBIBYTES)?;
     }
-    Ok(story)
+    Ok(history)
 }

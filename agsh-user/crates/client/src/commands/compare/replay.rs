@@ -10,14 +10,14 @@ use agsh_launch::PolicyFlags;
 use agsh_manifest::seal::{self, Request};
 use agsh_policy::Evaluator;
 
-use crate::commands::compare::past_run::{Past, must_exist, read_story};
+use crate::commands::compare::past_run::{PastRun, read_history, require_workspace};
 use crate::commands::compare::print::{print_json, print_lines};
-use crate::commands::compare::{again, diff};
+use crate::commands::compare::{diff, execute};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(flatten)]
-    past: Past,
+    past: PastRun,
     /// The manifest to try [default: the run's own, as it was sealed].
     #[arg(long, value_name = "FILE")]
     manifest: Option<PathBuf>,
@@ -33,18 +33,18 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(home: &Home, args: Args) -> anyhow::Result<bool> {
-    let story = read_story(home, &args.past.run).await?;
-    let workspace = args.past.workspace(&story)?;
-    let own = canonical::parse(&story.started.manifest, Some(&workspace))?;
+    let history = read_history(home, &args.past.run).await?;
+    let workspace = args.past.workspace(&history)?;
+    let own = canonical::parse(&history.started.manifest, Some(&workspace))?;
     let is_own = args.manifest.is_none() && args.role.is_empty();
     if args.execute || !is_own {
-        must_exist(&workspace)?;
+        require_workspace(&workspace)?;
     }
     let flags =
         PolicyFlags { manifest: args.manifest, role: args.role, workspace: Some(workspace), ..PolicyFlags::default() };
     if args.execute {
-        let run = again::run(home, &story, flags, is_own.then_some(own)).await?;
-        return diff::show(&story, &read_story(home, &run.to_string()).await?, args.json);
+        let run = execute::run(home, &history, flags, is_own.then_some(own)).await?;
+        return diff::show(&history, &read_history(home, &run.to_string()).await?, args.json);
     }
     let mut tried = own.clone();
     if !is_own {
@@ -57,7 +57,7 @@ pub(crate) async fn run(home: &Home, args: Args) -> anyhow::Result<bool> {
             output::print_error(&format!("warning: {warning}"));
         }
     }
-    let report = check(&story, &Evaluator::new(own)?, &Evaluator::new(tried)?);
+    let report = check(&history, &Evaluator::new(own)?, &Evaluator::new(tried)?);
     if args.json { print_json(&report) } else { print_lines(&describe(&report)) }.map(|()| report.broken.is_empty())
 }
 

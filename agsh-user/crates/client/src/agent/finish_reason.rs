@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::agent::failure::{CONTEXT_FULL, Failure, MODEL_ERROR, UNAVAILABLE, WITHHELD};
 
 /// How servers say that a request does not fit the model's context, in small letters. Few have a code for it.
-const FULL_CONTEXT: [&str; 22] = [
+const CONTEXT_FULL_PHRASES: [&str; 22] = [
     // OpenAI, DeepSeek, vLLM, OpenRouter, Mistral, LM Studio, Ollama, MiniMax, LiteLLM and others.
     "context length",
     "context_length",
@@ -40,7 +40,7 @@ const FULL_CONTEXT: [&str; 22] = [
 ];
 
 #[derive(Debug, Default, PartialEq)]
-pub(crate) enum Ending {
+pub(crate) enum FinishReason {
     #[default]
     Unstated,
     Stopped,
@@ -50,9 +50,9 @@ pub(crate) enum Ending {
     Bad(&'static str, String),
 }
 
-impl Ending {
+impl FinishReason {
     /// Takes a chunk's `finish_reason`. A later one never makes up for a bad one.
-    pub(crate) fn take(&mut self, reason: &Value) {
+    pub(crate) fn update(&mut self, reason: &Value) {
         if reason.is_null() || reason == "" || matches!(self, Self::Length | Self::Bad(..)) {
             return;
         }
@@ -72,7 +72,7 @@ impl Ending {
 }
 
 /// `status` is that of the response, unless the error came within a stream.
-pub(crate) fn complaint(status: Option<StatusCode>, error: &Value) -> Failure {
+pub(crate) fn server_error(status: Option<StatusCode>, error: &Value) -> Failure {
     let message = error["message"].as_str().or(error.as_str()).map_or_else(|| error.to_string(), Into::into);
     let is_too_large = status == Some(StatusCode::PAYLOAD_TOO_LARGE);
     if error["type"] == "agsh" {
@@ -83,7 +83,8 @@ pub(crate) fn complaint(status: Option<StatusCode>, error: &Value) -> Failure {
     }
     let words = error.to_string().to_lowercase();
     // A limit on tokens a minute is put in much the same words.
-    let is_full = status != Some(StatusCode::TOO_MANY_REQUESTS) && FULL_CONTEXT.iter().any(|sign| words.contains(sign));
+    let is_full = status != Some(StatusCode::TOO_MANY_REQUESTS)
+        && CONTEXT_FULL_PHRASES.iter().any(|phrase| words.contains(phrase));
     let code = if is_full || is_too_large { CONTEXT_FULL } else { MODEL_ERROR };
     Failure::new(code, format!("the model's server says: {}", text::clip(&message)))
 }
@@ -95,8 +96,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_full_context_is_told_from_other_errors() {
-        let code = |status, error: Value| complaint(StatusCode::from_u16(status).ok(), &error).code;
+    fn a_full_context_is_distinguished_from_other_errors() {
+        let code = |status, error: Value| server_error(StatusCode::from_u16(status).ok(), &error).code;
         for message in [
             "This model's maximum context length is 65536 tokens. However, you requested 70000 tokens",
             "Your input exceeds the context window of this model.",
@@ -119,11 +120,11 @@ mod tests {
     }
 
     #[test]
-    fn a_good_reason_does_not_make_up_for_a_bad_one() {
-        let mut ending = Ending::default();
+    fn a_later_reason_does_not_replace_a_bad_one() {
+        let mut finish_reason = FinishReason::default();
         for reason in [json!(""), json!("content_filter"), Value::Null, json!("stop")] {
-            ending.take(&reason);
+            finish_reason.update(&reason);
         }
-        assert_eq!(ending, Ending::Bad(WITHHELD, "content_filter".into()));
+        assert_eq!(finish_reason, FinishReason::Bad(WITHHELD, "content_filter".into()));
     }
 }

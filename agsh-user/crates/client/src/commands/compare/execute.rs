@@ -21,7 +21,7 @@ use serde_json::{Map, Value};
 use crate::grpc_broker::GrpcBroker;
 
 /// A call to make, with the result that it had.
-struct Step {
+struct RecordedCall {
     verb: String,
     arguments: Map<String, Value>,
     result: Value,
@@ -30,50 +30,53 @@ struct Step {
 /// `own` is the run's manifest, if `flags` name no other.
 pub(crate) async fn run(
     home: &Home,
-    story: &RunHistory,
+    history: &RunHistory,
     mut flags: PolicyFlags,
-    own: Option<SealedManifest>,
+    past_manifest: Option<SealedManifest>,
 ) -> anyhow::Result<RunId> {
     // Its commands are its user's choice, and must not run as whoever is looking into them.
-    flags.user = Some(story.uid.to_string());
+    flags.user = Some(history.uid.to_string());
     flags.user().context("only its own user, or root, can do a run again")?;
-    if let Some(gap) = story.gaps().first().filter(|_| story.started.command.is_empty()) {
+    if let Some(gap) = history.gaps().first().filter(|_| history.started.command.is_empty()) {
         bail!("cannot do the run again: {gap}");
     }
-    ensure!(!story.started.engine, "cannot do an engine's run again; name its parent");
+    ensure!(!history.started.engine, "cannot do an engine's run again; name its parent");
     ensure!(
-        own.is_none() || canonical::parse(&story.started.manifest, None)?.canonical() == story.started.manifest,
+        past_manifest.is_none()
+            || canonical::parse(&history.started.manifest, None)?.canonical() == history.started.manifest,
         "cannot rebuild the [model] or [engine] of the run's manifest from the log; name it with --manifest"
     );
     ensure!(
-        own.is_none() || !story.started.manifest.contains(MARK),
+        past_manifest.is_none() || !history.started.manifest.contains(MARK),
         "the log leaves out the values of env.set and any credential in the run's manifest; name it with --manifest"
     );
     ensure!(
-        !story.started.command.iter().any(|word| word.contains(MARK)),
+        !history.started.command.iter().any(|word| word.contains(MARK)),
         "cannot do the run again: the log leaves a credential out of its command"
     );
     let workspace = text::from_os(flags.workspace.as_deref().unwrap_or(".".as_ref()));
-    let moved = |text: &str| text::replace_path(text, &story.started.workspace, &workspace);
-    let command: Vec<OsString> = story.started.command.iter().map(|word| text::to_path(&moved(word)).into()).collect();
-    let is_cut =
-        story.started.command.last().is_some_and(|word| word.starts_with('[') && word.ends_with(" more arguments]"));
-    ensure!(!is_cut, "cannot do the run again: its command was too long to log");
+    let relocate = |text: &str| text::replace_path(text, &history.started.workspace, &workspace);
+    let command: Vec<OsString> =
+        history.started.command.iter().map(|word| text::to_path(&relocate(word)).into()).collect();
+    let is_truncated =
+        history.started.command.last().is_some_and(|word| word.starts_with('[') && word.ends_with(" more arguments]"));
+    ensure!(!is_truncated, "cannot do the run again: its command was too long to log");
     // A command makes its own calls.
-    let steps = if command.is_empty() { steps(story, &moved)? } else { Vec::new() };
+    let calls = if command.is_empty() { recorded_calls(history, &relocate)? } else { Vec::new() };
 
-    flags.record = Recording::parse(&story.started.recording);
-    flags.scope = vec![("replay".into(), story.run_id.clone())];
+    flags.record = Recording::parse(&history.started.recording);
+    flags.scope = vec![("replay".into(), history.run_id.clone())];
     let tier =
-        Tier::parse(&story.enforcement).ok_or_else(|| anyhow!("this agsh has no tier `{}`", story.enforcement))?;
+        Tier::parse(&history.enforcement).ok_or_else(|| anyhow!("this agsh has no tier `{}`", history.enforcement))?;
     let work = Work::Command(command);
     // A child chose its own `env.pass`, inside a cage. And root's variables are not for another user's command.
-    let is_own = story.started.parent_run_id.is_empty() && nix::unistd::getuid().as_raw() == story.uid;
-    let launched = start_run(&RunFlags::again(flags, tier, own, is_own), &work, home, false, &GrpcBroker)?;
+    let is_own = history.started.parent_run_id.is_empty() && nix::unistd::getuid().as_raw() == history.uid;
+    let launched =
+        start_run(&RunFlags::for_replay(flags, tier, past_manifest, is_own), &work, home, false, &GrpcBroker)?;
     let run = launched.run();
-    if story.started.command.is_empty() {
+    if history.started.command.is_empty() {
         launched.begin(&work, &[], [false; 3])?;
-        call(&Bridge::open(home.agent_socket()).await.map_err(|why| anyhow!(why))?, steps).await;
+        repeat_calls(&Bridge::open(home.agent_socket()).await.map_err(|why| anyhow!(why))?, calls).await;
         launched.finish(None);
     } else {
         // Standard output is for the comparison.
@@ -84,25 +87,25 @@ pub(crate) async fn run(
 }
 
 /// Fails unless the log has all of every call. Without one of them, the rest could do something else.
-fn steps(story: &RunHistory, moved: &impl Fn(&str) -> String) -> anyhow::Result<Vec<Step>> {
-    let mut steps = BTreeMap::new();
-    for (seq, kind) in story.kinds() {
+fn recorded_calls(history: &RunHistory, relocate: &impl Fn(&str) -> String) -> anyhow::Result<Vec<RecordedCall>> {
+    let mut calls = BTreeMap::new();
+    for (seq, kind) in history.kinds() {
         match kind {
             Kind::CallStarted(call) if call.parent_call_id == 0 => {
                 let mut arguments =
                     arguments(call).map_err(|why| anyhow!("cannot call {} again (event {seq}): {why}", call.verb))?;
-                arguments.values_mut().for_each(|value| rewrite(value, moved));
-                steps.insert(call.call_id, Step { verb: call.verb.clone(), arguments, result: Value::Null });
+                arguments.values_mut().for_each(|value| rewrite(value, relocate));
+                calls.insert(call.call_id, RecordedCall { verb: call.verb.clone(), arguments, result: Value::Null });
             }
             Kind::CallEnded(call) => {
-                steps
+                calls
                     .entry(call.call_id)
                     .and_modify(|step| step.result = serde_json::from_str(&call.result).unwrap_or_default());
             }
             _ => {}
         }
     }
-    Ok(steps.into_values().collect())
+    Ok(calls.into_values().collect())
 }
 
 fn arguments(call: &CallStarted) -> Result<Map<String, Value>, String> {
@@ -135,10 +138,10 @@ fn rewrite(value: &mut Value, change: &impl Fn(&str) -> String) {
     }
 }
 
-async fn call(bridge: &Bridge, steps: Vec<Step>) {
+async fn repeat_calls(bridge: &Bridge, calls: Vec<RecordedCall>) {
     // What the old run made and named, and its counterpart in the new.
     let mut ids: Vec<(&str, Value, Value)> = Vec::new();
-    for Step { verb, mut arguments, result } in steps {
+    for RecordedCall { verb, mut arguments, result } in calls {
         for (name, value) in &mut arguments {
             if let Some((.., new)) = ids.iter().rfind(|(key, old, _)| key == name && old == value) {
                 value.clone_from(new);
