@@ -1,4 +1,4 @@
-//! The command line.
+//! The definition of the `agsh` command line, and the dispatch to each command.
 
 use std::process::ExitCode;
 
@@ -21,7 +21,7 @@ struct Cli {
     command: Command,
 }
 
-// Only the flags of the command that is named are built.
+// `defer` makes clap build the flags of only the subcommand that is invoked.
 #[derive(Subcommand)]
 #[command(defer = true)]
 enum Command {
@@ -79,7 +79,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
-        // The usual 2 could be taken for the command's own status.
+        // For these commands, clap's usual status of 2 could be mistaken for the exit status of the run.
         Err(error)
             if error.use_stderr()
                 && std::env::args_os()

@@ -1,4 +1,4 @@
-//! What the commands that use the human door share.
+//! The gRPC connection to the human door, and the error handling that its commands share.
 
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
@@ -14,15 +14,15 @@ use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status, Streaming};
 
-/// A list grows with its command lines and reasons, past the 4 MiB that a gRPC client accepts by default.
+/// The size limit for a reply that is a list. Command lines and reasons can take a list past gRPC's default of 4 MiB.
 pub(crate) const MAX_LIST_BYTES: usize = 256 << 20;
-/// How often `--follow` looks for a service that has gone. A try costs one failed `connect`.
+/// How often `--follow` tries to reconnect while the services are down. Each attempt costs one failed `connect`.
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(250);
-/// A call lasts for as long as the broker answers pings, and a broker that is silent for the sum of these has failed it.
-/// That leaves time for services that are just starting.
+/// Calls have no deadline, as long as the broker answers HTTP/2 pings. A call fails if the broker is silent for this
+/// interval plus [`PING_TIMEOUT`], which is long enough for services that are just starting.
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(18);
-/// Breaks of a stream that come closer together than this are reported once.
+/// Stream failures that are closer together than this count as one outage, and are reported once.
 const OUTAGE_WINDOW: Duration = Duration::from_secs(5);
 
 /// Connects to the services' gRPC socket, starting them first if the caller may.
@@ -37,7 +37,8 @@ pub(crate) async fn connect(home: &Home) -> anyhow::Result<Channel> {
 /// Connects to services that are already running.
 pub(crate) async fn connect_if_running(home: &Home) -> anyhow::Result<Channel> {
     let path = home.grpc_socket();
-    // Connected here, since tonic buries the cause of a failure under several layers of "transport error".
+    // Connect here and not inside tonic, which would hide the cause of a failure under several layers of "transport
+    // error".
     let mut stream = Some(UnixStream::connect(&path).await.map_err(|cause| match cause.kind() {
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
             anyhow!("no agsh service is listening at {}; start one with `agsh daemon`", path.display())
@@ -47,7 +48,7 @@ pub(crate) async fn connect_if_running(home: &Home) -> anyhow::Result<Channel> {
     let connector = tower::service_fn(move |_| {
         std::future::ready(stream.take().map(TokioIo::new).ok_or(io::Error::from(ErrorKind::NotConnected)))
     });
-    // HTTP/2 needs a URI, but nothing looks this one up.
+    // HTTP/2 needs a URI, but this one is never resolved.
     let endpoint = Endpoint::from_static("http://localhost");
     let endpoint = endpoint.http2_keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_TIMEOUT);
     endpoint.connect_with_connector(connector).await.context(CLOSED)
@@ -55,9 +56,9 @@ pub(crate) async fn connect_if_running(home: &Home) -> anyhow::Result<Channel> {
 
 const CLOSED: &str = "the agsh service closed the connection: it has stopped, or you have too many open";
 
-/// A failed call, as a person should read it.
+/// Converts the status of a failed call into an error for the user.
 pub(crate) fn to_error(status: &Status) -> anyhow::Error {
-    // Only a status made on this side, from a failure of the connection, has a source.
+    // A status has a source only if it was made on the client side, from a failure of the connection.
     let mut causes = std::iter::successors(std::error::Error::source(status), |cause| cause.source());
     match status.code() {
         _ if causes.any(|cause| cause.downcast_ref().is_some_and(hyper::Error::is_timeout)) => anyhow!(
@@ -71,16 +72,17 @@ pub(crate) fn to_error(status: &Status) -> anyhow::Error {
     }
 }
 
-/// The service understood, and there is no such thing or it is not in that state.
+/// The request was valid, but its object does not exist or is in the wrong state. The command exits with 1 and not 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct NegativeAnswer(String);
 
+/// Returns the message of a reply, or an error for the user.
 pub(crate) fn into_result<T>(reply: Result<Response<T>, Status>) -> anyhow::Result<T> {
     reply.map(Response::into_inner).map_err(|status| to_error(&status))
 }
 
-/// The next item of a stream, which with `follow` ought never to end.
+/// Returns the next item of a stream. With `follow`, the end of the stream is an error.
 pub(crate) async fn next<T>(stream: &mut Streaming<T>, follow: bool) -> Result<Option<T>, Status> {
     match stream.message().await? {
         None if follow => Err(Status::unavailable("the agsh service ended the stream")),
@@ -88,8 +90,8 @@ pub(crate) async fn next<T>(stream: &mut Streaming<T>, follow: bool) -> Result<O
     }
 }
 
-/// Has `read` take a stream to its end, whose error is the inner one. With `follow`, a stream that breaks for a
-/// passing reason is read again once the services are back.
+/// Calls `read`, which consumes one stream and returns the stream's failure as its inner error. With `follow`, a
+/// transient failure is retried: this waits for the services, and calls `read` again with a new channel.
 pub(crate) async fn read_stream(
     home: &Home,
     mut channel: Channel,
@@ -109,7 +111,7 @@ pub(crate) async fn read_stream(
         }
         channel = loop {
             tokio::time::sleep(RECONNECT_INTERVAL).await;
-            // Only dials: someone stopped the services, and a reader should not bring them back.
+            // Do not start the services. Someone stopped them, and a reader should not undo that.
             if let Ok(channel) = connect_if_running(home).await {
                 break channel;
             }
@@ -117,16 +119,17 @@ pub(crate) async fn read_stream(
     }
 }
 
-/// Waits for `work` on this thread.
+/// Runs `work` to completion on a single-threaded runtime.
 pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> anyhow::Result<T> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start a runtime")?;
     Ok(runtime.block_on(work))
 }
 
-/// Runs a command to its end, and reports its error.
+/// Runs a command to completion. If it fails, prints the error and returns the matching exit status.
 pub fn execute(command: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
-    // The connection has a thread of its own, so that it reads the answers to its pings while the output is blocked.
+    // The worker thread drives the connection, so that ping replies are read even while the command is blocked on its
+    // output.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
     runtime.context("cannot start a runtime").and_then(|runtime| runtime.block_on(command)).unwrap_or_else(|error| {
         print_error(&agsh_base::error::describe(error.as_ref()));

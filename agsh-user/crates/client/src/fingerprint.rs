@@ -6,7 +6,7 @@ use agsh_api::pem;
 use agsh_base::hash::sha256;
 use agsh_settings::listen::read_pem;
 
-/// The SHA-256 of the first certificate in a file.
+/// Returns the SHA-256 of the first certificate in a PEM file.
 pub(crate) fn fingerprint(path: &Path) -> anyhow::Result<Vec<u8>> {
     Ok(sha256(&[&pem::certificates(&read_pem(path)?, &path.to_string_lossy())?[0]]).to_vec())
 }

@@ -1,4 +1,4 @@
-//! Tells the caller what the cage had to do with how a command ended.
+//! The footer that follows a run's output: the denials and limits that may explain how the command ended.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -17,31 +17,32 @@ use agsh_policy::{Limits, NO_RULE};
 
 use crate::connection;
 
-/// The footer is a hint, and the log has the rest.
+/// How many denials, and how many notices of scrubbed secrets, are shown. The log has the rest.
 const MAX_SHOWN: usize = 5;
+/// How many events are read for each query.
 const MAX_READ: usize = 2000;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 struct Footer {
-    /// One for each operation and target.
+    /// The latest denial for each pair of operation and target.
     denials: Vec<Denial>,
     limits: BTreeSet<String>,
-    /// Of replies that a secret was found in.
+    /// Notices about HTTP responses from which a secret was scrubbed.
     scrubbed: BTreeSet<String>,
     killed: bool,
 }
 
-/// `runs` has the run and then, if it has one, its engine.
+/// Prints the footer to standard error. `runs` holds the run, followed by its engine if it has one.
 pub(crate) fn show(home: &Home, runs: &[RunId], limits: &Limits, ending: Option<Ending>, exit_code: u8) {
-    // The log is at the human door, where a run is not let in.
+    // The log is read through the human door, which refuses callers inside a run.
     if std::env::var_os(RUN_VARIABLE).is_some() {
         return;
     }
     let mut was_killed = false;
     for (index, &run) in runs.iter().enumerate() {
         let mut footer = Footer::load(home, run);
-        // An engine has the run's time limit, and ends when the run is killed.
+        // An engine shares its run's time limit and is killed with it, so report each of those only once.
         if ending.is_some_and(|ending| ending.reason == Reason::WallTime) {
             footer.limits.remove(&Limit::WallTime.explain(limits));
             footer.limits.extend((index == 0).then(|| Limit::WallTime.explain(limits)));
@@ -60,8 +61,8 @@ pub(crate) fn show(home: &Home, runs: &[RunId], limits: &Limits, ending: Option<
     }
 }
 
-/// Programs often go on after such a denial, and their work is then not all there. They work around a refused rename,
-/// link or ACL.
+/// Whether a denial is worth showing although the command succeeded. Programs often continue after a denied write and
+/// leave their work incomplete. They have fallbacks for a denied rename, link or ACL change.
 fn left_a_file_unwritten(denial: &Denial) -> bool {
     let is_worked_around =
         denial.rule == BUILT_IN && ["rename", "link", "set_attributes"].contains(&denial.action.as_str());
@@ -71,7 +72,7 @@ fn left_a_file_unwritten(denial: &Denial) -> bool {
 impl Footer {
     fn load(home: &Home, run: RunId) -> Self {
         let mut footer = Self::default();
-        // Without the services there is only what the worker said.
+        // The footer is best effort. If the log cannot be read, it shows only what the worker reported.
         if let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() {
             let _ = runtime.block_on(async { tokio::time::timeout(TIMEOUT, footer.read(home, run)).await });
         }
@@ -80,7 +81,7 @@ impl Footer {
 
     async fn read(&mut self, home: &Home, run: RunId) -> anyhow::Result<()> {
         let mut audit = AuditClient::new(connection::connect_if_running(home).await?);
-        // Asked for apart, so that a flood of denials cannot hide how the run ended.
+        // Query each group of kinds separately, so that a flood of denials cannot crowd out how the run ended.
         for kinds in
             [&["limit_hit", "run_ended"][..], &["kernel_denied"], &["name_lookup", "http_request"], &["http_response"]]
         {
@@ -114,13 +115,13 @@ impl Footer {
     }
 }
 
-/// The last denials, which are the likeliest to have mattered, and the lines that would grant them.
+/// Formats the last denials, which are the most likely to have mattered, and the manifest lines that would allow them.
 fn denial_lines(run: RunId, denials: &[Denial], table: &str) -> Vec<String> {
     let (earlier, shown) = denials.split_at(denials.len().saturating_sub(MAX_SHOWN));
     let mut lines = Vec::new();
     let mut additions: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
     for denial in shown {
-        // TOML takes a key once, so entries for the same key go on one line.
+        // TOML allows each key only once, so entries for the same key are merged into one line.
         match denial.suggestion.strip_suffix(']').and_then(|line| line.split_once(" = [")) {
             Some((key, entry)) if denial.rule == NO_RULE && denial.operation != "http" => {
                 let what = if denial.action == "resolve" { "lookup" } else { &denial.operation };

@@ -1,4 +1,4 @@
-//! Gives `agsh-launch` what it needs from the broker, over gRPC.
+//! Implements [`BrokerClient`] over gRPC, for `agsh-launch`.
 
 use agsh_api::proto::ListIdentitiesRequest;
 use agsh_api::proto::identities_client::IdentitiesClient;

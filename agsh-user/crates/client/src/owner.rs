@@ -1,4 +1,4 @@
-//! Whose triggers, chat or secrets a command is about.
+//! Chooses the user whose triggers, chat or secrets a command acts on.
 
 #[derive(clap::Args)]
 pub(crate) struct Owner {
@@ -13,7 +13,8 @@ impl Owner {
     }
 }
 
-/// As a request has it, where empty means the caller. Under sudo it is the user whom a run would take.
+/// Returns the value for a request's `user` field, in which an empty string means the caller. Under sudo the default is
+/// whoever ran sudo, as it is for a run.
 pub(crate) fn owner(named: Option<String>) -> String {
     choose(named, std::env::var("SUDO_UID").ok(), nix::unistd::geteuid().is_root())
 }

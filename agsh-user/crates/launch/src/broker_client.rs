@@ -1,4 +1,5 @@
-//! The two things that a launch needs from the broker. They take gRPC, which this crate does not link.
+//! The two operations for which a launch needs the broker. They use gRPC, which this crate does not link, so
+//! `agsh-client` implements them.
 
 use agsh_base::home::Home;
 use agsh_ipc::ending::Ending;
@@ -6,10 +7,10 @@ use agsh_ipc::run::{Agent, RunId};
 use agsh_policy::{Limits, SealedManifest};
 
 pub trait BrokerClient {
-    /// Caps `sealed` to what the caller's agent identity `name` may hold.
+    /// Caps `sealed` to what the caller's agent identity `name` may hold. The broker checks that this was done.
     fn cap_to_identity(&self, home: &Home, name: &str, sealed: &mut SealedManifest) -> anyhow::Result<Agent>;
 
-    /// Writes to standard error which denials and limits a run has met. `runs` has the run and then its engine, if it
-    /// has one.
+    /// Writes the denials and limits that a run hit to standard error. `runs` holds the run, followed by its engine if
+    /// it has one.
     fn show_footer(&self, home: &Home, runs: &[RunId], limits: &Limits, ending: Option<Ending>, exit_code: u8);
 }

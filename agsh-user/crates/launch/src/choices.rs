@@ -1,4 +1,4 @@
-//! The values of `--enforcement` and `--record`. Their types are in crates that do not depend on clap.
+//! Parsers for `--enforcement` and `--record`. The types of their values are in crates that do not depend on clap.
 
 use agsh_ipc::run::Tier;
 use agsh_policy::Recording;

@@ -1,4 +1,4 @@
-//! The flags that say what a run may do, and as whom.
+//! The flags that choose a run's permissions and its user.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt as _;
@@ -42,7 +42,7 @@ pub struct PolicyFlags {
     /// Log more, for `learn`, `diff` and `replay`.
     #[arg(long, value_parser = choices::recording(), value_name = "WHAT", num_args = 0..=1, require_equals = true, default_missing_value = "reads")]
     pub record: Option<Recording>,
-    /// The plan that these were read from.
+    /// The plan file that these flags were merged with, if any.
     #[arg(skip)]
     pub plan: Option<PathBuf>,
 }
@@ -54,10 +54,11 @@ pub(crate) struct MergedFlags {
     pub env: BTreeMap<String, String>,
 }
 
-/// What has to be read before root drops to the run's user.
+/// The inputs of sealing that are captured before root is dropped, so that a manifest that only root can read works.
 #[derive(Debug)]
 pub struct Sources {
     pub manifest: Option<Source>,
+    /// The effective uid of the caller, before any drop of privileges.
     caller: Uid,
 }
 
@@ -98,6 +99,7 @@ impl PolicyFlags {
         self.scope.iter().cloned().collect()
     }
 
+    /// Validates the flags and reads the manifest's text, without parsing it.
     pub fn read(&self) -> anyhow::Result<Sources> {
         ensure!(
             self.manifest.is_some() || !self.role.is_empty(),
@@ -109,7 +111,8 @@ impl PolicyFlags {
         Ok(Sources { manifest: self.manifest.as_deref().map(Source::read).transpose()?, caller: Uid::effective() })
     }
 
-    /// The caller. For root it is `--user`, or else whoever ran sudo, or else root.
+    /// Returns the run's user, which is normally the caller. For root it is `--user`, or else whoever ran sudo, or else
+    /// root itself.
     pub fn user(&self) -> anyhow::Result<User> {
         let caller = Uid::effective();
         let user = match (&self.user, std::env::var("SUDO_UID")) {
@@ -125,7 +128,8 @@ impl PolicyFlags {
 
     /// Resolves the policy for `user`, and prints its warnings.
     pub fn seal(&self, sources: &Sources, user: &User, home: &Home) -> anyhow::Result<SealedManifest> {
-        // As in a shell, `~` follows HOME, but only where that is this user's own setting and directory.
+        // As in a shell, `~` expands to HOME. HOME is used only if the caller is the run's user and owns that
+        // directory, since under sudo it may be root's.
         let is_owned_by_user =
             |dir: &PathBuf| dir.is_absolute() && dir.metadata().is_ok_and(|dir| dir.uid() == user.uid.as_raw());
         let tilde = std::env::var_os("HOME")

@@ -5,10 +5,10 @@ use std::io::{Read as _, stdin};
 use agsh_base::text;
 use anyhow::{Context as _, ensure};
 
-/// The kernel allows one argument 128 KiB.
+/// A prompt is passed as one command-line argument, which the kernel limits to 128 KiB.
 pub const MAX_PROMPT_BYTES: usize = 100 << 10;
 
-/// About a million tokens.
+/// The limit on standard input, which is about a million tokens.
 pub(crate) const MAX_INPUT_BYTES: u64 = 4 << 20;
 
 pub fn read_input() -> anyhow::Result<String> {

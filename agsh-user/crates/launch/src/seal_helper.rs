@@ -8,7 +8,7 @@ use agsh_ipc::seal_request::SealRequest;
 use agsh_manifest::child::seal_child;
 use agsh_sys::wire;
 
-/// The helper's side.
+/// Receives one request from the enforcer, and replies with the sealed manifest or the reason for refusing it.
 pub fn seal(socket: &UnixStream) -> Result<()> {
     let SealRequest { user_home, home, parent, tier, grants, spawn } =
         wire::receive(socket).context("cannot read the order")?;

@@ -1,4 +1,4 @@
-//! Reaches the enforcer, and starts the services where the caller may.
+//! Connects to the enforcer and exchanges messages with it. Starts the services first if the caller is allowed to.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -21,28 +21,33 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::geteuid;
 use serde::Serialize;
 
-/// How long new services get to open their sockets. Loading the programs comes after that.
+/// How long newly started services have to open their sockets. This does not include loading the BPF programs, which
+/// they do later.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
-/// How long an enforcer may say that it is at work. Loading the programs takes longest, on an emulated machine.
+/// How long the enforcer may keep answering [`Reply::Working`]. The slowest case is loading the BPF programs on an
+/// emulated machine.
 const WORK_TIMEOUT: Duration = Duration::from_mins(5);
-/// Of what services wrote before they failed to start.
+/// How much of the services' log is shown when they fail to start.
 const MAX_SHOWN_LOG_BYTES: u64 = 64 << 10;
 
-/// A failure that a later try may not meet. The request has had no effect.
+/// A failure that may go away on a retry. The request has had no effect.
 #[derive(Debug, thiserror::Error)]
 pub enum TransientError {
+    /// A limit on runs, starts or requests has been reached.
     #[error("{0}")]
     Full(String),
+    /// The services are stopped or restarting.
     #[error("{0}")]
     Unavailable(String),
-    /// With the name of the process.
+    /// The named process did not answer within [`SILENCE_TIMEOUT`].
     #[error("agsh's {0} has not answered for {seconds} s; it may be stopped", seconds = SILENCE_TIMEOUT.as_secs())]
     Silent(String),
 }
 
 impl TransientError {
-    /// For a failure to hear from the process that `name` names.
+    /// Classifies an I/O error on the socket to the process called `name`. Only a timeout or a closed connection gives
+    /// a [`TransientError`].
     pub fn from_io(name: &str, error: &std::io::Error) -> anyhow::Error {
         match error.kind() {
             ErrorKind::WouldBlock => Self::Silent(name.into()).into(),
@@ -54,11 +59,12 @@ impl TransientError {
     }
 }
 
-/// No call on the connection waits for longer than [`SILENCE_TIMEOUT`]. Returns `None` if nobody is listening.
+/// Connects to one of the enforcer's sockets, or returns `None` if nothing is listening. Reads and writes on the
+/// connection time out after [`SILENCE_TIMEOUT`].
 pub(crate) fn connect(path: &Path) -> anyhow::Result<Option<UnixStream>> {
     let attempt = || {
         let connection = UnixStream::from(socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?);
-        // This also bounds `connect`, which waits while the listener's queue is full.
+        // The write timeout also applies to `connect`, which blocks while the listener's backlog is full.
         connection.set_write_timeout(Some(SILENCE_TIMEOUT))?;
         connection.set_read_timeout(Some(SILENCE_TIMEOUT))?;
         let address = UnixAddr::new(path)?;
@@ -73,7 +79,7 @@ pub(crate) fn connect(path: &Path) -> anyhow::Result<Option<UnixStream>> {
     }
 }
 
-/// Sends the enforcer a request at one of its sockets, and returns the connection for [`receive_reply`].
+/// Sends a request to one of the enforcer's sockets, and returns the connection for [`receive_reply`].
 pub(crate) fn send_request(socket: &Path, request: &impl Serialize) -> anyhow::Result<UnixStream> {
     let enforcer =
         connect(socket)?.ok_or_else(|| TransientError::Unavailable("agsh's services have stopped".into()))?;
@@ -81,12 +87,13 @@ pub(crate) fn send_request(socket: &Path, request: &impl Serialize) -> anyhow::R
         Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::InvalidData) => {
             Err(TransientError::from_io("enforcer", &error))
         }
-        // A refusal can come before the request is read, so it is looked for even if sending fails.
+        // The enforcer may refuse and close the connection before it reads the request. Ignore a failure to send, so
+        // that the caller goes on to read that refusal.
         _ => Ok(enforcer),
     }
 }
 
-/// The enforcer's next answer, with its descriptors. A refusal is an error.
+/// Receives the enforcer's next reply and its fds, and skips heartbeats. A refusal is returned as an error.
 pub(crate) fn receive_reply(enforcer: &UnixStream) -> anyhow::Result<(Reply, Vec<OwnedFd>)> {
     let began = Instant::now();
     loop {
@@ -126,7 +133,7 @@ pub fn ensure(home: &Home) -> anyhow::Result<()> {
     let home_variable =
         |dir: &std::path::PathBuf| CString::new([HOME_VARIABLE.as_bytes(), b"=", dir.as_os_str().as_bytes()].concat());
     let daemon = Spawn {
-        // By its own name, which is what `ps` will show.
+        // Execute the daemon by its path and not by an fd, because `ps` shows the last component of that path.
         program: &CString::new(Binary::Daemon.path()?.as_os_str().as_bytes())?,
         argv: &[c"agshd".into(), c"--on-demand".into()],
         env: &home.moved_to.iter().map(home_variable).collect::<Result<Vec<_>, _>>()?,
@@ -142,7 +149,8 @@ pub fn ensure(home: &Home) -> anyhow::Result<()> {
         if connect(&home.launch_socket())?.is_some() {
             return Ok(());
         }
-        // Ours may have lost a race with another caller's, which then needs a moment more.
+        // The daemon may have exited because another caller started one at the same time. Give that one a moment to
+        // start listening.
         if matches!(
             waitpid(daemon.pid, Some(WaitPidFlag::WNOHANG)),
             Ok(WaitStatus::Exited(..) | WaitStatus::Signaled(..))

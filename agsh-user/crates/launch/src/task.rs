@@ -1,4 +1,4 @@
-//! A task file: a run's flags and environment as `KEY=value` lines, read as people write them for a shell.
+//! Parses a task file, which gives a run's settings and environment as shell-style `KEY=value` lines.
 
 use std::collections::BTreeMap;
 use std::io::Read as _;
@@ -10,7 +10,7 @@ use anyhow::{Context as _, anyhow, ensure};
 
 use crate::label::{MAX_LABELS, parse_label};
 
-/// Even one variable of the largest size that the kernel passes on would fit.
+/// The size of the file. It leaves room for a variable of the largest size that the kernel accepts, 128 KiB.
 const MAX_BYTES: u64 = 256 << 10;
 const SETTING_NAMES: &str = "ROLE, SCOPE, MANIFEST, WORKSPACE, USER and ENFORCEMENT";
 
@@ -26,7 +26,7 @@ pub(crate) struct TaskFile {
 }
 
 impl TaskFile {
-    /// No error quotes a variable's value, which may be a password.
+    /// Reads and parses the file. Errors never quote a variable's value, because it may be a password.
     pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
         let name = text::printable(&text::from_os(path));
         let mut bytes = Vec::new();
@@ -40,6 +40,7 @@ impl TaskFile {
             .map_err(|(line, problem)| anyhow!("{name}:{line}: {problem}"))
     }
 
+    /// Relative paths are resolved against `directory`. An error has its line number.
     fn parse(text: &str, directory: &Path) -> Result<Self, (usize, String)> {
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let (mut task, mut rest, mut seen) = (Self::default(), text.as_str(), BTreeMap::new());
@@ -78,7 +79,8 @@ impl TaskFile {
             }
             Some("ROLE") => self.roles.extend(words(&value).map(Into::into)),
             Some("SCOPE") => {
-                // A label's value may have spaces and commas of its own.
+                // A label's value may itself contain spaces and commas. Try splitting at both, then at commas only,
+                // then not at all, and use the first split whose parts all look like labels.
                 let splits = [words(&value).collect(), value.split(',').map(str::trim).collect(), vec![value.trim()]];
                 let are_labels =
                     |parts: &&Vec<&str>| parts.iter().all(|part| part.find(':').is_some_and(|at| at + 1 < part.len()));
@@ -133,7 +135,8 @@ fn not_text(line: usize) -> (usize, String) {
     (line, "this is not UTF-8 text; save the file as UTF-8".into())
 }
 
-/// The flag that `key` stands for, in any case and with or without a prefix. Any other key is a variable.
+/// Returns the canonical name of the setting that `key` stands for, ignoring case and an `AGSH_` or `AGENT_` prefix.
+/// Returns `None` for any other key, which is an environment variable.
 fn setting(key: &str) -> Option<&'static str> {
     let key = key.to_ascii_uppercase();
     match key.strip_prefix("AGSH_").or(key.strip_prefix("AGENT_")).unwrap_or(&key) {
@@ -180,7 +183,7 @@ fn take_entry<'a>(rest: &mut &'a str) -> Result<(&'a str, String), String> {
 const EXPANSION_ERROR: &str =
     "has a `$` or a backquote, and agsh expands nothing; write it out, or put it in single quotes";
 
-/// Whether a shell would put something else in place of what `text` starts with.
+/// Whether `text` starts with something that a shell would expand: a variable or a command substitution.
 fn starts_with_expansion(text: &str) -> bool {
     let variable = text.strip_prefix('$');
     text.starts_with('`')
@@ -235,7 +238,8 @@ mod fuzz {
         decode(bytes).and_then(|text| TaskFile::parse(&text, Path::new("/")))
     }
 
-    /// An error names a line that exists. A file reads the same in UTF-16, and when it is written out again.
+    /// An error must name a line that exists. A file must parse to the same result in UTF-16, and its variables must
+    /// survive being written out and parsed again.
     #[test]
     fn task_file() {
         let seeds = [

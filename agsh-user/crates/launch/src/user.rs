@@ -6,18 +6,20 @@ use agsh_base::text;
 use anyhow::{Context as _, bail};
 use nix::unistd::{Gid, Uid, User};
 
+/// Looks a user up by name, or failing that by number.
 pub(crate) fn find_user(name: &str) -> anyhow::Result<User> {
     if let Some(user) = User::from_name(name).context("cannot look up the user")? {
         return Ok(user);
     }
     match name.parse() {
-        // The system calls take the highest number to mean "leave the user as it is".
+        // `setresuid` treats `u32::MAX` (-1) as "leave the id unchanged".
         Ok(number) if number != u32::MAX => user_by_id(Uid::from_raw(number)),
         _ => bail!("there is no user `{}`", text::printable(name)),
     }
 }
 
-/// A number with no account, as containers often have, gets a group of the same number and no home.
+/// Looks a user up by uid. A uid that has no account, as is common in containers, gets a gid of the same number and no
+/// home directory.
 pub(crate) fn user_by_id(uid: Uid) -> anyhow::Result<User> {
     Ok(User::from_uid(uid).context("cannot look up the user")?.unwrap_or_else(|| User {
         name: uid.to_string(),

@@ -1,7 +1,7 @@
-//! The messages that the model is sent, and what is left out of them once they outgrow its context.
+//! The messages that are sent to the model, and how they are shortened when they outgrow its context.
 //!
-//! It asks no model for a summary: that request would not fit either, and would turn what tools returned into the
-//! user's words.
+//! Messages are truncated or dropped, and never summarized. A request for a summary would not fit either, and the
+//! summary would present tool output as the user's words.
 
 use std::collections::BTreeMap;
 
@@ -10,17 +10,18 @@ use serde_json::{Value, json};
 /// How often the conversation may be shortened for one request. Each round removes a third, so this many reduce the
 /// largest request that the gateway accepts to nothing.
 pub(crate) const MAX_SHORTENINGS: u32 = 32;
-/// How every note to the model begins.
+/// The start of every note that tells the model that something was left out.
 const NOTE_PREFIX: &str = "[agsh left out";
-/// A result is not cut to less, since the note takes about as much.
+/// A result of up to this size is not truncated, because the note that replaces it is about as long.
 const MIN_RESULT_BYTES: usize = 512;
-/// The first message of a chat, and the latest calls, are never dropped if they are smaller.
+/// The first message of a chat, and the latest round of calls, are never dropped if they are smaller than this.
 const SMALL_BYTES: usize = 4 << 10;
-/// How many tools the note on dropped messages names, and how much of each name.
+/// How many tools the note about dropped messages names, and how many characters of each name it keeps.
 const MAX_NAMED: usize = 16;
 const MAX_NAME_CHARS: usize = 32;
 
-/// A message, and the results of its calls if it has any. Servers refuse either without the other.
+/// A message, followed by the results of its tool calls. They are kept or dropped together, because servers reject a
+/// call without its result and a result without its call.
 type Round = Vec<Value>;
 
 #[derive(Default)]
@@ -29,12 +30,13 @@ pub(crate) struct Conversation {
     gap: Option<Gap>,
 }
 
-/// The messages that have been dropped.
+/// A record of the messages that have been dropped.
 #[derive(Default)]
 struct Gap {
-    /// The round that follows the first of them.
+    /// The index in `rounds` at which the earliest dropped message was. The note is inserted there.
     at: usize,
     messages: usize,
+    /// The number of dropped calls to each tool.
     calls: BTreeMap<String, usize>,
 }
 
@@ -46,7 +48,7 @@ fn content(message: &Value) -> &str {
     message["content"].as_str().unwrap_or_default()
 }
 
-/// Cuts a result to at most `room` bytes, and returns by how much its message has shrunk.
+/// Truncates a tool result to at most `room` bytes, and returns by how many bytes its message has shrunk.
 fn truncate_result(result: &mut Value, room: usize) -> usize {
     let (before, text) = (size(std::slice::from_ref(result)), content(result));
     if text.len() <= room.max(MIN_RESULT_BYTES) {
@@ -75,8 +77,8 @@ impl Conversation {
         before.iter().flatten().cloned().chain(note).chain(after.iter().flatten().cloned()).collect()
     }
 
-    /// Leaves out a third of what may go: first old results, then the end of the latest, and then old messages.
-    /// Returns what it left out, in words for the user, or `None` if there is nothing more.
+    /// Removes about a third of what may be removed: first old tool results, then the ends of the latest results, and
+    /// then old messages. Returns a description for the user, or `None` if nothing more can be removed.
     pub(crate) fn shorten(&mut self) -> Option<String> {
         let kept = self.always_kept();
         let latest = self.rounds.len().checked_sub(1).filter(|&last| self.rounds[last].len() > 1);
@@ -89,7 +91,8 @@ impl Conversation {
             let saved = if excess > 0 { truncate_result(result, 0) } else { 0 };
             (excess, emptied) = (excess.saturating_sub(saved), emptied + usize::from(saved > 0));
         }
-        // The model has not seen the latest results yet, so they are cut only if they are the larger part.
+        // The model has not seen the latest results yet, so truncate them only if they make up over half of what may be
+        // removed.
         if let Some(results) = latest.map(|latest| &mut self.rounds[latest][1..])
             && excess > 0
             && size(results) > total / 2
@@ -120,7 +123,8 @@ impl Conversation {
             .then(|| format!("the conversation outgrew the model's context, so agsh left out {}", parts.join(" and ")))
     }
 
-    /// For each round, whether it is a system prompt, the task, or what a chat began with.
+    /// Returns, for each round, whether it must be kept. That holds for a system prompt, for the last user message (the
+    /// task), and for the first user message if it is small.
     fn always_kept(&self) -> Vec<bool> {
         let is_users = |round: &Round| round[0]["role"] == "user";
         let (first, task) = (self.rounds.iter().position(is_users), self.rounds.iter().rposition(is_users));
@@ -130,8 +134,8 @@ impl Conversation {
         self.rounds.iter().enumerate().map(is_kept).collect()
     }
 
-    /// Drops about `excess` bytes from among the first rounds, for which `kept` says whether they stay. Returns how
-    /// many messages that was.
+    /// Drops the oldest rounds until about `excess` bytes are gone. Only the first `kept.len()` rounds are considered,
+    /// and those marked in `kept` are skipped. Returns the number of messages that were dropped.
     fn drop_oldest(&mut self, kept: &[bool], mut excess: usize) -> usize {
         let (mut at, mut dropped) = (0, 0);
         for &is_kept in kept {

@@ -1,4 +1,4 @@
-//! What a server's finish reason or error means for the loop. Only a reason that is known to be good ends it well.
+//! Classifies a model server's finish reasons and errors. A reason that is not recognized counts as a failure.
 
 use agsh_base::text;
 use hyper::StatusCode;
@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use crate::agent::failure::{CONTEXT_FULL, Failure, MODEL_ERROR, UNAVAILABLE, WITHHELD};
 
-/// How servers say that a request does not fit the model's context, in small letters. Few have a code for it.
+/// Lowercase phrases by which servers report that a request exceeds the model's context. Few have an error code for
+/// that.
 const CONTEXT_FULL_PHRASES: [&str; 22] = [
     // OpenAI, DeepSeek, vLLM, OpenRouter, Mistral, LM Studio, Ollama, MiniMax, LiteLLM and others.
     "context length",
@@ -46,12 +47,12 @@ pub(crate) enum FinishReason {
     Stopped,
     Calling,
     Length,
-    /// With the code of the failure, and the server's reason.
+    /// A failure, with agsh's code for it and the reason that the server gave.
     Bad(&'static str, String),
 }
 
 impl FinishReason {
-    /// Takes a chunk's `finish_reason`. A later one never makes up for a bad one.
+    /// Applies the `finish_reason` of one chunk. Once the reason is `Length` or `Bad`, a later chunk cannot replace it.
     pub(crate) fn update(&mut self, reason: &Value) {
         if reason.is_null() || reason == "" || matches!(self, Self::Length | Self::Bad(..)) {
             return;
@@ -71,7 +72,8 @@ impl FinishReason {
     }
 }
 
-/// `status` is that of the response, unless the error came within a stream.
+/// Converts an error from the model's server or from the gateway into a failure. `status` is the HTTP status, or `None`
+/// if the error arrived within a stream.
 pub(crate) fn server_error(status: Option<StatusCode>, error: &Value) -> Failure {
     let message = error["message"].as_str().or(error.as_str()).map_or_else(|| error.to_string(), Into::into);
     let is_too_large = status == Some(StatusCode::PAYLOAD_TOO_LARGE);
@@ -82,7 +84,7 @@ pub(crate) fn server_error(status: Option<StatusCode>, error: &Value) -> Failure
         );
     }
     let words = error.to_string().to_lowercase();
-    // A limit on tokens a minute is put in much the same words.
+    // Errors about a rate limit on tokens use similar phrases, so status 429 never means a full context.
     let is_full = status != Some(StatusCode::TOO_MANY_REQUESTS)
         && CONTEXT_FULL_PHRASES.iter().any(|phrase| words.contains(phrase));
     let code = if is_full || is_too_large { CONTEXT_FULL } else { MODEL_ERROR };

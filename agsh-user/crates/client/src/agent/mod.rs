@@ -1,6 +1,6 @@
-//! The owned loop, and chat, which shows that loop to a person.
+//! agsh's built-in agent loop, which `agsh agent` and chat use.
 //!
-//! The loop runs inside a run as an ordinary MCP client. It has no rights of its own and filters nothing.
+//! The loop runs inside a run, as an ordinary MCP client. It has no privileges of its own and enforces no policy.
 
 mod conversation;
 mod failure;
@@ -22,22 +22,25 @@ use crate::agent::model::Model;
 use crate::agent::reply::Reply;
 use crate::agent::tools::{Outcome, Tools};
 
-/// Ends a loop that has no budget.
+/// The default limit on turns, so that a run without a budget still ends.
 pub(crate) const MAX_TURNS: u32 = 200;
 
 const INSTRUCTIONS: &str = "You work on a Linux machine through the tools that you are given. Use them to learn \
     what you need, and do not guess. When the task is done, or cannot be done, answer in plain words and call no tool.";
 
+/// Receives the steps of the loop, to display or forward them.
 pub(crate) trait Observer {
     fn show(&mut self, step: Step);
 
-    /// Waits for a person's word on a pending request, if there is a person. Otherwise the model can wait itself.
+    /// Waits for a person to decide on a pending capability request, and returns the decision. Returns `None` if no
+    /// person is attached, in which case the model can wait by itself.
     fn await_decision(&mut self, _request_id: &str, _call_id: &str) -> Option<String> {
         None
     }
 }
 
-/// Carries on a conversation, in OpenAI's form, until the model answers. Returns whether it did.
+/// Continues a conversation, given as messages in OpenAI's format, until the model gives a final answer. Returns
+/// whether it did.
 pub(crate) async fn run_loop(messages: Vec<Value>, max_turns: u32, observer: &mut impl Observer) -> bool {
     let ended = run_turns(messages, max_turns, observer).await;
     let is_answered = ended.is_ok();
@@ -58,7 +61,7 @@ async fn run_turns(messages: Vec<Value>, max_turns: u32, observer: &mut impl Obs
         let Reply { text, mut calls, extra, finish_reason, .. } =
             next_reply(&model, &tools, &mut conversation, &mut tokens, observer).await?;
         for call in &mut calls {
-            // Some servers give no ids, and some the same ones each time.
+            // Make each call's id unique. Some servers send no ids, and some reuse the same ids in every turn.
             let mut spare = (ids.len()..).map(|number| format!("call_{number}"));
             while call.id.is_empty() || !ids.insert(call.id.clone()) {
                 call.id = spare.next().unwrap_or_default();
@@ -78,7 +81,8 @@ async fn run_turns(messages: Vec<Value>, max_turns: u32, observer: &mut impl Obs
     Err(Failure::new("too_many_turns", format!("the model has not answered in {max_turns} turns")))
 }
 
-/// Asks the model, with less of the conversation each time that it does not fit. What that costs is added to `tokens`.
+/// Requests the model's next reply. While the conversation does not fit the context, shortens it and retries. The
+/// tokens of every attempt are added to `tokens`.
 async fn next_reply(
     model: &Model,
     tools: &Tools,
@@ -86,7 +90,7 @@ async fn next_reply(
     tokens: &mut u64,
     observer: &mut impl Observer,
 ) -> Result<Reply, Failure> {
-    // A grant can change the list.
+    // List the tools again for each turn, because a grant can change them.
     let tool_list = tools.list().await?;
     let mut shortenings = 0;
     loop {
@@ -104,7 +108,8 @@ async fn next_reply(
             Err(failure) => (failure, Extra::new()),
         };
         if failure.code != CONTEXT_FULL {
-            // A chat's client keeps what text there was, and the person may ask for the rest.
+            // End the reply even though it failed. A chat client keeps the partial text, and the user can ask for the
+            // rest.
             observer.show(Step::Replied { extra });
             return Err(failure);
         }
@@ -121,7 +126,8 @@ async fn next_reply(
     }
 }
 
-/// Returns what the model is told. `ending` is that of the reply that has the call.
+/// Makes one tool call, and returns the result for the model. `finish_reason` is that of the reply that contains the
+/// call.
 async fn call_tool(
     call: &ToolCall,
     finish_reason: &FinishReason,

@@ -1,4 +1,4 @@
-//! The loop's client for the run's model gateway.
+//! The agent loop's HTTP client for the run's model gateway.
 
 use agsh_api::sse;
 use agsh_base::text;
@@ -15,7 +15,7 @@ use crate::agent::failure::{Failure, MODEL_ERROR, UNAVAILABLE};
 use crate::agent::finish_reason::server_error;
 use crate::agent::reply::{Reader, Reply};
 
-/// Of one reply as it is sent, which for a stream is some hundred bytes a token.
+/// The size of one reply on the wire. A streamed reply takes a few hundred bytes for each token.
 const MAX_REPLY_BYTES: usize = 64 << 20;
 
 pub(crate) struct Model {
@@ -39,6 +39,7 @@ impl Model {
         })
     }
 
+    /// Requests one chat completion, and calls `on_text` with each piece of text as it arrives.
     pub(crate) async fn complete(
         &self,
         messages: &[Value],

@@ -1,4 +1,5 @@
-//! The model's reply, put together from a stream or taken whole. Servers differ in how they stream, so it is lenient.
+//! Assembles the model's reply from a stream of chunks or from one complete response. The parsing is lenient, because
+//! servers differ in how they stream.
 
 use agsh_api::chat_step::{Extra, MAX_CALLS, ToolCall};
 use agsh_base::text;
@@ -7,24 +8,25 @@ use serde_json::Value;
 use crate::agent::failure::{ANSWER_CUT, CONTEXT_FULL, Failure, MODEL_ERROR, UNAVAILABLE, WITHHELD};
 use crate::agent::finish_reason::{self, FinishReason};
 
-/// The fields that a server streams a piece at a time. Any other comes whole.
+/// The fields whose values arrive in pieces that must be concatenated. Any other field arrives whole.
 const STREAMED: [&str; 7] =
     ["reasoning", "reasoning_content", "reasoning_text", "refusal", "summary", "text", "thinking"];
-/// The loop sets no limit on output, and no server's own is this low. So a reply that is cut this soon after a longer
-/// prompt has reached the end of the context.
+/// The loop sets no limit on output, and no server's default is this low. A reply that is cut off after fewer tokens,
+/// following a longer prompt, has therefore reached the end of the context.
 const FEW_TOKENS: u64 = 1000;
 
 #[derive(Default)]
 pub(crate) struct Reply {
     pub text: String,
     pub calls: Vec<ToolCall>,
-    /// Its `content`, if it has one, is null or the parts that are not text.
+    /// The message's other fields, which are sent back to the model. If `content` is among them, it is null or holds
+    /// the parts that are not text.
     pub extra: Extra,
     pub finish_reason: FinishReason,
     pub usage: Usage,
 }
 
-/// In tokens, and zero where the server has not counted.
+/// Token counts. A count that the server did not report is zero.
 #[derive(Default)]
 pub(crate) struct Usage {
     pub prompt: u64,
@@ -35,13 +37,13 @@ pub(crate) struct Usage {
 #[derive(Default)]
 pub(crate) struct Reader {
     reply: Reply,
-    /// What the server numbers each call.
+    /// The `index` that the server gave to each call in `reply.calls`.
     indexes: Vec<Option<u64>>,
     has_content: bool,
 }
 
 impl Reply {
-    /// Fails unless the reply is a whole answer, or has calls that the loop can respond to.
+    /// Fails unless the reply is a complete answer or contains tool calls.
     pub(crate) fn check(&self) -> Result<(), Failure> {
         if let Some(refusal) = self.extra.get("refusal").and_then(Value::as_str).filter(|words| !words.is_empty()) {
             return Err(Failure::new(WITHHELD, format!("the model refused: {}", text::clip(refusal))));
@@ -74,7 +76,7 @@ impl Reply {
 }
 
 impl Reader {
-    /// Takes a chunk of a stream, or a whole answer.
+    /// Adds one chunk of a stream, or a complete response.
     pub(crate) fn add_chunk(&mut self, chunk: &Value, on_text: &mut impl FnMut(String)) -> Result<(), Failure> {
         let choice = &chunk["choices"][0];
         if let Some(error) = [&chunk["error"], &choice["error"]].into_iter().find(|error| !error.is_null()) {
@@ -123,7 +125,8 @@ impl Reader {
         let (index, function) = (piece["index"].as_u64(), &piece["function"]);
         let [id, name] = [&piece["id"], &function["name"]].map(|text| text.as_str().unwrap_or_default());
         let calls = &mut self.reply.calls;
-        // Some servers number every call 0, and some number none.
+        // Decide whether this piece continues an earlier call. The index is not enough: some servers give every call
+        // index 0, and some give no index.
         let is_continued = |&at: &usize| {
             if id.is_empty() {
                 index.is_some() || name.is_empty()
@@ -159,7 +162,7 @@ impl Reader {
     }
 }
 
-/// Adds a piece of the field `name` to what has come of it before.
+/// Merges a streamed piece of the field `name` into the value received so far.
 fn add(fields: &mut Extra, name: &str, piece: &Value) {
     match (fields.get_mut(name), piece) {
         (_, Value::Null) => {}
@@ -180,7 +183,8 @@ fn add(fields: &mut Extra, name: &str, piece: &Value) {
     }
 }
 
-/// A block of reasoning comes in pieces of the same `type` and `index`, and ends with its signature if it has one.
+/// Merges a streamed piece into the last block of reasoning, or starts a new block. The pieces of one block have the
+/// same `type` and `index`, and a signature ends the block.
 fn add_block(blocks: &mut Vec<Value>, piece: &Value) {
     let is_continued = |last: &&mut Value| {
         ["type", "index"].iter().all(|name| last[name] == piece[name])

@@ -1,4 +1,4 @@
-//! The loop's MCP client. Its server is an `agsh mcp` that joins the run, as any other client's is.
+//! The agent loop's MCP client. Like any other client, it starts an `agsh mcp` that joins the run.
 
 use std::process::Stdio;
 
@@ -40,7 +40,7 @@ impl Tools {
         self.client.peer_info().and_then(|server| server.instructions.clone()).unwrap_or_default()
     }
 
-    /// In OpenAI's form.
+    /// Lists the tools, in OpenAI's function-calling format.
     pub(crate) async fn list(&self) -> Result<Vec<Value>, Failure> {
         let tools = self.client.list_all_tools().await.map_err(|error| match error {
             ServiceError::McpError(error) => verbs_unavailable(error.message),
@@ -50,8 +50,8 @@ impl Tools {
         Ok(tools.into_iter().map(|tool| json!({ "type": "function", "function": function(tool) })).collect())
     }
 
-    /// Finishes once the broker has fallen silent. A model may rightly say nothing for minutes, so the wait for one
-    /// does not show that.
+    /// Completes when the broker stops responding. A model can legitimately send nothing for minutes, so a timeout on
+    /// the model's reply could not detect a stuck broker.
     pub(crate) async fn until_broker_is_silent(&self) -> Failure {
         loop {
             tokio::time::sleep(HEARTBEAT).await;

@@ -1,4 +1,4 @@
-//! `agsh agent`: the owned loop on one prompt.
+//! `agsh agent`: runs the built-in agent loop on one prompt.
 
 use std::io::{BufRead as _, IsTerminal as _, Read as _, Write as _, stderr, stdin, stdout};
 use std::process::ExitCode;
@@ -16,7 +16,7 @@ use crate::agent::{self, MAX_TURNS, Observer};
 use crate::connection;
 use crate::grpc_broker::GrpcBroker;
 
-/// Of a call's arguments or its result, in a line of progress.
+/// How much of a call's arguments or result a progress line shows.
 const PREVIEW_CHARS: usize = 160;
 
 #[derive(clap::Args)]
@@ -72,7 +72,8 @@ fn run_prompt(prompt: &str, max_turns: u32, json: bool) -> anyhow::Result<ExitCo
     Ok(if answered { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// `agsh internal chat`: the same loop, with the broker's chat at the other end of its pipes.
+/// `agsh internal chat`: runs the agent loop for the broker's chat. It reads the conversation from standard input, and
+/// writes each step to standard output as a line of JSON.
 pub(crate) fn chat() -> anyhow::Result<()> {
     let first_line = read_line()?;
     ensure!(
@@ -82,7 +83,7 @@ pub(crate) fn chat() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// One line from the broker, without its end.
+/// Reads one line from the broker, and removes its newline.
 fn read_line() -> anyhow::Result<String> {
     let mut line = String::new();
     stdin().lock().take(MAX_MESSAGE_BYTES as u64).read_line(&mut line)?;
@@ -90,6 +91,7 @@ fn read_line() -> anyhow::Result<String> {
     Ok(line)
 }
 
+/// Writes each step as a line of JSON, and reads decisions on requests from standard input.
 struct JsonLines;
 
 impl Observer for JsonLines {
@@ -103,7 +105,8 @@ impl Observer for JsonLines {
     }
 }
 
-/// A terminal gets the model's words as they come. A pipe gets the answer alone, and as it is.
+/// Displays the steps to a user. If standard output is a terminal, the model's text is shown as it arrives. Otherwise
+/// only the final answer is written there, without escaping.
 struct Console {
     json: bool,
     is_live: bool,

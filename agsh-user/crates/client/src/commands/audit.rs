@@ -19,7 +19,7 @@ use tonic::{Code, Response, Status, Streaming};
 use crate::commands::verify::{self, verify};
 use crate::connection;
 
-/// JSON can take six bytes for one of an event's.
+/// The size limit for one streamed message. Escaping as JSON can turn each byte of an event into six.
 const MAX_MESSAGE_BYTES: usize = 7 * MAX_EVENT_BYTES;
 
 #[derive(clap::Args)]
@@ -84,7 +84,7 @@ pub(crate) fn run(args: Args) -> ExitCode {
     }
 }
 
-/// A damaged event is named and passed over, and the exit status says that there was one.
+/// Prints events. A damaged event is reported and skipped, and the exit status is then 2.
 pub async fn tail(home: &Home, mut options: Tail, out: &mut impl Write) -> anyhow::Result<ExitCode> {
     let (channel, follow, mut status) = (connection::connect(home).await?, options.follow, ExitCode::SUCCESS);
     let read = async |channel: Channel| loop {
@@ -97,20 +97,21 @@ pub async fn tail(home: &Home, mut options: Tail, out: &mut impl Write) -> anyho
     Ok(status)
 }
 
-/// Its number, and the message that gives it.
+/// If `status` reports a damaged event, returns the event's sequence number and the message.
 fn damaged_event(status: &Status) -> Option<(u64, &str)> {
     let (number, _) = status.message().strip_prefix("event ")?.split_once(' ')?;
     (status.code() == Code::DataLoss).then_some((number.parse().ok()?, status.message()))
 }
 
-/// A filter further down the pipe may hide the event itself.
+/// Reports missed events on standard error too, because a filter later in the pipeline may drop the event itself.
 fn warn_if_missed(event: &Event) {
     if let Some(Kind::EventsMissed(missed)) = &event.kind {
         output::print_error(&render::missed(missed));
     }
 }
 
-/// Prints one stream, and moves `options.from` past what it printed. The inner error is the stream's.
+/// Prints one stream of events, and advances `options.from` past each one so that a retry resumes there. A failure of
+/// the stream is the inner error.
 async fn print_events(
     channel: Channel,
     options: &mut Tail,

@@ -1,4 +1,4 @@
-//! `agsh chat`: what a user's chats run under.
+//! `agsh chat`: sets, shows and removes the manifest that a user's chats run under.
 
 use std::io::stdout;
 use std::process::ExitCode;
@@ -13,7 +13,7 @@ use crate::connection::{self, into_result};
 use crate::grpc_broker::GrpcBroker;
 use crate::owner::Owner;
 
-/// The worker that `agsh identity genesis` makes.
+/// The agent identity that `agsh identity genesis` creates for chat.
 const DEFAULT_IDENTITY: &str = "chat";
 
 #[derive(clap::Args)]

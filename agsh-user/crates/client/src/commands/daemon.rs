@@ -12,10 +12,11 @@ pub(crate) fn run() -> ExitCode {
     output::exit_with(execute())
 }
 
-/// Returns only on failure. The process keeps its id and its descriptors, as a service manager expects.
+/// Replaces this process with `agshd`, and returns only on failure. The pid and the fds stay the same, as a service
+/// manager expects.
 fn execute() -> anyhow::Result<()> {
     Installation::open()?;
-    // By its path, since `ps` shows the last part of what was executed.
+    // Execute the daemon by its path and not by an fd, because `ps` shows the last component of that path.
     let path = Binary::Daemon.path()?;
     let error = Command::new(&path).arg0(Binary::Daemon.name()).args(std::env::args_os().skip(2)).exec();
     Err(error).with_context(|| format!("cannot execute {}", path.display()))

@@ -1,4 +1,4 @@
-//! `agsh identity`: people, agents and their tokens.
+//! `agsh identity`: manages the identities of people and agents, and their tokens.
 
 use std::process::ExitCode;
 

@@ -88,7 +88,8 @@ async fn act(mut inbox: InboxClient<Channel>, action: Action, json: bool) -> any
     })
 }
 
-/// Prints one stream. A message counts as read only once it is printed. The inner error is the stream's.
+/// Prints one stream of messages. A message is marked as read only after it has been printed. A failure of the stream
+/// is the inner error.
 async fn print_messages(channel: Channel, args: &Args) -> anyhow::Result<Result<(), Status>> {
     let mut inbox = InboxClient::new(channel);
     let mut messages = match inbox.read(ReadInboxRequest { follow: args.follow }).await {
@@ -115,7 +116,8 @@ async fn print_messages(channel: Channel, args: &Args) -> anyhow::Result<Result<
     }
 }
 
-/// The sender's lines are marked, so that none can pass for the heading of another message.
+/// Formats a message. Each of the sender's lines gets a prefix, so that none can imitate the heading of another
+/// message.
 fn format_message(message: &InboxMessage) -> String {
     let Receipt { from_user, from_run_id, to_run_id, sent_unix_nano, .. } = message.receipt.clone().unwrap_or_default();
     let left = if to_run_id.is_empty() { String::new() } else { format!(", left unread by your run {to_run_id}") };

@@ -1,4 +1,4 @@
-//! `agsh internal`: the processes that agsh itself starts.
+//! `agsh internal`: hidden commands for the helper processes that agsh itself starts.
 
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
@@ -20,7 +20,7 @@ pub(crate) enum Command {
     Plan(scheduler::Args),
 }
 
-/// The enforcer starts these jobs as root, and names the user in the arguments.
+/// The enforcer starts these helpers as root, and passes the account that they must switch to as arguments.
 #[derive(clap::Args)]
 pub(crate) struct AccountArgs {
     /// The uid, the gid and the supplementary groups.
@@ -28,7 +28,7 @@ pub(crate) struct AccountArgs {
 }
 
 impl AccountArgs {
-    /// Drops root for good, and only then takes the socket on which the job's input comes.
+    /// Switches permanently to the account, and only then opens the socket that carries the helper's input.
     fn become_user(&self) -> anyhow::Result<UnixStream> {
         Account::from_arguments(&self.ids)?.assume()?;
         nix::sys::prctl::set_name(c"agsh")?;

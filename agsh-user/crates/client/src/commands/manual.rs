@@ -1,4 +1,4 @@
-//! `agsh completions` and `agsh man-pages`, both made from the definition of the command line.
+//! `agsh completions` and `agsh man-pages`, which are both generated from the definition of the command line.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -21,7 +21,7 @@ pub(crate) fn run(command: Command, mut cli: clap::Command) -> ExitCode {
     connection::execute(async {
         match command {
             Command::Completions { shell } => {
-                // The generator would panic if the reader closed the pipe.
+                // Generate into a buffer, because the generator panics if the reader closes the pipe.
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut cli, "agsh", &mut script);
                 output::print(&mut std::io::stdout(), String::from_utf8(script)?.trim_end())?;

@@ -1,4 +1,4 @@
-//! `agsh mcp`
+//! `agsh mcp`: serves the verbs of a new run, or of the run that it is in, over MCP.
 
 use std::io::Write as _;
 use std::net::{SocketAddr, TcpListener};
@@ -56,7 +56,8 @@ pub(crate) fn run(args: &Args) -> ExitCode {
 
 fn serve(args: &Args) -> anyhow::Result<()> {
     let home = Home::from_env();
-    // Before the run starts, both to fail early and because root may be needed for the key or the port.
+    // Listen before starting the run. That fails early, and it happens before root is dropped, which the TLS key or the
+    // port may need.
     let listening = args.http.map(|address| listen(args, address)).transpose()?;
     let joined = if args.flags.is_empty() { own_run(&home)? } else { None };
     let (run_id, launched) = if let Some(run_id) = joined {
@@ -80,7 +81,7 @@ fn serve(args: &Args) -> anyhow::Result<()> {
             None => Ok(serve_stdio(bridge, args.max_result_bytes).await?),
         }
     });
-    // A read of standard input may still be blocking one of its threads.
+    // Do not wait for the runtime's threads, since one may still be blocked on a read of standard input.
     runtime.shutdown_background();
     if let Some(launched) = launched {
         launched.finish(None);
@@ -88,12 +89,13 @@ fn serve(args: &Args) -> anyhow::Result<()> {
     served
 }
 
-/// The run that this process seems to be in. That only chooses what to try: the broker asks the kernel.
+/// Returns the id of the run that this process appears to be in, which is empty if the id is unknown. This is only a
+/// hint: the broker asks the kernel which run a caller is in.
 fn own_run(home: &Home) -> anyhow::Result<Option<String>> {
     if let Ok(run_id) = std::env::var(RUN_VARIABLE) {
         return Ok(Some(run_id));
     }
-    // Some clients start their servers with few variables, so the door is asked too.
+    // Some MCP clients clear the environment of their servers, so ask the agent door too.
     let is_in_a_run = connection::block_on(bridge::is_in_a_run(&home.agent_socket()))?.map_err(|why| anyhow!(why))?;
     Ok(is_in_a_run.then(String::new))
 }
@@ -112,7 +114,8 @@ fn listen(args: &Args, address: SocketAddr) -> anyhow::Result<(TcpListener, Sett
     Ok((listener, Settings { address, token: hex::encode(token), origins, tls, result_limit: args.max_result_bytes }))
 }
 
-/// The token exists only in this process, which ends with the run or on a signal.
+/// Serves MCP over HTTP until the run ends or a signal arrives. The token is held only by this process, so it expires
+/// then too.
 async fn serve_http(
     bridge: Bridge,
     (listener, settings): (TcpListener, Settings),
@@ -122,7 +125,7 @@ async fn serve_http(
     let (mut interrupted, mut terminated) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let run_ended = async {
         let Some(launched) = launched else { return std::future::pending().await };
-        // The worker of a run with no command says nothing until the end.
+        // The worker of a run without a command sends nothing until the run ends.
         let control = launched.sandbox.control.try_clone()?;
         control.set_nonblocking(true)?;
         tokio::net::UnixStream::from_std(control)?.readable().await

@@ -1,4 +1,4 @@
-//! `agsh pause` and `agsh resume`
+//! `agsh pause` and `agsh resume`: freeze a run and its children, and let them continue.
 
 use std::process::ExitCode;
 

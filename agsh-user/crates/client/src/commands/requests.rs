@@ -1,4 +1,4 @@
-//! `agsh requests`, `approve`, `refuse` and `revoke`: what runs have asked for, and a person's answer.
+//! `agsh requests`, `approve`, `refuse` and `revoke`: list the capability requests of runs, and decide on them.
 
 use std::io::stdout;
 use std::process::ExitCode;
@@ -84,7 +84,8 @@ async fn act(home: &Home, command: Command) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The agent's words come last and on one line, so that they cannot pass for agsh's.
+/// Formats a request. The reason, which the agent wrote, comes last and on one line, so that it cannot imitate agsh's
+/// own output.
 fn show(request: &CapabilityRequest) -> String {
     let CapabilityRequest { id, status, user, run_id, decided_by, .. } = request;
     let by = if decided_by.is_empty() { String::new() } else { format!(" (decided by {decided_by})") };

@@ -1,4 +1,4 @@
-//! `agsh secret`: keys that the broker adds to a run's requests, and that no run ever holds.
+//! `agsh secret`: manages the credentials that the broker adds to a run's requests. No run ever sees their values.
 
 use std::io::{BufRead as _, IsTerminal as _, Read as _, stdin, stdout};
 use std::os::fd::AsFd as _;
@@ -99,7 +99,8 @@ impl Set {
         };
         let mut value = Vec::new();
         if secret.credential.is_empty() {
-            // Nobody should type a value only to hear that a flag was wrong.
+            // Validate the flags with a dummy value first, so that the user does not type the secret only to be told
+            // that a flag is wrong.
             Secret::new(&secret, b"a stand-in").map_err(anyhow::Error::msg)?;
             value = read_value(&secret.name).context("cannot read the value from standard input")?;
         }
@@ -107,11 +108,11 @@ impl Set {
     }
 }
 
-/// All of standard input, or from a terminal one line that is not shown.
+/// Reads the value: all of standard input or, from a terminal, one line with echo turned off.
 fn read_value(name: &str) -> anyhow::Result<Vec<u8>> {
-    /// Enough past the limit for a line ending, and for a longer value to be refused.
+    /// How far to read past the limit. It leaves room for a line ending, and lets a value that is too long be detected.
     const SLACK: usize = 16;
-    // Not through the standard library's own buffer, which is never freed and so never wiped.
+    // Bypass the buffer of `std::io::Stdin`, which is never freed and therefore never wiped.
     let input = std::fs::File::from(stdin().as_fd().try_clone_to_owned()?);
     let (mut reader, mut value) = (std::io::BufReader::new(&input).take((MAX_VALUE_BYTES + SLACK) as u64), Vec::new());
     if !input.is_terminal() {

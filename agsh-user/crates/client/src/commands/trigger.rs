@@ -1,4 +1,4 @@
-//! `agsh trigger`: runs that start by themselves.
+//! `agsh trigger`: manages triggers, which start runs on a schedule, a file change, a webhook or an event.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -97,7 +97,8 @@ fn parse_match(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Add {
-    /// Leaves the warrant with the enforcer. Under root, this process becomes the trigger's user.
+    /// Seals the launch and stores it with the enforcer, and returns the request for the broker. Under root, this
+    /// process permanently becomes the trigger's user.
     fn into_request(self, home: &Home) -> anyhow::Result<AddTriggerRequest> {
         let flags = vec!["--stdin".into()];
         let work = match (self.prompt, self.plan) {

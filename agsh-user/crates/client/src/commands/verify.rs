@@ -1,4 +1,4 @@
-//! `agsh audit verify`
+//! `agsh audit verify`: checks the log's hash chain, and optionally compares it with an export.
 
 use std::io::{BufRead as _, BufReader, Read as _, Write};
 use std::path::{Path, PathBuf};
@@ -15,9 +15,9 @@ use tonic::transport::Channel;
 
 use crate::connection;
 
-/// An event is 3 MiB at most, and OCSF repeats and escapes parts of it.
+/// The size of one exported line. An event is at most 3 MiB, but OCSF repeats and escapes parts of it.
 const MAX_LINE_BYTES: u64 = 32 << 20;
-/// Of all files together, without other hosts' events. Each takes 40 bytes of memory.
+/// The number of lines in all files together, not counting other hosts' events. Each line takes 40 bytes of memory.
 const MAX_LINES: usize = 10_000_000;
 
 #[derive(clap::Args, Default)]
@@ -33,10 +33,10 @@ pub struct Args {
     json: bool,
 }
 
-/// An event's number and its hash.
+/// One link of the hash chain: an event's sequence number and its hash.
 type Link = (u64, [u8; 32]);
 
-/// What is read of a line. The rest is passed over, and takes no memory.
+/// The fields that are read from an exported line. The others are skipped and take no memory.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Exported {
@@ -71,7 +71,8 @@ fn parse_head(text: &str) -> Result<Link, &'static str> {
     head.ok_or("write an event's number, a colon, and the 64 hex digits of its hash")
 }
 
-/// Adds the links of this host's events. A log that was rewritten has had more than one for a number.
+/// Appends the links of this host's events in one exported file. If the log was rewritten, a sequence number can appear
+/// with more than one hash.
 fn read_export(path: &Path, links: &mut Vec<Link>, lines_left: &mut usize) -> anyhow::Result<()> {
     let mut file = BufReader::new(std::fs::File::open(path)?);
     let mut line = Vec::new();
@@ -82,7 +83,7 @@ fn read_export(path: &Path, links: &mut Vec<Link>, lines_left: &mut usize) -> an
         }
         ensure!(line.len() as u64 <= MAX_LINE_BYTES, "line {number} is over {} MiB", MAX_LINE_BYTES >> 20);
         let event: Exported = serde_json::from_slice(&line).unwrap_or_default();
-        // A notice of a gap is no event of the log, and has no hash.
+        // An `events_missed` notice is not an event in the log, and has no hash.
         let is_notice = event.kind == "events_missed" || event.metadata.event_code == "events_missed";
         if !line.trim_ascii().is_empty() && !is_notice {
             let found = link(event.metadata.sequence, &event.metadata.uid).or_else(|| link(event.seq, &event.hash));
@@ -98,7 +99,7 @@ fn read_export(path: &Path, links: &mut Vec<Link>, lines_left: &mut usize) -> an
     Ok(())
 }
 
-/// The links of one event, in the export's order. `links` is sorted by number.
+/// Returns the links with sequence number `seq`, in the order of the export. `links` must be sorted by sequence number.
 fn links_of(links: &[Link], seq: u64) -> &[Link] {
     &links[links.partition_point(|link| link.0 < seq)..links.partition_point(|link| link.0 <= seq)]
 }
@@ -122,8 +123,9 @@ pub async fn verify(home: &Home, args: Args, out: &mut impl Write) -> anyhow::Re
     Ok(if report.intact { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// The last link shows that a log was rewritten, and the others from where on. They also show a rewrite that the
-/// export has since followed.
+/// Compares every exported link with the log, and records the first difference in `report`. The last link alone can
+/// show that the log was rewritten, but not where. It also misses a rewrite after which the exporter continued on the
+/// new chain.
 async fn find_first_difference(
     audit: &mut AuditClient<Channel>,
     links: &[Link],
@@ -136,7 +138,7 @@ async fn find_first_difference(
         let event = match events.message().await {
             Ok(Some(event)) if event.hash.is_empty() => continue,
             Ok(Some(event)) if event.seq <= last => event,
-            // The damage is in the report already.
+            // Either the comparison is complete, or the stream failed on damage that the report already names.
             Err(status) if report.intact => return Err(connection::to_error(&status)),
             _ => return Ok(()),
         };

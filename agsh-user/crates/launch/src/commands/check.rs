@@ -1,4 +1,4 @@
-//! `agsh check`: does all that a run's start would do with a manifest, and starts nothing.
+//! `agsh check`: seals and compiles a manifest as the start of a run would, but starts nothing.
 
 use std::io::Write as _;
 use std::path::PathBuf;
@@ -61,7 +61,7 @@ fn check(flags: &PolicyFlags) -> anyhow::Result<SealedManifest> {
     Ok(sealed)
 }
 
-/// This process's mounts, which a run's differ from only in its private directories.
+/// Returns this process's mounts. A run has the same ones, plus its private directories.
 pub(crate) fn own_mounts() -> anyhow::Result<Mounts> {
     Ok(Mounts::parse(&std::fs::read("/proc/self/mountinfo").context("cannot read /proc/self/mountinfo")?)?)
 }

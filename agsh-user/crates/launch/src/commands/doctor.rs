@@ -1,4 +1,4 @@
-//! `agsh doctor`
+//! `agsh doctor`: checks whether this host can enforce a manifest, and says how to fix what is missing.
 
 use std::io::stdout;
 use std::process::ExitCode;
@@ -23,7 +23,8 @@ pub struct Args {
 pub fn run(args: &Args) -> ExitCode {
     let binaries = Installation::check();
     let mut checks = host_checks::checks();
-    // Only the enforcer can show a denial, and it is pointless to start it on a host that cannot deny.
+    // Only the enforcer can prove that the hooks deny access. Do not start it on a host that has already failed a
+    // check.
     if binaries.ok && checks.iter().all(|check| check.ok) {
         match enforcer_checks(&Home::from_env()) {
             Ok(from_enforcer) => checks = from_enforcer,

@@ -1,4 +1,4 @@
-//! `agsh init`: writes a starting manifest for the project that it finds.
+//! `agsh init`: writes a starter manifest, with roles chosen by the files in the project.
 
 use std::io::{ErrorKind, Write as _};
 use std::path::{Path, PathBuf};
@@ -8,13 +8,13 @@ use agsh_base::{output, text};
 use anyhow::{Context as _, bail, ensure};
 
 const FILE_NAME: &str = "agsh.toml";
-/// Each add-on role, with the files that show a project needs it.
+/// Each add-on role, with the files whose presence shows that a project needs it.
 const ROLE_MARKERS: [(&str, &[&str]); 3] = [
     ("python", &["pyproject.toml", "setup.py", "setup.cfg", "requirements.txt", "Pipfile"]),
     ("node", &["package.json"]),
     ("rust", &["Cargo.toml"]),
 ];
-/// Entries of the workspace that are looked into for the parts of a larger project.
+/// How many top-level entries of the workspace are searched for subprojects.
 const MAX_ENTRIES: usize = 1000;
 
 const RULES: &str = r#"

@@ -1,4 +1,4 @@
-//! `agsh why`: says what a run's kernel table would decide, and by which rule.
+//! `agsh why`: reports whether a run would be allowed an operation, and which rule decides that.
 
 use std::ffi::{OsStr, OsString};
 use std::io::Write as _;
@@ -82,9 +82,9 @@ pub fn run(args: Args) -> ExitCode {
 struct Answer {
     #[serde(flatten)]
     decision: Decision,
-    /// The verbs refuse it, and the tier's kernel lets a program do it.
+    /// The verbs refuse the operation, but this tier does not stop a program from doing it directly.
     only_verbs_refuse: bool,
-    /// Given if it differs.
+    /// The answer for the manifest's `[engine]`, if it differs from this one.
     #[serde(skip_serializing_if = "Option::is_none")]
     engine: Option<Box<Self>>,
 }
@@ -125,7 +125,8 @@ fn answer(args: &Args, mut sealed: SealedManifest, tier: Tier) -> anyhow::Result
     Ok(Answer { decision, only_verbs_refuse, engine: None })
 }
 
-/// Also returns what a program would ask of the kernel, unless it would go through the broker.
+/// Evaluates the operation. Also returns the access that a program would request from the kernel, or `None` if the
+/// operation goes through the broker.
 fn evaluate(args: &Args, evaluator: &Evaluator) -> anyhow::Result<(Decision, Option<Access>)> {
     let mounts = own_mounts()?;
     let table = compile::compile(evaluator.sealed(), &mounts)?;
@@ -134,7 +135,7 @@ fn evaluate(args: &Args, evaluator: &Evaluator) -> anyhow::Result<(Decision, Opt
             let target = text::from_bytes(target);
             let decision = decide_network(evaluator, args.operation, &target)
                 .map_err(|problem| anyhow!(text::printable(&format!("cannot use `{target}`: {problem}"))))?;
-            // This tier holds ports and no addresses, so any address stands for a name.
+            // Landlock restricts ports and not addresses, so any address can stand in for a host name.
             let port = address::parse_destination(&target)
                 .ok()
                 .map(|(protocol, _, port)| NetRequest::connect(protocol, Address::ANY_V6, port));
@@ -151,7 +152,7 @@ fn evaluate(args: &Args, evaluator: &Evaluator) -> anyhow::Result<(Decision, Opt
             let need = match operation {
                 Operation::Write if kind.as_ref().is_ok_and(std::fs::FileType::is_dir) => Rights::WRITE_DIR,
                 Operation::Write if args.target.as_bytes().ends_with(b"/") && kind.is_err() => Rights::WRITE_DIR,
-                // One of git's objects can be made, and never changed.
+                // A git object can be created but never changed. Changing an existing one takes the right to remove it.
                 Operation::Write if kind.is_ok() && evaluator.rights(&path).is_write_once() => Rights::REMOVE,
                 Operation::Write => Rights::WRITE,
                 Operation::Exec => Rights::EXEC,
@@ -175,7 +176,7 @@ fn decide_network(evaluator: &Evaluator, operation: Operation, target: &str) -> 
     query::decide(evaluator, &access_query, evaluator.sealed())
 }
 
-/// The real file that the run would reach by this name.
+/// Resolves `target` to the real path that the run would reach by that name.
 fn locate(target: &OsStr, operation: Operation, sealed: &SealedManifest) -> anyhow::Result<PathBuf> {
     let target = Path::new(target);
     let mut path =
@@ -199,7 +200,8 @@ fn locate(target: &OsStr, operation: Operation, sealed: &SealedManifest) -> anyh
 fn decide_path(evaluator: &Evaluator, mounts: &Mounts, table: &Table, path: &Path, need: Rights) -> Decision {
     let sealed = evaluator.sealed();
     if let Some(dir) = sealed.private_dir_of(path) {
-        // Whoever names something that the host has in its /tmp means the host's file, not the run's own.
+        // If the host has this entry in its own /tmp, assume that the user means the host's file, which the run's
+        // private directory hides.
         let top = path.ancestors().find(|above| above.parent() == Some(dir));
         let is_hosts = top.is_some_and(Path::exists) && !sealed.kept.iter().any(|kept| kept.starts_with(path));
         return if is_hosts {

@@ -1,4 +1,4 @@
-//! Reads a plan's file, and refuses one whose tasks could not all be run.
+//! Reads and validates a plan file.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -14,7 +14,7 @@ use crate::plan::definition::{ITEM, Items, MAX_RUNS, Plan, Task};
 
 const VERSION: u32 = 1;
 const DEFAULT_PARALLEL: usize = 4;
-/// Half the live descendants that a run may have, since a task with an engine is two.
+/// Half the number of live descendants that a run may have, because a task with an engine takes two runs.
 const MAX_PARALLEL: usize = 32;
 const MAX_NAME_BYTES: usize = 64;
 
@@ -40,6 +40,7 @@ struct Budget {
     children: Option<u64>,
 }
 
+/// One `[[task]]` table, as it is written in the file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct TaskTable {
@@ -104,7 +105,7 @@ impl Scalar {
     }
 }
 
-/// A mistake, and where it is. What follows `; ` is the advice.
+/// A byte range in the file, and a message about it. The part of the message after `; ` is shown as advice.
 type SpannedError = (Range<usize>, String);
 
 /// Reads a plan file and the manifests of its tasks. Paths of manifests are relative to the plan's directory.
@@ -229,7 +230,7 @@ impl PlanFile {
     }
 }
 
-/// Tasks of which each waits for the next, and the last for the first.
+/// Finds a dependency cycle: a list of tasks in which each waits for the next, and the last waits for the first.
 fn find_cycle(tasks: &[Task]) -> Option<Vec<usize>> {
     let mut can_run = vec![false; tasks.len()];
     while let Some(next) =
@@ -237,7 +238,7 @@ fn find_cycle(tasks: &[Task]) -> Option<Vec<usize>> {
     {
         can_run[next] = true;
     }
-    // Each that is left waits for another that is left.
+    // Every task that cannot run waits for another such task, so following those edges must lead into a cycle.
     let mut path = vec![can_run.iter().position(|can| !can)?];
     loop {
         let next = *tasks[*path.last()?].after.iter().find(|&&other| !can_run[other])?;
@@ -253,7 +254,7 @@ mod fuzz {
     use super::*;
     use agsh_fuzz::assert_printable;
 
-    /// Every task of a plan that is taken gets its turn.
+    /// In a plan that passes validation, every task can eventually run.
     #[test]
     fn plan() {
         let seed = "version = 1\nparallel = 2\ntask = [\n{ name = 'a', role = 'r', command = ['x'], for_each = [1, 'y'] },\n\

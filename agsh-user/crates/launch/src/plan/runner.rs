@@ -1,4 +1,4 @@
-//! One run of a task: starts it as a child, feeds it, and keeps what it writes.
+//! Executes one run of a task: starts it as a child, writes its input, and captures its output.
 
 use std::io::{Read, Write as _};
 use std::sync::Mutex;
@@ -21,18 +21,19 @@ use crate::run::environment::CallerEnv;
 use crate::run::retry::{self, MAX_WAIT_FOR_ROOM, WaitBudget};
 use crate::services::TransientError;
 
-/// Of one run's standard output, all of which is held for the tasks after it.
+/// The limit on one run's standard output, all of which is kept in memory for later tasks.
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
-/// Of its standard error. That is room for the log of a large build.
+/// The limit on one run's standard error. It leaves room for the log of a large build.
 const MAX_ERROR_BYTES: u64 = 16 << 20;
-/// Only the end of that is kept.
+/// How much of the end of standard error is kept.
 const KEPT_ERROR_BYTES: usize = 4 << 10;
-/// Long enough for an upgrade of the services.
+/// The wait for the services is long enough to outlast an upgrade.
 const WAIT_BUDGET: WaitBudget = WaitBudget { for_room: MAX_WAIT_FOR_ROOM, for_services: Duration::from_mins(2) };
 
 pub(crate) enum RunEvent {
-    /// Why it has not started yet.
+    /// The start is being retried, for this reason.
     Delayed(String),
+    /// The run has started, with this id.
     Started(String),
     Ended(Outcome),
 }
@@ -43,15 +44,15 @@ pub(crate) struct Outcome {
     pub output: String,
     pub errors: String,
     pub has_succeeded: bool,
-    /// It did not start, because the services stayed away.
+    /// The run did not start, because the services were unavailable for too long.
     pub lacks_services: bool,
 }
 
-/// What the runs of a plan share.
+/// The state that all runs of a plan share.
 pub(crate) struct Runner {
     home: Home,
     caller_env: CallerEnv,
-    /// Runs that have started and not ended.
+    /// The number of runs that have started and not yet ended.
     live: AtomicUsize,
 }
 
@@ -59,7 +60,7 @@ pub(crate) struct Runner {
 struct Captured {
     output: Vec<u8>,
     errors: String,
-    /// The limit that it went over.
+    /// A description of the output limit that the run exceeded, if any.
     exceeded_limit: Option<String>,
 }
 
@@ -89,7 +90,8 @@ impl Runner {
                 lock(&captured).exceeded_limit = Some(exceeded_limit);
                 // If this fails, the run has ended already.
                 let _ = wire::send(&control, &FromCaller::Kill);
-                // With its pipe closed, the command would end by SIGPIPE, and not be logged as killed.
+                // Keep draining the pipe. If it were closed, the command would die of SIGPIPE and would not be logged
+                // as killed.
                 let _ = std::io::copy(pipe, &mut std::io::sink());
             }
         };
@@ -114,7 +116,7 @@ impl Runner {
     fn start(&self, spawn: &Spawn, notify: &impl Fn(RunEvent)) -> anyhow::Result<Launched> {
         let on_error = |transient: &TransientError, left: &mut WaitBudget| {
             notify(RunEvent::Delayed(transient.to_string()));
-            // The end of another task will make room, however long that takes.
+            // While another task is live, wait without limit, because its end will free a slot.
             if self.live.load(Ordering::Relaxed) > 0 {
                 left.for_room = WAIT_BUDGET.for_room;
             }
@@ -131,7 +133,8 @@ impl Outcome {
     }
 }
 
-/// Reads to the end of `pipe`, or to the limit that it then names.
+/// Reads `pipe` to its end into `captured`. If the output exceeds its limit, stops and returns a description of the
+/// limit.
 fn capture(stream: OutputStream, pipe: &mut dyn Read, captured: &Mutex<Captured>) -> Result<(), String> {
     let (limit, name) = match stream {
         OutputStream::Out => (MAX_OUTPUT_BYTES, "output"),
@@ -153,7 +156,7 @@ fn capture(stream: OutputStream, pipe: &mut dyn Read, captured: &Mutex<Captured>
     Ok(())
 }
 
-/// The last [`KEPT_ERROR_BYTES`] of what is written to it.
+/// A writer that keeps only the last [`KEPT_ERROR_BYTES`].
 struct Tail(Vec<u8>);
 
 impl std::io::Write for Tail {

@@ -1,4 +1,5 @@
-//! Starts each task once those that it waits for have succeeded. This runs inside the plan's run.
+//! `agsh internal plan`: starts each task once its dependencies have succeeded. This process is the command of the
+//! plan's own run.
 
 use std::collections::BTreeMap;
 use std::sync::mpsc;
@@ -73,7 +74,7 @@ pub fn run_plan(Args { plan, options }: &Args) -> anyhow::Result<()> {
                 Ok((_, RunEvent::Delayed(reason))) => summary.note_delay(reason),
                 Ok((index, RunEvent::Started(run_id))) => summary.note_start(index, run_id),
                 Ok((index, RunEvent::Ended(outcome))) => {
-                    // Each of the others would wait for as long again.
+                    // Skip the remaining tasks, since each would wait for the services just as long.
                     if outcome.lacks_services {
                         summary.skip_the_rest("agsh's services did not come back");
                     }
@@ -88,7 +89,8 @@ pub fn run_plan(Args { plan, options }: &Args) -> anyhow::Result<()> {
     summary.print_results(options.json)
 }
 
-/// Settles the first waiting task that need wait no longer, and returns whether there was one.
+/// Takes the first waiting task whose dependencies have all finished, and expands it into ready runs or marks it as
+/// skipped or failed. Returns whether there was such a task.
 fn resolve_next_task(plan: &Plan, summary: &mut Summary) -> bool {
     let is_final = |&other: &usize| summary.entries_of(other).iter().all(|entry| entry.state.is_final());
     let Some((index, _)) =
@@ -121,7 +123,9 @@ fn resolve_next_task(plan: &Plan, summary: &mut Summary) -> bool {
     true
 }
 
-/// What the tasks before it wrote. A model is told whose each part is.
+/// Builds a task's standard input from the output of its dependencies, except the one that supplies its `for_each`
+/// list. A task with no dependencies gets the plan's input. For a prompt, each part is headed with the name of the task
+/// that wrote it.
 fn input_of(plan: &Plan, task: &Task, summary: &Summary, plan_input: &str) -> anyhow::Result<String> {
     let is_its_list = |other: usize| matches!(task.items, Items::LinesOf(source) if source == other);
     let before = task.after.iter().filter(|&&other| !is_its_list(other)).flat_map(|&other| summary.entries_of(other));

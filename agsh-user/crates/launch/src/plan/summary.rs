@@ -1,4 +1,5 @@
-//! How a plan's runs stand: redrawn on a terminal, and otherwise a line for each change.
+//! Tracks and displays the progress of a plan. A terminal gets status lines that are redrawn, and any other output gets
+//! one line for each change.
 
 use std::io::{IsTerminal as _, Write as _, stderr, stdout};
 use std::time::{Duration, Instant};
@@ -7,9 +8,9 @@ use agsh_base::{output, text};
 use anyhow::ensure;
 use serde::Serialize;
 
-/// How often a terminal's clocks are redrawn.
+/// How often the status lines are redrawn, to update their elapsed times.
 pub(crate) const REDRAW_INTERVAL: Duration = Duration::from_secs(1);
-/// A terminal shows the latest of the runs that are under way, since lines that scroll away cannot be redrawn.
+/// How many live runs the status lines show. Lines that have scrolled off the screen cannot be redrawn.
 const LIVE_LINES: usize = 12;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -23,7 +24,7 @@ pub(crate) enum State {
     Skipped,
 }
 
-/// One run of a task or, until its list is known, the task.
+/// One run of a task. Until the task has been expanded into runs, one entry stands for the whole task.
 #[derive(Serialize)]
 pub(crate) struct Entry {
     pub task: String,
@@ -33,23 +34,23 @@ pub(crate) struct Entry {
     pub exit_code: Option<u8>,
     pub seconds: f32,
     pub output: String,
-    /// The end of its standard error, or why it did not run.
+    /// The end of the run's standard error, or the reason why it did not run.
     pub errors: String,
     #[serde(skip)]
     pub began: Option<Instant>,
-    /// The state that a line has been written for.
+    /// The last state for which a permanent line was printed.
     #[serde(skip)]
     pub printed_state: Option<State>,
 }
 
-/// A task's place in the plan, and a run's among the task's.
+/// The index of a task in the plan, and the index of a run among that task's runs.
 pub(crate) type EntryIndex = (usize, usize);
 
 pub(crate) struct Summary {
     tasks: Vec<Vec<Entry>>,
-    /// Lines at the foot of the terminal that the next drawing replaces.
+    /// The number of status lines at the bottom of the terminal, which the next redraw erases.
     drawn_lines: usize,
-    /// Why runs have had to wait to start. Each reason is shown once.
+    /// The reasons why starts were delayed. Each reason is shown once.
     delays: Vec<String>,
     delays_shown: usize,
 }
@@ -137,7 +138,7 @@ impl Summary {
         }
     }
 
-    /// Its time counts from here, and not from the first try.
+    /// Records that a run has started, and restarts its timer so that retries do not count as running time.
     pub(crate) fn note_start(&mut self, index: EntryIndex, run_id: String) {
         let entry = self.entry(index);
         entry.begin();
@@ -199,13 +200,13 @@ impl Summary {
         let running = self.tasks.iter().flatten().filter(|entry| is_live && entry.state == State::Running);
         let mut status_lines: Vec<_> = running.take(LIVE_LINES).map(Entry::line).collect();
         status_lines.extend((!status_lines.is_empty()).then(|| self.totals()));
-        // A line that wrapped would take more rows than are counted.
+        // Turn off line wrapping, since a wrapped line would take more rows than `drawn_lines` counts.
         text.extend(status_lines.iter().map(|line| format!("\x1b[?7l{line}\x1b[?7h\n")));
         self.drawn_lines = status_lines.len();
         let _ = stderr().write_all(text.as_bytes());
     }
 
-    /// Prints what the runs wrote, and fails unless all succeeded.
+    /// Prints the output of all runs. Returns an error unless all of them succeeded.
     pub(crate) fn print_results(&self, json: bool) -> anyhow::Result<()> {
         let entries: Vec<_> = self.tasks.iter().flatten().collect();
         if json {

@@ -1,4 +1,4 @@
-//! Has the enforcer start a run, and is its caller until it ends.
+//! Asks the enforcer to start a run, and holds the caller's end of that run until it ends.
 
 use std::ffi::OsString;
 use std::io::{BufRead as _, BufReader, ErrorKind, PipeWriter, Read};
@@ -26,27 +26,28 @@ use crate::services::{self, TransientError};
 
 /// A longer line of output is passed on in pieces.
 const MAX_LINE_BYTES: u64 = 1 << 20;
-/// What `timeout` exits with.
+/// The exit status of timeout(1) when its command times out.
 const EXIT_TIMED_OUT: u8 = 124;
 const EXIT_KILLED: u8 = 128 + 9;
 
-/// One run that is confined, and lasts until this is dropped.
+/// One confined run. Dropping this closes the control socket, which ends the run.
 pub struct Sandbox {
     pub run: RunId,
     pub sealed: SealedManifest,
-    /// The line to the worker. It passes through no service.
+    /// The control socket, which leads straight to the worker and through no service.
     pub control: UnixStream,
-    /// The run's terminal, if one was asked for.
+    /// The master side of the run's pty, if one was requested.
     pub pty_master: Option<OwnedFd>,
     finisher: WriteFinisher,
     start: Start,
     pub(crate) tier: Tier,
 }
 
+/// A run that has started, together with its engine if it has one.
 pub struct Launched {
-    /// Where the command runs.
+    /// The sandbox in which the command runs.
     pub sandbox: Sandbox,
-    /// If that is an engine's, the run whose verbs it calls.
+    /// If `sandbox` is an engine, the run whose verbs the engine calls.
     driven: Option<Sandbox>,
     enforcer: UnixStream,
     history: HistoryWatches,
@@ -59,7 +60,11 @@ pub enum OutputStream {
 }
 
 impl Sandbox {
-    /// `known` is the manifest and tier, unless the enforcer settles those. Also returns whether an engine follows.
+    /// Receives the enforcer's reply for one run, and waits until its worker is ready. Also returns whether a reply for
+    /// an engine follows.
+    ///
+    /// `known` is the manifest and the tier, if the caller sealed them. Otherwise they come with the reply. Whatever
+    /// the tier does not enforce is added to `gaps`.
     fn receive(
         enforcer: &UnixStream,
         known: Option<(Box<SealedManifest>, Tier)>,
@@ -104,6 +109,7 @@ impl Sandbox {
 }
 
 impl Launched {
+    /// Starts a run that has no parent, and warns about whatever its tier does not enforce.
     pub(crate) fn top_level(sealed_launch: SealedLaunch, home: &Home) -> anyhow::Result<Self> {
         let SealedLaunch { launch, caller_env } = sealed_launch;
         let history = HistoryWatches::begin(&launch.sealed)?;
@@ -116,7 +122,7 @@ impl Launched {
         Ok(launched)
     }
 
-    /// One line for all that is not enforced. The log has the list.
+    /// Returns a one-line warning about what the tier does not enforce. The full list is in the log.
     fn summarize_gaps(&self, gaps: &[String]) -> String {
         let worst = if gaps.iter().any(|gap| gap.starts_with(NO_NAMESPACE)) {
             format!("denies and guards inside a grant ({NO_NAMESPACE})")
@@ -130,7 +136,8 @@ impl Launched {
         )
     }
 
-    /// One try. Whoever started the parent has been told what is not enforced, and a child's gaps are in the log.
+    /// Makes one attempt to start a child. It prints no warning about what is not enforced: whoever started the parent
+    /// has seen that warning, and the child's list is in the log.
     pub fn child(spawn: &Spawn, caller_env: &CallerEnv, home: &Home) -> anyhow::Result<Self> {
         let enforcer = services::send_request(&home.spawn_socket(), spawn)?;
         Self::receive(enforcer, None, caller_env, home, &mut Vec::new())
@@ -152,17 +159,17 @@ impl Launched {
         Ok(Self { sandbox: engine, driven: Some(sandbox), enforcer, history: HistoryWatches::default() })
     }
 
-    /// The run that has the verbs and the budget.
+    /// Returns the id of the run that has the verbs and the budget, which is never the engine.
     pub fn run(&self) -> RunId {
         self.driven.as_ref().unwrap_or(&self.sandbox).run
     }
 
-    /// Has the worker start the work, if there is any, and take calls.
+    /// Tells the worker to start the command, if there is one, and to accept verb calls.
     pub fn begin(&self, work: &Work, stdio: &[BorrowedFd<'_>], on_terminal: [bool; 3]) -> anyhow::Result<()> {
         self.sandbox.begin(work.argv(&self.sandbox.sealed)?, stdio, on_terminal)
     }
 
-    /// As [`Self::pipe_to`], for output that is taken a line at a time.
+    /// Like [`Self::pipe_to`], but calls `on_line` for each line of output.
     pub fn pipe(
         self,
         work: &Work,
@@ -177,8 +184,10 @@ impl Launched {
         })
     }
 
-    /// Sees the work through with pipes, and returns its exit status. `feed` has a thread that nobody waits for.
-    /// `read` gets each of the two pipes, and also any complaint of the worker's.
+    /// Runs the work to its end with pipes as its standard streams, and returns its exit status.
+    ///
+    /// `write_input` runs on a detached thread. `read` is called once for each output pipe, and also with the worker's
+    /// message if the command could not be started.
     pub(crate) fn pipe_to(
         self,
         work: &Work,
@@ -207,11 +216,11 @@ impl Launched {
         })
     }
 
-    /// Ends the run, and waits for up to [`SILENCE_TIMEOUT`] until that is in the log, if the services are there to write it.
-    /// Returns how the command ended, given what its worker said.
+    /// Ends the run. If the services are up, waits for up to [`SILENCE_TIMEOUT`] until they have logged the end.
+    /// `ending` is what the command's worker reported, and the result is how the command ended.
     pub fn finish(self, ending: Option<Ending>) -> Option<Ending> {
         let Self { sandbox, driven, enforcer, history } = self;
-        // An engine is cut short when the run that it drives is, which knows why.
+        // An engine is killed when the run that it drives ends, and only that run's worker knows the reason.
         let cause =
             driven.as_ref().filter(|_| ending.is_none_or(|ending| ending.exit_code.is_none())).and_then(|driven| {
                 match driven.control.set_nonblocking(true).and_then(|()| wire::receive(&driven.control)) {
@@ -229,7 +238,7 @@ impl Launched {
             }
             sandbox.finisher.wait();
         }
-        // A child's standard error is its parent's to read, as the child's own output.
+        // Print nothing for a child, because its parent would take the message for the child's own output.
         if !enforcer_responds && std::env::var_os(RUN_VARIABLE).is_none() {
             let seconds = SILENCE_TIMEOUT.as_secs();
             output::print_error(&format!(
@@ -241,7 +250,7 @@ impl Launched {
     }
 }
 
-/// `None` is a worker that was killed.
+/// Returns the exit status of `agsh run`. `None` means that the worker was killed.
 pub(crate) fn exit_code(ending: Option<Ending>) -> u8 {
     match ending {
         Some(Ending { exit_code: Some(code), .. }) => u8::try_from(code).unwrap_or(EXIT_FAILED),

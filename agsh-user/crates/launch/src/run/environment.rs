@@ -1,4 +1,5 @@
-//! The environment of a run's programs: what the manifest passes and sets, and what agsh sets.
+//! Builds the environment of a run's programs from the caller's variables, the manifest, and the variables that agsh
+//! sets.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -14,18 +15,19 @@ use serde::{Deserialize, Serialize};
 
 const SYSTEM_PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 
-/// What a run takes from whoever starts it.
+/// What a run inherits from its caller. Stored launches hold this as JSON, so its fields keep their serialized names.
 #[derive(Serialize, Deserialize)]
 pub struct CallerEnv {
     variables: Vec<(OsString, OsString)>,
-    /// Those of a task file, which come before all others.
+    /// The variables from a task file, which override all others.
     set: BTreeMap<String, String>,
     pub umask: u32,
     pub open_files: u64,
 }
 
 impl CallerEnv {
-    /// This process's. It must have no other thread that makes files.
+    /// Captures this process's variables, umask and fd limit. No other thread may be creating files, because the umask
+    /// can be read only by setting it.
     pub fn capture(set: BTreeMap<String, String>) -> anyhow::Result<Self> {
         let mask = umask(Mode::empty());
         umask(mask);
@@ -37,13 +39,14 @@ impl CallerEnv {
         self.variables.retain(|(name, _)| name == "PATH");
     }
 
-    /// Drops the variables that would not reach the run, before these are stored.
+    /// Removes the variables that the manifest would not pass to the run or its engine, so that they are not stored.
     pub(crate) fn keep_only_for(&mut self, sealed: &SealedManifest) {
         let engine = sealed.for_engine();
         self.variables.retain(|(name, _)| name == "PATH" || engine.iter().chain([sealed]).any(|it| passes(it, name)));
     }
 }
 
+/// Whether the manifest's `env.pass` covers the variable. It never covers agsh's own `AGSH_` variables.
 fn passes(sealed: &SealedManifest, name: &OsStr) -> bool {
     let name = name.as_bytes();
     let matches_name = |rule: &String| {
@@ -52,7 +55,8 @@ fn passes(sealed: &SealedManifest, name: &OsStr) -> bool {
     !name.starts_with(b"AGSH_") && sealed.env_pass.iter().any(matches_name)
 }
 
-/// `temporary` takes the place of a private `/tmp`, in a tier that cannot mount one.
+/// Returns the run's environment. `temporary` is the directory that replaces a private `/tmp` in the Landlock tier,
+/// which cannot mount one.
 pub(crate) fn for_run(
     sealed: &SealedManifest,
     home: &Home,
@@ -60,7 +64,7 @@ pub(crate) fn for_run(
     temporary: Option<&Path>,
     proxy: Vec<(OsString, OsString)>,
 ) -> anyhow::Result<Vec<(OsString, OsString)>> {
-    // Roles point caches at the private /tmp.
+    // Roles set variables that put caches in the private /tmp, so those paths must move to `temporary` too.
     let relocated = |value: &str| -> OsString {
         let rest =
             Path::new(value).strip_prefix("/tmp").ok().filter(|_| sealed.private_dir_of(value.as_ref()).is_some());
@@ -74,7 +78,7 @@ pub(crate) fn for_run(
         ("TMPDIR".into(), relocated("/tmp")),
         ("AGSH_WORKSPACE".into(), sealed.workspace.clone().into()),
     ]);
-    // A wildcard does not reach the variables that agsh sets; naming one does.
+    // A wildcard in `env.pass` does not override the variables above. An exact name does.
     for (name, value) in caller_env.variables.iter().filter(|(name, _)| passes(sealed, name)).cloned() {
         if !env.contains_key(&name) || sealed.env_pass.iter().any(|rule| name == rule.as_str()) {
             env.insert(name, value);
@@ -87,9 +91,9 @@ pub(crate) fn for_run(
     Ok(env.into_iter().collect())
 }
 
-/// The directories in which the run may execute something come first, in the caller's order, so that a
-/// program that is denied does not hide one that is allowed. The system's others follow, so that a
-/// denied program is reported as denied, not as missing.
+/// Builds the run's `PATH`. Directories in which the run may execute something come first, in the caller's order, so
+/// that a denied program does not shadow an allowed one. The other system directories follow, so that a denied program
+/// is reported as denied and not as missing.
 fn path(sealed: &SealedManifest, caller_env: &CallerEnv) -> anyhow::Result<OsString> {
     let evaluator = Evaluator::new(sealed.clone())?;
     let grants: Vec<_> =
@@ -103,7 +107,7 @@ fn path(sealed: &SealedManifest, caller_env: &CallerEnv) -> anyhow::Result<OsStr
     let callers_path =
         caller_env.variables.iter().find(|(name, _)| name == "PATH").map(|(_, path)| path.clone()).unwrap_or_default();
     let system = SYSTEM_PATH.into_iter().map(PathBuf::from);
-    // sudo drops a toolchain such as ~/.cargo/bin from the caller's PATH.
+    // Add granted toolchain directories such as ~/.cargo/bin, which sudo removes from the caller's PATH.
     let toolchains = grants.iter().filter(|directory| {
         directory.ends_with("bin") && !SYSTEM_PATH.iter().any(|system| Path::new(system) == *directory)
     });

@@ -1,4 +1,4 @@
-//! `agsh run`: starts a run, and relays signals and the terminal until it ends.
+//! Starts a run in the foreground, and relays signals and terminal I/O until it ends.
 
 use std::io::{IsTerminal as _, stderr, stdin, stdout};
 use std::os::fd::AsFd as _;
@@ -23,7 +23,7 @@ use crate::run::start::start_run;
 use crate::run::terminal::Terminal;
 use crate::run::work::Work;
 
-/// Signals that are meant for the command.
+/// The signals that are forwarded to the command.
 const FORWARDED: [Signal; 9] = [
     Signal::SIGHUP,
     Signal::SIGINT,
@@ -36,7 +36,7 @@ const FORWARDED: [Signal; 9] = [
     Signal::SIGCONT,
 ];
 
-/// Starts a run with this process's standard descriptors, and stays with it.
+/// Starts a run with this process's standard streams, waits for it to end, and returns its exit status.
 pub fn run_in_foreground(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> ExitCode {
     ExitCode::from(supervise(flags, work, broker).unwrap_or_else(|error| {
         output::report(&error);
@@ -48,7 +48,8 @@ fn supervise(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> anyhow
     let home = Home::from_env();
     let handles = (stdin(), stdout(), stderr());
     let stdio = [handles.0.as_fd(), handles.1.as_fd(), handles.2.as_fd()];
-    // The caller's own terminal never enters the run, so nothing there can type into it or keep it.
+    // The caller's terminal is never passed into the run, so that the run can neither inject input into it nor keep it
+    // open. The run gets a pty of its own instead.
     let on_terminal = stdio.map(|fd| fd.is_terminal());
     let mut launched = start_run(flags, work, &home, on_terminal.contains(&true), broker)?;
 
@@ -82,18 +83,18 @@ fn supervise(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> anyhow
     Ok(exit_code(ending))
 }
 
-/// Carries signals and the terminal between the caller and the run.
+/// Relays signals and terminal I/O between the caller and the run.
 struct Relay<'a, 'fd> {
     launched: &'a Launched,
     terminal: Option<&'a mut Terminal<'fd>>,
     /// Why the command did not start.
     start_error: Option<String>,
-    /// A SIGTSTP was passed on, and the command has not stopped yet.
+    /// A SIGTSTP has been forwarded, and the command has not stopped yet.
     suspending: bool,
 }
 
 impl Relay<'_, '_> {
-    /// Returns `None` if the worker was killed.
+    /// Relays until the run ends, and returns how it ended. Returns `None` if the worker was killed.
     fn run_until_end(&mut self, signals: &SignalFd) -> anyhow::Result<Option<Ending>> {
         loop {
             let mut fds = vec![
@@ -133,9 +134,11 @@ impl Relay<'_, '_> {
         let _ = wire::send(&self.launched.sandbox.control, &FromCaller::Signal(signal as i32));
     }
 
-    /// The command has stopped. If the user asked for that, stop too, so that their shell takes over.
+    /// Handles a stop of the command. If the user asked for it, this process stops too, so that the user's shell
+    /// regains the terminal. When this process continues, so does the command.
     fn suspend(&mut self) -> anyhow::Result<()> {
-        // While the run has the keyboard, Ctrl-Z reaches only the run, and the rest of the job must be told.
+        // In raw mode Ctrl-Z reaches only the run's pty, so the rest of the caller's process group must be sent SIGTSTP
+        // from here.
         let was_raw = self.terminal.as_mut().is_some_and(|terminal| terminal.release());
         if !std::mem::take(&mut self.suspending) && !was_raw {
             return Ok(());

@@ -1,4 +1,5 @@
-//! Watches the history of each repository that a run may write to. A child is covered by its parent's watch.
+//! Watches the git history of each repository that a top-level run may write to. The watch also covers the run's
+//! children.
 
 use agsh_base::output::print_error;
 use agsh_common::rights::Rights;
@@ -24,7 +25,8 @@ impl HistoryWatches {
                 continue;
             };
             seen.push(&repository.git_dir);
-            // A run may be just what the user wants for mending a broken repository. It then restores no guarded file.
+            // Start the run anyway, because the user may want it to repair a broken repository. Without a snapshot of
+            // the refs, the run cannot restore guarded files.
             match Watch::begin(git) {
                 Ok((watch, notes)) => {
                     for note in notes {
@@ -38,7 +40,7 @@ impl HistoryWatches {
         Ok(Self(watches))
     }
 
-    /// For when no process of the run is left.
+    /// Ends the watches and prints their findings. Call this only after every process of the run has exited.
     pub(crate) fn end(self) {
         self.0.into_iter().filter_map(Watch::end).for_each(|note| print_error(&note));
     }

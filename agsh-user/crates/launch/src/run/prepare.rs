@@ -1,4 +1,4 @@
-//! From the command line to a sealed launch, as the run's user.
+//! Turns the command line into a request for the enforcer: a sealed launch or, inside a run, a request for a child.
 
 use std::ffi::CString;
 
@@ -31,19 +31,19 @@ pub struct RunFlags {
     /// Run as this agent identity, whose tier and autonomy then cap the manifest.
     #[arg(long, value_name = "NAME")]
     pub identity: Option<String>,
-    /// What `spawn_agent` was asked for, in JSON.
+    /// The request for a child, as JSON. The `spawn_agent` verb passes it.
     #[arg(long, hide = true)]
     order: Option<String>,
-    /// A past run's manifest, in place of any that the flags name.
+    /// A past run's sealed manifest, which is used in place of any that the flags name.
     #[arg(skip)]
     past_manifest: Option<Box<SealedManifest>>,
-    /// Whatever the manifest passes, the run gets none of the caller's variables.
+    /// If set, the run gets none of the caller's variables except `PATH`, whatever the manifest's `env.pass` says.
     #[arg(skip)]
     withholds_variables: bool,
 }
 
 impl RunFlags {
-    /// For doing a past run again.
+    /// Returns the flags for `agsh replay --execute`.
     pub fn for_replay(
         policy: PolicyFlags,
         tier: Tier,
@@ -62,12 +62,13 @@ impl RunFlags {
         }
     }
 
-    /// Whether they name no run of their own.
+    /// Whether no flag asks for a new run.
     pub fn is_empty(&self) -> bool {
         self.policy.is_empty() && self.identity.is_none()
     }
 
-    /// Inside a run, the enforcer seals the manifest. The tier is what the caller expects, if they said.
+    /// Builds the request for a child run, whose manifest the enforcer has sealed by a helper. Also returns the tier
+    /// that the caller asked for, if any.
     pub(super) fn for_child(&self, work: &Work) -> anyhow::Result<(Spawn, Option<Tier>, CallerEnv)> {
         let MergedFlags { policy, enforcement, env } = self.policy.merge_task_file()?;
         ensure!(!matches!(work, Work::Plan { .. }), "a plan cannot be started from inside a run; use spawn_agent");
@@ -111,7 +112,7 @@ impl RunFlags {
         if self.past_manifest.is_some() {
             guards::renew_guards(&mut sealed)?;
         }
-        // A URL on the command line, as in `git clone URL`, is the caller's own word too.
+        // The caller chose any URL in the command, as in `git clone URL`, so it counts like `--repository`.
         if let Work::Command(argv) = work {
             let words = argv.iter().filter_map(|word| word.to_str());
             sealed.reach_repositories(

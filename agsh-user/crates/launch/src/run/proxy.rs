@@ -1,4 +1,5 @@
-//! The variables that lead a run's programs to its model and its proxy, and make them trust the proxy.
+//! The environment variables that point a run's programs to its model gateway and its proxy, and make them trust the
+//! proxy's CA.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -7,8 +8,8 @@ use agsh_ipc::run::Gateway;
 use agsh_policy::http::placeholder;
 use agsh_policy::{HttpRule, SealedManifest};
 
-/// Each names a file of certificates. OpenSSL, Go and most others read the first, and the rest are for
-/// programs that bring their own.
+/// Variables that name a CA bundle. OpenSSL, Go and most other programs read the first. The rest are for programs that
+/// ship their own bundle.
 const TRUST_VARIABLES: [&str; 10] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
@@ -29,7 +30,7 @@ pub(crate) fn variables(
 ) -> Vec<(OsString, OsString)> {
     let model_variables = gateway.zip(sealed.model.as_ref()).into_iter().flat_map(|(gateway, model)| {
         let url = format!("http://{}/v1", gateway.address);
-        // The second is the older name, which LiteLLM and others still read.
+        // `OPENAI_API_BASE` is the older name of `OPENAI_BASE_URL`, which LiteLLM and others still read.
         [
             ("OPENAI_BASE_URL", url.clone()),
             ("OPENAI_API_BASE", url),

@@ -1,6 +1,7 @@
-//! Tries the start of a child again while the services restart, or while its family is at a limit.
+//! Retries the start of a child while the services restart, or while a limit on runs has been reached.
 //!
-//! No command can run twice by this. A worker gets its command from the caller, and only after the start has succeeded.
+//! A retry cannot run a command twice, because the caller sends the command to the worker only after the start has
+//! succeeded.
 
 use std::time::Duration;
 
@@ -8,12 +9,13 @@ use agsh_ipc::launch::SILENCE_TIMEOUT;
 
 use crate::services::TransientError;
 
-/// Longer than the minute over which starts are counted.
+/// How long to wait at a limit on runs. It is longer than the one-minute window of the limit on the rate of starts.
 pub(crate) const MAX_WAIT_FOR_ROOM: Duration = Duration::from_mins(2);
-/// Between tries, doubling up to the second.
+/// The first and the longest delay between attempts. The delay doubles each time.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(50), Duration::from_millis(500));
 
-/// How much longer a start may wait for each obstacle. Only its own waits count, so pausing a run uses none of it.
+/// How much longer a start may wait for each kind of transient error. The budget is charged for nominal delays and not
+/// by the clock, so time during which the run is paused does not count.
 #[derive(Clone, Copy)]
 pub(crate) struct WaitBudget {
     pub for_room: Duration,
@@ -21,7 +23,7 @@ pub(crate) struct WaitBudget {
 }
 
 impl WaitBudget {
-    /// Returns false if there is none left after `waited`.
+    /// Charges one wait to the budget for this kind of error. Returns false if that budget is now spent.
     fn spend(&mut self, transient: &TransientError, waited: Duration) -> bool {
         let (left, waited) = match transient {
             TransientError::Full(_) => (&mut self.for_room, waited),
@@ -33,7 +35,8 @@ impl WaitBudget {
     }
 }
 
-/// `on_obstacle` hears of each failed try, and may renew the patience.
+/// Calls `start` until it succeeds, fails with an error that is not transient, or the budget is spent. `on_error` is
+/// called after each transient error, and may renew the budget.
 pub(crate) fn until_started<T>(
     initial: WaitBudget,
     mut start: impl FnMut() -> anyhow::Result<T>,
@@ -46,7 +49,7 @@ pub(crate) fn until_started<T>(
             Ok(started) => return Ok(started),
             Err(error) => error.downcast::<TransientError>()?,
         };
-        // The services answered, so the next restart is another one.
+        // The services answered, so any later outage is a new one and gets a full budget.
         if matches!(transient, TransientError::Full(_)) {
             left.for_services = initial.for_services;
         }
@@ -68,7 +71,7 @@ mod tests {
     const SHORT: WaitBudget =
         WaitBudget { for_room: Duration::from_millis(200), for_services: Duration::from_millis(100) };
 
-    /// The number of tries that it took, if each but the last of `errors` is tried again.
+    /// Returns the number of attempts for a start that fails with each of `errors` in turn and then succeeds.
     fn tries(budget: WaitBudget, errors: Vec<anyhow::Error>) -> Result<usize, String> {
         let (mut errors, mut count) = (errors.into_iter(), 0);
         let start = || {

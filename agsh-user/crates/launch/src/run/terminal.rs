@@ -1,4 +1,4 @@
-//! Joins the caller's terminal to the run's own.
+//! Copies data between the caller's terminal and the run's pty.
 
 use std::os::fd::{AsFd as _, BorrowedFd, OwnedFd};
 
@@ -10,23 +10,25 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::termios::{OutputFlags, SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
 use nix::unistd::{getpgrp, read, tcgetpgrp, write};
 
-/// A shell gives no signal when it brings a running job to the foreground, so a background job has to look.
+/// A shell sends no signal when it brings a running job to the foreground, so a background job polls at this interval.
 const FOREGROUND_CHECK_MILLIS: u16 = 200;
 const CHUNK_BYTES: usize = 16 << 10;
-/// More than a pty holds. It bounds the last read if something in the run is still writing.
+/// Bounds the final drain of the pty, in case something in the run is still writing. It is more than a pty can buffer.
 const LAST_OUTPUT_BYTES: usize = 1 << 20;
 
 pub(crate) struct Terminal<'a> {
-    /// `None` once either side has hung up.
+    /// The run's pty. It is `None` once either side has hung up.
     pty_master: Option<OwnedFd>,
+    /// The caller's terminal, to which the run's output is written.
     output: BorrowedFd<'a>,
     /// Standard input, if it is a terminal.
     input: Option<BorrowedFd<'a>>,
-    /// Whether the run has the screen to itself. In a pipeline it shares it, and leaves its line ends alone.
+    /// Whether standard input and output are both the terminal. Otherwise the run is part of a pipeline and shares the
+    /// terminal, so the terminal's output processing (newline translation) must stay on.
     is_exclusive: bool,
-    /// The keyboard's settings, while it is raw.
+    /// The terminal's original settings, while it is in raw mode.
     saved_settings: Option<Termios>,
-    /// Typed, and not yet taken by the run.
+    /// Input that has been read from the terminal and not yet written to the pty.
     pending_input: Vec<u8>,
 }
 
@@ -42,7 +44,8 @@ impl<'a> Terminal<'a> {
             .map(|slot| stdio[slot])
             .context("there is no terminal")?;
         let (input, is_exclusive) = (on_terminal[0].then_some(stdio[0]), on_terminal[0] && on_terminal[1]);
-        // In the background, the terminal has the settings of whatever is in the foreground.
+        // Copy the terminal's settings only in the foreground. In the background they belong to another job, such as
+        // the shell's line editor.
         let mut settings = tcgetattr(if is_foreground(output) { output } else { pty_master.as_fd() })
             .context("cannot read the terminal's settings")?;
         if !is_exclusive {
@@ -69,6 +72,7 @@ impl<'a> Terminal<'a> {
         }
     }
 
+    /// Puts the terminal in raw mode, unless it already is or this process is in the background.
     fn enter_raw_mode(&mut self) {
         let Some(input) = self.input.filter(|&input| self.saved_settings.is_none() && is_foreground(input)) else {
             return;
@@ -84,7 +88,7 @@ impl<'a> Terminal<'a> {
         self.resize();
     }
 
-    /// Shows what the run has written, and gives the keyboard back. Returns whether it had it.
+    /// Drains the run's output and restores the terminal's settings. Returns whether the terminal was in raw mode.
     pub(crate) fn release(&mut self) -> bool {
         for _ in 0..LAST_OUTPUT_BYTES / 1024 {
             if !self.copy_output() {
@@ -98,7 +102,7 @@ impl<'a> Terminal<'a> {
         restored.is_some()
     }
 
-    /// What to poll for. [`Self::transfer`] takes the answers in the same order.
+    /// Returns the fds to poll. [`Self::transfer`] expects their readiness in the same order.
     pub(crate) fn poll_fds(&self) -> Vec<PollFd<'_>> {
         let Some(pty_master) = &self.pty_master else { return Vec::new() };
         let to_master = if self.pending_input.is_empty() { PollFlags::empty() } else { PollFlags::POLLOUT };
@@ -118,7 +122,7 @@ impl<'a> Terminal<'a> {
             match read(input, &mut chunk) {
                 Ok(len @ 1..) => self.pending_input.extend(&chunk[..len]),
                 Err(Errno::EINTR | Errno::EAGAIN) => {}
-                // Closing the master hangs the run's terminal up in turn.
+                // The caller's terminal has hung up. Closing the master passes the hangup on to the run.
                 _ => self.pty_master = None,
             }
         }
@@ -135,7 +139,7 @@ impl<'a> Terminal<'a> {
         }
     }
 
-    /// Copies one piece of output to the screen, and returns whether there was any.
+    /// Copies one chunk of the run's output to the terminal, and returns whether there was any.
     fn copy_output(&mut self) -> bool {
         let mut chunk = [0; CHUNK_BYTES];
         let mut rest = match self.pty_master.as_ref().map(|pty_master| read(pty_master, &mut chunk)) {
@@ -165,7 +169,8 @@ impl Drop for Terminal<'_> {
     }
 }
 
-/// A terminal that is not this process's controlling one has no background.
+/// Whether this process is in the terminal's foreground process group. Job control applies only to the controlling
+/// terminal, so any other counts as foreground.
 fn is_foreground(terminal: BorrowedFd<'_>) -> bool {
     tcgetpgrp(terminal).map_or(true, |group| group == getpgrp())
 }

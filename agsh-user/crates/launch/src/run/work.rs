@@ -1,4 +1,7 @@
-//! What a run is started for. Warrants store this, so agsh's own programs get their arguments only at the start.
+//! What a run executes.
+//!
+//! Stored launches hold a [`Work`] as JSON, so its variants and fields keep their serialized names. The command line
+//! for one of agsh's own programs is not stored, and is built only when the run starts.
 
 use std::ffi::OsString;
 
@@ -12,9 +15,9 @@ use crate::plan::definition::Plan;
 
 #[derive(Serialize, Deserialize)]
 pub enum Work {
-    /// Empty for a run that only serves verbs.
+    /// A program and its arguments. It is empty for a run that only serves verbs.
     Command(Vec<OsString>),
-    /// The owned loop. `flags` are those of `agsh agent`.
+    /// agsh's built-in agent loop. `flags` are passed to `agsh agent`.
     Prompt {
         prompt: String,
         flags: Vec<String>,
@@ -27,6 +30,7 @@ pub enum Work {
 }
 
 impl Work {
+    /// Returns the command line that the worker executes.
     pub fn argv(&self, sealed: &SealedManifest) -> anyhow::Result<Vec<OsString>> {
         let words = match self {
             Self::Command(argv) => return Ok(argv.clone()),
@@ -40,7 +44,8 @@ impl Work {
         Ok([agsh.into()].into_iter().chain(words.into_iter().map(Into::into)).collect())
     }
 
-    /// As a person would have typed it, in as many words as the log keeps.
+    /// Returns the command for the log, as a user would type it. Arguments beyond the log's size limit are replaced
+    /// with their count.
     pub fn for_log(&self) -> Vec<String> {
         const ROOM_FOR_A_NOTE: usize = 64;
         let all: Vec<String> = match self {
@@ -58,7 +63,8 @@ impl Work {
         words
     }
 
-    /// Whether `[engine]` applies to it. A plan's own program must be in the run whose children it starts.
+    /// Whether the manifest's `[engine]` applies to this work. It does not apply to a plan, whose scheduler must be
+    /// inside the run whose children it starts.
     pub(super) fn is_engine(&self) -> bool {
         match self {
             Self::Command(argv) => !argv.is_empty(),

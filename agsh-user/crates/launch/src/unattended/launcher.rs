@@ -21,10 +21,11 @@ use crate::run::sealed_launch::SealedLaunch;
 use crate::unattended::store::LaunchSpec;
 use crate::unattended::watch;
 
-/// How long a deputy waits for its errand.
+/// How long the launcher waits for the broker's command.
 const COMMAND_TIMEOUT: Duration = Duration::from_mins(1);
 
-/// `agsh internal unattended`, once it has become the user.
+/// Receives a stored launch from the enforcer, and then carries out the broker's one command. The process must already
+/// have dropped root. A failure after the first message is reported to the broker.
 pub fn serve(socket: &UnixStream) -> anyhow::Result<()> {
     let LauncherInit { home, warrant: stored } = wire::receive(socket).context("cannot read the brief")?;
     let home = home.map_or_else(Home::from_env, |dir| Home::at(&dir));
@@ -64,14 +65,15 @@ fn run(
             let _ = stdin.write_all(input.as_bytes());
             return;
         }
-        // A run that does not read its input must not hide that the broker has hung up.
+        // Write to the run on another thread. If the run stops reading its input, this thread must still notice that
+        // the broker has disconnected.
         let (sender, inputs) = std::sync::mpsc::sync_channel::<String>(1);
         let write = move || [input].into_iter().chain(inputs).try_for_each(|input| stdin.write_all(input.as_bytes()));
         let _writer = std::thread::Builder::new().spawn(write);
         while wire::receive(&broker).is_ok_and(|input| sender.try_send(input).is_ok()) {}
         let _ = control.shutdown(Shutdown::Both);
     };
-    // A trigger's run goes on when the broker has gone, so a failure to tell it is no failure.
+    // A trigger's run continues when the broker is gone, so a failure to send a report is ignored.
     let socket = Mutex::new(socket);
     let report_to_broker = |report: Report| drop(wire::send(&lock(&socket), &report));
     report_to_broker(Report::Started(launched.run()));

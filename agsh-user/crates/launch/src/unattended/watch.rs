@@ -1,4 +1,4 @@
-//! Watches a user's files with that user's rights, since no service may look at them.
+//! Watches a trigger's files with the rights of its user, because no service may access a user's files.
 
 use std::collections::BTreeSet;
 use std::io::Read as _;
@@ -15,10 +15,11 @@ use agsh_sys::wire;
 use anyhow::{Context as _, bail, ensure};
 use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
 
-/// Changes that wait to be told. Beyond these the kernel's own queue fills, and says so.
+/// How many events may wait to be reported. Beyond this, the kernel's inotify queue fills up and reports an overflow.
 const MAX_QUEUED_EVENTS: usize = 1024;
 
-/// The real names of `paths`. A run is told what has changed, so it must be allowed to read them.
+/// Resolves the symlinks in `paths`. The run must be allowed to read each of them, because it is told the names of the
+/// files that changed.
 pub fn resolve(paths: &[PathBuf], sealed: &SealedManifest) -> anyhow::Result<Vec<PathBuf>> {
     let evaluator = Evaluator::new(sealed.clone())?;
     let real = |path: &PathBuf| {
@@ -35,13 +36,14 @@ pub fn resolve(paths: &[PathBuf], sealed: &SealedManifest) -> anyhow::Result<Vec
     paths.iter().map(real).collect()
 }
 
-/// An error makes the broker start another, which also takes up a directory that was replaced.
+/// Reports changes to the broker until it disconnects. After an error the broker starts a new watcher, which is also
+/// how a directory that was replaced gets watched again.
 pub(crate) fn serve(socket: &UnixStream, sealed: SealedManifest, watched: &[PathBuf]) -> anyhow::Result<()> {
     let evaluator = Evaluator::new(sealed)?;
     let (sender, events) = mpsc::sync_channel(MAX_QUEUED_EVENTS);
     let config = Config::default().with_follow_symlinks(false).with_event_kinds(EventKindMask::CORE);
     let mut inotify = RecommendedWatcher::new(move |event| drop(sender.send(event)), config).context("cannot watch")?;
-    // Editors replace a file, so it is its directory that is watched.
+    // For a file, watch its directory, because editors save by replacing the file.
     let roots: Vec<_> =
         watched.iter().map(|path| if path.is_dir() { path } else { path.parent().unwrap_or(path) }).collect();
     for (root, path) in roots.iter().zip(watched) {
@@ -55,7 +57,7 @@ pub(crate) fn serve(socket: &UnixStream, sealed: SealedManifest, watched: &[Path
     })?;
     wire::send(socket, &Report::Watching)?;
 
-    // `git status` alone writes there.
+    // Ignore changes under `.git`, where even `git status` writes, and changes to files that the run may not read.
     let is_relevant = |path: &PathBuf| {
         let mut rests = watched.iter().filter_map(|watched| path.strip_prefix(watched).ok());
         rests.any(|rest| rest.iter().all(|name| name != ".git")) && evaluator.decide_on_host(path, Rights::READ).allowed

@@ -1,4 +1,4 @@
-//! `agsh diff`
+//! `agsh diff`: compares what two runs did.
 
 use agsh_base::home::Home;
 use agsh_compare::diff::diff;
@@ -25,7 +25,7 @@ pub(crate) async fn run(home: &Home, args: Args) -> anyhow::Result<bool> {
     show(&read_history(home, &args.a).await?, &read_history(home, &args.b).await?, args.json)
 }
 
-/// Returns whether the two are the same.
+/// Prints the differences between two runs, and returns whether they did the same.
 pub(crate) fn show(a: &RunHistory, b: &RunHistory, json: bool) -> anyhow::Result<bool> {
     let diff = diff(a, b)?;
     if json { print_json(&diff) } else { print_lines(&describe(&diff)) }.map(|()| diff.same)

@@ -1,4 +1,4 @@
-//! `agsh replay --execute`: starts a run's command again or, if it had none, makes its calls again.
+//! `agsh replay --execute`: runs a past run's command again. If that run had no command, repeats its verb calls.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -20,21 +20,22 @@ use serde_json::{Map, Value};
 
 use crate::grpc_broker::GrpcBroker;
 
-/// A call to make, with the result that it had.
+/// A call from the log, with the result that it had.
 struct RecordedCall {
     verb: String,
     arguments: Map<String, Value>,
     result: Value,
 }
 
-/// `own` is the run's manifest, if `flags` name no other.
+/// Repeats the run in a new one, and returns the new run's id. `past_manifest` is the past run's own manifest, or
+/// `None` if `flags` name another.
 pub(crate) async fn run(
     home: &Home,
     history: &RunHistory,
     mut flags: PolicyFlags,
     past_manifest: Option<SealedManifest>,
 ) -> anyhow::Result<RunId> {
-    // Its commands are its user's choice, and must not run as whoever is looking into them.
+    // The past run's user chose its commands, so they must run as that user and never as whoever is investigating them.
     flags.user = Some(history.uid.to_string());
     flags.user().context("only its own user, or root, can do a run again")?;
     if let Some(gap) = history.gaps().first().filter(|_| history.started.command.is_empty()) {
@@ -61,7 +62,7 @@ pub(crate) async fn run(
     let is_truncated =
         history.started.command.last().is_some_and(|word| word.starts_with('[') && word.ends_with(" more arguments]"));
     ensure!(!is_truncated, "cannot do the run again: its command was too long to log");
-    // A command makes its own calls.
+    // A command makes its own verb calls again, so calls are repeated only for a run without one.
     let calls = if command.is_empty() { recorded_calls(history, &relocate)? } else { Vec::new() };
 
     flags.record = Recording::parse(&history.started.recording);
@@ -69,7 +70,8 @@ pub(crate) async fn run(
     let tier =
         Tier::parse(&history.enforcement).ok_or_else(|| anyhow!("this agsh has no tier `{}`", history.enforcement))?;
     let work = Work::Command(command);
-    // A child chose its own `env.pass`, inside a cage. And root's variables are not for another user's command.
+    // Pass the caller's variables only to the caller's own top-level run. A child's `env.pass` was chosen inside a
+    // sandbox, and root's variables must not reach another user's command.
     let is_own = history.started.parent_run_id.is_empty() && nix::unistd::getuid().as_raw() == history.uid;
     let launched =
         start_run(&RunFlags::for_replay(flags, tier, past_manifest, is_own), &work, home, false, &GrpcBroker)?;
@@ -79,14 +81,15 @@ pub(crate) async fn run(
         repeat_calls(&Bridge::open(home.agent_socket()).await.map_err(|why| anyhow!(why))?, calls).await;
         launched.finish(None);
     } else {
-        // Standard output is for the comparison.
+        // Send the command's output to standard error, because standard output is for the comparison.
         launched
             .pipe(&work, drop, |_, line| drop(std::io::stderr().write_all(text::printable_lines(&line).as_bytes())))?;
     }
     Ok(run)
 }
 
-/// Fails unless the log has all of every call. Without one of them, the rest could do something else.
+/// Returns the run's top-level calls. Fails unless the log has the full arguments of every call, because the later
+/// calls could have other effects if one were left out.
 fn recorded_calls(history: &RunHistory, relocate: &impl Fn(&str) -> String) -> anyhow::Result<Vec<RecordedCall>> {
     let mut calls = BTreeMap::new();
     for (seq, kind) in history.kinds() {
@@ -116,7 +119,7 @@ fn arguments(call: &CallStarted) -> Result<Map<String, Value>, String> {
     if call.arguments.contains(MARK) || call.target.contains(MARK) {
         return Err("the log leaves a credential out of its arguments".into());
     }
-    // The target is the URL without the values of its query.
+    // The logged target is the URL without the values of its query, so it is the whole URL if there was no query.
     if let Some(url) = arguments.get_mut("url").filter(|_| call.target.contains("://") && !call.target.contains('?')) {
         *url = call.target.as_str().into();
     }
@@ -139,7 +142,7 @@ fn rewrite(value: &mut Value, change: &impl Fn(&str) -> String) {
 }
 
 async fn repeat_calls(bridge: &Bridge, calls: Vec<RecordedCall>) {
-    // What the old run made and named, and its counterpart in the new.
+    // Maps each id that a call of the old run returned to the matching id in the new run, as (field name, old, new).
     let mut ids: Vec<(&str, Value, Value)> = Vec::new();
     for RecordedCall { verb, mut arguments, result } in calls {
         for (name, value) in &mut arguments {

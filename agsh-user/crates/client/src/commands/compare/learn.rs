@@ -1,4 +1,4 @@
-//! `agsh learn`
+//! `agsh learn`: derives the smallest manifest that allows what a recorded run did.
 
 use std::collections::BTreeSet;
 use std::io::Write as _;
@@ -17,7 +17,7 @@ use serde::Serialize;
 use crate::commands::compare::past_run::{PastRun, read_history, require_workspace};
 use crate::commands::compare::print::print_json;
 
-/// Of a command, in the manifest's first line.
+/// How much of the command is quoted in the first line of the manifest.
 const TITLE_CHARS: usize = 80;
 
 #[derive(clap::Args)]
@@ -36,7 +36,7 @@ pub(crate) struct Args {
 struct Report {
     #[serde(flatten)]
     learned: Learned,
-    /// What the run was refused, and would be again.
+    /// The accesses that were denied to the run, and that the learned manifest denies too.
     denied: BTreeSet<String>,
 }
 
@@ -50,7 +50,7 @@ pub(crate) async fn run(home: &Home, args: Args) -> anyhow::Result<bool> {
     let workspace = args.past.workspace(&history)?;
     require_workspace(&workspace)?;
     let (attempts, trace) = attempts::read(&history, &workspace);
-    // The first release logged commands whole.
+    // Redact the command here too, because a log written by the first release has it unredacted.
     let command = find::hide_in_command(&history.started.command, |_| Vec::new());
     let command: String = render::command(&command).chars().take(TITLE_CHARS).collect();
     let own = canonical::parse(&history.started.manifest, Some(&workspace))?;

@@ -1,4 +1,5 @@
-//! `agsh diff`, `agsh replay` and `agsh learn`. Each reads whole runs from the log, with the caller's own rights.
+//! `agsh diff`, `agsh replay` and `agsh learn`. Each reads the full history of a run from the log, with the caller's
+//! own permissions.
 
 mod diff;
 mod execute;

@@ -11,10 +11,10 @@ use clap::builder::NonEmptyStringValueParser;
 
 use crate::connection;
 
-/// Of one run's events, which are all in memory.
+/// The limit on the size of one run's events, which are all held in memory.
 const MAX_MEBIBYTES: usize = 2048;
 
-/// A run, and where it is taken to have been.
+/// The arguments that name a past run and the current location of its workspace.
 #[derive(clap::Args)]
 pub(crate) struct PastRun {
     /// The run's id, as `agsh ps --all` shows it.

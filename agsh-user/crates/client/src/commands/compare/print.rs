@@ -2,7 +2,7 @@
 
 use agsh_base::{output, text};
 
-/// Prints lines that may hold a run's text.
+/// Prints lines with control characters escaped, because they may contain text that a run chose.
 pub(crate) fn print_lines(lines: &[String]) -> anyhow::Result<()> {
     let lines: Vec<_> = lines.iter().map(|line| text::printable(line)).collect();
     output::print(&mut std::io::stdout(), &lines.join("\n")).map(drop)

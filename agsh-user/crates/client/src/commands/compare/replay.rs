@@ -1,4 +1,4 @@
-//! `agsh replay`
+//! `agsh replay`: evaluates what a past run did against its own manifest or another, or executes it again.
 
 use std::path::PathBuf;
 
