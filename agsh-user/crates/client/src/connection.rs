@@ -1,9 +1,11 @@
 //! The gRPC connection to the human door, and the error handling that its commands share.
 
+use std::error::Error as _;
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use agsh_base::error::describe;
 use agsh_base::exit_code::FAILED;
 use agsh_base::home::Home;
 use agsh_base::output::print_error;
@@ -59,14 +61,18 @@ const CLOSED: &str = "the agsh service closed the connection: it has stopped, or
 /// Converts the status of a failed call into an error for the user.
 pub(crate) fn to_error(status: &Status) -> anyhow::Error {
     // A status has a source only if it was made on the client side, from a failure of the connection.
-    let mut causes = std::iter::successors(std::error::Error::source(status), |cause| cause.source());
-    match status.code() {
-        _ if causes.any(|cause| cause.downcast_ref().is_some_and(hyper::Error::is_timeout)) => anyhow!(
+    let mut causes = std::iter::successors(status.source(), |&cause| cause.source());
+    if causes.any(|cause| cause.downcast_ref().is_some_and(hyper::Error::is_timeout)) {
+        return anyhow!(
             "agsh's broker has not answered for {} s: it is stopped or stuck, and may still do what was asked. \
              Runs stay confined. Restart the services",
             (PING_INTERVAL + PING_TIMEOUT).as_secs()
-        ),
-        _ if std::error::Error::source(status).is_some() => anyhow!(CLOSED),
+        );
+    }
+    if status.source().is_some() {
+        return anyhow!(CLOSED);
+    }
+    match status.code() {
         Code::NotFound | Code::FailedPrecondition => NegativeAnswer(status.message().into()).into(),
         _ => anyhow!("{}", status.message()),
     }
@@ -101,12 +107,14 @@ pub(crate) async fn read_stream(
     let mut last_break: Option<Instant> = None;
     loop {
         let Err(status) = read(channel).await? else { return Ok(()) };
-        let is_transient = std::error::Error::source(&status).is_some()
+        let is_transient = status.source().is_some()
             || matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal);
         if !(follow && is_transient) {
             return Err(to_error(&status));
         }
-        if last_break.replace(Instant::now()).is_none_or(|last| last.elapsed() > OUTAGE_WINDOW) {
+        let is_new_outage = last_break.is_none_or(|last| last.elapsed() > OUTAGE_WINDOW);
+        last_break = Some(Instant::now());
+        if is_new_outage {
             print_error(&format!("{}; waiting to resume", to_error(&status)));
         }
         channel = loop {
@@ -132,7 +140,7 @@ pub fn execute(command: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitC
     // output.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
     runtime.context("cannot start a runtime").and_then(|runtime| runtime.block_on(command)).unwrap_or_else(|error| {
-        print_error(&agsh_base::error::describe(error.as_ref()));
+        print_error(&describe(error.as_ref()));
         if error.is::<NegativeAnswer>() { ExitCode::FAILURE } else { ExitCode::from(FAILED) }
     })
 }

@@ -45,10 +45,15 @@ pub(crate) fn show(home: &Home, runs: &[RunId], limits: &Limits, ending: Option<
         // An engine shares its run's time limit and is killed with it, so report each of those only once.
         if ending.is_some_and(|ending| ending.reason == Reason::WallTime) {
             footer.limits.remove(&Limit::WallTime.explain(limits));
-            footer.limits.extend((index == 0).then(|| Limit::WallTime.explain(limits)));
+            if index == 0 {
+                footer.limits.insert(Limit::WallTime.explain(limits));
+            }
         }
-        footer.limits.iter().chain(footer.scrubbed.iter().take(MAX_SHOWN)).for_each(|message| print_error(message));
-        if footer.killed && !std::mem::replace(&mut was_killed, true) {
+        for message in footer.limits.iter().chain(footer.scrubbed.iter().take(MAX_SHOWN)) {
+            print_error(message);
+        }
+        if footer.killed && !was_killed {
+            was_killed = true;
             print_error(&format!("run {run} was ended by `agsh kill`"));
         }
         if exit_code == 0 {
@@ -93,7 +98,9 @@ impl Footer {
             let mut events = audit.tail(request).await?.into_inner();
             for _ in 0..MAX_READ {
                 let Some(event) = events.message().await? else { break };
-                event.kind.into_iter().for_each(|kind| self.add_event(kind));
+                if let Some(kind) = event.kind {
+                    self.add_event(kind);
+                }
             }
         }
         Ok(())
@@ -107,8 +114,12 @@ impl Footer {
                 self.denials.retain(|seen| (&seen.operation, &seen.target) != (&denial.operation, &denial.target));
                 self.denials.push(denial);
             }
-            Kind::LimitHit(hit) => drop(self.limits.insert(hit.message)),
-            Kind::HttpResponse(reply) if reply.scrubbed > 0 => drop(self.scrubbed.insert(scrubbing_notice(&reply))),
+            Kind::LimitHit(hit) => {
+                self.limits.insert(hit.message);
+            }
+            Kind::HttpResponse(reply) if reply.scrubbed > 0 => {
+                self.scrubbed.insert(scrubbing_notice(&reply));
+            }
             Kind::RunEnded(ended) => self.killed = ended.reason == Reason::Killed.name(),
             _ => {}
         }

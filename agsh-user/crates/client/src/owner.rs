@@ -20,7 +20,11 @@ pub(crate) fn owner(named: Option<String>) -> String {
 }
 
 fn choose(named: Option<String>, sudo_uid: Option<String>, is_root: bool) -> String {
-    named.or(sudo_uid.filter(|_| is_root)).unwrap_or_default()
+    match (named, sudo_uid) {
+        (Some(name), _) => name,
+        (None, Some(uid)) if is_root => uid,
+        (None, _) => String::new(),
+    }
 }
 
 #[cfg(test)]

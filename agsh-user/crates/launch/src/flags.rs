@@ -130,21 +130,26 @@ impl PolicyFlags {
     pub fn seal(&self, sources: &Sources, user: &User, home: &Home) -> anyhow::Result<SealedManifest> {
         // As in a shell, `~` expands to HOME. HOME is used only if the caller is the run's user and owns that
         // directory, since under sudo it may be root's.
-        let is_owned_by_user =
-            |dir: &PathBuf| dir.is_absolute() && dir.metadata().is_ok_and(|dir| dir.uid() == user.uid.as_raw());
-        let tilde = std::env::var_os("HOME")
-            .map(PathBuf::from)
-            .filter(|dir| sources.caller == user.uid && is_owned_by_user(dir));
+        let mut tilde = user.dir.clone();
+        if sources.caller == user.uid
+            && let Some(dir) = std::env::var_os("HOME").map(PathBuf::from)
+            && dir.is_absolute()
+            && dir.metadata().is_ok_and(|status| status.uid() == user.uid.as_raw())
+        {
+            tilde = dir;
+        }
         let request = Request {
             manifest: sources.manifest.as_ref(),
             roles: &self.role,
             workspace: self.workspace.as_deref().unwrap_or(Path::new(".")),
-            tilde: tilde.as_deref().unwrap_or(&user.dir),
+            tilde: &tilde,
             user_home: &user.dir,
             chosen_by: &self.task.iter().chain(&self.plan).cloned().collect::<Vec<_>>(),
         };
         let (mut sealed, warnings) = seal::seal(&request, home)?;
-        self.repository.iter().try_for_each(|url| sealed.reach_named_repository(url))?;
+        for url in &self.repository {
+            sealed.reach_named_repository(url)?;
+        }
         sealed.recording = self.record;
         for warning in warnings {
             eprintln!("agsh: warning: {warning}");

@@ -13,9 +13,6 @@ pub fn seal(socket: &UnixStream) -> Result<()> {
     let SealRequest { user_home, home, parent, tier, grants, spawn } =
         wire::receive(socket).context("cannot read the order")?;
     let home = home.map_or_else(Home::from_env, |dir| Home::at(&dir));
-    wire::send(
-        socket,
-        &seal_child(spawn, (&parent, tier, &grants), &user_home, &home).map_err(|error| error.to_string()),
-    )
-    .context("cannot answer the enforcer")
+    let reply = seal_child(spawn, (&parent, tier, &grants), &user_home, &home).map_err(|error| error.to_string());
+    wire::send(socket, &reply).context("cannot answer the enforcer")
 }

@@ -43,8 +43,11 @@ impl TaskFile {
     /// Relative paths are resolved against `directory`. An error has its line number.
     fn parse(text: &str, directory: &Path) -> Result<Self, (usize, String)> {
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
-        let (mut task, mut rest, mut seen) = (Self::default(), text.as_str(), BTreeMap::new());
-        let (mut line, mut counted) = (1, 0);
+        let mut task = Self::default();
+        let mut rest = text.as_str();
+        let mut seen = BTreeMap::new();
+        let mut line = 1;
+        let mut counted = 0;
         loop {
             rest = rest.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
             if rest.is_empty() {
@@ -55,7 +58,8 @@ impl TaskFile {
                 continue;
             }
             let start = text.len() - rest.len();
-            line += text[std::mem::replace(&mut counted, start)..start].matches('\n').count();
+            line += text[counted..start].matches('\n').count();
+            counted = start;
             let (key, value) = take_entry(&mut rest).map_err(|problem| (line, problem))?;
             let setting = setting(key);
             let (first_line, first) = seen.entry(setting.unwrap_or(key)).or_insert((line, value.clone()));
@@ -73,7 +77,9 @@ impl TaskFile {
         };
         match setting {
             None if key.starts_with("AGSH_") => return Err(format!("{key} is no setting; those are {SETTING_NAMES}")),
-            None => drop(self.env.insert(key.into(), value)),
+            None => {
+                self.env.insert(key.into(), value);
+            }
             Some(_) if value.trim().is_empty() => {
                 return Err(format!("{key} is empty; give it a value, or remove the line"));
             }
@@ -151,8 +157,8 @@ fn words(list: &str) -> impl Iterator<Item = &str> {
 }
 
 fn take_line<'a>(rest: &mut &'a str) -> &'a str {
-    let line;
-    (line, *rest) = rest.split_at(rest.find('\n').unwrap_or(rest.len()));
+    let (line, after) = rest.split_at(rest.find('\n').unwrap_or(rest.len()));
+    *rest = after;
     line
 }
 
@@ -165,9 +171,10 @@ fn take_entry<'a>(rest: &mut &'a str) -> Result<(&'a str, String), String> {
     let is_name = |key: &str| {
         key.starts_with(|c: char| !c.is_ascii_digit()) && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
     };
-    let entry = unexported.split_once('=').map(|(key, after)| (key.trim_matches(is_space), after));
-    let (key, after) =
-        entry.filter(|(key, _)| is_name(key)).ok_or("write KEY=value, with a key of letters, digits and `_`")?;
+    let (key, after) = match unexported.split_once('=') {
+        Some((key, after)) if is_name(key.trim_matches(is_space)) => (key.trim_matches(is_space), after),
+        _ => return Err("write KEY=value, with a key of letters, digits and `_`".into()),
+    };
     *rest = after.trim_start_matches(is_space);
     let value = match rest.chars().next() {
         Some(quote @ ('"' | '\'')) => take_quoted(rest, quote),
@@ -204,7 +211,8 @@ fn take_bare(rest: &mut &str) -> Result<String, &'static str> {
 
 fn take_quoted(rest: &mut &str, quote: char) -> Result<String, &'static str> {
     const UNCLOSED: &str = "has a quote that is not closed";
-    let (mut value, mut chars) = (String::new(), rest[1..].chars());
+    let mut value = String::new();
+    let mut chars = rest[1..].chars();
     loop {
         if quote == '"' && starts_with_expansion(chars.as_str()) {
             return Err(EXPANSION_ERROR);

@@ -50,7 +50,8 @@ fn content(message: &Value) -> &str {
 
 /// Truncates a tool result to at most `room` bytes, and returns by how many bytes its message has shrunk.
 fn truncate_result(result: &mut Value, room: usize) -> usize {
-    let (before, text) = (size(std::slice::from_ref(result)), content(result));
+    let before = size(std::slice::from_ref(result));
+    let text = content(result);
     if text.len() <= room.max(MIN_RESULT_BYTES) {
         return 0;
     }
@@ -84,12 +85,20 @@ impl Conversation {
         let latest = self.rounds.len().checked_sub(1).filter(|&last| self.rounds[last].len() > 1);
         let sizes = self.rounds.iter().zip(&kept).filter(|(_, is_kept)| !**is_kept).map(|(round, _)| size(round));
         let total: usize = sizes.sum();
-        let (mut excess, mut emptied, mut shortened) = (total.div_ceil(3), 0, 0);
+        let mut excess = total.div_ceil(3);
+        let mut emptied = 0;
+        let mut shortened = 0;
 
         let old_rounds = latest.unwrap_or(self.rounds.len());
         for result in self.rounds[..old_rounds].iter_mut().flat_map(|round| &mut round[1..]) {
-            let saved = if excess > 0 { truncate_result(result, 0) } else { 0 };
-            (excess, emptied) = (excess.saturating_sub(saved), emptied + usize::from(saved > 0));
+            if excess == 0 {
+                break;
+            }
+            let saved = truncate_result(result, 0);
+            excess = excess.saturating_sub(saved);
+            if saved > 0 {
+                emptied += 1;
+            }
         }
         // The model has not seen the latest results yet, so truncate them only if they make up over half of what may be
         // removed.
@@ -100,16 +109,24 @@ impl Conversation {
             let longest = results.iter().map(|result| content(result).len()).max().unwrap_or(0);
             for result in results {
                 let saved = truncate_result(result, longest / 2);
-                (excess, shortened) = (excess.saturating_sub(saved), shortened + usize::from(saved > 0));
+                excess = excess.saturating_sub(saved);
+                if saved > 0 {
+                    shortened += 1;
+                }
             }
         }
         let mut dropped = self.drop_oldest(&kept[..old_rounds], excess);
-        if let Some(latest) = self.rounds.last_mut().filter(|_| latest.is_some() && emptied + shortened + dropped == 0)
+        // As a last resort, empty the latest results. If they are empty already, drop their round.
+        if let Some(latest) = latest
+            && emptied + shortened + dropped == 0
         {
-            shortened =
-                latest[1..].iter_mut().map(|result| truncate_result(result, 0)).filter(|&saved| saved > 0).count();
-            if shortened == 0 && size(latest) > SMALL_BYTES {
-                dropped = self.drop_round(self.rounds.len() - 1);
+            for result in &mut self.rounds[latest][1..] {
+                if truncate_result(result, 0) > 0 {
+                    shortened += 1;
+                }
+            }
+            if shortened == 0 && size(&self.rounds[latest]) > SMALL_BYTES {
+                dropped = self.drop_round(latest);
             }
         }
 
@@ -119,15 +136,18 @@ impl Conversation {
         for (count, part, noun) in counts.into_iter().filter(|(count, ..)| *count > 0) {
             parts.push(format!("{part}{count} {noun}{}", if count == 1 { "" } else { "s" }));
         }
-        (!parts.is_empty())
-            .then(|| format!("the conversation outgrew the model's context, so agsh left out {}", parts.join(" and ")))
+        if parts.is_empty() {
+            return None;
+        }
+        Some(format!("the conversation outgrew the model's context, so agsh left out {}", parts.join(" and ")))
     }
 
     /// Returns, for each round, whether it must be kept. That holds for a system prompt, for the last user message (the
     /// task), and for the first user message if it is small.
     fn always_kept(&self) -> Vec<bool> {
         let is_users = |round: &Round| round[0]["role"] == "user";
-        let (first, task) = (self.rounds.iter().position(is_users), self.rounds.iter().rposition(is_users));
+        let first = self.rounds.iter().position(is_users);
+        let task = self.rounds.iter().rposition(is_users);
         let is_kept = |(at, round): (usize, &Round)| {
             round[0]["role"] == "system" || Some(at) == task || (Some(at) == first && size(round) < SMALL_BYTES)
         };
@@ -137,7 +157,8 @@ impl Conversation {
     /// Drops the oldest rounds until about `excess` bytes are gone. Only the first `kept.len()` rounds are considered,
     /// and those marked in `kept` are skipped. Returns the number of messages that were dropped.
     fn drop_oldest(&mut self, kept: &[bool], mut excess: usize) -> usize {
-        let (mut at, mut dropped) = (0, 0);
+        let mut at = 0;
+        let mut dropped = 0;
         for &is_kept in kept {
             if is_kept || excess == 0 {
                 at += 1;
@@ -152,7 +173,8 @@ impl Conversation {
     fn drop_round(&mut self, at: usize) -> usize {
         let round = self.rounds.remove(at);
         let gap = self.gap.get_or_insert_with(|| Gap { at, ..Gap::default() });
-        (gap.at, gap.messages) = (gap.at.min(at), gap.messages + round.len());
+        gap.at = gap.at.min(at);
+        gap.messages += round.len();
         for call in round[0]["tool_calls"].as_array().into_iter().flatten() {
             let name = call["function"]["name"].as_str().unwrap_or_default().chars();
             let name: String = name.filter(|c| c.is_ascii_alphanumeric() || *c == '_').take(MAX_NAME_CHARS).collect();
@@ -209,7 +231,9 @@ mod tests {
     #[test]
     fn old_results_are_removed_before_the_latest_and_before_any_message() {
         let mut conversation = new_conversation();
-        (0..3).for_each(|_| add_round(&mut conversation, 10, &[9000]));
+        for _ in 0..3 {
+            add_round(&mut conversation, 10, &[9000]);
+        }
         let before = conversation.messages();
         assert!(conversation.shorten().unwrap().ends_with("left out 2 older results"));
         let after = conversation.messages();
@@ -224,7 +248,8 @@ mod tests {
             rounds in prop::collection::vec((0..6000_usize, prop::collection::vec(0..9000_usize, 1..4)), 0..12),
             task_at in 0..12_usize,
         ) {
-            let (mut conversation, task) = (new_conversation(), text_message("user", &"The task. ".repeat(600)));
+            let mut conversation = new_conversation();
+            let task = text_message("user", &"The task. ".repeat(600));
             let (earlier, later) = rounds.split_at(task_at.min(rounds.len()));
             for (reasoning, results) in earlier {
                 add_round(&mut conversation, *reasoning, results);
@@ -233,7 +258,8 @@ mod tests {
             for (reasoning, results) in later {
                 add_round(&mut conversation, *reasoning, results);
             }
-            let (whole, mut tries) = (conversation.messages(), 0);
+            let whole = conversation.messages();
+            let mut tries = 0;
             while conversation.shorten().is_some() {
                 tries += 1;
                 let messages = conversation.messages();

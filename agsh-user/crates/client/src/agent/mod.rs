@@ -49,11 +49,13 @@ pub(crate) async fn run_loop(messages: Vec<Value>, max_turns: u32, observer: &mu
 }
 
 async fn run_turns(messages: Vec<Value>, max_turns: u32, observer: &mut impl Observer) -> Result<Step, Failure> {
-    let (model, tools) = (Model::from_env()?, Tools::join().await?);
+    let model = Model::from_env()?;
+    let tools = Tools::join().await?;
     let workspace = std::env::var("AGSH_WORKSPACE").unwrap_or_default();
     let system = format!("{INSTRUCTIONS} The workspace is {workspace}. {}", tools.instructions());
     let mut ids: HashSet<String> = messages.iter().filter_map(|it| Some(it["tool_call_id"].as_str()?.into())).collect();
-    let (mut conversation, mut tokens) = (Conversation::default(), 0);
+    let mut conversation = Conversation::default();
+    let mut tokens = 0;
     for message in [json!({ "role": "system", "content": system })].into_iter().chain(messages) {
         conversation.push(message);
     }
@@ -114,7 +116,8 @@ async fn next_reply(
             return Err(failure);
         }
         shortenings += 1;
-        let Some(message) = conversation.shorten().filter(|_| shortenings <= MAX_SHORTENINGS) else {
+        let shortened = if shortenings <= MAX_SHORTENINGS { conversation.shorten() } else { None };
+        let Some(message) = shortened else {
             let advice = "give a shorter task or fewer verbs, or use a model with a larger context";
             let message = format!(
                 "the task does not fit the model's context, and nothing more can be left out; {advice} ({})",
@@ -144,13 +147,18 @@ async fn call_tool(
         Err(content) => Outcome { content, is_error: true, fields: Value::Null },
     };
     observer.show(Step::Result { call_id: id.clone(), content: content.clone(), is_error });
-    if is_error && fields["rule"].as_str().is_some_and(|rule| rule.starts_with("budget.calls")) {
-        return Err(Failure::new(
-            BUDGET_SPENT,
-            format!("the run has used up its calls ({})", fields["rule"].as_str().unwrap_or_default()),
-        ));
+    if is_error
+        && let Some(rule) = fields["rule"].as_str()
+        && rule.starts_with("budget.calls")
+    {
+        return Err(Failure::new(BUDGET_SPENT, format!("the run has used up its calls ({rule})")));
     }
-    let pending = fields["id"].as_str().filter(|_| name == "request_capability" && fields["status"] == PENDING);
-    let decision = pending.and_then(|request_id| observer.await_decision(request_id, id));
-    Ok(decision.map_or_else(|| content.clone(), |decision| format!("{content}\n{decision}")))
+    if name == "request_capability"
+        && fields["status"] == PENDING
+        && let Some(request_id) = fields["id"].as_str()
+        && let Some(decision) = observer.await_decision(request_id, id)
+    {
+        return Ok(format!("{content}\n{decision}"));
+    }
+    Ok(content)
 }

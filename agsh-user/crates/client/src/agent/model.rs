@@ -46,7 +46,12 @@ impl Model {
         tools: &[Value],
         mut on_text: impl FnMut(String),
     ) -> Result<Reply, Failure> {
-        let mut payload = json!({ "model": self.name, "messages": messages, "stream": true, "stream_options": { "include_usage": true } });
+        let mut payload = json!({
+            "model": self.name,
+            "messages": messages,
+            "stream": true,
+            "stream_options": { "include_usage": true },
+        });
         if !tools.is_empty() {
             payload["tools"] = tools.into();
         }
@@ -62,7 +67,8 @@ impl Model {
         tokio::spawn(connection);
         let (head, body) = sender.send_request(request.map_err(unavailable)?).await.map_err(unavailable)?.into_parts();
 
-        let (mut body, mut reader) = (Limited::new(body, MAX_REPLY_BYTES), Reader::default());
+        let mut body = Limited::new(body, MAX_REPLY_BYTES);
+        let mut reader = Reader::default();
         let is_stream =
             head.headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
         if !is_stream || !head.status.is_success() {
@@ -77,9 +83,8 @@ impl Model {
         }
         let mut splitter = sse::Splitter::default();
         while let Some(frame) = body.frame().await {
-            for event in
-                splitter.push(&frame.map_err(unavailable)?.into_data().unwrap_or_default()).map_err(unavailable)?
-            {
+            let data = frame.map_err(unavailable)?.into_data().unwrap_or_default();
+            for event in splitter.push(&data).map_err(unavailable)? {
                 if event.data.trim().is_empty() || event.data == "[DONE]" {
                     continue;
                 }

@@ -92,7 +92,11 @@ impl Reader {
             match name.as_str() {
                 "role" => {}
                 "content" => self.add_content(value, on_text),
-                "tool_calls" => value.as_array().into_iter().flatten().try_for_each(|piece| self.add_call(piece))?,
+                "tool_calls" => {
+                    for piece in value.as_array().into_iter().flatten() {
+                        self.add_call(piece)?;
+                    }
+                }
                 _ => add(&mut self.reply.extra, name, value),
             }
         }
@@ -122,8 +126,10 @@ impl Reader {
     }
 
     fn add_call(&mut self, piece: &Value) -> Result<(), Failure> {
-        let (index, function) = (piece["index"].as_u64(), &piece["function"]);
-        let [id, name] = [&piece["id"], &function["name"]].map(|text| text.as_str().unwrap_or_default());
+        let index = piece["index"].as_u64();
+        let function = &piece["function"];
+        let id = piece["id"].as_str().unwrap_or_default();
+        let name = function["name"].as_str().unwrap_or_default();
         let calls = &mut self.reply.calls;
         // Decide whether this piece continues an earlier call. The index is not enough: some servers give every call
         // index 0, and some give no index.
@@ -179,7 +185,9 @@ fn add(fields: &mut Extra, name: &str, piece: &Value) {
                 add_block(blocks, block);
             }
         }
-        _ => drop(fields.insert(name.into(), piece.clone())),
+        _ => {
+            fields.insert(name.into(), piece.clone());
+        }
     }
 }
 
@@ -289,8 +297,11 @@ mod tests {
     #[test]
     fn two_calls_are_put_together_however_a_server_streams_them() {
         let piece = |index: Option<u64>, id: &str, name: &str, arguments: Value| json!({ "index": index, "id": id, "function": { "name": name, "arguments": arguments } });
-        let (start, end, whole) = (|| json!("{\"n\":"), || json!("1}"), || json!({ "n": 1 }));
-        let (first, second) = (Some(0), Some(1));
+        let start = || json!("{\"n\":");
+        let end = || json!("1}");
+        let whole = || json!({ "n": 1 });
+        let first = Some(0);
+        let second = Some(1);
         for pieces in [
             vec![
                 piece(first, "x", "a", start()),

@@ -3,7 +3,7 @@
 use std::process::Stdio;
 
 use agsh_api::agent_socket::{HEARTBEAT, SILENT_ERROR};
-use rmcp::model::CallToolRequestParams;
+use rmcp::model::{CallToolRequestParams, Tool};
 use rmcp::service::RunningService;
 use rmcp::{RoleClient, ServiceError, ServiceExt as _};
 use serde_json::{Map, Value, json};
@@ -46,7 +46,8 @@ impl Tools {
             ServiceError::McpError(error) => verbs_unavailable(error.message),
             error => verbs_unavailable(error),
         })?;
-        let function = |tool: rmcp::model::Tool| json!({ "name": tool.name, "description": tool.description, "parameters": tool.input_schema });
+        let function =
+            |tool: Tool| json!({ "name": tool.name, "description": tool.description, "parameters": tool.input_schema });
         Ok(tools.into_iter().map(|tool| json!({ "type": "function", "function": function(tool) })).collect())
     }
 
@@ -70,7 +71,8 @@ impl Tools {
                     .content
                     .iter()
                     .map(|block| block.as_text().map_or("[media that the loop does not pass on]", |it| &it.text));
-                let (content, is_error) = (texts.collect::<Vec<_>>().join("\n"), result.is_error == Some(true));
+                let content = texts.collect::<Vec<_>>().join("\n");
+                let is_error = result.is_error == Some(true);
                 if is_error && content.starts_with(SILENT_ERROR) {
                     return Err(verbs_unavailable(content));
                 }

@@ -45,24 +45,31 @@ pub(crate) fn check_prompt(prompt: String) -> anyhow::Result<String> {
 }
 
 pub(crate) fn run(args: Args) -> ExitCode {
-    let Args { flags, stdin, max_turns, json, prompt } = args;
-    let started = check_prompt(prompt).and_then(|prompt| {
-        if flags.is_empty() && std::env::var_os(RUN_VARIABLE).is_some() {
-            let input = stdin.then(read_input).transpose()?.filter(|input| !input.is_empty());
-            return run_prompt(
-                &[Some(prompt), input].into_iter().flatten().collect::<Vec<_>>().join("\n\n"),
-                max_turns,
-                json,
-            );
-        }
-        let switches = [("--stdin", stdin), ("--json", json)].into_iter().filter(|(_, is_on)| *is_on);
-        let passed = switches.map(|(flag, _)| flag.into()).chain([format!("--max-turns={max_turns}")]).collect();
-        Ok(run_in_foreground(&flags, &Work::Prompt { prompt, flags: passed }, &GrpcBroker))
-    });
-    started.unwrap_or_else(|error| {
+    start(args).unwrap_or_else(|error| {
         output::report(&error);
         ExitCode::from(EXIT_FAILED)
     })
+}
+
+/// Inside a run and without flags, runs the loop in this process. Otherwise starts a run whose command is `agsh agent`.
+fn start(Args { flags, stdin, max_turns, json, prompt }: Args) -> anyhow::Result<ExitCode> {
+    let mut prompt = check_prompt(prompt)?;
+    if flags.is_empty() && std::env::var_os(RUN_VARIABLE).is_some() {
+        let input = if stdin { read_input()? } else { String::new() };
+        if !input.is_empty() {
+            prompt = format!("{prompt}\n\n{input}");
+        }
+        return run_prompt(&prompt, max_turns, json);
+    }
+    let mut loop_flags = Vec::new();
+    if stdin {
+        loop_flags.push("--stdin".into());
+    }
+    if json {
+        loop_flags.push("--json".into());
+    }
+    loop_flags.push(format!("--max-turns={max_turns}"));
+    Ok(run_in_foreground(&flags, &Work::Prompt { prompt, flags: loop_flags }, &GrpcBroker))
 }
 
 fn run_prompt(prompt: &str, max_turns: u32, json: bool) -> anyhow::Result<ExitCode> {
@@ -96,7 +103,9 @@ struct JsonLines;
 
 impl Observer for JsonLines {
     fn show(&mut self, step: Step) {
-        let _ = output::json(&step).map(|line| writeln!(stdout(), "{line}"));
+        if let Ok(line) = output::json(&step) {
+            let _ = writeln!(stdout(), "{line}");
+        }
     }
 
     fn await_decision(&mut self, request_id: &str, call_id: &str) -> Option<String> {
@@ -126,7 +135,8 @@ impl Observer for Console {
         if self.json {
             return JsonLines.show(step);
         }
-        if !matches!(step, Step::Text { .. }) && std::mem::take(&mut self.is_mid_line) {
+        if self.is_mid_line && !matches!(step, Step::Text { .. }) {
+            self.is_mid_line = false;
             let _ = writeln!(stdout());
         }
         let dim = |line: String| {

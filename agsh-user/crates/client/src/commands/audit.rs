@@ -71,7 +71,8 @@ pub enum Format {
 }
 
 pub(crate) fn run(args: Args) -> ExitCode {
-    let (home, mut out) = (Home::from_env(), std::io::stdout());
+    let home = Home::from_env();
+    let mut out = std::io::stdout();
     match args.action {
         Action::Tail(options) => connection::execute(async {
             tokio::select! {
@@ -86,12 +87,15 @@ pub(crate) fn run(args: Args) -> ExitCode {
 
 /// Prints events. A damaged event is reported and skipped, and the exit status is then 2.
 pub async fn tail(home: &Home, mut options: Tail, out: &mut impl Write) -> anyhow::Result<ExitCode> {
-    let (channel, follow, mut status) = (connection::connect(home).await?, options.follow, ExitCode::SUCCESS);
+    let channel = connection::connect(home).await?;
+    let follow = options.follow;
+    let mut status = ExitCode::SUCCESS;
     let read = async |channel: Channel| loop {
         let printed = print_events(channel.clone(), &mut options, out).await?;
         let Some((seq, why)) = printed.as_ref().err().and_then(damaged_event) else { return Ok(printed) };
         output::print_error(why);
-        (options.from, status) = (seq.saturating_add(1), ExitCode::from(FAILED));
+        options.from = seq.saturating_add(1);
+        status = ExitCode::from(FAILED);
     };
     connection::read_stream(home, channel, follow, read).await?;
     Ok(status)
@@ -99,8 +103,11 @@ pub async fn tail(home: &Home, mut options: Tail, out: &mut impl Write) -> anyho
 
 /// If `status` reports a damaged event, returns the event's sequence number and the message.
 fn damaged_event(status: &Status) -> Option<(u64, &str)> {
+    if status.code() != Code::DataLoss {
+        return None;
+    }
     let (number, _) = status.message().strip_prefix("event ")?.split_once(' ')?;
-    (status.code() == Code::DataLoss).then_some((number.parse().ok()?, status.message()))
+    Some((number.parse().ok()?, status.message()))
 }
 
 /// Reports missed events on standard error too, because a filter later in the pipeline may drop the event itself.
@@ -124,7 +131,8 @@ async fn print_events(
         kinds: Vec::new(),
     };
     let mut audit = AuditClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    match if options.json { Format::Json } else { options.format } {
+    let format = if options.json { Format::Json } else { options.format };
+    match format {
         Format::Text => print_each(audit.tail(request).await, options, out, |it| Ok((it.seq, render::text(&it)))).await,
         Format::Json => {
             let show = |event: Event| {
@@ -150,7 +158,8 @@ async fn print_each<T>(
     loop {
         let (seq, line) = match connection::next(&mut events, options.follow).await {
             Ok(Some(event)) => show(event)?,
-            end => return Ok(end.map(drop)),
+            Ok(None) => return Ok(Ok(())),
+            Err(status) => return Ok(Err(status)),
         };
         if !output::print(out, &line)? {
             return Ok(Ok(()));
@@ -166,8 +175,12 @@ async fn status(home: &Home, json: bool, out: &mut impl Write) -> anyhow::Result
         &status;
     let mut lines =
         vec![format!("The log has events {} to {head_seq}, in {} KiB.", pruned_through_seq + 1, bytes >> 10)];
-    lines.extend(disk_low.then(|| format!("Warning: {}.", render::disk_low(*disk_free_bytes))));
-    lines.extend((!write_error.is_empty()).then(|| format!("It cannot be written: {write_error}.")));
+    if *disk_low {
+        lines.push(format!("Warning: {}.", render::disk_low(*disk_free_bytes)));
+    }
+    if !write_error.is_empty() {
+        lines.push(format!("It cannot be written: {write_error}."));
+    }
     let rows = exporters.iter().cloned().map(|it| {
         [
             it.name,
@@ -179,7 +192,9 @@ async fn status(home: &Home, json: bool, out: &mut impl Write) -> anyhow::Result
         ]
     });
     let header = ["EXPORTER", "TO", "THROUGH", "PENDING", "REJECTED", "ERROR"];
-    lines.extend((!exporters.is_empty()).then(|| output::table(header, rows)));
+    if !exporters.is_empty() {
+        lines.push(output::table(header, rows));
+    }
     output::print(out, &if json { output::json(&status)? } else { lines.join("\n") })?;
     let is_healthy = write_error.is_empty() && exporters.iter().all(|exporter| exporter.error.is_empty());
     Ok(if is_healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })

@@ -81,21 +81,26 @@ pub(crate) fn run(args: Args) -> ExitCode {
 }
 
 async fn act(mut service: IdentitiesClient<Channel>, args: Args) -> anyhow::Result<String> {
-    let (user, json) = (args.user.unwrap_or_default(), args.json);
+    let user = args.user.unwrap_or_default();
+    let json = args.json;
     let identities = |all: &[Identity]| if json { output::json(&all) } else { Ok(identity_table(all)) };
     let identity = |one: Identity| if json { output::json(&one) } else { Ok(identity_table(&[one])) };
     Ok(match args.action {
         Action::Genesis => identities(&into_result(service.genesis(GenesisRequest { user }).await)?.identities)?,
         Action::List => identities(&into_result(service.list(ListIdentitiesRequest { user }).await)?.identities)?,
         Action::Add { name, person, tier, autonomy } => {
-            let (kind, tier) = (if person { "person" } else { "agent" }.into(), tier.unwrap_or_default());
+            let kind = if person { "person" } else { "agent" }.into();
+            let tier = tier.unwrap_or_default();
             identity(into_result(service.add(AddIdentityRequest { name, user, kind, tier, autonomy }).await)?)?
         }
         Action::Remove { name } => identity(into_result(service.remove(RemoveIdentityRequest { name, user }).await)?)?,
         Action::Token { name, scope, seconds, certificate } => {
-            let certificate_sha256 =
-                certificate.as_deref().map(fingerprint::fingerprint).transpose()?.unwrap_or_default();
-            let (identity, seconds) = (name.unwrap_or_default(), seconds.unwrap_or(0));
+            let certificate_sha256 = match &certificate {
+                Some(path) => fingerprint::fingerprint(path)?,
+                None => Vec::new(),
+            };
+            let identity = name.unwrap_or_default();
+            let seconds = seconds.unwrap_or(0);
             let issued = into_result(
                 service
                     .issue_token(IssueTokenRequest { identity, user, scopes: scope, seconds, certificate_sha256 })
@@ -105,7 +110,8 @@ async fn act(mut service: IdentitiesClient<Channel>, args: Args) -> anyhow::Resu
                 return Ok(output::json(&issued)?);
             }
             let Token { id, scopes, expires_unix_nano, .. } = issued.token.unwrap_or_default();
-            let (scopes, until) = (scopes.join(", "), proto::rfc3339(expires_unix_nano, 0));
+            let scopes = scopes.join(", ");
+            let until = proto::rfc3339(expires_unix_nano, 0);
             if certificate.is_some() {
                 return Ok(format!("The certificate holds token {id}, which has {scopes} until {until}."));
             }
@@ -134,8 +140,8 @@ fn identity_table(identities: &[Identity]) -> String {
 
 fn token_table(tokens: &[Token]) -> String {
     let rows = tokens.iter().cloned().map(|token| {
-        let (holder, expires) =
-            (render::holder(&token.user, &token.identity), proto::rfc3339(token.expires_unix_nano, 0));
+        let holder = render::holder(&token.user, &token.identity);
+        let expires = proto::rfc3339(token.expires_unix_nano, 0);
         [token.id, holder, token.kind, token.status, expires, token.scopes.join(",")]
     });
     output::table(["TOKEN", "FOR", "KIND", "STATUS", "EXPIRES", "SCOPES"], rows)

@@ -99,12 +99,11 @@ async fn print_messages(channel: Channel, args: &Args) -> anyhow::Result<Result<
     loop {
         let message = match connection::next(&mut messages, args.follow).await {
             Ok(Some(message)) => message,
-            end => return Ok(end.map(drop)),
+            Ok(None) => return Ok(Ok(())),
+            Err(status) => return Ok(Err(status)),
         };
-        if !output::print(
-            &mut std::io::stdout(),
-            &if args.json { output::json(&message)? } else { format_message(&message) },
-        )? {
+        let text = if args.json { output::json(&message)? } else { format_message(&message) };
+        if !output::print(&mut std::io::stdout(), &text)? {
             return Ok(Ok(()));
         }
         let ids = message.receipt.into_iter().map(|receipt| receipt.id).collect();

@@ -45,13 +45,13 @@ fn parse_origin(text: &str) -> Result<String, String> {
 }
 
 pub(crate) fn run(args: &Args) -> ExitCode {
-    serve(args).map_or_else(
-        |error| {
+    match serve(args) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
             output::report(&error);
             ExitCode::from(EXIT_FAILED)
-        },
-        |()| ExitCode::SUCCESS,
-    )
+        }
+    }
 }
 
 fn serve(args: &Args) -> anyhow::Result<()> {
@@ -110,7 +110,8 @@ fn listen(args: &Args, address: SocketAddr) -> anyhow::Result<(TcpListener, Sett
     listener.set_nonblocking(true)?;
     let mut token = [0; 32];
     getrandom::fill(&mut token).map_err(|error| anyhow!("cannot make a token: {error}"))?;
-    let (address, origins) = (listener.local_addr()?, args.allow_origin.clone());
+    let address = listener.local_addr()?;
+    let origins = args.allow_origin.clone();
     Ok((listener, Settings { address, token: hex::encode(token), origins, tls, result_limit: args.max_result_bytes }))
 }
 
@@ -122,7 +123,8 @@ async fn serve_http(
     run_id: &str,
     launched: Option<&Launched>,
 ) -> anyhow::Result<()> {
-    let (mut interrupted, mut terminated) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupted = signal(SignalKind::interrupt())?;
+    let mut terminated = signal(SignalKind::terminate())?;
     let run_ended = async {
         let Some(launched) = launched else { return std::future::pending().await };
         // The worker of a run without a command sends nothing until the run ends.

@@ -95,14 +95,19 @@ fn show(request: &CapabilityRequest) -> String {
         "{id} {status}{by}: asked by run {run_id} of {user} at {}{again}",
         rfc3339(request.requested_unix_nano, 0)
     )];
-    let mut add = |label: &str, value: &str| lines.extend((!value.is_empty()).then(|| format!("  {label:<9}{value}")));
+    let mut add = |label: &str, value: &str| {
+        if !value.is_empty() {
+            lines.push(format!("  {label:<9}{value}"));
+        }
+    };
     let time = |nanos| if nanos == 0 { String::new() } else { rfc3339(nanos, 0) };
     add("child of", &request.parent_run_id);
-    request.rights.iter().for_each(|right| add("right", right));
-    request
-        .denials
-        .iter()
-        .for_each(|denial| add("denied", &format!("{} {}: {}", denial.operation, denial.target, denial.rule)));
+    for right in &request.rights {
+        add("right", right);
+    }
+    for denial in &request.denials {
+        add("denied", &format!("{} {}: {}", denial.operation, denial.target, denial.rule));
+    }
     add("until", &time(request.until_unix_nano));
     add("standing", &time(request.standing_until_unix_nano));
     add("note", &request.note);

@@ -78,7 +78,9 @@ async fn act(home: &Home, Args { action, user }: Args) -> anyhow::Result<ExitCod
                 output::print_error(&format!("{}; `agsh secret list` shows them", status.message()));
                 return Ok(ExitCode::FAILURE);
             }
-            removed => drop(connection::into_result(removed)?),
+            removed => {
+                connection::into_result(removed)?;
+            }
         },
     }
     Ok(ExitCode::SUCCESS)
@@ -114,7 +116,8 @@ fn read_value(name: &str) -> anyhow::Result<Vec<u8>> {
     const SLACK: usize = 16;
     // Bypass the buffer of `std::io::Stdin`, which is never freed and therefore never wiped.
     let input = std::fs::File::from(stdin().as_fd().try_clone_to_owned()?);
-    let (mut reader, mut value) = (std::io::BufReader::new(&input).take((MAX_VALUE_BYTES + SLACK) as u64), Vec::new());
+    let mut reader = std::io::BufReader::new(&input).take((MAX_VALUE_BYTES + SLACK) as u64);
+    let mut value = Vec::new();
     if !input.is_terminal() {
         reader.read_to_end(&mut value)?;
         return Ok(value);

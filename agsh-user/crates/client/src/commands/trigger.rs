@@ -110,11 +110,23 @@ impl Add {
         anyhow::ensure!(matches.len() == self.matches.len(), "--match gives one field twice; write {{a,b}} for either");
         let sealed_launch = self.flags.seal(&work, home, &GrpcBroker)?;
         let watched = watch::resolve(&self.watch, &sealed_launch.launch.sealed)?;
-        let kinds = [("cron", self.cron.is_some()), ("watch", !watched.is_empty()), ("webhook", self.webhook)];
-        let own_zone = || jiff::tz::TimeZone::system().iana_name().unwrap_or("UTC").into();
+        let kind = if self.cron.is_some() {
+            "cron"
+        } else if !watched.is_empty() {
+            "watch"
+        } else if self.webhook {
+            "webhook"
+        } else {
+            "event"
+        };
+        let time_zone = match self.time_zone {
+            Some(zone) => zone,
+            None if self.cron.is_some() => jiff::tz::TimeZone::system().iana_name().unwrap_or("UTC").into(),
+            None => String::new(),
+        };
         let when = When {
-            kind: kinds.into_iter().find(|(_, is_it)| *is_it).map_or("event", |(kind, _)| kind).into(),
-            time_zone: self.time_zone.or_else(|| self.cron.is_some().then(own_zone)).unwrap_or_default(),
+            kind: kind.into(),
+            time_zone,
             cron: self.cron.unwrap_or_default(),
             paths: watched.iter().map(text::from_path).collect(),
             debounce_seconds: self.debounce.unwrap_or(0),

@@ -157,7 +157,11 @@ fn describe(report: &VerifyResponse, expected_seq: u64) -> String {
     let mut lines =
         vec![format!("The log is intact through event {}, whose hash is {}.", report.head_seq, report.head_hash)];
     let pruned = report.pruned_through_seq;
-    lines.extend((pruned != 0).then(|| format!("Retention has dropped events up to {pruned}.")));
-    lines.extend((expected_seq != 0).then(|| format!("It agrees with the export through event {expected_seq}.")));
+    if pruned != 0 {
+        lines.push(format!("Retention has dropped events up to {pruned}."));
+    }
+    if expected_seq != 0 {
+        lines.push(format!("It agrees with the export through event {expected_seq}."));
+    }
     lines.join("\n")
 }

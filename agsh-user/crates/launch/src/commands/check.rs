@@ -4,6 +4,7 @@ use std::io::Write as _;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use agsh_base::error::describe;
 use agsh_base::home::Home;
 use agsh_base::{output, text};
 use agsh_manifest::redacted;
@@ -39,9 +40,11 @@ pub fn run(args: Args) -> ExitCode {
         }
         (Err(error), json) => {
             output::report(error);
-            json.then(|| {
-                serde_json::json!({ "valid": false, "error": agsh_base::error::describe(error.as_ref()) }).to_string()
-            })
+            if json {
+                Some(serde_json::json!({ "valid": false, "error": describe(error.as_ref()) }).to_string())
+            } else {
+                None
+            }
         }
     };
     if let Some(report) = report {
@@ -56,7 +59,9 @@ fn check(flags: &PolicyFlags) -> anyhow::Result<SealedManifest> {
     let mounts = own_mounts()?;
     for sealed in [Some(sealed.clone()), sealed.for_engine()].into_iter().flatten() {
         compile::compile(&sealed, &mounts)?;
-        Evaluator::new(sealed)?.cancelled_grants().iter().for_each(|warning| eprintln!("agsh: warning: {warning}"));
+        for warning in Evaluator::new(sealed)?.cancelled_grants() {
+            eprintln!("agsh: warning: {warning}");
+        }
     }
     Ok(sealed)
 }

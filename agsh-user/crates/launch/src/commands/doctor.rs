@@ -3,6 +3,7 @@
 use std::io::stdout;
 use std::process::ExitCode;
 
+use agsh_base::error::describe;
 use agsh_base::home::Home;
 use agsh_base::{output, text};
 use agsh_ipc::check::Check;
@@ -28,17 +29,16 @@ pub fn run(args: &Args) -> ExitCode {
     if binaries.ok && checks.iter().all(|check| check.ok) {
         match enforcer_checks(&Home::from_env()) {
             Ok(from_enforcer) => checks = from_enforcer,
-            Err(error) => checks.push(Check::failed(
-                "services",
-                agsh_base::error::describe(error.as_ref()),
-                "run `sudo agsh doctor`",
-            )),
+            Err(error) => checks.push(Check::failed("services", describe(error.as_ref()), "run `sudo agsh doctor`")),
         }
     }
     checks.insert(0, binaries);
     let ok = checks.iter().all(|check| check.ok);
-    let report =
-        if args.json { serde_json::json!({ "ok": ok, "checks": checks }).to_string() } else { describe(&checks, ok) };
+    let report = if args.json {
+        serde_json::json!({ "ok": ok, "checks": checks }).to_string()
+    } else {
+        format_checks(&checks, ok)
+    };
     if output::print(&mut stdout(), &report).is_ok() && ok { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
@@ -50,12 +50,14 @@ fn enforcer_checks(home: &Home) -> anyhow::Result<Vec<Check>> {
     }
 }
 
-fn describe(checks: &[Check], ok: bool) -> String {
+fn format_checks(checks: &[Check], ok: bool) -> String {
     let mut lines = Vec::new();
     for check in checks {
         let detail: Vec<_> = check.detail.lines().map(text::printable).collect();
         lines.push(format!("{:4}  {:14} {}", if check.ok { "ok" } else { "FAIL" }, check.name, detail.join("\n")));
-        lines.extend(check.fix.iter().map(|fix| format!("{:20} fix: {fix}", "")));
+        if let Some(fix) = &check.fix {
+            lines.push(format!("{:20} fix: {fix}", ""));
+        }
     }
     lines.push(if ok {
         "This host enforces manifests.".into()

@@ -4,6 +4,7 @@ use std::io::{ErrorKind, Write as _};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use agsh_base::error::describe;
 use agsh_base::{output, text};
 use anyhow::{Context as _, bail, ensure};
 
@@ -46,7 +47,7 @@ pub fn run(args: Args) -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            output::print_error(&agsh_base::error::describe(error.as_ref()));
+            output::print_error(&describe(error.as_ref()));
             ExitCode::FAILURE
         }
     }

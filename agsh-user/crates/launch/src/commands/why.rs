@@ -111,9 +111,10 @@ fn answer(args: &Args, mut sealed: SealedManifest, tier: Tier) -> anyhow::Result
     }
     let evaluator = Evaluator::new(sealed)?;
     let (mut decision, access) = evaluate(args, &evaluator)?;
-    let is_in_doubt = tier == Tier::Landlock && !decision.allowed;
-    let only_verbs_refuse =
-        access.filter(|_| is_in_doubt).map(|access| landlock_holds(&evaluator, &access)).transpose()? == Some(false);
+    let only_verbs_refuse = match access {
+        Some(access) if tier == Tier::Landlock && !decision.allowed => !landlock_holds(&evaluator, &access)?,
+        _ => false,
+    };
     if only_verbs_refuse {
         decision.allowed = true;
         decision.message = text::printable(&format!(
@@ -135,12 +136,15 @@ fn evaluate(args: &Args, evaluator: &Evaluator) -> anyhow::Result<(Decision, Opt
             let target = text::from_bytes(target);
             let decision = decide_network(evaluator, args.operation, &target)
                 .map_err(|problem| anyhow!(text::printable(&format!("cannot use `{target}`: {problem}"))))?;
+            if args.operation == Operation::Http {
+                return Ok((decision, None));
+            }
             // Landlock restricts ports and not addresses, so any address can stand in for a host name.
             let port = address::parse_destination(&target)
                 .ok()
                 .map(|(protocol, _, port)| NetRequest::connect(protocol, Address::ANY_V6, port));
             let request = address::parse_request(&target, args.operation == Operation::Listen).ok().or(port);
-            Ok((decision, request.filter(|_| args.operation != Operation::Http).map(Access::Net)))
+            Ok((decision, request.map(Access::Net)))
         }
         (Operation::Unix, [b'@', name @ ..]) => {
             let access = Access::Abstract(name.into());

@@ -141,13 +141,16 @@ impl PlanFile {
                 format!("unknown version; this release reads only `version = {VERSION}`"),
             ));
         }
-        if let Some(parallel) = self.parallel.as_ref().filter(|it| !(1..=MAX_PARALLEL).contains(it.get_ref())) {
+        if let Some(parallel) = &self.parallel
+            && !(1..=MAX_PARALLEL).contains(parallel.get_ref())
+        {
             return Err((parallel.span(), format!("invalid `parallel`; write a number from 1 to {MAX_PARALLEL}")));
         }
         if self.task.is_empty() {
             return Err((0..0, "the plan has no tasks; add one under [[task]]".into()));
         }
-        let (mut tasks, mut runs) = (Vec::new(), 0);
+        let mut tasks = Vec::new();
+        let mut runs = 0;
         for (index, table) in self.task.iter().enumerate() {
             let task = self.check_task(table, index)?;
             runs += task.known_runs().max(1);
@@ -172,9 +175,9 @@ impl PlanFile {
     }
 
     fn check_task(&self, table: &TaskTable, index: usize) -> Result<Task, SpannedError> {
-        let (name, span) = (table.name.get_ref(), table.name.span());
-        let require =
-            |holds: bool, problem: &str| holds.then_some(()).ok_or_else(|| (span.clone(), problem.to_owned()));
+        let name = table.name.get_ref();
+        let span = table.name.span();
+        let require = |holds: bool, problem: &str| if holds { Ok(()) } else { Err((span.clone(), problem.to_owned())) };
         let is_plain = name.chars().all(|c| c.is_alphanumeric() || "-_. ".contains(c));
         require(
             is_plain && (1..=MAX_NAME_BYTES).contains(&name.len()),
@@ -185,7 +188,8 @@ impl PlanFile {
             table.prompt.is_some() != table.command.is_some(),
             "a task does one thing; give it either `prompt` or `command`",
         )?;
-        let (prompt, command) = (table.prompt.clone(), table.command.clone().unwrap_or_default());
+        let prompt = table.prompt.clone();
+        let command = table.command.clone().unwrap_or_default();
         require(
             prompt.iter().chain(command.first()).any(|text| !text.trim().is_empty()),
             "this task's prompt or command is empty; write one",
@@ -201,11 +205,12 @@ impl PlanFile {
             parse_label(&format!("{key}:{}", value.get_ref().text())).map_err(|problem| (value.span(), problem))?;
             scope.insert(key.clone(), value.get_ref().text());
         }
-        let waits = table
-            .after
-            .iter()
-            .flat_map(|names| names.get_ref().to_vec().into_iter().map(|name| self.index_of(&name, names.span())));
-        let mut after = waits.collect::<Result<Vec<_>, _>>()?;
+        let mut after = Vec::new();
+        if let Some(names) = &table.after {
+            for name in names.get_ref().to_vec() {
+                after.push(self.index_of(&name, names.span())?);
+            }
+        }
         let items = match table.for_each.as_ref().map(|each| (each.get_ref(), each.span())) {
             None => Items::None,
             Some((ForEach::Listed(items), _)) => Items::Listed(items.iter().map(Scalar::text).collect()),
@@ -213,9 +218,11 @@ impl PlanFile {
         };
         let uses_item = prompt.iter().chain(&command).chain(scope.values()).any(|text| text.contains(ITEM));
         require(!uses_item || table.for_each.is_some(), "this task uses ${item}, and has no list; add `for_each`")?;
-        after.extend(
-            if let Items::LinesOf(source) = items { Some(source) } else { None }.filter(|it| !after.contains(it)),
-        );
+        if let Items::LinesOf(source) = items
+            && !after.contains(&source)
+        {
+            after.push(source);
+        }
         Ok(Task {
             name: name.clone(),
             roles,

@@ -1,10 +1,11 @@
 //! Executes one run of a task: starts it as a child, writes its input, and captures its output.
 
-use std::io::{Read, Write as _};
+use std::io::{PipeWriter, Read, Write as _};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use agsh_base::error::describe;
 use agsh_base::home::Home;
 use agsh_base::sync::lock;
 use agsh_base::text;
@@ -95,8 +96,11 @@ impl Runner {
                 let _ = std::io::copy(pipe, &mut std::io::sink());
             }
         };
+        let write_input = move |mut stdin: PipeWriter| {
+            let _ = stdin.write_all(input.as_bytes());
+        };
         self.live.fetch_add(1, Ordering::Relaxed);
-        let result = launched.pipe_to(&work, move |mut stdin| drop(stdin.write_all(input.as_bytes())), read);
+        let result = launched.pipe_to(&work, write_input, read);
         self.live.fetch_sub(1, Ordering::Relaxed);
 
         let exit_code = result?;
@@ -129,7 +133,7 @@ impl Outcome {
     pub(crate) fn not_started(error: &anyhow::Error) -> Self {
         let lacks_services =
             matches!(error.downcast_ref(), Some(TransientError::Unavailable(_) | TransientError::Silent(_)));
-        Self { errors: agsh_base::error::describe(error.as_ref()), lacks_services, ..Self::default() }
+        Self { errors: describe(error.as_ref()), lacks_services, ..Self::default() }
     }
 }
 

@@ -2,6 +2,7 @@
 //! plan's own run.
 
 use std::collections::BTreeMap;
+use std::fmt::Write as _;
 use std::sync::mpsc;
 
 use agsh_base::home::Home;
@@ -47,7 +48,7 @@ impl Options {
 
 pub fn run_plan(Args { plan, options }: &Args) -> anyhow::Result<()> {
     let plan: Plan = serde_json::from_str(plan)?;
-    let input = options.stdin.then(read_input).transpose()?.unwrap_or_default();
+    let input = if options.stdin { read_input()? } else { String::new() };
     let runner = &Runner::new(Home::from_env(), CallerEnv::capture(BTreeMap::new())?);
     let mut summary = Summary::new(plan.tasks.iter().map(|task| task.name.clone()));
     let (sender, events) = mpsc::channel();
@@ -57,11 +58,15 @@ pub fn run_plan(Args { plan, options }: &Args) -> anyhow::Result<()> {
             let free_slots = plan.parallel - summary.count(State::Running);
             let ready: Vec<_> = summary.indexes_in(State::Ready).take(free_slots).collect();
             for index in ready {
-                let (task, item) = (&plan.tasks[index.0], summary.entry(index).item.clone());
-                let (input, sender) = (input_of(&plan, task, &summary, &input), sender.clone());
+                let task = &plan.tasks[index.0];
+                let item = summary.entry(index).item.clone();
+                let input = input_of(&plan, task, &summary, &input);
+                let sender = sender.clone();
                 summary.entry(index).begin();
                 std::thread::Builder::new().spawn_scoped(scope, move || {
-                    let notify = |event| drop(sender.send((index, event)));
+                    let notify = |event| {
+                        let _ = sender.send((index, event));
+                    };
                     let result = input.and_then(|input| runner.run(task, item.as_deref(), input, &notify));
                     notify(RunEvent::Ended(result.unwrap_or_else(|error| Outcome::not_started(&error))));
                 })?;
@@ -80,7 +85,9 @@ pub fn run_plan(Args { plan, options }: &Args) -> anyhow::Result<()> {
                     }
                     let entry = summary.entry(index);
                     entry.end(if outcome.has_succeeded { State::Succeeded } else { State::Failed });
-                    (entry.exit_code, entry.output, entry.errors) = (outcome.exit_code, outcome.output, outcome.errors);
+                    entry.exit_code = outcome.exit_code;
+                    entry.output = outcome.output;
+                    entry.errors = outcome.errors;
                 }
                 Err(_) => {}
             }
@@ -131,9 +138,13 @@ fn input_of(plan: &Plan, task: &Task, summary: &Summary, plan_input: &str) -> an
     let before = task.after.iter().filter(|&&other| !is_its_list(other)).flat_map(|&other| summary.entries_of(other));
     let mut input = if task.after.is_empty() { plan_input.to_owned() } else { String::new() };
     for entry in before.filter(|entry| !entry.output.is_empty()) {
-        input.extend(task.prompt.as_ref().map(|_| format!("The task {} gave:\n", entry.title())));
+        if task.prompt.is_some() {
+            writeln!(input, "The task {} gave:", entry.title())?;
+        }
         input += &entry.output;
-        input.extend((!input.ends_with('\n')).then_some('\n'));
+        if !input.ends_with('\n') {
+            input.push('\n');
+        }
         ensure!(
             input.len() as u64 <= MAX_INPUT_BYTES,
             "the tasks before it in {} wrote over {} MiB",

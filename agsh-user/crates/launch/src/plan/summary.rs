@@ -63,7 +63,6 @@ impl State {
 
 impl Entry {
     pub(crate) fn new(task: &str, item: Option<String>, state: State) -> Self {
-        let (output, errors) = Default::default();
         Self {
             task: task.into(),
             item,
@@ -71,19 +70,21 @@ impl Entry {
             run_id: None,
             exit_code: None,
             seconds: 0.0,
-            output,
-            errors,
+            output: String::new(),
+            errors: String::new(),
             began: None,
             printed_state: None,
         }
     }
 
     pub(crate) fn begin(&mut self) {
-        (self.state, self.began) = (State::Running, Some(Instant::now()));
+        self.state = State::Running;
+        self.began = Some(Instant::now());
     }
 
     pub(crate) fn end(&mut self, state: State) {
-        (self.state, self.seconds) = (state, self.began.take().map_or(0.0, |began| began.elapsed().as_secs_f32()));
+        self.state = state;
+        self.seconds = self.began.take().map_or(0.0, |began| began.elapsed().as_secs_f32());
     }
 
     pub(crate) fn title(&self) -> String {
@@ -91,7 +92,8 @@ impl Entry {
     }
 
     fn line(&self) -> String {
-        let (title, seconds) = (self.title(), self.began.map_or(self.seconds, |began| began.elapsed().as_secs_f32()));
+        let title = self.title();
+        let seconds = self.began.map_or(self.seconds, |began| began.elapsed().as_secs_f32());
         let run = self.run_id.as_ref().map(|run| format!(" (run {run}, {seconds:.0} s)")).unwrap_or_default();
         let reason = self
             .errors
@@ -193,13 +195,19 @@ impl Summary {
         self.delays_shown = self.delays.len();
         for entry in self.tasks.iter_mut().flatten() {
             let is_worth_a_line = entry.state.is_final() || (!is_live && entry.run_id.is_some());
-            if is_worth_a_line && entry.printed_state.replace(entry.state) != Some(entry.state) {
+            if is_worth_a_line && entry.printed_state != Some(entry.state) {
+                entry.printed_state = Some(entry.state);
                 text += &(entry.line() + "\n");
             }
         }
-        let running = self.tasks.iter().flatten().filter(|entry| is_live && entry.state == State::Running);
-        let mut status_lines: Vec<_> = running.take(LIVE_LINES).map(Entry::line).collect();
-        status_lines.extend((!status_lines.is_empty()).then(|| self.totals()));
+        let mut status_lines = Vec::new();
+        if is_live {
+            let running = self.tasks.iter().flatten().filter(|entry| entry.state == State::Running);
+            status_lines.extend(running.take(LIVE_LINES).map(Entry::line));
+        }
+        if !status_lines.is_empty() {
+            status_lines.push(self.totals());
+        }
         // Turn off line wrapping, since a wrapped line would take more rows than `drawn_lines` counts.
         text.extend(status_lines.iter().map(|line| format!("\x1b[?7l{line}\x1b[?7h\n")));
         self.drawn_lines = status_lines.len();
@@ -211,14 +219,15 @@ impl Summary {
         let entries: Vec<_> = self.tasks.iter().flatten().collect();
         if json {
             output::print(&mut stdout(), &output::json(&entries)?)?;
-        }
-        for entry in entries.iter().filter(|entry| !json && !entry.output.is_empty()) {
-            let output =
-                if stdout().is_terminal() { text::printable_lines(&entry.output) } else { entry.output.clone() };
-            output::print(
-                &mut stdout(),
-                &format!("== {} ==\n{}", text::printable(&entry.title()), output.trim_end_matches('\n')),
-            )?;
+        } else {
+            for entry in entries.iter().filter(|entry| !entry.output.is_empty()) {
+                let output =
+                    if stdout().is_terminal() { text::printable_lines(&entry.output) } else { entry.output.clone() };
+                output::print(
+                    &mut stdout(),
+                    &format!("== {} ==\n{}", text::printable(&entry.title()), output.trim_end_matches('\n')),
+                )?;
+            }
         }
         ensure!(self.count(State::Succeeded) == entries.len(), "{}", self.totals());
         output::print_error(&self.totals());

@@ -76,12 +76,14 @@ impl Sandbox {
         let (Reply::Started(started), Some(control)) = (reply, fds.pop().map(UnixStream::from)) else {
             bail!("the enforcer did not start the run");
         };
-        let (run, gateway) = (started.run, started.gateway.as_ref());
+        let run = started.run;
+        let gateway = started.gateway.as_ref();
         let (sealed, tier) = known.or(started.settled).context("the enforcer did not say what the run holds")?;
         let temporary = (tier == Tier::Landlock).then(|| run.temporary_directory());
         let proxy_variables = proxy::variables(&sealed, gateway, &run.trust_file(home));
         let env = environment::for_run(&sealed, home, caller_env, temporary.as_deref(), proxy_variables)?;
-        gaps.extend(started.not_enforced.into_iter().filter(|gap| !gaps.contains(gap)).collect::<Vec<_>>());
+        let new_gaps: Vec<_> = started.not_enforced.into_iter().filter(|gap| !gaps.contains(gap)).collect();
+        gaps.extend(new_gaps);
         control.set_read_timeout(Some(SILENCE_TIMEOUT))?;
         let (first_message, fds) = wire::receive_with(&control).map_err(|error| match error.kind() {
             ErrorKind::WouldBlock => TransientError::from_io("worker", &error),
@@ -113,7 +115,8 @@ impl Launched {
     pub(crate) fn top_level(sealed_launch: SealedLaunch, home: &Home) -> anyhow::Result<Self> {
         let SealedLaunch { launch, caller_env } = sealed_launch;
         let history = HistoryWatches::begin(&launch.sealed)?;
-        let (known, mut gaps) = ((Box::new(launch.sealed.clone()), launch.tier), Vec::new());
+        let known = (Box::new(launch.sealed.clone()), launch.tier);
+        let mut gaps = Vec::new();
         let enforcer = services::send_request(&home.launch_socket(), &Request::Launch(Box::new(launch)))?;
         let launched = Self { history, ..Self::receive(enforcer, Some(known), &caller_env, home, &mut gaps)? };
         if !gaps.is_empty() {
@@ -177,7 +180,8 @@ impl Launched {
         on_line: impl Fn(OutputStream, String) + Sync,
     ) -> anyhow::Result<u8> {
         self.pipe_to(work, write_input, |stream, pipe| {
-            let (mut lines, mut line) = (BufReader::new(pipe), Vec::new());
+            let mut lines = BufReader::new(pipe);
+            let mut line = Vec::new();
             while (&mut lines).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|bytes| bytes > 0) {
                 on_line(stream, text::from_bytes(&std::mem::take(&mut line)));
             }
@@ -194,9 +198,11 @@ impl Launched {
         write_input: impl FnOnce(PipeWriter) + Send + 'static,
         read: impl Fn(OutputStream, &mut dyn Read) + Sync,
     ) -> anyhow::Result<u8> {
-        let ((stdin, input), (mut out, stdout), (mut err, stderr)) =
-            (std::io::pipe()?, std::io::pipe()?, std::io::pipe()?);
+        let (stdin, input) = std::io::pipe()?;
+        let (mut out, stdout) = std::io::pipe()?;
+        let (mut err, stderr) = std::io::pipe()?;
         self.begin(work, &[stdin.as_fd(), stdout.as_fd(), stderr.as_fd()], [false; 3])?;
+        // The worker has its own copies. Close these, so that the readers see the end of the output.
         drop((stdin, stdout, stderr));
         std::thread::Builder::new().spawn(move || write_input(input))?;
         std::thread::scope(|scope| {
@@ -221,13 +227,14 @@ impl Launched {
     pub fn finish(self, ending: Option<Ending>) -> Option<Ending> {
         let Self { sandbox, driven, enforcer, history } = self;
         // An engine is killed when the run that it drives ends, and only that run's worker knows the reason.
-        let cause =
-            driven.as_ref().filter(|_| ending.is_none_or(|ending| ending.exit_code.is_none())).and_then(|driven| {
-                match driven.control.set_nonblocking(true).and_then(|()| wire::receive(&driven.control)) {
-                    Ok(ToCaller::Ended(ending)) => Some(ending),
-                    _ => None,
-                }
-            });
+        let mut cause = None;
+        if let Some(driven) = &driven
+            && ending.is_none_or(|ending| ending.exit_code.is_none())
+            && driven.control.set_nonblocking(true).is_ok()
+            && let Ok(ToCaller::Ended(driven_ending)) = wire::receive(&driven.control)
+        {
+            cause = Some(driven_ending);
+        }
         let mut enforcer_responds = true;
         for sandbox in [Some(sandbox), driven].into_iter().flatten() {
             let _ = sandbox.control.shutdown(std::net::Shutdown::Both);

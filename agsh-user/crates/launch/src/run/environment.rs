@@ -66,11 +66,14 @@ pub(crate) fn for_run(
 ) -> anyhow::Result<Vec<(OsString, OsString)>> {
     // Roles set variables that put caches in the private /tmp, so those paths must move to `temporary` too.
     let relocated = |value: &str| -> OsString {
-        let rest =
-            Path::new(value).strip_prefix("/tmp").ok().filter(|_| sealed.private_dir_of(value.as_ref()).is_some());
-        temporary
-            .zip(rest)
-            .map_or(value.into(), |(temporary, rest)| temporary.iter().chain(rest).collect::<PathBuf>().into())
+        if let Some(temporary) = temporary
+            && let Ok(rest) = Path::new(value).strip_prefix("/tmp")
+            && sealed.private_dir_of(value.as_ref()).is_some()
+        {
+            temporary.iter().chain(rest).collect::<PathBuf>().into()
+        } else {
+            value.into()
+        }
     };
     let mut env = BTreeMap::from([
         ("PATH".into(), path(sealed, caller_env)?),
@@ -86,7 +89,9 @@ pub(crate) fn for_run(
     }
     env.extend(proxy);
     env.extend(sealed.env_set.iter().map(|(name, value)| (name.into(), relocated(value))));
-    env.extend(home.moved_to.iter().map(|dir| (HOME_VARIABLE.into(), dir.into())));
+    if let Some(dir) = &home.moved_to {
+        env.insert(HOME_VARIABLE.into(), dir.into());
+    }
     env.extend(caller_env.set.iter().map(|(name, value)| (name.into(), value.into())));
     Ok(env.into_iter().collect())
 }

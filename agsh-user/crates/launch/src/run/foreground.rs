@@ -56,12 +56,10 @@ fn supervise(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> anyhow
     let watched: SigSet = FORWARDED.into_iter().chain([Signal::SIGWINCH]).collect();
     watched.thread_block().context("cannot block signals")?;
     let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).context("cannot watch for signals")?;
-    let mut terminal = launched
-        .sandbox
-        .pty_master
-        .take()
-        .map(|pty_master| Terminal::attach(pty_master, stdio, on_terminal))
-        .transpose()?;
+    let mut terminal = match launched.sandbox.pty_master.take() {
+        Some(pty_master) => Some(Terminal::attach(pty_master, stdio, on_terminal)?),
+        None => None,
+    };
     let null = std::fs::File::open("/dev/null").context("cannot open /dev/null")?;
     let passed: [_; 3] = std::array::from_fn(|slot| if on_terminal[slot] { null.as_fd() } else { stdio[slot] });
     launched.begin(work, &passed, on_terminal)?;
@@ -76,7 +74,8 @@ fn supervise(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> anyhow
     if let Some(start_error) = start_error {
         output::print_error(&start_error);
     }
-    let (mut runs, limits) = (vec![launched.run(), launched.sandbox.run], launched.sandbox.sealed.limits.clone());
+    let mut runs = vec![launched.run(), launched.sandbox.run];
+    let limits = launched.sandbox.sealed.limits.clone();
     runs.dedup();
     let ending = launched.finish(ending);
     broker.show_footer(&home, &runs, &limits, ending, exit_code(ending));
@@ -101,7 +100,9 @@ impl Relay<'_, '_> {
                 PollFd::new(self.launched.sandbox.control.as_fd(), PollFlags::POLLIN),
                 PollFd::new(signals.as_fd(), PollFlags::POLLIN),
             ];
-            fds.extend(self.terminal.iter().flat_map(|terminal| terminal.poll_fds()));
+            if let Some(terminal) = &self.terminal {
+                fds.extend(terminal.poll_fds());
+            }
             let timeout = self.terminal.as_ref().and_then(|terminal| terminal.timeout_millis());
             wire::retry(|| poll(&mut fds, timeout)).context("cannot wait for the run")?;
             let ready: Vec<_> = fds.iter().map(|fd| fd.any() != Some(false)).collect();
@@ -126,7 +127,9 @@ impl Relay<'_, '_> {
 
     fn handle_signal(&mut self, signal: Signal) {
         if signal == Signal::SIGWINCH {
-            self.terminal.iter().for_each(|terminal| terminal.resize());
+            if let Some(terminal) = &self.terminal {
+                terminal.resize();
+            }
             return;
         }
         self.suspending |= signal == Signal::SIGTSTP;
@@ -140,11 +143,13 @@ impl Relay<'_, '_> {
         // In raw mode Ctrl-Z reaches only the run's pty, so the rest of the caller's process group must be sent SIGTSTP
         // from here.
         let was_raw = self.terminal.as_mut().is_some_and(|terminal| terminal.release());
-        if !std::mem::take(&mut self.suspending) && !was_raw {
+        let was_requested = std::mem::take(&mut self.suspending);
+        if !was_requested && !was_raw {
             return Ok(());
         }
         let stop = SigSet::from(Signal::SIGTSTP);
         kill(if was_raw { Pid::from_raw(0) } else { getpid() }, Signal::SIGTSTP)?;
+        // SIGTSTP is blocked for the signalfd. Unblocking it stops this process here, until it gets SIGCONT.
         stop.thread_unblock()?;
         stop.thread_block()?;
         self.handle_signal(Signal::SIGCONT);

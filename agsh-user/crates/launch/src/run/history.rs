@@ -15,15 +15,16 @@ impl HistoryWatches {
     pub(crate) fn begin(sealed: &SealedManifest) -> anyhow::Result<Self> {
         let evaluators = [Some(sealed.clone()), sealed.for_engine()].into_iter().flatten().map(Evaluator::new);
         let evaluators = evaluators.collect::<Result<Vec<_>, _>>()?;
-        let (mut watches, mut seen) = (Vec::new(), Vec::new());
+        let mut watches = Vec::new();
+        let mut seen = Vec::new();
         for repository in &sealed.survey.repositories {
             let branches = repository.git_dir.join("refs/heads/main");
             let is_writable = evaluators.iter().any(|evaluator| evaluator.rights(&branches).contains(Rights::WRITE))
                 && access(&repository.git_dir, AccessFlags::W_OK).is_ok();
-            let Some(git) = Git::installed(repository).filter(|_| is_writable && !seen.contains(&&repository.git_dir))
-            else {
+            if !is_writable || seen.contains(&&repository.git_dir) {
                 continue;
-            };
+            }
+            let Some(git) = Git::installed(repository) else { continue };
             seen.push(&repository.git_dir);
             // Start the run anyway, because the user may want it to repair a broken repository. Without a snapshot of
             // the refs, the run cannot restore guarded files.
@@ -42,6 +43,10 @@ impl HistoryWatches {
 
     /// Ends the watches and prints their findings. Call this only after every process of the run has exited.
     pub(crate) fn end(self) {
-        self.0.into_iter().filter_map(Watch::end).for_each(|note| print_error(&note));
+        for watch in self.0 {
+            if let Some(note) = watch.end() {
+                print_error(&note);
+            }
+        }
     }
 }

@@ -28,30 +28,36 @@ pub(crate) fn variables(
     gateway: Option<&Gateway>,
     trust_file: &Path,
 ) -> Vec<(OsString, OsString)> {
-    let model_variables = gateway.zip(sealed.model.as_ref()).into_iter().flat_map(|(gateway, model)| {
+    let Some(gateway) = gateway else { return Vec::new() };
+    let mut variables = Vec::new();
+    if let Some(model) = &sealed.model {
         let url = format!("http://{}/v1", gateway.address);
         // `OPENAI_API_BASE` is the older name of `OPENAI_BASE_URL`, which LiteLLM and others still read.
-        [
+        let settings = [
             ("OPENAI_BASE_URL", url.clone()),
             ("OPENAI_API_BASE", url),
             ("OPENAI_API_KEY", gateway.model_key()),
             ("OPENAI_MODEL", model.main.name.clone()),
-        ]
-    });
-    model_variables
-        .map(|(name, value)| (name.into(), value.into()))
-        .chain(proxy_variables(sealed, gateway, trust_file))
-        .collect()
+        ];
+        variables.extend(settings.map(|(name, value)| (name.into(), value.into())));
+    }
+    if !sealed.http.is_empty() {
+        variables.extend(proxy_variables(sealed, gateway, trust_file));
+    }
+    variables
 }
 
-fn proxy_variables(sealed: &SealedManifest, gateway: Option<&Gateway>, trust_file: &Path) -> Vec<(OsString, OsString)> {
-    let Some(Gateway { address, password }) = gateway.filter(|_| !sealed.http.is_empty()) else { return Vec::new() };
+fn proxy_variables(sealed: &SealedManifest, gateway: &Gateway, trust_file: &Path) -> Vec<(OsString, OsString)> {
+    let Gateway { address, password } = gateway;
     let login = password.as_ref().map(|password| format!("agsh:{password}@")).unwrap_or_default();
     let proxy = format!("http://{login}{address}");
     let direct = if sealed.http.iter().any(HttpRule::may_be_loopback) { "" } else { "localhost,127.0.0.1,::1" };
-    let plain = sealed.http.iter().any(|rule| !rule.is_secure()).then_some(("http_proxy", proxy.as_str()));
-    let settings = [("https_proxy", proxy.as_str()), ("no_proxy", direct)].into_iter().chain(plain);
+    let mut settings = vec![("https_proxy", proxy.as_str()), ("no_proxy", direct)];
+    if sealed.http.iter().any(|rule| !rule.is_secure()) {
+        settings.push(("http_proxy", proxy.as_str()));
+    }
     let mut variables: Vec<_> = settings
+        .into_iter()
         .flat_map(|(name, value)| [(name.into(), value.into()), (name.to_uppercase().into(), value.into())])
         .collect();
     variables.push(("NODE_USE_ENV_PROXY".into(), "1".into()));

@@ -11,8 +11,9 @@ use crate::services::TransientError;
 
 /// How long to wait at a limit on runs. It is longer than the one-minute window of the limit on the rate of starts.
 pub(crate) const MAX_WAIT_FOR_ROOM: Duration = Duration::from_mins(2);
-/// The first and the longest delay between attempts. The delay doubles each time.
-const PAUSES: (Duration, Duration) = (Duration::from_millis(50), Duration::from_millis(500));
+/// The delay between attempts starts at this, and doubles up to [`MAX_DELAY`].
+const FIRST_DELAY: Duration = Duration::from_millis(50);
+const MAX_DELAY: Duration = Duration::from_millis(500);
 
 /// How much longer a start may wait for each kind of transient error. The budget is charged for nominal delays and not
 /// by the clock, so time during which the run is paused does not count.
@@ -43,7 +44,7 @@ pub(crate) fn until_started<T>(
     mut on_error: impl FnMut(&TransientError, &mut WaitBudget),
 ) -> anyhow::Result<T> {
     let mut left = initial;
-    let mut delay = PAUSES.0;
+    let mut delay = FIRST_DELAY;
     loop {
         let transient = match start() {
             Ok(started) => return Ok(started),
@@ -60,12 +61,14 @@ pub(crate) fn until_started<T>(
             return Err(anyhow::Error::new(transient).context(format!("gave up after {:.0} s", waited.as_secs_f32())));
         }
         std::thread::sleep(delay);
-        delay = (delay * 2).min(PAUSES.1);
+        delay = (delay * 2).min(MAX_DELAY);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use agsh_base::error::describe;
+
     use super::*;
 
     const SHORT: WaitBudget =
@@ -73,12 +76,13 @@ mod tests {
 
     /// Returns the number of attempts for a start that fails with each of `errors` in turn and then succeeds.
     fn tries(budget: WaitBudget, errors: Vec<anyhow::Error>) -> Result<usize, String> {
-        let (mut errors, mut count) = (errors.into_iter(), 0);
+        let mut errors = errors.into_iter();
+        let mut count = 0;
         let start = || {
             count += 1;
             errors.next().map_or(Ok(count), Err)
         };
-        until_started(budget, start, |_, _| {}).map_err(|error| agsh_base::error::describe(error.as_ref()))
+        until_started(budget, start, |_, _| {}).map_err(|error| describe(error.as_ref()))
     }
 
     #[test]

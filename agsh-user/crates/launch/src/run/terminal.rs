@@ -43,7 +43,8 @@ impl<'a> Terminal<'a> {
             .find(|&slot| on_terminal[slot])
             .map(|slot| stdio[slot])
             .context("there is no terminal")?;
-        let (input, is_exclusive) = (on_terminal[0].then_some(stdio[0]), on_terminal[0] && on_terminal[1]);
+        let input = on_terminal[0].then_some(stdio[0]);
+        let is_exclusive = on_terminal[0] && on_terminal[1];
         // Copy the terminal's settings only in the foreground. In the background they belong to another job, such as
         // the shell's line editor.
         let mut settings = tcgetattr(if is_foreground(output) { output } else { pty_master.as_fd() })
@@ -74,10 +75,14 @@ impl<'a> Terminal<'a> {
 
     /// Puts the terminal in raw mode, unless it already is or this process is in the background.
     fn enter_raw_mode(&mut self) {
-        let Some(input) = self.input.filter(|&input| self.saved_settings.is_none() && is_foreground(input)) else {
+        let Some(input) = self.input else { return };
+        if self.saved_settings.is_some() || !is_foreground(input) {
+            return;
+        }
+        let Ok(saved_settings) = tcgetattr(input) else {
+            self.input = None;
             return;
         };
-        let Ok(saved_settings) = tcgetattr(input) else { return self.input = None };
         let mut raw = saved_settings.clone();
         cfmakeraw(&mut raw);
         if !self.is_exclusive {
@@ -95,20 +100,25 @@ impl<'a> Terminal<'a> {
                 break;
             }
         }
-        let restored = self
-            .input
-            .zip(self.saved_settings.take())
-            .map(|(input, saved_settings)| tcsetattr(input, SetArg::TCSADRAIN, &saved_settings));
-        restored.is_some()
+        let saved_settings = self.saved_settings.take();
+        let (Some(input), Some(saved_settings)) = (self.input, saved_settings) else { return false };
+        let _ = tcsetattr(input, SetArg::TCSADRAIN, &saved_settings);
+        true
     }
 
     /// Returns the fds to poll. [`Self::transfer`] expects their readiness in the same order.
     pub(crate) fn poll_fds(&self) -> Vec<PollFd<'_>> {
         let Some(pty_master) = &self.pty_master else { return Vec::new() };
         let to_master = if self.pending_input.is_empty() { PollFlags::empty() } else { PollFlags::POLLOUT };
-        let input = self.input.filter(|_| self.saved_settings.is_some() && self.pending_input.is_empty());
-        let input = input.map(|input| PollFd::new(input, PollFlags::POLLIN));
-        [PollFd::new(pty_master.as_fd(), PollFlags::POLLIN | to_master)].into_iter().chain(input).collect()
+        let mut fds = vec![PollFd::new(pty_master.as_fd(), PollFlags::POLLIN | to_master)];
+        // Read more input only once the run has taken the last, for backpressure.
+        if let Some(input) = self.input
+            && self.saved_settings.is_some()
+            && self.pending_input.is_empty()
+        {
+            fds.push(PollFd::new(input, PollFlags::POLLIN));
+        }
+        fds
     }
 
     pub(crate) fn timeout_millis(&self) -> Option<u16> {
@@ -117,7 +127,9 @@ impl<'a> Terminal<'a> {
 
     pub(crate) fn transfer(&mut self, ready: &[bool]) {
         self.enter_raw_mode();
-        if let Some(input) = self.input.filter(|_| ready.get(1) == Some(&true)) {
+        if let Some(input) = self.input
+            && ready.get(1) == Some(&true)
+        {
             let mut chunk = [0; CHUNK_BYTES];
             match read(input, &mut chunk) {
                 Ok(len @ 1..) => self.pending_input.extend(&chunk[..len]),
@@ -126,11 +138,9 @@ impl<'a> Terminal<'a> {
                 _ => self.pty_master = None,
             }
         }
-        if let Some(Ok(len)) = self
-            .pty_master
-            .as_ref()
-            .filter(|_| !self.pending_input.is_empty())
-            .map(|pty_master| write(pty_master, &self.pending_input))
+        if let Some(pty_master) = &self.pty_master
+            && !self.pending_input.is_empty()
+            && let Ok(len) = write(pty_master, &self.pending_input)
         {
             self.pending_input.drain(..len);
         }

@@ -54,9 +54,14 @@ impl Work {
             Self::Plan { plan, .. } => vec!["agsh".into(), "plan".into(), text::from_os(&plan.path)],
             Self::Chat => vec!["agsh".into(), "chat".into()],
         };
-        let (count, mut room) = (all.len(), MAX_COMMAND_BYTES - ROOM_FOR_A_NOTE);
-        let fits = |word: &String| room.checked_sub(word.len() + 1).map(|left| room = left).is_some();
-        let mut words: Vec<_> = all.into_iter().take_while(fits).collect();
+        let count = all.len();
+        let mut room = MAX_COMMAND_BYTES - ROOM_FOR_A_NOTE;
+        let mut words = Vec::new();
+        for word in all {
+            let Some(left) = room.checked_sub(word.len() + 1) else { break };
+            room = left;
+            words.push(word);
+        }
         if words.len() < count {
             words.push(format!("[{} more arguments]", count - words.len()));
         }

@@ -7,9 +7,10 @@ use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use agsh_base::error::describe;
 use agsh_base::home::Home;
 use agsh_base::sync::lock;
-use agsh_ipc::launch::Launch;
+use agsh_ipc::launch::{Launch, StoredLaunch};
 use agsh_ipc::unattended::{LABELS, LauncherCommand, LauncherInit, Report};
 use agsh_manifest::guards;
 use agsh_policy::Host;
@@ -29,29 +30,34 @@ const COMMAND_TIMEOUT: Duration = Duration::from_mins(1);
 pub fn serve(socket: &UnixStream) -> anyhow::Result<()> {
     let LauncherInit { home, warrant: stored } = wire::receive(socket).context("cannot read the brief")?;
     let home = home.map_or_else(Home::from_env, |dir| Home::at(&dir));
-    let act = || {
-        let spec: LaunchSpec = serde_json::from_str(&stored.terms).context("the warrant is damaged")?;
-        socket.set_read_timeout(Some(COMMAND_TIMEOUT))?;
-        let command = wire::receive(socket)?;
-        socket.set_read_timeout(None)?;
-        match command {
-            LauncherCommand::Run { labels, input, converses } => {
-                run(socket, stored.launch, spec, labels, (input, converses), &home)
-            }
-            LauncherCommand::Watch => watch::serve(socket, stored.launch.sealed, &spec.watched),
-        }
-    };
-    act().or_else(|error: anyhow::Error| {
-        Ok(wire::send(socket, &Report::Failed(agsh_base::error::describe(error.as_ref())))?)
-    })
+    if let Err(error) = execute_command(socket, stored, &home) {
+        wire::send(socket, &Report::Failed(describe(error.as_ref())))?;
+    }
+    Ok(())
 }
 
+fn execute_command(socket: &UnixStream, stored: StoredLaunch, home: &Home) -> anyhow::Result<()> {
+    let spec: LaunchSpec = serde_json::from_str(&stored.terms).context("the warrant is damaged")?;
+    socket.set_read_timeout(Some(COMMAND_TIMEOUT))?;
+    let command = wire::receive(socket)?;
+    socket.set_read_timeout(None)?;
+    match command {
+        LauncherCommand::Run { labels, input, converses } => {
+            run(socket, stored.launch, spec, labels, input, converses, home)
+        }
+        LauncherCommand::Watch => watch::serve(socket, stored.launch.sealed, &spec.watched),
+    }
+}
+
+/// Starts the run, writes `input` to it, and reports its output and its end to the broker. With `is_interactive`, each
+/// further message from the broker is more input, and the run ends when the broker disconnects.
 fn run(
     socket: &UnixStream,
     mut launch: Launch,
     spec: LaunchSpec,
     labels: BTreeMap<String, String>,
-    (input, converses): (String, bool),
+    input: String,
+    is_interactive: bool,
     home: &Home,
 ) -> anyhow::Result<()> {
     ensure!(labels.keys().all(|key| LABELS.contains(&key.as_str())), "a label is unknown");
@@ -59,9 +65,10 @@ fn run(
     Host::load(home)?.renew_own_grants(&mut launch.sealed, home);
     guards::renew_guards(&mut launch.sealed)?;
     let launched = Launched::top_level(SealedLaunch { launch, caller_env: spec.caller_env }, home)?;
-    let (broker, control) = (socket.try_clone()?, launched.sandbox.control.try_clone()?);
+    let broker = socket.try_clone()?;
+    let control = launched.sandbox.control.try_clone()?;
     let write_input = move |mut stdin: PipeWriter| {
-        if !converses {
+        if !is_interactive {
             let _ = stdin.write_all(input.as_bytes());
             return;
         }
@@ -70,15 +77,22 @@ fn run(
         let (sender, inputs) = std::sync::mpsc::sync_channel::<String>(1);
         let write = move || [input].into_iter().chain(inputs).try_for_each(|input| stdin.write_all(input.as_bytes()));
         let _writer = std::thread::Builder::new().spawn(write);
-        while wire::receive(&broker).is_ok_and(|input| sender.try_send(input).is_ok()) {}
+        while let Ok(input) = wire::receive(&broker) {
+            if sender.try_send(input).is_err() {
+                break;
+            }
+        }
         let _ = control.shutdown(Shutdown::Both);
     };
     // A trigger's run continues when the broker is gone, so a failure to send a report is ignored.
     let socket = Mutex::new(socket);
-    let report_to_broker = |report: Report| drop(wire::send(&lock(&socket), &report));
+    let report_to_broker = |report: Report| {
+        let _ = wire::send(&lock(&socket), &report);
+    };
     report_to_broker(Report::Started(launched.run()));
-    let on_line = |stream, text| {
-        report_to_broker(if stream == OutputStream::Out { Report::Out(text) } else { Report::Err(text) });
+    let on_line = |stream, text| match stream {
+        OutputStream::Out => report_to_broker(Report::Out(text)),
+        OutputStream::Err => report_to_broker(Report::Err(text)),
     };
     report_to_broker(Report::Ended(launched.pipe(&spec.work, write_input, on_line)?));
     Ok(())

@@ -13,6 +13,7 @@ use agsh_policy::links::real_path;
 use agsh_policy::{Evaluator, SealedManifest};
 use agsh_sys::wire;
 use anyhow::{Context as _, bail, ensure};
+use notify::event::ModifyKind;
 use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
 
 /// How many events may wait to be reported. Beyond this, the kernel's inotify queue fills up and reports an overflow.
@@ -42,7 +43,10 @@ pub(crate) fn serve(socket: &UnixStream, sealed: SealedManifest, watched: &[Path
     let evaluator = Evaluator::new(sealed)?;
     let (sender, events) = mpsc::sync_channel(MAX_QUEUED_EVENTS);
     let config = Config::default().with_follow_symlinks(false).with_event_kinds(EventKindMask::CORE);
-    let mut inotify = RecommendedWatcher::new(move |event| drop(sender.send(event)), config).context("cannot watch")?;
+    let on_event = move |event| {
+        let _ = sender.send(event);
+    };
+    let mut inotify = RecommendedWatcher::new(on_event, config).context("cannot watch")?;
     // For a file, watch its directory, because editors save by replacing the file.
     let roots: Vec<_> =
         watched.iter().map(|path| if path.is_dir() { path } else { path.parent().unwrap_or(path) }).collect();
@@ -51,6 +55,7 @@ pub(crate) fn serve(socket: &UnixStream, sealed: SealedManifest, watched: &[Path
         inotify.watch(root, mode).with_context(|| format!("cannot watch {}", text::from_os(path)))?;
     }
     let mut broker = socket.try_clone()?;
+    // The broker sends nothing more, so this read returns only when it disconnects.
     std::thread::Builder::new().spawn(move || {
         let _ = broker.read(&mut [0]);
         std::process::exit(0)
@@ -63,14 +68,15 @@ pub(crate) fn serve(socket: &UnixStream, sealed: SealedManifest, watched: &[Path
         rests.any(|rest| rest.iter().all(|name| name != ".git")) && evaluator.decide_on_host(path, Rights::READ).allowed
     };
     while let Ok(first) = events.recv() {
-        let (mut changed, mut is_stale) = (BTreeSet::new(), false);
+        let mut changed = BTreeSet::new();
+        let mut is_stale = false;
         for event in [first].into_iter().chain(events.try_iter().take(MAX_QUEUED_EVENTS)) {
             let event: Event = event.context("cannot go on watching")?;
             let paths = if event.need_rescan() { watched } else { &event.paths };
             changed.extend(paths.iter().filter(|path| is_relevant(path)).map(text::from_path));
+            // The watches must be set up again if a watched directory is gone, or if a watched name has become one.
             let is_replaced = |(root, watched_path): (&&Path, &PathBuf)| {
-                let is_gone =
-                    matches!(event.kind, EventKind::Remove(_) | EventKind::Modify(notify::event::ModifyKind::Name(_)));
+                let is_gone = matches!(event.kind, EventKind::Remove(_) | EventKind::Modify(ModifyKind::Name(_)));
                 paths.iter().any(|path| {
                     (path == root && is_gone) || (path == watched_path && root != watched_path && watched_path.is_dir())
                 })

@@ -28,7 +28,12 @@ pub(crate) async fn run(home: &Home, args: Args) -> anyhow::Result<bool> {
 /// Prints the differences between two runs, and returns whether they did the same.
 pub(crate) fn show(a: &RunHistory, b: &RunHistory, json: bool) -> anyhow::Result<bool> {
     let diff = diff(a, b)?;
-    if json { print_json(&diff) } else { print_lines(&describe(&diff)) }.map(|()| diff.same)
+    if json {
+        print_json(&diff)?;
+    } else {
+        print_lines(&describe(&diff))?;
+    }
+    Ok(diff.same)
 }
 
 fn describe(diff: &Diff) -> Vec<String> {
@@ -46,7 +51,9 @@ fn describe(diff: &Diff) -> Vec<String> {
         lines.extend([String::new(), format!("In {}{alike}:", title(&part[0]))]);
         lines.extend(part.iter().flat_map(sides));
     }
-    lines.extend((diff.more > 0).then(|| format!("{} more differences are not listed.", diff.more)));
+    if diff.more > 0 {
+        lines.push(format!("{} more differences are not listed.", diff.more));
+    }
     lines.extend(diff.notes.iter().map(|note| format!("Note: {note}.")));
     lines
 }

@@ -38,7 +38,9 @@ pub(crate) async fn run(
     // The past run's user chose its commands, so they must run as that user and never as whoever is investigating them.
     flags.user = Some(history.uid.to_string());
     flags.user().context("only its own user, or root, can do a run again")?;
-    if let Some(gap) = history.gaps().first().filter(|_| history.started.command.is_empty()) {
+    if history.started.command.is_empty()
+        && let Some(gap) = history.gaps().first()
+    {
         bail!("cannot do the run again: {gap}");
     }
     ensure!(!history.started.engine, "cannot do an engine's run again; name its parent");
@@ -82,8 +84,9 @@ pub(crate) async fn run(
         launched.finish(None);
     } else {
         // Send the command's output to standard error, because standard output is for the comparison.
-        launched
-            .pipe(&work, drop, |_, line| drop(std::io::stderr().write_all(text::printable_lines(&line).as_bytes())))?;
+        launched.pipe(&work, drop, |_, line| {
+            let _ = std::io::stderr().write_all(text::printable_lines(&line).as_bytes());
+        })?;
     }
     Ok(run)
 }
@@ -97,13 +100,15 @@ fn recorded_calls(history: &RunHistory, relocate: &impl Fn(&str) -> String) -> a
             Kind::CallStarted(call) if call.parent_call_id == 0 => {
                 let mut arguments =
                     arguments(call).map_err(|why| anyhow!("cannot call {} again (event {seq}): {why}", call.verb))?;
-                arguments.values_mut().for_each(|value| rewrite(value, relocate));
+                for value in arguments.values_mut() {
+                    rewrite(value, relocate);
+                }
                 calls.insert(call.call_id, RecordedCall { verb: call.verb.clone(), arguments, result: Value::Null });
             }
             Kind::CallEnded(call) => {
-                calls
-                    .entry(call.call_id)
-                    .and_modify(|step| step.result = serde_json::from_str(&call.result).unwrap_or_default());
+                if let Some(recorded) = calls.get_mut(&call.call_id) {
+                    recorded.result = serde_json::from_str(&call.result).unwrap_or_default();
+                }
             }
             _ => {}
         }
@@ -120,7 +125,10 @@ fn arguments(call: &CallStarted) -> Result<Map<String, Value>, String> {
         return Err("the log leaves a credential out of its arguments".into());
     }
     // The logged target is the URL without the values of its query, so it is the whole URL if there was no query.
-    if let Some(url) = arguments.get_mut("url").filter(|_| call.target.contains("://") && !call.target.contains('?')) {
+    if call.target.contains("://")
+        && !call.target.contains('?')
+        && let Some(url) = arguments.get_mut("url")
+    {
         *url = call.target.as_str().into();
     }
     match arguments.iter().find(|(_, value)| value.get("bytes").is_some()) {
@@ -135,8 +143,16 @@ fn arguments(call: &CallStarted) -> Result<Map<String, Value>, String> {
 fn rewrite(value: &mut Value, change: &impl Fn(&str) -> String) {
     match value {
         Value::String(text) => *text = change(text),
-        Value::Array(items) => items.iter_mut().for_each(|item| rewrite(item, change)),
-        Value::Object(fields) => fields.values_mut().for_each(|field| rewrite(field, change)),
+        Value::Array(items) => {
+            for item in items {
+                rewrite(item, change);
+            }
+        }
+        Value::Object(fields) => {
+            for field in fields.values_mut() {
+                rewrite(field, change);
+            }
+        }
         _ => {}
     }
 }
@@ -151,6 +167,10 @@ async fn repeat_calls(bridge: &Bridge, calls: Vec<RecordedCall>) {
             }
         }
         let outcome = bridge.call(verb, arguments, ResultLimit::default(), None).await.structured;
-        ids.extend(IDS.into_iter().filter_map(|key| Some((key, result.get(key)?.clone(), outcome.get(key)?.clone()))));
+        for key in IDS {
+            if let (Some(old), Some(new)) = (result.get(key), outcome.get(key)) {
+                ids.push((key, old.clone(), new.clone()));
+            }
+        }
     }
 }

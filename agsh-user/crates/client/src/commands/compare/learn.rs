@@ -80,13 +80,17 @@ pub(crate) async fn run(home: &Home, args: Args) -> anyhow::Result<bool> {
             output::print(&mut std::io::stdout(), report.learned.manifest.trim_end())?;
         }
         let Report { learned: Learned { unused, missing, warnings, .. }, denied } = &report;
-        let remarks = unused.iter().map(|grant| ("never used", grant));
-        let remarks = remarks.chain(denied.iter().map(|query| ("was denied, and still is", query)));
-        let remarks = remarks.chain(warnings.iter().map(|warning| ("warning", warning)));
-        for (lead, text) in
-            remarks.chain(missing.iter().map(|query| ("the run did this, and the manifest would deny it", query)))
-        {
-            print_error(&format!("{lead}: {text}"));
+        for grant in unused {
+            print_error(&format!("never used: {grant}"));
+        }
+        for query in denied {
+            print_error(&format!("was denied, and still is: {query}"));
+        }
+        for warning in warnings {
+            print_error(&format!("warning: {warning}"));
+        }
+        for query in missing {
+            print_error(&format!("the run did this, and the manifest would deny it: {query}"));
         }
     }
     Ok(report.learned.missing.is_empty())

@@ -46,19 +46,27 @@ pub(crate) async fn run(home: &Home, args: Args) -> anyhow::Result<bool> {
         let run = execute::run(home, &history, flags, is_own.then_some(own)).await?;
         return diff::show(&history, &read_history(home, &run.to_string()).await?, args.json);
     }
-    let mut tried = own.clone();
-    if !is_own {
-        let (sources, workspace, tilde) = (flags.read()?, &*own.workspace, &*own.home);
+    let tried = if is_own {
+        own.clone()
+    } else {
+        let sources = flags.read()?;
+        let workspace = &*own.workspace;
+        let tilde = &*own.home;
         let manifest = sources.manifest.as_ref();
         let request = Request { manifest, roles: &flags.role, workspace, tilde, user_home: tilde, chosen_by: &[] };
-        let warnings;
-        (tried, warnings) = seal::seal(&request, home)?;
+        let (sealed, warnings) = seal::seal(&request, home)?;
         for warning in warnings {
             output::print_error(&format!("warning: {warning}"));
         }
-    }
+        sealed
+    };
     let report = check(&history, &Evaluator::new(own)?, &Evaluator::new(tried)?);
-    if args.json { print_json(&report) } else { print_lines(&describe(&report)) }.map(|()| report.broken.is_empty())
+    if args.json {
+        print_json(&report)?;
+    } else {
+        print_lines(&describe(&report))?;
+    }
+    Ok(report.broken.is_empty())
 }
 
 fn describe(Report { checked, broken, opened, notes }: &Report) -> Vec<String> {
@@ -71,7 +79,9 @@ fn describe(Report { checked, broken, opened, notes }: &Report) -> Vec<String> {
         count => format!("Of the {checked} things that the run tried, {count} went through and would be refused:"),
     }];
     lines.extend(broken.iter().map(line));
-    lines.extend((!opened.is_empty()).then(|| "These were refused, and would go through:".into()));
+    if !opened.is_empty() {
+        lines.push("These were refused, and would go through:".into());
+    }
     lines.extend(opened.iter().map(line));
     lines.extend(notes.iter().map(|note| format!("Note: {note}.")));
     lines
