@@ -45,7 +45,7 @@ pub(crate) async fn connect_if_running(home: &Home) -> anyhow::Result<Channel> {
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
             anyhow!("no agsh service is listening at {}; start one with `agsh daemon`", path.display())
         }
-        _ => anyhow!("cannot connect to {}: {cause}", path.display()),
+        _ => anyhow::Error::new(cause).context(format!("cannot connect to {}", path.display())),
     })?);
     let connector = tower::service_fn(move |_| {
         std::future::ready(stream.take().map(TokioIo::new).ok_or(io::Error::from(ErrorKind::NotConnected)))

@@ -15,7 +15,7 @@ use agsh_ipc::installation::Installation;
 use agsh_ipc::launch::{Reply, SILENCE_TIMEOUT};
 use agsh_sys::spawn::{Place, Spawn};
 use agsh_sys::wire;
-use anyhow::{Context as _, anyhow, bail};
+use anyhow::{Context as _, bail};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, socket};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::geteuid;
@@ -48,13 +48,13 @@ pub enum TransientError {
 impl TransientError {
     /// Classifies an I/O error on the socket to the process called `name`. Only a timeout or a closed connection gives
     /// a [`TransientError`].
-    pub fn from_io(name: &str, error: &std::io::Error) -> anyhow::Error {
+    pub fn from_io(name: &str, error: std::io::Error) -> anyhow::Error {
         match error.kind() {
             ErrorKind::WouldBlock => Self::Silent(name.into()).into(),
             ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
                 Self::Unavailable(format!("agsh's {name} stopped before it answered")).into()
             }
-            _ => anyhow!("cannot hear agsh's {name}: {error}"),
+            _ => anyhow::Error::new(error).context(format!("cannot communicate with agsh's {name}")),
         }
     }
 }
@@ -74,7 +74,7 @@ pub(crate) fn connect(path: &Path) -> anyhow::Result<Option<UnixStream>> {
     match attempt() {
         Ok(connection) => Ok(Some(connection)),
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(None),
-        Err(error) if error.kind() == ErrorKind::WouldBlock => Err(TransientError::from_io("enforcer", &error)),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Err(TransientError::from_io("enforcer", error)),
         Err(error) => Err(error).with_context(|| format!("cannot connect to {}", path.display())),
     }
 }
@@ -85,7 +85,7 @@ pub(crate) fn send_request(socket: &Path, request: &impl Serialize) -> anyhow::R
         connect(socket)?.ok_or_else(|| TransientError::Unavailable("agsh's services have stopped".into()))?;
     match wire::send(&enforcer, request) {
         Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::InvalidData) => {
-            Err(TransientError::from_io("enforcer", &error))
+            Err(TransientError::from_io("enforcer", error))
         }
         // The enforcer may refuse and close the connection before it reads the request. Ignore a failure to send, so
         // that the caller goes on to read that refusal.
@@ -97,7 +97,7 @@ pub(crate) fn send_request(socket: &Path, request: &impl Serialize) -> anyhow::R
 pub(crate) fn receive_reply(enforcer: &UnixStream) -> anyhow::Result<(Reply, Vec<OwnedFd>)> {
     let began = Instant::now();
     loop {
-        let (reply, fds) = wire::receive_with(enforcer).map_err(|error| TransientError::from_io("enforcer", &error))?;
+        let (reply, fds) = wire::receive_with(enforcer).map_err(|error| TransientError::from_io("enforcer", error))?;
         match reply {
             Reply::Working if began.elapsed() < WORK_TIMEOUT => {}
             Reply::Working => bail!("agsh's enforcer has not finished in {} s", WORK_TIMEOUT.as_secs()),

@@ -109,7 +109,7 @@ fn listen(args: &Args, address: SocketAddr) -> anyhow::Result<(TcpListener, Sett
     let listener = TcpListener::bind(address).with_context(|| format!("cannot listen at {address}"))?;
     listener.set_nonblocking(true)?;
     let mut token = [0; 32];
-    getrandom::fill(&mut token).map_err(|error| anyhow!("cannot make a token: {error}"))?;
+    getrandom::fill(&mut token).context("cannot make a token")?;
     let address = listener.local_addr()?;
     let origins = args.allow_origin.clone();
     Ok((listener, Settings { address, token: hex::encode(token), origins, tls, result_limit: args.max_result_bytes }))

@@ -86,7 +86,7 @@ impl Sandbox {
         gaps.extend(new_gaps);
         control.set_read_timeout(Some(SILENCE_TIMEOUT))?;
         let (first_message, fds) = wire::receive_with(&control).map_err(|error| match error.kind() {
-            ErrorKind::WouldBlock => TransientError::from_io("worker", &error),
+            ErrorKind::WouldBlock => TransientError::from_io("worker", error),
             _ => anyhow::Error::new(error).context("the run ended before it started"),
         })?;
         ensure!(matches!(first_message, ToCaller::Ready), "the run's worker failed to start");
