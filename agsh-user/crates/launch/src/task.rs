@@ -117,28 +117,23 @@ impl TaskFile {
     }
 }
 
-/// Windows writes UTF-16 with a mark, which is as plain a case as UTF-8.
+/// Decodes UTF-8, or UTF-16 if the file starts with its byte order mark, as files from Windows PowerShell do.
+/// An error has its line number.
 fn decode(bytes: &[u8]) -> Result<String, (usize, String)> {
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-            let sound = valid.split('\0').next().unwrap_or_default();
-            return if sound.len() == bytes.len() {
-                Ok(sound.into())
-            } else {
-                Err(not_text(sound.split('\n').count()))
-            };
-        }
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // The decoder puts U+FFFD in place of each malformed sequence. A NUL is valid, but no variable can contain one.
+    let (marker, cause) = if is_malformed {
+        (char::REPLACEMENT_CHARACTER, "an invalid byte sequence")
+    } else {
+        ('\0', "a NUL character")
     };
-    let (pairs, odd) = bytes.as_chunks();
-    let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok();
-    text.filter(|text| odd.is_empty() && !text.contains('\0')).ok_or_else(|| not_text(1))
-}
-
-fn not_text(line: usize) -> (usize, String) {
-    (line, "this is not UTF-8 text; save the file as UTF-8".into())
+    match text.split_once(marker) {
+        None => Ok(text.into_owned()),
+        Some((before, _)) => {
+            let line = before.split('\n').count();
+            Err((line, format!("this is not {} text: it has {cause}; save the file as UTF-8", encoding.name())))
+        }
+    }
 }
 
 /// Returns the canonical name of the setting that `key` stands for, ignoring case and an `AGSH_` or `AGENT_` prefix.
@@ -234,6 +229,25 @@ fn take_quoted(rest: &mut &str, quote: char) -> Result<String, &'static str> {
         after if after.is_empty() || after.starts_with('#') => Ok(value),
         _ if value.contains('\n') => Err(UNCLOSED),
         _ => Err("goes on after its closing quote; put all of it in one pair"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_decoding_error_names_the_line_the_encoding_and_the_cause() {
+        let cases: [(&[u8], &str); 3] = [
+            (b"A=a\nB=\xe9", "not UTF-8 text: it has an invalid byte sequence"),
+            (b"A=a\nB=\0", "not UTF-8 text: it has a NUL character"),
+            (b"\xff\xfe\n\0B", "not UTF-16LE text: it has an invalid byte sequence"),
+        ];
+        for (bytes, expected) in cases {
+            let (line, message) = decode(bytes).unwrap_err();
+            assert_eq!(line, 2, "{message}");
+            assert!(message.contains(expected), "{message}");
+        }
     }
 }
 
