@@ -14,7 +14,7 @@ use nix::unistd::{Uid, User};
 use crate::choices;
 use crate::label::{MAX_LABELS, parse_label};
 use crate::task::TaskFile;
-use crate::user::{find_user, user_by_id};
+use crate::user::{drop_root, find_user, user_by_id};
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct PolicyFlags {
@@ -126,8 +126,20 @@ impl PolicyFlags {
         Ok(user)
     }
 
-    /// Resolves the policy for `user`, and prints its warnings.
-    pub fn seal(&self, sources: &Sources, user: &User, home: &Home) -> anyhow::Result<SealedManifest> {
+    /// Seals the manifest for a command that starts no run. Under root, this process first becomes the run's user
+    /// permanently, unless that user is root. It then sees the workspace as the start of a run would.
+    pub(crate) fn seal_as_user(&self, home: &Home) -> anyhow::Result<SealedManifest> {
+        let sources = self.read()?;
+        let user = self.user()?;
+        if sources.caller.is_root() && !user.uid.is_root() {
+            drop_root(&user)?;
+        }
+        self.seal(&sources, &user, home)
+    }
+
+    /// Resolves the policy for `user`, and prints its warnings. This parses the manifest and walks the workspace, so
+    /// the process must already be running as `user`.
+    pub(crate) fn seal(&self, sources: &Sources, user: &User, home: &Home) -> anyhow::Result<SealedManifest> {
         // As in a shell, `~` expands to HOME. HOME is used only if the caller is the run's user and owns that
         // directory, since under sudo it may be root's.
         let mut tilde = user.dir.clone();

@@ -1,10 +1,10 @@
-//! Looks up the user that a run belongs to.
+//! Looks up the user that a run belongs to, and switches from root to that user.
 
 use std::ffi::CString;
 
 use agsh_base::text;
 use anyhow::{Context as _, bail};
-use nix::unistd::{Gid, Uid, User};
+use nix::unistd::{Gid, Uid, User, initgroups, setresgid, setresuid};
 
 /// Looks a user up by name, or failing that by number.
 pub(crate) fn find_user(name: &str) -> anyhow::Result<User> {
@@ -30,4 +30,14 @@ pub(crate) fn user_by_id(uid: Uid) -> anyhow::Result<User> {
         dir: "/nonexistent".into(),
         shell: "/bin/sh".into(),
     }))
+}
+
+/// Switches permanently from root to `user`: the supplementary groups, and the real, effective and saved gid and uid.
+/// The kernel clears the capabilities once no uid is 0.
+pub(crate) fn drop_root(user: &User) -> anyhow::Result<()> {
+    // The uid goes last, because the other two calls need root's capabilities.
+    initgroups(&CString::new(user.name.as_str())?, user.gid)
+        .and_then(|()| setresgid(user.gid, user.gid, user.gid))
+        .and_then(|()| setresuid(user.uid, user.uid, user.uid))
+        .with_context(|| format!("cannot act as {}", user.name))
 }

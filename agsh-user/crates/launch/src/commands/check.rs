@@ -55,7 +55,7 @@ pub fn run(args: Args) -> ExitCode {
 }
 
 fn check(flags: &PolicyFlags) -> anyhow::Result<SealedManifest> {
-    let sealed = flags.seal(&flags.read()?, &flags.user()?, &Home::from_env())?;
+    let sealed = flags.seal_as_user(&Home::from_env())?;
     let mounts = own_mounts()?;
     for sealed in [Some(sealed.clone()), sealed.for_engine()].into_iter().flatten() {
         compile::compile(&sealed, &mounts)?;

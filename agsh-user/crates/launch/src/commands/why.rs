@@ -93,7 +93,7 @@ fn decide(args: &Args) -> anyhow::Result<Answer> {
     ensure!(!args.target.is_empty(), "the target is empty");
     let MergedFlags { policy: flags, enforcement, .. } = args.policy.merge_task_file()?;
     let tier = args.enforcement.or(enforcement).unwrap_or_default();
-    let sealed = flags.seal(&flags.read()?, &flags.user()?, &Home::from_env())?;
+    let sealed = flags.seal_as_user(&Home::from_env())?;
     let engine = sealed.for_engine().map(|engine| answer(args, engine, tier)).transpose()?;
     if args.engine {
         return engine.context("the manifest has no [engine]; drop --engine");

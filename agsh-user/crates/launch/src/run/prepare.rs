@@ -1,7 +1,5 @@
 //! Turns the command line into a request for the enforcer: a sealed launch or, inside a run, a request for a child.
 
-use std::ffi::CString;
-
 use agsh_base::error::Error;
 use agsh_base::home::Home;
 use agsh_ipc::host_checks;
@@ -11,7 +9,7 @@ use agsh_ipc::run::Tier;
 use agsh_manifest::guards;
 use agsh_policy::{SealedManifest, Source};
 use anyhow::{Context as _, ensure};
-use nix::unistd::{Gid, Uid, User, geteuid, initgroups, setegid, seteuid, setresgid, setresuid};
+use nix::unistd::{User, geteuid};
 
 use crate::broker_client::BrokerClient;
 use crate::flags::{MergedFlags, PolicyFlags};
@@ -19,6 +17,7 @@ use crate::plan;
 use crate::run::environment::CallerEnv;
 use crate::run::sealed_launch::SealedLaunch;
 use crate::run::work::{Work, require_model};
+use crate::user::drop_root;
 use crate::{choices, services};
 
 #[derive(clap::Args, Clone, Default)]
@@ -67,8 +66,8 @@ impl RunFlags {
         self.policy.is_empty() && self.identity.is_none()
     }
 
-    /// Builds the request for a child run, whose manifest the enforcer has sealed by a helper. Also returns the tier
-    /// that the caller asked for, if any.
+    /// Builds the request for a child run, whose manifest is sealed later by the enforcer's helper. Also returns the
+    /// tier that the caller asked for, if any.
     pub(super) fn for_child(&self, work: &Work) -> anyhow::Result<(Spawn, Option<Tier>, CallerEnv)> {
         let MergedFlags { policy, enforcement, env } = self.policy.merge_task_file()?;
         ensure!(!matches!(work, Work::Plan { .. }), "a plan cannot be started from inside a run; use spawn_agent");
@@ -94,24 +93,32 @@ impl RunFlags {
         Ok((Spawn { command: work.for_log(), ..spawn }, self.enforcement.or(enforcement), CallerEnv::capture(env)?))
     }
 
-    /// Starts the services if need be. Under root, this process becomes the run's user for good.
+    /// Seals a top-level launch, and starts the services if they are not running.
+    ///
+    /// Under root, this process permanently becomes the run's user before it parses the manifest or looks at the
+    /// workspace. Until then it parses the task file, which can name the user, the tier and the manifest, and it reads
+    /// the manifest's text. Either file may be one that only root can read.
     pub fn seal(&self, work: &Work, home: &Home, broker: &dyn BrokerClient) -> anyhow::Result<SealedLaunch> {
         let MergedFlags { mut policy, enforcement, env } = self.policy.merge_task_file()?;
         if let Work::Plan { plan, .. } = work {
             plan::policy::merge_into_flags(plan, &mut policy);
         }
         let tier = self.enforcement.or(enforcement).unwrap_or_default();
-        let (sources, user) = (self.past_manifest.is_none().then(|| policy.read()).transpose()?, policy.user()?);
-        let root = geteuid().is_root();
-        if root {
-            act_as(&user)?;
+        let sources = if self.past_manifest.is_none() { Some(policy.read()?) } else { None };
+        let user = policy.user()?;
+        let was_root = geteuid().is_root();
+        if was_root {
+            prepare_host_as_root(&user, tier, home)?;
+            drop_root(&user)?;
         }
-        let sealed = sources.map(|sources| policy.seal(&sources, &user, home)).transpose()?;
-        let mut sealed =
-            sealed.or_else(|| self.past_manifest.as_deref().cloned()).context("the run has no manifest")?;
-        if self.past_manifest.is_some() {
+
+        let mut sealed = if let Some(sources) = &sources {
+            policy.seal(sources, &user, home)?
+        } else {
+            let mut sealed = self.past_manifest.as_deref().cloned().context("the run has no manifest")?;
             guards::renew_guards(&mut sealed)?;
-        }
+            sealed
+        };
         // The caller chose any URL in the command, as in `git clone URL`, so it counts like `--repository`.
         if let Work::Command(argv) = work {
             let words = argv.iter().filter_map(|word| word.to_str());
@@ -122,24 +129,17 @@ impl RunFlags {
         if let Work::Plan { plan, .. } = work {
             plan::policy::amend_manifest(plan, &mut sealed);
         }
-        if root {
-            seteuid(Uid::from_raw(0)).and_then(|()| setegid(Gid::from_raw(0))).context("cannot return to root")?;
-        }
-        // Only root may be sure of seeing all that the checks look at. For others the enforcer makes them.
-        if root && tier == Tier::Bpf {
-            Refusal::unless_passed(host_checks::checks()).map_err(Error::from)?;
-        }
-        ensure!(!user.uid.is_root(), "a run is never root; name its user with --user NAME");
-        services::ensure(home)?;
-        if root {
-            // The enforcer takes the run's user from the connection, so root must be gone before it is made.
-            setresgid(user.gid, user.gid, user.gid)
-                .and_then(|()| setresuid(user.uid, user.uid, user.uid))
-                .context("cannot give up root")?;
+        // An ordinary user reaches the services only now, so that a mistake in the manifest is reported without them.
+        if !was_root {
+            services::ensure(home)?;
         }
 
-        let agent = self.identity.as_ref().map(|name| broker.cap_to_identity(home, name, &mut sealed)).transpose()?;
-        let (command, scope) = (work.for_log(), policy.scope());
+        let agent = match &self.identity {
+            Some(name) => Some(broker.cap_to_identity(home, name, &mut sealed)?),
+            None => None,
+        };
+        let command = work.for_log();
+        let scope = policy.scope();
         let launch = Launch { sealed, tier, command, scope, agent, terminal: false, is_engine: work.is_engine() };
         // Refuse work that would otherwise fail only after its run had started.
         match work {
@@ -155,10 +155,12 @@ impl RunFlags {
     }
 }
 
-/// The groups stay the user's from here on.
-fn act_as(user: &User) -> anyhow::Result<()> {
-    initgroups(&CString::new(user.name.as_str())?, user.gid)
-        .and_then(|()| setegid(user.gid))
-        .and_then(|()| seteuid(user.uid))
-        .with_context(|| format!("cannot act as {}", user.name))
+/// Does the steps of a launch that need root: checks the host, and starts the services.
+fn prepare_host_as_root(user: &User, tier: Tier, home: &Home) -> anyhow::Result<()> {
+    // An ordinary user may be unable to read the files that these checks look at, and leaves them to the enforcer.
+    if tier == Tier::Bpf {
+        Refusal::unless_passed(host_checks::checks()).map_err(Error::from)?;
+    }
+    ensure!(!user.uid.is_root(), "a run is never root; name its user with --user NAME");
+    services::ensure(home)
 }
