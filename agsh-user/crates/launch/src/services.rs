@@ -16,6 +16,7 @@ use agsh_ipc::launch::{Reply, SILENCE_TIMEOUT};
 use agsh_sys::spawn::{Place, Spawn};
 use agsh_sys::wire;
 use anyhow::{Context as _, bail};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, socket};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::geteuid;
@@ -28,6 +29,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// How long the enforcer may keep answering [`Reply::Working`]. The slowest case is loading the BPF programs on an
 /// emulated machine.
 const WORK_TIMEOUT: Duration = Duration::from_mins(5);
+/// How old a [`Connection`] may be when a request is sent over it. The enforcer closes a connection on which no request
+/// has arrived after 30 s.
+const MAX_CONNECTION_AGE: Duration = Duration::from_secs(10);
 /// How much of the services' log is shown when they fail to start.
 const MAX_SHOWN_LOG_BYTES: u64 = 64 << 10;
 
@@ -59,9 +63,33 @@ impl TransientError {
     }
 }
 
+/// A connection to the enforcer's launch socket on which nothing has been sent yet.
+///
+/// The enforcer takes the caller's identity from the credentials that the process had when it connected, so a
+/// connection must not be kept across a change of user. The enforcer also counts an open connection as a request in
+/// progress, so one that will not be used should be dropped at once.
+pub struct Connection {
+    stream: UnixStream,
+    connected_at: Instant,
+}
+
+impl Connection {
+    fn open(home: &Home) -> anyhow::Result<Option<Self>> {
+        let stream = connect(&home.launch_socket())?;
+        Ok(stream.map(|stream| Self { stream, connected_at: Instant::now() }))
+    }
+
+    /// Whether the enforcer is still waiting for the request. It may have timed out, or restarted.
+    fn is_usable(&self) -> bool {
+        // With no events requested, `poll` reports only a hangup or an error.
+        let mut fds = [PollFd::new(self.stream.as_fd(), PollFlags::empty())];
+        self.connected_at.elapsed() < MAX_CONNECTION_AGE && poll(&mut fds, PollTimeout::ZERO) == Ok(0)
+    }
+}
+
 /// Connects to one of the enforcer's sockets, or returns `None` if nothing is listening. Reads and writes on the
 /// connection time out after [`SILENCE_TIMEOUT`].
-pub(crate) fn connect(path: &Path) -> anyhow::Result<Option<UnixStream>> {
+fn connect(path: &Path) -> anyhow::Result<Option<UnixStream>> {
     let attempt = || {
         let connection = UnixStream::from(socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?);
         // The write timeout also applies to `connect`, which blocks while the listener's backlog is full.
@@ -80,9 +108,16 @@ pub(crate) fn connect(path: &Path) -> anyhow::Result<Option<UnixStream>> {
 }
 
 /// Sends a request to one of the enforcer's sockets, and returns the connection for [`receive_reply`].
-pub(crate) fn send_request(socket: &Path, request: &impl Serialize) -> anyhow::Result<UnixStream> {
-    let enforcer =
-        connect(socket)?.ok_or_else(|| TransientError::Unavailable("agsh's services have stopped".into()))?;
+/// It uses `existing`, a connection to the same socket, if that is still usable, and otherwise connects again.
+pub(crate) fn send_request(
+    socket: &Path,
+    existing: Option<Connection>,
+    request: &impl Serialize,
+) -> anyhow::Result<UnixStream> {
+    let enforcer = match existing.filter(Connection::is_usable) {
+        Some(connection) => connection.stream,
+        None => connect(socket)?.ok_or_else(|| TransientError::Unavailable("agsh's services have stopped".into()))?,
+    };
     match wire::send(&enforcer, request) {
         Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::InvalidData) => {
             Err(TransientError::from_io("enforcer", error))
@@ -110,11 +145,11 @@ pub(crate) fn receive_reply(enforcer: &UnixStream) -> anyhow::Result<(Reply, Vec
     }
 }
 
-/// Starts the services unless they are running. Root may, and so may anyone under their own `AGSH_HOME`.
-/// They load nothing into the kernel until a run needs it.
-pub fn ensure(home: &Home) -> anyhow::Result<()> {
-    if connect(&home.launch_socket())?.is_some() {
-        return Ok(());
+/// Connects to the enforcer, and first starts the services if they are not running. Root may start them, and so may any
+/// user who sets `AGSH_HOME`. Services that are started this way load no BPF program until a run needs it.
+pub fn ensure(home: &Home) -> anyhow::Result<Connection> {
+    if let Some(connection) = Connection::open(home)? {
+        return Ok(connection);
     }
     if !geteuid().is_root() && home.moved_to.is_none() {
         bail!(
@@ -146,8 +181,8 @@ pub fn ensure(home: &Home) -> anyhow::Result<()> {
 
     let mut deadline = Instant::now() + STARTUP_TIMEOUT;
     while Instant::now() < deadline {
-        if connect(&home.launch_socket())?.is_some() {
-            return Ok(());
+        if let Some(connection) = Connection::open(home)? {
+            return Ok(connection);
         }
         // The daemon may have exited because another caller started one at the same time. Give that one a moment to
         // start listening.

@@ -43,8 +43,9 @@ pub fn run(args: &Args) -> ExitCode {
 }
 
 fn enforcer_checks(home: &Home) -> anyhow::Result<Vec<Check>> {
-    services::ensure(home)?;
-    match services::receive_reply(&services::send_request(&home.launch_socket(), &Request::Check)?)?.0 {
+    let connection = services::ensure(home)?;
+    let enforcer = services::send_request(&home.launch_socket(), Some(connection), &Request::Check)?;
+    match services::receive_reply(&enforcer)?.0 {
         Reply::Checked(checks) => Ok(checks),
         _ => bail!("the enforcer answered another question"),
     }

@@ -113,11 +113,11 @@ impl Sandbox {
 impl Launched {
     /// Starts a run that has no parent, and warns about whatever its tier does not enforce.
     pub(crate) fn top_level(sealed_launch: SealedLaunch, home: &Home) -> anyhow::Result<Self> {
-        let SealedLaunch { launch, caller_env } = sealed_launch;
+        let SealedLaunch { launch, caller_env, connection } = sealed_launch;
         let history = HistoryWatches::begin(&launch.sealed)?;
         let known = (Box::new(launch.sealed.clone()), launch.tier);
         let mut gaps = Vec::new();
-        let enforcer = services::send_request(&home.launch_socket(), &Request::Launch(Box::new(launch)))?;
+        let enforcer = services::send_request(&home.launch_socket(), connection, &Request::Launch(Box::new(launch)))?;
         let launched = Self { history, ..Self::receive(enforcer, Some(known), &caller_env, home, &mut gaps)? };
         if !gaps.is_empty() {
             output::print_error(&launched.summarize_gaps(&gaps));
@@ -142,7 +142,7 @@ impl Launched {
     /// Makes one attempt to start a child. It prints no warning about what is not enforced: whoever started the parent
     /// has seen that warning, and the child's list is in the log.
     pub fn child(spawn: &Spawn, caller_env: &CallerEnv, home: &Home) -> anyhow::Result<Self> {
-        let enforcer = services::send_request(&home.spawn_socket(), spawn)?;
+        let enforcer = services::send_request(&home.spawn_socket(), None, spawn)?;
         Self::receive(enforcer, None, caller_env, home, &mut Vec::new())
     }
 

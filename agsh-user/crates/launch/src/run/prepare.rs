@@ -130,9 +130,7 @@ impl RunFlags {
             plan::policy::amend_manifest(plan, &mut sealed);
         }
         // An ordinary user reaches the services only now, so that a mistake in the manifest is reported without them.
-        if !was_root {
-            services::ensure(home)?;
-        }
+        let connection = if was_root { None } else { Some(services::ensure(home)?) };
 
         let agent = match &self.identity {
             Some(name) => Some(broker.cap_to_identity(home, name, &mut sealed)?),
@@ -151,7 +149,7 @@ impl RunFlags {
         if self.withholds_variables {
             caller_env.keep_only_path();
         }
-        Ok(SealedLaunch { launch, caller_env })
+        Ok(SealedLaunch { launch, caller_env, connection })
     }
 }
 
@@ -162,5 +160,7 @@ fn prepare_host_as_root(user: &User, tier: Tier, home: &Home) -> anyhow::Result<
         Refusal::unless_passed(host_checks::checks()).map_err(Error::from)?;
     }
     ensure!(!user.uid.is_root(), "a run is never root; name its user with --user NAME");
-    services::ensure(home)
+    // Close the connection. It has root's credentials, and the enforcer would take the run's user from those.
+    services::ensure(home)?;
+    Ok(())
 }

@@ -64,7 +64,7 @@ fn run(
     launch.scope.extend(labels);
     Host::load(home)?.renew_own_grants(&mut launch.sealed, home);
     guards::renew_guards(&mut launch.sealed)?;
-    let launched = Launched::top_level(SealedLaunch { launch, caller_env: spec.caller_env }, home)?;
+    let launched = Launched::top_level(SealedLaunch { launch, caller_env: spec.caller_env, connection: None }, home)?;
     let broker = socket.try_clone()?;
     let control = launched.sandbox.control.try_clone()?;
     let write_input = move |mut stdin: PipeWriter| {

@@ -30,11 +30,11 @@ pub fn store_launch(
     watched: Vec<PathBuf>,
     home: &Home,
 ) -> anyhow::Result<String> {
-    let SealedLaunch { launch, mut caller_env } = sealed_launch;
+    let SealedLaunch { launch, mut caller_env, connection } = sealed_launch;
     caller_env.keep_only_for(&launch.sealed);
     let spec = LaunchSpec { work, caller_env, watched };
     let stored = StoredLaunch { launch, terms: serde_json::to_string(&spec)? };
-    let enforcer = services::send_request(&home.launch_socket(), &Request::Store(Box::new(stored)))?;
+    let enforcer = services::send_request(&home.launch_socket(), connection, &Request::Store(Box::new(stored)))?;
     match services::receive_reply(&enforcer)?.0 {
         Reply::Stored(id) => Ok(id.to_string()),
         _ => bail!("the enforcer did not store the launch"),
