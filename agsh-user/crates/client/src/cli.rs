@@ -13,7 +13,7 @@ use crate::commands::{
 };
 use crate::grpc_broker::GrpcBroker;
 
-/// A shell for AI agents: the kernel holds every process of a run to its manifest.
+/// A shell for AI agents, in which the kernel confines every process of a run to what its manifest allows.
 #[derive(Parser)]
 #[command(name = "agsh", version)]
 struct Cli {
@@ -25,21 +25,22 @@ struct Cli {
 #[derive(Subcommand)]
 #[command(defer = true)]
 enum Command {
-    /// Run a program in a cage. Exits as it does, or with 125 if agsh failed, 126 if it may not be run,
-    /// and 127 if it was not found.
+    /// Run a program in a sandbox. Exits with the program's status, or with 125 if agsh failed, 126 if the program may
+    /// not be run, and 127 if it was not found.
     Run(run::Args),
-    /// Start a run and serve its verbs over MCP. Inside a run, with no flags, join that run.
+    /// Start a run and serve its verbs over MCP. Inside a run and with no flags, serve that run's verbs.
     Mcp(mcp::Args),
-    /// Start a run in which agsh's own loop has the manifest's model work on a prompt. Exits with 0 if it answers,
-    /// 1 if it does not, and 125 if agsh failed. Inside a run, with no flags, work in that run.
+    /// Start a run in which agsh's built-in agent works on a prompt, with the manifest's model. Exits with 0 if the
+    /// model answers, 1 if it does not, and 125 if agsh failed. Inside a run and with no flags, work in that run.
     Agent(agent::Args),
-    /// Run a file's tasks as child runs. Exits with 0 if all succeed, 1 if not, and 125 if the plan is refused.
+    /// Run the tasks of a plan file as child runs. Exits with 0 if all succeed, 1 if not, and 125 if the plan is
+    /// refused.
     Plan(plan::Args),
     /// Start runs on a schedule, a change to files, a webhook or an event.
     Trigger(trigger::Args),
-    /// Say what your chats on the board and over HTTP run under.
+    /// Choose the manifest for your chats on the board and over HTTP.
     Chat(chat::Args),
-    /// Write a starting manifest for this project.
+    /// Write a starter manifest for this project.
     Init(init::Args),
     /// Validate a manifest.
     Check(check::Args),
@@ -47,25 +48,25 @@ enum Command {
     Why(why::Args),
     /// List runs.
     Ps(ps::Args),
-    /// Stop every process of a run and of its children, until it is resumed.
+    /// Suspend every process of a run and of its children, until it is resumed.
     Pause(kill::Args),
-    /// Let a paused run go on.
+    /// Resume a paused run.
     Resume(kill::Args),
-    /// Name people and agents, and issue and revoke their tokens.
+    /// Manage the identities of people and agents, and issue and revoke their tokens.
     Identity(identity::Args),
-    /// Read the messages that runs have sent you, and say whose you take.
+    /// Read the messages that runs have sent you, and choose whose runs may send them.
     Inbox(inbox::Args),
     /// End a run and all its processes.
     Kill(kill::Args),
     #[command(flatten)]
     Requests(requests::Command),
-    /// Store keys that the broker adds to requests, so that no run holds them.
+    /// Store credentials that the broker adds to requests, so that no run sees them.
     Secret(secret::Args),
-    /// Read and check the log.
+    /// Read and verify the audit log.
     Audit(audit::Args),
     #[command(flatten)]
     Compare(compare::Command),
-    /// Check that this host can enforce a manifest, and say how to mend what it lacks.
+    /// Check that this host can enforce a manifest, and say how to fix what is missing.
     Doctor(doctor::Args),
     /// Run the services in the foreground.
     Daemon(flags::Args),

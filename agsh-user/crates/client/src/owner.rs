@@ -2,7 +2,7 @@
 
 #[derive(clap::Args)]
 pub(crate) struct Owner {
-    /// Whose it is. Only root may name another user [default: the caller, or whoever ran sudo].
+    /// The user that it belongs to. Only root may name another user [default: the caller, or whoever ran sudo].
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
 }

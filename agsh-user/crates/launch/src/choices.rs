@@ -6,8 +6,8 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 pub(crate) fn tier() -> impl TypedValueParser<Value = Tier> {
     PossibleValuesParser::new([
-        PossibleValue::new(Tier::Bpf.name()).help("BPF-LSM programs, which keep every promise"),
-        PossibleValue::new(Tier::Landlock.name()).help("Landlock, which needs no root and holds less"),
+        PossibleValue::new(Tier::Bpf.name()).help("BPF-LSM programs, which enforce the whole manifest"),
+        PossibleValue::new(Tier::Landlock.name()).help("Landlock, which needs no root but enforces less"),
     ])
     .try_map(|name| Tier::parse(&name).ok_or("there is no such tier"))
 }

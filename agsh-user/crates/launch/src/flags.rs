@@ -18,28 +18,30 @@ use crate::user::{drop_root, find_user, user_by_id};
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct PolicyFlags {
-    /// The manifest that says what the run may do.
+    /// The manifest file, which says what the run may do.
     #[arg(long, value_name = "FILE")]
     pub manifest: Option<PathBuf>,
-    /// A role, as if in the manifest's `extends`. Repeat it for more.
+    /// A role to add, as if it were listed in the manifest's `extends`. Can be repeated.
     #[arg(long, value_name = "NAME")]
     pub role: Vec<String>,
     /// The project's directory, where the run starts [default: the current one].
     #[arg(long, value_name = "DIR")]
     pub workspace: Option<PathBuf>,
-    /// The run's user, by name or number. Only root may name another.
+    /// The run's user, by name or uid. Only root may name another user.
     #[arg(long, value_name = "NAME")]
     pub user: Option<String>,
-    /// A repository that `coder` or `publisher` may reach, beside the workspace's own remotes. Repeat it for more.
+    /// A repository that the roles `coder` and `publisher` may reach, in addition to the workspace's own remotes. Can
+    /// be repeated.
     #[arg(long, value_name = "URL")]
     pub repository: Vec<String>,
-    /// A label for the run and its events, such as `branch:main`. Repeat it for more.
+    /// A label for the run and its events, such as `branch:main`. Can be repeated.
     #[arg(long, value_name = "KEY:VALUE", value_parser = parse_label)]
     pub scope: Vec<(String, String)>,
-    /// A file such as `.agent-task`, with these settings and the run's variables as `KEY=value` lines.
+    /// A task file, such as `.agent-task`, which gives these settings and the run's environment variables as
+    /// `KEY=value` lines.
     #[arg(long, value_name = "FILE")]
     pub task: Option<PathBuf>,
-    /// Log more, for `learn`, `diff` and `replay`.
+    /// Log more detail, for `learn`, `diff` and `replay`.
     #[arg(long, value_parser = choices::recording(), value_name = "WHAT", num_args = 0..=1, require_equals = true, default_missing_value = "reads")]
     pub record: Option<Recording>,
     /// The plan file that these flags were merged with, if any.

@@ -11,7 +11,7 @@ use agsh_sys::wire;
 /// Receives one request from the enforcer, and replies with the sealed manifest or the reason for refusing it.
 pub fn seal(socket: &UnixStream) -> Result<()> {
     let SealRequest { user_home, home, parent, tier, grants, spawn } =
-        wire::receive(socket).context("cannot read the order")?;
+        wire::receive(socket).context("cannot read the request")?;
     let home = home.map_or_else(Home::from_env, |dir| Home::at(&dir));
     let reply = seal_child(spawn, (&parent, tier, &grants), &user_home, &home).map_err(|error| error.to_string());
     wire::send(socket, &reply).context("cannot answer the enforcer")

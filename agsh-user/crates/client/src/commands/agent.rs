@@ -26,7 +26,7 @@ pub(crate) struct Args {
     /// Add standard input to the prompt.
     #[arg(long)]
     stdin: bool,
-    /// Give up once the model has been asked this often.
+    /// Give up after this many turns of the model.
     #[arg(long, value_name = "COUNT", default_value_t = MAX_TURNS, value_parser = clap::value_parser!(u32).range(1..))]
     max_turns: u32,
     /// Print each step as a line of JSON.

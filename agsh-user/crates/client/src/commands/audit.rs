@@ -30,11 +30,11 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Print events in order, one a line.
+    /// Print events in order, one per line.
     Tail(Tail),
     /// Check the hash chain. Exits with 0 if the log is intact, 1 if it is not, and 2 on an error.
     Verify(verify::Args),
-    /// Show how far the log and its exporters have got. Exits with 1 if writing or an export is failing.
+    /// Show the state of the log and the progress of its exporters. Exits with 1 if writing or an export is failing.
     Status {
         /// Print the result as a JSON object.
         #[arg(long)]
@@ -44,13 +44,13 @@ enum Action {
 
 #[derive(clap::Args, Default)]
 pub struct Tail {
-    /// Only the events of this run.
+    /// Print only the events of this run.
     #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     pub run: Option<String>,
     /// Start at this sequence number.
     #[arg(long, value_name = "SEQ", default_value_t = 1)]
     pub from: u64,
-    /// Wait for new events, and carry on after a restart of the services.
+    /// Wait for new events, and continue after a restart of the services.
     #[arg(long)]
     pub follow: bool,
     /// How to print each event.

@@ -27,9 +27,9 @@ pub(crate) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Seal the manifest that your chats run under, as the agent `chat` unless --identity names another.
+    /// Seal the manifest that your chats run under. They run as the agent `chat`, unless --identity names another.
     Set(Box<RunFlags>),
-    /// Show what they run under.
+    /// Show the identity, tier, workspace and manifest of your chats.
     Show(Owner),
     /// Turn chat off.
     Remove(Owner),

@@ -20,7 +20,7 @@ use crate::fingerprint;
 pub(crate) struct Args {
     #[command(subcommand)]
     action: Action,
-    /// Whose identities. Only root may name another user.
+    /// The user whose identities to manage. Only root may name another user.
     #[arg(long, global = true, value_name = "NAME")]
     user: Option<String>,
     /// Print JSON.
@@ -30,7 +30,7 @@ pub(crate) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Make the agent `owner` and, acting as it, the bounded agent `chat`. It works once.
+    /// Create the agent `owner` and, acting as it, the restricted agent `chat`. This works only once.
     Genesis,
     /// Add an agent, or a person who acts for you.
     Add {
@@ -41,7 +41,8 @@ enum Action {
         /// `admin` may start children, and `member` may not [default: member].
         #[arg(long)]
         tier: Option<String>,
-        /// The most that its runs have: 0 reads, 1 also writes and runs, 2 also uses secrets and asks [default: 1].
+        /// The highest autonomy of its runs: 0 can read, 1 can also write and run programs, and 2 can also use secrets
+        /// and request rights [default: 1].
         #[arg(long, value_name = "LEVEL")]
         autonomy: Option<u32>,
     },
@@ -51,15 +52,16 @@ enum Action {
     Remove { name: String },
     /// Issue a token, and print it. It is never shown again.
     Token {
-        /// The identity that it stands for [default: yourself].
+        /// The identity that the token acts as [default: yourself].
         name: Option<String>,
-        /// What it may be used for, such as `events:read`. Repeat it for more [default: what the board needs].
+        /// What the token may be used for, such as `events:read`. Can be repeated [default: what the board needs].
         #[arg(long, value_delimiter = ',')]
         scope: Vec<String>,
-        /// How long it lasts, such as `8h` or `30d` [default: 1d].
+        /// How long the token is valid, such as `8h` or `30d` [default: 1d].
         #[arg(long = "for", value_name = "TIME", value_parser = limits::parse_seconds)]
         seconds: Option<u64>,
-        /// Make no secret, and let whoever shows this client certificate, in PEM, hold the token over gRPC.
+        /// Bind the token to this client certificate, in PEM, instead of creating a secret. Whoever presents the
+        /// certificate over gRPC holds the token.
         #[arg(long, value_name = "FILE")]
         certificate: Option<std::path::PathBuf>,
     },
@@ -67,7 +69,7 @@ enum Action {
     Tokens,
     /// Revoke a token, and end the logins and streams that were opened with it.
     Revoke {
-        /// Its id, as `agsh identity tokens` shows it.
+        /// The token's id, as `agsh identity tokens` shows it.
         id: String,
     },
 }

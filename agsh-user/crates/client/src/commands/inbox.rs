@@ -21,7 +21,7 @@ use crate::connection::{self, into_result};
 pub(crate) struct Args {
     #[command(subcommand)]
     action: Option<Action>,
-    /// Wait for new messages, and carry on after a restart of the services.
+    /// Wait for new messages, and continue after a restart of the services.
     #[arg(long)]
     follow: bool,
     /// Leave the messages unread.
@@ -34,12 +34,12 @@ pub(crate) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Take messages from these users' runs. Your own runs need this too.
+    /// Accept messages from these users' runs. You must allow yourself to get messages from your own runs.
     Allow {
         #[arg(required = true, value_name = "USER")]
         users: Vec<String>,
     },
-    /// Take no more from them.
+    /// Stop accepting messages from these users' runs.
     Block {
         #[arg(required = true, value_name = "USER")]
         users: Vec<String>,

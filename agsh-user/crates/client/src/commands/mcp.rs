@@ -24,15 +24,15 @@ use crate::grpc_broker::GrpcBroker;
 pub(crate) struct Args {
     #[command(flatten)]
     flags: RunFlags,
-    /// Serve Streamable HTTP there instead of stdio, and print the URL and a token for this run as JSON. Port 0
-    /// takes any free one. Beyond loopback it needs TLS.
+    /// Serve Streamable HTTP at this address instead of stdio, and print the URL and a token for this run as JSON. Port
+    /// 0 picks a free port. An address other than loopback needs TLS.
     #[arg(long, value_name = "ADDR", value_parser = parse_address, group = "listeners")]
     pub http: Option<SocketAddr>,
-    /// The origin of a web page that may call. Repeat it for more.
+    /// The origin of a web page that may call the server. Can be repeated.
     #[arg(long, value_name = "URL", requires = "http", value_parser = parse_origin)]
     allow_origin: Vec<String>,
-    /// Cut results to this size, from 8192 to 49152, for a client that would cut larger ones itself. The default
-    /// depends on the client.
+    /// Truncate results to this size, from 8192 to 49152, for a client that would otherwise truncate them itself. The
+    /// default depends on the client.
     #[arg(long, value_name = "BYTES")]
     max_result_bytes: Option<ResultLimit>,
     #[command(flatten)]
@@ -67,8 +67,8 @@ fn serve(args: &Args) -> anyhow::Result<()> {
         let launched = start_run(&args.flags, &work, &home, false, &GrpcBroker)?;
         launched.begin(&work, &[], [false; 3])?;
         output::print_error(&format!(
-            "serving run {}. The verbs are caged; the client and any tools of its own are not. \
-                 To cage those too, use `agsh run -- CLIENT`.",
+            "serving run {}. The verbs are sandboxed; the client and any tools of its own are not. \
+                 To sandbox those too, use `agsh run -- CLIENT`.",
             launched.run()
         ));
         (launched.run().to_string(), Some(launched))

@@ -13,38 +13,38 @@ use crate::connection::{self, MAX_LIST_BYTES};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// List what runs have asked for: the reason, the exact rights, and the denials that led there.
+    /// List the rights that runs have requested, with each reason and the denials that led to the request.
     Requests {
-        /// Also those that are neither pending, in force nor standing.
+        /// Also list requests that are not pending, in force or standing.
         #[arg(long)]
         all: bool,
         #[arg(long)]
         json: bool,
     },
-    /// Give a live run what it asked for, for a time.
+    /// Grant a live run what it requested, for a limited time.
     Approve {
         id: String,
         /// How long the grant lasts.
         #[arg(long = "for", value_name = "TIME", value_parser = parse_seconds, default_value = "10m")]
         seconds: u64,
-        /// For this long, also approve the same request by this user's runs under this same sealed manifest.
+        /// For this long, also approve the same request from any of this user's runs that has the same sealed manifest.
         #[arg(long, value_name = "TIME", value_parser = parse_seconds)]
         standing: Option<u64>,
-        /// Words for the agent.
+        /// A message for the agent.
         #[arg(long, value_name = "TEXT")]
         note: Option<String>,
     },
-    /// Turn a request down.
+    /// Refuse a request.
     Refuse {
         id: String,
-        /// Words for the agent.
+        /// A message for the agent.
         #[arg(long, value_name = "TEXT")]
         note: Option<String>,
     },
-    /// End a grant before its time, and the standing approval behind it.
+    /// End a grant early, along with any standing approval that it came from.
     Revoke {
         id: String,
-        /// Also end the run, which could otherwise go on using what it has already opened.
+        /// Also end the run, which could otherwise keep using what it has already opened.
         #[arg(long)]
         kill: bool,
     },

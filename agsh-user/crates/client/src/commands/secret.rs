@@ -26,7 +26,7 @@ pub(crate) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Store a secret, in place of any of that name. The value is read from standard input.
+    /// Store a secret, replacing any with the same name. The value is read from standard input.
     Set(Set),
     /// List secrets, without their values.
     List {
@@ -40,19 +40,19 @@ enum Action {
 #[derive(clap::Args)]
 struct Set {
     name: String,
-    /// Where it may be sent, such as <https://api.github.com>. Repeat it for more.
+    /// An origin to which the secret may be sent, such as <https://api.github.com>. Can be repeated.
     #[arg(long, required = true, value_name = "URL")]
     origin: Vec<String>,
-    /// The header that carries it [default: Authorization].
+    /// The HTTP header that carries the secret [default: Authorization].
     #[arg(long, value_name = "NAME")]
     header: Option<String>,
-    /// How the header's value is made [default: bearer for Authorization, and raw for any other header].
+    /// The format of the header's value [default: bearer for Authorization, and raw for any other header].
     #[arg(long, value_parser = ["bearer", "basic", "raw"])]
     scheme: Option<String>,
-    /// The user name of basic authentication, with the secret as the password. Git hosts want this.
+    /// The user name for basic authentication, with the secret as the password. Git hosts need this.
     #[arg(long, value_name = "NAME")]
     username: Option<String>,
-    /// Take the value from this systemd credential of agsh's services, and store none. Needs root.
+    /// Read the value from this systemd credential of agsh's services instead of storing it. Needs root.
     #[arg(long, value_name = "NAME")]
     credential: Option<String>,
 }

@@ -33,11 +33,11 @@ pub(crate) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Seal a manifest now, and start a command, a prompt or a plan under it whenever something happens.
+    /// Seal a manifest now, and start a command, a prompt or a plan under it whenever the trigger fires.
     Add(Box<Add>),
-    /// List triggers, and how each last went. With --json, also the end of its output.
+    /// List triggers and their last results. With --json, also show the end of each one's output.
     List(Owner),
-    /// Remove a trigger. A run that it has started goes on.
+    /// Remove a trigger. A run that it has already started continues.
     Remove(TriggerName),
     /// Fire a trigger now.
     Fire(TriggerName),
@@ -56,37 +56,37 @@ struct Add {
     name: String,
     #[command(flatten)]
     flags: RunFlags,
-    /// On a schedule, such as "0 9 * * MON-FRI" or "@hourly".
+    /// Fire on a schedule, such as "0 9 * * MON-FRI" or "@hourly".
     #[arg(long, value_name = "EXPR", group = "when")]
     cron: Option<String>,
     /// The schedule's time zone, such as Europe/Berlin [default: this host's].
     #[arg(long, value_name = "ZONE", conflicts_with_all = ["watch", "webhook", "event"])]
     time_zone: Option<String>,
-    /// When this file, or anything in this directory, changes. Repeat it for more.
+    /// Fire when this file, or anything in this directory, changes. Can be repeated.
     #[arg(long, value_name = "PATH", group = "when")]
     watch: Vec<PathBuf>,
-    /// How long the files must be quiet first [default: 2s].
+    /// How long the files must stay unchanged before the trigger fires [default: 2s].
     #[arg(long, value_name = "TIME", value_parser = parse_seconds, conflicts_with_all = ["cron", "webhook", "event"])]
     debounce: Option<u64>,
-    /// On a POST to the listener of `agsh daemon --http`. Prints the secret that it takes.
+    /// Fire on a POST to the listener of `agsh daemon --http`. Prints the secret that the POST needs.
     #[arg(long, group = "when")]
     webhook: bool,
-    /// On each of your events of this kind, such as `kernel_denied`. Repeat it for more.
+    /// Fire on each of your events of this kind, such as `kernel_denied`. Can be repeated.
     #[arg(long, value_name = "KIND", value_delimiter = ',', group = "when")]
     event: Vec<String>,
-    /// Only events whose field matches, such as denial.operation=connect. Repeat it for more.
+    /// Fire only on events whose field matches, such as denial.operation=connect. Can be repeated.
     #[arg(long = "match", value_name = "FIELD=GLOB", value_parser = parse_match, conflicts_with_all = ["cron", "watch", "webhook"])]
     matches: Vec<(String, String)>,
-    /// The most that it fires in any hour [default: 60].
+    /// The most times that the trigger fires in any hour [default: 60].
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
     max_per_hour: Option<u32>,
-    /// Run `agsh agent` on this prompt, followed by what set the trigger off.
+    /// Run `agsh agent` on this prompt, followed by a description of what fired the trigger.
     #[arg(long, value_name = "TEXT", group = "what")]
     prompt: Option<String>,
-    /// Run this plan, as it is now.
+    /// Run this plan. The file is read now, so later changes to it have no effect.
     #[arg(long, value_name = "FILE", group = "what")]
     plan: Option<PathBuf>,
-    /// Run this program, with what set the trigger off on its standard input.
+    /// Run this program, with a description of what fired the trigger on its standard input.
     #[arg(last = true, value_name = "CMD", group = "what")]
     command: Vec<OsString>,
 }

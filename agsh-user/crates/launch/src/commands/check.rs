@@ -15,12 +15,12 @@ use crate::flags::PolicyFlags;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The manifest.
+    /// The manifest file.
     file: PathBuf,
     /// The project's directory [default: the current one].
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
-    /// The run's user, by name or number. Only root may name another.
+    /// The run's user, by name or uid. Only root may name another user.
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
     /// Print the sealed manifest and its hash as JSON.

@@ -47,7 +47,7 @@ fn enforcer_checks(home: &Home) -> anyhow::Result<Vec<Check>> {
     let enforcer = services::send_request(&home.launch_socket(), Some(connection), &Request::Check)?;
     match services::receive_reply(&enforcer)?.0 {
         Reply::Checked(checks) => Ok(checks),
-        _ => bail!("the enforcer answered another question"),
+        _ => bail!("the enforcer sent an unexpected reply"),
     }
 }
 
@@ -63,7 +63,7 @@ fn format_checks(checks: &[Check], ok: bool) -> String {
     lines.push(if ok {
         "This host enforces manifests.".into()
     } else {
-        "agsh will not start a run of the bpf tier here. `--enforcement landlock` gives a weaker cage.".into()
+        "agsh will not start a run of the bpf tier here. `--enforcement landlock` gives a weaker sandbox.".into()
     });
     lines.join("\n")
 }

@@ -29,18 +29,18 @@ const DENIED: u8 = 1;
 pub struct Args {
     #[command(flatten)]
     policy: PolicyFlags,
-    /// The tier to answer for [default: bpf].
+    /// The enforcement tier to answer for [default: bpf].
     #[arg(long, value_parser = choices::tier(), value_name = "TIER")]
     enforcement: Option<Tier>,
-    /// Answer for the run's own command, if the manifest has an [engine], and not for its verbs.
+    /// Answer for the run's own command under the manifest's [engine], and not for the run's verbs.
     #[arg(long)]
     engine: bool,
     /// Print the decision as JSON.
     #[arg(long)]
     json: bool,
     operation: Operation,
-    /// A path (a relative one starts at the workspace), HOST:PORT, @NAME for an abstract socket, or a URL
-    /// with perhaps a method before it.
+    /// A path (absolute, or relative to the workspace), HOST:PORT, @NAME for an abstract socket, or a URL with an
+    /// optional HTTP method before it.
     target: OsString,
 }
 

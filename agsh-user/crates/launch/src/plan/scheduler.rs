@@ -24,7 +24,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Give standard input to the tasks that wait for no other.
+    /// Pass standard input to the tasks that have no dependencies.
     #[arg(long)]
     stdin: bool,
     /// Print the results as JSON.

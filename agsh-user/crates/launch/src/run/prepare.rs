@@ -24,7 +24,7 @@ use crate::{choices, services};
 pub struct RunFlags {
     #[command(flatten)]
     pub policy: PolicyFlags,
-    /// What holds the run to its manifest [default: bpf].
+    /// The kernel mechanism that enforces the manifest [default: bpf].
     #[arg(long, value_parser = choices::tier())]
     enforcement: Option<Tier>,
     /// Run as this agent identity, whose tier and autonomy then cap the manifest.
@@ -80,7 +80,7 @@ impl RunFlags {
             "a child reaches the repositories that its parent does; drop --repository"
         );
         let spawn = match &self.order {
-            Some(order) => serde_json::from_str(order).context("the order is malformed")?,
+            Some(order) => serde_json::from_str(order).context("--order is malformed")?,
             None => Spawn {
                 manifest: policy.read()?.manifest.map(Source::into_parts),
                 roles: policy.role.clone(),

@@ -20,7 +20,7 @@ pub(crate) enum Command {
     Diff(diff::Args),
     /// Check what a run did against its own manifest or another. Exits with 1 if anything would be refused.
     Replay(replay::Args),
-    /// Print the least manifest that a run with --record needed, and name the grants that it never used.
+    /// Print the smallest manifest that a run with --record needed, and list the grants that it never used.
     Learn(learn::Args),
 }
 

@@ -14,13 +14,13 @@ use crate::connection;
 /// The limit on the size of one run's events, which are all held in memory.
 const MAX_MEBIBYTES: usize = 2048;
 
-/// The arguments that name a past run and the current location of its workspace.
+// The arguments that name a past run and the current location of its workspace.
 #[derive(clap::Args)]
 pub(crate) struct PastRun {
     /// The run's id, as `agsh ps --all` shows it.
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     pub run: String,
-    /// Where the project is now [default: where it was].
+    /// Where the project is now [default: the run's original workspace].
     #[arg(long, value_name = "DIR")]
     pub workspace: Option<PathBuf>,
 }

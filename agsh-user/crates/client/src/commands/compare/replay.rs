@@ -21,10 +21,10 @@ pub(crate) struct Args {
     /// The manifest to try [default: the run's own, as it was sealed].
     #[arg(long, value_name = "FILE")]
     manifest: Option<PathBuf>,
-    /// A role to try, as if in the manifest's `extends`. Repeat it for more.
+    /// A role to try, as if it were listed in the manifest's `extends`. Can be repeated.
     #[arg(long, value_name = "NAME")]
     role: Vec<String>,
-    /// Do it all again in a new run, with every side effect, and compare the two as `diff` does.
+    /// Repeat the run in a new one, with all its side effects, and compare the two as `diff` does.
     #[arg(long)]
     execute: bool,
     /// Print one JSON object.
