@@ -42,7 +42,14 @@ pub struct PolicyFlags {
     #[arg(long, value_name = "FILE")]
     pub task: Option<PathBuf>,
     /// Log more detail, for `learn`, `diff` and `replay`.
-    #[arg(long, value_parser = choices::recording(), value_name = "WHAT", num_args = 0..=1, require_equals = true, default_missing_value = "reads")]
+    #[arg(
+        long,
+        value_parser = choices::recording(),
+        value_name = "WHAT",
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "reads"
+    )]
     pub record: Option<Recording>,
     /// The plan file that these flags were merged with, if any.
     #[arg(skip)]
@@ -65,7 +72,7 @@ pub struct Sources {
 }
 
 impl PolicyFlags {
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         let Self { manifest, role, repository, workspace, user, scope, task, record, .. } = self;
         manifest.is_none()
             && role.is_empty()
@@ -97,7 +104,7 @@ impl PolicyFlags {
         Ok(MergedFlags { policy, enforcement: file.enforcement, env: file.env })
     }
 
-    pub fn scope(&self) -> BTreeMap<String, String> {
+    pub(crate) fn scope(&self) -> BTreeMap<String, String> {
         self.scope.iter().cloned().collect()
     }
 

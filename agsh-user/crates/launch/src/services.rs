@@ -37,7 +37,7 @@ const MAX_SHOWN_LOG_BYTES: u64 = 64 << 10;
 
 /// A failure that may go away on a retry. The request has had no effect.
 #[derive(Debug, thiserror::Error)]
-pub enum TransientError {
+pub(crate) enum TransientError {
     /// A limit on runs, starts or requests has been reached.
     #[error("{0}")]
     Full(String),
@@ -52,7 +52,7 @@ pub enum TransientError {
 impl TransientError {
     /// Classifies an I/O error on the socket to the process called `name`. Only a timeout or a closed connection gives
     /// a [`TransientError`].
-    pub fn from_io(name: &str, error: std::io::Error) -> anyhow::Error {
+    pub(crate) fn from_io(name: &str, error: std::io::Error) -> anyhow::Error {
         match error.kind() {
             ErrorKind::WouldBlock => Self::Silent(name.into()).into(),
             ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {

@@ -58,7 +58,8 @@ fn truncate_result(result: &mut Value, room: usize) -> usize {
     let start = &text[..text.floor_char_boundary(room.saturating_sub(MIN_RESULT_BYTES / 2))];
     let what = if start.is_empty() { "this result" } else { "the rest of this result" };
     result["content"] = format!(
-        "{start}{NOTE_PREFIX} {what} to fit your context. The call was made. If you need what it gave, ask for less at a time.]"
+        "{start}{NOTE_PREFIX} {what} to fit your context. The call was made. \
+         If you need what it gave, ask for less at a time.]"
     )
     .into();
     before.saturating_sub(size(std::slice::from_ref(result)))
@@ -196,7 +197,8 @@ impl Gap {
                 calls.join(", ")
             )
         };
-        json!({ "role": "user", "content": format!("{NOTE_PREFIX} {} earlier messages to fit your context.{made}]", self.messages) })
+        let content = format!("{NOTE_PREFIX} {} earlier messages to fit your context.{made}]", self.messages);
+        json!({ "role": "user", "content": content })
     }
 }
 
@@ -271,8 +273,11 @@ mod tests {
                     if message["role"] == "tool" {
                         prop_assert_eq!(&unanswered.remove(0), &message["tool_call_id"]);
                     } else {
-                        prop_assert!(unanswered.is_empty() && (message["role"] != "assistant" || whole.contains(message)));
-                        unanswered.extend(message["tool_calls"].as_array().into_iter().flatten().map(|call| call["id"].clone()));
+                        prop_assert!(
+                            unanswered.is_empty() && (message["role"] != "assistant" || whole.contains(message))
+                        );
+                        let calls = message["tool_calls"].as_array().into_iter().flatten();
+                        unanswered.extend(calls.map(|call| call["id"].clone()));
                     }
                 }
                 prop_assert!(unanswered.is_empty());

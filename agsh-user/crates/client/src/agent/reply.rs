@@ -296,7 +296,10 @@ mod tests {
 
     #[test]
     fn two_calls_are_put_together_however_a_server_streams_them() {
-        let piece = |index: Option<u64>, id: &str, name: &str, arguments: Value| json!({ "index": index, "id": id, "function": { "name": name, "arguments": arguments } });
+        let piece = |index: Option<u64>, id: &str, name: &str, arguments: Value| {
+            let function = json!({ "name": name, "arguments": arguments });
+            json!({ "index": index, "id": id, "function": function })
+        };
         let start = || json!("{\"n\":");
         let end = || json!("1}");
         let whole = || json!({ "n": 1 });

@@ -44,12 +44,12 @@ fn store_chat_launch(flags: &RunFlags, home: &Home) -> anyhow::Result<String> {
 
 pub(crate) fn run(Args { action, json }: Args) -> ExitCode {
     let home = Home::from_env();
-    let warrant = if let Action::Set(flags) = &action { store_chat_launch(flags, &home) } else { Ok(String::new()) };
+    let launch_id = if let Action::Set(flags) = &action { store_chat_launch(flags, &home) } else { Ok(String::new()) };
     connection::execute(async {
-        let warrant = warrant?;
+        let launch_id = launch_id?;
         let mut service = ChatClient::new(connection::connect(&home).await?);
         let terms = into_result(match action {
-            Action::Set(_) => service.set(SetChatRequest { warrant }).await,
+            Action::Set(_) => service.set(SetChatRequest { warrant: launch_id }).await,
             Action::Show(owner) => service.get(GetChatRequest { user: owner.user() }).await,
             Action::Remove(owner) => service.remove(RemoveChatRequest { user: owner.user() }).await,
         })?;

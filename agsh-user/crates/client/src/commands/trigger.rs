@@ -75,7 +75,12 @@ struct Add {
     #[arg(long, value_name = "KIND", value_delimiter = ',', group = "when")]
     event: Vec<String>,
     /// Fire only on events whose field matches, such as denial.operation=connect. Can be repeated.
-    #[arg(long = "match", value_name = "FIELD=GLOB", value_parser = parse_match, conflicts_with_all = ["cron", "watch", "webhook"])]
+    #[arg(
+        long = "match",
+        value_name = "FIELD=GLOB",
+        value_parser = parse_match,
+        conflicts_with_all = ["cron", "watch", "webhook"]
+    )]
     matches: Vec<(String, String)>,
     /// The most times that the trigger fires in any hour [default: 60].
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
@@ -134,8 +139,8 @@ impl Add {
             matches,
             max_per_hour: self.max_per_hour.unwrap_or(0),
         };
-        let warrant = store_launch(sealed_launch, work, watched, home)?;
-        Ok(AddTriggerRequest { name: self.name, when: Some(when), warrant })
+        let launch_id = store_launch(sealed_launch, work, watched, home)?;
+        Ok(AddTriggerRequest { name: self.name, when: Some(when), warrant: launch_id })
     }
 }
 

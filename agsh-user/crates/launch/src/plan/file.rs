@@ -264,7 +264,8 @@ mod fuzz {
     /// In a plan that passes validation, every task can eventually run.
     #[test]
     fn plan() {
-        let seed = "version = 1\nparallel = 2\ntask = [\n{ name = 'a', role = 'r', command = ['x'], for_each = [1, 'y'] },\n\
+        let seed = "version = 1\nparallel = 2\ntask = [\n\
+                    { name = 'a', role = 'r', command = ['x'], for_each = [1, 'y'] },\n\
                     { name = 'b', role = ['r'], prompt = '${item}', for_each = { lines_of = 'a' }, scope.k = 1 },\n\
                     { name = 'c', manifest = 'm', prompt = 'p', after = ['a', 'b'] },\n]";
         agsh_fuzz::run(&[seed], "'a' 'b' 'c' ,after='c' ,after='b' , [] ${item} : \\u001b é", |input| {

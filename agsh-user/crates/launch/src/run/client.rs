@@ -141,7 +141,7 @@ impl Launched {
 
     /// Makes one attempt to start a child. It prints no warning about what is not enforced: whoever started the parent
     /// has seen that warning, and the child's list is in the log.
-    pub fn child(spawn: &Spawn, caller_env: &CallerEnv, home: &Home) -> anyhow::Result<Self> {
+    pub(crate) fn child(spawn: &Spawn, caller_env: &CallerEnv, home: &Home) -> anyhow::Result<Self> {
         let enforcer = services::send_request(&home.spawn_socket(), None, spawn)?;
         Self::receive(enforcer, None, caller_env, home, &mut Vec::new())
     }

@@ -17,7 +17,7 @@ const SYSTEM_PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin"
 
 /// What a run inherits from its caller. Stored launches hold this as JSON, so its fields keep their serialized names.
 #[derive(Serialize, Deserialize)]
-pub struct CallerEnv {
+pub(crate) struct CallerEnv {
     variables: Vec<(OsString, OsString)>,
     /// The variables from a task file, which override all others.
     set: BTreeMap<String, String>,
@@ -28,7 +28,7 @@ pub struct CallerEnv {
 impl CallerEnv {
     /// Captures this process's variables, umask and fd limit. No other thread may be creating files, because the umask
     /// can be read only by setting it.
-    pub fn capture(set: BTreeMap<String, String>) -> anyhow::Result<Self> {
+    pub(crate) fn capture(set: BTreeMap<String, String>) -> anyhow::Result<Self> {
         let mask = umask(Mode::empty());
         umask(mask);
         let (open_files, _) = getrlimit(Resource::RLIMIT_NOFILE)?;

@@ -31,7 +31,7 @@ pub enum Work {
 
 impl Work {
     /// Returns the command line that the worker executes.
-    pub fn argv(&self, sealed: &SealedManifest) -> anyhow::Result<Vec<OsString>> {
+    pub(crate) fn argv(&self, sealed: &SealedManifest) -> anyhow::Result<Vec<OsString>> {
         let words = match self {
             Self::Command(argv) => return Ok(argv.clone()),
             Self::Prompt { prompt, flags } => [&["agent".into()], &flags[..], &["--".into(), prompt.clone()]].concat(),
@@ -46,7 +46,7 @@ impl Work {
 
     /// Returns the command for the log, as a user would type it. Arguments beyond the log's size limit are replaced
     /// with their count.
-    pub fn for_log(&self) -> Vec<String> {
+    pub(crate) fn for_log(&self) -> Vec<String> {
         const ROOM_FOR_A_NOTE: usize = 64;
         let all: Vec<String> = match self {
             Self::Command(argv) => argv.iter().map(text::from_os).collect(),
