@@ -15,7 +15,6 @@ use rmcp::{ErrorData, Peer, RoleServer, ServerHandler};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::json;
 use crate::server::Verbs;
 
 /// The same command line can start a run with other verbs, so a list must not be kept.
@@ -146,7 +145,8 @@ fn result(outcome: Outcome) -> CallToolResult {
             ContentBlock::image(base64, media_type)
         }
     });
-    let text = outcome.text.unwrap_or_else(|| json::to_string(&outcome.structured));
+    // Serializing a `Value` cannot fail.
+    let text = outcome.text.unwrap_or_else(|| serde_json::to_string(&outcome.structured).unwrap_or_default());
     let mut result = CallToolResult::success([ContentBlock::text(text)].into_iter().chain(media).collect());
     result.is_error = Some(outcome.is_error);
     result.structured_content = is_structured.then_some(outcome.structured);

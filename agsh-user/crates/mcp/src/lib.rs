@@ -9,7 +9,6 @@ pub mod bridge;
 mod envelope;
 pub mod hangup;
 pub mod http;
-mod json;
 mod lines;
 mod room;
 pub mod server;

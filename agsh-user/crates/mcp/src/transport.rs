@@ -9,7 +9,6 @@ use rmcp::{ErrorData, RoleServer};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use crate::json;
 use crate::lines::{self, Line};
 use crate::room::{Place, Room};
 
@@ -137,8 +136,9 @@ fn read_all(input: impl Read, read: &mpsc::Sender<(Line, usize)>) -> io::Result<
 
 fn write_all(mut output: impl Write, mut replies: mpsc::UnboundedReceiver<Reply>) -> io::Result<()> {
     while let Some((message, _place)) = replies.blocking_recv() {
-        let line = json::to_string(&serde_json::to_value(message)?) + "\n";
-        output.write_all(line.as_bytes())?;
+        let mut line = serde_json::to_vec(&message)?;
+        line.push(b'\n');
+        output.write_all(&line)?;
         output.flush()?;
     }
     Ok(())
