@@ -9,9 +9,10 @@ use agsh_api::proto::{CallStarted, Event, ListRunsRequest, RunEnded, TailRequest
 use agsh_audit::Log;
 use agsh_base::home::Home;
 use agsh_broker::{ControlApi, ControlError, Principal, STREAMS_PER_USER};
+use agsh_ipc::settings::Protocol;
 use tempfile::TempDir;
-use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, AsyncWriteExt as _};
+use tokio::net::{TcpStream, UnixListener, UnixStream};
 use tokio::runtime::Runtime;
 use tokio_stream::StreamExt as _;
 use tonic::transport::{Channel, Endpoint};
@@ -22,6 +23,7 @@ use tonic_health::pb::health_client::HealthClient;
 
 use crate::connection::{self, CONNECTIONS_PER_USER};
 use crate::grpc;
+use crate::tcp::Listener;
 
 pub(crate) const AUDITOR: Principal =
     Principal { uid: 7, name: String::new(), reads_all: true, approves: false, token: None };
@@ -210,20 +212,37 @@ async fn connections_past_the_limit_are_closed() {
     }
 }
 
-#[tokio::test]
-async fn a_percent_encoded_authority_is_served() {
-    const HEADERS: u8 = 1;
-    const RESET: u8 = 3;
-    let door = Door::open(Ok(USER));
+const HEADERS: u8 = 1;
+const RESET: u8 = 3;
+
+/// Sends a request whose `:authority` is percent-encoded, and returns the type of the HTTP/2 frame that answers it.
+async fn send_percent_encoded_authority(mut connection: impl AsyncRead + AsyncWrite + Unpin) -> u8 {
     let block = b"\x83\x86\x04\x12/agsh.v1.Runs/List\x40\x0a:authority\x0frun%2Fgrpc.sock";
     let header = [0, 0, u8::try_from(block.len()).unwrap(), HEADERS, 5, 0, 0, 0, 1];
     let opening = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
-    let mut connection = UnixStream::connect(door.home.grpc_socket()).await.unwrap();
     connection.write_all(&[&opening[..], &header, block].concat()).await.unwrap();
     let mut frame = [0; 9];
     while ![HEADERS, RESET].contains(&frame[3]) {
         connection.read_exact(&mut frame).await.unwrap();
         connection.read_exact(&mut vec![0; u16::from_be_bytes([frame[1], frame[2]]).into()]).await.unwrap();
     }
-    assert_eq!(frame[3], HEADERS);
+    frame[3]
+}
+
+#[tokio::test]
+async fn a_percent_encoded_authority_is_served() {
+    let door = Door::open(Ok(USER));
+    let connection = UnixStream::connect(door.home.grpc_socket()).await.unwrap();
+    assert_eq!(send_percent_encoded_authority(connection).await, HEADERS);
+}
+
+#[tokio::test]
+async fn the_authority_is_not_rewritten_over_tcp() {
+    let door = Door::open(Ok(USER));
+    let socket = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = socket.local_addr().unwrap();
+    let listener = Listener::new(Protocol::Grpc, socket.into(), None).unwrap();
+    tokio::spawn(grpc::serve(listener.connections(door.control.clone()), door.control.clone()));
+    let connection = TcpStream::connect(address).await.unwrap();
+    assert_eq!(send_percent_encoded_authority(connection).await, RESET);
 }
