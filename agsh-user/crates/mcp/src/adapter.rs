@@ -15,7 +15,7 @@ use rmcp::{ErrorData, Peer, RoleServer, ServerHandler};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::server::Verbs;
+use crate::verbs::Verbs;
 
 /// The same command line can start a run with other verbs, so a list must not be kept.
 const LIST_TTL_MS: u64 = 0;

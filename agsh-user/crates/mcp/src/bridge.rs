@@ -23,7 +23,7 @@ use tokio::net::unix::ReadHalf;
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::server::{ProgressSender, Verbs};
+use crate::verbs::{ProgressSender, Verbs};
 
 /// How long the broker may say nothing, which is five of its heartbeats.
 const SILENCE_SECONDS: u32 = 10;

@@ -34,7 +34,7 @@ use crate::adapter::Adapter;
 use crate::body::{self, Unread};
 use crate::lines::{self, Line, MAX_MESSAGE_BYTES};
 use crate::room::{self, Room};
-use crate::server::Verbs;
+use crate::verbs::Verbs;
 
 pub const PATH: &str = "/mcp";
 /// With those to the broker, this stays under the usual limit of 1,024 descriptors. Further ones wait to be accepted.

@@ -15,6 +15,7 @@ pub mod server;
 #[cfg(test)]
 mod tests;
 mod transport;
+mod verbs;
 
 pub use crate::bridge::Bridge;
-pub use crate::server::Verbs;
+pub use crate::verbs::Verbs;

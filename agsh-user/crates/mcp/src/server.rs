@@ -3,41 +3,14 @@
 use std::io::{Read, Write};
 use std::sync::Arc;
 
-use agsh_api::agent_socket::Outcome;
 use agsh_api::result_limit::ResultLimit;
-use agsh_api::verb_spec::{Object, VerbSpec};
 use rmcp::ServiceExt as _;
 use rmcp::service::ServerInitializeError;
-use tokio::sync::watch;
 
 use crate::adapter::Adapter;
 use crate::hangup;
 use crate::transport::Pipes;
-
-/// Takes the latest word on a call's progress.
-pub type ProgressSender = watch::Sender<String>;
-
-/// The verbs of one run.
-pub trait Verbs: Send + Sync + 'static {
-    fn list(&self) -> impl Future<Output = Result<Vec<VerbSpec>, String>> + Send;
-
-    /// Whether `token`, which `agsh identity` may have issued, is one of the agent that the run was started as.
-    fn vouch(&self, _token: &str) -> impl Future<Output = Result<(), String>> + Send {
-        async { Err("this run has no agent identity".into()) }
-    }
-
-    /// Is marked whenever the list changes from now on.
-    fn changes(&self) -> watch::Receiver<()>;
-
-    /// Gets every call, whether or not `verb` is listed. The future is dropped if the client cancels.
-    fn call(
-        &self,
-        verb: String,
-        arguments: Object,
-        limit: ResultLimit,
-        progress: Option<ProgressSender>,
-    ) -> impl Future<Output = Outcome> + Send;
-}
+use crate::verbs::Verbs;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

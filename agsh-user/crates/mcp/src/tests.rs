@@ -9,7 +9,8 @@ use serde_json::{Map, Value, json};
 use tokio::sync::{Notify, watch};
 
 use crate::lines;
-use crate::server::{Error, ProgressSender, Verbs, serve};
+use crate::server::{Error, serve};
+use crate::verbs::{ProgressSender, Verbs};
 
 /// `echo` returns its arguments, `wait` does so once it is released, and any other verb is refused.
 struct Echo {

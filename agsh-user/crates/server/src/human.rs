@@ -11,6 +11,7 @@ use tokio::sync::mpsc;
 
 use crate::chat::turn::Chats;
 use crate::connection::{self, Connection};
+use crate::http::site::Site;
 use crate::tcp::Listener;
 use crate::{grpc, http};
 
@@ -35,7 +36,7 @@ pub(crate) fn open(local: UnixListener, network: Vec<Listener>, control: &Contro
         match protocol {
             Protocol::Grpc => tokio::spawn(serve_grpc(connections, control)),
             Protocol::Http => {
-                tokio::spawn(http::serve(connections, http::Site { control, port, has_tls, chats: Chats::default() }))
+                tokio::spawn(http::serve(connections, Site { control, port, has_tls, chats: Chats::default() }))
             }
         };
     }

@@ -2,43 +2,20 @@
 
 use std::time::Duration;
 
-use agsh_api::proto::{self, CapabilityRequest, Denial};
+use agsh_api::proto::{self, CapabilityRequest};
 use agsh_api::verb_spec::Object;
 use agsh_base::text;
-use agsh_ipc::run::{ParentRun, RunId, RunRecord};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::sync::watch;
 
-use crate::call::Call;
+use crate::answer::Hint;
 use crate::children::{SpawnAgent, WaitAgent};
-use crate::context::Context;
+use crate::context::{Call, Context, Entry};
 use crate::failure::Failure;
 use crate::json::is_default;
-use crate::verb::{Effect, Entry, Hint, Verb, entry};
+use crate::verb::{Effect, Verb, entry};
 use crate::wait::capped;
-
-/// The broker's part in these verbs, and in those on children.
-#[tonic::async_trait]
-pub trait Authority: Send + Sync {
-    async fn ask(&self, run: RunId, manifest: Object, reason: String) -> Result<CapabilityRequest, Failure>;
-    /// Whether the run's tier and its agent leave room for a request that the rules do.
-    fn could_grant(&self, run: &RunRecord, manifest: &serde_json::Value) -> bool;
-    /// A live run's requests, now and as they change.
-    fn requests(&self, run: RunId) -> Option<watch::Receiver<Vec<CapabilityRequest>>>;
-    /// Grants a child's request for `seconds`, or with `None` refuses it.
-    async fn answer(
-        &self,
-        parent: RunId,
-        id: String,
-        seconds: Option<u64>,
-        note: String,
-    ) -> Result<CapabilityRequest, Failure>;
-    /// Waits until the child that this call starts is in the log.
-    async fn born(&self, lineage: ParentRun) -> Option<RunId>;
-    async fn denials(&self, run: RunId) -> Vec<Denial>;
-}
 
 pub(crate) fn entries() -> Vec<Entry> {
     vec![

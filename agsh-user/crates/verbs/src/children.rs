@@ -1,14 +1,12 @@
 //! Verbs that start a child run, and wait for it.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use agsh_api::async_wire;
 use agsh_api::proto::CapabilityRequest;
 use agsh_api::verb_spec::Object;
-use agsh_base::sync::lock;
 use agsh_base::text;
 use agsh_ipc::launch::Spawn;
 use agsh_ipc::run::{ParentRun, RunId};
@@ -21,18 +19,15 @@ use serde_json::{Value, json};
 use tokio::net::UnixStream;
 use tokio::time::Instant;
 
-use crate::call::Call;
-use crate::context::Context;
+use crate::answer::Hint;
+use crate::context::{Call, Context, Setting};
 use crate::failure::Failure;
-use crate::jobs::page_bytes;
+use crate::jobs::{page_bytes, program};
 use crate::json::is_default;
-use crate::processes::program;
 use crate::refusal::Refusal;
-use crate::verb::{Effect, Hint, Setting, Verb};
+use crate::verb::{Effect, Verb};
 use crate::wait::{capped, millis};
 
-/// Children that a run can still wait for. The worker keeps the output of fewer jobs than this.
-const MAX_REMEMBERED: usize = 1024;
 /// The order for a child goes on a command line, where the kernel allows one argument 128 KiB.
 const MAX_ORDER_BYTES: usize = 100 << 10;
 /// How long a call waits at a limit on children. A model may have to end one of them itself, so it is told soon.
@@ -43,20 +38,6 @@ const STEP_WAIT_FOR_ROOM: Duration = Duration::from_mins(10);
 const PAUSE: Duration = Duration::from_millis(100);
 /// For the child's caller to give its reason, before the call's own time is up.
 const TIME_TO_GIVE_UP: Duration = Duration::from_secs(1);
-
-/// Each child that a verb started, with the job that is its caller. The newest is last.
-#[derive(Default)]
-pub struct Children(Mutex<VecDeque<(RunId, String)>>);
-
-impl Children {
-    fn add(&self, child: RunId, job_id: String) {
-        let mut children = lock(&self.0);
-        if children.len() == MAX_REMEMBERED {
-            children.pop_front();
-        }
-        children.push_back((child, job_id));
-    }
-}
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -261,7 +242,7 @@ impl Verb for WaitAgent {
     }
 
     async fn call(self, call: &Call) -> Result<Progress, Failure> {
-        let known = lock(&call.services.children.0).iter().find(|(child, _)| child.to_string() == self.run_id).cloned();
+        let known = call.services.children.find(&self.run_id);
         let (child, job_id) = known.ok_or_else(|| Failure::Error("this run has spawned no such child".into()))?;
         let mut requests = call.services.authority.requests(child);
         let is_pending = |request: &CapabilityRequest| request.status == "pending";

@@ -5,78 +5,45 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use agsh_audit::Log;
+use agsh_api::result_limit::ResultLimit;
+use agsh_api::verb_spec::{Object, VerbSpec};
 use agsh_base::sync::lock;
 use agsh_base::text;
 use agsh_common::rights::Rights;
-use agsh_egress::{Budget, RunEgress};
-use agsh_ipc::run::{RunId, RunRecord, Tier};
+use agsh_egress::Budget;
+use agsh_ipc::run::{RunRecord, Tier};
 use agsh_policy::{Access, Decision, Evaluator};
 use agsh_sys::clock;
+use futures_util::future::BoxFuture;
+use serde_json::Value;
+use std::ops::Deref;
 use tokio::net::UnixStream;
 use tokio::sync::{Semaphore, watch};
+use tokio::time::Instant;
 
-use crate::capabilities::Authority;
-use crate::children::Children;
-use crate::messages::Mailbox;
-use crate::pipeline::MAX_AT_ONCE;
+use crate::answer::Answer;
+use crate::failure::Failure;
+use crate::observation::{ANY_ORIGIN, JobOrigin, Observation};
 use crate::refusal::Refusal;
-use crate::registry::{ALL, find};
-use crate::results::Results;
-use crate::session::Session;
-use crate::verb::Entry;
+use crate::results::store::{self, Results};
+use crate::schema;
+use crate::services::Services;
+use crate::session_state::Session;
 
 /// Observations kept for calls that have not finished yet.
 const MAX_OBSERVATIONS: usize = 512;
-
-/// The origin of a denial by the resolver or the proxy, which cannot tell one of the run's commands from another.
-pub const ANY_ORIGIN: u32 = u32::MAX;
-
-/// Brings the kernel's news of a run up to date.
-#[tonic::async_trait]
-pub trait EventSync: Send + Sync {
-    /// Waits until everything that has happened so far has been passed to [`Context::observe`]. Returns false if that
-    /// took too long.
-    async fn flush_events_of(&self, run: RunId) -> bool;
-}
-
-/// What the broker lends to verbs.
-pub struct Services {
-    pub witness: Arc<dyn EventSync>,
-    pub log: Log,
-    pub run_egress: Arc<RunEgress>,
-    pub authority: Arc<dyn Authority>,
-    pub children: Children,
-    pub post: Arc<dyn Mailbox>,
-}
-
-#[derive(Clone)]
-pub enum Observation {
-    /// `recoverable` marks a refusal that programs often work around.
-    Denied {
-        origin: u32,
-        refusal: Refusal,
-        recoverable: bool,
-    },
-    LimitHit(String),
-    DenialsLost(u64),
-    /// A secret was found in a reply to one of the run's programs.
-    Scrubbed(String),
-}
-
-/// Where to look for what the kernel saw of a job.
-#[derive(Clone, Copy)]
-pub struct JobOrigin {
-    pub origin: u32,
-    /// On the clock of [`Context::now`].
-    pub since: Duration,
-}
+/// A run's pipelines beyond these wait their turn, since each may hold several steps' results.
+const MAX_AT_ONCE: usize = 4;
+/// What a verb that waits leaves itself for answering.
+const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
 
 pub struct Context {
     /// Its manifest is the one that the run started with. [`Self::evaluator`] has what it holds now.
     pub record: RunRecord,
     pub services: Services,
     pub calls: Arc<Budget>,
+    /// Every verb that exists, whether or not the run holds it.
+    entries: &'static [Entry],
     evaluator: watch::Sender<Arc<Evaluator>>,
     pub(super) session: Mutex<Session>,
     pub(super) results: Results,
@@ -91,7 +58,9 @@ pub struct Context {
 }
 
 impl Context {
+    /// `entries` is [`crate::registry::all`]. It is passed in because the verbs in it depend on this type.
     pub fn new(
+        entries: &'static [Entry],
         record: RunRecord,
         evaluator: Arc<Evaluator>,
         worker_socket: PathBuf,
@@ -103,6 +72,7 @@ impl Context {
             record,
             services,
             calls,
+            entries,
             evaluator: watch::Sender::new(evaluator),
             results: Results::default(),
             pipelines: Semaphore::new(MAX_AT_ONCE),
@@ -135,7 +105,12 @@ impl Context {
     /// The verbs that the run holds now.
     pub fn verbs(&self) -> impl Iterator<Item = &'static Entry> + use<> {
         let evaluator = self.evaluator();
-        ALL.iter().filter(move |entry| evaluator.sealed().verbs.contains(&entry.spec.name))
+        self.entries.iter().filter(move |entry| evaluator.sealed().verbs.contains(&entry.spec.name))
+    }
+
+    /// Looks up a verb by name, whether or not the run holds it.
+    pub(crate) fn find_verb(&self, name: &str) -> Option<&'static Entry> {
+        self.entries.iter().find(|entry| entry.spec.name == name)
     }
 
     pub fn verb_names(&self) -> Vec<String> {
@@ -144,7 +119,9 @@ impl Context {
 
     pub fn authorize(&self, verb: &str) -> Result<&'static Entry, Box<Refusal>> {
         let held = self.verbs().find(|entry| entry.spec.name == verb);
-        held.ok_or_else(|| Box::new(Refusal::of_verb(&text::clip(verb), find(verb).is_some(), &self.verb_names())))
+        held.ok_or_else(|| {
+            Box::new(Refusal::of_verb(&text::clip(verb), self.find_verb(verb).is_some(), &self.verb_names()))
+        })
     }
 
     /// What the rules say of a real path. That of a directory may end in a slash.
@@ -194,5 +171,105 @@ impl Context {
                 && !matches!(observation, Observation::Denied { origin, .. } if ![trail.origin, ANY_ORIGIN].contains(origin))
         };
         lock(&self.observations).iter().filter(concerns).map(|(_, observation)| observation.clone()).collect()
+    }
+}
+
+/// The latest word on how a call is getting on. The default tells nobody.
+#[derive(Clone, Default)]
+pub struct Progress(pub Option<watch::Sender<String>>);
+
+/// The broker's call path, for a call that makes others.
+pub trait Steps: Send + Sync {
+    /// Authorizes, charges, logs and makes a call, and gives its whole result. Dropping the future cancels it.
+    fn step(&self, verb: &str, arguments: Object) -> BoxFuture<'static, Result<Object, Failure>>;
+
+    /// The same for a step that only reshapes data, and so needs no right.
+    fn reshape(
+        &self,
+        name: &'static str,
+        arguments: Object,
+        work: Prepared,
+    ) -> BoxFuture<'static, Result<Object, Failure>>;
+}
+
+pub struct Call {
+    pub context: Arc<Context>,
+    pub id: u64,
+    /// Another call made it, and its result goes to that call and not to a model.
+    pub is_step: bool,
+    pub result_limit: ResultLimit,
+    pub deadline: Instant,
+    pub progress: Progress,
+    pub steps: Box<dyn Steps>,
+}
+
+impl Deref for Call {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.context
+    }
+}
+
+impl Call {
+    /// What later calls know this one's result by.
+    pub fn handle(&self) -> String {
+        store::handle(self.id)
+    }
+
+    pub(crate) fn time_left(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// The [`super::Verb::timeout`] of a verb that is asked to wait for `wanted`.
+    pub(crate) fn timeout_to_wait(wanted: Duration) -> Duration {
+        wanted.saturating_add(Duration::from_secs(30))
+    }
+
+    /// How much of `wanted` the verb may spend on waiting, and still answer in time.
+    pub fn patience(&self, wanted: Duration) -> Duration {
+        wanted.min(self.time_left().saturating_sub(TIME_TO_ANSWER))
+    }
+
+    pub fn tell(&self, news: impl FnOnce() -> String) {
+        if let Some(listener) = &self.progress.0 {
+            listener.send_replace(news());
+        }
+    }
+}
+
+/// A call whose arguments are valid, and which has done nothing yet.
+pub struct Prepared {
+    pub target: String,
+    pub timeout: Option<Duration>,
+    pub winds_up: bool,
+    pub work: Box<dyn FnOnce(Call) -> BoxFuture<'static, Result<Answer, Failure>> + Send>,
+}
+
+/// From a call's target and result, the part of the session that it set, or else cleared. Only the latest call for a
+/// part matters.
+pub(crate) type Setting = fn(&str, &Value) -> (String, bool);
+
+pub struct Entry {
+    pub spec: VerbSpec,
+    pub logged: &'static [&'static str],
+    pub list: Option<&'static str>,
+    pub item: &'static str,
+    pub at_the_limit: bool,
+    pub restore: Option<fn(&Context, &str, &Value)>,
+    pub setting: Option<Setting>,
+    pub(crate) parse: fn(&Context, &Object) -> Result<Prepared, serde_json::Error>,
+}
+
+impl Entry {
+    /// Validates `arguments` and prepares one call of the verb, with no fan-out.
+    pub(crate) fn prepare_single(&self, context: &Context, arguments: &Object) -> Result<Prepared, Failure> {
+        (self.parse)(context, arguments).map_err(|error| {
+            // serde does not say which argument has the wrong type.
+            let misfit = schema::misfit(&self.spec.input_schema, arguments);
+            let place = misfit.map(|name| format!(", in `{name}`")).unwrap_or_default();
+            let message = format!("invalid arguments for {}{place}", self.spec.name);
+            Failure::Quoting { message, detail: error.to_string() }
+        })
     }
 }

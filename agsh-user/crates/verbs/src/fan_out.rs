@@ -7,11 +7,11 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt as _};
 use serde_json::Value;
 
-use crate::call::Call;
-use crate::context::Context;
+use crate::answer::Answer;
+use crate::context::{Call, Context, Entry, Prepared};
 use crate::failure::Failure;
-use crate::results::{self, cut};
-use crate::verb::{Answer, Entry, Prepared};
+use crate::json;
+use crate::results::{cut, store};
 
 /// Each item is a call and two events in the log. A model that wants more should narrow its list.
 pub(crate) const MAX_ITEMS: usize = 1000;
@@ -93,7 +93,7 @@ pub(crate) fn prepare(
     context: &Context,
     arguments: &Object,
 ) -> Option<Result<Prepared, Failure>> {
-    let handle = arguments.get(entry.item)?.as_str().filter(|text| results::is_handle(text))?;
+    let handle = arguments.get(entry.item)?.as_str().filter(|text| store::is_handle(text))?;
     Some(over_handle(entry, context, handle, arguments))
 }
 
@@ -110,16 +110,16 @@ fn over_handle(entry: &'static Entry, context: &Context, handle: &str, fixed: &O
     check_width(list.len())?;
     let own = |item: &Value| {
         let value = if item.is_object() { item.get(name) } else { Some(item) };
-        let value = value.filter(|value| value.as_str().is_some_and(|text| !results::is_handle(text)));
+        let value = value.filter(|value| value.as_str().is_some_and(|text| !store::is_handle(text)));
         value.map(|value| Object::from_iter([(name.into(), value.clone())])).ok_or_else(|| Failure::Quoting {
             message: format!("{verb} takes a `{name}`, which an item of {handle} lacks"),
-            detail: format!("it has {}", results::outline(item)),
+            detail: format!("it has {}", json::outline(item)),
         })
     };
     let items = list.iter().map(own).collect::<Result<Vec<_>, _>>()?;
     // A fault in the other arguments is reported once, and not for each item.
     if let Some(first) = items.first() {
-        entry.prepare(context, &fixed.clone().into_iter().chain(first.clone()).collect())?;
+        entry.prepare_single(context, &fixed.clone().into_iter().chain(first.clone()).collect())?;
     }
     let fan_out =
         FanOut { verb, fixed: fixed.clone(), items: items.into_iter().map(Ok).collect(), parallel: MAX_PARALLEL };

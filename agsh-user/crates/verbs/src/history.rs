@@ -11,11 +11,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use crate::call::Call;
-use crate::context::Context;
+use crate::context::{Call, Context, Entry};
 use crate::failure::Failure;
 use crate::json::is_default;
-use crate::verb::{Effect, Entry, Verb, entry};
+use crate::verb::{Effect, Verb, entry};
 
 const DEFAULT_CALLS: usize = 20;
 /// Each can have 64 KiB of arguments. `before` reaches the earlier ones.

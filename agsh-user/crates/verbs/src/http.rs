@@ -13,12 +13,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::call::Call;
-use crate::context::Context;
+use crate::context::{Call, Context, Entry};
 use crate::failure::Failure;
 use crate::json::is_default;
 use crate::refusal::Refusal;
-use crate::verb::{Effect, Entry, Verb, entry};
+use crate::verb::{Effect, Verb, entry};
 use crate::wait::{MAX_WAIT_SECONDS, check_timeout};
 
 /// Of a request's body, and of what is kept of a reply's. A program in the run can move more, through the proxy.

@@ -2,18 +2,19 @@
 
 use std::time::Duration;
 
-use agsh_jobs::details::{Follow, JobOutput, JobState};
+use agsh_jobs::details::{Follow, JobOutput, JobState, Program};
 use agsh_jobs::job::Job;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::call::Call;
-use crate::context::{Context, JobOrigin};
+use crate::answer::Hint;
+use crate::context::{Call, Context, Entry};
 use crate::failure::Failure;
 use crate::json::is_default;
-use crate::processes::{Obstacles, program};
-use crate::verb::{Effect, Entry, Hint, Verb, entry};
+use crate::observation::JobOrigin;
+use crate::obstacles::Obstacles;
+use crate::verb::{Effect, Verb, entry};
 use crate::wait::{MAX_WAIT_SECONDS, millis};
 
 /// It is searched for in every piece of output.
@@ -258,4 +259,11 @@ impl Verb for KillProcess {
         let job = Job::Kill { job_id: self.job_id, grace_millis: millis(call.patience(GRACE)) };
         Ok(Status::from(&call.work::<JobState>(&job).await?.value))
     }
+}
+
+pub(crate) fn program(context: &Context, argv: Vec<String>, cwd: &str) -> Result<Program, Failure> {
+    if argv.is_empty() {
+        return Err(Failure::Error("argv is empty; give the program, and then its arguments".into()));
+    }
+    Ok(Program { argv, cwd: context.absolute(cwd) })
 }

@@ -1,8 +1,10 @@
 //! The verbs. Each turns typed arguments into a job for the run's worker, and shapes the result.
 #![forbid(unsafe_code)]
 
-mod call;
+mod advice;
+mod answer;
 mod capabilities;
+mod child_table;
 mod children;
 mod context;
 mod failure;
@@ -13,23 +15,27 @@ mod http;
 mod jobs;
 mod json;
 mod messages;
+mod observation;
+mod obstacles;
 mod pipeline;
 mod processes;
 mod refusal;
 pub mod registry;
 pub mod results;
 mod schema;
+mod services;
 mod session;
+mod session_state;
 mod sockets;
 mod verb;
 mod wait;
+mod worker;
 
-pub use crate::call::{Call, Progress, Steps};
-pub use crate::capabilities::Authority;
-pub use crate::children::Children;
-pub use crate::context::{ANY_ORIGIN, Context, EventSync, Observation, Services};
+pub use crate::answer::Answer;
+pub use crate::child_table::Children;
+pub use crate::context::{Call, Context, Prepared, Progress, Steps};
 pub use crate::failure::Failure;
-pub use crate::messages::Mailbox;
+pub use crate::observation::{ANY_ORIGIN, Observation};
 pub use crate::pipeline::jq;
 pub use crate::refusal::{MAX_REASON_BYTES, Refusal};
-pub use crate::verb::{Answer, Prepared};
+pub use crate::services::{Authority, EventSync, Mailbox, Services};

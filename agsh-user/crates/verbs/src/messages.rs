@@ -5,29 +5,15 @@ use std::time::Duration;
 use agsh_api::proto::{self, InboxMessage, Receipt};
 use agsh_api::render;
 use agsh_base::text;
-use agsh_ipc::run::RunId;
 use agsh_policy::NO_RULE;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::call::Call;
-use crate::context::Context;
+use crate::context::{Call, Context, Entry};
 use crate::failure::Failure;
 use crate::refusal::Refusal;
-use crate::verb::{Effect, Entry, Verb, entry};
+use crate::verb::{Effect, Verb, entry};
 use crate::wait::capped;
-
-/// The broker's side.
-#[tonic::async_trait]
-pub trait Mailbox: Send + Sync {
-    /// To a user's inbox if `run_id` is empty. The inner error says that the receiver has not consented.
-    async fn send(&self, from: RunId, user: &str, run_id: &str, text: &str)
-    -> Result<Result<Receipt, String>, Failure>;
-
-    /// Takes the run's oldest messages, after waiting up to `patience` for one, and says how many are left.
-    /// With `again`, gives the last ones that were taken.
-    async fn take(&self, run: RunId, again: bool, patience: Duration) -> Result<(Vec<InboxMessage>, usize), Failure>;
-}
 
 pub(crate) fn entries() -> Vec<Entry> {
     vec![entry::<SendMessage>(), entry::<ReadMessages>()]

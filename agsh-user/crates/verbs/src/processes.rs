@@ -1,36 +1,26 @@
 //! `exec_command`, and what the verbs on jobs share with it.
 
-use agsh_api::verb_spec::Object;
 use std::time::Duration;
 
-use agsh_jobs::details::{Exec, Finished, Program};
+use agsh_jobs::details::{Exec, Finished};
 use agsh_jobs::job::Job;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::call::Call;
-use crate::context::{Context, JobOrigin, Observation};
+use crate::answer::Hint;
+use crate::context::{Call, Context, Entry};
 use crate::failure::Failure;
-use crate::jobs;
+use crate::jobs::{self, program};
 use crate::json::is_default;
-use crate::refusal::Refusal;
-use crate::verb::{Effect, Entry, Hint, Verb, entry};
+use crate::obstacles::Obstacles;
+use crate::verb::{Effect, Verb, entry};
 use crate::wait::{check_timeout, millis};
 
 /// For each of stdout and stderr.
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
-/// A model acts on the first few. All of them are in the log.
-const MAX_DENIALS: usize = 20;
 
 pub(crate) fn entries() -> Vec<Entry> {
     vec![entry::<ExecCommand>()]
-}
-
-pub(crate) fn program(context: &Context, argv: Vec<String>, cwd: &str) -> Result<Program, Failure> {
-    if argv.is_empty() {
-        return Err(Failure::Error("argv is empty; give the program, and then its arguments".into()));
-    }
-    Ok(Program { argv, cwd: context.absolute(cwd) })
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -101,57 +91,5 @@ impl Verb for ExecCommand {
 
     fn suggest(done: &Completion, _: &str) -> Vec<Hint> {
         done.job_id.iter().map(|job_id| jobs::follow(job_id, 0, "what it left running")).collect()
-    }
-}
-
-/// What stood in a command's way.
-#[derive(Default, Serialize, JsonSchema)]
-pub(crate) struct Obstacles {
-    /// The shape of each is that of any refusal, and too long to repeat in the schemas.
-    #[schemars(with = "Vec<Object>")]
-    denials: Vec<Refusal>,
-    #[serde(skip_serializing_if = "is_default")]
-    more_denials: u64,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    limits_hit: Vec<String>,
-    /// Replies that were changed or withheld, since they had a secret.
-    #[serde(skip_serializing_if = "is_default")]
-    scrubbed: Vec<String>,
-}
-
-impl Obstacles {
-    pub(crate) async fn gather(
-        context: &Context,
-        trail: JobOrigin,
-        exit_code: Option<i32>,
-        limit_hit: Option<String>,
-    ) -> Self {
-        let mut obstacles = Self { limits_hit: limit_hit.into_iter().collect(), ..Self::default() };
-        for observation in context.observed(trail).await {
-            match observation {
-                Observation::Denied { recoverable: true, .. } if exit_code.unwrap_or(0) == 0 => {}
-                Observation::Denied { refusal, .. } => obstacles.add(refusal.advised(context)),
-                Observation::DenialsLost(count) => obstacles.more_denials += count,
-                Observation::LimitHit(message) if obstacles.limits_hit.contains(&message) => {}
-                Observation::LimitHit(message) => obstacles.limits_hit.push(message),
-                Observation::Scrubbed(notice) => {
-                    if obstacles.scrubbed.len() < MAX_DENIALS && !obstacles.scrubbed.contains(&notice) {
-                        obstacles.scrubbed.push(notice);
-                    }
-                }
-            }
-        }
-        obstacles
-    }
-
-    fn add(&mut self, refusal: Refusal) {
-        if self.denials.iter().any(|seen| (&seen.operation, &seen.target) == (&refusal.operation, &refusal.target)) {
-            return;
-        }
-        if self.denials.len() < MAX_DENIALS {
-            self.denials.push(refusal);
-        } else {
-            self.more_denials += 1;
-        }
     }
 }

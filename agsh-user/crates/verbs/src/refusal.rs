@@ -1,16 +1,12 @@
 //! The shape in which an agent hears of a denial.
 
 use agsh_api::proto;
-use agsh_base::output;
 use agsh_policy::{Decision, NO_RULE};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::context::Context;
-use crate::failure::Failure;
-
-const ASK: &str = "request_capability";
+pub(crate) const ASK: &str = "request_capability";
 /// The longest reason that a request may have.
 pub const MAX_REASON_BYTES: usize = 1024;
 
@@ -52,24 +48,6 @@ impl Refusal {
         }
     }
 
-    /// Puts the request into the message, if the run can make it and an approval would help. Many clients show the
-    /// model only the message.
-    #[must_use]
-    pub fn advised(mut self, context: &Context) -> Self {
-        let (Some(finding), Some(request)) = (self.finding.take(), &self.request) else { return self };
-        let arguments = &request["args"];
-        if context.verbs().any(|verb| verb.spec.name == ASK)
-            && context.services.authority.could_grant(&context.record, &arguments["manifest"])
-            && let Ok(arguments) = output::json(arguments)
-        {
-            self.message = format!("{finding} To ask for it, call {ASK} with {arguments}.");
-            if let Some(line) = &self.suggestion {
-                self.message = format!("{} In the manifest, {line} would allow it without asking.", self.message);
-            }
-        }
-        self
-    }
-
     /// A denial that no line of a manifest would lift. `why` says what to do instead.
     pub fn fixed(operation: &str, action: &str, target: String, rule: &str, why: &str) -> Self {
         let message = format!("agsh denied {} of {target}: {why}", action.replace('_', " "));
@@ -99,17 +77,6 @@ impl Refusal {
             suggestion: exists.then(|| format!("verbs = [\"{verb}\"]")),
             request: exists.then(|| request_for(&json!({ "verbs": [verb] }), "call", verb)),
             ..refusal
-        }
-    }
-}
-
-impl Failure {
-    /// [`Refusal::advised`], if it is a refusal.
-    #[must_use]
-    pub fn advised(self, context: &Context) -> Self {
-        match self {
-            Self::Denied(refusal) => refusal.advised(context).into(),
-            other => other,
         }
     }
 }

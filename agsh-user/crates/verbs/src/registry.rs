@@ -2,11 +2,11 @@
 
 use std::sync::LazyLock;
 
-use crate::verb::Entry;
+use crate::context::Entry;
 use crate::{capabilities, files, history, http, jobs, messages, pipeline, processes, results, session, sockets};
 
 /// Every verb, in the order in which they are listed.
-pub(crate) static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
+static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
     let mut all = files::entries();
     all.extend(processes::entries());
     all.extend(jobs::entries());
@@ -20,6 +20,11 @@ pub(crate) static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
     all.extend(capabilities::entries());
     all
 });
+
+/// Returns every verb, for [`crate::Context::new`].
+pub fn all() -> &'static [Entry] {
+    &ALL
+}
 
 pub fn find(name: &str) -> Option<&'static Entry> {
     ALL.iter().find(|entry| entry.spec.name == name)

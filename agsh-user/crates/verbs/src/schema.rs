@@ -1,9 +1,12 @@
 //! The verbs' JSON Schemas. A model reads all of them with each request, so they say no more than they must.
 
+use crate::json;
 use agsh_api::verb_spec::Object;
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
+
+use crate::json::type_of;
 
 pub(crate) fn of_input<T: JsonSchema>() -> Object {
     generate::<T>(SchemaSettings::draft2020_12().for_deserialize(), true)
@@ -19,7 +22,7 @@ fn generate<T: JsonSchema>(mut settings: SchemaSettings, is_input: bool) -> Obje
     settings.meta_schema = None;
     let mut root = settings.into_generator().into_root_schema_for::<T>().to_value();
     shorten(&mut root, is_input);
-    let mut root = crate::json::object(root);
+    let mut root = json::object(root);
     root.entry("properties").or_insert_with(|| json!({}));
     root
 }
@@ -87,18 +90,6 @@ pub(crate) fn fields(schema: &Object) -> impl Iterator<Item = (&String, &Value)>
 
 pub(crate) fn required(schema: &Object) -> impl Iterator<Item = &str> {
     schema.get("required").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
-}
-
-pub(crate) fn type_of(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(number) if number.is_f64() => "number",
-        Value::Number(_) => "integer",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
 }
 
 /// Whether `schema` takes a value of the type `given`.

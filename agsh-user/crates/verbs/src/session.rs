@@ -1,7 +1,6 @@
 //! Verbs about the run itself.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::collections::BTreeMap;
 
 use agsh_base::sync::lock;
 use agsh_base::text;
@@ -12,37 +11,15 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::call::Call;
-use crate::context::Context;
+use crate::context::{Call, Context, Entry, Setting};
 use crate::failure::Failure;
-use crate::verb::{Effect, Entry, Setting, Verb, entry};
+use crate::verb::{Effect, Verb, entry};
 
 /// The kernel's limit for one variable, with its name.
 const MAX_VARIABLE_BYTES: usize = (128 << 10) - 2;
 const MAX_NAME_BYTES: usize = 256;
 /// `get_session` lists them all.
 const MAX_VARIABLES: usize = 256;
-
-/// What a run's calls have set. After a restart, it is rebuilt from their results in the log.
-pub(crate) struct Session {
-    pub cwd: String,
-    /// Only names. The worker has the values, so that they are on no disk.
-    variables: BTreeSet<String>,
-}
-
-impl Session {
-    pub(crate) fn at(workspace: &Path) -> Self {
-        Self { cwd: text::from_path(workspace), variables: BTreeSet::new() }
-    }
-
-    fn note(&mut self, name: &str, is_set: bool) {
-        if is_set {
-            self.variables.insert(name.into());
-        } else {
-            self.variables.remove(name);
-        }
-    }
-}
 
 pub(crate) fn entries() -> Vec<Entry> {
     vec![entry::<GetCapabilities>(), entry::<GetSession>(), entry::<SetCwd>(), entry::<SetEnv>()]

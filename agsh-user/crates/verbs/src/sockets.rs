@@ -16,13 +16,12 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::call::Call;
-use crate::context::Context;
+use crate::context::{Call, Context, Entry};
 use crate::failure::Failure;
 use crate::http::failure;
 use crate::json::is_default;
 use crate::refusal::Refusal;
-use crate::verb::{Effect, Entry, Verb, entry};
+use crate::verb::{Effect, Verb, entry};
 use crate::wait::{capped, millis};
 
 /// Of one send.

@@ -9,8 +9,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::call::Call;
-use crate::context::Context;
+use crate::answer::{Answer, Hint};
+use crate::context::{Call, Context, Entry, Prepared, Setting};
 use crate::failure::Failure;
 use crate::json::object;
 use crate::{fan_out, schema};
@@ -32,10 +32,6 @@ pub(crate) enum Effect {
     /// The same, and may reach beyond this machine.
     Anything,
 }
-
-/// From a call's target and result, the part of the session that it set, or else cleared. Only the latest call for a
-/// part matters.
-pub(crate) type Setting = fn(&str, &Value) -> (String, bool);
 
 /// A verb's arguments. Doc comments do not reach the schemas, so `DESCRIPTION` says all that a model must know.
 pub(crate) trait Verb: DeserializeOwned + JsonSchema + Send + 'static {
@@ -86,55 +82,14 @@ pub(crate) trait Verb: DeserializeOwned + JsonSchema + Send + 'static {
     fn restore(_context: &Context, _target: &str, _result: &Value) {}
 }
 
-/// A call that is ready to be made.
-#[derive(Serialize)]
-pub struct Hint {
-    pub tool: &'static str,
-    pub args: Value,
-    pub why: &'static str,
-}
-
-/// A verb's whole result.
-#[derive(Default)]
-pub struct Answer {
-    pub fields: Object,
-    /// The field that is its list.
-    pub list: Option<&'static str>,
-    pub hints: Vec<Hint>,
-    pub media: Option<Media>,
-}
-
-/// A call whose arguments are valid, and which has done nothing yet.
-pub struct Prepared {
-    pub target: String,
-    pub timeout: Option<Duration>,
-    pub winds_up: bool,
-    pub work: Box<dyn FnOnce(Call) -> BoxFuture<'static, Result<Answer, Failure>> + Send>,
-}
-
-pub struct Entry {
-    pub spec: VerbSpec,
-    pub logged: &'static [&'static str],
-    pub list: Option<&'static str>,
-    pub item: &'static str,
-    pub at_the_limit: bool,
-    pub restore: Option<fn(&Context, &str, &Value)>,
-    pub setting: Option<Setting>,
-    prepare: fn(&Context, &Object) -> Result<Prepared, serde_json::Error>,
-}
-
 impl Entry {
+    /// Validates `arguments` and prepares the call. If the verb's item argument is a handle, the call fans out over
+    /// that list.
     pub fn prepare(&'static self, context: &Context, arguments: &Object) -> Result<Prepared, Failure> {
-        if let Some(fanned_out) = fan_out::prepare(self, context, arguments) {
-            return fanned_out;
+        match fan_out::prepare(self, context, arguments) {
+            Some(fanned_out) => fanned_out,
+            None => self.prepare_single(context, arguments),
         }
-        (self.prepare)(context, arguments).map_err(|error| {
-            // serde does not say which argument has the wrong type.
-            let misfit = schema::misfit(&self.spec.input_schema, arguments);
-            let place = misfit.map(|name| format!(", in `{name}`")).unwrap_or_default();
-            let message = format!("invalid arguments for {}{place}", self.spec.name);
-            Failure::Quoting { message, detail: error.to_string() }
-        })
     }
 }
 
@@ -164,7 +119,7 @@ pub(crate) fn entry<V: Verb>() -> Entry {
         at_the_limit: V::AT_THE_LIMIT,
         restore: V::RESTORES.is_some().then_some(V::restore),
         setting: V::RESTORES,
-        prepare: prepare::<V>,
+        parse: prepare::<V>,
     }
 }
 

@@ -16,8 +16,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_stream::StreamExt as _;
 
-use crate::http::Site;
 use crate::http::reply::{self, Reply};
+use crate::http::site::Site;
 
 pub(crate) type Who = Extension<Principal>;
 

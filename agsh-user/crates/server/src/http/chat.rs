@@ -18,9 +18,9 @@ use serde_json::{Value, json};
 
 use crate::chat::ag_ui::{self, Input};
 use crate::chat::turn::Happening;
-use crate::http::Site;
 use crate::http::api::Who;
 use crate::http::reply::{self, Reply};
+use crate::http::site::Site;
 
 /// A client sends the whole conversation with each turn.
 pub(crate) const MAX_BODY_BYTES: usize = 4 << 20;

@@ -15,8 +15,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::connection::Remote;
-use crate::http::Site;
 use crate::http::reply::{self, Problem, Reply};
+use crate::http::site::Site;
 
 const CSRF_HEADER: &str = "x-csrf-token";
 /// More than there are paths and domains for which a browser would send one of that name.

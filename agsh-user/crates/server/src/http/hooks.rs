@@ -13,8 +13,8 @@ use axum::response::IntoResponse as _;
 use serde_json::json;
 
 use crate::connection::Remote;
-use crate::http::Site;
 use crate::http::reply::{self, Problem, Reply};
+use crate::http::site::Site;
 
 pub(crate) async fn call(
     State(site): State<Site>,

@@ -7,10 +7,10 @@ pub(crate) mod guard;
 pub(crate) mod hooks;
 pub(crate) mod reply;
 pub(crate) mod requests;
+pub(crate) mod site;
 
 use std::sync::Arc;
 
-use agsh_broker::ControlApi;
 use axum::extract::DefaultBodyLimit;
 use axum::handler::Handler;
 use axum::http::StatusCode;
@@ -22,23 +22,14 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::sync::mpsc;
 use tower::ServiceExt as _;
 
-use crate::chat::turn::Chats;
 use crate::connection::{Caller, Connection, PROBATION};
 use crate::http::reply::Problem;
+use crate::http::site::Site;
 
 /// A body holds a token, or a few numbers and a note.
 const MAX_BODY_BYTES: usize = 16 << 10;
 /// A browser sends the cookies of every server on the host, so this leaves room.
 const MAX_HEAD_BYTES: usize = 64 << 10;
-
-/// One listener.
-#[derive(Clone)]
-pub(crate) struct Site {
-    pub control: ControlApi,
-    pub port: u16,
-    pub has_tls: bool,
-    pub chats: Chats,
-}
 
 struct Route {
     method: &'static str,

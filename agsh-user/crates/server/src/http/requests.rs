@@ -6,9 +6,9 @@ use axum::extract::{Path, State};
 use axum::{Extension, Json};
 use serde::Deserialize;
 
-use crate::http::Site;
 use crate::http::api::Who;
 use crate::http::reply::{self, Reply};
+use crate::http::site::Site;
 
 type Body<T> = Result<Json<T>, JsonRejection>;
 

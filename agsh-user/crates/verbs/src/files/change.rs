@@ -7,8 +7,7 @@ use agsh_jobs::job::Job;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::call::Call;
-use crate::context::Context;
+use crate::context::{Call, Context};
 use crate::failure::Failure;
 use crate::verb::{Effect, Verb};
 

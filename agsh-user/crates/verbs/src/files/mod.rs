@@ -4,7 +4,8 @@ pub(crate) mod change;
 pub(crate) mod read;
 pub(crate) mod search;
 
-use crate::verb::{Entry, entry};
+use crate::context::Entry;
+use crate::verb::entry;
 
 pub(crate) fn entries() -> Vec<Entry> {
     vec![

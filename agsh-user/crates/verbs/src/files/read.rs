@@ -8,12 +8,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::call::Call;
-use crate::context::Context;
+use crate::answer::Hint;
+use crate::context::{Call, Context};
 use crate::failure::Failure;
 use crate::fan_out::MAX_ITEMS;
 use crate::json::is_default;
-use crate::verb::{Effect, Hint, Verb};
+use crate::verb::{Effect, Verb};
 
 /// Far more than a model reads at once, and little enough to hold for many calls.
 const MAX_TEXT_BYTES: u64 = 1 << 20;

@@ -6,12 +6,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::call::Call;
-use crate::context::Context;
+use crate::answer::Hint;
+use crate::context::{Call, Context};
 use crate::failure::Failure;
 use crate::files::read::{ReadFile, read_all};
 use crate::json::is_default;
-use crate::verb::{Effect, Hint, Verb};
+use crate::verb::{Effect, Verb};
 
 /// More is better had from `read_file`.
 const MAX_CONTEXT_LINES: usize = 20;

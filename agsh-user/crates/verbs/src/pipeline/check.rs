@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use crate::context::Context;
 use crate::failure::Failure;
-use crate::pipeline::step::{Invocation, Step, WHOLE};
+use crate::pipeline::field::WHOLE;
+use crate::pipeline::step::{Invocation, Step};
 use crate::schema;
 
 /// What a step gives.

@@ -9,8 +9,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::failure::Failure;
-use crate::pipeline::step::WHOLE;
-use crate::results;
+use crate::json;
+use crate::pipeline::field::select;
 
 /// Patterns are compiled and matched in the broker, which all runs share, so they stay small and shallow.
 const MAX_PATTERNS: usize = 32;
@@ -115,14 +115,14 @@ impl Filter {
     }
 
     fn value<'a>(&self, item: &'a Value) -> Option<&'a Value> {
-        if self.field == WHOLE || !item.is_object() { Some(item) } else { item.get(&self.field) }
+        select(item, &self.field)
     }
 
     pub(crate) async fn apply(&self, items: Vec<Value>) -> Result<Vec<Value>, Failure> {
         if let Some(first) =
             items.first().filter(|_| !self.is_typed && items.iter().all(|item| self.value(item).is_none()))
         {
-            let detail = format!("there is no `{}`; the first has {}", self.field, results::outline(first));
+            let detail = format!("there is no `{}`; the first has {}", self.field, json::outline(first));
             return Err(Failure::Quoting { message: "no item has the field".into(), detail });
         }
         let (mut kept, mut spent, mut turn) = (Vec::new(), Duration::ZERO, Instant::now());

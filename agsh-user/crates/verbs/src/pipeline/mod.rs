@@ -1,6 +1,7 @@
 //! `pipeline`: calls whose results go to one another, and not through the model.
 
 pub(crate) mod check;
+pub(crate) mod field;
 pub(crate) mod filter;
 pub mod jq;
 pub(crate) mod step;
@@ -13,21 +14,19 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::call::Call;
-use crate::context::Context;
+use crate::answer::Answer;
+use crate::context::{Call, Context, Entry, Prepared};
 use crate::failure::Failure;
 use crate::fan_out::{self, FanOut, Gathered};
 use crate::json::{is_default, object};
 use crate::pipeline::step::{Invocation, Step};
 use crate::results::cut;
-use crate::verb::{Answer, Effect, Entry, Prepared, Verb, entry};
+use crate::verb::{Effect, Verb, entry};
 
 /// Work that needs more is better done in parts, each of which the model can check.
 const MAX_STEPS: usize = 16;
 /// The steps as JSON. Content that is larger should come from a file.
 const MAX_DEFINITION_BYTES: usize = 256 << 10;
-/// A run's pipelines beyond these wait their turn, since each may hold several steps' results.
-pub(crate) const MAX_AT_ONCE: usize = 4;
 
 pub(crate) fn entries() -> Vec<Entry> {
     vec![entry::<Pipeline>()]
@@ -69,8 +68,8 @@ impl Verb for Pipeline {
     const WINDS_UP: bool = true;
     type Output = Flow;
 
-    fn target(&self, _: &Context) -> String {
-        self.pipeline.iter().take(MAX_STEPS).map(step::label).collect::<Vec<_>>().join(" | ")
+    fn target(&self, context: &Context) -> String {
+        self.pipeline.iter().take(MAX_STEPS).map(|step| step::label(context, step)).collect::<Vec<_>>().join(" | ")
     }
 
     fn timeout(&self) -> Option<Duration> {
@@ -83,9 +82,13 @@ impl Verb for Pipeline {
         let steps = self.plan(call).await?;
         let mut flow = Flow::default();
         for (index, step) in steps.iter().enumerate() {
-            call.tell(|| format!("step {} of {}: {}", index + 1, steps.len(), step::label(&self.pipeline[index])));
+            call.tell(|| {
+                format!("step {} of {}: {}", index + 1, steps.len(), step::label(call, &self.pipeline[index]))
+            });
             let before = if index == 0 { "" } else { ", after the steps before it had run" };
-            flow.advance(call, step).await.map_err(|failure| self.blame(index, &format!("failed{before}"), failure))?;
+            flow.advance(call, step)
+                .await
+                .map_err(|failure| self.blame(call, index, &format!("failed{before}"), failure))?;
         }
         Ok(flow)
     }
@@ -107,7 +110,7 @@ impl Pipeline {
 
     /// Reads and checks every step. Compiling jq takes a process, so that comes last.
     async fn plan(&self, context: &Call) -> Result<Vec<Step>, Failure> {
-        let refused = |index| move |failure| self.blame(index, "was refused, so nothing was run", failure);
+        let refused = |index| move |failure| self.blame(context, index, "was refused, so nothing was run", failure);
         let (mut steps, mut shape) = (Vec::new(), None);
         for (index, written) in self.pipeline.iter().enumerate() {
             let mut step = Step::read(context, written).map_err(refused(index))?;
@@ -125,9 +128,10 @@ impl Pipeline {
     }
 
     /// Says which step a failure is of.
-    fn blame(&self, index: usize, what: &str, failure: Failure) -> Failure {
-        let name =
-            |cause: String| format!("step {} ({}) {what}: {cause}", index + 1, step::label(&self.pipeline[index]));
+    fn blame(&self, context: &Context, index: usize, what: &str, failure: Failure) -> Failure {
+        let name = |cause: String| {
+            format!("step {} ({}) {what}: {cause}", index + 1, step::label(context, &self.pipeline[index]))
+        };
         match failure {
             Failure::Denied(mut refusal) => {
                 (refusal.step, refusal.message) = (Some(index + 1), name(std::mem::take(&mut refusal.message)));

@@ -7,16 +7,12 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::context::Context;
+use crate::context::{Context, Entry};
 use crate::failure::Failure;
 use crate::fan_out::MAX_PARALLEL;
+use crate::pipeline::field::select;
 use crate::pipeline::filter::Filter;
-use crate::registry::find;
-use crate::verb::Entry;
-use crate::{results, schema};
-
-/// As a field, the whole of what the step before gave.
-pub(crate) const WHOLE: &str = ".";
+use crate::{json, schema};
 
 pub(crate) enum Step {
     Call(Invocation),
@@ -66,8 +62,9 @@ struct WrittenJq {
 }
 
 /// A step's name in messages and in the log. Nothing that the model made up is in it.
-pub(crate) fn label(step: &Value) -> String {
-    let verb = |name: &Value| name.as_str().and_then(find).map_or("?", |entry| &entry.spec.name);
+pub(crate) fn label(context: &Context, step: &Value) -> String {
+    let verb =
+        |name: &Value| name.as_str().and_then(|name| context.find_verb(name)).map_or("?", |entry| &entry.spec.name);
     match step["tool"].as_str() {
         Some("for_each") => format!("for_each {}", verb(step.get("subtool").unwrap_or(&step["args"]["subtool"]))),
         Some(tool @ ("filter" | "jq")) => tool.into(),
@@ -155,10 +152,10 @@ impl Invocation {
     /// The arguments that come from `input`. One that has no fields is taken whole.
     pub(crate) fn bind(&self, input: &Value) -> Result<Object, Failure> {
         let bind = |(argument, field): (&String, &String)| {
-            let value = if field == WHOLE || !input.is_object() { Some(input) } else { input.get(field) };
+            let value = select(input, field);
             let value = value.filter(|value| !value.is_null()).ok_or_else(|| Failure::Quoting {
                 message: format!("{} takes `{argument}` from a field that is missing", self.name()),
-                detail: format!("there is no `{field}`; what it got has {}", results::outline(input)),
+                detail: format!("there is no `{field}`; what it got has {}", json::outline(input)),
             })?;
             Ok((argument.clone(), value.clone()))
         };

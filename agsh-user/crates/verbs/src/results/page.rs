@@ -4,11 +4,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::call::Call;
-use crate::context::Context;
+use crate::answer::Hint;
+use crate::context::{Call, Context};
 use crate::failure::Failure;
-use crate::results::{cut, outline};
-use crate::verb::{Effect, Hint, Verb};
+use crate::json::outline;
+use crate::results::cut;
+use crate::verb::{Effect, Verb};
 
 /// Room for a page's other fields, but for the name in its hint, so that it is not cut again.
 const BESIDES_BYTES: usize = 512;

@@ -1,65 +1,25 @@
 //! One call, as its verb sees it.
 
-use std::ops::Deref;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::Duration;
 
 use agsh_api::async_wire;
-use agsh_api::result_limit::ResultLimit;
-use agsh_api::verb_spec::Object;
 use agsh_base::sync::lock;
 use agsh_base::text;
 use agsh_common::rights::Rights;
 use agsh_jobs::details::Listing;
 use agsh_jobs::job::{self, Done, Job, Reply};
-use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
-use tokio::sync::watch;
-use tokio::time::Instant;
 use unicode_normalization::UnicodeNormalization as _;
 
-use crate::context::{Context, JobOrigin, Observation};
+use crate::context::{Call, Context};
 use crate::failure::Failure;
+use crate::observation::{JobOrigin, Observation};
 use crate::refusal::Refusal;
-use crate::results;
-use crate::verb::Prepared;
 
-/// What a verb that waits leaves itself for answering.
-const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
 /// How many entries of a directory are searched for names like a missing one, and how many are offered.
 const NEIGHBOURS_SEARCHED: usize = 5000;
 const NEIGHBOURS_OFFERED: usize = 3;
-
-/// The latest word on how a call is getting on. The default tells nobody.
-#[derive(Clone, Default)]
-pub struct Progress(pub Option<watch::Sender<String>>);
-
-/// The broker's call path, for a call that makes others.
-pub trait Steps: Send + Sync {
-    /// Authorizes, charges, logs and makes a call, and gives its whole result. Dropping the future cancels it.
-    fn step(&self, verb: &str, arguments: Object) -> BoxFuture<'static, Result<Object, Failure>>;
-
-    /// The same for a step that only reshapes data, and so needs no right.
-    fn reshape(
-        &self,
-        name: &'static str,
-        arguments: Object,
-        work: Prepared,
-    ) -> BoxFuture<'static, Result<Object, Failure>>;
-}
-
-pub struct Call {
-    pub context: Arc<Context>,
-    pub id: u64,
-    /// Another call made it, and its result goes to that call and not to a model.
-    pub is_step: bool,
-    pub result_limit: ResultLimit,
-    pub deadline: Instant,
-    pub progress: Progress,
-    pub steps: Box<dyn Steps>,
-}
 
 /// A finished job, and where to look for what the kernel saw of it.
 pub struct Outcome<T> {
@@ -67,40 +27,7 @@ pub struct Outcome<T> {
     pub trail: JobOrigin,
 }
 
-impl Deref for Call {
-    type Target = Context;
-
-    fn deref(&self) -> &Context {
-        &self.context
-    }
-}
-
 impl Call {
-    /// What later calls know this one's result by.
-    pub fn handle(&self) -> String {
-        results::handle(self.id)
-    }
-
-    pub(crate) fn time_left(&self) -> Duration {
-        self.deadline.saturating_duration_since(Instant::now())
-    }
-
-    /// The [`super::Verb::timeout`] of a verb that is asked to wait for `wanted`.
-    pub(crate) fn timeout_to_wait(wanted: Duration) -> Duration {
-        wanted.saturating_add(Duration::from_secs(30))
-    }
-
-    /// How much of `wanted` the verb may spend on waiting, and still answer in time.
-    pub fn patience(&self, wanted: Duration) -> Duration {
-        wanted.min(self.time_left().saturating_sub(TIME_TO_ANSWER))
-    }
-
-    pub fn tell(&self, news: impl FnOnce() -> String) {
-        if let Some(listener) = &self.progress.0 {
-            listener.send_replace(news());
-        }
-    }
-
     /// Has the worker do `job`. Dropping the future closes the connection, which cancels the job.
     pub async fn work<T: DeserializeOwned>(&self, job: &Job) -> Result<Outcome<T>, Failure> {
         let since = Context::now();

@@ -1,0 +1,14 @@
+//! The state that the handlers of one HTTP listener share.
+
+use agsh_broker::ControlApi;
+
+use crate::chat::turn::Chats;
+
+/// One listener.
+#[derive(Clone)]
+pub(crate) struct Site {
+    pub control: ControlApi,
+    pub port: u16,
+    pub has_tls: bool,
+    pub chats: Chats,
+}

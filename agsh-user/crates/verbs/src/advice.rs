@@ -1,0 +1,38 @@
+//! Adds advice to a refusal: the call with which the agent can ask for the missing right.
+
+use agsh_base::output;
+
+use crate::context::Context;
+use crate::failure::Failure;
+use crate::refusal::{ASK, Refusal};
+
+impl Refusal {
+    /// Puts the request into the message, if the run can make it and an approval would help. Many clients show the
+    /// model only the message.
+    #[must_use]
+    pub fn advised(mut self, context: &Context) -> Self {
+        let (Some(finding), Some(request)) = (self.finding.take(), &self.request) else { return self };
+        let arguments = &request["args"];
+        if context.verbs().any(|verb| verb.spec.name == ASK)
+            && context.services.authority.could_grant(&context.record, &arguments["manifest"])
+            && let Ok(arguments) = output::json(arguments)
+        {
+            self.message = format!("{finding} To ask for it, call {ASK} with {arguments}.");
+            if let Some(line) = &self.suggestion {
+                self.message = format!("{} In the manifest, {line} would allow it without asking.", self.message);
+            }
+        }
+        self
+    }
+}
+
+impl Failure {
+    /// [`Refusal::advised`], if it is a refusal.
+    #[must_use]
+    pub fn advised(self, context: &Context) -> Self {
+        match self {
+            Self::Denied(refusal) => refusal.advised(context).into(),
+            other => other,
+        }
+    }
+}

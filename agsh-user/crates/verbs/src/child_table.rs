@@ -1,0 +1,29 @@
+//! The child runs that a run has started with `spawn_agent`.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+
+use agsh_base::sync::lock;
+use agsh_ipc::run::RunId;
+
+/// Children that a run can still wait for. The worker keeps the output of fewer jobs than this.
+const MAX_REMEMBERED: usize = 1024;
+
+/// Each child that a verb started, with the job that is its caller. The newest is last.
+#[derive(Default)]
+pub struct Children(Mutex<VecDeque<(RunId, String)>>);
+
+impl Children {
+    pub fn add(&self, child: RunId, job_id: String) {
+        let mut children = lock(&self.0);
+        if children.len() == MAX_REMEMBERED {
+            children.pop_front();
+        }
+        children.push_back((child, job_id));
+    }
+
+    /// Returns the child with the id `run_id`, and the id of its caller's job.
+    pub(crate) fn find(&self, run_id: &str) -> Option<(RunId, String)> {
+        lock(&self.0).iter().find(|(child, _)| child.to_string() == run_id).cloned()
+    }
+}

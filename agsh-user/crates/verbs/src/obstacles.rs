@@ -1,0 +1,65 @@
+//! Collects the denials and limits that affected a command, for its result.
+
+use agsh_api::verb_spec::Object;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::context::Context;
+use crate::json::is_default;
+use crate::observation::{JobOrigin, Observation};
+use crate::refusal::Refusal;
+
+/// A model acts on the first few. All of them are in the log.
+const MAX_DENIALS: usize = 20;
+
+/// What stood in a command's way.
+#[derive(Default, Serialize, JsonSchema)]
+pub(crate) struct Obstacles {
+    /// The shape of each is that of any refusal, and too long to repeat in the schemas.
+    #[schemars(with = "Vec<Object>")]
+    denials: Vec<Refusal>,
+    #[serde(skip_serializing_if = "is_default")]
+    more_denials: u64,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    limits_hit: Vec<String>,
+    /// Replies that were changed or withheld, since they had a secret.
+    #[serde(skip_serializing_if = "is_default")]
+    scrubbed: Vec<String>,
+}
+
+impl Obstacles {
+    pub(crate) async fn gather(
+        context: &Context,
+        trail: JobOrigin,
+        exit_code: Option<i32>,
+        limit_hit: Option<String>,
+    ) -> Self {
+        let mut obstacles = Self { limits_hit: limit_hit.into_iter().collect(), ..Self::default() };
+        for observation in context.observed(trail).await {
+            match observation {
+                Observation::Denied { recoverable: true, .. } if exit_code.unwrap_or(0) == 0 => {}
+                Observation::Denied { refusal, .. } => obstacles.add(refusal.advised(context)),
+                Observation::DenialsLost(count) => obstacles.more_denials += count,
+                Observation::LimitHit(message) if obstacles.limits_hit.contains(&message) => {}
+                Observation::LimitHit(message) => obstacles.limits_hit.push(message),
+                Observation::Scrubbed(notice) => {
+                    if obstacles.scrubbed.len() < MAX_DENIALS && !obstacles.scrubbed.contains(&notice) {
+                        obstacles.scrubbed.push(notice);
+                    }
+                }
+            }
+        }
+        obstacles
+    }
+
+    fn add(&mut self, refusal: Refusal) {
+        if self.denials.iter().any(|seen| (&seen.operation, &seen.target) == (&refusal.operation, &refusal.target)) {
+            return;
+        }
+        if self.denials.len() < MAX_DENIALS {
+            self.denials.push(refusal);
+        } else {
+            self.more_denials += 1;
+        }
+    }
+}

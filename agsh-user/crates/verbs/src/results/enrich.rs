@@ -1,0 +1,58 @@
+//! Prepares a result for the client: truncates it, caches the complete result, and adds hints.
+
+use crate::json;
+
+use agsh_api::result_limit::ResultLimit;
+use agsh_api::verb_spec::Object;
+use serde_json::{Value, json};
+
+use crate::answer::{Answer, Hint};
+use crate::context::Context;
+use crate::results::cut::{self, size, weight};
+use crate::results::store::{Kept, handle};
+
+/// What `handle` and the name `suggested_next` add to a result.
+const HANDLE_BYTES: usize = 64;
+
+/// What the client gets of the call `call_id`: as much as fits, a handle for a list or for the rest, and hints.
+pub fn enrich(context: &Context, call_id: u64, answer: Answer, limit: ResultLimit) -> Object {
+    let Answer { fields, list, mut hints, .. } = answer;
+    let list = list.filter(|list| fields.get(*list).and_then(Value::as_array).is_some_and(|items| !items.is_empty()));
+    hints.retain(|hint| is_held(context, hint));
+    let hints = &hints[..cut::leading(hints.iter(), limit.bytes() / 4)];
+    let (whole, handle) = (Value::Object(fields), handle(call_id));
+    let room = limit.bytes() - size(hints) - HANDLE_BYTES;
+    // Most results are neither cut nor kept, and need no copy.
+    if list.is_none() && cut::fits(&whole, room) {
+        return with_hints(json::object(whole), hints.iter());
+    }
+    let (mut shown, cuts) = cut::fit_with_cuts(&whole, room);
+    let rest = cuts.first().map(|first| Hint {
+        tool: "get_result",
+        args: json!({ "handle": handle, "field": first.field, "offset": first.next_offset }),
+        why: "the rest",
+    });
+    if !cuts.is_empty() {
+        shown.insert("cut".into(), json!(cuts));
+    }
+    if let Some(main_field) = list.map(Into::into).or_else(|| Some(cuts.first()?.field.clone())) {
+        shown.insert("handle".into(), handle.clone().into());
+        context.results.keep(Kept { handle, bytes: weight(&whole), whole, main_field });
+    }
+    with_hints(shown, rest.iter().filter(|hint| is_held(context, hint)).chain(hints))
+}
+
+fn with_hints<'a>(mut shown: Object, hints: impl Iterator<Item = &'a Hint>) -> Object {
+    let hints: Vec<_> = hints.collect();
+    if !hints.is_empty() {
+        shown.insert("suggested_next".into(), json!(hints));
+    }
+    shown
+}
+
+/// Whether the run holds the hint's verb, and those of its steps.
+fn is_held(context: &Context, hint: &Hint) -> bool {
+    let steps = hint.args["pipeline"].as_array().into_iter().flatten();
+    let inner = steps.filter_map(|step| step.get("subtool").unwrap_or(&step["tool"]).as_str());
+    inner.filter(|tool| *tool != "filter").chain([hint.tool]).all(|verb| context.authorize(verb).is_ok())
+}
