@@ -58,7 +58,11 @@ impl<V: Verbs> ServerHandler for Adapter<V> {
         self.telling.call_once(|| {
             let mut changes = self.verbs.changes();
             tokio::spawn(self.leaving.clone().run_until_cancelled_owned(async move {
-                while changes.changed().await.is_ok() && context.peer.notify_tool_list_changed().await.is_ok() {}
+                while changes.changed().await.is_ok() {
+                    if context.peer.notify_tool_list_changed().await.is_err() {
+                        break;
+                    }
+                }
             }));
         });
     }
@@ -72,7 +76,9 @@ impl<V: Verbs> ServerHandler for Adapter<V> {
         loop {
             tokio::select! {
                 // This fails if the client did not ask for it.
-                Ok(()) = changes.changed() => drop(context.sink().notify_tool_list_changed().await),
+                Ok(()) = changes.changed() => {
+                    let _ = context.sink().notify_tool_list_changed().await;
+                }
                 () = context.cancelled() => return Ok(()),
                 () = self.leaving.cancelled() => return Ok(()),
             }
@@ -95,11 +101,14 @@ impl<V: Verbs> ServerHandler for Adapter<V> {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let (token, (teller, news)) = (context.meta.get_progress_token(), watch::channel(String::new()));
+        let token = context.meta.get_progress_token();
+        let (teller, news) = watch::channel(String::new());
         let by_name = || context.client_info().map(|client| ResultLimit::of_client(&client.name));
-        let (limit, arguments) =
-            (self.limit.or_else(by_name).unwrap_or_default(), request.arguments.unwrap_or_default());
-        let call = self.verbs.call(request.name.into(), arguments, limit, token.as_ref().map(|_| teller));
+        let limit = self.limit.or_else(by_name).unwrap_or_default();
+        let arguments = request.arguments.unwrap_or_default();
+        // Without a token the sender goes unused, and `forward_progress` returns at once.
+        let progress = if token.is_some() { Some(teller) } else { None };
+        let call = self.verbs.call(request.name.into(), arguments, limit, progress);
         // No progress may follow the result, so each notification is seen through.
         let both = async { tokio::join!(call, pass_on(news, token, &context.peer)).0 };
         tokio::select! {
@@ -128,7 +137,9 @@ fn tool(verb: VerbSpec) -> Tool {
     let mut hints = ToolAnnotations::new().read_only(verb.read_only).open_world(verb.open_world);
     if !verb.read_only {
         hints.destructive_hint = Some(verb.destructive);
-        hints.idempotent_hint = verb.idempotent.then_some(true);
+        if verb.idempotent {
+            hints.idempotent_hint = Some(true);
+        }
     }
     let tool = Tool::new(verb.name, verb.description, verb.input_schema).with_annotations(hints);
     // A tool with an output schema owes a structured part with every result, and one with media has none.
@@ -149,6 +160,6 @@ fn result(outcome: Outcome) -> CallToolResult {
     let text = outcome.text.unwrap_or_else(|| serde_json::to_string(&outcome.structured).unwrap_or_default());
     let mut result = CallToolResult::success([ContentBlock::text(text)].into_iter().chain(media).collect());
     result.is_error = Some(outcome.is_error);
-    result.structured_content = is_structured.then_some(outcome.structured);
+    result.structured_content = if is_structured { Some(outcome.structured) } else { None };
     result
 }

@@ -25,7 +25,8 @@ pub(crate) enum Unread {
 /// A body that is too large is still read to its end. Its id may come last, and most clients read no reply until
 /// they have sent it all.
 pub(crate) async fn read(mut body: Incoming) -> Result<Bytes, Unread> {
-    let (mut kept, mut excess) = (Vec::new(), None::<Envelope>);
+    let mut kept = Vec::new();
+    let mut excess = None::<Envelope>;
     while let Some(frame) = tokio::time::timeout(MAX_PAUSE, body.frame()).await.map_err(|_| Unread::Broken)? {
         kept.extend_from_slice(&frame.map_err(|_| Unread::Broken)?.into_data().unwrap_or_default());
         if excess.is_some() || kept.len() > MAX_MESSAGE_BYTES {

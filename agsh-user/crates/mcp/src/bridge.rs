@@ -132,7 +132,9 @@ impl Bridge {
         };
         let idle = lock(&self.idle).take();
         // An empty write fails if the broker has gone since the last call.
-        if let Some(connection) = idle.filter(|connection| nix::unistd::write(connection, &[]).is_ok()) {
+        if let Some(connection) = idle
+            && nix::unistd::write(&connection, &[]).is_ok()
+        {
             return Ok((turn, connection));
         }
         let connection = connect(&self.socket).await.inspect_err(|fault| self.note(fault))?;
@@ -148,7 +150,9 @@ impl Bridge {
     /// Keeps the connection for the next request if all went well.
     fn finish<T>(&self, connection: UnixStream, answer: Result<T, Fault>) -> Result<T, Fault> {
         match &answer {
-            Ok(_) => drop(lock(&self.idle).get_or_insert(connection)),
+            Ok(_) => {
+                lock(&self.idle).get_or_insert(connection);
+            }
             Err(fault) => self.note(fault),
         }
         answer
@@ -185,7 +189,9 @@ async fn follow(broker: &mut ReadHalf<'_>, progress: Option<&ProgressSender>) ->
         let reply =
             unless_silent(async_wire::receive_async(broker)).await.ok_or(Fault::Silent)?.map_err(Fault::Lost)?;
         match (reply, progress) {
-            (Reply::Progress(news), Some(teller)) => drop(teller.send_replace(news)),
+            (Reply::Progress(news), Some(teller)) => {
+                teller.send_replace(news);
+            }
             (Reply::Progress(_), None) => {}
             (Reply::Done(outcome), _) => return Ok(outcome),
         }
@@ -234,7 +240,8 @@ async fn connect(socket: &Path) -> Result<UnixStream, Fault> {
 async fn watch_verbs(socket: PathBuf, mut known: Vec<String>, changes: watch::Sender<()>) {
     loop {
         let request = Request::Watch { known: Some(known.clone()) };
-        match async { exchange(&mut connect(&socket).await?, &request).await }.await {
+        let watch = async { exchange(&mut connect(&socket).await?, &request).await };
+        match watch.await {
             Ok(verbs) => {
                 known = verbs;
                 changes.send_replace(());

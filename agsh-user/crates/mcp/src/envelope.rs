@@ -127,7 +127,9 @@ mod tests {
             let message = json!({ "before": before, "id": id, "method": "m", "params": after });
             for text in [message.to_string(), format!("{message:#}")] {
                 let mut envelope = Envelope::default();
-                text.as_bytes().chunks(size).for_each(|piece| envelope.push(piece));
+                for piece in text.as_bytes().chunks(size) {
+                    envelope.push(piece);
+                }
                 prop_assert!(envelope.wants_an_answer());
                 prop_assert_eq!(&json!(envelope.into_id()), &id);
             }

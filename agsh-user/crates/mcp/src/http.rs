@@ -104,8 +104,10 @@ pub async fn serve(verbs: impl Verbs, listener: TcpListener, settings: Settings)
     };
     let mut sessions = LocalSessionManager::default();
     sessions.session_config.keep_alive = Some(SESSION_IDLE);
-    let (sessions, verbs) = (Arc::new(sessions), Arc::new(verbs));
-    let (shared, limit) = (Arc::clone(&verbs), settings.result_limit);
+    let sessions = Arc::new(sessions);
+    let verbs = Arc::new(verbs);
+    let shared = Arc::clone(&verbs);
+    let limit = settings.result_limit;
     let adapter = move || Ok(Adapter::new(Arc::clone(&shared), limit, &CancellationToken::new()));
     let door = Arc::new(Door {
         service: StreamableHttpService::new(adapter, Arc::clone(&sessions), config),
@@ -114,7 +116,8 @@ pub async fn serve(verbs: impl Verbs, listener: TcpListener, settings: Settings)
         sessions,
         settings,
     });
-    let (mut strangers, connections) = (VecDeque::<Stranger>::new(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    let mut strangers = VecDeque::<Stranger>::new();
+    let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let permit = Arc::clone(&connections).acquire_owned().await;
         let Ok((stream, _)) = listener.accept().await else {
@@ -122,10 +125,12 @@ pub async fn serve(verbs: impl Verbs, listener: TcpListener, settings: Settings)
             continue;
         };
         make_room(&mut strangers).await;
-        let (door, known) = (Arc::clone(&door), CancellationToken::new());
+        let door = Arc::clone(&door);
+        let known = CancellationToken::new();
         let shown = known.clone();
         let task = tokio::spawn(async move {
-            let _held = (permit, shown.clone().drop_guard());
+            let _permit = permit;
+            let _cancel_on_exit = shown.clone().drop_guard();
             door.open(stream, &shown).await;
         });
         strangers.push_back(Stranger { known, since: Instant::now(), task: task.abort_handle() });
@@ -141,10 +146,11 @@ struct Stranger {
 
 async fn make_room(strangers: &mut VecDeque<Stranger>) {
     strangers.retain(|stranger| !stranger.known.is_cancelled());
-    if strangers.len() >= MAX_STRANGERS
-        && let Some(oldest) = strangers.pop_front()
-        && tokio::time::timeout_at(oldest.since + GRACE, oldest.known.cancelled()).await.is_err()
-    {
+    if strangers.len() < MAX_STRANGERS {
+        return;
+    }
+    let Some(oldest) = strangers.pop_front() else { return };
+    if tokio::time::timeout_at(oldest.since + GRACE, oldest.known.cancelled()).await.is_err() {
         oldest.task.abort();
     }
 }
@@ -171,7 +177,7 @@ impl<V: Verbs> Door<V> {
             // Only a request that was let in may have its session ended.
             *lock(&in_use) = token.map(|token| (token.to_owned(), None));
             let response = self.answer(request, known).await;
-            *lock(&in_use) = shown.filter(|_| response.status().is_success());
+            *lock(&in_use) = if response.status().is_success() { shown } else { None };
             Ok::<_, Infallible>(response)
         });
         let mut http = hyper::server::conn::http1::Builder::new();

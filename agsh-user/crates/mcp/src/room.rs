@@ -31,7 +31,7 @@ impl Room {
 
     /// Waits until every place has been given back.
     pub(crate) async fn emptied(&self) {
-        drop(self.0.acquire_many(MAX_OPEN_REQUESTS).await);
+        let _all_permits = self.0.acquire_many(MAX_OPEN_REQUESTS).await;
     }
 }
 

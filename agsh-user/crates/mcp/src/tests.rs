@@ -70,8 +70,10 @@ struct Client {
 
 impl Client {
     fn start() -> Self {
-        let ((stdin, input), (output, stdout)) = (std::io::pipe().unwrap(), std::io::pipe().unwrap());
-        let (release, (tell, waits)) = (Arc::new(Notify::new()), mpsc::channel());
+        let (stdin, input) = std::io::pipe().unwrap();
+        let (output, stdout) = std::io::pipe().unwrap();
+        let release = Arc::new(Notify::new());
+        let (tell, waits) = mpsc::channel();
         let changes = watch::Sender::new(());
         let verbs = Echo { release: release.clone(), waits: tell, changes: changes.clone() };
         let server = std::thread::spawn(|| {
@@ -209,9 +211,13 @@ fn at_the_limit_of_open_requests_a_call_can_be_cancelled_and_a_further_one_waits
 fn requests_read_before_the_input_closes_are_answered() {
     let mut client = Client::initialized();
     client.say(call(1, "wait", "1"));
-    (2..200).for_each(|id| client.say(call(id, "echo", "1")));
+    for id in 2..200 {
+        client.say(call(id, "echo", "1"));
+    }
     client.input.take().unwrap().write_all(call(200, "echo", "\"no newline\"").as_bytes()).unwrap();
-    (2..=200).for_each(|_| assert_eq!(client.hear()["result"]["isError"], false));
+    for _ in 2..=200 {
+        assert_eq!(client.hear()["result"]["isError"], false);
+    }
     client.release.notify_one();
     assert_eq!(client.finish()[0]["id"], 1);
 }

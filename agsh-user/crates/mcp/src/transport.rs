@@ -61,7 +61,9 @@ impl Pipes {
                 let error = ErrorData::invalid_request("a request with this id is still open", None);
                 return self.admit(Line::Refused(error, Some(request.id.clone())), place);
             }
-            JsonRpcMessage::Request(request) => drop(self.owed.insert(request.id.clone(), place)),
+            JsonRpcMessage::Request(request) => {
+                self.owed.insert(request.id.clone(), place);
+            }
             JsonRpcMessage::Notification(notice) => {
                 if let ClientNotification::CancelledNotification(cancelled) = &notice.notification
                     && let Some(id) = &cancelled.params.request_id
@@ -117,11 +119,14 @@ impl Transport<RoleServer> for Pipes {
 }
 
 fn spawn(name: &'static str, work: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<()> {
-    let thread = std::thread::Builder::new().name(name.into()).spawn(move || match work() {
-        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => tracing::warn!("{name} failed: {cause}"),
-        _ => {}
-    });
-    thread.map(drop)
+    std::thread::Builder::new().name(name.into()).spawn(move || {
+        if let Err(cause) = work()
+            && cause.kind() != io::ErrorKind::BrokenPipe
+        {
+            tracing::warn!("{name} failed: {cause}");
+        }
+    })?;
+    Ok(())
 }
 
 fn read_all(input: impl Read, read: &mpsc::Sender<(Line, usize)>) -> io::Result<()> {

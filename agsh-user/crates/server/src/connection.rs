@@ -54,7 +54,9 @@ impl Remote {
 
     /// The person whose token is in `headers` or, if none is, whose certificate the client has shown.
     pub(crate) async fn bearer(&self, control: &ControlApi, headers: &HeaderMap) -> Result<Principal, ControlError> {
-        if let Some(fingerprint) = self.certificate.get().filter(|_| !headers.contains_key(header::AUTHORIZATION)) {
+        if let Some(fingerprint) = self.certificate.get()
+            && !headers.contains_key(header::AUTHORIZATION)
+        {
             return self.note(control.certified(&self.peer, fingerprint).await);
         }
         let secret = bearer_token(headers).ok_or_else(|| {

@@ -19,7 +19,7 @@ use crate::{grpc, http};
 /// say that they are ready.
 pub(crate) fn receive_listeners(enforcer: &UnixStream) -> Result<Vec<Listener>> {
     let (Network { addresses, tls }, sockets) =
-        wire::receive_with(enforcer).context("cannot hear from the enforcer")?;
+        wire::receive_with(enforcer).context("cannot receive the listeners from the enforcer")?;
     let take_over = |((protocol, _), socket)| Listener::new(protocol, socket, tls.as_ref());
     addresses.into_iter().zip(sockets).map(take_over).collect()
 }
@@ -31,8 +31,11 @@ pub(crate) fn open(local: UnixListener, network: Vec<Listener>, control: &Contro
         control.clone(),
     ));
     for listener in network {
-        let (protocol, port, has_tls) = (listener.protocol, listener.port, listener.has_tls());
-        let (connections, control) = (listener.connections(control.clone()), control.clone());
+        let protocol = listener.protocol;
+        let port = listener.port;
+        let has_tls = listener.has_tls();
+        let connections = listener.connections(control.clone());
+        let control = control.clone();
         match protocol {
             Protocol::Grpc => tokio::spawn(serve_grpc(connections, control)),
             Protocol::Http => {

@@ -34,9 +34,10 @@ impl Listener {
     pub(crate) fn new(protocol: Protocol, socket: OwnedFd, tls: Option<&Tls>) -> Result<Self> {
         let socket = std::net::TcpListener::from(socket);
         let port = socket.local_addr().context("cannot name a listener")?.port();
-        let socket = socket.set_nonblocking(true).and_then(|()| TcpListener::from_std(socket));
+        socket.set_nonblocking(true).context("cannot take over a listener")?;
+        let socket = TcpListener::from_std(socket).context("cannot take over a listener")?;
         let tls = tls.map(|tls| acceptor(protocol, tls)).transpose()?;
-        Ok(Self { protocol, port, socket: socket.context("cannot take over a listener")?, tls })
+        Ok(Self { protocol, port, socket, tls })
     }
 
     pub(crate) fn has_tls(&self) -> bool {
@@ -65,7 +66,8 @@ impl Listener {
 
     async fn next(&self, control: &ControlApi, quota: &Quota) -> Result<Option<(TcpStream, Caller, Share)>> {
         let (stream, far) = self.socket.accept().await.context("cannot accept a connection")?;
-        let (near, control) = (stream.local_addr().context("cannot name a connection")?, control.clone());
+        let near = stream.local_addr().context("cannot name a connection")?;
+        let control = control.clone();
         let identified = tokio::task::spawn_blocking(move || control.remote_peer(near, far)).await;
         let (peer, holder) = identified.context("cannot identify a caller")?;
         Ok(quota.take(holder).map(|share| (stream, Caller::Remote(Arc::new(Remote::new(peer))), share)))

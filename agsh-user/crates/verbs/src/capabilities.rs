@@ -46,11 +46,11 @@ impl From<CapabilityRequest> for Verdict {
 
 impl Verdict {
     fn suggest(&self) -> Vec<Hint> {
+        if self.status != "pending" {
+            return Vec::new();
+        }
         let args = json!({ "id": self.id, "wait_seconds": 60 });
-        (self.status == "pending")
-            .then_some(Hint { tool: GetRequest::NAME, args, why: "wait for a decision" })
-            .into_iter()
-            .collect()
+        vec![Hint { tool: GetRequest::NAME, args, why: "wait for a decision" }]
     }
 }
 
@@ -106,9 +106,8 @@ impl Verb for GetRequest {
         let is_decided = |all: &Vec<CapabilityRequest>| {
             all.iter().all(|request| request.id != self.id || request.status != "pending")
         };
-        drop(
-            tokio::time::timeout(call.patience(capped(self.wait_seconds.into())), requests.wait_for(is_decided)).await,
-        );
+        let wait = call.patience(capped(self.wait_seconds.into()));
+        let _ = tokio::time::timeout(wait, requests.wait_for(is_decided)).await;
         let request = requests.borrow().iter().find(|request| request.id == self.id).cloned();
         request.map(Verdict::from).ok_or_else(unknown)
     }
@@ -143,6 +142,7 @@ impl Verb for GrantChild {
 
     async fn call(self, call: &Call) -> Result<Verdict, Failure> {
         let Self { id, seconds, refuse, note } = self;
-        call.services.authority.answer(call.record.id, id, (!refuse).then_some(seconds), note).await.map(Verdict::from)
+        let seconds = if refuse { None } else { Some(seconds) };
+        call.services.authority.answer(call.record.id, id, seconds, note).await.map(Verdict::from)
     }
 }

@@ -14,7 +14,7 @@ const MAX_REMEMBERED: usize = 1024;
 pub struct Children(Mutex<VecDeque<(RunId, String)>>);
 
 impl Children {
-    pub fn add(&self, child: RunId, job_id: String) {
+    pub(crate) fn add(&self, child: RunId, job_id: String) {
         let mut children = lock(&self.0);
         if children.len() == MAX_REMEMBERED {
             children.pop_front();

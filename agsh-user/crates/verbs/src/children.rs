@@ -64,12 +64,10 @@ impl SpawnAgent {
         if self.argv.is_empty() || (self.role.is_none() && self.manifest.is_none()) {
             return Err("give argv, and a role or a manifest; a child is granted nothing by default".into());
         }
-        let manifest = self
-            .manifest
-            .as_ref()
-            .map(|manifest| Source::of_json(manifest).map(Source::into_parts))
-            .transpose()
-            .map_err(|error| error.to_string())?;
+        let manifest = match &self.manifest {
+            Some(manifest) => Some(Source::of_json(manifest).map_err(|error| error.to_string())?.into_parts()),
+            None => None,
+        };
         let workspace = if self.workspace.is_empty() {
             call.record.sealed.workspace.clone()
         } else {
@@ -163,7 +161,8 @@ impl Verb for SpawnAgent {
     }
 
     async fn call(self, call: &Call) -> Result<Child, Failure> {
-        let (target, job_id) = (self.target(call), self.start_caller(call).await?);
+        let target = self.target(call);
+        let job_id = self.start_caller(call).await?;
         let mut caller = KillOnDrop { worker_socket: call.worker_socket.clone(), job_id: Some(job_id.clone()) };
         let born = call.services.authority.born(ParentRun { run: call.record.id, call_id: call.id, is_engine: false });
         let child = tokio::select! {
@@ -188,7 +187,9 @@ impl Verb for SpawnAgent {
     }
 
     fn restore(context: &Context, _: &str, result: &Value) {
-        if let Some((child, job_id)) = result["run_id"].as_str().and_then(RunId::parse).zip(result["job_id"].as_str()) {
+        if let Some(child) = result["run_id"].as_str().and_then(RunId::parse)
+            && let Some(job_id) = result["job_id"].as_str()
+        {
             context.services.children.add(child, job_id.into());
         }
     }

@@ -129,8 +129,8 @@ impl Context {
         match self.record.tier {
             Tier::Bpf => self.evaluator().decide(&Access::Path { path, need }),
             Tier::Landlock => {
-                let (is_directory, path) =
-                    (path.as_os_str().as_encoded_bytes().ends_with(b"/"), path.components().as_path());
+                let is_directory = path.as_os_str().as_encoded_bytes().ends_with(b"/");
+                let path = path.components().as_path();
                 if is_directory && self.record.sealed.private_dir_of(path).is_none() {
                     return self.evaluator().decide_file(path, &[], need, true);
                 }
@@ -167,8 +167,11 @@ impl Context {
             self.observe(trail.since, Observation::LimitHit(late.into()));
         }
         let concerns = |(time, observation): &&(Duration, Observation)| {
-            *time >= trail.since
-                && !matches!(observation, Observation::Denied { origin, .. } if ![trail.origin, ANY_ORIGIN].contains(origin))
+            let is_for_this_job = match observation {
+                Observation::Denied { origin, .. } => *origin == trail.origin || *origin == ANY_ORIGIN,
+                _ => true,
+            };
+            *time >= trail.since && is_for_this_job
         };
         lock(&self.observations).iter().filter(concerns).map(|(_, observation)| observation.clone()).collect()
     }

@@ -40,7 +40,8 @@ pub(crate) struct Gathered {
 pub(crate) fn check_width(items: usize) -> Result<(), Failure> {
     if items > MAX_ITEMS {
         return Err(Failure::Error(format!(
-            "the list has {items} items, over the limit of {MAX_ITEMS} for a fan-out, so none was called; filter it first"
+            "the list has {items} items, over the limit of {MAX_ITEMS} for a fan-out, so none was called; filter it \
+             first"
         )));
     }
     Ok(())
@@ -59,13 +60,17 @@ pub(crate) fn check_size(bytes: usize) -> Result<(), Failure> {
 impl FanOut {
     pub(crate) async fn run(self, call: &Call) -> Result<Gathered, Failure> {
         let Self { verb, fixed, items, parallel } = self;
-        let (total, mut bytes) = (items.len(), 0);
+        let total = items.len();
+        let mut bytes = 0;
         let mut gathered = Gathered { results: vec![Value::Null; total], failed: 0 };
-        let (mut waiting, mut running) = (items.into_iter().enumerate(), FuturesUnordered::new());
+        let mut waiting = items.into_iter().enumerate();
+        let mut running = FuturesUnordered::new();
         for done in 1.. {
             for (index, own) in waiting.by_ref().take(parallel - running.len()) {
-                let step =
-                    own.map(|own| (call.steps.step(verb, fixed.clone().into_iter().chain(own.clone()).collect()), own));
+                let step = own.map(|own| {
+                    let arguments = fixed.clone().into_iter().chain(own.clone()).collect();
+                    (call.steps.step(verb, arguments), own)
+                });
                 running.push(async move {
                     match step {
                         Ok((result, own)) => (index, result.await.map(Value::from).map_err(|failure| (own, failure))),
@@ -74,11 +79,14 @@ impl FanOut {
                 });
             }
             let Some((index, result)) = running.next().await else { break };
-            gathered.results[index] = result.unwrap_or_else(|(mut own, failure)| {
-                gathered.failed += 1;
-                own.insert("error".into(), failure.to_object().into());
-                own.into()
-            });
+            gathered.results[index] = match result {
+                Ok(value) => value,
+                Err((mut own, failure)) => {
+                    gathered.failed += 1;
+                    own.insert("error".into(), failure.to_object().into());
+                    own.into()
+                }
+            };
             bytes += cut::weight(&gathered.results[index]);
             check_size(bytes)?;
             call.tell(|| format!("{verb}: {done} of {total}"));
@@ -98,7 +106,8 @@ pub(crate) fn prepare(
 }
 
 fn over_handle(entry: &'static Entry, context: &Context, handle: &str, fixed: &Object) -> Result<Prepared, Failure> {
-    let (verb, name) = (entry.spec.name.as_str(), entry.item);
+    let verb = entry.spec.name.as_str();
+    let name = entry.item;
     if !entry.spec.read_only {
         return Err(Failure::Error(format!(
             "{handle} is a list's handle, and only a verb that changes nothing fans out by itself. To call {verb} for \

@@ -60,11 +60,12 @@ struct Past {
 impl Past {
     fn new(time: i64, started: CallStarted, ended: Option<CallEnded>) -> Self {
         let CallStarted { call_id, verb, arguments, target, parent_call_id, .. } = started;
-        let (outcome, error) = ended.map_or_else(
-            || ("running".into(), String::new()),
-            |ended| (ended.outcome, ended.denial.map_or(ended.error, |denial| denial.message)),
-        );
-        let (time, args) = (proto::rfc3339(time, 0), serde_json::from_str(&arguments).unwrap_or_default());
+        let (outcome, error) = match ended {
+            Some(ended) => (ended.outcome, ended.denial.map_or(ended.error, |denial| denial.message)),
+            None => ("running".into(), String::new()),
+        };
+        let time = proto::rfc3339(time, 0);
+        let args = serde_json::from_str(&arguments).unwrap_or_default();
         Self { call_id, time, verb, target, args, outcome, error, parent_call_id }
     }
 }
@@ -83,13 +84,18 @@ impl Verb for GetHistory {
         if !(1..=MAX_CALLS).contains(&limit) {
             return Err(Failure::Error(format!("`limit` must be from 1 to {MAX_CALLS}")));
         }
-        let (log, run_id, before) =
-            (call.services.log.clone(), call.record.id.to_string(), self.before.unwrap_or(u64::MAX).min(call.id));
+        let log = call.services.log.clone();
+        let run_id = call.record.id.to_string();
+        let before = self.before.unwrap_or(u64::MAX).min(call.id);
         let wanted = move |id, parent| id < before && (self.steps || parent == 0);
         // The turn goes with the reader, which outlives a cancelled call by one event.
-        let (turn, cancel) = (Arc::clone(&call.history).lock_owned().await, CancellationToken::new());
+        let turn = Arc::clone(&call.history).lock_owned().await;
+        let cancel = CancellationToken::new();
         let _guard = cancel.clone().drop_guard();
-        let read = move || (last_calls(&log, run_id, limit + 1, wanted, &cancel), turn).0;
+        let read = move || {
+            let _turn = turn;
+            last_calls(&log, run_id, limit + 1, wanted, &cancel)
+        };
         let read = tokio::task::spawn_blocking(read).await;
         let failed = |error: &dyn std::error::Error| Failure::Error(error.to_string());
         let mut calls = read.map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
@@ -109,7 +115,8 @@ fn last_calls(
     cancel: &CancellationToken,
 ) -> Result<Vec<Past>, Error> {
     let kinds = vec!["call_started".into(), "call_ended".into()];
-    let (mut calls, mut ends) = (Vec::new(), HashMap::new());
+    let mut calls = Vec::new();
+    let mut ends = HashMap::new();
     log.backwards(&Filter { run_id: Some(run_id), kinds, ..Filter::default() }, u64::MAX, |event| {
         match event.kind {
             Some(Kind::CallEnded(ended)) if wanted(ended.call_id, ended.parent_call_id) => {

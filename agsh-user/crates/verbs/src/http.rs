@@ -84,9 +84,8 @@ impl HttpRequest {
     fn check(self) -> Result<Fetch, String> {
         check_timeout(self.timeout_seconds)?;
         let given = self.headers.unwrap_or_default();
-        if given.len() > MAX_HEADERS
-            || given.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_HEADER_BYTES
-        {
+        let header_bytes: usize = given.iter().map(|(name, value)| name.len() + value.len()).sum();
+        if given.len() > MAX_HEADERS || header_bytes > MAX_HEADER_BYTES {
             return Err(format!("a request may have {MAX_HEADERS} headers, of {MAX_HEADER_BYTES} bytes together"));
         }
         let mut headers = HeaderMap::new();
@@ -111,11 +110,8 @@ impl HttpRequest {
             ));
         }
         if !body.is_empty() {
-            headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static(if is_json {
-                "application/json"
-            } else {
-                "text/plain; charset=utf-8"
-            }));
+            let content_type = if is_json { "application/json" } else { "text/plain; charset=utf-8" };
+            headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static(content_type));
         }
         Ok(Fetch {
             method: parse_method(&self.method, false)?.parse().map_err(|_| "this is not an HTTP method")?,
@@ -164,17 +160,20 @@ impl Verb for HttpRequest {
         }
         let content_type = headers.get("content-type").map(|value| value.to_ascii_lowercase()).unwrap_or_default();
         let is_latin1 = ["iso-8859-1", "latin1", "windows-1252"].iter().any(|charset| content_type.contains(charset));
-        let text = binary::as_text(&body, truncated)
-            .map(String::from)
-            .or_else(|| is_latin1.then(|| body.iter().copied().map(char::from).collect()));
+        let text = match binary::as_text(&body, truncated) {
+            Some(text) => Some(String::from(text)),
+            None if is_latin1 => Some(body.iter().copied().map(char::from).collect()),
+            None => None,
+        };
+        let final_url = target.in_full();
         Ok(Reply {
             status: status.as_u16(),
-            url: Some(target.in_full()).filter(|url| *url != asked).unwrap_or_default(),
+            url: if final_url == asked { String::new() } else { final_url },
             headers,
             size: body.len(),
             truncated,
             scrubbed,
-            binary: text.is_none().then(|| Binary::of(&body)),
+            binary: if text.is_none() { Some(Binary::of(&body)) } else { None },
             body: text.unwrap_or_default(),
         })
     }
@@ -281,7 +280,8 @@ impl Verb for GetSecret {
     }
 
     async fn call(self, call: &Call) -> Result<Binding, Failure> {
-        let (name, evaluator) = (text::clip(&self.name), call.evaluator());
+        let name = text::clip(&self.name);
+        let evaluator = call.evaluator();
         let held = evaluator.sealed().secrets();
         // The answer is the same whether or not the user has such a secret.
         if !held.contains(name.as_str()) {

@@ -146,17 +146,21 @@ impl Verb for GetJob {
         let max_bytes = page_bytes(call);
         let order = Follow { job_id, offset, max_bytes, wait_millis, until, progress: call.progress.0.is_some() };
         let JobOutput { state, output, next_offset, more, lost } = call.work(&Job::Follow(order)).await?.value;
-        let (status, trail) = (Status::from(&state), JobOrigin { origin: state.origin, since: state.since });
+        let status = Status::from(&state);
+        let trail = JobOrigin { origin: state.origin, since: state.since };
         let obstacles = Obstacles::gather(call, trail, state.exit_code, state.limit_hit).await;
         Ok(Report { status, output, next_offset, more, lost, obstacles })
     }
 
     fn suggest(report: &Report, _: &str) -> Vec<Hint> {
+        if !report.more && !report.status.running {
+            return Vec::new();
+        }
         let mut next = follow(&report.status.job_id, report.next_offset, "its further output");
         if report.more {
             next.args["wait_seconds"] = 0.into();
         }
-        (report.more || report.status.running).then_some(next).into_iter().collect()
+        vec![next]
     }
 }
 
@@ -192,8 +196,10 @@ impl Verb for ListJobs {
     }
 
     fn suggest(Jobs { jobs }: &Jobs, handle: &str) -> Vec<Hint> {
-        let all = Hint { tool: GetJob::NAME, args: json!({ "job_id": handle }), why: "the output of each" };
-        (!jobs.is_empty()).then_some(all).into_iter().collect()
+        if jobs.is_empty() {
+            return Vec::new();
+        }
+        vec![Hint { tool: GetJob::NAME, args: json!({ "job_id": handle }), why: "the output of each" }]
     }
 }
 
@@ -225,7 +231,8 @@ impl Verb for WriteJob {
     }
 
     async fn call(self, call: &Call) -> Result<Fed, Failure> {
-        let (len, Self { job_id, input, close }) = (self.input.len(), self);
+        let len = self.input.len();
+        let Self { job_id, input, close } = self;
         let job = Job::Feed { job_id, input, close, wait_millis: millis(call.patience(WRITE_PATIENCE)) };
         match call.work(&job).await?.value {
             written if written == len => Ok(Fed { written }),

@@ -92,7 +92,8 @@ impl ReadMessages {
 
 impl Verb for ReadMessages {
     const NAME: &str = "read_messages";
-    const DESCRIPTION: &str = "Take unread messages, waiting up to wait_seconds. `again` repeats the last ones. No run_id means from a person.";
+    const DESCRIPTION: &str = "Take unread messages, waiting up to wait_seconds. `again` repeats the last ones. \
+        No run_id means from a person.";
     const EFFECT: Effect = Effect::Alters;
     const LIST: Option<&str> = Some("messages");
     const AT_THE_LIMIT: bool = true;
@@ -107,7 +108,7 @@ impl Verb for ReadMessages {
             call.services.post.take(call.record.id, self.again, call.patience(self.wait())).await?;
         let shape = |InboxMessage { receipt, text }| {
             let Receipt { from_user, from_run_id, sent_unix_nano, .. } = receipt.unwrap_or_default();
-            let run_id = Some(from_run_id).filter(|id| !id.is_empty());
+            let run_id = if from_run_id.is_empty() { None } else { Some(from_run_id) };
             Message { from: from_user, run_id, sent: proto::rfc3339(sent_unix_nano, 0), text }
         };
         Ok(Received { messages: messages.into_iter().map(shape).collect(), unread })

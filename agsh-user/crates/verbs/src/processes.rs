@@ -81,10 +81,12 @@ impl Verb for ExecCommand {
         });
         let outcome = call.work(&job).await?;
         let Finished { exit_code, stdout, stderr, truncated, timed_out, limit_hit, job_id } = outcome.value;
-        let quota = call.evaluator().sealed().limits.call_timeout_secs;
-        let quota = quota.filter(|&quota| timed_out && timeout_seconds.is_none_or(|own| u64::from(own) >= quota));
-        let out_of_time =
-            quota.map(|quota| format!("the call hit limits.call_timeout ({quota} s); start_job is not bound by it"));
+        let out_of_time = match call.evaluator().sealed().limits.call_timeout_secs {
+            Some(quota) if timed_out && timeout_seconds.is_none_or(|own| u64::from(own) >= quota) => {
+                Some(format!("the call hit limits.call_timeout ({quota} s); start_job is not bound by it"))
+            }
+            _ => None,
+        };
         let obstacles = Obstacles::gather(call, outcome.trail, Some(exit_code), limit_hit.or(out_of_time)).await;
         Ok(Completion { exit_code, stdout, stderr, truncated, timed_out, job_id, obstacles })
     }

@@ -51,9 +51,17 @@ impl Refusal {
     /// A denial that no line of a manifest would lift. `why` says what to do instead.
     pub fn fixed(operation: &str, action: &str, target: String, rule: &str, why: &str) -> Self {
         let message = format!("agsh denied {} of {target}: {why}", action.replace('_', " "));
-        let (operation, action) = (operation.into(), action.into());
-        let rule = rule.into();
-        Self { operation, action, target, rule, message, suggestion: None, request: None, step: None, finding: None }
+        Self {
+            operation: operation.into(),
+            action: action.into(),
+            target,
+            rule: rule.into(),
+            message,
+            suggestion: None,
+            request: None,
+            step: None,
+            finding: None,
+        }
     }
 
     /// The refusal of a child, or of a grant to one. `why` is a sentence without its full stop.
@@ -71,13 +79,13 @@ impl Refusal {
     pub(crate) fn of_verb(verb: &str, exists: bool, held: &[String]) -> Self {
         let cause = if exists { "the run's manifest does not give it" } else { "there is no such verb" };
         let why = format!("{cause}. This run's verbs are: {}.", held.join(", "));
-        let refusal = Self::fixed("call", "call", verb.into(), NO_RULE, &why);
-        Self {
-            finding: Some(refusal.message.clone()),
-            suggestion: exists.then(|| format!("verbs = [\"{verb}\"]")),
-            request: exists.then(|| request_for(&json!({ "verbs": [verb] }), "call", verb)),
-            ..refusal
+        let mut refusal = Self::fixed("call", "call", verb.into(), NO_RULE, &why);
+        refusal.finding = Some(refusal.message.clone());
+        if exists {
+            refusal.suggestion = Some(format!("verbs = [\"{verb}\"]"));
+            refusal.request = Some(request_for(&json!({ "verbs": [verb] }), "call", verb));
         }
+        refusal
     }
 }
 

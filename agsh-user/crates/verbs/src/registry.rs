@@ -32,10 +32,11 @@ pub fn find(name: &str) -> Option<&'static Entry> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use agsh_api::verb_spec::Object;
     use agsh_policy::verbs;
     use serde_json::Value;
+
+    use super::*;
 
     #[test]
     fn all_schemas_together_are_small() {

@@ -1,12 +1,11 @@
 //! The verbs' JSON Schemas. A model reads all of them with each request, so they say no more than they must.
 
-use crate::json;
 use agsh_api::verb_spec::Object;
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
-use crate::json::type_of;
+use crate::json::{object, type_of};
 
 pub(crate) fn of_input<T: JsonSchema>() -> Object {
     generate::<T>(SchemaSettings::draft2020_12().for_deserialize(), true)
@@ -22,7 +21,7 @@ fn generate<T: JsonSchema>(mut settings: SchemaSettings, is_input: bool) -> Obje
     settings.meta_schema = None;
     let mut root = settings.into_generator().into_root_schema_for::<T>().to_value();
     shorten(&mut root, is_input);
-    let mut root = json::object(root);
+    let mut root = object(root);
     root.entry("properties").or_insert_with(|| json!({}));
     root
 }
@@ -53,7 +52,11 @@ fn shorten(schema: &mut Value, is_input: bool) {
     }
     for (key, inner) in schema.iter_mut() {
         match (key.as_str(), inner) {
-            ("anyOf" | "oneOf", Value::Array(choices)) => choices.iter_mut().for_each(|one| shorten(one, is_input)),
+            ("anyOf" | "oneOf", Value::Array(choices)) => {
+                for choice in choices {
+                    shorten(choice, is_input);
+                }
+            }
             ("items" | "additionalProperties", inner) => shorten(inner, is_input),
             _ => {}
         }

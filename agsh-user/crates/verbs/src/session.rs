@@ -55,7 +55,8 @@ impl Verb for GetCapabilities {
     type Output = Capabilities;
 
     async fn call(self, call: &Call) -> Result<Capabilities, Failure> {
-        let (record, evaluator) = (&call.record, call.evaluator());
+        let record = &call.record;
+        let evaluator = call.evaluator();
         Ok(Capabilities {
             verbs: call.verb_names(),
             rules: evaluator.sealed().summary(),
@@ -91,7 +92,8 @@ impl Verb for GetSession {
     type Output = Summary;
 
     async fn call(self, call: &Call) -> Result<Summary, Failure> {
-        let (record, session) = (&call.record, lock(&call.session));
+        let record = &call.record;
+        let session = lock(&call.session);
         Ok(Summary {
             run_id: record.id.to_string(),
             cwd: session.cwd.clone(),
@@ -156,7 +158,8 @@ impl SetEnv {
     /// A name that is refused may be a whole `NAME=value`, so it goes neither into an error nor into the log.
     fn name(&self) -> Option<&str> {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
-        Some(self.name.as_str()).filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(is_plain))
+        let is_valid = (1..=MAX_NAME_BYTES).contains(&self.name.len()) && self.name.bytes().all(is_plain);
+        if is_valid { Some(&self.name) } else { None }
     }
 }
 
@@ -178,22 +181,21 @@ impl Verb for SetEnv {
                 "a name is 1 to {MAX_NAME_BYTES} letters, digits, `_`, `.` or `-`; its value goes in `value`"
             ));
         };
-        let (set, is_full) = (
-            self.value.is_some(),
-            lock(&call.session).variables.iter().filter(|other| **other != name).count() >= MAX_VARIABLES,
-        );
-        match &self.value {
-            _ if name.starts_with("AGSH_") => {
-                return refuse(format!("{name} is agsh's to set, as all AGSH_ names are"));
+        let set = self.value.is_some();
+        let is_full = lock(&call.session).variables.iter().filter(|other| **other != name).count() >= MAX_VARIABLES;
+        if name.starts_with("AGSH_") {
+            return refuse(format!("{name} is agsh's to set, as all AGSH_ names are"));
+        }
+        if let Some(value) = &self.value {
+            if value.contains('\0') {
+                return refuse("a value cannot hold a NUL".into());
             }
-            Some(value) if value.contains('\0') => return refuse("a value cannot hold a NUL".into()),
-            Some(value) if name.len() + value.len() > MAX_VARIABLE_BYTES => {
+            if name.len() + value.len() > MAX_VARIABLE_BYTES {
                 return refuse(format!("a name and its value can have {MAX_VARIABLE_BYTES} bytes"));
             }
-            Some(_) if is_full => {
+            if is_full {
                 return refuse(format!("a session can set {MAX_VARIABLES} variables; unset one first"));
             }
-            _ => {}
         }
         call.work::<()>(&Job::SetEnv { name: name.clone(), value: self.value }).await?;
         lock(&call.session).note(&name, set);

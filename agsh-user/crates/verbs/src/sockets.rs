@@ -87,9 +87,8 @@ impl Verb for OpenSocket {
 
     fn target(&self, _: &Context) -> String {
         // A URL given by mistake could hold a token.
-        Some(self.address.clone())
-            .filter(|address| address.starts_with(['/', '.', '~', '@']) || parse_destination(address).is_ok())
-            .unwrap_or_default()
+        let is_valid = self.address.starts_with(['/', '.', '~', '@']) || parse_destination(&self.address).is_ok();
+        if is_valid { self.address.clone() } else { String::new() }
     }
 
     async fn call(self, call: &Call) -> Result<Opened, Failure> {
@@ -191,6 +190,7 @@ impl Verb for CloseSocket {
     type Output = Closed;
 
     async fn call(self, call: &Call) -> Result<Closed, Failure> {
-        work(call, SocketJob::Close { socket: self.socket }).await.map(|()| Closed { closed: true })
+        work::<()>(call, SocketJob::Close { socket: self.socket }).await?;
+        Ok(Closed { closed: true })
     }
 }

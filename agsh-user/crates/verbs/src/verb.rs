@@ -117,7 +117,7 @@ pub(crate) fn entry<V: Verb>() -> Entry {
         list: V::LIST,
         item: V::ITEM,
         at_the_limit: V::AT_THE_LIMIT,
-        restore: V::RESTORES.is_some().then_some(V::restore),
+        restore: if V::RESTORES.is_some() { Some(V::restore) } else { None },
         setting: V::RESTORES,
         parse: prepare::<V>,
     }
@@ -127,7 +127,8 @@ fn prepare<V: Verb>(context: &Context, arguments: &Object) -> Result<Prepared, s
     // Some models fill every optional argument with null.
     let given = arguments.iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.as_str(), value));
     let verb = V::deserialize(serde::de::value::MapDeserializer::new(given))?;
-    let (target, timeout) = (verb.target(context), verb.timeout());
+    let target = verb.target(context);
+    let timeout = verb.timeout();
     let work = move |call: Call| -> BoxFuture<'static, _> {
         Box::pin(async move {
             let mut output = verb.call(&call).await?;

@@ -85,15 +85,20 @@ impl Call {
             Observation::Denied { origin, refusal, recoverable: false } if origin == trail.origin => Some(refusal),
             _ => None,
         });
-        reported.or_else(|| {
-            let decision = self.decide(path, need);
-            (!decision.allowed).then(|| Refusal::by_rule(if need == Rights::EXEC { "exec" } else { "open" }, decision))
-        })
+        if reported.is_some() {
+            return reported;
+        }
+        let decision = self.decide(path, need);
+        if decision.allowed {
+            return None;
+        }
+        Some(Refusal::by_rule(if need == Rights::EXEC { "exec" } else { "open" }, decision))
     }
 
     /// A sentence that offers the names most like `missing`, if the run may list its directory.
     async fn neighbours(&self, missing: PathBuf) -> Option<String> {
-        let (directory, wanted) = (missing.parent()?, folded(&text::from_path(missing.file_name()?)));
+        let directory = missing.parent()?;
+        let wanted = folded(&text::from_path(missing.file_name()?));
         if !self.decide(directory.into(), Rights::READ).allowed {
             return None;
         }
@@ -104,7 +109,7 @@ impl Call {
         near.sort();
         let offer = |(_, name): &(usize, String)| text::from_path(directory.join(text::to_path(name)));
         let offers: Vec<_> = near.iter().take(NEIGHBOURS_OFFERED).map(offer).collect();
-        (!offers.is_empty()).then(|| format!(" Did you mean {}?", offers.join(" or ")))
+        if offers.is_empty() { None } else { Some(format!(" Did you mean {}?", offers.join(" or "))) }
     }
 }
 
@@ -118,8 +123,11 @@ fn distance(wanted: &str, name: &str) -> Option<usize> {
     const NAME_MAX: usize = 255;
     let stem = |name: &str| PathBuf::from(name).file_stem().map(ToOwned::to_owned);
     let most = (wanted.len() / 3).min(3);
-    let slips = (name.len() <= NAME_MAX && wanted.len().abs_diff(name.len()) <= most)
-        .then(|| strsim::osa_distance(wanted, name))
-        .filter(|&slips| slips <= most);
-    slips.or_else(|| (stem(wanted) == stem(name)).then_some(most + 1))
+    if name.len() <= NAME_MAX && wanted.len().abs_diff(name.len()) <= most {
+        let slips = strsim::osa_distance(wanted, name);
+        if slips <= most {
+            return Some(slips);
+        }
+    }
+    if stem(wanted) == stem(name) { Some(most + 1) } else { None }
 }

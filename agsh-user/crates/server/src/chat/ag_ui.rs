@@ -94,7 +94,7 @@ struct Decision {
 }
 
 pub(crate) fn encode(extra: &Extra) -> Option<String> {
-    (!extra.is_empty()).then(|| format!("{FORMAT}{}", Value::from(extra.clone())))
+    if extra.is_empty() { None } else { Some(format!("{FORMAT}{}", Value::from(extra.clone()))) }
 }
 
 /// A value that another server of AG-UI made is passed over.
@@ -128,18 +128,20 @@ fn keep(subtype: &str, id: &str, value: &str) -> Value {
 impl Message {
     fn text(&self) -> Result<String, String> {
         let Some(raw) = &self.content else { return Ok(String::new()) };
-        let parts = || {
-            serde_json::from_str::<Vec<Part>>(raw.get()).map(|parts| parts.into_iter().map(|part| part.text).collect())
-        };
-        serde_json::from_str(raw.get()).or_else(|_| parts()).map_err(|_| "a message can hold only text".into())
+        if let Ok(text) = serde_json::from_str(raw.get()) {
+            return Ok(text);
+        }
+        // The parser's error could quote the user's message, so it is left out.
+        let parts: Vec<Part> = serde_json::from_str(raw.get()).map_err(|_| "a message can hold only text")?;
+        Ok(parts.into_iter().map(|part| part.text).collect())
     }
 }
 
 impl Input {
     /// The ids of the thread and of the turn, which stand in where the client gave none.
     pub(crate) fn projection(&self, unique: String) -> Projection {
-        let [thread_id, run_id] =
-            [&self.thread_id, &self.run_id].map(|id| id.clone().unwrap_or_else(|| unique.clone()));
+        let thread_id = self.thread_id.clone().unwrap_or_else(|| unique.clone());
+        let run_id = self.run_id.clone().unwrap_or_else(|| unique.clone());
         Projection { thread_id, run_id, unique, count: 0, reply: None, is_open: false, run: Value::Null }
     }
 
@@ -150,11 +152,10 @@ impl Input {
                 Status::Resolved => payload.unwrap_or_default(),
                 Status::Cancelled => Decision { approved: Some(false), seconds: 0 },
             };
-            let turn = Turn::Resume { request_id: interrupt_id, approved, seconds };
-            return resumed
-                .is_empty()
-                .then_some(turn)
-                .ok_or_else(|| "a turn has one interrupt, so resume just that".into());
+            if !resumed.is_empty() {
+                return Err("a turn has one interrupt, so resume just that".into());
+            }
+            return Ok(Turn::Resume { request_id: interrupt_id, approved, seconds });
         }
         if self.messages.len() > MAX_MESSAGES {
             return Err(format!("a conversation may have {MAX_MESSAGES} messages"));
@@ -173,13 +174,15 @@ impl Input {
                 Role::Assistant => messages.extend(with_results(message, &self.messages[place..])?),
             }
         }
-        messages.extend(self.message.map(|text| json!({ "role": "user", "content": text })));
+        if let Some(text) = self.message {
+            messages.push(json!({ "role": "user", "content": text }));
+        }
         let says_something =
             |it: &Value| it["role"] == "user" && it["content"].as_str().is_some_and(|text| !text.trim().is_empty());
-        let has_a_question = messages.iter().any(says_something);
-        has_a_question
-            .then_some(Turn::New(messages))
-            .ok_or_else(|| "send a `message`, or `messages` with one of the user's".into())
+        if !messages.iter().any(says_something) {
+            return Err("send a `message`, or `messages` with one of the user's".into());
+        }
+        Ok(Turn::New(messages))
     }
 }
 
@@ -195,10 +198,12 @@ fn with_results(message: &Message, later: &[Message]) -> Result<Vec<Value>, Stri
         let extra = decode(encrypted_value.as_deref())?;
         made.push(ToolCall { id: id.clone(), name: name.clone(), arguments: arguments.clone(), extra });
         let mut results = later.iter().skip(1).take_while(|it| it.role != Role::User && it.role != Role::Assistant);
-        let result = results
-            .find(|it| it.tool_call_id.as_ref() == Some(id))
-            .filter(|_| messages.iter().all(|it| it["tool_call_id"] != **id));
-        let content = result.map_or_else(|| Ok("The call has no result.".into()), Message::text)?;
+        // If two calls share an id, only the first gets the result.
+        let is_duplicate = messages.iter().any(|it| it["tool_call_id"] == **id);
+        let content = match results.find(|it| it.tool_call_id.as_ref() == Some(id)) {
+            Some(result) if !is_duplicate => result.text()?,
+            _ => "The call has no result.".into(),
+        };
         messages.push(json!({ "role": "tool", "tool_call_id": id, "content": content }));
     }
     messages.insert(0, assistant_message(&message.text()?, &made, &decode(message.encrypted_value.as_deref())?));
@@ -208,10 +213,11 @@ fn with_results(message: &Message, later: &[Message]) -> Result<Vec<Value>, Stri
 /// What the person is asked. The rights are the broker's words, and the reason the agent's.
 pub(crate) fn interrupt(request: &CapabilityRequest, call_id: &str, expires_unix_nano: i64) -> Value {
     let properties = json!({ "approved": { "type": "boolean" }, "seconds": { "type": "integer", "minimum": 1 } });
+    let message = format!("The agent asks for {}. Its reason: {}", request.rights.join("; "), request.reason);
     json!({
         "id": request.id,
         "reason": "approval",
-        "message": text::printable(&format!("The agent asks for {}. Its reason: {}", request.rights.join("; "), request.reason)),
+        "message": text::printable(&message),
         "toolCallId": call_id,
         "responseSchema": { "type": "object", "properties": properties },
         "expiresAt": proto::rfc3339(expires_unix_nano, 0),
@@ -250,19 +256,21 @@ impl Projection {
 
     fn finished(&self, mut result: Value, outcome: &Value) -> Value {
         result["run_id"] = self.run.clone();
-        json!({ "type": "RUN_FINISHED", "threadId": self.thread_id, "runId": self.run_id, "result": result, "outcome": outcome })
+        json!({
+            "type": "RUN_FINISHED", "threadId": self.thread_id, "runId": self.run_id,
+            "result": result, "outcome": outcome,
+        })
     }
 
     pub(crate) fn events(&mut self, happening: Happening) -> Vec<Value> {
         let is_text = matches!(happening, Happening::Step(Step::Text { .. }));
         let mut events = Vec::new();
-        match (std::mem::replace(&mut self.is_open, is_text), is_text) {
-            (false, true) => {
-                events.push(json!({ "type": "TEXT_MESSAGE_START", "messageId": self.reply_id(), "role": "assistant" }));
-            }
-            (true, false) => events.push(json!({ "type": "TEXT_MESSAGE_END", "messageId": self.reply })),
-            _ => {}
+        if is_text && !self.is_open {
+            events.push(json!({ "type": "TEXT_MESSAGE_START", "messageId": self.reply_id(), "role": "assistant" }));
+        } else if !is_text && self.is_open {
+            events.push(json!({ "type": "TEXT_MESSAGE_END", "messageId": self.reply }));
         }
+        self.is_open = is_text;
         match happening {
             Happening::Started(run) => {
                 self.run = run.to_string().into();
@@ -272,11 +280,16 @@ impl Projection {
                 events.push(json!({ "type": "TEXT_MESSAGE_CONTENT", "messageId": self.reply, "delta": delta }));
             }
             Happening::Step(Step::Proposed { call: ToolCall { id, name, arguments, extra } }) => {
-                events.push(json!({ "type": "TOOL_CALL_START", "toolCallId": id, "toolCallName": name, "parentMessageId": self.reply_id() }));
+                events.push(json!({
+                    "type": "TOOL_CALL_START", "toolCallId": id, "toolCallName": name,
+                    "parentMessageId": self.reply_id(),
+                }));
                 let arguments = if arguments.is_empty() { "{}".into() } else { arguments };
                 events.push(json!({ "type": "TOOL_CALL_ARGS", "toolCallId": id, "delta": arguments }));
                 events.push(json!({ "type": "TOOL_CALL_END", "toolCallId": id }));
-                events.extend(encode(&extra).map(|value| keep("tool-call", &id, &value)));
+                if let Some(value) = encode(&extra) {
+                    events.push(keep("tool-call", &id, &value));
+                }
             }
             Happening::Step(Step::Replied { extra }) => {
                 if let (Some(id), Some(value)) = (self.reply.take(), encode(&extra)) {
@@ -284,7 +297,9 @@ impl Projection {
                 }
             }
             Happening::Step(Step::Shortened { message }) => {
-                events.extend(self.reply.take().map(|id| keep("message", &id, ABANDONED)));
+                if let Some(id) = self.reply.take() {
+                    events.push(keep("message", &id, ABANDONED));
+                }
                 events.push(json!({ "type": "CUSTOM", "name": "agsh.shortened", "value": { "message": message } }));
             }
             Happening::Step(Step::Result { call_id, content, is_error }) => events.push(json!({

@@ -66,7 +66,9 @@ impl Chats {
                 self.resume(control, person, request_id, approved, seconds).await?
             }
         };
-        let (chats, own, who) = (self.clone(), control.clone(), person.clone());
+        let chats = self.clone();
+        let own = control.clone();
+        let who = person.clone();
         control.stream(person, async move |sink| {
             let last = chats.follow(&own, who, session, &sink).await;
             let _ = sink.send(Ok(last)).await;
@@ -123,15 +125,21 @@ impl Chats {
 
     /// Sends all that happens but the last, which it returns once the run is over or waits.
     async fn follow(&self, control: &ControlApi, who: Principal, mut session: Session, sink: &Sink) -> Happening {
-        let tell = async |happening| drop(sink.send(Ok(happening)).await);
+        let tell = async |happening| {
+            let _ = sink.send(Ok(happening)).await;
+        };
         let failed = |message: String| Step::Failed { code: "run_failed".into(), message };
         if let Some(run) = session.run {
             tell(Happening::Started(run)).await;
         }
-        let (mut last, mut complaint) = (None, String::new());
+        let mut last = None;
+        let mut complaint = String::new();
         loop {
             match session.talk.deputy.hear().await {
-                Report::Started(run) => tell(Happening::Started(*session.run.insert(run))).await,
+                Report::Started(run) => {
+                    session.run = Some(run);
+                    tell(Happening::Started(run)).await;
+                }
                 Report::Out(line) => match serde_json::from_str(&line) {
                     Ok(step @ (Step::Answer { .. } | Step::Failed { .. })) => last = Some(step),
                     Ok(Step::Asked { request_id, call_id }) => {
@@ -158,10 +166,12 @@ impl Chats {
 
     /// Returns when it will be given up.
     fn park(&self, control: &ControlApi, who: Principal, request_id: String, session: Session) -> i64 {
-        let (chats, control, began) = (self.clone(), control.clone(), session.began);
+        let chats = self.clone();
+        let control = control.clone();
+        let began = session.began;
         let ticket = lock(&self.0).add((who.name.clone(), request_id), session, began);
         tokio::spawn(async move {
-            drop(tokio::time::timeout(PATIENCE, control.lapsed(&who)).await);
+            let _ = tokio::time::timeout(PATIENCE, control.lapsed(&who)).await;
             lock(&chats.0).give_up(ticket);
         });
         clock::now_unix_nano().saturating_add(PATIENCE.as_nanos().try_into().unwrap_or(0))

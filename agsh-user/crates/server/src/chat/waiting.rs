@@ -63,7 +63,8 @@ mod tests {
 
     #[test]
     fn the_end_of_an_earlier_wait_does_not_end_a_later_one_at_the_same_request() {
-        let (mut waiting, key) = (Waiting::default(), Key::default());
+        let mut waiting = Waiting::default();
+        let key = Key::default();
         let first = waiting.add(key.clone(), 1, Instant::now());
         assert_eq!(waiting.take(&key), Some(1));
         let second = waiting.add(key.clone(), 2, Instant::now());

@@ -60,11 +60,8 @@ impl AuthorityRewriter {
                 self.header.push(*byte);
                 if let [high, middle, low, kind, flags, _, _, _, _] = self.header[..] {
                     self.header.clear();
-                    self.start_frame(
-                        usize::from(high) << 16 | usize::from(middle) << 8 | usize::from(low),
-                        kind,
-                        flags,
-                    );
+                    let length = usize::from(high) << 16 | usize::from(middle) << 8 | usize::from(low);
+                    self.start_frame(length, kind, flags);
                 }
             }
         }
@@ -192,8 +189,11 @@ mod tests {
     #[test]
     fn only_the_authority_changes_however_the_bytes_are_split() {
         for size in 1..=connection(b'%').len() {
-            let (mut mender, mut bytes) = (AuthorityRewriter::default(), connection(b'%'));
-            bytes.chunks_mut(size).for_each(|piece| mender.mend(piece));
+            let mut mender = AuthorityRewriter::default();
+            let mut bytes = connection(b'%');
+            for piece in bytes.chunks_mut(size) {
+                mender.mend(piece);
+            }
             assert_eq!(bytes, connection(b'-'), "in pieces of {size}");
         }
     }

@@ -108,11 +108,13 @@ pub(crate) async fn stream(
     headers: HeaderMap,
     window: Result<Query<Window>, QueryRejection>,
 ) -> Reply {
-    let number = |value: &axum::http::HeaderValue| {
-        let number = value.to_str().ok().and_then(|text| text.parse().ok());
-        number.ok_or_else(|| ControlError::Invalid("Last-Event-ID is not an event's number".into()))
+    let last = match headers.get("last-event-id") {
+        Some(value) => {
+            let number = value.to_str().ok().and_then(|text| text.parse().ok());
+            Some(number.ok_or_else(|| ControlError::Invalid("Last-Event-ID is not an event's number".into()))?)
+        }
+        None => None,
     };
-    let last = headers.get("last-event-id").map(number).transpose()?;
     let frame = |name, data: Value| sse::Event::default().event(name).data(reply::printable(data).to_string());
     let frames = site.control.watch(&person, last, window?.allowed)?.map(move |news| match news {
         Ok(News::Event(event)) => {

@@ -48,8 +48,11 @@ pub(crate) async fn terms(State(site): State<Site>, Extension(person): Who) -> R
 
 pub(crate) async fn answer(State(site): State<Site>, Extension(person): Who, body: Body) -> Reply {
     let mut turn = take_turn(&site, &person, body?.0).await?;
-    let (mut whole, mut calls, mut status) = (json!({}), Vec::new(), StatusCode::OK);
-    let (mut returned, mut notices) = (None, Vec::new());
+    let mut whole = json!({});
+    let mut calls = Vec::new();
+    let mut status = StatusCode::OK;
+    let mut returned = None;
+    let mut notices = Vec::new();
     while let Some(happening) = turn.next().await {
         match happening? {
             Happening::Started(run) => whole["run_id"] = run.to_string().into(),
@@ -62,14 +65,18 @@ pub(crate) async fn answer(State(site): State<Site>, Extension(person): Who, bod
                 calls.push(json!({ "name": &name[..name.floor_char_boundary(MAX_NAME_BYTES)] }));
             }
             Happening::Step(Step::Result { is_error, .. }) => {
-                calls.last_mut().into_iter().for_each(|call| call["is_error"] = is_error.into());
+                if let Some(call) = calls.last_mut() {
+                    call["is_error"] = is_error.into();
+                }
             }
             Happening::Step(Step::Answer { text, tokens }) => {
-                (whole["answer"], whole["tokens"]) = (text.into(), tokens.into());
+                whole["answer"] = text.into();
+                whole["tokens"] = tokens.into();
             }
             Happening::Step(Step::Failed { code, message }) => {
                 status = if code == BUDGET_SPENT { StatusCode::PAYMENT_REQUIRED } else { StatusCode::BAD_GATEWAY };
-                (whole["code"], whole["error"]) = (code.into(), message.into());
+                whole["code"] = code.into();
+                whole["error"] = message.into();
             }
             Happening::Interrupt { request, call_id, expires_unix_nano } => {
                 whole["interrupts"] = json!([ag_ui::interrupt(&request, &call_id, expires_unix_nano)]);
@@ -83,7 +90,9 @@ pub(crate) async fn answer(State(site): State<Site>, Extension(person): Who, bod
             ) => {}
         }
     }
-    if let Some(returned) = returned.filter(|_| whole["answer"].is_string()) {
+    if let Some(returned) = returned
+        && whole["answer"].is_string()
+    {
         whole["encrypted_value"] = returned.into();
     }
     if !notices.is_empty() {
@@ -96,7 +105,8 @@ pub(crate) async fn answer(State(site): State<Site>, Extension(person): Who, bod
 pub(crate) async fn stream(State(site): State<Site>, Extension(person): Who, body: Body) -> Reply {
     let input = body?.0;
     let mut projection = input.projection(random_hex::<8>()?);
-    let (start, turn) = (projection.start(), take_turn(&site, &person, input).await?);
+    let start = projection.start();
+    let turn = take_turn(&site, &person, input).await?;
     let ended =
         |why: ControlError| Happening::Step(Step::Failed { code: "not_allowed".into(), message: why.to_string() });
     let events = turn.flat_map(move |happening| stream::iter(projection.events(happening.unwrap_or_else(ended))));

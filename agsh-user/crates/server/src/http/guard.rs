@@ -83,8 +83,8 @@ impl Site {
     }
 
     fn set_cookie(&self, value: &str) -> [(header::HeaderName, String); 1] {
-        let (secure, expiry) =
-            (if self.has_tls { "; Secure" } else { "" }, if value.is_empty() { "; Max-Age=0" } else { "" });
+        let secure = if self.has_tls { "; Secure" } else { "" };
+        let expiry = if value.is_empty() { "; Max-Age=0" } else { "" };
         let cookie = format!("{}={value}; Path=/; HttpOnly; SameSite=Strict{secure}{expiry}", self.cookie_name());
         [(header::SET_COOKIE, cookie)]
     }
@@ -92,7 +92,8 @@ impl Site {
     /// A server on another port can set cookies of the same name, which may come first.
     fn sessions(&self, headers: &HeaderMap) -> Vec<Session> {
         let lines = headers.get_all(header::COOKIE).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
-        let (line, start) = (lines.collect::<Vec<_>>().join(";"), self.cookie_name() + "=");
+        let line = lines.collect::<Vec<_>>().join(";");
+        let start = self.cookie_name() + "=";
         let cookies = line.split(';').filter_map(|pair| pair.trim().strip_prefix(&start)).take(MAX_COOKIES);
         let csrf = text(headers, CSRF_HEADER).unwrap_or_default();
         cookies.map(|cookie| Session { cookie: cookie.into(), csrf: csrf.into() }).collect()

@@ -33,7 +33,8 @@ pub(crate) fn json(value: &impl Serialize) -> Response {
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         let Self(status, message) = self;
-        let challenge = (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        let challenge =
+            if status == StatusCode::UNAUTHORIZED { Some([(header::WWW_AUTHENTICATE, "Bearer")]) } else { None };
         (status, challenge, json(&json!({ "error": message }))).into_response()
     }
 }

@@ -62,12 +62,11 @@ impl Verb for WriteFile {
     }
 
     async fn call(self, call: &Call) -> Result<Written, Failure> {
-        let (path, size) = (self.target(call), self.content.len());
+        let path = self.target(call);
+        let size = self.content.len();
         check_size(size)?;
-        let FileWritten { created } = call
-            .work(&Job::WriteFile { path: path.clone(), content: self.content, may_stage: may_stage(call, &path) })
-            .await?
-            .value;
+        let job = Job::WriteFile { path: path.clone(), content: self.content, may_stage: may_stage(call, &path) };
+        let FileWritten { created } = call.work(&job).await?.value;
         Ok(Written { path, size, created })
     }
 }
@@ -100,15 +99,14 @@ impl Verb for EditFile {
     }
 
     async fn call(self, call: &Call) -> Result<Changes, Failure> {
-        let (path, Self { edits, dry_run, .. }) = (self.target(call), self);
+        let path = self.target(call);
+        let Self { edits, dry_run, .. } = self;
         if !(1..=MAX_EDITS).contains(&edits.len()) {
             return Err(Failure::Error(format!("give from 1 to {MAX_EDITS} edits, not {}", edits.len())));
         }
         check_size(edits.iter().map(|edit| edit.old.len() + edit.new.len()).sum())?;
-        let Edited { diff, replacements } = call
-            .work(&Job::EditFile { path: path.clone(), edits, dry_run, may_stage: may_stage(call, &path) })
-            .await?
-            .value;
+        let job = Job::EditFile { path: path.clone(), edits, dry_run, may_stage: may_stage(call, &path) };
+        let Edited { diff, replacements } = call.work(&job).await?.value;
         Ok(Changes { path, diff, replacements })
     }
 }
@@ -137,7 +135,8 @@ impl Verb for MakeDir {
 
     async fn call(self, call: &Call) -> Result<Made, Failure> {
         let path = self.target(call);
-        Ok(Made { created: call.work(&Job::MakeDir { path: path.clone() }).await?.value, path })
+        let created = call.work(&Job::MakeDir { path: path.clone() }).await?.value;
+        Ok(Made { path, created })
     }
 }
 
@@ -168,8 +167,10 @@ impl Verb for MovePath {
     }
 
     async fn call(self, call: &Call) -> Result<Moved, Failure> {
-        check_named(&self.path).and(check_named(&self.to))?;
-        let (from, to) = (self.target(call), call.absolute(&self.to));
+        check_named(&self.path)?;
+        check_named(&self.to)?;
+        let from = self.target(call);
+        let to = call.absolute(&self.to);
         call.work::<()>(&Job::Move { from, to: to.clone(), overwrite: self.overwrite }).await?;
         Ok(Moved { path: to })
     }
@@ -202,9 +203,7 @@ impl Verb for RemovePath {
     async fn call(self, call: &Call) -> Result<Removed, Failure> {
         check_named(&self.path)?;
         let path = self.target(call);
-        Ok(Removed {
-            removed: call.work(&Job::Remove { path: path.clone(), recursive: self.recursive }).await?.value,
-            path,
-        })
+        let removed = call.work(&Job::Remove { path: path.clone(), recursive: self.recursive }).await?.value;
+        Ok(Removed { path, removed })
     }
 }

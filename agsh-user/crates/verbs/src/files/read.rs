@@ -55,8 +55,8 @@ pub(crate) struct Excerpt {
 
 impl Verb for ReadFile {
     const NAME: &str = "read_file";
-    const DESCRIPTION: &str = "Read a text file, or some `lines` from a `line` (negative: from the end) or byte offset. \
-        A binary file is described; base64 gives it, or shows an image.";
+    const DESCRIPTION: &str = "Read a text file, or some `lines` from a `line` (negative: from the end) or byte \
+        offset. A binary file is described; base64 gives it, or shows an image.";
     const EFFECT: Effect = Effect::Reads;
     const GIVES_MEDIA: bool = true;
     type Output = Excerpt;
@@ -66,7 +66,8 @@ impl Verb for ReadFile {
     }
 
     async fn call(self, call: &Call) -> Result<Excerpt, Failure> {
-        let (path, Self { line, lines, offset, base64, .. }) = (self.target(call), self);
+        let path = self.target(call);
+        let Self { line, lines, offset, base64, .. } = self;
         if line < 0 && offset > 0 {
             return Err(Failure::Error("a negative `line` counts from the end, so it takes no `offset`".into()));
         }
@@ -78,19 +79,25 @@ impl Verb for ReadFile {
 
     fn suggest(excerpt: &Excerpt, _: &str) -> Vec<Hint> {
         let Excerpt { path, content, binary, next_offset, .. } = excerpt;
-        let rest = next_offset.filter(|_| excerpt.truncated).map(|offset| Hint {
-            tool: Self::NAME,
-            args: json!({ "path": path, "offset": offset, "base64": binary }),
-            why: "the file's next part",
-        });
-        let image = excerpt.media_type().filter(|_| content.is_empty() && excerpt.size <= MAX_MEDIA_BYTES);
-        let show = |_| Hint { tool: Self::NAME, args: json!({ "path": path, "base64": true }), why: "show it" };
-        rest.into_iter().chain(image.map(show)).collect()
+        let mut hints = Vec::new();
+        if excerpt.truncated
+            && let Some(offset) = next_offset
+        {
+            let args = json!({ "path": path, "offset": offset, "base64": binary });
+            hints.push(Hint { tool: Self::NAME, args, why: "the file's next part" });
+        }
+        if excerpt.media_type().is_some() && content.is_empty() && excerpt.size <= MAX_MEDIA_BYTES {
+            hints.push(Hint { tool: Self::NAME, args: json!({ "path": path, "base64": true }), why: "show it" });
+        }
+        hints
     }
 
     fn media(excerpt: &mut Excerpt) -> Option<Media> {
         let is_whole = excerpt.content.len() as u64 == excerpt.size.div_ceil(3) * 4 && excerpt.next_offset.is_none();
-        let media_type = excerpt.media_type().filter(|_| is_whole)?.into();
+        if !is_whole {
+            return None;
+        }
+        let media_type = excerpt.media_type()?.into();
         Some(Media { media_type, base64: std::mem::take(&mut excerpt.content) })
     }
 }
@@ -99,7 +106,7 @@ impl Excerpt {
     /// Its type, if a client can show or play it.
     fn media_type(&self) -> Option<&str> {
         let media_type = self.description.as_ref()?.media_type.as_str();
-        (IMAGE_TYPES.contains(&media_type) || media_type.starts_with("audio/")).then_some(media_type)
+        if IMAGE_TYPES.contains(&media_type) || media_type.starts_with("audio/") { Some(media_type) } else { None }
     }
 }
 
@@ -152,18 +159,20 @@ impl Verb for ListDir {
 /// The call that reads every file of a list that has these `kinds`.
 pub(crate) fn read_all(kinds: impl ExactSizeIterator<Item = Kind>, handle: &str) -> Option<Hint> {
     let why = "read every file";
-    match (kinds.len(), kinds.filter(|kind| *kind == Kind::File).count()) {
-        (_, files) if files == 0 || files > MAX_ITEMS => None,
-        (all, files) if all == files => Some(Hint { tool: ReadFile::NAME, args: json!({ "path": handle }), why }),
-        _ => {
-            let steps = json!([
-                { "tool": "get_result", "args": { "handle": handle } },
-                { "tool": "filter", "args": { "field": "kind", "include": "file" } },
-                { "tool": "for_each", "subtool": ReadFile::NAME, "bind": "path" },
-            ]);
-            Some(Hint { tool: "pipeline", args: json!({ "pipeline": steps }), why })
-        }
+    let total = kinds.len();
+    let files = kinds.filter(|kind| *kind == Kind::File).count();
+    if files == 0 || files > MAX_ITEMS {
+        return None;
     }
+    if files == total {
+        return Some(Hint { tool: ReadFile::NAME, args: json!({ "path": handle }), why });
+    }
+    let steps = json!([
+        { "tool": "get_result", "args": { "handle": handle } },
+        { "tool": "filter", "args": { "field": "kind", "include": "file" } },
+        { "tool": "for_each", "subtool": ReadFile::NAME, "bind": "path" },
+    ]);
+    Some(Hint { tool: "pipeline", args: json!({ "pipeline": steps }), why })
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -206,7 +215,8 @@ impl Verb for FileInfo {
         let time = |seconds| {
             jiff::Timestamp::from_second(seconds).map_or_else(|_| format!("@{seconds}"), |time| time.to_string())
         };
-        let (modified, created) = (time(modified_unix_seconds), created_unix_seconds.map(time));
+        let modified = time(modified_unix_seconds);
+        let created = created_unix_seconds.map(time);
         Ok(Info { path, kind, size, mode: format!("{mode:04o}"), modified, created, link, content })
     }
 }

@@ -117,8 +117,8 @@ impl Verb for SearchText {
     }
 
     async fn call(self, call: &Call) -> Result<Hits, Failure> {
-        let (path, Self { pattern, glob, exclude, literal, ignore_case, context, files_only, ignored, .. }) =
-            (self.target(call), self);
+        let path = self.target(call);
+        let Self { pattern, glob, exclude, literal, ignore_case, context, files_only, ignored, .. } = self;
         if context > MAX_CONTEXT_LINES {
             return Err(Failure::Error(format!("`context` may be {MAX_CONTEXT_LINES} lines at most")));
         }

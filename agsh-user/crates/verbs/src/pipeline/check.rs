@@ -42,8 +42,10 @@ fn names(schema: &Value) -> String {
 
 /// The schema of a field of `object`, which is what the step before gives or one of its items.
 fn field<'a>(object: &'a Value, name: &str) -> Result<&'a Value, Failure> {
+    if name == WHOLE {
+        return Ok(object);
+    }
     match object.get("properties") {
-        _ if name == WHOLE => Ok(object),
         None => Ok(&Value::Null),
         Some(fields) => fields.get(name).ok_or_else(|| {
             Failure::Error(format!(
@@ -96,7 +98,8 @@ pub(crate) fn step(context: &Context, step: &mut Step, input: Option<&Shape>) ->
             let input = &input.ok_or_else(first)?.schema;
             match leading_field(filter) {
                 Some(name) if input["type"] == "array" => Err(Failure::Error(format!(
-                    "it reads `.{name}`, and the step before gives an array; use .[] or map() on its items, whose fields are {}",
+                    "it reads `.{name}`, and the step before gives an array; use .[] or map() on its items, \
+                     whose fields are {}",
                     names(&input["items"])
                 ))),
                 Some(name) => field(input, name).map(|_| Shape::UNKNOWN),
@@ -109,7 +112,9 @@ pub(crate) fn step(context: &Context, step: &mut Step, input: Option<&Shape>) ->
 /// Without what is added only for a model.
 fn output(invocation: &Invocation) -> Value {
     let mut schema = Value::from(invocation.entry.spec.output_schema.clone());
-    if let Some(fields) = schema["properties"].as_object_mut().filter(|_| invocation.entry.list.is_some()) {
+    if let Some(fields) = schema["properties"].as_object_mut()
+        && invocation.entry.list.is_some()
+    {
         fields.retain(|name, _| !["handle", "suggested_next"].contains(&name.as_str()));
     }
     schema
@@ -121,7 +126,8 @@ fn arguments(context: &Context, invocation: &Invocation) -> Result<(), Failure> 
     if bindings.is_empty() {
         return entry.prepare(context, arguments).map(drop);
     }
-    let (verb, schema) = (invocation.name(), &entry.spec.input_schema);
+    let verb = invocation.name();
+    let schema = &entry.spec.input_schema;
     let is_unknown = |name: &&String| schema::fields(schema).all(|(known, _)| known != *name);
     if let Some(name) = arguments.keys().chain(bindings.keys()).find(is_unknown) {
         let known = names(&schema.clone().into());
@@ -130,8 +136,10 @@ fn arguments(context: &Context, invocation: &Invocation) -> Result<(), Failure> 
     if let Some(name) = bindings.keys().find(|name| arguments.contains_key(*name)) {
         return Err(Failure::Error(format!("`{name}` is both in `args` and bound to a field")));
     }
-    let wrong = |name: &String| format!("{verb} takes `{name}` as {}", schema["properties"][name]["type"]);
-    schema::misfit(schema, arguments).map_or(Ok(()), |name| Err(Failure::Error(wrong(name))))
+    if let Some(name) = schema::misfit(schema, arguments) {
+        return Err(Failure::Error(format!("{verb} takes `{name}` as {}", schema["properties"][name]["type"])));
+    }
+    Ok(())
 }
 
 fn bindings(invocation: &Invocation, source: &Value) -> Result<(), Failure> {
@@ -140,7 +148,8 @@ fn bindings(invocation: &Invocation, source: &Value) -> Result<(), Failure> {
             if source["type"].is_string() && source["type"] != "object" { source } else { field(source, name)? };
         let wanted = &invocation.entry.spec.input_schema["properties"][argument];
         if let Some(given) = given["type"].as_str().filter(|given| !schema::takes(wanted, given)) {
-            let (verb, wanted) = (invocation.name(), &wanted["type"]);
+            let verb = invocation.name();
+            let wanted = &wanted["type"];
             return Err(Failure::Error(format!("{verb} takes `{argument}` as {wanted}, and would get \"{given}\"")));
         }
     }
@@ -153,5 +162,6 @@ fn leading_field(filter: &str) -> Option<&str> {
     let (name, rest) = rest.split_at(rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(rest.len()));
     let rest = rest.trim_start();
     let is_read = rest.is_empty() || rest.starts_with("[]") || (rest.starts_with('|') && !rest.starts_with("|="));
-    (is_read && name.starts_with(|c: char| !c.is_ascii_digit()) && !rest.starts_with("[]?")).then_some(name)
+    let is_identifier = name.starts_with(|c: char| !c.is_ascii_digit());
+    if is_read && is_identifier && !rest.starts_with("[]?") { Some(name) } else { None }
 }

@@ -58,9 +58,10 @@ impl Pattern {
             detail: detail.to_string(),
         };
         let Value::String(text) = written else { return Ok(Self(written.to_string(), Form::Exact)) };
-        let form = if text.len() > MAX_PATTERN_BYTES {
+        if text.len() > MAX_PATTERN_BYTES {
             return Err(invalid(&format_args!("it is over {MAX_PATTERN_BYTES} bytes")));
-        } else if text.starts_with('^') || text.ends_with('$') {
+        }
+        let form = if text.starts_with('^') || text.ends_with('$') {
             Form::Regex(
                 RegexMatcherBuilder::new().size_limit(MAX_REGEX_BYTES).build(text).map_err(|error| invalid(&error))?,
             )
@@ -91,27 +92,46 @@ impl Pattern {
                 serde_json::from_str::<Value>(written).is_ok_and(|wanted| wanted == *value)
             }
             (Value::Array(items), _) if written != "*" => {
-                items.iter().try_fold(false, |found, item| Ok::<_, Failure>(found || self.matches(item)?))?
+                for item in items {
+                    if self.matches(item)? {
+                        return Ok(true);
+                    }
+                }
+                false
             }
             (Value::Array(_) | Value::Object(_), _) => written == "*",
         })
     }
 }
 
-fn patterns(written: &Value) -> Result<Vec<Pattern>, Failure> {
-    let written = written.as_array().map_or(std::slice::from_ref(written), Vec::as_slice);
+/// Compiles `include` or `exclude`, which is one pattern or a list. Returns `None` if it is absent or an empty list.
+fn patterns(written: Option<&Value>) -> Result<Option<Vec<Pattern>>, Failure> {
+    let written = match written {
+        None => return Ok(None),
+        Some(Value::Array(list)) if list.is_empty() => return Ok(None),
+        Some(Value::Array(list)) => list.as_slice(),
+        Some(single) => std::slice::from_ref(single),
+    };
     if written.len() > MAX_PATTERNS {
         return Err(Failure::Error(format!("`include` and `exclude` may each have {MAX_PATTERNS} patterns")));
     }
-    written.iter().map(Pattern::new).collect()
+    written.iter().map(Pattern::new).collect::<Result<_, _>>().map(Some)
+}
+
+fn any_matches(patterns: &[Pattern], value: &Value) -> Result<bool, Failure> {
+    for pattern in patterns {
+        if pattern.matches(value)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 impl Filter {
     pub(crate) fn new(Written { field, include, exclude }: Written) -> Result<Self, Failure> {
-        let given = |patterns: &Value| patterns.as_array().is_none_or(|list| !list.is_empty());
-        let [include, exclude] =
-            [include, exclude].map(|written| written.filter(given).as_ref().map(patterns).transpose());
-        Ok(Self { field, is_typed: false, include: include?, exclude: exclude?.unwrap_or_default() })
+        let include = patterns(include.as_ref())?;
+        let exclude = patterns(exclude.as_ref())?.unwrap_or_default();
+        Ok(Self { field, is_typed: false, include, exclude })
     }
 
     fn value<'a>(&self, item: &'a Value) -> Option<&'a Value> {
@@ -119,13 +139,16 @@ impl Filter {
     }
 
     pub(crate) async fn apply(&self, items: Vec<Value>) -> Result<Vec<Value>, Failure> {
-        if let Some(first) =
-            items.first().filter(|_| !self.is_typed && items.iter().all(|item| self.value(item).is_none()))
+        if let Some(first) = items.first()
+            && !self.is_typed
+            && items.iter().all(|item| self.value(item).is_none())
         {
             let detail = format!("there is no `{}`; the first has {}", self.field, json::outline(first));
             return Err(Failure::Quoting { message: "no item has the field".into(), detail });
         }
-        let (mut kept, mut spent, mut turn) = (Vec::new(), Duration::ZERO, Instant::now());
+        let mut kept = Vec::new();
+        let mut spent = Duration::ZERO;
+        let mut turn = Instant::now();
         for item in items {
             if turn.elapsed() > TURN {
                 spent += turn.elapsed();
@@ -140,10 +163,11 @@ impl Filter {
             }
             // Results leave out a flag that is false.
             let value = self.value(&item).unwrap_or(&Value::Bool(false));
-            let any = |patterns: &[Pattern]| {
-                patterns.iter().try_fold(false, |found, one| Ok::<_, Failure>(found || one.matches(value)?))
+            let is_included = match &self.include {
+                Some(include) => any_matches(include, value)?,
+                None => true,
             };
-            if self.include.as_deref().map_or(Ok(true), any)? && !any(&self.exclude)? {
+            if is_included && !any_matches(&self.exclude, value)? {
                 kept.push(item);
             }
         }

@@ -64,7 +64,8 @@ pub(super) async fn run(context: &Context, filter: &str, input: Option<Value>) -
     let own_turns = Arc::clone(
         lock(&TURNS_BY_USER).entry(context.record.uid).or_insert_with(|| Arc::new(Semaphore::new(TURNS_OF_A_USER))),
     );
-    let _turns = (own_turns.acquire().await, TURNS.acquire().await);
+    let _user_permit = own_turns.acquire().await;
+    let _global_permit = TURNS.acquire().await;
     let start = || {
         let (line, far_end) = UnixStream::pair()?;
         line.set_nonblocking(true)?;
@@ -100,7 +101,8 @@ pub fn serve(line: &UnixStream) -> std::io::Result<()> {
     let Order { filter, inputs, cpu_seconds, memory_bytes } = wire::receive(line)?;
     setrlimit(Resource::RLIMIT_CPU, cpu_seconds, cpu_seconds + 1)?;
     setrlimit(Resource::RLIMIT_DATA, memory_bytes, memory_bytes)?;
-    [Resource::RLIMIT_NOFILE, Resource::RLIMIT_CORE].into_iter().try_for_each(|resource| setrlimit(resource, 0, 0))?;
+    setrlimit(Resource::RLIMIT_NOFILE, 0, 0)?;
+    setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
     wire::send(line, &evaluate(&filter, inputs).map_err(|error| text::clip(&error)))
 }
 
@@ -121,7 +123,9 @@ fn evaluate(code: &str, inputs: Vec<Val>) -> Result<Vec<Value>, String> {
         None => String::new(),
     })?;
 
-    let (mut outputs, mut bytes, mut values) = (Vec::new(), 0, 0);
+    let mut outputs = Vec::new();
+    let mut bytes = 0;
+    let mut values = 0;
     for input in inputs {
         for output in filter.id.run((Ctx::<JustLut<Val>>::new(&filter.lut, Vars::new([])), input)) {
             let json = output
@@ -145,9 +149,13 @@ fn evaluate(code: &str, inputs: Vec<Val>) -> Result<Vec<Value>, String> {
 
 fn count(value: &Value, depth: usize, values: &mut usize) -> Result<(), String> {
     *values += 1;
+    if *values > MAX_VALUES {
+        return Err(format!("the output is over the limit of {MAX_VALUES} values"));
+    }
+    if depth > MAX_DEPTH {
+        return Err(format!("the output is over the limit of {MAX_DEPTH} levels"));
+    }
     match value {
-        _ if *values > MAX_VALUES => Err(format!("the output is over the limit of {MAX_VALUES} values")),
-        _ if depth > MAX_DEPTH => Err(format!("the output is over the limit of {MAX_DEPTH} levels")),
         Value::Array(items) => items.iter().try_for_each(|item| count(item, depth + 1, values)),
         Value::Object(fields) => fields.values().try_for_each(|field| count(field, depth + 1, values)),
         _ => Ok(()),

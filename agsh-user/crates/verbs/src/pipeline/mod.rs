@@ -96,22 +96,29 @@ impl Verb for Pipeline {
 
 impl Pipeline {
     fn check_limits(&self) -> Result<(), Failure> {
-        match (self.pipeline.len(), cut::size(&self.pipeline)) {
-            (0, _) => Err(Failure::Error("the pipeline has no steps".into())),
-            (steps, _) if steps > MAX_STEPS => Err(Failure::Error(format!(
-                "the pipeline has {steps} steps, over the limit of {MAX_STEPS}; nothing was run"
-            ))),
-            (_, bytes) if bytes > MAX_DEFINITION_BYTES => Err(Failure::Error(format!(
-                "the pipeline has {bytes} bytes, over the limit of {MAX_DEFINITION_BYTES}; nothing was run"
-            ))),
-            _ => Ok(()),
+        let steps = self.pipeline.len();
+        if steps == 0 {
+            return Err(Failure::Error("the pipeline has no steps".into()));
         }
+        if steps > MAX_STEPS {
+            return Err(Failure::Error(format!(
+                "the pipeline has {steps} steps, over the limit of {MAX_STEPS}; nothing was run"
+            )));
+        }
+        let bytes = cut::size(&self.pipeline);
+        if bytes > MAX_DEFINITION_BYTES {
+            return Err(Failure::Error(format!(
+                "the pipeline has {bytes} bytes, over the limit of {MAX_DEFINITION_BYTES}; nothing was run"
+            )));
+        }
+        Ok(())
     }
 
     /// Reads and checks every step. Compiling jq takes a process, so that comes last.
     async fn plan(&self, context: &Call) -> Result<Vec<Step>, Failure> {
         let refused = |index| move |failure| self.blame(context, index, "was refused, so nothing was run", failure);
-        let (mut steps, mut shape) = (Vec::new(), None);
+        let mut steps = Vec::new();
+        let mut shape = None;
         for (index, written) in self.pipeline.iter().enumerate() {
             let mut step = Step::read(context, written).map_err(refused(index))?;
             shape = Some(check::step(context, &mut step, shape.as_ref()).map_err(refused(index))?);
@@ -134,7 +141,8 @@ impl Pipeline {
         };
         match failure {
             Failure::Denied(mut refusal) => {
-                (refusal.step, refusal.message) = (Some(index + 1), name(std::mem::take(&mut refusal.message)));
+                refusal.step = Some(index + 1);
+                refusal.message = name(std::mem::take(&mut refusal.message));
                 Failure::Denied(refusal)
             }
             Failure::Error(message) => Failure::Error(name(message)),
@@ -145,7 +153,8 @@ impl Pipeline {
 
 impl Flow {
     async fn advance(&mut self, call: &Call, step: &Step) -> Result<(), Failure> {
-        let (input, list) = (self.result.take(), self.list.take());
+        let input = self.result.take();
+        let list = self.list.take();
         self.result = match step {
             Step::Call(invocation) => {
                 let arguments = invocation.arguments.clone().into_iter().chain(invocation.bind(&input)?).collect();
@@ -156,7 +165,8 @@ impl Flow {
                 if invocation.unwraps() { result["value"].take() } else { result }
             }
             Step::Filter(filter) => {
-                let (filter, arguments) = (filter.clone(), json!({ "field": filter.field }));
+                let arguments = json!({ "field": filter.field });
+                let filter = filter.clone();
                 self.reshape(call, "filter", arguments, move |_| async move {
                     filter.apply(items(input, list)).await.map(Value::from)
                 })
@@ -166,7 +176,8 @@ impl Flow {
                 self.for_each(call, invocation, *parallel, items(input, list)).await?
             }
             Step::Jq(filter) => {
-                let (filter, arguments) = (filter.clone(), json!({ "filter": filter }));
+                let arguments = json!({ "filter": filter });
+                let filter = filter.clone();
                 self.reshape(call, "jq", arguments, |call| async move { jq::run(&call, &filter, Some(input)).await })
                     .await?
             }
@@ -200,6 +211,7 @@ impl Flow {
         fan_out::check_width(items.len())?;
         // An item that failed in an earlier step keeps its place and its error.
         let has_failed = |item: &Value| item["error"]["message"].is_string();
+        // If no item can be bound, the step itself is wrong, so fail it as a whole.
         let mut sound = items.iter().filter(|item| !has_failed(item));
         if let Some(Err(failure)) = sound.next().map(|item| invocation.bind(item))
             && sound.all(|item| invocation.bind(item).is_err())

@@ -95,7 +95,12 @@ impl Step {
         }
         let mut fields = written.as_object().cloned().unwrap_or_default();
         fields.retain(|_, value| !value.is_null());
-        match fields.remove("tool").as_ref().and_then(Value::as_str).or(fields.get("jq").and(Some("jq"))) {
+        let tool = fields.remove("tool");
+        let tool = match tool.as_ref().and_then(Value::as_str) {
+            None if fields.contains_key("jq") => Some("jq"),
+            tool => tool,
+        };
+        match tool {
             None => Err(Failure::Error("a step is an object with a `tool`, or a string of jq".into())),
             Some("jq") => Ok(Self::Jq(parse::<WrittenJq>(settings(fields, None))?.jq)),
             Some("filter") => Filter::new(parse(settings(fields, None))?).map(Self::Filter),

@@ -29,61 +29,70 @@ pub(crate) fn size(value: &(impl Serialize + ?Sized)) -> usize {
 
 /// The same, or more than `most` if it is. Stopping there keeps the cost of a cut from growing with the value.
 fn size_up_to(value: &(impl Serialize + ?Sized), most: usize) -> usize {
-    struct Counter(usize, usize);
+    struct Counter {
+        bytes: usize,
+        limit: usize,
+    }
     impl std::io::Write for Counter {
         fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-            self.0 += bytes.len();
-            if self.0 > self.1 { Err(std::io::ErrorKind::StorageFull.into()) } else { Ok(bytes.len()) }
+            self.bytes += bytes.len();
+            if self.bytes > self.limit { Err(std::io::ErrorKind::StorageFull.into()) } else { Ok(bytes.len()) }
         }
         fn flush(&mut self) -> std::io::Result<()> {
             Ok(())
         }
     }
-    let mut counter = Counter(0, most);
-    serde_json::to_writer(&mut counter, value).map_or(most.saturating_add(1), |()| counter.0)
+    let mut counter = Counter { bytes: 0, limit: most };
+    serde_json::to_writer(&mut counter, value).map_or(most.saturating_add(1), |()| counter.bytes)
 }
 
 /// About how much of the broker's memory `value` takes. For small values that is far more than their JSON.
 pub(crate) fn weight(value: &Value) -> usize {
     /// A node of the map, which has room for eleven fields.
     const OBJECT_BYTES: usize = 640;
-    size_of::<Value>()
-        + match value {
-            Value::String(text) => text.len(),
-            Value::Array(items) => items.iter().map(weight).sum(),
-            Value::Object(fields) => {
-                OBJECT_BYTES + fields.iter().map(|(name, value)| name.len() + weight(value)).sum::<usize>()
-            }
-            _ => 0,
+    let heap_bytes = match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(weight).sum(),
+        Value::Object(fields) => {
+            OBJECT_BYTES + fields.iter().map(|(name, value)| name.len() + weight(value)).sum::<usize>()
         }
+        _ => 0,
+    };
+    size_of::<Value>() + heap_bytes
 }
 
 /// Whether `value` takes at most `room` bytes as JSON. The writer scans a text whole, so texts are measured first.
 pub(crate) fn fits(value: &Value, room: usize) -> bool {
     fn text_fits(value: &Value, room: &mut usize) -> bool {
         let own = value.as_str().map_or(1, str::len);
-        room.checked_sub(own).map(|left| *room = left).is_some()
-            && match value {
-                Value::Array(items) => items.iter().all(|item| text_fits(item, room)),
-                Value::Object(fields) => fields.values().all(|field| text_fits(field, room)),
-                _ => true,
-            }
+        if own > *room {
+            return false;
+        }
+        *room -= own;
+        match value {
+            Value::Array(items) => items.iter().all(|item| text_fits(item, room)),
+            Value::Object(fields) => fields.values().all(|field| text_fits(field, room)),
+            _ => true,
+        }
     }
-    text_fits(value, &mut { room }) && (surely_fits(value, room) || size_up_to(value, room) <= room)
+    let mut remaining = room;
+    text_fits(value, &mut remaining) && (surely_fits(value, room) || size_up_to(value, room) <= room)
 }
 
 /// Whether an object of texts and numbers would fit even if every byte had to be escaped.
 fn surely_fits(value: &Value, room: usize) -> bool {
     /// More than a number takes, with the quotes and marks around a field.
     const BESIDES: usize = 32;
-    let most = |(name, field): (&String, &Value)| {
-        let texts = name.len() + field.as_str().map_or(0, str::len);
-        (!field.is_array() && !field.is_object()).then_some(r"\u0000".len() * texts + BESIDES)
-    };
-    value
-        .as_object()
-        .and_then(|fields| fields.iter().map(most).sum::<Option<usize>>())
-        .is_some_and(|most| most + 2 <= room)
+    let Some(fields) = value.as_object() else { return false };
+    let mut worst_case = "{}".len();
+    for (name, field) in fields {
+        if field.is_array() || field.is_object() {
+            return false;
+        }
+        let text_bytes = name.len() + field.as_str().map_or(0, str::len);
+        worst_case += r"\u0000".len() * text_bytes + BESIDES;
+    }
+    worst_case <= room
 }
 
 /// How many bytes of `text` take up to `room` as JSON.
@@ -155,11 +164,15 @@ fn fit(value: &Value, room: usize, field: &str, cuts: &mut Vec<Cut>) -> Value {
             start.into()
         }
         Value::Array(items) => {
-            let shown = match (leading(items.iter().take_while(|item| fits(item, room)), room), items.first()) {
-                (0, Some(first)) => vec![fit(first, room, &within(field, "0"), cuts)],
-                (count, _) => items[..count].to_vec(),
+            let count = leading(items.iter().take_while(|item| fits(item, room)), room);
+            let shown = match items.first() {
+                // If not even the first item fits whole, show as much of it as does.
+                Some(first) if count == 0 => vec![fit(first, room, &within(field, "0"), cuts)],
+                _ => items[..count].to_vec(),
             };
-            cuts.extend((shown.len() < items.len()).then(|| cut(shown.len(), items.len())));
+            if shown.len() < items.len() {
+                cuts.push(cut(shown.len(), items.len()));
+            }
             shown.into()
         }
         Value::Object(fields) => {
@@ -212,7 +225,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config { rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Config::with_cases(100) })]
+        #![proptest_config(Config {
+            rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Config::with_cases(100)
+        })]
 
         #[test]
         fn what_is_shown_fits_and_the_cuts_account_for_the_rest(value in values()) {
@@ -225,7 +240,9 @@ mod tests {
                 match (shown.pointer_mut(&pointer).unwrap(), whole.pointer(&pointer).unwrap()) {
                     (Value::String(start), Value::String(all)) => start.push_str(&all[next_offset..]),
                     (Value::Array(start), Value::Array(all)) => start.extend_from_slice(&all[next_offset..]),
-                    (Value::Object(start), Value::Object(all)) => start.extend(all.clone().into_iter().skip(next_offset)),
+                    (Value::Object(start), Value::Object(all)) => {
+                        start.extend(all.clone().into_iter().skip(next_offset));
+                    }
                     other => panic!("{other:?}"),
                 }
             }

@@ -1,13 +1,12 @@
 //! Prepares a result for the client: truncates it, caches the complete result, and adds hints.
 
-use crate::json;
-
 use agsh_api::result_limit::ResultLimit;
 use agsh_api::verb_spec::Object;
 use serde_json::{Value, json};
 
 use crate::answer::{Answer, Hint};
 use crate::context::Context;
+use crate::json::object;
 use crate::results::cut::{self, size, weight};
 use crate::results::store::{Kept, handle};
 
@@ -20,11 +19,12 @@ pub fn enrich(context: &Context, call_id: u64, answer: Answer, limit: ResultLimi
     let list = list.filter(|list| fields.get(*list).and_then(Value::as_array).is_some_and(|items| !items.is_empty()));
     hints.retain(|hint| is_held(context, hint));
     let hints = &hints[..cut::leading(hints.iter(), limit.bytes() / 4)];
-    let (whole, handle) = (Value::Object(fields), handle(call_id));
+    let whole = Value::Object(fields);
+    let handle = handle(call_id);
     let room = limit.bytes() - size(hints) - HANDLE_BYTES;
     // Most results are neither cut nor kept, and need no copy.
     if list.is_none() && cut::fits(&whole, room) {
-        return with_hints(json::object(whole), hints.iter());
+        return with_hints(object(whole), hints.iter());
     }
     let (mut shown, cuts) = cut::fit_with_cuts(&whole, room);
     let rest = cuts.first().map(|first| Hint {

@@ -66,7 +66,7 @@ impl Verb for GetResult {
         let limit = call.result_limit.bytes();
         let room = limit - BESIDES_BYTES - cut::size(field).min(limit / 4);
         let (value, end) = page(whole, offset, if call.is_step { usize::MAX } else { room });
-        let next_offset = (end < total).then_some(end);
+        let next_offset = if end < total { Some(end) } else { None };
         let next = next_offset.map(|offset| json!({ "handle": handle, "field": field, "offset": offset }));
         Ok(Page { value, total, next_offset, next })
     }

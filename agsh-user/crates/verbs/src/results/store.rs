@@ -61,8 +61,8 @@ impl Results {
         let found = kept.iter().position(|one| one.handle == handle).and_then(|index| kept.remove(index));
         let found = found.ok_or_else(|| {
             Failure::Error(format!(
-                "no result has the handle {handle}. A run keeps its last {MAX_KEPT_RESULTS}, up to {} MiB, until agsh's \
-                 services restart; repeat the call that gave it",
+                "no result has the handle {handle}. A run keeps its last {MAX_KEPT_RESULTS}, up to {} MiB, until \
+                 agsh's services restart; repeat the call that gave it",
                 MAX_KEPT_BYTES >> 20
             ))
         })?;

@@ -28,7 +28,8 @@ impl Write for Seqs {
 async fn follow_resumes_after_a_restart_and_ends_quietly_with_its_reader() {
     let mut door = Door::open(Ok(AUDITOR));
     door.log.append(vec![ended("a", 1); 2]).await.unwrap();
-    let (home, (out, mut seqs)) = (door.home.clone(), mpsc::unbounded_channel());
+    let home = door.home.clone();
+    let (out, mut seqs) = mpsc::unbounded_channel();
     let options = Tail { from: 2, follow: true, json: true, ..Tail::default() };
     let follower = std::thread::spawn(move || connection::execute(tail(&home, options, &mut Seqs(out))));
     assert_eq!(seqs.recv().await, Some(2));

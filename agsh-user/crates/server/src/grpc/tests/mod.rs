@@ -176,7 +176,8 @@ async fn every_service_refuses_a_caller_who_is_not_a_person() {
     for caller in [Ok(USER), Err("a run may not use this door".to_owned())] {
         let door = Door::open(caller.clone());
         let channel = door.channel().await;
-        let (mut audit, mut runs) = (AuditClient::new(channel.clone()), RunsClient::new(channel.clone()));
+        let mut audit = AuditClient::new(channel.clone());
+        let mut runs = RunsClient::new(channel.clone());
         let health = HealthClient::new(channel).check(HealthCheckRequest { service: "agsh.v1.Audit".into() }).await;
         for result in [
             audit.tail(all()).await.map(drop),
