@@ -30,19 +30,19 @@ pub(crate) struct Adapter<V> {
     /// With none, the client's name decides.
     limit: Option<ResultLimit>,
     /// Ends what would otherwise go on for ever.
-    leaving: CancellationToken,
-    telling: Once,
+    shutdown: CancellationToken,
+    list_notifier: Once,
 }
 
 impl<V> Adapter<V> {
-    pub(crate) fn new(verbs: Arc<V>, limit: Option<ResultLimit>, closing: &CancellationToken) -> Self {
-        Self { verbs, limit, leaving: closing.child_token(), telling: Once::new() }
+    pub(crate) fn new(verbs: Arc<V>, limit: Option<ResultLimit>, parent_shutdown: &CancellationToken) -> Self {
+        Self { verbs, limit, shutdown: parent_shutdown.child_token(), list_notifier: Once::new() }
     }
 }
 
 impl<V> Drop for Adapter<V> {
     fn drop(&mut self) {
-        self.leaving.cancel();
+        self.shutdown.cancel();
     }
 }
 
@@ -55,9 +55,9 @@ impl<V: Verbs> ServerHandler for Adapter<V> {
 
     /// Clients of the `initialize` era are told of changes unasked.
     async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
-        self.telling.call_once(|| {
+        self.list_notifier.call_once(|| {
             let mut changes = self.verbs.changes();
-            tokio::spawn(self.leaving.clone().run_until_cancelled_owned(async move {
+            tokio::spawn(self.shutdown.clone().run_until_cancelled_owned(async move {
                 while changes.changed().await.is_ok() {
                     if context.peer.notify_tool_list_changed().await.is_err() {
                         break;
@@ -80,7 +80,7 @@ impl<V: Verbs> ServerHandler for Adapter<V> {
                     let _ = context.sink().notify_tool_list_changed().await;
                 }
                 () = context.cancelled() => return Ok(()),
-                () = self.leaving.cancelled() => return Ok(()),
+                () = self.shutdown.cancelled() => return Ok(()),
             }
         }
     }
@@ -91,7 +91,7 @@ impl<V: Verbs> ServerHandler for Adapter<V> {
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
         let verbs = self.verbs.list().await.map_err(|why| ErrorData::internal_error(why, None))?;
-        Ok(ListToolsResult::with_all_items(verbs.into_iter().map(tool).collect())
+        Ok(ListToolsResult::with_all_items(verbs.into_iter().map(to_mcp_tool).collect())
             .with_ttl_ms(LIST_TTL_MS)
             .with_cache_scope(CacheScope::Private))
     }
@@ -102,38 +102,42 @@ impl<V: Verbs> ServerHandler for Adapter<V> {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let token = context.meta.get_progress_token();
-        let (teller, news) = watch::channel(String::new());
+        let (progress_sender, updates) = watch::channel(String::new());
         let by_name = || context.client_info().map(|client| ResultLimit::of_client(&client.name));
         let limit = self.limit.or_else(by_name).unwrap_or_default();
         let arguments = request.arguments.unwrap_or_default();
         // Without a token the sender goes unused, and `forward_progress` returns at once.
-        let progress = if token.is_some() { Some(teller) } else { None };
+        let progress = if token.is_some() { Some(progress_sender) } else { None };
         let call = self.verbs.call(request.name.into(), arguments, limit, progress);
         // No progress may follow the result, so each notification is seen through.
-        let both = async { tokio::join!(call, pass_on(news, token, &context.peer)).0 };
+        let call_with_progress = async { tokio::join!(call, forward_progress(updates, token, &context.peer)).0 };
         tokio::select! {
-            outcome = both => Ok(result(outcome).into()),
+            outcome = call_with_progress => Ok(to_mcp_result(outcome).into()),
             // rmcp sends no reply to a cancelled request.
             () = context.ct.cancelled() => Err(ErrorData::internal_error("the call was cancelled", None)),
         }
     }
 }
 
-async fn pass_on(mut news: watch::Receiver<String>, token: Option<ProgressToken>, client: &Peer<RoleServer>) {
+async fn forward_progress(
+    mut updates: watch::Receiver<String>,
+    token: Option<ProgressToken>,
+    client: &Peer<RoleServer>,
+) {
     let Some(token) = token else { return };
     let mut count = 0.0;
-    while news.changed().await.is_ok() {
+    while updates.changed().await.is_ok() {
         count += 1.0;
-        let notice =
-            ProgressNotificationParam::new(token.clone(), count).with_message(news.borrow_and_update().clone());
-        if client.notify_progress(notice).await.is_err() {
+        let notification =
+            ProgressNotificationParam::new(token.clone(), count).with_message(updates.borrow_and_update().clone());
+        if client.notify_progress(notification).await.is_err() {
             return;
         }
     }
 }
 
 /// A model pays for every byte of the list, so hints that mean nothing for a verb are left out.
-fn tool(verb: VerbSpec) -> Tool {
+fn to_mcp_tool(verb: VerbSpec) -> Tool {
     let mut hints = ToolAnnotations::new().read_only(verb.read_only).open_world(verb.open_world);
     if !verb.read_only {
         hints.destructive_hint = Some(verb.destructive);
@@ -146,7 +150,7 @@ fn tool(verb: VerbSpec) -> Tool {
     if verb.gives_media { tool } else { tool.with_raw_output_schema(verb.output_schema.into()) }
 }
 
-fn result(outcome: Outcome) -> CallToolResult {
+fn to_mcp_result(outcome: Outcome) -> CallToolResult {
     // Given a structured part, Codex and others show the model nothing else.
     let is_structured = outcome.media.is_none() && !outcome.structured.is_null();
     let media = outcome.media.map(|Media { media_type, base64 }| {

@@ -15,28 +15,30 @@ use crate::envelope::Envelope;
 use crate::lines::MAX_MESSAGE_BYTES;
 
 /// How long a client may send nothing of a body that it has begun.
-const MAX_PAUSE: Duration = Duration::from_secs(20);
+const BODY_IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub(crate) enum Unread {
+pub(crate) enum ReadError {
     TooLarge(Option<RequestId>),
     Broken,
 }
 
 /// A body that is too large is still read to its end. Its id may come last, and most clients read no reply until
 /// they have sent it all.
-pub(crate) async fn read(mut body: Incoming) -> Result<Bytes, Unread> {
-    let mut kept = Vec::new();
-    let mut excess = None::<Envelope>;
-    while let Some(frame) = tokio::time::timeout(MAX_PAUSE, body.frame()).await.map_err(|_| Unread::Broken)? {
-        kept.extend_from_slice(&frame.map_err(|_| Unread::Broken)?.into_data().unwrap_or_default());
-        if excess.is_some() || kept.len() > MAX_MESSAGE_BYTES {
-            excess.get_or_insert_default().push(&std::mem::take(&mut kept));
+pub(crate) async fn read(mut body: Incoming) -> Result<Bytes, ReadError> {
+    let mut buffer = Vec::new();
+    let mut oversized = None::<Envelope>;
+    while let Some(frame) =
+        tokio::time::timeout(BODY_IDLE_TIMEOUT, body.frame()).await.map_err(|_| ReadError::Broken)?
+    {
+        buffer.extend_from_slice(&frame.map_err(|_| ReadError::Broken)?.into_data().unwrap_or_default());
+        if oversized.is_some() || buffer.len() > MAX_MESSAGE_BYTES {
+            oversized.get_or_insert_default().push(&std::mem::take(&mut buffer));
         }
     }
-    match excess {
-        None => Ok(kept.into()),
-        Some(envelope) if envelope.wants_an_answer() => Err(Unread::TooLarge(envelope.into_id())),
-        Some(_) => Err(Unread::TooLarge(None)),
+    match oversized {
+        None => Ok(buffer.into()),
+        Some(envelope) if envelope.expects_response() => Err(ReadError::TooLarge(envelope.into_id())),
+        Some(_) => Err(ReadError::TooLarge(None)),
     }
 }
 

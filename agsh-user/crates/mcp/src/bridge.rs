@@ -1,7 +1,7 @@
 //! Carries an MCP server's calls to the broker's agent socket.
 //!
 //! A call may take as long as it needs while the broker's heartbeats come. Every other wait ends after
-//! [`SILENCE_SECONDS`].
+//! [`HEARTBEAT_TIMEOUT_SECONDS`].
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -26,10 +26,10 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::verbs::{ProgressSender, Verbs};
 
 /// How long the broker may say nothing, which is five of its heartbeats.
-const SILENCE_SECONDS: u32 = 10;
+const HEARTBEAT_TIMEOUT_SECONDS: u32 = 10;
 /// How long a call waits for services that are down, as they are during a restart.
-const PATIENCE: Duration = Duration::from_secs(10);
-const PAUSE: Duration = Duration::from_millis(100);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Bridge {
     socket: PathBuf,
@@ -47,60 +47,60 @@ pub struct Bridge {
 }
 
 /// Why there is no answer.
-enum Fault {
+enum BridgeError {
     /// The broker is silent or gone, and has seen nothing of the request.
     Unreachable(String),
     /// It has turned this process away.
     Refused(String),
     /// It fell silent, and may have the request.
-    Silent,
+    TimedOut,
     /// It hung up, and may have had the request.
-    Lost(io::Error),
+    Disconnected(io::Error),
 }
 
-fn silence() -> String {
-    format!("{SILENT_ERROR} for {SILENCE_SECONDS} s, and may be stopped")
+fn timeout_message() -> String {
+    format!("{SILENT_ERROR} for {HEARTBEAT_TIMEOUT_SECONDS} s, and may be stopped")
 }
 
-impl Fault {
+impl BridgeError {
     fn describe(&self) -> String {
         match self {
             Self::Unreachable(why) | Self::Refused(why) => why.clone(),
-            Self::Silent => silence(),
-            Self::Lost(error) => format!("agsh's services stopped before they answered ({error})"),
+            Self::TimedOut => timeout_message(),
+            Self::Disconnected(error) => format!("agsh's services stopped before they answered ({error})"),
         }
     }
 
-    fn of_call(&self) -> String {
+    fn describe_for_call(&self) -> String {
         let effect = match self {
             Self::Unreachable(_) | Self::Refused(_) => "the call was not made",
-            Self::Silent | Self::Lost(_) => "the call may have taken effect",
+            Self::TimedOut | Self::Disconnected(_) => "the call may have taken effect",
         };
         format!("{}; {effect}", self.describe())
     }
 }
 
-/// `None` after [`SILENCE_SECONDS`]. They are counted one by one, so that a time for which this process was itself
+/// `None` after [`HEARTBEAT_TIMEOUT_SECONDS`]. They are counted one by one, so that a time for which this process was itself
 /// paused counts as one second.
-async fn unless_silent<T>(heard: impl Future<Output = T>) -> Option<T> {
-    let mut heard = pin!(heard);
-    for _ in 0..SILENCE_SECONDS {
-        if let Ok(heard) = timeout(Duration::from_secs(1), &mut heard).await {
-            return Some(heard);
+async fn with_heartbeat_timeout<T>(future: impl Future<Output = T>) -> Option<T> {
+    let mut future = pin!(future);
+    for _ in 0..HEARTBEAT_TIMEOUT_SECONDS {
+        if let Ok(output) = timeout(Duration::from_secs(1), &mut future).await {
+            return Some(output);
         }
     }
     None
 }
 
-/// Waits for `turn`, and reports that as the call's progress.
-async fn queue<T>(turn: impl Future<Output = T>, progress: Option<&ProgressSender>) -> T {
-    let mut turn = pin!(turn);
+/// Waits for `permit`, and reports that as the call's progress.
+async fn wait_in_queue<T>(permit: impl Future<Output = T>, progress: Option<&ProgressSender>) -> T {
+    let mut permit = pin!(permit);
     loop {
-        if let Ok(granted) = timeout(HEARTBEAT, &mut turn).await {
+        if let Ok(granted) = timeout(HEARTBEAT, &mut permit).await {
             return granted;
         }
-        if let Some(teller) = progress {
-            teller.send_replace(QUEUED.into());
+        if let Some(progress_sender) = progress {
+            progress_sender.send_replace(QUEUED.into());
         }
     }
 }
@@ -117,80 +117,87 @@ impl Bridge {
             tokens: Semaphore::new(1),
             outage: watch::Sender::default(),
         };
-        let known = bridge.ask(&bridge.lists, &Request::Watch { known: None }).await?;
+        let known = bridge.request(&bridge.lists, &Request::Watch { known: None }).await?;
         tokio::spawn(watch_verbs(bridge.socket.clone(), known, bridge.changes.clone()));
         Ok(bridge)
     }
 
-    /// Waits for one of `turns`, and then has a connection for the request.
-    async fn begin<'a>(&self, turns: &'a Semaphore) -> Result<(Option<SemaphorePermit<'a>>, UnixStream), Fault> {
+    /// Waits for one of `permits`, and then has a connection for the request.
+    async fn acquire_connection<'a>(
+        &self,
+        permits: &'a Semaphore,
+    ) -> Result<(Option<SemaphorePermit<'a>>, UnixStream), BridgeError> {
         let mut outage = self.outage.subscribe();
-        let turn = tokio::select! {
+        let permit = tokio::select! {
             biased;
-            _ = outage.changed() => return Err(Fault::Unreachable(self.outage.borrow().clone())),
-            turn = turns.acquire() => turn.ok(),
+            _ = outage.changed() => return Err(BridgeError::Unreachable(self.outage.borrow().clone())),
+            permit = permits.acquire() => permit.ok(),
         };
         let idle = lock(&self.idle).take();
         // An empty write fails if the broker has gone since the last call.
         if let Some(connection) = idle
             && nix::unistd::write(&connection, &[]).is_ok()
         {
-            return Ok((turn, connection));
+            return Ok((permit, connection));
         }
-        let connection = connect(&self.socket).await.inspect_err(|fault| self.note(fault))?;
-        Ok((turn, connection))
+        let connection = connect(&self.socket).await.inspect_err(|error| self.record_outage(error))?;
+        Ok((permit, connection))
     }
 
-    fn note(&self, fault: &Fault) {
-        if matches!(fault, Fault::Unreachable(_) | Fault::Silent) {
-            self.outage.send_replace(fault.describe());
+    fn record_outage(&self, error: &BridgeError) {
+        if matches!(error, BridgeError::Unreachable(_) | BridgeError::TimedOut) {
+            self.outage.send_replace(error.describe());
         }
     }
 
     /// Keeps the connection for the next request if all went well.
-    fn finish<T>(&self, connection: UnixStream, answer: Result<T, Fault>) -> Result<T, Fault> {
+    fn finish<T>(&self, connection: UnixStream, answer: Result<T, BridgeError>) -> Result<T, BridgeError> {
         match &answer {
             Ok(_) => {
                 lock(&self.idle).get_or_insert(connection);
             }
-            Err(fault) => self.note(fault),
+            Err(error) => self.record_outage(error),
         }
         answer
     }
 
     /// For a request that the broker answers at once.
-    async fn ask<T: DeserializeOwned>(&self, turns: &Semaphore, request: &Request) -> Result<T, String> {
-        let (_turn, mut connection) = self.begin(turns).await.map_err(|fault| fault.describe())?;
-        let answer = unless_silent(exchange(&mut connection, request)).await.unwrap_or(Err(Fault::Silent));
-        self.finish(connection, answer).map_err(|fault| fault.describe())
+    async fn request<T: DeserializeOwned>(&self, permits: &Semaphore, request: &Request) -> Result<T, String> {
+        let (_permit, mut connection) = self.acquire_connection(permits).await.map_err(|error| error.describe())?;
+        let answer =
+            with_heartbeat_timeout(exchange(&mut connection, request)).await.unwrap_or(Err(BridgeError::TimedOut));
+        self.finish(connection, answer).map_err(|error| error.describe())
     }
 
-    async fn try_call(&self, request: &Request, progress: Option<&ProgressSender>) -> Result<Outcome, Fault> {
-        let (_turn, mut connection) = queue(self.begin(&self.calls), progress).await?;
+    async fn try_call(&self, request: &Request, progress: Option<&ProgressSender>) -> Result<Outcome, BridgeError> {
+        let (_permit, mut connection) = wait_in_queue(self.acquire_connection(&self.calls), progress).await?;
         let (mut from_broker, mut to_broker) = connection.split();
         // The broker reads a large call only once it has room, and sends heartbeats until then.
-        let sent = async { async_wire::send_async(&mut to_broker, request).await.map_err(|error| unsent(&error)) };
-        let outcome = tokio::try_join!(biased; sent, follow(&mut from_broker, progress)).map(|((), outcome)| outcome);
+        let sent = async { async_wire::send_async(&mut to_broker, request).await.map_err(|error| send_error(&error)) };
+        let outcome =
+            tokio::try_join!(biased; sent, receive_outcome(&mut from_broker, progress)).map(|((), outcome)| outcome);
         self.finish(connection, outcome)
     }
 }
 
-fn unsent(error: &io::Error) -> Fault {
-    Fault::Refused(format!("cannot send the request to agsh's services ({error})"))
+fn send_error(error: &io::Error) -> BridgeError {
+    BridgeError::Refused(format!("cannot send the request to agsh's services ({error})"))
 }
 
-async fn exchange<T: DeserializeOwned>(connection: &mut UnixStream, request: &Request) -> Result<T, Fault> {
-    async_wire::send_async(connection, request).await.map_err(|error| unsent(&error))?;
-    async_wire::receive_async(connection).await.map_err(Fault::Lost)
+async fn exchange<T: DeserializeOwned>(connection: &mut UnixStream, request: &Request) -> Result<T, BridgeError> {
+    async_wire::send_async(connection, request).await.map_err(|error| send_error(&error))?;
+    async_wire::receive_async(connection).await.map_err(BridgeError::Disconnected)
 }
 
-async fn follow(broker: &mut ReadHalf<'_>, progress: Option<&ProgressSender>) -> Result<Outcome, Fault> {
+async fn receive_outcome(broker: &mut ReadHalf<'_>, progress: Option<&ProgressSender>) -> Result<Outcome, BridgeError> {
     loop {
-        let reply =
-            unless_silent(async_wire::receive_async(broker)).await.ok_or(Fault::Silent)?.map_err(Fault::Lost)?;
+        let reply = with_heartbeat_timeout(async_wire::receive_async(broker))
+            .await
+            .ok_or(BridgeError::TimedOut)?
+            .map_err(BridgeError::Disconnected)?;
         match (reply, progress) {
-            (Reply::Progress(news), Some(teller)) => {
-                teller.send_replace(news);
+            (Reply::Progress(message), Some(progress_sender)) => {
+                progress_sender.send_replace(message);
             }
             (Reply::Progress(_), None) => {}
             (Reply::Done(outcome), _) => return Ok(outcome),
@@ -199,8 +206,8 @@ async fn follow(broker: &mut ReadHalf<'_>, progress: Option<&ProgressSender>) ->
 }
 
 /// `None` if the broker is silent.
-async fn greet(socket: &Path) -> Option<io::Result<(UnixStream, Greeting)>> {
-    unless_silent(async {
+async fn connect_once(socket: &Path) -> Option<io::Result<(UnixStream, Greeting)>> {
+    with_heartbeat_timeout(async {
         let mut connection = UnixStream::connect(socket).await?;
         let greeting = async_wire::receive_async(&mut connection).await?;
         Ok((connection, greeting))
@@ -210,29 +217,29 @@ async fn greet(socket: &Path) -> Option<io::Result<(UnixStream, Greeting)>> {
 
 /// Whether the broker takes this process for one of a run's. With no services there is no run to join.
 pub async fn is_in_a_run(socket: &Path) -> Result<bool, String> {
-    match greet(socket).await.ok_or_else(silence)? {
+    match connect_once(socket).await.ok_or_else(timeout_message)? {
         Ok((_, Ok(()))) => Ok(true),
         Ok((_, Err(why))) => Ok(why == BUSY),
         Err(_) => Ok(false),
     }
 }
 
-async fn connect(socket: &Path) -> Result<UnixStream, Fault> {
-    let mut deadline = Instant::now() + PATIENCE;
+async fn connect(socket: &Path) -> Result<UnixStream, BridgeError> {
+    let mut deadline = Instant::now() + CONNECT_TIMEOUT;
     loop {
-        match greet(socket).await.ok_or_else(|| Fault::Unreachable(silence()))? {
+        match connect_once(socket).await.ok_or_else(|| BridgeError::Unreachable(timeout_message()))? {
             Ok((connection, Ok(()))) => return Ok(connection),
-            Ok((_, Err(why))) if why == BUSY => deadline = Instant::now() + PATIENCE,
-            Ok((_, Err(why))) => return Err(Fault::Refused(why)),
+            Ok((_, Err(why))) if why == BUSY => deadline = Instant::now() + CONNECT_TIMEOUT,
+            Ok((_, Err(why))) => return Err(BridgeError::Refused(why)),
             Err(_) if Instant::now() < deadline => {}
             Err(error) => {
-                return Err(Fault::Unreachable(format!(
+                return Err(BridgeError::Unreachable(format!(
                     "agsh's services are not answering at {} ({error}); the run is still confined",
                     socket.display()
                 )));
             }
         }
-        sleep(PAUSE).await;
+        sleep(RETRY_INTERVAL).await;
     }
 }
 
@@ -246,21 +253,21 @@ async fn watch_verbs(socket: PathBuf, mut known: Vec<String>, changes: watch::Se
                 known = verbs;
                 changes.send_replace(());
             }
-            Err(_) => sleep(10 * PAUSE).await,
+            Err(_) => sleep(10 * RETRY_INTERVAL).await,
         }
     }
 }
 
 impl Verbs for Bridge {
     async fn list(&self) -> Result<Vec<VerbSpec>, String> {
-        self.ask(&self.lists, &Request::List).await
+        self.request(&self.lists, &Request::List).await
     }
 
-    async fn vouch(&self, token: &str) -> Result<(), String> {
+    async fn verify_token(&self, token: &str) -> Result<(), String> {
         if token.len() > SMALL_REQUEST_BYTES / 2 {
             return Err("that is too long to be a token".into());
         }
-        self.ask(&self.tokens, &Request::Vouch { token: token.into() }).await?
+        self.request(&self.tokens, &Request::Vouch { token: token.into() }).await?
     }
 
     fn changes(&self) -> watch::Receiver<()> {
@@ -278,6 +285,8 @@ impl Verbs for Bridge {
             return Outcome::error(why);
         }
         let request = Request::Call { verb, arguments, progress: progress.is_some(), result_limit: limit };
-        self.try_call(&request, progress.as_ref()).await.unwrap_or_else(|fault| Outcome::error(fault.of_call()))
+        self.try_call(&request, progress.as_ref())
+            .await
+            .unwrap_or_else(|error| Outcome::error(error.describe_for_call()))
     }
 }

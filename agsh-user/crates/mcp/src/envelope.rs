@@ -6,7 +6,7 @@
 use rmcp::model::RequestId;
 
 /// Of an id, or of a name at the top level, as it is written.
-const MAX_WORD_BYTES: usize = 64 << 10;
+const MAX_TOKEN_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 #[expect(clippy::struct_excessive_bools, reason = "each is a separate thing that was seen")]
@@ -17,15 +17,15 @@ pub(crate) struct Envelope {
     has_method: bool,
     is_response: bool,
     depth: u64,
-    place: Place,
+    state: State,
     /// What has been read at the top level since the last `{`, `:` or `,`.
-    word: Vec<u8>,
+    token: Vec<u8>,
     /// That word is the value of `id`.
     is_at_id: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Place {
+enum State {
     #[default]
     Outside,
     InString,
@@ -33,62 +33,62 @@ enum Place {
 }
 
 impl Envelope {
-    pub(crate) fn push(&mut self, mut piece: &[u8]) {
+    pub(crate) fn push(&mut self, mut chunk: &[u8]) {
         loop {
             // Nearly all of a long message is the inside of a string.
-            if self.place == Place::InString && self.depth != 1 {
-                piece = &piece[memchr::memchr2(b'"', b'\\', piece).unwrap_or(piece.len())..];
+            if self.state == State::InString && self.depth != 1 {
+                chunk = &chunk[memchr::memchr2(b'"', b'\\', chunk).unwrap_or(chunk.len())..];
             }
-            let Some((&byte, rest)) = piece.split_first() else { return };
-            self.take(byte);
-            piece = rest;
+            let Some((&byte, rest)) = chunk.split_first() else { return };
+            self.push_byte(byte);
+            chunk = rest;
         }
     }
 
-    fn take(&mut self, byte: u8) {
-        match (self.place, byte) {
-            (Place::AfterBackslash, _) | (Place::Outside, b'"') => self.place = Place::InString,
-            (Place::InString, b'\\') => self.place = Place::AfterBackslash,
-            (Place::InString, b'"') => self.place = Place::Outside,
-            (Place::Outside, b'{' | b'[') => {
+    fn push_byte(&mut self, byte: u8) {
+        match (self.state, byte) {
+            (State::AfterBackslash, _) | (State::Outside, b'"') => self.state = State::InString,
+            (State::InString, b'\\') => self.state = State::AfterBackslash,
+            (State::InString, b'"') => self.state = State::Outside,
+            (State::Outside, b'{' | b'[') => {
                 self.depth += 1;
                 return;
             }
-            (Place::Outside, b':') if self.depth == 1 => return self.end_name(),
-            (Place::Outside, b',') if self.depth == 1 => return self.end_value(),
-            (Place::Outside, b'}' | b']') => {
+            (State::Outside, b':') if self.depth == 1 => return self.end_name(),
+            (State::Outside, b',') if self.depth == 1 => return self.end_value(),
+            (State::Outside, b'}' | b']') => {
                 if self.depth == 1 {
                     self.end_value();
                 }
                 self.depth = self.depth.saturating_sub(1);
                 return;
             }
-            (Place::Outside, b' ' | b'\t' | b'\r' | b'\n') => return,
+            (State::Outside, b' ' | b'\t' | b'\r' | b'\n') => return,
             _ => {}
         }
-        if self.depth == 1 && self.word.len() <= MAX_WORD_BYTES {
-            self.word.push(byte);
+        if self.depth == 1 && self.token.len() <= MAX_TOKEN_BYTES {
+            self.token.push(byte);
         }
     }
 
     fn end_name(&mut self) {
-        let name: String = serde_json::from_slice(&self.word).unwrap_or_default();
+        let name: String = serde_json::from_slice(&self.token).unwrap_or_default();
         self.is_at_id = name == "id";
         self.has_method |= name == "method";
         self.is_response |= name == "result" || name == "error";
-        self.word.clear();
+        self.token.clear();
     }
 
     fn end_value(&mut self) {
         if std::mem::take(&mut self.is_at_id) {
-            self.id = serde_json::from_slice(&self.word).ok();
+            self.id = serde_json::from_slice(&self.token).ok();
             self.has_id = true;
         }
-        self.word.clear();
+        self.token.clear();
     }
 
     /// JSON-RPC forbids answering a notification or a response.
-    pub(crate) fn wants_an_answer(&self) -> bool {
+    pub(crate) fn expects_response(&self) -> bool {
         let is_notification = self.has_method && !self.has_id && self.depth == 0;
         !is_notification && !self.is_response
     }
@@ -127,10 +127,10 @@ mod tests {
             let message = json!({ "before": before, "id": id, "method": "m", "params": after });
             for text in [message.to_string(), format!("{message:#}")] {
                 let mut envelope = Envelope::default();
-                for piece in text.as_bytes().chunks(size) {
-                    envelope.push(piece);
+                for chunk in text.as_bytes().chunks(size) {
+                    envelope.push(chunk);
                 }
-                prop_assert!(envelope.wants_an_answer());
+                prop_assert!(envelope.expects_response());
                 prop_assert_eq!(&json!(envelope.into_id()), &id);
             }
         }

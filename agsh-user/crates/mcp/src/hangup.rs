@@ -7,7 +7,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 /// Completes once the other end of standard output is closed. For a file, that is never.
 pub async fn stdout_closed() {
-    let (tell, told) = tokio::sync::oneshot::channel();
+    let (sender, receiver) = tokio::sync::oneshot::channel();
     // A thread of its own, since a runtime waits for its blocking tasks when it shuts down.
     let watcher = std::thread::Builder::new().name("hangup".into()).spawn(move || {
         let stdout = std::io::stdout();
@@ -19,9 +19,9 @@ pub async fn stdout_closed() {
                 Ok(_) => break,
             }
         }
-        let _ = tell.send(());
+        let _ = sender.send(());
     });
-    if watcher.is_err() || told.await.is_err() {
+    if watcher.is_err() || receiver.await.is_err() {
         std::future::pending::<()>().await;
     }
 }

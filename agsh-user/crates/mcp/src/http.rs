@@ -31,32 +31,32 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use crate::adapter::Adapter;
-use crate::body::{self, Unread};
+use crate::body::{self, ReadError};
+use crate::limiter::{self, RequestLimiter};
 use crate::lines::{self, Line, MAX_MESSAGE_BYTES};
-use crate::room::{self, Room};
 use crate::verbs::Verbs;
 
 pub const PATH: &str = "/mcp";
 /// With those to the broker, this stays under the usual limit of 1,024 descriptors. Further ones wait to be accepted.
 const MAX_CONNECTIONS: usize = 896;
 /// Connections that have shown no token. A new one displaces the oldest, so silent ones cannot shut the door.
-const MAX_STRANGERS: usize = 128;
+const MAX_UNAUTHENTICATED: usize = 128;
 /// How long a connection has to show one before it can be displaced. A client that makes many calls at once opens
 /// all its connections first.
-const GRACE: Duration = Duration::from_secs(1);
+const EVICTION_GRACE: Duration = Duration::from_secs(1);
 /// How long a connection may take over its handshake, or be without a request.
-const PROBATION: Duration = Duration::from_secs(20);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 /// Sessions of clients that initialize. They hold nothing of the run's state, so a client that loses one
 /// only initializes again.
 const MAX_SESSIONS: usize = 256;
-const SESSION_IDLE: Duration = Duration::from_hours(12);
+const SESSION_IDLE_TIMEOUT: Duration = Duration::from_hours(12);
 /// How soon what is open ends once its agent's token has.
-const VOUCH_AGAIN: Duration = Duration::from_secs(2);
+const TOKEN_RECHECK_INTERVAL: Duration = Duration::from_secs(2);
 const SESSION_HEADER: &str = "mcp-session-id";
 const LOOPBACK_NAMES: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
 
 /// The agent's token, if any, and the session of the request that a connection is answering.
-type InUse = std::sync::Mutex<Option<(String, Option<Arc<str>>)>>;
+type ActiveRequest = std::sync::Mutex<Option<(String, Option<Arc<str>>)>>;
 
 pub struct Settings {
     pub address: SocketAddr,
@@ -68,10 +68,10 @@ pub struct Settings {
     pub result_limit: Option<ResultLimit>,
 }
 
-struct Door<V: Verbs> {
+struct HttpServer<V: Verbs> {
     settings: Settings,
     verbs: Arc<V>,
-    room: Room,
+    limiter: RequestLimiter,
     sessions: Arc<LocalSessionManager>,
     service: StreamableHttpService<Adapter<V>, LocalSessionManager>,
 }
@@ -82,7 +82,7 @@ impl Settings {
     }
 
     /// The door serves no page, so no page can have its own origin, and that is safe to let in.
-    fn admits(&self, origin: &HeaderValue) -> bool {
+    fn allows_origin(&self, origin: &HeaderValue) -> bool {
         let own = LOOPBACK_NAMES.map(|name| format!("{}://{name}:{}", self.scheme(), self.address.port()));
         own.iter().chain(&self.origins).any(|allowed| origin == allowed)
     }
@@ -103,20 +103,20 @@ pub async fn serve(verbs: impl Verbs, listener: TcpListener, settings: Settings)
         ])
     };
     let mut sessions = LocalSessionManager::default();
-    sessions.session_config.keep_alive = Some(SESSION_IDLE);
+    sessions.session_config.keep_alive = Some(SESSION_IDLE_TIMEOUT);
     let sessions = Arc::new(sessions);
     let verbs = Arc::new(verbs);
     let shared = Arc::clone(&verbs);
     let limit = settings.result_limit;
     let adapter = move || Ok(Adapter::new(Arc::clone(&shared), limit, &CancellationToken::new()));
-    let door = Arc::new(Door {
+    let server = Arc::new(HttpServer {
         service: StreamableHttpService::new(adapter, Arc::clone(&sessions), config),
         verbs,
-        room: Room::default(),
+        limiter: RequestLimiter::default(),
         sessions,
         settings,
     });
-    let mut strangers = VecDeque::<Stranger>::new();
+    let mut unauthenticated = VecDeque::<Unauthenticated>::new();
     let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let permit = Arc::clone(&connections).acquire_owned().await;
@@ -124,78 +124,78 @@ pub async fn serve(verbs: impl Verbs, listener: TcpListener, settings: Settings)
             tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        make_room(&mut strangers).await;
-        let door = Arc::clone(&door);
-        let known = CancellationToken::new();
-        let shown = known.clone();
+        evict_if_full(&mut unauthenticated).await;
+        let server = Arc::clone(&server);
+        let authenticated = CancellationToken::new();
+        let on_authenticated = authenticated.clone();
         let task = tokio::spawn(async move {
             let _permit = permit;
-            let _cancel_on_exit = shown.clone().drop_guard();
-            door.open(stream, &shown).await;
+            let _cancel_on_exit = on_authenticated.clone().drop_guard();
+            server.handle_connection(stream, &on_authenticated).await;
         });
-        strangers.push_back(Stranger { known, since: Instant::now(), task: task.abort_handle() });
+        unauthenticated.push_back(Unauthenticated { authenticated, since: Instant::now(), task: task.abort_handle() });
     }
 }
 
-struct Stranger {
+struct Unauthenticated {
     /// Cancelled once the connection has shown a token, or has ended.
-    known: CancellationToken,
+    authenticated: CancellationToken,
     since: Instant,
     task: AbortHandle,
 }
 
-async fn make_room(strangers: &mut VecDeque<Stranger>) {
-    strangers.retain(|stranger| !stranger.known.is_cancelled());
-    if strangers.len() < MAX_STRANGERS {
+async fn evict_if_full(unauthenticated: &mut VecDeque<Unauthenticated>) {
+    unauthenticated.retain(|connection| !connection.authenticated.is_cancelled());
+    if unauthenticated.len() < MAX_UNAUTHENTICATED {
         return;
     }
-    let Some(oldest) = strangers.pop_front() else { return };
-    if tokio::time::timeout_at(oldest.since + GRACE, oldest.known.cancelled()).await.is_err() {
+    let Some(oldest) = unauthenticated.pop_front() else { return };
+    if tokio::time::timeout_at(oldest.since + EVICTION_GRACE, oldest.authenticated.cancelled()).await.is_err() {
         oldest.task.abort();
     }
 }
 
-impl<V: Verbs> Door<V> {
-    async fn open(&self, stream: TcpStream, known: &CancellationToken) {
+impl<V: Verbs> HttpServer<V> {
+    async fn handle_connection(&self, stream: TcpStream, authenticated: &CancellationToken) {
         let _ = stream.set_nodelay(true);
         match &self.settings.tls {
-            None => self.converse(stream, known).await,
+            None => self.serve_http(stream, authenticated).await,
             Some(tls) => {
-                if let Ok(Ok(stream)) = tokio::time::timeout(PROBATION, tls.accept(stream)).await {
-                    self.converse(stream, known).await;
+                if let Ok(Ok(stream)) = tokio::time::timeout(REQUEST_TIMEOUT, tls.accept(stream)).await {
+                    self.serve_http(stream, authenticated).await;
                 }
             }
         }
     }
 
-    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin, known: &CancellationToken) {
-        let in_use = InUse::default();
+    async fn serve_http(&self, stream: impl AsyncRead + AsyncWrite + Unpin, authenticated: &CancellationToken) {
+        let active = ActiveRequest::default();
         let service = hyper::service::service_fn(|request: Request<Incoming>| async {
             let token = bearer_token(request.headers()).filter(|token| token.starts_with(TOKEN_PREFIX));
             let session = request.headers().get(SESSION_HEADER).and_then(|id| id.to_str().ok()).map(Arc::from);
-            let shown = token.map(|token| (token.to_owned(), session));
+            let credentials = token.map(|token| (token.to_owned(), session));
             // Only a request that was let in may have its session ended.
-            *lock(&in_use) = token.map(|token| (token.to_owned(), None));
-            let response = self.answer(request, known).await;
-            *lock(&in_use) = if response.status().is_success() { shown } else { None };
+            *lock(&active) = token.map(|token| (token.to_owned(), None));
+            let response = self.handle_request(request, authenticated).await;
+            *lock(&active) = if response.status().is_success() { credentials } else { None };
             Ok::<_, Infallible>(response)
         });
         let mut http = hyper::server::conn::http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(PROBATION);
+        http.timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT);
         tokio::select! {
             // A client that breaks the protocol has been told so.
             _ = http.serve_connection(TokioIo::new(stream), service) => {}
-            () = self.lapsed(&in_use) => {}
+            () = self.wait_for_token_expiry(&active) => {}
         }
     }
 
     /// Finishes once an agent's token that was let in no longer would be. Its calls end with the connection or, in
     /// the era that has them, with the session.
-    async fn lapsed(&self, in_use: &InUse) {
+    async fn wait_for_token_expiry(&self, active: &ActiveRequest) {
         loop {
-            tokio::time::sleep(VOUCH_AGAIN).await;
-            let Some((token, session)) = lock(in_use).clone() else { continue };
-            if self.verbs.vouch(&token).await.is_err() {
+            tokio::time::sleep(TOKEN_RECHECK_INTERVAL).await;
+            let Some((token, session)) = lock(active).clone() else { continue };
+            if self.verbs.verify_token(&token).await.is_err() {
                 if let Some(session) = session {
                     let _ = self.sessions.close_session(&session).await;
                 }
@@ -204,13 +204,13 @@ impl<V: Verbs> Door<V> {
         }
     }
 
-    async fn answer(&self, request: Request<Incoming>, known: &CancellationToken) -> Response {
+    async fn handle_request(&self, request: Request<Incoming>, authenticated: &CancellationToken) -> Response {
         let mut origins = request.headers().get_all(header::ORIGIN).iter();
-        if !origins.all(|origin| self.settings.admits(origin)) {
+        if !origins.all(|origin| self.settings.allows_origin(origin)) {
             return refusal(StatusCode::FORBIDDEN, "this Origin may not call; `agsh mcp --allow-origin` lets one in");
         }
         let origin = request.headers().get(header::ORIGIN).cloned();
-        let mut response = self.answer_origin(request, known).await;
+        let mut response = self.handle_allowed_origin(request, authenticated).await;
         if let Some(origin) = origin {
             response.headers_mut().extend([
                 (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin),
@@ -224,12 +224,12 @@ impl<V: Verbs> Door<V> {
     async fn check_token(&self, headers: &HeaderMap) -> Result<(), String> {
         match bearer_token(headers) {
             Some(token) if token.as_bytes().ct_eq(self.settings.token.as_bytes()).into() => Ok(()),
-            Some(token) if token.starts_with(TOKEN_PREFIX) => self.verbs.vouch(token).await,
+            Some(token) if token.starts_with(TOKEN_PREFIX) => self.verbs.verify_token(token).await,
             _ => Err("send the token that `agsh mcp --http` printed, as `Authorization: Bearer TOKEN`".into()),
         }
     }
 
-    async fn answer_origin(&self, request: Request<Incoming>, known: &CancellationToken) -> Response {
+    async fn handle_allowed_origin(&self, request: Request<Incoming>, authenticated: &CancellationToken) -> Response {
         let headers = request.headers();
         if request.uri().path().trim_end_matches('/') != PATH {
             return refusal(StatusCode::NOT_FOUND, "MCP is at /mcp");
@@ -249,28 +249,28 @@ impl<V: Verbs> Door<V> {
             return ([(header::WWW_AUTHENTICATE, "Bearer realm=\"agsh\"")], refusal(StatusCode::UNAUTHORIZED, why))
                 .into_response();
         }
-        known.cancel();
+        authenticated.cancel();
         // Only a request of the era with no sessions names its method in a header.
-        let may_open_one = !headers.contains_key(SESSION_HEADER) && !headers.contains_key("mcp-method");
-        if may_open_one && self.sessions.sessions.read().await.len() >= MAX_SESSIONS {
+        let may_open_session = !headers.contains_key(SESSION_HEADER) && !headers.contains_key("mcp-method");
+        if may_open_session && self.sessions.sessions.read().await.len() >= MAX_SESSIONS {
             return refusal(StatusCode::SERVICE_UNAVAILABLE, "too many sessions are open; end one with DELETE");
         }
-        self.answer_message(request).await
+        self.handle_message(request).await
     }
 
-    async fn answer_message(&self, request: Request<Incoming>) -> Response {
+    async fn handle_message(&self, request: Request<Incoming>) -> Response {
         let (head, body) = request.into_parts();
         let has_session = head.headers.contains_key(SESSION_HEADER);
         let announced = body.size_hint().upper().and_then(|bytes| usize::try_from(bytes).ok());
-        let place = self.room.take(announced.unwrap_or(usize::MAX).min(MAX_MESSAGE_BYTES)).await;
+        let permit = self.limiter.acquire(announced.unwrap_or(usize::MAX).min(MAX_MESSAGE_BYTES)).await;
         let message = match body::read(body).await {
             Ok(message) => message,
-            Err(Unread::TooLarge(id)) => {
+            Err(ReadError::TooLarge(id)) => {
                 return body::error(StatusCode::PAYLOAD_TOO_LARGE, lines::too_large(), id, has_session);
             }
-            Err(Unread::Broken) => return refusal(StatusCode::BAD_REQUEST, "the request did not arrive whole"),
+            Err(ReadError::Broken) => return refusal(StatusCode::BAD_REQUEST, "the request did not arrive whole"),
         };
-        let place = room::shrink(place, message.len());
+        let permit = limiter::shrink(permit, message.len());
         let response = self.service.handle(Request::from_parts(head, Full::new(message.clone()))).await;
         if matches!(response.status(), StatusCode::BAD_REQUEST | StatusCode::UNSUPPORTED_MEDIA_TYPE)
             && let Line::Refused(error, id @ Some(_)) = lines::parse(&message)
@@ -278,11 +278,11 @@ impl<V: Verbs> Door<V> {
             return body::error(StatusCode::BAD_REQUEST, error, id, has_session);
         }
         // The request keeps its place until the last of its answer is sent.
-        let keep_place = move |frame| {
-            let _ = &place;
+        let hold_permit = move |frame| {
+            let _ = &permit;
             frame
         };
-        response.map(|body| Body::new(body.map_frame(keep_place)))
+        response.map(|body| Body::new(body.map_frame(hold_permit)))
     }
 }
 

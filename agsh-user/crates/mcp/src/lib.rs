@@ -9,8 +9,8 @@ pub mod bridge;
 mod envelope;
 pub mod hangup;
 pub mod http;
+mod limiter;
 mod lines;
-mod room;
 pub mod server;
 #[cfg(test)]
 mod tests;

@@ -64,5 +64,5 @@ pub(crate) fn parse(line: &[u8]) -> Line {
 }
 
 fn refuse(envelope: Envelope, error: ErrorData) -> Line {
-    if envelope.wants_an_answer() { Line::Refused(error, envelope.into_id()) } else { Line::Ignored }
+    if envelope.expects_response() { Line::Refused(error, envelope.into_id()) } else { Line::Ignored }
 }

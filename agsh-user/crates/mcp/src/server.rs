@@ -9,7 +9,7 @@ use rmcp::service::ServerInitializeError;
 
 use crate::adapter::Adapter;
 use crate::hangup;
-use crate::transport::Pipes;
+use crate::transport::PipeTransport;
 use crate::verbs::Verbs;
 
 #[derive(Debug, thiserror::Error)]
@@ -37,10 +37,10 @@ pub(crate) async fn serve(
     input: impl Read + Send + 'static,
     output: impl Write + Send + 'static,
 ) -> Result<(), Error> {
-    let pipes = Pipes::start(input, output)?;
-    let output_failed = pipes.output_failed();
+    let transport = PipeTransport::start(input, output)?;
+    let output_failed = transport.output_failed();
     let served = async {
-        match Adapter::new(Arc::new(verbs), limit, &pipes.input_ended).serve(pipes).await {
+        match Adapter::new(Arc::new(verbs), limit, &transport.input_ended).serve(transport).await {
             Ok(service) => Ok(service.waiting().await.map(drop)?),
             // A client may leave without a word, or after only asking what is here.
             Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),

@@ -19,9 +19,9 @@ struct Echo {
     changes: watch::Sender<()>,
 }
 
-struct TellsWhenDropped(mpsc::Sender<&'static str>);
+struct NotifyOnDrop(mpsc::Sender<&'static str>);
 
-impl Drop for TellsWhenDropped {
+impl Drop for NotifyOnDrop {
     fn drop(&mut self) {
         let _ = self.0.send("over");
     }
@@ -49,7 +49,7 @@ impl Verbs for Echo {
 
     async fn call(&self, verb: String, arguments: Object, _: ResultLimit, _: Option<ProgressSender>) -> Outcome {
         if verb == "wait" {
-            let _guard = TellsWhenDropped(self.waits.clone());
+            let _guard = NotifyOnDrop(self.waits.clone());
             self.waits.send("begun").unwrap();
             self.release.notified().await;
         } else if verb != "echo" {
@@ -73,9 +73,9 @@ impl Client {
         let (stdin, input) = std::io::pipe().unwrap();
         let (output, stdout) = std::io::pipe().unwrap();
         let release = Arc::new(Notify::new());
-        let (tell, waits) = mpsc::channel();
+        let (sender, waits) = mpsc::channel();
         let changes = watch::Sender::new(());
-        let verbs = Echo { release: release.clone(), waits: tell, changes: changes.clone() };
+        let verbs = Echo { release: release.clone(), waits: sender, changes: changes.clone() };
         let server = std::thread::spawn(|| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
             runtime.block_on(serve(verbs, None, stdin, stdout))
@@ -87,22 +87,22 @@ impl Client {
         let mut client = Self::start();
         let params =
             json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}});
-        assert_eq!(client.ask(0, "initialize", &params)["result"]["protocolVersion"], "2025-06-18");
-        client.say(json!({"jsonrpc": "2.0", "method": "notifications/initialized"}));
+        assert_eq!(client.request(0, "initialize", &params)["result"]["protocolVersion"], "2025-06-18");
+        client.send(json!({"jsonrpc": "2.0", "method": "notifications/initialized"}));
         client
     }
 
-    fn say(&mut self, line: impl std::fmt::Display) {
+    fn send(&mut self, line: impl std::fmt::Display) {
         self.input.as_ref().unwrap().write_all(format!("{line}\n").as_bytes()).unwrap();
     }
 
-    fn hear(&mut self) -> Value {
+    fn recv(&mut self) -> Value {
         serde_json::from_str(&self.output.next().unwrap().unwrap()).unwrap()
     }
 
-    fn ask(&mut self, id: u32, method: &str, params: &Value) -> Value {
-        self.say(json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params}));
-        self.hear()
+    fn request(&mut self, id: u32, method: &str, params: &Value) -> Value {
+        self.send(json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params}));
+        self.recv()
     }
 
     /// Closes the server's input, and returns all that it still says before it ends.
@@ -129,13 +129,13 @@ fn a_client_that_initializes_lists_and_calls() {
         "name": "echo", "description": "Returns its arguments.",
         "inputSchema": {"type": "object"}, "outputSchema": {"type": "object"}, "annotations": hints,
     });
-    assert_eq!(client.ask(1, "tools/list", &json!({}))["result"], json!({"tools": [tool]}));
+    assert_eq!(client.request(1, "tools/list", &json!({}))["result"], json!({"tools": [tool]}));
     assert_eq!(
-        client.ask(2, "tools/call", &json!({"name": "echo", "arguments": {"x": 1}}))["result"],
+        client.request(2, "tools/call", &json!({"name": "echo", "arguments": {"x": 1}}))["result"],
         json!({"content": [{"type": "text", "text": "echoed"}], "structuredContent": {"x": 1}, "isError": false})
     );
     assert_eq!(
-        client.ask(3, "tools/call", &json!({"name": "unlisted"}))["result"],
+        client.request(3, "tools/call", &json!({"name": "unlisted"}))["result"],
         json!({"content": [{"type": "text", "text": "no unlisted"}], "isError": true})
     );
 }
@@ -145,47 +145,50 @@ fn meta_of_2026() -> Value {
 }
 
 #[test]
-fn a_client_of_2026_discovers_lists_and_calls() {
+fn a_2026_client_discovers_lists_and_calls() {
     let meta = meta_of_2026();
     let mut client = Client::start();
-    let found = client.ask(1, "server/discover", &json!({"_meta": meta}));
+    let found = client.request(1, "server/discover", &json!({"_meta": meta}));
     assert!(found["result"]["supportedVersions"].as_array().unwrap().contains(&json!("2026-07-28")), "{found}");
-    let list = &client.ask(2, "tools/list", &json!({"_meta": meta}))["result"];
+    let list = &client.request(2, "tools/list", &json!({"_meta": meta}))["result"];
     assert_eq!(
         [&list["tools"][0]["name"], &list["ttlMs"], &list["cacheScope"]],
         [&json!("echo"), &json!(0), &json!("private")]
     );
-    let called = client.ask(3, "tools/call", &json!({"_meta": meta, "name": "echo", "arguments": {"x": 1}}));
+    let called = client.request(3, "tools/call", &json!({"_meta": meta, "name": "echo", "arguments": {"x": 1}}));
     assert_eq!(called["result"]["structuredContent"], json!({"x": 1}));
 }
 
 #[test]
-fn a_client_that_initialized_hears_that_the_verbs_have_changed() {
+fn an_initialized_client_is_notified_when_the_verbs_change() {
     let mut client = Client::initialized();
-    client.ask(1, "tools/list", &json!({}));
+    client.request(1, "tools/list", &json!({}));
     client.changes.send_replace(());
-    assert_eq!(client.hear()["method"], "notifications/tools/list_changed");
+    assert_eq!(client.recv()["method"], "notifications/tools/list_changed");
 }
 
 #[test]
-fn a_client_of_2026_hears_of_it_while_it_listens_and_may_then_leave() {
+fn a_subscribed_2026_client_is_notified_of_changes_and_can_disconnect() {
     let mut client = Client::start();
     let params = json!({"_meta": meta_of_2026(), "notifications": {"toolsListChanged": true}});
-    assert_eq!(client.ask(1, "subscriptions/listen", &params)["method"], "notifications/subscriptions/acknowledged");
+    assert_eq!(
+        client.request(1, "subscriptions/listen", &params)["method"],
+        "notifications/subscriptions/acknowledged"
+    );
     while client.changes.receiver_count() == 0 {
         std::thread::yield_now();
     }
     client.changes.send_replace(());
-    assert_eq!(client.hear()["method"], "notifications/tools/list_changed");
+    assert_eq!(client.recv()["method"], "notifications/tools/list_changed");
     assert_eq!(client.finish()[0]["id"], 1);
 }
 
 #[test]
 fn cancelling_drops_the_call_and_gets_no_reply() {
     let mut client = Client::initialized();
-    client.say(call(1, "wait", "1"));
+    client.send(call(1, "wait", "1"));
     assert_eq!(client.waits.recv(), Ok("begun"));
-    client.say(json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}}));
+    client.send(json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}}));
     assert_eq!(client.waits.recv(), Ok("over"));
     assert_eq!(client.finish(), [Value::Null; 0]);
 }
@@ -195,38 +198,38 @@ fn at_the_limit_of_open_requests_a_call_can_be_cancelled_and_a_further_one_waits
     let mut client = Client::initialized();
     let cancel = |id| json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": id}});
     for id in 1..=1024 {
-        client.say(call(id, "wait", "1"));
+        client.send(call(id, "wait", "1"));
         assert_eq!(client.waits.recv(), Ok("begun"));
     }
-    client.say(cancel(1));
+    client.send(cancel(1));
     assert_eq!(client.waits.recv(), Ok("over"));
-    client.say(call(1025, "wait", "1"));
+    client.send(call(1025, "wait", "1"));
     assert_eq!(client.waits.recv(), Ok("begun"));
-    client.say(call(1026, "echo", "1"));
+    client.send(call(1026, "echo", "1"));
     client.release.notify_one();
-    assert_eq!([client.hear()["id"].clone(), client.hear()["id"].clone()], [2, 1026]);
+    assert_eq!([client.recv()["id"].clone(), client.recv()["id"].clone()], [2, 1026]);
 }
 
 #[test]
 fn requests_read_before_the_input_closes_are_answered() {
     let mut client = Client::initialized();
-    client.say(call(1, "wait", "1"));
+    client.send(call(1, "wait", "1"));
     for id in 2..200 {
-        client.say(call(id, "echo", "1"));
+        client.send(call(id, "echo", "1"));
     }
     client.input.take().unwrap().write_all(call(200, "echo", "\"no newline\"").as_bytes()).unwrap();
     for _ in 2..=200 {
-        assert_eq!(client.hear()["result"]["isError"], false);
+        assert_eq!(client.recv()["result"]["isError"], false);
     }
     client.release.notify_one();
     assert_eq!(client.finish()[0]["id"], 1);
 }
 
 #[test]
-fn a_faulty_line_gets_an_error_with_its_id_and_the_session_goes_on() {
+fn a_malformed_line_gets_an_error_with_its_id_and_the_session_continues() {
     let long = |bytes| format!("\"{}\"", "x".repeat(bytes));
     let mut client = Client::initialized();
-    client.say(call(9, "wait", "1"));
+    client.send(call(9, "wait", "1"));
     for (line, id, code) in [
         ("{not json".into(), Value::Null, -32700),
         ("[]".into(), Value::Null, -32600),
@@ -238,24 +241,24 @@ fn a_faulty_line_gets_an_error_with_its_id_and_the_session_goes_on() {
         (r#"{"jsonrpc":"2.0","id":"7","method":"ping","params":{"cut sho"#.into(), json!("7"), -32700),
         (call(9, "echo", "1"), json!(9), -32600),
     ] {
-        client.say(line);
-        let reply = client.hear();
+        client.send(line);
+        let reply = client.recv();
         assert_eq!((&reply["id"], &reply["error"]["code"]), (&id, &json!(code)), "{reply}");
     }
     let fitting = lines::MAX_MESSAGE_BYTES - call(5, "unlisted", &long(0)).len();
-    client.say(call(5, "unlisted", &long(fitting + 1)));
-    assert_eq!(client.hear()["error"]["code"], -32600);
-    client.say(call(5, "unlisted", &long(fitting)));
-    assert_eq!(client.hear()["result"]["content"][0]["text"], "no unlisted");
+    client.send(call(5, "unlisted", &long(fitting + 1)));
+    assert_eq!(client.recv()["error"]["code"], -32600);
+    client.send(call(5, "unlisted", &long(fitting)));
+    assert_eq!(client.recv()["result"]["content"][0]["text"], "no unlisted");
 }
 
 #[test]
-fn lines_that_ask_nothing_get_no_reply() {
+fn blank_lines_responses_and_notifications_get_no_reply() {
     let mut client = Client::start();
     for line in ["", " \r", r#"{"jsonrpc":"2.0","id":1,"result":{}}"#, r#"{"method":"notifications/x"}"#] {
-        client.say(line);
+        client.send(line);
     }
-    assert_eq!(client.ask(2, "ping", &json!({}))["id"], 2);
+    assert_eq!(client.request(2, "ping", &json!({}))["id"], 2);
     assert_eq!(client.finish(), [Value::Null; 0]);
 }
 

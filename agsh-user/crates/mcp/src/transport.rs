@@ -9,23 +9,23 @@ use rmcp::{ErrorData, RoleServer};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+use crate::limiter::{RequestLimiter, RequestPermit};
 use crate::lines::{self, Line};
-use crate::room::{Place, Room};
 
 /// A message on its way out, with the place that its request holds until it is written.
-type Reply = (ServerJsonRpcMessage, Place);
+type Reply = (ServerJsonRpcMessage, RequestPermit);
 
-pub(crate) struct Pipes {
+pub(crate) struct PipeTransport {
     lines: mpsc::Receiver<(Line, usize)>,
     /// A line that waits for room, with its size. Nothing more is read meanwhile.
     next: Option<(Line, usize)>,
     replies: mpsc::UnboundedSender<Reply>,
-    room: Room,
-    owed: HashMap<RequestId, Place>,
+    limiter: RequestLimiter,
+    open_requests: HashMap<RequestId, RequestPermit>,
     pub input_ended: CancellationToken,
 }
 
-impl Pipes {
+impl PipeTransport {
     /// Each pipe gets a plain thread. A read by tokio's own stdin would keep its runtime from shutting down.
     pub(crate) fn start(input: impl Read + Send + 'static, output: impl Write + Send + 'static) -> io::Result<Self> {
         let (read, lines) = mpsc::channel(1);
@@ -34,10 +34,17 @@ impl Pipes {
         let reading = input_ended.clone().drop_guard();
         spawn("mcp-input", move || {
             let _reading = reading;
-            read_all(input, &read)
+            read_messages(input, &read)
         })?;
-        spawn("mcp-output", move || write_all(output, to_write))?;
-        Ok(Self { lines, replies, next: None, room: Room::default(), owed: HashMap::new(), input_ended })
+        spawn("mcp-output", move || write_messages(output, to_write))?;
+        Ok(Self {
+            lines,
+            replies,
+            next: None,
+            limiter: RequestLimiter::default(),
+            open_requests: HashMap::new(),
+            input_ended,
+        })
     }
 
     /// Completes once a write has failed, after which nothing can be answered.
@@ -47,28 +54,28 @@ impl Pipes {
     }
 
     /// Returns the message if it is one for rmcp.
-    fn admit(&mut self, line: Line, place: Place) -> Option<ClientJsonRpcMessage> {
+    fn track_message(&mut self, line: Line, permit: RequestPermit) -> Option<ClientJsonRpcMessage> {
         let message = match line {
             Line::Message(message) => *message,
             Line::Refused(error, id) => {
-                let _ = self.replies.send((JsonRpcMessage::error(error, id), place));
+                let _ = self.replies.send((JsonRpcMessage::error(error, id), permit));
                 return None;
             }
             Line::Ignored => return None,
         };
         match &message {
-            JsonRpcMessage::Request(request) if self.owed.contains_key(&request.id) => {
+            JsonRpcMessage::Request(request) if self.open_requests.contains_key(&request.id) => {
                 let error = ErrorData::invalid_request("a request with this id is still open", None);
-                return self.admit(Line::Refused(error, Some(request.id.clone())), place);
+                return self.track_message(Line::Refused(error, Some(request.id.clone())), permit);
             }
             JsonRpcMessage::Request(request) => {
-                self.owed.insert(request.id.clone(), place);
+                self.open_requests.insert(request.id.clone(), permit);
             }
-            JsonRpcMessage::Notification(notice) => {
-                if let ClientNotification::CancelledNotification(cancelled) = &notice.notification
+            JsonRpcMessage::Notification(notification) => {
+                if let ClientNotification::CancelledNotification(cancelled) = &notification.notification
                     && let Some(id) = &cancelled.params.request_id
                 {
-                    self.owed.remove(id);
+                    self.open_requests.remove(id);
                 }
             }
             // agsh asks the client nothing, and rmcp would end the session over an answer that comes first.
@@ -78,7 +85,7 @@ impl Pipes {
     }
 }
 
-impl Transport<RoleServer> for Pipes {
+impl Transport<RoleServer> for PipeTransport {
     type Error = io::Error;
 
     fn send(&mut self, message: ServerJsonRpcMessage) -> impl Future<Output = io::Result<()>> + Send + 'static {
@@ -87,8 +94,8 @@ impl Transport<RoleServer> for Pipes {
             JsonRpcMessage::Error(error) => error.id.as_ref(),
             JsonRpcMessage::Request(_) | JsonRpcMessage::Notification(_) => None,
         };
-        let place = id.and_then(|id| self.owed.remove(id)).flatten();
-        std::future::ready(self.replies.send((message, place)).map_err(|_| io::ErrorKind::BrokenPipe.into()))
+        let permit = id.and_then(|id| self.open_requests.remove(id)).flatten();
+        std::future::ready(self.replies.send((message, permit)).map_err(|_| io::ErrorKind::BrokenPipe.into()))
     }
 
     // rmcp drops this future whenever it has something to send, so a line is kept in `self` across an await.
@@ -97,19 +104,19 @@ impl Transport<RoleServer> for Pipes {
             if self.next.is_none() {
                 self.next = self.lines.recv().await;
             }
-            let place = match &self.next {
+            let permit = match &self.next {
                 None => break,
                 // It may cancel a call, which makes room.
                 Some((Line::Message(message), _)) if matches!(**message, JsonRpcMessage::Notification(_)) => None,
-                Some((_, bytes)) => self.room.take(*bytes).await,
+                Some((_, bytes)) => self.limiter.acquire(*bytes).await,
             };
             let (line, _) = self.next.take()?;
-            if let Some(message) = self.admit(line, place) {
+            if let Some(message) = self.track_message(line, permit) {
                 return Some(message);
             }
         }
         // Once told that the input has ended, rmcp gives open calls only a few seconds. So it is told last.
-        self.room.emptied().await;
+        self.limiter.wait_until_idle().await;
         None
     }
 
@@ -129,7 +136,7 @@ fn spawn(name: &'static str, work: impl FnOnce() -> io::Result<()> + Send + 'sta
     Ok(())
 }
 
-fn read_all(input: impl Read, read: &mpsc::Sender<(Line, usize)>) -> io::Result<()> {
+fn read_messages(input: impl Read, read: &mpsc::Sender<(Line, usize)>) -> io::Result<()> {
     let mut input = BufReader::new(input);
     while let Some(line) = lines::read(&mut input)? {
         if read.blocking_send(line).is_err() {
@@ -139,8 +146,8 @@ fn read_all(input: impl Read, read: &mpsc::Sender<(Line, usize)>) -> io::Result<
     Ok(())
 }
 
-fn write_all(mut output: impl Write, mut replies: mpsc::UnboundedReceiver<Reply>) -> io::Result<()> {
-    while let Some((message, _place)) = replies.blocking_recv() {
+fn write_messages(mut output: impl Write, mut replies: mpsc::UnboundedReceiver<Reply>) -> io::Result<()> {
+    while let Some((message, _permit)) = replies.blocking_recv() {
         let mut line = serde_json::to_vec(&message)?;
         line.push(b'\n');
         output.write_all(&line)?;

@@ -13,7 +13,7 @@ pub trait Verbs: Send + Sync + 'static {
     fn list(&self) -> impl Future<Output = Result<Vec<VerbSpec>, String>> + Send;
 
     /// Whether `token`, which `agsh identity` may have issued, is one of the agent that the run was started as.
-    fn vouch(&self, _token: &str) -> impl Future<Output = Result<(), String>> + Send {
+    fn verify_token(&self, _token: &str) -> impl Future<Output = Result<(), String>> + Send {
         async { Err("this run has no agent identity".into()) }
     }
 

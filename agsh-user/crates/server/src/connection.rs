@@ -24,7 +24,7 @@ pub(crate) const CONNECTIONS_PER_USER: usize = 128;
 const CONNECTIONS: usize = 512;
 
 /// How long a TCP connection may hold its place before it shows a token that works.
-pub(super) const PROBATION: Duration = Duration::from_secs(30);
+pub(super) const AUTH_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub(crate) enum Caller {
@@ -39,17 +39,17 @@ pub(crate) struct Remote {
     /// The SHA-256 of the certificate whose key the client has shown to hold.
     pub certificate: OnceLock<[u8; 32]>,
     /// Whether any request has been let in.
-    is_known: AtomicBool,
+    is_authenticated: AtomicBool,
 }
 
 impl Remote {
     pub(crate) fn new(peer: RemotePeer) -> Self {
-        Self { peer, certificate: OnceLock::new(), is_known: AtomicBool::new(false) }
+        Self { peer, certificate: OnceLock::new(), is_authenticated: AtomicBool::new(false) }
     }
 
     /// Passes on the verdict on a request, and lets the connection stay if it is good.
-    pub(crate) fn note<T>(&self, verdict: Result<T, ControlError>) -> Result<T, ControlError> {
-        verdict.inspect(|_| self.is_known.store(true, Ordering::Relaxed))
+    pub(crate) fn record_auth<T>(&self, result: Result<T, ControlError>) -> Result<T, ControlError> {
+        result.inspect(|_| self.is_authenticated.store(true, Ordering::Relaxed))
     }
 
     /// The person whose token is in `headers` or, if none is, whose certificate the client has shown.
@@ -57,12 +57,12 @@ impl Remote {
         if let Some(fingerprint) = self.certificate.get()
             && !headers.contains_key(header::AUTHORIZATION)
         {
-            return self.note(control.certified(&self.peer, fingerprint).await);
+            return self.record_auth(control.certified(&self.peer, fingerprint).await);
         }
         let secret = bearer_token(headers).ok_or_else(|| {
             ControlError::Unauthenticated("send `authorization: Bearer TOKEN`; `agsh identity token` issues one".into())
         })?;
-        self.note(control.bearer(&self.peer, secret).await)
+        self.record_auth(control.bearer(&self.peer, secret).await)
     }
 }
 
@@ -72,9 +72,9 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 pub(crate) struct Connection {
     stream: Box<dyn Stream>,
     pub caller: Caller,
-    probation: Pin<Box<Sleep>>,
+    auth_deadline: Pin<Box<Sleep>>,
     _share: Share,
-    _visit: Option<OpenConnection>,
+    _idle_exit_guard: Option<OpenConnection>,
 }
 
 impl Connection {
@@ -82,16 +82,17 @@ impl Connection {
         Self {
             stream: Box::new(stream),
             caller,
-            probation: Box::pin(tokio::time::sleep(PROBATION)),
+            auth_deadline: Box::pin(tokio::time::sleep(AUTH_TIMEOUT)),
             _share: share,
-            _visit: None,
+            _idle_exit_guard: None,
         }
     }
 
     /// The stream, unless a stranger has had it for too long.
     fn stream(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut dyn Stream>> {
-        let is_stranger = matches!(&self.caller, Caller::Remote(remote) if !remote.is_known.load(Ordering::Relaxed));
-        if is_stranger && self.probation.as_mut().poll(cx).is_ready() {
+        let is_unauthenticated =
+            matches!(&self.caller, Caller::Remote(remote) if !remote.is_authenticated.load(Ordering::Relaxed));
+        if is_unauthenticated && self.auth_deadline.as_mut().poll(cx).is_ready() {
             return Err(io::ErrorKind::TimedOut.into());
         }
         Ok(Pin::new(&mut *self.stream))
@@ -101,14 +102,15 @@ impl Connection {
 /// The connections to a Unix socket, each tied to whom `identify` finds at its other end.
 pub(crate) fn local(
     listener: UnixListener,
-    visits: OpenConnections,
+    open_connections: OpenConnections,
     identify: impl Fn(BorrowedFd<'_>) -> Result<Principal, ControlError> + Send + 'static,
 ) -> mpsc::Receiver<Connection> {
-    let (admitted, connections) = mpsc::channel(1);
+    let (sender, connections) = mpsc::channel(1);
     let quota = Quota::new(CONNECTIONS_PER_USER, CONNECTIONS);
     tokio::spawn(async move {
-        while let Ok(place) = admitted.reserve().await {
-            let (accepted, visit) = std::future::poll_fn(|cx| visits.admit(|| listener.poll_accept(cx))).await;
+        while let Ok(slot) = sender.reserve().await {
+            let (accepted, guard) =
+                std::future::poll_fn(|cx| open_connections.admit(|| listener.poll_accept(cx))).await;
             match accepted {
                 // The quota goes by the kernel's uid, since those who are not a person hold descriptors too.
                 Ok((stream, _)) => {
@@ -118,7 +120,7 @@ pub(crate) fn local(
                         continue;
                     };
                     let caller = Caller::Local(identify(stream.as_fd()));
-                    place.send(Connection { _visit: Some(visit), ..Connection::new(stream, caller, share) });
+                    slot.send(Connection { _idle_exit_guard: Some(guard), ..Connection::new(stream, caller, share) });
                 }
                 Err(cause) => {
                     tracing::warn!("cannot accept a connection: {cause}");

@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 
 use crate::chat::turn::Chats;
 use crate::connection::{self, Connection};
-use crate::http::site::Site;
+use crate::http::state::ListenerState;
 use crate::tcp::Listener;
 use crate::{grpc, http};
 
@@ -38,9 +38,10 @@ pub(crate) fn open(local: UnixListener, network: Vec<Listener>, control: &Contro
         let control = control.clone();
         match protocol {
             Protocol::Grpc => tokio::spawn(serve_grpc(connections, control)),
-            Protocol::Http => {
-                tokio::spawn(http::serve(connections, Site { control, port, has_tls, chats: Chats::default() }))
-            }
+            Protocol::Http => tokio::spawn(http::serve(
+                connections,
+                ListenerState { control, port, has_tls, chats: Chats::default() },
+            )),
         };
     }
 }

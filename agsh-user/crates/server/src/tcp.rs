@@ -14,10 +14,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio_rustls::TlsAcceptor;
 
-use crate::connection::{Caller, Connection, PROBATION, Remote};
+use crate::connection::{AUTH_TIMEOUT, Caller, Connection, Remote};
 
 /// For one address or, on this host, one user. A browser opens six.
-const CONNECTIONS_EACH: usize = 64;
+const CONNECTIONS_PER_PEER: usize = 64;
 /// For each listener, so that strangers can never crowd out the local socket.
 const CONNECTIONS: usize = 256;
 /// How long a connection is silent before the kernel asks whether its other end is still there.
@@ -45,13 +45,13 @@ impl Listener {
     }
 
     pub(crate) fn connections(self, control: ControlApi) -> mpsc::Receiver<Connection> {
-        let (admitted, connections) = mpsc::channel(1);
+        let (sender, connections) = mpsc::channel(1);
         tokio::spawn(async move {
-            let quota = Quota::new(CONNECTIONS_EACH, CONNECTIONS);
-            while !admitted.is_closed() {
-                match self.next(&control, &quota).await {
+            let quota = Quota::new(CONNECTIONS_PER_PEER, CONNECTIONS);
+            while !sender.is_closed() {
+                match self.accept(&control, &quota).await {
                     Ok(Some((stream, caller, share))) => {
-                        tokio::spawn(open(stream, self.tls.clone(), caller, share, admitted.clone()));
+                        tokio::spawn(set_up_connection(stream, self.tls.clone(), caller, share, sender.clone()));
                     }
                     Ok(None) => tracing::debug!("closed a connection over the limit"),
                     Err(error) => {
@@ -64,17 +64,23 @@ impl Listener {
         connections
     }
 
-    async fn next(&self, control: &ControlApi, quota: &Quota) -> Result<Option<(TcpStream, Caller, Share)>> {
-        let (stream, far) = self.socket.accept().await.context("cannot accept a connection")?;
-        let near = stream.local_addr().context("cannot name a connection")?;
+    async fn accept(&self, control: &ControlApi, quota: &Quota) -> Result<Option<(TcpStream, Caller, Share)>> {
+        let (stream, peer_address) = self.socket.accept().await.context("cannot accept a connection")?;
+        let local_address = stream.local_addr().context("cannot name a connection")?;
         let control = control.clone();
-        let identified = tokio::task::spawn_blocking(move || control.remote_peer(near, far)).await;
+        let identified = tokio::task::spawn_blocking(move || control.remote_peer(local_address, peer_address)).await;
         let (peer, holder) = identified.context("cannot identify a caller")?;
         Ok(quota.take(holder).map(|share| (stream, Caller::Remote(Arc::new(Remote::new(peer))), share)))
     }
 }
 
-async fn open(stream: TcpStream, tls: Option<TlsAcceptor>, caller: Caller, share: Share, to: mpsc::Sender<Connection>) {
+async fn set_up_connection(
+    stream: TcpStream,
+    tls: Option<TlsAcceptor>,
+    caller: Caller,
+    share: Share,
+    sender: mpsc::Sender<Connection>,
+) {
     // These fail only for a connection that is gone already.
     let _ = stream.set_nodelay(true);
     let _ = setsockopt(&stream, sockopt::KeepAlive, &true);
@@ -82,14 +88,14 @@ async fn open(stream: TcpStream, tls: Option<TlsAcceptor>, caller: Caller, share
     let connection = match tls {
         None => Connection::new(stream, caller, share),
         Some(tls) => {
-            let Ok(Ok(stream)) = tokio::time::timeout(PROBATION, tls.accept(stream)).await else { return };
-            if let (Caller::Remote(remote), Some([own, ..])) = (&caller, stream.get_ref().1.peer_certificates()) {
-                remote.certificate.get_or_init(|| sha256(&[own]));
+            let Ok(Ok(stream)) = tokio::time::timeout(AUTH_TIMEOUT, tls.accept(stream)).await else { return };
+            if let (Caller::Remote(remote), Some([leaf, ..])) = (&caller, stream.get_ref().1.peer_certificates()) {
+                remote.certificate.get_or_init(|| sha256(&[leaf]));
             }
             Connection::new(stream, caller, share)
         }
     };
-    let _ = to.send(connection).await;
+    let _ = sender.send(connection).await;
 }
 
 fn acceptor(protocol: Protocol, tls: &Tls) -> Result<TlsAcceptor> {

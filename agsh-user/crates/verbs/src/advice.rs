@@ -4,20 +4,20 @@ use agsh_base::output;
 
 use crate::context::Context;
 use crate::failure::Failure;
-use crate::refusal::{ASK, Refusal};
+use crate::refusal::{REQUEST_VERB, Refusal};
 
 impl Refusal {
     /// Puts the request into the message, if the run can make it and an approval would help. Many clients show the
     /// model only the message.
     #[must_use]
-    pub fn advised(mut self, context: &Context) -> Self {
+    pub(crate) fn advised(mut self, context: &Context) -> Self {
         let (Some(finding), Some(request)) = (self.finding.take(), &self.request) else { return self };
         let arguments = &request["args"];
-        if context.verbs().any(|verb| verb.spec.name == ASK)
+        if context.verbs().any(|verb| verb.spec.name == REQUEST_VERB)
             && context.services.authority.could_grant(&context.record, &arguments["manifest"])
             && let Ok(arguments) = output::json(arguments)
         {
-            self.message = format!("{finding} To ask for it, call {ASK} with {arguments}.");
+            self.message = format!("{finding} To ask for it, call {REQUEST_VERB} with {arguments}.");
             if let Some(line) = &self.suggestion {
                 self.message = format!("{} In the manifest, {line} would allow it without asking.", self.message);
             }

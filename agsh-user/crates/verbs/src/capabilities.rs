@@ -15,7 +15,7 @@ use crate::context::{Call, Context, Entry};
 use crate::failure::Failure;
 use crate::json::is_default;
 use crate::verb::{Effect, Verb, entry};
-use crate::wait::capped;
+use crate::wait::capped_wait;
 
 pub(crate) fn entries() -> Vec<Entry> {
     vec![
@@ -28,7 +28,7 @@ pub(crate) fn entries() -> Vec<Entry> {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(crate) struct Verdict {
+pub(crate) struct RequestStatus {
     id: String,
     status: String,
     #[serde(skip_serializing_if = "is_default")]
@@ -37,14 +37,14 @@ pub(crate) struct Verdict {
     note: String,
 }
 
-impl From<CapabilityRequest> for Verdict {
+impl From<CapabilityRequest> for RequestStatus {
     fn from(CapabilityRequest { id, status, until_unix_nano, note, .. }: CapabilityRequest) -> Self {
         let until = if until_unix_nano == 0 { String::new() } else { proto::rfc3339(until_unix_nano, 0) };
         Self { id, status, until, note }
     }
 }
 
-impl Verdict {
+impl RequestStatus {
     fn suggest(&self) -> Vec<Hint> {
         if self.status != "pending" {
             return Vec::new();
@@ -66,16 +66,16 @@ pub(crate) struct RequestCapability {
 impl Verb for RequestCapability {
     const NAME: &str = "request_capability";
     const DESCRIPTION: &str = "Ask a person for more rights, as a refusal's `request` shows. Returns at once.";
-    const EFFECT: Effect = Effect::Settles;
+    const EFFECT: Effect = Effect::Ensures;
     const LOGGED: &[&str] = LOGGED;
-    const AT_THE_LIMIT: bool = true;
-    type Output = Verdict;
+    const ALLOWED_AT_LIMIT: bool = true;
+    type Output = RequestStatus;
 
-    async fn call(self, call: &Call) -> Result<Verdict, Failure> {
-        call.services.authority.ask(call.record.id, self.manifest, self.reason).await.map(Verdict::from)
+    async fn call(self, call: &Call) -> Result<RequestStatus, Failure> {
+        call.services.authority.ask(call.record.id, self.manifest, self.reason).await.map(RequestStatus::from)
     }
 
-    fn suggest(status: &Verdict, _: &str) -> Vec<Hint> {
+    fn suggest(status: &RequestStatus, _: &str) -> Vec<Hint> {
         status.suggest()
     }
 }
@@ -93,26 +93,26 @@ impl Verb for GetRequest {
     const DESCRIPTION: &str = "Give a request's status, waiting while it is pending.";
     const EFFECT: Effect = Effect::Reads;
     const LOGGED: &[&str] = LOGGED;
-    const AT_THE_LIMIT: bool = true;
-    type Output = Verdict;
+    const ALLOWED_AT_LIMIT: bool = true;
+    type Output = RequestStatus;
 
     fn timeout(&self) -> Option<Duration> {
-        Some(Call::timeout_to_wait(capped(self.wait_seconds.into())))
+        Some(Call::timeout_for_wait(capped_wait(self.wait_seconds.into())))
     }
 
-    async fn call(self, call: &Call) -> Result<Verdict, Failure> {
+    async fn call(self, call: &Call) -> Result<RequestStatus, Failure> {
         let unknown = || Failure::Error(format!("this run has no request {}", text::clip(&self.id)));
         let mut requests = call.services.authority.requests(call.record.id).ok_or_else(unknown)?;
         let is_decided = |all: &Vec<CapabilityRequest>| {
             all.iter().all(|request| request.id != self.id || request.status != "pending")
         };
-        let wait = call.patience(capped(self.wait_seconds.into()));
+        let wait = call.wait_budget(capped_wait(self.wait_seconds.into()));
         let _ = tokio::time::timeout(wait, requests.wait_for(is_decided)).await;
         let request = requests.borrow().iter().find(|request| request.id == self.id).cloned();
-        request.map(Verdict::from).ok_or_else(unknown)
+        request.map(RequestStatus::from).ok_or_else(unknown)
     }
 
-    fn suggest(status: &Verdict, _: &str) -> Vec<Hint> {
+    fn suggest(status: &RequestStatus, _: &str) -> Vec<Hint> {
         status.suggest()
     }
 }
@@ -134,15 +134,15 @@ impl Verb for GrantChild {
     const DESCRIPTION: &str = "Answer a child's request, from rights that this run holds.";
     const EFFECT: Effect = Effect::Adds;
     const LOGGED: &[&str] = LOGGED;
-    type Output = Verdict;
+    type Output = RequestStatus;
 
     fn target(&self, _: &Context) -> String {
         self.id.clone()
     }
 
-    async fn call(self, call: &Call) -> Result<Verdict, Failure> {
+    async fn call(self, call: &Call) -> Result<RequestStatus, Failure> {
         let Self { id, seconds, refuse, note } = self;
         let seconds = if refuse { None } else { Some(seconds) };
-        call.services.authority.answer(call.record.id, id, seconds, note).await.map(Verdict::from)
+        call.services.authority.answer(call.record.id, id, seconds, note).await.map(RequestStatus::from)
     }
 }

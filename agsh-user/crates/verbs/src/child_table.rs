@@ -7,7 +7,7 @@ use agsh_base::sync::lock;
 use agsh_ipc::run::RunId;
 
 /// Children that a run can still wait for. The worker keeps the output of fewer jobs than this.
-const MAX_REMEMBERED: usize = 1024;
+const MAX_CHILDREN: usize = 1024;
 
 /// Each child that a verb started, with the job that is its caller. The newest is last.
 #[derive(Default)]
@@ -16,7 +16,7 @@ pub struct Children(Mutex<VecDeque<(RunId, String)>>);
 impl Children {
     pub(crate) fn add(&self, child: RunId, job_id: String) {
         let mut children = lock(&self.0);
-        if children.len() == MAX_REMEMBERED {
+        if children.len() == MAX_CHILDREN {
             children.pop_front();
         }
         children.push_back((child, job_id));

@@ -20,24 +20,24 @@ use tokio::net::UnixStream;
 use tokio::time::Instant;
 
 use crate::answer::Hint;
-use crate::context::{Call, Context, Setting};
+use crate::context::{Call, Context, SessionChange};
 use crate::failure::Failure;
 use crate::jobs::{page_bytes, program};
 use crate::json::is_default;
 use crate::refusal::Refusal;
 use crate::verb::{Effect, Verb};
-use crate::wait::{capped, millis};
+use crate::wait::{capped_wait, millis};
 
 /// The order for a child goes on a command line, where the kernel allows one argument 128 KiB.
-const MAX_ORDER_BYTES: usize = 100 << 10;
+const MAX_SPAWN_JSON_BYTES: usize = 100 << 10;
 /// How long a call waits at a limit on children. A model may have to end one of them itself, so it is told soon.
-const WAIT_FOR_ROOM: Duration = Duration::from_secs(10);
+const CHILD_SLOT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The same for a step of a pipeline, whose earlier steps have started those children.
-const STEP_WAIT_FOR_ROOM: Duration = Duration::from_mins(10);
+const STEP_CHILD_SLOT_TIMEOUT: Duration = Duration::from_mins(10);
 /// Between tries to start a job.
-const PAUSE: Duration = Duration::from_millis(100);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// For the child's caller to give its reason, before the call's own time is up.
-const TIME_TO_GIVE_UP: Duration = Duration::from_secs(1);
+const LAUNCH_ERROR_MARGIN: Duration = Duration::from_secs(1);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -82,26 +82,29 @@ impl SpawnAgent {
             wait_for_room: Some(wait_for_room),
             ..Spawn::default()
         };
-        let order = serde_json::to_string(&spawn).map_err(|error| error.to_string())?;
-        if order.len() > MAX_ORDER_BYTES {
-            return Err(format!("a child's manifest and scope may have {MAX_ORDER_BYTES} bytes; use a role"));
+        let spawn_json = serde_json::to_string(&spawn).map_err(|error| error.to_string())?;
+        if spawn_json.len() > MAX_SPAWN_JSON_BYTES {
+            return Err(format!("a child's manifest and scope may have {MAX_SPAWN_JSON_BYTES} bytes; use a role"));
         }
         let agsh = call.record.sealed.program().map(text::from_os).ok_or("the run has no agsh to start")?;
-        Ok([agsh, "run".into(), "--order".into(), order, "--".into()].into_iter().chain(self.argv.clone()).collect())
+        Ok([agsh, "run".into(), "--order".into(), spawn_json, "--".into()]
+            .into_iter()
+            .chain(self.argv.clone())
+            .collect())
     }
 
     /// Starts the child's caller, and returns its job's id.
     async fn start_caller(&self, call: &Call) -> Result<String, Failure> {
-        let wanted = if call.is_step { STEP_WAIT_FOR_ROOM } else { WAIT_FOR_ROOM };
-        let deadline = Instant::now() + wanted.min(call.time_left().saturating_sub(TIME_TO_GIVE_UP));
+        let slot_timeout = if call.is_step { STEP_CHILD_SLOT_TIMEOUT } else { CHILD_SLOT_TIMEOUT };
+        let deadline = Instant::now() + slot_timeout.min(call.time_left().saturating_sub(LAUNCH_ERROR_MARGIN));
         loop {
             let left = deadline.saturating_duration_since(Instant::now());
             let argv = self.command(call, left).map_err(Failure::Error)?;
-            match call.work::<JobState>(&Job::Start(program(call, argv, "/")?)).await {
+            match call.run_job::<JobState>(&Job::Start(program(call, argv, "/")?)).await {
                 Ok(job) => return Ok(job.value.job_id),
-                Err(Failure::Error(why)) if why == job::Failure::too_many_jobs().message && left > PAUSE => {
-                    call.tell(|| format!("waiting: {why}"));
-                    tokio::time::sleep(PAUSE).await;
+                Err(Failure::Error(why)) if why == job::Failure::too_many_jobs().message && left > RETRY_INTERVAL => {
+                    call.report_progress(|| format!("waiting: {why}"));
+                    tokio::time::sleep(RETRY_INTERVAL).await;
                 }
                 Err(failure) => return Err(failure),
             }
@@ -126,22 +129,16 @@ impl Drop for KillOnDrop {
         };
         // There is none while the broker exits.
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(async { tokio::time::timeout(WAIT_FOR_ROOM, kill).await });
+            runtime.spawn(async { tokio::time::timeout(CHILD_SLOT_TIMEOUT, kill).await });
         }
     }
 }
 
-async fn follow(call: &Call, job_id: &str, offset: usize, patience: Duration) -> Result<JobOutput, Failure> {
+async fn read_output(call: &Call, job_id: &str, offset: usize, timeout: Duration) -> Result<JobOutput, Failure> {
     let max_bytes = page_bytes(call);
-    let order = Follow {
-        job_id: job_id.into(),
-        offset,
-        max_bytes,
-        wait_millis: millis(patience),
-        until: None,
-        progress: false,
-    };
-    Ok(call.work(&Job::Follow(order)).await?.value)
+    let follow =
+        Follow { job_id: job_id.into(), offset, max_bytes, wait_millis: millis(timeout), until: None, progress: false };
+    Ok(call.run_job(&Job::Follow(follow)).await?.value)
 }
 
 impl Verb for SpawnAgent {
@@ -149,7 +146,7 @@ impl Verb for SpawnAgent {
     const DESCRIPTION: &str = "Start a command as a child run, under a role or manifest inside this run's.";
     const EFFECT: Effect = Effect::Anything;
     const LOGGED: &[&str] = &["job_id", "role", "scope"];
-    const RESTORES: Option<Setting> = Some(|_, result| (format!("child {}", result["run_id"]), true));
+    const RESTORES: Option<SessionChange> = Some(|_, result| (format!("child {}", result["run_id"]), true));
     type Output = Child;
 
     fn target(&self, _: &Context) -> String {
@@ -157,18 +154,19 @@ impl Verb for SpawnAgent {
     }
 
     fn timeout(&self) -> Option<Duration> {
-        Some(Call::timeout_to_wait(STEP_WAIT_FOR_ROOM))
+        Some(Call::timeout_for_wait(STEP_CHILD_SLOT_TIMEOUT))
     }
 
     async fn call(self, call: &Call) -> Result<Child, Failure> {
         let target = self.target(call);
         let job_id = self.start_caller(call).await?;
         let mut caller = KillOnDrop { worker_socket: call.worker_socket.clone(), job_id: Some(job_id.clone()) };
-        let born = call.services.authority.born(ParentRun { run: call.record.id, call_id: call.id, is_engine: false });
+        let started =
+            call.services.authority.born(ParentRun { run: call.record.id, call_id: call.id, is_engine: false });
         let child = tokio::select! {
             biased;
-            child = born => child.ok_or_else(|| Failure::Error("the run has ended".into()))?,
-            ended = follow(call, &job_id, 0, call.time_left()) => {
+            child = started => child.ok_or_else(|| Failure::Error("the run has ended".into()))?,
+            ended = read_output(call, &job_id, 0, call.time_left()) => {
                 let why = text::clip(ended?.output.trim().trim_start_matches("agsh: "));
                 return Err(Refusal::above_parent("spawn", &text::clip(&target), &why).into());
             }
@@ -205,7 +203,7 @@ pub(crate) struct WaitAgent {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(crate) struct Progress {
+pub(crate) struct ChildStatus {
     running: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     exit_code: Option<i32>,
@@ -222,7 +220,7 @@ pub(crate) struct Progress {
 
 impl WaitAgent {
     fn wait(&self) -> Duration {
-        capped(self.wait_seconds.unwrap_or(60).into())
+        capped_wait(self.wait_seconds.unwrap_or(60).into())
     }
 }
 
@@ -231,33 +229,34 @@ impl Verb for WaitAgent {
     const DESCRIPTION: &str = "Wait until a child ends or asks for rights, and give its output.";
     const EFFECT: Effect = Effect::Reads;
     const ITEM: &str = "run_id";
-    const AT_THE_LIMIT: bool = true;
-    type Output = Progress;
+    const ALLOWED_AT_LIMIT: bool = true;
+    type Output = ChildStatus;
 
     fn target(&self, _: &Context) -> String {
         self.run_id.clone()
     }
 
     fn timeout(&self) -> Option<Duration> {
-        Some(Call::timeout_to_wait(self.wait()))
+        Some(Call::timeout_for_wait(self.wait()))
     }
 
-    async fn call(self, call: &Call) -> Result<Progress, Failure> {
+    async fn call(self, call: &Call) -> Result<ChildStatus, Failure> {
         let known = call.services.children.find(&self.run_id);
         let (child, job_id) = known.ok_or_else(|| Failure::Error("this run has spawned no such child".into()))?;
         let mut requests = call.services.authority.requests(child);
         let is_pending = |request: &CapabilityRequest| request.status == "pending";
-        let asks = async { requests.as_mut()?.wait_for(|all| all.iter().any(is_pending)).await.ok().map(drop) };
+        let has_pending_request =
+            async { requests.as_mut()?.wait_for(|all| all.iter().any(is_pending)).await.ok().map(drop) };
         let JobOutput { state, output, next_offset, more, lost } = tokio::select! {
-            output = follow(call, &job_id, self.offset, call.patience(self.wait())) => output?,
-            Some(()) = asks => follow(call, &job_id, self.offset, Duration::ZERO).await?,
+            output = read_output(call, &job_id, self.offset, call.wait_budget(self.wait())) => output?,
+            Some(()) = has_pending_request => read_output(call, &job_id, self.offset, Duration::ZERO).await?,
         };
         let pending = requests.map(|all| all.borrow().clone()).into_iter().flatten().filter(is_pending);
         let requests = pending
             .map(|request| json!({ "id": request.id, "reason": request.reason, "rights": request.rights }))
             .collect();
         let denials = call.services.authority.denials(child).await.into_iter().map(|denial| json!(denial)).collect();
-        Ok(Progress {
+        Ok(ChildStatus {
             running: state.running,
             exit_code: state.exit_code,
             output,

@@ -25,7 +25,7 @@ use crate::answer::Answer;
 use crate::failure::Failure;
 use crate::observation::{ANY_ORIGIN, JobOrigin, Observation};
 use crate::refusal::Refusal;
-use crate::results::store::{self, Results};
+use crate::results::store::{self, ResultCache};
 use crate::schema;
 use crate::services::Services;
 use crate::session_state::Session;
@@ -33,9 +33,9 @@ use crate::session_state::Session;
 /// Observations kept for calls that have not finished yet.
 const MAX_OBSERVATIONS: usize = 512;
 /// A run's pipelines beyond these wait their turn, since each may hold several steps' results.
-const MAX_AT_ONCE: usize = 4;
+const MAX_CONCURRENT_PIPELINES: usize = 4;
 /// What a verb that waits leaves itself for answering.
-const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
+const REPLY_MARGIN: Duration = Duration::from_millis(500);
 
 pub struct Context {
     /// Its manifest is the one that the run started with. [`Self::evaluator`] has what it holds now.
@@ -46,7 +46,7 @@ pub struct Context {
     entries: &'static [Entry],
     evaluator: watch::Sender<Arc<Evaluator>>,
     pub(super) session: Mutex<Session>,
-    pub(super) results: Results,
+    pub(super) results: ResultCache,
     pub(super) pipelines: Semaphore,
     /// Held while the log is read for the run.
     pub(super) history: Arc<tokio::sync::Mutex<()>>,
@@ -74,8 +74,8 @@ impl Context {
             calls,
             entries,
             evaluator: watch::Sender::new(evaluator),
-            results: Results::default(),
-            pipelines: Semaphore::new(MAX_AT_ONCE),
+            results: ResultCache::default(),
+            pipelines: Semaphore::new(MAX_CONCURRENT_PIPELINES),
             history: Arc::default(),
             worker_socket,
             idle: Mutex::default(),
@@ -120,12 +120,12 @@ impl Context {
     pub fn authorize(&self, verb: &str) -> Result<&'static Entry, Box<Refusal>> {
         let held = self.verbs().find(|entry| entry.spec.name == verb);
         held.ok_or_else(|| {
-            Box::new(Refusal::of_verb(&text::clip(verb), self.find_verb(verb).is_some(), &self.verb_names()))
+            Box::new(Refusal::verb_not_held(&text::clip(verb), self.find_verb(verb).is_some(), &self.verb_names()))
         })
     }
 
     /// What the rules say of a real path. That of a directory may end in a slash.
-    pub fn decide(&self, path: PathBuf, need: Rights) -> Decision {
+    pub(crate) fn decide(&self, path: PathBuf, need: Rights) -> Decision {
         match self.record.tier {
             Tier::Bpf => self.evaluator().decide(&Access::Path { path, need }),
             Tier::Landlock => {
@@ -139,12 +139,12 @@ impl Context {
         }
     }
 
-    pub fn cwd(&self) -> String {
+    pub(crate) fn cwd(&self) -> String {
         lock(&self.session).cwd.clone()
     }
 
     /// A path as an agent gives it, made absolute. `..` is left for the kernel, which knows of links.
-    pub fn absolute(&self, path: &str) -> String {
+    pub(crate) fn absolute(&self, path: &str) -> String {
         let joined = match Path::new(path).strip_prefix("~") {
             Ok(rest) => Path::new(&text::from_path(&self.record.sealed.home)).join(rest),
             Err(_) => Path::new(&self.cwd()).join(path),
@@ -161,19 +161,19 @@ impl Context {
     }
 
     /// What the kernel saw of one job, and of the run's limits while it ran.
-    pub(crate) async fn observed(&self, trail: JobOrigin) -> Vec<Observation> {
+    pub(crate) async fn observed(&self, job_origin: JobOrigin) -> Vec<Observation> {
         if !self.services.witness.flush_events_of(self.record.id).await {
             let late = "agsh did not get the kernel's reports in time, so `denials` may lack some";
-            self.observe(trail.since, Observation::LimitHit(late.into()));
+            self.observe(job_origin.since, Observation::LimitHit(late.into()));
         }
-        let concerns = |(time, observation): &&(Duration, Observation)| {
+        let is_relevant = |(time, observation): &&(Duration, Observation)| {
             let is_for_this_job = match observation {
-                Observation::Denied { origin, .. } => *origin == trail.origin || *origin == ANY_ORIGIN,
+                Observation::Denied { origin, .. } => *origin == job_origin.origin || *origin == ANY_ORIGIN,
                 _ => true,
             };
-            *time >= trail.since && is_for_this_job
+            *time >= job_origin.since && is_for_this_job
         };
-        lock(&self.observations).iter().filter(concerns).map(|(_, observation)| observation.clone()).collect()
+        lock(&self.observations).iter().filter(is_relevant).map(|(_, observation)| observation.clone()).collect()
     }
 }
 
@@ -216,7 +216,7 @@ impl Deref for Call {
 
 impl Call {
     /// What later calls know this one's result by.
-    pub fn handle(&self) -> String {
+    pub(crate) fn handle(&self) -> String {
         store::handle(self.id)
     }
 
@@ -224,19 +224,19 @@ impl Call {
         self.deadline.saturating_duration_since(Instant::now())
     }
 
-    /// The [`super::Verb::timeout`] of a verb that is asked to wait for `wanted`.
-    pub(crate) fn timeout_to_wait(wanted: Duration) -> Duration {
-        wanted.saturating_add(Duration::from_secs(30))
+    /// The [`super::Verb::timeout`] of a verb that is asked to wait for `requested`.
+    pub(crate) fn timeout_for_wait(requested: Duration) -> Duration {
+        requested.saturating_add(Duration::from_secs(30))
     }
 
-    /// How much of `wanted` the verb may spend on waiting, and still answer in time.
-    pub fn patience(&self, wanted: Duration) -> Duration {
-        wanted.min(self.time_left().saturating_sub(TIME_TO_ANSWER))
+    /// How much of `requested` the verb may spend on waiting, and still answer in time.
+    pub(crate) fn wait_budget(&self, requested: Duration) -> Duration {
+        requested.min(self.time_left().saturating_sub(REPLY_MARGIN))
     }
 
-    pub fn tell(&self, news: impl FnOnce() -> String) {
-        if let Some(listener) = &self.progress.0 {
-            listener.send_replace(news());
+    pub(crate) fn report_progress(&self, message: impl FnOnce() -> String) {
+        if let Some(sender) = &self.progress.0 {
+            sender.send_replace(message());
         }
     }
 }
@@ -251,7 +251,7 @@ pub struct Prepared {
 
 /// From a call's target and result, the part of the session that it set, or else cleared. Only the latest call for a
 /// part matters.
-pub(crate) type Setting = fn(&str, &Value) -> (String, bool);
+pub(crate) type SessionChange = fn(&str, &Value) -> (String, bool);
 
 pub struct Entry {
     pub spec: VerbSpec,
@@ -260,7 +260,7 @@ pub struct Entry {
     pub item: &'static str,
     pub at_the_limit: bool,
     pub restore: Option<fn(&Context, &str, &Value)>,
-    pub setting: Option<Setting>,
+    pub setting: Option<SessionChange>,
     pub(crate) parse: fn(&Context, &Object) -> Result<Prepared, serde_json::Error>,
 }
 
@@ -269,8 +269,8 @@ impl Entry {
     pub(crate) fn prepare_single(&self, context: &Context, arguments: &Object) -> Result<Prepared, Failure> {
         (self.parse)(context, arguments).map_err(|error| {
             // serde does not say which argument has the wrong type.
-            let misfit = schema::misfit(&self.spec.input_schema, arguments);
-            let place = misfit.map(|name| format!(", in `{name}`")).unwrap_or_default();
+            let mistyped_argument = schema::mistyped_argument(&self.spec.input_schema, arguments);
+            let place = mistyped_argument.map(|name| format!(", in `{name}`")).unwrap_or_default();
             let message = format!("invalid arguments for {}{place}", self.spec.name);
             Failure::Quoting { message, detail: error.to_string() }
         })

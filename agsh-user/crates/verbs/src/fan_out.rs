@@ -18,7 +18,7 @@ pub(crate) const MAX_ITEMS: usize = 1000;
 /// Each call that is under way takes a thread in the run, and perhaps a program.
 pub(crate) const MAX_PARALLEL: usize = 8;
 /// What one step may hand to the next, which the broker holds in memory.
-pub(crate) const MAX_FLOW_BYTES: usize = 16 << 20;
+pub(crate) const MAX_STEP_OUTPUT_BYTES: usize = 16 << 20;
 /// For a call that is made of others, unless `limits.call_timeout` is less. Each has its own too.
 pub(crate) const TIMEOUT: Duration = Duration::from_hours(1);
 
@@ -31,13 +31,13 @@ pub(crate) struct FanOut {
     pub parallel: usize,
 }
 
-pub(crate) struct Gathered {
+pub(crate) struct FanOutResults {
     /// In the items' order. A call that failed leaves its own arguments and an `error`.
     pub results: Vec<Value>,
     pub failed: usize,
 }
 
-pub(crate) fn check_width(items: usize) -> Result<(), Failure> {
+pub(crate) fn check_item_count(items: usize) -> Result<(), Failure> {
     if items > MAX_ITEMS {
         return Err(Failure::Error(format!(
             "the list has {items} items, over the limit of {MAX_ITEMS} for a fan-out, so none was called; filter it \
@@ -48,8 +48,8 @@ pub(crate) fn check_width(items: usize) -> Result<(), Failure> {
 }
 
 pub(crate) fn check_size(bytes: usize) -> Result<(), Failure> {
-    if bytes > MAX_FLOW_BYTES {
-        let limit = MAX_FLOW_BYTES >> 20;
+    if bytes > MAX_STEP_OUTPUT_BYTES {
+        let limit = MAX_STEP_OUTPUT_BYTES >> 20;
         return Err(Failure::Error(format!(
             "the results are over the limit of {limit} MiB; take fewer items, or less of each"
         )));
@@ -58,40 +58,42 @@ pub(crate) fn check_size(bytes: usize) -> Result<(), Failure> {
 }
 
 impl FanOut {
-    pub(crate) async fn run(self, call: &Call) -> Result<Gathered, Failure> {
+    pub(crate) async fn run(self, call: &Call) -> Result<FanOutResults, Failure> {
         let Self { verb, fixed, items, parallel } = self;
         let total = items.len();
         let mut bytes = 0;
-        let mut gathered = Gathered { results: vec![Value::Null; total], failed: 0 };
+        let mut output = FanOutResults { results: vec![Value::Null; total], failed: 0 };
         let mut waiting = items.into_iter().enumerate();
         let mut running = FuturesUnordered::new();
         for done in 1.. {
-            for (index, own) in waiting.by_ref().take(parallel - running.len()) {
-                let step = own.map(|own| {
-                    let arguments = fixed.clone().into_iter().chain(own.clone()).collect();
-                    (call.steps.step(verb, arguments), own)
+            for (index, own_args) in waiting.by_ref().take(parallel - running.len()) {
+                let step = own_args.map(|own_args| {
+                    let arguments = fixed.clone().into_iter().chain(own_args.clone()).collect();
+                    (call.steps.step(verb, arguments), own_args)
                 });
                 running.push(async move {
                     match step {
-                        Ok((result, own)) => (index, result.await.map(Value::from).map_err(|failure| (own, failure))),
-                        Err(settled) => (index, Ok(settled)),
+                        Ok((result, own_args)) => {
+                            (index, result.await.map(Value::from).map_err(|failure| (own_args, failure)))
+                        }
+                        Err(placeholder) => (index, Ok(placeholder)),
                     }
                 });
             }
             let Some((index, result)) = running.next().await else { break };
-            gathered.results[index] = match result {
+            output.results[index] = match result {
                 Ok(value) => value,
-                Err((mut own, failure)) => {
-                    gathered.failed += 1;
-                    own.insert("error".into(), failure.to_object().into());
-                    own.into()
+                Err((mut own_args, failure)) => {
+                    output.failed += 1;
+                    own_args.insert("error".into(), failure.to_object().into());
+                    own_args.into()
                 }
             };
-            bytes += cut::weight(&gathered.results[index]);
+            bytes += cut::memory_size(&output.results[index]);
             check_size(bytes)?;
-            call.tell(|| format!("{verb}: {done} of {total}"));
+            call.report_progress(|| format!("{verb}: {done} of {total}"));
         }
-        Ok(gathered)
+        Ok(output)
     }
 }
 
@@ -116,16 +118,16 @@ fn over_handle(entry: &'static Entry, context: &Context, handle: &str, fixed: &O
     }
     let kept = context.results.get(handle)?;
     let list = kept.list().ok_or_else(|| Failure::Error(format!("{handle} is not a list")))?;
-    check_width(list.len())?;
-    let own = |item: &Value| {
+    check_item_count(list.len())?;
+    let own_args = |item: &Value| {
         let value = if item.is_object() { item.get(name) } else { Some(item) };
         let value = value.filter(|value| value.as_str().is_some_and(|text| !store::is_handle(text)));
         value.map(|value| Object::from_iter([(name.into(), value.clone())])).ok_or_else(|| Failure::Quoting {
             message: format!("{verb} takes a `{name}`, which an item of {handle} lacks"),
-            detail: format!("it has {}", json::outline(item)),
+            detail: format!("it has {}", json::describe_shape(item)),
         })
     };
-    let items = list.iter().map(own).collect::<Result<Vec<_>, _>>()?;
+    let items = list.iter().map(own_args).collect::<Result<Vec<_>, _>>()?;
     // A fault in the other arguments is reported once, and not for each item.
     if let Some(first) = items.first() {
         entry.prepare_single(context, &fixed.clone().into_iter().chain(first.clone()).collect())?;
@@ -140,7 +142,7 @@ fn over_handle(entry: &'static Entry, context: &Context, handle: &str, fixed: &O
                     "within a pipeline, a handle goes to get_result, and for_each fans out".into(),
                 ));
             }
-            let Gathered { results, failed } = fan_out.run(&call).await?;
+            let FanOutResults { results, failed } = fan_out.run(&call).await?;
             let fields = Object::from_iter([("results".into(), results.into()), ("failed".into(), failed.into())]);
             Ok(Answer { fields, list: Some("results"), ..Answer::default() })
         })

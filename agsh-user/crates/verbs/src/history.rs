@@ -37,13 +37,13 @@ pub(crate) struct GetHistory {
 
 #[derive(Serialize, JsonSchema)]
 pub(crate) struct History {
-    calls: Vec<Past>,
+    calls: Vec<PastCall>,
     #[serde(skip_serializing_if = "is_default")]
     more: bool,
 }
 
 #[derive(Serialize, JsonSchema)]
-struct Past {
+struct PastCall {
     call_id: u64,
     time: String,
     verb: String,
@@ -57,7 +57,7 @@ struct Past {
     parent_call_id: u64,
 }
 
-impl Past {
+impl PastCall {
     fn new(time: i64, started: CallStarted, ended: Option<CallEnded>) -> Self {
         let CallStarted { call_id, verb, arguments, target, parent_call_id, .. } = started;
         let (outcome, error) = match ended {
@@ -76,7 +76,7 @@ impl Verb for GetHistory {
         "List the run's last calls, or those `before` a call_id. `steps` adds those made by pipelines.";
     const EFFECT: Effect = Effect::Reads;
     const LIST: Option<&str> = Some("calls");
-    const AT_THE_LIMIT: bool = true;
+    const ALLOWED_AT_LIMIT: bool = true;
     type Output = History;
 
     async fn call(self, call: &Call) -> Result<History, Failure> {
@@ -87,14 +87,14 @@ impl Verb for GetHistory {
         let log = call.services.log.clone();
         let run_id = call.record.id.to_string();
         let before = self.before.unwrap_or(u64::MAX).min(call.id);
-        let wanted = move |id, parent| id < before && (self.steps || parent == 0);
+        let is_selected = move |id, parent| id < before && (self.steps || parent == 0);
         // The turn goes with the reader, which outlives a cancelled call by one event.
-        let turn = Arc::clone(&call.history).lock_owned().await;
+        let history_lock = Arc::clone(&call.history).lock_owned().await;
         let cancel = CancellationToken::new();
         let _guard = cancel.clone().drop_guard();
         let read = move || {
-            let _turn = turn;
-            last_calls(&log, run_id, limit + 1, wanted, &cancel)
+            let _history_lock = history_lock;
+            last_calls(&log, run_id, limit + 1, is_selected, &cancel)
         };
         let read = tokio::task::spawn_blocking(read).await;
         let failed = |error: &dyn std::error::Error| Failure::Error(error.to_string());
@@ -106,25 +106,25 @@ impl Verb for GetHistory {
     }
 }
 
-/// Newest first. `wanted` gets a call's id and its parent's.
+/// Newest first. `is_selected` gets a call's id and its parent's.
 fn last_calls(
     log: &Log,
     run_id: String,
     count: usize,
-    wanted: impl Fn(u64, u64) -> bool,
+    is_selected: impl Fn(u64, u64) -> bool,
     cancel: &CancellationToken,
-) -> Result<Vec<Past>, Error> {
+) -> Result<Vec<PastCall>, Error> {
     let kinds = vec!["call_started".into(), "call_ended".into()];
     let mut calls = Vec::new();
     let mut ends = HashMap::new();
     log.backwards(&Filter { run_id: Some(run_id), kinds, ..Filter::default() }, u64::MAX, |event| {
         match event.kind {
-            Some(Kind::CallEnded(ended)) if wanted(ended.call_id, ended.parent_call_id) => {
+            Some(Kind::CallEnded(ended)) if is_selected(ended.call_id, ended.parent_call_id) => {
                 ends.insert(ended.call_id, ended);
             }
-            Some(Kind::CallStarted(started)) if wanted(started.call_id, started.parent_call_id) => {
+            Some(Kind::CallStarted(started)) if is_selected(started.call_id, started.parent_call_id) => {
                 let ended = ends.remove(&started.call_id);
-                calls.push(Past::new(event.time_unix_nano, started, ended));
+                calls.push(PastCall::new(event.time_unix_nano, started, ended));
             }
             _ => {}
         }
@@ -158,7 +158,7 @@ impl Verb for Report {
     const DESCRIPTION: &str = "Put a step or decision in the log, for people to read.";
     const EFFECT: Effect = Effect::Adds;
     const LOGGED: &[&str] = &["kind"];
-    const AT_THE_LIMIT: bool = true;
+    const ALLOWED_AT_LIMIT: bool = true;
     type Output = Reported;
 
     /// The call's own events are the report.

@@ -142,7 +142,7 @@ impl Verb for HttpRequest {
 
     async fn call(self, call: &Call) -> Result<Reply, Failure> {
         let fetch = self.check().map_err(Failure::Error)?;
-        let asked = fetch.target.in_full();
+        let requested_url = fetch.target.in_full();
         let Fetched { status, target, headers: given, body, truncated, scrubbed } =
             call.services.run_egress.fetch(fetch).await.map_err(|fault| failure("request", fault))?;
         // A later step would take the body and leave the count behind.
@@ -168,7 +168,7 @@ impl Verb for HttpRequest {
         let final_url = target.in_full();
         Ok(Reply {
             status: status.as_u16(),
-            url: if final_url == asked { String::new() } else { final_url },
+            url: if final_url == requested_url { String::new() } else { final_url },
             headers,
             size: body.len(),
             truncated,

@@ -13,16 +13,16 @@ use crate::context::{Call, Context, Entry};
 use crate::failure::Failure;
 use crate::json::is_default;
 use crate::observation::JobOrigin;
-use crate::obstacles::Obstacles;
+use crate::restrictions::Restrictions;
 use crate::verb::{Effect, Verb, entry};
 use crate::wait::{MAX_WAIT_SECONDS, millis};
 
 /// It is searched for in every piece of output.
 const MAX_UNTIL_BYTES: usize = 1024;
 /// How long a job gets to take its input.
-const WRITE_PATIENCE: Duration = Duration::from_secs(10);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a job gets between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(2);
+const KILL_GRACE: Duration = Duration::from_secs(2);
 
 pub(crate) fn entries() -> Vec<Entry> {
     vec![entry::<StartJob>(), entry::<GetJob>(), entry::<ListJobs>(), entry::<WriteJob>(), entry::<KillProcess>()]
@@ -33,7 +33,7 @@ pub(crate) fn page_bytes(call: &Call) -> usize {
     if call.is_step { usize::MAX } else { call.result_limit.bytes() * 2 / 3 }
 }
 
-pub(crate) fn follow(job_id: &str, offset: usize, why: &'static str) -> Hint {
+pub(crate) fn get_job_hint(job_id: &str, offset: usize, why: &'static str) -> Hint {
     Hint { tool: GetJob::NAME, args: json!({ "job_id": job_id, "offset": offset, "wait_seconds": 30 }), why }
 }
 
@@ -79,12 +79,12 @@ impl Verb for StartJob {
     }
 
     async fn call(self, call: &Call) -> Result<Started, Failure> {
-        let JobState { job_id, pid, .. } = call.work(&Job::Start(program(call, self.argv, &self.cwd)?)).await?.value;
+        let JobState { job_id, pid, .. } = call.run_job(&Job::Start(program(call, self.argv, &self.cwd)?)).await?.value;
         Ok(Started { job_id, pid })
     }
 
     fn suggest(started: &Started, _: &str) -> Vec<Hint> {
-        vec![follow(&started.job_id, 0, "wait for it")]
+        vec![get_job_hint(&started.job_id, 0, "wait for it")]
     }
 }
 
@@ -100,7 +100,7 @@ pub(crate) struct GetJob {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(crate) struct Report {
+pub(crate) struct JobReport {
     #[serde(flatten)]
     status: Status,
     output: String,
@@ -112,7 +112,7 @@ pub(crate) struct Report {
     #[serde(skip_serializing_if = "is_default")]
     lost: usize,
     #[serde(flatten)]
-    obstacles: Obstacles,
+    restrictions: Restrictions,
 }
 
 impl Verb for GetJob {
@@ -122,19 +122,19 @@ impl Verb for GetJob {
     const EFFECT: Effect = Effect::Reads;
     const LOGGED: &[&str] = &["job_id", "limits_hit"];
     const ITEM: &str = "job_id";
-    const AT_THE_LIMIT: bool = true;
-    const WINDS_UP: bool = true;
-    type Output = Report;
+    const ALLOWED_AT_LIMIT: bool = true;
+    const HANDLES_DEADLINE: bool = true;
+    type Output = JobReport;
 
     fn target(&self, _: &Context) -> String {
         self.job_id.clone()
     }
 
     fn timeout(&self) -> Option<Duration> {
-        Some(Call::timeout_to_wait(Duration::from_secs(self.wait_seconds.into())))
+        Some(Call::timeout_for_wait(Duration::from_secs(self.wait_seconds.into())))
     }
 
-    async fn call(self, call: &Call) -> Result<Report, Failure> {
+    async fn call(self, call: &Call) -> Result<JobReport, Failure> {
         let Self { job_id, offset, wait_seconds, until } = self;
         if wait_seconds > MAX_WAIT_SECONDS {
             return Err(Failure::Error(format!("wait_seconds may be {MAX_WAIT_SECONDS} at most")));
@@ -142,21 +142,21 @@ impl Verb for GetJob {
         if until.as_ref().is_some_and(|until| until.len() > MAX_UNTIL_BYTES) {
             return Err(Failure::Error(format!("`until` is over the limit of {MAX_UNTIL_BYTES} bytes")));
         }
-        let wait_millis = millis(call.patience(Duration::from_secs(wait_seconds.into())));
+        let wait_millis = millis(call.wait_budget(Duration::from_secs(wait_seconds.into())));
         let max_bytes = page_bytes(call);
-        let order = Follow { job_id, offset, max_bytes, wait_millis, until, progress: call.progress.0.is_some() };
-        let JobOutput { state, output, next_offset, more, lost } = call.work(&Job::Follow(order)).await?.value;
+        let follow = Follow { job_id, offset, max_bytes, wait_millis, until, progress: call.progress.0.is_some() };
+        let JobOutput { state, output, next_offset, more, lost } = call.run_job(&Job::Follow(follow)).await?.value;
         let status = Status::from(&state);
-        let trail = JobOrigin { origin: state.origin, since: state.since };
-        let obstacles = Obstacles::gather(call, trail, state.exit_code, state.limit_hit).await;
-        Ok(Report { status, output, next_offset, more, lost, obstacles })
+        let job_origin = JobOrigin { origin: state.origin, since: state.since };
+        let restrictions = Restrictions::gather(call, job_origin, state.exit_code, state.limit_hit).await;
+        Ok(JobReport { status, output, next_offset, more, lost, restrictions })
     }
 
-    fn suggest(report: &Report, _: &str) -> Vec<Hint> {
+    fn suggest(report: &JobReport, _: &str) -> Vec<Hint> {
         if !report.more && !report.status.running {
             return Vec::new();
         }
-        let mut next = follow(&report.status.job_id, report.next_offset, "its further output");
+        let mut next = get_job_hint(&report.status.job_id, report.next_offset, "its further output");
         if report.more {
             next.args["wait_seconds"] = 0.into();
         }
@@ -185,11 +185,11 @@ impl Verb for ListJobs {
     const DESCRIPTION: &str = "List the run's jobs.";
     const EFFECT: Effect = Effect::Reads;
     const LIST: Option<&str> = Some("jobs");
-    const AT_THE_LIMIT: bool = true;
+    const ALLOWED_AT_LIMIT: bool = true;
     type Output = Jobs;
 
     async fn call(self, call: &Call) -> Result<Jobs, Failure> {
-        let states: Vec<JobState> = call.work(&Job::List).await?.value;
+        let states: Vec<JobState> = call.run_job(&Job::List).await?.value;
         Ok(Jobs {
             jobs: states.into_iter().map(|job| Listed { status: Status::from(&job), command: job.command }).collect(),
         })
@@ -214,7 +214,7 @@ pub(crate) struct WriteJob {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(crate) struct Fed {
+pub(crate) struct InputWritten {
     written: usize,
 }
 
@@ -224,18 +224,18 @@ impl Verb for WriteJob {
     const EFFECT: Effect = Effect::Anything;
     const LOGGED: &[&str] = &["job_id"];
     const ITEM: &str = "job_id";
-    type Output = Fed;
+    type Output = InputWritten;
 
     fn target(&self, _: &Context) -> String {
         self.job_id.clone()
     }
 
-    async fn call(self, call: &Call) -> Result<Fed, Failure> {
+    async fn call(self, call: &Call) -> Result<InputWritten, Failure> {
         let len = self.input.len();
         let Self { job_id, input, close } = self;
-        let job = Job::Feed { job_id, input, close, wait_millis: millis(call.patience(WRITE_PATIENCE)) };
-        match call.work(&job).await?.value {
-            written if written == len => Ok(Fed { written }),
+        let job = Job::Feed { job_id, input, close, wait_millis: millis(call.wait_budget(WRITE_TIMEOUT)) };
+        match call.run_job(&job).await?.value {
+            written if written == len => Ok(InputWritten { written }),
             written => Err(Failure::Error(format!(
                 "the job is not reading: it took only the first {written} of {len} bytes, and its input is still open"
             ))),
@@ -255,7 +255,7 @@ impl Verb for KillProcess {
     const EFFECT: Effect = Effect::Overwrites;
     const LOGGED: &[&str] = &["job_id"];
     const ITEM: &str = "job_id";
-    const AT_THE_LIMIT: bool = true;
+    const ALLOWED_AT_LIMIT: bool = true;
     type Output = Status;
 
     fn target(&self, _: &Context) -> String {
@@ -263,8 +263,8 @@ impl Verb for KillProcess {
     }
 
     async fn call(self, call: &Call) -> Result<Status, Failure> {
-        let job = Job::Kill { job_id: self.job_id, grace_millis: millis(call.patience(GRACE)) };
-        Ok(Status::from(&call.work::<JobState>(&job).await?.value))
+        let job = Job::Kill { job_id: self.job_id, grace_millis: millis(call.wait_budget(KILL_GRACE)) };
+        Ok(Status::from(&call.run_job::<JobState>(&job).await?.value))
     }
 }
 

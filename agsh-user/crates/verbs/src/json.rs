@@ -30,7 +30,7 @@ pub(crate) fn type_of(value: &Value) -> &'static str {
 }
 
 /// What a value has to offer, for an error about what it lacks.
-pub(crate) fn outline(value: &Value) -> String {
+pub(crate) fn describe_shape(value: &Value) -> String {
     const MAX_FIELDS: usize = 40;
     match value.as_object() {
         Some(fields) if fields.is_empty() => "no fields".into(),

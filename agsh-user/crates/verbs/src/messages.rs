@@ -13,7 +13,7 @@ use crate::context::{Call, Context, Entry};
 use crate::failure::Failure;
 use crate::refusal::Refusal;
 use crate::verb::{Effect, Verb, entry};
-use crate::wait::capped;
+use crate::wait::capped_wait;
 
 pub(crate) fn entries() -> Vec<Entry> {
     vec![entry::<SendMessage>(), entry::<ReadMessages>()]
@@ -37,7 +37,7 @@ impl Verb for SendMessage {
     const DESCRIPTION: &str = "Send text to the inbox of the user `to` or, with run_id, to that run of theirs.";
     const EFFECT: Effect = Effect::Adds;
     const LOGGED: &[&str] = &["id", "run_id", "to"];
-    const AT_THE_LIMIT: bool = true;
+    const ALLOWED_AT_LIMIT: bool = true;
     type Output = Sent;
 
     fn target(&self, _: &Context) -> String {
@@ -86,7 +86,7 @@ struct Message {
 
 impl ReadMessages {
     fn wait(&self) -> Duration {
-        capped(self.wait_seconds.unwrap_or(0))
+        capped_wait(self.wait_seconds.unwrap_or(0))
     }
 }
 
@@ -96,16 +96,16 @@ impl Verb for ReadMessages {
         No run_id means from a person.";
     const EFFECT: Effect = Effect::Alters;
     const LIST: Option<&str> = Some("messages");
-    const AT_THE_LIMIT: bool = true;
+    const ALLOWED_AT_LIMIT: bool = true;
     type Output = Received;
 
     fn timeout(&self) -> Option<Duration> {
-        Some(Call::timeout_to_wait(self.wait()))
+        Some(Call::timeout_for_wait(self.wait()))
     }
 
     async fn call(self, call: &Call) -> Result<Received, Failure> {
         let (messages, unread) =
-            call.services.post.take(call.record.id, self.again, call.patience(self.wait())).await?;
+            call.services.post.take(call.record.id, self.again, call.wait_budget(self.wait())).await?;
         let shape = |InboxMessage { receipt, text }| {
             let Receipt { from_user, from_run_id, sent_unix_nano, .. } = receipt.unwrap_or_default();
             let run_id = if from_run_id.is_empty() { None } else { Some(from_run_id) };

@@ -23,7 +23,7 @@ pub enum Observation {
 
 /// Where to look for what the kernel saw of a job.
 #[derive(Clone, Copy)]
-pub struct JobOrigin {
+pub(crate) struct JobOrigin {
     pub origin: u32,
     /// On the clock of [`Context::now`].
     pub since: Duration,

@@ -12,7 +12,7 @@ use crate::context::{Call, Context, Entry};
 use crate::failure::Failure;
 use crate::jobs::{self, program};
 use crate::json::is_default;
-use crate::obstacles::Obstacles;
+use crate::restrictions::Restrictions;
 use crate::verb::{Effect, Verb, entry};
 use crate::wait::{check_timeout, millis};
 
@@ -49,7 +49,7 @@ pub(crate) struct Completion {
     #[serde(skip_serializing_if = "Option::is_none")]
     job_id: Option<String>,
     #[serde(flatten)]
-    obstacles: Obstacles,
+    restrictions: Restrictions,
 }
 
 impl Verb for ExecCommand {
@@ -58,7 +58,7 @@ impl Verb for ExecCommand {
         "Run a program, with no shell, and wait for it (120 s by default). If it fails, read `denials` first.";
     const EFFECT: Effect = Effect::Anything;
     const LOGGED: &[&str] = &["job_id", "limits_hit"];
-    const WINDS_UP: bool = true;
+    const HANDLES_DEADLINE: bool = true;
     type Output = Completion;
 
     fn target(&self, _: &Context) -> String {
@@ -79,7 +79,7 @@ impl Verb for ExecCommand {
             max_output_bytes: MAX_OUTPUT_BYTES,
             progress: call.progress.0.is_some(),
         });
-        let outcome = call.work(&job).await?;
+        let outcome = call.run_job(&job).await?;
         let Finished { exit_code, stdout, stderr, truncated, timed_out, limit_hit, job_id } = outcome.value;
         let out_of_time = match call.evaluator().sealed().limits.call_timeout_secs {
             Some(quota) if timed_out && timeout_seconds.is_none_or(|own| u64::from(own) >= quota) => {
@@ -87,11 +87,12 @@ impl Verb for ExecCommand {
             }
             _ => None,
         };
-        let obstacles = Obstacles::gather(call, outcome.trail, Some(exit_code), limit_hit.or(out_of_time)).await;
-        Ok(Completion { exit_code, stdout, stderr, truncated, timed_out, job_id, obstacles })
+        let restrictions =
+            Restrictions::gather(call, outcome.job_origin, Some(exit_code), limit_hit.or(out_of_time)).await;
+        Ok(Completion { exit_code, stdout, stderr, truncated, timed_out, job_id, restrictions })
     }
 
     fn suggest(done: &Completion, _: &str) -> Vec<Hint> {
-        done.job_id.iter().map(|job_id| jobs::follow(job_id, 0, "what it left running")).collect()
+        done.job_id.iter().map(|job_id| jobs::get_job_hint(job_id, 0, "what it left running")).collect()
     }
 }

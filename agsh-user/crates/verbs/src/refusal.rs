@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-pub(crate) const ASK: &str = "request_capability";
+pub(crate) const REQUEST_VERB: &str = "request_capability";
 /// The longest reason that a request may have.
 pub const MAX_REASON_BYTES: usize = 1024;
 
@@ -76,7 +76,7 @@ impl Refusal {
     }
 
     /// A call to a verb that the run does not hold. Only one that `exists` can be asked for.
-    pub(crate) fn of_verb(verb: &str, exists: bool, held: &[String]) -> Self {
+    pub(crate) fn verb_not_held(verb: &str, exists: bool, held: &[String]) -> Self {
         let cause = if exists { "the run's manifest does not give it" } else { "there is no such verb" };
         let why = format!("{cause}. This run's verbs are: {}.", held.join(", "));
         let mut refusal = Self::fixed("call", "call", verb.into(), NO_RULE, &why);
@@ -92,7 +92,7 @@ impl Refusal {
 fn request_for(manifest: &Value, operation: &str, target: &str) -> Value {
     let mut reason = format!("{operation} {target}");
     reason.truncate(reason.floor_char_boundary(MAX_REASON_BYTES));
-    json!({ "tool": ASK, "args": { "manifest": manifest, "reason": reason } })
+    json!({ "tool": REQUEST_VERB, "args": { "manifest": manifest, "reason": reason } })
 }
 
 impl From<Refusal> for proto::Denial {

@@ -96,19 +96,19 @@ pub(crate) fn required(schema: &Object) -> impl Iterator<Item = &str> {
 }
 
 /// Whether `schema` takes a value of the type `given`.
-pub(crate) fn takes(schema: &Value, given: &str) -> bool {
-    let fits = |wanted: &Value| wanted == given || (wanted == "number" && given == "integer");
+pub(crate) fn accepts_type(schema: &Value, given: &str) -> bool {
+    let fits = |expected: &Value| expected == given || (expected == "number" && given == "integer");
     match &schema["type"] {
         Value::Null => true,
-        Value::Array(wanted) => wanted.iter().any(fits),
-        wanted => fits(wanted),
+        Value::Array(expected) => expected.iter().any(fits),
+        expected => fits(expected),
     }
 }
 
 /// The first of `arguments` that has the wrong type.
-pub(crate) fn misfit<'a>(schema: &'a Object, arguments: &Object) -> Option<&'a String> {
+pub(crate) fn mistyped_argument<'a>(schema: &'a Object, arguments: &Object) -> Option<&'a String> {
     let is_wrong = |(name, field): &(&String, &Value)| {
-        arguments.get(*name).is_some_and(|value| !value.is_null() && !takes(field, type_of(value)))
+        arguments.get(*name).is_some_and(|value| !value.is_null() && !accepts_type(field, type_of(value)))
     };
     fields(schema).find(is_wrong).map(|(name, _)| name)
 }

@@ -59,7 +59,7 @@ pub trait Mailbox: Send + Sync {
     async fn send(&self, from: RunId, user: &str, run_id: &str, text: &str)
     -> Result<Result<Receipt, String>, Failure>;
 
-    /// Takes the run's oldest messages, after waiting up to `patience` for one, and says how many are left.
+    /// Takes the run's oldest messages, after waiting up to `timeout` for one, and says how many are left.
     /// With `again`, gives the last ones that were taken.
-    async fn take(&self, run: RunId, again: bool, patience: Duration) -> Result<(Vec<InboxMessage>, usize), Failure>;
+    async fn take(&self, run: RunId, again: bool, timeout: Duration) -> Result<(Vec<InboxMessage>, usize), Failure>;
 }

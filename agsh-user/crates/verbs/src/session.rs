@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::context::{Call, Context, Entry, Setting};
+use crate::context::{Call, Context, Entry, SessionChange};
 use crate::failure::Failure;
 use crate::verb::{Effect, Verb, entry};
 
@@ -51,7 +51,7 @@ impl Verb for GetCapabilities {
     const NAME: &str = "get_capabilities";
     const DESCRIPTION: &str = "List what this run may read, write, execute and connect to, and its limits.";
     const EFFECT: Effect = Effect::Reads;
-    const AT_THE_LIMIT: bool = true;
+    const ALLOWED_AT_LIMIT: bool = true;
     type Output = Capabilities;
 
     async fn call(self, call: &Call) -> Result<Capabilities, Failure> {
@@ -88,7 +88,7 @@ impl Verb for GetSession {
     const NAME: &str = "get_session";
     const DESCRIPTION: &str = "Give the run's id, cwd, scope, variables set and calls left.";
     const EFFECT: Effect = Effect::Reads;
-    const AT_THE_LIMIT: bool = true;
+    const ALLOWED_AT_LIMIT: bool = true;
     type Output = Summary;
 
     async fn call(self, call: &Call) -> Result<Summary, Failure> {
@@ -120,8 +120,8 @@ pub(crate) struct Cwd {
 impl Verb for SetCwd {
     const NAME: &str = "set_cwd";
     const DESCRIPTION: &str = "Change the directory of later paths and commands.";
-    const EFFECT: Effect = Effect::Settles;
-    const RESTORES: Option<Setting> = Some(|_, _| ("cwd".into(), true));
+    const EFFECT: Effect = Effect::Ensures;
+    const RESTORES: Option<SessionChange> = Some(|_, _| ("cwd".into(), true));
     type Output = Cwd;
 
     fn target(&self, context: &Context) -> String {
@@ -129,7 +129,7 @@ impl Verb for SetCwd {
     }
 
     async fn call(self, call: &Call) -> Result<Cwd, Failure> {
-        let cwd: String = call.work(&Job::OpenDir { path: self.target(call) }).await?.value;
+        let cwd: String = call.run_job(&Job::OpenDir { path: self.target(call) }).await?.value;
         lock(&call.session).cwd.clone_from(&cwd);
         Ok(Cwd { cwd })
     }
@@ -166,8 +166,8 @@ impl SetEnv {
 impl Verb for SetEnv {
     const NAME: &str = "set_env";
     const DESCRIPTION: &str = "Set a variable for later commands, as it is written. No value unsets it.";
-    const EFFECT: Effect = Effect::Settles;
-    const RESTORES: Option<Setting> = Some(|name, result| (format!("env {name}"), result["set"] == true));
+    const EFFECT: Effect = Effect::Ensures;
+    const RESTORES: Option<SessionChange> = Some(|name, result| (format!("env {name}"), result["set"] == true));
     type Output = Variable;
 
     fn target(&self, _: &Context) -> String {
@@ -197,13 +197,13 @@ impl Verb for SetEnv {
                 return refuse(format!("a session can set {MAX_VARIABLES} variables; unset one first"));
             }
         }
-        call.work::<()>(&Job::SetEnv { name: name.clone(), value: self.value }).await?;
-        lock(&call.session).note(&name, set);
+        call.run_job::<()>(&Job::SetEnv { name: name.clone(), value: self.value }).await?;
+        lock(&call.session).record_variable(&name, set);
         Ok(Variable { name, set })
     }
 
     fn restore(context: &Context, target: &str, result: &Value) {
-        lock(&context.session).note(target, result["set"] == true);
+        lock(&context.session).record_variable(target, result["set"] == true);
     }
 }
 
@@ -212,7 +212,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_run_is_told_its_whole_budget() {
+    fn the_limits_include_the_whole_budget() {
         let limits = Limits { calls: Some(1), tokens: Some(2), children: Some(3), ..Limits::default() };
         assert_eq!(by_name(&limits), [("calls".into(), 1), ("tokens".into(), 2), ("children".into(), 3)].into());
     }

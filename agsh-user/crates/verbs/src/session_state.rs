@@ -17,7 +17,7 @@ impl Session {
         Self { cwd: text::from_path(workspace), variables: BTreeSet::new() }
     }
 
-    pub(crate) fn note(&mut self, name: &str, is_set: bool) {
+    pub(crate) fn record_variable(&mut self, name: &str, is_set: bool) {
         if is_set {
             self.variables.insert(name.into());
         } else {

@@ -22,7 +22,7 @@ use crate::http::failure;
 use crate::json::is_default;
 use crate::refusal::Refusal;
 use crate::verb::{Effect, Verb, entry};
-use crate::wait::{capped, millis};
+use crate::wait::{capped_wait, millis};
 
 /// Of one send.
 const MAX_SEND_BYTES: usize = 1 << 20;
@@ -34,8 +34,8 @@ pub(crate) fn entries() -> Vec<Entry> {
     vec![entry::<OpenSocket>(), entry::<SocketSend>(), entry::<SocketReceive>(), entry::<CloseSocket>()]
 }
 
-async fn work<T: DeserializeOwned>(call: &Call, job: SocketJob) -> Result<T, Failure> {
-    Ok(call.work(&Job::Socket(job)).await?.value)
+async fn run_socket_job<T: DeserializeOwned>(call: &Call, job: SocketJob) -> Result<T, Failure> {
+    Ok(call.run_job(&Job::Socket(job)).await?.value)
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -53,18 +53,22 @@ pub(crate) struct Opened {
 impl OpenSocket {
     /// Landlock cannot tell one Unix socket from another, so in that tier the verb asks the rules.
     async fn destination(&self, call: &Call) -> Result<Destination, Failure> {
-        let asks = call.record.tier == Tier::Landlock;
+        let must_check = call.record.tier == Tier::Landlock;
         let refuse = |decision| Err(Refusal::by_rule("connect", decision).into());
         if let Some(name) = self.address.strip_prefix('@') {
             let decision = call.evaluator().decide(&Access::Abstract(name.into()));
-            return if asks && !decision.allowed { refuse(decision) } else { Ok(Destination::Abstract(name.into())) };
+            return if must_check && !decision.allowed {
+                refuse(decision)
+            } else {
+                Ok(Destination::Abstract(name.into()))
+            };
         }
         if self.address.starts_with(['/', '.', '~']) {
-            let path: String = work(call, SocketJob::RealPath(call.absolute(&self.address))).await?;
+            let path: String = run_socket_job(call, SocketJob::RealPath(call.absolute(&self.address))).await?;
             let decision = call.decide(path.clone().into(), Rights::UNIX);
             // Where the run may write, the socket may well be its own.
             let may_be_own = !decision.by_deny && call.decide(path.clone().into(), Rights::WRITE).allowed;
-            return if asks && !decision.allowed && !may_be_own {
+            return if must_check && !decision.allowed && !may_be_own {
                 refuse(decision)
             } else {
                 Ok(Destination::Path(path))
@@ -92,7 +96,7 @@ impl Verb for OpenSocket {
     }
 
     async fn call(self, call: &Call) -> Result<Opened, Failure> {
-        let (socket, peer) = work(call, SocketJob::Open(self.destination(call).await?)).await?;
+        let (socket, peer) = run_socket_job(call, SocketJob::Open(self.destination(call).await?)).await?;
         Ok(Opened { socket, peer })
     }
 }
@@ -125,7 +129,7 @@ impl Verb for SocketSend {
         if data.len() > MAX_SEND_BYTES.div_ceil(3) * 4 {
             return Err(Failure::Error(format!("one call can send {MAX_SEND_BYTES} bytes; nothing was sent")));
         }
-        Ok(Sent { size: work(call, SocketJob::Send { socket, data, end }).await? })
+        Ok(Sent { size: run_socket_job(call, SocketJob::Send { socket, data, end }).await? })
     }
 }
 
@@ -146,7 +150,7 @@ pub(crate) struct Received {
 
 impl SocketReceive {
     fn wait(&self) -> Duration {
-        capped(self.wait_seconds.unwrap_or(DEFAULT_WAIT_SECONDS).into())
+        capped_wait(self.wait_seconds.unwrap_or(DEFAULT_WAIT_SECONDS).into())
     }
 }
 
@@ -157,13 +161,13 @@ impl Verb for SocketReceive {
     type Output = Received;
 
     fn timeout(&self) -> Option<Duration> {
-        Some(Call::timeout_to_wait(self.wait()))
+        Some(Call::timeout_for_wait(self.wait()))
     }
 
     async fn call(self, call: &Call) -> Result<Received, Failure> {
-        let wait_millis = millis(call.patience(self.wait()));
+        let wait_millis = millis(call.wait_budget(self.wait()));
         let job = SocketJob::Receive { socket: self.socket, max_bytes: MAX_RECEIVE_BYTES, wait_millis };
-        let Some(data) = work::<Option<String>>(call, job).await? else {
+        let Some(data) = run_socket_job::<Option<String>>(call, job).await? else {
             return Ok(Received { closed: true, ..Received::default() });
         };
         let text = STANDARD.decode(&data).ok().and_then(|bytes| binary::as_text(&bytes, false).map(String::from));
@@ -186,11 +190,11 @@ impl Verb for CloseSocket {
     const NAME: &str = "close_socket";
     const DESCRIPTION: &str = "Close a socket.";
     const EFFECT: Effect = Effect::Overwrites;
-    const AT_THE_LIMIT: bool = true;
+    const ALLOWED_AT_LIMIT: bool = true;
     type Output = Closed;
 
     async fn call(self, call: &Call) -> Result<Closed, Failure> {
-        work::<()>(call, SocketJob::Close { socket: self.socket }).await?;
+        run_socket_job::<()>(call, SocketJob::Close { socket: self.socket }).await?;
         Ok(Closed { closed: true })
     }
 }

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::answer::{Answer, Hint};
-use crate::context::{Call, Context, Entry, Prepared, Setting};
+use crate::context::{Call, Context, Entry, Prepared, SessionChange};
 use crate::failure::Failure;
 use crate::json::object;
 use crate::{fan_out, schema};
@@ -22,7 +22,7 @@ pub(crate) enum Effect {
     /// Changes nothing, but reads from beyond this machine.
     Fetches,
     /// Destroys nothing, and a second call changes nothing more.
-    Settles,
+    Ensures,
     /// Destroys nothing, and each call adds something.
     Adds,
     /// May destroy something, and a second call changes nothing more.
@@ -45,11 +45,11 @@ pub(crate) trait Verb: DeserializeOwned + JsonSchema + Send + 'static {
     /// The argument that names one item. Given a list's handle there, a read-only verb fans out.
     const ITEM: &str = "path";
     /// It is taken even from a run that is at its limit of memory or processes, which it may help to leave.
-    const AT_THE_LIMIT: bool = false;
+    const ALLOWED_AT_LIMIT: bool = false;
     /// It ends its own work when [`Call::time_left`] is up, and gets a moment more to say how far that got.
-    const WINDS_UP: bool = false;
+    const HANDLES_DEADLINE: bool = false;
     /// It has a [`Self::restore`], so retention keeps some of its results while their run is live.
-    const RESTORES: Option<Setting> = None;
+    const RESTORES: Option<SessionChange> = None;
     /// It has a [`Self::media`].
     const GIVES_MEDIA: bool = false;
     /// A struct.
@@ -94,7 +94,7 @@ impl Entry {
 }
 
 pub(crate) fn entry<V: Verb>() -> Entry {
-    use Effect::{Alters, Anything, Fetches, Overwrites, Reads, Settles};
+    use Effect::{Alters, Anything, Ensures, Fetches, Overwrites, Reads};
     let mut output_schema = schema::of_output::<V::Output>();
     if V::LIST.is_some() {
         output_schema["properties"]["handle"] = json!({ "type": "string" });
@@ -107,7 +107,7 @@ pub(crate) fn entry<V: Verb>() -> Entry {
         output_schema,
         read_only: matches!(V::EFFECT, Reads | Fetches),
         destructive: matches!(V::EFFECT, Overwrites | Alters | Anything),
-        idempotent: matches!(V::EFFECT, Reads | Fetches | Settles | Overwrites),
+        idempotent: matches!(V::EFFECT, Reads | Fetches | Ensures | Overwrites),
         open_world: matches!(V::EFFECT, Fetches | Anything),
         gives_media: V::GIVES_MEDIA,
     };
@@ -116,7 +116,7 @@ pub(crate) fn entry<V: Verb>() -> Entry {
         logged: V::LOGGED,
         list: V::LIST,
         item: V::ITEM,
-        at_the_limit: V::AT_THE_LIMIT,
+        at_the_limit: V::ALLOWED_AT_LIMIT,
         restore: if V::RESTORES.is_some() { Some(V::restore) } else { None },
         setting: V::RESTORES,
         parse: prepare::<V>,
@@ -136,5 +136,5 @@ fn prepare<V: Verb>(context: &Context, arguments: &Object) -> Result<Prepared, s
             Ok(Answer { hints: V::suggest(&output, &call.handle()), fields: object(output), list: V::LIST, media })
         })
     };
-    Ok(Prepared { target, timeout, winds_up: V::WINDS_UP, work: Box::new(work) })
+    Ok(Prepared { target, timeout, winds_up: V::HANDLES_DEADLINE, work: Box::new(work) })
 }

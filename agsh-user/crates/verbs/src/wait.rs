@@ -6,7 +6,7 @@ use std::time::Duration;
 pub(crate) const MAX_WAIT_SECONDS: u32 = 3600;
 
 /// For `wait_seconds`, where the caller can always ask again.
-pub(crate) fn capped(seconds: u64) -> Duration {
+pub(crate) fn capped_wait(seconds: u64) -> Duration {
     Duration::from_secs(seconds.min(MAX_WAIT_SECONDS.into()))
 }
 

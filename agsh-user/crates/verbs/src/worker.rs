@@ -18,27 +18,27 @@ use crate::observation::{JobOrigin, Observation};
 use crate::refusal::Refusal;
 
 /// How many entries of a directory are searched for names like a missing one, and how many are offered.
-const NEIGHBOURS_SEARCHED: usize = 5000;
-const NEIGHBOURS_OFFERED: usize = 3;
+const MAX_NAMES_SEARCHED: usize = 5000;
+const MAX_SUGGESTIONS: usize = 3;
 
 /// A finished job, and where to look for what the kernel saw of it.
-pub struct Outcome<T> {
+pub(crate) struct JobOutcome<T> {
     pub value: T,
-    pub trail: JobOrigin,
+    pub job_origin: JobOrigin,
 }
 
 impl Call {
     /// Has the worker do `job`. Dropping the future closes the connection, which cancels the job.
-    pub async fn work<T: DeserializeOwned>(&self, job: &Job) -> Result<Outcome<T>, Failure> {
+    pub(crate) async fn run_job<T: DeserializeOwned>(&self, job: &Job) -> Result<JobOutcome<T>, Failure> {
         let since = Context::now();
         let Done { origin, result } = self
             .exchange::<T>(job)
             .await
             .map_err(|error| Failure::Error(format!("the run's worker did not answer: {error}")))?;
-        let trail = JobOrigin { origin, since };
+        let job_origin = JobOrigin { origin, since };
         match result {
-            Ok(value) => Ok(Outcome { value, trail }),
-            Err(failure) => Err(self.explain(trail, failure).await),
+            Ok(value) => Ok(JobOutcome { value, job_origin }),
+            Err(failure) => Err(self.explain(job_origin, failure).await),
         }
     }
 
@@ -49,13 +49,13 @@ impl Call {
             None => UnixStream::connect(&self.worker_socket).await?,
         };
         async_wire::send_async(&mut connection, job).await?;
-        let mut keep = true;
+        let mut is_reusable = true;
         loop {
             match async_wire::receive_async(&mut connection).await? {
-                Reply::Progress(news) => self.tell(|| text::clip(&news)),
-                Reply::Closing => keep = false,
+                Reply::Progress(message) => self.report_progress(|| text::clip(&message)),
+                Reply::Closing => is_reusable = false,
                 Reply::Done(done) => {
-                    if keep {
+                    if is_reusable {
                         lock(&self.idle).get_or_insert(connection);
                     }
                     return Ok(done);
@@ -64,25 +64,25 @@ impl Call {
         }
     }
 
-    async fn explain(&self, trail: JobOrigin, failure: job::Failure) -> Failure {
+    async fn explain(&self, job_origin: JobOrigin, failure: job::Failure) -> Failure {
         let job::Failure { mut message, refused, missing } = failure;
         if let Some((path, need)) = refused
-            && let Some(refusal) = self.refusal(trail, text::to_path(&path), Rights(need)).await
+            && let Some(refusal) = self.refusal(job_origin, text::to_path(&path), Rights(need)).await
         {
             return refusal.into();
         }
         if let Some(missing) = missing {
-            message += &self.neighbours(text::to_path(&missing)).await.unwrap_or_default();
+            message += &self.suggest_similar_names(text::to_path(&missing)).await.unwrap_or_default();
         }
         Failure::Error(message)
     }
 
     /// The kernel's own report is best, since it knows which file was at fault. If there is none, the
     /// rules are asked, and if they allow it, the file's permissions refused.
-    async fn refusal(&self, trail: JobOrigin, path: PathBuf, need: Rights) -> Option<Refusal> {
+    async fn refusal(&self, job_origin: JobOrigin, path: PathBuf, need: Rights) -> Option<Refusal> {
         // A job goes on after some denials, so it is the last that stopped it.
-        let reported = self.observed(trail).await.into_iter().rev().find_map(|observation| match observation {
-            Observation::Denied { origin, refusal, recoverable: false } if origin == trail.origin => Some(refusal),
+        let reported = self.observed(job_origin).await.into_iter().rev().find_map(|observation| match observation {
+            Observation::Denied { origin, refusal, recoverable: false } if origin == job_origin.origin => Some(refusal),
             _ => None,
         });
         if reported.is_some() {
@@ -96,38 +96,39 @@ impl Call {
     }
 
     /// A sentence that offers the names most like `missing`, if the run may list its directory.
-    async fn neighbours(&self, missing: PathBuf) -> Option<String> {
+    async fn suggest_similar_names(&self, missing: PathBuf) -> Option<String> {
         let directory = missing.parent()?;
-        let wanted = folded(&text::from_path(missing.file_name()?));
+        let requested = normalize_name(&text::from_path(missing.file_name()?));
         if !self.decide(directory.into(), Rights::READ).allowed {
             return None;
         }
-        let job = Job::ListDir { path: text::from_path(directory), max_entries: NEIGHBOURS_SEARCHED };
+        let job = Job::ListDir { path: text::from_path(directory), max_entries: MAX_NAMES_SEARCHED };
         let Listing { entries, .. } = self.exchange(&job).await.ok()?.result.ok()?;
-        let names = entries.into_iter().take(NEIGHBOURS_SEARCHED).map(|(name, _)| name);
-        let mut near: Vec<_> = names.filter_map(|name| Some((distance(&wanted, &folded(&name))?, name))).collect();
-        near.sort();
-        let offer = |(_, name): &(usize, String)| text::from_path(directory.join(text::to_path(name)));
-        let offers: Vec<_> = near.iter().take(NEIGHBOURS_OFFERED).map(offer).collect();
-        if offers.is_empty() { None } else { Some(format!(" Did you mean {}?", offers.join(" or "))) }
+        let names = entries.into_iter().take(MAX_NAMES_SEARCHED).map(|(name, _)| name);
+        let mut similar: Vec<_> =
+            names.filter_map(|name| Some((distance(&requested, &normalize_name(&name))?, name))).collect();
+        similar.sort();
+        let to_path = |(_, name): &(usize, String)| text::from_path(directory.join(text::to_path(name)));
+        let suggestions: Vec<_> = similar.iter().take(MAX_SUGGESTIONS).map(to_path).collect();
+        if suggestions.is_empty() { None } else { Some(format!(" Did you mean {}?", suggestions.join(" or "))) }
     }
 }
 
 /// The same for names that differ only in case or in their Unicode form, as those from macOS often do.
-fn folded(name: &str) -> String {
+fn normalize_name(name: &str) -> String {
     name.nfkc().collect::<String>().to_lowercase()
 }
 
-/// How far `name` is from `wanted`, if it is near enough to be a slip or to differ only in its extension.
-fn distance(wanted: &str, name: &str) -> Option<usize> {
+/// How far `name` is from `requested`, if it is near enough to be a slip or to differ only in its extension.
+fn distance(requested: &str, name: &str) -> Option<usize> {
     const NAME_MAX: usize = 255;
     let stem = |name: &str| PathBuf::from(name).file_stem().map(ToOwned::to_owned);
-    let most = (wanted.len() / 3).min(3);
-    if name.len() <= NAME_MAX && wanted.len().abs_diff(name.len()) <= most {
-        let slips = strsim::osa_distance(wanted, name);
-        if slips <= most {
-            return Some(slips);
+    let max_edits = (requested.len() / 3).min(3);
+    if name.len() <= NAME_MAX && requested.len().abs_diff(name.len()) <= max_edits {
+        let edits = strsim::osa_distance(requested, name);
+        if edits <= max_edits {
+            return Some(edits);
         }
     }
-    if stem(wanted) == stem(name) { Some(most + 1) } else { None }
+    if stem(requested) == stem(name) { Some(max_edits + 1) } else { None }
 }

@@ -7,14 +7,14 @@ use agsh_sys::wire::count;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::chat::turn::{Happening, Turn};
+use crate::chat::turn::{Turn, TurnEvent};
 
 const MAX_MESSAGES: usize = 4096;
 /// In all of a request's `encryptedValue`s together, with keys, lists and objects.
 const MAX_EXTRA_VALUES: usize = 1 << 16;
 /// Begins each `encryptedValue` of agsh's, and names its format. AG-UI's clients keep that field and send it back
 /// unread, which is what a server's [`Extra`] needs.
-const FORMAT: &str = "agsh-1:";
+const EXTRA_PREFIX: &str = "agsh-1:";
 /// The `encryptedValue` of a reply that was given up, and that the model is not shown again.
 const ABANDONED: &str = "agsh-abandoned";
 const DAMAGED: &str = "an `encryptedValue` is damaged; send it back as it came";
@@ -35,7 +35,7 @@ pub(crate) struct Input {
 struct Message {
     role: Role,
     content: Option<Box<serde_json::value::RawValue>>,
-    tool_calls: Option<Vec<Called>>,
+    tool_calls: Option<Vec<InputToolCall>>,
     tool_call_id: Option<String>,
     encrypted_value: Option<String>,
 }
@@ -54,7 +54,7 @@ enum Role {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Called {
+struct InputToolCall {
     id: String,
     function: Function,
     encrypted_value: Option<String>,
@@ -94,12 +94,12 @@ struct Decision {
 }
 
 pub(crate) fn encode(extra: &Extra) -> Option<String> {
-    if extra.is_empty() { None } else { Some(format!("{FORMAT}{}", Value::from(extra.clone()))) }
+    if extra.is_empty() { None } else { Some(format!("{EXTRA_PREFIX}{}", Value::from(extra.clone()))) }
 }
 
 /// A value that another server of AG-UI made is passed over.
 fn decode(value: Option<&str>) -> Result<Extra, String> {
-    let Some(json) = value.and_then(|value| value.strip_prefix(FORMAT)) else { return Ok(Extra::new()) };
+    let Some(json) = value.and_then(|value| value.strip_prefix(EXTRA_PREFIX)) else { return Ok(Extra::new()) };
     serde_json::from_str(json).map_err(|_| DAMAGED.into())
 }
 
@@ -107,7 +107,7 @@ fn decode(value: Option<&str>) -> Result<Extra, String> {
 fn check_extras(messages: &[Message]) -> Result<(), String> {
     let of_calls = messages.iter().flat_map(|message| message.tool_calls.iter().flatten());
     let values = messages.iter().map(|it| &it.encrypted_value).chain(of_calls.map(|it| &it.encrypted_value));
-    let extras: Vec<_> = values.flatten().filter_map(|value| value.strip_prefix(FORMAT)).collect();
+    let extras: Vec<_> = values.flatten().filter_map(|value| value.strip_prefix(EXTRA_PREFIX)).collect();
     let list = format!("[{}]", extras.join(","));
     count::at_most(MAX_EXTRA_VALUES, &mut serde_json::Deserializer::from_str(&list)).map_err(|why| {
         if why.is_data() {
@@ -117,11 +117,11 @@ fn check_extras(messages: &[Message]) -> Result<(), String> {
         }
     })?;
     // A value such as `1]` would end the list early.
-    let is_whole = |json: &&str| serde_json::from_str::<serde::de::IgnoredAny>(json).is_ok();
-    if extras.iter().all(is_whole) { Ok(()) } else { Err(DAMAGED.into()) }
+    let is_valid_json = |json: &&str| serde_json::from_str::<serde::de::IgnoredAny>(json).is_ok();
+    if extras.iter().all(is_valid_json) { Ok(()) } else { Err(DAMAGED.into()) }
 }
 
-fn keep(subtype: &str, id: &str, value: &str) -> Value {
+fn encrypted_value_event(subtype: &str, id: &str, value: &str) -> Value {
     json!({ "type": "REASONING_ENCRYPTED_VALUE", "subtype": subtype, "entityId": id, "encryptedValue": value })
 }
 
@@ -139,10 +139,10 @@ impl Message {
 
 impl Input {
     /// The ids of the thread and of the turn, which stand in where the client gave none.
-    pub(crate) fn projection(&self, unique: String) -> Projection {
-        let thread_id = self.thread_id.clone().unwrap_or_else(|| unique.clone());
-        let run_id = self.run_id.clone().unwrap_or_else(|| unique.clone());
-        Projection { thread_id, run_id, unique, count: 0, reply: None, is_open: false, run: Value::Null }
+    pub(crate) fn encoder(&self, id_prefix: String) -> EventEncoder {
+        let thread_id = self.thread_id.clone().unwrap_or_else(|| id_prefix.clone());
+        let run_id = self.run_id.clone().unwrap_or_else(|| id_prefix.clone());
+        EventEncoder { thread_id, run_id, id_prefix, count: 0, reply: None, is_streaming_text: false, run: Value::Null }
     }
 
     pub(crate) fn into_turn(self) -> Result<Turn, String> {
@@ -162,7 +162,7 @@ impl Input {
         }
         check_extras(&self.messages)?;
         let mut messages = Vec::new();
-        for (place, message) in self.messages.iter().enumerate() {
+        for (index, message) in self.messages.iter().enumerate() {
             match message.role {
                 // Results go behind their calls.
                 Role::Tool | Role::Activity | Role::Reasoning => {}
@@ -171,15 +171,15 @@ impl Input {
                 }
                 Role::User => messages.push(json!({ "role": "user", "content": message.text()? })),
                 Role::Assistant if message.encrypted_value.as_deref() == Some(ABANDONED) => {}
-                Role::Assistant => messages.extend(with_results(message, &self.messages[place..])?),
+                Role::Assistant => messages.extend(with_results(message, &self.messages[index..])?),
             }
         }
         if let Some(text) = self.message {
             messages.push(json!({ "role": "user", "content": text }));
         }
-        let says_something =
+        let is_user_text =
             |it: &Value| it["role"] == "user" && it["content"].as_str().is_some_and(|text| !text.trim().is_empty());
-        if !messages.iter().any(says_something) {
+        if !messages.iter().any(is_user_text) {
             return Err("send a `message`, or `messages` with one of the user's".into());
         }
         Ok(Turn::New(messages))
@@ -193,10 +193,10 @@ fn with_results(message: &Message, later: &[Message]) -> Result<Vec<Value>, Stri
     if calls.len() > MAX_CALLS {
         return Err(format!("a message may have {MAX_CALLS} calls"));
     }
-    let mut made = Vec::new();
-    for Called { id, function: Function { name, arguments }, encrypted_value } in calls {
+    let mut tool_calls = Vec::new();
+    for InputToolCall { id, function: Function { name, arguments }, encrypted_value } in calls {
         let extra = decode(encrypted_value.as_deref())?;
-        made.push(ToolCall { id: id.clone(), name: name.clone(), arguments: arguments.clone(), extra });
+        tool_calls.push(ToolCall { id: id.clone(), name: name.clone(), arguments: arguments.clone(), extra });
         let mut results = later.iter().skip(1).take_while(|it| it.role != Role::User && it.role != Role::Assistant);
         // If two calls share an id, only the first gets the result.
         let is_duplicate = messages.iter().any(|it| it["tool_call_id"] == **id);
@@ -206,7 +206,7 @@ fn with_results(message: &Message, later: &[Message]) -> Result<Vec<Value>, Stri
         };
         messages.push(json!({ "role": "tool", "tool_call_id": id, "content": content }));
     }
-    messages.insert(0, assistant_message(&message.text()?, &made, &decode(message.encrypted_value.as_deref())?));
+    messages.insert(0, assistant_message(&message.text()?, &tool_calls, &decode(message.encrypted_value.as_deref())?));
     Ok(messages)
 }
 
@@ -225,28 +225,28 @@ pub(crate) fn interrupt(request: &CapabilityRequest, call_id: &str, expires_unix
     })
 }
 
-pub(crate) struct Projection {
+pub(crate) struct EventEncoder {
     thread_id: String,
     run_id: String,
     /// Message ids are this and a count.
-    unique: String,
+    id_prefix: String,
     count: u64,
     /// The message of the reply that is coming, which has its text and all its calls.
     reply: Option<String>,
     /// Its text is coming.
-    is_open: bool,
+    is_streaming_text: bool,
     /// The id of agsh's own run.
     run: Value,
 }
 
-impl Projection {
+impl EventEncoder {
     pub(crate) fn start(&self) -> Value {
         json!({ "type": "RUN_STARTED", "threadId": self.thread_id, "runId": self.run_id })
     }
 
     fn new_id(&mut self) -> String {
         self.count += 1;
-        format!("{}-{}", self.unique, self.count)
+        format!("{}-{}", self.id_prefix, self.count)
     }
 
     fn reply_id(&mut self) -> String {
@@ -262,24 +262,24 @@ impl Projection {
         })
     }
 
-    pub(crate) fn events(&mut self, happening: Happening) -> Vec<Value> {
-        let is_text = matches!(happening, Happening::Step(Step::Text { .. }));
+    pub(crate) fn events(&mut self, event: TurnEvent) -> Vec<Value> {
+        let is_text = matches!(event, TurnEvent::Step(Step::Text { .. }));
         let mut events = Vec::new();
-        if is_text && !self.is_open {
+        if is_text && !self.is_streaming_text {
             events.push(json!({ "type": "TEXT_MESSAGE_START", "messageId": self.reply_id(), "role": "assistant" }));
-        } else if !is_text && self.is_open {
+        } else if !is_text && self.is_streaming_text {
             events.push(json!({ "type": "TEXT_MESSAGE_END", "messageId": self.reply }));
         }
-        self.is_open = is_text;
-        match happening {
-            Happening::Started(run) => {
+        self.is_streaming_text = is_text;
+        match event {
+            TurnEvent::Started(run) => {
                 self.run = run.to_string().into();
                 events.push(json!({ "type": "CUSTOM", "name": "agsh.run", "value": { "run_id": self.run } }));
             }
-            Happening::Step(Step::Text { delta }) => {
+            TurnEvent::Step(Step::Text { delta }) => {
                 events.push(json!({ "type": "TEXT_MESSAGE_CONTENT", "messageId": self.reply, "delta": delta }));
             }
-            Happening::Step(Step::Proposed { call: ToolCall { id, name, arguments, extra } }) => {
+            TurnEvent::Step(Step::Proposed { call: ToolCall { id, name, arguments, extra } }) => {
                 events.push(json!({
                     "type": "TOOL_CALL_START", "toolCallId": id, "toolCallName": name,
                     "parentMessageId": self.reply_id(),
@@ -288,32 +288,32 @@ impl Projection {
                 events.push(json!({ "type": "TOOL_CALL_ARGS", "toolCallId": id, "delta": arguments }));
                 events.push(json!({ "type": "TOOL_CALL_END", "toolCallId": id }));
                 if let Some(value) = encode(&extra) {
-                    events.push(keep("tool-call", &id, &value));
+                    events.push(encrypted_value_event("tool-call", &id, &value));
                 }
             }
-            Happening::Step(Step::Replied { extra }) => {
+            TurnEvent::Step(Step::Replied { extra }) => {
                 if let (Some(id), Some(value)) = (self.reply.take(), encode(&extra)) {
-                    events.push(keep("message", &id, &value));
+                    events.push(encrypted_value_event("message", &id, &value));
                 }
             }
-            Happening::Step(Step::Shortened { message }) => {
+            TurnEvent::Step(Step::Shortened { message }) => {
                 if let Some(id) = self.reply.take() {
-                    events.push(keep("message", &id, ABANDONED));
+                    events.push(encrypted_value_event("message", &id, ABANDONED));
                 }
                 events.push(json!({ "type": "CUSTOM", "name": "agsh.shortened", "value": { "message": message } }));
             }
-            Happening::Step(Step::Result { call_id, content, is_error }) => events.push(json!({
+            TurnEvent::Step(Step::Result { call_id, content, is_error }) => events.push(json!({
                 "type": "TOOL_CALL_RESULT", "messageId": self.new_id(), "toolCallId": call_id, "role": "tool",
                 "content": content, "metadata": { "is_error": is_error },
             })),
-            Happening::Step(Step::Answer { text, tokens }) => {
+            TurnEvent::Step(Step::Answer { text, tokens }) => {
                 events.push(self.finished(json!({ "answer": text, "tokens": tokens }), &json!({ "type": "success" })));
             }
-            Happening::Step(Step::Failed { code, message }) => {
+            TurnEvent::Step(Step::Failed { code, message }) => {
                 events.push(json!({ "type": "RUN_ERROR", "code": code, "message": message }));
             }
-            Happening::Step(Step::Call { .. } | Step::Asked { .. }) => {}
-            Happening::Interrupt { request, call_id, expires_unix_nano } => {
+            TurnEvent::Step(Step::Call { .. } | Step::Asked { .. }) => {}
+            TurnEvent::Interrupt { request, call_id, expires_unix_nano } => {
                 let outcome =
                     json!({ "type": "interrupt", "interrupts": [interrupt(&request, &call_id, expires_unix_nano)] });
                 events.push(self.finished(json!({}), &outcome));

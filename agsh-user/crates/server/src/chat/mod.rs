@@ -1,5 +1,5 @@
 //! TODO: describe this module.
 
 pub(crate) mod ag_ui;
+pub(crate) mod parked;
 pub(crate) mod turn;
-pub(crate) mod waiting;

@@ -16,10 +16,10 @@ use agsh_sys::clock;
 use serde_json::Value;
 use tokio::sync::mpsc;
 
-use crate::chat::waiting::Waiting;
+use crate::chat::parked::ParkedChats;
 
 /// How long a run waits for the person to come back to an interrupt.
-const PATIENCE: Duration = Duration::from_mins(15);
+const INTERRUPT_TIMEOUT: Duration = Duration::from_mins(15);
 
 pub(crate) enum Turn {
     /// The conversation so far, in OpenAI's form.
@@ -28,7 +28,7 @@ pub(crate) enum Turn {
     Resume { request_id: String, approved: Option<bool>, seconds: u64 },
 }
 
-pub(crate) enum Happening {
+pub(crate) enum TurnEvent {
     Started(RunId),
     /// Never [`Step::Asked`].
     Step(Step),
@@ -41,36 +41,36 @@ pub(crate) enum Happening {
 }
 
 struct Session {
-    talk: ChatSession,
+    chat: ChatSession,
     run: Option<RunId>,
     began: Instant,
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Chats(Arc<Mutex<Waiting<Session>>>);
+pub(crate) struct Chats(Arc<Mutex<ParkedChats<Session>>>);
 
-type Sink = mpsc::Sender<Result<Happening, ControlError>>;
+type Sink = mpsc::Sender<Result<TurnEvent, ControlError>>;
 
 impl Chats {
     /// Dropping the feed ends the run, as does the end of the person's token.
     pub(crate) async fn take_turn(
         &self,
         control: &ControlApi,
-        person: &Principal,
+        principal: &Principal,
         turn: Turn,
-    ) -> Result<EventStream<Happening>, ControlError> {
-        person.needs(Scope::Chat)?;
+    ) -> Result<EventStream<TurnEvent>, ControlError> {
+        principal.needs(Scope::Chat)?;
         let session = match turn {
-            Turn::New(messages) => self.begin(control, person, messages).await?,
+            Turn::New(messages) => self.begin(control, principal, messages).await?,
             Turn::Resume { request_id, approved, seconds } => {
-                self.resume(control, person, request_id, approved, seconds).await?
+                self.resume(control, principal, request_id, approved, seconds).await?
             }
         };
         let chats = self.clone();
-        let own = control.clone();
-        let who = person.clone();
-        control.stream(person, async move |sink| {
-            let last = chats.follow(&own, who, session, &sink).await;
+        let own_control = control.clone();
+        let own_principal = principal.clone();
+        control.stream(principal, async move |sink| {
+            let last = chats.forward_events(&own_control, own_principal, session, &sink).await;
             let _ = sink.send(Ok(last)).await;
             Ok(())
         })
@@ -80,100 +80,108 @@ impl Chats {
     async fn begin(
         &self,
         control: &ControlApi,
-        person: &Principal,
+        principal: &Principal,
         messages: Vec<Value>,
     ) -> Result<Session, ControlError> {
-        let opening = format!("{}\n", Value::from(messages));
-        let talk = match control.talk(person, opening.clone()).await {
-            Err(ControlError::Exhausted(_)) if lock(&self.0).give_up_oldest(&person.name) => {
-                control.talk(person, opening).await
+        let conversation = format!("{}\n", Value::from(messages));
+        let started = match control.talk(principal, conversation.clone()).await {
+            Err(ControlError::Exhausted(_)) if lock(&self.0).remove_oldest(&principal.name) => {
+                control.talk(principal, conversation).await
             }
-            talk => talk,
+            other => other,
         };
-        Ok(Session { talk: talk?, run: None, began: Instant::now() })
+        Ok(Session { chat: started?, run: None, began: Instant::now() })
     }
 
     /// A decision that is refused leaves the run waiting.
     async fn resume(
         &self,
         control: &ControlApi,
-        person: &Principal,
+        principal: &Principal,
         id: String,
         approved: Option<bool>,
         seconds: u64,
     ) -> Result<Session, ControlError> {
-        let key = (person.name.clone(), id.clone());
+        let key = (principal.name.clone(), id.clone());
         let gone = || ControlError::NotFound(format!("no chat of yours waits at {}; send a new message", quoted(&id)));
         let run = lock(&self.0).get(&key).and_then(|session| session.run).ok_or_else(gone)?;
         let request = control.request_of(run, &id).ok_or_else(gone)?;
         let CapabilityRequest { status, note, .. } = match approved {
             Some(true) if request.status == PENDING => {
-                control.approve(person, ApproveRequest { id: id.clone(), seconds, ..ApproveRequest::default() }).await?
+                control
+                    .approve(principal, ApproveRequest { id: id.clone(), seconds, ..ApproveRequest::default() })
+                    .await?
             }
-            Some(false) => control.decline(person, run, &id).await?,
+            Some(false) => control.decline(principal, run, &id).await?,
             _ => request,
         };
         let mut session = lock(&self.0).take(&key).ok_or_else(gone)?;
-        let word = if status == PENDING {
+        let message = if status == PENDING {
             "Nobody has approved the request. Go on without it.".into()
         } else {
             format!("The request is now {status}. {note}")
         };
-        session.talk.deputy.tell(&format!("{}\n", text::printable(word.trim_end()))).await?;
+        session.chat.deputy.tell(&format!("{}\n", text::printable(message.trim_end()))).await?;
         Ok(session)
     }
 
     /// Sends all that happens but the last, which it returns once the run is over or waits.
-    async fn follow(&self, control: &ControlApi, who: Principal, mut session: Session, sink: &Sink) -> Happening {
-        let tell = async |happening| {
-            let _ = sink.send(Ok(happening)).await;
+    async fn forward_events(
+        &self,
+        control: &ControlApi,
+        principal: Principal,
+        mut session: Session,
+        sink: &Sink,
+    ) -> TurnEvent {
+        let emit = async |event| {
+            let _ = sink.send(Ok(event)).await;
         };
         let failed = |message: String| Step::Failed { code: "run_failed".into(), message };
         if let Some(run) = session.run {
-            tell(Happening::Started(run)).await;
+            emit(TurnEvent::Started(run)).await;
         }
         let mut last = None;
-        let mut complaint = String::new();
+        let mut last_stderr = String::new();
         loop {
-            match session.talk.deputy.hear().await {
+            match session.chat.deputy.hear().await {
                 Report::Started(run) => {
                     session.run = Some(run);
-                    tell(Happening::Started(run)).await;
+                    emit(TurnEvent::Started(run)).await;
                 }
                 Report::Out(line) => match serde_json::from_str(&line) {
                     Ok(step @ (Step::Answer { .. } | Step::Failed { .. })) => last = Some(step),
                     Ok(Step::Asked { request_id, call_id }) => {
                         let Some(request) = session.run.and_then(|run| control.request_of(run, &request_id)) else {
-                            return Happening::Step(failed("the run waits for a request that it has not made".into()));
+                            return TurnEvent::Step(failed("the run waits for a request that it has not made".into()));
                         };
-                        let expires_unix_nano = self.park(control, who, request_id, session);
-                        return Happening::Interrupt { request: Box::new(request), call_id, expires_unix_nano };
+                        let expires_unix_nano = self.park(control, principal, request_id, session);
+                        return TurnEvent::Interrupt { request: Box::new(request), call_id, expires_unix_nano };
                     }
-                    Ok(step) => tell(Happening::Step(step)).await,
-                    Err(_) => return Happening::Step(failed("the run said more at once than a chat can carry".into())),
+                    Ok(step) => emit(TurnEvent::Step(step)).await,
+                    Err(_) => return TurnEvent::Step(failed("the run said more at once than a chat can carry".into())),
                 },
-                Report::Err(line) => complaint = format!(": {}", text::clip(line.trim())),
+                Report::Err(line) => last_stderr = format!(": {}", text::clip(line.trim())),
                 Report::Ended(code) => {
-                    return Happening::Step(
-                        last.unwrap_or_else(|| failed(format!("the run ended with status {code}{complaint}"))),
+                    return TurnEvent::Step(
+                        last.unwrap_or_else(|| failed(format!("the run ended with status {code}{last_stderr}"))),
                     );
                 }
-                Report::Failed(message) => return Happening::Step(failed(message)),
+                Report::Failed(message) => return TurnEvent::Step(failed(message)),
                 Report::Watching | Report::Changed(_) => {}
             }
         }
     }
 
     /// Returns when it will be given up.
-    fn park(&self, control: &ControlApi, who: Principal, request_id: String, session: Session) -> i64 {
+    fn park(&self, control: &ControlApi, principal: Principal, request_id: String, session: Session) -> i64 {
         let chats = self.clone();
         let control = control.clone();
         let began = session.began;
-        let ticket = lock(&self.0).add((who.name.clone(), request_id), session, began);
+        let ticket = lock(&self.0).add((principal.name.clone(), request_id), session, began);
         tokio::spawn(async move {
-            let _ = tokio::time::timeout(PATIENCE, control.lapsed(&who)).await;
-            lock(&chats.0).give_up(ticket);
+            let _ = tokio::time::timeout(INTERRUPT_TIMEOUT, control.lapsed(&principal)).await;
+            lock(&chats.0).remove(ticket);
         });
-        clock::now_unix_nano().saturating_add(PATIENCE.as_nanos().try_into().unwrap_or(0))
+        clock::now_unix_nano().saturating_add(INTERRUPT_TIMEOUT.as_nanos().try_into().unwrap_or(0))
     }
 }

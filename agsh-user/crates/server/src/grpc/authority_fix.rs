@@ -43,7 +43,7 @@ impl Default for AuthorityRewriter {
 }
 
 impl AuthorityRewriter {
-    pub(crate) fn mend(&mut self, bytes: &mut [u8]) {
+    pub(crate) fn rewrite(&mut self, bytes: &mut [u8]) {
         for byte in bytes {
             if self.pad_length_is_next {
                 self.pad_length_is_next = false;
@@ -81,15 +81,15 @@ impl AuthorityRewriter {
     }
 }
 
-/// The place within a header field. `ours` says that all so far fits an `:authority` with no Huffman coding.
+/// The place within a header field. `is_authority` says that all so far fits an `:authority` with no Huffman coding.
 #[derive(Clone, Copy)]
 enum Field {
     Start,
     Number { of: Number, value: usize, shift: u32 },
     NameLength,
-    Name { left: usize, ours: bool },
-    ValueLength { ours: bool },
-    Value { left: usize, ours: bool },
+    Name { left: usize, is_authority: bool },
+    ValueLength { is_authority: bool },
+    Value { left: usize, is_authority: bool },
 }
 
 /// What a variable-length integer stands for.
@@ -99,10 +99,10 @@ enum Number {
     Alone,
     NameIndex,
     NameLength {
-        ours: bool,
+        is_authority: bool,
     },
     ValueLength {
-        ours: bool,
+        is_authority: bool,
     },
 }
 
@@ -121,24 +121,26 @@ impl Field {
                 let value = value.saturating_add(usize::from(*byte & 0x7f).checked_shl(shift).unwrap_or(0));
                 if top_is_clear { of.end(value) } else { Self::Number { of, value, shift: shift.saturating_add(7) } }
             }
-            Self::NameLength => Number::NameLength { ours: top_is_clear }.begin(*byte, 0x7f),
-            Self::Name { left, ours } => Self::name(left - 1, ours && NAME[NAME.len() - left] == *byte),
-            Self::ValueLength { ours } => Number::ValueLength { ours: ours && top_is_clear }.begin(*byte, 0x7f),
-            Self::Value { left, ours } => {
-                if ours && !byte.is_ascii_alphanumeric() {
+            Self::NameLength => Number::NameLength { is_authority: top_is_clear }.begin(*byte, 0x7f),
+            Self::Name { left, is_authority } => Self::name(left - 1, is_authority && NAME[NAME.len() - left] == *byte),
+            Self::ValueLength { is_authority } => {
+                Number::ValueLength { is_authority: is_authority && top_is_clear }.begin(*byte, 0x7f)
+            }
+            Self::Value { left, is_authority } => {
+                if is_authority && !byte.is_ascii_alphanumeric() {
                     *byte = b'-';
                 }
-                Self::value(left - 1, ours)
+                Self::value(left - 1, is_authority)
             }
         }
     }
 
-    fn name(left: usize, ours: bool) -> Self {
-        if left == 0 { Self::ValueLength { ours } } else { Self::Name { left, ours } }
+    fn name(left: usize, is_authority: bool) -> Self {
+        if left == 0 { Self::ValueLength { is_authority } } else { Self::Name { left, is_authority } }
     }
 
-    fn value(left: usize, ours: bool) -> Self {
-        if left == 0 { Self::Start } else { Self::Value { left, ours } }
+    fn value(left: usize, is_authority: bool) -> Self {
+        if left == 0 { Self::Start } else { Self::Value { left, is_authority } }
     }
 }
 
@@ -152,9 +154,9 @@ impl Number {
         match self {
             Self::Alone => Field::Start,
             Self::NameIndex if value == 0 => Field::NameLength,
-            Self::NameIndex => Field::ValueLength { ours: value == NAME_INDEX },
-            Self::NameLength { ours } => Field::name(value, ours && value == NAME.len()),
-            Self::ValueLength { ours } => Field::value(value, ours),
+            Self::NameIndex => Field::ValueLength { is_authority: value == NAME_INDEX },
+            Self::NameLength { is_authority } => Field::name(value, is_authority && value == NAME.len()),
+            Self::ValueLength { is_authority } => Field::value(value, is_authority),
         }
     }
 }
@@ -189,10 +191,10 @@ mod tests {
     #[test]
     fn only_the_authority_changes_however_the_bytes_are_split() {
         for size in 1..=connection(b'%').len() {
-            let mut mender = AuthorityRewriter::default();
+            let mut rewriter = AuthorityRewriter::default();
             let mut bytes = connection(b'%');
             for piece in bytes.chunks_mut(size) {
-                mender.mend(piece);
+                rewriter.rewrite(piece);
             }
             assert_eq!(bytes, connection(b'-'), "in pieces of {size}");
         }
@@ -205,7 +207,7 @@ mod tests {
         fn a_garbled_header_block_does_not_reach_into_the_next_frame(block: Vec<u8>) {
             let data = frame(0, 0, b"\x41\x01%");
             let mut bytes = [vec![0; PREFACE_BYTES], frame(HEADERS, 0, &block), data.clone()].concat();
-            AuthorityRewriter::default().mend(&mut bytes);
+            AuthorityRewriter::default().rewrite(&mut bytes);
             prop_assert!(bytes.ends_with(&data));
         }
     }

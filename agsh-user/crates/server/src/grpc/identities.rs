@@ -7,40 +7,40 @@ use agsh_api::proto::{
 };
 use tonic::{Request, Response};
 
-use crate::grpc::service::{Answer, Service, person};
+use crate::grpc::service::{RpcResult, Service, principal};
 
 #[tonic::async_trait]
 impl Identities for Service {
-    async fn genesis(&self, request: Request<GenesisRequest>) -> Answer<ListIdentitiesResponse> {
-        let identities = self.control.genesis(&person(&request)?, &request.get_ref().user).await?;
+    async fn genesis(&self, request: Request<GenesisRequest>) -> RpcResult<ListIdentitiesResponse> {
+        let identities = self.control.genesis(&principal(&request)?, &request.get_ref().user).await?;
         Ok(Response::new(ListIdentitiesResponse { identities }))
     }
 
-    async fn add(&self, request: Request<AddIdentityRequest>) -> Answer<Identity> {
-        Ok(Response::new(self.control.add_identity(&person(&request)?, request.into_inner()).await?))
+    async fn add(&self, request: Request<AddIdentityRequest>) -> RpcResult<Identity> {
+        Ok(Response::new(self.control.add_identity(&principal(&request)?, request.into_inner()).await?))
     }
 
-    async fn list(&self, request: Request<ListIdentitiesRequest>) -> Answer<ListIdentitiesResponse> {
-        let identities = self.control.identities(&person(&request)?, &request.get_ref().user)?;
+    async fn list(&self, request: Request<ListIdentitiesRequest>) -> RpcResult<ListIdentitiesResponse> {
+        let identities = self.control.identities(&principal(&request)?, &request.get_ref().user)?;
         Ok(Response::new(ListIdentitiesResponse { identities }))
     }
 
-    async fn remove(&self, request: Request<RemoveIdentityRequest>) -> Answer<Identity> {
+    async fn remove(&self, request: Request<RemoveIdentityRequest>) -> RpcResult<Identity> {
         let RemoveIdentityRequest { name, user } = request.get_ref();
-        Ok(Response::new(self.control.remove_identity(&person(&request)?, user, name).await?))
+        Ok(Response::new(self.control.remove_identity(&principal(&request)?, user, name).await?))
     }
 
-    async fn issue_token(&self, request: Request<IssueTokenRequest>) -> Answer<IssueTokenResponse> {
-        Ok(Response::new(self.control.issue_token(&person(&request)?, request.into_inner()).await?))
+    async fn issue_token(&self, request: Request<IssueTokenRequest>) -> RpcResult<IssueTokenResponse> {
+        Ok(Response::new(self.control.issue_token(&principal(&request)?, request.into_inner()).await?))
     }
 
-    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Answer<ListTokensResponse> {
+    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> RpcResult<ListTokensResponse> {
         Ok(Response::new(ListTokensResponse {
-            tokens: self.control.tokens(&person(&request)?, &request.get_ref().user)?,
+            tokens: self.control.tokens(&principal(&request)?, &request.get_ref().user)?,
         }))
     }
 
-    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Answer<Token> {
-        Ok(Response::new(self.control.revoke_token(&person(&request)?, &request.get_ref().id).await?))
+    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> RpcResult<Token> {
+        Ok(Response::new(self.control.revoke_token(&principal(&request)?, &request.get_ref().id).await?))
     }
 }

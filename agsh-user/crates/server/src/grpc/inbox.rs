@@ -7,30 +7,30 @@ use agsh_api::proto::{
 };
 use tonic::{Request, Response};
 
-use crate::grpc::service::{Answer, Items, Service, person, streamed};
+use crate::grpc::service::{ResponseStream, RpcResult, Service, principal, stream_response};
 
 #[tonic::async_trait]
 impl Inbox for Service {
-    type ReadStream = Items<InboxMessage>;
+    type ReadStream = ResponseStream<InboxMessage>;
 
-    async fn read(&self, request: Request<ReadInboxRequest>) -> Answer<Self::ReadStream> {
-        Ok(streamed(self.control.inbox(&person(&request)?, request.get_ref().follow)?))
+    async fn read(&self, request: Request<ReadInboxRequest>) -> RpcResult<Self::ReadStream> {
+        Ok(stream_response(self.control.inbox(&principal(&request)?, request.get_ref().follow)?))
     }
 
-    async fn acknowledge(&self, request: Request<AcknowledgeRequest>) -> Answer<AcknowledgeResponse> {
-        self.control.acknowledge(&person(&request)?, &request.get_ref().ids).await?;
+    async fn acknowledge(&self, request: Request<AcknowledgeRequest>) -> RpcResult<AcknowledgeResponse> {
+        self.control.acknowledge(&principal(&request)?, &request.get_ref().ids).await?;
         Ok(Response::new(AcknowledgeResponse {}))
     }
 
-    async fn send(&self, request: Request<SendRequest>) -> Answer<Receipt> {
-        Ok(Response::new(self.control.send_to_run(&person(&request)?, request.into_inner()).await?))
+    async fn send(&self, request: Request<SendRequest>) -> RpcResult<Receipt> {
+        Ok(Response::new(self.control.send_to_run(&principal(&request)?, request.into_inner()).await?))
     }
 
-    async fn list_senders(&self, request: Request<ListSendersRequest>) -> Answer<Senders> {
-        Ok(Response::new(self.control.senders(&person(&request)?)?))
+    async fn list_senders(&self, request: Request<ListSendersRequest>) -> RpcResult<Senders> {
+        Ok(Response::new(self.control.senders(&principal(&request)?)?))
     }
 
-    async fn change_senders(&self, request: Request<ChangeSendersRequest>) -> Answer<Senders> {
-        Ok(Response::new(self.control.change_senders(&person(&request)?, request.into_inner()).await?))
+    async fn change_senders(&self, request: Request<ChangeSendersRequest>) -> RpcResult<Senders> {
+        Ok(Response::new(self.control.change_senders(&principal(&request)?, request.into_inner()).await?))
     }
 }

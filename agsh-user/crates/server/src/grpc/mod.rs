@@ -1,16 +1,16 @@
 //! The human door over gRPC. Each service only translates: [`ControlApi`] decides.
 
+pub(crate) mod audit_and_runs;
 pub(crate) mod authority_fix;
+pub(crate) mod connection;
 pub(crate) mod identities;
 pub(crate) mod inbox;
 pub(crate) mod requests;
 pub(crate) mod secrets;
 pub(crate) mod service;
-pub(crate) mod services;
 #[cfg(test)]
 pub(crate) mod tests;
 pub(crate) mod triggers;
-pub(crate) mod wire;
 
 use agsh_api::proto;
 use agsh_broker::control::in_time;
@@ -27,8 +27,8 @@ use tonic::transport::Server;
 use tonic_health::ServingStatus;
 
 use crate::connection::{Caller, Connection};
+use crate::grpc::connection::GrpcConnection;
 use crate::grpc::service::Service;
-use crate::grpc::wire::Wire;
 
 /// HTTP/2 tells clients this number, and they queue further calls.
 const STREAMS_PER_CONNECTION: u32 = 32;
@@ -72,7 +72,8 @@ pub(crate) async fn serve(connections: mpsc::Receiver<Connection>, control: Cont
     add!(proto::runs_server::RunsServer<Service>);
     add!(proto::secrets_server::SecretsServer<Service>);
     add!(proto::triggers_server::TriggersServer<Service>);
-    let connections = ReceiverStream::new(connections).map(|connection| std::io::Result::Ok(Wire::from(connection)));
+    let connections =
+        ReceiverStream::new(connections).map(|connection| std::io::Result::Ok(GrpcConnection::from(connection)));
     let server = Server::builder()
         .max_concurrent_streams(STREAMS_PER_CONNECTION)
         .initial_connection_window_size(WINDOW_BYTES)
@@ -88,14 +89,14 @@ async fn identify(
     next: Next,
 ) -> axum::response::Response {
     let headers = request.headers();
-    let person = match request.extensions().get::<Caller>() {
-        Some(Caller::Local(person)) => person.clone(),
+    let principal = match request.extensions().get::<Caller>() {
+        Some(Caller::Local(principal)) => principal.clone(),
         Some(Caller::Remote(remote)) => remote.bearer(&control, headers).await,
         None => Err(ControlError::Denied("unknown caller".into())),
     };
-    match person {
-        Ok(person) => {
-            request.extensions_mut().insert(person);
+    match principal {
+        Ok(principal) => {
+            request.extensions_mut().insert(principal);
             // A check of the chain takes as long as the log is.
             if request.uri().path() == "/agsh.v1.Audit/Verify" {
                 return next.run(request).await;

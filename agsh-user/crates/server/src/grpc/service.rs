@@ -12,14 +12,14 @@ pub(crate) struct Service {
 }
 
 /// The person behind a request.
-pub(crate) fn person<T>(request: &Request<T>) -> Result<Principal, Status> {
+pub(crate) fn principal<T>(request: &Request<T>) -> Result<Principal, Status> {
     request.extensions().get().cloned().ok_or_else(|| Status::permission_denied("unknown caller"))
 }
 
-pub(crate) type Answer<T> = Result<Response<T>, Status>;
+pub(crate) type RpcResult<T> = Result<Response<T>, Status>;
 
-pub(crate) type Items<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+pub(crate) type ResponseStream<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
-pub(crate) fn streamed<T: 'static>(feed: EventStream<T>) -> Response<Items<T>> {
-    Response::new(Box::pin(feed.map(|item| Ok(item?))))
+pub(crate) fn stream_response<T: 'static>(events: EventStream<T>) -> Response<ResponseStream<T>> {
+    Response::new(Box::pin(events.map(|item| Ok(item?))))
 }

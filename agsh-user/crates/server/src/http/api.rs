@@ -17,13 +17,13 @@ use serde_json::{Value, json};
 use tokio_stream::StreamExt as _;
 
 use crate::http::reply::{self, Reply};
-use crate::http::site::Site;
+use crate::http::state::ListenerState;
 
-pub(crate) type Who = Extension<Principal>;
+pub(crate) type Authenticated = Extension<Principal>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Window {
+pub(crate) struct EventQuery {
     /// The last event wanted of a timeline.
     through: Option<u64>,
     /// Whether to include what the kernel allowed.
@@ -32,7 +32,7 @@ pub(crate) struct Window {
 }
 
 /// An event as the command line's JSON has it, with its line of text and without a run's manifest.
-fn shown(mut event: Event) -> Value {
+fn event_json(mut event: Event) -> Value {
     if let Some(Kind::RunStarted(started)) = &mut event.kind {
         started.manifest.clear();
     }
@@ -41,72 +41,80 @@ fn shown(mut event: Event) -> Value {
     value
 }
 
-pub(crate) async fn me(Extension(person): Who) -> Response {
-    let scopes = Scope::ALL.iter().filter(|(scope, _)| person.needs(*scope).is_ok()).map(|(_, name)| name);
+pub(crate) async fn me(Extension(principal): Authenticated) -> Response {
+    let scopes = Scope::ALL.iter().filter(|(scope, _)| principal.needs(*scope).is_ok()).map(|(_, name)| name);
     reply::json(&json!({
-        "name": person.name,
-        "uid": person.uid,
-        "reads_all": person.reads_all,
-        "approves": person.approves,
+        "name": principal.name,
+        "uid": principal.uid,
+        "reads_all": principal.reads_all,
+        "approves": principal.approves,
         "scopes": scopes.collect::<Vec<_>>(),
-        "expires": person.token.as_ref().map(|pass| proto::rfc3339(pass.expires_unix_nano, 0)),
+        "expires": principal.token.as_ref().map(|token| proto::rfc3339(token.expires_unix_nano, 0)),
     }))
 }
 
-pub(crate) async fn runs(State(site): State<Site>, Extension(person): Who) -> Reply {
+pub(crate) async fn runs(State(state): State<ListenerState>, Extension(principal): Authenticated) -> Reply {
     // Past runs are known only from their events.
-    Ok(reply::json(&site.control.runs(&person, person.needs(Scope::EventsRead).is_ok()).await?))
+    Ok(reply::json(&state.control.runs(&principal, principal.needs(Scope::EventsRead).is_ok()).await?))
 }
 
-pub(crate) async fn run(State(site): State<Site>, Extension(person): Who, Path(id): Path<String>) -> Reply {
-    let RunDetails { run, manifest, not_enforced, spent } = site.control.dossier(&person, &id).await?;
+pub(crate) async fn run(
+    State(state): State<ListenerState>,
+    Extension(principal): Authenticated,
+    Path(id): Path<String>,
+) -> Reply {
+    let RunDetails { run, manifest, not_enforced, spent } = state.control.dossier(&principal, &id).await?;
     let manifest =
         serde_json::from_str::<Value>(&manifest).map_err(|error| ControlError::Damaged(error.to_string()))?;
     Ok(reply::json(&json!({ "run": run, "manifest": manifest, "not_enforced": not_enforced, "spent": spent })))
 }
 
 pub(crate) async fn timeline(
-    State(site): State<Site>,
-    Extension(person): Who,
+    State(state): State<ListenerState>,
+    Extension(principal): Authenticated,
     Path(id): Path<String>,
-    window: Result<Query<Window>, QueryRejection>,
+    query: Result<Query<EventQuery>, QueryRejection>,
 ) -> Reply {
-    let Window { through, allowed } = window?.0;
-    let events = site.control.timeline(&person, &id, through.unwrap_or(u64::MAX), allowed).await?;
-    Ok(reply::json(&events.into_iter().map(shown).collect::<Vec<_>>()))
+    let EventQuery { through, allowed } = query?.0;
+    let events = state.control.timeline(&principal, &id, through.unwrap_or(u64::MAX), allowed).await?;
+    Ok(reply::json(&events.into_iter().map(event_json).collect::<Vec<_>>()))
 }
 
 pub(crate) async fn diff(
-    State(site): State<Site>,
-    Extension(person): Who,
+    State(state): State<ListenerState>,
+    Extension(principal): Authenticated,
     Path((a, b)): Path<(String, String)>,
 ) -> Reply {
-    Ok(reply::json(&site.control.diff(&person, a, b).await?))
+    Ok(reply::json(&state.control.diff(&principal, a, b).await?))
 }
 
-pub(crate) async fn metrics(State(site): State<Site>, Extension(person): Who) -> Reply {
+pub(crate) async fn metrics(State(state): State<ListenerState>, Extension(principal): Authenticated) -> Reply {
     let media_type = [(axum::http::header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
-    Ok((media_type, site.control.metrics(&person).await?).into_response())
+    Ok((media_type, state.control.metrics(&principal).await?).into_response())
 }
 
 pub(crate) async fn set_paused<const PAUSED: bool>(
-    State(site): State<Site>,
-    Extension(person): Who,
+    State(state): State<ListenerState>,
+    Extension(principal): Authenticated,
     Path(id): Path<String>,
 ) -> Reply {
-    Ok(reply::json(&site.control.set_paused(&person, &id, PAUSED).await?))
+    Ok(reply::json(&state.control.set_paused(&principal, &id, PAUSED).await?))
 }
 
-pub(crate) async fn kill(State(site): State<Site>, Extension(person): Who, Path(id): Path<String>) -> Reply {
-    site.control.kill(&person, &id).await?;
+pub(crate) async fn kill(
+    State(state): State<ListenerState>,
+    Extension(principal): Authenticated,
+    Path(id): Path<String>,
+) -> Reply {
+    state.control.kill(&principal, &id).await?;
     Ok(reply::json(&json!({})))
 }
 
 pub(crate) async fn stream(
-    State(site): State<Site>,
-    Extension(person): Who,
+    State(state): State<ListenerState>,
+    Extension(principal): Authenticated,
     headers: HeaderMap,
-    window: Result<Query<Window>, QueryRejection>,
+    query: Result<Query<EventQuery>, QueryRejection>,
 ) -> Reply {
     let last = match headers.get("last-event-id") {
         Some(value) => {
@@ -116,10 +124,10 @@ pub(crate) async fn stream(
         None => None,
     };
     let frame = |name, data: Value| sse::Event::default().event(name).data(reply::printable(data).to_string());
-    let frames = site.control.watch(&person, last, window?.allowed)?.map(move |news| match news {
+    let frames = state.control.watch(&principal, last, query?.allowed)?.map(move |update| match update {
         Ok(News::Event(event)) => {
             let seq = event.seq.to_string();
-            frame("event", shown(*event)).id(seq)
+            frame("event", event_json(*event)).id(seq)
         }
         Ok(News::Requests) => frame("requests", json!({})),
         Err(error) => frame("end", json!({ "error": error.to_string() })),

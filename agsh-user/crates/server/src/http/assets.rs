@@ -4,7 +4,7 @@ use axum::extract::Path;
 use axum::http::{StatusCode, header};
 use axum::response::{Html, IntoResponse as _};
 
-use crate::http::reply::{Problem, Reply};
+use crate::http::reply::{HttpError, Reply};
 
 macro_rules! files {
     ($($media_type:literal: $($name:literal),+;)+) => {
@@ -24,8 +24,9 @@ pub(crate) async fn page() -> Html<&'static str> {
     Html(include_str!("board/index.html"))
 }
 
-pub(crate) async fn asset(Path(wanted): Path<String>) -> Reply {
-    let found = FILES.iter().find(|(name, ..)| *name == wanted);
-    let &(_, media_type, text) = found.ok_or_else(|| Problem(StatusCode::NOT_FOUND, "there is no such file".into()))?;
+pub(crate) async fn asset(Path(requested): Path<String>) -> Reply {
+    let found = FILES.iter().find(|(name, ..)| *name == requested);
+    let &(_, media_type, text) =
+        found.ok_or_else(|| HttpError(StatusCode::NOT_FOUND, "there is no such file".into()))?;
     Ok(([(header::CONTENT_TYPE, media_type)], text).into_response())
 }

@@ -17,10 +17,10 @@ use futures_util::{StreamExt as _, stream};
 use serde_json::{Value, json};
 
 use crate::chat::ag_ui::{self, Input};
-use crate::chat::turn::Happening;
-use crate::http::api::Who;
+use crate::chat::turn::TurnEvent;
+use crate::http::api::Authenticated;
 use crate::http::reply::{self, Reply};
-use crate::http::site::Site;
+use crate::http::state::ListenerState;
 
 /// A client sends the whole conversation with each turn.
 pub(crate) const MAX_BODY_BYTES: usize = 4 << 20;
@@ -33,85 +33,97 @@ const MAX_NAME_BYTES: usize = 64;
 type Body = Result<Json<Input>, JsonRejection>;
 
 /// A client needs the model's words as they are, so these are escaped as JSON and not spelled out.
-fn exactly(value: &Value) -> String {
+fn verbatim_json(value: &Value) -> String {
     output::json(value).unwrap_or_default()
 }
 
-async fn take_turn(site: &Site, person: &Principal, input: Input) -> Result<EventStream<Happening>, ControlError> {
-    person.needs(Scope::Chat)?;
-    site.chats.take_turn(&site.control, person, input.into_turn().map_err(ControlError::Invalid)?).await
+async fn take_turn(
+    state: &ListenerState,
+    principal: &Principal,
+    input: Input,
+) -> Result<EventStream<TurnEvent>, ControlError> {
+    principal.needs(Scope::Chat)?;
+    state.chats.take_turn(&state.control, principal, input.into_turn().map_err(ControlError::Invalid)?).await
 }
 
-pub(crate) async fn terms(State(site): State<Site>, Extension(person): Who) -> Reply {
-    Ok(reply::json(&site.control.chat_terms(&person, "")?))
+pub(crate) async fn terms(State(state): State<ListenerState>, Extension(principal): Authenticated) -> Reply {
+    Ok(reply::json(&state.control.chat_terms(&principal, "")?))
 }
 
-pub(crate) async fn answer(State(site): State<Site>, Extension(person): Who, body: Body) -> Reply {
-    let mut turn = take_turn(&site, &person, body?.0).await?;
-    let mut whole = json!({});
+pub(crate) async fn answer(
+    State(state): State<ListenerState>,
+    Extension(principal): Authenticated,
+    body: Body,
+) -> Reply {
+    let mut turn = take_turn(&state, &principal, body?.0).await?;
+    let mut response = json!({});
     let mut calls = Vec::new();
     let mut status = StatusCode::OK;
-    let mut returned = None;
+    let mut encrypted_value = None;
     let mut notices = Vec::new();
-    while let Some(happening) = turn.next().await {
-        match happening? {
-            Happening::Started(run) => whole["run_id"] = run.to_string().into(),
-            Happening::Step(Step::Call { .. }) if calls.len() == MAX_CALLS => {
+    while let Some(event) = turn.next().await {
+        match event? {
+            TurnEvent::Started(run) => response["run_id"] = run.to_string().into(),
+            TurnEvent::Step(Step::Call { .. }) if calls.len() == MAX_CALLS => {
                 return Err(
                     ControlError::Exhausted(format!("an answer in one piece may take {MAX_CALLS} calls")).into()
                 );
             }
-            Happening::Step(Step::Call { name, .. }) => {
+            TurnEvent::Step(Step::Call { name, .. }) => {
                 calls.push(json!({ "name": &name[..name.floor_char_boundary(MAX_NAME_BYTES)] }));
             }
-            Happening::Step(Step::Result { is_error, .. }) => {
+            TurnEvent::Step(Step::Result { is_error, .. }) => {
                 if let Some(call) = calls.last_mut() {
                     call["is_error"] = is_error.into();
                 }
             }
-            Happening::Step(Step::Answer { text, tokens }) => {
-                whole["answer"] = text.into();
-                whole["tokens"] = tokens.into();
+            TurnEvent::Step(Step::Answer { text, tokens }) => {
+                response["answer"] = text.into();
+                response["tokens"] = tokens.into();
             }
-            Happening::Step(Step::Failed { code, message }) => {
+            TurnEvent::Step(Step::Failed { code, message }) => {
                 status = if code == BUDGET_SPENT { StatusCode::PAYMENT_REQUIRED } else { StatusCode::BAD_GATEWAY };
-                whole["code"] = code.into();
-                whole["error"] = message.into();
+                response["code"] = code.into();
+                response["error"] = message.into();
             }
-            Happening::Interrupt { request, call_id, expires_unix_nano } => {
-                whole["interrupts"] = json!([ag_ui::interrupt(&request, &call_id, expires_unix_nano)]);
+            TurnEvent::Interrupt { request, call_id, expires_unix_nano } => {
+                response["interrupts"] = json!([ag_ui::interrupt(&request, &call_id, expires_unix_nano)]);
             }
-            Happening::Step(Step::Replied { extra }) => returned = ag_ui::encode(&extra),
-            Happening::Step(Step::Shortened { message }) if notices.len() < MAX_NOTICES => {
+            TurnEvent::Step(Step::Replied { extra }) => encrypted_value = ag_ui::encode(&extra),
+            TurnEvent::Step(Step::Shortened { message }) if notices.len() < MAX_NOTICES => {
                 notices.push(text::clip(&message));
             }
-            Happening::Step(
+            TurnEvent::Step(
                 Step::Text { .. } | Step::Proposed { .. } | Step::Shortened { .. } | Step::Asked { .. },
             ) => {}
         }
     }
-    if let Some(returned) = returned
-        && whole["answer"].is_string()
+    if let Some(encrypted_value) = encrypted_value
+        && response["answer"].is_string()
     {
-        whole["encrypted_value"] = returned.into();
+        response["encrypted_value"] = encrypted_value.into();
     }
     if !notices.is_empty() {
-        whole["shortened"] = notices.into();
+        response["shortened"] = notices.into();
     }
-    whole["tool_calls"] = calls.into();
-    Ok((status, [(header::CONTENT_TYPE, "application/json")], exactly(&whole)).into_response())
+    response["tool_calls"] = calls.into();
+    Ok((status, [(header::CONTENT_TYPE, "application/json")], verbatim_json(&response)).into_response())
 }
 
-pub(crate) async fn stream(State(site): State<Site>, Extension(person): Who, body: Body) -> Reply {
+pub(crate) async fn stream(
+    State(state): State<ListenerState>,
+    Extension(principal): Authenticated,
+    body: Body,
+) -> Reply {
     let input = body?.0;
-    let mut projection = input.projection(random_hex::<8>()?);
-    let start = projection.start();
-    let turn = take_turn(&site, &person, input).await?;
+    let mut encoder = input.encoder(random_hex::<8>()?);
+    let start = encoder.start();
+    let turn = take_turn(&state, &principal, input).await?;
     let ended =
-        |why: ControlError| Happening::Step(Step::Failed { code: "not_allowed".into(), message: why.to_string() });
-    let events = turn.flat_map(move |happening| stream::iter(projection.events(happening.unwrap_or_else(ended))));
+        |why: ControlError| TurnEvent::Step(Step::Failed { code: "not_allowed".into(), message: why.to_string() });
+    let events = turn.flat_map(move |event| stream::iter(encoder.events(event.unwrap_or_else(ended))));
     let frames = stream::iter([start])
         .chain(events)
-        .map(|event| Ok::<_, Infallible>(sse::Event::default().data(exactly(&event))));
+        .map(|event| Ok::<_, Infallible>(sse::Event::default().data(verbatim_json(&event))));
     Ok(Sse::new(frames).keep_alive(KeepAlive::default()).into_response())
 }

@@ -15,8 +15,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::connection::Remote;
-use crate::http::reply::{self, Problem, Reply};
-use crate::http::site::Site;
+use crate::http::reply::{self, HttpError, Reply};
+use crate::http::state::ListenerState;
 
 const CSRF_HEADER: &str = "x-csrf-token";
 /// More than there are paths and domains for which a browser would send one of that name.
@@ -45,7 +45,7 @@ pub(crate) async fn add_headers(request: Request, next: Next) -> Response {
     response
 }
 
-fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
@@ -58,16 +58,16 @@ fn is_loopback(host: &str) -> bool {
 
 /// Refuses what another site's page has sent. A browser names the origin of every such request that could change
 /// anything; a client with a bearer token need not, since a page cannot make a browser add one.
-pub(crate) async fn check_origin(State(site): State<Site>, request: Request, next: Next) -> Reply {
-    let refuse = |why: &str| Err(Problem(StatusCode::FORBIDDEN, why.into()));
+pub(crate) async fn check_origin(State(state): State<ListenerState>, request: Request, next: Next) -> Reply {
+    let refuse = |why: &str| Err(HttpError(StatusCode::FORBIDDEN, why.into()));
     let headers = request.headers();
-    let host = text(headers, "host").unwrap_or_default();
+    let host = header_text(headers, "host").unwrap_or_default();
     // With TLS the certificate shows that the name is this server's. Without, any site can point its name here.
-    if !site.has_tls && !is_loopback(host) {
+    if !state.has_tls && !is_loopback(host) {
         return refuse("without TLS, the board answers only to localhost and loopback addresses");
     }
-    let own = format!("{}://{host}", if site.has_tls { "https" } else { "http" });
-    match text(headers, "origin") {
+    let own = format!("{}://{host}", if state.has_tls { "https" } else { "http" });
+    match header_text(headers, "origin") {
         Some(origin) if !origin.eq_ignore_ascii_case(&own) => refuse("this request comes from another origin"),
         None if !request.method().is_safe() && !headers.contains_key(header::AUTHORIZATION) => {
             refuse("this request has neither an Origin nor a bearer token")
@@ -76,7 +76,7 @@ pub(crate) async fn check_origin(State(site): State<Site>, request: Request, nex
     }
 }
 
-impl Site {
+impl ListenerState {
     /// Cookies take no account of ports, so each listener's has a name of its own.
     fn cookie_name(&self) -> String {
         format!("{}agsh-{}", if self.has_tls { "__Host-" } else { "" }, self.port)
@@ -95,31 +95,31 @@ impl Site {
         let line = lines.collect::<Vec<_>>().join(";");
         let start = self.cookie_name() + "=";
         let cookies = line.split(';').filter_map(|pair| pair.trim().strip_prefix(&start)).take(MAX_COOKIES);
-        let csrf = text(headers, CSRF_HEADER).unwrap_or_default();
+        let csrf = header_text(headers, CSRF_HEADER).unwrap_or_default();
         cookies.map(|cookie| Session { cookie: cookie.into(), csrf: csrf.into() }).collect()
     }
 
-    async fn person(&self, remote: &Remote, headers: &HeaderMap) -> Result<Principal, ControlError> {
+    async fn principal(&self, remote: &Remote, headers: &HeaderMap) -> Result<Principal, ControlError> {
         let sessions = if headers.contains_key(header::AUTHORIZATION) { Vec::new() } else { self.sessions(headers) };
         let Some((last, others)) = sessions.split_last() else { return remote.bearer(&self.control, headers).await };
         for session in others {
-            if let Ok(person) = remote.note(self.control.logged_in(&remote.peer, session).await) {
-                return Ok(person);
+            if let Ok(principal) = remote.record_auth(self.control.logged_in(&remote.peer, session).await) {
+                return Ok(principal);
             }
         }
-        remote.note(self.control.logged_in(&remote.peer, last).await)
+        remote.record_auth(self.control.logged_in(&remote.peer, last).await)
     }
 }
 
 /// Lets through only a person, known by a bearer token or by a login.
 pub(crate) async fn identify(
-    State(site): State<Site>,
+    State(state): State<ListenerState>,
     Extension(remote): Extension<Arc<Remote>>,
     mut request: Request,
     next: Next,
 ) -> Reply {
-    let person = site.person(&remote, request.headers()).await?;
-    request.extensions_mut().insert(person);
+    let principal = state.principal(&remote, request.headers()).await?;
+    request.extensions_mut().insert(principal);
     // The other routes are those of chat, whose answers take as long as their runs may.
     if request.uri().path().starts_with("/api/") {
         return Ok(control::in_time(next.run(request)).await?);
@@ -134,19 +134,19 @@ pub(crate) struct Credentials {
 }
 
 pub(crate) async fn log_in(
-    State(site): State<Site>,
+    State(state): State<ListenerState>,
     Extension(remote): Extension<Arc<Remote>>,
     body: Result<Json<Credentials>, JsonRejection>,
 ) -> Reply {
-    let Session { cookie, csrf } = remote.note(site.control.log_in(&remote.peer, body?.token.trim()).await)?;
-    Ok((site.set_cookie(&cookie), reply::json(&json!({ "csrf": csrf }))).into_response())
+    let Session { cookie, csrf } = remote.record_auth(state.control.log_in(&remote.peer, body?.token.trim()).await)?;
+    Ok((state.set_cookie(&cookie), reply::json(&json!({ "csrf": csrf }))).into_response())
 }
 
 pub(crate) async fn log_out(
-    State(site): State<Site>,
+    State(state): State<ListenerState>,
     Extension(remote): Extension<Arc<Remote>>,
-    Extension(person): Extension<Principal>,
+    Extension(principal): Extension<Principal>,
 ) -> Reply {
-    site.control.log_out(&remote.peer, &person).await?;
-    Ok((site.set_cookie(""), reply::json(&json!({}))).into_response())
+    state.control.log_out(&remote.peer, &principal).await?;
+    Ok((state.set_cookie(""), reply::json(&json!({}))).into_response())
 }

@@ -13,19 +13,19 @@ use axum::response::IntoResponse as _;
 use serde_json::json;
 
 use crate::connection::Remote;
-use crate::http::reply::{self, Problem, Reply};
-use crate::http::site::Site;
+use crate::http::reply::{self, HttpError, Reply};
+use crate::http::state::ListenerState;
 
 pub(crate) async fn call(
-    State(site): State<Site>,
+    State(state): State<ListenerState>,
     Extension(remote): Extension<Arc<Remote>>,
     Path((uid, name)): Path<(u32, String)>,
     headers: HeaderMap,
     body: Result<Bytes, BytesRejection>,
 ) -> Reply {
-    let body = body.map_err(|rejection| Problem(rejection.status(), rejection.body_text()))?;
+    let body = body.map_err(|rejection| HttpError(rejection.status(), rejection.body_text()))?;
     let signature = || headers.get("x-hub-signature-256")?.to_str().ok()?.strip_prefix("sha256=").map(Proof::Signature);
     let proof = bearer_token(&headers).map(Proof::Secret).or_else(signature).unwrap_or(Proof::None);
-    remote.note(site.control.call_webhook(&remote.peer, (uid, &name), &proof, &body).await)?;
+    remote.record_auth(state.control.call_webhook(&remote.peer, (uid, &name), &proof, &body).await)?;
     Ok((StatusCode::ACCEPTED, reply::json(&json!({}))).into_response())
 }

@@ -7,7 +7,7 @@ pub(crate) mod guard;
 pub(crate) mod hooks;
 pub(crate) mod reply;
 pub(crate) mod requests;
-pub(crate) mod site;
+pub(crate) mod state;
 
 use std::sync::Arc;
 
@@ -22,9 +22,9 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::sync::mpsc;
 use tower::ServiceExt as _;
 
-use crate::connection::{Caller, Connection, PROBATION};
-use crate::http::reply::Problem;
-use crate::http::site::Site;
+use crate::connection::{AUTH_TIMEOUT, Caller, Connection};
+use crate::http::reply::HttpError;
+use crate::http::state::ListenerState;
 
 /// A body holds a token, or a few numbers and a note.
 const MAX_BODY_BYTES: usize = 16 << 10;
@@ -34,19 +34,19 @@ const MAX_HEAD_BYTES: usize = 64 << 10;
 struct Route {
     method: &'static str,
     path: &'static str,
-    handler: MethodRouter<Site>,
+    handler: MethodRouter<ListenerState>,
 }
 
-fn get<T: 'static>(path: &'static str, handler: impl Handler<T, Site>) -> Route {
+fn get<T: 'static>(path: &'static str, handler: impl Handler<T, ListenerState>) -> Route {
     Route { method: "GET", path, handler: routing::get(handler) }
 }
 
-fn post<T: 'static>(path: &'static str, handler: impl Handler<T, Site>) -> Route {
+fn post<T: 'static>(path: &'static str, handler: impl Handler<T, ListenerState>) -> Route {
     Route { method: "POST", path, handler: routing::post(handler) }
 }
 
 impl Route {
-    fn taking(self, bytes: usize) -> Self {
+    fn with_body_limit(self, bytes: usize) -> Self {
         Self { handler: self.handler.layer(DefaultBodyLimit::max(bytes)), ..self }
     }
 }
@@ -72,36 +72,36 @@ fn routes() -> [Vec<Route>; 3] {
         post("/api/v1/requests/{id}/refuse", requests::refuse),
         post("/api/v1/requests/{id}/revoke", requests::revoke),
         get("/api/v1/chat", chat::terms),
-        post("/", chat::answer).taking(chat::MAX_BODY_BYTES),
-        post("/chat/stream", chat::stream).taking(chat::MAX_BODY_BYTES),
+        post("/", chat::answer).with_body_limit(chat::MAX_BODY_BYTES),
+        post("/chat/stream", chat::stream).with_body_limit(chat::MAX_BODY_BYTES),
     ];
-    [open, guarded, vec![post("/hooks/{uid}/{name}", hooks::call).taking(agsh_broker::MAX_BODY_BYTES)]]
+    [open, guarded, vec![post("/hooks/{uid}/{name}", hooks::call).with_body_limit(agsh_broker::MAX_BODY_BYTES)]]
 }
 
 fn index() -> Vec<String> {
     routes().iter().flatten().map(|route| format!("{} {}", route.method, route.path)).collect()
 }
 
-fn router(site: Site) -> Router {
-    let add = |router: Router<Site>, route: Route| router.route(route.path, route.handler);
+fn router(state: ListenerState) -> Router {
+    let add = |router: Router<ListenerState>, route: Route| router.route(route.path, route.handler);
     let [open, guarded, hooks] = routes().map(|routes| routes.into_iter().fold(Router::new(), add));
-    open.merge(guarded.route_layer(from_fn_with_state(site.clone(), guard::identify)))
-        .fallback(async || Problem(StatusCode::NOT_FOUND, "there is no such route".into()))
+    open.merge(guarded.route_layer(from_fn_with_state(state.clone(), guard::identify)))
+        .fallback(async || HttpError(StatusCode::NOT_FOUND, "there is no such route".into()))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .layer(from_fn_with_state(site.clone(), guard::check_origin))
+        .layer(from_fn_with_state(state.clone(), guard::check_origin))
         .merge(hooks)
         .layer(from_fn(guard::add_headers))
-        .with_state(site)
+        .with_state(state)
 }
 
-pub(crate) async fn serve(mut connections: mpsc::Receiver<Connection>, site: Site) {
-    let router = router(site);
+pub(crate) async fn serve(mut connections: mpsc::Receiver<Connection>, state: ListenerState) {
+    let router = router(state);
     while let Some(connection) = connections.recv().await {
         let Caller::Remote(remote) = &connection.caller else { continue };
         let router = router.clone().layer(Extension(Arc::clone(remote)));
         let service = hyper::service::service_fn(move |request| router.clone().oneshot(request));
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(PROBATION).max_buf_size(MAX_HEAD_BYTES);
+        http.timer(TokioTimer::new()).header_read_timeout(AUTH_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
         // A connection's failure is its client's to report.
         tokio::spawn(http.serve_connection(TokioIo::new(connection), service));
     }

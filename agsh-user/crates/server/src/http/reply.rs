@@ -9,9 +9,9 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-pub(crate) type Reply = Result<Response, Problem>;
+pub(crate) type Reply = Result<Response, HttpError>;
 
-pub(crate) struct Problem(pub StatusCode, pub String);
+pub(crate) struct HttpError(pub StatusCode, pub String);
 
 /// `value` with the control characters and direction marks of every string spelled out, as the command line
 /// shows them. So no part of the page can forget to.
@@ -30,7 +30,7 @@ pub(crate) fn json(value: &impl Serialize) -> Response {
     Json(printable(json!(value))).into_response()
 }
 
-impl IntoResponse for Problem {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         let Self(status, message) = self;
         let challenge =
@@ -39,7 +39,7 @@ impl IntoResponse for Problem {
     }
 }
 
-impl From<ControlError> for Problem {
+impl From<ControlError> for HttpError {
     fn from(error: ControlError) -> Self {
         let status = match error {
             ControlError::Unauthenticated(_) => StatusCode::UNAUTHORIZED,
@@ -55,13 +55,13 @@ impl From<ControlError> for Problem {
     }
 }
 
-impl From<JsonRejection> for Problem {
+impl From<JsonRejection> for HttpError {
     fn from(rejection: JsonRejection) -> Self {
         Self(rejection.status(), rejection.body_text())
     }
 }
 
-impl From<QueryRejection> for Problem {
+impl From<QueryRejection> for HttpError {
     fn from(rejection: QueryRejection) -> Self {
         Self(rejection.status(), rejection.body_text())
     }

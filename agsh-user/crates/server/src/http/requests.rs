@@ -6,9 +6,9 @@ use axum::extract::{Path, State};
 use axum::{Extension, Json};
 use serde::Deserialize;
 
-use crate::http::api::Who;
+use crate::http::api::Authenticated;
 use crate::http::reply::{self, Reply};
-use crate::http::site::Site;
+use crate::http::state::ListenerState;
 
 type Body<T> = Result<Json<T>, JsonRejection>;
 
@@ -32,34 +32,34 @@ pub(crate) struct Revocation {
     kill: bool,
 }
 
-pub(crate) async fn list(State(site): State<Site>, Extension(person): Who) -> Reply {
-    Ok(reply::json(&site.control.requests(&person, ListRequestsRequest::default()).await?))
+pub(crate) async fn list(State(state): State<ListenerState>, Extension(principal): Authenticated) -> Reply {
+    Ok(reply::json(&state.control.requests(&principal, ListRequestsRequest::default()).await?))
 }
 
 pub(crate) async fn approve(
-    State(site): State<Site>,
-    Extension(person): Who,
+    State(state): State<ListenerState>,
+    Extension(principal): Authenticated,
     Path(id): Path<String>,
     body: Body<Approval>,
 ) -> Reply {
     let Approval { seconds, standing_seconds, note } = body?.0;
-    Ok(reply::json(&site.control.approve(&person, ApproveRequest { id, seconds, standing_seconds, note }).await?))
+    Ok(reply::json(&state.control.approve(&principal, ApproveRequest { id, seconds, standing_seconds, note }).await?))
 }
 
 pub(crate) async fn refuse(
-    State(site): State<Site>,
-    Extension(person): Who,
+    State(state): State<ListenerState>,
+    Extension(principal): Authenticated,
     Path(id): Path<String>,
     body: Body<Refusal>,
 ) -> Reply {
-    Ok(reply::json(&site.control.refuse(&person, RefuseRequest { id, note: body?.0.note }).await?))
+    Ok(reply::json(&state.control.refuse(&principal, RefuseRequest { id, note: body?.0.note }).await?))
 }
 
 pub(crate) async fn revoke(
-    State(site): State<Site>,
-    Extension(person): Who,
+    State(state): State<ListenerState>,
+    Extension(principal): Authenticated,
     Path(id): Path<String>,
     body: Body<Revocation>,
 ) -> Reply {
-    Ok(reply::json(&site.control.revoke(&person, RevokeRequest { id, kill: body?.kill }).await?))
+    Ok(reply::json(&state.control.revoke(&principal, RevokeRequest { id, kill: body?.kill }).await?))
 }

@@ -33,7 +33,7 @@ fn may_stage(context: &Context, path: &str) -> bool {
 }
 
 /// An empty path means the cwd elsewhere. Here it is more likely a slip, and too costly a one.
-fn check_named(path: &str) -> Result<(), Failure> {
+fn check_not_empty(path: &str) -> Result<(), Failure> {
     if path.is_empty() { Err(Failure::Error("a path is empty; nothing was changed".into())) } else { Ok(()) }
 }
 
@@ -66,7 +66,7 @@ impl Verb for WriteFile {
         let size = self.content.len();
         check_size(size)?;
         let job = Job::WriteFile { path: path.clone(), content: self.content, may_stage: may_stage(call, &path) };
-        let FileWritten { created } = call.work(&job).await?.value;
+        let FileWritten { created } = call.run_job(&job).await?.value;
         Ok(Written { path, size, created })
     }
 }
@@ -106,7 +106,7 @@ impl Verb for EditFile {
         }
         check_size(edits.iter().map(|edit| edit.old.len() + edit.new.len()).sum())?;
         let job = Job::EditFile { path: path.clone(), edits, dry_run, may_stage: may_stage(call, &path) };
-        let Edited { diff, replacements } = call.work(&job).await?.value;
+        let Edited { diff, replacements } = call.run_job(&job).await?.value;
         Ok(Changes { path, diff, replacements })
     }
 }
@@ -126,7 +126,7 @@ pub(crate) struct Made {
 impl Verb for MakeDir {
     const NAME: &str = "make_dir";
     const DESCRIPTION: &str = "Make a directory and its parents.";
-    const EFFECT: Effect = Effect::Settles;
+    const EFFECT: Effect = Effect::Ensures;
     type Output = Made;
 
     fn target(&self, context: &Context) -> String {
@@ -135,7 +135,7 @@ impl Verb for MakeDir {
 
     async fn call(self, call: &Call) -> Result<Made, Failure> {
         let path = self.target(call);
-        let created = call.work(&Job::MakeDir { path: path.clone() }).await?.value;
+        let created = call.run_job(&Job::MakeDir { path: path.clone() }).await?.value;
         Ok(Made { path, created })
     }
 }
@@ -167,11 +167,11 @@ impl Verb for MovePath {
     }
 
     async fn call(self, call: &Call) -> Result<Moved, Failure> {
-        check_named(&self.path)?;
-        check_named(&self.to)?;
+        check_not_empty(&self.path)?;
+        check_not_empty(&self.to)?;
         let from = self.target(call);
         let to = call.absolute(&self.to);
-        call.work::<()>(&Job::Move { from, to: to.clone(), overwrite: self.overwrite }).await?;
+        call.run_job::<()>(&Job::Move { from, to: to.clone(), overwrite: self.overwrite }).await?;
         Ok(Moved { path: to })
     }
 }
@@ -201,9 +201,9 @@ impl Verb for RemovePath {
     }
 
     async fn call(self, call: &Call) -> Result<Removed, Failure> {
-        check_named(&self.path)?;
+        check_not_empty(&self.path)?;
         let path = self.target(call);
-        let removed = call.work(&Job::Remove { path: path.clone(), recursive: self.recursive }).await?.value;
+        let removed = call.run_job(&Job::Remove { path: path.clone(), recursive: self.recursive }).await?.value;
         Ok(Removed { path, removed })
     }
 }

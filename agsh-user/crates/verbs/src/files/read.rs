@@ -73,7 +73,7 @@ impl Verb for ReadFile {
         }
         let max_bytes = if base64 { MAX_MEDIA_BYTES } else { MAX_TEXT_BYTES };
         let job = Job::ReadFile { path: path.clone(), part: Part { offset, line, lines, max_bytes, base64 } };
-        let FileRead { content, binary, size, truncated, next_offset } = call.work(&job).await?.value;
+        let FileRead { content, binary, size, truncated, next_offset } = call.run_job(&job).await?.value;
         Ok(Excerpt { path, content, size, binary: binary.is_some(), description: binary, truncated, next_offset })
     }
 
@@ -120,13 +120,13 @@ pub(crate) struct ListDir {
 #[derive(Serialize, JsonSchema)]
 pub(crate) struct Directory {
     path: String,
-    entries: Vec<Named>,
+    entries: Vec<DirEntry>,
     #[serde(skip_serializing_if = "is_default")]
     truncated: bool,
 }
 
 #[derive(Serialize, JsonSchema)]
-struct Named {
+struct DirEntry {
     name: String,
     path: String,
     kind: Kind,
@@ -146,18 +146,18 @@ impl Verb for ListDir {
     async fn call(self, call: &Call) -> Result<Directory, Failure> {
         let path = self.target(call);
         let job = Job::ListDir { path: path.clone(), max_entries: MAX_ENTRIES };
-        let Listing { entries, truncated } = call.work(&job).await?.value;
-        let entry = |(name, kind)| Named { path: format!("{}/{name}", path.trim_end_matches('/')), name, kind };
+        let Listing { entries, truncated } = call.run_job(&job).await?.value;
+        let entry = |(name, kind)| DirEntry { path: format!("{}/{name}", path.trim_end_matches('/')), name, kind };
         Ok(Directory { entries: entries.into_iter().take(MAX_ENTRIES).map(entry).collect(), path, truncated })
     }
 
     fn suggest(directory: &Directory, handle: &str) -> Vec<Hint> {
-        read_all(directory.entries.iter().map(|entry| entry.kind), handle).into_iter().collect()
+        read_all_hint(directory.entries.iter().map(|entry| entry.kind), handle).into_iter().collect()
     }
 }
 
 /// The call that reads every file of a list that has these `kinds`.
-pub(crate) fn read_all(kinds: impl ExactSizeIterator<Item = Kind>, handle: &str) -> Option<Hint> {
+pub(crate) fn read_all_hint(kinds: impl ExactSizeIterator<Item = Kind>, handle: &str) -> Option<Hint> {
     let why = "read every file";
     let total = kinds.len();
     let files = kinds.filter(|kind| *kind == Kind::File).count();
@@ -211,7 +211,7 @@ impl Verb for FileInfo {
     async fn call(self, call: &Call) -> Result<Info, Failure> {
         let path = self.target(call);
         let FileFacts { kind, size, mode, modified_unix_seconds, created_unix_seconds, link, content } =
-            call.work(&Job::FileFacts { path: path.clone() }).await?.value;
+            call.run_job(&Job::FileFacts { path: path.clone() }).await?.value;
         let time = |seconds| {
             jiff::Timestamp::from_second(seconds).map_or_else(|_| format!("@{seconds}"), |time| time.to_string())
         };

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::answer::Hint;
 use crate::context::{Call, Context};
 use crate::failure::Failure;
-use crate::files::read::{ReadFile, read_all};
+use crate::files::read::{ReadFile, read_all_hint};
 use crate::json::is_default;
 use crate::verb::{Effect, Verb};
 
@@ -64,12 +64,12 @@ impl Verb for FindFiles {
 
     async fn call(self, call: &Call) -> Result<Files, Failure> {
         let scope = Scope { depth: self.depth, ..scope(self.target(call), self.glob, self.exclude, self.ignored)? };
-        let Found { items, truncated, skipped } = call.work(&Job::Find(scope)).await?.value;
+        let Found { items, truncated, skipped } = call.run_job(&Job::Find(scope)).await?.value;
         Ok(Files { entries: items, truncated, skipped })
     }
 
     fn suggest(files: &Files, handle: &str) -> Vec<Hint> {
-        read_all(files.entries.iter().map(|entry| entry.kind), handle).into_iter().collect()
+        read_all_hint(files.entries.iter().map(|entry| entry.kind), handle).into_iter().collect()
     }
 }
 
@@ -127,7 +127,7 @@ impl Verb for SearchText {
         }
         let search =
             Search { scope: scope(path, glob, exclude, ignored)?, pattern, literal, ignore_case, context, files_only };
-        let Found { items, truncated, skipped } = call.work(&Job::Search(search)).await?.value;
+        let Found { items, truncated, skipped } = call.run_job(&Job::Search(search)).await?.value;
         Ok(Hits { matches: items, truncated, skipped })
     }
 

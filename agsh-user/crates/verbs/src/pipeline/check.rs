@@ -58,7 +58,7 @@ fn field<'a>(object: &'a Value, name: &str) -> Result<&'a Value, Failure> {
 
 /// `input` is `None` for the first step.
 pub(crate) fn step(context: &Context, step: &mut Step, input: Option<&Shape>) -> Result<Shape, Failure> {
-    let first =
+    let no_input =
         || Failure::Error("it works on what the step before gives, and there is none; begin with a tool".into());
     match step {
         Step::Call(invocation) => {
@@ -76,26 +76,26 @@ pub(crate) fn step(context: &Context, step: &mut Step, input: Option<&Shape>) ->
                     })?;
                 }
             }
-            Ok(if invocation.unwraps() {
+            Ok(if invocation.is_get_result() {
                 Shape::UNKNOWN
             } else {
                 Shape { schema: output(invocation), list: invocation.entry.list }
             })
         }
         Step::Filter(filter) => {
-            let item = input.ok_or_else(first)?.item()?;
+            let item = input.ok_or_else(no_input)?.item()?;
             filter.is_typed = !field(item, &filter.field)?.is_null();
             Ok(Shape::list_of(item))
         }
         Step::ForEach { invocation, .. } => {
             arguments(context, invocation)?;
-            bindings(invocation, input.ok_or_else(first)?.item()?)?;
+            bindings(invocation, input.ok_or_else(no_input)?.item()?)?;
             let mut item = output(invocation);
             item["properties"]["error"] = json!({ "type": "object" });
             Ok(Shape::list_of(&item))
         }
         Step::Jq(filter) => {
-            let input = &input.ok_or_else(first)?.schema;
+            let input = &input.ok_or_else(no_input)?.schema;
             match leading_field(filter) {
                 Some(name) if input["type"] == "array" => Err(Failure::Error(format!(
                     "it reads `.{name}`, and the step before gives an array; use .[] or map() on its items, \
@@ -136,7 +136,7 @@ fn arguments(context: &Context, invocation: &Invocation) -> Result<(), Failure> 
     if let Some(name) = bindings.keys().find(|name| arguments.contains_key(*name)) {
         return Err(Failure::Error(format!("`{name}` is both in `args` and bound to a field")));
     }
-    if let Some(name) = schema::misfit(schema, arguments) {
+    if let Some(name) = schema::mistyped_argument(schema, arguments) {
         return Err(Failure::Error(format!("{verb} takes `{name}` as {}", schema["properties"][name]["type"])));
     }
     Ok(())
@@ -146,11 +146,11 @@ fn bindings(invocation: &Invocation, source: &Value) -> Result<(), Failure> {
     for (argument, name) in &invocation.bindings {
         let given =
             if source["type"].is_string() && source["type"] != "object" { source } else { field(source, name)? };
-        let wanted = &invocation.entry.spec.input_schema["properties"][argument];
-        if let Some(given) = given["type"].as_str().filter(|given| !schema::takes(wanted, given)) {
+        let expected = &invocation.entry.spec.input_schema["properties"][argument];
+        if let Some(given) = given["type"].as_str().filter(|given| !schema::accepts_type(expected, given)) {
             let verb = invocation.name();
-            let wanted = &wanted["type"];
-            return Err(Failure::Error(format!("{verb} takes `{argument}` as {wanted}, and would get \"{given}\"")));
+            let expected = &expected["type"];
+            return Err(Failure::Error(format!("{verb} takes `{argument}` as {expected}, and would get \"{given}\"")));
         }
     }
     Ok(())

@@ -19,12 +19,12 @@ const MAX_REGEX_BYTES: usize = 256 << 10;
 /// A glob or a regular expression is for names and lines. jq, which has limits of its own, is for contents.
 const MAX_MATCHED_BYTES: usize = 4 << 10;
 /// Matching lets other runs' calls in after each turn, and gives up after as long as jq may take.
-const TURN: Duration = Duration::from_millis(2);
+const TIME_SLICE: Duration = Duration::from_millis(2);
 const MAX_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Written {
+pub(crate) struct FilterArgs {
     field: String,
     include: Option<Value>,
     exclude: Option<Value>,
@@ -42,56 +42,56 @@ pub(crate) struct Filter {
 
 /// With the text that it was written as. A number or a truth value matches only what is written the same.
 #[derive(Clone)]
-struct Pattern(String, Form);
+struct Pattern(String, PatternKind);
 
 #[derive(Clone)]
-enum Form {
+enum PatternKind {
     Exact,
     Glob(globset::GlobSet),
     Regex(RegexMatcher),
 }
 
 impl Pattern {
-    fn new(written: &Value) -> Result<Self, Failure> {
+    fn new(source: &Value) -> Result<Self, Failure> {
         let invalid = |detail: &dyn std::fmt::Display| Failure::Quoting {
             message: "a pattern is not valid".into(),
             detail: detail.to_string(),
         };
-        let Value::String(text) = written else { return Ok(Self(written.to_string(), Form::Exact)) };
+        let Value::String(text) = source else { return Ok(Self(source.to_string(), PatternKind::Exact)) };
         if text.len() > MAX_PATTERN_BYTES {
             return Err(invalid(&format_args!("it is over {MAX_PATTERN_BYTES} bytes")));
         }
-        let form = if text.starts_with('^') || text.ends_with('$') {
-            Form::Regex(
+        let kind = if text.starts_with('^') || text.ends_with('$') {
+            PatternKind::Regex(
                 RegexMatcherBuilder::new().size_limit(MAX_REGEX_BYTES).build(text).map_err(|error| invalid(&error))?,
             )
         } else if text.contains(['*', '?', '[', '{']) {
             let glob = Glob::new(text).and_then(|glob| GlobSetBuilder::new().add(glob).build());
-            Form::Glob(glob.map_err(|error| invalid(&error))?)
+            PatternKind::Glob(glob.map_err(|error| invalid(&error))?)
         } else {
-            Form::Exact
+            PatternKind::Exact
         };
-        Ok(Self(text.clone(), form))
+        Ok(Self(text.clone(), kind))
     }
 
     fn matches(&self, value: &Value) -> Result<bool, Failure> {
-        let Self(written, form) = self;
-        Ok(match (value, form) {
+        let Self(source, kind) = self;
+        Ok(match (value, kind) {
             // A name such as `[id].tsx` is not among those that it matches as a glob.
-            (Value::String(text), _) if text == written => true,
-            (Value::String(text), Form::Glob(_) | Form::Regex(_)) if text.len() > MAX_MATCHED_BYTES => {
+            (Value::String(text), _) if text == source => true,
+            (Value::String(text), PatternKind::Glob(_) | PatternKind::Regex(_)) if text.len() > MAX_MATCHED_BYTES => {
                 return Err(Failure::Error(format!(
                     "a glob or regular expression is matched only with values of up to {MAX_MATCHED_BYTES} bytes; use \
                      jq's select(contains(..)) or select(test(..))"
                 )));
             }
-            (Value::String(_), Form::Exact) => false,
-            (Value::String(text), Form::Glob(glob)) => glob.is_match(text),
-            (Value::String(text), Form::Regex(regex)) => regex.is_match(text.as_bytes()) == Ok(true),
+            (Value::String(_), PatternKind::Exact) => false,
+            (Value::String(text), PatternKind::Glob(glob)) => glob.is_match(text),
+            (Value::String(text), PatternKind::Regex(regex)) => regex.is_match(text.as_bytes()) == Ok(true),
             (Value::Bool(_) | Value::Number(_) | Value::Null, _) => {
-                serde_json::from_str::<Value>(written).is_ok_and(|wanted| wanted == *value)
+                serde_json::from_str::<Value>(source).is_ok_and(|expected| expected == *value)
             }
-            (Value::Array(items), _) if written != "*" => {
+            (Value::Array(items), _) if source != "*" => {
                 for item in items {
                     if self.matches(item)? {
                         return Ok(true);
@@ -99,23 +99,23 @@ impl Pattern {
                 }
                 false
             }
-            (Value::Array(_) | Value::Object(_), _) => written == "*",
+            (Value::Array(_) | Value::Object(_), _) => source == "*",
         })
     }
 }
 
 /// Compiles `include` or `exclude`, which is one pattern or a list. Returns `None` if it is absent or an empty list.
-fn patterns(written: Option<&Value>) -> Result<Option<Vec<Pattern>>, Failure> {
-    let written = match written {
+fn patterns(source: Option<&Value>) -> Result<Option<Vec<Pattern>>, Failure> {
+    let source = match source {
         None => return Ok(None),
         Some(Value::Array(list)) if list.is_empty() => return Ok(None),
         Some(Value::Array(list)) => list.as_slice(),
         Some(single) => std::slice::from_ref(single),
     };
-    if written.len() > MAX_PATTERNS {
+    if source.len() > MAX_PATTERNS {
         return Err(Failure::Error(format!("`include` and `exclude` may each have {MAX_PATTERNS} patterns")));
     }
-    written.iter().map(Pattern::new).collect::<Result<_, _>>().map(Some)
+    source.iter().map(Pattern::new).collect::<Result<_, _>>().map(Some)
 }
 
 fn any_matches(patterns: &[Pattern], value: &Value) -> Result<bool, Failure> {
@@ -128,7 +128,7 @@ fn any_matches(patterns: &[Pattern], value: &Value) -> Result<bool, Failure> {
 }
 
 impl Filter {
-    pub(crate) fn new(Written { field, include, exclude }: Written) -> Result<Self, Failure> {
+    pub(crate) fn new(FilterArgs { field, include, exclude }: FilterArgs) -> Result<Self, Failure> {
         let include = patterns(include.as_ref())?;
         let exclude = patterns(exclude.as_ref())?.unwrap_or_default();
         Ok(Self { field, is_typed: false, include, exclude })
@@ -143,15 +143,15 @@ impl Filter {
             && !self.is_typed
             && items.iter().all(|item| self.value(item).is_none())
         {
-            let detail = format!("there is no `{}`; the first has {}", self.field, json::outline(first));
+            let detail = format!("there is no `{}`; the first has {}", self.field, json::describe_shape(first));
             return Err(Failure::Quoting { message: "no item has the field".into(), detail });
         }
         let mut kept = Vec::new();
         let mut spent = Duration::ZERO;
-        let mut turn = Instant::now();
+        let mut slice_start = Instant::now();
         for item in items {
-            if turn.elapsed() > TURN {
-                spent += turn.elapsed();
+            if slice_start.elapsed() > TIME_SLICE {
+                spent += slice_start.elapsed();
                 if spent > MAX_TIME {
                     return Err(Failure::Error(format!(
                         "matching took over {} s; use simpler patterns",
@@ -159,7 +159,7 @@ impl Filter {
                     )));
                 }
                 tokio::task::yield_now().await;
-                turn = Instant::now();
+                slice_start = Instant::now();
             }
             // Results leave out a flag that is false.
             let value = self.value(&item).unwrap_or(&Value::Bool(false));

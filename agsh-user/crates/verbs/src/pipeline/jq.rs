@@ -24,7 +24,7 @@ use tokio::sync::Semaphore;
 
 use crate::context::Context;
 use crate::failure::Failure;
-use crate::fan_out::MAX_FLOW_BYTES;
+use crate::fan_out::MAX_STEP_OUTPUT_BYTES;
 use crate::results::cut;
 
 /// With this argument, `agsh-broker` runs one filter and exits.
@@ -37,17 +37,17 @@ const MAX_VALUES: usize = 250_000;
 /// Leaves room for the messages around it, under the 128 levels that readers of JSON take.
 const MAX_DEPTH: usize = 64;
 /// They reach beyond the input and the output.
-const WITHHELD: [&str; 9] =
+const DISABLED_BUILTINS: [&str; 9] =
     ["env", "halt", "halt_error", "debug", "debug_empty", "stderr", "stderr_empty", "input", "inputs"];
 
 /// Filters of all runs at once, which bounds their memory together.
-static TURNS: Semaphore = Semaphore::const_new(4);
+static GLOBAL_PERMITS: Semaphore = Semaphore::const_new(4);
 /// One user's runs take turns among themselves first, so that they never hold all of those.
-static TURNS_BY_USER: Mutex<BTreeMap<u32, Arc<Semaphore>>> = Mutex::new(BTreeMap::new());
-const TURNS_OF_A_USER: usize = 2;
+static PERMITS_BY_USER: Mutex<BTreeMap<u32, Arc<Semaphore>>> = Mutex::new(BTreeMap::new());
+const MAX_FILTERS_PER_USER: usize = 2;
 
 #[derive(Serialize, Deserialize)]
-struct Order<V> {
+struct FilterRequest<V> {
     filter: String,
     /// No input only has the filter compiled.
     inputs: Vec<V>,
@@ -60,27 +60,30 @@ pub(super) async fn run(context: &Context, filter: &str, input: Option<Value>) -
     let limits = context.evaluator().sealed().limits.clone();
     let cpu_seconds = limits.call_cpu_time_secs.unwrap_or(u64::MAX).min(MAX_CPU_SECONDS);
     let memory_bytes = limits.call_memory.unwrap_or(u64::MAX).min(MAX_MEMORY_BYTES);
-    let order = Order { filter: filter.into(), inputs: input.into_iter().collect(), cpu_seconds, memory_bytes };
-    let own_turns = Arc::clone(
-        lock(&TURNS_BY_USER).entry(context.record.uid).or_insert_with(|| Arc::new(Semaphore::new(TURNS_OF_A_USER))),
+    let request =
+        FilterRequest { filter: filter.into(), inputs: input.into_iter().collect(), cpu_seconds, memory_bytes };
+    let user_permits = Arc::clone(
+        lock(&PERMITS_BY_USER)
+            .entry(context.record.uid)
+            .or_insert_with(|| Arc::new(Semaphore::new(MAX_FILTERS_PER_USER))),
     );
-    let _user_permit = own_turns.acquire().await;
-    let _global_permit = TURNS.acquire().await;
+    let _user_permit = user_permits.acquire().await;
+    let _global_permit = GLOBAL_PERMITS.acquire().await;
     let start = || {
-        let (line, far_end) = UnixStream::pair()?;
-        line.set_nonblocking(true)?;
+        let (socket, child_socket) = UnixStream::pair()?;
+        socket.set_nonblocking(true)?;
         let mut command = tokio::process::Command::new("/proc/self/exe");
         command.arg0(Binary::Broker.name()).arg(ARGUMENT).env_clear().kill_on_drop(true);
-        command.stdin(OwnedFd::from(far_end)).stdout(Stdio::null()).stderr(Stdio::null());
-        std::io::Result::Ok((tokio::net::UnixStream::from_std(line)?, command.spawn()?))
+        command.stdin(OwnedFd::from(child_socket)).stdout(Stdio::null()).stderr(Stdio::null());
+        std::io::Result::Ok((tokio::net::UnixStream::from_std(socket)?, command.spawn()?))
     };
-    let (mut line, mut child) = start().map_err(|error| Failure::Error(format!("cannot start jq: {error}")))?;
+    let (mut socket, mut child) = start().map_err(|error| Failure::Error(format!("cannot start jq: {error}")))?;
     let answer = async {
-        async_wire::send_async(&mut line, &order).await?;
-        async_wire::receive_async::<Result<Vec<Value>, String>>(&mut line).await
+        async_wire::send_async(&mut socket, &request).await?;
+        async_wire::receive_async::<Result<Vec<Value>, String>>(&mut socket).await
     };
     let answer = answer.await;
-    drop(line);
+    drop(socket);
     let signal = child.wait().await.ok().and_then(|status| status.signal());
     match answer {
         Ok(Ok(mut outputs)) => Ok(if outputs.len() == 1 { outputs.swap_remove(0) } else { outputs.into() }),
@@ -96,27 +99,27 @@ pub(super) async fn run(context: &Context, filter: &str, input: Option<Value>) -
 }
 
 /// The child's side.
-pub fn serve(line: &UnixStream) -> std::io::Result<()> {
+pub fn serve(socket: &UnixStream) -> std::io::Result<()> {
     nix::sys::prctl::set_dumpable(false)?;
-    let Order { filter, inputs, cpu_seconds, memory_bytes } = wire::receive(line)?;
+    let FilterRequest { filter, inputs, cpu_seconds, memory_bytes } = wire::receive(socket)?;
     setrlimit(Resource::RLIMIT_CPU, cpu_seconds, cpu_seconds + 1)?;
     setrlimit(Resource::RLIMIT_DATA, memory_bytes, memory_bytes)?;
     setrlimit(Resource::RLIMIT_NOFILE, 0, 0)?;
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
-    wire::send(line, &evaluate(&filter, inputs).map_err(|error| text::clip(&error)))
+    wire::send(socket, &evaluate(&filter, inputs).map_err(|error| text::clip(&error)))
 }
 
 fn evaluate(code: &str, inputs: Vec<Val>) -> Result<Vec<Value>, String> {
     let definitions = jaq_core::defs().chain(jaq_std::defs()).chain(jaq_json::defs());
     let natives = jaq_core::funs().chain(jaq_std::funs()).chain(jaq_json::funs());
     let arena = Arena::default();
-    let modules = Loader::new(definitions.filter(|definition| !WITHHELD.contains(&definition.name)))
+    let modules = Loader::new(definitions.filter(|definition| !DISABLED_BUILTINS.contains(&definition.name)))
         .load(&arena, File { code, path: () })
         .map_err(|errors| errors.first().map(|(_, error)| syntax_error(error)).unwrap_or_default())?;
     let compiled =
-        Compiler::default().with_funs(natives.filter(|(name, ..)| !WITHHELD.contains(name))).compile(modules);
+        Compiler::default().with_funs(natives.filter(|(name, ..)| !DISABLED_BUILTINS.contains(name))).compile(modules);
     let filter = compiled.map_err(|errors| match errors.first().and_then(|(_, errors)| errors.first()) {
-        Some((name, _)) if WITHHELD.contains(name) || *name == "$ENV" => {
+        Some((name, _)) if DISABLED_BUILTINS.contains(name) || *name == "$ENV" => {
             format!("`{name}` is not available in a pipeline")
         }
         Some((name, kind)) => format!("there is no {} `{name}` (with that many arguments)", kind.as_str()),
@@ -131,14 +134,14 @@ fn evaluate(code: &str, inputs: Vec<Val>) -> Result<Vec<Value>, String> {
             let json = output
                 .map_err(|stop| stop.get_err().map_or_else(|_| "it stopped".into(), |error| error.to_string()))?
                 .to_string();
-            let too_large = || format!("the output is over the limit of {} MiB", MAX_FLOW_BYTES >> 20);
-            if json.len() > MAX_FLOW_BYTES {
+            let too_large = || format!("the output is over the limit of {} MiB", MAX_STEP_OUTPUT_BYTES >> 20);
+            if json.len() > MAX_STEP_OUTPUT_BYTES {
                 return Err(too_large());
             }
             let output = serde_json::from_str(&json).map_err(|error| format!("the output is not JSON: {error}"))?;
             count(&output, 0, &mut values)?;
-            bytes += json.len().max(cut::weight(&output));
-            if bytes > MAX_FLOW_BYTES {
+            bytes += json.len().max(cut::memory_size(&output));
+            if bytes > MAX_STEP_OUTPUT_BYTES {
                 return Err(too_large());
             }
             outputs.push(output);

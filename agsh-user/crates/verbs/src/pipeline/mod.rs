@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use crate::answer::Answer;
 use crate::context::{Call, Context, Entry, Prepared};
 use crate::failure::Failure;
-use crate::fan_out::{self, FanOut, Gathered};
+use crate::fan_out::{self, FanOut, FanOutResults};
 use crate::json::{is_default, object};
 use crate::pipeline::step::{Invocation, Step};
 use crate::results::cut;
@@ -40,7 +40,7 @@ pub(crate) struct Pipeline {
 }
 
 #[derive(Default, Serialize, JsonSchema)]
-pub(crate) struct Flow {
+pub(crate) struct PipelineOutput {
     /// What the last step gave.
     result: Value,
     calls: usize,
@@ -64,9 +64,9 @@ impl Verb for Pipeline {
     const EFFECT: Effect = Effect::Anything;
     const LIST: Option<&str> = Some("result");
     // Each step answers for itself.
-    const AT_THE_LIMIT: bool = true;
-    const WINDS_UP: bool = true;
-    type Output = Flow;
+    const ALLOWED_AT_LIMIT: bool = true;
+    const HANDLES_DEADLINE: bool = true;
+    type Output = PipelineOutput;
 
     fn target(&self, context: &Context) -> String {
         self.pipeline.iter().take(MAX_STEPS).map(|step| step::label(context, step)).collect::<Vec<_>>().join(" | ")
@@ -76,21 +76,22 @@ impl Verb for Pipeline {
         Some(fan_out::TIMEOUT)
     }
 
-    async fn call(self, call: &Call) -> Result<Flow, Failure> {
+    async fn call(self, call: &Call) -> Result<PipelineOutput, Failure> {
         self.check_limits()?;
-        let _turn = call.pipelines.acquire().await;
+        let _permit = call.pipelines.acquire().await;
         let steps = self.plan(call).await?;
-        let mut flow = Flow::default();
+        let mut output = PipelineOutput::default();
         for (index, step) in steps.iter().enumerate() {
-            call.tell(|| {
+            call.report_progress(|| {
                 format!("step {} of {}: {}", index + 1, steps.len(), step::label(call, &self.pipeline[index]))
             });
             let before = if index == 0 { "" } else { ", after the steps before it had run" };
-            flow.advance(call, step)
+            output
+                .run_step(call, step)
                 .await
-                .map_err(|failure| self.blame(call, index, &format!("failed{before}"), failure))?;
+                .map_err(|failure| self.name_failed_step(call, index, &format!("failed{before}"), failure))?;
         }
-        Ok(flow)
+        Ok(output)
     }
 }
 
@@ -116,26 +117,27 @@ impl Pipeline {
 
     /// Reads and checks every step. Compiling jq takes a process, so that comes last.
     async fn plan(&self, context: &Call) -> Result<Vec<Step>, Failure> {
-        let refused = |index| move |failure| self.blame(context, index, "was refused, so nothing was run", failure);
+        let refused =
+            |index| move |failure| self.name_failed_step(context, index, "was refused, so nothing was run", failure);
         let mut steps = Vec::new();
         let mut shape = None;
-        for (index, written) in self.pipeline.iter().enumerate() {
-            let mut step = Step::read(context, written).map_err(refused(index))?;
+        for (index, definition) in self.pipeline.iter().enumerate() {
+            let mut step = Step::read(context, definition).map_err(refused(index))?;
             shape = Some(check::step(context, &mut step, shape.as_ref()).map_err(refused(index))?);
             steps.push(step);
         }
         for (index, step) in steps.iter().enumerate() {
             if let Step::Jq(filter) = step {
                 let compiled = tokio::time::timeout_at(context.deadline, jq::run(context, filter, None)).await;
-                let late = || Failure::Error("the call ran out of time while it waited for jq".into());
-                compiled.map_err(|_| late()).flatten().map_err(refused(index))?;
+                let timed_out = || Failure::Error("the call ran out of time while it waited for jq".into());
+                compiled.map_err(|_| timed_out()).flatten().map_err(refused(index))?;
             }
         }
         Ok(steps)
     }
 
     /// Says which step a failure is of.
-    fn blame(&self, context: &Context, index: usize, what: &str, failure: Failure) -> Failure {
+    fn name_failed_step(&self, context: &Context, index: usize, what: &str, failure: Failure) -> Failure {
         let name = |cause: String| {
             format!("step {} ({}) {what}: {cause}", index + 1, step::label(context, &self.pipeline[index]))
         };
@@ -151,8 +153,8 @@ impl Pipeline {
     }
 }
 
-impl Flow {
-    async fn advance(&mut self, call: &Call, step: &Step) -> Result<(), Failure> {
+impl PipelineOutput {
+    async fn run_step(&mut self, call: &Call, step: &Step) -> Result<(), Failure> {
         let input = self.result.take();
         let list = self.list.take();
         self.result = match step {
@@ -162,7 +164,7 @@ impl Flow {
                 self.calls += 1;
                 self.truncated |= is_partial(&result);
                 self.list = invocation.entry.list;
-                if invocation.unwraps() { result["value"].take() } else { result }
+                if invocation.is_get_result() { result["value"].take() } else { result }
             }
             Step::Filter(filter) => {
                 let arguments = json!({ "field": filter.field });
@@ -182,7 +184,7 @@ impl Flow {
                     .await?
             }
         };
-        fan_out::check_size(cut::weight(&self.result))
+        fan_out::check_size(cut::memory_size(&self.result))
     }
 
     /// Does `work` as a call of its own, so that it is charged, logged and timed as any other is.
@@ -208,13 +210,13 @@ impl Flow {
         parallel: usize,
         items: Vec<Value>,
     ) -> Result<Value, Failure> {
-        fan_out::check_width(items.len())?;
+        fan_out::check_item_count(items.len())?;
         // An item that failed in an earlier step keeps its place and its error.
         let has_failed = |item: &Value| item["error"]["message"].is_string();
         // If no item can be bound, the step itself is wrong, so fail it as a whole.
-        let mut sound = items.iter().filter(|item| !has_failed(item));
-        if let Some(Err(failure)) = sound.next().map(|item| invocation.bind(item))
-            && sound.all(|item| invocation.bind(item).is_err())
+        let mut succeeded = items.iter().filter(|item| !has_failed(item));
+        if let Some(Err(failure)) = succeeded.next().map(|item| invocation.bind(item))
+            && succeeded.all(|item| invocation.bind(item).is_err())
         {
             return Err(failure);
         }
@@ -230,7 +232,7 @@ impl Flow {
         let items: Vec<_> = items.into_iter().map(bind).collect();
         self.calls += items.iter().flatten().count();
         let fan_out = FanOut { verb: invocation.name(), fixed: invocation.arguments.clone(), items, parallel };
-        let Gathered { results, failed } = fan_out.run(call).await?;
+        let FanOutResults { results, failed } = fan_out.run(call).await?;
         self.failed += failed;
         self.truncated |= results.iter().any(is_partial);
         Ok(results.into())

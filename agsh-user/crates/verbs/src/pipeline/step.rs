@@ -38,7 +38,7 @@ enum Bind {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct WrittenCall {
+struct CallArgs {
     #[serde(default)]
     args: Object,
     bind: Option<Bind>,
@@ -46,7 +46,7 @@ struct WrittenCall {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct WrittenForEach {
+struct ForEachArgs {
     subtool: String,
     #[serde(default)]
     args: Object,
@@ -56,7 +56,7 @@ struct WrittenForEach {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct WrittenJq {
+struct JqArgs {
     #[serde(alias = "filter", alias = "expr", alias = "expression")]
     jq: String,
 }
@@ -79,7 +79,7 @@ fn parse<T: DeserializeOwned>(fields: Object) -> Result<T, Failure> {
 }
 
 /// Models put the settings of a built-in step in `args` about as often as beside it. `key` is one of them.
-fn settings(mut fields: Object, key: Option<&str>) -> Object {
+fn flatten_args(mut fields: Object, key: Option<&str>) -> Object {
     if key.is_none_or(|key| !fields.contains_key(key))
         && let Some(Value::Object(inner)) = fields.remove("args")
     {
@@ -89,11 +89,11 @@ fn settings(mut fields: Object, key: Option<&str>) -> Object {
 }
 
 impl Step {
-    pub(crate) fn read(context: &Context, written: &Value) -> Result<Self, Failure> {
-        if let Some(filter) = written.as_str() {
+    pub(crate) fn read(context: &Context, definition: &Value) -> Result<Self, Failure> {
+        if let Some(filter) = definition.as_str() {
             return Ok(Self::Jq(filter.into()));
         }
-        let mut fields = written.as_object().cloned().unwrap_or_default();
+        let mut fields = definition.as_object().cloned().unwrap_or_default();
         fields.retain(|_, value| !value.is_null());
         let tool = fields.remove("tool");
         let tool = match tool.as_ref().and_then(Value::as_str) {
@@ -102,10 +102,10 @@ impl Step {
         };
         match tool {
             None => Err(Failure::Error("a step is an object with a `tool`, or a string of jq".into())),
-            Some("jq") => Ok(Self::Jq(parse::<WrittenJq>(settings(fields, None))?.jq)),
-            Some("filter") => Filter::new(parse(settings(fields, None))?).map(Self::Filter),
+            Some("jq") => Ok(Self::Jq(parse::<JqArgs>(flatten_args(fields, None))?.jq)),
+            Some("filter") => Filter::new(parse(flatten_args(fields, None))?).map(Self::Filter),
             Some("for_each") => {
-                let WrittenForEach { subtool, args, bind, parallel } = parse(settings(fields, Some("subtool")))?;
+                let ForEachArgs { subtool, args, bind, parallel } = parse(flatten_args(fields, Some("subtool")))?;
                 let parallel = parallel.unwrap_or(MAX_PARALLEL);
                 if !(1..=MAX_PARALLEL).contains(&parallel) {
                     return Err(Failure::Error(format!("`parallel` must be from 1 to {MAX_PARALLEL}")));
@@ -117,7 +117,7 @@ impl Step {
                 Ok(Self::ForEach { invocation, parallel })
             }
             Some(verb) => {
-                let WrittenCall { args, bind } = parse(fields)?;
+                let CallArgs { args, bind } = parse(fields)?;
                 Invocation::new(context, verb, args, bind).map(Self::Call)
             }
         }
@@ -150,7 +150,7 @@ impl Invocation {
     }
 
     /// `get_result` stands for the result that it fetches.
-    pub(crate) fn unwraps(&self) -> bool {
+    pub(crate) fn is_get_result(&self) -> bool {
         self.name() == "get_result"
     }
 
@@ -160,7 +160,7 @@ impl Invocation {
             let value = select(input, field);
             let value = value.filter(|value| !value.is_null()).ok_or_else(|| Failure::Quoting {
                 message: format!("{} takes `{argument}` from a field that is missing", self.name()),
-                detail: format!("there is no `{field}`; what it got has {}", json::outline(input)),
+                detail: format!("there is no `{field}`; what it got has {}", json::describe_shape(input)),
             })?;
             Ok((argument.clone(), value.clone()))
         };

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::json;
 
 /// The fields whose end is shown too, since that is where a program sums up.
-const BOTH_ENDS: [&str; 2] = ["stdout", "stderr"];
+const HEAD_AND_TAIL_FIELDS: [&str; 2] = ["stdout", "stderr"];
 /// An object with more fields is cut as a list is. Any with fewer keeps them all, each with a fair share.
 const MAX_SHARING_FIELDS: usize = 32;
 /// A smaller share is not split among fields again, which bounds the number of cuts.
@@ -27,8 +27,8 @@ pub(crate) fn size(value: &(impl Serialize + ?Sized)) -> usize {
     size_up_to(value, usize::MAX)
 }
 
-/// The same, or more than `most` if it is. Stopping there keeps the cost of a cut from growing with the value.
-fn size_up_to(value: &(impl Serialize + ?Sized), most: usize) -> usize {
+/// The same, or more than `limit` if it is. Stopping there keeps the cost of a cut from growing with the value.
+fn size_up_to(value: &(impl Serialize + ?Sized), limit: usize) -> usize {
     struct Counter {
         bytes: usize,
         limit: usize,
@@ -42,47 +42,47 @@ fn size_up_to(value: &(impl Serialize + ?Sized), most: usize) -> usize {
             Ok(())
         }
     }
-    let mut counter = Counter { bytes: 0, limit: most };
-    serde_json::to_writer(&mut counter, value).map_or(most.saturating_add(1), |()| counter.bytes)
+    let mut counter = Counter { bytes: 0, limit };
+    serde_json::to_writer(&mut counter, value).map_or(limit.saturating_add(1), |()| counter.bytes)
 }
 
 /// About how much of the broker's memory `value` takes. For small values that is far more than their JSON.
-pub(crate) fn weight(value: &Value) -> usize {
+pub(crate) fn memory_size(value: &Value) -> usize {
     /// A node of the map, which has room for eleven fields.
     const OBJECT_BYTES: usize = 640;
     let heap_bytes = match value {
         Value::String(text) => text.len(),
-        Value::Array(items) => items.iter().map(weight).sum(),
+        Value::Array(items) => items.iter().map(memory_size).sum(),
         Value::Object(fields) => {
-            OBJECT_BYTES + fields.iter().map(|(name, value)| name.len() + weight(value)).sum::<usize>()
+            OBJECT_BYTES + fields.iter().map(|(name, value)| name.len() + memory_size(value)).sum::<usize>()
         }
         _ => 0,
     };
     size_of::<Value>() + heap_bytes
 }
 
-/// Whether `value` takes at most `room` bytes as JSON. The writer scans a text whole, so texts are measured first.
-pub(crate) fn fits(value: &Value, room: usize) -> bool {
-    fn text_fits(value: &Value, room: &mut usize) -> bool {
+/// Whether `value` takes at most `budget` bytes as JSON. The writer scans a text whole, so texts are measured first.
+pub(crate) fn fits(value: &Value, budget: usize) -> bool {
+    fn text_fits(value: &Value, budget: &mut usize) -> bool {
         let own = value.as_str().map_or(1, str::len);
-        if own > *room {
+        if own > *budget {
             return false;
         }
-        *room -= own;
+        *budget -= own;
         match value {
-            Value::Array(items) => items.iter().all(|item| text_fits(item, room)),
-            Value::Object(fields) => fields.values().all(|field| text_fits(field, room)),
+            Value::Array(items) => items.iter().all(|item| text_fits(item, budget)),
+            Value::Object(fields) => fields.values().all(|field| text_fits(field, budget)),
             _ => true,
         }
     }
-    let mut remaining = room;
-    text_fits(value, &mut remaining) && (surely_fits(value, room) || size_up_to(value, room) <= room)
+    let mut remaining = budget;
+    text_fits(value, &mut remaining) && (surely_fits(value, budget) || size_up_to(value, budget) <= budget)
 }
 
 /// Whether an object of texts and numbers would fit even if every byte had to be escaped.
-fn surely_fits(value: &Value, room: usize) -> bool {
+fn surely_fits(value: &Value, budget: usize) -> bool {
     /// More than a number takes, with the quotes and marks around a field.
-    const BESIDES: usize = 32;
+    const OVERHEAD_BYTES: usize = 32;
     let Some(fields) = value.as_object() else { return false };
     let mut worst_case = "{}".len();
     for (name, field) in fields {
@@ -90,24 +90,24 @@ fn surely_fits(value: &Value, room: usize) -> bool {
             return false;
         }
         let text_bytes = name.len() + field.as_str().map_or(0, str::len);
-        worst_case += r"\u0000".len() * text_bytes + BESIDES;
+        worst_case += r"\u0000".len() * text_bytes + OVERHEAD_BYTES;
     }
-    worst_case <= room
+    worst_case <= budget
 }
 
-/// How many bytes of `text` take up to `room` as JSON.
-fn bytes_that_fit(text: impl Iterator<Item = char>, room: usize) -> usize {
+/// How many bytes of `text` take up to `budget` as JSON.
+fn bytes_that_fit(text: impl Iterator<Item = char>, budget: usize) -> usize {
     let mut used = 0;
     let fits = |c: &char| {
         used += size(c) - 2;
-        used <= room
+        used <= budget
     };
     text.take_while(fits).map(char::len_utf8).sum()
 }
 
 /// The start of `text`, in whole lines unless that would waste half the room.
-pub(crate) fn head(text: &str, room: usize) -> &str {
-    let fitting = &text[..bytes_that_fit(text.chars(), room)];
+pub(crate) fn head(text: &str, budget: usize) -> &str {
+    let fitting = &text[..bytes_that_fit(text.chars(), budget)];
     match fitting.rfind('\n') {
         Some(end) if fitting.len() < text.len() && end >= fitting.len() / 2 => &fitting[..=end],
         _ => fitting,
@@ -115,59 +115,59 @@ pub(crate) fn head(text: &str, room: usize) -> &str {
 }
 
 /// How many of `items` fit whole.
-pub(crate) fn leading<T: Serialize>(items: impl Iterator<Item = T>, room: usize) -> usize {
+pub(crate) fn count_fitting<T: Serialize>(items: impl Iterator<Item = T>, budget: usize) -> usize {
     let mut used = 0;
     let fits = |item: &T| {
-        used += size_up_to(item, room) + 1;
-        used <= room
+        used += size_up_to(item, budget) + 1;
+        used <= budget
     };
     items.take_while(fits).count()
 }
 
-fn within(field: &str, key: &str) -> String {
+fn child_pointer(field: &str, key: &str) -> String {
     let key = key.replace('~', "~0").replace('/', "~1");
     if field.is_empty() { key } else { format!("{field}/{key}") }
 }
 
-/// As much of the object `whole` as takes at most `room` bytes together with the list of its cuts and a hint that
+/// As much of the object `whole` as takes at most `budget` bytes together with the list of its cuts and a hint that
 /// names the first.
-pub(crate) fn fit_with_cuts(whole: &Value, room: usize) -> (Object, Vec<Cut>) {
+pub(crate) fn fit_with_cuts(whole: &Value, budget: usize) -> (Object, Vec<Cut>) {
     /// The name `cut`, and all of that hint but for its field and offset.
-    const BESIDES: usize = 128;
-    let mut share = room;
+    const OVERHEAD_BYTES: usize = 128;
+    let mut share = budget;
     loop {
         let mut cuts = Vec::new();
         let shown = fit(whole, share, "", &mut cuts);
-        let taken = size(&shown) + cuts.first().map_or(0, |first| size(&cuts) + size(first) + BESIDES);
-        if taken <= room || share == 0 {
+        let taken = size(&shown) + cuts.first().map_or(0, |first| size(&cuts) + size(first) + OVERHEAD_BYTES);
+        if taken <= budget || share == 0 {
             return (json::object(shown), cuts);
         }
         // Whole lines and items are cut, so a smaller step might change nothing.
-        share = share.saturating_sub((taken - room).clamp(room / 64, room / 4));
+        share = share.saturating_sub((taken - budget).clamp(budget / 64, budget / 4));
     }
 }
 
-/// As much of `value`, which lies at `field`, as takes about `room` bytes.
-fn fit(value: &Value, room: usize, field: &str, cuts: &mut Vec<Cut>) -> Value {
+/// As much of `value`, which lies at `field`, as takes about `budget` bytes.
+fn fit(value: &Value, budget: usize, field: &str, cuts: &mut Vec<Cut>) -> Value {
     let cut = |next_offset, total| Cut { field: field.into(), next_offset, total };
     match value {
-        _ if fits(value, room) => value.clone(),
-        Value::String(text) if BOTH_ENDS.contains(&field) => {
-            let start = head(text, room / 2);
-            let end = &text[text.len() - bytes_that_fit(text[start.len()..].chars().rev(), room / 2)..];
+        _ if fits(value, budget) => value.clone(),
+        Value::String(text) if HEAD_AND_TAIL_FIELDS.contains(&field) => {
+            let start = head(text, budget / 2);
+            let end = &text[text.len() - bytes_that_fit(text[start.len()..].chars().rev(), budget / 2)..];
             cuts.push(cut(start.len(), text.len()));
             format!("{start}\n[agsh cut {} bytes here]\n{end}", text.len() - start.len() - end.len()).into()
         }
         Value::String(text) => {
-            let start = head(text, room);
+            let start = head(text, budget);
             cuts.push(cut(start.len(), text.len()));
             start.into()
         }
         Value::Array(items) => {
-            let count = leading(items.iter().take_while(|item| fits(item, room)), room);
+            let count = count_fitting(items.iter().take_while(|item| fits(item, budget)), budget);
             let shown = match items.first() {
                 // If not even the first item fits whole, show as much of it as does.
-                Some(first) if count == 0 => vec![fit(first, room, &within(field, "0"), cuts)],
+                Some(first) if count == 0 => vec![fit(first, budget, &child_pointer(field, "0"), cuts)],
                 _ => items[..count].to_vec(),
             };
             if shown.len() < items.len() {
@@ -177,10 +177,10 @@ fn fit(value: &Value, room: usize, field: &str, cuts: &mut Vec<Cut>) -> Value {
         }
         Value::Object(fields) => {
             let names = fields.keys().map(|name| size(name) + 2).sum::<usize>();
-            if fields.len() <= MAX_SHARING_FIELDS && room >= MIN_SHARED_BYTES && names <= room / 16 {
-                return share(fields, room - names, field, cuts).into();
+            if fields.len() <= MAX_SHARING_FIELDS && budget >= MIN_SHARED_BYTES && names <= budget / 16 {
+                return fit_fields(fields, budget - names, field, cuts).into();
             }
-            let count = leading(fields.iter(), room);
+            let count = count_fitting(fields.iter(), budget);
             cuts.push(cut(count, fields.len()));
             fields.iter().take(count).map(|(name, value)| (name.clone(), value.clone())).collect()
         }
@@ -189,13 +189,13 @@ fn fit(value: &Value, room: usize, field: &str, cuts: &mut Vec<Cut>) -> Value {
 }
 
 /// The smallest fields go first, so that the larger get what those leave.
-fn share(fields: &Object, mut room: usize, field: &str, cuts: &mut Vec<Cut>) -> Object {
+fn fit_fields(fields: &Object, mut budget: usize, field: &str, cuts: &mut Vec<Cut>) -> Object {
     let mut by_size: Vec<_> = fields.iter().collect();
-    by_size.sort_by_cached_key(|(_, value)| if fits(value, room) { size(value) } else { usize::MAX });
+    by_size.sort_by_cached_key(|(_, value)| if fits(value, budget) { size(value) } else { usize::MAX });
     let mut shown = Object::new();
     for (name, value) in by_size {
-        let value = fit(value, room / (fields.len() - shown.len()), &within(field, name), cuts);
-        room = room.saturating_sub(size(&value));
+        let value = fit(value, budget / (fields.len() - shown.len()), &child_pointer(field, name), cuts);
+        budget = budget.saturating_sub(size(&value));
         shown.insert(name.clone(), value);
     }
     shown
@@ -208,12 +208,12 @@ mod tests {
 
     use super::*;
 
-    const ROOM: usize = 5000;
+    const BUDGET: usize = 5000;
 
     #[test]
     fn many_small_objects_weigh_far_more_than_their_json() {
         let value = Value::from(vec![serde_json::json!({ "": 0 }); 1000]);
-        assert!(size(&value) < 8000 && weight(&value) > 600_000);
+        assert!(size(&value) < 8000 && memory_size(&value) > 600_000);
     }
 
     fn values() -> impl Strategy<Value = Value> {
@@ -232,8 +232,8 @@ mod tests {
         #[test]
         fn what_is_shown_fits_and_the_cuts_account_for_the_rest(value in values()) {
             let whole = serde_json::json!({ "x": value });
-            let (shown, cuts) = fit_with_cuts(&whole, ROOM);
-            prop_assert!(size(&shown) + size(&cuts) <= ROOM + "[]".len(), "{}", size(&shown));
+            let (shown, cuts) = fit_with_cuts(&whole, BUDGET);
+            prop_assert!(size(&shown) + size(&cuts) <= BUDGET + "[]".len(), "{}", size(&shown));
             let mut shown = Value::Object(shown);
             for Cut { field, next_offset, .. } in cuts {
                 let pointer = format!("/{field}");

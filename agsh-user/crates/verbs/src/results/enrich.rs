@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use crate::answer::{Answer, Hint};
 use crate::context::Context;
 use crate::json::object;
-use crate::results::cut::{self, size, weight};
-use crate::results::store::{Kept, handle};
+use crate::results::cut::{self, memory_size, size};
+use crate::results::store::{CachedResult, handle};
 
 /// What `handle` and the name `suggested_next` add to a result.
 const HANDLE_BYTES: usize = 64;
@@ -18,15 +18,15 @@ pub fn enrich(context: &Context, call_id: u64, answer: Answer, limit: ResultLimi
     let Answer { fields, list, mut hints, .. } = answer;
     let list = list.filter(|list| fields.get(*list).and_then(Value::as_array).is_some_and(|items| !items.is_empty()));
     hints.retain(|hint| is_held(context, hint));
-    let hints = &hints[..cut::leading(hints.iter(), limit.bytes() / 4)];
+    let hints = &hints[..cut::count_fitting(hints.iter(), limit.bytes() / 4)];
     let whole = Value::Object(fields);
     let handle = handle(call_id);
-    let room = limit.bytes() - size(hints) - HANDLE_BYTES;
+    let budget = limit.bytes() - size(hints) - HANDLE_BYTES;
     // Most results are neither cut nor kept, and need no copy.
-    if list.is_none() && cut::fits(&whole, room) {
+    if list.is_none() && cut::fits(&whole, budget) {
         return with_hints(object(whole), hints.iter());
     }
-    let (mut shown, cuts) = cut::fit_with_cuts(&whole, room);
+    let (mut shown, cuts) = cut::fit_with_cuts(&whole, budget);
     let rest = cuts.first().map(|first| Hint {
         tool: "get_result",
         args: json!({ "handle": handle, "field": first.field, "offset": first.next_offset }),
@@ -37,7 +37,7 @@ pub fn enrich(context: &Context, call_id: u64, answer: Answer, limit: ResultLimi
     }
     if let Some(main_field) = list.map(Into::into).or_else(|| Some(cuts.first()?.field.clone())) {
         shown.insert("handle".into(), handle.clone().into());
-        context.results.keep(Kept { handle, bytes: weight(&whole), whole, main_field });
+        context.results.insert(CachedResult { handle, bytes: memory_size(&whole), whole, main_field });
     }
     with_hints(shown, rest.iter().filter(|hint| is_held(context, hint)).chain(hints))
 }

@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 use crate::answer::Hint;
 use crate::context::{Call, Context};
 use crate::failure::Failure;
-use crate::json::outline;
+use crate::json::describe_shape;
 use crate::results::cut;
 use crate::verb::{Effect, Verb};
 
 /// Room for a page's other fields, but for the name in its hint, so that it is not cut again.
-const BESIDES_BYTES: usize = 512;
+const OVERHEAD_BYTES: usize = 512;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -39,7 +39,7 @@ impl Verb for GetResult {
     const DESCRIPTION: &str = "Page through an earlier result that was `cut`. offset counts bytes or items.";
     const EFFECT: Effect = Effect::Reads;
     const LOGGED: &[&str] = &["handle"];
-    const AT_THE_LIMIT: bool = true;
+    const ALLOWED_AT_LIMIT: bool = true;
     type Output = Page;
 
     fn target(&self, _: &Context) -> String {
@@ -48,11 +48,12 @@ impl Verb for GetResult {
 
     async fn call(self, call: &Call) -> Result<Page, Failure> {
         let Self { handle, field, offset } = self;
-        let kept = call.results.get(&handle)?;
-        let field = field.as_deref().map_or(kept.main_field.as_str(), |field| field.strip_prefix('/').unwrap_or(field));
-        let whole = kept.field(field).ok_or_else(|| Failure::Quoting {
+        let cached = call.results.get(&handle)?;
+        let field =
+            field.as_deref().map_or(cached.main_field.as_str(), |field| field.strip_prefix('/').unwrap_or(field));
+        let whole = cached.field(field).ok_or_else(|| Failure::Quoting {
             message: format!("{handle} has no such field"),
-            detail: format!("it has {}", outline(&kept.whole)),
+            detail: format!("it has {}", describe_shape(&cached.whole)),
         })?;
         let total = match whole {
             Value::String(text) => text.len(),
@@ -64,8 +65,8 @@ impl Verb for GetResult {
             return Err(Failure::Error(format!("the offset {offset} lies past the end, which is at {total}")));
         }
         let limit = call.result_limit.bytes();
-        let room = limit - BESIDES_BYTES - cut::size(field).min(limit / 4);
-        let (value, end) = page(whole, offset, if call.is_step { usize::MAX } else { room });
+        let budget = limit - OVERHEAD_BYTES - cut::size(field).min(limit / 4);
+        let (value, end) = page(whole, offset, if call.is_step { usize::MAX } else { budget });
         let next_offset = if end < total { Some(end) } else { None };
         let next = next_offset.map(|offset| json!({ "handle": handle, "field": field, "offset": offset }));
         Ok(Page { value, total, next_offset, next })
@@ -77,19 +78,19 @@ impl Verb for GetResult {
 }
 
 /// A page and its end. An item too large for a page comes alone, and is then cut as any result is.
-fn page(whole: &Value, offset: usize, room: usize) -> (Value, usize) {
+fn page(whole: &Value, offset: usize, budget: usize) -> (Value, usize) {
     match whole {
         Value::String(text) => {
             let start = text.floor_char_boundary(offset);
-            let page = cut::head(&text[start..], room);
+            let page = cut::head(&text[start..], budget);
             (page.into(), start + page.len())
         }
         Value::Array(items) => {
-            let count = cut::leading(items.iter().skip(offset), room).max(1);
+            let count = cut::count_fitting(items.iter().skip(offset), budget).max(1);
             (items.iter().skip(offset).take(count).cloned().collect(), offset + count)
         }
         Value::Object(fields) => {
-            let count = cut::leading(fields.iter().skip(offset), room).max(1);
+            let count = cut::count_fitting(fields.iter().skip(offset), budget).max(1);
             let page = fields.iter().skip(offset).take(count);
             (page.map(|(name, value)| (name.clone(), value.clone())).collect(), offset + count)
         }

@@ -9,9 +9,9 @@ use serde_json::Value;
 use crate::failure::Failure;
 
 /// What the broker keeps for one run. The results that were used longest ago go first.
-const MAX_KEPT_RESULTS: usize = 64;
+const MAX_CACHED_RESULTS: usize = 64;
 
-const MAX_KEPT_BYTES: usize = 32 << 20;
+const MAX_CACHED_BYTES: usize = 32 << 20;
 
 const HANDLE_PREFIX: &str = "result:";
 
@@ -24,7 +24,7 @@ pub(crate) fn is_handle(text: &str) -> bool {
     text.strip_prefix(HANDLE_PREFIX).is_some_and(|id| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
-pub(crate) struct Kept {
+pub(crate) struct CachedResult {
     pub handle: String,
     pub whole: Value,
     pub bytes: usize,
@@ -32,7 +32,7 @@ pub(crate) struct Kept {
     pub main_field: String,
 }
 
-impl Kept {
+impl CachedResult {
     pub(crate) fn field(&self, field: &str) -> Option<&Value> {
         if field.is_empty() { Some(&self.whole) } else { self.whole.pointer(&format!("/{field}")) }
     }
@@ -43,30 +43,31 @@ impl Kept {
 }
 
 #[derive(Default)]
-pub(crate) struct Results(Mutex<VecDeque<Arc<Kept>>>);
+pub(crate) struct ResultCache(Mutex<VecDeque<Arc<CachedResult>>>);
 
-impl Results {
-    pub(crate) fn keep(&self, new: Kept) {
-        let mut kept = lock(&self.0);
-        while kept.len() >= MAX_KEPT_RESULTS
-            || (!kept.is_empty() && kept.iter().map(|one| one.bytes).sum::<usize>() + new.bytes > MAX_KEPT_BYTES)
+impl ResultCache {
+    pub(crate) fn insert(&self, new: CachedResult) {
+        let mut cache = lock(&self.0);
+        while cache.len() >= MAX_CACHED_RESULTS
+            || (!cache.is_empty()
+                && cache.iter().map(|entry| entry.bytes).sum::<usize>() + new.bytes > MAX_CACHED_BYTES)
         {
-            kept.pop_front();
+            cache.pop_front();
         }
-        kept.push_back(Arc::new(new));
+        cache.push_back(Arc::new(new));
     }
 
-    pub(crate) fn get(&self, handle: &str) -> Result<Arc<Kept>, Failure> {
-        let mut kept = lock(&self.0);
-        let found = kept.iter().position(|one| one.handle == handle).and_then(|index| kept.remove(index));
+    pub(crate) fn get(&self, handle: &str) -> Result<Arc<CachedResult>, Failure> {
+        let mut cache = lock(&self.0);
+        let found = cache.iter().position(|entry| entry.handle == handle).and_then(|index| cache.remove(index));
         let found = found.ok_or_else(|| {
             Failure::Error(format!(
-                "no result has the handle {handle}. A run keeps its last {MAX_KEPT_RESULTS}, up to {} MiB, until \
+                "no result has the handle {handle}. A run keeps its last {MAX_CACHED_RESULTS}, up to {} MiB, until \
                  agsh's services restart; repeat the call that gave it",
-                MAX_KEPT_BYTES >> 20
+                MAX_CACHED_BYTES >> 20
             ))
         })?;
-        kept.push_back(Arc::clone(&found));
+        cache.push_back(Arc::clone(&found));
         Ok(found)
     }
 }

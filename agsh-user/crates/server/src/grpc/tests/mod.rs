@@ -31,7 +31,7 @@ const USER: Principal = Principal { uid: 1, name: String::new(), reads_all: fals
 
 /// The door on a real socket and database, taking every caller for the same one.
 /// It has its own runtime, so that stopping it cuts its connections.
-pub(crate) struct Door {
+pub(crate) struct TestServer {
     pub home: Home,
     pub log: Log,
     control: ControlApi,
@@ -39,16 +39,16 @@ pub(crate) struct Door {
     _dir: TempDir,
 }
 
-impl Door {
+impl TestServer {
     pub(crate) fn open(caller: Result<Principal, String>) -> Self {
         let dir = TempDir::new().unwrap();
         let home = Home::at(dir.path());
         std::fs::create_dir(&home.state).unwrap();
         std::fs::create_dir(&home.runtime).unwrap();
         let (control, log) = ControlApi::standalone(&home).unwrap();
-        let mut door = Self { log, control, home, runtime: None, _dir: dir };
-        door.start(caller);
-        door
+        let mut server = Self { log, control, home, runtime: None, _dir: dir };
+        server.start(caller);
+        server
     }
 
     pub(crate) fn start(&mut self, caller: Result<Principal, String>) {
@@ -82,7 +82,7 @@ impl Door {
     }
 }
 
-impl Drop for Door {
+impl Drop for TestServer {
     fn drop(&mut self) {
         self.stop();
     }
@@ -107,54 +107,54 @@ fn following() -> TailRequest {
 
 #[tokio::test]
 async fn a_user_reads_only_their_own_events_and_an_auditor_all() {
-    for (person, everything, run_b) in [(USER, vec![1, 3], vec![]), (AUDITOR, vec![1, 2, 3, 4], vec![2])] {
-        let door = Door::open(Ok(person));
-        assert_eq!(door.seqs(all()).await, [0; 0]);
-        door.log.append(vec![called("a", 1, 0), ended("b", 2), ended("a", 1), ended("", 0)]).await.unwrap();
-        assert_eq!(door.seqs(all()).await, everything);
-        assert_eq!(door.seqs(TailRequest { run_id: "b".into(), ..all() }).await, run_b);
-        assert_eq!(door.seqs(TailRequest { run_id: "a".into(), from_seq: 2, ..all() }).await, [3]);
+    for (principal, everything, run_b) in [(USER, vec![1, 3], vec![]), (AUDITOR, vec![1, 2, 3, 4], vec![2])] {
+        let server = TestServer::open(Ok(principal));
+        assert_eq!(server.seqs(all()).await, [0; 0]);
+        server.log.append(vec![called("a", 1, 0), ended("b", 2), ended("a", 1), ended("", 0)]).await.unwrap();
+        assert_eq!(server.seqs(all()).await, everything);
+        assert_eq!(server.seqs(TailRequest { run_id: "b".into(), ..all() }).await, run_b);
+        assert_eq!(server.seqs(TailRequest { run_id: "a".into(), from_seq: 2, ..all() }).await, [3]);
         let report =
-            AuditClient::new(door.channel().await).verify(VerifyRequest::default()).await.unwrap().into_inner();
+            AuditClient::new(server.channel().await).verify(VerifyRequest::default()).await.unwrap().into_inner();
         assert_eq!((report.intact, report.events), (true, 4));
     }
 }
 
 #[tokio::test]
 async fn kinds_filter_and_an_unknown_one_is_named() {
-    let door = Door::open(Ok(USER));
-    door.log.append(vec![called("a", 1, 0), ended("a", 1)]).await.unwrap();
-    assert_eq!(door.seqs(TailRequest { kinds: vec!["run_ended".into(); 2], ..all() }).await, [2]);
-    let refusal = door.tail(TailRequest { kinds: vec!["run_endd".into()], ..all() }).await.unwrap_err();
+    let server = TestServer::open(Ok(USER));
+    server.log.append(vec![called("a", 1, 0), ended("a", 1)]).await.unwrap();
+    assert_eq!(server.seqs(TailRequest { kinds: vec!["run_ended".into(); 2], ..all() }).await, [2]);
+    let refusal = server.tail(TailRequest { kinds: vec!["run_endd".into()], ..all() }).await.unwrap_err();
     assert_eq!(refusal.code(), Code::InvalidArgument);
     assert!(refusal.message().starts_with("`run_endd` is not a kind"), "{refusal}");
 }
 
 #[tokio::test]
 async fn following_misses_and_repeats_nothing_while_events_arrive() {
-    let door = Door::open(Ok(USER));
-    door.log.append(vec![ended("a", 1); 1000]).await.unwrap();
-    let log = door.log.clone();
+    let server = TestServer::open(Ok(USER));
+    server.log.append(vec![ended("a", 1); 1000]).await.unwrap();
+    let log = server.log.clone();
     let writer = tokio::spawn(async move {
         for _ in 0..500 {
             log.append(vec![ended("b", 2), ended("a", 1)]).await.unwrap();
         }
     });
     let expected: Vec<u64> = (1..=1000).chain((1002..=2000).step_by(2)).collect();
-    let stream = door.tail(following()).await.unwrap();
+    let stream = server.tail(following()).await.unwrap();
     assert_eq!(stream.take(expected.len()).map(|event| event.unwrap().seq).collect::<Vec<_>>().await, expected);
     writer.await.unwrap();
 }
 
 #[tokio::test]
 async fn a_stalled_client_holds_no_transaction_and_later_gets_everything() {
-    let door = Door::open(Ok(USER));
-    door.log.append(vec![called("a", 1, 50_000); 200]).await.unwrap();
-    let mut stream = door.tail(following()).await.unwrap();
+    let server = TestServer::open(Ok(USER));
+    server.log.append(vec![called("a", 1, 50_000); 200]).await.unwrap();
+    let mut stream = server.tail(following()).await.unwrap();
     assert_eq!(stream.message().await.unwrap().unwrap().seq, 1);
-    door.log.append(vec![ended("a", 1)]).await.unwrap();
+    server.log.append(vec![ended("a", 1)]).await.unwrap();
     // This checkpoint waits for every reader, and reports one that stays.
-    let db = rusqlite::Connection::open(door.home.log()).unwrap();
+    let db = rusqlite::Connection::open(server.home.log()).unwrap();
     assert!(!db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0)).unwrap());
     let rest: Vec<u64> = stream.take(200).map(|event| event.unwrap().seq).collect().await;
     assert_eq!(rest, (2..=201).collect::<Vec<_>>());
@@ -162,20 +162,20 @@ async fn a_stalled_client_holds_no_transaction_and_later_gets_everything() {
 
 #[tokio::test]
 async fn a_damaged_event_ends_the_stream_with_data_loss() {
-    let door = Door::open(Ok(USER));
-    door.log.append(vec![ended("a", 1); 3]).await.unwrap();
-    let db = rusqlite::Connection::open(door.home.log()).unwrap();
+    let server = TestServer::open(Ok(USER));
+    server.log.append(vec![ended("a", 1); 3]).await.unwrap();
+    let db = rusqlite::Connection::open(server.home.log()).unwrap();
     db.execute_batch("UPDATE events SET body = x'ff' WHERE seq = 2").unwrap();
-    let mut stream = door.tail(all()).await.unwrap();
+    let mut stream = server.tail(all()).await.unwrap();
     assert_eq!(stream.message().await.unwrap().unwrap().seq, 1);
     assert_eq!(stream.message().await.unwrap_err().code(), Code::DataLoss);
 }
 
 #[tokio::test]
-async fn every_service_refuses_a_caller_who_is_not_a_person() {
+async fn every_service_refuses_a_caller_who_is_not_a_principal() {
     for caller in [Ok(USER), Err("a run may not use this door".to_owned())] {
-        let door = Door::open(caller.clone());
-        let channel = door.channel().await;
+        let server = TestServer::open(caller.clone());
+        let channel = server.channel().await;
         let mut audit = AuditClient::new(channel.clone());
         let mut runs = RunsClient::new(channel.clone());
         let health = HealthClient::new(channel).check(HealthCheckRequest { service: "agsh.v1.Audit".into() }).await;
@@ -193,20 +193,20 @@ async fn every_service_refuses_a_caller_who_is_not_a_person() {
 
 #[tokio::test]
 async fn streams_past_the_limit_are_refused() {
-    let door = Door::open(Ok(USER));
+    let server = TestServer::open(Ok(USER));
     let mut streams = Vec::new();
     for _ in 0..STREAMS_PER_USER {
-        streams.push(door.tail(following()).await.unwrap());
+        streams.push(server.tail(following()).await.unwrap());
     }
-    assert_eq!(door.tail(following()).await.unwrap_err().code(), Code::ResourceExhausted);
+    assert_eq!(server.tail(following()).await.unwrap_err().code(), Code::ResourceExhausted);
 }
 
 #[tokio::test]
 async fn connections_past_the_limit_are_closed() {
-    let door = Door::open(Ok(USER));
+    let server = TestServer::open(Ok(USER));
     let mut connections = Vec::new();
     for count in 0..=CONNECTIONS_PER_USER {
-        let mut connection = UnixStream::connect(door.home.grpc_socket()).await.unwrap();
+        let mut connection = UnixStream::connect(server.home.grpc_socket()).await.unwrap();
         // The server opens a connection that it keeps by sending its settings.
         assert_eq!(connection.read_u8().await.is_ok(), count < CONNECTIONS_PER_USER);
         connections.push(connection);
@@ -232,18 +232,18 @@ async fn send_percent_encoded_authority(mut connection: impl AsyncRead + AsyncWr
 
 #[tokio::test]
 async fn a_percent_encoded_authority_is_served() {
-    let door = Door::open(Ok(USER));
-    let connection = UnixStream::connect(door.home.grpc_socket()).await.unwrap();
+    let server = TestServer::open(Ok(USER));
+    let connection = UnixStream::connect(server.home.grpc_socket()).await.unwrap();
     assert_eq!(send_percent_encoded_authority(connection).await, HEADERS);
 }
 
 #[tokio::test]
 async fn the_authority_is_not_rewritten_over_tcp() {
-    let door = Door::open(Ok(USER));
+    let server = TestServer::open(Ok(USER));
     let socket = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let address = socket.local_addr().unwrap();
     let listener = Listener::new(Protocol::Grpc, socket.into(), None).unwrap();
-    tokio::spawn(grpc::serve(listener.connections(door.control.clone()), door.control.clone()));
+    tokio::spawn(grpc::serve(listener.connections(server.control.clone()), server.control.clone()));
     let connection = TcpStream::connect(address).await.unwrap();
     assert_eq!(send_percent_encoded_authority(connection).await, RESET);
 }

@@ -14,7 +14,7 @@ const MAX_DENIALS: usize = 20;
 
 /// What stood in a command's way.
 #[derive(Default, Serialize, JsonSchema)]
-pub(crate) struct Obstacles {
+pub(crate) struct Restrictions {
     /// The shape of each is that of any refusal, and too long to repeat in the schemas.
     #[schemars(with = "Vec<Object>")]
     denials: Vec<Refusal>,
@@ -27,29 +27,29 @@ pub(crate) struct Obstacles {
     scrubbed: Vec<String>,
 }
 
-impl Obstacles {
+impl Restrictions {
     pub(crate) async fn gather(
         context: &Context,
-        trail: JobOrigin,
+        job_origin: JobOrigin,
         exit_code: Option<i32>,
         limit_hit: Option<String>,
     ) -> Self {
-        let mut obstacles = Self { limits_hit: limit_hit.into_iter().collect(), ..Self::default() };
-        for observation in context.observed(trail).await {
+        let mut restrictions = Self { limits_hit: limit_hit.into_iter().collect(), ..Self::default() };
+        for observation in context.observed(job_origin).await {
             match observation {
                 Observation::Denied { recoverable: true, .. } if exit_code.unwrap_or(0) == 0 => {}
-                Observation::Denied { refusal, .. } => obstacles.add(refusal.advised(context)),
-                Observation::DenialsLost(count) => obstacles.more_denials += count,
-                Observation::LimitHit(message) if obstacles.limits_hit.contains(&message) => {}
-                Observation::LimitHit(message) => obstacles.limits_hit.push(message),
+                Observation::Denied { refusal, .. } => restrictions.add(refusal.advised(context)),
+                Observation::DenialsLost(count) => restrictions.more_denials += count,
+                Observation::LimitHit(message) if restrictions.limits_hit.contains(&message) => {}
+                Observation::LimitHit(message) => restrictions.limits_hit.push(message),
                 Observation::Scrubbed(notice) => {
-                    if obstacles.scrubbed.len() < MAX_DENIALS && !obstacles.scrubbed.contains(&notice) {
-                        obstacles.scrubbed.push(notice);
+                    if restrictions.scrubbed.len() < MAX_DENIALS && !restrictions.scrubbed.contains(&notice) {
+                        restrictions.scrubbed.push(notice);
                     }
                 }
             }
         }
-        obstacles
+        restrictions
     }
 
     fn add(&mut self, refusal: Refusal) {

@@ -7,35 +7,35 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 /// Far more than a run makes at once, so that a client whose calls wait can still cancel them.
 const MAX_OPEN_REQUESTS: u32 = 1024;
 /// A larger request counts as several.
-const BYTES_A_REQUEST: usize = 1 << 20;
+const BYTES_PER_PERMIT: usize = 1 << 20;
 
-pub(crate) struct Room(Arc<Semaphore>);
+pub(crate) struct RequestLimiter(Arc<Semaphore>);
 
-pub(crate) type Place = Option<OwnedSemaphorePermit>;
+pub(crate) type RequestPermit = Option<OwnedSemaphorePermit>;
 
-impl Default for Room {
+impl Default for RequestLimiter {
     fn default() -> Self {
         Self(Arc::new(Semaphore::new(MAX_OPEN_REQUESTS as usize)))
     }
 }
 
-fn weight(bytes: usize) -> u32 {
-    bytes.div_ceil(BYTES_A_REQUEST).try_into().unwrap_or(u32::MAX).clamp(1, MAX_OPEN_REQUESTS)
+fn permits_for(bytes: usize) -> u32 {
+    bytes.div_ceil(BYTES_PER_PERMIT).try_into().unwrap_or(u32::MAX).clamp(1, MAX_OPEN_REQUESTS)
 }
 
-impl Room {
+impl RequestLimiter {
     /// Waits until a request of `bytes` fits.
-    pub(crate) async fn take(&self, bytes: usize) -> Place {
-        Arc::clone(&self.0).acquire_many_owned(weight(bytes)).await.ok()
+    pub(crate) async fn acquire(&self, bytes: usize) -> RequestPermit {
+        Arc::clone(&self.0).acquire_many_owned(permits_for(bytes)).await.ok()
     }
 
     /// Waits until every place has been given back.
-    pub(crate) async fn emptied(&self) {
+    pub(crate) async fn wait_until_idle(&self) {
         let _all_permits = self.0.acquire_many(MAX_OPEN_REQUESTS).await;
     }
 }
 
 /// Gives back what a request did not need that has turned out to have only `bytes`.
-pub(crate) fn shrink(place: Place, bytes: usize) -> Place {
-    place?.split(weight(bytes) as usize)
+pub(crate) fn shrink(permit: RequestPermit, bytes: usize) -> RequestPermit {
+    permit?.split(permits_for(bytes) as usize)
 }

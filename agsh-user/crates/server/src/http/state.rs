@@ -6,7 +6,7 @@ use crate::chat::turn::Chats;
 
 /// One listener.
 #[derive(Clone)]
-pub(crate) struct Site {
+pub(crate) struct ListenerState {
     pub control: ControlApi,
     pub port: u16,
     pub has_tls: bool,

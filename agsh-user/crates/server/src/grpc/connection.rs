@@ -10,14 +10,14 @@ use tonic::transport::server::Connected;
 use crate::connection::{Caller, Connection};
 use crate::grpc::authority_fix::AuthorityRewriter;
 
-pub(crate) struct Wire {
+pub(crate) struct GrpcConnection {
     connection: Connection,
     /// Set only on the Unix socket, where clients send the socket's path as `:authority`. The bytes of a TCP
     /// connection, which anyone may open, reach h2 unchanged.
     rewriter: Option<AuthorityRewriter>,
 }
 
-impl From<Connection> for Wire {
+impl From<Connection> for GrpcConnection {
     fn from(connection: Connection) -> Self {
         let rewriter = match connection.caller {
             Caller::Local(_) => Some(AuthorityRewriter::default()),
@@ -27,7 +27,7 @@ impl From<Connection> for Wire {
     }
 }
 
-impl Connected for Wire {
+impl Connected for GrpcConnection {
     type ConnectInfo = Caller;
 
     fn connect_info(&self) -> Caller {
@@ -35,18 +35,18 @@ impl Connected for Wire {
     }
 }
 
-impl AsyncRead for Wire {
+impl AsyncRead for GrpcConnection {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let start = buf.filled().len();
         ready!(Pin::new(&mut self.connection).poll_read(cx, buf))?;
         if let Some(rewriter) = &mut self.rewriter {
-            rewriter.mend(&mut buf.filled_mut()[start..]);
+            rewriter.rewrite(&mut buf.filled_mut()[start..]);
         }
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Wire {
+impl AsyncWrite for GrpcConnection {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.connection).poll_write(cx, buf)
     }
