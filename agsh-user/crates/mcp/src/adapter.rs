@@ -1,4 +1,4 @@
-//! Puts a run's verbs into MCP's terms, for one client on any transport.
+//! Presents a run's verbs as MCP tools, to one client on any transport.
 
 use std::sync::{Arc, Once};
 
@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::verbs::Verbs;
 
-/// The same command line can start a run with other verbs, so a list must not be kept.
+/// Clients must not cache the tool list, because the same command line can start a run with different verbs.
 const LIST_TTL_MS: u64 = 0;
 
 const INSTRUCTIONS: &str = "These tools work inside a sandbox whose manifest says what may be read, changed, run and \
@@ -27,10 +27,11 @@ const INSTRUCTIONS: &str = "These tools work inside a sandbox whose manifest say
 
 pub(crate) struct Adapter<V> {
     verbs: Arc<V>,
-    /// With none, the client's name decides.
+    /// The maximum size of a result. If `None`, it is chosen from the client's name.
     limit: Option<ResultLimit>,
-    /// Ends what would otherwise go on for ever.
+    /// Stops the tasks that send `tools/list_changed`, which would otherwise never end.
     shutdown: CancellationToken,
+    /// Ensures that only one such task is spawned, even if the client repeats `notifications/initialized`.
     list_notifier: Once,
 }
 
@@ -53,7 +54,7 @@ impl<V: Verbs> ServerHandler for Adapter<V> {
             .with_instructions(INSTRUCTIONS)
     }
 
-    /// Clients of the `initialize` era are told of changes unasked.
+    /// Starts sending `tools/list_changed`. Clients that use `initialize` expect it without subscribing.
     async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
         self.list_notifier.call_once(|| {
             let mut changes = self.verbs.changes();
@@ -75,7 +76,7 @@ impl<V: Verbs> ServerHandler for Adapter<V> {
         let mut changes = self.verbs.changes();
         loop {
             tokio::select! {
-                // This fails if the client did not ask for it.
+                // Sending fails if the client did not subscribe to this notification, which is harmless.
                 Ok(()) = changes.changed() => {
                     let _ = context.sink().notify_tool_list_changed().await;
                 }
@@ -109,7 +110,7 @@ impl<V: Verbs> ServerHandler for Adapter<V> {
         // Without a token the sender goes unused, and `forward_progress` returns at once.
         let progress = if token.is_some() { Some(progress_sender) } else { None };
         let call = self.verbs.call(request.name.into(), arguments, limit, progress);
-        // No progress may follow the result, so each notification is seen through.
+        // MCP forbids progress after the result, so wait for pending notifications to be sent as well.
         let call_with_progress = async { tokio::join!(call, forward_progress(updates, token, &context.peer)).0 };
         tokio::select! {
             outcome = call_with_progress => Ok(to_mcp_result(outcome).into()),
@@ -119,6 +120,7 @@ impl<V: Verbs> ServerHandler for Adapter<V> {
     }
 }
 
+/// Sends each update to the client as a progress notification, until the call drops its sender.
 async fn forward_progress(
     mut updates: watch::Receiver<String>,
     token: Option<ProgressToken>,
@@ -136,7 +138,8 @@ async fn forward_progress(
     }
 }
 
-/// A model pays for every byte of the list, so hints that mean nothing for a verb are left out.
+/// Converts a verb to an MCP tool. The tool list costs tokens in every model request, so annotations that do not apply
+/// to the verb are omitted.
 fn to_mcp_tool(verb: VerbSpec) -> Tool {
     let mut hints = ToolAnnotations::new().read_only(verb.read_only).open_world(verb.open_world);
     if !verb.read_only {
@@ -146,12 +149,12 @@ fn to_mcp_tool(verb: VerbSpec) -> Tool {
         }
     }
     let tool = Tool::new(verb.name, verb.description, verb.input_schema).with_annotations(hints);
-    // A tool with an output schema owes a structured part with every result, and one with media has none.
+    // A tool with an output schema must return `structuredContent` in every result, and results with media have none.
     if verb.gives_media { tool } else { tool.with_raw_output_schema(verb.output_schema.into()) }
 }
 
 fn to_mcp_result(outcome: Outcome) -> CallToolResult {
-    // Given a structured part, Codex and others show the model nothing else.
+    // Codex and other clients show the model only `structuredContent` if it is present, which would hide the media.
     let is_structured = outcome.media.is_none() && !outcome.structured.is_null();
     let media = outcome.media.map(|Media { media_type, base64 }| {
         if media_type.starts_with("audio/") {

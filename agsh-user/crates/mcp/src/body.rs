@@ -1,4 +1,5 @@
-//! Reads the message in an HTTP request, and answers one that cannot be taken under its id, which rmcp does not.
+//! Reads the body of an HTTP request, and builds JSON-RPC errors that carry the request's id. rmcp's own errors for
+//! oversized or malformed messages have no id.
 
 use std::time::Duration;
 
@@ -14,16 +15,18 @@ use rmcp::model::{RequestId, ServerJsonRpcMessage};
 use crate::envelope::Envelope;
 use crate::lines::MAX_MESSAGE_BYTES;
 
-/// How long a client may send nothing of a body that it has begun.
+/// The longest that a client may pause in the middle of a body.
 const BODY_IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(crate) enum ReadError {
+    /// The body is over the size limit. Holds the id to reply to, if the message is a request that has one.
     TooLarge(Option<RequestId>),
+    /// The connection failed or timed out before the body was complete.
     Broken,
 }
 
-/// A body that is too large is still read to its end. Its id may come last, and most clients read no reply until
-/// they have sent it all.
+/// Reads the whole body. An oversized body is discarded but still read to its end, because its id may come last and
+/// most clients do not read the response until they have sent everything.
 pub(crate) async fn read(mut body: Incoming) -> Result<Bytes, ReadError> {
     let mut buffer = Vec::new();
     let mut oversized = None::<Envelope>;
@@ -42,7 +45,8 @@ pub(crate) async fn read(mut body: Incoming) -> Result<Bytes, ReadError> {
     }
 }
 
-/// Clients that have a session read no JSON-RPC error from a failed response, and some end the session over one.
+/// Builds a JSON-RPC error response. Within a session the status is 200 if the id is known, because such clients ignore
+/// the body of an HTTP error, and some close the session.
 pub(crate) fn error(status: StatusCode, error: ErrorData, id: Option<RequestId>, has_session: bool) -> Response {
     let status = if has_session && id.is_some() { StatusCode::OK } else { status };
     (status, Json(ServerJsonRpcMessage::error(error, id))).into_response()

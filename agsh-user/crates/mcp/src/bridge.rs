@@ -1,6 +1,6 @@
-//! Carries an MCP server's calls to the broker's agent socket.
+//! Forwards the MCP server's calls to the broker, over the agent door.
 //!
-//! A call may take as long as it needs while the broker's heartbeats come. Every other wait ends after
+//! A call has no timeout as long as the broker keeps sending heartbeats. Every other wait for the broker ends after
 //! [`HEARTBEAT_TIMEOUT_SECONDS`].
 
 use std::io;
@@ -25,36 +25,37 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::verbs::{ProgressSender, Verbs};
 
-/// How long the broker may say nothing, which is five of its heartbeats.
+/// How long to wait for any message from the broker. This is five heartbeat intervals.
 const HEARTBEAT_TIMEOUT_SECONDS: u32 = 10;
-/// How long a call waits for services that are down, as they are during a restart.
+/// How long to retry connecting while the services are down, for example during a restart.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
+/// A client of the broker's agent door.
 pub struct Bridge {
     socket: PathBuf,
-    /// A connection that no call is using.
+    /// An idle connection, kept for reuse by the next request.
     idle: Mutex<Option<UnixStream>>,
     changes: watch::Sender<()>,
-    /// What is beyond these waits here, where it takes no connection. Tokens have a queue of their own, since
-    /// strangers can send them.
+    /// These three semaphores limit concurrent requests, so that excess ones wait here without using a connection.
+    /// Token checks have their own, because unauthenticated clients can trigger them.
     calls: Semaphore,
     lists: Semaphore,
     tokens: Semaphore,
-    /// Why the broker could not be reached the last time. It fails all that waits, which would otherwise each wait
-    /// as long again.
+    /// The most recent reason why the broker was unreachable. Setting it fails all queued requests at once, so that
+    /// they do not each wait for a full timeout in turn.
     outage: watch::Sender<String>,
 }
 
-/// Why there is no answer.
+/// Why a request got no reply from the broker.
 enum BridgeError {
-    /// The broker is silent or gone, and has seen nothing of the request.
+    /// The broker is down or unresponsive. It did not receive the request.
     Unreachable(String),
-    /// It has turned this process away.
+    /// The broker rejected this process, or the request could not be sent.
     Refused(String),
-    /// It fell silent, and may have the request.
+    /// The broker stopped responding. It may have received the request.
     TimedOut,
-    /// It hung up, and may have had the request.
+    /// The broker closed the connection. It may have received the request.
     Disconnected(io::Error),
 }
 
@@ -80,8 +81,8 @@ impl BridgeError {
     }
 }
 
-/// `None` after [`HEARTBEAT_TIMEOUT_SECONDS`]. They are counted one by one, so that a time for which this process was itself
-/// paused counts as one second.
+/// Awaits `future`, or returns `None` after [`HEARTBEAT_TIMEOUT_SECONDS`]. The timeout is counted in one-second steps,
+/// so that any period in which this process was itself paused counts as only one second.
 async fn with_heartbeat_timeout<T>(future: impl Future<Output = T>) -> Option<T> {
     let mut future = pin!(future);
     for _ in 0..HEARTBEAT_TIMEOUT_SECONDS {
@@ -92,7 +93,7 @@ async fn with_heartbeat_timeout<T>(future: impl Future<Output = T>) -> Option<T>
     None
 }
 
-/// Waits for `permit`, and reports that as the call's progress.
+/// Awaits `permit`, and meanwhile reports the call's progress as queued.
 async fn wait_in_queue<T>(permit: impl Future<Output = T>, progress: Option<&ProgressSender>) -> T {
     let mut permit = pin!(permit);
     loop {
@@ -106,7 +107,7 @@ async fn wait_in_queue<T>(permit: impl Future<Output = T>, progress: Option<&Pro
 }
 
 impl Bridge {
-    /// Fails unless the broker knows which run this process is of.
+    /// Connects to the broker. Fails unless the broker recognizes this process as part of a run.
     pub async fn open(socket: PathBuf) -> Result<Self, String> {
         let bridge = Self {
             socket,
@@ -122,7 +123,7 @@ impl Bridge {
         Ok(bridge)
     }
 
-    /// Waits for one of `permits`, and then has a connection for the request.
+    /// Acquires one of `permits`, and then returns it with the idle connection or a new one.
     async fn acquire_connection<'a>(
         &self,
         permits: &'a Semaphore,
@@ -134,7 +135,7 @@ impl Bridge {
             permit = permits.acquire() => permit.ok(),
         };
         let idle = lock(&self.idle).take();
-        // An empty write fails if the broker has gone since the last call.
+        // A zero-length write fails if the broker has closed the connection since the last request.
         if let Some(connection) = idle
             && nix::unistd::write(&connection, &[]).is_ok()
         {
@@ -150,7 +151,7 @@ impl Bridge {
         }
     }
 
-    /// Keeps the connection for the next request if all went well.
+    /// Keeps the connection for reuse if the request succeeded, and otherwise records any outage.
     fn finish<T>(&self, connection: UnixStream, answer: Result<T, BridgeError>) -> Result<T, BridgeError> {
         match &answer {
             Ok(_) => {
@@ -161,7 +162,7 @@ impl Bridge {
         answer
     }
 
-    /// For a request that the broker answers at once.
+    /// Sends a request that the broker answers immediately, and returns the reply.
     async fn request<T: DeserializeOwned>(&self, permits: &Semaphore, request: &Request) -> Result<T, String> {
         let (_permit, mut connection) = self.acquire_connection(permits).await.map_err(|error| error.describe())?;
         let answer =
@@ -172,7 +173,8 @@ impl Bridge {
     async fn try_call(&self, request: &Request, progress: Option<&ProgressSender>) -> Result<Outcome, BridgeError> {
         let (_permit, mut connection) = wait_in_queue(self.acquire_connection(&self.calls), progress).await?;
         let (mut from_broker, mut to_broker) = connection.split();
-        // The broker reads a large call only once it has room, and sends heartbeats until then.
+        // Send and receive concurrently: the broker reads a large request only once it has capacity for it, and sends
+        // heartbeats until then.
         let sent = async { async_wire::send_async(&mut to_broker, request).await.map_err(|error| send_error(&error)) };
         let outcome =
             tokio::try_join!(biased; sent, receive_outcome(&mut from_broker, progress)).map(|((), outcome)| outcome);
@@ -205,7 +207,7 @@ async fn receive_outcome(broker: &mut ReadHalf<'_>, progress: Option<&ProgressSe
     }
 }
 
-/// `None` if the broker is silent.
+/// Connects and reads the broker's greeting. Returns `None` on timeout.
 async fn connect_once(socket: &Path) -> Option<io::Result<(UnixStream, Greeting)>> {
     with_heartbeat_timeout(async {
         let mut connection = UnixStream::connect(socket).await?;
@@ -215,7 +217,8 @@ async fn connect_once(socket: &Path) -> Option<io::Result<(UnixStream, Greeting)
     .await
 }
 
-/// Whether the broker takes this process for one of a run's. With no services there is no run to join.
+/// Returns whether the broker recognizes this process as part of a run. Returns false if the services are not running,
+/// since there is then no run to join.
 pub async fn is_in_a_run(socket: &Path) -> Result<bool, String> {
     match connect_once(socket).await.ok_or_else(timeout_message)? {
         Ok((_, Ok(()))) => Ok(true),
@@ -224,6 +227,7 @@ pub async fn is_in_a_run(socket: &Path) -> Result<bool, String> {
     }
 }
 
+/// Connects to the broker. Retries for [`CONNECT_TIMEOUT`] while it is down, and indefinitely while it is busy.
 async fn connect(socket: &Path) -> Result<UnixStream, BridgeError> {
     let mut deadline = Instant::now() + CONNECT_TIMEOUT;
     loop {
@@ -243,7 +247,7 @@ async fn connect(socket: &Path) -> Result<UnixStream, BridgeError> {
     }
 }
 
-/// Marks `changes` whenever the run's verbs change, whatever becomes of the services meanwhile.
+/// Notifies `changes` whenever the run's verbs change. Reconnects if the services restart.
 async fn watch_verbs(socket: PathBuf, mut known: Vec<String>, changes: watch::Sender<()>) {
     loop {
         let request = Request::Watch { known: Some(known.clone()) };

@@ -1,26 +1,27 @@
-//! Finds out whom to answer, in a message that is too long or too faulty to parse.
+//! Finds the JSON-RPC id of a message that is too long or too malformed to parse, so that an error can be sent in
+//! reply.
 //!
-//! It takes the message in pieces and keeps only its id, so no length or depth is too much. It follows strings and
-//! nesting, and judges nothing else.
+//! The scanner takes the message in chunks and keeps only the id, so it handles any length and nesting depth. It tracks
+//! strings and nesting, and validates nothing.
 
 use rmcp::model::RequestId;
 
-/// Of an id, or of a name at the top level, as it is written.
+/// The most that is buffered of an id or a top-level key, in bytes of JSON source.
 const MAX_TOKEN_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 #[expect(clippy::struct_excessive_bools, reason = "each is a separate thing that was seen")]
 pub(crate) struct Envelope {
     id: Option<RequestId>,
-    /// It may be one that cannot be read.
+    /// Whether the message has an `id` key, even one whose value cannot be parsed.
     has_id: bool,
     has_method: bool,
     is_response: bool,
     depth: u64,
     state: State,
-    /// What has been read at the top level since the last `{`, `:` or `,`.
+    /// The top-level bytes read since the last `{`, `:` or `,`.
     token: Vec<u8>,
-    /// That word is the value of `id`.
+    /// Whether `token` is the value of the `id` key.
     is_at_id: bool,
 }
 
@@ -35,7 +36,7 @@ enum State {
 impl Envelope {
     pub(crate) fn push(&mut self, mut chunk: &[u8]) {
         loop {
-            // Nearly all of a long message is the inside of a string.
+            // Skip to the next quote or backslash, since nearly all of a long message is string content.
             if self.state == State::InString && self.depth != 1 {
                 chunk = &chunk[memchr::memchr2(b'"', b'\\', chunk).unwrap_or(chunk.len())..];
             }
@@ -87,7 +88,7 @@ impl Envelope {
         self.token.clear();
     }
 
-    /// JSON-RPC forbids answering a notification or a response.
+    /// Returns false for a notification or a response, which JSON-RPC forbids replying to.
     pub(crate) fn expects_response(&self) -> bool {
         let is_notification = self.has_method && !self.has_id && self.depth == 0;
         !is_notification && !self.is_response

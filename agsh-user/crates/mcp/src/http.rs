@@ -1,4 +1,5 @@
-//! MCP over Streamable HTTP, for whoever has the run's token or its agent's.
+//! Serves MCP over Streamable HTTP. Clients authenticate with the token that `agsh mcp --http` prints, or with a token
+//! of the run's agent identity.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -37,34 +38,37 @@ use crate::lines::{self, Line, MAX_MESSAGE_BYTES};
 use crate::verbs::Verbs;
 
 pub const PATH: &str = "/mcp";
-/// With those to the broker, this stays under the usual limit of 1,024 descriptors. Further ones wait to be accepted.
+/// Together with the connections to the broker, this stays under the usual limit of 1,024 fds. Further connections wait
+/// in the listen queue.
 const MAX_CONNECTIONS: usize = 896;
-/// Connections that have shown no token. A new one displaces the oldest, so silent ones cannot shut the door.
+/// The limit on connections that have not sent a valid token. A new one evicts the oldest, so idle connections cannot
+/// lock out real clients.
 const MAX_UNAUTHENTICATED: usize = 128;
-/// How long a connection has to show one before it can be displaced. A client that makes many calls at once opens
-/// all its connections first.
+/// How long a new connection is protected from eviction. A client that makes many concurrent calls opens all its
+/// connections before it sends a token on any.
 const EVICTION_GRACE: Duration = Duration::from_secs(1);
-/// How long a connection may take over its handshake, or be without a request.
+/// The timeout for the TLS handshake, and for the headers of each request. The latter also closes idle connections.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
-/// Sessions of clients that initialize. They hold nothing of the run's state, so a client that loses one
-/// only initializes again.
+/// The limit on sessions of clients that use `initialize`. A session holds none of the run's state, so a client that
+/// loses one only has to initialize again.
 const MAX_SESSIONS: usize = 256;
 const SESSION_IDLE_TIMEOUT: Duration = Duration::from_hours(12);
-/// How soon what is open ends once its agent's token has.
+/// How often an open connection's agent token is checked again. This bounds how long calls outlive an expired or
+/// revoked token.
 const TOKEN_RECHECK_INTERVAL: Duration = Duration::from_secs(2);
 const SESSION_HEADER: &str = "mcp-session-id";
 const LOOPBACK_NAMES: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
 
-/// The agent's token, if any, and the session of the request that a connection is answering.
+/// The agent token and session id of a connection's latest request. `None` if it did not use an agent token.
 type ActiveRequest = std::sync::Mutex<Option<(String, Option<Arc<str>>)>>;
 
 pub struct Settings {
     pub address: SocketAddr,
     pub token: String,
-    /// Those of web pages that may call, as browsers write them.
+    /// The origins of web pages that may call the server, in the form of the `Origin` header.
     pub origins: Vec<String>,
     pub tls: Option<TlsAcceptor>,
-    /// With none, each client's name decides.
+    /// The maximum size of a result. If `None`, it is chosen from each client's name.
     pub result_limit: Option<ResultLimit>,
 }
 
@@ -81,17 +85,19 @@ impl Settings {
         if self.tls.is_some() { "https" } else { "http" }
     }
 
-    /// The door serves no page, so no page can have its own origin, and that is safe to let in.
+    /// Returns whether `origin` is allowed. The server's own loopback origins always are. That is safe because it
+    /// serves no web page, so no page can have them.
     fn allows_origin(&self, origin: &HeaderValue) -> bool {
         let own = LOOPBACK_NAMES.map(|name| format!("{}://{name}:{}", self.scheme(), self.address.port()));
         own.iter().chain(&self.origins).any(|allowed| origin == allowed)
     }
 }
 
-/// Serves until the future is dropped.
+/// Serves MCP on `listener` until the future is dropped.
 pub async fn serve(verbs: impl Verbs, listener: TcpListener, settings: Settings) -> Infallible {
     let config = StreamableHttpServerConfig::default().with_max_request_body_bytes(MAX_MESSAGE_BYTES);
-    // With TLS, the certificate shows that the name is this host's, which a name that was rebound cannot.
+    // Checking the Host header prevents DNS rebinding. With TLS, the certificate already proves that the name belongs
+    // to this host.
     let config = if settings.tls.is_some() {
         config.disable_allowed_hosts()
     } else {
@@ -137,13 +143,15 @@ pub async fn serve(verbs: impl Verbs, listener: TcpListener, settings: Settings)
     }
 }
 
+/// A connection that may be evicted until it sends a valid token.
 struct Unauthenticated {
-    /// Cancelled once the connection has shown a token, or has ended.
+    /// Cancelled when the connection sends a valid token, or closes.
     authenticated: CancellationToken,
     since: Instant,
     task: AbortHandle,
 }
 
+/// At the limit, waits for the oldest connection's grace period to end, and closes it unless it has authenticated.
 async fn evict_if_full(unauthenticated: &mut VecDeque<Unauthenticated>) {
     unauthenticated.retain(|connection| !connection.authenticated.is_cancelled());
     if unauthenticated.len() < MAX_UNAUTHENTICATED {
@@ -174,7 +182,8 @@ impl<V: Verbs> HttpServer<V> {
             let token = bearer_token(request.headers()).filter(|token| token.starts_with(TOKEN_PREFIX));
             let session = request.headers().get(SESSION_HEADER).and_then(|id| id.to_str().ok()).map(Arc::from);
             let credentials = token.map(|token| (token.to_owned(), session));
-            // Only a request that was let in may have its session ended.
+            // Record the session only after the request succeeds. Otherwise a bad token could close someone else's
+            // session.
             *lock(&active) = token.map(|token| (token.to_owned(), None));
             let response = self.handle_request(request, authenticated).await;
             *lock(&active) = if response.status().is_success() { credentials } else { None };
@@ -183,14 +192,14 @@ impl<V: Verbs> HttpServer<V> {
         let mut http = hyper::server::conn::http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT);
         tokio::select! {
-            // A client that breaks the protocol has been told so.
+            // Ignore protocol errors, which hyper has already reported to the client.
             _ = http.serve_connection(TokioIo::new(stream), service) => {}
             () = self.wait_for_token_expiry(&active) => {}
         }
     }
 
-    /// Finishes once an agent's token that was let in no longer would be. Its calls end with the connection or, in
-    /// the era that has them, with the session.
+    /// Completes when the connection's agent token stops being valid. Calls made without a session end with the
+    /// connection. Calls in a session would outlive it, so the session is closed too.
     async fn wait_for_token_expiry(&self, active: &ActiveRequest) {
         loop {
             tokio::time::sleep(TOKEN_RECHECK_INTERVAL).await;
@@ -234,7 +243,7 @@ impl<V: Verbs> HttpServer<V> {
         if request.uri().path().trim_end_matches('/') != PATH {
             return refusal(StatusCode::NOT_FOUND, "MCP is at /mcp");
         }
-        // A browser asks first, and without the token.
+        // Browsers send CORS preflight requests without the token.
         if request.method() == Method::OPTIONS {
             let methods = (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE");
             let allowed =
@@ -242,7 +251,7 @@ impl<V: Verbs> HttpServer<V> {
             return (StatusCode::NO_CONTENT, allowed).into_response();
         }
         if let Err(why) = self.check_token(headers).await {
-            // A client that is told 401 throws its token away.
+            // Clients discard their token on a 401, so report an unresponsive broker as 503.
             if why.starts_with(SILENT_ERROR) {
                 return refusal(StatusCode::SERVICE_UNAVAILABLE, why);
             }
@@ -250,7 +259,7 @@ impl<V: Verbs> HttpServer<V> {
                 .into_response();
         }
         authenticated.cancel();
-        // Only a request of the era with no sessions names its method in a header.
+        // Only requests of the sessionless protocol have the `mcp-method` header.
         let may_open_session = !headers.contains_key(SESSION_HEADER) && !headers.contains_key("mcp-method");
         if may_open_session && self.sessions.sessions.read().await.len() >= MAX_SESSIONS {
             return refusal(StatusCode::SERVICE_UNAVAILABLE, "too many sessions are open; end one with DELETE");
@@ -277,7 +286,7 @@ impl<V: Verbs> HttpServer<V> {
         {
             return body::error(StatusCode::BAD_REQUEST, error, id, has_session);
         }
-        // The request keeps its place until the last of its answer is sent.
+        // Hold the permit until the whole response body has been sent.
         let hold_permit = move |frame| {
             let _ = &permit;
             frame
@@ -286,7 +295,8 @@ impl<V: Verbs> HttpServer<V> {
     }
 }
 
-/// It closes the connection, so that a stranger cannot hold a place by asking again and again.
+/// Builds an error response that closes the connection, so that an unauthenticated client cannot keep one open by
+/// repeating requests.
 fn refusal(status: StatusCode, why: impl Into<String>) -> Response {
     (status, [(header::CONNECTION, "close")], why.into()).into_response()
 }

@@ -1,6 +1,7 @@
-//! The MCP server of `agsh mcp`, which passes calls on to the broker.
+//! The MCP server of `agsh mcp`, which forwards tool calls to the broker.
 //!
-//! It serves clients of both the `initialize` era and 2026-07-28.
+//! It supports both kinds of client: those that open a session with `initialize`, and those that use the sessionless
+//! protocol version 2026-07-28.
 #![forbid(unsafe_code)]
 
 mod adapter;

@@ -1,12 +1,12 @@
-//! Bounds the memory that a client can take up with requests that are not answered yet.
+//! Bounds the memory that a client's unanswered requests can use.
 
 use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// Far more than a run makes at once, so that a client whose calls wait can still cancel them.
+/// Far more than the calls that a run executes concurrently, so that a client can still cancel calls that are queued.
 const MAX_OPEN_REQUESTS: u32 = 1024;
-/// A larger request counts as several.
+/// A request takes one permit for each block of this size.
 const BYTES_PER_PERMIT: usize = 1 << 20;
 
 pub(crate) struct RequestLimiter(Arc<Semaphore>);
@@ -24,18 +24,18 @@ fn permits_for(bytes: usize) -> u32 {
 }
 
 impl RequestLimiter {
-    /// Waits until a request of `bytes` fits.
+    /// Waits until there are enough permits for a request of `bytes`.
     pub(crate) async fn acquire(&self, bytes: usize) -> RequestPermit {
         Arc::clone(&self.0).acquire_many_owned(permits_for(bytes)).await.ok()
     }
 
-    /// Waits until every place has been given back.
+    /// Waits until every permit has been released.
     pub(crate) async fn wait_until_idle(&self) {
         let _all_permits = self.0.acquire_many(MAX_OPEN_REQUESTS).await;
     }
 }
 
-/// Gives back what a request did not need that has turned out to have only `bytes`.
+/// Releases the excess permits of a request whose actual size turned out to be `bytes`.
 pub(crate) fn shrink(permit: RequestPermit, bytes: usize) -> RequestPermit {
     permit?.split(permits_for(bytes) as usize)
 }

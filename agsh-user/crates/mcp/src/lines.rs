@@ -1,7 +1,7 @@
-//! Reads a client's messages, one a line.
+//! Reads a client's newline-delimited JSON-RPC messages.
 //!
-//! rmcp's own reader drops a line that it cannot parse, and a long one whose id comes last, as the TypeScript SDK
-//! sends it. The client then waits for a reply that never comes. This one finds the id and says what was wrong.
+//! rmcp's own reader silently drops a line that it cannot parse, and an oversized line whose id comes last, which is
+//! where the TypeScript SDK puts it. The client then waits forever. This reader finds the id and replies with an error.
 
 use std::io::{self, BufRead, Read as _};
 
@@ -10,18 +10,18 @@ use rmcp::model::{ClientJsonRpcMessage, RequestId};
 
 use crate::envelope::Envelope;
 
-/// The size that MCP's SDKs allow by default. It bounds the memory of one request.
+/// The default limit in the MCP SDKs. It bounds the memory that one request uses.
 pub(crate) const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
 pub(crate) enum Line {
     Message(Box<ClientJsonRpcMessage>),
-    /// A line to answer with this error, and its id if it has one.
+    /// An invalid line, with the error to reply with and the request's id if it has one.
     Refused(ErrorData, Option<RequestId>),
-    /// A blank line, or a faulty notification or response, which JSON-RPC forbids answering.
+    /// A blank line, or a malformed notification or response, which JSON-RPC forbids replying to.
     Ignored,
 }
 
-/// The next line and how many of its bytes are kept, or `None` at the end of `input`.
+/// Returns the next line and the number of its bytes that stay in memory, or `None` at the end of `input`.
 pub(crate) fn read(input: &mut impl BufRead) -> io::Result<Option<(Line, usize)>> {
     let mut line = Vec::new();
     let mut read_more = |line: &mut Vec<u8>| input.take(MAX_MESSAGE_BYTES as u64 + 1).read_until(b'\n', line);

@@ -1,4 +1,4 @@
-//! Serves a run's verbs to an MCP client.
+//! Serves a run's verbs to an MCP client on standard input and output.
 
 use std::io::{Read, Write};
 use std::sync::Arc;
@@ -22,8 +22,8 @@ pub enum Error {
     Stopped(#[from] tokio::task::JoinError),
 }
 
-/// Serves `verbs` until standard input is closed and all that was read is answered, or standard output is closed.
-/// With no `limit`, the client's name decides how large a result may be.
+/// Serves `verbs` until standard input is closed and every request has been answered, or until standard output is
+/// closed. If `limit` is `None`, the maximum size of a result is chosen from the client's name.
 pub async fn serve_stdio(verbs: impl Verbs, limit: Option<ResultLimit>) -> Result<(), Error> {
     tokio::select! {
         served = serve(verbs, limit, std::io::stdin(), std::io::stdout()) => served,
@@ -42,7 +42,7 @@ pub(crate) async fn serve(
     let served = async {
         match Adapter::new(Arc::new(verbs), limit, &transport.input_ended).serve(transport).await {
             Ok(service) => Ok(service.waiting().await.map(drop)?),
-            // A client may leave without a word, or after only asking what is here.
+            // A client may disconnect without sending anything, or after only `server/discover`.
             Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
             Err(cause) => Err(Box::new(cause).into()),
         }

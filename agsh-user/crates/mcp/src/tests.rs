@@ -12,7 +12,7 @@ use crate::lines;
 use crate::server::{Error, serve};
 use crate::verbs::{ProgressSender, Verbs};
 
-/// `echo` returns its arguments, `wait` does so once it is released, and any other verb is refused.
+/// Fake verbs: `echo` returns its arguments, `wait` does the same once `release` is notified, and any other verb fails.
 struct Echo {
     release: Arc<Notify>,
     waits: mpsc::Sender<&'static str>,
@@ -105,7 +105,7 @@ impl Client {
         self.recv()
     }
 
-    /// Closes the server's input, and returns all that it still says before it ends.
+    /// Closes the server's input, and returns the messages that it sends before it exits.
     fn finish(mut self) -> Vec<Value> {
         self.input = None;
         let rest = self.output.map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect();
@@ -114,7 +114,7 @@ impl Client {
     }
 }
 
-/// A call with its id last, and `value` as it stands for its one argument.
+/// Builds a `tools/call` request whose id comes last. `value` is inserted verbatim as its only argument.
 fn call(id: u32, verb: &str, value: &str) -> String {
     format!(
         r#"{{"method":"tools/call","params":{{"name":"{verb}","arguments":{{"x":{value}}}}},"jsonrpc":"2.0","id":{id}}}"#

@@ -1,4 +1,5 @@
-//! Carries messages between a client's pipes and rmcp, and keeps count of the replies that are owed.
+//! An rmcp transport over a pair of pipes. It tracks unanswered requests, to apply backpressure and to answer all of
+//! them before it shuts down.
 
 use std::collections::HashMap;
 use std::io::{self, BufReader, Read, Write};
@@ -12,12 +13,12 @@ use tokio_util::sync::CancellationToken;
 use crate::limiter::{RequestLimiter, RequestPermit};
 use crate::lines::{self, Line};
 
-/// A message on its way out, with the place that its request holds until it is written.
+/// An outgoing message, with the permit that its request holds until the message is written.
 type Reply = (ServerJsonRpcMessage, RequestPermit);
 
 pub(crate) struct PipeTransport {
     lines: mpsc::Receiver<(Line, usize)>,
-    /// A line that waits for room, with its size. Nothing more is read meanwhile.
+    /// A line that is waiting for a permit, with its size. No further line is taken until it gets one.
     next: Option<(Line, usize)>,
     replies: mpsc::UnboundedSender<Reply>,
     limiter: RequestLimiter,
@@ -26,7 +27,8 @@ pub(crate) struct PipeTransport {
 }
 
 impl PipeTransport {
-    /// Each pipe gets a plain thread. A read by tokio's own stdin would keep its runtime from shutting down.
+    /// Starts a plain thread for each pipe. A blocked read on tokio's own stdin would keep the runtime from shutting
+    /// down.
     pub(crate) fn start(input: impl Read + Send + 'static, output: impl Write + Send + 'static) -> io::Result<Self> {
         let (read, lines) = mpsc::channel(1);
         let (replies, to_write) = mpsc::unbounded_channel();
@@ -47,13 +49,14 @@ impl PipeTransport {
         })
     }
 
-    /// Completes once a write has failed, after which nothing can be answered.
+    /// Completes when a write has failed, after which no reply can be sent.
     pub(crate) fn output_failed(&self) -> impl Future<Output = ()> + use<> {
         let replies = self.replies.clone();
         async move { replies.closed().await }
     }
 
-    /// Returns the message if it is one for rmcp.
+    /// Updates the open requests for an incoming line, and replies to an invalid one. Returns the message if rmcp
+    /// should handle it.
     fn track_message(&mut self, line: Line, permit: RequestPermit) -> Option<ClientJsonRpcMessage> {
         let message = match line {
             Line::Message(message) => *message,
@@ -78,7 +81,7 @@ impl PipeTransport {
                     self.open_requests.remove(id);
                 }
             }
-            // agsh asks the client nothing, and rmcp would end the session over an answer that comes first.
+            // agsh sends the client no requests, and rmcp would end the session if its first message were a response.
             JsonRpcMessage::Response(_) | JsonRpcMessage::Error(_) => return None,
         }
         Some(message)
@@ -98,7 +101,8 @@ impl Transport<RoleServer> for PipeTransport {
         std::future::ready(self.replies.send((message, permit)).map_err(|_| io::ErrorKind::BrokenPipe.into()))
     }
 
-    // rmcp drops this future whenever it has something to send, so a line is kept in `self` across an await.
+    // This must be cancel-safe, because rmcp drops the future whenever it has something to send. The pending line is
+    // therefore stored in `self` across awaits.
     async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
         loop {
             if self.next.is_none() {
@@ -106,7 +110,7 @@ impl Transport<RoleServer> for PipeTransport {
             }
             let permit = match &self.next {
                 None => break,
-                // It may cancel a call, which makes room.
+                // A notification needs no permit, because it may cancel a call and so release one.
                 Some((Line::Message(message), _)) if matches!(**message, JsonRpcMessage::Notification(_)) => None,
                 Some((_, bytes)) => self.limiter.acquire(*bytes).await,
             };
@@ -115,7 +119,8 @@ impl Transport<RoleServer> for PipeTransport {
                 return Some(message);
             }
         }
-        // Once told that the input has ended, rmcp gives open calls only a few seconds. So it is told last.
+        // After the end of input, rmcp gives open calls only a few seconds. Report the end only once they have
+        // finished.
         self.limiter.wait_until_idle().await;
         None
     }

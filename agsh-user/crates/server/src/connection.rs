@@ -1,4 +1,4 @@
-//! A connection to the human door, and who made it.
+//! A connection to the human door, and the identity of its peer.
 
 use std::io;
 use std::os::fd::{AsFd as _, BorrowedFd};
@@ -18,27 +18,27 @@ use tokio::net::UnixListener;
 use tokio::sync::mpsc;
 use tokio::time::Sleep;
 
-/// Room for a command beside each of many parallel runs.
+/// Enough for one command-line client for each of many parallel runs.
 pub(crate) const CONNECTIONS_PER_USER: usize = 128;
-/// Half the usual limit on descriptors; runs and the log need the rest.
+/// Half the usual limit on fds. Runs and the log need the rest.
 const CONNECTIONS: usize = 512;
 
-/// How long a TCP connection may hold its place before it shows a token that works.
+/// How long a TCP connection may stay open without authenticating.
 pub(super) const AUTH_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub(crate) enum Caller {
-    /// Whom the kernel names, or why they may not use the door.
+    /// A peer on the Unix socket: the principal that its kernel credentials identify, or why it is refused.
     Local(Result<Principal, ControlError>),
-    /// Each request says for itself.
+    /// A TCP peer, which authenticates each request separately.
     Remote(Arc<Remote>),
 }
 
 pub(crate) struct Remote {
     pub peer: RemotePeer,
-    /// The SHA-256 of the certificate whose key the client has shown to hold.
+    /// The SHA-256 of the client certificate, if the client authenticated with one in the TLS handshake.
     pub certificate: OnceLock<[u8; 32]>,
-    /// Whether any request has been let in.
+    /// Whether any request on the connection has been authenticated.
     is_authenticated: AtomicBool,
 }
 
@@ -47,12 +47,12 @@ impl Remote {
         Self { peer, certificate: OnceLock::new(), is_authenticated: AtomicBool::new(false) }
     }
 
-    /// Passes on the verdict on a request, and lets the connection stay if it is good.
+    /// Returns `result` unchanged. If it is `Ok`, exempts the connection from [`AUTH_TIMEOUT`].
     pub(crate) fn record_auth<T>(&self, result: Result<T, ControlError>) -> Result<T, ControlError> {
         result.inspect(|_| self.is_authenticated.store(true, Ordering::Relaxed))
     }
 
-    /// The person whose token is in `headers` or, if none is, whose certificate the client has shown.
+    /// Authenticates a request by its bearer token or, if it has no `Authorization` header, by the client certificate.
     pub(crate) async fn bearer(&self, control: &ControlApi, headers: &HeaderMap) -> Result<Principal, ControlError> {
         if let Some(fingerprint) = self.certificate.get()
             && !headers.contains_key(header::AUTHORIZATION)
@@ -88,7 +88,7 @@ impl Connection {
         }
     }
 
-    /// The stream, unless a stranger has had it for too long.
+    /// Returns the stream, or a timeout error if a TCP peer has not authenticated within [`AUTH_TIMEOUT`].
     fn stream(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut dyn Stream>> {
         let is_unauthenticated =
             matches!(&self.caller, Caller::Remote(remote) if !remote.is_authenticated.load(Ordering::Relaxed));
@@ -99,7 +99,7 @@ impl Connection {
     }
 }
 
-/// The connections to a Unix socket, each tied to whom `identify` finds at its other end.
+/// Accepts connections on a Unix socket in a new task. `identify` finds the principal at the other end of each.
 pub(crate) fn local(
     listener: UnixListener,
     open_connections: OpenConnections,
@@ -112,7 +112,7 @@ pub(crate) fn local(
             let (accepted, guard) =
                 std::future::poll_fn(|cx| open_connections.admit(|| listener.poll_accept(cx))).await;
             match accepted {
-                // The quota goes by the kernel's uid, since those who are not a person hold descriptors too.
+                // Charge the quota to the peer's uid, because peers that are refused as principals use fds too.
                 Ok((stream, _)) => {
                     let Some(share) = stream.peer_cred().ok().and_then(|peer| quota.take(Holder::User(peer.uid())))
                     else {

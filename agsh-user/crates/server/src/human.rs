@@ -1,4 +1,4 @@
-//! Opens every way in to the human door.
+//! Starts the servers of the human door, on the Unix socket and on each TCP listener.
 
 use std::os::unix::net::UnixStream;
 
@@ -15,8 +15,8 @@ use crate::http::state::ListenerState;
 use crate::tcp::Listener;
 use crate::{grpc, http};
 
-/// Takes the TCP listeners from the enforcer. A certificate that will not do fails here, before the services
-/// say that they are ready.
+/// Receives the TCP listeners from the enforcer. An unusable certificate fails here, before the services report that
+/// they are ready.
 pub(crate) fn receive_listeners(enforcer: &UnixStream) -> Result<Vec<Listener>> {
     let (Network { addresses, tls }, sockets) =
         wire::receive_with(enforcer).context("cannot receive the listeners from the enforcer")?;
@@ -48,7 +48,7 @@ pub(crate) fn open(local: UnixListener, network: Vec<Listener>, control: &Contro
 
 async fn serve_grpc(connections: mpsc::Receiver<Connection>, control: ControlApi) {
     if let Err(error) = grpc::serve(connections, control).await {
-        // The enforcer starts another broker.
+        // Exit, so that the enforcer restarts the broker.
         tracing::error!("the gRPC door failed: {error}");
         std::process::exit(1);
     }

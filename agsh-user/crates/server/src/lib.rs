@@ -1,4 +1,4 @@
-//! The broker's interfaces for people and their tools: gRPC, the board and chat.
+//! The broker's interfaces for people and their tools (the human door): gRPC, the board and chat.
 #![forbid(unsafe_code)]
 
 mod chat;

@@ -1,4 +1,4 @@
-//! Accepts the human door's TCP connections, and speaks TLS on them.
+//! Accepts the human door's TCP connections, and performs their TLS handshakes.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -16,11 +16,12 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::connection::{AUTH_TIMEOUT, Caller, Connection, Remote};
 
-/// For one address or, on this host, one user. A browser opens six.
+/// The limit for one remote address or, for local peers, one user. A browser opens six connections.
 const CONNECTIONS_PER_PEER: usize = 64;
-/// For each listener, so that strangers can never crowd out the local socket.
+/// The limit for each listener. It is separate from the Unix socket's, so that unauthenticated peers cannot crowd out
+/// local clients.
 const CONNECTIONS: usize = 256;
-/// How long a connection is silent before the kernel asks whether its other end is still there.
+/// How long a connection is idle before the kernel sends TCP keepalive probes.
 const KEEPALIVE_SECONDS: u32 = 60;
 
 pub(crate) struct Listener {
@@ -64,6 +65,7 @@ impl Listener {
         connections
     }
 
+    /// Accepts one connection. Returns `None`, and closes it, if its peer is over the quota.
     async fn accept(&self, control: &ControlApi, quota: &Quota) -> Result<Option<(TcpStream, Caller, Share)>> {
         let (stream, peer_address) = self.socket.accept().await.context("cannot accept a connection")?;
         let local_address = stream.local_addr().context("cannot name a connection")?;
@@ -81,7 +83,7 @@ async fn set_up_connection(
     share: Share,
     sender: mpsc::Sender<Connection>,
 ) {
-    // These fail only for a connection that is gone already.
+    // These fail only if the connection is already closed.
     let _ = stream.set_nodelay(true);
     let _ = setsockopt(&stream, sockopt::KeepAlive, &true);
     let _ = setsockopt(&stream, sockopt::TcpKeepIdle, &KEEPALIVE_SECONDS);

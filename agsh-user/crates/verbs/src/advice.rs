@@ -7,8 +7,8 @@ use crate::failure::Failure;
 use crate::refusal::{REQUEST_VERB, Refusal};
 
 impl Refusal {
-    /// Puts the request into the message, if the run can make it and an approval would help. Many clients show the
-    /// model only the message.
+    /// Adds the `request_capability` call to the message, if the run holds that verb and an approval could grant the
+    /// right. Many clients show the model only the message.
     #[must_use]
     pub(crate) fn advised(mut self, context: &Context) -> Self {
         let (Some(finding), Some(request)) = (self.finding.take(), &self.request) else { return self };
@@ -27,7 +27,7 @@ impl Refusal {
 }
 
 impl Failure {
-    /// [`Refusal::advised`], if it is a refusal.
+    /// Adds advice to the message, if the failure is a refusal.
     #[must_use]
     pub fn advised(self, context: &Context) -> Self {
         match self {

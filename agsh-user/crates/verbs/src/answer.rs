@@ -4,7 +4,7 @@ use agsh_api::verb_spec::{Media, Object};
 use serde::Serialize;
 use serde_json::Value;
 
-/// A call that is ready to be made.
+/// A suggested next call, complete with its arguments.
 #[derive(Serialize)]
 pub struct Hint {
     pub tool: &'static str,
@@ -12,11 +12,11 @@ pub struct Hint {
     pub why: &'static str,
 }
 
-/// A verb's whole result.
+/// A verb's complete result.
 #[derive(Default)]
 pub struct Answer {
     pub fields: Object,
-    /// The field that is its list.
+    /// The name of the field that holds the result's list, if it has one.
     pub list: Option<&'static str>,
     pub hints: Vec<Hint>,
     pub media: Option<Media>,

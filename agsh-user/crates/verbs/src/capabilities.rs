@@ -1,4 +1,4 @@
-//! Verbs that ask for rights, and that answer a child's asking.
+//! Verbs that request additional rights, and that answer a child's requests.
 
 use std::time::Duration;
 

@@ -6,10 +6,10 @@ use std::sync::Mutex;
 use agsh_base::sync::lock;
 use agsh_ipc::run::RunId;
 
-/// Children that a run can still wait for. The worker keeps the output of fewer jobs than this.
+/// The limit on children that a run can still wait for. The worker keeps the output of fewer jobs than this.
 const MAX_CHILDREN: usize = 1024;
 
-/// Each child that a verb started, with the job that is its caller. The newest is last.
+/// Each child's run id and the id of the job that runs its caller, oldest first.
 #[derive(Default)]
 pub struct Children(Mutex<VecDeque<(RunId, String)>>);
 

@@ -28,15 +28,17 @@ use crate::refusal::Refusal;
 use crate::verb::{Effect, Verb};
 use crate::wait::{capped_wait, millis};
 
-/// The order for a child goes on a command line, where the kernel allows one argument 128 KiB.
+/// A child's `Spawn` is passed as one command-line argument, which the kernel limits to 128 KiB.
 const MAX_SPAWN_JSON_BYTES: usize = 100 << 10;
-/// How long a call waits at a limit on children. A model may have to end one of them itself, so it is told soon.
+/// How long a call waits when the run is at its limit on children. It is short because the model may have to end a
+/// child itself.
 const CHILD_SLOT_TIMEOUT: Duration = Duration::from_secs(10);
-/// The same for a step of a pipeline, whose earlier steps have started those children.
+/// Like [`CHILD_SLOT_TIMEOUT`], for a pipeline step. It is long because the step can only wait for the children that
+/// the pipeline has already started.
 const STEP_CHILD_SLOT_TIMEOUT: Duration = Duration::from_mins(10);
-/// Between tries to start a job.
+/// The delay between attempts to start a job.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
-/// For the child's caller to give its reason, before the call's own time is up.
+/// The time reserved for the child's caller to report why it failed, before the call itself times out.
 const LAUNCH_ERROR_MARGIN: Duration = Duration::from_secs(1);
 
 #[derive(Deserialize, JsonSchema)]
@@ -58,8 +60,8 @@ pub(crate) struct Child {
 }
 
 impl SpawnAgent {
-    /// The command of a job that is the child's caller. So the child's output is kept as any job's is, and
-    /// it ends with this run even while no service is there.
+    /// Builds the `agsh run` command that acts as the child's caller. It runs as an ordinary job, so the child's output
+    /// is buffered like any job's, and the child ends with this run even while the services are down.
     fn command(&self, call: &Call, wait_for_room: Duration) -> Result<Vec<String>, String> {
         if self.argv.is_empty() || (self.role.is_none() && self.manifest.is_none()) {
             return Err("give argv, and a role or a manifest; a child is granted nothing by default".into());
@@ -93,7 +95,7 @@ impl SpawnAgent {
             .collect())
     }
 
-    /// Starts the child's caller, and returns its job's id.
+    /// Starts the child's caller as a job, and returns the job's id.
     async fn start_caller(&self, call: &Call) -> Result<String, Failure> {
         let slot_timeout = if call.is_step { STEP_CHILD_SLOT_TIMEOUT } else { CHILD_SLOT_TIMEOUT };
         let deadline = Instant::now() + slot_timeout.min(call.time_left().saturating_sub(LAUNCH_ERROR_MARGIN));
@@ -112,7 +114,8 @@ impl SpawnAgent {
     }
 }
 
-/// Kills a child's caller when the call ends without a child, so that none starts that nobody was told of.
+/// Kills a child's caller if the call ends before the child has started, so that no child starts whose id the agent
+/// never receives.
 struct KillOnDrop {
     worker_socket: PathBuf,
     job_id: Option<String>,
@@ -127,7 +130,7 @@ impl Drop for KillOnDrop {
             async_wire::send_async(&mut worker, &Job::Kill { job_id, grace_millis: 0 }).await?;
             async_wire::receive_async::<Reply<serde::de::IgnoredAny>>(&mut worker).await
         };
-        // There is none while the broker exits.
+        // There is no runtime while the broker is exiting.
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(async { tokio::time::timeout(CHILD_SLOT_TIMEOUT, kill).await });
         }
@@ -213,7 +216,7 @@ pub(crate) struct ChildStatus {
     more: bool,
     #[serde(skip_serializing_if = "is_default")]
     lost: usize,
-    /// Those that are pending, each with its id, reason and rights.
+    /// The child's pending requests, each with its id, reason and rights.
     requests: Vec<Value>,
     denials: Vec<Value>,
 }

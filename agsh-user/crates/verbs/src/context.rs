@@ -1,4 +1,7 @@
-//! What a verb has to work with: its run's manifest, session and worker.
+//! What a verb runs with: the state of its run ([`Context`]) and of its call ([`Call`]).
+//!
+//! A context lists the verbs' entries, an [`Entry`] prepares a call, and a call holds its context. These types refer to
+//! one another, so they share this file.
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
@@ -30,17 +33,19 @@ use crate::schema;
 use crate::services::Services;
 use crate::session_state::Session;
 
-/// Observations kept for calls that have not finished yet.
+/// The limit on observations that are buffered for calls in progress.
 const MAX_OBSERVATIONS: usize = 512;
-/// A run's pipelines beyond these wait their turn, since each may hold several steps' results.
+/// The limit for one run, because each pipeline may hold the results of several steps in memory. Further ones wait.
 const MAX_CONCURRENT_PIPELINES: usize = 4;
-/// What a verb that waits leaves itself for answering.
+/// The time that a waiting verb reserves before its deadline to return a result.
 const REPLY_MARGIN: Duration = Duration::from_millis(500);
 
+/// The state that all calls of one run share.
 pub struct Context {
-    /// Its manifest is the one that the run started with. [`Self::evaluator`] has what it holds now.
+    /// The run's record, with the manifest that it started with. [`Self::evaluator`] has the rules currently in force.
     pub record: RunRecord,
     pub services: Services,
+    /// The run's budget of calls.
     pub calls: Arc<Budget>,
     /// Every verb that exists, whether or not the run holds it.
     entries: &'static [Entry],
@@ -48,12 +53,12 @@ pub struct Context {
     pub(super) session: Mutex<Session>,
     pub(super) results: ResultCache,
     pub(super) pipelines: Semaphore,
-    /// Held while the log is read for the run.
+    /// Held while `get_history` reads the log, so that a run has one reader at a time.
     pub(super) history: Arc<tokio::sync::Mutex<()>>,
     pub(super) worker_socket: PathBuf,
-    /// A connection to the worker that no call is using.
+    /// An idle connection to the worker, kept for reuse by the next call.
     pub(super) idle: Mutex<Option<UnixStream>>,
-    /// Each with its time since boot.
+    /// Recent observations, each with its time since boot.
     observations: Mutex<VecDeque<(Duration, Observation)>>,
 }
 
@@ -83,17 +88,17 @@ impl Context {
         }
     }
 
-    /// The clock of the kernel's events.
+    /// Returns the time since boot, which is the clock that kernel events use.
     pub fn now() -> Duration {
         clock::since_boot()
     }
 
-    /// The rules in force.
+    /// Returns the evaluator for the rules currently in force.
     pub fn evaluator(&self) -> Arc<Evaluator> {
         Arc::clone(&self.evaluator.borrow())
     }
 
-    /// Puts other rules in force for the verbs, and tells clients if that changes their list.
+    /// Replaces the rules that verbs use. Clients are notified if that changes the list of verbs.
     pub fn set_evaluator(&self, evaluator: Arc<Evaluator>) {
         self.evaluator.send_replace(evaluator);
     }
@@ -102,7 +107,7 @@ impl Context {
         self.evaluator.subscribe()
     }
 
-    /// The verbs that the run holds now.
+    /// Returns the verbs that the run currently holds.
     pub fn verbs(&self) -> impl Iterator<Item = &'static Entry> + use<> {
         let evaluator = self.evaluator();
         self.entries.iter().filter(move |entry| evaluator.sealed().verbs.contains(&entry.spec.name))
@@ -117,6 +122,7 @@ impl Context {
         self.verbs().map(|entry| entry.spec.name.clone()).collect()
     }
 
+    /// Returns the entry of `verb`, or a refusal if the run does not hold it.
     pub fn authorize(&self, verb: &str) -> Result<&'static Entry, Box<Refusal>> {
         let held = self.verbs().find(|entry| entry.spec.name == verb);
         held.ok_or_else(|| {
@@ -124,7 +130,7 @@ impl Context {
         })
     }
 
-    /// What the rules say of a real path. That of a directory may end in a slash.
+    /// Evaluates the rules for `path`, which must have no symlinks. A trailing slash marks a directory.
     pub(crate) fn decide(&self, path: PathBuf, need: Rights) -> Decision {
         match self.record.tier {
             Tier::Bpf => self.evaluator().decide(&Access::Path { path, need }),
@@ -143,7 +149,8 @@ impl Context {
         lock(&self.session).cwd.clone()
     }
 
-    /// A path as an agent gives it, made absolute. `..` is left for the kernel, which knows of links.
+    /// Makes an agent's path absolute, and expands a leading `~`. `..` is left for the kernel to resolve, because its
+    /// meaning depends on symlinks.
     pub(crate) fn absolute(&self, path: &str) -> String {
         let joined = match Path::new(path).strip_prefix("~") {
             Ok(rest) => Path::new(&text::from_path(&self.record.sealed.home)).join(rest),
@@ -160,7 +167,7 @@ impl Context {
         observations.push_back((time, observation));
     }
 
-    /// What the kernel saw of one job, and of the run's limits while it ran.
+    /// Returns one job's denials, and the run-wide observations since that job started.
     pub(crate) async fn observed(&self, job_origin: JobOrigin) -> Vec<Observation> {
         if !self.services.witness.flush_events_of(self.record.id).await {
             let late = "agsh did not get the kernel's reports in time, so `denials` may lack some";
@@ -177,16 +184,16 @@ impl Context {
     }
 }
 
-/// The latest word on how a call is getting on. The default tells nobody.
+/// The channel for a call's progress messages, of which only the latest is kept. The default discards them.
 #[derive(Clone, Default)]
 pub struct Progress(pub Option<watch::Sender<String>>);
 
-/// The broker's call path, for a call that makes others.
+/// Lets a call, such as a pipeline, make further calls through the broker's normal call path.
 pub trait Steps: Send + Sync {
-    /// Authorizes, charges, logs and makes a call, and gives its whole result. Dropping the future cancels it.
+    /// Authorizes, charges, logs and executes a call, and returns its complete result. Dropping the future cancels it.
     fn step(&self, verb: &str, arguments: Object) -> BoxFuture<'static, Result<Object, Failure>>;
 
-    /// The same for a step that only reshapes data, and so needs no right.
+    /// Like [`Self::step`], but without authorization, for a step that only transforms data.
     fn reshape(
         &self,
         name: &'static str,
@@ -195,10 +202,11 @@ pub trait Steps: Send + Sync {
     ) -> BoxFuture<'static, Result<Object, Failure>>;
 }
 
+/// One call of a verb. It dereferences to its run's [`Context`].
 pub struct Call {
     pub context: Arc<Context>,
     pub id: u64,
-    /// Another call made it, and its result goes to that call and not to a model.
+    /// Whether another call made this one. If so, the result goes to that call and not to a model.
     pub is_step: bool,
     pub result_limit: ResultLimit,
     pub deadline: Instant,
@@ -215,7 +223,7 @@ impl Deref for Call {
 }
 
 impl Call {
-    /// What later calls know this one's result by.
+    /// Returns the handle by which later calls can refer to this call's result.
     pub(crate) fn handle(&self) -> String {
         store::handle(self.id)
     }
@@ -224,12 +232,12 @@ impl Call {
         self.deadline.saturating_duration_since(Instant::now())
     }
 
-    /// The [`super::Verb::timeout`] of a verb that is asked to wait for `requested`.
+    /// Returns the [`crate::verb::Verb::timeout`] for a verb that is asked to wait for `requested`.
     pub(crate) fn timeout_for_wait(requested: Duration) -> Duration {
         requested.saturating_add(Duration::from_secs(30))
     }
 
-    /// How much of `requested` the verb may spend on waiting, and still answer in time.
+    /// Returns how much of `requested` the verb can spend waiting and still return before its deadline.
     pub(crate) fn wait_budget(&self, requested: Duration) -> Duration {
         requested.min(self.time_left().saturating_sub(REPLY_MARGIN))
     }
@@ -241,7 +249,7 @@ impl Call {
     }
 }
 
-/// A call whose arguments are valid, and which has done nothing yet.
+/// A call whose arguments have been validated, but which has not started.
 pub struct Prepared {
     pub target: String,
     pub timeout: Option<Duration>,
@@ -249,10 +257,11 @@ pub struct Prepared {
     pub work: Box<dyn FnOnce(Call) -> BoxFuture<'static, Result<Answer, Failure>> + Send>,
 }
 
-/// From a call's target and result, the part of the session that it set, or else cleared. Only the latest call for a
-/// part matters.
+/// Given a call's target and result, returns a key for the part of the session that the call changed, and whether it
+/// set that part (true) or cleared it (false). Only the latest call for each key matters.
 pub(crate) type SessionChange = fn(&str, &Value) -> (String, bool);
 
+/// A type-erased verb. Most fields hold the constants of its [`crate::verb::Verb`] implementation.
 pub struct Entry {
     pub spec: VerbSpec,
     pub logged: &'static [&'static str],

@@ -1,4 +1,4 @@
-//! Why a call gave no result.
+//! The error type of verbs.
 
 use agsh_api::verb_spec::Object;
 use agsh_base::text;
@@ -6,12 +6,12 @@ use agsh_base::text;
 use crate::json::object;
 use crate::refusal::Refusal;
 
-/// Why a call gave no result.
+/// Why a call returned no result.
 #[derive(Debug)]
 pub enum Failure {
     Denied(Box<Refusal>),
     Error(String),
-    /// An error whose `detail` may quote content. The caller gets both parts, and the log only the first.
+    /// An error whose `detail` may quote a user's content. The client gets both parts, and the log only `message`.
     Quoting {
         message: String,
         detail: String,
@@ -19,7 +19,7 @@ pub enum Failure {
 }
 
 impl Failure {
-    /// The structured part of the reply. Its `message` stands alone.
+    /// Returns the structured part of the error reply. Its `message` is complete without the other fields.
     pub fn to_object(&self) -> Object {
         let message = match self {
             Self::Denied(refusal) => return object(refusal),

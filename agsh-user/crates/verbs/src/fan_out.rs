@@ -1,4 +1,5 @@
-//! Calls one verb for each item of a list: for a pipeline's `for_each`, and for a handle given in place of an item.
+//! Calls one verb for each item of a list. This serves a pipeline's `for_each`, and calls that pass a list's handle in
+//! place of a single item.
 
 use std::time::Duration;
 
@@ -13,26 +14,27 @@ use crate::failure::Failure;
 use crate::json;
 use crate::results::{cut, store};
 
-/// Each item is a call and two events in the log. A model that wants more should narrow its list.
+/// Each item costs a call and two log events. A model that has more items should filter its list.
 pub(crate) const MAX_ITEMS: usize = 1000;
-/// Each call that is under way takes a thread in the run, and perhaps a program.
+/// Each call in progress uses a thread in the run, and possibly a process.
 pub(crate) const MAX_PARALLEL: usize = 8;
-/// What one step may hand to the next, which the broker holds in memory.
+/// The limit on the data that one step passes to the next, which the broker holds in memory.
 pub(crate) const MAX_STEP_OUTPUT_BYTES: usize = 16 << 20;
-/// For a call that is made of others, unless `limits.call_timeout` is less. Each has its own too.
+/// The timeout of a call that makes other calls, unless `limits.call_timeout` is lower. Each inner call also has its
+/// own.
 pub(crate) const TIMEOUT: Duration = Duration::from_hours(1);
 
 pub(crate) struct FanOut {
     pub verb: &'static str,
-    /// The arguments that every call gets.
+    /// The arguments that all the calls share.
     pub fixed: Object,
-    /// For each item, the arguments that are its own, or what stands for its result if it gets no call.
+    /// For each item, `Ok` with its own arguments, or `Err` with a value to use as its result without making a call.
     pub items: Vec<Result<Object, Value>>,
     pub parallel: usize,
 }
 
 pub(crate) struct FanOutResults {
-    /// In the items' order. A call that failed leaves its own arguments and an `error`.
+    /// One result for each item, in order. That of a failed call holds the item's arguments and an `error`.
     pub results: Vec<Value>,
     pub failed: usize,
 }
@@ -97,7 +99,7 @@ impl FanOut {
     }
 }
 
-/// `None` unless the call has a handle where the verb takes one item.
+/// Prepares a fan-out if the verb's item argument is a handle. Otherwise returns `None`.
 pub(crate) fn prepare(
     entry: &'static Entry,
     context: &Context,
@@ -128,7 +130,7 @@ fn over_handle(entry: &'static Entry, context: &Context, handle: &str, fixed: &O
         })
     };
     let items = list.iter().map(own_args).collect::<Result<Vec<_>, _>>()?;
-    // A fault in the other arguments is reported once, and not for each item.
+    // Validate the shared arguments up front, so that an error in them is reported once and not for each item.
     if let Some(first) = items.first() {
         entry.prepare_single(context, &fixed.clone().into_iter().chain(first.clone()).collect())?;
     }
@@ -136,7 +138,7 @@ fn over_handle(entry: &'static Entry, context: &Context, handle: &str, fixed: &O
         FanOut { verb, fixed: fixed.clone(), items: items.into_iter().map(Ok).collect(), parallel: MAX_PARALLEL };
     let work = move |call: Call| -> BoxFuture<'static, _> {
         Box::pin(async move {
-            // Fan-outs within fan-outs would multiply past every limit.
+            // Nested fan-outs would multiply the number of calls past every limit.
             if call.is_step {
                 return Err(Failure::Error(
                     "within a pipeline, a handle goes to get_result, and for_each fans out".into(),

@@ -1,4 +1,5 @@
-//! Verbs on what the run has done. Its history is its part of the log, so it lasts as long as that does.
+//! Verbs that read and add to a run's history. The history is the run's events in the log, so it lasts as long as the
+//! log keeps them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,9 +18,9 @@ use crate::json::is_default;
 use crate::verb::{Effect, Verb, entry};
 
 const DEFAULT_CALLS: usize = 20;
-/// Each can have 64 KiB of arguments. `before` reaches the earlier ones.
+/// Each call can have 64 KiB of arguments. Earlier calls are available through `before`.
 const MAX_CALLS: usize = 200;
-/// A note for a person, which the log keeps whole.
+/// A report is a short note for people, and the log stores it in full.
 const MAX_REPORT_BYTES: usize = 4 << 10;
 
 pub(crate) fn entries() -> Vec<Entry> {
@@ -48,7 +49,7 @@ struct PastCall {
     time: String,
     verb: String,
     target: String,
-    /// As the log has them.
+    /// The arguments as the log stores them, after redaction.
     args: Object,
     outcome: String,
     #[serde(skip_serializing_if = "String::is_empty")]
@@ -88,7 +89,7 @@ impl Verb for GetHistory {
         let run_id = call.record.id.to_string();
         let before = self.before.unwrap_or(u64::MAX).min(call.id);
         let is_selected = move |id, parent| id < before && (self.steps || parent == 0);
-        // The turn goes with the reader, which outlives a cancelled call by one event.
+        // The blocking reader owns the lock, because it can outlive a cancelled call by one event.
         let history_lock = Arc::clone(&call.history).lock_owned().await;
         let cancel = CancellationToken::new();
         let _guard = cancel.clone().drop_guard();
@@ -106,7 +107,7 @@ impl Verb for GetHistory {
     }
 }
 
-/// Newest first. `is_selected` gets a call's id and its parent's.
+/// Returns up to `count` of the run's calls, newest first. `is_selected` takes a call's id and its parent's id.
 fn last_calls(
     log: &Log,
     run_id: String,
@@ -161,7 +162,7 @@ impl Verb for Report {
     const ALLOWED_AT_LIMIT: bool = true;
     type Output = Reported;
 
-    /// The call's own events are the report.
+    /// Returns the report's text. The log stores a call's target, so the call's own events record the report.
     fn target(&self, _: &Context) -> String {
         if self.text.len() > MAX_REPORT_BYTES { String::new() } else { self.text.clone() }
     }

@@ -1,4 +1,4 @@
-//! Verbs that make HTTP requests, through the broker and under `[[net.http]]`.
+//! Verbs that make HTTP requests. The broker sends them, subject to the manifest's `[[net.http]]` rules.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -20,18 +20,19 @@ use crate::refusal::Refusal;
 use crate::verb::{Effect, Verb, entry};
 use crate::wait::{MAX_WAIT_SECONDS, check_timeout};
 
-/// Of a request's body, and of what is kept of a reply's. A program in the run can move more, through the proxy.
+/// The limit on a request body, and on the part of a response body that is kept. A program in the run can transfer more
+/// through the proxy.
 const MAX_BODY_BYTES: usize = 8 << 20;
 const MAX_HEADER_BYTES: usize = 32 << 10;
 const MAX_HEADERS: usize = 100;
-/// For the whole exchange, redirects included.
+/// The default timeout for a whole request, including redirects.
 const DEFAULT_TIMEOUT_SECONDS: u32 = 60;
 
 pub(crate) fn entries() -> Vec<Entry> {
     vec![entry::<HttpGet>(), entry::<HttpPost>(), entry::<HttpRequest>(), entry::<GetSecret>()]
 }
 
-/// `action` is what was tried, if the fault is a denial.
+/// Converts an egress error. If it is a denial, `action` names the operation that was denied.
 pub(crate) fn failure(action: &str, fault: Fault) -> Failure {
     match fault {
         Fault::Denied(decision) => Refusal::by_rule(action, *decision).into(),
@@ -42,16 +43,16 @@ pub(crate) fn failure(action: &str, fault: Fault) -> Failure {
 #[derive(Serialize, JsonSchema)]
 pub(crate) struct Reply {
     status: u16,
-    /// Given only if a redirect was followed.
+    /// The final URL. Set only if a redirect was followed.
     #[serde(skip_serializing_if = "is_default")]
     url: String,
     headers: BTreeMap<String, String>,
-    /// Empty if it is binary.
+    /// The body as text, or empty if it is binary.
     body: String,
     size: usize,
     #[serde(skip_serializing_if = "is_default")]
     truncated: bool,
-    /// How often a secret's text was replaced with `*`.
+    /// The number of times that a secret was replaced with `*`.
     #[serde(skip_serializing_if = "is_default")]
     scrubbed: u64,
     #[serde(flatten)]
@@ -70,7 +71,7 @@ pub(crate) struct HttpRequest {
     timeout_seconds: Option<u32>,
 }
 
-/// The URL without the values of its query.
+/// Returns the URL without its query values, which may be sensitive.
 fn for_log(url: &str) -> String {
     Target::parse(url).map(|target| target.to_string()).unwrap_or_default()
 }
@@ -80,7 +81,7 @@ fn timeout(seconds: Option<u32>) -> Duration {
 }
 
 impl HttpRequest {
-    /// No error quotes a header's value or the URL, since errors are logged.
+    /// Validates the arguments. Errors are logged, so they never quote a header value or the URL.
     fn check(self) -> Result<Fetch, String> {
         check_timeout(self.timeout_seconds)?;
         let given = self.headers.unwrap_or_default();
@@ -145,7 +146,7 @@ impl Verb for HttpRequest {
         let requested_url = fetch.target.in_full();
         let Fetched { status, target, headers: given, body, truncated, scrubbed } =
             call.services.run_egress.fetch(fetch).await.map_err(|fault| failure("request", fault))?;
-        // A later step would take the body and leave the count behind.
+        // A later step could use the altered body and drop the `scrubbed` count, which would hide the change.
         if scrubbed > 0 && call.is_step {
             return Err(Failure::Error(format!(
                 "the request was made (status {}), but a secret was scrubbed from its reply, so no other step gets \
@@ -264,7 +265,7 @@ pub(crate) struct Binding {
     placeholder: String,
     origins: Vec<String>,
     header: String,
-    /// The run's rules that use it.
+    /// The run's rules that use the secret.
     rules: Vec<String>,
 }
 
@@ -283,7 +284,7 @@ impl Verb for GetSecret {
         let name = text::clip(&self.name);
         let evaluator = call.evaluator();
         let held = evaluator.sealed().secrets();
-        // The answer is the same whether or not the user has such a secret.
+        // Check the rules before the vault, so that the refusal does not reveal whether the user has such a secret.
         if !held.contains(name.as_str()) {
             let why = format!(
                 "no rule of [[net.http]] names it. This run's secrets are: {}.",

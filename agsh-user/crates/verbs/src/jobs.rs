@@ -1,4 +1,4 @@
-//! Verbs on programs that run in the background.
+//! Verbs that start and control background programs.
 
 use std::time::Duration;
 
@@ -17,18 +17,19 @@ use crate::restrictions::Restrictions;
 use crate::verb::{Effect, Verb, entry};
 use crate::wait::{MAX_WAIT_SECONDS, millis};
 
-/// It is searched for in every piece of output.
+/// The limit on `until`, which is searched for in every chunk of output.
 const MAX_UNTIL_BYTES: usize = 1024;
-/// How long a job gets to take its input.
+/// How long `write_job` waits for the job to read its input.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a job gets between SIGTERM and SIGKILL.
+/// The delay between SIGTERM and SIGKILL.
 const KILL_GRACE: Duration = Duration::from_secs(2);
 
 pub(crate) fn entries() -> Vec<Entry> {
     vec![entry::<StartJob>(), entry::<GetJob>(), entry::<ListJobs>(), entry::<WriteJob>(), entry::<KillProcess>()]
 }
 
-/// Most output of this size fits a result uncut. A pipeline's step gets all that the job has kept.
+/// Returns how much output to request, so that the result usually fits without truncation. A pipeline step gets all the
+/// output that the job has buffered.
 pub(crate) fn page_bytes(call: &Call) -> usize {
     if call.is_step { usize::MAX } else { call.result_limit.bytes() * 2 / 3 }
 }
@@ -40,9 +41,9 @@ pub(crate) fn get_job_hint(job_id: &str, offset: usize, why: &'static str) -> Hi
 #[derive(Serialize, JsonSchema)]
 pub(crate) struct Status {
     job_id: String,
-    /// Some process of it is left, which need not be the first.
+    /// Whether any process of the job is still running, which need not be the first one.
     running: bool,
-    /// That of the first process.
+    /// The exit code of the job's first process.
     #[serde(skip_serializing_if = "Option::is_none")]
     exit_code: Option<i32>,
 }
@@ -105,10 +106,10 @@ pub(crate) struct JobReport {
     status: Status,
     output: String,
     next_offset: usize,
-    /// More output is there already.
+    /// Whether more output is already available.
     #[serde(skip_serializing_if = "is_default")]
     more: bool,
-    /// Bytes after the offset that the job no longer keeps.
+    /// The number of bytes after the offset that have been dropped from the job's buffer.
     #[serde(skip_serializing_if = "is_default")]
     lost: usize,
     #[serde(flatten)]

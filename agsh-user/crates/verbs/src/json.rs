@@ -4,7 +4,7 @@ use agsh_api::verb_spec::Object;
 use serde::Serialize;
 use serde_json::Value;
 
-/// The fields of a struct, which always can be written as JSON.
+/// Serializes a struct to a JSON object. Returns an empty object for any other value.
 pub(crate) fn object(value: impl Serialize) -> Object {
     match serde_json::to_value(value) {
         Ok(Value::Object(fields)) => fields,
@@ -12,7 +12,7 @@ pub(crate) fn object(value: impl Serialize) -> Object {
     }
 }
 
-/// For `skip_serializing_if`, so that a result says only what is news.
+/// A predicate for `skip_serializing_if`, which keeps default values out of results.
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
@@ -29,7 +29,7 @@ pub(crate) fn type_of(value: &Value) -> &'static str {
     }
 }
 
-/// What a value has to offer, for an error about what it lacks.
+/// Describes the fields or the type of `value`, for an error about a missing field.
 pub(crate) fn describe_shape(value: &Value) -> String {
     const MAX_FIELDS: usize = 40;
     match value.as_object() {

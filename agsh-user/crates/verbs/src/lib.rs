@@ -1,4 +1,5 @@
-//! The verbs. Each turns typed arguments into a job for the run's worker, and shapes the result.
+//! The verbs: the tools that an agent calls. Most turn typed arguments into a job for the run's worker, and convert its
+//! result for the client.
 #![forbid(unsafe_code)]
 
 mod advice;

@@ -1,4 +1,4 @@
-//! Messages to and from other runs, and users' inboxes.
+//! Verbs that exchange messages with other runs and with users' inboxes.
 
 use std::time::Duration;
 

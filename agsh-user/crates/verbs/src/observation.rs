@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use crate::refusal::Refusal;
 
-/// The origin of a denial by the resolver or the proxy, which cannot tell one of the run's commands from another.
+/// The origin of denials from the resolver or the proxy, which cannot tell which of the run's commands made a request.
 pub const ANY_ORIGIN: u32 = u32::MAX;
 
 #[derive(Clone)]
 pub enum Observation {
-    /// `recoverable` marks a refusal that programs often work around.
+    /// An access was denied. `recoverable` marks a kind of denial that programs often work around.
     Denied {
         origin: u32,
         refusal: Refusal,
@@ -17,14 +17,14 @@ pub enum Observation {
     },
     LimitHit(String),
     DenialsLost(u64),
-    /// A secret was found in a reply to one of the run's programs.
+    /// A secret was found in an HTTP response to one of the run's programs.
     Scrubbed(String),
 }
 
-/// Where to look for what the kernel saw of a job.
+/// Identifies the observations that belong to one job.
 #[derive(Clone, Copy)]
 pub(crate) struct JobOrigin {
     pub origin: u32,
-    /// On the clock of [`Context::now`].
+    /// When the job started, on the clock of [`crate::Context::now`].
     pub since: Duration,
 }

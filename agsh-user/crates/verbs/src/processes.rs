@@ -1,4 +1,4 @@
-//! `exec_command`, and what the verbs on jobs share with it.
+//! The `exec_command` verb, which runs a program and waits for it.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::restrictions::Restrictions;
 use crate::verb::{Effect, Verb, entry};
 use crate::wait::{check_timeout, millis};
 
-/// For each of stdout and stderr.
+/// The limit for stdout and for stderr, separately.
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
 
 pub(crate) fn entries() -> Vec<Entry> {
@@ -36,16 +36,16 @@ pub(crate) struct ExecCommand {
 
 #[derive(Serialize, JsonSchema)]
 pub(crate) struct Completion {
-    /// 128 plus the number, for a signal.
+    /// The exit code, or 128 plus the signal number if a signal killed the command.
     exit_code: i32,
     stdout: String,
     stderr: String,
-    /// The middle of stdout or stderr is lost.
+    /// Whether the middle of stdout or stderr was dropped.
     #[serde(skip_serializing_if = "is_default")]
     truncated: bool,
     #[serde(skip_serializing_if = "is_default")]
     timed_out: bool,
-    /// What the command left running.
+    /// The job that holds any processes that the command left running.
     #[serde(skip_serializing_if = "Option::is_none")]
     job_id: Option<String>,
     #[serde(flatten)]

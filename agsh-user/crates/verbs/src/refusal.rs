@@ -1,4 +1,4 @@
-//! The shape in which an agent hears of a denial.
+//! The description of a denial that an agent receives.
 
 use agsh_api::proto;
 use agsh_policy::{Decision, NO_RULE};
@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 pub(crate) const REQUEST_VERB: &str = "request_capability";
-/// The longest reason that a request may have.
+/// The limit on the `reason` of a capability request.
 pub const MAX_REASON_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, Serialize, JsonSchema)]
@@ -17,16 +17,16 @@ pub struct Refusal {
     pub target: String,
     pub rule: String,
     pub message: String,
-    /// The manifest line that would grant it.
+    /// The manifest line that would allow the operation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub suggestion: Option<String>,
-    /// The call that would ask for it.
+    /// The `request_capability` call that would request the missing right.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<Value>,
-    /// The step of a pipeline that was refused, counting from 1.
+    /// The pipeline step that was refused, counting from 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub step: Option<usize>,
-    /// `message` without its advice, until [`Self::advised`] has chosen which advice the agent gets.
+    /// `message` without its advice. `advised` takes it to build a message with different advice.
     #[serde(skip)]
     pub finding: Option<String>,
 }
@@ -48,7 +48,7 @@ impl Refusal {
         }
     }
 
-    /// A denial that no line of a manifest would lift. `why` says what to do instead.
+    /// Creates a refusal that no manifest line would lift. `why` tells the agent what to do instead.
     pub fn fixed(operation: &str, action: &str, target: String, rule: &str, why: &str) -> Self {
         let message = format!("agsh denied {} of {target}: {why}", action.replace('_', " "));
         Self {
@@ -64,7 +64,8 @@ impl Refusal {
         }
     }
 
-    /// The refusal of a child, or of a grant to one. `why` is a sentence without its full stop.
+    /// Creates the refusal of a child, or of a grant to a child, that exceeds its parent's rights. `why` is a sentence,
+    /// with or without its full stop.
     pub fn above_parent(action: &str, target: &str, why: &str) -> Self {
         Self::fixed(
             "spawn",
@@ -75,7 +76,8 @@ impl Refusal {
         )
     }
 
-    /// A call to a verb that the run does not hold. Only one that `exists` can be asked for.
+    /// Creates the refusal of a call to a verb that the run does not hold. It suggests a request only if the verb
+    /// `exists`.
     pub(crate) fn verb_not_held(verb: &str, exists: bool, held: &[String]) -> Self {
         let cause = if exists { "the run's manifest does not give it" } else { "there is no such verb" };
         let why = format!("{cause}. This run's verbs are: {}.", held.join(", "));

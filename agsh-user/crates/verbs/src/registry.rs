@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use crate::context::Entry;
 use crate::{capabilities, files, history, http, jobs, messages, pipeline, processes, results, session, sockets};
 
-/// Every verb, in the order in which they are listed.
+/// Every verb, in the order in which clients see them.
 static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
     let mut all = files::entries();
     all.extend(processes::entries());

@@ -9,20 +9,21 @@ use crate::json::is_default;
 use crate::observation::{JobOrigin, Observation};
 use crate::refusal::Refusal;
 
-/// A model acts on the first few. All of them are in the log.
+/// A model acts only on the first few denials. The log has all of them.
 const MAX_DENIALS: usize = 20;
 
-/// What stood in a command's way.
+/// The denials, limits and scrubbed responses that affected a command.
 #[derive(Default, Serialize, JsonSchema)]
 pub(crate) struct Restrictions {
-    /// The shape of each is that of any refusal, and too long to repeat in the schemas.
+    /// The schema describes these only as objects, because the full schema of a refusal is too long to repeat for each
+    /// verb.
     #[schemars(with = "Vec<Object>")]
     denials: Vec<Refusal>,
     #[serde(skip_serializing_if = "is_default")]
     more_denials: u64,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     limits_hit: Vec<String>,
-    /// Replies that were changed or withheld, since they had a secret.
+    /// Notices of HTTP responses that were altered or withheld because they contained a secret.
     #[serde(skip_serializing_if = "is_default")]
     scrubbed: Vec<String>,
 }

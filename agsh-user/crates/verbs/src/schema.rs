@@ -1,4 +1,4 @@
-//! The verbs' JSON Schemas. A model reads all of them with each request, so they say no more than they must.
+//! Generates and inspects the verbs' JSON Schemas. They are sent with every model request, so they are kept minimal.
 
 use agsh_api::verb_spec::Object;
 use schemars::JsonSchema;
@@ -11,7 +11,8 @@ pub(crate) fn of_input<T: JsonSchema>() -> Object {
     generate::<T>(SchemaSettings::draft2020_12().for_deserialize(), true)
 }
 
-/// It requires no field, since some clients hold a failed call's structured part to it too.
+/// Generates an output schema. It marks no field as required, because some clients also validate the structured part of
+/// an error against it.
 pub(crate) fn of_output<T: JsonSchema>() -> Object {
     generate::<T>(SchemaSettings::draft2020_12().for_serialize(), false)
 }
@@ -27,7 +28,7 @@ fn generate<T: JsonSchema>(mut settings: SchemaSettings, is_input: bool) -> Obje
 }
 
 fn shorten(schema: &mut Value, is_input: bool) {
-    // Some clients take only objects for schemas.
+    // Some clients reject boolean schemas.
     if schema.is_boolean() {
         *schema = json!({});
     }
@@ -36,7 +37,8 @@ fn shorten(schema: &mut Value, is_input: bool) {
     schema.retain(|key, value| match key.as_str() {
         "title" | "description" | "format" => false,
         "required" => is_input,
-        // The verb itself refuses an unknown argument, and lists the known ones.
+        // `additionalProperties: false` is omitted, because the verb rejects an unknown argument and lists the valid
+        // ones.
         "additionalProperties" => is_input && value.is_object(),
         "minimum" | "maximum" => is_input && *value != 0,
         "default" => {
@@ -67,7 +69,7 @@ fn shorten(schema: &mut Value, is_input: bool) {
     }
 }
 
-/// A field that may be left out is never given as null.
+/// Removes `null` from the schema of an optional field, which is omitted rather than set to null.
 fn drop_null(field: &mut Value) {
     for (key, null) in [("type", json!("null")), ("enum", Value::Null), ("anyOf", json!({ "type": "null" }))] {
         let Some(choices) = field.get_mut(key).and_then(Value::as_array_mut) else { continue };
@@ -80,13 +82,13 @@ fn drop_null(field: &mut Value) {
     }
 }
 
-/// The names of an enum, which schemars spreads over several schemas if any of them has a comment.
+/// Collects the variant names of an enum. schemars spreads them over several schemas if any variant has a doc comment.
 fn constants(choices: &Value) -> Option<Vec<Value>> {
     let names = |one: &Value| one.get("const").map(|name| vec![name.clone()]).or(one["enum"].as_array().cloned());
     Some(choices.as_array()?.iter().map(names).collect::<Option<Vec<_>>>()?.concat())
 }
 
-/// The fields that an object's schema names.
+/// Returns the name and schema of each field of an object's schema.
 pub(crate) fn fields(schema: &Object) -> impl Iterator<Item = (&String, &Value)> {
     schema.get("properties").and_then(Value::as_object).into_iter().flatten()
 }
@@ -95,7 +97,7 @@ pub(crate) fn required(schema: &Object) -> impl Iterator<Item = &str> {
     schema.get("required").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
 }
 
-/// Whether `schema` takes a value of the type `given`.
+/// Returns whether `schema` accepts a value of the JSON type `given`.
 pub(crate) fn accepts_type(schema: &Value, given: &str) -> bool {
     let fits = |expected: &Value| expected == given || (expected == "number" && given == "integer");
     match &schema["type"] {
@@ -105,7 +107,7 @@ pub(crate) fn accepts_type(schema: &Value, given: &str) -> bool {
     }
 }
 
-/// The first of `arguments` that has the wrong type.
+/// Returns the name of the first of `arguments` that has the wrong type.
 pub(crate) fn mistyped_argument<'a>(schema: &'a Object, arguments: &Object) -> Option<&'a String> {
     let is_wrong = |(name, field): &(&String, &Value)| {
         arguments.get(*name).is_some_and(|value| !value.is_null() && !accepts_type(field, type_of(value)))

@@ -13,15 +13,14 @@ use tokio::sync::watch;
 use crate::child_table::Children;
 use crate::failure::Failure;
 
-/// Brings the kernel's news of a run up to date.
+/// Flushes a run's pending kernel events.
 #[tonic::async_trait]
 pub trait EventSync: Send + Sync {
-    /// Waits until everything that has happened so far has been passed to [`Context::observe`]. Returns false if that
-    /// took too long.
+    /// Waits until all events so far have been passed to [`crate::Context::observe`]. Returns false on timeout.
     async fn flush_events_of(&self, run: RunId) -> bool;
 }
 
-/// What the broker lends to verbs.
+/// The broker's services that one run's verbs use.
 pub struct Services {
     pub witness: Arc<dyn EventSync>,
     pub log: Log,
@@ -31,15 +30,16 @@ pub struct Services {
     pub post: Arc<dyn Mailbox>,
 }
 
-/// The broker's part in these verbs, and in those on children.
+/// The broker's operations on capability requests and child runs.
 #[tonic::async_trait]
 pub trait Authority: Send + Sync {
+    /// Files a request for the rights in `manifest`.
     async fn ask(&self, run: RunId, manifest: Object, reason: String) -> Result<CapabilityRequest, Failure>;
-    /// Whether the run's tier and its agent leave room for a request that the rules do.
+    /// Returns whether the run's tier and agent identity permit granting `manifest`, given that the rules do.
     fn could_grant(&self, run: &RunRecord, manifest: &serde_json::Value) -> bool;
-    /// A live run's requests, now and as they change.
+    /// Subscribes to a run's requests. Returns `None` if the run is not live.
     fn requests(&self, run: RunId) -> Option<watch::Receiver<Vec<CapabilityRequest>>>;
-    /// Grants a child's request for `seconds`, or with `None` refuses it.
+    /// Grants a child's request for `seconds`, or refuses it if `seconds` is `None`.
     async fn answer(
         &self,
         parent: RunId,
@@ -47,19 +47,21 @@ pub trait Authority: Send + Sync {
         seconds: Option<u64>,
         note: String,
     ) -> Result<CapabilityRequest, Failure>;
-    /// Waits until the child that this call starts is in the log.
+    /// Waits until the start of the child that the given call spawns is in the log, and returns its id. Returns `None`
+    /// if the parent has ended.
     async fn born(&self, lineage: ParentRun) -> Option<RunId>;
     async fn denials(&self, run: RunId) -> Vec<Denial>;
 }
 
-/// The broker's side.
+/// The broker's operations on messages.
 #[tonic::async_trait]
 pub trait Mailbox: Send + Sync {
-    /// To a user's inbox if `run_id` is empty. The inner error says that the receiver has not consented.
+    /// Sends `text` to the run `run_id`, or to the inbox of `user` if `run_id` is empty. The inner error means that the
+    /// receiver has not consented to messages from this sender.
     async fn send(&self, from: RunId, user: &str, run_id: &str, text: &str)
     -> Result<Result<Receipt, String>, Failure>;
 
-    /// Takes the run's oldest messages, after waiting up to `timeout` for one, and says how many are left.
-    /// With `again`, gives the last ones that were taken.
+    /// Takes the run's oldest unread messages, waiting up to `timeout` for one, and also returns how many remain. With
+    /// `again`, returns the previously taken messages instead.
     async fn take(&self, run: RunId, again: bool, timeout: Duration) -> Result<(Vec<InboxMessage>, usize), Failure>;
 }

@@ -1,4 +1,4 @@
-//! Verbs about the run itself.
+//! Verbs that describe the run, and that change its working directory and variables.
 
 use std::collections::BTreeMap;
 
@@ -15,10 +15,10 @@ use crate::context::{Call, Context, Entry, SessionChange};
 use crate::failure::Failure;
 use crate::verb::{Effect, Verb, entry};
 
-/// The kernel's limit for one variable, with its name.
+/// The kernel's limit on one environment variable, including its name, less the `=` and the final NUL.
 const MAX_VARIABLE_BYTES: usize = (128 << 10) - 2;
 const MAX_NAME_BYTES: usize = 256;
-/// `get_session` lists them all.
+/// Bounds the result of `get_session`, which lists every variable.
 const MAX_VARIABLES: usize = 256;
 
 pub(crate) fn entries() -> Vec<Entry> {
@@ -32,16 +32,16 @@ pub(crate) struct GetCapabilities {}
 #[derive(Serialize, JsonSchema)]
 pub(crate) struct Capabilities {
     verbs: Vec<String>,
-    /// Patterns, by manifest key. A path covers all beneath it, and a deny beats any grant.
+    /// The patterns under each manifest key. A path covers everything beneath it, and a deny overrides any grant.
     rules: BTreeMap<String, Vec<String>>,
     limits: BTreeMap<String, u64>,
     enforcement: String,
-    /// What the kernel does not hold for this run.
+    /// The parts of the manifest that the kernel does not enforce for this run.
     not_enforced: Vec<String>,
     manifest_sha256: String,
 }
 
-/// The autonomy is left out, since it shows in the verbs.
+/// Returns the numeric limits by name. The autonomy level is omitted, because the list of verbs already reflects it.
 fn by_name(limits: &Limits) -> BTreeMap<String, u64> {
     let named = serde_json::json!(Limits { autonomy: None, ..limits.clone() });
     named.as_object().into_iter().flatten().filter_map(|(name, value)| Some((name.clone(), value.as_u64()?))).collect()
@@ -155,7 +155,8 @@ pub(crate) struct Variable {
 }
 
 impl SetEnv {
-    /// A name that is refused may be a whole `NAME=value`, so it goes neither into an error nor into the log.
+    /// Returns the name if it is valid. An invalid name may be a whole `NAME=value`, so it must not appear in an error
+    /// or in the log.
     fn name(&self) -> Option<&str> {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
         let is_valid = (1..=MAX_NAME_BYTES).contains(&self.name.len()) && self.name.bytes().all(is_plain);

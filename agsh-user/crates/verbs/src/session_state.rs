@@ -5,10 +5,10 @@ use std::path::Path;
 
 use agsh_base::text;
 
-/// What a run's calls have set. After a restart, it is rebuilt from their results in the log.
+/// The state that a run's calls have set. After a restart of the broker, it is rebuilt from their results in the log.
 pub(crate) struct Session {
     pub cwd: String,
-    /// Only names. The worker has the values, so that they are on no disk.
+    /// The names of the variables that are set. Only the worker has their values, so that those never reach a disk.
     pub variables: BTreeSet<String>,
 }
 

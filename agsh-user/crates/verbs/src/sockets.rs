@@ -1,4 +1,4 @@
-//! Verbs on sockets, which the worker holds.
+//! Verbs that use sockets. The worker owns the sockets.
 
 use std::time::Duration;
 
@@ -24,9 +24,9 @@ use crate::refusal::Refusal;
 use crate::verb::{Effect, Verb, entry};
 use crate::wait::{capped_wait, millis};
 
-/// Of one send.
+/// The limit for one `socket_send`.
 const MAX_SEND_BYTES: usize = 1 << 20;
-/// Of one receive. It holds the largest datagram.
+/// The limit for one `socket_receive`. It fits the largest datagram.
 const MAX_RECEIVE_BYTES: usize = 64 << 10;
 const DEFAULT_WAIT_SECONDS: u32 = 10;
 
@@ -51,7 +51,8 @@ pub(crate) struct Opened {
 }
 
 impl OpenSocket {
-    /// Landlock cannot tell one Unix socket from another, so in that tier the verb asks the rules.
+    /// Resolves the address. Landlock cannot distinguish Unix sockets, so in that tier the rules for them are checked
+    /// here.
     async fn destination(&self, call: &Call) -> Result<Destination, Failure> {
         let must_check = call.record.tier == Tier::Landlock;
         let refuse = |decision| Err(Refusal::by_rule("connect", decision).into());
@@ -66,7 +67,7 @@ impl OpenSocket {
         if self.address.starts_with(['/', '.', '~']) {
             let path: String = run_socket_job(call, SocketJob::RealPath(call.absolute(&self.address))).await?;
             let decision = call.decide(path.clone().into(), Rights::UNIX);
-            // Where the run may write, the socket may well be its own.
+            // If the run may write to this path, it may have created the socket itself.
             let may_be_own = !decision.by_deny && call.decide(path.clone().into(), Rights::WRITE).allowed;
             return if must_check && !decision.allowed && !may_be_own {
                 refuse(decision)
@@ -90,7 +91,7 @@ impl Verb for OpenSocket {
     type Output = Opened;
 
     fn target(&self, _: &Context) -> String {
-        // A URL given by mistake could hold a token.
+        // Log only a valid address. A URL passed by mistake could contain a token.
         let is_valid = self.address.starts_with(['/', '.', '~', '@']) || parse_destination(&self.address).is_ok();
         if is_valid { self.address.clone() } else { String::new() }
     }

@@ -1,4 +1,4 @@
-//! What a verb declares, and its entry in the registry.
+//! The trait that each verb implements, and its conversion to a registry entry.
 
 use std::time::Duration;
 
@@ -15,70 +15,77 @@ use crate::failure::Failure;
 use crate::json::object;
 use crate::{fan_out, schema};
 
-/// What a verb does to the world, which decides its MCP annotations.
+/// A verb's side effects, which determine its MCP annotations.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Effect {
+    /// Read-only and local.
     Reads,
-    /// Changes nothing, but reads from beyond this machine.
+    /// Read-only, but reaches other machines.
     Fetches,
-    /// Destroys nothing, and a second call changes nothing more.
+    /// Not destructive, and idempotent.
     Ensures,
-    /// Destroys nothing, and each call adds something.
+    /// Not destructive, and not idempotent.
     Adds,
-    /// May destroy something, and a second call changes nothing more.
+    /// Possibly destructive, and idempotent.
     Overwrites,
-    /// May destroy something with each call.
+    /// Possibly destructive, and not idempotent.
     Alters,
-    /// The same, and may reach beyond this machine.
+    /// Possibly destructive, not idempotent, and may reach other machines.
     Anything,
 }
 
-/// A verb's arguments. Doc comments do not reach the schemas, so `DESCRIPTION` says all that a model must know.
+/// A verb, implemented on the struct of its arguments. Doc comments are stripped from the schemas, so `DESCRIPTION`
+/// must say everything that a model needs to know.
 pub(crate) trait Verb: DeserializeOwned + JsonSchema + Send + 'static {
     const NAME: &str;
     const DESCRIPTION: &str;
     const EFFECT: Effect;
-    /// Fields of the arguments and the result that the log keeps as they are. Of other text it keeps a hash.
+    /// The fields of the arguments and the result that are logged verbatim. Other strings are logged as hashes.
     const LOGGED: &[&str] = &[];
-    /// The field of the result that is its list, for pipelines and handles.
+    /// The field that holds the result's list, which pipelines and handles operate on.
     const LIST: Option<&str> = None;
-    /// The argument that names one item. Given a list's handle there, a read-only verb fans out.
+    /// The argument that names a single item. If it is given a list's handle, a read-only verb fans out over the list.
     const ITEM: &str = "path";
-    /// It is taken even from a run that is at its limit of memory or processes, which it may help to leave.
+    /// Whether the verb is allowed while the run is at its memory or process limit. Such a verb may help the run get
+    /// back under it.
     const ALLOWED_AT_LIMIT: bool = false;
-    /// It ends its own work when [`Call::time_left`] is up, and gets a moment more to say how far that got.
+    /// Whether the verb stops by itself when [`Call::time_left`] reaches zero. If so, it gets extra time to return a
+    /// partial result.
     const HANDLES_DEADLINE: bool = false;
-    /// It has a [`Self::restore`], so retention keeps some of its results while their run is live.
+    /// Set if the verb implements [`Self::restore`]. Log retention then keeps the results that it needs while the run
+    /// is live.
     const RESTORES: Option<SessionChange> = None;
-    /// It has a [`Self::media`].
+    /// Whether the verb implements [`Self::media`].
     const GIVES_MEDIA: bool = false;
-    /// A struct.
+    /// The verb's result, which must serialize to a JSON object.
     type Output: Serialize + JsonSchema;
 
-    /// The path or program that the call is about, for the log.
+    /// Returns the path, program or other object that the call acts on, for the log.
     fn target(&self, _context: &Context) -> String {
         String::new()
     }
 
-    /// How long the call needs, if its arguments say. `limits.call_timeout` caps it.
+    /// Returns the call's timeout, if its arguments determine one. `limits.call_timeout` caps it.
     fn timeout(&self) -> Option<Duration> {
         None
     }
 
-    /// The future is dropped if the call is cancelled or runs out of time.
+    /// Executes the call. The future is dropped if the call is cancelled or times out.
     fn call(self, call: &Call) -> impl Future<Output = Result<Self::Output, Failure>> + Send;
 
-    /// Calls that often come next, of which the caller sees those that the run holds. `handle` is the list's.
+    /// Suggests likely next calls. The client sees only those whose verbs the run holds. `handle` refers to this
+    /// result's list.
     fn suggest(_output: &Self::Output, _handle: &str) -> Vec<Hint> {
         Vec::new()
     }
 
-    /// Takes out of a result what the client should get as an image or a sound.
+    /// Removes from the result any content that the client should receive as an image or audio.
     fn media(_output: &mut Self::Output) -> Option<Media> {
         None
     }
 
-    /// After a restart of the broker, gets the target and what the log kept of each of this verb's results, in order.
+    /// Rebuilds session state after a restart of the broker. It is called with the target and the logged result of each
+    /// of this verb's calls, in order.
     fn restore(_context: &Context, _target: &str, _result: &Value) {}
 }
 
@@ -124,7 +131,7 @@ pub(crate) fn entry<V: Verb>() -> Entry {
 }
 
 fn prepare<V: Verb>(context: &Context, arguments: &Object) -> Result<Prepared, serde_json::Error> {
-    // Some models fill every optional argument with null.
+    // Ignore null arguments, because some models pass null for every optional one.
     let given = arguments.iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.as_str(), value));
     let verb = V::deserialize(serde::de::value::MapDeserializer::new(given))?;
     let target = verb.target(context);

@@ -1,4 +1,4 @@
-//! One call, as its verb sees it.
+//! Runs a call's job in the run's worker, and turns the worker's errors into failures that an agent can act on.
 
 use std::path::PathBuf;
 
@@ -17,18 +17,18 @@ use crate::failure::Failure;
 use crate::observation::{JobOrigin, Observation};
 use crate::refusal::Refusal;
 
-/// How many entries of a directory are searched for names like a missing one, and how many are offered.
+/// When a file is missing, this many entries of its directory are searched for similar names.
 const MAX_NAMES_SEARCHED: usize = 5000;
 const MAX_SUGGESTIONS: usize = 3;
 
-/// A finished job, and where to look for what the kernel saw of it.
+/// A finished job's result, and the origin that identifies its observations.
 pub(crate) struct JobOutcome<T> {
     pub value: T,
     pub job_origin: JobOrigin,
 }
 
 impl Call {
-    /// Has the worker do `job`. Dropping the future closes the connection, which cancels the job.
+    /// Runs `job` in the worker. Dropping the future closes the connection, which cancels the job.
     pub(crate) async fn run_job<T: DeserializeOwned>(&self, job: &Job) -> Result<JobOutcome<T>, Failure> {
         let since = Context::now();
         let Done { origin, result } = self
@@ -77,10 +77,11 @@ impl Call {
         Failure::Error(message)
     }
 
-    /// The kernel's own report is best, since it knows which file was at fault. If there is none, the
-    /// rules are asked, and if they allow it, the file's permissions refused.
+    /// Finds the rule that denied a job access to `path`. The kernel's event is preferred, because it names the exact
+    /// file. Without one, the rules are evaluated here. Returns `None` if they allow the access, which means that the
+    /// file's own permissions denied it.
     async fn refusal(&self, job_origin: JobOrigin, path: PathBuf, need: Rights) -> Option<Refusal> {
-        // A job goes on after some denials, so it is the last that stopped it.
+        // A job continues after some denials, so the last one is the one that stopped it.
         let reported = self.observed(job_origin).await.into_iter().rev().find_map(|observation| match observation {
             Observation::Denied { origin, refusal, recoverable: false } if origin == job_origin.origin => Some(refusal),
             _ => None,
@@ -95,7 +96,7 @@ impl Call {
         Some(Refusal::by_rule(if need == Rights::EXEC { "exec" } else { "open" }, decision))
     }
 
-    /// A sentence that offers the names most like `missing`, if the run may list its directory.
+    /// Returns a sentence that suggests the names most similar to `missing`, if the run may list its directory.
     async fn suggest_similar_names(&self, missing: PathBuf) -> Option<String> {
         let directory = missing.parent()?;
         let requested = normalize_name(&text::from_path(missing.file_name()?));
@@ -114,12 +115,13 @@ impl Call {
     }
 }
 
-/// The same for names that differ only in case or in their Unicode form, as those from macOS often do.
+/// Normalizes case and Unicode form. Names created on macOS often differ only in those.
 fn normalize_name(name: &str) -> String {
     name.nfkc().collect::<String>().to_lowercase()
 }
 
-/// How far `name` is from `requested`, if it is near enough to be a slip or to differ only in its extension.
+/// Returns the edit distance from `requested` to `name`, if it is small enough to be a typo. A name that differs only
+/// in its extension ranks just behind all typos.
 fn distance(requested: &str, name: &str) -> Option<usize> {
     const NAME_MAX: usize = 255;
     let stem = |name: &str| PathBuf::from(name).file_stem().map(ToOwned::to_owned);

@@ -1,4 +1,4 @@
-//! A chat in AG-UI's terms: its input, and its events.
+//! Translates between chat turns and the AG-UI protocol: parses its input, and encodes its events.
 
 use agsh_api::chat_step::{Extra, MAX_CALLS, Step, ToolCall, assistant_message};
 use agsh_api::proto::{self, CapabilityRequest};
@@ -10,16 +10,17 @@ use serde_json::{Value, json};
 use crate::chat::turn::{Turn, TurnEvent};
 
 const MAX_MESSAGES: usize = 4096;
-/// In all of a request's `encryptedValue`s together, with keys, lists and objects.
+/// The limit on JSON values in all of a request's `encryptedValue`s together. Keys, arrays and objects count too.
 const MAX_EXTRA_VALUES: usize = 1 << 16;
-/// Begins each `encryptedValue` of agsh's, and names its format. AG-UI's clients keep that field and send it back
-/// unread, which is what a server's [`Extra`] needs.
+/// The prefix that marks an `encryptedValue` as agsh's, and gives its format version. AG-UI clients store that field
+/// and return it unchanged, so it can carry a model provider's [`Extra`] data between turns.
 const EXTRA_PREFIX: &str = "agsh-1:";
-/// The `encryptedValue` of a reply that was given up, and that the model is not shown again.
+/// The `encryptedValue` that marks a reply as abandoned. Such a reply is not sent to the model again.
 const ABANDONED: &str = "agsh-abandoned";
 const DAMAGED: &str = "an `encryptedValue` is damaged; send it back as it came";
 
-/// A `RunAgentInput`, or just a `message`. What the loop has no use for, such as `tools` and `state`, is passed over.
+/// AG-UI's `RunAgentInput`, or just a `message`. Fields that the agent loop does not use, such as `tools` and `state`,
+/// are ignored.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Input {
@@ -93,17 +94,18 @@ struct Decision {
     seconds: u64,
 }
 
+/// Encodes `extra` as an `encryptedValue`. Returns `None` if it is empty.
 pub(crate) fn encode(extra: &Extra) -> Option<String> {
     if extra.is_empty() { None } else { Some(format!("{EXTRA_PREFIX}{}", Value::from(extra.clone()))) }
 }
 
-/// A value that another server of AG-UI made is passed over.
+/// Decodes an `encryptedValue`. A value from another AG-UI server is ignored.
 fn decode(value: Option<&str>) -> Result<Extra, String> {
     let Some(json) = value.and_then(|value| value.strip_prefix(EXTRA_PREFIX)) else { return Ok(Extra::new()) };
     serde_json::from_str(json).map_err(|_| DAMAGED.into())
 }
 
-/// Counts their values before any is made.
+/// Checks that the `encryptedValue`s are valid JSON within [`MAX_EXTRA_VALUES`], without allocating the values.
 fn check_extras(messages: &[Message]) -> Result<(), String> {
     let of_calls = messages.iter().flat_map(|message| message.tool_calls.iter().flatten());
     let values = messages.iter().map(|it| &it.encrypted_value).chain(of_calls.map(|it| &it.encrypted_value));
@@ -116,7 +118,7 @@ fn check_extras(messages: &[Message]) -> Result<(), String> {
             DAMAGED.into()
         }
     })?;
-    // A value such as `1]` would end the list early.
+    // Check each value separately too, because one such as `1]` would end the counted list early.
     let is_valid_json = |json: &&str| serde_json::from_str::<serde::de::IgnoredAny>(json).is_ok();
     if extras.iter().all(is_valid_json) { Ok(()) } else { Err(DAMAGED.into()) }
 }
@@ -138,7 +140,8 @@ impl Message {
 }
 
 impl Input {
-    /// The ids of the thread and of the turn, which stand in where the client gave none.
+    /// Creates the event encoder for this turn. `id_prefix` must be unique. It also serves as the thread id and the
+    /// AG-UI run id if the client gave none.
     pub(crate) fn encoder(&self, id_prefix: String) -> EventEncoder {
         let thread_id = self.thread_id.clone().unwrap_or_else(|| id_prefix.clone());
         let run_id = self.run_id.clone().unwrap_or_else(|| id_prefix.clone());
@@ -164,7 +167,8 @@ impl Input {
         let mut messages = Vec::new();
         for (index, message) in self.messages.iter().enumerate() {
             match message.role {
-                // Results go behind their calls.
+                // Tool results are added after their calls, by `with_results`. Activity and reasoning are not sent to
+                // the model.
                 Role::Tool | Role::Activity | Role::Reasoning => {}
                 Role::Developer | Role::System => {
                     messages.push(json!({ "role": "system", "content": message.text()? }));
@@ -186,7 +190,8 @@ impl Input {
     }
 }
 
-/// Servers refuse a call that has no result behind it, as one has whose turn was cut short.
+/// Converts an assistant message, followed by a result for each of its tool calls. A call from an interrupted turn may
+/// have no result and gets a placeholder, because model providers reject a call without one.
 fn with_results(message: &Message, later: &[Message]) -> Result<Vec<Value>, String> {
     let mut messages = Vec::<Value>::new();
     let calls = message.tool_calls.as_deref().unwrap_or_default();
@@ -210,7 +215,8 @@ fn with_results(message: &Message, later: &[Message]) -> Result<Vec<Value>, Stri
     Ok(messages)
 }
 
-/// What the person is asked. The rights are the broker's words, and the reason the agent's.
+/// Builds the AG-UI interrupt that asks the user to approve `request`. The broker wrote the description of the rights,
+/// and the agent wrote the reason.
 pub(crate) fn interrupt(request: &CapabilityRequest, call_id: &str, expires_unix_nano: i64) -> Value {
     let properties = json!({ "approved": { "type": "boolean" }, "seconds": { "type": "integer", "minimum": 1 } });
     let message = format!("The agent asks for {}. Its reason: {}", request.rights.join("; "), request.reason);
@@ -225,17 +231,18 @@ pub(crate) fn interrupt(request: &CapabilityRequest, call_id: &str, expires_unix
     })
 }
 
+/// Encodes the events of one turn as AG-UI events.
 pub(crate) struct EventEncoder {
     thread_id: String,
     run_id: String,
-    /// Message ids are this and a count.
+    /// Each message id is this prefix followed by a counter.
     id_prefix: String,
     count: u64,
-    /// The message of the reply that is coming, which has its text and all its calls.
+    /// The message id of the model's current reply, which covers its text and all its tool calls.
     reply: Option<String>,
-    /// Its text is coming.
+    /// Whether `TEXT_MESSAGE_START` has been sent without its `TEXT_MESSAGE_END`.
     is_streaming_text: bool,
-    /// The id of agsh's own run.
+    /// The id of the agsh run, as opposed to AG-UI's `run_id`.
     run: Value,
 }
 

@@ -1,12 +1,13 @@
-//! The chats that wait at an interrupt for a person to come back.
+//! The chats that are parked at an interrupt until their user answers it.
 
 use std::collections::HashMap;
 use std::time::Instant;
 
-/// Who talks, and the id of the request.
+/// The user's name and the id of the capability request.
 pub(crate) type Key = (String, String);
 
-/// Names one wait. A run that asks again for what is pending waits at the same key a second time.
+/// Identifies one parking of a chat. The key cannot, because a run that repeats a pending request is parked again under
+/// the same key.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Ticket(u64);
 
@@ -28,7 +29,7 @@ impl<T> Default for ParkedChats<T> {
 }
 
 impl<T> ParkedChats<T> {
-    /// `began` is when the chat did.
+    /// Parks `chat`. `began` is when the chat started, which decides the order of eviction.
     pub(crate) fn add(&mut self, key: Key, chat: T, began: Instant) -> Ticket {
         self.issued += 1;
         let ticket = Ticket(self.issued);
@@ -48,7 +49,7 @@ impl<T> ParkedChats<T> {
         self.parked.retain(|_, entry| entry.ticket != ticket);
     }
 
-    /// Returns whether `user` had any.
+    /// Removes the oldest parked chat of `user`, and returns whether there was one.
     pub(crate) fn remove_oldest(&mut self, user: &str) -> bool {
         let oldest = self.parked.iter().filter(|(key, _)| key.0 == user).min_by_key(|(_, entry)| entry.began);
         let Some(ticket) = oldest.map(|(_, entry)| entry.ticket) else { return false };

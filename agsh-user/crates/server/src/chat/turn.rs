@@ -1,4 +1,4 @@
-//! One turn of a chat: a run of the loop, and what a person hears of it. Both of the human door's routes show this.
+//! One turn of a chat: a run of the agent loop, and the events that the user sees of it. Both chat routes use this.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -18,21 +18,22 @@ use tokio::sync::mpsc;
 
 use crate::chat::parked::ParkedChats;
 
-/// How long a run waits for the person to come back to an interrupt.
+/// How long a run waits for the user to answer an interrupt.
 const INTERRUPT_TIMEOUT: Duration = Duration::from_mins(15);
 
 pub(crate) enum Turn {
-    /// The conversation so far, in OpenAI's form.
+    /// Starts a run with the conversation so far, in OpenAI's message format.
     New(Vec<Value>),
-    /// With no `approved`, the person decides nothing and the run goes on. `false` also ends a grant made elsewhere.
+    /// Resumes a run that waits at an interrupt. If `approved` is `None`, the run continues with no decision from this
+    /// user. `Some(false)` also revokes a grant that was approved elsewhere.
     Resume { request_id: String, approved: Option<bool>, seconds: u64 },
 }
 
 pub(crate) enum TurnEvent {
     Started(RunId),
-    /// Never [`Step::Asked`].
+    /// A step of the agent loop. [`Step::Asked`] is reported as [`Self::Interrupt`] instead.
     Step(Step),
-    /// It ends the turn, and the run waits.
+    /// The agent has requested rights. This ends the turn, and the run waits to be resumed.
     Interrupt {
         request: Box<CapabilityRequest>,
         call_id: String,
@@ -46,13 +47,15 @@ struct Session {
     began: Instant,
 }
 
+/// The chats of one listener that wait at an interrupt.
 #[derive(Clone, Default)]
 pub(crate) struct Chats(Arc<Mutex<ParkedChats<Session>>>);
 
 type Sink = mpsc::Sender<Result<TurnEvent, ControlError>>;
 
 impl Chats {
-    /// Dropping the feed ends the run, as does the end of the person's token.
+    /// Starts or resumes a run, and returns the turn's events. The run ends if the stream is dropped or the principal's
+    /// token stops being valid.
     pub(crate) async fn take_turn(
         &self,
         control: &ControlApi,
@@ -76,7 +79,8 @@ impl Chats {
         })
     }
 
-    /// Nothing tells that a person has walked away from an interrupt, so their oldest makes room if need be.
+    /// Starts a run. There is no way to detect that a user has abandoned an interrupt, so at the limit on chats their
+    /// oldest parked chat is evicted.
     async fn begin(
         &self,
         control: &ControlApi,
@@ -93,7 +97,7 @@ impl Chats {
         Ok(Session { chat: started?, run: None, began: Instant::now() })
     }
 
-    /// A decision that is refused leaves the run waiting.
+    /// Applies the user's decision and resumes the parked run. If the decision is rejected, the run stays parked.
     async fn resume(
         &self,
         control: &ControlApi,
@@ -125,7 +129,7 @@ impl Chats {
         Ok(session)
     }
 
-    /// Sends all that happens but the last, which it returns once the run is over or waits.
+    /// Sends the turn's events to `sink`, except for the last. Returns that one when the run ends or is parked.
     async fn forward_events(
         &self,
         control: &ControlApi,
@@ -172,7 +176,8 @@ impl Chats {
         }
     }
 
-    /// Returns when it will be given up.
+    /// Keeps `session` until it is resumed, [`INTERRUPT_TIMEOUT`] passes, or the principal's token stops being valid.
+    /// Returns the time of the timeout, in Unix nanoseconds.
     fn park(&self, control: &ControlApi, principal: Principal, request_id: String, session: Session) -> i64 {
         let chats = self.clone();
         let control = control.clone();

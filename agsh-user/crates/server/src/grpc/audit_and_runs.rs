@@ -1,4 +1,4 @@
-//! `agsh.v1.Audit` and `agsh.v1.Runs`
+//! The `agsh.v1.Audit` and `agsh.v1.Runs` services.
 
 use agsh_api::proto::audit_server::Audit;
 use agsh_api::proto::runs_server::Runs;

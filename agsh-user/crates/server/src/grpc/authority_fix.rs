@@ -1,9 +1,9 @@
-//! Lets clients built on gRPC's C core (Python, C++, Ruby) connect with no options.
+//! Lets clients built on gRPC's C core (Python, C++, Ruby) connect to the Unix socket with default options.
 //!
-//! On a Unix socket they send the socket's percent-encoded path as `:authority`, and the h2 crate resets a
-//! stream whose authority has a `%`. agsh makes no use of that header, so this follows the HTTP/2 frames
-//! (RFC 9113) and HPACK fields (RFC 7541) that a client sends, and overwrites each such byte on its way in.
-//! No length changes, so both sides' header tables stay in step. It judges nothing: h2 still checks it all.
+//! They send the socket's percent-encoded path as `:authority`, and the h2 crate resets a stream whose authority
+//! contains `%`. agsh does not use that header, so this module tracks the client's HTTP/2 frames (RFC 9113) and HPACK
+//! fields (RFC 7541), and replaces each non-alphanumeric byte of the value with `-` before h2 reads it. No length
+//! changes, so the HPACK tables of both sides stay in sync. It validates nothing: h2 still checks all the input.
 
 const PREFACE_BYTES: usize = 24;
 const FRAME_HEADER_BYTES: usize = 9;
@@ -13,17 +13,18 @@ const PADDED: u8 = 0x08;
 const PRIORITY: u8 = 0x20;
 const PRIORITY_BYTES: usize = 5;
 const NAME: &[u8] = b":authority";
-/// Where that name is in HPACK's static table.
+/// The index of `:authority` in HPACK's static table.
 const NAME_INDEX: usize = 1;
 
-/// Follows one connection from its first byte, in pieces of any size.
+/// A streaming parser for one connection. It must see every byte from the first, in chunks of any size.
 pub(crate) struct AuthorityRewriter {
-    /// What is left of the current frame, in the order in which it comes.
+    /// This field and the next three describe the rest of the current frame, in wire order: the pad length byte, bytes
+    /// to skip, bytes of the header block, and bytes of padding.
     pad_length_is_next: bool,
     before_block: usize,
     block: usize,
     after_block: usize,
-    /// The next frame's header, so far.
+    /// The bytes of the next frame's header that have arrived so far.
     header: Vec<u8>,
     field: Field,
 }
@@ -81,7 +82,8 @@ impl AuthorityRewriter {
     }
 }
 
-/// The place within a header field. `is_authority` says that all so far fits an `:authority` with no Huffman coding.
+/// The parser's position within a header field. `is_authority` is true while everything so far matches an `:authority`
+/// field that is not Huffman-coded.
 #[derive(Clone, Copy)]
 enum Field {
     Start,
@@ -92,10 +94,10 @@ enum Field {
     Value { left: usize, is_authority: bool },
 }
 
-/// What a variable-length integer stands for.
+/// What an HPACK variable-length integer encodes.
 #[derive(Clone, Copy)]
 enum Number {
-    /// An index of a whole field, or a new table size. Nothing follows either.
+    /// The index of a complete field, or a table size update. No name or value follows either.
     Alone,
     NameIndex,
     NameLength {
@@ -108,7 +110,8 @@ enum Number {
 
 impl Field {
     fn after(self, byte: &mut u8) -> Self {
-        // The top bit marks Huffman coding in a length, and that more follows in the rest of an integer.
+        // In the first byte of a length, the top bit marks Huffman coding. In the later bytes of an integer, it is the
+        // continuation bit.
         let top_is_clear = *byte & 0x80 == 0;
         match self {
             Self::Start => match *byte {
@@ -172,7 +175,8 @@ mod tests {
         [&u32::try_from(payload.len()).unwrap().to_be_bytes()[1..], &[kind, flags, 0, 0, 0, 1], payload].concat()
     }
 
-    /// A connection with `mark` wherever an authority should be mended, and `%` wherever nothing should be.
+    /// Builds a client's byte stream, with `mark` at each position that must be rewritten and `%` at positions that
+    /// must not be.
     fn connection(mark: u8) -> Vec<u8> {
         let named = [b"\x40\x0a:authority\x03a".as_slice(), &[mark], b"b"].concat();
         let long = [b"\x01\x7f\x49".as_slice(), &[mark; 200]].concat();

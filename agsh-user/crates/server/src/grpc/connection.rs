@@ -1,4 +1,4 @@
-//! A connection as tonic takes it.
+//! Adapts a [`Connection`] to the traits that tonic requires.
 
 use std::io;
 use std::pin::Pin;

@@ -1,4 +1,4 @@
-//! `agsh.v1.Identities`
+//! The `agsh.v1.Identities` service.
 
 use agsh_api::proto::identities_server::Identities;
 use agsh_api::proto::{

@@ -1,4 +1,4 @@
-//! `agsh.v1.Inbox`
+//! The `agsh.v1.Inbox` service.
 
 use agsh_api::proto::inbox_server::Inbox;
 use agsh_api::proto::{

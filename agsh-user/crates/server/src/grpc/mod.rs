@@ -1,4 +1,4 @@
-//! The human door over gRPC. Each service only translates: [`ControlApi`] decides.
+//! The human door's gRPC server. The services only translate requests, and [`ControlApi`] authorizes and executes them.
 
 pub(crate) mod audit_and_runs;
 pub(crate) mod authority_fix;
@@ -30,11 +30,12 @@ use crate::connection::{Caller, Connection};
 use crate::grpc::connection::GrpcConnection;
 use crate::grpc::service::Service;
 
-/// HTTP/2 tells clients this number, and they queue further calls.
+/// The HTTP/2 limit on concurrent streams. Clients queue any further calls.
 const STREAMS_PER_CONNECTION: u32 = 32;
-/// A request holds no more than a few names and a short text.
+/// A request contains at most a few names and a short text.
 const MAX_REQUEST_BYTES: usize = 16 << 10;
-/// What a client may send ahead of its being read. Requests are small, so the least that HTTP/2 starts with.
+/// The flow-control window, which bounds how much unread data a client can send. Requests are small, so this is
+/// HTTP/2's initial default.
 const WINDOW_BYTES: u32 = 65_535;
 
 #[derive(Debug, thiserror::Error)]
@@ -82,7 +83,7 @@ pub(crate) async fn serve(connections: mpsc::Receiver<Connection>, control: Cont
     Ok(server.serve_with_incoming(connections).await?)
 }
 
-/// Stands before every service, so that none answers a caller who is not a person.
+/// Middleware that authenticates every request, so that no service answers a caller who is not a principal.
 async fn identify(
     State(control): State<ControlApi>,
     mut request: axum::extract::Request,
@@ -97,7 +98,7 @@ async fn identify(
     match principal {
         Ok(principal) => {
             request.extensions_mut().insert(principal);
-            // A check of the chain takes as long as the log is.
+            // Verifying the hash chain takes time proportional to the log's length, so it has no timeout.
             if request.uri().path() == "/agsh.v1.Audit/Verify" {
                 return next.run(request).await;
             }

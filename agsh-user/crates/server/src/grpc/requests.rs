@@ -1,4 +1,4 @@
-//! `agsh.v1.Requests`
+//! The `agsh.v1.Requests` service.
 
 use agsh_api::proto::requests_server::Requests;
 use agsh_api::proto::{

@@ -1,4 +1,4 @@
-//! `agsh.v1.Secrets`
+//! The `agsh.v1.Secrets` service.
 
 use agsh_api::proto::secrets_server::Secrets;
 use agsh_api::proto::{

@@ -1,4 +1,4 @@
-//! What the gRPC services share.
+//! Types and helpers that the gRPC services share.
 
 use std::pin::Pin;
 
@@ -6,12 +6,12 @@ use agsh_broker::{ControlApi, EventStream, Principal};
 use tokio_stream::{Stream, StreamExt as _};
 use tonic::{Request, Response, Status};
 
-/// Implements every service of `agsh.v1`, by passing each call on.
+/// Implements every service of `agsh.v1` by forwarding each call to [`ControlApi`].
 pub(crate) struct Service {
     pub control: ControlApi,
 }
 
-/// The person behind a request.
+/// Returns the principal that the authentication middleware attached to `request`.
 pub(crate) fn principal<T>(request: &Request<T>) -> Result<Principal, Status> {
     request.extensions().get().cloned().ok_or_else(|| Status::permission_denied("unknown caller"))
 }

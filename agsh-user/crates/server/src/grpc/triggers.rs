@@ -1,4 +1,4 @@
-//! `agsh.v1.Triggers` and `agsh.v1.Chat`, which both rest on warrants.
+//! The `agsh.v1.Triggers` and `agsh.v1.Chat` services, which both manage stored launches.
 
 use agsh_api::proto::chat_server::Chat;
 use agsh_api::proto::triggers_server::Triggers;

@@ -1,4 +1,5 @@
-//! The routes about runs and their events. Each only translates: [`ControlApi`](crate::broker::control) decides.
+//! The routes for runs and their events. They only translate requests, and [`agsh_broker::ControlApi`] authorizes and
+//! executes them.
 
 use std::convert::Infallible;
 
@@ -24,14 +25,14 @@ pub(crate) type Authenticated = Extension<Principal>;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct EventQuery {
-    /// The last event wanted of a timeline.
+    /// The sequence number of the last timeline event to return.
     through: Option<u64>,
-    /// Whether to include what the kernel allowed.
+    /// Whether to include events for accesses that the kernel allowed.
     #[serde(default)]
     allowed: bool,
 }
 
-/// An event as the command line's JSON has it, with its line of text and without a run's manifest.
+/// Returns an event in the command line's JSON format, with a one-line `summary` added and the run's manifest removed.
 fn event_json(mut event: Event) -> Value {
     if let Some(Kind::RunStarted(started)) = &mut event.kind {
         started.manifest.clear();
@@ -54,7 +55,7 @@ pub(crate) async fn me(Extension(principal): Authenticated) -> Response {
 }
 
 pub(crate) async fn runs(State(state): State<ListenerState>, Extension(principal): Authenticated) -> Reply {
-    // Past runs are known only from their events.
+    // Past runs are read from the log, so listing them needs the scope to read events.
     Ok(reply::json(&state.control.runs(&principal, principal.needs(Scope::EventsRead).is_ok()).await?))
 }
 
@@ -132,7 +133,8 @@ pub(crate) async fn stream(
         Ok(News::Requests) => frame("requests", json!({})),
         Err(error) => frame("end", json!({ "error": error.to_string() })),
     });
-    // Whatever the client reads once it has this, the stream misses nothing that came after.
+    // `ready` tells the client that the subscription is active. It can then fetch the current state without missing a
+    // later change.
     let frames = tokio_stream::once(frame("ready", json!({}))).chain(frames).map(Ok::<_, Infallible>);
     Ok(Sse::new(frames).keep_alive(KeepAlive::default()).into_response())
 }

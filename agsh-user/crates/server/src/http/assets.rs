@@ -1,4 +1,4 @@
-//! The board's files, which are part of the binary.
+//! Serves the board's static files, which are embedded in the binary.
 
 use axum::extract::Path;
 use axum::http::{StatusCode, header};

@@ -1,4 +1,4 @@
-//! The two routes for chat, which show one turn whole or as it happens.
+//! The chat routes. One returns a whole turn as a single response, and the other streams it as AG-UI events.
 
 use std::convert::Infallible;
 
@@ -22,17 +22,18 @@ use crate::http::api::Authenticated;
 use crate::http::reply::{self, Reply};
 use crate::http::state::ListenerState;
 
-/// A client sends the whole conversation with each turn.
+/// Larger than for other routes, because a client sends the whole conversation with each turn.
 pub(crate) const MAX_BODY_BYTES: usize = 4 << 20;
 
-/// What an answer in one piece lists, and the broker therefore holds.
+/// These three limits bound what the broker buffers for a non-streaming response.
 const MAX_CALLS: usize = 4096;
 const MAX_NOTICES: usize = 64;
 const MAX_NAME_BYTES: usize = 64;
 
 type Body = Result<Json<Input>, JsonRejection>;
 
-/// A client needs the model's words as they are, so these are escaped as JSON and not spelled out.
+/// Serializes `value` with control characters as JSON escapes. Unlike [`reply::json`], this is lossless: a client needs
+/// the model's exact text.
 fn verbatim_json(value: &Value) -> String {
     output::json(value).unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! What stands between a browser and the routes: the login, and the defences against other sites.
+//! The board's security middleware: authentication, login sessions, and defences against cross-site requests.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -19,7 +19,8 @@ use crate::http::reply::{self, HttpError, Reply};
 use crate::http::state::ListenerState;
 
 const CSRF_HEADER: &str = "x-csrf-token";
-/// More than there are paths and domains for which a browser would send one of that name.
+/// The limit on session cookies tried for one request. It exceeds the number of paths and domains for which a browser
+/// could send a cookie of the same name.
 const MAX_COOKIES: usize = 32;
 const HEADERS: [(&str, &str); 7] = [
     (
@@ -31,7 +32,7 @@ const HEADERS: [(&str, &str); 7] = [
     ("cache-control", "no-store"),
     ("cross-origin-opener-policy", "same-origin"),
     ("cross-origin-resource-policy", "same-origin"),
-    // With `no-referrer`, a browser may send `Origin: null` to the page's own server.
+    // Not `no-referrer`, with which a browser may send `Origin: null` even to the page's own server.
     ("referrer-policy", "same-origin"),
     ("x-content-type-options", "nosniff"),
     ("x-frame-options", "DENY"),
@@ -56,13 +57,14 @@ fn is_loopback(host: &str) -> bool {
     })
 }
 
-/// Refuses what another site's page has sent. A browser names the origin of every such request that could change
-/// anything; a client with a bearer token need not, since a page cannot make a browser add one.
+/// Rejects cross-site requests. Browsers send `Origin` with every cross-site request that could change state. A client
+/// with a bearer token may omit it, because a page cannot make a browser add that token.
 pub(crate) async fn check_origin(State(state): State<ListenerState>, request: Request, next: Next) -> Reply {
     let refuse = |why: &str| Err(HttpError(StatusCode::FORBIDDEN, why.into()));
     let headers = request.headers();
     let host = header_text(headers, "host").unwrap_or_default();
-    // With TLS the certificate shows that the name is this server's. Without, any site can point its name here.
+    // Prevent DNS rebinding: any site can point its name at this address. With TLS, the certificate proves that the
+    // name belongs to this server.
     if !state.has_tls && !is_loopback(host) {
         return refuse("without TLS, the board answers only to localhost and loopback addresses");
     }
@@ -77,7 +79,8 @@ pub(crate) async fn check_origin(State(state): State<ListenerState>, request: Re
 }
 
 impl ListenerState {
-    /// Cookies take no account of ports, so each listener's has a name of its own.
+    /// Returns the name of the session cookie. It includes the port, because cookies are shared between all ports of a
+    /// host.
     fn cookie_name(&self) -> String {
         format!("{}agsh-{}", if self.has_tls { "__Host-" } else { "" }, self.port)
     }
@@ -89,7 +92,8 @@ impl ListenerState {
         [(header::SET_COOKIE, cookie)]
     }
 
-    /// A server on another port can set cookies of the same name, which may come first.
+    /// Returns a candidate session for each cookie with this listener's name. There can be several, because a server on
+    /// another port can set cookies of the same name, which may come first.
     fn sessions(&self, headers: &HeaderMap) -> Vec<Session> {
         let lines = headers.get_all(header::COOKIE).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
         let line = lines.collect::<Vec<_>>().join(";");
@@ -111,7 +115,7 @@ impl ListenerState {
     }
 }
 
-/// Lets through only a person, known by a bearer token or by a login.
+/// Middleware that requires a principal, authenticated by a bearer token, a login session or a client certificate.
 pub(crate) async fn identify(
     State(state): State<ListenerState>,
     Extension(remote): Extension<Arc<Remote>>,
@@ -120,7 +124,7 @@ pub(crate) async fn identify(
 ) -> Reply {
     let principal = state.principal(&remote, request.headers()).await?;
     request.extensions_mut().insert(principal);
-    // The other routes are those of chat, whose answers take as long as their runs may.
+    // Only `/api/` has a timeout. A chat response takes as long as its run does.
     if request.uri().path().starts_with("/api/") {
         return Ok(control::in_time(next.run(request)).await?);
     }

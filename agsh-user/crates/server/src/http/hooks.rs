@@ -1,4 +1,5 @@
-//! The route for webhooks. It takes no cookie, so another site's page gains nothing by it, and it needs no Origin.
+//! The webhook route. It ignores cookies, so a cross-site request gains nothing, and it is exempt from the `Origin`
+//! check.
 
 use std::sync::Arc;
 

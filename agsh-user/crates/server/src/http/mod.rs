@@ -1,4 +1,4 @@
-//! The human door over HTTP: the board, the JSON that it reads, chat and webhooks.
+//! The human door's HTTP server: the board, its JSON API, chat and webhooks.
 
 pub(crate) mod api;
 pub(crate) mod assets;
@@ -26,9 +26,9 @@ use crate::connection::{AUTH_TIMEOUT, Caller, Connection};
 use crate::http::reply::HttpError;
 use crate::http::state::ListenerState;
 
-/// A body holds a token, or a few numbers and a note.
+/// A typical body contains a token, or a few numbers and a note.
 const MAX_BODY_BYTES: usize = 16 << 10;
-/// A browser sends the cookies of every server on the host, so this leaves room.
+/// Generous, because a browser sends the cookies of every server on the host.
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
 struct Route {
@@ -51,7 +51,7 @@ impl Route {
     }
 }
 
-/// The routes that anyone may use, those that need a person, and those for other servers.
+/// Returns three groups of routes: public ones, those that require a principal, and webhooks.
 fn routes() -> [Vec<Route>; 3] {
     let open = vec![get("/", assets::page), get("/assets/{name}", assets::asset), post("/api/v1/login", guard::log_in)];
     let guarded = vec![
@@ -102,7 +102,7 @@ pub(crate) async fn serve(mut connections: mpsc::Receiver<Connection>, state: Li
         let service = hyper::service::service_fn(move |request| router.clone().oneshot(request));
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(AUTH_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
-        // A connection's failure is its client's to report.
+        // Connection errors are ignored here. The client sees them and reports them.
         tokio::spawn(http.serve_connection(TokioIo::new(connection), service));
     }
 }

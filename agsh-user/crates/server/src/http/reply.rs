@@ -1,4 +1,4 @@
-//! The JSON that goes out.
+//! Builds JSON responses and error responses.
 
 use agsh_base::text;
 use agsh_broker::ControlError;
@@ -13,8 +13,8 @@ pub(crate) type Reply = Result<Response, HttpError>;
 
 pub(crate) struct HttpError(pub StatusCode, pub String);
 
-/// `value` with the control characters and direction marks of every string spelled out, as the command line
-/// shows them. So no part of the page can forget to.
+/// Replaces control characters and bidi marks in every string of `value` with visible escapes, as the command line
+/// does. Doing it on the server means that no part of the board can forget to.
 pub(crate) fn printable(value: Value) -> Value {
     match value {
         Value::String(string) => text::printable(&string).into(),

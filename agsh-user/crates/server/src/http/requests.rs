@@ -1,4 +1,4 @@
-//! The routes about what runs have asked for.
+//! The routes for runs' capability requests.
 
 use agsh_api::proto::{ApproveRequest, ListRequestsRequest, RefuseRequest, RevokeRequest};
 use axum::extract::rejection::JsonRejection;

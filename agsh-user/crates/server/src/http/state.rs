@@ -4,7 +4,7 @@ use agsh_broker::ControlApi;
 
 use crate::chat::turn::Chats;
 
-/// One listener.
+/// One listener's configuration, and its handles to the broker.
 #[derive(Clone)]
 pub(crate) struct ListenerState {
     pub control: ControlApi,

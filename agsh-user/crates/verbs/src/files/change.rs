@@ -1,4 +1,4 @@
-//! Verbs that change files and their names.
+//! Verbs that write, move and remove files.
 
 use agsh_base::text;
 use agsh_common::rights::Rights;
@@ -11,9 +11,9 @@ use crate::context::{Call, Context};
 use crate::failure::Failure;
 use crate::verb::{Effect, Verb};
 
-/// What one call may write, or give as its edits.
+/// The limit on the content of one write, or on the total size of one call's edits.
 const MAX_WRITE_BYTES: usize = 4 << 20;
-/// Each is a pass over the file.
+/// Each edit costs one pass over the file.
 const MAX_EDITS: usize = 100;
 
 fn check_size(size: usize) -> Result<(), Failure> {
@@ -25,14 +25,16 @@ fn check_size(size: usize) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Tells the worker of grants that came after the start. It only chooses how a file is written: the kernel still decides.
+/// Returns whether the rules allow writing `path` through a temporary file. The worker cannot tell, because it does not
+/// know of grants made after the run started. This only selects the method: the kernel still enforces the rules.
 fn may_stage(context: &Context, path: &str) -> bool {
     let path = text::to_path(path);
     context.decide(path.with_file_name(temporary_name(0)), Rights::WRITE | Rights::REMOVE).allowed
         && context.decide(path, Rights::WRITE).allowed
 }
 
-/// An empty path means the cwd elsewhere. Here it is more likely a slip, and too costly a one.
+/// Rejects an empty path. Other verbs treat it as the cwd, but in a move or removal it is probably a mistake, and a
+/// destructive one.
 fn check_not_empty(path: &str) -> Result<(), Failure> {
     if path.is_empty() { Err(Failure::Error("a path is empty; nothing was changed".into())) } else { Ok(()) }
 }
@@ -151,7 +153,7 @@ pub(crate) struct MovePath {
 
 #[derive(Serialize, JsonSchema)]
 pub(crate) struct Moved {
-    /// The new one.
+    /// The new path.
     path: String,
 }
 

@@ -1,4 +1,4 @@
-//! Verbs on files.
+//! Verbs that work on files.
 
 pub(crate) mod change;
 pub(crate) mod read;

@@ -15,12 +15,12 @@ use crate::fan_out::MAX_ITEMS;
 use crate::json::is_default;
 use crate::verb::{Effect, Verb};
 
-/// Far more than a model reads at once, and little enough to hold for many calls.
+/// Far more than a model reads at once, yet small enough to hold in memory for many calls.
 const MAX_TEXT_BYTES: u64 = 1 << 20;
-/// As base64, that is the 5 MB that models take as one image.
+/// Encoded as base64, this is the 5 MB that model APIs accept for one image.
 const MAX_MEDIA_BYTES: u64 = 3_750_000;
 const MAX_ENTRIES: usize = 10_000;
-/// A client may fail the model's whole request over an image of any other type.
+/// The image types that are returned as media. Any other type can make a client's whole model request fail.
 const IMAGE_TYPES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 
 #[derive(Deserialize, JsonSchema)]
@@ -40,13 +40,13 @@ pub(crate) struct ReadFile {
 pub(crate) struct Excerpt {
     path: String,
     content: String,
-    /// Of the whole file.
+    /// The size of the whole file, in bytes.
     size: u64,
     #[serde(skip_serializing_if = "is_default")]
     binary: bool,
     #[serde(flatten)]
     description: Option<Binary>,
-    /// The limit ended the content, before the file or the lines that were asked for did.
+    /// Whether the size limit cut the content short of the end of the file or of the requested lines.
     #[serde(skip_serializing_if = "is_default")]
     truncated: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -103,7 +103,7 @@ impl Verb for ReadFile {
 }
 
 impl Excerpt {
-    /// Its type, if a client can show or play it.
+    /// Returns the file's media type, if it is one that clients can display or play.
     fn media_type(&self) -> Option<&str> {
         let media_type = self.description.as_ref()?.media_type.as_str();
         if IMAGE_TYPES.contains(&media_type) || media_type.starts_with("audio/") { Some(media_type) } else { None }
@@ -156,7 +156,7 @@ impl Verb for ListDir {
     }
 }
 
-/// The call that reads every file of a list that has these `kinds`.
+/// Suggests a call that reads every regular file in the list `handle`, whose entries have the given `kinds`.
 pub(crate) fn read_all_hint(kinds: impl ExactSizeIterator<Item = Kind>, handle: &str) -> Option<Hint> {
     let why = "read every file";
     let total = kinds.len();
@@ -186,7 +186,7 @@ pub(crate) struct Info {
     path: String,
     kind: Kind,
     size: u64,
-    /// In octal.
+    /// The permission bits, in octal.
     mode: String,
     modified: String,
     #[serde(skip_serializing_if = "Option::is_none")]

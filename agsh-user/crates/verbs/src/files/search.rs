@@ -1,4 +1,4 @@
-//! Verbs that look through a tree.
+//! Verbs that search a directory tree.
 
 use agsh_jobs::details::{Found, FoundFile, FoundLine, Scope, Search};
 use agsh_jobs::job::Job;
@@ -13,9 +13,9 @@ use crate::files::read::{ReadFile, read_all_hint};
 use crate::json::is_default;
 use crate::verb::{Effect, Verb};
 
-/// More is better had from `read_file`.
+/// For more context than this, `read_file` is the better tool.
 const MAX_CONTEXT_LINES: usize = 20;
-/// Each of these is compiled to a regular expression.
+/// Each glob is compiled to a regular expression.
 const MAX_EXCLUDES: usize = 100;
 const MAX_PATTERN_BYTES: usize = 16 << 10;
 
@@ -44,7 +44,7 @@ pub(crate) struct Files {
     entries: Vec<FoundFile>,
     #[serde(skip_serializing_if = "is_default")]
     truncated: bool,
-    /// How many could not be read.
+    /// The number of entries that could not be read.
     #[serde(skip_serializing_if = "is_default")]
     skipped: u64,
 }

@@ -1,4 +1,5 @@
-//! Checks, before anything runs, that each step can take what the one before gives. The verbs' schemas are the types.
+//! Type-checks a pipeline before it runs: each step must accept the output of the previous one. The verbs' JSON Schemas
+//! serve as the types.
 
 use serde_json::{Value, json};
 
@@ -8,11 +9,11 @@ use crate::pipeline::field::WHOLE;
 use crate::pipeline::step::{Invocation, Step};
 use crate::schema;
 
-/// What a step gives.
+/// The type of a step's output.
 pub(crate) struct Shape {
-    /// Null where it is known only once the step has run, as after jq.
+    /// The output's JSON Schema. Null if it is unknown until the step has run, as for jq.
     schema: Value,
-    /// The field that is its list.
+    /// The name of the field that holds the output's list, if it has one.
     list: Option<&'static str>,
 }
 
@@ -40,7 +41,8 @@ fn names(schema: &Value) -> String {
     fields.map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ")
 }
 
-/// The schema of a field of `object`, which is what the step before gives or one of its items.
+/// Returns the schema of the field `name`. `object` is the schema of the previous step's output, or of one of its
+/// items.
 fn field<'a>(object: &'a Value, name: &str) -> Result<&'a Value, Failure> {
     if name == WHOLE {
         return Ok(object);
@@ -56,7 +58,7 @@ fn field<'a>(object: &'a Value, name: &str) -> Result<&'a Value, Failure> {
     }
 }
 
-/// `input` is `None` for the first step.
+/// Checks `step`, and returns the type of its output. `input` is `None` for the first step.
 pub(crate) fn step(context: &Context, step: &mut Step, input: Option<&Shape>) -> Result<Shape, Failure> {
     let no_input =
         || Failure::Error("it works on what the step before gives, and there is none; begin with a tool".into());
@@ -109,7 +111,7 @@ pub(crate) fn step(context: &Context, step: &mut Step, input: Option<&Shape>) ->
     }
 }
 
-/// Without what is added only for a model.
+/// Returns the verb's output schema, without the fields that are added only to results for a model.
 fn output(invocation: &Invocation) -> Value {
     let mut schema = Value::from(invocation.entry.spec.output_schema.clone());
     if let Some(fields) = schema["properties"].as_object_mut()
@@ -120,7 +122,7 @@ fn output(invocation: &Invocation) -> Value {
     schema
 }
 
-/// Checks the arguments that are written out, and the names of those that are bound.
+/// Checks the literal arguments, and the names of the bound ones.
 fn arguments(context: &Context, invocation: &Invocation) -> Result<(), Failure> {
     let Invocation { entry, arguments, bindings } = invocation;
     if bindings.is_empty() {
@@ -156,7 +158,8 @@ fn bindings(invocation: &Invocation, source: &Value) -> Result<(), Failure> {
     Ok(())
 }
 
-/// The field that a jq filter starts by reading, if it plainly does so. A wrong name there gives null, not an error.
+/// Returns the field that a jq filter reads first, if that is obvious from its text. It is worth checking because jq
+/// returns null for a misspelled field, and not an error.
 fn leading_field(filter: &str) -> Option<&str> {
     let rest = filter.trim().trim_start_matches(['[', ' ']).strip_prefix('.')?;
     let (name, rest) = rest.split_at(rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(rest.len()));

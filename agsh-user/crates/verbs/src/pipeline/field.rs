@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-/// As a field, the whole of what the step before gave.
+/// The field name that selects the whole value.
 pub(crate) const WHOLE: &str = ".";
 
 /// Returns the field `name` of `value`. A value that is not an object has no fields, and is returned whole.

@@ -1,4 +1,4 @@
-//! The `filter` step: keeps the items of a list by one field.
+//! The `filter` step, which selects the items of a list by matching one field.
 
 use std::time::{Duration, Instant};
 
@@ -12,13 +12,14 @@ use crate::failure::Failure;
 use crate::json;
 use crate::pipeline::field::select;
 
-/// Patterns are compiled and matched in the broker, which all runs share, so they stay small and shallow.
+/// Patterns are compiled and matched in the broker, which all runs share, so their number and size are limited.
 const MAX_PATTERNS: usize = 32;
 const MAX_PATTERN_BYTES: usize = 256;
 const MAX_REGEX_BYTES: usize = 256 << 10;
-/// A glob or a regular expression is for names and lines. jq, which has limits of its own, is for contents.
+/// Globs and regular expressions are meant for names and single lines. Longer content is for jq, which has its own
+/// limits.
 const MAX_MATCHED_BYTES: usize = 4 << 10;
-/// Matching lets other runs' calls in after each turn, and gives up after as long as jq may take.
+/// Matching yields to other tasks after each time slice. It fails after `MAX_TIME`, which equals jq's CPU limit.
 const TIME_SLICE: Duration = Duration::from_millis(2);
 const MAX_TIME: Duration = Duration::from_secs(10);
 
@@ -33,14 +34,15 @@ pub(crate) struct FilterArgs {
 #[derive(Clone)]
 pub(crate) struct Filter {
     pub field: String,
-    /// The field is in the items' schema, though each of them may leave it out.
+    /// Whether the items' schema declares the field. If so, it is not an error for every item to omit it.
     pub is_typed: bool,
-    /// `None` lets everything in.
+    /// `None` includes every item.
     include: Option<Vec<Pattern>>,
     exclude: Vec<Pattern>,
 }
 
-/// With the text that it was written as. A number or a truth value matches only what is written the same.
+/// A pattern's source text and its compiled form. A number or boolean matches only a pattern that spells the same
+/// value.
 #[derive(Clone)]
 struct Pattern(String, PatternKind);
 
@@ -77,7 +79,7 @@ impl Pattern {
     fn matches(&self, value: &Value) -> Result<bool, Failure> {
         let Self(source, kind) = self;
         Ok(match (value, kind) {
-            // A name such as `[id].tsx` is not among those that it matches as a glob.
+            // Try an exact match first, because a name such as `[id].tsx` does not match itself as a glob.
             (Value::String(text), _) if text == source => true,
             (Value::String(text), PatternKind::Glob(_) | PatternKind::Regex(_)) if text.len() > MAX_MATCHED_BYTES => {
                 return Err(Failure::Error(format!(
@@ -161,7 +163,7 @@ impl Filter {
                 tokio::task::yield_now().await;
                 slice_start = Instant::now();
             }
-            // Results leave out a flag that is false.
+            // Treat a missing field as false, because results omit false flags.
             let value = self.value(&item).unwrap_or(&Value::Bool(false));
             let is_included = match &self.include {
                 Some(include) => any_matches(include, value)?,

@@ -1,5 +1,6 @@
-//! jq filters. One can loop or grow for ever, so each runs in a process of its own, which has no environment,
-//! can open nothing, and is limited in time and memory. Even its parsing stays out of the broker.
+//! Runs jq filters. A filter can loop or allocate without bound, so each runs in its own process, which has an empty
+//! environment, cannot open files, and has CPU and memory limits. The filter is parsed there too, and never in the
+//! broker.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -27,35 +28,38 @@ use crate::failure::Failure;
 use crate::fan_out::MAX_STEP_OUTPUT_BYTES;
 use crate::results::cut;
 
-/// With this argument, `agsh-broker` runs one filter and exits.
+/// The argument that makes `agsh-broker` run one filter and exit.
 pub const ARGUMENT: &str = "jq";
-/// Unless the manifest's quota for a call is lower. A filter over the largest input takes about a second.
+/// The CPU limit, unless the manifest's limit for a call is lower. A filter over the largest input takes about a
+/// second.
 const MAX_CPU_SECONDS: u64 = 10;
 const MAX_MEMORY_BYTES: u64 = 512 << 20;
-/// Small values take far more of the broker's memory than their JSON does.
+/// The limit on values in the output. Small values use far more of the broker's memory than their JSON size suggests.
 const MAX_VALUES: usize = 250_000;
-/// Leaves room for the messages around it, under the 128 levels that readers of JSON take.
+/// The limit on the output's nesting. With the enclosing messages, it stays under the 128 levels that JSON parsers
+/// accept.
 const MAX_DEPTH: usize = 64;
-/// They reach beyond the input and the output.
+/// Builtins that are disabled because they access something other than the filter's input and output.
 const DISABLED_BUILTINS: [&str; 9] =
     ["env", "halt", "halt_error", "debug", "debug_empty", "stderr", "stderr_empty", "input", "inputs"];
 
-/// Filters of all runs at once, which bounds their memory together.
+/// Limits concurrent filters across all runs, which bounds their total memory.
 static GLOBAL_PERMITS: Semaphore = Semaphore::const_new(4);
-/// One user's runs take turns among themselves first, so that they never hold all of those.
+/// A filter takes one of its user's permits first, so that one user can never hold all the global permits.
 static PERMITS_BY_USER: Mutex<BTreeMap<u32, Arc<Semaphore>>> = Mutex::new(BTreeMap::new());
 const MAX_FILTERS_PER_USER: usize = 2;
 
 #[derive(Serialize, Deserialize)]
 struct FilterRequest<V> {
     filter: String,
-    /// No input only has the filter compiled.
+    /// If there are no inputs, the filter is only compiled.
     inputs: Vec<V>,
     cpu_seconds: u64,
     memory_bytes: u64,
 }
 
-/// Gives the filter's output if it has just one, and otherwise the list of them.
+/// Runs `filter` in a child process. Returns its output if there is exactly one, and otherwise an array of its outputs.
+/// With no `input`, this only checks that the filter compiles.
 pub(super) async fn run(context: &Context, filter: &str, input: Option<Value>) -> Result<Value, Failure> {
     let limits = context.evaluator().sealed().limits.clone();
     let cpu_seconds = limits.call_cpu_time_secs.unwrap_or(u64::MAX).min(MAX_CPU_SECONDS);
@@ -98,7 +102,7 @@ pub(super) async fn run(context: &Context, filter: &str, input: Option<Value>) -
     }
 }
 
-/// The child's side.
+/// The entry point of the child process: receives one request, applies its limits, and sends back the outputs.
 pub fn serve(socket: &UnixStream) -> std::io::Result<()> {
     nix::sys::prctl::set_dumpable(false)?;
     let FilterRequest { filter, inputs, cpu_seconds, memory_bytes } = wire::receive(socket)?;
@@ -150,6 +154,7 @@ fn evaluate(code: &str, inputs: Vec<Val>) -> Result<Vec<Value>, String> {
     Ok(outputs)
 }
 
+/// Adds the number of values in `value` to `values`. Fails if the total or the depth is over its limit.
 fn count(value: &Value, depth: usize, values: &mut usize) -> Result<(), String> {
     *values += 1;
     if *values > MAX_VALUES {

@@ -1,4 +1,4 @@
-//! `pipeline`: calls whose results go to one another, and not through the model.
+//! The `pipeline` verb, which chains calls so that intermediate results do not pass through the model.
 
 pub(crate) mod check;
 pub(crate) mod field;
@@ -23,9 +23,9 @@ use crate::pipeline::step::{Invocation, Step};
 use crate::results::cut;
 use crate::verb::{Effect, Verb, entry};
 
-/// Work that needs more is better done in parts, each of which the model can check.
+/// Longer work is better split into several pipelines, so that the model can check each result.
 const MAX_STEPS: usize = 16;
-/// The steps as JSON. Content that is larger should come from a file.
+/// The limit on the steps' size as JSON. Larger content should come from a file.
 const MAX_DEFINITION_BYTES: usize = 256 << 10;
 
 pub(crate) fn entries() -> Vec<Entry> {
@@ -41,16 +41,16 @@ pub(crate) struct Pipeline {
 
 #[derive(Default, Serialize, JsonSchema)]
 pub(crate) struct PipelineOutput {
-    /// What the last step gave.
+    /// The output of the last step.
     result: Value,
     calls: usize,
-    /// How many items of a `for_each` failed, which a later step could hide.
+    /// The number of `for_each` items that failed. It is reported here because a later step could drop them.
     #[serde(skip_serializing_if = "is_default")]
     failed: usize,
-    /// Some step gave only part of what there is.
+    /// Whether any step returned a partial result.
     #[serde(skip_serializing_if = "is_default")]
     truncated: bool,
-    /// The field of `result` that is its list.
+    /// The name of the field of `result` that holds its list, if it has one.
     #[serde(skip)]
     list: Option<&'static str>,
 }
@@ -63,7 +63,7 @@ impl Verb for Pipeline {
         bind passes fields on as arguments: \"path\" or {argument:field}. filter and for_each give an array.";
     const EFFECT: Effect = Effect::Anything;
     const LIST: Option<&str> = Some("result");
-    // Each step answers for itself.
+    // Each step is checked against the limits separately.
     const ALLOWED_AT_LIMIT: bool = true;
     const HANDLES_DEADLINE: bool = true;
     type Output = PipelineOutput;
@@ -115,7 +115,7 @@ impl Pipeline {
         Ok(())
     }
 
-    /// Reads and checks every step. Compiling jq takes a process, so that comes last.
+    /// Parses and type-checks every step. jq filters are compiled last, because each needs a process.
     async fn plan(&self, context: &Call) -> Result<Vec<Step>, Failure> {
         let refused =
             |index| move |failure| self.name_failed_step(context, index, "was refused, so nothing was run", failure);
@@ -136,7 +136,7 @@ impl Pipeline {
         Ok(steps)
     }
 
-    /// Says which step a failure is of.
+    /// Prefixes the message of `failure` with the step's number and name.
     fn name_failed_step(&self, context: &Context, index: usize, what: &str, failure: Failure) -> Failure {
         let name = |cause: String| {
             format!("step {} ({}) {what}: {cause}", index + 1, step::label(context, &self.pipeline[index]))
@@ -187,7 +187,7 @@ impl PipelineOutput {
         fan_out::check_size(cut::memory_size(&self.result))
     }
 
-    /// Does `work` as a call of its own, so that it is charged, logged and timed as any other is.
+    /// Runs `work` as a separate call, so that it is charged, logged and timed like any other.
     async fn reshape<F: Future<Output = Result<Value, Failure>> + Send + 'static>(
         &mut self,
         call: &Call,
@@ -211,7 +211,7 @@ impl PipelineOutput {
         items: Vec<Value>,
     ) -> Result<Value, Failure> {
         fan_out::check_item_count(items.len())?;
-        // An item that failed in an earlier step keeps its place and its error.
+        // An item that failed in an earlier step is passed through with its error, in the same position.
         let has_failed = |item: &Value| item["error"]["message"].is_string();
         // If no item can be bound, the step itself is wrong, so fail it as a whole.
         let mut succeeded = items.iter().filter(|item| !has_failed(item));
@@ -243,7 +243,8 @@ fn is_partial(result: &Value) -> bool {
     result["truncated"] == true || result["timed_out"] == true
 }
 
-/// jq gives a single output as itself, so anything that is not a list counts as a list of one.
+/// Returns the items of a step's output. A value that is not a list counts as a list of one, because a single jq output
+/// is not wrapped in an array.
 fn items(mut input: Value, list: Option<&str>) -> Vec<Value> {
     match list.and_then(|list| input.get_mut(list)).map(Value::take).unwrap_or(input) {
         Value::Array(items) => items,

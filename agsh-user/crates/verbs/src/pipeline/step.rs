@@ -1,4 +1,4 @@
-//! A pipeline's steps, read from what the model wrote.
+//! Parses a pipeline's steps from the JSON that the model wrote.
 
 use std::collections::BTreeMap;
 
@@ -24,7 +24,7 @@ pub(crate) enum Step {
 pub(crate) struct Invocation {
     pub entry: &'static Entry,
     pub arguments: Object,
-    /// For each further argument, the field that gives it.
+    /// Maps each bound argument to the input field that supplies its value.
     pub bindings: BTreeMap<String, String>,
 }
 
@@ -61,7 +61,7 @@ struct JqArgs {
     jq: String,
 }
 
-/// A step's name in messages and in the log. Nothing that the model made up is in it.
+/// Returns a step's name for messages and the log. It contains only known names, never text from the model.
 pub(crate) fn label(context: &Context, step: &Value) -> String {
     let verb =
         |name: &Value| name.as_str().and_then(|name| context.find_verb(name)).map_or("?", |entry| &entry.spec.name);
@@ -78,7 +78,8 @@ fn parse<T: DeserializeOwned>(fields: Object) -> Result<T, Failure> {
         .map_err(|error| Failure::Quoting { message: "it is not well formed".into(), detail: error.to_string() })
 }
 
-/// Models put the settings of a built-in step in `args` about as often as beside it. `key` is one of them.
+/// Merges `args` into `fields`, because models put a built-in step's settings inside `args` about as often as next to
+/// it. If `fields` already has the setting `key`, `args` is left alone, since it then holds the subtool's arguments.
 fn flatten_args(mut fields: Object, key: Option<&str>) -> Object {
     if key.is_none_or(|key| !fields.contains_key(key))
         && let Some(Value::Object(inner)) = fields.remove("args")
@@ -138,7 +139,7 @@ impl Invocation {
             Some(Bind::Several(names)) => names.into_iter().map(same).collect(),
             Some(Bind::Renamed(pairs)) => pairs,
         };
-        // What the verb needs and is not given comes from the field of that name.
+        // Bind each required argument that is missing to the input field of the same name.
         for name in schema::required(&entry.spec.input_schema).filter(|name| !arguments.contains_key(*name)) {
             bindings.entry(name.into()).or_insert_with(|| name.into());
         }
@@ -149,12 +150,12 @@ impl Invocation {
         &self.entry.spec.name
     }
 
-    /// `get_result` stands for the result that it fetches.
+    /// Returns whether this step is `get_result`, whose output in a pipeline is the fetched value itself.
     pub(crate) fn is_get_result(&self) -> bool {
         self.name() == "get_result"
     }
 
-    /// The arguments that come from `input`. One that has no fields is taken whole.
+    /// Returns the bound arguments, with their values from `input`. An input that is not an object is used whole.
     pub(crate) fn bind(&self, input: &Value) -> Result<Object, Failure> {
         let bind = |(argument, field): (&String, &String)| {
             let value = select(input, field);

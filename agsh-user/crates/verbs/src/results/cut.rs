@@ -1,4 +1,4 @@
-//! Cuts a value down to a size, and notes where the rest of each part begins.
+//! Truncates a JSON value to a byte budget, and records the offset at which each truncated part continues.
 
 use agsh_api::verb_spec::Object;
 use serde::Serialize;
@@ -6,28 +6,31 @@ use serde_json::Value;
 
 use crate::json;
 
-/// The fields whose end is shown too, since that is where a program sums up.
+/// Fields that keep their end as well as their start, because programs print their summary last.
 const HEAD_AND_TAIL_FIELDS: [&str; 2] = ["stdout", "stderr"];
-/// An object with more fields is cut as a list is. Any with fewer keeps them all, each with a fair share.
+/// An object with up to this many fields keeps them all, and divides the budget among them. A larger one is truncated
+/// like a list.
 const MAX_SHARING_FIELDS: usize = 32;
-/// A smaller share is not split among fields again, which bounds the number of cuts.
+/// A budget smaller than this is not divided among fields, which bounds the number of cuts.
 const MIN_SHARED_BYTES: usize = 4 << 10;
 
+/// Describes one part of a value that was truncated.
 #[derive(Debug, Serialize)]
 pub(crate) struct Cut {
     /// A JSON Pointer without its first slash, such as `results/3/content`.
     pub field: String,
-    /// These two count bytes of a text, items of a list or fields of an object.
+    /// This and `total` count the bytes of a string, the items of an array, or the fields of an object.
     pub next_offset: usize,
     pub total: usize,
 }
 
-/// The length of `value` as JSON.
+/// Returns the length of `value` as JSON.
 pub(crate) fn size(value: &(impl Serialize + ?Sized)) -> usize {
     size_up_to(value, usize::MAX)
 }
 
-/// The same, or more than `limit` if it is. Stopping there keeps the cost of a cut from growing with the value.
+/// Like [`size`], but stops early and returns `limit + 1` if the length exceeds `limit`. This keeps the cost of
+/// truncation independent of the value's size.
 fn size_up_to(value: &(impl Serialize + ?Sized), limit: usize) -> usize {
     struct Counter {
         bytes: usize,
@@ -46,9 +49,9 @@ fn size_up_to(value: &(impl Serialize + ?Sized), limit: usize) -> usize {
     serde_json::to_writer(&mut counter, value).map_or(limit.saturating_add(1), |()| counter.bytes)
 }
 
-/// About how much of the broker's memory `value` takes. For small values that is far more than their JSON.
+/// Estimates the memory that `value` uses. For small values, that is far more than their length as JSON.
 pub(crate) fn memory_size(value: &Value) -> usize {
-    /// A node of the map, which has room for eleven fields.
+    /// The size of one `BTreeMap` node, which has space for eleven fields.
     const OBJECT_BYTES: usize = 640;
     let heap_bytes = match value {
         Value::String(text) => text.len(),
@@ -61,7 +64,8 @@ pub(crate) fn memory_size(value: &Value) -> usize {
     size_of::<Value>() + heap_bytes
 }
 
-/// Whether `value` takes at most `budget` bytes as JSON. The writer scans a text whole, so texts are measured first.
+/// Returns whether `value` is at most `budget` bytes as JSON. String lengths are checked first, because the serializer
+/// cannot stop in the middle of a long string.
 pub(crate) fn fits(value: &Value, budget: usize) -> bool {
     fn text_fits(value: &Value, budget: &mut usize) -> bool {
         let own = value.as_str().map_or(1, str::len);
@@ -79,9 +83,10 @@ pub(crate) fn fits(value: &Value, budget: usize) -> bool {
     text_fits(value, &mut remaining) && (surely_fits(value, budget) || size_up_to(value, budget) <= budget)
 }
 
-/// Whether an object of texts and numbers would fit even if every byte had to be escaped.
+/// A fast path for [`fits`]: returns true if `value` is a flat object that would fit even if every byte needed
+/// escaping.
 fn surely_fits(value: &Value, budget: usize) -> bool {
-    /// More than a number takes, with the quotes and marks around a field.
+    /// An upper bound on the length of a number plus a field's quotes and punctuation.
     const OVERHEAD_BYTES: usize = 32;
     let Some(fields) = value.as_object() else { return false };
     let mut worst_case = "{}".len();
@@ -95,7 +100,7 @@ fn surely_fits(value: &Value, budget: usize) -> bool {
     worst_case <= budget
 }
 
-/// How many bytes of `text` take up to `budget` as JSON.
+/// Returns the byte length of the longest prefix of `text` that fits in `budget` once escaped as JSON.
 fn bytes_that_fit(text: impl Iterator<Item = char>, budget: usize) -> usize {
     let mut used = 0;
     let fits = |c: &char| {
@@ -105,7 +110,8 @@ fn bytes_that_fit(text: impl Iterator<Item = char>, budget: usize) -> usize {
     text.take_while(fits).map(char::len_utf8).sum()
 }
 
-/// The start of `text`, in whole lines unless that would waste half the room.
+/// Returns the prefix of `text` that fits in `budget`. It ends at a line break, unless that would drop more than half
+/// of it.
 pub(crate) fn head(text: &str, budget: usize) -> &str {
     let fitting = &text[..bytes_that_fit(text.chars(), budget)];
     match fitting.rfind('\n') {
@@ -114,7 +120,7 @@ pub(crate) fn head(text: &str, budget: usize) -> &str {
     }
 }
 
-/// How many of `items` fit whole.
+/// Returns how many of the leading `items` fit in `budget` without truncation.
 pub(crate) fn count_fitting<T: Serialize>(items: impl Iterator<Item = T>, budget: usize) -> usize {
     let mut used = 0;
     let fits = |item: &T| {
@@ -129,10 +135,10 @@ fn child_pointer(field: &str, key: &str) -> String {
     if field.is_empty() { key } else { format!("{field}/{key}") }
 }
 
-/// As much of the object `whole` as takes at most `budget` bytes together with the list of its cuts and a hint that
-/// names the first.
+/// Truncates the object `whole` so that it fits in `budget`, together with the list of cuts and a hint for the first
+/// cut.
 pub(crate) fn fit_with_cuts(whole: &Value, budget: usize) -> (Object, Vec<Cut>) {
-    /// The name `cut`, and all of that hint but for its field and offset.
+    /// The size of the key `cut`, and of the hint apart from its field and offset.
     const OVERHEAD_BYTES: usize = 128;
     let mut share = budget;
     loop {
@@ -142,12 +148,12 @@ pub(crate) fn fit_with_cuts(whole: &Value, budget: usize) -> (Object, Vec<Cut>) 
         if taken <= budget || share == 0 {
             return (json::object(shown), cuts);
         }
-        // Whole lines and items are cut, so a smaller step might change nothing.
+        // Shrink by a minimum step. Truncation drops whole lines and items, so a smaller step might change nothing.
         share = share.saturating_sub((taken - budget).clamp(budget / 64, budget / 4));
     }
 }
 
-/// As much of `value`, which lies at `field`, as takes about `budget` bytes.
+/// Truncates `value` to about `budget` bytes, and appends to `cuts`. `field` is the pointer to `value` in the result.
 fn fit(value: &Value, budget: usize, field: &str, cuts: &mut Vec<Cut>) -> Value {
     let cut = |next_offset, total| Cut { field: field.into(), next_offset, total };
     match value {
@@ -188,7 +194,7 @@ fn fit(value: &Value, budget: usize, field: &str, cuts: &mut Vec<Cut>) -> Value 
     }
 }
 
-/// The smallest fields go first, so that the larger get what those leave.
+/// Divides `budget` among `fields`. The smallest go first, so that larger ones can use what they leave.
 fn fit_fields(fields: &Object, mut budget: usize, field: &str, cuts: &mut Vec<Cut>) -> Object {
     let mut by_size: Vec<_> = fields.iter().collect();
     by_size.sort_by_cached_key(|(_, value)| if fits(value, budget) { size(value) } else { usize::MAX });

@@ -10,10 +10,11 @@ use crate::json::object;
 use crate::results::cut::{self, memory_size, size};
 use crate::results::store::{CachedResult, handle};
 
-/// What `handle` and the name `suggested_next` add to a result.
+/// The bytes reserved for the `handle` field and the key `suggested_next`.
 const HANDLE_BYTES: usize = 64;
 
-/// What the client gets of the call `call_id`: as much as fits, a handle for a list or for the rest, and hints.
+/// Builds the result that the client receives for the call `call_id`: as much of `answer` as fits in `limit`, a handle
+/// if it has a list or was truncated, and hints.
 pub fn enrich(context: &Context, call_id: u64, answer: Answer, limit: ResultLimit) -> Object {
     let Answer { fields, list, mut hints, .. } = answer;
     let list = list.filter(|list| fields.get(*list).and_then(Value::as_array).is_some_and(|items| !items.is_empty()));
@@ -22,7 +23,7 @@ pub fn enrich(context: &Context, call_id: u64, answer: Answer, limit: ResultLimi
     let whole = Value::Object(fields);
     let handle = handle(call_id);
     let budget = limit.bytes() - size(hints) - HANDLE_BYTES;
-    // Most results are neither cut nor kept, and need no copy.
+    // Most results are neither truncated nor cached, and need no copy.
     if list.is_none() && cut::fits(&whole, budget) {
         return with_hints(object(whole), hints.iter());
     }
@@ -50,7 +51,7 @@ fn with_hints<'a>(mut shown: Object, hints: impl Iterator<Item = &'a Hint>) -> O
     shown
 }
 
-/// Whether the run holds the hint's verb, and those of its steps.
+/// Returns whether the run holds the hint's verb and, for a pipeline, the verbs of all its steps.
 fn is_held(context: &Context, hint: &Hint) -> bool {
     let steps = hint.args["pipeline"].as_array().into_iter().flatten();
     let inner = steps.filter_map(|step| step.get("subtool").unwrap_or(&step["tool"]).as_str());

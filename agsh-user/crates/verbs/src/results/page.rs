@@ -1,4 +1,4 @@
-//! `get_result`
+//! The `get_result` verb, which pages through a cached result.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,8 @@ use crate::json::describe_shape;
 use crate::results::cut;
 use crate::verb::{Effect, Verb};
 
-/// Room for a page's other fields, but for the name in its hint, so that it is not cut again.
+/// The bytes reserved for a page's other fields, so that the page is not truncated again. The field name in its hint is
+/// counted separately.
 const OVERHEAD_BYTES: usize = 512;
 
 #[derive(Deserialize, JsonSchema)]
@@ -29,7 +30,7 @@ pub(crate) struct Page {
     total: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     next_offset: Option<usize>,
-    /// The arguments that give the next page.
+    /// The arguments that fetch the next page.
     #[serde(skip)]
     next: Option<Value>,
 }
@@ -77,7 +78,8 @@ impl Verb for GetResult {
     }
 }
 
-/// A page and its end. An item too large for a page comes alone, and is then cut as any result is.
+/// Returns the page that starts at `offset`, and the offset of its end. An item that is too large for a page is
+/// returned alone, and is later truncated like any result.
 fn page(whole: &Value, offset: usize, budget: usize) -> (Value, usize) {
     match whole {
         Value::String(text) => {

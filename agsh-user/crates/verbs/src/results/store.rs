@@ -8,14 +8,14 @@ use serde_json::Value;
 
 use crate::failure::Failure;
 
-/// What the broker keeps for one run. The results that were used longest ago go first.
+/// The limits on one run's cache. The least recently used results are evicted first.
 const MAX_CACHED_RESULTS: usize = 64;
 
 const MAX_CACHED_BYTES: usize = 32 << 20;
 
 const HANDLE_PREFIX: &str = "result:";
 
-/// Call ids go on after a restart, so a handle never comes to mean another result.
+/// Returns the handle of a call's result. Call ids keep increasing across restarts, so a handle is never reused.
 pub(crate) fn handle(call_id: u64) -> String {
     format!("{HANDLE_PREFIX}{call_id}")
 }
@@ -28,7 +28,7 @@ pub(crate) struct CachedResult {
     pub handle: String,
     pub whole: Value,
     pub bytes: usize,
-    /// What `get_result` gives unasked: the list, or else the first field that was cut.
+    /// The field that `get_result` returns by default: the list, or else the first field that was truncated.
     pub main_field: String,
 }
 

@@ -1,4 +1,4 @@
-//! `agsh audit` against the real server.
+//! Tests the `agsh audit` commands against the real server.
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 
 use crate::grpc::tests::{AUDITOR, TestServer, ended};
 
-/// A pipe whose reader gets the sequence number of each line.
+/// A writer that parses each line as a JSON event, and sends its sequence number to a channel.
 struct Seqs(mpsc::UnboundedSender<u64>);
 
 impl Write for Seqs {

@@ -1,4 +1,4 @@
-//! Tests of the door, and the fixture that the commands' tests share.
+//! Tests of the gRPC server, and the fixture that the tests in `commands` share.
 
 mod commands;
 
@@ -29,8 +29,8 @@ pub(crate) const AUDITOR: Principal =
     Principal { uid: 7, name: String::new(), reads_all: true, approves: false, token: None };
 const USER: Principal = Principal { uid: 1, name: String::new(), reads_all: false, approves: false, token: None };
 
-/// The door on a real socket and database, taking every caller for the same one.
-/// It has its own runtime, so that stopping it cuts its connections.
+/// The gRPC server on a real socket and database, which gives every caller the same identity. It has its own runtime,
+/// so that stopping it closes its connections.
 pub(crate) struct TestServer {
     pub home: Home,
     pub log: Log,
@@ -64,7 +64,7 @@ impl TestServer {
     pub(crate) fn stop(&mut self) {
         if let Some(runtime) = self.runtime.take() {
             std::fs::remove_file(self.home.grpc_socket()).unwrap();
-            // A runtime may not be dropped inside another.
+            // tokio panics if a runtime is dropped inside another.
             std::thread::spawn(|| drop(runtime)).join().unwrap();
         }
     }
@@ -153,7 +153,7 @@ async fn a_stalled_client_holds_no_transaction_and_later_gets_everything() {
     let mut stream = server.tail(following()).await.unwrap();
     assert_eq!(stream.message().await.unwrap().unwrap().seq, 1);
     server.log.append(vec![ended("a", 1)]).await.unwrap();
-    // This checkpoint waits for every reader, and reports one that stays.
+    // A TRUNCATE checkpoint waits for all readers, and reports busy if one keeps its transaction open.
     let db = rusqlite::Connection::open(server.home.log()).unwrap();
     assert!(!db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0)).unwrap());
     let rest: Vec<u64> = stream.take(200).map(|event| event.unwrap().seq).collect().await;
@@ -207,7 +207,7 @@ async fn connections_past_the_limit_are_closed() {
     let mut connections = Vec::new();
     for count in 0..=CONNECTIONS_PER_USER {
         let mut connection = UnixStream::connect(server.home.grpc_socket()).await.unwrap();
-        // The server opens a connection that it keeps by sending its settings.
+        // The server sends a SETTINGS frame on each connection that it accepts.
         assert_eq!(connection.read_u8().await.is_ok(), count < CONNECTIONS_PER_USER);
         connections.push(connection);
     }

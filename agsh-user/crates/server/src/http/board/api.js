@@ -1,14 +1,19 @@
-// Talks to the broker.
+// The client for the broker's HTTP API.
 
-// The login's second secret. Storage belongs to one origin, whereas the cookie goes to every port of the host.
+// The localStorage key of the CSRF token. Unlike the cookie, which goes to every port, storage is private to an origin.
 const CSRF = "csrf";
-// The server writes every 15 seconds, so a stream that is silent for this long is dead.
+// The server sends a keepalive every 15 seconds, so a stream that is idle for this long is dead.
 const SILENCE_MS = 45_000;
 
-/** The server does not know who is asking. */
+/** Thrown when the server rejects a request as unauthenticated. */
 export class LoggedOut extends Error {}
 
-/** A `path` with no slash in front lies beneath the API. @param {string} path @param {RequestInit} options @returns {Promise<Response>} */
+/**
+ * Sends a request. A `path` without a leading slash is relative to /api/v1/.
+ * @param {string} path
+ * @param {RequestInit} options
+ * @returns {Promise<Response>}
+ */
 async function send(path, options) {
   const headers = { "content-type": "application/json", "x-csrf-token": localStorage.getItem(CSRF) ?? "" };
   const response = await fetch(path.startsWith("/") ? path : `/api/v1/${path}`, { ...options, headers });
@@ -44,7 +49,7 @@ export function forgetLogin() {
 }
 
 /**
- * Reads server-sent events until the stream ends. `EventSource` cannot send the CSRF token.
+ * Reads server-sent events until the stream ends. It uses `fetch` because `EventSource` cannot send the CSRF token.
  * @param {string} path
  * @param {AbortController} control
  * @param {(name: string, data: string) => void} hear

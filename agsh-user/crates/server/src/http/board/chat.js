@@ -1,4 +1,4 @@
-// The chat pane: an AG-UI client that keeps the conversation in this page alone.
+// The chat pane: an AG-UI client. The conversation is stored only in this page's memory.
 
 import { follow, get, LoggedOut } from "./api.js";
 import { area, complain, el, explain, fill, paced, part, runLink } from "./dom.js";
@@ -8,17 +8,23 @@ const log = area("chat-log");
 const field = part("chat-text", HTMLTextAreaElement);
 /** @type {ChatMessage[]} */
 let messages = [];
-/** Set while a turn is under way. @type {AbortController | undefined} */
+/** Aborts the turn in progress, if there is one. @type {AbortController | undefined} */
 let turn;
 /**
- * The request at which the chat waits, and whether this person may look it up.
+ * The capability request that the chat is waiting on, and whether this user may read its status.
  * @type {{id: string, isVisible: boolean, show: (now: CapabilityRequest | undefined) => void} | undefined}
  */
 let waiting;
-/** Calls with no result yet. One that follows a request gets it in a later turn. @type {Map<string, HTMLElement>} */
+/**
+ * The elements of calls that have no result yet. A call that is waiting on a request gets its result in a later turn.
+ * @type {Map<string, HTMLElement>}
+ */
 const drawnCalls = new Map();
 
-/** Spells out what could reorder or hide text, as the server does for every other pane. @param {string} text */
+/**
+ * Escapes characters that could reorder or hide text. The server does this for every other pane.
+ * @param {string} text
+ */
 function printable(text) {
   const hidden = /[^\P{Cc}\n\t]|[\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]/gu;
   return text.replace(hidden, (c) => `\\u{${c.charCodeAt(0).toString(16)}}`);
@@ -31,7 +37,7 @@ function add(item) {
   return item;
 }
 
-/** Brings the waiting request's buttons up to date, since it can be decided elsewhere. */
+/** Refreshes the buttons of the pending request, which someone may have decided elsewhere. */
 export const reloadChatRequest = paced(RELOAD_MS, async () => {
   const asked = waiting;
   if (!asked?.isVisible) return;
@@ -49,14 +55,14 @@ function askPerson({ id, metadata: { request } }, me) {
     button.addEventListener("click", async () => {
       [choices.hidden, waiting] = [true, undefined];
       if (await take({ resume: [{ interruptId: id, status: "resolved", payload }] }, me)) return choices.remove();
-      // The run may still be waiting.
+      // The server did not accept the turn, so the run may still be waiting. Show the buttons again.
       [choices.hidden, waiting] = [false, asked];
       reloadChatRequest();
     });
     return button;
   };
   let shown = "";
-  /** @param {CapabilityRequest | undefined} now It is missing once it is neither pending nor in force. */
+  /** @param {CapabilityRequest | undefined} now Undefined once the request is neither pending nor in force. */
   const show = (now) => {
     const status = now?.status ?? "closed";
     if (status === shown) return;
@@ -94,7 +100,7 @@ function toolCall(id) {
   return messages.flatMap((it) => it.toolCalls ?? []).findLast((call) => call.id === id);
 }
 
-/** Keeps what an event adds to the conversation, for the next turn. @param {ChatEvent} event */
+/** Adds an event's content to the stored conversation, which is sent with the next turn. @param {ChatEvent} event */
 function remember(event) {
   const { type, messageId = "", toolCallId = "", entityId = "", delta = "" } = event;
   if (type === "TEXT_MESSAGE_CONTENT") {
@@ -115,7 +121,7 @@ function remember(event) {
   }
 }
 
-/** Draws one turn's events. @param {Me} me */
+/** Returns a function that renders the events of one turn. @param {Me} me */
 function listener(me) {
   let text = el("li", "");
   /** @param {ChatEvent} event */
@@ -153,7 +159,7 @@ function setTurn(now) {
   [area("chat-send").hidden, area("chat-stop").hidden] = [Boolean(now), !now];
 }
 
-/** Returns whether the server took the turn. @param {object} input @param {Me} me */
+/** Runs one turn, and returns whether the server accepted it. @param {object} input @param {Me} me */
 async function take(input, me) {
   const own = new AbortController();
   turn?.abort();

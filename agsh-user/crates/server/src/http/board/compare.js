@@ -1,4 +1,4 @@
-// How the selected run differs from another.
+// The Compare tab, which shows how the selected run differs from another.
 
 import { get } from "./api.js";
 import { area, complain, el, fill, part, runLink } from "./dom.js";
@@ -6,13 +6,17 @@ import { title } from "./format.js";
 
 /** @type {Record<string, string>} */
 const PARTS = { manifest: "Manifest", command: "Command", call: "Calls", effect: "Effects", ending: "Ending" };
-// A run's title can be a whole script.
+// Titles are truncated because a run's command can be a whole script.
 const TITLE_CHARS = 60;
 
 const choice = part("other", HTMLSelectElement);
 let [own, offered] = ["", ""];
 
-/** Offers every run but the selected one, the latest first. @param {Run[]} runs @param {string} selected */
+/**
+ * Fills the drop-down with every run except the selected one, newest first.
+ * @param {Run[]} runs
+ * @param {string} selected
+ */
 export function offerRuns(runs, selected) {
   const others = runs.filter((run) => run.run_id !== selected).reverse();
   const [chosen, version] = [own === selected ? choice.value : "", `${selected} ${others.map((run) => run.run_id)}`];

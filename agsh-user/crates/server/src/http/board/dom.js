@@ -1,4 +1,4 @@
-// Builds the page from nodes and never from markup, so that text from a run stays text.
+// DOM helpers. The page is built from nodes and never from markup, so that text from a run cannot inject HTML.
 
 import { forgetLogin, LoggedOut } from "./api.js";
 
@@ -46,8 +46,8 @@ export function runLink(runId, classes, ...children) {
 const versions = new WeakMap();
 
 /**
- * Gives `parent` a child for each item. One whose item has not changed is left alone, with whatever was typed,
- * opened or selected in it.
+ * Updates `parent` to have one child for each item. A child whose `version` is unchanged is reused, which preserves
+ * anything that the user has typed, expanded or selected in it.
  * @template T
  * @param {Element} parent
  * @param {T[]} items
@@ -71,7 +71,7 @@ export function reconcile(parent, items, version, draw) {
   }
 }
 
-/** Starts afresh at the login, so that nothing of the last person stays on the page. */
+/** Reloads to the login form, so that none of the previous user's data stays on the page. */
 export function leave() {
   forgetLogin();
   location.reload();
@@ -79,7 +79,7 @@ export function leave() {
 
 /** @param {unknown} error */
 export function explain(error) {
-  // What fetch throws when there is no answer.
+  // fetch throws a TypeError on a network failure.
   if (error instanceof TypeError) return "agsh cannot be reached";
   return error instanceof Error ? error.message : String(error);
 }
@@ -91,7 +91,11 @@ export function complain(error) {
   setTimeout(() => toast.remove(), TOAST_MS);
 }
 
-/** Has `button` do `work`, once at a time. @param {HTMLButtonElement} button @param {() => Promise<unknown>} work */
+/**
+ * Runs `work` when `button` is clicked, and disables the button until it finishes.
+ * @param {HTMLButtonElement} button
+ * @param {() => Promise<unknown>} work
+ */
 export function onPress(button, work) {
   button.addEventListener("click", () => {
     button.disabled = true;
@@ -103,7 +107,7 @@ export function onPress(button, work) {
 }
 
 /**
- * Makes `work` cheap to ask for often: it runs once at a time with a rest between, and once more after the last asking.
+ * Throttles `work`: calls never overlap, are at least `restMs` apart, and one always follows the last request.
  * @param {number} restMs
  * @param {() => Promise<void> | void} work
  */

@@ -1,4 +1,4 @@
-// Words for runs, times and sizes.
+// Formats runs, times and sizes for display.
 
 import { el } from "./dom.js";
 
@@ -10,7 +10,7 @@ const UNITS = [
   ["s", 1],
 ];
 
-/** In its two largest units. @param {number} seconds */
+/** Formats a duration in its two largest units. @param {number} seconds */
 export function span(seconds) {
   let left = Math.max(0, Math.floor(seconds));
   const counts = UNITS.map(([unit, size]) => {
@@ -22,7 +22,7 @@ export function span(seconds) {
   return first < 0 ? "0s" : `${counts[first]} ${counts[first + 1] ?? ""}`.trim();
 }
 
-/** @param {string} from @param {string | null} to The present, if it is null. */
+/** @param {string} from @param {string | null} to Null means the current time. */
 export function secondsBetween(from, to) {
   return ((to ? Date.parse(to) : Date.now()) - Date.parse(from)) / 1000;
 }
@@ -52,12 +52,12 @@ export function clock(time) {
 /** @param {string} time */
 function distance(time) {
   const seconds = secondsBetween(time, null);
-  // A clock that is a little behind the host's must not put the past in the future.
+  // Allow for clock skew, so that a recent event is not shown as being in the future.
   if (Math.abs(seconds) < 2) return "now";
   return seconds > 0 ? `${span(seconds).split(" ")[0]} ago` : `in ${span(-seconds)}`;
 }
 
-/** How far off `time` is. `tick` keeps it current. @param {string} time */
+/** Creates an element that shows `time` relative to now. `tick` keeps it current. @param {string} time */
 export function relative(time) {
   return stamp(time, "relative", distance(time));
 }
@@ -80,7 +80,7 @@ export function holder(run) {
   return run.identity ? `${run.user}/${run.identity}` : run.user;
 }
 
-/** Its state in a word or two, and the class that colours that. @param {Run} run */
+/** Returns a short label for the run's state, and the CSS class that colours it. @param {Run} run */
 export function standing({ state, ending }) {
   if (state !== "ended") return { text: state, tone: state === "running" ? "good live" : "warn" };
   if (ending?.reason === "exited") return { text: `exited ${ending.exit_code}`, tone: ending.exit_code ? "bad" : "" };

@@ -1,4 +1,4 @@
-// Logs in, and keeps the panes in step with the log.
+// The entry point: handles login, and updates the panes from the event stream.
 
 import { follow, forgetLogin, get, hasLoggedIn, LoggedOut, logIn, post } from "./api.js";
 import { offerChat, reloadChatRequest } from "./chat.js";
@@ -10,11 +10,11 @@ import { loadRun, showBudget, turnTo } from "./run.js";
 import { addToTimeline, openTimeline, wantsAllowed } from "./timeline.js";
 import { showTree } from "./tree.js";
 
-// However busy the runs are, a pane asks the broker no more often than this.
+// The minimum interval between a pane's requests to the broker, however many events arrive.
 const RELOAD_MS = 400;
 const RECONNECT_MS = 1000;
 
-/** The run that the address names. */
+/** Returns the run id in the URL's fragment, or an empty string. */
 function named() {
   return /^#([0-9a-f]{12})$/.exec(location.hash)?.[1] ?? "";
 }
@@ -40,7 +40,7 @@ async function open(me) {
     turnTo(selected());
     drawTree();
     reloadRun();
-    // If the run cannot be read, reloading it says so.
+    // Ignore errors here, because `reloadRun` already reports a run that cannot be read.
     if (selected()) openTimeline(selected()).catch(() => undefined);
   };
   const reloadRuns = paced(RELOAD_MS, async () => {
@@ -72,7 +72,7 @@ async function open(me) {
       const event = JSON.parse(data);
       addToTimeline(event);
       if (event.kind.startsWith("run_")) reloadRuns();
-      // Another run may be a child, which spends this one's budget.
+      // Reload for events of any run, because a child spends the selected run's budget.
       if (/^run_|^call_started$|^model_call$/.test(event.kind)) reloadRun();
     }
   };
@@ -131,7 +131,7 @@ area("login").addEventListener("submit", (event) => {
 });
 onPress(part("logout", HTMLButtonElement), () => post("logout").then(leave));
 area("theme").addEventListener("click", () => {
-  // The choice is forgotten once it is the system's again.
+  // Toggle between the system's theme, which is not stored, and its opposite.
   if (localStorage.getItem("theme")) localStorage.removeItem("theme");
   else localStorage.setItem("theme", matchMedia("(prefers-color-scheme: dark)").matches ? "light" : "dark");
   setTheme(localStorage.getItem("theme"));

@@ -1,9 +1,9 @@
-// A run's sealed manifest.
+// The Manifest tab, which shows a run's sealed manifest.
 
 import { area, el, fill } from "./dom.js";
 import { size, span } from "./format.js";
 
-/** Each limit's key in a manifest, and how to write its value. @type {Record<string, [string, (n: number) => string]>} */
+/** The manifest key and the formatter of each limit. @type {Record<string, [string, (n: number) => string]>} */
 const LIMITS = {
   memory_bytes: ["limits.memory", size],
   processes: ["limits.processes", String],

@@ -1,10 +1,10 @@
-// What runs have asked for, and the buttons that decide.
+// The requests pane: runs' capability requests, with buttons to approve, refuse and revoke them.
 
 import { post } from "./api.js";
 import { area, el, onPress, reconcile, runLink } from "./dom.js";
 import { relative } from "./format.js";
 
-// Longer than it takes a person to notice a change and hold back a click.
+// How long clicks are blocked after buttons move. It exceeds the time that a person needs to notice and stop a click.
 const SETTLE_MS = 800;
 let settling = 0;
 
@@ -29,7 +29,13 @@ function choice(name, choices) {
   return Object.assign(el("select", "", ...options), { ariaLabel: name });
 }
 
-/** @param {CapabilityRequest} request @param {string} action @param {string} text @param {string} classes @param {() => object} body */
+/**
+ * @param {CapabilityRequest} request
+ * @param {string} action
+ * @param {string} text
+ * @param {string} classes
+ * @param {() => object} body
+ */
 function button({ id }, action, text, classes, body) {
   return onPress(el("button", classes, text), () => post(`requests/${id}/${action}`, body()));
 }
@@ -69,7 +75,7 @@ function draw(request, me) {
   const isPending = status === "pending";
   const run = el("code", "", run_id);
   const seesRun = me.scopes.includes("events:read") && (me.reads_all || me.uid === request.uid);
-  // Revoking only narrows, so the run's own user may do that too.
+  // Revoking only removes rights, so the run's own user may do it as well as an approver.
   const decides = me.scopes.includes("requests:decide") && (me.approves || (!isPending && me.uid === request.uid));
   return el(
     "section",
@@ -97,13 +103,14 @@ function draw(request, me) {
   );
 }
 
-/** Where each button is. */
+/** Returns the vertical position of each button in the pane. */
 function places() {
   return new Map([...document.querySelectorAll("aside button")].map((it) => [it, it.getBoundingClientRect().top]));
 }
 
 /**
- * A run can withdraw a request by ending, and so slide another's button under the pointer just before a click.
+ * Briefly blocks clicks if any button has moved. A run can withdraw a request by ending, which could otherwise move
+ * another request's button under the pointer just before a click.
  * @param {Map<Element, number>} before
  */
 function holdIfShifted(before) {
@@ -117,7 +124,7 @@ function holdIfShifted(before) {
 /** @param {CapabilityRequest[]} requests @param {Me} me */
 export function showRequests(requests, me) {
   const before = places();
-  // The oldest comes first, so that a new one never moves a button from under the pointer.
+  // Sort oldest first, so that a new request never moves an existing button.
   const sorted = requests.toSorted((a, b) => a.requested.localeCompare(b.requested));
   for (const id of ["pending", "granted"]) {
     reconcile(

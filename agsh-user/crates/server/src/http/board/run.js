@@ -1,18 +1,23 @@
-// The selected run: what it is, what it has spent, and the buttons that step in.
+// The selected run's header: its details, its budget, and the buttons to pause, resume and kill it.
 
 import { get, post } from "./api.js";
 import { area, complain, el, fill, onPress, part, runLink } from "./dom.js";
 import { holder, relative, secondsBetween, span, standing, title } from "./format.js";
 import { showManifest } from "./manifest.js";
 
-// From this share of a limit on, its bar warns.
+// The fraction of a limit at which its bar takes the warning colour.
 const NEARLY_SPENT = 0.8;
 
 const confirmation = part("confirm", HTMLDialogElement);
 /** @type {Dossier | undefined} */
 let shown;
 
-/** @param {string} name @param {number} used @param {number | null | undefined} limit @param {(n: number) => string} write */
+/**
+ * @param {string} name
+ * @param {number} used
+ * @param {number | null | undefined} limit
+ * @param {(n: number) => string} write
+ */
 function gauge(name, used, limit, write) {
   const share = typeof limit === "number" ? Math.min(1, limit ? used / limit : 1) : 0;
   const bar = el("span", share < NEARLY_SPENT ? "accent" : "warn");
@@ -61,7 +66,7 @@ function showHead({ run, manifest }, me) {
   area("kill").hidden = !controls || run.state === "ended";
 }
 
-/** Hides the run on show, unless it is `runId`, so that no button acts on the wrong one. @param {string} runId */
+/** Hides the displayed run unless it is `runId`, so that no button acts on the wrong run. @param {string} runId */
 export function turnTo(runId) {
   area("no-run").hidden = Boolean(runId);
   if (shown?.run.run_id === runId) return;

@@ -1,14 +1,17 @@
-// What one run did, with the latest on top.
+// The Timeline tab, which lists one run's events, newest first.
 
 import { get } from "./api.js";
 import { area, el, onPress, paced, part, reconcile } from "./dom.js";
 import { clock, duration } from "./format.js";
 
-// A run can log thousands of events a second. Those past this leave the page, and "Earlier events" brings them back.
+// A run can log thousands of events a second. Older ones beyond this limit are dropped. "Earlier events" reloads them.
 const KEPT_EVENTS = 1000;
 const REDRAW_MS = 100;
 
-/** An event and, if it starts a call that has ended, that end. @typedef {{event: LogEvent, end?: LogEvent}} Item */
+/**
+ * An event, and the matching `call_ended` event if it belongs to a finished call.
+ * @typedef {{event: LogEvent, end?: LogEvent}} Item
+ */
 /** @typedef {{group: string, tone: string, badge: string, text: string, note?: string | undefined}} Look */
 
 const show = part("show", HTMLSelectElement);
@@ -66,7 +69,11 @@ function draw(item) {
   return el("li", event.parent_call_id ? `${group} step` : group, details);
 }
 
-/** Newest first, with each call's two events as one. @param {LogEvent[]} events @returns {Item[]} */
+/**
+ * Merges each call's start and end events into one item, and keeps the order.
+ * @param {LogEvent[]} events
+ * @returns {Item[]}
+ */
 function pair(events) {
   /** @param {string} kind */
   const byCall = (kind) =>

@@ -1,4 +1,4 @@
-// The runs, each beneath the one that spawned it.
+// The tree of runs, in which each child appears under its parent.
 
 import { area, el, part, reconcile, runLink } from "./dom.js";
 import { holder, relative, standing, title } from "./format.js";
@@ -15,7 +15,7 @@ function matches(run, search) {
   return words.some((word) => word.toLowerCase().includes(search));
 }
 
-/** The families, newest first, each as its rows. @param {Run[]} runs */
+/** Returns the rows of each root run and its descendants, newest root first. @param {Run[]} runs */
 function families(runs) {
   const known = new Set(runs.map((run) => run.run_id));
   /** @type {Map<string, Run[]>} */
@@ -44,7 +44,7 @@ function draw({ run, depth }, isAsking) {
   return link;
 }
 
-/** @param {Run[]} runs @param {string} selected @param {Set<string>} asking The runs that wait for a decision. */
+/** @param {Run[]} runs @param {string} selected @param {Set<string>} asking The ids of runs with a pending request. */
 export function showTree(runs, selected, asking) {
   const search = part("search", HTMLInputElement).value.trim().toLowerCase();
   const shown = families(runs).filter((rows) => rows.some(({ run }) => matches(run, search)));

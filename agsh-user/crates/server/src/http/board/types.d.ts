@@ -1,4 +1,4 @@
-// What the routes answer, as far as the board reads it. agsh.proto describes the fields. Times are RFC 3339,
+// The parts of the API's responses that the board uses. agsh.proto documents the fields. Times are RFC 3339,
 // unless their names say otherwise.
 
 interface Me {
@@ -95,7 +95,7 @@ interface CapabilityRequest {
   standing_until: string | null;
 }
 
-// AG-UI's, as far as the chat pane uses them.
+// The parts of AG-UI's types that the chat pane uses.
 
 interface ChatMessage {
   id: string;
