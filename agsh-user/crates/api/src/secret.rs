@@ -12,6 +12,9 @@ use serde::{Deserialize, Serialize};
 use crate::http::drop_hop_by_hop;
 use crate::proto;
 
+/// A shorter spelling would turn up by chance. It is also the least that a secret may be.
+pub const MIN_BYTES: usize = 4;
+
 /// What servers allow a header.
 pub const MAX_VALUE_BYTES: usize = 8 << 10;
 
@@ -132,6 +135,3 @@ fn parse_header(text: &str) -> Result<HeaderName, String> {
     }
     Ok(name)
 }
-
-/// A shorter spelling would turn up by chance. It is also the least that a secret may be.
-pub const MIN_BYTES: usize = 4;

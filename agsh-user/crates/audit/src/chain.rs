@@ -8,7 +8,7 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OptionalExtension as _, Row};
 
 use crate::error::Error;
-use crate::store::IS_RARE;
+use crate::schema::IS_RARE;
 
 /// A check lets go of the database this often, because a reader keeps the write-ahead file from being reused.
 const ROWS_PER_READ: i64 = 1024;

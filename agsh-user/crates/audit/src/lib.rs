@@ -10,8 +10,8 @@ mod follower;
 mod kinds;
 mod log;
 mod ocsf;
+mod schema;
 pub mod sqlite;
-mod store;
 #[cfg(test)]
 mod tests;
 mod writer;

@@ -21,8 +21,8 @@ use crate::chain::{self, Head};
 use crate::counts::Counts;
 use crate::disk::{Reserve, Space};
 use crate::error::Error;
+use crate::schema::{COMMON_KINDS, IS_RARE, LAYOUT};
 use crate::sqlite;
-use crate::store::{COMMON_KINDS, IS_RARE, LAYOUT};
 use crate::writer::{Change, Mark, Room, STARTS_WITH, Store, Writer};
 
 /// A page ends at this many events, or with the event that takes it past this size. A client that has

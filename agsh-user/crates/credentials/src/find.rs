@@ -2,32 +2,15 @@
 
 use std::ops::Range;
 
+use crate::delimiters::{BETWEEN_ARGUMENTS, QUOTES};
 use crate::names::{self, is_credential_name};
+use crate::placeholder::MARK;
+pub use crate::placeholder::is_stand_in;
+pub use crate::source::Source;
 use crate::urls;
-
-/// What the log has in place of a credential, whatever its length.
-pub const MARK: &str = "[redacted]";
-
-/// Stands between the words of a command while they are searched as one text.
-pub(crate) const BETWEEN_ARGUMENTS: char = '\0';
-
-pub(crate) const QUOTES: [char; 3] = ['"', '\'', '`'];
 
 /// Words that come before the credential in an `Authorization` header.
 const SCHEMES: [&str; 4] = ["basic ", "bearer ", "digest ", "token "];
-
-/// What kind of text is searched. Each finds all that the one before it does, and takes more for a credential.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Source {
-    /// A rule or a URL, which `replay` and `learn` read back.
-    Name,
-    /// agsh's own words, which may quote a run's.
-    Message,
-    /// A file's content, or another argument of a verb.
-    Data,
-    /// A command line, a prompt, or other words of a person or an agent.
-    Typed,
-}
 
 /// `text` without the credentials in it.
 pub fn hide(text: &str, source: Source) -> String {
@@ -115,19 +98,6 @@ fn private_keys(text: &str) -> Vec<Range<usize>> {
         Some(start..text[start..end].rfind("-----END").map_or(end, |len| start + len))
     })
     .collect()
-}
-
-/// Whether the value at the start of `text` only stands for a credential, as a variable or a placeholder does.
-pub fn is_stand_in(text: &str) -> bool {
-    let ends_here = |rest: &str| !rest.starts_with(|c: char| c.is_alphanumeric());
-    let is_variable = |name: &str| {
-        name.starts_with(['{', '('])
-            || (name.starts_with(|c: char| c.is_ascii_uppercase())
-                && ends_here(name.trim_start_matches(|c: char| matches!(c, 'A'..='Z' | '0'..='9' | '_'))))
-    };
-    text.starts_with("agsh-placeholder-")
-        || text.strip_prefix(MARK).or(text.strip_prefix('*')).is_some_and(ends_here)
-        || text.strip_prefix('$').is_some_and(is_variable)
 }
 
 /// A word that may announce a credential, with all of the text on either side.

@@ -1,6 +1,6 @@
 //! The words by which a credential is known: its name, its flag, or its own form.
 
-use crate::find::Source;
+use crate::source::Source;
 
 /// A name that ends in one of these, in any case, is a password's.
 const PASSWORD_ENDINGS: [&str; 3] = ["passphrase", "passwd", "password"];

@@ -1,7 +1,8 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::find::{MARK, Source, hide, hide_in_command};
+use crate::find::{Source, hide, hide_in_command};
+use crate::placeholder::MARK;
 
 /// Commands with `¦` between their words, and `§` for a credential.
 const WITH_CREDENTIALS: [&str; 30] = [

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use crate::find::{BETWEEN_ARGUMENTS, QUOTES, Source, is_stand_in};
+use crate::delimiters::{BETWEEN_ARGUMENTS, QUOTES};
 use crate::names::is_credential_name;
+use crate::placeholder::is_stand_in;
+use crate::source::Source;
 
 /// What comes before the key in the URLs of services that take it in the path.
 const KEYED_PATHS: [&str; 5] = [

@@ -19,10 +19,10 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use url::Url;
 
+use crate::context::RunContext;
 use crate::eager::Eager;
-use crate::exchange::Body;
-use crate::lookup::{Entry, LOCALHOST};
-use crate::run_egress::{Fault, RunEgress, Via};
+use crate::request::{Body, Fault, Via};
+use crate::resolver::{Entry, LOCALHOST, Resolver};
 
 /// Of each connection, in each direction. It also bounds the headers of a request or a reply.
 pub(crate) const BUFFER_BYTES: usize = 128 << 10;
@@ -83,10 +83,16 @@ pub(super) async fn handshake(
     Ok(Connection { sender, driver: Arc::new(Driver(tokio::spawn(driver.with_upgrades()).abort_handle())) })
 }
 
-impl RunEgress {
+/// Opens connections to servers for one run.
+pub(crate) struct Connector {
+    pub run: Arc<RunContext>,
+    pub resolver: Arc<Resolver>,
+}
+
+impl Connector {
     /// Resolves the host once, so that the addresses that are checked are those that are dialled.
     pub(super) async fn route(
-        self: &Arc<Self>,
+        &self,
         evaluator: &Evaluator,
         rule: &HttpRule,
         origin: &Origin,
@@ -99,17 +105,17 @@ impl RunEgress {
         }) {
             return Ok(Route::Kept);
         }
-        let proxy = site_proxy(self.settings()?, &origin.host)?;
+        let proxy = site_proxy(self.run.settings()?, &origin.host)?;
         let found = match (&origin.host, &proxy) {
             (Endpoint::Address(address), _) => vec![*address],
             (Endpoint::Name(name), _) if name.is_localhost() => LOCALHOST.into(),
-            (Endpoint::Name(_), Some(proxy)) if !self.settings()?.check_proxied_names => {
+            (Endpoint::Name(_), Some(proxy)) if !self.run.settings()?.check_proxied_names => {
                 return Ok(Route::SiteProxy(proxy.clone()));
             }
             (Endpoint::Name(name), _) => {
-                let mut entry = Entry::new(self, name.to_string(), "", via);
+                let mut entry = Entry::new(&self.run, name.to_string(), "", via);
                 entry.event.rule = rule.cite();
-                match entry.close(self.ask_upstream(name).await).await {
+                match entry.close(self.resolver.ask_upstream(name).await).await {
                     // Behind a site's proxy, this machine often knows no outside names.
                     Err(_) if proxy.is_some() => Vec::new(),
                     found => found?,
@@ -148,7 +154,7 @@ impl RunEgress {
             Endpoint::Name(name) => ServerName::try_from(name.to_string()).context("cannot name the server")?,
             Endpoint::Address(address) => ServerName::from(*address),
         };
-        let client = Arc::clone(&self.egress.trust.get(self.settings()?)?.client);
+        let client = Arc::clone(&self.run.egress.trust.get(self.run.settings()?)?.client);
         // rustls would ask the kernel for 4 KiB at a time.
         let secured = TlsConnector::from(client).connect(name, BufReader::with_capacity(BUFFER_BYTES / 2, stream));
         Ok(Box::new(Eager::new(secured.await.context(format_args!("cannot start TLS with {host}"))?)))

@@ -2,15 +2,14 @@
 //! looked up, by a question of the broker's own.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use agsh_base::text;
 use agsh_policy::HostName;
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 
-use crate::lookup::{Entry, LOCALHOST, Wanted};
-use crate::run_egress::{Fault, RunEgress, Via};
+use crate::request::{Fault, Via};
+use crate::resolver::{Entry, LOCALHOST, Resolver, Wanted};
 
 /// A question, with room for a client's options.
 pub(crate) const MAX_QUERY_BYTES: usize = 1024;
@@ -18,7 +17,7 @@ pub(crate) const MAX_QUERY_BYTES: usize = 1024;
 const MAX_TTL_SECONDS: u64 = 30;
 
 /// Returns `None` for what is no query.
-pub(crate) async fn answer(run_egress: &Arc<RunEgress>, packet: &[u8]) -> Option<Vec<u8>> {
+pub(crate) async fn answer(resolver: &Resolver, packet: &[u8]) -> Option<Vec<u8>> {
     let query = Message::from_vec(packet).ok().filter(|query| query.metadata.message_type == MessageType::Query)?;
     let mut response = Message::response(query.metadata.id, query.metadata.op_code);
     response.metadata.recursion_desired = query.metadata.recursion_desired;
@@ -26,10 +25,10 @@ pub(crate) async fn answer(run_egress: &Arc<RunEgress>, packet: &[u8]) -> Option
     response.metadata.response_code = match &query.queries[..] {
         [question] if query.metadata.op_code == OpCode::Query => {
             response.add_query(question.clone());
-            match addresses(run_egress, question).await {
+            match addresses(resolver, question).await {
                 Ok(addresses) => {
                     let seconds =
-                        run_egress.settings().map_or(0, |settings| MAX_TTL_SECONDS.min(settings.admit_seconds / 2));
+                        resolver.run.settings().map_or(0, |settings| MAX_TTL_SECONDS.min(settings.admit_seconds / 2));
                     let ttl = seconds.try_into().unwrap_or(0);
                     response.add_answers(
                         addresses
@@ -47,8 +46,8 @@ pub(crate) async fn answer(run_egress: &Arc<RunEgress>, packet: &[u8]) -> Option
     response.to_vec().ok()
 }
 
-async fn addresses(run_egress: &Arc<RunEgress>, question: &Query) -> Result<Vec<IpAddr>, Fault> {
-    let _permit = run_egress.begin()?;
+async fn addresses(resolver: &Resolver, question: &Query) -> Result<Vec<IpAddr>, Fault> {
+    let _permit = resolver.run.begin()?;
     let (record_type, labels) = (question.query_type(), question.name().iter().collect::<Vec<_>>());
     let family = match record_type {
         RecordType::A => Some(true),
@@ -66,9 +65,9 @@ async fn addresses(run_egress: &Arc<RunEgress>, question: &Query) -> Result<Vec<
             Ok(LOCALHOST.into_iter().filter(|address| Some(address.is_ipv4()) == family).collect())
         }
         Some(name) => {
-            return run_egress.resolve(&name, Wanted::Question(family), &record_type.to_string(), Via::Resolver).await;
+            return resolver.resolve(&name, Wanted::Question(family), &record_type.to_string(), Via::Resolver).await;
         }
         None => Err(Fault::Invalid("this is not the name of a host".into())),
     };
-    Entry::new(run_egress, spelled, &record_type.to_string(), Via::Resolver).close(found).await
+    Entry::new(&resolver.run, spelled, &record_type.to_string(), Via::Resolver).close(found).await
 }

@@ -1,16 +1,15 @@
 //! A request for a verb: it follows redirects, each checked like the first, and keeps a bounded body.
 
-use std::sync::Arc;
-
 use agsh_policy::Target;
 use bytes::Bytes;
 use http_body_util::{BodyExt as _, Full};
 use hyper::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderValue, LOCATION, USER_AGENT};
 use hyper::{Method, StatusCode};
 
-use crate::exchange::{Choice, Outgoing};
+use crate::exchange::HttpClient;
+use crate::outgoing::{Choice, Outgoing};
 use crate::reply::Scrubbed;
-use crate::run_egress::{Fault, RunEgress, Via};
+use crate::request::{Fault, Via};
 use crate::shared;
 
 const MAX_REDIRECTS: usize = 10;
@@ -37,79 +36,71 @@ pub struct Fetched {
     pub scrubbed: u64,
 }
 
-impl RunEgress {
-    /// Dropping the future closes the connection.
-    pub async fn fetch(self: &Arc<Self>, fetch: Fetch) -> Result<Fetched, Fault> {
-        self.while_open(Box::pin(self.follow(fetch))).await
-    }
-
-    async fn follow(self: &Arc<Self>, fetch: Fetch) -> Result<Fetched, Fault> {
-        let Fetch { mut method, mut target, mut headers, mut body, secret, follow_redirects, max_body_bytes } = fetch;
-        let mut secret = secret.map_or(Choice::ByRule, Choice::Named);
-        headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(shared::USER_AGENT));
-        headers.entry(ACCEPT).or_insert(HeaderValue::from_static("*/*"));
-        let mut earlier = 0;
-        for _ in 0..=MAX_REDIRECTS {
-            headers.remove(CONTENT_LENGTH);
-            if !body.is_empty() || [Method::POST, Method::PUT, Method::PATCH].contains(&method) {
-                headers.insert(CONTENT_LENGTH, body.len().into());
-            }
-            let content = Full::new(body.clone()).map_err(Into::into).boxed();
-            let outgoing = Outgoing {
-                method: method.clone(),
-                target: target.clone(),
-                headers: headers.clone(),
-                body: content,
-                secret: secret.clone(),
-                via: Via::Verb,
-            };
-            let (reply, mut content) = self.exchange(outgoing, &mut None).await?.into_parts();
-            let scrubbed = reply.extensions.get::<Scrubbed>().cloned().unwrap_or_default();
-            let is_redirect = follow_redirects && matches!(reply.status.as_u16(), 301..=303 | 307 | 308);
-            let Some(location) = reply.headers.get(LOCATION).filter(|_| is_redirect) else {
-                let mut fetched = Fetched {
-                    status: reply.status,
-                    target,
-                    headers: reply.headers,
-                    body: Vec::new(),
-                    truncated: false,
-                    scrubbed: 0,
-                };
-                while !fetched.truncated
-                    && let Some(frame) = content.frame().await
-                {
-                    let piece =
-                        frame.map_err(|error| Fault::Failed(error.to_string()))?.into_data().unwrap_or_default();
-                    let room = max_body_bytes - fetched.body.len();
-                    fetched.truncated = piece.len() > room;
-                    fetched.body.extend_from_slice(&piece[..piece.len().min(room)]);
-                }
-                return Ok(Fetched { scrubbed: earlier + scrubbed.count(), ..fetched });
-            };
-            earlier += scrubbed.count();
-            if scrubbed.is_doubtful() && location.as_bytes().contains(&b'*') {
-                return Err(Fault::Failed(format!(
-                    "cannot follow the redirect from {target}: the text of a short secret was scrubbed from it"
-                )));
-            }
-            let next = target.join(&String::from_utf8_lossy(location.as_bytes()));
-            let next =
-                next.map_err(|problem| Fault::Failed(format!("cannot follow the redirect from {target}: {problem}")))?;
-            if next.origin != target.origin {
-                // Any header of the caller's may be a credential too.
-                let kept = [ACCEPT, CONTENT_TYPE, USER_AGENT]
-                    .into_iter()
-                    .filter_map(|name| Some((name.clone(), headers.get(name)?.clone())));
-                (secret, headers) = (Choice::None, kept.collect());
-            }
-            if (reply.status == StatusCode::SEE_OTHER && method != Method::HEAD)
-                || (reply.status.as_u16() < 303 && method == Method::POST)
-            {
-                (method, body) = (Method::GET, Bytes::new());
-                headers.remove(CONTENT_TYPE);
-            }
-            target = next;
+pub(crate) async fn fetch(client: &HttpClient, fetch: Fetch) -> Result<Fetched, Fault> {
+    let Fetch { mut method, mut target, mut headers, mut body, secret, follow_redirects, max_body_bytes } = fetch;
+    let mut secret = secret.map_or(Choice::ByRule, Choice::Named);
+    headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(shared::USER_AGENT));
+    headers.entry(ACCEPT).or_insert(HeaderValue::from_static("*/*"));
+    let mut earlier = 0;
+    for _ in 0..=MAX_REDIRECTS {
+        headers.remove(CONTENT_LENGTH);
+        if !body.is_empty() || [Method::POST, Method::PUT, Method::PATCH].contains(&method) {
+            headers.insert(CONTENT_LENGTH, body.len().into());
         }
-        Err(Fault::Failed(format!("gave up after {MAX_REDIRECTS} redirects, at {target}")))
+        let content = Full::new(body.clone()).map_err(Into::into).boxed();
+        let outgoing = Outgoing {
+            method: method.clone(),
+            target: target.clone(),
+            headers: headers.clone(),
+            body: content,
+            secret: secret.clone(),
+            via: Via::Verb,
+        };
+        let (reply, mut content) = client.exchange(outgoing, &mut None).await?.into_parts();
+        let scrubbed = reply.extensions.get::<Scrubbed>().cloned().unwrap_or_default();
+        let is_redirect = follow_redirects && matches!(reply.status.as_u16(), 301..=303 | 307 | 308);
+        let Some(location) = reply.headers.get(LOCATION).filter(|_| is_redirect) else {
+            let mut fetched = Fetched {
+                status: reply.status,
+                target,
+                headers: reply.headers,
+                body: Vec::new(),
+                truncated: false,
+                scrubbed: 0,
+            };
+            while !fetched.truncated
+                && let Some(frame) = content.frame().await
+            {
+                let piece = frame.map_err(|error| Fault::Failed(error.to_string()))?.into_data().unwrap_or_default();
+                let room = max_body_bytes - fetched.body.len();
+                fetched.truncated = piece.len() > room;
+                fetched.body.extend_from_slice(&piece[..piece.len().min(room)]);
+            }
+            return Ok(Fetched { scrubbed: earlier + scrubbed.count(), ..fetched });
+        };
+        earlier += scrubbed.count();
+        if scrubbed.is_doubtful() && location.as_bytes().contains(&b'*') {
+            return Err(Fault::Failed(format!(
+                "cannot follow the redirect from {target}: the text of a short secret was scrubbed from it"
+            )));
+        }
+        let next = target.join(&String::from_utf8_lossy(location.as_bytes()));
+        let next =
+            next.map_err(|problem| Fault::Failed(format!("cannot follow the redirect from {target}: {problem}")))?;
+        if next.origin != target.origin {
+            // Any header of the caller's may be a credential too.
+            let kept = [ACCEPT, CONTENT_TYPE, USER_AGENT]
+                .into_iter()
+                .filter_map(|name| Some((name.clone(), headers.get(name)?.clone())));
+            (secret, headers) = (Choice::None, kept.collect());
+        }
+        if (reply.status == StatusCode::SEE_OTHER && method != Method::HEAD)
+            || (reply.status.as_u16() < 303 && method == Method::POST)
+        {
+            (method, body) = (Method::GET, Bytes::new());
+            headers.remove(CONTENT_TYPE);
+        }
+        target = next;
     }
+    Err(Fault::Failed(format!("gave up after {MAX_REDIRECTS} redirects, at {target}")))
 }

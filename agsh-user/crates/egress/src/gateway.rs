@@ -12,9 +12,11 @@ use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 
+use crate::context::RunContext;
 use crate::dns::{self, MAX_QUERY_BYTES};
-use crate::proxy::{self, OPENING};
-use crate::run_egress::RunEgress;
+use crate::proxy::{self, Proxy};
+use crate::request::OPENING;
+use crate::resolver::Resolver;
 
 /// Connections of one run, and its questions over UDP. Further ones wait in the kernel's queue.
 const MAX_CONNECTIONS: usize = 256;
@@ -22,10 +24,17 @@ const MAX_QUESTIONS: usize = 64;
 /// After a failure to accept, which most likely means that descriptors have run out.
 const PAUSE: Duration = Duration::from_millis(100);
 
-impl RunEgress {
+/// Serves the gateway's TCP and UDP sockets for one run.
+pub(crate) struct GatewayServer {
+    pub run: Arc<RunContext>,
+    pub resolver: Arc<Resolver>,
+    pub proxy: Arc<Proxy>,
+}
+
+impl GatewayServer {
     /// Serves the gateway's sockets, which the worker has lent, until the run ends.
-    pub fn serve(self: &Arc<Self>, sockets: Vec<OwnedFd>) -> Result<()> {
-        let expected = self.gateway.as_ref().map(|gateway| SocketAddr::V4(gateway.address));
+    pub(crate) fn serve(self: &Arc<Self>, sockets: Vec<OwnedFd>) -> Result<()> {
+        let expected = self.run.gateway.as_ref().map(|gateway| SocketAddr::V4(gateway.address));
         let check = |address: io::Result<SocketAddr>| {
             (address.ok().filter(|address| Some(*address) == expected))
                 .map(drop)
@@ -38,7 +47,7 @@ impl RunEgress {
                 .set_nonblocking(true)
                 .and_then(|()| TcpListener::from_std(listener))
                 .context("cannot take over a gateway")?;
-            self.spawn(Arc::clone(self).accept(listener));
+            self.run.spawn(Arc::clone(self).accept(listener));
         }
         if let Some(socket) = sockets.next().map(std::net::UdpSocket::from) {
             check(socket.local_addr())?;
@@ -46,7 +55,7 @@ impl RunEgress {
                 .set_nonblocking(true)
                 .and_then(|()| UdpSocket::from_std(socket))
                 .context("cannot take over a gateway")?;
-            self.spawn(Arc::clone(self).receive(Arc::new(socket)));
+            self.run.spawn(Arc::clone(self).receive(Arc::new(socket)));
         }
         Ok(())
     }
@@ -56,8 +65,8 @@ impl RunEgress {
         while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
             match listener.accept().await {
                 Ok((connection, _)) => {
-                    let run_egress = Arc::clone(&self);
-                    self.spawn(async move { drop((run_egress.converse(connection).await, permit)) });
+                    let server = Arc::clone(&self);
+                    self.run.spawn(async move { drop((server.converse(connection).await, permit)) });
                 }
                 Err(_) => tokio::time::sleep(PAUSE).await,
             }
@@ -71,20 +80,20 @@ impl RunEgress {
         let _ = SocketFilter::detach(&connection);
         let mut first = [0];
         tokio::time::timeout(OPENING, connection.peek(&mut first)).await??;
-        let is_own = self.gateway.as_ref().is_some_and(|gateway| gateway.password.is_none());
+        let is_own = self.run.gateway.as_ref().is_some_and(|gateway| gateway.password.is_none());
         match first {
-            [TLS_HANDSHAKE] if is_own => proxy::serve_tls(self, connection, None).await,
+            [TLS_HANDSHAKE] if is_own => proxy::serve_tls(Arc::clone(&self.proxy), connection, None).await,
             // The high byte of a DNS message's length.
             [0..=4] if is_own => loop {
                 let len = usize::from(tokio::time::timeout(OPENING, connection.read_u16()).await??);
                 let mut query =
                     vec![0; Some(len).filter(|&len| len <= MAX_QUERY_BYTES).ok_or(io::ErrorKind::InvalidData)?];
                 tokio::time::timeout(OPENING, connection.read_exact(&mut query)).await??;
-                let answer = dns::answer(&self, &query).await.ok_or(io::ErrorKind::InvalidData)?;
+                let answer = dns::answer(&self.resolver, &query).await.ok_or(io::ErrorKind::InvalidData)?;
                 let len = u16::try_from(answer.len()).map_err(io::Error::other)?;
                 connection.write_all(&[&len.to_be_bytes()[..], &answer].concat()).await?;
             },
-            _ => proxy::serve(self, connection).await,
+            _ => proxy::serve(Arc::clone(&self.proxy), connection).await,
         }
     }
 
@@ -94,9 +103,9 @@ impl RunEgress {
             let mut query = Vec::with_capacity(MAX_QUERY_BYTES);
             match socket.recv_buf_from(&mut query).await {
                 Ok((_, peer)) => {
-                    let (run_egress, socket) = (Arc::clone(&self), Arc::clone(&socket));
-                    self.spawn(async move {
-                        if let Some(answer) = dns::answer(&run_egress, &query).await {
+                    let (server, socket) = (Arc::clone(&self), Arc::clone(&socket));
+                    self.run.spawn(async move {
+                        if let Some(answer) = dns::answer(&server.resolver, &query).await {
                             let _ = socket.send_to(&answer, peer).await;
                         }
                         drop(permit);

@@ -3,16 +3,19 @@
 
 mod budget;
 mod ca;
+mod context;
 mod dial;
 mod dns;
 mod eager;
 mod exchange;
 mod fetch;
 mod gateway;
-mod lookup;
 mod model;
+mod outgoing;
 mod proxy;
 mod reply;
+mod request;
+mod resolver;
 mod run_egress;
 pub mod scrub;
 mod secrets;
@@ -20,8 +23,10 @@ mod shared;
 mod trust;
 
 pub use crate::budget::Budget;
+pub use crate::context::Owner;
 pub use crate::fetch::{Fetch, Fetched};
-pub use crate::run_egress::{Fault, Owner, RunEgress};
+pub use crate::request::Fault;
+pub use crate::run_egress::RunEgress;
 pub use crate::scrub::Scrubber;
 pub use crate::secrets::Vault;
 pub use crate::shared::Egress;

@@ -27,19 +27,21 @@ use tokio::io::{AsyncBufReadExt as _, AsyncRead, AsyncWrite, AsyncWriteExt as _,
 use tokio::net::TcpStream;
 use tokio_rustls::LazyConfigAcceptor;
 
+use crate::ca::Authority;
+use crate::context::RunContext;
 use crate::dial::{BUFFER_BYTES, Upstream, handshake};
-use crate::exchange::{Body, Choice, Outgoing};
-use crate::run_egress::{Fault, RunEgress, Via};
-
-/// How long a client may take to say what it wants, and how long an idle connection is kept.
-pub(crate) const OPENING: Duration = Duration::from_mins(2);
+use crate::exchange::HttpClient;
+use crate::model::ModelGateway;
+use crate::outgoing::{Choice, Outgoing};
+use crate::request::{Body, Fault, OPENING, Via};
+use crate::resolver::Resolver;
 
 /// How long a tunnel outlasts its client's side.
 const LINGERING: Duration = Duration::from_secs(30);
 
 /// One client's connection.
 struct Client {
-    run_egress: Arc<RunEgress>,
+    proxy: Arc<Proxy>,
     secure: bool,
     /// What the client asked to be connected to. It has then shown the proxy's password already.
     tunnel: Option<(Endpoint, u16)>,
@@ -53,8 +55,8 @@ enum Tunnel {
     Blind(TcpStream),
 }
 
-pub(crate) async fn serve(run_egress: Arc<RunEgress>, connection: TcpStream) -> io::Result<()> {
-    let Some((upgrade, tunnel)) = Client::serve(Arc::clone(&run_egress), connection, false, None).await? else {
+pub(crate) async fn serve(proxy: Arc<Proxy>, connection: TcpStream) -> io::Result<()> {
+    let Some((upgrade, tunnel)) = Client::serve(Arc::clone(&proxy), connection, false, None).await? else {
         return Ok(());
     };
     let mut connection = BufReader::new(TokioIo::new(upgrade.await.map_err(io::Error::other)?));
@@ -66,9 +68,9 @@ pub(crate) async fn serve(run_egress: Arc<RunEgress>, connection: TcpStream) -> 
                 .first()
                 .is_some_and(u8::is_ascii_alphabetic) =>
         {
-            Client::serve(run_egress, connection, false, Some((host, port))).await.map(drop)
+            Client::serve(proxy, connection, false, Some((host, port))).await.map(drop)
         }
-        Tunnel::Inspected(host, port) => serve_tls(run_egress, connection, Some((host, port))).await,
+        Tunnel::Inspected(host, port) => serve_tls(proxy, connection, Some((host, port))).await,
     }
 }
 
@@ -91,17 +93,17 @@ async fn splice(client: impl AsyncRead + AsyncWrite, server: TcpStream) -> io::R
 
 /// Without a `tunnel`, the client believes that it has reached the server itself.
 pub(crate) async fn serve_tls(
-    run_egress: Arc<RunEgress>,
+    proxy: Arc<Proxy>,
     connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     tunnel: Option<(Endpoint, u16)>,
 ) -> io::Result<()> {
     let opening = async {
         let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), connection).await?;
         let named = hello.client_hello().server_name().and_then(|name| Endpoint::parse(name).ok());
-        let host =
-            tunnel.as_ref().map(|(host, _)| host.clone()).or(named).filter(|host| run_egress.is_proxied(host, None));
-        let Some((authority, host)) = run_egress.authority.as_ref().zip(host) else {
-            run_egress
+        let host = tunnel.as_ref().map(|(host, _)| host.clone()).or(named).filter(|host| proxy.is_proxied(host, None));
+        let Some((authority, host)) = proxy.authority.as_ref().zip(host) else {
+            proxy
+                .client
                 .refuse_malformed(&Method::CONNECT, "the TLS handshake named no host of the run's HTTP rules".into())
                 .await;
             return Err(io::ErrorKind::PermissionDenied.into());
@@ -109,44 +111,49 @@ pub(crate) async fn serve_tls(
         hello.into_stream(authority.pose_as(&host).map_err(io::Error::other)?).await
     };
     let connection = tokio::time::timeout(OPENING, opening).await??;
-    Client::serve(run_egress, connection, true, tunnel).await.map(drop)
+    Client::serve(proxy, connection, true, tunnel).await.map(drop)
 }
 
-impl RunEgress {
+/// The HTTP proxy of one run.
+pub(crate) struct Proxy {
+    pub run: Arc<RunContext>,
+    /// `None` if the run has no HTTP rules, or if its CA could not be set up.
+    pub authority: Option<Authority>,
+    pub resolver: Arc<Resolver>,
+    pub client: Arc<HttpClient>,
+    pub model: ModelGateway,
+}
+
+impl Proxy {
     fn is_proxied(&self, host: &Endpoint, port: Option<u16>) -> bool {
         // In doubt it is, and the request is then refused with the reason.
-        let (Ok(evaluator), Ok(vault)) = (self.evaluator(), self.vault()) else { return true };
+        let (Ok(evaluator), Ok(vault)) = (self.run.evaluator(), self.run.vault()) else { return true };
         evaluator.sealed().http.iter().any(|rule| rule.is_for_host(host, port, &|secret| vault.origins(secret)))
     }
 
     /// A connection that the run could have made by itself.
-    async fn connect_for(self: &Arc<Self>, method: &Method, target: &Target) -> Result<TcpStream, Fault> {
-        let _permit = self.begin()?;
+    async fn connect_for(&self, method: &Method, target: &Target) -> Result<TcpStream, Fault> {
+        let _permit = self.run.begin()?;
         let Origin { host, port, .. } = &target.origin;
         let connected = async {
-            self.check_log()?;
-            self.owner.connect(self.locate_for(TCP, host, *port, Via::Proxy).await?).await
+            self.run.check_log()?;
+            self.run.owner.connect(self.resolver.locate_for(TCP, host, *port, Via::Proxy).await?).await
         }
         .await;
-        self.log_request(method, target, Via::Proxy, connected.as_ref().map(|_| None)).await?;
+        self.client.log_request(method, target, Via::Proxy, connected.as_ref().map(|_| None)).await?;
         connected
     }
 }
 
 impl Client {
     async fn serve(
-        run_egress: Arc<RunEgress>,
+        proxy: Arc<Proxy>,
         connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         secure: bool,
         tunnel: Option<(Endpoint, u16)>,
     ) -> io::Result<Option<(OnUpgrade, Tunnel)>> {
-        let client = Arc::new(Self {
-            run_egress,
-            secure,
-            tunnel,
-            upstream: tokio::sync::Mutex::default(),
-            next: Mutex::default(),
-        });
+        let client =
+            Arc::new(Self { proxy, secure, tunnel, upstream: tokio::sync::Mutex::default(), next: Mutex::default() });
         let shared = Arc::clone(&client);
         let service = hyper::service::service_fn(move |request| Arc::clone(&shared).answer(request));
         let mut server = hyper::server::conn::http1::Builder::new();
@@ -163,7 +170,7 @@ impl Client {
     /// An error hangs up on the client.
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> io::Result<Response<Body>> {
         if self.is_for_gateway(&request) {
-            return Ok(self.run_egress.serve_model(request, &mut *self.upstream.lock().await).await);
+            return Ok(self.proxy.model.serve_model(request, &mut *self.upstream.lock().await).await);
         }
         if !self.may_enter(&request) {
             let mut response = plain(
@@ -183,12 +190,12 @@ impl Client {
     }
 
     fn is_for_gateway(&self, request: &Request<Incoming>) -> bool {
-        let own = self.run_egress.gateway.as_ref().map(|gateway| gateway.address.to_string());
+        let own = self.proxy.run.gateway.as_ref().map(|gateway| gateway.address.to_string());
         self.target(request).is_ok_and(|target| !target.origin.secure && Some(target.origin.authority()) == own)
     }
 
     fn may_enter(&self, request: &Request<Incoming>) -> bool {
-        let password = self.run_egress.gateway.as_ref().and_then(|gateway| gateway.password.as_ref());
+        let password = self.proxy.run.gateway.as_ref().and_then(|gateway| gateway.password.as_ref());
         let Some(password) = password.filter(|_| self.tunnel.is_none()) else { return true };
         let given = request.headers().get(PROXY_AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let given = given.and_then(|(_, encoded)| STANDARD.decode(encoded.trim()).ok()).unwrap_or_default();
@@ -220,18 +227,18 @@ impl Client {
         mut request: Request<Incoming>,
         upstream: &mut Option<Upstream>,
     ) -> Result<Response<Body>, Fault> {
-        let run_egress = &self.run_egress;
+        let proxy = &self.proxy;
         let target = match self.target(&request) {
             Ok(target) => target,
-            Err(problem) => return Err(run_egress.refuse_malformed(request.method(), problem).await),
+            Err(problem) => return Err(proxy.client.refuse_malformed(request.method(), problem).await),
         };
         let Origin { host, port, secure } = target.origin.clone();
-        let is_proxied = run_egress.is_proxied(&host, Some(port));
+        let is_proxied = proxy.is_proxied(&host, Some(port));
         if request.method() == Method::CONNECT && !self.secure && self.tunnel.is_none() {
             let tunnel = if is_proxied {
                 Tunnel::Inspected(host, port)
             } else {
-                Tunnel::Blind(run_egress.connect_for(&Method::CONNECT, &target).await?)
+                Tunnel::Blind(proxy.connect_for(&Method::CONNECT, &target).await?)
             };
             *lock(&self.next) = Some((hyper::upgrade::on(&mut request), tunnel));
             return Ok(Response::new(Body::default()));
@@ -247,10 +254,10 @@ impl Client {
             via: Via::Proxy,
         };
         if is_proxied || secure {
-            return run_egress.exchange(outgoing, upstream).await;
+            return proxy.client.exchange(outgoing, upstream).await;
         }
         // Such as a request to the run's own server, from a program that sends everything to HTTP_PROXY.
-        let mut server = handshake(run_egress.connect_for(&outgoing.method, &outgoing.target).await?).await?;
+        let mut server = handshake(proxy.connect_for(&outgoing.method, &outgoing.target).await?).await?;
         let mut response =
             server.sender.send_request(outgoing.into_request()?).await.context("cannot hear from the server")?;
         drop_hop_by_hop(response.headers_mut());

@@ -1,5 +1,6 @@
 //! Passes a server's reply on, decoded and scrubbed, in constant memory.
 
+use crate::request::Sink;
 use std::io::Write as _;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -22,12 +23,11 @@ use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderMap, HeaderValue, TR
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 
+use crate::context::RunContext;
 use crate::dial::Hold;
-use crate::exchange::{Body, Outgoing};
-use crate::run_egress::{ABANDONED, Fault, RunEgress, Via};
+use crate::outgoing::Outgoing;
+use crate::request::{ABANDONED, Body, Fault, Via};
 use crate::scrub::{Found, Scrubber, Stream};
-
-pub(super) type Sink = mpsc::Sender<Result<Frame<Bytes>, Box<dyn std::error::Error + Send + Sync>>>;
 
 /// Says how often a secret was masked, in a reply where that is known before its body is passed on.
 const SCRUBBED: &str = "agsh-scrubbed";
@@ -52,7 +52,7 @@ impl Scrubbed {
 pub(super) struct Tally {
     pub event: HttpResponse,
     pub sent: Arc<AtomicU64>,
-    run_egress: Arc<RunEgress>,
+    run: Arc<RunContext>,
     scrubber: Option<Arc<Scrubber>>,
     scrubbed: Scrubbed,
     via: Via,
@@ -71,7 +71,7 @@ impl Drop for Tally {
 
 impl Tally {
     pub(crate) fn new(
-        run_egress: Arc<RunEgress>,
+        run: Arc<RunContext>,
         request_id: String,
         request: &Outgoing,
         scrubber: Option<Arc<Scrubber>>,
@@ -87,7 +87,7 @@ impl Tally {
         Self {
             event,
             sent,
-            run_egress,
+            run,
             scrubber,
             scrubbed: Scrubbed::default(),
             via,
@@ -105,9 +105,9 @@ impl Tally {
             ..std::mem::take(&mut self.event)
         };
         if event.scrubbed > 0 && self.via != Via::Verb {
-            self.run_egress.owner.report_scrubbing(scrubbing_notice(&event));
+            self.run.owner.report_scrubbing(scrubbing_notice(&event));
         }
-        let logged = self.run_egress.log(Kind::HttpResponse(event));
+        let logged = self.run.log(Kind::HttpResponse(event));
         self.permit = None;
         async { logged.await.unwrap_or_else(|error| tracing::error!("{error}")) }
     }
@@ -158,7 +158,7 @@ impl Tally {
         }
         let is_short = body.size_hint().exact().is_some_and(|bytes| bytes <= MAX_READ_AHEAD);
         let (sink, mut frames) = mpsc::channel(1);
-        Arc::clone(&self.run_egress).spawn(async move {
+        Arc::clone(&self.run).spawn(async move {
             let pumped = tokio::select! {
                 pumped = self.pump(body, decoder, &sink) => pumped,
                 () = sink.closed() => return,
@@ -209,7 +209,7 @@ impl Tally {
 
     /// Returns the last bytes unsent.
     async fn pump(&mut self, mut body: Incoming, mut decoder: Decoder, sink: &Sink) -> Result<Bytes, Fault> {
-        let idle = Duration::from_secs(self.run_egress.settings()?.idle_seconds);
+        let idle = Duration::from_secs(self.run.settings()?.idle_seconds);
         let silent = |_| Fault::TimedOut(format!("the server said nothing more for {} s", idle.as_secs()));
         let mut stream = self.scrubber.clone().map(Stream::new);
         let mut last = Bytes::new();

@@ -1,276 +1,89 @@
-//! One run's share of egress: its limits, its CA, and its line to the broker.
+//! One run's network access, as the broker and the verbs use it.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
-use agsh_api::proto::event::Kind;
-use agsh_api::proto::{Denial, EventsLost};
-use agsh_base::error::{Context as _, Error};
-use agsh_base::sync::lock;
-use agsh_ipc::batch::Admit;
-use agsh_ipc::run::{Gateway, RunId, RunRecord, Tier};
-use agsh_policy::{Decision, EgressSettings, Evaluator, Host};
-use agsh_sys::clock;
-use hyper::StatusCode;
-use tokio::net::TcpStream;
-use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
-use tokio_util::sync::CancellationToken;
+use agsh_base::error::Error;
+use agsh_ipc::run::RunRecord;
+use agsh_policy::Endpoint;
 
-use crate::budget::Budget;
 use crate::ca::Authority;
-use crate::model::Desk;
+use crate::context::{Owner, RunContext};
+use crate::dial::Connector;
+use crate::exchange::HttpClient;
+use crate::fetch::{self, Fetch, Fetched};
+use crate::gateway::GatewayServer;
+use crate::model::ModelGateway;
+use crate::proxy::Proxy;
+use crate::request::{Fault, Via};
+use crate::resolver::Resolver;
 use crate::secrets::Vault;
 use crate::shared::Egress;
 
-/// Lookups and requests of one run, each second. It bounds how fast a run can fill the log's disk.
-const MAX_RATE: u64 = 2000;
-/// Requests of one run that are under way. Package managers make up to a hundred.
-const MAX_REQUESTS: u32 = 256;
-/// The same for lookups that wait for the host's resolver.
-const MAX_LOOKUPS: usize = 16;
-/// How long the end of a run waits for its last responses to be logged.
-const CLOSING: Duration = Duration::from_secs(2);
-
-pub(super) const ABANDONED: &str = "it was abandoned";
-const UNLOGGED: &str = "cannot go on, because the log cannot be written";
-
-/// What an outlet needs of the broker.
-#[tonic::async_trait]
-pub trait Owner: Send + Sync {
-    /// What the run holds now, unless it has ended.
-    fn evaluator(&self) -> Option<Arc<Evaluator>>;
-
-    fn tokens(&self) -> Option<Arc<Budget>>;
-
-    async fn log(&self, kind: Kind) -> Result<(), Error>;
-
-    /// The denial as an event has it. With `tell`, commands that are running hear of it too.
-    fn denial(&self, action: &str, decision: Decision, tell: bool) -> Denial;
-
-    /// Tells the commands that are running that a reply was changed or withheld.
-    fn report_scrubbing(&self, notice: String);
-
-    /// Returns once the kernel has the addresses.
-    async fn admit(&self, admit: Admit);
-
-    /// Has the run's worker connect, so that the cage decides.
-    async fn connect(&self, addresses: Vec<SocketAddr>) -> Result<TcpStream, Fault>;
-}
-
-/// Why a lookup or a request gave nothing. No text here holds a secret or the value of a query.
-#[derive(Debug)]
-pub enum Fault {
-    Denied(Box<Decision>),
-    /// The request is malformed.
-    Invalid(String),
-    /// The run is over a limit.
-    Busy(String),
-    /// The name has no address.
-    Unknown(String),
-    TimedOut(String),
-    Failed(String),
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        let message = error.to_string();
-        Self::Failed(message)
-    }
-}
-
-impl Fault {
-    pub(super) fn run_ended() -> Self {
-        Self::Failed("the run has ended".into())
-    }
-
-    pub(super) fn status(&self) -> StatusCode {
-        match self {
-            Self::Denied(_) => StatusCode::FORBIDDEN,
-            Self::Invalid(_) => StatusCode::BAD_REQUEST,
-            Self::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
-            Self::TimedOut(_) => StatusCode::GATEWAY_TIMEOUT,
-            Self::Unknown(_) | Self::Failed(_) => StatusCode::BAD_GATEWAY,
-        }
-    }
-
-    pub fn message(&self) -> &str {
-        match self {
-            Self::Denied(decision) => &decision.message,
-            Self::Invalid(text)
-            | Self::Busy(text)
-            | Self::Unknown(text)
-            | Self::TimedOut(text)
-            | Self::Failed(text) => text,
-        }
-    }
-}
-
-/// Who asks: `resolver` and `proxy` serve the run's programs.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Via {
-    Resolver,
-    Proxy,
-    Verb,
-    Model,
-}
-
-impl Via {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Resolver => "resolver",
-            Self::Proxy => "proxy",
-            Self::Verb => "verb",
-            Self::Model => "model",
-        }
-    }
-}
-
+/// One run's resolver, HTTP client and gateway. The verbs use the first two directly. The run's programs reach them
+/// through the gateway's sockets.
 pub struct RunEgress {
-    pub(super) egress: Arc<Egress>,
-    pub(super) owner: Box<dyn Owner>,
-    pub(super) run: RunId,
-    pub(super) uid: u32,
-    pub(super) tier: Tier,
-    pub(super) gateway: Option<Gateway>,
-    pub(super) authority: Option<Authority>,
-    pub(super) closed: CancellationToken,
-    pub(super) lookups: Arc<Semaphore>,
-    pub(super) model: Desk,
-    settings: OnceLock<Result<EgressSettings, String>>,
-    requests: Arc<Semaphore>,
-    /// A second since boot, and how much was asked in it.
-    pace: Mutex<(u64, u64)>,
-    /// Refusals for being over a limit that are not yet counted in the log.
-    unlogged: AtomicU64,
-    /// Shared by the events that are being written.
-    writes: Arc<RwLock<()>>,
-    log_is_failing: AtomicBool,
+    run: Arc<RunContext>,
+    resolver: Arc<Resolver>,
+    client: Arc<HttpClient>,
+    gateway: Arc<GatewayServer>,
 }
 
 impl RunEgress {
-    /// Blocks on the disk. Once it returns, the run's programs find the certificates that they must trust.
+    /// Sets up egress for a run, with blocking disk I/O. If the run has HTTP rules, the file of certificates that its
+    /// programs must trust exists when this returns.
     pub fn open(egress: Arc<Egress>, record: &RunRecord, owner: Box<dyn Owner>) -> Self {
-        let mut run_egress = Self {
-            egress,
-            owner,
-            run: record.id,
-            uid: record.uid,
-            tier: record.tier,
-            gateway: record.gateway.clone(),
-            authority: None,
-            closed: CancellationToken::new(),
-            lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
-            model: Desk::default(),
-            settings: OnceLock::new(),
-            requests: Arc::new(Semaphore::new(MAX_REQUESTS as usize)),
-            pace: Mutex::default(),
-            unlogged: AtomicU64::new(0),
-            writes: Arc::default(),
-            log_is_failing: AtomicBool::new(false),
-        };
-        if !record.sealed.http.is_empty() {
-            let trust = run_egress.settings().and_then(|settings| run_egress.egress.trust.get(settings));
-            let opened = trust.and_then(|trust| Authority::open(&run_egress.egress.home, record.id, &trust.pem));
-            run_egress.authority =
-                opened.inspect_err(|error| tracing::error!("run {} has no proxy: {error}", record.id)).ok();
-        }
-        run_egress
-    }
-
-    /// Stops all that the run has under way, and returns once that is in the log.
-    pub async fn close(self: &Arc<Self>) {
-        self.closed.cancel();
-        let stopped = async { (self.requests.acquire_many(MAX_REQUESTS).await, self.writes.write().await) };
-        drop(tokio::time::timeout(CLOSING, stopped).await);
-        self.log_refusals().await;
-        Authority::remove(&self.egress.home, self.run);
-    }
-
-    /// Runs `work` until it ends or the run does.
-    pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
-        tokio::spawn(self.closed.clone().run_until_cancelled_owned(work));
-    }
-
-    /// Ends `work` if the run ends first.
-    pub(super) async fn while_open<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-        self.closed.run_until_cancelled(work).await.unwrap_or_else(|| Err(Fault::run_ended()))
-    }
-
-    pub(super) fn evaluator(&self) -> Result<Arc<Evaluator>, Fault> {
-        self.owner.evaluator().filter(|_| !self.closed.is_cancelled()).ok_or_else(Fault::run_ended)
-    }
-
-    /// As they were when the run first needed them.
-    pub(super) fn settings(&self) -> Result<&EgressSettings, Error> {
-        let load = || Host::load(&self.egress.home).map(|host| host.egress).map_err(|error| error.to_string());
-        self.settings
-            .get_or_init(load)
-            .as_ref()
-            .map_err(|error| Error::new(format!("the host's settings are unusable: {error}")))
-    }
-
-    /// The secrets of the run's user.
-    pub fn vault(&self) -> Result<Arc<Vault>, Error> {
-        self.egress.secrets.of(self.uid)
-    }
-
-    /// The event is written whether or not anyone waits for that.
-    pub(super) fn log(self: &Arc<Self>, kind: Kind) -> impl Future<Output = Result<(), Error>> + use<> {
-        let (run_egress, permit) = (Arc::clone(self), Arc::clone(&self.writes).try_read_owned());
-        let written = tokio::spawn(async move {
-            let written = run_egress.owner.log(kind).await;
-            run_egress.log_is_failing.store(written.is_err(), Ordering::Relaxed);
-            drop(permit);
-            written
-        });
-        async { written.await.context(UNLOGGED)?.context(UNLOGGED) }
-    }
-
-    /// For a step whose event can only follow it. The refusal is logged in turn, which shows when the log is back.
-    pub(super) fn check_log(&self) -> Result<(), Fault> {
-        if self.log_is_failing.load(Ordering::Relaxed) {
-            Err(Fault::Failed(format!("cannot {UNLOGGED}")))
+        let run = Arc::new(RunContext::new(egress, record, owner));
+        let authority = if record.sealed.http.is_empty() {
+            None
         } else {
-            Ok(())
-        }
+            open_ca(&run).inspect_err(|error| tracing::error!("run {} has no proxy: {error}", run.id)).ok()
+        };
+        let resolver = Arc::new(Resolver::new(Arc::clone(&run), authority.is_some()));
+        let connector = Connector { run: Arc::clone(&run), resolver: Arc::clone(&resolver) };
+        let client = Arc::new(HttpClient { run: Arc::clone(&run), connector });
+        let proxy = Arc::new(Proxy {
+            run: Arc::clone(&run),
+            authority,
+            resolver: Arc::clone(&resolver),
+            client: Arc::clone(&client),
+            model: ModelGateway::new(Arc::clone(&run), Arc::clone(&client)),
+        });
+        let gateway = Arc::new(GatewayServer { run: Arc::clone(&run), resolver: Arc::clone(&resolver), proxy });
+        Self { run, resolver, client, gateway }
     }
 
-    /// Takes one lookup or request from the run's allowance, until the permit is dropped.
-    pub(super) fn begin(self: &Arc<Self>) -> Result<OwnedSemaphorePermit, Fault> {
-        let (second, mut pace) = (clock::since_boot().as_secs(), lock(&self.pace));
-        *pace = (second, if pace.0 == second { pace.1 + 1 } else { 1 });
-        let permit = Arc::clone(&self.requests).try_acquire_owned().ok().filter(|_| pace.1 <= MAX_RATE);
-        permit.ok_or_else(|| {
-            if self.unlogged.fetch_add(1, Ordering::Relaxed) == 0 {
-                let run_egress = Arc::clone(self);
-                self.spawn(async move {
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                    run_egress.log_refusals().await;
-                });
-            }
-            Fault::Busy(format!(
-                "a run may make {MAX_RATE} lookups and requests a second, and {MAX_REQUESTS} at once; try again"
-            ))
-        })
+    /// Cancels the run's lookups and requests, waits for their events to be logged, and deletes the run's CA.
+    pub async fn close(&self) {
+        self.run.close().await;
+        Authority::remove(&self.run.egress.home, self.run.id);
     }
 
-    async fn log_refusals(self: &Arc<Self>) {
-        let denied = self.unlogged.swap(0, Ordering::Relaxed);
-        if denied > 0 && self.log(Kind::EventsLost(EventsLost { denied, allowed: 0 })).await.is_err() {
-            self.unlogged.fetch_add(denied, Ordering::Relaxed);
-        }
+    /// Starts serving the gateway's TCP listener and UDP socket, which the worker passes in that order. They are served
+    /// until the run ends.
+    pub fn serve(&self, sockets: Vec<OwnedFd>) -> Result<(), Error> {
+        self.gateway.serve(sockets)
     }
 
-    /// The parts of an event that say what went wrong.
-    pub(super) fn explain(&self, fault: &Fault, action: &str, via: Via) -> (Option<Denial>, String) {
-        match fault {
-            Fault::Denied(decision) => {
-                let tell = via != Via::Verb && !decision.quiet;
-                (Some(self.owner.denial(action, Decision::clone(decision), tell)), String::new())
-            }
-            other => (None, other.message().into()),
-        }
+    /// Returns the current secrets of the run's user.
+    pub fn vault(&self) -> Result<Arc<Vault>, Error> {
+        self.run.vault()
     }
+
+    /// Makes an HTTP request for a verb. Dropping the future closes the connection.
+    pub async fn fetch(&self, request: Fetch) -> Result<Fetched, Fault> {
+        self.run.while_open(Box::pin(fetch::fetch(&self.client, request))).await
+    }
+
+    /// Returns the addresses that the run's worker should try, when a verb opens a socket to `host`.
+    pub async fn locate(&self, protocol: u32, host: &Endpoint, port: u16) -> Result<Vec<SocketAddr>, Fault> {
+        let _permit = self.run.begin()?;
+        self.run.while_open(self.resolver.locate_for(protocol, host, port, Via::Verb)).await
+    }
+}
+
+fn open_ca(run: &RunContext) -> Result<Authority, Error> {
+    let trust = run.egress.trust.get(run.settings()?)?;
+    Authority::open(&run.egress.home, run.id, &trust.pem)
 }

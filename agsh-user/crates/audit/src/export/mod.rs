@@ -1,8 +1,9 @@
 //! Exporters. Each is a reader of the log with a cursor, so nothing that a consumer does can reach a run.
 
-pub(crate) mod file;
-pub(crate) mod messages;
-pub(crate) mod otlp;
+mod file;
+mod messages;
+mod otlp;
+mod outcome;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -17,6 +18,7 @@ use agsh_ipc::settings::{Destination, Rotation};
 use agsh_sys::clock;
 
 use crate::error;
+use crate::export::outcome::Outcome;
 use crate::log::{Filter, Log};
 use crate::ocsf::Mapper;
 
@@ -32,17 +34,6 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const LONGEST_THROTTLE: Duration = Duration::from_hours(1);
 /// After a refusal that only an operator can mend.
 const HOLD: Duration = Duration::from_mins(5);
-
-/// How one try at delivering a batch went.
-pub enum Outcome {
-    Delivered,
-    /// The consumer will never take some of the events: how many, if not all, and why.
-    Rejected(Option<u64>, String),
-    /// With how long the consumer asked to be left alone.
-    Retry(Option<Duration>, String),
-    /// The consumer refuses this sender, whatever it sends.
-    Refused(String),
-}
 
 enum Sink {
     Otlp(Box<otlp::Client>),

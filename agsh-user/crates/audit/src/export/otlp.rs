@@ -25,8 +25,8 @@ use tokio::task::JoinSet;
 use tokio_rustls::TlsConnector;
 use tonic::Code;
 
-use crate::export::Outcome;
 use crate::export::messages::{self, ExportResponse, PartialSuccess};
+use crate::export::outcome::Outcome;
 
 const METHOD: &str = "/opentelemetry.proto.collector.logs.v1.LogsService/Export";
 /// For one try, with its connection.

@@ -6,8 +6,8 @@ use agsh_api::render;
 use agsh_base::text;
 use serde_json::{Value, json};
 
+use crate::ocsf::mapped::{Activity, Class, Mapped, OTHER, Severity};
 use crate::ocsf::objects::{by, endpoint, file, named, process, request, this_host};
-use crate::ocsf::{Activity, Class, Mapped, OTHER, Severity};
 
 const BASE: Class = (0, "Base Event");
 const FILE: Class = (1001, "File System Activity");

@@ -1,87 +1,26 @@
 //! Events in the Open Cybersecurity Schema Framework. This file has what every class shares.
 
-pub(crate) mod classes;
-pub(crate) mod objects;
+mod classes;
+mod mapped;
+mod objects;
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use agsh_api::device::DEVICE;
-use agsh_api::proto::{self, Denial, Event};
+use agsh_api::proto::{self, Event};
 use agsh_api::render;
 use agsh_base::sync::lock;
 use agsh_base::{output, text};
 use prost::Message as _;
 use serde_json::{Value, json};
 
+use crate::ocsf::mapped::{Class, Mapped, OTHER};
+
 const VERSION: &str = "1.8.0";
-const OTHER: u32 = 99;
+
 /// gRPC clients and collectors take 4 MiB by default, and escapes can make an event six times as long.
 const MAX_BYTES: usize = 3 << 20;
-
-/// A class's number and caption.
-type Class = (u32, &'static str);
-/// An activity's number and caption.
-type Activity = (u32, &'static str);
-
-#[derive(Clone, Copy)]
-pub(crate) enum Severity {
-    Informational = 1,
-    Low,
-    Medium,
-    High,
-}
-
-/// What one kind of event says for itself.
-pub(crate) struct Mapped {
-    class: Class,
-    activity: Activity,
-    severity: Severity,
-    fields: Value,
-}
-
-impl Mapped {
-    fn new(class: Class, activity: Activity, fields: Value) -> Self {
-        Self { class, activity, severity: Severity::Informational, fields }
-    }
-
-    fn with(mut self, more: Value) -> Self {
-        if let (Value::Object(fields), Value::Object(more)) = (&mut self.fields, more) {
-            fields.extend(more);
-        }
-        self
-    }
-
-    fn rated(self, severity: Severity) -> Self {
-        Self { severity, ..self }
-    }
-
-    /// A success, unless there is an `error`.
-    fn ended(self, error: &str) -> Self {
-        let (id, status) = if error.is_empty() { (1, "Success") } else { (2, "Failure") };
-        self.with(json!({ "status_id": id, "status": status, "status_detail": error }))
-    }
-
-    fn ruled(self, action: (u32, &str), disposition: (u32, &str), rule: &str) -> Self {
-        self.with(json!({
-            "action_id": action.0, "action": action.1, "disposition_id": disposition.0, "disposition": disposition.1,
-            "policy": { "name": text::clip(rule) },
-        }))
-    }
-
-    fn allowed(self, rule: &str) -> Self {
-        self.ruled((1, "Allowed"), (1, "Allowed"), rule)
-    }
-
-    fn blocked(self, rule: &str, why: &str) -> Self {
-        self.ruled((2, "Denied"), (2, "Blocked"), rule).ended(&text::clip(why)).rated(Severity::Medium)
-    }
-
-    fn denied(self, denial: &Denial, quiet: bool) -> Self {
-        let denied = self.blocked(&denial.rule, if denial.message.is_empty() { "denied" } else { &denial.message });
-        if quiet { denied.rated(Severity::Informational) } else { denied }
-    }
-}
 
 /// Turns events into OCSF. It remembers users' names, since looking one up can take a trip over the network.
 #[derive(Default)]
@@ -141,12 +80,6 @@ fn category(class: Class) -> &'static str {
         4 => "Network Activity",
         6 => "Application Activity",
         _ => "Uncategorized",
-    }
-}
-
-impl Severity {
-    fn caption(self) -> &'static str {
-        ["Informational", "Low", "Medium", "High"][self as usize - 1]
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use agsh_api::constants::BUDGET_SPENT;
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{Denial, ModelCall};
+use agsh_api::rules::BUILT_IN;
 use agsh_api::sse;
 use agsh_policy::Server;
 use bytes::Bytes;
@@ -19,11 +20,10 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::budget::Budget;
-use crate::exchange::{BUILT_IN, Body};
+use crate::context::RunContext;
 use crate::model::order::Order;
-use crate::model::{Problem, json_reply};
-use crate::reply::Sink;
-use crate::run_egress::{ABANDONED, Fault, RunEgress};
+use crate::model::problem::{Problem, json_reply};
+use crate::request::{ABANDONED, Body, Fault, Sink};
 
 /// An answer that is not streamed.
 const MAX_ANSWER_BYTES: usize = 16 << 20;
@@ -65,7 +65,7 @@ impl AsRef<[u8]> for Undelivered {
 }
 
 pub(crate) struct Meter {
-    run_egress: Arc<RunEgress>,
+    run: Arc<RunContext>,
     budget: Arc<Budget>,
     event: ModelCall,
     prompt_estimate: u64,
@@ -101,15 +101,15 @@ fn text_bytes(value: &Value) -> usize {
 
 impl Meter {
     pub(crate) fn new(
-        run_egress: &Arc<RunEgress>,
+        run: &Arc<RunContext>,
         server: &Server,
         turn: Option<OwnedSemaphorePermit>,
     ) -> Result<Self, Fault> {
         Ok(Self {
-            budget: run_egress.owner.tokens().ok_or_else(Fault::run_ended)?,
-            permit: Some(run_egress.begin()?),
+            budget: run.owner.tokens().ok_or_else(Fault::run_ended)?,
+            permit: Some(run.begin()?),
             turn,
-            run_egress: Arc::clone(run_egress),
+            run: Arc::clone(run),
             event: ModelCall { model: server.name.clone(), url: server.url().into(), ..ModelCall::default() },
             prompt_estimate: 0,
             left: None,
@@ -188,7 +188,7 @@ impl Meter {
         let duration_nanos = self.started.elapsed().as_nanos().try_into().unwrap_or(u64::MAX);
         let event = std::mem::take(&mut self.event);
         let error = if event.denial.is_some() { String::new() } else { error.into() };
-        let logged = self.run_egress.log(Kind::ModelCall(ModelCall { duration_nanos, error, ..event }));
+        let logged = self.run.log(Kind::ModelCall(ModelCall { duration_nanos, error, ..event }));
         self.permit = None;
         async { logged.await.unwrap_or_else(|error| tracing::error!("{error}")) }
     }
@@ -246,7 +246,7 @@ impl Meter {
 
     fn stream(mut self, body: Body, wants_usage: bool) -> Response<Body> {
         let (sink, frames) = mpsc::channel(1);
-        Arc::clone(&self.run_egress).spawn(async move {
+        Arc::clone(&self.run).spawn(async move {
             let pumped = tokio::select! {
                 pumped = self.pump(body, wants_usage, &sink) => pumped,
                 () = sink.closed() => return,

@@ -1,9 +1,10 @@
 //! The model gateway. To a run's programs it is an OpenAI-compatible server. It adds the key, meters the
 //! tokens, tries again when the provider asks for that, and falls back.
 
-pub(crate) mod meter;
-pub(crate) mod order;
-pub(crate) mod retry;
+mod meter;
+mod order;
+mod problem;
+mod retry;
 
 use std::sync::{Arc, Mutex};
 
@@ -19,68 +20,35 @@ use subtle::ConstantTimeEq as _;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
+use crate::context::RunContext;
 use crate::dial::Upstream;
-use crate::exchange::{Body, Choice, Outgoing};
+use crate::exchange::HttpClient;
 use crate::model::meter::Meter;
 use crate::model::order::Order;
-use crate::run_egress::{Fault, RunEgress, Via};
+use crate::model::problem::{Problem, json_reply};
+use crate::outgoing::{Choice, Outgoing};
+use crate::request::{Body, Fault, Via};
 use crate::shared;
 
 /// A run's requests beyond these wait, since each is held in memory with its answer.
 const MAX_AT_ONCE: usize = 4;
 
-/// What the gateway keeps for one run.
-pub(crate) struct Desk {
+/// The model gateway of one run.
+pub(crate) struct ModelGateway {
+    run: Arc<RunContext>,
+    client: Arc<HttpClient>,
     turns: Arc<Semaphore>,
     /// Until when the main server is passed over for the fallback.
     resting: Mutex<Option<Instant>>,
 }
 
-impl Default for Desk {
-    fn default() -> Self {
-        Self { turns: Arc::new(Semaphore::new(MAX_AT_ONCE)), resting: Mutex::default() }
-    }
-}
-
-/// An error in the form that OpenAI's clients read.
-pub(crate) struct Problem {
-    status: StatusCode,
-    code: &'static str,
-    message: String,
-}
-
-impl Problem {
-    fn invalid(message: impl Into<String>) -> Self {
-        Self { status: StatusCode::BAD_REQUEST, code: "invalid_request", message: message.into() }
+impl ModelGateway {
+    pub(crate) fn new(run: Arc<RunContext>, client: Arc<HttpClient>) -> Self {
+        Self { run, client, turns: Arc::new(Semaphore::new(MAX_AT_ONCE)), resting: Mutex::default() }
     }
 
-    fn to_json(&self) -> Value {
-        let prefix = if self.message.starts_with("agsh ") { "" } else { "agsh: " };
-        json!({ "error": { "message": format!("{prefix}{}", self.message), "type": "agsh", "code": self.code } })
-    }
-}
-
-impl From<Fault> for Problem {
-    fn from(fault: Fault) -> Self {
-        let code = if matches!(fault, Fault::Denied(_)) { "denied" } else { "model_unavailable" };
-        Self { status: fault.status(), code, message: fault.message().into() }
-    }
-}
-
-fn json_reply(status: StatusCode, body: impl Into<Bytes>) -> Response<Body> {
-    let mut response = Response::new(Full::new(body.into()).map_err(Into::into).boxed());
-    *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    response
-}
-
-impl RunEgress {
     /// Answers a request that is addressed to the gateway itself.
-    pub(super) async fn serve_model(
-        self: &Arc<Self>,
-        request: Request<Incoming>,
-        kept: &mut Option<Upstream>,
-    ) -> Response<Body> {
+    pub(super) async fn serve_model(&self, request: Request<Incoming>, kept: &mut Option<Upstream>) -> Response<Body> {
         let mut response = (self.try_model(request, kept).await)
             .unwrap_or_else(|problem| json_reply(problem.status, problem.to_json().to_string()));
         if !response.status().is_success() {
@@ -91,12 +59,12 @@ impl RunEgress {
     }
 
     async fn try_model(
-        self: &Arc<Self>,
+        &self,
         request: Request<Incoming>,
         kept: &mut Option<Upstream>,
     ) -> Result<Response<Body>, Problem> {
         self.check_key(request.headers())?;
-        let evaluator = self.evaluator()?;
+        let evaluator = self.run.evaluator()?;
         let model =
             evaluator.sealed().model.as_ref().ok_or_else(|| Problem::invalid("the run's manifest has no [model]"))?;
         if let Some(listing) = (request.method() == Method::GET).then(|| listing(model, request.uri().path())).flatten()
@@ -107,8 +75,8 @@ impl RunEgress {
         if request.method() != Method::POST || !request.uri().path().starts_with("/v1/") {
             return Err(order::no_route());
         }
-        let turn = Arc::clone(&self.model.turns).acquire_owned().await;
-        let mut meter = Meter::new(self, &model.main, turn.ok())?;
+        let turn = Arc::clone(&self.turns).acquire_owned().await;
+        let mut meter = Meter::new(&self.run, &model.main, turn.ok())?;
         let answered = async {
             let order = Order::read(request).await?;
             meter.admit(&order)?;
@@ -122,7 +90,9 @@ impl RunEgress {
 
     /// Only a tier in which other processes can reach the gateway needs the key.
     fn check_key(&self, headers: &HeaderMap) -> Result<(), Problem> {
-        let Some(gateway) = self.gateway.as_ref().filter(|gateway| gateway.password.is_some()) else { return Ok(()) };
+        let Some(gateway) = self.run.gateway.as_ref().filter(|gateway| gateway.password.is_some()) else {
+            return Ok(());
+        };
         let given = headers.get(AUTHORIZATION).map(HeaderValue::as_bytes).unwrap_or_default();
         bool::from(given.ct_eq(format!("Bearer {}", gateway.model_key()).as_bytes())).then_some(()).ok_or_else(|| {
             Problem {
@@ -134,24 +104,24 @@ impl RunEgress {
     }
 
     async fn ask_any(
-        self: &Arc<Self>,
+        &self,
         model: &Model,
         order: &Order,
         meter: &mut Meter,
         kept: &mut Option<Upstream>,
     ) -> Result<Response<Body>, Fault> {
         let Some(fallback) = &model.fallback else { return self.ask(&model.main, order, meter, kept).await.answer };
-        if lock(&self.model.resting).is_none_or(|until| until <= Instant::now()) {
+        if lock(&self.resting).is_none_or(|until| until <= Instant::now()) {
             let asked = self.ask(&model.main, order, meter, kept).await;
             let Some(rest) = asked.rest else { return asked.answer };
-            *lock(&self.model.resting) = Some(Instant::now() + rest);
+            *lock(&self.resting) = Some(Instant::now() + rest);
         }
         meter.fall_back(fallback);
         self.ask(fallback, order, meter, kept).await.answer
     }
 
     async fn ask(
-        self: &Arc<Self>,
+        &self,
         server: &Server,
         order: &Order,
         meter: &mut Meter,
@@ -174,7 +144,7 @@ impl RunEgress {
 
     /// None of the client's headers go along, since some choose an account or a model.
     async fn send(
-        self: &Arc<Self>,
+        &self,
         server: &Server,
         order: &Order,
         most_output: Option<u64>,
@@ -193,7 +163,7 @@ impl RunEgress {
             secret: Choice::OfModel(Box::new(server.rule.clone())),
             via: Via::Model,
         };
-        self.exchange(outgoing, kept).await
+        self.client.exchange(outgoing, kept).await
     }
 }
 

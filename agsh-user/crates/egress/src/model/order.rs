@@ -10,8 +10,8 @@ use hyper::{Request, StatusCode};
 use serde::{Deserialize, Deserializer as _, Serialize};
 use serde_json::value::RawValue;
 
-use crate::model::Problem;
-use crate::proxy::OPENING;
+use crate::model::problem::Problem;
+use crate::request::OPENING;
 
 /// A million tokens of text, or a few images.
 const MAX_BODY_BYTES: usize = 16 << 20;

@@ -5,8 +5,7 @@ use std::time::Duration;
 use hyper::Response;
 use hyper::header::{HeaderMap, RETRY_AFTER};
 
-use crate::exchange::Body;
-use crate::run_egress::Fault;
+use crate::request::{Body, Fault};
 
 const MAX_RETRIES: u32 = 3;
 /// It doubles with each retry, unless the server names a time.

@@ -13,9 +13,13 @@ use agsh_ipc::batch::Admit;
 use agsh_ipc::run::Tier;
 use agsh_policy::network::is_public;
 use agsh_policy::{Access, Decision, Endpoint, Evaluator, HostName, Ports};
+use tokio::sync::Semaphore;
 
-use crate::run_egress::{ABANDONED, Fault, RunEgress, Via};
+use crate::context::RunContext;
+use crate::request::{ABANDONED, Fault, Via};
 
+/// The same for lookups that wait for the host's resolver.
+const MAX_LOOKUPS: usize = 16;
 /// Longer than the C library waits by default, so that its own verdict comes first.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(25);
 /// Addresses of each family that are used of an answer. That many always fit a DNS message of 512 bytes.
@@ -36,56 +40,64 @@ pub(super) enum Wanted {
 /// A lookup's event. A name can carry data, so it is written even if the client hangs up before the answer.
 pub(super) struct Entry {
     pub event: NameLookup,
-    run_egress: Option<Arc<RunEgress>>,
+    run: Option<Arc<RunContext>>,
     via: Via,
 }
 
 impl Entry {
-    pub(crate) fn new(run_egress: &Arc<RunEgress>, name: String, record_type: &str, via: Via) -> Self {
+    pub(crate) fn new(run: &Arc<RunContext>, name: String, record_type: &str, via: Via) -> Self {
         let event =
             NameLookup { name, record_type: record_type.into(), via: via.name().into(), ..NameLookup::default() };
-        Self { event, run_egress: Some(Arc::clone(run_egress)), via }
+        Self { event, run: Some(Arc::clone(run)), via }
     }
 
     /// Passes `found` on once it is in the log.
     pub(crate) async fn close(mut self, found: Result<Vec<IpAddr>, Fault>) -> Result<Vec<IpAddr>, Fault> {
-        let (Some(run_egress), mut event) = (self.run_egress.take(), std::mem::take(&mut self.event)) else {
+        let (Some(run), mut event) = (self.run.take(), std::mem::take(&mut self.event)) else {
             return found;
         };
         match &found {
             Ok(addresses) => event.addresses = addresses.iter().map(ToString::to_string).collect(),
-            Err(fault) => (event.denial, event.error) = run_egress.explain(fault, "resolve", self.via),
+            Err(fault) => (event.denial, event.error) = run.explain(fault, "resolve", self.via),
         }
         event.quiet = matches!(&found, Err(Fault::Denied(decision)) if decision.quiet);
-        run_egress.log(Kind::NameLookup(event)).await?;
+        run.log(Kind::NameLookup(event)).await?;
         found
     }
 }
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        if let Some(run_egress) = self.run_egress.take() {
-            drop(
-                run_egress
-                    .log(Kind::NameLookup(NameLookup { error: ABANDONED.into(), ..std::mem::take(&mut self.event) })),
-            );
+        if let Some(run) = self.run.take() {
+            drop(run.log(Kind::NameLookup(NameLookup { error: ABANDONED.into(), ..std::mem::take(&mut self.event) })));
         }
     }
 }
 
-impl RunEgress {
+/// Looks names up for one run.
+pub(crate) struct Resolver {
+    pub run: Arc<RunContext>,
+    has_proxy: bool,
+    lookups: Arc<Semaphore>,
+}
+
+impl Resolver {
+    pub(crate) fn new(run: Arc<RunContext>, has_proxy: bool) -> Self {
+        Self { run, has_proxy, lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)) }
+    }
+
     /// Asks the host's resolver, which follows CNAMEs and knows the site's `/etc/hosts`.
     pub(super) async fn ask_upstream(&self, name: &HostName) -> Result<Vec<IpAddr>, Fault> {
         if name.is_localhost() {
             return Ok(LOCALHOST.into());
         }
-        self.check_log()?;
+        self.run.check_log()?;
         let ask = async {
             let own = Arc::clone(&self.lookups).acquire_owned().await;
             let permits = (
                 own,
-                self.egress.lookups_of(self.uid).acquire_owned().await,
-                Arc::clone(&self.egress.lookups).acquire_owned().await,
+                self.run.egress.lookups_of(self.run.uid).acquire_owned().await,
+                Arc::clone(&self.run.egress.lookups).acquire_owned().await,
             );
             let name = name.clone();
             // The thread cannot be cancelled, so it keeps the permits.
@@ -115,19 +127,19 @@ impl RunEgress {
 
     /// The addresses at which the run itself may reach `name`. The kernel has them by the time that this returns.
     pub(super) async fn resolve(
-        self: &Arc<Self>,
+        &self,
         name: &HostName,
         wanted: Wanted,
         record_type: &str,
         via: Via,
     ) -> Result<Vec<IpAddr>, Fault> {
-        let mut entry = Entry::new(self, name.to_string(), record_type, via);
+        let mut entry = Entry::new(&self.run, name.to_string(), record_type, via);
         let found = self.find(name, wanted, &mut entry.event.rule).await;
         entry.close(found).await
     }
 
     async fn find(&self, name: &HostName, wanted: Wanted, rule: &mut String) -> Result<Vec<IpAddr>, Fault> {
-        let (evaluator, vault, host) = (self.evaluator()?, self.vault()?, Endpoint::Name(name.clone()));
+        let (evaluator, vault, host) = (self.run.evaluator()?, self.run.vault()?, Endpoint::Name(name.clone()));
         let bound = |secret: &str| vault.origins(secret);
         let proxied = |port| evaluator.sealed().http.iter().find(|rule| rule.is_for_host(&host, port, &bound));
         // The kernel's table cannot know the origins of a secret, which its owner may change at any time.
@@ -138,7 +150,7 @@ impl RunEgress {
 
         let (decision, ports) = match wanted {
             Wanted::Question(family) => {
-                let gateway = self.gateway.as_ref().filter(|_| ports.is_empty() && self.authority.is_some());
+                let gateway = self.run.gateway.as_ref().filter(|_| ports.is_empty() && self.has_proxy);
                 if let Some((gateway, http)) = gateway.zip(proxied(None)) {
                     // So even a program that ignores HTTPS_PROXY comes to the proxy.
                     *rule = http.cite();
@@ -175,11 +187,12 @@ impl RunEgress {
             return Err(Fault::Denied(Box::new(decision)));
         }
         addresses.retain(|address| !matches!(wanted, Wanted::Question(Some(v4)) if v4 != address.is_ipv4()));
-        if self.tier == Tier::Bpf && addresses.iter().copied().any(is_public) {
-            let seconds = self.settings()?.admit_seconds;
-            self.owner
+        if self.run.tier == Tier::Bpf && addresses.iter().copied().any(is_public) {
+            let seconds = self.run.settings()?.admit_seconds;
+            self.run
+                .owner
                 .admit(Admit {
-                    run: self.run,
+                    run: self.run.id,
                     name: name.clone(),
                     addresses: addresses.clone(),
                     proxied_ports,
@@ -190,14 +203,8 @@ impl RunEgress {
         Ok(addresses)
     }
 
-    /// Where the run's worker should connect for `host`.
-    pub async fn locate(self: &Arc<Self>, protocol: u32, host: &Endpoint, port: u16) -> Result<Vec<SocketAddr>, Fault> {
-        let _permit = self.begin()?;
-        self.while_open(self.locate_for(protocol, host, port, Via::Verb)).await
-    }
-
     pub(super) async fn locate_for(
-        self: &Arc<Self>,
+        &self,
         protocol: u32,
         host: &Endpoint,
         port: u16,
@@ -215,7 +222,7 @@ impl RunEgress {
 
     /// Those of `addresses` that a rule grants, or at which the run may have a listener. Of the latter, the cage decides.
     fn screen(&self, protocol: u32, addresses: &[IpAddr], port: u16) -> Result<Vec<IpAddr>, Fault> {
-        let evaluator = self.evaluator()?;
+        let evaluator = self.run.evaluator()?;
         let decide =
             |address: IpAddr| evaluator.decide(&Access::Net(NetRequest::connect(protocol, address.into(), port)));
         let is_open = |address: &IpAddr| {

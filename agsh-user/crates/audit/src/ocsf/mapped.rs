@@ -1,0 +1,77 @@
+//! The part of an OCSF event that depends on its kind, and a builder for it.
+
+use agsh_api::proto::Denial;
+use agsh_base::text;
+use serde_json::{Value, json};
+
+pub(crate) const OTHER: u32 = 99;
+
+/// A class's number and caption.
+pub(crate) type Class = (u32, &'static str);
+/// An activity's number and caption.
+pub(crate) type Activity = (u32, &'static str);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Severity {
+    Informational = 1,
+    Low,
+    Medium,
+    High,
+}
+
+impl Severity {
+    pub(crate) fn caption(self) -> &'static str {
+        ["Informational", "Low", "Medium", "High"][self as usize - 1]
+    }
+}
+
+/// What one kind of event says for itself.
+pub(crate) struct Mapped {
+    pub class: Class,
+    pub activity: Activity,
+    pub severity: Severity,
+    pub fields: Value,
+}
+
+impl Mapped {
+    pub(crate) fn new(class: Class, activity: Activity, fields: Value) -> Self {
+        Self { class, activity, severity: Severity::Informational, fields }
+    }
+
+    pub(crate) fn with(mut self, more: Value) -> Self {
+        if let (Value::Object(fields), Value::Object(more)) = (&mut self.fields, more) {
+            fields.extend(more);
+        }
+        self
+    }
+
+    pub(crate) fn rated(self, severity: Severity) -> Self {
+        Self { severity, ..self }
+    }
+
+    /// A success, unless there is an `error`.
+    pub(crate) fn ended(self, error: &str) -> Self {
+        let (id, status) = if error.is_empty() { (1, "Success") } else { (2, "Failure") };
+        self.with(json!({ "status_id": id, "status": status, "status_detail": error }))
+    }
+
+    pub(crate) fn ruled(self, action: (u32, &str), disposition: (u32, &str), rule: &str) -> Self {
+        self.with(json!({
+            "action_id": action.0, "action": action.1, "disposition_id": disposition.0, "disposition": disposition.1,
+            "policy": { "name": text::clip(rule) },
+        }))
+    }
+
+    pub(crate) fn allowed(self, rule: &str) -> Self {
+        self.ruled((1, "Allowed"), (1, "Allowed"), rule)
+    }
+
+    pub(crate) fn blocked(self, rule: &str, why: &str) -> Self {
+        self.ruled((2, "Denied"), (2, "Blocked"), rule).ended(&text::clip(why)).rated(Severity::Medium)
+    }
+
+    pub(crate) fn denied(self, denial: &Denial, quiet: bool) -> Self {
+        let denied = self.blocked(&denial.rule, if denial.message.is_empty() { "denied" } else { &denial.message });
+        if quiet { denied.rated(Severity::Informational) } else { denied }
+    }
+}

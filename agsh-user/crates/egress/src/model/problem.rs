@@ -1,0 +1,41 @@
+//! The errors that the model gateway returns, as JSON.
+
+use bytes::Bytes;
+use http_body_util::{BodyExt as _, Full};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::{Response, StatusCode};
+use serde_json::{Value, json};
+
+use crate::request::{Body, Fault};
+
+/// An error in the form that OpenAI's clients read.
+pub(crate) struct Problem {
+    pub status: StatusCode,
+    pub code: &'static str,
+    pub message: String,
+}
+
+impl Problem {
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self { status: StatusCode::BAD_REQUEST, code: "invalid_request", message: message.into() }
+    }
+
+    pub(crate) fn to_json(&self) -> Value {
+        let prefix = if self.message.starts_with("agsh ") { "" } else { "agsh: " };
+        json!({ "error": { "message": format!("{prefix}{}", self.message), "type": "agsh", "code": self.code } })
+    }
+}
+
+impl From<Fault> for Problem {
+    fn from(fault: Fault) -> Self {
+        let code = if matches!(fault, Fault::Denied(_)) { "denied" } else { "model_unavailable" };
+        Self { status: fault.status(), code, message: fault.message().into() }
+    }
+}
+
+pub(crate) fn json_reply(status: StatusCode, body: impl Into<Bytes>) -> Response<Body> {
+    let mut response = Response::new(Full::new(body.into()).map_err(Into::into).boxed());
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
+}

@@ -1,0 +1,130 @@
+//! An HTTP request that is about to be sent, and the checks that choose its rule and its secret.
+
+use agsh_api::http::drop_hop_by_hop;
+use agsh_api::rules::BUILT_IN;
+use agsh_api::secret::Secret;
+use agsh_policy::http::{parse_method, placeholder};
+use agsh_policy::{Decision, Evaluator, HttpRule, Target};
+use hyper::header::{HOST, HeaderMap};
+use hyper::{Method, Request};
+
+use crate::request::{Body, Fault, Via};
+use crate::secrets::Vault;
+
+/// With one of these a server would act on another method, path or host than the one that was checked.
+const OVERRIDES: [&str; 7] = [
+    "forwarded",
+    "x-forwarded-host",
+    "x-http-method",
+    "x-http-method-override",
+    "x-method-override",
+    "x-original-url",
+    "x-rewrite-url",
+];
+
+/// Which secret a request is to carry.
+#[derive(Clone)]
+pub(super) enum Choice {
+    /// That of the rule which allows it.
+    ByRule,
+    Named(String),
+    /// It was redirected from another origin.
+    None,
+    /// That of a model's server, whose rule this is.
+    OfModel(Box<HttpRule>),
+}
+
+pub(super) struct Outgoing {
+    pub method: Method,
+    pub target: Target,
+    pub headers: HeaderMap,
+    pub body: Body,
+    pub secret: Choice,
+    pub via: Via,
+}
+
+impl Outgoing {
+    pub(crate) fn into_request(mut self) -> Result<Request<Body>, Fault> {
+        drop_hop_by_hop(&mut self.headers);
+        let request = Request::builder().method(self.method).uri(self.target.path_and_query());
+        let mut request = request
+            .header(HOST, self.target.origin.authority())
+            .body(self.body)
+            .map_err(|error| Fault::Invalid(format!("the URL cannot be sent: {error}")))?;
+        self.headers.remove(HOST);
+        request.headers_mut().extend(self.headers);
+        Ok(request)
+    }
+
+    fn refuse(&self, rule: String, advice: &str) -> Fault {
+        Fault::Denied(Box::new(Decision::of_request(self.method.as_str(), &self.target, rule, advice)))
+    }
+
+    /// The rule that the request goes under, and the secret that it gets.
+    pub(crate) fn authorize<'a>(
+        &'a self,
+        evaluator: &'a Evaluator,
+        vault: &'a Vault,
+    ) -> Result<(&'a HttpRule, Option<&'a Secret>), Fault> {
+        if parse_method(self.method.as_str(), false).map_err(Fault::Invalid)? != self.method.as_str() {
+            return Err(Fault::Invalid("a method must be in capitals".into()));
+        }
+        let origin = &self.target.origin;
+        if let Choice::OfModel(rule) = &self.secret {
+            evaluator.check_host(origin).map_err(Fault::Denied)?;
+            return Ok((rule, rule.secret().map(|name| self.secret_of(rule, name, vault)).transpose()?));
+        }
+        let rules = evaluator
+            .decide_http(self.method.as_str(), &self.target, &|secret| vault.origins(secret))
+            .map_err(Fault::Denied)?;
+        // CGI and its heirs take `_` for `-`.
+        if let Some(name) =
+            self.headers.keys().find(|name| OVERRIDES.contains(&name.as_str().replace('_', "-").as_str()))
+        {
+            return Err(self.refuse(
+                BUILT_IN.into(),
+                &format!("The header {name} could turn it into another request. Leave it out."),
+            ));
+        }
+        if self.target.has_parameter("_method") {
+            return Err(
+                self.refuse(BUILT_IN.into(), "The parameter _method could turn it into another request. Leave it out.")
+            );
+        }
+        let is_shown = |secret: &str| {
+            self.headers.values().any(|value| value.to_str().is_ok_and(|value| value.ends_with(&placeholder(secret))))
+        };
+        // Of equals this takes the last, and the manifest's own rules come after its roles'.
+        let fitness = |rule: &&HttpRule| match (&self.secret, rule.secret()) {
+            (Choice::Named(wanted), Some(secret)) if wanted == secret => 3,
+            (Choice::ByRule, Some(secret)) if vault.origins(secret).contains(origin) => 2 + u8::from(is_shown(secret)),
+            (_, None) => 1,
+            _ => 0,
+        };
+        let rule = rules.into_iter().max_by_key(fitness).ok_or_else(|| Fault::Failed("no rule was found".into()))?;
+        let name = match (&self.secret, rule.secret()) {
+            (Choice::Named(wanted), held) if held != Some(wanted) => {
+                let advice = format!(
+                    "The rule does not name the secret `{wanted}`. Leave auth_scope out, or give the one that it names."
+                );
+                return Err(self.refuse(rule.cite(), &advice));
+            }
+            (Choice::None, _) | (_, None) => return Ok((rule, None)),
+            (_, Some(name)) => name,
+        };
+        Ok((rule, Some(self.secret_of(rule, name, vault)?)))
+    }
+
+    fn secret_of<'a>(&self, rule: &HttpRule, name: &str, vault: &'a Vault) -> Result<&'a Secret, Fault> {
+        let origin = &self.target.origin;
+        let problem = match vault.get(name) {
+            Some(secret) if secret.origins.contains(origin) => return Ok(secret),
+            Some(_) => format!("Its secret `{name}` is not bound to {origin}."),
+            None => format!("The run's user has no secret `{name}`."),
+        };
+        Err(self.refuse(
+            rule.cite(),
+            &format!("{problem} Outside the run, they can set it with `agsh secret set {name} --origin {origin}`."),
+        ))
+    }
+}

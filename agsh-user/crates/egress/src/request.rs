@@ -1,0 +1,87 @@
+//! What all lookups and HTTP requests have in common: where they come from, their bodies, and how they fail.
+
+use std::time::Duration;
+
+use agsh_base::error::Error;
+use agsh_policy::Decision;
+use bytes::Bytes;
+use http_body_util::combinators::BoxBody;
+use hyper::StatusCode;
+use hyper::body::Frame;
+use tokio::sync::mpsc;
+
+/// How long a client may take to say what it wants, and how long an idle connection is kept.
+pub(crate) const OPENING: Duration = Duration::from_mins(2);
+
+pub(super) const ABANDONED: &str = "it was abandoned";
+
+pub(crate) type Body = BoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
+
+pub(super) type Sink = mpsc::Sender<Result<Frame<Bytes>, Box<dyn std::error::Error + Send + Sync>>>;
+
+/// Why a lookup or a request gave nothing. No text here holds a secret or the value of a query.
+#[derive(Debug)]
+pub enum Fault {
+    Denied(Box<Decision>),
+    /// The request is malformed.
+    Invalid(String),
+    /// The run is over a limit.
+    Busy(String),
+    /// The name has no address.
+    Unknown(String),
+    TimedOut(String),
+    Failed(String),
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl Fault {
+    pub(super) fn run_ended() -> Self {
+        Self::Failed("the run has ended".into())
+    }
+
+    pub(super) fn status(&self) -> StatusCode {
+        match self {
+            Self::Denied(_) => StatusCode::FORBIDDEN,
+            Self::Invalid(_) => StatusCode::BAD_REQUEST,
+            Self::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
+            Self::TimedOut(_) => StatusCode::GATEWAY_TIMEOUT,
+            Self::Unknown(_) | Self::Failed(_) => StatusCode::BAD_GATEWAY,
+        }
+    }
+
+    pub fn message(&self) -> &str {
+        match self {
+            Self::Denied(decision) => &decision.message,
+            Self::Invalid(text)
+            | Self::Busy(text)
+            | Self::Unknown(text)
+            | Self::TimedOut(text)
+            | Self::Failed(text) => text,
+        }
+    }
+}
+
+/// Who asks: `resolver` and `proxy` serve the run's programs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Via {
+    Resolver,
+    Proxy,
+    Verb,
+    Model,
+}
+
+impl Via {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Resolver => "resolver",
+            Self::Proxy => "proxy",
+            Self::Verb => "verb",
+            Self::Model => "model",
+        }
+    }
+}
