@@ -4,7 +4,7 @@ use agsh_base::text;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::model_allowlist::{passes_in_call, passes_in_message};
+use crate::model_allowlist::{is_allowed_in_call, is_allowed_in_message};
 
 pub const MAX_CALLS: usize = 128;
 
@@ -40,7 +40,7 @@ impl ToolCall {
         let mut call =
             json!({ "id": self.id, "type": "function", "function": { "name": name, "arguments": arguments } });
         for (name, value) in &self.extra {
-            if call.get(name).is_none() && passes_in_call(name, value) {
+            if call.get(name).is_none() && is_allowed_in_call(name, value) {
                 call[name] = value.clone();
             }
         }
@@ -50,7 +50,7 @@ impl ToolCall {
 
 /// The assistant's message as it came, but for any field that the gateway would refuse the whole request over.
 pub fn assistant_message(text: &str, calls: &[ToolCall], extra: &Extra) -> Value {
-    let content = match extra.get("content").filter(|content| passes_in_message("content", content)) {
+    let content = match extra.get("content").filter(|content| is_allowed_in_message("content", content)) {
         Some(Value::Null) if text.is_empty() && !calls.is_empty() => Value::Null,
         Some(Value::Array(parts)) if text.is_empty() => parts.clone().into(),
         Some(Value::Array(parts)) => parts.iter().cloned().chain([json!({ "type": "text", "text": text })]).collect(),
@@ -58,7 +58,7 @@ pub fn assistant_message(text: &str, calls: &[ToolCall], extra: &Extra) -> Value
     };
     let mut message = json!({ "role": "assistant", "content": content });
     for (name, value) in extra {
-        if message.get(name).is_none() && name != "tool_calls" && passes_in_message(name, value) {
+        if message.get(name).is_none() && name != "tool_calls" && is_allowed_in_message(name, value) {
             message[name] = value.clone();
         }
     }

@@ -74,7 +74,7 @@ impl Fields {
                 None if is_unset(value) => Ok(()),
                 None => Err(Mismatch::new(Cause::Field)),
             }
-            .map_err(|misfit| misfit.within(&format!(".{}", quotable(name))))?;
+            .map_err(|mismatch| mismatch.within(&format!(".{}", quotable(name))))?;
         }
         let has = |name| object.get(name).is_some_and(|value| value.get() != "null");
         if self.needs.is_empty() || self.needs.split_whitespace().any(has) {
@@ -87,7 +87,7 @@ impl Fields {
 
 pub struct Mismatch {
     /// Such as `.input[2].file_id`.
-    pub place: String,
+    pub path: String,
     pub cause: Cause,
 }
 
@@ -101,11 +101,11 @@ pub enum Cause {
 
 impl Mismatch {
     fn new(cause: Cause) -> Self {
-        Self { place: String::new(), cause }
+        Self { path: String::new(), cause }
     }
 
     fn within(mut self, outer: &str) -> Self {
-        self.place.insert_str(0, outer);
+        self.path.insert_str(0, outer);
         self
     }
 }
@@ -124,14 +124,14 @@ impl Shape {
     fn check(&self, value: &RawValue) -> Result<(), Mismatch> {
         let malformed = |_| Mismatch::new(Cause::Form);
         let text = || serde_json::from_str::<String>(value.get()).map_err(malformed);
-        let unless = |holds: bool, cause| if holds { Ok(()) } else { Err(Mismatch::new(cause)) };
+        let require = |holds: bool, cause| if holds { Ok(()) } else { Err(Mismatch::new(cause)) };
         match self {
             _ if value.get() == "null" => Ok(()),
             Self::Data => Ok(()),
             Self::Tokens if value.get().starts_with('[') => Self::List(&Self::Scalar).check(value),
-            Self::Scalar | Self::Tokens => unless(!value.get().starts_with(['{', '[']), Cause::Form),
-            Self::DataUrl => unless(text()?.starts_with("data:"), Cause::Link),
-            Self::Inline => unless(text().map(|text| text.starts_with("data:") || !text.contains(':'))?, Cause::Link),
+            Self::Scalar | Self::Tokens => require(!value.get().starts_with(['{', '[']), Cause::Form),
+            Self::DataUrl => require(text()?.starts_with("data:"), Cause::Link),
+            Self::Inline => require(text().map(|text| text.starts_with("data:") || !text.contains(':'))?, Cause::Link),
             Self::StringOr(string, _) if value.get().starts_with('"') => string.check(value),
             Self::StringOr(_, other) => other.check(value),
             Self::List(shape) => value.deserialize_seq(Items(shape)).map_err(malformed)?,
@@ -160,7 +160,8 @@ impl<'de> Visitor<'de> for Items {
         let (mut checked, mut index) = (Ok(()), 0);
         // The parser wants the list read to its end.
         while let Some(item) = items.next_element::<&RawValue>()? {
-            checked = checked.and_then(|()| self.0.check(item).map_err(|misfit| misfit.within(&format!("[{index}]"))));
+            checked =
+                checked.and_then(|()| self.0.check(item).map_err(|mismatch| mismatch.within(&format!("[{index}]"))));
             index += 1;
         }
         Ok(checked)

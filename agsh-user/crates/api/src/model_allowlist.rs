@@ -30,8 +30,9 @@ static FILE: Fields = Fields {
     shaped: &[("file_data", &Shape::Inline), ("file_url", &Shape::DataUrl)],
     ..PART
 };
-static SOUND: Fields = Fields { scalars: "format", shaped: &[("data", &Shape::Inline)], ..Fields::NONE };
-static AUDIO: Fields = Fields { shaped: &[("input_audio", &Shape::Object(&SOUND)), ("audio_url", &LINK)], ..PART };
+static INPUT_AUDIO: Fields = Fields { scalars: "format", shaped: &[("data", &Shape::Inline)], ..Fields::NONE };
+static AUDIO: Fields =
+    Fields { shaped: &[("input_audio", &Shape::Object(&INPUT_AUDIO)), ("audio_url", &LINK)], ..PART };
 static IMAGE: Fields = Fields { scalars: "detail", shaped: &[("image_url", &LINK)], ..PART };
 static PARTS: Shape = Shape::Typed(&[
     ("text", &TEXT),
@@ -91,11 +92,15 @@ static TOOL_CHOICE: Shape = Shape::StringOr(
         ("shell", &Fields::NONE),
         (
             "allowed_tools",
-            &Fields { shaped: &[("allowed_tools", &Shape::Object(&AMONG))], base: Some(&AMONG), ..Fields::NONE },
+            &Fields {
+                shaped: &[("allowed_tools", &Shape::Object(&ALLOWED_TOOLS))],
+                base: Some(&ALLOWED_TOOLS),
+                ..Fields::NONE
+            },
         ),
     ]),
 );
-static AMONG: Fields = Fields { scalars: "mode", shaped: &[("tools", &TOOLS)], ..Fields::NONE };
+static ALLOWED_TOOLS: Fields = Fields { scalars: "mode", shaped: &[("tools", &TOOLS)], ..Fields::NONE };
 
 /// Codex adds `encrypted_content` and its own metadata to most items.
 static ANY_ITEM: Fields = Fields {
@@ -109,14 +114,14 @@ static MESSAGE_ITEM: Fields =
     Fields { scalars: "phase role", shaped: &[("content", &CONTENT)], needs: "content", ..ITEM };
 static OUTPUT_ITEM: Fields = Fields { shaped: &[("output", &CONTENT)], needs: "output", ..ITEM };
 static TOOLS_ITEM: Fields = Fields { scalars: "execution role", shaped: &[("tools", &TOOLS)], needs: "tools", ..ITEM };
-static SEALED_ITEM: Fields = Fields { needs: "encrypted_content", ..ITEM };
+static ENCRYPTED_ITEM: Fields = Fields { needs: "encrypted_content", ..ITEM };
 static ITEMS: Shape = Shape::List(&Shape::Typed(&[
     ("", &MESSAGE_ITEM),
     ("message", &MESSAGE_ITEM),
     ("additional_tools", &TOOLS_ITEM),
     ("apply_patch_call", &Fields { data: "operation", needs: "operation", ..ITEM }),
     ("apply_patch_call_output", &Fields { scalars: "output", needs: "call_id", ..ITEM }),
-    ("compaction", &SEALED_ITEM),
+    ("compaction", &ENCRYPTED_ITEM),
     ("compaction_trigger", &ITEM),
     ("configuration_update", &Fields { data: "reasoning text", ..ITEM }),
     ("custom_tool_call", &Fields { scalars: "input", needs: "input", ..ITEM }),
@@ -144,13 +149,13 @@ static ITEMS: Shape = Shape::List(&Shape::Typed(&[
     ("context_compaction", &ITEM),
 ]));
 
-static CALLED: Shape =
+static CALLED_FUNCTION: Shape =
     Shape::Object(&Fields { scalars: "input name", data: "arguments parsed_arguments", ..Fields::NONE });
 /// Gemini's signature of its reasoning is in `extra_content`, and comes back with the call.
 static CALL: Fields = Fields {
     scalars: "id index thought_signature",
     data: "cache_control extra_content provider_specific_fields",
-    shaped: &[("function", &CALLED), ("custom", &CALLED)],
+    shaped: &[("function", &CALLED_FUNCTION), ("custom", &CALLED_FUNCTION)],
     ..Fields::NONE
 };
 /// Servers differ in where an answer has its reasoning, and clients send it back as it came.
@@ -161,7 +166,7 @@ static MESSAGE: Fields = Fields {
     shaped: &[
         ("annotations", &ANNOTATIONS),
         ("content", &CONTENT),
-        ("function_call", &CALLED),
+        ("function_call", &CALLED_FUNCTION),
         ("tool_calls", &Shape::List(&Shape::Typed(&[("", &CALL), ("function", &CALL), ("custom", &CALL)]))),
     ],
     ..Fields::NONE
@@ -169,17 +174,17 @@ static MESSAGE: Fields = Fields {
 static MESSAGES: Shape = Shape::List(&Shape::Object(&MESSAGE));
 
 /// Whether the gateway passes on a message of `chat/completions` that has this field.
-pub(crate) fn passes_in_message(name: &str, value: &Value) -> bool {
+pub(crate) fn is_allowed_in_message(name: &str, value: &Value) -> bool {
     MESSAGE.allows(name, value)
 }
 
 /// The same for one of its `tool_calls`.
-pub(crate) fn passes_in_call(name: &str, value: &Value) -> bool {
+pub(crate) fn is_allowed_in_call(name: &str, value: &Value) -> bool {
     CALL.allows(name, value)
 }
 
 /// From `cache_prompt` and `chat_template_kwargs` on, these tune other servers, such as vLLM, llama.cpp and Ollama.
-static ANY_ANSWER: Fields = Fields {
+static ANY_GENERATION: Fields = Fields {
     scalars: "frequency_penalty logprobs max_tokens model n parallel_tool_calls presence_penalty prompt_cache_key \
               prompt_cache_retention safety_identifier seed service_tier store stream temperature top_logprobs top_p user \
               cache_prompt enable_thinking include_reasoning keep_alive min_p min_tokens repeat_penalty repetition_penalty \
@@ -193,7 +198,7 @@ static ANY_ANSWER: Fields = Fields {
     ],
     ..Fields::NONE
 };
-const ANSWER: Fields = Fields { base: Some(&ANY_ANSWER), ..Fields::NONE };
+const GENERATION: Fields = Fields { base: Some(&ANY_GENERATION), ..Fields::NONE };
 /// Texts, or the numbers of their tokens.
 static TEXTS: Shape = Shape::StringOr(&Shape::Scalar, &Shape::List(&Shape::Tokens));
 
@@ -206,7 +211,7 @@ pub static ROUTES: [(&str, Fields); 4] = [
             data: "modalities",
             shaped: &[
                 ("audio", &Shape::Object(&scalars("format voice"))),
-                ("function_call", &Shape::StringOr(&Shape::Scalar, &CALLED)),
+                ("function_call", &Shape::StringOr(&Shape::Scalar, &CALLED_FUNCTION)),
                 ("functions", &Shape::List(&Shape::Object(&DEFINITION))),
                 ("messages", &MESSAGES),
                 (
@@ -214,10 +219,10 @@ pub static ROUTES: [(&str, Fields); 4] = [
                     &Shape::Typed(&[("content", &Fields { shaped: &[("content", &CONTENT)], ..Fields::NONE })]),
                 ),
             ],
-            ..ANSWER
+            ..GENERATION
         },
     ),
-    ("/completions", Fields { scalars: "best_of echo suffix", shaped: &[("prompt", &TEXTS)], ..ANSWER }),
+    ("/completions", Fields { scalars: "best_of echo suffix", shaped: &[("prompt", &TEXTS)], ..GENERATION }),
     (
         "/responses",
         Fields {
@@ -225,7 +230,7 @@ pub static ROUTES: [(&str, Fields); 4] = [
             // Codex sends `client_metadata`.
             data: "access_programs client_metadata context_management include text",
             shaped: &[("input", &Shape::StringOr(&Shape::Scalar, &ITEMS))],
-            ..ANSWER
+            ..GENERATION
         },
     ),
     (

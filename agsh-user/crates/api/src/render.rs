@@ -21,11 +21,11 @@ pub fn command(argv: &[String]) -> String {
     if argv.is_empty() {
         return "(verbs only)".into();
     }
-    argv.iter().map(|argument| word(argument)).collect::<Vec<_>>().join(" ")
+    argv.iter().map(|argument| quoted(argument)).collect::<Vec<_>>().join(" ")
 }
 
 /// Quotes a name that a run chose, where it could otherwise pass for more of the line.
-fn word(name: &str) -> String {
+fn quoted(name: &str) -> String {
     if name.is_empty() || name.contains(|c: char| c.is_whitespace() || c == '"') {
         format!("\"{}\"", name.replace('\\', "\\\\").replace('"', "\\\""))
     } else {
@@ -39,20 +39,20 @@ pub fn details(event: &Event, kind: &Kind) -> String {
         Kind::ServiceStarted(service) => format!("agsh {}", service.version),
         Kind::RunStarted(run) => {
             let who = if run.engine { format!("the engine of {}", run.parent_run_id) } else { run.user.clone() };
-            format!("{who} in {} under {}: {}", word(&run.workspace), event.enforcement, command(&run.command))
+            format!("{who} in {} under {}: {}", quoted(&run.workspace), event.enforcement, command(&run.command))
         }
         Kind::RunEnded(end) => match end.exit_code {
             Some(code) => format!("{}, status {code}", end.reason),
             None => end.reason.clone(),
         },
-        Kind::CallStarted(call) => called(call.call_id, &call.verb, &call.target),
+        Kind::CallStarted(call) => verb_call(call.call_id, &call.verb, &call.target),
         Kind::CallEnded(call) => call_ended(call),
         Kind::KernelAllowed(pass) => {
-            decided(pass.process.as_ref(), &pass.operation, &pass.action, &pass.target, &pass.rule)
+            kernel_decision(pass.process.as_ref(), &pass.operation, &pass.action, &pass.target, &pass.rule)
         }
         Kind::KernelDenied(denied) => {
             let Denial { operation, action, target, rule, .. } = denied.denial.clone().unwrap_or_default();
-            decided(denied.process.as_ref(), &operation, &action, &target, &rule)
+            kernel_decision(denied.process.as_ref(), &operation, &action, &target, &rule)
         }
         Kind::NameLookup(lookup) => {
             let outcome = outcome(
@@ -60,19 +60,19 @@ pub fn details(event: &Event, kind: &Kind) -> String {
                 &lookup.error,
                 &format!("[{}] ({})", lookup.addresses.join(" "), lookup.rule),
             );
-            format!("{}: {outcome}", format!("{} {}", word(&lookup.name), lookup.record_type).trim_end())
+            format!("{}: {outcome}", format!("{} {}", quoted(&lookup.name), lookup.record_type).trim_end())
         }
         Kind::HttpRequest(request) => {
             let secret =
                 if request.secret.is_empty() { String::new() } else { format!(" with secret {}", request.secret) };
             let outcome =
                 outcome(request.denial.as_ref(), &request.error, &format!("allowed{secret} ({})", request.rule));
-            format!("{} {}: {outcome}", word(&request.method), word(&request.url))
+            format!("{} {}: {outcome}", quoted(&request.method), quoted(&request.url))
         }
         Kind::HttpResponse(response) => {
             let outcome =
                 outcome(None, &response.error, &format!("{}, {} bytes", response.status, response.bytes_received));
-            format!("{} {}: {outcome}", word(&response.method), word(&response.url))
+            format!("{} {}: {outcome}", quoted(&response.method), quoted(&response.url))
         }
         Kind::SecretChanged(secret) => {
             format!("{} {} by {}: {}", secret.name, secret.action, secret.by, secret.origins.join(" "))
@@ -83,7 +83,7 @@ pub fn details(event: &Event, kind: &Kind) -> String {
             let by = if decided_by.is_empty() { String::new() } else { format!(" ({decided_by})") };
             format!("{id} {status}{by}: {}", rights.join("; "))
         }
-        Kind::ModelCall(call) => asked_model(call),
+        Kind::ModelCall(call) => model_call(call),
         Kind::TriggerChanged(change) => {
             let trigger = change.trigger.clone().unwrap_or_default();
             let work = command(&trigger.terms.clone().unwrap_or_default().command);
@@ -95,7 +95,7 @@ pub fn details(event: &Event, kind: &Kind) -> String {
         }
         Kind::ChatChanged(change) => {
             let proto::Terms { identity, workspace, .. } = change.terms.clone().unwrap_or_default();
-            format!("{} by {}: as {identity} in {}", change.action, change.by, word(&workspace))
+            format!("{} by {}: as {identity} in {}", change.action, change.by, quoted(&workspace))
         }
         Kind::LimitHit(hit) => format!("{}: {}", hit.limit, hit.message),
         Kind::HooksUnreliable(fault) => fault.reason.clone(),
@@ -112,7 +112,7 @@ pub fn details(event: &Event, kind: &Kind) -> String {
             format!("{id} of {} ({scopes}; until {until}) by {}", holder(&user, &identity), change.by)
         }
         Kind::TokenRefused(refused) => {
-            format!("{} at {}: {}", word(&refused.token_id), refused.address, refused.reason)
+            format!("{} at {}: {}", quoted(&refused.token_id), refused.address, refused.reason)
         }
         Kind::LoggedIn(login) | Kind::LoggedOut(login) => {
             format!("{} from {} with token {}", login.by, login.address, login.token_id)
@@ -143,14 +143,14 @@ fn call_ended(call: &proto::CallEnded) -> String {
         None => format!(" ({})", call.error),
     };
     let millis = call.duration_nanos / 1_000_000;
-    format!("{}: {} in {millis} ms{why}", called(call.call_id, &call.verb, &call.target), call.outcome)
+    format!("{}: {} in {millis} ms{why}", verb_call(call.call_id, &call.verb, &call.target), call.outcome)
 }
 
-fn asked_model(call: &proto::ModelCall) -> String {
+fn model_call(call: &proto::ModelCall) -> String {
     let about = if call.estimated { "about " } else { "" };
     let tokens = format!("{about}{} tokens in and {} out", call.input_tokens, call.output_tokens);
     let which = if call.fallback { " (the fallback)" } else { "" };
-    format!("{}{which}: {}", word(&call.model), outcome(call.denial.as_ref(), &call.error, &tokens))
+    format!("{}{which}: {}", quoted(&call.model), outcome(call.denial.as_ref(), &call.error, &tokens))
 }
 
 /// When a trigger fires.
@@ -206,15 +206,19 @@ fn outcome(denial: Option<&Denial>, error: &str, success: &str) -> String {
     }
 }
 
-fn called(id: u64, verb: &str, target: &str) -> String {
-    if target.is_empty() { format!("#{id} {}", word(verb)) } else { format!("#{id} {} {}", word(verb), word(target)) }
+fn verb_call(id: u64, verb: &str, target: &str) -> String {
+    if target.is_empty() {
+        format!("#{id} {}", quoted(verb))
+    } else {
+        format!("#{id} {} {}", quoted(verb), quoted(target))
+    }
 }
 
-fn decided(process: Option<&Process>, operation: &str, action: &str, target: &str, rule: &str) -> String {
-    let who = process.map_or_else(|| "-".into(), |process| format!("{}[{}]", word(&process.name), process.pid));
+fn kernel_decision(process: Option<&Process>, operation: &str, action: &str, target: &str, rule: &str) -> String {
+    let who = process.map_or_else(|| "-".into(), |process| format!("{}[{}]", quoted(&process.name), process.pid));
     let what =
         if action.is_empty() || action == operation { operation.into() } else { format!("{operation}/{action}") };
-    format!("{who} {what} {} ({rule})", word(target))
+    format!("{who} {what} {} ({rule})", quoted(target))
 }
 
 pub const WITHHELD: &str = "the reply has the text of a short secret, which may be ordinary data, so agsh can neither \
@@ -274,7 +278,7 @@ mod tests {
     }
 
     #[test]
-    fn json_escapes_what_a_terminal_would_obey_and_keeps_its_meaning() {
+    fn json_escapes_control_characters_and_round_trips() {
         let target = "é\n\x7f\u{9b}\u{202e}";
         let line = json(&denied(target)).unwrap();
         assert!(line.contains(r"é\n\u007f\u009b\u202e"), "{line}");

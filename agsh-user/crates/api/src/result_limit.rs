@@ -5,9 +5,9 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 /// About 14,000 tokens of code, which is under what most clients take from one call.
-const MOST_BYTES: usize = 48 << 10;
+const MAX_BYTES: usize = 48 << 10;
 /// In less, a result's fields could not each have a share.
-const LEAST_BYTES: usize = 8 << 10;
+const MIN_BYTES: usize = 8 << 10;
 
 /// Clients that cut a smaller result themselves, by the name that they give. They drop its middle and keep its
 /// offsets, so the model would never see that part.
@@ -35,19 +35,19 @@ impl ResultLimit {
 
 impl Default for ResultLimit {
     fn default() -> Self {
-        Self(MOST_BYTES)
+        Self(MAX_BYTES)
     }
 }
 
 fn out_of_range() -> String {
-    format!("give a number from {LEAST_BYTES} to {MOST_BYTES}")
+    format!("give a number from {MIN_BYTES} to {MAX_BYTES}")
 }
 
 impl TryFrom<usize> for ResultLimit {
     type Error = String;
 
     fn try_from(bytes: usize) -> Result<Self, String> {
-        if (LEAST_BYTES..=MOST_BYTES).contains(&bytes) { Ok(Self(bytes)) } else { Err(out_of_range()) }
+        if (MIN_BYTES..=MAX_BYTES).contains(&bytes) { Ok(Self(bytes)) } else { Err(out_of_range()) }
     }
 }
 

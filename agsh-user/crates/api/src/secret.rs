@@ -20,7 +20,7 @@ pub const MAX_VALUE_BYTES: usize = 8 << 10;
 
 const MAX_ORIGINS: usize = 32;
 
-const MAX_WORD_BYTES: usize = 256;
+const MAX_FIELD_BYTES: usize = 256;
 
 /// It has no `Debug`, so that no message can quote it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -63,10 +63,13 @@ pub fn check_value(input: &[u8]) -> Result<&str, String> {
 }
 
 impl Secret {
-    pub fn new(wanted: &proto::Secret, value: &[u8]) -> Result<Self, String> {
-        check_secret_name(&wanted.name)?;
-        let origins =
-            wanted.origins.iter().map(|origin| Origin::try_from(origin.clone())).collect::<Result<BTreeSet<_>, _>>()?;
+    pub fn new(requested: &proto::Secret, value: &[u8]) -> Result<Self, String> {
+        check_secret_name(&requested.name)?;
+        let origins = requested
+            .origins
+            .iter()
+            .map(|origin| Origin::try_from(origin.clone()))
+            .collect::<Result<BTreeSet<_>, _>>()?;
         if let Some(origin) = origins.iter().find(|origin| !origin.secure) {
             return Err(format!(
                 "a secret is never sent in clear text, so {origin} cannot be its origin; use https://"
@@ -75,16 +78,16 @@ impl Secret {
         if !(1..=MAX_ORIGINS).contains(&origins.len()) {
             return Err(format!("a secret needs from 1 to {MAX_ORIGINS} origins"));
         }
-        if [&wanted.header, &wanted.username, &wanted.credential]
+        if [&requested.header, &requested.username, &requested.credential]
             .iter()
-            .any(|word| word.len() > MAX_WORD_BYTES || word.contains(char::is_control))
+            .any(|word| word.len() > MAX_FIELD_BYTES || word.contains(char::is_control))
         {
             return Err(format!(
-                "a header, user name or credential has at most {MAX_WORD_BYTES} bytes, and no control character"
+                "a header, user name or credential has at most {MAX_FIELD_BYTES} bytes, and no control character"
             ));
         }
-        let header = if wanted.header.is_empty() { AUTHORIZATION } else { parse_header(&wanted.header)? };
-        let scheme = match (wanted.scheme.as_str(), wanted.username.as_str()) {
+        let header = if requested.header.is_empty() { AUTHORIZATION } else { parse_header(&requested.header)? };
+        let scheme = match (requested.scheme.as_str(), requested.username.as_str()) {
             ("" | "basic", name) if name.contains(':') => {
                 return Err("the user name of basic authentication cannot hold a colon".into());
             }
@@ -94,7 +97,7 @@ impl Secret {
             ("" | "basic", name) => Scheme::Basic(name.into()),
             _ => return Err("the scheme must be bearer, basic or raw, and only basic takes a user name".into()),
         };
-        let source = match wanted.credential.as_str() {
+        let source = match requested.credential.as_str() {
             "" => Source::Value(check_value(value)?.into()),
             name if value.is_empty() => Source::Credential(name.into()),
             _ => return Err("give a value or a credential, not both".into()),

@@ -36,7 +36,7 @@ impl Head {
     }
 
     /// The head once an event with these stored bytes follows.
-    pub(crate) fn then(&self, body: &[u8]) -> Self {
+    pub(crate) fn extended_by(&self, body: &[u8]) -> Self {
         Self { seq: self.next_seq(), hash: sha256(&[&self.hash, body]) }
     }
 }
@@ -80,75 +80,78 @@ type Problem = Option<(i64, String)>;
 /// Checks every event from where retention left the chain to the head that the store records at the start of the
 /// check, or to `until`. The chain must pass through `expected`.
 pub(crate) fn verify(db: &Connection, expected: Option<Head>, until: Option<i64>) -> Result<VerifyResponse, Error> {
-    let mut check = Check {
+    let mut check = Verifier {
         db,
         expected,
         until,
         base: 0,
-        cut: Default::default(),
-        sound: Head::default(),
+        pruning: Default::default(),
+        verified: Head::default(),
         last: 0,
         recorded: None,
     };
     let found = match check.first_problem().map_err(Error::from) {
         Err(error) if error.is_damage() => {
-            Some((check.sound.next_seq(), "cannot be read: a page of the log's file is damaged".into()))
+            Some((check.verified.next_seq(), "cannot be read: a page of the log's file is damaged".into()))
         }
         found => found?,
     };
     let found = found.map(|(seq, what)| (seq.cast_unsigned(), format!("event {seq} {what}")));
-    let (base, seq, (cut_at, cut)) = (check.base.cast_unsigned(), check.sound.seq.cast_unsigned(), check.cut);
+    let (base, seq, (pruning_seq, pruning)) =
+        (check.base.cast_unsigned(), check.verified.seq.cast_unsigned(), check.pruning);
     // Dropping a broken part does not mend the log.
-    let problem = (!cut.problem.is_empty()).then_some((cut.broken_seq, cut.problem)).or(found);
+    let problem = (!pruning.problem.is_empty()).then_some((pruning.broken_seq, pruning.problem)).or(found);
     // Whoever can write the log can add such a step, to excuse what they changed before it. Only a later head has it in.
-    if let Some(seq) = expected.map(|head| head.seq.cast_unsigned()).filter(|&seq| problem.is_none() && seq < cut_at) {
-        return Err(Error::Pruned { seq, earliest: cut_at });
+    if let Some(seq) =
+        expected.map(|head| head.seq.cast_unsigned()).filter(|&seq| problem.is_none() && seq < pruning_seq)
+    {
+        return Err(Error::Pruned { seq, earliest: pruning_seq });
     }
     Ok(VerifyResponse {
         intact: problem.is_none(),
         events: seq.saturating_sub(base),
         head_seq: seq,
-        head_hash: hex::encode(check.sound.hash),
+        head_hash: hex::encode(check.verified.hash),
         broken_seq: problem.as_ref().map_or(0, |(seq, _)| *seq),
         problem: problem.map(|(_, what)| what).unwrap_or_default(),
         pruned_through_seq: base,
     })
 }
 
-struct Check<'a> {
+struct Verifier<'a> {
     db: &'a Connection,
     /// Until it has been met.
     expected: Option<Head>,
     until: Option<i64>,
     /// The event after which the check began, and the one that it has got to.
     base: i64,
-    sound: Head,
+    verified: Head,
     /// The step of retention that it began from, with its number.
-    cut: (u64, LogPruned),
+    pruning: (u64, LogPruned),
     /// The last row, and what the store says that the last event is.
     last: i64,
     recorded: Option<Head>,
 }
 
-impl Check<'_> {
+impl Verifier<'_> {
     fn first_problem(&mut self) -> rusqlite::Result<Problem> {
         let mut has_begun = false;
         loop {
             // Retention goes on meanwhile, and may overtake the check.
             let _snapshot = self.db.unchecked_transaction()?;
-            let cut = find_last_pruning(self.db)?;
-            if !std::mem::replace(&mut has_begun, true) || cut.1.through_seq.cast_signed() > self.sound.seq {
-                self.cut = cut;
+            let pruning = find_last_pruning(self.db)?;
+            if !std::mem::replace(&mut has_begun, true) || pruning.1.through_seq.cast_signed() > self.verified.seq {
+                self.pruning = pruning;
                 if let problem @ Some(_) = self.begin()? {
                     return Ok(problem);
                 }
             }
-            let before = self.sound.seq;
-            if let problem @ Some(_) = self.read_on()? {
+            let before = self.verified.seq;
+            if let problem @ Some(_) = self.verify_next_rows()? {
                 return Ok(problem);
             }
-            if self.sound.seq == before {
-                return Ok(self.at_the_end());
+            if self.verified.seq == before {
+                return Ok(self.check_end());
             }
         }
     }
@@ -160,56 +163,56 @@ impl Check<'_> {
             Err(cause) if cause.sqlite_error().is_some() => return Err(cause),
             recorded => recorded.ok(),
         };
-        let pruned = &self.cut.1;
+        let pruned = &self.pruning.1;
         if pruned.through_seq == 0 {
             return Ok(None);
         }
         self.base = pruned.through_seq.cast_signed();
-        self.sound.seq = self.base;
+        self.verified.seq = self.base;
         // If this is no hash, the next event does not follow from it.
-        let _ = hex::decode_to_slice(&pruned.through_hash, &mut self.sound.hash);
+        let _ = hex::decode_to_slice(&pruned.through_hash, &mut self.verified.hash);
         if digest(self.db, self.base, |_| true)? != pruned.spared_sha256 {
             return Ok(Some((
                 self.base,
                 "or an earlier one, among those that retention kept, was edited, added or removed".into(),
             )));
         }
-        Ok(self.compare())
+        Ok(self.check_expected())
     }
 
-    fn read_on(&mut self) -> rusqlite::Result<Problem> {
+    fn verify_next_rows(&mut self) -> rusqlite::Result<Problem> {
         let mut select = self.db.prepare_cached(&format!("{ROWS} WHERE seq BETWEEN ? AND ? ORDER BY seq LIMIT ?"))?;
-        let from = if self.sound.seq == 0 { i64::MIN } else { self.sound.next_seq() };
+        let from = if self.verified.seq == 0 { i64::MIN } else { self.verified.next_seq() };
         let mut rows = select.query((from, self.until.unwrap_or(self.last), ROWS_PER_READ))?;
         while let Some(row) = rows.next()? {
-            match follow(&self.sound, row)? {
-                Ok(next) if self.recorded.is_none_or(|recorded| next.seq <= recorded.seq) => self.sound = next,
+            match verify_row(&self.verified, row)? {
+                Ok(next) if self.recorded.is_none_or(|recorded| next.seq <= recorded.seq) => self.verified = next,
                 Ok(next) => return Ok(Some((next.seq, "lies past the recorded end of the log".into()))),
-                Err(what) => return Ok(Some((self.sound.next_seq(), what))),
+                Err(what) => return Ok(Some((self.verified.next_seq(), what))),
             }
-            if let problem @ Some(_) = self.compare() {
+            if let problem @ Some(_) = self.check_expected() {
                 return Ok(problem);
             }
         }
         Ok(None)
     }
 
-    fn compare(&mut self) -> Problem {
-        let expected = self.expected.take_if(|expected| expected.seq == self.sound.seq)?;
-        (expected.hash != self.sound.hash).then(|| {
+    fn check_expected(&mut self) -> Problem {
+        let expected = self.expected.take_if(|expected| expected.seq == self.verified.seq)?;
+        (expected.hash != self.verified.hash).then(|| {
             (expected.seq, "does not have the hash that was exported: it or an earlier one was rewritten".into())
         })
     }
 
-    fn at_the_end(&self) -> Problem {
-        let missing = self.sound.next_seq();
+    fn check_end(&self) -> Problem {
+        let missing = self.verified.next_seq();
         match (self.recorded, self.expected) {
             _ if self.until.is_some() => None,
             (None, _) => Some((missing, "may be missing: the record of the log's end is gone or damaged".into())),
-            (Some(Head { seq, .. }), _) if seq != self.sound.seq => {
+            (Some(Head { seq, .. }), _) if seq != self.verified.seq => {
                 Some((missing, format!("is missing: the log was cut short, and ran to event {seq}")))
             }
-            (Some(Head { seq, hash }), _) if hash != self.sound.hash => {
+            (Some(Head { seq, hash }), _) if hash != self.verified.hash => {
                 Some((seq, "does not have the hash recorded for the end of the log".into()))
             }
             (_, Some(Head { seq, .. })) if seq >= missing => {
@@ -221,7 +224,7 @@ impl Check<'_> {
 }
 
 /// The head after `row`, or what is wrong with the event that should follow `head`.
-fn follow(head: &Head, row: &Row<'_>) -> rusqlite::Result<Result<Head, String>> {
+fn verify_row(head: &Head, row: &Row<'_>) -> rusqlite::Result<Result<Head, String>> {
     let seq: i64 = row.get("seq")?;
     if seq != head.next_seq() {
         return Ok(Err(format!("is missing: event {seq} is in its place")));
@@ -233,7 +236,7 @@ fn follow(head: &Head, row: &Row<'_>) -> rusqlite::Result<Result<Head, String>> 
     if event.seq != seq.cast_unsigned() {
         return Ok(Err(format!("was moved or replaced: its row holds event {}", event.seq)));
     }
-    let next = head.then(body);
+    let next = head.extended_by(body);
     if row.get_ref("hash")? != ValueRef::Blob(&next.hash) {
         return Ok(Err("was edited: its hash does not follow from its bytes and the event before".into()));
     }

@@ -13,7 +13,7 @@ const RESERVE_BYTES: u64 = 8 << 20;
 /// On a small disk the reserve is this fraction of it.
 const RESERVE_FRACTION: u64 = 16;
 /// The reserve is allocated in pieces, so that a part of it can be had.
-const PIECE_BYTES: u64 = 256 << 10;
+const CHUNK_BYTES: u64 = 256 << 10;
 /// A disk is low with less than a tenth free, unless that is more than this.
 const LOW_BYTES: u64 = 1 << 30;
 
@@ -68,8 +68,8 @@ impl Reserve {
         let file = File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&self.path)?;
         let mut held = file.metadata()?.len();
         while held < self.bytes {
-            posix_fallocate(&file, held.cast_signed(), PIECE_BYTES.cast_signed())?;
-            held += PIECE_BYTES;
+            posix_fallocate(&file, held.cast_signed(), CHUNK_BYTES.cast_signed())?;
+            held += CHUNK_BYTES;
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use crate::log::{Filter, Log};
 pub struct Follower {
     filter: Filter,
     /// Until its first read. A reader that asks for the log from its start misses nothing that was cut before it came.
-    takes_what_is_left: bool,
+    starts_at_oldest_kept: bool,
     /// What was cut up to here was either not asked for, or has been told.
     accounted_through: u64,
     /// The first event that it could not read, until that is told.
@@ -20,12 +20,12 @@ pub struct Follower {
 
 impl Follower {
     pub fn new(filter: Filter) -> Self {
-        Self { takes_what_is_left: filter.from_seq <= 1, accounted_through: 0, missed_from: None, filter }
+        Self { starts_at_oldest_kept: filter.from_seq <= 1, accounted_through: 0, missed_from: None, filter }
     }
 
     /// One that is not told of what was cut before its first read.
     pub fn from_oldest_kept(filter: Filter) -> Self {
-        Self { takes_what_is_left: true, ..Self::new(filter) }
+        Self { starts_at_oldest_kept: true, ..Self::new(filter) }
     }
 
     pub fn has_read(&self, through: u64) -> bool {
@@ -39,29 +39,29 @@ impl Follower {
 
     /// As [`Log::page`]. An `events_missed` stands for those that retention has dropped, after the few that it spared.
     pub fn page(&mut self, log: &Log, through: u64) -> Result<Vec<Event>, Error> {
-        if std::mem::take(&mut self.takes_what_is_left) {
+        if std::mem::take(&mut self.starts_at_oldest_kept) {
             self.accounted_through = log.last_pruning()?.through_seq;
         }
         let (from_seq, mut moved) = (self.filter.from_seq, self.filter.clone());
         let page = log.page(&mut moved, through)?;
         // Asked after the read, so that no cut can have come between the question and the read.
         let unaccounted = self.missed_from.unwrap_or(from_seq.max(self.accounted_through + 1));
-        let cut_through = if unaccounted <= log.cut_at_most() { log.last_pruning()?.through_seq } else { 0 };
-        if unaccounted > cut_through {
+        let pruned_through = if unaccounted <= log.prune_watermark() { log.last_pruning()?.through_seq } else { 0 };
+        if unaccounted > pruned_through {
             self.filter = moved;
             return Ok(page);
         }
         self.missed_from = Some(unaccounted);
-        let mut page = log.page(&mut self.filter, cut_through)?;
-        if self.filter.from_seq > cut_through {
+        let mut page = log.page(&mut self.filter, pruned_through)?;
+        if self.filter.from_seq > pruned_through {
             page.push(Event {
-                seq: cut_through,
+                seq: pruned_through,
                 time_unix_nano: clock::now_unix_nano(),
                 uid: self.filter.uid.unwrap_or(0),
-                kind: Some(Kind::EventsMissed(EventsMissed { from_seq: unaccounted, through_seq: cut_through })),
+                kind: Some(Kind::EventsMissed(EventsMissed { from_seq: unaccounted, through_seq: pruned_through })),
                 ..Event::default()
             });
-            (self.missed_from, self.accounted_through) = (None, cut_through);
+            (self.missed_from, self.accounted_through) = (None, pruned_through);
         }
         Ok(page)
     }

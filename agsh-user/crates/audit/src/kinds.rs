@@ -3,7 +3,7 @@
 use agsh_api::proto::event::Kind;
 
 /// Whether the event gives someone rights. It must be on the disk before they take effect.
-pub(crate) fn gives_rights(kind: &Kind) -> bool {
+pub(crate) fn grants_rights(kind: &Kind) -> bool {
     match kind {
         Kind::RequestChanged(change) => change.request.as_ref().is_some_and(|request| request.status == "approved"),
         Kind::RunStarted(_)

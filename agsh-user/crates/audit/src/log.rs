@@ -23,7 +23,7 @@ use crate::disk::{Reserve, Space};
 use crate::error::Error;
 use crate::schema::{COMMON_KINDS, IS_RARE, LAYOUT};
 use crate::sqlite;
-use crate::writer::{Change, Mark, Room, STARTS_WITH, Store, Writer};
+use crate::writer::{Capacity, Change, Mark, STARTS_WITH, Store, Writer};
 
 /// A page ends at this many events, or with the event that takes it past this size. A client that has
 /// stopped reading holds one.
@@ -69,7 +69,7 @@ struct Shared {
     path: PathBuf,
     open_reader: fn(&Path) -> rusqlite::Result<Connection>,
     /// No step of retention has gone further. It is raised before a step is committed.
-    cut_at_most: AtomicU64,
+    prune_watermark: AtomicU64,
     // Dropped before the writer, since only a last connection that can write folds the write-ahead file in.
     readers: Mutex<Vec<Connection>>,
     writer: Writer,
@@ -83,18 +83,19 @@ impl Log {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let failed = |cause: &dyn std::error::Error| LAYOUT.failure(path, cause);
         let reserve = Reserve::beside(path);
-        let (db, room) = open_store(path, &reserve)?;
-        let open_reader = if let Room::None(_) = room { sqlite::open_reader_on_full_disk } else { sqlite::open_reader };
+        let (db, capacity) = open_store(path, &reserve)?;
+        let open_reader =
+            if let Capacity::None(_) = capacity { sqlite::open_reader_on_full_disk } else { sqlite::open_reader };
         let last: i64 = db
             .query_row("SELECT coalesce(max(seq), 0) FROM events", [], |row| row.get(0))
             .map_err(|cause| failed(&cause))?;
-        let cut_at_most = chain::last_pruning(&db).map_or(0, |pruned| pruned.through_seq).into();
+        let prune_watermark = chain::last_pruning(&db).map_or(0, |pruned| pruned.through_seq).into();
         let (announce, committed) = watch::channel(u64::try_from(last).unwrap_or(0));
         let counts = Arc::default();
-        let store = Store::new(db, reserve, room, Arc::clone(&counts));
+        let store = Store::new(db, reserve, capacity, Arc::clone(&counts));
         let writer = Writer::start(store, announce).map_err(|cause| failed(&cause))?;
         let readers = Mutex::default();
-        let shared = Shared { path: path.into(), open_reader, cut_at_most, readers, writer, committed, counts };
+        let shared = Shared { path: path.into(), open_reader, prune_watermark, readers, writer, committed, counts };
         Ok(Self(Arc::new(shared), None))
     }
 
@@ -136,10 +137,10 @@ impl Log {
 
     /// [`Self::append_with`], tried until it is done.
     pub async fn append_with_retry(&self, events: Vec<Event>, marks: Vec<Mark>) {
-        self.insist_on(&self.change(events, marks)).await;
+        self.commit_with_retry(&self.change(events, marks)).await;
     }
 
-    async fn insist_on(&self, change: &Arc<Change>) {
+    async fn commit_with_retry(&self, change: &Arc<Change>) {
         while self.commit(change).await.is_err() {
             tokio::time::sleep(RETRY).await;
         }
@@ -156,7 +157,7 @@ impl Log {
             let (log, is_under_way) = (self.clone(), matches!(error, Error::Slow { .. }));
             tokio::spawn(async move {
                 if !is_under_way || matches!(first_try.await, Err(Error::Write(_))) {
-                    log.insist_on(&change).await;
+                    log.commit_with_retry(&change).await;
                 }
             });
         }
@@ -200,8 +201,8 @@ impl Log {
         }
     }
 
-    pub(super) fn cut_at_most(&self) -> u64 {
-        self.0.cut_at_most.load(Ordering::SeqCst)
+    pub(super) fn prune_watermark(&self) -> u64 {
+        self.0.prune_watermark.load(Ordering::SeqCst)
     }
 
     /// Whether calls and new runs cannot be logged now.
@@ -240,9 +241,9 @@ impl Log {
     /// Drops those events, and logs that in the same transaction.
     pub async fn prune(&self, pruned: LogPruned, spared: BTreeSet<u64>) -> Result<(), Error> {
         let through = pruned.through_seq;
-        self.0.cut_at_most.fetch_max(through, Ordering::SeqCst);
+        self.0.prune_watermark.fetch_max(through, Ordering::SeqCst);
         let events = vec![Event { kind: Some(Kind::LogPruned(pruned)), ..Event::default() }];
-        self.0.writer.append(Change::of(events, Vec::new()).cutting(through, spared).into()).await
+        self.0.writer.append(Change::of(events, Vec::new()).with_pruning(through, spared).into()).await
     }
 
     /// The sequence number of the last event committed, now and as it changes.
@@ -380,10 +381,10 @@ impl Log {
 }
 
 /// Even to open the log takes a little room, for the index of its write-ahead file.
-fn open_store(path: &Path, reserve: &Reserve) -> Result<(Connection, Room), sqlite::Error> {
+fn open_store(path: &Path, reserve: &Reserve) -> Result<(Connection, Capacity), sqlite::Error> {
     let cause = match sqlite::open(path, &LAYOUT) {
         Err(sqlite::Error::NoRoom { .. }) => "its disk is full or failing".to_owned(),
-        opened => return Ok((opened?, Room::Enough)),
+        opened => return Ok((opened?, Capacity::Enough)),
     };
     reserve.release();
     match sqlite::open(path, &LAYOUT) {
@@ -391,9 +392,9 @@ fn open_store(path: &Path, reserve: &Reserve) -> Result<(Connection, Room), sqli
         Err(sqlite::Error::NoRoom { .. }) if path.metadata().is_ok_and(|file| file.len() > 0) => {
             let db = sqlite::open_reader_on_full_disk(path).map_err(|cause| LAYOUT.failure(path, &cause))?;
             sqlite::check_format(&db, path, &LAYOUT)?;
-            Ok((db, Room::None(cause)))
+            Ok((db, Capacity::None(cause)))
         }
-        opened => Ok((opened?, Room::Reserve(cause))),
+        opened => Ok((opened?, Capacity::Reserve(cause))),
     }
 }
 

@@ -12,7 +12,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 const MODE: u32 = 0o600;
 /// Only a tool from outside can hold the lock. Callers wait on the store, so they are refused after this long.
-const LOCK_WAIT: Duration = Duration::from_secs(5);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 /// A commit copies each page that it touches to the write-ahead file, and most add one small row to each of four.
 const PAGE_BYTES: i64 = 1024;
 /// At this size the write-ahead file is folded in, which waits for the disk.
@@ -57,14 +57,14 @@ impl Layout {
 /// Opens a store for writing, and makes it if there is none.
 pub fn open(path: &Path, layout: &Layout) -> Result<Connection, Error> {
     let failed = |cause: &dyn std::error::Error| layout.failure(path, cause);
-    let no_room = |cause: &dyn std::error::Error| Error::NoRoom {
+    let no_space = |cause: &dyn std::error::Error| Error::NoRoom {
         what: layout.what,
         path: path.into(),
         cause: cause.to_string(),
     };
     // Made here, since SQLite would make it readable by all. Its side files take this file's mode.
     match OpenOptions::new().write(true).create_new(true).mode(MODE).open(path) {
-        Err(cause) if cause.kind() == ErrorKind::StorageFull => return Err(no_room(&cause)),
+        Err(cause) if cause.kind() == ErrorKind::StorageFull => return Err(no_space(&cause)),
         Err(cause) if cause.kind() != ErrorKind::AlreadyExists => return Err(failed(&cause)),
         _ => {}
     }
@@ -76,8 +76,8 @@ pub fn open(path: &Path, layout: &Layout) -> Result<Connection, Error> {
         Ok((id, found, _)) if id.to_be_bytes() == tag => {
             return Err(refuse(&db, path, Error::Format { what, path: path.into(), found, known }));
         }
-        Err(cause) if is_out_of_room(&cause) => {
-            return Err(refuse(&db, path, no_room(&cause)));
+        Err(cause) if is_out_of_space(&cause) => {
+            return Err(refuse(&db, path, no_space(&cause)));
         }
         Err(cause) if cause.sqlite_error_code() != Some(ErrorCode::NotADatabase) => return Err(failed(&cause)),
         _ => return Err(refuse(&db, path, Error::Foreign { what, path: path.into() })),
@@ -85,7 +85,7 @@ pub fn open(path: &Path, layout: &Layout) -> Result<Connection, Error> {
     std::fs::set_permissions(path, Permissions::from_mode(MODE)).map_err(|cause| failed(&cause))?;
     match prepare(&db, layout, is_new) {
         Ok(()) => Ok(db),
-        Err(cause) if is_out_of_room(&cause) => Err(no_room(&cause)),
+        Err(cause) if is_out_of_space(&cause) => Err(no_space(&cause)),
         Err(cause) => Err(failed(&cause)),
     }
 }
@@ -101,7 +101,7 @@ pub(crate) fn check_format(db: &Connection, path: &Path, layout: &Layout) -> Res
 }
 
 /// SQLite calls only some failures for want of room by that name, and the others errors of I/O.
-pub(crate) fn is_out_of_room(error: &rusqlite::Error) -> bool {
+pub(crate) fn is_out_of_space(error: &rusqlite::Error) -> bool {
     matches!(error.sqlite_error_code(), Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
 }
 
@@ -123,7 +123,7 @@ pub(crate) fn open_reader(path: &Path) -> rusqlite::Result<Connection> {
 
 fn connect(path: &Path, access: OpenFlags) -> rusqlite::Result<Connection> {
     let db = Connection::open_with_flags(path, access | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
-    db.busy_timeout(LOCK_WAIT)?;
+    db.busy_timeout(BUSY_TIMEOUT)?;
     Ok(db)
 }
 

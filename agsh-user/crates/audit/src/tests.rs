@@ -21,7 +21,7 @@ fn end(run_id: &str, uid: u32) -> Event {
     Event { kind: Some(Kind::RunEnded(RunEnded::default())), ..call(run_id, uid, "") }
 }
 
-fn place() -> (TempDir, PathBuf) {
+fn temporary_log_path() -> (TempDir, PathBuf) {
     let dir = TempDir::new().unwrap();
     let path = dir.path().join("log.sqlite");
     (dir, path)
@@ -39,7 +39,7 @@ fn seqs(log: &Log, filter: &Filter) -> Vec<u64> {
 
 #[tokio::test]
 async fn events_are_numbered_timed_and_chained_across_a_restart() {
-    let (_dir, path) = place();
+    let (_dir, path) = temporary_log_path();
     drop(five_events(&path).await);
     let log = Log::open(&path).unwrap();
     log.append(vec![Event { seq: 99, time_unix_nano: 5, hash: "forged".into(), ..end("c", 3) }]).await.unwrap();
@@ -60,7 +60,7 @@ async fn events_are_numbered_timed_and_chained_across_a_restart() {
 
 #[tokio::test]
 async fn only_the_owner_can_read_the_files() {
-    let (dir, path) = place();
+    let (dir, path) = temporary_log_path();
     let _log = five_events(&path).await;
     let modes =
         std::fs::read_dir(dir.path()).unwrap().map(|file| file.unwrap().metadata().unwrap().permissions().mode());
@@ -69,7 +69,7 @@ async fn only_the_owner_can_read_the_files() {
 
 #[tokio::test]
 async fn an_insert_builds_no_temporary_table() {
-    let (_dir, path) = place();
+    let (_dir, path) = temporary_log_path();
     let _log = five_events(&path).await;
     let db = Connection::open(&path).unwrap();
     let mut program = db.prepare(&format!("EXPLAIN {}", writer::INSERT)).unwrap();
@@ -80,7 +80,7 @@ async fn an_insert_builds_no_temporary_table() {
 
 #[tokio::test]
 async fn filters_combine() {
-    let (_dir, path) = place();
+    let (_dir, path) = temporary_log_path();
     let log = five_events(&path).await;
     let all = Filter::default;
     assert_eq!(seqs(&log, &Filter { from_seq: 4, ..all() }), [4, 5]);
@@ -98,8 +98,8 @@ async fn filters_combine() {
 }
 
 #[tokio::test]
-async fn appends_made_at_once_stay_whole() {
-    let (_dir, path) = place();
+async fn concurrent_appends_are_not_interleaved() {
+    let (_dir, path) = temporary_log_path();
     let log = Log::open(&path).unwrap();
     let mut tasks = tokio::task::JoinSet::new();
     for uid in 0..600 {
@@ -116,7 +116,7 @@ async fn appends_made_at_once_stay_whole() {
 
 #[tokio::test]
 async fn a_page_is_bounded_in_bytes() {
-    let (_dir, path) = place();
+    let (_dir, path) = temporary_log_path();
     let log = Log::open(&path).unwrap();
     log.append(vec![call("a", 1, &"x".repeat(40_000)); 3]).await.unwrap();
     let mut cursor = Filter::default();
@@ -125,8 +125,8 @@ async fn a_page_is_bounded_in_bytes() {
 }
 
 #[tokio::test]
-async fn a_failed_commit_leaves_no_event_no_mark_and_a_sound_chain() {
-    let (_dir, path) = place();
+async fn a_failed_commit_writes_nothing_and_leaves_the_chain_intact() {
+    let (_dir, path) = temporary_log_path();
     let log = five_events(&path).await;
     log.append_with(vec![], vec![("ring".into(), Some(u64::MAX))]).await.unwrap();
     let db = Connection::open(&path).unwrap();
@@ -144,7 +144,7 @@ async fn a_failed_commit_leaves_no_event_no_mark_and_a_sound_chain() {
 
 #[tokio::test]
 async fn an_event_that_is_too_large_or_has_no_kind_is_refused() {
-    let (_dir, path) = place();
+    let (_dir, path) = temporary_log_path();
     let log = Log::open(&path).unwrap();
     let sized = |bytes| vec![call("a", 1, &"x".repeat(bytes))];
     assert!(matches!(log.append(sized(MAX_EVENT_BYTES)).await, Err(Error::TooLarge { .. })));
@@ -175,7 +175,7 @@ async fn verify_names_the_first_event_that_was_tampered_with() {
         ("UPDATE head SET hash = zeroblob(32)", 5, "hash recorded"),
         ("DELETE FROM head", 6, "gone or damaged"),
     ] {
-        let (_dir, path) = place();
+        let (_dir, path) = temporary_log_path();
         let log = five_events(&path).await;
         assert!(log.verify(None).unwrap().intact);
         Connection::open(&path).unwrap().execute_batch(edit).unwrap();
@@ -192,7 +192,7 @@ async fn prune(log: &Log, through_seq: u64, spared: &[u64]) {
 }
 
 #[tokio::test]
-async fn what_retention_leaves_verifies_and_an_edit_to_it_shows() {
+async fn a_pruned_log_verifies_and_edits_to_it_are_detected() {
     for (edit, seq) in [
         ("SELECT 1", 0),
         ("DELETE FROM events WHERE seq = 4", 4),
@@ -202,7 +202,7 @@ async fn what_retention_leaves_verifies_and_an_edit_to_it_shows() {
         ("INSERT INTO events SELECT 2, run_id, uid, kind, body, hash FROM events WHERE seq = 1", 3),
         ("DELETE FROM events WHERE seq = 7", 2),
     ] {
-        let (_dir, path) = place();
+        let (_dir, path) = temporary_log_path();
         let log = five_events(&path).await;
         prune(&log, 2, &[1, 2]).await;
         prune(&log, 3, &[1]).await;
@@ -215,7 +215,7 @@ async fn what_retention_leaves_verifies_and_an_edit_to_it_shows() {
 
 #[tokio::test]
 async fn retention_records_an_edit_that_it_would_have_hidden() {
-    let (_dir, path) = place();
+    let (_dir, path) = temporary_log_path();
     let log = five_events(&path).await;
     Connection::open(&path).unwrap().execute_batch("DELETE FROM events WHERE seq = 2").unwrap();
     prune(&log, 3, &[]).await;
@@ -227,7 +227,7 @@ async fn retention_records_an_edit_that_it_would_have_hidden() {
 
 #[tokio::test]
 async fn a_head_from_an_export_must_be_on_the_chain() {
-    let (_dir, path) = place();
+    let (_dir, path) = temporary_log_path();
     let log = five_events(&path).await;
     let events = log.read(&Filter::default(), 5).unwrap();
     let verify =
@@ -242,8 +242,8 @@ async fn a_head_from_an_export_must_be_on_the_chain() {
 }
 
 #[tokio::test]
-async fn a_cut_tail_still_shows_after_more_is_written() {
-    let (_dir, path) = place();
+async fn truncation_is_still_detected_after_more_is_written() {
+    let (_dir, path) = temporary_log_path();
     drop(five_events(&path).await);
     Connection::open(&path).unwrap().execute_batch("DELETE FROM events WHERE seq = 5").unwrap();
     let log = Log::open(&path).unwrap();
@@ -253,7 +253,7 @@ async fn a_cut_tail_still_shows_after_more_is_written() {
 
 #[tokio::test]
 async fn a_read_gives_the_events_before_a_damaged_one_and_then_names_it() {
-    let (_dir, path) = place();
+    let (_dir, path) = temporary_log_path();
     let log = five_events(&path).await;
     Connection::open(&path).unwrap().execute_batch("UPDATE events SET body = x'ff' WHERE seq = 3").unwrap();
     let mut cursor = Filter::default();
@@ -264,7 +264,7 @@ async fn a_read_gives_the_events_before_a_damaged_one_and_then_names_it() {
 #[test]
 fn a_newer_or_foreign_file_is_refused_and_left_as_it_is() {
     let refusal = |make: &dyn Fn(&std::path::Path)| {
-        let (dir, path) = place();
+        let (dir, path) = temporary_log_path();
         make(&path);
         let state = || (std::fs::read(&path).unwrap(), std::fs::read_dir(dir.path()).unwrap().count());
         let before = state();

@@ -34,7 +34,7 @@ pub struct Change {
     /// With no number and no hash.
     events: Vec<Event>,
     marks: Vec<Mark>,
-    cut: Option<(u64, BTreeSet<u64>)>,
+    pruning: Option<(u64, BTreeSet<u64>)>,
 }
 
 impl Change {
@@ -43,12 +43,12 @@ impl Change {
             event.seq = 0;
             event.hash.clear();
         }
-        Self { events, marks, cut: None }
+        Self { events, marks, pruning: None }
     }
 
     /// The events up to `through` go, but for those that are `spared`.
-    pub(super) fn cutting(self, through: u64, spared: BTreeSet<u64>) -> Self {
-        Self { cut: Some((through, spared)), ..self }
+    pub(super) fn with_pruning(self, through: u64, spared: BTreeSet<u64>) -> Self {
+        Self { pruning: Some((through, spared)), ..self }
     }
 
     pub fn events(&self) -> &[Event] {
@@ -68,13 +68,13 @@ struct Append {
 pub(crate) struct Writer {
     // Dropped in this order: closing the queue is what ends the thread.
     queue: mpsc::Sender<Append>,
-    _thread: Joined,
+    _thread: JoinOnDrop,
 }
 
 /// Waits for the thread, so that the database is closed by the time that the log is dropped.
-struct Joined(Option<JoinHandle<()>>);
+struct JoinOnDrop(Option<JoinHandle<()>>);
 
-impl Drop for Joined {
+impl Drop for JoinOnDrop {
     fn drop(&mut self) {
         if let Some(thread) = self.0.take() {
             // A panic there has already been printed, and has failed every append since.
@@ -88,7 +88,7 @@ impl Writer {
     pub(crate) fn start(store: Store, committed: watch::Sender<u64>) -> std::io::Result<Self> {
         let (queue, appends) = mpsc::channel(QUEUE_LENGTH);
         let thread = std::thread::Builder::new().name("log".into()).spawn(move || store.serve(appends, &committed))?;
-        Ok(Self { queue, _thread: Joined(Some(thread)) })
+        Ok(Self { queue, _thread: JoinOnDrop(Some(thread)) })
     }
 
     pub(crate) async fn append(&self, change: Arc<Change>) -> Result<(), Error> {
@@ -101,7 +101,7 @@ impl Writer {
 
 /// Which changes the disk has room for. Where that is not all, it has the cause.
 #[derive(Clone)]
-pub(crate) enum Room {
+pub(crate) enum Capacity {
     Enough,
     /// The reserve has been released, for those that may use it.
     Reserve(String),
@@ -113,19 +113,19 @@ pub(crate) enum Room {
 pub(crate) struct Store {
     db: Connection,
     reserve: Reserve,
-    room: Room,
+    capacity: Capacity,
     /// Set while there is room to write and the reserve is not whole.
     next_refill: Option<Instant>,
     counts: Arc<Mutex<Counts>>,
 }
 
 impl Store {
-    pub(crate) fn new(db: Connection, reserve: Reserve, room: Room, counts: Arc<Mutex<Counts>>) -> Self {
-        Self { db, reserve, room, next_refill: None, counts }
+    pub(crate) fn new(db: Connection, reserve: Reserve, capacity: Capacity, counts: Arc<Mutex<Counts>>) -> Self {
+        Self { db, reserve, capacity, next_refill: None, counts }
     }
 
     fn serve(mut self, mut appends: mpsc::Receiver<Append>, committed: &watch::Sender<u64>) {
-        if let Room::Enough = self.room
+        if let Capacity::Enough = self.capacity
             && let Err(error) = self.reserve.fill()
         {
             tracing::warn!("cannot keep a whole reserve on the log's disk: {error}");
@@ -133,72 +133,75 @@ impl Store {
         }
         let mut group = Vec::new();
         while appends.blocking_recv_many(&mut group, QUEUE_LENGTH) > 0 {
-            self.look_for_room();
+            self.recheck_space();
             loop {
-                let refused: Vec<_> = group.extract_if(.., |append| !self.has_room_for(&append.change)).collect();
-                if let Some(why) = self.shortage().filter(|_| !refused.is_empty()) {
-                    self.answer(refused, &Err(why));
+                let refused: Vec<_> = group.extract_if(.., |append| !self.has_space_for(&append.change)).collect();
+                if let Some(why) = self.shortage_cause().filter(|_| !refused.is_empty()) {
+                    self.complete(refused, &Err(why));
                 }
                 if group.is_empty() {
                     break;
                 }
                 match self.commit(&group) {
-                    Err(cause) if sqlite::is_out_of_room(&cause) && matches!(self.room, Room::Enough) => {
+                    Err(cause) if sqlite::is_out_of_space(&cause) && matches!(self.capacity, Capacity::Enough) => {
                         self.reserve.release();
-                        self.room = Room::Reserve(cause.to_string());
+                        self.capacity = Capacity::Reserve(cause.to_string());
                     }
-                    Err(cause) => self.answer(group.drain(..), &Err(cause.to_string())),
+                    Err(cause) => self.complete(group.drain(..), &Err(cause.to_string())),
                     Ok(head) => {
                         committed.send_replace(head.seq.cast_unsigned());
-                        self.answer(group.drain(..), &Ok(()));
+                        self.complete(group.drain(..), &Ok(()));
                     }
                 }
             }
         }
     }
 
-    fn shortage(&self) -> Option<String> {
-        match &self.room {
-            Room::Enough => None,
-            Room::Reserve(why) | Room::None(why) => Some(why.clone()),
+    fn shortage_cause(&self) -> Option<String> {
+        match &self.capacity {
+            Capacity::Enough => None,
+            Capacity::Reserve(why) | Capacity::None(why) => Some(why.clone()),
         }
     }
 
-    fn has_room_for(&self, change: &Change) -> bool {
-        match self.room {
-            Room::Enough => true,
-            Room::Reserve(_) => change.kinds().all(kinds::may_use_reserve),
-            Room::None(_) => false,
+    fn has_space_for(&self, change: &Change) -> bool {
+        match self.capacity {
+            Capacity::Enough => true,
+            Capacity::Reserve(_) => change.kinds().all(kinds::may_use_reserve),
+            Capacity::None(_) => false,
         }
     }
 
-    fn look_for_room(&mut self) {
-        match self.room {
-            Room::Enough => {
+    fn recheck_space(&mut self) {
+        match self.capacity {
+            Capacity::Enough => {
                 if self.next_refill.is_some_and(|next| Instant::now() >= next) {
                     self.next_refill = (!self.reserve.refill()).then(|| Instant::now() + REFILL_INTERVAL);
                 }
             }
-            Room::Reserve(_) if self.reserve.refill() => (self.room, self.next_refill) = (Room::Enough, None),
-            Room::Reserve(_) => {
+            Capacity::Reserve(_) if self.reserve.refill() => {
+                self.capacity = Capacity::Enough;
+                self.next_refill = None;
+            }
+            Capacity::Reserve(_) => {
                 // The pages that retention has freed are room too, though the disk does not get them back.
                 let free = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size";
                 let free = self.db.query_row(free, [], |row| row.get::<_, i64>(0)).unwrap_or(0).cast_unsigned();
                 if free > self.reserve.bytes() {
                     // The write-ahead file cannot grow, so it has to be used again from its start.
                     let _ = self.db.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()));
-                    (self.room, self.next_refill) = (Room::Enough, Some(Instant::now()));
+                    (self.capacity, self.next_refill) = (Capacity::Enough, Some(Instant::now()));
                 }
             }
-            Room::None(_) => {
-                let has_room = self.reserve.refill();
-                lock(&self.counts).can_reopen |= has_room;
+            Capacity::None(_) => {
+                let has_space = self.reserve.refill();
+                lock(&self.counts).can_reopen |= has_space;
             }
         }
     }
 
     fn commit(&mut self, group: &[Append]) -> rusqlite::Result<Head> {
-        if !group.iter().flat_map(|append| append.change.kinds()).any(kinds::gives_rights) {
+        if !group.iter().flat_map(|append| append.change.kinds()).any(kinds::grants_rights) {
             return commit(&mut self.db, group);
         }
         self.db.pragma_update(None, "synchronous", "FULL")?;
@@ -208,8 +211,8 @@ impl Store {
         head
     }
 
-    fn answer(&self, appends: impl IntoIterator<Item = Append>, result: &Result<(), String>) {
-        let (mut counts, error) = (lock(&self.counts), result.clone().err().or_else(|| self.shortage()));
+    fn complete(&self, appends: impl IntoIterator<Item = Append>, result: &Result<(), String>) {
+        let (mut counts, error) = (lock(&self.counts), result.clone().err().or_else(|| self.shortage_cause()));
         match (&counts.write_error, &error) {
             (None, Some(cause)) => tracing::error!("cannot write the log, so calls and new runs are refused: {cause}"),
             (Some(_), None) => tracing::info!("the log can be written again"),
@@ -228,7 +231,7 @@ impl Store {
 }
 
 /// Deletes the stretches between the events that stay.
-fn cut(db: &Connection, through: u64, spared: &BTreeSet<u64>) -> rusqlite::Result<()> {
+fn delete_pruned(db: &Connection, through: u64, spared: &BTreeSet<u64>) -> rusqlite::Result<()> {
     let mut after = i64::MIN;
     for before in spared.iter().copied().chain([through + 1]).map(u64::cast_signed) {
         db.prepare_cached("DELETE FROM events WHERE seq > ? AND seq < ?")?.execute((after, before))?;
@@ -243,7 +246,7 @@ fn commit(db: &mut Connection, group: &[Append]) -> rusqlite::Result<Head> {
     // own row and not from the last event, so that writing on after a cut leaves the gap in sight.
     let mut head = Head::load(&transaction)?;
     for Append { change, .. } in group {
-        change.cut.iter().try_for_each(|(through, spared)| cut(&transaction, *through, spared))?;
+        change.pruning.iter().try_for_each(|(through, spared)| delete_pruned(&transaction, *through, spared))?;
         head = insert(&transaction, head, &change.events)?;
         for (name, value) in &change.marks {
             match value {
@@ -271,7 +274,7 @@ fn insert(db: &Connection, mut head: Head, events: &[Event]) -> rusqlite::Result
         body.clear();
         stamp.encode_raw(&mut body);
         event.encode_raw(&mut body);
-        head = head.then(&body);
+        head = head.extended_by(&body);
         insert.execute((head.seq, &event.run_id, event.uid, event.kind.as_ref().map(Kind::name), &body, head.hash))?;
     }
     Ok(head)

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::delimiters::{BETWEEN_ARGUMENTS, QUOTES};
+use crate::delimiters::{ARGUMENT_SEPARATOR, QUOTES};
 use crate::names::{self, is_credential_name};
 use crate::placeholder::MARK;
 pub use crate::placeholder::is_stand_in;
@@ -19,7 +19,7 @@ pub fn hide(text: &str, source: Source) -> String {
 
 /// The words of a command without the credentials in them, nor what `more` finds. A flag's value may be the next word.
 pub fn hide_in_command(words: &[String], more: impl Fn(&str) -> Vec<Range<usize>>) -> Vec<String> {
-    let line = words.join(BETWEEN_ARGUMENTS.encode_utf8(&mut [0]));
+    let line = words.join(ARGUMENT_SEPARATOR.encode_utf8(&mut [0]));
     let found = merge([find(&line, Source::Typed), more(&line)].concat());
     let (mut hidden, mut start) = (Vec::new(), 0);
     for word in words {
@@ -84,8 +84,8 @@ fn is_in_word(c: char) -> bool {
     c.is_ascii_alphanumeric() || matches!(c, '_' | '-' | '.')
 }
 
-fn is_gap(c: char) -> bool {
-    matches!(c, ' ' | '\t' | BETWEEN_ARGUMENTS)
+fn is_separator(c: char) -> bool {
+    matches!(c, ' ' | '\t' | ARGUMENT_SEPARATOR)
 }
 
 /// From each PEM header of a private key to its footer, or to the text's end.
@@ -122,7 +122,7 @@ impl Word<'_> {
     /// program that was last named.
     fn value(&self, source: Source, flags: &[&str]) -> Option<Range<usize>> {
         if let Some(flag) = flags.iter().find(|flag| flag.len() == 2 && self.text.starts_with(**flag))
-            && (self.text.len() > 2 || !self.after.starts_with(is_gap))
+            && (self.text.len() > 2 || !self.after.starts_with(is_separator))
         {
             let extent = if self.starts_argument() { Extent::Line } else { Extent::Word };
             if self.text.len() > flag.len() {
@@ -137,17 +137,17 @@ impl Word<'_> {
 
     /// Whether an argument starts with this word, other than the script of `sh -c`.
     fn starts_argument(&self) -> bool {
-        self.before.strip_suffix(BETWEEN_ARGUMENTS).is_some_and(|earlier| {
-            let last = earlier.rsplit(BETWEEN_ARGUMENTS).next().unwrap_or_default();
+        self.before.strip_suffix(ARGUMENT_SEPARATOR).is_some_and(|earlier| {
+            let last = earlier.rsplit(ARGUMENT_SEPARATOR).next().unwrap_or_default();
             !(last.starts_with('-') && !last.starts_with("--") && last.ends_with('c'))
         })
     }
 
     /// What follows a flag whose value is, or holds, a credential.
     fn after_flag(&self, flags: &[&str]) -> Option<(&str, Extent)> {
-        let rest = self.after.strip_prefix(|c| is_gap(c) || c == '=')?.trim_start_matches(' ');
+        let rest = self.after.strip_prefix(|c| is_separator(c) || c == '=')?.trim_start_matches(' ');
         let is_argument =
-            self.after.starts_with(BETWEEN_ARGUMENTS) || (self.after.starts_with('=') && self.starts_argument());
+            self.after.starts_with(ARGUMENT_SEPARATOR) || (self.after.starts_with('=') && self.starts_argument());
         let extent = if is_argument { Extent::Line } else { Extent::Word };
         let (quote, unquoted) = match rest.strip_prefix(QUOTES) {
             Some(unquoted) => (rest.chars().next(), unquoted),
@@ -174,7 +174,7 @@ impl Word<'_> {
 
     /// What follows the name of a credential in an assignment, a header, JSON or a sentence.
     fn after_name(&self, source: Source) -> Option<(&str, Extent)> {
-        let spaced = self.after.strip_prefix(is_gap);
+        let spaced = self.after.strip_prefix(is_separator);
         let looks_secret =
             |rest: &&str| names::could_be_password(&rest[..rest.find(|c| !is_in_word(c)).unwrap_or(rest.len())]);
         if self.text.eq_ignore_ascii_case("bearer") {
@@ -208,7 +208,7 @@ impl Word<'_> {
             });
         }
         let spaced = spaced.filter(|_| source >= Source::Data)?;
-        let extent = if self.after.starts_with(BETWEEN_ARGUMENTS) { Extent::Line } else { Extent::Word };
+        let extent = if self.after.starts_with(ARGUMENT_SEPARATOR) { Extent::Line } else { Extent::Word };
         match spaced.strip_prefix("is ").or(spaced.strip_prefix("is: ")) {
             Some(value) if names::is_password_name(self.text) || value.starts_with(QUOTES) => Some((value, extent)),
             Some(value) => Some((Some(value).filter(looks_secret)?, extent)),
@@ -250,7 +250,8 @@ fn value_in(text: &str, extent: Extent) -> Option<Range<usize>> {
 /// The length of a value that a backslash and a quote end, as in JSON that is inside a quoted string.
 fn end_of_escaped(text: &str) -> usize {
     let mut last = ' ';
-    let end = text.find(|c| (std::mem::replace(&mut last, c) == '\\' && QUOTES.contains(&c)) || c == BETWEEN_ARGUMENTS);
+    let end =
+        text.find(|c| (std::mem::replace(&mut last, c) == '\\' && QUOTES.contains(&c)) || c == ARGUMENT_SEPARATOR);
     end.map_or(text.len(), |end| text[..end].trim_end_matches('\\').len())
 }
 
@@ -260,7 +261,7 @@ fn end_of(text: &str, extent: Extent) -> usize {
         let was_escaped = is_escaped;
         is_escaped = c == '\\' && !was_escaped;
         match extent {
-            _ if matches!(c, '\n' | BETWEEN_ARGUMENTS) => true,
+            _ if matches!(c, '\n' | ARGUMENT_SEPARATOR) => true,
             _ if was_escaped => false,
             Extent::Word => c.is_whitespace() || QUOTES.contains(&c) || matches!(c, ';' | '|'),
             Extent::Line => false,

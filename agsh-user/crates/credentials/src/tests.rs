@@ -46,7 +46,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn just_the_credential_goes_from_a_command(credential in "[a-zA-Z]{5,9}[0-9][a-z0-9_+!%é]{0,5}") {
+    fn only_the_credential_is_redacted_from_a_command(credential in "[a-zA-Z]{5,9}[0-9][a-z0-9_+!%é]{0,5}") {
         for line in WITH_CREDENTIALS {
             prop_assert_eq!(command(&line.replace('§', &credential)), line.replace('§', MARK));
         }
@@ -59,7 +59,7 @@ proptest! {
 }
 
 #[test]
-fn a_value_goes_whole_whatever_is_in_it() {
+fn a_whole_value_is_redacted_whatever_it_contains() {
     for (line, hidden) in [
         ("tool¦--password¦a b;c¦d", "tool¦--password¦§¦d"),
         ("env¦SECRET=a b¦d", "env¦SECRET=§¦d"),
@@ -93,7 +93,7 @@ fn ordinary_commands_stay_as_they_are() {
 }
 
 #[test]
-fn rules_and_messages_lose_only_what_must_be_a_credential() {
+fn only_certain_credentials_are_redacted_from_rules_and_messages() {
     assert_eq!(
         hide("GET https://a.test/?kind=x&api_key=y", Source::Name),
         format!("GET https://a.test/?kind=x&api_key={MARK}")
@@ -103,13 +103,13 @@ fn rules_and_messages_lose_only_what_must_be_a_credential() {
 }
 
 #[test]
-fn a_recorded_file_loses_its_settings_credentials_and_keeps_its_code() {
+fn credentials_in_a_file_are_redacted_but_source_code_is_not() {
     let text = "password = §\ntoken: '§'\ntoken = read_token()\nfn f(secret: &str, password: Option<u8>)";
     assert_eq!(hide(&text.replace('§', "hunter"), Source::Data), text.replace('§', MARK));
 }
 
 #[test]
-fn a_long_text_is_searched_once() {
+fn a_long_text_is_searched_in_linear_time() {
     for piece in ["a://", "token=", "token=$A ", "token:'", "-u a", "-H\0", "mysql -p", "PRIVATE KEY-----", "key "] {
         hide(&piece.repeat(1 << 16), Source::Typed);
     }

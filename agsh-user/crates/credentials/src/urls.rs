@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::delimiters::{BETWEEN_ARGUMENTS, QUOTES};
+use crate::delimiters::{ARGUMENT_SEPARATOR, QUOTES};
 use crate::names::is_credential_name;
 use crate::placeholder::is_stand_in;
 use crate::source::Source;
@@ -32,7 +32,7 @@ pub(crate) fn find(text: &str, source: Source) -> Vec<Range<usize>> {
 }
 
 fn is_past_url(c: char) -> bool {
-    c.is_whitespace() || c == BETWEEN_ARGUMENTS || QUOTES.contains(&c)
+    c.is_whitespace() || c == ARGUMENT_SEPARATOR || QUOTES.contains(&c)
 }
 
 /// The user goes with the password, since a token can stand for either. SSH takes none as its user.

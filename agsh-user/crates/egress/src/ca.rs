@@ -23,15 +23,15 @@ use crate::shared;
 /// Certificates kept for a run. A wildcard rule could otherwise have them pile up.
 const MAX_HOSTS: usize = 64;
 /// The longest `limits.wall_time`.
-const YEARS: i32 = 10;
+const VALID_YEARS: i32 = 10;
 
-pub(crate) struct Authority {
+pub(crate) struct RunCa {
     issuer: Issuer<'static, KeyPair>,
     servers: Mutex<BTreeMap<Endpoint, Arc<ServerConfig>>>,
 }
 
 fn key_file(home: &Home, run: RunId) -> PathBuf {
-    shared::authorities(home).join(format!("{run}.key"))
+    shared::ca_key_directory(home).join(format!("{run}.key"))
 }
 
 /// Valid from yesterday, for clocks that step back.
@@ -41,13 +41,13 @@ fn parameters(name: String, hosts: Vec<String>) -> Result<CertificateParams> {
     let (year, month) = (i32::from(yesterday.year()), yesterday.month().cast_unsigned());
     let mut parameters = CertificateParams::new(hosts).context("cannot name a certificate")?;
     parameters.not_before = rcgen::date_time_ymd(year, month, yesterday.day().cast_unsigned());
-    parameters.not_after = rcgen::date_time_ymd(year + YEARS + 1, month, 1);
+    parameters.not_after = rcgen::date_time_ymd(year + VALID_YEARS + 1, month, 1);
     parameters.distinguished_name = DistinguishedName::new();
     parameters.distinguished_name.push(DnType::CommonName, name);
     Ok(parameters)
 }
 
-impl Authority {
+impl RunCa {
     /// Takes over the run's CA from an earlier broker, or makes it, and the file in which the run finds it
     /// beside `roots`.
     pub(crate) fn open(home: &Home, run: RunId, roots: &str) -> Result<Self> {
@@ -76,7 +76,7 @@ impl Authority {
         }
     }
 
-    pub(crate) fn pose_as(&self, host: &Endpoint) -> Result<Arc<ServerConfig>> {
+    pub(crate) fn server_config_for(&self, host: &Endpoint) -> Result<Arc<ServerConfig>> {
         let mut servers = lock(&self.servers);
         if let Some(server) = servers.get(host) {
             return Ok(Arc::clone(server));

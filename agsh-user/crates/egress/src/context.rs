@@ -28,9 +28,9 @@ const MAX_RATE: u64 = 2000;
 const MAX_REQUESTS: u32 = 256;
 
 /// How long the end of a run waits for its last responses to be logged.
-const CLOSING: Duration = Duration::from_secs(2);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
-const UNLOGGED: &str = "cannot go on, because the log cannot be written";
+const LOG_UNWRITABLE: &str = "cannot go on, because the log cannot be written";
 
 /// What an outlet needs of the broker.
 #[tonic::async_trait]
@@ -42,8 +42,8 @@ pub trait Owner: Send + Sync {
 
     async fn log(&self, kind: Kind) -> Result<(), Error>;
 
-    /// The denial as an event has it. With `tell`, commands that are running hear of it too.
-    fn denial(&self, action: &str, decision: Decision, tell: bool) -> Denial;
+    /// The denial as an event has it. With `notify`, commands that are running hear of it too.
+    fn denial(&self, action: &str, decision: Decision, notify: bool) -> Denial;
 
     /// Tells the commands that are running that a reply was changed or withheld.
     fn report_scrubbing(&self, notice: String);
@@ -57,7 +57,7 @@ pub trait Owner: Send + Sync {
 
 pub(crate) struct RunContext {
     pub(super) egress: Arc<Egress>,
-    pub(super) owner: Box<dyn Owner>,
+    pub(super) backend: Box<dyn Owner>,
     pub(super) id: RunId,
     pub(super) uid: u32,
     pub(super) tier: Tier,
@@ -66,19 +66,19 @@ pub(crate) struct RunContext {
     settings: OnceLock<Result<EgressSettings, String>>,
     requests: Arc<Semaphore>,
     /// A second since boot, and how much was asked in it.
-    pace: Mutex<(u64, u64)>,
+    rate: Mutex<(u64, u64)>,
     /// Refusals for being over a limit that are not yet counted in the log.
-    unlogged: AtomicU64,
+    unlogged_refusals: AtomicU64,
     /// Shared by the events that are being written.
     writes: Arc<RwLock<()>>,
     log_is_failing: AtomicBool,
 }
 
 impl RunContext {
-    pub(crate) fn new(egress: Arc<Egress>, record: &RunRecord, owner: Box<dyn Owner>) -> Self {
+    pub(crate) fn new(egress: Arc<Egress>, record: &RunRecord, backend: Box<dyn Owner>) -> Self {
         Self {
             egress,
-            owner,
+            backend,
             id: record.id,
             uid: record.uid,
             tier: record.tier,
@@ -86,8 +86,8 @@ impl RunContext {
             closed: CancellationToken::new(),
             settings: OnceLock::new(),
             requests: Arc::new(Semaphore::new(MAX_REQUESTS as usize)),
-            pace: Mutex::default(),
-            unlogged: AtomicU64::new(0),
+            rate: Mutex::default(),
+            unlogged_refusals: AtomicU64::new(0),
             writes: Arc::default(),
             log_is_failing: AtomicBool::new(false),
         }
@@ -97,7 +97,7 @@ impl RunContext {
     pub(crate) async fn close(self: &Arc<Self>) {
         self.closed.cancel();
         let stopped = async { (self.requests.acquire_many(MAX_REQUESTS).await, self.writes.write().await) };
-        drop(tokio::time::timeout(CLOSING, stopped).await);
+        drop(tokio::time::timeout(CLOSE_TIMEOUT, stopped).await);
         self.log_refusals().await;
     }
 
@@ -112,7 +112,7 @@ impl RunContext {
     }
 
     pub(super) fn evaluator(&self) -> Result<Arc<Evaluator>, Fault> {
-        self.owner.evaluator().filter(|_| !self.closed.is_cancelled()).ok_or_else(Fault::run_ended)
+        self.backend.evaluator().filter(|_| !self.closed.is_cancelled()).ok_or_else(Fault::run_ended)
     }
 
     /// As they were when the run first needed them.
@@ -133,30 +133,30 @@ impl RunContext {
     pub(super) fn log(self: &Arc<Self>, kind: Kind) -> impl Future<Output = Result<(), Error>> + use<> {
         let (run, permit) = (Arc::clone(self), Arc::clone(&self.writes).try_read_owned());
         let written = tokio::spawn(async move {
-            let written = run.owner.log(kind).await;
+            let written = run.backend.log(kind).await;
             run.log_is_failing.store(written.is_err(), Ordering::Relaxed);
             drop(permit);
             written
         });
-        async { written.await.context(UNLOGGED)?.context(UNLOGGED) }
+        async { written.await.context(LOG_UNWRITABLE)?.context(LOG_UNWRITABLE) }
     }
 
     /// For a step whose event can only follow it. The refusal is logged in turn, which shows when the log is back.
     pub(super) fn check_log(&self) -> Result<(), Fault> {
         if self.log_is_failing.load(Ordering::Relaxed) {
-            Err(Fault::Failed(format!("cannot {UNLOGGED}")))
+            Err(Fault::Failed(format!("cannot {LOG_UNWRITABLE}")))
         } else {
             Ok(())
         }
     }
 
     /// Takes one lookup or request from the run's allowance, until the permit is dropped.
-    pub(super) fn begin(self: &Arc<Self>) -> Result<OwnedSemaphorePermit, Fault> {
-        let (second, mut pace) = (clock::since_boot().as_secs(), lock(&self.pace));
-        *pace = (second, if pace.0 == second { pace.1 + 1 } else { 1 });
-        let permit = Arc::clone(&self.requests).try_acquire_owned().ok().filter(|_| pace.1 <= MAX_RATE);
+    pub(super) fn acquire_permit(self: &Arc<Self>) -> Result<OwnedSemaphorePermit, Fault> {
+        let (second, mut rate) = (clock::since_boot().as_secs(), lock(&self.rate));
+        *rate = (second, if rate.0 == second { rate.1 + 1 } else { 1 });
+        let permit = Arc::clone(&self.requests).try_acquire_owned().ok().filter(|_| rate.1 <= MAX_RATE);
         permit.ok_or_else(|| {
-            if self.unlogged.fetch_add(1, Ordering::Relaxed) == 0 {
+            if self.unlogged_refusals.fetch_add(1, Ordering::Relaxed) == 0 {
                 let run = Arc::clone(self);
                 self.spawn(async move {
                     tokio::time::sleep(Duration::from_secs(1)).await;
@@ -170,9 +170,9 @@ impl RunContext {
     }
 
     async fn log_refusals(self: &Arc<Self>) {
-        let denied = self.unlogged.swap(0, Ordering::Relaxed);
+        let denied = self.unlogged_refusals.swap(0, Ordering::Relaxed);
         if denied > 0 && self.log(Kind::EventsLost(EventsLost { denied, allowed: 0 })).await.is_err() {
-            self.unlogged.fetch_add(denied, Ordering::Relaxed);
+            self.unlogged_refusals.fetch_add(denied, Ordering::Relaxed);
         }
     }
 
@@ -180,8 +180,8 @@ impl RunContext {
     pub(super) fn explain(&self, fault: &Fault, action: &str, via: Via) -> (Option<Denial>, String) {
         match fault {
             Fault::Denied(decision) => {
-                let tell = via != Via::Verb && !decision.quiet;
-                (Some(self.owner.denial(action, Decision::clone(decision), tell)), String::new())
+                let notify = via != Via::Verb && !decision.quiet;
+                (Some(self.backend.denial(action, Decision::clone(decision), notify)), String::new())
             }
             other => (None, other.message().into()),
         }

@@ -20,28 +20,28 @@ use tokio_rustls::TlsConnector;
 use url::Url;
 
 use crate::context::RunContext;
-use crate::eager::Eager;
+use crate::eager::EagerReader;
 use crate::request::{Body, Fault, Via};
-use crate::resolver::{Entry, LOCALHOST, Resolver};
+use crate::resolver::{LOCALHOST, LookupEvent, Resolver};
 
 /// Of each connection, in each direction. It also bounds the headers of a request or a reply.
 pub(crate) const BUFFER_BYTES: usize = 128 << 10;
 /// For a connection, TLS included.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long an address has before the next is tried as well, as RFC 8305 advises.
-const HEAD_START: Duration = Duration::from_millis(250);
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 trait Io: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Io for T {}
 
 pub(super) enum Route {
-    Kept,
+    Reuse,
     Direct(Vec<SocketAddr>),
     SiteProxy(Url),
 }
 
 /// Keeps a connection open. Without one, a server that never ends its reply cannot keep it open either.
-pub(super) type Hold = Arc<Driver>;
+pub(super) type ConnectionGuard = Arc<Driver>;
 
 pub(super) struct Driver(tokio::task::AbortHandle);
 
@@ -53,7 +53,7 @@ impl Drop for Driver {
 
 pub(super) struct Connection {
     pub sender: SendRequest<Body>,
-    driver: Hold,
+    driver: ConnectionGuard,
 }
 
 pub(super) struct Upstream {
@@ -69,7 +69,7 @@ impl Upstream {
         !self.connection.sender.is_closed()
     }
 
-    pub(crate) fn hold(&self) -> Hold {
+    pub(crate) fn guard(&self) -> ConnectionGuard {
         Arc::clone(&self.connection.driver)
     }
 }
@@ -96,14 +96,16 @@ impl Connector {
         evaluator: &Evaluator,
         rule: &HttpRule,
         origin: &Origin,
-        kept: Option<&Upstream>,
+        kept_alive: Option<&Upstream>,
         via: Via,
     ) -> Result<Route, Fault> {
         let refusal = |address| evaluator.decide_dial(rule, &origin.host, address);
-        if kept.is_some_and(|kept| {
-            kept.origin == *origin && kept.is_open() && (!kept.is_direct || refusal(kept.address).is_none())
+        if kept_alive.is_some_and(|kept_alive| {
+            kept_alive.origin == *origin
+                && kept_alive.is_open()
+                && (!kept_alive.is_direct || refusal(kept_alive.address).is_none())
         }) {
-            return Ok(Route::Kept);
+            return Ok(Route::Reuse);
         }
         let proxy = site_proxy(self.run.settings()?, &origin.host)?;
         let found = match (&origin.host, &proxy) {
@@ -113,9 +115,9 @@ impl Connector {
                 return Ok(Route::SiteProxy(proxy.clone()));
             }
             (Endpoint::Name(name), _) => {
-                let mut entry = Entry::new(&self.run, name.to_string(), "", via);
-                entry.event.rule = rule.cite();
-                match entry.close(self.resolver.ask_upstream(name).await).await {
+                let mut lookup = LookupEvent::new(&self.run, name.to_string(), "", via);
+                lookup.event.rule = rule.cite();
+                match lookup.finish(self.resolver.query_host_resolver(name).await).await {
                     // Behind a site's proxy, this machine often knows no outside names.
                     Err(_) if proxy.is_some() => Vec::new(),
                     found => found?,
@@ -138,7 +140,7 @@ impl Connector {
                     (true, connect(&addresses).await.context(format_args!("cannot connect to {origin}"))?)
                 }
                 Route::SiteProxy(proxy) => (false, self.tunnel(&proxy, origin).await?),
-                Route::Kept => return Err(Error::new("the connection to the server was lost")),
+                Route::Reuse => return Err(Error::new("the connection to the server was lost")),
             };
             if origin.secure {
                 stream = self.secure(&origin.host, stream).await?;
@@ -157,15 +159,15 @@ impl Connector {
         let client = Arc::clone(&self.run.egress.trust.get(self.run.settings()?)?.client);
         // rustls would ask the kernel for 4 KiB at a time.
         let secured = TlsConnector::from(client).connect(name, BufReader::with_capacity(BUFFER_BYTES / 2, stream));
-        Ok(Box::new(Eager::new(secured.await.context(format_args!("cannot start TLS with {host}"))?)))
+        Ok(Box::new(EagerReader::new(secured.await.context(format_args!("cannot start TLS with {host}"))?)))
     }
 
     /// No error here names the proxy's URL, which may hold a password.
     async fn tunnel(&self, proxy: &Url, origin: &Origin) -> Result<(SocketAddr, Box<dyn Io>), Error> {
         let host = Endpoint::parse(proxy.host_str().unwrap_or_default()).map_err(Error::new)?;
-        let place = format!("{host}:{}", proxy.port_or_known_default().unwrap_or_default());
+        let host_and_port = format!("{host}:{}", proxy.port_or_known_default().unwrap_or_default());
         let addresses: Vec<_> =
-            tokio::net::lookup_host(&place).await.context("cannot find the site's proxy")?.collect();
+            tokio::net::lookup_host(&host_and_port).await.context("cannot find the site's proxy")?.collect();
         let (address, mut stream) = connect(&addresses).await.context("cannot connect to the site's proxy")?;
         if proxy.scheme() == "https" {
             stream = self.secure(&host, stream).await?;
@@ -204,10 +206,10 @@ async fn connect(addresses: &[SocketAddr]) -> std::io::Result<(SocketAddr, Box<d
     if addresses.is_empty() {
         return Err(std::io::ErrorKind::AddrNotAvailable.into());
     }
-    let attempts = (0..).zip(addresses).map(|(turn, &address)| {
+    let attempts = (0..).zip(addresses).map(|(index, &address)| {
         Box::pin(async move {
-            if turn > 0 {
-                tokio::time::sleep(HEAD_START * turn).await;
+            if index > 0 {
+                tokio::time::sleep(ATTEMPT_DELAY * index).await;
             }
             let stream = TcpStream::connect(address).await?;
             stream.set_nodelay(true).map(|()| (address, Box::new(stream) as Box<dyn Io>))
@@ -223,7 +225,7 @@ fn site_proxy(settings: &EgressSettings, host: &Endpoint) -> Result<Option<Url>,
     let exceptions: Vec<String> = settings.no_proxy.clone().or_else(listed).unwrap_or_default();
     let proxy = settings.proxy.clone().or_else(|| variable("https_proxy")).filter(|proxy| !proxy.is_empty());
     let Some(proxy) =
-        proxy.filter(|_| !host.is_loopback() && !exceptions.iter().any(|entry| is_excepted(entry.trim(), host)))
+        proxy.filter(|_| !host.is_loopback() && !exceptions.iter().any(|lookup| is_excepted(lookup.trim(), host)))
     else {
         return Ok(None);
     };
@@ -233,12 +235,12 @@ fn site_proxy(settings: &EgressSettings, host: &Endpoint) -> Result<Option<Url>,
 }
 
 /// As curl reads `NO_PROXY`: a name covers those beneath it, and a network its addresses.
-fn is_excepted(entry: &str, host: &Endpoint) -> bool {
+fn is_excepted(lookup: &str, host: &Endpoint) -> bool {
     match host {
-        _ if entry == "*" => true,
-        Endpoint::Address(address) => network_contains(entry, IpAddr::to_canonical(address)),
+        _ if lookup == "*" => true,
+        Endpoint::Address(address) => network_contains(lookup, IpAddr::to_canonical(address)),
         Endpoint::Name(name) => {
-            let domain = entry.trim_start_matches('*').trim_matches('.').to_ascii_lowercase();
+            let domain = lookup.trim_start_matches('*').trim_matches('.').to_ascii_lowercase();
             name.as_str().strip_suffix(&domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
         }
     }

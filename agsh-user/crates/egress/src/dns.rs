@@ -9,7 +9,7 @@ use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 
 use crate::request::{Fault, Via};
-use crate::resolver::{Entry, LOCALHOST, Resolver, Wanted};
+use crate::resolver::{LOCALHOST, LookupEvent, Purpose, Resolver};
 
 /// A question, with room for a client's options.
 pub(crate) const MAX_QUERY_BYTES: usize = 1024;
@@ -47,7 +47,7 @@ pub(crate) async fn answer(resolver: &Resolver, packet: &[u8]) -> Option<Vec<u8>
 }
 
 async fn addresses(resolver: &Resolver, question: &Query) -> Result<Vec<IpAddr>, Fault> {
-    let _permit = resolver.run.begin()?;
+    let _permit = resolver.run.acquire_permit()?;
     let (record_type, labels) = (question.query_type(), question.name().iter().collect::<Vec<_>>());
     let family = match record_type {
         RecordType::A => Some(true),
@@ -65,9 +65,9 @@ async fn addresses(resolver: &Resolver, question: &Query) -> Result<Vec<IpAddr>,
             Ok(LOCALHOST.into_iter().filter(|address| Some(address.is_ipv4()) == family).collect())
         }
         Some(name) => {
-            return resolver.resolve(&name, Wanted::Question(family), &record_type.to_string(), Via::Resolver).await;
+            return resolver.resolve(&name, Purpose::Question(family), &record_type.to_string(), Via::Resolver).await;
         }
         None => Err(Fault::Invalid("this is not the name of a host".into())),
     };
-    Entry::new(&resolver.run, spelled, &record_type.to_string(), Via::Resolver).close(found).await
+    LookupEvent::new(&resolver.run, spelled, &record_type.to_string(), Via::Resolver).finish(found).await
 }

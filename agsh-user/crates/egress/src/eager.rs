@@ -8,19 +8,19 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-pub(crate) struct Eager<T> {
+pub(crate) struct EagerReader<T> {
     stream: T,
     /// It came after some bytes, which go first.
     error: Option<io::Error>,
 }
 
-impl<T> Eager<T> {
+impl<T> EagerReader<T> {
     pub(crate) fn new(stream: T) -> Self {
         Self { stream, error: None }
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Eager<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for EagerReader<T> {
     fn poll_read(mut self: Pin<&mut Self>, task: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if let Some(error) = self.error.take() {
             return Poll::Ready(Err(error));
@@ -43,7 +43,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Eager<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Eager<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for EagerReader<T> {
     fn poll_write(mut self: Pin<&mut Self>, task: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.stream).poll_write(task, bytes)
     }
@@ -85,10 +85,10 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn what_has_arrived_comes_in_one_read_and_an_error_only_after_it() {
+    async fn one_read_returns_all_available_bytes_and_defers_an_error() {
         let piece = |text: &'static str| Poll::Ready(Ok(text.as_bytes()));
         let cut = Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
-        let mut stream = Eager::new(Pieces(vec![piece("a"), piece("b"), Poll::Pending, piece("c"), cut]));
+        let mut stream = EagerReader::new(Pieces(vec![piece("a"), piece("b"), Poll::Pending, piece("c"), cut]));
         let mut buffer = [0; 8];
         for expected in [Ok("ab".as_bytes()), Ok(b"c"), Err(io::ErrorKind::UnexpectedEof)] {
             assert_eq!(

@@ -18,7 +18,7 @@ use hyper::{Method, Request, Response};
 use crate::context::RunContext;
 use crate::dial::{Connector, Route, Upstream};
 use crate::outgoing::Outgoing;
-use crate::reply::Tally;
+use crate::reply::RequestTracker;
 use crate::request::{Body, Fault, Via};
 
 /// Sends one run's HTTP requests.
@@ -28,13 +28,13 @@ pub(crate) struct HttpClient {
 }
 
 impl HttpClient {
-    /// `kept` is the client's last connection to a server, which is used again if it fits.
+    /// `kept_alive` is the client's last connection to a server, which is used again if it fits.
     pub(super) async fn exchange(
         &self,
         mut outgoing: Outgoing,
-        kept: &mut Option<Upstream>,
+        kept_alive: &mut Option<Upstream>,
     ) -> Result<Response<Body>, Fault> {
-        let permit = self.run.begin()?;
+        let permit = self.run.acquire_permit()?;
         let (evaluator, vault) = (self.run.evaluator()?, self.run.vault()?);
         let checked = async {
             let (rule, secret) = outgoing.authorize(&evaluator, &vault)?;
@@ -42,7 +42,9 @@ impl HttpClient {
             Ok((
                 rule,
                 header,
-                self.connector.route(&evaluator, rule, &outgoing.target.origin, kept.as_ref(), outgoing.via).await?,
+                self.connector
+                    .route(&evaluator, rule, &outgoing.target.origin, kept_alive.as_ref(), outgoing.via)
+                    .await?,
             ))
         };
         let checked = checked.await;
@@ -52,19 +54,19 @@ impl HttpClient {
 
         let (origin, via) = (outgoing.target.origin.clone(), outgoing.via);
         let scrubber = vault.scrubber(&evaluator.sealed().secrets(), &origin).await?;
-        let takes_gzip = via == Via::Verb
+        let accepts_gzip = via == Via::Verb
             || outgoing
                 .headers
                 .get_all(ACCEPT_ENCODING)
                 .iter()
                 .any(|value| value.to_str().is_ok_and(|value| value.contains("gzip")));
-        let is_bound = vault.has_one_for(&origin);
+        let is_bound = vault.has_secret_for(&origin);
         // Elsewhere, a body that is compressed unasked is most likely an archive, which must arrive as it is.
-        let decodes = via != Via::Proxy || (scrubber.is_some() && (is_bound || takes_gzip));
-        let (asks_plainly, has_body) = (decodes || scrubber.is_some(), !outgoing.body.is_end_stream());
+        let decodes = via != Via::Proxy || (scrubber.is_some() && (is_bound || accepts_gzip));
+        let (sets_encoding, has_body) = (decodes || scrubber.is_some(), !outgoing.body.is_end_stream());
         let is_body_expected = [Method::POST, Method::PUT, Method::PATCH].contains(&outgoing.method);
-        let mut tally = Tally::new(Arc::clone(&self.run), request_id, &outgoing, scrubber, permit);
-        let sent = Arc::clone(&tally.sent);
+        let mut tracker = RequestTracker::new(Arc::clone(&self.run), request_id, &outgoing, scrubber, permit);
+        let sent = Arc::clone(&tracker.sent);
         outgoing.body = (outgoing.body)
             .map_frame(move |frame| {
                 sent.fetch_add(frame.data_ref().map_or(0, Bytes::len) as u64, Ordering::Relaxed);
@@ -74,8 +76,9 @@ impl HttpClient {
         let answered = async {
             let mut request = outgoing.into_request()?;
             let headers = request.headers_mut();
-            if asks_plainly {
-                headers.insert(ACCEPT_ENCODING, HeaderValue::from_static(if takes_gzip { "gzip" } else { "identity" }));
+            if sets_encoding {
+                headers
+                    .insert(ACCEPT_ENCODING, HeaderValue::from_static(if accepts_gzip { "gzip" } else { "identity" }));
             }
             // A server that does not read a body takes it for the next request, which nobody has checked.
             if has_body && !is_body_expected {
@@ -90,12 +93,12 @@ impl HttpClient {
             if let Some((name, value)) = header {
                 headers.insert(name, value);
             }
-            let mut upstream = match (route, kept.take()) {
-                (Route::Kept, Some(upstream)) => upstream,
+            let mut upstream = match (route, kept_alive.take()) {
+                (Route::Reuse, Some(upstream)) => upstream,
                 (route, _) => self.connector.dial(&origin, route).await?,
             };
-            tally.event.address = upstream.address.to_string();
-            let response = send(&mut upstream, request, &tally.sent, self.run.settings()?.idle_seconds).await?;
+            tracker.event.address = upstream.address.to_string();
+            let response = send(&mut upstream, request, &tracker.sent, self.run.settings()?.idle_seconds).await?;
             Ok((response, upstream))
         };
         match answered.await {
@@ -103,11 +106,11 @@ impl HttpClient {
                 if is_bound {
                     response.headers_mut().remove(ACCEPT_RANGES);
                 }
-                let hold = upstream.hold();
-                *kept = (!has_body || (is_body_expected && response.status().is_success())).then_some(upstream);
-                tally.relay(response, decodes, hold).await
+                let guard = upstream.guard();
+                *kept_alive = (!has_body || (is_body_expected && response.status().is_success())).then_some(upstream);
+                tracker.relay(response, decodes, guard).await
             }
-            Err(fault) => Err(tally.fail(fault).await),
+            Err(fault) => Err(tracker.fail(fault).await),
         }
     }
 
@@ -120,7 +123,8 @@ impl HttpClient {
         verdict: Result<Option<(&HttpRule, bool)>, &Fault>,
     ) -> Result<String, Error> {
         let request_id = format!("{:016x}", getrandom::u64().context("cannot name the request")?);
-        let mut event = HttpRequest { request_id: request_id.clone(), url: target.to_string(), ..asked(method, via) };
+        let mut event =
+            HttpRequest { request_id: request_id.clone(), url: target.to_string(), ..request_event(method, via) };
         match verdict {
             Ok(Some((rule, with_secret))) => {
                 event.rule = rule.cite();
@@ -135,17 +139,17 @@ impl HttpClient {
     /// Logs a request to the proxy that has no URL to check.
     pub(super) async fn refuse_malformed(&self, method: &Method, error: String) -> Fault {
         let logged = async {
-            let _permit = self.run.begin()?;
+            let _permit = self.run.acquire_permit()?;
             Ok(self
                 .run
-                .log(Kind::HttpRequest(HttpRequest { error: error.clone(), ..asked(method, Via::Proxy) }))
+                .log(Kind::HttpRequest(HttpRequest { error: error.clone(), ..request_event(method, Via::Proxy) }))
                 .await?)
         };
         logged.await.err().unwrap_or(Fault::Invalid(error))
     }
 }
 
-fn asked(method: &Method, via: Via) -> HttpRequest {
+fn request_event(method: &Method, via: Via) -> HttpRequest {
     HttpRequest {
         method: parse_method(method.as_str(), false).unwrap_or_else(|_| method.as_str().chars().take(16).collect()),
         via: via.name().into(),

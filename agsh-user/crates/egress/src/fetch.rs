@@ -7,7 +7,7 @@ use hyper::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderValue
 use hyper::{Method, StatusCode};
 
 use crate::exchange::HttpClient;
-use crate::outgoing::{Choice, Outgoing};
+use crate::outgoing::{Outgoing, SecretChoice};
 use crate::reply::Scrubbed;
 use crate::request::{Fault, Via};
 use crate::shared;
@@ -38,7 +38,7 @@ pub struct Fetched {
 
 pub(crate) async fn fetch(client: &HttpClient, fetch: Fetch) -> Result<Fetched, Fault> {
     let Fetch { mut method, mut target, mut headers, mut body, secret, follow_redirects, max_body_bytes } = fetch;
-    let mut secret = secret.map_or(Choice::ByRule, Choice::Named);
+    let mut secret = secret.map_or(SecretChoice::ByRule, SecretChoice::Named);
     headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(shared::USER_AGENT));
     headers.entry(ACCEPT).or_insert(HeaderValue::from_static("*/*"));
     let mut earlier = 0;
@@ -79,7 +79,7 @@ pub(crate) async fn fetch(client: &HttpClient, fetch: Fetch) -> Result<Fetched, 
             return Ok(Fetched { scrubbed: earlier + scrubbed.count(), ..fetched });
         };
         earlier += scrubbed.count();
-        if scrubbed.is_doubtful() && location.as_bytes().contains(&b'*') {
+        if scrubbed.is_ambiguous() && location.as_bytes().contains(&b'*') {
             return Err(Fault::Failed(format!(
                 "cannot follow the redirect from {target}: the text of a short secret was scrubbed from it"
             )));
@@ -92,7 +92,7 @@ pub(crate) async fn fetch(client: &HttpClient, fetch: Fetch) -> Result<Fetched, 
             let kept = [ACCEPT, CONTENT_TYPE, USER_AGENT]
                 .into_iter()
                 .filter_map(|name| Some((name.clone(), headers.get(name)?.clone())));
-            (secret, headers) = (Choice::None, kept.collect());
+            (secret, headers) = (SecretChoice::None, kept.collect());
         }
         if (reply.status == StatusCode::SEE_OTHER && method != Method::HEAD)
             || (reply.status.as_u16() < 303 && method == Method::POST)

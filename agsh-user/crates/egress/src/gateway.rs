@@ -15,14 +15,14 @@ use tokio::sync::Semaphore;
 use crate::context::RunContext;
 use crate::dns::{self, MAX_QUERY_BYTES};
 use crate::proxy::{self, Proxy};
-use crate::request::OPENING;
+use crate::request::CLIENT_TIMEOUT;
 use crate::resolver::Resolver;
 
 /// Connections of one run, and its questions over UDP. Further ones wait in the kernel's queue.
 const MAX_CONNECTIONS: usize = 256;
 const MAX_QUESTIONS: usize = 64;
 /// After a failure to accept, which most likely means that descriptors have run out.
-const PAUSE: Duration = Duration::from_millis(100);
+const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Serves the gateway's TCP and UDP sockets for one run.
 pub(crate) struct GatewayServer {
@@ -61,34 +61,34 @@ impl GatewayServer {
     }
 
     async fn accept(self: Arc<Self>, listener: TcpListener) {
-        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
+        let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(permit) = Arc::clone(&slots).acquire_owned().await {
             match listener.accept().await {
                 Ok((connection, _)) => {
                     let server = Arc::clone(&self);
-                    self.run.spawn(async move { drop((server.converse(connection).await, permit)) });
+                    self.run.spawn(async move { drop((server.serve_connection(connection).await, permit)) });
                 }
-                Err(_) => tokio::time::sleep(PAUSE).await,
+                Err(_) => tokio::time::sleep(RETRY_DELAY).await,
             }
         }
     }
 
-    async fn converse(self: Arc<Self>, mut connection: TcpStream) -> io::Result<()> {
+    async fn serve_connection(self: Arc<Self>, mut connection: TcpStream) -> io::Result<()> {
         const TLS_HANDSHAKE: u8 = 0x16;
         connection.set_nodelay(true)?;
         // It has inherited the listener's filter, which would drop a reset that the kernel sends for a closed socket.
         let _ = SocketFilter::detach(&connection);
         let mut first = [0];
-        tokio::time::timeout(OPENING, connection.peek(&mut first)).await??;
-        let is_own = self.run.gateway.as_ref().is_some_and(|gateway| gateway.password.is_none());
+        tokio::time::timeout(CLIENT_TIMEOUT, connection.peek(&mut first)).await??;
+        let is_private = self.run.gateway.as_ref().is_some_and(|gateway| gateway.password.is_none());
         match first {
-            [TLS_HANDSHAKE] if is_own => proxy::serve_tls(Arc::clone(&self.proxy), connection, None).await,
+            [TLS_HANDSHAKE] if is_private => proxy::serve_tls(Arc::clone(&self.proxy), connection, None).await,
             // The high byte of a DNS message's length.
-            [0..=4] if is_own => loop {
-                let len = usize::from(tokio::time::timeout(OPENING, connection.read_u16()).await??);
+            [0..=4] if is_private => loop {
+                let len = usize::from(tokio::time::timeout(CLIENT_TIMEOUT, connection.read_u16()).await??);
                 let mut query =
                     vec![0; Some(len).filter(|&len| len <= MAX_QUERY_BYTES).ok_or(io::ErrorKind::InvalidData)?];
-                tokio::time::timeout(OPENING, connection.read_exact(&mut query)).await??;
+                tokio::time::timeout(CLIENT_TIMEOUT, connection.read_exact(&mut query)).await??;
                 let answer = dns::answer(&self.resolver, &query).await.ok_or(io::ErrorKind::InvalidData)?;
                 let len = u16::try_from(answer.len()).map_err(io::Error::other)?;
                 connection.write_all(&[&len.to_be_bytes()[..], &answer].concat()).await?;
@@ -98,8 +98,8 @@ impl GatewayServer {
     }
 
     async fn receive(self: Arc<Self>, socket: Arc<UdpSocket>) {
-        let room = Arc::new(Semaphore::new(MAX_QUESTIONS));
-        while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
+        let slots = Arc::new(Semaphore::new(MAX_QUESTIONS));
+        while let Ok(permit) = Arc::clone(&slots).acquire_owned().await {
             let mut query = Vec::with_capacity(MAX_QUERY_BYTES);
             match socket.recv_buf_from(&mut query).await {
                 Ok((_, peer)) => {
@@ -111,7 +111,7 @@ impl GatewayServer {
                         drop(permit);
                     });
                 }
-                Err(_) => tokio::time::sleep(PAUSE).await,
+                Err(_) => tokio::time::sleep(RETRY_DELAY).await,
             }
         }
     }

@@ -24,7 +24,7 @@ const OVERRIDES: [&str; 7] = [
 
 /// Which secret a request is to carry.
 #[derive(Clone)]
-pub(super) enum Choice {
+pub(super) enum SecretChoice {
     /// That of the rule which allows it.
     ByRule,
     Named(String),
@@ -39,7 +39,7 @@ pub(super) struct Outgoing {
     pub target: Target,
     pub headers: HeaderMap,
     pub body: Body,
-    pub secret: Choice,
+    pub secret: SecretChoice,
     pub via: Via,
 }
 
@@ -70,7 +70,7 @@ impl Outgoing {
             return Err(Fault::Invalid("a method must be in capitals".into()));
         }
         let origin = &self.target.origin;
-        if let Choice::OfModel(rule) = &self.secret {
+        if let SecretChoice::OfModel(rule) = &self.secret {
             evaluator.check_host(origin).map_err(Fault::Denied)?;
             return Ok((rule, rule.secret().map(|name| self.secret_of(rule, name, vault)).transpose()?));
         }
@@ -91,25 +91,27 @@ impl Outgoing {
                 self.refuse(BUILT_IN.into(), "The parameter _method could turn it into another request. Leave it out.")
             );
         }
-        let is_shown = |secret: &str| {
+        let has_placeholder = |secret: &str| {
             self.headers.values().any(|value| value.to_str().is_ok_and(|value| value.ends_with(&placeholder(secret))))
         };
         // Of equals this takes the last, and the manifest's own rules come after its roles'.
-        let fitness = |rule: &&HttpRule| match (&self.secret, rule.secret()) {
-            (Choice::Named(wanted), Some(secret)) if wanted == secret => 3,
-            (Choice::ByRule, Some(secret)) if vault.origins(secret).contains(origin) => 2 + u8::from(is_shown(secret)),
+        let preference = |rule: &&HttpRule| match (&self.secret, rule.secret()) {
+            (SecretChoice::Named(requested), Some(secret)) if requested == secret => 3,
+            (SecretChoice::ByRule, Some(secret)) if vault.origins(secret).contains(origin) => {
+                2 + u8::from(has_placeholder(secret))
+            }
             (_, None) => 1,
             _ => 0,
         };
-        let rule = rules.into_iter().max_by_key(fitness).ok_or_else(|| Fault::Failed("no rule was found".into()))?;
+        let rule = rules.into_iter().max_by_key(preference).ok_or_else(|| Fault::Failed("no rule was found".into()))?;
         let name = match (&self.secret, rule.secret()) {
-            (Choice::Named(wanted), held) if held != Some(wanted) => {
+            (SecretChoice::Named(requested), held) if held != Some(requested) => {
                 let advice = format!(
-                    "The rule does not name the secret `{wanted}`. Leave auth_scope out, or give the one that it names."
+                    "The rule does not name the secret `{requested}`. Leave auth_scope out, or give the one that it names."
                 );
                 return Err(self.refuse(rule.cite(), &advice));
             }
-            (Choice::None, _) | (_, None) => return Ok((rule, None)),
+            (SecretChoice::None, _) | (_, None) => return Ok((rule, None)),
             (_, Some(name)) => name,
         };
         Ok((rule, Some(self.secret_of(rule, name, vault)?)))

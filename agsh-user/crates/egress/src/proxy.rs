@@ -27,17 +27,17 @@ use tokio::io::{AsyncBufReadExt as _, AsyncRead, AsyncWrite, AsyncWriteExt as _,
 use tokio::net::TcpStream;
 use tokio_rustls::LazyConfigAcceptor;
 
-use crate::ca::Authority;
+use crate::ca::RunCa;
 use crate::context::RunContext;
 use crate::dial::{BUFFER_BYTES, Upstream, handshake};
 use crate::exchange::HttpClient;
 use crate::model::ModelGateway;
-use crate::outgoing::{Choice, Outgoing};
-use crate::request::{Body, Fault, OPENING, Via};
+use crate::outgoing::{Outgoing, SecretChoice};
+use crate::request::{Body, CLIENT_TIMEOUT, Fault, Via};
 use crate::resolver::Resolver;
 
 /// How long a tunnel outlasts its client's side.
-const LINGERING: Duration = Duration::from_secs(30);
+const HALF_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One client's connection.
 struct Client {
@@ -52,7 +52,7 @@ struct Client {
 
 enum Tunnel {
     Inspected(Endpoint, u16),
-    Blind(TcpStream),
+    Opaque(TcpStream),
 }
 
 pub(crate) async fn serve(proxy: Arc<Proxy>, connection: TcpStream) -> io::Result<()> {
@@ -61,9 +61,9 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, connection: TcpStream) -> io::Resul
     };
     let mut connection = BufReader::new(TokioIo::new(upgrade.await.map_err(io::Error::other)?));
     match tunnel {
-        Tunnel::Blind(server) => splice(connection, server).await,
+        Tunnel::Opaque(server) => splice(connection, server).await,
         Tunnel::Inspected(host, port)
-            if tokio::time::timeout(OPENING, connection.fill_buf())
+            if tokio::time::timeout(CLIENT_TIMEOUT, connection.fill_buf())
                 .await??
                 .first()
                 .is_some_and(u8::is_ascii_alphabetic) =>
@@ -82,7 +82,7 @@ async fn splice(client: impl AsyncRead + AsyncWrite, server: TcpStream) -> io::R
     let up = async {
         tokio::io::copy(&mut from_client, &mut to_server).await?;
         to_server.shutdown().await?;
-        tokio::time::sleep(LINGERING).await;
+        tokio::time::sleep(HALF_CLOSE_TIMEOUT).await;
         Ok(())
     };
     tokio::select! {
@@ -97,20 +97,20 @@ pub(crate) async fn serve_tls(
     connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     tunnel: Option<(Endpoint, u16)>,
 ) -> io::Result<()> {
-    let opening = async {
+    let handshake = async {
         let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), connection).await?;
         let named = hello.client_hello().server_name().and_then(|name| Endpoint::parse(name).ok());
         let host = tunnel.as_ref().map(|(host, _)| host.clone()).or(named).filter(|host| proxy.is_proxied(host, None));
-        let Some((authority, host)) = proxy.authority.as_ref().zip(host) else {
+        let Some((ca, host)) = proxy.ca.as_ref().zip(host) else {
             proxy
                 .client
                 .refuse_malformed(&Method::CONNECT, "the TLS handshake named no host of the run's HTTP rules".into())
                 .await;
             return Err(io::ErrorKind::PermissionDenied.into());
         };
-        hello.into_stream(authority.pose_as(&host).map_err(io::Error::other)?).await
+        hello.into_stream(ca.server_config_for(&host).map_err(io::Error::other)?).await
     };
-    let connection = tokio::time::timeout(OPENING, opening).await??;
+    let connection = tokio::time::timeout(CLIENT_TIMEOUT, handshake).await??;
     Client::serve(proxy, connection, true, tunnel).await.map(drop)
 }
 
@@ -118,7 +118,7 @@ pub(crate) async fn serve_tls(
 pub(crate) struct Proxy {
     pub run: Arc<RunContext>,
     /// `None` if the run has no HTTP rules, or if its CA could not be set up.
-    pub authority: Option<Authority>,
+    pub ca: Option<RunCa>,
     pub resolver: Arc<Resolver>,
     pub client: Arc<HttpClient>,
     pub model: ModelGateway,
@@ -133,11 +133,11 @@ impl Proxy {
 
     /// A connection that the run could have made by itself.
     async fn connect_for(&self, method: &Method, target: &Target) -> Result<TcpStream, Fault> {
-        let _permit = self.run.begin()?;
+        let _permit = self.run.acquire_permit()?;
         let Origin { host, port, .. } = &target.origin;
         let connected = async {
             self.run.check_log()?;
-            self.run.owner.connect(self.resolver.locate_for(TCP, host, *port, Via::Proxy).await?).await
+            self.run.backend.connect(self.resolver.locate_for(TCP, host, *port, Via::Proxy).await?).await
         }
         .await;
         self.client.log_request(method, target, Via::Proxy, connected.as_ref().map(|_| None)).await?;
@@ -159,7 +159,7 @@ impl Client {
         let mut server = hyper::server::conn::http1::Builder::new();
         server
             .timer(TokioTimer::new())
-            .header_read_timeout(OPENING)
+            .header_read_timeout(CLIENT_TIMEOUT)
             .max_buf_size(BUFFER_BYTES)
             .title_case_headers(true)
             .auto_date_header(false);
@@ -172,8 +172,8 @@ impl Client {
         if self.is_for_gateway(&request) {
             return Ok(self.proxy.model.serve_model(request, &mut *self.upstream.lock().await).await);
         }
-        if !self.may_enter(&request) {
-            let mut response = plain(
+        if !self.is_authenticated(&request) {
+            let mut response = text_response(
                 StatusCode::PROXY_AUTHENTICATION_REQUIRED,
                 "this proxy is for one run of agsh; use its HTTPS_PROXY",
             );
@@ -181,11 +181,11 @@ impl Client {
             return Ok(response);
         }
         let mut upstream = self.upstream.lock().await;
-        let was_kept = upstream.as_ref().is_some_and(Upstream::is_open);
-        match self.pass_on(request, &mut upstream).await {
+        let was_reusable = upstream.as_ref().is_some_and(Upstream::is_open);
+        match self.forward(request, &mut upstream).await {
             // The server may have closed it as the request went out. The client knows whether to try again.
-            Err(Fault::Failed(message)) if was_kept && upstream.is_none() => Err(io::Error::other(message)),
-            answered => Ok(answered.unwrap_or_else(|fault| refusal(&fault))),
+            Err(Fault::Failed(message)) if was_reusable && upstream.is_none() => Err(io::Error::other(message)),
+            answered => Ok(answered.unwrap_or_else(|fault| fault_response(&fault))),
         }
     }
 
@@ -194,7 +194,7 @@ impl Client {
         self.target(request).is_ok_and(|target| !target.origin.secure && Some(target.origin.authority()) == own)
     }
 
-    fn may_enter(&self, request: &Request<Incoming>) -> bool {
+    fn is_authenticated(&self, request: &Request<Incoming>) -> bool {
         let password = self.proxy.run.gateway.as_ref().and_then(|gateway| gateway.password.as_ref());
         let Some(password) = password.filter(|_| self.tunnel.is_none()) else { return true };
         let given = request.headers().get(PROXY_AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
@@ -222,7 +222,7 @@ impl Client {
         Target::parse(&format!("{scheme}://{}{path}", authority.ok_or("the request names no host")?))
     }
 
-    async fn pass_on(
+    async fn forward(
         &self,
         mut request: Request<Incoming>,
         upstream: &mut Option<Upstream>,
@@ -238,7 +238,7 @@ impl Client {
             let tunnel = if is_proxied {
                 Tunnel::Inspected(host, port)
             } else {
-                Tunnel::Blind(proxy.connect_for(&Method::CONNECT, &target).await?)
+                Tunnel::Opaque(proxy.connect_for(&Method::CONNECT, &target).await?)
             };
             *lock(&self.next) = Some((hyper::upgrade::on(&mut request), tunnel));
             return Ok(Response::new(Body::default()));
@@ -250,7 +250,7 @@ impl Client {
             target,
             headers: parts.headers,
             body,
-            secret: Choice::ByRule,
+            secret: SecretChoice::ByRule,
             via: Via::Proxy,
         };
         if is_proxied || secure {
@@ -266,7 +266,7 @@ impl Client {
 }
 
 /// git shows a plain text to its user, and curl shows any.
-fn plain(status: StatusCode, message: &str) -> Response<Body> {
+fn text_response(status: StatusCode, message: &str) -> Response<Body> {
     let body = Full::new(Bytes::from(format!("{}\n", text::printable(message))));
     let mut response = Response::new(body.map_err(Into::into).boxed());
     *response.status_mut() = status;
@@ -275,11 +275,11 @@ fn plain(status: StatusCode, message: &str) -> Response<Body> {
     response
 }
 
-fn refusal(fault: &Fault) -> Response<Body> {
+fn fault_response(fault: &Fault) -> Response<Body> {
     let status = fault.status();
     let message =
         if status == StatusCode::FORBIDDEN { fault.message().into() } else { format!("agsh: {}", fault.message()) };
-    let mut response = plain(status, &message);
+    let mut response = text_response(status, &message);
     // Few clients show the body of a refused CONNECT, but most show its headers when asked to be verbose.
     let header = HeaderValue::try_from(message.chars().take(1024).flat_map(char::escape_default).collect::<String>());
     response

@@ -1,6 +1,5 @@
 //! Passes a server's reply on, decoded and scrubbed, in constant memory.
 
-use crate::request::Sink;
 use std::io::Write as _;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -24,9 +23,9 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::context::RunContext;
-use crate::dial::Hold;
+use crate::dial::ConnectionGuard;
 use crate::outgoing::Outgoing;
-use crate::request::{ABANDONED, Body, Fault, Via};
+use crate::request::{ABANDONED, Body, BodySender, Fault, Via};
 use crate::scrub::{Found, Scrubber, Stream};
 
 /// Says how often a secret was masked, in a reply where that is known before its body is passed on.
@@ -43,13 +42,13 @@ impl Scrubbed {
         lock(&self.0).count
     }
 
-    pub(crate) fn is_doubtful(&self) -> bool {
-        lock(&self.0).is_doubtful
+    pub(crate) fn is_ambiguous(&self) -> bool {
+        lock(&self.0).is_ambiguous
     }
 }
 
 /// What has become of a request that was sent. However it ends, that is logged once.
-pub(super) struct Tally {
+pub(super) struct RequestTracker {
     pub event: HttpResponse,
     pub sent: Arc<AtomicU64>,
     run: Arc<RunContext>,
@@ -61,7 +60,7 @@ pub(super) struct Tally {
     permit: Option<OwnedSemaphorePermit>,
 }
 
-impl Drop for Tally {
+impl Drop for RequestTracker {
     fn drop(&mut self) {
         if self.permit.is_some() {
             drop(self.finish(ABANDONED));
@@ -69,7 +68,7 @@ impl Drop for Tally {
     }
 }
 
-impl Tally {
+impl RequestTracker {
     pub(crate) fn new(
         run: Arc<RunContext>,
         request_id: String,
@@ -105,7 +104,7 @@ impl Tally {
             ..std::mem::take(&mut self.event)
         };
         if event.scrubbed > 0 && self.via != Via::Verb {
-            self.run.owner.report_scrubbing(scrubbing_notice(&event));
+            self.run.backend.report_scrubbing(scrubbing_notice(&event));
         }
         let logged = self.run.log(Kind::HttpResponse(event));
         self.permit = None;
@@ -126,13 +125,13 @@ impl Tally {
     pub(crate) async fn relay(
         mut self,
         response: Response<Incoming>,
-        is_read: bool,
-        connection: Hold,
+        should_decode: bool,
+        connection: ConnectionGuard,
     ) -> Result<Response<Body>, Fault> {
         let (parts, body) = response.into_parts();
         self.event.status = parts.status.as_u16().into();
         let mut headers = parts.headers;
-        let decoder = match Decoder::choose(&mut headers, is_read && !body.is_end_stream()) {
+        let decoder = match Decoder::choose(&mut headers, should_decode && !body.is_end_stream()) {
             Ok(decoder) => decoder,
             Err(fault) => return Err(self.fail(fault).await),
         };
@@ -159,12 +158,12 @@ impl Tally {
         let is_short = body.size_hint().exact().is_some_and(|bytes| bytes <= MAX_READ_AHEAD);
         let (sink, mut frames) = mpsc::channel(1);
         Arc::clone(&self.run).spawn(async move {
-            let pumped = tokio::select! {
-                pumped = self.pump(body, decoder, &sink) => pumped,
+            let forwarded = tokio::select! {
+                forwarded = self.forward_body(body, decoder, &sink) => forwarded,
                 () = sink.closed() => return,
             };
             // The last bytes wait for the event, since with them the client is done and its run may end.
-            let last = match pumped {
+            let last = match forwarded {
                 Ok(last) => Ok((self.finish("").await, Frame::data(last)).1),
                 Err(fault) => Err(self.fail(fault).await.message().into()),
             };
@@ -189,7 +188,7 @@ impl Tally {
     /// A verb's result says that it was changed. A program may never look, so it gets no mask that may be a mistake.
     fn count(&self, found: Found) -> Result<(), Fault> {
         *lock(&self.scrubbed.0) += found;
-        if found.is_doubtful && self.via != Via::Verb { Err(Fault::Failed(WITHHELD.into())) } else { Ok(()) }
+        if found.is_ambiguous && self.via != Via::Verb { Err(Fault::Failed(WITHHELD.into())) } else { Ok(()) }
     }
 
     fn scrub_headers(&self, mut headers: HeaderMap) -> Result<HeaderMap, Fault> {
@@ -208,12 +207,17 @@ impl Tally {
     }
 
     /// Returns the last bytes unsent.
-    async fn pump(&mut self, mut body: Incoming, mut decoder: Decoder, sink: &Sink) -> Result<Bytes, Fault> {
+    async fn forward_body(
+        &mut self,
+        mut body: Incoming,
+        mut decoder: Decoder,
+        sink: &BodySender,
+    ) -> Result<Bytes, Fault> {
         let idle = Duration::from_secs(self.run.settings()?.idle_seconds);
-        let silent = |_| Fault::TimedOut(format!("the server said nothing more for {} s", idle.as_secs()));
+        let timed_out = |_| Fault::TimedOut(format!("the server said nothing more for {} s", idle.as_secs()));
         let mut stream = self.scrubber.clone().map(Stream::new);
         let mut last = Bytes::new();
-        while let Some(frame) = tokio::time::timeout(idle, body.frame()).await.map_err(silent)? {
+        while let Some(frame) = tokio::time::timeout(idle, body.frame()).await.map_err(timed_out)? {
             // Trailers are dropped.
             let Ok(mut input) = frame.context("cannot read the reply")?.into_data() else { continue };
             self.event.bytes_received += input.len() as u64;
@@ -243,7 +247,7 @@ enum Decoder {
 }
 
 impl Decoder {
-    fn choose(headers: &mut HeaderMap, is_wanted: bool) -> Result<Self, Fault> {
+    fn choose(headers: &mut HeaderMap, should_decode: bool) -> Result<Self, Fault> {
         let codings = |name, plain: &str| -> Vec<String> {
             let values = headers
                 .get_all(name)
@@ -258,7 +262,7 @@ impl Decoder {
         }
         let decoder = match content.iter().map(String::as_str).collect::<Vec<_>>()[..] {
             _ if !transfer.is_empty() => None,
-            _ if content.is_empty() || !is_wanted => return Ok(Self::Identity),
+            _ if content.is_empty() || !should_decode => return Ok(Self::Identity),
             ["gzip" | "x-gzip"] => Some(Self::Gzip(Box::new(MultiGzDecoder::new(Vec::new())))),
             ["deflate"] => Some(Self::Deflate(Box::new(ZlibDecoder::new(Vec::new())))),
             _ => None,

@@ -11,13 +11,13 @@ use hyper::body::Frame;
 use tokio::sync::mpsc;
 
 /// How long a client may take to say what it wants, and how long an idle connection is kept.
-pub(crate) const OPENING: Duration = Duration::from_mins(2);
+pub(crate) const CLIENT_TIMEOUT: Duration = Duration::from_mins(2);
 
 pub(super) const ABANDONED: &str = "it was abandoned";
 
 pub(crate) type Body = BoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
 
-pub(super) type Sink = mpsc::Sender<Result<Frame<Bytes>, Box<dyn std::error::Error + Send + Sync>>>;
+pub(super) type BodySender = mpsc::Sender<Result<Frame<Bytes>, Box<dyn std::error::Error + Send + Sync>>>;
 
 /// Why a lookup or a request gave nothing. No text here holds a secret or the value of a query.
 #[derive(Debug)]

@@ -28,7 +28,7 @@ pub(super) const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAd
 
 /// What a lookup is for.
 #[derive(Clone, Copy)]
-pub(super) enum Wanted {
+pub(super) enum Purpose {
     /// A DNS question, with whether it is for IPv4, for IPv6, or for no address at all.
     Question(Option<bool>),
     Connection {
@@ -38,13 +38,13 @@ pub(super) enum Wanted {
 }
 
 /// A lookup's event. A name can carry data, so it is written even if the client hangs up before the answer.
-pub(super) struct Entry {
+pub(super) struct LookupEvent {
     pub event: NameLookup,
     run: Option<Arc<RunContext>>,
     via: Via,
 }
 
-impl Entry {
+impl LookupEvent {
     pub(crate) fn new(run: &Arc<RunContext>, name: String, record_type: &str, via: Via) -> Self {
         let event =
             NameLookup { name, record_type: record_type.into(), via: via.name().into(), ..NameLookup::default() };
@@ -52,7 +52,7 @@ impl Entry {
     }
 
     /// Passes `found` on once it is in the log.
-    pub(crate) async fn close(mut self, found: Result<Vec<IpAddr>, Fault>) -> Result<Vec<IpAddr>, Fault> {
+    pub(crate) async fn finish(mut self, found: Result<Vec<IpAddr>, Fault>) -> Result<Vec<IpAddr>, Fault> {
         let (Some(run), mut event) = (self.run.take(), std::mem::take(&mut self.event)) else {
             return found;
         };
@@ -66,7 +66,7 @@ impl Entry {
     }
 }
 
-impl Drop for Entry {
+impl Drop for LookupEvent {
     fn drop(&mut self) {
         if let Some(run) = self.run.take() {
             drop(run.log(Kind::NameLookup(NameLookup { error: ABANDONED.into(), ..std::mem::take(&mut self.event) })));
@@ -87,7 +87,7 @@ impl Resolver {
     }
 
     /// Asks the host's resolver, which follows CNAMEs and knows the site's `/etc/hosts`.
-    pub(super) async fn ask_upstream(&self, name: &HostName) -> Result<Vec<IpAddr>, Fault> {
+    pub(super) async fn query_host_resolver(&self, name: &HostName) -> Result<Vec<IpAddr>, Fault> {
         if name.is_localhost() {
             return Ok(LOCALHOST.into());
         }
@@ -129,16 +129,21 @@ impl Resolver {
     pub(super) async fn resolve(
         &self,
         name: &HostName,
-        wanted: Wanted,
+        purpose: Purpose,
         record_type: &str,
         via: Via,
     ) -> Result<Vec<IpAddr>, Fault> {
-        let mut entry = Entry::new(&self.run, name.to_string(), record_type, via);
-        let found = self.find(name, wanted, &mut entry.event.rule).await;
-        entry.close(found).await
+        let mut lookup = LookupEvent::new(&self.run, name.to_string(), record_type, via);
+        let found = self.check_and_resolve(name, purpose, &mut lookup.event.rule).await;
+        lookup.finish(found).await
     }
 
-    async fn find(&self, name: &HostName, wanted: Wanted, rule: &mut String) -> Result<Vec<IpAddr>, Fault> {
+    async fn check_and_resolve(
+        &self,
+        name: &HostName,
+        purpose: Purpose,
+        rule: &mut String,
+    ) -> Result<Vec<IpAddr>, Fault> {
         let (evaluator, vault, host) = (self.run.evaluator()?, self.run.vault()?, Endpoint::Name(name.clone()));
         let bound = |secret: &str| vault.origins(secret);
         let proxied = |port| evaluator.sealed().http.iter().find(|rule| rule.is_for_host(&host, port, &bound));
@@ -148,8 +153,8 @@ impl Resolver {
             secrets.map(|origin| origin.port).filter(|&port| proxied(Some(port)).is_some()).collect();
         let ports = evaluator.sealed().ports_of(name).without_tcp(&proxied_ports);
 
-        let (decision, ports) = match wanted {
-            Wanted::Question(family) => {
+        let (decision, ports) = match purpose {
+            Purpose::Question(family) => {
                 let gateway = self.run.gateway.as_ref().filter(|_| ports.is_empty() && self.has_proxy);
                 if let Some((gateway, http)) = gateway.zip(proxied(None)) {
                     // So even a program that ignores HTTPS_PROXY comes to the proxy.
@@ -158,7 +163,7 @@ impl Resolver {
                 }
                 (evaluator.decide_lookup(name), ports)
             }
-            Wanted::Connection { protocol, port } => {
+            Purpose::Connection { protocol, port } => {
                 let mut decision = evaluator.decide_name(name, protocol, port);
                 if let Some(http) = proxied(Some(port)).filter(|_| decision.allowed && protocol == TCP) {
                     decision.refuse_as_proxied(http);
@@ -170,9 +175,9 @@ impl Resolver {
             return Err(Fault::Denied(Box::new(decision)));
         }
         *rule = decision.rule;
-        let mut addresses = match wanted {
-            Wanted::Question(None) => return Ok(Vec::new()),
-            _ => self.ask_upstream(name).await?,
+        let mut addresses = match purpose {
+            Purpose::Question(None) => return Ok(Vec::new()),
+            _ => self.query_host_resolver(name).await?,
         };
         let mut refusal = None;
         addresses.retain(|&address| {
@@ -186,11 +191,11 @@ impl Resolver {
             );
             return Err(Fault::Denied(Box::new(decision)));
         }
-        addresses.retain(|address| !matches!(wanted, Wanted::Question(Some(v4)) if v4 != address.is_ipv4()));
+        addresses.retain(|address| !matches!(purpose, Purpose::Question(Some(v4)) if v4 != address.is_ipv4()));
         if self.run.tier == Tier::Bpf && addresses.iter().copied().any(is_public) {
             let seconds = self.run.settings()?.admit_seconds;
             self.run
-                .owner
+                .backend
                 .admit(Admit {
                     run: self.run.id,
                     name: name.clone(),
@@ -212,24 +217,24 @@ impl Resolver {
     ) -> Result<Vec<SocketAddr>, Fault> {
         let addresses = match host {
             Endpoint::Name(name) if !name.is_localhost() => {
-                self.resolve(name, Wanted::Connection { protocol, port }, "", via).await?
+                self.resolve(name, Purpose::Connection { protocol, port }, "", via).await?
             }
-            Endpoint::Name(_) => self.screen(protocol, &LOCALHOST, port)?,
-            Endpoint::Address(address) => self.screen(protocol, &[*address], port)?,
+            Endpoint::Name(_) => self.filter_addresses(protocol, &LOCALHOST, port)?,
+            Endpoint::Address(address) => self.filter_addresses(protocol, &[*address], port)?,
         };
         Ok(addresses.into_iter().map(|address| SocketAddr::new(address, port)).collect())
     }
 
     /// Those of `addresses` that a rule grants, or at which the run may have a listener. Of the latter, the cage decides.
-    fn screen(&self, protocol: u32, addresses: &[IpAddr], port: u16) -> Result<Vec<IpAddr>, Fault> {
+    fn filter_addresses(&self, protocol: u32, addresses: &[IpAddr], port: u16) -> Result<Vec<IpAddr>, Fault> {
         let evaluator = self.run.evaluator()?;
         let decide =
             |address: IpAddr| evaluator.decide(&Access::Net(NetRequest::connect(protocol, address.into(), port)));
-        let is_open = |address: &IpAddr| {
+        let is_allowed = |address: &IpAddr| {
             let Decision { allowed, by_deny, .. } = decide(*address);
             allowed || (!by_deny && may_listen(&evaluator, protocol, *address, port))
         };
-        let passed: Vec<_> = addresses.iter().copied().filter(is_open).collect();
+        let passed: Vec<_> = addresses.iter().copied().filter(is_allowed).collect();
         match addresses.first().filter(|_| passed.is_empty()) {
             Some(first) => Err(Fault::Denied(Box::new(decide(*first)))),
             None => Ok(passed),
@@ -239,10 +244,10 @@ impl Resolver {
 
 fn may_listen(evaluator: &Evaluator, protocol: u32, address: IpAddr, port: u16) -> bool {
     let any = [IpAddr::V4(Ipv4Addr::UNSPECIFIED), IpAddr::V6(Ipv6Addr::UNSPECIFIED)];
-    let mut places = any.into_iter().filter(|_| address.is_loopback()).chain([address]);
-    places.any(|place| {
+    let mut local_addresses = any.into_iter().filter(|_| address.is_loopback()).chain([address]);
+    local_addresses.any(|local| {
         [port, 0]
             .iter()
-            .any(|&port| evaluator.decide(&Access::Net(NetRequest::listen(protocol, place.into(), port))).allowed)
+            .any(|&port| evaluator.decide(&Access::Net(NetRequest::listen(protocol, local.into(), port))).allowed)
     })
 }

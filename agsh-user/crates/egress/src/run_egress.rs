@@ -8,7 +8,7 @@ use agsh_base::error::Error;
 use agsh_ipc::run::RunRecord;
 use agsh_policy::Endpoint;
 
-use crate::ca::Authority;
+use crate::ca::RunCa;
 use crate::context::{Owner, RunContext};
 use crate::dial::Connector;
 use crate::exchange::HttpClient;
@@ -33,19 +33,19 @@ pub struct RunEgress {
 impl RunEgress {
     /// Sets up egress for a run, with blocking disk I/O. If the run has HTTP rules, the file of certificates that its
     /// programs must trust exists when this returns.
-    pub fn open(egress: Arc<Egress>, record: &RunRecord, owner: Box<dyn Owner>) -> Self {
-        let run = Arc::new(RunContext::new(egress, record, owner));
-        let authority = if record.sealed.http.is_empty() {
+    pub fn open(egress: Arc<Egress>, record: &RunRecord, backend: Box<dyn Owner>) -> Self {
+        let run = Arc::new(RunContext::new(egress, record, backend));
+        let ca = if record.sealed.http.is_empty() {
             None
         } else {
             open_ca(&run).inspect_err(|error| tracing::error!("run {} has no proxy: {error}", run.id)).ok()
         };
-        let resolver = Arc::new(Resolver::new(Arc::clone(&run), authority.is_some()));
+        let resolver = Arc::new(Resolver::new(Arc::clone(&run), ca.is_some()));
         let connector = Connector { run: Arc::clone(&run), resolver: Arc::clone(&resolver) };
         let client = Arc::new(HttpClient { run: Arc::clone(&run), connector });
         let proxy = Arc::new(Proxy {
             run: Arc::clone(&run),
-            authority,
+            ca,
             resolver: Arc::clone(&resolver),
             client: Arc::clone(&client),
             model: ModelGateway::new(Arc::clone(&run), Arc::clone(&client)),
@@ -57,7 +57,7 @@ impl RunEgress {
     /// Cancels the run's lookups and requests, waits for their events to be logged, and deletes the run's CA.
     pub async fn close(&self) {
         self.run.close().await;
-        Authority::remove(&self.run.egress.home, self.run.id);
+        RunCa::remove(&self.run.egress.home, self.run.id);
     }
 
     /// Starts serving the gateway's TCP listener and UDP socket, which the worker passes in that order. They are served
@@ -78,12 +78,12 @@ impl RunEgress {
 
     /// Returns the addresses that the run's worker should try, when a verb opens a socket to `host`.
     pub async fn locate(&self, protocol: u32, host: &Endpoint, port: u16) -> Result<Vec<SocketAddr>, Fault> {
-        let _permit = self.run.begin()?;
+        let _permit = self.run.acquire_permit()?;
         self.run.while_open(self.resolver.locate_for(protocol, host, port, Via::Verb)).await
     }
 }
 
-fn open_ca(run: &RunContext) -> Result<Authority, Error> {
+fn open_ca(run: &RunContext) -> Result<RunCa, Error> {
     let trust = run.egress.trust.get(run.settings()?)?;
-    Authority::open(&run.egress.home, run.id, &trust.pem)
+    RunCa::open(&run.egress.home, run.id, &trust.pem)
 }

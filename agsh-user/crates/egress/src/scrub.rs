@@ -14,7 +14,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 /// Stands for each byte of a secret. With the length unchanged, lengths in headers and framings stay right.
 const MASK: u8 = b'*';
 /// What is held back is a multiple of this, so it says little of a secret's length.
-const HOLDING_UNIT: usize = 256;
+const HOLDBACK_UNIT: usize = 256;
 
 /// How far two matches may overlap and both be found. Each byte of that can be searched as often.
 const MAX_OVERLAP: usize = 16;
@@ -36,25 +36,25 @@ pub fn is_distinctive(value: &str) -> bool {
 pub struct Found {
     pub count: u64,
     /// Whether any of it may have been ordinary data.
-    pub is_doubtful: bool,
+    pub is_ambiguous: bool,
 }
 
 impl AddAssign for Found {
     fn add_assign(&mut self, more: Self) {
         self.count += more.count;
-        self.is_doubtful |= more.is_doubtful;
+        self.is_ambiguous |= more.is_ambiguous;
     }
 }
 
 pub struct Scrubber {
-    spellings: AhoCorasick,
+    encodings: AhoCorasick,
     /// For each spelling, whether its value is not distinctive.
-    is_doubtful: Vec<bool>,
-    holding: usize,
+    is_ambiguous: Vec<bool>,
+    holdback: usize,
 }
 
 /// The ways in which servers commonly quote a value. None has a control character, as no value does.
-fn spellings(value: &str) -> Vec<String> {
+fn encodings(value: &str) -> Vec<String> {
     let json = serde_json::Value::from(value).to_string();
     let json = &json[1..json.len() - 1];
     let html = value.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;");
@@ -110,16 +110,16 @@ impl Scrubber {
     pub fn new<'a>(values: impl IntoIterator<Item = &'a str>) -> Result<Self> {
         let mut all = BTreeMap::new();
         for value in values {
-            let long_enough = spellings(value).into_iter().filter(|text| text.len() >= MIN_BYTES);
+            let long_enough = encodings(value).into_iter().filter(|text| text.len() >= MIN_BYTES);
             all.extend(long_enough.map(|text| (text, !is_distinctive(value))));
         }
-        let spellings = AhoCorasick::builder()
+        let encodings = AhoCorasick::builder()
             .kind(Some(AhoCorasickKind::ContiguousNFA))
             .match_kind(MatchKind::LeftmostLongest)
             .build(all.keys())
             .context("cannot prepare to scrub replies")?;
-        let holding = spellings.max_pattern_len().next_multiple_of(HOLDING_UNIT);
-        Ok(Self { spellings, is_doubtful: all.into_values().collect(), holding })
+        let holdback = encodings.max_pattern_len().next_multiple_of(HOLDBACK_UNIT);
+        Ok(Self { encodings, is_ambiguous: all.into_values().collect(), holdback })
     }
 
     /// Where a whole text has secrets.
@@ -129,9 +129,9 @@ impl Scrubber {
 
     /// Each search starts within the last match, so that no part of an overlapping one is left.
     fn matches(&self, text: &[u8]) -> impl Iterator<Item = Match> {
-        std::iter::successors(self.spellings.find(text), move |last| {
+        std::iter::successors(self.encodings.find(text), move |last| {
             let from = (last.start() + 1).max(last.end().saturating_sub(MAX_OVERLAP));
-            self.spellings.find(Input::new(text).range(from..))
+            self.encodings.find(Input::new(text).range(from..))
         })
     }
 
@@ -148,8 +148,10 @@ impl Scrubber {
         clean[..masked.min(cut)].fill(MASK);
         for found in self.matches(text).take_while(|found| found.start() < cut) {
             let is_new = found.start() >= masked;
-            all +=
-                Found { count: is_new.into(), is_doubtful: found.end() > masked && self.is_doubtful[found.pattern()] };
+            all += Found {
+                count: is_new.into(),
+                is_ambiguous: found.end() > masked && self.is_ambiguous[found.pattern()],
+            };
             clean[found.start()..found.end().min(cut)].fill(MASK);
             masked = masked.max(found.end());
         }
@@ -175,7 +177,7 @@ impl Stream {
     /// Returns what can be passed on now, and what was in it.
     pub fn push(&mut self, piece: &[u8], is_last: bool) -> (Vec<u8>, Found) {
         self.held.extend_from_slice(piece);
-        let most = if is_last { 0 } else { self.scrubber.holding };
+        let most = if is_last { 0 } else { self.scrubber.holdback };
         let cut =
             self.held.len() - self.held.iter().rev().take(most).take_while(|byte| !byte.is_ascii_control()).count();
         let (clean, found, masked) = self.scrubber.scrub_start(&self.held, cut, self.masked);
@@ -204,7 +206,7 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
-        fn however_a_body_is_cut_just_the_secrets_are_masked(secret in "[xy]{4,7}", body in "([xy]{0,400}\n?){0,3}", size in 1..300_usize) {
+        fn only_secrets_are_masked_for_any_chunk_size(secret in "[xy]{4,7}", body in "([xy]{0,400}\n?){0,3}", size in 1..300_usize) {
             let pieces: Vec<_> = body.as_bytes().chunks(size).map(Vec::from).collect();
             let mut expected = body.clone().into_bytes();
             for start in (0..body.len()).filter(|&start| body[start..].starts_with(&secret)) {
@@ -223,19 +225,19 @@ mod tests {
                 all += found;
                 passed.extend(clean);
                 prop_assert_eq!(all.count == 0, body.as_bytes().starts_with(&passed));
-                prop_assert_eq!(all.is_doubtful, all.count > 0 && secret.len() < DISTINCTIVE_BYTES);
+                prop_assert_eq!(all.is_ambiguous, all.count > 0 && secret.len() < DISTINCTIVE_BYTES);
             }
         }
 
         #[test]
-        fn what_is_held_back_says_nothing_of_the_secret(secret in "[xy]{4,40}", pieces in prop::collection::vec("[xy\n]{0,9}", 0..60)) {
+        fn the_amount_held_back_does_not_depend_on_the_secret(secret in "[xy]{4,40}", pieces in prop::collection::vec("[xy\n]{0,9}", 0..60)) {
             let pieces: Vec<_> = pieces.into_iter().map(String::into_bytes).collect();
             let sizes = |secret| streamed(secret, &pieces).iter().map(Vec::len).collect::<Vec<_>>();
             prop_assert_eq!(sizes(&secret), sizes("another"));
         }
 
         #[test]
-        fn base64_hides_no_secret_at_any_offset(secret in "[!-~]{12,40}", before in "[a-z]{0,5}") {
+        fn a_secret_in_base64_is_masked_at_any_offset(secret in "[!-~]{12,40}", before in "[a-z]{0,5}") {
             let encoded = STANDARD.encode(format!("{before}{secret}end"));
             let (clean, found) = Scrubber::new([secret.as_str()]).unwrap().scrub(encoded.as_bytes());
             prop_assert_eq!(found.count, 1);
@@ -244,13 +246,13 @@ mod tests {
     }
 
     #[test]
-    fn the_escapes_of_common_frameworks_hide_no_secret() {
+    fn a_secret_escaped_by_a_common_framework_is_masked() {
         let scrubber = Scrubber::new(["aB/c+D="]).unwrap();
         for text in ["aB%2fc%2bD%3d", "aB%2Fc%2BD%3D", "aB/c&#43;D=", "aB&#x2F;c+D&#x3D;", "aB/c\\u002bD=", "aB\\/c+D="]
         {
             assert_eq!(
                 scrubber.scrub(text.as_bytes()),
-                (vec![MASK; text.len()], Found { count: 1, is_doubtful: true }),
+                (vec![MASK; text.len()], Found { count: 1, is_ambiguous: true }),
                 "{text}"
             );
         }

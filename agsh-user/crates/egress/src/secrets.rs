@@ -47,7 +47,7 @@ impl Vault {
         self.get(name).map(|secret| secret.origins.clone()).unwrap_or_default()
     }
 
-    pub(super) fn has_one_for(&self, origin: &Origin) -> bool {
+    pub(super) fn has_secret_for(&self, origin: &Origin) -> bool {
         self.secrets.values().any(|secret| secret.origins.contains(origin))
     }
 

@@ -37,9 +37,9 @@ impl TrustCache {
     /// Reads the store again only if it has changed.
     pub fn get(&self, settings: &EgressSettings) -> Result<Arc<Trust>> {
         let chosen = ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().filter_map(std::env::var_os).map(PathBuf::from);
-        let places = STORES.into_iter().map(PathBuf::from).chain(chosen).chain(settings.ca_file.clone());
+        let paths = STORES.into_iter().map(PathBuf::from).chain(chosen).chain(settings.ca_file.clone());
         let stamp: Stamp =
-            places.map(|path| (path.clone(), path.metadata().and_then(|file| file.modified()).ok())).collect();
+            paths.map(|path| (path.clone(), path.metadata().and_then(|file| file.modified()).ok())).collect();
         let mut cached = lock(&self.0);
         if let Some((_, trust)) = cached.as_ref().filter(|(known, _)| *known == stamp) {
             return Ok(Arc::clone(trust));

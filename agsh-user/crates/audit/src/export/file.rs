@@ -81,7 +81,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_newest_files_are_kept_and_a_torn_line_is_taken_back() {
+    fn the_newest_files_are_kept_and_a_partial_line_is_removed() {
         let directory = tempfile::TempDir::new().unwrap();
         let rotation = Rotation { path: directory.path().join("e"), max_bytes: 4, keep: 2 };
         let read = |name| fs::read_to_string(directory.path().join(name)).unwrap_or_default();

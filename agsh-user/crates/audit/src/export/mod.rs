@@ -26,14 +26,14 @@ use crate::ocsf::Mapper;
 /// the largest event in a batch of its own.
 const BATCH_BYTES: usize = 1 << 20;
 /// An exporter that is fewer events behind than this waits a moment for more, since each batch costs a sync.
-const CAUGHT_UP: u64 = 256;
+const LINGER_THRESHOLD: u64 = 256;
 const LINGER: Duration = Duration::from_millis(200);
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const INITIAL_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
 /// The most that a collector can make an exporter wait, so that a wrong figure does not end the export.
-const LONGEST_THROTTLE: Duration = Duration::from_hours(1);
+const MAX_REQUESTED_DELAY: Duration = Duration::from_hours(1);
 /// After a refusal that only an operator can mend.
-const HOLD: Duration = Duration::from_mins(5);
+const DELAY_AFTER_REFUSAL: Duration = Duration::from_mins(5);
 
 enum Sink {
     Otlp(Box<otlp::Client>),
@@ -80,7 +80,7 @@ struct Batch {
     records: Vec<Vec<u8>>,
     last_seq: u64,
     /// Whether any event is not an `export_rejected`. The rejection of those alone is not logged, or it would never end.
-    has_news: bool,
+    has_other_events: bool,
     /// In place of records: why the event `last_seq` cannot be read.
     damage: Option<String>,
 }
@@ -134,17 +134,17 @@ impl Exporter {
         loop {
             let cursor = lock(&self.status).exported_seq;
             let Ok(last) = committed.wait_for(move |&last| last > cursor).await.map(|last| *last) else { return };
-            if last - cursor < CAUGHT_UP {
+            if last - cursor < LINGER_THRESHOLD {
                 tokio::time::sleep(LINGER).await;
             }
             let (exporter, through) = (Arc::clone(&self), *committed.borrow());
-            let Batch { records, last_seq, has_news, damage } =
+            let Batch { records, last_seq, has_other_events, damage } =
                 match blocking(move || exporter.read(cursor, through, encode)).await {
                     Ok(batch) => batch,
                     Err(error) => {
                         let why = error.to_string();
                         self.note_failure(&why);
-                        tokio::time::sleep(LONGEST_PAUSE).await;
+                        tokio::time::sleep(MAX_BACKOFF).await;
                         continue;
                     }
                 };
@@ -160,7 +160,7 @@ impl Exporter {
                 events,
                 error: text::clip(&error),
             });
-            self.advance(last_seq, rejection, has_news).await;
+            self.advance(last_seq, rejection, has_other_events).await;
         }
     }
 
@@ -174,7 +174,12 @@ impl Exporter {
                 Ok(page) => page,
                 Err(_) if !batch.records.is_empty() => return Ok(batch),
                 Err(error @ error::Error::Damaged { seq }) => {
-                    return Ok(Batch { last_seq: seq, has_news: true, damage: Some(error.to_string()), ..batch });
+                    return Ok(Batch {
+                        last_seq: seq,
+                        has_other_events: true,
+                        damage: Some(error.to_string()),
+                        ..batch
+                    });
                 }
                 Err(error) => return Err(Error::new(error.to_string())),
             };
@@ -184,7 +189,7 @@ impl Exporter {
                 if bytes > BATCH_BYTES && !batch.records.is_empty() {
                     return Ok(batch);
                 }
-                batch.has_news |= !matches!(event.kind, Some(Kind::ExportRejected(_)));
+                batch.has_other_events |= !matches!(event.kind, Some(Kind::ExportRejected(_)));
                 batch.records.push(record);
                 batch.last_seq = event.seq;
             }
@@ -194,19 +199,19 @@ impl Exporter {
 
     /// Tries until the consumer has taken the records or rejected them. Returns how many it rejected, and why.
     async fn deliver(&self, sink: &mut Sink, records: Vec<Vec<u8>>) -> Option<(u64, String)> {
-        let (count, records, mut pause) = (records.len() as u64, Arc::new(records), FIRST_PAUSE);
+        let (count, records, mut backoff) = (records.len() as u64, Arc::new(records), INITIAL_BACKOFF);
         loop {
             let (least, why) = match sink.deliver(&records).await {
                 Outcome::Delivered => return None,
                 Outcome::Rejected(events, why) => return Some((events.unwrap_or(count).min(count), why)),
-                Outcome::Retry(asked, why) => (asked.unwrap_or_default().min(LONGEST_THROTTLE), why),
-                Outcome::Refused(why) => (HOLD, why),
+                Outcome::Retry(asked, why) => (asked.unwrap_or_default().min(MAX_REQUESTED_DELAY), why),
+                Outcome::Refused(why) => (DELAY_AFTER_REFUSAL, why),
             };
             self.note_failure(&why);
             // The jitter keeps a fleet from returning to its collector all at once.
-            let jitter = pause * (getrandom::u32().unwrap_or(0) % 1000) / 2000;
-            tokio::time::sleep(least.max(pause / 2) + jitter).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
+            let jitter = backoff * (getrandom::u32().unwrap_or(0) % 1000) / 2000;
+            tokio::time::sleep(least.max(backoff / 2) + jitter).await;
+            backoff = MAX_BACKOFF.min(backoff * 2);
         }
     }
 

@@ -67,8 +67,8 @@ impl Client {
 
     pub(crate) async fn export(&mut self, records: &[Vec<u8>]) -> Outcome {
         let origin = self.origin.clone();
-        let silent = |_| Err(Error::new(format!("{origin} did not answer within {} s", TIMEOUT.as_secs())));
-        let outcome = tokio::time::timeout(TIMEOUT, self.call(records)).await.unwrap_or_else(silent);
+        let timed_out = |_| Err(Error::new(format!("{origin} did not answer within {} s", TIMEOUT.as_secs())));
+        let outcome = tokio::time::timeout(TIMEOUT, self.call(records)).await.unwrap_or_else(timed_out);
         outcome.unwrap_or_else(|error| Outcome::Retry(None, error.to_string()))
     }
 
@@ -90,7 +90,7 @@ impl Client {
         let body = body.map_err(|cause| Error::new(format!("cannot read the reply of {}: {cause}", self.origin)))?;
         // An error that comes at once has no trailers of its own.
         let trailers = body.trailers().cloned().unwrap_or(head.headers);
-        let outcome = evaluator(&trailers, &body.to_bytes());
+        let outcome = parse_outcome(&trailers, &body.to_bytes());
         self.connection = outcome.is_some().then_some(connection);
         outcome.ok_or_else(|| Error::new(format!("{} answered {}, and not in gRPC", self.origin, head.status)))
     }
@@ -136,13 +136,13 @@ fn connector(collector: &Collector) -> Result<TlsConnector> {
 }
 
 /// What OTLP makes of a collector's answer. `None` if it is not one.
-fn evaluator(trailers: &HeaderMap, body: &[u8]) -> Option<Outcome> {
+fn parse_outcome(trailers: &HeaderMap, body: &[u8]) -> Option<Outcome> {
     let text = |name| trailers.get(name).and_then(|value| value.to_str().ok());
     let code = Code::from_i32(text("grpc-status")?.parse().ok()?);
-    let said = percent_encoding::percent_decode_str(text("grpc-message").unwrap_or_default()).decode_utf8_lossy();
+    let message = percent_encoding::percent_decode_str(text("grpc-message").unwrap_or_default()).decode_utf8_lossy();
     let details =
         text("grpc-status-details-bin").and_then(|text| STANDARD_NO_PAD.decode(text.trim_end_matches('=')).ok());
-    let (delay, why) = (details.and_then(|details| messages::retry_delay(&details)), format!("{code:?}: {said}"));
+    let (delay, why) = (details.and_then(|details| messages::retry_delay(&details)), format!("{code:?}: {message}"));
     Some(match code {
         Code::Ok => match ExportResponse::decode(body.get(FRAME_BYTES..)?).ok()?.partial_success {
             PartialSuccess { rejected_log_records: 0, error_message } => {

@@ -7,7 +7,7 @@ use agsh_base::text;
 use serde_json::{Value, json};
 
 use crate::ocsf::mapped::{Activity, Class, Mapped, OTHER, Severity};
-use crate::ocsf::objects::{by, endpoint, file, named, process, request, this_host};
+use crate::ocsf::objects::{acting_user, endpoint, file, name_or_unknown, process, request, this_host};
 
 const BASE: Class = (0, "Base Event");
 const FILE: Class = (1001, "File System Activity");
@@ -34,14 +34,15 @@ pub(crate) fn map(event: &Event, user: &Value) -> Mapped {
     let Some(kind) = &event.kind else { return Mapped::new(BASE, (0, "Unknown"), json!({})) };
     let run =
         |activity| Mapped::new(LIFECYCLE, activity, json!({ "app": { "name": "agsh run", "uid": event.run_id } }));
-    let stepped_in = |what, step: &proto::Intervention| run((OTHER, what)).with(json!({ "actor": by(&step.by) }));
+    let intervention =
+        |what, step: &proto::Intervention| run((OTHER, what)).with(json!({ "actor": acting_user(&step.by) }));
     match kind {
         Kind::ServiceStarted(service) => {
             Mapped::new(LIFECYCLE, (3, "Start"), json!({ "app": { "name": "agsh", "version": service.version } }))
         }
         Kind::HooksUnreliable(_) => {
             Mapped::new(LIFECYCLE, (OTHER, "Hooks Unreliable"), json!({ "app": { "name": "agsh" } }))
-                .rated(Severity::High)
+                .with_severity(Severity::High)
         }
         Kind::RunStarted(started) => {
             run((3, "Start")).with(json!({ "policy": { "name": "manifest", "uid": started.manifest_sha256 } }))
@@ -49,18 +50,18 @@ pub(crate) fn map(event: &Event, user: &Value) -> Mapped {
         Kind::RunEnded(ended) => {
             let ending = run((4, "Stop")).with(json!({ "status_code": ended.exit_code.map(|code| code.to_string()) }));
             let is_clean = ended.exit_code.map_or(ended.reason == "client_gone", |code| code == 0);
-            ending.ended(if is_clean { "" } else { &ended.reason })
+            ending.with_status(if is_clean { "" } else { &ended.reason })
         }
-        Kind::RunPaused(step) => stepped_in("Pause", step),
-        Kind::RunResumed(step) => stepped_in("Resume", step),
-        Kind::RunKilled(step) => stepped_in("Kill", step).rated(Severity::Low),
-        Kind::LimitHit(hit) => {
-            run((OTHER, "Limit Hit")).blocked(&format!("limits.{}", hit.limit), &hit.message).rated(Severity::Low)
-        }
-        Kind::CallStarted(call) => called(event, call.call_id, &call.verb, &call.target, call.process.as_ref()),
+        Kind::RunPaused(step) => intervention("Pause", step),
+        Kind::RunResumed(step) => intervention("Resume", step),
+        Kind::RunKilled(step) => intervention("Kill", step).with_severity(Severity::Low),
+        Kind::LimitHit(hit) => run((OTHER, "Limit Hit"))
+            .blocked(&format!("limits.{}", hit.limit), &hit.message)
+            .with_severity(Severity::Low),
+        Kind::CallStarted(call) => verb_call(event, call.call_id, &call.verb, &call.target, call.process.as_ref()),
         Kind::CallEnded(call) => {
-            let ended = called(event, call.call_id, &call.verb, &call.target, call.process.as_ref());
-            judged(
+            let ended = verb_call(event, call.call_id, &call.verb, &call.target, call.process.as_ref());
+            with_outcome(
                 ended.with(json!({ "duration": call.duration_nanos / 1_000_000 })),
                 call.denial.as_ref(),
                 &call.error,
@@ -68,79 +69,78 @@ pub(crate) fn map(event: &Event, user: &Value) -> Mapped {
             )
         }
         Kind::KernelAllowed(pass) => {
-            in_kernel(pass.process.as_ref(), &pass.operation, &pass.action, &pass.target).allowed(&pass.rule)
+            kernel_decision(pass.process.as_ref(), &pass.operation, &pass.action, &pass.target).allowed(&pass.rule)
         }
         Kind::KernelDenied(denied) => {
             let denial = denied.denial.clone().unwrap_or_default();
             let Denial { operation, action, target, .. } = &denial;
-            in_kernel(denied.process.as_ref(), operation, action, target).denied(&denial, denied.quiet)
+            kernel_decision(denied.process.as_ref(), operation, action, target).denied(&denial, denied.quiet)
         }
-        Kind::NameLookup(lookup) => looked_up(lookup),
+        Kind::NameLookup(lookup) => name_lookup(lookup),
         Kind::HttpRequest(sent) => {
-            judged(http(&sent.request_id, &sent.method, &sent.url), sent.denial.as_ref(), &sent.error, &sent.rule)
+            with_outcome(http(&sent.request_id, &sent.method, &sent.url), sent.denial.as_ref(), &sent.error, &sent.rule)
         }
-        Kind::HttpResponse(reply) => {
-            http(&reply.request_id, &reply.method, &reply.url).ended(&reply.error).with(json!({
-                "http_response": (reply.status != 0).then(|| json!({ "code": reply.status })),
-                "traffic": { "bytes_out": reply.bytes_sent, "bytes_in": reply.bytes_received },
-                "duration": reply.duration_nanos / 1_000_000,
-            }))
-        }
-        Kind::RequestChanged(change) => requested(&change.request.clone().unwrap_or_default(), user),
-        Kind::ModelCall(call) => asked_model(call),
-        Kind::SecretChanged(secret) => entity(changed(&secret.action), "secret", &secret.name, &secret.by),
+        Kind::HttpResponse(reply) => http_response(reply),
+        Kind::RequestChanged(change) => capability_request(&change.request.clone().unwrap_or_default(), user),
+        Kind::ModelCall(call) => model_call(call),
+        Kind::SecretChanged(secret) => entity(change_activity(&secret.action), "secret", &secret.name, &secret.by),
         Kind::ChatChanged(chat) => {
-            entity(changed(&chat.action), "chat", user["name"].as_str().unwrap_or_default(), &chat.by)
+            entity(change_activity(&chat.action), "chat", user["name"].as_str().unwrap_or_default(), &chat.by)
         }
-        Kind::TriggerChanged(it) => {
-            entity(changed(&it.action), "trigger", it.trigger.as_ref().map_or("", |trigger| &trigger.name), &it.by)
-        }
-        Kind::TriggerFired(firing) => fired(firing),
+        Kind::TriggerChanged(it) => entity(
+            change_activity(&it.action),
+            "trigger",
+            it.trigger.as_ref().map_or("", |trigger| &trigger.name),
+            &it.by,
+        ),
+        Kind::TriggerFired(firing) => trigger_firing(firing),
         Kind::IdentityAdded(change) => account(CREATE, change),
         Kind::IdentityRemoved(change) => account((6, "Delete"), change),
         Kind::TokenIssued(change) => token(CREATE, change),
         Kind::TokenRevoked(change) => token((11, "Deactivate"), change),
         Kind::TokenRefused(refused) => {
-            let holder = if refused.token_id.is_empty() { json!({ "name": named("") }) } else { user.clone() };
-            login((1, "Logon"), &holder, &refused.token_id, &refused.address).blocked("", &named(&refused.reason))
+            let holder =
+                if refused.token_id.is_empty() { json!({ "name": name_or_unknown("") }) } else { user.clone() };
+            login((1, "Logon"), &holder, &refused.token_id, &refused.address)
+                .blocked("", &name_or_unknown(&refused.reason))
         }
-        Kind::LoggedIn(it) => login((1, "Logon"), &json!({ "name": named(&it.by) }), &it.token_id, &it.address),
-        Kind::LoggedOut(it) => login((2, "Logoff"), &json!({ "name": named(&it.by) }), &it.token_id, &it.address),
+        Kind::LoggedIn(it) => {
+            login((1, "Logon"), &json!({ "name": name_or_unknown(&it.by) }), &it.token_id, &it.address)
+        }
+        Kind::LoggedOut(it) => {
+            login((2, "Logoff"), &json!({ "name": name_or_unknown(&it.by) }), &it.token_id, &it.address)
+        }
         Kind::MessageSent(message) => entity(CREATE, "message", &message.id, ""),
         Kind::MessageRead(message) => entity(READ, "message", &message.id, ""),
         Kind::InboxChanged(_) => entity(UPDATE, "inbox", user["name"].as_str().unwrap_or_default(), ""),
-        Kind::EventsLost(lost) => of_the_log((OTHER, "Events Lost"))
+        Kind::EventsLost(lost) => log_activity((OTHER, "Events Lost"))
             .with(json!({ "count": lost.denied + lost.allowed }))
-            .rated(Severity::High),
-        Kind::LogPruned(pruned) => {
-            let is_routine = pruned.unexported.is_empty() && pruned.problem.is_empty();
-            let severity = if is_routine { Severity::Informational } else { Severity::High };
-            of_the_log((2, "Delete")).with(json!({ "count": pruned.events })).rated(severity)
-        }
-        Kind::EventsMissed(missed) => of_the_log((OTHER, "Events Missed"))
+            .with_severity(Severity::High),
+        Kind::LogPruned(pruned) => pruning(pruned),
+        Kind::EventsMissed(missed) => log_activity((OTHER, "Events Missed"))
             .with(json!({ "count": missed.through_seq.saturating_sub(missed.from_seq).saturating_add(1) }))
-            .rated(Severity::High),
-        Kind::DiskLow(_) => of_the_log((OTHER, "Disk Low")).rated(Severity::Medium),
+            .with_severity(Severity::High),
+        Kind::DiskLow(_) => log_activity((OTHER, "Disk Low")).with_severity(Severity::Medium),
         Kind::UncleanStop(stop) => Mapped::new(LIFECYCLE, (4, "Stop"), json!({ "app": { "name": "agsh" } }))
-            .ended(&render::unclean_stop(stop))
-            .rated(if stop.rebooted { Severity::High } else { Severity::Medium }),
-        Kind::ExportRejected(rejected) => of_the_log((3, "Export"))
+            .with_status(&render::unclean_stop(stop))
+            .with_severity(if stop.rebooted { Severity::High } else { Severity::Medium }),
+        Kind::ExportRejected(rejected) => log_activity((3, "Export"))
             .with(json!({ "count": rejected.events }))
-            .ended(&named(&rejected.error))
-            .rated(Severity::High),
+            .with_status(&name_or_unknown(&rejected.error))
+            .with_severity(Severity::High),
     }
 }
 
 /// For what was denied, or failed, or else was allowed by `rule` and went well.
-fn judged(mapped: Mapped, denial: Option<&Denial>, error: &str, rule: &str) -> Mapped {
+fn with_outcome(mapped: Mapped, denial: Option<&Denial>, error: &str, rule: &str) -> Mapped {
     match denial {
         Some(denial) => mapped.denied(denial, false),
-        None if error.is_empty() => mapped.allowed(rule).ended(""),
-        None => mapped.ended(error),
+        None if error.is_empty() => mapped.allowed(rule).with_status(""),
+        None => mapped.with_status(error),
     }
 }
 
-fn called(event: &Event, id: u64, verb: &str, target: &str, client: Option<&Process>) -> Mapped {
+fn verb_call(event: &Event, id: u64, verb: &str, target: &str, client: Option<&Process>) -> Mapped {
     let activity = match (verb, verb.split('_').next().unwrap_or_default()) {
         ("file_info" | "http_get" | "socket_receive", _)
         | (_, "read" | "list" | "find" | "search" | "get" | "wait") => READ,
@@ -151,7 +151,7 @@ fn called(event: &Event, id: u64, verb: &str, target: &str, client: Option<&Proc
     };
     let call = json!({ "uid": format!("{}-{id}", event.run_id) });
     let fields = json!({
-        "api": { "operation": named(verb), "service": { "name": "agsh" }, "request": call },
+        "api": { "operation": name_or_unknown(verb), "service": { "name": "agsh" }, "request": call },
         "actor": { "process": process(client) },
         "src_endpoint": this_host(),
         "resources": [{ "name": target }],
@@ -159,17 +159,17 @@ fn called(event: &Event, id: u64, verb: &str, target: &str, client: Option<&Proc
     Mapped::new(API, activity, fields)
 }
 
-fn asked_model(call: &proto::ModelCall) -> Mapped {
+fn model_call(call: &proto::ModelCall) -> Mapped {
     let fields = json!({
-        "api": { "operation": "model_call", "service": { "name": named(&call.model) } },
+        "api": { "operation": "model_call", "service": { "name": name_or_unknown(&call.model) } },
         "src_endpoint": this_host(),
-        "resources": [{ "name": named(&call.url) }],
+        "resources": [{ "name": name_or_unknown(&call.url) }],
         "duration": call.duration_nanos / 1_000_000,
     });
-    judged(Mapped::new(API, (OTHER, "Model Call"), fields), call.denial.as_ref(), &call.error, "")
+    with_outcome(Mapped::new(API, (OTHER, "Model Call"), fields), call.denial.as_ref(), &call.error, "")
 }
 
-fn in_kernel(actor: Option<&Process>, operation: &str, action: &str, target: &str) -> Mapped {
+fn kernel_decision(actor: Option<&Process>, operation: &str, action: &str, target: &str) -> Mapped {
     let on_file = |activity| Mapped::new(FILE, activity, json!({ "file": file(target) }));
     let mapped = match (operation, action) {
         ("exec", "exec") => {
@@ -207,20 +207,20 @@ fn in_kernel(actor: Option<&Process>, operation: &str, action: &str, target: &st
         _ => Mapped::new(
             KERNEL,
             (4, "Invoke"),
-            json!({ "kernel": { "name": named(action), "type_id": 2, "type": "System Call" } }),
+            json!({ "kernel": { "name": name_or_unknown(action), "type_id": 2, "type": "System Call" } }),
         ),
     };
     mapped.with(json!({ "actor": { "process": process(actor) } }))
 }
 
-fn looked_up(lookup: &proto::NameLookup) -> Mapped {
+fn name_lookup(lookup: &proto::NameLookup) -> Mapped {
     let answers: Vec<_> = lookup.addresses.iter().map(|address| json!({ "rdata": address })).collect();
-    let query = json!({ "hostname": named(&lookup.name), "type": lookup.record_type });
+    let query = json!({ "hostname": name_or_unknown(&lookup.name), "type": lookup.record_type });
     let mapped =
         Mapped::new(DNS, (6, "Traffic"), json!({ "src_endpoint": this_host(), "query": query, "answers": answers }));
     match &lookup.denial {
         Some(denial) => mapped.denied(denial, lookup.quiet),
-        None => judged(mapped, None, &lookup.error, &lookup.rule),
+        None => with_outcome(mapped, None, &lookup.error, &lookup.rule),
     }
 }
 
@@ -230,11 +230,25 @@ fn http(id: &str, method: &str, url: &str) -> Mapped {
     Mapped::new(HTTP, activity.unwrap_or((OTHER, "Other")), request(id, activity.map(|_| method), url))
 }
 
-fn requested(request: &proto::CapabilityRequest, user: &Value) -> Mapped {
+fn http_response(reply: &proto::HttpResponse) -> Mapped {
+    http(&reply.request_id, &reply.method, &reply.url).with_status(&reply.error).with(json!({
+        "http_response": (reply.status != 0).then(|| json!({ "code": reply.status })),
+        "traffic": { "bytes_out": reply.bytes_sent, "bytes_in": reply.bytes_received },
+        "duration": reply.duration_nanos / 1_000_000,
+    }))
+}
+
+fn pruning(pruned: &proto::LogPruned) -> Mapped {
+    let is_routine = pruned.unexported.is_empty() && pruned.problem.is_empty();
+    let severity = if is_routine { Severity::Informational } else { Severity::High };
+    log_activity((2, "Delete")).with(json!({ "count": pruned.events })).with_severity(severity)
+}
+
+fn capability_request(request: &proto::CapabilityRequest, user: &Value) -> Mapped {
     let rights: Vec<_> = request.rights.iter().map(|right| text::clip(right)).collect();
     let fields = json!({
-        "user": user, "session": { "uid": request.run_id }, "actor": by(&request.decided_by),
-        "privileges": if rights.is_empty() { vec![named("")] } else { rights },
+        "user": user, "session": { "uid": request.run_id }, "actor": acting_user(&request.decided_by),
+        "privileges": if rights.is_empty() { vec![name_or_unknown("")] } else { rights },
     });
     let (action, disposition) = match request.status.as_str() {
         "pending" => ((3, "Observed"), (14, "Delayed")),
@@ -243,19 +257,21 @@ fn requested(request: &proto::CapabilityRequest, user: &Value) -> Mapped {
         "expired" | "revoked" => ((4, "Modified"), (24, "Access Revoked")),
         _ => ((3, "Observed"), (16, "No Action")),
     };
-    Mapped::new(AUTHORIZATION, (1, "Assign Privileges"), fields).ruled(action, disposition, "").rated(Severity::Low)
+    Mapped::new(AUTHORIZATION, (1, "Assign Privileges"), fields)
+        .with_decision(action, disposition, "")
+        .with_severity(Severity::Low)
 }
 
-fn fired(firing: &proto::TriggerFired) -> Mapped {
+fn trigger_firing(firing: &proto::TriggerFired) -> Mapped {
     let mapped = entity((OTHER, "Fire"), "trigger", &firing.name, "");
     match firing.outcome.as_str() {
-        "fired" => mapped.ended(""),
+        "fired" => mapped.with_status(""),
         "queued" => mapped.with(json!({ "status_id": OTHER, "status": "Queued" })),
-        outcome => mapped.ended(&format!("{outcome}: {}", firing.reason)),
+        outcome => mapped.with_status(&format!("{outcome}: {}", firing.reason)),
     }
 }
 
-fn changed(action: &str) -> Activity {
+fn change_activity(action: &str) -> Activity {
     match action {
         "added" => CREATE,
         "removed" => DELETE,
@@ -264,8 +280,8 @@ fn changed(action: &str) -> Activity {
 }
 
 fn entity(activity: Activity, kind: &str, name: &str, actor: &str) -> Mapped {
-    let entity = json!({ "type_id": OTHER, "type": kind, "name": named(name) });
-    Mapped::new(ENTITY, activity, json!({ "entity": entity, "actor": by(actor) }))
+    let entity = json!({ "type_id": OTHER, "type": kind, "name": name_or_unknown(name) });
+    Mapped::new(ENTITY, activity, json!({ "entity": entity, "actor": acting_user(actor) }))
 }
 
 fn token(activity: Activity, change: &proto::TokenChange) -> Mapped {
@@ -274,8 +290,8 @@ fn token(activity: Activity, change: &proto::TokenChange) -> Mapped {
 
 fn account(activity: Activity, change: &proto::IdentityChange) -> Mapped {
     let proto::Identity { user, name, kind, .. } = change.identity.clone().unwrap_or_default();
-    let account = json!({ "name": named(&render::holder(&user, &name)), "type_id": OTHER, "type": kind });
-    Mapped::new(ACCOUNT, activity, json!({ "user": account, "actor": by(&change.by) }))
+    let account = json!({ "name": name_or_unknown(&render::holder(&user, &name)), "type_id": OTHER, "type": kind });
+    Mapped::new(ACCOUNT, activity, json!({ "user": account, "actor": acting_user(&change.by) }))
 }
 
 fn login(activity: Activity, user: &Value, token_id: &str, address: &str) -> Mapped {
@@ -283,9 +299,9 @@ fn login(activity: Activity, user: &Value, token_id: &str, address: &str) -> Map
         "user": user, "actor": { "user": user }, "service": { "name": "agsh" }, "src_endpoint": endpoint(address),
         "session": { "credential_uid": token_id },
     });
-    Mapped::new(AUTHENTICATION, activity, fields).ended("")
+    Mapped::new(AUTHENTICATION, activity, fields).with_status("")
 }
 
-fn of_the_log(activity: Activity) -> Mapped {
+fn log_activity(activity: Activity) -> Mapped {
     Mapped::new(EVENT_LOG, activity, json!({ "log_name": "agsh", "log_type_id": 2, "log_type": "Application" }))
 }

@@ -45,17 +45,17 @@ impl Mapped {
         self
     }
 
-    pub(crate) fn rated(self, severity: Severity) -> Self {
+    pub(crate) fn with_severity(self, severity: Severity) -> Self {
         Self { severity, ..self }
     }
 
     /// A success, unless there is an `error`.
-    pub(crate) fn ended(self, error: &str) -> Self {
+    pub(crate) fn with_status(self, error: &str) -> Self {
         let (id, status) = if error.is_empty() { (1, "Success") } else { (2, "Failure") };
         self.with(json!({ "status_id": id, "status": status, "status_detail": error }))
     }
 
-    pub(crate) fn ruled(self, action: (u32, &str), disposition: (u32, &str), rule: &str) -> Self {
+    pub(crate) fn with_decision(self, action: (u32, &str), disposition: (u32, &str), rule: &str) -> Self {
         self.with(json!({
             "action_id": action.0, "action": action.1, "disposition_id": disposition.0, "disposition": disposition.1,
             "policy": { "name": text::clip(rule) },
@@ -63,15 +63,17 @@ impl Mapped {
     }
 
     pub(crate) fn allowed(self, rule: &str) -> Self {
-        self.ruled((1, "Allowed"), (1, "Allowed"), rule)
+        self.with_decision((1, "Allowed"), (1, "Allowed"), rule)
     }
 
     pub(crate) fn blocked(self, rule: &str, why: &str) -> Self {
-        self.ruled((2, "Denied"), (2, "Blocked"), rule).ended(&text::clip(why)).rated(Severity::Medium)
+        self.with_decision((2, "Denied"), (2, "Blocked"), rule)
+            .with_status(&text::clip(why))
+            .with_severity(Severity::Medium)
     }
 
     pub(crate) fn denied(self, denial: &Denial, quiet: bool) -> Self {
         let denied = self.blocked(&denial.rule, if denial.message.is_empty() { "denied" } else { &denial.message });
-        if quiet { denied.rated(Severity::Informational) } else { denied }
+        if quiet { denied.with_severity(Severity::Informational) } else { denied }
     }
 }

@@ -153,7 +153,7 @@ mod tests {
     }
 
     #[test]
-    fn a_firing_that_waits_has_not_failed() {
+    fn a_queued_firing_is_not_a_failure() {
         for (outcome, status_id) in [("fired", 1), ("queued", OTHER), ("skipped", 2), ("failed", 2)] {
             let firing = TriggerFired { outcome: outcome.into(), ..Default::default() };
             let mapped = Mapper::default().map(&Event { kind: Some(Kind::TriggerFired(firing)), ..Event::default() });

@@ -8,12 +8,12 @@ use agsh_base::text;
 use serde_json::{Value, json};
 
 /// For a required name that an event lacks.
-pub(crate) fn named(name: &str) -> String {
+pub(crate) fn name_or_unknown(name: &str) -> String {
     if name.is_empty() { "unknown".into() } else { text::clip(name) }
 }
 
 /// Who acted, if that is not simply the event's user.
-pub(crate) fn by(name: &str) -> Value {
+pub(crate) fn acting_user(name: &str) -> Value {
     if name.is_empty() { Value::Null } else { json!({ "user": { "name": name } }) }
 }
 
@@ -23,7 +23,7 @@ pub(crate) fn process(process: Option<&Process>) -> Value {
 
 pub(crate) fn file(path: &str) -> Value {
     let (folder, name) = path.rsplit_once('/').filter(|(_, name)| !name.is_empty()).unwrap_or(("", path));
-    json!({ "path": path, "name": named(name), "parent_folder": folder, "type_id": 0, "type": "Unknown" })
+    json!({ "path": path, "name": name_or_unknown(name), "parent_folder": folder, "type_id": 0, "type": "Unknown" })
 }
 
 pub(crate) fn this_host() -> Value {
@@ -31,18 +31,18 @@ pub(crate) fn this_host() -> Value {
 }
 
 /// From `[udp://]HOST:PORT`, or the name of a Unix socket.
-pub(crate) fn endpoint(place: &str) -> Value {
-    let parts = place.trim_start_matches("udp://").rsplit_once(':').filter(|_| !place.starts_with(['/', '@', '.']));
+pub(crate) fn endpoint(address: &str) -> Value {
+    let parts = address.trim_start_matches("udp://").rsplit_once(':').filter(|_| !address.starts_with(['/', '@', '.']));
     match parts.and_then(|(host, port)| Some((host, port.parse().ok()?))) {
         Some((host, port)) => host_and_port(host, Some(port)),
-        None => json!({ "name": named(place) }),
+        None => json!({ "name": name_or_unknown(address) }),
     }
 }
 
 pub(crate) fn host_and_port(host: &str, port: Option<u16>) -> Value {
     match host.trim_matches(['[', ']']).parse::<IpAddr>() {
         Ok(address) => json!({ "ip": address.to_canonical(), "port": port }),
-        Err(_) => json!({ "hostname": named(host), "port": port }),
+        Err(_) => json!({ "hostname": name_or_unknown(host), "port": port }),
     }
 }
 
@@ -60,6 +60,6 @@ pub(crate) fn request(id: &str, method: Option<&str>, url: &str) -> Value {
     json!({
         "src_endpoint": this_host(),
         "dst_endpoint": host.map(|host| host_and_port(host, port)),
-        "http_request": { "uid": named(id), "http_method": method, "url": parts },
+        "http_request": { "uid": name_or_unknown(id), "http_method": method, "url": parts },
     })
 }

@@ -21,18 +21,18 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use crate::budget::Budget;
 use crate::context::RunContext;
-use crate::model::order::Order;
 use crate::model::problem::{Problem, json_reply};
-use crate::request::{ABANDONED, Body, Fault, Sink};
+use crate::model::request::ModelRequest;
+use crate::request::{ABANDONED, Body, BodySender, Fault};
 
 /// An answer that is not streamed.
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// Of a stream, after its answer has ended.
 const MAX_HELD_BYTES: usize = 1 << 20;
 /// How long a server has to end its reply after the last event.
-const CLOSING: Duration = Duration::from_secs(2);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 /// What a token is taken to be, where the server has not counted.
-const BYTES_A_TOKEN: usize = 4;
+const BYTES_PER_TOKEN: usize = 4;
 /// How far a prompt's estimate, which can be well off, may go past what is left of the budget.
 const MAX_OVERDRAFT: u64 = 32_000;
 
@@ -55,7 +55,7 @@ struct Answer {
 /// An answer keeps its turn for as long as it takes the broker's memory.
 struct Undelivered {
     answer: Bytes,
-    _turn: Option<OwnedSemaphorePermit>,
+    _slot: Option<OwnedSemaphorePermit>,
 }
 
 impl AsRef<[u8]> for Undelivered {
@@ -75,7 +75,7 @@ pub(crate) struct Meter {
     started: Instant,
     /// Held until the event is on its way.
     permit: Option<OwnedSemaphorePermit>,
-    turn: Option<OwnedSemaphorePermit>,
+    slot: Option<OwnedSemaphorePermit>,
 }
 
 impl Drop for Meter {
@@ -87,7 +87,7 @@ impl Drop for Meter {
 }
 
 fn estimate(bytes: usize) -> u64 {
-    bytes.div_ceil(BYTES_A_TOKEN) as u64
+    bytes.div_ceil(BYTES_PER_TOKEN) as u64
 }
 
 fn text_bytes(value: &Value) -> usize {
@@ -103,12 +103,12 @@ impl Meter {
     pub(crate) fn new(
         run: &Arc<RunContext>,
         server: &Server,
-        turn: Option<OwnedSemaphorePermit>,
+        slot: Option<OwnedSemaphorePermit>,
     ) -> Result<Self, Fault> {
         Ok(Self {
-            budget: run.owner.tokens().ok_or_else(Fault::run_ended)?,
-            permit: Some(run.begin()?),
-            turn,
+            budget: run.backend.tokens().ok_or_else(Fault::run_ended)?,
+            permit: Some(run.acquire_permit()?),
+            slot,
             run: Arc::clone(run),
             event: ModelCall { model: server.name.clone(), url: server.url().into(), ..ModelCall::default() },
             prompt_estimate: 0,
@@ -119,22 +119,22 @@ impl Meter {
     }
 
     /// A request is let in while any of the budget is left.
-    pub(crate) fn admit(&mut self, order: &Order) -> Result<(), Problem> {
-        (self.left, self.prompt_estimate) = (self.budget.left(), estimate(order.bytes));
-        if self.left.is_some() && order.is_plural() {
+    pub(crate) fn charge_request(&mut self, model_request: &ModelRequest) -> Result<(), Problem> {
+        (self.left, self.prompt_estimate) = (self.budget.left(), estimate(model_request.bytes));
+        if self.left.is_some() && model_request.asks_for_several_answers() {
             return Err(Problem::invalid(
                 "a run that has budget.tokens gets one answer at a time; leave out `n` and `best_of`",
             ));
         }
         if self.left.is_some_and(|left| self.prompt_estimate.saturating_sub(left) > MAX_OVERDRAFT) {
-            return Err(self.spent(self.budget.tightest().unwrap_or(0)));
+            return Err(self.budget_exhausted(self.budget.tightest().unwrap_or(0)));
         }
-        self.budget.charge(1).map_err(|limit| self.spent(limit))?;
+        self.budget.charge(1).map_err(|limit| self.budget_exhausted(limit))?;
         self.charged = 1;
         Ok(())
     }
 
-    fn spent(&mut self, limit: u64) -> Problem {
+    fn budget_exhausted(&mut self, limit: u64) -> Problem {
         let (rule, target) = (format!("budget.tokens = {limit}"), self.event.model.clone());
         let message = format!(
             "agsh denied the model {target}: the run has used up its tokens ({rule}). Start a new run, with a larger budget."
@@ -146,7 +146,7 @@ impl Meter {
         Problem { status: StatusCode::PAYMENT_REQUIRED, code: BUDGET_SPENT, message }
     }
 
-    pub(crate) fn most_output(&self) -> Option<u64> {
+    pub(crate) fn max_output_tokens(&self) -> Option<u64> {
         self.left
     }
 
@@ -175,7 +175,7 @@ impl Meter {
     }
 
     /// Some servers send zeros before they have counted, and some count reasoning only in the total.
-    fn take_usage(&mut self, usage: &Usage) {
+    fn record_usage(&mut self, usage: &Usage) {
         let input = usage.prompt_tokens.or(usage.input_tokens).unwrap_or(0);
         let output = usage.completion_tokens.or(usage.output_tokens).unwrap_or(0);
         let output = output.max(usage.total_tokens.unwrap_or(0).saturating_sub(input));
@@ -218,14 +218,14 @@ impl Meter {
         let mut response = if is_stream && parts.status.is_success() {
             self.stream(body, wants_usage)
         } else {
-            json_reply(parts.status, self.whole(body, parts.status).await?)
+            json_reply(parts.status, self.read_whole(body, parts.status).await?)
         };
         response.headers_mut().extend(kind.map(|kind| (CONTENT_TYPE, kind)));
         response.headers_mut().extend(parts.headers.remove(RETRY_AFTER).map(|time| (RETRY_AFTER, time)));
         Ok(response)
     }
 
-    async fn whole(mut self, body: Body, status: StatusCode) -> Result<Bytes, Problem> {
+    async fn read_whole(mut self, body: Body, status: StatusCode) -> Result<Bytes, Problem> {
         let answer = match collect(body).await {
             Ok(answer) => answer,
             Err(problem) => return Err(self.fail(problem).await),
@@ -236,23 +236,23 @@ impl Meter {
                 .ok()
                 .and_then(|Answer { usage }| usage)
                 .iter()
-                .for_each(|usage| self.take_usage(usage));
+                .for_each(|usage| self.record_usage(usage));
             self.finish("").await;
         } else {
             self.finish(&format!("the server answered {status}")).await;
         }
-        Ok(Bytes::from_owner(Undelivered { answer, _turn: self.turn.take() }))
+        Ok(Bytes::from_owner(Undelivered { answer, _slot: self.slot.take() }))
     }
 
     fn stream(mut self, body: Body, wants_usage: bool) -> Response<Body> {
         let (sink, frames) = mpsc::channel(1);
         Arc::clone(&self.run).spawn(async move {
-            let pumped = tokio::select! {
-                pumped = self.pump(body, wants_usage, &sink) => pumped,
+            let forwarded = tokio::select! {
+                forwarded = self.forward_body(body, wants_usage, &sink) => forwarded,
                 () = sink.closed() => return,
             };
             // The last bytes wait for the event, since with them the client is done and its run may end.
-            let last = match pumped {
+            let last = match forwarded {
                 Ok(last) => (self.finish("").await, last).1,
                 Err(problem) => format!("data: {}\n\n", self.fail(problem).await.to_json()).into(),
             };
@@ -262,20 +262,20 @@ impl Meter {
     }
 
     /// Returns the last events unsent.
-    async fn pump(&mut self, mut body: Body, wants_usage: bool, sink: &Sink) -> Result<Vec<u8>, Problem> {
+    async fn forward_body(&mut self, mut body: Body, wants_usage: bool, sink: &BodySender) -> Result<Vec<u8>, Problem> {
         let (mut splitter, mut is_complete, mut held) = (sse::Splitter::default(), false, Vec::new());
         while let Some(frame) = body.frame().await {
-            let bytes = frame.map_err(|error| broken(&error))?.into_data().unwrap_or_default();
-            for event in splitter.push(&bytes).map_err(|error| broken(&error))? {
+            let bytes = frame.map_err(|error| interrupted(&error))?.into_data().unwrap_or_default();
+            for event in splitter.push(&bytes).map_err(|error| interrupted(&error))? {
                 let chunk: Value = serde_json::from_str(&event.data).unwrap_or_default();
-                is_complete |= self.take_chunk(&chunk)?;
+                is_complete |= self.record_chunk(&chunk)?;
                 let is_last = matches!(
                     chunk["type"].as_str(),
                     Some("response.completed" | "response.incomplete" | "response.failed")
                 );
                 if is_last || event.data == "[DONE]" {
                     // A reply that is not read to its end is logged as abandoned.
-                    let _ = tokio::time::timeout(CLOSING, async { while body.frame().await.is_some() {} }).await;
+                    let _ = tokio::time::timeout(DRAIN_TIMEOUT, async { while body.frame().await.is_some() {} }).await;
                     return Ok([held, event.raw].concat());
                 }
                 // A client that did not ask for the usage expects a choice in every chunk.
@@ -288,11 +288,11 @@ impl Meter {
                 }
             }
         }
-        is_complete.then_some(held).ok_or_else(|| broken(&"the connection was closed"))
+        is_complete.then_some(held).ok_or_else(|| interrupted(&"the connection was closed"))
     }
 
     /// Returns whether it ends the answer.
-    fn take_chunk(&mut self, chunk: &Value) -> Result<bool, Problem> {
+    fn record_chunk(&mut self, chunk: &Value) -> Result<bool, Problem> {
         let choices = || chunk["choices"].as_array().into_iter().flatten();
         let new = choices().flat_map(|choice| [&choice["delta"], &choice["text"]]).chain([&chunk["delta"]]);
         let new = estimate(new.map(text_bytes).sum());
@@ -300,13 +300,13 @@ impl Meter {
             self.count(self.event.input_tokens, self.event.output_tokens.saturating_add(new), true);
         }
         let usage = Usage::deserialize(chunk.get("response").map_or(&chunk["usage"], |response| &response["usage"]));
-        self.take_usage(&usage.unwrap_or_default());
+        self.record_usage(&usage.unwrap_or_default());
         let is_end = choices().any(|choice| choice["finish_reason"].as_str().is_some_and(|reason| !reason.is_empty()));
         // Either this answer alone has taken what was left, or other requests have taken the rest meanwhile.
         let is_spent =
             |&left: &u64| self.event.output_tokens > left || (self.charged < left && self.budget.left() == Some(0));
         match self.left.filter(|left| new > 0 && !is_end && is_spent(left)).and_then(|_| self.budget.tightest()) {
-            Some(limit) => Err(self.spent(limit)),
+            Some(limit) => Err(self.budget_exhausted(limit)),
             None => Ok(is_end),
         }
     }
@@ -315,7 +315,7 @@ impl Meter {
 async fn collect(mut body: Body) -> Result<Bytes, Problem> {
     let mut answer = Vec::new();
     while let Some(frame) = body.frame().await {
-        answer.extend_from_slice(&frame.map_err(|error| broken(&error))?.into_data().unwrap_or_default());
+        answer.extend_from_slice(&frame.map_err(|error| interrupted(&error))?.into_data().unwrap_or_default());
         if answer.len() > MAX_ANSWER_BYTES {
             return Err(Fault::Failed(format!("the model's answer is over {} MiB", MAX_ANSWER_BYTES >> 20)).into());
         }
@@ -323,6 +323,6 @@ async fn collect(mut body: Body) -> Result<Bytes, Problem> {
     Ok(answer.into())
 }
 
-fn broken(cause: &dyn std::fmt::Display) -> Problem {
+fn interrupted(cause: &dyn std::fmt::Display) -> Problem {
     Fault::Failed(format!("the model's server broke off its answer: {cause}")).into()
 }

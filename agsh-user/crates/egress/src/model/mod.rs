@@ -2,8 +2,8 @@
 //! tokens, tries again when the provider asks for that, and falls back.
 
 mod meter;
-mod order;
 mod problem;
+pub(crate) mod request;
 mod retry;
 
 use std::sync::{Arc, Mutex};
@@ -24,32 +24,36 @@ use crate::context::RunContext;
 use crate::dial::Upstream;
 use crate::exchange::HttpClient;
 use crate::model::meter::Meter;
-use crate::model::order::Order;
 use crate::model::problem::{Problem, json_reply};
-use crate::outgoing::{Choice, Outgoing};
+use crate::model::request::ModelRequest;
+use crate::outgoing::{Outgoing, SecretChoice};
 use crate::request::{Body, Fault, Via};
 use crate::shared;
 
 /// A run's requests beyond these wait, since each is held in memory with its answer.
-const MAX_AT_ONCE: usize = 4;
+const MAX_CONCURRENT_REQUESTS: usize = 4;
 
 /// The model gateway of one run.
 pub(crate) struct ModelGateway {
     run: Arc<RunContext>,
     client: Arc<HttpClient>,
-    turns: Arc<Semaphore>,
+    slots: Arc<Semaphore>,
     /// Until when the main server is passed over for the fallback.
-    resting: Mutex<Option<Instant>>,
+    fallback_until: Mutex<Option<Instant>>,
 }
 
 impl ModelGateway {
     pub(crate) fn new(run: Arc<RunContext>, client: Arc<HttpClient>) -> Self {
-        Self { run, client, turns: Arc::new(Semaphore::new(MAX_AT_ONCE)), resting: Mutex::default() }
+        Self { run, client, slots: Arc::new(Semaphore::new(MAX_CONCURRENT_REQUESTS)), fallback_until: Mutex::default() }
     }
 
     /// Answers a request that is addressed to the gateway itself.
-    pub(super) async fn serve_model(&self, request: Request<Incoming>, kept: &mut Option<Upstream>) -> Response<Body> {
-        let mut response = (self.try_model(request, kept).await)
+    pub(super) async fn serve_model(
+        &self,
+        request: Request<Incoming>,
+        kept_alive: &mut Option<Upstream>,
+    ) -> Response<Body> {
+        let mut response = (self.try_model(request, kept_alive).await)
             .unwrap_or_else(|problem| json_reply(problem.status, problem.to_json().to_string()));
         if !response.status().is_success() {
             // OpenAI's clients would otherwise repeat all of the gateway's attempts.
@@ -61,7 +65,7 @@ impl ModelGateway {
     async fn try_model(
         &self,
         request: Request<Incoming>,
-        kept: &mut Option<Upstream>,
+        kept_alive: &mut Option<Upstream>,
     ) -> Result<Response<Body>, Problem> {
         self.check_key(request.headers())?;
         let evaluator = self.run.evaluator()?;
@@ -73,17 +77,17 @@ impl ModelGateway {
         }
         // Engines probe for the routes of each kind of local server, which is not worth an event.
         if request.method() != Method::POST || !request.uri().path().starts_with("/v1/") {
-            return Err(order::no_route());
+            return Err(request::no_route());
         }
-        let turn = Arc::clone(&self.turns).acquire_owned().await;
-        let mut meter = Meter::new(&self.run, &model.main, turn.ok())?;
+        let slot = Arc::clone(&self.slots).acquire_owned().await;
+        let mut meter = Meter::new(&self.run, &model.main, slot.ok())?;
         let answered = async {
-            let order = Order::read(request).await?;
-            meter.admit(&order)?;
-            Ok((self.ask_any(model, &order, &mut meter, kept).await?, order))
+            let model_request = ModelRequest::read(request).await?;
+            meter.charge_request(&model_request)?;
+            Ok((self.send_with_fallback(model, &model_request, &mut meter, kept_alive).await?, model_request))
         };
         match answered.await {
-            Ok((response, order)) => meter.relay(response, order.wants_usage).await,
+            Ok((response, model_request)) => meter.relay(response, model_request.wants_usage).await,
             Err(problem) => Err(meter.fail(problem).await),
         }
     }
@@ -103,41 +107,43 @@ impl ModelGateway {
         })
     }
 
-    async fn ask_any(
+    async fn send_with_fallback(
         &self,
         model: &Model,
-        order: &Order,
+        model_request: &ModelRequest,
         meter: &mut Meter,
-        kept: &mut Option<Upstream>,
+        kept_alive: &mut Option<Upstream>,
     ) -> Result<Response<Body>, Fault> {
-        let Some(fallback) = &model.fallback else { return self.ask(&model.main, order, meter, kept).await.answer };
-        if lock(&self.resting).is_none_or(|until| until <= Instant::now()) {
-            let asked = self.ask(&model.main, order, meter, kept).await;
-            let Some(rest) = asked.rest else { return asked.answer };
-            *lock(&self.resting) = Some(Instant::now() + rest);
+        let Some(fallback) = &model.fallback else {
+            return self.send_with_retries(&model.main, model_request, meter, kept_alive).await.answer;
+        };
+        if lock(&self.fallback_until).is_none_or(|until| until <= Instant::now()) {
+            let last = self.send_with_retries(&model.main, model_request, meter, kept_alive).await;
+            let Some(cooldown) = last.cooldown else { return last.answer };
+            *lock(&self.fallback_until) = Some(Instant::now() + cooldown);
         }
         meter.fall_back(fallback);
-        self.ask(fallback, order, meter, kept).await.answer
+        self.send_with_retries(fallback, model_request, meter, kept_alive).await.answer
     }
 
-    async fn ask(
+    async fn send_with_retries(
         &self,
         server: &Server,
-        order: &Order,
+        model_request: &ModelRequest,
         meter: &mut Meter,
-        kept: &mut Option<Upstream>,
-    ) -> retry::Asked {
+        kept_alive: &mut Option<Upstream>,
+    ) -> retry::FinalAnswer {
         let mut attempts = retry::Attempts::default();
         loop {
             meter.begin_attempt();
-            let answer = self.send(server, order, meter.most_output(), kept).await;
+            let answer = self.send(server, model_request, meter.max_output_tokens(), kept_alive).await;
             // A server that was asked and said nothing may well have done the work.
             if !matches!(answer, Err(Fault::TimedOut(_))) {
                 meter.refund_attempt();
             }
-            match attempts.evaluator(answer) {
-                Ok(asked) => return asked,
-                Err(pause) => tokio::time::sleep(pause).await,
+            match attempts.evaluate(answer) {
+                Ok(last) => return last,
+                Err(delay) => tokio::time::sleep(delay).await,
             }
         }
     }
@@ -146,24 +152,24 @@ impl ModelGateway {
     async fn send(
         &self,
         server: &Server,
-        order: &Order,
-        most_output: Option<u64>,
-        kept: &mut Option<Upstream>,
+        model_request: &ModelRequest,
+        max_output_tokens: Option<u64>,
+        kept_alive: &mut Option<Upstream>,
     ) -> Result<Response<Body>, Fault> {
-        let body = order.body_for(&server.name, most_output);
+        let body = model_request.body_for(&server.name, max_output_tokens);
         let outgoing = Outgoing {
             method: Method::POST,
-            target: Target::parse(&format!("{}{}", server.url(), order.path)).map_err(Fault::Invalid)?,
+            target: Target::parse(&format!("{}{}", server.url(), model_request.path)).map_err(Fault::Invalid)?,
             headers: HeaderMap::from_iter([
                 (CONTENT_TYPE, HeaderValue::from_static("application/json")),
                 (CONTENT_LENGTH, body.len().into()),
                 (USER_AGENT, HeaderValue::from_static(shared::USER_AGENT)),
             ]),
             body: Full::new(Bytes::from(body)).map_err(Into::into).boxed(),
-            secret: Choice::OfModel(Box::new(server.rule.clone())),
+            secret: SecretChoice::OfModel(Box::new(server.rule.clone())),
             via: Via::Model,
         };
-        self.client.exchange(outgoing, kept).await
+        self.client.exchange(outgoing, kept_alive).await
     }
 }
 

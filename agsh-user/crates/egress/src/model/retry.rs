@@ -9,17 +9,17 @@ use crate::request::{Body, Fault};
 
 const MAX_RETRIES: u32 = 3;
 /// It doubles with each retry, unless the server names a time.
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const INITIAL_BACKOFF: Duration = Duration::from_millis(250);
 /// All pauses of one request together. Clients give up after a few minutes.
-const MAX_WAITING: Duration = Duration::from_mins(1);
+const MAX_TOTAL_BACKOFF: Duration = Duration::from_mins(1);
 /// How long the fallback stands in, unless the server has named a longer time.
-const REST: Duration = Duration::from_secs(30);
-const MAX_REST: Duration = Duration::from_hours(1);
+const MIN_COOLDOWN: Duration = Duration::from_secs(30);
+const MAX_COOLDOWN: Duration = Duration::from_hours(1);
 
-pub(crate) struct Asked {
+pub(crate) struct FinalAnswer {
     pub answer: Result<Response<Body>, Fault>,
     /// Set if the server is unavailable, to how long it should be left alone.
-    pub rest: Option<Duration>,
+    pub cooldown: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -30,27 +30,27 @@ pub(crate) struct Attempts {
 
 impl Attempts {
     /// The error is how long to wait before the next attempt.
-    pub(crate) fn evaluator(&mut self, answer: Result<Response<Body>, Fault>) -> Result<Asked, Duration> {
-        let (may_retry, named) = match &answer {
+    pub(crate) fn evaluate(&mut self, answer: Result<Response<Body>, Fault>) -> Result<FinalAnswer, Duration> {
+        let (may_retry, requested) = match &answer {
             Ok(response) if matches!(response.status().as_u16(), 408 | 429 | 500 | 502..=504 | 529) => {
                 let headers = response.headers();
-                (headers.get("x-should-retry").is_none_or(|value| value != "false"), named_pause(headers))
+                (headers.get("x-should-retry").is_none_or(|value| value != "false"), requested_delay(headers))
             }
             Err(Fault::Failed(_) | Fault::Unknown(_)) => (true, None),
             // It has had its time already.
             Err(Fault::TimedOut(_)) => (false, None),
-            _ => return Ok(Asked { answer, rest: None }),
+            _ => return Ok(FinalAnswer { answer, cooldown: None }),
         };
-        let pause = named.unwrap_or(FIRST_PAUSE * 2_u32.pow(self.retries));
-        (self.retries, self.waited) = (self.retries + 1, self.waited.saturating_add(pause));
-        if may_retry && self.retries <= MAX_RETRIES && self.waited <= MAX_WAITING {
-            return Err(pause);
+        let delay = requested.unwrap_or(INITIAL_BACKOFF * 2_u32.pow(self.retries));
+        (self.retries, self.waited) = (self.retries + 1, self.waited.saturating_add(delay));
+        if may_retry && self.retries <= MAX_RETRIES && self.waited <= MAX_TOTAL_BACKOFF {
+            return Err(delay);
         }
-        Ok(Asked { answer, rest: Some(pause.clamp(REST, MAX_REST)) })
+        Ok(FinalAnswer { answer, cooldown: Some(delay.clamp(MIN_COOLDOWN, MAX_COOLDOWN)) })
     }
 }
 
-fn named_pause(headers: &HeaderMap) -> Option<Duration> {
+fn requested_delay(headers: &HeaderMap) -> Option<Duration> {
     let text = |name| headers.get(name)?.to_str().ok().map(str::trim);
     let seconds = |name, unit: f64| Duration::try_from_secs_f64(text(name)?.parse::<f64>().ok()? * unit).ok();
     let date = || {
@@ -65,26 +65,26 @@ mod tests {
     use super::*;
 
     /// The pauses in milliseconds, and then the rest in seconds, if the server always answers so.
-    fn course(status: u16, headers: &[(&str, &str)]) -> (Vec<u128>, Option<u64>) {
-        let (mut attempts, mut pauses) = (Attempts::default(), Vec::new());
+    fn retry_schedule(status: u16, headers: &[(&str, &str)]) -> (Vec<u128>, Option<u64>) {
+        let (mut attempts, mut delays) = (Attempts::default(), Vec::new());
         loop {
             let response =
                 headers.iter().fold(Response::builder().status(status), |it, (name, value)| it.header(*name, *value));
-            match attempts.evaluator(Ok(response.body(Body::default()).unwrap())) {
-                Ok(asked) => return (pauses, asked.rest.map(|rest| rest.as_secs())),
-                Err(pause) => pauses.push(pause.as_millis()),
+            match attempts.evaluate(Ok(response.body(Body::default()).unwrap())) {
+                Ok(last) => return (delays, last.cooldown.map(|cooldown| cooldown.as_secs())),
+                Err(delay) => delays.push(delay.as_millis()),
             }
         }
     }
 
     #[test]
-    fn the_pause_is_the_servers_own_and_a_long_one_is_not_waited_for() {
-        assert_eq!(course(400, &[]), (vec![], None));
-        assert_eq!(course(503, &[("retry-after", "-1")]), (vec![250, 500, 1000], Some(30)));
-        assert_eq!(course(429, &[("retry-after", "25")]), (vec![25_000, 25_000], Some(30)));
-        assert_eq!(course(429, &[("retry-after", "9"), ("retry-after-ms", "125")]), (vec![125; 3], Some(30)));
-        assert_eq!(course(429, &[("retry-after", "Thu, 01 Jan 1970 00:00:00 GMT")]), (vec![0; 3], Some(30)));
-        assert_eq!(course(429, &[("retry-after", "Fri, 01 Jan 2100 00:00:00 GMT")]), (vec![], Some(3600)));
-        assert_eq!(course(429, &[("x-should-retry", "false")]), (vec![], Some(30)));
+    fn the_servers_retry_delay_is_used_unless_it_is_too_long() {
+        assert_eq!(retry_schedule(400, &[]), (vec![], None));
+        assert_eq!(retry_schedule(503, &[("retry-after", "-1")]), (vec![250, 500, 1000], Some(30)));
+        assert_eq!(retry_schedule(429, &[("retry-after", "25")]), (vec![25_000, 25_000], Some(30)));
+        assert_eq!(retry_schedule(429, &[("retry-after", "9"), ("retry-after-ms", "125")]), (vec![125; 3], Some(30)));
+        assert_eq!(retry_schedule(429, &[("retry-after", "Thu, 01 Jan 1970 00:00:00 GMT")]), (vec![0; 3], Some(30)));
+        assert_eq!(retry_schedule(429, &[("retry-after", "Fri, 01 Jan 2100 00:00:00 GMT")]), (vec![], Some(3600)));
+        assert_eq!(retry_schedule(429, &[("x-should-retry", "false")]), (vec![], Some(30)));
     }
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer as _, Serialize};
 use serde_json::value::RawValue;
 
 use crate::model::problem::Problem;
-use crate::request::OPENING;
+use crate::request::CLIENT_TIMEOUT;
 
 /// A million tokens of text, or a few images.
 const MAX_BODY_BYTES: usize = 16 << 20;
@@ -19,7 +19,7 @@ const OUTPUT_LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_ou
 
 type Fields = BTreeMap<String, Box<RawValue>>;
 
-pub(crate) struct Order {
+pub(crate) struct ModelRequest {
     /// What follows the server's URL.
     pub path: &'static str,
     /// Whether the client itself asked for a stream to end with its usage.
@@ -33,20 +33,20 @@ struct StreamOptions {
     include_usage: bool,
 }
 
-fn denied(Mismatch { place, cause }: Mismatch) -> Problem {
-    let place = place.trim_start_matches('.');
+fn denied(Mismatch { path, cause }: Mismatch) -> Problem {
+    let path = path.trim_start_matches('.');
     let message = match cause {
-        Cause::Field => format!("`{place}` might have the provider do what agsh cannot check; leave it out"),
+        Cause::Field => format!("`{path}` might have the provider do what agsh cannot check; leave it out"),
         Cause::Type(kind) => format!(
-            "`{place}` has the type `{kind}`, with which the provider might act outside the cage or read what it has \
+            "`{path}` has the type `{kind}`, with which the provider might act outside the cage or read what it has \
              stored; offer only tools that the client runs, and send all content in the request"
         ),
-        Cause::Link => format!("the provider would fetch a link in `{place}`; send the content as a data: URL"),
+        Cause::Link => format!("the provider would fetch a link in `{path}`; send the content as a data: URL"),
         Cause::Reference => format!(
-            "`{place}` leaves its content, or where it runs, to the provider; send it whole, and reasoning with its \
+            "`{path}` leaves its content, or where it runs, to the provider; send it whole, and reasoning with its \
              `encrypted_content`"
         ),
-        Cause::Form => format!("`{place}` is not in a form that agsh can check; write it as OpenAI's SDKs do"),
+        Cause::Form => format!("`{path}` is not in a form that agsh can check; write it as OpenAI's SDKs do"),
     };
     Problem { status: StatusCode::FORBIDDEN, code: "denied", message }
 }
@@ -57,11 +57,12 @@ pub(crate) fn no_route() -> Problem {
     Problem { status: StatusCode::NOT_FOUND, ..Problem::invalid(message) }
 }
 
-impl Order {
+impl ModelRequest {
     pub(crate) async fn read(request: Request<Incoming>) -> Result<Self, Problem> {
         let asked = request.uri().path().strip_prefix("/v1");
         let (path, allowed) = ROUTES.iter().find(|(path, _)| asked == Some(path)).ok_or_else(no_route)?;
-        let body = tokio::time::timeout(OPENING, Limited::new(request.into_body(), MAX_BODY_BYTES).collect()).await;
+        let body =
+            tokio::time::timeout(CLIENT_TIMEOUT, Limited::new(request.into_body(), MAX_BODY_BYTES).collect()).await;
         let body = body.ok().and_then(Result::ok).ok_or_else(|| Problem {
             status: StatusCode::PAYLOAD_TOO_LARGE,
             ..Problem::invalid(format!("the request is over {} MiB, or did not arrive whole", MAX_BODY_BYTES >> 20))
@@ -80,9 +81,10 @@ impl Order {
         })?;
         allowed.check(&fields).map_err(denied)?;
         let fields = fields.into_iter().map(|(name, value)| (name, value.to_owned())).collect();
-        let mut order = Self { path, wants_usage: false, bytes: body.len(), fields };
-        order.wants_usage = order.get("stream_options").is_some_and(|options: StreamOptions| options.include_usage);
-        Ok(order)
+        let mut model_request = Self { path, wants_usage: false, bytes: body.len(), fields };
+        model_request.wants_usage =
+            model_request.get("stream_options").is_some_and(|options: StreamOptions| options.include_usage);
+        Ok(model_request)
     }
 
     fn get<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Option<T> {
@@ -94,12 +96,12 @@ impl Order {
     }
 
     /// Whether it asks for several answers, each of which could be as long as the budget allows.
-    pub(crate) fn is_plural(&self) -> bool {
+    pub(crate) fn asks_for_several_answers(&self) -> bool {
         ["n", "best_of"].into_iter().any(|name| self.is_set(name) && self.get(name) != Some(1))
     }
 
-    /// The request as a server gets it: for the model `name`, with its usage, and within `most_output` tokens.
-    pub(crate) fn body_for(&self, name: &str, most_output: Option<u64>) -> Vec<u8> {
+    /// The request as a server gets it: for the model `name`, with its usage, and within `max_output_tokens` tokens.
+    pub(crate) fn body_for(&self, name: &str, max_output_tokens: Option<u64>) -> Vec<u8> {
         #[derive(Serialize)]
         #[serde(untagged)]
         enum Field<'a> {
@@ -114,7 +116,8 @@ impl Order {
         }
         // None is added, since servers differ in its name and refuse one that is too high.
         for limit in OUTPUT_LIMITS.into_iter().filter(|limit| self.is_set(limit)) {
-            if let Some(most) = most_output.filter(|&most| self.get(limit).is_none_or(|asked: u64| asked > most)) {
+            if let Some(most) = max_output_tokens.filter(|&most| self.get(limit).is_none_or(|asked: u64| asked > most))
+            {
                 fields.insert(limit, Field::Set(most.into()));
             }
         }

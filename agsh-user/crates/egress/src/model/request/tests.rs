@@ -9,7 +9,7 @@ const RESPONSES: &str = "/responses";
 
 fn refusal(path: &str, body: &impl ToString) -> Option<String> {
     let (path, allowed) = ROUTES.iter().find(|(known, _)| *known == path).unwrap();
-    Order::parse(path, allowed, body.to_string().as_bytes()).err().map(|problem| problem.message)
+    ModelRequest::parse(path, allowed, body.to_string().as_bytes()).err().map(|problem| problem.message)
 }
 
 /// A turn of Codex. A schema and a call's arguments may use any name.
@@ -64,7 +64,7 @@ fn hermes() -> Value {
 }
 
 #[test]
-fn what_agents_and_the_sdks_send_passes() {
+fn requests_from_known_agents_and_sdks_are_allowed() {
     for (path, body) in [
         (RESPONSES, codex()),
         (CHAT, hermes()),
@@ -96,7 +96,7 @@ fn a_tool_that_the_provider_runs_is_refused_wherever_it_is_offered() {
 }
 
 #[test]
-fn what_is_stored_or_linked_is_refused_and_its_place_is_named() {
+fn stored_or_linked_content_is_refused_with_its_json_path() {
     let user = |part: Value| json!({ "role": "user", "content": [part] });
     for (key, item, place) in [
         ("input", json!({ "type": "item_reference", "id": "msg_1" }), "`input[0]` has the type `item_reference`"),
@@ -161,7 +161,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn an_unknown_field_passes_nowhere_unless_it_is_null(is_chat: bool, place: prop::sample::Index, name in "file_id|container|x[a-z_]{1,9}") {
+    fn an_unknown_field_is_refused_everywhere_unless_it_is_null(is_chat: bool, place: prop::sample::Index, name in "file_id|container|x[a-z_]{1,9}") {
         let (path, mut body) = if is_chat { (CHAT, hermes()) } else { (RESPONSES, codex()) };
         let mut all = Vec::new();
         objects(&body, "", &mut all);
