@@ -1,5 +1,5 @@
-//! What `agsh mcp` and the broker exchange on the agent socket. `agsh mcp` speaks MCP to its client and this
-//! to the broker, so a client's session outlasts a restart of the services.
+//! The protocol between `agsh mcp` and the broker on the agent socket. MCP itself ends in `agsh mcp`, so a client's
+//! session survives a restart of the services.
 
 use std::time::Duration;
 
@@ -11,43 +11,45 @@ use serde_json::Value;
 use crate::result_limit::ResultLimit;
 use crate::verb_spec::{Media, Object};
 
+/// The interval at which the broker sends progress during a call, to show that it is alive.
 pub const HEARTBEAT: Duration = Duration::from_secs(2);
 
-/// Of one run. Further calls wait, in the order in which they came.
+/// The most concurrent calls of one run. Further calls wait in FIFO order.
 pub const MAX_CALLS_AT_ONCE: usize = 64;
 
-/// The progress of a call that does.
+/// The progress message of a call that is waiting because of [`MAX_CALLS_AT_ONCE`].
 pub const QUEUED: &str = "Waiting for one of the run's other calls to end.";
 
-/// The greeting for a run that has all the connections that it may. The caller tries again.
+/// The error in the [`Greeting`] when a run has reached its connection limit. The caller should retry.
 pub const BUSY: &str = "the run has too many connections to the agent door";
 
-/// How the error begins that a client gets when the broker has stopped showing that it is alive.
+/// The prefix of the error that a client gets when the broker's heartbeats stop.
 pub const SILENT_ERROR: &str = "agsh's services have been silent";
 
-/// A longer request can only be a call. It is not read until it has a slot, and room in the broker's memory.
+/// Only a call may be larger than this. The broker does not read a larger request until it has a call slot and memory
+/// for it.
 pub const SMALL_REQUEST_BYTES: usize = 16 << 10;
 
-/// In the arguments of one call, with keys, lists and objects.
+/// The most JSON values in one call's arguments, counting keys, lists and objects.
 const MAX_ARGUMENT_VALUES: usize = 1 << 16;
 
-/// With what a call has around its arguments.
+/// The most values in a whole request: the arguments and the fields around them.
 pub const MAX_REQUEST_VALUES: usize = MAX_ARGUMENT_VALUES + 10;
 
-/// The broker's first message on a connection: nothing, or why the caller is turned away.
+/// The broker's first message on a connection: `Ok`, or why the caller is refused.
 pub type Greeting = Result<(), String>;
 
-/// A connection carries one request at a time. Closing it cancels a call.
+/// A request to the broker. A connection carries one at a time, and closing the connection cancels a call.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Answered with a list of [`VerbSpec`].
+    /// Answered with a list of [`VerbSpec`](crate::verb_spec::VerbSpec).
     List,
-    /// Answered with the names of the run's verbs, once they are not the `known` ones.
+    /// Answered with the names of the run's verbs, as soon as they differ from `known`.
     Watch { known: Option<Vec<String>> },
-    /// Answered with nothing if this is a token of the run's agent identity, and otherwise with why not.
+    /// Checks a token. Answered with `Ok` if it belongs to the run's agent identity, and otherwise with the reason.
     Vouch { token: String },
-    /// Answered with a [`Reply::Done`], and before that with a [`Reply::Progress`] at each [`HEARTBEAT`]. With
-    /// `progress`, the verb's own news comes that way too.
+    /// Answered with a [`Reply::Progress`] every [`HEARTBEAT`], and finally with a [`Reply::Done`]. If `progress` is
+    /// set, the verb's own progress messages are sent too.
     Call {
         verb: String,
         arguments: Object,
@@ -57,7 +59,7 @@ pub enum Request {
     },
 }
 
-/// Says in words what the broker would hang up on.
+/// Checks the limit on the number of values in advance. The broker would close the connection without giving a reason.
 pub fn check_arguments(arguments: &Object) -> Result<(), String> {
     count::at_most(MAX_ARGUMENT_VALUES, arguments).map_err(|why| format!("the arguments are {why}"))
 }
@@ -72,7 +74,8 @@ pub enum Reply {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Outcome {
     pub is_error: bool,
-    /// Stands alone, since some clients show a model nothing else. `None` stands for `structured` as JSON.
+    /// The result as self-contained text, since some clients show the model nothing else. `None` means `structured` as
+    /// JSON.
     pub text: Option<String>,
     /// An object, or null if there is no structured part.
     pub structured: Value,

@@ -18,7 +18,8 @@ pub async fn receive_async<T: DeserializeOwned>(socket: &mut (impl AsyncRead + U
     receive_body(socket, len, usize::MAX).await
 }
 
-/// [`receive_with`], for a peer that is trusted with this process's table of descriptors for a moment.
+/// Receives a message and the fds sent with it. The peer must be trusted, since it can briefly fill this process's fd
+/// table.
 pub async fn receive_with_async<T: DeserializeOwned>(
     socket: &mut tokio::net::UnixStream,
 ) -> io::Result<(T, Vec<OwnedFd>)> {
@@ -29,13 +30,14 @@ pub async fn receive_with_async<T: DeserializeOwned>(
     Ok((receive_body(socket, body_len(header, MAX_MESSAGE_BYTES)?, usize::MAX).await?, fds))
 }
 
-/// The first half of [`receive_async`], for a receiver that has to make room for the second.
+/// Receives only a message's length, so that the receiver can reserve memory before calling [`receive_body`].
 pub async fn receive_len(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<u32> {
     let mut header = [0; 4];
     socket.read_exact(&mut header).await?;
     body_len(header, MAX_MESSAGE_BYTES)
 }
 
+/// Receives and decodes a body of `len` bytes, which may contain at most `values` values.
 pub async fn receive_body<T: DeserializeOwned>(
     socket: &mut (impl AsyncRead + Unpin),
     len: u32,

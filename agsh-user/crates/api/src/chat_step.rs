@@ -6,10 +6,11 @@ use serde_json::{Map, Value, json};
 
 use crate::model_allowlist::{is_allowed_in_call, is_allowed_in_message};
 
+/// The most tool calls in one reply of the model.
 pub const MAX_CALLS: usize = 128;
 
-/// What a server put in a message or a call besides its text, name and arguments, such as the model's reasoning.
-/// Several refuse the next request unless they get it back.
+/// The fields of a message or tool call other than its text, name and arguments, such as the model's reasoning. Some
+/// servers refuse the next request unless these are sent back.
 pub type Extra = Map<String, Value>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -21,7 +22,7 @@ pub struct ToolCall {
 }
 
 impl ToolCall {
-    /// The error is for the model.
+    /// Parses the call's arguments. The error is worded to be sent to the model.
     pub fn parse(&self) -> Result<Map<String, Value>, String> {
         match self.arguments.trim() {
             _ if self.name.is_empty() => Err("The call names no tool. Call again, with the name of one.".into()),
@@ -32,7 +33,8 @@ impl ToolCall {
         }
     }
 
-    /// As it came, unless it is malformed. Some servers refuse a conversation that holds such a call.
+    /// Returns the call for the conversation's history. A missing name or malformed arguments are replaced, because
+    /// some servers refuse a conversation that contains them.
     fn for_history(&self) -> Value {
         let name = if self.name.is_empty() { "unnamed" } else { &self.name };
         let is_an_object = serde_json::from_str::<Map<String, Value>>(&self.arguments).is_ok();
@@ -48,7 +50,7 @@ impl ToolCall {
     }
 }
 
-/// The assistant's message as it came, but for any field that the gateway would refuse the whole request over.
+/// Rebuilds the assistant's message for the history, without any field that would make the gateway refuse the request.
 pub fn assistant_message(text: &str, calls: &[ToolCall], extra: &Extra) -> Value {
     let content = match extra.get("content").filter(|content| is_allowed_in_message("content", content)) {
         Some(Value::Null) if text.is_empty() && !calls.is_empty() => Value::Null,
@@ -68,22 +70,23 @@ pub fn assistant_message(text: &str, calls: &[ToolCall], extra: &Extra) -> Value
     message
 }
 
-/// What the loop does, in order. It ends with an answer or a failure.
+/// One step of the agent loop. Steps are reported in order, and the last is `Answer` or `Failed`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "step", rename_all = "snake_case")]
 pub enum Step {
     Text {
         delta: String,
     },
-    /// One of a reply's calls. All of them come before the first is made, for a chat's client to keep.
+    /// A tool call in the model's reply. All of a reply's calls are reported before the first is made, so that the
+    /// chat's client can store them.
     Proposed {
         call: ToolCall,
     },
-    /// The end of a reply, with what a chat's client must send back besides its text and calls.
+    /// The end of a reply, with the extra fields that the chat's client must send back along with the text and calls.
     Replied {
         extra: Extra,
     },
-    /// The model is asked again with less. Any text of the reply that had begun does not count.
+    /// The request is retried with a shorter conversation. Any text already reported for this reply must be discarded.
     Shortened {
         message: String,
     },
@@ -97,7 +100,7 @@ pub enum Step {
         content: String,
         is_error: bool,
     },
-    /// It waits for a line that says what was decided.
+    /// The loop has made a capability request, and waits for a line of input with the decision.
     Asked {
         request_id: String,
         call_id: String,

@@ -1,12 +1,14 @@
 //! Values and texts that the broker and its clients must agree on.
 
-/// Leaves room under the 4 MiB that gRPC clients accept by default, so that no event can stop a stream.
+/// The size limit of an encoded event. It is below the 4 MiB that gRPC clients accept by default, so that no event can
+/// break a stream.
 pub const MAX_EVENT_BYTES: usize = 3 << 20;
 
+/// The `status` of a capability request that has not been decided yet.
 pub const PENDING: &str = "pending";
 
-/// The code of the error that a client gets once the budget is gone.
+/// The error code with which the model gateway refuses a request once the run's token budget is used up.
 pub const BUDGET_SPENT: &str = "budget_spent";
 
-/// So that doors, and scanners for leaked secrets, know one when they see it.
+/// The prefix of every token that agsh issues. It lets agsh's servers and secret scanners recognize a token.
 pub const TOKEN_PREFIX: &str = "agsh_";

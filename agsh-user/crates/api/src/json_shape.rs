@@ -1,4 +1,5 @@
-//! Checks JSON against a description of what is allowed. It holds one object's fields at a time, and no list.
+//! Checks JSON against an allowlist of shapes. Values stay unparsed until they are checked, and lists are never
+//! collected.
 
 use std::collections::BTreeMap;
 
@@ -6,40 +7,41 @@ use serde::Deserializer as _;
 use serde::de::{Error as _, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-/// Of one object.
+/// The most fields in one object.
 pub const MAX_FIELDS: usize = 128;
-/// A longer name is not quoted in a refusal, which is logged.
+/// The longest field name that an error may quote. Errors are logged, and a longer name could be a user's content.
 const MAX_QUOTED_BYTES: usize = 48;
 
-/// Any shape allows `null`. No shape contains itself, which bounds the depth of a check.
+/// The allowed form of a JSON value. Every shape also allows `null`. No shape is recursive, which bounds the depth of a
+/// check.
 pub enum Shape {
     /// A string, a number or a boolean.
     Scalar,
-    /// Any JSON. The provider acts on none of it.
+    /// Any JSON. Used for values that cannot make the provider take an action.
     Data,
-    /// A string that the provider has nothing to fetch for.
+    /// A `data:` URL, which the provider does not need to fetch.
     DataUrl,
-    /// A file's content, in base64 or as a `data:` URL. Some providers would fetch a link here too.
+    /// A file's content, in base64 or as a `data:` URL. Links are refused, because some providers would fetch them.
     Inline,
     /// A scalar, or a list of them.
     Tokens,
     /// A list of this shape.
     List(&'static Self),
     Object(&'static Fields),
-    /// An object that is one of these by its `type`. The one named "" has no `type`.
+    /// An object whose `type` field selects its allowed fields. The entry "" is for an object without a `type`.
     Typed(&'static [(&'static str, &'static Fields)]),
-    /// A string of the first shape, or else the second shape.
+    /// A string is checked against the first shape, and any other value against the second.
     StringOr(&'static Self, &'static Self),
 }
 
-/// What an object may have. Each text lists names, with spaces between them.
+/// The fields that an object may have. Each string is a space-separated list of names.
 pub struct Fields {
     pub scalars: &'static str,
     pub data: &'static str,
     pub shaped: &'static [(&'static str, &'static Shape)],
-    /// It must have one of these, or the provider would look for its content among what it has stored.
+    /// The object must have at least one of these fields. Without any, the provider would look up stored content.
     pub needs: &'static str,
-    /// It may have these fields too.
+    /// Further fields that the object may have.
     pub base: Option<&'static Self>,
 }
 
@@ -59,7 +61,7 @@ impl Fields {
         }
     }
 
-    /// Whether an object may have this field, given that the rest of it passes.
+    /// Whether the field `name` is allowed with this value. The object's other fields are not considered.
     pub fn allows(&self, name: &str, value: &serde_json::Value) -> bool {
         let (Some(shape), Ok(value)) = (self.shape_of(name), serde_json::value::to_raw_value(value)) else {
             return false;
@@ -86,16 +88,21 @@ impl Fields {
 }
 
 pub struct Mismatch {
-    /// Such as `.input[2].file_id`.
+    /// The path of the offending value, such as `.input[2].file_id`.
     pub path: String,
     pub cause: Cause,
 }
 
 pub enum Cause {
+    /// The field is not on the allowlist.
     Field,
+    /// The object's `type` is not on the allowlist.
     Type(String),
+    /// The value is a link that the provider would fetch.
     Link,
+    /// The object has none of the fields in [`Fields::needs`].
     Reference,
+    /// The value is malformed or has the wrong JSON type.
     Form,
 }
 
@@ -110,7 +117,7 @@ impl Mismatch {
     }
 }
 
-/// SDKs write out the fields that they leave at their defaults.
+/// Whether `value` is a default that has no effect. SDKs serialize such fields even when they are not used.
 fn is_unset(value: &RawValue) -> bool {
     ["null", "false", "[]"].contains(&value.get())
 }
@@ -158,7 +165,7 @@ impl<'de> Visitor<'de> for Items {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
         let (mut checked, mut index) = (Ok(()), 0);
-        // The parser wants the list read to its end.
+        // `serde_json` fails unless the list is read to its end, so keep reading after a mismatch.
         while let Some(item) = items.next_element::<&RawValue>()? {
             checked =
                 checked.and_then(|()| self.0.check(item).map_err(|mismatch| mismatch.within(&format!("[{index}]"))));
@@ -168,7 +175,7 @@ impl<'de> Visitor<'de> for Items {
     }
 }
 
-/// Reads an object whose names every server reads alike.
+/// Deserializes an object's fields, and refuses names that servers could interpret differently.
 pub struct Members;
 
 impl<'de> Visitor<'de> for Members {
@@ -181,7 +188,7 @@ impl<'de> Visitor<'de> for Members {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         let mut fields = BTreeMap::new();
         while let Some((name, value)) = map.next_entry::<String, _>()? {
-            // Some servers would take `Model` for `model`, and they differ in which of two equal names counts.
+            // Some servers match names case-insensitively, and servers differ in which of two duplicate names wins.
             let is_odd = name.contains(|c: char| !c.is_ascii() || c.is_ascii_uppercase());
             if fields.len() == MAX_FIELDS || is_odd || fields.insert(name, value).is_some() {
                 return Err(A::Error::custom("its fields are too many, repeated, or not named in small letters"));

@@ -1,7 +1,7 @@
-//! All that a request for the model may hold. With anything else the provider might reach the network for the run,
-//! run a tool, choose another model, read what is stored under the key, or work on unmetered.
+//! The allowlist for requests to a model. Any other content might make the provider access the network for the run, run
+//! a tool, switch models, read data stored under the API key, or keep working unmetered.
 //!
-//! The names are from OpenAI's Python SDK 3.76, unless a comment says who else needs them.
+//! The names come from OpenAI's Python SDK 3.76, unless a comment names another source.
 
 use serde_json::Value;
 
@@ -56,7 +56,7 @@ static PARTS: Shape = Shape::Typed(&[
 ]);
 static CONTENT: Shape = Shape::StringOr(&Shape::Scalar, &Shape::List(&PARTS));
 
-/// Chat has a tool's fields in an object of their own, and `responses` has them beside its `type`.
+/// A tool's definition. `chat/completions` nests it in an object, and `responses` puts its fields next to `type`.
 static DEFINITION: Fields = Fields {
     scalars: "defer_loading description name strict",
     data: "allowed_callers cache_control format output_schema parameters",
@@ -68,9 +68,9 @@ static FUNCTION: Fields = Fields {
     ..Fields::NONE
 };
 static FUNCTIONS: Shape = Shape::List(&Shape::Typed(&[("function", &FUNCTION), ("custom", &FUNCTION)]));
-/// Any other environment of a shell is a container of the provider's.
+/// The only allowed environment of a shell tool. Any other is a container that the provider runs.
 static LOCAL: Shape = Shape::Typed(&[("local", &Fields { data: "skills", ..Fields::NONE })]);
-/// Those that the client runs. `tool_search` looks only through the tools of the request.
+/// The allowed tools, which are those that the client runs. `tool_search` searches only the tools in the request.
 static TOOLS: Shape = Shape::List(&Shape::Typed(&[
     ("function", &FUNCTION),
     ("custom", &FUNCTION),
@@ -158,7 +158,7 @@ static CALL: Fields = Fields {
     shaped: &[("function", &CALLED_FUNCTION), ("custom", &CALLED_FUNCTION)],
     ..Fields::NONE
 };
-/// Servers differ in where an answer has its reasoning, and clients send it back as it came.
+/// A message of `chat/completions`. Servers put reasoning in different fields, and clients send it back unchanged.
 static MESSAGE: Fields = Fields {
     scalars: "encrypted_content name partial prefix reasoning reasoning_content reasoning_opaque reasoning_text refusal \
               role tool_call_id",
@@ -173,17 +173,18 @@ static MESSAGE: Fields = Fields {
 };
 static MESSAGES: Shape = Shape::List(&Shape::Object(&MESSAGE));
 
-/// Whether the gateway passes on a message of `chat/completions` that has this field.
+/// Whether the gateway allows this field in a message of `chat/completions`.
 pub(crate) fn is_allowed_in_message(name: &str, value: &Value) -> bool {
     MESSAGE.allows(name, value)
 }
 
-/// The same for one of its `tool_calls`.
+/// Whether the gateway allows this field in an item of a message's `tool_calls`.
 pub(crate) fn is_allowed_in_call(name: &str, value: &Value) -> bool {
     CALL.allows(name, value)
 }
 
-/// From `cache_prompt` and `chat_template_kwargs` on, these tune other servers, such as vLLM, llama.cpp and Ollama.
+/// The fields common to all routes that generate text. The scalars from `cache_prompt` on, and the data from
+/// `chat_template_kwargs` on, are options of other servers, such as vLLM, llama.cpp and Ollama.
 static ANY_GENERATION: Fields = Fields {
     scalars: "frequency_penalty logprobs max_tokens model n parallel_tool_calls presence_penalty prompt_cache_key \
               prompt_cache_retention safety_identifier seed service_tier store stream temperature top_logprobs top_p user \
@@ -199,10 +200,11 @@ static ANY_GENERATION: Fields = Fields {
     ..Fields::NONE
 };
 const GENERATION: Fields = Fields { base: Some(&ANY_GENERATION), ..Fields::NONE };
-/// Texts, or the numbers of their tokens.
+/// Input given as text or as token ids.
 static TEXTS: Shape = Shape::StringOr(&Shape::Scalar, &Shape::List(&Shape::Tokens));
 
-/// Each route, with what a request for it may have. A key opens more of a provider, such as its stored files.
+/// The allowed routes, each with its allowed fields. An API key opens other routes too, such as those for stored files,
+/// and the gateway refuses them.
 pub static ROUTES: [(&str, Fields); 4] = [
     (
         "/chat/completions",

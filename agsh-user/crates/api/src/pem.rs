@@ -1,4 +1,4 @@
-//! What each use of TLS starts from.
+//! The crypto provider and the PEM parsing that all uses of TLS share.
 
 use std::sync::Arc;
 
@@ -12,14 +12,14 @@ pub fn cryptography() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// At least one. `file` is how an error names where `pem` came from.
+/// Parses the certificates in `pem`, and fails if there are none. `file` names the source in the error.
 pub fn certificates(pem: &str, file: &str) -> Result<Vec<CertificateDer<'static>>> {
     let all = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>().ok();
     all.filter(|all| !all.is_empty()).ok_or_else(|| Error::new(format!("{file} holds no certificate in PEM")))
 }
 
 pub fn private_key(pem: &str, file: &str) -> Result<PrivateKeyDer<'static>> {
-    // The parser's own errors can quote a line of the file.
+    // Discard the parser's error, which can quote a line of the key file.
     PrivateKeyDer::from_pem_slice(pem.as_bytes())
         .map_err(|_| Error::new(format!("{file} holds no unencrypted private key in PEM")))
 }

@@ -12,10 +12,11 @@ mod generated {
 /// The schema as an encoded `FileDescriptorSet`, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
-/// The rule of a request that the proxy only passes on. No response is logged for it.
+/// The `rule` that is logged for a request that the proxy forwards as a plain connection. Such a request has no
+/// `http_response` event.
 pub const PLAIN_CONNECTION: &str = "net.connect or the run's own socket";
 
-/// Lists the kinds once, so that the compiler notices when the schema gains one.
+/// Generates the names of the event kinds from one list. The `match` fails to compile when the schema gains a kind.
 macro_rules! kinds {
     ($($variant:ident => $name:literal,)*) => {
         impl event::Kind {
@@ -75,27 +76,28 @@ kinds! {
 }
 
 impl CallEnded {
-    /// Whether the call was taken from its run's budget. A pipeline that passes on a step's refusal was.
+    /// Whether the call was charged to its run's budget. Only a call that was itself refused is free, so a pipeline
+    /// that fails with a step's refusal is charged.
     pub fn was_charged(&self) -> bool {
         !self.denial.as_ref().is_some_and(|denial| denial.operation == "call" && denial.target == self.verb)
     }
 }
 
 impl ModelCall {
-    /// What it took of the budget.
+    /// Returns the tokens that were charged to the budget for this call.
     pub fn tokens(&self) -> u64 {
         self.input_tokens.saturating_add(self.output_tokens)
     }
 }
 
-/// A time of the schema in RFC 3339, in UTC, with a fixed number of `decimals` so that it sorts as text.
+/// Formats a timestamp as RFC 3339 in UTC, with a fixed number of `decimals` so that it sorts as text.
 pub fn rfc3339(unix_nano: i64, decimals: usize) -> String {
-    // A timestamp spans far more years than 64 bits of nanoseconds do.
+    // This cannot fail, because `Timestamp` covers a far wider range than 64 bits of nanoseconds.
     let time = jiff::Timestamp::from_nanosecond(unix_nano.into()).unwrap_or_default();
     format!("{time:.decimals$}")
 }
 
-/// The schema writes a time that has not come about as 0, and JSON as null.
+/// Serializes a timestamp as RFC 3339, or as null if it is 0, which the schema uses for "not set".
 #[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
 fn serialize_time<S: serde::Serializer>(unix_nano: &i64, serializer: S) -> Result<S::Ok, S::Error> {
     serde::Serialize::serialize(&(*unix_nano != 0).then(|| rfc3339(*unix_nano, 9)), serializer)

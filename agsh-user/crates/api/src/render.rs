@@ -1,4 +1,4 @@
-//! Events as lines, for programs and for people.
+//! Formats events and their parts as text for people.
 
 use agsh_base::text;
 
@@ -16,7 +16,7 @@ pub fn text(event: &Event) -> String {
     text::printable(line.trim_end_matches(' '))
 }
 
-/// A command line, with quotes around each argument whose bounds would not be clear without them.
+/// Formats a command line, quoting each argument whose boundaries would otherwise be unclear.
 pub fn command(argv: &[String]) -> String {
     if argv.is_empty() {
         return "(verbs only)".into();
@@ -24,7 +24,8 @@ pub fn command(argv: &[String]) -> String {
     argv.iter().map(|argument| quoted(argument)).collect::<Vec<_>>().join(" ")
 }
 
-/// Quotes a name that a run chose, where it could otherwise pass for more of the line.
+/// Quotes a name that a run chose if it is empty or contains whitespace or a quote, so that it cannot pass for other
+/// parts of the line.
 fn quoted(name: &str) -> String {
     if name.is_empty() || name.contains(|c: char| c.is_whitespace() || c == '"') {
         format!("\"{}\"", name.replace('\\', "\\\\").replace('"', "\\\""))
@@ -33,7 +34,7 @@ fn quoted(name: &str) -> String {
     }
 }
 
-/// What happened, in a few words. It holds a run's text as it came.
+/// Summarizes an event in a few words. Text from the run is not escaped, so the caller must make the result printable.
 pub fn details(event: &Event, kind: &Kind) -> String {
     match kind {
         Kind::ServiceStarted(service) => format!("agsh {}", service.version),
@@ -153,7 +154,7 @@ fn model_call(call: &proto::ModelCall) -> String {
     format!("{}{which}: {}", quoted(&call.model), outcome(call.denial.as_ref(), &call.error, &tokens))
 }
 
-/// When a trigger fires.
+/// Describes when a trigger fires.
 pub fn occasion(trigger: &proto::Trigger) -> String {
     let when = trigger.when.clone().unwrap_or_default();
     let matches = when.matches.iter().map(|(field, pattern)| format!("{field}={pattern}"));
@@ -188,12 +189,12 @@ pub fn pruning(pruned: &proto::LogPruned) -> String {
     parts.join("; ")
 }
 
-/// How the log names a user, or one of their identities.
+/// Returns `USER`, or `USER/IDENTITY` for one of a user's identities.
 pub fn holder(user: &str, identity: &str) -> String {
     if identity.is_empty() { user.into() } else { format!("{user}/{identity}") }
 }
 
-/// One end of a message.
+/// Names the sender or the recipient of a message.
 pub fn party(user: &str, run_id: &str) -> String {
     if run_id.is_empty() { user.into() } else { format!("{user}'s run {run_id}") }
 }
@@ -221,10 +222,11 @@ fn kernel_decision(process: Option<&Process>, operation: &str, action: &str, tar
     format!("{who} {what} {} ({rule})", quoted(target))
 }
 
+/// The error for a reply that the proxy withholds because it matches a secret that is too short to be distinctive.
 pub const WITHHELD: &str = "the reply has the text of a short secret, which may be ordinary data, so agsh can neither \
                         mask it nor pass it on. Use a longer secret, or an HTTP verb, whose result says what was masked";
 
-/// What a person or an agent is told of a reply that had a secret in it.
+/// Returns the notice for a user or an agent that a reply contained a secret.
 pub fn scrubbing_notice(response: &HttpResponse) -> String {
     let what = if response.error == WITHHELD {
         WITHHELD

@@ -1,24 +1,24 @@
-//! How large a result may be for the client that gets it.
+//! The size limit of a verb's result, which depends on the MCP client.
 
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// About 14,000 tokens of code, which is under what most clients take from one call.
+/// The default and largest limit. It is about 14,000 tokens of code, which most clients accept from one call.
 const MAX_BYTES: usize = 48 << 10;
-/// In less, a result's fields could not each have a share.
+/// The smallest limit. With less, there would not be enough space for each of a result's fields.
 const MIN_BYTES: usize = 8 << 10;
 
-/// Clients that cut a smaller result themselves, by the name that they give. They drop its middle and keep its
-/// offsets, so the model would never see that part.
+/// Limits for clients that truncate results below the default, by the name that they report. They remove the middle of
+/// a result but keep its offsets, so the model would never see that part.
 const CLIENTS: [(&str, usize); 2] = [
-    // Its limit for a model that it does not know. For its own models it is four times that.
+    // This is Codex's limit for an unknown model. For its own models, the limit is four times as high.
     ("codex-mcp-client", 10_000),
-    // It cuts at 40,000 characters, and may wrap the text first.
+    // Gemini CLI truncates at 40,000 characters, and may wrap the text first.
     ("gemini-cli-mcp-client", 39_000),
 ];
 
-/// The most bytes of a result's JSON, with all that agsh adds to it.
+/// The maximum size in bytes of a result's JSON, including everything that agsh adds.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(try_from = "usize")]
 pub struct ResultLimit(usize);

@@ -1,8 +1,11 @@
-//! What an event has as its rule where no line of a manifest decided.
+//! The values of an event's `rule` for decisions that no line of a manifest made.
 
-/// For a denial that no manifest could lift.
+/// The rule of a denial that no manifest can override.
 pub const BUILT_IN: &str = "built into agsh";
-/// For a decision by the table, if the path was too long to report or there was no time.
+/// The rule of a decision by the kernel's table that the broker did not explain, because the path was too long to
+/// report or the time for explaining had run out.
 pub const NOT_LOOKED_UP: &str = "not looked up";
+/// The rule of a connection to a socket on which the run itself listens.
 pub const OWN_SOCKET: &str = "the run's own socket";
+/// The rule of a connection to an address that the lookup of a declared name returned.
 pub const BY_NAME: &str = "admitted by the lookup of a declared name";

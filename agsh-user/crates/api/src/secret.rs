@@ -1,4 +1,5 @@
-//! One stored secret, and the checks on it. The command line makes the same checks as the broker, before it asks for the value.
+//! A stored secret and its validation. The command line runs the same checks as the broker, before it prompts for the
+//! value.
 
 use std::collections::BTreeSet;
 
@@ -12,17 +13,17 @@ use serde::{Deserialize, Serialize};
 use crate::http::drop_hop_by_hop;
 use crate::proto;
 
-/// A shorter spelling would turn up by chance. It is also the least that a secret may be.
+/// The minimum length of a secret, and of an encoding of one that is scrubbed. Shorter strings would match by chance.
 pub const MIN_BYTES: usize = 4;
 
-/// What servers allow a header.
+/// The maximum length of a secret, which is the usual limit of servers on a header.
 pub const MAX_VALUE_BYTES: usize = 8 << 10;
 
 const MAX_ORIGINS: usize = 32;
 
 const MAX_FIELD_BYTES: usize = 256;
 
-/// It has no `Debug`, so that no message can quote it.
+/// A secret, with where and how it is sent. It does not implement `Debug`, so that no message can print it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Secret {
     pub origins: Vec<Origin>,
@@ -47,7 +48,8 @@ pub enum Source {
     Credential(String),
 }
 
-/// A value as it came from a file or a pipe, without the line ending that those add. No error quotes it.
+/// Validates a value read from a file or a pipe, and strips any BOM and trailing line ending. Errors never quote the
+/// value.
 pub fn check_value(input: &[u8]) -> Result<&str, String> {
     let text = str::from_utf8(input).map_err(|_| "the value is not UTF-8 text")?;
     let value = text.trim_start_matches('\u{feff}').trim_end_matches(['\n', '\r']);

@@ -1,24 +1,24 @@
-//! Splits a stream of server-sent events, within a bound and with each event's bytes as they came.
+//! Splits a stream of server-sent events. It limits each event's size and preserves its original bytes.
 
-/// A whole answer can come as one event.
+/// The size limit of one event. It is large because a model's whole answer can arrive as one event.
 const MAX_EVENT_BYTES: usize = 4 << 20;
 
 #[derive(Debug, PartialEq)]
 pub struct Event {
     pub raw: Vec<u8>,
-    /// Empty for a comment.
+    /// The event's `data` lines, joined by newlines. Empty for a comment.
     pub data: String,
 }
 
 #[derive(Default)]
 pub struct Splitter {
     raw: Vec<u8>,
-    /// Where the line that has not ended yet begins.
+    /// The offset in `raw` of the current, unfinished line.
     line: usize,
 }
 
 impl Splitter {
-    /// The events that `bytes` complete.
+    /// Adds `bytes`, and returns the events that they complete.
     pub fn push(&mut self, bytes: &[u8]) -> Result<Vec<Event>, String> {
         let mut events = Vec::new();
         for piece in bytes.split_inclusive(|&byte| byte == b'\n') {

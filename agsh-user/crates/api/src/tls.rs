@@ -1,4 +1,4 @@
-//! The server's side of TLS, for the doors that listen on TCP.
+//! Server-side TLS for agsh's TCP listeners.
 
 use std::sync::Arc;
 
@@ -13,10 +13,11 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::pem;
 
+/// The ALPN protocol name that gRPC uses.
 pub const GRPC: &str = "h2";
 
-/// From the contents of `--tls-cert` and `--tls-key`. `protocol` is its name in ALPN. Only gRPC's clients are asked for
-/// a certificate, since a browser would ask its user.
+/// Builds an acceptor from the contents of `--tls-cert` and `--tls-key`. `protocol` is the ALPN name. Only gRPC clients
+/// are asked for a certificate, since a browser would prompt its user.
 pub fn acceptor(certificates: &str, key: &str, protocol: &str) -> Result<TlsAcceptor> {
     let (chain, key) =
         (pem::certificates(certificates, "the file of --tls-cert")?, pem::private_key(key, "the file of --tls-key")?);
@@ -34,8 +35,8 @@ pub fn acceptor(certificates: &str, key: &str, protocol: &str) -> Result<TlsAcce
     Ok(Arc::new(config).into())
 }
 
-/// Checks only that a client holds the key of the certificate that it shows. The broker knows certificates one by
-/// one, as it does tokens, so no authority is trusted.
+/// Accepts any client certificate whose private key the client holds. No CA is trusted: the broker looks up each
+/// certificate by its fingerprint, as it does a token.
 #[derive(Debug)]
 struct AnyCertificate(WebPkiSupportedAlgorithms);
 

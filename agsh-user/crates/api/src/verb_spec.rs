@@ -17,7 +17,7 @@ pub struct VerbSpec {
     pub destructive: bool,
     pub idempotent: bool,
     pub open_world: bool,
-    /// Its result may be an image or a sound.
+    /// Whether the verb's result may be an image or audio.
     #[serde(default)]
     pub gives_media: bool,
 }

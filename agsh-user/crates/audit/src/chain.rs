@@ -1,4 +1,4 @@
-//! The hash chain: how it grows, and how it is checked.
+//! Extends and verifies the log's hash chain.
 
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{Event, LogPruned, VerifyResponse};
@@ -10,11 +10,12 @@ use rusqlite::{Connection, OptionalExtension as _, Row};
 use crate::error::Error;
 use crate::schema::IS_RARE;
 
-/// A check lets go of the database this often, because a reader keeps the write-ahead file from being reused.
+/// Verification starts a new read transaction after this many rows, because an open reader keeps SQLite from reusing
+/// the WAL.
 const ROWS_PER_READ: i64 = 1024;
 const ROWS: &str = "SELECT seq, body, hash, run_id, uid, kind FROM events";
 
-/// The end of a chain. The default is that of an empty one.
+/// The sequence number and hash of a chain's last event. The default is the head of an empty chain.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Head {
     pub seq: i64,
@@ -35,18 +36,18 @@ impl Head {
         self.seq.saturating_add(1)
     }
 
-    /// The head once an event with these stored bytes follows.
+    /// Returns the head after appending an event whose stored bytes are `body`.
     pub(crate) fn extended_by(&self, body: &[u8]) -> Self {
         Self { seq: self.next_seq(), hash: sha256(&[&self.hash, body]) }
     }
 }
 
-/// The latest step of retention, or the default if there has been none.
+/// Returns the latest `log_pruned` event, or the default if the log has never been pruned.
 pub(crate) fn last_pruning(db: &Connection) -> rusqlite::Result<LogPruned> {
     Ok(find_last_pruning(db)?.1)
 }
 
-/// With its own number.
+/// Like [`last_pruning`], but also returns the event's own sequence number.
 fn find_last_pruning(db: &Connection) -> rusqlite::Result<(u64, LogPruned)> {
     let mut select = db.prepare_cached(&format!(
         "SELECT body FROM events INDEXED BY events_by_kind WHERE {IS_RARE} AND kind = 'log_pruned' ORDER BY seq DESC LIMIT 1"
@@ -58,7 +59,7 @@ fn find_last_pruning(db: &Connection) -> rusqlite::Result<(u64, LogPruned)> {
     })
 }
 
-/// A digest of every column of the rows up to `through` that are `wanted`, in hex.
+/// Returns the SHA-256, in hex, of every column of the rows up to `through` whose sequence numbers are `wanted`.
 pub(crate) fn digest(db: &Connection, through: i64, wanted: impl Fn(i64) -> bool) -> rusqlite::Result<String> {
     let mut select = db.prepare_cached(&format!("{ROWS} WHERE seq <= ? ORDER BY seq"))?;
     let (mut rows, mut digest) = (select.query([through])?, Sha256::default());
@@ -66,7 +67,7 @@ pub(crate) fn digest(db: &Connection, through: i64, wanted: impl Fn(i64) -> bool
         for column in if wanted(row.get(0)?) { 0..row.as_ref().column_count() } else { 0..0 } {
             let value = row.get_ref(column)?;
             let bytes = value.as_bytes().unwrap_or_default();
-            // A number stands for itself, and bytes follow their length.
+            // An integer is hashed as its value, and a text or blob as its length followed by its bytes.
             digest.update(&value.as_i64().map_or(bytes.len() as u64, i64::cast_unsigned).to_be_bytes());
             digest.update(bytes);
         }
@@ -74,11 +75,11 @@ pub(crate) fn digest(db: &Connection, through: i64, wanted: impl Fn(i64) -> bool
     Ok(hex::encode(digest.finish()))
 }
 
-/// What is wrong, and with which event.
+/// The sequence number of a bad event and a description of what is wrong, if anything is.
 type Problem = Option<(i64, String)>;
 
-/// Checks every event from where retention left the chain to the head that the store records at the start of the
-/// check, or to `until`. The chain must pass through `expected`.
+/// Verifies the chain from the last pruning up to `until`, or else up to the head that is stored when verification
+/// starts. The chain must pass through `expected`.
 pub(crate) fn verify(db: &Connection, expected: Option<Head>, until: Option<i64>) -> Result<VerifyResponse, Error> {
     let mut check = Verifier {
         db,
@@ -99,9 +100,10 @@ pub(crate) fn verify(db: &Connection, expected: Option<Head>, until: Option<i64>
     let found = found.map(|(seq, what)| (seq.cast_unsigned(), format!("event {seq} {what}")));
     let (base, seq, (pruning_seq, pruning)) =
         (check.base.cast_unsigned(), check.verified.seq.cast_unsigned(), check.pruning);
-    // Dropping a broken part does not mend the log.
+    // A problem found in events that were then pruned still counts.
     let problem = (!pruning.problem.is_empty()).then_some((pruning.broken_seq, pruning.problem)).or(found);
-    // Whoever can write the log can add such a step, to excuse what they changed before it. Only a later head has it in.
+    // Anyone who can write the log can append a `log_pruned` event to hide changes before it. Only an expected head
+    // from that event or later proves that the pruning is genuine.
     if let Some(seq) =
         expected.map(|head| head.seq.cast_unsigned()).filter(|&seq| problem.is_none() && seq < pruning_seq)
     {
@@ -120,16 +122,18 @@ pub(crate) fn verify(db: &Connection, expected: Option<Head>, until: Option<i64>
 
 struct Verifier<'a> {
     db: &'a Connection,
-    /// Until it has been met.
+    /// The head that the chain must pass through. Cleared once it has been reached.
     expected: Option<Head>,
     until: Option<i64>,
-    /// The event after which the check began, and the one that it has got to.
+    /// The sequence number after which verification began.
     base: i64,
+    /// The last event that has been verified.
     verified: Head,
-    /// The step of retention that it began from, with its number.
+    /// The `log_pruned` event that verification began from, with its sequence number.
     pruning: (u64, LogPruned),
-    /// The last row, and what the store says that the last event is.
+    /// The sequence number of the last row in the table.
     last: i64,
+    /// The head according to the `head` table, if that is readable.
     recorded: Option<Head>,
 }
 
@@ -137,7 +141,7 @@ impl Verifier<'_> {
     fn first_problem(&mut self) -> rusqlite::Result<Problem> {
         let mut has_begun = false;
         loop {
-            // Retention goes on meanwhile, and may overtake the check.
+            // Retention runs concurrently. If it prunes past the verified head, start again from the new beginning.
             let _snapshot = self.db.unchecked_transaction()?;
             let pruning = find_last_pruning(self.db)?;
             if !std::mem::replace(&mut has_begun, true) || pruning.1.through_seq.cast_signed() > self.verified.seq {
@@ -157,7 +161,7 @@ impl Verifier<'_> {
     }
 
     fn begin(&mut self) -> rusqlite::Result<Problem> {
-        // In one snapshot, or an event that is being added would look like one past the head.
+        // Read both in one snapshot, or a concurrent append would look like an event past the head.
         self.last = self.db.query_row("SELECT coalesce(max(seq), 0) FROM events", [], |row| row.get(0))?;
         self.recorded = match Head::load(self.db) {
             Err(cause) if cause.sqlite_error().is_some() => return Err(cause),
@@ -169,7 +173,7 @@ impl Verifier<'_> {
         }
         self.base = pruned.through_seq.cast_signed();
         self.verified.seq = self.base;
-        // If this is no hash, the next event does not follow from it.
+        // An invalid hash needs no error here, because the next event then fails to verify.
         let _ = hex::decode_to_slice(&pruned.through_hash, &mut self.verified.hash);
         if digest(self.db, self.base, |_| true)? != pruned.spared_sha256 {
             return Ok(Some((
@@ -223,7 +227,7 @@ impl Verifier<'_> {
     }
 }
 
-/// The head after `row`, or what is wrong with the event that should follow `head`.
+/// Verifies that `row` follows `head`. Returns the new head, or what is wrong with the event.
 fn verify_row(head: &Head, row: &Row<'_>) -> rusqlite::Result<Result<Head, String>> {
     let seq: i64 = row.get("seq")?;
     if seq != head.next_seq() {
@@ -240,8 +244,8 @@ fn verify_row(head: &Head, row: &Row<'_>) -> rusqlite::Result<Result<Head, Strin
     if row.get_ref("hash")? != ValueRef::Blob(&next.hash) {
         return Ok(Err("was edited: its hash does not follow from its bytes and the event before".into()));
     }
-    // The columns are outside the hash, and a change to one would hide the event from a filtered read.
-    // A kind that only a later version knows has no name to compare.
+    // These columns are not hashed, and editing one would hide the event from filtered reads. A kind from a later
+    // version of agsh has no name to compare.
     let columns = [
         Some(("run_id", ValueRef::from(event.run_id.as_str()))),
         Some(("uid", ValueRef::Integer(event.uid.into()))),

@@ -1,4 +1,4 @@
-//! Counts of what has been logged since the broker started, for metrics. Each label has few values.
+//! Counters of what has been logged since the broker started, for metrics. Every label has low cardinality.
 
 use std::collections::BTreeMap;
 
@@ -6,22 +6,22 @@ use agsh_api::proto::Event;
 use agsh_api::proto::event::Kind;
 use agsh_policy::verbs;
 
-/// The upper bounds of the histogram of calls' durations.
+/// The upper bounds of the buckets in the histogram of call durations.
 pub const BUCKET_MILLIS: [u64; 7] = [1, 10, 100, 1000, 10_000, 60_000, 600_000];
 
 #[derive(Clone, Default)]
 pub struct Counts {
-    /// By kind.
+    /// The number of events of each kind.
     pub events: BTreeMap<&'static str, u64>,
-    /// By verb and outcome.
+    /// The number of calls for each verb and outcome.
     pub calls: BTreeMap<(&'static str, String), u64>,
     /// How many calls took at most each of [`BUCKET_MILLIS`].
     pub calls_within: [u64; BUCKET_MILLIS.len()],
     pub call_nanos: u64,
-    /// By operation, without the quiet ones.
+    /// The number of denials for each operation, excluding quiet ones.
     pub denials: BTreeMap<String, u64>,
     pub lost: u64,
-    /// By exporter.
+    /// For each exporter, the number of events that were pruned before it exported them.
     pub pruned_unexported: BTreeMap<String, u64>,
     pub write_failures: u64,
     /// Why calls and new runs cannot be logged now, if they cannot.
@@ -37,14 +37,15 @@ impl Counts {
         let mut denial = None;
         match kind {
             Kind::CallEnded(call) => {
-                // An agent can call any name.
+                // An agent can call any name, so unknown verbs share one label.
                 let verb = verbs::names().find(|verb| *verb == call.verb).unwrap_or("unknown");
                 *self.calls.entry((verb, call.outcome.clone())).or_default() += 1;
                 self.call_nanos = self.call_nanos.saturating_add(call.duration_nanos);
                 for (count, millis) in self.calls_within.iter_mut().zip(BUCKET_MILLIS) {
                     *count += u64::from(call.duration_nanos <= millis * 1_000_000);
                 }
-                // The others have an event of their own too, but in the Landlock tier.
+                // Count only denials that have no event of their own: those of the call itself, and in the Landlock
+                // tier all but those of HTTP requests.
                 denial = call.denial.as_ref().filter(|it| it.operation == "call" || event.enforcement == "landlock");
                 denial = denial.filter(|it| it.operation != "http");
             }

@@ -1,4 +1,4 @@
-//! The disk that the log is on: how much room it has, and the reserve that is kept for when it has none.
+//! Measures free space on the log's disk, and keeps a reserve for when the disk fills up.
 
 use std::fs::File;
 use std::io;
@@ -8,18 +8,18 @@ use std::path::{Path, PathBuf};
 use nix::fcntl::posix_fallocate;
 use nix::sys::statvfs::statvfs;
 
-/// Enough for a step of retention, and for the ends of thousands of calls and runs.
+/// The size of the reserve. It is enough for one pruning, and for the end events of thousands of calls and runs.
 const RESERVE_BYTES: u64 = 8 << 20;
-/// On a small disk the reserve is this fraction of it.
+/// On a small disk, the reserve is the disk's size divided by this.
 const RESERVE_FRACTION: u64 = 16;
-/// The reserve is allocated in pieces, so that a part of it can be had.
+/// The reserve is allocated in chunks of this size, so that a nearly full disk still gets a partial reserve.
 const CHUNK_BYTES: u64 = 256 << 10;
-/// A disk is low with less than a tenth free, unless that is more than this.
+/// A disk is low on space if less than a tenth of it is free, and also less than this.
 const LOW_BYTES: u64 = 1 << 30;
 
 #[derive(Clone, Copy)]
 pub struct Space {
-    /// What the broker's user may still take.
+    /// The bytes available to the broker's unprivileged user.
     pub free_bytes: u64,
     pub total_bytes: u64,
 }
@@ -41,13 +41,14 @@ impl Space {
         self.free_bytes < self.low_bytes()
     }
 
-    /// Well above [`Self::is_low`], so that a disk which hovers there is not warned of again and again.
+    /// Whether free space is well above the threshold of [`Self::is_low`]. The hysteresis prevents repeated warnings
+    /// about a disk that hovers near the threshold.
     pub fn is_ample(self) -> bool {
         self.free_bytes >= self.low_bytes() / 2 * 3
     }
 }
 
-/// A file beside the log that only takes up room, and is emptied when the disk is full.
+/// A ballast file next to the log. It is truncated to free space when the disk is full.
 pub(crate) struct Reserve {
     path: PathBuf,
     bytes: u64,
@@ -63,7 +64,7 @@ impl Reserve {
         self.bytes
     }
 
-    /// Takes as much of the reserve as there is room for. It is an error if that is not all.
+    /// Allocates as much of the reserve as fits, and fails if that is not all of it.
     pub(crate) fn fill(&self) -> io::Result<()> {
         let file = File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&self.path)?;
         let mut held = file.metadata()?.len();
@@ -74,7 +75,7 @@ impl Reserve {
         Ok(())
     }
 
-    /// Takes all of the reserve if that leaves room to work in, and otherwise none.
+    /// Allocates the whole reserve if that still leaves some space free, and otherwise nothing. Returns whether it did.
     pub(crate) fn refill(&self) -> bool {
         let directory = self.path.parent().unwrap_or(&self.path);
         if Space::around(directory).is_ok_and(|space| space.free_bytes < self.bytes + self.bytes / 4) {

@@ -25,7 +25,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the stored data is at fault, so that trying again will not help.
+    /// Whether the stored data is corrupt, in which case retrying will not help.
     pub fn is_damage(&self) -> bool {
         match self {
             Self::Read(cause) => cause.sqlite_error_code() == Some(rusqlite::ErrorCode::DatabaseCorrupt),

@@ -1,4 +1,4 @@
-//! Reads the log in order while retention cuts it, and says what was cut before it could be read.
+//! Reads the log in order while retention prunes it, and reports events that were pruned before they could be read.
 
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{Event, EventsMissed};
@@ -10,11 +10,12 @@ use crate::log::{Filter, Log};
 #[derive(Clone)]
 pub struct Follower {
     filter: Filter,
-    /// Until its first read. A reader that asks for the log from its start misses nothing that was cut before it came.
+    /// Whether to ignore what was pruned before the first read, as a reader from the log's start does. The first read
+    /// clears it.
     starts_at_oldest_kept: bool,
-    /// What was cut up to here was either not asked for, or has been told.
+    /// Pruned events up to this number were either not requested or have been reported.
     accounted_through: u64,
-    /// The first event that it could not read, until that is told.
+    /// The first event that was pruned before it could be read, until that gap has been reported.
     missed_from: Option<u64>,
 }
 
@@ -23,7 +24,7 @@ impl Follower {
         Self { starts_at_oldest_kept: filter.from_seq <= 1, accounted_through: 0, missed_from: None, filter }
     }
 
-    /// One that is not told of what was cut before its first read.
+    /// Creates a follower that does not report events pruned before its first read.
     pub fn from_oldest_kept(filter: Filter) -> Self {
         Self { starts_at_oldest_kept: true, ..Self::new(filter) }
     }
@@ -32,19 +33,20 @@ impl Follower {
         self.filter.from_seq > through && self.missed_from.is_none()
     }
 
-    /// Goes on after an event that cannot be read.
+    /// Skips past the event `seq`, which cannot be read.
     pub fn pass_over(&mut self, seq: u64) {
         self.filter.from_seq = seq.saturating_add(1);
     }
 
-    /// As [`Log::page`]. An `events_missed` stands for those that retention has dropped, after the few that it spared.
+    /// Like [`Log::page`], but reports pruned events as one `events_missed`. It comes after any events in the pruned
+    /// range that retention kept.
     pub fn page(&mut self, log: &Log, through: u64) -> Result<Vec<Event>, Error> {
         if std::mem::take(&mut self.starts_at_oldest_kept) {
             self.accounted_through = log.last_pruning()?.through_seq;
         }
         let (from_seq, mut moved) = (self.filter.from_seq, self.filter.clone());
         let page = log.page(&mut moved, through)?;
-        // Asked after the read, so that no cut can have come between the question and the read.
+        // Check for pruning after the read. A check before it would miss a pruning that happens in between.
         let unaccounted = self.missed_from.unwrap_or(from_seq.max(self.accounted_through + 1));
         let pruned_through = if unaccounted <= log.prune_watermark() { log.last_pruning()?.through_seq } else { 0 };
         if unaccounted > pruned_through {

@@ -1,8 +1,8 @@
-//! What the writer must know of each kind of event.
+//! Classifies events by how the writer must treat them.
 
 use agsh_api::proto::event::Kind;
 
-/// Whether the event gives someone rights. It must be on the disk before they take effect.
+/// Whether the event grants someone rights. Such an event must be synced to disk before the rights take effect.
 pub(crate) fn grants_rights(kind: &Kind) -> bool {
     match kind {
         Kind::RequestChanged(change) => change.request.as_ref().is_some_and(|request| request.status == "approved"),
@@ -19,8 +19,8 @@ pub(crate) fn grants_rights(kind: &Kind) -> bool {
     }
 }
 
-/// Whether the event may be written into the reserve of a full disk. Those that may record the end of something, or
-/// the state of the log, so no run can cause many.
+/// Whether the event may use the reserve of a full disk. These events record the end of something or the state of the
+/// log, so no run can cause many of them.
 pub(crate) fn may_use_reserve(kind: &Kind) -> bool {
     match kind {
         Kind::RequestChanged(change) => {

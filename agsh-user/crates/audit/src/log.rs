@@ -25,18 +25,19 @@ use crate::schema::{COMMON_KINDS, IS_RARE, LAYOUT};
 use crate::sqlite;
 use crate::writer::{Capacity, Change, Mark, STARTS_WITH, Store, Writer};
 
-/// A page ends at this many events, or with the event that takes it past this size. A client that has
-/// stopped reading holds one.
+/// The most events in a page.
 const PAGE_EVENTS: usize = 256;
+/// A page also ends with the event that takes it to this size. A stalled client keeps one page in memory.
 const PAGE_BYTES: usize = 64 << 10;
-/// Connections kept between reads; each has its own cache and descriptors.
+/// The most idle read connections in the pool. Each has its own page cache and fds.
 const IDLE_READERS: usize = 4;
-/// How soon a write that must not be lost is tried again.
+/// The interval between attempts at a write that must not be lost.
 pub const RETRY: Duration = Duration::from_secs(1);
-/// How long a caller waits for a disk that does not answer. Its events may still be written later.
+/// How long an append waits for an unresponsive disk. Its events may still be written after the timeout.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 const TOO_SLOW: Error = Error::Slow { seconds: WRITE_TIMEOUT.as_secs() };
-/// How long a commit waits for others to share its sync. That leaves the disk most of a second for it.
+/// How long a sync is delayed, so that several commits can share it. Commits must be synced within a second, and this
+/// leaves most of that to the disk.
 const SYNC_DELAY: Duration = Duration::from_millis(400);
 
 /// Which events to read. The default is all.
@@ -56,21 +57,22 @@ impl Filter {
     }
 }
 
-/// Takes out of events what the log must not hold.
+/// Removes from events anything that must not be logged.
 pub trait Redact: Send + Sync {
     fn redact(&self, events: &mut [Event]);
 }
 
-/// The log. Its methods that are not `async` block on the disk.
+/// A handle to the log. Methods that are not `async` may block on disk I/O.
 #[derive(Clone)]
 pub struct Log(Arc<Shared>, Option<Arc<dyn Redact>>);
 
 struct Shared {
     path: PathBuf,
     open_reader: fn(&Path) -> rusqlite::Result<Connection>,
-    /// No step of retention has gone further. It is raised before a step is committed.
+    /// An upper bound on the sequence numbers that have been pruned. It is raised before each pruning is committed.
     prune_watermark: AtomicU64,
-    // Dropped before the writer, since only a last connection that can write folds the write-ahead file in.
+    // Declared before `writer` so that it is dropped first. SQLite checkpoints the WAL on close only if the last
+    // connection is writable.
     readers: Mutex<Vec<Connection>>,
     writer: Writer,
     committed: watch::Receiver<u64>,
@@ -78,8 +80,8 @@ struct Shared {
 }
 
 impl Log {
-    /// Opens the log at `path`, or starts one there. Any other file is refused and left as it is. On a disk that is too
-    /// full for anything else, it is opened only for reading.
+    /// Opens the log at `path`, or creates it. A file that is not a log is refused and left untouched. If the disk is
+    /// too full for writing, the log is opened read-only.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let failed = |cause: &dyn std::error::Error| LAYOUT.failure(path, cause);
         let reserve = Reserve::beside(path);
@@ -99,12 +101,12 @@ impl Log {
         Ok(Self(Arc::new(shared), None))
     }
 
-    /// The same log, with every event going through `redactor` before it is hashed or stored.
+    /// Returns a handle that passes every event through `redactor` before it is hashed or stored.
     pub fn redacted_by(self, redactor: Arc<dyn Redact>) -> Self {
         Self(self.0, Some(redactor))
     }
 
-    /// Makes events and marks ready for [`Self::commit`].
+    /// Redacts `events`, and bundles them with `marks` for [`Self::commit`].
     pub fn change(&self, mut events: Vec<Event>, marks: Vec<Mark>) -> Arc<Change> {
         if let Some(redactor) = &self.1 {
             redactor.redact(&mut events);
@@ -112,18 +114,18 @@ impl Log {
         Change::of(events, marks).into()
     }
 
-    /// Adds all of `events` in a row, or none, and returns once they are committed. Each gets its sequence
-    /// number, and the present as its time if it has none.
+    /// Appends `events` consecutively and atomically, and returns once they are committed. Each gets a sequence number,
+    /// and the current time if it has none.
     pub async fn append(&self, events: Vec<Event>) -> Result<(), Error> {
         self.append_with(events, Vec::new()).await
     }
 
-    /// [`Self::append`], and in the same transaction sets or deletes marks.
+    /// Like [`Self::append`], but also sets or deletes marks in the same transaction.
     pub async fn append_with(&self, events: Vec<Event>, marks: Vec<Mark>) -> Result<(), Error> {
         tokio::time::timeout(WRITE_TIMEOUT, self.commit(&self.change(events, marks))).await.unwrap_or(Err(TOO_SLOW))
     }
 
-    /// Waits for as long as the disk takes. After an error nothing was written, so it can be tried again.
+    /// Commits `change`, with no timeout. After an error nothing has been written, so the call can be retried.
     pub async fn commit(&self, change: &Arc<Change>) -> Result<(), Error> {
         // Checked here, so that one caller's bad event cannot fail the transaction that it shares with others.
         for event in change.events() {
@@ -135,7 +137,7 @@ impl Log {
         self.0.writer.append(Arc::clone(change)).await
     }
 
-    /// [`Self::append_with`], tried until it is done.
+    /// Like [`Self::append_with`], but retries until it succeeds.
     pub async fn append_with_retry(&self, events: Vec<Event>, marks: Vec<Mark>) {
         self.commit_with_retry(&self.change(events, marks)).await;
     }
@@ -146,7 +148,8 @@ impl Log {
         }
     }
 
-    /// For what has happened, whether or not it can be logged now. After an error it is logged once it can be.
+    /// Appends an event for something that has already happened. If the write fails or times out, this returns the
+    /// error and keeps retrying in the background.
     pub async fn append_eventually(&self, event: Event) -> Result<(), Error> {
         let event = Event { time_unix_nano: clock::now_unix_nano(), ..event };
         let change = self.change(vec![event], Vec::new());
@@ -164,15 +167,16 @@ impl Log {
         appended
     }
 
-    /// Returns once all that is committed would outlast a power cut.
+    /// Syncs the log, so that everything committed so far survives a power failure.
     pub fn sync(&self) -> std::io::Result<()> {
-        // SQLite syncs whatever it moves on from this file. It holds no lock on it, which closing it would drop.
+        // Syncing the WAL is enough, since SQLite syncs what it checkpoints. Opening the WAL here is safe: SQLite holds
+        // no POSIX lock on it that closing our fd would release.
         let mut wal = self.0.path.clone().into_os_string();
         wal.push("-wal");
         std::fs::File::open(wal)?.sync_data()
     }
 
-    /// Syncs each commit within a second, for as long as the future lasts.
+    /// Syncs every commit within a second, until the future is dropped.
     pub async fn keep_synced(self) {
         let (mut committed, mut has_failed) = (self.committed(), false);
         loop {
@@ -194,7 +198,7 @@ impl Log {
         Space::around(&self.0.path)
     }
 
-    /// Frees what idle readers have cached.
+    /// Frees the page caches of idle read connections.
     pub fn release_memory(&self) {
         for db in lock(&self.0.readers).iter() {
             let _ = db.execute_batch("PRAGMA shrink_memory");
@@ -205,7 +209,7 @@ impl Log {
         self.0.prune_watermark.load(Ordering::SeqCst)
     }
 
-    /// Whether calls and new runs cannot be logged now.
+    /// Whether the log is currently unable to record calls and new runs.
     pub fn is_unwritable(&self) -> bool {
         lock(&self.0.counts).write_error.is_some()
     }
@@ -214,23 +218,24 @@ impl Log {
         lock(&self.0.counts).clone()
     }
 
-    /// The pages of the file that are in use. Those that retention frees are used again.
+    /// Returns the size of the database pages that are in use. Pages freed by retention are reused, and not counted.
     pub fn bytes(&self) -> Result<u64, Error> {
         let sql = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
         self.with_reader(|db| Ok(db.prepare_cached(sql)?.query_row([], |row| row.get::<_, i64>(0))?.cast_unsigned()))
     }
 
-    /// The latest step of retention, or the default if there has been none.
+    /// Returns the latest `log_pruned` event, or the default if the log has never been pruned.
     pub fn last_pruning(&self) -> Result<LogPruned, Error> {
         self.with_reader(|db| Ok(chain::last_pruning(db)?))
     }
 
-    /// Fills in what lets the rest be verified once the events up to `through_seq`, but for those `spared`, are gone.
-    /// They are checked a last time, so that dropping them cannot hide an edit.
+    /// Fills in the hashes in `pruned` that keep the log verifiable after the events up to `through_seq`, except for
+    /// `spared`, are deleted. Those events are verified one last time, so that pruning cannot hide an edit.
     pub fn attest(&self, pruned: &mut LogPruned, spared: &BTreeSet<u64>) -> Result<(), Error> {
         let (db, through) = ((self.0.open_reader)(&self.0.path)?, pruned.through_seq.cast_signed());
         let report = chain::verify(&db, None, Some(through))?;
-        // A step that drops only what an earlier one spared leaves the chain's start where it is.
+        // The row is already gone if this pruning deletes only events that an earlier one spared. The chain's start
+        // then stays the same.
         let stored = db.query_row("SELECT hash FROM events WHERE seq = ?", [through], |row| row.get::<_, Vec<u8>>(0));
         stored.optional()?.inspect(|hash| pruned.through_hash = hex::encode(hash));
         (pruned.problem, pruned.broken_seq) = (report.problem, report.broken_seq);
@@ -238,7 +243,7 @@ impl Log {
         Ok(())
     }
 
-    /// Drops those events, and logs that in the same transaction.
+    /// Deletes the events up to `pruned.through_seq`, except for `spared`, and logs `pruned` in the same transaction.
     pub async fn prune(&self, pruned: LogPruned, spared: BTreeSet<u64>) -> Result<(), Error> {
         let through = pruned.through_seq;
         self.0.prune_watermark.fetch_max(through, Ordering::SeqCst);
@@ -246,7 +251,7 @@ impl Log {
         self.0.writer.append(Change::of(events, Vec::new()).with_pruning(through, spared).into()).await
     }
 
-    /// The sequence number of the last event committed, now and as it changes.
+    /// Returns a watch on the sequence number of the last committed event.
     pub fn committed(&self) -> watch::Receiver<u64> {
         self.0.committed.clone()
     }
@@ -256,8 +261,8 @@ impl Log {
         Ok(self.marks(name)?.remove("").unwrap_or(0))
     }
 
-    /// The marks whose names start with `prefix`, by the rest of their names. If their table is damaged there are none,
-    /// and since nothing can be logged either, nothing is logged twice.
+    /// Returns the marks whose names start with `prefix`, keyed by the rest of the name. A corrupt table reads as
+    /// empty. That cannot cause duplicate events, because nothing can be logged then either.
     pub fn marks(&self, prefix: &str) -> Result<BTreeMap<String, u64>, Error> {
         let marks = self.with_reader(|db| {
             let sql = format!("SELECT substr(name, length(?1) + 1), value FROM marks WHERE {STARTS_WITH}");
@@ -288,11 +293,12 @@ impl Log {
         Ok(events)
     }
 
-    /// A page of the events up to `through` that pass `cursor`, which is moved past all that was looked at.
-    /// `through` must be committed already, or events would be passed over.
+    /// Returns one page of the events up to `through` that match `cursor`, and advances `cursor` past all that were
+    /// scanned. `through` must already be committed, or events would be skipped.
     pub fn page(&self, cursor: &mut Filter, through: u64) -> Result<Vec<Event>, Error> {
         let (sql, values) = query(cursor, through);
-        // Without a filter the page's length is known, and growing would copy and wipe it several times.
+        // Without a filter the page's length is known. Preallocate it, since the broker's allocator would copy and wipe
+        // the vector each time that it grows.
         let ahead = usize::try_from(through.saturating_sub(cursor.from_seq)).unwrap_or(usize::MAX);
         let most = if cursor.run_id.is_none() && cursor.kinds.is_empty() { ahead.min(PAGE_EVENTS - 1) + 1 } else { 0 };
         self.with_reader(|db| {
@@ -304,7 +310,7 @@ impl Log {
                     Ok(Some(row)) => row,
                     Ok(None) => break,
                     Err(error) if error.is_damage() && !events.is_empty() => return Ok(events),
-                    // A page of the file is damaged. Without a filter, the event that it hides is the next one.
+                    // A database page is corrupt. Without a filter, the unreadable event must be the next one.
                     Err(error) if error.is_damage() && cursor.takes_all() => {
                         return Err(Error::Damaged { seq: cursor.from_seq });
                     }
@@ -313,7 +319,7 @@ impl Log {
                 let event = match decode(row) {
                     Ok(event) => event,
                     Err(error) if events.is_empty() => return Err(error),
-                    // The sound events go out first, and the next page fails.
+                    // Return the good events first. The next call reports the error.
                     Err(_) => return Ok(events),
                 };
                 cursor.from_seq = event.seq + 1;
@@ -328,8 +334,8 @@ impl Log {
         })
     }
 
-    /// Shows `visit` the events up to `through` that pass `filter`, newest first, until it returns false. A damaged
-    /// event is an error only for a reader of its own run, so that it does not hide the other runs from a list.
+    /// Calls `visit` on the events up to `through` that match `filter`, newest first, until it returns false. A corrupt
+    /// event is an error only if `filter` names a run, so that one bad event does not break a list of all runs.
     pub fn backwards(&self, filter: &Filter, through: u64, mut visit: impl FnMut(Event) -> bool) -> Result<(), Error> {
         let (sql, values) = query(filter, through);
         self.with_reader(|db| {
@@ -359,11 +365,11 @@ impl Log {
         Ok(last)
     }
 
-    /// Checks the whole chain, and names the first event that was edited, removed or moved. `expected` is the
-    /// number and hash of one that it must have.
+    /// Verifies the whole chain, and reports the first event that was edited, removed or moved. `expected` is the
+    /// sequence number and hash of an event that the chain must contain.
     pub fn verify(&self, expected: Option<(u64, [u8; 32])>) -> Result<VerifyResponse, Error> {
         let expected = expected.map(|(seq, hash)| Head { seq: i64::try_from(seq).unwrap_or(i64::MAX), hash });
-        // A new connection has no cached pages, which would hide an edit made to the file without SQLite.
+        // Use a new connection, because cached pages would hide an edit that was made to the file without SQLite.
         chain::verify(&(self.0.open_reader)(&self.0.path)?, expected, None)
     }
 
@@ -380,7 +386,8 @@ impl Log {
     }
 }
 
-/// Even to open the log takes a little room, for the index of its write-ahead file.
+/// Opens the database. Even that needs a little disk space, for the WAL index, so on a full disk this releases the
+/// reserve and, failing that, opens the log read-only.
 fn open_store(path: &Path, reserve: &Reserve) -> Result<(Connection, Capacity), sqlite::Error> {
     let cause = match sqlite::open(path, &LAYOUT) {
         Err(sqlite::Error::NoRoom { .. }) => "its disk is full or failing".to_owned(),
@@ -388,7 +395,7 @@ fn open_store(path: &Path, reserve: &Reserve) -> Result<(Connection, Capacity), 
     };
     reserve.release();
     match sqlite::open(path, &LAYOUT) {
-        // Others may have taken the reserve's room at once, or the file system may keep it for root.
+        // Another process may have taken the freed space at once, or the file system may reserve it for root.
         Err(sqlite::Error::NoRoom { .. }) if path.metadata().is_ok_and(|file| file.len() > 0) => {
             let db = sqlite::open_reader_on_full_disk(path).map_err(|cause| LAYOUT.failure(path, &cause))?;
             sqlite::check_format(&db, path, &LAYOUT)?;
@@ -399,8 +406,8 @@ fn open_store(path: &Path, reserve: &Reserve) -> Result<(Connection, Capacity), 
 }
 
 fn query(filter: &Filter, through: u64) -> (String, Vec<Value>) {
-    // With no statistics, SQLite cannot know that a run is far narrower than a kind, and a kind than a user.
-    // With several kinds, their index would have each page sort all the rest of the log.
+    // Choose the index explicitly. Without statistics, SQLite cannot know that a run is far more selective than a kind,
+    // and a kind than a user. With several kinds, their index would make each page sort the rest of the log.
     let source = match (&filter.run_id, filter.kinds.as_slice()) {
         (Some(_), _) => "INDEXED BY events_by_run WHERE".into(),
         (None, [kind]) if !COMMON_KINDS.contains(&kind.as_str()) => {
@@ -431,7 +438,8 @@ fn query(filter: &Filter, through: u64) -> (String, Vec<Value>) {
 fn decode(row: &Row<'_>) -> Result<Event, Error> {
     let seq = row.get::<_, i64>(0)?.cast_unsigned();
     let event = row.get_ref(1)?.as_blob().ok().and_then(|body| Event::decode(body).ok());
-    // Readers resume from an event's own number, so one that differs from its row's would skip or repeat.
+    // Readers resume from an event's own sequence number, so one that differs from its row's would make them skip or
+    // repeat events.
     let event = event.filter(|event| event.seq == seq).ok_or(Error::Damaged { seq })?;
     let hash = row.get_ref(2)?.as_blob().map_err(|_| Error::Damaged { seq })?;
     Ok(Event { hash: to_hex(hash), ..event })

@@ -2,13 +2,13 @@
 
 use crate::sqlite::Layout;
 
-/// Most events are of these kinds, so an index of them would spare no reader much, and cost each commit a page.
+/// The most frequent kinds of event. Indexing them would help readers little, and would cost each commit another page.
 pub(crate) const COMMON_KINDS: [&str; 3] = ["call_started", "call_ended", "kernel_allowed"];
-/// SQLite uses the index of kinds only for a query that has these very terms. For `NOT IN`, it would build a temporary
-/// table of the three on each insert.
+/// The condition of the partial index `events_by_kind`. SQLite uses that index only for a query with exactly these
+/// terms. With `NOT IN`, it would build a temporary table on every insert.
 pub(crate) const IS_RARE: &str = "kind != 'call_started' AND kind != 'call_ended' AND kind != 'kernel_allowed'";
 
-/// Calls wait for each commit, so the log does not wait for the disk.
+/// The log's layout. Verb calls wait for each commit, so commits do not wait for an fsync.
 pub(crate) const LAYOUT: Layout = Layout { what: "log", tag: *b"agsh", format: 1, schema: SCHEMA, is_careful: false };
 
 const SCHEMA: &str = "

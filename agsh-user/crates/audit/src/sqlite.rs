@@ -1,4 +1,4 @@
-//! The broker's SQLite files. Each says what it is and which format it has, and any other file is left alone.
+//! Opens the broker's SQLite databases. Each records its type and format version, and any other file is left untouched.
 
 use std::fs::{OpenOptions, Permissions};
 use std::io::ErrorKind;
@@ -11,25 +11,27 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 const MODE: u32 = 0o600;
-/// Only a tool from outside can hold the lock. Callers wait on the store, so they are refused after this long.
+/// How long to wait for the database's lock, which only an outside tool can hold. Callers are blocked meanwhile, so the
+/// wait is short.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
-/// A commit copies each page that it touches to the write-ahead file, and most add one small row to each of four.
+/// Pages are small because a commit copies each page that it touches to the WAL, and most commits add one small row to
+/// each of four pages.
 const PAGE_BYTES: i64 = 1024;
-/// At this size the write-ahead file is folded in, which waits for the disk.
+/// The WAL size that triggers a checkpoint, which waits for the disk.
 const WAL_BYTES: i64 = 4 << 20;
-/// What the write-ahead file shrinks back to after a burst.
+/// The size to which the WAL is truncated after a burst of writes.
 const WAL_BYTES_KEPT: i64 = 16 << 20;
 
-/// One kind of store.
+/// Describes one type of database.
 pub struct Layout {
-    /// Its name in errors, such as "log".
+    /// The database's name in error messages, such as "log".
     pub what: &'static str,
-    /// Kept in `application_id`.
+    /// Identifies the type of database. Stored in `application_id`.
     pub tag: [u8; 4],
     /// The version of `schema`, kept in `user_version`.
     pub format: i32,
     pub schema: &'static str,
-    /// Whether each commit waits for the disk, and what is deleted is overwritten.
+    /// Whether each commit is synced to disk, and deleted data is overwritten.
     pub is_careful: bool,
 }
 
@@ -54,7 +56,7 @@ impl Layout {
     }
 }
 
-/// Opens a store for writing, and makes it if there is none.
+/// Opens a database for writing, creating it if it does not exist.
 pub fn open(path: &Path, layout: &Layout) -> Result<Connection, Error> {
     let failed = |cause: &dyn std::error::Error| layout.failure(path, cause);
     let no_space = |cause: &dyn std::error::Error| Error::NoRoom {
@@ -62,7 +64,7 @@ pub fn open(path: &Path, layout: &Layout) -> Result<Connection, Error> {
         path: path.into(),
         cause: cause.to_string(),
     };
-    // Made here, since SQLite would make it readable by all. Its side files take this file's mode.
+    // Create the file here, since SQLite would make it world-readable. The WAL and other side files inherit its mode.
     match OpenOptions::new().write(true).create_new(true).mode(MODE).open(path) {
         Err(cause) if cause.kind() == ErrorKind::StorageFull => return Err(no_space(&cause)),
         Err(cause) if cause.kind() != ErrorKind::AlreadyExists => return Err(failed(&cause)),
@@ -90,7 +92,7 @@ pub fn open(path: &Path, layout: &Layout) -> Result<Connection, Error> {
     }
 }
 
-/// For a store that [`open`] could not look at.
+/// Checks the type and format version of a database that [`open`] could not open.
 pub(crate) fn check_format(db: &Connection, path: &Path, layout: &Layout) -> Result<(), Error> {
     let &Layout { what, tag, format: known, .. } = layout;
     match identify(db).map_err(|cause| layout.failure(path, &cause))? {
@@ -100,17 +102,17 @@ pub(crate) fn check_format(db: &Connection, path: &Path, layout: &Layout) -> Res
     }
 }
 
-/// SQLite calls only some failures for want of room by that name, and the others errors of I/O.
+/// Whether `error` may mean that the disk is full. SQLite reports some such failures as plain I/O errors.
 pub(crate) fn is_out_of_space(error: &rusqlite::Error) -> bool {
     matches!(error.sqlite_error_code(), Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
 }
 
-/// A reader that writes no byte: it keeps the index of the write-ahead file in its own memory. The process must have
-/// no other kind of connection to the store.
+/// Opens a reader that writes nothing to disk, by keeping the WAL index in its own memory. The process must have no
+/// other kind of connection to the database.
 pub(crate) fn open_reader_on_full_disk(path: &Path) -> rusqlite::Result<Connection> {
     let mut index = path.as_os_str().to_owned();
     index.push("-shm");
-    // It must exist, and may be empty.
+    // SQLite needs the `-shm` file to exist, but it may be empty.
     let _ = OpenOptions::new().write(true).create_new(true).mode(MODE).open(index);
     let encoded = percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC);
     let uri = PathBuf::from(format!("file:{encoded}?readonly_shm=1"));
@@ -127,7 +129,7 @@ fn connect(path: &Path, access: OpenFlags) -> rusqlite::Result<Connection> {
     Ok(db)
 }
 
-/// The file's application id, its format, and how many tables and indexes it has.
+/// Returns the file's application id, its format version, and its number of tables and indexes.
 fn identify(db: &Connection) -> rusqlite::Result<(i32, i32, i64)> {
     db.query_row(
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
@@ -137,7 +139,7 @@ fn identify(db: &Connection) -> rusqlite::Result<(i32, i32, i64)> {
     )
 }
 
-/// Sees to it that closing `db` does not fold a write-ahead file that its owner left into the database.
+/// Returns `why`, after making sure that closing `db` will not checkpoint a WAL that the file's owner left behind.
 fn refuse(db: &Connection, path: &Path, why: Error) -> Error {
     let mut wal = path.as_os_str().to_owned();
     wal.push("-wal");
@@ -150,7 +152,7 @@ fn refuse(db: &Connection, path: &Path, why: Error) -> Error {
 
 fn prepare(db: &Connection, layout: &Layout, is_new: bool) -> rusqlite::Result<()> {
     if layout.is_careful {
-        // A write-ahead file would keep what was deleted, so this keeps SQLite's plain journal.
+        // A WAL would retain deleted data, so use SQLite's default rollback journal.
         db.pragma_update(None, "synchronous", "EXTRA")?;
         db.pragma_update(None, "secure_delete", true)?;
     } else {

@@ -1,4 +1,4 @@
-//! The one thread that writes the log. Appends that wait together share a transaction.
+//! The single thread that writes the log. Appends that are queued together are committed in one transaction.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -19,19 +19,20 @@ use crate::disk::Reserve;
 use crate::error::Error;
 use crate::{kinds, sqlite};
 
-/// Appends that may be queued, and so the most in one transaction. Further callers wait; nothing is dropped.
+/// The most queued appends, and so the most in one transaction. A full queue applies backpressure and drops nothing.
 const QUEUE_LENGTH: usize = 256;
 const REFILL_INTERVAL: Duration = Duration::from_secs(10);
 pub(super) const INSERT: &str = "INSERT INTO events (seq, run_id, uid, kind, body, hash) VALUES (?, ?, ?, ?, ?, ?)";
-/// A condition on a mark's name that can use the index. Names are ASCII.
+/// An SQL prefix match on a mark's name that can use the index. It relies on names being ASCII.
 pub(super) const STARTS_WITH: &str = "name >= ?1 AND name < ?1 || char(127)";
 
-/// A named number to set. `None` deletes every one whose name starts so.
+/// An update to a mark, which is a named integer stored with the log. `Some` sets the mark, and `None` deletes every
+/// mark whose name has this prefix.
 pub type Mark = (String, Option<u64>);
 
-/// All of it is done, or none.
+/// Events, mark updates and an optional pruning that are committed atomically.
 pub struct Change {
-    /// With no number and no hash.
+    /// The events, without sequence numbers or hashes. The writer assigns those.
     events: Vec<Event>,
     marks: Vec<Mark>,
     pruning: Option<(u64, BTreeSet<u64>)>,
@@ -46,7 +47,7 @@ impl Change {
         Self { events, marks, pruning: None }
     }
 
-    /// The events up to `through` go, but for those that are `spared`.
+    /// Makes the change also delete the events up to `through`, except for those in `spared`.
     pub(super) fn with_pruning(self, through: u64, spared: BTreeSet<u64>) -> Self {
         Self { pruning: Some((through, spared)), ..self }
     }
@@ -66,12 +67,12 @@ struct Append {
 }
 
 pub(crate) struct Writer {
-    // Dropped in this order: closing the queue is what ends the thread.
+    // The order of the fields matters: dropping the queue ends the thread, which is then joined.
     queue: mpsc::Sender<Append>,
     _thread: JoinOnDrop,
 }
 
-/// Waits for the thread, so that the database is closed by the time that the log is dropped.
+/// Joins the thread on drop, so that the database is closed once the log has been dropped.
 struct JoinOnDrop(Option<JoinHandle<()>>);
 
 impl Drop for JoinOnDrop {
@@ -84,7 +85,7 @@ impl Drop for JoinOnDrop {
 }
 
 impl Writer {
-    /// Starts the thread, which tells `committed` the last sequence number after each commit.
+    /// Starts the thread. After each commit, it sends the last sequence number to `committed`.
     pub(crate) fn start(store: Store, committed: watch::Sender<u64>) -> std::io::Result<Self> {
         let (queue, appends) = mpsc::channel(QUEUE_LENGTH);
         let thread = std::thread::Builder::new().name("log".into()).spawn(move || store.serve(appends, &committed))?;
@@ -99,22 +100,22 @@ impl Writer {
     }
 }
 
-/// Which changes the disk has room for. Where that is not all, it has the cause.
+/// Which changes the disk has space for. The strings hold the error that showed the disk to be full.
 #[derive(Clone)]
 pub(crate) enum Capacity {
     Enough,
-    /// The reserve has been released, for those that may use it.
+    /// The reserve has been released. Only events that may use the reserve are written.
     Reserve(String),
     /// The log could be opened only for reading.
     None(String),
 }
 
-/// What the thread works on.
+/// The state of the writer thread.
 pub(crate) struct Store {
     db: Connection,
     reserve: Reserve,
     capacity: Capacity,
-    /// Set while there is room to write and the reserve is not whole.
+    /// When to try again to refill the reserve. Set while the log is writable but the reserve is incomplete.
     next_refill: Option<Instant>,
     counts: Arc<Mutex<Counts>>,
 }
@@ -184,11 +185,11 @@ impl Store {
                 self.next_refill = None;
             }
             Capacity::Reserve(_) => {
-                // The pages that retention has freed are room too, though the disk does not get them back.
+                // Pages that retention has freed count as space too, although the file does not shrink.
                 let free = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size";
                 let free = self.db.query_row(free, [], |row| row.get::<_, i64>(0)).unwrap_or(0).cast_unsigned();
                 if free > self.reserve.bytes() {
-                    // The write-ahead file cannot grow, so it has to be used again from its start.
+                    // The WAL cannot grow, so checkpoint it to let SQLite reuse it from the start.
                     let _ = self.db.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()));
                     (self.capacity, self.next_refill) = (Capacity::Enough, Some(Instant::now()));
                 }
@@ -230,7 +231,7 @@ impl Store {
     }
 }
 
-/// Deletes the stretches between the events that stay.
+/// Deletes the events up to `through`, as the ranges between those in `spared`.
 fn delete_pruned(db: &Connection, through: u64, spared: &BTreeSet<u64>) -> rusqlite::Result<()> {
     let mut after = i64::MIN;
     for before in spared.iter().copied().chain([through + 1]).map(u64::cast_signed) {
@@ -242,8 +243,8 @@ fn delete_pruned(db: &Connection, through: u64, spared: &BTreeSet<u64>) -> rusql
 
 fn commit(db: &mut Connection, group: &[Append]) -> rusqlite::Result<Head> {
     let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    // The head lives only in the database, so a failed commit has nothing to undo here. It comes from its
-    // own row and not from the last event, so that writing on after a cut leaves the gap in sight.
+    // The head is kept only in the database, so a failed commit needs no rollback in memory. It is read from its own
+    // row and not from the last event, so that a truncated log still shows a gap after further appends.
     let mut head = Head::load(&transaction)?;
     for Append { change, .. } in group {
         change.pruning.iter().try_for_each(|(through, spared)| delete_pruned(&transaction, *through, spared))?;
@@ -268,7 +269,7 @@ fn insert(db: &Connection, mut head: Head, events: &[Event]) -> rusqlite::Result
     let mut insert = db.prepare_cached(INSERT)?;
     let (mut stamp, mut body) = (Event::default(), Vec::with_capacity(512));
     for event in events {
-        // One message after another reads as one with the fields of both.
+        // Concatenated protobuf messages decode as one merged message, so the event need not be cloned to stamp it.
         stamp.seq = head.next_seq().cast_unsigned();
         stamp.time_unix_nano = if event.time_unix_nano == 0 { clock::now_unix_nano() } else { 0 };
         body.clear();

@@ -1,4 +1,4 @@
-//! Finds credentials in text by their form and by what stands before them. It takes time linear in the text.
+//! Finds credentials in text by their format and by the words that precede them. It runs in linear time.
 
 use std::ops::Range;
 
@@ -12,12 +12,13 @@ use crate::urls;
 /// Words that come before the credential in an `Authorization` header.
 const SCHEMES: [&str; 4] = ["basic ", "bearer ", "digest ", "token "];
 
-/// `text` without the credentials in it.
+/// Returns `text` with each credential replaced by [`MARK`].
 pub fn hide(text: &str, source: Source) -> String {
     replace(text, find(text, source))
 }
 
-/// The words of a command without the credentials in them, nor what `more` finds. A flag's value may be the next word.
+/// Redacts a command's arguments, including the ranges that `more` finds. The arguments are searched together, since a
+/// flag's value may be the next argument.
 pub fn hide_in_command(words: &[String], more: impl Fn(&str) -> Vec<Range<usize>>) -> Vec<String> {
     let line = words.join(ARGUMENT_SEPARATOR.encode_utf8(&mut [0]));
     let found = merge([find(&line, Source::Typed), more(&line)].concat());
@@ -32,7 +33,7 @@ pub fn hide_in_command(words: &[String], more: impl Fn(&str) -> Vec<Range<usize>
     hidden
 }
 
-/// Puts one [`MARK`] in place of each stretch of `text` that `ranges` cover.
+/// Replaces each run of overlapping or adjacent `ranges` in `text` with one [`MARK`].
 pub fn replace(text: &str, ranges: Vec<Range<usize>>) -> String {
     let (mut hidden, mut done) = (String::new(), 0);
     for range in merge(ranges) {
@@ -55,7 +56,7 @@ fn merge(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
     ranges
 }
 
-/// Where `text` has credentials. The ranges may overlap.
+/// Returns the ranges of `text` that hold credentials. They may overlap.
 pub fn find(text: &str, source: Source) -> Vec<Range<usize>> {
     let mut found = [urls::find(text, source), private_keys(text)].concat();
     let (mut at, mut flags) = (0, &[][..]);
@@ -88,7 +89,7 @@ fn is_separator(c: char) -> bool {
     matches!(c, ' ' | '\t' | ARGUMENT_SEPARATOR)
 }
 
-/// From each PEM header of a private key to its footer, or to the text's end.
+/// Returns the range from each PEM private key's header to its footer, or to the end of the text if there is no footer.
 fn private_keys(text: &str) -> Vec<Range<usize>> {
     const HEADER_END: &str = "PRIVATE KEY-----";
     let mut ends = text.match_indices(HEADER_END).map(|(at, _)| at + HEADER_END.len());
@@ -100,26 +101,26 @@ fn private_keys(text: &str) -> Vec<Range<usize>> {
     .collect()
 }
 
-/// A word that may announce a credential, with all of the text on either side.
+/// A word that may introduce a credential, with all the text before and after it.
 struct Word<'a> {
     before: &'a str,
     text: &'a str,
     after: &'a str,
 }
 
-/// How far a value goes that has no quotes of its own.
+/// Where an unquoted value ends.
 #[derive(Clone, Copy)]
 enum Extent {
     Word,
-    /// To the end of the line or the argument.
+    /// At the end of the line or the argument.
     Line,
-    /// To the quote that was opened before the value's name.
+    /// At this closing quote, whose opening quote came before the value's name.
     Quote(char),
 }
 
 impl Word<'_> {
-    /// Where the credential is that this word announces, from the word's start. `flags` take a password in the
-    /// program that was last named.
+    /// Returns the range of the credential that this word introduces, relative to the word's start. `flags` are the
+    /// password flags of the most recently named program.
     fn value(&self, source: Source, flags: &[&str]) -> Option<Range<usize>> {
         if let Some(flag) = flags.iter().find(|flag| flag.len() == 2 && self.text.starts_with(**flag))
             && (self.text.len() > 2 || !self.after.starts_with(is_separator))
@@ -135,7 +136,7 @@ impl Word<'_> {
         value_in(rest, extent).map(|value| offset + value.start..offset + value.end)
     }
 
-    /// Whether an argument starts with this word, other than the script of `sh -c`.
+    /// Whether this word starts an argument, other than the script of `sh -c`.
     fn starts_argument(&self) -> bool {
         self.before.strip_suffix(ARGUMENT_SEPARATOR).is_some_and(|earlier| {
             let last = earlier.rsplit(ARGUMENT_SEPARATOR).next().unwrap_or_default();
@@ -143,7 +144,7 @@ impl Word<'_> {
         })
     }
 
-    /// What follows a flag whose value is, or holds, a credential.
+    /// If this word is a flag whose value is or contains a credential, returns the text from the credential on.
     fn after_flag(&self, flags: &[&str]) -> Option<(&str, Extent)> {
         let rest = self.after.strip_prefix(|c| is_separator(c) || c == '=')?.trim_start_matches(' ');
         let is_argument =
@@ -161,7 +162,7 @@ impl Word<'_> {
             "-H" | "--header" | "--proxy-header" if !names::is_plain_header(name) => after_colon,
             // `docker run -u 1000:1000` names a user and a group.
             "-u" | "-U" | "--user" | "--proxy-user" if name.parse::<u32>().is_err() => match after_colon {
-                // With no password, the user's name is the key.
+                // With an empty password, the user name is the API key.
                 Some((password, extent)) if end_of(password, extent) == 0 => Some((unquoted, extent)),
                 other => other,
             },
@@ -172,7 +173,8 @@ impl Word<'_> {
         }
     }
 
-    /// What follows the name of a credential in an assignment, a header, JSON or a sentence.
+    /// If this word names a credential in an assignment, a header, JSON or a sentence, returns the text from the value
+    /// on.
     fn after_name(&self, source: Source) -> Option<(&str, Extent)> {
         let spaced = self.after.strip_prefix(is_separator);
         let looks_secret =
@@ -200,7 +202,8 @@ impl Word<'_> {
                 return None;
             }
             return Some(match rest.starts_with('=') {
-                // `TOKEN= make` sets nothing, and `sh -c 'TOKEN=a make'` must still show what it runs.
+                // `TOKEN= make` has an empty value. In `sh -c 'TOKEN=a make'`, the command after the value must stay
+                // visible.
                 true if is_spaced && self.after.starts_with('=') => return None,
                 true if opening.is_some() => (value.trim_start_matches(' '), Extent::Word),
                 false if opening.is_none() && self.text.eq_ignore_ascii_case("cookie") => (value, Extent::Line),
@@ -217,14 +220,15 @@ impl Word<'_> {
     }
 }
 
-/// Whether what is assigned at the start of `text` is a call, an index or a parameter's type in a program's source.
+/// Whether the assigned value at the start of `text` looks like source code: a call, an index or a parameter's type.
 fn is_code(text: &str) -> bool {
     let after_name =
         text.trim_start_matches(' ').trim_start_matches(|c: char| c.is_ascii_alphabetic() || "_.&".contains(c));
     after_name.starts_with(['(', '[', '<', ',', ')']) || after_name.starts_with("::")
 }
 
-/// The value at the start of `text`, without its quotes or its scheme, unless it only stands for a credential.
+/// Returns the range of the value at the start of `text`, without its quotes or authentication scheme. Returns `None`
+/// for a placeholder.
 fn value_in(text: &str, extent: Extent) -> Option<Range<usize>> {
     let unescaped = text.strip_prefix('\\').unwrap_or(text);
     let opening = unescaped.chars().next().filter(|c| QUOTES.contains(c));
@@ -247,7 +251,7 @@ fn value_in(text: &str, extent: Extent) -> Option<Range<usize>> {
     }
 }
 
-/// The length of a value that a backslash and a quote end, as in JSON that is inside a quoted string.
+/// Returns the length of a value that ends at an escaped quote, as in JSON inside a quoted string.
 fn end_of_escaped(text: &str) -> usize {
     let mut last = ' ';
     let end =

@@ -1,15 +1,15 @@
-//! The words by which a credential is known: its name, its flag, or its own form.
+//! Recognizes credentials by their names, their flags and their formats.
 
 use crate::source::Source;
 
-/// A name that ends in one of these, in any case, is a password's.
+/// Suffixes, matched in any case, of names that hold a password.
 const PASSWORD_ENDINGS: [&str; 3] = ["passphrase", "passwd", "password"];
-/// The same for other credentials.
+/// Suffixes, matched in any case, of names that hold other credentials.
 const ENDINGS: [&str; 9] =
     ["accesskey", "apikey", "authorization", "cookie", "credential", "credentials", "secret", "secretkey", "token"];
-/// These count only as a whole part of a name, so that `API_KEY` is one and `monkey` is not.
+/// Suffixes that count only as a whole last part of a name, so that `API_KEY` matches and `monkey` does not.
 const LAST_PARTS: [&str; 10] = ["auth", "bearer", "key", "otp", "pass", "pat", "pin", "pwd", "sig", "signature"];
-/// How the tokens of well-known services start. `eyJ` is a JSON Web Token.
+/// The prefixes of well-known services' tokens. `eyJ` starts a JSON Web Token.
 const TOKEN_PREFIXES: [&str; 27] = [
     "AIza",
     "AKIA",
@@ -39,12 +39,12 @@ const TOKEN_PREFIXES: [&str; 27] = [
     "xoxp-",
     "ya29.",
 ];
-/// What follows the prefix of the shortest of those.
+/// The minimum length of a token after its prefix.
 const MIN_TOKEN_BYTES: usize = 16;
-/// Below this, too many ordinary names look random.
+/// The minimum length of a word that is redacted for looking random. Too many shorter names look random.
 const MIN_RANDOM_BYTES: usize = 20;
 const MIN_PASSWORD_BYTES: usize = 6;
-/// Headers whose values are kept.
+/// Headers whose values are not redacted.
 const PLAIN_HEADERS: [&str; 8] = [
     "accept",
     "accept-encoding",
@@ -81,7 +81,7 @@ pub fn is_credential_name(name: &str) -> bool {
             || LAST_PARTS.iter().any(is_last_part))
 }
 
-/// Whether a credential's name is also a word that a sentence may have before a colon.
+/// Whether a credential's name is also an ordinary word that may come before a colon in a sentence.
 pub(crate) fn is_common_word(name: &str, source: Source) -> bool {
     LAST_PARTS.contains(&name) || (source == Source::Message && ["get_secret", "secret", "token"].contains(&name))
 }
@@ -90,7 +90,8 @@ pub(crate) fn is_plain_header(name: &str) -> bool {
     PLAIN_HEADERS.iter().any(|plain| name.eq_ignore_ascii_case(plain))
 }
 
-/// The flags that take a password, if `program` has any whose names do not say so.
+/// Returns the flags of `program` that take a password although their names do not say so, or `None` for an unknown
+/// program.
 pub(crate) fn password_flags(program: &str) -> Option<&'static [&'static str]> {
     Some(match program {
         "7z" | "7za" | "login" | "mariadb" | "mongo" | "mongodump" | "mongosh" | "mysql" | "mysqladmin"
@@ -100,7 +101,7 @@ pub(crate) fn password_flags(program: &str) -> Option<&'static [&'static str]> {
         "openssl" => &["-k", "-K"],
         "redis-cli" => &["-a"],
         "sqlcmd" | "unzip" | "zip" => &["-P"],
-        // `sshpass -p PASSWORD ssh -p PORT`
+        // In `sshpass -p PASSWORD ssh -p PORT`, the second `-p` takes no password.
         "scp" | "ssh" => &[],
         _ => return None,
     })
@@ -114,8 +115,8 @@ pub(crate) fn is_token(word: &str) -> bool {
     word.len() > MIN_TOKEN_BYTES && TOKEN_PREFIXES.iter().any(|prefix| word.strip_prefix(prefix).is_some_and(is_body))
 }
 
-/// Whether `word` has a long stretch that changes between capitals, small letters and digits as often as chance
-/// would, and a name in camel case does not. A hash in hex has no capitals or no small letters.
+/// Whether `word` has a long part that switches between uppercase, lowercase and digits about as often as random text
+/// does. Camel case switches less often, and a hex hash lacks one of the two cases.
 pub(crate) fn looks_random(word: &str) -> bool {
     let class = |byte: u8| usize::from(byte.is_ascii_uppercase()) + 2 * usize::from(byte.is_ascii_lowercase());
     word.split(['_', '-', '.']).filter(|part| part.len() >= MIN_RANDOM_BYTES).any(|part| {

@@ -1,9 +1,9 @@
 //! Text that takes the place of a credential without being one.
 
-/// What the log has in place of a credential, whatever its length.
+/// The text that replaces a credential in the log, whatever the credential's length.
 pub const MARK: &str = "[redacted]";
 
-/// Whether the value at the start of `text` only stands for a credential, as a variable or a placeholder does.
+/// Whether `text` starts with a placeholder for a credential, such as a shell variable, and not with a real one.
 pub fn is_stand_in(text: &str) -> bool {
     let ends_here = |rest: &str| !rest.starts_with(|c: char| c.is_alphanumeric());
     let is_variable = |name: &str| {

@@ -1,14 +1,14 @@
 //! The kinds of text that are searched for credentials.
 
-/// What kind of text is searched. Each finds all that the one before it does, and takes more for a credential.
+/// The kind of text that is searched. Each variant is redacted more aggressively than the one before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
-    /// A rule or a URL, which `replay` and `learn` read back.
+    /// A rule or a URL. `replay` and `learn` read these back, so as little as possible is redacted.
     Name,
-    /// agsh's own words, which may quote a run's.
+    /// A message from agsh, which may quote text from a run.
     Message,
     /// A file's content, or another argument of a verb.
     Data,
-    /// A command line, a prompt, or other words of a person or an agent.
+    /// A command line, a prompt, or other text written by a person or an agent.
     Typed,
 }

@@ -7,7 +7,7 @@ use crate::names::is_credential_name;
 use crate::placeholder::is_stand_in;
 use crate::source::Source;
 
-/// What comes before the key in the URLs of services that take it in the path.
+/// The URL prefixes of services that take an API key in the path.
 const KEYED_PATHS: [&str; 5] = [
     "api.telegram.org/bot",
     "discord.com/api/webhooks/",
@@ -35,7 +35,8 @@ fn is_past_url(c: char) -> bool {
     c.is_whitespace() || c == ARGUMENT_SEPARATOR || QUOTES.contains(&c)
 }
 
-/// The user goes with the password, since a token can stand for either. SSH takes none as its user.
+/// Returns the range of a URL's user name and password. Both are redacted, since either can be a token. An SSH user
+/// name is never a token, so it is kept if there is no password.
 fn user(url: &str, is_ssh: bool) -> Option<Range<usize>> {
     let authority = &url[..url.find(['/', '?', '#']).unwrap_or(url.len())];
     if let Some(end) = authority.rfind('@') {
@@ -45,7 +46,7 @@ fn user(url: &str, is_ssh: bool) -> Option<Range<usize>> {
             _ => Some(0..end),
         };
     }
-    // What is no port is the start of a password that has a `/` in it.
+    // If the text after the colon is not a port, it is the start of a password that contains `/`.
     let (_, port) = authority.rsplit_once(':').filter(|_| !authority.starts_with('['))?;
     let is_port = port.bytes().all(|byte| byte.is_ascii_digit()) || is_stand_in(port);
     url.rfind('@').filter(|_| !is_port).map(|end| 0..end)
@@ -53,12 +54,13 @@ fn user(url: &str, is_ssh: bool) -> Option<Range<usize>> {
 
 fn key_in_path(url: &str) -> Option<Range<usize>> {
     let start = KEYED_PATHS.iter().find(|start| url.starts_with(**start))?;
-    // Telegram's key is one segment, which a method follows.
+    // Telegram's key is one path segment, and is followed by the method's name.
     let ends: &[char] = if start.ends_with('/') { &['?'] } else { &['?', '/'] };
     Some(start.len()..url[start.len()..].find(ends).map_or(url.len(), |len| start.len() + len))
 }
 
-/// Every value of the query. In a rule, which must go on matching, only those that are named as credentials.
+/// Returns the ranges of the query's values. A rule must still match after redaction, so for [`Source::Name`] only
+/// parameters that are named like credentials count.
 fn query(url: &str, source: Source) -> Vec<Range<usize>> {
     let Some(mark) = url.find('?') else { return Vec::new() };
     let (mut values, mut start) = (Vec::new(), mark + 1);

@@ -1,4 +1,4 @@
-//! A count that a run and its descendants draw on together.
+//! A budget of calls or tokens. Whatever a run spends is also charged to the budgets of its ancestors.
 
 use std::sync::{Arc, Mutex};
 
@@ -15,12 +15,13 @@ impl Budget {
         Arc::new(Self { limit, spent: Mutex::new(0), parent })
     }
 
-    /// Locks are always taken in this order, so two charges cannot wait for each other.
+    /// Returns this budget and then its ancestors. Locks are always taken in this order, so charges cannot deadlock.
     fn chain(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |budget| budget.parent.as_deref())
     }
 
-    /// Takes `amount` from this budget and all above it, or from none. The error is the limit in the way.
+    /// Charges `amount` to this budget and all its ancestors, or to none. The error is the limit that would be
+    /// exceeded.
     pub fn charge(&self, amount: u64) -> Result<(), u64> {
         let mut chain: Vec<_> = self.chain().map(|budget| (budget.limit, lock(&budget.spent))).collect();
         let short = chain.iter().find_map(|(limit, spent)| limit.filter(|&limit| spent.saturating_add(amount) > limit));
@@ -33,7 +34,7 @@ impl Budget {
         Ok(())
     }
 
-    /// Counts what has been spent already, here and above, even past a limit.
+    /// Records `amount` as already spent, in this budget and its ancestors, even if that exceeds a limit.
     pub fn restore(&self, amount: u64) {
         for budget in self.chain() {
             let mut spent = lock(&budget.spent);
@@ -41,25 +42,25 @@ impl Budget {
         }
     }
 
-    /// Gives back a charge that was an estimate, or for what was then not done.
+    /// Refunds a charge that was too high an estimate, or that was made for work that did not happen.
     pub fn refund(&self, amount: u64) {
         for mut spent in self.chain().map(|budget| lock(&budget.spent)) {
             *spent = spent.saturating_sub(amount);
         }
     }
 
-    /// The limit of which the least is left.
+    /// Returns the limit of the budget in the chain that has the least left.
     pub(crate) fn tightest(&self) -> Option<u64> {
         let limited = self.chain().filter_map(|budget| Some((budget.limit?, *lock(&budget.spent))));
         limited.min_by_key(|(limit, spent)| limit.saturating_sub(*spent)).map(|(limit, _)| limit)
     }
 
-    /// With what the descendants have spent.
+    /// Returns the amount spent, including what descendants have spent.
     pub fn spent(&self) -> u64 {
         *lock(&self.spent)
     }
 
-    /// `None` if nothing limits it.
+    /// Returns how much can still be charged, or `None` if no budget in the chain has a limit.
     pub fn left(&self) -> Option<u64> {
         self.chain().filter_map(|budget| Some(budget.limit?.saturating_sub(*lock(&budget.spent)))).min()
     }

@@ -1,4 +1,4 @@
-//! A run's own CA. Only that run trusts it, and its key never leaves the broker.
+//! The per-run CA with which the proxy intercepts TLS. Only that run trusts it, and its key never leaves the broker.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -20,9 +20,9 @@ use rustls::pki_types::PrivatePkcs8KeyDer;
 
 use crate::shared;
 
-/// Certificates kept for a run. A wildcard rule could otherwise have them pile up.
+/// The most server certificates cached for a run. A wildcard rule would otherwise let the cache grow without bound.
 const MAX_HOSTS: usize = 64;
-/// The longest `limits.wall_time`.
+/// Certificates must be valid for at least this long, which is the largest allowed `limits.wall_time`.
 const VALID_YEARS: i32 = 10;
 
 pub(crate) struct RunCa {
@@ -34,7 +34,7 @@ fn key_file(home: &Home, run: RunId) -> PathBuf {
     shared::ca_key_directory(home).join(format!("{run}.key"))
 }
 
-/// Valid from yesterday, for clocks that step back.
+/// Returns the parameters common to all certificates. Validity starts yesterday, in case the clock is set back.
 fn parameters(name: String, hosts: Vec<String>) -> Result<CertificateParams> {
     let yesterday =
         jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date().yesterday().context("cannot tell the date")?;
@@ -48,8 +48,8 @@ fn parameters(name: String, hosts: Vec<String>) -> Result<CertificateParams> {
 }
 
 impl RunCa {
-    /// Takes over the run's CA from an earlier broker, or makes it, and the file in which the run finds it
-    /// beside `roots`.
+    /// Loads the run's CA key if an earlier broker stored one. Otherwise creates the CA and writes the run's trust
+    /// file, which holds the CA's certificate followed by `roots`.
     pub(crate) fn open(home: &Home, run: RunId, roots: &str) -> Result<Self> {
         let mut parameters = parameters(format!("agsh run {run}"), Vec::new())?;
         parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -76,6 +76,7 @@ impl RunCa {
         }
     }
 
+    /// Returns a TLS server configuration with a certificate for `host` that this CA has signed.
     pub(crate) fn server_config_for(&self, host: &Endpoint) -> Result<Arc<ServerConfig>> {
         let mut servers = lock(&self.servers);
         if let Some(server) = servers.get(host) {

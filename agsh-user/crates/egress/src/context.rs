@@ -1,4 +1,5 @@
-//! One run's share of egress: its limits, its CA, and its line to the broker.
+//! The state shared by all parts of one run's egress: its rate limits, its settings, its cancellation, and its access
+//! to the broker.
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -22,36 +23,37 @@ use crate::request::{Fault, Via};
 use crate::secrets::Vault;
 use crate::shared::Egress;
 
-/// Lookups and requests of one run, each second. It bounds how fast a run can fill the log's disk.
+/// The most lookups and requests that a run may make per second. This bounds how fast a run can fill the log's disk.
 const MAX_RATE: u64 = 2000;
-/// Requests of one run that are under way. Package managers make up to a hundred.
+/// The most concurrent lookups and requests of a run. Package managers make up to a hundred.
 const MAX_REQUESTS: u32 = 256;
 
-/// How long the end of a run waits for its last responses to be logged.
+/// How long closing waits for the run's last responses to be logged.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 const LOG_UNWRITABLE: &str = "cannot go on, because the log cannot be written";
 
-/// What an outlet needs of the broker.
+/// The services that a run's egress needs from the broker.
 #[tonic::async_trait]
 pub trait Owner: Send + Sync {
-    /// What the run holds now, unless it has ended.
+    /// Returns the evaluator for the run's current rights, or `None` if the run has ended.
     fn evaluator(&self) -> Option<Arc<Evaluator>>;
 
+    /// Returns the run's budget of model tokens, or `None` if the run has ended.
     fn tokens(&self) -> Option<Arc<Budget>>;
 
     async fn log(&self, kind: Kind) -> Result<(), Error>;
 
-    /// The denial as an event has it. With `notify`, commands that are running hear of it too.
+    /// Converts `decision` into the denial of an event. With `notify`, also reports it to the run's active commands.
     fn denial(&self, action: &str, decision: Decision, notify: bool) -> Denial;
 
-    /// Tells the commands that are running that a reply was changed or withheld.
+    /// Reports to the run's active commands that a reply was masked or withheld.
     fn report_scrubbing(&self, notice: String);
 
-    /// Returns once the kernel has the addresses.
+    /// Lets the run connect to the addresses that a declared name resolved to. Returns once the kernel allows them.
     async fn admit(&self, admit: Admit);
 
-    /// Has the run's worker connect, so that the cage decides.
+    /// Has the run's worker make the connection, so that the sandbox's rules apply to it.
     async fn connect(&self, addresses: Vec<SocketAddr>) -> Result<TcpStream, Fault>;
 }
 
@@ -62,14 +64,16 @@ pub(crate) struct RunContext {
     pub(super) uid: u32,
     pub(super) tier: Tier,
     pub(super) gateway: Option<Gateway>,
+    /// Cancelled when the run ends.
     closed: CancellationToken,
     settings: OnceLock<Result<EgressSettings, String>>,
     requests: Arc<Semaphore>,
-    /// A second since boot, and how much was asked in it.
+    /// The current second since boot, and the number of lookups and requests made in it.
     rate: Mutex<(u64, u64)>,
-    /// Refusals for being over a limit that are not yet counted in the log.
+    /// The number of rate-limit refusals that have not been logged yet.
     unlogged_refusals: AtomicU64,
-    /// Shared by the events that are being written.
+    /// Each log write in progress holds a read guard, so that closing can wait for all of them by taking the write
+    /// guard.
     writes: Arc<RwLock<()>>,
     log_is_failing: AtomicBool,
 }
@@ -93,7 +97,7 @@ impl RunContext {
         }
     }
 
-    /// Stops all that the run has under way, and returns once that is in the log.
+    /// Cancels the run's lookups and requests, and waits up to [`CLOSE_TIMEOUT`] for their events to be logged.
     pub(crate) async fn close(self: &Arc<Self>) {
         self.closed.cancel();
         let stopped = async { (self.requests.acquire_many(MAX_REQUESTS).await, self.writes.write().await) };
@@ -101,12 +105,12 @@ impl RunContext {
         self.log_refusals().await;
     }
 
-    /// Runs `work` until it ends or the run does.
+    /// Spawns `work` as a task that is cancelled when the run ends.
     pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(self.closed.clone().run_until_cancelled_owned(work));
     }
 
-    /// Ends `work` if the run ends first.
+    /// Awaits `work`, but cancels it and fails if the run ends first.
     pub(super) async fn while_open<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
         self.closed.run_until_cancelled(work).await.unwrap_or_else(|| Err(Fault::run_ended()))
     }
@@ -115,7 +119,7 @@ impl RunContext {
         self.backend.evaluator().filter(|_| !self.closed.is_cancelled()).ok_or_else(Fault::run_ended)
     }
 
-    /// As they were when the run first needed them.
+    /// Returns the host's egress settings. They are loaded on first use and stay fixed for the rest of the run.
     pub(super) fn settings(&self) -> Result<&EgressSettings, Error> {
         let load = || Host::load(&self.egress.home).map(|host| host.egress).map_err(|error| error.to_string());
         self.settings
@@ -124,12 +128,12 @@ impl RunContext {
             .map_err(|error| Error::new(format!("the host's settings are unusable: {error}")))
     }
 
-    /// The secrets of the run's user.
+    /// Returns the current secrets of the run's user.
     pub(crate) fn vault(&self) -> Result<Arc<Vault>, Error> {
         self.egress.secrets.of(self.uid)
     }
 
-    /// The event is written whether or not anyone waits for that.
+    /// Logs an event in a task of its own, so the write completes even if the returned future is dropped.
     pub(super) fn log(self: &Arc<Self>, kind: Kind) -> impl Future<Output = Result<(), Error>> + use<> {
         let (run, permit) = (Arc::clone(self), Arc::clone(&self.writes).try_read_owned());
         let written = tokio::spawn(async move {
@@ -141,7 +145,8 @@ impl RunContext {
         async { written.await.context(LOG_UNWRITABLE)?.context(LOG_UNWRITABLE) }
     }
 
-    /// For a step whose event can only follow it. The refusal is logged in turn, which shows when the log is back.
+    /// Fails if the last log write failed. Call this before an action whose event can only be written afterwards. The
+    /// caller logs the refusal, and that write detects when the log works again.
     pub(super) fn check_log(&self) -> Result<(), Fault> {
         if self.log_is_failing.load(Ordering::Relaxed) {
             Err(Fault::Failed(format!("cannot {LOG_UNWRITABLE}")))
@@ -150,7 +155,8 @@ impl RunContext {
         }
     }
 
-    /// Takes one lookup or request from the run's allowance, until the permit is dropped.
+    /// Counts one lookup or request against the run's rate limit, and holds a concurrency slot until the permit is
+    /// dropped. Refusals are not logged singly, but summed into one `events_lost` a second.
     pub(super) fn acquire_permit(self: &Arc<Self>) -> Result<OwnedSemaphorePermit, Fault> {
         let (second, mut rate) = (clock::since_boot().as_secs(), lock(&self.rate));
         *rate = (second, if rate.0 == second { rate.1 + 1 } else { 1 });
@@ -176,7 +182,7 @@ impl RunContext {
         }
     }
 
-    /// The parts of an event that say what went wrong.
+    /// Returns the `denial` and `error` fields of the event for `fault`. Only one of them is set.
     pub(super) fn explain(&self, fault: &Fault, action: &str, via: Via) -> (Option<Denial>, String) {
         match fault {
             Fault::Denied(decision) => {

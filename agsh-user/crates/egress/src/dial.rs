@@ -1,4 +1,4 @@
-//! Connects to a server: at an address that was checked, or through the site's own proxy.
+//! Connects to a server, either directly at an address that the policy has checked, or through the site's proxy.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -24,25 +24,28 @@ use crate::eager::EagerReader;
 use crate::request::{Body, Fault, Via};
 use crate::resolver::{LOCALHOST, LookupEvent, Resolver};
 
-/// Of each connection, in each direction. It also bounds the headers of a request or a reply.
+/// The buffer size of a connection in each direction. It also limits the size of a request's or a reply's headers.
 pub(crate) const BUFFER_BYTES: usize = 128 << 10;
-/// For a connection, TLS included.
+/// The time allowed for connecting, including the TLS handshake.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long an address has before the next is tried as well, as RFC 8305 advises.
+/// The delay before the next address is tried in parallel, as RFC 8305 (Happy Eyeballs) recommends.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 trait Io: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Io for T {}
 
+/// How a request reaches its server.
 pub(super) enum Route {
+    /// Over the connection that was kept alive from the client's previous request.
     Reuse,
     Direct(Vec<SocketAddr>),
     SiteProxy(Url),
 }
 
-/// Keeps a connection open. Without one, a server that never ends its reply cannot keep it open either.
+/// Keeps a connection open. Dropping the last guard closes the connection, even if the server never ends its reply.
 pub(super) type ConnectionGuard = Arc<Driver>;
 
+/// The task that performs a connection's I/O. It is aborted on drop.
 pub(super) struct Driver(tokio::task::AbortHandle);
 
 impl Drop for Driver {
@@ -56,9 +59,10 @@ pub(super) struct Connection {
     driver: ConnectionGuard,
 }
 
+/// An open connection to a server.
 pub(super) struct Upstream {
     pub connection: Connection,
-    /// The server's, or the site proxy's.
+    /// The address of the server, or of the site's proxy.
     pub address: SocketAddr,
     origin: Origin,
     is_direct: bool,
@@ -90,7 +94,8 @@ pub(crate) struct Connector {
 }
 
 impl Connector {
-    /// Resolves the host once, so that the addresses that are checked are those that are dialled.
+    /// Chooses how to reach `origin`. The host is resolved only here, so the addresses that are checked are the ones
+    /// that are dialled, and DNS rebinding cannot change them.
     pub(super) async fn route(
         &self,
         evaluator: &Evaluator,
@@ -118,7 +123,7 @@ impl Connector {
                 let mut lookup = LookupEvent::new(&self.run, name.to_string(), "", via);
                 lookup.event.rule = rule.cite();
                 match lookup.finish(self.resolver.query_host_resolver(name).await).await {
-                    // Behind a site's proxy, this machine often knows no outside names.
+                    // A machine behind a proxy often cannot resolve outside names, so leave that to the proxy.
                     Err(_) if proxy.is_some() => Vec::new(),
                     found => found?,
                 }
@@ -157,12 +162,13 @@ impl Connector {
             Endpoint::Address(address) => ServerName::from(*address),
         };
         let client = Arc::clone(&self.run.egress.trust.get(self.run.settings()?)?.client);
-        // rustls would ask the kernel for 4 KiB at a time.
+        // Without the buffer, rustls would read from the socket 4 KiB at a time.
         let secured = TlsConnector::from(client).connect(name, BufReader::with_capacity(BUFFER_BYTES / 2, stream));
         Ok(Box::new(EagerReader::new(secured.await.context(format_args!("cannot start TLS with {host}"))?)))
     }
 
-    /// No error here names the proxy's URL, which may hold a password.
+    /// Opens a CONNECT tunnel to `origin` through the site's proxy. No error includes the proxy's URL, which may
+    /// contain a password.
     async fn tunnel(&self, proxy: &Url, origin: &Origin) -> Result<(SocketAddr, Box<dyn Io>), Error> {
         let host = Endpoint::parse(proxy.host_str().unwrap_or_default()).map_err(Error::new)?;
         let host_and_port = format!("{host}:{}", proxy.port_or_known_default().unwrap_or_default());
@@ -202,6 +208,7 @@ impl Connector {
     }
 }
 
+/// Tries the addresses with staggered starts, and returns the first connection that succeeds.
 async fn connect(addresses: &[SocketAddr]) -> std::io::Result<(SocketAddr, Box<dyn Io>)> {
     if addresses.is_empty() {
         return Err(std::io::ErrorKind::AddrNotAvailable.into());
@@ -218,7 +225,7 @@ async fn connect(addresses: &[SocketAddr]) -> std::io::Result<(SocketAddr, Box<d
     Ok(futures_util::future::select_ok(attempts).await?.0)
 }
 
-/// The proxy through which `host` is reached. `host.toml` comes before the services' environment.
+/// Returns the site's proxy to use for `host`, if any. Settings in `host.toml` override the services' environment.
 fn site_proxy(settings: &EgressSettings, host: &Endpoint) -> Result<Option<Url>, Error> {
     let variable = |name: &str| std::env::var(name).or_else(|_| std::env::var(name.to_ascii_uppercase())).ok();
     let listed = || variable("no_proxy").map(|list| list.split(',').map(Into::into).collect());

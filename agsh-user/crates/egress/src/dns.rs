@@ -1,5 +1,5 @@
-//! The run's resolver, as its programs see it. Nothing that they send is passed on: only a declared name is
-//! looked up, by a question of the broker's own.
+//! The DNS server that a run's programs use. Their packets are never forwarded: if the name is declared in the
+//! manifest, the broker makes a query of its own.
 
 use std::net::IpAddr;
 
@@ -11,12 +11,12 @@ use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 use crate::request::{Fault, Via};
 use crate::resolver::{LOCALHOST, LookupEvent, Purpose, Resolver};
 
-/// A question, with room for a client's options.
+/// The largest query accepted. It leaves room for one question and the client's EDNS options.
 pub(crate) const MAX_QUERY_BYTES: usize = 1024;
-/// Clients then ask again well before an address stops being admitted.
+/// The longest TTL of an answer. A short TTL makes clients ask again well before their access to an address expires.
 const MAX_TTL_SECONDS: u64 = 30;
 
-/// Returns `None` for what is no query.
+/// Returns the response to a DNS packet, or `None` if the packet is not a query.
 pub(crate) async fn answer(resolver: &Resolver, packet: &[u8]) -> Option<Vec<u8>> {
     let query = Message::from_vec(packet).ok().filter(|query| query.metadata.message_type == MessageType::Query)?;
     let mut response = Message::response(query.metadata.id, query.metadata.op_code);
@@ -55,8 +55,8 @@ async fn addresses(resolver: &Resolver, question: &Query) -> Result<Vec<IpAddr>,
         _ => None,
     };
     let spelled = text::from_bytes(&labels.join(&b'.'));
-    // A dot within a label would let one name pass for another. Programs ask for the names of addresses
-    // unbidden, and do without, so that is no denial worth showing.
+    // A dot inside a label would let one name pass for another. PTR queries are treated as invalid and not as denials,
+    // because programs make them routinely and cope without an answer.
     let plain = question.query_class() == DNSClass::IN
         && record_type != RecordType::PTR
         && labels.iter().all(|label| label.is_ascii() && !label.contains(&b'.'));

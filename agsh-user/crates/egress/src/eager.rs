@@ -1,6 +1,6 @@
-//! Reads all that has arrived, and not one TLS record at a time.
+//! A stream wrapper whose reads return all the data that has arrived, where TLS would return one record at a time.
 //!
-//! Each piece of a reply costs two hand-overs between tasks and a write, so larger ones make a download quicker.
+//! Each chunk of a reply costs two hand-overs between tasks and a write, so larger chunks make downloads faster.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 pub(crate) struct EagerReader<T> {
     stream: T,
-    /// It came after some bytes, which go first.
+    /// An error that followed some data in the last read. The next read returns it.
     error: Option<io::Error>,
 }
 
@@ -75,7 +75,7 @@ mod tests {
 
     use super::*;
 
-    /// Gives each of its pieces in a read of its own.
+    /// A reader that returns one scripted result for each read.
     struct Pieces(Vec<Poll<io::Result<&'static [u8]>>>);
 
     impl AsyncRead for Pieces {

@@ -1,4 +1,5 @@
-//! The one path of an HTTP request, from a verb or from the proxy: check, log, add the secret, send.
+//! Sends an HTTP request from a verb, the proxy or the model gateway. Each is checked, logged, given its secret and
+//! then sent.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -28,7 +29,8 @@ pub(crate) struct HttpClient {
 }
 
 impl HttpClient {
-    /// `kept_alive` is the client's last connection to a server, which is used again if it fits.
+    /// Checks, logs and sends one request, and returns the scrubbed reply. `kept_alive` is the client's last connection
+    /// to a server. It is reused if it leads to the same origin, and is updated for the client's next request.
     pub(super) async fn exchange(
         &self,
         mut outgoing: Outgoing,
@@ -61,7 +63,8 @@ impl HttpClient {
                 .iter()
                 .any(|value| value.to_str().is_ok_and(|value| value.contains("gzip")));
         let is_bound = vault.has_secret_for(&origin);
-        // Elsewhere, a body that is compressed unasked is most likely an archive, which must arrive as it is.
+        // For a program, decode only if the reply is scrubbed and either the origin has a secret or gzip was requested.
+        // Any other compressed body is most likely an archive, which must arrive unchanged.
         let decodes = via != Via::Proxy || (scrubber.is_some() && (is_bound || accepts_gzip));
         let (sets_encoding, has_body) = (decodes || scrubber.is_some(), !outgoing.body.is_end_stream());
         let is_body_expected = [Method::POST, Method::PUT, Method::PATCH].contains(&outgoing.method);
@@ -80,12 +83,13 @@ impl HttpClient {
                 headers
                     .insert(ACCEPT_ENCODING, HeaderValue::from_static(if accepts_gzip { "gzip" } else { "identity" }));
             }
-            // A server that does not read a body takes it for the next request, which nobody has checked.
+            // A server that ignores the body would parse it as the next request, which has not been checked.
             if has_body && !is_body_expected {
                 headers.insert(CONNECTION, HeaderValue::from_static("close"));
             }
             if is_bound {
-                // A secret that the server has stored could otherwise be read a few bytes at a time.
+                // With range requests, a run could read a secret that the server has stored in pieces too small to be
+                // scrubbed.
                 for name in [RANGE, IF_RANGE, HeaderName::from_static("request-range")] {
                     headers.remove(name);
                 }
@@ -114,7 +118,8 @@ impl HttpClient {
         }
     }
 
-    /// `verdict` has the rule and whether a secret was added, or `None` for a connection that the cage allowed.
+    /// Logs the decision on a request, and returns the request's id. For an allowed request, `verdict` has the rule and
+    /// whether a secret was added, or `None` if the sandbox allowed it as a plain connection.
     pub(super) async fn log_request(
         &self,
         method: &Method,
@@ -136,7 +141,7 @@ impl HttpClient {
         self.run.log(Kind::HttpRequest(event)).await.map(|()| request_id)
     }
 
-    /// Logs a request to the proxy that has no URL to check.
+    /// Logs a proxy request that has no valid URL to check, and returns the fault to answer it with.
     pub(super) async fn refuse_malformed(&self, method: &Method, error: String) -> Fault {
         let logged = async {
             let _permit = self.run.acquire_permit()?;
@@ -157,7 +162,8 @@ fn request_event(method: &Method, via: Via) -> HttpRequest {
     }
 }
 
-/// An upload that goes on is no silence.
+/// Sends `request` and waits for the reply's headers. The idle timeout does not fire while the upload makes progress,
+/// which `sent` shows.
 async fn send(
     upstream: &mut Upstream,
     request: Request<Body>,

@@ -1,4 +1,4 @@
-//! A request for a verb: it follows redirects, each checked like the first, and keeps a bounded body.
+//! HTTP requests for verbs. Each redirect is checked like the first request, and the body is read up to a limit.
 
 use agsh_policy::Target;
 use bytes::Bytes;
@@ -19,7 +19,7 @@ pub struct Fetch {
     pub target: Target,
     pub headers: HeaderMap,
     pub body: Bytes,
-    /// The secret that the caller insists on.
+    /// The name of the secret to use, if the caller chose one.
     pub secret: Option<String>,
     pub follow_redirects: bool,
     pub max_body_bytes: usize,
@@ -27,12 +27,12 @@ pub struct Fetch {
 
 pub struct Fetched {
     pub status: StatusCode,
-    /// Where the redirects ended.
+    /// The final URL, after any redirects.
     pub target: Target,
     pub headers: HeaderMap,
     pub body: Vec<u8>,
     pub truncated: bool,
-    /// How often a secret was masked in the headers, the body and the redirects.
+    /// The number of times that a secret was masked, in the headers, the body and the redirects.
     pub scrubbed: u64,
 }
 
@@ -88,7 +88,7 @@ pub(crate) async fn fetch(client: &HttpClient, fetch: Fetch) -> Result<Fetched, 
         let next =
             next.map_err(|problem| Fault::Failed(format!("cannot follow the redirect from {target}: {problem}")))?;
         if next.origin != target.origin {
-            // Any header of the caller's may be a credential too.
+            // Any header that the caller set may be a credential, so send only harmless ones to the new origin.
             let kept = [ACCEPT, CONTENT_TYPE, USER_AGENT]
                 .into_iter()
                 .filter_map(|name| Some((name.clone(), headers.get(name)?.clone())));

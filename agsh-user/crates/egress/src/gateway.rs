@@ -1,4 +1,4 @@
-//! Takes what a run's programs send to its gateway, and tells DNS, TLS and HTTP apart.
+//! Accepts the traffic that a run's programs send to its gateway, and dispatches it as DNS, TLS or HTTP.
 
 use std::io;
 use std::net::SocketAddr;
@@ -18,10 +18,11 @@ use crate::proxy::{self, Proxy};
 use crate::request::CLIENT_TIMEOUT;
 use crate::resolver::Resolver;
 
-/// Connections of one run, and its questions over UDP. Further ones wait in the kernel's queue.
+/// The most TCP connections of a run that are served at once. Further ones wait in the kernel's backlog.
 const MAX_CONNECTIONS: usize = 256;
+/// The most UDP queries of a run that are served at once. Further ones wait in the socket's buffer.
 const MAX_QUESTIONS: usize = 64;
-/// After a failure to accept, which most likely means that descriptors have run out.
+/// The delay after a failure to accept or receive, which most likely means that the process is out of fds.
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Serves the gateway's TCP and UDP sockets for one run.
@@ -32,7 +33,7 @@ pub(crate) struct GatewayServer {
 }
 
 impl GatewayServer {
-    /// Serves the gateway's sockets, which the worker has lent, until the run ends.
+    /// Checks that the sockets from the worker are bound to the gateway's address, and serves them until the run ends.
     pub(crate) fn serve(self: &Arc<Self>, sockets: Vec<OwnedFd>) -> Result<()> {
         let expected = self.run.gateway.as_ref().map(|gateway| SocketAddr::V4(gateway.address));
         let check = |address: io::Result<SocketAddr>| {
@@ -76,14 +77,16 @@ impl GatewayServer {
     async fn serve_connection(self: Arc<Self>, mut connection: TcpStream) -> io::Result<()> {
         const TLS_HANDSHAKE: u8 = 0x16;
         connection.set_nodelay(true)?;
-        // It has inherited the listener's filter, which would drop a reset that the kernel sends for a closed socket.
+        // The connection inherits the listener's socket filter, which would drop the RST that the kernel sends on
+        // behalf of a closed client socket.
         let _ = SocketFilter::detach(&connection);
         let mut first = [0];
         tokio::time::timeout(CLIENT_TIMEOUT, connection.peek(&mut first)).await??;
+        /// Only the run can reach a gateway that has no password. Plain TLS and DNS cannot carry a password.
         let is_private = self.run.gateway.as_ref().is_some_and(|gateway| gateway.password.is_none());
         match first {
             [TLS_HANDSHAKE] if is_private => proxy::serve_tls(Arc::clone(&self.proxy), connection, None).await,
-            // The high byte of a DNS message's length.
+            // DNS over TCP starts with the high byte of the message's length.
             [0..=4] if is_private => loop {
                 let len = usize::from(tokio::time::timeout(CLIENT_TIMEOUT, connection.read_u16()).await??);
                 let mut query =

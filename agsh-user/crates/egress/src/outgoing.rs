@@ -11,7 +11,7 @@ use hyper::{Method, Request};
 use crate::request::{Body, Fault, Via};
 use crate::secrets::Vault;
 
-/// With one of these a server would act on another method, path or host than the one that was checked.
+/// Headers that can make a server act on a different method, path or host than the one that was checked.
 const OVERRIDES: [&str; 7] = [
     "forwarded",
     "x-forwarded-host",
@@ -25,12 +25,13 @@ const OVERRIDES: [&str; 7] = [
 /// Which secret a request is to carry.
 #[derive(Clone)]
 pub(super) enum SecretChoice {
-    /// That of the rule which allows it.
+    /// The secret of the rule that allows the request.
     ByRule,
+    /// The secret that the verb's caller named. The rule must name it too.
     Named(String),
-    /// It was redirected from another origin.
+    /// No secret, because the request was redirected from another origin.
     None,
-    /// That of a model's server, whose rule this is.
+    /// The secret of this rule, which belongs to a model server.
     OfModel(Box<HttpRule>),
 }
 
@@ -60,7 +61,7 @@ impl Outgoing {
         Fault::Denied(Box::new(Decision::of_request(self.method.as_str(), &self.target, rule, advice)))
     }
 
-    /// The rule that the request goes under, and the secret that it gets.
+    /// Checks the request against the policy. Returns the rule that allows it, and the secret to add, if any.
     pub(crate) fn authorize<'a>(
         &'a self,
         evaluator: &'a Evaluator,
@@ -77,7 +78,7 @@ impl Outgoing {
         let rules = evaluator
             .decide_http(self.method.as_str(), &self.target, &|secret| vault.origins(secret))
             .map_err(Fault::Denied)?;
-        // CGI and its heirs take `_` for `-`.
+        // CGI and its successors treat `_` in a header name as `-`.
         if let Some(name) =
             self.headers.keys().find(|name| OVERRIDES.contains(&name.as_str().replace('_', "-").as_str()))
         {
@@ -94,7 +95,7 @@ impl Outgoing {
         let has_placeholder = |secret: &str| {
             self.headers.values().any(|value| value.to_str().is_ok_and(|value| value.ends_with(&placeholder(secret))))
         };
-        // Of equals this takes the last, and the manifest's own rules come after its roles'.
+        // On a tie `max_by_key` takes the last rule, so the manifest's own rules win over those of its roles.
         let preference = |rule: &&HttpRule| match (&self.secret, rule.secret()) {
             (SecretChoice::Named(requested), Some(secret)) if requested == secret => 3,
             (SecretChoice::ByRule, Some(secret)) if vault.origins(secret).contains(origin) => {

@@ -1,5 +1,5 @@
-//! The proxy for a run's programs. It opens TLS to the hosts of `[[net.http]]`, and so sees each request.
-//! Anything else it leaves to the cage, by having the worker make the connection.
+//! The HTTP proxy for a run's programs. It intercepts TLS to the hosts of `[[net.http]]` rules, so that it can check
+//! each request. For any other host the worker makes the connection, so the sandbox's rules decide.
 
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -36,22 +36,25 @@ use crate::outgoing::{Outgoing, SecretChoice};
 use crate::request::{Body, CLIENT_TIMEOUT, Fault, Via};
 use crate::resolver::Resolver;
 
-/// How long a tunnel outlasts its client's side.
+/// How long a tunnel stays open after the client has closed its side.
 const HALF_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One client's connection.
 struct Client {
     proxy: Arc<Proxy>,
+    /// Whether the proxy has terminated TLS on this connection.
     secure: bool,
-    /// What the client asked to be connected to. It has then shown the proxy's password already.
+    /// The target of the CONNECT that opened this tunnel, if any. That CONNECT has already been authenticated.
     tunnel: Option<(Endpoint, u16)>,
     upstream: tokio::sync::Mutex<Option<Upstream>>,
-    /// Set by a CONNECT that was granted.
+    /// The tunnel to start after the current response. An allowed CONNECT sets it.
     next: Mutex<Option<(OnUpgrade, Tunnel)>>,
 }
 
 enum Tunnel {
+    /// A tunnel to the host of an HTTP rule. The proxy itself serves the requests inside it.
     Inspected(Endpoint, u16),
+    /// A tunnel whose bytes are copied to and from this connection without being parsed.
     Opaque(TcpStream),
 }
 
@@ -74,7 +77,8 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, connection: TcpStream) -> io::Resul
     }
 }
 
-/// It ends with the server's side, or a while after the client's: a server that never closes must not keep it.
+/// Copies bytes in both directions until the server closes, or until [`HALF_CLOSE_TIMEOUT`] after the client does. The
+/// timeout keeps a server that never closes from holding the tunnel open.
 async fn splice(client: impl AsyncRead + AsyncWrite, server: TcpStream) -> io::Result<()> {
     let ((mut from_client, mut to_client), (from_server, mut to_server)) =
         (tokio::io::split(client), server.into_split());
@@ -91,7 +95,8 @@ async fn splice(client: impl AsyncRead + AsyncWrite, server: TcpStream) -> io::R
     }
 }
 
-/// Without a `tunnel`, the client believes that it has reached the server itself.
+/// Terminates TLS with a certificate from the run's CA, and serves the requests inside. If `tunnel` is `None`, the
+/// client connected as if to the server itself, and SNI names the host.
 pub(crate) async fn serve_tls(
     proxy: Arc<Proxy>,
     connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
@@ -126,12 +131,12 @@ pub(crate) struct Proxy {
 
 impl Proxy {
     fn is_proxied(&self, host: &Endpoint, port: Option<u16>) -> bool {
-        // In doubt it is, and the request is then refused with the reason.
+        // If the rules or secrets are unavailable, treat the host as proxied. The request then fails with the reason.
         let (Ok(evaluator), Ok(vault)) = (self.run.evaluator(), self.run.vault()) else { return true };
         evaluator.sealed().http.iter().any(|rule| rule.is_for_host(host, port, &|secret| vault.origins(secret)))
     }
 
-    /// A connection that the run could have made by itself.
+    /// Has the worker make a connection that the run could also have made directly, and logs the attempt.
     async fn connect_for(&self, method: &Method, target: &Target) -> Result<TcpStream, Fault> {
         let _permit = self.run.acquire_permit()?;
         let Origin { host, port, .. } = &target.origin;
@@ -167,7 +172,7 @@ impl Client {
         Ok(lock(&client.next).take())
     }
 
-    /// An error hangs up on the client.
+    /// Answers one request. Returning an error closes the client's connection without a response.
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> io::Result<Response<Body>> {
         if self.is_for_gateway(&request) {
             return Ok(self.proxy.model.serve_model(request, &mut *self.upstream.lock().await).await);
@@ -183,7 +188,8 @@ impl Client {
         let mut upstream = self.upstream.lock().await;
         let was_reusable = upstream.as_ref().is_some_and(Upstream::is_open);
         match self.forward(request, &mut upstream).await {
-            // The server may have closed it as the request went out. The client knows whether to try again.
+            // The server may have closed the kept-alive connection just as the request was sent. Close the client's
+            // connection too, since only the client knows whether a retry is safe.
             Err(Fault::Failed(message)) if was_reusable && upstream.is_none() => Err(io::Error::other(message)),
             answered => Ok(answered.unwrap_or_else(|fault| fault_response(&fault))),
         }
@@ -202,7 +208,8 @@ impl Client {
         given.ct_eq(format!("agsh:{password}").as_bytes()).into()
     }
 
-    /// A request goes where its own words say, and is checked as such, whatever the connection was opened for.
+    /// Returns the URL that a request addresses. An absolute URL overrides the tunnel's target, and it is the URL that
+    /// is checked, whatever the connection was opened for.
     fn target(&self, request: &Request<Incoming>) -> Result<Target, String> {
         let (uri, scheme) = (request.uri(), if self.secure { "https" } else { "http" });
         if request.method() == Method::CONNECT {
@@ -256,7 +263,8 @@ impl Client {
         if is_proxied || secure {
             return proxy.client.exchange(outgoing, upstream).await;
         }
-        // Such as a request to the run's own server, from a program that sends everything to HTTP_PROXY.
+        // No HTTP rule covers this plain HTTP request. It may be for the run's own server, from a program that sends
+        // everything to HTTP_PROXY.
         let mut server = handshake(proxy.connect_for(&outgoing.method, &outgoing.target).await?).await?;
         let mut response =
             server.sender.send_request(outgoing.into_request()?).await.context("cannot hear from the server")?;
@@ -265,7 +273,7 @@ impl Client {
     }
 }
 
-/// git shows a plain text to its user, and curl shows any.
+/// Builds a `text/plain` response. git shows an error's body to its user only if it has that type.
 fn text_response(status: StatusCode, message: &str) -> Response<Body> {
     let body = Full::new(Bytes::from(format!("{}\n", text::printable(message))));
     let mut response = Response::new(body.map_err(Into::into).boxed());

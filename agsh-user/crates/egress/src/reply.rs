@@ -1,4 +1,4 @@
-//! Passes a server's reply on, decoded and scrubbed, in constant memory.
+//! Forwards a server's reply, decompressing it and scrubbing secrets from it in constant memory.
 
 use std::io::Write as _;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -28,12 +28,13 @@ use crate::outgoing::Outgoing;
 use crate::request::{ABANDONED, Body, BodySender, Fault, Via};
 use crate::scrub::{Found, Scrubber, Stream};
 
-/// Says how often a secret was masked, in a reply where that is known before its body is passed on.
+/// The response header that says how many secrets were masked. It is set if any were found before the headers are sent.
 const SCRUBBED: &str = "agsh-scrubbed";
-/// A body that is announced to be no longer is read before its headers are passed on, so that those can tell of it.
+/// A body with a declared length up to this is read before the headers are forwarded, so that [`SCRUBBED`] can cover
+/// it.
 const MAX_READ_AHEAD: u64 = 64 << 10;
 
-/// An extension of a reply: what has been masked in it so far.
+/// A response extension that counts the secrets masked in the reply so far.
 #[derive(Clone, Default)]
 pub(super) struct Scrubbed(Arc<Mutex<Found>>);
 
@@ -47,7 +48,8 @@ impl Scrubbed {
     }
 }
 
-/// What has become of a request that was sent. However it ends, that is logged once.
+/// Tracks a request from when it is sent until its reply ends. It logs exactly one `http_response` event, on drop if
+/// not before.
 pub(super) struct RequestTracker {
     pub event: HttpResponse,
     pub sent: Arc<AtomicU64>,
@@ -56,7 +58,7 @@ pub(super) struct RequestTracker {
     scrubbed: Scrubbed,
     via: Via,
     started: Instant,
-    /// Held until it is over.
+    /// The request's concurrency slot. `None` once the event has been submitted.
     permit: Option<OwnedSemaphorePermit>,
 }
 
@@ -111,7 +113,7 @@ impl RequestTracker {
         async { logged.await.unwrap_or_else(|error| tracing::error!("{error}")) }
     }
 
-    /// An error can quote what the server sent.
+    /// Logs the failure and returns it. The message is scrubbed first, because it can quote what the server sent.
     pub(crate) async fn fail(&mut self, mut fault: Fault) -> Fault {
         if let (Some(scrubber), Fault::Failed(message)) = (&self.scrubber, &mut fault)
             && message != WITHHELD
@@ -136,7 +138,7 @@ impl RequestTracker {
             Err(fault) => return Err(self.fail(fault).await),
         };
         drop_hop_by_hop(&mut headers);
-        // The status line's own words are left behind, with the extensions that hold them.
+        // Build a new response, which drops the extension that holds the server's unscrubbed reason phrase.
         let mut response = Response::new(Body::default());
         *response.status_mut() = parts.status;
         *response.headers_mut() = match self.scrub_headers(headers) {
@@ -162,7 +164,7 @@ impl RequestTracker {
                 forwarded = self.forward_body(body, decoder, &sink) => forwarded,
                 () = sink.closed() => return,
             };
-            // The last bytes wait for the event, since with them the client is done and its run may end.
+            // Log before sending the last bytes. Once the client has them it may exit, and its run may end.
             let last = match forwarded {
                 Ok(last) => Ok((self.finish("").await, Frame::data(last)).1),
                 Err(fault) => Err(self.fail(fault).await.message().into()),
@@ -170,7 +172,7 @@ impl RequestTracker {
             drop((sink.send(last).await, connection));
         });
         let (mut ahead, mut bytes) = (Vec::new(), 0);
-        // A short body can still be a long one once it is decoded.
+        // A short body can decompress to a long one, so the decoded bytes are limited too.
         while is_for_a_program
             && is_short
             && bytes <= MAX_READ_AHEAD
@@ -185,7 +187,8 @@ impl RequestTracker {
         Ok(label(response))
     }
 
-    /// A verb's result says that it was changed. A program may never look, so it gets no mask that may be a mistake.
+    /// Records masked secrets. An ambiguous match fails the reply, except for a verb, whose result reports the masking.
+    /// A program may never notice that its data was changed by mistake.
     fn count(&self, found: Found) -> Result<(), Fault> {
         *lock(&self.scrubbed.0) += found;
         if found.is_ambiguous && self.via != Via::Verb { Err(Fault::Failed(WITHHELD.into())) } else { Ok(()) }
@@ -206,7 +209,7 @@ impl RequestTracker {
         Ok(clean)
     }
 
-    /// Returns the last bytes unsent.
+    /// Decodes, scrubs and sends the body. The last bytes are returned instead of being sent.
     async fn forward_body(
         &mut self,
         mut body: Incoming,
@@ -274,7 +277,8 @@ impl Decoder {
         })
     }
 
-    /// Takes some of `input`. One write gives a buffer's worth at most, however well the input was compressed.
+    /// Decodes a prefix of `input` and advances past it. One call returns at most one buffer of output, however high
+    /// the compression ratio.
     fn step(&mut self, input: &mut Bytes) -> std::io::Result<Bytes> {
         let (taken, output) = match self {
             Self::Identity => return Ok(std::mem::take(input)),

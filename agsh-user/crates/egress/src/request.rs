@@ -10,16 +10,18 @@ use hyper::StatusCode;
 use hyper::body::Frame;
 use tokio::sync::mpsc;
 
-/// How long a client may take to say what it wants, and how long an idle connection is kept.
+/// How long a client may take to send its request, and how long an idle client connection stays open.
 pub(crate) const CLIENT_TIMEOUT: Duration = Duration::from_mins(2);
 
+/// The error that is logged for a lookup or request that was cancelled before it finished.
 pub(super) const ABANDONED: &str = "it was abandoned";
 
 pub(crate) type Body = BoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
 
+/// The sending half of a streamed [`Body`].
 pub(super) type BodySender = mpsc::Sender<Result<Frame<Bytes>, Box<dyn std::error::Error + Send + Sync>>>;
 
-/// Why a lookup or a request gave nothing. No text here holds a secret or the value of a query.
+/// Why a lookup or a request failed. No message contains a secret or a value from a URL's query.
 #[derive(Debug)]
 pub enum Fault {
     Denied(Box<Decision>),
@@ -66,7 +68,7 @@ impl Fault {
     }
 }
 
-/// Who asks: `resolver` and `proxy` serve the run's programs.
+/// Where a lookup or request came from. `Resolver` and `Proxy` mean that one of the run's programs made it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Via {
     Resolver,

@@ -1,4 +1,4 @@
-//! Resolves the names that a run declared, and no others.
+//! Resolves the names that a run's manifest declares, and refuses all others.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs as _};
 use std::sync::Arc;
@@ -18,18 +18,18 @@ use tokio::sync::Semaphore;
 use crate::context::RunContext;
 use crate::request::{ABANDONED, Fault, Via};
 
-/// The same for lookups that wait for the host's resolver.
+/// The most concurrent queries that one run may have at the host's resolver.
 const MAX_LOOKUPS: usize = 16;
-/// Longer than the C library waits by default, so that its own verdict comes first.
+/// The timeout of a lookup. It is longer than the C library's default, so that the library's own error comes first.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(25);
-/// Addresses of each family that are used of an answer. That many always fit a DNS message of 512 bytes.
+/// The most addresses of each family that are taken from an answer. This many always fit in a 512-byte DNS message.
 const MAX_ADDRESSES: usize = 8;
 pub(super) const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
 /// What a lookup is for.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
-    /// A DNS question, with whether it is for IPv4, for IPv6, or for no address at all.
+    /// A DNS question: `Some(true)` for A records, `Some(false)` for AAAA records, and `None` for any other type.
     Question(Option<bool>),
     Connection {
         protocol: u32,
@@ -37,7 +37,8 @@ pub(super) enum Purpose {
     },
 }
 
-/// A lookup's event. A name can carry data, so it is written even if the client hangs up before the answer.
+/// The pending `name_lookup` event of a lookup. A name can leak data, so the event is logged on drop if the client
+/// disconnects before the answer.
 pub(super) struct LookupEvent {
     pub event: NameLookup,
     run: Option<Arc<RunContext>>,
@@ -51,7 +52,7 @@ impl LookupEvent {
         Self { event, run: Some(Arc::clone(run)), via }
     }
 
-    /// Passes `found` on once it is in the log.
+    /// Logs the result of the lookup, and then returns it.
     pub(crate) async fn finish(mut self, found: Result<Vec<IpAddr>, Fault>) -> Result<Vec<IpAddr>, Fault> {
         let (Some(run), mut event) = (self.run.take(), std::mem::take(&mut self.event)) else {
             return found;
@@ -86,7 +87,7 @@ impl Resolver {
         Self { run, has_proxy, lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)) }
     }
 
-    /// Asks the host's resolver, which follows CNAMEs and knows the site's `/etc/hosts`.
+    /// Queries the host's resolver, which follows CNAMEs and honours the host's `/etc/hosts`.
     pub(super) async fn query_host_resolver(&self, name: &HostName) -> Result<Vec<IpAddr>, Fault> {
         if name.is_localhost() {
             return Ok(LOCALHOST.into());
@@ -100,7 +101,7 @@ impl Resolver {
                 Arc::clone(&self.run.egress.lookups).acquire_owned().await,
             );
             let name = name.clone();
-            // The thread cannot be cancelled, so it keeps the permits.
+            // The blocking call cannot be cancelled, so its thread holds the permits until it returns.
             tokio::task::spawn_blocking(move || ((name.as_str(), 0).to_socket_addrs(), drop(permits)).0).await
         };
         let timed_out = |_| Fault::TimedOut(format!("the host's resolver did not answer for {name}"));
@@ -108,7 +109,7 @@ impl Resolver {
             tokio::time::timeout(LOOKUP_TIMEOUT, ask).await.map_err(timed_out)?.context("cannot look a name up")?;
         let found = found.map_err(|error| {
             let message = format!("cannot resolve {name}: {error}");
-            // The standard library keeps only the text of the C library's error, which here is never translated.
+            // std exposes only the text of a `getaddrinfo` error. That text is never localized in this process.
             if message.contains("Temporary") || error.raw_os_error().is_some() {
                 Fault::Failed(message)
             } else {
@@ -125,7 +126,8 @@ impl Resolver {
         Ok(addresses)
     }
 
-    /// The addresses at which the run itself may reach `name`. The kernel has them by the time that this returns.
+    /// Returns the addresses at which the run may reach `name` directly, and logs the lookup. The kernel allows them by
+    /// the time this returns.
     pub(super) async fn resolve(
         &self,
         name: &HostName,
@@ -138,6 +140,7 @@ impl Resolver {
         lookup.finish(found).await
     }
 
+    /// Does the work of [`Self::resolve`], and sets `rule` to the rule that allowed the lookup.
     async fn check_and_resolve(
         &self,
         name: &HostName,
@@ -147,7 +150,8 @@ impl Resolver {
         let (evaluator, vault, host) = (self.run.evaluator()?, self.run.vault()?, Endpoint::Name(name.clone()));
         let bound = |secret: &str| vault.origins(secret);
         let proxied = |port| evaluator.sealed().http.iter().find(|rule| rule.is_for_host(&host, port, &bound));
-        // The kernel's table cannot know the origins of a secret, which its owner may change at any time.
+        // A secret's owner may change its origins at any time, so the kernel's table cannot include them. Their ports
+        // are excluded here instead.
         let secrets = evaluator.sealed().http.iter().filter_map(|rule| rule.secret()).flat_map(bound);
         let proxied_ports: Vec<u16> =
             secrets.map(|origin| origin.port).filter(|&port| proxied(Some(port)).is_some()).collect();
@@ -157,7 +161,8 @@ impl Resolver {
             Purpose::Question(family) => {
                 let gateway = self.run.gateway.as_ref().filter(|_| ports.is_empty() && self.has_proxy);
                 if let Some((gateway, http)) = gateway.zip(proxied(None)) {
-                    // So even a program that ignores HTTPS_PROXY comes to the proxy.
+                    // Answer with the gateway's address, so that a program that ignores HTTPS_PROXY reaches the proxy
+                    // too.
                     *rule = http.cite();
                     return Ok((family == Some(true)).then(|| IpAddr::V4(*gateway.address.ip())).into_iter().collect());
                 }
@@ -208,6 +213,7 @@ impl Resolver {
         Ok(addresses)
     }
 
+    /// Returns the addresses that the run's worker should try for a connection to `host`.
     pub(super) async fn locate_for(
         &self,
         protocol: u32,
@@ -225,7 +231,8 @@ impl Resolver {
         Ok(addresses.into_iter().map(|address| SocketAddr::new(address, port)).collect())
     }
 
-    /// Those of `addresses` that a rule grants, or at which the run may have a listener. Of the latter, the cage decides.
+    /// Keeps the addresses that a rule allows, and those at which the run may itself be listening. For the latter, the
+    /// sandbox makes the final decision.
     fn filter_addresses(&self, protocol: u32, addresses: &[IpAddr], port: u16) -> Result<Vec<IpAddr>, Fault> {
         let evaluator = self.run.evaluator()?;
         let decide =

@@ -1,4 +1,4 @@
-//! Takes secrets out of what a server sends back.
+//! Masks secrets in the data that a server sends back.
 
 use std::collections::BTreeMap;
 use std::ops::{AddAssign, Range};
@@ -11,31 +11,33 @@ use base64::Engine as _;
 use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-/// Stands for each byte of a secret. With the length unchanged, lengths in headers and framings stay right.
+/// Replaces each byte of a secret. The length does not change, so `Content-Length` and any framing stay valid.
 const MASK: u8 = b'*';
-/// What is held back is a multiple of this, so it says little of a secret's length.
+/// A stream's holdback limit is rounded up to a multiple of this, so that it reveals little about a secret's length.
 const HOLDBACK_UNIT: usize = 256;
 
-/// How far two matches may overlap and both be found. Each byte of that can be searched as often.
+/// The most bytes by which two matches may overlap and both be found. It also bounds how often a byte is searched
+/// again.
 const MAX_OVERLAP: usize = 16;
-/// What URL libraries leave unescaped.
+/// The bytes that URL libraries percent-encode: all but the unreserved characters of RFC 3986.
 const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-/// From these lengths on, a value is in no text by chance: any value, and one that is not all letters.
+/// A value of at least this length does not occur in a text by chance.
 const DISTINCTIVE_BYTES: usize = 16;
+/// A value of at least this length does not occur in a text by chance, unless it consists only of letters.
 const DISTINCTIVE_MIXED_BYTES: usize = 12;
 
-/// Whether a text that has `value` must have it from the secret. One that has `admin` or `1234` need not.
+/// Whether any occurrence of `value` must be the secret. An occurrence of `admin` or `1234` could be ordinary data.
 pub fn is_distinctive(value: &str) -> bool {
     value.len() >= DISTINCTIVE_BYTES
         || (value.len() >= DISTINCTIVE_MIXED_BYTES && !value.chars().all(char::is_alphabetic))
 }
 
-/// What was masked.
+/// A summary of the matches that were masked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Found {
     pub count: u64,
-    /// Whether any of it may have been ordinary data.
+    /// Whether any match could have been ordinary data, because its secret is not distinctive.
     pub is_ambiguous: bool,
 }
 
@@ -48,12 +50,14 @@ impl AddAssign for Found {
 
 pub struct Scrubber {
     encodings: AhoCorasick,
-    /// For each spelling, whether its value is not distinctive.
+    /// For each pattern of `encodings`, whether its secret is not distinctive.
     is_ambiguous: Vec<bool>,
+    /// The most bytes that a [`Stream`] holds back. It is at least the length of the longest pattern.
     holdback: usize,
 }
 
-/// The ways in which servers commonly quote a value. None has a control character, as no value does.
+/// Returns the encodings in which servers commonly echo a value. None contains a control character, since no secret
+/// does.
 fn encodings(value: &str) -> Vec<String> {
     let json = serde_json::Value::from(value).to_string();
     let json = &json[1..json.len() - 1];
@@ -94,8 +98,8 @@ fn encodings(value: &str) -> Vec<String> {
             .collect(),
     );
     all.extend([url.replace("%20", "+"), url.replace("%2F", "/"), url.replace('%', "%25"), url]);
-    // Inside a longer text a value can start at three places in a group. Its neighbours have a part in
-    // the characters at its ends.
+    // Within a longer base64 text, the value can start at any of the three offsets in a group. The characters at either
+    // end also depend on the neighbouring bytes, so they are left out.
     for (before, shared) in [(0, 0), (1, 2), (2, 3)] {
         let bytes = [&[0; 2][..before], value.as_bytes()].concat();
         all.extend(
@@ -106,7 +110,7 @@ fn encodings(value: &str) -> Vec<String> {
 }
 
 impl Scrubber {
-    /// Each of `values` has at least [`MIN_BYTES`].
+    /// Builds a scrubber for `values`, each of which must have at least [`MIN_BYTES`] bytes.
     pub fn new<'a>(values: impl IntoIterator<Item = &'a str>) -> Result<Self> {
         let mut all = BTreeMap::new();
         for value in values {
@@ -122,12 +126,12 @@ impl Scrubber {
         Ok(Self { encodings, is_ambiguous: all.into_values().collect(), holdback })
     }
 
-    /// Where a whole text has secrets.
+    /// Returns the ranges of a complete text that hold secrets.
     pub fn find(&self, text: &[u8]) -> Vec<Range<usize>> {
         self.matches(text).map(|found| found.range()).collect()
     }
 
-    /// Each search starts within the last match, so that no part of an overlapping one is left.
+    /// Returns all matches. Each search starts inside the previous match, so that overlapping matches are found too.
     fn matches(&self, text: &[u8]) -> impl Iterator<Item = Match> {
         std::iter::successors(self.encodings.find(text), move |last| {
             let from = (last.start() + 1).max(last.end().saturating_sub(MAX_OVERLAP));
@@ -135,14 +139,14 @@ impl Scrubber {
         })
     }
 
-    /// A whole text, and what was in it.
+    /// Returns a complete text with its secrets masked, and a summary of the matches.
     pub fn scrub(&self, text: &[u8]) -> (Vec<u8>, Found) {
         let (clean, found, _) = self.scrub_start(text, text.len(), 0);
         (clean, found)
     }
 
-    /// Scrubs `text` up to `cut`. Its first `masked` bytes end an earlier match. Also returns how far the
-    /// last match reaches past the cut.
+    /// Scrubs `text[..cut]`. The first `masked` bytes are the tail of a match from an earlier call. The third result is
+    /// how far the last match extends past `cut`.
     fn scrub_start(&self, text: &[u8], cut: usize, mut masked: usize) -> (Vec<u8>, Found, usize) {
         let (mut clean, mut all) = (text[..cut].to_vec(), Found::default());
         clean[..masked.min(cut)].fill(MASK);
@@ -159,10 +163,11 @@ impl Scrubber {
     }
 }
 
-/// Scrubs a body that comes in pieces.
+/// Scrubs a body that arrives in chunks.
 ///
-/// Holding back just what looks like the start of a secret would tell a run that controls a server the
-/// secret, a byte at a time. So what is held never depends on the secret: it is the end of the last line.
+/// A secret can span chunks, so some bytes must be held back. Holding back only what looks like a prefix of a secret
+/// would be an oracle: a run that controls a server could learn the secret one byte at a time. The stream therefore
+/// always holds back the end of the last unfinished line, whatever it contains.
 pub struct Stream {
     scrubber: Arc<Scrubber>,
     held: Vec<u8>,
@@ -174,7 +179,7 @@ impl Stream {
         Self { scrubber, held: Vec::new(), masked: 0 }
     }
 
-    /// Returns what can be passed on now, and what was in it.
+    /// Adds a chunk. Returns the scrubbed bytes that can be forwarded now, and a summary of the matches in them.
     pub fn push(&mut self, piece: &[u8], is_last: bool) -> (Vec<u8>, Found) {
         self.held.extend_from_slice(piece);
         let most = if is_last { 0 } else { self.scrubber.holdback };

@@ -1,4 +1,4 @@
-//! Each user's secrets: one file, which only the broker can read, and which is only ever replaced whole.
+//! Stores each user's secrets in one file, which only the broker can read and which is replaced atomically.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -16,17 +16,17 @@ use hyper::header::{HeaderName, HeaderValue};
 
 use crate::scrub::{Scrubber, is_distinctive};
 
-/// The version of a user's file.
+/// The format version of a user's file.
 const FORMAT: u32 = 1;
 
 const MAX_SECRETS: usize = 256;
-/// All of a user's values together. A scrubber takes some hundreds of times as much memory.
+/// The most bytes in all of a user's secret values together. A scrubber needs several hundred times as much memory.
 const MAX_TOTAL_BYTES: usize = 32 << 10;
 
-/// Scrubbers kept for a user. There is one for each set of secrets that their runs have.
+/// The most scrubbers cached for a user. Each distinct set of secrets that their runs use needs one.
 const MAX_SCRUBBERS: usize = 4;
 
-/// One user's secrets at one moment.
+/// An immutable snapshot of one user's secrets.
 pub struct Vault {
     secrets: BTreeMap<String, Secret>,
     credentials: Arc<BTreeMap<String, String>>,
@@ -51,7 +51,7 @@ impl Vault {
         self.secrets.values().any(|secret| secret.origins.contains(origin))
     }
 
-    /// Why `secret` could not be stored under `name`, or not be used.
+    /// Checks that `secret` has a usable value, and that storing it as `name` would stay within the user's limits.
     pub fn check(&self, name: &str, secret: &Secret) -> Result<(), String> {
         if self.secrets.len() >= MAX_SECRETS && self.get(name).is_none() {
             return Err(format!("a user may have {MAX_SECRETS} secrets; remove one first"));
@@ -80,8 +80,8 @@ impl Vault {
         }
     }
 
-    /// Each secret's name with its value. Of a value such as `token abc`, a text may quote only the part that is
-    /// secret, so that comes too.
+    /// Returns each secret's name and value. For a value with a prefix, such as `token abc`, it also returns the part
+    /// after the space, since a text may quote only that.
     pub fn values(&self) -> impl Iterator<Item = (&str, &str)> {
         let whole = self.secrets.iter().filter_map(|(name, secret)| Some((name.as_str(), self.value(secret).ok()?)));
         let parts =
@@ -89,7 +89,8 @@ impl Vault {
         parts.filter(|(_, value)| value.len() >= MIN_BYTES)
     }
 
-    /// For all secrets that are too long to be guessed or met by chance.
+    /// Returns the scrubber for log events. It covers every secret that is too long to be guessed or to occur by
+    /// chance.
     pub fn scrubber_for_log(&self) -> Option<Arc<Scrubber>> {
         let build = || {
             let mut values = self.values().map(|(_, value)| value).filter(|value| is_distinctive(value)).peekable();
@@ -111,13 +112,13 @@ impl Vault {
         Ok((HeaderName::try_from(&secret.header).context("cannot name the secret's header")?, value))
     }
 
-    /// For the secrets that a run uses, and for any other that `origin` may have been given. Not for all:
-    /// a run can test a guess at each one that is scrubbed.
+    /// Returns a scrubber for the secrets that a run uses and for any others that are bound to `origin`. The user's
+    /// remaining secrets are left out, because masking lets a run test guesses at a secret.
     pub(super) async fn scrubber(&self, of_run: &BTreeSet<&str>, origin: &Origin) -> Result<Option<Arc<Scrubber>>> {
         let is_wanted =
             |(name, secret): &(&String, &Secret)| of_run.contains(name.as_str()) || secret.origins.contains(origin);
         let names: Vec<_> = self.secrets.iter().filter(is_wanted).map(|(name, _)| name.clone()).collect();
-        // Building one can take a while, in which other runs go on and this user's wait.
+        // Building a scrubber can be slow. The lock is per user, so only this user's requests wait for it.
         let mut scrubbers = self.scrubbers.lock().await;
         if let Some(scrubber) = scrubbers.get(&names) {
             return Ok(Some(Arc::clone(scrubber)));
@@ -140,7 +141,8 @@ pub struct Secrets {
     directory: PathBuf,
     credentials: Arc<BTreeMap<String, String>>,
     vaults: Mutex<BTreeMap<u32, Arc<Vault>>>,
-    /// Held across a change, so that no other is lost and lookups need not wait for the disk.
+    /// Serializes changes, so that none is lost. It is separate from `vaults`, so that readers do not wait for the
+    /// disk.
     changing: Mutex<()>,
 }
 
@@ -171,7 +173,7 @@ impl Secrets {
         Ok(Arc::clone(vaults.entry(uid).or_insert(self.vault(secrets))))
     }
 
-    /// Stores a secret, or with `None` removes it. It blocks until the change is on the disk.
+    /// Stores a secret, or removes it if `secret` is `None`. Blocks until the change is on disk.
     pub fn put(&self, uid: u32, name: &str, secret: Option<Secret>) -> Result<()> {
         let _changing = lock(&self.changing);
         let vault = self.of(uid)?;
@@ -181,7 +183,7 @@ impl Secrets {
         secrets.extend(secret.map(|secret| (name.into(), secret)));
         atomic_file::store(&self.path(uid), FORMAT, &secrets)?;
         let vault = self.vault(secrets);
-        // Built here, so that no event has to wait for it.
+        // Build the log's scrubber now, so that no event has to wait for it.
         vault.scrubber_for_log();
         lock(&self.vaults).insert(uid, vault);
         Ok(())

@@ -1,4 +1,4 @@
-//! What the egress of all runs shares.
+//! The egress state that all runs share.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -12,14 +12,15 @@ use tokio::sync::Semaphore;
 use crate::secrets::Secrets;
 use crate::trust::TrustCache;
 
-/// Lookups that wait for the host's resolver, for all runs together and for those of one user. Each holds a thread.
+/// The most concurrent queries to the host's resolver, over all runs. Each query blocks a thread.
 const MAX_LOOKUPS: usize = 256;
 
+/// The most concurrent queries to the host's resolver, over the runs of one user.
 const MAX_LOOKUPS_PER_USER: usize = 64;
 
 pub(crate) const USER_AGENT: &str = concat!("agsh/", env!("CARGO_PKG_VERSION"));
 
-/// What all runs share.
+/// The secrets, trusted certificates and lookup limits of the whole broker.
 pub struct Egress {
     pub home: Home,
     pub secrets: Secrets,
@@ -29,7 +30,7 @@ pub struct Egress {
 }
 
 impl Egress {
-    /// Clears away what belonged to runs that are not `live`.
+    /// Creates the shared state, and deletes the CA keys and trust files of runs that are not in `live`.
     pub fn new(home: &Home, credentials: BTreeMap<String, String>, live: &[RunId]) -> Self {
         let files = [ca_key_directory(home), home.trust()].into_iter().flat_map(std::fs::read_dir).flatten().flatten();
         for path in files.map(|entry| entry.path()) {
@@ -53,7 +54,7 @@ impl Egress {
     }
 }
 
-/// Holds the key of each live run's CA, so that a later broker can go on with it.
+/// Returns the directory that holds the CA key of each live run, so that a restarted broker can keep using the CA.
 pub(crate) fn ca_key_directory(home: &Home) -> PathBuf {
     home.state.join("authorities")
 }

@@ -16,25 +16,26 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject as _;
 use rustls::{ClientConfig, RootCertStore};
 
-/// Many times a distribution's whole store.
+/// The size limit of `egress.ca_file`. It is many times the size of a distribution's whole CA store.
 const MAX_CA_FILE_BYTES: u64 = 4 << 20;
-/// One of these changes whenever a distribution's tools update its store.
+/// Paths of which at least one gets a new mtime whenever a distribution's tools update its CA store.
 const STORES: [&str; 4] =
     ["/etc/ssl/certs", "/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
 
 pub struct Trust {
     pub client: Arc<ClientConfig>,
-    /// The same certificates, for a run's programs.
+    /// The trusted certificates in PEM, for a run's programs.
     pub pem: String,
 }
 
+/// The mtime of each source of certificates, which tells whether the cache is stale.
 type Stamp = Vec<(PathBuf, Option<SystemTime>)>;
 
 #[derive(Default)]
 pub struct TrustCache(Mutex<Option<(Stamp, Arc<Trust>)>>);
 
 impl TrustCache {
-    /// Reads the store again only if it has changed.
+    /// Returns the trusted certificates, reloading them only if one of their sources has changed.
     pub fn get(&self, settings: &EgressSettings) -> Result<Arc<Trust>> {
         let chosen = ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().filter_map(std::env::var_os).map(PathBuf::from);
         let paths = STORES.into_iter().map(PathBuf::from).chain(chosen).chain(settings.ca_file.clone());
@@ -80,7 +81,7 @@ fn load(settings: &EgressSettings) -> Result<Trust> {
         .with_root_certificates(roots)
         .with_no_client_auth();
     client.alpn_protocols = vec![b"http/1.1".into()];
-    // A resumed session would tie one user's requests to another's.
+    // Session resumption would let a server link one user's requests to another's.
     client.resumption = rustls::client::Resumption::disabled();
     Ok(Trust { client: Arc::new(client), pem })
 }

@@ -1,4 +1,4 @@
-//! JSON lines, in a file that is rotated by size.
+//! Exports events as JSON lines to a file that is rotated by size.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write as _};
@@ -9,15 +9,15 @@ use agsh_base::error::{Context as _, Result};
 use agsh_base::output;
 use agsh_ipc::settings::Rotation;
 
-/// The directory's group, which is the auditors' in the package, may read.
+/// Lets the directory's group read the file. In the Debian package, that is the auditors' group.
 const MODE: u32 = 0o640;
 
 pub(crate) fn line(ocsf: &serde_json::Value) -> Vec<u8> {
-    // A value can always be written.
+    // Serializing a `Value` cannot fail.
     (output::json(ocsf).unwrap_or_default() + "\n").into_bytes()
 }
 
-/// Returns once the lines are on the disk. The file is opened each time, so that it may be moved or removed.
+/// Appends `lines` and syncs them. The file is reopened for each batch, so other tools may move or remove it.
 pub(crate) fn append(rotation: &Rotation, lines: &[Vec<u8>]) -> Result<()> {
     write(rotation, lines).context(format_args!("cannot write {}", rotation.path.display()))
 }
@@ -29,7 +29,7 @@ fn write(rotation: &Rotation, lines: &[Vec<u8>]) -> io::Result<()> {
         rotate(rotation)?;
         (file, len) = open(rotation)?;
     }
-    // The whole batch is tried again, and each try would otherwise add more of the same to a full disk.
+    // Undo a partial write. The whole batch is retried, and each retry would otherwise add duplicates to a full disk.
     file.write_all(&bytes).and_then(|()| file.sync_data()).inspect_err(|_| drop(file.set_len(len)))?;
     match rotation.path.parent().filter(|_| len == 0) {
         Some(directory) => File::open(directory)?.sync_all(),
@@ -37,7 +37,7 @@ fn write(rotation: &Rotation, lines: &[Vec<u8>]) -> io::Result<()> {
     }
 }
 
-/// The file and its length, without the half of a line that a crash may have left.
+/// Opens the file, truncates any partial last line left by a crash, and returns the file with its length.
 fn open(rotation: &Rotation) -> io::Result<(File, u64)> {
     rotation.path.parent().map(fs::create_dir_all).transpose()?;
     let mut options = File::options();
@@ -63,7 +63,8 @@ fn open(rotation: &Rotation) -> io::Result<(File, u64)> {
     Ok((file, len))
 }
 
-/// `NAME.1` is the newest of the full files. A crash halfway leaves a gap in the numbers, which the next rotation fills.
+/// Rotates the files, so that `NAME.1` is the newest full one. A crash midway leaves a gap in the numbers, which the
+/// next rotation fills.
 fn rotate(rotation: &Rotation) -> io::Result<()> {
     let numbered = |number| match number {
         0 => rotation.path.clone(),

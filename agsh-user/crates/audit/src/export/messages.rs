@@ -1,4 +1,4 @@
-//! As much of OTLP's messages, and of gRPC's error details, as an exporter of logs needs.
+//! The subset of OTLP's messages, and of gRPC's error details, that a log exporter needs.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ struct ResourceLogs {
 struct ScopeLogs {
     #[prost(message, required, tag = "1")]
     scope: Scope,
-    /// Each is a [`LogRecord`], encoded already so that a batch can be cut by its size.
+    /// Each item is an encoded [`LogRecord`]. Records are encoded early, so that batches can be limited by size.
     #[prost(bytes = "vec", repeated, tag = "2")]
     log_records: Vec<Vec<u8>>,
 }
@@ -122,7 +122,8 @@ fn pairs(pairs: &[(&str, &str)]) -> Vec<Pair> {
     pairs.iter().map(|&(key, value)| Pair { key: key.into(), value: Text { value: value.into() } }).collect()
 }
 
-/// The body is JSON text and not a map, which some pipelines keep only in OTLP's own wrapping.
+/// Encodes an event as a log record. The body is JSON text and not a map, because some pipelines keep a map in OTLP's
+/// own verbose encoding.
 pub(crate) fn record(event: &Event, ocsf: &Value) -> Vec<u8> {
     let time_unix_nano = event.time_unix_nano.try_into().unwrap_or(0);
     LogRecord {
@@ -151,7 +152,7 @@ pub(crate) fn request(records: &[Vec<u8>]) -> Vec<u8> {
     ExportRequest { resource_logs: ResourceLogs { resource: Resource { attributes }, scope_logs } }.encode_to_vec()
 }
 
-/// How long the details of an error ask a client to wait, if they say that it may try again.
+/// Returns the delay in the `RetryInfo` of an error's details, if there is one.
 pub(crate) fn retry_delay(details: &[u8]) -> Option<Duration> {
     let details = Status::decode(details).ok()?.details;
     let detail = details.iter().find(|detail| detail.type_url.ends_with("/google.rpc.RetryInfo"))?;

@@ -1,4 +1,4 @@
-//! Exporters. Each is a reader of the log with a cursor, so nothing that a consumer does can reach a run.
+//! Exporters. Each reads the log from its own cursor, so a slow or failing consumer cannot affect a run.
 
 mod file;
 mod messages;
@@ -22,17 +22,17 @@ use crate::export::outcome::Outcome;
 use crate::log::{Filter, Log};
 use crate::ocsf::Mapper;
 
-/// A batch ends before the event that would take it past this size. Collectors take 4 MiB, which leaves room for
-/// the largest event in a batch of its own.
+/// A batch ends before the event that would take it past this size. Collectors accept 4 MiB, which is enough for the
+/// largest event in a batch of its own.
 const BATCH_BYTES: usize = 1 << 20;
-/// An exporter that is fewer events behind than this waits a moment for more, since each batch costs a sync.
+/// An exporter that is fewer than this many events behind waits [`LINGER`] for more, since each batch costs an fsync.
 const LINGER_THRESHOLD: u64 = 256;
 const LINGER: Duration = Duration::from_millis(200);
 const INITIAL_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
-/// The most that a collector can make an exporter wait, so that a wrong figure does not end the export.
+/// The cap on a delay that a collector requests, so that a bad value cannot stop the export.
 const MAX_REQUESTED_DELAY: Duration = Duration::from_hours(1);
-/// After a refusal that only an operator can mend.
+/// The delay after a refusal that only an operator can fix, such as one for bad credentials.
 const DELAY_AFTER_REFUSAL: Duration = Duration::from_mins(5);
 
 enum Sink {
@@ -79,13 +79,14 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + '
 struct Batch {
     records: Vec<Vec<u8>>,
     last_seq: u64,
-    /// Whether any event is not an `export_rejected`. The rejection of those alone is not logged, or it would never end.
+    /// Whether any event is not an `export_rejected`. The rejection of a batch of only those is not logged, since that
+    /// would loop forever.
     has_other_events: bool,
-    /// In place of records: why the event `last_seq` cannot be read.
+    /// Why the event `last_seq` cannot be read, if it cannot. The batch then has no records.
     damage: Option<String>,
 }
 
-/// Refuses what would keep an exporter from starting.
+/// Checks that an exporter could be started for each of `destinations`.
 pub fn check(destinations: &BTreeMap<String, Destination>) -> Result<()> {
     destinations.iter().try_for_each(|(name, destination)| Sink::new(name, destination).map(drop))
 }
@@ -165,7 +166,7 @@ impl Exporter {
     }
 
     fn read(&self, cursor: u64, through: u64, encode: Encode) -> Result<Batch> {
-        // A power cut could otherwise take back an event that has left, and give its number to another.
+        // Sync first. Otherwise a power failure could lose an exported event, and its sequence number would be reused.
         self.log.sync().context("cannot sync the log")?;
         let (mut batch, mut bytes) = (Batch { last_seq: cursor, ..Batch::default() }, 0);
         let mut filter = Filter { from_seq: cursor + 1, ..Filter::default() };
@@ -197,7 +198,7 @@ impl Exporter {
         Ok(Batch { last_seq: through, ..batch })
     }
 
-    /// Tries until the consumer has taken the records or rejected them. Returns how many it rejected, and why.
+    /// Retries until the consumer accepts or rejects the records. If it rejects any, returns how many and why.
     async fn deliver(&self, sink: &mut Sink, records: Vec<Vec<u8>>) -> Option<(u64, String)> {
         let (count, records, mut backoff) = (records.len() as u64, Arc::new(records), INITIAL_BACKOFF);
         loop {
@@ -208,7 +209,7 @@ impl Exporter {
                 Outcome::Refused(why) => (DELAY_AFTER_REFUSAL, why),
             };
             self.note_failure(&why);
-            // The jitter keeps a fleet from returning to its collector all at once.
+            // The jitter keeps many hosts from retrying against the same collector at once.
             let jitter = backoff * (getrandom::u32().unwrap_or(0) % 1000) / 2000;
             tokio::time::sleep(least.max(backoff / 2) + jitter).await;
             backoff = MAX_BACKOFF.min(backoff * 2);
@@ -223,6 +224,7 @@ impl Exporter {
         (status.failures, status.error) = (status.failures + 1, why);
     }
 
+    /// Moves the cursor to `seq` and stores it. With `is_logged`, a rejection is also logged as an event.
     async fn advance(&self, seq: u64, rejection: Option<ExportRejected>, is_logged: bool) {
         if let Some(ExportRejected { exporter, events, error, .. }) = &rejection {
             tracing::error!("export.{exporter}: {events} events up to {seq} are rejected: {}", text::printable(error));
@@ -232,7 +234,8 @@ impl Exporter {
         let events: Vec<_> = told.into_iter().map(|kind| Event { kind: Some(kind), ..Event::default() }).collect();
         let marks = vec![(self.mark.clone(), Some(seq))];
         if events.is_empty() {
-            // A full disk must not hold the export up. At worst the next broker sends some events again.
+            // Ignore a failure, so that a full disk does not block the export. At worst, the next broker sends some
+            // events again.
             let _ = self.log.append_with(events, marks).await;
         } else {
             self.log.append_with_retry(events, marks).await;

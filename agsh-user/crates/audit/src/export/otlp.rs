@@ -1,5 +1,5 @@
-//! OTLP logs over gRPC. It speaks HTTP/2 itself, because tonic's client gives a collector's own verdict and a
-//! proxy's error page the same codes, and only the first may cost events.
+//! Exports OTLP logs over gRPC. This uses HTTP/2 directly, because tonic's client maps a proxy's error page to the same
+//! status codes as a collector's rejection, and only a real rejection may cause events to be dropped.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,11 +29,11 @@ use crate::export::messages::{self, ExportResponse, PartialSuccess};
 use crate::export::outcome::Outcome;
 
 const METHOD: &str = "/opentelemetry.proto.collector.logs.v1.LogsService/Export";
-/// For one try, with its connection.
+/// The timeout of one attempt, including connecting.
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// A reply holds a count and a sentence.
+/// The size limit of a reply, which normally holds only a count and a message.
 const MAX_REPLY_BYTES: usize = 1 << 20;
-/// A message's flag of compression, and its length.
+/// The size of a gRPC message's prefix: a compression flag and a length.
 const FRAME_BYTES: usize = 5;
 
 pub(crate) struct Client {
@@ -45,7 +45,7 @@ pub(crate) struct Client {
 
 struct Connection {
     sender: SendRequest<Full<Bytes>>,
-    /// Dropping it closes the connection, even to a collector that has stopped reading.
+    /// The connection's I/O task. Dropping it closes the connection, even if the collector has stopped reading.
     _driver: JoinSet<hyper::Result<()>>,
 }
 
@@ -72,7 +72,7 @@ impl Client {
         outcome.unwrap_or_else(|error| Outcome::Retry(None, error.to_string()))
     }
 
-    /// The connection is kept only if it has carried the whole exchange.
+    /// Makes one Export call. The connection is kept for reuse only if the call got a gRPC response.
     async fn call(&mut self, records: &[Vec<u8>]) -> Result<Outcome> {
         let mut connection = match self.connection.take().filter(|kept| !kept.sender.is_closed()) {
             Some(kept) => kept,
@@ -88,7 +88,7 @@ impl Client {
         let (head, body) = sent.context(format_args!("cannot send to {}", self.origin))?.into_parts();
         let body = Limited::new(body, MAX_REPLY_BYTES).collect().await;
         let body = body.map_err(|cause| Error::new(format!("cannot read the reply of {}: {cause}", self.origin)))?;
-        // An error that comes at once has no trailers of its own.
+        // A trailers-only response has its status in the headers.
         let trailers = body.trailers().cloned().unwrap_or(head.headers);
         let outcome = parse_outcome(&trailers, &body.to_bytes());
         self.connection = outcome.is_some().then_some(connection);
@@ -135,7 +135,7 @@ fn connector(collector: &Collector) -> Result<TlsConnector> {
     Ok(Arc::new(config).into())
 }
 
-/// What OTLP makes of a collector's answer. `None` if it is not one.
+/// Interprets a collector's response by OTLP's rules. Returns `None` if it is not a gRPC response.
 fn parse_outcome(trailers: &HeaderMap, body: &[u8]) -> Option<Outcome> {
     let text = |name| trailers.get(name).and_then(|value| value.to_str().ok());
     let code = Code::from_i32(text("grpc-status")?.parse().ok()?);
@@ -162,7 +162,8 @@ fn parse_outcome(trailers: &HeaderMap, body: &[u8]) -> Option<Outcome> {
         | Code::Unavailable
         | Code::DataLoss => Outcome::Retry(delay, why),
         Code::ResourceExhausted if delay.is_some() => Outcome::Retry(delay, why),
-        // OTLP would drop these too, and so one expired password would cost every event until someone noticed.
+        // OTLP says to drop the batch for these too, but then an expired password would lose every event until someone
+        // noticed.
         Code::Unauthenticated | Code::PermissionDenied | Code::Unimplemented | Code::NotFound => Outcome::Refused(why),
         _ => Outcome::Rejected(None, why),
     })

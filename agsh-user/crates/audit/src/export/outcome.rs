@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-/// How one try at delivering a batch went.
+/// The result of one attempt to deliver a batch.
 pub(crate) enum Outcome {
     Delivered,
-    /// The consumer will never take some of the events: how many, if not all, and why.
+    /// The consumer permanently rejected events. Holds their number (`None` for all) and the reason.
     Rejected(Option<u64>, String),
-    /// With how long the consumer asked to be left alone.
+    /// A temporary failure. Holds the delay that the consumer requested, if any, and the reason.
     Retry(Option<Duration>, String),
-    /// The consumer refuses this sender, whatever it sends.
+    /// The consumer refuses this sender, whatever the batch contains.
     Refused(String),
 }

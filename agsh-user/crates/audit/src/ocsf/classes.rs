@@ -1,4 +1,4 @@
-//! The class and activity of each kind of event.
+//! Maps each kind of event to its OCSF class and activity.
 
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{self, Denial, Event, Process};
@@ -29,7 +29,7 @@ const READ: Activity = (2, "Read");
 const UPDATE: Activity = (3, "Update");
 const DELETE: Activity = (4, "Delete");
 
-/// `user` is the one whom the event concerns.
+/// Maps the kind-specific part of an event. `user` is the OCSF object of the user whom the event concerns.
 pub(crate) fn map(event: &Event, user: &Value) -> Mapped {
     let Some(kind) = &event.kind else { return Mapped::new(BASE, (0, "Unknown"), json!({})) };
     let run =
@@ -131,7 +131,7 @@ pub(crate) fn map(event: &Event, user: &Value) -> Mapped {
     }
 }
 
-/// For what was denied, or failed, or else was allowed by `rule` and went well.
+/// Adds the outcome of an action: denied, failed with `error`, or allowed by `rule` and successful.
 fn with_outcome(mapped: Mapped, denial: Option<&Denial>, error: &str, rule: &str) -> Mapped {
     match denial {
         Some(denial) => mapped.denied(denial, false),
@@ -173,7 +173,7 @@ fn kernel_decision(actor: Option<&Process>, operation: &str, action: &str, targe
     let on_file = |activity| Mapped::new(FILE, activity, json!({ "file": file(target) }));
     let mapped = match (operation, action) {
         ("exec", "exec") => {
-            // An exec keeps the process, so the one that is launched has the actor's id.
+            // `exec` keeps the pid, so the launched process has the actor's pid.
             let (program, pid) = (file(target), actor.map_or(0, |actor| actor.pid));
             let launched = json!({ "pid": pid, "name": program["name"], "path": target, "file": program });
             Mapped::new(

@@ -4,6 +4,7 @@ use agsh_api::proto::Denial;
 use agsh_base::text;
 use serde_json::{Value, json};
 
+/// OCSF's id for a value that its enums do not define.
 pub(crate) const OTHER: u32 = 99;
 
 /// A class's number and caption.
@@ -25,7 +26,7 @@ impl Severity {
     }
 }
 
-/// What one kind of event says for itself.
+/// The class, activity, severity and attributes that an event's kind determines.
 pub(crate) struct Mapped {
     pub class: Class,
     pub activity: Activity,
@@ -49,7 +50,7 @@ impl Mapped {
         Self { severity, ..self }
     }
 
-    /// A success, unless there is an `error`.
+    /// Sets the status: success if `error` is empty, and otherwise failure.
     pub(crate) fn with_status(self, error: &str) -> Self {
         let (id, status) = if error.is_empty() { (1, "Success") } else { (2, "Failure") };
         self.with(json!({ "status_id": id, "status": status, "status_detail": error }))

@@ -1,4 +1,5 @@
-//! Events in the Open Cybersecurity Schema Framework. This file has what every class shares.
+//! Converts events to the Open Cybersecurity Schema Framework (OCSF). This file adds the attributes common to all
+//! classes.
 
 mod classes;
 mod mapped;
@@ -19,10 +20,11 @@ use crate::ocsf::mapped::{Class, Mapped, OTHER};
 
 const VERSION: &str = "1.8.0";
 
-/// gRPC clients and collectors take 4 MiB by default, and escapes can make an event six times as long.
+/// An event whose JSON is larger than this is truncated. gRPC clients and collectors accept 4 MiB by default, and JSON
+/// escapes can make an event six times as long.
 const MAX_BYTES: usize = 3 << 20;
 
-/// Turns events into OCSF. It remembers users' names, since looking one up can take a trip over the network.
+/// Converts events to OCSF. It caches user names, since looking one up can involve the network.
 #[derive(Default)]
 pub struct Mapper(Mutex<BTreeMap<u32, String>>);
 
@@ -40,7 +42,7 @@ impl Mapper {
             actor["user"] = user;
         }
         actor["session"] = json!({ "uid": event.run_id });
-        // A label's name is the user's to choose, so labels are not keys, of which a SIEM would make columns.
+        // Users choose label names, so labels become tags and not keys. A SIEM would create a column for each key.
         let tags: Vec<_> = event.scope.iter().map(|(name, value)| json!({ "name": name, "value": value })).collect();
         let mut unmapped = json!(kind);
         unmapped["enforcement"] = json!(event.enforcement);
@@ -96,12 +98,13 @@ fn shorten(value: &mut Value) {
     }
 }
 
-/// OCSF leaves out what does not apply, where protobuf has an empty value. Returns whether anything is left.
+/// Removes empty values, because OCSF omits an attribute where protobuf has a default. Returns whether anything is
+/// left.
 fn drop_empty(value: &mut Value) -> bool {
     match value {
         Value::Null => false,
         Value::String(text) => !text.is_empty(),
-        // An empty argument of a command still takes its place.
+        // Keep empty strings in arrays, since an empty argument of a command is significant.
         Value::Array(items) => {
             items.retain_mut(|item| drop_empty(item) || item.is_string());
             !items.is_empty()
@@ -120,7 +123,7 @@ mod tests {
     use agsh_api::proto::event::Kind;
     use agsh_api::proto::{CallStarted, TriggerFired};
 
-    /// An event of each kind with no field set, made from the schema's own field numbers.
+    /// Returns an empty event of each kind, found by trying the schema's field numbers.
     fn blanks() -> impl Iterator<Item = Event> {
         (16..1000).filter_map(|number| {
             let mut bytes = Vec::new();

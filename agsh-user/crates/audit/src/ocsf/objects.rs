@@ -1,4 +1,4 @@
-//! OCSF's objects, made from the text that events have. A run chose much of that text, so none of it is relied on.
+//! Builds OCSF objects from the text in events. A run controls much of that text, so it may be malformed.
 
 use std::net::IpAddr;
 
@@ -7,12 +7,12 @@ use agsh_api::proto::Process;
 use agsh_base::text;
 use serde_json::{Value, json};
 
-/// For a required name that an event lacks.
+/// Returns a value for a name that OCSF requires but the event may lack.
 pub(crate) fn name_or_unknown(name: &str) -> String {
     if name.is_empty() { "unknown".into() } else { text::clip(name) }
 }
 
-/// Who acted, if that is not simply the event's user.
+/// Returns the actor object for the user `name`. An empty name gives null, and the event's own user is filled in later.
 pub(crate) fn acting_user(name: &str) -> Value {
     if name.is_empty() { Value::Null } else { json!({ "user": { "name": name } }) }
 }
@@ -30,7 +30,7 @@ pub(crate) fn this_host() -> Value {
     json!({ "hostname": DEVICE.hostname })
 }
 
-/// From `[udp://]HOST:PORT`, or the name of a Unix socket.
+/// Builds an endpoint from `[udp://]HOST:PORT` or from the name of a Unix socket.
 pub(crate) fn endpoint(address: &str) -> Value {
     let parts = address.trim_start_matches("udp://").rsplit_once(':').filter(|_| !address.starts_with(['/', '@', '.']));
     match parts.and_then(|(host, port)| Some((host, port.parse().ok()?))) {
@@ -46,7 +46,7 @@ pub(crate) fn host_and_port(host: &str, port: Option<u16>) -> Value {
     }
 }
 
-/// The fields of HTTP Activity that a request gives.
+/// Returns the attributes of HTTP Activity that describe the request.
 pub(crate) fn request(id: &str, method: Option<&str>, url: &str) -> Value {
     let parsed = url::Url::parse(url).ok().filter(url::Url::has_host);
     let (host, port) =

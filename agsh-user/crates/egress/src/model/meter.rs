@@ -1,4 +1,5 @@
-//! Charges a request's tokens, passes its answer on, and logs it once however it ends.
+//! Charges a model request's tokens to the run's budget, forwards the answer, and logs one `model_call` event however
+//! the request ends.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,15 +26,15 @@ use crate::model::problem::{Problem, json_reply};
 use crate::model::request::ModelRequest;
 use crate::request::{ABANDONED, Body, BodySender, Fault};
 
-/// An answer that is not streamed.
+/// The size limit of an answer that is not streamed.
 const MAX_ANSWER_BYTES: usize = 16 << 20;
-/// Of a stream, after its answer has ended.
+/// The most bytes of a stream that are held back between the end of the answer and the end of the stream.
 const MAX_HELD_BYTES: usize = 1 << 20;
-/// How long a server has to end its reply after the last event.
+/// How long to wait for a server to end its reply after the stream's last event.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
-/// What a token is taken to be, where the server has not counted.
+/// The assumed size of a token, for estimates when the server reports no usage.
 const BYTES_PER_TOKEN: usize = 4;
-/// How far a prompt's estimate, which can be well off, may go past what is left of the budget.
+/// How far a prompt's estimated tokens may exceed the remaining budget. The estimate can be far too high.
 const MAX_OVERDRAFT: u64 = 32_000;
 
 #[derive(Default, Deserialize)]
@@ -52,7 +53,7 @@ struct Answer {
     usage: Option<Usage>,
 }
 
-/// An answer keeps its turn for as long as it takes the broker's memory.
+/// An answer that the client has not fully received. It holds the request's slot for as long as it occupies memory.
 struct Undelivered {
     answer: Bytes,
     _slot: Option<OwnedSemaphorePermit>,
@@ -69,12 +70,14 @@ pub(crate) struct Meter {
     budget: Arc<Budget>,
     event: ModelCall,
     prompt_estimate: u64,
-    /// What was left of the budget before this request, and what it has taken so far.
+    /// The budget that remained before this request, if it is limited.
     left: Option<u64>,
+    /// The tokens charged for this request so far.
     charged: u64,
     started: Instant,
-    /// Held until the event is on its way.
+    /// The request's share of the run's egress limits. `None` once the event has been submitted.
     permit: Option<OwnedSemaphorePermit>,
+    /// The request's share of the gateway's concurrency limit.
     slot: Option<OwnedSemaphorePermit>,
 }
 
@@ -118,7 +121,8 @@ impl Meter {
         })
     }
 
-    /// A request is let in while any of the budget is left.
+    /// Charges the first token of a request. The request is accepted if any budget is left and its prompt is within
+    /// [`MAX_OVERDRAFT`].
     pub(crate) fn charge_request(&mut self, model_request: &ModelRequest) -> Result<(), Problem> {
         (self.left, self.prompt_estimate) = (self.budget.left(), estimate(model_request.bytes));
         if self.left.is_some() && model_request.asks_for_several_answers() {
@@ -142,7 +146,7 @@ impl Meter {
         let (operation, action) = ("model".into(), "quota".into());
         self.event.denial =
             Some(Denial { operation, action, target, rule, message: message.clone(), ..Denial::default() });
-        // Clients repeat a 429.
+        // The status is 402, because clients would retry a 429.
         Problem { status: StatusCode::PAYMENT_REQUIRED, code: BUDGET_SPENT, message }
     }
 
@@ -154,7 +158,7 @@ impl Meter {
         (self.event.model, self.event.url, self.event.fallback) = (server.name.clone(), server.url().into(), true);
     }
 
-    /// A client that hangs up from here on has still cost its prompt.
+    /// Counts an attempt and charges its prompt in advance, so that a client that disconnects still pays for it.
     pub(crate) fn begin_attempt(&mut self) {
         self.event.attempts += 1;
         self.count(self.event.input_tokens.saturating_add(self.prompt_estimate), 0, true);
@@ -165,7 +169,8 @@ impl Meter {
         self.count(rest, 0, rest > 0);
     }
 
-    /// Brings the budget up to date at once, so that the run's other requests see it.
+    /// Sets this request's token counts, and adjusts the budget immediately so that the run's other requests see the
+    /// change.
     fn count(&mut self, input: u64, output: u64, estimated: bool) {
         (self.event.input_tokens, self.event.output_tokens, self.event.estimated) = (input, output, estimated);
         let total = input.saturating_add(output);
@@ -174,7 +179,8 @@ impl Meter {
         self.charged = total;
     }
 
-    /// Some servers send zeros before they have counted, and some count reasoning only in the total.
+    /// Replaces the estimate with the server's counts. Some servers send zeros before they have counted, and some
+    /// include reasoning tokens only in the total.
     fn record_usage(&mut self, usage: &Usage) {
         let input = usage.prompt_tokens.or(usage.input_tokens).unwrap_or(0);
         let output = usage.completion_tokens.or(usage.output_tokens).unwrap_or(0);
@@ -251,7 +257,7 @@ impl Meter {
                 forwarded = self.forward_body(body, wants_usage, &sink) => forwarded,
                 () = sink.closed() => return,
             };
-            // The last bytes wait for the event, since with them the client is done and its run may end.
+            // Log before sending the last bytes. Once the client has them it may exit, and its run may end.
             let last = match forwarded {
                 Ok(last) => (self.finish("").await, last).1,
                 Err(problem) => format!("data: {}\n\n", self.fail(problem).await.to_json()).into(),
@@ -261,7 +267,7 @@ impl Meter {
         Response::new(StreamBody::new(ReceiverStream::new(frames)).boxed())
     }
 
-    /// Returns the last events unsent.
+    /// Forwards and meters the events of a stream. The last events are returned instead of being sent.
     async fn forward_body(&mut self, mut body: Body, wants_usage: bool, sink: &BodySender) -> Result<Vec<u8>, Problem> {
         let (mut splitter, mut is_complete, mut held) = (sse::Splitter::default(), false, Vec::new());
         while let Some(frame) = body.frame().await {
@@ -274,7 +280,7 @@ impl Meter {
                     Some("response.completed" | "response.incomplete" | "response.failed")
                 );
                 if is_last || event.data == "[DONE]" {
-                    // A reply that is not read to its end is logged as abandoned.
+                    // Drain the reply, or its `http_response` event would say that it was abandoned.
                     let _ = tokio::time::timeout(DRAIN_TIMEOUT, async { while body.frame().await.is_some() {} }).await;
                     return Ok([held, event.raw].concat());
                 }
@@ -282,7 +288,8 @@ impl Meter {
                 if wants_usage || chunk["usage"].is_null() || !chunk["choices"][0].is_null() {
                     held.extend(event.raw);
                 }
-                // A client that had the end before the server's count could hang up, and pay only the estimate.
+                // Hold back the end of the answer until the server has reported its usage. Otherwise the client could
+                // disconnect and pay only the estimate.
                 if !held.is_empty() && (!is_complete || held.len() > MAX_HELD_BYTES) {
                     let _ = sink.send(Ok(Frame::data(std::mem::take(&mut held).into()))).await;
                 }
@@ -291,7 +298,7 @@ impl Meter {
         is_complete.then_some(held).ok_or_else(|| interrupted(&"the connection was closed"))
     }
 
-    /// Returns whether it ends the answer.
+    /// Meters one chunk of a stream, and returns whether the chunk ends the answer.
     fn record_chunk(&mut self, chunk: &Value) -> Result<bool, Problem> {
         let choices = || chunk["choices"].as_array().into_iter().flatten();
         let new = choices().flat_map(|choice| [&choice["delta"], &choice["text"]]).chain([&chunk["delta"]]);
@@ -302,7 +309,7 @@ impl Meter {
         let usage = Usage::deserialize(chunk.get("response").map_or(&chunk["usage"], |response| &response["usage"]));
         self.record_usage(&usage.unwrap_or_default());
         let is_end = choices().any(|choice| choice["finish_reason"].as_str().is_some_and(|reason| !reason.is_empty()));
-        // Either this answer alone has taken what was left, or other requests have taken the rest meanwhile.
+        // The budget is exhausted if this answer alone has exceeded it, or if other requests have used up the rest.
         let is_spent =
             |&left: &u64| self.event.output_tokens > left || (self.charged < left && self.budget.left() == Some(0));
         match self.left.filter(|left| new > 0 && !is_end && is_spent(left)).and_then(|_| self.budget.tightest()) {

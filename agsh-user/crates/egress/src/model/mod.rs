@@ -1,5 +1,5 @@
-//! The model gateway. To a run's programs it is an OpenAI-compatible server. It adds the key, meters the
-//! tokens, tries again when the provider asks for that, and falls back.
+//! The model gateway, which a run's programs use as an OpenAI-compatible server. It adds the API key, meters tokens,
+//! retries temporary failures, and switches to the fallback server if the main one is unavailable.
 
 mod meter;
 mod problem;
@@ -30,7 +30,8 @@ use crate::outgoing::{Outgoing, SecretChoice};
 use crate::request::{Body, Fault, Via};
 use crate::shared;
 
-/// A run's requests beyond these wait, since each is held in memory with its answer.
+/// The most model requests of a run that are served at once. Others wait, since each request and its answer are held in
+/// memory.
 const MAX_CONCURRENT_REQUESTS: usize = 4;
 
 /// The model gateway of one run.
@@ -38,7 +39,7 @@ pub(crate) struct ModelGateway {
     run: Arc<RunContext>,
     client: Arc<HttpClient>,
     slots: Arc<Semaphore>,
-    /// Until when the main server is passed over for the fallback.
+    /// Until this time, requests skip the main server and go straight to the fallback.
     fallback_until: Mutex<Option<Instant>>,
 }
 
@@ -56,7 +57,7 @@ impl ModelGateway {
         let mut response = (self.try_model(request, kept_alive).await)
             .unwrap_or_else(|problem| json_reply(problem.status, problem.to_json().to_string()));
         if !response.status().is_success() {
-            // OpenAI's clients would otherwise repeat all of the gateway's attempts.
+            // Without this header, OpenAI's clients would retry on top of the gateway's own retries.
             response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
         }
         response
@@ -75,7 +76,7 @@ impl ModelGateway {
         {
             return Ok(json_reply(StatusCode::OK, listing.to_string()));
         }
-        // Engines probe for the routes of each kind of local server, which is not worth an event.
+        // Engines probe for the routes of various local servers, so an unknown route is not logged.
         if request.method() != Method::POST || !request.uri().path().starts_with("/v1/") {
             return Err(request::no_route());
         }
@@ -92,7 +93,7 @@ impl ModelGateway {
         }
     }
 
-    /// Only a tier in which other processes can reach the gateway needs the key.
+    /// Checks the client's API key. A key is needed only in the tier in which other processes can reach the gateway.
     fn check_key(&self, headers: &HeaderMap) -> Result<(), Problem> {
         let Some(gateway) = self.run.gateway.as_ref().filter(|gateway| gateway.password.is_some()) else {
             return Ok(());
@@ -137,7 +138,7 @@ impl ModelGateway {
         loop {
             meter.begin_attempt();
             let answer = self.send(server, model_request, meter.max_output_tokens(), kept_alive).await;
-            // A server that was asked and said nothing may well have done the work.
+            // After a timeout the server may still have done the work, so that attempt stays charged.
             if !matches!(answer, Err(Fault::TimedOut(_))) {
                 meter.refund_attempt();
             }
@@ -148,7 +149,7 @@ impl ModelGateway {
         }
     }
 
-    /// None of the client's headers go along, since some choose an account or a model.
+    /// Makes one attempt. None of the client's headers are forwarded, since some can select an account or a model.
     async fn send(
         &self,
         server: &Server,
@@ -173,7 +174,8 @@ impl ModelGateway {
     }
 }
 
-/// The run has one model, whatever else its key could reach.
+/// Answers `GET /v1/models` and the paths beneath it. Only the run's model is listed, whatever else the key could
+/// reach.
 fn listing(model: &Model, path: &str) -> Option<Value> {
     let one = json!({ "id": model.main.name, "object": "model", "created": 0, "owned_by": "agsh" });
     match path.strip_prefix("/v1/models")? {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::request::{Body, Fault};
 
-/// An error in the form that OpenAI's clients read.
+/// An error of the model gateway. It is sent in the JSON format that OpenAI's clients expect.
 pub(crate) struct Problem {
     pub status: StatusCode,
     pub code: &'static str,

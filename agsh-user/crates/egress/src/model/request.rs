@@ -1,4 +1,5 @@
-//! A request for the model, checked and rewritten. Only its top level is kept apart.
+//! Checks and rewrites a client's request to the model. Only the top-level fields are parsed out; their values stay raw
+//! JSON.
 
 use std::collections::BTreeMap;
 
@@ -13,14 +14,14 @@ use serde_json::value::RawValue;
 use crate::model::problem::Problem;
 use crate::request::CLIENT_TIMEOUT;
 
-/// A million tokens of text, or a few images.
+/// The size limit of a request, which is enough for a million tokens of text or a few images.
 const MAX_BODY_BYTES: usize = 16 << 20;
 const OUTPUT_LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
 
 type Fields = BTreeMap<String, Box<RawValue>>;
 
 pub(crate) struct ModelRequest {
-    /// What follows the server's URL.
+    /// The route, which is appended to the server's base URL.
     pub path: &'static str,
     /// Whether the client itself asked for a stream to end with its usage.
     pub wants_usage: bool,
@@ -71,7 +72,7 @@ impl ModelRequest {
     }
 
     fn parse(path: &'static str, allowed: &json_shape::Fields, body: &[u8]) -> Result<Self, Problem> {
-        // The parser's own words could quote the request, and this message is logged.
+        // The parser's message could quote the request, and this error is logged, so only its position is used.
         let fields = serde_json::Deserializer::from_slice(body).deserialize_map(Members).map_err(|error| {
             Problem::invalid(format!(
                 "the request is not a JSON object of up to {MAX_FIELDS} fields, each named once and in small letters (line {}, column {})",
@@ -95,12 +96,13 @@ impl ModelRequest {
         self.fields.get(name).is_some_and(|value| !["null", "false"].contains(&value.get()))
     }
 
-    /// Whether it asks for several answers, each of which could be as long as the budget allows.
+    /// Whether the request asks for several answers, each of which could use up the whole budget.
     pub(crate) fn asks_for_several_answers(&self) -> bool {
         ["n", "best_of"].into_iter().any(|name| self.is_set(name) && self.get(name) != Some(1))
     }
 
-    /// The request as a server gets it: for the model `name`, with its usage, and within `max_output_tokens` tokens.
+    /// Returns the body to send to a server. It names the model `name`, asks a stream to report its usage, and caps any
+    /// output limit at `max_output_tokens`.
     pub(crate) fn body_for(&self, name: &str, max_output_tokens: Option<u64>) -> Vec<u8> {
         #[derive(Serialize)]
         #[serde(untagged)]
@@ -114,7 +116,8 @@ impl ModelRequest {
         if self.is_set("stream") && self.path.ends_with("/completions") {
             fields.insert("stream_options", Field::Set(serde_json::json!({ "include_usage": true })));
         }
-        // None is added, since servers differ in its name and refuse one that is too high.
+        // Lower the limits that the client set, but add none: servers name the limit differently, and refuse a value
+        // that is too high.
         for limit in OUTPUT_LIMITS.into_iter().filter(|limit| self.is_set(limit)) {
             if let Some(most) = max_output_tokens.filter(|&most| self.get(limit).is_none_or(|asked: u64| asked > most))
             {

@@ -1,4 +1,4 @@
-//! When a model's server is asked again, and when it is given up on.
+//! Decides when to retry a request to a model server, and when to give up on the server.
 
 use std::time::Duration;
 
@@ -8,17 +8,17 @@ use hyper::header::{HeaderMap, RETRY_AFTER};
 use crate::request::{Body, Fault};
 
 const MAX_RETRIES: u32 = 3;
-/// It doubles with each retry, unless the server names a time.
+/// The delay before the first retry. It doubles with each retry, unless the server requests a delay.
 const INITIAL_BACKOFF: Duration = Duration::from_millis(250);
-/// All pauses of one request together. Clients give up after a few minutes.
+/// The limit on all delays of one request together. Clients give up after a few minutes.
 const MAX_TOTAL_BACKOFF: Duration = Duration::from_mins(1);
-/// How long the fallback stands in, unless the server has named a longer time.
+/// How long the fallback replaces an unavailable server, unless that server requested a longer delay.
 const MIN_COOLDOWN: Duration = Duration::from_secs(30);
 const MAX_COOLDOWN: Duration = Duration::from_hours(1);
 
 pub(crate) struct FinalAnswer {
     pub answer: Result<Response<Body>, Fault>,
-    /// Set if the server is unavailable, to how long it should be left alone.
+    /// If the server is unavailable, how long to avoid it.
     pub cooldown: Option<Duration>,
 }
 
@@ -29,7 +29,7 @@ pub(crate) struct Attempts {
 }
 
 impl Attempts {
-    /// The error is how long to wait before the next attempt.
+    /// Returns `Ok` if `answer` is final, or `Err` with the delay before the next attempt.
     pub(crate) fn evaluate(&mut self, answer: Result<Response<Body>, Fault>) -> Result<FinalAnswer, Duration> {
         let (may_retry, requested) = match &answer {
             Ok(response) if matches!(response.status().as_u16(), 408 | 429 | 500 | 502..=504 | 529) => {
@@ -37,7 +37,7 @@ impl Attempts {
                 (headers.get("x-should-retry").is_none_or(|value| value != "false"), requested_delay(headers))
             }
             Err(Fault::Failed(_) | Fault::Unknown(_)) => (true, None),
-            // It has had its time already.
+            // The attempt has already taken the whole timeout, so do not retry.
             Err(Fault::TimedOut(_)) => (false, None),
             _ => return Ok(FinalAnswer { answer, cooldown: None }),
         };
@@ -64,7 +64,8 @@ fn requested_delay(headers: &HeaderMap) -> Option<Duration> {
 mod tests {
     use super::*;
 
-    /// The pauses in milliseconds, and then the rest in seconds, if the server always answers so.
+    /// Returns the retry delays in milliseconds and the cooldown in seconds, for a server that always gives this
+    /// response.
     fn retry_schedule(status: u16, headers: &[(&str, &str)]) -> (Vec<u128>, Option<u64>) {
         let (mut attempts, mut delays) = (Attempts::default(), Vec::new());
         loop {

@@ -12,7 +12,7 @@ fn refusal(path: &str, body: &impl ToString) -> Option<String> {
     ModelRequest::parse(path, allowed, body.to_string().as_bytes()).err().map(|problem| problem.message)
 }
 
-/// A turn of Codex. A schema and a call's arguments may use any name.
+/// A request as Codex sends it. Schemas and call arguments may contain any field name.
 fn codex() -> Value {
     let schema = json!({ "type": "object", "properties": { "file_id": { "type": "string" }, "URL": {} } });
     let function =
@@ -43,7 +43,7 @@ fn codex() -> Value {
     })
 }
 
-/// A turn of Hermes, with an answer that the SDK wrote out in full.
+/// A request as Hermes sends it, with an earlier answer whose default fields the SDK has written out.
 fn hermes() -> Value {
     let call = json!({ "id": "1", "type": "function", "function": { "name": "f", "arguments": "{}" } });
     json!({
@@ -143,7 +143,7 @@ fn an_object_has_a_limited_number_of_fields() {
     }
 }
 
-/// Every object that the provider reads as part of the protocol.
+/// Collects the JSON pointer of every object that the provider interprets as part of the protocol.
 fn objects(value: &Value, at: &str, all: &mut Vec<String>) {
     const PROTOCOL: [&str; 10] =
         ["content", "file", "function", "image_url", "input", "messages", "output", "summary", "tool_calls", "tools"];
