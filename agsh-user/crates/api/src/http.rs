@@ -35,5 +35,7 @@ const HOP_BY_HOP: [&str; 11] = [
 pub fn drop_hop_by_hop(headers: &mut HeaderMap) {
     let named = headers.get_all(CONNECTION).iter().flat_map(|value| value.to_str().unwrap_or_default().split(','));
     let named: Vec<_> = named.filter_map(|name| HeaderName::try_from(name.trim()).ok()).collect();
-    named.iter().map(HeaderName::as_str).chain(HOP_BY_HOP).for_each(|name| drop(headers.remove(name)));
+    for name in named.iter().map(HeaderName::as_str).chain(HOP_BY_HOP) {
+        headers.remove(name);
+    }
 }

@@ -147,8 +147,10 @@ impl Shape {
                 let mut object = value.deserialize_map(Members).map_err(malformed)?;
                 let kind = object.remove("type").map(|kind| serde_json::from_str::<Option<String>>(kind.get()));
                 let kind = kind.transpose().map_err(malformed)?.flatten().unwrap_or_default();
-                let known = kinds.iter().find(|(known, _)| *known == kind);
-                known.ok_or_else(|| Mismatch::new(Cause::Type(quotable(&kind).into())))?.1.check(&object)
+                match kinds.iter().find(|(known, _)| *known == kind) {
+                    Some((_, fields)) => fields.check(&object),
+                    None => Err(Mismatch::new(Cause::Type(quotable(&kind).into()))),
+                }
             }
         }
     }
@@ -164,11 +166,13 @@ impl<'de> Visitor<'de> for Items {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
-        let (mut checked, mut index) = (Ok(()), 0);
+        let mut checked = Ok(());
+        let mut index = 0;
         // `serde_json` fails unless the list is read to its end, so keep reading after a mismatch.
         while let Some(item) = items.next_element::<&RawValue>()? {
-            checked =
-                checked.and_then(|()| self.0.check(item).map_err(|mismatch| mismatch.within(&format!("[{index}]"))));
+            if checked.is_ok() {
+                checked = self.0.check(item).map_err(|mismatch| mismatch.within(&format!("[{index}]")));
+            }
             index += 1;
         }
         Ok(checked)

@@ -109,7 +109,8 @@ pub fn details(event: &Event, kind: &Kind) -> String {
         }
         Kind::TokenIssued(change) | Kind::TokenRevoked(change) => {
             let Token { id, user, identity, scopes, expires_unix_nano, .. } = change.token.clone().unwrap_or_default();
-            let (scopes, until) = (scopes.join(", "), proto::rfc3339(expires_unix_nano, 0));
+            let scopes = scopes.join(", ");
+            let until = proto::rfc3339(expires_unix_nano, 0);
             format!("{id} of {} ({scopes}; until {until}) by {}", holder(&user, &identity), change.by)
         }
         Kind::TokenRefused(refused) => {
@@ -120,8 +121,8 @@ pub fn details(event: &Event, kind: &Kind) -> String {
         }
         Kind::RunPaused(step) | Kind::RunResumed(step) | Kind::RunKilled(step) => format!("by {}", step.by),
         Kind::MessageSent(message) | Kind::MessageRead(message) => {
-            let (from, to) =
-                (party(&message.from_user, &message.from_run_id), party(&message.to_user, &message.to_run_id));
+            let from = party(&message.from_user, &message.from_run_id);
+            let to = party(&message.to_user, &message.to_run_id);
             format!("{} bytes from {from} to {to}", message.bytes)
         }
         Kind::InboxChanged(senders) if senders.users.is_empty() => "open to nobody".into(),
@@ -185,7 +186,9 @@ pub fn pruning(pruned: &proto::LogPruned) -> String {
     parts.extend(
         pruned.unexported.iter().map(|it| format!("{} had not exported those from {}", it.exporter, it.from_seq)),
     );
-    parts.extend((!pruned.problem.is_empty()).then(|| pruned.problem.clone()));
+    if !pruned.problem.is_empty() {
+        parts.push(pruned.problem.clone());
+    }
     parts.join("; ")
 }
 

@@ -73,7 +73,8 @@ mod fuzz {
     #[test]
     fn event_stream() {
         agsh_fuzz::run(&["data: é\n\n: ping\r\n\r\nevent: x\ndata:a\ndata: b\n\n"], "\n \r \r\n data:", |input| {
-            let (mut whole, mut cut) = (Splitter::default(), Splitter::default());
+            let mut whole = Splitter::default();
+            let mut cut = Splitter::default();
             let events = whole.push(input).unwrap();
             let pieces = input.chunks(1 + input.len() % 7);
             assert_eq!(pieces.flat_map(|piece| cut.push(piece).unwrap()).collect::<Vec<_>>(), events);

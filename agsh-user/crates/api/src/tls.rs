@@ -19,8 +19,8 @@ pub const GRPC: &str = "h2";
 /// Builds an acceptor from the contents of `--tls-cert` and `--tls-key`. `protocol` is the ALPN name. Only gRPC clients
 /// are asked for a certificate, since a browser would prompt its user.
 pub fn acceptor(certificates: &str, key: &str, protocol: &str) -> Result<TlsAcceptor> {
-    let (chain, key) =
-        (pem::certificates(certificates, "the file of --tls-cert")?, pem::private_key(key, "the file of --tls-key")?);
+    let chain = pem::certificates(certificates, "the file of --tls-cert")?;
+    let key = pem::private_key(key, "the file of --tls-key")?;
     let provider = pem::cryptography();
     let clients = if protocol == GRPC {
         Arc::new(AnyCertificate(provider.signature_verification_algorithms))

@@ -62,9 +62,13 @@ fn find_last_pruning(db: &Connection) -> rusqlite::Result<(u64, LogPruned)> {
 /// Returns the SHA-256, in hex, of every column of the rows up to `through` whose sequence numbers are `wanted`.
 pub(crate) fn digest(db: &Connection, through: i64, wanted: impl Fn(i64) -> bool) -> rusqlite::Result<String> {
     let mut select = db.prepare_cached(&format!("{ROWS} WHERE seq <= ? ORDER BY seq"))?;
-    let (mut rows, mut digest) = (select.query([through])?, Sha256::default());
+    let mut rows = select.query([through])?;
+    let mut digest = Sha256::default();
     while let Some(row) = rows.next()? {
-        for column in if wanted(row.get(0)?) { 0..row.as_ref().column_count() } else { 0..0 } {
+        if !wanted(row.get(0)?) {
+            continue;
+        }
+        for column in 0..row.as_ref().column_count() {
             let value = row.get_ref(column)?;
             let bytes = value.as_bytes().unwrap_or_default();
             // An integer is hashed as its value, and a text or blob as its length followed by its bytes.
@@ -98,16 +102,18 @@ pub(crate) fn verify(db: &Connection, expected: Option<Head>, until: Option<i64>
         found => found?,
     };
     let found = found.map(|(seq, what)| (seq.cast_unsigned(), format!("event {seq} {what}")));
-    let (base, seq, (pruning_seq, pruning)) =
-        (check.base.cast_unsigned(), check.verified.seq.cast_unsigned(), check.pruning);
+    let base = check.base.cast_unsigned();
+    let seq = check.verified.seq.cast_unsigned();
+    let (pruning_seq, pruning) = check.pruning;
     // A problem found in events that were then pruned still counts.
-    let problem = (!pruning.problem.is_empty()).then_some((pruning.broken_seq, pruning.problem)).or(found);
+    let problem = if pruning.problem.is_empty() { found } else { Some((pruning.broken_seq, pruning.problem)) };
     // Anyone who can write the log can append a `log_pruned` event to hide changes before it. Only an expected head
     // from that event or later proves that the pruning is genuine.
-    if let Some(seq) =
-        expected.map(|head| head.seq.cast_unsigned()).filter(|&seq| problem.is_none() && seq < pruning_seq)
+    if problem.is_none()
+        && let Some(expected) = expected
+        && expected.seq.cast_unsigned() < pruning_seq
     {
-        return Err(Error::Pruned { seq, earliest: pruning_seq });
+        return Err(Error::Pruned { seq: expected.seq.cast_unsigned(), earliest: pruning_seq });
     }
     Ok(VerifyResponse {
         intact: problem.is_none(),
@@ -144,7 +150,8 @@ impl Verifier<'_> {
             // Retention runs concurrently. If it prunes past the verified head, start again from the new beginning.
             let _snapshot = self.db.unchecked_transaction()?;
             let pruning = find_last_pruning(self.db)?;
-            if !std::mem::replace(&mut has_begun, true) || pruning.1.through_seq.cast_signed() > self.verified.seq {
+            if !has_begun || pruning.1.through_seq.cast_signed() > self.verified.seq {
+                has_begun = true;
                 self.pruning = pruning;
                 if let problem @ Some(_) = self.begin()? {
                     return Ok(problem);

@@ -54,8 +54,9 @@ impl Counts {
             Kind::HttpRequest(request) => denial = request.denial.as_ref(),
             Kind::EventsLost(lost) => self.lost += lost.denied + lost.allowed,
             Kind::LogPruned(pruned) => {
-                for (exporter, from_seq) in pruned.unexported.iter().map(|it| (it.exporter.clone(), it.from_seq)) {
-                    *self.pruned_unexported.entry(exporter).or_default() += pruned.through_seq + 1 - from_seq;
+                for unexported in &pruned.unexported {
+                    *self.pruned_unexported.entry(unexported.exporter.clone()).or_default() +=
+                        pruned.through_seq + 1 - unexported.from_seq;
                 }
             }
             _ => {}

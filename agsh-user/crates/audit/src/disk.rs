@@ -81,7 +81,11 @@ impl Reserve {
         if Space::around(directory).is_ok_and(|space| space.free_bytes < self.bytes + self.bytes / 4) {
             return false;
         }
-        self.fill().inspect_err(|_| self.release()).is_ok()
+        let is_filled = self.fill().is_ok();
+        if !is_filled {
+            self.release();
+        }
+        is_filled
     }
 
     pub(crate) fn release(&self) {

@@ -44,7 +44,8 @@ impl Follower {
         if std::mem::take(&mut self.starts_at_oldest_kept) {
             self.accounted_through = log.last_pruning()?.through_seq;
         }
-        let (from_seq, mut moved) = (self.filter.from_seq, self.filter.clone());
+        let from_seq = self.filter.from_seq;
+        let mut moved = self.filter.clone();
         let page = log.page(&mut moved, through)?;
         // Check for pruning after the read. A check before it would miss a pruning that happens in between.
         let unaccounted = self.missed_from.unwrap_or(from_seq.max(self.accounted_through + 1));
@@ -63,7 +64,8 @@ impl Follower {
                 kind: Some(Kind::EventsMissed(EventsMissed { from_seq: unaccounted, through_seq: pruned_through })),
                 ..Event::default()
             });
-            (self.missed_from, self.accounted_through) = (None, pruned_through);
+            self.missed_from = None;
+            self.accounted_through = pruned_through;
         }
         Ok(page)
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use agsh_api::constants::MAX_EVENT_BYTES;
@@ -129,7 +129,8 @@ impl Log {
     pub async fn commit(&self, change: &Arc<Change>) -> Result<(), Error> {
         // Checked here, so that one caller's bad event cannot fail the transaction that it shares with others.
         for event in change.events() {
-            let (kind, bytes) = (event.kind.as_ref().ok_or(Error::NoKind)?.name(), event.encoded_len());
+            let kind = event.kind.as_ref().ok_or(Error::NoKind)?.name();
+            let bytes = event.encoded_len();
             if bytes > MAX_EVENT_BYTES {
                 return Err(Error::TooLarge { kind, bytes });
             }
@@ -153,11 +154,13 @@ impl Log {
     pub async fn append_eventually(&self, event: Event) -> Result<(), Error> {
         let event = Event { time_unix_nano: clock::now_unix_nano(), ..event };
         let change = self.change(vec![event], Vec::new());
-        let (log, own) = (self.clone(), Arc::clone(&change));
+        let log = self.clone();
+        let own = Arc::clone(&change);
         let mut first_try = Box::pin(async move { log.commit(&own).await });
         let appended = tokio::time::timeout(WRITE_TIMEOUT, &mut first_try).await.unwrap_or(Err(TOO_SLOW));
         if let Err(error @ (Error::Write(_) | Error::Slow { .. })) = &appended {
-            let (log, is_under_way) = (self.clone(), matches!(error, Error::Slow { .. }));
+            let log = self.clone();
+            let is_under_way = matches!(error, Error::Slow { .. });
             tokio::spawn(async move {
                 if !is_under_way || matches!(first_try.await, Err(Error::Write(_))) {
                     log.commit_with_retry(&change).await;
@@ -178,13 +181,14 @@ impl Log {
 
     /// Syncs every commit within a second, until the future is dropped.
     pub async fn keep_synced(self) {
-        let (mut committed, mut has_failed) = (self.committed(), false);
+        let mut committed = self.committed();
+        let mut has_failed = false;
         loop {
             tokio::time::sleep(SYNC_DELAY).await;
             committed.mark_unchanged();
             let log = self.clone();
             let Ok(synced) = tokio::task::spawn_blocking(move || log.sync()).await else { return };
-            if let (Err(error), false) = (&synced, has_failed) {
+            if !has_failed && let Err(error) = &synced {
                 tracing::error!("cannot sync the log, so a power cut could take its latest events: {error}");
             }
             has_failed = synced.is_err();
@@ -232,13 +236,17 @@ impl Log {
     /// Fills in the hashes in `pruned` that keep the log verifiable after the events up to `through_seq`, except for
     /// `spared`, are deleted. Those events are verified one last time, so that pruning cannot hide an edit.
     pub fn attest(&self, pruned: &mut LogPruned, spared: &BTreeSet<u64>) -> Result<(), Error> {
-        let (db, through) = ((self.0.open_reader)(&self.0.path)?, pruned.through_seq.cast_signed());
+        let db = (self.0.open_reader)(&self.0.path)?;
+        let through = pruned.through_seq.cast_signed();
         let report = chain::verify(&db, None, Some(through))?;
         // The row is already gone if this pruning deletes only events that an earlier one spared. The chain's start
         // then stays the same.
         let stored = db.query_row("SELECT hash FROM events WHERE seq = ?", [through], |row| row.get::<_, Vec<u8>>(0));
-        stored.optional()?.inspect(|hash| pruned.through_hash = hex::encode(hash));
-        (pruned.problem, pruned.broken_seq) = (report.problem, report.broken_seq);
+        if let Some(hash) = stored.optional()? {
+            pruned.through_hash = hex::encode(hash);
+        }
+        pruned.problem = report.problem;
+        pruned.broken_seq = report.broken_seq;
         pruned.spared_sha256 = chain::digest(&db, through, |seq| spared.contains(&seq.cast_unsigned()))?;
         Ok(())
     }
@@ -304,7 +312,8 @@ impl Log {
         self.with_reader(|db| {
             let mut select = db.prepare_cached(&sql)?;
             let mut rows = select.query(rusqlite::params_from_iter(values))?;
-            let (mut events, mut bytes) = (Vec::with_capacity(most), 0);
+            let mut events = Vec::with_capacity(most);
+            let mut bytes = 0;
             loop {
                 let row = match rows.next().map_err(Error::from) {
                     Ok(Some(row)) => row,
@@ -374,11 +383,13 @@ impl Log {
     }
 
     fn with_reader<T>(&self, read: impl FnOnce(&Connection) -> Result<T, Error>) -> Result<T, Error> {
-        let idle = || self.0.readers.lock().unwrap_or_else(PoisonError::into_inner);
-        let kept = idle().pop();
-        let db = kept.map_or_else(|| (self.0.open_reader)(&self.0.path), Ok)?;
+        let pooled = lock(&self.0.readers).pop();
+        let db = match pooled {
+            Some(db) => db,
+            None => (self.0.open_reader)(&self.0.path)?,
+        };
         let result = read(&db);
-        let mut idle = idle();
+        let mut idle = lock(&self.0.readers);
         if idle.len() < IDLE_READERS {
             idle.push(db);
         }

@@ -163,7 +163,8 @@ fn prepare(db: &Connection, layout: &Layout, is_new: bool) -> rusqlite::Result<(
         db.pragma_update(None, "journal_size_limit", WAL_BYTES_KEPT)?;
     }
     if is_new {
-        let (schema, id, format) = (layout.schema, i32::from_be_bytes(layout.tag), layout.format);
+        let Layout { schema, format, .. } = layout;
+        let id = i32::from_be_bytes(layout.tag);
         db.execute_batch(&format!(
             "BEGIN IMMEDIATE; {schema} PRAGMA application_id = {id}; PRAGMA user_version = {format}; COMMIT;"
         ))?;

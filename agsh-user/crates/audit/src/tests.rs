@@ -186,7 +186,8 @@ async fn verify_names_the_first_event_that_was_tampered_with() {
 }
 
 async fn prune(log: &Log, through_seq: u64, spared: &[u64]) {
-    let (mut pruned, spared) = (LogPruned { through_seq, ..LogPruned::default() }, spared.iter().copied().collect());
+    let mut pruned = LogPruned { through_seq, ..LogPruned::default() };
+    let spared = spared.iter().copied().collect();
     log.attest(&mut pruned, &spared).unwrap();
     log.prune(pruned, spared).await.unwrap();
 }

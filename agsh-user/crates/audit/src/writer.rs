@@ -137,7 +137,9 @@ impl Store {
             self.recheck_space();
             loop {
                 let refused: Vec<_> = group.extract_if(.., |append| !self.has_space_for(&append.change)).collect();
-                if let Some(why) = self.shortage_cause().filter(|_| !refused.is_empty()) {
+                if !refused.is_empty()
+                    && let Some(why) = self.shortage_cause()
+                {
                     self.complete(refused, &Err(why));
                 }
                 if group.is_empty() {
@@ -177,7 +179,8 @@ impl Store {
         match self.capacity {
             Capacity::Enough => {
                 if self.next_refill.is_some_and(|next| Instant::now() >= next) {
-                    self.next_refill = (!self.reserve.refill()).then(|| Instant::now() + REFILL_INTERVAL);
+                    let is_filled = self.reserve.refill();
+                    self.next_refill = if is_filled { None } else { Some(Instant::now() + REFILL_INTERVAL) };
                 }
             }
             Capacity::Reserve(_) if self.reserve.refill() => {
@@ -191,7 +194,8 @@ impl Store {
                 if free > self.reserve.bytes() {
                     // The WAL cannot grow, so checkpoint it to let SQLite reuse it from the start.
                     let _ = self.db.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()));
-                    (self.capacity, self.next_refill) = (Capacity::Enough, Some(Instant::now()));
+                    self.capacity = Capacity::Enough;
+                    self.next_refill = Some(Instant::now());
                 }
             }
             Capacity::None(_) => {
@@ -213,7 +217,8 @@ impl Store {
     }
 
     fn complete(&self, appends: impl IntoIterator<Item = Append>, result: &Result<(), String>) {
-        let (mut counts, error) = (lock(&self.counts), result.clone().err().or_else(|| self.shortage_cause()));
+        let mut counts = lock(&self.counts);
+        let error = result.clone().err().or_else(|| self.shortage_cause());
         match (&counts.write_error, &error) {
             (None, Some(cause)) => tracing::error!("cannot write the log, so calls and new runs are refused: {cause}"),
             (Some(_), None) => tracing::info!("the log can be written again"),
@@ -223,7 +228,9 @@ impl Store {
         counts.write_failures += u64::from(result.is_err());
         for append in appends {
             if result.is_ok() {
-                append.change.events.iter().for_each(|event| counts.add(event));
+                for event in &append.change.events {
+                    counts.add(event);
+                }
             }
             // The caller may have stopped waiting.
             let _ = append.done.send(result.clone());
@@ -247,7 +254,9 @@ fn commit(db: &mut Connection, group: &[Append]) -> rusqlite::Result<Head> {
     // row and not from the last event, so that a truncated log still shows a gap after further appends.
     let mut head = Head::load(&transaction)?;
     for Append { change, .. } in group {
-        change.pruning.iter().try_for_each(|(through, spared)| delete_pruned(&transaction, *through, spared))?;
+        if let Some((through, spared)) = &change.pruning {
+            delete_pruned(&transaction, *through, spared)?;
+        }
         head = insert(&transaction, head, &change.events)?;
         for (name, value) in &change.marks {
             match value {
@@ -267,7 +276,8 @@ fn commit(db: &mut Connection, group: &[Append]) -> rusqlite::Result<Head> {
 
 fn insert(db: &Connection, mut head: Head, events: &[Event]) -> rusqlite::Result<Head> {
     let mut insert = db.prepare_cached(INSERT)?;
-    let (mut stamp, mut body) = (Event::default(), Vec::with_capacity(512));
+    let mut stamp = Event::default();
+    let mut body = Vec::with_capacity(512);
     for event in events {
         // Concatenated protobuf messages decode as one merged message, so the event need not be cloned to stamp it.
         stamp.seq = head.next_seq().cast_unsigned();

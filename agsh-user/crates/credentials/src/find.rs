@@ -22,7 +22,8 @@ pub fn hide(text: &str, source: Source) -> String {
 pub fn hide_in_command(words: &[String], more: impl Fn(&str) -> Vec<Range<usize>>) -> Vec<String> {
     let line = words.join(ARGUMENT_SEPARATOR.encode_utf8(&mut [0]));
     let found = merge([find(&line, Source::Typed), more(&line)].concat());
-    let (mut hidden, mut start) = (Vec::new(), 0);
+    let mut hidden = Vec::new();
+    let mut start = 0;
     for word in words {
         let end = start + word.len();
         let later = &found[found.partition_point(|range| range.end <= start)..];
@@ -35,7 +36,8 @@ pub fn hide_in_command(words: &[String], more: impl Fn(&str) -> Vec<Range<usize>
 
 /// Replaces each run of overlapping or adjacent `ranges` in `text` with one [`MARK`].
 pub fn replace(text: &str, ranges: Vec<Range<usize>>) -> String {
-    let (mut hidden, mut done) = (String::new(), 0);
+    let mut hidden = String::new();
+    let mut done = 0;
     for range in merge(ranges) {
         hidden.extend([&text[done..text.floor_char_boundary(range.start).max(done)], MARK]);
         done = text.ceil_char_boundary(range.end);
@@ -59,7 +61,8 @@ fn merge(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
 /// Returns the ranges of `text` that hold credentials. They may overlap.
 pub fn find(text: &str, source: Source) -> Vec<Range<usize>> {
     let mut found = [urls::find(text, source), private_keys(text)].concat();
-    let (mut at, mut flags) = (0, &[][..]);
+    let mut at = 0;
+    let mut flags: &[&str] = &[];
     while let Some(start) = text[at..].find(is_in_word).map(|gap| at + gap) {
         if text[at..start].contains([';', '|', '&', '\n']) {
             flags = &[];
@@ -210,11 +213,14 @@ impl Word<'_> {
                 _ => (value.trim_start_matches(' '), extent),
             });
         }
-        let spaced = spaced.filter(|_| source >= Source::Data)?;
+        if source < Source::Data {
+            return None;
+        }
+        let spaced = spaced?;
         let extent = if self.after.starts_with(ARGUMENT_SEPARATOR) { Extent::Line } else { Extent::Word };
         match spaced.strip_prefix("is ").or(spaced.strip_prefix("is: ")) {
             Some(value) if names::is_password_name(self.text) || value.starts_with(QUOTES) => Some((value, extent)),
-            Some(value) => Some((Some(value).filter(looks_secret)?, extent)),
+            Some(value) => looks_secret(&value).then_some((value, extent)),
             None => looks_secret(&spaced.trim_start_matches(QUOTES)).then_some((spaced, extent)),
         }
     }
@@ -254,8 +260,11 @@ fn value_in(text: &str, extent: Extent) -> Option<Range<usize>> {
 /// Returns the length of a value that ends at an escaped quote, as in JSON inside a quoted string.
 fn end_of_escaped(text: &str) -> usize {
     let mut last = ' ';
-    let end =
-        text.find(|c| (std::mem::replace(&mut last, c) == '\\' && QUOTES.contains(&c)) || c == ARGUMENT_SEPARATOR);
+    let end = text.find(|c| {
+        let is_escaped_quote = last == '\\' && QUOTES.contains(&c);
+        last = c;
+        is_escaped_quote || c == ARGUMENT_SEPARATOR
+    });
     end.map_or(text.len(), |end| text[..end].trim_end_matches('\\').len())
 }
 

@@ -47,9 +47,12 @@ fn user(url: &str, is_ssh: bool) -> Option<Range<usize>> {
         };
     }
     // If the text after the colon is not a port, it is the start of a password that contains `/`.
-    let (_, port) = authority.rsplit_once(':').filter(|_| !authority.starts_with('['))?;
+    let (_, port) = authority.rsplit_once(':')?;
     let is_port = port.bytes().all(|byte| byte.is_ascii_digit()) || is_stand_in(port);
-    url.rfind('@').filter(|_| !is_port).map(|end| 0..end)
+    if is_port || authority.starts_with('[') {
+        return None;
+    }
+    url.rfind('@').map(|end| 0..end)
 }
 
 fn key_in_path(url: &str) -> Option<Range<usize>> {
@@ -63,7 +66,8 @@ fn key_in_path(url: &str) -> Option<Range<usize>> {
 /// parameters that are named like credentials count.
 fn query(url: &str, source: Source) -> Vec<Range<usize>> {
     let Some(mark) = url.find('?') else { return Vec::new() };
-    let (mut values, mut start) = (Vec::new(), mark + 1);
+    let mut values = Vec::new();
+    let mut start = mark + 1;
     for parameter in url[start..].split('&') {
         if let Some((name, _)) = parameter.split_once('=')
             && (source > Source::Name || is_credential_name(name))

@@ -38,7 +38,8 @@ fn key_file(home: &Home, run: RunId) -> PathBuf {
 fn parameters(name: String, hosts: Vec<String>) -> Result<CertificateParams> {
     let yesterday =
         jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date().yesterday().context("cannot tell the date")?;
-    let (year, month) = (i32::from(yesterday.year()), yesterday.month().cast_unsigned());
+    let year = i32::from(yesterday.year());
+    let month = yesterday.month().cast_unsigned();
     let mut parameters = CertificateParams::new(hosts).context("cannot name a certificate")?;
     parameters.not_before = rcgen::date_time_ymd(year, month, yesterday.day().cast_unsigned());
     parameters.not_after = rcgen::date_time_ymd(year + VALID_YEARS + 1, month, 1);

@@ -101,7 +101,7 @@ impl RunContext {
     pub(crate) async fn close(self: &Arc<Self>) {
         self.closed.cancel();
         let stopped = async { (self.requests.acquire_many(MAX_REQUESTS).await, self.writes.write().await) };
-        drop(tokio::time::timeout(CLOSE_TIMEOUT, stopped).await);
+        let _ = tokio::time::timeout(CLOSE_TIMEOUT, stopped).await;
         self.log_refusals().await;
     }
 
@@ -116,7 +116,10 @@ impl RunContext {
     }
 
     pub(super) fn evaluator(&self) -> Result<Arc<Evaluator>, Fault> {
-        self.backend.evaluator().filter(|_| !self.closed.is_cancelled()).ok_or_else(Fault::run_ended)
+        match self.backend.evaluator() {
+            Some(evaluator) if !self.closed.is_cancelled() => Ok(evaluator),
+            _ => Err(Fault::run_ended()),
+        }
     }
 
     /// Returns the host's egress settings. They are loaded on first use and stay fixed for the rest of the run.
@@ -135,7 +138,8 @@ impl RunContext {
 
     /// Logs an event in a task of its own, so the write completes even if the returned future is dropped.
     pub(super) fn log(self: &Arc<Self>, kind: Kind) -> impl Future<Output = Result<(), Error>> + use<> {
-        let (run, permit) = (Arc::clone(self), Arc::clone(&self.writes).try_read_owned());
+        let run = Arc::clone(self);
+        let permit = Arc::clone(&self.writes).try_read_owned();
         let written = tokio::spawn(async move {
             let written = run.backend.log(kind).await;
             run.log_is_failing.store(written.is_err(), Ordering::Relaxed);
@@ -158,21 +162,25 @@ impl RunContext {
     /// Counts one lookup or request against the run's rate limit, and holds a concurrency slot until the permit is
     /// dropped. Refusals are not logged singly, but summed into one `events_lost` a second.
     pub(super) fn acquire_permit(self: &Arc<Self>) -> Result<OwnedSemaphorePermit, Fault> {
-        let (second, mut rate) = (clock::since_boot().as_secs(), lock(&self.rate));
-        *rate = (second, if rate.0 == second { rate.1 + 1 } else { 1 });
-        let permit = Arc::clone(&self.requests).try_acquire_owned().ok().filter(|_| rate.1 <= MAX_RATE);
-        permit.ok_or_else(|| {
-            if self.unlogged_refusals.fetch_add(1, Ordering::Relaxed) == 0 {
-                let run = Arc::clone(self);
-                self.spawn(async move {
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                    run.log_refusals().await;
-                });
-            }
-            Fault::Busy(format!(
-                "a run may make {MAX_RATE} lookups and requests a second, and {MAX_REQUESTS} at once; try again"
-            ))
-        })
+        let second = clock::since_boot().as_secs();
+        let mut rate = lock(&self.rate);
+        let count = if rate.0 == second { rate.1 + 1 } else { 1 };
+        *rate = (second, count);
+        if count <= MAX_RATE
+            && let Ok(permit) = Arc::clone(&self.requests).try_acquire_owned()
+        {
+            return Ok(permit);
+        }
+        if self.unlogged_refusals.fetch_add(1, Ordering::Relaxed) == 0 {
+            let run = Arc::clone(self);
+            self.spawn(async move {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                run.log_refusals().await;
+            });
+        }
+        Err(Fault::Busy(format!(
+            "a run may make {MAX_RATE} lookups and requests a second, and {MAX_REQUESTS} at once; try again"
+        )))
     }
 
     async fn log_refusals(self: &Arc<Self>) {

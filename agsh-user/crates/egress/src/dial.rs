@@ -131,20 +131,29 @@ impl Connector {
         };
         let mut addresses: Vec<_> = found.into_iter().map(|address| SocketAddr::new(address, origin.port)).collect();
         let mut first_refusal = None;
-        addresses.retain(|&address| refusal(address).map(|decision| first_refusal.get_or_insert(decision)).is_none());
-        match first_refusal.filter(|_| addresses.is_empty()) {
-            Some(decision) => Err(Fault::Denied(Box::new(decision))),
-            None => Ok(proxy.map_or(Route::Direct(addresses), Route::SiteProxy)),
+        addresses.retain(|&address| match refusal(address) {
+            Some(decision) => {
+                first_refusal.get_or_insert(decision);
+                false
+            }
+            None => true,
+        });
+        if addresses.is_empty()
+            && let Some(decision) = first_refusal
+        {
+            return Err(Fault::Denied(Box::new(decision)));
         }
+        Ok(proxy.map_or(Route::Direct(addresses), Route::SiteProxy))
     }
 
     pub(super) async fn dial(&self, origin: &Origin, route: Route) -> Result<Upstream, Fault> {
         let dial = async {
-            let (is_direct, (address, mut stream)) = match route {
+            let is_direct = matches!(route, Route::Direct(_));
+            let (address, mut stream) = match route {
                 Route::Direct(addresses) => {
-                    (true, connect(&addresses).await.context(format_args!("cannot connect to {origin}"))?)
+                    connect(&addresses).await.context(format_args!("cannot connect to {origin}"))?
                 }
-                Route::SiteProxy(proxy) => (false, self.tunnel(&proxy, origin).await?),
+                Route::SiteProxy(proxy) => self.tunnel(&proxy, origin).await?,
                 Route::Reuse => return Err(Error::new("the connection to the server was lost")),
             };
             if origin.secure {
@@ -219,7 +228,8 @@ async fn connect(addresses: &[SocketAddr]) -> std::io::Result<(SocketAddr, Box<d
                 tokio::time::sleep(ATTEMPT_DELAY * index).await;
             }
             let stream = TcpStream::connect(address).await?;
-            stream.set_nodelay(true).map(|()| (address, Box::new(stream) as Box<dyn Io>))
+            stream.set_nodelay(true)?;
+            Ok::<_, std::io::Error>((address, Box::new(stream) as Box<dyn Io>))
         })
     });
     Ok(futures_util::future::select_ok(attempts).await?.0)
@@ -230,15 +240,15 @@ fn site_proxy(settings: &EgressSettings, host: &Endpoint) -> Result<Option<Url>,
     let variable = |name: &str| std::env::var(name).or_else(|_| std::env::var(name.to_ascii_uppercase())).ok();
     let listed = || variable("no_proxy").map(|list| list.split(',').map(Into::into).collect());
     let exceptions: Vec<String> = settings.no_proxy.clone().or_else(listed).unwrap_or_default();
-    let proxy = settings.proxy.clone().or_else(|| variable("https_proxy")).filter(|proxy| !proxy.is_empty());
-    let Some(proxy) =
-        proxy.filter(|_| !host.is_loopback() && !exceptions.iter().any(|lookup| is_excepted(lookup.trim(), host)))
-    else {
+    let proxy = settings.proxy.clone().or_else(|| variable("https_proxy")).unwrap_or_default();
+    if proxy.is_empty() || host.is_loopback() || exceptions.iter().any(|entry| is_excepted(entry.trim(), host)) {
         return Ok(None);
-    };
+    }
     let url = Url::parse(&if proxy.contains("://") { proxy } else { format!("http://{proxy}") });
-    let url = url.ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    url.map(Some).ok_or_else(|| Error::new("the site's proxy is not an http:// or https:// URL"))
+    match url {
+        Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(Some(url)),
+        _ => Err(Error::new("the site's proxy is not an http:// or https:// URL")),
+    }
 }
 
 /// As curl reads `NO_PROXY`: a name covers those beneath it, and a network its addresses.

@@ -48,7 +48,8 @@ pub(crate) async fn answer(resolver: &Resolver, packet: &[u8]) -> Option<Vec<u8>
 
 async fn addresses(resolver: &Resolver, question: &Query) -> Result<Vec<IpAddr>, Fault> {
     let _permit = resolver.run.acquire_permit()?;
-    let (record_type, labels) = (question.query_type(), question.name().iter().collect::<Vec<_>>());
+    let record_type = question.query_type();
+    let labels: Vec<_> = question.name().iter().collect();
     let family = match record_type {
         RecordType::A => Some(true),
         RecordType::AAAA => Some(false),
@@ -57,17 +58,17 @@ async fn addresses(resolver: &Resolver, question: &Query) -> Result<Vec<IpAddr>,
     let spelled = text::from_bytes(&labels.join(&b'.'));
     // A dot inside a label would let one name pass for another. PTR queries are treated as invalid and not as denials,
     // because programs make them routinely and cope without an answer.
-    let plain = question.query_class() == DNSClass::IN
+    let is_plain = question.query_class() == DNSClass::IN
         && record_type != RecordType::PTR
         && labels.iter().all(|label| label.is_ascii() && !label.contains(&b'.'));
-    let found = match HostName::parse(&spelled).ok().filter(|_| plain) {
-        Some(name) if name.is_localhost() => {
+    let found = match HostName::parse(&spelled) {
+        Ok(name) if is_plain && name.is_localhost() => {
             Ok(LOCALHOST.into_iter().filter(|address| Some(address.is_ipv4()) == family).collect())
         }
-        Some(name) => {
+        Ok(name) if is_plain => {
             return resolver.resolve(&name, Purpose::Question(family), &record_type.to_string(), Via::Resolver).await;
         }
-        None => Err(Fault::Invalid("this is not the name of a host".into())),
+        _ => Err(Fault::Invalid("this is not the name of a host".into())),
     };
     LookupEvent::new(&resolver.run, spelled, &record_type.to_string(), Via::Resolver).finish(found).await
 }

@@ -37,24 +37,22 @@ impl HttpClient {
         kept_alive: &mut Option<Upstream>,
     ) -> Result<Response<Body>, Fault> {
         let permit = self.run.acquire_permit()?;
-        let (evaluator, vault) = (self.run.evaluator()?, self.run.vault()?);
+        let evaluator = self.run.evaluator()?;
+        let vault = self.run.vault()?;
         let checked = async {
             let (rule, secret) = outgoing.authorize(&evaluator, &vault)?;
             let header = secret.map(|secret| vault.header(secret)).transpose()?;
-            Ok((
-                rule,
-                header,
-                self.connector
-                    .route(&evaluator, rule, &outgoing.target.origin, kept_alive.as_ref(), outgoing.via)
-                    .await?,
-            ))
+            let origin = &outgoing.target.origin;
+            let route = self.connector.route(&evaluator, rule, origin, kept_alive.as_ref(), outgoing.via).await?;
+            Ok((rule, header, route))
         };
         let checked = checked.await;
         let verdict = checked.as_ref().map(|(rule, header, _)| Some((*rule, header.is_some())));
         let request_id = self.log_request(&outgoing.method, &outgoing.target, outgoing.via, verdict).await?;
         let (_, header, route) = checked?;
 
-        let (origin, via) = (outgoing.target.origin.clone(), outgoing.via);
+        let origin = outgoing.target.origin.clone();
+        let via = outgoing.via;
         let scrubber = vault.scrubber(&evaluator.sealed().secrets(), &origin).await?;
         let accepts_gzip = via == Via::Verb
             || outgoing
@@ -66,11 +64,13 @@ impl HttpClient {
         // For a program, decode only if the reply is scrubbed and either the origin has a secret or gzip was requested.
         // Any other compressed body is most likely an archive, which must arrive unchanged.
         let decodes = via != Via::Proxy || (scrubber.is_some() && (is_bound || accepts_gzip));
-        let (sets_encoding, has_body) = (decodes || scrubber.is_some(), !outgoing.body.is_end_stream());
+        let sets_encoding = decodes || scrubber.is_some();
+        let has_body = !outgoing.body.is_end_stream();
         let is_body_expected = [Method::POST, Method::PUT, Method::PATCH].contains(&outgoing.method);
         let mut tracker = RequestTracker::new(Arc::clone(&self.run), request_id, &outgoing, scrubber, permit);
         let sent = Arc::clone(&tracker.sent);
-        outgoing.body = (outgoing.body)
+        outgoing.body = outgoing
+            .body
             .map_frame(move |frame| {
                 sent.fetch_add(frame.data_ref().map_or(0, Bytes::len) as u64, Ordering::Relaxed);
                 frame
@@ -111,7 +111,8 @@ impl HttpClient {
                     response.headers_mut().remove(ACCEPT_RANGES);
                 }
                 let guard = upstream.guard();
-                *kept_alive = (!has_body || (is_body_expected && response.status().is_success())).then_some(upstream);
+                let is_reusable = !has_body || (is_body_expected && response.status().is_success());
+                *kept_alive = is_reusable.then_some(upstream);
                 tracker.relay(response, decodes, guard).await
             }
             Err(fault) => Err(tracker.fail(fault).await),
@@ -133,24 +134,28 @@ impl HttpClient {
         match verdict {
             Ok(Some((rule, with_secret))) => {
                 event.rule = rule.cite();
-                event.secret = rule.secret().filter(|_| with_secret).unwrap_or_default().into();
+                if with_secret {
+                    event.secret = rule.secret().unwrap_or_default().into();
+                }
             }
             Ok(None) => event.rule = PLAIN_CONNECTION.into(),
             Err(fault) => (event.denial, event.error) = self.run.explain(fault, "request", via),
         }
-        self.run.log(Kind::HttpRequest(event)).await.map(|()| request_id)
+        self.run.log(Kind::HttpRequest(event)).await?;
+        Ok(request_id)
     }
 
     /// Logs a proxy request that has no valid URL to check, and returns the fault to answer it with.
     pub(super) async fn refuse_malformed(&self, method: &Method, error: String) -> Fault {
-        let logged = async {
-            let _permit = self.run.acquire_permit()?;
-            Ok(self
-                .run
-                .log(Kind::HttpRequest(HttpRequest { error: error.clone(), ..request_event(method, Via::Proxy) }))
-                .await?)
+        let _permit = match self.run.acquire_permit() {
+            Ok(permit) => permit,
+            Err(fault) => return fault,
         };
-        logged.await.err().unwrap_or(Fault::Invalid(error))
+        let event = HttpRequest { error: error.clone(), ..request_event(method, Via::Proxy) };
+        match self.run.log(Kind::HttpRequest(event)).await {
+            Ok(()) => Fault::Invalid(error),
+            Err(log_error) => log_error.into(),
+        }
     }
 }
 

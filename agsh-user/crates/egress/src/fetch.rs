@@ -59,7 +59,8 @@ pub(crate) async fn fetch(client: &HttpClient, fetch: Fetch) -> Result<Fetched, 
         let (reply, mut content) = client.exchange(outgoing, &mut None).await?.into_parts();
         let scrubbed = reply.extensions.get::<Scrubbed>().cloned().unwrap_or_default();
         let is_redirect = follow_redirects && matches!(reply.status.as_u16(), 301..=303 | 307 | 308);
-        let Some(location) = reply.headers.get(LOCATION).filter(|_| is_redirect) else {
+        let location = if is_redirect { reply.headers.get(LOCATION) } else { None };
+        let Some(location) = location else {
             let mut fetched = Fetched {
                 status: reply.status,
                 target,
@@ -92,12 +93,14 @@ pub(crate) async fn fetch(client: &HttpClient, fetch: Fetch) -> Result<Fetched, 
             let kept = [ACCEPT, CONTENT_TYPE, USER_AGENT]
                 .into_iter()
                 .filter_map(|name| Some((name.clone(), headers.get(name)?.clone())));
-            (secret, headers) = (SecretChoice::None, kept.collect());
+            headers = kept.collect();
+            secret = SecretChoice::None;
         }
         if (reply.status == StatusCode::SEE_OTHER && method != Method::HEAD)
             || (reply.status.as_u16() < 303 && method == Method::POST)
         {
-            (method, body) = (Method::GET, Bytes::new());
+            method = Method::GET;
+            body = Bytes::new();
             headers.remove(CONTENT_TYPE);
         }
         target = next;

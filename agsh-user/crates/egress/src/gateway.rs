@@ -36,10 +36,9 @@ impl GatewayServer {
     /// Checks that the sockets from the worker are bound to the gateway's address, and serves them until the run ends.
     pub(crate) fn serve(self: &Arc<Self>, sockets: Vec<OwnedFd>) -> Result<()> {
         let expected = self.run.gateway.as_ref().map(|gateway| SocketAddr::V4(gateway.address));
-        let check = |address: io::Result<SocketAddr>| {
-            (address.ok().filter(|address| Some(*address) == expected))
-                .map(drop)
-                .ok_or_else(|| Error::new("the worker lent another socket than the gateway"))
+        let check = |address: io::Result<SocketAddr>| match address {
+            Ok(address) if Some(address) == expected => Ok(()),
+            _ => Err(Error::new("the worker lent another socket than the gateway")),
         };
         let mut sockets = sockets.into_iter();
         if let Some(listener) = sockets.next().map(std::net::TcpListener::from) {
@@ -67,7 +66,10 @@ impl GatewayServer {
             match listener.accept().await {
                 Ok((connection, _)) => {
                     let server = Arc::clone(&self);
-                    self.run.spawn(async move { drop((server.serve_connection(connection).await, permit)) });
+                    self.run.spawn(async move {
+                        let _ = server.serve_connection(connection).await;
+                        drop(permit);
+                    });
                 }
                 Err(_) => tokio::time::sleep(RETRY_DELAY).await,
             }
@@ -82,15 +84,17 @@ impl GatewayServer {
         let _ = SocketFilter::detach(&connection);
         let mut first = [0];
         tokio::time::timeout(CLIENT_TIMEOUT, connection.peek(&mut first)).await??;
-        /// Only the run can reach a gateway that has no password. Plain TLS and DNS cannot carry a password.
+        // Only the run can reach a gateway that has no password. Plain TLS and DNS cannot carry a password.
         let is_private = self.run.gateway.as_ref().is_some_and(|gateway| gateway.password.is_none());
         match first {
             [TLS_HANDSHAKE] if is_private => proxy::serve_tls(Arc::clone(&self.proxy), connection, None).await,
             // DNS over TCP starts with the high byte of the message's length.
             [0..=4] if is_private => loop {
                 let len = usize::from(tokio::time::timeout(CLIENT_TIMEOUT, connection.read_u16()).await??);
-                let mut query =
-                    vec![0; Some(len).filter(|&len| len <= MAX_QUERY_BYTES).ok_or(io::ErrorKind::InvalidData)?];
+                if len > MAX_QUERY_BYTES {
+                    return Err(io::ErrorKind::InvalidData.into());
+                }
+                let mut query = vec![0; len];
                 tokio::time::timeout(CLIENT_TIMEOUT, connection.read_exact(&mut query)).await??;
                 let answer = dns::answer(&self.resolver, &query).await.ok_or(io::ErrorKind::InvalidData)?;
                 let len = u16::try_from(answer.len()).map_err(io::Error::other)?;
@@ -106,7 +110,8 @@ impl GatewayServer {
             let mut query = Vec::with_capacity(MAX_QUERY_BYTES);
             match socket.recv_buf_from(&mut query).await {
                 Ok((_, peer)) => {
-                    let (server, socket) = (Arc::clone(&self), Arc::clone(&socket));
+                    let server = Arc::clone(&self);
+                    let socket = Arc::clone(&socket);
                     self.run.spawn(async move {
                         if let Some(answer) = dns::answer(&server.resolver, &query).await {
                             let _ = socket.send_to(&answer, peer).await;

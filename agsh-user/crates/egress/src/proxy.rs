@@ -65,23 +65,23 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, connection: TcpStream) -> io::Resul
     let mut connection = BufReader::new(TokioIo::new(upgrade.await.map_err(io::Error::other)?));
     match tunnel {
         Tunnel::Opaque(server) => splice(connection, server).await,
-        Tunnel::Inspected(host, port)
-            if tokio::time::timeout(CLIENT_TIMEOUT, connection.fill_buf())
-                .await??
-                .first()
-                .is_some_and(u8::is_ascii_alphabetic) =>
-        {
-            Client::serve(proxy, connection, false, Some((host, port))).await.map(drop)
+        Tunnel::Inspected(host, port) => {
+            let received = tokio::time::timeout(CLIENT_TIMEOUT, connection.fill_buf()).await??;
+            let is_plain_http = received.first().is_some_and(u8::is_ascii_alphabetic);
+            if is_plain_http {
+                Client::serve(proxy, connection, false, Some((host, port))).await.map(drop)
+            } else {
+                serve_tls(proxy, connection, Some((host, port))).await
+            }
         }
-        Tunnel::Inspected(host, port) => serve_tls(proxy, connection, Some((host, port))).await,
     }
 }
 
 /// Copies bytes in both directions until the server closes, or until [`HALF_CLOSE_TIMEOUT`] after the client does. The
 /// timeout keeps a server that never closes from holding the tunnel open.
 async fn splice(client: impl AsyncRead + AsyncWrite, server: TcpStream) -> io::Result<()> {
-    let ((mut from_client, mut to_client), (from_server, mut to_server)) =
-        (tokio::io::split(client), server.into_split());
+    let (mut from_client, mut to_client) = tokio::io::split(client);
+    let (from_server, mut to_server) = server.into_split();
     let mut from_server = BufReader::with_capacity(BUFFER_BYTES, from_server);
     let up = async {
         tokio::io::copy(&mut from_client, &mut to_server).await?;
@@ -202,7 +202,10 @@ impl Client {
 
     fn is_authenticated(&self, request: &Request<Incoming>) -> bool {
         let password = self.proxy.run.gateway.as_ref().and_then(|gateway| gateway.password.as_ref());
-        let Some(password) = password.filter(|_| self.tunnel.is_none()) else { return true };
+        let Some(password) = password else { return true };
+        if self.tunnel.is_some() {
+            return true;
+        }
         let given = request.headers().get(PROXY_AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let given = given.and_then(|(_, encoded)| STANDARD.decode(encoded.trim()).ok()).unwrap_or_default();
         given.ct_eq(format!("agsh:{password}").as_bytes()).into()
@@ -211,7 +214,8 @@ impl Client {
     /// Returns the URL that a request addresses. An absolute URL overrides the tunnel's target, and it is the URL that
     /// is checked, whatever the connection was opened for.
     fn target(&self, request: &Request<Incoming>) -> Result<Target, String> {
-        let (uri, scheme) = (request.uri(), if self.secure { "https" } else { "http" });
+        let uri = request.uri();
+        let scheme = if self.secure { "https" } else { "http" };
         if request.method() == Method::CONNECT {
             return Target::parse(&format!("https://{}", uri.authority().ok_or("CONNECT needs a host and a port")?));
         }
@@ -269,7 +273,12 @@ impl Client {
         let mut response =
             server.sender.send_request(outgoing.into_request()?).await.context("cannot hear from the server")?;
         drop_hop_by_hop(response.headers_mut());
-        Ok(response.map(|body| body.map_err(move |error| (error.into(), &server).0).boxed()))
+        // The closure owns the connection, which keeps it open for as long as the body exists.
+        let convert_error = move |error: hyper::Error| {
+            let _connection = &server;
+            error.into()
+        };
+        Ok(response.map(|body| body.map_err(convert_error).boxed()))
     }
 }
 
@@ -290,9 +299,9 @@ fn fault_response(fault: &Fault) -> Response<Body> {
     let mut response = text_response(status, &message);
     // Few clients show the body of a refused CONNECT, but most show its headers when asked to be verbose.
     let header = HeaderValue::try_from(message.chars().take(1024).flat_map(char::escape_default).collect::<String>());
-    response
-        .headers_mut()
-        .extend(header.ok().map(|value| (hyper::header::HeaderName::from_static("agsh-error"), value)));
+    if let Ok(header) = header {
+        response.headers_mut().insert("agsh-error", header);
+    }
     if status == StatusCode::TOO_MANY_REQUESTS {
         response.headers_mut().insert(RETRY_AFTER, HeaderValue::from(1));
     }

@@ -65,6 +65,7 @@ pub(super) struct RequestTracker {
 impl Drop for RequestTracker {
     fn drop(&mut self) {
         if self.permit.is_some() {
+            // `finish` starts the write itself, so its future need not be awaited.
             drop(self.finish(ABANDONED));
         }
     }
@@ -84,14 +85,13 @@ impl RequestTracker {
             url: request.target.to_string(),
             ..HttpResponse::default()
         };
-        let (sent, via) = (Arc::default(), request.via);
         Self {
             event,
-            sent,
+            sent: Arc::default(),
             run,
             scrubber,
             scrubbed: Scrubbed::default(),
-            via,
+            via: request.via,
             started: Instant::now(),
             permit: Some(permit),
         }
@@ -146,7 +146,8 @@ impl RequestTracker {
             Err(fault) => return Err(self.fail(fault).await),
         };
         response.extensions_mut().insert(self.scrubbed.clone());
-        let (scrubbed, is_for_a_program) = (self.scrubbed.clone(), self.via == Via::Proxy && self.scrubber.is_some());
+        let scrubbed = self.scrubbed.clone();
+        let is_for_a_program = self.via == Via::Proxy && self.scrubber.is_some();
         let label = |mut response: Response<Body>| {
             if is_for_a_program && scrubbed.count() > 0 {
                 response.headers_mut().insert(SCRUBBED, scrubbed.count().into());
@@ -166,12 +167,17 @@ impl RequestTracker {
             };
             // Log before sending the last bytes. Once the client has them it may exit, and its run may end.
             let last = match forwarded {
-                Ok(last) => Ok((self.finish("").await, Frame::data(last)).1),
+                Ok(last) => {
+                    self.finish("").await;
+                    Ok(Frame::data(last))
+                }
                 Err(fault) => Err(self.fail(fault).await.message().into()),
             };
-            drop((sink.send(last).await, connection));
+            let _ = sink.send(last).await;
+            drop(connection);
         });
-        let (mut ahead, mut bytes) = (Vec::new(), 0);
+        let mut ahead = Vec::new();
+        let mut bytes = 0;
         // A short body can decompress to a long one, so the decoded bytes are limited too.
         while is_for_a_program
             && is_short
@@ -199,10 +205,13 @@ impl RequestTracker {
         let Some(scrubber) = &self.scrubber else { return Ok(headers) };
         let mut clean = HeaderMap::new();
         for (name, value) in &headers {
-            let ((_, in_name), (value, in_value)) = (scrubber.scrub(name.as_ref()), scrubber.scrub(value.as_bytes()));
+            let (_, in_name) = scrubber.scrub(name.as_ref());
+            let (value, in_value) = scrubber.scrub(value.as_bytes());
             self.count(in_name)?;
             self.count(in_value)?;
-            if let (0, Ok(value)) = (in_name.count, HeaderValue::from_bytes(&value)) {
+            if in_name.count == 0
+                && let Ok(value) = HeaderValue::from_bytes(&value)
+            {
                 clean.append(name, value);
             }
         }
@@ -239,7 +248,8 @@ impl RequestTracker {
     fn scrub(&self, stream: Option<&mut Stream>, bytes: Bytes, is_last: bool) -> Result<Bytes, Fault> {
         let Some(stream) = stream else { return Ok(bytes) };
         let (clean, found) = stream.push(&bytes, is_last);
-        self.count(found).map(|()| clean.into())
+        self.count(found)?;
+        Ok(clean.into())
     }
 }
 
@@ -259,7 +269,8 @@ impl Decoder {
             let joined = values.collect::<Vec<_>>().join(",");
             joined.split(',').map(str::trim).filter(|coding| !["", plain].contains(coding)).map(Into::into).collect()
         };
-        let (transfer, content) = (codings(TRANSFER_ENCODING, "chunked"), codings(CONTENT_ENCODING, "identity"));
+        let transfer = codings(TRANSFER_ENCODING, "chunked");
+        let content = codings(CONTENT_ENCODING, "identity");
         if headers.contains_key(TRANSFER_ENCODING) {
             headers.remove(CONTENT_LENGTH);
         }
@@ -283,10 +294,14 @@ impl Decoder {
         let (taken, output) = match self {
             Self::Identity => return Ok(std::mem::take(input)),
             Self::Gzip(decoder) => {
-                (decoder.write(input).and_then(|taken| decoder.flush().map(|()| taken))?, decoder.get_mut())
+                let taken = decoder.write(input)?;
+                decoder.flush()?;
+                (taken, decoder.get_mut())
             }
             Self::Deflate(decoder) => {
-                (decoder.write(input).and_then(|taken| decoder.flush().map(|()| taken))?, decoder.get_mut())
+                let taken = decoder.write(input)?;
+                decoder.flush()?;
+                (taken, decoder.get_mut())
             }
         };
         if taken == 0 && output.is_empty() {

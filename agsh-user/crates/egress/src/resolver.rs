@@ -54,9 +54,8 @@ impl LookupEvent {
 
     /// Logs the result of the lookup, and then returns it.
     pub(crate) async fn finish(mut self, found: Result<Vec<IpAddr>, Fault>) -> Result<Vec<IpAddr>, Fault> {
-        let (Some(run), mut event) = (self.run.take(), std::mem::take(&mut self.event)) else {
-            return found;
-        };
+        let Some(run) = self.run.take() else { return found };
+        let mut event = std::mem::take(&mut self.event);
         match &found {
             Ok(addresses) => event.addresses = addresses.iter().map(ToString::to_string).collect(),
             Err(fault) => (event.denial, event.error) = run.explain(fault, "resolve", self.via),
@@ -70,7 +69,9 @@ impl LookupEvent {
 impl Drop for LookupEvent {
     fn drop(&mut self) {
         if let Some(run) = self.run.take() {
-            drop(run.log(Kind::NameLookup(NameLookup { error: ABANDONED.into(), ..std::mem::take(&mut self.event) })));
+            let event = NameLookup { error: ABANDONED.into(), ..std::mem::take(&mut self.event) };
+            // `log` starts the write itself, so its future need not be awaited.
+            drop(run.log(Kind::NameLookup(event)));
         }
     }
 }
@@ -94,15 +95,16 @@ impl Resolver {
         }
         self.run.check_log()?;
         let ask = async {
-            let own = Arc::clone(&self.lookups).acquire_owned().await;
-            let permits = (
-                own,
-                self.run.egress.lookups_of(self.run.uid).acquire_owned().await,
-                Arc::clone(&self.run.egress.lookups).acquire_owned().await,
-            );
+            let run_permit = Arc::clone(&self.lookups).acquire_owned().await;
+            let user_permit = self.run.egress.lookups_of(self.run.uid).acquire_owned().await;
+            let global_permit = Arc::clone(&self.run.egress.lookups).acquire_owned().await;
             let name = name.clone();
             // The blocking call cannot be cancelled, so its thread holds the permits until it returns.
-            tokio::task::spawn_blocking(move || ((name.as_str(), 0).to_socket_addrs(), drop(permits)).0).await
+            tokio::task::spawn_blocking(move || {
+                let _permits = (run_permit, user_permit, global_permit);
+                (name.as_str(), 0).to_socket_addrs()
+            })
+            .await
         };
         let timed_out = |_| Fault::TimedOut(format!("the host's resolver did not answer for {name}"));
         let found =
@@ -147,7 +149,9 @@ impl Resolver {
         purpose: Purpose,
         rule: &mut String,
     ) -> Result<Vec<IpAddr>, Fault> {
-        let (evaluator, vault, host) = (self.run.evaluator()?, self.run.vault()?, Endpoint::Name(name.clone()));
+        let evaluator = self.run.evaluator()?;
+        let vault = self.run.vault()?;
+        let host = Endpoint::Name(name.clone());
         let bound = |secret: &str| vault.origins(secret);
         let proxied = |port| evaluator.sealed().http.iter().find(|rule| rule.is_for_host(&host, port, &bound));
         // A secret's owner may change its origins at any time, so the kernel's table cannot include them. Their ports
@@ -159,18 +163,25 @@ impl Resolver {
 
         let (decision, ports) = match purpose {
             Purpose::Question(family) => {
-                let gateway = self.run.gateway.as_ref().filter(|_| ports.is_empty() && self.has_proxy);
-                if let Some((gateway, http)) = gateway.zip(proxied(None)) {
+                if ports.is_empty()
+                    && self.has_proxy
+                    && let Some(gateway) = &self.run.gateway
+                    && let Some(http) = proxied(None)
+                {
                     // Answer with the gateway's address, so that a program that ignores HTTPS_PROXY reaches the proxy
                     // too.
                     *rule = http.cite();
-                    return Ok((family == Some(true)).then(|| IpAddr::V4(*gateway.address.ip())).into_iter().collect());
+                    let wants_ipv4 = family == Some(true);
+                    return Ok(if wants_ipv4 { vec![IpAddr::V4(*gateway.address.ip())] } else { Vec::new() });
                 }
                 (evaluator.decide_lookup(name), ports)
             }
             Purpose::Connection { protocol, port } => {
                 let mut decision = evaluator.decide_name(name, protocol, port);
-                if let Some(http) = proxied(Some(port)).filter(|_| decision.allowed && protocol == TCP) {
+                if decision.allowed
+                    && protocol == TCP
+                    && let Some(http) = proxied(Some(port))
+                {
                     decision.refuse_as_proxied(http);
                 }
                 (decision, Ports::of(protocol, (port, port)))
@@ -185,10 +196,16 @@ impl Resolver {
             _ => self.query_host_resolver(name).await?,
         };
         let mut refusal = None;
-        addresses.retain(|&address| {
-            evaluator.decide_answer(address, &ports).map(|why| refusal.get_or_insert((address, why))).is_none()
+        addresses.retain(|&address| match evaluator.decide_answer(address, &ports) {
+            Some(decision) => {
+                refusal.get_or_insert((address, decision));
+                false
+            }
+            None => true,
         });
-        if let Some((address, mut decision)) = refusal.filter(|_| addresses.is_empty()) {
+        if addresses.is_empty()
+            && let Some((address, mut decision)) = refusal
+        {
             let private = if decision.by_deny { "" } else { ", a private address, which needs a rule of its own" };
             decision.message = format!(
                 "agsh denied the lookup of {name}: it leads to {address}{private}. {}",
@@ -196,7 +213,9 @@ impl Resolver {
             );
             return Err(Fault::Denied(Box::new(decision)));
         }
-        addresses.retain(|address| !matches!(purpose, Purpose::Question(Some(v4)) if v4 != address.is_ipv4()));
+        if let Purpose::Question(Some(wants_ipv4)) = purpose {
+            addresses.retain(|address| address.is_ipv4() == wants_ipv4);
+        }
         if self.run.tier == Tier::Bpf && addresses.iter().copied().any(is_public) {
             let seconds = self.run.settings()?.admit_seconds;
             self.run
@@ -242,19 +261,21 @@ impl Resolver {
             allowed || (!by_deny && may_listen(&evaluator, protocol, *address, port))
         };
         let passed: Vec<_> = addresses.iter().copied().filter(is_allowed).collect();
-        match addresses.first().filter(|_| passed.is_empty()) {
-            Some(first) => Err(Fault::Denied(Box::new(decide(*first)))),
-            None => Ok(passed),
+        if passed.is_empty()
+            && let Some(first) = addresses.first()
+        {
+            return Err(Fault::Denied(Box::new(decide(*first))));
         }
+        Ok(passed)
     }
 }
 
 fn may_listen(evaluator: &Evaluator, protocol: u32, address: IpAddr, port: u16) -> bool {
-    let any = [IpAddr::V4(Ipv4Addr::UNSPECIFIED), IpAddr::V6(Ipv6Addr::UNSPECIFIED)];
-    let mut local_addresses = any.into_iter().filter(|_| address.is_loopback()).chain([address]);
-    local_addresses.any(|local| {
+    let may_bind = |local: IpAddr| {
         [port, 0]
-            .iter()
-            .any(|&port| evaluator.decide(&Access::Net(NetRequest::listen(protocol, local.into(), port))).allowed)
-    })
+            .into_iter()
+            .any(|port| evaluator.decide(&Access::Net(NetRequest::listen(protocol, local.into(), port))).allowed)
+    };
+    let wildcards = [IpAddr::V4(Ipv4Addr::UNSPECIFIED), IpAddr::V6(Ipv6Addr::UNSPECIFIED)];
+    (address.is_loopback() && wildcards.into_iter().any(may_bind)) || may_bind(address)
 }

@@ -71,7 +71,7 @@ fn encodings(value: &str) -> Vec<String> {
         hex::encode_upper(value),
     ];
     all.extend([json.into(), json.replace('/', "\\/"), json.replace('=', "\\u003d").replace('+', "\\u002B")]);
-    all.extend([json.replace('&', "\\u0026").replace('<', "\\u003c").replace('>', "\\u003e")]);
+    all.push(json.replace('&', "\\u0026").replace('<', "\\u003c").replace('>', "\\u003e"));
     all.extend([
         json.replace('+', "\\u002B"),
         json.replace('+', "\\u002b"),
@@ -91,9 +91,9 @@ fn encodings(value: &str) -> Vec<String> {
     all.push(
         url.split('%')
             .enumerate()
-            .map(|(index, part)| match part.split_at_checked(2).filter(|_| index > 0) {
-                Some((digits, rest)) => format!("%{}{rest}", digits.to_ascii_lowercase()),
-                None => part.into(),
+            .map(|(index, part)| match part.split_at_checked(2) {
+                Some((digits, rest)) if index > 0 => format!("%{}{rest}", digits.to_ascii_lowercase()),
+                _ => part.into(),
             })
             .collect(),
     );
@@ -148,7 +148,8 @@ impl Scrubber {
     /// Scrubs `text[..cut]`. The first `masked` bytes are the tail of a match from an earlier call. The third result is
     /// how far the last match extends past `cut`.
     fn scrub_start(&self, text: &[u8], cut: usize, mut masked: usize) -> (Vec<u8>, Found, usize) {
-        let (mut clean, mut all) = (text[..cut].to_vec(), Found::default());
+        let mut clean = text[..cut].to_vec();
+        let mut all = Found::default();
         clean[..masked.min(cut)].fill(MASK);
         for found in self.matches(text).take_while(|found| found.start() < cut) {
             let is_new = found.start() >= masked;
@@ -224,7 +225,8 @@ mod tests {
         fn no_piece_is_changed_before_a_match_is_reported(secret in "[xy]{4,18}", body in "[xy]{0,600}", size in 1..300_usize) {
             let body = format!("{body}{secret}{body}");
             let mut stream = Stream::new(Arc::new(Scrubber::new([secret.as_str()]).unwrap()));
-            let (mut all, mut passed) = (Found::default(), Vec::new());
+            let mut all = Found::default();
+            let mut passed = Vec::new();
             for piece in body.as_bytes().chunks(size).chain([&[][..]]) {
                 let (clean, found) = stream.push(piece, piece.is_empty());
                 all += found;

@@ -131,9 +131,9 @@ impl Vault {
         if scrubbers.len() >= MAX_SCRUBBERS {
             scrubbers.clear();
         }
-        Ok(Some(Arc::clone(
-            scrubbers.entry(names).or_insert(Arc::new(tokio::task::block_in_place(|| Scrubber::new(values))?)),
-        )))
+        let scrubber = Arc::new(tokio::task::block_in_place(|| Scrubber::new(values))?);
+        scrubbers.insert(names, Arc::clone(&scrubber));
+        Ok(Some(scrubber))
     }
 }
 
@@ -165,11 +165,11 @@ impl Secrets {
     }
 
     pub fn of(&self, uid: u32) -> Result<Arc<Vault>> {
-        let (path, mut vaults) = (self.path(uid), lock(&self.vaults));
+        let mut vaults = lock(&self.vaults);
         if let Some(vault) = vaults.get(&uid) {
             return Ok(Arc::clone(vault));
         }
-        let secrets = atomic_file::load(&path, FORMAT)?;
+        let secrets = atomic_file::load(&self.path(uid), FORMAT)?;
         Ok(Arc::clone(vaults.entry(uid).or_insert(self.vault(secrets))))
     }
 
@@ -177,10 +177,13 @@ impl Secrets {
     pub fn put(&self, uid: u32, name: &str, secret: Option<Secret>) -> Result<()> {
         let _changing = lock(&self.changing);
         let vault = self.of(uid)?;
-        secret.as_ref().map(|secret| vault.check(name, secret)).transpose().map_err(Error::new)?;
         let mut secrets = vault.secrets.clone();
-        secrets.remove(name);
-        secrets.extend(secret.map(|secret| (name.into(), secret)));
+        if let Some(secret) = secret {
+            vault.check(name, &secret).map_err(Error::new)?;
+            secrets.insert(name.into(), secret);
+        } else {
+            secrets.remove(name);
+        }
         atomic_file::store(&self.path(uid), FORMAT, &secrets)?;
         let vault = self.vault(secrets);
         // Build the log's scrubber now, so that no event has to wait for it.

@@ -45,13 +45,17 @@ impl TrustCache {
         if let Some((_, trust)) = cached.as_ref().filter(|(known, _)| *known == stamp) {
             return Ok(Arc::clone(trust));
         }
-        Ok(Arc::clone(&cached.insert((stamp, Arc::new(load(settings)?))).1))
+        let trust = Arc::new(load(settings)?);
+        *cached = Some((stamp, Arc::clone(&trust)));
+        Ok(trust)
     }
 }
 
 fn load(settings: &EgressSettings) -> Result<Trust> {
     let system = rustls_native_certs::load_native_certs();
-    system.errors.iter().for_each(|error| tracing::warn!("in the system's CA store: {error}"));
+    for error in &system.errors {
+        tracing::warn!("in the system's CA store: {error}");
+    }
     let mut certificates = system.certs;
     if let Some(path) = &settings.ca_file {
         let mut bytes = Vec::new();

@@ -30,16 +30,23 @@ fn write(rotation: &Rotation, lines: &[Vec<u8>]) -> io::Result<()> {
         (file, len) = open(rotation)?;
     }
     // Undo a partial write. The whole batch is retried, and each retry would otherwise add duplicates to a full disk.
-    file.write_all(&bytes).and_then(|()| file.sync_data()).inspect_err(|_| drop(file.set_len(len)))?;
-    match rotation.path.parent().filter(|_| len == 0) {
-        Some(directory) => File::open(directory)?.sync_all(),
-        None => Ok(()),
+    if let Err(error) = file.write_all(&bytes).and_then(|()| file.sync_data()) {
+        let _ = file.set_len(len);
+        return Err(error);
     }
+    if len == 0
+        && let Some(directory) = rotation.path.parent()
+    {
+        File::open(directory)?.sync_all()?;
+    }
+    Ok(())
 }
 
 /// Opens the file, truncates any partial last line left by a crash, and returns the file with its length.
 fn open(rotation: &Rotation) -> io::Result<(File, u64)> {
-    rotation.path.parent().map(fs::create_dir_all).transpose()?;
+    if let Some(directory) = rotation.path.parent() {
+        fs::create_dir_all(directory)?;
+    }
     let mut options = File::options();
     options.read(true).append(true).create(true).mode(MODE).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
     let file = options.open(&rotation.path)?;
@@ -47,7 +54,8 @@ fn open(rotation: &Rotation) -> io::Result<(File, u64)> {
     if !found.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    let (mut len, mut block) = (found.len(), [0; 4096]);
+    let mut len = found.len();
+    let mut block = [0; 4096];
     while len > 0 {
         let block = &mut block[..usize::try_from(len).unwrap_or(usize::MAX).min(4096)];
         file.read_exact_at(block, len - block.len() as u64)?;

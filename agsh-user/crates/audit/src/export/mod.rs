@@ -62,7 +62,8 @@ impl Sink {
         match self {
             Self::Otlp(client) => client.export(records).await,
             Self::File(rotation) => {
-                let (rotation, lines) = (rotation.clone(), Arc::clone(records));
+                let rotation = rotation.clone();
+                let lines = Arc::clone(records);
                 let written = blocking(move || file::append(&rotation, &lines)).await;
                 written.map_or_else(|error| Outcome::Retry(None, error.to_string()), |()| Outcome::Delivered)
             }
@@ -97,7 +98,8 @@ pub struct Exporters(Vec<Arc<Exporter>>);
 impl Exporters {
     pub fn start(log: &Log, destinations: &BTreeMap<String, Destination>) -> Result<Self> {
         let start = |(name, destination): (&String, &Destination)| {
-            let (sink, mark) = (Sink::new(name, destination)?, format!("export.{name}"));
+            let sink = Sink::new(name, destination)?;
+            let mark = format!("export.{name}");
             let exported_seq = log.mark(&mark).context("cannot read an exporter's cursor")?;
             let destination = match destination {
                 Destination::Otlp(collector) => collector.origin.to_string(),
@@ -131,20 +133,21 @@ impl Exporter {
     }
 
     async fn run(self: Arc<Self>, mut sink: Sink) {
-        let (mut committed, encode) = (self.log.committed(), sink.encoder());
+        let mut committed = self.log.committed();
+        let encode = sink.encoder();
         loop {
             let cursor = lock(&self.status).exported_seq;
             let Ok(last) = committed.wait_for(move |&last| last > cursor).await.map(|last| *last) else { return };
             if last - cursor < LINGER_THRESHOLD {
                 tokio::time::sleep(LINGER).await;
             }
-            let (exporter, through) = (Arc::clone(&self), *committed.borrow());
+            let exporter = Arc::clone(&self);
+            let through = *committed.borrow();
             let Batch { records, last_seq, has_other_events, damage } =
                 match blocking(move || exporter.read(cursor, through, encode)).await {
                     Ok(batch) => batch,
                     Err(error) => {
-                        let why = error.to_string();
-                        self.note_failure(&why);
+                        self.note_failure(&error.to_string());
                         tokio::time::sleep(MAX_BACKOFF).await;
                         continue;
                     }
@@ -168,7 +171,8 @@ impl Exporter {
     fn read(&self, cursor: u64, through: u64, encode: Encode) -> Result<Batch> {
         // Sync first. Otherwise a power failure could lose an exported event, and its sequence number would be reused.
         self.log.sync().context("cannot sync the log")?;
-        let (mut batch, mut bytes) = (Batch { last_seq: cursor, ..Batch::default() }, 0);
+        let mut batch = Batch { last_seq: cursor, ..Batch::default() };
+        let mut bytes = 0;
         let mut filter = Filter { from_seq: cursor + 1, ..Filter::default() };
         while filter.from_seq <= through {
             let page = match self.log.page(&mut filter, through) {
@@ -200,7 +204,9 @@ impl Exporter {
 
     /// Retries until the consumer accepts or rejects the records. If it rejects any, returns how many and why.
     async fn deliver(&self, sink: &mut Sink, records: Vec<Vec<u8>>) -> Option<(u64, String)> {
-        let (count, records, mut backoff) = (records.len() as u64, Arc::new(records), INITIAL_BACKOFF);
+        let count = records.len() as u64;
+        let records = Arc::new(records);
+        let mut backoff = INITIAL_BACKOFF;
         loop {
             let (least, why) = match sink.deliver(&records).await {
                 Outcome::Delivered => return None,
@@ -217,11 +223,13 @@ impl Exporter {
     }
 
     fn note_failure(&self, why: &str) {
-        let (mut status, why) = (lock(&self.status), text::printable(&text::clip(why)));
+        let why = text::printable(&text::clip(why));
+        let mut status = lock(&self.status);
         if status.error != why {
             tracing::warn!("export.{}: {why}; its events wait in the log", status.name);
         }
-        (status.failures, status.error) = (status.failures + 1, why);
+        status.failures += 1;
+        status.error = why;
     }
 
     /// Moves the cursor to `seq` and stores it. With `is_logged`, a rejection is also logged as an event.
@@ -230,20 +238,20 @@ impl Exporter {
             tracing::error!("export.{exporter}: {events} events up to {seq} are rejected: {}", text::printable(error));
             lock(&self.status).rejected += events;
         }
-        let told = rejection.filter(|_| is_logged).map(Kind::ExportRejected);
-        let events: Vec<_> = told.into_iter().map(|kind| Event { kind: Some(kind), ..Event::default() }).collect();
         let marks = vec![(self.mark.clone(), Some(seq))];
-        if events.is_empty() {
+        if is_logged && let Some(rejection) = rejection {
+            let event = Event { kind: Some(Kind::ExportRejected(rejection)), ..Event::default() };
+            self.log.append_with_retry(vec![event], marks).await;
+        } else {
             // Ignore a failure, so that a full disk does not block the export. At worst, the next broker sends some
             // events again.
-            let _ = self.log.append_with(events, marks).await;
-        } else {
-            self.log.append_with_retry(events, marks).await;
+            let _ = self.log.append_with(Vec::new(), marks).await;
         }
         let mut status = lock(&self.status);
         if !std::mem::take(&mut status.error).is_empty() {
             tracing::info!("export.{} goes on", status.name);
         }
-        (status.exported_seq, status.advanced_unix_nano) = (seq, clock::now_unix_nano());
+        status.exported_seq = seq;
+        status.advanced_unix_nano = clock::now_unix_nano();
     }
 }

@@ -61,7 +61,7 @@ impl Client {
                 header.ok_or_else(|| Error::new("a header has a character that HTTP does not allow"))?;
             headers.insert(name, value);
         }
-        let tls = collector.origin.secure.then(|| connector(collector)).transpose()?;
+        let tls = if collector.origin.secure { Some(connector(collector)?) } else { None };
         Ok(Self { origin: collector.origin.clone(), headers, tls, connection: None })
     }
 
@@ -90,9 +90,11 @@ impl Client {
         let body = body.map_err(|cause| Error::new(format!("cannot read the reply of {}: {cause}", self.origin)))?;
         // A trailers-only response has its status in the headers.
         let trailers = body.trailers().cloned().unwrap_or(head.headers);
-        let outcome = parse_outcome(&trailers, &body.to_bytes());
-        self.connection = outcome.is_some().then_some(connection);
-        outcome.ok_or_else(|| Error::new(format!("{} answered {}, and not in gRPC", self.origin, head.status)))
+        let Some(outcome) = parse_outcome(&trailers, &body.to_bytes()) else {
+            return Err(Error::new(format!("{} answered {}, and not in gRPC", self.origin, head.status)));
+        };
+        self.connection = Some(connection);
+        Ok(outcome)
     }
 
     async fn connect(&self) -> Result<Connection> {
@@ -142,7 +144,8 @@ fn parse_outcome(trailers: &HeaderMap, body: &[u8]) -> Option<Outcome> {
     let message = percent_encoding::percent_decode_str(text("grpc-message").unwrap_or_default()).decode_utf8_lossy();
     let details =
         text("grpc-status-details-bin").and_then(|text| STANDARD_NO_PAD.decode(text.trim_end_matches('=')).ok());
-    let (delay, why) = (details.and_then(|details| messages::retry_delay(&details)), format!("{code:?}: {message}"));
+    let delay = details.and_then(|details| messages::retry_delay(&details));
+    let why = format!("{code:?}: {message}");
     Some(match code {
         Code::Ok => match ExportResponse::decode(body.get(FRAME_BYTES..)?).ok()?.partial_success {
             PartialSuccess { rejected_log_records: 0, error_message } => {

@@ -174,7 +174,8 @@ fn kernel_decision(actor: Option<&Process>, operation: &str, action: &str, targe
     let mapped = match (operation, action) {
         ("exec", "exec") => {
             // `exec` keeps the pid, so the launched process has the actor's pid.
-            let (program, pid) = (file(target), actor.map_or(0, |actor| actor.pid));
+            let program = file(target);
+            let pid = actor.map_or(0, |actor| actor.pid);
             let launched = json!({ "pid": pid, "name": program["name"], "path": target, "file": program });
             Mapped::new(
                 PROCESS,
@@ -192,7 +193,11 @@ fn kernel_decision(actor: Option<&Process>, operation: &str, action: &str, targe
         ("write", _) => on_file(UPDATE),
         ("connect" | "unix" | "listen", _) => {
             let (activity, direction) = if operation == "listen" { ((7, "Listen"), 1) } else { ((1, "Open"), 2) };
-            let protocol = (operation != "unix").then_some(if target.starts_with("udp://") { "udp" } else { "tcp" });
+            let protocol = match operation {
+                "unix" => None,
+                _ if target.starts_with("udp://") => Some("udp"),
+                _ => Some("tcp"),
+            };
             let connection =
                 json!({ "direction_id": if protocol.is_some() { direction } else { 4 }, "protocol_name": protocol });
             let source = (operation != "listen").then(this_host);

@@ -31,11 +31,14 @@ pub struct Mapper(Mutex<BTreeMap<u32, String>>);
 impl Mapper {
     fn user(&self, uid: u32) -> Value {
         let look_up = || nix::unistd::User::from_uid(uid.into()).ok().flatten().map(|user| user.name);
-        json!({ "uid": uid.to_string(), "name": lock(&self.0).entry(uid).or_insert_with(|| look_up().unwrap_or_default()) })
+        let mut names = lock(&self.0);
+        let name = names.entry(uid).or_insert_with(|| look_up().unwrap_or_default());
+        json!({ "uid": uid.to_string(), "name": name })
     }
 
     pub fn map(&self, event: &Event) -> Value {
-        let (user, kind) = (self.user(event.uid), event.kind.as_ref());
+        let user = self.user(event.uid);
+        let kind = event.kind.as_ref();
         let Mapped { class, activity, severity, mut fields } = classes::map(event, &user);
         let actor = &mut fields["actor"];
         if actor["user"].is_null() {
@@ -137,7 +140,8 @@ mod tests {
         assert_eq!(blanks().count(), Kind::NAMES.len());
         let reference = include_str!("../../../../../docs/events.md");
         for event in blanks() {
-            let (mapped, name) = (Mapper::default().map(&event), event.kind.unwrap().name());
+            let mapped = Mapper::default().map(&event);
+            let name = event.kind.unwrap().name();
             assert_eq!(mapped["metadata"]["event_code"], name);
             let class = mapped["class_uid"].as_u64().unwrap();
             let has_both = |row: &str| row.contains(&format!("`{name}`")) && row.contains(&class.to_string());

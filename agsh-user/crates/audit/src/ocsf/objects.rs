@@ -32,7 +32,8 @@ pub(crate) fn this_host() -> Value {
 
 /// Builds an endpoint from `[udp://]HOST:PORT` or from the name of a Unix socket.
 pub(crate) fn endpoint(address: &str) -> Value {
-    let parts = address.trim_start_matches("udp://").rsplit_once(':').filter(|_| !address.starts_with(['/', '@', '.']));
+    let is_unix = address.starts_with(['/', '@', '.']);
+    let parts = if is_unix { None } else { address.trim_start_matches("udp://").rsplit_once(':') };
     match parts.and_then(|(host, port)| Some((host, port.parse().ok()?))) {
         Some((host, port)) => host_and_port(host, Some(port)),
         None => json!({ "name": name_or_unknown(address) }),
@@ -49,8 +50,8 @@ pub(crate) fn host_and_port(host: &str, port: Option<u16>) -> Value {
 /// Returns the attributes of HTTP Activity that describe the request.
 pub(crate) fn request(id: &str, method: Option<&str>, url: &str) -> Value {
     let parsed = url::Url::parse(url).ok().filter(url::Url::has_host);
-    let (host, port) =
-        (parsed.as_ref().and_then(url::Url::host_str), parsed.as_ref().and_then(url::Url::port_or_known_default));
+    let host = parsed.as_ref().and_then(url::Url::host_str);
+    let port = parsed.as_ref().and_then(url::Url::port_or_known_default);
     let parts = parsed.as_ref().map(|parts| {
         json!({
             "url_string": url, "scheme": parts.scheme(), "hostname": host, "port": port, "path": parts.path(),

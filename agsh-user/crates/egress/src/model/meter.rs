@@ -84,6 +84,7 @@ pub(crate) struct Meter {
 impl Drop for Meter {
     fn drop(&mut self) {
         if self.permit.is_some() {
+            // `finish` starts the write itself, so its future need not be awaited.
             drop(self.finish(ABANDONED));
         }
     }
@@ -124,7 +125,8 @@ impl Meter {
     /// Charges the first token of a request. The request is accepted if any budget is left and its prompt is within
     /// [`MAX_OVERDRAFT`].
     pub(crate) fn charge_request(&mut self, model_request: &ModelRequest) -> Result<(), Problem> {
-        (self.left, self.prompt_estimate) = (self.budget.left(), estimate(model_request.bytes));
+        self.left = self.budget.left();
+        self.prompt_estimate = estimate(model_request.bytes);
         if self.left.is_some() && model_request.asks_for_several_answers() {
             return Err(Problem::invalid(
                 "a run that has budget.tokens gets one answer at a time; leave out `n` and `best_of`",
@@ -139,13 +141,19 @@ impl Meter {
     }
 
     fn budget_exhausted(&mut self, limit: u64) -> Problem {
-        let (rule, target) = (format!("budget.tokens = {limit}"), self.event.model.clone());
+        let rule = format!("budget.tokens = {limit}");
+        let target = self.event.model.clone();
         let message = format!(
             "agsh denied the model {target}: the run has used up its tokens ({rule}). Start a new run, with a larger budget."
         );
-        let (operation, action) = ("model".into(), "quota".into());
-        self.event.denial =
-            Some(Denial { operation, action, target, rule, message: message.clone(), ..Denial::default() });
+        self.event.denial = Some(Denial {
+            operation: "model".into(),
+            action: "quota".into(),
+            target,
+            rule,
+            message: message.clone(),
+            ..Denial::default()
+        });
         // The status is 402, because clients would retry a 429.
         Problem { status: StatusCode::PAYMENT_REQUIRED, code: BUDGET_SPENT, message }
     }
@@ -155,7 +163,9 @@ impl Meter {
     }
 
     pub(crate) fn fall_back(&mut self, server: &Server) {
-        (self.event.model, self.event.url, self.event.fallback) = (server.name.clone(), server.url().into(), true);
+        self.event.model.clone_from(&server.name);
+        self.event.url = server.url().into();
+        self.event.fallback = true;
     }
 
     /// Counts an attempt and charges its prompt in advance, so that a client that disconnects still pays for it.
@@ -172,7 +182,9 @@ impl Meter {
     /// Sets this request's token counts, and adjusts the budget immediately so that the run's other requests see the
     /// change.
     fn count(&mut self, input: u64, output: u64, estimated: bool) {
-        (self.event.input_tokens, self.event.output_tokens, self.event.estimated) = (input, output, estimated);
+        self.event.input_tokens = input;
+        self.event.output_tokens = output;
+        self.event.estimated = estimated;
         let total = input.saturating_add(output);
         self.budget.restore(total.saturating_sub(self.charged));
         self.budget.refund(self.charged.saturating_sub(total));
@@ -201,9 +213,14 @@ impl Meter {
 
     pub(crate) async fn fail(&mut self, problem: Problem) -> Problem {
         if problem.code == "denied" {
-            let (target, message) = (self.event.model.clone(), problem.message.clone());
-            let (operation, action, rule) = ("model".into(), "request".into(), BUILT_IN.into());
-            self.event.denial = Some(Denial { operation, action, target, rule, message, ..Denial::default() });
+            self.event.denial = Some(Denial {
+                operation: "model".into(),
+                action: "request".into(),
+                target: self.event.model.clone(),
+                rule: BUILT_IN.into(),
+                message: problem.message.clone(),
+                ..Denial::default()
+            });
         }
         self.finish(&problem.message).await;
         problem
@@ -226,8 +243,12 @@ impl Meter {
         } else {
             json_reply(parts.status, self.read_whole(body, parts.status).await?)
         };
-        response.headers_mut().extend(kind.map(|kind| (CONTENT_TYPE, kind)));
-        response.headers_mut().extend(parts.headers.remove(RETRY_AFTER).map(|time| (RETRY_AFTER, time)));
+        if let Some(kind) = kind {
+            response.headers_mut().insert(CONTENT_TYPE, kind);
+        }
+        if let Some(time) = parts.headers.remove(RETRY_AFTER) {
+            response.headers_mut().insert(RETRY_AFTER, time);
+        }
         Ok(response)
     }
 
@@ -238,11 +259,9 @@ impl Meter {
         };
         if status.is_success() {
             self.count(self.prompt_estimate, estimate(answer.len()), true);
-            serde_json::from_slice(&answer)
-                .ok()
-                .and_then(|Answer { usage }| usage)
-                .iter()
-                .for_each(|usage| self.record_usage(usage));
+            if let Ok(Answer { usage: Some(usage) }) = serde_json::from_slice(&answer) {
+                self.record_usage(&usage);
+            }
             self.finish("").await;
         } else {
             self.finish(&format!("the server answered {status}")).await;
@@ -259,7 +278,10 @@ impl Meter {
             };
             // Log before sending the last bytes. Once the client has them it may exit, and its run may end.
             let last = match forwarded {
-                Ok(last) => (self.finish("").await, last).1,
+                Ok(last) => {
+                    self.finish("").await;
+                    last
+                }
                 Err(problem) => format!("data: {}\n\n", self.fail(problem).await.to_json()).into(),
             };
             let _ = sink.send(Ok(Frame::data(last.into()))).await;
@@ -269,7 +291,9 @@ impl Meter {
 
     /// Forwards and meters the events of a stream. The last events are returned instead of being sent.
     async fn forward_body(&mut self, mut body: Body, wants_usage: bool, sink: &BodySender) -> Result<Vec<u8>, Problem> {
-        let (mut splitter, mut is_complete, mut held) = (sse::Splitter::default(), false, Vec::new());
+        let mut splitter = sse::Splitter::default();
+        let mut is_complete = false;
+        let mut held = Vec::new();
         while let Some(frame) = body.frame().await {
             let bytes = frame.map_err(|error| interrupted(&error))?.into_data().unwrap_or_default();
             for event in splitter.push(&bytes).map_err(|error| interrupted(&error))? {
@@ -295,7 +319,7 @@ impl Meter {
                 }
             }
         }
-        is_complete.then_some(held).ok_or_else(|| interrupted(&"the connection was closed"))
+        if is_complete { Ok(held) } else { Err(interrupted(&"the connection was closed")) }
     }
 
     /// Meters one chunk of a stream, and returns whether the chunk ends the answer.
@@ -311,11 +335,15 @@ impl Meter {
         let is_end = choices().any(|choice| choice["finish_reason"].as_str().is_some_and(|reason| !reason.is_empty()));
         // The budget is exhausted if this answer alone has exceeded it, or if other requests have used up the rest.
         let is_spent =
-            |&left: &u64| self.event.output_tokens > left || (self.charged < left && self.budget.left() == Some(0));
-        match self.left.filter(|left| new > 0 && !is_end && is_spent(left)).and_then(|_| self.budget.tightest()) {
-            Some(limit) => Err(self.budget_exhausted(limit)),
-            None => Ok(is_end),
+            |left: u64| self.event.output_tokens > left || (self.charged < left && self.budget.left() == Some(0));
+        if new > 0
+            && !is_end
+            && self.left.is_some_and(is_spent)
+            && let Some(limit) = self.budget.tightest()
+        {
+            return Err(self.budget_exhausted(limit));
         }
+        Ok(is_end)
     }
 }
 

@@ -54,7 +54,9 @@ impl ModelGateway {
         request: Request<Incoming>,
         kept_alive: &mut Option<Upstream>,
     ) -> Response<Body> {
-        let mut response = (self.try_model(request, kept_alive).await)
+        let mut response = self
+            .try_model(request, kept_alive)
+            .await
             .unwrap_or_else(|problem| json_reply(problem.status, problem.to_json().to_string()));
         if !response.status().is_success() {
             // Without this header, OpenAI's clients would retry on top of the gateway's own retries.
@@ -72,7 +74,8 @@ impl ModelGateway {
         let evaluator = self.run.evaluator()?;
         let model =
             evaluator.sealed().model.as_ref().ok_or_else(|| Problem::invalid("the run's manifest has no [model]"))?;
-        if let Some(listing) = (request.method() == Method::GET).then(|| listing(model, request.uri().path())).flatten()
+        if request.method() == Method::GET
+            && let Some(listing) = listing(model, request.uri().path())
         {
             return Ok(json_reply(StatusCode::OK, listing.to_string()));
         }
@@ -99,12 +102,13 @@ impl ModelGateway {
             return Ok(());
         };
         let given = headers.get(AUTHORIZATION).map(HeaderValue::as_bytes).unwrap_or_default();
-        bool::from(given.ct_eq(format!("Bearer {}", gateway.model_key()).as_bytes())).then_some(()).ok_or_else(|| {
-            Problem {
-                status: StatusCode::UNAUTHORIZED,
-                code: "invalid_api_key",
-                message: "this gateway is for one run; send its OPENAI_API_KEY".into(),
-            }
+        if bool::from(given.ct_eq(format!("Bearer {}", gateway.model_key()).as_bytes())) {
+            return Ok(());
+        }
+        Err(Problem {
+            status: StatusCode::UNAUTHORIZED,
+            code: "invalid_api_key",
+            message: "this gateway is for one run; send its OPENAI_API_KEY".into(),
         })
     }
 

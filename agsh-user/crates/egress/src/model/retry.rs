@@ -42,7 +42,8 @@ impl Attempts {
             _ => return Ok(FinalAnswer { answer, cooldown: None }),
         };
         let delay = requested.unwrap_or(INITIAL_BACKOFF * 2_u32.pow(self.retries));
-        (self.retries, self.waited) = (self.retries + 1, self.waited.saturating_add(delay));
+        self.retries += 1;
+        self.waited = self.waited.saturating_add(delay);
         if may_retry && self.retries <= MAX_RETRIES && self.waited <= MAX_TOTAL_BACKOFF {
             return Err(delay);
         }
@@ -67,7 +68,8 @@ mod tests {
     /// Returns the retry delays in milliseconds and the cooldown in seconds, for a server that always gives this
     /// response.
     fn retry_schedule(status: u16, headers: &[(&str, &str)]) -> (Vec<u128>, Option<u64>) {
-        let (mut attempts, mut delays) = (Attempts::default(), Vec::new());
+        let mut attempts = Attempts::default();
+        let mut delays = Vec::new();
         loop {
             let response =
                 headers.iter().fold(Response::builder().status(status), |it, (name, value)| it.header(*name, *value));
