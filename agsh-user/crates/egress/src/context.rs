@@ -66,7 +66,7 @@ pub(crate) struct RunContext {
     pub(super) gateway: Option<Gateway>,
     /// Cancelled when the run ends.
     closed: CancellationToken,
-    settings: OnceLock<Result<EgressSettings, String>>,
+    settings: OnceLock<Result<EgressSettings, Error>>,
     requests: Arc<Semaphore>,
     /// The current second since boot, and the number of lookups and requests made in it.
     rate: Mutex<(u64, u64)>,
@@ -124,11 +124,8 @@ impl RunContext {
 
     /// Returns the host's egress settings. They are loaded on first use and stay fixed for the rest of the run.
     pub(super) fn settings(&self) -> Result<&EgressSettings, Error> {
-        let load = || Host::load(&self.egress.home).map(|host| host.egress).map_err(|error| error.to_string());
-        self.settings
-            .get_or_init(load)
-            .as_ref()
-            .map_err(|error| Error::new(format!("the host's settings are unusable: {error}")))
+        let load = || Host::load(&self.egress.home).map(|host| host.egress).context("the host's settings are unusable");
+        self.settings.get_or_init(load).as_ref().map_err(Error::clone)
     }
 
     /// Returns the current secrets of the run's user.
@@ -152,11 +149,7 @@ impl RunContext {
     /// Fails if the last log write failed. Call this before an action whose event can only be written afterwards. The
     /// caller logs the refusal, and that write detects when the log works again.
     pub(super) fn check_log(&self) -> Result<(), Fault> {
-        if self.log_is_failing.load(Ordering::Relaxed) {
-            Err(Fault::Failed(format!("cannot {LOG_UNWRITABLE}")))
-        } else {
-            Ok(())
-        }
+        if self.log_is_failing.load(Ordering::Relaxed) { Err(Fault::Failed(LOG_UNWRITABLE.into())) } else { Ok(()) }
     }
 
     /// Counts one lookup or request against the run's rate limit, and holds a concurrency slot until the permit is

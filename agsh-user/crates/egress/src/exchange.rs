@@ -183,7 +183,7 @@ async fn send(
     loop {
         let before = sent.load(Ordering::Relaxed);
         match tokio::time::timeout(Duration::from_secs(idle_seconds), &mut answer).await {
-            Ok(response) => return Ok(response.context("cannot hear from the server")?),
+            Ok(response) => return Ok(response.context("cannot get a response from the server")?),
             Err(_) if sent.load(Ordering::Relaxed) > before => {}
             Err(_) => return Err(Fault::TimedOut(format!("the server said nothing for {idle_seconds} s"))),
         }

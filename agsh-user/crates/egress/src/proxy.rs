@@ -270,8 +270,11 @@ impl Client {
         // No HTTP rule covers this plain HTTP request. It may be for the run's own server, from a program that sends
         // everything to HTTP_PROXY.
         let mut server = handshake(proxy.connect_for(&outgoing.method, &outgoing.target).await?).await?;
-        let mut response =
-            server.sender.send_request(outgoing.into_request()?).await.context("cannot hear from the server")?;
+        let mut response = server
+            .sender
+            .send_request(outgoing.into_request()?)
+            .await
+            .context("cannot get a response from the server")?;
         drop_hop_by_hop(response.headers_mut());
         // The closure owns the connection, which keeps it open for as long as the body exists.
         let convert_error = move |error: hyper::Error| {

@@ -48,7 +48,7 @@ impl Sink {
             Destination::Otlp(collector) => otlp::Client::new(collector).map(|client| Self::Otlp(client.into())),
             Destination::File(rotation) => Ok(Self::File(rotation.clone())),
         }
-        .map_err(|error| Error::with_cause(format_args!("export.{name}"), error))
+        .context(format_args!("export.{name}"))
     }
 
     fn encoder(&self) -> Encode {
@@ -186,7 +186,7 @@ impl Exporter {
                         ..batch
                     });
                 }
-                Err(error) => return Err(Error::new(error.to_string())),
+                Err(error) => return Err(Error::wrap(error)),
             };
             for event in page {
                 let record = encode(&event, &self.mapper.map(&event));

@@ -87,7 +87,8 @@ impl Client {
         let sent = connection.sender.send_request(request).await;
         let (head, body) = sent.context(format_args!("cannot send to {}", self.origin))?.into_parts();
         let body = Limited::new(body, MAX_REPLY_BYTES).collect().await;
-        let body = body.map_err(|cause| Error::new(format!("cannot read the reply of {}: {cause}", self.origin)))?;
+        let body =
+            body.map_err(std::io::Error::other).context(format_args!("cannot read the reply of {}", self.origin))?;
         // A trailers-only response has its status in the headers.
         let trailers = body.trailers().cloned().unwrap_or(head.headers);
         let Some(outcome) = parse_outcome(&trailers, &body.to_bytes()) else {
