@@ -88,6 +88,12 @@ impl ModelCall {
     pub fn tokens(&self) -> u64 {
         self.input_tokens.saturating_add(self.output_tokens)
     }
+
+    /// Whether the call used any of its run's budget. Such a call must reach the log even on a full disk, because a
+    /// restarted broker rebuilds the budget from the log.
+    pub fn was_charged(&self) -> bool {
+        self.tokens() > 0
+    }
 }
 
 /// Formats a timestamp as RFC 3339 in UTC, with a fixed number of `decimals` so that it sorts as text.

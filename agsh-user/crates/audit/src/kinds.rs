@@ -26,7 +26,7 @@ pub(crate) fn may_use_reserve(kind: &Kind) -> bool {
         Kind::RequestChanged(change) => {
             change.request.as_ref().is_some_and(|request| !["pending", "approved"].contains(&request.status.as_str()))
         }
-        Kind::ModelCall(call) => call.tokens() > 0,
+        Kind::ModelCall(call) => call.was_charged(),
         Kind::TriggerChanged(change) => change.action == "removed",
         Kind::SecretChanged(change) => change.action == "removed",
         Kind::ChatChanged(change) => change.action == "removed",
