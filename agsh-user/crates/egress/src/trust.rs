@@ -1,6 +1,5 @@
 //! The certificates that the broker trusts: the system's, and any that the operator adds.
 
-use std::fmt::Write as _;
 use std::io::Read as _;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -10,8 +9,7 @@ use agsh_api::pem::cryptography;
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_base::sync::lock;
 use agsh_policy::EgressSettings;
-use base64::Engine as _;
-use base64::engine::general_purpose::STANDARD;
+use pem::{EncodeConfig, LineEnding, Pem};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject as _;
 use rustls::{ClientConfig, RootCertStore};
@@ -72,11 +70,11 @@ fn load(settings: &EgressSettings) -> Result<Trust> {
         let read = CertificateDer::pem_slice_iter(&bytes).collect::<Result<Vec<_>, _>>();
         certificates.extend(read.context(format_args!("cannot read egress.ca_file {}", path.display()))?);
     }
-    let mut pem = String::new();
-    for certificate in &certificates {
-        let lines: Vec<_> = certificate.chunks(48).map(|line| STANDARD.encode(line)).collect();
-        let _ = writeln!(pem, "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----", lines.join("\n"));
-    }
+    let config = EncodeConfig::new().set_line_ending(LineEnding::LF);
+    // `encode_many_config` would put a blank line between the certificates.
+    let encode =
+        |certificate: &CertificateDer| pem::encode_config(&Pem::new("CERTIFICATE", certificate.to_vec()), config);
+    let pem = certificates.iter().map(encode).collect();
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(certificates);
     let mut client = ClientConfig::builder_with_provider(cryptography())
