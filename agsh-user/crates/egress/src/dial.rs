@@ -1,22 +1,26 @@
 //! Connects to a server, either directly at an address that the policy has checked, or through the site's proxy.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use agsh_base::error::{Context as _, Error};
-use agsh_policy::address::network_contains;
 use agsh_policy::{EgressSettings, Endpoint, Evaluator, HttpRule, Origin};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
+use futures_util::FutureExt as _;
+use futures_util::future::BoxFuture;
+use hyper::Uri;
 use hyper::client::conn::http1::{self, SendRequest};
-use hyper::header::{HOST, PROXY_AUTHORIZATION};
+use hyper::header::HeaderValue;
+use hyper_util::client::legacy::connect::proxy::Tunnel;
 use hyper_util::rt::TokioIo;
 use percent_encoding::percent_decode_str;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
+use tower::ServiceExt as _;
 use url::Url;
 
 use crate::context::RunContext;
@@ -187,34 +191,38 @@ impl Connector {
         if proxy.scheme() == "https" {
             stream = self.secure(&host, stream).await?;
         }
-        let authority = format!("{}:{}", origin.host, origin.port);
-        let mut request = hyper::Request::connect(&authority).header(HOST, &authority);
-        if !proxy.username().is_empty() {
-            let login = format!("{}:{}", proxy.username(), proxy.password().unwrap_or_default());
-            request = request.header(
-                PROXY_AUTHORIZATION,
-                format!("Basic {}", STANDARD.encode(percent_decode_str(&login).collect::<Vec<_>>())),
-            );
-        }
-        let mut connection = handshake(stream).await?;
-        let response = connection
-            .sender
-            .send_request(request.body(Body::default()).context("cannot ask the site's proxy")?)
-            .await
-            .context("cannot hear from the site's proxy")?;
-        if !response.status().is_success() {
-            return Err(Error::new(format!(
-                "the site's proxy refused to connect to {authority}: {}",
-                response.status()
-            )));
-        }
-        Ok((
-            address,
-            Box::new(TokioIo::new(
-                hyper::upgrade::on(response).await.context("cannot tunnel through the site's proxy")?,
-            )),
-        ))
+        let target = Uri::try_from(format!("{}:{}", origin.host, origin.port)).context("cannot name the server")?;
+        let login = if proxy.username().is_empty() { None } else { Some(basic_auth(proxy)?) };
+        Ok((address, send_connect(stream, target, login).await?))
     }
+}
+
+/// Asks the proxy at the other end of `stream` to connect to `target`, and returns the stream once it has.
+///
+/// The future is boxed because rustc cannot prove it `Send` inside an `async fn` that is later spawned.
+fn send_connect(
+    stream: Box<dyn Io>,
+    target: Uri,
+    login: Option<HeaderValue>,
+) -> BoxFuture<'static, Result<Box<dyn Io>, Error>> {
+    // `Tunnel` wants a connector and the proxy's URL. This connector ignores the URL and yields the open stream.
+    let mut stream = Some(TokioIo::new(stream));
+    let connector = tower::service_fn(move |_: Uri| {
+        std::future::ready(stream.take().ok_or_else(|| std::io::Error::from(std::io::ErrorKind::NotConnected)))
+    });
+    let mut tunnel = Tunnel::new(Uri::default(), connector);
+    if let Some(login) = login {
+        tunnel = tunnel.with_auth(login);
+    }
+    let failure = format!("cannot connect to {target} through the site's proxy");
+    tunnel.oneshot(target).map(|stream| Ok(stream.context(failure)?.into_inner())).boxed()
+}
+
+/// Returns the `Proxy-Authorization` value for the user name and password in `proxy`.
+fn basic_auth(proxy: &Url) -> Result<HeaderValue, Error> {
+    let login = format!("{}:{}", proxy.username(), proxy.password().unwrap_or_default());
+    let encoded = STANDARD.encode(percent_decode_str(&login).collect::<Vec<_>>());
+    HeaderValue::try_from(format!("Basic {encoded}")).context("cannot encode the login for the site's proxy")
 }
 
 /// Tries the addresses with staggered starts, and returns the first connection that succeeds.
