@@ -14,6 +14,7 @@ use hyper::Uri;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::HeaderValue;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
+use hyper_util::client::proxy::matcher::Matcher;
 use hyper_util::rt::TokioIo;
 use percent_encoding::percent_decode_str;
 use rustls::pki_types::ServerName;
@@ -249,7 +250,7 @@ fn site_proxy(settings: &EgressSettings, host: &Endpoint) -> Result<Option<Url>,
     let listed = || variable("no_proxy").map(|list| list.split(',').map(Into::into).collect());
     let exceptions: Vec<String> = settings.no_proxy.clone().or_else(listed).unwrap_or_default();
     let proxy = settings.proxy.clone().or_else(|| variable("https_proxy")).unwrap_or_default();
-    if proxy.is_empty() || host.is_loopback() || exceptions.iter().any(|entry| is_excepted(entry.trim(), host)) {
+    if proxy.is_empty() || host.is_loopback() || bypasses_proxy(&exceptions, host) {
         return Ok(None);
     }
     let url = Url::parse(&if proxy.contains("://") { proxy } else { format!("http://{proxy}") });
@@ -259,14 +260,44 @@ fn site_proxy(settings: &EgressSettings, host: &Endpoint) -> Result<Option<Url>,
     }
 }
 
-/// As curl reads `NO_PROXY`: a name covers those beneath it, and a network its addresses.
-fn is_excepted(lookup: &str, host: &Endpoint) -> bool {
-    match host {
-        _ if lookup == "*" => true,
-        Endpoint::Address(address) => network_contains(lookup, IpAddr::to_canonical(address)),
-        Endpoint::Name(name) => {
-            let domain = lookup.trim_start_matches('*').trim_matches('.').to_ascii_lowercase();
-            name.as_str().strip_suffix(&domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+/// Whether an entry of `no_proxy` covers `host`. A name covers its subdomains, and a network its addresses.
+fn bypasses_proxy(no_proxy: &[String], host: &Endpoint) -> bool {
+    let entries: Vec<_> = no_proxy.iter().map(|entry| normalize_no_proxy_entry(entry)).collect();
+    // The matcher gets a dummy proxy. It treats a URL that it cannot parse as no proxy at all, so with the real one a
+    // typo would make every request go direct.
+    let matcher = Matcher::builder().https("proxy.invalid").no(entries.join(",")).build();
+    Uri::try_from(format!("https://{host}")).is_ok_and(|uri| matcher.intercept(&uri).is_none())
+}
+
+/// Rewrites the common spellings that [`Matcher`] does not know: `*.example.org`, `example.org.` and `[fd00::]/8`.
+fn normalize_no_proxy_entry(entry: &str) -> String {
+    match entry.trim() {
+        // The matcher's `*` covers only names.
+        "*" => "*,0.0.0.0/0,::/0".into(),
+        entry => entry.trim_start_matches('*').trim_matches('.').replace(['[', ']'], ""),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_proxy_covers_subdomains_and_networks() {
+        for (entry, host, expected) in [
+            ("corp.test", "corp.test", true),
+            (" Corp.Test. ", "a.corp.test", true),
+            ("*.corp.test", "a.corp.test", true),
+            ("corp.test", "notcorp.test", false),
+            ("", "corp.test", false),
+            ("10.0.0.0/8", "10.1.2.3", true),
+            ("10.0.0.0/8", "11.1.2.3", false),
+            ("[fd00::]/8", "[fd00::1]", true),
+            ("*", "corp.test", true),
+            ("*", "10.1.2.3", true),
+            ("*", "[fd00::1]", true),
+        ] {
+            assert_eq!(bypasses_proxy(&[entry.into()], &Endpoint::parse(host).unwrap()), expected, "{entry} {host}");
         }
     }
 }
