@@ -8,13 +8,13 @@ use agsh_api::proto::{CallEnded, CallStarted, Process};
 use agsh_api::result_limit::ResultLimit;
 use agsh_api::verb_spec::Object;
 use agsh_base::text::clip;
+use agsh_redact::CallRedactor;
 use agsh_verbs::{Answer, Call, Failure, Prepared, Progress, Refusal, Steps, registry};
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use crate::quota;
-use crate::redact::calls::CallRedactor;
+use crate::call_quota;
 use crate::run::Run;
 
 /// For a call whose arguments and manifest name no other.
@@ -48,7 +48,7 @@ impl Caller {
     ) -> Result<(u64, Answer), Failure> {
         let admit = |run: &Run| {
             let entry = run.context.authorize(verb)?;
-            quota::admit(run, verb, entry.at_the_limit)?;
+            call_quota::admit(run, verb, entry.at_the_limit)?;
             Ok(entry.prepare(&run.context, arguments))
         };
         self.call_if(admit, verb, arguments, progress, cancelled).await
@@ -152,7 +152,7 @@ impl Steps for Caller {
         work: Prepared,
     ) -> BoxFuture<'static, Result<Object, Failure>> {
         let caller = self.clone();
-        let admit = move |run: &Run| quota::admit(run, name, true).map(|()| Ok(work));
+        let admit = move |run: &Run| call_quota::admit(run, name, true).map(|()| Ok(work));
         apart(|cancelled| async move { caller.call_if(admit, name, &arguments, Progress::default(), cancelled).await })
     }
 }

@@ -4,8 +4,9 @@ use agsh_audit::{Filter, Log};
 use agsh_compare::diff::diff;
 use agsh_compare::{Diff, RunHistory};
 
-use crate::control::{ControlApi, ControlError};
-use crate::people::Principal;
+use crate::control::ControlApi;
+use crate::error::ControlError;
+use crate::principal::Principal;
 use crate::watch::no_run;
 
 /// Of each run's events, which the broker holds all at once.
@@ -24,7 +25,7 @@ impl ControlApi {
             };
             Ok(both())
         };
-        self.read_log(person.uid, compare).await?
+        self.0.readers.read(person.uid, compare).await?
     }
 }
 

@@ -17,13 +17,13 @@ const REGRANT_TIMEOUT: Duration = Duration::from_mins(1);
 
 type Answer = Result<(), String>;
 
-pub struct EnforcerClient {
+pub(crate) struct EnforcerClient {
     pub outbox: mpsc::UnboundedSender<FromBroker>,
     waiting: Mutex<BTreeMap<u64, oneshot::Sender<Answer>>>,
 }
 
 impl EnforcerClient {
-    pub fn new(outbox: mpsc::UnboundedSender<FromBroker>) -> Self {
+    pub(crate) fn new(outbox: mpsc::UnboundedSender<FromBroker>) -> Self {
         Self { outbox, waiting: Mutex::default() }
     }
 
@@ -34,7 +34,7 @@ impl EnforcerClient {
 
     /// Waits until all that the kernel has reported so far of `run`, or of all runs, is in the log with the tally.
     /// Returns false if that took too long.
-    pub async fn flush(&self, run: Option<RunId>) -> bool {
+    pub(crate) async fn flush(&self, run: Option<RunId>) -> bool {
         self.ask(|number| FromBroker::Sync { number, run }, SYNC_TIMEOUT).await.is_ok()
     }
 
@@ -59,9 +59,12 @@ impl EnforcerClient {
         waiting.insert(number, answer);
     }
 
-    pub fn answer(&self, number: u64, answer: Answer) {
-        if let Some(asker) = lock(&self.waiting).remove(&number) {
-            let _ = asker.send(answer);
+    /// Wakes the callers that wait for these answers, each of which comes with the number of its request.
+    pub(crate) fn deliver_answers(&self, answers: Vec<(u64, Answer)>) {
+        for (number, answer) in answers {
+            if let Some(asker) = lock(&self.waiting).remove(&number) {
+                let _ = asker.send(answer);
+            }
         }
     }
 }

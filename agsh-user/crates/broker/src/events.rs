@@ -1,62 +1,22 @@
 //! Reads the log for people: each sees their own events, and an auditor all.
 
-use std::collections::BTreeMap;
-use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::{Poll, ready};
 
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{Event, OcsfEvent, TailRequest, VerifyRequest, VerifyResponse};
-use agsh_audit::{Error, Filter, Follower, Log, Mapper};
+use agsh_audit::{Filter, Follower, Mapper};
 use agsh_base::error::Context as _;
 use agsh_base::output;
-use agsh_base::sync::lock;
 use agsh_ipc::run::RunId;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
+use tokio_stream::StreamExt as _;
 use tokio_stream::wrappers::ReceiverStream;
-use tokio_stream::{Stream, StreamExt as _};
 
-use crate::control::{ControlApi, ControlError, quoted};
-use crate::fairness::{Holder, Quota};
-use crate::people::{Principal, Scope};
-
-/// A stream whose client has stopped reading holds three pages of events and its connection's send buffer.
-pub const STREAMS_PER_USER: usize = 64;
-const STREAMS: usize = 256;
-/// Reads of the log at one time. Each takes a thread and a connection to the database.
-const READS: usize = 4;
-
-pub type EventStream<T> = Pin<Box<dyn Stream<Item = Result<T, ControlError>> + Send>>;
-pub(crate) type Sink<T> = mpsc::Sender<Result<T, ControlError>>;
-
-pub struct Readers {
-    streams: Quota,
-    reads: Arc<Semaphore>,
-    /// A user waits for a read of their own before joining the queue, so that none can hold up the others.
-    own_turns: Mutex<BTreeMap<u32, Arc<Semaphore>>>,
-    /// A check reads the whole log and anyone may ask for one, so they take turns.
-    checks: Arc<Semaphore>,
-}
-
-impl Default for Readers {
-    fn default() -> Self {
-        let streams = Quota::new(STREAMS_PER_USER, STREAMS);
-        Self {
-            streams,
-            own_turns: Mutex::default(),
-            reads: Semaphore::new(READS).into(),
-            checks: Semaphore::new(1).into(),
-        }
-    }
-}
-
-impl Principal {
-    /// The events that they may read.
-    pub(super) fn sight(&self) -> Result<Filter, ControlError> {
-        self.needs(Scope::EventsRead)?;
-        Ok(Filter { uid: (!self.reads_all).then_some(self.uid), ..Filter::default() })
-    }
-}
+use crate::control::ControlApi;
+use crate::error::{ControlError, quoted};
+use crate::log_readers::{EventStream, Sink};
+use crate::principal::{Principal, Scope};
 
 impl ControlApi {
     pub async fn tail(&self, person: &Principal, request: TailRequest) -> Result<EventStream<Event>, ControlError> {
@@ -89,7 +49,7 @@ impl ControlApi {
     }
 
     /// What `tell` makes of the events that pass `filter`. It comes a page at a time, so one write carries many.
-    pub(super) fn stream_events<T: Send + 'static, const N: usize>(
+    pub(crate) fn stream_events<T: Send + 'static, const N: usize>(
         &self,
         person: &Principal,
         filter: Filter,
@@ -106,22 +66,22 @@ impl ControlApi {
         Ok(self.until_lapsed(person, Box::pin(futures_util::StreamExt::flat_map(pages, items))))
     }
 
-    /// Waits for what the kernel has reported so far, unless that cannot be logged. Without `run`, the enforcer reads the
-    /// counters of every live run.
-    pub(super) async fn flush(&self, run: Option<RunId>) {
+    /// Waits for what the kernel has reported so far, unless that cannot be logged. Without `run`, the enforcer reads
+    /// the counters of every live run.
+    pub(crate) async fn flush(&self, run: Option<RunId>) {
         if !self.0.log.is_unwritable() {
-            self.0.line.flush(run).await;
+            self.0.enforcer.flush(run).await;
         }
     }
 
     pub async fn verify(&self, person: &Principal, request: VerifyRequest) -> Result<VerifyResponse, ControlError> {
         person.needs(Scope::EventsRead)?;
-        let (log, mut hash) = (self.0.log.clone(), [0; 32]);
+        let mut hash = [0; 32];
         let is_given = request != VerifyRequest::default();
         if is_given && (request.expected_seq == 0 || hex::decode_to_slice(&request.expected_hash, &mut hash).is_err()) {
             return Err(ControlError::Invalid("give expected_seq with expected_hash, which has 64 hex digits".into()));
         }
-        in_turn(&self.0.readers.checks, move || log.verify(is_given.then_some((request.expected_seq, hash)))).await
+        self.0.readers.verify(is_given.then_some((request.expected_seq, hash))).await
     }
 
     /// What `produce` sends, for as long as the client reads and the person's token holds.
@@ -157,11 +117,7 @@ impl ControlApi {
         person: &Principal,
         produce: impl FnOnce(Sink<T>) -> F,
     ) -> Result<EventStream<T>, ControlError> {
-        let share = self.0.readers.streams.take(Holder::User(person.uid)).ok_or_else(|| {
-            ControlError::Exhausted(format!(
-                "too many streams are open: the limit is {STREAMS_PER_USER} for a user and {STREAMS} in all"
-            ))
-        })?;
+        let share = self.0.readers.reserve_stream(person.uid)?;
         let (client, items) = mpsc::channel(1);
         let (work, control, person) = (produce(client.clone()), self.clone(), person.clone());
         tokio::spawn(async move {
@@ -195,7 +151,8 @@ impl ControlApi {
             let through = *committed.borrow_and_update();
             while !follower.has_read(through) {
                 let page;
-                (page, follower) = self.read_log(uid, move |log| Ok((follower.page(log, through)?, follower))).await?;
+                (page, follower) =
+                    self.0.readers.read(uid, move |log| Ok((follower.page(log, through)?, follower))).await?;
                 client.send(Ok(page)).await.context("cannot send events")?;
             }
             if !follow {
@@ -204,31 +161,6 @@ impl ControlApi {
             committed.changed().await.context("cannot follow the log")?;
         }
     }
-
-    pub(super) async fn read_log<T: Send + 'static>(
-        &self,
-        uid: u32,
-        work: impl FnOnce(&Log) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, ControlError> {
-        let log = self.0.log.clone();
-        let own = Arc::clone(lock(&self.0.readers.own_turns).entry(uid).or_insert_with(|| Semaphore::new(1).into()));
-        let own_turn = own.acquire_owned().await.context("cannot wait for the log")?;
-        in_turn(&self.0.readers.reads, move || (work(&log), own_turn).0).await
-    }
-}
-
-/// Does blocking work on the log once `turns` has room. The turn lasts as long as the work, even if the
-/// caller gives up first.
-async fn in_turn<T: Send + 'static>(
-    turns: &Arc<Semaphore>,
-    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
-) -> Result<T, ControlError> {
-    let turn = turns.clone().acquire_owned().await.context("cannot wait for the log")?;
-    let task = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
-        work()
-    });
-    Ok(task.await.context("cannot read the log")??)
 }
 
 fn known(mut kinds: Vec<String>) -> Result<Vec<String>, ControlError> {
@@ -244,8 +176,8 @@ fn known(mut kinds: Vec<String>) -> Result<Vec<String>, ControlError> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::control::event_of;
-    use crate::identities::tokens::RemotePeer;
+    use crate::log_entry::event_of;
+    use crate::principal::RemotePeer;
     use agsh_api::proto::{IssueTokenRequest, RunEnded};
     use agsh_base::home::Home;
 

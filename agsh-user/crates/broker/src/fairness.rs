@@ -57,18 +57,18 @@ impl Drop for Share {
 }
 
 /// Lets each key through a number of times a minute.
-pub struct Throttle<K> {
+pub(crate) struct Throttle<K> {
     most: u32,
     /// When each key's minute began, and its count since.
     minutes: Mutex<HashMap<K, (Instant, u32)>>,
 }
 
 impl<K: Eq + Hash> Throttle<K> {
-    pub fn new(most: u32) -> Self {
+    pub(crate) fn new(most: u32) -> Self {
         Self { most, minutes: Mutex::default() }
     }
 
-    pub fn admits(&self, key: K, now: Instant) -> bool {
+    pub(crate) fn admits(&self, key: K, now: Instant) -> bool {
         let mut minutes = lock(&self.minutes);
         minutes.retain(|_, (start, _)| now.duration_since(*start) < Duration::from_mins(1));
         let (_, count) = minutes.entry(key).or_insert((now, 0));

@@ -7,10 +7,9 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use agsh_api::proto::event::Kind;
-use agsh_api::proto::{self, Event};
-use agsh_audit::{Change, Error, Mark};
+use agsh_api::proto::{self, Event, Intervention};
+use agsh_audit::{Change, Error};
 use agsh_base::error::{Context as _, Result};
-use agsh_base::sync::lock;
 use agsh_common::event::Record;
 use agsh_egress::Budget;
 use agsh_ipc::batch::{Batch, Counters, FromBroker, HookFault, RawEvent};
@@ -24,19 +23,14 @@ use zerocopy::FromBytes as _;
 
 use crate::broker::Broker;
 use crate::explain::{Explained, explain, is_about_a_staged_file};
+use crate::log_entry::Entry;
 use crate::restore::History;
 use crate::run::Run;
+use crate::run_setup::new_run;
 use crate::{marks, run_egress};
 
 /// How long one user's events in a batch may hold everyone's up. Ordinary ones take a hundredth of this.
 const EXPLAINING_FOR_A_USER: Duration = Duration::from_secs(3);
-
-/// What is logged in one transaction.
-#[derive(Default)]
-pub(crate) struct Entry {
-    pub events: Vec<Event>,
-    pub marks: Vec<Mark>,
-}
 
 /// A batch on its way into the log, with what is to be done once it is there.
 #[derive(Default)]
@@ -61,26 +55,22 @@ impl Pending {
             && let Err(error) = broker.log.commit(change).await
         {
             // What was asked of the enforcer is done, and whoever asked must not wait for room on the disk.
-            for (number, answer) in self.answers.drain(..) {
-                broker.line.answer(number, answer);
-            }
+            broker.enforcer.deliver_answers(std::mem::take(&mut self.answers));
             return Err(error);
         }
         let Self { started, ended, answers, hook_fault, .. } = std::mem::take(self);
         for run in started {
-            broker.tend(&run);
-            broker.announce_birth(run.record());
+            broker.requests.tend(&run);
+            broker.runs.announce_birth(run.record());
         }
         for run in ended {
-            broker.triggers.note_end(&run);
-            lock(&broker.runs).remove(&run.record().id);
+            broker.triggers.ended.note_end(&run);
+            broker.runs.remove(run.record().id);
             run.ended.send_replace(true);
-            broker.close_mailboxes();
+            broker.messages.close_mailboxes();
         }
         broker.note_hook_fault(hook_fault).await;
-        for (number, answer) in answers {
-            broker.line.answer(number, answer);
-        }
+        broker.enforcer.deliver_answers(answers);
         Ok(())
     }
 }
@@ -94,12 +84,13 @@ pub(crate) async fn read(broker: &Arc<Broker>, batch: Batch, inherited: &[RunId]
     }
     set_grants(broker, batch.regranted);
     add_kernel_events(broker, batch.ring, &batch.events, &batch.ahead, &mut entry)?;
-    let live = |id: &RunId| lock(&broker.runs).get(id).cloned();
-    for (run, tally) in batch.tallies.iter().filter_map(|(id, tally)| Some((live(id)?, tally))) {
+    for (id, tally) in &batch.tallies {
+        let Some(run) = broker.runs.get(*id) else { continue };
         add_tally(broker, &run, tally, &mut entry)?;
     }
     let mut ended = Vec::new();
-    for (run, ending) in batch.ended.iter().filter_map(|(id, ending)| Some((live(id)?, *ending))) {
+    for &(id, ending) in &batch.ended {
+        let Some(run) = broker.runs.get(id) else { continue };
         run.context.services.run_egress.close().await;
         add_ending(broker, &run, ending, &mut entry);
         ended.push(run);
@@ -110,15 +101,12 @@ pub(crate) async fn read(broker: &Arc<Broker>, batch: Batch, inherited: &[RunId]
 /// For a batch that has nothing to log.
 pub(crate) fn take_answers(broker: &Broker, batch: Batch) {
     set_grants(broker, batch.regranted);
-    for (number, answer) in batch.answers {
-        broker.line.answer(number, answer);
-    }
+    broker.enforcer.deliver_answers(batch.answers);
 }
 
 fn set_grants(broker: &Broker, regranted: Vec<(RunId, Vec<Grant>)>) {
     for (id, grants) in regranted {
-        let run = lock(&broker.runs).get(&id).cloned();
-        if let Some(run) = run {
+        if let Some(run) = broker.runs.get(id) {
             run.set_grants(grants);
         }
     }
@@ -126,14 +114,16 @@ fn set_grants(broker: &Broker, regranted: Vec<(RunId, Vec<Grant>)>) {
 
 /// A record that this broker cannot use costs that run its life, and the others nothing.
 fn add_run(broker: &Arc<Broker>, record: RunRecord, is_inherited: bool, entry: &mut Entry) -> Result<Option<Arc<Run>>> {
-    let (id, (record, disowned)) = (record.id, broker.vet_agent(record));
-    let made = broker.manifests.describe(&record.sealed).and_then(|it| Ok((Run::new(record, &it, broker)?, it)));
+    let id = record.id;
+    let (record, killed) = check_agent_claim(broker, record);
+    let described = broker.manifests.describe(&record.sealed);
+    let made = described.and_then(|manifest| Ok((new_run(record, &manifest, broker)?, manifest)));
     let (run, manifest) = match made {
         Ok(made) => made,
         Err(error) => {
             tracing::error!("ending run {id}: {error}");
-            let _ = broker.line.outbox.send(FromBroker::Stalled(error.to_string()));
-            let _ = broker.line.outbox.send(FromBroker::Kill(id));
+            let _ = broker.enforcer.outbox.send(FromBroker::Stalled(error.to_string()));
+            let _ = broker.enforcer.outbox.send(FromBroker::Kill(id));
             return Ok(None);
         }
     };
@@ -144,18 +134,29 @@ fn add_run(broker: &Arc<Broker>, record: RunRecord, is_inherited: bool, entry: &
         broker.restore(&run, &history).context("cannot read the log")?;
     }
     // It draws on its parent's budget.
-    if let Some(damage) = broker.parent_of(run.record()).and_then(|parent| parent.damage.get().cloned()) {
+    if let Some(damage) = broker.runs.parent_of(run.record()).and_then(|parent| parent.damage.get().cloned()) {
         run.damage.get_or_init(|| damage);
     }
     if !history.has_started() {
         entry.events.push(run.start_event(&manifest.redacted));
     }
     entry.marks.push((marks::of_run(id, marks::OPEN), Some(1)));
-    entry.events.extend(history.interruptions().chain(disowned).map(|kind| run.event(kind)));
+    entry.events.extend(history.interruptions().chain(killed).map(|kind| run.event(kind)));
     entry.events.extend(broker.restore_pause(&run, history.was_paused()));
     entry.events.extend(run.resume_requests(history.requests()));
-    lock(&broker.runs).insert(id, Arc::clone(&run));
+    broker.runs.insert(Arc::clone(&run));
     Ok(Some(run))
+}
+
+/// Kills a run that exceeds the bounds of the agent identity that it names, before it starts anything. In that case it
+/// returns the record without the identity, and the event to log.
+fn check_agent_claim(broker: &Broker, record: RunRecord) -> (RunRecord, Option<Kind>) {
+    if !broker.identities.disowns(&record) {
+        return (record, None);
+    }
+    let _ = broker.enforcer.outbox.send(FromBroker::Kill(record.id));
+    let by = "agsh, since the run is not within the bounds of the agent that it names".into();
+    (RunRecord { agent: None, ..record }, Some(Kind::RunKilled(Intervention { by })))
 }
 
 fn mark(broker: &Broker, name: &str) -> Result<u64> {
@@ -182,7 +183,7 @@ fn add_kernel_events(
     for raw in in_order.iter().chain(ahead).filter(|raw| raw.position > logged) {
         let Ok((record, name)) = Record::read_from_prefix(&raw.bytes) else { continue };
         let of_record = |run: &RunRecord| run.cgroup_id == Some(record.run);
-        run = run.filter(|run| of_record(run.record())).or_else(|| broker.find(of_record));
+        run = run.filter(|run| of_record(run.record())).or_else(|| broker.runs.find(of_record));
         // The enforcer's own probes are no run.
         let Some(run) = &run else { continue };
         if raw.position <= run.logged_ahead.load(Ordering::Relaxed) || run.is_end_logged.load(Ordering::Relaxed) {
@@ -256,7 +257,7 @@ fn add_ending(broker: &Broker, run: &Run, ending: Ending, entry: &mut Entry) {
     if run.is_end_logged.swap(true, Ordering::Relaxed) {
         return;
     }
-    if let Some(parent) = broker.parent_of(run.record()) {
+    if let Some(parent) = broker.runs.parent_of(run.record()) {
         for ((name, bygone), spent) in
             marks::BYGONE.into_iter().zip(&parent.bygone).zip(run.budgets().map(Budget::spent))
         {

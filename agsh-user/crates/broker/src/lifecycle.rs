@@ -10,10 +10,9 @@ use agsh_ipc::ending::Reason;
 use agsh_ipc::run::RunId;
 use agsh_sys::clock;
 
-use crate::control::event_of;
-use crate::ingest::Entry;
+use crate::log_entry::{Entry, event_of};
 use crate::marks;
-use crate::requests::left_open;
+use crate::requests::history::left_open;
 use crate::restore::History;
 
 /// The start, whether the last stop was clean, and the ends of the runs that are open in the log and not `live`.

@@ -8,7 +8,7 @@ use agsh_base::sync::lock;
 use agsh_manifest::redacted;
 use agsh_policy::{Evaluator, SealedManifest};
 
-pub struct ManifestInfo {
+pub(crate) struct ManifestInfo {
     pub evaluator: Arc<Evaluator>,
     /// The canonical form as the log has it, and its hash.
     pub redacted: String,
@@ -18,10 +18,10 @@ pub struct ManifestInfo {
 }
 
 #[derive(Default)]
-pub struct Latest(Mutex<Option<Arc<ManifestInfo>>>);
+pub(crate) struct ManifestCache(Mutex<Option<Arc<ManifestInfo>>>);
 
-impl Latest {
-    pub fn describe(&self, sealed: &SealedManifest) -> Result<Arc<ManifestInfo>> {
+impl ManifestCache {
+    pub(crate) fn describe(&self, sealed: &SealedManifest) -> Result<Arc<ManifestInfo>> {
         let mut latest = lock(&self.0);
         if let Some(same) = latest.as_ref().filter(|latest| latest.evaluator.sealed() == sealed) {
             return Ok(Arc::clone(same));

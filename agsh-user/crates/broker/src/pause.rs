@@ -10,8 +10,10 @@ use agsh_ipc::run::Tier;
 use agsh_verbs::Failure;
 
 use crate::broker::Broker;
-use crate::control::{ControlApi, ControlError, event_of, to_the_end};
-use crate::people::Principal;
+use crate::control::{ControlApi, to_the_end};
+use crate::error::ControlError;
+use crate::log_entry::event_of;
+use crate::principal::Principal;
 use crate::run::Run;
 
 fn event(run: &Run, paused: bool, by: &str) -> Event {
@@ -39,7 +41,7 @@ impl Broker {
         {
             return Err(ControlError::Conflict(format!("agsh keeps its runs frozen, since {reason}")));
         }
-        let family: Vec<_> = self.family(run).into_iter().filter(|run| *run.paused.borrow() != paused).collect();
+        let family: Vec<_> = self.runs.family(run).into_iter().filter(|run| *run.paused.borrow() != paused).collect();
         if !family.is_empty() {
             self.log.append(family.iter().map(|run| event(run, paused, by)).collect()).await?;
         }
@@ -47,24 +49,24 @@ impl Broker {
             self.hold(&run, paused);
         }
         // A child that was being started meanwhile was not in the family yet, and found its parent as it was before.
-        let late = self.family(run).into_iter().filter(|run| paused && !*run.paused.borrow());
+        let late = self.runs.family(run).into_iter().filter(|run| paused && !*run.paused.borrow());
         let late: Vec<_> = late.inspect(|run| self.hold(run, true)).map(|run| event(&run, true, by)).collect();
         if !late.is_empty() {
             self.log.append(late).await?;
         }
         drop(turn);
-        self.line.flush(Some(run.record().id)).await;
+        self.enforcer.flush(Some(run.record().id)).await;
         Ok(())
     }
 
     /// Logs a new fault, and pauses each run that the hooks hold. The enforcer has already frozen them all at once, and
     /// this keeps them so after the fault has passed.
-    pub(super) async fn note_hook_fault(&self, fault: Option<HookFault>) {
+    pub(crate) async fn note_hook_fault(&self, fault: Option<HookFault>) {
         *lock(&self.hook_fault) = fault.as_ref().map(|fault| fault.reason.clone());
         let Some(HookFault { reason, is_new: true }) = fault else { return };
         let _turn = self.pausing.lock().await;
-        let is_running = |run: &&Arc<Run>| run.record().tier == Tier::Bpf && !*run.paused.borrow();
-        let runs: Vec<_> = lock(&self.runs).values().filter(is_running).cloned().collect();
+        let mut runs = self.runs.live();
+        runs.retain(|run| run.record().tier == Tier::Bpf && !*run.paused.borrow());
         let by = format!("agsh, since {reason}");
         let mut events = vec![event_of(0, Kind::HooksUnreliable(proto::HooksUnreliable { reason }))];
         for run in runs {
@@ -75,17 +77,17 @@ impl Broker {
     }
 
     fn has_paused_parent(&self, run: &Run) -> bool {
-        self.parent_of(run.record()).is_some_and(|parent| *parent.paused.borrow())
+        self.runs.parent_of(run.record()).is_some_and(|parent| *parent.paused.borrow())
     }
 
     fn hold(&self, run: &Run, paused: bool) {
         run.paused.send_replace(paused);
-        let _ = self.line.outbox.send(FromBroker::Pause { run: run.record().id, paused });
+        let _ = self.enforcer.outbox.send(FromBroker::Pause { run: run.record().id, paused });
     }
 
     /// Brings a run that this broker has just learned of into the state that the log gives it. A child that was
     /// being started when its parent was paused is paused too, and gives the event that says so.
-    pub(super) fn restore_pause(&self, run: &Run, was_paused: Option<bool>) -> Option<Event> {
+    pub(crate) fn restore_pause(&self, run: &Run, was_paused: Option<bool>) -> Option<Event> {
         if was_paused != Some(true) && self.has_paused_parent(run) {
             self.hold(run, true);
             return Some(event(run, true, "agsh, since its parent is paused"));

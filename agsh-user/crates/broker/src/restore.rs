@@ -87,7 +87,7 @@ impl History {
 
 impl Broker {
     /// Gives a run that an earlier broker knew its budget and its session back.
-    pub(super) fn restore(&self, run: &Run, history: &History) -> Result<(), Error> {
+    pub(crate) fn restore(&self, run: &Run, history: &History) -> Result<(), Error> {
         // Its parent's marks have what it spent.
         if history.has_ended() {
             run.is_end_logged.store(true, Ordering::Relaxed);

@@ -2,33 +2,26 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 
-use agsh_api::agent_socket::{BUSY, MAX_CALLS_AT_ONCE};
+use agsh_api::agent_socket::BUSY;
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{self, Event};
-use agsh_base::error::{Context as _, Result};
+use agsh_base::error::Result;
 use agsh_base::text;
 use agsh_compare::history::portable;
 use agsh_egress::Budget;
 use agsh_ipc::run::{RunId, RunRecord};
 use agsh_manifest::redacted;
 use agsh_policy::{Evaluator, Mounts, Recording};
-use agsh_sys::wire::MAX_MESSAGE_BYTES;
-use agsh_verbs::{Children, Context, Services};
+use agsh_redact::RunRedaction;
+use agsh_verbs::Context;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
-use crate::broker::Broker;
-use crate::manifest_info::ManifestInfo;
-use crate::quota::UsageSource;
-use crate::redact::RunRedaction;
-use crate::requests::Requests;
-use crate::{family, run_egress};
+use crate::requests::run_state::RunRequests;
+use crate::usage_source::UsageSource;
 
-/// Connections of one run to the agent door. Each client keeps two besides those of its calls.
-const MAX_CONNECTIONS: usize = 256;
-
-pub struct Run {
+pub(crate) struct Run {
     pub context: Arc<Context>,
     pub gauge: UsageSource,
     pub mounts: Mounts,
@@ -39,7 +32,7 @@ pub struct Run {
     /// Becomes true once the run's end is in the log.
     pub ended: watch::Sender<bool>,
     pub paused: watch::Sender<bool>,
-    pub requests: Requests,
+    pub requests: RunRequests,
     /// The rules of its manifest, with no grant.
     pub first_judge: Arc<Evaluator>,
     /// Its latest children, each with the call that started it.
@@ -55,58 +48,14 @@ pub struct Run {
     pub logged_ahead: AtomicU64,
     /// Why its calls are refused, if its state could not be rebuilt.
     pub damage: OnceLock<String>,
-    connections: Arc<Semaphore>,
+    pub connections: Arc<Semaphore>,
     /// One for each call that is under way.
     pub slots: Semaphore,
-    request_bytes: Semaphore,
+    pub request_bytes: Semaphore,
 }
 
 impl Run {
-    pub fn new(record: RunRecord, manifest: &ManifestInfo, broker: &Arc<Broker>) -> Result<Arc<Self>> {
-        let mounts = Mounts::parse(&record.mountinfo).context("cannot read the run's mounts")?;
-        let redaction = broker.redactor.admit(&record)?;
-        let evaluator = Arc::clone(&manifest.evaluator);
-        let (manifest_sha256, worker_socket) = (manifest.sha256.clone(), record.id.worker_socket(&broker.home));
-        let (limits, parent) = (&record.sealed.limits, broker.parent_of(&record));
-        let calls = Budget::new(limits.calls, parent.as_ref().map(|parent| Arc::clone(&parent.context.calls)));
-        let tokens = Budget::new(limits.tokens, parent.map(|parent| Arc::clone(&parent.tokens)));
-        let services = |record: &RunRecord, run: &Weak<Self>| Services {
-            witness: Arc::clone(&broker.line) as _,
-            log: broker.log.clone(),
-            run_egress: run_egress::open(broker, record, run.clone()),
-            authority: Arc::new(family::Link(Arc::clone(broker))),
-            children: Children::default(),
-            post: Arc::clone(broker) as _,
-        };
-        Ok(Arc::new_cyclic(|run| Self {
-            gauge: UsageSource::of(&record),
-            first_judge: Arc::clone(&evaluator),
-            requests: Requests::default(),
-            births: watch::Sender::default(),
-            tokens,
-            bygone: Default::default(),
-            context: {
-                let services = services(&record, run);
-                Arc::new(Context::new(record, evaluator, worker_socket, calls, services))
-            },
-            mounts,
-            manifest_sha256,
-            exact_sha256: manifest.exact_sha256.clone(),
-            redaction,
-            ended: watch::Sender::new(false),
-            paused: watch::Sender::new(false),
-            last_call_id: AtomicU64::new(0),
-            events_since_checkpoint: AtomicU64::new(0),
-            is_end_logged: AtomicBool::new(false),
-            logged_ahead: AtomicU64::new(0),
-            damage: OnceLock::new(),
-            connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
-            slots: Semaphore::new(MAX_CALLS_AT_ONCE),
-            request_bytes: Semaphore::new(MAX_MESSAGE_BYTES),
-        }))
-    }
-
-    pub fn record(&self) -> &RunRecord {
+    pub(crate) fn record(&self) -> &RunRecord {
         &self.context.record
     }
 
@@ -129,7 +78,7 @@ impl Run {
         self.request_bytes.acquire_many(len).await.ok()
     }
 
-    pub fn event(&self, kind: Kind) -> Event {
+    pub(crate) fn event(&self, kind: Kind) -> Event {
         self.events_since_checkpoint.fetch_add(1, Ordering::Relaxed);
         let record = self.record();
         Event {
@@ -172,7 +121,7 @@ impl Run {
         if lines.is_empty() { String::new() } else { self.redaction.key.digest(&lines.join("\0")) }
     }
 
-    pub fn describe(&self) -> proto::Run {
+    pub(crate) fn describe(&self) -> proto::Run {
         let record = self.record();
         proto::Run {
             run_id: record.id.to_string(),

@@ -27,13 +27,13 @@ use crate::run::Run;
 struct Link {
     run: Weak<Run>,
     log: Log,
-    line: Arc<EnforcerClient>,
+    enforcer: Arc<EnforcerClient>,
     worker_socket: PathBuf,
 }
 
 pub(crate) fn open(broker: &Broker, record: &RunRecord, run: Weak<Run>) -> Arc<RunEgress> {
     let worker_socket = record.id.worker_socket(&broker.home);
-    let link = Link { run, log: broker.log.clone(), line: Arc::clone(&broker.line), worker_socket };
+    let link = Link { run, log: broker.log.clone(), enforcer: Arc::clone(&broker.enforcer), worker_socket };
     Arc::new(RunEgress::open(Arc::clone(&broker.egress), record, Box::new(link)))
 }
 
@@ -100,8 +100,8 @@ impl Owner for Link {
 
     async fn admit(&self, admit: Admit) {
         let run = admit.run;
-        let _ = self.line.outbox.send(FromBroker::Admit(admit));
-        self.line.flush(Some(run)).await;
+        let _ = self.enforcer.outbox.send(FromBroker::Admit(admit));
+        self.enforcer.flush(Some(run)).await;
     }
 
     async fn connect(&self, addresses: Vec<SocketAddr>) -> Result<TcpStream, Fault> {

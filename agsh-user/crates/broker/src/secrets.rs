@@ -7,8 +7,10 @@ use agsh_api::proto::{self, RemoveSecretRequest, SecretChanged, SetSecretRequest
 use agsh_api::secret::Secret;
 use agsh_base::error::Context as _;
 
-use crate::control::{ControlApi, ControlError, event_of, quoted};
-use crate::people::{Principal, Scope};
+use crate::control::ControlApi;
+use crate::error::{ControlError, quoted};
+use crate::log_entry::event_of;
+use crate::principal::{Principal, Scope};
 
 impl ControlApi {
     pub fn secrets(&self, person: &Principal, user: &str) -> Result<Vec<proto::Secret>, ControlError> {

@@ -7,10 +7,10 @@ use agsh_api::constants::PENDING;
 use agsh_api::proto::{ExporterStatus, StatusResponse};
 use agsh_audit::{BUCKET_MILLIS, Counts};
 use agsh_base::error::Context as _;
-use agsh_base::sync::lock;
 
-use crate::control::{ControlApi, ControlError};
-use crate::people::{Principal, Scope};
+use crate::control::ControlApi;
+use crate::error::ControlError;
+use crate::principal::{Principal, Scope};
 
 impl ControlApi {
     pub async fn status(&self, person: &Principal) -> Result<StatusResponse, ControlError> {
@@ -19,7 +19,7 @@ impl ControlApi {
     }
 
     async fn status_for(&self, person: &Principal) -> Result<StatusResponse, ControlError> {
-        let (pruned, bytes) = self.read_log(person.uid, |log| Ok((log.last_pruning()?, log.bytes()?))).await?;
+        let (pruned, bytes) = self.0.readers.read(person.uid, |log| Ok((log.last_pruning()?, log.bytes()?))).await?;
         let space = self.0.log.space().context("cannot look at the log's disk")?;
         Ok(StatusResponse {
             disk_free_bytes: space.free_bytes,
@@ -45,7 +45,7 @@ impl ControlApi {
         page.family("build_info", "Always 1.", [(version, 1)]);
         let mut runs = BTreeMap::from([("bpf", 0), ("landlock", 0)]);
         let mut pending = 0;
-        for run in lock(&self.0.runs).values() {
+        for run in self.0.runs.live() {
             *runs.entry(run.record().tier.name()).or_default() += 1;
             pending += run.requests.all.borrow().iter().filter(|request| request.status == PENDING).count();
         }

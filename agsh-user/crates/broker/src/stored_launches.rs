@@ -1,10 +1,12 @@
 //! The broker's use of the warrants that users have left with the enforcer.
 
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 
 use agsh_api::async_wire;
 use agsh_api::proto::Terms;
 use agsh_base::error::{Context as _, Error, Result};
+use agsh_base::home::Home;
 use agsh_base::text;
 use agsh_ipc::launch::{Launch, Reply, Request, SILENCE_TIMEOUT, StoredLaunchAction};
 use agsh_ipc::run::RunId;
@@ -14,9 +16,8 @@ use tokio::net::UnixStream;
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::sync::mpsc;
 
-use crate::broker::Broker;
-use crate::control::{ControlError, quoted};
-use crate::people::Principal;
+use crate::error::{ControlError, quoted};
+use crate::principal::Principal;
 
 /// Of a command, which the log has whole once it runs.
 const SHOWN_WORDS: usize = 32;
@@ -41,7 +42,7 @@ impl Deputy {
     }
 }
 
-pub(super) fn terms(launch: &Launch) -> Terms {
+pub(crate) fn terms(launch: &Launch) -> Terms {
     Terms {
         command: launch.command.iter().take(SHOWN_WORDS).map(|word| text::clip(word)).collect(),
         workspace: text::from_os(&launch.sealed.workspace),
@@ -51,10 +52,19 @@ pub(super) fn terms(launch: &Launch) -> Terms {
     }
 }
 
-impl Broker {
+/// Sends requests about stored launches to the enforcer's launch socket.
+pub(crate) struct LaunchClient {
+    socket: PathBuf,
+}
+
+impl LaunchClient {
+    pub(crate) fn new(home: &Home) -> Self {
+        Self { socket: home.launch_socket() }
+    }
+
     async fn use_warrant(&self, uid: u32, id: RunId, order: StoredLaunchAction) -> Result<(Reply, Vec<OwnedFd>)> {
         let asked = async {
-            let mut enforcer = UnixStream::connect(self.home.launch_socket()).await?;
+            let mut enforcer = UnixStream::connect(&self.socket).await?;
             async_wire::send_async(&mut enforcer, &Request::StoredLaunch { uid, id, order }).await?;
             loop {
                 let answer =
@@ -71,7 +81,7 @@ impl Broker {
     }
 
     /// Takes up a warrant that `person` has just left. Whoever cannot then use it must drop it.
-    pub(super) async fn claim(&self, person: &Principal, id: &str) -> Result<(RunId, Launch), ControlError> {
+    pub(crate) async fn claim(&self, person: &Principal, id: &str) -> Result<(RunId, Launch), ControlError> {
         if person.token.is_some() {
             return Err(ControlError::Denied("only a caller on the local socket may say what runs as them".into()));
         }
@@ -87,13 +97,13 @@ impl Broker {
         }
     }
 
-    pub(super) async fn drop_warrant(&self, uid: u32, id: RunId) {
+    pub(crate) async fn drop_warrant(&self, uid: u32, id: RunId) {
         if let Err(error) = self.use_warrant(uid, id, StoredLaunchAction::Drop).await {
             tracing::warn!("{error}");
         }
     }
 
-    pub(super) async fn summon(&self, uid: u32, id: RunId, errand: &LauncherCommand) -> Result<Deputy> {
+    pub(crate) async fn summon(&self, uid: u32, id: RunId, errand: &LauncherCommand) -> Result<Deputy> {
         let line = self
             .use_warrant(uid, id, StoredLaunchAction::Start)
             .await?

@@ -8,6 +8,7 @@ use agsh_api::proto::{CallEnded, Event, LiveRun, PLAIN_CONNECTION, RequestChange
 use agsh_audit::{Error, Filter, Log, Mark};
 use agsh_verbs::registry;
 
+use crate::log_scan::each_event;
 use crate::marks;
 
 /// A run gets a checkpoint once it has had this many events since its last, so the next broker reads few of them.
@@ -55,18 +56,14 @@ impl Summary {
         let through = *log.committed().borrow();
         let mut summary = Self::starting_point(log, run_id)?;
         let kinds = Kind::NAMES.iter().filter(|kind| !STATELESS_KINDS.contains(kind)).map(ToString::to_string);
-        let mut filter =
+        let filter =
             Filter { from_seq: summary.through + 1, run_id: Some(run_id.into()), uid: None, kinds: kinds.collect() };
-        while filter.from_seq <= through {
-            match log.page(&mut filter, through) {
-                // Kept, so that whoever rebuilds the run's state meets the damage.
-                Err(Error::Damaged { seq }) => {
-                    summary.kept.insert(seq);
-                    filter.from_seq = seq + 1;
-                }
-                page => page?.iter().for_each(|event| summary.add(event)),
-            }
-        }
+        let damaged = each_event(log, filter, through, |event| {
+            summary.add(event);
+            true
+        })?;
+        // Damaged events are kept, so that whoever rebuilds the run's state finds the damage.
+        summary.kept.extend(damaged);
         summary.through = through;
         Ok(summary)
     }

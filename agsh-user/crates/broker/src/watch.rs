@@ -8,10 +8,11 @@ use agsh_audit::{Error, Filter, Log};
 use agsh_ipc::run::RunId;
 use prost::Message as _;
 
-use crate::control::{ControlApi, ControlError, quoted};
-use crate::events::EventStream;
-use crate::oversight::{as_started, with_ending};
-use crate::people::{Principal, Scope};
+use crate::control::ControlApi;
+use crate::error::{ControlError, quoted};
+use crate::log_readers::EventStream;
+use crate::principal::{Principal, Scope};
+use crate::run_control::{as_started, with_ending};
 
 /// A page of a timeline ends at this many events, or with the event that takes it past this size.
 const PAGE_EVENTS: usize = 200;
@@ -81,7 +82,7 @@ fn start_of(log: &Log, sight: &Filter) -> Result<Option<Event>, Error> {
     Ok(log.read(sight, 1)?.pop())
 }
 
-pub(super) fn no_run(run_id: &str) -> ControlError {
+pub(crate) fn no_run(run_id: &str) -> ControlError {
     ControlError::NotFound(format!("you have no run {}", quoted(run_id)))
 }
 
@@ -89,7 +90,7 @@ impl ControlApi {
     pub async fn dossier(&self, person: &Principal, run_id: &str) -> Result<RunDetails, ControlError> {
         person.needs(Scope::RunsRead)?;
         let sight = Filter { run_id: Some(run_id.into()), ..person.sight()? };
-        let live = RunId::parse(run_id).and_then(|id| self.0.find(|run| run.id == id));
+        let live = RunId::parse(run_id).and_then(|id| self.0.runs.find(|run| run.id == id));
         let home = self.0.home.clone();
         let read = move |log: &Log| {
             let Some(start) = start_of(log, &sight)? else { return Ok(None) };
@@ -109,7 +110,7 @@ impl ControlApi {
             };
             Ok(Some(RunDetails { run, manifest: started.manifest, not_enforced: started.not_enforced, spent }))
         };
-        self.read_log(person.uid, read).await?.ok_or_else(|| no_run(run_id))
+        self.0.readers.read(person.uid, read).await?.ok_or_else(|| no_run(run_id))
     }
 
     /// A page of a run's events up to `through`, newest first.
@@ -131,7 +132,7 @@ impl ControlApi {
             })?;
             Ok(is_seen.then_some(page))
         };
-        self.read_log(person.uid, read).await?.ok_or_else(|| no_run(run_id))
+        self.0.readers.read(person.uid, read).await?.ok_or_else(|| no_run(run_id))
     }
 
     /// All that the person may know of what happens after the event `last`, or else from now on.

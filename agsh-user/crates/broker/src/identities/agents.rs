@@ -1,16 +1,13 @@
 //! What an agent identity means for a run. Whoever starts the run caps its manifest, and this checks that they did.
 
-use agsh_api::proto::event::Kind;
-use agsh_api::proto::{Identity, Intervention, Token};
-use agsh_ipc::batch::FromBroker;
+use agsh_api::proto::{Identity, Token};
 use agsh_ipc::run::{Agent, RunRecord};
 use agsh_manifest::agent::{self, Tier};
 use agsh_policy::SealedManifest;
 
-use crate::broker::Broker;
-use crate::control::{ControlApi, ControlError};
+use crate::error::ControlError;
+use crate::identities::service::{AGENT, Identities};
 use crate::identities::tokens::{hash, in_force};
-use crate::identities::{AGENT, Identities};
 
 impl Identities {
     /// The identity that `run` was started as, if its user may use one of that name and it keeps within its bounds.
@@ -46,26 +43,11 @@ impl Identities {
             _ => Err(ControlError::Denied("this run was not started as that token's agent".into())),
         }
     }
-}
 
-impl Broker {
-    /// Has a run that claims more than its agent may hold ended before it starts anything. Returns its record
-    /// without the claim, and in that case what to log.
-    pub(crate) fn vet_agent(&self, record: RunRecord) -> (RunRecord, Option<Kind>) {
-        if !self.identities.disowns(&record) {
-            return (record, None);
-        }
-        let _ = self.line.outbox.send(FromBroker::Kill(record.id));
-        let by = "agsh, since the run is not within the bounds of the agent that it names".into();
-        (RunRecord { agent: None, ..record }, Some(Kind::RunKilled(Intervention { by })))
-    }
-}
-
-impl ControlApi {
     /// Whether `secret` is a token of the agent that `run` was started as, and so opens the run's MCP door.
     pub(crate) async fn vouch(&self, run: &RunRecord, secret: &str) -> Result<(), ControlError> {
-        let token = self.0.identities.store.token_with(&hash(secret))?;
-        let verdict = self.0.identities.check_agent(run, token.as_ref());
+        let token = self.store.token_with(&hash(secret))?;
+        let verdict = self.check_agent(run, token.as_ref());
         if let Err(why) = &verdict {
             self.log_refusal(token, why, "the MCP door".into()).await;
         }

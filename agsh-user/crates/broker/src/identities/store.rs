@@ -9,9 +9,10 @@ use agsh_base::sync::lock;
 use agsh_sys::clock;
 use rusqlite::{Connection, OptionalExtension as _, Params, Result, Row, params};
 
-use crate::identities::logins::LOGIN_NANOS;
-use crate::term::{self, Term};
+use crate::validity::{self, Term};
 
+/// A working day and then some.
+pub(crate) const LOGIN_NANOS: i64 = 12 * 3600 * 1_000_000_000;
 pub(crate) const VALID: &str = "valid";
 const REVOKED: &str = "revoked";
 /// How many of a user's tokens that have ended are kept, so that their holders can be told why they fail.
@@ -144,7 +145,7 @@ impl Store {
                 WHERE uid = ? AND (revoked OR coalesce(since_boot <= ?, expires <= ?))
                 ORDER BY tokens.rowid DESC LIMIT -1 OFFSET ?
             )",
-            (uid, term::since_boot(), issued_unix_nano, ENDED_TOKENS_KEPT),
+            (uid, validity::since_boot(), issued_unix_nano, ENDED_TOKENS_KEPT),
         )?;
         // A certificate can be given a new token once its last has ended.
         change.execute("DELETE FROM tokens WHERE hash = ?", [hash])?;
@@ -190,7 +191,7 @@ impl Store {
             "DELETE FROM logins WHERE token_id NOT IN (SELECT id FROM tokens)
              OR hash IN (SELECT hash FROM ends WHERE since_boot <= ?)
              OR rowid IN (SELECT rowid FROM logins WHERE token_id = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
-            (term::since_boot(), &login.token_id, LOGINS_PER_TOKEN),
+            (validity::since_boot(), &login.token_id, LOGINS_PER_TOKEN),
         )?;
         add_end(&change, hash, login.expires_unix_nano)?;
         change.commit()
@@ -204,7 +205,8 @@ impl Store {
 /// Also drops the ends of the tokens and logins that are gone.
 fn add_end(db: &Connection, hash: &Hash, unix_nano: i64) -> Result<()> {
     db.execute("DELETE FROM ends WHERE hash NOT IN (SELECT hash FROM tokens UNION ALL SELECT hash FROM logins)", [])?;
-    db.execute("REPLACE INTO ends VALUES (?, ?, ?)", (hash, clock::boot_id(), term::to_since_boot(unix_nano))).map(drop)
+    db.execute("REPLACE INTO ends VALUES (?, ?, ?)", (hash, clock::boot_id(), validity::to_since_boot(unix_nano)))
+        .map(drop)
 }
 
 /// The row has the columns of [`TOKENS`], unless the token is revoked.

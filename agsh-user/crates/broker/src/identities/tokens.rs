@@ -1,19 +1,20 @@
 //! Issues and revokes tokens, and says who holds one.
 
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use agsh_api::constants::TOKEN_PREFIX;
 use agsh_api::proto::event::Kind;
-use agsh_api::proto::{Event, IssueTokenRequest, IssueTokenResponse, Token, TokenChange, TokenRefused};
+use agsh_api::proto::{IssueTokenRequest, IssueTokenResponse, Token, TokenChange, TokenRefused};
 use agsh_api::render;
 use agsh_base::hash::sha256;
 use agsh_sys::clock;
 
-use crate::control::{ControlApi, ControlError, event_of, quoted, random_hex};
+use crate::error::{ControlError, quoted};
+use crate::identities::service::{AGENT, Identities, PERSON, revocation};
 use crate::identities::store::{Hash, VALID};
-use crate::identities::{AGENT, Identities, PERSON, subject};
-use crate::people::{Pass, Principal, Scope, name_of};
+use crate::log_entry::event_of;
+use crate::principal::{Pass, Principal, RemotePeer, Scope, name_of};
+use crate::random::random_hex;
 
 const DAY_SECONDS: u64 = 86_400;
 /// A token that is forgotten must still end.
@@ -24,27 +25,15 @@ const VALID_TOKENS_PER_USER: usize = 256;
 const RECHECK: Duration = Duration::from_secs(30);
 const FOR_THE_BOARD: [Scope; 6] =
     [Scope::RunsRead, Scope::RunsControl, Scope::EventsRead, Scope::RequestsRead, Scope::RequestsDecide, Scope::Chat];
-pub(super) const SECRET_BYTES: usize = 32;
+pub(crate) const SECRET_BYTES: usize = 32;
 
-/// Someone on a TCP connection, before they show a token.
-#[derive(Clone, Debug)]
-pub struct RemotePeer {
-    pub address: SocketAddr,
-    /// Why no token will do, if what the kernel says of the connection rules them out.
-    pub barred: Option<String>,
-}
-
-pub(super) fn hash(secret: &str) -> Hash {
+pub(crate) fn hash(secret: &str) -> Hash {
     sha256(&[secret.as_bytes()])
 }
 
 /// What is kept of a client certificate. A certificate is public, so no text, and so no secret, may have the same hash.
 fn hash_of_certificate(fingerprint: &[u8]) -> Hash {
     sha256(&[&[0xff], fingerprint])
-}
-
-pub(super) fn revocation(token: &Token, by: &str) -> Event {
-    event_of(token.uid, Kind::TokenRevoked(TokenChange { token: Some(token.clone()), by: by.into() }))
 }
 
 fn scopes_for(kind: &str, names: &[String]) -> Result<Vec<String>, ControlError> {
@@ -70,7 +59,7 @@ fn scopes_for(kind: &str, names: &[String]) -> Result<Vec<String>, ControlError>
 }
 
 /// `token`, if it is one that still holds.
-pub(super) fn in_force(token: Option<&Token>) -> Result<&Token, ControlError> {
+pub(crate) fn in_force(token: Option<&Token>) -> Result<&Token, ControlError> {
     let why = match token {
         None => "agsh does not know this token".into(),
         Some(token) if token.status != VALID => format!("this token is {}", token.status),
@@ -82,7 +71,7 @@ pub(super) fn in_force(token: Option<&Token>) -> Result<&Token, ControlError> {
 }
 
 /// Who holds `token` at the human door. `login` is the hash and the end of the login that stands in for it.
-pub(super) fn holder(token: Option<&Token>, login: Option<(Hash, i64)>) -> Result<Principal, ControlError> {
+pub(crate) fn holder(token: Option<&Token>, login: Option<(Hash, i64)>) -> Result<Principal, ControlError> {
     let token = in_force(token)?;
     if token.kind != PERSON {
         return Err(ControlError::Denied("this door is for people, and that is an agent's token".into()));
@@ -122,23 +111,20 @@ impl Identities {
         let login = pass.session.map(|hash| self.login(&hash).map(|login| (hash, login.expires_unix_nano)));
         holder(self.store.token(&pass.id)?.as_ref(), login.transpose()?)
     }
-}
 
-impl ControlApi {
-    pub async fn issue_token(
+    pub(crate) async fn issue_token(
         &self,
         person: &Principal,
+        uid: u32,
         request: IssueTokenRequest,
     ) -> Result<IssueTokenResponse, ControlError> {
-        let (identities, uid) = (&self.0.identities, subject(person, &request.user)?);
         let seconds = if request.seconds == 0 { DAY_SECONDS } else { request.seconds };
         if seconds > MAX_DAYS * DAY_SECONDS {
             return Err(ControlError::Invalid(format!("a token can last at most {MAX_DAYS} days")));
         }
-        let _turn = identities.turn.lock().await;
-        let kind =
-            if request.identity.is_empty() { PERSON.into() } else { identities.own(uid, &request.identity)?.kind };
-        if identities.store.tokens(uid)?.iter().filter(|token| token.status == VALID).count() >= VALID_TOKENS_PER_USER {
+        let _turn = self.turn.lock().await;
+        let kind = if request.identity.is_empty() { PERSON.into() } else { self.own(uid, &request.identity)?.kind };
+        if self.store.tokens(uid)?.iter().filter(|token| token.status == VALID).count() >= VALID_TOKENS_PER_USER {
             return Err(ControlError::Exhausted(format!("a user may have {VALID_TOKENS_PER_USER} tokens; revoke one")));
         }
         let (id, now) = (random_hex::<6>()?, clock::now_unix_nano());
@@ -146,7 +132,7 @@ impl ControlApi {
             let secret = format!("{TOKEN_PREFIX}{kind}_{id}_{}", random_hex::<SECRET_BYTES>()?);
             (secret.clone(), hash(&secret))
         } else {
-            (String::new(), identities.free_certificate(person, &kind, &request.certificate_sha256)?)
+            (String::new(), self.free_certificate(person, &kind, &request.certificate_sha256)?)
         };
         let token = Token {
             id,
@@ -160,17 +146,14 @@ impl ControlApi {
             status: VALID.into(),
         };
         let issued = TokenChange { token: Some(token.clone()), by: person.name.clone() };
-        self.0.log.append(vec![event_of(uid, Kind::TokenIssued(issued))]).await?;
-        identities.store.add_token(&token, &hash)?;
+        self.log.append(vec![event_of(uid, Kind::TokenIssued(issued))]).await?;
+        self.store.add_token(&token, &hash)?;
         Ok(IssueTokenResponse { token: Some(token), secret })
     }
 
-    pub fn tokens(&self, person: &Principal, user: &str) -> Result<Vec<Token>, ControlError> {
-        Ok(self.0.identities.store.tokens(subject(person, user)?)?)
-    }
-
-    pub async fn revoke_token(&self, person: &Principal, id: &str) -> Result<Token, ControlError> {
-        let (store, uid) = (&self.0.identities.store, subject(person, "")?);
+    /// Revokes a token of `uid`, or of any user if `uid` is root.
+    pub(crate) async fn revoke_token(&self, person: &Principal, uid: u32, id: &str) -> Result<Token, ControlError> {
+        let store = &self.store;
         // The id is not repeated, in case the caller gave the whole token.
         let token = store.token(id)?.filter(|token| uid == 0 || token.uid == uid);
         let token = token.ok_or_else(|| ControlError::NotFound("you have no token with that id".into()))?;
@@ -179,16 +162,20 @@ impl ControlApi {
     }
 
     /// The person who shows `secret` at the human door.
-    pub async fn bearer(&self, remote_peer: &RemotePeer, secret: &str) -> Result<Principal, ControlError> {
-        self.admit(remote_peer, self.0.identities.store.token_with(&hash(secret))?, None).await
+    pub(crate) async fn bearer(&self, remote_peer: &RemotePeer, secret: &str) -> Result<Principal, ControlError> {
+        self.admit(remote_peer, self.store.token_with(&hash(secret))?, None).await
     }
 
     /// The person who has shown that they hold the certificate with `fingerprint`.
-    pub async fn certified(&self, remote_peer: &RemotePeer, fingerprint: &[u8]) -> Result<Principal, ControlError> {
-        self.admit(remote_peer, self.0.identities.store.token_with(&hash_of_certificate(fingerprint))?, None).await
+    pub(crate) async fn certified(
+        &self,
+        remote_peer: &RemotePeer,
+        fingerprint: &[u8],
+    ) -> Result<Principal, ControlError> {
+        self.admit(remote_peer, self.store.token_with(&hash_of_certificate(fingerprint))?, None).await
     }
 
-    pub(super) async fn admit(
+    pub(crate) async fn admit(
         &self,
         remote_peer: &RemotePeer,
         token: Option<Token>,
@@ -206,19 +193,19 @@ impl ControlApi {
 
     pub(crate) async fn log_refusal(&self, token: Option<Token>, why: &ControlError, address: String) {
         let Token { id, uid, .. } = token.unwrap_or_default();
-        if self.0.identities.refusals.admits(id.clone(), Instant::now()) {
+        if self.refusals.admits(id.clone(), Instant::now()) {
             let refused = TokenRefused { token_id: id, reason: why.to_string(), address };
             // The caller is refused whether or not this can be written.
-            let _ = self.0.log.append(vec![event_of(uid, Kind::TokenRefused(refused))]).await;
+            let _ = self.log.append(vec![event_of(uid, Kind::TokenRefused(refused))]).await;
         }
     }
 
     /// Finishes, with the reason, once `person` would no longer come in with the rights that they have.
-    pub async fn lapsed(&self, person: &Principal) -> ControlError {
+    pub(crate) async fn lapsed(&self, person: &Principal) -> ControlError {
         let Some(pass) = &person.token else { return std::future::pending().await };
-        let mut withdrawn = self.0.identities.withdrawn.subscribe();
+        let mut withdrawn = self.withdrawn.subscribe();
         loop {
-            match self.0.identities.afresh(pass) {
+            match self.afresh(pass) {
                 Ok(now) if now == *person => {}
                 Ok(_) => return ControlError::Unavailable("your groups have changed; ask again".into()),
                 Err(why) => return why,

@@ -4,10 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use agsh_api::constants::PENDING;
-use agsh_api::proto::event::Kind;
 use agsh_api::proto::{CapabilityRequest, Denial};
 use agsh_api::verb_spec::Object;
-use agsh_audit::{Filter, Log};
 use agsh_base::error::Context as _;
 use agsh_ipc::run::{RunRecord, Tier};
 use agsh_policy::error::Error;
@@ -15,49 +13,19 @@ use agsh_policy::{Evaluator, Host, RequestedRights, verbs};
 use agsh_verbs::MAX_REASON_BYTES;
 use serde_json::Value;
 
-use crate::broker::Broker;
-use crate::control::{ControlError, random_hex};
+use crate::error::ControlError;
+use crate::random::random_hex;
 use crate::requests::decide::Approval;
-use crate::requests::{APPROVED, REFUSED, REVOKED};
+use crate::requests::denials::recent_denials;
+use crate::requests::service::{MAX_REQUESTS_A_MINUTE, Requests};
+use crate::requests::status::{APPROVED, REFUSED, REVOKED};
 use crate::run::Run;
 
-/// Of one user's runs together, repeats included. A person has to read them.
-pub(crate) const MAX_REQUESTS_A_MINUTE: u32 = 30;
 const MAX_PENDING: usize = 8;
-pub(super) const MAX_WORDS_BYTES: usize = MAX_REASON_BYTES;
-/// How many of a run's latest events are searched for denials, and how many of those a request shows.
-const EVENTS_SEARCHED: usize = 500;
-const MAX_DENIALS: usize = 10;
 
-/// A run's latest denials that pass `wanted`, one for each operation and target, the oldest first.
-pub(crate) fn recent_denials(
-    log: &Log,
-    run_id: String,
-    wanted: impl Fn(&Denial) -> bool,
-) -> Result<Vec<Denial>, agsh_audit::Error> {
-    let kinds = ["kernel_denied", "call_ended", "name_lookup", "http_request"].map(String::from).into();
-    let (mut found, mut searched): (Vec<Denial>, _) = (Vec::new(), 0);
-    log.backwards(&Filter { run_id: Some(run_id), kinds, ..Filter::default() }, u64::MAX, |event| {
-        let denial = match event.kind {
-            Some(Kind::KernelDenied(event)) if !event.quiet => event.denial,
-            Some(Kind::NameLookup(event)) if !event.quiet => event.denial,
-            Some(Kind::CallEnded(event)) => event.denial,
-            Some(Kind::HttpRequest(event)) => event.denial,
-            _ => None,
-        };
-        let is_new =
-            |new: &Denial| found.iter().all(|seen| (&seen.operation, &seen.target) != (&new.operation, &new.target));
-        found.extend(denial.filter(|denial| is_new(denial) && wanted(denial)));
-        searched += 1;
-        searched < EVENTS_SEARCHED && found.len() < MAX_DENIALS
-    })?;
-    found.reverse();
-    Ok(found)
-}
-
-impl Broker {
+impl Requests {
     /// What `manifest` asks for, if an approval could give it to `run`. It blocks.
-    pub(super) fn examine(
+    pub(crate) fn examine(
         &self,
         run: &RunRecord,
         id: &str,
@@ -81,7 +49,7 @@ impl Broker {
 
     /// The checks of [`Self::examine`] that a decision has not made already, for the `manifest` of a refusal's
     /// request, which has one right. It compiles nothing, since a run can be refused very often.
-    pub fn could_grant(&self, run: &RunRecord, manifest: &Value) -> bool {
+    pub(crate) fn could_grant(&self, run: &RunRecord, manifest: &Value) -> bool {
         let Some(verb) = manifest["verbs"][0].as_str() else {
             return run.tier == Tier::Bpf || manifest["net"]["http"].is_array();
         };
@@ -90,15 +58,15 @@ impl Broker {
         verbs::autonomy_for(verb) <= Some(run.sealed.limits.autonomy()) && !self.identities.disowns(&widened)
     }
 
-    pub async fn ask(
+    pub(crate) async fn ask(
         self: Arc<Self>,
         run: Arc<Run>,
         manifest: Object,
         reason: String,
     ) -> Result<CapabilityRequest, ControlError> {
-        if !(1..=MAX_WORDS_BYTES).contains(&reason.trim().len()) {
+        if !(1..=MAX_REASON_BYTES).contains(&reason.trim().len()) {
             return Err(ControlError::Invalid(format!(
-                "give a reason of up to {MAX_WORDS_BYTES} bytes, for the person who decides"
+                "give a reason of up to {MAX_REASON_BYTES} bytes, for the person who decides"
             )));
         }
         if !self.asking.admits(run.record().uid, Instant::now()) {
@@ -107,10 +75,11 @@ impl Broker {
             )));
         }
         let _turn = run.requests.turn.lock().await;
-        let (broker, asker) = (Arc::clone(&self), Arc::clone(&run));
+        let requests = Arc::clone(&self);
+        let asker = Arc::clone(&run);
         let draft = move || {
             let (id, record) = (random_hex::<4>()?, asker.record());
-            let wish = broker.examine(record, &id, &manifest)?;
+            let wish = requests.examine(record, &id, &manifest)?;
             let (before, after) = (
                 &asker.first_judge,
                 Evaluator::new(record.sealed.widened([&wish])).context("cannot read the request")?,
@@ -122,7 +91,7 @@ impl Broker {
             let request = CapabilityRequest {
                 reason: reason.trim().into(),
                 rights: wish.rights(&record.sealed),
-                denials: recent_denials(&broker.log, record.id.to_string(), lifted)?,
+                denials: recent_denials(&requests.log, record.id.to_string(), lifted)?,
                 manifest: Value::from(manifest).to_string(),
                 ..asker.blank_request(id)
             };
@@ -143,8 +112,11 @@ impl Broker {
         }
         // What a person has taken back from this run, only a person gives again.
         let was_revoked = all.iter().any(|known| known.rights == request.rights && known.status == REVOKED);
-        let standing =
-            if was_revoked { None } else { self.standing.find(request.uid, &self.pedigree(&run), &request.rights)? };
+        let standing = if was_revoked {
+            None
+        } else {
+            self.standing.find(request.uid, &self.runs.pedigree(&run), &request.rights)?
+        };
         if standing.is_none() && all.iter().filter(|known| known.status == PENDING).count() >= MAX_PENDING {
             return Err(ControlError::Exhausted(format!(
                 "a run may have {MAX_PENDING} requests pending; wait with get_request"

@@ -11,8 +11,8 @@ use agsh_base::sync::lock;
 use agsh_sys::clock;
 use serde::{Deserialize, Serialize};
 
-use crate::requests::EXPIRED;
-use crate::term::{self, Term};
+use crate::requests::status::EXPIRED;
+use crate::validity::{self, Term};
 
 /// The version of the file.
 const FORMAT: u32 = 1;
@@ -20,7 +20,7 @@ const FORMAT: u32 = 1;
 const MAX_STANDING: usize = 4096;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Approved {
+pub(crate) struct Approved {
     /// That of the request which a person approved.
     pub id: String,
     run_id: String,
@@ -42,7 +42,7 @@ pub struct Approved {
 }
 
 impl Approved {
-    pub fn of(request: &CapabilityRequest, manifest_sha256: &str, duration: Duration) -> Self {
+    pub(crate) fn of(request: &CapabilityRequest, manifest_sha256: &str, duration: Duration) -> Self {
         let CapabilityRequest {
             id,
             run_id,
@@ -70,7 +70,7 @@ impl Approved {
             requested_unix_nano,
             seconds,
             until_unix_nano: standing_until_unix_nano,
-            boot: Some((clock::boot_id(), term::to_since_boot(standing_until_unix_nano))),
+            boot: Some((clock::boot_id(), validity::to_since_boot(standing_until_unix_nano))),
         }
     }
 
@@ -87,16 +87,16 @@ impl Approved {
     }
 
     /// How long a grant lasts that is made under it now, unless it has ended.
-    pub fn duration(&self) -> Option<Duration> {
+    pub(crate) fn duration(&self) -> Option<Duration> {
         Some(self.term().left()?.min(Duration::from_secs(self.seconds)))
     }
 
-    pub fn cite(&self) -> String {
+    pub(crate) fn cite(&self) -> String {
         format!("standing approval {}", self.id)
     }
 
     /// The request that it began with, once that request's run has ended.
-    pub fn describe(&self) -> CapabilityRequest {
+    pub(crate) fn describe(&self) -> CapabilityRequest {
         let Self {
             id,
             run_id,
@@ -128,42 +128,42 @@ impl Approved {
     }
 }
 
-pub struct Standing {
+pub(crate) struct Standing {
     path: PathBuf,
     /// Held from reading the file until it is written.
     changing: Mutex<()>,
 }
 
 impl Standing {
-    pub fn at(state: &Path) -> Self {
+    pub(crate) fn at(state: &Path) -> Self {
         Self { path: state.join("standing.json"), changing: Mutex::default() }
     }
 
     /// With those that only the wall clock says have ended, since it may be wrong.
     fn kept(&self) -> Result<Vec<Approved>> {
         let mut all: Vec<Approved> = atomic_file::load(&self.path, FORMAT)?;
-        all.retain(|approved| approved.term().until_since_boot.is_none_or(|until| until > term::since_boot()));
+        all.retain(|approved| approved.term().until_since_boot.is_none_or(|until| until > validity::since_boot()));
         Ok(all)
     }
 
     /// Those that have not ended.
-    pub fn list(&self) -> Result<Vec<Approved>> {
+    pub(crate) fn list(&self) -> Result<Vec<Approved>> {
         let mut all = self.kept()?;
         all.retain(|approved| approved.term().left().is_some());
         Ok(all)
     }
 
-    pub fn find(&self, uid: u32, manifest_sha256: &str, rights: &[String]) -> Result<Option<Approved>> {
+    pub(crate) fn find(&self, uid: u32, manifest_sha256: &str, rights: &[String]) -> Result<Option<Approved>> {
         Ok(self.list()?.into_iter().rfind(|it| it.is_for(uid, manifest_sha256, rights)))
     }
 
-    pub fn check_room(&self) -> Result<()> {
+    pub(crate) fn check_room(&self) -> Result<()> {
         (self.list()?.len() < MAX_STANDING)
             .then_some(())
             .ok_or_else(|| Error::new(format!("a host may have {MAX_STANDING} standing approvals; revoke one first")))
     }
 
-    pub fn add(&self, new: Approved) -> Result<()> {
+    pub(crate) fn add(&self, new: Approved) -> Result<()> {
         let _changing = lock(&self.changing);
         let mut all = self.kept()?;
         if all.len() >= MAX_STANDING
@@ -176,7 +176,7 @@ impl Standing {
     }
 
     /// Removes the one that is `wanted`, and any other for the same, which would go on answering in its place.
-    pub fn remove(&self, wanted: impl Fn(&Approved) -> bool) -> Result<Vec<Approved>> {
+    pub(crate) fn remove(&self, wanted: impl Fn(&Approved) -> bool) -> Result<Vec<Approved>> {
         let _changing = lock(&self.changing);
         let all = self.kept()?;
         let Some(one) = all.iter().find(|it| wanted(it)).cloned() else { return Ok(Vec::new()) };

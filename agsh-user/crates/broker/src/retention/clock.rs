@@ -7,6 +7,7 @@ use agsh_audit::Mark;
 use agsh_sys::clock;
 
 use crate::marks::CLOCK;
+use crate::validity;
 
 const SECOND: i64 = 1_000_000_000;
 /// How long the host's clock must run without a step before it is followed.
@@ -26,8 +27,7 @@ pub(crate) struct Reading {
 
 impl Reading {
     pub(crate) fn now() -> Self {
-        let since_boot = i64::try_from(clock::since_boot_nanos()).unwrap_or(i64::MAX);
-        Self { boot_id: clock::boot_id(), since_boot, wall: clock::now_unix_nano() }
+        Self { boot_id: clock::boot_id(), since_boot: validity::since_boot(), wall: clock::now_unix_nano() }
     }
 }
 

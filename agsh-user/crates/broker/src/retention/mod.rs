@@ -1,18 +1,18 @@
 //! Drops the log's oldest events. The event that says so takes their place as the start of the chain.
 
-pub(crate) mod clock;
+mod clock;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use agsh_api::proto::event::Kind;
-use agsh_api::proto::{Event, LiveRun, LogPruned, Unexported};
+use agsh_api::proto::{LiveRun, LogPruned, Unexported};
 use agsh_api::render;
 use agsh_audit::{Error, Filter, Log};
-use agsh_base::sync::lock;
 use agsh_ipc::settings::Retention;
 use prost::Message as _;
 
 use crate::broker::Broker;
+use crate::log_scan::each_event;
 use crate::marks;
 use crate::retention::clock::{AgeClock, Reading};
 use crate::summary::Summary;
@@ -22,7 +22,8 @@ const SECOND: i64 = 1_000_000_000;
 const STEP_EVENTS: u64 = 10_000;
 /// What a row and its entries in the indexes take besides the event, roughly.
 const ROW_BYTES: u64 = 64;
-/// A log is cut this fraction below its size, and may pass its age by the second, so that neither takes many small steps.
+/// A log is cut this fraction below its size, and may pass its age by the second, so that neither takes many small
+/// steps.
 const SIZE_SLACK: u64 = 10;
 const AGE_SLACK: i64 = 100;
 /// How often the clock is stored. The next broker counts on from there, or after a reboot makes up what is missing.
@@ -89,37 +90,12 @@ async fn in_a_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> 
     tokio::task::spawn_blocking(work).await.map_err(|cause| Error::Write(cause.to_string()))?
 }
 
-/// Shows `visit` the events from `from_seq` to `through` that can be read, until it returns false. Returns the numbers
-/// of those that it could not read.
-fn each_event(
-    log: &Log,
-    from_seq: u64,
-    through: u64,
-    mut visit: impl FnMut(&Event) -> bool,
-) -> Result<Vec<u64>, Error> {
-    let (mut filter, mut damaged) = (Filter { from_seq, ..Filter::default() }, Vec::new());
-    while filter.from_seq <= through {
-        match log.page(&mut filter, through) {
-            Err(Error::Damaged { seq }) => {
-                damaged.push(seq);
-                filter.from_seq = seq + 1;
-            }
-            page => {
-                if !page?.iter().all(&mut visit) {
-                    break;
-                }
-            }
-        }
-    }
-    Ok(damaged)
-}
-
 /// The last event before `cutoff` that no younger one precedes, if the oldest is more than `slack` before it. An event
 /// from the future was logged by a wrong clock, and goes once a later one is old.
 fn last_old_event(log: &Log, cutoff: i64, slack: i64, now: i64) -> Result<Option<u64>, Error> {
     let (from_seq, through) = (log.last_pruning()?.through_seq + 1, *log.committed().borrow());
     let mut last = None;
-    each_event(log, from_seq, through, |event| {
+    each_event(log, Filter { from_seq, ..Filter::default() }, through, |event| {
         let limit = if last.is_some() { cutoff } else { cutoff.saturating_sub(slack) };
         if event.time_unix_nano < limit {
             last = Some(event.seq);
@@ -133,7 +109,7 @@ fn last_old_event(log: &Log, cutoff: i64, slack: i64, now: i64) -> Result<Option
 async fn step(broker: &Broker, goal: Goal) -> Result<bool, Error> {
     // In this order, every run that has an event up to there and no end in the log is among these.
     let (log, through) = (broker.log.clone(), *broker.log.committed().borrow());
-    let live = lock(&broker.runs).keys().map(ToString::to_string).collect();
+    let live = broker.runs.live().iter().map(|run| run.record().id.to_string()).collect();
     let Some(Plan { from_seq, mut pruned, spared }) = in_a_thread(move || plan(&log, goal, through, &live)).await?
     else {
         return Ok(false);
@@ -167,7 +143,7 @@ fn plan(log: &Log, goal: Goal, through: u64, live: &BTreeSet<String>) -> Result<
         LogPruned { through_seq: before.through_seq, through_hash: before.through_hash, ..LogPruned::default() };
     let (mut bytes, mut earlier_steps) = (0, 0);
     // What an earlier step spared is always looked at again.
-    let damaged = each_event(log, 0, through, |event| {
+    let damaged = each_event(log, Filter::default(), through, |event| {
         let is_far_enough = match goal {
             Goal::Through(last) => event.seq > last,
             Goal::Bytes(excess) => bytes >= excess,

@@ -1,7 +1,6 @@
 //! Fires a trigger for each of its causes, one run at a time, unless that would never end.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::path::PathBuf;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,110 +9,33 @@ use agsh_api::proto::{Firing, Trigger, TriggerFired};
 use agsh_base::error::Error;
 use agsh_base::sync::lock;
 use agsh_base::text;
-use agsh_common::rights::Rights;
-use agsh_ipc::run::Tier;
 use agsh_ipc::unattended::{DEPTH_LABEL, LauncherCommand, Report, TRIGGER_LABEL};
-use agsh_policy::{Access, Evaluator};
 use agsh_sys::clock;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use crate::broker::Broker;
-use crate::control::{ControlError, event_of};
+use crate::error::ControlError;
+use crate::log_entry::event_of;
 use crate::run::Run;
-use crate::triggers::{Armed, Triggers};
+use crate::triggers::depth::MAX_DEPTH;
+use crate::triggers::service::{Armed, Cause, Triggers};
 
 /// Firings of one trigger that wait for its run to end.
 pub(crate) const MAX_WAITING: usize = 16;
 /// What those of all of a user's triggers may hold.
 const MAX_WAITING_BYTES: usize = 32 << 20;
-/// Firings in a chain, each caused by the run of the one before.
-pub(crate) const MAX_DEPTH: u32 = 3;
-/// How long after a run's end a change to a file is still taken to be its doing.
-const AFTERMATH: Duration = Duration::from_secs(5);
-/// Of a batch of changes. If there are more, any triggered run is taken to have made them.
-const MAX_TRACED: usize = 64;
 const KEPT_OUTPUT_BYTES: usize = 8 << 10;
 
-pub(crate) struct Cause {
-    pub what: String,
-    /// For the run's standard input.
-    pub input: String,
-    pub depth: u32,
-    /// The event that it is, or 0.
-    pub seq: u64,
-}
-
-pub(crate) struct Ended {
-    uid: u32,
-    depth: u32,
-    evaluator: Arc<Evaluator>,
-    /// In the Landlock tier, where this and `/dev/shm` are the host's.
-    temporary: Option<PathBuf>,
-    time: Instant,
-}
-
-impl Cause {
-    /// One that no run has brought about.
-    pub(crate) fn new(what: String, input: String) -> Self {
-        Self { what, input, depth: 1, seq: 0 }
-    }
-}
-
-/// 0 unless a trigger started the run, or one of its ancestors. No child can change its parent's labels.
-pub(crate) fn depth_of(scope: &BTreeMap<String, String>) -> u32 {
-    scope.get(DEPTH_LABEL).and_then(|depth| depth.parse::<u32>().ok()).map_or(0, |depth| depth.min(MAX_DEPTH))
-}
-
-impl Ended {
-    fn of(run: &Run) -> Option<Self> {
-        let (uid, depth) = (run.record().uid, depth_of(&run.record().scope));
-        let temporary = (run.record().tier == Tier::Landlock).then(|| run.record().id.temporary_directory());
-        (depth > 0).then(|| Self { uid, depth, evaluator: run.context.evaluator(), temporary, time: Instant::now() })
-    }
-
-    fn may_write(&self, path: PathBuf) -> bool {
-        let is_shared =
-            self.temporary.as_ref().is_some_and(|own| path.starts_with(own) || path.starts_with("/dev/shm"));
-        let decision = if is_shared {
-            self.evaluator.decide(&Access::Path { path, need: Rights::WRITE })
-        } else {
-            self.evaluator.decide_on_host(&path, Rights::WRITE)
-        };
-        // A deny may have been lifted for a time, and one tier does not hold them all.
-        decision.allowed || decision.by_deny
-    }
-}
-
 impl Triggers {
-    pub(crate) fn note_end(&self, run: &Run) {
-        let mut ended = lock(&self.ended);
-        ended.retain(|run| run.time.elapsed() < AFTERMATH);
-        ended.extend(Ended::of(run));
-    }
-}
-
-impl Broker {
-    /// The kernel does not say who changed a file, so it is put down to any triggered run that could have.
-    pub(super) fn depth_of_changes(&self, uid: u32, paths: &[String]) -> u32 {
-        let live: Vec<_> = lock(&self.runs).values().filter_map(|run| Ended::of(run)).collect();
-        let could_have = |run: &&Ended| {
-            run.uid == uid
-                && run.time.elapsed() < AFTERMATH
-                && (paths.len() > MAX_TRACED || paths.iter().any(|path| run.may_write(text::to_path(path))))
-        };
-        lock(&self.triggers.ended).iter().chain(&live).filter(could_have).map(|run| run.depth).max().unwrap_or(0) + 1
-    }
-
     /// It may be one that an earlier broker started.
     fn run_of(&self, armed: &Armed) -> Option<Arc<Run>> {
-        self.find(|run| run.uid == armed.uid && run.scope.get(TRIGGER_LABEL) == Some(&armed.name))
+        self.runs.find(|run| run.uid == armed.uid && run.scope.get(TRIGGER_LABEL) == Some(&armed.name))
     }
 
-    pub(super) fn is_busy(&self, armed: &Armed) -> bool {
+    pub(crate) fn is_busy(&self, armed: &Armed) -> bool {
         *armed.pending.borrow() > 0 || self.run_of(armed).is_some()
     }
 
-    pub(super) async fn until_idle(&self, armed: &Armed) {
+    pub(crate) async fn until_idle(&self, armed: &Armed) {
         drop(armed.pending.subscribe().wait_for(|&pending| pending == 0).await);
         self.until_no_run(armed).await;
     }
@@ -124,7 +46,7 @@ impl Broker {
         }
     }
 
-    pub(super) fn update(&self, armed: &Armed, change: impl FnOnce(&mut Trigger)) {
+    pub(crate) fn update(&self, armed: &Armed, change: impl FnOnce(&mut Trigger)) {
         let mut stored = lock(&armed.stored);
         change(&mut stored.trigger);
         if !armed.removed.is_cancelled()
@@ -145,7 +67,7 @@ impl Broker {
         self.log.append(vec![event_of(armed.uid, Kind::TriggerFired(fired))]).await.map_err(Error::wrap)
     }
 
-    pub(super) async fn skip(&self, armed: &Armed, cause: &Cause, reason: &str) -> ControlError {
+    pub(crate) async fn skip(&self, armed: &Armed, cause: &Cause, reason: &str) -> ControlError {
         if armed.skips.admits(reason.into(), Instant::now()) {
             let _ = self.log_firing(armed, cause, "skipped", reason).await;
         }
@@ -153,7 +75,7 @@ impl Broker {
     }
 
     /// Once this has succeeded, only the services' stopping keeps the trigger from firing.
-    pub(super) async fn queue(&self, armed: &Armed, cause: Cause) -> Result<(), ControlError> {
+    pub(crate) async fn queue(&self, armed: &Armed, cause: Cause) -> Result<(), ControlError> {
         if cause.depth > MAX_DEPTH {
             return Err(self
                 .skip(armed, &cause, &format!("{MAX_DEPTH} triggered runs have each led to the next"))
@@ -162,9 +84,8 @@ impl Broker {
         let Ok(place) = armed.causes.try_reserve() else {
             return Err(self.skip(armed, &cause, &format!("{MAX_WAITING} firings are waiting")).await);
         };
-        let room = Arc::clone(
-            lock(&self.triggers.room).entry(armed.uid).or_insert_with(|| Semaphore::new(MAX_WAITING_BYTES).into()),
-        );
+        let room =
+            Arc::clone(lock(&self.room).entry(armed.uid).or_insert_with(|| Semaphore::new(MAX_WAITING_BYTES).into()));
         let Ok(bytes) = room.try_acquire_many_owned(cause.input.len().try_into().unwrap_or(u32::MAX)) else {
             return Err(self
                 .skip(armed, &cause, &format!("the user's waiting firings hold {} MiB", MAX_WAITING_BYTES >> 20))
@@ -183,7 +104,7 @@ impl Broker {
         Ok(())
     }
 
-    pub(super) async fn fire_each(&self, armed: &Armed, mut queue: mpsc::Receiver<(Cause, OwnedSemaphorePermit)>) {
+    pub(crate) async fn fire_each(&self, armed: &Armed, mut queue: mpsc::Receiver<(Cause, OwnedSemaphorePermit)>) {
         while let Some((cause, _bytes)) = queue.recv().await {
             self.until_no_run(armed).await;
             let mut firing =
@@ -210,7 +131,7 @@ impl Broker {
             lock(&armed.stored).warrant,
             LauncherCommand::Run { labels, input: cause.input.clone(), converses: false },
         );
-        let mut deputy = self.summon(armed.uid, warrant, &errand).await?;
+        let mut deputy = self.launches.summon(armed.uid, warrant, &errand).await?;
         loop {
             match deputy.hear().await {
                 Report::Started(run) => {

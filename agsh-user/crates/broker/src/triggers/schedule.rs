@@ -6,7 +6,7 @@ use croner::{Cron, JobType};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
-use crate::control::quoted;
+use crate::error::quoted;
 
 const MAX_BYTES: usize = 256;
 

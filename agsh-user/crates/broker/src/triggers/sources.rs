@@ -13,13 +13,12 @@ use agsh_ipc::unattended::{LauncherCommand, Report, TRIGGER_LABEL};
 use agsh_sys::clock;
 use tokio::time::Instant;
 
-use crate::broker::Broker;
-use crate::control::{ControlApi, ControlError};
+use crate::error::ControlError;
 use crate::stored_launches::Deputy;
-use crate::triggers::Armed;
 use crate::triggers::clock::{Decision, decide};
-use crate::triggers::firing::{Cause, MAX_DEPTH, depth_of};
+use crate::triggers::depth::{MAX_DEPTH, depth_of};
 use crate::triggers::schedule::Schedule;
+use crate::triggers::service::{Armed, Cause, Triggers};
 use crate::triggers::when::{Matches, Source};
 
 /// How soon a schedule notices that the clock was set, or that the machine has slept.
@@ -41,14 +40,8 @@ struct Changes {
     last: Instant,
 }
 
-impl Armed {
-    fn set_problem(&self, problem: &str) {
-        lock(&self.stored).trigger.problem = text::clip(problem);
-    }
-}
-
-impl Broker {
-    pub(super) async fn wait_for(self: &Arc<Self>, armed: &Armed, source: Source) {
+impl Triggers {
+    pub(crate) async fn wait_for(self: &Arc<Self>, armed: &Armed, source: Source) {
         match source {
             Source::Cron(schedule) => self.keep_time(armed, &schedule).await,
             Source::Watch(debounce) => self.watch(armed, debounce).await,
@@ -136,7 +129,7 @@ impl Broker {
             };
             let report = match report {
                 Some(report) => report,
-                None => match self.summon(armed.uid, warrant, &LauncherCommand::Watch).await {
+                None => match self.launches.summon(armed.uid, warrant, &LauncherCommand::Watch).await {
                     Ok(summoned) => {
                         deputy = Some(summoned);
                         continue;
@@ -150,7 +143,8 @@ impl Broker {
                     pause = PAUSES.0;
                 }
                 Report::Changed(paths) => {
-                    let (now, depth) = (Instant::now(), self.depth_of_changes(armed.uid, &paths));
+                    let now = Instant::now();
+                    let depth = self.ended.depth_of_changes(&self.runs, armed.uid, &paths);
                     let all = changes.get_or_insert_with(|| Changes {
                         paths: std::mem::take(&mut unfired),
                         depth,
@@ -175,14 +169,14 @@ impl Broker {
         follower: &mut Follower,
         matches: &Matches,
     ) -> Result<(), ControlError> {
-        let (control, mut committed) = (ControlApi(Arc::clone(self)), self.log.committed());
+        let mut committed = self.log.committed();
         loop {
             let through = *committed.borrow_and_update();
             while !follower.has_read(through) {
                 let (mut moved, page);
                 moved = follower.clone();
                 (page, *follower) =
-                    control.read_log(armed.uid, move |log| Ok((moved.page(log, through), moved))).await?;
+                    self.readers.read(armed.uid, move |log| Ok((moved.page(log, through), moved))).await?;
                 let page = match page {
                     Err(Error::Damaged { seq }) => {
                         follower.pass_over(seq);

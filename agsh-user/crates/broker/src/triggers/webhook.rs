@@ -9,9 +9,10 @@ use agsh_base::text;
 use ring::hmac;
 use subtle::ConstantTimeEq as _;
 
-use crate::control::{ControlApi, ControlError};
-use crate::identities::tokens::RemotePeer;
-use crate::triggers::firing::Cause;
+use crate::control::ControlApi;
+use crate::error::ControlError;
+use crate::principal::RemotePeer;
+use crate::triggers::service::Cause;
 
 /// It is held until its firing's turn.
 pub const MAX_BODY_BYTES: usize = 1 << 20;
@@ -58,7 +59,7 @@ impl ControlApi {
             let why = ControlError::Unauthenticated(
                 "send the webhook's secret as a bearer token, or sign with it in X-Hub-Signature-256".into(),
             );
-            self.log_refusal(None, &why, remote_peer.address.to_string()).await;
+            self.0.identities.log_refusal(None, &why, remote_peer.address.to_string()).await;
             return Err(why);
         };
         let signed = matches!(proof, Proof::Signature(_)).then(|| sha256(&[body]));
@@ -66,7 +67,7 @@ impl ControlApi {
             return Err(ControlError::Conflict("this signed body has been taken already".into()));
         }
         let cause = Cause::new(format!("a webhook from {}", remote_peer.address.ip()), text::from_bytes(body));
-        let queued = self.0.queue(&armed, cause).await;
+        let queued = self.0.triggers.queue(&armed, cause).await;
         queued.inspect_err(|_| lock(&armed.signed).retain(|(_, hash)| Some(*hash) != signed))
     }
 }

@@ -8,7 +8,7 @@ use agsh_sys::clock;
 use globset::{Glob, GlobMatcher};
 use serde_json::Value;
 
-use crate::control::quoted;
+use crate::error::quoted;
 use crate::triggers::schedule::Schedule;
 
 const DEFAULT_PER_HOUR: u32 = 60;

@@ -27,12 +27,12 @@ impl DigestKey {
         Ok(Self::new(&key))
     }
 
-    pub(super) fn new(key: &[u8]) -> Self {
+    pub(crate) fn new(key: &[u8]) -> Self {
         Self(hmac::Key::new(hmac::HMAC_SHA256, key))
     }
 
     /// Each user has a key of their own, or an auditor could test guesses by having runs log them.
-    pub(super) fn of_user(&self, uid: u32) -> Self {
+    pub(crate) fn of_user(&self, uid: u32) -> Self {
         Self::new(hmac::sign(&self.0, &uid.to_le_bytes()).as_ref())
     }
 

@@ -1,4 +1,4 @@
-//! Whether a run may make another call: what it uses now against its limits, and then its budget.
+//! Reads how much memory and how many tasks a run uses.
 
 use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
@@ -10,22 +10,16 @@ use agsh_ipc::run::{RunRecord, Tier};
 use agsh_policy::Limits;
 use agsh_sys::peer;
 use agsh_sys::usage::{self, Family, Usage};
-use agsh_verbs::Refusal;
-
-use crate::run::Run;
-
-/// The kernel kills a process before its cgroup quite reaches the limit, so a run is full a little earlier.
-const FULL_PERCENT: u128 = 95;
 
 /// Where a run's present use is read.
-pub enum UsageSource {
+pub(crate) enum UsageSource {
     /// `None` if it could not be found.
     Cgroup(Option<PathBuf>),
     Descendants(Mutex<Family>),
 }
 
 impl UsageSource {
-    pub fn of(record: &RunRecord) -> Self {
+    pub(crate) fn of(record: &RunRecord) -> Self {
         match record.tier {
             Tier::Bpf => Self::Cgroup(cgroup_of(record)),
             Tier::Landlock => Self::Descendants(Mutex::new(Family::of(record.worker.pid))),
@@ -33,7 +27,7 @@ impl UsageSource {
     }
 
     /// A cgroup counts only what has a limit.
-    fn read(&self, limits: &Limits) -> Option<Usage> {
+    pub(crate) fn read(&self, limits: &Limits) -> Option<Usage> {
         match self {
             Self::Cgroup(path) => {
                 let path = path.as_deref()?;
@@ -64,38 +58,4 @@ fn held_memory(cgroup: &Path) -> Option<u64> {
     let stat = std::fs::read_to_string(cgroup.join("memory.stat")).ok()?;
     let caches = ["active_file", "inactive_file", "slab_reclaimable"].map(|key| usage::counter(&stat, key));
     Some(number(cgroup, "memory.current")?.saturating_sub(caches.into_iter().sum::<Option<u64>>()?))
-}
-
-/// Charges the call if it is admitted.
-pub(crate) fn admit(run: &Run, verb: &str, at_the_limit: bool) -> Result<(), Box<Refusal>> {
-    let refuse = |rule: String, why: String| {
-        Box::new(Refusal { action: "quota".into(), ..Refusal::fixed("call", "call", verb.into(), &rule, &why) })
-    };
-    if !at_the_limit && let Some((rule, state)) = overuse(run) {
-        let why = format!("{state} ({rule}). End something with kill_process, or wait until it ends.");
-        return Err(refuse(rule, why));
-    }
-    run.context.calls.charge(1).map_err(|limit| {
-        let rule = format!("budget.calls = {limit}");
-        let why = format!(
-            "the run has used up its calls ({rule}). No later call will be taken; stop, and say what is left to do."
-        );
-        refuse(rule, why)
-    })
-}
-
-/// The limit that the run is at, and what it uses.
-fn overuse(run: &Run) -> Option<(String, String)> {
-    let evaluator = run.context.evaluator();
-    let limits = &evaluator.sealed().limits;
-    limits.memory.or(limits.processes)?;
-    let Some(Usage { memory, tasks, .. }) = run.gauge.read(limits) else {
-        return Some(("limits".into(), "what the run uses cannot be read, so it is taken to be at its limits".into()));
-    };
-    if let Some(limit) = limits.memory.filter(|&limit| u128::from(memory) * 100 >= u128::from(limit) * FULL_PERCENT) {
-        let rule = format!("limits.memory = \"{}MiB\"", limit >> 20);
-        return Some((rule, format!("the run holds {} MiB of memory", memory >> 20)));
-    }
-    let limit = limits.processes.filter(|&limit| tasks >= limit)?;
-    Some((format!("limits.processes = {limit}"), format!("the run has {tasks} processes and threads")))
 }

@@ -7,27 +7,20 @@ use agsh_ipc::run::RunId;
 use agsh_verbs::{Failure, Mailbox};
 use tokio::time::Instant;
 
-use crate::broker::Broker;
-use crate::control::ControlError;
-use crate::messages::Party;
+use crate::error::ControlError;
+use crate::messages::service::{Messages, Party};
 use crate::run::Run;
 
 /// One read ends at this many messages, or with the one that takes it past this size. It then fits a result whole.
 const READ_MESSAGES: usize = 32;
 const READ_BYTES: u64 = 16 << 10;
 
-impl From<ControlError> for Failure {
-    fn from(error: ControlError) -> Self {
-        Self::Error(error.to_string())
-    }
-}
-
-impl Broker {
+impl Messages {
     /// A result can be lost on its way, so what a run is given is kept until it is given more.
     async fn take_now(&self, run: &Run, again: bool) -> Result<(Vec<InboxMessage>, usize), ControlError> {
-        let (store, user, id) = (&self.messages.store, &run.record().user, run.record().id.to_string());
+        let (store, user, id) = (&self.store, &run.record().user, run.record().id.to_string());
         let its_own = |receipts: Vec<Receipt>| receipts.into_iter().filter(|it| it.to_run_id == id).collect::<Vec<_>>();
-        let _turn = self.messages.turn.lock().await;
+        let _turn = self.turn.lock().await;
         let mut waiting = its_own(store.unread(user)?);
         let mut bytes = 0;
         let has_room = |receipt: &&Receipt| {
@@ -46,7 +39,7 @@ impl Broker {
 }
 
 #[tonic::async_trait]
-impl Mailbox for Broker {
+impl Mailbox for Messages {
     async fn send(
         &self,
         from: RunId,
@@ -54,7 +47,7 @@ impl Mailbox for Broker {
         run_id: &str,
         text: &str,
     ) -> Result<Result<Receipt, String>, Failure> {
-        let run = self.still_live(from)?;
+        let run = self.runs.still_live(from)?;
         let from = Party { user: &run.record().user, run_id: &from.to_string() };
         match self.deliver(from, Party { user, run_id }, text, |kind| run.event(kind)).await {
             Err(ControlError::NotFound(why)) => Ok(Err(why)),
@@ -63,9 +56,9 @@ impl Mailbox for Broker {
     }
 
     async fn take(&self, run: RunId, again: bool, patience: Duration) -> Result<(Vec<InboxMessage>, usize), Failure> {
-        let (mut arrived, deadline) = (self.messages.arrived.subscribe(), Instant::now() + patience);
+        let (mut arrived, deadline) = (self.arrived.subscribe(), Instant::now() + patience);
         loop {
-            let (messages, left) = self.take_now(&*self.still_live(run)?, again).await?;
+            let (messages, left) = self.take_now(&*self.runs.still_live(run)?, again).await?;
             if !messages.is_empty() || tokio::time::timeout_at(deadline, arrived.changed()).await.is_err() {
                 return Ok((messages, left));
             }

@@ -11,7 +11,7 @@ use agsh_audit::Error;
 use agsh_sys::memory;
 
 use crate::broker::Broker;
-use crate::control::event_of;
+use crate::log_entry::event_of;
 use crate::retention::Pruner;
 use crate::summary::{CHECKPOINT_EVENTS, Summary};
 
@@ -60,7 +60,7 @@ async fn watch_disk(broker: &Broker, has_warned: bool) -> bool {
 }
 
 async fn write_checkpoints(broker: &Broker) -> Result<(), Error> {
-    for run in broker.live() {
+    for run in broker.runs.live() {
         if run.events_since_checkpoint.load(Ordering::Relaxed) < CHECKPOINT_EVENTS {
             continue;
         }

@@ -1,20 +1,20 @@
 //! Who counts as a person at the human door, and what they may do there.
 
 use std::ffi::CString;
-use std::os::fd::BorrowedFd;
+use std::net::SocketAddr;
 
+use agsh_audit::Filter;
 use agsh_base::error::Context as _;
 use agsh_ipc::run::RunRecord;
-use agsh_sys::peer::Peer;
 use nix::unistd::{Gid, Group, User, getgrouplist};
 
-use crate::control::{ControlApi, ControlError, quoted};
+use crate::error::{ControlError, quoted};
 
 /// Its members read every user's events.
 const AUDITORS: &str = "agsh-auditors";
 /// Its members see and decide every user's requests.
 const APPROVERS: &str = "agsh-approvers";
-pub(super) const NOT_FOR_RUNS: &str = "this door is for people, and the caller is inside a run";
+pub(crate) const NOT_FOR_RUNS: &str = "this door is for people, and the caller is inside a run";
 
 /// Someone at the human door.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -38,7 +38,7 @@ pub struct Pass {
     /// When the token ends or, if that is sooner, the login.
     pub expires_unix_nano: i64,
     /// The hash of the login's cookie, if they logged in to the board.
-    pub(super) session: Option<[u8; 32]>,
+    pub(crate) session: Option<[u8; 32]>,
 }
 
 /// What a token may be used for. A scope only narrows: it gives nothing that the token's user lacks.
@@ -89,7 +89,7 @@ impl Scope {
 }
 
 impl Principal {
-    fn new(uid: u32, name: String, groups: &[u32]) -> Self {
+    pub(crate) fn new(uid: u32, name: String, groups: &[u32]) -> Self {
         let is_in = |name| {
             // Services that run without root are their user's own.
             [0, nix::unistd::geteuid().as_raw()].contains(&uid)
@@ -99,7 +99,7 @@ impl Principal {
     }
 
     /// The holder of a token of `uid`, in the groups that the user has now and not those that they had then.
-    pub(super) fn holding(pass: Pass, uid: u32, name: String) -> Self {
+    pub(crate) fn holding(pass: Pass, uid: u32, name: String) -> Self {
         let groups = User::from_uid(uid.into()).ok().flatten().and_then(|user| {
             let name = CString::new(user.name).ok()?;
             getgrouplist(&name, user.gid).ok()
@@ -130,28 +130,42 @@ impl Principal {
             _ => Err(ControlError::Denied("only root can act for another user".into())),
         }
     }
+
+    /// The events that they may read.
+    pub(crate) fn sight(&self) -> Result<Filter, ControlError> {
+        self.needs(Scope::EventsRead)?;
+        Ok(Filter { uid: (!self.reads_all).then_some(self.uid), ..Filter::default() })
+    }
+
+    pub(crate) fn sees_requests_of(&self, uid: u32) -> bool {
+        self.approves || self.reads_all || self.uid == uid
+    }
+
+    pub(crate) fn decides(&self) -> Result<(), ControlError> {
+        self.needs(Scope::RequestsDecide)?;
+        self.approves
+            .then_some(())
+            .ok_or_else(|| ControlError::Denied("only root and the group agsh-approvers decide requests".into()))
+    }
+}
+
+/// Someone on a TCP connection, before they show a token.
+#[derive(Clone, Debug)]
+pub struct RemotePeer {
+    pub address: SocketAddr,
+    /// Why no token will do, if what the kernel says of the connection rules them out.
+    pub barred: Option<String>,
 }
 
 /// A user with no account, as containers often have, goes by their number.
-pub(super) fn name_of(uid: u32) -> Result<String, ControlError> {
+pub(crate) fn name_of(uid: u32) -> Result<String, ControlError> {
     Ok(User::from_uid(uid.into()).context("cannot look up the user")?.map_or_else(|| uid.to_string(), |user| user.name))
 }
 
-pub(super) fn uid_of(name: &str) -> Result<u32, ControlError> {
+pub(crate) fn uid_of(name: &str) -> Result<u32, ControlError> {
     let account = User::from_name(name).context("cannot look up the user")?.map(|user| user.uid.as_raw());
     let uid = account.or_else(|| name.parse().ok());
     uid.ok_or_else(|| ControlError::Invalid(format!("there is no user {}", quoted(name))))
-}
-
-impl ControlApi {
-    /// Who is at the other end of the connected Unix socket `peer`, or why they may not use this door.
-    pub fn person(&self, peer: BorrowedFd<'_>) -> Result<Principal, ControlError> {
-        let peer = Peer::of(peer).map_err(|error| ControlError::Denied(error.to_string()))?;
-        if peer.sandbox_name().is_some() || self.0.find(|run| run.holds(&peer)).is_some() {
-            return Err(ControlError::Denied(NOT_FOR_RUNS.into()));
-        }
-        Ok(Principal::new(peer.uid, name_of(peer.uid)?, &[&peer.groups[..], &[peer.gid]].concat()))
-    }
 }
 
 #[cfg(test)]

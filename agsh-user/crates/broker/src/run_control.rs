@@ -10,8 +10,9 @@ use agsh_audit::{Error, Filter, Log};
 use agsh_ipc::batch::FromBroker;
 use agsh_ipc::run::{RunId, RunRecord};
 
-use crate::control::{ControlApi, ControlError, quoted};
-use crate::people::{Principal, Scope};
+use crate::control::ControlApi;
+use crate::error::{ControlError, quoted};
+use crate::principal::{Principal, Scope};
 use crate::run::Run;
 
 /// How far back a list of runs goes. The log has the rest.
@@ -26,11 +27,11 @@ impl ControlApi {
     pub async fn runs(&self, person: &Principal, all: bool) -> Result<Vec<proto::Run>, ControlError> {
         person.needs(Scope::RunsRead)?;
         let is_seen = |run: &RunRecord| person.controls(run) || (all && person.reads_all);
-        let live = self.0.live().into_iter().filter(|run| is_seen(run.record()) && !self.has_ended_unlogged(run));
+        let live = self.0.runs.live().into_iter().filter(|run| is_seen(run.record()) && !self.has_ended_unlogged(run));
         let mut runs: BTreeMap<_, _> = live.map(|run| (run.record().id.to_string(), run.describe())).collect();
         if all {
             let sight = person.sight()?;
-            runs = self.read_log(person.uid, move |log| add_latest(log, sight, &mut runs).map(|()| runs)).await?;
+            runs = self.0.readers.read(person.uid, move |log| add_latest(log, sight, &mut runs).map(|()| runs)).await?;
         }
         let mut runs: Vec<_> = runs.into_values().collect();
         runs.sort_by_key(|run| run.started_unix_nano);
@@ -42,11 +43,11 @@ impl ControlApi {
         self.end(&*self.controlled(person, run_id)?, &person.name).await
     }
 
-    pub(super) async fn end(&self, run: &Run, by: &str) -> Result<(), ControlError> {
+    pub(crate) async fn end(&self, run: &Run, by: &str) -> Result<(), ControlError> {
         let id = run.record().id;
         // The order is queued for the log first, but a log that cannot be written must not keep a run alive.
         let logged = self.0.log.append_eventually(run.event(Kind::RunKilled(Intervention { by: by.into() })));
-        let _ = tokio::join!(biased; logged, async { self.0.line.outbox.send(FromBroker::Kill(id)) });
+        let _ = tokio::join!(biased; logged, async { self.0.enforcer.outbox.send(FromBroker::Kill(id)) });
         let mut ended = run.ended.subscribe();
         let wait = async {
             while tokio::time::timeout(POLL_INTERVAL, ended.wait_for(|&ended| ended)).await.is_err()
@@ -63,9 +64,9 @@ impl ControlApi {
     }
 
     /// A live run that `person` may step in on.
-    pub(super) fn controlled(&self, person: &Principal, run_id: &str) -> Result<Arc<Run>, ControlError> {
+    pub(crate) fn controlled(&self, person: &Principal, run_id: &str) -> Result<Arc<Run>, ControlError> {
         person.needs(Scope::RunsControl)?;
-        let run = RunId::parse(run_id).and_then(|id| self.0.find(|run| run.id == id && person.controls(run)));
+        let run = RunId::parse(run_id).and_then(|id| self.0.runs.find(|run| run.id == id && person.controls(run)));
         run.ok_or_else(|| ControlError::NotFound(format!("you have no live run {}", quoted(run_id))))
     }
 }
@@ -85,7 +86,7 @@ fn add_latest(log: &Log, sight: Filter, runs: &mut BTreeMap<String, proto::Run>)
 }
 
 /// A run as its first event tells of it.
-pub(super) fn as_started(event: Event) -> Option<proto::Run> {
+pub(crate) fn as_started(event: Event) -> Option<proto::Run> {
     let Event { run_id, uid, enforcement, scope, time_unix_nano, kind: Some(Kind::RunStarted(run)), .. } = event else {
         return None;
     };
@@ -108,7 +109,7 @@ pub(super) fn as_started(event: Event) -> Option<proto::Run> {
 }
 
 /// Completes a run that is not live. Its end may be missing from the log, or damaged.
-pub(super) fn with_ending(log: &Log, mut run: proto::Run) -> Result<proto::Run, Error> {
+pub(crate) fn with_ending(log: &Log, mut run: proto::Run) -> Result<proto::Run, Error> {
     run.state = "ended".into();
     match log.last(&run.run_id, "run_ended") {
         Ok(Some(Event { time_unix_nano, kind: Some(Kind::RunEnded(ending)), .. })) => {

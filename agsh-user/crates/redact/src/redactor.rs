@@ -1,9 +1,4 @@
-//! Takes credentials out of every event on its way into the log, and so out of all that reads or exports the log.
-
-pub(crate) mod calls;
-pub(crate) mod fields;
-pub(crate) mod key;
-pub(crate) mod values;
+//! Knows which values to hide for each user and each live run.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -15,9 +10,9 @@ use agsh_base::sync::lock;
 use agsh_egress::Egress;
 use agsh_ipc::run::RunRecord;
 
-use crate::redact::fields::Hider;
-use crate::redact::key::DigestKey;
-use crate::redact::values::Values;
+use crate::fields::Hider;
+use crate::key::DigestKey;
+use crate::values::Values;
 
 pub struct Redactor {
     egress: Arc<Egress>,
@@ -57,7 +52,8 @@ impl Redactor {
         Ok(RunRedaction { key: self.key.of_user(record.uid), command, scope, _values: values })
     }
 
-    /// With no `run_id`, it knows all of the user's secrets. If a user's secrets cannot be read, no request gets them, and their events are logged all the same.
+    /// With no `run_id`, it knows all of the user's secrets. If a user's secrets cannot be read, no request gets them,
+    /// and their events are logged all the same.
     fn hider(&self, uid: u32, run_id: &str) -> Hider {
         let vault = self.egress.secrets.of(uid).ok();
         let values = if run_id.is_empty() {

@@ -2,19 +2,29 @@
 //! that started while the listener was open, and only for the addresses that the host had then.
 
 use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
 
 use agsh_base::error::{Error, Result};
 use agsh_ipc::run::{RunRecord, Tier};
 use agsh_landlock::ports::Ports;
-use agsh_sys::peer;
+use agsh_sys::peer::{self, Peer};
 use agsh_sys::tcp_peer::TcpPeer;
 
 use crate::control::ControlApi;
+use crate::error::ControlError;
 use crate::fairness::Holder;
-use crate::identities::tokens::RemotePeer;
-use crate::people::NOT_FOR_RUNS;
+use crate::principal::{NOT_FOR_RUNS, Principal, RemotePeer, name_of};
 
 impl ControlApi {
+    /// Who is at the other end of the connected Unix socket `peer`, or why they may not use this door.
+    pub fn person(&self, peer: BorrowedFd<'_>) -> Result<Principal, ControlError> {
+        let peer = Peer::of(peer).map_err(|error| ControlError::Denied(error.to_string()))?;
+        if peer.sandbox_name().is_some() || self.0.runs.find(|run| run.holds(&peer)).is_some() {
+            return Err(ControlError::Denied(NOT_FOR_RUNS.into()));
+        }
+        Ok(Principal::new(peer.uid, name_of(peer.uid)?, &[&peer.groups[..], &[peer.gid]].concat()))
+    }
+
     /// What the kernel says of the connection from `far` to `near`, and whom to count it against. It blocks.
     pub fn remote_peer(&self, near: SocketAddr, far: SocketAddr) -> (RemotePeer, Holder) {
         let address = SocketAddr::new(far.ip().to_canonical(), far.port());
@@ -30,7 +40,7 @@ impl ControlApi {
         if is_the_broker || peer.cgroup_id.is_some_and(peer::is_a_sandbox) {
             return Err(Error::new(NOT_FOR_RUNS));
         }
-        for run in self.0.live().iter().map(|run| run.record()).filter(|run| run.uid == peer.uid) {
+        for run in self.0.runs.live().iter().map(|run| run.record()).filter(|run| run.uid == peer.uid) {
             let is_in_doubt = match run.tier {
                 Tier::Bpf if peer.cgroup_id == run.cgroup_id => return Err(Error::new(NOT_FOR_RUNS)),
                 Tier::Bpf => peer.cgroup_id.is_none(),

@@ -1,8 +1,5 @@
 //! Which fields of each event can hold a credential, and how each is searched.
 
-use agsh_credentials::find::{self, Source};
-use agsh_credentials::{MARK, names};
-use agsh_egress::Scrubber;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,10 +8,13 @@ use agsh_api::constants::MAX_EVENT_BYTES;
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{CapabilityRequest, Denial, Event, Process, RunStarted, Terms};
 use agsh_base::hash;
+use agsh_credentials::find::{self, Source};
+use agsh_credentials::{MARK, names};
+use agsh_egress::Scrubber;
 use prost::Message as _;
 use serde_json::Value;
 
-use crate::redact::values::Values;
+use crate::values::Values;
 
 /// Knows the values that one run's events, or one user's, must not have.
 pub(crate) struct Hider {

@@ -8,7 +8,7 @@ use agsh_policy::Recording;
 use memchr::memmem;
 use serde_json::{Map, Value, json};
 
-use crate::redact::key::DigestKey;
+use crate::key::DigestKey;
 
 /// The fields that name things. Any other text may be a file's content, so one that a verb gains later
 /// is hashed until it is listed here or by the verb.
@@ -20,7 +20,7 @@ const MAX_OBJECT_BYTES: usize = 64 << 10;
 /// The same for arguments that a run records, which must fit one event.
 const MAX_WHOLE_BYTES: usize = 1 << 20;
 
-pub(crate) struct CallRedactor<'a> {
+pub struct CallRedactor<'a> {
     key: &'a DigestKey,
     also_kept: &'static [&'static str],
     keeps_arguments: bool,
@@ -30,7 +30,7 @@ pub(crate) struct CallRedactor<'a> {
 
 impl<'a> CallRedactor<'a> {
     /// `also_kept` are the fields that the verb lists.
-    pub(crate) fn new(run: &RunRecord, key: &'a DigestKey, also_kept: &'static [&'static str]) -> Self {
+    pub fn new(run: &RunRecord, key: &'a DigestKey, also_kept: &'static [&'static str]) -> Self {
         let keeps_arguments = run.sealed.recording == Some(Recording::Arguments);
         Self {
             key,
@@ -41,11 +41,11 @@ impl<'a> CallRedactor<'a> {
         }
     }
 
-    pub(crate) fn arguments(&self, object: &Map<String, Value>) -> String {
+    pub fn arguments(&self, object: &Map<String, Value>) -> String {
         self.for_log(object, self.keeps_arguments)
     }
 
-    pub(crate) fn result(&self, object: &Map<String, Value>) -> String {
+    pub fn result(&self, object: &Map<String, Value>) -> String {
         self.for_log(object, false)
     }
 

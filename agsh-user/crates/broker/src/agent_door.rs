@@ -21,14 +21,13 @@ use tokio::time::Instant;
 
 use crate::broker::Broker;
 use crate::call::Caller;
-use crate::control::ControlApi;
 use crate::run::Run;
 
 /// A client hears of a call's progress no more often than the first of these, and no less than the second,
 /// since some give up on a call that is silent. The second also shows `agsh mcp` that the broker is alive.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
-pub(super) async fn serve(listener: UnixListener, broker: Arc<Broker>) {
+pub(crate) async fn serve(listener: UnixListener, broker: Arc<Broker>) {
     loop {
         match listener.accept().await {
             Ok((connection, _)) => drop(tokio::spawn(converse(connection, Arc::clone(&broker)))),
@@ -42,10 +41,11 @@ pub(super) async fn serve(listener: UnixListener, broker: Arc<Broker>) {
 fn identify(connection: &UnixStream, broker: &Broker) -> Result<(Arc<Run>, proto::Process), String> {
     let peer = Peer::of(connection.as_fd()).map_err(|error| error.to_string())?;
     // One that is both has started a child in order to serve that child's verbs.
-    let run = broker.find(|record| record.uid == peer.uid && record.caller == peer.process);
-    let run = run.or_else(|| broker.find(|record| record.uid == peer.uid && record.holds(&peer)));
+    let run = broker.runs.find(|record| record.uid == peer.uid && record.caller == peer.process);
+    let run = run.or_else(|| broker.runs.find(|record| record.uid == peer.uid && record.holds(&peer)));
     // An engine's calls are those of the run that it drives.
-    let run = run.and_then(|run| if run.record().is_engine() { broker.parent_of(run.record()) } else { Some(run) });
+    let run =
+        run.and_then(|run| if run.record().is_engine() { broker.runs.parent_of(run.record()) } else { Some(run) });
     let run =
         run.ok_or("this door is for runs, and the caller is not in one; start one with `agsh mcp --role NAME`")?;
     Ok((run, proto::Process { pid: peer.process.pid.cast_unsigned(), name: peer.name }))
@@ -80,7 +80,7 @@ async fn converse(mut connection: UnixStream, broker: Arc<Broker>) -> std::io::R
                 async_wire::send_async(&mut connection, &run.context.verb_names()).await?;
             }
             Request::Vouch { token } => {
-                let verdict = ControlApi(Arc::clone(&broker)).vouch(run.record(), &token).await;
+                let verdict = broker.identities.vouch(run.record(), &token).await;
                 async_wire::send_async(&mut connection, &verdict.map_err(|why| why.to_string())).await?;
             }
             Request::Call { verb, arguments, progress, result_limit } => {

@@ -1,0 +1,43 @@
+//! Whether a run may make another call: what it uses now against its limits, and then its budget.
+
+use agsh_sys::usage::Usage;
+use agsh_verbs::Refusal;
+
+use crate::run::Run;
+
+/// The kernel kills a process before its cgroup quite reaches the limit, so a run is full a little earlier.
+const FULL_PERCENT: u128 = 95;
+
+/// Charges the call if it is admitted.
+pub(crate) fn admit(run: &Run, verb: &str, at_the_limit: bool) -> Result<(), Box<Refusal>> {
+    let refuse = |rule: String, why: String| {
+        Box::new(Refusal { action: "quota".into(), ..Refusal::fixed("call", "call", verb.into(), &rule, &why) })
+    };
+    if !at_the_limit && let Some((rule, state)) = overuse(run) {
+        let why = format!("{state} ({rule}). End something with kill_process, or wait until it ends.");
+        return Err(refuse(rule, why));
+    }
+    run.context.calls.charge(1).map_err(|limit| {
+        let rule = format!("budget.calls = {limit}");
+        let why = format!(
+            "the run has used up its calls ({rule}). No later call will be taken; stop, and say what is left to do."
+        );
+        refuse(rule, why)
+    })
+}
+
+/// The limit that the run is at, and what it uses.
+fn overuse(run: &Run) -> Option<(String, String)> {
+    let evaluator = run.context.evaluator();
+    let limits = &evaluator.sealed().limits;
+    limits.memory.or(limits.processes)?;
+    let Some(Usage { memory, tasks, .. }) = run.gauge.read(limits) else {
+        return Some(("limits".into(), "what the run uses cannot be read, so it is taken to be at its limits".into()));
+    };
+    if let Some(limit) = limits.memory.filter(|&limit| u128::from(memory) * 100 >= u128::from(limit) * FULL_PERCENT) {
+        let rule = format!("limits.memory = \"{}MiB\"", limit >> 20);
+        return Some((rule, format!("the run holds {} MiB of memory", memory >> 20)));
+    }
+    let limit = limits.processes.filter(|&limit| tasks >= limit)?;
+    Some((format!("limits.processes = {limit}"), format!("the run has {tasks} processes and threads")))
+}

@@ -1,0 +1,91 @@
+//! Runs reads of the log on blocking threads, and limits them so that no user can hold up the others.
+
+use std::collections::BTreeMap;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+
+use agsh_api::proto::VerifyResponse;
+use agsh_audit::{Error, Log};
+use agsh_base::error::Context as _;
+use agsh_base::sync::lock;
+use tokio::sync::{Semaphore, mpsc};
+use tokio_stream::Stream;
+
+use crate::error::ControlError;
+use crate::fairness::{Holder, Quota, Share};
+
+/// A stream whose client has stopped reading holds three pages of events and its connection's send buffer.
+pub const STREAMS_PER_USER: usize = 64;
+const STREAMS: usize = 256;
+/// Reads of the log at one time. Each takes a thread and a connection to the database.
+const READS: usize = 4;
+
+pub type EventStream<T> = Pin<Box<dyn Stream<Item = Result<T, ControlError>> + Send>>;
+pub(crate) type Sink<T> = mpsc::Sender<Result<T, ControlError>>;
+
+pub(crate) struct LogReaders {
+    log: Log,
+    streams: Quota,
+    reads: Arc<Semaphore>,
+    /// A user waits for a read of their own before joining the queue, so that none can hold up the others.
+    own_turns: Mutex<BTreeMap<u32, Arc<Semaphore>>>,
+    /// A check reads the whole log and anyone may ask for one, so they take turns.
+    checks: Arc<Semaphore>,
+}
+
+impl LogReaders {
+    pub(crate) fn new(log: &Log) -> Self {
+        Self {
+            log: log.clone(),
+            streams: Quota::new(STREAMS_PER_USER, STREAMS),
+            own_turns: Mutex::default(),
+            reads: Semaphore::new(READS).into(),
+            checks: Semaphore::new(1).into(),
+        }
+    }
+
+    /// Counts one more open stream of `uid`, until the result is dropped.
+    pub(crate) fn reserve_stream(&self, uid: u32) -> Result<Share, ControlError> {
+        self.streams.take(Holder::User(uid)).ok_or_else(|| {
+            ControlError::Exhausted(format!(
+                "too many streams are open: the limit is {STREAMS_PER_USER} for a user and {STREAMS} in all"
+            ))
+        })
+    }
+
+    /// Runs `work` on a blocking thread, as a read that counts against `uid`.
+    pub(crate) async fn read<T: Send + 'static>(
+        &self,
+        uid: u32,
+        work: impl FnOnce(&Log) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, ControlError> {
+        let log = self.log.clone();
+        let own = Arc::clone(lock(&self.own_turns).entry(uid).or_insert_with(|| Semaphore::new(1).into()));
+        let own_turn = own.acquire_owned().await.context("cannot wait for the log")?;
+        in_turn(&self.reads, move || {
+            let _own_turn = own_turn;
+            work(&log)
+        })
+        .await
+    }
+
+    /// Verifies the log's hash chain and, if `expected` is given, that the event with that number has that hash.
+    pub(crate) async fn verify(&self, expected: Option<(u64, [u8; 32])>) -> Result<VerifyResponse, ControlError> {
+        let log = self.log.clone();
+        in_turn(&self.checks, move || log.verify(expected)).await
+    }
+}
+
+/// Does blocking work on the log once `turns` has room. The turn lasts as long as the work, even if the
+/// caller gives up first.
+async fn in_turn<T: Send + 'static>(
+    turns: &Arc<Semaphore>,
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, ControlError> {
+    let turn = turns.clone().acquire_owned().await.context("cannot wait for the log")?;
+    let task = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        work()
+    });
+    Ok(task.await.context("cannot read the log")??)
+}

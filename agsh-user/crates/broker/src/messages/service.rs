@@ -1,0 +1,139 @@
+//! Checks, logs and stores each message that is sent.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{Event, Receipt};
+use agsh_audit::Log;
+use agsh_audit::sqlite::Error;
+use agsh_ipc::run::RunId;
+use agsh_sys::clock;
+use tokio::sync::{Mutex, watch};
+
+use crate::error::{ControlError, quoted};
+use crate::fairness::Throttle;
+use crate::messages::store::Store;
+use crate::random::random_hex;
+use crate::run_table::RunTable;
+
+/// A message is a note, and must fit a gRPC request. A file is the way to pass more.
+const MAX_TEXT_BYTES: usize = 8 << 10;
+/// What one user can make the broker keep for another. Each sender has their own, so none can crowd out the rest.
+const UNREAD_FROM_A_USER: usize = 256;
+/// From one user to another. More than this is no longer read by anyone at a terminal.
+const SENT_A_MINUTE: u32 = 120;
+
+pub(crate) struct Messages {
+    pub log: Log,
+    pub runs: Arc<RunTable>,
+    pub store: Store,
+    /// Held from checking a change until it is logged and stored.
+    pub turn: Mutex<()>,
+    /// Told whenever someone may have more to read.
+    pub arrived: watch::Sender<()>,
+    rate: Throttle<(String, String)>,
+}
+
+/// One end of a message: a user, or one of their runs.
+pub(crate) struct Party<'a> {
+    pub user: &'a str,
+    pub run_id: &'a str,
+}
+
+impl Messages {
+    pub(crate) fn open(state: &Path, log: &Log, runs: &Arc<RunTable>) -> Result<Self, Error> {
+        Ok(Self {
+            log: log.clone(),
+            runs: Arc::clone(runs),
+            store: Store::open(state)?,
+            turn: Mutex::new(()),
+            arrived: watch::Sender::new(()),
+            rate: Throttle::new(SENT_A_MINUTE),
+        })
+    }
+
+    /// Whether `to` has said that it takes messages from the user `from`.
+    fn consents(&self, to: &Party<'_>, from: &str) -> Result<bool, ControlError> {
+        if to.run_id.is_empty() {
+            return Ok(self.store.senders(to.user)?.iter().any(|sender| sender == from));
+        }
+        let run = RunId::parse(to.run_id).and_then(|id| self.runs.find(|run| run.id == id && run.user == to.user));
+        Ok(run.is_some_and(|run| run.record().sealed.messages_receive.iter().any(|sender| sender == from)))
+    }
+
+    /// Stores a message if its receiver consents. `event` makes an event of the sender's.
+    pub(crate) async fn deliver(
+        &self,
+        from: Party<'_>,
+        to: Party<'_>,
+        text: &str,
+        event: impl FnOnce(Kind) -> Event,
+    ) -> Result<Receipt, ControlError> {
+        if text.is_empty() || text.len() > MAX_TEXT_BYTES {
+            let bytes = text.len();
+            return Err(ControlError::Invalid(format!("a message has 1 to {MAX_TEXT_BYTES} bytes, not {bytes}")));
+        }
+        let _turn = self.turn.lock().await;
+        if !self.consents(&to, from.user)? {
+            return Err(ControlError::NotFound(unwilling(&to, from.user)));
+        }
+        let unread = self.store.unread(to.user)?.iter().filter(|unread| unread.from_user == from.user).count();
+        if unread >= UNREAD_FROM_A_USER {
+            return Err(ControlError::Exhausted(format!(
+                "{} has {UNREAD_FROM_A_USER} unread messages from {}, which is the limit; wait until some are read",
+                to.user, from.user
+            )));
+        }
+        if !self.rate.admits((from.user.into(), to.user.into()), Instant::now()) {
+            return Err(ControlError::Exhausted(format!("a user may send another {SENT_A_MINUTE} messages a minute")));
+        }
+        let receipt = Receipt {
+            id: random_hex::<8>()?,
+            from_user: from.user.into(),
+            from_run_id: from.run_id.into(),
+            to_user: to.user.into(),
+            // In the spelling that the run's own id has.
+            to_run_id: to.run_id.to_ascii_lowercase(),
+            bytes: text.len() as u64,
+            sent_unix_nano: clock::now_unix_nano(),
+        };
+        self.log.append(vec![event(Kind::MessageSent(receipt.clone()))]).await?;
+        self.store.add(&receipt, text)?;
+        self.arrived.send_replace(());
+        Ok(receipt)
+    }
+
+    /// `event` makes an event of the receiver's.
+    pub(crate) async fn log_reading(
+        &self,
+        read: &[Receipt],
+        event: impl Fn(Kind) -> Event,
+    ) -> Result<(), ControlError> {
+        Ok(self.log.append(read.iter().cloned().map(Kind::MessageRead).map(event).collect()).await?)
+    }
+
+    pub(crate) fn is_live(&self, run_id: &str) -> bool {
+        RunId::parse(run_id).is_some_and(|id| self.runs.find(|run| run.id == id).is_some())
+    }
+
+    /// Once a run has ended, what it read is deleted, and what it did not is in its user's inbox.
+    pub(crate) fn close_mailboxes(&self) {
+        let store = &self.store;
+        let close = |run: &String| if self.is_live(run) { Ok(()) } else { store.mark_delivered(run, &[]) };
+        if let Err(error) = store.served_runs().and_then(|runs| runs.iter().try_for_each(close)) {
+            tracing::warn!("cannot delete the messages that a run has read: {error}");
+        }
+        self.arrived.send_replace(());
+    }
+}
+
+/// The same whether or not the receiver exists, so that nobody learns of another's runs by writing to them.
+fn unwilling(to: &Party<'_>, from: &str) -> String {
+    if to.run_id.is_empty() {
+        format!("the inbox of {} is not open to {from}; `agsh inbox allow {from}` opens it", quoted(to.user))
+    } else {
+        format!("there is no live run {} whose messages.receive lists {from}", quoted(to.run_id))
+    }
+}

@@ -1,0 +1,67 @@
+//! Serves the verbs that request rights, answer a child's request or start a child.
+
+use std::sync::Arc;
+
+use agsh_api::proto::{CapabilityRequest, Denial};
+use agsh_api::verb_spec::Object;
+use agsh_ipc::run::{ParentRun, RunId, RunRecord};
+use agsh_verbs::{Authority, Failure, Refusal};
+
+use crate::control::to_the_end;
+use crate::error::ControlError;
+use crate::requests::denials::recent_denials;
+use crate::requests::service::Requests;
+
+fn failure(error: ControlError) -> Failure {
+    match error {
+        ControlError::Denied(why) => Refusal::above_parent("grant", "the request", &why).into(),
+        other => Failure::Quoting { message: "the request was not taken".into(), detail: other.to_string() },
+    }
+}
+
+/// A trait's methods cannot take the broker by `Arc`, which these need.
+pub(crate) struct RunAuthority(pub Arc<Requests>);
+
+#[tonic::async_trait]
+impl Authority for RunAuthority {
+    async fn ask(&self, run: RunId, manifest: Object, reason: String) -> Result<CapabilityRequest, Failure> {
+        to_the_end(Arc::clone(&self.0).ask(self.0.runs.still_live(run)?, manifest, reason)).await.map_err(failure)
+    }
+
+    fn could_grant(&self, run: &RunRecord, manifest: &serde_json::Value) -> bool {
+        self.0.could_grant(run, manifest)
+    }
+
+    fn requests(&self, run: RunId) -> Option<tokio::sync::watch::Receiver<Vec<CapabilityRequest>>> {
+        Some(self.0.runs.get(run)?.requests.all.subscribe())
+    }
+
+    async fn answer(
+        &self,
+        parent: RunId,
+        id: String,
+        seconds: Option<u64>,
+        note: String,
+    ) -> Result<CapabilityRequest, Failure> {
+        to_the_end(Arc::clone(&self.0).answer_child(self.0.runs.still_live(parent)?, id, seconds, note))
+            .await
+            .map_err(failure)
+    }
+
+    async fn born(&self, ParentRun { run, call_id, .. }: ParentRun) -> Option<RunId> {
+        let parent = self.0.runs.get(run)?;
+        let mut births = parent.births.subscribe();
+        let births = births.wait_for(|births| births.iter().any(|(call, _)| *call == call_id)).await.ok()?;
+        births.iter().find(|(call, _)| *call == call_id).map(|(_, child)| *child)
+    }
+
+    async fn denials(&self, run: RunId) -> Vec<Denial> {
+        self.0.enforcer.flush(Some(run)).await;
+        let log = self.0.log.clone();
+        tokio::task::spawn_blocking(move || recent_denials(&log, run.to_string(), |_| true))
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .unwrap_or_default()
+    }
+}

@@ -1,0 +1,35 @@
+//! Finds a run's recent denials in the log.
+
+use agsh_api::proto::Denial;
+use agsh_api::proto::event::Kind;
+use agsh_audit::{Filter, Log};
+
+/// How many of a run's latest events are searched for denials, and how many of those a request shows.
+const EVENTS_SEARCHED: usize = 500;
+const MAX_DENIALS: usize = 10;
+
+/// A run's latest denials that pass `wanted`, one for each operation and target, the oldest first.
+pub(crate) fn recent_denials(
+    log: &Log,
+    run_id: String,
+    wanted: impl Fn(&Denial) -> bool,
+) -> Result<Vec<Denial>, agsh_audit::Error> {
+    let kinds = ["kernel_denied", "call_ended", "name_lookup", "http_request"].map(String::from).into();
+    let (mut found, mut searched): (Vec<Denial>, _) = (Vec::new(), 0);
+    log.backwards(&Filter { run_id: Some(run_id), kinds, ..Filter::default() }, u64::MAX, |event| {
+        let denial = match event.kind {
+            Some(Kind::KernelDenied(event)) if !event.quiet => event.denial,
+            Some(Kind::NameLookup(event)) if !event.quiet => event.denial,
+            Some(Kind::CallEnded(event)) => event.denial,
+            Some(Kind::HttpRequest(event)) => event.denial,
+            _ => None,
+        };
+        let is_new =
+            |new: &Denial| found.iter().all(|seen| (&seen.operation, &seen.target) != (&new.operation, &new.target));
+        found.extend(denial.filter(|denial| is_new(denial) && wanted(denial)));
+        searched += 1;
+        searched < EVENTS_SEARCHED && found.len() < MAX_DENIALS
+    })?;
+    found.reverse();
+    Ok(found)
+}

@@ -1,0 +1,59 @@
+//! Recovers the latest state of each request from the log.
+
+use std::collections::BTreeSet;
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{self, CapabilityRequest};
+use agsh_audit::{Error, Filter, Log};
+use agsh_policy::Grant;
+
+use crate::requests::status::{closed, is_open};
+
+const EVENT: &str = "request_changed";
+
+/// Requests that are remembered of one run. The log has those that are older.
+pub(crate) const MAX_KEPT: usize = 256;
+
+/// The latest state of each of the newest requests, from states that come newest first.
+#[derive(Default)]
+pub(crate) struct Latest(Vec<CapabilityRequest>);
+
+impl Latest {
+    /// The requests of `grants` are found however old they are. Returns whether older states are still wanted.
+    fn add(&mut self, request: CapabilityRequest, grants: &[Grant]) -> bool {
+        let found = &mut self.0;
+        if found.iter().all(|known| known.id != request.id)
+            && (found.len() < MAX_KEPT || grants.iter().any(|grant| grant.id == request.id))
+        {
+            found.push(request);
+        }
+        found.len() < MAX_KEPT || grants.iter().any(|grant| found.iter().all(|known| known.id != grant.id))
+    }
+
+    pub(crate) fn of(mut states: impl Iterator<Item = CapabilityRequest>, grants: &[Grant]) -> Vec<CapabilityRequest> {
+        let mut latest = Self::default();
+        while states.next().is_some_and(|request| latest.add(request, grants)) {}
+        latest.oldest_first()
+    }
+
+    fn oldest_first(mut self) -> Vec<CapabilityRequest> {
+        self.0.sort_by_key(|request| request.requested_unix_nano);
+        self.0
+    }
+}
+
+/// The latest state of each request that passes `filter`, the oldest first.
+pub(crate) fn from_log(log: &Log, filter: Filter) -> Result<Vec<CapabilityRequest>, Error> {
+    let mut latest = Latest::default();
+    log.backwards(&Filter { kinds: vec![EVENT.into()], ..filter }, u64::MAX, |event| match event.kind {
+        Some(Kind::RequestChanged(proto::RequestChanged { request: Some(request) })) => latest.add(request, &[]),
+        _ => true,
+    })?;
+    Ok(latest.oldest_first())
+}
+
+/// Closes the requests that a run which is gone left open. Their `states` come newest first.
+pub(crate) fn left_open(states: impl Iterator<Item = CapabilityRequest>) -> impl Iterator<Item = CapabilityRequest> {
+    let mut seen = BTreeSet::new();
+    states.filter(move |request| seen.insert(request.id.clone())).filter(is_open).map(closed)
+}

@@ -1,0 +1,206 @@
+//! Keeps a run's requests, its evaluator and the log in step with the grants that the enforcer has in force.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use agsh_api::constants::PENDING;
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{self, CapabilityRequest, Event};
+use agsh_audit::Error;
+use agsh_base::sync::lock;
+use agsh_policy::{Evaluator, Grant};
+use agsh_sys::clock;
+
+use crate::requests::history::{Latest, MAX_KEPT};
+use crate::requests::service::Requests;
+use crate::requests::status::{APPROVED, EXPIRED, REVOKED, closed, is_open};
+use crate::run::Run;
+
+/// A timer stands still while the machine is suspended, and a grant's time does not.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+pub(crate) const NANOS: u64 = 1_000_000_000;
+
+/// A time of the kernel's clock, as the log has times.
+pub(crate) fn to_unix_nano(since_boot: u64) -> i64 {
+    clock::now_unix_nano().saturating_add(
+        since_boot.min(i64::MAX.cast_unsigned()).cast_signed() - clock::since_boot_nanos().cast_signed(),
+    )
+}
+
+impl Run {
+    pub(crate) fn request(&self, id: &str) -> Option<CapabilityRequest> {
+        self.requests.all.borrow().iter().find(|request| request.id == id).cloned()
+    }
+
+    pub(crate) fn blank_request(&self, id: String) -> CapabilityRequest {
+        let record = self.record();
+        let (run_id, user) = (record.id.to_string(), record.user.clone());
+        CapabilityRequest {
+            id,
+            run_id,
+            uid: record.uid,
+            user,
+            status: PENDING.into(),
+            parent_run_id: record.parent_id().map(|parent| parent.to_string()).unwrap_or_default(),
+            requested_unix_nano: clock::now_unix_nano(),
+            ..CapabilityRequest::default()
+        }
+    }
+
+    pub(crate) fn request_event(&self, request: &CapabilityRequest) -> Event {
+        // It may have expired while no broker was there.
+        let time_unix_nano =
+            if request.status == EXPIRED { request.until_unix_nano.min(clock::now_unix_nano()) } else { 0 };
+        Event {
+            time_unix_nano,
+            ..self.event(Kind::RequestChanged(proto::RequestChanged { request: Some(request.clone()) }))
+        }
+    }
+
+    pub(crate) fn remember(&self, request: CapabilityRequest) {
+        self.requests.all.send_modify(|all| {
+            match all.iter_mut().find(|known| known.id == request.id) {
+                Some(known) => *known = request,
+                None => all.push(request),
+            }
+            if let Some(oldest) = all.iter().position(|request| !is_open(request)).filter(|_| all.len() > MAX_KEPT) {
+                all.remove(oldest);
+            }
+        });
+    }
+
+    pub(crate) fn grants_at(&self, nanos: u64) -> Vec<Grant> {
+        self.requests.grants.borrow().iter().filter(|grant| grant.holds_at(nanos)).cloned().collect()
+    }
+
+    /// The rules that held at a time of the kernel's clock.
+    pub(crate) fn judge_at(&self, nanos: u64) -> Arc<Evaluator> {
+        let (grants, mut judged) = (self.grants_at(nanos), lock(&self.requests.judged));
+        if grants.is_empty() {
+            return Arc::clone(&self.first_judge);
+        }
+        if let Some((_, evaluator)) = judged.as_ref().filter(|(known, _)| *known == grants) {
+            return Arc::clone(evaluator);
+        }
+        let widened = Evaluator::new(self.record().sealed.widened(grants.iter().map(|grant| &grant.wish)));
+        Arc::clone(&judged.insert((grants, widened.map_or_else(|_| Arc::clone(&self.first_judge), Arc::new))).1)
+    }
+
+    pub(crate) fn set_grants(&self, grants: Vec<Grant>) {
+        self.requests.grants.send_replace(grants);
+        self.apply_grants();
+    }
+
+    fn apply_grants(&self) {
+        let _applying = lock(&self.requests.applying);
+        let evaluator = self.judge_at(clock::since_boot_nanos());
+        if !Arc::ptr_eq(&evaluator, &self.context.evaluator()) {
+            self.context.set_evaluator(evaluator);
+        }
+    }
+
+    /// The requests whose state is no longer what the log says, given the grants and the time.
+    fn outdated(&self) -> Vec<CapabilityRequest> {
+        let (now, grants) = (clock::since_boot_nanos(), self.requests.grants.borrow().clone());
+        let mut changed = Vec::new();
+        for mut request in self.requests.all.borrow().iter().filter(|request| request.status == APPROVED).cloned() {
+            let grant = grants.iter().find(|grant| grant.id == request.id);
+            let until = grant.map_or(request.until_unix_nano, |grant| to_unix_nano(grant.until_nanos));
+            request.status = match grant {
+                Some(grant) if grant.revoked => REVOKED,
+                Some(grant) if !grant.holds_at(now) => EXPIRED,
+                // Its parent has lost some of the time that it had to give.
+                Some(grant) if grant.from_parent && until < request.until_unix_nano.saturating_sub_unsigned(NANOS) => {
+                    APPROVED
+                }
+                Some(_) => continue,
+                None if until <= clock::now_unix_nano() => EXPIRED,
+                // The services stopped between logging the approval and acting on it.
+                None => PENDING,
+            }
+            .into();
+            request.until_unix_nano = if request.status == PENDING { 0 } else { until };
+            changed.push(request);
+        }
+        for grant in &grants {
+            let (status, until_unix_nano) = (APPROVED.into(), to_unix_nano(grant.until_nanos));
+            changed.extend(match self.request(&grant.id) {
+                // A broker died while the enforcer was acting on the approval.
+                Some(request) if request.status != APPROVED && grant.holds_at(now) => {
+                    Some(CapabilityRequest { status, until_unix_nano, ..request })
+                }
+                None if grant.id == self.record().id.to_string() => Some(CapabilityRequest {
+                    status,
+                    reason: "its manifest rests on a grant of its parent's".into(),
+                    rights: grant.wish.rights(&self.record().sealed),
+                    decided_by: self.record().parent_id().map(|parent| format!("run {parent}")).unwrap_or_default(),
+                    until_unix_nano,
+                    ..self.blank_request(grant.id.clone())
+                }),
+                _ => None,
+            });
+        }
+        changed
+    }
+
+    /// Takes up the `states` that an earlier broker logged, which come newest first, and returns the events that bring
+    /// the log up to date.
+    pub(crate) fn resume_requests(&self, states: impl Iterator<Item = CapabilityRequest>) -> Vec<Event> {
+        self.requests.all.send_replace(Latest::of(states, &self.record().grants));
+        self.set_grants(self.record().grants.clone());
+        self.outdated().into_iter().map(|request| (self.request_event(&request), self.remember(request)).0).collect()
+    }
+
+    /// The events that close what is still open of a run that has ended.
+    pub(crate) fn close_requests(&self) -> Vec<Event> {
+        let open: Vec<_> = self.requests.all.borrow().iter().filter(|request| is_open(request)).cloned().collect();
+        self.requests.grants.send_replace(Vec::new());
+        open.into_iter().map(closed).map(|request| (self.request_event(&request), self.remember(request)).0).collect()
+    }
+}
+
+impl Requests {
+    /// A change counts only once it is in the log.
+    pub(crate) async fn record_request(
+        &self,
+        run: &Run,
+        request: CapabilityRequest,
+    ) -> Result<CapabilityRequest, Error> {
+        self.log.append(vec![run.request_event(&request)]).await?;
+        run.remember(request.clone());
+        Ok(request)
+    }
+
+    /// The caller holds the run's turn.
+    pub(crate) async fn settle(&self, run: &Run) -> Result<(), Error> {
+        for request in run.outdated() {
+            self.record_request(run, request).await?;
+        }
+        Ok(())
+    }
+
+    /// Follows a run's grants as they end, until the run does. The kernel needs no such help.
+    pub(crate) fn tend(self: &Arc<Self>, run: &Arc<Run>) {
+        let requests = Arc::clone(self);
+        let run = Arc::clone(run);
+        tokio::spawn(async move {
+            let (mut grants, mut ended) = (run.requests.grants.subscribe(), run.ended.subscribe());
+            loop {
+                let now = clock::since_boot_nanos();
+                let next = run.grants_at(now).iter().map(|grant| Duration::from_nanos(grant.until_nanos - now)).min();
+                run.apply_grants();
+                // A decision that is under way must not delay the end of a grant.
+                let is_settled = match run.requests.turn.try_lock() {
+                    Ok(_turn) => requests.settle(&run).await.is_ok(),
+                    Err(_) => false,
+                };
+                let pause = next.map(|next| next.min(LONGEST_SLEEP)).or((!is_settled).then_some(LONGEST_SLEEP));
+                tokio::select! {
+                    _ = ended.wait_for(|&ended| ended) => return,
+                    _ = grants.changed() => {}
+                    () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => {}
+                }
+            }
+        });
+    }
+}

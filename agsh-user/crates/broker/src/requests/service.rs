@@ -1,0 +1,46 @@
+//! The state behind requests for rights. Other files of this directory extend [`Requests`] with its operations.
+
+use std::sync::Arc;
+
+use agsh_audit::Log;
+use agsh_base::home::Home;
+
+use crate::enforcer_client::EnforcerClient;
+use crate::fairness::Throttle;
+use crate::identities::service::Identities;
+use crate::requests::standing::Standing;
+use crate::run_table::RunTable;
+
+/// Of one user's runs together, repeats included. A person has to read them.
+pub(crate) const MAX_REQUESTS_A_MINUTE: u32 = 30;
+
+pub(crate) struct Requests {
+    pub home: Home,
+    pub log: Log,
+    pub runs: Arc<RunTable>,
+    pub enforcer: Arc<EnforcerClient>,
+    pub identities: Arc<Identities>,
+    pub standing: Standing,
+    /// Limits the rate of requests, by uid.
+    pub asking: Throttle<u32>,
+}
+
+impl Requests {
+    pub(crate) fn new(
+        home: &Home,
+        log: &Log,
+        runs: &Arc<RunTable>,
+        enforcer: &Arc<EnforcerClient>,
+        identities: &Arc<Identities>,
+    ) -> Self {
+        Self {
+            home: home.clone(),
+            log: log.clone(),
+            runs: Arc::clone(runs),
+            enforcer: Arc::clone(enforcer),
+            identities: Arc::clone(identities),
+            standing: Standing::at(&home.state),
+            asking: Throttle::new(MAX_REQUESTS_A_MINUTE),
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Builds a live run's state from the enforcer's record, and connects it to the broker's services.
+
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock, Weak};
+
+use agsh_api::agent_socket::MAX_CALLS_AT_ONCE;
+use agsh_base::error::{Context as _, Result};
+use agsh_egress::Budget;
+use agsh_ipc::run::RunRecord;
+use agsh_policy::Mounts;
+use agsh_sys::wire::MAX_MESSAGE_BYTES;
+use agsh_verbs::{Children, Context, Services};
+use tokio::sync::{Semaphore, watch};
+
+use crate::broker::Broker;
+use crate::manifest_info::ManifestInfo;
+use crate::requests::authority::RunAuthority;
+use crate::requests::run_state::RunRequests;
+use crate::run::Run;
+use crate::run_egress;
+use crate::usage_source::UsageSource;
+
+/// Connections of one run to the agent door. Each client keeps two besides those of its calls.
+const MAX_CONNECTIONS: usize = 256;
+
+pub(crate) fn new_run(record: RunRecord, manifest: &ManifestInfo, broker: &Broker) -> Result<Arc<Run>> {
+    let mounts = Mounts::parse(&record.mountinfo).context("cannot read the run's mounts")?;
+    let redaction = broker.redactor.admit(&record)?;
+    let evaluator = Arc::clone(&manifest.evaluator);
+    let (manifest_sha256, worker_socket) = (manifest.sha256.clone(), record.id.worker_socket(&broker.home));
+    let (limits, parent) = (&record.sealed.limits, broker.runs.parent_of(&record));
+    let calls = Budget::new(limits.calls, parent.as_ref().map(|parent| Arc::clone(&parent.context.calls)));
+    let tokens = Budget::new(limits.tokens, parent.map(|parent| Arc::clone(&parent.tokens)));
+    let services = |record: &RunRecord, run: &Weak<Run>| Services {
+        witness: Arc::clone(&broker.enforcer) as _,
+        log: broker.log.clone(),
+        run_egress: run_egress::open(broker, record, run.clone()),
+        authority: Arc::new(RunAuthority(Arc::clone(&broker.requests))),
+        children: Children::default(),
+        post: Arc::clone(&broker.messages) as _,
+    };
+    Ok(Arc::new_cyclic(|run| Run {
+        gauge: UsageSource::of(&record),
+        first_judge: Arc::clone(&evaluator),
+        requests: RunRequests::default(),
+        births: watch::Sender::default(),
+        tokens,
+        bygone: Default::default(),
+        context: {
+            let services = services(&record, run);
+            Arc::new(Context::new(record, evaluator, worker_socket, calls, services))
+        },
+        mounts,
+        manifest_sha256,
+        exact_sha256: manifest.exact_sha256.clone(),
+        redaction,
+        ended: watch::Sender::new(false),
+        paused: watch::Sender::new(false),
+        last_call_id: AtomicU64::new(0),
+        events_since_checkpoint: AtomicU64::new(0),
+        is_end_logged: AtomicBool::new(false),
+        logged_ahead: AtomicU64::new(0),
+        damage: OnceLock::new(),
+        connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+        slots: Semaphore::new(MAX_CALLS_AT_ONCE),
+        request_bytes: Semaphore::new(MAX_MESSAGE_BYTES),
+    }))
+}

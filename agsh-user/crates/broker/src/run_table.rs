@@ -1,0 +1,82 @@
+//! The table of live runs, with lookups of their parents and descendants.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use agsh_base::error::Result;
+use agsh_base::sync::lock;
+use agsh_ipc::run::{ParentRun, RunId, RunRecord};
+use agsh_verbs::Failure;
+
+use crate::run::Run;
+
+#[derive(Default)]
+pub(crate) struct RunTable {
+    runs: Mutex<BTreeMap<RunId, Arc<Run>>>,
+}
+
+impl RunTable {
+    pub(crate) fn insert(&self, run: Arc<Run>) {
+        lock(&self.runs).insert(run.record().id, run);
+    }
+
+    pub(crate) fn remove(&self, id: RunId) {
+        lock(&self.runs).remove(&id);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        lock(&self.runs).is_empty()
+    }
+
+    pub(crate) fn get(&self, id: RunId) -> Option<Arc<Run>> {
+        lock(&self.runs).get(&id).cloned()
+    }
+
+    pub(crate) fn find(&self, wanted: impl Fn(&RunRecord) -> bool) -> Option<Arc<Run>> {
+        lock(&self.runs).values().find(|run| wanted(run.record())).cloned()
+    }
+
+    pub(crate) fn live(&self) -> Vec<Arc<Run>> {
+        lock(&self.runs).values().cloned().collect()
+    }
+
+    pub(crate) fn parent_of(&self, child: &RunRecord) -> Option<Arc<Run>> {
+        self.get(child.parent_id()?)
+    }
+
+    /// The hashes of its manifest and its ancestors'. A parent chooses both a child's manifest and its
+    /// command, so the child's hash alone does not say whom a person has trusted.
+    pub(crate) fn pedigree(&self, run: &Arc<Run>) -> String {
+        let line = std::iter::successors(Some(Arc::clone(run)), |run| self.parent_of(run.record()));
+        let mut hashes: Vec<_> = line.map(|run| (run.exact_sha256.clone(), run.record().parent.is_some())).collect();
+        // An ancestor that has just ended must not make it pass for a run that a person started.
+        hashes.extend(hashes.last().filter(|(_, is_child)| *is_child).map(|_| ("unknown".into(), false)));
+        hashes.into_iter().map(|(hash, _)| hash).collect::<Vec<_>>().join(" ")
+    }
+
+    /// `run` and its descendants, each after its parent.
+    pub(crate) fn family(&self, run: &Arc<Run>) -> Vec<Arc<Run>> {
+        let (runs, mut family, mut done) = (lock(&self.runs), vec![Arc::clone(run)], 0);
+        while let Some(parent) = family.get(done).map(|run| run.record().id) {
+            family.extend(runs.values().filter(|run| run.record().parent_id() == Some(parent)).cloned());
+            done += 1;
+        }
+        family
+    }
+
+    /// Tells the call that is starting `child`, if one is.
+    pub(crate) fn announce_birth(&self, child: &RunRecord) {
+        /// As many as a run can have calls under way.
+        const MAX_BIRTHS: usize = 256;
+        if let Some((parent, ParentRun { call_id, .. })) = self.parent_of(child).zip(child.parent) {
+            parent.births.send_modify(|births| {
+                births.push_front((call_id, child.id));
+                births.truncate(MAX_BIRTHS);
+            });
+        }
+    }
+
+    pub(crate) fn still_live(&self, id: RunId) -> Result<Arc<Run>, Failure> {
+        self.get(id).ok_or_else(|| Failure::Error("the run has ended".into()))
+    }
+}

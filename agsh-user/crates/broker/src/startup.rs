@@ -1,0 +1,161 @@
+//! Starts the broker, runs the loop that receives the enforcer's batches, and shuts down.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use agsh_api::async_wire;
+use agsh_audit::{Exporters, RETRY};
+use agsh_base::error::{Context as _, Error, Result};
+use agsh_base::home::Home;
+use agsh_egress::Egress;
+use agsh_ipc::batch::{Batch, BrokerInit, FromBroker, Purpose};
+use agsh_ipc::run::RunId;
+use agsh_sys::{memory, wire};
+use futures_util::StreamExt as _;
+use tokio::net::unix::OwnedReadHalf;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::mpsc;
+
+use crate::broker::Broker;
+use crate::control::ControlApi;
+use crate::ingest::{self, Pending};
+use crate::retention::Pruner;
+use crate::{agent_door, lifecycle, maintenance};
+
+/// Serves until the enforcer closes `enforcer`. `open_human_door` is called once every live run is known,
+/// so that none of them can be taken for a person.
+pub async fn serve(
+    home: Home,
+    enforcer: std::os::unix::net::UnixStream,
+    open_human_door: impl FnOnce(UnixListener, ControlApi),
+) -> Result<()> {
+    let (BrokerInit { live, credentials, settings, has_listeners }, fds) =
+        wire::receive_with(&enforcer).context("cannot hear from the enforcer")?;
+    let [human_door, agent_door] = fds.try_into().map_err(|_| Error::new("the enforcer sent no listeners"))?;
+    let (human_door, agent_door) = (listener(human_door)?, listener(agent_door)?);
+
+    // The broker of an enforcer that was killed may not have noticed yet.
+    let state =
+        File::open(&home.state).context(format_args!("cannot open {} as the broker's user", home.state.display()))?;
+    state.lock().context("cannot wait for the last broker to stop")?;
+    let (outbox, mut outgoing) = mpsc::unbounded_channel();
+    let egress = Egress::new(&home, credentials, &live);
+    let broker = Broker::open(home, egress, outbox)?;
+    let broker =
+        Arc::new(Broker { exporters: Exporters::start(&broker.log, &settings.exporters)?, has_listeners, ..broker });
+    let pruner = Pruner::new(&broker.log, settings.retention).context("cannot read the log")?;
+    let start = Pending::of(&broker, lifecycle::start(&broker.log, &live).context("cannot read the log")?);
+    tokio::spawn(broker.log.clone().keep_synced());
+
+    let enforcer = enforcer
+        .set_nonblocking(true)
+        .and_then(|()| UnixStream::from_std(enforcer))
+        .context("cannot take over the line")?;
+    let (mut from_enforcer, mut to_enforcer) = enforcer.into_split();
+    tokio::spawn(async move {
+        while let Some(message) = outgoing.recv().await
+            && async_wire::send_async(&mut to_enforcer, &message).await.is_ok()
+        {}
+    });
+
+    let open_doors = || {
+        broker.knows_all.send_replace(true);
+        broker.triggers.arm_triggers();
+        open_human_door(human_door, ControlApi(Arc::clone(&broker)));
+        tokio::spawn(agent_door::serve(agent_door, Arc::clone(&broker)));
+        memory::release_code();
+    };
+    let keep_up = async {
+        let _ = broker.knows_all.subscribe().wait_for(|&knows| knows).await;
+        tokio::spawn(maintenance::keep(Arc::clone(&broker), pruner)).await
+    };
+    let idle = settings.idle_seconds.map(Duration::from_secs);
+    let stop = tokio::select! {
+        stop = take_batches(&broker, &mut from_enforcer, start, live, idle, open_doors) => stop?,
+        kept = keep_up => return kept.context("cannot keep the log up"),
+    };
+    lifecycle::stop(&broker.log, stop != Stop::Unclean).await;
+    if stop == Stop::Idle {
+        // The enforcer exits too or, if it has news after all, starts another broker.
+        let _ = broker.enforcer.outbox.send(FromBroker::Idle);
+        let _ = tokio::io::copy(&mut from_enforcer, &mut tokio::io::sink()).await;
+    }
+    Ok(())
+}
+
+#[derive(PartialEq)]
+enum Stop {
+    Ordered,
+    Idle,
+    /// The enforcer has gone without a word.
+    Unclean,
+}
+
+/// Logs `start` and then each batch, until the enforcer stops or there has been no work for `idle`.
+async fn take_batches(
+    broker: &Arc<Broker>,
+    enforcer: &mut OwnedReadHalf,
+    start: Pending,
+    mut untold: Vec<RunId>,
+    idle: Option<Duration>,
+    open_doors: impl FnOnce(),
+) -> Result<Stop> {
+    // As a stream, a batch that is half read is not lost when something else happens first.
+    let mut batches = std::pin::pin!(futures_util::stream::unfold(enforcer, |enforcer| async {
+        Some((async_wire::receive_async::<Batch>(&mut *enforcer).await.ok()?, enforcer))
+    }));
+    let (mut unwritten, mut open_doors) = (VecDeque::from([start]), Some(open_doors));
+    let mut owes_acknowledgement = false;
+    // The first message only says that the broker is there.
+    let _ = broker.enforcer.outbox.send(FromBroker::Logged);
+    loop {
+        if let Err(error) = write_all(broker, &mut unwritten).await {
+            let _ = broker.enforcer.outbox.send(FromBroker::Stalled(error.to_string()));
+        }
+        if let Some(open_doors) = open_doors.take_if(|_| untold.is_empty()) {
+            open_doors();
+        }
+        // While a batch is not acknowledged the enforcer keeps it, new runs are refused, and the kernel counts what it
+        // loses. But on a full disk too the doors must open, so the broker must hear of every live run. Those batches
+        // hold nothing that the next broker would not be told again.
+        if (unwritten.is_empty() || !untold.is_empty()) && std::mem::take(&mut owes_acknowledgement) {
+            let _ = broker.enforcer.outbox.send(FromBroker::Logged);
+        }
+        let batch = tokio::select! {
+            biased;
+            batch = batches.next() => batch,
+            () = tokio::time::sleep(RETRY), if !unwritten.is_empty() => continue,
+            () = broker.until_unneeded(idle), if unwritten.is_empty() => return Ok(Stop::Idle),
+        };
+        let Some(batch) = batch else { return Ok(Stop::Unclean) };
+        broker.connections.note_work();
+        match batch.purpose {
+            Purpose::News => {
+                let told: Vec<_> = untold.extract_if(.., |id| batch.started.iter().any(|run| run.id == *id)).collect();
+                unwritten.push_back(ingest::read(broker, batch, &told).await?);
+                owes_acknowledgement = true;
+            }
+            Purpose::Answers => ingest::take_answers(broker, batch),
+            Purpose::Stop => return Ok(Stop::Ordered),
+        }
+    }
+}
+
+async fn write_all(broker: &Arc<Broker>, unwritten: &mut VecDeque<Pending>) -> Result<(), agsh_audit::Error> {
+    while let Some(pending) = unwritten.front_mut() {
+        pending.write(broker).await?;
+        unwritten.pop_front();
+    }
+    Ok(())
+}
+
+fn listener(fd: OwnedFd) -> Result<UnixListener> {
+    let listener = std::os::unix::net::UnixListener::from(fd);
+    listener
+        .set_nonblocking(true)
+        .and_then(|()| UnixListener::from_std(listener))
+        .context("cannot take over a listener")
+}

@@ -1,0 +1,130 @@
+//! Adds and removes triggers, and starts their tasks.
+
+use std::sync::{Arc, Mutex};
+
+use agsh_api::proto::event::Kind;
+use agsh_api::proto::{AddTriggerRequest, AddTriggerResponse, Trigger, TriggerChanged};
+use agsh_base::sync::lock;
+use agsh_ipc::launch::Launch;
+use agsh_ipc::run::RunId;
+use agsh_policy::http::check_secret_name;
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
+
+use crate::error::{ControlError, quoted};
+use crate::fairness::Throttle;
+use crate::log_entry::event_of;
+use crate::principal::Principal;
+use crate::random::random_hex;
+use crate::stored_launches::terms;
+use crate::triggers::firing::MAX_WAITING;
+use crate::triggers::service::{Armed, Triggers};
+use crate::triggers::store::{self, Stored};
+use crate::triggers::when::{self, Source};
+
+/// Each that watches files has a process.
+const MAX_OF_A_USER: usize = 64;
+
+impl Triggers {
+    /// Once the live runs are known.
+    pub(crate) fn arm_triggers(self: &Arc<Self>) {
+        for stored in store::load_all(&self.home) {
+            // One whose time zone has gone is still listed, and can be removed.
+            let source = Source::of(&stored.trigger.when.clone().unwrap_or_default());
+            self.arm(stored, source);
+        }
+    }
+
+    fn arm(self: &Arc<Self>, mut stored: Stored, source: Result<Source, String>) -> Arc<Armed> {
+        stored.trigger.problem = source.as_ref().err().cloned().unwrap_or_default();
+        let (causes, queue) = mpsc::channel(MAX_WAITING);
+        let armed = Arc::new(Armed {
+            uid: stored.trigger.uid,
+            name: stored.trigger.name.clone(),
+            stored: Mutex::new(stored),
+            causes,
+            pending: watch::Sender::new(0),
+            lately: Mutex::default(),
+            signed: Mutex::default(),
+            skips: Throttle::new(1),
+            removed: CancellationToken::new(),
+        });
+        lock(&self.armed).insert((armed.uid, armed.name.clone()), Arc::clone(&armed));
+        let triggers = Arc::clone(self);
+        let own = Arc::clone(&armed);
+        tokio::spawn(armed.removed.clone().run_until_cancelled_owned(async move {
+            let wait = async {
+                if let Ok(source) = source {
+                    triggers.wait_for(&own, source).await;
+                }
+            };
+            tokio::join!(wait, triggers.fire_each(&own, queue));
+        }));
+        armed
+    }
+
+    async fn log_trigger(&self, trigger: &Trigger, action: &str, by: &str) -> Result<(), ControlError> {
+        // Its last run's output is not for the log.
+        let change = TriggerChanged {
+            trigger: Some(Box::new(Trigger { last: None, ..trigger.clone() })),
+            action: action.into(),
+            by: by.into(),
+        };
+        Ok(self.log.append(vec![event_of(trigger.uid, Kind::TriggerChanged(change))]).await?)
+    }
+
+    pub(crate) async fn add_trigger(
+        self: &Arc<Self>,
+        person: &Principal,
+        order: AddTriggerRequest,
+        warrant: RunId,
+        launch: &Launch,
+    ) -> Result<AddTriggerResponse, ControlError> {
+        let (uid, name, when) = (person.uid, order.name, when::with_defaults(order.when.unwrap_or_default()));
+        check_secret_name(&name).map_err(|problem| ControlError::Invalid(problem.replace("secret", "trigger")))?;
+        let source = Source::of(&when).map_err(ControlError::Invalid)?;
+        let _turn = self.changing.lock().await;
+        if store::exists(&self.home, uid, &name) {
+            return Err(ControlError::Conflict(format!(
+                "there is a trigger {} already; remove it first",
+                quoted(&name)
+            )));
+        }
+        if self.of(uid).len() >= MAX_OF_A_USER {
+            return Err(ControlError::Exhausted(format!("a user may have {MAX_OF_A_USER} triggers")));
+        }
+        let (now, is_webhook) = (agsh_sys::clock::now_unix_nano(), matches!(source, Source::Webhook));
+        let trigger = Trigger {
+            webhook_path: if is_webhook { format!("/hooks/{uid}/{name}") } else { String::new() },
+            next_unix_nano: if let Source::Cron(schedule) = &source { schedule.after(now).unwrap_or(0) } else { 0 },
+            name,
+            uid,
+            user: person.name.clone(),
+            when: Some(when),
+            terms: Some(terms(launch)),
+            added_unix_nano: now,
+            ..Trigger::default()
+        };
+        let secret = if is_webhook { format!("agsh_hook_{}", random_hex::<32>()?) } else { String::new() };
+        self.log_trigger(&trigger, "added", &person.name).await?;
+        let stored = Stored { trigger, warrant, secret: secret.clone(), seq: *self.log.committed().borrow() };
+        stored.save(&self.home)?;
+        Ok(AddTriggerResponse { trigger: Some(self.arm(stored, Ok(source)).describe()), secret })
+    }
+
+    pub(crate) async fn remove_trigger(&self, uid: u32, name: String, by: &str) -> Result<Trigger, ControlError> {
+        let _turn = self.changing.lock().await;
+        let armed = self.get(uid, &name)?;
+        let (trigger, warrant) = {
+            // Under the lock, so that no firing saves it again.
+            let stored = lock(&armed.stored);
+            stored.delete(&self.home)?;
+            armed.removed.cancel();
+            (Trigger { last: None, ..stored.trigger.clone() }, stored.warrant)
+        };
+        lock(&self.armed).remove(&(uid, name));
+        self.launches.drop_warrant(uid, warrant).await;
+        self.log_trigger(&trigger, "removed", by).await?;
+        Ok(trigger)
+    }
+}

@@ -1,0 +1,82 @@
+//! Tracks chains of firings, in which each is caused by the run of the one before, so that triggers cannot loop
+//! forever.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use agsh_base::sync::lock;
+use agsh_base::text;
+use agsh_common::rights::Rights;
+use agsh_ipc::run::Tier;
+use agsh_ipc::unattended::DEPTH_LABEL;
+use agsh_policy::{Access, Evaluator};
+
+use crate::run::Run;
+use crate::run_table::RunTable;
+
+/// Firings in a chain, each caused by the run of the one before.
+pub(crate) const MAX_DEPTH: u32 = 3;
+/// How long after a run's end a change to a file is still taken to be its doing.
+const AFTERMATH: Duration = Duration::from_secs(5);
+/// Of a batch of changes. If there are more, any triggered run is taken to have made them.
+const MAX_TRACED: usize = 64;
+
+/// The triggered runs that have just ended. Changes that they made to files may still be reported.
+#[derive(Default)]
+pub(crate) struct EndedRuns(Mutex<Vec<Ended>>);
+
+/// What is needed to tell whether a triggered run could have changed a file.
+struct Ended {
+    uid: u32,
+    depth: u32,
+    evaluator: Arc<Evaluator>,
+    /// In the Landlock tier, where this and `/dev/shm` are the host's.
+    temporary: Option<PathBuf>,
+    time: Instant,
+}
+
+/// 0 unless a trigger started the run, or one of its ancestors. No child can change its parent's labels.
+pub(crate) fn depth_of(scope: &BTreeMap<String, String>) -> u32 {
+    scope.get(DEPTH_LABEL).and_then(|depth| depth.parse::<u32>().ok()).map_or(0, |depth| depth.min(MAX_DEPTH))
+}
+
+impl Ended {
+    fn of(run: &Run) -> Option<Self> {
+        let (uid, depth) = (run.record().uid, depth_of(&run.record().scope));
+        let temporary = (run.record().tier == Tier::Landlock).then(|| run.record().id.temporary_directory());
+        (depth > 0).then(|| Self { uid, depth, evaluator: run.context.evaluator(), temporary, time: Instant::now() })
+    }
+
+    fn may_write(&self, path: PathBuf) -> bool {
+        let is_shared =
+            self.temporary.as_ref().is_some_and(|own| path.starts_with(own) || path.starts_with("/dev/shm"));
+        let decision = if is_shared {
+            self.evaluator.decide(&Access::Path { path, need: Rights::WRITE })
+        } else {
+            self.evaluator.decide_on_host(&path, Rights::WRITE)
+        };
+        // A deny may have been lifted for a time, and one tier does not hold them all.
+        decision.allowed || decision.by_deny
+    }
+}
+
+impl EndedRuns {
+    pub(crate) fn note_end(&self, run: &Run) {
+        let mut ended = lock(&self.0);
+        ended.retain(|run| run.time.elapsed() < AFTERMATH);
+        ended.extend(Ended::of(run));
+    }
+
+    /// The kernel does not say who changed a file, so it is put down to any triggered run that could have.
+    pub(crate) fn depth_of_changes(&self, runs: &RunTable, uid: u32, paths: &[String]) -> u32 {
+        let live: Vec<_> = runs.live().iter().filter_map(|run| Ended::of(run)).collect();
+        let could_have = |run: &&Ended| {
+            run.uid == uid
+                && run.time.elapsed() < AFTERMATH
+                && (paths.len() > MAX_TRACED || paths.iter().any(|path| run.may_write(text::to_path(path))))
+        };
+        lock(&self.0).iter().chain(&live).filter(could_have).map(|run| run.depth).max().unwrap_or(0) + 1
+    }
+}

@@ -1,0 +1,106 @@
+//! The state of all triggers. Other files of this directory extend [`Triggers`] with its operations.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use agsh_api::proto::Trigger;
+use agsh_audit::Log;
+use agsh_base::home::Home;
+use agsh_base::sync::lock;
+use agsh_base::text;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
+use tokio_util::sync::CancellationToken;
+
+use crate::error::{ControlError, quoted};
+use crate::fairness::Throttle;
+use crate::log_readers::LogReaders;
+use crate::run_table::RunTable;
+use crate::stored_launches::LaunchClient;
+use crate::triggers::depth::EndedRuns;
+use crate::triggers::store::Stored;
+
+pub(crate) struct Triggers {
+    pub home: Home,
+    pub log: Log,
+    pub runs: Arc<RunTable>,
+    pub readers: Arc<LogReaders>,
+    pub launches: LaunchClient,
+    pub armed: Mutex<BTreeMap<(u32, String), Arc<Armed>>>,
+    pub changing: tokio::sync::Mutex<()>,
+    pub ended: EndedRuns,
+    /// For each user, the bytes of input that firings may yet hold while they wait.
+    pub room: Mutex<BTreeMap<u32, Arc<Semaphore>>>,
+}
+
+/// A trigger whose tasks are running.
+pub(crate) struct Armed {
+    pub uid: u32,
+    pub name: String,
+    pub stored: Mutex<Stored>,
+    pub causes: mpsc::Sender<(Cause, OwnedSemaphorePermit)>,
+    /// Firings that wait or run.
+    pub pending: watch::Sender<usize>,
+    /// When it was queued in the last hour.
+    pub lately: Mutex<VecDeque<Instant>>,
+    /// The hashes of the signed bodies that it has lately taken.
+    pub signed: Mutex<VecDeque<(Instant, [u8; 32])>>,
+    pub skips: Throttle<String>,
+    pub removed: CancellationToken,
+}
+
+/// The reason for one firing of a trigger.
+pub(crate) struct Cause {
+    pub what: String,
+    /// For the run's standard input.
+    pub input: String,
+    pub depth: u32,
+    /// The event that it is, or 0.
+    pub seq: u64,
+}
+
+impl Cause {
+    /// One that no run has brought about.
+    pub(crate) fn new(what: String, input: String) -> Self {
+        Self { what, input, depth: 1, seq: 0 }
+    }
+}
+
+impl Triggers {
+    pub(crate) fn new(home: &Home, log: &Log, runs: &Arc<RunTable>, readers: &Arc<LogReaders>) -> Self {
+        Self {
+            home: home.clone(),
+            log: log.clone(),
+            runs: Arc::clone(runs),
+            readers: Arc::clone(readers),
+            launches: LaunchClient::new(home),
+            armed: Mutex::default(),
+            changing: tokio::sync::Mutex::default(),
+            ended: EndedRuns::default(),
+            room: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        lock(&self.armed).is_empty()
+    }
+
+    pub(crate) fn get(&self, uid: u32, name: &str) -> Result<Arc<Armed>, ControlError> {
+        let found = lock(&self.armed).get(&(uid, name.into())).cloned();
+        found.ok_or_else(|| ControlError::NotFound(format!("there is no trigger {}", quoted(name))))
+    }
+
+    pub(crate) fn of(&self, uid: u32) -> Vec<Arc<Armed>> {
+        lock(&self.armed).values().filter(|armed| armed.uid == uid).cloned().collect()
+    }
+}
+
+impl Armed {
+    pub(crate) fn describe(&self) -> Trigger {
+        lock(&self.stored).trigger.clone()
+    }
+
+    pub(crate) fn set_problem(&self, problem: &str) {
+        lock(&self.stored).trigger.problem = text::clip(problem);
+    }
+}
