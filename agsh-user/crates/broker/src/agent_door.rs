@@ -30,7 +30,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 pub(crate) async fn serve(listener: UnixListener, broker: Arc<Broker>) {
     loop {
         match listener.accept().await {
-            Ok((connection, _)) => drop(tokio::spawn(converse(connection, Arc::clone(&broker)))),
+            Ok((connection, _)) => drop(tokio::spawn(serve_connection(connection, Arc::clone(&broker)))),
             // Out of descriptors, most likely.
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
         }
@@ -51,15 +51,16 @@ fn identify(connection: &UnixStream, broker: &Broker) -> Result<(Arc<Run>, proto
     Ok((run, proto::Process { pid: peer.process.pid.cast_unsigned(), name: peer.name }))
 }
 
-async fn converse(mut connection: UnixStream, broker: Arc<Broker>) -> std::io::Result<()> {
-    let admitted = identify(&connection, &broker).and_then(|(run, caller)| Ok((run.admit_connection()?, run, caller)));
-    let greeting: Greeting = admitted.as_ref().map(drop).map_err(Clone::clone);
+async fn serve_connection(mut connection: UnixStream, broker: Arc<Broker>) -> std::io::Result<()> {
+    let accepted =
+        identify(&connection, &broker).and_then(|(run, caller)| Ok((run.try_accept_connection()?, run, caller)));
+    let greeting: Greeting = accepted.as_ref().map(drop).map_err(Clone::clone);
     async_wire::send_async(&mut connection, &greeting).await?;
-    let Ok((_permit, run, caller)) = admitted else { return Ok(()) };
+    let Ok((_permit, run, caller)) = accepted else { return Ok(()) };
     let mut caller = Caller::new(Arc::clone(&run), caller);
     let mut ended = run.ended.subscribe();
     loop {
-        let (request, _held) = tokio::select! {
+        let (request, _permits) = tokio::select! {
             biased;
             _ = ended.wait_for(|&ended| ended) => return Ok(()),
             next = next_request(&mut connection, &run) => next?,
@@ -80,20 +81,20 @@ async fn converse(mut connection: UnixStream, broker: Arc<Broker>) -> std::io::R
                 async_wire::send_async(&mut connection, &run.context.verb_names()).await?;
             }
             Request::Vouch { token } => {
-                let verdict = broker.identities.vouch(run.record(), &token).await;
+                let verdict = broker.identities.authenticate_agent(run.record(), &token).await;
                 async_wire::send_async(&mut connection, &verdict.map_err(|why| why.to_string())).await?;
             }
             Request::Call { verb, arguments, progress, result_limit } => {
                 caller.result_limit = result_limit;
                 let (mut from_client, mut to_client) = connection.split();
-                let (tell, news) = watch::channel(String::new());
+                let (progress_sender, updates) = watch::channel(String::new());
                 let hung_up = async { drop(from_client.read_u8().await) };
                 let call = async {
-                    let tell = tell;
-                    caller.call(&verb, &arguments, Progress(progress.then(|| tell.clone())), hung_up).await
+                    let progress_sender = progress_sender;
+                    caller.call(&verb, &arguments, Progress(progress.then(|| progress_sender.clone())), hung_up).await
                 };
                 // The news ends when the call has let go of its sender, so no message is left half written.
-                let (result, ()) = tokio::join!(call, pass_on(news, &mut to_client));
+                let (result, ()) = tokio::join!(call, forward_progress(updates, &mut to_client));
                 async_wire::send_async(&mut connection, &Reply::Done(outcome(&run, result, result_limit))).await?;
             }
         }
@@ -106,45 +107,45 @@ async fn next_request<'a>(
     run: &'a Run,
 ) -> std::io::Result<(Request, [Option<SemaphorePermit<'a>>; 2])> {
     let len = async_wire::receive_len(connection).await?;
-    let (mut slot, mut room) = (None, None);
+    let (mut slot, mut memory_permit) = (None, None);
     if len as usize > SMALL_REQUEST_BYTES {
-        let both = async { (run.slots.acquire().await.ok(), run.room_for(len).await) };
-        (slot, room) = queue(both, &mut connection.split().1).await?;
+        let both = async { (run.call_slots.acquire().await.ok(), run.reserve_request_bytes(len).await) };
+        (slot, memory_permit) = wait_with_heartbeats(both, &mut connection.split().1).await?;
     }
     let request = async_wire::receive_body(connection, len, MAX_REQUEST_VALUES).await?;
     if matches!(request, Request::Call { .. }) {
         let (mut from_client, mut to_client) = connection.split();
-        let turn = async { if slot.is_some() { slot } else { run.slots.acquire().await.ok() } };
+        let permit = async { if slot.is_some() { slot } else { run.call_slots.acquire().await.ok() } };
         slot = tokio::select! {
             // A call that its client has given up by now is never made.
             biased;
             _ = from_client.read_u8() => return Err(std::io::ErrorKind::ConnectionAborted.into()),
-            slot = queue(turn, &mut to_client) => slot?,
+            slot = wait_with_heartbeats(permit, &mut to_client) => slot?,
         };
     }
-    Ok((request, [slot, room]))
+    Ok((request, [slot, memory_permit]))
 }
 
-/// Waits for `turn`, and tells the client so at each [`HEARTBEAT`].
-async fn queue<T>(turn: impl Future<Output = T>, client: &mut WriteHalf<'_>) -> std::io::Result<T> {
-    let mut turn = std::pin::pin!(turn);
+/// Waits for `permit`, and tells the client so at each [`HEARTBEAT`].
+async fn wait_with_heartbeats<T>(permit: impl Future<Output = T>, client: &mut WriteHalf<'_>) -> std::io::Result<T> {
+    let mut permit = std::pin::pin!(permit);
     loop {
-        if let Ok(granted) = tokio::time::timeout(HEARTBEAT, &mut turn).await {
+        if let Ok(granted) = tokio::time::timeout(HEARTBEAT, &mut permit).await {
             return Ok(granted);
         }
         async_wire::send_async(client, &Reply::Progress(QUEUED.into())).await?;
     }
 }
 
-async fn pass_on(mut news: watch::Receiver<String>, client: &mut WriteHalf<'_>) {
-    let began = Instant::now();
-    let mut next = began;
+async fn forward_progress(mut updates: watch::Receiver<String>, client: &mut WriteHalf<'_>) {
+    let started = Instant::now();
+    let mut next = started;
     loop {
-        let message = match tokio::time::timeout(HEARTBEAT, news.changed()).await {
+        let message = match tokio::time::timeout(HEARTBEAT, updates.changed()).await {
             Ok(Ok(())) if Instant::now() < next => continue,
-            Ok(Ok(())) => news.borrow_and_update().clone(),
+            Ok(Ok(())) => updates.borrow_and_update().clone(),
             Ok(Err(_)) => return,
-            Err(_) => format!("{} s so far. {}", began.elapsed().as_secs(), *news.borrow()).trim_end().into(),
+            Err(_) => format!("{} s so far. {}", started.elapsed().as_secs(), *updates.borrow()).trim_end().into(),
         };
         next = Instant::now() + PROGRESS_INTERVAL;
         if async_wire::send_async(client, &Reply::Progress(message)).await.is_err() {

@@ -32,7 +32,7 @@ pub(crate) struct Broker {
     pub enforcer: Arc<EnforcerClient>,
     pub runs: Arc<RunTable>,
     /// Becomes true once `runs` holds every live run. Until then, a budget may lack what a descendant has spent.
-    pub knows_all: tokio::sync::watch::Sender<bool>,
+    pub runs_restored: tokio::sync::watch::Sender<bool>,
     pub manifests: ManifestCache,
     pub egress: Arc<Egress>,
     pub readers: Arc<LogReaders>,
@@ -42,7 +42,7 @@ pub(crate) struct Broker {
     pub triggers: Arc<Triggers>,
     pub chats: Chats,
     /// Held while a pause or a resume is logged and sent to the enforcer, so that both see the same order.
-    pub pausing: tokio::sync::Mutex<()>,
+    pub pause_lock: tokio::sync::Mutex<()>,
     /// Why the BPF hooks are unreliable, if they are. While this is set, no run of the bpf tier can be resumed.
     pub hook_fault: Mutex<Option<String>>,
 }
@@ -65,9 +65,9 @@ impl Broker {
             exporters: Exporters::default(),
             connections: OpenConnections::default(),
             has_listeners: false,
-            knows_all: tokio::sync::watch::Sender::new(false),
+            runs_restored: tokio::sync::watch::Sender::new(false),
             manifests: ManifestCache::default(),
-            pausing: tokio::sync::Mutex::default(),
+            pause_lock: tokio::sync::Mutex::default(),
             hook_fault: Mutex::default(),
             home,
             log,

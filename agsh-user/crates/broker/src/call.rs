@@ -20,7 +20,7 @@ use crate::run::Run;
 /// For a call whose arguments and manifest name no other.
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(2);
 /// How long after its deadline a verb that ends its own work may take to answer.
-const WINDING_UP: Duration = Duration::from_secs(30);
+const GRACE_PERIOD: Duration = Duration::from_secs(30);
 
 /// Who makes a call: a client, or one of its calls.
 #[derive(Clone)]
@@ -46,18 +46,18 @@ impl Caller {
         progress: Progress,
         cancelled: impl Future<Output = ()>,
     ) -> Result<(u64, Answer), Failure> {
-        let admit = |run: &Run| {
+        let authorize = |run: &Run| {
             let entry = run.context.authorize(verb)?;
-            call_quota::admit(run, verb, entry.at_the_limit)?;
+            call_quota::charge_call(run, verb, entry.at_the_limit)?;
             Ok(entry.prepare(&run.context, arguments))
         };
-        self.call_if(admit, verb, arguments, progress, cancelled).await
+        self.call_with(authorize, verb, arguments, progress, cancelled).await
     }
 
-    /// `admit` has charged the call unless it gives a refusal.
-    async fn call_if(
+    /// `authorize` has charged the call unless it gives a refusal.
+    async fn call_with(
         &self,
-        admit: impl FnOnce(&Run) -> Result<Result<Prepared, Failure>, Box<Refusal>>,
+        authorize: impl FnOnce(&Run) -> Result<Result<Prepared, Failure>, Box<Refusal>>,
         verb: &str,
         arguments: &Object,
         progress: Progress,
@@ -65,13 +65,13 @@ impl Caller {
     ) -> Result<(u64, Answer), Failure> {
         let (run, log) = (&self.run, &self.run.context.services.log);
         let mut cancelled = std::pin::pin!(cancelled);
-        run.unpaused(cancelled.as_mut()).await?;
-        let admitted = match run.damage.get() {
+        run.wait_until_resumed(cancelled.as_mut()).await?;
+        let authorized = match run.damage.get() {
             Some(damage) => Err(Failure::Error(damage.clone())),
-            None => admit(run).map_err(Failure::Denied),
+            None => authorize(run).map_err(Failure::Denied),
         };
-        let is_charged = admitted.is_ok();
-        let prepared = admitted.flatten();
+        let is_charged = authorized.is_ok();
+        let prepared = authorized.flatten();
         let redactor = CallRedactor::new(
             run.record(),
             &run.redaction.key,
@@ -85,13 +85,13 @@ impl Caller {
             process: Some(self.process.clone()),
             parent_call_id: self.parent.map_or(0, |(id, _)| id),
         };
-        let (id, mut ended) = (started.call_id, ending(&started));
+        let (id, mut ended) = (started.call_id, call_ended_from(&started));
         log.append(vec![run.event(Kind::CallStarted(started))]).await.map_err(|error| {
             run.context.calls.refund(is_charged.into());
             Failure::Error(format!("agsh refused the call, and nothing was done: {error}. Try again later."))
         })?;
 
-        let clock = Instant::now();
+        let start = Instant::now();
         let result = match prepared {
             Ok(prepared) => tokio::select! {
                 result = self.work(id, prepared, progress) => result,
@@ -100,7 +100,7 @@ impl Caller {
             Err(failure) => Err(failure),
         };
         let result = result.map_err(|failure| failure.advised(&run.context));
-        ended.duration_nanos = clock.elapsed().as_nanos().try_into().unwrap_or(u64::MAX);
+        ended.duration_nanos = start.elapsed().as_nanos().try_into().unwrap_or(u64::MAX);
         match &result {
             Ok(answer) => (ended.outcome, ended.result) = ("ok".into(), redactor.result(&answer.fields)),
             Err(Failure::Denied(refusal)) => {
@@ -118,18 +118,18 @@ impl Caller {
         let context = Arc::clone(&self.run.context);
         let limit = context.evaluator().sealed().limits.call_timeout_secs.map(Duration::from_secs);
         let timeout = prepared.timeout.into_iter().chain(limit).min().unwrap_or(DEFAULT_TIMEOUT);
-        let own = Instant::now() + timeout;
-        let deadline = self.parent.map_or(own, |(_, parents)| parents.min(own));
+        let own_deadline = Instant::now() + timeout;
+        let deadline = self.parent.map_or(own_deadline, |(_, parent_deadline)| parent_deadline.min(own_deadline));
         let steps = Box::new(Self { parent: Some((id, deadline)), ..self.clone() });
         let (is_step, result_limit) = (self.parent.is_some(), self.result_limit);
         let call = Call { context, id, is_step, result_limit, deadline, progress, steps };
-        let last_moment = if prepared.winds_up { deadline + WINDING_UP } else { deadline };
+        let hard_deadline = if prepared.winds_up { deadline + GRACE_PERIOD } else { deadline };
         if deadline <= Instant::now() && self.parent.is_some() {
             return Err(Failure::Error(
                 "the call that made this one has run out of time (limits.call_timeout, or an hour)".into(),
             ));
         }
-        tokio::time::timeout_at(last_moment, (prepared.work)(call)).await.unwrap_or_else(|_| {
+        tokio::time::timeout_at(hard_deadline, (prepared.work)(call)).await.unwrap_or_else(|_| {
             let rule = if limit == Some(timeout) { " (limits.call_timeout)" } else { "" };
             Err(Failure::Error(format!(
                 "the call ran out of its {} s{rule}, and was abandoned; some of it may have taken effect",
@@ -142,7 +142,7 @@ impl Caller {
 impl Steps for Caller {
     fn step(&self, verb: &str, arguments: Object) -> BoxFuture<'static, Result<Object, Failure>> {
         let (caller, verb) = (self.clone(), verb.to_owned());
-        apart(|cancelled| async move { caller.call(&verb, &arguments, Progress::default(), cancelled).await })
+        spawn_step(|cancelled| async move { caller.call(&verb, &arguments, Progress::default(), cancelled).await })
     }
 
     fn reshape(
@@ -152,13 +152,15 @@ impl Steps for Caller {
         work: Prepared,
     ) -> BoxFuture<'static, Result<Object, Failure>> {
         let caller = self.clone();
-        let admit = move |run: &Run| call_quota::admit(run, name, true).map(|()| Ok(work));
-        apart(|cancelled| async move { caller.call_if(admit, name, &arguments, Progress::default(), cancelled).await })
+        let authorize = move |run: &Run| call_quota::charge_call(run, name, true).map(|()| Ok(work));
+        spawn_step(|cancelled| async move {
+            caller.call_with(authorize, name, &arguments, Progress::default(), cancelled).await
+        })
     }
 }
 
 /// A task of its own lives on to log a step's end when the call that made it is dropped.
-fn apart<F>(call: impl FnOnce(WaitForCancellationFutureOwned) -> F) -> BoxFuture<'static, Result<Object, Failure>>
+fn spawn_step<F>(call: impl FnOnce(WaitForCancellationFutureOwned) -> F) -> BoxFuture<'static, Result<Object, Failure>>
 where
     F: Future<Output = Result<(u64, Answer), Failure>> + Send + 'static,
 {
@@ -173,7 +175,7 @@ where
 }
 
 /// The end of a call, as an error until something better is known.
-pub(crate) fn ending(started: &CallStarted) -> CallEnded {
+pub(crate) fn call_ended_from(started: &CallStarted) -> CallEnded {
     let CallStarted { call_id, verb, target, process, parent_call_id, .. } = started.clone();
     CallEnded { call_id, verb, target, process, parent_call_id, outcome: "error".into(), ..CallEnded::default() }
 }

@@ -9,11 +9,11 @@ use crate::run::Run;
 const FULL_PERCENT: u128 = 95;
 
 /// Charges the call if it is admitted.
-pub(crate) fn admit(run: &Run, verb: &str, at_the_limit: bool) -> Result<(), Box<Refusal>> {
+pub(crate) fn charge_call(run: &Run, verb: &str, is_allowed_at_limit: bool) -> Result<(), Box<Refusal>> {
     let refuse = |rule: String, why: String| {
         Box::new(Refusal { action: "quota".into(), ..Refusal::fixed("call", "call", verb.into(), &rule, &why) })
     };
-    if !at_the_limit && let Some((rule, state)) = overuse(run) {
+    if !is_allowed_at_limit && let Some((rule, state)) = reached_limit(run) {
         let why = format!("{state} ({rule}). End something with kill_process, or wait until it ends.");
         return Err(refuse(rule, why));
     }
@@ -27,11 +27,11 @@ pub(crate) fn admit(run: &Run, verb: &str, at_the_limit: bool) -> Result<(), Box
 }
 
 /// The limit that the run is at, and what it uses.
-fn overuse(run: &Run) -> Option<(String, String)> {
+fn reached_limit(run: &Run) -> Option<(String, String)> {
     let evaluator = run.context.evaluator();
     let limits = &evaluator.sealed().limits;
     limits.memory.or(limits.processes)?;
-    let Some(Usage { memory, tasks, .. }) = run.gauge.read(limits) else {
+    let Some(Usage { memory, tasks, .. }) = run.usage.read(limits) else {
         return Some(("limits".into(), "what the run uses cannot be read, so it is taken to be at its limits".into()));
     };
     if let Some(limit) = limits.memory.filter(|&limit| u128::from(memory) * 100 >= u128::from(limit) * FULL_PERCENT) {

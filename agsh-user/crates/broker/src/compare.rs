@@ -7,35 +7,37 @@ use agsh_compare::{Diff, RunHistory};
 use crate::control::ControlApi;
 use crate::error::ControlError;
 use crate::principal::Principal;
-use crate::watch::no_run;
+use crate::watch::run_not_found;
 
 /// Of each run's events, which the broker holds all at once.
 const MAX_MEBIBYTES: usize = 32;
 
 impl ControlApi {
-    pub async fn diff(&self, person: &Principal, a: String, b: String) -> Result<Diff, ControlError> {
-        let sight = person.sight()?;
+    pub async fn diff(&self, principal: &Principal, a: String, b: String) -> Result<Diff, ControlError> {
+        let visible = principal.event_filter()?;
         self.flush(None).await;
         let compare = move |log: &Log| {
-            let read =
-                |id: &str| story(log, Filter { run_id: Some(id.into()), ..sight.clone() })?.ok_or_else(|| no_run(id));
+            let read = |id: &str| {
+                read_history(log, Filter { run_id: Some(id.into()), ..visible.clone() })?
+                    .ok_or_else(|| run_not_found(id))
+            };
             let both = || {
                 let (a, b) = (read(&a)?, read(&b)?);
                 diff(&a, &b).map_err(|error| ControlError::Damaged(error.to_string()))
             };
             Ok(both())
         };
-        self.0.readers.read(person.uid, compare).await?
+        self.0.readers.read(principal.uid, compare).await?
     }
 }
 
-fn story(log: &Log, mut filter: Filter) -> Result<Option<RunHistory>, ControlError> {
+fn read_history(log: &Log, mut filter: Filter) -> Result<Option<RunHistory>, ControlError> {
     let Some(first) = log.read(&filter, 1)?.pop() else { return Ok(None) };
     let through = *log.committed().borrow();
     filter.from_seq = first.seq + 1;
-    let Some(mut story) = RunHistory::begin(first, log.last_pruning()?.through_seq) else { return Ok(None) };
+    let Some(mut history) = RunHistory::begin(first, log.last_pruning()?.through_seq) else { return Ok(None) };
     while filter.from_seq <= through {
-        log.page(&mut filter, through)?.into_iter().try_for_each(|event| story.add(event, MAX_MEBIBYTES))?;
+        log.page(&mut filter, through)?.into_iter().try_for_each(|event| history.add(event, MAX_MEBIBYTES))?;
     }
-    Ok(Some(story))
+    Ok(Some(history))
 }

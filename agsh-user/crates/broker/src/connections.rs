@@ -8,12 +8,12 @@ use agsh_base::sync::lock;
 
 /// Counts the connections to the human door's socket.
 #[derive(Clone)]
-pub struct OpenConnections(Arc<Mutex<Door>>);
+pub struct OpenConnections(Arc<Mutex<State>>);
 
-struct Door {
+struct State {
     open: usize,
     last_busy: Instant,
-    is_shut: bool,
+    is_closed: bool,
 }
 
 /// One of them.
@@ -21,31 +21,31 @@ pub struct OpenConnection(OpenConnections);
 
 impl Default for OpenConnections {
     fn default() -> Self {
-        Self(Arc::new(Mutex::new(Door { open: 0, last_busy: Instant::now(), is_shut: false })))
+        Self(Arc::new(Mutex::new(State { open: 0, last_busy: Instant::now(), is_closed: false })))
     }
 }
 
 impl OpenConnections {
     /// Accepts and counts in one step, so that no caller is taken in by services that are about to exit.
     pub fn admit<T>(&self, accept: impl FnOnce() -> Poll<T>) -> Poll<(T, OpenConnection)> {
-        let mut door = lock(&self.0);
-        let accepted = if door.is_shut { Poll::Pending } else { accept() };
-        door.open += usize::from(accepted.is_ready());
+        let mut state = lock(&self.0);
+        let accepted = if state.is_closed { Poll::Pending } else { accept() };
+        state.open += usize::from(accepted.is_ready());
         accepted.map(|accepted| (accepted, OpenConnection(self.clone())))
     }
 
-    pub(crate) fn note_work(&self) {
+    pub(crate) fn reset_idle_timer(&self) {
         lock(&self.0).last_busy = Instant::now();
     }
 
     /// Stops accepting connections, and returns true, if the broker has been idle for `idle_timeout`. It is not idle
     /// while `is_busy` is set or a connection is open.
-    pub(crate) fn shut_if_idle(&self, is_busy: bool, idle_timeout: Duration) -> bool {
-        let mut door = lock(&self.0);
-        if is_busy || door.open > 0 {
-            door.last_busy = Instant::now();
-        } else if door.last_busy.elapsed() >= idle_timeout {
-            door.is_shut = true;
+    pub(crate) fn close_if_idle(&self, is_busy: bool, idle_timeout: Duration) -> bool {
+        let mut state = lock(&self.0);
+        if is_busy || state.open > 0 {
+            state.last_busy = Instant::now();
+        } else if state.last_busy.elapsed() >= idle_timeout {
+            state.is_closed = true;
             return true;
         }
         false
@@ -54,7 +54,7 @@ impl OpenConnections {
 
 impl Drop for OpenConnection {
     fn drop(&mut self) {
-        let mut door = lock(&self.0.0);
-        (door.open, door.last_busy) = (door.open - 1, Instant::now());
+        let mut state = lock(&self.0.0);
+        (state.open, state.last_busy) = (state.open - 1, Instant::now());
     }
 }

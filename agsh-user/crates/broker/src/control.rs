@@ -32,7 +32,7 @@ impl ControlApi {
 }
 
 /// In a task of its own, so that a caller who hangs up cannot leave the log and the kernel at odds.
-pub(crate) async fn to_the_end<T: Send + 'static>(
+pub(crate) async fn run_to_completion<T: Send + 'static>(
     change: impl Future<Output = Result<T, ControlError>> + Send + 'static,
 ) -> Result<T, ControlError> {
     tokio::spawn(change).await.context("cannot finish the change")?

@@ -29,21 +29,21 @@ impl EnforcerClient {
 
     /// Returns once the kernel has the change, and the runs that it touches know of it.
     pub(crate) async fn regrant(&self, run: RunId, change: Change) -> Answer {
-        self.ask(|number| FromBroker::Regrant { number, run, change }, REGRANT_TIMEOUT).await
+        self.request(|number| FromBroker::Regrant { number, run, change }, REGRANT_TIMEOUT).await
     }
 
     /// Waits until all that the kernel has reported so far of `run`, or of all runs, is in the log with the tally.
     /// Returns false if that took too long.
     pub(crate) async fn flush(&self, run: Option<RunId>) -> bool {
-        self.ask(|number| FromBroker::Sync { number, run }, SYNC_TIMEOUT).await.is_ok()
+        self.request(|number| FromBroker::Sync { number, run }, SYNC_TIMEOUT).await.is_ok()
     }
 
-    async fn ask(&self, request: impl FnOnce(u64) -> FromBroker, timeout: Duration) -> Answer {
+    async fn request(&self, message: impl FnOnce(u64) -> FromBroker, timeout: Duration) -> Answer {
         // Random, so that the answer to an earlier broker is not taken for it.
         let number = getrandom::u64().map_err(|error| error.to_string())?;
         let (answer, answered) = oneshot::channel();
-        self.wait_for(number, answer);
-        self.outbox.send(request(number)).map_err(|_| "the enforcer has stopped")?;
+        self.register_waiter(number, answer);
+        self.outbox.send(message(number)).map_err(|_| "the enforcer has stopped")?;
         match tokio::time::timeout(timeout, answered).await {
             Ok(Ok(answer)) => answer,
             _ => Err(format!(
@@ -53,17 +53,17 @@ impl EnforcerClient {
         }
     }
 
-    fn wait_for(&self, number: u64, answer: oneshot::Sender<Answer>) {
+    fn register_waiter(&self, number: u64, answer: oneshot::Sender<Answer>) {
         let mut waiting = lock(&self.waiting);
-        waiting.retain(|_, asker| !asker.is_closed());
+        waiting.retain(|_, waiter| !waiter.is_closed());
         waiting.insert(number, answer);
     }
 
     /// Wakes the callers that wait for these answers, each of which comes with the number of its request.
     pub(crate) fn deliver_answers(&self, answers: Vec<(u64, Answer)>) {
         for (number, answer) in answers {
-            if let Some(asker) = lock(&self.waiting).remove(&number) {
-                let _ = asker.send(answer);
+            if let Some(waiter) = lock(&self.waiting).remove(&number) {
+                let _ = waiter.send(answer);
             }
         }
     }

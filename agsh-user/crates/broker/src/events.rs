@@ -15,55 +15,59 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use crate::control::ControlApi;
 use crate::error::{ControlError, quoted};
-use crate::log_readers::{EventStream, Sink};
+use crate::log_readers::{EventStream, StreamSender};
 use crate::principal::{Principal, Scope};
 
 impl ControlApi {
-    pub async fn tail(&self, person: &Principal, request: TailRequest) -> Result<EventStream<Event>, ControlError> {
-        self.tail_as(person, request, |event| event).await
+    pub async fn tail(&self, principal: &Principal, request: TailRequest) -> Result<EventStream<Event>, ControlError> {
+        self.tail_as(principal, request, |event| event).await
     }
 
     pub async fn tail_ocsf(
         &self,
-        person: &Principal,
+        principal: &Principal,
         request: TailRequest,
     ) -> Result<EventStream<OcsfEvent>, ControlError> {
         let mapper = Arc::new(Mapper::default());
         // A value can always be written.
         let json = move |event: &Event| output::json(&mapper.map(event)).unwrap_or_default();
-        self.tail_as(person, request, move |event| OcsfEvent { seq: event.seq, json: json(&event) }).await
+        self.tail_as(principal, request, move |event| OcsfEvent { seq: event.seq, json: json(&event) }).await
     }
 
     async fn tail_as<T: Send + 'static>(
         &self,
-        person: &Principal,
+        principal: &Principal,
         request: TailRequest,
-        shape: impl Fn(Event) -> T + Clone + Send + Sync + 'static,
+        convert: impl Fn(Event) -> T + Clone + Send + Sync + 'static,
     ) -> Result<EventStream<T>, ControlError> {
         let TailRequest { from_seq, run_id, follow, kinds } = request;
-        let sight = person.sight()?;
-        let filter =
-            Filter { from_seq, run_id: Some(run_id).filter(|id| !id.is_empty()), kinds: known(kinds)?, ..sight };
+        let visible = principal.event_filter()?;
+        let filter = Filter {
+            from_seq,
+            run_id: Some(run_id).filter(|id| !id.is_empty()),
+            kinds: validate_kinds(kinds)?,
+            ..visible
+        };
         self.flush(filter.run_id.as_deref().and_then(RunId::parse)).await;
-        self.stream_events(person, filter, follow, move |event| [Some(shape(event))])
+        self.stream_events(principal, filter, follow, move |event| [Some(convert(event))])
     }
 
-    /// What `tell` makes of the events that pass `filter`. It comes a page at a time, so one write carries many.
+    /// What `to_items` makes of the events that pass `filter`. It comes a page at a time, so one write carries many.
     pub(crate) fn stream_events<T: Send + 'static, const N: usize>(
         &self,
-        person: &Principal,
+        principal: &Principal,
         filter: Filter,
         follow: bool,
-        tell: impl Fn(Event) -> [Option<T>; N] + Clone + Send + Sync + 'static,
+        to_items: impl Fn(Event) -> [Option<T>; N] + Clone + Send + Sync + 'static,
     ) -> Result<EventStream<T>, ControlError> {
-        let (control, uid) = (self.clone(), person.uid);
+        let (control, uid) = (self.clone(), principal.uid);
         let pages =
-            self.start_producing(person, async move |client| control.send_pages(uid, &client, filter, follow).await)?;
+            self.spawn_producer(principal, async move |client| control.send_pages(uid, &client, filter, follow).await)?;
         let items = move |page: Result<Vec<Event>, _>| {
             let (events, error) = page.map_or_else(|error| (Vec::new(), Some(Err(error))), |events| (events, None));
-            futures_util::stream::iter(events.into_iter().flat_map(tell.clone()).flatten().map(Ok).chain(error))
+            futures_util::stream::iter(events.into_iter().flat_map(to_items.clone()).flatten().map(Ok).chain(error))
         };
-        Ok(self.until_lapsed(person, Box::pin(futures_util::StreamExt::flat_map(pages, items))))
+        Ok(self.until_lapsed(principal, Box::pin(futures_util::StreamExt::flat_map(pages, items))))
     }
 
     /// Waits for what the kernel has reported so far, unless that cannot be logged. Without `run`, the enforcer reads
@@ -74,8 +78,8 @@ impl ControlApi {
         }
     }
 
-    pub async fn verify(&self, person: &Principal, request: VerifyRequest) -> Result<VerifyResponse, ControlError> {
-        person.needs(Scope::EventsRead)?;
+    pub async fn verify(&self, principal: &Principal, request: VerifyRequest) -> Result<VerifyResponse, ControlError> {
+        principal.needs(Scope::EventsRead)?;
         let mut hash = [0; 32];
         let is_given = request != VerifyRequest::default();
         if is_given && (request.expected_seq == 0 || hex::decode_to_slice(&request.expected_hash, &mut hash).is_err()) {
@@ -87,43 +91,43 @@ impl ControlApi {
     /// What `produce` sends, for as long as the client reads and the person's token holds.
     pub fn stream<T: Send + 'static, F: Future<Output = Result<(), ControlError>> + Send + 'static>(
         &self,
-        person: &Principal,
-        produce: impl FnOnce(Sink<T>) -> F,
+        principal: &Principal,
+        produce: impl FnOnce(StreamSender<T>) -> F,
     ) -> Result<EventStream<T>, ControlError> {
-        Ok(self.until_lapsed(person, self.start_producing(person, produce)?))
+        Ok(self.until_lapsed(principal, self.spawn_producer(principal, produce)?))
     }
 
     /// Looks at the token before each item, so that what was queued for a slow client is dropped with its rights.
-    fn until_lapsed<T: Send + 'static>(&self, person: &Principal, feed: EventStream<T>) -> EventStream<T> {
-        let (control, person, mut feed) = (self.clone(), person.clone(), Some(feed));
+    fn until_lapsed<T: Send + 'static>(&self, principal: &Principal, stream: EventStream<T>) -> EventStream<T> {
+        let (control, principal, mut stream) = (self.clone(), principal.clone(), Some(stream));
         // A task that has used up its turn would otherwise not hear of a revocation, yet go on through a page.
-        let mut lapsed = Box::pin(tokio::task::unconstrained(async move { control.lapsed(&person).await }));
+        let mut lapsed = Box::pin(tokio::task::unconstrained(async move { control.lapsed(&principal).await }));
         Box::pin(futures_util::stream::poll_fn(move |task| {
-            let Some(items) = &mut feed else { return Poll::Ready(None) };
+            let Some(items) = &mut stream else { return Poll::Ready(None) };
             let item = match lapsed.as_mut().poll(task) {
                 Poll::Ready(why) => Some(Err(why)),
                 Poll::Pending => ready!(items.as_mut().poll_next(task)),
             };
             if !matches!(item, Some(Ok(_))) {
-                feed = None;
+                stream = None;
             }
             Poll::Ready(item)
         }))
     }
 
     /// The work has a task of its own, so it stops with the token even while nobody reads.
-    fn start_producing<T: Send + 'static, F: Future<Output = Result<(), ControlError>> + Send + 'static>(
+    fn spawn_producer<T: Send + 'static, F: Future<Output = Result<(), ControlError>> + Send + 'static>(
         &self,
-        person: &Principal,
-        produce: impl FnOnce(Sink<T>) -> F,
+        principal: &Principal,
+        produce: impl FnOnce(StreamSender<T>) -> F,
     ) -> Result<EventStream<T>, ControlError> {
-        let share = self.0.readers.reserve_stream(person.uid)?;
+        let share = self.0.readers.reserve_stream(principal.uid)?;
         let (client, items) = mpsc::channel(1);
-        let (work, control, person) = (produce(client.clone()), self.clone(), person.clone());
+        let (work, control, principal) = (produce(client.clone()), self.clone(), principal.clone());
         tokio::spawn(async move {
             let result = tokio::select! {
                 biased;
-                why = control.lapsed(&person) => Err(why),
+                why = control.lapsed(&principal) => Err(why),
                 () = client.closed() => Ok(()),
                 result = work => result,
             };
@@ -132,7 +136,7 @@ impl ControlApi {
             }
         });
         Ok(Box::pin(ReceiverStream::new(items).map(move |item| {
-            let _held_by_the_stream = &share;
+            let _held_until_dropped = &share;
             item
         })))
     }
@@ -142,7 +146,7 @@ impl ControlApi {
     async fn send_pages(
         &self,
         uid: u32,
-        client: &Sink<Vec<Event>>,
+        client: &StreamSender<Vec<Event>>,
         filter: Filter,
         follow: bool,
     ) -> Result<(), ControlError> {
@@ -163,7 +167,7 @@ impl ControlApi {
     }
 }
 
-fn known(mut kinds: Vec<String>) -> Result<Vec<String>, ControlError> {
+fn validate_kinds(mut kinds: Vec<String>) -> Result<Vec<String>, ControlError> {
     if let Some(unknown) = kinds.iter().find(|kind| !Kind::NAMES.contains(&kind.as_str())) {
         let (unknown, names) = (quoted(unknown), Kind::NAMES.join(", "));
         return Err(ControlError::Invalid(format!("{unknown} is not a kind of event; the kinds are {names}")));
@@ -176,7 +180,7 @@ fn known(mut kinds: Vec<String>) -> Result<Vec<String>, ControlError> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::log_entry::event_of;
+    use crate::log_entry::user_event;
     use crate::principal::RemotePeer;
     use agsh_api::proto::{IssueTokenRequest, RunEnded};
     use agsh_base::home::Home;
@@ -190,13 +194,13 @@ mod tests {
         let uid = nix::unistd::geteuid().as_raw();
         let owner = Principal { uid, ..Principal::default() };
         let remote_peer = RemotePeer { address: ([127, 0, 0, 1], 1).into(), barred: None };
-        log.append(vec![event_of(uid, Kind::RunEnded(RunEnded::default())); 1000]).await.unwrap();
+        log.append(vec![user_event(uid, Kind::RunEnded(RunEnded::default())); 1000]).await.unwrap();
         for is_revoked in [false, true] {
             let issued = control.issue_token(&owner, IssueTokenRequest::default()).await.unwrap();
             let holder = control.bearer(&remote_peer, &issued.secret).await.unwrap();
             let request = TailRequest { kinds: vec!["run_ended".into()], ..TailRequest::default() };
-            let mut feed = control.tail(&holder, request).await.unwrap().map(|event| event.map(|event| event.seq));
-            assert_eq!(feed.next().await, Some(Ok(1)));
+            let mut stream = control.tail(&holder, request).await.unwrap().map(|event| event.map(|event| event.seq));
+            assert_eq!(stream.next().await, Some(Ok(1)));
             let expected: Vec<_> = if is_revoked {
                 control.revoke_token(&owner, &issued.token.unwrap().id).await.unwrap();
                 let why = "this token is revoked; `agsh identity token` issues one";
@@ -204,7 +208,7 @@ mod tests {
             } else {
                 (2..=1000).map(Ok).collect()
             };
-            assert_eq!(feed.collect::<Vec<_>>().await, expected);
+            assert_eq!(stream.collect::<Vec<_>>().await, expected);
         }
     }
 }

@@ -35,16 +35,16 @@ pub(crate) fn is_about_a_staged_file(run: &Run, record: &Record, name: &[u8]) ->
     let is_unnamed = last.strip_prefix(b"#").is_some_and(|number| number.iter().all(u8::is_ascii_digit))
         && [Action::Open as u8, Action::SetAttributes as u8].contains(&record.action);
     record.flags & (Record::PATH | Record::DENIED) == Record::PATH
-        && is_the_workers(run, record)
+        && is_from_worker(run, record)
         && (is_unnamed || is_temporary_name(last))
 }
 
-fn is_the_workers(run: &Run, record: &Record) -> bool {
+fn is_from_worker(run: &Run, record: &Record) -> bool {
     record.pid == run.record().worker.pid.cast_unsigned()
 }
 
-/// Returns `None` for a record that these programs did not write. In a `hurry`, a path's rule is not looked up.
-pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], hurry: bool) -> Option<Explained> {
+/// Returns `None` for a record that these programs did not write. In a `skip_rules`, a path's rule is not looked up.
+pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool) -> Option<Explained> {
     let action = Action::try_read_from_bytes(&[record.action]).ok()?;
     let cause = Cause::try_read_from_bytes(&[record.cause]).ok()?;
     let process_name = record.process_name.split(|&byte| byte == 0).next().unwrap_or_default();
@@ -55,16 +55,16 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], hurry: bool) -> O
         if action == Action::Exec && !denied && record.need == Rights::MAP { Action::MapExecutable } else { action };
     // When a file verb exchanges a file with a temporary one, new content arrives at its name.
     let is_exchange = action == Action::RenameFrom && !denied && record.need.contains(Rights::WRITE);
-    let action = if is_exchange && is_the_workers(run, record) { Action::RenameTo } else { action };
-    let file = File::of(run, record, action, name);
+    let action = if is_exchange && is_from_worker(run, record) { Action::RenameTo } else { action };
+    let file = FileTarget::of(run, record, action, name);
     // Most events are of this kind.
-    if let Some(file @ File { shown: Some(shown), .. }) = file.as_ref().filter(|_| !denied && !hurry)
-        && let Some((operation, rule)) = run.judge_at(record.time_nanos).cite_grant(&file.aliases, file.need)
+    if let Some(file @ FileTarget { shown: Some(shown), .. }) = file.as_ref().filter(|_| !denied && !skip_rules)
+        && let Some((operation, rule)) = run.evaluator_at(record.time_nanos).cite_grant(&file.aliases, file.need)
     {
         let (operation, action, target) = (operation.into(), name_of(action).into(), text::from_os(shown));
         return Some(Explained::Allowed(KernelAllowed { process: Some(process), operation, action, target, rule }));
     }
-    let (target, decision) = subject(run, record, action, name, file, hurry);
+    let (target, decision) = target_and_decision(run, record, action, name, file, skip_rules);
     let (operation, action_name) =
         (decision.as_ref().map_or_else(|| operation(action, record), |decision| decision.operation), name_of(action));
 
@@ -99,15 +99,15 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], hurry: bool) -> O
 }
 
 /// The target, and what the rules say of it if they have a say.
-fn subject(
+fn target_and_decision(
     run: &Run,
     record: &Record,
     action: Action,
     name: &[u8],
-    file: Option<File>,
-    hurry: bool,
+    file: Option<FileTarget>,
+    skip_rules: bool,
 ) -> (String, Option<Decision>) {
-    let evaluator = run.judge_at(record.time_nanos);
+    let evaluator = run.evaluator_at(record.time_nanos);
     let decided = |decision: Decision| (decision.target.clone(), Some(decision));
     if record.flags & Record::ADDRESS != 0 {
         let request = NetRequest { address: record.address, port: record.port.into(), flags: record.detail };
@@ -116,16 +116,18 @@ fn subject(
     if record.flags & Record::ABSTRACT != 0 {
         return decided(evaluator.decide(&Access::Abstract(name.into())));
     }
-    let Some(File { path, aliases, shown, need }) = file else { return (other_target(action, record.detail), None) };
+    let Some(FileTarget { path, aliases, shown, need }) = file else {
+        return (other_target(action, record.detail), None);
+    };
     match shown {
-        Some(shown) if hurry => (text::from_os(shown), None),
+        Some(shown) if skip_rules => (text::from_os(shown), None),
         Some(shown) => decided(evaluator.decide_file(&shown, &aliases, need, record.flags & Record::DIRECTORY != 0)),
         None => (format!("...{}", text::from_bytes(&path)), None),
     }
 }
 
 /// The file that a record is about.
-struct File {
+struct FileTarget {
     /// Within its file system.
     path: Vec<u8>,
     /// Where the run sees it, and the best known of those places.
@@ -134,7 +136,7 @@ struct File {
     need: Rights,
 }
 
-impl File {
+impl FileTarget {
     fn of(run: &Run, record: &Record, action: Action, name: &[u8]) -> Option<Self> {
         if record.flags & Record::PATH == 0 {
             return None;

@@ -19,7 +19,7 @@ pub enum Holder {
 type Held = Arc<Mutex<HashMap<Holder, usize>>>;
 
 pub struct Quota {
-    each: usize,
+    per_holder: usize,
     total: usize,
     held: Held,
 }
@@ -31,15 +31,16 @@ pub struct Share {
 }
 
 impl Quota {
-    /// At most `each` for a holder and `total` in all. Root is outside the total, so it can always get in to end a run.
-    pub fn new(each: usize, total: usize) -> Self {
-        Self { each, total, held: Held::default() }
+    /// At most `per_holder` for a holder and `total` in all. Root is outside the total, so it can always get in to end
+    /// a run.
+    pub fn new(per_holder: usize, total: usize) -> Self {
+        Self { per_holder, total, held: Held::default() }
     }
 
     pub fn take(&self, holder: Holder) -> Option<Share> {
         let mut held = lock(&self.held);
         let own = held.get(&holder).copied().unwrap_or(0);
-        if own >= self.each || (holder != Holder::User(0) && held.values().sum::<usize>() >= self.total) {
+        if own >= self.per_holder || (holder != Holder::User(0) && held.values().sum::<usize>() >= self.total) {
             return None;
         }
         held.insert(holder, own + 1);
@@ -58,22 +59,22 @@ impl Drop for Share {
 
 /// Lets each key through a number of times a minute.
 pub(crate) struct Throttle<K> {
-    most: u32,
+    per_minute: u32,
     /// When each key's minute began, and its count since.
-    minutes: Mutex<HashMap<K, (Instant, u32)>>,
+    windows: Mutex<HashMap<K, (Instant, u32)>>,
 }
 
 impl<K: Eq + Hash> Throttle<K> {
-    pub(crate) fn new(most: u32) -> Self {
-        Self { most, minutes: Mutex::default() }
+    pub(crate) fn new(per_minute: u32) -> Self {
+        Self { per_minute, windows: Mutex::default() }
     }
 
-    pub(crate) fn admits(&self, key: K, now: Instant) -> bool {
-        let mut minutes = lock(&self.minutes);
-        minutes.retain(|_, (start, _)| now.duration_since(*start) < Duration::from_mins(1));
-        let (_, count) = minutes.entry(key).or_insert((now, 0));
+    pub(crate) fn try_acquire(&self, key: K, now: Instant) -> bool {
+        let mut windows = lock(&self.windows);
+        windows.retain(|_, (start, _)| now.duration_since(*start) < Duration::from_mins(1));
+        let (_, count) = windows.entry(key).or_insert((now, 0));
         *count = count.saturating_add(1);
-        *count <= self.most
+        *count <= self.per_minute
     }
 }
 
@@ -98,7 +99,7 @@ mod tests {
     fn each_key_has_its_own_count_which_starts_again_after_a_minute() {
         let (throttle, start) = (Throttle::new(2), Instant::now());
         let tries = [('a', 0), ('a', 1), ('a', 59), ('b', 59), ('a', 60)];
-        let admitted = tries.map(|(key, second)| throttle.admits(key, start + Duration::from_secs(second)));
-        assert_eq!(admitted, [true, true, false, true, true]);
+        let allowed = tries.map(|(key, second)| throttle.try_acquire(key, start + Duration::from_secs(second)));
+        assert_eq!(allowed, [true, true, false, true, true]);
     }
 }

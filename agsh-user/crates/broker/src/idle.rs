@@ -7,7 +7,7 @@ use crate::connections::OpenConnections;
 use crate::control::ControlApi;
 
 /// How often the reasons to stay are looked at.
-const TICK: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Broker {
     /// Every reason for the services to stay is here, but for the callers at the human door.
@@ -25,12 +25,12 @@ impl Broker {
         }
     }
 
-    /// Finishes once there has been no reason to stay for `patience`. The human door is then shut, and a caller
+    /// Finishes once there has been no reason to stay for `timeout`. The human door is then shut, and a caller
     /// who comes later waits in the socket's queue for the next services.
-    pub(crate) async fn until_unneeded(&self, patience: Option<Duration>) {
-        let Some(patience) = patience else { return std::future::pending().await };
-        while !self.connections.shut_if_idle(self.reason_to_stay().is_some(), patience) {
-            tokio::time::sleep(TICK).await;
+    pub(crate) async fn wait_until_idle(&self, timeout: Option<Duration>) {
+        let Some(timeout) = timeout else { return std::future::pending().await };
+        while !self.connections.close_if_idle(self.reason_to_stay().is_some(), timeout) {
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 }

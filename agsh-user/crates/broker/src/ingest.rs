@@ -23,18 +23,18 @@ use zerocopy::FromBytes as _;
 
 use crate::broker::Broker;
 use crate::explain::{Explained, explain, is_about_a_staged_file};
-use crate::log_entry::Entry;
+use crate::log_entry::LogEntry;
 use crate::restore::History;
 use crate::run::Run;
 use crate::run_setup::new_run;
 use crate::{marks, run_egress};
 
 /// How long one user's events in a batch may hold everyone's up. Ordinary ones take a hundredth of this.
-const EXPLAINING_FOR_A_USER: Duration = Duration::from_secs(3);
+const EXPLAIN_TIME_PER_USER: Duration = Duration::from_secs(3);
 
 /// A batch on its way into the log, with what is to be done once it is there.
 #[derive(Default)]
-pub(crate) struct Pending {
+pub(crate) struct PendingBatch {
     /// `None` if there is nothing to write.
     change: Option<Arc<Change>>,
     started: Vec<Arc<Run>>,
@@ -43,8 +43,8 @@ pub(crate) struct Pending {
     hook_fault: Option<HookFault>,
 }
 
-impl Pending {
-    pub(crate) fn of(broker: &Broker, Entry { events, marks }: Entry) -> Self {
+impl PendingBatch {
+    pub(crate) fn of(broker: &Broker, LogEntry { events, marks }: LogEntry) -> Self {
         let is_empty = events.is_empty() && marks.is_empty();
         Self { change: (!is_empty).then(|| broker.log.change(events, marks)), ..Self::default() }
     }
@@ -60,33 +60,33 @@ impl Pending {
         }
         let Self { started, ended, answers, hook_fault, .. } = std::mem::take(self);
         for run in started {
-            broker.requests.tend(&run);
-            broker.runs.announce_birth(run.record());
+            broker.requests.track_grants(&run);
+            broker.runs.announce_child(run.record());
         }
         for run in ended {
-            broker.triggers.ended.note_end(&run);
+            broker.triggers.ended.record_end(&run);
             broker.runs.remove(run.record().id);
             run.ended.send_replace(true);
             broker.messages.close_mailboxes();
         }
-        broker.note_hook_fault(hook_fault).await;
+        broker.handle_hook_fault(hook_fault).await;
         broker.enforcer.deliver_answers(answers);
         Ok(())
     }
 }
 
 /// Takes note of a batch. The runs in `inherited` started before this broker did, so the log may know of them.
-pub(crate) async fn read(broker: &Arc<Broker>, batch: Batch, inherited: &[RunId]) -> Result<Pending> {
-    let (mut entry, mut started) = (Entry::default(), Vec::new());
+pub(crate) async fn read(broker: &Arc<Broker>, batch: Batch, inherited: &[RunId]) -> Result<PendingBatch> {
+    let (mut entry, mut started) = (LogEntry::default(), Vec::new());
     for record in batch.started {
         let is_inherited = inherited.contains(&record.id);
         started.extend(add_run(broker, record, is_inherited, &mut entry)?);
     }
     set_grants(broker, batch.regranted);
     add_kernel_events(broker, batch.ring, &batch.events, &batch.ahead, &mut entry)?;
-    for (id, tally) in &batch.tallies {
+    for (id, counters) in &batch.tallies {
         let Some(run) = broker.runs.get(*id) else { continue };
-        add_tally(broker, &run, tally, &mut entry)?;
+        add_counters(broker, &run, counters, &mut entry)?;
     }
     let mut ended = Vec::new();
     for &(id, ending) in &batch.ended {
@@ -95,7 +95,13 @@ pub(crate) async fn read(broker: &Arc<Broker>, batch: Batch, inherited: &[RunId]
         add_ending(broker, &run, ending, &mut entry);
         ended.push(run);
     }
-    Ok(Pending { started, ended, answers: batch.answers, hook_fault: batch.hook_fault, ..Pending::of(broker, entry) })
+    Ok(PendingBatch {
+        started,
+        ended,
+        answers: batch.answers,
+        hook_fault: batch.hook_fault,
+        ..PendingBatch::of(broker, entry)
+    })
 }
 
 /// For a batch that has nothing to log.
@@ -113,7 +119,12 @@ fn set_grants(broker: &Broker, regranted: Vec<(RunId, Vec<Grant>)>) {
 }
 
 /// A record that this broker cannot use costs that run its life, and the others nothing.
-fn add_run(broker: &Arc<Broker>, record: RunRecord, is_inherited: bool, entry: &mut Entry) -> Result<Option<Arc<Run>>> {
+fn add_run(
+    broker: &Arc<Broker>,
+    record: RunRecord,
+    is_inherited: bool,
+    entry: &mut LogEntry,
+) -> Result<Option<Arc<Run>>> {
     let id = record.id;
     let (record, killed) = check_agent_claim(broker, record);
     let described = broker.manifests.describe(&record.sealed);
@@ -151,7 +162,7 @@ fn add_run(broker: &Arc<Broker>, record: RunRecord, is_inherited: bool, entry: &
 /// Kills a run that exceeds the bounds of the agent identity that it names, before it starts anything. In that case it
 /// returns the record without the identity, and the event to log.
 fn check_agent_claim(broker: &Broker, record: RunRecord) -> (RunRecord, Option<Kind>) {
-    if !broker.identities.disowns(&record) {
+    if !broker.identities.has_invalid_agent(&record) {
         return (record, None);
     }
     let _ = broker.enforcer.outbox.send(FromBroker::Kill(record.id));
@@ -168,7 +179,7 @@ fn add_kernel_events(
     ring: u64,
     in_order: &[RawEvent],
     ahead: &[RawEvent],
-    entry: &mut Entry,
+    entry: &mut LogEntry,
 ) -> Result<()> {
     let Some(last) = in_order.last() else { return Ok(()) };
     let logged = if mark(broker, marks::RING)? == ring { mark(broker, marks::RING_POSITION)? } else { 0 };
@@ -179,7 +190,7 @@ fn add_kernel_events(
     entry.events.reserve(in_order.len() + ahead.len());
     let mut marked_ahead = BTreeMap::new();
     let mut run: Option<Arc<Run>> = None;
-    let mut explaining: BTreeMap<u32, Duration> = BTreeMap::new();
+    let mut explain_time: BTreeMap<u32, Duration> = BTreeMap::new();
     for raw in in_order.iter().chain(ahead).filter(|raw| raw.position > logged) {
         let Ok((record, name)) = Record::read_from_prefix(&raw.bytes) else { continue };
         let of_record = |run: &RunRecord| run.cgroup_id == Some(record.run);
@@ -195,8 +206,8 @@ fn add_kernel_events(
         if is_about_a_staged_file(run, &record, name) {
             continue;
         }
-        let (spent, clock) = (explaining.entry(run.record().uid).or_default(), Instant::now());
-        let explained = explain(run, &record, name, *spent > EXPLAINING_FOR_A_USER);
+        let (spent, clock) = (explain_time.entry(run.record().uid).or_default(), Instant::now());
+        let explained = explain(run, &record, name, *spent > EXPLAIN_TIME_PER_USER);
         *spent += clock.elapsed();
         let kind = match explained {
             Some(Explained::Allowed(allowed)) => Kind::KernelAllowed(allowed),
@@ -223,7 +234,7 @@ fn add_kernel_events(
     Ok(())
 }
 
-fn add_tally(broker: &Broker, run: &Run, tally: &Counters, entry: &mut Entry) -> Result<()> {
+fn add_counters(broker: &Broker, run: &Run, counters: &Counters, entry: &mut LogEntry) -> Result<()> {
     // A run whose end is in the log has lost its marks, and this is the same batch again.
     if run.is_end_logged.load(Ordering::Relaxed) {
         return Ok(());
@@ -237,9 +248,9 @@ fn add_tally(broker: &Broker, run: &Run, tally: &Counters, entry: &mut Entry) ->
         Ok(growth)
     };
     let (denied, allowed) =
-        (growth(marks::LOST_DENIED, tally.lost_denied)?, growth(marks::LOST_ALLOWED, tally.lost_allowed)?);
+        (growth(marks::LOST_DENIED, counters.lost_denied)?, growth(marks::LOST_ALLOWED, counters.lost_allowed)?);
     let mut hit = Vec::new();
-    for (&limit, &total) in &tally.limits {
+    for (&limit, &total) in &counters.limits {
         if growth(limit.name(), total)? > 0 {
             hit.push(limit);
         }
@@ -252,18 +263,21 @@ fn add_tally(broker: &Broker, run: &Run, tally: &Counters, entry: &mut Entry) ->
     Ok(())
 }
 
-fn add_ending(broker: &Broker, run: &Run, ending: Ending, entry: &mut Entry) {
+fn add_ending(broker: &Broker, run: &Run, ending: Ending, entry: &mut LogEntry) {
     entry.marks.push((marks::of_run(run.record().id, ""), None));
     if run.is_end_logged.swap(true, Ordering::Relaxed) {
         return;
     }
     if let Some(parent) = broker.runs.parent_of(run.record()) {
-        for ((name, bygone), spent) in
-            marks::BYGONE.into_iter().zip(&parent.bygone).zip(run.budgets().map(Budget::spent))
+        for ((name, spent_by_ended_children), spent) in marks::SPENT_BY_ENDED_CHILDREN
+            .into_iter()
+            .zip(&parent.spent_by_ended_children)
+            .zip(run.budgets().map(Budget::spent))
         {
             // A model's server says what was spent, and the log keeps a signed number.
-            let total = bygone.load(Ordering::Relaxed).saturating_add(spent).min(i64::MAX.cast_unsigned());
-            bygone.store(total, Ordering::Relaxed);
+            let total =
+                spent_by_ended_children.load(Ordering::Relaxed).saturating_add(spent).min(i64::MAX.cast_unsigned());
+            spent_by_ended_children.store(total, Ordering::Relaxed);
             entry.marks.push((marks::of_run(parent.record().id, name), Some(total)));
         }
     }

@@ -10,20 +10,21 @@ use agsh_ipc::ending::Reason;
 use agsh_ipc::run::RunId;
 use agsh_sys::clock;
 
-use crate::log_entry::{Entry, event_of};
+use crate::log_entry::{LogEntry, user_event};
 use crate::marks;
-use crate::requests::history::left_open;
+use crate::requests::history::close_open_requests;
 use crate::restore::History;
 
 /// The start, whether the last stop was clean, and the ends of the runs that are open in the log and not `live`.
-pub(crate) fn start(log: &Log, live: &[RunId]) -> Result<Entry, Error> {
+pub(crate) fn start(log: &Log, live: &[RunId]) -> Result<LogEntry, Error> {
     let this_boot = clock::boot_id().cast_unsigned();
     let started = Kind::ServiceStarted(proto::ServiceStarted { version: env!("CARGO_PKG_VERSION").into() });
-    let mut entry = Entry { events: vec![event_of(0, started)], marks: vec![(marks::RUNNING.into(), Some(this_boot))] };
+    let mut entry =
+        LogEntry { events: vec![user_event(0, started)], marks: vec![(marks::RUNNING.into(), Some(this_boot))] };
     if let boot @ 1.. = log.mark(marks::RUNNING)? {
         let stop = UncleanStop { last_seq: *log.committed().borrow(), rebooted: boot != this_boot };
         tracing::warn!("{}", render::unclean_stop(&stop));
-        entry.events.push(event_of(0, Kind::UncleanStop(stop)));
+        entry.events.push(user_event(0, Kind::UncleanStop(stop)));
     }
     let live: BTreeSet<_> = live.iter().map(ToString::to_string).collect();
     let of_runs = log.marks(marks::RUNS)?;
@@ -48,7 +49,8 @@ fn close(history: &History) -> Vec<Event> {
         return Vec::new();
     };
     let blank = Event { run_id, uid, enforcement, scope, ..Event::default() };
-    let requests = left_open(history.requests()).map(|it| Kind::RequestChanged(RequestChanged { request: Some(it) }));
+    let requests = close_open_requests(history.requests())
+        .map(|request| Kind::RequestChanged(RequestChanged { request: Some(request) }));
     let ended = Kind::RunEnded(RunEnded { reason: Reason::Unknown.name().into(), exit_code: None });
     let kinds = history.interruptions().chain(requests).chain([ended]);
     kinds.map(|kind| Event { kind: Some(kind), ..blank.clone() }).collect()

@@ -6,12 +6,12 @@ use agsh_audit::Mark;
 
 /// What is logged in one transaction.
 #[derive(Default)]
-pub(crate) struct Entry {
+pub(crate) struct LogEntry {
     pub events: Vec<Event>,
     pub marks: Vec<Mark>,
 }
 
 /// An event that concerns a user and no run.
-pub(crate) fn event_of(uid: u32, kind: Kind) -> Event {
+pub(crate) fn user_event(uid: u32, kind: Kind) -> Event {
     Event { uid, kind: Some(kind), ..Event::default() }
 }

@@ -16,31 +16,31 @@ use crate::fairness::{Holder, Quota, Share};
 
 /// A stream whose client has stopped reading holds three pages of events and its connection's send buffer.
 pub const STREAMS_PER_USER: usize = 64;
-const STREAMS: usize = 256;
+const MAX_STREAMS: usize = 256;
 /// Reads of the log at one time. Each takes a thread and a connection to the database.
-const READS: usize = 4;
+const MAX_CONCURRENT_READS: usize = 4;
 
 pub type EventStream<T> = Pin<Box<dyn Stream<Item = Result<T, ControlError>> + Send>>;
-pub(crate) type Sink<T> = mpsc::Sender<Result<T, ControlError>>;
+pub(crate) type StreamSender<T> = mpsc::Sender<Result<T, ControlError>>;
 
 pub(crate) struct LogReaders {
     log: Log,
     streams: Quota,
     reads: Arc<Semaphore>,
     /// A user waits for a read of their own before joining the queue, so that none can hold up the others.
-    own_turns: Mutex<BTreeMap<u32, Arc<Semaphore>>>,
+    user_permits: Mutex<BTreeMap<u32, Arc<Semaphore>>>,
     /// A check reads the whole log and anyone may ask for one, so they take turns.
-    checks: Arc<Semaphore>,
+    verifications: Arc<Semaphore>,
 }
 
 impl LogReaders {
     pub(crate) fn new(log: &Log) -> Self {
         Self {
             log: log.clone(),
-            streams: Quota::new(STREAMS_PER_USER, STREAMS),
-            own_turns: Mutex::default(),
-            reads: Semaphore::new(READS).into(),
-            checks: Semaphore::new(1).into(),
+            streams: Quota::new(STREAMS_PER_USER, MAX_STREAMS),
+            user_permits: Mutex::default(),
+            reads: Semaphore::new(MAX_CONCURRENT_READS).into(),
+            verifications: Semaphore::new(1).into(),
         }
     }
 
@@ -48,7 +48,7 @@ impl LogReaders {
     pub(crate) fn reserve_stream(&self, uid: u32) -> Result<Share, ControlError> {
         self.streams.take(Holder::User(uid)).ok_or_else(|| {
             ControlError::Exhausted(format!(
-                "too many streams are open: the limit is {STREAMS_PER_USER} for a user and {STREAMS} in all"
+                "too many streams are open: the limit is {STREAMS_PER_USER} for a user and {MAX_STREAMS} in all"
             ))
         })
     }
@@ -60,10 +60,11 @@ impl LogReaders {
         work: impl FnOnce(&Log) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, ControlError> {
         let log = self.log.clone();
-        let own = Arc::clone(lock(&self.own_turns).entry(uid).or_insert_with(|| Semaphore::new(1).into()));
-        let own_turn = own.acquire_owned().await.context("cannot wait for the log")?;
-        in_turn(&self.reads, move || {
-            let _own_turn = own_turn;
+        let user_semaphore =
+            Arc::clone(lock(&self.user_permits).entry(uid).or_insert_with(|| Semaphore::new(1).into()));
+        let user_permit = user_semaphore.acquire_owned().await.context("cannot wait for the log")?;
+        run_blocking(&self.reads, move || {
+            let _user_permit = user_permit;
             work(&log)
         })
         .await
@@ -72,19 +73,19 @@ impl LogReaders {
     /// Verifies the log's hash chain and, if `expected` is given, that the event with that number has that hash.
     pub(crate) async fn verify(&self, expected: Option<(u64, [u8; 32])>) -> Result<VerifyResponse, ControlError> {
         let log = self.log.clone();
-        in_turn(&self.checks, move || log.verify(expected)).await
+        run_blocking(&self.verifications, move || log.verify(expected)).await
     }
 }
 
-/// Does blocking work on the log once `turns` has room. The turn lasts as long as the work, even if the
+/// Does blocking work on the log once `semaphore` has room. The turn lasts as long as the work, even if the
 /// caller gives up first.
-async fn in_turn<T: Send + 'static>(
-    turns: &Arc<Semaphore>,
+async fn run_blocking<T: Send + 'static>(
+    semaphore: &Arc<Semaphore>,
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, ControlError> {
-    let turn = turns.clone().acquire_owned().await.context("cannot wait for the log")?;
+    let permit = semaphore.clone().acquire_owned().await.context("cannot wait for the log")?;
     let task = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
+        let _guard = permit;
         work()
     });
     Ok(task.await.context("cannot read the log")??)

@@ -5,7 +5,7 @@ use agsh_audit::{Error, Filter, Log};
 
 /// Calls `visit` on each readable event that passes `filter`, up to number `through`, until it returns false. Returns
 /// the numbers of the damaged events that were skipped.
-pub(crate) fn each_event(
+pub(crate) fn for_each_event(
     log: &Log,
     mut filter: Filter,
     through: u64,

@@ -11,16 +11,16 @@ use agsh_audit::Error;
 use agsh_sys::memory;
 
 use crate::broker::Broker;
-use crate::log_entry::event_of;
+use crate::log_entry::user_event;
 use crate::retention::Pruner;
 use crate::summary::{CHECKPOINT_EVENTS, Summary};
 
-const TICK: Duration = Duration::from_secs(1);
+const INTERVAL: Duration = Duration::from_secs(1);
 /// How often free memory goes back to the kernel.
 const TICKS_BETWEEN_TRIMS: u64 = 3;
 
 /// Returns when a log that could only be read has room again. The next broker opens it for writing.
-pub(crate) async fn keep(broker: Arc<Broker>, mut pruner: Pruner) {
+pub(crate) async fn run(broker: Arc<Broker>, mut pruner: Pruner) {
     let (log, mut has_warned, mut last_error) = (&broker.log, false, String::new());
     for tick in 1.. {
         if log.is_unwritable() {
@@ -43,7 +43,7 @@ pub(crate) async fn keep(broker: Arc<Broker>, mut pruner: Pruner) {
             log.release_memory();
             memory::trim_heap();
         }
-        tokio::time::sleep(TICK).await;
+        tokio::time::sleep(INTERVAL).await;
     }
 }
 
@@ -55,7 +55,7 @@ async fn watch_disk(broker: &Broker, has_warned: bool) -> bool {
     }
     tracing::warn!("{}", render::disk_low(space.free_bytes));
     let low = DiskLow { free_bytes: space.free_bytes, total_bytes: space.total_bytes };
-    let _ = broker.log.append_eventually(event_of(0, Kind::DiskLow(low))).await;
+    let _ = broker.log.append_eventually(user_event(0, Kind::DiskLow(low))).await;
     true
 }
 

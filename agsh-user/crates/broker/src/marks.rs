@@ -17,7 +17,7 @@ pub(crate) const OPEN: &str = "open";
 /// A run's: how far its events in the ring are logged, where that is ahead of [`RING_POSITION`].
 pub(crate) const AHEAD: &str = "ahead";
 /// A run's: what its descendants that have ended spent.
-pub(crate) const BYGONE: [&str; 2] = ["bygone_calls", "bygone_tokens"];
+pub(crate) const SPENT_BY_ENDED_CHILDREN: [&str; 2] = ["bygone_calls", "bygone_tokens"];
 pub(crate) const LOST_DENIED: &str = "lost_denied";
 pub(crate) const LOST_ALLOWED: &str = "lost_allowed";
 /// What the marks of a run's checkpoint start with.

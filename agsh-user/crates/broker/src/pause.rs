@@ -10,9 +10,9 @@ use agsh_ipc::run::Tier;
 use agsh_verbs::Failure;
 
 use crate::broker::Broker;
-use crate::control::{ControlApi, to_the_end};
+use crate::control::{ControlApi, run_to_completion};
 use crate::error::ControlError;
-use crate::log_entry::event_of;
+use crate::log_entry::user_event;
 use crate::principal::Principal;
 use crate::run::Run;
 
@@ -23,15 +23,21 @@ fn event(run: &Run, paused: bool, by: &str) -> Event {
 
 impl ControlApi {
     /// Pauses or resumes a run with its descendants, and returns once that has taken hold.
-    pub async fn set_paused(&self, person: &Principal, run_id: &str, paused: bool) -> Result<proto::Run, ControlError> {
-        let (broker, run, by) = (Arc::clone(&self.0), self.controlled(person, run_id)?, person.name.clone());
-        to_the_end(async move { broker.set_paused(&run, paused, &by).await.map(|()| run.describe()) }).await
+    pub async fn set_paused(
+        &self,
+        principal: &Principal,
+        run_id: &str,
+        paused: bool,
+    ) -> Result<proto::Run, ControlError> {
+        let (broker, run, by) =
+            (Arc::clone(&self.0), self.controllable_run(principal, run_id)?, principal.name.clone());
+        run_to_completion(async move { broker.set_paused(&run, paused, &by).await.map(|()| run.describe()) }).await
     }
 }
 
 impl Broker {
     async fn set_paused(&self, run: &Arc<Run>, paused: bool, by: &str) -> Result<(), ControlError> {
-        let turn = self.pausing.lock().await;
+        let guard = self.pause_lock.lock().await;
         if !paused && self.has_paused_parent(run) {
             return Err(ControlError::Conflict("this run's parent is paused; resume that".into()));
         }
@@ -41,36 +47,37 @@ impl Broker {
         {
             return Err(ControlError::Conflict(format!("agsh keeps its runs frozen, since {reason}")));
         }
-        let family: Vec<_> = self.runs.family(run).into_iter().filter(|run| *run.paused.borrow() != paused).collect();
+        let family: Vec<_> =
+            self.runs.with_descendants(run).into_iter().filter(|run| *run.paused.borrow() != paused).collect();
         if !family.is_empty() {
             self.log.append(family.iter().map(|run| event(run, paused, by)).collect()).await?;
         }
         for run in family {
-            self.hold(&run, paused);
+            self.apply_pause(&run, paused);
         }
         // A child that was being started meanwhile was not in the family yet, and found its parent as it was before.
-        let late = self.runs.family(run).into_iter().filter(|run| paused && !*run.paused.borrow());
-        let late: Vec<_> = late.inspect(|run| self.hold(run, true)).map(|run| event(&run, true, by)).collect();
+        let late = self.runs.with_descendants(run).into_iter().filter(|run| paused && !*run.paused.borrow());
+        let late: Vec<_> = late.inspect(|run| self.apply_pause(run, true)).map(|run| event(&run, true, by)).collect();
         if !late.is_empty() {
             self.log.append(late).await?;
         }
-        drop(turn);
+        drop(guard);
         self.enforcer.flush(Some(run.record().id)).await;
         Ok(())
     }
 
     /// Logs a new fault, and pauses each run that the hooks hold. The enforcer has already frozen them all at once, and
     /// this keeps them so after the fault has passed.
-    pub(crate) async fn note_hook_fault(&self, fault: Option<HookFault>) {
+    pub(crate) async fn handle_hook_fault(&self, fault: Option<HookFault>) {
         *lock(&self.hook_fault) = fault.as_ref().map(|fault| fault.reason.clone());
         let Some(HookFault { reason, is_new: true }) = fault else { return };
-        let _turn = self.pausing.lock().await;
+        let _guard = self.pause_lock.lock().await;
         let mut runs = self.runs.live();
         runs.retain(|run| run.record().tier == Tier::Bpf && !*run.paused.borrow());
         let by = format!("agsh, since {reason}");
-        let mut events = vec![event_of(0, Kind::HooksUnreliable(proto::HooksUnreliable { reason }))];
+        let mut events = vec![user_event(0, Kind::HooksUnreliable(proto::HooksUnreliable { reason }))];
         for run in runs {
-            self.hold(&run, true);
+            self.apply_pause(&run, true);
             events.push(event(&run, true, &by));
         }
         self.log.append_with_retry(events, Vec::new()).await;
@@ -80,7 +87,7 @@ impl Broker {
         self.runs.parent_of(run.record()).is_some_and(|parent| *parent.paused.borrow())
     }
 
-    fn hold(&self, run: &Run, paused: bool) {
+    fn apply_pause(&self, run: &Run, paused: bool) {
         run.paused.send_replace(paused);
         let _ = self.enforcer.outbox.send(FromBroker::Pause { run: run.record().id, paused });
     }
@@ -89,11 +96,11 @@ impl Broker {
     /// being started when its parent was paused is paused too, and gives the event that says so.
     pub(crate) fn restore_pause(&self, run: &Run, was_paused: Option<bool>) -> Option<Event> {
         if was_paused != Some(true) && self.has_paused_parent(run) {
-            self.hold(run, true);
+            self.apply_pause(run, true);
             return Some(event(run, true, "agsh, since its parent is paused"));
         }
         if let Some(paused) = was_paused {
-            self.hold(run, paused);
+            self.apply_pause(run, paused);
         }
         None
     }
@@ -101,7 +108,7 @@ impl Broker {
 
 impl Run {
     /// Holds a call for as long as the run is paused. One that never gets past this was never made.
-    pub(crate) async fn unpaused(&self, cancelled: impl Future<Output = ()>) -> Result<(), Failure> {
+    pub(crate) async fn wait_until_resumed(&self, cancelled: impl Future<Output = ()>) -> Result<(), Failure> {
         let (mut paused, mut ended) = (self.paused.subscribe(), self.ended.subscribe());
         tokio::select! {
             biased;

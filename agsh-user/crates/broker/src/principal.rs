@@ -27,12 +27,12 @@ pub struct Principal {
     /// Whether they may decide requests, and see other users'.
     pub approves: bool,
     /// What limits them, unless the kernel says who they are.
-    pub token: Option<Pass>,
+    pub token: Option<TokenInfo>,
 }
 
 /// The token that a person came in with.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pass {
+pub struct TokenInfo {
     pub id: String,
     pub scopes: Vec<Scope>,
     /// When the token ends or, if that is sooner, the login.
@@ -99,18 +99,18 @@ impl Principal {
     }
 
     /// The holder of a token of `uid`, in the groups that the user has now and not those that they had then.
-    pub(crate) fn holding(pass: Pass, uid: u32, name: String) -> Self {
+    pub(crate) fn with_token(token_info: TokenInfo, uid: u32, name: String) -> Self {
         let groups = User::from_uid(uid.into()).ok().flatten().and_then(|user| {
             let name = CString::new(user.name).ok()?;
             getgrouplist(&name, user.gid).ok()
         });
         let groups: Vec<_> = groups.into_iter().flatten().map(Gid::as_raw).collect();
-        Self { token: Some(pass), ..Self::new(uid, name, &groups) }
+        Self { token: Some(token_info), ..Self::new(uid, name, &groups) }
     }
 
     pub fn needs(&self, scope: Scope) -> Result<(), ControlError> {
         match &self.token {
-            Some(pass) if !pass.scopes.contains(&scope) => Err(ControlError::Denied(format!(
+            Some(token_info) if !token_info.scopes.contains(&scope) => Err(ControlError::Denied(format!(
                 "this token lacks the scope {0}; `agsh identity token --scope {0}` issues one that has it",
                 scope.name()
             ))),
@@ -124,7 +124,7 @@ impl Principal {
     }
 
     /// Whom a request is for: the caller if `name` is empty, and otherwise a user whom only root may choose.
-    pub(crate) fn user_named(&self, name: &str) -> Result<u32, ControlError> {
+    pub(crate) fn target_uid(&self, name: &str) -> Result<u32, ControlError> {
         match if name.is_empty() { self.uid } else { uid_of(name)? } {
             uid if uid == self.uid || self.uid == 0 => Ok(uid),
             _ => Err(ControlError::Denied("only root can act for another user".into())),
@@ -132,7 +132,7 @@ impl Principal {
     }
 
     /// The events that they may read.
-    pub(crate) fn sight(&self) -> Result<Filter, ControlError> {
+    pub(crate) fn event_filter(&self) -> Result<Filter, ControlError> {
         self.needs(Scope::EventsRead)?;
         Ok(Filter { uid: (!self.reads_all).then_some(self.uid), ..Filter::default() })
     }
@@ -141,7 +141,7 @@ impl Principal {
         self.approves || self.reads_all || self.uid == uid
     }
 
-    pub(crate) fn decides(&self) -> Result<(), ControlError> {
+    pub(crate) fn require_approver(&self) -> Result<(), ControlError> {
         self.needs(Scope::RequestsDecide)?;
         self.approves
             .then_some(())

@@ -71,7 +71,7 @@ impl History {
     pub(crate) fn interruptions(&self) -> impl Iterator<Item = Kind> {
         self.kinds().filter_map(|kind| match kind {
             Kind::CallStarted(call) => {
-                Some(Kind::CallEnded(CallEnded { error: INTERRUPTED.into(), ..call::ending(call) }))
+                Some(Kind::CallEnded(CallEnded { error: INTERRUPTED.into(), ..call::call_ended_from(call) }))
             }
             Kind::HttpRequest(request) => Some(Kind::HttpResponse(HttpResponse {
                 request_id: request.request_id.clone(),
@@ -119,9 +119,11 @@ impl Broker {
 
         let mark = |name| self.log.mark(&marks::of_run(run.record().id, name));
         run.logged_ahead.store(mark(marks::AHEAD)?, Ordering::Relaxed);
-        for ((name, bygone), budget) in marks::BYGONE.into_iter().zip(&run.bygone).zip(run.budgets()) {
+        for ((name, spent_by_ended_children), budget) in
+            marks::SPENT_BY_ENDED_CHILDREN.into_iter().zip(&run.spent_by_ended_children).zip(run.budgets())
+        {
             let spent = mark(name)?;
-            bygone.store(spent, Ordering::Relaxed);
+            spent_by_ended_children.store(spent, Ordering::Relaxed);
             budget.restore(spent);
         }
         if let Some(damage) = &history.damage {

@@ -23,7 +23,7 @@ use crate::usage_source::UsageSource;
 
 pub(crate) struct Run {
     pub context: Arc<Context>,
-    pub gauge: UsageSource,
+    pub usage: UsageSource,
     pub mounts: Mounts,
     pub manifest_sha256: String,
     /// As in [`ManifestInfo`]. Standing approvals are kept under it.
@@ -34,12 +34,12 @@ pub(crate) struct Run {
     pub paused: watch::Sender<bool>,
     pub requests: RunRequests,
     /// The rules of its manifest, with no grant.
-    pub first_judge: Arc<Evaluator>,
+    pub base_evaluator: Arc<Evaluator>,
     /// Its latest children, each with the call that started it.
-    pub births: watch::Sender<VecDeque<(u64, RunId)>>,
+    pub started_children: watch::Sender<VecDeque<(u64, RunId)>>,
     pub tokens: Arc<Budget>,
     /// What descendants who have ended spent of each of [`Self::budgets`].
-    pub bygone: [AtomicU64; 2],
+    pub spent_by_ended_children: [AtomicU64; 2],
     pub last_call_id: AtomicU64,
     pub events_since_checkpoint: AtomicU64,
     /// Set before `ended`, once its end is on the way to the log or is found there.
@@ -50,7 +50,7 @@ pub(crate) struct Run {
     pub damage: OnceLock<String>,
     pub connections: Arc<Semaphore>,
     /// One for each call that is under way.
-    pub slots: Semaphore,
+    pub call_slots: Semaphore,
     pub request_bytes: Semaphore,
 }
 
@@ -68,13 +68,13 @@ impl Run {
         self.last_call_id.fetch_add(1, Ordering::Relaxed) + 1
     }
 
-    pub(crate) fn admit_connection(&self) -> Result<OwnedSemaphorePermit, String> {
+    pub(crate) fn try_accept_connection(&self) -> Result<OwnedSemaphorePermit, String> {
         Arc::clone(&self.connections).try_acquire_owned().map_err(|_| BUSY.into())
     }
 
     /// Waits until the run's open requests, with one more of `len` bytes, are together no larger than one
     /// message may be. That bounds the broker's memory for each run.
-    pub(crate) async fn room_for(&self, len: u32) -> Option<SemaphorePermit<'_>> {
+    pub(crate) async fn reserve_request_bytes(&self, len: u32) -> Option<SemaphorePermit<'_>> {
         self.request_bytes.acquire_many(len).await.ok()
     }
 

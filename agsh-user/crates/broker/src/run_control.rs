@@ -16,7 +16,7 @@ use crate::principal::{Principal, Scope};
 use crate::run::Run;
 
 /// How far back a list of runs goes. The log has the rest.
-const LATEST_RUNS: usize = 200;
+const MAX_LISTED_RUNS: usize = 200;
 /// A process that is stuck in the kernel can outlast any signal.
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often a run that was killed is looked for while its end cannot be logged.
@@ -24,14 +24,19 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 impl ControlApi {
     /// The person's live runs or, with `all`, the latest whose events they may read. The oldest comes first.
-    pub async fn runs(&self, person: &Principal, all: bool) -> Result<Vec<proto::Run>, ControlError> {
-        person.needs(Scope::RunsRead)?;
-        let is_seen = |run: &RunRecord| person.controls(run) || (all && person.reads_all);
-        let live = self.0.runs.live().into_iter().filter(|run| is_seen(run.record()) && !self.has_ended_unlogged(run));
+    pub async fn runs(&self, principal: &Principal, all: bool) -> Result<Vec<proto::Run>, ControlError> {
+        principal.needs(Scope::RunsRead)?;
+        let is_visible = |run: &RunRecord| principal.controls(run) || (all && principal.reads_all);
+        let live =
+            self.0.runs.live().into_iter().filter(|run| is_visible(run.record()) && !self.has_ended_unlogged(run));
         let mut runs: BTreeMap<_, _> = live.map(|run| (run.record().id.to_string(), run.describe())).collect();
         if all {
-            let sight = person.sight()?;
-            runs = self.0.readers.read(person.uid, move |log| add_latest(log, sight, &mut runs).map(|()| runs)).await?;
+            let visible = principal.event_filter()?;
+            runs = self
+                .0
+                .readers
+                .read(principal.uid, move |log| add_latest(log, visible, &mut runs).map(|()| runs))
+                .await?;
         }
         let mut runs: Vec<_> = runs.into_values().collect();
         runs.sort_by_key(|run| run.started_unix_nano);
@@ -39,11 +44,11 @@ impl ControlApi {
     }
 
     /// Ends a run, and returns once the end is in the log or, if that cannot be written, once the run is gone.
-    pub async fn kill(&self, person: &Principal, run_id: &str) -> Result<(), ControlError> {
-        self.end(&*self.controlled(person, run_id)?, &person.name).await
+    pub async fn kill(&self, principal: &Principal, run_id: &str) -> Result<(), ControlError> {
+        self.kill_run(&*self.controllable_run(principal, run_id)?, &principal.name).await
     }
 
-    pub(crate) async fn end(&self, run: &Run, by: &str) -> Result<(), ControlError> {
+    pub(crate) async fn kill_run(&self, run: &Run, by: &str) -> Result<(), ControlError> {
         let id = run.record().id;
         // The order is queued for the log first, but a log that cannot be written must not keep a run alive.
         let logged = self.0.log.append_eventually(run.event(Kind::RunKilled(Intervention { by: by.into() })));
@@ -54,8 +59,8 @@ impl ControlApi {
                 && !self.has_ended_unlogged(run)
             {}
         };
-        let late = |_| ControlError::Unavailable(format!("run {id} was killed, but has not ended yet"));
-        tokio::time::timeout(KILL_TIMEOUT, wait).await.map_err(late)
+        let timed_out = |_| ControlError::Unavailable(format!("run {id} was killed, but has not ended yet"));
+        tokio::time::timeout(KILL_TIMEOUT, wait).await.map_err(timed_out)
     }
 
     /// While the log cannot be written, the enforcer's news of runs that have ended has to wait.
@@ -63,19 +68,19 @@ impl ControlApi {
         self.0.log.is_unwritable() && run.record().worker.has_ended()
     }
 
-    /// A live run that `person` may step in on.
-    pub(crate) fn controlled(&self, person: &Principal, run_id: &str) -> Result<Arc<Run>, ControlError> {
-        person.needs(Scope::RunsControl)?;
-        let run = RunId::parse(run_id).and_then(|id| self.0.runs.find(|run| run.id == id && person.controls(run)));
+    /// A live run that `principal` may step in on.
+    pub(crate) fn controllable_run(&self, principal: &Principal, run_id: &str) -> Result<Arc<Run>, ControlError> {
+        principal.needs(Scope::RunsControl)?;
+        let run = RunId::parse(run_id).and_then(|id| self.0.runs.find(|run| run.id == id && principal.controls(run)));
         run.ok_or_else(|| ControlError::NotFound(format!("you have no live run {}", quoted(run_id))))
     }
 }
 
-fn add_latest(log: &Log, sight: Filter, runs: &mut BTreeMap<String, proto::Run>) -> Result<(), Error> {
+fn add_latest(log: &Log, visible: Filter, runs: &mut BTreeMap<String, proto::Run>) -> Result<(), Error> {
     let mut latest = Vec::new();
-    log.backwards(&Filter { kinds: vec!["run_started".into()], ..sight }, u64::MAX, |event| {
-        latest.extend(as_started(event));
-        latest.len() < LATEST_RUNS
+    log.backwards(&Filter { kinds: vec!["run_started".into()], ..visible }, u64::MAX, |event| {
+        latest.extend(run_from_start_event(event));
+        latest.len() < MAX_LISTED_RUNS
     })?;
     for run in latest {
         if !runs.contains_key(&run.run_id) {
@@ -86,7 +91,7 @@ fn add_latest(log: &Log, sight: Filter, runs: &mut BTreeMap<String, proto::Run>)
 }
 
 /// A run as its first event tells of it.
-pub(crate) fn as_started(event: Event) -> Option<proto::Run> {
+pub(crate) fn run_from_start_event(event: Event) -> Option<proto::Run> {
     let Event { run_id, uid, enforcement, scope, time_unix_nano, kind: Some(Kind::RunStarted(run)), .. } = event else {
         return None;
     };

@@ -24,7 +24,7 @@ use crate::broker::Broker;
 use crate::enforcer_client::EnforcerClient;
 use crate::run::Run;
 
-struct Link {
+struct EgressOwner {
     run: Weak<Run>,
     log: Log,
     enforcer: Arc<EnforcerClient>,
@@ -33,8 +33,8 @@ struct Link {
 
 pub(crate) fn open(broker: &Broker, record: &RunRecord, run: Weak<Run>) -> Arc<RunEgress> {
     let worker_socket = record.id.worker_socket(&broker.home);
-    let link = Link { run, log: broker.log.clone(), enforcer: Arc::clone(&broker.enforcer), worker_socket };
-    Arc::new(RunEgress::open(Arc::clone(&broker.egress), record, Box::new(link)))
+    let owner = EgressOwner { run, log: broker.log.clone(), enforcer: Arc::clone(&broker.enforcer), worker_socket };
+    Arc::new(RunEgress::open(Arc::clone(&broker.egress), record, Box::new(owner)))
 }
 
 /// Borrows the gateway's sockets from the worker, which answers once the run has begun.
@@ -42,12 +42,13 @@ pub(crate) fn serve(broker: &Broker, run: &Run) {
     if run.record().gateway.is_none() {
         return;
     }
-    let (run_egress, desk) =
+    let (run_egress, gateway_socket) =
         (Arc::clone(&run.context.services.run_egress), run.record().id.gateway_socket(&broker.home));
-    let mut knows_all = broker.knows_all.subscribe();
+    let mut runs_restored = broker.runs_restored.subscribe();
     tokio::spawn(async move {
-        drop(knows_all.wait_for(|&knows| knows).await);
-        let borrow = async { async_wire::receive_with_async::<()>(&mut UnixStream::connect(desk).await?).await };
+        drop(runs_restored.wait_for(|&restored| restored).await);
+        let borrow =
+            async { async_wire::receive_with_async::<()>(&mut UnixStream::connect(gateway_socket).await?).await };
         // If the worker does not answer, the run is over.
         if let Ok(Err(error)) = borrow.await.map(|((), sockets)| run_egress.serve(sockets)) {
             tracing::error!("{error}");
@@ -56,7 +57,7 @@ pub(crate) fn serve(broker: &Broker, run: &Run) {
 }
 
 #[tonic::async_trait]
-impl Owner for Link {
+impl Owner for EgressOwner {
     fn evaluator(&self) -> Option<Arc<Evaluator>> {
         Some(self.run.upgrade()?.context.evaluator())
     }
@@ -83,9 +84,9 @@ impl Owner for Link {
         logged.map_err(Error::wrap)
     }
 
-    fn denial(&self, action: &str, decision: Decision, tell: bool) -> Denial {
+    fn denial(&self, action: &str, decision: Decision, report: bool) -> Denial {
         let refusal = Refusal::by_rule(action, decision);
-        if let Some(run) = self.run.upgrade().filter(|_| tell) {
+        if let Some(run) = self.run.upgrade().filter(|_| report) {
             let denied = Observation::Denied { origin: ANY_ORIGIN, refusal: refusal.clone(), recoverable: false };
             run.context.observe(clock::since_boot(), denied);
         }
@@ -105,12 +106,12 @@ impl Owner for Link {
     }
 
     async fn connect(&self, addresses: Vec<SocketAddr>) -> Result<TcpStream, Fault> {
-        const ASKING: &str = "cannot have the run's worker connect";
-        let mut worker = UnixStream::connect(&self.worker_socket).await.context(ASKING)?;
-        async_wire::send_async(&mut worker, &Job::Socket(SocketJob::Lend(addresses))).await.context(ASKING)?;
+        const CONTEXT: &str = "cannot have the run's worker connect";
+        let mut worker = UnixStream::connect(&self.worker_socket).await.context(CONTEXT)?;
+        async_wire::send_async(&mut worker, &Job::Socket(SocketJob::Lend(addresses))).await.context(CONTEXT)?;
         loop {
             let (Reply::<()>::Done(done), mut sockets) =
-                async_wire::receive_with_async(&mut worker).await.context(ASKING)?
+                async_wire::receive_with_async(&mut worker).await.context(CONTEXT)?
             else {
                 continue;
             };
@@ -121,7 +122,7 @@ impl Owner for Link {
                 .set_nonblocking(true)
                 .and_then(|()| socket.set_nodelay(true))
                 .and_then(|()| TcpStream::from_std(socket))
-                .context(ASKING)?);
+                .context(CONTEXT)?);
         }
     }
 }

@@ -25,7 +25,7 @@ const MAX_CONNECTIONS: usize = 256;
 
 pub(crate) fn new_run(record: RunRecord, manifest: &ManifestInfo, broker: &Broker) -> Result<Arc<Run>> {
     let mounts = Mounts::parse(&record.mountinfo).context("cannot read the run's mounts")?;
-    let redaction = broker.redactor.admit(&record)?;
+    let redaction = broker.redactor.register_run(&record)?;
     let evaluator = Arc::clone(&manifest.evaluator);
     let (manifest_sha256, worker_socket) = (manifest.sha256.clone(), record.id.worker_socket(&broker.home));
     let (limits, parent) = (&record.sealed.limits, broker.runs.parent_of(&record));
@@ -40,12 +40,12 @@ pub(crate) fn new_run(record: RunRecord, manifest: &ManifestInfo, broker: &Broke
         post: Arc::clone(&broker.messages) as _,
     };
     Ok(Arc::new_cyclic(|run| Run {
-        gauge: UsageSource::of(&record),
-        first_judge: Arc::clone(&evaluator),
+        usage: UsageSource::of(&record),
+        base_evaluator: Arc::clone(&evaluator),
         requests: RunRequests::default(),
-        births: watch::Sender::default(),
+        started_children: watch::Sender::default(),
         tokens,
-        bygone: Default::default(),
+        spent_by_ended_children: Default::default(),
         context: {
             let services = services(&record, run);
             Arc::new(Context::new(record, evaluator, worker_socket, calls, services))
@@ -62,7 +62,7 @@ pub(crate) fn new_run(record: RunRecord, manifest: &ManifestInfo, broker: &Broke
         logged_ahead: AtomicU64::new(0),
         damage: OnceLock::new(),
         connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
-        slots: Semaphore::new(MAX_CALLS_AT_ONCE),
+        call_slots: Semaphore::new(MAX_CALLS_AT_ONCE),
         request_bytes: Semaphore::new(MAX_MESSAGE_BYTES),
     }))
 }

@@ -46,37 +46,38 @@ impl RunTable {
 
     /// The hashes of its manifest and its ancestors'. A parent chooses both a child's manifest and its
     /// command, so the child's hash alone does not say whom a person has trusted.
-    pub(crate) fn pedigree(&self, run: &Arc<Run>) -> String {
-        let line = std::iter::successors(Some(Arc::clone(run)), |run| self.parent_of(run.record()));
-        let mut hashes: Vec<_> = line.map(|run| (run.exact_sha256.clone(), run.record().parent.is_some())).collect();
+    pub(crate) fn manifest_chain(&self, run: &Arc<Run>) -> String {
+        let ancestry = std::iter::successors(Some(Arc::clone(run)), |run| self.parent_of(run.record()));
+        let mut hashes: Vec<_> =
+            ancestry.map(|run| (run.exact_sha256.clone(), run.record().parent.is_some())).collect();
         // An ancestor that has just ended must not make it pass for a run that a person started.
         hashes.extend(hashes.last().filter(|(_, is_child)| *is_child).map(|_| ("unknown".into(), false)));
         hashes.into_iter().map(|(hash, _)| hash).collect::<Vec<_>>().join(" ")
     }
 
     /// `run` and its descendants, each after its parent.
-    pub(crate) fn family(&self, run: &Arc<Run>) -> Vec<Arc<Run>> {
-        let (runs, mut family, mut done) = (lock(&self.runs), vec![Arc::clone(run)], 0);
-        while let Some(parent) = family.get(done).map(|run| run.record().id) {
+    pub(crate) fn with_descendants(&self, run: &Arc<Run>) -> Vec<Arc<Run>> {
+        let (runs, mut family, mut visited) = (lock(&self.runs), vec![Arc::clone(run)], 0);
+        while let Some(parent) = family.get(visited).map(|run| run.record().id) {
             family.extend(runs.values().filter(|run| run.record().parent_id() == Some(parent)).cloned());
-            done += 1;
+            visited += 1;
         }
         family
     }
 
     /// Tells the call that is starting `child`, if one is.
-    pub(crate) fn announce_birth(&self, child: &RunRecord) {
+    pub(crate) fn announce_child(&self, child: &RunRecord) {
         /// As many as a run can have calls under way.
-        const MAX_BIRTHS: usize = 256;
+        const MAX_STARTED_CHILDREN: usize = 256;
         if let Some((parent, ParentRun { call_id, .. })) = self.parent_of(child).zip(child.parent) {
-            parent.births.send_modify(|births| {
-                births.push_front((call_id, child.id));
-                births.truncate(MAX_BIRTHS);
+            parent.started_children.send_modify(|started_children| {
+                started_children.push_front((call_id, child.id));
+                started_children.truncate(MAX_STARTED_CHILDREN);
             });
         }
     }
 
-    pub(crate) fn still_live(&self, id: RunId) -> Result<Arc<Run>, Failure> {
+    pub(crate) fn require_live(&self, id: RunId) -> Result<Arc<Run>, Failure> {
         self.get(id).ok_or_else(|| Failure::Error("the run has ended".into()))
     }
 }

@@ -9,58 +9,58 @@ use agsh_base::error::Context as _;
 
 use crate::control::ControlApi;
 use crate::error::{ControlError, quoted};
-use crate::log_entry::event_of;
+use crate::log_entry::user_event;
 use crate::principal::{Principal, Scope};
 
 impl ControlApi {
-    pub fn secrets(&self, person: &Principal, user: &str) -> Result<Vec<proto::Secret>, ControlError> {
-        person.needs(Scope::SecretsRead)?;
-        Ok(self.0.egress.secrets.of(person.user_named(user)?)?.list())
+    pub fn secrets(&self, principal: &Principal, user: &str) -> Result<Vec<proto::Secret>, ControlError> {
+        principal.needs(Scope::SecretsRead)?;
+        Ok(self.0.egress.secrets.of(principal.target_uid(user)?)?.list())
     }
 
     pub async fn set_secret(
         &self,
-        person: &Principal,
+        principal: &Principal,
         request: SetSecretRequest,
     ) -> Result<proto::Secret, ControlError> {
-        person.needs(Scope::SecretsWrite)?;
-        let (uid, wanted) = (person.user_named(&request.user)?, request.secret.unwrap_or_default());
+        principal.needs(Scope::SecretsWrite)?;
+        let (uid, wanted) = (principal.target_uid(&request.user)?, request.secret.unwrap_or_default());
         if uid == 0 {
             return Err(ControlError::Invalid(
                 "a run is never root's, so no run could use this secret; name its owner with --user".into(),
             ));
         }
         // Whoever can bind a credential to an origin of theirs can read it.
-        if !wanted.credential.is_empty() && person.uid != 0 && person.uid != nix::unistd::geteuid().as_raw() {
+        if !wanted.credential.is_empty() && principal.uid != 0 && principal.uid != nix::unistd::geteuid().as_raw() {
             return Err(ControlError::Denied("only root may bind one of the services' credentials; use sudo".into()));
         }
         let secret = Secret::new(&wanted, &request.value).map_err(ControlError::Invalid)?;
         self.0.egress.secrets.of(uid)?.check(&wanted.name, &secret).map_err(ControlError::Invalid)?;
         let described = secret.describe(&wanted.name);
-        self.change_secret(person, uid, described.clone(), Some(secret)).await.map(|()| described)
+        self.change_secret(principal, uid, described.clone(), Some(secret)).await.map(|()| described)
     }
 
-    pub async fn remove_secret(&self, person: &Principal, request: RemoveSecretRequest) -> Result<(), ControlError> {
-        person.needs(Scope::SecretsWrite)?;
-        let (uid, name) = (person.user_named(&request.user)?, request.name);
+    pub async fn remove_secret(&self, principal: &Principal, request: RemoveSecretRequest) -> Result<(), ControlError> {
+        principal.needs(Scope::SecretsWrite)?;
+        let (uid, name) = (principal.target_uid(&request.user)?, request.name);
         let described = self.0.egress.secrets.of(uid)?.get(&name).map(|secret| secret.describe(&name));
         let described =
             described.ok_or_else(|| ControlError::NotFound(format!("there is no secret {}", quoted(&name))))?;
-        self.change_secret(person, uid, described, None).await
+        self.change_secret(principal, uid, described, None).await
     }
 
     /// The event comes first, so that no secret is in use that the log has not heard of.
     async fn change_secret(
         &self,
-        person: &Principal,
+        principal: &Principal,
         uid: u32,
         described: proto::Secret,
         secret: Option<Secret>,
     ) -> Result<(), ControlError> {
         let proto::Secret { name, origins, .. } = described;
         let action = if secret.is_some() { "set" } else { "removed" }.into();
-        let changed = SecretChanged { name: name.clone(), action, origins, by: person.name.clone() };
-        self.0.log.append(vec![event_of(uid, Kind::SecretChanged(changed))]).await?;
+        let changed = SecretChanged { name: name.clone(), action, origins, by: principal.name.clone() };
+        self.0.log.append(vec![user_event(uid, Kind::SecretChanged(changed))]).await?;
         let egress = Arc::clone(&self.0.egress);
         Ok(tokio::task::spawn_blocking(move || egress.secrets.put(uid, &name, secret))
             .await

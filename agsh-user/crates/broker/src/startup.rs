@@ -21,7 +21,7 @@ use tokio::sync::mpsc;
 
 use crate::broker::Broker;
 use crate::control::ControlApi;
-use crate::ingest::{self, Pending};
+use crate::ingest::{self, PendingBatch};
 use crate::retention::Pruner;
 use crate::{agent_door, lifecycle, maintenance};
 
@@ -33,9 +33,9 @@ pub async fn serve(
     open_human_door: impl FnOnce(UnixListener, ControlApi),
 ) -> Result<()> {
     let (BrokerInit { live, credentials, settings, has_listeners }, fds) =
-        wire::receive_with(&enforcer).context("cannot hear from the enforcer")?;
+        wire::receive_with(&enforcer).context("cannot receive from the enforcer")?;
     let [human_door, agent_door] = fds.try_into().map_err(|_| Error::new("the enforcer sent no listeners"))?;
-    let (human_door, agent_door) = (listener(human_door)?, listener(agent_door)?);
+    let (human_door, agent_door) = (async_listener(human_door)?, async_listener(agent_door)?);
 
     // The broker of an enforcer that was killed may not have noticed yet.
     let state =
@@ -47,13 +47,13 @@ pub async fn serve(
     let broker =
         Arc::new(Broker { exporters: Exporters::start(&broker.log, &settings.exporters)?, has_listeners, ..broker });
     let pruner = Pruner::new(&broker.log, settings.retention).context("cannot read the log")?;
-    let start = Pending::of(&broker, lifecycle::start(&broker.log, &live).context("cannot read the log")?);
+    let start = PendingBatch::of(&broker, lifecycle::start(&broker.log, &live).context("cannot read the log")?);
     tokio::spawn(broker.log.clone().keep_synced());
 
     let enforcer = enforcer
         .set_nonblocking(true)
         .and_then(|()| UnixStream::from_std(enforcer))
-        .context("cannot take over the line")?;
+        .context("cannot take over the socket to the enforcer")?;
     let (mut from_enforcer, mut to_enforcer) = enforcer.into_split();
     tokio::spawn(async move {
         while let Some(message) = outgoing.recv().await
@@ -62,20 +62,20 @@ pub async fn serve(
     });
 
     let open_doors = || {
-        broker.knows_all.send_replace(true);
+        broker.runs_restored.send_replace(true);
         broker.triggers.arm_triggers();
         open_human_door(human_door, ControlApi(Arc::clone(&broker)));
         tokio::spawn(agent_door::serve(agent_door, Arc::clone(&broker)));
         memory::release_code();
     };
-    let keep_up = async {
-        let _ = broker.knows_all.subscribe().wait_for(|&knows| knows).await;
-        tokio::spawn(maintenance::keep(Arc::clone(&broker), pruner)).await
+    let maintain = async {
+        let _ = broker.runs_restored.subscribe().wait_for(|&restored| restored).await;
+        tokio::spawn(maintenance::run(Arc::clone(&broker), pruner)).await
     };
     let idle = settings.idle_seconds.map(Duration::from_secs);
     let stop = tokio::select! {
-        stop = take_batches(&broker, &mut from_enforcer, start, live, idle, open_doors) => stop?,
-        kept = keep_up => return kept.context("cannot keep the log up"),
+        stop = receive_batches(&broker, &mut from_enforcer, start, live, idle, open_doors) => stop?,
+        maintained = maintain => return maintained.context("cannot maintain the log"),
     };
     lifecycle::stop(&broker.log, stop != Stop::Unclean).await;
     if stop == Stop::Idle {
@@ -95,11 +95,11 @@ enum Stop {
 }
 
 /// Logs `start` and then each batch, until the enforcer stops or there has been no work for `idle`.
-async fn take_batches(
+async fn receive_batches(
     broker: &Arc<Broker>,
     enforcer: &mut OwnedReadHalf,
-    start: Pending,
-    mut untold: Vec<RunId>,
+    start: PendingBatch,
+    mut unreported: Vec<RunId>,
     idle: Option<Duration>,
     open_doors: impl FnOnce(),
 ) -> Result<Stop> {
@@ -115,27 +115,28 @@ async fn take_batches(
         if let Err(error) = write_all(broker, &mut unwritten).await {
             let _ = broker.enforcer.outbox.send(FromBroker::Stalled(error.to_string()));
         }
-        if let Some(open_doors) = open_doors.take_if(|_| untold.is_empty()) {
+        if let Some(open_doors) = open_doors.take_if(|_| unreported.is_empty()) {
             open_doors();
         }
         // While a batch is not acknowledged the enforcer keeps it, new runs are refused, and the kernel counts what it
         // loses. But on a full disk too the doors must open, so the broker must hear of every live run. Those batches
         // hold nothing that the next broker would not be told again.
-        if (unwritten.is_empty() || !untold.is_empty()) && std::mem::take(&mut owes_acknowledgement) {
+        if (unwritten.is_empty() || !unreported.is_empty()) && std::mem::take(&mut owes_acknowledgement) {
             let _ = broker.enforcer.outbox.send(FromBroker::Logged);
         }
         let batch = tokio::select! {
             biased;
             batch = batches.next() => batch,
             () = tokio::time::sleep(RETRY), if !unwritten.is_empty() => continue,
-            () = broker.until_unneeded(idle), if unwritten.is_empty() => return Ok(Stop::Idle),
+            () = broker.wait_until_idle(idle), if unwritten.is_empty() => return Ok(Stop::Idle),
         };
         let Some(batch) = batch else { return Ok(Stop::Unclean) };
-        broker.connections.note_work();
+        broker.connections.reset_idle_timer();
         match batch.purpose {
             Purpose::News => {
-                let told: Vec<_> = untold.extract_if(.., |id| batch.started.iter().any(|run| run.id == *id)).collect();
-                unwritten.push_back(ingest::read(broker, batch, &told).await?);
+                let inherited: Vec<_> =
+                    unreported.extract_if(.., |id| batch.started.iter().any(|run| run.id == *id)).collect();
+                unwritten.push_back(ingest::read(broker, batch, &inherited).await?);
                 owes_acknowledgement = true;
             }
             Purpose::Answers => ingest::take_answers(broker, batch),
@@ -144,7 +145,7 @@ async fn take_batches(
     }
 }
 
-async fn write_all(broker: &Arc<Broker>, unwritten: &mut VecDeque<Pending>) -> Result<(), agsh_audit::Error> {
+async fn write_all(broker: &Arc<Broker>, unwritten: &mut VecDeque<PendingBatch>) -> Result<(), agsh_audit::Error> {
     while let Some(pending) = unwritten.front_mut() {
         pending.write(broker).await?;
         unwritten.pop_front();
@@ -152,7 +153,7 @@ async fn write_all(broker: &Arc<Broker>, unwritten: &mut VecDeque<Pending>) -> R
     Ok(())
 }
 
-fn listener(fd: OwnedFd) -> Result<UnixListener> {
+fn async_listener(fd: OwnedFd) -> Result<UnixListener> {
     let listener = std::os::unix::net::UnixListener::from(fd);
     listener
         .set_nonblocking(true)

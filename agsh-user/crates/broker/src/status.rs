@@ -13,13 +13,13 @@ use crate::error::ControlError;
 use crate::principal::{Principal, Scope};
 
 impl ControlApi {
-    pub async fn status(&self, person: &Principal) -> Result<StatusResponse, ControlError> {
-        person.needs(Scope::EventsRead)?;
-        self.status_for(person).await
+    pub async fn status(&self, principal: &Principal) -> Result<StatusResponse, ControlError> {
+        principal.needs(Scope::EventsRead)?;
+        self.status_for(principal).await
     }
 
-    async fn status_for(&self, person: &Principal) -> Result<StatusResponse, ControlError> {
-        let (pruned, bytes) = self.0.readers.read(person.uid, |log| Ok((log.last_pruning()?, log.bytes()?))).await?;
+    async fn status_for(&self, principal: &Principal) -> Result<StatusResponse, ControlError> {
+        let (pruned, bytes) = self.0.readers.read(principal.uid, |log| Ok((log.last_pruning()?, log.bytes()?))).await?;
         let space = self.0.log.space().context("cannot look at the log's disk")?;
         Ok(StatusResponse {
             disk_free_bytes: space.free_bytes,
@@ -28,19 +28,19 @@ impl ControlApi {
             head_seq: *self.0.log.committed().borrow(),
             bytes,
             write_error: self.0.log.counts().write_error.unwrap_or_default(),
-            exporters: if person.reads_all { self.0.exporters.statuses() } else { Vec::new() },
+            exporters: if principal.reads_all { self.0.exporters.statuses() } else { Vec::new() },
         })
     }
 
     /// In Prometheus's text format.
-    pub async fn metrics(&self, person: &Principal) -> Result<String, ControlError> {
-        person.needs(Scope::MetricsRead)?;
-        if !person.reads_all {
+    pub async fn metrics(&self, principal: &Principal) -> Result<String, ControlError> {
+        principal.needs(Scope::MetricsRead)?;
+        if !principal.reads_all {
             return Err(ControlError::Denied(
                 "metrics count every user's runs, so they are for root and auditors".into(),
             ));
         }
-        let (mut page, status, counts) = (Page::default(), self.status_for(person).await?, self.0.log.counts());
+        let (mut page, status, counts) = (Page::default(), self.status_for(principal).await?, self.0.log.counts());
         let version = format!("version=\"{}\"", env!("CARGO_PKG_VERSION"));
         page.family("build_info", "Always 1.", [(version, 1)]);
         let mut runs = BTreeMap::from([("bpf", 0), ("landlock", 0)]);
@@ -119,13 +119,17 @@ impl Page {
 
     fn of_exporters(&mut self, exporters: &[ExporterStatus], counts: &Counts) {
         let mut family = |name, help, value: &dyn Fn(&ExporterStatus) -> u64| {
-            self.family(name, help, labelled("exporter", exporters.iter().map(|it| (&it.name, value(it)))));
+            self.family(
+                name,
+                help,
+                labelled("exporter", exporters.iter().map(|exporter| (&exporter.name, value(exporter)))),
+            );
         };
-        family("export_pending", "Events that wait to be exported.", &|it| it.pending);
-        family("export_failures_total", "Tries that failed, and are made again.", &|it| it.failures);
-        family("export_rejected_total", "Events that the consumer will not take.", &|it| it.rejected);
-        family("export_pruned_total", "Events that retention dropped before they were exported.", &|it| {
-            counts.pruned_unexported.get(&it.name).copied().unwrap_or(0)
+        family("export_pending", "Events that wait to be exported.", &|exporter| exporter.pending);
+        family("export_failures_total", "Tries that failed, and are made again.", &|exporter| exporter.failures);
+        family("export_rejected_total", "Events that the consumer will not take.", &|exporter| exporter.rejected);
+        family("export_pruned_total", "Events that retention dropped before they were exported.", &|exporter| {
+            counts.pruned_unexported.get(&exporter.name).copied().unwrap_or(0)
         });
     }
 }

@@ -20,15 +20,15 @@ use crate::error::{ControlError, quoted};
 use crate::principal::Principal;
 
 /// Of a command, which the log has whole once it runs.
-const SHOWN_WORDS: usize = 32;
+const MAX_SHOWN_ARGUMENTS: usize = 32;
 
 /// A process that acts on a warrant. Dropping this hangs up on it.
-pub struct Deputy {
+pub struct UnattendedLauncher {
     reports: mpsc::Receiver<Report>,
-    orders: OwnedWriteHalf,
+    writer: OwnedWriteHalf,
 }
 
-impl Deputy {
+impl UnattendedLauncher {
     /// It is safe to cancel.
     pub async fn hear(&mut self) -> Report {
         self.reports
@@ -38,13 +38,13 @@ impl Deputy {
     }
 
     pub async fn tell(&mut self, input: &str) -> Result<()> {
-        async_wire::send_async(&mut self.orders, &input).await.context("cannot reach the run")
+        async_wire::send_async(&mut self.writer, &input).await.context("cannot reach the run")
     }
 }
 
 pub(crate) fn terms(launch: &Launch) -> Terms {
     Terms {
-        command: launch.command.iter().take(SHOWN_WORDS).map(|word| text::clip(word)).collect(),
+        command: launch.command.iter().take(MAX_SHOWN_ARGUMENTS).map(|word| text::clip(word)).collect(),
         workspace: text::from_os(&launch.sealed.workspace),
         manifest_sha256: redacted::sha256(&launch.sealed),
         enforcement: launch.tier.name().into(),
@@ -62,7 +62,7 @@ impl LaunchClient {
         Self { socket: home.launch_socket() }
     }
 
-    async fn use_warrant(&self, uid: u32, id: RunId, order: StoredLaunchAction) -> Result<(Reply, Vec<OwnedFd>)> {
+    async fn request(&self, uid: u32, id: RunId, order: StoredLaunchAction) -> Result<(Reply, Vec<OwnedFd>)> {
         let asked = async {
             let mut enforcer = UnixStream::connect(&self.socket).await?;
             async_wire::send_async(&mut enforcer, &Request::StoredLaunch { uid, id, order }).await?;
@@ -80,15 +80,15 @@ impl LaunchClient {
         }
     }
 
-    /// Takes up a warrant that `person` has just left. Whoever cannot then use it must drop it.
-    pub(crate) async fn claim(&self, person: &Principal, id: &str) -> Result<(RunId, Launch), ControlError> {
-        if person.token.is_some() {
+    /// Takes up a warrant that `principal` has just left. Whoever cannot then use it must drop it.
+    pub(crate) async fn claim(&self, principal: &Principal, id: &str) -> Result<(RunId, Launch), ControlError> {
+        if principal.token.is_some() {
             return Err(ControlError::Denied("only a caller on the local socket may say what runs as them".into()));
         }
         let unknown = |why: &str| ControlError::NotFound(format!("you have left no warrant {}: {why}", quoted(id)));
         let id = RunId::parse(id).ok_or_else(|| unknown("the command line leaves one"))?;
         match self
-            .use_warrant(person.uid, id, StoredLaunchAction::Claim)
+            .request(principal.uid, id, StoredLaunchAction::Claim)
             .await
             .map_err(|error| unknown(&error.to_string()))?
         {
@@ -97,35 +97,37 @@ impl LaunchClient {
         }
     }
 
-    pub(crate) async fn drop_warrant(&self, uid: u32, id: RunId) {
-        if let Err(error) = self.use_warrant(uid, id, StoredLaunchAction::Drop).await {
+    pub(crate) async fn discard(&self, uid: u32, id: RunId) {
+        if let Err(error) = self.request(uid, id, StoredLaunchAction::Drop).await {
             tracing::warn!("{error}");
         }
     }
 
-    pub(crate) async fn summon(&self, uid: u32, id: RunId, errand: &LauncherCommand) -> Result<Deputy> {
-        let line = self
-            .use_warrant(uid, id, StoredLaunchAction::Start)
+    pub(crate) async fn start(&self, uid: u32, id: RunId, command: &LauncherCommand) -> Result<UnattendedLauncher> {
+        let socket = self
+            .request(uid, id, StoredLaunchAction::Start)
             .await?
             .1
             .pop()
-            .ok_or_else(|| Error::new("the enforcer gave no deputy"))?;
-        let line = std::os::unix::net::UnixStream::from(line);
-        let line =
-            line.set_nonblocking(true).and_then(|()| UnixStream::from_std(line)).context("cannot reach the deputy")?;
-        let ((mut incoming, mut orders), (teller, reports)) = (line.into_split(), mpsc::channel(1));
-        async_wire::send_async(&mut orders, errand).await.context("cannot instruct the deputy")?;
+            .ok_or_else(|| Error::new("the enforcer started no launcher"))?;
+        let socket = std::os::unix::net::UnixStream::from(socket);
+        let socket = socket
+            .set_nonblocking(true)
+            .and_then(|()| UnixStream::from_std(socket))
+            .context("cannot reach the launcher")?;
+        let ((mut reader, mut writer), (sender, reports)) = (socket.into_split(), mpsc::channel(1));
+        async_wire::send_async(&mut writer, command).await.context("cannot instruct the launcher")?;
         tokio::spawn(async move {
             let relay = async {
-                while let Ok(report) = async_wire::receive_async(&mut incoming).await
-                    && teller.send(report).await.is_ok()
+                while let Ok(report) = async_wire::receive_async(&mut reader).await
+                    && sender.send(report).await.is_ok()
                 {}
             };
             tokio::select! {
                 () = relay => {}
-                () = teller.closed() => {}
+                () = sender.closed() => {}
             }
         });
-        Ok(Deputy { reports, orders })
+        Ok(UnattendedLauncher { reports, writer })
     }
 }

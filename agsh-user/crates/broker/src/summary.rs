@@ -8,7 +8,7 @@ use agsh_api::proto::{CallEnded, Event, LiveRun, PLAIN_CONNECTION, RequestChange
 use agsh_audit::{Error, Filter, Log, Mark};
 use agsh_verbs::registry;
 
-use crate::log_scan::each_event;
+use crate::log_scan::for_each_event;
 use crate::marks;
 
 /// A run gets a checkpoint once it has had this many events since its last, so the next broker reads few of them.
@@ -58,7 +58,7 @@ impl Summary {
         let kinds = Kind::NAMES.iter().filter(|kind| !STATELESS_KINDS.contains(kind)).map(ToString::to_string);
         let filter =
             Filter { from_seq: summary.through + 1, run_id: Some(run_id.into()), uid: None, kinds: kinds.collect() };
-        let damaged = each_event(log, filter, through, |event| {
+        let damaged = for_each_event(log, filter, through, |event| {
             summary.add(event);
             true
         })?;
@@ -84,7 +84,8 @@ impl Summary {
             tokens: value(TOKENS),
         };
         let mut summary = Self { through: value(THROUGH), ..Self::new(totals) };
-        let kept: BTreeSet<_> = checkpoint.iter().filter(|(name, _)| name.starts_with(KEPT)).map(|it| *it.1).collect();
+        let kept: BTreeSet<_> =
+            checkpoint.iter().filter(|(name, _)| name.starts_with(KEPT)).map(|(_, &seq)| seq).collect();
         for seq in kept {
             match log.event(seq) {
                 Ok(Some(event)) => summary.add(&event),

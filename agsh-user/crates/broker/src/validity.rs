@@ -10,7 +10,7 @@ use agsh_sys::clock;
 /// How far the wall clock may be behind the start of a right from an earlier boot.
 const SLACK_NANOS: i64 = 60_000_000_000;
 
-pub(crate) struct Term {
+pub(crate) struct Validity {
     pub from_unix_nano: i64,
     pub until_unix_nano: i64,
     /// If it was given since the machine booted.
@@ -26,13 +26,13 @@ pub(crate) fn to_since_boot(unix_nano: i64) -> i64 {
     since_boot().saturating_add(unix_nano.saturating_sub(clock::now_unix_nano()))
 }
 
-impl Term {
+impl Validity {
     /// `None` if it does not hold now.
-    pub(crate) fn left(&self) -> Option<Duration> {
-        self.left_at(clock::now_unix_nano(), since_boot())
+    pub(crate) fn remaining(&self) -> Option<Duration> {
+        self.remaining_at(clock::now_unix_nano(), since_boot())
     }
 
-    fn left_at(&self, unix_nano: i64, since_boot: i64) -> Option<Duration> {
+    fn remaining_at(&self, unix_nano: i64, since_boot: i64) -> Option<Duration> {
         let mut left = self.until_unix_nano.saturating_sub(unix_nano);
         match self.until_since_boot {
             Some(until) => left = left.min(until.saturating_sub(since_boot)),
@@ -51,21 +51,21 @@ mod tests {
     const SECOND: i64 = 1_000_000_000;
 
     /// Of a right from 1000 to 1100 on the wall clock.
-    fn left(until_since_boot: Option<i64>, wall: i64, since_boot: i64) -> Option<u64> {
+    fn remaining(until_since_boot: Option<i64>, wall: i64, since_boot: i64) -> Option<u64> {
         let until_since_boot = until_since_boot.map(|until| until * SECOND);
-        let term = Term { from_unix_nano: 1000 * SECOND, until_unix_nano: 1100 * SECOND, until_since_boot };
-        term.left_at(wall * SECOND, since_boot * SECOND).map(|left| left.as_secs())
+        let validity = Validity { from_unix_nano: 1000 * SECOND, until_unix_nano: 1100 * SECOND, until_since_boot };
+        validity.remaining_at(wall * SECOND, since_boot * SECOND).map(|left| left.as_secs())
     }
 
     #[test]
-    fn a_right_ends_by_whichever_clock_gets_there_first() {
-        assert_eq!(left(Some(100), 1030, 30), Some(70));
-        assert_eq!([left(Some(100), 0, 99), left(Some(100), 0, 100)], [Some(1), None]);
-        assert_eq!([left(Some(100), 1099, 0), left(Some(100), 1100, 0)], [Some(1), None]);
+    fn a_right_expires_at_the_earlier_of_its_two_deadlines() {
+        assert_eq!(remaining(Some(100), 1030, 30), Some(70));
+        assert_eq!([remaining(Some(100), 0, 99), remaining(Some(100), 0, 100)], [Some(1), None]);
+        assert_eq!([remaining(Some(100), 1099, 0), remaining(Some(100), 1100, 0)], [Some(1), None]);
     }
 
     #[test]
     fn a_right_from_an_earlier_boot_does_not_hold_before_it_was_given() {
-        assert_eq!([939, 940, 1099, 1100].map(|wall| left(None, wall, 0)), [None, Some(160), Some(1), None]);
+        assert_eq!([939, 940, 1099, 1100].map(|wall| remaining(None, wall, 0)), [None, Some(160), Some(1), None]);
     }
 }

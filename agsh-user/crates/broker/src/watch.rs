@@ -12,7 +12,7 @@ use crate::control::ControlApi;
 use crate::error::{ControlError, quoted};
 use crate::log_readers::EventStream;
 use crate::principal::{Principal, Scope};
-use crate::run_control::{as_started, with_ending};
+use crate::run_control::{run_from_start_event, with_ending};
 
 /// A page of a timeline ends at this many events, or with the event that takes it past this size.
 const PAGE_EVENTS: usize = 200;
@@ -41,7 +41,7 @@ impl Spent {
         let only = |kind: &str| Filter { from_seq: start.seq, kinds: vec![kind.into()], ..Filter::default() };
         let mut parents = Vec::new();
         log.backwards(&Filter { uid: Some(start.uid), ..only("run_started") }, end, |event| {
-            parents.extend(as_started(event).map(|run| (run.run_id, run.parent_run_id, run.engine)));
+            parents.extend(run_from_start_event(event).map(|run| (run.run_id, run.parent_run_id, run.engine)));
             true
         })?;
         let (mut family, mut spent) = (BTreeSet::from([start.run_id.clone()]), Self::default());
@@ -77,24 +77,26 @@ fn kinds(allowed: bool) -> Vec<String> {
     Kind::NAMES.iter().filter(|&&kind| !allowed && kind != "kernel_allowed").map(ToString::to_string).collect()
 }
 
-fn start_of(log: &Log, sight: &Filter) -> Result<Option<Event>, Error> {
+fn start_of(log: &Log, visible: &Filter) -> Result<Option<Event>, Error> {
     // A run's first event is its start.
-    Ok(log.read(sight, 1)?.pop())
+    Ok(log.read(visible, 1)?.pop())
 }
 
-pub(crate) fn no_run(run_id: &str) -> ControlError {
+pub(crate) fn run_not_found(run_id: &str) -> ControlError {
     ControlError::NotFound(format!("you have no run {}", quoted(run_id)))
 }
 
 impl ControlApi {
-    pub async fn dossier(&self, person: &Principal, run_id: &str) -> Result<RunDetails, ControlError> {
-        person.needs(Scope::RunsRead)?;
-        let sight = Filter { run_id: Some(run_id.into()), ..person.sight()? };
+    pub async fn dossier(&self, principal: &Principal, run_id: &str) -> Result<RunDetails, ControlError> {
+        principal.needs(Scope::RunsRead)?;
+        let visible = Filter { run_id: Some(run_id.into()), ..principal.event_filter()? };
         let live = RunId::parse(run_id).and_then(|id| self.0.runs.find(|run| run.id == id));
         let home = self.0.home.clone();
         let read = move |log: &Log| {
-            let Some(start) = start_of(log, &sight)? else { return Ok(None) };
-            let (Some(Kind::RunStarted(started)), Some(run)) = (start.kind.clone(), as_started(start.clone())) else {
+            let Some(start) = start_of(log, &visible)? else { return Ok(None) };
+            let (Some(Kind::RunStarted(started)), Some(run)) =
+                (start.kind.clone(), run_from_start_event(start.clone()))
+            else {
                 return Ok(None);
             };
             let (run, spent) = match live {
@@ -110,42 +112,43 @@ impl ControlApi {
             };
             Ok(Some(RunDetails { run, manifest: started.manifest, not_enforced: started.not_enforced, spent }))
         };
-        self.0.readers.read(person.uid, read).await?.ok_or_else(|| no_run(run_id))
+        self.0.readers.read(principal.uid, read).await?.ok_or_else(|| run_not_found(run_id))
     }
 
     /// A page of a run's events up to `through`, newest first.
     pub async fn timeline(
         &self,
-        person: &Principal,
+        principal: &Principal,
         run_id: &str,
         through: u64,
         allowed: bool,
     ) -> Result<Vec<Event>, ControlError> {
-        let sight = Filter { run_id: Some(run_id.into()), ..person.sight()? };
+        let visible = Filter { run_id: Some(run_id.into()), ..principal.event_filter()? };
         let read = move |log: &Log| {
             let (mut page, mut bytes) = (Vec::new(), 0);
-            let is_seen = start_of(log, &sight)?.is_some();
-            log.backwards(&Filter { kinds: kinds(allowed), ..sight }, through, |event| {
+            let is_seen = start_of(log, &visible)?.is_some();
+            log.backwards(&Filter { kinds: kinds(allowed), ..visible }, through, |event| {
                 bytes += event.encoded_len();
                 page.push(event);
                 page.len() < PAGE_EVENTS && bytes < PAGE_BYTES
             })?;
             Ok(is_seen.then_some(page))
         };
-        self.0.readers.read(person.uid, read).await?.ok_or_else(|| no_run(run_id))
+        self.0.readers.read(principal.uid, read).await?.ok_or_else(|| run_not_found(run_id))
     }
 
     /// All that the person may know of what happens after the event `last`, or else from now on.
     pub fn watch(
         &self,
-        person: &Principal,
+        principal: &Principal,
         last: Option<u64>,
         allowed: bool,
     ) -> Result<EventStream<News>, ControlError> {
         let from_seq = last.unwrap_or(*self.0.log.committed().borrow()).saturating_add(1);
-        let sees_requests = person.needs(Scope::RequestsRead).is_ok();
-        let sees_events = if sees_requests { person.sight().is_ok() } else { person.sight().map(|_| true)? };
-        let &Principal { uid, reads_all, approves, .. } = person;
+        let sees_requests = principal.needs(Scope::RequestsRead).is_ok();
+        let sees_events =
+            if sees_requests { principal.event_filter().is_ok() } else { principal.event_filter().map(|_| true)? };
+        let &Principal { uid, reads_all, approves, .. } = principal;
         let filter =
             Filter { from_seq, run_id: None, uid: (!reads_all && !approves).then_some(uid), kinds: kinds(allowed) };
         let tell = move |event: Event| {
@@ -154,6 +157,6 @@ impl ControlApi {
             // The filter has let through only the users whose requests they see.
             [(sees_events && (reads_all || event.uid == uid)).then(|| News::Event(event.into())), requests]
         };
-        self.stream_events(person, filter, true, tell)
+        self.stream_events(principal, filter, true, tell)
     }
 }

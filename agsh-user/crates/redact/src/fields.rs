@@ -14,16 +14,16 @@ use agsh_egress::Scrubber;
 use prost::Message as _;
 use serde_json::Value;
 
-use crate::values::Values;
+use crate::values::HiddenValues;
 
 /// Knows the values that one run's events, or one user's, must not have.
-pub(crate) struct Hider {
+pub(crate) struct FieldRedactor {
     /// The user's secrets that no text has by chance.
     pub secrets: Option<Arc<Scrubber>>,
-    pub values: Option<Arc<Values>>,
+    pub values: Option<Arc<HiddenValues>>,
 }
 
-impl Hider {
+impl FieldRedactor {
     /// It names every kind, so that the compiler asks about a new one.
     pub(crate) fn event(&self, event: &mut Event) {
         self.labels(&mut event.scope);
@@ -276,11 +276,11 @@ mod tests {
 
     #[test]
     fn marks_never_make_a_runs_start_too_large_to_log() {
-        let hider = Hider { secrets: None, values: None };
+        let field_redactor = FieldRedactor { secrets: None, values: None };
         for (manifest_bytes, is_whole) in [(1 << 20, true), (5 << 19, false)] {
             let command = vec![format!("https://a.test/?{}", "a=1&".repeat(60 << 10))];
             let mut started = RunStarted { command, manifest: " ".repeat(manifest_bytes), ..RunStarted::default() };
-            hider.run(&mut started);
+            field_redactor.run(&mut started);
             assert!(started.encoded_len() < MAX_EVENT_BYTES);
             assert_eq!(started.command[0].starts_with("https"), is_whole);
         }

@@ -10,15 +10,15 @@ use agsh_base::sync::lock;
 use agsh_egress::Egress;
 use agsh_ipc::run::RunRecord;
 
-use crate::fields::Hider;
+use crate::fields::FieldRedactor;
 use crate::key::DigestKey;
-use crate::values::Values;
+use crate::values::HiddenValues;
 
 pub struct Redactor {
     egress: Arc<Egress>,
     key: DigestKey,
     /// By run. Each lives as long as its [`RunRedaction`].
-    values: Mutex<BTreeMap<String, Weak<Values>>>,
+    values: Mutex<BTreeMap<String, Weak<HiddenValues>>>,
 }
 
 /// A run holds this for as long as it can have events.
@@ -27,7 +27,7 @@ pub struct RunRedaction {
     /// As the log has them. No run can read a command back, so it lacks the user's short secrets too.
     pub command: Vec<String>,
     pub scope: BTreeMap<String, String>,
-    _values: Option<Arc<Values>>,
+    _values: Option<Arc<HiddenValues>>,
 }
 
 impl Redactor {
@@ -36,41 +36,41 @@ impl Redactor {
     }
 
     /// Must come before the run's first event.
-    pub fn admit(&self, record: &RunRecord) -> Result<RunRedaction> {
+    pub fn register_run(&self, record: &RunRecord) -> Result<RunRedaction> {
         let vault = self.egress.secrets.of(record.uid).ok();
-        let values = Values::of(record, vault.as_deref())?.map(Arc::new);
+        let values = HiddenValues::of(record, vault.as_deref())?.map(Arc::new);
         if let Some(values) = &values {
             let mut all = lock(&self.values);
             all.retain(|_, values| values.strong_count() > 0);
             all.insert(record.id.to_string(), Arc::downgrade(values));
         }
-        let hider = self.hider(record.uid, &record.id.to_string());
+        let field_redactor = self.field_redactor(record.uid, &record.id.to_string());
         let (mut command, mut scope) = (record.command.clone(), record.scope.clone());
-        hider.command(&mut command);
-        self.hider(record.uid, "").command(&mut command);
-        hider.labels(&mut scope);
+        field_redactor.command(&mut command);
+        self.field_redactor(record.uid, "").command(&mut command);
+        field_redactor.labels(&mut scope);
         Ok(RunRedaction { key: self.key.of_user(record.uid), command, scope, _values: values })
     }
 
     /// With no `run_id`, it knows all of the user's secrets. If a user's secrets cannot be read, no request gets them,
     /// and their events are logged all the same.
-    fn hider(&self, uid: u32, run_id: &str) -> Hider {
+    fn field_redactor(&self, uid: u32, run_id: &str) -> FieldRedactor {
         let vault = self.egress.secrets.of(uid).ok();
         let values = if run_id.is_empty() {
-            vault.as_deref().and_then(|vault| Values::short_secrets(vault).ok()?).map(Arc::new)
+            vault.as_deref().and_then(|vault| HiddenValues::short_secrets(vault).ok()?).map(Arc::new)
         } else {
             lock(&self.values).get(run_id).and_then(Weak::upgrade)
         };
-        Hider { secrets: vault.and_then(|vault| vault.scrubber_for_log()), values }
+        FieldRedactor { secrets: vault.and_then(|vault| vault.scrubber_for_log()), values }
     }
 }
 
 impl Redact for Redactor {
     fn redact(&self, events: &mut [Event]) {
         for events in events.chunk_by_mut(|a, b| a.uid == b.uid && a.run_id == b.run_id) {
-            let hider = self.hider(events[0].uid, &events[0].run_id);
+            let field_redactor = self.field_redactor(events[0].uid, &events[0].run_id);
             for event in events {
-                hider.event(event);
+                field_redactor.event(event);
             }
         }
     }

@@ -13,15 +13,15 @@ use agsh_manifest::redacted;
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 
 /// A variable with an ordinary name is looked for from this length on, if it has a digit. `production` has none.
-const MIN_ODD_BYTES: usize = 8;
+const MIN_SUSPICIOUS_BYTES: usize = 8;
 
-pub(crate) struct Values {
+pub(crate) struct HiddenValues {
     values: AhoCorasick,
     /// For each value, whether it counts inside a longer word or a path too.
     is_anywhere: Vec<bool>,
 }
 
-impl Values {
+impl HiddenValues {
     /// The values of `env.set` that could be credentials, and the short secrets that the run was given. A run reads
     /// its own calls back from the log, so it could test guesses at any other short secret that was looked for.
     pub(crate) fn of(record: &RunRecord, vault: Option<&Vault>) -> Result<Option<Self>> {
@@ -29,11 +29,11 @@ impl Values {
         let variables = || engine.iter().chain([sealed]).flat_map(|sealed| &sealed.env_set);
         let mut values = BTreeMap::new();
         for (name, value) in variables().filter(|(name, value)| redacted::hides_variable(sealed, name, value)) {
-            let is_odd =
-                is_distinctive(value) || (value.len() >= MIN_ODD_BYTES && value.contains(|c: char| c.is_ascii_digit()));
+            let is_suspicious = is_distinctive(value)
+                || (value.len() >= MIN_SUSPICIOUS_BYTES && value.contains(|c: char| c.is_ascii_digit()));
             if is_credential_name(name) && value.len() >= MIN_BYTES {
                 values.insert(value.as_str(), is_distinctive(value));
-            } else if is_odd && !value.starts_with('/') {
+            } else if is_suspicious && !value.starts_with('/') {
                 values.entry(value.as_str()).or_insert(false);
             }
         }
@@ -71,11 +71,14 @@ impl Values {
 
     /// With a password `admin`, `/home/admin` stays. A mark there would only give the password away.
     pub(crate) fn find(&self, text: &str) -> Vec<Range<usize>> {
-        let goes_on = |c: char| c.is_alphanumeric() || matches!(c, '/' | '_');
-        let stands_alone =
-            |at: &Range<usize>| !text[..at.start].ends_with(goes_on) && !text[at.end..].starts_with(goes_on);
-        let found =
-            self.values.find_iter(text).filter(|it| self.is_anywhere[it.pattern()] || stands_alone(&it.range()));
+        let continues_word = |c: char| c.is_alphanumeric() || matches!(c, '/' | '_');
+        let stands_alone = |at: &Range<usize>| {
+            !text[..at.start].ends_with(continues_word) && !text[at.end..].starts_with(continues_word)
+        };
+        let found = self
+            .values
+            .find_iter(text)
+            .filter(|found| self.is_anywhere[found.pattern()] || stands_alone(&found.range()));
         found.map(|found| found.range()).collect()
     }
 
@@ -91,8 +94,8 @@ mod tests {
     use agsh_credentials::find::replace;
 
     #[test]
-    fn a_short_value_goes_only_as_a_word_and_a_long_one_anywhere() {
-        let values = Values::new(&[("admin", false), ("0123456789ab", true)].into()).unwrap().unwrap();
+    fn a_short_value_is_hidden_only_as_a_word_and_a_long_one_anywhere() {
+        let values = HiddenValues::new(&[("admin", false), ("0123456789ab", true)].into()).unwrap().unwrap();
         let text = "/home/admin administer x:admin@y /x0123456789ab";
         assert_eq!(replace(text, values.find(text)), format!("/home/admin administer x:{MARK}@y /x{MARK}"));
     }

@@ -18,14 +18,14 @@ use serde::{Deserialize, Serialize};
 use crate::error::ControlError;
 use crate::fairness::{Holder, Quota, Share};
 use crate::identities::service::Identities;
-use crate::log_entry::event_of;
+use crate::log_entry::user_event;
 use crate::principal::Principal;
 use crate::stored_launches::{LaunchClient, terms};
 
 const FORMAT: u32 = 1;
 /// Each is a live run.
-const AT_ONCE_FOR_A_USER: usize = 8;
-const AT_ONCE: usize = 128;
+const MAX_CHATS_PER_USER: usize = 8;
+const MAX_CHATS: usize = 128;
 
 pub(crate) struct Chats {
     directory: PathBuf,
@@ -34,12 +34,13 @@ pub(crate) struct Chats {
     pub launches: LaunchClient,
     open: Quota,
     /// Held while a user's setup is replaced or removed.
-    changing: tokio::sync::Mutex<()>,
+    write_lock: tokio::sync::Mutex<()>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
-    warrant: RunId,
+struct StoredChat {
+    #[serde(rename = "warrant")]
+    launch_id: RunId,
     /// [`Terms`] as protobuf, in hex.
     terms: String,
 }
@@ -51,8 +52,8 @@ impl Chats {
             log: log.clone(),
             identities: Arc::clone(identities),
             launches: LaunchClient::new(home),
-            open: Quota::new(AT_ONCE_FOR_A_USER, AT_ONCE),
-            changing: tokio::sync::Mutex::default(),
+            open: Quota::new(MAX_CHATS_PER_USER, MAX_CHATS),
+            write_lock: tokio::sync::Mutex::default(),
         }
     }
 
@@ -60,15 +61,15 @@ impl Chats {
         self.directory.join(format!("{uid}.json"))
     }
 
-    pub(crate) fn chat_of(&self, uid: u32) -> Result<(RunId, Terms), ControlError> {
-        let stored: Option<Stored> = atomic_file::load(&self.chat_file(uid), FORMAT)?;
-        let Stored { warrant, terms } = stored.ok_or_else(|| {
+    pub(crate) fn load(&self, uid: u32) -> Result<(RunId, Terms), ControlError> {
+        let stored: Option<StoredChat> = atomic_file::load(&self.chat_file(uid), FORMAT)?;
+        let StoredChat { launch_id, terms } = stored.ok_or_else(|| {
             ControlError::NotFound(
                 "chat is not set up for this user; on the host, run `agsh chat set --manifest FILE`".into(),
             )
         })?;
         Ok((
-            warrant,
+            launch_id,
             Terms::decode(&*hex::decode(terms).context("cannot read the chat's terms")?)
                 .context("cannot read the chat's terms")?,
         ))
@@ -76,44 +77,44 @@ impl Chats {
 
     async fn log_chat(&self, uid: u32, terms: &Terms, action: &str, by: &str) -> Result<(), ControlError> {
         let change = ChatChanged { terms: Some(terms.clone()), action: action.into(), by: by.into() };
-        Ok(self.log.append(vec![event_of(uid, Kind::ChatChanged(change))]).await?)
+        Ok(self.log.append(vec![user_event(uid, Kind::ChatChanged(change))]).await?)
     }
 
-    pub(crate) async fn store_chat(
+    pub(crate) async fn store(
         &self,
-        person: &Principal,
-        warrant: RunId,
+        principal: &Principal,
+        launch_id: RunId,
         launch: &Launch,
     ) -> Result<Terms, ControlError> {
-        let worker = self.identities.bounding(person.uid, launch.agent.as_ref(), &launch.sealed)?;
-        if worker.is_none_or(|worker| Tier::parse(&worker.tier) == Some(Tier::Owner)) {
+        let agent = self.identities.matching_agent(principal.uid, launch.agent.as_ref(), &launch.sealed)?;
+        if agent.is_none_or(|agent| Tier::parse(&agent.tier) == Some(Tier::Owner)) {
             return Err(ControlError::Denied(
                 "the owner may not back a chat, since whoever can talk would then act as it; name a bounded agent, such as `chat`".into(),
             ));
         }
         let terms = terms(launch);
-        let _turn = self.changing.lock().await;
-        let old = match self.chat_of(person.uid) {
+        let _guard = self.write_lock.lock().await;
+        let old = match self.load(principal.uid) {
             Err(ControlError::NotFound(_)) => None,
             found => Some(found?.0),
         };
-        self.log_chat(person.uid, &terms, "set", &person.name).await?;
+        self.log_chat(principal.uid, &terms, "set", &principal.name).await?;
         atomic_file::store(
-            &self.chat_file(person.uid),
+            &self.chat_file(principal.uid),
             FORMAT,
-            &Stored { warrant, terms: hex::encode(terms.encode_to_vec()) },
+            &StoredChat { launch_id, terms: hex::encode(terms.encode_to_vec()) },
         )?;
         if let Some(old) = old {
-            self.launches.drop_warrant(person.uid, old).await;
+            self.launches.discard(principal.uid, old).await;
         }
         Ok(terms)
     }
 
     pub(crate) async fn remove(&self, uid: u32, by: &str) -> Result<Terms, ControlError> {
-        let _turn = self.changing.lock().await;
-        let (warrant, terms) = self.chat_of(uid)?;
+        let _guard = self.write_lock.lock().await;
+        let (launch_id, terms) = self.load(uid)?;
         std::fs::remove_file(self.chat_file(uid)).context("cannot remove the chat")?;
-        self.launches.drop_warrant(uid, warrant).await;
+        self.launches.discard(uid, launch_id).await;
         self.log_chat(uid, &terms, "removed", by).await?;
         Ok(terms)
     }
@@ -122,7 +123,7 @@ impl Chats {
     pub(crate) fn reserve(&self, uid: u32) -> Result<Share, ControlError> {
         self.open.take(Holder::User(uid)).ok_or_else(|| {
             ControlError::Exhausted(format!(
-                "a user may have {AT_ONCE_FOR_A_USER} chats under way, and the host {AT_ONCE}"
+                "a user may have {MAX_CHATS_PER_USER} chats under way, and the host {MAX_CHATS}"
             ))
         })
     }

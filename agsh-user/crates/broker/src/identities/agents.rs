@@ -7,15 +7,15 @@ use agsh_policy::SealedManifest;
 
 use crate::error::ControlError;
 use crate::identities::service::{AGENT, Identities};
-use crate::identities::tokens::{hash, in_force};
+use crate::identities::tokens::{hash, require_valid};
 
 impl Identities {
     /// The identity that `run` was started as, if its user may use one of that name and it keeps within its bounds.
     fn agent_of(&self, run: &RunRecord) -> Result<Option<Identity>, ControlError> {
-        self.bounding(run.uid, run.agent.as_ref(), &run.sealed)
+        self.matching_agent(run.uid, run.agent.as_ref(), &run.sealed)
     }
 
-    pub(crate) fn bounding(
+    pub(crate) fn matching_agent(
         &self,
         uid: u32,
         agent: Option<&Agent>,
@@ -29,12 +29,12 @@ impl Identities {
     }
 
     /// Whether `run` names an agent that it may not be.
-    pub(crate) fn disowns(&self, run: &RunRecord) -> bool {
+    pub(crate) fn has_invalid_agent(&self, run: &RunRecord) -> bool {
         run.agent.is_some() && !matches!(self.agent_of(run), Ok(Some(_)))
     }
 
     fn check_agent(&self, run: &RunRecord, token: Option<&Token>) -> Result<(), ControlError> {
-        let token = in_force(token)?;
+        let token = require_valid(token)?;
         if token.kind != AGENT {
             return Err(ControlError::Denied("this door is for agents, and that is a person's token".into()));
         }
@@ -45,7 +45,7 @@ impl Identities {
     }
 
     /// Whether `secret` is a token of the agent that `run` was started as, and so opens the run's MCP door.
-    pub(crate) async fn vouch(&self, run: &RunRecord, secret: &str) -> Result<(), ControlError> {
+    pub(crate) async fn authenticate_agent(&self, run: &RunRecord, secret: &str) -> Result<(), ControlError> {
         let token = self.store.token_with(&hash(secret))?;
         let verdict = self.check_agent(run, token.as_ref());
         if let Err(why) = &verdict {

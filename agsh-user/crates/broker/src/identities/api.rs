@@ -3,46 +3,51 @@
 use agsh_api::proto::{AddIdentityRequest, Identity, IssueTokenRequest, IssueTokenResponse, Token};
 use futures_util::future::join_all;
 
-use crate::control::{ControlApi, to_the_end};
+use crate::control::{ControlApi, run_to_completion};
 use crate::error::ControlError;
 use crate::identities::logins::Session;
 use crate::identities::service::Removal;
 use crate::principal::{Principal, RemotePeer};
 
 /// Whose identities a request is about.
-fn subject(person: &Principal, user: &str) -> Result<u32, ControlError> {
-    if person.token.is_some() {
+fn managed_uid(principal: &Principal, user: &str) -> Result<u32, ControlError> {
+    if principal.token.is_some() {
         return Err(ControlError::Denied("no token can manage identities; use `agsh identity` on the host".into()));
     }
-    person.user_named(user)
+    principal.target_uid(user)
 }
 
 impl ControlApi {
-    pub async fn genesis(&self, person: &Principal, user: &str) -> Result<Vec<Identity>, ControlError> {
-        self.0.identities.genesis(person, subject(person, user)?).await
+    pub async fn genesis(&self, principal: &Principal, user: &str) -> Result<Vec<Identity>, ControlError> {
+        self.0.identities.genesis(principal, managed_uid(principal, user)?).await
     }
 
     pub async fn add_identity(
         &self,
-        person: &Principal,
+        principal: &Principal,
         request: AddIdentityRequest,
     ) -> Result<Identity, ControlError> {
-        self.0.identities.add(person, subject(person, &request.user)?, request).await
+        self.0.identities.add(principal, managed_uid(principal, &request.user)?, request).await
     }
 
-    pub fn identities(&self, person: &Principal, user: &str) -> Result<Vec<Identity>, ControlError> {
-        self.0.identities.visible_to(subject(person, user)?)
+    pub fn identities(&self, principal: &Principal, user: &str) -> Result<Vec<Identity>, ControlError> {
+        self.0.identities.visible_to(managed_uid(principal, user)?)
     }
 
-    pub async fn remove_identity(&self, person: &Principal, user: &str, name: &str) -> Result<Identity, ControlError> {
-        let uid = subject(person, user)?;
+    pub async fn remove_identity(
+        &self,
+        principal: &Principal,
+        user: &str,
+        name: &str,
+    ) -> Result<Identity, ControlError> {
+        let uid = managed_uid(principal, user)?;
         let control = self.clone();
         let name = name.to_owned();
-        let by = person.name.clone();
-        to_the_end(async move {
+        let by = principal.name.clone();
+        run_to_completion(async move {
             let identities = &control.0.identities;
             let Removal { identity, events, runs } = identities.remove(uid, &name, &by).await?;
-            let killing = join_all(runs.iter().map(|run| control.end(run, &by)));
+            let killing = join_all(runs.iter().map(|run| control.kill_run(run, &by)));
             let (logged, killed) = tokio::join!(biased; identities.log_withdrawal(events), killing);
             for result in killed {
                 result?;
@@ -55,18 +60,18 @@ impl ControlApi {
 
     pub async fn issue_token(
         &self,
-        person: &Principal,
+        principal: &Principal,
         request: IssueTokenRequest,
     ) -> Result<IssueTokenResponse, ControlError> {
-        self.0.identities.issue_token(person, subject(person, &request.user)?, request).await
+        self.0.identities.issue_token(principal, managed_uid(principal, &request.user)?, request).await
     }
 
-    pub fn tokens(&self, person: &Principal, user: &str) -> Result<Vec<Token>, ControlError> {
-        Ok(self.0.identities.store.tokens(subject(person, user)?)?)
+    pub fn tokens(&self, principal: &Principal, user: &str) -> Result<Vec<Token>, ControlError> {
+        Ok(self.0.identities.store.tokens(managed_uid(principal, user)?)?)
     }
 
-    pub async fn revoke_token(&self, person: &Principal, id: &str) -> Result<Token, ControlError> {
-        self.0.identities.revoke_token(person, subject(person, "")?, id).await
+    pub async fn revoke_token(&self, principal: &Principal, id: &str) -> Result<Token, ControlError> {
+        self.0.identities.revoke_token(principal, managed_uid(principal, "")?, id).await
     }
 
     /// Authenticates a TCP client by the bearer token `secret`.
@@ -81,8 +86,8 @@ impl ControlApi {
     }
 
     /// Completes, with the reason, once the principal's token or login has ended or their groups have changed.
-    pub async fn lapsed(&self, person: &Principal) -> ControlError {
-        self.0.identities.lapsed(person).await
+    pub async fn lapsed(&self, principal: &Principal) -> ControlError {
+        self.0.identities.lapsed(principal).await
     }
 
     /// Exchanges the token `secret` for a login to the board.
@@ -96,7 +101,7 @@ impl ControlApi {
     }
 
     /// Ends the login that the principal was authenticated with, if there is one.
-    pub async fn log_out(&self, remote_peer: &RemotePeer, person: &Principal) -> Result<(), ControlError> {
-        self.0.identities.log_out(remote_peer, person).await
+    pub async fn log_out(&self, remote_peer: &RemotePeer, principal: &Principal) -> Result<(), ControlError> {
+        self.0.identities.log_out(remote_peer, principal).await
     }
 }

@@ -8,11 +8,11 @@ use agsh_sys::clock;
 use subtle::ConstantTimeEq as _;
 
 use crate::error::ControlError;
-use crate::identities::service::{Identities, LOGINS_A_MINUTE, no_login};
+use crate::identities::service::{Identities, LOGINS_PER_MINUTE, no_login};
 use crate::identities::store::{LOGIN_NANOS, StoredLogin};
 use crate::identities::tokens::{SECRET_BYTES, hash};
-use crate::log_entry::event_of;
-use crate::principal::{Pass, Principal, RemotePeer};
+use crate::log_entry::user_event;
+use crate::principal::{Principal, RemotePeer, TokenInfo};
 use crate::random::random_hex;
 
 /// The two secrets of a login, of which neither is any use alone. A browser sends a cookie to every port of
@@ -22,22 +22,23 @@ pub struct Session {
     pub csrf: String,
 }
 
-fn event(kind: fn(Login) -> Kind, person: &Principal, pass: &Pass, remote_peer: &RemotePeer) -> Event {
-    let login = Login { by: person.name.clone(), token_id: pass.id.clone(), address: remote_peer.address.to_string() };
-    event_of(person.uid, kind(login))
+fn event(kind: fn(Login) -> Kind, principal: &Principal, token_info: &TokenInfo, remote_peer: &RemotePeer) -> Event {
+    let login =
+        Login { by: principal.name.clone(), token_id: token_info.id.clone(), address: remote_peer.address.to_string() };
+    user_event(principal.uid, kind(login))
 }
 
 impl Identities {
     pub(crate) async fn log_in(&self, remote_peer: &RemotePeer, secret: &str) -> Result<Session, ControlError> {
-        let person = self.bearer(remote_peer, secret).await?;
-        let pass = person.token.as_ref().ok_or_else(no_login)?;
-        if !self.logins.admits(pass.id.clone(), Instant::now()) {
-            return Err(ControlError::Exhausted(format!("a token may log in {LOGINS_A_MINUTE} times a minute")));
+        let principal = self.bearer(remote_peer, secret).await?;
+        let token_info = principal.token.as_ref().ok_or_else(no_login)?;
+        if !self.logins.try_acquire(token_info.id.clone(), Instant::now()) {
+            return Err(ControlError::Exhausted(format!("a token may log in {LOGINS_PER_MINUTE} times a minute")));
         }
         let session = Session { cookie: random_hex::<SECRET_BYTES>()?, csrf: random_hex::<SECRET_BYTES>()? };
-        let expires_unix_nano = pass.expires_unix_nano.min(clock::now_unix_nano().saturating_add(LOGIN_NANOS));
-        self.log.append(vec![event(Kind::LoggedIn, &person, pass, remote_peer)]).await?;
-        let login = StoredLogin { csrf_hash: hash(&session.csrf), token_id: pass.id.clone(), expires_unix_nano };
+        let expires_unix_nano = token_info.expires_unix_nano.min(clock::now_unix_nano().saturating_add(LOGIN_NANOS));
+        self.log.append(vec![event(Kind::LoggedIn, &principal, token_info, remote_peer)]).await?;
+        let login = StoredLogin { csrf_hash: hash(&session.csrf), token_id: token_info.id.clone(), expires_unix_nano };
         self.store.add_login(&hash(&session.cookie), &login)?;
         // The token's oldest login may have made room for this one.
         self.withdrawn.send_replace(());
@@ -55,13 +56,14 @@ impl Identities {
         if !bool::from(login.csrf_hash.ct_eq(&hash(&session.csrf))) {
             return Err(ControlError::Denied("the CSRF token is missing or wrong; log in again".into()));
         }
-        self.admit(remote_peer, self.store.token(&login.token_id)?, Some((cookie, login.expires_unix_nano))).await
+        self.authenticate(remote_peer, self.store.token(&login.token_id)?, Some((cookie, login.expires_unix_nano)))
+            .await
     }
 
     /// Ends the person's login, if that is how they came in.
-    pub(crate) async fn log_out(&self, remote_peer: &RemotePeer, person: &Principal) -> Result<(), ControlError> {
-        let Some(pass @ Pass { session: Some(session), .. }) = &person.token else { return Ok(()) };
+    pub(crate) async fn log_out(&self, remote_peer: &RemotePeer, principal: &Principal) -> Result<(), ControlError> {
+        let Some(token_info @ TokenInfo { session: Some(session), .. }) = &principal.token else { return Ok(()) };
         self.store.remove_login(session)?;
-        self.log_withdrawal(vec![event(Kind::LoggedOut, person, pass, remote_peer)]).await
+        self.log_withdrawal(vec![event(Kind::LoggedOut, principal, token_info, remote_peer)]).await
     }
 }

@@ -15,7 +15,7 @@ use tokio::sync::{Mutex, watch};
 use crate::error::{ControlError, quoted};
 use crate::fairness::Throttle;
 use crate::identities::store::{Hash, Store, StoredLogin};
-use crate::log_entry::event_of;
+use crate::log_entry::user_event;
 use crate::principal::{Principal, name_of};
 use crate::run::Run;
 use crate::run_table::RunTable;
@@ -29,16 +29,16 @@ const CHAT: &str = "chat";
 const IDENTITIES_PER_USER: usize = 256;
 const MAX_NAME_BYTES: usize = 32;
 /// Anyone who can reach a listener can be refused, and must not be able to fill the log that way.
-const REFUSALS_LOGGED_A_MINUTE: u32 = 1;
+const REFUSALS_LOGGED_PER_MINUTE: u32 = 1;
 /// Far more than a person needs. Each login is an event.
-pub(crate) const LOGINS_A_MINUTE: u32 = 30;
+pub(crate) const LOGINS_PER_MINUTE: u32 = 30;
 
 pub(crate) struct Identities {
     pub log: Log,
     runs: Arc<RunTable>,
     pub store: Store,
     /// Held from checking a change until it is logged and stored.
-    pub turn: Mutex<()>,
+    pub write_lock: Mutex<()>,
     /// Told whenever a token or a login is withdrawn.
     pub withdrawn: watch::Sender<()>,
     /// Both go by the token's id.
@@ -52,10 +52,10 @@ impl Identities {
             log: log.clone(),
             runs: Arc::clone(runs),
             store: Store::open(state)?,
-            turn: Mutex::new(()),
+            write_lock: Mutex::new(()),
             withdrawn: watch::Sender::new(()),
-            refusals: Throttle::new(REFUSALS_LOGGED_A_MINUTE),
-            logins: Throttle::new(LOGINS_A_MINUTE),
+            refusals: Throttle::new(REFUSALS_LOGGED_PER_MINUTE),
+            logins: Throttle::new(LOGINS_PER_MINUTE),
         })
     }
 
@@ -68,7 +68,7 @@ impl Identities {
         Ok(identities)
     }
 
-    pub(crate) fn own(&self, uid: u32, name: &str) -> Result<Identity, ControlError> {
+    pub(crate) fn find_owned(&self, uid: u32, name: &str) -> Result<Identity, ControlError> {
         let found = self.store.identities(uid)?.into_iter().find(|identity| identity.name == name);
         found.ok_or_else(|| ControlError::NotFound(format!("there is no identity {}", quoted(name))))
     }
@@ -78,8 +78,8 @@ impl Identities {
     }
 
     /// Creates the two identities that every user starts with, `owner` and `chat`.
-    pub(crate) async fn genesis(&self, person: &Principal, uid: u32) -> Result<Vec<Identity>, ControlError> {
-        let owner = new_identity(uid, OWNER, Some((Tier::Owner, agent::FULL_AUTONOMY)), &person.name)?;
+    pub(crate) async fn genesis(&self, principal: &Principal, uid: u32) -> Result<Vec<Identity>, ControlError> {
+        let owner = new_identity(uid, OWNER, Some((Tier::Owner, agent::FULL_AUTONOMY)), &principal.name)?;
         let chat = new_identity(uid, CHAT, Some((Tier::Member, 1)), &render::holder(&owner.user, OWNER))?;
         let made = vec![owner, chat];
         self.create(uid, &made).await.map(|()| made)
@@ -87,18 +87,18 @@ impl Identities {
 
     pub(crate) async fn add(
         &self,
-        person: &Principal,
+        principal: &Principal,
         uid: u32,
         request: AddIdentityRequest,
     ) -> Result<Identity, ControlError> {
         check_name(&request.name)?;
-        let identity = new_identity(uid, &request.name, bounds(&request)?, &person.name)?;
+        let identity = new_identity(uid, &request.name, bounds(&request)?, &principal.name)?;
         self.create(uid, std::slice::from_ref(&identity)).await.map(|()| identity)
     }
 
     /// What gives a right is logged before it is stored.
     async fn create(&self, uid: u32, new: &[Identity]) -> Result<(), ControlError> {
-        let _turn = self.turn.lock().await;
+        let _guard = self.write_lock.lock().await;
         let held = self.store.identities(uid)?;
         if let Some(taken) = held.iter().find(|held| new.iter().any(|identity| identity.name == held.name)) {
             return Err(ControlError::Conflict(match taken.name.as_str() {
@@ -115,8 +115,8 @@ impl Identities {
 
     /// Removes an identity from the store and revokes its tokens. The caller must log the events and kill the runs.
     pub(crate) async fn remove(&self, uid: u32, name: &str, by: &str) -> Result<Removal, ControlError> {
-        let _turn = self.turn.lock().await;
-        let identity = self.own(uid, name)?;
+        let _guard = self.write_lock.lock().await;
+        let identity = self.find_owned(uid, name)?;
         if [OWNER, CHAT].contains(&name) {
             return Err(ControlError::Conflict(format!("`{name}` was made by genesis, which runs once, so it stays")));
         }
@@ -124,7 +124,7 @@ impl Identities {
         let mut events: Vec<_> = revoked.iter().map(|token| revocation(token, by)).collect();
         events.push(change(Kind::IdentityRemoved, &identity, by));
         let mut runs = self.runs.live();
-        runs.retain(|run| self.disowns(run.record()));
+        runs.retain(|run| self.has_invalid_agent(run.record()));
         Ok(Removal { identity, events, runs })
     }
 
@@ -186,11 +186,11 @@ fn new_identity(uid: u32, name: &str, bounds: Option<(Tier, u32)>, by: &str) -> 
 }
 
 fn change(kind: fn(IdentityChange) -> Kind, identity: &Identity, by: &str) -> Event {
-    event_of(identity.uid, kind(IdentityChange { identity: Some(identity.clone()), by: by.into() }))
+    user_event(identity.uid, kind(IdentityChange { identity: Some(identity.clone()), by: by.into() }))
 }
 
 pub(crate) fn revocation(token: &Token, by: &str) -> Event {
-    event_of(token.uid, Kind::TokenRevoked(TokenChange { token: Some(token.clone()), by: by.into() }))
+    user_event(token.uid, Kind::TokenRevoked(TokenChange { token: Some(token.clone()), by: by.into() }))
 }
 
 pub(crate) fn no_login() -> ControlError {

@@ -9,7 +9,7 @@ use agsh_base::sync::lock;
 use agsh_sys::clock;
 use rusqlite::{Connection, OptionalExtension as _, Params, Result, Row, params};
 
-use crate::validity::{self, Term};
+use crate::validity::{self, Validity};
 
 /// A working day and then some.
 pub(crate) const LOGIN_NANOS: i64 = 12 * 3600 * 1_000_000_000;
@@ -170,12 +170,12 @@ impl Store {
             "SELECT csrf_hash, token_id, expires, since_boot FROM logins LEFT JOIN ends USING (hash) WHERE hash = ?";
         let read = |row: &Row<'_>| {
             let login = StoredLogin { csrf_hash: row.get(0)?, token_id: row.get(1)?, expires_unix_nano: row.get(2)? };
-            let term = Term {
+            let validity = Validity {
                 from_unix_nano: login.expires_unix_nano.saturating_sub(LOGIN_NANOS),
                 until_unix_nano: login.expires_unix_nano,
                 until_since_boot: row.get(3)?,
             };
-            Ok(term.left().map(|_| login))
+            Ok(validity.remaining().map(|_| login))
         };
         Ok(lock(&self.0).query_row(sql, [hash], read).optional()?.flatten())
     }
@@ -216,8 +216,9 @@ fn read_token(row: &Row<'_>) -> Result<Token> {
         REVOKED
     } else {
         let until_since_boot = row.get("since_boot")?;
-        let term = Term { from_unix_nano: issued_unix_nano, until_unix_nano: expires_unix_nano, until_since_boot };
-        if term.left().is_some() { VALID } else { "expired" }
+        let validity =
+            Validity { from_unix_nano: issued_unix_nano, until_unix_nano: expires_unix_nano, until_since_boot };
+        if validity.remaining().is_some() { VALID } else { "expired" }
     };
     Ok(Token {
         id: row.get("id")?,

@@ -12,8 +12,8 @@ use agsh_sys::clock;
 use crate::error::{ControlError, quoted};
 use crate::identities::service::{AGENT, Identities, PERSON, revocation};
 use crate::identities::store::{Hash, VALID};
-use crate::log_entry::event_of;
-use crate::principal::{Pass, Principal, RemotePeer, Scope, name_of};
+use crate::log_entry::user_event;
+use crate::principal::{Principal, RemotePeer, Scope, TokenInfo, name_of};
 use crate::random::random_hex;
 
 const DAY_SECONDS: u64 = 86_400;
@@ -22,8 +22,8 @@ const MAX_DAYS: u64 = 366;
 /// Bounds what one user can make the broker store.
 const VALID_TOKENS_PER_USER: usize = 256;
 /// How soon an open stream ends once its holder has left a group, of which the broker hears nothing.
-const RECHECK: Duration = Duration::from_secs(30);
-const FOR_THE_BOARD: [Scope; 6] =
+const GROUP_POLL_INTERVAL: Duration = Duration::from_secs(30);
+const BOARD_SCOPES: [Scope; 6] =
     [Scope::RunsRead, Scope::RunsControl, Scope::EventsRead, Scope::RequestsRead, Scope::RequestsDecide, Scope::Chat];
 pub(crate) const SECRET_BYTES: usize = 32;
 
@@ -50,7 +50,7 @@ fn scopes_for(kind: &str, names: &[String]) -> Result<Vec<String>, ControlError>
     };
     let mut scopes = match names {
         [] if kind == AGENT => vec![Scope::VerbsCall],
-        [] => FOR_THE_BOARD.into(),
+        [] => BOARD_SCOPES.into(),
         _ => names.iter().map(parse).collect::<Result<_, _>>()?,
     };
     scopes.sort();
@@ -59,7 +59,7 @@ fn scopes_for(kind: &str, names: &[String]) -> Result<Vec<String>, ControlError>
 }
 
 /// `token`, if it is one that still holds.
-pub(crate) fn in_force(token: Option<&Token>) -> Result<&Token, ControlError> {
+pub(crate) fn require_valid(token: Option<&Token>) -> Result<&Token, ControlError> {
     let why = match token {
         None => "agsh does not know this token".into(),
         Some(token) if token.status != VALID => format!("this token is {}", token.status),
@@ -71,25 +71,30 @@ pub(crate) fn in_force(token: Option<&Token>) -> Result<&Token, ControlError> {
 }
 
 /// Who holds `token` at the human door. `login` is the hash and the end of the login that stands in for it.
-pub(crate) fn holder(token: Option<&Token>, login: Option<(Hash, i64)>) -> Result<Principal, ControlError> {
-    let token = in_force(token)?;
+pub(crate) fn principal_of(token: Option<&Token>, login: Option<(Hash, i64)>) -> Result<Principal, ControlError> {
+    let token = require_valid(token)?;
     if token.kind != PERSON {
         return Err(ControlError::Denied("this door is for people, and that is an agent's token".into()));
     }
-    let pass = Pass {
+    let token_info = TokenInfo {
         id: token.id.clone(),
         scopes: token.scopes.iter().filter_map(|name| Scope::parse(name)).collect(),
         expires_unix_nano: login.map_or(token.expires_unix_nano, |(_, end)| end),
         session: login.map(|(hash, _)| hash),
     };
-    Ok(Principal::holding(pass, token.uid, render::holder(&token.user, &token.identity)))
+    Ok(Principal::with_token(token_info, token.uid, render::holder(&token.user, &token.identity)))
 }
 
 impl Identities {
-    /// The hash under which `person` may give a token of this `kind` to the certificate with `fingerprint`.
-    fn free_certificate(&self, person: &Principal, kind: &str, fingerprint: &[u8]) -> Result<Hash, ControlError> {
+    /// The hash under which `principal` may give a token of this `kind` to the certificate with `fingerprint`.
+    fn unused_certificate_hash(
+        &self,
+        principal: &Principal,
+        kind: &str,
+        fingerprint: &[u8],
+    ) -> Result<Hash, ControlError> {
         // Otherwise a user could claim another's certificate, and be sent what its holder meant for that user.
-        if ![0, nix::unistd::geteuid().as_raw()].contains(&person.uid) {
+        if ![0, nix::unistd::geteuid().as_raw()].contains(&principal.uid) {
             return Err(ControlError::Denied(
                 "only root can give a token to a certificate; use sudo and --user".into(),
             ));
@@ -106,15 +111,15 @@ impl Identities {
         }
     }
 
-    /// Who would come in with `pass` now.
-    fn afresh(&self, pass: &Pass) -> Result<Principal, ControlError> {
-        let login = pass.session.map(|hash| self.login(&hash).map(|login| (hash, login.expires_unix_nano)));
-        holder(self.store.token(&pass.id)?.as_ref(), login.transpose()?)
+    /// Who would come in with `token_info` now.
+    fn reauthenticate(&self, token_info: &TokenInfo) -> Result<Principal, ControlError> {
+        let login = token_info.session.map(|hash| self.login(&hash).map(|login| (hash, login.expires_unix_nano)));
+        principal_of(self.store.token(&token_info.id)?.as_ref(), login.transpose()?)
     }
 
     pub(crate) async fn issue_token(
         &self,
-        person: &Principal,
+        principal: &Principal,
         uid: u32,
         request: IssueTokenRequest,
     ) -> Result<IssueTokenResponse, ControlError> {
@@ -122,8 +127,9 @@ impl Identities {
         if seconds > MAX_DAYS * DAY_SECONDS {
             return Err(ControlError::Invalid(format!("a token can last at most {MAX_DAYS} days")));
         }
-        let _turn = self.turn.lock().await;
-        let kind = if request.identity.is_empty() { PERSON.into() } else { self.own(uid, &request.identity)?.kind };
+        let _guard = self.write_lock.lock().await;
+        let kind =
+            if request.identity.is_empty() { PERSON.into() } else { self.find_owned(uid, &request.identity)?.kind };
         if self.store.tokens(uid)?.iter().filter(|token| token.status == VALID).count() >= VALID_TOKENS_PER_USER {
             return Err(ControlError::Exhausted(format!("a user may have {VALID_TOKENS_PER_USER} tokens; revoke one")));
         }
@@ -132,7 +138,7 @@ impl Identities {
             let secret = format!("{TOKEN_PREFIX}{kind}_{id}_{}", random_hex::<SECRET_BYTES>()?);
             (secret.clone(), hash(&secret))
         } else {
-            (String::new(), self.free_certificate(person, &kind, &request.certificate_sha256)?)
+            (String::new(), self.unused_certificate_hash(principal, &kind, &request.certificate_sha256)?)
         };
         let token = Token {
             id,
@@ -145,25 +151,25 @@ impl Identities {
             expires_unix_nano: now.saturating_add_unsigned(seconds * 1_000_000_000),
             status: VALID.into(),
         };
-        let issued = TokenChange { token: Some(token.clone()), by: person.name.clone() };
-        self.log.append(vec![event_of(uid, Kind::TokenIssued(issued))]).await?;
+        let issued = TokenChange { token: Some(token.clone()), by: principal.name.clone() };
+        self.log.append(vec![user_event(uid, Kind::TokenIssued(issued))]).await?;
         self.store.add_token(&token, &hash)?;
         Ok(IssueTokenResponse { token: Some(token), secret })
     }
 
     /// Revokes a token of `uid`, or of any user if `uid` is root.
-    pub(crate) async fn revoke_token(&self, person: &Principal, uid: u32, id: &str) -> Result<Token, ControlError> {
+    pub(crate) async fn revoke_token(&self, principal: &Principal, uid: u32, id: &str) -> Result<Token, ControlError> {
         let store = &self.store;
         // The id is not repeated, in case the caller gave the whole token.
         let token = store.token(id)?.filter(|token| uid == 0 || token.uid == uid);
         let token = token.ok_or_else(|| ControlError::NotFound("you have no token with that id".into()))?;
         let Some(token) = store.revoke(id)? else { return Ok(token) };
-        self.log_withdrawal(vec![revocation(&token, &person.name)]).await.map(|()| token)
+        self.log_withdrawal(vec![revocation(&token, &principal.name)]).await.map(|()| token)
     }
 
     /// The person who shows `secret` at the human door.
     pub(crate) async fn bearer(&self, remote_peer: &RemotePeer, secret: &str) -> Result<Principal, ControlError> {
-        self.admit(remote_peer, self.store.token_with(&hash(secret))?, None).await
+        self.authenticate(remote_peer, self.store.token_with(&hash(secret))?, None).await
     }
 
     /// The person who has shown that they hold the certificate with `fingerprint`.
@@ -172,46 +178,47 @@ impl Identities {
         remote_peer: &RemotePeer,
         fingerprint: &[u8],
     ) -> Result<Principal, ControlError> {
-        self.admit(remote_peer, self.store.token_with(&hash_of_certificate(fingerprint))?, None).await
+        self.authenticate(remote_peer, self.store.token_with(&hash_of_certificate(fingerprint))?, None).await
     }
 
-    pub(crate) async fn admit(
+    pub(crate) async fn authenticate(
         &self,
         remote_peer: &RemotePeer,
         token: Option<Token>,
         login: Option<(Hash, i64)>,
     ) -> Result<Principal, ControlError> {
-        let person = match &remote_peer.barred {
+        let principal = match &remote_peer.barred {
             Some(why) => Err(ControlError::Denied(why.clone())),
-            None => holder(token.as_ref(), login),
+            None => principal_of(token.as_ref(), login),
         };
-        if let Err(why) = &person {
+        if let Err(why) = &principal {
             self.log_refusal(token, why, remote_peer.address.to_string()).await;
         }
-        person
+        principal
     }
 
     pub(crate) async fn log_refusal(&self, token: Option<Token>, why: &ControlError, address: String) {
         let Token { id, uid, .. } = token.unwrap_or_default();
-        if self.refusals.admits(id.clone(), Instant::now()) {
+        if self.refusals.try_acquire(id.clone(), Instant::now()) {
             let refused = TokenRefused { token_id: id, reason: why.to_string(), address };
             // The caller is refused whether or not this can be written.
-            let _ = self.log.append(vec![event_of(uid, Kind::TokenRefused(refused))]).await;
+            let _ = self.log.append(vec![user_event(uid, Kind::TokenRefused(refused))]).await;
         }
     }
 
-    /// Finishes, with the reason, once `person` would no longer come in with the rights that they have.
-    pub(crate) async fn lapsed(&self, person: &Principal) -> ControlError {
-        let Some(pass) = &person.token else { return std::future::pending().await };
+    /// Finishes, with the reason, once `principal` would no longer come in with the rights that they have.
+    pub(crate) async fn lapsed(&self, principal: &Principal) -> ControlError {
+        let Some(token_info) = &principal.token else { return std::future::pending().await };
         let mut withdrawn = self.withdrawn.subscribe();
         loop {
-            match self.afresh(pass) {
-                Ok(now) if now == *person => {}
+            match self.reauthenticate(token_info) {
+                Ok(now) if now == *principal => {}
                 Ok(_) => return ControlError::Unavailable("your groups have changed; ask again".into()),
                 Err(why) => return why,
             }
-            let left = u64::try_from(pass.expires_unix_nano - clock::now_unix_nano()).unwrap_or(0);
-            let _ = tokio::time::timeout(Duration::from_nanos(left).min(RECHECK), withdrawn.changed()).await;
+            let left = u64::try_from(token_info.expires_unix_nano - clock::now_unix_nano()).unwrap_or(0);
+            let _ =
+                tokio::time::timeout(Duration::from_nanos(left).min(GROUP_POLL_INTERVAL), withdrawn.changed()).await;
         }
     }
 }

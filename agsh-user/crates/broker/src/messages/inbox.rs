@@ -8,9 +8,9 @@ use agsh_base::error::Context as _;
 use agsh_ipc::run::RunId;
 
 use crate::error::ControlError;
-use crate::log_entry::event_of;
-use crate::log_readers::Sink;
-use crate::messages::service::{Messages, Party};
+use crate::log_entry::user_event;
+use crate::log_readers::StreamSender;
+use crate::messages::service::{Endpoint, Messages};
 use crate::principal::{Principal, name_of, uid_of};
 
 /// As many as a manifest may list.
@@ -26,7 +26,7 @@ impl Messages {
 
     pub(crate) async fn send_messages(
         &self,
-        client: &Sink<InboxMessage>,
+        client: &StreamSender<InboxMessage>,
         user: &str,
         follow: bool,
     ) -> Result<(), ControlError> {
@@ -46,29 +46,34 @@ impl Messages {
         }
     }
 
-    pub(crate) async fn acknowledge(&self, person: &Principal, ids: &[String]) -> Result<(), ControlError> {
-        let _turn = self.turn.lock().await;
-        let mut read = self.waiting_for(&name_of(person.uid)?)?;
+    pub(crate) async fn acknowledge(&self, principal: &Principal, ids: &[String]) -> Result<(), ControlError> {
+        let _guard = self.write_lock.lock().await;
+        let mut read = self.waiting_for(&name_of(principal.uid)?)?;
         read.retain(|receipt| ids.contains(&receipt.id));
-        self.log_reading(&read, |kind| event_of(person.uid, kind)).await?;
+        self.log_reading(&read, |kind| user_event(principal.uid, kind)).await?;
         Ok(self.store.remove(&read)?)
     }
 
-    pub(crate) async fn send_to_run(&self, person: &Principal, request: SendRequest) -> Result<Receipt, ControlError> {
+    pub(crate) async fn send_to_run(
+        &self,
+        principal: &Principal,
+        request: SendRequest,
+    ) -> Result<Receipt, ControlError> {
         let id = RunId::parse(&request.run_id);
         let id = id.ok_or_else(|| ControlError::Invalid("a run's id is twelve hex digits".into()))?;
-        let (user, run) = (name_of(person.uid)?, self.runs.find(|run| run.id == id));
-        let to = Party { user: run.as_ref().map_or("", |run| &run.record().user), run_id: &request.run_id };
-        self.deliver(Party { user: &user, run_id: "" }, to, &request.text, |kind| event_of(person.uid, kind)).await
+        let (user, run) = (name_of(principal.uid)?, self.runs.find(|run| run.id == id));
+        let to = Endpoint { user: run.as_ref().map_or("", |run| &run.record().user), run_id: &request.run_id };
+        self.deliver(Endpoint { user: &user, run_id: "" }, to, &request.text, |kind| user_event(principal.uid, kind))
+            .await
     }
 
     pub(crate) async fn change_senders(
         &self,
-        person: &Principal,
+        principal: &Principal,
         change: ChangeSendersRequest,
     ) -> Result<Senders, ControlError> {
-        let (store, user) = (&self.store, name_of(person.uid)?);
-        let _turn = self.turn.lock().await;
+        let (store, user) = (&self.store, name_of(principal.uid)?);
+        let _guard = self.write_lock.lock().await;
         let before = store.senders(&user)?;
         let mut users: BTreeSet<_> = before.iter().cloned().collect();
         for name in &change.allow {
@@ -85,7 +90,7 @@ impl Messages {
         }
         let senders = Senders { users: users.into_iter().collect() };
         if senders.users != before {
-            self.log.append(vec![event_of(person.uid, Kind::InboxChanged(senders.clone()))]).await?;
+            self.log.append(vec![user_event(principal.uid, Kind::InboxChanged(senders.clone()))]).await?;
             store.set_senders(&user, &senders.users)?;
         }
         Ok(senders)

@@ -8,7 +8,7 @@ use agsh_verbs::{Failure, Mailbox};
 use tokio::time::Instant;
 
 use crate::error::ControlError;
-use crate::messages::service::{Messages, Party};
+use crate::messages::service::{Endpoint, Messages};
 use crate::run::Run;
 
 /// One read ends at this many messages, or with the one that takes it past this size. It then fits a result whole.
@@ -19,16 +19,17 @@ impl Messages {
     /// A result can be lost on its way, so what a run is given is kept until it is given more.
     async fn take_now(&self, run: &Run, again: bool) -> Result<(Vec<InboxMessage>, usize), ControlError> {
         let (store, user, id) = (&self.store, &run.record().user, run.record().id.to_string());
-        let its_own = |receipts: Vec<Receipt>| receipts.into_iter().filter(|it| it.to_run_id == id).collect::<Vec<_>>();
-        let _turn = self.turn.lock().await;
-        let mut waiting = its_own(store.unread(user)?);
+        let for_this_run =
+            |receipts: Vec<Receipt>| receipts.into_iter().filter(|receipt| receipt.to_run_id == id).collect::<Vec<_>>();
+        let _guard = self.write_lock.lock().await;
+        let mut waiting = for_this_run(store.unread(user)?);
         let mut bytes = 0;
         let has_room = |receipt: &&Receipt| {
             bytes += receipt.bytes;
             bytes - receipt.bytes < READ_BYTES
         };
         let count = if again { 0 } else { waiting.iter().take(READ_MESSAGES).take_while(has_room).count() };
-        let read = if again { its_own(store.delivered(user)?) } else { waiting.drain(..count).collect() };
+        let read = if again { for_this_run(store.delivered(user)?) } else { waiting.drain(..count).collect() };
         if count > 0 {
             self.log_reading(&read, |kind| run.event(kind)).await?;
             store.mark_delivered(&id, &read)?;
@@ -47,18 +48,18 @@ impl Mailbox for Messages {
         run_id: &str,
         text: &str,
     ) -> Result<Result<Receipt, String>, Failure> {
-        let run = self.runs.still_live(from)?;
-        let from = Party { user: &run.record().user, run_id: &from.to_string() };
-        match self.deliver(from, Party { user, run_id }, text, |kind| run.event(kind)).await {
+        let run = self.runs.require_live(from)?;
+        let from = Endpoint { user: &run.record().user, run_id: &from.to_string() };
+        match self.deliver(from, Endpoint { user, run_id }, text, |kind| run.event(kind)).await {
             Err(ControlError::NotFound(why)) => Ok(Err(why)),
             sent => Ok(Ok(sent?)),
         }
     }
 
-    async fn take(&self, run: RunId, again: bool, patience: Duration) -> Result<(Vec<InboxMessage>, usize), Failure> {
-        let (mut arrived, deadline) = (self.arrived.subscribe(), Instant::now() + patience);
+    async fn take(&self, run: RunId, again: bool, timeout: Duration) -> Result<(Vec<InboxMessage>, usize), Failure> {
+        let (mut arrived, deadline) = (self.arrived.subscribe(), Instant::now() + timeout);
         loop {
-            let (messages, left) = self.take_now(&*self.runs.still_live(run)?, again).await?;
+            let (messages, left) = self.take_now(&*self.runs.require_live(run)?, again).await?;
             if !messages.is_empty() || tokio::time::timeout_at(deadline, arrived.changed()).await.is_err() {
                 return Ok((messages, left));
             }

@@ -21,23 +21,23 @@ use crate::run_table::RunTable;
 /// A message is a note, and must fit a gRPC request. A file is the way to pass more.
 const MAX_TEXT_BYTES: usize = 8 << 10;
 /// What one user can make the broker keep for another. Each sender has their own, so none can crowd out the rest.
-const UNREAD_FROM_A_USER: usize = 256;
+const MAX_UNREAD_PER_SENDER: usize = 256;
 /// From one user to another. More than this is no longer read by anyone at a terminal.
-const SENT_A_MINUTE: u32 = 120;
+const MAX_SENT_PER_MINUTE: u32 = 120;
 
 pub(crate) struct Messages {
     pub log: Log,
     pub runs: Arc<RunTable>,
     pub store: Store,
     /// Held from checking a change until it is logged and stored.
-    pub turn: Mutex<()>,
+    pub write_lock: Mutex<()>,
     /// Told whenever someone may have more to read.
     pub arrived: watch::Sender<()>,
     rate: Throttle<(String, String)>,
 }
 
 /// One end of a message: a user, or one of their runs.
-pub(crate) struct Party<'a> {
+pub(crate) struct Endpoint<'a> {
     pub user: &'a str,
     pub run_id: &'a str,
 }
@@ -48,14 +48,14 @@ impl Messages {
             log: log.clone(),
             runs: Arc::clone(runs),
             store: Store::open(state)?,
-            turn: Mutex::new(()),
+            write_lock: Mutex::new(()),
             arrived: watch::Sender::new(()),
-            rate: Throttle::new(SENT_A_MINUTE),
+            rate: Throttle::new(MAX_SENT_PER_MINUTE),
         })
     }
 
     /// Whether `to` has said that it takes messages from the user `from`.
-    fn consents(&self, to: &Party<'_>, from: &str) -> Result<bool, ControlError> {
+    fn accepts_from(&self, to: &Endpoint<'_>, from: &str) -> Result<bool, ControlError> {
         if to.run_id.is_empty() {
             return Ok(self.store.senders(to.user)?.iter().any(|sender| sender == from));
         }
@@ -66,8 +66,8 @@ impl Messages {
     /// Stores a message if its receiver consents. `event` makes an event of the sender's.
     pub(crate) async fn deliver(
         &self,
-        from: Party<'_>,
-        to: Party<'_>,
+        from: Endpoint<'_>,
+        to: Endpoint<'_>,
         text: &str,
         event: impl FnOnce(Kind) -> Event,
     ) -> Result<Receipt, ControlError> {
@@ -75,19 +75,21 @@ impl Messages {
             let bytes = text.len();
             return Err(ControlError::Invalid(format!("a message has 1 to {MAX_TEXT_BYTES} bytes, not {bytes}")));
         }
-        let _turn = self.turn.lock().await;
-        if !self.consents(&to, from.user)? {
-            return Err(ControlError::NotFound(unwilling(&to, from.user)));
+        let _guard = self.write_lock.lock().await;
+        if !self.accepts_from(&to, from.user)? {
+            return Err(ControlError::NotFound(not_accepted_message(&to, from.user)));
         }
         let unread = self.store.unread(to.user)?.iter().filter(|unread| unread.from_user == from.user).count();
-        if unread >= UNREAD_FROM_A_USER {
+        if unread >= MAX_UNREAD_PER_SENDER {
             return Err(ControlError::Exhausted(format!(
-                "{} has {UNREAD_FROM_A_USER} unread messages from {}, which is the limit; wait until some are read",
+                "{} has {MAX_UNREAD_PER_SENDER} unread messages from {}, which is the limit; wait until some are read",
                 to.user, from.user
             )));
         }
-        if !self.rate.admits((from.user.into(), to.user.into()), Instant::now()) {
-            return Err(ControlError::Exhausted(format!("a user may send another {SENT_A_MINUTE} messages a minute")));
+        if !self.rate.try_acquire((from.user.into(), to.user.into()), Instant::now()) {
+            return Err(ControlError::Exhausted(format!(
+                "a user may send another {MAX_SENT_PER_MINUTE} messages a minute"
+            )));
         }
         let receipt = Receipt {
             id: random_hex::<8>()?,
@@ -130,7 +132,7 @@ impl Messages {
 }
 
 /// The same whether or not the receiver exists, so that nobody learns of another's runs by writing to them.
-fn unwilling(to: &Party<'_>, from: &str) -> String {
+fn not_accepted_message(to: &Endpoint<'_>, from: &str) -> String {
     if to.run_id.is_empty() {
         format!("the inbox of {} is not open to {from}; `agsh inbox allow {from}` opens it", quoted(to.user))
     } else {

@@ -17,7 +17,7 @@ use crate::error::ControlError;
 use crate::random::random_hex;
 use crate::requests::decide::Approval;
 use crate::requests::denials::recent_denials;
-use crate::requests::service::{MAX_REQUESTS_A_MINUTE, Requests};
+use crate::requests::service::{MAX_REQUESTS_PER_MINUTE, Requests};
 use crate::requests::status::{APPROVED, REFUSED, REVOKED};
 use crate::run::Run;
 
@@ -25,29 +25,30 @@ const MAX_PENDING: usize = 8;
 
 impl Requests {
     /// What `manifest` asks for, if an approval could give it to `run`. It blocks.
-    pub(crate) fn examine(
+    pub(crate) fn validate_request(
         &self,
         run: &RunRecord,
         id: &str,
         manifest: &Object,
     ) -> Result<RequestedRights, ControlError> {
         let invalid = |error: Error| ControlError::Invalid(error.to_string());
-        let wish = RequestedRights::parse(manifest, &run.sealed, &format!("grant {id}")).map_err(invalid)?;
-        wish.check(&run.sealed).map_err(invalid)?;
-        let mut widened = RunRecord { sealed: run.sealed.widened([&wish]), ..run.clone() };
+        let requested_rights =
+            RequestedRights::parse(manifest, &run.sealed, &format!("grant {id}")).map_err(invalid)?;
+        requested_rights.check(&run.sealed).map_err(invalid)?;
+        let mut widened = RunRecord { sealed: run.sealed.widened([&requested_rights]), ..run.clone() };
         Host::load(&self.home).and_then(|host| host.check_ceiling(&mut widened.sealed, &self.home)).map_err(invalid)?;
-        if run.tier == Tier::Landlock && wish.needs_the_kernel() {
+        if run.tier == Tier::Landlock && requested_rights.needs_the_kernel() {
             return Err(ControlError::Invalid(
                 "the landlock tier can give a live run only verbs and HTTP rules; the rest takes a new run".into(),
             ));
         }
-        if self.identities.disowns(&widened) {
+        if self.identities.has_invalid_agent(&widened) {
             return Err(ControlError::Invalid("this is beyond the tier of the run's agent".into()));
         }
-        Ok(wish)
+        Ok(requested_rights)
     }
 
-    /// The checks of [`Self::examine`] that a decision has not made already, for the `manifest` of a refusal's
+    /// The checks of [`Self::validate_request`] that a decision has not made already, for the `manifest` of a refusal's
     /// request, which has one right. It compiles nothing, since a run can be refused very often.
     pub(crate) fn could_grant(&self, run: &RunRecord, manifest: &Value) -> bool {
         let Some(verb) = manifest["verbs"][0].as_str() else {
@@ -55,7 +56,7 @@ impl Requests {
         };
         let mut widened = run.clone();
         widened.sealed.verbs.push(verb.into());
-        verbs::autonomy_for(verb) <= Some(run.sealed.limits.autonomy()) && !self.identities.disowns(&widened)
+        verbs::autonomy_for(verb) <= Some(run.sealed.limits.autonomy()) && !self.identities.has_invalid_agent(&widened)
     }
 
     pub(crate) async fn ask(
@@ -69,37 +70,37 @@ impl Requests {
                 "give a reason of up to {MAX_REASON_BYTES} bytes, for the person who decides"
             )));
         }
-        if !self.asking.admits(run.record().uid, Instant::now()) {
+        if !self.throttle.try_acquire(run.record().uid, Instant::now()) {
             return Err(ControlError::Exhausted(format!(
-                "a user's runs may make {MAX_REQUESTS_A_MINUTE} requests a minute; wait with get_request"
+                "a user's runs may make {MAX_REQUESTS_PER_MINUTE} requests a minute; wait with get_request"
             )));
         }
-        let _turn = run.requests.turn.lock().await;
+        let _guard = run.requests.write_lock.lock().await;
         let requests = Arc::clone(&self);
-        let asker = Arc::clone(&run);
+        let requester = Arc::clone(&run);
         let draft = move || {
-            let (id, record) = (random_hex::<4>()?, asker.record());
-            let wish = requests.examine(record, &id, &manifest)?;
+            let (id, record) = (random_hex::<4>()?, requester.record());
+            let requested_rights = requests.validate_request(record, &id, &manifest)?;
             let (before, after) = (
-                &asker.first_judge,
-                Evaluator::new(record.sealed.widened([&wish])).context("cannot read the request")?,
+                &requester.base_evaluator,
+                Evaluator::new(record.sealed.widened([&requested_rights])).context("cannot read the request")?,
             );
-            let lifted = |denial: &Denial| {
+            let would_be_allowed = |denial: &Denial| {
                 after.allows_again(&denial.operation, &denial.target)
                     && !before.allows_again(&denial.operation, &denial.target)
             };
             let request = CapabilityRequest {
                 reason: reason.trim().into(),
-                rights: wish.rights(&record.sealed),
-                denials: recent_denials(&requests.log, record.id.to_string(), lifted)?,
+                rights: requested_rights.rights(&record.sealed),
+                denials: recent_denials(&requests.log, record.id.to_string(), would_be_allowed)?,
                 manifest: Value::from(manifest).to_string(),
-                ..asker.blank_request(id)
+                ..requester.blank_request(id)
             };
             Ok::<_, ControlError>(request)
         };
         let request = tokio::task::spawn_blocking(draft).await.context("cannot read the request")??;
 
-        self.settle(&run).await?;
+        self.reconcile(&run).await?;
         let all = run.requests.all.borrow().clone();
         // A refusal stands, so that asking again does not wear a person down.
         let is_same = |known: &&CapabilityRequest| {
@@ -115,7 +116,7 @@ impl Requests {
         let standing = if was_revoked {
             None
         } else {
-            self.standing.find(request.uid, &self.runs.pedigree(&run), &request.rights)?
+            self.standing.find(request.uid, &self.runs.manifest_chain(&run), &request.rights)?
         };
         if standing.is_none() && all.iter().filter(|known| known.status == PENDING).count() >= MAX_PENDING {
             return Err(ControlError::Exhausted(format!(
@@ -127,7 +128,7 @@ impl Requests {
         // It may have ended while the request was being logged.
         let Some(duration) = standing.duration() else { return Ok(request) };
         let approval = Approval {
-            by: standing.cite(),
+            by: standing.label(),
             note: standing.note,
             duration,
             standing_until_unix_nano: standing.until_unix_nano,

@@ -7,7 +7,7 @@ use agsh_api::verb_spec::Object;
 use agsh_ipc::run::{ParentRun, RunId, RunRecord};
 use agsh_verbs::{Authority, Failure, Refusal};
 
-use crate::control::to_the_end;
+use crate::control::run_to_completion;
 use crate::error::ControlError;
 use crate::requests::denials::recent_denials;
 use crate::requests::service::Requests;
@@ -25,7 +25,9 @@ pub(crate) struct RunAuthority(pub Arc<Requests>);
 #[tonic::async_trait]
 impl Authority for RunAuthority {
     async fn ask(&self, run: RunId, manifest: Object, reason: String) -> Result<CapabilityRequest, Failure> {
-        to_the_end(Arc::clone(&self.0).ask(self.0.runs.still_live(run)?, manifest, reason)).await.map_err(failure)
+        run_to_completion(Arc::clone(&self.0).ask(self.0.runs.require_live(run)?, manifest, reason))
+            .await
+            .map_err(failure)
     }
 
     fn could_grant(&self, run: &RunRecord, manifest: &serde_json::Value) -> bool {
@@ -43,16 +45,19 @@ impl Authority for RunAuthority {
         seconds: Option<u64>,
         note: String,
     ) -> Result<CapabilityRequest, Failure> {
-        to_the_end(Arc::clone(&self.0).answer_child(self.0.runs.still_live(parent)?, id, seconds, note))
+        run_to_completion(Arc::clone(&self.0).answer_child(self.0.runs.require_live(parent)?, id, seconds, note))
             .await
             .map_err(failure)
     }
 
     async fn born(&self, ParentRun { run, call_id, .. }: ParentRun) -> Option<RunId> {
         let parent = self.0.runs.get(run)?;
-        let mut births = parent.births.subscribe();
-        let births = births.wait_for(|births| births.iter().any(|(call, _)| *call == call_id)).await.ok()?;
-        births.iter().find(|(call, _)| *call == call_id).map(|(_, child)| *child)
+        let mut started_children = parent.started_children.subscribe();
+        let started_children = started_children
+            .wait_for(|started_children| started_children.iter().any(|(call, _)| *call == call_id))
+            .await
+            .ok()?;
+        started_children.iter().find(|(call, _)| *call == call_id).map(|(_, child)| *child)
     }
 
     async fn denials(&self, run: RunId) -> Vec<Denial> {

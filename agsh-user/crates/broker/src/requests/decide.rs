@@ -51,7 +51,7 @@ pub(crate) fn not_found(id: &str) -> ControlError {
 }
 
 /// The request, if it is in one of these `states`.
-pub(crate) fn expect(run: &Run, id: &str, states: &[&str]) -> Result<CapabilityRequest, ControlError> {
+pub(crate) fn require_status(run: &Run, id: &str, states: &[&str]) -> Result<CapabilityRequest, ControlError> {
     let request = run.request(id).ok_or_else(|| not_found(id))?;
     if states.contains(&request.status.as_str()) {
         Ok(request)
@@ -74,31 +74,32 @@ impl Requests {
         let asked = request.clone();
         let prepare = move || {
             let record = owner.record();
-            let wish = requests.examine(
+            let requested_rights = requests.validate_request(
                 record,
                 &asked.id,
                 &serde_json::from_str(&asked.manifest).context("cannot read the request")?,
             )?;
-            if wish.rights(&record.sealed) != asked.rights {
+            if requested_rights.rights(&record.sealed) != asked.rights {
                 return Err(ControlError::Conflict(
                     "a link has changed since the request was made, so the run must ask again".into(),
                 ));
             }
             let Some(parent) = requests.runs.parent_of(record).filter(|_| from_parent) else {
-                return Ok((wish, u64::MAX));
+                return Ok((requested_rights, u64::MAX));
             };
             let [lent, grants] = [&owner, &parent].map(|run| run.grants_at(clock::since_boot_nanos()));
             let lasts = subset::lasts(
                 &record.sealed,
                 &lent.iter().filter(|grant| grant.from_parent).collect::<Vec<_>>(),
-                &wish,
+                &requested_rights,
                 &parent.record().sealed,
                 &grants.iter().collect::<Vec<_>>(),
             );
-            Ok((wish, lasts.map_err(|error| ControlError::Denied(error.to_string()))?))
+            Ok((requested_rights, lasts.map_err(|error| ControlError::Denied(error.to_string()))?))
         };
-        let (wish, lasts) = tokio::task::spawn_blocking(prepare).await.context("cannot read the request")??;
-        self.settle(run).await?;
+        let (requested_rights, lasts) =
+            tokio::task::spawn_blocking(prepare).await.context("cannot read the request")??;
+        self.reconcile(run).await?;
         let since_nanos = clock::since_boot_nanos();
         let until_nanos = lasts.min(since_nanos.saturating_add(duration.as_nanos().try_into().unwrap_or(0)));
         let approved = CapabilityRequest {
@@ -111,7 +112,14 @@ impl Requests {
         };
         // Whoever waits for the request hears of it only once the run has the rights.
         self.log.append(vec![run.request_event(&approved)]).await?;
-        let grant = Grant { id: request.id.clone(), wish, since_nanos, until_nanos, from_parent, revoked: false };
+        let grant = Grant {
+            id: request.id.clone(),
+            wish: requested_rights,
+            since_nanos,
+            until_nanos,
+            from_parent,
+            revoked: false,
+        };
         if let Err(problem) = self.enforcer.regrant(run.record().id, Change::Add(grant)).await {
             self.record_request(
                 run,
@@ -131,20 +139,24 @@ impl Requests {
         by: String,
         note: String,
     ) -> Result<CapabilityRequest, ControlError> {
-        let _turn = run.requests.turn.lock().await;
+        let _guard = run.requests.write_lock.lock().await;
         let refused = CapabilityRequest {
             status: REFUSED.into(),
             decided_by: by,
             note: check_note(note)?,
-            ..expect(run, id, &[PENDING])?
+            ..require_status(run, id, &[PENDING])?
         };
         Ok(self.record_request(run, refused).await?)
     }
 
     pub(crate) async fn revoke(&self, run: &Run, id: &str, by: &str) -> Result<CapabilityRequest, ControlError> {
-        let _turn = run.requests.turn.lock().await;
-        self.end_grant(run, CapabilityRequest { standing_until_unix_nano: 0, ..expect(run, id, &[APPROVED])? }, by)
-            .await
+        let _guard = run.requests.write_lock.lock().await;
+        self.end_grant(
+            run,
+            CapabilityRequest { standing_until_unix_nano: 0, ..require_status(run, id, &[APPROVED])? },
+            by,
+        )
+        .await
     }
 
     /// The caller holds the run's turn. The rights go first, since a log that cannot be written must not keep them
@@ -164,7 +176,7 @@ impl Requests {
         Ok(self.record_request(run, revoked).await?)
     }
 
-    pub(crate) fn asker(&self, id: &str, may_see: impl Fn(&Run) -> bool) -> Result<Arc<Run>, ControlError> {
+    pub(crate) fn requesting_run(&self, id: &str, may_see: impl Fn(&Run) -> bool) -> Result<Arc<Run>, ControlError> {
         self.runs.live().into_iter().find(|run| run.request(id).is_some() && may_see(run)).ok_or_else(|| not_found(id))
     }
 
@@ -177,7 +189,7 @@ impl Requests {
         note: String,
     ) -> Result<CapabilityRequest, ControlError> {
         let (run, by) = (
-            self.asker(&id, |run| run.record().parent_id() == Some(parent.record().id))?,
+            self.requesting_run(&id, |run| run.record().parent_id() == Some(parent.record().id))?,
             format!("run {}", parent.record().id),
         );
         let Some(seconds) = seconds else { return self.refuse(&run, &id, by, note).await };
@@ -188,7 +200,7 @@ impl Requests {
             standing_until_unix_nano: 0,
             from_parent: true,
         };
-        let _turn = run.requests.turn.lock().await;
-        self.grant(&run, expect(&run, &id, &[PENDING])?, approval).await
+        let _guard = run.requests.write_lock.lock().await;
+        self.grant(&run, require_status(&run, &id, &[PENDING])?, approval).await
     }
 }

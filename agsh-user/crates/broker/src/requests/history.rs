@@ -16,9 +16,9 @@ pub(crate) const MAX_KEPT: usize = 256;
 
 /// The latest state of each of the newest requests, from states that come newest first.
 #[derive(Default)]
-pub(crate) struct Latest(Vec<CapabilityRequest>);
+pub(crate) struct LatestStates(Vec<CapabilityRequest>);
 
-impl Latest {
+impl LatestStates {
     /// The requests of `grants` are found however old they are. Returns whether older states are still wanted.
     fn add(&mut self, request: CapabilityRequest, grants: &[Grant]) -> bool {
         let found = &mut self.0;
@@ -44,7 +44,7 @@ impl Latest {
 
 /// The latest state of each request that passes `filter`, the oldest first.
 pub(crate) fn from_log(log: &Log, filter: Filter) -> Result<Vec<CapabilityRequest>, Error> {
-    let mut latest = Latest::default();
+    let mut latest = LatestStates::default();
     log.backwards(&Filter { kinds: vec![EVENT.into()], ..filter }, u64::MAX, |event| match event.kind {
         Some(Kind::RequestChanged(proto::RequestChanged { request: Some(request) })) => latest.add(request, &[]),
         _ => true,
@@ -53,7 +53,9 @@ pub(crate) fn from_log(log: &Log, filter: Filter) -> Result<Vec<CapabilityReques
 }
 
 /// Closes the requests that a run which is gone left open. Their `states` come newest first.
-pub(crate) fn left_open(states: impl Iterator<Item = CapabilityRequest>) -> impl Iterator<Item = CapabilityRequest> {
+pub(crate) fn close_open_requests(
+    states: impl Iterator<Item = CapabilityRequest>,
+) -> impl Iterator<Item = CapabilityRequest> {
     let mut seen = BTreeSet::new();
     states.filter(move |request| seen.insert(request.id.clone())).filter(is_open).map(closed)
 }

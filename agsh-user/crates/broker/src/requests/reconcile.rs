@@ -11,14 +11,14 @@ use agsh_base::sync::lock;
 use agsh_policy::{Evaluator, Grant};
 use agsh_sys::clock;
 
-use crate::requests::history::{Latest, MAX_KEPT};
+use crate::requests::history::{LatestStates, MAX_KEPT};
 use crate::requests::service::Requests;
 use crate::requests::status::{APPROVED, EXPIRED, REVOKED, closed, is_open};
 use crate::run::Run;
 
 /// A timer stands still while the machine is suspended, and a grant's time does not.
-const LONGEST_SLEEP: Duration = Duration::from_secs(1);
-pub(crate) const NANOS: u64 = 1_000_000_000;
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+pub(crate) const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
 /// A time of the kernel's clock, as the log has times.
 pub(crate) fn to_unix_nano(since_boot: u64) -> i64 {
@@ -74,16 +74,18 @@ impl Run {
     }
 
     /// The rules that held at a time of the kernel's clock.
-    pub(crate) fn judge_at(&self, nanos: u64) -> Arc<Evaluator> {
-        let (grants, mut judged) = (self.grants_at(nanos), lock(&self.requests.judged));
+    pub(crate) fn evaluator_at(&self, nanos: u64) -> Arc<Evaluator> {
+        let (grants, mut evaluator_cache) = (self.grants_at(nanos), lock(&self.requests.evaluator_cache));
         if grants.is_empty() {
-            return Arc::clone(&self.first_judge);
+            return Arc::clone(&self.base_evaluator);
         }
-        if let Some((_, evaluator)) = judged.as_ref().filter(|(known, _)| *known == grants) {
+        if let Some((_, evaluator)) = evaluator_cache.as_ref().filter(|(known, _)| *known == grants) {
             return Arc::clone(evaluator);
         }
         let widened = Evaluator::new(self.record().sealed.widened(grants.iter().map(|grant| &grant.wish)));
-        Arc::clone(&judged.insert((grants, widened.map_or_else(|_| Arc::clone(&self.first_judge), Arc::new))).1)
+        Arc::clone(
+            &evaluator_cache.insert((grants, widened.map_or_else(|_| Arc::clone(&self.base_evaluator), Arc::new))).1,
+        )
     }
 
     pub(crate) fn set_grants(&self, grants: Vec<Grant>) {
@@ -93,7 +95,7 @@ impl Run {
 
     fn apply_grants(&self) {
         let _applying = lock(&self.requests.applying);
-        let evaluator = self.judge_at(clock::since_boot_nanos());
+        let evaluator = self.evaluator_at(clock::since_boot_nanos());
         if !Arc::ptr_eq(&evaluator, &self.context.evaluator()) {
             self.context.set_evaluator(evaluator);
         }
@@ -110,7 +112,10 @@ impl Run {
                 Some(grant) if grant.revoked => REVOKED,
                 Some(grant) if !grant.holds_at(now) => EXPIRED,
                 // Its parent has lost some of the time that it had to give.
-                Some(grant) if grant.from_parent && until < request.until_unix_nano.saturating_sub_unsigned(NANOS) => {
+                Some(grant)
+                    if grant.from_parent
+                        && until < request.until_unix_nano.saturating_sub_unsigned(NANOS_PER_SECOND) =>
+                {
                     APPROVED
                 }
                 Some(_) => continue,
@@ -146,7 +151,7 @@ impl Run {
     /// Takes up the `states` that an earlier broker logged, which come newest first, and returns the events that bring
     /// the log up to date.
     pub(crate) fn resume_requests(&self, states: impl Iterator<Item = CapabilityRequest>) -> Vec<Event> {
-        self.requests.all.send_replace(Latest::of(states, &self.record().grants));
+        self.requests.all.send_replace(LatestStates::of(states, &self.record().grants));
         self.set_grants(self.record().grants.clone());
         self.outdated().into_iter().map(|request| (self.request_event(&request), self.remember(request)).0).collect()
     }
@@ -172,7 +177,7 @@ impl Requests {
     }
 
     /// The caller holds the run's turn.
-    pub(crate) async fn settle(&self, run: &Run) -> Result<(), Error> {
+    pub(crate) async fn reconcile(&self, run: &Run) -> Result<(), Error> {
         for request in run.outdated() {
             self.record_request(run, request).await?;
         }
@@ -180,7 +185,7 @@ impl Requests {
     }
 
     /// Follows a run's grants as they end, until the run does. The kernel needs no such help.
-    pub(crate) fn tend(self: &Arc<Self>, run: &Arc<Run>) {
+    pub(crate) fn track_grants(self: &Arc<Self>, run: &Arc<Run>) {
         let requests = Arc::clone(self);
         let run = Arc::clone(run);
         tokio::spawn(async move {
@@ -190,11 +195,11 @@ impl Requests {
                 let next = run.grants_at(now).iter().map(|grant| Duration::from_nanos(grant.until_nanos - now)).min();
                 run.apply_grants();
                 // A decision that is under way must not delay the end of a grant.
-                let is_settled = match run.requests.turn.try_lock() {
-                    Ok(_turn) => requests.settle(&run).await.is_ok(),
+                let is_settled = match run.requests.write_lock.try_lock() {
+                    Ok(_guard) => requests.reconcile(&run).await.is_ok(),
                     Err(_) => false,
                 };
-                let pause = next.map(|next| next.min(LONGEST_SLEEP)).or((!is_settled).then_some(LONGEST_SLEEP));
+                let pause = next.map(|next| next.min(POLL_INTERVAL)).or((!is_settled).then_some(POLL_INTERVAL));
                 tokio::select! {
                     _ = ended.wait_for(|&ended| ended) => return,
                     _ = grants.changed() => {}

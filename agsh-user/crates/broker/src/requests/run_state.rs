@@ -14,9 +14,9 @@ pub(crate) struct RunRequests {
     /// The enforcer's word, with grants that have lately ended.
     pub grants: watch::Sender<Vec<Grant>>,
     /// Held from deciding on a change until the log and the enforcer have it.
-    pub turn: tokio::sync::Mutex<()>,
+    pub write_lock: tokio::sync::Mutex<()>,
     /// Held while rules are put in force, so that older ones cannot overwrite newer.
     pub applying: Mutex<()>,
     /// The last rules that were worked out, and the grants in them.
-    pub judged: Mutex<Option<(Vec<Grant>, Arc<Evaluator>)>>,
+    pub evaluator_cache: Mutex<Option<(Vec<Grant>, Arc<Evaluator>)>>,
 }

@@ -8,11 +8,11 @@ use agsh_base::home::Home;
 use crate::enforcer_client::EnforcerClient;
 use crate::fairness::Throttle;
 use crate::identities::service::Identities;
-use crate::requests::standing::Standing;
+use crate::requests::standing::StandingApprovals;
 use crate::run_table::RunTable;
 
 /// Of one user's runs together, repeats included. A person has to read them.
-pub(crate) const MAX_REQUESTS_A_MINUTE: u32 = 30;
+pub(crate) const MAX_REQUESTS_PER_MINUTE: u32 = 30;
 
 pub(crate) struct Requests {
     pub home: Home,
@@ -20,9 +20,9 @@ pub(crate) struct Requests {
     pub runs: Arc<RunTable>,
     pub enforcer: Arc<EnforcerClient>,
     pub identities: Arc<Identities>,
-    pub standing: Standing,
+    pub standing: StandingApprovals,
     /// Limits the rate of requests, by uid.
-    pub asking: Throttle<u32>,
+    pub throttle: Throttle<u32>,
 }
 
 impl Requests {
@@ -39,8 +39,8 @@ impl Requests {
             runs: Arc::clone(runs),
             enforcer: Arc::clone(enforcer),
             identities: Arc::clone(identities),
-            standing: Standing::at(&home.state),
-            asking: Throttle::new(MAX_REQUESTS_A_MINUTE),
+            standing: StandingApprovals::at(&home.state),
+            throttle: Throttle::new(MAX_REQUESTS_PER_MINUTE),
         }
     }
 }

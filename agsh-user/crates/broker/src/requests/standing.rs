@@ -12,7 +12,7 @@ use agsh_sys::clock;
 use serde::{Deserialize, Serialize};
 
 use crate::requests::status::EXPIRED;
-use crate::validity::{self, Term};
+use crate::validity::{self, Validity};
 
 /// The version of the file.
 const FORMAT: u32 = 1;
@@ -20,7 +20,7 @@ const FORMAT: u32 = 1;
 const MAX_STANDING: usize = 4096;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Approved {
+pub(crate) struct StandingApproval {
     /// That of the request which a person approved.
     pub id: String,
     run_id: String,
@@ -41,7 +41,7 @@ pub(crate) struct Approved {
     boot: Option<(i64, i64)>,
 }
 
-impl Approved {
+impl StandingApproval {
     pub(crate) fn of(request: &CapabilityRequest, manifest_sha256: &str, duration: Duration) -> Self {
         let CapabilityRequest {
             id,
@@ -78,8 +78,8 @@ impl Approved {
         self.uid == uid && self.manifest_sha256 == manifest_sha256 && self.rights == rights
     }
 
-    fn term(&self) -> Term {
-        Term {
+    fn validity(&self) -> Validity {
+        Validity {
             from_unix_nano: self.requested_unix_nano,
             until_unix_nano: self.until_unix_nano,
             until_since_boot: self.boot.filter(|&(boot, _)| boot == clock::boot_id()).map(|(_, until)| until),
@@ -88,10 +88,10 @@ impl Approved {
 
     /// How long a grant lasts that is made under it now, unless it has ended.
     pub(crate) fn duration(&self) -> Option<Duration> {
-        Some(self.term().left()?.min(Duration::from_secs(self.seconds)))
+        Some(self.validity().remaining()?.min(Duration::from_secs(self.seconds)))
     }
 
-    pub(crate) fn cite(&self) -> String {
+    pub(crate) fn label(&self) -> String {
         format!("standing approval {}", self.id)
     }
 
@@ -128,33 +128,33 @@ impl Approved {
     }
 }
 
-pub(crate) struct Standing {
+pub(crate) struct StandingApprovals {
     path: PathBuf,
     /// Held from reading the file until it is written.
-    changing: Mutex<()>,
+    write_lock: Mutex<()>,
 }
 
-impl Standing {
+impl StandingApprovals {
     pub(crate) fn at(state: &Path) -> Self {
-        Self { path: state.join("standing.json"), changing: Mutex::default() }
+        Self { path: state.join("standing.json"), write_lock: Mutex::default() }
     }
 
     /// With those that only the wall clock says have ended, since it may be wrong.
-    fn kept(&self) -> Result<Vec<Approved>> {
-        let mut all: Vec<Approved> = atomic_file::load(&self.path, FORMAT)?;
-        all.retain(|approved| approved.term().until_since_boot.is_none_or(|until| until > validity::since_boot()));
+    fn kept(&self) -> Result<Vec<StandingApproval>> {
+        let mut all: Vec<StandingApproval> = atomic_file::load(&self.path, FORMAT)?;
+        all.retain(|approved| approved.validity().until_since_boot.is_none_or(|until| until > validity::since_boot()));
         Ok(all)
     }
 
     /// Those that have not ended.
-    pub(crate) fn list(&self) -> Result<Vec<Approved>> {
+    pub(crate) fn list(&self) -> Result<Vec<StandingApproval>> {
         let mut all = self.kept()?;
-        all.retain(|approved| approved.term().left().is_some());
+        all.retain(|approved| approved.validity().remaining().is_some());
         Ok(all)
     }
 
-    pub(crate) fn find(&self, uid: u32, manifest_sha256: &str, rights: &[String]) -> Result<Option<Approved>> {
-        Ok(self.list()?.into_iter().rfind(|it| it.is_for(uid, manifest_sha256, rights)))
+    pub(crate) fn find(&self, uid: u32, manifest_sha256: &str, rights: &[String]) -> Result<Option<StandingApproval>> {
+        Ok(self.list()?.into_iter().rfind(|approval| approval.is_for(uid, manifest_sha256, rights)))
     }
 
     pub(crate) fn check_room(&self) -> Result<()> {
@@ -163,11 +163,11 @@ impl Standing {
             .ok_or_else(|| Error::new(format!("a host may have {MAX_STANDING} standing approvals; revoke one first")))
     }
 
-    pub(crate) fn add(&self, new: Approved) -> Result<()> {
-        let _changing = lock(&self.changing);
+    pub(crate) fn add(&self, new: StandingApproval) -> Result<()> {
+        let _changing = lock(&self.write_lock);
         let mut all = self.kept()?;
         if all.len() >= MAX_STANDING
-            && let Some(oldest) = all.iter().position(|approved| approved.term().left().is_none())
+            && let Some(oldest) = all.iter().position(|approved| approved.validity().remaining().is_none())
         {
             all.remove(oldest);
         }
@@ -176,12 +176,12 @@ impl Standing {
     }
 
     /// Removes the one that is `wanted`, and any other for the same, which would go on answering in its place.
-    pub(crate) fn remove(&self, wanted: impl Fn(&Approved) -> bool) -> Result<Vec<Approved>> {
-        let _changing = lock(&self.changing);
+    pub(crate) fn remove(&self, wanted: impl Fn(&StandingApproval) -> bool) -> Result<Vec<StandingApproval>> {
+        let _changing = lock(&self.write_lock);
         let all = self.kept()?;
-        let Some(one) = all.iter().find(|it| wanted(it)).cloned() else { return Ok(Vec::new()) };
+        let Some(first) = all.iter().find(|approval| wanted(approval)).cloned() else { return Ok(Vec::new()) };
         let (removed, kept): (Vec<_>, Vec<_>) =
-            all.into_iter().partition(|it| it.is_for(one.uid, &one.manifest_sha256, &one.rights));
+            all.into_iter().partition(|approval| approval.is_for(first.uid, &first.manifest_sha256, &first.rights));
         atomic_file::store(&self.path, FORMAT, &kept).map(|()| removed)
     }
 }
@@ -195,7 +195,7 @@ mod tests {
         let lasts = |seconds_left: i64| {
             let standing_until_unix_nano = clock::now_unix_nano() + seconds_left * 1_000_000_000;
             let request = CapabilityRequest { standing_until_unix_nano, ..CapabilityRequest::default() };
-            Approved::of(&request, "", Duration::from_hours(10)).duration().map(|time| time.as_secs() / 3600)
+            StandingApproval::of(&request, "", Duration::from_hours(10)).duration().map(|time| time.as_secs() / 3600)
         };
         assert_eq!([100 * 3600, 3 * 3600 + 1800, 0, -5].map(lasts), [Some(10), Some(3), None, None]);
     }

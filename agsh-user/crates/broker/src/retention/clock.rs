@@ -75,9 +75,9 @@ impl AgeClock {
             self.steady_since = now.since_boot;
         }
         let settled = now.since_boot.saturating_sub(self.steady_since).saturating_sub(SETTLING).min(elapsed).max(0);
-        let most = settled.saturating_mul(CATCH_UP_RATE);
+        let limit = settled.saturating_mul(CATCH_UP_RATE);
         let counted = self.time.saturating_add(elapsed);
-        self.time = counted.saturating_add(now.wall.saturating_sub(counted).clamp(-most, most));
+        self.time = counted.saturating_add(now.wall.saturating_sub(counted).clamp(-limit, limit));
         self.last = now;
         self.time.min(now.wall)
     }

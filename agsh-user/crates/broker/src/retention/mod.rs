@@ -12,7 +12,7 @@ use agsh_ipc::settings::Retention;
 use prost::Message as _;
 
 use crate::broker::Broker;
-use crate::log_scan::each_event;
+use crate::log_scan::for_each_event;
 use crate::marks;
 use crate::retention::clock::{AgeClock, Reading};
 use crate::summary::Summary;
@@ -56,10 +56,10 @@ impl Pruner {
     }
 
     pub(crate) async fn enforce(&mut self, broker: &Broker) -> Result<(), Error> {
-        if let Some(most) = self.retention.max_bytes
-            && broker.log.bytes()? > most
+        if let Some(limit) = self.retention.max_bytes
+            && broker.log.bytes()? > limit
         {
-            while let excess @ 1.. = broker.log.bytes()?.saturating_sub(most - most / SIZE_SLACK)
+            while let excess @ 1.. = broker.log.bytes()?.saturating_sub(limit - limit / SIZE_SLACK)
                 && step(broker, Goal::Bytes(excess)).await?
             {}
         }
@@ -78,7 +78,7 @@ impl Pruner {
             return Ok(());
         }
         let slack = age / AGE_SLACK;
-        if let Some(through) = in_a_thread(move || last_old_event(&log, cutoff, slack, now.wall)).await? {
+        if let Some(through) = run_blocking(move || last_old_event(&log, cutoff, slack, now.wall)).await? {
             while step(broker, Goal::Through(through)).await? {}
         }
         self.next_search = now.since_boot.saturating_add((slack / 2).min(CLOCK_INTERVAL));
@@ -86,7 +86,7 @@ impl Pruner {
     }
 }
 
-async fn in_a_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
+async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
     tokio::task::spawn_blocking(work).await.map_err(|cause| Error::Write(cause.to_string()))?
 }
 
@@ -95,7 +95,7 @@ async fn in_a_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> 
 fn last_old_event(log: &Log, cutoff: i64, slack: i64, now: i64) -> Result<Option<u64>, Error> {
     let (from_seq, through) = (log.last_pruning()?.through_seq + 1, *log.committed().borrow());
     let mut last = None;
-    each_event(log, Filter { from_seq, ..Filter::default() }, through, |event| {
+    for_each_event(log, Filter { from_seq, ..Filter::default() }, through, |event| {
         let limit = if last.is_some() { cutoff } else { cutoff.saturating_sub(slack) };
         if event.time_unix_nano < limit {
             last = Some(event.seq);
@@ -110,7 +110,7 @@ async fn step(broker: &Broker, goal: Goal) -> Result<bool, Error> {
     // In this order, every run that has an event up to there and no end in the log is among these.
     let (log, through) = (broker.log.clone(), *broker.log.committed().borrow());
     let live = broker.runs.live().iter().map(|run| run.record().id.to_string()).collect();
-    let Some(Plan { from_seq, mut pruned, spared }) = in_a_thread(move || plan(&log, goal, through, &live)).await?
+    let Some(Plan { from_seq, mut pruned, spared }) = run_blocking(move || plan(&log, goal, through, &live)).await?
     else {
         return Ok(false);
     };
@@ -118,8 +118,8 @@ async fn step(broker: &Broker, goal: Goal) -> Result<bool, Error> {
         .exporters
         .statuses()
         .into_iter()
-        .map(|it| Unexported { exporter: it.name, from_seq: from_seq.max(it.exported_seq + 1) });
-    pruned.unexported = behind.filter(|it| it.from_seq <= pruned.through_seq).collect();
+        .map(|exporter| Unexported { exporter: exporter.name, from_seq: from_seq.max(exporter.exported_seq + 1) });
+    pruned.unexported = behind.filter(|exporter| exporter.from_seq <= pruned.through_seq).collect();
     let is_routine = pruned.unexported.is_empty() && pruned.problem.is_empty();
     let warning = (!is_routine).then(|| render::pruning(&pruned));
     broker.log.prune(pruned, spared).await?;
@@ -143,7 +143,7 @@ fn plan(log: &Log, goal: Goal, through: u64, live: &BTreeSet<String>) -> Result<
         LogPruned { through_seq: before.through_seq, through_hash: before.through_hash, ..LogPruned::default() };
     let (mut bytes, mut earlier_steps) = (0, 0);
     // What an earlier step spared is always looked at again.
-    let damaged = each_event(log, Filter::default(), through, |event| {
+    let damaged = for_each_event(log, Filter::default(), through, |event| {
         let is_far_enough = match goal {
             Goal::Through(last) => event.seq > last,
             Goal::Bytes(excess) => bytes >= excess,

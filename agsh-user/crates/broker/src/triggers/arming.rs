@@ -13,17 +13,17 @@ use tokio_util::sync::CancellationToken;
 
 use crate::error::{ControlError, quoted};
 use crate::fairness::Throttle;
-use crate::log_entry::event_of;
+use crate::log_entry::user_event;
 use crate::principal::Principal;
 use crate::random::random_hex;
 use crate::stored_launches::terms;
 use crate::triggers::firing::MAX_WAITING;
-use crate::triggers::service::{Armed, Triggers};
-use crate::triggers::store::{self, Stored};
+use crate::triggers::service::{ArmedTrigger, Triggers};
+use crate::triggers::store::{self, StoredTrigger};
 use crate::triggers::when::{self, Source};
 
 /// Each that watches files has a process.
-const MAX_OF_A_USER: usize = 64;
+const MAX_TRIGGERS_PER_USER: usize = 64;
 
 impl Triggers {
     /// Once the live runs are known.
@@ -35,16 +35,16 @@ impl Triggers {
         }
     }
 
-    fn arm(self: &Arc<Self>, mut stored: Stored, source: Result<Source, String>) -> Arc<Armed> {
+    fn arm(self: &Arc<Self>, mut stored: StoredTrigger, source: Result<Source, String>) -> Arc<ArmedTrigger> {
         stored.trigger.problem = source.as_ref().err().cloned().unwrap_or_default();
         let (causes, queue) = mpsc::channel(MAX_WAITING);
-        let armed = Arc::new(Armed {
+        let armed = Arc::new(ArmedTrigger {
             uid: stored.trigger.uid,
             name: stored.trigger.name.clone(),
             stored: Mutex::new(stored),
             causes,
             pending: watch::Sender::new(0),
-            lately: Mutex::default(),
+            recent_firings: Mutex::default(),
             signed: Mutex::default(),
             skips: Throttle::new(1),
             removed: CancellationToken::new(),
@@ -70,28 +70,28 @@ impl Triggers {
             action: action.into(),
             by: by.into(),
         };
-        Ok(self.log.append(vec![event_of(trigger.uid, Kind::TriggerChanged(change))]).await?)
+        Ok(self.log.append(vec![user_event(trigger.uid, Kind::TriggerChanged(change))]).await?)
     }
 
     pub(crate) async fn add_trigger(
         self: &Arc<Self>,
-        person: &Principal,
-        order: AddTriggerRequest,
-        warrant: RunId,
+        principal: &Principal,
+        request: AddTriggerRequest,
+        launch_id: RunId,
         launch: &Launch,
     ) -> Result<AddTriggerResponse, ControlError> {
-        let (uid, name, when) = (person.uid, order.name, when::with_defaults(order.when.unwrap_or_default()));
+        let (uid, name, when) = (principal.uid, request.name, when::with_defaults(request.when.unwrap_or_default()));
         check_secret_name(&name).map_err(|problem| ControlError::Invalid(problem.replace("secret", "trigger")))?;
         let source = Source::of(&when).map_err(ControlError::Invalid)?;
-        let _turn = self.changing.lock().await;
+        let _guard = self.write_lock.lock().await;
         if store::exists(&self.home, uid, &name) {
             return Err(ControlError::Conflict(format!(
                 "there is a trigger {} already; remove it first",
                 quoted(&name)
             )));
         }
-        if self.of(uid).len() >= MAX_OF_A_USER {
-            return Err(ControlError::Exhausted(format!("a user may have {MAX_OF_A_USER} triggers")));
+        if self.of(uid).len() >= MAX_TRIGGERS_PER_USER {
+            return Err(ControlError::Exhausted(format!("a user may have {MAX_TRIGGERS_PER_USER} triggers")));
         }
         let (now, is_webhook) = (agsh_sys::clock::now_unix_nano(), matches!(source, Source::Webhook));
         let trigger = Trigger {
@@ -99,31 +99,31 @@ impl Triggers {
             next_unix_nano: if let Source::Cron(schedule) = &source { schedule.after(now).unwrap_or(0) } else { 0 },
             name,
             uid,
-            user: person.name.clone(),
+            user: principal.name.clone(),
             when: Some(when),
             terms: Some(terms(launch)),
             added_unix_nano: now,
             ..Trigger::default()
         };
         let secret = if is_webhook { format!("agsh_hook_{}", random_hex::<32>()?) } else { String::new() };
-        self.log_trigger(&trigger, "added", &person.name).await?;
-        let stored = Stored { trigger, warrant, secret: secret.clone(), seq: *self.log.committed().borrow() };
+        self.log_trigger(&trigger, "added", &principal.name).await?;
+        let stored = StoredTrigger { trigger, launch_id, secret: secret.clone(), seq: *self.log.committed().borrow() };
         stored.save(&self.home)?;
         Ok(AddTriggerResponse { trigger: Some(self.arm(stored, Ok(source)).describe()), secret })
     }
 
     pub(crate) async fn remove_trigger(&self, uid: u32, name: String, by: &str) -> Result<Trigger, ControlError> {
-        let _turn = self.changing.lock().await;
+        let _guard = self.write_lock.lock().await;
         let armed = self.get(uid, &name)?;
-        let (trigger, warrant) = {
+        let (trigger, launch_id) = {
             // Under the lock, so that no firing saves it again.
             let stored = lock(&armed.stored);
             stored.delete(&self.home)?;
             armed.removed.cancel();
-            (Trigger { last: None, ..stored.trigger.clone() }, stored.warrant)
+            (Trigger { last: None, ..stored.trigger.clone() }, stored.launch_id)
         };
         lock(&self.armed).remove(&(uid, name));
-        self.launches.drop_warrant(uid, warrant).await;
+        self.launches.discard(uid, launch_id).await;
         self.log_trigger(&trigger, "removed", by).await?;
         Ok(trigger)
     }

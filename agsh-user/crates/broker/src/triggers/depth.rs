@@ -19,16 +19,16 @@ use crate::run_table::RunTable;
 /// Firings in a chain, each caused by the run of the one before.
 pub(crate) const MAX_DEPTH: u32 = 3;
 /// How long after a run's end a change to a file is still taken to be its doing.
-const AFTERMATH: Duration = Duration::from_secs(5);
+const ATTRIBUTION_WINDOW: Duration = Duration::from_secs(5);
 /// Of a batch of changes. If there are more, any triggered run is taken to have made them.
 const MAX_TRACED: usize = 64;
 
 /// The triggered runs that have just ended. Changes that they made to files may still be reported.
 #[derive(Default)]
-pub(crate) struct EndedRuns(Mutex<Vec<Ended>>);
+pub(crate) struct EndedRuns(Mutex<Vec<TriggeredRun>>);
 
 /// What is needed to tell whether a triggered run could have changed a file.
-struct Ended {
+struct TriggeredRun {
     uid: u32,
     depth: u32,
     evaluator: Arc<Evaluator>,
@@ -42,7 +42,7 @@ pub(crate) fn depth_of(scope: &BTreeMap<String, String>) -> u32 {
     scope.get(DEPTH_LABEL).and_then(|depth| depth.parse::<u32>().ok()).map_or(0, |depth| depth.min(MAX_DEPTH))
 }
 
-impl Ended {
+impl TriggeredRun {
     fn of(run: &Run) -> Option<Self> {
         let (uid, depth) = (run.record().uid, depth_of(&run.record().scope));
         let temporary = (run.record().tier == Tier::Landlock).then(|| run.record().id.temporary_directory());
@@ -63,18 +63,18 @@ impl Ended {
 }
 
 impl EndedRuns {
-    pub(crate) fn note_end(&self, run: &Run) {
+    pub(crate) fn record_end(&self, run: &Run) {
         let mut ended = lock(&self.0);
-        ended.retain(|run| run.time.elapsed() < AFTERMATH);
-        ended.extend(Ended::of(run));
+        ended.retain(|run| run.time.elapsed() < ATTRIBUTION_WINDOW);
+        ended.extend(TriggeredRun::of(run));
     }
 
     /// The kernel does not say who changed a file, so it is put down to any triggered run that could have.
     pub(crate) fn depth_of_changes(&self, runs: &RunTable, uid: u32, paths: &[String]) -> u32 {
-        let live: Vec<_> = runs.live().iter().filter_map(|run| Ended::of(run)).collect();
-        let could_have = |run: &&Ended| {
+        let live: Vec<_> = runs.live().iter().filter_map(|run| TriggeredRun::of(run)).collect();
+        let could_have = |run: &&TriggeredRun| {
             run.uid == uid
-                && run.time.elapsed() < AFTERMATH
+                && run.time.elapsed() < ATTRIBUTION_WINDOW
                 && (paths.len() > MAX_TRACED || paths.iter().any(|path| run.may_write(text::to_path(path))))
         };
         lock(&self.0).iter().chain(&live).filter(could_have).map(|run| run.depth).max().unwrap_or(0) + 1

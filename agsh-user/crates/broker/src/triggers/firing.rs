@@ -14,10 +14,10 @@ use agsh_sys::clock;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::error::ControlError;
-use crate::log_entry::event_of;
+use crate::log_entry::user_event;
 use crate::run::Run;
 use crate::triggers::depth::MAX_DEPTH;
-use crate::triggers::service::{Armed, Cause, Triggers};
+use crate::triggers::service::{ArmedTrigger, Cause, Triggers};
 
 /// Firings of one trigger that wait for its run to end.
 pub(crate) const MAX_WAITING: usize = 16;
@@ -27,26 +27,26 @@ const KEPT_OUTPUT_BYTES: usize = 8 << 10;
 
 impl Triggers {
     /// It may be one that an earlier broker started.
-    fn run_of(&self, armed: &Armed) -> Option<Arc<Run>> {
+    fn run_of(&self, armed: &ArmedTrigger) -> Option<Arc<Run>> {
         self.runs.find(|run| run.uid == armed.uid && run.scope.get(TRIGGER_LABEL) == Some(&armed.name))
     }
 
-    pub(crate) fn is_busy(&self, armed: &Armed) -> bool {
+    pub(crate) fn is_busy(&self, armed: &ArmedTrigger) -> bool {
         *armed.pending.borrow() > 0 || self.run_of(armed).is_some()
     }
 
-    pub(crate) async fn until_idle(&self, armed: &Armed) {
+    pub(crate) async fn until_idle(&self, armed: &ArmedTrigger) {
         drop(armed.pending.subscribe().wait_for(|&pending| pending == 0).await);
         self.until_no_run(armed).await;
     }
 
-    async fn until_no_run(&self, armed: &Armed) {
+    async fn until_no_run(&self, armed: &ArmedTrigger) {
         while let Some(mut ended) = self.run_of(armed).map(|run| run.ended.subscribe()) {
             drop(ended.wait_for(|&ended| ended).await);
         }
     }
 
-    pub(crate) fn update(&self, armed: &Armed, change: impl FnOnce(&mut Trigger)) {
+    pub(crate) fn update(&self, armed: &ArmedTrigger, change: impl FnOnce(&mut Trigger)) {
         let mut stored = lock(&armed.stored);
         change(&mut stored.trigger);
         if !armed.removed.is_cancelled()
@@ -56,7 +56,7 @@ impl Triggers {
         }
     }
 
-    async fn log_firing(&self, armed: &Armed, cause: &Cause, outcome: &str, reason: &str) -> Result<(), Error> {
+    async fn log_firing(&self, armed: &ArmedTrigger, cause: &Cause, outcome: &str, reason: &str) -> Result<(), Error> {
         let fired = TriggerFired {
             name: armed.name.clone(),
             cause: cause.what.clone(),
@@ -64,47 +64,52 @@ impl Triggers {
             outcome: outcome.into(),
             reason: reason.into(),
         };
-        self.log.append(vec![event_of(armed.uid, Kind::TriggerFired(fired))]).await.map_err(Error::wrap)
+        self.log.append(vec![user_event(armed.uid, Kind::TriggerFired(fired))]).await.map_err(Error::wrap)
     }
 
-    pub(crate) async fn skip(&self, armed: &Armed, cause: &Cause, reason: &str) -> ControlError {
-        if armed.skips.admits(reason.into(), Instant::now()) {
+    pub(crate) async fn skip(&self, armed: &ArmedTrigger, cause: &Cause, reason: &str) -> ControlError {
+        if armed.skips.try_acquire(reason.into(), Instant::now()) {
             let _ = self.log_firing(armed, cause, "skipped", reason).await;
         }
         ControlError::Exhausted(format!("the trigger was not fired: {reason}"))
     }
 
     /// Once this has succeeded, only the services' stopping keeps the trigger from firing.
-    pub(crate) async fn queue(&self, armed: &Armed, cause: Cause) -> Result<(), ControlError> {
+    pub(crate) async fn queue(&self, armed: &ArmedTrigger, cause: Cause) -> Result<(), ControlError> {
         if cause.depth > MAX_DEPTH {
             return Err(self
                 .skip(armed, &cause, &format!("{MAX_DEPTH} triggered runs have each led to the next"))
                 .await);
         }
-        let Ok(place) = armed.causes.try_reserve() else {
+        let Ok(slot) = armed.causes.try_reserve() else {
             return Err(self.skip(armed, &cause, &format!("{MAX_WAITING} firings are waiting")).await);
         };
-        let room =
-            Arc::clone(lock(&self.room).entry(armed.uid).or_insert_with(|| Semaphore::new(MAX_WAITING_BYTES).into()));
-        let Ok(bytes) = room.try_acquire_many_owned(cause.input.len().try_into().unwrap_or(u32::MAX)) else {
+        let budget = Arc::clone(
+            lock(&self.input_budgets).entry(armed.uid).or_insert_with(|| Semaphore::new(MAX_WAITING_BYTES).into()),
+        );
+        let Ok(bytes) = budget.try_acquire_many_owned(cause.input.len().try_into().unwrap_or(u32::MAX)) else {
             return Err(self
                 .skip(armed, &cause, &format!("the user's waiting firings hold {} MiB", MAX_WAITING_BYTES >> 20))
                 .await);
         };
-        let most = lock(&armed.stored).trigger.when.as_ref().map_or(0, |when| when.max_per_hour);
-        if !admits(&mut lock(&armed.lately), most, Instant::now()) {
-            return Err(self.skip(armed, &cause, &format!("it has fired {most} times in an hour")).await);
+        let max_per_hour = lock(&armed.stored).trigger.when.as_ref().map_or(0, |when| when.max_per_hour);
+        if !try_acquire(&mut lock(&armed.recent_firings), max_per_hour, Instant::now()) {
+            return Err(self.skip(armed, &cause, &format!("it has fired {max_per_hour} times in an hour")).await);
         }
         // So that it shows if the services stop before its turn.
         if self.is_busy(armed) {
             self.log_firing(armed, &cause, "queued", "").await?;
         }
         armed.pending.send_modify(|pending| *pending += 1);
-        place.send((cause, bytes));
+        slot.send((cause, bytes));
         Ok(())
     }
 
-    pub(crate) async fn fire_each(&self, armed: &Armed, mut queue: mpsc::Receiver<(Cause, OwnedSemaphorePermit)>) {
+    pub(crate) async fn fire_each(
+        &self,
+        armed: &ArmedTrigger,
+        mut queue: mpsc::Receiver<(Cause, OwnedSemaphorePermit)>,
+    ) {
         while let Some((cause, _bytes)) = queue.recv().await {
             self.until_no_run(armed).await;
             let mut firing =
@@ -119,7 +124,7 @@ impl Triggers {
         }
     }
 
-    async fn fire(&self, armed: &Armed, cause: &Cause, firing: &mut Firing) -> Result<(), Error> {
+    async fn fire(&self, armed: &ArmedTrigger, cause: &Cause, firing: &mut Firing) -> Result<(), Error> {
         self.log_firing(armed, cause, "fired", "").await?;
         // Saved first, with a schedule's next time, so that nothing is fired for twice.
         if cause.seq != 0 {
@@ -127,13 +132,13 @@ impl Triggers {
         }
         self.update(armed, |trigger| trigger.last = Some(firing.clone()));
         let labels = [(TRIGGER_LABEL.into(), armed.name.clone()), (DEPTH_LABEL.into(), cause.depth.to_string())].into();
-        let (warrant, errand) = (
-            lock(&armed.stored).warrant,
+        let (launch_id, command) = (
+            lock(&armed.stored).launch_id,
             LauncherCommand::Run { labels, input: cause.input.clone(), converses: false },
         );
-        let mut deputy = self.launches.summon(armed.uid, warrant, &errand).await?;
+        let mut launcher = self.launches.start(armed.uid, launch_id, &command).await?;
         loop {
-            match deputy.hear().await {
+            match launcher.hear().await {
                 Report::Started(run) => {
                     firing.run_id = run.to_string();
                     self.update(armed, |trigger| trigger.last = Some(firing.clone()));
@@ -153,11 +158,11 @@ impl Triggers {
     }
 }
 
-/// Counts a firing, unless the last hour has had `most`.
-fn admits(lately: &mut VecDeque<Instant>, most: u32, now: Instant) -> bool {
-    lately.retain(|&time| now.duration_since(time) < Duration::from_hours(1));
-    let has_room = lately.len() < most as usize;
-    lately.extend(has_room.then_some(now));
+/// Counts a firing, unless the last hour has had `max_per_hour`.
+fn try_acquire(recent_firings: &mut VecDeque<Instant>, max_per_hour: u32, now: Instant) -> bool {
+    recent_firings.retain(|&time| now.duration_since(time) < Duration::from_hours(1));
+    let has_room = recent_firings.len() < max_per_hour as usize;
+    recent_firings.extend(has_room.then_some(now));
     has_room
 }
 
@@ -166,10 +171,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_hour_slides() {
-        let (mut lately, start) = (VecDeque::new(), Instant::now());
-        let admitted =
-            [0, 30, 59, 60, 61, 90].map(|minute| admits(&mut lately, 2, start + Duration::from_mins(minute)));
+    fn the_hourly_limit_uses_a_sliding_window() {
+        let (mut recent_firings, start) = (VecDeque::new(), Instant::now());
+        let admitted = [0, 30, 59, 60, 61, 90]
+            .map(|minute| try_acquire(&mut recent_firings, 2, start + Duration::from_mins(minute)));
         assert_eq!(admitted, [true, true, false, true, false, true]);
     }
 }

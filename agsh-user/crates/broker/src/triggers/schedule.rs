@@ -73,7 +73,7 @@ mod tests {
     }
 
     #[test]
-    fn an_interval_keeps_its_pace_through_them() {
+    fn an_interval_is_unaffected_by_clock_changes() {
         assert_eq!(times("@hourly", "Europe/Berlin", "2027-10-30T23:30Z"), ["31T00:00", "31T01:00", "31T02:00"]);
         assert_eq!(times("0 * * * *", "Europe/Berlin", "2027-03-27T23:30Z"), ["28T00:00", "28T01:00", "28T02:00"]);
     }

@@ -18,7 +18,7 @@ use crate::log_readers::LogReaders;
 use crate::run_table::RunTable;
 use crate::stored_launches::LaunchClient;
 use crate::triggers::depth::EndedRuns;
-use crate::triggers::store::Stored;
+use crate::triggers::store::StoredTrigger;
 
 pub(crate) struct Triggers {
     pub home: Home,
@@ -26,23 +26,23 @@ pub(crate) struct Triggers {
     pub runs: Arc<RunTable>,
     pub readers: Arc<LogReaders>,
     pub launches: LaunchClient,
-    pub armed: Mutex<BTreeMap<(u32, String), Arc<Armed>>>,
-    pub changing: tokio::sync::Mutex<()>,
+    pub armed: Mutex<BTreeMap<(u32, String), Arc<ArmedTrigger>>>,
+    pub write_lock: tokio::sync::Mutex<()>,
     pub ended: EndedRuns,
     /// For each user, the bytes of input that firings may yet hold while they wait.
-    pub room: Mutex<BTreeMap<u32, Arc<Semaphore>>>,
+    pub input_budgets: Mutex<BTreeMap<u32, Arc<Semaphore>>>,
 }
 
 /// A trigger whose tasks are running.
-pub(crate) struct Armed {
+pub(crate) struct ArmedTrigger {
     pub uid: u32,
     pub name: String,
-    pub stored: Mutex<Stored>,
+    pub stored: Mutex<StoredTrigger>,
     pub causes: mpsc::Sender<(Cause, OwnedSemaphorePermit)>,
     /// Firings that wait or run.
     pub pending: watch::Sender<usize>,
     /// When it was queued in the last hour.
-    pub lately: Mutex<VecDeque<Instant>>,
+    pub recent_firings: Mutex<VecDeque<Instant>>,
     /// The hashes of the signed bodies that it has lately taken.
     pub signed: Mutex<VecDeque<(Instant, [u8; 32])>>,
     pub skips: Throttle<String>,
@@ -75,9 +75,9 @@ impl Triggers {
             readers: Arc::clone(readers),
             launches: LaunchClient::new(home),
             armed: Mutex::default(),
-            changing: tokio::sync::Mutex::default(),
+            write_lock: tokio::sync::Mutex::default(),
             ended: EndedRuns::default(),
-            room: Mutex::default(),
+            input_budgets: Mutex::default(),
         }
     }
 
@@ -85,17 +85,17 @@ impl Triggers {
         lock(&self.armed).is_empty()
     }
 
-    pub(crate) fn get(&self, uid: u32, name: &str) -> Result<Arc<Armed>, ControlError> {
+    pub(crate) fn get(&self, uid: u32, name: &str) -> Result<Arc<ArmedTrigger>, ControlError> {
         let found = lock(&self.armed).get(&(uid, name.into())).cloned();
         found.ok_or_else(|| ControlError::NotFound(format!("there is no trigger {}", quoted(name))))
     }
 
-    pub(crate) fn of(&self, uid: u32) -> Vec<Arc<Armed>> {
+    pub(crate) fn of(&self, uid: u32) -> Vec<Arc<ArmedTrigger>> {
         lock(&self.armed).values().filter(|armed| armed.uid == uid).cloned().collect()
     }
 }
 
-impl Armed {
+impl ArmedTrigger {
     pub(crate) fn describe(&self) -> Trigger {
         lock(&self.stored).trigger.clone()
     }

@@ -14,15 +14,15 @@ use agsh_sys::clock;
 use tokio::time::Instant;
 
 use crate::error::ControlError;
-use crate::stored_launches::Deputy;
+use crate::stored_launches::UnattendedLauncher;
 use crate::triggers::clock::{Decision, decide};
 use crate::triggers::depth::{MAX_DEPTH, depth_of};
 use crate::triggers::schedule::Schedule;
-use crate::triggers::service::{Armed, Cause, Triggers};
+use crate::triggers::service::{ArmedTrigger, Cause, Triggers};
 use crate::triggers::when::{Matches, Source};
 
 /// How soon a schedule notices that the clock was set, or that the machine has slept.
-const LOOK_AT_THE_CLOCK: Duration = Duration::from_secs(1);
+const CLOCK_POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A firing that is later than this was missed.
 const LATE_NANOS: i64 = 60_000_000_000;
 /// Files that are never quiet still fire, after this many times the debounce.
@@ -41,17 +41,17 @@ struct Changes {
 }
 
 impl Triggers {
-    pub(crate) async fn wait_for(self: &Arc<Self>, armed: &Armed, source: Source) {
+    pub(crate) async fn wait_for(self: &Arc<Self>, armed: &ArmedTrigger, source: Source) {
         match source {
-            Source::Cron(schedule) => self.keep_time(armed, &schedule).await,
-            Source::Watch(debounce) => self.watch(armed, debounce).await,
+            Source::Cron(schedule) => self.run_schedule(armed, &schedule).await,
+            Source::Watch(debounce) => self.watch_files(armed, debounce).await,
             Source::Webhook => {}
             Source::Events(kinds, matches) => {
                 let seq = lock(&armed.stored).seq;
                 let filter = Filter { uid: Some(armed.uid), kinds, from_seq: seq + 1, ..Filter::default() };
                 // `seq` is that of its last firing, and what retention has dropped since then was read before.
                 let mut follower = Follower::from_oldest_kept(filter);
-                while let Err(error) = self.follow(armed, &mut follower, &matches).await {
+                while let Err(error) = self.follow_log(armed, &mut follower, &matches).await {
                     armed.set_problem(&error.to_string());
                     tokio::time::sleep(PAUSES.1).await;
                 }
@@ -59,15 +59,15 @@ impl Triggers {
         }
     }
 
-    async fn keep_time(&self, armed: &Armed, schedule: &Schedule) {
+    async fn run_schedule(&self, armed: &ArmedTrigger, schedule: &Schedule) {
         // The clock may have been set while no broker was there.
-        let mut last_look = i64::MAX;
+        let mut last_reading = i64::MAX;
         loop {
             let (due, now) = (lock(&armed.stored).trigger.next_unix_nano, clock::now_unix_nano());
-            let has_stepped_back = now < std::mem::replace(&mut last_look, now);
+            let has_stepped_back = now < std::mem::replace(&mut last_reading, now);
             if !has_stepped_back && (due == 0 || now < due) {
                 let early = u64::try_from(due.saturating_sub(now)).map_or(Duration::MAX, Duration::from_nanos);
-                tokio::time::sleep(early.min(LOOK_AT_THE_CLOCK)).await;
+                tokio::time::sleep(early.min(CLOCK_POLL_INTERVAL)).await;
                 continue;
             }
             let Decision { fires, next } = decide(schedule, &armed.describe(), now);
@@ -89,19 +89,20 @@ impl Triggers {
         }
     }
 
-    async fn watch(&self, armed: &Armed, debounce: Duration) {
-        let (warrant, mut pause, mut changes) = (lock(&armed.stored).warrant, PAUSES.0, None::<Changes>);
-        let (mut deputy, mut retry, mut unfired) = (None, Instant::now(), BTreeSet::new());
+    async fn watch_files(&self, armed: &ArmedTrigger, debounce: Duration) {
+        let (launch_id, mut delay, mut changes) = (lock(&armed.stored).launch_id, PAUSES.0, None::<Changes>);
+        let (mut launcher, mut retry, mut unfired) = (None, Instant::now(), BTreeSet::new());
         armed.set_problem("it is not watching yet");
         loop {
-            let hear = async {
-                if let Some(deputy) = &mut deputy {
-                    return Some(Deputy::hear(deputy).await);
+            let next_report = async {
+                if let Some(launcher) = &mut launcher {
+                    return Some(UnattendedLauncher::hear(launcher).await);
                 }
                 tokio::time::sleep_until(retry).await;
                 None
             };
-            let due = changes.as_ref().map(|it| (it.last + debounce).min(it.first + debounce * MAX_DEBOUNCES));
+            let due =
+                changes.as_ref().map(|changes| (changes.last + debounce).min(changes.first + debounce * MAX_DEBOUNCES));
             // Changes pile up while a run is under way, and become one firing.
             let settled = async {
                 tokio::time::sleep_until(due?).await;
@@ -125,13 +126,13 @@ impl Triggers {
                     }
                     continue;
                 }
-                report = hear => report,
+                report = next_report => report,
             };
             let report = match report {
                 Some(report) => report,
-                None => match self.launches.summon(armed.uid, warrant, &LauncherCommand::Watch).await {
-                    Ok(summoned) => {
-                        deputy = Some(summoned);
+                None => match self.launches.start(armed.uid, launch_id, &LauncherCommand::Watch).await {
+                    Ok(started) => {
+                        launcher = Some(started);
                         continue;
                     }
                     Err(error) => Report::Failed(error.to_string()),
@@ -140,7 +141,7 @@ impl Triggers {
             match report {
                 Report::Watching => {
                     armed.set_problem("");
-                    pause = PAUSES.0;
+                    delay = PAUSES.0;
                 }
                 Report::Changed(paths) => {
                     let now = Instant::now();
@@ -156,16 +157,16 @@ impl Triggers {
                 }
                 Report::Failed(problem) => {
                     armed.set_problem(&problem);
-                    (deputy, retry, pause) = (None, Instant::now() + pause, (pause * 2).min(PAUSES.1));
+                    (launcher, retry, delay) = (None, Instant::now() + delay, (delay * 2).min(PAUSES.1));
                 }
                 _ => {}
             }
         }
     }
 
-    async fn follow(
+    async fn follow_log(
         self: &Arc<Self>,
-        armed: &Armed,
+        armed: &ArmedTrigger,
         follower: &mut Follower,
         matches: &Matches,
     ) -> Result<(), ControlError> {
@@ -201,7 +202,7 @@ impl Triggers {
                         continue;
                     }
                     let json = serde_json::json!(event);
-                    if matches.admit(&json) {
+                    if matches.matches_event(&json) {
                         let cause = Cause {
                             what: format!("event {}", event.seq),
                             input: format!("{json}\n"),

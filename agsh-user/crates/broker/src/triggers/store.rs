@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 
 const FORMAT: u32 = 1;
 
-pub(crate) struct Stored {
+pub(crate) struct StoredTrigger {
     pub trigger: Trigger,
-    pub warrant: RunId,
+    pub launch_id: RunId,
     /// A webhook's. A signature cannot be checked against a hash, so it is kept as it is.
     pub secret: String,
     /// The last event that it fired for or, before that, the log's last when it was added.
@@ -22,10 +22,11 @@ pub(crate) struct Stored {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Content {
+struct TriggerFile {
     /// As protobuf, in hex.
     trigger: String,
-    warrant: RunId,
+    #[serde(rename = "warrant")]
+    launch_id: RunId,
     secret: String,
     seq: u64,
 }
@@ -43,14 +44,14 @@ pub(crate) fn exists(home: &Home, uid: u32, name: &str) -> bool {
 }
 
 /// A file that cannot be read is reported, and left as it is.
-pub(crate) fn load_all(home: &Home) -> Vec<Stored> {
+pub(crate) fn load_all(home: &Home) -> Vec<StoredTrigger> {
     let load = |path: PathBuf| {
-        let Some(Content { trigger, warrant, secret, seq }) = atomic_file::load(&path, FORMAT)? else {
+        let Some(TriggerFile { trigger, launch_id, secret, seq }) = atomic_file::load(&path, FORMAT)? else {
             return Ok(None);
         };
         let reading = format!("cannot read {}", path.display());
         let trigger = Trigger::decode(&*hex::decode(trigger).context(&reading)?).context(&reading)?;
-        Ok::<_, Error>(Some(Stored { trigger, warrant, secret, seq }))
+        Ok::<_, Error>(Some(StoredTrigger { trigger, launch_id, secret, seq }))
     };
     let paths = std::fs::read_dir(directory(home)).into_iter().flatten().flatten().map(|entry| entry.path());
     let loaded = paths.filter(|path| path.extension().is_some_and(|end| end == "json")).map(load);
@@ -59,11 +60,11 @@ pub(crate) fn load_all(home: &Home) -> Vec<Stored> {
         .collect()
 }
 
-impl Stored {
+impl StoredTrigger {
     pub(crate) fn save(&self, home: &Home) -> Result<()> {
-        let content = Content {
+        let content = TriggerFile {
             trigger: hex::encode(self.trigger.encode_to_vec()),
-            warrant: self.warrant,
+            launch_id: self.launch_id,
             secret: self.secret.clone(),
             seq: self.seq,
         };

@@ -18,7 +18,7 @@ use crate::triggers::service::Cause;
 pub const MAX_BODY_BYTES: usize = 1 << 20;
 
 /// A signature has no time in it, so whoever saw one could send it again.
-const REMEMBERED_FOR: Duration = Duration::from_hours(24);
+const REPLAY_WINDOW: Duration = Duration::from_hours(24);
 const MAX_REMEMBERED: usize = 4096;
 
 pub enum Proof<'a> {
@@ -29,7 +29,7 @@ pub enum Proof<'a> {
 }
 
 impl Proof<'_> {
-    fn shows(&self, secret: &str, body: &[u8]) -> bool {
+    fn is_valid(&self, secret: &str, body: &[u8]) -> bool {
         match self {
             _ if secret.is_empty() => false,
             Self::Secret(given) => given.as_bytes().ct_eq(secret.as_bytes()).into(),
@@ -53,7 +53,8 @@ impl ControlApi {
         if let Some(why) = &remote_peer.barred {
             return Err(ControlError::Denied(why.clone()));
         }
-        let armed = self.0.triggers.get(uid, name).ok().filter(|armed| proof.shows(&lock(&armed.stored).secret, body));
+        let armed =
+            self.0.triggers.get(uid, name).ok().filter(|armed| proof.is_valid(&lock(&armed.stored).secret, body));
         let Some(armed) = armed else {
             // The same whether or not there is such a trigger.
             let why = ControlError::Unauthenticated(
@@ -74,7 +75,7 @@ impl ControlApi {
 
 /// Remembers it if it is.
 fn is_new(seen: &mut VecDeque<(Instant, [u8; 32])>, hash: [u8; 32]) -> bool {
-    seen.retain(|(time, _)| time.elapsed() < REMEMBERED_FOR);
+    seen.retain(|(time, _)| time.elapsed() < REPLAY_WINDOW);
     let is_new = seen.iter().all(|(_, known)| *known != hash);
     if is_new {
         seen.truncate(MAX_REMEMBERED - 1);

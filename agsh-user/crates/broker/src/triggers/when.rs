@@ -19,7 +19,7 @@ const MAX_DEBOUNCE_SECONDS: u64 = 3600;
 const MAX_ITEMS: usize = 16;
 const MAX_GLOB_BYTES: usize = 256;
 /// It belongs to no run, so a chain of firings could not be followed through it.
-const NO_CAUSE: &str = "trigger_fired";
+const EXCLUDED_KIND: &str = "trigger_fired";
 
 pub(crate) enum Source {
     Cron(Box<Schedule>),
@@ -33,7 +33,7 @@ pub(crate) enum Source {
 pub(crate) struct Matches(Vec<(String, GlobMatcher)>);
 
 impl Matches {
-    pub(crate) fn admit(&self, event: &Value) -> bool {
+    pub(crate) fn matches_event(&self, event: &Value) -> bool {
         self.0.iter().all(|(pointer, glob)| match event.pointer(pointer) {
             None => false,
             Some(Value::String(text)) => glob.is_match(text),
@@ -86,7 +86,7 @@ impl Source {
     }
 
     fn of_events(when: &When) -> Result<Self, String> {
-        let usable = || Kind::NAMES.iter().copied().filter(|&name| name != NO_CAUSE);
+        let usable = || Kind::NAMES.iter().copied().filter(|&name| name != EXCLUDED_KIND);
         let wrong = when.events.iter().find(|kind| usable().all(|name| name != *kind)).map(|kind| quoted(kind));
         if let Some(wrong) = wrong.or_else(|| when.events.is_empty().then(|| "nothing".into())) {
             return Err(format!(
