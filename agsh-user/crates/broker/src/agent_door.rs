@@ -1,5 +1,5 @@
-//! The agent door's socket. `agsh mcp` speaks MCP to its client and this to the broker, so a client's
-//! session outlasts a restart of the services.
+//! Serves the agent door's socket. `agsh mcp` speaks MCP to its client and this protocol to the broker, so that a
+//! client's session survives a restart of the services.
 
 use std::os::fd::AsFd as _;
 use std::sync::Arc;
@@ -23,27 +23,27 @@ use crate::broker::Broker;
 use crate::call::Caller;
 use crate::run::Run;
 
-/// A client hears of a call's progress no more often than the first of these, and no less than the second,
-/// since some give up on a call that is silent. The second also shows `agsh mcp` that the broker is alive.
+/// The shortest time between two progress messages. The longest is [`HEARTBEAT`], because some clients give up on a
+/// silent call, and because `agsh mcp` must be able to tell that the broker is alive.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) async fn serve(listener: UnixListener, broker: Arc<Broker>) {
     loop {
         match listener.accept().await {
             Ok((connection, _)) => drop(tokio::spawn(serve_connection(connection, Arc::clone(&broker)))),
-            // Out of descriptors, most likely.
+            // The broker is most likely out of fds.
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
         }
     }
 }
 
-/// A caller is one of the run's own processes, or the `agsh mcp` that started it.
+/// Finds the run of the connected process, which must be one of the run's own or the `agsh mcp` that started it.
 fn identify(connection: &UnixStream, broker: &Broker) -> Result<(Arc<Run>, proto::Process), String> {
     let peer = Peer::of(connection.as_fd()).map_err(|error| error.to_string())?;
-    // One that is both has started a child in order to serve that child's verbs.
+    // A process that is in one run and has started another is there to serve the child's verbs, so the child wins.
     let run = broker.runs.find(|record| record.uid == peer.uid && record.caller == peer.process);
     let run = run.or_else(|| broker.runs.find(|record| record.uid == peer.uid && record.holds(&peer)));
-    // An engine's calls are those of the run that it drives.
+    // An engine's calls count as those of the parent run that it drives.
     let run =
         run.and_then(|run| if run.record().is_engine() { broker.runs.parent_of(run.record()) } else { Some(run) });
     let run =
@@ -93,7 +93,8 @@ async fn serve_connection(mut connection: UnixStream, broker: Arc<Broker>) -> st
                     let progress_sender = progress_sender;
                     caller.call(&verb, &arguments, Progress(progress.then(|| progress_sender.clone())), hung_up).await
                 };
-                // The news ends when the call has let go of its sender, so no message is left half written.
+                // `forward_progress` returns only once the call has dropped its sender, so no message is left half
+                // written.
                 let (result, ()) = tokio::join!(call, forward_progress(updates, &mut to_client));
                 async_wire::send_async(&mut connection, &Reply::Done(outcome(&run, result, result_limit))).await?;
             }
@@ -101,7 +102,8 @@ async fn serve_connection(mut connection: UnixStream, broker: Arc<Broker>) -> st
     }
 }
 
-/// A call comes with its slot and, if it is large, with its share of the broker's memory.
+/// Receives the next request. A call comes with a permit for one of the run's call slots and, if the request is large,
+/// with a permit for the memory that it takes.
 async fn next_request<'a>(
     connection: &mut UnixStream,
     run: &'a Run,
@@ -117,7 +119,7 @@ async fn next_request<'a>(
         let (mut from_client, mut to_client) = connection.split();
         let permit = async { if slot.is_some() { slot } else { run.call_slots.acquire().await.ok() } };
         slot = tokio::select! {
-            // A call that its client has given up by now is never made.
+            // The hang-up is checked first, so that a call whose client has already given up is never made.
             biased;
             _ = from_client.read_u8() => return Err(std::io::ErrorKind::ConnectionAborted.into()),
             slot = wait_with_heartbeats(permit, &mut to_client) => slot?,
@@ -126,7 +128,7 @@ async fn next_request<'a>(
     Ok((request, [slot, memory_permit]))
 }
 
-/// Waits for `permit`, and tells the client so at each [`HEARTBEAT`].
+/// Waits for `permit`, and tells the client at each [`HEARTBEAT`] that its call is queued.
 async fn wait_with_heartbeats<T>(permit: impl Future<Output = T>, client: &mut WriteHalf<'_>) -> std::io::Result<T> {
     let mut permit = std::pin::pin!(permit);
     loop {
@@ -137,6 +139,7 @@ async fn wait_with_heartbeats<T>(permit: impl Future<Output = T>, client: &mut W
     }
 }
 
+/// Sends a call's progress messages to the client, rate-limited and with heartbeats, until the sender is dropped.
 async fn forward_progress(mut updates: watch::Receiver<String>, client: &mut WriteHalf<'_>) {
     let started = Instant::now();
     let mut next = started;

@@ -1,4 +1,5 @@
-//! The one path that every call takes once its run is known: authorize, check the quotas, log, do, log.
+//! The path that every verb call takes once its run is known: authorize, check the quotas, log the start, do the work,
+//! and log the end.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,18 +18,18 @@ use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use crate::call_quota;
 use crate::run::Run;
 
-/// For a call whose arguments and manifest name no other.
+/// The timeout of a call for which neither its arguments nor the manifest set one.
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(2);
-/// How long after its deadline a verb that ends its own work may take to answer.
+/// How long after its deadline a verb that stops its own work may take to return.
 const GRACE_PERIOD: Duration = Duration::from_secs(30);
 
-/// Who makes a call: a client, or one of its calls.
+/// The origin of a call: either a client, or a call that makes further calls as its steps.
 #[derive(Clone)]
 pub(crate) struct Caller {
     run: Arc<Run>,
     process: Process,
     pub result_limit: ResultLimit,
-    /// That call's id and deadline.
+    /// For a step, the id and the deadline of the call that makes it.
     parent: Option<(u64, Instant)>,
 }
 
@@ -37,8 +38,8 @@ impl Caller {
         Self { run, process, result_limit: ResultLimit::default(), parent: None }
     }
 
-    /// Returns the call's id and its whole result. `cancelled` finishing abandons the work, but the call's end
-    /// is still logged.
+    /// Makes a call, and returns its id and its untruncated result. If `cancelled` completes first, the work is
+    /// abandoned, but the call's end is still logged.
     pub(crate) async fn call(
         &self,
         verb: &str,
@@ -54,7 +55,8 @@ impl Caller {
         self.call_with(authorize, verb, arguments, progress, cancelled).await
     }
 
-    /// `authorize` has charged the call unless it gives a refusal.
+    /// Makes a call that `authorize` checks and prepares. Unless `authorize` returns a refusal, it must have charged
+    /// the call to the run's budget.
     async fn call_with(
         &self,
         authorize: impl FnOnce(&Run) -> Result<Result<Prepared, Failure>, Box<Refusal>>,
@@ -159,7 +161,8 @@ impl Steps for Caller {
     }
 }
 
-/// A task of its own lives on to log a step's end when the call that made it is dropped.
+/// Runs a step in a task of its own, so that the step's end is logged even if the parent call's future is dropped.
+/// Dropping the returned future cancels the step.
 fn spawn_step<F>(call: impl FnOnce(WaitForCancellationFutureOwned) -> F) -> BoxFuture<'static, Result<Object, Failure>>
 where
     F: Future<Output = Result<(u64, Answer), Failure>> + Send + 'static,
@@ -174,7 +177,7 @@ where
     })
 }
 
-/// The end of a call, as an error until something better is known.
+/// Builds the end event that matches `started`. Its outcome is "error" until the caller sets another.
 pub(crate) fn call_ended_from(started: &CallStarted) -> CallEnded {
     let CallStarted { call_id, verb, target, process, parent_call_id, .. } = started.clone();
     CallEnded { call_id, verb, target, process, parent_call_id, outcome: "error".into(), ..CallEnded::default() }

@@ -1,14 +1,16 @@
-//! Whether a run may make another call: what it uses now against its limits, and then its budget.
+//! Decides whether a run may make another call, by its current usage against its limits and then by its budget.
 
 use agsh_sys::usage::Usage;
 use agsh_verbs::Refusal;
 
 use crate::run::Run;
 
-/// The kernel kills a process before its cgroup quite reaches the limit, so a run is full a little earlier.
+/// The share of its memory limit at which a run counts as full. The kernel kills a process before the cgroup quite
+/// reaches the limit.
 const FULL_PERCENT: u128 = 95;
 
-/// Charges the call if it is admitted.
+/// Charges one call to the run's budget, or refuses it. A verb that `is_allowed_at_limit` skips the check of memory and
+/// processes.
 pub(crate) fn charge_call(run: &Run, verb: &str, is_allowed_at_limit: bool) -> Result<(), Box<Refusal>> {
     let refuse = |rule: String, why: String| {
         Box::new(Refusal { action: "quota".into(), ..Refusal::fixed("call", "call", verb.into(), &rule, &why) })
@@ -26,7 +28,7 @@ pub(crate) fn charge_call(run: &Run, verb: &str, is_allowed_at_limit: bool) -> R
     })
 }
 
-/// The limit that the run is at, and what it uses.
+/// If the run has reached a limit, returns that rule and a description of the usage.
 fn reached_limit(run: &Run) -> Option<(String, String)> {
     let evaluator = run.context.evaluator();
     let limits = &evaluator.sealed().limits;

@@ -1,4 +1,4 @@
-//! Compares two runs for the board. The command line does the same on its own side, with room for longer runs.
+//! Compares two runs for the board. The command line does the same in its own process, where longer runs fit.
 
 use agsh_audit::{Filter, Log};
 use agsh_compare::diff::diff;
@@ -9,7 +9,7 @@ use crate::error::ControlError;
 use crate::principal::Principal;
 use crate::watch::run_not_found;
 
-/// Of each run's events, which the broker holds all at once.
+/// The limit on each run's events, all of which the broker holds in memory at once.
 const MAX_MEBIBYTES: usize = 32;
 
 impl ControlApi {

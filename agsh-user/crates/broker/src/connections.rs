@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use agsh_base::sync::lock;
 
-/// Counts the connections to the human door's socket.
+/// The shared count of open connections.
 #[derive(Clone)]
 pub struct OpenConnections(Arc<Mutex<State>>);
 
@@ -16,7 +16,7 @@ struct State {
     is_closed: bool,
 }
 
-/// One of them.
+/// Keeps one connection counted until it is dropped.
 pub struct OpenConnection(OpenConnections);
 
 impl Default for OpenConnections {
@@ -26,7 +26,7 @@ impl Default for OpenConnections {
 }
 
 impl OpenConnections {
-    /// Accepts and counts in one step, so that no caller is taken in by services that are about to exit.
+    /// Calls `accept` and counts the connection under one lock, so that a broker that is about to exit accepts none.
     pub fn admit<T>(&self, accept: impl FnOnce() -> Poll<T>) -> Poll<(T, OpenConnection)> {
         let mut state = lock(&self.0);
         let accepted = if state.is_closed { Poll::Pending } else { accept() };

@@ -1,5 +1,5 @@
-//! The broker as the human door sees it. Every method of [`ControlApi`] checks the person's rights itself, so
-//! gRPC and the board cannot differ.
+//! The API behind the human door. Every method of [`ControlApi`] checks the principal's rights itself, so that gRPC and
+//! the board cannot enforce different rules.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,15 +14,15 @@ use crate::error::ControlError;
 pub use crate::error::quoted;
 pub use crate::random::random_hex;
 
-/// Longer than any one wait for the disk or the enforcer, each of which has a better error.
+/// This is longer than any single wait for the disk or the enforcer, since each of those has a more specific error.
 const REQUEST_TIMEOUT: Duration = Duration::from_mins(2);
 
-/// Its methods are in the file of their subject.
+/// A handle on the broker for the servers. Its methods are defined in the module of the feature that they serve.
 #[derive(Clone)]
 pub struct ControlApi(pub(crate) Arc<Broker>);
 
 impl ControlApi {
-    /// A broker with no runs and no enforcer, and its log. The tests of the servers use it.
+    /// Returns a broker with no runs and no enforcer, and its log, for the servers' tests.
     pub fn standalone(home: &Home) -> error::Result<(Self, Log)> {
         let (outbox, _) = tokio::sync::mpsc::unbounded_channel();
         let broker = Broker::open(home.clone(), Egress::new(home, [].into(), &[]), outbox)?;
@@ -31,14 +31,16 @@ impl ControlApi {
     }
 }
 
-/// In a task of its own, so that a caller who hangs up cannot leave the log and the kernel at odds.
+/// Runs `change` in a task of its own, so that a caller who disconnects cannot cancel it halfway and leave the log and
+/// the kernel inconsistent.
 pub(crate) async fn run_to_completion<T: Send + 'static>(
     change: impl Future<Output = Result<T, ControlError>> + Send + 'static,
 ) -> Result<T, ControlError> {
     tokio::spawn(change).await.context("cannot finish the change")?
 }
 
-/// Ends the wait for a request's answer, though not a change that it has begun. A stream need only have started.
+/// Stops waiting for `answer` after the request timeout. A change that has begun may still complete. For a stream, only
+/// its start has to come in time.
 pub async fn in_time<T>(answer: impl Future<Output = T>) -> Result<T, ControlError> {
     tokio::time::timeout(REQUEST_TIMEOUT, answer).await.map_err(|_| {
         let seconds = REQUEST_TIMEOUT.as_secs();

@@ -1,4 +1,4 @@
-//! The broker's requests to the enforcer. Their answers come in its batches.
+//! Sends the broker's requests to the enforcer, and matches them with the answers that arrive in its batches.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -10,9 +10,9 @@ use agsh_ipc::run::RunId;
 use agsh_verbs::EventSync;
 use tokio::sync::{mpsc, oneshot};
 
-/// How long a call waits for the kernel's events before it answers without them.
+/// How long a call waits for the kernel's events before it returns without them.
 const SYNC_TIMEOUT: Duration = Duration::from_secs(10);
-/// A change of grants can take compiling several tables.
+/// This is long because a change of grants can require compiling several tables.
 const REGRANT_TIMEOUT: Duration = Duration::from_mins(1);
 
 type Answer = Result<(), String>;
@@ -27,19 +27,19 @@ impl EnforcerClient {
         Self { outbox, waiting: Mutex::default() }
     }
 
-    /// Returns once the kernel has the change, and the runs that it touches know of it.
+    /// Changes a run's grants. Returns once the kernel enforces the change and the affected runs have their new grants.
     pub(crate) async fn regrant(&self, run: RunId, change: Change) -> Answer {
         self.request(|number| FromBroker::Regrant { number, run, change }, REGRANT_TIMEOUT).await
     }
 
-    /// Waits until all that the kernel has reported so far of `run`, or of all runs, is in the log with the tally.
-    /// Returns false if that took too long.
+    /// Waits until the log has every event and counter that the kernel has reported so far for `run`, or for all runs
+    /// if that is `None`. Returns false on a timeout.
     pub(crate) async fn flush(&self, run: Option<RunId>) -> bool {
         self.request(|number| FromBroker::Sync { number, run }, SYNC_TIMEOUT).await.is_ok()
     }
 
     async fn request(&self, message: impl FnOnce(u64) -> FromBroker, timeout: Duration) -> Answer {
-        // Random, so that the answer to an earlier broker is not taken for it.
+        // The number is random, so that an answer meant for an earlier broker cannot be mistaken for this one's.
         let number = getrandom::u64().map_err(|error| error.to_string())?;
         let (answer, answered) = oneshot::channel();
         self.register_waiter(number, answer);

@@ -6,28 +6,29 @@ use agsh_compare::TooLong;
 use agsh_verbs::Failure;
 use tonic::Status;
 
-/// An error travels in a header, of which clients accept only a few kilobytes.
+/// How much of a caller's input an error repeats. A gRPC error travels in a header, and clients accept only a few
+/// kilobytes of those.
 const QUOTED_CHARS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ControlError {
-    /// There is no telling who calls: no token, or one that is unknown or has ended.
+    /// The caller is not authenticated: there is no token, or it is unknown, expired or revoked.
     #[error("{0}")]
     Unauthenticated(String),
     #[error("{0}")]
     Denied(String),
-    /// Also for what is another user's, so that the answer does not show that it exists.
+    /// Also returned for an object of another user, so that the answer does not reveal that it exists.
     #[error("{0}")]
     NotFound(String),
     #[error("{0}")]
     Invalid(String),
-    /// The request is sound, but not in the present state.
+    /// The request is valid, but cannot be carried out in the current state.
     #[error("{0}")]
     Conflict(String),
-    /// A limit was met.
+    /// A quota or a rate limit was reached.
     #[error("{0}")]
     Exhausted(String),
-    /// Stored data is at fault, so trying again will not help.
+    /// Stored data is corrupt, so retrying will not help.
     #[error("{0}")]
     Damaged(String),
     #[error("{0}")]
@@ -83,7 +84,7 @@ impl From<ControlError> for Failure {
     }
 }
 
-/// A caller's own words, fit to repeat in an error.
+/// Quotes a caller's input for an error message, truncated and made printable.
 pub fn quoted(input: &str) -> String {
     format!("`{}`", text::printable(&input.chars().take(QUOTED_CHARS).collect::<String>()))
 }

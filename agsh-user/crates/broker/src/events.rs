@@ -1,4 +1,4 @@
-//! Reads the log for people: each sees their own events, and an auditor all.
+//! Streams the log to clients of the human door. A user sees their own events, and an auditor sees all.
 
 use std::sync::Arc;
 use std::task::{Poll, ready};
@@ -29,7 +29,7 @@ impl ControlApi {
         request: TailRequest,
     ) -> Result<EventStream<OcsfEvent>, ControlError> {
         let mapper = Arc::new(Mapper::default());
-        // A value can always be written.
+        // Serializing a JSON value cannot fail.
         let json = move |event: &Event| output::json(&mapper.map(event)).unwrap_or_default();
         self.tail_as(principal, request, move |event| OcsfEvent { seq: event.seq, json: json(&event) }).await
     }
@@ -52,7 +52,8 @@ impl ControlApi {
         self.stream_events(principal, filter, follow, move |event| [Some(convert(event))])
     }
 
-    /// What `to_items` makes of the events that pass `filter`. It comes a page at a time, so one write carries many.
+    /// Streams the items that `to_items` makes of each event that passes `filter`. Events are fetched a page at a time,
+    /// so that one write to the client carries many.
     pub(crate) fn stream_events<T: Send + 'static, const N: usize>(
         &self,
         principal: &Principal,
@@ -70,8 +71,8 @@ impl ControlApi {
         Ok(self.until_lapsed(principal, Box::pin(futures_util::StreamExt::flat_map(pages, items))))
     }
 
-    /// Waits for what the kernel has reported so far, unless that cannot be logged. Without `run`, the enforcer reads
-    /// the counters of every live run.
+    /// Waits until what the kernel has reported so far is logged, unless the log is unwritable. Without `run`, the
+    /// enforcer reads the counters of every live run.
     pub(crate) async fn flush(&self, run: Option<RunId>) {
         if !self.0.log.is_unwritable() {
             self.0.enforcer.flush(run).await;
@@ -88,7 +89,7 @@ impl ControlApi {
         self.0.readers.verify(is_given.then_some((request.expected_seq, hash))).await
     }
 
-    /// What `produce` sends, for as long as the client reads and the person's token holds.
+    /// Streams what `produce` sends, for as long as the client stays connected and the principal's token is valid.
     pub fn stream<T: Send + 'static, F: Future<Output = Result<(), ControlError>> + Send + 'static>(
         &self,
         principal: &Principal,
@@ -97,10 +98,11 @@ impl ControlApi {
         Ok(self.until_lapsed(principal, self.spawn_producer(principal, produce)?))
     }
 
-    /// Looks at the token before each item, so that what was queued for a slow client is dropped with its rights.
+    /// Checks the token before each item, so that items queued for a slow client are dropped when it loses its rights.
     fn until_lapsed<T: Send + 'static>(&self, principal: &Principal, stream: EventStream<T>) -> EventStream<T> {
         let (control, principal, mut stream) = (self.clone(), principal.clone(), Some(stream));
-        // A task that has used up its turn would otherwise not hear of a revocation, yet go on through a page.
+        // Without `unconstrained`, a task that has spent tokio's cooperative budget would miss a revocation, yet go on
+        // sending the rest of a page.
         let mut lapsed = Box::pin(tokio::task::unconstrained(async move { control.lapsed(&principal).await }));
         Box::pin(futures_util::stream::poll_fn(move |task| {
             let Some(items) = &mut stream else { return Poll::Ready(None) };
@@ -115,7 +117,7 @@ impl ControlApi {
         }))
     }
 
-    /// The work has a task of its own, so it stops with the token even while nobody reads.
+    /// Runs `produce` in a task of its own, so that it stops when the token ends even if the client is not reading.
     fn spawn_producer<T: Send + 'static, F: Future<Output = Result<(), ControlError>> + Send + 'static>(
         &self,
         principal: &Principal,
@@ -141,8 +143,8 @@ impl ControlApi {
         })))
     }
 
-    /// Old and new events come the same way, from the database, so there is no hand-over at which one could be missed
-    /// or repeated.
+    /// Sends pages of events and, with `follow`, goes on as new ones are committed. Old and new events are both read
+    /// from the database, so there is no switch-over at which one could be missed or repeated.
     async fn send_pages(
         &self,
         uid: u32,

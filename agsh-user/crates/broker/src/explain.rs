@@ -1,4 +1,4 @@
-//! Turns a record from the kernel into words: what was tried, on what, and which rule decided.
+//! Explains an event record from the kernel: what was attempted, on which target, and which rule decided it.
 
 use std::path::PathBuf;
 
@@ -17,8 +17,8 @@ use crate::run::Run;
 
 pub(crate) enum Explained {
     Allowed(KernelAllowed),
-    /// A quiet denial is a probe that a role knows of. A recoverable one is of a kind that programs
-    /// often work around, and matters only if the command then fails.
+    /// `quiet` marks a harmless probe that the role expects. `recoverable` marks a kind of denial that programs often
+    /// work around, which matters only if the command then fails.
     Denied {
         process: Process,
         refusal: Refusal,
@@ -27,10 +27,10 @@ pub(crate) enum Explained {
     },
 }
 
-/// Whether a file verb was allowed to prepare a file that has no name yet, or a temporary one. The event that gives the
-/// file its real name says all there is to say.
+/// Whether the record shows the worker being allowed to prepare a file that is unnamed (`O_TMPFILE`) or has a temporary
+/// name. Such events are not logged, since the one that gives the file its real name tells the same.
 pub(crate) fn is_about_a_staged_file(run: &Run, record: &Record, name: &[u8]) -> bool {
-    // The last name comes first. The kernel calls a file without a name by `#` and its number.
+    // A record lists a path's components leaf first. The kernel names an unnamed file `#` and its inode number.
     let last = name.split(|&byte| byte == b'/').next().unwrap_or_default();
     let is_unnamed = last.strip_prefix(b"#").is_some_and(|number| number.iter().all(u8::is_ascii_digit))
         && [Action::Open as u8, Action::SetAttributes as u8].contains(&record.action);
@@ -43,21 +43,22 @@ fn is_from_worker(run: &Run, record: &Record) -> bool {
     record.pid == run.record().worker.pid.cast_unsigned()
 }
 
-/// Returns `None` for a record that these programs did not write. In a `skip_rules`, a path's rule is not looked up.
+/// Returns `None` for a record that this version's BPF programs cannot have written. With `skip_rules`, the rule for a
+/// path is not looked up, which saves time.
 pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool) -> Option<Explained> {
     let action = Action::try_read_from_bytes(&[record.action]).ok()?;
     let cause = Cause::try_read_from_bytes(&[record.cause]).ok()?;
     let process_name = record.process_name.split(|&byte| byte == 0).next().unwrap_or_default();
     let process = Process { pid: record.pid, name: text::from_bytes(process_name) };
     let denied = record.flags & Record::DENIED != 0;
-    // A program's loader is opened as the program is, and is only mapped.
+    // A program's dynamic loader is opened for execution like the program, but is only mapped.
     let action =
         if action == Action::Exec && !denied && record.need == Rights::MAP { Action::MapExecutable } else { action };
-    // When a file verb exchanges a file with a temporary one, new content arrives at its name.
+    // When a file verb exchanges a file with a temporary one, the effect is that new content arrives at its name.
     let is_exchange = action == Action::RenameFrom && !denied && record.need.contains(Rights::WRITE);
     let action = if is_exchange && is_from_worker(run, record) { Action::RenameTo } else { action };
     let file = FileTarget::of(run, record, action, name);
-    // Most events are of this kind.
+    // This is the fast path for the most common event, an allowed access to a file.
     if let Some(file @ FileTarget { shown: Some(shown), .. }) = file.as_ref().filter(|_| !denied && !skip_rules)
         && let Some((operation, rule)) = run.evaluator_at(record.time_nanos).cite_grant(&file.aliases, file.need)
     {
@@ -74,14 +75,14 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
             _ if cause == Cause::Name => BY_NAME.into(),
             Some(decision) if decision.allowed => decision.rule,
             None => NOT_LOOKED_UP.into(),
-            // Only the worker holds more than the rules say.
+            // Only the worker may write where the rules do not allow it.
             _ if record.need.contains(Rights::WRITE) => "vetted by agsh".into(),
             _ => "granted under another name of the same file".into(),
         };
         let (operation, action) = (operation.into(), action_name.into());
         return Some(Explained::Allowed(KernelAllowed { process: Some(process), operation, action, target, rule }));
     }
-    // Linking a file that may not be read is, at heart, reading it.
+    // Linking a file that may not be read amounts to reading it, so that denial cites the rule too.
     let by_rule = |decision: &Decision| {
         !decision.allowed
             && (cause == Cause::Rules || (cause == Cause::ChangesRights && record.need.contains(Rights::READ)))
@@ -98,7 +99,7 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
     Some(Explained::Denied { process, refusal, quiet: false, recoverable })
 }
 
-/// The target, and what the rules say of it if they have a say.
+/// Returns the event's target as text and, if the manifest's rules apply to it, their decision.
 fn target_and_decision(
     run: &Run,
     record: &Record,
@@ -128,10 +129,11 @@ fn target_and_decision(
 
 /// The file that a record is about.
 struct FileTarget {
-    /// Within its file system.
+    /// The path within the file's own file system.
     path: Vec<u8>,
-    /// Where the run sees it, and the best known of those places.
+    /// Every path at which the run's mounts show the file.
     aliases: Vec<PathBuf>,
+    /// The alias to report. One in the workspace is preferred.
     shown: Option<PathBuf>,
     need: Rights,
 }
@@ -148,7 +150,8 @@ impl FileTarget {
         }
         let aliases =
             if record.flags & Record::CUT == 0 { run.mounts.aliases(record.detail, &path) } else { Vec::new() };
-        // Opening a program asks only for the right to map it, but what its caller lacks is the right to run it.
+        // Opening a program asks the kernel only for the right to map it, but the right that its caller lacks is
+        // `exec`.
         let need = match record.need {
             _ if action == Action::Exec => Rights::EXEC,
             Rights::NONE => Rights::WRITE,

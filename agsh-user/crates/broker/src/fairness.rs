@@ -1,4 +1,4 @@
-//! Counts what each caller holds and does, so that one cannot use up the broker for the others.
+//! Quotas and rate limits, which keep one caller from using up the broker's resources.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -8,31 +8,32 @@ use std::time::{Duration, Instant};
 
 use agsh_base::sync::lock;
 
-/// Whom something is counted against.
+/// The party that a quota is charged to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Holder {
     User(u32),
-    /// Someone on another host.
+    /// A client on another host.
     Address(IpAddr),
 }
 
 type Held = Arc<Mutex<HashMap<Holder, usize>>>;
 
+/// Limits how many of a resource, such as connections, are held at once.
 pub struct Quota {
     per_holder: usize,
     total: usize,
     held: Held,
 }
 
-/// One unit of a quota, given back when it is dropped.
+/// One unit of a [`Quota`], which is released on drop.
 pub struct Share {
     holder: Holder,
     held: Held,
 }
 
 impl Quota {
-    /// At most `per_holder` for a holder and `total` in all. Root is outside the total, so it can always get in to end
-    /// a run.
+    /// Allows `per_holder` units for each holder and `total` in all. Root is exempt from the total, so that it can
+    /// always connect to kill a run.
     pub fn new(per_holder: usize, total: usize) -> Self {
         Self { per_holder, total, held: Held::default() }
     }
@@ -57,10 +58,10 @@ impl Drop for Share {
     }
 }
 
-/// Lets each key through a number of times a minute.
+/// A rate limiter that allows each key a fixed number of operations in a window of one minute.
 pub(crate) struct Throttle<K> {
     per_minute: u32,
-    /// When each key's minute began, and its count since.
+    /// The start of each key's current window, and its count in that window.
     windows: Mutex<HashMap<K, (Instant, u32)>>,
 }
 

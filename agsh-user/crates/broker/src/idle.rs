@@ -1,4 +1,4 @@
-//! When the services have nothing to do. Under socket activation they then exit, so that no root process idles.
+//! Detects when the services are idle. Under socket activation they then exit, so that no root process stays around.
 
 use std::time::Duration;
 
@@ -6,11 +6,11 @@ use crate::broker::Broker;
 use crate::connections::OpenConnections;
 use crate::control::ControlApi;
 
-/// How often the reasons to stay are looked at.
+/// How often the broker checks whether it is idle.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Broker {
-    /// Every reason for the services to stay is here, but for the callers at the human door.
+    /// Lists every reason for the services to keep running, except open connections to the human door.
     fn reason_to_stay(&self) -> Option<&'static str> {
         if !self.runs.is_empty() {
             Some("a run is live")
@@ -25,8 +25,8 @@ impl Broker {
         }
     }
 
-    /// Finishes once there has been no reason to stay for `timeout`. The human door is then shut, and a caller
-    /// who comes later waits in the socket's queue for the next services.
+    /// Completes once the broker has been idle for `timeout`, and never if that is `None`. The human door then accepts
+    /// no more connections, so a later caller waits in the socket's backlog until the services are started again.
     pub(crate) async fn wait_until_idle(&self, timeout: Option<Duration>) {
         let Some(timeout) = timeout else { return std::future::pending().await };
         while !self.connections.close_if_idle(self.reason_to_stay().is_some(), timeout) {

@@ -1,5 +1,5 @@
-//! Logs the enforcer's batches. Each is one transaction, together with marks of how far it got, so a batch
-//! that is repeated after a crash adds nothing twice.
+//! Logs the enforcer's batches. Each is committed in one transaction with marks that record how far it got, so a batch
+//! that is sent again after a crash logs nothing twice.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -29,10 +29,11 @@ use crate::run::Run;
 use crate::run_setup::new_run;
 use crate::{marks, run_egress};
 
-/// How long one user's events in a batch may hold everyone's up. Ordinary ones take a hundredth of this.
+/// The time that explaining one user's events may take in a batch, since it delays everyone's. Past it, rules for paths
+/// are not looked up. An ordinary batch takes a hundredth of this.
 const EXPLAIN_TIME_PER_USER: Duration = Duration::from_secs(3);
 
-/// A batch on its way into the log, with what is to be done once it is there.
+/// A batch that is not in the log yet, with the actions to take once it is.
 #[derive(Default)]
 pub(crate) struct PendingBatch {
     /// `None` if there is nothing to write.
@@ -49,12 +50,12 @@ impl PendingBatch {
         Self { change: (!is_empty).then(|| broker.log.change(events, marks)), ..Self::default() }
     }
 
-    /// After an error it can be tried again.
+    /// Commits the batch and then acts on it. It can be retried after an error.
     pub(crate) async fn write(&mut self, broker: &Arc<Broker>) -> Result<(), Error> {
         if let Some(change) = &self.change
             && let Err(error) = broker.log.commit(change).await
         {
-            // What was asked of the enforcer is done, and whoever asked must not wait for room on the disk.
+            // The enforcer has already carried out these requests, so their callers must not wait for disk space.
             broker.enforcer.deliver_answers(std::mem::take(&mut self.answers));
             return Err(error);
         }
@@ -75,7 +76,8 @@ impl PendingBatch {
     }
 }
 
-/// Takes note of a batch. The runs in `inherited` started before this broker did, so the log may know of them.
+/// Applies a batch to the broker's state, and returns what must be logged. The runs in `inherited` started before this
+/// broker did, so the log may already have events of theirs.
 pub(crate) async fn read(broker: &Arc<Broker>, batch: Batch, inherited: &[RunId]) -> Result<PendingBatch> {
     let (mut entry, mut started) = (LogEntry::default(), Vec::new());
     for record in batch.started {
@@ -104,7 +106,7 @@ pub(crate) async fn read(broker: &Arc<Broker>, batch: Batch, inherited: &[RunId]
     })
 }
 
-/// For a batch that has nothing to log.
+/// Applies a batch that has only answers and grants, and nothing to log.
 pub(crate) fn take_answers(broker: &Broker, batch: Batch) {
     set_grants(broker, batch.regranted);
     broker.enforcer.deliver_answers(batch.answers);
@@ -118,7 +120,7 @@ fn set_grants(broker: &Broker, regranted: Vec<(RunId, Vec<Grant>)>) {
     }
 }
 
-/// A record that this broker cannot use costs that run its life, and the others nothing.
+/// Adds a run to the table. If this broker cannot use the record, it kills that run and the others carry on.
 fn add_run(
     broker: &Arc<Broker>,
     record: RunRecord,
@@ -144,7 +146,7 @@ fn add_run(
         history = History::read(&broker.log, &id.to_string()).context("cannot read the log")?;
         broker.restore(&run, &history).context("cannot read the log")?;
     }
-    // It draws on its parent's budget.
+    // A child draws on its parent's budget, so it is refused calls too if that could not be restored.
     if let Some(damage) = broker.runs.parent_of(run.record()).and_then(|parent| parent.damage.get().cloned()) {
         run.damage.get_or_init(|| damage);
     }
@@ -174,6 +176,8 @@ fn mark(broker: &Broker, name: &str) -> Result<u64> {
     broker.log.mark(name).context("cannot read the log")
 }
 
+/// Adds the kernel's events that are not logged yet. `in_order` continues from the last batch, and `ahead` holds later
+/// events that the enforcer has read ahead for a run that someone waits for.
 fn add_kernel_events(
     broker: &Broker,
     ring: u64,
@@ -195,7 +199,7 @@ fn add_kernel_events(
         let Ok((record, name)) = Record::read_from_prefix(&raw.bytes) else { continue };
         let of_record = |run: &RunRecord| run.cgroup_id == Some(record.run);
         run = run.filter(|run| of_record(run.record())).or_else(|| broker.runs.find(of_record));
-        // The enforcer's own probes are no run.
+        // The enforcer's own probes belong to no run.
         let Some(run) = &run else { continue };
         if raw.position <= run.logged_ahead.load(Ordering::Relaxed) || run.is_end_logged.load(Ordering::Relaxed) {
             continue;
@@ -234,8 +238,9 @@ fn add_kernel_events(
     Ok(())
 }
 
+/// Adds events for the counters that have grown since the totals in the run's marks.
 fn add_counters(broker: &Broker, run: &Run, counters: &Counters, entry: &mut LogEntry) -> Result<()> {
-    // A run whose end is in the log has lost its marks, and this is the same batch again.
+    // If the run's end is already logged, this batch is a repeat, and the marks to compare with are deleted.
     if run.is_end_logged.load(Ordering::Relaxed) {
         return Ok(());
     }
@@ -274,7 +279,7 @@ fn add_ending(broker: &Broker, run: &Run, ending: Ending, entry: &mut LogEntry) 
             .zip(&parent.spent_by_ended_children)
             .zip(run.budgets().map(Budget::spent))
         {
-            // A model's server says what was spent, and the log keeps a signed number.
+            // The token counts come from a model's server and can be anything, and the log stores a signed number.
             let total =
                 spent_by_ended_children.load(Ordering::Relaxed).saturating_add(spent).min(i64::MAX.cast_unsigned());
             spent_by_ended_children.store(total, Ordering::Relaxed);

@@ -1,6 +1,6 @@
-//! The broker's state: it identifies callers, takes each call down one path, and writes the log.
+//! The broker's core: it authenticates callers, authorizes and runs verb calls, and writes the log.
 //!
-//! It runs without privileges. `agsh-server` puts its network interfaces in front of it.
+//! The broker runs without privileges. `agsh-server` puts the network interfaces in front of this crate.
 #![forbid(unsafe_code)]
 
 mod agent_door;

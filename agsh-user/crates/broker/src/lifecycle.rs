@@ -1,4 +1,4 @@
-//! What a broker logs as it starts and stops, so that the next one can tell a stop in good order from a crash.
+//! Logs the broker's start and stop, so that the next broker can tell a clean stop from a crash.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +15,8 @@ use crate::marks;
 use crate::requests::history::close_open_requests;
 use crate::restore::History;
 
-/// The start, whether the last stop was clean, and the ends of the runs that are open in the log and not `live`.
+/// Returns what a new broker logs first: its start, an unclean stop if the last one was, and an end for each run that
+/// is open in the log but not in `live`.
 pub(crate) fn start(log: &Log, live: &[RunId]) -> Result<LogEntry, Error> {
     let this_boot = clock::boot_id().cast_unsigned();
     let started = Kind::ServiceStarted(proto::ServiceStarted { version: env!("CARGO_PKG_VERSION").into() });
@@ -37,13 +38,13 @@ pub(crate) fn start(log: &Log, live: &[RunId]) -> Result<LogEntry, Error> {
         }
         entry.marks.push((marks::of_run(run_id, ""), None));
     }
-    // The latest first, so that a child ends before its parent.
+    // The newest run is closed first, so that a child ends before its parent.
     closings.sort_by_key(|(started, _)| std::cmp::Reverse(*started));
     entry.events.extend(closings.into_iter().flat_map(|(_, events)| events));
     Ok(entry)
 }
 
-/// The last events of a run of which the enforcer has no record, as after a reboot.
+/// Returns the closing events of a run that the enforcer has no record of, as after a reboot.
 fn close(history: &History) -> Vec<Event> {
     let Some(Event { run_id, uid, enforcement, scope, .. }) = history.events.first().cloned() else {
         return Vec::new();
@@ -58,7 +59,7 @@ fn close(history: &History) -> Vec<Event> {
 
 pub(crate) async fn stop(log: &Log, is_clean: bool) {
     if is_clean {
-        // If this fails, the next broker takes the stop for an unclean one.
+        // If this write fails, the next broker reports an unclean stop.
         let _ = log.append_with(Vec::new(), vec![(marks::RUNNING.into(), None)]).await;
     }
     if let Err(error) = log.sync() {

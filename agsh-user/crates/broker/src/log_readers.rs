@@ -14,10 +14,11 @@ use tokio_stream::Stream;
 use crate::error::ControlError;
 use crate::fairness::{Holder, Quota, Share};
 
-/// A stream whose client has stopped reading holds three pages of events and its connection's send buffer.
+/// Streams are limited because one whose client has stopped reading holds three pages of events and its connection's
+/// send buffer.
 pub const STREAMS_PER_USER: usize = 64;
 const MAX_STREAMS: usize = 256;
-/// Reads of the log at one time. Each takes a thread and a connection to the database.
+/// Each read of the log takes a thread and a database connection.
 const MAX_CONCURRENT_READS: usize = 4;
 
 pub type EventStream<T> = Pin<Box<dyn Stream<Item = Result<T, ControlError>> + Send>>;
@@ -27,9 +28,9 @@ pub(crate) struct LogReaders {
     log: Log,
     streams: Quota,
     reads: Arc<Semaphore>,
-    /// A user waits for a read of their own before joining the queue, so that none can hold up the others.
+    /// One permit for each user, taken before queueing for `reads`, so that no user can fill that queue.
     user_permits: Mutex<BTreeMap<u32, Arc<Semaphore>>>,
-    /// A check reads the whole log and anyone may ask for one, so they take turns.
+    /// Verifications run one at a time, since each reads the whole log and any user may request one.
     verifications: Arc<Semaphore>,
 }
 
@@ -77,8 +78,8 @@ impl LogReaders {
     }
 }
 
-/// Does blocking work on the log once `semaphore` has room. The turn lasts as long as the work, even if the
-/// caller gives up first.
+/// Runs blocking work on the log with a permit from `semaphore`. The permit is held until the work ends, even if the
+/// caller is cancelled first.
 async fn run_blocking<T: Send + 'static>(
     semaphore: &Arc<Semaphore>,
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,

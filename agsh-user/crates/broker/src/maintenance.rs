@@ -1,4 +1,5 @@
-//! What the broker does once a second: it watches the disk, writes checkpoints, applies retention and frees memory.
+//! The broker's periodic work: once a second it checks the disk, applies retention, writes checkpoints and frees
+//! memory.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -16,15 +17,16 @@ use crate::retention::Pruner;
 use crate::summary::{CHECKPOINT_EVENTS, Summary};
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// How often free memory goes back to the kernel.
+/// How often freed memory is returned to the kernel.
 const TICKS_BETWEEN_TRIMS: u64 = 3;
 
-/// Returns when a log that could only be read has room again. The next broker opens it for writing.
+/// Runs the periodic work. Returns only when a log that was opened read-only on a full disk has space again, so that
+/// the broker exits and the next one opens the log for writing.
 pub(crate) async fn run(broker: Arc<Broker>, mut pruner: Pruner) {
     let (log, mut has_warned, mut last_error) = (&broker.log, false, String::new());
     for tick in 1.. {
         if log.is_unwritable() {
-            // Finds out whether there is room again.
+            // An empty write probes whether the disk has space again.
             let _ = log.append(Vec::new()).await;
         }
         if log.counts().can_reopen {
@@ -32,7 +34,7 @@ pub(crate) async fn run(broker: Arc<Broker>, mut pruner: Pruner) {
             return;
         }
         has_warned = watch_disk(&broker, has_warned).await;
-        // One after the other, since a checkpoint must not be made while retention takes a step.
+        // These run in sequence, since a checkpoint must not be made while retention prunes.
         let done = pruner.enforce(&broker).await.and(write_checkpoints(&broker).await);
         let error = done.err().map(|error| error.to_string()).unwrap_or_default();
         if !error.is_empty() && error != last_error {
@@ -47,7 +49,7 @@ pub(crate) async fn run(broker: Arc<Broker>, mut pruner: Pruner) {
     }
 }
 
-/// Warns once each time that the disk gets low. Returns whether it has warned.
+/// Warns once each time that the disk becomes low on space. Returns the new value of `has_warned`.
 async fn watch_disk(broker: &Broker, has_warned: bool) -> bool {
     let Ok(space) = broker.log.space() else { return has_warned };
     if has_warned || !space.is_low() {
@@ -67,7 +69,7 @@ async fn write_checkpoints(broker: &Broker) -> Result<(), Error> {
         run.events_since_checkpoint.store(0, Ordering::Relaxed);
         let (log, run_id) = (broker.log.clone(), run.record().id.to_string());
         let Ok(summary) = tokio::task::spawn_blocking(move || Summary::read(&log, &run_id)).await else { continue };
-        // Should the run end just now, the next broker deletes these marks.
+        // If the run ends between this check and the write, the next broker deletes the leftover marks.
         if !run.is_end_logged.load(Ordering::Relaxed) {
             broker.log.append_with(Vec::new(), summary?.checkpoint()).await?;
         }

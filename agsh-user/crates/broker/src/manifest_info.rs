@@ -1,4 +1,5 @@
-//! A manifest as the broker needs it. Runs in a row mostly have the same one, and then share the work and the memory.
+//! Caches what the broker derives from a manifest. Consecutive runs mostly have the same manifest, and then share the
+//! work and the memory.
 
 use std::sync::{Arc, Mutex};
 
@@ -10,13 +11,15 @@ use agsh_policy::{Evaluator, SealedManifest};
 
 pub(crate) struct ManifestInfo {
     pub evaluator: Arc<Evaluator>,
-    /// The canonical form as the log has it, and its hash.
+    /// The redacted canonical form that the log stores. `sha256` is its hash.
     pub redacted: String,
     pub sha256: String,
-    /// The hash of the whole canonical form. It would let a hidden value be guessed, so it stays in the broker.
+    /// The hash of the unredacted canonical form. It never leaves the broker, since it could be used to guess a hidden
+    /// value.
     pub exact_sha256: String,
 }
 
+/// Holds the [`ManifestInfo`] of the latest run.
 #[derive(Default)]
 pub(crate) struct ManifestCache(Mutex<Option<Arc<ManifestInfo>>>);
 

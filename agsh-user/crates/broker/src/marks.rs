@@ -1,26 +1,28 @@
-//! The names of the broker's marks: numbers that are committed with the log's events, and are outside its chain.
+//! The names of the broker's marks. A mark is a number that is committed together with the log's events, but is not
+//! part of the hash chain.
 
 use std::fmt::Display;
 
-/// Which ring buffer is being logged, and how far.
+/// The id of the ring buffer that is being logged. [`RING_POSITION`] is how far it has been logged.
 pub(crate) const RING: &str = "ring";
 pub(crate) const RING_POSITION: &str = "ring.position";
-/// Set while a broker runs, to the id of the boot.
+/// Holds the boot id while a broker runs, and is deleted on a clean stop.
 pub(crate) const RUNNING: &str = "running";
-/// What the marks of the clock of retention start with.
+/// The prefix of the marks that store retention's clock.
 pub(crate) const CLOCK: &str = "clock.";
-/// What those of every run start with.
+/// The prefix of all marks that belong to a run.
 pub(crate) const RUNS: &str = "run.";
 
-/// A run's: set from its start to its end.
+/// A run's mark that is set from its start to its end.
 pub(crate) const OPEN: &str = "open";
-/// A run's: how far its events in the ring are logged, where that is ahead of [`RING_POSITION`].
+/// A run's mark: the ring position up to which its events are logged, if that is past [`RING_POSITION`].
 pub(crate) const AHEAD: &str = "ahead";
-/// A run's: what its descendants that have ended spent.
+/// A run's marks: the calls and the tokens that its ended descendants have spent.
 pub(crate) const SPENT_BY_ENDED_CHILDREN: [&str; 2] = ["bygone_calls", "bygone_tokens"];
+/// A run's marks: how many lost events have been reported in the log so far.
 pub(crate) const LOST_DENIED: &str = "lost_denied";
 pub(crate) const LOST_ALLOWED: &str = "lost_allowed";
-/// What the marks of a run's checkpoint start with.
+/// The prefix of the marks that make up a run's checkpoint.
 pub(crate) const CHECKPOINT: &str = "checkpoint.";
 
 pub(crate) fn of_run(run_id: impl Display, name: &str) -> String {

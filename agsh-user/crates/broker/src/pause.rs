@@ -1,4 +1,5 @@
-//! Pauses and resumes runs. The log says whether a run is paused, and each new broker tells the enforcer again.
+//! Pauses and resumes runs. The log is the record of whether a run is paused, and each new broker sends that state to
+//! the enforcer again.
 
 use std::sync::Arc;
 
@@ -22,7 +23,7 @@ fn event(run: &Run, paused: bool, by: &str) -> Event {
 }
 
 impl ControlApi {
-    /// Pauses or resumes a run with its descendants, and returns once that has taken hold.
+    /// Pauses or resumes a run and its descendants, and returns once that has taken effect.
     pub async fn set_paused(
         &self,
         principal: &Principal,
@@ -55,7 +56,7 @@ impl Broker {
         for run in family {
             self.apply_pause(&run, paused);
         }
-        // A child that was being started meanwhile was not in the family yet, and found its parent as it was before.
+        // A child that started during the write above was not in `family`, and saw its parent as still running.
         let late = self.runs.with_descendants(run).into_iter().filter(|run| paused && !*run.paused.borrow());
         let late: Vec<_> = late.inspect(|run| self.apply_pause(run, true)).map(|run| event(&run, true, by)).collect();
         if !late.is_empty() {
@@ -66,8 +67,8 @@ impl Broker {
         Ok(())
     }
 
-    /// Logs a new fault, and pauses each run that the hooks hold. The enforcer has already frozen them all at once, and
-    /// this keeps them so after the fault has passed.
+    /// Records the hooks' current fault. If it is new, this logs it and pauses each run of the bpf tier. The enforcer
+    /// has already frozen them all, and the pause keeps them frozen after the fault has cleared.
     pub(crate) async fn handle_hook_fault(&self, fault: Option<HookFault>) {
         *lock(&self.hook_fault) = fault.as_ref().map(|fault| fault.reason.clone());
         let Some(HookFault { reason, is_new: true }) = fault else { return };
@@ -92,8 +93,8 @@ impl Broker {
         let _ = self.enforcer.outbox.send(FromBroker::Pause { run: run.record().id, paused });
     }
 
-    /// Brings a run that this broker has just learned of into the state that the log gives it. A child that was
-    /// being started when its parent was paused is paused too, and gives the event that says so.
+    /// Restores the pause state that the log records for a run that is new to this broker. A child that was starting
+    /// while its parent was paused is paused too, and the event for that is returned.
     pub(crate) fn restore_pause(&self, run: &Run, was_paused: Option<bool>) -> Option<Event> {
         if was_paused != Some(true) && self.has_paused_parent(run) {
             self.apply_pause(run, true);
@@ -107,7 +108,7 @@ impl Broker {
 }
 
 impl Run {
-    /// Holds a call for as long as the run is paused. One that never gets past this was never made.
+    /// Holds a call back while the run is paused. A call that fails here is neither charged nor logged.
     pub(crate) async fn wait_until_resumed(&self, cancelled: impl Future<Output = ()>) -> Result<(), Failure> {
         let (mut paused, mut ended) = (self.paused.subscribe(), self.ended.subscribe());
         tokio::select! {

@@ -1,5 +1,7 @@
-//! Keeps runs from the TCP listeners, whatever token they hold. The floor does that too, but only for runs
-//! that started while the listener was open, and only for the addresses that the host had then.
+//! Identifies the peer of a connection to the human door, and keeps runs out whatever token they hold.
+//!
+//! The floor keeps runs from the TCP listeners too, but only runs that started while the listener was open, and only at
+//! the addresses that the host had then.
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
@@ -16,7 +18,7 @@ use crate::fairness::Holder;
 use crate::principal::{NOT_FOR_RUNS, Principal, RemotePeer, name_of};
 
 impl ControlApi {
-    /// Who is at the other end of the connected Unix socket `peer`, or why they may not use this door.
+    /// Authenticates the process at the other end of the Unix socket `peer`. A process inside a run is refused.
     pub fn person(&self, peer: BorrowedFd<'_>) -> Result<Principal, ControlError> {
         let peer = Peer::of(peer).map_err(|error| ControlError::Denied(error.to_string()))?;
         if peer.sandbox_name().is_some() || self.0.runs.find(|run| run.holds(&peer)).is_some() {
@@ -25,7 +27,8 @@ impl ControlApi {
         Ok(Principal::new(peer.uid, name_of(peer.uid)?, &[&peer.groups[..], &[peer.gid]].concat()))
     }
 
-    /// What the kernel says of the connection from `far` to `near`, and whom to count it against. It blocks.
+    /// Asks the kernel who owns the TCP connection from `far` to `near`. Returns the peer and whose quota it counts
+    /// against. This function blocks.
     pub fn remote_peer(&self, near: SocketAddr, far: SocketAddr) -> (RemotePeer, Holder) {
         let address = SocketAddr::new(far.ip().to_canonical(), far.port());
         let peer = TcpPeer::of(near, far);
@@ -35,7 +38,7 @@ impl ControlApi {
     }
 
     fn rule_out_runs(&self, peer: &TcpPeer, port: u16) -> Result<()> {
-        // The broker makes requests for runs.
+        // The broker's own connections are refused too, since it makes HTTP requests on behalf of runs.
         let is_the_broker = peer.uid == nix::unistd::geteuid().as_raw() && peer.is_held_by_this_process()?;
         if is_the_broker || peer.cgroup_id.is_some_and(peer::is_a_sandbox) {
             return Err(Error::new(NOT_FOR_RUNS));
@@ -58,7 +61,7 @@ impl ControlApi {
     }
 }
 
-/// Whether a run of the Landlock tier can connect to `port`. In doubt, it can.
+/// Whether a run of the Landlock tier can connect to `port`. If its rules cannot be worked out, the answer is yes.
 fn has_port_open(record: &RunRecord, port: u16) -> bool {
     Ports::new(&record.sealed, record.gateway.as_ref().map(|gateway| gateway.address))
         .map_or(true, |ports| ports.is_open(port))

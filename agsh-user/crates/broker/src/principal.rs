@@ -1,4 +1,4 @@
-//! Who counts as a person at the human door, and what they may do there.
+//! The authenticated callers of the human door, and their rights.
 
 use std::ffi::CString;
 use std::net::SocketAddr;
@@ -10,38 +10,38 @@ use nix::unistd::{Gid, Group, User, getgrouplist};
 
 use crate::error::{ControlError, quoted};
 
-/// Its members read every user's events.
+/// The group whose members may read every user's events.
 const AUDITORS: &str = "agsh-auditors";
-/// Its members see and decide every user's requests.
+/// The group whose members see and decide every user's requests.
 const APPROVERS: &str = "agsh-approvers";
 pub(crate) const NOT_FOR_RUNS: &str = "this door is for people, and the caller is inside a run";
 
-/// Someone at the human door.
+/// An authenticated caller of the human door.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Principal {
     pub uid: u32,
-    /// For the log: the user's name, and after a slash that of the identity whose token they hold.
+    /// The name in the log: the user's name, followed by a slash and the identity's name if their token has one.
     pub name: String,
     /// Whether they may read other users' events.
     pub reads_all: bool,
     /// Whether they may decide requests, and see other users'.
     pub approves: bool,
-    /// What limits them, unless the kernel says who they are.
+    /// The token whose scopes limit them. `None` on the Unix socket, where the kernel identifies the caller.
     pub token: Option<TokenInfo>,
 }
 
-/// The token that a person came in with.
+/// The token that a principal was authenticated with.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TokenInfo {
     pub id: String,
     pub scopes: Vec<Scope>,
-    /// When the token ends or, if that is sooner, the login.
+    /// When the token expires, or the login if that is sooner.
     pub expires_unix_nano: i64,
-    /// The hash of the login's cookie, if they logged in to the board.
+    /// The hash of the login's cookie, if the principal has logged in to the board.
     pub(crate) session: Option<[u8; 32]>,
 }
 
-/// What a token may be used for. A scope only narrows: it gives nothing that the token's user lacks.
+/// An operation that a token may be used for. A scope only restricts: it gives no right that the token's user lacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Scope {
     RunsRead,
@@ -57,7 +57,7 @@ pub enum Scope {
     TriggersWrite,
     Chat,
     MetricsRead,
-    /// The only one for agents, and only for them.
+    /// The only scope that an agent's token can have. A person's token cannot have it.
     VerbsCall,
 }
 
@@ -91,14 +91,15 @@ impl Scope {
 impl Principal {
     pub(crate) fn new(uid: u32, name: String, groups: &[u32]) -> Self {
         let is_in = |name| {
-            // Services that run without root are their user's own.
+            // Root counts as a member of every group. So does the services' own user, who runs them in rootless mode.
             [0, nix::unistd::geteuid().as_raw()].contains(&uid)
                 || Group::from_name(name).ok().flatten().is_some_and(|group| groups.contains(&group.gid.as_raw()))
         };
         Self { uid, name, reads_all: is_in(AUDITORS), approves: is_in(APPROVERS), token: None }
     }
 
-    /// The holder of a token of `uid`, in the groups that the user has now and not those that they had then.
+    /// Builds the principal for a token of `uid`. It has the user's current groups, not those from when the token was
+    /// issued.
     pub(crate) fn with_token(token_info: TokenInfo, uid: u32, name: String) -> Self {
         let groups = User::from_uid(uid.into()).ok().flatten().and_then(|user| {
             let name = CString::new(user.name).ok()?;
@@ -108,6 +109,7 @@ impl Principal {
         Self { token: Some(token_info), ..Self::new(uid, name, &groups) }
     }
 
+    /// Fails if the principal has a token that lacks `scope`.
     pub fn needs(&self, scope: Scope) -> Result<(), ControlError> {
         match &self.token {
             Some(token_info) if !token_info.scopes.contains(&scope) => Err(ControlError::Denied(format!(
@@ -118,12 +120,12 @@ impl Principal {
         }
     }
 
-    /// Whether they may pause, resume and end `run`.
+    /// Whether the principal may pause, resume and kill `run`.
     pub(crate) fn controls(&self, run: &RunRecord) -> bool {
         self.uid == 0 || self.uid == run.uid
     }
 
-    /// Whom a request is for: the caller if `name` is empty, and otherwise a user whom only root may choose.
+    /// Returns the uid that a request acts on: the caller's if `name` is empty. Only root may name another user.
     pub(crate) fn target_uid(&self, name: &str) -> Result<u32, ControlError> {
         match if name.is_empty() { self.uid } else { uid_of(name)? } {
             uid if uid == self.uid || self.uid == 0 => Ok(uid),
@@ -131,7 +133,7 @@ impl Principal {
         }
     }
 
-    /// The events that they may read.
+    /// Returns the filter for the events that this principal may read.
     pub(crate) fn event_filter(&self) -> Result<Filter, ControlError> {
         self.needs(Scope::EventsRead)?;
         Ok(Filter { uid: (!self.reads_all).then_some(self.uid), ..Filter::default() })
@@ -149,15 +151,15 @@ impl Principal {
     }
 }
 
-/// Someone on a TCP connection, before they show a token.
+/// The peer of a TCP connection, before it is authenticated.
 #[derive(Clone, Debug)]
 pub struct RemotePeer {
     pub address: SocketAddr,
-    /// Why no token will do, if what the kernel says of the connection rules them out.
+    /// Set, with the reason, if the kernel's information on the connection rules the peer out whatever token it has.
     pub barred: Option<String>,
 }
 
-/// A user with no account, as containers often have, goes by their number.
+/// Returns the user's name or, for a uid without an account, as is common in containers, the number.
 pub(crate) fn name_of(uid: u32) -> Result<String, ControlError> {
     Ok(User::from_uid(uid.into()).context("cannot look up the user")?.map_or_else(|| uid.to_string(), |user| user.name))
 }

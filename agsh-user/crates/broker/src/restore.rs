@@ -1,4 +1,4 @@
-//! Rebuilds from the log what an earlier broker knew of a run, and closes what it left open.
+//! Rebuilds a run's state from the log after a restart, and closes the calls that the earlier broker left open.
 
 use std::sync::atomic::Ordering;
 
@@ -14,13 +14,13 @@ use crate::{call, marks};
 
 const INTERRUPTED: &str = "agsh's services stopped during the call";
 
-/// What the log says of a run. The default is that of a new one.
+/// What the log records about a run. The default value describes a new run.
 #[derive(Default)]
 pub(crate) struct History {
     totals: LiveRun,
-    /// As in [`Summary::kept`].
+    /// The events that [`Summary::kept`] lists.
     pub events: Vec<Event>,
-    /// Set if some of it cannot be read.
+    /// Set if some of the run's events cannot be read.
     pub damage: Option<Error>,
 }
 
@@ -52,14 +52,15 @@ impl History {
         self.kinds().any(|kind| matches!(kind, Kind::RunEnded(_)))
     }
 
-    /// `None` if nobody has stepped in. A damaged event could be a later pause, so it never says to go on.
+    /// Returns `None` if the run was never paused. It never returns `Some(false)` for a damaged history, since the
+    /// damaged event could be a later pause.
     pub(crate) fn was_paused(&self) -> Option<bool> {
         let last = self.kinds().rfind(|kind| matches!(kind, Kind::RunPaused(_) | Kind::RunResumed(_)))?;
         let is_paused = matches!(last, Kind::RunPaused(_));
         (is_paused || self.damage.is_none()).then_some(is_paused)
     }
 
-    /// Each state that the run's requests have had, the newest first.
+    /// Returns the logged states of the run's requests, newest first.
     pub(crate) fn requests(&self) -> impl Iterator<Item = CapabilityRequest> {
         self.kinds().rev().filter_map(|kind| match kind {
             Kind::RequestChanged(change) => change.request.clone(),
@@ -67,7 +68,7 @@ impl History {
         })
     }
 
-    /// An end for each call and each HTTP request that has none.
+    /// Returns an end event for each call and each HTTP request that has none.
     pub(crate) fn interruptions(&self) -> impl Iterator<Item = Kind> {
         self.kinds().filter_map(|kind| match kind {
             Kind::CallStarted(call) => {
@@ -86,9 +87,9 @@ impl History {
 }
 
 impl Broker {
-    /// Gives a run that an earlier broker knew its budget and its session back.
+    /// Restores the budget and the session of a run that started under an earlier broker.
     pub(crate) fn restore(&self, run: &Run, history: &History) -> Result<(), Error> {
-        // Its parent's marks have what it spent.
+        // What an ended run has spent is already in its parent's marks.
         if history.has_ended() {
             run.is_end_logged.store(true, Ordering::Relaxed);
             return Ok(());
@@ -114,7 +115,8 @@ impl Broker {
             }
         }
         run.last_call_id.store(last_call_id, Ordering::Relaxed);
-        // Or a run that outlasts many brokers, and has few events under each, would never get one.
+        // This forces a checkpoint. Otherwise a run that outlives many brokers, with few events under each, would never
+        // get one.
         run.events_since_checkpoint.store(CHECKPOINT_EVENTS, Ordering::Relaxed);
 
         let mark = |name| self.log.mark(&marks::of_run(run.record().id, name));

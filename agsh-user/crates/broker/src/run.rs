@@ -1,4 +1,4 @@
-//! A live run, as the broker knows it. All of this can be rebuilt from the enforcer's record and the log.
+//! The broker's state for one live run. All of it can be rebuilt from the enforcer's record and the log.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -26,30 +26,31 @@ pub(crate) struct Run {
     pub usage: UsageSource,
     pub mounts: Mounts,
     pub manifest_sha256: String,
-    /// As in [`ManifestInfo`]. Standing approvals are kept under it.
+    /// See [`ManifestInfo::exact_sha256`](crate::manifest_info::ManifestInfo::exact_sha256). Standing approvals are
+    /// keyed on it.
     pub exact_sha256: String,
     pub redaction: RunRedaction,
     /// Becomes true once the run's end is in the log.
     pub ended: watch::Sender<bool>,
     pub paused: watch::Sender<bool>,
     pub requests: RunRequests,
-    /// The rules of its manifest, with no grant.
+    /// The evaluator for the manifest alone, without grants.
     pub base_evaluator: Arc<Evaluator>,
-    /// Its latest children, each with the call that started it.
+    /// The run's latest children, each with the id of the call that started it.
     pub started_children: watch::Sender<VecDeque<(u64, RunId)>>,
     pub tokens: Arc<Budget>,
-    /// What descendants who have ended spent of each of [`Self::budgets`].
+    /// What descendants that have ended spent from each of [`Self::budgets`].
     pub spent_by_ended_children: [AtomicU64; 2],
     pub last_call_id: AtomicU64,
     pub events_since_checkpoint: AtomicU64,
-    /// Set before `ended`, once its end is on the way to the log or is found there.
+    /// Set once the run's end event is queued for the log or is found there, which is before `ended` is set.
     pub is_end_logged: AtomicBool,
-    /// The position in the ring up to which its events were logged ahead of the other runs'.
+    /// The ring position up to which this run's events were logged ahead of other runs' events.
     pub logged_ahead: AtomicU64,
-    /// Why its calls are refused, if its state could not be rebuilt.
+    /// Set if the run's state could not be rebuilt. Its calls are then refused with this message.
     pub damage: OnceLock<String>,
     pub connections: Arc<Semaphore>,
-    /// One for each call that is under way.
+    /// One permit for each call in progress.
     pub call_slots: Semaphore,
     pub request_bytes: Semaphore,
 }
@@ -59,7 +60,7 @@ impl Run {
         &self.context.record
     }
 
-    /// Its calls and its tokens.
+    /// Returns the budgets for calls and for model tokens, in that order.
     pub(crate) fn budgets(&self) -> [&Budget; 2] {
         [&self.context.calls, &self.tokens]
     }
@@ -72,8 +73,8 @@ impl Run {
         Arc::clone(&self.connections).try_acquire_owned().map_err(|_| BUSY.into())
     }
 
-    /// Waits until the run's open requests, with one more of `len` bytes, are together no larger than one
-    /// message may be. That bounds the broker's memory for each run.
+    /// Waits until the run's open requests, with `len` more bytes, together fit the size of one message. This bounds
+    /// the broker's memory for each run.
     pub(crate) async fn reserve_request_bytes(&self, len: u32) -> Option<SemaphorePermit<'_>> {
         self.request_bytes.acquire_many(len).await.ok()
     }
@@ -110,7 +111,8 @@ impl Run {
         Event { time_unix_nano: record.started_unix_nano, ..started }
     }
 
-    /// Lets `agsh diff` tell whether two runs had the same values in `env.set`. It is empty if none is hidden.
+    /// Returns a keyed digest of the hidden values in `env.set`, by which `agsh diff` tells whether two runs had the
+    /// same. It is empty if no value is hidden.
     fn variables_digest(&self) -> String {
         let (sealed, engine) = (&self.record().sealed, self.record().sealed.for_engine());
         let variables = [sealed].into_iter().chain(&engine).flat_map(|sealed| &sealed.env_set);

@@ -1,4 +1,4 @@
-//! What people see of runs, live and past, and how they end them.
+//! The control API's methods for listing live and past runs, and for killing a run.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,15 +15,15 @@ use crate::error::{ControlError, quoted};
 use crate::principal::{Principal, Scope};
 use crate::run::Run;
 
-/// How far back a list of runs goes. The log has the rest.
+/// How many past runs a listing shows. Older ones are still in the log.
 const MAX_LISTED_RUNS: usize = 200;
-/// A process that is stuck in the kernel can outlast any signal.
+/// A process that is stuck in the kernel can survive SIGKILL indefinitely.
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
-/// How often a run that was killed is looked for while its end cannot be logged.
+/// How often to check whether a killed run is gone, for when its end cannot be logged.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 impl ControlApi {
-    /// The person's live runs or, with `all`, the latest whose events they may read. The oldest comes first.
+    /// Lists the principal's live runs, oldest first. `all` adds the latest runs whose events they may read.
     pub async fn runs(&self, principal: &Principal, all: bool) -> Result<Vec<proto::Run>, ControlError> {
         principal.needs(Scope::RunsRead)?;
         let is_visible = |run: &RunRecord| principal.controls(run) || (all && principal.reads_all);
@@ -43,14 +43,14 @@ impl ControlApi {
         Ok(runs)
     }
 
-    /// Ends a run, and returns once the end is in the log or, if that cannot be written, once the run is gone.
+    /// Kills a run. Returns once its end is logged or, if the log is unwritable, once the run is gone.
     pub async fn kill(&self, principal: &Principal, run_id: &str) -> Result<(), ControlError> {
         self.kill_run(&*self.controllable_run(principal, run_id)?, &principal.name).await
     }
 
     pub(crate) async fn kill_run(&self, run: &Run, by: &str) -> Result<(), ControlError> {
         let id = run.record().id;
-        // The order is queued for the log first, but a log that cannot be written must not keep a run alive.
+        // The event is queued first, but the kill does not wait for it: an unwritable log must not keep a run alive.
         let logged = self.0.log.append_eventually(run.event(Kind::RunKilled(Intervention { by: by.into() })));
         let _ = tokio::join!(biased; logged, async { self.0.enforcer.outbox.send(FromBroker::Kill(id)) });
         let mut ended = run.ended.subscribe();
@@ -63,12 +63,12 @@ impl ControlApi {
         tokio::time::timeout(KILL_TIMEOUT, wait).await.map_err(timed_out)
     }
 
-    /// While the log cannot be written, the enforcer's news of runs that have ended has to wait.
+    /// Whether the run's worker has exited while the log is unwritable, which holds back the enforcer's report of that.
     fn has_ended_unlogged(&self, run: &Run) -> bool {
         self.0.log.is_unwritable() && run.record().worker.has_ended()
     }
 
-    /// A live run that `principal` may step in on.
+    /// Finds a live run that `principal` may pause, resume or kill.
     pub(crate) fn controllable_run(&self, principal: &Principal, run_id: &str) -> Result<Arc<Run>, ControlError> {
         principal.needs(Scope::RunsControl)?;
         let run = RunId::parse(run_id).and_then(|id| self.0.runs.find(|run| run.id == id && principal.controls(run)));
@@ -90,7 +90,7 @@ fn add_latest(log: &Log, visible: Filter, runs: &mut BTreeMap<String, proto::Run
     Ok(())
 }
 
-/// A run as its first event tells of it.
+/// Describes a run from its `run_started` event. Returns `None` for any other event.
 pub(crate) fn run_from_start_event(event: Event) -> Option<proto::Run> {
     let Event { run_id, uid, enforcement, scope, time_unix_nano, kind: Some(Kind::RunStarted(run)), .. } = event else {
         return None;
@@ -113,7 +113,7 @@ pub(crate) fn run_from_start_event(event: Event) -> Option<proto::Run> {
     })
 }
 
-/// Completes a run that is not live. Its end may be missing from the log, or damaged.
+/// Adds the ending to the description of a run that is not live. The end event may be missing or damaged.
 pub(crate) fn with_ending(log: &Log, mut run: proto::Run) -> Result<proto::Run, Error> {
     run.state = "ended".into();
     match log.last(&run.run_id, "run_ended") {

@@ -1,4 +1,4 @@
-//! Ties a run's outlet to the log, the enforcer and the run's worker.
+//! Connects a run's [`RunEgress`] to the log, the enforcer and the run's worker.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -37,7 +37,7 @@ pub(crate) fn open(broker: &Broker, record: &RunRecord, run: Weak<Run>) -> Arc<R
     Arc::new(RunEgress::open(Arc::clone(&broker.egress), record, Box::new(owner)))
 }
 
-/// Borrows the gateway's sockets from the worker, which answers once the run has begun.
+/// Gets the gateway's sockets from the worker, and serves them. The worker answers once the run has started.
 pub(crate) fn serve(broker: &Broker, run: &Run) {
     if run.record().gateway.is_none() {
         return;
@@ -49,7 +49,7 @@ pub(crate) fn serve(broker: &Broker, run: &Run) {
         drop(runs_restored.wait_for(|&restored| restored).await);
         let borrow =
             async { async_wire::receive_with_async::<()>(&mut UnixStream::connect(gateway_socket).await?).await };
-        // If the worker does not answer, the run is over.
+        // A worker that does not answer means that the run is over, which is no error.
         if let Ok(Err(error)) = borrow.await.map(|((), sockets)| run_egress.serve(sockets)) {
             tracing::error!("{error}");
         }
@@ -68,7 +68,7 @@ impl Owner for EgressOwner {
 
     async fn log(&self, kind: Kind) -> Result<(), Error> {
         let run = self.run.upgrade().ok_or_else(|| Error::new("the run has ended"))?;
-        // What is left of its tokens is not known.
+        // The model is refused to a damaged run, because its remaining token budget is unknown.
         if let Some(damage) = run.damage.get()
             && matches!(&kind, Kind::HttpRequest(request) if request.via == "model")
         {

@@ -20,7 +20,7 @@ use crate::run::Run;
 use crate::run_egress;
 use crate::usage_source::UsageSource;
 
-/// Connections of one run to the agent door. Each client keeps two besides those of its calls.
+/// The limit on one run's connections to the agent door. Each client keeps two open besides those of its calls.
 const MAX_CONNECTIONS: usize = 256;
 
 pub(crate) fn new_run(record: RunRecord, manifest: &ManifestInfo, broker: &Broker) -> Result<Arc<Run>> {

@@ -44,18 +44,19 @@ impl RunTable {
         self.get(child.parent_id()?)
     }
 
-    /// The hashes of its manifest and its ancestors'. A parent chooses both a child's manifest and its
-    /// command, so the child's hash alone does not say whom a person has trusted.
+    /// Returns the manifest hashes of `run` and its ancestors, which is the key of a standing approval. A parent
+    /// chooses both a child's manifest and its command, so the child's hash alone does not identify what the approver
+    /// has trusted.
     pub(crate) fn manifest_chain(&self, run: &Arc<Run>) -> String {
         let ancestry = std::iter::successors(Some(Arc::clone(run)), |run| self.parent_of(run.record()));
         let mut hashes: Vec<_> =
             ancestry.map(|run| (run.exact_sha256.clone(), run.record().parent.is_some())).collect();
-        // An ancestor that has just ended must not make it pass for a run that a person started.
+        // If an ancestor has just ended, the chain must not look like that of a run that a person started.
         hashes.extend(hashes.last().filter(|(_, is_child)| *is_child).map(|_| ("unknown".into(), false)));
         hashes.into_iter().map(|(hash, _)| hash).collect::<Vec<_>>().join(" ")
     }
 
-    /// `run` and its descendants, each after its parent.
+    /// Returns `run` and its descendants, each after its parent.
     pub(crate) fn with_descendants(&self, run: &Arc<Run>) -> Vec<Arc<Run>> {
         let (runs, mut family, mut visited) = (lock(&self.runs), vec![Arc::clone(run)], 0);
         while let Some(parent) = family.get(visited).map(|run| run.record().id) {
@@ -65,9 +66,9 @@ impl RunTable {
         family
     }
 
-    /// Tells the call that is starting `child`, if one is.
+    /// Notifies the parent's call that is starting `child`, if there is one.
     pub(crate) fn announce_child(&self, child: &RunRecord) {
-        /// As many as a run can have calls under way.
+        /// This matches the number of calls that a run can have in progress.
         const MAX_STARTED_CHILDREN: usize = 256;
         if let Some((parent, ParentRun { call_id, .. })) = self.parent_of(child).zip(child.parent) {
             parent.started_children.send_modify(|started_children| {

@@ -1,4 +1,4 @@
-//! A person's own secrets. Values go in, and never come out.
+//! The control API's methods for a user's secrets. A value can be set, but never read back.
 
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ impl ControlApi {
                 "a run is never root's, so no run could use this secret; name its owner with --user".into(),
             ));
         }
-        // Whoever can bind a credential to an origin of theirs can read it.
+        // Whoever binds a credential to an origin that they control can read it there.
         if !wanted.credential.is_empty() && principal.uid != 0 && principal.uid != nix::unistd::geteuid().as_raw() {
             return Err(ControlError::Denied("only root may bind one of the services' credentials; use sudo".into()));
         }
@@ -49,7 +49,7 @@ impl ControlApi {
         self.change_secret(principal, uid, described, None).await
     }
 
-    /// The event comes first, so that no secret is in use that the log has not heard of.
+    /// Sets or removes a secret. The change is logged first, so that no secret is in use without an event.
     async fn change_secret(
         &self,
         principal: &Principal,

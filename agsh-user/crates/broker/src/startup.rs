@@ -25,8 +25,8 @@ use crate::ingest::{self, PendingBatch};
 use crate::retention::Pruner;
 use crate::{agent_door, lifecycle, maintenance};
 
-/// Serves until the enforcer closes `enforcer`. `open_human_door` is called once every live run is known,
-/// so that none of them can be taken for a person.
+/// Runs the broker until the enforcer closes the socket `enforcer`. `open_human_door` is called only once every live
+/// run is known, so that no process of a run can be mistaken for a person.
 pub async fn serve(
     home: Home,
     enforcer: std::os::unix::net::UnixStream,
@@ -37,7 +37,7 @@ pub async fn serve(
     let [human_door, agent_door] = fds.try_into().map_err(|_| Error::new("the enforcer sent no listeners"))?;
     let (human_door, agent_door) = (async_listener(human_door)?, async_listener(agent_door)?);
 
-    // The broker of an enforcer that was killed may not have noticed yet.
+    // If the previous enforcer was killed, its broker may still be running. The lock waits for it to exit.
     let state =
         File::open(&home.state).context(format_args!("cannot open {} as the broker's user", home.state.display()))?;
     state.lock().context("cannot wait for the last broker to stop")?;
@@ -79,7 +79,7 @@ pub async fn serve(
     };
     lifecycle::stop(&broker.log, stop != Stop::Unclean).await;
     if stop == Stop::Idle {
-        // The enforcer exits too or, if it has news after all, starts another broker.
+        // The enforcer exits too or, if it has new events after all, starts another broker.
         let _ = broker.enforcer.outbox.send(FromBroker::Idle);
         let _ = tokio::io::copy(&mut from_enforcer, &mut tokio::io::sink()).await;
     }
@@ -88,13 +88,15 @@ pub async fn serve(
 
 #[derive(PartialEq)]
 enum Stop {
+    /// The enforcer has told the broker to stop.
     Ordered,
     Idle,
-    /// The enforcer has gone without a word.
+    /// The enforcer has closed the socket without telling the broker to stop.
     Unclean,
 }
 
-/// Logs `start` and then each batch, until the enforcer stops or there has been no work for `idle`.
+/// Logs `start` and then each batch, until the enforcer stops or there has been no work for `idle`. `unreported` holds
+/// the live runs whose records have not arrived yet, and `open_doors` is called once they all have.
 async fn receive_batches(
     broker: &Arc<Broker>,
     enforcer: &mut OwnedReadHalf,
@@ -103,13 +105,13 @@ async fn receive_batches(
     idle: Option<Duration>,
     open_doors: impl FnOnce(),
 ) -> Result<Stop> {
-    // As a stream, a batch that is half read is not lost when something else happens first.
+    // A stream keeps the state of a partly read batch when another branch of the `select!` wins.
     let mut batches = std::pin::pin!(futures_util::stream::unfold(enforcer, |enforcer| async {
         Some((async_wire::receive_async::<Batch>(&mut *enforcer).await.ok()?, enforcer))
     }));
     let (mut unwritten, mut open_doors) = (VecDeque::from([start]), Some(open_doors));
     let mut owes_acknowledgement = false;
-    // The first message only says that the broker is there.
+    // This first acknowledgement is for no batch. It tells the enforcer that the broker is ready.
     let _ = broker.enforcer.outbox.send(FromBroker::Logged);
     loop {
         if let Err(error) = write_all(broker, &mut unwritten).await {
@@ -118,9 +120,10 @@ async fn receive_batches(
         if let Some(open_doors) = open_doors.take_if(|_| unreported.is_empty()) {
             open_doors();
         }
-        // While a batch is not acknowledged the enforcer keeps it, new runs are refused, and the kernel counts what it
-        // loses. But on a full disk too the doors must open, so the broker must hear of every live run. Those batches
-        // hold nothing that the next broker would not be told again.
+        // Withholding the acknowledgement is backpressure: the enforcer keeps the batch, new runs are refused, and the
+        // kernel counts the events that it loses. But the doors must open even on a full disk, which takes the record
+        // of every live run. So the batches with those records are acknowledged before they are written. The next
+        // broker would be sent all that they hold again.
         if (unwritten.is_empty() || !unreported.is_empty()) && std::mem::take(&mut owes_acknowledgement) {
             let _ = broker.enforcer.outbox.send(FromBroker::Logged);
         }

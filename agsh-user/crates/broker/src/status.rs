@@ -1,4 +1,4 @@
-//! How the log and its exporters are doing: for `agsh audit status`, and for Prometheus.
+//! Reports the health of the log and its exporters, for `agsh audit status` and for Prometheus.
 
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write as _};
@@ -32,7 +32,7 @@ impl ControlApi {
         })
     }
 
-    /// In Prometheus's text format.
+    /// Returns the metrics in Prometheus's text format.
     pub async fn metrics(&self, principal: &Principal) -> Result<String, ControlError> {
         principal.needs(Scope::MetricsRead)?;
         if !principal.reads_all {
@@ -71,7 +71,7 @@ impl ControlApi {
     }
 }
 
-/// No value of a label here needs escaping.
+/// Pairs each value with its label. None of the label values in this file needs escaping.
 fn labelled<K: Display, V>(label: &str, values: impl IntoIterator<Item = (K, V)>) -> impl Iterator<Item = (String, V)> {
     values.into_iter().map(move |(key, value)| (format!("{label}=\"{key}\""), value))
 }

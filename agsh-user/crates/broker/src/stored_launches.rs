@@ -1,4 +1,4 @@
-//! The broker's use of the warrants that users have left with the enforcer.
+//! Claims, starts and discards the stored launches that users have left with the enforcer.
 
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
@@ -19,17 +19,17 @@ use tokio::sync::mpsc;
 use crate::error::{ControlError, quoted};
 use crate::principal::Principal;
 
-/// Of a command, which the log has whole once it runs.
+/// How many words of a command [`Terms`] shows. The log gets the whole command when it runs.
 const MAX_SHOWN_ARGUMENTS: usize = 32;
 
-/// A process that acts on a warrant. Dropping this hangs up on it.
+/// The connection to a process that carries out a stored launch as its user. Dropping this closes the connection.
 pub struct UnattendedLauncher {
     reports: mpsc::Receiver<Report>,
     writer: OwnedWriteHalf,
 }
 
 impl UnattendedLauncher {
-    /// It is safe to cancel.
+    /// Receives the launcher's next report. This is cancel-safe.
     pub async fn hear(&mut self) -> Report {
         self.reports
             .recv()
@@ -37,6 +37,7 @@ impl UnattendedLauncher {
             .unwrap_or_else(|| Report::Failed("the process that acts for the user has stopped".into()))
     }
 
+    /// Sends `input` to the run's standard input.
     pub async fn tell(&mut self, input: &str) -> Result<()> {
         async_wire::send_async(&mut self.writer, &input).await.context("cannot reach the run")
     }
@@ -80,7 +81,8 @@ impl LaunchClient {
         }
     }
 
-    /// Takes up a warrant that `principal` has just left. Whoever cannot then use it must drop it.
+    /// Claims a launch that `principal` has just stored. If the caller then cannot use it, it must call
+    /// [`Self::discard`].
     pub(crate) async fn claim(&self, principal: &Principal, id: &str) -> Result<(RunId, Launch), ControlError> {
         if principal.token.is_some() {
             return Err(ControlError::Denied("only a caller on the local socket may say what runs as them".into()));
@@ -103,6 +105,7 @@ impl LaunchClient {
         }
     }
 
+    /// Has the enforcer start an unattended launcher for a stored launch, and sends it `command`.
     pub(crate) async fn start(&self, uid: u32, id: RunId, command: &LauncherCommand) -> Result<UnattendedLauncher> {
         let socket = self
             .request(uid, id, StoredLaunchAction::Start)

@@ -1,5 +1,5 @@
-//! What a live run's events come to: a few totals, and the few events that its state is rebuilt from. Retention drops
-//! the others, and a checkpoint spares the next broker from reading them.
+//! Reduces a live run's events to a few totals and the few events that its state is rebuilt from. Retention drops the
+//! other events, and a checkpoint saves the next broker from reading them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,9 +11,9 @@ use agsh_verbs::registry;
 use crate::log_scan::for_each_event;
 use crate::marks;
 
-/// A run gets a checkpoint once it has had this many events since its last, so the next broker reads few of them.
+/// A run gets a new checkpoint after this many events, which bounds how many the next broker must read.
 pub(crate) const CHECKPOINT_EVENTS: u64 = 1000;
-/// No part of a run's state depends on these.
+/// The kinds of event that no part of a run's state depends on.
 const STATELESS_KINDS: [&str; 7] =
     ["kernel_allowed", "kernel_denied", "name_lookup", "events_lost", "limit_hit", "message_sent", "message_read"];
 
@@ -24,12 +24,12 @@ const LAST_CALL_ID: &str = "last_call_id";
 const TOKENS: &str = "tokens";
 const KEPT: &str = "kept.";
 
-/// What an event is kept for, until a later one of the same purpose.
+/// The reason for keeping an event. A later event with the same purpose replaces it.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Purpose {
     OpenCall(u64),
     OpenHttpRequest(String),
-    /// A part of the session, by the name that its verb gives it.
+    /// One setting of the session, such as the cwd, under the name that its verb gives it.
     Setting(String),
     /// The latest state of a request for rights.
     Request(String),
@@ -38,11 +38,12 @@ enum Purpose {
 }
 
 pub(crate) struct Summary {
-    /// Of the events that are not kept.
+    /// The totals of the events that are not kept.
     pub totals: LiveRun,
+    /// The sequence numbers of the events that the run's state is rebuilt from.
     pub kept: BTreeSet<u64>,
     purposes: BTreeMap<Purpose, u64>,
-    /// The last event of the log that it covers.
+    /// The sequence number of the last event that this summary covers.
     through: u64,
 }
 
@@ -51,7 +52,7 @@ impl Summary {
         Self { totals, kept: BTreeSet::new(), purposes: BTreeMap::new(), through: 0 }
     }
 
-    /// Reads a run's events since its checkpoint. Retention must not take a step meanwhile.
+    /// Summarizes a run from its checkpoint and the events after it. Retention must not prune during the call.
     pub(crate) fn read(log: &Log, run_id: &str) -> Result<Self, Error> {
         let through = *log.committed().borrow();
         let mut summary = Self::starting_point(log, run_id)?;
@@ -68,7 +69,7 @@ impl Summary {
         Ok(summary)
     }
 
-    /// The run's checkpoint or, if retention has gone further, the totals that it left.
+    /// Loads the run's checkpoint or, if retention has pruned past that, the totals that retention recorded.
     fn starting_point(log: &Log, run_id: &str) -> Result<Self, Error> {
         let checkpoint = log.marks(&marks::of_run(run_id, marks::CHECKPOINT))?;
         let value = |name| checkpoint.get(name).copied().unwrap_or(0);
@@ -96,7 +97,7 @@ impl Summary {
         Ok(summary)
     }
 
-    /// The marks that make this the run's checkpoint.
+    /// Returns the marks that store this summary as the run's checkpoint.
     pub(crate) fn checkpoint(&self) -> Vec<Mark> {
         let prefix = marks::of_run(&self.totals.run_id, marks::CHECKPOINT);
         let LiveRun { calls, last_call_id, tokens, .. } = self.totals;
@@ -108,7 +109,7 @@ impl Summary {
         marks
     }
 
-    /// Takes the run's next event.
+    /// Adds the run's next event to the summary.
     pub(crate) fn add(&mut self, event: &Event) {
         match &event.kind {
             Some(Kind::CallStarted(call)) => self.keep(Purpose::OpenCall(call.call_id), event.seq),
@@ -151,7 +152,7 @@ impl Summary {
         self.kept.insert(seq);
     }
 
-    /// Returns whether an event was kept for that.
+    /// Stops keeping the event for `purpose`. Returns whether there was one.
     fn release(&mut self, purpose: &Purpose) -> bool {
         self.purposes.remove(purpose).is_some_and(|seq| self.kept.remove(&seq))
     }

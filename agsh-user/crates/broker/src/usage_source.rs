@@ -11,9 +11,9 @@ use agsh_policy::Limits;
 use agsh_sys::peer;
 use agsh_sys::usage::{self, Family, Usage};
 
-/// Where a run's present use is read.
+/// Where a run's current usage is read from.
 pub(crate) enum UsageSource {
-    /// `None` if it could not be found.
+    /// The cgroup's directory, or `None` if it could not be found.
     Cgroup(Option<PathBuf>),
     Descendants(Mutex<Family>),
 }
@@ -26,7 +26,7 @@ impl UsageSource {
         }
     }
 
-    /// A cgroup counts only what has a limit.
+    /// Reads the current usage. From a cgroup it reads only the resources that have a limit.
     pub(crate) fn read(&self, limits: &Limits) -> Option<Usage> {
         match self {
             Self::Cgroup(path) => {
@@ -53,7 +53,7 @@ fn number(cgroup: &Path, file: &str) -> Option<u64> {
     std::fs::read_to_string(cgroup.join(file)).ok()?.trim().parse().ok()
 }
 
-/// Caches fill any cgroup to its limit, and give way when memory is needed.
+/// Returns the cgroup's memory without reclaimable caches, which fill any cgroup to its limit.
 fn held_memory(cgroup: &Path) -> Option<u64> {
     let stat = std::fs::read_to_string(cgroup.join("memory.stat")).ok()?;
     let caches = ["active_file", "inactive_file", "slab_reclaimable"].map(|key| usage::counter(&stat, key));

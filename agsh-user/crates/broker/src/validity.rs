@@ -1,33 +1,34 @@
-//! How long a stored right lasts: a token, a login or a standing approval.
+//! The validity period of a stored right: a token, a login or a standing approval.
 //!
-//! The wall clock can be stepped, and the kernel's clock starts again at each boot. So a right ends by whichever
-//! comes first, and is deleted only by the kernel's clock.
+//! The wall clock can be stepped, and the boot clock restarts at each boot. So a right expires at whichever of its two
+//! deadlines comes first, and is deleted only once the boot clock's has passed.
 
 use std::time::Duration;
 
 use agsh_sys::clock;
 
-/// How far the wall clock may be behind the start of a right from an earlier boot.
+/// How far the wall clock may be behind the start of a right from an earlier boot before that right is ignored.
 const SLACK_NANOS: i64 = 60_000_000_000;
 
 pub(crate) struct Validity {
     pub from_unix_nano: i64,
     pub until_unix_nano: i64,
-    /// If it was given since the machine booted.
+    /// The deadline on the boot clock. Set only for a right that was given during this boot.
     pub until_since_boot: Option<i64>,
 }
 
+/// Returns the boot clock's time in nanoseconds, as the signed number that the stores use.
 pub(crate) fn since_boot() -> i64 {
     clock::since_boot_nanos().try_into().unwrap_or(i64::MAX)
 }
 
-/// The time of the kernel's clock at which the wall clock, as it is set now, reaches `unix_nano`.
+/// Converts a wall-clock time to the boot clock, by the wall clock's current setting.
 pub(crate) fn to_since_boot(unix_nano: i64) -> i64 {
     since_boot().saturating_add(unix_nano.saturating_sub(clock::now_unix_nano()))
 }
 
 impl Validity {
-    /// `None` if it does not hold now.
+    /// Returns the time left, or `None` if the right is not valid at present.
     pub(crate) fn remaining(&self) -> Option<Duration> {
         self.remaining_at(clock::now_unix_nano(), since_boot())
     }
@@ -36,7 +37,7 @@ impl Validity {
         let mut left = self.until_unix_nano.saturating_sub(unix_nano);
         match self.until_since_boot {
             Some(until) => left = left.min(until.saturating_sub(since_boot)),
-            // It was given on a clock that was ahead, or this one is behind.
+            // Either the clock was ahead when the right was given, or it is behind at present.
             None if unix_nano.saturating_add(SLACK_NANOS) < self.from_unix_nano => return None,
             None => {}
         }
@@ -50,7 +51,7 @@ mod tests {
 
     const SECOND: i64 = 1_000_000_000;
 
-    /// Of a right from 1000 to 1100 on the wall clock.
+    /// Returns the seconds left of a right that lasts from 1000 to 1100 on the wall clock.
     fn remaining(until_since_boot: Option<i64>, wall: i64, since_boot: i64) -> Option<u64> {
         let until_since_boot = until_since_boot.map(|until| until * SECOND);
         let validity = Validity { from_unix_nano: 1000 * SECOND, until_unix_nano: 1100 * SECOND, until_since_boot };

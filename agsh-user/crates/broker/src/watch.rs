@@ -1,4 +1,4 @@
-//! What the board reads: one run in full, its events from the latest back, and news as it comes.
+//! The control API's methods for the board: a run's details, its events from the newest back, and live updates.
 
 use std::collections::BTreeSet;
 
@@ -14,19 +14,19 @@ use crate::log_readers::EventStream;
 use crate::principal::{Principal, Scope};
 use crate::run_control::{run_from_start_event, with_ending};
 
-/// A page of a timeline ends at this many events, or with the event that takes it past this size.
+/// A page of a timeline ends at `PAGE_EVENTS` events, or with the event that takes it past `PAGE_BYTES`.
 const PAGE_EVENTS: usize = 200;
 const PAGE_BYTES: usize = 1 << 20;
 
 pub struct RunDetails {
     pub run: proto::Run,
-    /// In its canonical form.
+    /// The manifest's canonical form.
     pub manifest: String,
     pub not_enforced: Vec<String>,
     pub spent: Spent,
 }
 
-/// What a run and its descendants have taken from its budget.
+/// What a run and its descendants have spent from its budget.
 #[derive(Default, serde::Serialize)]
 pub struct Spent {
     calls: u64,
@@ -35,7 +35,7 @@ pub struct Spent {
 }
 
 impl Spent {
-    /// For a run that is no longer live, whose first event is `start`.
+    /// Adds up the spending of a run that has ended, whose first event is `start`.
     fn from_log(log: &Log, start: &Event) -> Result<Self, Error> {
         let end = log.last(&start.run_id, "run_ended")?.map_or(u64::MAX, |end| end.seq);
         let only = |kind: &str| Filter { from_seq: start.seq, kinds: vec![kind.into()], ..Filter::default() };
@@ -66,13 +66,16 @@ impl Spent {
     }
 }
 
+/// A live update for the board.
 pub enum News {
     Event(Box<Event>),
-    /// A request that the person may see has changed. An approver sees requests whose events they may not read.
+    /// A request that the principal may see has changed. This is separate from the event because an approver sees
+    /// requests whose events they may not read.
     Requests,
 }
 
-/// What the kernel allowed far outnumbers all else, so it comes only if it is asked for.
+/// Returns the kinds for a filter, where an empty list means all. `kernel_allowed` events far outnumber the rest, so
+/// they are included only if `allowed` is set.
 fn kinds(allowed: bool) -> Vec<String> {
     Kind::NAMES.iter().filter(|&&kind| !allowed && kind != "kernel_allowed").map(ToString::to_string).collect()
 }
@@ -115,7 +118,7 @@ impl ControlApi {
         self.0.readers.read(principal.uid, read).await?.ok_or_else(|| run_not_found(run_id))
     }
 
-    /// A page of a run's events up to `through`, newest first.
+    /// Returns a page of a run's events up to number `through`, newest first.
     pub async fn timeline(
         &self,
         principal: &Principal,
@@ -137,7 +140,7 @@ impl ControlApi {
         self.0.readers.read(principal.uid, read).await?.ok_or_else(|| run_not_found(run_id))
     }
 
-    /// All that the person may know of what happens after the event `last`, or else from now on.
+    /// Streams every update that the principal may see after the event numbered `last` or, without that, from now on.
     pub fn watch(
         &self,
         principal: &Principal,
@@ -154,7 +157,7 @@ impl ControlApi {
         let tell = move |event: Event| {
             let is_request = matches!(event.kind, Some(Kind::RequestChanged(_)));
             let requests = (is_request && sees_requests).then_some(News::Requests);
-            // The filter has let through only the users whose requests they see.
+            // The filter passes only events of users whose requests the principal may see.
             [(sees_events && (reads_all || event.uid == uid)).then(|| News::Event(event.into())), requests]
         };
         self.stream_events(principal, filter, true, tell)

@@ -1,4 +1,5 @@
-//! What the log keeps of a call: names and numbers as they are, and of everything else a size and a keyed hash.
+//! Redacts a call's arguments and result for the log. Names and numbers are kept, and every other value is replaced by
+//! its size and a keyed hash.
 
 use agsh_base::text;
 use agsh_compare::PORTABLE;
@@ -10,14 +11,15 @@ use serde_json::{Map, Value, json};
 
 use crate::key::DigestKey;
 
-/// The fields that name things. Any other text may be a file's content, so one that a verb gains later
-/// is hashed until it is listed here or by the verb.
+/// The fields that name things, and are kept. Any other text may be a file's content, so a new field is hashed until it
+/// is listed here or by its verb.
 const NAMES: [&str; 5] = ["argv", "cwd", "path", "run_id", "workspace"];
-/// These may hold a password or a query's values, so not even `--record=arguments` keeps them.
+/// The fields of which only the size is logged, even with `--record=arguments`. They may hold a password or a query's
+/// values.
 const UNHASHED: [&str; 3] = ["headers", "url", "value"];
-/// The most that is kept of all of a call's arguments or result.
+/// A call's arguments or result that are larger than this after redaction are hashed as a whole.
 const MAX_OBJECT_BYTES: usize = 64 << 10;
-/// The same for arguments that a run records, which must fit one event.
+/// The same limit for a run that records its arguments. They must fit one event.
 const MAX_WHOLE_BYTES: usize = 1 << 20;
 
 pub struct CallRedactor<'a> {
@@ -29,7 +31,7 @@ pub struct CallRedactor<'a> {
 }
 
 impl<'a> CallRedactor<'a> {
-    /// `also_kept` are the fields that the verb lists.
+    /// `also_kept` lists the further fields that the verb wants logged as they are.
     pub fn new(run: &RunRecord, key: &'a DigestKey, also_kept: &'static [&'static str]) -> Self {
         let keeps_arguments = run.sealed.recording == Some(Recording::Arguments);
         Self {
@@ -69,7 +71,8 @@ impl<'a> CallRedactor<'a> {
         if text.len() > most { self.digest(&text).to_string() } else { text }
     }
 
-    /// A text that names the run or its workspace gets a second hash, by which `agsh diff` compares it.
+    /// Returns a text's size and keyed hash. A text that contains the run's id or workspace gets a second hash with
+    /// those replaced, by which `agsh diff` compares it across runs.
     fn digest(&self, text: &str) -> Value {
         let mut digest = json!({ "bytes": text.len(), "sha256": self.key.digest(text) });
         if [&self.workspace, &self.run_id].iter().any(|name| memmem::find(text.as_bytes(), name.as_bytes()).is_some()) {
@@ -79,7 +82,8 @@ impl<'a> CallRedactor<'a> {
     }
 }
 
-/// A pipeline's steps have arguments of their own, and a child's manifest has `env.set`.
+/// Whether `value` has a nested field that must not be recorded. A pipeline's steps have arguments of their own, and a
+/// child's manifest has `env.set`.
 fn holds_unhashed(value: &Value) -> bool {
     match value {
         Value::Array(items) => items.iter().any(holds_unhashed),

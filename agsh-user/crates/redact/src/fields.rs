@@ -1,4 +1,4 @@
-//! Which fields of each event can hold a credential, and how each is searched.
+//! Lists the fields of each event that can hold a credential, and how each is searched.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,15 +16,16 @@ use serde_json::Value;
 
 use crate::values::HiddenValues;
 
-/// Knows the values that one run's events, or one user's, must not have.
+/// Redacts the events of one run, or those of one user that belong to no run.
 pub(crate) struct FieldRedactor {
-    /// The user's secrets that no text has by chance.
+    /// Finds the user's stored secrets that are too distinctive to occur in a text by chance.
     pub secrets: Option<Arc<Scrubber>>,
     pub values: Option<Arc<HiddenValues>>,
 }
 
 impl FieldRedactor {
-    /// It names every kind, so that the compiler asks about a new one.
+    /// Redacts one event. The match lists every kind, so that adding a kind is a compile error until it is handled
+    /// here.
     pub(crate) fn event(&self, event: &mut Event) {
         self.labels(&mut event.scope);
         let Some(kind) = &mut event.kind else { return };
@@ -36,7 +37,7 @@ impl FieldRedactor {
             }
             Kind::CallEnded(call) => {
                 self.json(&mut call.result, Source::Data);
-                // An error quotes the target.
+                // An error message quotes the target, so it is searched as strictly if the target held a credential.
                 let source = if self.target(&mut call.target) { Source::Typed } else { Source::Message };
                 self.text(&mut call.error, source);
                 call.denial.iter_mut().for_each(|denial| self.denial(denial, source));
@@ -82,7 +83,7 @@ impl FieldRedactor {
             }
             Kind::ChatChanged(change) => change.terms.iter_mut().for_each(|terms| self.terms(terms)),
             Kind::ExportRejected(rejected) => self.text(&mut rejected.error, Source::Message),
-            // These have only numbers, names that were checked, and agsh's own words.
+            // These kinds hold only numbers, validated names and text that agsh wrote.
             Kind::ServiceStarted(_)
             | Kind::RunEnded(_)
             | Kind::LimitHit(_)
@@ -110,13 +111,13 @@ impl FieldRedactor {
     }
 
     fn run(&self, started: &mut RunStarted) {
-        /// For the rest of the event, such as its labels.
+        /// The space that is reserved for the rest of the event, such as its labels.
         const ROOM: usize = 64 << 10;
         self.command(&mut started.command);
         self.path(&mut started.workspace);
         started.not_enforced.iter_mut().for_each(|line| self.text(line, Source::Name));
         let mut is_changed = self.path(&mut started.manifest);
-        // A mark can be longer than what it hides, and a run's start must fit one event.
+        // A redaction mark can be longer than the text that it hides, and a run's start must fit one event.
         if started.encoded_len() + ROOM > MAX_EVENT_BYTES {
             started.command = vec![format!("[{} more arguments]", started.command.len())];
             started.manifest = started.manifest.replace(MARK, "*");
@@ -154,7 +155,7 @@ impl FieldRedactor {
     }
 
     fn denial(&self, denial: &mut Denial, source: Source) {
-        // A program's name may be a whole command line, given by mistake.
+        // A program's name may be a whole command line that was passed by mistake.
         let names = if source == Source::Typed { Source::Typed } else { Source::Name };
         if names == Source::Name && denial.target.starts_with('/') {
             self.path(&mut denial.target);
@@ -166,7 +167,7 @@ impl FieldRedactor {
         self.text(&mut denial.message, source);
     }
 
-    /// A call's target is a path, a URL, a program or a report. Returns whether it had a credential.
+    /// Redacts a call's target, which is a path, a URL, a program or a report. Returns whether it held a credential.
     fn target(&self, target: &mut String) -> bool {
         let is_one_word = !target.contains(char::is_whitespace);
         if is_one_word && target.starts_with('/') {
@@ -198,7 +199,7 @@ impl FieldRedactor {
     }
 
     fn value(&self, key: &str, value: &mut Value, source: Source) {
-        // In a manifest, `secret` is a secret's name.
+        // A key does not mark a credential in a manifest, where `secret` holds only the name of a secret.
         let is_credential = source > Source::Name && names::is_credential_name(key);
         match value {
             Value::String(text) if is_credential && find::is_stand_in(text) => {}
@@ -224,8 +225,8 @@ impl FieldRedactor {
         }
     }
 
-    /// Only the user's own secrets go from a path. A run chooses its child's variables, and must not be able to hide
-    /// what the child touches that way. Returns whether it had one.
+    /// Redacts a path, and returns whether it held a secret. Only the user's stored secrets are removed. A run chooses
+    /// its child's variables, and must not be able to use them to hide which files the child touches.
     fn path(&self, path: &mut String) -> bool {
         let found = self.stored(path);
         apply(path, found)
@@ -243,7 +244,7 @@ impl FieldRedactor {
             return found;
         }
         found.extend(self.stored(text));
-        // As with a path, a run's own values never hide a host.
+        // As in a path, a run's own values must not hide a host, so they are removed only after a URL's host.
         let path = text.find("://").and_then(|at| Some(at + 3 + text[at + 3..].find('/')?));
         if let Some((values, path)) = self.values.as_ref().zip(path) {
             found.extend(values.find_distinctive(text).filter(|range| range.start >= path));

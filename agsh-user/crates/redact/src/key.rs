@@ -1,4 +1,4 @@
-//! The key of the log's digests. Without it, nobody can test a guess at what a digest stands for.
+//! The key for the digests in the log. Without it, nobody can test a guess at the text behind a digest.
 
 use std::path::Path;
 
@@ -12,14 +12,14 @@ const FORMAT: u32 = 1;
 pub struct DigestKey(hmac::Key);
 
 impl DigestKey {
-    /// The host's key, which the first broker makes.
+    /// Loads the host's key, or creates it on the first start.
     pub fn open(state: &Path) -> Result<Self> {
         let (path, mut key) = (state.join("digest-key.json"), [0; 32]);
         if let Some(stored) = atomic_file::load::<Option<String>>(&path, FORMAT)? {
             hex::decode_to_slice(stored, &mut key).context(format_args!("cannot read {}", path.display()))?;
         } else {
             getrandom::fill(&mut key).context("cannot make the key of the log's digests")?;
-            // On a full disk the broker must still start. Its digests then match no later broker's.
+            // The broker must start even on a full disk. Its digests then match those of no later broker.
             if let Err(error) = atomic_file::store(&path, FORMAT, &hex::encode(key)) {
                 tracing::error!("{error}");
             }
@@ -31,7 +31,7 @@ impl DigestKey {
         Self(hmac::Key::new(hmac::HMAC_SHA256, key))
     }
 
-    /// Each user has a key of their own, or an auditor could test guesses by having runs log them.
+    /// Derives a user's own key. With a shared key, an auditor could test guesses by having their own runs log them.
     pub(crate) fn of_user(&self, uid: u32) -> Self {
         Self::new(hmac::sign(&self.0, &uid.to_le_bytes()).as_ref())
     }

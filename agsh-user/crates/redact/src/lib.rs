@@ -1,4 +1,4 @@
-//! Takes credentials out of every event on its way into the log, and so out of all that reads or exports the log.
+//! Removes credentials from every event before it is logged, so that nothing that reads or exports the log sees them.
 #![forbid(unsafe_code)]
 
 mod calls;

@@ -17,14 +17,15 @@ use crate::values::HiddenValues;
 pub struct Redactor {
     egress: Arc<Egress>,
     key: DigestKey,
-    /// By run. Each lives as long as its [`RunRedaction`].
+    /// The values to hide, by run id. Each entry lives as long as the run's [`RunRedaction`].
     values: Mutex<BTreeMap<String, Weak<HiddenValues>>>,
 }
 
-/// A run holds this for as long as it can have events.
+/// A run's redaction state. The run must hold it for as long as it can have events.
 pub struct RunRedaction {
     pub key: DigestKey,
-    /// As the log has them. No run can read a command back, so it lacks the user's short secrets too.
+    /// The redacted command. No run can read a command back, so all of the user's short secrets are removed from it
+    /// too.
     pub command: Vec<String>,
     pub scope: BTreeMap<String, String>,
     _values: Option<Arc<HiddenValues>>,
@@ -35,7 +36,7 @@ impl Redactor {
         Self { egress, key, values: Mutex::default() }
     }
 
-    /// Must come before the run's first event.
+    /// Collects the values to hide for a run. Call this before the run's first event is logged.
     pub fn register_run(&self, record: &RunRecord) -> Result<RunRedaction> {
         let vault = self.egress.secrets.of(record.uid).ok();
         let values = HiddenValues::of(record, vault.as_deref())?.map(Arc::new);
@@ -52,8 +53,8 @@ impl Redactor {
         Ok(RunRedaction { key: self.key.of_user(record.uid), command, scope, _values: values })
     }
 
-    /// With no `run_id`, it knows all of the user's secrets. If a user's secrets cannot be read, no request gets them,
-    /// and their events are logged all the same.
+    /// Returns the redactor for a run's events or, if `run_id` is empty, one that knows all of the user's secrets. If
+    /// those cannot be read, the events are logged anyway, since no request can use the secrets either.
     fn field_redactor(&self, uid: u32, run_id: &str) -> FieldRedactor {
         let vault = self.egress.secrets.of(uid).ok();
         let values = if run_id.is_empty() {

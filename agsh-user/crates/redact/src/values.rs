@@ -1,4 +1,4 @@
-//! The values that the log leaves out of one run's events, beyond its user's long secrets.
+//! The values that are hidden in one run's events, in addition to its user's long secrets.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -12,18 +12,20 @@ use agsh_ipc::run::RunRecord;
 use agsh_manifest::redacted;
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 
-/// A variable with an ordinary name is looked for from this length on, if it has a digit. `production` has none.
+/// The value of a variable with an ordinary name is hidden if it is this long and has a digit. That leaves words such
+/// as `production` alone.
 const MIN_SUSPICIOUS_BYTES: usize = 8;
 
 pub(crate) struct HiddenValues {
     values: AhoCorasick,
-    /// For each value, whether it counts inside a longer word or a path too.
+    /// For each value, whether it is also hidden inside a longer word or a path.
     is_anywhere: Vec<bool>,
 }
 
 impl HiddenValues {
-    /// The values of `env.set` that could be credentials, and the short secrets that the run was given. A run reads
-    /// its own calls back from the log, so it could test guesses at any other short secret that was looked for.
+    /// Collects the values of `env.set` that could be credentials, and the short secrets that the run was given. The
+    /// user's other short secrets are left out: a run reads its own calls back from the log, so it could test guesses
+    /// at them.
     pub(crate) fn of(record: &RunRecord, vault: Option<&Vault>) -> Result<Option<Self>> {
         let (sealed, engine) = (&record.sealed, record.sealed.for_engine());
         let variables = || engine.iter().chain([sealed]).flat_map(|sealed| &sealed.env_set);
@@ -38,7 +40,7 @@ impl HiddenValues {
             }
         }
         let named = sealed.secrets();
-        // A child's command and variables are its parent's choice.
+        // This does not apply to a child, whose parent chooses its command and variables and could put guesses there.
         let is_given = |value: &str| {
             let mut given =
                 record.command.iter().chain(record.scope.values()).chain(variables().map(|(_, value)| value));
@@ -52,7 +54,7 @@ impl HiddenValues {
         Self::new(&values)
     }
 
-    /// All of a user's short secrets, for an event that no run had a part in.
+    /// Collects all of a user's short secrets, for an event that no run has influenced.
     pub(crate) fn short_secrets(vault: &Vault) -> Result<Option<Self>> {
         Self::new(
             &vault.values().filter(|(_, value)| !is_distinctive(value)).map(|(_, value)| (value, false)).collect(),
@@ -69,7 +71,8 @@ impl HiddenValues {
         Ok(Some(Self { values: builder.build(values.keys()).context("cannot prepare to redact events")?, is_anywhere }))
     }
 
-    /// With a password `admin`, `/home/admin` stays. A mark there would only give the password away.
+    /// Finds the values in `text`. A short value counts only as a whole word: with the password `admin`, a mark in
+    /// `/home/admin` would give the password away.
     pub(crate) fn find(&self, text: &str) -> Vec<Range<usize>> {
         let continues_word = |c: char| c.is_alphanumeric() || matches!(c, '/' | '_');
         let stands_alone = |at: &Range<usize>| {

@@ -12,13 +12,14 @@ use crate::fairness::Share;
 use crate::principal::{Principal, Scope};
 use crate::stored_launches::UnattendedLauncher;
 
-/// The run of one turn of a chat, which ends when this is dropped.
+/// The run that serves one turn of a chat. Dropping this ends the run.
 pub struct ChatSession {
     pub deputy: UnattendedLauncher,
     _share: Share,
 }
 
 impl ControlApi {
+    /// Sets up the principal's chat with the stored launch `launch_id`, replacing any earlier setup.
     pub async fn set_chat(&self, principal: &Principal, launch_id: String) -> Result<Terms, ControlError> {
         let (broker, principal) = (Arc::clone(&self.0), principal.clone());
         run_to_completion(async move {
@@ -46,7 +47,8 @@ impl ControlApi {
         run_to_completion(async move { broker.chats.remove(uid, &by).await }).await
     }
 
-    /// Starts the run of one turn, with `opening` on its standard input. Its events are labelled with who talks.
+    /// Starts the run for one turn, with `opening` on its standard input. Its events carry the principal's name as a
+    /// label.
     pub async fn talk(&self, principal: &Principal, opening: String) -> Result<ChatSession, ControlError> {
         principal.needs(Scope::Chat)?;
         let (launch_id, _) = self.0.chats.load(principal.uid)?;
@@ -60,7 +62,7 @@ impl ControlApi {
         Ok(ChatSession { deputy: launcher, _share: share })
     }
 
-    /// As the broker has it, and not as the run tells of it.
+    /// Returns the broker's own record of a run's request for rights. What the run says about it cannot be trusted.
     pub fn request_of(&self, run: RunId, id: &str) -> Option<CapabilityRequest> {
         self.0.runs.get(run)?.request(id)
     }

@@ -23,7 +23,7 @@ use crate::principal::Principal;
 use crate::stored_launches::{LaunchClient, terms};
 
 const FORMAT: u32 = 1;
-/// Each is a live run.
+/// Open chats are limited because each is a live run.
 const MAX_CHATS_PER_USER: usize = 8;
 const MAX_CHATS: usize = 128;
 
@@ -41,7 +41,7 @@ pub(crate) struct Chats {
 struct StoredChat {
     #[serde(rename = "warrant")]
     launch_id: RunId,
-    /// [`Terms`] as protobuf, in hex.
+    /// [`Terms`], encoded as protobuf and then as hex.
     terms: String,
 }
 

@@ -1,4 +1,5 @@
-//! What an agent identity means for a run. Whoever starts the run caps its manifest, and this checks that they did.
+//! Checks runs against their agent identities. Whoever starts a run caps its manifest to the identity's bounds, and the
+//! broker verifies that they did.
 
 use agsh_api::proto::{Identity, Token};
 use agsh_ipc::run::{Agent, RunRecord};
@@ -10,11 +11,12 @@ use crate::identities::service::{AGENT, Identities};
 use crate::identities::tokens::{hash, require_valid};
 
 impl Identities {
-    /// The identity that `run` was started as, if its user may use one of that name and it keeps within its bounds.
+    /// Returns the agent identity that `run` names, if its user may use that identity and the run is within its bounds.
     fn agent_of(&self, run: &RunRecord) -> Result<Option<Identity>, ControlError> {
         self.matching_agent(run.uid, run.agent.as_ref(), &run.sealed)
     }
 
+    /// Returns the identity that `agent` names, if `uid` may use it and `sealed` is within its tier and autonomy.
     pub(crate) fn matching_agent(
         &self,
         uid: u32,
@@ -28,7 +30,8 @@ impl Identities {
         Ok(self.visible_to(uid)?.into_iter().find(is_its_agent))
     }
 
-    /// Whether `run` names an agent that it may not be.
+    /// Whether `run` names an agent identity that its user may not use, or whose bounds it exceeds. If the store cannot
+    /// be read, the answer is yes.
     pub(crate) fn has_invalid_agent(&self, run: &RunRecord) -> bool {
         run.agent.is_some() && !matches!(self.agent_of(run), Ok(Some(_)))
     }
@@ -44,7 +47,8 @@ impl Identities {
         }
     }
 
-    /// Whether `secret` is a token of the agent that `run` was started as, and so opens the run's MCP door.
+    /// Checks that `secret` is a token of the agent that `run` was started as, which gives access to the run's MCP
+    /// server.
     pub(crate) async fn authenticate_agent(&self, run: &RunRecord, secret: &str) -> Result<(), ControlError> {
         let token = self.store.token_with(&hash(secret))?;
         let verdict = self.check_agent(run, token.as_ref());

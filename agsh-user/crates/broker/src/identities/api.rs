@@ -9,7 +9,7 @@ use crate::identities::logins::Session;
 use crate::identities::service::Removal;
 use crate::principal::{Principal, RemotePeer};
 
-/// Whose identities a request is about.
+/// Returns the uid whose identities a request manages. A principal with a token is refused.
 fn managed_uid(principal: &Principal, user: &str) -> Result<u32, ControlError> {
     if principal.token.is_some() {
         return Err(ControlError::Denied("no token can manage identities; use `agsh identity` on the host".into()));

@@ -1,4 +1,4 @@
-//! Logins to the board, which spare a browser from keeping the token.
+//! Logins to the board, which save a browser from storing the token.
 
 use std::time::Instant;
 
@@ -15,8 +15,8 @@ use crate::log_entry::user_event;
 use crate::principal::{Principal, RemotePeer, TokenInfo};
 use crate::random::random_hex;
 
-/// The two secrets of a login, of which neither is any use alone. A browser sends a cookie to every port of
-/// a host, and so also to a server that a run has started there.
+/// The two secrets of a login, both of which are needed. A cookie alone would not do, since a browser sends it to every
+/// port of a host, including a server that a run has started there.
 pub struct Session {
     pub cookie: String,
     pub csrf: String,
@@ -40,12 +40,11 @@ impl Identities {
         self.log.append(vec![event(Kind::LoggedIn, &principal, token_info, remote_peer)]).await?;
         let login = StoredLogin { csrf_hash: hash(&session.csrf), token_id: token_info.id.clone(), expires_unix_nano };
         self.store.add_login(&hash(&session.cookie), &login)?;
-        // The token's oldest login may have made room for this one.
+        // Adding this login may have evicted the token's oldest one.
         self.withdrawn.send_replace(());
         Ok(session)
     }
 
-    /// The person whose login `session` is.
     pub(crate) async fn logged_in(
         &self,
         remote_peer: &RemotePeer,
@@ -60,7 +59,6 @@ impl Identities {
             .await
     }
 
-    /// Ends the person's login, if that is how they came in.
     pub(crate) async fn log_out(&self, remote_peer: &RemotePeer, principal: &Principal) -> Result<(), ControlError> {
         let Some(token_info @ TokenInfo { session: Some(session), .. }) = &principal.token else { return Ok(()) };
         self.store.remove_login(session)?;

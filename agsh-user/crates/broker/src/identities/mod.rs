@@ -1,4 +1,5 @@
-//! Named people and agents, and their tokens. Each belongs to a Unix user, and never holds more than they do.
+//! Named identities of people and agents, and their tokens. Each belongs to a Unix user, and never has more rights than
+//! that user.
 
 mod agents;
 mod api;

@@ -22,26 +22,26 @@ use crate::run_table::RunTable;
 
 pub(crate) const PERSON: &str = "person";
 pub(crate) const AGENT: &str = "agent";
-/// The names that genesis gives.
+/// `OWNER` and `CHAT` are the reserved names of the identities that genesis creates.
 const OWNER: &str = "owner";
 const CHAT: &str = "chat";
 /// Bounds what one user can make the broker store.
 const IDENTITIES_PER_USER: usize = 256;
 const MAX_NAME_BYTES: usize = 32;
-/// Anyone who can reach a listener can be refused, and must not be able to fill the log that way.
+/// Anyone who can reach a listener can cause a refusal, and must not be able to fill the log that way.
 const REFUSALS_LOGGED_PER_MINUTE: u32 = 1;
-/// Far more than a person needs. Each login is an event.
+/// Logins are limited because each is logged. This is far more than a person needs.
 pub(crate) const LOGINS_PER_MINUTE: u32 = 30;
 
 pub(crate) struct Identities {
     pub log: Log,
     runs: Arc<RunTable>,
     pub store: Store,
-    /// Held from checking a change until it is logged and stored.
+    /// Held from validating a change until it is logged and stored.
     pub write_lock: Mutex<()>,
-    /// Told whenever a token or a login is withdrawn.
+    /// Signalled whenever a token is revoked or a login ends.
     pub withdrawn: watch::Sender<()>,
-    /// Both go by the token's id.
+    /// Limits how often refusals are logged. This and `logins` are keyed by the token's id.
     pub refusals: Throttle<String>,
     pub logins: Throttle<String>,
 }
@@ -59,7 +59,8 @@ impl Identities {
         })
     }
 
-    /// The user's own, and then those that root shares: its agents of the member tier, which only narrow a run.
+    /// Lists the user's own identities, followed by root's agents of the member tier. Those are shared because they can
+    /// only restrict a run.
     pub(crate) fn visible_to(&self, uid: u32) -> Result<Vec<Identity>, ControlError> {
         let mut identities = self.store.identities(uid)?;
         if uid != 0 {
@@ -96,7 +97,7 @@ impl Identities {
         self.create(uid, std::slice::from_ref(&identity)).await.map(|()| identity)
     }
 
-    /// What gives a right is logged before it is stored.
+    /// Adds identities. They are logged before they are stored, as is every change that gives a right.
     async fn create(&self, uid: u32, new: &[Identity]) -> Result<(), ControlError> {
         let _guard = self.write_lock.lock().await;
         let held = self.store.identities(uid)?;
@@ -128,7 +129,8 @@ impl Identities {
         Ok(Removal { identity, events, runs })
     }
 
-    /// What takes a right away is stored before it is logged, so that it holds even if the log is stuck.
+    /// Wakes the open streams and logs a change that has taken a right away. Such a change is stored before it is
+    /// logged, so that it holds even if the log is unwritable.
     pub(crate) async fn log_withdrawal(&self, events: Vec<Event>) -> Result<(), ControlError> {
         self.withdrawn.send_replace(());
         let logged = self.log.append(events).await;
@@ -158,7 +160,7 @@ fn check_name(name: &str) -> Result<(), ControlError> {
     Ok(())
 }
 
-/// The tier and autonomy that `request` asks for; none for a person.
+/// Validates the tier and the autonomy that `request` asks for. Returns `None` for a person's identity.
 fn bounds(request: &AddIdentityRequest) -> Result<Option<(Tier, u32)>, ControlError> {
     let invalid = |problem: &str| Err(ControlError::Invalid(problem.into()));
     let tier = if request.tier.is_empty() { Some(Tier::Member) } else { Tier::parse(&request.tier) };

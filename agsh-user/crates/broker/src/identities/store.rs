@@ -1,4 +1,4 @@
-//! Where identities, tokens and logins are kept. Of each secret there is only the SHA-256.
+//! The SQLite store of identities, tokens and logins. Only the SHA-256 of each secret is stored.
 
 use std::path::Path;
 use std::sync::Mutex;
@@ -11,16 +11,16 @@ use rusqlite::{Connection, OptionalExtension as _, Params, Result, Row, params};
 
 use crate::validity::{self, Validity};
 
-/// A working day and then some.
+/// How long a login lasts: somewhat more than a working day.
 pub(crate) const LOGIN_NANOS: i64 = 12 * 3600 * 1_000_000_000;
 pub(crate) const VALID: &str = "valid";
 const REVOKED: &str = "revoked";
-/// How many of a user's tokens that have ended are kept, so that their holders can be told why they fail.
+/// How many of a user's expired or revoked tokens are kept, so that their holders can be told why they fail.
 const ENDED_TOKENS_KEPT: u32 = 256;
-/// A login past this ends the token's oldest.
+/// A login beyond this number evicts the token's oldest one.
 const LOGINS_PER_TOKEN: u32 = 32;
 
-/// A revocation must outlast a power cut.
+/// `is_careful` is set because a revocation must survive a power cut.
 const LAYOUT: Layout =
     Layout { what: "store of identities", tag: *b"agid", format: 1, schema: SCHEMA, is_careful: true };
 const SCHEMA: &str = "
@@ -39,7 +39,8 @@ const SCHEMA: &str = "
     ) STRICT;
 ";
 
-/// When each token and login of this boot ends on the kernel's clock. Without this file they go by the wall clock.
+/// The store of each token's and login's deadline on the boot clock, for this boot. Without this file, they expire by
+/// the wall clock alone.
 const ENDS_LAYOUT: Layout = Layout {
     what: "store of tokens' ends",
     tag: *b"agen",
@@ -64,7 +65,7 @@ impl Store {
         let db = sqlite::open(&state.join("identities.sqlite"), &LAYOUT)?;
         let ends = state.join("token-ends.sqlite");
         let failed = |cause: rusqlite::Error| ENDS_LAYOUT.failure(&ends, &cause);
-        // On a full disk the broker must still start, though it can neither make this file nor delete from it.
+        // The broker must start even on a full disk, where it can neither create this file nor delete rows from it.
         match sqlite::open(&ends, &ENDS_LAYOUT) {
             Err(sqlite::Error::NoRoom { .. }) => {
                 let in_memory = ENDS_LAYOUT.schema.replace("CREATE", "PRAGMA temp_store = MEMORY; CREATE TEMP");
@@ -110,7 +111,7 @@ impl Store {
         change.commit()
     }
 
-    /// Returns the tokens that it revoked with it.
+    /// Removes an identity and revokes its tokens. Returns those tokens.
     pub(crate) fn remove_identity(&self, identity: &Identity) -> Result<Vec<Token>> {
         let mut db = lock(&self.0);
         let change = db.transaction()?;
@@ -130,7 +131,7 @@ impl Store {
         Ok(self.select(&format!("{TOKENS} WHERE id = ?"), [id], read_token)?.pop())
     }
 
-    /// How long this takes depends only on the hash, which tells a guesser nothing about a secret.
+    /// Looks a token up by its hash. The time taken depends only on the hash, which reveals nothing about a secret.
     pub(crate) fn token_with(&self, hash: &Hash) -> Result<Option<Token>> {
         Ok(self.select(&format!("{TOKENS} WHERE hash = ?"), [hash], read_token)?.pop())
     }
@@ -147,7 +148,7 @@ impl Store {
             )",
             (uid, validity::since_boot(), issued_unix_nano, ENDED_TOKENS_KEPT),
         )?;
-        // A certificate can be given a new token once its last has ended.
+        // A certificate can be given a new token once its previous one has expired or been revoked.
         change.execute("DELETE FROM tokens WHERE hash = ?", [hash])?;
         change.execute(
             "INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
@@ -157,14 +158,14 @@ impl Store {
         change.commit()
     }
 
-    /// Returns the token, unless it was revoked already.
+    /// Revokes a token and returns it. Returns `None` if it was already revoked.
     pub(crate) fn revoke(&self, id: &str) -> Result<Option<Token>> {
         Ok(self
             .select("UPDATE tokens SET revoked = 1 WHERE id = ? AND NOT revoked RETURNING *", [id], read_token)?
             .pop())
     }
 
-    /// A login that has not ended.
+    /// Looks up a login that has not expired.
     pub(crate) fn login(&self, hash: &Hash) -> Result<Option<StoredLogin>> {
         let sql =
             "SELECT csrf_hash, token_id, expires, since_boot FROM logins LEFT JOIN ends USING (hash) WHERE hash = ?";
@@ -202,14 +203,14 @@ impl Store {
     }
 }
 
-/// Also drops the ends of the tokens and logins that are gone.
+/// Stores a deadline on the boot clock, and deletes the deadlines of tokens and logins that are gone.
 fn add_end(db: &Connection, hash: &Hash, unix_nano: i64) -> Result<()> {
     db.execute("DELETE FROM ends WHERE hash NOT IN (SELECT hash FROM tokens UNION ALL SELECT hash FROM logins)", [])?;
     db.execute("REPLACE INTO ends VALUES (?, ?, ?)", (hash, clock::boot_id(), validity::to_since_boot(unix_nano)))
         .map(drop)
 }
 
-/// The row has the columns of [`TOKENS`], unless the token is revoked.
+/// Reads a row with the columns of [`TOKENS`]. A revoked token's row needs only those of the table `tokens`.
 fn read_token(row: &Row<'_>) -> Result<Token> {
     let (issued_unix_nano, expires_unix_nano) = (row.get("issued")?, row.get("expires")?);
     let status = if row.get("revoked")? {

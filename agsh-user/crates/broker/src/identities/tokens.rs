@@ -1,4 +1,4 @@
-//! Issues and revokes tokens, and says who holds one.
+//! Issues and revokes tokens, and authenticates their holders.
 
 use std::time::{Duration, Instant};
 
@@ -17,11 +17,11 @@ use crate::principal::{Principal, RemotePeer, Scope, TokenInfo, name_of};
 use crate::random::random_hex;
 
 const DAY_SECONDS: u64 = 86_400;
-/// A token that is forgotten must still end.
+/// The longest lifetime of a token, so that a forgotten one still expires.
 const MAX_DAYS: u64 = 366;
 /// Bounds what one user can make the broker store.
 const VALID_TOKENS_PER_USER: usize = 256;
-/// How soon an open stream ends once its holder has left a group, of which the broker hears nothing.
+/// How often an open stream rechecks its principal's groups. Nothing notifies the broker when a user leaves a group.
 const GROUP_POLL_INTERVAL: Duration = Duration::from_secs(30);
 const BOARD_SCOPES: [Scope; 6] =
     [Scope::RunsRead, Scope::RunsControl, Scope::EventsRead, Scope::RequestsRead, Scope::RequestsDecide, Scope::Chat];
@@ -31,7 +31,8 @@ pub(crate) fn hash(secret: &str) -> Hash {
     sha256(&[secret.as_bytes()])
 }
 
-/// What is kept of a client certificate. A certificate is public, so no text, and so no secret, may have the same hash.
+/// Returns the stored hash of a client certificate. A certificate is public, so no bearer secret may hash to the same
+/// value. The prefix 0xff ensures that, as it never occurs in UTF-8.
 fn hash_of_certificate(fingerprint: &[u8]) -> Hash {
     sha256(&[&[0xff], fingerprint])
 }
@@ -58,19 +59,19 @@ fn scopes_for(kind: &str, names: &[String]) -> Result<Vec<String>, ControlError>
     Ok(scopes.into_iter().map(|scope| scope.name().into()).collect())
 }
 
-/// `token`, if it is one that still holds.
+/// Returns `token` if it exists, is neither expired nor revoked, and still belongs to the same user.
 pub(crate) fn require_valid(token: Option<&Token>) -> Result<&Token, ControlError> {
     let why = match token {
         None => "agsh does not know this token".into(),
         Some(token) if token.status != VALID => format!("this token is {}", token.status),
-        // The number may have gone to someone else.
+        // The uid may have been reassigned to another user.
         Some(token) if name_of(token.uid)? != token.user => "this token's user is gone".into(),
         Some(token) => return Ok(token),
     };
     Err(ControlError::Unauthenticated(format!("{why}; `agsh identity token` issues one")))
 }
 
-/// Who holds `token` at the human door. `login` is the hash and the end of the login that stands in for it.
+/// Returns the principal that holds `token`. If they came with a login, `login` has its hash and its expiry time.
 pub(crate) fn principal_of(token: Option<&Token>, login: Option<(Hash, i64)>) -> Result<Principal, ControlError> {
     let token = require_valid(token)?;
     if token.kind != PERSON {
@@ -86,14 +87,16 @@ pub(crate) fn principal_of(token: Option<&Token>, login: Option<(Hash, i64)>) ->
 }
 
 impl Identities {
-    /// The hash under which `principal` may give a token of this `kind` to the certificate with `fingerprint`.
+    /// Checks that `principal` may give a token of this `kind` to the certificate with `fingerprint`, and returns the
+    /// hash to store it under.
     fn unused_certificate_hash(
         &self,
         principal: &Principal,
         kind: &str,
         fingerprint: &[u8],
     ) -> Result<Hash, ControlError> {
-        // Otherwise a user could claim another's certificate, and be sent what its holder meant for that user.
+        // Otherwise a user could claim someone else's certificate, and its holder's requests would then act as that
+        // user.
         if ![0, nix::unistd::geteuid().as_raw()].contains(&principal.uid) {
             return Err(ControlError::Denied(
                 "only root can give a token to a certificate; use sudo and --user".into(),
@@ -111,7 +114,7 @@ impl Identities {
         }
     }
 
-    /// Who would come in with `token_info` now.
+    /// Authenticates the token or login again, and returns the principal as it would be at present.
     fn reauthenticate(&self, token_info: &TokenInfo) -> Result<Principal, ControlError> {
         let login = token_info.session.map(|hash| self.login(&hash).map(|login| (hash, login.expires_unix_nano)));
         principal_of(self.store.token(&token_info.id)?.as_ref(), login.transpose()?)
@@ -160,19 +163,17 @@ impl Identities {
     /// Revokes a token of `uid`, or of any user if `uid` is root.
     pub(crate) async fn revoke_token(&self, principal: &Principal, uid: u32, id: &str) -> Result<Token, ControlError> {
         let store = &self.store;
-        // The id is not repeated, in case the caller gave the whole token.
+        // The error does not repeat the id, in case the caller passed the whole token by mistake.
         let token = store.token(id)?.filter(|token| uid == 0 || token.uid == uid);
         let token = token.ok_or_else(|| ControlError::NotFound("you have no token with that id".into()))?;
         let Some(token) = store.revoke(id)? else { return Ok(token) };
         self.log_withdrawal(vec![revocation(&token, &principal.name)]).await.map(|()| token)
     }
 
-    /// The person who shows `secret` at the human door.
     pub(crate) async fn bearer(&self, remote_peer: &RemotePeer, secret: &str) -> Result<Principal, ControlError> {
         self.authenticate(remote_peer, self.store.token_with(&hash(secret))?, None).await
     }
 
-    /// The person who has shown that they hold the certificate with `fingerprint`.
     pub(crate) async fn certified(
         &self,
         remote_peer: &RemotePeer,
@@ -181,6 +182,7 @@ impl Identities {
         self.authenticate(remote_peer, self.store.token_with(&hash_of_certificate(fingerprint))?, None).await
     }
 
+    /// Returns the principal for `token`, or logs why the peer is refused.
     pub(crate) async fn authenticate(
         &self,
         remote_peer: &RemotePeer,
@@ -201,12 +203,12 @@ impl Identities {
         let Token { id, uid, .. } = token.unwrap_or_default();
         if self.refusals.try_acquire(id.clone(), Instant::now()) {
             let refused = TokenRefused { token_id: id, reason: why.to_string(), address };
-            // The caller is refused whether or not this can be written.
+            // The caller is refused even if this write fails.
             let _ = self.log.append(vec![user_event(uid, Kind::TokenRefused(refused))]).await;
         }
     }
 
-    /// Finishes, with the reason, once `principal` would no longer come in with the rights that they have.
+    /// Completes, with the reason, once authenticating `principal` again would fail or give different rights.
     pub(crate) async fn lapsed(&self, principal: &Principal) -> ControlError {
         let Some(token_info) = &principal.token else { return std::future::pending().await };
         let mut withdrawn = self.withdrawn.subscribe();

@@ -1,4 +1,4 @@
-//! A person's side of messages.
+//! A user's inbox: reading and sending messages, and choosing who may send to it.
 
 use std::collections::BTreeSet;
 
@@ -13,11 +13,11 @@ use crate::log_readers::StreamSender;
 use crate::messages::service::{Endpoint, Messages};
 use crate::principal::{Principal, name_of, uid_of};
 
-/// As many as a manifest may list.
+/// This matches the number of senders that a manifest may list.
 const MAX_SENDERS: usize = 256;
 
 impl Messages {
-    /// What was sent to the user, and what their runs ended without reading.
+    /// Lists the unread messages that were sent to the user, or to runs of theirs that have ended.
     fn waiting_for(&self, user: &str) -> Result<Vec<Receipt>, ControlError> {
         let mut unread = self.store.unread(user)?;
         unread.retain(|message| !self.is_live(&message.to_run_id));
@@ -80,7 +80,7 @@ impl Messages {
             users.insert(name_of(uid_of(name)?)?);
         }
         for name in &change.block {
-            // A user who is listed may have lost their account since.
+            // The name is tried as it is first, since a listed user's account may have been deleted.
             if !users.remove(name) {
                 users.remove(&name_of(uid_of(name)?)?);
             }

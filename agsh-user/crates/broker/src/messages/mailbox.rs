@@ -1,4 +1,4 @@
-//! A run's side of messages.
+//! Serves the verbs with which a run sends and reads messages.
 
 use std::time::Duration;
 
@@ -11,12 +11,14 @@ use crate::error::ControlError;
 use crate::messages::service::{Endpoint, Messages};
 use crate::run::Run;
 
-/// One read ends at this many messages, or with the one that takes it past this size. It then fits a result whole.
+/// A read ends at `READ_MESSAGES` messages, or with the one that takes it past `READ_BYTES`, so that the verb's result
+/// is never truncated.
 const READ_MESSAGES: usize = 32;
 const READ_BYTES: u64 = 16 << 10;
 
 impl Messages {
-    /// A result can be lost on its way, so what a run is given is kept until it is given more.
+    /// Returns the run's next messages, and how many more are waiting. A result can be lost on its way to the client,
+    /// so the last delivery is kept until the next one, and `again` repeats it.
     async fn take_now(&self, run: &Run, again: bool) -> Result<(Vec<InboxMessage>, usize), ControlError> {
         let (store, user, id) = (&self.store, &run.record().user, run.record().id.to_string());
         let for_this_run =

@@ -1,5 +1,5 @@
-//! Messages between users' runs, and to and from the users themselves. Only text passes, through the broker's
-//! own store, so nobody gains access to anything of another's.
+//! Messages between users and their runs. Only text is passed, through the broker's own store, so nobody gains access
+//! to another user's files or processes.
 
 mod api;
 mod inbox;

@@ -18,25 +18,26 @@ use crate::messages::store::Store;
 use crate::random::random_hex;
 use crate::run_table::RunTable;
 
-/// A message is a note, and must fit a gRPC request. A file is the way to pass more.
+/// A message is meant to be short, and must fit a gRPC request. Larger content belongs in a file.
 const MAX_TEXT_BYTES: usize = 8 << 10;
-/// What one user can make the broker keep for another. Each sender has their own, so none can crowd out the rest.
+/// Bounds what one user can make the broker store for another. It applies to each sender, so none can crowd out the
+/// rest.
 const MAX_UNREAD_PER_SENDER: usize = 256;
-/// From one user to another. More than this is no longer read by anyone at a terminal.
+/// The rate limit from one user to another. Nobody at a terminal could read more.
 const MAX_SENT_PER_MINUTE: u32 = 120;
 
 pub(crate) struct Messages {
     pub log: Log,
     pub runs: Arc<RunTable>,
     pub store: Store,
-    /// Held from checking a change until it is logged and stored.
+    /// Held from validating a change until it is logged and stored.
     pub write_lock: Mutex<()>,
-    /// Told whenever someone may have more to read.
+    /// Signalled whenever an inbox or a run may have new messages.
     pub arrived: watch::Sender<()>,
     rate: Throttle<(String, String)>,
 }
 
-/// One end of a message: a user, or one of their runs.
+/// The sender or the receiver of a message: one of a user's runs or, if `run_id` is empty, the user.
 pub(crate) struct Endpoint<'a> {
     pub user: &'a str,
     pub run_id: &'a str,
@@ -54,7 +55,7 @@ impl Messages {
         })
     }
 
-    /// Whether `to` has said that it takes messages from the user `from`.
+    /// Whether `to` accepts messages from the user `from`.
     fn accepts_from(&self, to: &Endpoint<'_>, from: &str) -> Result<bool, ControlError> {
         if to.run_id.is_empty() {
             return Ok(self.store.senders(to.user)?.iter().any(|sender| sender == from));
@@ -63,7 +64,8 @@ impl Messages {
         Ok(run.is_some_and(|run| run.record().sealed.messages_receive.iter().any(|sender| sender == from)))
     }
 
-    /// Stores a message if its receiver consents. `event` makes an event of the sender's.
+    /// Logs and stores a message, if its receiver accepts the sender. `event` builds an event that belongs to the
+    /// sender.
     pub(crate) async fn deliver(
         &self,
         from: Endpoint<'_>,
@@ -96,7 +98,7 @@ impl Messages {
             from_user: from.user.into(),
             from_run_id: from.run_id.into(),
             to_user: to.user.into(),
-            // In the spelling that the run's own id has.
+            // A run's own id is in lower case.
             to_run_id: to.run_id.to_ascii_lowercase(),
             bytes: text.len() as u64,
             sent_unix_nano: clock::now_unix_nano(),
@@ -107,7 +109,7 @@ impl Messages {
         Ok(receipt)
     }
 
-    /// `event` makes an event of the receiver's.
+    /// Logs that messages were read. `event` builds an event that belongs to the receiver.
     pub(crate) async fn log_reading(
         &self,
         read: &[Receipt],
@@ -120,7 +122,8 @@ impl Messages {
         RunId::parse(run_id).is_some_and(|id| self.runs.find(|run| run.id == id).is_some())
     }
 
-    /// Once a run has ended, what it read is deleted, and what it did not is in its user's inbox.
+    /// Cleans up after runs that have ended. The messages that they read are deleted, and the unread ones appear in
+    /// their user's inbox.
     pub(crate) fn close_mailboxes(&self) {
         let store = &self.store;
         let close = |run: &String| if self.is_live(run) { Ok(()) } else { store.mark_delivered(run, &[]) };
@@ -131,7 +134,8 @@ impl Messages {
     }
 }
 
-/// The same whether or not the receiver exists, so that nobody learns of another's runs by writing to them.
+/// Returns the same error whether or not the receiver exists, so that sending cannot be used to discover another user's
+/// runs.
 fn not_accepted_message(to: &Endpoint<'_>, from: &str) -> String {
     if to.run_id.is_empty() {
         format!("the inbox of {} is not open to {from}; `agsh inbox allow {from}` opens it", quoted(to.user))

@@ -1,4 +1,4 @@
-//! Where messages wait until they are read, and whom each inbox is open to.
+//! The SQLite store of unread messages, and of the senders that each inbox accepts.
 
 use std::path::Path;
 use std::sync::Mutex;
@@ -8,7 +8,7 @@ use agsh_audit::{Layout, sqlite};
 use agsh_base::sync::lock;
 use rusqlite::{Connection, Result, params};
 
-/// A message that was accepted must outlast a power cut, and one that was read must be gone.
+/// `is_careful` is set because an accepted message must survive a power cut, and a read one must really be gone.
 const LAYOUT: Layout = Layout { what: "store of messages", tag: *b"agms", format: 1, schema: SCHEMA, is_careful: true };
 const SCHEMA: &str = "
     CREATE TABLE messages (
@@ -21,7 +21,7 @@ const SCHEMA: &str = "
     CREATE TABLE senders (user TEXT NOT NULL, sender TEXT NOT NULL, PRIMARY KEY (user, sender)) STRICT, WITHOUT ROWID;
 ";
 
-/// Users go by name here, as in manifests, so a number that passes to someone else takes nothing with it.
+/// Users are stored by name, as in manifests, so a uid that is reassigned inherits no messages or permissions.
 pub(crate) struct Store(Mutex<Connection>);
 
 impl Store {
@@ -35,12 +35,12 @@ impl Store {
         lock(&self.0).execute("INSERT INTO messages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, 0)", values).map(drop)
     }
 
-    /// What waits for a user and their runs, oldest first.
+    /// Lists the unread messages of a user and their runs, oldest first.
     pub(crate) fn unread(&self, user: &str) -> Result<Vec<Receipt>> {
         self.receipts(user, false)
     }
 
-    /// What each of a user's runs was last given.
+    /// Lists the messages of the last delivery to each of a user's runs.
     pub(crate) fn delivered(&self, user: &str) -> Result<Vec<Receipt>> {
         self.receipts(user, true)
     }
@@ -65,7 +65,7 @@ impl Store {
         rows.collect()
     }
 
-    /// The whole of a message, unless it has been read meanwhile.
+    /// Loads a message's text. Returns `None` if the message has been deleted meanwhile.
     pub(crate) fn message(&self, receipt: Receipt) -> Result<Option<InboxMessage>> {
         let db = lock(&self.0);
         let mut select = db.prepare_cached("SELECT text FROM messages WHERE id = ?")?;
@@ -82,7 +82,7 @@ impl Store {
         change.commit()
     }
 
-    /// Keeps these as what a run was last given, in place of what it was given before.
+    /// Marks `receipts` as the last delivery to a run, and deletes the previous delivery.
     pub(crate) fn mark_delivered(&self, run_id: &str, receipts: &[Receipt]) -> Result<()> {
         let mut db = lock(&self.0);
         let change = db.transaction()?;
@@ -93,7 +93,7 @@ impl Store {
         change.commit()
     }
 
-    /// The runs for which something delivered is kept.
+    /// Lists the runs that have a delivery stored.
     pub(crate) fn served_runs(&self) -> Result<Vec<String>> {
         let db = lock(&self.0);
         let mut select = db.prepare_cached("SELECT DISTINCT to_run FROM messages WHERE delivered")?;

@@ -24,11 +24,11 @@ use crate::requests::standing::StandingApproval;
 use crate::requests::status::{APPROVED, REFUSED, REVOKED, is_open};
 
 const MAX_STANDING_SECONDS: u64 = 366 * 86_400;
-/// How long a listing waits for decisions under way. A run that keeps making them must not hold up the approvers.
+/// How long a listing waits for decisions in progress. A run that keeps causing them must not hold up the approvers.
 const DECISION_WAIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl ControlApi {
-    /// Those that are pending, in force or standing, or with `all` the latest of any kind. The oldest comes first.
+    /// Lists the requests that are pending, in force or standing, oldest first. `all` adds the latest of any status.
     pub async fn requests(
         &self,
         principal: &Principal,
@@ -37,7 +37,8 @@ impl ControlApi {
         principal.needs(Scope::RequestsRead)?;
         let (mut all, deadline) = (Vec::new(), Instant::now() + DECISION_WAIT_TIMEOUT);
         for run in self.0.runs.live().iter().filter(|run| principal.sees_requests_of(run.record().uid)) {
-            // A decision is in the log before it is here, and whoever has seen it there must find it here too.
+            // A decision reaches the log before memory. Waiting for the lock ensures that a caller who has seen it in
+            // the log finds it in this list too.
             let _guard = timeout_at(deadline, run.requests.write_lock.lock()).await;
             all.extend(run.requests.all.borrow().iter().cloned());
         }
@@ -63,7 +64,7 @@ impl ControlApi {
         Ok(all)
     }
 
-    /// A refusal can be overturned.
+    /// Approves a pending request, or one that was refused earlier.
     pub async fn approve(
         &self,
         principal: &Principal,
@@ -115,8 +116,9 @@ impl ControlApi {
         run_to_completion(async move { requests.refuse(&run, &input.id, by, input.note).await }).await
     }
 
-    /// The "no" of the person whose chat `run` is. Whatever was decided meanwhile, the run does not hold the rights
-    /// afterwards. Ending its grant takes no scope, since that person can end the whole run by hanging up.
+    /// Declines a request on behalf of the principal whose chat `run` serves. Whatever was decided meanwhile, the run
+    /// does not hold the rights afterwards. Ending the grant needs no scope, since that principal can end the whole run
+    /// by disconnecting.
     pub async fn decline(
         &self,
         principal: &Principal,
@@ -147,7 +149,8 @@ impl ControlApi {
         .await
     }
 
-    /// It only narrows, so a run's own user may do it too. With a standing approval go all grants made under it.
+    /// Revokes a grant or a standing approval. The run's own user may do so too, since it only takes rights away.
+    /// Revoking a standing approval also revokes all grants that were made under it.
     pub async fn revoke(&self, principal: &Principal, input: RevokeRequest) -> Result<CapabilityRequest, ControlError> {
         principal.needs(Scope::RequestsDecide)?;
         let (control, principal) = (self.clone(), principal.clone());
@@ -171,7 +174,7 @@ impl ControlApi {
         .await
     }
 
-    /// Revokes every grant that was made with or under these approvals, which no longer stand.
+    /// Revokes every grant that was made with or under these standing approvals, which are already removed.
     async fn withdraw(
         &self,
         standing: &[StandingApproval],
@@ -190,7 +193,7 @@ impl ControlApi {
             .into_iter()
             .filter(|run| standing.iter().any(|approval| approval.uid == run.record().uid))
         {
-            // A grant that is being made under one of them has this turn.
+            // Taking the lock waits for any grant that is just being made under one of the approvals.
             drop(run.requests.write_lock.lock().await);
             let ids: Vec<_> = run
                 .requests
@@ -202,7 +205,7 @@ impl ControlApi {
                 .collect();
             for id in &ids {
                 match self.0.requests.revoke(&run, id, by).await {
-                    // It has just expired, or its run has ended.
+                    // The grant has just expired, or its run has ended.
                     Err(_) if !run.grants_at(clock::since_boot_nanos()).iter().any(|grant| grant.id == *id) => {}
                     result => revoked.push(result?),
                 }

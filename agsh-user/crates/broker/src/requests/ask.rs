@@ -1,4 +1,4 @@
-//! A run's side of a request.
+//! Validates and records a run's request for rights.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -24,7 +24,8 @@ use crate::run::Run;
 const MAX_PENDING: usize = 8;
 
 impl Requests {
-    /// What `manifest` asks for, if an approval could give it to `run`. It blocks.
+    /// Parses the rights that `manifest` requests, and checks that an approval could give them to `run`. This function
+    /// blocks.
     pub(crate) fn validate_request(
         &self,
         run: &RunRecord,
@@ -48,8 +49,9 @@ impl Requests {
         Ok(requested_rights)
     }
 
-    /// The checks of [`Self::validate_request`] that a decision has not made already, for the `manifest` of a refusal's
-    /// request, which has one right. It compiles nothing, since a run can be refused very often.
+    /// Whether an approval could grant the single right in `manifest`, which a refusal suggests requesting. It makes
+    /// only those checks of [`Self::validate_request`] that the refusal's decision has not already made. It compiles
+    /// nothing, since a run can be refused very often.
     pub(crate) fn could_grant(&self, run: &RunRecord, manifest: &Value) -> bool {
         let Some(verb) = manifest["verbs"][0].as_str() else {
             return run.tier == Tier::Bpf || manifest["net"]["http"].is_array();
@@ -59,6 +61,7 @@ impl Requests {
         verbs::autonomy_for(verb) <= Some(run.sealed.limits.autonomy()) && !self.identities.has_invalid_agent(&widened)
     }
 
+    /// Records a request, and grants it at once if a standing approval covers it.
     pub(crate) async fn ask(
         self: Arc<Self>,
         run: Arc<Run>,
@@ -102,7 +105,7 @@ impl Requests {
 
         self.reconcile(&run).await?;
         let all = run.requests.all.borrow().clone();
-        // A refusal stands, so that asking again does not wear a person down.
+        // A repeat only counts up the existing request, even a refused one, so that a run cannot wear an approver down.
         let is_same = |known: &&CapabilityRequest| {
             known.rights == request.rights && [PENDING, APPROVED, REFUSED].contains(&known.status.as_str())
         };
@@ -111,7 +114,7 @@ impl Requests {
                 .record_request(&run, CapabilityRequest { repeats: same.repeats.saturating_add(1), ..same.clone() })
                 .await?);
         }
-        // What a person has taken back from this run, only a person gives again.
+        // A standing approval does not restore rights that were revoked from this run. Only a person can.
         let was_revoked = all.iter().any(|known| known.rights == request.rights && known.status == REVOKED);
         let standing = if was_revoked {
             None
@@ -125,7 +128,7 @@ impl Requests {
         }
         let request = self.record_request(&run, request).await?;
         let Some(standing) = standing else { return Ok(request) };
-        // It may have ended while the request was being logged.
+        // The standing approval may have expired while the request was being logged.
         let Some(duration) = standing.duration() else { return Ok(request) };
         let approval = Approval {
             by: standing.label(),
@@ -134,7 +137,7 @@ impl Requests {
             standing_until_unix_nano: standing.until_unix_nano,
             from_parent: false,
         };
-        // If it cannot be applied just now, it waits for a person like any other.
+        // If the grant cannot be applied at the moment, the request stays pending for a person to decide.
         Ok(self.grant(&run, request.clone(), approval).await.unwrap_or(request))
     }
 }

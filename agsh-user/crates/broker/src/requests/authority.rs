@@ -19,7 +19,7 @@ fn failure(error: ControlError) -> Failure {
     }
 }
 
-/// A trait's methods cannot take the broker by `Arc`, which these need.
+/// Wraps the `Arc` that [`Requests`] needs to spawn tasks, since [`Authority`]'s methods take only `&self`.
 pub(crate) struct RunAuthority(pub Arc<Requests>);
 
 #[tonic::async_trait]

@@ -1,4 +1,4 @@
-//! Approving, refusing and revoking, by a person or by a run's parent.
+//! Approves, refuses and revokes requests, on behalf of a person or of the run's parent.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +18,7 @@ use crate::requests::status::{APPROVED, REFUSED, REVOKED};
 use crate::run::Run;
 
 const DEFAULT_SECONDS: u64 = 600;
-/// What is needed for longer belongs in the manifest.
+/// The longest grant. Rights that are needed for longer belong in the manifest.
 const MAX_SECONDS: u64 = 7 * 86_400;
 
 pub(crate) struct Approval {
@@ -29,7 +29,7 @@ pub(crate) struct Approval {
     pub from_parent: bool,
 }
 
-/// Zero means the default.
+/// Validates a grant's duration. Zero selects the default.
 pub(crate) fn duration(seconds: u64) -> Result<Duration, ControlError> {
     match seconds {
         0 => Ok(Duration::from_secs(DEFAULT_SECONDS)),
@@ -50,7 +50,7 @@ pub(crate) fn not_found(id: &str) -> ControlError {
     ControlError::NotFound(format!("you have no request {} of a live run", quoted(id)))
 }
 
-/// The request, if it is in one of these `states`.
+/// Returns the request `id` of `run`, if its status is one of `states`.
 pub(crate) fn require_status(run: &Run, id: &str, states: &[&str]) -> Result<CapabilityRequest, ControlError> {
     let request = run.request(id).ok_or_else(|| not_found(id))?;
     if states.contains(&request.status.as_str()) {
@@ -61,7 +61,8 @@ pub(crate) fn require_status(run: &Run, id: &str, states: &[&str]) -> Result<Cap
 }
 
 impl Requests {
-    /// The caller holds the run's turn. The approval is logged before the run has it, and taken back if it fails.
+    /// Approves a request. The approval is logged before the run gets the rights, and is reverted in the log if the
+    /// enforcer cannot apply it. The caller must hold the run's `write_lock`.
     pub(crate) async fn grant(
         self: &Arc<Self>,
         run: &Arc<Run>,
@@ -110,7 +111,7 @@ impl Requests {
             standing_until_unix_nano,
             ..request.clone()
         };
-        // Whoever waits for the request hears of it only once the run has the rights.
+        // The in-memory state is updated only below, so that a waiter sees the approval once the run has the rights.
         self.log.append(vec![run.request_event(&approved)]).await?;
         let grant = Grant {
             id: request.id.clone(),
@@ -159,8 +160,8 @@ impl Requests {
         .await
     }
 
-    /// The caller holds the run's turn. The rights go first, since a log that cannot be written must not keep them
-    /// in force.
+    /// Revokes a grant. The rights are removed before that is logged, since an unwritable log must not keep them in
+    /// force. The caller must hold the run's `write_lock`.
     pub(crate) async fn end_grant(
         &self,
         run: &Run,
@@ -180,7 +181,8 @@ impl Requests {
         self.runs.live().into_iter().find(|run| run.request(id).is_some() && may_see(run)).ok_or_else(|| not_found(id))
     }
 
-    /// A parent answers its child from what it holds itself, for `seconds` or with `None` not at all.
+    /// Lets a parent decide its child's request, out of the rights that the parent holds itself. It approves for
+    /// `seconds`, or refuses if that is `None`.
     pub(crate) async fn answer_child(
         self: Arc<Self>,
         parent: Arc<Run>,

@@ -8,7 +8,7 @@ use agsh_audit::{Filter, Log};
 const EVENTS_SEARCHED: usize = 500;
 const MAX_DENIALS: usize = 10;
 
-/// A run's latest denials that pass `wanted`, one for each operation and target, the oldest first.
+/// Returns a run's latest denials that pass `wanted`, one for each operation and target, oldest first.
 pub(crate) fn recent_denials(
     log: &Log,
     run_id: String,

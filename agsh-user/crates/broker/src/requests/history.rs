@@ -11,15 +11,16 @@ use crate::requests::status::{closed, is_open};
 
 const EVENT: &str = "request_changed";
 
-/// Requests that are remembered of one run. The log has those that are older.
+/// How many requests of one run are kept in memory. Older ones are only in the log.
 pub(crate) const MAX_KEPT: usize = 256;
 
-/// The latest state of each of the newest requests, from states that come newest first.
+/// Collects the latest state of each of the newest requests, from states that arrive newest first.
 #[derive(Default)]
 pub(crate) struct LatestStates(Vec<CapabilityRequest>);
 
 impl LatestStates {
-    /// The requests of `grants` are found however old they are. Returns whether older states are still wanted.
+    /// Adds a state, and returns whether older ones are still needed. The requests behind `grants` are collected
+    /// however old they are.
     fn add(&mut self, request: CapabilityRequest, grants: &[Grant]) -> bool {
         let found = &mut self.0;
         if found.iter().all(|known| known.id != request.id)
@@ -42,7 +43,7 @@ impl LatestStates {
     }
 }
 
-/// The latest state of each request that passes `filter`, the oldest first.
+/// Reads the latest state of each request whose events pass `filter`, oldest request first.
 pub(crate) fn from_log(log: &Log, filter: Filter) -> Result<Vec<CapabilityRequest>, Error> {
     let mut latest = LatestStates::default();
     log.backwards(&Filter { kinds: vec![EVENT.into()], ..filter }, u64::MAX, |event| match event.kind {
@@ -52,7 +53,7 @@ pub(crate) fn from_log(log: &Log, filter: Filter) -> Result<Vec<CapabilityReques
     Ok(latest.oldest_first())
 }
 
-/// Closes the requests that a run which is gone left open. Their `states` come newest first.
+/// Closes the requests that an ended run has left open. `states` must come newest first.
 pub(crate) fn close_open_requests(
     states: impl Iterator<Item = CapabilityRequest>,
 ) -> impl Iterator<Item = CapabilityRequest> {

@@ -1,4 +1,4 @@
-//! A run's requests for more rights. The log says what was asked and decided, and the enforcer what is in force.
+//! Runs' requests for more rights. The log records what was requested and decided, and the enforcer what is in force.
 
 mod api;
 mod ask;

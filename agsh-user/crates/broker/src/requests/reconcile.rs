@@ -16,11 +16,12 @@ use crate::requests::service::Requests;
 use crate::requests::status::{APPROVED, EXPIRED, REVOKED, closed, is_open};
 use crate::run::Run;
 
-/// A timer stands still while the machine is suspended, and a grant's time does not.
+/// The longest sleep while a grant is in force. A timer stops while the machine is suspended, but a grant's time runs
+/// on.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
-/// A time of the kernel's clock, as the log has times.
+/// Converts a time on the boot clock to the wall-clock time that the log uses.
 pub(crate) fn to_unix_nano(since_boot: u64) -> i64 {
     clock::now_unix_nano().saturating_add(
         since_boot.min(i64::MAX.cast_unsigned()).cast_signed() - clock::since_boot_nanos().cast_signed(),
@@ -48,7 +49,7 @@ impl Run {
     }
 
     pub(crate) fn request_event(&self, request: &CapabilityRequest) -> Event {
-        // It may have expired while no broker was there.
+        // An expiry is logged with its real time, since it may have happened while no broker was running.
         let time_unix_nano =
             if request.status == EXPIRED { request.until_unix_nano.min(clock::now_unix_nano()) } else { 0 };
         Event {
@@ -57,6 +58,7 @@ impl Run {
         }
     }
 
+    /// Stores a request's new state in memory, and evicts the oldest closed request if there are too many.
     pub(crate) fn remember(&self, request: CapabilityRequest) {
         self.requests.all.send_modify(|all| {
             match all.iter_mut().find(|known| known.id == request.id) {
@@ -73,7 +75,7 @@ impl Run {
         self.requests.grants.borrow().iter().filter(|grant| grant.holds_at(nanos)).cloned().collect()
     }
 
-    /// The rules that held at a time of the kernel's clock.
+    /// Returns the evaluator for the manifest and the grants that were in force at `nanos` on the boot clock.
     pub(crate) fn evaluator_at(&self, nanos: u64) -> Arc<Evaluator> {
         let (grants, mut evaluator_cache) = (self.grants_at(nanos), lock(&self.requests.evaluator_cache));
         if grants.is_empty() {
@@ -101,7 +103,7 @@ impl Run {
         }
     }
 
-    /// The requests whose state is no longer what the log says, given the grants and the time.
+    /// Returns the new state of each request whose logged state disagrees with the grants and the current time.
     fn outdated(&self) -> Vec<CapabilityRequest> {
         let (now, grants) = (clock::since_boot_nanos(), self.requests.grants.borrow().clone());
         let mut changed = Vec::new();
@@ -111,7 +113,7 @@ impl Run {
             request.status = match grant {
                 Some(grant) if grant.revoked => REVOKED,
                 Some(grant) if !grant.holds_at(now) => EXPIRED,
-                // Its parent has lost some of the time that it had to give.
+                // The parent's own grant has been cut short, and this one with it.
                 Some(grant)
                     if grant.from_parent
                         && until < request.until_unix_nano.saturating_sub_unsigned(NANOS_PER_SECOND) =>
@@ -120,7 +122,7 @@ impl Run {
                 }
                 Some(_) => continue,
                 None if until <= clock::now_unix_nano() => EXPIRED,
-                // The services stopped between logging the approval and acting on it.
+                // The services stopped between logging the approval and applying it.
                 None => PENDING,
             }
             .into();
@@ -130,7 +132,7 @@ impl Run {
         for grant in &grants {
             let (status, until_unix_nano) = (APPROVED.into(), to_unix_nano(grant.until_nanos));
             changed.extend(match self.request(&grant.id) {
-                // A broker died while the enforcer was acting on the approval.
+                // A broker died while the enforcer was applying the approval.
                 Some(request) if request.status != APPROVED && grant.holds_at(now) => {
                     Some(CapabilityRequest { status, until_unix_nano, ..request })
                 }
@@ -148,15 +150,15 @@ impl Run {
         changed
     }
 
-    /// Takes up the `states` that an earlier broker logged, which come newest first, and returns the events that bring
-    /// the log up to date.
+    /// Restores the `states` that an earlier broker logged, which come newest first. Returns the events that bring the
+    /// log up to date.
     pub(crate) fn resume_requests(&self, states: impl Iterator<Item = CapabilityRequest>) -> Vec<Event> {
         self.requests.all.send_replace(LatestStates::of(states, &self.record().grants));
         self.set_grants(self.record().grants.clone());
         self.outdated().into_iter().map(|request| (self.request_event(&request), self.remember(request)).0).collect()
     }
 
-    /// The events that close what is still open of a run that has ended.
+    /// Closes the open requests of a run that has ended, and returns the events for that.
     pub(crate) fn close_requests(&self) -> Vec<Event> {
         let open: Vec<_> = self.requests.all.borrow().iter().filter(|request| is_open(request)).cloned().collect();
         self.requests.grants.send_replace(Vec::new());
@@ -165,7 +167,7 @@ impl Run {
 }
 
 impl Requests {
-    /// A change counts only once it is in the log.
+    /// Logs a request's new state and then stores it in memory, so that a change takes effect only once it is logged.
     pub(crate) async fn record_request(
         &self,
         run: &Run,
@@ -176,7 +178,7 @@ impl Requests {
         Ok(request)
     }
 
-    /// The caller holds the run's turn.
+    /// Logs the new state of each outdated request. The caller must hold the run's `write_lock`.
     pub(crate) async fn reconcile(&self, run: &Run) -> Result<(), Error> {
         for request in run.outdated() {
             self.record_request(run, request).await?;
@@ -184,7 +186,8 @@ impl Requests {
         Ok(())
     }
 
-    /// Follows a run's grants as they end, until the run does. The kernel needs no such help.
+    /// Spawns a task that updates the run's evaluator and the log as its grants expire, until the run ends. The kernel
+    /// expires grants on its own.
     pub(crate) fn track_grants(self: &Arc<Self>, run: &Arc<Run>) {
         let requests = Arc::clone(self);
         let run = Arc::clone(run);
@@ -194,7 +197,7 @@ impl Requests {
                 let now = clock::since_boot_nanos();
                 let next = run.grants_at(now).iter().map(|grant| Duration::from_nanos(grant.until_nanos - now)).min();
                 run.apply_grants();
-                // A decision that is under way must not delay the end of a grant.
+                // This does not wait for the lock, since a decision in progress must not delay the expiry of a grant.
                 let is_settled = match run.requests.write_lock.try_lock() {
                     Ok(_guard) => requests.reconcile(&run).await.is_ok(),
                     Err(_) => false,

@@ -6,17 +6,17 @@ use agsh_api::proto::CapabilityRequest;
 use agsh_policy::{Evaluator, Grant};
 use tokio::sync::watch;
 
-/// What a run has asked for, and what it holds by that.
+/// What a run has requested, and the grants that it holds as a result.
 #[derive(Default)]
 pub(crate) struct RunRequests {
-    /// The oldest first, each as it was last logged.
+    /// The requests, oldest first, each in its last logged state.
     pub all: watch::Sender<Vec<CapabilityRequest>>,
-    /// The enforcer's word, with grants that have lately ended.
+    /// The grants as the enforcer last reported them, including those that have recently ended.
     pub grants: watch::Sender<Vec<Grant>>,
-    /// Held from deciding on a change until the log and the enforcer have it.
+    /// Held from deciding on a change until both the log and the enforcer have it.
     pub write_lock: tokio::sync::Mutex<()>,
-    /// Held while rules are put in force, so that older ones cannot overwrite newer.
+    /// Held while the run's evaluator is replaced, so that an older one cannot overwrite a newer one.
     pub applying: Mutex<()>,
-    /// The last rules that were worked out, and the grants in them.
+    /// The evaluator that was built last, with the grants that it includes.
     pub evaluator_cache: Mutex<Option<(Vec<Grant>, Arc<Evaluator>)>>,
 }

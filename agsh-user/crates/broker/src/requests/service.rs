@@ -11,7 +11,7 @@ use crate::identities::service::Identities;
 use crate::requests::standing::StandingApprovals;
 use crate::run_table::RunTable;
 
-/// Of one user's runs together, repeats included. A person has to read them.
+/// The rate limit for all of one user's runs together, repeats included, since a person has to read the requests.
 pub(crate) const MAX_REQUESTS_PER_MINUTE: u32 = 30;
 
 pub(crate) struct Requests {

@@ -1,4 +1,5 @@
-//! Approvals that answer later requests too: the same rights, for the same user, under the same sealed manifest.
+//! Standing approvals, which also answer later requests for the same rights, by the same user, under the same sealed
+//! manifest.
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -14,19 +15,19 @@ use serde::{Deserialize, Serialize};
 use crate::requests::status::EXPIRED;
 use crate::validity::{self, Validity};
 
-/// The version of the file.
+/// The version of the file's format.
 const FORMAT: u32 = 1;
-/// Each request is compared with them all.
+/// The number is limited because each request is compared with every standing approval.
 const MAX_STANDING: usize = 4096;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct StandingApproval {
-    /// That of the request which a person approved.
+    /// The id of the request that a person approved.
     pub id: String,
     run_id: String,
     pub uid: u32,
     user: String,
-    /// For a child, followed by those of its ancestors.
+    /// The manifest's hash, followed for a child run by the hashes of its ancestors' manifests.
     manifest_sha256: String,
     rights: Vec<String>,
     reason: String,
@@ -36,7 +37,7 @@ pub(crate) struct StandingApproval {
     /// How long each grant lasts.
     seconds: u64,
     pub until_unix_nano: i64,
-    /// The boot in which it was given, and its end on that boot's clock.
+    /// The id of the boot in which the approval was given, and its deadline on that boot's clock.
     #[serde(default)]
     boot: Option<(i64, i64)>,
 }
@@ -86,16 +87,17 @@ impl StandingApproval {
         }
     }
 
-    /// How long a grant lasts that is made under it now, unless it has ended.
+    /// Returns how long a grant that is made under this approval would last, or `None` if the approval has expired.
     pub(crate) fn duration(&self) -> Option<Duration> {
         Some(self.validity().remaining()?.min(Duration::from_secs(self.seconds)))
     }
 
+    /// Returns the `decided_by` of a request that this approval answers.
     pub(crate) fn label(&self) -> String {
         format!("standing approval {}", self.id)
     }
 
-    /// The request that it began with, once that request's run has ended.
+    /// Rebuilds the original request, for listings after that request's run has ended.
     pub(crate) fn describe(&self) -> CapabilityRequest {
         let Self {
             id,
@@ -139,14 +141,14 @@ impl StandingApprovals {
         Self { path: state.join("standing.json"), write_lock: Mutex::default() }
     }
 
-    /// With those that only the wall clock says have ended, since it may be wrong.
+    /// Loads the approvals, including those that have expired only by the wall clock, which may be wrong.
     fn kept(&self) -> Result<Vec<StandingApproval>> {
         let mut all: Vec<StandingApproval> = atomic_file::load(&self.path, FORMAT)?;
         all.retain(|approved| approved.validity().until_since_boot.is_none_or(|until| until > validity::since_boot()));
         Ok(all)
     }
 
-    /// Those that have not ended.
+    /// Lists the approvals that have not expired.
     pub(crate) fn list(&self) -> Result<Vec<StandingApproval>> {
         let mut all = self.kept()?;
         all.retain(|approved| approved.validity().remaining().is_some());
@@ -175,7 +177,8 @@ impl StandingApprovals {
         atomic_file::store(&self.path, FORMAT, &all)
     }
 
-    /// Removes the one that is `wanted`, and any other for the same, which would go on answering in its place.
+    /// Removes the first approval that is `wanted`, and any other for the same user, manifest and rights, which would
+    /// otherwise go on answering in its place.
     pub(crate) fn remove(&self, wanted: impl Fn(&StandingApproval) -> bool) -> Result<Vec<StandingApproval>> {
         let _changing = lock(&self.write_lock);
         let all = self.kept()?;

@@ -15,7 +15,7 @@ pub(crate) fn is_open(request: &CapabilityRequest) -> bool {
     [PENDING, APPROVED].contains(&request.status.as_str())
 }
 
-/// An open request as the end of its run leaves it.
+/// Returns an open request with the status that it gets when its run ends.
 pub(crate) fn closed(mut request: CapabilityRequest) -> CapabilityRequest {
     request.status = if request.status == PENDING { ABANDONED } else { EXPIRED }.into();
     request.until_unix_nano = request.until_unix_nano.min(clock::now_unix_nano());

@@ -1,5 +1,5 @@
-//! The time by which retention judges an event's age. Dropping events cannot be undone, so it follows a step of the
-//! host's clock only once that has lasted, and then gradually.
+//! The clock by which retention measures an event's age. Pruning cannot be undone, so this clock follows a step of the
+//! wall clock only after the step has persisted, and then gradually.
 
 use std::collections::BTreeMap;
 
@@ -10,11 +10,13 @@ use crate::marks::CLOCK;
 use crate::validity;
 
 const SECOND: i64 = 1_000_000_000;
-/// How long the host's clock must run without a step before it is followed.
+/// How long the wall clock must run without a step before this clock follows it.
 const SETTLING: i64 = 600 * SECOND;
-/// It is then approached by this many seconds each second, so this clock covers a day in an hour.
+/// The extra seconds that this clock gains or loses each second while it catches up, so that it covers a day in an
+/// hour.
 const CATCH_UP_RATE: i64 = 23;
-/// The two clocks of the host may drift apart by a second, and by this fraction of the time between two readings.
+/// The wall clock and the boot clock may drift apart by a second, plus the time between two readings divided by this
+/// number. More counts as a step.
 const DRIFT_FRACTION: i64 = 1000;
 
 /// The host's clocks at one moment, in nanoseconds.
@@ -34,19 +36,20 @@ impl Reading {
 #[derive(Clone, Copy)]
 pub(crate) struct AgeClock {
     last: Reading,
-    /// Its own time at that reading.
+    /// This clock's own time at the reading `last`.
     time: i64,
-    /// The time since boot of the last step.
+    /// When the wall clock was last stepped, on the boot clock.
     steady_since: i64,
 }
 
 impl AgeClock {
-    /// `time` is the latest that is known to have come.
+    /// Starts the clock at `time`, the latest time that is known to have passed, or at the wall clock if that is
+    /// earlier.
     pub(crate) fn starting_at(time: i64, now: Reading) -> Self {
         Self { last: now, time: time.min(now.wall), steady_since: now.since_boot }
     }
 
-    /// Reads what [`Self::marks`] gave, without their common prefix.
+    /// Restores the clock from the result of [`Self::marks`], with the names' common prefix removed.
     pub(crate) fn from_marks(marks: &BTreeMap<String, u64>) -> Option<Self> {
         let value = |name| marks.get(name).map(|value| value.cast_signed());
         let last = Reading { boot_id: value("boot_id")?, since_boot: value("since_boot")?, wall: value("wall")? };
@@ -65,10 +68,10 @@ impl AgeClock {
         values.map(|(name, value)| (format!("{CLOCK}{name}"), Some(value.cast_unsigned()))).into()
     }
 
-    /// Returns the time, which is never ahead of the host's.
+    /// Advances the clock and returns its time, which is never ahead of the wall clock.
     pub(crate) fn advance(&mut self, now: Reading) -> i64 {
         let is_same_boot = now.boot_id == self.last.boot_id;
-        // Nothing but the host's clock says how long the host was off.
+        // After a reboot only the uptime is certain. The time that the host was off is treated as a step.
         let elapsed = if is_same_boot { now.since_boot.saturating_sub(self.last.since_boot) } else { now.since_boot };
         let step = now.wall.saturating_sub(self.last.wall).saturating_sub(elapsed).saturating_abs();
         if !is_same_boot || step > SECOND + elapsed / DRIFT_FRACTION {
@@ -91,12 +94,13 @@ mod tests {
     const HOUR: i64 = 3600;
     const DAY: i64 = 24 * HOUR;
 
-    /// A reading `second`s after a start, of a clock that is `ahead`.
+    /// Returns a reading `second` seconds after boot, with the wall clock `ahead` by that many seconds.
     fn reading(boot_id: i64, second: i64, ahead: i64) -> Reading {
         Reading { boot_id, since_boot: second * SECOND, wall: (START + second + ahead) * SECOND }
     }
 
-    /// Reads the clock each minute, through its marks, and returns how far it ends ahead of the true time.
+    /// Advances the clock each minute, with a round trip through its marks. Returns how far it ends up ahead of the
+    /// true time.
     fn run(clock: &mut AgeClock, boot_id: i64, seconds: std::ops::RangeInclusive<i64>, ahead: i64) -> i64 {
         let mut error = 0;
         for second in seconds.step_by(60) {

@@ -1,4 +1,4 @@
-//! Drops the log's oldest events. The event that says so takes their place as the start of the chain.
+//! Prunes the log's oldest events. The `log_pruned` event that records this becomes the start of the hash chain.
 
 mod clock;
 
@@ -18,35 +18,38 @@ use crate::retention::clock::{AgeClock, Reading};
 use crate::summary::Summary;
 
 const SECOND: i64 = 1_000_000_000;
-/// Events that one step drops. Calls wait for its transaction.
+/// How many events one step prunes. Calls wait for the step's transaction, so it must be short.
 const STEP_EVENTS: u64 = 10_000;
-/// What a row and its entries in the indexes take besides the event, roughly.
+/// The approximate overhead of an event's row and index entries.
 const ROW_BYTES: u64 = 64;
-/// A log is cut this fraction below its size, and may pass its age by the second, so that neither takes many small
-/// steps.
+/// The log is pruned to 1/`SIZE_SLACK` below its size limit, and may exceed its age limit by 1/`AGE_SLACK`, so that
+/// neither limit causes many small steps.
 const SIZE_SLACK: u64 = 10;
 const AGE_SLACK: i64 = 100;
-/// How often the clock is stored. The next broker counts on from there, or after a reboot makes up what is missing.
+/// How often the age clock is stored. The next broker continues from the stored value or, after a reboot, catches up.
 const CLOCK_INTERVAL: i64 = 600 * SECOND;
 
-/// How far one step is to go.
+/// How far pruning should go.
 #[derive(Clone, Copy)]
 enum Goal {
-    /// The events up to this one are too old.
+    /// Prune the events up to this sequence number, which are too old.
     Through(u64),
+    /// Free this many bytes.
     Bytes(u64),
 }
 
 pub(crate) struct Pruner {
     retention: Retention,
     clock: AgeClock,
-    /// Times since boot: when the clock is next stored, and before which no search for old events is needed.
+    /// When the age clock is next stored. This and `next_search` are on the boot clock.
     next_store: i64,
+    /// No search for old events is needed before this time.
     next_search: i64,
 }
 
 impl Pruner {
-    /// Must come before this broker logs anything, since the host's clock may be wrong now.
+    /// Call this before the broker logs anything. It may read the time of the log's last event, and the wall clock may
+    /// be wrong at present.
     pub(crate) fn new(log: &Log, retention: Retention) -> Result<Self, Error> {
         let clock = AgeClock::from_marks(&log.marks(marks::CLOCK)?).unwrap_or_else(|| {
             let last = log.event(*log.committed().borrow()).ok().flatten();
@@ -90,8 +93,9 @@ async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error>
     tokio::task::spawn_blocking(work).await.map_err(|cause| Error::Write(cause.to_string()))?
 }
 
-/// The last event before `cutoff` that no younger one precedes, if the oldest is more than `slack` before it. An event
-/// from the future was logged by a wrong clock, and goes once a later one is old.
+/// Returns the last event before `cutoff` that no younger event precedes, provided that the oldest event is more than
+/// `slack` before `cutoff`. An event with a future time was logged by a wrong clock, and is pruned once a later event
+/// is old.
 fn last_old_event(log: &Log, cutoff: i64, slack: i64, now: i64) -> Result<Option<u64>, Error> {
     let (from_seq, through) = (log.last_pruning()?.through_seq + 1, *log.committed().borrow());
     let mut last = None;
@@ -105,9 +109,9 @@ fn last_old_event(log: &Log, cutoff: i64, slack: i64, now: i64) -> Result<Option
     Ok(last)
 }
 
-/// Returns whether there was anything to drop.
+/// Prunes one batch of events. Returns whether there were any to prune.
 async fn step(broker: &Broker, goal: Goal) -> Result<bool, Error> {
-    // In this order, every run that has an event up to there and no end in the log is among these.
+    // `through` is read before the live runs. So every run with an event up to there, and no logged end, is in `live`.
     let (log, through) = (broker.log.clone(), *broker.log.committed().borrow());
     let live = broker.runs.live().iter().map(|run| run.record().id.to_string()).collect();
     let Some(Plan { from_seq, mut pruned, spared }) = run_blocking(move || plan(&log, goal, through, &live)).await?
@@ -128,7 +132,7 @@ async fn step(broker: &Broker, goal: Goal) -> Result<bool, Error> {
 }
 
 struct Plan {
-    /// The first event of the chain as it is.
+    /// The first event of the hash chain before this step.
     from_seq: u64,
     pruned: LogPruned,
     spared: BTreeSet<u64>,
@@ -142,7 +146,7 @@ fn plan(log: &Log, goal: Goal, through: u64, live: &BTreeSet<String>) -> Result<
     let mut pruned =
         LogPruned { through_seq: before.through_seq, through_hash: before.through_hash, ..LogPruned::default() };
     let (mut bytes, mut earlier_steps) = (0, 0);
-    // What an earlier step spared is always looked at again.
+    // The scan starts at the beginning, so that the events that earlier steps spared are reconsidered.
     let damaged = for_each_event(log, Filter::default(), through, |event| {
         let is_far_enough = match goal {
             Goal::Through(last) => event.seq > last,
@@ -171,7 +175,8 @@ fn plan(log: &Log, goal: Goal, through: u64, live: &BTreeSet<String>) -> Result<
         return Ok(None);
     }
     let mut spared: BTreeSet<_> = runs.values().flat_map(|summary| &summary.kept).copied().collect();
-    // It may be a live run's, and the next broker must then know that the totals lack it.
+    // A damaged event may belong to a live run. It is spared so that the next broker knows that the totals are
+    // incomplete.
     spared.extend(damaged.into_iter().filter(|&seq| seq <= pruned.through_seq && !live.is_empty()));
     pruned.reason = if matches!(goal, Goal::Through(_)) { "age" } else { "size" }.into();
     pruned.live_runs = runs.into_values().map(|summary| summary.totals).collect();

@@ -10,7 +10,7 @@ use crate::marks;
 #[derive(Clone, Debug)]
 enum Step {
     Start,
-    /// Ends the oldest open call, as a call of this verb on this target.
+    /// Ends the oldest open call, as a call of this verb on this target. The flag is the result's `set` field.
     End(&'static str, u8, bool),
     Model(u8),
     Checkpoint,

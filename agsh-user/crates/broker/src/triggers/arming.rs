@@ -22,14 +22,14 @@ use crate::triggers::service::{ArmedTrigger, Triggers};
 use crate::triggers::store::{self, StoredTrigger};
 use crate::triggers::when::{self, Source};
 
-/// Each that watches files has a process.
+/// Triggers are limited because each one that watches files has a process of its own.
 const MAX_TRIGGERS_PER_USER: usize = 64;
 
 impl Triggers {
-    /// Once the live runs are known.
+    /// Starts the stored triggers. Call this only once all live runs are known.
     pub(crate) fn arm_triggers(self: &Arc<Self>) {
         for stored in store::load_all(&self.home) {
-            // One whose time zone has gone is still listed, and can be removed.
+            // A trigger that has become invalid, as when its time zone is gone, is still listed and can be removed.
             let source = Source::of(&stored.trigger.when.clone().unwrap_or_default());
             self.arm(stored, source);
         }
@@ -64,7 +64,7 @@ impl Triggers {
     }
 
     async fn log_trigger(&self, trigger: &Trigger, action: &str, by: &str) -> Result<(), ControlError> {
-        // Its last run's output is not for the log.
+        // The last run's output must stay out of the log.
         let change = TriggerChanged {
             trigger: Some(Box::new(Trigger { last: None, ..trigger.clone() })),
             action: action.into(),
@@ -116,7 +116,7 @@ impl Triggers {
         let _guard = self.write_lock.lock().await;
         let armed = self.get(uid, &name)?;
         let (trigger, launch_id) = {
-            // Under the lock, so that no firing saves it again.
+            // The file is deleted under the lock, so that a concurrent firing cannot save it again.
             let stored = lock(&armed.stored);
             stored.delete(&self.home)?;
             armed.removed.cancel();

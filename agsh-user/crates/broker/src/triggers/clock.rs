@@ -1,21 +1,22 @@
-//! Decides when a schedule is due, on a wall clock that can be stepped either way. It goes only by what is stored of
-//! the trigger, so it makes no difference whether the broker saw the step.
+//! Decides when a schedule is due, on a wall clock that can be stepped in either direction. The decision depends only
+//! on the trigger's stored state, so it is the same whether or not a broker was running during the step.
 
 use agsh_api::proto::Trigger;
 
 use crate::triggers::schedule::Schedule;
 
 const MINUTE_NANOS: i64 = 60_000_000_000;
-/// After a step back of up to this, no time comes twice.
+/// After the clock is stepped back by up to this much, no scheduled time fires twice.
 const SMALL_STEP_NANOS: i64 = MINUTE_NANOS;
-/// The same for a fixed time. As in Vixie's cron, a larger step is a correction, and the new time counts at once.
+/// The same limit for a fixed-time schedule. As in Vixie cron, a larger step is taken as a correction, and the new time
+/// applies at once.
 const CORRECTION_NANOS: i64 = 180 * MINUTE_NANOS;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Decision {
-    /// Whether to fire now, for the trigger's present `next_unix_nano`.
+    /// Whether to fire now, for the trigger's current `next_unix_nano`.
     pub fires: bool,
-    /// 0 if no time comes after `now`.
+    /// The next scheduled time, or 0 if there is none after `now`.
     pub next: i64,
 }
 
@@ -27,12 +28,12 @@ pub(crate) fn decide(schedule: &Schedule, trigger: &Trigger, now: i64) -> Decisi
         return Decision { fires: false, next: upcoming };
     }
     if due <= now {
-        // A clock that was behind and is right again has passed only times that were dealt with before.
+        // If the clock was behind and has been corrected, the times that it jumped over were already handled.
         let settled = fired.unwrap_or(trigger.added_unix_nano);
         let has_returned = due.saturating_add(SMALL_STEP_NANOS) < settled
             && settled <= now
             && schedule.after(settled).is_some_and(|next| next > now);
-        // All that were missed become this one firing.
+        // All missed times are merged into this one firing.
         return Decision { fires: !has_returned, next: upcoming };
     }
     let tolerated = if schedule.is_fixed_time() { CORRECTION_NANOS } else { SMALL_STEP_NANOS };
@@ -54,7 +55,7 @@ mod tests {
     const HOUR: i64 = 3600;
     const DAY: i64 = 24 * HOUR;
     const YEAR: i64 = 365 * DAY;
-    /// A midnight in UTC, in 2027. The tests count seconds from it.
+    /// A midnight in UTC, in 2027. The tests count seconds from this time.
     const START: i64 = 20_900 * DAY;
 
     /// A trigger that was added at [`START`], on a clock that the test sets.
@@ -122,7 +123,7 @@ mod tests {
                 timer.fires_at(step);
                 prop_assert!(!timer.fires_at(step));
             }
-            // The first period may be the one whose time has come already.
+            // The scheduled time in the first period may have fired already.
             let readings: Vec<_> = (1..=12).map(|half| steps[steps.len() - 1] + half * period / 2).collect();
             let firings = timer.firings(&readings);
             prop_assert!(firings.len() >= 5 && firings.windows(2).all(|pair| pair[1] - pair[0] == period));

@@ -16,11 +16,11 @@ use agsh_policy::{Access, Evaluator};
 use crate::run::Run;
 use crate::run_table::RunTable;
 
-/// Firings in a chain, each caused by the run of the one before.
+/// The longest chain of firings in which each is caused by the run of the one before.
 pub(crate) const MAX_DEPTH: u32 = 3;
-/// How long after a run's end a change to a file is still taken to be its doing.
+/// How long after a run's end a change to a file is still attributed to that run.
 const ATTRIBUTION_WINDOW: Duration = Duration::from_secs(5);
-/// Of a batch of changes. If there are more, any triggered run is taken to have made them.
+/// How many paths of a batch of changes are checked. A larger batch is attributed to every triggered run of the user.
 const MAX_TRACED: usize = 64;
 
 /// The triggered runs that have just ended. Changes that they made to files may still be reported.
@@ -32,12 +32,13 @@ struct TriggeredRun {
     uid: u32,
     depth: u32,
     evaluator: Arc<Evaluator>,
-    /// In the Landlock tier, where this and `/dev/shm` are the host's.
+    /// The run's temporary directory. Set only in the Landlock tier, where it and `/dev/shm` are shared with the host.
     temporary: Option<PathBuf>,
     time: Instant,
 }
 
-/// 0 unless a trigger started the run, or one of its ancestors. No child can change its parent's labels.
+/// Returns a run's depth from its labels: 0 unless a trigger started it or an ancestor. A child cannot change the
+/// labels that it inherits.
 pub(crate) fn depth_of(scope: &BTreeMap<String, String>) -> u32 {
     scope.get(DEPTH_LABEL).and_then(|depth| depth.parse::<u32>().ok()).map_or(0, |depth| depth.min(MAX_DEPTH))
 }
@@ -57,7 +58,8 @@ impl TriggeredRun {
         } else {
             self.evaluator.decide_on_host(&path, Rights::WRITE)
         };
-        // A deny may have been lifted for a time, and one tier does not hold them all.
+        // A denied path counts too: a grant may have lifted the deny for a time, and the Landlock tier cannot enforce
+        // every deny.
         decision.allowed || decision.by_deny
     }
 }
@@ -69,7 +71,8 @@ impl EndedRuns {
         ended.extend(TriggeredRun::of(run));
     }
 
-    /// The kernel does not say who changed a file, so it is put down to any triggered run that could have.
+    /// Returns the depth of a firing for changes to `paths`. The kernel does not say who changed a file, so a change is
+    /// attributed to any triggered run that could have made it.
     pub(crate) fn depth_of_changes(&self, runs: &RunTable, uid: u32, paths: &[String]) -> u32 {
         let live: Vec<_> = runs.live().iter().filter_map(|run| TriggeredRun::of(run)).collect();
         let could_have = |run: &&TriggeredRun| {

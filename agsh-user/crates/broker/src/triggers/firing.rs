@@ -1,4 +1,4 @@
-//! Fires a trigger for each of its causes, one run at a time, unless that would never end.
+//! Queues a trigger's firings, within its limits, and starts their runs one at a time.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -19,14 +19,14 @@ use crate::run::Run;
 use crate::triggers::depth::MAX_DEPTH;
 use crate::triggers::service::{ArmedTrigger, Cause, Triggers};
 
-/// Firings of one trigger that wait for its run to end.
+/// How many firings of one trigger may wait for its current run to end.
 pub(crate) const MAX_WAITING: usize = 16;
-/// What those of all of a user's triggers may hold.
+/// How much input the waiting firings of all of a user's triggers may hold.
 const MAX_WAITING_BYTES: usize = 32 << 20;
 const KEPT_OUTPUT_BYTES: usize = 8 << 10;
 
 impl Triggers {
-    /// It may be one that an earlier broker started.
+    /// Finds the trigger's live run, which an earlier broker may have started.
     fn run_of(&self, armed: &ArmedTrigger) -> Option<Arc<Run>> {
         self.runs.find(|run| run.uid == armed.uid && run.scope.get(TRIGGER_LABEL) == Some(&armed.name))
     }
@@ -67,6 +67,7 @@ impl Triggers {
         self.log.append(vec![user_event(armed.uid, Kind::TriggerFired(fired))]).await.map_err(Error::wrap)
     }
 
+    /// Logs, at a limited rate, that a firing was skipped, and returns the error that says why.
     pub(crate) async fn skip(&self, armed: &ArmedTrigger, cause: &Cause, reason: &str) -> ControlError {
         if armed.skips.try_acquire(reason.into(), Instant::now()) {
             let _ = self.log_firing(armed, cause, "skipped", reason).await;
@@ -74,7 +75,7 @@ impl Triggers {
         ControlError::Exhausted(format!("the trigger was not fired: {reason}"))
     }
 
-    /// Once this has succeeded, only the services' stopping keeps the trigger from firing.
+    /// Queues a firing. After a success, the trigger fires unless the services stop first.
     pub(crate) async fn queue(&self, armed: &ArmedTrigger, cause: Cause) -> Result<(), ControlError> {
         if cause.depth > MAX_DEPTH {
             return Err(self
@@ -96,7 +97,7 @@ impl Triggers {
         if !try_acquire(&mut lock(&armed.recent_firings), max_per_hour, Instant::now()) {
             return Err(self.skip(armed, &cause, &format!("it has fired {max_per_hour} times in an hour")).await);
         }
-        // So that it shows if the services stop before its turn.
+        // This leaves a trace of the firing in case the services stop before it starts.
         if self.is_busy(armed) {
             self.log_firing(armed, &cause, "queued", "").await?;
         }
@@ -126,7 +127,7 @@ impl Triggers {
 
     async fn fire(&self, armed: &ArmedTrigger, cause: &Cause, firing: &mut Firing) -> Result<(), Error> {
         self.log_firing(armed, cause, "fired", "").await?;
-        // Saved first, with a schedule's next time, so that nothing is fired for twice.
+        // The state, with a schedule's next time, is saved before the run starts, so that no cause fires twice.
         if cause.seq != 0 {
             lock(&armed.stored).seq = cause.seq;
         }
@@ -158,7 +159,7 @@ impl Triggers {
     }
 }
 
-/// Counts a firing, unless the last hour has had `max_per_hour`.
+/// Counts a firing and returns true, unless there have been `max_per_hour` in the last hour.
 fn try_acquire(recent_firings: &mut VecDeque<Instant>, max_per_hour: u32, now: Instant) -> bool {
     recent_firings.retain(|&time| now.duration_since(time) < Duration::from_hours(1));
     let has_room = recent_firings.len() < max_per_hour as usize;

@@ -1,5 +1,5 @@
-//! Triggers: what each user has, and how they add and remove them. Each has a task that waits for its occasions,
-//! and one that fires it.
+//! Triggers, which start a user's stored launch on a schedule, a file change, a webhook or an event. Each trigger has
+//! one loop that waits for its source, and one that starts its runs.
 
 mod api;
 mod arming;

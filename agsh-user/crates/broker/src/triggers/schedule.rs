@@ -26,7 +26,7 @@ impl Schedule {
         if expression.len() > MAX_BYTES {
             return Err(invalid(&format_args!("it is over {MAX_BYTES} bytes")));
         }
-        // As in Vixie's cron, a time with no wildcard comes once a day even when the clocks change.
+        // As in Vixie cron, a time with no wildcard occurs once a day even when daylight saving time starts or ends.
         let parser = CronParser::builder().year(Year::Disallowed).fixed_time_rule(FixedTimeRule::NoWildcard).build();
         let cron = parser.parse(expression).map_err(|error| invalid(&text::printable(&error.to_string())))?;
         let zone = TimeZone::get(zone)
@@ -34,12 +34,12 @@ impl Schedule {
         Ok(Self { cron, zone })
     }
 
-    /// Whether it names its seconds, minutes and hours with no wildcard.
+    /// Whether the schedule's seconds, minutes and hours have no wildcard.
     pub(crate) fn is_fixed_time(&self) -> bool {
         self.cron.determine_job_type() == JobType::FixedTime
     }
 
-    /// The first time that is later than `unix_nano`.
+    /// Returns the first scheduled time after `unix_nano`.
     pub(crate) fn after(&self, unix_nano: i64) -> Option<i64> {
         let second = Timestamp::from_second(unix_nano.div_euclid(1_000_000_000)).ok()?;
         let next = self.cron.find_next_occurrence(&second.to_zoned_datetime(self.zone.clone()), false).ok()?;
@@ -52,7 +52,7 @@ mod tests {
     use super::*;
     use agsh_api::proto;
 
-    /// The next three, as days and times in UTC.
+    /// Returns the next three scheduled times, as day and time in UTC.
     fn times(expression: &str, zone: &str, from: &str) -> Vec<String> {
         let schedule = Schedule::parse(expression, zone).unwrap();
         let from = from.parse::<Timestamp>().unwrap().as_nanosecond().try_into().unwrap();
@@ -83,7 +83,7 @@ mod tests {
 mod fuzz {
     use super::*;
 
-    /// A schedule moves forward through a change of the clocks, and passes over none of its own times.
+    /// A schedule moves forward through a change of daylight saving time, and skips none of its own times.
     #[test]
     fn schedule() {
         /// Half an hour before the clocks go back in Berlin, in 2027.

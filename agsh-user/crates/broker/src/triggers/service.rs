@@ -29,7 +29,7 @@ pub(crate) struct Triggers {
     pub armed: Mutex<BTreeMap<(u32, String), Arc<ArmedTrigger>>>,
     pub write_lock: tokio::sync::Mutex<()>,
     pub ended: EndedRuns,
-    /// For each user, the bytes of input that firings may yet hold while they wait.
+    /// For each user, one permit for each byte of input that waiting firings may still hold.
     pub input_budgets: Mutex<BTreeMap<u32, Arc<Semaphore>>>,
 }
 
@@ -39,11 +39,11 @@ pub(crate) struct ArmedTrigger {
     pub name: String,
     pub stored: Mutex<StoredTrigger>,
     pub causes: mpsc::Sender<(Cause, OwnedSemaphorePermit)>,
-    /// Firings that wait or run.
+    /// The number of firings that are queued or running.
     pub pending: watch::Sender<usize>,
-    /// When it was queued in the last hour.
+    /// The times at which firings were queued during the last hour.
     pub recent_firings: Mutex<VecDeque<Instant>>,
-    /// The hashes of the signed bodies that it has lately taken.
+    /// The hashes of the signed webhook bodies that were recently accepted, to detect a replay.
     pub signed: Mutex<VecDeque<(Instant, [u8; 32])>>,
     pub skips: Throttle<String>,
     pub removed: CancellationToken,
@@ -52,15 +52,16 @@ pub(crate) struct ArmedTrigger {
 /// The reason for one firing of a trigger.
 pub(crate) struct Cause {
     pub what: String,
-    /// For the run's standard input.
+    /// The text for the run's standard input.
     pub input: String,
+    /// The firing's position in a chain of firings, counted from 1.
     pub depth: u32,
-    /// The event that it is, or 0.
+    /// The sequence number of the event that caused the firing, or 0.
     pub seq: u64,
 }
 
 impl Cause {
-    /// One that no run has brought about.
+    /// Returns a cause that does not stem from a triggered run.
     pub(crate) fn new(what: String, input: String) -> Self {
         Self { what, input, depth: 1, seq: 0 }
     }

@@ -1,4 +1,4 @@
-//! Waits for a trigger's occasions, and queues a firing for each.
+//! Waits for a trigger's source (a schedule, files or the log), and queues a firing for each occurrence.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -21,18 +21,18 @@ use crate::triggers::schedule::Schedule;
 use crate::triggers::service::{ArmedTrigger, Cause, Triggers};
 use crate::triggers::when::{Matches, Source};
 
-/// How soon a schedule notices that the clock was set, or that the machine has slept.
+/// How soon a schedule notices that the clock was set, or that the machine was suspended.
 const CLOCK_POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// A firing that is later than this was missed.
+/// A firing that is later than this is reported as missed.
 const LATE_NANOS: i64 = 60_000_000_000;
-/// Files that are never quiet still fire, after this many times the debounce.
+/// Files that never stop changing still cause a firing, after this many debounce periods.
 const MAX_DEBOUNCES: u32 = 10;
-/// Of one firing. The run is told only of the first.
+/// How many changed paths one firing passes to its run. Further ones are dropped.
 const MAX_CHANGED: usize = 1000;
 /// After a failure, doubling up to the second.
 const PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_mins(1));
 
-/// Changes to files that have not been fired for.
+/// Changes to files that have not caused a firing yet.
 struct Changes {
     paths: BTreeSet<String>,
     depth: u32,
@@ -49,7 +49,7 @@ impl Triggers {
             Source::Events(kinds, matches) => {
                 let seq = lock(&armed.stored).seq;
                 let filter = Filter { uid: Some(armed.uid), kinds, from_seq: seq + 1, ..Filter::default() };
-                // `seq` is that of its last firing, and what retention has dropped since then was read before.
+                // `seq` is the event of the last firing. Whatever retention has pruned since then was already read.
                 let mut follower = Follower::from_oldest_kept(filter);
                 while let Err(error) = self.follow_log(armed, &mut follower, &matches).await {
                     armed.set_problem(&error.to_string());
@@ -60,7 +60,7 @@ impl Triggers {
     }
 
     async fn run_schedule(&self, armed: &ArmedTrigger, schedule: &Schedule) {
-        // The clock may have been set while no broker was there.
+        // This forces a first decision, since the clock may have been set while no broker was running.
         let mut last_reading = i64::MAX;
         loop {
             let (due, now) = (lock(&armed.stored).trigger.next_unix_nano, clock::now_unix_nano());
@@ -77,7 +77,7 @@ impl Triggers {
                 }
                 continue;
             }
-            // The firing saves it.
+            // The new time is saved to disk when the trigger fires.
             lock(&armed.stored).trigger.next_unix_nano = next;
             let missed = if now - due > LATE_NANOS { ", which was missed" } else { "" };
             let cause = Cause::new(format!("the schedule's {}{missed}", proto::rfc3339(due, 0)), String::new());
@@ -103,7 +103,7 @@ impl Triggers {
             };
             let due =
                 changes.as_ref().map(|changes| (changes.last + debounce).min(changes.first + debounce * MAX_DEBOUNCES));
-            // Changes pile up while a run is under way, and become one firing.
+            // Changes accumulate while the trigger's run is live, and are merged into one firing.
             let settled = async {
                 tokio::time::sleep_until(due?).await;
                 self.until_idle(armed).await;
@@ -117,7 +117,8 @@ impl Triggers {
                     let input = paths.iter().map(|path| text::printable(path) + "\n").collect();
                     let refusal = self.queue(armed, Cause { what, input, depth, seq: 0 }).await.err();
                     armed.set_problem(&refusal.as_ref().map(ToString::to_string).unwrap_or_default());
-                    // They go with the next change, and by themselves once a limit on the rate allows.
+                    // Paths that were refused for their depth are included in the next change. After any other refusal
+                    // they are retried later, when the rate limit may allow it.
                     let later = Instant::now() + PAUSES.1;
                     match refusal {
                         Some(_) if depth > MAX_DEPTH => unfired = paths,
@@ -193,7 +194,7 @@ impl Triggers {
                     page => page?,
                 };
                 armed.set_problem("");
-                // Never for what its own runs do.
+                // A trigger never fires for the events of its own runs.
                 for event in page.iter().filter(|event| event.scope.get(TRIGGER_LABEL) != Some(&armed.name)) {
                     if let Some(Kind::EventsMissed(gap)) = &event.kind {
                         let cause =

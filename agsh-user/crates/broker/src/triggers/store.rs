@@ -1,4 +1,4 @@
-//! A file for each trigger, so that one which cannot be read costs no other.
+//! Stores each trigger in a file of its own, so that a corrupt file affects no other trigger.
 
 use std::path::PathBuf;
 
@@ -15,15 +15,15 @@ const FORMAT: u32 = 1;
 pub(crate) struct StoredTrigger {
     pub trigger: Trigger,
     pub launch_id: RunId,
-    /// A webhook's. A signature cannot be checked against a hash, so it is kept as it is.
+    /// A webhook's secret. It is stored in the clear, since a signature cannot be verified with only its hash.
     pub secret: String,
-    /// The last event that it fired for or, before that, the log's last when it was added.
+    /// The last event that the trigger fired for or, before its first firing, the log's last event when it was added.
     pub seq: u64,
 }
 
 #[derive(Serialize, Deserialize)]
 struct TriggerFile {
-    /// As protobuf, in hex.
+    /// The [`Trigger`], encoded as protobuf and then as hex.
     trigger: String,
     #[serde(rename = "warrant")]
     launch_id: RunId,
@@ -43,7 +43,7 @@ pub(crate) fn exists(home: &Home, uid: u32, name: &str) -> bool {
     path(home, uid, name).exists()
 }
 
-/// A file that cannot be read is reported, and left as it is.
+/// Loads all triggers. A file that cannot be read is reported and left in place.
 pub(crate) fn load_all(home: &Home) -> Vec<StoredTrigger> {
     let load = |path: PathBuf| {
         let Some(TriggerFile { trigger, launch_id, secret, seq }) = atomic_file::load(&path, FORMAT)? else {

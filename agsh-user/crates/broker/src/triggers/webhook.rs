@@ -1,4 +1,4 @@
-//! Fires a trigger for whoever has its secret.
+//! Fires a webhook trigger for a caller who proves that they know its secret.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -14,13 +14,14 @@ use crate::error::ControlError;
 use crate::principal::RemotePeer;
 use crate::triggers::service::Cause;
 
-/// It is held until its firing's turn.
+/// A webhook's body is limited because it stays in memory until its firing starts.
 pub const MAX_BODY_BYTES: usize = 1 << 20;
 
-/// A signature has no time in it, so whoever saw one could send it again.
+/// How long a signed body is remembered. A signature has no timestamp, so anyone who saw one could replay it.
 const REPLAY_WINDOW: Duration = Duration::from_hours(24);
 const MAX_REMEMBERED: usize = 4096;
 
+/// How the caller of a webhook authenticates.
 pub enum Proof<'a> {
     Secret(&'a str),
     /// The body's HMAC-SHA256 in hex, as GitHub and others send it.
@@ -56,7 +57,7 @@ impl ControlApi {
         let armed =
             self.0.triggers.get(uid, name).ok().filter(|armed| proof.is_valid(&lock(&armed.stored).secret, body));
         let Some(armed) = armed else {
-            // The same whether or not there is such a trigger.
+            // The error is the same whether or not the trigger exists.
             let why = ControlError::Unauthenticated(
                 "send the webhook's secret as a bearer token, or sign with it in X-Hub-Signature-256".into(),
             );
@@ -73,7 +74,7 @@ impl ControlApi {
     }
 }
 
-/// Remembers it if it is.
+/// Returns whether `hash` has not been seen recently, and if so records it.
 fn is_new(seen: &mut VecDeque<(Instant, [u8; 32])>, hash: [u8; 32]) -> bool {
     seen.retain(|(time, _)| time.elapsed() < REPLAY_WINDOW);
     let is_new = seen.iter().all(|(_, known)| *known != hash);

@@ -1,4 +1,4 @@
-//! Checks what a trigger is to wait for.
+//! Validates a trigger's condition, and turns it into the [`Source`] to wait for.
 
 use std::time::Duration;
 
@@ -15,21 +15,22 @@ const DEFAULT_PER_HOUR: u32 = 60;
 const MAX_PER_HOUR: u32 = 3600;
 const DEFAULT_DEBOUNCE_SECONDS: u64 = 2;
 const MAX_DEBOUNCE_SECONDS: u64 = 3600;
-/// Paths, and fields to match.
+/// The limit on a trigger's watched paths, and on the fields that it matches.
 const MAX_ITEMS: usize = 16;
 const MAX_GLOB_BYTES: usize = 256;
-/// It belongs to no run, so a chain of firings could not be followed through it.
+/// No trigger may wait for this kind of event. It belongs to no run, so the depth of a chain of firings could not be
+/// tracked through it.
 const EXCLUDED_KIND: &str = "trigger_fired";
 
 pub(crate) enum Source {
     Cron(Box<Schedule>),
-    /// With how long the files must be quiet.
+    /// Watches files. The duration is how long they must stay unchanged before a firing.
     Watch(Duration),
     Webhook,
     Events(Vec<String>, Matches),
 }
 
-/// A JSON Pointer and a glob for each field.
+/// The conditions on an event: for each field, its JSON Pointer and the glob that it must match.
 pub(crate) struct Matches(Vec<(String, GlobMatcher)>);
 
 impl Matches {
