@@ -30,7 +30,9 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 pub(crate) async fn serve(listener: UnixListener, broker: Arc<Broker>) {
     loop {
         match listener.accept().await {
-            Ok((connection, _)) => drop(tokio::spawn(serve_connection(connection, Arc::clone(&broker)))),
+            Ok((connection, _)) => {
+                tokio::spawn(serve_connection(connection, Arc::clone(&broker)));
+            }
             // The broker is most likely out of fds.
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
         }
@@ -53,11 +55,14 @@ fn identify(connection: &UnixStream, broker: &Broker) -> Result<(Arc<Run>, proto
 
 async fn serve_connection(mut connection: UnixStream, broker: Arc<Broker>) -> std::io::Result<()> {
     let accepted =
-        identify(&connection, &broker).and_then(|(run, caller)| Ok((run.try_accept_connection()?, run, caller)));
-    let greeting: Greeting = accepted.as_ref().map(drop).map_err(Clone::clone);
+        identify(&connection, &broker).and_then(|(run, process)| Ok((run.try_accept_connection()?, run, process)));
+    let greeting: Greeting = match &accepted {
+        Ok(_) => Ok(()),
+        Err(why) => Err(why.clone()),
+    };
     async_wire::send_async(&mut connection, &greeting).await?;
-    let Ok((_permit, run, caller)) = accepted else { return Ok(()) };
-    let mut caller = Caller::new(Arc::clone(&run), caller);
+    let Ok((_permit, run, process)) = accepted else { return Ok(()) };
+    let mut caller = Caller::new(Arc::clone(&run), process);
     let mut ended = run.ended.subscribe();
     loop {
         let (request, _permits) = tokio::select! {
@@ -88,7 +93,9 @@ async fn serve_connection(mut connection: UnixStream, broker: Arc<Broker>) -> st
                 caller.result_limit = result_limit;
                 let (mut from_client, mut to_client) = connection.split();
                 let (progress_sender, updates) = watch::channel(String::new());
-                let hung_up = async { drop(from_client.read_u8().await) };
+                let hung_up = async {
+                    let _ = from_client.read_u8().await;
+                };
                 let call = async {
                     let progress_sender = progress_sender;
                     caller.call(&verb, &arguments, Progress(progress.then(|| progress_sender.clone())), hung_up).await
@@ -109,7 +116,8 @@ async fn next_request<'a>(
     run: &'a Run,
 ) -> std::io::Result<(Request, [Option<SemaphorePermit<'a>>; 2])> {
     let len = async_wire::receive_len(connection).await?;
-    let (mut slot, mut memory_permit) = (None, None);
+    let mut slot = None;
+    let mut memory_permit = None;
     if len as usize > SMALL_REQUEST_BYTES {
         let both = async { (run.call_slots.acquire().await.ok(), run.reserve_request_bytes(len).await) };
         (slot, memory_permit) = wait_with_heartbeats(both, &mut connection.split().1).await?;

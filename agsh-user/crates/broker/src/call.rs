@@ -65,7 +65,8 @@ impl Caller {
         progress: Progress,
         cancelled: impl Future<Output = ()>,
     ) -> Result<(u64, Answer), Failure> {
-        let (run, log) = (&self.run, &self.run.context.services.log);
+        let run = &self.run;
+        let log = &run.context.services.log;
         let mut cancelled = std::pin::pin!(cancelled);
         run.wait_until_resumed(cancelled.as_mut()).await?;
         let authorized = match run.damage.get() {
@@ -87,11 +88,14 @@ impl Caller {
             process: Some(self.process.clone()),
             parent_call_id: self.parent.map_or(0, |(id, _)| id),
         };
-        let (id, mut ended) = (started.call_id, call_ended_from(&started));
-        log.append(vec![run.event(Kind::CallStarted(started))]).await.map_err(|error| {
+        let id = started.call_id;
+        let mut ended = call_ended_from(&started);
+        if let Err(error) = log.append(vec![run.event(Kind::CallStarted(started))]).await {
             run.context.calls.refund(is_charged.into());
-            Failure::Error(format!("agsh refused the call, and nothing was done: {error}. Try again later."))
-        })?;
+            return Err(Failure::Error(format!(
+                "agsh refused the call, and nothing was done: {error}. Try again later."
+            )));
+        }
 
         let start = Instant::now();
         let result = match prepared {
@@ -104,9 +108,13 @@ impl Caller {
         let result = result.map_err(|failure| failure.advised(&run.context));
         ended.duration_nanos = start.elapsed().as_nanos().try_into().unwrap_or(u64::MAX);
         match &result {
-            Ok(answer) => (ended.outcome, ended.result) = ("ok".into(), redactor.result(&answer.fields)),
+            Ok(answer) => {
+                ended.outcome = "ok".into();
+                ended.result = redactor.result(&answer.fields);
+            }
             Err(Failure::Denied(refusal)) => {
-                (ended.outcome, ended.denial) = ("denied".into(), Some((**refusal).clone().into()));
+                ended.outcome = "denied".into();
+                ended.denial = Some((**refusal).clone().into());
             }
             Err(Failure::Error(message) | Failure::Quoting { message, .. }) => ended.error = clip(message),
         }
@@ -123,7 +131,8 @@ impl Caller {
         let own_deadline = Instant::now() + timeout;
         let deadline = self.parent.map_or(own_deadline, |(_, parent_deadline)| parent_deadline.min(own_deadline));
         let steps = Box::new(Self { parent: Some((id, deadline)), ..self.clone() });
-        let (is_step, result_limit) = (self.parent.is_some(), self.result_limit);
+        let is_step = self.parent.is_some();
+        let result_limit = self.result_limit;
         let call = Call { context, id, is_step, result_limit, deadline, progress, steps };
         let hard_deadline = if prepared.winds_up { deadline + GRACE_PERIOD } else { deadline };
         if deadline <= Instant::now() && self.parent.is_some() {
@@ -143,7 +152,8 @@ impl Caller {
 
 impl Steps for Caller {
     fn step(&self, verb: &str, arguments: Object) -> BoxFuture<'static, Result<Object, Failure>> {
-        let (caller, verb) = (self.clone(), verb.to_owned());
+        let caller = self.clone();
+        let verb = verb.to_owned();
         spawn_step(|cancelled| async move { caller.call(&verb, &arguments, Progress::default(), cancelled).await })
     }
 

@@ -32,7 +32,9 @@ pub(crate) fn charge_call(run: &Run, verb: &str, is_allowed_at_limit: bool) -> R
 fn reached_limit(run: &Run) -> Option<(String, String)> {
     let evaluator = run.context.evaluator();
     let limits = &evaluator.sealed().limits;
-    limits.memory.or(limits.processes)?;
+    if limits.memory.is_none() && limits.processes.is_none() {
+        return None;
+    }
     let Some(Usage { memory, tasks, .. }) = run.usage.read(limits) else {
         return Some(("limits".into(), "what the run uses cannot be read, so it is taken to be at its limits".into()));
     };

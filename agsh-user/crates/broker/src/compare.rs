@@ -21,11 +21,12 @@ impl ControlApi {
                 read_history(log, Filter { run_id: Some(id.into()), ..visible.clone() })?
                     .ok_or_else(|| run_not_found(id))
             };
-            let both = || {
-                let (a, b) = (read(&a)?, read(&b)?);
+            let compare_both = || {
+                let a = read(&a)?;
+                let b = read(&b)?;
                 diff(&a, &b).map_err(|error| ControlError::Damaged(error.to_string()))
             };
-            Ok(both())
+            Ok(compare_both())
         };
         self.0.readers.read(principal.uid, compare).await?
     }
@@ -37,7 +38,9 @@ fn read_history(log: &Log, mut filter: Filter) -> Result<Option<RunHistory>, Con
     filter.from_seq = first.seq + 1;
     let Some(mut history) = RunHistory::begin(first, log.last_pruning()?.through_seq) else { return Ok(None) };
     while filter.from_seq <= through {
-        log.page(&mut filter, through)?.into_iter().try_for_each(|event| history.add(event, MAX_MEBIBYTES))?;
+        for event in log.page(&mut filter, through)? {
+            history.add(event, MAX_MEBIBYTES)?;
+        }
     }
     Ok(Some(history))
 }

@@ -30,7 +30,9 @@ impl OpenConnections {
     pub fn admit<T>(&self, accept: impl FnOnce() -> Poll<T>) -> Poll<(T, OpenConnection)> {
         let mut state = lock(&self.0);
         let accepted = if state.is_closed { Poll::Pending } else { accept() };
-        state.open += usize::from(accepted.is_ready());
+        if accepted.is_ready() {
+            state.open += 1;
+        }
         accepted.map(|accepted| (accepted, OpenConnection(self.clone())))
     }
 
@@ -55,6 +57,7 @@ impl OpenConnections {
 impl Drop for OpenConnection {
     fn drop(&mut self) {
         let mut state = lock(&self.0.0);
-        (state.open, state.last_busy) = (state.open - 1, Instant::now());
+        state.open -= 1;
+        state.last_busy = Instant::now();
     }
 }

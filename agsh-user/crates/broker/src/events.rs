@@ -42,12 +42,8 @@ impl ControlApi {
     ) -> Result<EventStream<T>, ControlError> {
         let TailRequest { from_seq, run_id, follow, kinds } = request;
         let visible = principal.event_filter()?;
-        let filter = Filter {
-            from_seq,
-            run_id: Some(run_id).filter(|id| !id.is_empty()),
-            kinds: validate_kinds(kinds)?,
-            ..visible
-        };
+        let run_id = if run_id.is_empty() { None } else { Some(run_id) };
+        let filter = Filter { from_seq, run_id, kinds: validate_kinds(kinds)?, ..visible };
         self.flush(filter.run_id.as_deref().and_then(RunId::parse)).await;
         self.stream_events(principal, filter, follow, move |event| [Some(convert(event))])
     }
@@ -61,11 +57,15 @@ impl ControlApi {
         follow: bool,
         to_items: impl Fn(Event) -> [Option<T>; N] + Clone + Send + Sync + 'static,
     ) -> Result<EventStream<T>, ControlError> {
-        let (control, uid) = (self.clone(), principal.uid);
+        let control = self.clone();
+        let uid = principal.uid;
         let pages =
             self.spawn_producer(principal, async move |client| control.send_pages(uid, &client, filter, follow).await)?;
         let items = move |page: Result<Vec<Event>, _>| {
-            let (events, error) = page.map_or_else(|error| (Vec::new(), Some(Err(error))), |events| (events, None));
+            let (events, error) = match page {
+                Ok(events) => (events, None),
+                Err(error) => (Vec::new(), Some(Err(error))),
+            };
             futures_util::stream::iter(events.into_iter().flat_map(to_items.clone()).flatten().map(Ok).chain(error))
         };
         Ok(self.until_lapsed(principal, Box::pin(futures_util::StreamExt::flat_map(pages, items))))
@@ -100,7 +100,9 @@ impl ControlApi {
 
     /// Checks the token before each item, so that items queued for a slow client are dropped when it loses its rights.
     fn until_lapsed<T: Send + 'static>(&self, principal: &Principal, stream: EventStream<T>) -> EventStream<T> {
-        let (control, principal, mut stream) = (self.clone(), principal.clone(), Some(stream));
+        let control = self.clone();
+        let principal = principal.clone();
+        let mut stream = Some(stream);
         // Without `unconstrained`, a task that has spent tokio's cooperative budget would miss a revocation, yet go on
         // sending the rest of a page.
         let mut lapsed = Box::pin(tokio::task::unconstrained(async move { control.lapsed(&principal).await }));
@@ -125,7 +127,9 @@ impl ControlApi {
     ) -> Result<EventStream<T>, ControlError> {
         let share = self.0.readers.reserve_stream(principal.uid)?;
         let (client, items) = mpsc::channel(1);
-        let (work, control, principal) = (produce(client.clone()), self.clone(), principal.clone());
+        let work = produce(client.clone());
+        let control = self.clone();
+        let principal = principal.clone();
         tokio::spawn(async move {
             let result = tokio::select! {
                 biased;
@@ -152,7 +156,8 @@ impl ControlApi {
         filter: Filter,
         follow: bool,
     ) -> Result<(), ControlError> {
-        let (mut committed, mut follower) = (self.0.log.committed(), Follower::new(filter));
+        let mut committed = self.0.log.committed();
+        let mut follower = Follower::new(filter);
         loop {
             let through = *committed.borrow_and_update();
             while !follower.has_read(through) {
@@ -171,7 +176,8 @@ impl ControlApi {
 
 fn validate_kinds(mut kinds: Vec<String>) -> Result<Vec<String>, ControlError> {
     if let Some(unknown) = kinds.iter().find(|kind| !Kind::NAMES.contains(&kind.as_str())) {
-        let (unknown, names) = (quoted(unknown), Kind::NAMES.join(", "));
+        let unknown = quoted(unknown);
+        let names = Kind::NAMES.join(", ");
         return Err(ControlError::Invalid(format!("{unknown} is not a kind of event; the kinds are {names}")));
     }
     kinds.sort();

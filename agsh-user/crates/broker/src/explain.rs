@@ -59,15 +59,19 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
     let action = if is_exchange && is_from_worker(run, record) { Action::RenameTo } else { action };
     let file = FileTarget::of(run, record, action, name);
     // This is the fast path for the most common event, an allowed access to a file.
-    if let Some(file @ FileTarget { shown: Some(shown), .. }) = file.as_ref().filter(|_| !denied && !skip_rules)
+    if !denied
+        && !skip_rules
+        && let Some(file @ FileTarget { shown: Some(shown), .. }) = &file
         && let Some((operation, rule)) = run.evaluator_at(record.time_nanos).cite_grant(&file.aliases, file.need)
     {
-        let (operation, action, target) = (operation.into(), name_of(action).into(), text::from_os(shown));
+        let operation = operation.into();
+        let action = name_of(action).into();
+        let target = text::from_os(shown);
         return Some(Explained::Allowed(KernelAllowed { process: Some(process), operation, action, target, rule }));
     }
     let (target, decision) = target_and_decision(run, record, action, name, file, skip_rules);
-    let (operation, action_name) =
-        (decision.as_ref().map_or_else(|| operation(action, record), |decision| decision.operation), name_of(action));
+    let operation = decision.as_ref().map_or_else(|| operation(action, record), |decision| decision.operation);
+    let action_name = name_of(action);
 
     if !denied {
         let rule = match decision {
@@ -79,7 +83,8 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
             _ if record.need.contains(Rights::WRITE) => "vetted by agsh".into(),
             _ => "granted under another name of the same file".into(),
         };
-        let (operation, action) = (operation.into(), action_name.into());
+        let operation = operation.into();
+        let action = action_name.into();
         return Some(Explained::Allowed(KernelAllowed { process: Some(process), operation, action, target, rule }));
     }
     // Linking a file that may not be read amounts to reading it, so that denial cites the rule too.
@@ -88,7 +93,8 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
             && (cause == Cause::Rules || (cause == Cause::ChangesRights && record.need.contains(Rights::READ)))
     };
     if let Some(decision) = decision.filter(by_rule) {
-        let (quiet, refusal) = (decision.quiet, Refusal::by_rule(action_name, decision));
+        let quiet = decision.quiet;
+        let refusal = Refusal::by_rule(action_name, decision);
         return Some(Explained::Denied { process, refusal, quiet, recoverable: false });
     }
     let operation = if cause == Cause::ChangesRights { "write" } else { operation };

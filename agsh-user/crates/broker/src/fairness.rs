@@ -87,7 +87,8 @@ mod tests {
     fn a_user_at_the_limit_does_not_stop_another_and_nobody_stops_root() {
         let quota = Quota::new(2, 3);
         let take = |uid| quota.take(Holder::User(uid));
-        let (first, _second) = (take(1).unwrap(), take(1).unwrap());
+        let first = take(1).unwrap();
+        let _second = take(1).unwrap();
         assert!(take(1).is_none());
         let _other = take(2).unwrap();
         assert!(take(3).is_none());
@@ -98,7 +99,8 @@ mod tests {
 
     #[test]
     fn each_key_has_its_own_count_which_starts_again_after_a_minute() {
-        let (throttle, start) = (Throttle::new(2), Instant::now());
+        let throttle = Throttle::new(2);
+        let start = Instant::now();
         let tries = [('a', 0), ('a', 1), ('a', 59), ('b', 59), ('a', 60)];
         let allowed = tries.map(|(key, second)| throttle.try_acquire(key, start + Duration::from_secs(second)));
         assert_eq!(allowed, [true, true, false, true, true]);

@@ -11,14 +11,13 @@ use agsh_api::proto::{self, Event, Intervention};
 use agsh_audit::{Change, Error};
 use agsh_base::error::{Context as _, Result};
 use agsh_common::event::Record;
-use agsh_egress::Budget;
 use agsh_ipc::batch::{Batch, Counters, FromBroker, HookFault, RawEvent};
 use agsh_ipc::ending::{Ending, Reason};
 use agsh_ipc::limit::Limit;
 use agsh_ipc::run::{RunId, RunRecord};
 use agsh_policy::Grant;
 use agsh_sys::clock;
-use agsh_verbs::{Context, Observation};
+use agsh_verbs::Observation;
 use zerocopy::FromBytes as _;
 
 use crate::broker::Broker;
@@ -46,8 +45,10 @@ pub(crate) struct PendingBatch {
 
 impl PendingBatch {
     pub(crate) fn of(broker: &Broker, LogEntry { events, marks }: LogEntry) -> Self {
-        let is_empty = events.is_empty() && marks.is_empty();
-        Self { change: (!is_empty).then(|| broker.log.change(events, marks)), ..Self::default() }
+        if events.is_empty() && marks.is_empty() {
+            return Self::default();
+        }
+        Self { change: Some(broker.log.change(events, marks)), ..Self::default() }
     }
 
     /// Commits the batch and then acts on it. It can be retried after an error.
@@ -79,10 +80,13 @@ impl PendingBatch {
 /// Applies a batch to the broker's state, and returns what must be logged. The runs in `inherited` started before this
 /// broker did, so the log may already have events of theirs.
 pub(crate) async fn read(broker: &Arc<Broker>, batch: Batch, inherited: &[RunId]) -> Result<PendingBatch> {
-    let (mut entry, mut started) = (LogEntry::default(), Vec::new());
+    let mut entry = LogEntry::default();
+    let mut started = Vec::new();
     for record in batch.started {
         let is_inherited = inherited.contains(&record.id);
-        started.extend(add_run(broker, record, is_inherited, &mut entry)?);
+        if let Some(run) = add_run(broker, record, is_inherited, &mut entry)? {
+            started.push(run);
+        }
     }
     set_grants(broker, batch.regranted);
     add_kernel_events(broker, batch.ring, &batch.events, &batch.ahead, &mut entry)?;
@@ -189,8 +193,7 @@ fn add_kernel_events(
     let logged = if mark(broker, marks::RING)? == ring { mark(broker, marks::RING_POSITION)? } else { 0 };
     entry.marks.push((marks::RING.into(), Some(ring)));
     entry.marks.push((marks::RING_POSITION.into(), Some(last.position.max(logged))));
-    let boot_unix_nano =
-        clock::now_unix_nano().saturating_sub_unsigned(Context::now().as_nanos().try_into().unwrap_or(0));
+    let boot_unix_nano = clock::now_unix_nano().saturating_sub_unsigned(clock::since_boot_nanos());
     entry.events.reserve(in_order.len() + ahead.len());
     let mut marked_ahead = BTreeMap::new();
     let mut run: Option<Arc<Run>> = None;
@@ -210,9 +213,10 @@ fn add_kernel_events(
         if is_about_a_staged_file(run, &record, name) {
             continue;
         }
-        let (spent, clock) = (explain_time.entry(run.record().uid).or_default(), Instant::now());
+        let spent = explain_time.entry(run.record().uid).or_default();
+        let start = Instant::now();
         let explained = explain(run, &record, name, *spent > EXPLAIN_TIME_PER_USER);
-        *spent += clock.elapsed();
+        *spent += start.elapsed();
         let kind = match explained {
             Some(Explained::Allowed(allowed)) => Kind::KernelAllowed(allowed),
             Some(Explained::Denied { process, refusal, quiet, recoverable }) => {
@@ -232,9 +236,9 @@ fn add_kernel_events(
             ..run.event(kind)
         });
     }
-    entry
-        .marks
-        .extend(marked_ahead.into_iter().map(|(id, position)| (marks::of_run(id, marks::AHEAD), Some(position))));
+    for (id, position) in marked_ahead {
+        entry.marks.push((marks::of_run(id, marks::AHEAD), Some(position)));
+    }
     Ok(())
 }
 
@@ -252,8 +256,8 @@ fn add_counters(broker: &Broker, run: &Run, counters: &Counters, entry: &mut Log
         }
         Ok(growth)
     };
-    let (denied, allowed) =
-        (growth(marks::LOST_DENIED, counters.lost_denied)?, growth(marks::LOST_ALLOWED, counters.lost_allowed)?);
+    let denied = growth(marks::LOST_DENIED, counters.lost_denied)?;
+    let allowed = growth(marks::LOST_ALLOWED, counters.lost_allowed)?;
     let mut hit = Vec::new();
     for (&limit, &total) in &counters.limits {
         if growth(limit.name(), total)? > 0 {
@@ -261,7 +265,7 @@ fn add_counters(broker: &Broker, run: &Run, counters: &Counters, entry: &mut Log
         }
     }
     if denied + allowed > 0 {
-        run.context.observe(Context::now(), Observation::DenialsLost(denied));
+        run.context.observe(clock::since_boot(), Observation::DenialsLost(denied));
         entry.events.push(run.event(Kind::EventsLost(proto::EventsLost { denied, allowed })));
     }
     entry.events.extend(hit.into_iter().map(|limit| limit_hit(run, limit)));
@@ -274,15 +278,12 @@ fn add_ending(broker: &Broker, run: &Run, ending: Ending, entry: &mut LogEntry) 
         return;
     }
     if let Some(parent) = broker.runs.parent_of(run.record()) {
-        for ((name, spent_by_ended_children), spent) in marks::SPENT_BY_ENDED_CHILDREN
-            .into_iter()
-            .zip(&parent.spent_by_ended_children)
-            .zip(run.budgets().map(Budget::spent))
-        {
+        for (index, budget) in run.budgets().into_iter().enumerate() {
+            let name = marks::SPENT_BY_ENDED_CHILDREN[index];
+            let counter = &parent.spent_by_ended_children[index];
             // The token counts come from a model's server and can be anything, and the log stores a signed number.
-            let total =
-                spent_by_ended_children.load(Ordering::Relaxed).saturating_add(spent).min(i64::MAX.cast_unsigned());
-            spent_by_ended_children.store(total, Ordering::Relaxed);
+            let total = counter.load(Ordering::Relaxed).saturating_add(budget.spent()).min(i64::MAX.cast_unsigned());
+            counter.store(total, Ordering::Relaxed);
             entry.marks.push((marks::of_run(parent.record().id, name), Some(total)));
         }
     }
@@ -297,6 +298,6 @@ fn add_ending(broker: &Broker, run: &Run, ending: Ending, entry: &mut LogEntry) 
 
 fn limit_hit(run: &Run, limit: Limit) -> Event {
     let message = limit.explain_with(&run.record().sealed.limits, run.record().default_limits);
-    run.context.observe(Context::now(), Observation::LimitHit(message.clone()));
+    run.context.observe(clock::since_boot(), Observation::LimitHit(message.clone()));
     run.event(Kind::LimitHit(proto::LimitHit { limit: limit.name().into(), message }))
 }

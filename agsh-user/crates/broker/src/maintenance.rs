@@ -23,7 +23,9 @@ const TICKS_BETWEEN_TRIMS: u64 = 3;
 /// Runs the periodic work. Returns only when a log that was opened read-only on a full disk has space again, so that
 /// the broker exits and the next one opens the log for writing.
 pub(crate) async fn run(broker: Arc<Broker>, mut pruner: Pruner) {
-    let (log, mut has_warned, mut last_error) = (&broker.log, false, String::new());
+    let log = &broker.log;
+    let mut has_warned = false;
+    let mut last_error = String::new();
     for tick in 1.. {
         if log.is_unwritable() {
             // An empty write probes whether the disk has space again.
@@ -35,8 +37,9 @@ pub(crate) async fn run(broker: Arc<Broker>, mut pruner: Pruner) {
         }
         has_warned = watch_disk(&broker, has_warned).await;
         // These run in sequence, since a checkpoint must not be made while retention prunes.
-        let done = pruner.enforce(&broker).await.and(write_checkpoints(&broker).await);
-        let error = done.err().map(|error| error.to_string()).unwrap_or_default();
+        let enforced = pruner.enforce(&broker).await;
+        let checkpointed = write_checkpoints(&broker).await;
+        let error = enforced.and(checkpointed).err().map(|error| error.to_string()).unwrap_or_default();
         if !error.is_empty() && error != last_error {
             tracing::error!("in the upkeep of the log: {error}");
         }
@@ -52,8 +55,11 @@ pub(crate) async fn run(broker: Arc<Broker>, mut pruner: Pruner) {
 /// Warns once each time that the disk becomes low on space. Returns the new value of `has_warned`.
 async fn watch_disk(broker: &Broker, has_warned: bool) -> bool {
     let Ok(space) = broker.log.space() else { return has_warned };
-    if has_warned || !space.is_low() {
-        return has_warned && !space.is_ample();
+    if has_warned {
+        return !space.is_ample();
+    }
+    if !space.is_low() {
+        return false;
     }
     tracing::warn!("{}", render::disk_low(space.free_bytes));
     let low = DiskLow { free_bytes: space.free_bytes, total_bytes: space.total_bytes };
@@ -67,7 +73,8 @@ async fn write_checkpoints(broker: &Broker) -> Result<(), Error> {
             continue;
         }
         run.events_since_checkpoint.store(0, Ordering::Relaxed);
-        let (log, run_id) = (broker.log.clone(), run.record().id.to_string());
+        let log = broker.log.clone();
+        let run_id = run.record().id.to_string();
         let Ok(summary) = tokio::task::spawn_blocking(move || Summary::read(&log, &run_id)).await else { continue };
         // If the run ends between this check and the write, the next broker deletes the leftover marks.
         if !run.is_end_logged.load(Ordering::Relaxed) {

@@ -30,7 +30,8 @@ impl ManifestCache {
             return Ok(Arc::clone(same));
         }
         let evaluator = Evaluator::new(sealed.clone()).context("cannot read the run's manifest")?.into();
-        let (redacted, exact_sha256) = (redacted::canonical(sealed), sha256_hex(sealed.canonical()));
+        let redacted = redacted::canonical(sealed);
+        let exact_sha256 = sha256_hex(sealed.canonical());
         let described = ManifestInfo { evaluator, sha256: sha256_hex(&redacted), redacted, exact_sha256 };
         Ok(Arc::clone(latest.insert(described.into())))
     }

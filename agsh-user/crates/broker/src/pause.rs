@@ -30,9 +30,14 @@ impl ControlApi {
         run_id: &str,
         paused: bool,
     ) -> Result<proto::Run, ControlError> {
-        let (broker, run, by) =
-            (Arc::clone(&self.0), self.controllable_run(principal, run_id)?, principal.name.clone());
-        run_to_completion(async move { broker.set_paused(&run, paused, &by).await.map(|()| run.describe()) }).await
+        let broker = Arc::clone(&self.0);
+        let run = self.controllable_run(principal, run_id)?;
+        let by = principal.name.clone();
+        run_to_completion(async move {
+            broker.set_paused(&run, paused, &by).await?;
+            Ok(run.describe())
+        })
+        .await
     }
 }
 
@@ -57,8 +62,13 @@ impl Broker {
             self.apply_pause(&run, paused);
         }
         // A child that started during the write above was not in `family`, and saw its parent as still running.
-        let late = self.runs.with_descendants(run).into_iter().filter(|run| paused && !*run.paused.borrow());
-        let late: Vec<_> = late.inspect(|run| self.apply_pause(run, true)).map(|run| event(&run, true, by)).collect();
+        let mut late = Vec::new();
+        for member in self.runs.with_descendants(run) {
+            if paused && !*member.paused.borrow() {
+                self.apply_pause(&member, true);
+                late.push(event(&member, true, by));
+            }
+        }
         if !late.is_empty() {
             self.log.append(late).await?;
         }
@@ -110,7 +120,8 @@ impl Broker {
 impl Run {
     /// Holds a call back while the run is paused. A call that fails here is neither charged nor logged.
     pub(crate) async fn wait_until_resumed(&self, cancelled: impl Future<Output = ()>) -> Result<(), Failure> {
-        let (mut paused, mut ended) = (self.paused.subscribe(), self.ended.subscribe());
+        let mut paused = self.paused.subscribe();
+        let mut ended = self.ended.subscribe();
         tokio::select! {
             biased;
             _ = paused.wait_for(|&paused| !paused) => Ok(()),

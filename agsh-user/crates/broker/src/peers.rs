@@ -33,8 +33,12 @@ impl ControlApi {
         let address = SocketAddr::new(far.ip().to_canonical(), far.port());
         let peer = TcpPeer::of(near, far);
         let holder = if let Ok(Some(peer)) = &peer { Holder::User(peer.uid) } else { Holder::Address(address.ip()) };
-        let barred = peer.and_then(|peer| peer.map_or(Ok(()), |peer| self.rule_out_runs(&peer, near.port())));
-        (RemotePeer { address, barred: barred.err().map(|error| error.to_string()) }, holder)
+        let checked = match peer {
+            Ok(Some(peer)) => self.rule_out_runs(&peer, near.port()),
+            Ok(None) => Ok(()),
+            Err(error) => Err(error),
+        };
+        (RemotePeer { address, barred: checked.err().map(|error| error.to_string()) }, holder)
     }
 
     fn rule_out_runs(&self, peer: &TcpPeer, port: u16) -> Result<()> {

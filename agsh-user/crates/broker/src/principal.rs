@@ -127,16 +127,18 @@ impl Principal {
 
     /// Returns the uid that a request acts on: the caller's if `name` is empty. Only root may name another user.
     pub(crate) fn target_uid(&self, name: &str) -> Result<u32, ControlError> {
-        match if name.is_empty() { self.uid } else { uid_of(name)? } {
-            uid if uid == self.uid || self.uid == 0 => Ok(uid),
-            _ => Err(ControlError::Denied("only root can act for another user".into())),
+        let uid = if name.is_empty() { self.uid } else { uid_of(name)? };
+        if uid != self.uid && self.uid != 0 {
+            return Err(ControlError::Denied("only root can act for another user".into()));
         }
+        Ok(uid)
     }
 
     /// Returns the filter for the events that this principal may read.
     pub(crate) fn event_filter(&self) -> Result<Filter, ControlError> {
         self.needs(Scope::EventsRead)?;
-        Ok(Filter { uid: (!self.reads_all).then_some(self.uid), ..Filter::default() })
+        let uid = if self.reads_all { None } else { Some(self.uid) };
+        Ok(Filter { uid, ..Filter::default() })
     }
 
     pub(crate) fn sees_requests_of(&self, uid: u32) -> bool {
@@ -145,9 +147,10 @@ impl Principal {
 
     pub(crate) fn require_approver(&self) -> Result<(), ControlError> {
         self.needs(Scope::RequestsDecide)?;
-        self.approves
-            .then_some(())
-            .ok_or_else(|| ControlError::Denied("only root and the group agsh-approvers decide requests".into()))
+        if !self.approves {
+            return Err(ControlError::Denied("only root and the group agsh-approvers decide requests".into()));
+        }
+        Ok(())
     }
 }
 

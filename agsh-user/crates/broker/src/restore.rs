@@ -33,7 +33,9 @@ impl History {
         let mut history = Self { totals: summary.totals, ..Self::default() };
         for seq in summary.kept {
             match log.event(seq).and_then(|event| event.ok_or(Error::Damaged { seq })) {
-                Err(error) if error.is_damage() => drop(history.damage.get_or_insert(error)),
+                Err(error) if error.is_damage() => {
+                    history.damage.get_or_insert(error);
+                }
                 event => history.events.push(event?),
             }
         }
@@ -57,7 +59,10 @@ impl History {
     pub(crate) fn was_paused(&self) -> Option<bool> {
         let last = self.kinds().rfind(|kind| matches!(kind, Kind::RunPaused(_) | Kind::RunResumed(_)))?;
         let is_paused = matches!(last, Kind::RunPaused(_));
-        (is_paused || self.damage.is_none()).then_some(is_paused)
+        if !is_paused && self.damage.is_some() {
+            return None;
+        }
+        Some(is_paused)
     }
 
     /// Returns the logged states of the run's requests, newest first.
@@ -121,11 +126,9 @@ impl Broker {
 
         let mark = |name| self.log.mark(&marks::of_run(run.record().id, name));
         run.logged_ahead.store(mark(marks::AHEAD)?, Ordering::Relaxed);
-        for ((name, spent_by_ended_children), budget) in
-            marks::SPENT_BY_ENDED_CHILDREN.into_iter().zip(&run.spent_by_ended_children).zip(run.budgets())
-        {
-            let spent = mark(name)?;
-            spent_by_ended_children.store(spent, Ordering::Relaxed);
+        for (index, budget) in run.budgets().into_iter().enumerate() {
+            let spent = mark(marks::SPENT_BY_ENDED_CHILDREN[index])?;
+            run.spent_by_ended_children[index].store(spent, Ordering::Relaxed);
             budget.restore(spent);
         }
         if let Some(damage) = &history.damage {

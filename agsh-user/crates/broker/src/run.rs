@@ -114,9 +114,11 @@ impl Run {
     /// Returns a keyed digest of the hidden values in `env.set`, by which `agsh diff` tells whether two runs had the
     /// same. It is empty if no value is hidden.
     fn variables_digest(&self) -> String {
-        let (sealed, engine) = (&self.record().sealed, self.record().sealed.for_engine());
+        let sealed = &self.record().sealed;
+        let engine = sealed.for_engine();
         let variables = [sealed].into_iter().chain(&engine).flat_map(|sealed| &sealed.env_set);
-        let (workspace, run_id) = (text::from_os(&sealed.workspace), self.record().id.to_string());
+        let workspace = text::from_os(&sealed.workspace);
+        let run_id = self.record().id.to_string();
         let hidden = variables.filter(|(name, value)| redacted::hides_variable(sealed, name, value));
         let lines: Vec<_> =
             hidden.map(|(name, value)| format!("{name}={}", portable(value, &workspace, &run_id))).collect();

@@ -45,7 +45,8 @@ impl ControlApi {
 
     /// Kills a run. Returns once its end is logged or, if the log is unwritable, once the run is gone.
     pub async fn kill(&self, principal: &Principal, run_id: &str) -> Result<(), ControlError> {
-        self.kill_run(&*self.controllable_run(principal, run_id)?, &principal.name).await
+        let run = self.controllable_run(principal, run_id)?;
+        self.kill_run(&run, &principal.name).await
     }
 
     pub(crate) async fn kill_run(&self, run: &Run, by: &str) -> Result<(), ControlError> {
@@ -55,9 +56,12 @@ impl ControlApi {
         let _ = tokio::join!(biased; logged, async { self.0.enforcer.outbox.send(FromBroker::Kill(id)) });
         let mut ended = run.ended.subscribe();
         let wait = async {
-            while tokio::time::timeout(POLL_INTERVAL, ended.wait_for(|&ended| ended)).await.is_err()
-                && !self.has_ended_unlogged(run)
-            {}
+            loop {
+                let has_ended = tokio::time::timeout(POLL_INTERVAL, ended.wait_for(|&ended| ended)).await.is_ok();
+                if has_ended || self.has_ended_unlogged(run) {
+                    break;
+                }
+            }
         };
         let timed_out = |_| ControlError::Unavailable(format!("run {id} was killed, but has not ended yet"));
         tokio::time::timeout(KILL_TIMEOUT, wait).await.map_err(timed_out)
@@ -118,7 +122,8 @@ pub(crate) fn with_ending(log: &Log, mut run: proto::Run) -> Result<proto::Run, 
     run.state = "ended".into();
     match log.last(&run.run_id, "run_ended") {
         Ok(Some(Event { time_unix_nano, kind: Some(Kind::RunEnded(ending)), .. })) => {
-            (run.ended_unix_nano, run.ending) = (time_unix_nano, Some(ending));
+            run.ended_unix_nano = time_unix_nano;
+            run.ending = Some(ending);
         }
         Err(error) if !error.is_damage() => return Err(error),
         _ => {}

@@ -42,15 +42,16 @@ pub(crate) fn serve(broker: &Broker, run: &Run) {
     if run.record().gateway.is_none() {
         return;
     }
-    let (run_egress, gateway_socket) =
-        (Arc::clone(&run.context.services.run_egress), run.record().id.gateway_socket(&broker.home));
+    let run_egress = Arc::clone(&run.context.services.run_egress);
+    let gateway_socket = run.record().id.gateway_socket(&broker.home);
     let mut runs_restored = broker.runs_restored.subscribe();
     tokio::spawn(async move {
-        drop(runs_restored.wait_for(|&restored| restored).await);
+        let _ = runs_restored.wait_for(|&restored| restored).await;
         let borrow =
             async { async_wire::receive_with_async::<()>(&mut UnixStream::connect(gateway_socket).await?).await };
         // A worker that does not answer means that the run is over, which is no error.
-        if let Ok(Err(error)) = borrow.await.map(|((), sockets)| run_egress.serve(sockets)) {
+        let Ok(((), sockets)) = borrow.await else { return };
+        if let Err(error) = run_egress.serve(sockets) {
             tracing::error!("{error}");
         }
     });
@@ -86,7 +87,7 @@ impl Owner for EgressOwner {
 
     fn denial(&self, action: &str, decision: Decision, report: bool) -> Denial {
         let refusal = Refusal::by_rule(action, decision);
-        if let Some(run) = self.run.upgrade().filter(|_| report) {
+        if report && let Some(run) = self.run.upgrade() {
             let denied = Observation::Denied { origin: ANY_ORIGIN, refusal: refusal.clone(), recoverable: false };
             run.context.observe(clock::since_boot(), denied);
         }

@@ -27,8 +27,10 @@ pub(crate) fn new_run(record: RunRecord, manifest: &ManifestInfo, broker: &Broke
     let mounts = Mounts::parse(&record.mountinfo).context("cannot read the run's mounts")?;
     let redaction = broker.redactor.register_run(&record)?;
     let evaluator = Arc::clone(&manifest.evaluator);
-    let (manifest_sha256, worker_socket) = (manifest.sha256.clone(), record.id.worker_socket(&broker.home));
-    let (limits, parent) = (&record.sealed.limits, broker.runs.parent_of(&record));
+    let manifest_sha256 = manifest.sha256.clone();
+    let worker_socket = record.id.worker_socket(&broker.home);
+    let limits = &record.sealed.limits;
+    let parent = broker.runs.parent_of(&record);
     let calls = Budget::new(limits.calls, parent.as_ref().map(|parent| Arc::clone(&parent.context.calls)));
     let tokens = Budget::new(limits.tokens, parent.map(|parent| Arc::clone(&parent.tokens)));
     let services = |record: &RunRecord, run: &Weak<Run>| Services {

@@ -48,17 +48,24 @@ impl RunTable {
     /// chooses both a child's manifest and its command, so the child's hash alone does not identify what the approver
     /// has trusted.
     pub(crate) fn manifest_chain(&self, run: &Arc<Run>) -> String {
-        let ancestry = std::iter::successors(Some(Arc::clone(run)), |run| self.parent_of(run.record()));
-        let mut hashes: Vec<_> =
-            ancestry.map(|run| (run.exact_sha256.clone(), run.record().parent.is_some())).collect();
+        let mut hashes = Vec::new();
+        let mut has_unknown_parent = false;
+        for run in std::iter::successors(Some(Arc::clone(run)), |run| self.parent_of(run.record())) {
+            hashes.push(run.exact_sha256.clone());
+            has_unknown_parent = run.record().parent.is_some();
+        }
         // If an ancestor has just ended, the chain must not look like that of a run that a person started.
-        hashes.extend(hashes.last().filter(|(_, is_child)| *is_child).map(|_| ("unknown".into(), false)));
-        hashes.into_iter().map(|(hash, _)| hash).collect::<Vec<_>>().join(" ")
+        if has_unknown_parent {
+            hashes.push("unknown".into());
+        }
+        hashes.join(" ")
     }
 
     /// Returns `run` and its descendants, each after its parent.
     pub(crate) fn with_descendants(&self, run: &Arc<Run>) -> Vec<Arc<Run>> {
-        let (runs, mut family, mut visited) = (lock(&self.runs), vec![Arc::clone(run)], 0);
+        let runs = lock(&self.runs);
+        let mut family = vec![Arc::clone(run)];
+        let mut visited = 0;
         while let Some(parent) = family.get(visited).map(|run| run.record().id) {
             family.extend(runs.values().filter(|run| run.record().parent_id() == Some(parent)).cloned());
             visited += 1;

@@ -24,7 +24,8 @@ impl ControlApi {
         request: SetSecretRequest,
     ) -> Result<proto::Secret, ControlError> {
         principal.needs(Scope::SecretsWrite)?;
-        let (uid, wanted) = (principal.target_uid(&request.user)?, request.secret.unwrap_or_default());
+        let uid = principal.target_uid(&request.user)?;
+        let wanted = request.secret.unwrap_or_default();
         if uid == 0 {
             return Err(ControlError::Invalid(
                 "a run is never root's, so no run could use this secret; name its owner with --user".into(),
@@ -37,12 +38,14 @@ impl ControlApi {
         let secret = Secret::new(&wanted, &request.value).map_err(ControlError::Invalid)?;
         self.0.egress.secrets.of(uid)?.check(&wanted.name, &secret).map_err(ControlError::Invalid)?;
         let described = secret.describe(&wanted.name);
-        self.change_secret(principal, uid, described.clone(), Some(secret)).await.map(|()| described)
+        self.change_secret(principal, uid, described.clone(), Some(secret)).await?;
+        Ok(described)
     }
 
     pub async fn remove_secret(&self, principal: &Principal, request: RemoveSecretRequest) -> Result<(), ControlError> {
         principal.needs(Scope::SecretsWrite)?;
-        let (uid, name) = (principal.target_uid(&request.user)?, request.name);
+        let uid = principal.target_uid(&request.user)?;
+        let name = request.name;
         let described = self.0.egress.secrets.of(uid)?.get(&name).map(|secret| secret.describe(&name));
         let described =
             described.ok_or_else(|| ControlError::NotFound(format!("there is no secret {}", quoted(&name))))?;

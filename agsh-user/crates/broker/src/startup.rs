@@ -35,7 +35,8 @@ pub async fn serve(
     let (BrokerInit { live, credentials, settings, has_listeners }, fds) =
         wire::receive_with(&enforcer).context("cannot receive from the enforcer")?;
     let [human_door, agent_door] = fds.try_into().map_err(|_| Error::new("the enforcer sent no listeners"))?;
-    let (human_door, agent_door) = (async_listener(human_door)?, async_listener(agent_door)?);
+    let human_door = async_listener(human_door)?;
+    let agent_door = async_listener(agent_door)?;
 
     // If the previous enforcer was killed, its broker may still be running. The lock waits for it to exit.
     let state =
@@ -43,9 +44,10 @@ pub async fn serve(
     state.lock().context("cannot wait for the last broker to stop")?;
     let (outbox, mut outgoing) = mpsc::unbounded_channel();
     let egress = Egress::new(&home, credentials, &live);
-    let broker = Broker::open(home, egress, outbox)?;
-    let broker =
-        Arc::new(Broker { exporters: Exporters::start(&broker.log, &settings.exporters)?, has_listeners, ..broker });
+    let mut broker = Broker::open(home, egress, outbox)?;
+    broker.exporters = Exporters::start(&broker.log, &settings.exporters)?;
+    broker.has_listeners = has_listeners;
+    let broker = Arc::new(broker);
     let pruner = Pruner::new(&broker.log, settings.retention).context("cannot read the log")?;
     let start = PendingBatch::of(&broker, lifecycle::start(&broker.log, &live).context("cannot read the log")?);
     tokio::spawn(broker.log.clone().keep_synced());
@@ -56,9 +58,11 @@ pub async fn serve(
         .context("cannot take over the socket to the enforcer")?;
     let (mut from_enforcer, mut to_enforcer) = enforcer.into_split();
     tokio::spawn(async move {
-        while let Some(message) = outgoing.recv().await
-            && async_wire::send_async(&mut to_enforcer, &message).await.is_ok()
-        {}
+        while let Some(message) = outgoing.recv().await {
+            if async_wire::send_async(&mut to_enforcer, &message).await.is_err() {
+                break;
+            }
+        }
     });
 
     let open_doors = || {
@@ -109,7 +113,8 @@ async fn receive_batches(
     let mut batches = std::pin::pin!(futures_util::stream::unfold(enforcer, |enforcer| async {
         Some((async_wire::receive_async::<Batch>(&mut *enforcer).await.ok()?, enforcer))
     }));
-    let (mut unwritten, mut open_doors) = (VecDeque::from([start]), Some(open_doors));
+    let mut unwritten = VecDeque::from([start]);
+    let mut open_doors = Some(open_doors);
     let mut owes_acknowledgement = false;
     // This first acknowledgement is for no batch. It tells the enforcer that the broker is ready.
     let _ = broker.enforcer.outbox.send(FromBroker::Logged);
@@ -117,14 +122,17 @@ async fn receive_batches(
         if let Err(error) = write_all(broker, &mut unwritten).await {
             let _ = broker.enforcer.outbox.send(FromBroker::Stalled(error.to_string()));
         }
-        if let Some(open_doors) = open_doors.take_if(|_| unreported.is_empty()) {
+        if unreported.is_empty()
+            && let Some(open_doors) = open_doors.take()
+        {
             open_doors();
         }
         // Withholding the acknowledgement is backpressure: the enforcer keeps the batch, new runs are refused, and the
         // kernel counts the events that it loses. But the doors must open even on a full disk, which takes the record
         // of every live run. So the batches with those records are acknowledged before they are written. The next
         // broker would be sent all that they hold again.
-        if (unwritten.is_empty() || !unreported.is_empty()) && std::mem::take(&mut owes_acknowledgement) {
+        if owes_acknowledgement && (unwritten.is_empty() || !unreported.is_empty()) {
+            owes_acknowledgement = false;
             let _ = broker.enforcer.outbox.send(FromBroker::Logged);
         }
         let batch = tokio::select! {

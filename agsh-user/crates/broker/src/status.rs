@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write as _};
+use std::time::Duration;
 
 use agsh_api::constants::PENDING;
 use agsh_api::proto::{ExporterStatus, StatusResponse};
@@ -40,7 +41,9 @@ impl ControlApi {
                 "metrics count every user's runs, so they are for root and auditors".into(),
             ));
         }
-        let (mut page, status, counts) = (Page::default(), self.status_for(principal).await?, self.0.log.counts());
+        let status = self.status_for(principal).await?;
+        let counts = self.0.log.counts();
+        let mut page = Page::default();
         let version = format!("version=\"{}\"", env!("CARGO_PKG_VERSION"));
         page.family("build_info", "Always 1.", [(version, 1)]);
         let mut runs = BTreeMap::from([("bpf", 0), ("landlock", 0)]);
@@ -107,13 +110,14 @@ impl Page {
         self.family("calls_total", "Verb calls that have ended.", calls);
 
         let _ = writeln!(self.0, "# HELP agsh_{DURATION} How long verb calls took.\n# TYPE agsh_{DURATION} histogram");
-        let (all, seconds) = (counts.calls.values().sum(), |time: std::time::Duration| time.as_secs_f64().to_string());
-        let bounds = BUCKET_MILLIS.map(std::time::Duration::from_millis).map(seconds);
+        let all = counts.calls.values().sum();
+        let seconds = |time: Duration| time.as_secs_f64().to_string();
+        let bounds = BUCKET_MILLIS.map(Duration::from_millis).map(seconds);
         for (labels, count) in labelled("le", bounds.into_iter().zip(counts.calls_within).chain([("+Inf".into(), all)]))
         {
             self.sample(&format!("{DURATION}_bucket"), &labels, count);
         }
-        self.sample(&format!("{DURATION}_sum"), "", seconds(std::time::Duration::from_nanos(counts.call_nanos)));
+        self.sample(&format!("{DURATION}_sum"), "", seconds(Duration::from_nanos(counts.call_nanos)));
         self.sample(&format!("{DURATION}_count"), "", all);
     }
 

@@ -89,11 +89,8 @@ impl LaunchClient {
         }
         let unknown = |why: &str| ControlError::NotFound(format!("you have left no warrant {}: {why}", quoted(id)));
         let id = RunId::parse(id).ok_or_else(|| unknown("the command line leaves one"))?;
-        match self
-            .request(principal.uid, id, StoredLaunchAction::Claim)
-            .await
-            .map_err(|error| unknown(&error.to_string()))?
-        {
+        let claimed = self.request(principal.uid, id, StoredLaunchAction::Claim).await;
+        match claimed.map_err(|error| unknown(&error.to_string()))? {
             (Reply::Claimed(launch), _) => Ok((id, *launch)),
             _ => Err(unknown("the enforcer did not give it")),
         }
@@ -107,24 +104,23 @@ impl LaunchClient {
 
     /// Has the enforcer start an unattended launcher for a stored launch, and sends it `command`.
     pub(crate) async fn start(&self, uid: u32, id: RunId, command: &LauncherCommand) -> Result<UnattendedLauncher> {
-        let socket = self
-            .request(uid, id, StoredLaunchAction::Start)
-            .await?
-            .1
-            .pop()
-            .ok_or_else(|| Error::new("the enforcer started no launcher"))?;
+        let (_, mut fds) = self.request(uid, id, StoredLaunchAction::Start).await?;
+        let socket = fds.pop().ok_or_else(|| Error::new("the enforcer started no launcher"))?;
         let socket = std::os::unix::net::UnixStream::from(socket);
         let socket = socket
             .set_nonblocking(true)
             .and_then(|()| UnixStream::from_std(socket))
             .context("cannot reach the launcher")?;
-        let ((mut reader, mut writer), (sender, reports)) = (socket.into_split(), mpsc::channel(1));
+        let (mut reader, mut writer) = socket.into_split();
+        let (sender, reports) = mpsc::channel(1);
         async_wire::send_async(&mut writer, command).await.context("cannot instruct the launcher")?;
         tokio::spawn(async move {
             let relay = async {
-                while let Ok(report) = async_wire::receive_async(&mut reader).await
-                    && sender.send(report).await.is_ok()
-                {}
+                while let Ok(report) = async_wire::receive_async(&mut reader).await {
+                    if sender.send(report).await.is_err() {
+                        break;
+                    }
+                }
             };
             tokio::select! {
                 () = relay => {}

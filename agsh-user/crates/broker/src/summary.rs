@@ -90,7 +90,9 @@ impl Summary {
         for seq in kept {
             match log.event(seq) {
                 Ok(Some(event)) => summary.add(&event),
-                Ok(None) | Err(Error::Damaged { .. }) => drop(summary.kept.insert(seq)),
+                Ok(None) | Err(Error::Damaged { .. }) => {
+                    summary.kept.insert(seq);
+                }
                 Err(error) => return Err(error),
             }
         }
@@ -120,20 +122,25 @@ impl Summary {
                     self.keep(Purpose::OpenHttpRequest(request.request_id.clone()), event.seq);
                 }
             }
-            Some(Kind::HttpResponse(reply)) => drop(self.release(&Purpose::OpenHttpRequest(reply.request_id.clone()))),
+            Some(Kind::HttpResponse(reply)) => {
+                self.release(&Purpose::OpenHttpRequest(reply.request_id.clone()));
+            }
             Some(Kind::RequestChanged(RequestChanged { request: Some(request) })) => {
                 self.keep(Purpose::Request(request.id.clone()), event.seq);
             }
             Some(Kind::RunPaused(_) | Kind::RunResumed(_)) => self.keep(Purpose::Pause, event.seq),
             Some(kind) if STATELESS_KINDS.contains(&kind.name()) => {}
-            _ => drop(self.kept.insert(event.seq)),
+            _ => {
+                self.kept.insert(event.seq);
+            }
         }
     }
 
     fn end_call(&mut self, call: &CallEnded, seq: u64) {
         self.release(&Purpose::OpenCall(call.call_id));
         self.totals.last_call_id = self.totals.last_call_id.max(call.call_id);
-        if let Some(setting) = registry::find(&call.verb).and_then(|verb| verb.setting).filter(|_| call.outcome == "ok")
+        if call.outcome == "ok"
+            && let Some(setting) = registry::find(&call.verb).and_then(|verb| verb.setting)
         {
             let (part, is_set) = setting(&call.target, &serde_json::from_str(&call.result).unwrap_or_default());
             let purpose = Purpose::Setting(part);

@@ -44,7 +44,8 @@ impl Spent {
             parents.extend(run_from_start_event(event).map(|run| (run.run_id, run.parent_run_id, run.engine)));
             true
         })?;
-        let (mut family, mut spent) = (BTreeSet::from([start.run_id.clone()]), Self::default());
+        let mut family = BTreeSet::from([start.run_id.clone()]);
+        let mut spent = Self::default();
         for (run, parent, is_engine) in parents.into_iter().rev() {
             if family.contains(&parent) {
                 family.insert(run);
@@ -77,7 +78,10 @@ pub enum News {
 /// Returns the kinds for a filter, where an empty list means all. `kernel_allowed` events far outnumber the rest, so
 /// they are included only if `allowed` is set.
 fn kinds(allowed: bool) -> Vec<String> {
-    Kind::NAMES.iter().filter(|&&kind| !allowed && kind != "kernel_allowed").map(ToString::to_string).collect()
+    if allowed {
+        return Vec::new();
+    }
+    Kind::NAMES.iter().filter(|&&kind| kind != "kernel_allowed").map(ToString::to_string).collect()
 }
 
 fn start_of(log: &Log, visible: &Filter) -> Result<Option<Event>, Error> {
@@ -97,11 +101,8 @@ impl ControlApi {
         let home = self.0.home.clone();
         let read = move |log: &Log| {
             let Some(start) = start_of(log, &visible)? else { return Ok(None) };
-            let (Some(Kind::RunStarted(started)), Some(run)) =
-                (start.kind.clone(), run_from_start_event(start.clone()))
-            else {
-                return Ok(None);
-            };
+            let Some(Kind::RunStarted(started)) = start.kind.clone() else { return Ok(None) };
+            let Some(run) = run_from_start_event(start.clone()) else { return Ok(None) };
             let (run, spent) = match live {
                 Some(live) => (
                     live.describe(),
@@ -128,7 +129,8 @@ impl ControlApi {
     ) -> Result<Vec<Event>, ControlError> {
         let visible = Filter { run_id: Some(run_id.into()), ..principal.event_filter()? };
         let read = move |log: &Log| {
-            let (mut page, mut bytes) = (Vec::new(), 0);
+            let mut page = Vec::new();
+            let mut bytes = 0;
             let is_seen = start_of(log, &visible)?.is_some();
             log.backwards(&Filter { kinds: kinds(allowed), ..visible }, through, |event| {
                 bytes += event.encoded_len();
@@ -149,17 +151,21 @@ impl ControlApi {
     ) -> Result<EventStream<News>, ControlError> {
         let from_seq = last.unwrap_or(*self.0.log.committed().borrow()).saturating_add(1);
         let sees_requests = principal.needs(Scope::RequestsRead).is_ok();
-        let sees_events =
-            if sees_requests { principal.event_filter().is_ok() } else { principal.event_filter().map(|_| true)? };
+        let sees_events = match principal.event_filter() {
+            Ok(_) => true,
+            Err(_) if sees_requests => false,
+            Err(error) => return Err(error),
+        };
         let &Principal { uid, reads_all, approves, .. } = principal;
         let filter =
             Filter { from_seq, run_id: None, uid: (!reads_all && !approves).then_some(uid), kinds: kinds(allowed) };
-        let tell = move |event: Event| {
+        let to_updates = move |event: Event| {
             let is_request = matches!(event.kind, Some(Kind::RequestChanged(_)));
             let requests = (is_request && sees_requests).then_some(News::Requests);
             // The filter passes only events of users whose requests the principal may see.
-            [(sees_events && (reads_all || event.uid == uid)).then(|| News::Event(event.into())), requests]
+            let is_readable = sees_events && (reads_all || event.uid == uid);
+            [is_readable.then(|| News::Event(event.into())), requests]
         };
-        self.stream_events(principal, filter, true, tell)
+        self.stream_events(principal, filter, true, to_updates)
     }
 }

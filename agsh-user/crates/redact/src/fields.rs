@@ -40,7 +40,9 @@ impl FieldRedactor {
                 // An error message quotes the target, so it is searched as strictly if the target held a credential.
                 let source = if self.target(&mut call.target) { Source::Typed } else { Source::Message };
                 self.text(&mut call.error, source);
-                call.denial.iter_mut().for_each(|denial| self.denial(denial, source));
+                if let Some(denial) = &mut call.denial {
+                    self.denial(denial, source);
+                }
             }
             Kind::KernelAllowed(allowed) => {
                 self.path(&mut allowed.target);
@@ -69,11 +71,19 @@ impl FieldRedactor {
                 self.text(&mut call.url, Source::Name);
                 self.failure(&mut call.denial, &mut call.error);
             }
-            Kind::RequestChanged(change) => change.request.iter_mut().for_each(|request| self.request(request)),
+            Kind::RequestChanged(change) => {
+                if let Some(request) = &mut change.request {
+                    self.request(request);
+                }
+            }
             Kind::TriggerChanged(change) => {
                 if let Some(trigger) = &mut change.trigger {
-                    trigger.terms.iter_mut().for_each(|terms| self.terms(terms));
-                    trigger.when.iter_mut().for_each(|when| self.labels(&mut when.matches));
+                    if let Some(terms) = &mut trigger.terms {
+                        self.terms(terms);
+                    }
+                    if let Some(when) = &mut trigger.when {
+                        self.labels(&mut when.matches);
+                    }
                     self.text(&mut trigger.problem, Source::Message);
                 }
             }
@@ -81,7 +91,11 @@ impl FieldRedactor {
                 self.text(&mut fired.cause, Source::Message);
                 self.text(&mut fired.reason, Source::Message);
             }
-            Kind::ChatChanged(change) => change.terms.iter_mut().for_each(|terms| self.terms(terms)),
+            Kind::ChatChanged(change) => {
+                if let Some(terms) = &mut change.terms {
+                    self.terms(terms);
+                }
+            }
             Kind::ExportRejected(rejected) => self.text(&mut rejected.error, Source::Message),
             // These kinds hold only numbers, validated names and text that agsh wrote.
             Kind::ServiceStarted(_)
@@ -115,7 +129,9 @@ impl FieldRedactor {
         const ROOM: usize = 64 << 10;
         self.command(&mut started.command);
         self.path(&mut started.workspace);
-        started.not_enforced.iter_mut().for_each(|line| self.text(line, Source::Name));
+        for line in &mut started.not_enforced {
+            self.text(line, Source::Name);
+        }
         let mut is_changed = self.path(&mut started.manifest);
         // A redaction mark can be longer than the text that it hides, and a run's start must fit one event.
         if started.encoded_len() + ROOM > MAX_EVENT_BYTES {
@@ -143,8 +159,12 @@ impl FieldRedactor {
         self.text(&mut request.reason, Source::Typed);
         self.text(&mut request.note, Source::Typed);
         self.json(&mut request.manifest, Source::Name);
-        request.rights.iter_mut().for_each(|line| self.text(line, Source::Name));
-        request.denials.iter_mut().for_each(|denial| self.denial(denial, Source::Message));
+        for line in &mut request.rights {
+            self.text(line, Source::Name);
+        }
+        for denial in &mut request.denials {
+            self.denial(denial, Source::Message);
+        }
     }
 
     fn failure(&self, denial: &mut Option<Denial>, error: &mut String) {
@@ -213,7 +233,11 @@ impl FieldRedactor {
                 self.command(&mut words);
                 *value = words.into();
             }
-            Value::Array(items) => items.iter_mut().for_each(|item| self.value(key, item, source)),
+            Value::Array(items) => {
+                for item in items {
+                    self.value(key, item, source);
+                }
+            }
             Value::Object(fields) => {
                 for (mut key, mut field) in std::mem::take(fields) {
                     self.value(&key, &mut field, source);
@@ -254,7 +278,9 @@ impl FieldRedactor {
 
     fn known(&self, text: &str) -> Vec<Range<usize>> {
         let mut found = self.stored(text);
-        found.extend(self.values.iter().flat_map(|values| values.find(text)));
+        if let Some(values) = &self.values {
+            found.extend(values.find(text));
+        }
         found
     }
 

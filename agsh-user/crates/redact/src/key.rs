@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
+use agsh_base::atomic_file;
 use agsh_base::error::{Context as _, Result};
-use agsh_base::{atomic_file, hash};
 use ring::hmac;
 
 const FORMAT: u32 = 1;
@@ -14,7 +14,8 @@ pub struct DigestKey(hmac::Key);
 impl DigestKey {
     /// Loads the host's key, or creates it on the first start.
     pub fn open(state: &Path) -> Result<Self> {
-        let (path, mut key) = (state.join("digest-key.json"), [0; 32]);
+        let path = state.join("digest-key.json");
+        let mut key = [0; 32];
         if let Some(stored) = atomic_file::load::<Option<String>>(&path, FORMAT)? {
             hex::decode_to_slice(stored, &mut key).context(format_args!("cannot read {}", path.display()))?;
         } else {
@@ -37,6 +38,6 @@ impl DigestKey {
     }
 
     pub fn digest(&self, text: &str) -> String {
-        hash::to_hex(hmac::sign(&self.0, text.as_bytes()).as_ref())
+        hex::encode(hmac::sign(&self.0, text.as_bytes()))
     }
 }

@@ -46,7 +46,8 @@ impl Redactor {
             all.insert(record.id.to_string(), Arc::downgrade(values));
         }
         let field_redactor = self.field_redactor(record.uid, &record.id.to_string());
-        let (mut command, mut scope) = (record.command.clone(), record.scope.clone());
+        let mut command = record.command.clone();
+        let mut scope = record.scope.clone();
         field_redactor.command(&mut command);
         self.field_redactor(record.uid, "").command(&mut command);
         field_redactor.labels(&mut scope);

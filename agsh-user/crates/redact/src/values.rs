@@ -27,7 +27,8 @@ impl HiddenValues {
     /// user's other short secrets are left out: a run reads its own calls back from the log, so it could test guesses
     /// at them.
     pub(crate) fn of(record: &RunRecord, vault: Option<&Vault>) -> Result<Option<Self>> {
-        let (sealed, engine) = (&record.sealed, record.sealed.for_engine());
+        let sealed = &record.sealed;
+        let engine = sealed.for_engine();
         let variables = || engine.iter().chain([sealed]).flat_map(|sealed| &sealed.env_set);
         let mut values = BTreeMap::new();
         for (name, value) in variables().filter(|(name, value)| redacted::hides_variable(sealed, name, value)) {

@@ -21,7 +21,8 @@ pub struct ChatSession {
 impl ControlApi {
     /// Sets up the principal's chat with the stored launch `launch_id`, replacing any earlier setup.
     pub async fn set_chat(&self, principal: &Principal, launch_id: String) -> Result<Terms, ControlError> {
-        let (broker, principal) = (Arc::clone(&self.0), principal.clone());
+        let broker = Arc::clone(&self.0);
+        let principal = principal.clone();
         run_to_completion(async move {
             let chats = &broker.chats;
             let (launch_id, launch) = chats.launches.claim(&principal, &launch_id).await?;

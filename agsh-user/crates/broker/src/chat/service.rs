@@ -68,11 +68,9 @@ impl Chats {
                 "chat is not set up for this user; on the host, run `agsh chat set --manifest FILE`".into(),
             )
         })?;
-        Ok((
-            launch_id,
-            Terms::decode(&*hex::decode(terms).context("cannot read the chat's terms")?)
-                .context("cannot read the chat's terms")?,
-        ))
+        let encoded = hex::decode(terms).context("cannot read the chat's terms")?;
+        let terms = Terms::decode(&*encoded).context("cannot read the chat's terms")?;
+        Ok((launch_id, terms))
     }
 
     async fn log_chat(&self, uid: u32, terms: &Terms, action: &str, by: &str) -> Result<(), ControlError> {

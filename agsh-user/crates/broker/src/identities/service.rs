@@ -83,7 +83,8 @@ impl Identities {
         let owner = new_identity(uid, OWNER, Some((Tier::Owner, agent::FULL_AUTONOMY)), &principal.name)?;
         let chat = new_identity(uid, CHAT, Some((Tier::Member, 1)), &render::holder(&owner.user, OWNER))?;
         let made = vec![owner, chat];
-        self.create(uid, &made).await.map(|()| made)
+        self.create(uid, &made).await?;
+        Ok(made)
     }
 
     pub(crate) async fn add(
@@ -94,7 +95,8 @@ impl Identities {
     ) -> Result<Identity, ControlError> {
         check_name(&request.name)?;
         let identity = new_identity(uid, &request.name, bounds(&request)?, &principal.name)?;
-        self.create(uid, std::slice::from_ref(&identity)).await.map(|()| identity)
+        self.create(uid, std::slice::from_ref(&identity)).await?;
+        Ok(identity)
     }
 
     /// Adds identities. They are logged before they are stored, as is every change that gives a right.

@@ -120,7 +120,8 @@ impl Store {
             .prepare("UPDATE tokens SET revoked = 1 WHERE uid = ? AND identity = ? AND NOT revoked RETURNING *")?
             .query_map((identity.uid, &identity.name), read_token)?
             .collect::<Result<_>>()?;
-        change.commit().map(|()| revoked)
+        change.commit()?;
+        Ok(revoked)
     }
 
     pub(crate) fn tokens(&self, uid: u32) -> Result<Vec<Token>> {
@@ -176,7 +177,7 @@ impl Store {
                 until_unix_nano: login.expires_unix_nano,
                 until_since_boot: row.get(3)?,
             };
-            Ok(validity.remaining().map(|_| login))
+            Ok(validity.remaining().is_some().then_some(login))
         };
         Ok(lock(&self.0).query_row(sql, [hash], read).optional()?.flatten())
     }
@@ -199,20 +200,22 @@ impl Store {
     }
 
     pub(crate) fn remove_login(&self, hash: &Hash) -> Result<()> {
-        lock(&self.0).execute("DELETE FROM logins WHERE hash = ?", [hash]).map(drop)
+        lock(&self.0).execute("DELETE FROM logins WHERE hash = ?", [hash])?;
+        Ok(())
     }
 }
 
 /// Stores a deadline on the boot clock, and deletes the deadlines of tokens and logins that are gone.
 fn add_end(db: &Connection, hash: &Hash, unix_nano: i64) -> Result<()> {
     db.execute("DELETE FROM ends WHERE hash NOT IN (SELECT hash FROM tokens UNION ALL SELECT hash FROM logins)", [])?;
-    db.execute("REPLACE INTO ends VALUES (?, ?, ?)", (hash, clock::boot_id(), validity::to_since_boot(unix_nano)))
-        .map(drop)
+    db.execute("REPLACE INTO ends VALUES (?, ?, ?)", (hash, clock::boot_id(), validity::to_since_boot(unix_nano)))?;
+    Ok(())
 }
 
 /// Reads a row with the columns of [`TOKENS`]. A revoked token's row needs only those of the table `tokens`.
 fn read_token(row: &Row<'_>) -> Result<Token> {
-    let (issued_unix_nano, expires_unix_nano) = (row.get("issued")?, row.get("expires")?);
+    let issued_unix_nano = row.get("issued")?;
+    let expires_unix_nano = row.get("expires")?;
     let status = if row.get("revoked")? {
         REVOKED
     } else {

@@ -116,8 +116,11 @@ impl Identities {
 
     /// Authenticates the token or login again, and returns the principal as it would be at present.
     fn reauthenticate(&self, token_info: &TokenInfo) -> Result<Principal, ControlError> {
-        let login = token_info.session.map(|hash| self.login(&hash).map(|login| (hash, login.expires_unix_nano)));
-        principal_of(self.store.token(&token_info.id)?.as_ref(), login.transpose()?)
+        let login = match token_info.session {
+            Some(hash) => self.login(&hash).map(|login| Some((hash, login.expires_unix_nano))),
+            None => Ok(None),
+        };
+        principal_of(self.store.token(&token_info.id)?.as_ref(), login?)
     }
 
     pub(crate) async fn issue_token(
@@ -136,7 +139,8 @@ impl Identities {
         if self.store.tokens(uid)?.iter().filter(|token| token.status == VALID).count() >= VALID_TOKENS_PER_USER {
             return Err(ControlError::Exhausted(format!("a user may have {VALID_TOKENS_PER_USER} tokens; revoke one")));
         }
-        let (id, now) = (random_hex::<6>()?, clock::now_unix_nano());
+        let id = random_hex::<6>()?;
+        let now = clock::now_unix_nano();
         let (secret, hash) = if request.certificate_sha256.is_empty() {
             let secret = format!("{TOKEN_PREFIX}{kind}_{id}_{}", random_hex::<SECRET_BYTES>()?);
             (secret.clone(), hash(&secret))
@@ -167,7 +171,8 @@ impl Identities {
         let token = store.token(id)?.filter(|token| uid == 0 || token.uid == uid);
         let token = token.ok_or_else(|| ControlError::NotFound("you have no token with that id".into()))?;
         let Some(token) = store.revoke(id)? else { return Ok(token) };
-        self.log_withdrawal(vec![revocation(&token, &principal.name)]).await.map(|()| token)
+        self.log_withdrawal(vec![revocation(&token, &principal.name)]).await?;
+        Ok(token)
     }
 
     pub(crate) async fn bearer(&self, remote_peer: &RemotePeer, secret: &str) -> Result<Principal, ControlError> {

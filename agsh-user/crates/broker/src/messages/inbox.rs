@@ -30,7 +30,8 @@ impl Messages {
         user: &str,
         follow: bool,
     ) -> Result<(), ControlError> {
-        let (mut arrived, mut sent) = (self.arrived.subscribe(), BTreeSet::new());
+        let mut arrived = self.arrived.subscribe();
+        let mut sent = BTreeSet::new();
         loop {
             let waiting = self.waiting_for(user)?;
             let before = std::mem::replace(&mut sent, waiting.iter().map(|receipt| receipt.id.clone()).collect());
@@ -61,7 +62,8 @@ impl Messages {
     ) -> Result<Receipt, ControlError> {
         let id = RunId::parse(&request.run_id);
         let id = id.ok_or_else(|| ControlError::Invalid("a run's id is twelve hex digits".into()))?;
-        let (user, run) = (name_of(principal.uid)?, self.runs.find(|run| run.id == id));
+        let user = name_of(principal.uid)?;
+        let run = self.runs.get(id);
         let to = Endpoint { user: run.as_ref().map_or("", |run| &run.record().user), run_id: &request.run_id };
         self.deliver(Endpoint { user: &user, run_id: "" }, to, &request.text, |kind| user_event(principal.uid, kind))
             .await
@@ -72,7 +74,8 @@ impl Messages {
         principal: &Principal,
         change: ChangeSendersRequest,
     ) -> Result<Senders, ControlError> {
-        let (store, user) = (&self.store, name_of(principal.uid)?);
+        let store = &self.store;
+        let user = name_of(principal.uid)?;
         let _guard = self.write_lock.lock().await;
         let before = store.senders(&user)?;
         let mut users: BTreeSet<_> = before.iter().cloned().collect();

@@ -20,25 +20,36 @@ impl Messages {
     /// Returns the run's next messages, and how many more are waiting. A result can be lost on its way to the client,
     /// so the last delivery is kept until the next one, and `again` repeats it.
     async fn take_now(&self, run: &Run, again: bool) -> Result<(Vec<InboxMessage>, usize), ControlError> {
-        let (store, user, id) = (&self.store, &run.record().user, run.record().id.to_string());
+        let store = &self.store;
+        let user = &run.record().user;
+        let id = run.record().id.to_string();
         let for_this_run =
             |receipts: Vec<Receipt>| receipts.into_iter().filter(|receipt| receipt.to_run_id == id).collect::<Vec<_>>();
         let _guard = self.write_lock.lock().await;
         let mut waiting = for_this_run(store.unread(user)?);
-        let mut bytes = 0;
-        let has_room = |receipt: &&Receipt| {
-            bytes += receipt.bytes;
-            bytes - receipt.bytes < READ_BYTES
+        let read = if again {
+            for_this_run(store.delivered(user)?)
+        } else {
+            waiting.drain(..count_for_one_read(&waiting)).collect()
         };
-        let count = if again { 0 } else { waiting.iter().take(READ_MESSAGES).take_while(has_room).count() };
-        let read = if again { for_this_run(store.delivered(user)?) } else { waiting.drain(..count).collect() };
-        if count > 0 {
+        if !again && !read.is_empty() {
             self.log_reading(&read, |kind| run.event(kind)).await?;
             store.mark_delivered(&id, &read)?;
         }
         let messages = read.into_iter().filter_map(|receipt| store.message(receipt).transpose());
         Ok((messages.collect::<Result<_, _>>()?, waiting.len()))
     }
+}
+
+/// Returns how many of the oldest messages in `waiting` one read takes.
+fn count_for_one_read(waiting: &[Receipt]) -> usize {
+    let mut count = 0;
+    let mut bytes = 0;
+    while count < waiting.len().min(READ_MESSAGES) && bytes < READ_BYTES {
+        bytes += waiting[count].bytes;
+        count += 1;
+    }
+    count
 }
 
 #[tonic::async_trait]
@@ -59,7 +70,8 @@ impl Mailbox for Messages {
     }
 
     async fn take(&self, run: RunId, again: bool, timeout: Duration) -> Result<(Vec<InboxMessage>, usize), Failure> {
-        let (mut arrived, deadline) = (self.arrived.subscribe(), Instant::now() + timeout);
+        let mut arrived = self.arrived.subscribe();
+        let deadline = Instant::now() + timeout;
         loop {
             let (messages, left) = self.take_now(&*self.runs.require_live(run)?, again).await?;
             if !messages.is_empty() || tokio::time::timeout_at(deadline, arrived.changed()).await.is_err() {

@@ -125,9 +125,15 @@ impl Messages {
     /// Cleans up after runs that have ended. The messages that they read are deleted, and the unread ones appear in
     /// their user's inbox.
     pub(crate) fn close_mailboxes(&self) {
-        let store = &self.store;
-        let close = |run: &String| if self.is_live(run) { Ok(()) } else { store.mark_delivered(run, &[]) };
-        if let Err(error) = store.served_runs().and_then(|runs| runs.iter().try_for_each(close)) {
+        let delete_read = || {
+            for run in self.store.served_runs()? {
+                if !self.is_live(&run) {
+                    self.store.mark_delivered(&run, &[])?;
+                }
+            }
+            Ok::<_, rusqlite::Error>(())
+        };
+        if let Err(error) = delete_read() {
             tracing::warn!("cannot delete the messages that a run has read: {error}");
         }
         self.arrived.send_replace(());

@@ -32,7 +32,8 @@ impl Store {
     pub(crate) fn add(&self, receipt: &Receipt, text: &str) -> Result<()> {
         let Receipt { id, from_user, from_run_id, to_user, to_run_id, bytes, sent_unix_nano } = receipt;
         let values = params![id, from_user, from_run_id, to_user, to_run_id, sent_unix_nano, bytes.cast_signed(), text];
-        lock(&self.0).execute("INSERT INTO messages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, 0)", values).map(drop)
+        lock(&self.0).execute("INSERT INTO messages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, 0)", values)?;
+        Ok(())
     }
 
     /// Lists the unread messages of a user and their runs, oldest first.

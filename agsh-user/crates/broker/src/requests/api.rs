@@ -35,7 +35,8 @@ impl ControlApi {
         wanted: ListRequestsRequest,
     ) -> Result<Vec<CapabilityRequest>, ControlError> {
         principal.needs(Scope::RequestsRead)?;
-        let (mut all, deadline) = (Vec::new(), Instant::now() + DECISION_WAIT_TIMEOUT);
+        let mut all = Vec::new();
+        let deadline = Instant::now() + DECISION_WAIT_TIMEOUT;
         for run in self.0.runs.live().iter().filter(|run| principal.sees_requests_of(run.record().uid)) {
             // A decision reaches the log before memory. Waiting for the lock ensures that a caller who has seen it in
             // the log finds it in this list too.
@@ -153,7 +154,8 @@ impl ControlApi {
     /// Revoking a standing approval also revokes all grants that were made under it.
     pub async fn revoke(&self, principal: &Principal, input: RevokeRequest) -> Result<CapabilityRequest, ControlError> {
         principal.needs(Scope::RequestsDecide)?;
-        let (control, principal) = (self.clone(), principal.clone());
+        let control = self.clone();
+        let principal = principal.clone();
         run_to_completion(async move {
             let requests = &control.0.requests;
             let may = |uid| principal.approves || principal.uid == uid;
@@ -164,9 +166,12 @@ impl ControlApi {
                 may(approval.uid) && (approval.id == input.id || Some(approval.label()) == decided_by)
             })?;
             if standing.is_empty() {
-                let (run, by) = (named?, &principal.name);
-                let revoked = requests.revoke(&run, &input.id, by).await?;
-                return if input.kill { control.kill_run(&run, by).await.map(|()| revoked) } else { Ok(revoked) };
+                let run = named?;
+                let revoked = requests.revoke(&run, &input.id, &principal.name).await?;
+                if input.kill {
+                    control.kill_run(&run, &principal.name).await?;
+                }
+                return Ok(revoked);
             }
             let revoked = control.withdraw(&standing, &principal.name, input.kill).await?;
             revoked.into_iter().max_by_key(|request| request.id == input.id).ok_or_else(|| not_found(&input.id))
@@ -222,13 +227,8 @@ impl ControlApi {
                     standing_until_unix_nano: 0,
                     ..approval.describe()
                 };
-                self.0
-                    .log
-                    .append(vec![user_event(
-                        approval.uid,
-                        Kind::RequestChanged(RequestChanged { request: Some(ended.clone()) }),
-                    )])
-                    .await?;
+                let changed = Kind::RequestChanged(RequestChanged { request: Some(ended.clone()) });
+                self.0.log.append(vec![user_event(approval.uid, changed)]).await?;
                 revoked.push(ended);
             }
         }

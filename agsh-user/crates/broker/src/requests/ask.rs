@@ -82,12 +82,12 @@ impl Requests {
         let requests = Arc::clone(&self);
         let requester = Arc::clone(&run);
         let draft = move || {
-            let (id, record) = (random_hex::<4>()?, requester.record());
+            let id = random_hex::<4>()?;
+            let record = requester.record();
             let requested_rights = requests.validate_request(record, &id, &manifest)?;
-            let (before, after) = (
-                &requester.base_evaluator,
-                Evaluator::new(record.sealed.widened([&requested_rights])).context("cannot read the request")?,
-            );
+            let before = &requester.base_evaluator;
+            let after =
+                Evaluator::new(record.sealed.widened([&requested_rights])).context("cannot read the request")?;
             let would_be_allowed = |denial: &Denial| {
                 after.allows_again(&denial.operation, &denial.target)
                     && !before.allows_again(&denial.operation, &denial.target)
@@ -110,9 +110,8 @@ impl Requests {
             known.rights == request.rights && [PENDING, APPROVED, REFUSED].contains(&known.status.as_str())
         };
         if let Some(same) = all.iter().rfind(is_same) {
-            return Ok(self
-                .record_request(&run, CapabilityRequest { repeats: same.repeats.saturating_add(1), ..same.clone() })
-                .await?);
+            let repeated = CapabilityRequest { repeats: same.repeats.saturating_add(1), ..same.clone() };
+            return Ok(self.record_request(&run, repeated).await?);
         }
         // A standing approval does not restore rights that were revoked from this run. Only a person can.
         let was_revoked = all.iter().any(|known| known.rights == request.rights && known.status == REVOKED);

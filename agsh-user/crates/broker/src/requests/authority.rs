@@ -25,9 +25,8 @@ pub(crate) struct RunAuthority(pub Arc<Requests>);
 #[tonic::async_trait]
 impl Authority for RunAuthority {
     async fn ask(&self, run: RunId, manifest: Object, reason: String) -> Result<CapabilityRequest, Failure> {
-        run_to_completion(Arc::clone(&self.0).ask(self.0.runs.require_live(run)?, manifest, reason))
-            .await
-            .map_err(failure)
+        let run = self.0.runs.require_live(run)?;
+        run_to_completion(Arc::clone(&self.0).ask(run, manifest, reason)).await.map_err(failure)
     }
 
     fn could_grant(&self, run: &RunRecord, manifest: &serde_json::Value) -> bool {
@@ -45,9 +44,8 @@ impl Authority for RunAuthority {
         seconds: Option<u64>,
         note: String,
     ) -> Result<CapabilityRequest, Failure> {
-        run_to_completion(Arc::clone(&self.0).answer_child(self.0.runs.require_live(parent)?, id, seconds, note))
-            .await
-            .map_err(failure)
+        let parent = self.0.runs.require_live(parent)?;
+        run_to_completion(Arc::clone(&self.0).answer_child(parent, id, seconds, note)).await.map_err(failure)
     }
 
     async fn born(&self, ParentRun { run, call_id, .. }: ParentRun) -> Option<RunId> {
@@ -63,10 +61,9 @@ impl Authority for RunAuthority {
     async fn denials(&self, run: RunId) -> Vec<Denial> {
         self.0.enforcer.flush(Some(run)).await;
         let log = self.0.log.clone();
-        tokio::task::spawn_blocking(move || recent_denials(&log, run.to_string(), |_| true))
-            .await
-            .ok()
-            .and_then(Result::ok)
-            .unwrap_or_default()
+        match tokio::task::spawn_blocking(move || recent_denials(&log, run.to_string(), |_| true)).await {
+            Ok(Ok(denials)) => denials,
+            _ => Vec::new(),
+        }
     }
 }

@@ -41,9 +41,10 @@ pub(crate) fn duration(seconds: u64) -> Result<Duration, ControlError> {
 }
 
 pub(crate) fn check_note(note: String) -> Result<String, ControlError> {
-    Some(note)
-        .filter(|note| note.len() <= MAX_REASON_BYTES)
-        .ok_or_else(|| ControlError::Invalid(format!("a note may have {MAX_REASON_BYTES} bytes")))
+    if note.len() > MAX_REASON_BYTES {
+        return Err(ControlError::Invalid(format!("a note may have {MAX_REASON_BYTES} bytes")));
+    }
+    Ok(note)
 }
 
 pub(crate) fn not_found(id: &str) -> ControlError {
@@ -75,20 +76,17 @@ impl Requests {
         let asked = request.clone();
         let prepare = move || {
             let record = owner.record();
-            let requested_rights = requests.validate_request(
-                record,
-                &asked.id,
-                &serde_json::from_str(&asked.manifest).context("cannot read the request")?,
-            )?;
+            let manifest = serde_json::from_str(&asked.manifest).context("cannot read the request")?;
+            let requested_rights = requests.validate_request(record, &asked.id, &manifest)?;
             if requested_rights.rights(&record.sealed) != asked.rights {
                 return Err(ControlError::Conflict(
                     "a link has changed since the request was made, so the run must ask again".into(),
                 ));
             }
-            let Some(parent) = requests.runs.parent_of(record).filter(|_| from_parent) else {
-                return Ok((requested_rights, u64::MAX));
-            };
-            let [lent, grants] = [&owner, &parent].map(|run| run.grants_at(clock::since_boot_nanos()));
+            let parent = if from_parent { requests.runs.parent_of(record) } else { None };
+            let Some(parent) = parent else { return Ok((requested_rights, u64::MAX)) };
+            let lent = owner.grants_at(clock::since_boot_nanos());
+            let grants = parent.grants_at(clock::since_boot_nanos());
             let lasts = subset::lasts(
                 &record.sealed,
                 &lent.iter().filter(|grant| grant.from_parent).collect::<Vec<_>>(),
@@ -122,11 +120,8 @@ impl Requests {
             revoked: false,
         };
         if let Err(problem) = self.enforcer.regrant(run.record().id, Change::Add(grant)).await {
-            self.record_request(
-                run,
-                CapabilityRequest { note: format!("an approval could not be applied: {problem}"), ..request },
-            )
-            .await?;
+            let note = format!("an approval could not be applied: {problem}");
+            self.record_request(run, CapabilityRequest { note, ..request }).await?;
             return Err(ControlError::Conflict(problem));
         }
         run.remember(approved.clone());
@@ -152,12 +147,8 @@ impl Requests {
 
     pub(crate) async fn revoke(&self, run: &Run, id: &str, by: &str) -> Result<CapabilityRequest, ControlError> {
         let _guard = run.requests.write_lock.lock().await;
-        self.end_grant(
-            run,
-            CapabilityRequest { standing_until_unix_nano: 0, ..require_status(run, id, &[APPROVED])? },
-            by,
-        )
-        .await
+        let request = require_status(run, id, &[APPROVED])?;
+        self.end_grant(run, CapabilityRequest { standing_until_unix_nano: 0, ..request }, by).await
     }
 
     /// Revokes a grant. The rights are removed before that is logged, since an unwritable log must not keep them in
@@ -190,10 +181,8 @@ impl Requests {
         seconds: Option<u64>,
         note: String,
     ) -> Result<CapabilityRequest, ControlError> {
-        let (run, by) = (
-            self.requesting_run(&id, |run| run.record().parent_id() == Some(parent.record().id))?,
-            format!("run {}", parent.record().id),
-        );
+        let run = self.requesting_run(&id, |run| run.record().parent_id() == Some(parent.record().id))?;
+        let by = format!("run {}", parent.record().id);
         let Some(seconds) = seconds else { return self.refuse(&run, &id, by, note).await };
         let approval = Approval {
             by,

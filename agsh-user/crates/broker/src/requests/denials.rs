@@ -15,7 +15,8 @@ pub(crate) fn recent_denials(
     wanted: impl Fn(&Denial) -> bool,
 ) -> Result<Vec<Denial>, agsh_audit::Error> {
     let kinds = ["kernel_denied", "call_ended", "name_lookup", "http_request"].map(String::from).into();
-    let (mut found, mut searched): (Vec<Denial>, _) = (Vec::new(), 0);
+    let mut found: Vec<Denial> = Vec::new();
+    let mut searched = 0;
     log.backwards(&Filter { run_id: Some(run_id), kinds, ..Filter::default() }, u64::MAX, |event| {
         let denial = match event.kind {
             Some(Kind::KernelDenied(event)) if !event.quiet => event.denial,
@@ -26,7 +27,12 @@ pub(crate) fn recent_denials(
         };
         let is_new =
             |new: &Denial| found.iter().all(|seen| (&seen.operation, &seen.target) != (&new.operation, &new.target));
-        found.extend(denial.filter(|denial| is_new(denial) && wanted(denial)));
+        if let Some(denial) = denial
+            && is_new(&denial)
+            && wanted(&denial)
+        {
+            found.push(denial);
+        }
         searched += 1;
         searched < EVENTS_SEARCHED && found.len() < MAX_DENIALS
     })?;

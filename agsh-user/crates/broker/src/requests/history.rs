@@ -31,9 +31,13 @@ impl LatestStates {
         found.len() < MAX_KEPT || grants.iter().any(|grant| found.iter().all(|known| known.id != grant.id))
     }
 
-    pub(crate) fn of(mut states: impl Iterator<Item = CapabilityRequest>, grants: &[Grant]) -> Vec<CapabilityRequest> {
+    pub(crate) fn of(states: impl Iterator<Item = CapabilityRequest>, grants: &[Grant]) -> Vec<CapabilityRequest> {
         let mut latest = Self::default();
-        while states.next().is_some_and(|request| latest.add(request, grants)) {}
+        for request in states {
+            if !latest.add(request, grants) {
+                break;
+            }
+        }
         latest.oldest_first()
     }
 

@@ -35,7 +35,8 @@ impl Run {
 
     pub(crate) fn blank_request(&self, id: String) -> CapabilityRequest {
         let record = self.record();
-        let (run_id, user) = (record.id.to_string(), record.user.clone());
+        let run_id = record.id.to_string();
+        let user = record.user.clone();
         CapabilityRequest {
             id,
             run_id,
@@ -65,7 +66,9 @@ impl Run {
                 Some(known) => *known = request,
                 None => all.push(request),
             }
-            if let Some(oldest) = all.iter().position(|request| !is_open(request)).filter(|_| all.len() > MAX_KEPT) {
+            if all.len() > MAX_KEPT
+                && let Some(oldest) = all.iter().position(|request| !is_open(request))
+            {
                 all.remove(oldest);
             }
         });
@@ -77,17 +80,20 @@ impl Run {
 
     /// Returns the evaluator for the manifest and the grants that were in force at `nanos` on the boot clock.
     pub(crate) fn evaluator_at(&self, nanos: u64) -> Arc<Evaluator> {
-        let (grants, mut evaluator_cache) = (self.grants_at(nanos), lock(&self.requests.evaluator_cache));
+        let grants = self.grants_at(nanos);
+        let mut cache = lock(&self.requests.evaluator_cache);
         if grants.is_empty() {
             return Arc::clone(&self.base_evaluator);
         }
-        if let Some((_, evaluator)) = evaluator_cache.as_ref().filter(|(known, _)| *known == grants) {
+        if let Some((cached_grants, evaluator)) = &*cache
+            && *cached_grants == grants
+        {
             return Arc::clone(evaluator);
         }
         let widened = Evaluator::new(self.record().sealed.widened(grants.iter().map(|grant| &grant.wish)));
-        Arc::clone(
-            &evaluator_cache.insert((grants, widened.map_or_else(|_| Arc::clone(&self.base_evaluator), Arc::new))).1,
-        )
+        let evaluator = widened.map_or_else(|_| Arc::clone(&self.base_evaluator), Arc::new);
+        *cache = Some((grants, Arc::clone(&evaluator)));
+        evaluator
     }
 
     pub(crate) fn set_grants(&self, grants: Vec<Grant>) {
@@ -105,7 +111,8 @@ impl Run {
 
     /// Returns the new state of each request whose logged state disagrees with the grants and the current time.
     fn outdated(&self) -> Vec<CapabilityRequest> {
-        let (now, grants) = (clock::since_boot_nanos(), self.requests.grants.borrow().clone());
+        let now = clock::since_boot_nanos();
+        let grants = self.requests.grants.borrow().clone();
         let mut changed = Vec::new();
         for mut request in self.requests.all.borrow().iter().filter(|request| request.status == APPROVED).cloned() {
             let grant = grants.iter().find(|grant| grant.id == request.id);
@@ -130,7 +137,8 @@ impl Run {
             changed.push(request);
         }
         for grant in &grants {
-            let (status, until_unix_nano) = (APPROVED.into(), to_unix_nano(grant.until_nanos));
+            let status = APPROVED.into();
+            let until_unix_nano = to_unix_nano(grant.until_nanos);
             changed.extend(match self.request(&grant.id) {
                 // A broker died while the enforcer was applying the approval.
                 Some(request) if request.status != APPROVED && grant.holds_at(now) => {
@@ -155,14 +163,24 @@ impl Run {
     pub(crate) fn resume_requests(&self, states: impl Iterator<Item = CapabilityRequest>) -> Vec<Event> {
         self.requests.all.send_replace(LatestStates::of(states, &self.record().grants));
         self.set_grants(self.record().grants.clone());
-        self.outdated().into_iter().map(|request| (self.request_event(&request), self.remember(request)).0).collect()
+        self.remember_all(self.outdated())
+    }
+
+    /// Stores each request's new state in memory, and returns the events for them.
+    fn remember_all(&self, requests: Vec<CapabilityRequest>) -> Vec<Event> {
+        let mut events = Vec::new();
+        for request in requests {
+            events.push(self.request_event(&request));
+            self.remember(request);
+        }
+        events
     }
 
     /// Closes the open requests of a run that has ended, and returns the events for that.
     pub(crate) fn close_requests(&self) -> Vec<Event> {
         let open: Vec<_> = self.requests.all.borrow().iter().filter(|request| is_open(request)).cloned().collect();
         self.requests.grants.send_replace(Vec::new());
-        open.into_iter().map(closed).map(|request| (self.request_event(&request), self.remember(request)).0).collect()
+        self.remember_all(open.into_iter().map(closed).collect())
     }
 }
 
@@ -192,7 +210,8 @@ impl Requests {
         let requests = Arc::clone(self);
         let run = Arc::clone(run);
         tokio::spawn(async move {
-            let (mut grants, mut ended) = (run.requests.grants.subscribe(), run.ended.subscribe());
+            let mut grants = run.requests.grants.subscribe();
+            let mut ended = run.ended.subscribe();
             loop {
                 let now = clock::since_boot_nanos();
                 let next = run.grants_at(now).iter().map(|grant| Duration::from_nanos(grant.until_nanos - now)).min();
@@ -202,7 +221,11 @@ impl Requests {
                     Ok(_guard) => requests.reconcile(&run).await.is_ok(),
                     Err(_) => false,
                 };
-                let pause = next.map(|next| next.min(POLL_INTERVAL)).or((!is_settled).then_some(POLL_INTERVAL));
+                let pause = match next {
+                    Some(next) => Some(next.min(POLL_INTERVAL)),
+                    None if is_settled => None,
+                    None => Some(POLL_INTERVAL),
+                };
                 tokio::select! {
                     _ = ended.wait_for(|&ended| ended) => return,
                     _ = grants.changed() => {}

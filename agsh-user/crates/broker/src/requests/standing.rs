@@ -57,7 +57,8 @@ impl StandingApproval {
             standing_until_unix_nano,
             ..
         } = request.clone();
-        let (manifest_sha256, seconds) = (manifest_sha256.into(), duration.as_secs());
+        let manifest_sha256 = manifest_sha256.into();
+        let seconds = duration.as_secs();
         Self {
             id,
             run_id,
@@ -160,9 +161,10 @@ impl StandingApprovals {
     }
 
     pub(crate) fn check_room(&self) -> Result<()> {
-        (self.list()?.len() < MAX_STANDING)
-            .then_some(())
-            .ok_or_else(|| Error::new(format!("a host may have {MAX_STANDING} standing approvals; revoke one first")))
+        if self.list()?.len() >= MAX_STANDING {
+            return Err(Error::new(format!("a host may have {MAX_STANDING} standing approvals; revoke one first")));
+        }
+        Ok(())
     }
 
     pub(crate) fn add(&self, new: StandingApproval) -> Result<()> {
@@ -185,7 +187,8 @@ impl StandingApprovals {
         let Some(first) = all.iter().find(|approval| wanted(approval)).cloned() else { return Ok(Vec::new()) };
         let (removed, kept): (Vec<_>, Vec<_>) =
             all.into_iter().partition(|approval| approval.is_for(first.uid, &first.manifest_sha256, &first.rights));
-        atomic_file::store(&self.path, FORMAT, &kept).map(|()| removed)
+        atomic_file::store(&self.path, FORMAT, &kept)?;
+        Ok(removed)
     }
 }
 

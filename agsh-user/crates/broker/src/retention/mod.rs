@@ -62,16 +62,21 @@ impl Pruner {
         if let Some(limit) = self.retention.max_bytes
             && broker.log.bytes()? > limit
         {
-            while let excess @ 1.. = broker.log.bytes()?.saturating_sub(limit - limit / SIZE_SLACK)
-                && step(broker, Goal::Bytes(excess)).await?
-            {}
+            let target = limit - limit / SIZE_SLACK;
+            loop {
+                let excess = broker.log.bytes()?.saturating_sub(target);
+                if excess == 0 || !step(broker, Goal::Bytes(excess)).await? {
+                    break;
+                }
+            }
         }
         let Some(seconds) = self.retention.max_age_seconds else { return Ok(()) };
         self.enforce_age(broker, i64::try_from(seconds).unwrap_or(i64::MAX).saturating_mul(SECOND)).await
     }
 
     async fn enforce_age(&mut self, broker: &Broker, age: i64) -> Result<(), Error> {
-        let (log, now) = (broker.log.clone(), Reading::now());
+        let log = broker.log.clone();
+        let now = Reading::now();
         let cutoff = self.clock.advance(now).saturating_sub(age);
         if now.since_boot >= self.next_store {
             log.append_with(Vec::new(), self.clock.marks()).await?;
@@ -97,7 +102,8 @@ async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error>
 /// `slack` before `cutoff`. An event with a future time was logged by a wrong clock, and is pruned once a later event
 /// is old.
 fn last_old_event(log: &Log, cutoff: i64, slack: i64, now: i64) -> Result<Option<u64>, Error> {
-    let (from_seq, through) = (log.last_pruning()?.through_seq + 1, *log.committed().borrow());
+    let from_seq = log.last_pruning()?.through_seq + 1;
+    let through = *log.committed().borrow();
     let mut last = None;
     for_each_event(log, Filter { from_seq, ..Filter::default() }, through, |event| {
         let limit = if last.is_some() { cutoff } else { cutoff.saturating_sub(slack) };
@@ -112,7 +118,8 @@ fn last_old_event(log: &Log, cutoff: i64, slack: i64, now: i64) -> Result<Option
 /// Prunes one batch of events. Returns whether there were any to prune.
 async fn step(broker: &Broker, goal: Goal) -> Result<bool, Error> {
     // `through` is read before the live runs. So every run with an event up to there, and no logged end, is in `live`.
-    let (log, through) = (broker.log.clone(), *broker.log.committed().borrow());
+    let log = broker.log.clone();
+    let through = *log.committed().borrow();
     let live = broker.runs.live().iter().map(|run| run.record().id.to_string()).collect();
     let Some(Plan { from_seq, mut pruned, spared }) = run_blocking(move || plan(&log, goal, through, &live)).await?
     else {
@@ -125,9 +132,11 @@ async fn step(broker: &Broker, goal: Goal) -> Result<bool, Error> {
         .map(|exporter| Unexported { exporter: exporter.name, from_seq: from_seq.max(exporter.exported_seq + 1) });
     pruned.unexported = behind.filter(|exporter| exporter.from_seq <= pruned.through_seq).collect();
     let is_routine = pruned.unexported.is_empty() && pruned.problem.is_empty();
-    let warning = (!is_routine).then(|| render::pruning(&pruned));
+    let warning = if is_routine { None } else { Some(render::pruning(&pruned)) };
     broker.log.prune(pruned, spared).await?;
-    warning.inspect(|warning| tracing::warn!("retention: {warning}"));
+    if let Some(warning) = warning {
+        tracing::warn!("retention: {warning}");
+    }
     Ok(true)
 }
 
@@ -145,7 +154,8 @@ fn plan(log: &Log, goal: Goal, through: u64, live: &BTreeSet<String>) -> Result<
     let from_seq = before.through_seq + 1;
     let mut pruned =
         LogPruned { through_seq: before.through_seq, through_hash: before.through_hash, ..LogPruned::default() };
-    let (mut bytes, mut earlier_steps) = (0, 0);
+    let mut bytes = 0;
+    let mut earlier_steps = 0;
     // The scan starts at the beginning, so that the events that earlier steps spared are reconsidered.
     let damaged = for_each_event(log, Filter::default(), through, |event| {
         let is_far_enough = match goal {
@@ -177,7 +187,9 @@ fn plan(log: &Log, goal: Goal, through: u64, live: &BTreeSet<String>) -> Result<
     let mut spared: BTreeSet<_> = runs.values().flat_map(|summary| &summary.kept).copied().collect();
     // A damaged event may belong to a live run. It is spared so that the next broker knows that the totals are
     // incomplete.
-    spared.extend(damaged.into_iter().filter(|&seq| seq <= pruned.through_seq && !live.is_empty()));
+    if !live.is_empty() {
+        spared.extend(damaged.into_iter().filter(|&seq| seq <= pruned.through_seq));
+    }
     pruned.reason = if matches!(goal, Goal::Through(_)) { "age" } else { "size" }.into();
     pruned.live_runs = runs.into_values().map(|summary| summary.totals).collect();
     log.attest(&mut pruned, &spared)?;

@@ -29,7 +29,9 @@ fn step() -> impl Strategy<Value = Step> {
 async fn check(steps: Vec<Step>) {
     let directory = tempfile::tempdir().unwrap();
     let log = Log::open(&directory.path().join("log.sqlite")).unwrap();
-    let (mut open, mut started, mut tokens) = (VecDeque::new(), 0, 0);
+    let mut open = VecDeque::new();
+    let mut started = 0;
+    let mut tokens = 0;
     for step in steps {
         let kind = match step {
             Step::Start => {
@@ -39,7 +41,9 @@ async fn check(steps: Vec<Step>) {
             }
             Step::End(verb, target, set) => {
                 let Some(call_id) = open.pop_front() else { continue };
-                let (verb, target, result) = (verb.into(), target.to_string(), format!(r#"{{"set":{set}}}"#));
+                let verb = verb.into();
+                let target = target.to_string();
+                let result = format!(r#"{{"set":{set}}}"#);
                 Kind::CallEnded(CallEnded {
                     call_id,
                     verb,

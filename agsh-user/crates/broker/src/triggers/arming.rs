@@ -8,6 +8,7 @@ use agsh_base::sync::lock;
 use agsh_ipc::launch::Launch;
 use agsh_ipc::run::RunId;
 use agsh_policy::http::check_secret_name;
+use agsh_sys::clock;
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -80,7 +81,9 @@ impl Triggers {
         launch_id: RunId,
         launch: &Launch,
     ) -> Result<AddTriggerResponse, ControlError> {
-        let (uid, name, when) = (principal.uid, request.name, when::with_defaults(request.when.unwrap_or_default()));
+        let uid = principal.uid;
+        let name = request.name;
+        let when = when::with_defaults(request.when.unwrap_or_default());
         check_secret_name(&name).map_err(|problem| ControlError::Invalid(problem.replace("secret", "trigger")))?;
         let source = Source::of(&when).map_err(ControlError::Invalid)?;
         let _guard = self.write_lock.lock().await;
@@ -93,7 +96,8 @@ impl Triggers {
         if self.of(uid).len() >= MAX_TRIGGERS_PER_USER {
             return Err(ControlError::Exhausted(format!("a user may have {MAX_TRIGGERS_PER_USER} triggers")));
         }
-        let (now, is_webhook) = (agsh_sys::clock::now_unix_nano(), matches!(source, Source::Webhook));
+        let now = clock::now_unix_nano();
+        let is_webhook = matches!(source, Source::Webhook);
         let trigger = Trigger {
             webhook_path: if is_webhook { format!("/hooks/{uid}/{name}") } else { String::new() },
             next_unix_nano: if let Source::Cron(schedule) = &source { schedule.after(now).unwrap_or(0) } else { 0 },

@@ -45,9 +45,13 @@ pub(crate) fn depth_of(scope: &BTreeMap<String, String>) -> u32 {
 
 impl TriggeredRun {
     fn of(run: &Run) -> Option<Self> {
-        let (uid, depth) = (run.record().uid, depth_of(&run.record().scope));
-        let temporary = (run.record().tier == Tier::Landlock).then(|| run.record().id.temporary_directory());
-        (depth > 0).then(|| Self { uid, depth, evaluator: run.context.evaluator(), temporary, time: Instant::now() })
+        let record = run.record();
+        let depth = depth_of(&record.scope);
+        if depth == 0 {
+            return None;
+        }
+        let temporary = (record.tier == Tier::Landlock).then(|| record.id.temporary_directory());
+        Some(Self { uid: record.uid, depth, evaluator: run.context.evaluator(), temporary, time: Instant::now() })
     }
 
     fn may_write(&self, path: PathBuf) -> bool {

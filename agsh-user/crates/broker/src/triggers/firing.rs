@@ -36,13 +36,13 @@ impl Triggers {
     }
 
     pub(crate) async fn until_idle(&self, armed: &ArmedTrigger) {
-        drop(armed.pending.subscribe().wait_for(|&pending| pending == 0).await);
+        let _ = armed.pending.subscribe().wait_for(|&pending| pending == 0).await;
         self.until_no_run(armed).await;
     }
 
     async fn until_no_run(&self, armed: &ArmedTrigger) {
         while let Some(mut ended) = self.run_of(armed).map(|run| run.ended.subscribe()) {
-            drop(ended.wait_for(|&ended| ended).await);
+            let _ = ended.wait_for(|&ended| ended).await;
         }
     }
 
@@ -78,9 +78,8 @@ impl Triggers {
     /// Queues a firing. After a success, the trigger fires unless the services stop first.
     pub(crate) async fn queue(&self, armed: &ArmedTrigger, cause: Cause) -> Result<(), ControlError> {
         if cause.depth > MAX_DEPTH {
-            return Err(self
-                .skip(armed, &cause, &format!("{MAX_DEPTH} triggered runs have each led to the next"))
-                .await);
+            let reason = format!("{MAX_DEPTH} triggered runs have each led to the next");
+            return Err(self.skip(armed, &cause, &reason).await);
         }
         let Ok(slot) = armed.causes.try_reserve() else {
             return Err(self.skip(armed, &cause, &format!("{MAX_WAITING} firings are waiting")).await);
@@ -89,9 +88,8 @@ impl Triggers {
             lock(&self.input_budgets).entry(armed.uid).or_insert_with(|| Semaphore::new(MAX_WAITING_BYTES).into()),
         );
         let Ok(bytes) = budget.try_acquire_many_owned(cause.input.len().try_into().unwrap_or(u32::MAX)) else {
-            return Err(self
-                .skip(armed, &cause, &format!("the user's waiting firings hold {} MiB", MAX_WAITING_BYTES >> 20))
-                .await);
+            let reason = format!("the user's waiting firings hold {} MiB", MAX_WAITING_BYTES >> 20);
+            return Err(self.skip(armed, &cause, &reason).await);
         };
         let max_per_hour = lock(&armed.stored).trigger.when.as_ref().map_or(0, |when| when.max_per_hour);
         if !try_acquire(&mut lock(&armed.recent_firings), max_per_hour, Instant::now()) {
@@ -116,8 +114,7 @@ impl Triggers {
             let mut firing =
                 Firing { fired_unix_nano: clock::now_unix_nano(), cause: cause.what.clone(), ..Firing::default() };
             if let Err(error) = self.fire(armed, &cause, &mut firing).await {
-                let error = error.to_string();
-                firing.error = text::clip(&error);
+                firing.error = text::clip(&error.to_string());
                 let _ = self.log_firing(armed, &cause, "failed", &firing.error).await;
             }
             self.update(armed, |trigger| trigger.last = Some(firing));
@@ -133,10 +130,8 @@ impl Triggers {
         }
         self.update(armed, |trigger| trigger.last = Some(firing.clone()));
         let labels = [(TRIGGER_LABEL.into(), armed.name.clone()), (DEPTH_LABEL.into(), cause.depth.to_string())].into();
-        let (launch_id, command) = (
-            lock(&armed.stored).launch_id,
-            LauncherCommand::Run { labels, input: cause.input.clone(), converses: false },
-        );
+        let launch_id = lock(&armed.stored).launch_id;
+        let command = LauncherCommand::Run { labels, input: cause.input.clone(), converses: false };
         let mut launcher = self.launches.start(armed.uid, launch_id, &command).await?;
         loop {
             match launcher.hear().await {
@@ -163,7 +158,9 @@ impl Triggers {
 fn try_acquire(recent_firings: &mut VecDeque<Instant>, max_per_hour: u32, now: Instant) -> bool {
     recent_firings.retain(|&time| now.duration_since(time) < Duration::from_hours(1));
     let has_room = recent_firings.len() < max_per_hour as usize;
-    recent_firings.extend(has_room.then_some(now));
+    if has_room {
+        recent_firings.push_back(now);
+    }
     has_room
 }
 
@@ -173,7 +170,8 @@ mod tests {
 
     #[test]
     fn the_hourly_limit_uses_a_sliding_window() {
-        let (mut recent_firings, start) = (VecDeque::new(), Instant::now());
+        let mut recent_firings = VecDeque::new();
+        let start = Instant::now();
         let admitted = [0, 30, 59, 60, 61, 90]
             .map(|minute| try_acquire(&mut recent_firings, 2, start + Duration::from_mins(minute)));
         assert_eq!(admitted, [true, true, false, true, false, true]);

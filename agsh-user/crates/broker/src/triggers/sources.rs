@@ -29,8 +29,9 @@ const LATE_NANOS: i64 = 60_000_000_000;
 const MAX_DEBOUNCES: u32 = 10;
 /// How many changed paths one firing passes to its run. Further ones are dropped.
 const MAX_CHANGED: usize = 1000;
-/// After a failure, doubling up to the second.
-const PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_mins(1));
+/// The delay before a retry starts at the minimum, and doubles with each failure up to the maximum.
+const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
+const MAX_RETRY_DELAY: Duration = Duration::from_mins(1);
 
 /// Changes to files that have not caused a firing yet.
 struct Changes {
@@ -53,7 +54,7 @@ impl Triggers {
                 let mut follower = Follower::from_oldest_kept(filter);
                 while let Err(error) = self.follow_log(armed, &mut follower, &matches).await {
                     armed.set_problem(&error.to_string());
-                    tokio::time::sleep(PAUSES.1).await;
+                    tokio::time::sleep(MAX_RETRY_DELAY).await;
                 }
             }
         }
@@ -63,8 +64,10 @@ impl Triggers {
         // This forces a first decision, since the clock may have been set while no broker was running.
         let mut last_reading = i64::MAX;
         loop {
-            let (due, now) = (lock(&armed.stored).trigger.next_unix_nano, clock::now_unix_nano());
-            let has_stepped_back = now < std::mem::replace(&mut last_reading, now);
+            let due = lock(&armed.stored).trigger.next_unix_nano;
+            let now = clock::now_unix_nano();
+            let has_stepped_back = now < last_reading;
+            last_reading = now;
             if !has_stepped_back && (due == 0 || now < due) {
                 let early = u64::try_from(due.saturating_sub(now)).map_or(Duration::MAX, Duration::from_nanos);
                 tokio::time::sleep(early.min(CLOCK_POLL_INTERVAL)).await;
@@ -90,8 +93,12 @@ impl Triggers {
     }
 
     async fn watch_files(&self, armed: &ArmedTrigger, debounce: Duration) {
-        let (launch_id, mut delay, mut changes) = (lock(&armed.stored).launch_id, PAUSES.0, None::<Changes>);
-        let (mut launcher, mut retry, mut unfired) = (None, Instant::now(), BTreeSet::new());
+        let launch_id = lock(&armed.stored).launch_id;
+        let mut launcher = None;
+        let mut delay = MIN_RETRY_DELAY;
+        let mut retry = Instant::now();
+        let mut changes = None::<Changes>;
+        let mut unfired = BTreeSet::new();
         armed.set_problem("it is not watching yet");
         loop {
             let next_report = async {
@@ -113,13 +120,14 @@ impl Triggers {
                 biased;
                 Some(()) = settled => {
                     let Some(Changes { paths, depth, .. }) = changes.take() else { continue };
-                    let what = format!("a change to {}", paths.first().map(|path| text::clip(path)).unwrap_or_default());
+                    let first_path = paths.first().map(|path| text::clip(path)).unwrap_or_default();
+                    let what = format!("a change to {first_path}");
                     let input = paths.iter().map(|path| text::printable(path) + "\n").collect();
                     let refusal = self.queue(armed, Cause { what, input, depth, seq: 0 }).await.err();
                     armed.set_problem(&refusal.as_ref().map(ToString::to_string).unwrap_or_default());
                     // Paths that were refused for their depth are included in the next change. After any other refusal
                     // they are retried later, when the rate limit may allow it.
-                    let later = Instant::now() + PAUSES.1;
+                    let later = Instant::now() + MAX_RETRY_DELAY;
                     match refusal {
                         Some(_) if depth > MAX_DEPTH => unfired = paths,
                         Some(_) => changes = Some(Changes { paths, depth, first: later, last: later }),
@@ -142,7 +150,7 @@ impl Triggers {
             match report {
                 Report::Watching => {
                     armed.set_problem("");
-                    delay = PAUSES.0;
+                    delay = MIN_RETRY_DELAY;
                 }
                 Report::Changed(paths) => {
                     let now = Instant::now();
@@ -153,12 +161,15 @@ impl Triggers {
                         first: now,
                         last: now,
                     });
-                    (all.depth, all.last) = (all.depth.max(depth), now);
+                    all.depth = all.depth.max(depth);
+                    all.last = now;
                     all.paths.extend(paths.into_iter().take(MAX_CHANGED - all.paths.len()));
                 }
                 Report::Failed(problem) => {
                     armed.set_problem(&problem);
-                    (launcher, retry, delay) = (None, Instant::now() + delay, (delay * 2).min(PAUSES.1));
+                    launcher = None;
+                    retry = Instant::now() + delay;
+                    delay = (delay * 2).min(MAX_RETRY_DELAY);
                 }
                 _ => {}
             }
@@ -175,8 +186,8 @@ impl Triggers {
         loop {
             let through = *committed.borrow_and_update();
             while !follower.has_read(through) {
-                let (mut moved, page);
-                moved = follower.clone();
+                let mut moved = follower.clone();
+                let page;
                 (page, *follower) =
                     self.readers.read(armed.uid, move |log| Ok((moved.page(log, through), moved))).await?;
                 let page = match page {

@@ -1,6 +1,6 @@
 //! Stores each trigger in a file of its own, so that a corrupt file affects no other trigger.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use agsh_api::proto::Trigger;
 use agsh_base::atomic_file;
@@ -45,8 +45,8 @@ pub(crate) fn exists(home: &Home, uid: u32, name: &str) -> bool {
 
 /// Loads all triggers. A file that cannot be read is reported and left in place.
 pub(crate) fn load_all(home: &Home) -> Vec<StoredTrigger> {
-    let load = |path: PathBuf| {
-        let Some(TriggerFile { trigger, launch_id, secret, seq }) = atomic_file::load(&path, FORMAT)? else {
+    let load = |path: &Path| {
+        let Some(TriggerFile { trigger, launch_id, secret, seq }) = atomic_file::load(path, FORMAT)? else {
             return Ok(None);
         };
         let reading = format!("cannot read {}", path.display());
@@ -54,10 +54,15 @@ pub(crate) fn load_all(home: &Home) -> Vec<StoredTrigger> {
         Ok::<_, Error>(Some(StoredTrigger { trigger, launch_id, secret, seq }))
     };
     let paths = std::fs::read_dir(directory(home)).into_iter().flatten().flatten().map(|entry| entry.path());
-    let loaded = paths.filter(|path| path.extension().is_some_and(|end| end == "json")).map(load);
-    loaded
-        .filter_map(|loaded| loaded.inspect_err(|error| tracing::error!("a trigger will not fire: {error}")).ok()?)
-        .collect()
+    let mut triggers = Vec::new();
+    for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == "json")) {
+        match load(&path) {
+            Ok(Some(trigger)) => triggers.push(trigger),
+            Ok(None) => {}
+            Err(error) => tracing::error!("a trigger will not fire: {error}"),
+        }
+    }
+    triggers
 }
 
 impl StoredTrigger {

@@ -70,7 +70,11 @@ impl ControlApi {
         }
         let cause = Cause::new(format!("a webhook from {}", remote_peer.address.ip()), text::from_bytes(body));
         let queued = self.0.triggers.queue(&armed, cause).await;
-        queued.inspect_err(|_| lock(&armed.signed).retain(|(_, hash)| Some(*hash) != signed))
+        if queued.is_err() {
+            // The sender may retry a body that was not queued.
+            lock(&armed.signed).retain(|(_, hash)| Some(*hash) != signed);
+        }
+        queued
     }
 }
 

@@ -54,7 +54,7 @@ pub(crate) fn with_defaults(mut when: When) -> When {
 }
 
 fn require(holds: bool, problem: impl Into<String>) -> Result<(), String> {
-    holds.then_some(()).ok_or_else(|| problem.into())
+    if holds { Ok(()) } else { Err(problem.into()) }
 }
 
 impl Source {
@@ -88,8 +88,12 @@ impl Source {
 
     fn of_events(when: &When) -> Result<Self, String> {
         let usable = || Kind::NAMES.iter().copied().filter(|&name| name != EXCLUDED_KIND);
-        let wrong = when.events.iter().find(|kind| usable().all(|name| name != *kind)).map(|kind| quoted(kind));
-        if let Some(wrong) = wrong.or_else(|| when.events.is_empty().then(|| "nothing".into())) {
+        let wrong = if when.events.is_empty() {
+            Some("nothing".into())
+        } else {
+            when.events.iter().find(|kind| usable().all(|name| name != *kind)).map(|kind| quoted(kind))
+        };
+        if let Some(wrong) = wrong {
             return Err(format!(
                 "a trigger cannot wait for {wrong}; the kinds are {}",
                 usable().collect::<Vec<_>>().join(", ")
