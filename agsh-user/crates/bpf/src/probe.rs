@@ -9,7 +9,7 @@ use std::os::linux::net::SocketAddrExt as _;
 use std::os::unix::fs::{MetadataExt as _, OpenOptionsExt as _, symlink};
 use std::os::unix::net::{SocketAddr, UnixDatagram, UnixStream};
 
-use agsh_base::error::{Context as _, Result};
+use agsh_base::error::{Context as _, Error, Result};
 use agsh_ipc::host_checks::BPFFS;
 use agsh_sys::attempts::{self, Children};
 use agsh_sys::wire;
@@ -169,6 +169,10 @@ impl Objects {
 /// The probe's side. It hears the name of the enforcer's sockets, and answers with the device of its tmpfs. Then it
 /// hears names of hooks, and answers each with the errno of that hook's call, or zero.
 pub fn answer(enforcer: &UnixStream) -> Result<()> {
+    // Started in any other way, the probe would change the host's mounts and aim its calls at the host's init.
+    if Pid::this() != WORKER {
+        return Err(Error::new("the probe runs only in the namespaces that agsh's services make for it"));
+    }
     let outside: String = wire::receive(enforcer).context("cannot hear from the enforcer")?;
     let prepare = || -> std::io::Result<_> {
         let (children, objects) = (Children::of_single_thread()?, Objects::make(&outside)?);

@@ -16,6 +16,7 @@ use agsh_ipc::settings::{CHECK_ARGUMENT, Network, Settings};
 use agsh_sys::wire;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, geteuid};
+use serde::de::DeserializeOwned;
 
 use crate::broker_account::BrokerAccount;
 use crate::runtime::Runtime;
@@ -72,7 +73,7 @@ impl BrokerProcess {
     ) -> Result<()> {
         let broker = Self::spawn(installation, home, BrokerAccount::choose()?, &[CHECK_ARGUMENT])?;
         wire::send(&broker.line, &(network, settings))
-            .and_then(|()| wire::receive::<Result<(), String>>(&broker.line))
+            .and_then(|()| broker.receive::<Result<(), String>>())
             .context("cannot have the broker check the settings")?
             .map_err(Error::new)
     }
@@ -92,9 +93,14 @@ impl BrokerProcess {
             .and_then(|()| {
                 wire::send_with(&broker.line, welcome, &[runtime.human_door.as_fd(), runtime.agent_door.as_fd()])
             })
-            .and_then(|()| wire::receive::<FromBroker>(&broker.line))
-            .map_err(|_| Error::new("the broker did not start"))?;
+            .and_then(|()| broker.receive::<FromBroker>())
+            .context("the broker did not start")?;
         Ok(broker)
+    }
+
+    /// Receives one message. The broker is less trusted than root, so the number of values is limited as for a caller.
+    pub(crate) fn receive<T: DeserializeOwned>(&self) -> std::io::Result<T> {
+        wire::receive_at_most(&self.line, wire::MAX_MESSAGE_BYTES)
     }
 }
 

@@ -87,8 +87,12 @@ pub(crate) fn prepare(
     }
     sealed_lately.push(Instant::now());
     let helper = enforcer.start_user_helper("seal", &Account::of(peer))?;
-    let answer = wire::send(&helper.line, &order)
-        .and_then(|()| wire::receive::<Result<(SealedManifest, Option<RequestedRights>), String>>(&helper.line));
+    let answer = wire::send(&helper.line, &order).and_then(|()| {
+        wire::receive_at_most::<Result<(SealedManifest, Option<RequestedRights>), String>>(
+            &helper.line,
+            wire::MAX_MESSAGE_BYTES,
+        )
+    });
     helper.discard();
     let (sealed, borrowed) = answer.context("cannot seal the child's manifest")?.map_err(Error::new)?;
     Ok((

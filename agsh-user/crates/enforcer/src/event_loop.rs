@@ -237,7 +237,7 @@ impl<'a> EventLoop<'a> {
 
     fn hear_broker(&mut self) {
         *lock(&self.enforcer.broker_heard) = Instant::now();
-        match self.broker.as_ref().map(|broker| wire::receive(&broker.line)) {
+        match self.broker.as_ref().map(BrokerProcess::receive) {
             Some(Ok(FromBroker::Logged)) => self.acknowledge(),
             Some(Ok(FromBroker::Stalled(why))) => {
                 self.unacknowledged.iter_mut().for_each(|batch| batch.is_stalled = true);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use agsh_base::binary::Binary;
 use agsh_base::error::{Context as _, Error, Result};
-use agsh_sys::spawn::{Place, Spawn};
+use agsh_sys::spawn::{NotStarted, Place, Spawn};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
@@ -27,6 +27,7 @@ pub struct Helper {
 pub fn line() -> Result<(UnixStream, UnixStream)> {
     let (line, far_end) = UnixStream::pair().context("cannot create a socket pair")?;
     line.set_read_timeout(Some(STEP_TIMEOUT)).context("cannot set a timeout")?;
+    line.set_write_timeout(Some(STEP_TIMEOUT)).context("cannot set a timeout")?;
     Ok((line, far_end))
 }
 
@@ -50,9 +51,9 @@ pub fn start(program: &str, binary: Binary, arguments: &[String], cgroup: Option
     let helper = Helper { pid: child.pid, line };
     match child.started() {
         Ok(()) => Ok(helper),
-        Err(failure) => {
+        Err(NotStarted::Prepare(errno) | NotStarted::Directory(errno) | NotStarted::Exec(errno)) => {
             helper.discard();
-            Err(Error::new(format!("cannot start {binary}: {failure:?}")))
+            Err(Error::with_cause(format_args!("cannot start {binary}"), errno))
         }
     }
 }

@@ -74,21 +74,26 @@ struct Export {
 
 pub fn load(home: &Home) -> anyhow::Result<(Settings, Network)> {
     let path = home.settings();
-    let mut text = String::new();
-    let bytes =
-        match std::fs::File::open(&path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => 0,
-            read => read.with_context(|| format!("cannot read {}", path.display()))?,
-        };
-    ensure!(bytes as u64 <= MAX_FILE_BYTES, "{} is over {} KiB", path.display(), MAX_FILE_BYTES >> 10);
+    let (text, mode) = match read(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => (String::new(), 0),
+        result => result.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    ensure!(text.len() as u64 <= MAX_FILE_BYTES, "{} is over {} KiB", path.display(), MAX_FILE_BYTES >> 10);
     let (settings, network) = parse(&text, &home.config).with_context(|| format!("in {}", path.display()))?;
     let has_headers = |to: &Destination| matches!(to, Destination::Otlp(collector) if !collector.headers.is_empty());
-    ensure!(
-        !settings.exporters.values().any(has_headers) || path.metadata()?.mode().trailing_zeros() >= 6,
-        "other users can read the headers in {0}; run `chmod 600 {0}`",
-        path.display()
-    );
+    if settings.exporters.values().any(has_headers) && mode & 0o077 != 0 {
+        bail!("other users can read the headers in {0}; run `chmod 600 {0}`", path.display());
+    }
     Ok((settings, network))
+}
+
+/// Returns a file's text, cut one byte beyond the size limit, and the mode of the same open file.
+fn read(path: &Path) -> std::io::Result<(String, u32)> {
+    let file = std::fs::File::open(path)?;
+    let mode = file.metadata()?.mode();
+    let mut text = String::new();
+    file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)?;
+    Ok((text, mode))
 }
 
 /// Relative paths start at `directory`.
