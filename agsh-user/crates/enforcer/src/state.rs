@@ -17,7 +17,6 @@ use agsh_ipc::refusal::Refusal;
 use agsh_ipc::run::{Attachment, RunId, RunRecord};
 use agsh_ipc::settings::Settings;
 use agsh_policy::AutomatonCache;
-use agsh_sys::memory;
 use nix::sys::eventfd::EventFd;
 use nix::unistd::geteuid;
 
@@ -100,7 +99,6 @@ impl Enforcer {
         if let Err(error) = kernel.sweep(&live) {
             tracing::warn!("{error}");
         }
-        memory::release_code();
         let kernel = Arc::new(kernel);
         self.notify(Notice::Kernel(Arc::clone(&kernel), events));
         Ok(Arc::clone(slot.insert(kernel)))

@@ -4,14 +4,13 @@ use std::os::fd::{AsFd as _, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use agsh_base::error::{Context as _, Error, Result};
-use agsh_sys::{memory, spawn, wire};
+use agsh_sys::{spawn, wire};
 use nix::sys::prctl;
 use nix::unistd::{Pid, dup2_stdin, setsid};
 
 /// The nursery's side. It returns in each new worker, with that worker's line, and at last with `None`.
 pub fn serve(enforcer: UnixStream) -> Result<Option<UnixStream>> {
     prctl::set_name(c"agsh-zygote").context("cannot name the nursery")?;
-    memory::release_code();
     while let Ok(((), fds)) = wire::receive_with(&enforcer) {
         let mut fds = fds.into_iter();
         let line: OwnedFd = fds.next().ok_or_else(|| Error::new("the enforcer sent no line"))?;
