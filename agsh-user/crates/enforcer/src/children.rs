@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write as _;
-use std::os::fd::{AsFd as _, OwnedFd};
+use std::os::fd::AsFd as _;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,6 +16,7 @@ use agsh_ipc::ending::Ending;
 use agsh_ipc::launch::{Launch, Spawn};
 use agsh_ipc::run::{ParentRun, RunId, RunRecord};
 use agsh_ipc::seal_request::SealRequest;
+use agsh_ipc::setup::ParentFds;
 use agsh_ipc::unattended::LABELS;
 use agsh_policy::{RequestedRights, SealedManifest};
 use agsh_sys::peer::Peer;
@@ -173,10 +174,10 @@ impl ParentLink {
     }
 
     /// What the child's worker watches, so as to end with it: the parent's worker, and the file of its ending.
-    pub(crate) fn watch_parent(&self, home: &Home) -> Result<[OwnedFd; 2]> {
+    pub(crate) fn watch_parent(&self, home: &Home) -> Result<ParentFds> {
         let worker = self.parent.worker.open().ok_or_else(|| Error::new("the parent has ended"))?;
         let ending = File::open(runtime::ending_file(home, self.parent.id)).context("cannot watch the parent")?;
-        Ok([worker.as_fd().try_clone_to_owned().context("cannot watch the parent")?, ending.into()])
+        Ok(ParentFds { worker: worker.as_fd().try_clone_to_owned().context("cannot watch the parent")?, ending })
     }
 
     /// The caller holds the turn for grants from here until the child is live.

@@ -24,7 +24,7 @@ use agsh_ipc::limit::DefaultLimits;
 use agsh_ipc::refusal::Refusal;
 use agsh_ipc::rules::Rules;
 use agsh_ipc::run::{RunId, RunRecord, Tier};
-use agsh_ipc::setup::{Prepared, Setup};
+use agsh_ipc::setup::{GatewayFds, Prepared, Setup, WorkerFds};
 use agsh_policy::{Grant, Host, Mounts, SealedManifest};
 use agsh_sys::peer::{Peer, ProcessId};
 use agsh_sys::{clock, wire};
@@ -294,17 +294,18 @@ fn start(
         tier,
         filters_user_namespaces: launching.sandbox.as_ref().is_some_and(|(kernel, _)| !kernel.denies_user_namespaces),
         terminal,
-        is_child: descent.is_some(),
         gateway: gateway.as_ref().map(|gateway| gateway.address),
     };
     let desk = gateway.as_ref().map(|_| runtime::listen(&id.gateway_socket(&enforcer.home), 0o666)).transpose()?;
-    let fds: Vec<OwnedFd> = [control.into(), listener.into(), ending.into()]
-        .into_iter()
-        .chain(descent.as_ref().map(|descent| descent.watch_parent(&enforcer.home)).transpose()?.into_iter().flatten())
-        .chain(desk.map(Into::into))
-        .chain(sockets.into_iter().flatten())
-        .collect();
-    wire::send_with(&helper.line, &setup, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+    let (layout, fds) = WorkerFds {
+        control,
+        listener,
+        ending,
+        parent: descent.as_ref().map(|descent| descent.watch_parent(&enforcer.home)).transpose()?,
+        gateway: desk.zip(sockets).map(|(listener, sockets)| GatewayFds { listener, sockets }),
+    }
+    .flatten();
+    wire::send_with(&helper.line, &(&setup, layout), &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())
         .context("cannot instruct the worker")?;
     drop(fds);
     let (Prepared { mountinfo, not_enforced }, private_directories) = hear(helper)?;

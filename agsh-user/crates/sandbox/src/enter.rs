@@ -8,7 +8,7 @@ use agsh_common::run::CANARY_ERRNO;
 use agsh_ipc::capacity;
 use agsh_ipc::ending::{Ending, record_ending};
 use agsh_ipc::run::Tier;
-use agsh_ipc::setup::{Prepared, Setup};
+use agsh_ipc::setup::{FdLayout, Prepared, Setup, WorkerFds};
 use agsh_sys::{attempts, usage, wire};
 use nix::errno::Errno;
 use nix::sys::prctl;
@@ -27,11 +27,9 @@ pub fn enter(line: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
 }
 
 fn build(line: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
-    let (setup, mut fds) = wire::receive_with::<Setup>(line).context("cannot read the run's set-up")?;
-    let mut rest = fds.split_off(fds.len().min(3)).into_iter();
-    let parent = setup.is_child.then(|| Some(Parent { worker: rest.next()?, ending: rest.next()?.into() })).flatten();
-    let gateway = rest.next().map(|desk| Gateway { desk: desk.into(), sockets: rest.collect() });
-    let [control, listener, ending] = fds.try_into().map_err(|_| Error::new("the set-up lacks a descriptor"))?;
+    let ((setup, layout), fds) =
+        wire::receive_with::<(Setup, FdLayout)>(line).context("cannot read the run's set-up")?;
+    let WorkerFds { control, listener, ending, parent, gateway } = WorkerFds::restore(layout, fds)?;
     prctl::set_name(c"agsh-worker").context("cannot name the worker")?;
     capacity::volunteer_for_oom_killer();
 
@@ -86,7 +84,6 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
     let duties = plan.map(landlock::Plan::enter).transpose()?;
 
     // The enforcer installs the table and logs the start. If it dies first, this fails and nothing runs.
-    let ending = ending.into();
     wire::receive::<()>(line)
         .inspect_err(|_| record_ending(&ending, Ending::NEVER_BEGUN))
         .context("cannot wait for the run's table")?;
@@ -98,8 +95,8 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
         run,
         rules: rules.into(),
         tier,
-        control: control.into(),
-        listener: listener.into(),
+        control,
+        listener,
         ending,
         terminal,
         processes: Some(processes),
@@ -108,7 +105,7 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
         supervisor_filter,
         unmounted_root,
         covered,
-        gateway,
-        parent,
+        gateway: gateway.map(|fds| Gateway { desk: fds.listener, sockets: fds.sockets }),
+        parent: parent.map(|fds| Parent { worker: fds.worker, ending: fds.ending }),
     })
 }
