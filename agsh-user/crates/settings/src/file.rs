@@ -1,5 +1,5 @@
-//! Reads `daemon.toml`. It is apart from `host.toml`, which every user must be able to read, since it can hold a
-//! collector's password.
+//! Reads `daemon.toml`. That file can hold a collector's password, so it is separate from `host.toml`, which every user
+//! must be able to read.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{ErrorKind, Read as _};
@@ -16,19 +16,20 @@ use serde::Deserialize;
 
 use crate::listen::{parse_address, read_pem};
 
-/// As for a manifest.
+/// The size limit of `daemon.toml`, which is the same as a manifest's.
 const MAX_FILE_BYTES: u64 = 256 << 10;
-/// Long enough that one command after another finds the programs loaded.
-const IDLE_SECONDS: u64 = 60;
-/// Less would not hold one run's start and a few calls, or would rotate with each batch.
+/// The default `idle_timeout`. It is long enough that consecutive commands find the BPF programs still loaded.
+const DEFAULT_IDLE_SECONDS: u64 = 60;
+/// The lowest `max_size`. A smaller log would not hold one run's start and a few calls, and a smaller export file would
+/// rotate with each batch.
 const MIN_BYTES: u64 = 1 << 20;
-const FILE_BYTES: u64 = 100 << 20;
-const FILES_KEPT: u32 = 10;
-/// Each rotation renames them all.
+const DEFAULT_EXPORT_FILE_BYTES: u64 = 100 << 20;
+const DEFAULT_FILES_KEPT: u32 = 10;
+/// Each rotation renames every file that is kept, so their number is limited.
 const MAX_FILES_KEPT: u32 = 1000;
-/// Each one reads and encodes every event.
+/// Each exporter reads and encodes every event, so their number is limited.
 const MAX_EXPORTERS: usize = 16;
-/// A name goes into events and metrics.
+/// An exporter's name goes into events and metrics, so its length is limited.
 const MAX_NAME_BYTES: usize = 32;
 
 #[derive(Default, Deserialize)]
@@ -37,7 +38,7 @@ struct File {
     version: Option<u32>,
     idle_timeout: Option<String>,
     listen: Listen,
-    retention: Keep,
+    retention: RetentionKeys,
     export: BTreeMap<String, Export>,
 }
 
@@ -52,7 +53,7 @@ struct Listen {
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Keep {
+struct RetentionKeys {
     max_age: Option<String>,
     max_size: Option<String>,
 }
@@ -61,7 +62,8 @@ struct Keep {
 #[serde(deny_unknown_fields)]
 struct Export {
     otlp: Option<String>,
-    /// Not typed, since the parser would quote a value of the wrong type.
+    /// This is left untyped, because the parser's error for a wrong type would quote the value, which may be a
+    /// password.
     headers: Option<toml::Value>,
     ca_file: Option<PathBuf>,
     tls_cert: Option<PathBuf>,
@@ -72,6 +74,7 @@ struct Export {
     keep: Option<u32>,
 }
 
+/// Reads and validates `daemon.toml`. A missing file gives the defaults.
 pub fn load(home: &Home) -> anyhow::Result<(Settings, Network)> {
     let path = home.settings();
     let (text, mode) = match read(&path) {
@@ -96,9 +99,9 @@ fn read(path: &Path) -> std::io::Result<(String, u32)> {
     Ok((text, mode))
 }
 
-/// Relative paths start at `directory`.
+/// Parses the text of `daemon.toml`. Relative paths in it are resolved against `directory`.
 fn parse(text: &str, directory: &Path) -> anyhow::Result<(Settings, Network)> {
-    // The parser's own display shows the line, which may hold a password.
+    // The parser's full error shows the offending line, which may hold a password, so only its message is used.
     let file: File = toml::from_str(text).map_err(|error| {
         let line = text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count();
         anyhow!("line {}: {}", line + 1, error.message())
@@ -106,15 +109,16 @@ fn parse(text: &str, directory: &Path) -> anyhow::Result<(Settings, Network)> {
     ensure!(file.version.is_none_or(|version| version == 1), "this release reads only `version = 1`");
     ensure!(file.export.len() <= MAX_EXPORTERS, "there are over {MAX_EXPORTERS} exporters");
     let idle_seconds = match file.idle_timeout.as_deref() {
-        None => Some(IDLE_SECONDS),
+        None => Some(DEFAULT_IDLE_SECONDS),
         Some("never") => None,
-        Some(time) => Some(seconds("idle_timeout", time)?),
+        Some(time) => Some(parse_duration("idle_timeout", time)?),
     };
     let retention = Retention {
-        max_age_seconds: file.retention.max_age.map(|age| seconds("retention.max_age", &age)).transpose()?,
-        max_bytes: file.retention.max_size.map(|size| bytes("retention.max_size", &size)).transpose()?,
+        max_age_seconds: file.retention.max_age.map(|age| parse_duration("retention.max_age", &age)).transpose()?,
+        max_bytes: file.retention.max_size.map(|size| parse_max_size("retention.max_size", &size)).transpose()?,
     };
-    let (mut exporters, mut paths) = (BTreeMap::new(), BTreeSet::new());
+    let mut exporters = BTreeMap::new();
+    let mut paths = BTreeSet::new();
     for (name, export) in file.export {
         let destination = export.check(&name, directory).with_context(|| format!("export.{name}"))?;
         if let Destination::File(Rotation { path, .. }) = &destination {
@@ -125,16 +129,16 @@ fn parse(text: &str, directory: &Path) -> anyhow::Result<(Settings, Network)> {
     Ok((Settings { idle_seconds, retention, exporters }, file.listen.check(directory).context("listen")?))
 }
 
-fn seconds(key: &str, text: &str) -> anyhow::Result<u64> {
+fn parse_duration(key: &str, text: &str) -> anyhow::Result<u64> {
     parse_seconds(text).map_err(|advice| anyhow!("{key}: {advice}"))
 }
 
-fn bytes(key: &str, text: &str) -> anyhow::Result<u64> {
+fn parse_max_size(key: &str, text: &str) -> anyhow::Result<u64> {
     let bytes = limits::parse_size(&text.trim().to_ascii_lowercase()).filter(|&bytes| bytes >= MIN_BYTES);
     bytes.with_context(|| format!("{key}: write a size of at least 1 MiB with its unit, such as \"10GiB\""))
 }
 
-fn pair(directory: &Path, chain: Option<PathBuf>, key: Option<PathBuf>) -> anyhow::Result<Option<Tls>> {
+fn read_tls(directory: &Path, chain: Option<PathBuf>, key: Option<PathBuf>) -> anyhow::Result<Option<Tls>> {
     ensure!(chain.is_some() == key.is_some(), "tls_cert and tls_key go together");
     let Some((chain, key)) = chain.zip(key) else { return Ok(None) };
     Ok(Some(Tls { certificates: read_pem(&directory.join(chain))?, key: read_pem(&directory.join(key))? }))
@@ -144,14 +148,18 @@ impl Listen {
     fn check(self, directory: &Path) -> anyhow::Result<Network> {
         let mut addresses: Vec<(Protocol, SocketAddr)> = Vec::new();
         for (protocol, text) in [(Protocol::Http, self.http), (Protocol::Grpc, self.grpc)] {
-            let address = text.as_deref().map(parse_address).transpose().map_err(|advice| anyhow!(advice))?;
-            addresses.extend(address.map(|address| (protocol, address)));
+            if let Some(text) = text {
+                let address = parse_address(&text).map_err(|advice| anyhow!(advice))?;
+                addresses.push((protocol, address));
+            }
         }
-        Ok(Network { addresses, tls: pair(directory, self.tls_cert, self.tls_key)? })
+        Ok(Network { addresses, tls: read_tls(directory, self.tls_cert, self.tls_key)? })
     }
 }
 
 impl Export {
+    /// Validates one exporter. Each step takes the keys that it uses out of `self`, so a key that is left over belongs
+    /// to the other kind of exporter.
     fn check(mut self, name: &str, directory: &Path) -> anyhow::Result<Destination> {
         let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_'));
         ensure!(
@@ -168,6 +176,7 @@ impl Export {
     }
 
     fn collector(&mut self, url: String, directory: &Path) -> anyhow::Result<Collector> {
+        // The causes of this error and of the one for `headers` are left out, since they could quote a password.
         let origin = Origin::try_from(url)
             .map_err(|_| anyhow!("otlp: write a URL with no path or password, such as https://collector:4317"))?;
         let allows_plaintext = self.allow_plaintext.take() == Some(true);
@@ -175,18 +184,23 @@ impl Export {
             origin.secure || origin.host.is_loopback() || allows_plaintext,
             "events would reach {origin} in the clear; use https://, or set allow_plaintext = true"
         );
-        let headers = self.headers.take().map(toml::Value::try_into).transpose();
-        let headers = headers.map_err(|_| anyhow!("headers: write a table of strings"))?.unwrap_or_default();
+        let headers = match self.headers.take() {
+            Some(value) => value.try_into().map_err(|_| anyhow!("headers: write a table of strings"))?,
+            None => BTreeMap::new(),
+        };
         let authorities = self.ca_file.take().map(|path| read_pem(&directory.join(path))).transpose()?;
-        let identity = pair(directory, self.tls_cert.take(), self.tls_key.take())?;
+        let identity = read_tls(directory, self.tls_cert.take(), self.tls_key.take())?;
         ensure!(origin.secure || (authorities.is_none() && identity.is_none()), "certificates need an https:// URL");
         Ok(Collector { origin, headers, authorities, identity })
     }
 
     fn rotation(&mut self, path: PathBuf) -> anyhow::Result<Rotation> {
         ensure!(path.is_absolute() && path.file_name().is_some(), "file: write the absolute path of a file");
-        let max_bytes = self.max_size.take().map_or(Ok(FILE_BYTES), |size| bytes("max_size", &size))?;
-        let keep = self.keep.take().unwrap_or(FILES_KEPT);
+        let max_bytes = match self.max_size.take() {
+            Some(size) => parse_max_size("max_size", &size)?,
+            None => DEFAULT_EXPORT_FILE_BYTES,
+        };
+        let keep = self.keep.take().unwrap_or(DEFAULT_FILES_KEPT);
         ensure!((1..=MAX_FILES_KEPT).contains(&keep), "keep: write a number from 1 to {MAX_FILES_KEPT}");
         Ok(Rotation { path, max_bytes, keep })
     }

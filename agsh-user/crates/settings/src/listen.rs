@@ -1,4 +1,4 @@
-//! What the commands that listen on TCP share.
+//! The flags and parsers shared by the commands that listen on TCP.
 
 use std::fs::File;
 use std::io::Read as _;
@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use agsh_ipc::settings::Tls;
 use anyhow::{Context as _, ensure};
 
-/// Many times the longest chain that a client would accept.
+/// The size limit of a PEM file. It is many times the longest certificate chain that a client would accept.
 const MAX_PEM_BYTES: u64 = 1 << 20;
 
-/// The command's addresses must be in a group named `listeners`.
+/// The TLS flags of a command that listens. The command must put its address flags in a group named `listeners`.
 #[derive(clap::Args)]
 pub struct TlsFlags {
     /// Speak TLS, with this certificate and its chain in PEM. Any address but loopback needs it.
@@ -30,7 +30,7 @@ impl TlsFlags {
 }
 
 pub fn read_pem(path: &Path) -> anyhow::Result<String> {
-    // An error would repeat it.
+    // Someone may pass a key where its file name belongs. The error for a missing file would print that key.
     ensure!(
         !path.to_string_lossy().contains("-----BEGIN"),
         "give the name of a file, and not a key or certificate itself"
@@ -42,7 +42,7 @@ pub fn read_pem(path: &Path) -> anyhow::Result<String> {
     Ok(text)
 }
 
-/// A port alone is on loopback.
+/// Parses `HOST:PORT`, or a port alone, which means 127.0.0.1. If a name has several addresses, IPv4 is preferred.
 pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
     let found = match text.strip_prefix(':').unwrap_or(text).parse::<u16>() {
         Ok(port) => ("127.0.0.1", port).to_socket_addrs(),
