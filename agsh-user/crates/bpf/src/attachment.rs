@@ -31,7 +31,7 @@ pub(crate) fn choose(btf: &Btf<'_>) -> Result<Attachment, Check> {
          place: {obstacle}"
     );
     let fix = match btf.function(&hooks::function(Attachment::Lsm, "file_open")) {
-        Some(_) => host_checks::activating_bpf(),
+        Some(_) => host_checks::how_to_activate_bpf(),
         None => "boot a kernel that was built with CONFIG_BPF_LSM=y".into(),
     };
     Err(Check::failed("lsm", detail, fix))

@@ -85,7 +85,7 @@ fn question(kernel: &Kernel, run: u64, probe: &Helper, name: &str) -> Result<Pro
     let address = SocketAddr::from_abstract_name(name).context("cannot name the probe's peers")?;
     let _listener = UnixListener::bind_addr(&address).context("cannot listen for the probe")?;
     let _receiver = UnixDatagram::bind_addr(&address).context("cannot listen for the probe")?;
-    let prepared = wire::send(&probe.line, &name).and_then(|()| wire::receive::<Result<u64, String>>(&probe.line));
+    let prepared = wire::send(&probe.socket, &name).and_then(|()| wire::receive::<Result<u64, String>>(&probe.socket));
     let device = prepared.context("cannot start the probe")?.map_err(Error::new)?;
     kernel.confine_to(run, probe.pid, only_mapping(device)?.into())?;
 
@@ -96,7 +96,7 @@ fn question(kernel: &Kernel, run: u64, probe: &Helper, name: &str) -> Result<Pro
         // Where the kernel lacks a hook, its call must be missing too, or reach another hook.
         for &(hook, _) in hooks.iter().filter(|(hook, _)| *hook != USER_NAMESPACE_HOOK || kernel.has_namespace_hook) {
             let before = denials();
-            let errno = wire::send(&probe.line, &hook).and_then(|()| wire::receive(&probe.line));
+            let errno = wire::send(&probe.socket, &hook).and_then(|()| wire::receive(&probe.socket));
             outcomes.push((hook, Outcome::of(errno.context("cannot ask the probe")?, denials() > before)));
         }
         proof.denies_user_namespaces |= outcomes.contains(&(USER_NAMESPACE_HOOK, Outcome::Denied));
@@ -136,7 +136,7 @@ fn evaluator(family: &str, outcomes: &[(&str, Outcome)], attachment: Attachment)
             refusal::advice_on_mismatch(&host_checks::release())
         }
         Attachment::Lsm => "run agsh outside any container, and under no policy of another LSM that confines it".into(),
-        Attachment::SecurityFunctions => host_checks::activating_bpf(),
+        Attachment::SecurityFunctions => host_checks::how_to_activate_bpf(),
     };
     Check::failed(family, format!("these hooks did not deny agsh's probe: {}", faults.join(", ")), fix)
 }

@@ -88,9 +88,9 @@ pub(crate) fn prepare(
     }
     sealed_lately.push(Instant::now());
     let helper = enforcer.start_user_helper("seal", &Account::of(peer))?;
-    let answer = wire::send(&helper.line, &order).and_then(|()| {
+    let answer = wire::send(&helper.socket, &order).and_then(|()| {
         wire::receive_at_most::<Result<(SealedManifest, Option<RequestedRights>), String>>(
-            &helper.line,
+            &helper.socket,
             wire::MAX_MESSAGE_BYTES,
         )
     });

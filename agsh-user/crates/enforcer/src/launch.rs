@@ -305,7 +305,7 @@ fn start(
         gateway: desk.zip(sockets).map(|(listener, sockets)| GatewayFds { listener, sockets }),
     }
     .flatten();
-    wire::send_with(&helper.line, &(&setup, layout), &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+    wire::send_with(&helper.socket, &(&setup, layout), &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())
         .context("cannot instruct the worker")?;
     drop(fds);
     let (Prepared { mountinfo, not_enforced }, private_directories) = hear(helper)?;
@@ -346,7 +346,7 @@ fn start(
 
     // From here on, a failure closes the worker's line. It then exits, and the pump ends the run.
     wait_until_logged(enforcer, &logged)?;
-    wire::send(&helper.line, &()).context("cannot release the worker")?;
+    wire::send(&helper.socket, &()).context("cannot release the worker")?;
     hear::<()>(helper)?;
     Ok((Started { run: id, not_enforced, gateway, settled, has_engine: false }, callers_end))
 }
@@ -416,7 +416,7 @@ fn go_live(
 
 fn hear<T: serde::de::DeserializeOwned>(worker: &Helper) -> Result<(T, Vec<OwnedFd>)> {
     let died = "the worker ended while the cage was being built; a limit of the manifest may be too low for it";
-    let (report, fds) = wire::receive_with::<Result<T, String>>(&worker.line)
+    let (report, fds) = wire::receive_with::<Result<T, String>>(&worker.socket)
         .map_err(|error| Error::new(format!("{died} ({error})")))?;
     Ok((report.map_err(Error::new)?, fds))
 }

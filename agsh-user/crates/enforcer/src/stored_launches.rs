@@ -150,11 +150,11 @@ fn summon(
     }
     account.leave_former_groups()?;
     let helper = enforcer.start_user_helper("unattended", &account)?;
-    if let Err(error) = wire::send(&helper.line, &LauncherInit { home: enforcer.home.moved_to.clone(), warrant }) {
+    if let Err(error) = wire::send(&helper.socket, &LauncherInit { home: enforcer.home.moved_to.clone(), warrant }) {
         helper.discard();
         return Err(error).context("cannot brief the deputy");
     }
     let pid = helper.pid;
     std::thread::Builder::new().spawn(move || (waitpid(pid, None), place)).context("cannot start a thread")?;
-    Ok(helper.line)
+    Ok(helper.socket)
 }

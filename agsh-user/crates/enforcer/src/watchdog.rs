@@ -52,8 +52,10 @@ impl Watchdog {
         let state = lock(&self.state);
         let Some(fault) = state.fault.clone().or_else(|| state.skips.fault()) else { return Ok(()) };
         let detail = format!("bpf is not in the active LSM list, and agsh has frozen its runs: {fault}");
-        let fix =
-            format!("try again under the preemption model none or voluntary, or {}", host_checks::activating_bpf());
+        let fix = format!(
+            "try again under the preemption model none or voluntary, or {}",
+            host_checks::how_to_activate_bpf()
+        );
         Err(Check::failed("lsm", detail, fix).into())
     }
 

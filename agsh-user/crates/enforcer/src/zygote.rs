@@ -25,12 +25,12 @@ impl Zygote {
     pub(crate) fn start_worker(&self, installation: &Installation, cgroup: Option<&Cgroup>) -> Result<Helper> {
         let directory = cgroup.map(Cgroup::directory).transpose()?;
         let ask = |zygote: &Helper| {
-            let (line, far_end) = helper::line()?;
+            let (line, far_end) = helper::socket_pair()?;
             let fds: Vec<_> = [far_end.as_fd()].into_iter().chain(directory.as_ref().map(|it| it.as_fd())).collect();
-            let born = wire::send_with(&zygote.line, &(), &fds)
-                .and_then(|()| wire::receive::<Result<i32, String>>(&zygote.line))
+            let born = wire::send_with(&zygote.socket, &(), &fds)
+                .and_then(|()| wire::receive::<Result<i32, String>>(&zygote.socket))
                 .context("cannot have a worker started")?;
-            Ok(born.map(|pid| Helper { pid: Pid::from_raw(pid), line }).map_err(Error::new))
+            Ok(born.map(|pid| Helper { pid: Pid::from_raw(pid), socket: line }).map_err(Error::new))
         };
         let mut zygote = lock(&self.0);
         if let Some(Ok(worker)) = zygote.as_ref().map(ask) {

@@ -10,7 +10,7 @@ use nix::sys::prctl;
 use nix::unistd::{Gid, Uid, User, geteuid, getgrouplist, setfsuid, setgroups, setresgid, setresuid};
 use serde::{Deserialize, Serialize};
 
-/// Whom a run is for, as the kernel gave it for the caller's connection.
+/// The ids of a run's user, as the kernel reported them for the caller's connection.
 #[derive(Serialize, Deserialize)]
 pub struct Account {
     pub uid: u32,
@@ -23,12 +23,13 @@ impl Account {
         Self { uid: peer.uid, gid: peer.gid, groups: peer.groups.clone() }
     }
 
-    /// The arguments from which a helper learns whom to become, before it reads anything.
+    /// Returns the uid, the gid and the groups as command-line arguments. A helper gets its account this way, so that
+    /// it can drop root before it reads any message.
     pub fn to_arguments(&self) -> Vec<String> {
         [self.uid, self.gid].iter().chain(&self.groups).map(u32::to_string).collect()
     }
 
-    /// From the numbers of [`Self::to_arguments`].
+    /// Reverses [`Self::to_arguments`], once the arguments have been parsed as numbers.
     pub fn from_arguments(ids: &[u32]) -> Result<Self> {
         match ids {
             [uid, gid, groups @ ..] => Ok(Self { uid: *uid, gid: *gid, groups: groups.to_vec() }),
@@ -40,19 +41,22 @@ impl Account {
         self.groups.iter().copied().map(Gid::from_raw).collect()
     }
 
-    /// For an account that was stored: it keeps only the groups that its user is still in.
+    /// Removes the groups that the user has left since this account was stored. If the primary group is one of them,
+    /// the user's current primary group replaces it. An account whose uid has no entry in the user database is
+    /// unchanged.
     pub fn leave_former_groups(&mut self) -> Result<()> {
         let Some(user) = User::from_uid(self.uid.into()).context("cannot look up the user")? else { return Ok(()) };
-        let present = getgrouplist(&CString::new(user.name).context("cannot name the user")?, user.gid)
+        let current_groups = getgrouplist(&CString::new(user.name).context("cannot name the user")?, user.gid)
             .context("cannot look up the user's groups")?;
-        self.groups.retain(|&group| present.contains(&group.into()));
-        if !present.contains(&self.gid.into()) {
+        self.groups.retain(|&group| current_groups.contains(&group.into()));
+        if !current_groups.contains(&self.gid.into()) {
             self.gid = user.gid.as_raw();
         }
         Ok(())
     }
 
-    /// Switches permanently to this account's uid, gid and groups, and drops all capabilities.
+    /// Switches permanently to this account's uid, gid and groups, and drops all capabilities. A process that is not
+    /// root keeps its ids. Either way the process becomes undumpable.
     pub fn assume(&self) -> Result<()> {
         if geteuid().is_root() {
             self.leave_root(self.uid.into())?;
@@ -60,13 +64,15 @@ impl Account {
         make_undumpable()
     }
 
-    /// As [`Self::assume`], but ends in a new user and mount namespace, with every capability in it. The inner error
-    /// is why this host allows none, and the process then has no capability.
+    /// Works like [`Self::assume`], but also enters a new user and mount namespace, with every capability in it.
+    ///
+    /// If this host allows no user namespace, the inner error says why, and the process is left without capabilities.
     pub fn assume_in_namespaces(&self) -> Result<nix::Result<()>> {
         let was_root = geteuid().is_root();
         if was_root {
-            // A process that has changed its uid is not dumpable, so its id maps belong to root. Making it dumpable
-            // would let the user trace it. It keeps root as its uid for files instead, until the maps are written.
+            // A process that has changed its uid is not dumpable, so its `uid_map` and `gid_map` belong to root. Making
+            // it dumpable would let the user trace it. Instead it keeps root as its saved and file-system uid until the
+            // maps are written.
             self.leave_root(Uid::from_raw(0))?;
             make_undumpable()?;
             setfsuid(Uid::from_raw(0));
@@ -85,8 +91,9 @@ impl Account {
     }
 
     fn leave_root(&self, saved_uid: Uid) -> Result<()> {
-        let (uid, gid) = (self.uid.into(), self.gid.into());
-        // These three need capabilities, which the change of uid then clears.
+        let uid = self.uid.into();
+        let gid = self.gid.into();
+        // The next three calls need capabilities, so they come before the change of uid, which clears those.
         process::drop_bounding_capabilities().context("cannot empty the capability bounding set")?;
         setgroups(&self.groups()).context("cannot set the run's groups")?;
         setresgid(gid, gid, gid).context("cannot set the run's group")?;
@@ -94,7 +101,7 @@ impl Account {
     }
 }
 
-/// The run has the same uid. This keeps it out of this process's memory and descriptors.
+/// Keeps the run's processes, which have the same uid, from reading this process's memory and descriptors.
 fn make_undumpable() -> Result<()> {
     prctl::set_dumpable(false).context("cannot make the process undumpable")
 }

@@ -1,4 +1,4 @@
-//! What the enforcer and the broker exchange.
+//! The messages between the enforcer and the broker. Both are always of the same build.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -12,68 +12,78 @@ use crate::limit::Limit;
 use crate::run::{RunId, RunRecord};
 use crate::settings::Settings;
 
-/// The message to a broker that follows its TCP listeners. It comes with the listeners of the human door and the agent door.
+/// The enforcer's second message to a new broker, after the [`Network`](crate::settings::Network). It carries the
+/// listeners of the human door and the agent door, in that order.
 #[derive(Serialize, Deserialize)]
 pub struct BrokerInit {
-    /// The runs that batches will soon tell of. The doors stay shut until they have.
+    /// The live runs, whose records the first batches will bring. The broker accepts no connection until it has them
+    /// all.
     pub live: Vec<RunId>,
-    /// What systemd gave the services, by name.
+    /// The credentials that systemd passed to the services, by name.
     pub credentials: BTreeMap<String, String>,
     pub settings: Settings,
+    /// Whether there is any TCP listener.
     pub has_listeners: bool,
 }
 
-/// News for the broker, to be logged in the order of these fields. The enforcer repeats whatever a
-/// broker did not acknowledge, so each part carries enough for the broker to spot a repeat.
+/// Updates for the broker, to be logged in the order of these fields. The enforcer resends whatever a broker did not
+/// acknowledge, so each part carries enough for the broker to recognize a duplicate.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Batch {
     pub started: Vec<RunRecord>,
+    /// Each run whose grants have changed, with all the grants that it has after the change.
     pub regranted: Vec<(RunId, Vec<Grant>)>,
-    /// Tells one ring buffer from a later one, whose positions start again.
+    /// Identifies the ring buffer that the events came from. A new ring buffer starts its positions again.
     pub ring: u64,
+    /// The next events of the ring buffer, in order.
     pub events: Vec<RawEvent>,
-    /// Later events, of runs that someone waits for. There are none without `events`.
+    /// Events from further on in the ring buffer, of runs that someone is waiting for. It is empty if `events` is.
     pub ahead: Vec<RawEvent>,
+    /// The counters of each run for which they have changed.
     pub tallies: Vec<(RunId, Counters)>,
     pub ended: Vec<(RunId, Ending)>,
-    /// In every batch for as long as it lasts.
+    /// Set in every batch for as long as the fault lasts.
     pub hook_fault: Option<HookFault>,
-    /// By number: how each [`FromBroker::Regrant`] went, and each [`FromBroker::Sync`] whose events are now all told.
+    /// Replies to the broker's requests, by request number: the result of each [`FromBroker::Regrant`], and `Ok` for
+    /// each [`FromBroker::Sync`] whose events have all been sent.
     pub answers: Vec<(u64, Result<(), String>)>,
     pub purpose: Purpose,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub enum Purpose {
-    /// To be logged, and then acknowledged.
+    /// The broker logs the batch, and then acknowledges it.
     #[default]
     News,
-    /// Only `regranted` and `answers`, while the last batch cannot be logged. So a grant can be revoked on a full disk.
+    /// The batch has only `regranted` and `answers`, and is not acknowledged. It is sent while the previous batch
+    /// cannot be logged, so that a grant can be revoked on a full disk.
     Answers,
-    /// Nothing but that the services are stopping in good order.
+    /// The batch is empty, and says that the services are shutting down cleanly.
     Stop,
 }
 
-/// Why the hooks cannot be relied on. Meanwhile the enforcer keeps every run of the bpf tier frozen.
+/// A reason why the BPF hooks cannot be relied on. While it lasts, the enforcer keeps every run of the bpf tier frozen.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct HookFault {
     pub reason: String,
-    /// Whether the broker has yet to log it, and to pause those runs.
+    /// Whether the broker still has to log the fault and to pause those runs.
     pub is_new: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct RawEvent {
-    /// Grows from each event of a ring to the next.
+    /// The event's position in the ring buffer, which increases from each event to the next.
     pub position: u64,
-    /// An [`agsh_common::event::Record`] and its name.
+    /// The bytes of an `agsh_common::event::Record`, followed by the name that belongs to it.
     pub bytes: ByteBuf,
 }
 
 /// A run's counters since it started.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {
+    /// The number of denials whose events were dropped for lack of room in the ring buffer.
     pub lost_denied: u64,
+    /// The number of allowed operations whose events were dropped in the same way.
     pub lost_allowed: u64,
     /// How often each limit was hit.
     pub limits: BTreeMap<Limit, u64>,
@@ -81,25 +91,26 @@ pub struct Counters {
 
 #[derive(Serialize, Deserialize)]
 pub enum FromBroker {
-    /// The last batch is in the log.
+    /// Acknowledges the last batch, which is in the log. A new broker also sends this once to say that it has started.
     Logged,
-    /// It is not, for this reason, and the broker goes on trying.
+    /// The last batch cannot be logged, for this reason. The broker keeps retrying.
     Stalled(String),
-    /// The broker has had nothing to do for a while, and has shut its door. It takes no further batch.
+    /// The broker has been idle for a while, and has stopped accepting connections. It takes no further batch.
     Idle,
-    /// Asks for the events so far and the tally, of this run or of all.
+    /// Asks for all events so far and the current counters, of one run or, with `None`, of every run.
     Sync {
         number: u64,
         run: Option<RunId>,
     },
-    /// It is done by the time that a later [`Self::Sync`] is answered.
+    /// Pauses or resumes a run. That has taken effect by the time that a later [`Self::Sync`] is answered.
     Pause {
         run: RunId,
         paused: bool,
     },
     Kill(RunId),
-    /// It is done by the time that a later [`Self::Sync`] is answered.
+    /// Lets a run reach resolved addresses. That has taken effect by the time that a later [`Self::Sync`] is answered.
     Admit(Admit),
+    /// Changes a run's grants. The result comes in [`Batch::answers`], under `number`.
     Regrant {
         number: u64,
         run: RunId,
@@ -114,13 +125,14 @@ pub enum Change {
     End(String),
 }
 
-/// Asks that a run may reach the addresses that one of its names has.
+/// Asks the enforcer to let a run reach the addresses that a host name of its manifest resolved to.
 #[derive(Serialize, Deserialize)]
 pub struct Admit {
     pub run: RunId,
     pub name: HostName,
     pub addresses: Vec<IpAddr>,
-    /// TCP ports of the name that only the proxy may reach.
+    /// The TCP ports of this name that the run may reach only through the proxy.
     pub proxied_ports: Vec<u16>,
+    /// How long the addresses stay reachable.
     pub seconds: u64,
 }

@@ -1,5 +1,5 @@
-//! Sizes the default limits from what the host has. They are no part of a manifest, so its hash is the same on every
-//! machine.
+//! Derives default resource limits from the host's capacity. They are not part of a manifest, so a manifest's hash is
+//! the same on every machine.
 
 use std::fs::read_to_string;
 
@@ -8,7 +8,7 @@ use agsh_policy::Limits;
 use agsh_sys::usage::counter;
 use serde::{Deserialize, Serialize};
 
-/// A share of what the host has, in percent.
+/// A share of the host's capacity, in percent.
 #[derive(Clone, Copy)]
 struct Share {
     memory: u64,
@@ -16,14 +16,16 @@ struct Share {
     tasks: u64,
 }
 
-/// Room for a large build, which uses every processor and most of the memory.
+/// The default share of one run. It has room for a large build, which uses every processor and most of the memory.
 const ONE_RUN: Share = Share { memory: 75, swap: 50, tasks: 25 };
-/// What is left lets the operator log in, and end runs.
+/// The share of all runs together. The remainder lets the operator log in and end runs.
 const ALL_RUNS: Share = Share { memory: 90, swap: 75, tasks: 75 };
-/// A file takes about 1 KiB of memory that cannot be swapped out, so a directory of empty files stays within its size.
-const BYTES_FOR_A_FILE: u64 = 4 << 10;
-/// Keeps a run with a small `limits.memory` from running out of files first.
-const MIN_FILES: u64 = 1 << 16;
+/// A tmpfs may have one inode for this many bytes of its size. An inode takes about 1 KiB of memory that cannot be
+/// swapped out, so a directory full of empty files stays within its size.
+const BYTES_PER_INODE: u64 = 4 << 10;
+/// The lowest limit on a tmpfs's inodes. It keeps a run with a small `limits.memory` from running out of inodes before
+/// it runs out of space.
+const MIN_INODES: u64 = 1 << 16;
 
 /// Bytes of memory and of swap, and a number of processes and threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,12 +41,12 @@ impl Capacity {
         let number = |path: &str| read(path)?.trim().parse::<u64>().context(format_args!("cannot read {path}"));
         let meminfo = read("/proc/meminfo")?;
         let memory = counter(&meminfo, "MemTotal:").ok_or_else(|| Error::new("/proc/meminfo has no MemTotal"))?;
-        let ids = number("/proc/sys/kernel/pid_max")?;
+        let pid_max = number("/proc/sys/kernel/pid_max")?;
         Ok(Self {
             memory: memory << 10,
             swap: counter(&meminfo, "SwapTotal:").unwrap_or(0) << 10,
             // Some container runtimes have no such file.
-            tasks: number("/proc/sys/kernel/threads-max").map_or(ids, |threads| threads.min(ids)),
+            tasks: number("/proc/sys/kernel/threads-max").map_or(pid_max, |threads| threads.min(pid_max)),
         })
     }
 
@@ -65,22 +67,21 @@ impl Capacity {
         }
     }
 
-    /// The size of each private directory of a run on this host. Its files count as the run's memory, so by default a
-    /// full directory leaves half of that to the programs.
+    /// Returns the size limit of each private directory of a run on this host. Files in a tmpfs count towards the run's
+    /// memory, so by default a full directory leaves half of that memory to the programs.
     pub fn private_bytes(self, limits: &Limits) -> u64 {
         limits.memory.unwrap_or(self.for_one_run().memory / 2)
     }
 }
 
-/// The options of the tmpfs for a private directory of this size.
+/// Returns the mount options of the tmpfs for a private directory of this size.
 pub fn tmpfs_options(bytes: u64) -> String {
-    format!("mode=1777,size={bytes},nr_inodes={}", (bytes / BYTES_FOR_A_FILE).max(MIN_FILES))
+    format!("mode=1777,size={bytes},nr_inodes={}", (bytes / BYTES_PER_INODE).max(MIN_INODES))
 }
 
-/// Has the kernel kill this process and its descendants before any other, when the host runs out of memory. Among
-/// themselves, the largest still goes first.
+/// Makes this process and its descendants the OOM killer's first choice. Among them, the largest is still killed first.
 pub fn volunteer_for_oom_killer() {
-    // A container may refuse this, and a default is no reason to refuse the run.
+    // A container may refuse this write. The setting is only a default, so the run starts without it.
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
 }
 

@@ -2,12 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-/// One thing that enforcement needs of the host.
+/// The result of checking one thing that enforcement needs from the host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Check {
     pub name: String,
     pub ok: bool,
     pub detail: String,
+    /// What the operator can do about it.
     pub fix: Option<String>,
 }
 

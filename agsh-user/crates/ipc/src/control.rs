@@ -9,9 +9,9 @@ use crate::ending::Ending;
 
 #[derive(Serialize, Deserialize)]
 pub enum FromCaller {
-    /// Comes with the command's three standard descriptors, if there is a command.
+    /// Starts the run's work. If there is a command, the message carries its standard input, output and error.
     Start(Start),
-    /// For the command's process group.
+    /// Sends this signal to the command's process group.
     Signal(i32),
     /// Ends the run.
     Kill,
@@ -19,21 +19,25 @@ pub enum FromCaller {
 
 #[derive(Serialize, Deserialize)]
 pub struct Start {
-    /// Empty for a run that only serves verbs.
+    /// The command and its arguments. It is empty for a run that only serves verbs.
     pub argv: Vec<OsString>,
     /// The environment of every program of the run.
     pub env: Vec<(OsString, OsString)>,
-    /// Which of the standard descriptors the run's own terminal stands in for.
+    /// For each of standard input, output and error, whether the run's pty takes its place.
     pub on_terminal: [bool; 3],
     pub umask: u32,
+    /// The caller's limit on open files, which the run's programs get.
     pub open_files: u64,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum ToCaller {
-    /// The first message. Comes with the line for unfinished writes, and then the master of the run's terminal, if it has one.
+    /// The worker's first message. It carries the socket on which the worker reports unfinished writes, and then the
+    /// master of the run's pty, if there is one.
     Ready,
+    /// The command was stopped by a signal.
     Stopped,
+    /// The command could not be started, for this reason.
     NotStarted(String),
     Ended(Ending),
 }

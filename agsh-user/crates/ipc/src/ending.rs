@@ -36,7 +36,7 @@ pub struct Ending {
 }
 
 impl Ending {
-    /// The start was broken off before the worker had a command.
+    /// The ending of a run whose start was aborted before the worker received a command.
     pub const NEVER_BEGUN: Self = Self { reason: Reason::Failed, exit_code: None };
 
     pub fn has_never_begun(self) -> bool {
@@ -44,8 +44,11 @@ impl Ending {
     }
 }
 
-/// `file` is open for appending. Both the worker and the enforcer may write, and the first one counts.
+/// Appends `ending` to a run's ending file, which must be open for appending. The worker and the enforcer may both
+/// write one, and readers use the first.
 pub fn record_ending(mut file: &File, ending: Ending) {
-    // Without it the log says `unknown`.
-    let _ = serde_json::to_vec(&ending).map(|bytes| file.write_all(&bytes));
+    // A failure is ignored. The log then gives the reason `unknown`.
+    if let Ok(bytes) = serde_json::to_vec(&ending) {
+        let _ = file.write_all(&bytes);
+    }
 }

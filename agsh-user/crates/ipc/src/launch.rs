@@ -1,4 +1,4 @@
-//! What the enforcer exchanges with callers and with the broker.
+//! The requests on the enforcer's launch and spawn sockets, and its replies.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -13,89 +13,90 @@ use crate::run::{Agent, Gateway, RunId, Tier};
 /// How much of a run's command the log keeps.
 pub const MAX_COMMAND_BYTES: usize = 256 << 10;
 
-/// How long a service may say nothing before whoever waits for it gives up.
+/// How long a client waits without any message from a service before it gives up.
 pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The one request on a connection to the launch socket.
+/// A request on the launch socket. Each connection carries exactly one.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
+    /// Starts a run. The reply is [`Reply::Started`].
     Launch(Box<Launch>),
-    /// Asks for [`Reply::Checked`].
+    /// Runs the checks of `agsh doctor`. The reply is [`Reply::Checked`].
     Check,
-    /// Asks for [`Reply::Stored`].
+    /// Stores a launch for later. The reply is [`Reply::Stored`].
     Store(Box<StoredLaunch>),
-    /// From the broker, about a warrant of the user `uid`.
-    StoredLaunch {
-        uid: u32,
-        id: RunId,
-        order: StoredLaunchAction,
-    },
+    /// Acts on a stored launch of the user `uid`. Only the broker may send this.
+    StoredLaunch { uid: u32, id: RunId, order: StoredLaunchAction },
 }
 
-/// A launch for later. It is stored, so it and its parts may only gain fields that have a default.
+/// A launch that is kept on disk for a trigger or for chat. Since stored files outlast upgrades, this type and its
+/// parts may only gain fields that have a default.
 #[derive(Serialize, Deserialize)]
 pub struct StoredLaunch {
     pub launch: Launch,
-    /// For the deputy. The enforcer does not look into it.
+    /// What the unattended launcher needs besides the launch. The enforcer does not parse it.
     pub terms: String,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum StoredLaunchAction {
-    /// Works once for each. Asks for [`Reply::Claimed`].
+    /// Keeps the stored launch from expiring, and returns it in [`Reply::Claimed`]. Each can be claimed only once.
     Claim,
-    /// Asks for [`Reply::Done`], with the line to a deputy.
+    /// Starts an unattended launcher for it. The reply is [`Reply::Done`], and carries the socket to that process.
     Start,
+    /// Deletes it. The reply is [`Reply::Done`].
     Drop,
 }
 
+/// A request to start a run with a manifest that the caller has sealed.
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
     pub sealed: SealedManifest,
     pub tier: Tier,
-    /// For the log. The command itself goes from the caller to the worker.
+    /// A copy of the command for the log. The command that is executed goes straight from the caller to the worker.
     pub command: Vec<String>,
     pub scope: BTreeMap<String, String>,
-    /// The agent identity that it claims. The broker checks that.
+    /// The agent identity that the run claims. The broker checks the claim.
     pub agent: Option<Agent>,
     /// Whether the run needs a pty.
     pub terminal: bool,
-    /// Whether the command gets a cage of its own, if the manifest has an `[engine]`.
+    /// Whether the command is an engine, which gets a sandbox of its own if the manifest has an `[engine]`.
     pub is_engine: bool,
 }
 
-/// The one request on a connection to the spawn socket, which is for a run's own processes.
+/// A request to start a child run, which a process inside a run sends on the spawn socket. Each connection carries
+/// exactly one.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Spawn {
-    /// Its name and its text.
+    /// The name and the text of the child's manifest.
     pub manifest: Option<(String, String)>,
     pub roles: Vec<String>,
     pub workspace: PathBuf,
     pub command: Vec<String>,
     pub scope: BTreeMap<String, String>,
     pub terminal: bool,
-    /// It has at least its parent's.
+    /// What to record of the child. A child records at least as much as its parent.
     pub recording: Option<Recording>,
-    /// The call of `spawn_agent` that this is for, or zero.
+    /// The id of the `spawn_agent` call that asked for the child, or zero.
     pub call_id: u64,
-    /// How long that call lets the caller wait for room.
+    /// How long that call lets the caller keep retrying while it gets [`Reply::Full`].
     pub wait_for_room: Option<Duration>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
-    /// Comes with one descriptor, which is the caller's line to the worker.
+    /// The run has started. The message carries one descriptor, which is the caller's socket to the worker.
     Started(Started),
-    /// Follows `Started`, once the end is in the log and nothing of the run is left.
+    /// Follows `Started`, once the run's end is in the log and the run has been cleaned up.
     Ended,
-    /// Comes every few seconds until there is an answer.
+    /// A heartbeat, sent every few seconds until there is another reply.
     Working,
     Refused(String),
     /// Refused for now, by a limit on how many runs there are or how fast they start.
     Full(String),
     /// Refused for now, because the services are stopping or overloaded, or something changed during the start.
     Unavailable(String),
-    /// Refused for now, because the broker has said nothing for [`SILENCE_TIMEOUT`].
+    /// Refused for now, because the broker has sent nothing for [`SILENCE_TIMEOUT`].
     BrokerSilent,
     Checked(Vec<Check>),
     Stored(RunId),
@@ -108,8 +109,8 @@ pub struct Started {
     pub run: RunId,
     pub not_enforced: Vec<String>,
     pub gateway: Option<Gateway>,
-    /// For a child, whose caller has neither.
+    /// The sealed manifest and the tier. Set only for a child, whose caller did not seal it.
     pub settled: Option<(Box<SealedManifest>, Tier)>,
-    /// Another [`Reply::Started`] follows, for the cage in which the command is to run.
+    /// Whether a second [`Reply::Started`] follows, for the engine's sandbox, in which the command is to run.
     pub has_engine: bool,
 }

@@ -3,7 +3,7 @@
 use agsh_policy::Limits;
 use serde::{Deserialize, Serialize};
 
-/// The threads that a worker always has. A limit on processes does not count them.
+/// The number of threads that a worker always has. They are added to a run's limit on processes.
 pub const WORKER_THREADS: u64 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -19,7 +19,7 @@ pub enum Limit {
     PrivateDirectory,
 }
 
-/// What the host gave a run where its manifest sets no limit.
+/// The limits that the host applied to a run because its manifest sets none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DefaultLimits {
     pub memory: Option<u64>,
@@ -27,7 +27,7 @@ pub struct DefaultLimits {
 }
 
 impl Limit {
-    /// Its name in the log, which is its key in a manifest's `[limits]` if it has one.
+    /// Returns the limit's name in the log. For a limit that a manifest can set, this is also its key in `[limits]`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Memory => "memory",
@@ -39,7 +39,7 @@ impl Limit {
         }
     }
 
-    /// As [`Self::explain`], for a limit that may be one of the `defaults`.
+    /// Works like [`Self::explain`], and also says how to change the limit if it is one of the host's `defaults`.
     pub fn explain_with(self, limits: &Limits, defaults: DefaultLimits) -> String {
         let is_default = match self {
             Self::Memory => defaults.memory.is_some(),
@@ -49,15 +49,15 @@ impl Limit {
         if !is_default {
             return self.explain(limits);
         }
-        let held = Limits { memory: defaults.memory, processes: defaults.processes, ..Limits::default() };
+        let applied = Limits { memory: defaults.memory, processes: defaults.processes, ..Limits::default() };
         format!(
             "{}. That is this host's default; to change it, set limits.{} in the manifest",
-            self.explain(&held),
+            self.explain(&applied),
             self.name()
         )
     }
 
-    /// What it means that a run with these `limits` hit this one.
+    /// Tells the user that a run with these `limits` hit this limit, and what the effect was.
     pub fn explain(self, limits: &Limits) -> String {
         let (value, effect) = match self {
             Self::Memory => (limits.memory.map(|bytes| format!("{} MiB", bytes >> 20)), "a process was killed"),

@@ -1,4 +1,4 @@
-//! Why this host cannot enforce, and what would mend that.
+//! Why this host cannot enforce a manifest, and how to fix that.
 
 use agsh_base::error::Error;
 use nix::errno::Errno;
@@ -6,10 +6,10 @@ use nix::errno::Errno;
 use crate::check::Check;
 use crate::host_checks;
 
-/// How the lines begin in which verifiers report their progress, or remark on a call that they go on to accept.
+/// The prefixes of lines in a verifier's log that report progress, or remark on a call that is then accepted.
 const REMARKS: [&str; 3] = ["Validating ", "Func#", "reg type unsupported for arg#"];
 
-/// Checks that failed.
+/// The failed checks for which the bpf tier is refused.
 #[derive(Debug)]
 pub struct Refusal(pub Vec<Check>);
 
@@ -19,11 +19,11 @@ impl Refusal {
         if checks.is_empty() { Ok(()) } else { Err(Self(checks)) }
     }
 
-    /// For a program that the kernel did not load. `log` is the verifier's, without a trace of instructions.
+    /// Explains why the kernel did not load a program. `log` is the verifier's log, without the trace of instructions.
     pub fn of_program(name: &str, errno: Errno, log: &str) -> Self {
-        // The statistics follow the reason.
+        // The log ends with statistics, which are not part of the reason.
         let lines = log.lines().take_while(|line| !line.starts_with("verification time"));
-        let reason: Vec<_> = lines.filter(|line| !REMARKS.iter().any(|it| line.starts_with(it))).collect();
+        let reason: Vec<_> = lines.filter(|line| !REMARKS.iter().any(|prefix| line.starts_with(prefix))).collect();
         let reason = reason.join("; ");
         if !reason.is_empty() {
             return Self::of_mismatch(format!("{reason}: so the kernel's verifier refused the program for {name}"));
@@ -36,13 +36,14 @@ impl Refusal {
         Check::failed("programs", detail, fix).into()
     }
 
-    /// For a kernel that is not as the programs expect.
+    /// Reports a kernel that differs from what the programs expect.
     pub fn of_mismatch(detail: String) -> Self {
         Check::failed("programs", detail, advice_on_mismatch(&host_checks::release())).into()
     }
 }
 
-/// The kernel has already been found wanting. Its number only says which side is likely to be too old.
+/// Says whether to update the kernel or agsh, after a probe has shown that they do not fit. The version number only
+/// decides which of the two is more likely to be too old.
 pub fn advice_on_mismatch(release: &str) -> String {
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
     if [numbers.next(), numbers.next()] < [Some(6_u32), Some(1)] {
@@ -60,8 +61,7 @@ impl From<Check> for Refusal {
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        let detail = error.to_string();
-        Check { name: "programs".into(), ok: false, detail, fix: None }.into()
+        Check { name: "programs".into(), ok: false, detail: error.to_string(), fix: None }.into()
     }
 }
 
@@ -70,10 +70,12 @@ impl From<Refusal> for Error {
         let mut lines = Vec::new();
         for check in checks {
             lines.push(check.detail);
-            lines.extend(check.fix.map(|fix| format!("  fix: {fix}")));
+            if let Some(fix) = check.fix {
+                lines.push(format!("  fix: {fix}"));
+            }
         }
         lines.push(
-            "As it is, this host cannot enforce a manifest. `--enforcement landlock` gives a weaker cage.".into(),
+            "As it is, this host cannot enforce a manifest. `--enforcement landlock` gives a weaker sandbox.".into(),
         );
         Self::new(lines.join("\n"))
     }
@@ -101,7 +103,7 @@ mod tests {
     }
 
     #[test]
-    fn only_an_old_kernel_is_told_to_make_way_for_a_newer_one() {
+    fn a_kernel_upgrade_is_advised_only_for_an_old_kernel() {
         for (release, is_old) in [("5.15.0-91-generic", true), ("6.0.2", true), ("6.1.0-59", false), ("7.3.8+d", false)]
         {
             assert_eq!(advice_on_mismatch(release).contains("newer kernel"), is_old, "{release}");

@@ -1,4 +1,4 @@
-//! A run's manifest, as its worker holds it. Most runs never ask it anything, so it is unpacked on first use.
+//! A run's manifest, as its worker holds it. Most workers never evaluate it, so it is unpacked on first use.
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -9,13 +9,14 @@ use agsh_sys::wire;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-/// As they were at the start. A grant may have been added since, and no deny lifted.
+/// The run's rules as they were at its start. Grants may have been added since, but no grant lifts a deny.
 #[derive(Serialize, Deserialize)]
 pub struct Rules {
     pub workspace: PathBuf,
     pub limits: Limits,
+    /// Whether the manifest has a `vetted` rule.
     pub has_vetted: bool,
-    /// The repository that the workspace is in, and what git should ignore there.
+    /// The repository that contains the workspace, and the patterns that git should ignore there.
     pub repository: Option<(Repository, String)>,
     pub stand_ins: Vec<StandIn>,
     pub has_private_tmp: bool,
@@ -38,16 +39,16 @@ impl Rules {
         })
     }
 
-    /// The size of the manifest, as it is sent.
+    /// Returns the size of the sealed manifest in its wire encoding.
     pub fn packed_bytes(&self) -> usize {
         self.sealed.len()
     }
 
     pub fn evaluator(&self) -> Result<&Evaluator> {
-        const READING: &str = "cannot read the run's manifest";
+        const FAILURE: &str = "cannot read the run's manifest";
         let evaluator = self
             .evaluator
-            .get_or_init(|| Evaluator::new(wire::unpack(&self.sealed).context(READING)?).context(READING));
+            .get_or_init(|| Evaluator::new(wire::unpack(&self.sealed).context(FAILURE)?).context(FAILURE));
         evaluator.as_ref().map_err(Error::clone)
     }
 }

@@ -15,45 +15,46 @@ use serde_bytes::ByteBuf;
 
 use crate::limit::DefaultLimits;
 
-/// Starts the first entry of `not_enforced` for a run of the Landlock tier that has no mounts of its own.
+/// The prefix of the first entry of `not_enforced`, for a run of the Landlock tier that has no mount namespace.
 pub const NO_NAMESPACE: &str = "this host allows no user namespace";
 
-/// A run's name: twelve hex digits, and so safe in a path.
+/// A run's id. It is written as twelve hex digits, so it is safe to use in a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RunId([u8; 6]);
 
 impl RunId {
     pub fn random() -> std::io::Result<Self> {
         let mut bytes = [0; 6];
-        getrandom::fill(&mut bytes).map_err(|error| std::io::Error::other(error.to_string()))?;
+        getrandom::fill(&mut bytes).map_err(std::io::Error::other)?;
         Ok(Self(bytes))
     }
 
     pub fn parse(text: &str) -> Option<Self> {
         let mut bytes = [0; 6];
-        hex::decode_to_slice(text, &mut bytes).ok().map(|()| Self(bytes))
+        hex::decode_to_slice(text, &mut bytes).ok()?;
+        Some(Self(bytes))
     }
 
     pub fn directory(self, home: &Home) -> PathBuf {
         home.runs().join(self.to_string())
     }
 
-    /// What a run of the Landlock tier has in place of a private `/tmp`.
+    /// The directory that a run of the Landlock tier uses in place of a private `/tmp`.
     pub fn temporary_directory(self) -> PathBuf {
         format!("/tmp/agsh-{self}").into()
     }
 
-    /// The certificates that the run's programs trust, if it has a proxy.
+    /// The file of CA certificates that the run's programs trust, if the run has a proxy.
     pub fn trust_file(self, home: &Home) -> PathBuf {
         home.trust().join(format!("{self}.pem"))
     }
 
-    /// Where the run's worker lends the broker the sockets of its [`Gateway`].
+    /// The socket on which the run's worker passes the sockets of its [`Gateway`] to the broker.
     pub fn gateway_socket(self, home: &Home) -> PathBuf {
         self.directory(home).join("gate")
     }
 
-    /// A file with a byte for each descendant that the run has ever had.
+    /// The file that counts the run's descendants, live or ended. Its length in bytes is the count.
     pub fn spawn_count_file(self, home: &Home) -> PathBuf {
         self.directory(home).join("spawned")
     }
@@ -62,7 +63,7 @@ impl RunId {
         std::fs::metadata(self.spawn_count_file(home)).map_or(0, |file| file.len())
     }
 
-    /// Where the run's worker takes calls from the broker.
+    /// The socket on which the run's worker accepts the broker's connections.
     pub fn worker_socket(self, home: &Home) -> PathBuf {
         self.directory(home).join("sock")
     }
@@ -74,14 +75,14 @@ impl fmt::Display for RunId {
     }
 }
 
-/// What holds a run to its manifest.
+/// The mechanism that enforces a run's manifest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Tier {
-    /// BPF-LSM programs, which keep every promise.
+    /// BPF-LSM programs, which enforce all of a manifest.
     #[default]
     Bpf,
-    /// Landlock, which needs no root and holds less.
+    /// Landlock, which needs no root and enforces only part of a manifest.
     Landlock,
 }
 
@@ -102,9 +103,9 @@ impl Tier {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Attachment {
-    /// To LSM hooks, which takes `bpf` in the list of active LSMs.
+    /// On LSM hooks. This needs `bpf` in the list of active LSMs.
     Lsm,
-    /// To the functions that call those hooks, which takes a kernel that is not preemptible.
+    /// On the `security_*` functions that call those hooks. This needs a kernel that is not preemptible.
     SecurityFunctions,
 }
 
@@ -117,38 +118,41 @@ impl Attachment {
     }
 }
 
-/// An agent identity. Its user is the run's, or else root, who shares some with all.
+/// An agent identity. `uid` is its owner: the run's user, or root for an identity that is shared with all users.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Agent {
     pub uid: u32,
     pub name: String,
 }
 
-/// The run that started a child, and by which call.
+/// The run that started a child, and the id of the call that did so.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct ParentRun {
     pub run: RunId,
     pub call_id: u64,
-    /// The child is the cage of that run's own command.
+    /// Whether the child is the parent's engine: the sandbox in which the parent's own command runs.
     pub is_engine: bool,
 }
 
-/// Where a run's programs reach its resolver and its proxy.
+/// The address at which a run's programs reach its resolver and its proxy.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Gateway {
     pub address: SocketAddrV4,
-    /// What the proxy asks of a client, in a tier that cannot keep other processes away from it.
+    /// The proxy's password. Set in the Landlock tier, which cannot keep other processes from connecting.
     pub password: Option<String>,
 }
 
 impl Gateway {
-    /// What a run's programs take for the key of its model.
+    /// Returns the placeholder that the run's programs use as the API key of its model.
     pub fn model_key(&self) -> String {
-        placeholder(&self.password.as_ref().map_or_else(|| "model".into(), |password| format!("model-{password}")))
+        match &self.password {
+            Some(password) => placeholder(&format!("model-{password}")),
+            None => placeholder("model"),
+        }
     }
 }
 
-/// A live run, as it is kept on disk for services that start later.
+/// The record of a live run. It is kept on disk, so that restarted or upgraded services can take the run over.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RunRecord {
     pub version: u32,
@@ -159,7 +163,7 @@ pub struct RunRecord {
     pub attachment: Option<Attachment>,
     pub cgroup_id: Option<u64>,
     pub worker: ProcessId,
-    /// The process that started it.
+    /// The process that started the run.
     pub caller: ProcessId,
     pub command: Vec<String>,
     pub scope: BTreeMap<String, String>,
@@ -169,10 +173,11 @@ pub struct RunRecord {
     pub not_enforced: Vec<String>,
     pub started_unix_nano: i64,
     pub parent: Option<ParentRun>,
-    /// With those that have ended since the last was added.
+    /// The run's grants. One that has ended stays in the list until another is added.
     pub grants: Vec<Grant>,
     pub gateway: Option<Gateway>,
-    /// Whether its `[engine]` is for its children, as a plan's is. Any other run's verbs must not gain those rights.
+    /// Whether the run's children may have the rights of its `[engine]`, as a plan's do. In any other run, verbs must
+    /// not gain those rights by starting a child.
     pub lends_engine: bool,
     #[serde(default)]
     pub default_limits: DefaultLimits,
@@ -182,24 +187,23 @@ impl RunRecord {
     pub const VERSION: u32 = 1;
 
     pub fn is_engine(&self) -> bool {
-        self.parent.is_some_and(|lineage| lineage.is_engine)
+        self.parent.is_some_and(|parent| parent.is_engine)
     }
 
     pub fn parent_id(&self) -> Option<RunId> {
-        self.parent.map(|lineage| lineage.run)
+        self.parent.map(|parent| parent.run)
     }
 
     /// Whether `peer` is one of this run's processes.
     pub fn holds(&self, peer: &Peer) -> bool {
         match self.tier {
             Tier::Bpf => peer.sandbox_name().and_then(RunId::parse) == Some(self.id),
-            // The worker adopts every orphan, so nothing that it started can stop being its descendant.
+            // The worker is a subreaper, so a process that it started never stops being its descendant.
             Tier::Landlock => peer.process == self.worker || peer.ancestors.contains(&self.worker),
         }
     }
-}
 
-impl RunRecord {
+    /// Returns the grants that are in force at `nanos`, a time of `CLOCK_BOOTTIME`.
     pub fn grants_at(&self, nanos: u64) -> Vec<&Grant> {
         self.grants.iter().filter(|grant| grant.holds_at(nanos)).collect()
     }

@@ -1,4 +1,4 @@
-//! What the operator's `daemon.toml` asks of the broker, once it is checked and its files are read.
+//! The settings of `daemon.toml` as the broker gets them: validated, and with the files that they name already read.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -8,19 +8,20 @@ use agsh_base::error::{Error, Result};
 use agsh_policy::Origin;
 use serde::{Deserialize, Serialize};
 
-/// With this argument, `agsh-broker` receives a [`Network`] and [`Settings`], says whether it could use them, and exits.
+/// With this argument, `agsh-broker` receives a [`Network`] and [`Settings`], replies whether it can use them, and
+/// exits.
 pub const CHECK_ARGUMENT: &str = "check";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Settings {
-    /// How long the services may have nothing to do before they exit. `None` is for ever.
+    /// How long the services may be idle before they exit. With `None` they never do.
     pub idle_seconds: Option<u64>,
     pub retention: Retention,
-    /// By name.
+    /// The destination of each exporter, by the exporter's name.
     pub exporters: BTreeMap<String, Destination>,
 }
 
-/// What the log keeps. `None` is no limit.
+/// How much the log keeps. `None` means no limit.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Retention {
     pub max_age_seconds: Option<u64>,
@@ -37,9 +38,9 @@ pub enum Destination {
 pub struct Collector {
     pub origin: Origin,
     pub headers: BTreeMap<String, String>,
-    /// In PEM. Without them the system's are trusted.
+    /// The CA certificates to trust, in PEM. With `None` the system's are trusted.
     pub authorities: Option<String>,
-    /// What this host shows as a client.
+    /// The client certificate and key, for mutual TLS.
     pub identity: Option<Tls>,
 }
 
@@ -47,11 +48,11 @@ pub struct Collector {
 pub struct Rotation {
     pub path: PathBuf,
     pub max_bytes: u64,
-    /// How many full files stay beside the present one.
+    /// How many rotated files are kept beside the current one.
     pub keep: u32,
 }
 
-/// Two files in PEM, which the enforcer does not look into.
+/// A certificate chain and its private key, both in PEM. The enforcer does not parse them.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Tls {
     pub certificates: String,
@@ -64,7 +65,8 @@ pub enum Protocol {
     Grpc,
 }
 
-/// What the operator asked for. It is the first message to a broker, and comes with a listener for each address.
+/// The TCP addresses to serve. This is the enforcer's first message to a broker, and carries a listener for each
+/// address.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Network {
     pub addresses: Vec<(Protocol, SocketAddr)>,
@@ -72,13 +74,19 @@ pub struct Network {
 }
 
 impl Network {
+    /// Refuses any address but loopback unless TLS is configured.
     pub fn check(&self) -> Result<()> {
-        let is_exposed =
-            |(_, address): &&(_, SocketAddr)| self.tls.is_none() && !address.ip().to_canonical().is_loopback();
-        self.addresses.iter().find(is_exposed).map_or(Ok(()), |(_, address)| {
-            Err(Error::new(format!(
-                "{address} can be reached from other hosts, so it needs TLS; pass --tls-cert and --tls-key, or set them under [listen]"
-            )))
-        })
+        if self.tls.is_some() {
+            return Ok(());
+        }
+        for (_, address) in &self.addresses {
+            if !address.ip().to_canonical().is_loopback() {
+                return Err(Error::new(format!(
+                    "{address} can be reached from other hosts, so it needs TLS; pass --tls-cert and --tls-key, or \
+                     set them under [listen]"
+                )));
+            }
+        }
+        Ok(())
     }
 }
