@@ -1,6 +1,6 @@
 //! Builds the sandbox from the inside, in the process that then becomes the run's worker.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use agsh_base::error::{Context as _, Error, Result};
@@ -11,90 +11,86 @@ use agsh_ipc::run::Tier;
 use agsh_ipc::setup::{FdLayout, Prepared, Setup, WorkerFds};
 use agsh_sys::{attempts, usage, wire};
 use nix::errno::Errno;
+use nix::pty::openpty;
 use nix::sys::prctl;
 
-use crate::handles::{Gateway, WorkerHandles};
+use crate::handles::{Covered, Gateway, WorkerHandles};
+use crate::landlock::PreparedLandlock;
+use crate::mounts;
 use crate::parent::Parent;
 use crate::seccomp::{self, Filters};
-use crate::{landlock, mounts};
 
-/// Returns only once this process is confined, and has seen that it is. The enforcer hears of any failure.
-pub fn enter(line: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
-    let entered = build(line, filters);
-    wire::send(line, &entered.as_ref().map(drop).map_err(ToString::to_string))
-        .context("cannot report to the enforcer")?;
-    entered
+/// Confines this process as the enforcer instructs, and reports the outcome to it. On success the process is confined,
+/// and the run's start is in the log.
+pub fn enter(enforcer: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
+    let result = build(enforcer, filters);
+    let report = match &result {
+        Ok(_) => Ok(()),
+        Err(error) => Err(error.to_string()),
+    };
+    wire::send(enforcer, &report).context("cannot report to the enforcer")?;
+    result
 }
 
-fn build(line: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
+fn build(enforcer: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
     let ((setup, layout), fds) =
-        wire::receive_with::<(Setup, FdLayout)>(line).context("cannot read the run's set-up")?;
+        wire::receive_with::<(Setup, FdLayout)>(enforcer).context("cannot read the run's set-up")?;
     let WorkerFds { control, listener, ending, parent, gateway } = WorkerFds::restore(layout, fds)?;
     prctl::set_name(c"agsh-worker").context("cannot name the worker")?;
     capacity::volunteer_for_oom_killer();
 
-    let mut private_directories = Vec::new();
-    let covered;
-    let mountinfo;
-    let mut unmounted_root = None;
-    let mut plan = None;
-    match setup.tier {
-        Tier::Bpf => {
-            (private_directories, covered) = mounts::arrange(&setup)?;
-            mountinfo = mounts::list()?;
-            setup.account.assume()?;
-        }
-        Tier::Landlock => {
-            // The host's, since no table is compiled for this tier's own.
-            mountinfo = mounts::list()?;
-            let root = mounts::open_real("/".as_ref())?;
-            let namespace = setup.account.assume_in_namespaces()?;
-            unmounted_root = namespace.is_ok().then_some(root);
-            let plan = plan.insert(landlock::Plan::new(&setup, namespace)?);
-            private_directories.extend(plan.shared_memory.take());
-            covered = std::mem::take(&mut plan.covered);
-        }
-    }
-    // Made as the user, who must own it, and before any rule applies, since the manifest need not grant it.
-    let terminal = setup
-        .terminal
-        .then(|| nix::pty::openpty(None, None))
-        .transpose()
-        .context("cannot open a terminal for the run")?;
+    // Make the run's mounts and become its user. Nothing after this runs as root.
+    let View { mountinfo, private_directories, covered, unmounted_root, landlock } = match setup.tier {
+        Tier::Bpf => prepare_bpf_tier(&setup)?,
+        Tier::Landlock => prepare_landlock_tier(&setup)?,
+    };
+
+    // Open what the worker needs and the manifest need not grant, before any rule applies. The pty is opened as the
+    // user, who must own it.
+    let terminal =
+        if setup.terminal { Some(openpty(None, None).context("cannot open a terminal for the run")?) } else { None };
     let processes = usage::open().context("cannot open /proc")?;
-    let not_enforced = plan.as_ref().map(|plan| plan.not_enforced.clone()).unwrap_or_default();
+
+    // Report the mounts. The enforcer compiles the run's table for them while this process goes on.
+    let not_enforced = landlock.as_ref().map(|landlock| landlock.not_enforced.clone()).unwrap_or_default();
     let prepared = Prepared { mountinfo: mountinfo.into(), not_enforced };
     let fds: Vec<_> = private_directories.iter().map(AsFd::as_fd).collect();
-    wire::send_with(line, &Ok::<_, String>(prepared), &fds).context("cannot report to the enforcer")?;
+    wire::send_with(enforcer, &Ok::<_, String>(prepared), &fds).context("cannot report to the enforcer")?;
 
-    // Keeps set-uid programs and file capabilities from giving anything back.
+    // Keep set-user-ID programs and file capabilities from giving privileges back, and then install the filters.
     prctl::set_no_new_privs().context("cannot set no_new_privs")?;
-    let supervisor_filter = plan.as_ref().map(|plan| plan.unhooked.for_supervisor()).transpose()?.flatten();
-    let stopped_calls = match &plan {
-        Some(plan) => {
-            plan.unhooked.install()?;
-            // Without mounts the kernel lets git write the vetted files itself.
-            if unmounted_root.is_some() && setup.rules.has_vetted { filters.install(true)? } else { None }
+    let mut supervisor_filter = None;
+    let mut stopped_calls = None;
+    if let Some(landlock) = &landlock {
+        supervisor_filter = landlock.seccomp.supervisor_filter()?;
+        landlock.seccomp.install()?;
+        // Without a mount namespace, no read-only mount keeps git from writing the vetted files itself, so
+        // intercepting its calls would gain nothing.
+        if unmounted_root.is_some() && setup.rules.has_vetted {
+            stopped_calls = filters.install(true)?;
         }
-        None => filters.install(setup.rules.has_vetted)?,
-    };
+    } else {
+        stopped_calls = filters.install(setup.rules.has_vetted)?;
+    }
     if setup.filters_user_namespaces {
         seccomp::refuse_user_namespaces()?;
     }
-    let duties = plan.map(landlock::Plan::enter).transpose()?;
+    let duties = landlock.map(PreparedLandlock::enter).transpose()?;
 
-    // The enforcer installs the table and logs the start. If it dies first, this fails and nothing runs.
-    wire::receive::<()>(line)
-        .inspect_err(|_| record_ending(&ending, Ending::NEVER_BEGUN))
-        .context("cannot wait for the run's table")?;
-    if setup.tier == Tier::Bpf && attempts::unspecified_socket().err() != Some(Errno::from_raw(CANARY_ERRNO)) {
-        return Err(Error::new("agsh's hooks did not act on this run, so it was not started; run `sudo agsh doctor`"));
+    // Wait until the enforcer has installed the table and the start is in the log. If the enforcer dies first, the
+    // read fails and no program runs.
+    if let Err(error) = wire::receive::<()>(enforcer) {
+        record_ending(&ending, Ending::NEVER_BEGUN);
+        return Err(error).context("cannot wait for the run's table");
     }
-    let Setup { run, rules, tier, .. } = setup;
+    if setup.tier == Tier::Bpf {
+        check_hooks_deny()?;
+    }
+
     Ok(WorkerHandles {
-        run,
-        rules: rules.into(),
-        tier,
+        run: setup.run,
+        rules: setup.rules.into(),
+        tier: setup.tier,
         control,
         listener,
         ending,
@@ -108,4 +104,49 @@ fn build(line: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
         gateway: gateway.map(|fds| Gateway { desk: fds.listener, sockets: fds.sockets }),
         parent: parent.map(|fds| Parent { worker: fds.worker, ending: fds.ending }),
     })
+}
+
+/// The run's view of the file system, once its mounts are in place.
+struct View {
+    mountinfo: Vec<u8>,
+    private_directories: Vec<OwnedFd>,
+    covered: Vec<Covered>,
+    /// Set in the Landlock tier, if the run has a mount namespace.
+    unmounted_root: Option<OwnedFd>,
+    /// Set in the Landlock tier.
+    landlock: Option<PreparedLandlock>,
+}
+
+/// Makes the mounts as root, in the namespaces that this process was created in, and then becomes the user.
+fn prepare_bpf_tier(setup: &Setup) -> Result<View> {
+    let (private_directories, covered) = mounts::arrange(setup)?;
+    let mountinfo = mounts::read_mountinfo()?;
+    setup.account.assume()?;
+    Ok(View { mountinfo, private_directories, covered, unmounted_root: None, landlock: None })
+}
+
+/// Becomes the user, and then makes the mounts in a user namespace, if this host allows one.
+fn prepare_landlock_tier(setup: &Setup) -> Result<View> {
+    // These are the host's mounts. This tier has no table that would need the run's own.
+    let mountinfo = mounts::read_mountinfo()?;
+    let root = mounts::open_no_symlinks("/".as_ref())?;
+    let namespace = setup.account.assume_in_namespaces()?;
+    let unmounted_root = namespace.is_ok().then_some(root);
+    let mut landlock = PreparedLandlock::new(setup, namespace)?;
+    Ok(View {
+        mountinfo,
+        private_directories: landlock.shared_memory.take().into_iter().collect(),
+        covered: std::mem::take(&mut landlock.covered),
+        unmounted_root,
+        landlock: Some(landlock),
+    })
+}
+
+/// Makes a call that only agsh's hooks fail with [`CANARY_ERRNO`]. The kernel can stop running a program without any
+/// error, so each run checks for itself before it starts anything.
+fn check_hooks_deny() -> Result<()> {
+    if attempts::unspecified_socket().err() != Some(Errno::from_raw(CANARY_ERRNO)) {
+        return Err(Error::new("agsh's hooks did not act on this run, so it was not started; run `sudo agsh doctor`"));
+    }
+    Ok(())
 }

@@ -17,47 +17,53 @@ use nix::pty::OpenptyResult;
 
 use crate::parent::Parent;
 
-/// All that a worker has from before it was confined.
+/// The descriptors and state that a worker keeps from before it was confined.
 pub struct WorkerHandles {
     pub run: RunId,
     pub rules: Arc<Rules>,
     pub tier: Tier,
-    /// The line to the caller.
+    /// The socket to the run's caller.
     pub control: UnixStream,
-    /// Where the broker connects.
+    /// The listener on which the broker connects.
     pub listener: UnixListener,
+    /// The file in which the worker records how the run ended.
     pub ending: File,
     pub terminal: Option<OpenptyResult>,
-    /// `/proc`, which the manifest need not grant.
+    /// The open `/proc` directory, which the manifest need not grant.
     pub processes: Option<Dir>,
+    /// Set in the Landlock tier.
     pub duties: Option<LandlockDuties>,
-    /// Where the calls that [`add_stops`] names wait.
+    /// The seccomp listener that receives git's intercepted calls. It is `None` if they are not intercepted.
     pub stopped_calls: Option<Listener>,
-    /// For every thread and process of the run but the thread that answers those calls.
+    /// A further seccomp filter, to be installed on every thread and process of the run except the thread that answers
+    /// the intercepted calls.
     pub supervisor_filter: Option<Filter>,
-    /// In the Landlock tier, the root as it is without the run's own mounts.
+    /// In the Landlock tier, the root directory of the host's mount namespace, which has none of the run's mounts.
     pub unmounted_root: Option<OwnedFd>,
     pub covered: Vec<Covered>,
     pub gateway: Option<Gateway>,
     pub parent: Option<Parent>,
 }
 
-/// What a worker of the Landlock tier needs, to do itself what the kernel does in the bpf tier.
+/// What a worker of the Landlock tier needs in order to do the checks and the clean-up that the kernel does in the bpf
+/// tier.
 pub struct LandlockDuties {
     pub evaluator: Evaluator,
+    /// The directory that the run uses in place of a private `/tmp`.
     pub temporary: PathBuf,
-    /// A Landlock ruleset for each program that the worker starts.
+    /// A Landlock ruleset to apply to each program that the worker starts, which keeps it from signalling the worker.
     pub child_domain: Option<OwnedFd>,
 }
 
-/// The sockets of the run's resolver and proxy, and where a broker comes for them.
+/// The sockets of the run's resolver and proxy, and the listener on which a broker asks for them.
 pub struct Gateway {
     pub desk: UnixListener,
     pub sockets: Vec<OwnedFd>,
 }
 
 impl Gateway {
-    /// It takes no thread, so it works even in a run that is at its limit of processes.
+    /// Accepts one connection from a broker, and sends it the sockets. This needs no thread, so it works even in a run
+    /// that is at its limit on processes.
     pub fn lend(&self) {
         if let Ok((broker, _)) = self.desk.accept() {
             let _ = wire::send_with(&broker, &(), &self.sockets.iter().map(OwnedFd::as_fd).collect::<Vec<_>>());
@@ -65,9 +71,11 @@ impl Gateway {
     }
 }
 
-/// Both files were opened before the rules applied, and no name leads the run to the real one.
+/// A git configuration file that a stand-in hides. Both files were opened before the rules applied, and the run has no
+/// path to the real one.
 pub struct Covered {
     pub path: PathBuf,
     pub real: File,
+    /// The stand-in, which the run sees at `path`.
     pub shown: File,
 }

@@ -1,4 +1,4 @@
-//! The Landlock tier: a cage that needs no root, and holds less. It says what it does not hold.
+//! The Landlock tier: a sandbox that needs no root. It enforces only part of a manifest, and lists what it leaves out.
 
 use std::fs::DirBuilder;
 use std::os::fd::OwnedFd;
@@ -19,32 +19,36 @@ use landlock::{
     ABI, Access as _, AccessFs, CompatLevel, Compatible as _, PathBeneath, PathFd, Ruleset, RulesetAttr as _,
     RulesetCreated, RulesetCreatedAttr as _, RulesetStatus, Scope,
 };
+use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::handles::{Covered, LandlockDuties};
 use crate::landlock_mounts;
-use crate::seccomp::Unhooked;
+use crate::seccomp::LandlockSeccomp;
 
-/// The worker's threads count against `RLIMIT_NPROC`, and it needs one for each call, such as the one that ends a job.
+/// Added to a run's `RLIMIT_NPROC`. The worker's threads count against that limit, and it needs a thread for each call,
+/// including the call that ends a job.
 const SPARE_THREADS: u64 = 16;
 /// The guard that names the credential stores.
-const CREDENTIALS: &str = "policies/guards/credentials.toml";
+const CREDENTIALS_GUARD: &str = "policies/guards/credentials.toml";
 
-/// A cage that is built, and not yet entered.
-pub(crate) struct Plan {
+/// A Landlock ruleset that has been built but not yet applied, and what goes with it.
+pub(crate) struct PreparedLandlock {
     ruleset: RulesetCreated,
     duties: LandlockDuties,
-    pub unhooked: Unhooked,
+    pub seccomp: LandlockSeccomp,
     pub not_enforced: Vec<String>,
     /// The run's own `/dev/shm`, if it has one.
     pub shared_memory: Option<OwnedFd>,
-    /// Those of git's settings that have a stand-in.
+    /// The git configuration files that a stand-in hides.
     pub covered: Vec<Covered>,
 }
 
-impl Plan {
-    /// Must be called as the run's user, since it opens what the manifest names. `namespace` says whether this process is
-    /// in namespaces of its own, or why not. If it is, it makes the run's mounts, and then gives up its capabilities.
+impl PreparedLandlock {
+    /// Builds the ruleset. It must be called as the run's user, since it opens the paths that the manifest names.
+    ///
+    /// `namespace` says whether this process has its own user and mount namespace, or why not. If it has, this function
+    /// also makes the run's mounts, and then drops the capabilities that it has in the namespace.
     pub(crate) fn new(setup: &Setup, namespace: nix::Result<()>) -> Result<Self> {
         let abi = abi()?;
         let evaluator = setup.rules.evaluator()?.clone();
@@ -60,7 +64,7 @@ impl Plan {
 
         let ports = Ports::new(evaluator.sealed(), setup.gateway)?;
         let mut ruleset =
-            strict().handle_access(AccessFs::from_all(abi)).context("cannot restrict files with Landlock")?;
+            strict_ruleset().handle_access(AccessFs::from_all(abi)).context("cannot restrict files with Landlock")?;
         if !ports.handled(abi).is_empty() {
             ruleset = ruleset.handle_access(ports.handled(abi)).context("cannot restrict ports with Landlock")?;
         }
@@ -86,11 +90,16 @@ impl Plan {
         };
         limit_processes(setup, mounted.is_ok())?;
 
-        // Nothing of the run can then stop being the worker's descendant, which is how the doors know it.
-        nix::sys::prctl::set_child_subreaper(true).context("cannot adopt the run's orphans")?;
+        // As a subreaper, the worker stays an ancestor of every process of the run. The services identify the run's
+        // processes by that.
+        prctl::set_child_subreaper(true).context("cannot adopt the run's orphans")?;
         Ok(Self {
             ruleset,
-            unhooked: Unhooked { tcp: ports.has_tcp(), udp: ports.has_udp(), holds_truncation: abi >= ABI::V3 },
+            seccomp: LandlockSeccomp {
+                tcp: ports.has_tcp(),
+                udp: ports.has_udp(),
+                landlock_handles_truncation: abi >= ABI::V3,
+            },
             not_enforced: gaps::list(abi, evaluator.sealed(), &granted, &ports, &mounted),
             shared_memory,
             covered,
@@ -98,7 +107,7 @@ impl Plan {
         })
     }
 
-    /// Confines this thread, and all that comes from it.
+    /// Applies the ruleset to this thread, and to every thread and process that it creates.
     pub(crate) fn enter(self) -> Result<LandlockDuties> {
         match self.ruleset.restrict_self().context("cannot enter the Landlock domain")?.ruleset {
             RulesetStatus::FullyEnforced => Ok(self.duties),
@@ -107,16 +116,16 @@ impl Plan {
     }
 }
 
-/// A mount hides only what exists, and only until it is replaced from outside. That is too little for agsh's own state
-/// and for the user's credentials.
+/// Refuses a run that could write a directory that contains agsh's own state or the user's credentials. A mount hides
+/// only a file that exists, and only until the file is replaced from outside, which is too weak for those.
 fn refuse_writes_around_secrets(evaluator: &Evaluator, granted: &Granted) -> Result<()> {
     let sealed = evaluator.sealed();
     for store in sealed.path_rules().filter(|rule| rule.kind == Kind::Deny && rule.is_literal && !rule.is_carve_out) {
-        let is_store = store.origin == "built-in" || store.origin.starts_with(CREDENTIALS);
+        let is_store = store.origin == "built-in" || store.origin.starts_with(CREDENTIALS_GUARD);
         let mut trees = granted.trees.iter().filter(|tree| !tree.is_scratch && tree.rights.contains(Rights::WRITE));
-        if let Some(tree) = trees.find(|tree| store.prefix.starts_with(&tree.path))
-            && store.is_from_host
+        if store.is_from_host
             && is_store
+            && let Some(tree) = trees.find(|tree| store.prefix.starts_with(&tree.path))
             && evaluator.decide_on_host(&store.prefix, Rights::READ).by_deny
         {
             return Err(Error::new(format!(
@@ -132,8 +141,8 @@ fn refuse_writes_around_secrets(evaluator: &Evaluator, granted: &Granted) -> Res
     Ok(())
 }
 
-/// `RLIMIT_NPROC` counts a user's processes in each user namespace apart. Without one it counts all of the user's, so
-/// it can only be the bound for all runs together.
+/// Sets `RLIMIT_NPROC`. The kernel counts a user's processes separately in each user namespace. Without a namespace it
+/// counts all of the user's, so the limit can only be the one for all runs together.
 fn limit_processes(setup: &Setup, has_namespace: bool) -> Result<()> {
     let wanted = if has_namespace {
         setup.rules.limits.processes.unwrap_or(setup.capacity.for_one_run().tasks) + SPARE_THREADS
@@ -144,19 +153,21 @@ fn limit_processes(setup: &Setup, has_namespace: bool) -> Result<()> {
     setrlimit(Resource::RLIMIT_NPROC, soft.min(wanted), hard.min(wanted)).context("cannot limit the run's processes")
 }
 
-/// By default the crate drops whatever the kernel lacks, and says nothing.
-fn strict() -> Ruleset {
+/// Returns a ruleset that fails if the kernel lacks a feature. By default the `landlock` crate would silently leave the
+/// feature out.
+fn strict_ruleset() -> Ruleset {
     Ruleset::default().set_compatibility(CompatLevel::HardRequirement)
 }
 
-/// A further layer for each program that the worker starts, which puts the worker beyond its signals.
+/// Creates a further Landlock layer for the programs that the worker starts, which keeps them from signalling the
+/// worker. Returns `None` on a kernel that cannot scope signals.
 fn child_domain(abi: ABI) -> Result<Option<OwnedFd>> {
     if abi < ABI::V6 {
         return Ok(None);
     }
-    // Every layer refuses to move a file between directories unless it has a rule that allows it.
+    // Every Landlock layer refuses to move a file between directories unless it has a rule that allows that.
     let moves = PathBeneath::new(PathFd::new("/").context("cannot open /")?, AccessFs::Refer);
-    let ruleset = strict().scope(Scope::Signal).and_then(|ruleset| ruleset.handle_access(AccessFs::Refer));
+    let ruleset = strict_ruleset().scope(Scope::Signal).and_then(|ruleset| ruleset.handle_access(AccessFs::Refer));
     let ruleset = ruleset.and_then(Ruleset::create).and_then(|ruleset| ruleset.add_rule(moves));
     let domain: Option<OwnedFd> = ruleset.context("cannot create a Landlock ruleset for the run's programs")?.into();
     domain.map(Some).ok_or_else(|| Error::new("the kernel made no Landlock ruleset for the run's programs"))

@@ -1,6 +1,7 @@
 //! Builds a run's sandbox from the inside, in the process that then becomes its worker.
 //!
-//! It starts as root, makes the run's mounts, and then becomes the run's user.
+//! The process starts as the enforcer's user, normally root, makes the run's mounts, and becomes the run's user.
+//! [`zygote`] creates it, and [`enter`] has the steps in order.
 #![forbid(unsafe_code)]
 
 pub mod enter;

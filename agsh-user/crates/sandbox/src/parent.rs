@@ -1,4 +1,4 @@
-//! Records how a run ended, where the enforcer and the workers of the run's children can see it.
+//! Lets the worker of a child run see that its parent is ending.
 
 use std::fs::File;
 use std::os::fd::{AsFd as _, OwnedFd};
@@ -7,15 +7,17 @@ use std::time::Duration;
 use agsh_ipc::ending::{Ending, Reason};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-/// A caller that was its run's own command is gone a moment before that run ends. Its child waits this long to see.
-const LOOKS_AT_THE_PARENT: u32 = 20;
-const BETWEEN_LOOKS: Duration = Duration::from_millis(5);
+/// How often a child that has lost its caller checks whether the parent is ending. If the caller was the parent's own
+/// command, it exits a moment before the parent ends.
+const MAX_POLLS: u32 = 20;
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
-/// A child's view of its parent. The line to the caller is not enough, since that can be passed on.
+/// A child's handles on its parent. Watching the socket to the caller is not enough, since the caller can pass it on.
 pub struct Parent {
-    /// A pidfd.
+    /// A pidfd of the parent's worker.
     pub worker: OwnedFd,
-    /// Written before any process of the parent is killed, the child's caller among them.
+    /// The parent's ending file. It is written before any process of the parent is killed, including the child's
+    /// caller.
     pub ending: File,
 }
 
@@ -25,14 +27,15 @@ impl Parent {
             || poll(&mut [PollFd::new(self.worker.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
     }
 
-    /// The parent's end closes the child's pipes and its line to the caller, so the child may first notice any of those.
+    /// Returns the ending to record, given the one that the worker `noticed`. When the parent ends, the child's pipes
+    /// and its socket to the caller close, and the child may notice one of those first. It then counts as killed.
     pub fn explain(&self, noticed: Ending) -> Ending {
         if noticed.reason == Reason::ClientGone {
-            for _ in 0..LOOKS_AT_THE_PARENT {
+            for _ in 0..MAX_POLLS {
                 if self.is_ending() {
                     break;
                 }
-                std::thread::sleep(BETWEEN_LOOKS);
+                std::thread::sleep(POLL_INTERVAL);
             }
         }
         if noticed.reason != Reason::WallTime && self.is_ending() {

@@ -6,23 +6,32 @@ use std::os::unix::net::UnixStream;
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_sys::{spawn, wire};
 use nix::sys::prctl;
-use nix::unistd::{Pid, dup2_stdin, setsid};
+use nix::unistd::{dup2_stdin, setsid};
 
-/// The nursery's side. It returns in each new worker, with that worker's line, and at last with `None`.
+/// Forks a worker for each request of the enforcer, and replies with the worker's pid. A request carries the worker's
+/// socket, and then, in the bpf tier, the directory of the run's cgroup.
+///
+/// In each new worker this returns that worker's socket to the enforcer. In the zygote it returns `None`, once the
+/// enforcer has closed its end.
 pub fn serve(enforcer: UnixStream) -> Result<Option<UnixStream>> {
-    prctl::set_name(c"agsh-zygote").context("cannot name the nursery")?;
+    prctl::set_name(c"agsh-zygote").context("cannot name the zygote")?;
     while let Ok(((), fds)) = wire::receive_with(&enforcer) {
         let mut fds = fds.into_iter();
-        let line: OwnedFd = fds.next().ok_or_else(|| Error::new("the enforcer sent no line"))?;
-        let born = spawn::fork_sibling(fds.next().as_ref().map(OwnedFd::as_fd)).context("cannot start the worker");
-        let Some(born) = born.transpose() else {
-            // Standard input is the line to the enforcer too, and a worker must not be able to speak on it.
-            drop(enforcer);
-            dup2_stdin(&line).and_then(|()| setsid()).context("cannot leave the nursery")?;
-            return Ok(Some(line.into()));
+        let socket = fds.next().ok_or_else(|| Error::new("the enforcer sent no socket"))?;
+        let cgroup = fds.next();
+        let forked = spawn::fork_sibling(cgroup.as_ref().map(OwnedFd::as_fd)).context("cannot start the worker");
+        drop(cgroup);
+        let reply = match forked {
+            Ok(Some(worker)) => Ok(worker.as_raw()),
+            Err(error) => Err(error.to_string()),
+            Ok(None) => {
+                // This is the worker. It must not keep the zygote's socket, of which standard input is a second copy.
+                drop(enforcer);
+                dup2_stdin(&socket).and_then(|()| setsid()).context("cannot detach the worker from the zygote")?;
+                return Ok(Some(socket.into()));
+            }
         };
-        wire::send(&enforcer, &born.map(Pid::as_raw).map_err(|error| error.to_string()))
-            .context("cannot answer the enforcer")?;
+        wire::send(&enforcer, &reply).context("cannot answer the enforcer")?;
     }
     Ok(None)
 }
