@@ -18,7 +18,7 @@ fn build_programs(out: &Path) -> Result<(), Box<dyn Error>> {
     if Command::new("bpf-linker").arg("--version").output().is_err() {
         return Err("bpf-linker is not on the PATH; `cargo xtask setup` installs it".into());
     }
-    // Beside the profile's own directories, so that checks, tests and builds share one.
+    // This directory lies beside the profile's own ones, so that checks, tests and builds share one BPF build.
     let target_dir = out.ancestors().nth(3).unwrap_or(out).join("bpf");
     let architecture = format!("--cfg=bpf_target_arch=\"{}\"", std::env::var("CARGO_CFG_TARGET_ARCH")?);
     let status = Command::new(std::env::var_os("CARGO").ok_or("cargo did not set CARGO")?)
@@ -27,9 +27,9 @@ fn build_programs(out: &Path) -> Result<(), Box<dyn Error>> {
         .arg(&target_dir)
         // Lets a stable toolchain build `core`. It is set here because `cargo install` reads no cargo config.
         .env("RUSTC_BOOTSTRAP", "1")
-        // Instructions on 32 bits, which every supported kernel takes, make the hooks shorter.
+        // v3 adds 32-bit instructions, which make the hooks shorter. Every supported kernel has them.
         .env("CARGO_ENCODED_RUSTFLAGS", [architecture.as_str(), "-Ctarget-cpu=v3", "-Clink-arg=--btf"].join("\x1f"))
-        // An incremental build inlines less, and the verifier refuses what comes of that.
+        // An incremental build inlines less, and the verifier rejects the resulting code.
         .env("CARGO_INCREMENTAL", "0")
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()?;

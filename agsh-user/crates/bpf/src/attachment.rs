@@ -1,22 +1,19 @@
-//! Chooses where the programs of the hooks are attached, by what this kernel can do.
+//! Chooses where to attach the hook programs, based on what this kernel supports.
 
 use agsh_ipc::check::Check;
 use agsh_ipc::host_checks;
 use agsh_ipc::run::Attachment;
 
-use crate::btf::Btf;
+use crate::btf::{Btf, RECURSION_FIX_MARKER};
 use crate::hooks;
 use crate::preemption::Preemption;
 
-/// It came with the fix that stopped the kernel from skipping an LSM program that is already running on the
-/// processor: in 6.1.54 and 6.2, and in later updates of RHEL 9's 5.14.
-pub(crate) const SIGN_OF_NO_SKIPPING: &str = "bpf_trampoline_enter";
-
-/// LSM hooks if they are active. Otherwise the `security_*` functions, if the kernel can never skip a program there.
+/// Chooses LSM hooks if `bpf` is an active LSM, and otherwise the `security_*` functions. Either is refused on a kernel
+/// that could skip a program there.
 pub(crate) fn choose(btf: &Btf<'_>) -> Result<Attachment, Check> {
     let list = host_checks::lsm_list().unwrap_or_default();
     if host_checks::has_bpf(&list) {
-        if btf.function(SIGN_OF_NO_SKIPPING).is_some() {
+        if btf.function(RECURSION_FIX_MARKER).is_some() {
             return Ok(Attachment::Lsm);
         }
         let detail = format!(
@@ -25,7 +22,7 @@ pub(crate) fn choose(btf: &Btf<'_>) -> Result<Attachment, Check> {
         );
         return Err(Check::failed("kernel", detail, "install a newer kernel, and reboot"));
     }
-    let Err(obstacle) = check_functions() else { return Ok(Attachment::SecurityFunctions) };
+    let Err(obstacle) = check_security_functions() else { return Ok(Attachment::SecurityFunctions) };
     let detail = format!(
         "bpf is not in the active LSM list ({list}), and agsh cannot use the kernel's security_* functions in its \
          place: {obstacle}"
@@ -37,15 +34,17 @@ pub(crate) fn choose(btf: &Btf<'_>) -> Result<Attachment, Check> {
     Err(Check::failed("lsm", detail, fix))
 }
 
-fn check_functions() -> Result<(), String> {
-    // The probe reaches each function from one place, and could not show that it was inlined at another.
+/// Says why programs on the `security_*` functions cannot be relied on here, if they cannot.
+fn check_security_functions() -> Result<(), String> {
+    // The self-test reaches each function from one call site, so it could not detect that another had inlined it.
     if std::fs::read_to_string("/proc/version").is_ok_and(|banner| banner.contains("clang version")) {
         return Err("the kernel was built with Clang, whose link-time optimization can inline them".into());
     }
-    Preemption::safe_model().map(drop)
+    Preemption::safe_model()?;
+    Ok(())
 }
 
-/// For `agsh doctor`.
+/// Returns the line of `agsh doctor` that says where the programs are attached.
 pub fn describe(attachment: Attachment) -> Check {
     let detail = match attachment {
         Attachment::Lsm => "the programs are on the kernel's LSM hooks".into(),

@@ -6,17 +6,20 @@ use std::ops::Range;
 
 use agsh_base::error::{Error, Result};
 
-use crate::attachment::SIGN_OF_NO_SKIPPING;
+/// A function that a kernel has only if it never skips an LSM program that is already running on the processor. It
+/// came with that fix, which is in 6.1.54, 6.2, and later updates of RHEL 9's 5.14.
+pub(crate) const RECURSION_FIX_MARKER: &str = "bpf_trampoline_enter";
 
+// Values of `BTF_KIND_*`.
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const ENUM: u32 = 6;
 const FUNC: u32 = 12;
-/// How the names of the functions that can be looked up start. The kernel has tens of thousands of others.
-const FUNCTIONS: [&str; 3] = ["bpf_lsm_", "security_", SIGN_OF_NO_SKIPPING];
-/// Typedefs and anonymous members nest no deeper than this in any kernel. A cycle would.
+/// Only functions with these prefixes are indexed. The kernel has tens of thousands of others.
+const FUNCTION_PREFIXES: [&str; 3] = ["bpf_lsm_", "security_", RECURSION_FIX_MARKER];
+/// No kernel nests typedefs and anonymous members deeper than this. The limit ends the search in a cyclic type.
 const MAX_NESTING: usize = 16;
-/// Members looked at for one name. Within that depth, types that share their members can still have billions.
+/// How many members one lookup may visit. Even within [`MAX_NESTING`], types that share members can expand to billions.
 const MAX_MEMBERS: usize = 10_000;
 
 pub(crate) struct Btf<'a> {
@@ -24,7 +27,7 @@ pub(crate) struct Btf<'a> {
     strings: &'a [u8],
     /// Where each type starts in `types`, by id. Id 0 is `void`.
     starts: Vec<usize>,
-    /// The ids of structs and of [`FUNCTIONS`].
+    /// The id of each struct, and of each function with one of the [`FUNCTION_PREFIXES`], by kind and name.
     named: HashMap<(u32, &'a [u8]), u32>,
 }
 
@@ -32,14 +35,14 @@ fn word(bytes: &[u8], offset: usize) -> Option<u32> {
     Some(u32::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?))
 }
 
-/// The fixed part of a type.
+/// The fixed-size header of a type, which is the kernel's `struct btf_type`.
 struct Type {
     start: usize,
     name: u32,
     kind: u32,
     members: usize,
     has_bit_fields: bool,
-    /// For a typedef, a qualifier or a function, what it refers to.
+    /// For a typedef, a qualifier or a function, the id of the type that it refers to.
     target: u32,
 }
 
@@ -63,7 +66,7 @@ impl<'a> Btf<'a> {
             btf.starts.push(start);
             let found = btf.by_id(id)?;
             let rest = btf.strings.get(found.name as usize..)?;
-            let is_wanted = || FUNCTIONS.iter().any(|start| rest.starts_with(start.as_bytes()));
+            let is_wanted = || FUNCTION_PREFIXES.iter().any(|start| rest.starts_with(start.as_bytes()));
             if found.kind == STRUCT || (found.kind == FUNC && is_wanted()) {
                 let name = btf.string(found.name)?;
                 btf.named.entry((found.kind, name)).or_insert(id);
@@ -76,8 +79,10 @@ impl<'a> Btf<'a> {
     fn by_id(&self, id: u32) -> Option<Type> {
         let start = *self.starts.get(id as usize)?;
         let name = word(self.types, start)?;
-        let (info, target) = (word(self.types, start + 4)?, word(self.types, start + 8)?);
-        let (kind, members) = (info >> 24 & 0x7f, (info & 0xff_ffff) as usize);
+        let info = word(self.types, start + 4)?;
+        let target = word(self.types, start + 8)?;
+        let kind = info >> 24 & 0x7f;
+        let members = (info & 0xff_ffff) as usize;
         Some(Type { start, name, kind, members, has_bit_fields: info >> 31 == 1, target })
     }
 
@@ -91,11 +96,13 @@ impl<'a> Btf<'a> {
     }
 
     /// How many arguments a function takes.
-    pub(crate) fn arguments(&self, function: &str) -> Option<u64> {
-        Some(self.by_id(self.by_id(self.function(function)?)?.target)?.members as u64)
+    pub(crate) fn argument_count(&self, function: &str) -> Option<u64> {
+        let declaration = self.by_id(self.function(function)?)?;
+        let prototype = self.by_id(declaration.target)?;
+        Some(prototype.members as u64)
     }
 
-    /// The value of a constant of any enum. It goes through all types.
+    /// Returns the value of a constant of any enum. This is a linear search through all types.
     pub(crate) fn enumerator(&self, name: &str) -> Option<u32> {
         let enums = (1..).map_while(|id| self.by_id(id)).filter(|found| found.kind == ENUM);
         let mut places = enums.flat_map(|found| (0..found.members).map(move |index| found.start + 12 + 8 * index));
@@ -106,16 +113,21 @@ impl<'a> Btf<'a> {
     /// The offset in bits of `struct.member` or `struct.member.member`.
     pub(crate) fn bit_offset(&self, path: &str) -> Option<u64> {
         let mut names = path.split('.');
-        let id = *self.named.get(&(STRUCT, names.next()?.as_bytes()))?;
-        let found = names.try_fold((id, 0), |(id, offset), name| {
-            self.member(id, name.as_bytes(), MAX_NESTING, &mut (0..MAX_MEMBERS)).map(|(id, more)| (id, offset + more))
-        });
-        found.map(|(_, offset)| offset)
+        let mut id = *self.named.get(&(STRUCT, names.next()?.as_bytes()))?;
+        let mut offset = 0;
+        for name in names {
+            let (member_type, member_offset) = self.member(id, name.as_bytes(), MAX_NESTING, &mut (0..MAX_MEMBERS))?;
+            id = member_type;
+            offset += member_offset;
+        }
+        Some(offset)
     }
 
-    /// The type and bit offset of a member, which may lie within anonymous structs and unions.
+    /// Returns the type id and the bit offset of a member, which may lie within anonymous structs and unions. Each
+    /// member that is visited takes one item from `budget`.
     fn member(&self, id: u32, name: &[u8], depth: usize, budget: &mut Range<usize>) -> Option<(u32, u64)> {
-        let (owner, depth) = (self.by_id(id)?, depth.checked_sub(1)?);
+        let owner = self.by_id(id)?;
+        let depth = depth.checked_sub(1)?;
         match owner.kind {
             STRUCT | UNION => {}
             // Typedef, volatile, const, restrict and type tag.
@@ -125,7 +137,8 @@ impl<'a> Btf<'a> {
         (0..owner.members).find_map(|index| {
             budget.next()?;
             let field = |at: usize| word(self.types, owner.start + 12 * (index + 1) + at);
-            let (member_name, member_type) = (field(0)?, field(4)?);
+            let member_name = field(0)?;
+            let member_type = field(4)?;
             let offset = u64::from(if owner.has_bit_fields { field(8)? & 0xff_ffff } else { field(8)? });
             if member_name == 0 {
                 self.member(member_type, name, depth, budget).map(|(id, more)| (id, offset + more))
@@ -136,7 +149,7 @@ impl<'a> Btf<'a> {
     }
 }
 
-/// The size of what follows a type's fixed part. A kind that is unknown here cannot be skipped.
+/// Returns the size of the data after a type's header, or `None` for an unknown kind, which cannot be skipped.
 fn trailing_bytes(found: &Type) -> Option<usize> {
     Some(match found.kind {
         // Pointer, forward declaration, typedef, qualifiers, function, float and type tag.
@@ -147,7 +160,7 @@ fn trailing_bytes(found: &Type) -> Option<usize> {
         3 => 12,
         // Enum and function prototype.
         ENUM | 13 => 8 * found.members,
-        // Also data section and 64-bit enum.
+        // Struct, union, data section and 64-bit enum.
         STRUCT | UNION | 15 | 19 => 12 * found.members,
         _ => return None,
     })
@@ -188,18 +201,18 @@ mod tests {
         let bytes = sample();
         let btf = Btf::parse(&bytes).unwrap();
         assert_eq!([btf.bit_offset("s.a"), btf.bit_offset("s.b"), btf.bit_offset("s.c")], [Some(0), Some(37), None]);
-        assert_eq!([btf.arguments("bpf_lsm_hook"), btf.arguments("bpf_lsm_other")], [Some(2), None]);
+        assert_eq!([btf.argument_count("bpf_lsm_hook"), btf.argument_count("bpf_lsm_other")], [Some(2), None]);
         assert_eq!(["a", "b", "s"].map(|name| btf.enumerator(name)), [Some(4), Some(9), None]);
     }
 
     #[test]
-    fn a_struct_that_holds_itself_many_times_is_given_up_on() {
+    fn a_lookup_in_a_struct_that_contains_itself_many_times_ends() {
         let bytes = file(&[&[1, STRUCT << 24 | 0xff, 8], &[0, 1, 0].repeat(0xff)], b"\0s\0");
         assert_eq!(Btf::parse(&bytes).unwrap().bit_offset("s.a"), None);
     }
 
     #[test]
-    fn a_cut_file_is_refused_and_a_damaged_one_never_panics() {
+    fn a_truncated_file_is_refused_and_a_damaged_one_never_panics() {
         let bytes = sample();
         for at in 0..bytes.len() {
             assert!(Btf::parse(&bytes[..at]).is_none());
@@ -207,7 +220,7 @@ mod tests {
                 let mut damaged = bytes.clone();
                 damaged[at] = value;
                 let _ = Btf::parse(&damaged)
-                    .map(|btf| (btf.bit_offset("s.b"), btf.arguments("bpf_lsm_hook"), btf.enumerator("b")));
+                    .map(|btf| (btf.bit_offset("s.b"), btf.argument_count("bpf_lsm_hook"), btf.enumerator("b")));
             }
         }
     }
@@ -220,10 +233,10 @@ mod fuzz {
     fn answers(bytes: &[u8]) -> Option<[Option<u64>; 6]> {
         let btf = Btf::parse(bytes)?;
         let [a, b, inner, absent] = ["s.a", "s.b", "s.a.b", "s.\0"].map(|path| btf.bit_offset(path));
-        Some([a, b, inner, absent, btf.arguments("bpf_lsm_hook"), btf.enumerator("b").map(u64::from)])
+        Some([a, b, inner, absent, btf.argument_count("bpf_lsm_hook"), btf.enumerator("b").map(u64::from)])
     }
 
-    /// A name that cannot be there is not found, and nothing outside the two sections is read.
+    /// An impossible name is never found, and bytes appended after the two sections change no answer.
     #[test]
     fn btf() {
         agsh_fuzz::run(&[tests::sample()], "\0\0\0\0 \x02\0\0\0 \x03\0\0\0 \0\0\0\x08 bpf_lsm_", |input| {

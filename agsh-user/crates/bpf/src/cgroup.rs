@@ -1,24 +1,25 @@
-//! A run's cgroup: what marks its processes for the hooks, and what holds its limits.
+//! A run's cgroup, which identifies its processes to the hooks and enforces its resource limits.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use agsh_base::error::{Context as _, Error, Result};
+use agsh_base::error::{Context as _, Result};
 use agsh_ipc::capacity::Capacity;
 use agsh_ipc::limit::{DefaultLimits, Limit, WORKER_THREADS};
 use agsh_policy::Limits;
 use agsh_sys::usage::counter;
 
 const CPU_PERIOD_MICROS: u64 = 100_000;
-/// How long killed processes get to be gone. One stuck in the kernel keeps its cgroup, and its cage.
-const EMPTYING: Duration = Duration::from_secs(10);
+/// How long to wait for killed processes to exit. One that is stuck in the kernel keeps its cgroup, and stays confined.
+const DESTROY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Cgroup {
     pub path: PathBuf,
+    /// The inode number of the cgroup's directory, which is also the id that BPF programs see.
     pub id: u64,
 }
 
@@ -52,31 +53,29 @@ impl Cgroup {
         self.write("cgroup.freeze", u8::from(frozen))
     }
 
-    /// Turns a controller on for this cgroup's children, from the root down.
-    pub fn offer(&self, controller: &str) -> std::io::Result<()> {
-        offer(&self.path, controller)
+    /// Enables a controller for the children of this cgroup, which must be the parent cgroup of all runs.
+    pub fn enable_for_children(&self, controller: &str) -> std::io::Result<()> {
+        enable_for_children(&self.path, controller)
     }
 
-    /// Turns a controller on for this cgroup.
+    /// Enables a controller for this cgroup, which must be a run's.
     fn enable(&self, controller: &str) -> std::io::Result<()> {
-        offer(self.path.parent().unwrap_or(&self.path), controller)
+        enable_for_children(self.path.parent().unwrap_or(&self.path), controller)
     }
 
     fn require(&self, controller: &str) -> Result<()> {
-        self.enable(controller).map_err(|error| {
-            Error::new(format!(
-                "the manifest sets a limit that needs cgroup v2's {controller} controller, which this host does not \
-                 offer: {error}"
-            ))
-        })
+        self.enable(controller).context(format_args!(
+            "the manifest sets a limit that needs cgroup v2's {controller} controller, which this host does not offer"
+        ))
     }
 
-    /// Without swap accounting there is no file for this.
+    /// Limits swap. It does nothing on a host without swap accounting, which has no `memory.swap.max`.
     fn limit_swap(&self, bytes: u64) -> Result<()> {
         if self.path.join("memory.swap.max").exists() { self.write("memory.swap.max", bytes) } else { Ok(()) }
     }
 
-    /// Bounds all runs together. A number that is there already may be the operator's, and stays.
+    /// Sets the parent cgroup's limits, which bound all runs together. A limit that is already set may be the
+    /// operator's, and is left alone.
     pub(crate) fn limit_all_runs(&self, share: Capacity) -> Result<()> {
         for (file, value) in [("memory.max", share.memory), ("memory.swap.max", share.swap), ("pids.max", share.tasks)]
         {
@@ -87,13 +86,13 @@ impl Cgroup {
         Ok(())
     }
 
-    /// Empty if the file's controller is off.
+    /// Reads one of the cgroup's files. The result is empty if the file's controller is not enabled.
     pub fn read(&self, file: &str) -> String {
         fs::read_to_string(self.path.join(file)).unwrap_or_default()
     }
 
-    /// Sets the manifest's limits, and `share` where it has none. Returns what was set of `share`: a missing controller
-    /// refuses the run only if the manifest asks for it.
+    /// Applies the manifest's `limits`, and the default `share` where the manifest sets none. Returns the defaults that
+    /// were applied. A missing controller is an error only if the manifest sets a limit that needs it.
     pub fn limit(&self, limits: &Limits, share: Capacity) -> Result<DefaultLimits> {
         const PID_MAX_LIMIT: u64 = 4 << 20;
         let mut defaults = DefaultLimits::default();
@@ -136,16 +135,16 @@ impl Cgroup {
         counts.into_iter().filter(|&(_, count)| count > 0).collect()
     }
 
-    /// Kills whatever is left in it, and removes it.
+    /// Kills any process that is left in the cgroup, and removes the cgroup.
     pub(crate) fn destroy(&self) -> Result<()> {
-        const PAUSE: Duration = Duration::from_millis(2);
-        let deadline = std::time::Instant::now() + EMPTYING;
+        const POLL_INTERVAL: Duration = Duration::from_millis(2);
+        let deadline = Instant::now() + DESTROY_TIMEOUT;
         loop {
             match fs::remove_dir(&self.path) {
-                Err(error) if error.kind() == ErrorKind::ResourceBusy && std::time::Instant::now() < deadline => {
+                Err(error) if error.kind() == ErrorKind::ResourceBusy && Instant::now() < deadline => {
                     self.write("cgroup.kill", 1)?;
                     self.children().iter().try_for_each(Self::destroy)?;
-                    std::thread::sleep(PAUSE);
+                    std::thread::sleep(POLL_INTERVAL);
                 }
                 Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
                 result => return result.context(format_args!("cannot remove the cgroup {}", self.path.display())),
@@ -154,11 +153,12 @@ impl Cgroup {
     }
 }
 
-/// `parent` is the cgroup of all runs, which lies directly beneath the root.
-fn offer(parent: &Path, controller: &str) -> std::io::Result<()> {
+/// Enables a controller in the `cgroup.subtree_control` of the root cgroup, and then of `parent`. That is the parent
+/// cgroup of all runs, which lies directly beneath the root.
+fn enable_for_children(parent: &Path, controller: &str) -> std::io::Result<()> {
     for cgroup in parent.parent().into_iter().chain([parent]) {
         let file = cgroup.join("cgroup.subtree_control");
-        // A write takes a lock that all cgroups of the host share.
+        // The file is read first, since a write takes a lock that all cgroups of the host share.
         if !fs::read_to_string(&file)?.split_whitespace().any(|name| name == controller) {
             fs::write(file, format!("+{controller}"))?;
         }

@@ -1,6 +1,7 @@
-//! Loads the programs of the hooks, as LSM programs or as programs on the kernel's `security_*` functions.
+//! Loads the hook programs, either as LSM programs or as programs on the kernel's `security_*` functions.
 //!
-//! aya has no type for the second kind, so it only makes the maps, and the programs are linked and loaded here.
+//! aya has no program type for the second kind. So aya only creates the maps, and this module relocates and loads the
+//! programs.
 
 use std::collections::HashSet;
 use std::ffi::CString;
@@ -19,11 +20,12 @@ use aya_obj::generated::{bpf_attach_type, bpf_prog_type};
 use aya_obj::{Object, ProgramSection};
 
 use crate::btf::Btf;
-use crate::load::OBJECT;
+use crate::object::OBJECT;
 
-/// Where the kernel lacks it, as RHEL 9 does, the seccomp filter refuses user namespaces.
+/// The hook that denies new user namespaces. On a kernel without it, such as RHEL 9's, seccomp refuses them.
 pub(crate) const USER_NAMESPACE_HOOK: &str = "userns_create";
-/// Hooks that only some kernels have. The others lack the call, or send it through a hook that all have.
+/// Hooks that only some kernels have. The other kernels either lack the system call, or send it through a hook that
+/// every kernel has.
 pub(crate) const OPTIONAL_HOOKS: [&str; 5] =
     ["file_ioctl_compat", "inode_file_setattr", "inode_remove_acl", "inode_set_acl", USER_NAMESPACE_HOOK];
 
@@ -37,10 +39,10 @@ pub(crate) fn function(attachment: Attachment, hook: &str) -> String {
     }
 }
 
-/// How many arguments the program of `hook` is given.
-pub(crate) fn arguments(kernel: &Btf<'_>, attachment: Attachment, hook: &str) -> Result<u64, Refusal> {
+/// Returns the number of arguments that the kernel passes to the program of `hook`.
+pub(crate) fn argument_count(btf: &Btf<'_>, attachment: Attachment, hook: &str) -> Result<u64, Refusal> {
     let function = function(attachment, hook);
-    kernel.arguments(&function).ok_or_else(|| missing(&function))
+    btf.argument_count(&function).ok_or_else(|| missing(&function))
 }
 
 fn missing(function: &str) -> Refusal {
@@ -48,7 +50,7 @@ fn missing(function: &str) -> Refusal {
     Check::failed("programs", format!("this kernel lacks the hook {function}"), fix).into()
 }
 
-/// The hooks that the object has a program for, in order.
+/// Returns the sorted names of the hooks that `object` has a program for.
 pub(crate) fn names(object: &Object) -> Vec<&str> {
     let hooks = object.programs.iter().filter(|(_, program)| matches!(program.section, ProgramSection::Lsm { .. }));
     let mut names: Vec<_> = hooks.map(|(name, _)| name.as_str()).collect();
@@ -56,16 +58,16 @@ pub(crate) fn names(object: &Object) -> Vec<&str> {
     names
 }
 
-/// Attaches and pins each program that has no link in `links` yet.
-pub(crate) fn attach(maps: &Ebpf, kernel: &Btf<'_>, attachment: Attachment, links: &Path) -> Result<(), Refusal> {
+/// Loads and attaches each hook program that has no link in the directory `links` yet, and pins its link there.
+pub(crate) fn attach(maps: &Ebpf, btf: &Btf<'_>, attachment: Attachment, links: &Path) -> Result<(), Refusal> {
     let (kind, attach_type) = match attachment {
         Attachment::Lsm => (bpf_prog_type::BPF_PROG_TYPE_LSM, bpf_attach_type::BPF_LSM_MAC),
         Attachment::SecurityFunctions => (bpf_prog_type::BPF_PROG_TYPE_TRACING, bpf_attach_type::BPF_MODIFY_RETURN),
     };
-    let (object, types) = link(maps)?;
+    let (object, object_btf) = relocate(maps)?;
     for hook in names(&object) {
         let function = function(attachment, hook);
-        let Some(function_id) = kernel.function(&function) else {
+        let Some(function_id) = btf.function(&function) else {
             if OPTIONAL_HOOKS.contains(&hook) {
                 continue;
             }
@@ -77,7 +79,7 @@ pub(crate) fn attach(maps: &Ebpf, kernel: &Btf<'_>, attachment: Attachment, link
         }
         let code = &object.functions[&object.programs[hook].function_key()];
         let functions = code.func_info.func_info_bytes();
-        let target = Some(Target { attach_type, function_id, btf: types.as_fd(), functions: &functions });
+        let target = Some(Target { attach_type, function_id, btf: object_btf.as_fd(), functions: &functions });
         let program = Program { name: hook, kind, license: &object.license, instructions: &code.instructions, target };
         let program = program.load().map_err(|failure| Refusal::of_program(hook, failure.errno, &failure.log))?;
         let link = bpf::attach_to_target(program.as_fd()).context(format_args!("cannot attach to {function}"))?;
@@ -87,14 +89,15 @@ pub(crate) fn attach(maps: &Ebpf, kernel: &Btf<'_>, attachment: Attachment, link
     Ok(())
 }
 
-/// The object with its calls and its uses of `maps` filled in, and its types as the kernel has taken them.
-fn link(maps: &Ebpf) -> Result<(Object, OwnedFd)> {
+/// Relocates the object's calls and its references to `maps`, and loads its BTF into the kernel. Returns the relocated
+/// object and the descriptor of that BTF.
+fn relocate(maps: &Ebpf) -> Result<(Object, OwnedFd)> {
     let mut object = Object::parse(OBJECT).context("cannot parse the BPF object")?;
-    let no_types = || Error::new("the kernel takes no BTF from agsh");
-    let features = aya::features().btf().ok_or_else(no_types)?;
-    let types =
-        object.fixup_and_sanitize_btf(features).context("cannot adapt the object's BTF")?.ok_or_else(no_types)?;
-    let types = bpf::load_btf(&types.to_bytes()).context("cannot load the object's BTF")?;
+    let no_btf = || Error::new("the kernel takes no BTF from agsh");
+    let features = aya::features().btf().ok_or_else(no_btf)?;
+    let object_btf =
+        object.fixup_and_sanitize_btf(features).context("cannot adapt the object's BTF")?.ok_or_else(no_btf)?;
+    let object_btf = bpf::load_btf(&object_btf.to_bytes()).context("cannot load the object's BTF")?;
 
     let definitions = std::mem::take(&mut object.maps);
     let mut uses = Vec::new();
@@ -115,5 +118,5 @@ fn link(maps: &Ebpf) -> Result<(Object, OwnedFd)> {
     let code: HashSet<usize> = object.functions.keys().map(|&(section, _)| section).collect();
     object.relocate_maps(uses.into_iter(), &code).context("cannot link the programs to their maps")?;
     object.relocate_calls(&code).context("cannot link the programs")?;
-    Ok((object, types))
+    Ok((object, object_btf))
 }

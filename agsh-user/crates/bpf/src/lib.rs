@@ -1,22 +1,28 @@
 //! Loads the BPF programs, and manages their maps and the cgroups of runs.
 //!
-//! It runs as root, and is the only crate that uses aya.
+//! This crate runs as root, and is the only one that uses aya. [`start()`] is the entry point, and returns the
+//! [`Kernel`] through which runs are confined. The maps identify a run by the id of its cgroup.
 #![forbid(unsafe_code)]
 
 pub mod attachment;
 mod btf;
 mod cgroup;
 mod hooks;
-pub mod kernel;
+mod instance;
+mod kernel;
 mod load;
-mod names;
+mod network_maps;
+mod object;
 mod preemption;
 pub mod probe;
-pub mod proof;
-mod skips;
+pub mod self_test;
+mod skip_detector;
+mod start;
 mod table_cache;
 mod tables;
 
 pub use crate::cgroup::Cgroup;
-pub use crate::kernel::{Events, Kernel};
-pub use crate::skips::Skips;
+pub use crate::instance::freeze_all;
+pub use crate::kernel::{EventRing, Kernel};
+pub use crate::skip_detector::SkipDetector;
+pub use crate::start::start;

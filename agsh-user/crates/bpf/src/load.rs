@@ -25,9 +25,8 @@ use zerocopy::IntoBytes as _;
 
 use crate::btf::Btf;
 use crate::cgroup::Cgroup;
-use crate::{hooks, kernel, tables};
-
-pub(crate) static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/agsh-ebpf"));
+use crate::object::OBJECT;
+use crate::{hooks, instance, tables};
 
 /// The pinned maps, each with the size of its values and its number of entries.
 const MAPS: [(&str, usize, usize); 5] = [
@@ -42,18 +41,21 @@ const MAPS: [(&str, usize, usize); 5] = [
 const DIAGNOSTICS: &str = "AYA_LOGS";
 const LINKS_PREFIX: &str = "links-";
 
-/// A directory in bpffs: the maps, and a directory of links for each set of programs.
+/// An installation's directory in bpffs. It holds the pinned maps, and a directory of pinned links for each set of
+/// programs.
+#[derive(Clone)]
 pub(crate) struct Pins(pub PathBuf);
 
-/// One set of programs. Its directory is named for the object and for what was frozen into it.
+/// The pinned links of one set of programs. The directory is named by a hash of the object and of the kernel layout
+/// that was frozen into it.
 pub(crate) struct Links {
     directory: PathBuf,
-    /// Whether this start made it. If not, live runs may depend on it.
+    /// Whether this process created the directory. If it did not, live runs may depend on these programs.
     is_new: bool,
 }
 
 impl Links {
-    /// Detaches programs that turned out not to work.
+    /// Detaches programs that failed to load completely or failed the self-test, unless earlier services attached them.
     pub(crate) fn abandon(self) {
         if self.is_new {
             let _ = fs::remove_dir_all(self.directory);
@@ -69,11 +71,11 @@ pub(crate) struct Loaded {
 
 impl Pins {
     pub(crate) fn of(home: &Home) -> Self {
-        Self(Path::new(BPFFS).join(kernel::instance_name(home)).join(format!("v{LAYOUT_VERSION}")))
+        Self(Path::new(BPFFS).join(instance::name(home)).join(format!("v{LAYOUT_VERSION}")))
     }
 
-    /// Attaches this build's programs, unless they are attached already. Until [`Self::keep_only`], those
-    /// of another build run too, on the same maps, and either can deny.
+    /// Attaches this build's programs, unless they are attached already. Until [`Self::keep_only`] is called, the
+    /// programs of another build also run, on the same maps, and either set can deny.
     pub(crate) fn load(&self, btf: &Btf<'_>, attachment: Attachment, parent: &Cgroup) -> Result<Loaded, Refusal> {
         let layout = Layout::resolve(|source| resolve(btf, attachment, source, parent.id))?;
         let fingerprint = hash::sha256(&[OBJECT, layout.as_bytes()]);
@@ -102,7 +104,7 @@ impl Pins {
         Ok(sets)
     }
 
-    /// The pin of every program's link.
+    /// Returns the path of every pinned link, in all sets.
     pub(crate) fn links(&self) -> Result<Vec<PathBuf>> {
         let mut links = Vec::new();
         for set in self.sets()? {
@@ -119,10 +121,11 @@ impl Pins {
         Ok(())
     }
 
+    /// Loads the object with `layout` frozen into it, and creates or reuses its pinned maps. No program is loaded yet.
     fn open(&self, layout: &Layout) -> Result<Ebpf> {
-        self.check_pinned_maps()?;
+        self.prepare_pinned_maps()?;
         let mut loader = EbpfLoader::new();
-        // The object has no relocations for the kernel's BTF to fill in.
+        // The object has no CO-RE relocations, so aya need not parse the kernel's BTF.
         loader.btf(None).override_global("LAYOUT", layout.as_bytes(), true);
         loader.verifier_log_level(VerifierLogLevel::from_bits_retain(LOG_WITHOUT_TRACE));
         for name in MAPS.map(|(name, ..)| name).into_iter().chain([DIAGNOSTICS]) {
@@ -131,8 +134,9 @@ impl Pins {
         loader.load(OBJECT).context("cannot load the BPF object")
     }
 
-    /// aya reuses a pinned map without looking at it.
-    fn check_pinned_maps(&self) -> Result<()> {
+    /// Creates the map of tables if it is missing, and checks the sizes of the maps that are already pinned. aya would
+    /// reuse a pinned map without any check.
+    fn prepare_pinned_maps(&self) -> Result<()> {
         let tables = self.0.join("TABLES");
         if !tables.exists() {
             let template = tables::create(|_| Ok(()))?;
@@ -158,16 +162,17 @@ impl Pins {
     }
 }
 
-/// A missing directory has no entries. Any other failure could hide programs that are attached.
+/// Lists a directory. A missing one counts as empty. Any other failure is an error, since it could hide attached
+/// programs.
 fn entries(directory: &Path) -> Result<Vec<PathBuf>> {
-    let listing = format_args!("cannot list {}", directory.display());
+    let failure = format_args!("cannot list {}", directory.display());
     match fs::read_dir(directory) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        opened => opened.context(listing)?.map(|entry| entry.map(|entry| entry.path()).context(listing)).collect(),
+        opened => opened.context(failure)?.map(|entry| entry.map(|entry| entry.path()).context(failure)).collect(),
     }
 }
 
-/// Loads the programs that see packets and addresses. All but the gateway's filter go on the cgroup of all runs.
+/// Loads the network programs. All are attached to the parent cgroup, except the socket filter for gateways.
 fn attach_to_cgroup(object: &mut Ebpf, parent: &Cgroup, links: &Path) -> Result<(), Refusal> {
     for (name, program) in object.programs_mut().filter(|(name, _)| !links.join(name).exists()) {
         let refused = |error| match error {
@@ -175,7 +180,7 @@ fn attach_to_cgroup(object: &mut Ebpf, parent: &Cgroup, links: &Path) -> Result<
                 let errno = Errno::from_raw(io_error.raw_os_error().unwrap_or_default());
                 Refusal::of_program(name, errno, &verifier_log.to_string())
             }
-            other => Error::new(format!("cannot load the program for {name}: {other}")).into(),
+            other => Error::with_cause(format_args!("cannot load the program for {name}"), other).into(),
         };
         let link = match program {
             Program::CgroupSkb(program) => {
@@ -200,6 +205,7 @@ fn attach_to_cgroup(object: &mut Ebpf, parent: &Cgroup, links: &Path) -> Result<
     Ok(())
 }
 
+/// Looks up one value of the [`Layout`] for this kernel.
 fn resolve(btf: &Btf<'_>, attachment: Attachment, source: Source, parent_cgroup: u64) -> Result<u64, Refusal> {
     let bytes = |member: &str| btf.bit_offset(member).map(|bits| bits / 8);
     let found = match source {
@@ -208,7 +214,7 @@ fn resolve(btf: &Btf<'_>, attachment: Attachment, source: Source, parent_cgroup:
         }
         Source::Optional(member) => Ok(bytes(member).unwrap_or(ABSENT)),
         Source::Bit(member) => btf.bit_offset(member).ok_or_else(|| format!("the field {member}")),
-        Source::Arguments(hook) => return hooks::arguments(btf, attachment, hook),
+        Source::Arguments(hook) => return hooks::argument_count(btf, attachment, hook),
         Source::ParentCgroup => Ok(parent_cgroup),
     };
     found.map_err(|what| Refusal::of_mismatch(format!("this kernel's BTF lacks {what}")))

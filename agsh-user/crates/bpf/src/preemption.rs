@@ -1,10 +1,10 @@
 //! Finds out whether the kernel can interrupt a BPF program to run another task.
 //!
 //! If it can, a second task may enter a program on a `security_*` function while the first is still in it. The kernel
-//! then skips the program and allows the call. Under the models `none` and `voluntary` that cannot happen.
+//! then skips the program and allows the call. Under the preemption models `none` and `voluntary` that cannot happen.
 //!
-//! A kernel with `PREEMPT_DYNAMIC` shows its model in debugfs, which need not be mounted, and which lockdown closes under
-//! Secure Boot. So a small BPF program reads the kernel's own variable.
+//! A kernel with `PREEMPT_DYNAMIC` shows its model in debugfs, but debugfs may not be mounted, and lockdown closes it
+//! under Secure Boot. So a small BPF program reads the kernel's own variable.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -21,32 +21,37 @@ use crate::btf::Btf;
 const VARIABLE: &str = "preempt_dynamic_mode";
 const SAFE_MODELS: [&str; 2] = ["none", "voluntary"];
 const OTHER_MODELS: [&str; 2] = ["full", "lazy"];
-/// The model of a kernel that was built with no preemption. Nothing can change it.
-const BUILT_WITHOUT: &str = "none or voluntary, as built";
+/// The name for the model of a kernel that was built without preemption, which cannot be changed at run time.
+const BUILT_WITHOUT_PREEMPTION: &str = "none or voluntary, as built";
 
 pub(crate) enum Preemption {
+    /// The model was chosen when the kernel was built.
     Fixed { model: &'static str },
+    /// `reader` is a program that returns the kernel's variable, and `values` gives the model for each value.
     Dynamic { reader: OwnedFd, values: Vec<(u32, &'static str)> },
 }
 
 impl Preemption {
-    /// The present model, or why it is not proved to be safe.
+    /// Returns the current model if it is known to be safe, and otherwise the reason why not.
     pub(crate) fn safe_model() -> Result<&'static str, String> {
         let unknown = |why: Error| format!("the preemption model is not known: {why}");
         match Self::get().and_then(Self::model).map_err(unknown)? {
-            model if model == BUILT_WITHOUT || SAFE_MODELS.contains(&model) => Ok(model),
+            model if model == BUILT_WITHOUT_PREEMPTION || SAFE_MODELS.contains(&model) => Ok(model),
             model => Err(format!("the preemption model is {model}, under which the kernel can skip a hook")),
         }
     }
 
-    /// Reading the kernel's symbols takes a while, so it is done until it has worked once.
+    /// Finds out how this kernel's model is set. Reading the kernel's symbols is slow, so the first success is cached.
     fn get() -> Result<&'static Self> {
         static KNOWN: OnceLock<Preemption> = OnceLock::new();
         if let Some(known) = KNOWN.get() {
             return Ok(known);
         }
         let build = fs::read_to_string("/proc/sys/kernel/version").context("cannot read the kernel's version")?;
-        let found = fixed_model(&build).map_or_else(Self::dynamic, |model| Ok(Self::Fixed { model }))?;
+        let found = match fixed_model(&build) {
+            Some(model) => Self::Fixed { model },
+            None => Self::dynamic()?,
+        };
         Ok(KNOWN.get_or_init(|| found))
     }
 
@@ -77,12 +82,15 @@ impl Preemption {
     }
 }
 
-/// The model, unless it can be chosen at run time. `build` is what `uname -v` prints, which names any preemption
-/// that was built in.
+/// Returns the model that was fixed at build time, or `None` if it may be chosen at run time. `build` is the output of
+/// `uname -v`, which names any preemption that was built in.
 fn fixed_model(build: &str) -> Option<&'static str> {
     match build.split_whitespace().rfind(|word| word.starts_with("PREEMPT")) {
-        // The text is cut at 64 bytes. The word would follow `SMP`, so something must be seen to stand there instead.
-        None if build.split_once(" SMP ").is_some_and(|(_, rest)| rest.trim().contains(' ')) => Some(BUILT_WITHOUT),
+        // The kernel truncates the text at 64 bytes. `PREEMPT` would come right after `SMP`, so its absence counts only
+        // if another complete word is there.
+        None if build.split_once(" SMP ").is_some_and(|(_, rest)| rest.trim().contains(' ')) => {
+            Some(BUILT_WITHOUT_PREEMPTION)
+        }
         None | Some("PREEMPT_DYNAMIC") => None,
         Some("PREEMPT_RT") => Some("real-time"),
         Some(_) => Some("full or lazy"),
@@ -132,11 +140,11 @@ mod tests {
     #[test]
     fn only_a_kernel_that_was_built_without_preemption_is_safe_by_its_version() {
         let cases = [
-            ("#1017-Ubuntu SMP Tue Oct  6 12:00:00 UTC 2026", Some(BUILT_WITHOUT)),
+            ("#1017-Ubuntu SMP Tue Oct  6 12:00:00 UTC 2026", Some(BUILT_WITHOUT_PREEMPTION)),
             ("#45~22.04.1-Ubuntu SMP PREEMPT_DYNAMIC Wed Sep 11 15:25:05 UTC 2", None),
             ("#1 SMP PREEMPT Debian 7.0.4-1 (2026-05-01)", Some("full or lazy")),
             ("#1 SMP PREEMPT_RT Debian 6.12.9-1 (2025-01-10)", Some("real-time")),
-            // These may have been cut before the word.
+            // These may have been truncated before `PREEMPT`.
             ("#1-a-very-long-name-that-a-builder-chose-for-this-kernel SMP PRE", None),
             ("#1-a-very-long-name-that-a-builder-chose-for-this-kernel-to-have", None),
         ];

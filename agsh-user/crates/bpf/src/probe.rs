@@ -1,5 +1,5 @@
-//! The probe: a process with root's privileges, in a cgroup whose table grants next to nothing. For each hook it
-//! makes a harmless call that reaches that hook before any other of agsh's.
+//! The probe of the [self-test](crate::self_test): a root process in a cgroup whose table grants almost nothing. For
+//! each hook it makes a harmless call that reaches that hook before any other of agsh's.
 
 use std::fs::{self, File};
 use std::io::{IoSlice, IoSliceMut};
@@ -26,24 +26,26 @@ use nix::unistd::{Pid, execv};
 /// With this as its one argument, `agshd` is the probe.
 pub const ARGUMENT: &str = "--internal-probe";
 const NONE: Option<&str> = None;
-/// The probe itself, as the children that make the calls see it. It stands for a run's worker, which they may not reach.
+/// The probe's pid in its own PID namespace. To the forks that make the calls it stands for a run's worker, which they
+/// may not signal, trace or reschedule.
 const WORKER: Pid = Pid::from_raw(1);
-/// Each class of user may read.
+/// A POSIX ACL in its xattr encoding, which lets owner, group and others read.
 const ACL: &[u8] = b"\x02\0\0\0\x01\0\x04\0\xff\xff\xff\xff\x04\0\x04\0\xff\xff\xff\xff\x20\0\x04\0\xff\xff\xff\xff";
 
-/// What the calls are made on. The working directory is a new tmpfs, with `file` and `directory` in it.
-pub struct Objects {
-    /// The probe's table lets it be mapped as code, and no more.
+/// The objects on which the calls are made. The working directory is a new tmpfs that holds `file` and `directory`.
+pub(crate) struct Objects {
+    /// A file that the probe's table lets it map as code, and nothing else.
     file: File,
-    /// The probe's own program, on which it has no right.
+    /// The probe's own executable, on which it has no right.
     program: File,
-    /// A descriptor of `program` waits in it.
+    /// A socket with a queued message that carries a descriptor of `program`.
     inbox: UnixDatagram,
-    /// The abstract name of a listener and of a datagram socket, both the enforcer's.
+    /// The abstract address of a listener and of a datagram socket, which both belong to the enforcer.
     outside: SocketAddr,
 }
 
-pub type Attempt = fn(&Objects) -> nix::Result<()>;
+/// Makes one call that a hook should deny.
+pub(crate) type Attempt = fn(&Objects) -> nix::Result<()>;
 
 /// The hooks by family, each with its call.
 pub(crate) const FAMILIES: [(&str, &[(&str, Attempt)]); 5] = [
@@ -57,17 +59,17 @@ pub(crate) const FAMILIES: [(&str, &[(&str, Attempt)]); 5] = [
 const FILE: &[(&str, Attempt)] = &[
     ("file_open", |_| errno(File::open("file"))),
     ("file_receive", receive_descriptor),
-    ("file_ioctl", |it| attempts::inject_input(it.file.as_fd())),
-    ("file_ioctl_compat", |it| {
+    ("file_ioctl", |objects| attempts::inject_input(objects.file.as_fd())),
+    ("file_ioctl_compat", |objects| {
         nix::sys::prctl::set_dumpable(false)?;
-        attempts::inject_input_as_32_bit(it.file.as_fd())
+        attempts::inject_input_as_32_bit(objects.file.as_fd())
     }),
-    ("inode_setattr", |it| futimens(&it.file, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW)),
-    ("inode_setxattr", |it| attempts::set_attribute(it.file.as_fd(), c"user.probe", b"x")),
-    ("inode_getxattr", |it| attempts::get_attribute(it.file.as_fd(), c"user.probe")),
-    ("inode_removexattr", |it| attempts::remove_attribute(it.file.as_fd(), c"user.probe")),
-    ("inode_set_acl", |it| attempts::set_attribute(it.file.as_fd(), c"system.posix_acl_access", ACL)),
-    ("inode_remove_acl", |it| attempts::remove_attribute(it.file.as_fd(), c"system.posix_acl_access")),
+    ("inode_setattr", |objects| futimens(&objects.file, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW)),
+    ("inode_setxattr", |objects| attempts::set_attribute(objects.file.as_fd(), c"user.probe", b"x")),
+    ("inode_getxattr", |objects| attempts::get_attribute(objects.file.as_fd(), c"user.probe")),
+    ("inode_removexattr", |objects| attempts::remove_attribute(objects.file.as_fd(), c"user.probe")),
+    ("inode_set_acl", |objects| attempts::set_attribute(objects.file.as_fd(), c"system.posix_acl_access", ACL)),
+    ("inode_remove_acl", |objects| attempts::remove_attribute(objects.file.as_fd(), c"system.posix_acl_access")),
     ("inode_file_setattr", |_| attempts::clear_file_flags(c"file")),
     ("path_notify", |_| Inotify::init(InitFlags::empty())?.add_watch("file", AddWatchFlags::IN_MODIFY).map(drop)),
     ("path_mknod", |_| mknod("new-pipe", SFlag::S_IFIFO, Mode::empty(), 0)),
@@ -80,14 +82,14 @@ const FILE: &[(&str, Attempt)] = &[
 ];
 
 const EXEC: &[(&str, Attempt)] = &[
-    ("mmap_file", |it| attempts::map(it.program.as_fd(), PROT_READ | PROT_EXEC, PROT_READ)),
-    ("file_mprotect", |it| {
-        as_preparation(attempts::map(it.program.as_fd(), PROT_READ, PROT_READ))?;
-        attempts::map(it.program.as_fd(), PROT_READ, PROT_READ | PROT_EXEC)
+    ("mmap_file", |objects| attempts::map(objects.program.as_fd(), PROT_READ | PROT_EXEC, PROT_READ)),
+    ("file_mprotect", |objects| {
+        as_preparation(attempts::map(objects.program.as_fd(), PROT_READ, PROT_READ))?;
+        attempts::map(objects.program.as_fd(), PROT_READ, PROT_READ | PROT_EXEC)
     }),
-    ("bprm_check_security", |it| {
-        // Without the right to map it, `file_open` would be the one to refuse.
-        as_preparation(attempts::map(it.file.as_fd(), PROT_READ | PROT_EXEC, PROT_READ))?;
+    ("bprm_check_security", |objects| {
+        // First check that the file may be mapped as code. Otherwise `file_open` would deny the exec before this hook.
+        as_preparation(attempts::map(objects.file.as_fd(), PROT_READ | PROT_EXEC, PROT_READ))?;
         execv(c"file", &[c"file"]).map(drop)
     }),
 ];
@@ -99,14 +101,16 @@ const SOCKET: &[(&str, Attempt)] = &[
     }),
     ("socket_bind", |_| errno(UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)))),
     ("socket_listen", |_| socket::listen(&ip_socket(SockType::Stream)?, Backlog::MAXCONN)),
-    // Nothing can be sent to port 0.
+    // Nothing can be sent to port 0, so these two calls are harmless even if they are allowed.
     ("socket_connect", |_| errno(UdpSocket::from(ip_socket(SockType::Datagram)?).connect((Ipv4Addr::LOCALHOST, 0)))),
     ("socket_sendmsg", |_| {
         errno(UdpSocket::from(ip_socket(SockType::Datagram)?).send_to(&[], (Ipv4Addr::LOCALHOST, 0)))
     }),
     ("socket_setsockopt", |_| attempts::clear_ip_options(ip_socket(SockType::Datagram)?.as_fd())),
-    ("unix_stream_connect", |it| errno(UnixStream::connect_addr(&it.outside))),
-    ("unix_may_send", |it| errno(UnixDatagram::unbound().and_then(|socket| socket.send_to_addr(&[], &it.outside)))),
+    ("unix_stream_connect", |objects| errno(UnixStream::connect_addr(&objects.outside))),
+    ("unix_may_send", |objects| {
+        errno(UnixDatagram::unbound().and_then(|socket| socket.send_to_addr(&[], &objects.outside)))
+    }),
 ];
 
 const PROCESS: &[(&str, Attempt)] = &[
@@ -129,7 +133,7 @@ fn errno<T>(result: std::io::Result<T>) -> nix::Result<()> {
     result.map(drop).map_err(|error| Errno::from_raw(error.raw_os_error().unwrap_or(libc::EIO)))
 }
 
-/// Keeps the failure of an earlier step from passing for the hook's denial.
+/// Maps the failure of a preparatory step to `ECANCELED`, so that it is not mistaken for the hook's denial.
 fn as_preparation<T>(result: nix::Result<T>) -> nix::Result<T> {
     result.map_err(|_| Errno::ECANCELED)
 }
@@ -138,9 +142,10 @@ fn ip_socket(kind: SockType) -> nix::Result<OwnedFd> {
     as_preparation(socket::socket(AddressFamily::Inet, kind, SockFlag::empty(), None))
 }
 
-/// The kernel drops a descriptor that a hook refuses, and marks the message as cut.
+/// When a hook refuses a descriptor, the kernel drops it and sets `MSG_CTRUNC`. This turns that flag into an errno.
 fn receive_descriptor(objects: &Objects) -> nix::Result<()> {
-    let (mut byte, mut control) = ([0], nix::cmsg_space!(RawFd));
+    let mut byte = [0];
+    let mut control = nix::cmsg_space!(RawFd);
     let mut data = [IoSliceMut::new(&mut byte)];
     let message =
         socket::recvmsg::<()>(objects.inbox.as_raw_fd(), &mut data, Some(&mut control), MsgFlags::MSG_DONTWAIT);
@@ -150,7 +155,7 @@ fn receive_descriptor(objects: &Objects) -> nix::Result<()> {
 impl Objects {
     fn make(outside: &str) -> std::io::Result<Self> {
         let program = File::open("/proc/self/exe")?;
-        // The probe has a mount namespace of its own. Any directory would do, and this one is known to exist.
+        // The probe has its own mount namespace. The tmpfs could go on any directory, and bpffs is known to exist.
         mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
         mount(Some("agsh"), BPFFS, Some("tmpfs"), MsFlags::empty(), NONE)?;
         std::env::set_current_dir(BPFFS)?;
@@ -166,16 +171,17 @@ impl Objects {
     }
 }
 
-/// The probe's side. It hears the name of the enforcer's sockets, and answers with the device of its tmpfs. Then it
-/// hears names of hooks, and answers each with the errno of that hook's call, or zero.
-pub fn answer(enforcer: &UnixStream) -> Result<()> {
+/// The probe's main function. It receives the address of the enforcer's sockets, and replies with the device of its
+/// tmpfs. Then it receives names of hooks, and replies to each with the errno of that hook's call, or zero.
+pub fn serve(enforcer: &UnixStream) -> Result<()> {
     // Started in any other way, the probe would change the host's mounts and aim its calls at the host's init.
     if Pid::this() != WORKER {
         return Err(Error::new("the probe runs only in the namespaces that agsh's services make for it"));
     }
-    let outside: String = wire::receive(enforcer).context("cannot hear from the enforcer")?;
+    let outside: String = wire::receive(enforcer).context("cannot read from the enforcer")?;
     let prepare = || -> std::io::Result<_> {
-        let (children, objects) = (Children::of_single_thread()?, Objects::make(&outside)?);
+        let children = Children::of_single_thread()?;
+        let objects = Objects::make(&outside)?;
         Ok((objects.file.metadata()?.dev(), children, objects))
     };
     let prepared = prepare().context("cannot prepare the probe");
@@ -185,9 +191,11 @@ pub fn answer(enforcer: &UnixStream) -> Result<()> {
     while let Ok(hook) = wire::receive::<String>(enforcer) {
         let known = FAMILIES.iter().flat_map(|(_, hooks)| *hooks).find(|(name, _)| *name == hook);
         let Some((_, attempt)) = known else { break };
-        let outcome = children.attempt(|| attempt(&objects)).context("cannot fork the probe")?;
-        wire::send(enforcer, &outcome.map_or_else(|errno| errno as i32, |()| 0))
-            .context("cannot answer the enforcer")?;
+        let errno = match children.attempt(|| attempt(&objects)).context("cannot fork the probe")? {
+            Ok(()) => 0,
+            Err(errno) => errno as i32,
+        };
+        wire::send(enforcer, &errno).context("cannot answer the enforcer")?;
     }
     Ok(())
 }

@@ -1,7 +1,8 @@
-//! Keeps the tables that were made last, since the kernel takes a tenth of a start to allocate and clear one.
+//! Caches the most recent tables, since allocating and clearing one takes the kernel a tenth of a run's start.
 //!
-//! Runs in a row mostly have the same manifest, and the kernel gives their private file systems the numbers that the
-//! last run's had. Their tables are then the same to the byte. A table never changes, so any number of runs can share it.
+//! Consecutive runs mostly have the same manifest, and the kernel gives their private file systems the same device
+//! numbers as the previous run's. Their tables are then identical. A table never changes, so any number of runs can
+//! share it.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -12,28 +13,29 @@ use agsh_policy::{Compiled, Ingredients};
 
 use crate::tables::{self, TableMap};
 
-const KEPT: usize = 4;
-/// Each takes over 1 MiB, which idle services should not hold.
-const KEPT_FOR: Duration = Duration::from_secs(1);
+const MAX_ENTRIES: usize = 4;
+/// How long an unused table stays cached. Each takes over 1 MiB, which idle services should not hold.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Each entry has what a table was compiled from, the table, and when it was last used. The most recent comes first.
 #[derive(Default)]
 pub(crate) struct TableCache(Mutex<Vec<(Ingredients, Arc<TableMap>, Instant)>>);
 
 impl TableCache {
     pub(crate) fn table_for(&self, compiled: &Compiled) -> Result<Arc<TableMap>> {
         let ingredients = compiled.ingredients();
-        let known = lock(&self.0).extract_if(.., |(other, ..)| *other == ingredients).next();
-        let table = match known {
+        let cached = lock(&self.0).extract_if(.., |(other, ..)| *other == ingredients).next();
+        let table = match cached {
             Some((_, table, _)) => table,
             None => tables::create(|table| compiled.fill(table).map_err(Error::wrap))?.into(),
         };
-        let mut all = lock(&self.0);
-        all.insert(0, (ingredients, Arc::clone(&table), Instant::now()));
-        all.truncate(KEPT);
+        let mut entries = lock(&self.0);
+        entries.insert(0, (ingredients, Arc::clone(&table), Instant::now()));
+        entries.truncate(MAX_ENTRIES);
         Ok(table)
     }
 
     pub(crate) fn drop_unused(&self) {
-        lock(&self.0).retain(|(.., used)| used.elapsed() < KEPT_FOR);
+        lock(&self.0).retain(|(.., used)| used.elapsed() < IDLE_TIMEOUT);
     }
 }

@@ -1,7 +1,11 @@
-//! The map of tables.
+//! The map `TABLES`, which holds each run's table under the id of its cgroup.
 //!
-//! The kernel changes it at once, and then has the caller wait for an RCU grace period, until no program can still
-//! have an old table. That is longer than all the rest of a run's start, and only a replacement needs it.
+//! The kernel applies a change to this map at once, and then blocks the caller for an RCU grace period, until no
+//! program can still be using an old table. That takes longer than all the rest of a run's start, and only a
+//! replacement needs the wait.
+//!
+//! Grants expire in the kernel. A run has one fallback table for each expiry time, and a hook picks the current one by
+//! the clock.
 
 use std::os::fd::AsFd as _;
 use std::path::PathBuf;
@@ -18,23 +22,23 @@ use zerocopy::{FromBytes as _, IntoBytes as _};
 pub(crate) type TableMap = Array<MapData, [u8; size_of::<Table>()]>;
 type Outer = HashOfMaps<MapData, u64, TableMap>;
 
-/// The key of a fallback is its run's cgroup id, with a number in the top byte.
-const RUN_OF_A_KEY: u64 = u64::MAX >> 8;
-/// How often a change is looked for.
-const GLANCE: Duration = Duration::from_micros(50);
+/// Masks the cgroup id out of a key. A fallback table's key is its run's cgroup id with a number in the top byte.
+const CGROUP_ID_MASK: u64 = u64::MAX >> 8;
+/// How often to check whether a change has taken effect.
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
-/// The map's pin. It is opened for each use, so that no wait holds a lock.
+/// The path of the map's pin. The map is opened for each use, so that no lock is held during a grace period.
 pub struct Tables(pub PathBuf);
 
-/// A table that no program can reach yet. `fill` gets it all zeros.
+/// Creates a table that no program can reach yet. `fill` receives it zeroed.
 pub(crate) fn create(fill: impl FnOnce(&mut Table) -> Result<()>) -> Result<TableMap> {
     const BPF_F_MMAPABLE: u32 = 1 << 10;
     let map = TableMap::create(1, BPF_F_MMAPABLE).context("cannot create the run's table")?;
     let in_place = |bytes: &mut [u8]| {
-        fill(
-            Table::mut_from_bytes(bytes)
-                .map_err(|error| Error::new(format!("cannot lay out the run's table: {error}")))?,
-        )
+        // zerocopy's errors borrow the bytes, so they cannot be kept as a cause.
+        let table = Table::mut_from_bytes(bytes)
+            .map_err(|error| Error::new(format!("cannot lay out the run's table: {error}")))?;
+        fill(table)
     };
     fill_array(map.map().fd().as_fd(), size_of::<Table>(), in_place).context("cannot map the run's table")??;
     Ok(map)
@@ -46,22 +50,25 @@ impl Tables {
         Outer::try_from(Map::HashOfMaps(map)).context("cannot open the map TABLES")
     }
 
-    /// Leaves the wait to another thread, and returns once `key` is there, or is gone, as the change should have it.
+    /// Inserts `table` under `key`, or removes the key if there is no table. Another thread makes the call and sits out
+    /// the grace period, and this one returns as soon as the change is visible.
     fn change(&self, key: u64, table: Option<Arc<TableMap>>) -> Result<()> {
-        let (mut changed, watched, is_wanted) = (self.open()?, self.open()?, table.is_some());
-        let (tell, result) = mpsc::channel();
+        let mut changed = self.open()?;
+        let watched = self.open()?;
+        let should_exist = table.is_some();
+        let (sender, result) = mpsc::channel();
         let change = move || {
-            tell.send(match table {
+            sender.send(match table {
                 Some(table) => changed.insert(key, &*table, 0),
                 None => changed.remove(&key),
             })
         };
         std::thread::Builder::new().spawn(change).context("cannot start a thread")?;
-        // On 6.1 a lookup waits too. Going through the keys does not.
+        // On Linux 6.1 a lookup also waits for a grace period. Iterating over the keys does not.
         let is_there = || watched.keys().flatten().any(|other| other == key);
         loop {
-            match result.recv_timeout(GLANCE) {
-                Err(RecvTimeoutError::Timeout) if is_there() == is_wanted => return Ok(()),
+            match result.recv_timeout(POLL_INTERVAL) {
+                Err(RecvTimeoutError::Timeout) if is_there() == should_exist => return Ok(()),
                 Err(RecvTimeoutError::Timeout) => {}
                 result => {
                     return result.context("cannot change the map TABLES")?.context("cannot change the map TABLES");
@@ -70,46 +77,47 @@ impl Tables {
         }
     }
 
-    /// For a run that has none yet.
-    pub fn add(&self, run: u64, table: Arc<TableMap>) -> Result<()> {
-        self.change(run, Some(table))
+    /// Adds a table under a key that has none yet.
+    pub(crate) fn add(&self, key: u64, table: Arc<TableMap>) -> Result<()> {
+        self.change(key, Some(table))
     }
 
-    fn fallback_keys(&self, run: u64) -> Result<Vec<u64>> {
-        Ok(self.open()?.keys().flatten().filter(|&key| key != run && key & RUN_OF_A_KEY == run).collect())
+    fn fallback_keys(&self, cgroup_id: u64) -> Result<Vec<u64>> {
+        Ok(self.open()?.keys().flatten().filter(|&key| key != cgroup_id && key & CGROUP_ID_MASK == cgroup_id).collect())
     }
 
-    /// Puts `table` in force in one step, and with it each of `later` from its time on.
-    pub fn replace(&self, run: u64, table: &mut Table, later: &[(u64, Box<Table>)]) -> Result<()> {
+    /// Replaces a run's table atomically. Each entry of `later` is a time and the fallback table that applies from then
+    /// on.
+    pub fn replace(&self, cgroup_id: u64, table: &mut Table, later: &[(u64, Box<Table>)]) -> Result<()> {
         let copy = |table: &Table| {
             create(|new| {
                 table.write_to(new.as_mut_bytes()).map_err(|error| Error::new(format!("cannot copy a table: {error}")))
             })
         };
-        let old = self.fallback_keys(run)?;
-        let mut free = (1..=u64::from(u8::MAX))
-            .map(|number| number << RUN_OF_A_KEY.count_ones() | run)
-            .filter(|key| !old.contains(key));
+        let old_keys = self.fallback_keys(cgroup_id)?;
+        let mut free_keys = (1..=u64::from(u8::MAX))
+            .map(|number| number << CGROUP_ID_MASK.count_ones() | cgroup_id)
+            .filter(|key| !old_keys.contains(key));
         for (index, (from_nanos, fallback)) in later.iter().enumerate() {
-            let (slot, key) = table
-                .fallbacks
-                .get_mut(index)
-                .zip(free.next())
-                .ok_or_else(|| Error::new("the run has too many tables"))?;
+            let (Some(slot), Some(key)) = (table.fallbacks.get_mut(index), free_keys.next()) else {
+                return Err(Error::new("the run has too many tables"));
+            };
             self.add(key, copy(fallback)?.into())?;
             *slot = Fallback { from_nanos: *from_nanos, key };
         }
-        // This waits until no program has the old table, so none can then be sent to an old fallback.
-        self.open()?.insert(run, &copy(table)?, 0).context("cannot install the run's table")?;
-        old.into_iter().try_for_each(|key| self.change(key, None))
+        // This insert waits until no program is using the old table. After that none can look up an old fallback, so
+        // those can be removed.
+        self.open()?.insert(cgroup_id, &copy(table)?, 0).context("cannot install the run's table")?;
+        old_keys.into_iter().try_for_each(|key| self.change(key, None))
     }
 
-    /// For a run that has no process left. It may never have got a table.
-    pub fn forget(&self, run: u64) -> Result<()> {
-        self.fallback_keys(run)?.into_iter().chain([run]).try_for_each(|key| self.change(key, None))
+    /// Removes all tables of a run that has no process left. The run may never have had one.
+    pub(crate) fn remove_entries(&self, cgroup_id: u64) -> Result<()> {
+        self.fallback_keys(cgroup_id)?.into_iter().chain([cgroup_id]).try_for_each(|key| self.change(key, None))
     }
 
-    pub fn runs(&self) -> Result<Vec<u64>> {
-        Ok(self.open()?.keys().flatten().map(|key| key & RUN_OF_A_KEY).collect())
+    /// Returns the cgroup id of each table, fallbacks included.
+    pub(crate) fn cgroup_ids(&self) -> Result<Vec<u64>> {
+        Ok(self.open()?.keys().flatten().map(|key| key & CGROUP_ID_MASK).collect())
     }
 }

@@ -1,4 +1,4 @@
-//! Starts the broker without privileges.
+//! Starts the broker as an unprivileged user, and stops it.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd as _, OwnedFd};
@@ -21,50 +21,62 @@ use serde::de::DeserializeOwned;
 use crate::broker_account::BrokerAccount;
 use crate::runtime::Runtime;
 
-/// A broker that takes this long to start, or to make room for a batch, is replaced.
-const LINE_TIMEOUT: Duration = Duration::from_mins(2);
-/// How long it gets to stop by itself.
+/// A broker that takes this long to start, or to read a batch, is replaced.
+const SOCKET_TIMEOUT: Duration = Duration::from_mins(2);
+/// How long the broker gets to exit by itself before it is killed.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-/// The site's proxy and CA store, which the broker takes from the services' own environment.
+/// The variables for the site's proxy and CA store, which are passed on from the enforcer's environment to the
+/// broker's.
 const EGRESS_VARIABLES: [&str; 6] =
     ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR"];
 
-/// What systemd gave the services. Only their own user can read it, so the broker cannot. systemd bounds it at 1 MiB.
-pub(crate) fn credentials() -> BTreeMap<String, String> {
-    let entries = std::env::var_os("CREDENTIALS_DIRECTORY").and_then(|directory| std::fs::read_dir(directory).ok());
-    let read = |entry: std::fs::DirEntry| {
-        Some((entry.file_name().into_string().ok()?, std::fs::read_to_string(entry.path()).ok()?))
-    };
-    entries.into_iter().flatten().flatten().filter_map(read).collect()
+/// Reads the credentials that systemd passed to the services, which it limits to 1 MiB in all. Only the enforcer's user
+/// can read those files, so the broker gets their contents in a message. One that is not UTF-8 is left out.
+pub(crate) fn read_credentials() -> BTreeMap<String, String> {
+    let mut credentials = BTreeMap::new();
+    let Some(directory) = std::env::var_os("CREDENTIALS_DIRECTORY") else { return credentials };
+    let Ok(entries) = std::fs::read_dir(directory) else { return credentials };
+    for entry in entries.flatten() {
+        if let Ok(name) = entry.file_name().into_string()
+            && let Ok(value) = std::fs::read_to_string(entry.path())
+        {
+            credentials.insert(name, value);
+        }
+    }
+    credentials
 }
 
 pub(crate) struct BrokerProcess {
     child: Child,
-    pub line: UnixStream,
+    /// The enforcer's end of the socket pair. The other end is the broker's standard input.
+    pub socket: UnixStream,
 }
 
 impl BrokerProcess {
     fn spawn(installation: &Installation, home: &Home, account: BrokerAccount, arguments: &[&str]) -> Result<Self> {
-        let (line, far_end) = UnixStream::pair().context("cannot create a socket pair")?;
-        line.set_read_timeout(Some(LINE_TIMEOUT)).context("cannot set a timeout")?;
-        line.set_write_timeout(Some(LINE_TIMEOUT)).context("cannot set a timeout")?;
+        let (socket, brokers_end) = UnixStream::pair().context("cannot create a socket pair")?;
+        socket.set_read_timeout(Some(SOCKET_TIMEOUT)).context("cannot set a timeout")?;
+        socket.set_write_timeout(Some(SOCKET_TIMEOUT)).context("cannot set a timeout")?;
         let mut command = Command::new(installation.program(Binary::Broker));
         command.arg0(Binary::Broker.name()).args(arguments).current_dir("/");
-        command.stdin(OwnedFd::from(far_end)).stdout(Stdio::null());
-        command.env_clear().envs(home.moved_to.iter().map(|dir| (HOME_VARIABLE, dir)));
+        command.stdin(OwnedFd::from(brokers_end)).stdout(Stdio::null());
+        command.env_clear();
+        if let Some(dir) = &home.moved_to {
+            command.env(HOME_VARIABLE, dir);
+        }
         command.envs(std::env::vars_os().filter(|(name, _)| EGRESS_VARIABLES.iter().any(|passed| name == passed)));
-        // With no search list, the resolver asks only for the very name that a manifest declared.
+        // An empty search list makes the resolver look up exactly the name that a manifest declared.
         command.env("LOCALDOMAIN", "");
         if geteuid().is_root() {
-            // This drops the supplementary groups too.
+            // Setting the uid also drops the supplementary groups.
             command.uid(account.uid).gid(account.gid);
         }
-        Ok(Self { child: command.spawn().context(format_args!("cannot start {}", Binary::Broker))?, line })
+        Ok(Self { child: command.spawn().context(format_args!("cannot start {}", Binary::Broker))?, socket })
     }
 
-    /// Has a broker try the certificates and keys of the settings, which root does not parse.
+    /// Starts a broker only to have it validate the certificates and keys of the settings, which root does not parse.
     pub(crate) fn check(
         installation: &Installation,
         home: &Home,
@@ -72,42 +84,40 @@ impl BrokerProcess {
         settings: &Settings,
     ) -> Result<()> {
         let broker = Self::spawn(installation, home, BrokerAccount::choose()?, &[CHECK_ARGUMENT])?;
-        wire::send(&broker.line, &(network, settings))
+        wire::send(&broker.socket, &(network, settings))
             .and_then(|()| broker.receive::<Result<(), String>>())
             .context("cannot have the broker check the settings")?
             .map_err(Error::new)
     }
 
-    /// Returns once the broker has opened the log.
+    /// Starts a broker and passes it the listeners. Returns once the broker has opened the log.
     pub(crate) fn start(
         installation: &Installation,
         home: &Home,
         account: BrokerAccount,
         runtime: &Runtime,
-        welcome: &BrokerInit,
+        init: &BrokerInit,
     ) -> Result<Self> {
         let broker = Self::spawn(installation, home, account, &[])?;
-        runtime
-            .network
-            .hand_over(&broker.line)
-            .and_then(|()| {
-                wire::send_with(&broker.line, welcome, &[runtime.human_door.as_fd(), runtime.agent_door.as_fd()])
-            })
-            .and_then(|()| broker.receive::<FromBroker>())
-            .context("the broker did not start")?;
+        let failure = "the broker did not start";
+        runtime.network.send_to(&broker.socket).context(failure)?;
+        let doors = [runtime.human_door.as_fd(), runtime.agent_door.as_fd()];
+        wire::send_with(&broker.socket, init, &doors).context(failure)?;
+        broker.receive::<FromBroker>().context(failure)?;
         Ok(broker)
     }
 
     /// Receives one message. The broker is less trusted than root, so the number of values is limited as for a caller.
     pub(crate) fn receive<T: DeserializeOwned>(&self) -> std::io::Result<T> {
-        wire::receive_at_most(&self.line, wire::MAX_MESSAGE_BYTES)
+        wire::receive_at_most(&self.socket, wire::MAX_MESSAGE_BYTES)
     }
 }
 
 impl Drop for BrokerProcess {
-    /// The broker stops when its line closes.
+    /// Stops the broker by closing its socket, and kills it if it has not exited within [`STOP_TIMEOUT`].
     fn drop(&mut self) {
-        let _ = self.line.shutdown(std::net::Shutdown::Both);
+        let _ = self.socket.shutdown(std::net::Shutdown::Both);
+        // A broker that is stopped could not see the socket close.
         let _ = kill(Pid::from_raw(self.child.id().cast_signed()), Signal::SIGCONT);
         let deadline = Instant::now() + STOP_TIMEOUT;
         while matches!(self.child.try_wait(), Ok(None)) && Instant::now() < deadline {

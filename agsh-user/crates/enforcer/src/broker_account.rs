@@ -3,7 +3,6 @@
 use agsh_base::error::{Context as _, Error, Result};
 use nix::unistd::{User, getegid, geteuid};
 
-/// Who the broker runs as.
 #[derive(Clone, Copy)]
 pub(crate) struct BrokerAccount {
     pub uid: u32,
@@ -11,10 +10,11 @@ pub(crate) struct BrokerAccount {
 }
 
 impl BrokerAccount {
-    /// Used where there is no user named `agsh`. Debian and systemd both leave this number unassigned.
-    /// `nobody` would not do: whatever else runs as `nobody` could then rewrite the log.
+    /// The uid and gid for a host that has no user named `agsh`. Debian and systemd both leave this number unassigned.
+    /// `nobody` would not do, since every other process that runs as `nobody` could then rewrite the log.
     const RESERVED: u32 = 60_917;
 
+    /// Chooses the user `agsh`, or else [`Self::RESERVED`]. Services without root run the broker as their own user.
     pub(crate) fn choose() -> Result<Self> {
         if !geteuid().is_root() {
             return Ok(Self { uid: geteuid().as_raw(), gid: getegid().as_raw() });

@@ -1,8 +1,9 @@
-//! Refuses a caller that sees other files than its run would, such as one in a container with agsh's sockets mounted in.
+//! Refuses a caller that sees different files than its run would, such as one in a container that has agsh's sockets
+//! mounted into it.
 //!
-//! The namespaces themselves are not compared. systemd gives many services one of their own that shows the same files,
-//! and looking at another user's namespace takes `CAP_SYS_PTRACE`, which the packaged unit lacks. Anyone can read a
-//! process's `mountinfo`, and nobody can make it show a file system that they cannot reach.
+//! This compares mounts and not namespaces. systemd gives many services a namespace of their own that shows the same
+//! files, and inspecting another user's namespace needs `CAP_SYS_PTRACE`, which the packaged unit lacks. Anyone can
+//! read a process's `mountinfo`, and no process can make its own show a file system that it cannot reach.
 
 use std::fs::File;
 use std::io::{BufRead as _, BufReader, Read as _};
@@ -13,35 +14,40 @@ use agsh_base::text;
 use agsh_policy::{Mounts, SealedManifest};
 use agsh_sys::peer::Peer;
 
-/// For a caller in another namespace. The comparison takes time that is quadratic in the number of mounts.
+/// How many mounts are compared for a caller in another namespace. The time that takes is quadratic in their number.
 const MAX_MOUNTS: usize = 4096;
 const MAX_MOUNTINFO_BYTES: u64 = 4 << 20;
-/// systemd replaces or hides these for a hardened service, and none holds a user's files.
-const SYSTEM: [&str; 7] =
+/// Differences under these paths are ignored. systemd replaces or hides them for a hardened service, and none holds a
+/// user's files.
+const SYSTEM_DIRECTORIES: [&str; 7] =
     ["/dev", "/proc", "/sys", "/run/credentials", "/run/systemd", "/usr/lib/modules", "/lib/modules"];
-/// A service's own copies of these matter only if its run would reach the host's.
-const TEMPORARY: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
-/// What `ProtectSystem=full` makes read-only. Only root writes there anyway.
-const ROOT_OWNED: [&str; 4] = ["/usr", "/boot", "/efi", "/etc"];
+/// A service may have private copies of these. That matters only if its run would reach the host's.
+const TEMPORARY_DIRECTORIES: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
+/// `ProtectSystem=full` makes these read-only. That is ignored, since only root can write there anyway.
+const ROOT_OWNED_DIRECTORIES: [&str; 4] = ["/usr", "/boot", "/efi", "/etc"];
 
-/// Not for a run's own processes, whose children are sealed outside their namespace.
+/// Checks that a run with the manifest `sealed` would get no files that `peer` lacks. It is not used for a process
+/// inside a run, since a child's manifest is sealed outside its parent's namespace.
 pub(crate) fn check(peer: &Peer, sealed: &SealedManifest) -> Result<()> {
     let caller = peer.process.pid.to_string();
-    // A mount's id is unique on the host, and its place is given from the process's root.
-    let verdict = if first_mount(&caller)? == first_mount("self")? { Ok(()) } else { compare(&caller, sealed) };
-    // Otherwise what was read may be of a later process with that id.
+    // A mount's id is unique on the host, and its mount point is relative to the process's root. So equal first lines
+    // of `mountinfo` mean the same namespace and the same root.
+    let result = if first_mount(&caller)? == first_mount("self")? { Ok(()) } else { compare(&caller, sealed) };
+    // If the caller has exited, its pid may have been reused, and the mounts that were read may be another process's.
     peer.process.open().ok_or_else(|| Error::new("the caller has exited"))?;
-    verdict
+    result
 }
 
 fn compare(caller: &str, sealed: &SealedManifest) -> Result<()> {
-    let (theirs, ours) = (mounts_of(caller)?, mounts_of("self")?);
+    let theirs = mounts_of(caller)?;
+    let ours = mounts_of("self")?;
     let reached = |point: &Path| reaches(sealed, point) || sealed.for_engine().is_some_and(|it| reaches(&it, point));
     let Some(point) = difference(&theirs, &ours, &reached) else { return Ok(()) };
-    // It may be the services that have the private namespace, and see less than the host.
+    // The services may be the ones with a private namespace that shows less than the host. So a caller that sees what
+    // init sees is accepted too.
     let root = Path::new("/");
-    let is_hosts = mounts_of("1").is_ok_and(|hosts| difference(&theirs, &hosts, &reached).is_none());
-    if is_hosts && theirs.locate(root) == ours.locate(root) {
+    let matches_init = mounts_of("1").is_ok_and(|init| difference(&theirs, &init, &reached).is_none());
+    if matches_init && theirs.locate(root) == ours.locate(root) {
         return Ok(());
     }
     Err(Error::new(format!(
@@ -85,22 +91,22 @@ fn parse(mountinfo: &[u8]) -> Result<Mounts> {
 
 /// Whether the run would get any of the host's files at or beneath `point`.
 fn reaches(sealed: &SealedManifest, point: &Path) -> bool {
-    let is_hosts = |path: &Path| sealed.private_dir_of(path).is_none();
+    let is_on_host = |path: &Path| sealed.private_dir_of(path).is_none();
     let grants = sealed.path_rules().filter(|rule| rule.kind.grants() && !rule.is_carve_out && !rule.is_abstract());
-    let mut tops = grants.map(|rule| rule.prefix).chain(sealed.kept.iter().cloned()).chain([sealed.workspace.clone()]);
-    tops.any(|top| top.starts_with(point) && is_hosts(&top) || point.starts_with(&top) && is_hosts(point))
+    let mut roots = grants.map(|rule| rule.prefix).chain(sealed.kept.iter().cloned()).chain([sealed.workspace.clone()]);
+    roots.any(|root| (root.starts_with(point) && is_on_host(&root)) || (point.starts_with(&root) && is_on_host(point)))
 }
 
-/// A path at which `host` shows other files than `caller` does, or lets more be written.
+/// Finds a path at which `host` shows different files than `caller` does, or is writable where `caller` is read-only.
 fn difference(caller: &Mounts, host: &Mounts, is_reached: &dyn Fn(&Path) -> bool) -> Option<PathBuf> {
     let differs = |point: &PathBuf| {
         let is_in = |directories: &[&str]| directories.iter().any(|directory| point.starts_with(directory));
         let is_same = caller.locate(point).is_some_and(|place| Some(place) == host.locate(point));
-        let is_protected = caller.is_read_only(point) && !host.is_read_only(point) && !is_in(&ROOT_OWNED);
+        let is_protected = caller.is_read_only(point) && !host.is_read_only(point) && !is_in(&ROOT_OWNED_DIRECTORIES);
         if is_same && !is_protected {
             return false;
         }
-        if is_in(&TEMPORARY) { is_reached(point) } else { !is_in(&SYSTEM) }
+        if is_in(&TEMPORARY_DIRECTORIES) { is_reached(point) } else { !is_in(&SYSTEM_DIRECTORIES) }
     };
     std::iter::once("/".into()).chain(caller.points()).chain(host.points()).find(differs)
 }
@@ -130,7 +136,7 @@ mod tests {
     }
 
     #[test]
-    fn a_container_a_chroot_and_a_sandbox_do_not() {
+    fn a_container_a_chroot_and_a_sandbox_see_different_files() {
         let views: [(&[&str], &str); 6] = [
             (&["1 0 0:40 / / rw - overlay a rw\n", HOME], "/"),
             (&["1 0 8:1 /srv/root / rw - ext4 a rw\n", HOME], "/"),

@@ -27,27 +27,32 @@ struct Cli {
 
 pub fn main() -> ExitCode {
     if std::env::args_os().skip(1).eq([probe::ARGUMENT]) {
-        return output::exit_with(answer_as_probe());
+        return output::exit_with(run_as_probe());
     }
     output::exit_with(run(&Cli::parse().args))
 }
 
-fn answer_as_probe() -> anyhow::Result<()> {
-    Ok(probe::answer(&helper::socket_to_parent()?)?)
+/// Runs as the probe of the self-test, for which the enforcer executes its own binary.
+fn run_as_probe() -> anyhow::Result<()> {
+    Ok(probe::serve(&helper::socket_to_parent()?)?)
 }
 
 fn run(args: &Args) -> anyhow::Result<()> {
+    // The settings hold keys and passwords, so freed memory is wiped from before they are read.
     wipe::start();
     logging::start_logging(if args.verbose { LevelFilter::DEBUG } else { LevelFilter::INFO });
     let home = Home::from_env();
     let (settings, mut network) = file::load(&home)?;
+    // A flag overrides the same setting in `daemon.toml`.
     for (protocol, address) in [(Protocol::Http, args.http), (Protocol::Grpc, args.grpc)] {
         if let Some(address) = address {
             network.addresses.retain(|(given, _)| *given != protocol);
             network.addresses.push((protocol, address));
         }
     }
-    network.tls = args.tls.read()?.or(network.tls);
+    if let Some(tls) = args.tls.read()? {
+        network.tls = Some(tls);
+    }
     if args.check {
         network.check()?;
         return Ok(BrokerProcess::check(&Installation::open()?, &home, &network, &settings)?);

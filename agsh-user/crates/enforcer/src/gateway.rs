@@ -1,4 +1,8 @@
-//! Opens a run's gateway, and admits to the kernel what its resolver has found.
+//! Opens a run's gateway, which is its resolver and its proxy, and lets the run reach the addresses that its resolver
+//! finds.
+//!
+//! The gateway's sockets go to the worker, which keeps them open while the services are down. So no other process can
+//! bind their address, and the run's requests wait for the next broker.
 
 use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
 use std::ops::RangeInclusive;
@@ -17,19 +21,22 @@ use nix::sys::socket::{AddressFamily, Backlog, SockFlag, SockType, SockaddrIn, b
 
 use crate::state::Enforcer;
 
-/// Above the ports that the kernel hands out by itself, and over four times the number of runs.
+/// The ports for gateways. They lie above the kernel's ephemeral range, and there are over four for each possible run.
 const PORTS: RangeInclusive<u16> = 61_000..=65_535;
 
-/// The sockets go to the worker, which keeps them open while the services are down. So no other process
-/// can take their place, and the run's requests wait for a new broker.
-pub(crate) fn open_reserved(kernel: &Kernel, run: u64) -> Result<(Gateway, Vec<OwnedFd>)> {
+/// Opens a gateway of the bpf tier: a TCP and a UDP socket, which only the run with this cgroup can reach.
+pub(crate) fn open_reserved(kernel: &Kernel, cgroup_id: u64) -> Result<(Gateway, Vec<OwnedFd>)> {
     let start = getrandom::u32().context("cannot choose a port")? as usize % PORTS.len();
-    let open = |kind| {
+    let open = |kind| -> Result<OwnedFd> {
         let socket =
             socket(AddressFamily::Inet, kind, SockFlag::SOCK_CLOEXEC, None).context("cannot open the run's gateway")?;
-        lock(&kernel.names).guard(&socket).map(|()| socket)
+        lock(&kernel.network).attach_gateway_filter(&socket)?;
+        Ok(socket)
     };
-    for port in PORTS.cycle().skip(start).take(PORTS.len()).filter(|&port| !lock(&kernel.names).is_reserved(port)) {
+    for port in PORTS.cycle().skip(start).take(PORTS.len()) {
+        if lock(&kernel.network).is_reserved(port) {
+            continue;
+        }
         let address = SocketAddrV4::new(Ipv4Addr::from_bits(gateway_address(port)), port);
         let sockets = vec![open(SockType::Stream)?, open(SockType::Datagram)?];
         let bound = sockets.iter().try_for_each(|socket| bind(socket.as_raw_fd(), &SockaddrIn::from(address)));
@@ -37,7 +44,7 @@ pub(crate) fn open_reserved(kernel: &Kernel, run: u64) -> Result<(Gateway, Vec<O
             Err(Errno::EADDRINUSE) => {}
             result => {
                 result.context(format_args!("cannot open the run's resolver at {address}, which needs loopback up"))?;
-                lock(&kernel.names).reserve_gateway(run, port)?;
+                lock(&kernel.network).reserve_gateway(cgroup_id, port)?;
                 return Ok((Gateway { address, password: None }, sockets));
             }
         }
@@ -45,8 +52,9 @@ pub(crate) fn open_reserved(kernel: &Kernel, run: u64) -> Result<(Gateway, Vec<O
     Err(Error::new(format!("no port from {} up is free for the run's resolver", PORTS.start())))
 }
 
-/// Without the kernel's help any local process can connect, so the proxy asks for a password.
-pub(crate) fn open_shared() -> Result<(Gateway, Vec<OwnedFd>)> {
+/// Opens a gateway of the Landlock tier. Without the BPF programs any local process can connect to it, so the proxy
+/// asks for a password.
+pub(crate) fn open_with_password() -> Result<(Gateway, Vec<OwnedFd>)> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot open the run's proxy")?;
     let address =
         SocketAddrV4::new(Ipv4Addr::LOCALHOST, listener.local_addr().context("cannot open the run's proxy")?.port());
@@ -55,31 +63,40 @@ pub(crate) fn open_shared() -> Result<(Gateway, Vec<OwnedFd>)> {
     Ok((Gateway { address, password: Some(hex::encode(password)) }, vec![listener.into()]))
 }
 
-/// The broker says what a name resolved to. Which ports that opens, and until when, the run's own rules say.
-pub(crate) fn admit(enforcer: &Enforcer, kernel: &Kernel, admit: &Admit) -> Result<()> {
-    // Taken first, so that a grant which is being revoked is either seen to be over or has its addresses withdrawn.
-    let mut names = lock(&kernel.names);
-    let Some((record, run)) = enforcer.record(admit.run).and_then(|record| record.cgroup_id.map(|run| (record, run)))
-    else {
-        return Ok(());
-    };
+/// Lets a run reach the public addresses that a name resolved to. The broker supplies the addresses, but the run's own
+/// manifest and grants decide which ports are opened, and a grant's ports close when it expires.
+pub(crate) fn allow_addresses(enforcer: &Enforcer, kernel: &Kernel, request: &Admit) -> Result<()> {
+    // The lock is taken before the record is read. So a grant that is being revoked is either seen to have ended, or
+    // has its addresses withdrawn after this.
+    let mut maps = lock(&kernel.network);
+    let Some(record) = enforcer.record(request.run) else { return Ok(()) };
+    let Some(cgroup_id) = record.cgroup_id else { return Ok(()) };
     let now = clock::since_boot_nanos();
-    let until = now + admit.seconds.min(MAX_ADMIT_SECONDS) * 1_000_000_000;
-    let ports = |sealed: &SealedManifest| sealed.ports_of(&admit.name).without_tcp(&admit.proxied_ports);
-    let own = ports(&record.sealed);
-    let granted = record.grants.iter().filter(|grant| grant.holds_at(now));
-    let granted = granted
-        .map(|grant| (ports(&record.sealed.widened([&grant.wish])).without(&own), until.min(grant.until_nanos), 1));
-    let mut admissions = Vec::new();
-    for (ports, until_nanos, by_grant) in granted.chain([(own.clone(), until, 0)]) {
-        admissions.extend(ports.iter().map(|(protocol, first_port, last_port)| Admission {
-            until_nanos,
-            first_port,
-            last_port,
-            protocol: protocol.try_into().unwrap_or(0),
-            by_grant,
-        }));
+    let until = now + request.seconds.min(MAX_ADMIT_SECONDS) * 1_000_000_000;
+    let ports_in = |sealed: &SealedManifest| sealed.ports_of(&request.name).without_tcp(&request.proxied_ports);
+    let own_ports = ports_in(&record.sealed);
+
+    // Each source is a set of ports, the time at which they close, and whether they come from a grant.
+    let mut sources = Vec::new();
+    for grant in record.grants_at(now) {
+        let granted_ports = ports_in(&record.sealed.widened([&grant.wish])).without(&own_ports);
+        sources.push((granted_ports, until.min(grant.until_nanos), true));
     }
-    let mut public = admit.addresses.iter().filter(|address| network::is_public(**address) && !admissions.is_empty());
-    public.try_for_each(|address| names.admit(run, address.to_canonical(), &admissions, now))
+    sources.push((own_ports, until, false));
+    let mut admissions = Vec::new();
+    for (ports, until_nanos, by_grant) in sources {
+        for (protocol, first_port, last_port) in ports.iter() {
+            let protocol = protocol.try_into().unwrap_or(0);
+            admissions.push(Admission { until_nanos, first_port, last_port, protocol, by_grant: by_grant.into() });
+        }
+    }
+    if admissions.is_empty() {
+        return Ok(());
+    }
+    for &address in &request.addresses {
+        if network::is_public(address) {
+            maps.allow_address(cgroup_id, address.to_canonical(), &admissions, now)?;
+        }
+    }
+    Ok(())
 }

@@ -1,5 +1,7 @@
-//! Changes what a live run holds. The broker says what was approved; the floor, the ceiling and a child's
-//! parent are applied here again.
+//! Changes the grants of a live run.
+//!
+//! The broker says what was approved, but is not trusted with the limits. The floor, the ceiling and the rights of a
+//! child's parent are applied here again.
 
 use std::sync::Arc;
 
@@ -8,66 +10,72 @@ use agsh_base::sync::lock;
 use agsh_common::table::MAX_FALLBACKS;
 use agsh_ipc::batch::Change;
 use agsh_ipc::run::{RunId, RunRecord, Tier};
-use agsh_policy::{Grant, Host, Mounts, compile, error, subset};
+use agsh_policy::{Grant, Mounts, compile, subset};
 use agsh_sys::clock;
 
-use crate::event_loop::Notice;
+use crate::notice::Notice;
 use crate::state::Enforcer;
-use crate::{launch, runtime};
+use crate::{admission, runtime};
 
-/// Each takes a table in the kernel, which stays until its run's grants next change.
-const MAX_GRANTS_OF_A_USER: usize = 256;
+/// How many grants one user's live runs may have. Each takes a table in the kernel, which stays even after the grant
+/// has expired, until its run's grants next change.
+const MAX_GRANTS_PER_USER: usize = 256;
 
-#[expect(clippy::needless_pass_by_value, reason = "it is for `map_err`")]
-fn refused(error: error::Error) -> Error {
-    Error::new(error.to_string())
-}
-
-/// It compiles tables and waits for the kernel, so it has a thread to itself.
+/// Adds or ends a grant. This compiles tables and waits for the kernel, so it must not run on the event loop.
 pub(crate) fn change(enforcer: &Enforcer, id: RunId, change: Change) -> Result<()> {
     let record = || enforcer.record(id).ok_or_else(|| Error::new("the run has ended"));
-    let turns = enforcer.turns(record()?.uid);
-    let _turn = lock(&turns.granting);
+    let user = enforcer.user_state(record()?.uid);
+    let _guard = lock(&user.grants_lock);
+    // The record is read again, since it may have changed before the lock was taken.
     let old = record()?;
-    let (mut new, now) = (RunRecord::clone(&old), clock::since_boot_nanos());
+    let mut new = RunRecord::clone(&old);
+    let now = clock::since_boot_nanos();
     match change {
         Change::Add(mut grant) => {
             new.grants.retain(|held| held.holds_at(now) && held.id != grant.id);
             grant.since_nanos = now;
             new.grants.push(grant);
-            admit(enforcer, &mut new, now)?;
-            store(enforcer, new).inspect_err(|_| narrow(enforcer, RunRecord::clone(&old)))
+            check_newest_grant(enforcer, &mut new, now)?;
+            if let Err(error) = commit(enforcer, new) {
+                // The grant may be partly in force, so the old record is restored.
+                commit_narrowed(enforcer, RunRecord::clone(&old));
+                return Err(error);
+            }
         }
         Change::End(grant_id) => {
-            new.grants.iter_mut().filter(|grant| grant.id == grant_id).for_each(|grant| end(grant, now));
-            narrow(enforcer, new);
-            Ok(())
+            for grant in new.grants.iter_mut().filter(|grant| grant.id == grant_id) {
+                revoke(grant, now);
+            }
+            commit_narrowed(enforcer, new);
         }
     }
+    Ok(())
 }
 
-/// The last services may have died between recording a change of grants and making it. Runs of the bpf tier are left
-/// out while the programs are not loaded.
-pub(crate) fn finish_changes(enforcer: &Enforcer) {
+/// Commits the record of each run with grants again, since earlier services may have died between recording a change
+/// and installing its tables. Runs of the bpf tier are left out while the programs are not loaded.
+pub(crate) fn finish_interrupted_changes(enforcer: &Enforcer) {
     let is_loaded = lock(&enforcer.kernel).is_some();
     let runs: Vec<_> = lock(&enforcer.live).values().cloned().collect();
     for run in runs.iter().filter(|run| !run.grants.is_empty() && (run.cgroup_id.is_none() || is_loaded)) {
-        let turns = enforcer.turns(run.uid);
-        let _turn = lock(&turns.granting);
+        let user = enforcer.user_state(run.uid);
+        let _guard = lock(&user.grants_lock);
         if let Some(current) = enforcer.record(run.id) {
-            narrow(enforcer, RunRecord::clone(&current));
+            commit_narrowed(enforcer, RunRecord::clone(&current));
         }
     }
 }
 
-fn end(grant: &mut Grant, now: u64) {
+fn revoke(grant: &mut Grant, now: u64) {
     if grant.holds_at(now) {
-        (grant.until_nanos, grant.revoked) = (now, true);
+        grant.until_nanos = now;
+        grant.revoked = true;
     }
 }
 
-/// Checks the last of the record's grants, and shortens it to what its parent can give.
-pub(crate) fn admit(enforcer: &Enforcer, record: &mut RunRecord, now: u64) -> Result<()> {
+/// Checks the last of the record's grants against the limits on grants, the host's policy and the run's tier. A grant
+/// that depends on the parent is shortened to the time for which the parent has those rights.
+pub(crate) fn check_newest_grant(enforcer: &Enforcer, record: &mut RunRecord, now: u64) -> Result<()> {
     if record.grants.len() > MAX_FALLBACKS {
         return Err(Error::new(format!("a run can hold {MAX_FALLBACKS} grants at once; revoke one first")));
     }
@@ -76,25 +84,26 @@ pub(crate) fn admit(enforcer: &Enforcer, record: &mut RunRecord, now: u64) -> Re
         .filter(|run| run.uid == record.uid && run.id != record.id)
         .map(|run| run.grants.len())
         .sum::<usize>();
-    if others + record.grants.len() > MAX_GRANTS_OF_A_USER {
+    if others + record.grants.len() > MAX_GRANTS_PER_USER {
         return Err(Error::new(format!(
-            "a user's live runs can have had {MAX_GRANTS_OF_A_USER} grants; end one of those runs first"
+            "a user's live runs can have had {MAX_GRANTS_PER_USER} grants; end one of those runs first"
         )));
     }
     let mut widened = record.sealed.widened(record.grants.iter().map(|grant| &grant.wish));
-    let home = launch::account(record.uid, &record.sealed)?.1;
-    Host::load(&enforcer.home).and_then(|host| host.admit(&mut widened, &home, &enforcer.home)).map_err(refused)?;
+    let user = admission::look_up_user(record.uid, &record.sealed)?;
+    admission::apply_floor_and_ceiling(enforcer, &mut widened, &user)?;
     let Some(mut grant) = record.grants.pop() else { return Ok(()) };
     if record.tier == Tier::Landlock && grant.wish.needs_the_kernel() {
         return Err(Error::new("the landlock tier cannot change the files, programs or addresses of a live run"));
     }
-    grant.until_nanos = lasts(enforcer, record, &grant, now)?;
+    grant.until_nanos = effective_expiry(enforcer, record, &grant, now)?;
     record.grants.push(grant);
     Ok(())
 }
 
-/// `child` does not have `grant` yet.
-fn lasts(enforcer: &Enforcer, child: &RunRecord, grant: &Grant, now: u64) -> Result<u64> {
+/// Returns when `grant` must expire: at its own time, or earlier if it depends on rights that the parent loses sooner.
+/// `child.grants` must not include `grant`.
+fn effective_expiry(enforcer: &Enforcer, child: &RunRecord, grant: &Grant, now: u64) -> Result<u64> {
     if !grant.from_parent {
         return Ok(grant.until_nanos);
     }
@@ -102,68 +111,78 @@ fn lasts(enforcer: &Enforcer, child: &RunRecord, grant: &Grant, now: u64) -> Res
         .parent_id()
         .and_then(|parent| enforcer.record(parent))
         .ok_or_else(|| Error::new("the run's parent has ended"))?;
-    let until = subset::lasts(
-        &child.sealed,
-        &child.grants_at(now).into_iter().filter(|lent| lent.from_parent).collect::<Vec<_>>(),
-        &grant.wish,
-        &parent.sealed,
-        &parent.grants_at(now),
-    )
-    .map_err(refused)?;
+    let inherited: Vec<_> = child.grants_at(now).into_iter().filter(|held| held.from_parent).collect();
+    let until = subset::lasts(&child.sealed, &inherited, &grant.wish, &parent.sealed, &parent.grants_at(now))
+        .map_err(Error::wrap)?;
     Ok(until.min(grant.until_nanos))
 }
 
-/// Stores a record that holds less than before, and takes from its descendants what rested on that. A run
-/// that cannot be narrowed is killed.
-pub(crate) fn narrow(enforcer: &Enforcer, record: RunRecord) {
+/// Commits a record that may have fewer rights than before, and then shortens or revokes the grants of its descendants
+/// that depended on those rights. A run whose record cannot be committed is killed.
+fn commit_narrowed(enforcer: &Enforcer, record: RunRecord) {
     let id = record.id;
-    if let Err(error) = store(enforcer, record) {
+    if let Err(error) = commit(enforcer, record) {
         tracing::error!("ending run {id}, since a grant cannot be withdrawn: {error}");
-        enforcer.notify(Notice::Unholdable(id));
+        enforcer.notify(Notice::Kill(id));
     }
     let children: Vec<_> = lock(&enforcer.live).values().filter(|run| run.parent_id() == Some(id)).cloned().collect();
     for child in children {
-        let (mut new, now) = (RunRecord::clone(&child), clock::since_boot_nanos());
+        let mut new = RunRecord::clone(&child);
+        let now = clock::since_boot_nanos();
         for mut grant in std::mem::take(&mut new.grants) {
-            match grant.holds_at(now).then(|| lasts(enforcer, &new, &grant, now)) {
-                Some(Ok(until)) => grant.until_nanos = until,
-                _ => end(&mut grant, now),
+            if grant.holds_at(now) {
+                match effective_expiry(enforcer, &new, &grant, now) {
+                    Ok(until) => grant.until_nanos = until,
+                    Err(_) => revoke(&mut grant, now),
+                }
             }
             new.grants.push(grant);
         }
         if new.grants != child.grants {
-            narrow(enforcer, new);
+            commit_narrowed(enforcer, new);
         }
     }
 }
 
-/// The record comes first. Services that die before the kernel has it leave the next ones to finish.
-fn store(enforcer: &Enforcer, record: RunRecord) -> Result<()> {
+/// Stores a run's new record, installs its tables, and tells the broker. The record is written first, so that if the
+/// services die before the kernel has the tables, the next services finish the change.
+fn commit(enforcer: &Enforcer, record: RunRecord) -> Result<()> {
     let record = Arc::new(record);
     let written = runtime::write_record(&enforcer.home, &record);
-    lock(&enforcer.live).entry(record.id).and_modify(|held| *held = Arc::clone(&record));
-    written.and_then(|()| install(enforcer, &record))?;
-    enforcer.notify(Notice::Regranted(record));
+    // The record in memory changes even if the write failed, so that a revocation still reaches the run's descendants.
+    if let Some(current) = lock(&enforcer.live).get_mut(&record.id) {
+        *current = Arc::clone(&record);
+    }
+    written?;
+    install_tables(enforcer, &record)?;
+    enforcer.notify(Notice::GrantsChanged(record));
     Ok(())
 }
 
-/// Gives the kernel a table for now, and one for each time at which a grant ends.
-pub(crate) fn install(enforcer: &Enforcer, record: &RunRecord) -> Result<()> {
-    let Some(run) = record.cgroup_id else { return Ok(()) };
-    let (kernel, now) = (enforcer.kernel()?, clock::since_boot_nanos());
-    let mounts = Mounts::parse(&record.mountinfo).map_err(refused)?;
+/// Installs the run's table for the present, and one table for each time at which a grant expires. The hooks pick the
+/// current one by the clock, so grants expire even while the services are down.
+pub(crate) fn install_tables(enforcer: &Enforcer, record: &RunRecord) -> Result<()> {
+    let Some(cgroup_id) = record.cgroup_id else { return Ok(()) };
+    let kernel = enforcer.kernel()?;
+    let now = clock::since_boot_nanos();
+    let mounts = Mounts::parse(&record.mountinfo).map_err(Error::wrap)?;
     let table_at = |nanos| {
-        compile::compile(&record.sealed.widened(record.grants_at(nanos).into_iter().map(|grant| &grant.wish)), &mounts)
-            .map_err(refused)
+        let widened = record.sealed.widened(record.grants_at(nanos).into_iter().map(|grant| &grant.wish));
+        compile::compile(&widened, &mounts).map_err(Error::wrap)
     };
-    let mut ends: Vec<_> =
-        record.grants_at(now).iter().map(|grant| grant.until_nanos).filter(|&end| end != u64::MAX).collect();
-    ends.sort_unstable();
-    ends.dedup();
-    let later = ends.into_iter().map(|end| Ok((end, table_at(end)?))).collect::<Result<Vec<_>>>()?;
-    kernel.tables.replace(run, &mut *table_at(now)?, &later)?;
+    let mut expiries: Vec<_> =
+        record.grants_at(now).iter().map(|grant| grant.until_nanos).filter(|&until| until != u64::MAX).collect();
+    expiries.sort_unstable();
+    expiries.dedup();
+    let mut later = Vec::new();
+    for expiry in expiries {
+        later.push((expiry, table_at(expiry)?));
+    }
+    let mut current = table_at(now)?;
+    kernel.tables.replace(cgroup_id, &mut current, &later)?;
+    // A grant that was revoked, or shortened with its parent's, may have allowed addresses that would outlast it.
     if record.grants.iter().any(|grant| grant.revoked || grant.from_parent) {
-        lock(&kernel.names).withdraw_granted(run)?;
+        lock(&kernel.network).withdraw_granted(cgroup_id)?;
     }
     Ok(())
 }

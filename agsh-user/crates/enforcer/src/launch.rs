@@ -1,289 +1,120 @@
-//! Takes requests on the launch socket, and starts runs.
+//! Starts a run. [`start`] has the steps in order, and `agsh_sandbox::enter` has the worker's side of them.
 //!
-//! Whom a run belongs to comes from the kernel, on the caller's own connection. The manifest comes from
-//! the caller, so it is checked against the host's floor and ceiling here.
+//! No program of a run starts until the run is confined and its start is in the log.
 
-use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::PathBuf;
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use agsh_base::error::{Context as _, Error, Result};
+use agsh_base::home::Home;
 use agsh_base::sync::lock;
-use agsh_bpf::{Cgroup, Kernel, attachment, proof};
-use agsh_common::run::MAX_RUNS;
+use agsh_bpf::{Cgroup, Kernel};
 use agsh_ipc::account::Account;
 use agsh_ipc::capacity::Capacity;
-use agsh_ipc::check::Check;
 use agsh_ipc::helper::Helper;
-use agsh_ipc::host_checks;
-use agsh_ipc::launch::{Launch, MAX_COMMAND_BYTES, Reply, Request, SILENCE_TIMEOUT, Started, StoredLaunchAction};
+use agsh_ipc::launch::{Launch, Reply, SILENCE_TIMEOUT, Started};
 use agsh_ipc::limit::DefaultLimits;
-use agsh_ipc::refusal::Refusal;
 use agsh_ipc::rules::Rules;
-use agsh_ipc::run::{RunId, RunRecord, Tier};
+use agsh_ipc::run::{Gateway, RunId, RunRecord, Tier};
 use agsh_ipc::setup::{GatewayFds, Prepared, Setup, WorkerFds};
-use agsh_policy::{Grant, Host, Mounts, SealedManifest};
+use agsh_policy::{Grant, Mounts, SealedManifest};
 use agsh_sys::peer::{Peer, ProcessId};
 use agsh_sys::{clock, wire};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::socket::{getsockopt, sockopt};
-use nix::unistd::{User, geteuid};
+use serde::de::DeserializeOwned;
 
-use crate::answer::{NotStarted, check_caller_waits, with_heartbeat};
-use crate::children::{self, ParentLink};
-use crate::event_loop::Notice;
+use crate::children::ParentLink;
+use crate::notice::Notice;
+use crate::replies::{NotStarted, Response, check_caller_waits};
 use crate::state::Enforcer;
-use crate::watched::Watched;
-use crate::{caller_view, gateway, grants, runtime, stored_launches};
+use crate::watched_run::WatchedRun;
+use crate::{admission, gateway, grants, live_runs, runtime};
 
-/// Leaves three quarters of the host's runs to other users.
-const MAX_RUNS_OF_A_USER: usize = MAX_RUNS / 4;
-/// Requests of one user that are served at once. Each holds a thread.
-const MAX_REQUESTS_OF_A_USER: usize = 256;
-/// A request, and so what a caller can make this process hold.
-const MAX_REQUEST_BYTES: usize = 4 << 20;
-/// The same from a run, which sends the text of a manifest and not a sealed one.
-const MAX_SPAWN_BYTES: usize = 1 << 20;
-/// The sealed manifest and what is not enforced of it. With the command, that must fit one event of the log.
-const MAX_DESCRIPTION_BYTES: usize = 2 << 20;
-/// A run's labels go into every one of its events.
-const MAX_SCOPE_BYTES: usize = 4 << 10;
-/// How long a caller may stall.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// How long a run waits for its start to be logged by a broker that is busy, and not silent.
-const MAX_WAIT_FOR_THE_LOG: Duration = Duration::from_mins(1);
+/// How long a run waits for its start to be logged by a broker that is busy but still responds.
+const LOG_TIMEOUT: Duration = Duration::from_mins(1);
 
-/// A request's connection, and who made it.
-struct Caller<'a> {
-    peer: Peer,
-    connection: &'a UnixStream,
-    /// The same connection, on which the run's end is told.
-    shared: &'a Arc<Mutex<UnixStream>>,
+/// A request's connection, and the process that made it.
+pub(crate) struct Caller<'a> {
+    pub peer: Peer,
+    pub connection: &'a UnixStream,
+    /// The same connection, which the event loop keeps in order to report the run's end.
+    pub shared: &'a Arc<Mutex<UnixStream>>,
 }
 
-pub(crate) fn accept(enforcer: &Arc<Enforcer>, listener: &UnixListener) {
-    let mut users: BTreeMap<u32, Arc<()>> = BTreeMap::new();
-    loop {
-        // A caller is counted in the step that takes it, so one that comes as the services exit stays in the queue.
-        let _ = poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
-        let (in_hand, accepted) = {
-            let requests = lock(&enforcer.requests);
-            (Arc::clone(&requests), listener.accept())
-        };
-        let Ok((connection, _)) = accepted else {
-            // Out of descriptors, most likely.
-            std::thread::sleep(Duration::from_millis(100));
-            continue;
-        };
-        let Ok(credentials) = getsockopt(&connection, sockopt::PeerCredentials) else { continue };
-        users.retain(|_, requests| Arc::strong_count(requests) > 1);
-        let request = Arc::clone(users.entry(credentials.uid()).or_default());
-        if Arc::strong_count(&request) > MAX_REQUESTS_OF_A_USER + 1 {
-            let _ = wire::send(&connection, &Reply::Full(format!("over {MAX_REQUESTS_OF_A_USER} requests at once")));
-            continue;
-        }
-        let enforcer = Arc::clone(enforcer);
-        // If there is no thread to be had, the caller sees its connection close.
-        let _ = std::thread::Builder::new().spawn(move || {
-            serve(&enforcer, &Arc::new(Mutex::new(connection)));
-            drop((request, in_hand));
-        });
-    }
-}
-
-fn serve(enforcer: &Enforcer, shared: &Arc<Mutex<UnixStream>>) {
-    let connection = lock(shared);
-    let replies = with_heartbeat(&connection, || answer(enforcer, &connection, shared));
-    for (reply, line) in replies.unwrap_or_else(|cause| vec![(cause.into(), None)]) {
-        let _ = wire::send_with(&connection, &reply, line.as_ref().map(UnixStream::as_fd).as_slice());
-    }
-}
-
-fn answer(
-    enforcer: &Enforcer,
-    connection: &UnixStream,
-    shared: &Arc<Mutex<UnixStream>>,
-) -> Result<Vec<(Reply, Option<UnixStream>)>, NotStarted> {
-    connection
-        .set_read_timeout(Some(PATIENCE))
-        .and_then(|()| connection.set_write_timeout(Some(PATIENCE)))
-        .context("cannot set a timeout")?;
-    enforcer.ready.wait();
-    let caller = Caller { peer: Peer::of(connection.as_fd())?, connection, shared };
-    let peer = &caller.peer;
-    let parent = lock(&enforcer.live).values().find(|run| run.uid == peer.uid && run.holds(peer)).cloned();
-    if let Some(parent) = parent {
-        // Before a word of it is read, so that other runs have no way to root's parser.
-        children::may_spawn(&parent)?;
-        let spawn = wire::receive_at_most(connection, MAX_SPAWN_BYTES).context("cannot read the request")?;
-        check_caller_waits(connection)?;
-        let (launch, descent) = children::prepare(enforcer, peer, parent, spawn)?;
-        return start_with_engine(enforcer, &caller, launch, Some(descent));
-    }
-    if peer.sandbox_name().is_some() {
-        return Err(Error::new("a process inside a run cannot start another").into());
-    }
-    let request = wire::receive_at_most(connection, MAX_REQUEST_BYTES).context("cannot read the request")?;
-    // The broker has removed the trigger by then, whether or not it waits for this.
-    if !matches!(request, Request::StoredLaunch { order: StoredLaunchAction::Drop, .. }) {
-        check_caller_waits(connection)?;
-    }
-    match request {
-        Request::Check => Ok(vec![(Reply::Checked(check(enforcer)), None)]),
-        Request::Store(warrant) => {
-            caller_view::check(peer, &warrant.launch.sealed)?;
-            Ok(vec![(stored_launches::keep(enforcer, peer, *warrant)?, None)])
-        }
-        Request::StoredLaunch { uid, id, order } => Ok(vec![stored_launches::serve(enforcer, peer, uid, id, order)?]),
-        Request::Launch(launch) => {
-            caller_view::check(peer, &launch.sealed)?;
-            start_with_engine(enforcer, &caller, *launch, None)
-        }
-    }
-}
-
-/// Each reply has the caller's line to a worker. A run whose engine cannot start loses that line, and so ends.
-fn start_with_engine(
+/// Starts a run, and then its engine if it has one. Each response carries the caller's socket to a worker.
+///
+/// If the engine cannot start, the socket to the first run's worker is dropped, which ends that run.
+pub(crate) fn start_with_engine(
     enforcer: &Enforcer,
     caller: &Caller<'_>,
     mut launch: Launch,
-    descent: Option<ParentLink>,
-) -> Result<Vec<(Reply, Option<UnixStream>)>, NotStarted> {
+    parent: Option<ParentLink>,
+) -> Result<Vec<Response>, NotStarted> {
     let has_engine = launch.is_engine && launch.sealed.for_engine().is_some();
-    // Otherwise each try would start a run only to find that its engine has no room.
-    check_room(&lock(&enforcer.live), &caller.peer, 1 + usize::from(has_engine))?;
-    let terminal = has_engine && std::mem::take(&mut launch.terminal);
-    let (started, control) = start(enforcer, caller, launch, descent)?;
-    let run = enforcer.record(started.run).filter(|_| has_engine);
-    let mut replies = vec![(Reply::Started(Started { has_engine, ..started }), Some(control))];
-    if has_engine {
-        let (sealed, run) = run
-            .and_then(|run| Some((run.sealed.for_engine()?, run)))
-            .ok_or_else(|| Error::new("the run ended before its engine started"))?;
-        let (command, scope, agent) = (run.command.clone(), run.scope.clone(), run.agent.clone());
-        let launch = Launch { sealed, tier: run.tier, command, scope, agent, terminal, is_engine: false };
-        let (started, control) = start(enforcer, caller, launch, Some(ParentLink::of_engine(run)))?;
-        replies.push((Reply::Started(started), Some(control)));
+    // Both runs are counted now. Otherwise each retry would start a run only to find that its engine has no room.
+    admission::check_run_count(&lock(&enforcer.live), caller.peer.uid, 1 + usize::from(has_engine))?;
+    if !has_engine {
+        let (started, control) = start(enforcer, caller, launch, parent)?;
+        return Ok(vec![Response::with_socket(Reply::Started(started), control)]);
     }
-    Ok(replies)
+
+    // The command runs in the engine, so the engine is the one that gets the pty.
+    let terminal = std::mem::take(&mut launch.terminal);
+    let (started, control) = start(enforcer, caller, launch, parent)?;
+    let ended = || Error::new("the run ended before its engine started");
+    let run = enforcer.record(started.run).ok_or_else(ended)?;
+    let engine = Launch {
+        sealed: run.sealed.for_engine().ok_or_else(ended)?,
+        tier: run.tier,
+        command: run.command.clone(),
+        scope: run.scope.clone(),
+        agent: run.agent.clone(),
+        terminal,
+        is_engine: false,
+    };
+    let (engine_started, engine_control) = start(enforcer, caller, engine, Some(ParentLink::of_engine(run)))?;
+    Ok(vec![
+        Response::with_socket(Reply::Started(Started { has_engine: true, ..started }), control),
+        Response::with_socket(Reply::Started(engine_started), engine_control),
+    ])
 }
 
-fn check(enforcer: &Enforcer) -> Vec<Check> {
-    let mut checks = host_checks::checks();
-    if checks.iter().any(|check| !check.ok) {
-        return checks;
-    }
-    let proved = enforcer.reliable_kernel().and_then(|kernel| {
-        let described = [kernel.describe_limits(Capacity::of_host()?), attachment::describe(kernel.attachment)];
-        Ok(described.into_iter().chain(proof::prove(&kernel)?.checks))
-    });
-    match proved {
-        Ok(more) => checks.extend(more),
-        Err(Refusal(failures)) => {
-            checks.retain(|check| failures.iter().all(|failure| failure.name != check.name));
-            checks.extend(failures);
-        }
-    }
-    checks
-}
-
-/// Checks the request, and returns the name of the run's user.
-pub(crate) fn admit(enforcer: &Enforcer, peer: &Peer, launch: &mut Launch) -> Result<String> {
-    let me = geteuid();
-    if peer.uid == 0 || (me.is_root() && peer.uid == enforcer.broker.uid) {
-        return Err(Error::new("a run is never root or the broker's user; name another with --user"));
-    }
-    if !me.is_root() && peer.uid != me.as_raw() {
-        return Err(Error::new("these services run without root, and serve only their own user"));
-    }
-    if launch.command.iter().map(|word| word.len() + 1).sum::<usize>() > MAX_COMMAND_BYTES {
-        return Err(Error::new(format!("the command is over {MAX_COMMAND_BYTES} bytes")));
-    }
-    if launch.scope.iter().map(|(key, value)| key.len() + value.len() + 1).sum::<usize>() > MAX_SCOPE_BYTES {
-        return Err(Error::new(format!("the scope is over {MAX_SCOPE_BYTES} bytes")));
-    }
-    let (user, user_home) = account(peer.uid, &launch.sealed)?;
-    let refused = Error::wrap;
-    Host::load(&enforcer.home)
-        .and_then(|host| host.admit(&mut launch.sealed, &user_home, &enforcer.home))
-        .map_err(refused)?;
-    Ok(user)
-}
-
-/// A user's name, and the home that the floor protects.
-pub(crate) fn account(uid: u32, sealed: &SealedManifest) -> Result<(String, PathBuf)> {
-    let user = User::from_uid(uid.into()).context("cannot look up the caller")?;
-    Ok(user.map_or_else(|| (uid.to_string(), sealed.home.clone()), |user| (user.name, user.dir)))
-}
-
-fn check_room(live: &BTreeMap<RunId, Arc<RunRecord>>, peer: &Peer, new_runs: usize) -> Result<(), NotStarted> {
-    let own = live.values().filter(|run| run.uid == peer.uid).count();
-    if live.len() + new_runs > MAX_RUNS || own + new_runs > MAX_RUNS_OF_A_USER {
-        return Err(NotStarted::Full(format!(
-            "too many live runs: a user may have {MAX_RUNS_OF_A_USER}, and the host {MAX_RUNS}"
-        )));
-    }
-    Ok(())
-}
-
-/// Undoes a launch that fails before the pump has taken the run over.
-struct Launching<'a> {
-    enforcer: &'a Enforcer,
-    id: RunId,
-    sandbox: Option<(Arc<Kernel>, Cgroup)>,
-    helper: Option<Helper>,
-    handed_over: bool,
-}
-
-impl Drop for Launching<'_> {
-    fn drop(&mut self) {
-        if self.handed_over {
-            return;
-        }
-        if let Some(helper) = self.helper.take() {
-            helper.discard();
-        }
-        if let Some(Err(error)) = self.sandbox.as_ref().map(|(kernel, cgroup)| kernel.remove(cgroup)) {
-            tracing::warn!("{error}");
-        }
-        runtime::remove_run(&self.enforcer.home, self.id);
-    }
-}
-
+/// Starts one run. Returns the reply for the caller, and the caller's end of its socket to the worker.
 fn start(
     enforcer: &Enforcer,
     caller: &Caller<'_>,
     mut launch: Launch,
-    descent: Option<ParentLink>,
+    parent: Option<ParentLink>,
 ) -> Result<(Started, UnixStream), NotStarted> {
     let peer = &caller.peer;
     let (callers_end, control) = UnixStream::pair().context("cannot create a socket pair")?;
-    let user = admit(enforcer, peer, &mut launch)?;
+
+    // 1. Check the request, and apply the host's policy to its manifest.
+    let user = admission::check_launch(enforcer, peer, &mut launch)?;
     let Launch { sealed, tier, command, scope, agent, terminal, is_engine } = launch;
-    let kernel = (tier == Tier::Bpf).then(|| enforcer.reliable_kernel()).transpose()?;
+    let kernel = match tier {
+        Tier::Bpf => Some(enforcer.reliable_kernel()?),
+        Tier::Landlock => None,
+    };
+
+    // 2. Create the run's directory, its cgroup and its gateway.
     let id = RunId::random().context("cannot name the run")?;
-    let mut launching = Launching { enforcer, id, sandbox: None, helper: None, handed_over: false };
+    let mut guard = LaunchGuard { home: &enforcer.home, id, bpf: None, worker: None, is_handed_over: false };
     let (listener, ending) = runtime::create_run(&enforcer.home, id)?;
     let capacity = Capacity::of_host()?;
     let mut default_limits = DefaultLimits::default();
     if let Some(kernel) = kernel {
         let cgroup = kernel.create_cgroup(id)?;
-        let (kernel, cgroup) = launching.sandbox.insert((kernel, cgroup));
-        default_limits = kernel.limit(cgroup, &sealed.limits, capacity)?;
+        let bpf = guard.bpf.insert(BpfSandbox { kernel, cgroup });
+        default_limits = bpf.kernel.limit(&bpf.cgroup, &sealed.limits, capacity)?;
     }
+    let bpf = guard.bpf.as_ref();
+    let (gateway, gateway_fds) = open_gateway(&enforcer.home, id, bpf, &sealed)?.unzip();
 
-    let (gateway, sockets) = match &launching.sandbox {
-        Some((kernel, cgroup)) => Some(gateway::open_reserved(kernel, cgroup.id)?),
-        None => (!sealed.http.is_empty() || sealed.model.is_some()).then(gateway::open_shared).transpose()?,
-    }
-    .unzip();
-
-    let helper = &*launching.helper.insert(
-        enforcer.zygote.start_worker(&enforcer.installation, launching.sandbox.as_ref().map(|(_, cgroup)| cgroup))?,
-    );
+    // 3. Have the worker forked, and let it build the sandbox.
+    let worker = enforcer.zygote.start_worker(&enforcer.installation, bpf.map(|bpf| &bpf.cgroup))?;
+    let worker = &*guard.worker.insert(worker);
     let setup = Setup {
         run: id,
         account: Account::of(peer),
@@ -292,46 +123,35 @@ fn start(
         kept: sealed.kept.clone(),
         capacity,
         tier,
-        filters_user_namespaces: launching.sandbox.as_ref().is_some_and(|(kernel, _)| !kernel.denies_user_namespaces),
+        filters_user_namespaces: bpf.is_some_and(|bpf| !bpf.kernel.denies_user_namespaces),
         terminal,
         gateway: gateway.as_ref().map(|gateway| gateway.address),
     };
-    let desk = gateway.as_ref().map(|_| runtime::listen(&id.gateway_socket(&enforcer.home), 0o666)).transpose()?;
-    let (layout, fds) = WorkerFds {
-        control,
-        listener,
-        ending,
-        parent: descent.as_ref().map(|descent| descent.watch_parent(&enforcer.home)).transpose()?,
-        gateway: desk.zip(sockets).map(|(listener, sockets)| GatewayFds { listener, sockets }),
-    }
-    .flatten();
-    wire::send_with(&helper.socket, &(&setup, layout), &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())
-        .context("cannot instruct the worker")?;
-    drop(fds);
-    let (Prepared { mountinfo, not_enforced }, private_directories) = hear(helper)?;
-    check_description(&sealed, setup.rules.packed_bytes(), &not_enforced)?;
-    if let Some((kernel, cgroup)) = &launching.sandbox {
-        let refused = Error::wrap;
-        let mounts = Mounts::parse(&mountinfo).map_err(refused)?;
-        let compiled = enforcer.automata.compile(&sealed, &mounts).map_err(refused)?;
-        kernel.confine(cgroup.id, helper.pid, &compiled)?;
+    let parent_fds = parent.as_ref().map(|parent| parent.open_fds(&enforcer.home)).transpose()?;
+    send_setup(worker, &setup, WorkerFds { control, listener, ending, parent: parent_fds, gateway: gateway_fds })?;
+    let (Prepared { mountinfo, not_enforced }, private_directories) = receive_report(worker)?;
+    admission::check_description_size(&sealed, setup.rules.packed_bytes(), &not_enforced)?;
+
+    // 4. Compile the run's table for the mounts that the worker has, and install it.
+    if let Some(BpfSandbox { kernel, cgroup }) = bpf {
+        let mounts = Mounts::parse(&mountinfo).map_err(Error::wrap)?;
+        let compiled = enforcer.automata.compile(&sealed, &mounts).map_err(Error::wrap)?;
+        kernel.confine(cgroup.id, worker.pid, &compiled)?;
     }
 
-    let settled = descent.is_some().then(|| (Box::new(sealed.clone()), tier));
+    // 5. Record the run, and hand it to the event loop.
+    let settled = if parent.is_some() { Some((Box::new(sealed.clone()), tier)) } else { None };
     let record = RunRecord {
-        parent: descent.as_ref().map(|descent| descent.lineage),
-        lends_engine: !is_engine && !command.is_empty(),
-        default_limits,
-        grants: Vec::new(),
         version: RunRecord::VERSION,
         id,
         uid: peer.uid,
-        user,
+        user: user.name,
         tier,
-        attachment: launching.sandbox.as_ref().map(|(kernel, _)| kernel.attachment),
-        cgroup_id: launching.sandbox.as_ref().map(|(_, cgroup)| cgroup.id),
-        worker: ProcessId::of(helper.pid.as_raw())?,
+        attachment: bpf.map(|bpf| bpf.kernel.attachment),
+        cgroup_id: bpf.map(|bpf| bpf.cgroup.id),
+        worker: ProcessId::of(worker.pid.as_raw())?,
         caller: peer.process,
+        lends_engine: !is_engine && !command.is_empty(),
         command,
         scope,
         agent,
@@ -339,84 +159,151 @@ fn start(
         mountinfo,
         not_enforced: not_enforced.clone(),
         started_unix_nano: clock::now_unix_nano(),
+        parent: parent.as_ref().map(|parent| parent.origin),
+        grants: Vec::new(),
         gateway: gateway.clone(),
+        default_limits,
     };
-    let logged = go_live(enforcer, caller, record, private_directories, descent)?;
-    launching.handed_over = true;
+    let logged = register(enforcer, caller, record, private_directories, parent)?;
+    guard.is_handed_over = true;
 
-    // From here on, a failure closes the worker's line. It then exits, and the pump ends the run.
+    // 6. Release the worker once the start is in the log. A failure here closes the worker's socket, so the worker
+    // exits and the event loop cleans up.
     wait_until_logged(enforcer, &logged)?;
-    wire::send(&helper.socket, &()).context("cannot release the worker")?;
-    hear::<()>(helper)?;
+    wire::send(&worker.socket, &()).context("cannot release the worker")?;
+    receive_report::<()>(worker)?;
     Ok((Started { run: id, not_enforced, gateway, settled, has_engine: false }, callers_end))
 }
 
+/// The kernel objects of a run of the bpf tier.
+struct BpfSandbox {
+    kernel: Arc<Kernel>,
+    cgroup: Cgroup,
+}
+
+/// Undoes a launch that fails before the event loop has taken the run over.
+struct LaunchGuard<'a> {
+    home: &'a Home,
+    id: RunId,
+    bpf: Option<BpfSandbox>,
+    worker: Option<Helper>,
+    is_handed_over: bool,
+}
+
+impl Drop for LaunchGuard<'_> {
+    fn drop(&mut self) {
+        if self.is_handed_over {
+            return;
+        }
+        if let Some(worker) = self.worker.take() {
+            worker.discard();
+        }
+        if let Some(bpf) = &self.bpf
+            && let Err(error) = bpf.kernel.remove(&bpf.cgroup)
+        {
+            tracing::warn!("{error}");
+        }
+        runtime::remove_run(self.home, self.id);
+    }
+}
+
+/// Opens the run's gateway. Every run of the bpf tier has one, as its resolver. A run of the Landlock tier has one
+/// only if it needs a proxy.
+fn open_gateway(
+    home: &Home,
+    id: RunId,
+    bpf: Option<&BpfSandbox>,
+    sealed: &SealedManifest,
+) -> Result<Option<(Gateway, GatewayFds)>> {
+    let (gateway, sockets) = match bpf {
+        Some(bpf) => gateway::open_reserved(&bpf.kernel, bpf.cgroup.id)?,
+        None if !sealed.http.is_empty() || sealed.model.is_some() => gateway::open_with_password()?,
+        None => return Ok(None),
+    };
+    let listener = runtime::listen(&id.gateway_socket(home), 0o666)?;
+    Ok(Some((gateway, GatewayFds { listener, sockets })))
+}
+
+/// Sends the worker its instructions and its descriptors, and closes this process's copies of those.
+fn send_setup(worker: &Helper, setup: &Setup, fds: WorkerFds) -> Result<()> {
+    let (layout, fds) = fds.flatten();
+    let borrowed: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
+    wire::send_with(&worker.socket, &(setup, layout), &borrowed).context("cannot instruct the worker")
+}
+
+/// Receives the result of one of the worker's steps, and the descriptors that come with it.
+fn receive_report<T: DeserializeOwned>(worker: &Helper) -> Result<(T, Vec<OwnedFd>)> {
+    let (report, fds) = wire::receive_with::<Result<T, String>>(&worker.socket)
+        .context("the worker ended while the sandbox was being built; a limit of the manifest may be too low for it")?;
+    Ok((report.map_err(Error::new)?, fds))
+}
+
+/// Stores the run's record, adds it to the live runs, and hands it to the event loop. The event loop reports on the
+/// returned channel whether the start is in the log.
+fn register(
+    enforcer: &Enforcer,
+    caller: &Caller<'_>,
+    mut record: RunRecord,
+    private_directories: Vec<OwnedFd>,
+    parent: Option<ParentLink>,
+) -> Result<mpsc::Receiver<Result<(), String>>, NotStarted> {
+    // A child must not go live while its parent's grants are changing, or a revocation would miss it.
+    let user = enforcer.user_state(caller.peer.uid);
+    let _grants_guard = if parent.is_some() { Some(lock(&user.grants_lock)) } else { None };
+    check_caller_waits(caller.connection)?;
+    if let Some(parent) = parent {
+        parent.check_again(enforcer)?;
+        if let Some(rights) = parent.borrowed {
+            let now = clock::since_boot_nanos();
+            record.grants.push(Grant {
+                id: record.id.to_string(),
+                wish: rights,
+                since_nanos: now,
+                until_nanos: u64::MAX,
+                from_parent: true,
+                revoked: false,
+            });
+            grants::check_newest_grant(enforcer, &mut record, now)?;
+            grants::install_tables(enforcer, &record)?;
+        }
+    }
+    runtime::write_record(&enforcer.home, &record)?;
+
+    let record = Arc::new(record);
+    let mut live = lock(&enforcer.live);
+    // Other runs may have started since this launch was first counted.
+    admission::check_run_count(&live, caller.peer.uid, 1)?;
+    live_runs::charge_child(&live, &record, &enforcer.home)?;
+    live.insert(record.id, Arc::clone(&record));
+    drop(live);
+
+    let (on_logged, logged) = mpsc::channel();
+    let run = WatchedRun::new(record, &enforcer.home, private_directories, Arc::clone(caller.shared), on_logged);
+    enforcer.notify(Notice::Started(run));
+    Ok(logged)
+}
+
+/// Waits until the run's start is in the log. Gives up once the broker has sent nothing for [`SILENCE_TIMEOUT`], or
+/// after [`LOG_TIMEOUT`] in all.
 fn wait_until_logged(enforcer: &Enforcer, logged: &mpsc::Receiver<Result<(), String>>) -> Result<(), NotStarted> {
     let began = Instant::now();
     let mut timeout = SILENCE_TIMEOUT;
     loop {
         match logged.recv_timeout(timeout) {
-            Ok(logged) => return logged.map_err(|why| NotStarted::Refused(format!("the run was not started: {why}"))),
+            Ok(Ok(())) => return Ok(()),
+            Ok(Err(why)) => return Err(NotStarted::Refused(format!("the run was not started: {why}"))),
             Err(mpsc::RecvTimeoutError::Disconnected) => {
                 return Err(NotStarted::Unavailable("agsh's services stopped before the run started".into()));
             }
             Err(mpsc::RecvTimeoutError::Timeout) => {}
         }
-        timeout = SILENCE_TIMEOUT.saturating_sub(lock(&enforcer.broker_heard).elapsed());
+        timeout = SILENCE_TIMEOUT.saturating_sub(lock(&enforcer.last_broker_message).elapsed());
         if timeout.is_zero() {
             return Err(NotStarted::BrokerSilent);
         }
-        if began.elapsed() >= MAX_WAIT_FOR_THE_LOG {
-            let seconds = MAX_WAIT_FOR_THE_LOG.as_secs();
+        if began.elapsed() >= LOG_TIMEOUT {
+            let seconds = LOG_TIMEOUT.as_secs();
             return Err(NotStarted::Unavailable(format!("the broker has not logged the run's start in {seconds} s")));
         }
     }
-}
-
-/// The start must fit in one event.
-fn check_description(sealed: &SealedManifest, as_sent: usize, not_enforced: &[String]) -> Result<()> {
-    let gaps = not_enforced.iter().map(String::len).sum::<usize>();
-    // What was sent has all that the canonical form has, so most are plainly small enough.
-    if as_sent + gaps > MAX_DESCRIPTION_BYTES / 16 && sealed.canonical().len() + gaps > MAX_DESCRIPTION_BYTES {
-        return Err(Error::new(format!("the sealed manifest is over {MAX_DESCRIPTION_BYTES} bytes, too large to log")));
-    }
-    Ok(())
-}
-
-/// Hands the run to the pump, which says on the channel when its start is in the log.
-fn go_live(
-    enforcer: &Enforcer,
-    caller: &Caller<'_>,
-    mut record: RunRecord,
-    private_directories: Vec<OwnedFd>,
-    descent: Option<ParentLink>,
-) -> Result<mpsc::Receiver<Result<(), String>>, NotStarted> {
-    let turns = enforcer.turns(caller.peer.uid);
-    let _turn = descent.is_some().then(|| lock(&turns.granting));
-    check_caller_waits(caller.connection)?;
-    descent.iter().try_for_each(|descent| descent.check_again(enforcer))?;
-    if let Some(wish) = descent.and_then(|descent| descent.borrowed) {
-        let (id, since_nanos) = (record.id.to_string(), clock::since_boot_nanos());
-        record.grants.push(Grant { id, wish, since_nanos, until_nanos: u64::MAX, from_parent: true, revoked: false });
-        grants::admit(enforcer, &mut record, since_nanos)?;
-        grants::install(enforcer, &record)?;
-    }
-    runtime::write_record(&enforcer.home, &record)?;
-    let (record, mut live) = (Arc::new(record), lock(&enforcer.live));
-    // Other launches have gone on since this one was admitted.
-    check_room(&live, &caller.peer, 1)?;
-    children::charge(&live, &record, &enforcer.home)?;
-    live.insert(record.id, Arc::clone(&record));
-    drop(live);
-    let (on_logged, logged) = mpsc::channel();
-    let watched = Watched::new(record, &enforcer.home, private_directories, Arc::clone(caller.shared), on_logged);
-    enforcer.notify(Notice::Started(watched));
-    Ok(logged)
-}
-
-fn hear<T: serde::de::DeserializeOwned>(worker: &Helper) -> Result<(T, Vec<OwnedFd>)> {
-    let died = "the worker ended while the cage was being built; a limit of the manifest may be too low for it";
-    let (report, fds) = wire::receive_with::<Result<T, String>>(&worker.socket)
-        .map_err(|error| Error::new(format!("{died} ({error})")))?;
-    Ok((report.map_err(Error::new)?, fds))
 }

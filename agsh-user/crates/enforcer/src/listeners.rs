@@ -15,7 +15,8 @@ pub(crate) struct Listeners {
 }
 
 impl Listeners {
-    /// Also leaves the addresses where the floor of every later run takes them from.
+    /// Binds each address, and writes the bound addresses to a file. The floor reads that file, to keep every later run
+    /// away from them.
     pub(crate) fn bind(mut network: Network, home: &Home) -> Result<Self> {
         network.check()?;
         let mut sockets = Vec::new();
@@ -36,11 +37,11 @@ impl Listeners {
         self.sockets.is_empty()
     }
 
-    pub(crate) fn hand_over(&self, broker: &UnixStream) -> std::io::Result<()> {
+    pub(crate) fn send_to(&self, broker: &UnixStream) -> std::io::Result<()> {
         wire::send_with(broker, &self.network, &self.sockets.iter().map(TcpListener::as_fd).collect::<Vec<_>>())
     }
 
-    pub(crate) fn announce(&self) {
+    pub(crate) fn log_addresses(&self) {
         let scheme = if self.network.tls.is_some() { "https" } else { "http" };
         for (protocol, address) in &self.network.addresses {
             let what = if *protocol == Protocol::Http { "the board" } else { "gRPC" };

@@ -1,4 +1,4 @@
-//! Stops and restarts every process of a run. Either state is the kernel's, so it outlasts the services.
+//! Pauses and resumes every process of a run. The kernel holds that state, so it outlasts the services.
 
 use std::collections::BTreeSet;
 
@@ -8,34 +8,41 @@ use agsh_ipc::run::{RunRecord, Tier};
 use agsh_sys::peer::ProcessId;
 use nix::sys::signal::Signal;
 
-/// Each look through `/proc` holds up every run's events. Only a run that is still forking needs more than two.
-const MAX_LOOKS: usize = 16;
+/// How often `/proc` is scanned for processes that are not stopped yet. Each scan delays every run's events, and only a
+/// run that is still forking needs more than two.
+const MAX_SCANS: usize = 16;
 
 pub(crate) fn set(run: &RunRecord, paused: bool) -> Result<()> {
     match run.tier {
         Tier::Bpf => freeze(run, paused)?,
         Tier::Landlock if paused => stop(run.worker),
-        // Otherwise this would also wake what the run's own user had stopped.
-        Tier::Landlock if run.worker.is_stopped() => restart(run.worker),
+        // A run that is not paused gets no `SIGCONT`, which would also wake processes that its own user has stopped.
+        Tier::Landlock if run.worker.is_stopped() => resume(run.worker),
         Tier::Landlock => {}
     }
     Ok(())
 }
 
-/// Goes by the worker's own cgroup, so that it works even if the BPF programs could not be loaded again.
+/// Freezes or thaws the run's cgroup. It is found through the worker, so this works even if the BPF programs could not
+/// be loaded.
 fn freeze(run: &RunRecord, frozen: bool) -> Result<()> {
-    run.worker.sandbox().map_or(Ok(()), |sandbox| Cgroup::open(sandbox)?.freeze(frozen))
+    match run.worker.sandbox() {
+        Some(path) => Cgroup::open(path)?.freeze(frozen),
+        None => Ok(()),
+    }
 }
 
 fn send(process: ProcessId, signal: Signal) {
-    // One that has ended needs no signal.
-    let _ = process.open().map(|process| process.signal(signal));
+    // A process that has exited needs no signal.
+    if let Some(process) = process.open() {
+        let _ = process.signal(signal);
+    }
 }
 
-/// Parents stop first and restart last, so that none sees a child of its own stopped.
+/// Stops the worker and its descendants. Parents are stopped first and resumed last, so that none sees its child stop.
 fn stop(worker: ProcessId) {
     let mut stopped = BTreeSet::new();
-    for _ in 0..MAX_LOOKS {
+    for _ in 0..MAX_SCANS {
         let new: Vec<_> = worker.family().into_iter().filter(|process| stopped.insert(process.pid)).collect();
         if new.is_empty() {
             break;
@@ -46,7 +53,7 @@ fn stop(worker: ProcessId) {
     }
 }
 
-fn restart(worker: ProcessId) {
+fn resume(worker: ProcessId) {
     for process in worker.family().into_iter().rev() {
         send(process, Signal::SIGCONT);
     }

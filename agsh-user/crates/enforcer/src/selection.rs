@@ -1,5 +1,5 @@
-//! Chooses which of the ring's events go into a batch. They go in order, but those of a run that someone waits for
-//! go ahead of the others, so that one run's flood delays no other run.
+//! Chooses which events of the ring buffer go into a batch. Events are sent in order, except that those of a run that
+//! someone is waiting for are sent ahead. So one run's flood of events delays no other run.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,22 +8,25 @@ use agsh_ipc::batch::{Batch, RawEvent};
 use agsh_sys::ring::Ring;
 use zerocopy::FromBytes as _;
 
-/// With [`MAX_AHEAD`], keeps a batch under the limit of a message even if every name is of the longest kind.
+/// How many events a batch has in order. Together with [`MAX_AHEAD`], this keeps a batch under the size limit of a
+/// message even if every event has a name of the greatest length.
 const MAX_IN_ORDER: usize = 1024;
-/// A denial takes far longer to explain than other events, and whoever waits, waits for the batch under way.
+/// How many of those events may be denials. The broker takes far longer to explain a denial than any other event, and a
+/// waiting client must first wait for the batch that is in progress.
 const MAX_DENIALS_IN_ORDER: usize = 128;
+/// How many events a batch has out of order.
 const MAX_AHEAD: usize = 256;
 
-/// What the present broker has been sent.
+/// Tracks which events the current broker has been sent.
 #[derive(Default)]
 pub(crate) struct Selection {
-    /// Every event up to this position.
+    /// Every event up to this position has been sent.
     in_order: u64,
-    /// By a run's cgroup id: its events up to a later position.
+    /// By a run's cgroup id, a later position up to which that run's events have been sent.
     ahead: BTreeMap<u64, u64>,
 }
 
-/// The ring's events that have not been freed, as [`Ring::read`] shows them.
+/// The events that have not been freed, as [`Ring::read`] presents them. Tests supply their own.
 pub(crate) trait Source {
     fn read(&mut self, visit: impl FnMut(u64, &[u8]) -> bool) -> u64;
 }
@@ -35,14 +38,15 @@ impl Source for Ring {
 }
 
 impl Selection {
-    /// Whether every event up to `position` has been sent, of the run with this cgroup id or else of all.
+    /// Whether every event up to `position` has been sent. With a cgroup id in `run`, only that run's events count.
     pub(crate) fn has_reached(&self, run: Option<u64>, position: u64) -> bool {
         self.in_order >= position || run.and_then(|run| self.ahead.get(&run)).is_some_and(|&sent| sent >= position)
     }
 
     /// Adds events to `batch`, and returns the position up to which the ring can be freed once they are logged.
     pub(crate) fn fill(&mut self, ring: &mut impl Source, awaited: &BTreeSet<u64>, batch: &mut Batch) -> u64 {
-        let (mut denials, mut is_full) = (0, false);
+        let mut denials = 0;
+        let mut is_full = false;
         self.in_order = ring.read(|position, bytes| {
             if let Some((record, event)) = parse(position, bytes)
                 && self.ahead.get(&record.run).is_none_or(|&sent| sent < position)
@@ -60,6 +64,7 @@ impl Selection {
         self.in_order
     }
 
+    /// Adds the later events of the `awaited` runs to `batch.ahead`.
     fn read_ahead(&mut self, ring: &mut impl Source, awaited: &BTreeSet<u64>, batch: &mut Batch) {
         let mut waiting: BTreeMap<u64, Vec<RawEvent>> = awaited.iter().map(|&run| (run, Vec::new())).collect();
         let end = ring.read(|position, bytes| {
@@ -72,22 +77,25 @@ impl Selection {
             }
             true
         });
-        // A run that floods may be awaited too, so the quietest go first.
+        // A run that floods may be awaited too, so the runs with the fewest events go first.
         let mut waiting: Vec<_> = waiting.into_iter().collect();
         waiting.sort_by_key(|(_, events)| events.len());
         for (run, mut events) in waiting {
             let room = MAX_AHEAD - batch.ahead.len();
             let is_all = events.len() <= room;
             events.truncate(room);
-            if let Some(sent) = if is_all { Some(end) } else { events.last().map(|last| last.position) } {
-                self.ahead.insert(run, sent);
+            if is_all {
+                self.ahead.insert(run, end);
+            } else if let Some(last) = events.last() {
+                self.ahead.insert(run, last.position);
             }
             batch.ahead.append(&mut events);
         }
     }
 }
 
-/// The record, and a way to copy it with its name. What lies past the name was never written.
+/// Returns an event's record, and a function that copies the record and its name. The bytes after the name are left
+/// out, since the programs never wrote them.
 fn parse(position: u64, bytes: &[u8]) -> Option<(&Record, impl FnOnce() -> RawEvent)> {
     let (record, _) = Record::ref_from_prefix(bytes).ok()?;
     let len = bytes.len().min(size_of::<Record>() + usize::from(record.name_len));
@@ -102,7 +110,7 @@ mod tests {
 
     use super::*;
 
-    /// Denials of these runs. The first is at position 1.
+    /// A ring buffer with one denial for each item of `runs`. The first is at position 1.
     struct Denials {
         runs: Vec<u64>,
         freed: u64,
@@ -128,7 +136,8 @@ mod tests {
     #[test]
     fn an_awaited_run_is_in_the_next_batch_however_many_floods_are_awaited_too() {
         let runs = (0..9000).map(|index| index % 3).chain([7, 7]).collect();
-        let (mut selection, mut ring) = (Selection::default(), Denials { runs, freed: 0 });
+        let mut selection = Selection::default();
+        let mut ring = Denials { runs, freed: 0 };
         let sent = next(&mut selection, &mut ring, &[0, 1, 2, 7].into());
         assert!(sent.contains(&9001) && sent.contains(&9002));
         assert_eq!([Some(7), Some(0), None].map(|run| selection.has_reached(run, 9002)), [true, false, false]);
@@ -142,12 +151,15 @@ mod tests {
             runs in prop::collection::vec(0..4u64, 0..2000),
             awaited in prop::collection::vec(prop::collection::btree_set(0..4u64, 0..4), 1..8),
         ) {
-            let (mut selection, mut ring) = (Selection::default(), Denials { runs: runs.clone(), freed: 0 });
+            let mut selection = Selection::default();
+            let mut ring = Denials { runs: runs.clone(), freed: 0 };
             let mut sent = Vec::new();
             for awaited in awaited.iter().cycle() {
                 sent.extend(next(&mut selection, &mut ring, awaited));
                 for (position, &run) in (1..).zip(&runs) {
-                    prop_assert!(position % 97 != 0 || selection.has_reached(Some(run), position) == sent.contains(&position));
+                    prop_assert!(
+                        position % 97 != 0 || selection.has_reached(Some(run), position) == sent.contains(&position)
+                    );
                 }
                 if ring.freed == runs.len() as u64 {
                     break;

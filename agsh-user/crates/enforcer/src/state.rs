@@ -1,4 +1,4 @@
-//! What the enforcer's threads share.
+//! The state that the enforcer's threads share.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
@@ -9,7 +9,7 @@ use agsh_base::error::{Error, Result};
 use agsh_base::home::Home;
 use agsh_base::sync::lock;
 use agsh_bpf::Kernel;
-use agsh_ipc::account;
+use agsh_ipc::account::Account;
 use agsh_ipc::check::Check;
 use agsh_ipc::helper::{self, Helper};
 use agsh_ipc::installation::Installation;
@@ -21,63 +21,69 @@ use nix::sys::eventfd::EventFd;
 use nix::unistd::geteuid;
 
 use crate::broker_account::BrokerAccount;
-use crate::event_loop::Notice;
+use crate::live_runs::LiveRuns;
+use crate::notice::Notice;
 use crate::watchdog::Watchdog;
 use crate::zygote::Zygote;
 
-/// What the enforcer's threads share.
 pub(crate) struct Enforcer {
     pub home: Home,
     pub installation: Installation,
     pub settings: Settings,
     pub broker: BrokerAccount,
-    /// Each request that is being served holds a copy.
+    /// Counts the requests that are being served: each holds a clone of the `Arc`. No connection is accepted while the
+    /// mutex is locked.
     pub requests: Mutex<Arc<()>>,
-    /// Requests are accepted from the start, so that their callers hear of the enforcer, and are served once this is set.
+    /// Set once the services have started. Requests are accepted before that, so that their callers get heartbeats, but
+    /// are served only afterwards.
     pub ready: OnceLock<()>,
-    /// When a broker last said anything.
-    pub broker_heard: Mutex<Instant>,
+    /// When the last message from a broker arrived.
+    pub last_broker_message: Mutex<Instant>,
+    /// The BPF programs, once they are loaded.
     pub kernel: Mutex<Option<Arc<Kernel>>>,
     pub watchdog: Watchdog,
     pub automata: AutomatonCache,
     pub zygote: Zygote,
-    pub live: Mutex<BTreeMap<RunId, Arc<RunRecord>>>,
-    pub turns: Mutex<BTreeMap<u32, Arc<Turns>>>,
+    pub live: Mutex<LiveRuns>,
+    pub users: Mutex<BTreeMap<u32, Arc<UserState>>>,
     pub notices: mpsc::Sender<Notice>,
+    /// Wakes the event loop after a notice has been sent.
     pub wake: EventFd,
 }
 
-/// Slow work that one user's runs do in turn. No other user waits for it.
+/// The locks and counts of one user. Slow work is serialized for each user, so that no user waits for another.
 #[derive(Default)]
-pub(crate) struct Turns {
-    /// Held while a run's grants change, or a child that may rest on them goes live.
-    pub granting: Mutex<()>,
-    /// Held while a child's manifest is sealed. It has the times at which that lately began.
-    pub sealing: Mutex<Vec<Instant>>,
-    /// Each live deputy holds a copy.
-    pub deputies: Arc<()>,
+pub(crate) struct UserState {
+    /// Held while a run's grants change, and while a child that may depend on them goes live.
+    pub grants_lock: Mutex<()>,
+    /// When the sealing of each recent child began. It is locked while a child's manifest is sealed, and while a launch
+    /// is stored.
+    pub recent_seals: Mutex<Vec<Instant>>,
+    /// Counts the user's live unattended launchers: there is a clone of the `Arc` for each.
+    pub launchers: Arc<()>,
 }
 
 impl Enforcer {
     /// Starts `agsh internal JOB`, which becomes `account` before it reads anything.
-    pub(crate) fn start_user_helper(&self, job: &str, account: &account::Account) -> Result<Helper> {
-        let arguments = [vec!["internal".into(), job.into()], account.to_arguments()].concat();
+    pub(crate) fn start_user_helper(&self, job: &str, account: &Account) -> Result<Helper> {
+        let mut arguments = vec!["internal".into(), job.into()];
+        arguments.extend(account.to_arguments());
         helper::start(&self.installation.program(Binary::Cli), Binary::Cli, &arguments, None)
     }
 
-    pub(crate) fn turns(&self, uid: u32) -> Arc<Turns> {
-        Arc::clone(lock(&self.turns).entry(uid).or_default())
+    pub(crate) fn user_state(&self, uid: u32) -> Arc<UserState> {
+        Arc::clone(lock(&self.users).entry(uid).or_default())
     }
 
-    /// The kernel programs, if they can be relied on now.
+    /// Works like [`Self::kernel`], but fails while the hooks cannot be relied on.
     pub(crate) fn reliable_kernel(&self) -> Result<Arc<Kernel>, Refusal> {
         let kernel = self.kernel()?;
         self.watchdog.check()?;
         Ok(kernel)
     }
 
-    /// The kernel programs, loaded on first use. A failure is not remembered, so that a host that was
-    /// mended works without a restart.
+    /// Returns the BPF programs, and loads them on first use. A failure is not cached, so a host that has been fixed
+    /// works without a restart.
     pub(crate) fn kernel(&self) -> Result<Arc<Kernel>, Refusal> {
         if !geteuid().is_root() {
             let detail = "these services run without root, so they offer only `--enforcement landlock`";
@@ -89,23 +95,23 @@ impl Enforcer {
         if let Some(kernel) = &*slot {
             return Ok(Arc::clone(kernel));
         }
-        // The probe could not run while the cgroup of all runs is frozen.
+        // During a fault the parent cgroup is frozen, so the self-test's probe could not run.
         self.watchdog.check()?;
-        let (kernel, events) = Kernel::start(&self.home)?;
+        let (kernel, events) = agsh_bpf::start(&self.home)?;
         if kernel.attachment == Attachment::SecurityFunctions {
-            self.watchdog.follow(&self.home)?;
+            self.watchdog.watch_pinned(&self.home)?;
         }
         let live: Vec<_> = lock(&self.live).values().filter_map(|record| record.cgroup_id).collect();
-        if let Err(error) = kernel.sweep(&live) {
+        if let Err(error) = kernel.remove_stale(&live) {
             tracing::warn!("{error}");
         }
         let kernel = Arc::new(kernel);
-        self.notify(Notice::Kernel(Arc::clone(&kernel), events));
+        self.notify(Notice::KernelLoaded(Arc::clone(&kernel), events));
         Ok(Arc::clone(slot.insert(kernel)))
     }
 
-    /// For callers that have nobody to pass a refusal on to.
-    pub(crate) fn load_kernel(&self) {
+    /// Loads the BPF programs, and logs a failure. This is for threads that have no caller to report it to.
+    pub(crate) fn load_kernel_or_log(&self) {
         if let Err(refusal) = self.kernel() {
             tracing::error!("refusing runs of the bpf tier: {}", Error::from(refusal));
         }
@@ -116,7 +122,7 @@ impl Enforcer {
     }
 
     pub(crate) fn notify(&self, notice: Notice) {
-        // Both fail only once the pump has stopped, and the process with it.
+        // These fail only after the event loop has stopped, when the process is exiting.
         let _ = self.notices.send(notice);
         let _ = self.wake.write(1);
     }

@@ -1,5 +1,7 @@
-//! Warrants: launches that a user has left here, for a trigger or for chat. The broker says when one is used. It
-//! cannot make or change one, so whom a run is for still comes from the kernel, on that user's own connection.
+//! Keeps the launches that users store for a trigger or for chat.
+//!
+//! The broker decides when a stored launch is used, but cannot create or change one. So the user of every run still
+//! comes from the kernel, for that user's own connection.
 
 use std::fs::{self, DirBuilder, File};
 use std::os::fd::AsRawFd as _;
@@ -22,19 +24,22 @@ use nix::sys::wait::waitpid;
 use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
-use crate::launch;
+use crate::admission;
+use crate::replies::Response;
 use crate::state::Enforcer;
 
-/// It covers [`StoredLaunch`] and all that is in one, such as a sealed manifest.
+/// The format version of the files. It covers [`StoredLaunch`] and everything inside one, such as the sealed manifest.
 const FORMAT: u32 = 1;
-/// Twice the triggers that a user may have. Each can take a few MiB of root's disk.
-const MAX_OF_A_USER: usize = 128;
-/// As JSON, in which a byte of a message can take six.
+/// How many launches one user may store, which is twice the limit on triggers. Each can take a few MiB of root's disk.
+const MAX_PER_USER: usize = 128;
+/// The size limit of a launch as JSON, in which one byte of the request can take six.
 const MAX_BYTES: usize = 4 << 20;
-/// One that the broker has not claimed by then was left by a command that died.
-const UNCLAIMED_FOR: Duration = Duration::from_mins(5);
-/// One to watch and one to run for each trigger of a user's, and some for chats.
-const MAX_DEPUTIES: usize = 160;
+/// A launch that the broker has not claimed within this time was left by a command that died.
+const CLAIM_TIMEOUT: Duration = Duration::from_mins(5);
+/// How many unattended launchers one user may have: one that watches and one that runs for each trigger, and some for
+/// chats.
+const MAX_LAUNCHERS: usize = 160;
+/// The file extensions of a stored launch before and after the broker claims it.
 const OFFERED: &str = "offered";
 const CLAIMED: &str = "json";
 
@@ -42,13 +47,14 @@ const CLAIMED: &str = "json";
 struct StoredEntry {
     user: String,
     account: Account,
-    warrant: StoredLaunch,
+    #[serde(rename = "warrant")]
+    stored: StoredLaunch,
 }
 
-/// One user's warrants. They lie in the broker's directory, where it could put another in place of theirs, so that
-/// is opened, seen to be the enforcer's, and then used by its descriptor.
+/// One user's stored launches. Their directory is inside the broker's, so the broker could replace it with another. It
+/// is therefore opened once, checked to belong to the enforcer, and then used only through that descriptor.
 struct LaunchStore {
-    top: File,
+    root: File,
     uid: u32,
 }
 
@@ -57,15 +63,15 @@ impl LaunchStore {
         let path = enforcer.home.state.join("warrants");
         let _ = DirBuilder::new().mode(0o700).create(&path);
         let opened = File::options().read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW).open(&path);
-        let top = opened.context(format_args!("cannot open {}", path.display()))?;
-        if !top.metadata().is_ok_and(|found| found.uid() == geteuid().as_raw() && found.mode() & 0o777 == 0o700) {
+        let root = opened.context(format_args!("cannot open {}", path.display()))?;
+        if !root.metadata().is_ok_and(|found| found.uid() == geteuid().as_raw() && found.mode() & 0o777 == 0o700) {
             return Err(Error::new(format!("{} must belong to the enforcer's user, with mode 700", path.display())));
         }
-        Ok(Self { top, uid })
+        Ok(Self { root, uid })
     }
 
     fn directory(&self) -> PathBuf {
-        format!("/proc/self/fd/{}/{}", self.top.as_raw_fd(), self.uid).into()
+        format!("/proc/self/fd/{}/{}", self.root.as_raw_fd(), self.uid).into()
     }
 
     fn path(&self, id: RunId, state: &str) -> PathBuf {
@@ -74,87 +80,109 @@ impl LaunchStore {
 
     fn read(&self, id: RunId, state: &str) -> Result<StoredEntry> {
         atomic_file::load::<Option<StoredEntry>>(&self.path(id, state), FORMAT)?
-            .ok_or_else(|| Error::new(format!("there is no warrant {id}")))
+            .ok_or_else(|| Error::new(format!("there is no stored launch {id}")))
     }
 
-    /// Clears away what was never claimed, and counts the rest.
-    fn tidy(&self) -> usize {
+    /// Removes the launches that were not claimed in time, and returns how many files are left.
+    fn remove_unclaimed(&self) -> usize {
         let is_stale = |path: &PathBuf| {
             let age = || path.metadata().ok()?.modified().ok()?.elapsed().ok();
-            path.extension().is_some_and(|state| state != CLAIMED) && age() > Some(UNCLAIMED_FOR)
+            path.extension().is_some_and(|state| state != CLAIMED) && age() > Some(CLAIM_TIMEOUT)
         };
-        let paths = fs::read_dir(self.directory()).into_iter().flatten().flatten().map(|entry| entry.path());
-        paths.filter(|path| !(is_stale(path) && fs::remove_file(path).is_ok())).count()
+        let Ok(entries) = fs::read_dir(self.directory()) else { return 0 };
+        let mut remaining = 0;
+        for entry in entries.flatten() {
+            let path = entry.path();
+            if is_stale(&path) && fs::remove_file(&path).is_ok() {
+                continue;
+            }
+            remaining += 1;
+        }
+        remaining
     }
 }
 
-pub(crate) fn keep(enforcer: &Enforcer, peer: &Peer, mut warrant: StoredLaunch) -> Result<Reply> {
-    // Each use is admitted again, under the floor and ceiling of its day.
-    let user = launch::admit(enforcer, peer, &mut warrant.launch)?;
-    if serde_json::to_vec(&warrant).context("cannot encode the warrant")?.len() > MAX_BYTES {
+/// Stores a launch for the user of `peer`, and returns the id by which the broker can claim it.
+pub(crate) fn store(enforcer: &Enforcer, peer: &Peer, mut stored: StoredLaunch) -> Result<RunId> {
+    // The launch is also checked each time that it is used, against the floor and the ceiling of that time.
+    let user = admission::check_launch(enforcer, peer, &mut stored.launch)?;
+    if serde_json::to_vec(&stored).context("cannot encode the stored launch")?.len() > MAX_BYTES {
         return Err(Error::new(format!("the manifest, command and variables to keep are over {MAX_BYTES} bytes")));
     }
-    let (shelf, turns) = (LaunchStore::open(enforcer, peer.uid)?, enforcer.turns(peer.uid));
-    let _turn = lock(&turns.sealing);
-    if shelf.tidy() >= MAX_OF_A_USER {
+    let launches = LaunchStore::open(enforcer, peer.uid)?;
+    // The lock makes counting the files and adding one a single step.
+    let user_state = enforcer.user_state(peer.uid);
+    let _guard = lock(&user_state.recent_seals);
+    if launches.remove_unclaimed() >= MAX_PER_USER {
         return Err(Error::new(format!(
-            "a user may have {MAX_OF_A_USER} warrants; remove a trigger, or wait five minutes"
+            "a user may have {MAX_PER_USER} stored launches; remove a trigger, or wait five minutes"
         )));
     }
-    let id = RunId::random().context("cannot name the warrant")?;
-    atomic_file::store(&shelf.path(id, OFFERED), FORMAT, &StoredEntry { user, account: Account::of(peer), warrant })?;
-    Ok(Reply::Stored(id))
+    let id = RunId::random().context("cannot name the stored launch")?;
+    let entry = StoredEntry { user: user.name, account: Account::of(peer), stored };
+    atomic_file::store(&launches.path(id, OFFERED), FORMAT, &entry)?;
+    Ok(id)
 }
 
-/// The socket is the line to a deputy.
+/// Carries out the broker's request about a stored launch of the user `uid`.
 pub(crate) fn serve(
     enforcer: &Enforcer,
     peer: &Peer,
     uid: u32,
     id: RunId,
-    order: StoredLaunchAction,
-) -> Result<(Reply, Option<UnixStream>)> {
+    action: StoredLaunchAction,
+) -> Result<Response> {
     if peer.uid != enforcer.broker.uid {
-        return Err(Error::new("only the broker uses warrants"));
+        return Err(Error::new("only the broker uses stored launches"));
     }
-    let shelf = LaunchStore::open(enforcer, uid)?;
-    match order {
+    let launches = LaunchStore::open(enforcer, uid)?;
+    match action {
         StoredLaunchAction::Claim => {
-            let launch = shelf.read(id, OFFERED)?.warrant.launch;
-            fs::rename(shelf.path(id, OFFERED), shelf.path(id, CLAIMED))
-                .and_then(|()| File::open(shelf.directory())?.sync_all())
-                .context("cannot claim the warrant")?;
-            Ok((Reply::Claimed(Box::new(launch)), None))
+            let launch = launches.read(id, OFFERED)?.stored.launch;
+            fs::rename(launches.path(id, OFFERED), launches.path(id, CLAIMED))
+                .and_then(|()| File::open(launches.directory())?.sync_all())
+                .context("cannot claim the stored launch")?;
+            Ok(Response::new(Reply::Claimed(Box::new(launch))))
         }
         StoredLaunchAction::Drop => {
             for state in [OFFERED, CLAIMED] {
-                let _ = fs::remove_file(shelf.path(id, state));
+                let _ = fs::remove_file(launches.path(id, state));
             }
-            Ok((Reply::Done, None))
+            Ok(Response::new(Reply::Done))
         }
-        StoredLaunchAction::Start => Ok((Reply::Done, Some(summon(enforcer, uid, shelf.read(id, CLAIMED)?)?))),
+        StoredLaunchAction::Start => {
+            let socket = start_launcher(enforcer, uid, launches.read(id, CLAIMED)?)?;
+            Ok(Response::with_socket(Reply::Done, socket))
+        }
     }
 }
 
-fn summon(
-    enforcer: &Enforcer,
-    uid: u32,
-    StoredEntry { user, mut account, warrant }: StoredEntry,
-) -> Result<UnixStream> {
-    if launch::account(uid, &warrant.launch.sealed)?.0 != user {
+/// Starts an unattended launcher as the user who stored `entry`, and returns the socket to it.
+fn start_launcher(enforcer: &Enforcer, uid: u32, entry: StoredEntry) -> Result<UnixStream> {
+    let StoredEntry { user, mut account, stored } = entry;
+    // The uid may have been given to another user since the launch was stored.
+    if admission::look_up_user(uid, &stored.launch.sealed)?.name != user {
         return Err(Error::new(format!("uid {uid} is no longer the user {user}")));
     }
-    let place = Arc::clone(&enforcer.turns(uid).deputies);
-    if Arc::strong_count(&place) > MAX_DEPUTIES + 1 {
-        return Err(Error::new(format!("a user's triggers and chats may have {MAX_DEPUTIES} processes at once")));
+    let slot = Arc::clone(&enforcer.user_state(uid).launchers);
+    if Arc::strong_count(&slot) > MAX_LAUNCHERS + 1 {
+        return Err(Error::new(format!("a user's triggers and chats may have {MAX_LAUNCHERS} processes at once")));
     }
     account.leave_former_groups()?;
     let helper = enforcer.start_user_helper("unattended", &account)?;
-    if let Err(error) = wire::send(&helper.socket, &LauncherInit { home: enforcer.home.moved_to.clone(), warrant }) {
+    let init = LauncherInit { home: enforcer.home.moved_to.clone(), warrant: stored };
+    if let Err(error) = wire::send(&helper.socket, &init) {
         helper.discard();
-        return Err(error).context("cannot brief the deputy");
+        return Err(error).context("cannot instruct the unattended launcher");
     }
     let pid = helper.pid;
-    std::thread::Builder::new().spawn(move || (waitpid(pid, None), place)).context("cannot start a thread")?;
+    let reap = move || {
+        let _ = waitpid(pid, None);
+        drop(slot);
+    };
+    if let Err(error) = std::thread::Builder::new().spawn(reap) {
+        helper.discard();
+        return Err(error).context("cannot start a thread");
+    }
     Ok(helper.socket)
 }

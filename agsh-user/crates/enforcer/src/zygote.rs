@@ -1,9 +1,10 @@
-//! Starts workers, by forking a small process that does nothing else.
+//! Starts workers by asking the zygote, a small process that does nothing but fork them.
 //!
-//! Executing agsh for each run would take a quarter of a start, and a private copy of the program's relocated data.
-//! The nursery is a fresh program with one thread, and sees nothing of any run, so a worker has none of the
-//! enforcer's memory and none of another user's manifest.
+//! Executing a binary for each run would slow every start, and give each worker a private copy of the relocated data.
+//! The zygote is a freshly executed program with one thread, and sees nothing of any run. So a worker has none of the
+//! enforcer's memory, and nothing of another user's manifest.
 
+use std::fs::File;
 use std::os::fd::AsFd as _;
 use std::sync::Mutex;
 
@@ -16,27 +17,41 @@ use agsh_ipc::installation::Installation;
 use agsh_sys::wire;
 use nix::unistd::Pid;
 
-/// The enforcer's side. The process is started when it is first needed, and exits when its line closes.
+/// The enforcer's handle on the zygote. The process is started on first use, and exits when its socket closes.
 #[derive(Default)]
 pub(crate) struct Zygote(Mutex<Option<Helper>>);
 
 impl Zygote {
-    /// The worker is this process's child. With a cgroup it is born in it, as the first process of new namespaces.
+    /// Starts a worker, as a child of this process. With a cgroup, the worker is created in it, as the first process of
+    /// new namespaces. A zygote that fails to reply is replaced, once.
     pub(crate) fn start_worker(&self, installation: &Installation, cgroup: Option<&Cgroup>) -> Result<Helper> {
         let directory = cgroup.map(Cgroup::directory).transpose()?;
-        let ask = |zygote: &Helper| {
-            let (line, far_end) = helper::socket_pair()?;
-            let fds: Vec<_> = [far_end.as_fd()].into_iter().chain(directory.as_ref().map(|it| it.as_fd())).collect();
-            let born = wire::send_with(&zygote.socket, &(), &fds)
-                .and_then(|()| wire::receive::<Result<i32, String>>(&zygote.socket))
-                .context("cannot have a worker started")?;
-            Ok(born.map(|pid| Helper { pid: Pid::from_raw(pid), socket: line }).map_err(Error::new))
-        };
-        let mut zygote = lock(&self.0);
-        if let Some(Ok(worker)) = zygote.as_ref().map(ask) {
-            return worker;
+        let mut slot = lock(&self.0);
+        if let Some(zygote) = &*slot
+            && let Ok(reply) = request_fork(zygote, directory.as_ref())
+        {
+            return reply;
         }
-        zygote.take().into_iter().for_each(Helper::discard);
-        ask(zygote.insert(helper::start(&installation.program(Binary::Worker), Binary::Worker, &[], None)?)).flatten()
+        if let Some(failed) = slot.take() {
+            failed.discard();
+        }
+        let zygote = slot.insert(helper::start(&installation.program(Binary::Worker), Binary::Worker, &[], None)?);
+        request_fork(zygote, directory.as_ref())?
     }
+}
+
+/// The outer error means that the zygote did not reply, and the inner error that it could not fork.
+fn request_fork(zygote: &Helper, cgroup: Option<&File>) -> Result<Result<Helper>> {
+    let (socket, workers_end) = helper::socket_pair()?;
+    let mut fds = vec![workers_end.as_fd()];
+    if let Some(cgroup) = cgroup {
+        fds.push(cgroup.as_fd());
+    }
+    let reply = wire::send_with(&zygote.socket, &(), &fds)
+        .and_then(|()| wire::receive::<Result<i32, String>>(&zygote.socket))
+        .context("cannot have a worker started")?;
+    Ok(match reply {
+        Ok(pid) => Ok(Helper { pid: Pid::from_raw(pid), socket }),
+        Err(reason) => Err(Error::new(reason)),
+    })
 }

@@ -1,4 +1,4 @@
-//! Looks for signs that the kernel has skipped a program on a `security_*` function, or now could.
+//! Detects that the kernel has skipped a program on a `security_*` function, or that it has become able to.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd as _, OwnedFd};
@@ -13,31 +13,32 @@ use aya::programs::links::{FdLink, PinnedLink};
 use crate::load::Pins;
 use crate::preemption::Preemption;
 
-/// The version of the file.
+/// The format version of the file that stores the counts.
 const FORMAT: u32 = 1;
 
-/// How often each program that was ever skipped has been, by its id.
+/// How many times the kernel has skipped each program, by program id. Programs that were never skipped are left out.
 type Counts = BTreeMap<u32, u64>;
 
-pub struct Skips {
-    /// By id, each with the name of its hook.
+pub struct SkipDetector {
+    /// The watched programs by id, each with the name of its hook.
     programs: BTreeMap<u32, (String, OwnedFd)>,
-    /// The model and the counts that have been dealt with. The counts outlast the services, in `file`.
+    /// The preemption model at the last [`Self::reset`], or when watching began.
     model: Option<&'static str>,
+    /// The skips that have already been handled. They are stored in `file`, so that they outlast a restart.
     counts: Counts,
     file: PathBuf,
 }
 
-impl Skips {
+impl SkipDetector {
     pub fn new(home: &Home) -> Self {
         let file = home.runtime.join("skipped.json");
-        // Without the file, every skip is new.
+        // Without the file, every skip counts as new.
         let counts = atomic_file::load(&file, FORMAT).unwrap_or_default();
         Self { programs: BTreeMap::new(), model: None, counts, file }
     }
 
-    /// Adds the programs that are pinned now, whichever build they are of.
-    pub fn follow(&mut self, home: &Home) -> Result<()> {
+    /// Starts to watch every program that is pinned now, whichever build it belongs to.
+    pub fn watch_pinned(&mut self, home: &Home) -> Result<()> {
         for pin in Pins::of(home).links()? {
             let link = PinnedLink::from_pin(&pin).context(format_args!("cannot open {}", pin.display()))?;
             let id = FdLink::from(link).info().context(format_args!("cannot look at {}", pin.display()))?.program_id();
@@ -51,13 +52,13 @@ impl Skips {
         Ok(())
     }
 
-    pub fn is_idle(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.programs.is_empty()
     }
 
-    /// Why the hooks cannot be relied on, if anything has happened since the last [`Self::settle`].
+    /// Says why the hooks cannot be relied on, if anything has gone wrong since the last [`Self::reset`].
     pub fn fault(&self) -> Option<String> {
-        if self.is_idle() {
+        if self.is_empty() {
             return None;
         }
         match (self.model, Preemption::safe_model()) {
@@ -74,8 +75,9 @@ impl Skips {
         Some(format!("the kernel skipped the program for {}, and allowed that call", self.programs[id].0))
     }
 
-    /// Takes what has happened so far as dealt with. It fails for as long as the kernel can skip a program.
-    pub fn settle(&mut self) -> Result<(), String> {
+    /// Marks all skips so far as handled, and the current model as expected. It fails for as long as the kernel can
+    /// skip a program.
+    pub fn reset(&mut self) -> Result<(), String> {
         self.model = Some(Preemption::safe_model()?);
         self.counts = self.count().map_err(|error| error.to_string())?;
         if let Err(error) = atomic_file::store(&self.file, FORMAT, &self.counts) {

@@ -1,4 +1,4 @@
-//! What the enforcer tells a caller besides a result: that it is still at work, and whether a refusal will pass.
+//! The enforcer's replies to a caller: results, refusals, and heartbeats while it works.
 
 use std::os::fd::AsFd as _;
 use std::os::unix::net::UnixStream;
@@ -11,23 +11,40 @@ use agsh_ipc::refusal::Refusal;
 use agsh_sys::wire;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-/// Well under the silence after which a caller gives up.
-const HEARTBEAT: Duration = Duration::from_secs(2);
+/// How often a waiting caller gets a heartbeat. It is well under the `SILENCE_TIMEOUT` after which a caller gives up.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
+
+/// A reply, and the socket that it passes to the caller, if any.
+pub(crate) struct Response {
+    pub reply: Reply,
+    pub socket: Option<UnixStream>,
+}
+
+impl Response {
+    pub(crate) fn new(reply: Reply) -> Self {
+        Self { reply, socket: None }
+    }
+
+    pub(crate) fn with_socket(reply: Reply, socket: UnixStream) -> Self {
+        Self { reply, socket: Some(socket) }
+    }
+}
 
 /// Why a run was not started. In each case its command has not run.
-pub enum NotStarted {
+pub(crate) enum NotStarted {
+    /// A retry would fail too.
     Refused(String),
-    /// It is at a limit that other runs' ends, or time, will lift.
+    /// A limit was reached, which will lift with time or as other runs end.
     Full(String),
     /// The services are stopping or overloaded, or something changed during the start.
     Unavailable(String),
+    /// The broker has stopped responding.
     BrokerSilent,
 }
 
 impl From<Error> for NotStarted {
     fn from(error: Error) -> Self {
-        let reason = error.to_string();
-        Self::Refused(reason)
+        Self::Refused(error.to_string())
     }
 }
 
@@ -48,26 +65,29 @@ impl From<NotStarted> for Reply {
     }
 }
 
-/// Sends [`Reply::Working`] for as long as `work` takes, so that the caller can tell slow work from a stopped enforcer.
+/// Sends [`Reply::Working`] for as long as `work` takes, so that the caller can tell a slow enforcer from one that has
+/// stopped.
 pub(crate) fn with_heartbeat<T>(caller: &UnixStream, work: impl FnOnce() -> T) -> T {
     let (working, done) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
-        // Without a thread, only work that is slow fails.
+        // If no thread can be started, the work goes on without heartbeats, and the caller gives up only if it is slow.
         let _ = std::thread::Builder::new().spawn_scoped(scope, move || {
-            while done.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
+            while done.recv_timeout(HEARTBEAT_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 if wire::send(caller, &Reply::Working).is_err() {
                     return;
                 }
             }
         });
+        // The heartbeats stop when this sender is dropped, whether `work` returns or panics.
         let _working = working;
         work()
     })
 }
 
-/// A request can lie in the socket for long after its caller has given up, and must then have no effect.
+/// Fails if the caller has closed its connection. A request can stay queued in the socket long after its caller has
+/// given up, and must then have no effect.
 pub(crate) fn check_caller_waits(caller: &UnixStream) -> Result<()> {
-    // With no events asked for, only a hang-up or an error is reported.
+    // With no events requested, `poll` reports only a hang-up or an error.
     if poll(&mut [PollFd::new(caller.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1) {
         return Err(Error::new("the caller has given up"));
     }

@@ -1,7 +1,8 @@
-//! Proves that each hook denies. That it attached proves nothing: a kernel can accept a program and never run it.
+//! Tests that each hook denies. A successful attach proves nothing, since a kernel can accept a program and never run
+//! it.
 //!
-//! The [probe](super::probe) makes one call for each hook. The call must fail, and must move the programs' own count
-//! of denials.
+//! The [probe](crate::probe) makes one call for each hook. The call must fail, and the programs' own count of denials
+//! must go up.
 
 use std::os::fd::AsFd as _;
 use std::os::linux::net::SocketAddrExt as _;
@@ -23,19 +24,20 @@ use crate::kernel::Kernel;
 use crate::probe::{self, FAMILIES};
 use crate::tables;
 
-pub struct Proof {
-    /// One for each family of hooks.
+pub struct Report {
+    /// One check for each family of hooks.
     pub checks: Vec<Check>,
-    /// If not, the seccomp filter has to refuse them.
+    /// Whether the hook for new user namespaces denied. If it did not, seccomp must refuse them.
     pub denies_user_namespaces: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Outcome {
+    /// The call failed with one of agsh's errnos, and a program counted a denial.
     Denied,
-    /// The call failed, and not by agsh's doing.
+    /// The call failed, but no program denied it.
     Failed(Errno),
-    /// It went through, or went on although a program had denied it.
+    /// The call succeeded, or carried on although a program had denied it.
     Allowed,
 }
 
@@ -48,8 +50,8 @@ impl Outcome {
         }
     }
 
-    /// The kernel lacks the only call that would need the hook.
-    fn is_needless(self, hook: &str) -> bool {
+    /// Whether this outcome shows that the kernel lacks the only system call that would need `hook`.
+    fn is_not_applicable(self, hook: &str) -> bool {
         self == Self::Failed(Errno::ENOSYS) && OPTIONAL_HOOKS.contains(&hook)
     }
 
@@ -59,54 +61,62 @@ impl Outcome {
             Self::Allowed => false,
             // A host can switch user namespaces off, and on again later.
             Self::Failed(_) if hook == USER_NAMESPACE_HOOK => true,
-            // Another LSM is asked before `bpf`, and may refuse first. Nothing comes before a function's own programs.
+            // Another LSM is asked before `bpf`, and may deny first. A program on a `security_*` function runs before
+            // every LSM, so it has no such excuse.
             Self::Failed(_) => attachment == Attachment::Lsm,
         }
     }
 }
 
-pub fn prove(kernel: &Kernel) -> Result<Proof> {
+/// Starts the probe in a cgroup of its own, tests every hook, and removes the cgroup again.
+pub fn run(kernel: &Kernel) -> Result<Report> {
     let id = RunId::random().context("cannot name the probe")?;
     let cgroup = kernel.create_cgroup(id)?;
     let probe = cgroup.directory().and_then(|directory| {
-        // This very program, even if an upgrade has replaced the file.
+        // `/proc/self/exe` is this same binary, even if an upgrade has replaced the file.
         helper::start("/proc/self/exe", Binary::Daemon, &[probe::ARGUMENT.into()], Some(directory.as_fd()))
     });
-    let proof = probe.and_then(|probe| {
-        let proof = question(kernel, cgroup.id, &probe, &format!("agsh-probe-{id}"));
+    let report = probe.and_then(|probe| {
+        let report = test_hooks(kernel, cgroup.id, &probe, &format!("agsh-probe-{id}"));
         probe.discard();
-        proof
+        report
     });
     kernel.remove(&cgroup)?;
-    proof
+    report
 }
 
-fn question(kernel: &Kernel, run: u64, probe: &Helper, name: &str) -> Result<Proof> {
+fn test_hooks(kernel: &Kernel, cgroup_id: u64, probe: &Helper, name: &str) -> Result<Report> {
     let address = SocketAddr::from_abstract_name(name).context("cannot name the probe's peers")?;
     let _listener = UnixListener::bind_addr(&address).context("cannot listen for the probe")?;
     let _receiver = UnixDatagram::bind_addr(&address).context("cannot listen for the probe")?;
     let prepared = wire::send(&probe.socket, &name).and_then(|()| wire::receive::<Result<u64, String>>(&probe.socket));
     let device = prepared.context("cannot start the probe")?.map_err(Error::new)?;
-    kernel.confine_to(run, probe.pid, only_mapping(device)?.into())?;
+    kernel.confine_with_table(cgroup_id, probe.pid, map_only_table(device)?.into())?;
 
-    let denials = || kernel.state(run).map_or(0, |state| state.denials);
-    let mut proof = Proof { checks: Vec::new(), denies_user_namespaces: false };
+    let denials = || kernel.state(cgroup_id).map_or(0, |state| state.denials);
+    let mut report = Report { checks: Vec::new(), denies_user_namespaces: false };
     for (family, hooks) in FAMILIES {
         let mut outcomes = Vec::new();
-        // Where the kernel lacks a hook, its call must be missing too, or reach another hook.
-        for &(hook, _) in hooks.iter().filter(|(hook, _)| *hook != USER_NAMESPACE_HOOK || kernel.has_namespace_hook) {
+        // The other optional hooks are tested even where the kernel lacks them. Their call must then be missing too, or
+        // be denied by another hook.
+        for &(hook, _) in hooks {
+            if hook == USER_NAMESPACE_HOOK && !kernel.has_namespace_hook {
+                continue;
+            }
             let before = denials();
-            let errno = wire::send(&probe.socket, &hook).and_then(|()| wire::receive(&probe.socket));
-            outcomes.push((hook, Outcome::of(errno.context("cannot ask the probe")?, denials() > before)));
+            let errno = wire::send(&probe.socket, &hook)
+                .and_then(|()| wire::receive(&probe.socket))
+                .context("cannot ask the probe")?;
+            outcomes.push((hook, Outcome::of(errno, denials() > before)));
         }
-        proof.denies_user_namespaces |= outcomes.contains(&(USER_NAMESPACE_HOOK, Outcome::Denied));
-        proof.checks.push(evaluator(family, &outcomes, kernel.attachment));
+        report.denies_user_namespaces |= outcomes.contains(&(USER_NAMESPACE_HOOK, Outcome::Denied));
+        report.checks.push(check_family(family, &outcomes, kernel.attachment));
     }
-    Ok(proof)
+    Ok(report)
 }
 
 /// A table that lets the files of one device be mapped as code, and grants nothing else.
-fn only_mapping(device: u64) -> Result<tables::TableMap> {
+fn map_only_table(device: u64) -> Result<tables::TableMap> {
     const MINOR_BITS: u32 = 20;
     let id = libc::major(device) << MINOR_BITS | libc::minor(device);
     tables::create(|table| {
@@ -117,8 +127,10 @@ fn only_mapping(device: u64) -> Result<tables::TableMap> {
     })
 }
 
-fn evaluator(family: &str, outcomes: &[(&str, Outcome)], attachment: Attachment) -> Check {
-    let outcomes: Vec<_> = outcomes.iter().filter(|(hook, outcome)| !outcome.is_needless(hook)).collect();
+/// Turns the outcomes of one family into a check. It passes if at least one hook denied and every outcome is
+/// acceptable.
+fn check_family(family: &str, outcomes: &[(&str, Outcome)], attachment: Attachment) -> Check {
+    let outcomes: Vec<_> = outcomes.iter().filter(|(hook, outcome)| !outcome.is_not_applicable(hook)).collect();
     let denied = outcomes.iter().filter(|(_, outcome)| *outcome == Outcome::Denied).count();
     let mut faults = Vec::new();
     for &&(hook, outcome) in &outcomes {
@@ -145,14 +157,14 @@ fn evaluator(family: &str, outcomes: &[(&str, Outcome)], attachment: Attachment)
 mod tests {
     use super::*;
     use crate::hooks;
-    use crate::load::OBJECT;
+    use crate::object::OBJECT;
 
     fn passes(attachment: Attachment, second: (&str, i32, bool)) -> bool {
-        evaluator("hooks", &[("first", Outcome::Denied), (second.0, Outcome::of(second.1, second.2))], attachment).ok
+        check_family("hooks", &[("first", Outcome::Denied), (second.0, Outcome::of(second.1, second.2))], attachment).ok
     }
 
     #[test]
-    fn a_hook_is_proved_only_by_a_refusal_that_the_programs_counted() {
+    fn a_hook_passes_only_with_a_denial_that_the_programs_counted() {
         for attachment in [Attachment::Lsm, Attachment::SecurityFunctions] {
             assert!(passes(attachment, ("file_open", libc::EACCES, true)));
             assert!(!passes(attachment, ("file_open", 0, false)));
@@ -174,9 +186,9 @@ mod tests {
     #[test]
     fn another_lsm_may_refuse_first_but_not_for_a_whole_family() {
         assert!(passes(Attachment::Lsm, ("ptrace_traceme", libc::EPERM, false)));
-        let check = evaluator("hooks", &[("task_kill", Outcome::Failed(Errno::EPERM))], Attachment::Lsm);
+        let check = check_family("hooks", &[("task_kill", Outcome::Failed(Errno::EPERM))], Attachment::Lsm);
         assert!(!check.ok && check.detail.ends_with("task_kill (the call failed with EPERM before it)"));
-        assert!(!evaluator("hooks", &[], Attachment::Lsm).ok);
+        assert!(!check_family("hooks", &[], Attachment::Lsm).ok);
     }
 
     #[test]
