@@ -13,7 +13,7 @@ use agsh_policy::{Endpoint, NO_RULE, address, links};
 use serde_json::Value;
 
 use crate::history::RunHistory;
-use crate::learn::Trace;
+use crate::trace::Trace;
 
 /// Where a program that was called by its name alone is looked for. The log does not have the run's own `PATH`.
 const PROGRAMS: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/usr/sbin"];

@@ -9,7 +9,7 @@ use agsh_api::rules::OWN_SOCKET;
 use agsh_policy::SealedManifest;
 
 use crate::history::RunHistory;
-use crate::learn::paths::shape;
+use crate::temp_names::shape;
 
 /// How much of two runs is in the log for both.
 #[derive(Clone, Copy)]

@@ -9,9 +9,12 @@ mod effects;
 pub mod history;
 pub mod learn;
 pub mod replay;
+mod temp_names;
+mod trace;
 
 pub use crate::attempts::Verdict;
 pub use crate::calls::IDS;
 pub use crate::diff::{Diff, Difference};
 pub use crate::history::{PORTABLE, RunHistory, TooLong};
 pub use crate::learn::Learned;
+pub use crate::trace::Trace;

@@ -4,73 +4,8 @@
 //! `--cfg fuzzing`, and libFuzzer then chooses the inputs.
 #![forbid(unsafe_code)]
 
-use std::panic::{catch_unwind, resume_unwind};
+mod driver;
+mod target;
 
-use agsh_base::text;
-use proptest::prelude::RngExt as _;
-use proptest::test_runner::{RngAlgorithm, TestRng};
-
-/// Enough to keep a target alive, in a fraction of a second.
-const QUICK_CASES: usize = 400;
-
-/// `check` panics on a fault. `seeds` are well-formed inputs, and `words` are pieces of their syntax, with a space
-/// between them.
-pub fn run(seeds: &[impl AsRef<[u8]>], words: &str, check: fn(&[u8])) {
-    let seeds: Vec<_> = seeds.iter().map(AsRef::as_ref).collect();
-    let words: Vec<_> = words.split(' ').map(str::as_bytes).collect();
-    #[cfg(fuzzing)]
-    if let Some(directory) = std::env::var_os("AGSH_FUZZ_DIR") {
-        return guided(directory.as_ref(), &seeds, &words, check);
-    }
-    let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
-    let damaged = (0..QUICK_CASES).map(|case| damage(seeds[case % seeds.len()], &words, &mut random));
-    for input in seeds.iter().map(|seed| seed.to_vec()).chain(damaged) {
-        if let Err(panic) = catch_unwind(|| check(&input)) {
-            eprintln!("the input was b\"{}\"", input.escape_ascii());
-            resume_unwind(panic);
-        }
-    }
-}
-
-/// The first lines of `input`, and the rest of it. Those that it lacks are empty.
-pub fn lines<const N: usize>(input: &[u8]) -> [&[u8]; N] {
-    let mut lines = input.splitn(N, |&byte| byte == b'\n');
-    std::array::from_fn(|_| lines.next().unwrap_or_default())
-}
-
-/// Nothing in an error's text may act on a terminal.
-#[track_caller]
-pub fn assert_printable(error: impl std::fmt::Display) {
-    let text = error.to_string();
-    assert!(!text.is_empty() && text::printable_lines(&text) == text, "{text:?}");
-}
-
-fn damage(seed: &[u8], words: &[&[u8]], random: &mut TestRng) -> Vec<u8> {
-    let mut below = |bound: usize| random.random_range(0..bound);
-    let mut input = seed.to_vec();
-    for _ in 0..=below(3) {
-        let (start, byte) = (below(input.len() + 1), [below(256).to_le_bytes()[0]]);
-        let end = input.len().min(start + below(3));
-        let piece = [words[below(words.len())], words[below(words.len())], &byte, &[]][below(4)];
-        input.splice(start..end, piece.iter().copied());
-    }
-    input
-}
-
-/// Ends the process, with a failure if an input fails or passes a cap.
-#[cfg(fuzzing)]
-fn guided(directory: &std::path::Path, seeds: &[&[u8]], words: &[&[u8]], check: fn(&[u8])) {
-    let (corpus, dictionary) = (directory.join("corpus"), directory.join("dictionary"));
-    std::fs::create_dir_all(&corpus).unwrap();
-    for (number, seed) in seeds.iter().enumerate() {
-        std::fs::write(corpus.join(format!("seed-{number}")), seed).unwrap();
-    }
-    let spell =
-        |word: &&[u8]| format!("\"{}\"\n", word.iter().map(|byte| format!("\\x{byte:02x}")).collect::<String>());
-    std::fs::write(&dictionary, words.iter().map(spell).collect::<String>()).unwrap();
-    // xtask has blocked it, since libFuzzer sees a hang only if its timer interrupts this thread.
-    nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGALRM).thread_unblock().unwrap();
-    let mut arguments = vec!["fuzz".into(), format!("-dict={}", dictionary.display())];
-    arguments.extend(std::env::var("AGSH_FUZZ_ARGS").unwrap().lines().map(String::from));
-    agsh_sys::libfuzzer::run(&arguments, check);
-}
+pub use crate::driver::run;
+pub use crate::target::{assert_printable, lines};

@@ -7,7 +7,8 @@ use agsh_manifest::{AccessQuery, redacted};
 use agsh_policy::decision::quote;
 use agsh_policy::{Author, Kind, Limit, List, Pattern, Subject};
 
-use crate::learn::{Draft, Teacher, has_rule};
+use crate::learn::draft::Draft;
+use crate::learn::learner::{Teacher, has_rule};
 
 /// Whether `pattern` is about any of `wants`.
 fn touches(pattern: &Pattern, wants: &BTreeSet<AccessQuery>) -> bool {

@@ -1,42 +1,25 @@
 //! Writes the least manifest that a run needed, and that a person can still read.
 
-pub(crate) mod carried;
-pub(crate) mod network;
-pub(crate) mod paths;
+mod carried;
+mod draft;
+mod learner;
+mod network;
+mod paths;
 #[cfg(test)]
 mod tests;
-pub(crate) mod unused;
-
-use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Write as _;
-use std::path::PathBuf;
+mod unused;
 
 use agsh_base::home::Home;
 use agsh_base::text;
 use agsh_manifest::seal::{Request, seal};
 use agsh_manifest::{AccessQuery, query};
-use agsh_policy::decision::quote;
 use agsh_policy::error::Error;
-use agsh_policy::{Author, Evaluator, Kind, Pattern, SealedManifest, Source, glob, subset};
+use agsh_policy::{Author, Evaluator, Kind, SealedManifest, Source, glob, subset};
 use serde::Serialize;
 
-/// A list that fits in this many columns is written on one line.
-const LINE: usize = 100;
-
-/// What a run did, as far as a manifest has a say in it.
-#[derive(Default)]
-pub struct Trace {
-    pub allowed: BTreeSet<AccessQuery>,
-    /// The denials that a role marked as harmless.
-    pub quiet: BTreeSet<AccessQuery>,
-    /// The names that it made, and those that it removed or moved away.
-    pub created: BTreeSet<PathBuf>,
-    pub gone: BTreeSet<PathBuf>,
-    /// From where to where.
-    pub moves: Vec<(PathBuf, PathBuf)>,
-    /// The rule that let each request pass, as its event cites it.
-    pub http_rules: BTreeMap<AccessQuery, String>,
-}
+use crate::learn::draft::Draft;
+use crate::learn::learner::{Teacher, has_rule};
+use crate::trace::Trace;
 
 #[derive(Serialize)]
 pub struct Learned {
@@ -46,69 +29,6 @@ pub struct Learned {
     /// What the run did and the new manifest would deny after all.
     pub missing: Vec<String>,
     pub warnings: Vec<String>,
-}
-
-/// A manifest in the making.
-#[derive(Default)]
-struct Draft {
-    /// Each entry as TOML, with a comment if it has one.
-    lists: BTreeMap<&'static str, Vec<(String, Option<&'static str>)>>,
-    /// The other keys, each with its value as TOML.
-    values: BTreeMap<String, String>,
-    /// The keys whose values the log does not have.
-    left_out: Vec<String>,
-}
-
-impl Draft {
-    fn add(&mut self, key: &'static str, entry: &str) {
-        self.add_toml(key, quote(entry), None);
-    }
-
-    fn add_toml(&mut self, key: &'static str, entry: String, comment: Option<&'static str>) {
-        let list = self.lists.entry(key).or_default();
-        if list.iter().all(|(known, _)| *known != entry) {
-            list.push((entry, comment));
-        }
-    }
-
-    fn write(mut self) -> String {
-        let mut values = std::mem::take(&mut self.values);
-        for (key, entries) in self.lists {
-            let short = entries.iter().map(|(entry, _)| entry.as_str()).collect::<Vec<_>>().join(", ");
-            let mut long = String::from("\n");
-            for (entry, comment) in &entries {
-                let _ = writeln!(
-                    long,
-                    "    {entry},{}",
-                    comment.map(|comment| format!(" # {comment}")).unwrap_or_default()
-                );
-            }
-            let is_short = short.len() <= LINE && entries.iter().all(|(_, comment)| comment.is_none());
-            values.insert(key.into(), format!("[{}]", if is_short { short } else { long }));
-        }
-        let tables = ["", "fs", "exec", "net", "env", "messages", "limits", "budget", "quiet"];
-        let mut values: Vec<_> =
-            values.iter().map(|(key, value)| (key.split_once('.').unwrap_or(("", key)), value)).collect();
-        values.sort_by_key(|((table, key), _)| {
-            (tables.iter().position(|known| known == table).unwrap_or(tables.len()), *table, key.starts_with("deny"))
-        });
-        let (mut text, mut open) = (String::from("version = 1\n"), "");
-        for ((table, key), value) in values {
-            if std::mem::replace(&mut open, table) != table {
-                let _ = writeln!(text, "\n[{table}]");
-            }
-            let _ = writeln!(text, "{key} = {value}");
-        }
-        text
-    }
-}
-
-struct Teacher<'a> {
-    trace: &'a Trace,
-    /// The run's own manifest.
-    own: Evaluator,
-    /// What the roles of the new one give, with agsh's own rules.
-    given: Evaluator,
 }
 
 /// `title` becomes the first line's comment. It looks at the file system, to tell directories from files.
@@ -162,32 +82,8 @@ pub fn learn(trace: &Trace, own: &SealedManifest, home: &Home, title: &str) -> R
     })
 }
 
-fn has_rule(sealed: &SealedManifest, kind: Kind, pattern: &Pattern) -> bool {
-    sealed.lists.iter().any(|list| list.kind == kind && list.patterns().any(|own| own == pattern))
-}
-
 /// Whether `own` had all that `role` says of paths, so that extending it adds nothing new.
 fn has_rules_of(own: &SealedManifest, role: &SealedManifest) -> bool {
     let mut lists = role.lists.iter().filter(|list| list.author == Author::Manifest);
     lists.all(|list| list.patterns().all(|pattern| has_rule(own, list.kind, pattern)))
-}
-
-impl Teacher<'_> {
-    fn own(&self) -> &SealedManifest {
-        self.own.sealed()
-    }
-
-    /// A pattern as a person would write it.
-    fn spell(&self, pattern: &Pattern) -> String {
-        let text = pattern.to_string();
-        for (variable, root) in [("${workspace}", &self.own().workspace), ("~", &self.own().home)] {
-            let rest = text.strip_prefix(&Pattern::literal(root).to_string());
-            if let Some(rest) =
-                rest.filter(|rest| root.parent().is_some() && (rest.is_empty() || rest.starts_with('/')))
-            {
-                return format!("{variable}{rest}");
-            }
-        }
-        text
-    }
 }

@@ -8,7 +8,8 @@ use agsh_policy::address::parse_destination;
 use agsh_policy::decision::quote;
 use agsh_policy::{HostName, HttpRule, Kind, Target};
 
-use crate::learn::{Draft, Teacher};
+use crate::learn::draft::Draft;
+use crate::learn::learner::Teacher;
 
 /// URLs that take the place of one rule. With more, the rule's own pattern is kept.
 const MAX_URLS: usize = 8;

@@ -10,7 +10,9 @@ use agsh_manifest::{AccessQuery, query};
 use agsh_policy::decision::{kind_granting, quote};
 use agsh_policy::{Effect, Kind, Pattern, glob};
 
-use crate::learn::{Draft, Teacher};
+use crate::learn::draft::Draft;
+use crate::learn::learner::Teacher;
+use crate::temp_names::shape;
 
 /// Paths of one list. Past that, directories stand for their files.
 const MAX_PATHS: usize = 100;
@@ -20,35 +22,6 @@ const WIDENED: &str = "too many of its files to list; this also covers those tha
 
 /// Each path, and whether it stands for more than the run used.
 type Places = BTreeMap<PathBuf, bool>;
-
-/// A glob for the names that a temporary file may have the next time.
-pub(crate) fn shape(name: &str) -> String {
-    // mkstemp and its like choose six characters, and Python eight after "tmp".
-    const RANDOM: usize = 6;
-    let (mut glob, bytes) = (String::new(), name.as_bytes());
-    for word in bytes.chunk_by(|a, b| is_word(*a) == is_word(*b)) {
-        let tail = &word[word.len().saturating_sub(RANDOM)..];
-        let is_number = word.len() >= 3 && word.iter().all(u8::is_ascii_digit);
-        let is_hex = word.len() >= 2 * RANDOM && word.iter().all(u8::is_ascii_hexdigit);
-        let random = match word.strip_prefix(b"tmp") {
-            Some(rest) if rest.len() >= RANDOM => rest.len(),
-            _ if tail.len() == RANDOM && tail.iter().any(|byte| byte.is_ascii_digit() || byte.is_ascii_uppercase()) => {
-                RANDOM
-            }
-            _ => 0,
-        };
-        if is_number || is_hex {
-            glob += if is_number { "[0-9]*" } else { "[0-9a-f]*" };
-        } else {
-            glob += &(glob::escape(&word[..word.len() - random]) + &"?".repeat(random));
-        }
-    }
-    glob
-}
-
-fn is_word(byte: u8) -> bool {
-    byte.is_ascii_alphanumeric() || byte == b'_'
-}
 
 impl Teacher<'_> {
     pub(super) fn add_paths(&self, draft: &mut Draft, has_git: bool) {

@@ -1,4 +1,4 @@
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
 use agsh_manifest::query;
@@ -6,7 +6,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::canonical;
-use crate::learn::paths::shape;
+use crate::temp_names::shape;
 
 /// A workspace with some files, and a manifest that was sealed there.
 struct Site {

@@ -7,7 +7,7 @@ use agsh_policy::address::{parse_destination, parse_request};
 use agsh_policy::decision::{kind_granting, quote};
 use agsh_policy::{Author, Endpoint, HostName, Kind, List, Rule, Subject};
 
-use crate::learn::{Teacher, has_rule};
+use crate::learn::learner::{Teacher, has_rule};
 
 impl Teacher<'_> {
     /// Each as a key and an entry. The roles that the new manifest extends are left out.

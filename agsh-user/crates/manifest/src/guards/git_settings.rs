@@ -14,8 +14,9 @@ use agsh_policy::evaluator::hits;
 use agsh_policy::{Author, Kind, Part, Pattern, Repository, Rule, Subject};
 use agsh_sys::path::normalize;
 
+use crate::guards::builder::{Found, found_rule};
+use crate::guards::files::{entries, is_device};
 use crate::guards::redact::without_userinfo;
-use crate::guards::{Found, entries, found_rule, is_device};
 
 /// git itself follows includes ten deep.
 const MAX_INCLUDED: usize = 256;

@@ -7,8 +7,9 @@ use agsh_common::rights::Rights;
 use agsh_policy::evaluator::hits;
 use agsh_policy::{Author, Kind, List, Pattern, Rule, Subject};
 
+use crate::guards::builder::Found;
+use crate::guards::files::{entries, is_device};
 use crate::guards::scan::Scan;
-use crate::guards::{Found, entries, is_device};
 
 /// Entries of one guarded directory, nearest its top first. Some hold a whole installation.
 const MAX_ENTRIES: usize = 500;

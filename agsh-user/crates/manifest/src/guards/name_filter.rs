@@ -52,7 +52,7 @@ mod tests {
     use proptest::{prop_assert, proptest};
 
     use super::*;
-    use crate::tests::seeded;
+    use crate::tests::fixtures::seeded;
     use agsh_policy::groups::group;
     use agsh_policy::{Author, GROUPS, List, Places, Subject};
 

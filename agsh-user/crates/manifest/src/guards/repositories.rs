@@ -15,8 +15,9 @@ use agsh_policy::{
     Author, GIT, HISTORY, Kind, LAYOUT, List, Part, Pattern, Places, Repository, Rule, SUBMODULES, Subject,
 };
 
+use crate::guards::builder::{Found, found_rule};
+use crate::guards::files::entries;
 use crate::guards::scan::Scan;
-use crate::guards::{Found, entries, found_rule};
 
 /// Each takes about 30 patterns, and two calls of git for each run.
 const MAX_REPOSITORIES: usize = 32;

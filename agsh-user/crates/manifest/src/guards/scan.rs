@@ -9,7 +9,7 @@ use agsh_common::rights::Rights;
 use agsh_policy::evaluator::hits;
 use agsh_policy::{Hit, Kind, List, MAX_RESTRICTED, Pattern, Rule, SealedManifest, Subject};
 
-use crate::guards::entries;
+use crate::guards::files::entries;
 use crate::guards::name_filter::NameFilter;
 
 /// Directory entries, nearest the top first. This bounds the time that a start takes.

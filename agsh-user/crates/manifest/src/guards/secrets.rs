@@ -10,9 +10,9 @@ use agsh_git::objects::{Object, Objects, is_blob};
 use agsh_policy::validate::check_path;
 use agsh_policy::{Author, Kind, List, MAX_STAND_IN_BYTES, MAX_STAND_INS, Pattern, Repository, Rule, StandIn, Subject};
 
+use crate::guards::builder::{Found, found_rule};
 use crate::guards::redact::without_credentials;
 use crate::guards::scan::Scan;
-use crate::guards::{Found, found_rule};
 
 /// To a loader this is a file with no settings.
 const PLACEHOLDER: &[u8] = b"# agsh hides this file from the run. To read it, name it in the manifest's `unguard`.\n";

@@ -9,7 +9,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::tests::{bare, seeded};
+use crate::tests::fixtures::{bare, seeded};
 
 fn table_allows(table: &Table, request: &NetRequest) -> bool {
     table.net[..table.net_len as usize].iter().find(|rule| rule.matches(request)).is_some_and(|rule| !rule.denies())

@@ -10,7 +10,7 @@ use agsh_policy::{Access, Author, Evaluator, Host, Kind, SealedManifest, Source}
 use serde_json::json;
 
 use crate::seal::{Request, seal};
-use crate::tests::bare;
+use crate::tests::fixtures::bare;
 
 const USER_HOME: &str = "/home/u";
 

@@ -19,7 +19,7 @@ use proptest::test_runner::TestRunner;
 use serde_json::{Value, json};
 
 use crate::child::fit;
-use crate::tests::{bare, seeded};
+use crate::tests::fixtures::{bare, seeded};
 
 const PATHS: [&str; 11] = ["/", "/a", "/a/b", "/a/*", "/*/b", "/**/k", "/a/**/k", "/b", "/b/k", "/[ab]/a", "/a/b/k"];
 const PEERS: [&str; 10] = [

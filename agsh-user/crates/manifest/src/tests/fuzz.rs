@@ -19,7 +19,7 @@ use agsh_policy::{
 };
 
 use crate::seal::{Request, seal};
-use crate::tests::bare;
+use crate::tests::fixtures::bare;
 
 const GLOB_WORDS: &str = r"/ * ** ? [a-z] [!.] [] ] { , } {a,b} \ \* .. . ~ ${workspace} ${git_dir} ! @ é";
 const NET_WORDS: &str =

@@ -13,7 +13,7 @@ use proptest::sample::select;
 use proptest::test_runner::TestRunner;
 
 use crate::seal::{Request, seal};
-use crate::tests::seeded;
+use crate::tests::fixtures::seeded;
 
 const MANIFEST: &str = r#"version = 1
 extends = ["engineer"]

@@ -3,47 +3,8 @@
 mod addresses;
 mod admission;
 mod children;
+pub(crate) mod fixtures;
 mod fuzz;
 mod guards;
 mod oracle;
 mod tables;
-
-use std::collections::BTreeMap;
-use std::path::Path;
-
-use agsh_policy::{Author, Limits, List, Places, SealedManifest, Source, Survey};
-use proptest::test_runner::{Config, RngSeed};
-
-/// A sealed manifest with just the rules of `files`: no floor, and no look at the file system.
-fn bare(files: &[impl AsRef<str>]) -> SealedManifest {
-    let (workspace, home) = (Path::new("/ws"), Path::new("/home/u"));
-    let places = Places { workspace, home, git_dir: Some(Path::new("/ws/.git")) };
-    let lists = files.iter().flat_map(|text| {
-        let source = Source::new("test.toml".into(), &format!("version = 1\n{}", text.as_ref()));
-        List::all_in(&source, &source.manifest().unwrap(), Author::Manifest, &places).unwrap()
-    });
-    SealedManifest {
-        model: None,
-        engine: None,
-        messages_send: Vec::new(),
-        messages_receive: Vec::new(),
-        workspace: workspace.into(),
-        home: home.into(),
-        verbs: Vec::new(),
-        env_pass: Vec::new(),
-        env_set: BTreeMap::new(),
-        limits: Limits::default(),
-        private: Vec::new(),
-        kept: Vec::new(),
-        http: Vec::new(),
-        lists: lists.collect::<Vec<_>>().into(),
-        ceiling: None,
-        recording: None,
-        repositories: Vec::new(),
-        survey: Survey::default(),
-    }
-}
-
-pub(super) fn seeded(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
-}

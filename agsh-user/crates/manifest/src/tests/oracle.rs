@@ -17,7 +17,7 @@ use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::tests::{bare, seeded};
+use crate::tests::fixtures::{bare, seeded};
 
 const NAMES: &[&str] = &["a", "b", "ab", "tmp"];
 const PARTS: &[&str] =

@@ -14,7 +14,7 @@ use agsh_policy::{Access, AutomatonCache, Evaluator, Mounts, SHIPPED, SealedMani
 use zerocopy::{FromZeros as _, IntoBytes as _};
 
 use crate::seal::{Request, seal};
-use crate::tests::bare;
+use crate::tests::fixtures::bare;
 
 const ROOT: &str = "1 0 0:1 / / rw - ext4 /dev/sda rw\n";
 

@@ -1,0 +1,64 @@
+//! Collects the keys of a learned manifest and writes them as TOML.
+
+use std::collections::BTreeMap;
+use std::fmt::Write as _;
+
+use agsh_policy::decision::quote;
+
+/// A list that fits in this many columns is written on one line.
+const LINE: usize = 100;
+
+/// A manifest in the making.
+#[derive(Default)]
+struct Draft {
+    /// Each entry as TOML, with a comment if it has one.
+    pub lists: BTreeMap<&'static str, Vec<(String, Option<&'static str>)>>,
+    /// The other keys, each with its value as TOML.
+    pub values: BTreeMap<String, String>,
+    /// The keys whose values the log does not have.
+    pub left_out: Vec<String>,
+}
+
+impl Draft {
+    pub(crate) fn add(&mut self, key: &'static str, entry: &str) {
+        self.add_toml(key, quote(entry), None);
+    }
+
+    pub(crate) fn add_toml(&mut self, key: &'static str, entry: String, comment: Option<&'static str>) {
+        let list = self.lists.entry(key).or_default();
+        if list.iter().all(|(known, _)| *known != entry) {
+            list.push((entry, comment));
+        }
+    }
+
+    pub(crate) fn write(mut self) -> String {
+        let mut values = std::mem::take(&mut self.values);
+        for (key, entries) in self.lists {
+            let short = entries.iter().map(|(entry, _)| entry.as_str()).collect::<Vec<_>>().join(", ");
+            let mut long = String::from("\n");
+            for (entry, comment) in &entries {
+                let _ = writeln!(
+                    long,
+                    "    {entry},{}",
+                    comment.map(|comment| format!(" # {comment}")).unwrap_or_default()
+                );
+            }
+            let is_short = short.len() <= LINE && entries.iter().all(|(_, comment)| comment.is_none());
+            values.insert(key.into(), format!("[{}]", if is_short { short } else { long }));
+        }
+        let tables = ["", "fs", "exec", "net", "env", "messages", "limits", "budget", "quiet"];
+        let mut values: Vec<_> =
+            values.iter().map(|(key, value)| (key.split_once('.').unwrap_or(("", key)), value)).collect();
+        values.sort_by_key(|((table, key), _)| {
+            (tables.iter().position(|known| known == table).unwrap_or(tables.len()), *table, key.starts_with("deny"))
+        });
+        let (mut text, mut open) = (String::from("version = 1\n"), "");
+        for ((table, key), value) in values {
+            if std::mem::replace(&mut open, table) != table {
+                let _ = writeln!(text, "\n[{table}]");
+            }
+            let _ = writeln!(text, "{key} = {value}");
+        }
+        text
+    }
+}

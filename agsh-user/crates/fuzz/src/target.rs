@@ -1,0 +1,16 @@
+//! Functions for use inside a fuzz target.
+
+use agsh_base::text;
+
+/// The first lines of `input`, and the rest of it. Those that it lacks are empty.
+pub fn lines<const N: usize>(input: &[u8]) -> [&[u8]; N] {
+    let mut lines = input.splitn(N, |&byte| byte == b'\n');
+    std::array::from_fn(|_| lines.next().unwrap_or_default())
+}
+
+/// Nothing in an error's text may act on a terminal.
+#[track_caller]
+pub fn assert_printable(error: impl std::fmt::Display) {
+    let text = error.to_string();
+    assert!(!text.is_empty() && text::printable_lines(&text) == text, "{text:?}");
+}

@@ -1,0 +1,62 @@
+//! Records what the scan found in the manifest's survey, including the paths that git must ignore in the run.
+
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::{Path, PathBuf};
+
+use agsh_git::history;
+use agsh_policy::{Repository, Survey};
+
+use crate::guards::scan::Scan;
+
+/// `users_own` is the user's own list of names for git to ignore, which the new one takes the place of.
+fn complete_survey(
+    survey: &mut Survey,
+    workspace: &Path,
+    scan: Scan,
+    untouchable: &[PathBuf],
+    repositories: Vec<Repository>,
+    users_own: &str,
+) {
+    survey.restricted = scan.restricted;
+    if let Some(top) = repositories.first().map(|first| &first.work_tree).filter(|top| workspace.starts_with(top)) {
+        let line = |path: &Path| Some(ignore_pattern(path.strip_prefix(top).ok()?));
+        let mut lines = Vec::new();
+        let way: Vec<&Path> = workspace.ancestors().take_while(|above| above != top).collect();
+        for step in way.into_iter().rev() {
+            lines.extend(step.parent().and_then(line).map(|parent| format!("{parent}/*")));
+            lines.extend(line(step).map(|step| format!("!{step}")));
+        }
+        for path in untouchable {
+            // `git add` complains of a tracked file whose directory is ignored.
+            lines.extend(line(path).map(|it| if path.is_dir() { format!("{it}/**\n!{it}/**/") } else { it }));
+        }
+        if !lines.is_empty() {
+            survey.ignored = format!("{users_own}\n{}\n", lines.join("\n"));
+        }
+    }
+    for repository in &repositories {
+        let names = ["config", "config.worktree", "commondir", "hooks"];
+        let paths =
+            [&repository.git_dir, &repository.own_dir].into_iter().flat_map(|it| names.map(|name| it.join(name)));
+        survey.restricted.extend(paths.filter(|path| path.exists()).chain([history::directory(repository)]));
+    }
+    survey.restricted.sort();
+    survey.restricted.dedup();
+    survey.repositories = repositories;
+}
+
+/// A line of a `.gitignore` that matches just this path beneath the top.
+fn ignore_pattern(path: &Path) -> String {
+    let mut pattern = String::new();
+    for name in path {
+        pattern.push('/');
+        for c in String::from_utf8_lossy(name.as_bytes()).chars() {
+            match c {
+                '*' | '?' | '[' | '\\' | ' ' => pattern.extend(['\\', c]),
+                '\n' | '\r' => pattern.push('?'),
+                _ => pattern.push(c),
+            }
+        }
+    }
+    pattern
+}
