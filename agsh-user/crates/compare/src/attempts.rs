@@ -16,7 +16,7 @@ use crate::history::RunHistory;
 use crate::trace::Trace;
 
 /// Where a program that was called by its name alone is looked for. The log does not have the run's own `PATH`.
-const PROGRAMS: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/usr/sbin"];
+const PROGRAM_DIRS: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/usr/sbin"];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
@@ -33,68 +33,69 @@ pub struct Attempt {
     pub fate: Verdict,
 }
 
-struct Reader<'a> {
-    story: &'a RunHistory,
+struct EventReader<'a> {
+    history: &'a RunHistory,
     /// Paths in the run's workspace are taken to be in this one.
     workspace: &'a Path,
     /// The name that each address was last an answer for.
     names: BTreeMap<String, &'a str>,
-    leaving: BTreeMap<u32, PathBuf>,
+    pending_renames: BTreeMap<u32, PathBuf>,
     attempts: Vec<Attempt>,
     trace: Trace,
     seq: u64,
 }
 
-pub fn read(story: &RunHistory, workspace: &Path) -> (Vec<Attempt>, Trace) {
-    let (names, leaving, attempts, trace) = Default::default();
-    let mut reader = Reader { story, workspace, names, leaving, attempts, trace, seq: 0 };
-    if let Some(program) = story.started.command.first() {
+pub fn read(history: &RunHistory, workspace: &Path) -> (Vec<Attempt>, Trace) {
+    let (names, pending_renames, attempts, trace) = Default::default();
+    let mut reader = EventReader { history, workspace, names, pending_renames, attempts, trace, seq: 0 };
+    if let Some(program) = history.started.command.first() {
         reader.infer_program(program);
     }
-    for (seq, kind) in story.kinds() {
+    for (seq, kind) in history.kinds() {
         reader.seq = seq;
-        reader.take(kind);
+        reader.read_event(kind);
     }
     (reader.attempts, reader.trace)
 }
 
-impl<'a> Reader<'a> {
-    fn take(&mut self, kind: &'a Kind) {
+impl<'a> EventReader<'a> {
+    fn read_event(&mut self, kind: &'a Kind) {
         match kind {
-            Kind::KernelAllowed(pass) => self.allowed(pass),
-            Kind::KernelDenied(denied) => self.denied(denied.denial.as_ref(), denied.quiet),
-            Kind::CallEnded(call) => self.called(call),
+            Kind::KernelAllowed(allowed) => self.read_allowed(allowed),
+            Kind::KernelDenied(denied) => self.read_denial(denied.denial.as_ref(), denied.quiet),
+            Kind::CallEnded(call) => self.read_call(call),
             // The model's server is reached by the broker, under no right of the run's.
             Kind::NameLookup(NameLookup { via, .. }) | Kind::HttpRequest(HttpRequest { via, .. }) if via == "model" => {
             }
             // A lookup for an HTTP rule is a part of its request.
             Kind::NameLookup(lookup) if lookup.denial.is_none() && lookup.rule.contains("net.connect") => {
                 self.names.extend(lookup.addresses.iter().map(|address| (address.clone(), lookup.name.as_str())));
-                self.note(AccessQuery::Lookup(lookup.name.clone()), Verdict::Allowed);
+                self.record(AccessQuery::Lookup(lookup.name.clone()), Verdict::Allowed);
             }
-            Kind::NameLookup(lookup) => self.denied(lookup.denial.as_ref(), lookup.quiet),
+            Kind::NameLookup(lookup) => self.read_denial(lookup.denial.as_ref(), lookup.quiet),
             Kind::HttpRequest(request) if request.denial.is_none() && request.rule.contains("net.http") => {
-                let want = AccessQuery::Request(request.method.clone(), with_query_of(&request.url, &request.rule));
-                self.trace.http_rules.insert(want.clone(), request.rule.clone());
-                self.note(want, Verdict::Allowed);
+                let query =
+                    AccessQuery::Request(request.method.clone(), restore_query_values(&request.url, &request.rule));
+                self.trace.http_rules.insert(query.clone(), request.rule.clone());
+                self.record(query, Verdict::Allowed);
             }
-            Kind::HttpRequest(request) => self.denied(request.denial.as_ref(), false),
+            Kind::HttpRequest(request) => self.read_denial(request.denial.as_ref(), false),
             _ => {}
         }
     }
 
-    fn note(&mut self, want: AccessQuery, fate: Verdict) {
-        match fate {
-            Verdict::Allowed => drop(self.trace.allowed.insert(want.clone())),
-            Verdict::Quiet => drop(self.trace.quiet.insert(want.clone())),
+    fn record(&mut self, query: AccessQuery, verdict: Verdict) {
+        match verdict {
+            Verdict::Allowed => drop(self.trace.allowed.insert(query.clone())),
+            Verdict::Quiet => drop(self.trace.quiet.insert(query.clone())),
             Verdict::Inferred | Verdict::Denied => {}
         }
-        self.attempts.push(Attempt { seq: self.seq, want, fate });
+        self.attempts.push(Attempt { seq: self.seq, want: query, fate: verdict });
     }
 
     fn path(&self, target: &str) -> PathBuf {
         let path = text::to_path(target);
-        match path.strip_prefix(&self.story.started.workspace) {
+        match path.strip_prefix(&self.history.started.workspace) {
             Ok(rest) => self.workspace.join(rest).components().collect(),
             Err(_) => path,
         }
@@ -102,7 +103,7 @@ impl<'a> Reader<'a> {
 
     /// An event does not say whether a file or a directory was written, and a few names may only be directories.
     /// So `write` is the right of a directory for what was allowed, and that of a file for what was denied.
-    fn want(&self, operation: &str, action: &str, target: &str, write: Rights) -> Option<AccessQuery> {
+    fn to_query(&self, operation: &str, action: &str, target: &str, write: Rights) -> Option<AccessQuery> {
         let need = match (operation, action) {
             ("connect", _) if !target.contains(':') => return Some(AccessQuery::Lookup(target.into())),
             ("connect", _) => return Some(AccessQuery::Connect(target.into())),
@@ -123,81 +124,83 @@ impl<'a> Reader<'a> {
         target.starts_with('/').then(|| AccessQuery::Path(self.path(target), need))
     }
 
-    fn allowed(&mut self, KernelAllowed { process, operation, action, target, rule }: &KernelAllowed) {
-        let want = self.want(operation, action, target, Rights::WRITE_DIR).filter(|_| rule != OWN_SOCKET);
-        match &want {
+    fn read_allowed(&mut self, KernelAllowed { process, operation, action, target, rule }: &KernelAllowed) {
+        let query = self.to_query(operation, action, target, Rights::WRITE_DIR).filter(|_| rule != OWN_SOCKET);
+        match &query {
             Some(AccessQuery::Path(path, _)) if operation == "write" => {
-                self.changed(process.as_ref().map_or(0, |process| process.pid), action, path.clone());
+                self.record_change(process.as_ref().map_or(0, |process| process.pid), action, path.clone());
             }
             Some(AccessQuery::Connect(_)) => {
                 if let Ok((_, Endpoint::Address(address), port)) = address::parse_destination(target)
                     && let Some(name) = self.names.get(&address.to_string())
                 {
                     let scheme = if target.starts_with("udp://") { "udp://" } else { "" };
-                    self.note(AccessQuery::Connect(format!("{scheme}{name}:{port}")), Verdict::Allowed);
+                    self.record(AccessQuery::Connect(format!("{scheme}{name}:{port}")), Verdict::Allowed);
                 }
             }
             _ => {}
         }
-        want.filter(|_| rule != BY_NAME).into_iter().for_each(|want| self.note(want, Verdict::Allowed));
+        query.filter(|_| rule != BY_NAME).into_iter().for_each(|query| self.record(query, Verdict::Allowed));
     }
 
-    fn changed(&mut self, pid: u32, action: &str, path: PathBuf) {
+    fn record_change(&mut self, pid: u32, action: &str, path: PathBuf) {
         match action {
             "create" | "link" => drop(self.trace.created.insert(path)),
-            "remove" => drop(self.trace.gone.insert(path)),
+            "remove" => drop(self.trace.removed.insert(path)),
             "rename" => {
-                self.trace.gone.insert(path.clone());
-                self.leaving.insert(pid, path);
+                self.trace.removed.insert(path.clone());
+                self.pending_renames.insert(pid, path);
             }
             "rename_to" => {
                 self.trace.created.insert(path.clone());
-                self.trace.moves.extend(self.leaving.remove(&pid).map(|from| (from, path)));
+                self.trace.moves.extend(self.pending_renames.remove(&pid).map(|from| (from, path)));
             }
             _ => {}
         }
     }
 
-    fn denied(&mut self, denial: Option<&Denial>, quiet: bool) {
+    fn read_denial(&mut self, denial: Option<&Denial>, quiet: bool) {
         let Some(Denial { operation, action, target, .. }) = denial.filter(|denial| denial.rule != BUILT_IN) else {
             return;
         };
-        if let Some(want) = self.want(operation, action, target, Rights::WRITE) {
-            self.note(want, if quiet { Verdict::Quiet } else { Verdict::Denied });
+        if let Some(query) = self.to_query(operation, action, target, Rights::WRITE) {
+            self.record(query, if quiet { Verdict::Quiet } else { Verdict::Denied });
         }
     }
 
-    fn called(&mut self, call: &CallEnded) {
+    fn read_call(&mut self, call: &CallEnded) {
         let is_refused = call
             .denial
             .as_ref()
             .is_some_and(|it| it.operation == "call" && it.target == call.verb && it.rule == NO_RULE);
-        self.note(AccessQuery::Verb(call.verb.clone()), if is_refused { Verdict::Denied } else { Verdict::Allowed });
-        if !self.story.has_kernel_events() {
-            self.denied(call.denial.as_ref().filter(|denial| denial.operation != "http"), false);
+        self.record(AccessQuery::Verb(call.verb.clone()), if is_refused { Verdict::Denied } else { Verdict::Allowed });
+        if !self.history.has_kernel_events() {
+            self.read_denial(call.denial.as_ref().filter(|denial| denial.operation != "http"), false);
         }
-        if call.outcome != "ok" || self.story.has_reads() {
+        if call.outcome != "ok" || self.history.has_reads() {
             return;
         }
-        let is_unseen = !self.story.has_kernel_events();
+        let lacks_kernel_events = !self.history.has_kernel_events();
         match call.verb.as_str() {
             "read_file" | "list_dir" | "find_files" | "search_text" | "set_cwd" => {
                 self.infer(&call.target, Rights::READ, true);
             }
             "file_info" => self.infer(&call.target, Rights::READ, false),
-            "write_file" | "edit_file" | "make_dir" if is_unseen => self.infer(&call.target, Rights::WRITE_DIR, true),
-            "remove_path" if is_unseen => self.infer(&call.target, Rights::REMOVE, false),
-            "move_path" if is_unseen => {
+            "write_file" | "edit_file" | "make_dir" if lacks_kernel_events => {
+                self.infer(&call.target, Rights::WRITE_DIR, true)
+            }
+            "remove_path" if lacks_kernel_events => self.infer(&call.target, Rights::REMOVE, false),
+            "move_path" if lacks_kernel_events => {
                 self.infer(&call.target, Rights::REMOVE, false);
                 let result: Value = serde_json::from_str(&call.result).unwrap_or_default();
                 self.infer(result["path"].as_str().unwrap_or_default(), Rights::WRITE_DIR, false);
             }
             "exec_command" | "start_job" => self.infer_program(&call.target),
-            "open_socket" if is_unseen => {
+            "open_socket" if lacks_kernel_events => {
                 let operation = if call.target.starts_with(['/', '@']) { "unix" } else { "connect" };
-                let want = self.want(operation, "", &call.target, Rights::NONE);
-                if let Some(want) = want {
-                    self.note(want, Verdict::Inferred);
+                let query = self.to_query(operation, "", &call.target, Rights::NONE);
+                if let Some(query) = query {
+                    self.record(query, Verdict::Inferred);
                 }
             }
             _ => {}
@@ -205,22 +208,23 @@ impl<'a> Reader<'a> {
     }
 
     /// Rules are about real files, so this follows links as they are now.
-    fn infer(&mut self, target: &str, need: Rights, follows_the_last: bool) {
+    fn infer(&mut self, target: &str, need: Rights, follow_last_link: bool) {
         let path = self.path(target);
-        let real = match path.parent().zip(path.file_name()).filter(|_| !follows_the_last) {
+        let real = match path.parent().zip(path.file_name()).filter(|_| !follow_last_link) {
             Some((dir, name)) => links::real_path(dir).map(|dir| dir.join(name)),
             None => links::real_path(&path),
         };
         real.into_iter()
             .filter(|_| path.is_absolute())
-            .for_each(|real| self.note(AccessQuery::Path(real, need), Verdict::Inferred));
+            .for_each(|real| self.record(AccessQuery::Path(real, need), Verdict::Inferred));
     }
 
     fn infer_program(&mut self, name: &str) {
-        let places = if name.contains('/') { vec![self.story.started.workspace.as_str()] } else { PROGRAMS.into() };
+        let places =
+            if name.contains('/') { vec![self.history.started.workspace.as_str()] } else { PROGRAM_DIRS.into() };
         let mut found = places.into_iter().map(|dir| text::from_os(Path::new(dir).join(name)));
         if let Some(program) =
-            found.find(|program| self.path(program).is_file()).filter(|_| !self.story.has_kernel_events())
+            found.find(|program| self.path(program).is_file()).filter(|_| !self.history.has_kernel_events())
         {
             self.infer(&program, Rights::EXEC, true);
         }
@@ -228,7 +232,7 @@ impl<'a> Reader<'a> {
 }
 
 /// The log has no value of a query. Those that the rule demands must have been there, so they are put back.
-fn with_query_of(url: &str, rule: &str) -> String {
+fn restore_query_values(url: &str, rule: &str) -> String {
     let demanded = rule.split_once("net.http \"").and_then(|(_, rule)| rule.trim_end_matches('"').split_once('?'));
     let Some(((start, query), (_, demanded))) = url.split_once('?').zip(demanded) else { return url.into() };
     let restore = |pair: &'_ str| {

@@ -11,13 +11,14 @@ use crate::history::{PORTABLE, RunHistory};
 /// Fields that name something which a run made, and so differ each time.
 pub const IDS: [&str; 7] = ["call_id", "handle", "id", "job_id", "pid", "run_id", "socket"];
 /// Fields of a result that hold times, labels, or lines of the manifest. A command's denials are compared as effects.
-const UNSTEADY: [&str; 7] = ["denials", "manifest_sha256", "modified", "not_enforced", "requests", "scope", "until"];
+const VOLATILE_FIELDS: [&str; 7] =
+    ["denials", "manifest_sha256", "modified", "not_enforced", "requests", "scope", "until"];
 
 /// Of a digest.
 pub(crate) const SHOWN_DIGITS: usize = 16;
 
 /// The lengths of a text, which go with the length of the workspace's path if the text has that in it.
-const LENGTHS: [&str; 3] = ["result.next_offset", "result.size", "result.written"];
+const LENGTH_FIELDS: [&str; 3] = ["result.next_offset", "result.size", "result.written"];
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Call {
@@ -49,16 +50,16 @@ impl Call {
 }
 
 /// Each call, followed by the steps that it made. Steps of one verb run at once, so those are sorted.
-pub(crate) fn in_order(story: &RunHistory) -> Vec<Call> {
-    let ends = story
+pub(crate) fn in_order(history: &RunHistory) -> Vec<Call> {
+    let ends = history
         .kinds()
         .filter_map(|(_, kind)| if let Kind::CallEnded(end) = kind { Some((end.call_id, end)) } else { None });
     let ends: BTreeMap<_, _> = ends.collect();
     // By the id of the call that made them, each with its own.
     let mut steps: BTreeMap<u64, Vec<(Call, u64)>> = BTreeMap::new();
-    for (seq, kind) in story.kinds() {
+    for (seq, kind) in history.kinds() {
         if let Kind::CallStarted(start) = kind {
-            let call = normalize(story, seq, start, ends.get(&start.call_id).copied());
+            let call = normalize(history, seq, start, ends.get(&start.call_id).copied());
             steps.entry(start.parent_call_id).or_default().push((call, start.call_id));
         }
     }
@@ -74,20 +75,20 @@ pub(crate) fn in_order(story: &RunHistory) -> Vec<Call> {
     calls
 }
 
-fn normalize(story: &RunHistory, seq: u64, start: &CallStarted, end: Option<&CallEnded>) -> Call {
+fn normalize(history: &RunHistory, seq: u64, start: &CallStarted, end: Option<&CallEnded>) -> Call {
     let object = |json: &str| serde_json::from_str::<Map<String, Value>>(json).unwrap_or_default();
     let fields = |prefix: &str, object: Map<String, Value>| -> BTreeMap<_, _> {
         let is_time = |name: &str, value: &Value| {
             matches!((start.verb.as_str(), name), ("get_history", "calls") | ("read_messages", "messages"))
                 || (name == "created" && value.is_string())
         };
-        let is_steady = |name: &str, value: &Value| {
+        let is_stable = |name: &str, value: &Value| {
             !value.is_null()
                 && !IDS.contains(&name)
-                && (prefix.is_empty() || !(UNSTEADY.contains(&name) || is_time(name, value)))
+                && (prefix.is_empty() || !(VOLATILE_FIELDS.contains(&name) || is_time(name, value)))
         };
-        let steady = object.into_iter().filter(|(name, value)| is_steady(name, value));
-        steady.map(|(name, value)| (format!("{prefix}{name}"), story.portable(&show(&value)))).collect()
+        let steady = object.into_iter().filter(|(name, value)| is_stable(name, value));
+        steady.map(|(name, value)| (format!("{prefix}{name}"), history.portable(&show(&value)))).collect()
     };
     // Too large an object is logged as one digest.
     let whole = |json: &str| {
@@ -99,15 +100,15 @@ fn normalize(story: &RunHistory, seq: u64, start: &CallStarted, end: Option<&Cal
     let names_an_id = IDS.iter().any(|name| object(&start.arguments).get(*name).is_some_and(|id| *id == *start.target));
     let mut outcome = end.map(|end| flat("result.", &end.result)).unwrap_or_default();
     if start.arguments.contains(PORTABLE) || end.is_some_and(|end| end.result.contains(PORTABLE)) {
-        outcome.retain(|name, _| !LENGTHS.contains(&name.as_str()));
+        outcome.retain(|name, _| !LENGTH_FIELDS.contains(&name.as_str()));
     }
     let ending = match end {
         None => "unfinished".into(),
         Some(CallEnded { denial: Some(denial), .. }) => format!("denied {} {}", denial.operation, denial.target),
         Some(end) => format!("{} {}", end.outcome, end.error),
     };
-    outcome.insert("outcome".into(), story.portable(ending.trim_end()));
-    let target = if names_an_id { String::new() } else { story.portable(&start.target) };
+    outcome.insert("outcome".into(), history.portable(ending.trim_end()));
+    let target = if names_an_id { String::new() } else { history.portable(&start.target) };
     Call { verb: start.verb.clone(), target, arguments: flat("", &start.arguments), outcome, seq }
 }
 

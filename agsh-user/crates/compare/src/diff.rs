@@ -18,9 +18,9 @@ use crate::{canonical, effects};
 /// Differences of each part that are listed. The rest are counted.
 const MAX_LISTED: usize = 500;
 /// After this, the rest of the calls are aligned more coarsely.
-const ALIGNING: Duration = Duration::from_secs(5);
+const ALIGN_TIMEOUT: Duration = Duration::from_secs(5);
 /// Stands for both workspaces while the manifests are compared.
-const ANYWHERE: &str = "/\u{1}";
+const WORKSPACE_MARKER: &str = "/\u{1}";
 
 #[derive(Serialize)]
 pub struct Diff {
@@ -57,33 +57,33 @@ fn side(seq: Option<u64>, text: &str) -> Side {
 }
 
 pub fn diff(a: &RunHistory, b: &RunHistory) -> Result<Diff, Error> {
-    let depth = effects::Depth {
+    let coverage = effects::Coverage {
         kernel: a.has_kernel_events() && b.has_kernel_events(),
         reads: a.has_reads() && b.has_reads(),
     };
     let effects_of =
-        |story: &RunHistory| Ok(effects::all(story, &canonical::parse(&story.started.manifest, None)?, depth));
+        |history: &RunHistory| Ok(effects::all(history, &canonical::parse(&history.started.manifest, None)?, coverage));
     let (ours, theirs): (_, Result<_, Error>) = (effects_of(a), effects_of(b));
     let mut effects =
         one_sided("effect", [ours?, theirs?].map(|all| all.into_iter().map(|(text, seq)| (text, Some(seq))).collect()));
     // Each run has numbers of its own, so its effects are placed by how far into the run they came.
-    let depth_of = |story: &RunHistory, side: &Option<Side>| {
-        Some(story.events.partition_point(|it| Some(it.seq) < side.as_ref().and_then(|side| side.seq)))
+    let position_of = |history: &RunHistory, side: &Option<Side>| {
+        Some(history.events.partition_point(|it| Some(it.seq) < side.as_ref().and_then(|side| side.seq)))
             .filter(|_| side.is_some())
     };
-    effects.sort_by_key(|it| depth_of(a, &it.a).or(depth_of(b, &it.b)));
+    effects.sort_by_key(|it| position_of(a, &it.a).or(position_of(b, &it.b)));
 
     let manifest = one_sided("manifest", [manifest_lines(a)?, manifest_lines(b)?]);
     let command =
-        changed("command", [a, b].map(|story| (None, story.portable(&render::command(&story.started.command)))));
+        changed("command", [a, b].map(|history| (None, history.portable(&render::command(&history.started.command)))));
     let ending = changed("ending", [a, b].map(ending));
-    let Alignment { differences: calls, alike, parted_at } = align(&calls::in_order(a), &calls::in_order(b));
+    let Alignment { differences: calls, alike, diverged_at } = align(&calls::in_order(a), &calls::in_order(b));
 
     let is_earlier = |it: &&Difference| {
         [&it.a, &it.b]
             .iter()
-            .zip(parted_at)
-            .any(|(side, parted)| side.as_ref().is_some_and(|side| side.seq < Some(parted)))
+            .zip(diverged_at)
+            .any(|(side, diverged)| side.as_ref().is_some_and(|side| side.seq < Some(diverged)))
     };
     let first = command
         .iter()
@@ -99,9 +99,9 @@ pub fn diff(a: &RunHistory, b: &RunHistory) -> Result<Diff, Error> {
     if a.uid != b.uid {
         notes.push("each user's digests have a key of their own, so contents and output differ in any case".into());
     }
-    if !depth.kernel {
+    if !coverage.kernel {
         notes.push("the landlock tier logs nothing of what programs do, so that was not compared".into());
-    } else if !depth.reads {
+    } else if !coverage.reads {
         notes.push("reads are compared only if both runs were started with --record".into());
     }
     Ok(Diff {
@@ -130,8 +130,8 @@ fn one_sided(part: &'static str, [a, b]: [Lines; 2]) -> Vec<Difference> {
     in_one.map(|text| Difference { part, a: of(&a, text), b: of(&b, text) }).collect()
 }
 
-fn ending(story: &RunHistory) -> (Option<u64>, String) {
-    let ends = story
+fn ending(history: &RunHistory) -> (Option<u64>, String) {
+    let ends = history
         .events
         .iter()
         .filter_map(|event| Some((event, event.kind.as_ref().filter(|kind| matches!(kind, Kind::RunEnded(_)))?)));
@@ -141,22 +141,23 @@ fn ending(story: &RunHistory) -> (Option<u64>, String) {
 }
 
 /// Every entry of the canonical form, as a line that names neither the workspace nor the home.
-fn manifest_lines(story: &RunHistory) -> Result<Lines, Error> {
-    let sealed = canonical::parse(&story.started.manifest, Some(Path::new(ANYWHERE)))?;
-    let mut form: serde_json::Map<_, _> = serde_json::from_str(&story.started.manifest).unwrap_or_default();
+fn manifest_lines(history: &RunHistory) -> Result<Lines, Error> {
+    let sealed = canonical::parse(&history.started.manifest, Some(Path::new(WORKSPACE_MARKER)))?;
+    let mut form: serde_json::Map<_, _> = serde_json::from_str(&history.started.manifest).unwrap_or_default();
     form.retain(|key, _| !["workspace", "home", "kept", "private", "rules"].contains(&key.as_str()));
     let mut lines = sealed.entries();
-    if let Some(digest) = story.started.variables_sha256.get(..calls::SHOWN_DIGITS) {
+    if let Some(digest) = history.started.variables_sha256.get(..calls::SHOWN_DIGITS) {
         lines.push(format!("env.set values sha256:{digest}"));
     }
     flatten("", &form.into(), &mut lines);
     let home = text::from_os(&sealed.home);
-    let portable =
-        |line: &String| text::replace_path(&story.portable(line).replace(ANYWHERE, "${workspace}"), &home, "~");
+    let portable = |line: &String| {
+        text::replace_path(&history.portable(line).replace(WORKSPACE_MARKER, "${workspace}"), &home, "~")
+    };
     Ok(lines
         .iter()
         .map(|line| (portable(line), None))
-        .chain([(format!("enforcement {}", story.enforcement), None)])
+        .chain([(format!("enforcement {}", history.enforcement), None)])
         .collect())
 }
 
@@ -177,16 +178,20 @@ struct Alignment {
     differences: Vec<Difference>,
     alike: usize,
     /// In each run, the start of the first call that is not alike.
-    parted_at: [u64; 2],
+    diverged_at: [u64; 2],
 }
 
 fn align(a: &[Call], b: &[Call]) -> Alignment {
     let asked = |calls: &'_ [Call]| {
         calls.iter().map(|call| format!("{:?}", (&call.verb, &call.target, &call.arguments))).collect::<Vec<_>>()
     };
-    let steps =
-        similar::capture_diff_slices_deadline(Algorithm::Myers, &asked(a), &asked(b), Some(Instant::now() + ALIGNING));
-    let mut alignment = Alignment { differences: Vec::new(), alike: 0, parted_at: [u64::MAX; 2] };
+    let steps = similar::capture_diff_slices_deadline(
+        Algorithm::Myers,
+        &asked(a),
+        &asked(b),
+        Some(Instant::now() + ALIGN_TIMEOUT),
+    );
+    let mut alignment = Alignment { differences: Vec::new(), alike: 0, diverged_at: [u64::MAX; 2] };
     for (_, ours, theirs) in steps.iter().map(DiffOp::as_tag_tuple) {
         let (mut left, mut right) = (ours.start, theirs.start);
         while left < ours.end || right < theirs.end {
@@ -202,7 +207,7 @@ fn align(a: &[Call], b: &[Call]) -> Alignment {
                 alignment.alike += 1;
             } else {
                 if alignment.differences.is_empty() {
-                    alignment.parted_at =
+                    alignment.diverged_at =
                         [a.get(left), b.get(right)].map(|call| call.map_or(u64::MAX, |call| call.seq));
                 }
                 let show = |call: Option<&Call>, other| call.map(|call| side(Some(call.seq), &call.describe(other)));

@@ -9,41 +9,47 @@ use agsh_api::rules::OWN_SOCKET;
 use agsh_policy::SealedManifest;
 
 use crate::history::RunHistory;
-use crate::temp_names::shape;
+use crate::temp_names::temp_name_glob;
 
 /// How much of two runs is in the log for both.
 #[derive(Clone, Copy)]
-pub(crate) struct Depth {
+pub(crate) struct Coverage {
     pub kernel: bool,
     pub reads: bool,
 }
 
 /// Each effect in words, with the first event that had it.
-pub(crate) fn all(story: &RunHistory, sealed: &SealedManifest, depth: Depth) -> BTreeMap<String, u64> {
+pub(crate) fn all(history: &RunHistory, sealed: &SealedManifest, coverage: Coverage) -> BTreeMap<String, u64> {
     let named = |actions: [&str; 2]| -> BTreeSet<&str> {
-        let passes =
-            story.kinds().filter_map(|(_, kind)| if let Kind::KernelAllowed(pass) = kind { Some(pass) } else { None });
-        passes.filter(|pass| actions.contains(&pass.action.as_str())).map(|pass| pass.target.as_str()).collect()
+        let events = history
+            .kinds()
+            .filter_map(|(_, kind)| if let Kind::KernelAllowed(allowed) = kind { Some(allowed) } else { None });
+        events
+            .filter(|allowed| actions.contains(&allowed.action.as_str()))
+            .map(|allowed| allowed.target.as_str())
+            .collect()
     };
     let temporary = &named(["create", "rename_to"]) & &named(["remove", "rename"]);
-    let place = |target: &str| steady(target, sealed, &temporary);
+    let place = |target: &str| normalize_target(target, sealed, &temporary);
     let denied = |denial: &Denial| format!("denied {} {}", denial.operation, place(&denial.target));
     let mut effects = BTreeMap::new();
-    for (seq, kind) in story.kinds() {
+    for (seq, kind) in history.kinds() {
         let effect = match kind {
-            Kind::KernelAllowed(pass) if depth.kernel && pass.rule != OWN_SOCKET => {
-                let (path, is_exec) = (Path::new(&pass.target), pass.action == "exec");
-                let is_passing =
+            Kind::KernelAllowed(allowed) if coverage.kernel && allowed.rule != OWN_SOCKET => {
+                let (path, is_exec) = (Path::new(&allowed.target), allowed.action == "exec");
+                let is_ephemeral =
                     sealed.private_dir_of(path).is_some() || path.starts_with("/proc") || path.starts_with("/dev");
-                match (pass.operation.as_str(), pass.action.as_str()) {
-                    _ if is_passing && !is_exec => continue,
-                    ("read", _) | (_, "map_executable") | ("unix", "send") if !depth.reads => continue,
-                    (_, "map_executable") => format!("map {}", place(&pass.target)),
-                    (_, "remove" | "rename") => format!("remove {}", place(&pass.target)),
-                    (operation, _) => format!("{operation} {}", place(&pass.target)),
+                match (allowed.operation.as_str(), allowed.action.as_str()) {
+                    _ if is_ephemeral && !is_exec => continue,
+                    ("read", _) | (_, "map_executable") | ("unix", "send") if !coverage.reads => continue,
+                    (_, "map_executable") => format!("map {}", place(&allowed.target)),
+                    (_, "remove" | "rename") => format!("remove {}", place(&allowed.target)),
+                    (operation, _) => format!("{operation} {}", place(&allowed.target)),
                 }
             }
-            Kind::KernelDenied(it) if depth.kernel && !it.quiet => it.denial.as_ref().map(denied).unwrap_or_default(),
+            Kind::KernelDenied(it) if coverage.kernel && !it.quiet => {
+                it.denial.as_ref().map(denied).unwrap_or_default()
+            }
             Kind::NameLookup(lookup) if !lookup.quiet => {
                 lookup.denial.as_ref().map_or_else(|| format!("look up {}", lookup.name), denied)
             }
@@ -53,14 +59,14 @@ pub(crate) fn all(story: &RunHistory, sealed: &SealedManifest, depth: Depth) -> 
             _ => continue,
         };
         if !effect.is_empty() {
-            effects.entry(story.portable(&effect)).or_insert(seq);
+            effects.entry(history.portable(&effect)).or_insert(seq);
         }
     }
     effects
 }
 
 /// A target without what differs each time: process ids, and the names of temporary files.
-fn steady(target: &str, sealed: &SealedManifest, temporary: &BTreeSet<&str>) -> String {
+fn normalize_target(target: &str, sealed: &SealedManifest, temporary: &BTreeSet<&str>) -> String {
     if let Some(dir) = sealed.private_dir_of(Path::new(target)) {
         return format!("{}/**", dir.display());
     }
@@ -70,7 +76,7 @@ fn steady(target: &str, sealed: &SealedManifest, temporary: &BTreeSet<&str>) -> 
         end += name.len() + 1;
         match name {
             _ if has_pids && name.parse::<u32>().is_ok() => "*".into(),
-            _ if temporary.contains(&target[..end - 1]) => shape(name),
+            _ if temporary.contains(&target[..end - 1]) => temp_name_glob(name),
             _ => name.into(),
         }
     });

@@ -32,62 +32,66 @@ pub struct Change {
     pub suggestion: Option<String>,
 }
 
-/// `own` is the run's manifest, moved to the workspace of `tried`.
-pub fn check(story: &RunHistory, own: &Evaluator, tried: &Evaluator) -> Report {
-    let (attempts, _) = attempts::read(story, &tried.sealed().workspace);
+/// `original` is the run's manifest, moved to the workspace of `candidate`.
+pub fn check(history: &RunHistory, original: &Evaluator, candidate: &Evaluator) -> Report {
+    let (attempts, _) = attempts::read(history, &candidate.sealed().workspace);
     let mut firsts: BTreeMap<(AccessQuery, bool), (u64, u64, Verdict)> = BTreeMap::new();
-    for attempts::Attempt { seq, want, fate } in attempts {
-        firsts.entry((want, matches!(fate, Verdict::Allowed | Verdict::Inferred))).or_insert((seq, 0, fate)).1 += 1;
+    for attempts::Attempt { seq, want: query, fate: verdict } in attempts {
+        firsts
+            .entry((query, matches!(verdict, Verdict::Allowed | Verdict::Inferred)))
+            .or_insert((seq, 0, verdict))
+            .1 += 1;
     }
-    let mut report = Report { checked: firsts.len(), notes: notes(story), ..Report::default() };
-    let had_grants = had_grants(story);
-    for ((want, was_allowed), (seq, times, fate)) in firsts {
-        let (Ok(then), Ok(now)) = (query::decide(own, &want, own.sealed()), query::decide(tried, &want, own.sealed()))
+    let mut report = Report { checked: firsts.len(), notes: notes(history), ..Report::default() };
+    let had_grants = had_grants(history);
+    for ((query, was_allowed), (seq, times, verdict)) in firsts {
+        let (Ok(then), Ok(now)) =
+            (query::decide(original, &query, original.sealed()), query::decide(candidate, &query, original.sealed()))
         else {
             continue;
         };
         // If the run's own rules do not explain a denial or an inference, then it was not theirs to decide.
-        let is_explained = then.allowed == was_allowed || fate == Verdict::Allowed || (was_allowed && had_grants);
+        let is_explained = then.allowed == was_allowed || verdict == Verdict::Allowed || (was_allowed && had_grants);
         if is_explained && now.allowed != was_allowed {
-            let change = Change { seq, times, what: want.to_string(), rule: now.rule, suggestion: now.suggestion };
+            let change = Change { seq, times, what: query.to_string(), rule: now.rule, suggestion: now.suggestion };
             if was_allowed { &mut report.broken } else { &mut report.opened }.push(change);
         }
     }
-    report.broken.extend(over_budget(story, tried));
+    report.broken.extend(over_budget(history, candidate));
     for changes in [&mut report.broken, &mut report.opened] {
         changes.sort_by_key(|change| change.seq);
     }
     report
 }
 
-fn had_grants(story: &RunHistory) -> bool {
-    story.kinds().any(|(_, kind)| {
+fn had_grants(history: &RunHistory) -> bool {
+    history.kinds().any(|(_, kind)| {
         matches!(kind, Kind::RequestChanged(change) if change.request.as_ref().is_some_and(|it| it.status == "approved"))
     })
 }
 
-fn over_budget(story: &RunHistory, tried: &Evaluator) -> Option<Change> {
-    let most = tried.sealed().limits.calls?;
-    let charged = story.kinds().filter(|(_, kind)| matches!(kind, Kind::CallEnded(call) if call.was_charged()));
-    let mut excess = charged.skip(most.try_into().ok()?).map(|(seq, _)| seq);
+fn over_budget(history: &RunHistory, candidate: &Evaluator) -> Option<Change> {
+    let limit = candidate.sealed().limits.calls?;
+    let charged = history.kinds().filter(|(_, kind)| matches!(kind, Kind::CallEnded(call) if call.was_charged()));
+    let mut excess = charged.skip(limit.try_into().ok()?).map(|(seq, _)| seq);
     Some(Change {
         seq: excess.next()?,
         times: 1 + excess.count() as u64,
-        what: format!("every call after the first {most}"),
-        rule: format!("budget.calls = {most}"),
+        what: format!("every call after the first {limit}"),
+        rule: format!("budget.calls = {limit}"),
         suggestion: None,
     })
 }
 
-fn notes(story: &RunHistory) -> Vec<String> {
-    let mut notes = story.gaps();
-    if !story.has_kernel_events() {
+fn notes(history: &RunHistory) -> Vec<String> {
+    let mut notes = history.gaps();
+    if !history.has_kernel_events() {
         notes.push(
             "the landlock tier logs nothing of what programs do, so only the calls themselves were checked".into(),
         );
-    } else if !story.has_reads() {
+    } else if !history.has_reads() {
         notes.push("the run was not started with --record, so what its programs read was not checked".into());
     }
-    notes.extend(had_grants(story).then(|| "the run was granted more on request, and no manifest has that".into()));
+    notes.extend(had_grants(history).then(|| "the run was granted more on request, and no manifest has that".into()));
     notes
 }

@@ -3,7 +3,7 @@
 use agsh_policy::glob;
 
 /// A glob for the names that a temporary file may have the next time.
-pub(crate) fn shape(name: &str) -> String {
+pub(crate) fn temp_name_glob(name: &str) -> String {
     // mkstemp and its like choose six characters, and Python eight after "tmp".
     const RANDOM: usize = 6;
     let (mut glob, bytes) = (String::new(), name.as_bytes());

@@ -13,7 +13,7 @@ pub struct Trace {
     pub quiet: BTreeSet<AccessQuery>,
     /// The names that it made, and those that it removed or moved away.
     pub created: BTreeSet<PathBuf>,
-    pub gone: BTreeSet<PathBuf>,
+    pub removed: BTreeSet<PathBuf>,
     /// From where to where.
     pub moves: Vec<(PathBuf, PathBuf)>,
     /// The rule that let each request pass, as its event cites it.

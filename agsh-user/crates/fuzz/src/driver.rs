@@ -15,11 +15,11 @@ pub fn run(seeds: &[impl AsRef<[u8]>], words: &str, check: fn(&[u8])) {
     let words: Vec<_> = words.split(' ').map(str::as_bytes).collect();
     #[cfg(fuzzing)]
     if let Some(directory) = std::env::var_os("AGSH_FUZZ_DIR") {
-        return guided(directory.as_ref(), &seeds, &words, check);
+        return run_libfuzzer(directory.as_ref(), &seeds, &words, check);
     }
     let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
-    let damaged = (0..QUICK_CASES).map(|case| damage(seeds[case % seeds.len()], &words, &mut random));
-    for input in seeds.iter().map(|seed| seed.to_vec()).chain(damaged) {
+    let mutated = (0..QUICK_CASES).map(|case| mutate(seeds[case % seeds.len()], &words, &mut random));
+    for input in seeds.iter().map(|seed| seed.to_vec()).chain(mutated) {
         if let Err(panic) = catch_unwind(|| check(&input)) {
             eprintln!("the input was b\"{}\"", input.escape_ascii());
             resume_unwind(panic);
@@ -27,7 +27,7 @@ pub fn run(seeds: &[impl AsRef<[u8]>], words: &str, check: fn(&[u8])) {
     }
 }
 
-fn damage(seed: &[u8], words: &[&[u8]], random: &mut TestRng) -> Vec<u8> {
+fn mutate(seed: &[u8], words: &[&[u8]], random: &mut TestRng) -> Vec<u8> {
     let mut below = |bound: usize| random.random_range(0..bound);
     let mut input = seed.to_vec();
     for _ in 0..=below(3) {
@@ -41,7 +41,7 @@ fn damage(seed: &[u8], words: &[&[u8]], random: &mut TestRng) -> Vec<u8> {
 
 /// Ends the process, with a failure if an input fails or passes a cap.
 #[cfg(fuzzing)]
-fn guided(directory: &std::path::Path, seeds: &[&[u8]], words: &[&[u8]], check: fn(&[u8])) {
+fn run_libfuzzer(directory: &std::path::Path, seeds: &[&[u8]], words: &[&[u8]], check: fn(&[u8])) {
     let (corpus, dictionary) = (directory.join("corpus"), directory.join("dictionary"));
     std::fs::create_dir_all(&corpus).unwrap();
     for (number, seed) in seeds.iter().enumerate() {

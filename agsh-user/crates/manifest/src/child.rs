@@ -34,22 +34,22 @@ pub(crate) fn fit(
         hits(parent, path).iter().fold(Effect::default(), |sum, hit| sum | hit.effect).declared().contains(rights)
     });
     if let Some(engine) = child.for_engine() {
-        let fitted = in_either(parent, |outer| {
+        let fitted = try_engine_then_parent(parent, |outer| {
             let mut engine = engine.clone();
             fit(&mut engine, outer, &[], home).map(|_| engine)
         });
         child.engine = Some(Box::new(fitted?));
     }
     let held = parent.widened(grants.iter().map(|grant| &grant.wish));
-    if let Some(excess) = find_counterexample(&declared(child), &held)? {
-        return Err(refusal(excess));
+    if let Some(counterexample) = find_counterexample(&declared(child), &held)? {
+        return Err(refusal(counterexample));
     }
     let mut borrowed = RequestedRights::default();
     for _ in 0..if grants.is_empty() { 0 } else { MAX_BORROWED } {
         match find_counterexample(&declared(child), parent)? {
             None => return Ok((borrowed != RequestedRights::default()).then_some(borrowed)),
-            Some(excess) if take(child, &excess.rule, &mut borrowed) => {}
-            Some(excess) => return Err(refusal(excess)),
+            Some(counterexample) if move_rule(child, &counterexample.rule, &mut borrowed) => {}
+            Some(counterexample) => return Err(refusal(counterexample)),
         }
     }
     if grants.is_empty() {
@@ -60,19 +60,25 @@ pub(crate) fn fit(
 }
 
 /// A child's engine may lie inside its parent or, if the parent lends it, inside the parent's engine.
-fn in_either<T>(parent: &SealedManifest, fits: impl Fn(&SealedManifest) -> Result<T, Error>) -> Result<T, Error> {
+fn try_engine_then_parent<T>(
+    parent: &SealedManifest,
+    fits: impl Fn(&SealedManifest) -> Result<T, Error>,
+) -> Result<T, Error> {
     parent.for_engine().and_then(|engine| fits(&engine).ok()).map_or_else(|| fits(parent), Ok)
 }
 
 /// For a tier that does not hold every deny: `child` must lie inside `parent` by their grants alone too.
-pub(crate) fn fit_without_denies(child: &SealedManifest, parent: &SealedManifest) -> Result<(), Error> {
+pub(crate) fn check_without_denies(child: &SealedManifest, parent: &SealedManifest) -> Result<(), Error> {
     let undenied = |mut sealed: SealedManifest| {
         sealed.lists.retain(|list| list.kind.grants());
         sealed
     };
-    child.for_engine().iter().try_for_each(|engine| in_either(parent, |outer| fit_without_denies(engine, outer)))?;
+    child
+        .for_engine()
+        .iter()
+        .try_for_each(|engine| try_engine_then_parent(parent, |outer| check_without_denies(engine, outer)))?;
     find_counterexample(&undenied(declared(child)), &undenied(parent.clone()))?
-        .map_or(Ok(()), |excess| Err(refusal(excess)))
+        .map_or(Ok(()), |counterexample| Err(refusal(counterexample)))
 }
 
 fn inherit(child: &mut SealedManifest, parent: &SealedManifest, home: &Home) {
@@ -105,18 +111,18 @@ fn inherit(child: &mut SealedManifest, parent: &SealedManifest, home: &Home) {
     child.private.sort();
 }
 
-/// Moves the rule with this citation from `child` to `wish`, and returns whether there was one.
-fn take(child: &mut SealedManifest, citation: &str, wish: &mut RequestedRights) -> bool {
-    let before = wish.clone();
-    wish.verbs.extend(child.verbs.extract_if(.., |verb| cite_verb(verb) == citation));
+/// Moves the rule with this citation from `child` to `requested`, and returns whether there was one.
+fn move_rule(child: &mut SealedManifest, citation: &str, requested: &mut RequestedRights) -> bool {
+    let before = requested.clone();
+    requested.verbs.extend(child.verbs.extract_if(.., |verb| cite_verb(verb) == citation));
     for rule in child.http.iter_mut().filter(|rule| rule.cite() == citation && !rule.written.methods.is_empty()) {
-        wish.http.push(std::mem::replace(rule, rule.without_methods()));
+        requested.http.push(std::mem::replace(rule, rule.without_methods()));
     }
     for list in child.lists.iter_mut().filter(|list| list.kind.grants() && list.kind != Kind::Private) {
         let rules: Vec<_> = list.rules.extract_if(.., |rule| rule.cite(list.kind) == citation).collect();
-        wish.lists.extend((!rules.is_empty()).then(|| List { rules, ..list.clone() }));
+        requested.lists.extend((!rules.is_empty()).then(|| List { rules, ..list.clone() }));
     }
-    *wish != before
+    *requested != before
 }
 
 /// As the run's user. Also returns the child's rules that rest on its parent's grants.
@@ -143,14 +149,14 @@ pub fn seal_child(
         user_home,
         chosen_by: &[],
     };
-    let mut child = seal::seal_within(&request, home, Some(&held.sealed().verbs))?.0;
+    let mut child = seal::seal_with_offered_verbs(&request, home, Some(&held.sealed().verbs))?.0;
     if child.workspace != workspace {
         return Err(error::Error::Invalid("the child's workspace changed while it was being sealed".into()));
     }
     child.recording = parent.recording.max(spawn.recording);
     let borrowed = fit(&mut child, parent, &grants.iter().collect::<Vec<_>>(), home)?;
     if tier == Tier::Landlock {
-        fit_without_denies(&child, parent)?;
+        check_without_denies(&child, parent)?;
     }
     Ok((child, borrowed))
 }

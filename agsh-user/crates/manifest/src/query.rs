@@ -41,12 +41,12 @@ impl fmt::Display for AccessQuery {
     }
 }
 
-/// `then` is the manifest under which it was wanted, which says whether a path was the host's.
-pub fn decide(evaluator: &Evaluator, want: &AccessQuery, then: &SealedManifest) -> Result<Decision, String> {
-    Ok(match want {
+/// `original` is the manifest under which it was wanted, which says whether a path was the host's.
+pub fn decide(evaluator: &Evaluator, query: &AccessQuery, original: &SealedManifest) -> Result<Decision, String> {
+    Ok(match query {
         AccessQuery::Verb(verb) => decide_verb(evaluator, verb),
         AccessQuery::Path(path, need) => match evaluator.sealed().private_dir_of(path) {
-            Some(dir) if then.private_dir_of(path).is_none() => evaluator.decide_hidden(path, dir, *need),
+            Some(dir) if original.private_dir_of(path).is_none() => evaluator.decide_hidden(path, dir, *need),
             _ => evaluator.decide_aliased(path, &[], *need),
         },
         AccessQuery::Abstract(name) => evaluator.decide(&Access::Abstract(name.as_bytes().into())),

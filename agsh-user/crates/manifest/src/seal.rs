@@ -1,5 +1,6 @@
 //! Resolves a manifest, as the run's user.
 
+use agsh_policy::verbs;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
@@ -11,7 +12,7 @@ use agsh_policy::http::placeholder;
 use agsh_policy::links::real_path;
 use agsh_policy::{
     Author, Body, Host, HttpRule, Kind, Limits, Links, List, Pattern, Places, Roles, Rule, SealedManifest, Source,
-    Survey, linked, validate, verbs,
+    Survey, linked, validate,
 };
 use agsh_sys::path::normalize;
 
@@ -34,17 +35,17 @@ pub struct Request<'a> {
 
 /// Seals a manifest, and returns it with its warnings.
 pub fn seal(request: &Request, home: &Home) -> Result<(SealedManifest, Vec<String>), Error> {
-    seal_within(request, home, None)
+    seal_with_offered_verbs(request, home, None)
 }
 
 /// A manifest that lists no verbs gets none beyond those that are `offered`.
-pub(crate) fn seal_within(
+pub(crate) fn seal_with_offered_verbs(
     request: &Request,
     home: &Home,
     offered: Option<&[String]>,
 ) -> Result<(SealedManifest, Vec<String>), Error> {
     let host = Host::load(home)?;
-    let (files, limits) = gather(request, home)?;
+    let (files, limits) = load_sources(request, home)?;
     let (mut sealed, mut warnings) = resolve(request, &files, limits, &host, home, offered)?;
     if let Some(files) = engine_files(&files, home)? {
         let (mut engine, more) = resolve(request, &files, sealed.limits.clone(), &host, home, Some(&[]))?;
@@ -93,7 +94,7 @@ fn resolve(
         lists.extend(floor.into_iter().filter(|list| list.author == Author::Host));
     }
     lists.extend(host.own_grants(home));
-    lists.push(in_use(files, request.chosen_by)?);
+    lists.push(protect_policy_files(files, request.chosen_by)?);
     for (index, list) in lists.iter_mut().enumerate() {
         links.resolve(list, &workspace);
         // The enforcer can vouch for the floor's carve-outs only as they are written.
@@ -102,7 +103,7 @@ fn resolve(
         }
     }
     guards::check_workspace(&lists[..declared], &workspace, &[&tilde, &user_home], &mut links)?;
-    let private = settle_private(&mut lists, &workspace, &mut links);
+    let private = resolve_private_dirs(&mut lists, &workspace, &mut links);
 
     let bodies = || files.iter().map(|(_, body)| body);
     let union =
@@ -112,7 +113,7 @@ fn resolve(
         messages_send: union(|body| &body.messages_send),
         messages_receive: union(|body| &body.messages_receive),
         env_pass: union(|body| &body.env_pass),
-        env_set: env_set(bodies(), &workspace, &http)?,
+        env_set: expand_env_set(bodies(), &workspace, &http)?,
         kept: Vec::new(),
         model: bodies().filter_map(|body| body.model.clone()).next_back(),
         engine: None,
@@ -127,11 +128,11 @@ fn resolve(
         workspace,
         home: tilde,
     };
-    sealed.verbs = verbs(bodies(), &sealed, &sealed.lists[..declared], |verb| {
+    sealed.verbs = select_verbs(bodies(), &sealed, &sealed.lists[..declared], |verb| {
         host.allows_verb(verb) && offered.is_none_or(|offered| offered.iter().any(|name| name == verb))
     });
     let work_tree = repository.as_ref().map_or(&sealed.workspace, |repository| &repository.work_tree);
-    sealed.kept = kept(&sealed, work_tree, home, &mut links);
+    sealed.kept = kept_paths(&sealed, work_tree, home, &mut links);
     guards::add(&mut sealed, &user_home, repository, &mut links)?;
     linked::add(&mut sealed, &mut links);
     host.bound(&mut sealed, &user_home, home)?;
@@ -151,7 +152,7 @@ fn real_workspace(given: &Path) -> Result<PathBuf, Error> {
 }
 
 /// The roles and then the manifest, with the limits that they agree on.
-fn gather(request: &Request, home: &Home) -> Result<(Vec<(Source, Body)>, Limits), Error> {
+fn load_sources(request: &Request, home: &Home) -> Result<(Vec<(Source, Body)>, Limits), Error> {
     let mut roles = Roles::default();
     let manifest = request.manifest.map(|source| source.manifest().map(|body| (source.clone(), body))).transpose()?;
     if let Some((source, body)) = &manifest {
@@ -170,7 +171,7 @@ fn gather(request: &Request, home: &Home) -> Result<(Vec<(Source, Body)>, Limits
     Ok((roles.files.into_iter().chain(manifest).collect(), limits))
 }
 
-fn in_use(files: &[(Source, Body)], chosen_by: &[PathBuf]) -> Result<List, Error> {
+fn protect_policy_files(files: &[(Source, Body)], chosen_by: &[PathBuf]) -> Result<List, Error> {
     let mut rules = Vec::new();
     let others: Vec<_> = chosen_by.iter().filter_map(|path| std::path::absolute(path).ok()).collect();
     for path in files.iter().filter_map(|(source, _)| source.path.as_ref()).chain(&others) {
@@ -185,7 +186,7 @@ fn in_use(files: &[(Source, Body)], chosen_by: &[PathBuf]) -> Result<List, Error
 }
 
 /// The directories that get a tmpfs. The others lose their rule, which would grant the host's copy.
-fn settle_private(lists: &mut [List], workspace: &Path, links: &mut Links) -> Vec<PathBuf> {
+fn resolve_private_dirs(lists: &mut [List], workspace: &Path, links: &mut Links) -> Vec<PathBuf> {
     let mut private = BTreeSet::new();
     for rule in lists.iter_mut().filter(|list| list.kind == Kind::Private).flat_map(|list| &mut list.rules) {
         rule.patterns.retain(|pattern| {
@@ -197,7 +198,7 @@ fn settle_private(lists: &mut [List], workspace: &Path, links: &mut Links) -> Ve
 }
 
 /// `work_tree` is the workspace, or the top of the repository that it is part of.
-fn kept(sealed: &SealedManifest, work_tree: &Path, home: &Home, links: &mut Links) -> Vec<PathBuf> {
+fn kept_paths(sealed: &SealedManifest, work_tree: &Path, home: &Home, links: &mut Links) -> Vec<PathBuf> {
     let SealedManifest { lists, private, .. } = sealed;
     let hidden = |path: &PathBuf| private.iter().any(|dir| path.starts_with(dir) && path != dir);
     let granted = lists.iter().filter(|list| list.kind.grants()).flat_map(List::patterns);
@@ -214,7 +215,7 @@ fn kept(sealed: &SealedManifest, work_tree: &Path, home: &Home, links: &mut Link
 }
 
 /// The verbs that are listed, or else those that the grants make useful and the ceiling allows.
-fn verbs<'a>(
+fn select_verbs<'a>(
     bodies: impl Iterator<Item = &'a Body>,
     sealed: &SealedManifest,
     declared: &[List],
@@ -227,7 +228,7 @@ fn verbs<'a>(
     verbs::names().filter(|verb| listed.iter().copied().flatten().any(|name| name == verb)).map(Into::into).collect()
 }
 
-fn env_set<'a>(
+fn expand_env_set<'a>(
     bodies: impl Iterator<Item = &'a Body>,
     workspace: &Path,
     http: &[HttpRule],

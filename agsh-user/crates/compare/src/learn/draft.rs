@@ -6,7 +6,7 @@ use std::fmt::Write as _;
 use agsh_policy::decision::quote;
 
 /// A list that fits in this many columns is written on one line.
-const LINE: usize = 100;
+const MAX_INLINE_COLUMNS: usize = 100;
 
 /// A manifest in the making.
 #[derive(Default)]
@@ -43,7 +43,7 @@ impl Draft {
                     comment.map(|comment| format!(" # {comment}")).unwrap_or_default()
                 );
             }
-            let is_short = short.len() <= LINE && entries.iter().all(|(_, comment)| comment.is_none());
+            let is_short = short.len() <= MAX_INLINE_COLUMNS && entries.iter().all(|(_, comment)| comment.is_none());
             values.insert(key.into(), format!("[{}]", if is_short { short } else { long }));
         }
         let tables = ["", "fs", "exec", "net", "env", "messages", "limits", "budget", "quiet"];

@@ -4,27 +4,27 @@ use agsh_policy::{Evaluator, Kind, Pattern, SealedManifest};
 
 use crate::trace::Trace;
 
-struct Teacher<'a> {
+struct Learner<'a> {
     pub trace: &'a Trace,
     /// The run's own manifest.
-    pub own: Evaluator,
+    pub original: Evaluator,
     /// What the roles of the new one give, with agsh's own rules.
-    pub given: Evaluator,
+    pub baseline: Evaluator,
 }
 
 fn has_rule(sealed: &SealedManifest, kind: Kind, pattern: &Pattern) -> bool {
-    sealed.lists.iter().any(|list| list.kind == kind && list.patterns().any(|own| own == pattern))
+    sealed.lists.iter().any(|list| list.kind == kind && list.patterns().any(|known| known == pattern))
 }
 
-impl Teacher<'_> {
-    pub(crate) fn own(&self) -> &SealedManifest {
-        self.own.sealed()
+impl Learner<'_> {
+    pub(crate) fn original(&self) -> &SealedManifest {
+        self.original.sealed()
     }
 
     /// A pattern as a person would write it.
-    pub(crate) fn spell(&self, pattern: &Pattern) -> String {
+    pub(crate) fn format_pattern(&self, pattern: &Pattern) -> String {
         let text = pattern.to_string();
-        for (variable, root) in [("${workspace}", &self.own().workspace), ("~", &self.own().home)] {
+        for (variable, root) in [("${workspace}", &self.original().workspace), ("~", &self.original().home)] {
             let rest = text.strip_prefix(&Pattern::literal(root).to_string());
             if let Some(rest) =
                 rest.filter(|rest| root.parent().is_some() && (rest.is_empty() || rest.starts_with('/')))

@@ -9,20 +9,20 @@ use agsh_policy::decision::quote;
 use agsh_policy::{HostName, HttpRule, Kind, Target};
 
 use crate::learn::draft::Draft;
-use crate::learn::learner::Teacher;
+use crate::learn::learner::Learner;
 
 /// URLs that take the place of one rule. With more, the rule's own pattern is kept.
 const MAX_URLS: usize = 8;
 
-impl Teacher<'_> {
+impl Learner<'_> {
     pub(super) fn add_network(&self, draft: &mut Draft) {
-        let connects = self.trace.allowed.iter().filter_map(|want| match want {
+        let connects = self.trace.allowed.iter().filter_map(|query| match query {
             AccessQuery::Connect(target) => Some(parse_destination(target).ok()?.1.to_string()),
             _ => None,
         });
         let reached: BTreeSet<_> = connects.collect();
-        for want in &self.trace.allowed {
-            match want {
+        for query in &self.trace.allowed {
+            match query {
                 AccessQuery::Connect(target) => draft.add(Kind::Connect.key(), target),
                 // As a rule, the bare address would cover every other one too.
                 AccessQuery::Listen(target) => {
@@ -33,7 +33,7 @@ impl Teacher<'_> {
                 }
                 // Only a name that has a port can be looked up.
                 AccessQuery::Lookup(name) if !reached.contains(name) => {
-                    let ports = HostName::parse(name).map(|name| self.own().ports_of(&name));
+                    let ports = HostName::parse(name).map(|name| self.original().ports_of(&name));
                     let (protocol, port, _) = ports.ok().and_then(|ports| ports.iter().next()).unwrap_or((0, 443, 0));
                     let scheme = if protocol == UDP { "udp://" } else { "" };
                     draft.add(Kind::Connect.key(), &format!("{scheme}{name}:{}", port.max(1)));
@@ -42,19 +42,19 @@ impl Teacher<'_> {
             }
         }
         let mut uses: BTreeMap<Option<usize>, BTreeMap<String, BTreeSet<&str>>> = BTreeMap::new();
-        for want in self.trace.http_rules.keys() {
-            if let AccessQuery::Request(method, url) = want
+        for query in self.trace.http_rules.keys() {
+            if let AccessQuery::Request(method, url) = query
                 && let Ok(target) = Target::parse(url)
             {
-                uses.entry(self.http_rule_of(want)).or_default().entry(target.as_rule()).or_default().insert(method);
+                uses.entry(self.http_rule_of(query)).or_default().entry(target.as_rule()).or_default().insert(method);
             }
         }
         for (index, mut urls) in uses {
-            let rule = index.map(|index| &self.own().http[index]);
-            if let Some(own) =
-                rule.map(|rule| &rule.written.url).filter(|own| urls.len() > MAX_URLS || own.contains('?'))
+            let rule = index.map(|index| &self.original().http[index]);
+            if let Some(original) =
+                rule.map(|rule| &rule.written.url).filter(|original| urls.len() > MAX_URLS || original.contains('?'))
             {
-                urls = [(own.clone(), urls.into_values().flatten().collect())].into();
+                urls = [(original.clone(), urls.into_values().flatten().collect())].into();
             }
             for (url, methods) in urls {
                 draft.add_toml(Kind::Proxied.key(), http_entry(&url, &methods, rule), None);
@@ -68,7 +68,7 @@ impl Teacher<'_> {
             return None;
         };
         let is_cited = |rule: &HttpRule| cited.ends_with(&format!("net.http \"{}\"", rule.written.url));
-        self.own().http.iter().position(|rule| is_cited(rule) && rule.allows_method(method))
+        self.original().http.iter().position(|rule| is_cited(rule) && rule.allows_method(method))
     }
 }
 

@@ -11,44 +11,44 @@ use agsh_policy::decision::{kind_granting, quote};
 use agsh_policy::{Effect, Kind, Pattern, glob};
 
 use crate::learn::draft::Draft;
-use crate::learn::learner::Teacher;
-use crate::temp_names::shape;
+use crate::learn::learner::Learner;
+use crate::temp_names::temp_name_glob;
 
 /// Paths of one list. Past that, directories stand for their files.
 const MAX_PATHS: usize = 100;
 /// Names in one pair of braces.
-const NAMES_A_LINE: usize = 6;
+const NAMES_PER_LINE: usize = 6;
 const WIDENED: &str = "too many of its files to list; this also covers those that the run did not use";
 
 /// Each path, and whether it stands for more than the run used.
 type Places = BTreeMap<PathBuf, bool>;
 
-impl Teacher<'_> {
+impl Learner<'_> {
     pub(super) fn add_paths(&self, draft: &mut Draft, has_git: bool) {
-        let workspace = &self.own().workspace;
+        let workspace = &self.original().workspace;
         let git_dir = repository::around(workspace, &[]).map_or_else(|| workspace.join(".git"), |found| found.git_dir);
         let mut lists = BTreeMap::<Kind, Places>::new();
         let mut uses_git = false;
-        for want in &self.trace.allowed {
-            let AccessQuery::Path(path, need) = want else { continue };
+        for query in &self.trace.allowed {
+            let AccessQuery::Path(path, need) = query else { continue };
             uses_git |= path.starts_with(&git_dir);
-            if query::decide(&self.given, want, self.own()).is_ok_and(|decision| decision.allowed) {
+            if query::decide(&self.baseline, query, self.original()).is_ok_and(|decision| decision.allowed) {
                 continue;
             }
-            let (kind, place) = match (kind_granting(*need).0, self.own().private_dir_of(path)) {
+            let (kind, place) = match (kind_granting(*need).0, self.original().private_dir_of(path)) {
                 (Kind::Read | Kind::Write, Some(dir)) => (Kind::Private, dir),
                 (kind, Some(dir)) => (kind, dir),
                 // What git writes next time has other names.
                 (Kind::Write, _) if path.starts_with(&git_dir) => (Kind::Write, &*git_dir),
-                (Kind::Read, _) if path.is_dir() && !self.trace.created.contains(self.top(path)) => {
+                (Kind::Read, _) if path.is_dir() && !self.trace.created.contains(self.created_root(path)) => {
                     (Kind::Listing, &**path)
                 }
-                (kind, _) => (kind, self.top(path)),
+                (kind, _) => (kind, self.created_root(path)),
             };
             lists.entry(kind).or_default().insert(place.into(), false);
         }
         // The kernel refuses a rename by which a file would gain a right, or a directory change any.
-        for (from, to) in self.trace.moves.iter().map(|(from, to)| (self.top(from), self.top(to))) {
+        for (from, to) in self.trace.moves.iter().map(|(from, to)| (self.created_root(from), self.created_root(to))) {
             let is_directory = to.is_dir();
             for places in lists.values_mut() {
                 if places.contains_key(to) || (is_directory && places.contains_key(from)) {
@@ -82,11 +82,11 @@ impl Teacher<'_> {
 
     /// A grant of a private directory does not reach what is mounted back into it.
     fn hides(&self, above: &Path, place: &Path) -> bool {
-        self.own().private.iter().any(|dir| dir == above) && above != place
+        self.original().private.iter().any(|dir| dir == above) && above != place
     }
 
     /// The highest directory on the way to `path` that the run made itself, or else `path`.
-    fn top<'a>(&self, path: &'a Path) -> &'a Path {
+    fn created_root<'a>(&self, path: &'a Path) -> &'a Path {
         path.ancestors().filter(|above| self.trace.created.contains(*above)).last().unwrap_or(path)
     }
 
@@ -110,7 +110,7 @@ impl Teacher<'_> {
             let worthwhile = places.len() / 8;
             choices.sort_by_key(|(dir, count)| (*count.min(&worthwhile), dir.components().count()));
             let was_granted = |(dir, _): &(&Path, usize)| {
-                self.own().private_dir_of(dir).is_none() && self.own.decide_aliased(dir, &[], need).allowed
+                self.original().private_dir_of(dir).is_none() && self.original.decide_aliased(dir, &[], need).allowed
             };
             let Some(dir) = choices.into_iter().rfind(was_granted).map(|(dir, _)| dir.to_owned()) else { return };
             places.retain(|place, _| !place.starts_with(&dir));
@@ -121,34 +121,38 @@ impl Teacher<'_> {
     fn write_list(&self, draft: &mut Draft, kind: Kind, places: &Places) {
         let mut siblings: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
         for (place, &is_widened) in places {
-            let text = self.spell_place(place);
+            let text = self.format_path(place);
             match text.rsplit_once('/').filter(|(_, name)| !name.is_empty() && !name.contains(',') && !is_widened) {
                 Some((dir, name)) => drop(siblings.entry(dir.into()).or_default().insert(name.into())),
                 None => draft.add_toml(kind.key(), quote(&text), is_widened.then_some(WIDENED)),
             }
         }
         for (dir, names) in siblings {
-            for names in Vec::from_iter(names).chunks(NAMES_A_LINE) {
+            for names in Vec::from_iter(names).chunks(NAMES_PER_LINE) {
                 let names = if let [name] = names { name.clone() } else { format!("{{{}}}", names.join(",")) };
                 draft.add(kind.key(), &format!("{dir}/{names}"));
             }
         }
     }
 
-    fn spell_place(&self, place: &Path) -> String {
-        let is_temporary = self.trace.created.contains(place) && self.trace.gone.contains(place);
+    fn format_path(&self, place: &Path) -> String {
+        let is_temporary = self.trace.created.contains(place) && self.trace.removed.contains(place);
         let text = match (place.parent(), place.file_name().and_then(|name| name.to_str())) {
             (Some(dir), Some(name)) if is_temporary => {
-                format!("{}/{}", self.spell(&Pattern::literal(dir)).trim_end_matches('/'), shape(name))
+                format!(
+                    "{}/{}",
+                    self.format_pattern(&Pattern::literal(dir)).trim_end_matches('/'),
+                    temp_name_glob(name)
+                )
             }
             _ if place.starts_with("/proc") => {
                 let names = place.iter().skip(1).map(std::ffi::OsStr::as_bytes);
-                let spell = |name: &[u8]| {
+                let format_name = |name: &[u8]| {
                     if name.iter().all(u8::is_ascii_digit) { "[0-9]*".into() } else { glob::escape(name) }
                 };
-                format!("/{}", names.map(spell).collect::<Vec<_>>().join("/"))
+                format!("/{}", names.map(format_name).collect::<Vec<_>>().join("/"))
             }
-            _ => self.spell(&Pattern::literal(place)),
+            _ => self.format_pattern(&Pattern::literal(place)),
         };
         // A rule loses the space at its end.
         if text.ends_with(char::is_whitespace) { text + "/" } else { text }

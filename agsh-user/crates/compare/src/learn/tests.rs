@@ -6,12 +6,12 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::canonical;
-use crate::temp_names::shape;
+use crate::temp_names::temp_name_glob;
 
 /// A workspace with some files, and a manifest that was sealed there.
-struct Site {
+struct Fixture {
     top: TempDir,
-    own: SealedManifest,
+    original: SealedManifest,
     trace: Trace,
 }
 
@@ -22,47 +22,47 @@ fn sealed(top: &TempDir, text: &str) -> SealedManifest {
     seal(&request, &Home::at(&top.path().join("home"))).unwrap().0
 }
 
-impl Site {
+impl Fixture {
     fn new(more: &str, directories: &[&str]) -> Self {
         let top = TempDir::new().unwrap();
         for dir in directories {
             std::fs::create_dir_all(top.path().join("ws").join(dir)).unwrap();
         }
-        let own = sealed(&top, &format!("version = 1\nextends = ['engineer']\n{more}"));
-        Self { own: canonical::parse(&own.canonical(), None).unwrap(), top, trace: Trace::default() }
+        let original = sealed(&top, &format!("version = 1\nextends = ['engineer']\n{more}"));
+        Self { original: canonical::parse(&original.canonical(), None).unwrap(), top, trace: Trace::default() }
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.own.workspace.join(name).components().collect()
+        self.original.workspace.join(name).components().collect()
     }
 
-    fn did(&mut self, need: Rights, names: &[&str]) {
-        let wants: Vec<_> = names.iter().map(|name| AccessQuery::Path(self.path(name), need)).collect();
-        self.trace.allowed.extend(wants);
+    fn used(&mut self, need: Rights, names: &[&str]) {
+        let queries: Vec<_> = names.iter().map(|name| AccessQuery::Path(self.path(name), need)).collect();
+        self.trace.allowed.extend(queries);
     }
 
-    fn made(&mut self, names: &[&str]) {
-        self.did(Rights::WRITE_DIR, names);
-        self.trace.created.extend(names.iter().map(|name| self.own.workspace.join(name)));
+    fn created(&mut self, names: &[&str]) {
+        self.used(Rights::WRITE_DIR, names);
+        self.trace.created.extend(names.iter().map(|name| self.original.workspace.join(name)));
     }
 
     fn moved(&mut self, from: &str, to: &str) {
-        self.made(&[from, to]);
-        self.trace.gone.insert(self.path(from));
+        self.created(&[from, to]);
+        self.trace.removed.insert(self.path(from));
         self.trace.moves.push((self.path(from), self.path(to)));
     }
 
     /// The lesson, and whether its manifest gives a right at a path.
     fn learn(&self) -> (Learned, impl Fn(Rights, &str) -> bool) {
-        let lesson = learn(&self.trace, &self.own, &Home::at(&self.top.path().join("home")), "a test").unwrap();
+        let learned = learn(&self.trace, &self.original, &Home::at(&self.top.path().join("home")), "a test").unwrap();
         assert!(
-            lesson.missing.is_empty() && lesson.warnings.iter().all(|warning| warning.contains("env.set")),
+            learned.missing.is_empty() && learned.warnings.iter().all(|warning| warning.contains("env.set")),
             "{}",
-            lesson.manifest
+            learned.manifest
         );
-        let evaluator = Evaluator::new(sealed(&self.top, &lesson.manifest)).unwrap();
-        (lesson, move |need, name: &str| {
-            query::decide(&evaluator, &AccessQuery::Path(self.path(name), need), &self.own).unwrap().allowed
+        let evaluator = Evaluator::new(sealed(&self.top, &learned.manifest)).unwrap();
+        (learned, move |need, name: &str| {
+            query::decide(&evaluator, &AccessQuery::Path(self.path(name), need), &self.original).unwrap().allowed
         })
     }
 }
@@ -71,16 +71,16 @@ impl Site {
 fn a_build_gets_its_own_files_and_no_others() {
     let more = "fs = { read = ['/srv/docs'], deny = ['**/.env*', '!**/.env.example', '!**/.env.test'] }\n\
                 limits.memory = '1GiB'\nenv.set.OUT = '${workspace}/out'";
-    let mut site = Site::new(more, &["src", "out"]);
-    site.did(
+    let mut fixture = Fixture::new(more, &["src", "out"]);
+    fixture.used(
         Rights::READ,
         &[".", "Makefile", "src/a.c", "src/b,c d ", ".env.example", "/usr/include/stdio.h", "/tmp/x"],
     );
-    site.did(Rights::EXEC, &["/usr/bin/make", "/usr/bin/env", "out/app"]);
-    site.moved("outAb12Cd", "out");
-    site.made(&["out/app"]);
-    site.trace.allowed.insert(AccessQuery::Verb("exec_command".into()));
-    let (lesson, allows) = site.learn();
+    fixture.used(Rights::EXEC, &["/usr/bin/make", "/usr/bin/env", "out/app"]);
+    fixture.moved("outAb12Cd", "out");
+    fixture.created(&["out/app"]);
+    fixture.trace.allowed.insert(AccessQuery::Verb("exec_command".into()));
+    let (learned, allows) = fixture.learn();
     let expected = r#"# a test
 version = 1
 extends = ["base", "git"]
@@ -102,24 +102,24 @@ allow = ["${workspace}/{out,out??????}", "/usr/bin/{env,make}"]
 [limits]
 memory = "1024MiB"
 "#;
-    assert_eq!(lesson.manifest, expected);
-    assert!(lesson.warnings.iter().any(|warning| warning.contains("env.set.OUT")));
+    assert_eq!(learned.manifest, expected);
+    assert!(learned.warnings.iter().any(|warning| warning.contains("env.set.OUT")));
     assert!(allows(Rights::WRITE, "out/other") && allows(Rights::WRITE_DIR, "outZZZZZZ"));
     for untouched in ["notes", "src", "src/c.c", "out/.env", ".git/config"] {
         assert!(!allows(Rights::READ, untouched), "{untouched}");
     }
-    let is_unused = |entry: &str| lesson.unused.iter().any(|unused| unused == entry);
-    assert!(is_unused("fs.read \"/srv/docs\"") && is_unused("exec.allow \"/tmp\""), "{:?}", lesson.unused);
+    let is_unused = |entry: &str| learned.unused.iter().any(|unused| unused == entry);
+    assert!(is_unused("fs.read \"/srv/docs\"") && is_unused("exec.allow \"/tmp\""), "{:?}", learned.unused);
     assert!(!is_unused("exec.allow \"/usr/bin\"") && !is_unused("fs.write \"${workspace}\""));
 }
 
 #[test]
 fn a_directory_stands_for_files_that_are_too_many_and_says_so() {
-    let mut site = Site::new("", &["vendor"]);
+    let mut fixture = Fixture::new("", &["vendor"]);
     let names: Vec<_> = (0..300).map(|number| format!("vendor/{}/{number}.c", number % 50)).collect();
-    site.did(Rights::READ, &names.iter().map(String::as_str).chain(["Makefile"]).collect::<Vec<_>>());
-    let (lesson, allows) = site.learn();
-    assert!(lesson.manifest.contains("\"${workspace}/vendor\", # too many"), "{}", lesson.manifest);
+    fixture.used(Rights::READ, &names.iter().map(String::as_str).chain(["Makefile"]).collect::<Vec<_>>());
+    let (learned, allows) = fixture.learn();
+    assert!(learned.manifest.contains("\"${workspace}/vendor\", # too many"), "{}", learned.manifest);
     assert!(!allows(Rights::READ, "notes"));
 }
 
@@ -127,20 +127,20 @@ fn a_directory_stands_for_files_that_are_too_many_and_says_so() {
 fn the_network_is_narrowed_to_what_was_reached() {
     let more = "[net]\nconnect = ['10.0.0.0/8:*', '*.example.org:22', 'idle.test:1']\nlisten = ['0.0.0.0:*']\n\
                 http = [{ url = 'https://h.test/**', methods = ['*'], secret = 's' }]";
-    let mut site = Site::new(more, &["src"]);
+    let mut fixture = Fixture::new(more, &["src"]);
     let request = AccessQuery::Request("GET".into(), "https://h.test/a?key=*".into());
-    site.trace.http_rules.insert(request.clone(), "m:6: net.http \"https://h.test/**\"".into());
+    fixture.trace.http_rules.insert(request.clone(), "m:6: net.http \"https://h.test/**\"".into());
     let (connect, listen) = (AccessQuery::Connect("10.0.0.2:5432".into()), AccessQuery::Listen("0.0.0.0:80".into()));
-    site.trace.allowed.extend([request, connect, listen, AccessQuery::Lookup("git.example.org".into())]);
-    let (lesson, _) = site.learn();
+    fixture.trace.allowed.extend([request, connect, listen, AccessQuery::Lookup("git.example.org".into())]);
+    let (learned, _) = fixture.learn();
     let expected = r#"[net]
 connect = ["10.0.0.2:5432", "git.example.org:22"]
 http = [{ url = "https://h.test/a", methods = ["GET"], secret = "s" }]
 listen = ["0.0.0.0/32:80"]
 "#;
-    assert!(lesson.manifest.contains(expected), "{}", lesson.manifest);
+    assert!(learned.manifest.contains(expected), "{}", learned.manifest);
     let net: Vec<_> =
-        lesson.unused.iter().filter(|unused| unused.starts_with("net.") || unused.contains("trust")).collect();
+        learned.unused.iter().filter(|unused| unused.starts_with("net.") || unused.contains("trust")).collect();
     assert_eq!(net, ["net.connect \"tcp://idle.test:1\""]);
 }
 
@@ -155,6 +155,6 @@ fn only_what_looks_random_in_a_temporary_name_becomes_a_wildcard() {
         ("Makefile.tmp", "Makefile.tmp"),
         ("é[1].lock", r"é\[1\].lock"),
     ] {
-        assert_eq!(shape(name), glob);
+        assert_eq!(temp_name_glob(name), glob);
     }
 }

@@ -14,27 +14,27 @@ use crate::guards::files::is_device;
 use crate::guards::scan::Scan;
 
 /// Collects the rules that the files at the start call for.
-pub(crate) struct Found<'a> {
+pub(crate) struct GuardBuilder<'a> {
     pub sealed: &'a mut SealedManifest,
     pub links: &'a mut Links,
     lists: Vec<List>,
 }
 
-impl<'a> Found<'a> {
+impl<'a> GuardBuilder<'a> {
     pub(crate) fn new(sealed: &'a mut SealedManifest, links: &'a mut Links) -> Self {
         Self { sealed, links, lists: Vec::new() }
     }
 
     /// What is granted at `path` and not denied, by the rules that have been applied so far.
-    pub(crate) fn declared(&self, path: &Path) -> Rights {
+    pub(crate) fn rights_at(&self, path: &Path) -> Rights {
         if self.sealed.private_dir_of(path).is_some() {
             return Rights::NONE;
         }
         hits(self.sealed, &Subject::path(path)).iter().fold(Effect::default(), |sum, hit| sum | hit.effect).declared()
     }
 
-    /// Adds `pattern` to a rule that is cited as `like` is.
-    pub(crate) fn add(&mut self, (kind, author): (Kind, Author), like: &Rule, pattern: Pattern) {
+    /// Adds `pattern` to a rule that is cited as `template` is.
+    pub(crate) fn add(&mut self, (kind, author): (Kind, Author), template: &Rule, pattern: Pattern) {
         let index = self
             .lists
             .iter()
@@ -44,31 +44,31 @@ impl<'a> Found<'a> {
                 self.lists.len() - 1
             });
         let rules = &mut self.lists[index].rules;
-        match rules.iter_mut().find(|rule| (&rule.origin, &rule.text) == (&like.origin, &like.text)) {
+        match rules.iter_mut().find(|rule| (&rule.origin, &rule.text) == (&template.origin, &template.text)) {
             Some(rule) if rule.patterns.contains(&pattern) => {}
             Some(rule) => rule.patterns.push(pattern),
-            None => rules.push(Rule { patterns: vec![pattern], ..like.clone() }),
+            None => rules.push(Rule { patterns: vec![pattern], ..template.clone() }),
         }
     }
 
     /// Guards the file that `path` leads to, and each link on the way there, as far as the run could change them.
-    pub(crate) fn protect(&mut self, path: &Path, like: &Rule) {
+    pub(crate) fn protect(&mut self, path: &Path, template: &Rule) {
         let Some((real, way)) = self.links.way(path) else { return };
         for path in way.into_iter().chain([real]) {
-            if self.declared(&path).contains(Rights::WRITE) && !is_device(&path) {
-                self.keep(&path, like);
+            if self.rights_at(&path).contains(Rights::WRITE) && !is_device(&path) {
+                self.protect_exact_path(&path, template);
             }
         }
     }
 
-    pub(crate) fn keep(&mut self, path: &Path, like: &Rule) {
+    pub(crate) fn protect_exact_path(&mut self, path: &Path, template: &Rule) {
         for kind in [Kind::RestoreOnly, Kind::NoRemove] {
-            self.add((kind, Author::Found), like, Pattern::literal(path));
+            self.add((kind, Author::Found), template, Pattern::literal(path));
         }
     }
 
     pub(crate) fn grant(&mut self, kind: Kind, path: &Path, reason: &str) {
-        if path.to_str().is_some() && !self.declared(path).contains(Effect::of(kind).granted) {
+        if path.to_str().is_some() && !self.rights_at(path).contains(Effect::of(kind).granted) {
             self.add((kind, Author::Link), &Rule::built_in(path, reason), Pattern::literal(path));
             if self.sealed.private_dir_of(path).is_some_and(|private| private != path) {
                 self.sealed.kept.retain(|kept| !kept.starts_with(path));
@@ -79,16 +79,17 @@ impl<'a> Found<'a> {
     }
 
     /// Applies the group for the workspace's top to each repository beneath it.
-    pub(crate) fn cover_tops(
+    pub(crate) fn guard_nested_work_trees(
         &mut self,
         repositories: &[Repository],
         scan: &mut Scan,
         places: &Places,
     ) -> Result<(), Error> {
         /// Each takes about 130 patterns.
-        const MAX_TOPS: usize = 8;
+        const MAX_WORK_TREES: usize = 8;
         let tops = repositories.iter().map(|repository| repository.work_tree.as_path());
-        for top in tops.filter(|top| top.starts_with(places.workspace) && *top != places.workspace).take(MAX_TOPS) {
+        for top in tops.filter(|top| top.starts_with(places.workspace) && *top != places.workspace).take(MAX_WORK_TREES)
+        {
             for rule in group(PROJECT_TOP, &Places { workspace: top, ..*places }, Author::Found)?
                 .iter()
                 .flat_map(|list| &list.rules)
@@ -105,7 +106,7 @@ impl<'a> Found<'a> {
 
     /// A guarded name can be removed, so that the run can clear away what it has cloned. A file that is there at the
     /// start cannot, and a rule for its very path also keeps the directories above it in their places.
-    pub(crate) fn pin(&mut self, scan: &Scan) {
+    pub(crate) fn forbid_removal(&mut self, scan: &Scan) {
         /// Each byte can take one state of the kernel's table. The paths nearest the top come first.
         const MAX_BYTES: usize = 1000;
         let mut bytes = 0;
@@ -122,7 +123,7 @@ impl<'a> Found<'a> {
         }
     }
 
-    /// Makes what has been added count for [`Self::declared`].
+    /// Makes what has been added count for [`Self::rights_at`].
     pub(crate) fn apply(&mut self) {
         for list in std::mem::take(&mut self.lists) {
             if !self.sealed.lists.contains(&list) {
@@ -133,6 +134,6 @@ impl<'a> Found<'a> {
 }
 
 /// A guard for one path that the start has found.
-fn found_rule(path: &Path, reason: &str) -> Rule {
+pub fn guard_rule(path: &Path, reason: &str) -> Rule {
     Rule { origin: "guard".into(), ..Rule::built_in(path, reason) }
 }

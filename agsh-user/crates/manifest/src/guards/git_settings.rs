@@ -14,7 +14,7 @@ use agsh_policy::evaluator::hits;
 use agsh_policy::{Author, Kind, Part, Pattern, Repository, Rule, Subject};
 use agsh_sys::path::normalize;
 
-use crate::guards::builder::{Found, found_rule};
+use crate::guards::builder::{GuardBuilder, guard_rule};
 use crate::guards::files::{entries, is_device};
 use crate::guards::redact::without_userinfo;
 
@@ -23,11 +23,11 @@ const MAX_INCLUDED: usize = 256;
 const MAX_REMOTES: usize = 64;
 const MAX_WORKTREES: usize = 1000;
 /// The last part of each key whose value is a command that git starts in the course of other work.
-const COMMANDS: &str = "fsmonitor editor pager sshcommand askpass gitproxy alternaterefscommand helper program \
+const COMMAND_KEYS: &str = "fsmonitor editor pager sshcommand askpass gitproxy alternaterefscommand helper program \
     defaultkeycommand clean smudge process textconv command external driver cmd path difffilter uploadpack receivepack \
     packobjectshook";
 /// Keys that name a file which git only reads.
-const DATA: [&str; 5] =
+const DATA_FILE_KEYS: [&str; 5] =
     ["core.excludesfile", "core.attributesfile", "commit.template", "mailmap.file", "blame.ignorerevsfile"];
 /// Where git looks for those if no key names them.
 const DEFAULT_IGNORE: &str = ".config/git/ignore";
@@ -35,7 +35,7 @@ const DEFAULT_ATTRIBUTES: &str = ".config/git/attributes";
 /// The hooks of everyday commands, for a `core.hooksPath` that is the work tree itself.
 const HOOKS: &str = "applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg commit-msg \
     post-commit pre-rebase post-checkout post-merge pre-push post-rewrite pre-auto-gc reference-transaction post-index-change";
-const NEEDED: &str = "git's settings lead to it";
+const GRANT_REASON: &str = "git's settings lead to it";
 
 #[derive(Default)]
 pub(crate) struct Settings {
@@ -49,11 +49,11 @@ pub(crate) struct Settings {
     pub urls: Vec<String>,
 }
 
-struct Reader<'a, 'b> {
-    found: &'a mut Found<'b>,
+struct SettingsReader<'a, 'b> {
+    builder: &'a mut GuardBuilder<'b>,
     home: PathBuf,
     /// Whether the manifest lets git read the user's settings at all.
-    grants: bool,
+    may_read_user_config: bool,
     settings: Settings,
     excludes: PathBuf,
     included: usize,
@@ -64,18 +64,18 @@ struct Reader<'a, 'b> {
     rewrites: Vec<(String, String)>,
 }
 
-pub(crate) fn guard(found: &mut Found, repositories: &[Repository]) -> Result<Settings, Error> {
-    let home = found.sealed.home.clone();
-    let grants = {
+pub(crate) fn guard(builder: &mut GuardBuilder, repositories: &[Repository]) -> Result<Settings, Error> {
+    let home = builder.sealed.home.clone();
+    let may_read_user_config = {
         let path = home.join(".gitconfig");
-        let hits = hits(found.sealed, &Subject::path(&path));
+        let hits = hits(builder.sealed, &Subject::path(&path));
         hits.iter().any(|hit| hit.list.kind != Kind::Private && hit.effect.granted.contains(Rights::READ))
     };
     let excludes = home.join(DEFAULT_IGNORE);
-    let mut reader = Reader {
-        found,
+    let mut reader = SettingsReader {
+        builder,
         home: home.clone(),
-        grants,
+        may_read_user_config,
         settings: Settings::default(),
         excludes,
         included: 0,
@@ -84,11 +84,11 @@ pub(crate) fn guard(found: &mut Found, repositories: &[Repository]) -> Result<Se
         rewrites: Vec::new(),
     };
     let mut work_trees: Vec<&Path> = repositories.iter().map(|repository| repository.work_tree.as_path()).collect();
-    let workspace = reader.found.sealed.workspace.clone();
+    let workspace = reader.builder.sealed.workspace.clone();
     work_trees.extend(work_trees.is_empty().then_some(workspace.as_path()));
 
     let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let moved =
+    let from_env =
         [variable("XDG_CONFIG_HOME").map(|directory| directory.join("git/config")), variable("GIT_CONFIG_GLOBAL")];
     let usual = [
         "/etc/gitconfig".into(),
@@ -96,11 +96,11 @@ pub(crate) fn guard(found: &mut Found, repositories: &[Repository]) -> Result<Se
         home.join(".config/git/config"),
         home.join(".gitconfig"),
     ];
-    for path in usual.into_iter().chain(moved.into_iter().flatten()) {
+    for path in usual.into_iter().chain(from_env.into_iter().flatten()) {
         reader.read(&path, &work_trees, true)?;
     }
     for name in [DEFAULT_IGNORE, DEFAULT_ATTRIBUTES] {
-        reader.data(&home.join(name));
+        reader.guard_data_file(&home.join(name));
     }
     for (index, Repository { git_dir, work_tree, .. }) in repositories.iter().enumerate() {
         let excludes = reader.excludes.clone();
@@ -116,19 +116,19 @@ pub(crate) fn guard(found: &mut Found, repositories: &[Repository]) -> Result<Se
             reader.excludes = excludes;
         }
     }
-    let Reader { found, mut settings, excludes, .. } = reader;
-    found.apply();
-    if found.links.way(&excludes).is_some_and(|(real, _)| found.declared(&real).contains(Rights::READ)) {
+    let SettingsReader { builder, mut settings, excludes, .. } = reader;
+    builder.apply();
+    if builder.links.way(&excludes).is_some_and(|(real, _)| builder.rights_at(&real).contains(Rights::READ)) {
         settings.ignored = String::from_utf8_lossy(&read_small(&excludes).unwrap_or_default()).into();
     }
     Ok(settings)
 }
 
-impl Reader<'_, '_> {
+impl SettingsReader<'_, '_> {
     /// An include is followed whatever its condition, which may hold later. A repository's own settings may have come
-    /// with a download, so only the user's (`is_users`) lead to a grant of anything but more settings.
-    fn read(&mut self, path: &Path, work_trees: &[&Path], is_users: bool) -> Result<(), Error> {
-        let Some((real, _)) = self.found.links.way(path).filter(|(real, _)| real.is_file()) else { return Ok(()) };
+    /// with a download, so only the user's (`is_user_config`) lead to a grant of anything but more settings.
+    fn read(&mut self, path: &Path, work_trees: &[&Path], is_user_config: bool) -> Result<(), Error> {
+        let Some((real, _)) = self.builder.links.way(path).filter(|(real, _)| real.is_file()) else { return Ok(()) };
         let unusable = |why: &str| {
             Error::Invalid(format!("cannot tell what git's settings in {} name: {why}", text::from_os(path)))
         };
@@ -138,8 +138,8 @@ impl Reader<'_, '_> {
         };
         let entries =
             config::parse(&text).ok_or_else(|| unusable("the file does not parse; see `git config --list`"))?;
-        if self.grants {
-            self.found.grant(Kind::Read, &real, NEEDED);
+        if self.may_read_user_config {
+            self.builder.grant(Kind::Read, &real, GRANT_REASON);
         }
         if !self.settings.files.contains(&real) {
             self.settings.files.push(real);
@@ -163,28 +163,30 @@ impl Reader<'_, '_> {
                 self.rewrites.push((text::from_bytes(value), text::from_bytes(&without_userinfo(base.as_bytes()))));
             }
             if ["include", "includeif"].contains(&section) && name == "path" {
-                let included = self.locate(value, path.parent().unwrap_or(path));
+                let included = self.expand_path(value, path.parent().unwrap_or(path));
                 self.protect(&included, &key);
                 self.included += 1;
                 if self.included > MAX_INCLUDED {
                     return Err(unusable(&format!("it passes the limit of {MAX_INCLUDED} includes")));
                 }
-                self.read(&included, work_trees, is_users)?;
-            } else if DATA.contains(&&*key) {
-                let named = self.locate(value, work_trees[0]);
-                if is_users && is_fixed(value) {
-                    self.data(&named);
+                self.read(&included, work_trees, is_user_config)?;
+            } else if DATA_FILE_KEYS.contains(&&*key) {
+                let named = self.expand_path(value, work_trees[0]);
+                if is_user_config && is_absolute_setting(value) {
+                    self.guard_data_file(&named);
                 }
-                if key == DATA[0] {
+                if key == DATA_FILE_KEYS[0] {
                     self.excludes = named;
                 }
             } else if ["core.hookspath", "init.templatedir"].contains(&&*key) && !value.is_empty() {
                 for work_tree in work_trees {
-                    self.directory(&key, value, work_tree, is_users);
+                    self.guard_directory(&key, value, work_tree, is_user_config);
                 }
-            } else if section == "pager" || (section != "submodule" && COMMANDS.split(' ').any(|known| known == name)) {
+            } else if section == "pager"
+                || (section != "submodule" && COMMAND_KEYS.split(' ').any(|known| known == name))
+            {
                 for work_tree in work_trees {
-                    self.command(&key, value, work_tree);
+                    self.guard_command(&key, value, work_tree);
                 }
             }
         }
@@ -204,40 +206,42 @@ impl Reader<'_, '_> {
         names
     }
 
-    fn locate(&self, value: &[u8], start: &Path) -> PathBuf {
+    fn expand_path(&self, value: &[u8], start: &Path) -> PathBuf {
         let in_home = [&b"~/"[..], b"$HOME/"].into_iter().find_map(|prefix| value.strip_prefix(prefix));
         in_home.map_or_else(|| start.join(OsStr::from_bytes(value)), |rest| self.home.join(OsStr::from_bytes(rest)))
     }
 
     fn protect(&mut self, path: &Path, key: &str) {
-        self.found.protect(path, &rule_for(path, key));
+        self.builder.protect(path, &rule_for(path, key));
     }
 
     /// A relative path counts in each work tree, also in one that the run adds, and `git status` enters those.
     fn protect_everywhere(&mut self, relative: &Path, key: &str) {
-        let workspace = self.found.sealed.workspace.clone();
+        let workspace = self.builder.sealed.workspace.clone();
         let is_plain = relative.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
         let is_in_the_home = relative.starts_with("~") || relative.starts_with("$HOME");
-        if is_plain && !is_in_the_home && self.found.declared(&workspace).contains(Rights::WRITE) {
+        if is_plain && !is_in_the_home && self.builder.rights_at(&workspace).contains(Rights::WRITE) {
             let names =
                 relative.iter().filter(|name| *name != ".").map(|name| Part::Literal(name.to_string_lossy().into()));
             let pattern =
                 Pattern::beneath(&workspace, &std::iter::once(Part::AnyDepth).chain(names).collect::<Vec<_>>());
-            self.found.add((Kind::RestoreOnly, Author::Found), &rule_for(relative, key), pattern);
+            self.builder.add((Kind::RestoreOnly, Author::Found), &rule_for(relative, key), pattern);
         }
     }
 
     /// The grant follows the user's links, so no run may be able to put one there.
-    fn data(&mut self, path: &Path) {
-        if let Some((real, _)) = self.found.links.way(path).filter(|(real, _)| self.grants && real.is_file()) {
-            self.found.grant(Kind::Read, &real, NEEDED);
+    fn guard_data_file(&mut self, path: &Path) {
+        if let Some((real, _)) =
+            self.builder.links.way(path).filter(|(real, _)| self.may_read_user_config && real.is_file())
+        {
+            self.builder.grant(Kind::Read, &real, GRANT_REASON);
         }
-        self.found.protect(path, &found_rule(path, "git's settings name it, and every run may read where it leads"));
+        self.builder.protect(path, &guard_rule(path, "git's settings name it, and every run may read where it leads"));
     }
 
-    fn directory(&mut self, key: &str, value: &[u8], work_tree: &Path, is_users: bool) {
-        let named = self.locate(value, work_tree);
-        let Some((real, _)) = self.found.links.way(&named).filter(|(real, _)| !is_device(real)) else { return };
+    fn guard_directory(&mut self, key: &str, value: &[u8], work_tree: &Path, is_user_config: bool) {
+        let named = self.expand_path(value, work_tree);
+        let Some((real, _)) = self.builder.links.way(&named).filter(|(real, _)| !is_device(real)) else { return };
         // A plain name such as `hooks` is also that of many directories of source code.
         let relative = Path::new(OsStr::from_bytes(value));
         if relative.iter().count() > 1 || relative.file_name().is_some_and(|name| name.as_bytes().starts_with(b".")) {
@@ -249,15 +253,15 @@ impl Reader<'_, '_> {
             return HOOKS.split(' ').for_each(|hook| self.protect(&named.join(hook), key));
         }
         self.protect(&named, key);
-        if self.grants && is_users && is_fixed(value) && real.is_dir() {
-            self.found.grant(if key == "core.hookspath" { Kind::Exec } else { Kind::Read }, &real, NEEDED);
+        if self.may_read_user_config && is_user_config && is_absolute_setting(value) && real.is_dir() {
+            self.builder.grant(if key == "core.hookspath" { Kind::Exec } else { Kind::Read }, &real, GRANT_REASON);
         }
     }
 
     /// Any word of a command may be a script.
-    fn command(&mut self, key: &str, value: &[u8], work_tree: &Path) {
+    fn guard_command(&mut self, key: &str, value: &[u8], work_tree: &Path) {
         for word in value.split(|byte| b" \t\n;&|()<>!\"'=".contains(byte)).chain([value]) {
-            let path = self.locate(word, work_tree);
+            let path = self.expand_path(word, work_tree);
             let is_a_path = word.contains(&b'/') && !word.contains(&b' ') && !path.is_dir();
             if !word.is_empty() && (is_a_path || path.is_file()) {
                 self.protect(&path, key);
@@ -269,10 +273,10 @@ impl Reader<'_, '_> {
 
 fn rule_for(path: &Path, key: &str) -> Rule {
     let key: String = text::printable(key).chars().take(200).collect();
-    found_rule(&normalize(path), &format!("git's setting {key} names it, so it acts later, outside the sandbox"))
+    guard_rule(&normalize(path), &format!("git's setting {key} names it, so it acts later, outside the sandbox"))
 }
 
 /// Whether a path in a setting is the same in every repository.
-fn is_fixed(value: &[u8]) -> bool {
+fn is_absolute_setting(value: &[u8]) -> bool {
     value.starts_with(b"/") || value.starts_with(b"~/")
 }

@@ -7,16 +7,16 @@ use agsh_common::rights::Rights;
 use agsh_policy::evaluator::hits;
 use agsh_policy::{Author, Kind, List, Pattern, Rule, Subject};
 
-use crate::guards::builder::Found;
+use crate::guards::builder::GuardBuilder;
 use crate::guards::files::{entries, is_device};
 use crate::guards::scan::Scan;
 
 /// Entries of one guarded directory, nearest its top first. Some hold a whole installation.
 const MAX_ENTRIES: usize = 500;
 
-pub(crate) fn guard(found: &mut Found, scan: &Scan) {
-    found.apply();
-    let workspace = found.sealed.workspace.clone();
+pub(crate) fn guard(builder: &mut GuardBuilder, scan: &Scan) {
+    builder.apply();
+    let workspace = builder.sealed.workspace.clone();
     let mut starts = BTreeSet::from([workspace.clone()]);
     for link in &scan.links {
         starts.extend(link.ancestors().skip(1).take_while(|above| above.starts_with(&workspace)).map(PathBuf::from));
@@ -24,78 +24,79 @@ pub(crate) fn guard(found: &mut Found, scan: &Scan) {
     let starts: Vec<PathBuf> = starts.into_iter().collect();
     if starts.len() > 1 {
         for list in
-            found.sealed.lists.iter_mut().filter(|list| list.author == Author::Manifest && list.kind.restricts())
+            builder.sealed.lists.iter_mut().filter(|list| list.author == Author::Manifest && list.kind.restricts())
         {
             let carved: Vec<Pattern> = list.carved().cloned().collect();
-            list.rules.iter_mut().for_each(|rule| found.links.add_targets(rule, &starts, &carved));
+            list.rules.iter_mut().for_each(|rule| builder.links.add_targets(rule, &starts, &carved));
         }
     }
 
-    let guards: Vec<List> = found.sealed.lists.iter().filter(|list| list.author.is_guard()).cloned().collect();
+    let guards: Vec<List> = builder.sealed.lists.iter().filter(|list| list.author.is_guard()).cloned().collect();
     for list in &guards {
-        let carved: Vec<Pattern> = list.carved().chain(found.sealed.unguarded()).cloned().collect();
+        let carved: Vec<Pattern> = list.carved().chain(builder.sealed.unguarded()).cloned().collect();
         for rule in &list.rules {
             // The targets get a list of their own, where no carve-out reaches.
-            for target in found.links.targets(rule, &starts, &carved) {
+            for target in builder.links.targets(rule, &starts, &carved) {
                 if list.kind == Kind::RestoreOnly && target.as_literal().is_some_and(|path| path.exists()) {
-                    found.add((Kind::NoRemove, Author::Found), rule, target.clone());
+                    builder.add((Kind::NoRemove, Author::Found), rule, target.clone());
                 }
-                found.add((list.kind, Author::Found), rule, target);
+                builder.add((list.kind, Author::Found), rule, target);
             }
             if matches!(list.kind, Kind::Deny | Kind::DenyWrite | Kind::RestoreOnly) {
                 for path in rule.patterns.iter().filter_map(Pattern::as_literal) {
-                    follow_all(found, &path, list.kind, rule);
+                    guard_link_targets_beneath(builder, &path, list.kind, rule);
                 }
             }
         }
     }
     for path in scan.restricted.iter().chain(&scan.links) {
-        let hits = hits(found.sealed, &Subject::path(path));
+        let hits = hits(builder.sealed, &Subject::path(path));
         let guard = hits.iter().find(|hit| hit.list.author.is_guard() && hit.list.kind == Kind::RestoreOnly);
         let Some((rule, is_on_the_way)) = guard.map(|hit| (hit.rule.clone(), hit.effect.is_on_the_way())) else {
             continue;
         };
         if is_on_the_way {
-            keep_links(found, path, &rule);
+            protect_links(builder, path, &rule);
         } else {
-            follow_all(found, path, Kind::RestoreOnly, &rule);
+            guard_link_targets_beneath(builder, path, Kind::RestoreOnly, &rule);
         }
     }
 }
 
 /// For a link that stands where a guarded file's directory would. Removing it would take that file away.
-fn keep_links(found: &mut Found, path: &Path, rule: &Rule) {
-    for link in found.links.way(path).into_iter().flat_map(|(_, way)| way) {
-        found.keep(&link, rule);
+fn protect_links(builder: &mut GuardBuilder, path: &Path, rule: &Rule) {
+    for link in builder.links.way(path).into_iter().flat_map(|(_, way)| way) {
+        builder.protect_exact_path(&link, rule);
     }
 }
 
 /// Guards what `top` leads to if it is a link, and what each link beneath it does.
-fn follow_all(found: &mut Found, top: &Path, kind: Kind, rule: &Rule) {
+fn guard_link_targets_beneath(builder: &mut GuardBuilder, top: &Path, kind: Kind, rule: &Rule) {
     let Ok(status) = top.symlink_metadata() else { return };
     let mut pending = std::collections::VecDeque::from([(top.to_owned(), status.file_type())]);
-    let mut room = MAX_ENTRIES;
+    let mut remaining = MAX_ENTRIES;
     while let Some((path, file_type)) = pending.pop_front() {
-        if file_type.is_symlink() && !found.sealed.unguarded().any(|it| it.compare(&Subject::path(&path)).covered) {
-            follow(found, &path, kind, rule);
+        if file_type.is_symlink() && !builder.sealed.unguarded().any(|it| it.compare(&Subject::path(&path)).covered) {
+            guard_link_target(builder, &path, kind, rule);
         }
         if file_type.is_dir() || (file_type.is_symlink() && path.is_dir()) {
-            let listed = entries(&path, room);
-            room -= listed.len();
+            let listed = entries(&path, remaining);
+            remaining -= listed.len();
             pending.extend(listed);
         }
     }
 }
 
-fn follow(found: &mut Found, link: &Path, kind: Kind, rule: &Rule) {
-    let Some((real, _)) = found.links.way(link) else { return };
+fn guard_link_target(builder: &mut GuardBuilder, link: &Path, kind: Kind, rule: &Rule) {
+    let Some((real, _)) = builder.links.way(link) else { return };
     // A link to a whole project, such as a plug-in that is being written, says that its files are meant to change.
-    if found.sealed.workspace.starts_with(&real) || is_device(&real) {
+    if builder.sealed.workspace.starts_with(&real) || is_device(&real) {
         return;
     }
     if kind != Kind::Deny {
-        found.protect(link, rule);
-    } else if found.declared(&real).contains(Rights::READ) && !real.starts_with("/usr") && !real.starts_with("/etc") {
-        found.add((kind, Author::Found), rule, Pattern::literal(&real));
+        builder.protect(link, rule);
+    } else if builder.rights_at(&real).contains(Rights::READ) && !real.starts_with("/usr") && !real.starts_with("/etc")
+    {
+        builder.add((kind, Author::Found), rule, Pattern::literal(&real));
     }
 }

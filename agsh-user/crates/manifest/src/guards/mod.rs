@@ -26,7 +26,7 @@ use agsh_policy::{
     Author, Effect, Hit, Kind, Links, List, Pattern, Places, Repository, Rule, SECRETS, SealedManifest, Subject, Survey,
 };
 
-use crate::guards::builder::Found;
+use crate::guards::builder::GuardBuilder;
 use crate::guards::scan::Scan;
 use crate::guards::survey::complete_survey;
 
@@ -41,12 +41,12 @@ pub(super) fn check_workspace(
     let Some(home) = homes.find(|home| home.starts_with(workspace)) else { return Ok(()) };
     let named = Pattern::literal(workspace);
     for list in declared.iter().filter(|list| matches!(list.kind, Kind::Read | Kind::Write | Kind::Exec)) {
-        let is_outright = |other: &List| {
+        let is_explicit = |other: &List| {
             let rules = other.rules.iter().filter(|rule| rule.text.starts_with(['/', '~']));
             Effect::of(other.kind).granted.contains(Effect::of(list.kind).granted & (Rights::READ | Rights::WRITE))
                 && rules.flat_map(|rule| &rule.patterns).any(|pattern| *pattern == named)
         };
-        if list.patterns().any(|pattern| *pattern == named) && !declared.iter().any(is_outright) {
+        if list.patterns().any(|pattern| *pattern == named) && !declared.iter().any(is_explicit) {
             let key = if list.kind == Kind::Write { "fs.write" } else { "fs.read" };
             let (relation, name) =
                 if home == workspace { ("is", "~".into()) } else { ("contains", text::from_os(workspace)) };
@@ -114,25 +114,25 @@ pub(super) fn add(
     links.warnings.extend(scan.warning());
     sealed.survey = Survey::default();
 
-    let mut found = Found::new(sealed, links);
-    let repositories = repositories::guard(&mut found, repository, &scan, &places)?;
-    found.cover_tops(&repositories, &mut scan, &places)?;
-    let settings = git_settings::guard(&mut found, &repositories)?;
-    link_targets::guard(&mut found, &scan);
-    found.pin(&scan);
-    secrets::hide(&mut found, secret_names, &scan, &settings.files, &repositories);
-    found.apply();
+    let mut builder = GuardBuilder::new(sealed, links);
+    let repositories = repositories::guard(&mut builder, repository, &scan, &places)?;
+    builder.guard_nested_work_trees(&repositories, &mut scan, &places)?;
+    let settings = git_settings::guard(&mut builder, &repositories)?;
+    link_targets::guard(&mut builder, &scan);
+    builder.forbid_removal(&scan);
+    secrets::hide(&mut builder, secret_names, &scan, &settings.files, &repositories);
+    builder.apply();
     sealed.survey.remotes = settings.remotes;
     // What the manifest only keeps from being written, git can still add.
-    let is_untouchable = |path: &&PathBuf| {
-        let is_firm = |hit: &Hit| {
+    let is_unaddable = |path: &&PathBuf| {
+        let blocks_git_add = |hit: &Hit| {
             hit.list.kind == Kind::Deny || (hit.list.author != Author::Manifest && hit.list.kind.restricts())
         };
-        hits(sealed, &Subject::path(path)).iter().any(|hit| is_firm(hit) && !hit.effect.is_on_the_way())
+        hits(sealed, &Subject::path(path)).iter().any(|hit| blocks_git_add(hit) && !hit.effect.is_on_the_way())
     };
     let hidden = sealed.survey.stand_ins.iter().map(|stand_in| &stand_in.path);
-    let untouchable: Vec<PathBuf> =
-        scan.restricted.iter().chain(&scan.secrets).chain(hidden).filter(is_untouchable).cloned().collect();
-    complete_survey(&mut sealed.survey, &workspace, scan, &untouchable, repositories, &settings.ignored);
+    let unaddable: Vec<PathBuf> =
+        scan.restricted.iter().chain(&scan.secrets).chain(hidden).filter(is_unaddable).cloned().collect();
+    complete_survey(&mut sealed.survey, &workspace, scan, &unaddable, repositories, &settings.ignored);
     sealed.reach_repositories(settings.urls.iter().map(String::as_str))
 }

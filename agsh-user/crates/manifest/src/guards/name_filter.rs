@@ -32,7 +32,7 @@ impl<'a> NameFilter<'a> {
     }
 
     /// Returns whether an entry may match, in a directory whose own name is `parent`.
-    pub(crate) fn within(&self, parent: &[u8]) -> impl Fn(&[u8]) -> bool + use<'_, 'a> {
+    pub(crate) fn for_directory(&self, parent: &[u8]) -> impl Fn(&[u8]) -> bool + use<'_, 'a> {
         let fits = |part: &Part| match part {
             Part::Literal(name) => name.as_bytes() == parent,
             Part::Glob(glob) => glob.matches(parent),
@@ -66,7 +66,7 @@ mod tests {
             let pattern = Pattern::try_from(format!("/{}", parts.join("/"))).unwrap();
             let names: Vec<&[u8]> = names.iter().map(|name| name.as_bytes()).collect();
             let (name, before) = names.split_last().unwrap();
-            let is_passed = NameFilter::new([&pattern].into_iter()).within(before.last().unwrap_or(&&[][..]))(name);
+            let is_passed = NameFilter::new([&pattern].into_iter()).for_directory(before.last().unwrap_or(&&[][..]))(name);
             prop_assert!(is_passed || !pattern.compare(&Subject::Path(names)).exact);
         }
     }
@@ -81,9 +81,9 @@ mod tests {
         let at_any_depth = lists.iter().flat_map(List::patterns).filter(|it| !it.starts_with(places.home));
         let filter = NameFilter::new(at_any_depth.filter(|it| !it.starts_with(Path::new("/ws/.git"))));
         assert_eq!(
-            ["main.rs", "tests", "prod.env"].map(|name| filter.within(b"src")(name.as_bytes())),
+            ["main.rs", "tests", "prod.env"].map(|name| filter.for_directory(b"src")(name.as_bytes())),
             [false, false, true]
         );
-        assert!(filter.within(b"a.git")(b"main.rs"));
+        assert!(filter.for_directory(b"a.git")(b"main.rs"));
     }
 }

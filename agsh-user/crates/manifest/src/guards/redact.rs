@@ -1,7 +1,7 @@
 //! Takes the credentials out of a file of settings, line by line, so that the rest of it still works.
 
 /// A line is hidden if one of these is in the name before a `=` or a `:`.
-const NAMES: [&str; 11] = [
+const CREDENTIAL_NAMES: [&str; 11] = [
     "token",
     "passw",
     "secret",
@@ -46,7 +46,7 @@ fn names_a_credential(line: &[u8]) -> bool {
     };
     let has_a_value =
         |name: &&str| line.match_indices(name).any(|(at, _)| is_followed_by_a_value(&line[at + name.len()..]));
-    !line.trim_start().starts_with("merge") && NAMES.iter().any(has_a_value)
+    !line.trim_start().starts_with("merge") && CREDENTIAL_NAMES.iter().any(has_a_value)
 }
 
 /// Drops the `USER:PASSWORD@` of each HTTP URL. A name alone goes too, since forges take a token there.

@@ -53,11 +53,11 @@ impl Scan {
         let is_workspace_covered = hits(sealed, &Subject::path(workspace)).iter().any(covers);
 
         let mut pending = VecDeque::from_iter(is_granted.then(|| workspace.clone()));
-        let mut room = MAX_ENTRIES;
+        let mut remaining = MAX_ENTRIES;
         while let Some(directory) = pending.pop_front() {
-            let listed = entries(&directory, room);
-            room -= listed.len();
-            if room == 0 || scan.restricted.len().max(scan.secrets.len()).max(scan.links.len()) >= MAX_RESTRICTED {
+            let listed = entries(&directory, remaining);
+            remaining -= listed.len();
+            if remaining == 0 || scan.restricted.len().max(scan.secrets.len()).max(scan.links.len()) >= MAX_RESTRICTED {
                 scan.stopped_at = Some(directory);
                 break;
             }
@@ -68,13 +68,13 @@ impl Scan {
             let descends = directory == *workspace || !(is_bare || is_generated);
             scan.work_trees.extend(has(".git").then(|| directory.clone()));
             scan.bare.extend(is_bare.then(|| directory.clone()));
-            let may_match = names.within(last_name(&directory));
+            let may_match = names.for_directory(last_name(&directory));
             let is_covered = is_workspace_covered && directory == *workspace;
             for (path, kind) in listed {
                 let mut enters = descends && kind.is_dir() && !matches!(path.to_str(), Some("/proc" | "/sys" | "/dev"));
                 if is_covered || kind.is_symlink() || may_match(last_name(&path)) {
                     let subject = Subject::path(&path);
-                    let is_restricted = scan.note(sealed, secret_names, &path, kind);
+                    let is_restricted = scan.classify(sealed, secret_names, &path, kind);
                     enters &= !is_restricted && !skipped().any(|pattern| pattern.compare(&subject).exact);
                 }
                 pending.extend(enters.then_some(path));
@@ -84,7 +84,13 @@ impl Scan {
     }
 
     /// Returns whether `path` is restricted.
-    fn note(&mut self, sealed: &SealedManifest, secret_names: &[List], path: &Path, kind: std::fs::FileType) -> bool {
+    fn classify(
+        &mut self,
+        sealed: &SealedManifest,
+        secret_names: &[List],
+        path: &Path,
+        kind: std::fs::FileType,
+    ) -> bool {
         let subject = Subject::path(path);
         let hits = hits(sealed, &subject);
         let mut restricting = hits.iter().filter(|hit| hit.list.kind.restricts() && hit.list.kind != Kind::NoLinks);

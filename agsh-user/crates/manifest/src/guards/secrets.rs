@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
-use agsh_git::command::Git;
 use agsh_git::files::read_small;
+use agsh_git::command::Git;
 use agsh_git::objects::{Object, Objects, is_blob};
 use agsh_policy::validate::check_path;
 use agsh_policy::{Author, Kind, List, MAX_STAND_IN_BYTES, MAX_STAND_INS, Pattern, Repository, Rule, StandIn, Subject};
 
-use crate::guards::builder::{Found, found_rule};
+use crate::guards::builder::{GuardBuilder, guard_rule};
 use crate::guards::redact::without_credentials;
 use crate::guards::scan::Scan;
 
@@ -19,14 +19,14 @@ const PLACEHOLDER: &[u8] = b"# agsh hides this file from the run. To read it, na
 
 /// `names` are the lists of the group, and `settings` are git's files.
 pub(crate) fn hide(
-    found: &mut Found,
+    builder: &mut GuardBuilder,
     names: Vec<List>,
     scan: &Scan,
     settings: &[PathBuf],
     repositories: &[Repository],
 ) {
-    found.apply();
-    let mut index = Index { repositories, open: None };
+    builder.apply();
+    let mut index = GitIndex { repositories, open: None };
     let mut candidates: Vec<(PathBuf, Kind, Rule)> = Vec::new();
     let elsewhere = names.iter().flat_map(List::patterns).filter_map(Pattern::as_literal).filter(|path| path.exists());
     for path in scan.secrets.iter().cloned().chain(elsewhere) {
@@ -40,23 +40,23 @@ pub(crate) fn hide(
         candidates.push((
             path.clone(),
             Kind::Redact,
-            found_rule(path, "it holds a credential, so the run sees a copy without it"),
+            guard_rule(path, "it holds a credential, so the run sees a copy without it"),
         ));
     }
 
-    let (mut ordinary, mut seen) = (Vec::new(), BTreeSet::new());
+    let (mut not_secret, mut seen) = (Vec::new(), BTreeSet::new());
     for (path, kind, rule) in candidates {
-        let Some((real, _)) = found.links.way(&path) else { continue };
-        let is_unguarded = |path: &Path| found.sealed.unguarded().any(|it| it.compare(&Subject::path(path)).covered);
+        let Some((real, _)) = builder.links.way(&path) else { continue };
+        let is_unguarded = |path: &Path| builder.sealed.unguarded().any(|it| it.compare(&Subject::path(path)).covered);
         // An explicit deny stays a denial.
-        if is_unguarded(&path) || is_unguarded(&real) || !found.declared(&real).contains(Rights::READ) {
+        if is_unguarded(&path) || is_unguarded(&real) || !builder.rights_at(&real).contains(Rights::READ) {
             continue;
         }
         match stand_in(&real, kind, &mut index) {
-            None => ordinary.push(path),
+            None => not_secret.push(path),
             Some(content) if seen.insert(real.clone()) => {
-                found.add((Kind::Deny, Author::Found), &rule, Pattern::literal(&real));
-                let stand_ins = &mut found.sealed.survey.stand_ins;
+                builder.add((Kind::Deny, Author::Found), &rule, Pattern::literal(&real));
+                let stand_ins = &mut builder.sealed.survey.stand_ins;
                 let bytes = content.len() + stand_ins.iter().map(|it| it.content.len()).sum::<usize>();
                 if stand_ins.len() < MAX_STAND_INS && bytes <= MAX_STAND_IN_BYTES && check_path("", &real).is_ok() {
                     stand_ins.push(StandIn { path: real, content });
@@ -69,15 +69,15 @@ pub(crate) fn hide(
     // Some names are denied also if they are made later, and all are where the scan did not get to.
     let is_denied_by_name = |list: &List| list.kind == Kind::Deny || (list.kind == Kind::Secret && !scan.is_complete());
     for mut list in names.into_iter().filter(is_denied_by_name) {
-        let covered = ordinary.iter().filter(|path| list.patterns().any(|it| it.compare(&Subject::path(path)).exact));
-        let carve_outs: Vec<Rule> = covered.map(|path| found_rule(path, "it holds no secret")).collect();
+        let covered = not_secret.iter().filter(|path| list.patterns().any(|it| it.compare(&Subject::path(path)).exact));
+        let carve_outs: Vec<Rule> = covered.map(|path| guard_rule(path, "it holds no secret")).collect();
         list.carve_outs.extend(carve_outs);
-        found.sealed.lists.push(List { kind: Kind::Deny, ..list });
+        builder.sealed.lists.push(List { kind: Kind::Deny, ..list });
     }
 }
 
 /// What the run sees in place of `path`, or `None` if it may see the file.
-fn stand_in(path: &Path, kind: Kind, index: &mut Index) -> Option<Vec<u8>> {
+fn stand_in(path: &Path, kind: Kind, index: &mut GitIndex) -> Option<Vec<u8>> {
     if !path.is_file() {
         return None;
     }
@@ -96,12 +96,12 @@ fn stand_in(path: &Path, kind: Kind, index: &mut Index) -> Option<Vec<u8>> {
 }
 
 /// Asks git what is staged. Most workspaces have no secret file, and then no git is started.
-struct Index<'a> {
+struct GitIndex<'a> {
     repositories: &'a [Repository],
     open: Option<(&'a Repository, Objects)>,
 }
 
-impl Index<'_> {
+impl GitIndex<'_> {
     fn staged(&mut self, path: &Path) -> Option<Object> {
         let holding =
             self.repositories.iter().filter(|it| path.starts_with(&it.work_tree) && !path.starts_with(&it.git_dir));

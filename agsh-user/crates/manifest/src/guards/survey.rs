@@ -8,14 +8,14 @@ use agsh_policy::{Repository, Survey};
 
 use crate::guards::scan::Scan;
 
-/// `users_own` is the user's own list of names for git to ignore, which the new one takes the place of.
-fn complete_survey(
+/// `user_excludes` is the user's own list of names for git to ignore, which the new one takes the place of.
+pub fn complete_survey(
     survey: &mut Survey,
     workspace: &Path,
     scan: Scan,
-    untouchable: &[PathBuf],
+    unaddable: &[PathBuf],
     repositories: Vec<Repository>,
-    users_own: &str,
+    user_excludes: &str,
 ) {
     survey.restricted = scan.restricted;
     if let Some(top) = repositories.first().map(|first| &first.work_tree).filter(|top| workspace.starts_with(top)) {
@@ -26,12 +26,12 @@ fn complete_survey(
             lines.extend(step.parent().and_then(line).map(|parent| format!("{parent}/*")));
             lines.extend(line(step).map(|step| format!("!{step}")));
         }
-        for path in untouchable {
+        for path in unaddable {
             // `git add` complains of a tracked file whose directory is ignored.
             lines.extend(line(path).map(|it| if path.is_dir() { format!("{it}/**\n!{it}/**/") } else { it }));
         }
         if !lines.is_empty() {
-            survey.ignored = format!("{users_own}\n{}\n", lines.join("\n"));
+            survey.ignored = format!("{user_excludes}\n{}\n", lines.join("\n"));
         }
     }
     for repository in &repositories {

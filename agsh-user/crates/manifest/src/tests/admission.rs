@@ -14,12 +14,12 @@ use crate::tests::fixtures::bare;
 
 const USER_HOME: &str = "/home/u";
 
-struct Site {
+struct Fixture {
     dir: tempfile::TempDir,
     home: Home,
 }
 
-impl Site {
+impl Fixture {
     fn new(host_toml: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let home = Home::at(dir.path());
@@ -43,7 +43,7 @@ impl Site {
         seal(&request, &self.home).unwrap().0
     }
 
-    fn admit(&self, mut sealed: SealedManifest) -> Result<SealedManifest, Error> {
+    fn apply_host_policy(&self, mut sealed: SealedManifest) -> Result<SealedManifest, Error> {
         Host::load(&self.home)?.admit(&mut sealed, Path::new(USER_HOME), &self.home).map(|()| sealed)
     }
 }
@@ -54,20 +54,20 @@ fn allows(sealed: &SealedManifest, path: impl AsRef<Path>, need: Rights) -> bool
 
 #[test]
 fn an_honest_manifest_passes_unchanged() {
-    let site = Site::new(
+    let fixture = Fixture::new(
         "[floor]\nfs.deny = ['/bin/su', '/srv', '!/srv/www']\nnet.deny = ['10.0.0.0/8:*', '!10.1.0.0/16:443']\n\
          limits.processes = 9\n[ceiling]\nnet.connect = []\nlimits.memory = '1GiB'",
     );
-    let sealed = site.seal("extends = ['engineer', 'rust']");
+    let sealed = fixture.seal("extends = ['engineer', 'rust']");
     assert_eq!((sealed.limits.processes, sealed.limits.memory), (Some(9), Some(1 << 30)));
     let sent = serde_json::from_str(&serde_json::to_string(&sealed).unwrap()).unwrap();
-    assert_eq!(site.admit(sent).unwrap(), sealed);
+    assert_eq!(fixture.apply_host_policy(sent).unwrap(), sealed);
 }
 
 #[test]
 fn a_floor_that_was_removed_or_carved_is_put_back() {
-    let site = Site::new("floor.limits.processes = 9");
-    let honest = site.seal("fs.write = ['/']\nnet.unix = ['/']\nnet.connect = ['0.0.0.0/0:*', '[::]/0:*']");
+    let fixture = Fixture::new("floor.limits.processes = 9");
+    let honest = fixture.seal("fs.write = ['/']\nnet.unix = ['/']\nnet.connect = ['0.0.0.0/0:*', '[::]/0:*']");
     let mut removed = honest.clone();
     removed.lists.retain(|list| list.author == Author::Manifest);
     removed.limits.processes = None;
@@ -78,13 +78,13 @@ fn a_floor_that_was_removed_or_carved_is_put_back() {
     }
     for edited in [removed, carved] {
         assert!(allows(&edited, "/home/u/.ssh/id_rsa", Rights::READ));
-        let sealed = site.admit(edited).unwrap();
+        let sealed = fixture.apply_host_policy(edited).unwrap();
         assert!(!allows(&sealed, "/home/u/.ssh/id_rsa", Rights::READ));
         assert!(allows(&sealed, "/home/u/notes", Rights::WRITE));
-        assert!(!allows(&sealed, site.home.log(), Rights::READ));
-        assert!(!allows(&sealed, site.home.grpc_socket(), Rights::UNIX));
-        assert!(allows(&sealed, site.home.agent_socket(), Rights::UNIX));
-        assert!(!allows(&sealed, site.home.agent_socket(), Rights::REMOVE));
+        assert!(!allows(&sealed, fixture.home.log(), Rights::READ));
+        assert!(!allows(&sealed, fixture.home.grpc_socket(), Rights::UNIX));
+        assert!(allows(&sealed, fixture.home.agent_socket(), Rights::UNIX));
+        assert!(!allows(&sealed, fixture.home.agent_socket(), Rights::REMOVE));
         assert_eq!(sealed.limits.processes, Some(9));
         let evaluator = Evaluator::new(sealed).unwrap();
         let floored = |target| evaluator.decide(&Access::Net(parse_request(target, false).unwrap())).floor;
@@ -96,25 +96,25 @@ fn a_floor_that_was_removed_or_carved_is_put_back() {
 #[test]
 fn a_grant_cannot_pose_as_the_floor() {
     let mut sealed = bare(&["exec.allow = ['/opt']"]);
-    assert!(Site::new("").admit(sealed.clone()).is_ok());
+    assert!(Fixture::new("").apply_host_policy(sealed.clone()).is_ok());
     sealed.lists[0].author = Author::Host;
-    assert!(matches!(Site::new("").admit(sealed), Err(Error::Invalid(_))));
+    assert!(matches!(Fixture::new("").apply_host_policy(sealed), Err(Error::Invalid(_))));
 }
 
 #[test]
 fn a_grant_is_held_to_the_ceiling_whoever_it_claims_to_be_from() {
-    let site = Site::new("ceiling.exec.allow = ['/bin']");
-    assert!(site.admit(site.seal("exec.allow = ['/bin/sh']")).is_ok());
+    let fixture = Fixture::new("ceiling.exec.allow = ['/bin']");
+    assert!(fixture.apply_host_policy(fixture.seal("exec.allow = ['/bin/sh']")).is_ok());
     for author in [Author::Manifest, Author::BuiltIn] {
         let mut sealed = bare(&["exec.allow = ['/opt']"]);
         sealed.lists[0].author = author;
-        assert!(matches!(site.admit(sealed), Err(Error::AboveCeiling { .. })));
+        assert!(matches!(fixture.apply_host_policy(sealed), Err(Error::AboveCeiling { .. })));
     }
 }
 
 #[test]
 fn malformed_parts_are_refused() {
-    let site = Site::new("");
+    let fixture = Fixture::new("");
     let honest = SealedManifest {
         private: vec!["/tmp".into()],
         ..bare(&["fs.private = ['/tmp']\nnet.connect = ['10.0.0.0/8:1']"])
@@ -123,7 +123,7 @@ fn malformed_parts_are_refused() {
     let edited = |pointer: &str, value| {
         let mut form = serde_json::to_value(&honest).unwrap();
         *form.pointer_mut(pointer).unwrap() = value;
-        serde_json::from_value(form).is_ok_and(|sealed| site.admit(sealed).is_ok())
+        serde_json::from_value(form).is_ok_and(|sealed| fixture.apply_host_policy(sealed).is_ok())
     };
     assert!(edited("/kept", json!(["/tmp/a", "/tmp/b/c"])));
     assert!(edited("/engine", json!(honest)));

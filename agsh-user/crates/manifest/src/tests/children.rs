@@ -39,12 +39,12 @@ const URLS: [&str; 5] =
 const VERBS: [&str; 3] = ["read_file", "exec_command", "http_get"];
 
 /// A manifest's key, and one entry under it.
-type Line = (&'static str, Value);
+type Entry = (&'static str, Value);
 
 /// What it takes of its ancestors' grants, what it adds, its denies, and what it then asks its parent for.
-type Child = (Vec<Line>, Vec<Line>, Vec<Line>, Vec<Line>);
+type Child = (Vec<Entry>, Vec<Entry>, Vec<Entry>, Vec<Entry>);
 
-fn grant() -> impl Strategy<Value = Line> {
+fn grant() -> impl Strategy<Value = Entry> {
     let http = (select(&URLS[..]), select(&["GET", "PUT", "*"][..]), select(&[None, Some("s"), Some("t")][..]));
     prop_oneof![
         4 => (select(&["fs.read", "fs.write", "exec.allow", "net.unix"][..]), select(&PATHS[..]).prop_map(Value::from)),
@@ -59,19 +59,19 @@ fn grant() -> impl Strategy<Value = Line> {
 }
 
 /// A deny or a carve-out.
-fn limitation() -> impl Strategy<Value = Line> {
-    let line = |keys: &'static [&'static str], texts: &'static [&'static str]| {
+fn limitation() -> impl Strategy<Value = Entry> {
+    let entry = |keys: &'static [&'static str], texts: &'static [&'static str]| {
         (select(keys), select(texts), any::<bool>()).prop_map(|(key, text, carves)| {
             (key, Value::from(if carves || !key.contains("deny") { format!("!{text}") } else { text.into() }))
         })
     };
     prop_oneof![
-        2 => line(&["fs.deny", "fs.deny", "fs.deny_write", "exec.deny", "fs.read", "fs.write"], &PATHS[1..]),
-        1 => line(&["net.deny", "net.connect"], &PEERS),
+        2 => entry(&["fs.deny", "fs.deny", "fs.deny_write", "exec.deny", "fs.read", "fs.write"], &PATHS[1..]),
+        1 => entry(&["net.deny", "net.connect"], &PEERS),
     ]
 }
 
-fn object(lines: &[Line]) -> serde_json::Map<String, Value> {
+fn object(lines: &[Entry]) -> serde_json::Map<String, Value> {
     let mut keys: BTreeMap<&str, Vec<Value>> = BTreeMap::new();
     for (key, entry) in lines {
         keys.entry(key).or_default().push(entry.clone());
@@ -84,7 +84,7 @@ fn object(lines: &[Line]) -> serde_json::Map<String, Value> {
     manifest.as_object().unwrap().clone()
 }
 
-fn sealed(lines: &[Line]) -> SealedManifest {
+fn sealed(lines: &[Entry]) -> SealedManifest {
     let source = Source::of_json(&object(lines)).unwrap();
     let body = source.manifest().unwrap();
     let mut sealed = bare(&[source.into_parts().1.replace("version = 1\n", "")]);
@@ -137,8 +137,8 @@ fn allowed(sealed: SealedManifest) -> BTreeSet<String> {
     found
 }
 
-fn timed(wish: RequestedRights, until_nanos: u64) -> Grant {
-    Grant { id: String::new(), wish, since_nanos: 0, until_nanos, from_parent: true, revoked: false }
+fn timed(requested: RequestedRights, until_nanos: u64) -> Grant {
+    Grant { id: String::new(), wish: requested, since_nanos: 0, until_nanos, from_parent: true, revoked: false }
 }
 
 fn allowed_at(sealed: &SealedManifest, grants: &[Grant], time: u64) -> BTreeSet<String> {
@@ -161,11 +161,11 @@ fn no_descendant_is_ever_allowed_what_its_parent_is_not() {
     });
     let (home, counts) = (Home::at(Path::new("/agsh")), [(); 4].map(|()| Cell::new(0)));
     let [refused, deep, borrowing, answered] = &counts;
-    let check = |(own, limits, granted, children): (Vec<Line>, Vec<Line>, Vec<Line>, Vec<Child>)| {
+    let check = |(own, limits, granted, children): (Vec<Entry>, Vec<Entry>, Vec<Entry>, Vec<Child>)| {
         let mut parent = sealed(&[own, limits].concat());
-        let wish =
-            |line: Line, sealed: &SealedManifest| RequestedRights::parse(&object(&[line]), sealed, "grant").unwrap();
-        let mut grants: Vec<_> = (1..).zip(granted).map(|(end, line)| timed(wish(line, &parent), end)).collect();
+        let request =
+            |entry: Entry, sealed: &SealedManifest| RequestedRights::parse(&object(&[entry]), sealed, "grant").unwrap();
+        let mut grants: Vec<_> = (1..).zip(granted).map(|(end, entry)| timed(request(entry, &parent), end)).collect();
         let mut depth = 0;
         for (inherited, new, limits, asked) in children {
             let (mut child, held) = (sealed(&[inherited, new, limits].concat()), Vec::from_iter(&grants));
@@ -198,9 +198,9 @@ fn no_descendant_is_ever_allowed_what_its_parent_is_not() {
             };
             borrowing.set(borrowing.get() + u32::from(borrowed.is_some()));
             let mut lent: Vec<Grant> = Vec::new();
-            for wish in borrowed.into_iter().chain(asked.into_iter().map(|line| wish(line, &child))) {
-                let until = lasts(&child, &Vec::from_iter(&lent), &wish, &parent, &held);
-                lent.extend(until.map(|until| timed(wish, until)));
+            for requested in borrowed.into_iter().chain(asked.into_iter().map(|entry| request(entry, &child))) {
+                let until = lasts(&child, &Vec::from_iter(&lent), &requested, &parent, &held);
+                lent.extend(until.map(|until| timed(requested, until)));
             }
             answered.set(answered.get() + u32::from(lent.len() > 1));
             for time in 0..3 {
@@ -226,9 +226,9 @@ fn a_grant_overrides_a_deny_only_for_what_it_names_outright() {
         ("net.deny", "10.0.0.0/8:*".into()),
     ]);
     let gained = |key, entry: &str| {
-        let wish = RequestedRights::parse(&object(&[(key, entry.into())]), &base, "grant").unwrap();
-        let overrides = wish.rights(&base).iter().any(|right| right.starts_with("# overrides"));
-        (allowed(base.widened([&wish])).difference(&allowed(base.clone())).cloned().collect::<Vec<_>>(), overrides)
+        let requested = RequestedRights::parse(&object(&[(key, entry.into())]), &base, "grant").unwrap();
+        let overrides = requested.rights(&base).iter().any(|right| right.starts_with("# overrides"));
+        (allowed(base.widened([&requested])).difference(&allowed(base.clone())).cloned().collect::<Vec<_>>(), overrides)
     };
     assert_eq!(gained("fs.read", "/a/b/k"), (vec!["read of /a/b/k".into()], true));
     assert_eq!(gained("fs.write", "/a/b/k"), (vec!["read of /a/b/k".into(), "write of /a/b/k".into()], true));

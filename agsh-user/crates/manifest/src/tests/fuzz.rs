@@ -134,9 +134,9 @@ fn glob() {
             Ok(compiled) => compiled,
             Err(error) => return assert_printable(error),
         };
-        let judged =
+        let effects =
             hits(&sealed, &Subject::path(Path::new(OsStr::from_bytes(&path)))).into_iter().map(|hit| hit.effect);
-        assert_eq!(table.rights(1, &path), judged.reduce(|a, b| a | b).unwrap_or_default().rights());
+        assert_eq!(table.rights(1, &path), effects.reduce(|a, b| a | b).unwrap_or_default().rights());
         let excess = subset::find_counterexample(&sealed, &sealed);
         assert!(matches!(excess, Ok(None) | Err(Error::TooComplex { .. })), "{excess:?}");
     });

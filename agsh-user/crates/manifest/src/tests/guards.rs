@@ -53,7 +53,7 @@ const NAMES: &[&str] = &[
 ];
 
 #[test]
-fn the_table_and_the_judge_agree_under_every_guard() {
+fn the_table_and_the_evaluator_agree_under_every_guard() {
     let dir = tempfile::tempdir().unwrap();
     let workspace = dir.path().canonicalize().unwrap();
     for git_dir in [".git", ".git/modules/a"].map(|name| workspace.join(name)) {

@@ -274,7 +274,7 @@ proptest! {
     #![proptest_config(seeded(200))]
 
     #[test]
-    fn tables_and_the_judge_agree_with_an_independent_matcher(
+    fn tables_and_the_evaluator_agree_with_an_independent_matcher(
         files in vec(file(KEYS.len()), 1..4),
         broad in select(&["/**", "/a", "/tmp"][..]),
         kept in proptest::option::of(select(KEPT)),
@@ -297,8 +297,8 @@ proptest! {
             let mut paths: Vec<PathBuf> = aliases.iter().map(|alias| absolute(alias).into()).collect();
             paths.sort();
             prop_assert_eq!(&mounts.aliases(device, path.as_bytes()), &paths);
-            let judged = paths.iter().flat_map(|path| hits(&sealed, &Subject::path(path))).map(|hit| hit.effect);
-            prop_assert_eq!(judged.reduce(|a, b| a | b).unwrap_or_default().rights(), expected, "judging {}", path);
+            let effects = paths.iter().flat_map(|path| hits(&sealed, &Subject::path(path))).map(|hit| hit.effect);
+            prop_assert_eq!(effects.reduce(|a, b| a | b).unwrap_or_default().rights(), expected, "judging {}", path);
             for alias in &paths {
                 prop_assert_eq!(mounts.locate(alias), Some((device, path.clone().into_bytes())));
             }
@@ -306,7 +306,7 @@ proptest! {
     }
 
     #[test]
-    fn the_ceiling_admits_nothing_above_it_and_refuses_with_a_true_example(
+    fn the_ceiling_accepts_nothing_above_it_and_refuses_with_a_true_example(
         mut manifest in file(KEYS.len() - 1),
         mut bound in file(GRANTS),
         share in any::<bool>(),

@@ -67,16 +67,16 @@ fn abstract_sockets_match_by_whole_name() {
 }
 
 #[test]
-fn a_remembered_automaton_gives_the_table_that_a_new_one_would() {
+fn a_cached_automaton_gives_the_same_table_as_a_new_one() {
     let manifests =
         ["fs.read = ['/a']", "fs.read = ['/a']\nfs.deny = ['/a/b']", "fs.write = ['/b']"].map(|it| bare(&[it]));
     // Another number; the device of the root, which makes an alias; another place; another part of the device.
     let hosts = ["0:7 / /a", "0:8 / /a", "0:1 /b /a", "0:8 / /b", "0:8 /b /a"];
     let hosts = hosts.map(|line| mounts(&format!("2 1 {line} rw - tmpfs x rw\n")));
-    let memo = AutomatonCache::default();
+    let cache = AutomatonCache::default();
     for (sealed, host) in (0..30).map(|step| (&manifests[step / 2 % 3], &hosts[step % 5])) {
         let mut table = Table::new_box_zeroed().unwrap();
-        memo.compile(sealed, host).unwrap().fill(&mut table).unwrap();
+        cache.compile(sealed, host).unwrap().fill(&mut table).unwrap();
         assert!(table.as_bytes() == compile(sealed, host).unwrap().as_bytes());
     }
 }
@@ -86,10 +86,10 @@ fn a_table_is_shared_just_when_the_manifest_and_the_mounts_are_the_same() {
     let manifests = ["fs.read = ['/a']", "fs.read = ['/a']\nnet.connect = ['10.0.0.1:80']"].map(|it| bare(&[it]));
     let hosts = ["0:7 / /a rw - tmpfs", "0:8 / /a rw - tmpfs", "0:8 / /a rw - vfat"];
     let hosts = hosts.map(|line| mounts(&format!("2 1 {line} x rw\n")));
-    let memo = AutomatonCache::default();
+    let cache = AutomatonCache::default();
     let mut made = Vec::new();
     for case in (0..12).map(|step| (step % 2, step % 3)) {
-        let compiled = memo.compile(&manifests[case.0], &hosts[case.1]).unwrap();
+        let compiled = cache.compile(&manifests[case.0], &hosts[case.1]).unwrap();
         let mut table = Table::new_box_zeroed().unwrap();
         compiled.fill(&mut table).unwrap();
         made.push((case, compiled.ingredients(), table));

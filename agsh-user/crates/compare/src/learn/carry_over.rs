@@ -8,41 +8,46 @@ use agsh_policy::decision::quote;
 use agsh_policy::{Author, Kind, Limit, List, Pattern, Subject};
 
 use crate::learn::draft::Draft;
-use crate::learn::learner::{Teacher, has_rule};
+use crate::learn::learner::{Learner, has_rule};
 
-/// Whether `pattern` is about any of `wants`.
-fn touches(pattern: &Pattern, wants: &BTreeSet<AccessQuery>) -> bool {
-    wants.iter().any(|want| match want {
+/// Whether `pattern` is about any of `queries`.
+fn touches(pattern: &Pattern, queries: &BTreeSet<AccessQuery>) -> bool {
+    queries.iter().any(|query| match query {
         AccessQuery::Path(path, _) => pattern.compare(&Subject::path(path)).covered,
         AccessQuery::Abstract(name) => pattern.compare(&Subject::Abstract(name.as_bytes())).covered,
         _ => false,
     })
 }
 
-impl Teacher<'_> {
+impl Learner<'_> {
     pub(super) fn carry_over(&self, draft: &mut Draft) {
-        let (own, given) = (self.own(), self.given.sealed());
+        let (original, baseline) = (self.original(), self.baseline.sealed());
         let is_carried =
             |list: &&List| list.author == Author::Manifest && !list.kind.grants() && list.kind != Kind::Proxied;
-        own.lists.iter().filter(is_carried).for_each(|list| self.carry_list(draft, list));
-        own.env_pass.iter().filter(|name| !given.env_pass.contains(name)).for_each(|name| draft.add("env.pass", name));
-        for (name, value) in own.env_set.iter().filter(|(name, value)| given.env_set.get(*name) != Some(value)) {
-            if redacted::hides_variable(own, name, value) {
+        original.lists.iter().filter(is_carried).for_each(|list| self.carry_list(draft, list));
+        original
+            .env_pass
+            .iter()
+            .filter(|name| !baseline.env_pass.contains(name))
+            .for_each(|name| draft.add("env.pass", name));
+        for (name, value) in original.env_set.iter().filter(|(name, value)| baseline.env_set.get(*name) != Some(value))
+        {
+            if redacted::hides_variable(original, name, value) {
                 draft.left_out.push(format!("env.set.{name}"));
                 continue;
             }
-            let value = text::replace_path(value, &text::from_os(&own.workspace), "${workspace}");
+            let value = text::replace_path(value, &text::from_os(&original.workspace), "${workspace}");
             draft.values.insert(format!("env.set.{name}"), quote(&value));
         }
         for (verb, key, users) in [
-            ("send_message", "messages.send", &own.messages_send),
-            ("read_messages", "messages.receive", &own.messages_receive),
+            ("send_message", "messages.send", &original.messages_send),
+            ("read_messages", "messages.receive", &original.messages_receive),
         ] {
             let is_used = self.trace.allowed.contains(&AccessQuery::Verb(verb.into()));
             users.iter().filter(|_| is_used).for_each(|user| draft.add(key, user));
         }
         for limit in Limit::ALL {
-            if let Some(value) = own.limits.get(limit).filter(|&value| given.limits.get(limit) != Some(value)) {
+            if let Some(value) = original.limits.get(limit).filter(|&value| baseline.limits.get(limit) != Some(value)) {
                 let shown = limit.show(value);
                 draft
                     .values
@@ -55,15 +60,15 @@ impl Teacher<'_> {
     fn carry_list(&self, draft: &mut Draft, list: &List) {
         let (is_deny, quiet) = (list.kind.restricts(), &self.trace.quiet);
         let stays = |pattern: &&Pattern| {
-            !has_rule(self.given.sealed(), list.kind, pattern) && (is_deny || touches(pattern, quiet))
+            !has_rule(self.baseline.sealed(), list.kind, pattern) && (is_deny || touches(pattern, quiet))
         };
-        let mut entries: Vec<_> = list.patterns().filter(stays).map(|pattern| self.spell(pattern)).collect();
-        if is_deny || quiet.iter().any(|want| !matches!(want, AccessQuery::Path(..))) {
+        let mut entries: Vec<_> = list.patterns().filter(stays).map(|pattern| self.format_pattern(pattern)).collect();
+        if is_deny || quiet.iter().any(|query| !matches!(query, AccessQuery::Path(..))) {
             entries.extend(list.blocks().map(ToString::to_string).chain(list.names().concat()));
         }
         if !entries.is_empty() {
             let exceptions = list.carved().filter(|pattern| !is_deny || touches(pattern, &self.trace.allowed));
-            entries.extend(exceptions.map(|pattern| format!("!{}", self.spell(pattern))));
+            entries.extend(exceptions.map(|pattern| format!("!{}", self.format_pattern(pattern))));
         }
         for entry in &entries {
             draft.add(list.kind.key(), entry);
