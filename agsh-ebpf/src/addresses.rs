@@ -1,4 +1,4 @@
-//! Looks an address up in a run's rules, and among the sockets that the run has bound.
+//! Checks an IP address against a run's network rules, and against the sockets that the run itself has bound.
 
 use agsh_common::net::{Address, MAX_NET_RULES, NetRequest, NetRule, flag};
 use agsh_common::run::{OWN_SOCKETS, RunState};
@@ -7,7 +7,7 @@ use agsh_common::table::Table;
 use crate::cage;
 use crate::kernel::{Loop, Sock, forget, peek, unknown_zero};
 
-/// What the rules say about a request.
+/// The result of looking a request up: granted, denied, or matched by no rule.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Ruling(pub u64);
@@ -18,7 +18,7 @@ impl Ruling {
     pub const DENIED: Self = Self(2);
 }
 
-/// The ruling of the first rule that `applies` to.
+/// Returns the ruling of the first rule for which `applies` is true. The table lists denies before grants.
 #[inline(always)]
 fn first_rule(table: &Table, applies: impl Fn(&NetRule) -> bool) -> Ruling {
     let mut scan = ScanRules { table, applies, ruling: Ruling(unknown_zero()) };
@@ -31,7 +31,7 @@ pub fn ruling(table: &Table, request: &NetRequest) -> Ruling {
     first_rule(table, |rule| rule.matches(request))
 }
 
-/// Whether the run may send UDP anywhere, if only to its resolver.
+/// Returns [`Ruling::GRANTED`] if the run may send UDP to any destination at all, even if only to its own resolver.
 #[inline(never)]
 pub fn any_udp(table: &Table) -> Ruling {
     const WANTED: u32 = flag::UDP | flag::CONNECT;
@@ -60,8 +60,8 @@ impl<F: Fn(&NetRule) -> bool> Loop for ScanRules<'_, F> {
     }
 }
 
-/// Records a socket that is about to take a port. The slots are used in turn, skipping those whose
-/// socket still has its port; if all have, the oldest is forgotten.
+/// Records that the run owns `sock`, which is about to get a port. Slots are reused round-robin, skipping those whose
+/// socket is still bound. If every slot is in use, the oldest socket is dropped from the list.
 #[inline(never)]
 pub fn own(run: u64, sock: Sock) {
     let Some(state) = cage::state(run) else { return };
@@ -87,8 +87,8 @@ impl Loop for FindSlot<'_> {
     }
 }
 
-/// Grants the request if one of the run's sockets is serving that address now. A `listen` rule alone is
-/// not enough, since a service outside the run may hold a port in its range.
+/// Grants the request if one of the run's own sockets is listening on that address at this moment. A `listen` rule
+/// alone is not enough, since a service outside the run may hold a port in the rule's range.
 #[inline(never)]
 pub fn as_own(run: u64, request: &NetRequest) -> Ruling {
     let Some(state) = cage::state(run) else { return Ruling::UNLISTED };
@@ -121,7 +121,7 @@ impl Loop for FindServer<'_> {
 fn serves(sock: Sock, request: &NetRequest) -> bool {
     let ready = match sock.protocol() {
         Sock::IPPROTO_TCP => request.flags & flag::TCP != 0 && sock.is_listening(),
-        // A connected UDP socket takes only its peer's packets, and leaves the rest to whoever shares the port.
+        // A connected UDP socket receives only its peer's packets. Other packets go to any socket that shares the port.
         Sock::IPPROTO_UDP => request.flags & flag::UDP != 0 && !sock.is_connected(),
         _ => false,
     };

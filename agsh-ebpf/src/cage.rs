@@ -1,4 +1,4 @@
-//! Which run the current task belongs to, and what a hook may answer.
+//! Finds the run and the table of the current task, and defines the verdicts that a hook can return.
 
 use agsh_common::run::{CANARY_ERRNO, MAX_RUNS, MAX_TABLES, PARENT_LEVEL, REPORTED_KEYS, RunState};
 use agsh_common::table::Table;
@@ -11,14 +11,15 @@ use crate::kernel::{layout, opaque};
 
 pub const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
-/// Each run's table, by cgroup id, and its fallbacks. A table never changes; it can only be replaced whole.
+/// The policy table of each run, keyed by cgroup id, and the fallback tables that apply as its grants expire. A table
+/// is immutable, and can only be replaced as a whole.
 #[btf_map]
 static TABLES: HashOfMaps<u64, Array<Table, 1>, MAX_TABLES, ON_DEMAND> = HashOfMaps::new();
 
 #[btf_map]
 static RUNS: HashMap<u64, RunState, MAX_RUNS, ON_DEMAND> = HashMap::new();
 
-/// A hook's answer: zero, or an errno.
+/// The result of a hook: zero to allow the operation, or a positive errno to deny it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Verdict(u64);
@@ -27,7 +28,7 @@ impl Verdict {
     pub const ALLOW: Self = Self(0);
     pub const EPERM: Self = Self(1);
     pub const EACCES: Self = Self(13);
-    /// Makes `mv` and its like fall back to copying, which is checked file by file.
+    /// This error makes `mv` and similar tools fall back to copying, and each copied file is then checked.
     pub const EXDEV: Self = Self(18);
     pub const ENOTTY: Self = Self(25);
     pub const EOPNOTSUPP: Self = Self(95);
@@ -35,10 +36,10 @@ impl Verdict {
     pub const CANARY: Self = Self(CANARY_ERRNO as u64);
 }
 
-/// The run that the current task is confined to.
+/// The sandbox of the current task: its run, and the table that applies to the run at this moment.
 #[derive(Clone, Copy)]
 pub struct Cage {
-    /// Its cgroup's id.
+    /// The id of the run's cgroup.
     pub run: u64,
     pub table: &'static Table,
 }
@@ -49,7 +50,8 @@ impl Cage {
         state(self.run)
     }
 
-    /// Remembers that the file or peer with this key was reported, and returns whether that is new.
+    /// Marks the file or peer with this key as reported, and returns true if it was not marked before. The cache is
+    /// direct-mapped, so a collision only causes a repeated report.
     #[inline(always)]
     pub fn is_first(self, key: u64) -> bool {
         let Some(state) = self.state() else { return true };
@@ -57,7 +59,7 @@ impl Cage {
         core::mem::replace(&mut state.reported[slot], key) != key
     }
 
-    /// The worker's process id on the host.
+    /// Returns the worker's process id in the host's PID namespace.
     #[inline(always)]
     pub fn worker(self) -> u32 {
         self.state().map_or(0, |state| state.worker)
@@ -66,20 +68,21 @@ impl Cage {
 
 #[inline(always)]
 pub fn state(run: u64) -> Option<&'static mut RunState> {
-    // SAFETY: map values live until the program ends. Other processors write to this one too, and it
-    // holds only numbers, for which every value is valid.
+    // SAFETY: a map value stays allocated until this program returns. Other CPUs write to it concurrently, but it holds
+    // only integers, for which every bit pattern is valid.
     RUNS.get_ptr_mut(run).map(|state| unsafe { &mut *state })
 }
 
-/// Answers with `check` for a task in a run, and allows everything to any other task.
+/// Runs `check` if the current task is in a run, and returns its verdict as a hook's return value. A task outside
+/// agsh's parent cgroup is always allowed.
 #[inline(always)]
 pub fn confined(check: impl FnOnce(Cage) -> Verdict) -> i32 {
-    // Looking at ancestors, not at the task's own cgroup, covers any cgroup beneath a run's.
+    // The test is on an ancestor cgroup and not on the task's own, so it also covers cgroups nested in a run's.
     // SAFETY: the helper has no preconditions.
     if unsafe { helper::bpf_get_current_ancestor_cgroup_id(PARENT_LEVEL) } != layout!(parent_cgroup) {
         return 0;
     }
-    // SAFETY: as above.
+    // SAFETY: the helper has no preconditions.
     let run = unsafe { helper::bpf_get_current_ancestor_cgroup_id(PARENT_LEVEL + 1) };
     let mut table = table(run);
     if table.is_some_and(|table| table.fallbacks[0].from_nanos != 0) {
@@ -97,8 +100,8 @@ fn table(key: u64) -> Option<&'static Table> {
     unsafe { TABLES.get_value(&key, &0) }
 }
 
-/// The key of the table that holds for `run` now. Exported, so that the verifier does not follow each of
-/// its outcomes through the rest of a hook.
+/// Returns the key of the table that applies to `run` at the current time. This is a global BPF function, so the
+/// verifier does not follow each of its outcomes through the rest of a hook.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn agsh_key_now(run: u64) -> u64 {
@@ -111,17 +114,19 @@ extern "C" fn agsh_key_now(run: u64) -> u64 {
 
 #[inline(always)]
 fn errno(verdict: Verdict) -> i32 {
-    // 6.12 wants proof that the result lies between -4095 and 0. It follows a subtraction, but not a negation.
+    // The verifier of Linux 6.12 requires proof that the result is between -4095 and 0. It tracks bounds through a
+    // subtraction, but not through a negation.
     opaque(0).wrapping_sub(opaque(verdict.0) & 0xff) as i32
 }
 
-/// A cgroup beneath agsh's that has no table is being prepared, or is no run at all.
+/// Decides for a cgroup under agsh's parent cgroup that has no table. A run that is still being prepared is allowed.
+/// Any other such cgroup is not a run, and is denied.
 #[inline(never)]
 fn without_table(run: u64) -> Verdict {
     if state(run).is_some_and(|state| state.preparing != 0) {
         return Verdict::ALLOW;
     }
-    // No run's log can take this, so it goes to the enforcer's own.
+    // There is no run to attribute an event to, so the message goes to the enforcer's own log.
     aya_log_ebpf::warn!((), "denied a process in cgroup {}, which is not a run", run);
     Verdict::EACCES
 }

@@ -1,14 +1,14 @@
-//! Kernel objects, and the loops and loads that reach them.
+//! Accessors for kernel objects, and the load and loop primitives that they are built on.
 //!
-//! There are two ways to read. [`load`] is one instruction, and needs a pointer whose type the verifier
-//! has followed from a hook's argument. [`peek`] is a helper call, and takes any address. Both give
-//! zero for memory that cannot be read, and neither can fault.
+//! There are two ways to read kernel memory. [`load`] is one instruction, and needs a pointer whose type the verifier
+//! has tracked from a hook's argument. [`peek`] is a helper call, and accepts any address. Both return zero for memory
+//! that cannot be read, and neither can fault.
 //!
-//! Verifiers agree that an integer field is a number, and that a plain pointer to a struct can be followed. They
-//! differ on any other pointer: from 6.17 a `char *` or `void *` is memory and no longer a number, and one that a
-//! Clang build tags as `__rcu`, or that a verifier lists as possibly null, takes no arithmetic. So [`load`] reads
-//! only the first two kinds, and a pointer that can be null only if the next step is to compare it with zero. All
-//! else is read by [`peek`], whose result is a number to every verifier.
+//! All supported verifiers treat an integer field as a scalar, and allow a plain pointer to a struct to be followed.
+//! They differ on any other pointer. From Linux 6.17 a `char *` or `void *` is a memory pointer and not a scalar. A
+//! pointer that a Clang build tags as `__rcu`, or that the verifier lists as possibly null, allows no arithmetic. So
+//! [`load`] reads only integers and plain struct pointers, and a nullable pointer only if the next step is to compare
+//! it with zero. Everything else is read by [`peek`], whose result is a scalar to every verifier.
 
 use core::ffi::c_void;
 use core::ptr::read_volatile;
@@ -23,7 +23,8 @@ use aya_ebpf::{EbpfContext as _, Global};
 #[unsafe(no_mangle)]
 pub static LAYOUT: Global<Layout> = Global::new(Layout::UNSET);
 
-/// One value of [`LAYOUT`]: a constant to the verifier, and unknown to the compiler.
+/// Reads one field of [`LAYOUT`], which the loader fills in. The value is a constant to the verifier, but unknown to
+/// the compiler.
 macro_rules! layout {
     ($field:ident) => {
         $crate::kernel::load::<u64>(
@@ -36,15 +37,15 @@ pub(crate) use layout;
 
 #[inline(always)]
 pub fn load<T: Copy>(address: u64) -> T {
-    // SAFETY: the verifier refuses the program unless this is a field of a type that it knows, and
-    // the kernel turns a fault here into a zero.
+    // SAFETY: the verifier rejects the program unless the address is that of a field of a type that it knows, and the
+    // kernel turns a fault in this load into a result of zero.
     unsafe { read_volatile(address as *const T) }
 }
 
 #[inline(always)]
 pub fn peek<T: Copy + Default>(address: u64) -> T {
     let mut value = T::default();
-    // SAFETY: the helper writes exactly `size_of::<T>()` bytes, and `T` is only ever plain numbers.
+    // SAFETY: the helper writes exactly `size_of::<T>()` bytes, and every `T` that is used here consists of integers.
     unsafe { helper::bpf_probe_read_kernel((&raw mut value).cast(), size_of::<T>() as u32, address as *const c_void) };
     value
 }
@@ -52,13 +53,13 @@ pub fn peek<T: Copy + Default>(address: u64) -> T {
 /// Hides what the compiler knows about `value`, so that it keeps a check that the verifier needs.
 #[inline(always)]
 pub fn opaque(value: u64) -> u64 {
-    // SAFETY: a read of a local.
+    // SAFETY: `value` is a live, aligned local variable.
     unsafe { read_volatile(&raw const value) }
 }
 
-/// A zero that the verifier cannot predict. 6.1 checks a loop's body once, with the values that the
-/// state has on entry, and then removes the branches that it did not see taken. So every field that
-/// a loop changes must start from a value built on this one.
+/// Returns a zero whose value the verifier does not know. Linux 6.1 checks a loop's body once, with the values that the
+/// loop state has on entry, and then removes the branches that it did not see taken. So every field that a loop changes
+/// must be initialized from a value that is derived from this one.
 #[inline(always)]
 pub fn unknown_zero() -> u64 {
     let unknown = u64::from(load::<u32>(Task::current().0 + layout!(task_tgid)));
@@ -66,38 +67,38 @@ pub fn unknown_zero() -> u64 {
     zero << 32 | zero
 }
 
-/// Hides a result from the verifier. 6.12 checks all that follows a loop once for each different thing
-/// that it can tell about the loop's result, and this leaves it only one.
+/// Makes the verifier forget what it knows about `result`. Linux 6.12 checks the code after a loop once for each
+/// distinct set of bounds that the loop's result can have, and this reduces those sets to one.
 #[inline(always)]
 pub fn forget(result: u64) -> u64 {
     result ^ unknown_zero()
 }
 
-/// A loop that the verifier checks once, however often it runs.
+/// The state of a `bpf_loop` loop, whose body the verifier checks once regardless of the number of iterations.
 pub trait Loop: Sized {
-    /// Returns whether to go on.
+    /// Runs one iteration, and returns whether the loop continues.
     fn step(&mut self, index: u64) -> bool;
 
     #[inline(always)]
     fn run(&mut self, times: u32) {
         extern "C" fn callback<L: Loop>(index: u64, state: &mut L) -> u64 {
-            // 6.1 wants to see 0 or 1 here.
+            // The verifier of Linux 6.1 requires proof that the callback returns 0 or 1.
             opaque(u64::from(!state.step(index))) & 1
         }
-        // SAFETY: the helper calls `callback` with `self`, only until it returns.
+        // SAFETY: the helper passes `self` only to `callback`, and keeps neither after it returns.
         unsafe { helper::bpf_loop(times, callback::<Self> as *mut c_void, core::ptr::from_mut(self).cast(), 0) };
     }
 }
 
-/// A hook's argument. The read is volatile, because the verifier refuses one that the compiler has
-/// merged with another into a computed offset.
+/// Reads a hook's argument. The read is volatile because the compiler could otherwise merge two reads into one with a
+/// computed offset, which the verifier rejects.
 #[inline(always)]
 pub fn argument(context: &LsmContext, index: u64) -> u64 {
     load(context.as_ptr() as u64 + 8 * index)
 }
 
-/// Whether a pointer argument is null. From 6.2 on, the verifier takes most for valid and removes a plain
-/// comparison, so this reads the argument as a number.
+/// Returns whether a pointer argument is null. From Linux 6.2, the verifier assumes that most arguments are non-null
+/// and removes a plain comparison, so this reads the argument as a scalar.
 #[inline(always)]
 pub fn argument_is_null(context: &LsmContext, index: u64) -> bool {
     peek::<u64>(context.as_ptr() as u64 + 8 * index) == 0
@@ -108,10 +109,11 @@ pub fn argument_is_null(context: &LsmContext, index: u64) -> bool {
 pub struct Dentry(pub u64);
 
 impl Dentry {
-    /// Names shorter than this lie within the dentry on every 64-bit kernel.
+    /// On every 64-bit kernel, a name shorter than this is stored inline in the dentry.
     pub const INLINE_NAME: u64 = 32;
 
-    /// Odd while a rename is changing the parent or the name, and different afterwards.
+    /// Returns the dentry's sequence count. It is odd while a rename is changing the parent or the name, and has a new
+    /// value afterwards.
     #[inline(always)]
     pub fn seq(self) -> u64 {
         load::<u32>(self.0 + layout!(dentry_seq)).into()
@@ -127,19 +129,21 @@ impl Dentry {
         load::<u32>(self.0 + layout!(dentry_name_len)).into()
     }
 
-    /// Eight bytes of the name. Names are aligned, so a word that starts within one can be read whole.
+    /// Returns eight bytes of the name, starting at `offset`. Names are word-aligned, so a word that starts inside a
+    /// name can be read in full.
     #[inline(always)]
     pub fn name_word(self, offset: u64, name_len: u64) -> u64 {
         if offset == 0 && name_len < Self::INLINE_NAME { self.inline_word() } else { peek(self.name() + offset) }
     }
 
-    /// The start of the name, unless that is too long to lie within the dentry.
+    /// Returns the first eight bytes of the inline name buffer. They are meaningless if the name is too long to be
+    /// stored inline.
     #[inline(always)]
     pub fn inline_word(self) -> u64 {
         load(self.0 + layout!(dentry_inline_name))
     }
 
-    /// The name's address.
+    /// Returns the address of the name's bytes.
     #[inline(always)]
     pub fn name(self) -> u64 {
         peek(self.0 + layout!(dentry_name))
@@ -156,12 +160,13 @@ impl Dentry {
     }
 }
 
-/// It is only peeked at: it may be null, and kernels differ on whether the verifier knows that.
+/// A `struct inode`. It is read only with [`peek`], because the pointer may be null and kernels differ on whether the
+/// verifier knows that.
 #[derive(Clone, Copy)]
 pub struct Inode(pub u64);
 
 impl Inode {
-    /// Zero for a name that does not exist yet.
+    /// Returns the file type and permission bits, or zero if the dentry is negative (the name does not exist yet).
     #[inline(always)]
     pub fn mode(self) -> u16 {
         peek(self.0 + layout!(inode_mode))
@@ -172,7 +177,7 @@ impl Inode {
         self.mode() & 0o170_000
     }
 
-    /// How many hard links it has.
+    /// Returns the file's number of hard links.
     #[inline(always)]
     pub fn links(self) -> u32 {
         peek(self.0 + layout!(inode_links))
@@ -194,7 +199,7 @@ impl Inode {
         peek::<u32>(self.0 + layout!(inode_flags)) & S_CASEFOLD != 0
     }
 
-    /// Tells this file from the others on its device.
+    /// Returns a number that identifies this file on its device, made from the inode number and the generation.
     #[inline(always)]
     pub fn identity(self) -> u64 {
         let generation = u64::from(peek::<u32>(self.0 + layout!(inode_generation)));
@@ -217,7 +222,7 @@ impl SuperBlock {
         load(self.0 + layout!(sb_root))
     }
 
-    /// Whether the kernel mounted it for itself: pipes, memory files, process descriptors.
+    /// Returns whether this is a kernel-internal file system, such as those for pipes, memfds and pidfds.
     #[inline(always)]
     pub fn is_internal(self) -> bool {
         const SB_KERNMOUNT: u64 = 1 << 22;
@@ -230,7 +235,7 @@ impl SuperBlock {
         load::<u64>(self.0 + layout!(sb_magic)) == 0x9fa0
     }
 
-    /// Non-zero if some of its directories may fold case.
+    /// Returns a non-zero value if the file system can have case-insensitive directories.
     #[inline(always)]
     pub fn encoding(self) -> u64 {
         let offset = layout!(sb_encoding);
@@ -269,9 +274,9 @@ impl Task {
         Self(unsafe { helper::bpf_get_current_task_btf() } as u64)
     }
 
-    /// Whether a stacked file system, such as overlayfs, is reaching its layers with its mounter's
-    /// credentials. The call that it serves has been checked already. A run cannot fake this: it has
-    /// no capability, no user namespace to gain one in, and no `io_uring` to borrow credentials with.
+    /// Returns whether a stacked file system, such as overlayfs, is accessing its layers with its mounter's
+    /// credentials. The system call that caused this access has been checked already. A run cannot fake this state: it
+    /// has no capability, no user namespace to gain one in, and no `io_uring` to borrow credentials with.
     #[inline(always)]
     pub fn acts_for_a_mounter(self) -> bool {
         const CAP_SYS_ADMIN: u32 = 1 << 21;
@@ -280,14 +285,14 @@ impl Task {
             && peek::<u32>(cred + layout!(cred_effective)) & CAP_SYS_ADMIN != 0
     }
 
-    /// Whether the kernel makes each of its readable mappings executable too.
+    /// Returns whether the task has the personality `READ_IMPLIES_EXEC`, which makes its readable mappings executable.
     #[inline(always)]
     pub fn reading_implies_exec(self) -> bool {
         const READ_IMPLIES_EXEC: u32 = 0x40_0000;
         load::<u32>(self.0 + layout!(task_personality)) & READ_IMPLIES_EXEC != 0
     }
 
-    /// The process id on the host.
+    /// Returns the process id in the host's PID namespace.
     #[inline(always)]
     pub fn tgid(self) -> u32 {
         peek(self.0 + layout!(task_tgid))
@@ -298,13 +303,13 @@ impl Task {
         Self(peek(self.0 + layout!(task_parent)))
     }
 
-    /// The thread's id, as the run sees it.
+    /// Returns the thread id in the run's PID namespace.
     #[inline(always)]
     pub fn local_thread(self) -> u32 {
         local_number(peek(self.0 + layout!(task_thread_pid)))
     }
 
-    /// The session's id, as the run sees it.
+    /// Returns the session id in the run's PID namespace.
     #[inline(always)]
     pub fn local_session(self) -> u32 {
         const PIDTYPE_SID: u64 = 3;
@@ -317,14 +322,14 @@ impl Task {
     }
 }
 
-/// The number of a `struct pid` in its innermost namespace.
+/// Returns the number that a `struct pid` has in its innermost PID namespace.
 #[inline(always)]
 fn local_number(pid: u64) -> u32 {
     const SIZE_OF_UPID: u64 = 16;
     peek(pid + layout!(pid_numbers) + SIZE_OF_UPID * u64::from(peek::<u32>(pid + layout!(pid_level))))
 }
 
-/// The id of the ancestor of `cgroup` at the level of runs, or zero.
+/// Returns the id of the ancestor of `cgroup` at the depth of the runs' cgroups, or zero if `cgroup` is not that deep.
 #[inline(always)]
 fn run_of_cgroup(cgroup: u64) -> u64 {
     const RUN_LEVEL: u64 = PARENT_LEVEL as u64 + 1;
@@ -335,7 +340,7 @@ fn run_of_cgroup(cgroup: u64) -> u64 {
     peek(peek::<u64>(ancestor + layout!(cgroup_node)) + layout!(kernfs_node_id))
 }
 
-/// A `struct sock`. It is only peeked at, so a stale address is safe to ask about.
+/// A `struct sock`. It is read only with [`peek`], so using the address of a freed socket is safe.
 #[derive(Clone, Copy)]
 pub struct Sock(pub u64);
 
@@ -378,13 +383,13 @@ impl Sock {
         peek::<u8>(self.0 + layout!(sock_state)) == TCP_ESTABLISHED
     }
 
-    /// Zero before it is bound and after it is closed.
+    /// Returns the local port, which is zero before the socket is bound and after it is closed.
     #[inline(always)]
     pub fn port(self) -> u16 {
         peek(self.0 + layout!(sock_port))
     }
 
-    /// The address that it is bound to.
+    /// Returns the local address that the socket is bound to.
     #[inline(always)]
     pub fn address(self) -> Address {
         if self.family() == Self::AF_INET6 {
@@ -404,7 +409,7 @@ impl Sock {
         self.bits(layout!(sock_v6_only)) & 1 != 0
     }
 
-    /// Whether `bind` named its address, as opposed to the kernel choosing one.
+    /// Returns whether the local address was given to `bind` and not chosen by the kernel.
     #[inline(always)]
     pub fn chose_address(self) -> bool {
         self.bits(layout!(sock_locks)) & 4 != 0
@@ -415,13 +420,13 @@ impl Sock {
         self.bits(layout!(sock_locks)) & 8 != 0
     }
 
-    /// Whether the kernel uses it for itself, as a network file system does.
+    /// Returns whether this is a kernel socket, such as one that a network file system uses.
     #[inline(always)]
     pub fn belongs_to_the_kernel(self) -> bool {
         self.bits(layout!(sock_of_kernel)) & 1 != 0
     }
 
-    /// The run that made it.
+    /// Returns the cgroup id of the run that created the socket.
     #[inline(always)]
     pub fn run(self) -> u64 {
         run_of_cgroup(peek(self.0 + layout!(sock_cgroup)))

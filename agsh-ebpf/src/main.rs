@@ -1,6 +1,8 @@
-//! The LSM programs. Each is named for its hook, and the loader attaches it by that name, either to the hook or to the
-//! `security_*` function that calls the hook.
-//! A few more are on the cgroup of all runs: `egress` checks packets, and `gateway` turns ports.
+//! The BPF programs that enforce a run's manifest.
+//!
+//! Each LSM program is named after its hook. The loader attaches it by that name, either to the hook or to the
+//! `security_*` function that calls the hook. A few more programs are attached to the parent cgroup of all runs:
+//! `egress` checks outgoing packets, and `gateway` rewrites ports.
 #![expect(unreachable_pub, reason = "a program exports nothing")]
 #![no_std]
 #![no_main]
@@ -25,7 +27,7 @@ mod walk;
 #[unsafe(no_mangle)]
 static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
 
-/// Never reached: the verifier refuses a program that could get here.
+/// This handler is never reached, because the verifier rejects a program that could get here.
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
     loop {}

@@ -1,4 +1,4 @@
-//! Whose gateway an address is, and which addresses a run's resolver has admitted.
+//! Looks up which run owns a gateway address, and which addresses a run may reach because its resolver returned them.
 
 use agsh_common::names::{Admissions, Admitted, MAX_ADMITTED_ON_A_HOST, SPANS_OF_AN_ADDRESS, gateway_port};
 use agsh_common::net::{Address, NetRequest};
@@ -11,25 +11,25 @@ use crate::addresses::Ruling;
 use crate::cage::ON_DEMAND;
 use crate::kernel::{Loop, forget, unknown_zero};
 
-/// The run that each gateway is for, by its port.
+/// Maps the port of each gateway to the cgroup id of its run.
 #[btf_map]
 static GATEWAYS: HashMap<u32, u64, MAX_RUNS, ON_DEMAND> = HashMap::new();
 
 #[btf_map]
 static ADMITTED: HashMap<Admitted, Admissions, MAX_ADMITTED_ON_A_HOST, ON_DEMAND> = HashMap::new();
 
-/// The run whose gateway has this address, or zero.
+/// Returns the cgroup id of the run whose gateway has this address, or zero if there is none.
 #[inline(always)]
 pub fn gateway_owner(address: Address) -> u64 {
     let Some(port) = gateway_port(address) else { return 0 };
-    // SAFETY: an entry is never changed, and lives until the program ends.
+    // SAFETY: an entry is never modified, and stays allocated until this program returns.
     unsafe { GATEWAYS.get(u32::from(port)) }.map_or(0, |run| *run)
 }
 
-/// Grants the request if a declared name has lately led the run to its address.
+/// Grants the request if a host name from the manifest resolved to its address, and that entry has not expired.
 #[inline(never)]
 pub fn as_admitted(run: u64, request: &NetRequest) -> Ruling {
-    // SAFETY: an entry is only ever replaced whole, and lives until the program ends.
+    // SAFETY: an entry is only ever replaced as a whole, and stays allocated until this program returns.
     let Some(admissions) = (unsafe { ADMITTED.get(Admitted { run, address: request.address }) }) else {
         return Ruling::UNLISTED;
     };

@@ -1,5 +1,5 @@
-//! Reports decisions through the ring buffer. A decision is made before its report and never depends
-//! on it; what cannot be reported is counted.
+//! Reports decisions to the enforcer through the ring buffer. A decision is made before it is reported, and never
+//! depends on the report. Events that cannot be reported are counted.
 
 use core::ffi::c_void;
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
@@ -19,19 +19,20 @@ use crate::kernel::{Dentry, Loop, Task, layout, opaque, peek, unknown_zero};
 #[btf_map]
 static EVENTS: RingBuf<Record, { Share::RING_BYTES }> = RingBuf::new();
 
-/// What runs with `--record` have been seen to use. A use that is forgotten is reported again, so this only saves events.
+/// The file accesses that were already reported for runs started with `--record`. This only removes duplicates: an
+/// access whose entry was evicted is reported again.
 #[btf_map]
 static SEEN: LruHashMap<[u64; 4], u8, { 1 << 12 }> = LruHashMap::new();
 
 const EEXIST: i32 = 17;
-/// How many generations of processes lie, at most, between an event and the command that it is tied to.
+/// The maximum number of parents to follow from the process of an event to the command that it descends from.
 const MAX_ANCESTORS: u32 = 64;
 
-/// An event in the making.
+/// An event that has not been written to the ring buffer yet.
 #[repr(C)]
 pub struct Report {
     run: u64,
-    /// A dentry, or the name of an abstract socket.
+    /// The address of a dentry, or of the name of an abstract socket.
     name: u64,
     address: Address,
     detail: u32,
@@ -78,10 +79,11 @@ impl Report {
         Self { address, port, cause: cause as u8, flags: Record::ADDRESS, ..Self::new(cage, action, request.flags) }
     }
 
-    /// For a path: whether this is the run's first use of these rights under this name.
+    /// Returns whether this is the run's first use of these rights on this path, and marks the use as seen. The report
+    /// must be about a path.
     #[inline(always)]
     pub fn is_unseen(&self) -> bool {
-        // SAFETY: the pointer is to a report.
+        // SAFETY: the pointer comes from `self`, so it points to a whole, live report.
         unsafe { agsh_is_unseen(self) != 0 }
     }
 
@@ -90,13 +92,13 @@ impl Report {
         Class::of(self.action, self.flags & Record::DENIED != 0)
     }
 
-    /// Sends the report, and passes its verdict on.
+    /// Sends the report, marked as a denial unless `verdict` allows the operation, and returns `verdict`.
     #[inline(always)]
     pub fn decide(mut self, verdict: Verdict) -> Verdict {
         if verdict != Verdict::ALLOW {
             self.flags |= Record::DENIED;
         }
-        // SAFETY: the pointer is to a report.
+        // SAFETY: the pointer comes from `self`, so it points to a whole, live report.
         unsafe { agsh_report(&raw const self) };
         verdict
     }
@@ -108,8 +110,8 @@ pub fn count(counter: &mut u64) {
     unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, 1) };
 }
 
-/// Exported, so that the verifier checks it once and not at each call. Such a function must return a
-/// number, and be ready for a null pointer.
+/// Sends a report. This is a global BPF function, so the verifier checks it once and not at each call. A global
+/// function must return a scalar, and must handle a null pointer.
 #[unsafe(no_mangle)]
 #[inline(never)]
 unsafe extern "C" fn agsh_report(report: *const Report) -> u64 {
@@ -120,13 +122,13 @@ unsafe extern "C" fn agsh_report(report: *const Report) -> u64 {
     opaque(0)
 }
 
-/// Exported for the same reason.
+/// Implements [`Report::is_unseen`]. This is a global BPF function, so the verifier checks it only once.
 #[unsafe(no_mangle)]
 #[inline(never)]
 unsafe extern "C" fn agsh_is_unseen(report: *const Report) -> u64 {
-    // SAFETY: as above.
+    // SAFETY: the verifier proves that the pointer is either null or points to a whole report.
     let Some(report) = (unsafe { report.as_ref() }) else { return opaque(0) };
-    // A dentry's memory is used again for other names, and a file can have several.
+    // The key has both the dentry and the inode, since a dentry's memory is reused and a file can have several names.
     let key = [report.run, report.name, Dentry(report.name).inode().identity(), report.need.0.into()];
     opaque(u64::from(SEEN.insert(key, 0, BPF_NOEXIST.into()) != Err(-EEXIST)))
 }
@@ -138,7 +140,8 @@ fn send(report: &Report) {
     if denied {
         count(&mut state.denials);
     }
-    // Most names are short. The ring has no record of variable size that 6.1 can fill in a loop.
+    // Most paths are short, so a small entry is tried first. Entries have fixed sizes because Linux 6.1 cannot fill a
+    // record of variable size in a loop.
     if !(admits(state, report.class()) && (write::<256, 128>(report, state) || write::<4096, 256>(report, state))) {
         count(if denied { &mut state.lost_denied } else { &mut state.lost_allowed });
     }
@@ -158,8 +161,8 @@ fn admits(state: &mut RunState, class: Class) -> bool {
     state.share.admits(class, now, RingPositions { consumer, producer })
 }
 
-/// A record with room for a name of `PATH` bytes. The verifier cannot relate an offset to a length, so
-/// there must be room for one more whole component.
+/// A ring buffer entry with room for a path of `PATH` bytes. The verifier cannot relate an offset to a length, so
+/// `slack` adds room for one more whole component.
 #[repr(C)]
 struct Entry<const PATH: usize, const COMPONENT: usize> {
     record: Record,
@@ -167,12 +170,13 @@ struct Entry<const PATH: usize, const COMPONENT: usize> {
     slack: [u8; COMPONENT],
 }
 
-/// Returns false if the ring is full, or if the name needs the larger kind of entry.
+/// Writes the report to the ring buffer. Returns false if the ring is full, or if the path needs the larger entry.
 #[inline(always)]
 fn write<const PATH: usize, const COMPONENT: usize>(report: &Report, state: &mut RunState) -> bool {
     let Some(mut reserved) = EVENTS.reserve_untyped::<Entry<PATH, COMPONENT>>(0) else { return false };
     state.share.record(report.class(), size_of::<Entry<PATH, COMPONENT>>() as u64);
-    // SAFETY: the entry is plain numbers, and what is left unwritten lies past `name_len`.
+    // SAFETY: the entry holds only integers, and the bytes that stay unwritten are past `name_len`, where nothing
+    // reads.
     let entry = unsafe { &mut *reserved.as_mut_ptr() };
     fill(&mut entry.record, report, state.worker);
     if report.flags & Record::PATH != 0 {
@@ -223,14 +227,14 @@ fn fill(record: &mut Record, report: &Report, worker: u32) {
     record.origin = if record.pid == worker {
         task.local_thread()
     } else {
-        // SAFETY: the helper has no preconditions. Unlike `Task::current`, it gives a plain number.
+        // SAFETY: the helper has no preconditions. Unlike `Task::current`, it returns a scalar to the verifier.
         let mut climb = FindCommand { task: Task(unsafe { helper::bpf_get_current_task() }), worker: worker.into() };
         climb.run(MAX_ANCESTORS);
         climb.task.local_session()
     };
 }
 
-/// Climbs to the ancestor that is the worker's child.
+/// Follows parent links up to the ancestor that is a direct child of the worker.
 #[repr(C)]
 struct FindCommand {
     task: Task,
@@ -249,7 +253,7 @@ impl Loop for FindCommand {
     }
 }
 
-/// Copies a path's components, from the last one up.
+/// Copies a path's components into an entry in reverse order, from the leaf to the root.
 #[repr(C)]
 struct CopyPath<const PATH: usize, const COMPONENT: usize> {
     into: *mut u8,
@@ -263,7 +267,8 @@ impl<const PATH: usize, const COMPONENT: usize> Loop for CopyPath<PATH, COMPONEN
     fn step(&mut self, _: u64) -> bool {
         let parent: u64 = peek(self.dentry + layout!(dentry_parent));
         let name: u64 = peek(self.dentry + layout!(dentry_name));
-        // A root is its own parent and is named "/". So is a memory file, which has a name worth telling.
+        // A root dentry is its own parent and is named "/". A memfd is also its own parent, but its name is worth
+        // reporting.
         if parent == self.dentry && peek::<u8>(name) == b'/' {
             self.whole = 1;
             return false;
@@ -273,7 +278,7 @@ impl<const PATH: usize, const COMPONENT: usize> Loop for CopyPath<PATH, COMPONEN
         if len >= COMPONENT as u64 || end >= PATH as u64 {
             return false;
         }
-        // SAFETY: the masks keep both writes within the name and its slack.
+        // SAFETY: the masks keep both writes within the entry's `name` and `slack`.
         unsafe {
             let into = self.into.add(opaque(self.len) as usize & (PATH - 1));
             helper::bpf_probe_read_kernel(

@@ -1,30 +1,31 @@
-//! A quicker walk for the paths that programs open most: those of a few levels.
+//! The fast path of the path walk, for paths of up to 12 components, which are the ones that programs open most.
 //!
-//! It climbs once, keeping the dentries on the stack, and reads their names on the way back. Each dentry's sequence
-//! count is read before its parent's and checked after it, so there was a moment at which the whole path held.
-//! It gives up on anything unusual, and leaves that to [`crate::walk`].
+//! It climbs from the leaf to the root once, keeping the dentries on the stack, and reads their names on the way back
+//! down. Each dentry's sequence count is read before its parent's and checked again after it, so there was a moment at
+//! which the whole path was valid. In any unusual case it gives up, and the caller uses [`crate::walk`].
 
 use agsh_common::table::{MAX_STATES, NAME_DECIDED, Table};
 
 use crate::kernel::{Dentry, layout, load, peek};
 
-/// These go with a state. No name beneath can change it; or it means nothing, as with any higher bit.
+/// Flags above the 16 bits of an automaton state. `SETTLED` means that no further name can change the state. `GAVE_UP`,
+/// or any higher bit, means that the state is invalid.
 const SETTLED: u64 = 1 << 16;
 const GAVE_UP: u64 = 1 << 17;
-/// How much of a name is read, in words of eight bytes. Nearly all are decided by their first byte.
+/// The maximum number of eight-byte words that are read of one name. The first byte decides nearly all names.
 const MAX_WORDS: u64 = 8;
 
-/// Where a dentry's fields lie in every common build of the kernel. As constants they save each load three instructions.
+/// The offsets of a dentry's fields in every common kernel build. Constant offsets save three instructions per load.
 const SEQ: u64 = 4;
 const PARENT: u64 = 24;
 const NAME_LEN: u64 = 36;
 const INLINE_NAME: u64 = 56;
 
-/// The state of `leaf`, which lies beneath `root`.
+/// Returns the automaton state for the path from `root` to `leaf`, or `None` if the fast path cannot determine it.
 #[inline(always)]
 pub fn state(table: &Table, root: Dentry, start: u16, leaf: Dentry) -> Option<u16> {
     type Four<Above> = Level<Level<Level<Level<Above>>>>;
-    // The verifier knows the answer, and looks at nothing below unless it is yes.
+    // `fits` is a constant to the verifier, which skips the rest of this function if the kernel has other offsets.
     let fits = layout!(dentry_seq) == SEQ
         && layout!(dentry_parent) == PARENT
         && layout!(dentry_name_len) == NAME_LEN
@@ -37,7 +38,8 @@ pub fn state(table: &Table, root: Dentry, start: u16, leaf: Dentry) -> Option<u1
     (state < GAVE_UP).then_some(state as u16)
 }
 
-/// Recursion that the compiler unrolls, since the verifier forgets what a pointer is once it is in an array.
+/// Recursion at the type level, which the compiler unrolls. A loop over an array of dentries would not work, because
+/// the verifier loses a pointer's type once it is stored in an array.
 trait Climb {
     fn state(table: &Table, root: Dentry, start: u64, dentry: Dentry) -> u64;
 }
@@ -55,7 +57,7 @@ impl Climb for TooDeep {
 impl<Above: Climb> Climb for Level<Above> {
     #[inline(always)]
     fn state(table: &Table, root: Dentry, start: u64, dentry: Dentry) -> u64 {
-        // An odd count, of a rename under way, will not be matched.
+        // The count is odd during a rename. Clearing its lowest bit makes the later comparison fail in that case.
         let seq_now = || u64::from(load::<u32>(dentry.0 + SEQ));
         let (seq, parent) = (seq_now() & !1, load::<Dentry>(dentry.0 + PARENT));
         let mut state = if parent == root { start } else { Above::state(table, root, start, parent) };
@@ -65,7 +67,7 @@ impl<Above: Climb> Climb for Level<Above> {
             state = if len < Dentry::INLINE_NAME && known.is_usual(word as u8) {
                 known.usual.into()
             } else {
-                // SAFETY: the pointer is to a table.
+                // SAFETY: `table` is a reference, so it points to a whole, live table.
                 unsafe { agsh_descend(table, state, len, word, if len > 8 { dentry.name() } else { 0 }) }
             };
         }
@@ -73,7 +75,8 @@ impl<Above: Climb> Climb for Level<Above> {
     }
 }
 
-/// Feeds a slash and a name. Exported, so that the verifier checks it once and not for each level.
+/// Advances the automaton over a slash and one name. This is a global BPF function, so the verifier checks it once and
+/// not for each level.
 #[unsafe(no_mangle)]
 #[inline(never)]
 unsafe extern "C" fn agsh_descend(table: *const Table, above: u64, mut left: u64, mut word: u64, name: u64) -> u64 {

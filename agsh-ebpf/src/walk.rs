@@ -1,9 +1,9 @@
-//! Finds the rights of a dentry, at any depth.
+//! Finds the rights that a table gives to a dentry, for a path of any depth.
 //!
-//! The automaton reads a path from the root down, and dentries only point up. So for each component
-//! the walk climbs from the leaf until it meets the component before. That is quadratic in the depth,
-//! but a step is a single load, nothing is copied, and the walk ends as soon as no further name
-//! can change the answer. It then starts over in the guards' automaton, if the table has one.
+//! The automaton reads a path from the root down, but dentries only point to their parents. So for each component, the
+//! walk climbs from the leaf until it reaches the previous component. That is quadratic in the depth, but a step is a
+//! single load, nothing is copied, and the walk ends as soon as no further name can change the result. If the table has
+//! a second automaton for the guards, the walk is then repeated in that one.
 
 use agsh_common::event::Cause;
 use agsh_common::rights::Rights;
@@ -12,16 +12,17 @@ use agsh_common::table::{Device, NAME_DECIDED, Table};
 use crate::kernel::{Dentry, Loop, forget, opaque, unknown_zero};
 use crate::shallow;
 
-/// Ancestors passed in one step.
+/// The number of ancestors that one loop iteration climbs past.
 const CLIMB: u32 = 3;
-/// Enough to walk the deepest path that fits in `PATH_MAX`, which has 2,048 levels, through both automata.
+/// The iteration limit. It is enough to walk the deepest path that fits in `PATH_MAX`, which has 2,048 levels, through
+/// both automata.
 const MAX_STEPS: u32 = 2 * 560_000;
 
 const UNFINISHED: u64 = 0;
 const REACHED: u64 = 1;
 const FOLDED: u64 = 2;
 
-/// What a walk found. It fits one register, since a BPF function can return no more.
+/// The result of a walk, packed into 64 bits because a BPF function can return only one register.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Found(u64);
@@ -41,27 +42,27 @@ impl Found {
         Rights(self.0 as u8)
     }
 
-    /// A [`Cause`].
+    /// Returns the reason for these rights, as the number of a [`Cause`].
     #[inline(always)]
     pub fn cause(self) -> u8 {
         (self.0 >> 8) as u8
     }
 
-    /// Whether two directories have the same rights, and give the same to everything beneath them.
+    /// Returns whether two directories have the same rights, and give the same rights to every path beneath them.
     #[inline(always)]
     pub fn same_subtree(self, other: Self) -> bool {
         self.0 == other.0
     }
 
-    /// Whether changes to it end with the run.
+    /// Returns whether the file is on a file system that is private to the run, so that changes to it end with the run.
     #[inline(always)]
     pub fn is_private(self) -> bool {
         self.0 & Self::PRIVATE != 0
     }
 }
 
-/// [`find`], for a hook that is called often enough to be worth the verifier's time. If the call `only_reads`, the result
-/// tells only whether it may.
+/// Like [`find`], but tries the fast path first. That costs verifier time, so only the most frequent hook uses it. If
+/// `only_reads` is set, the result is valid only for deciding a read, since the fast path skips the guards' automaton.
 #[inline(always)]
 pub fn find_quickly(table: &Table, leaf: Dentry, only_reads: bool) -> Found {
     let found = if only_reads { search_shallow(table, leaf) } else { Found::NOTHING };
@@ -120,13 +121,14 @@ fn search(table: &Table, leaf: Dentry) -> Found {
     } else {
         walk.run(MAX_STEPS);
     }
-    // SAFETY: the pointer is to a table.
+    // SAFETY: the pointer comes from a reference, so it points to a whole, live table.
     let found = unsafe { agsh_conclude(table, walk.first, walk.state | walk.outcome << 16) };
     Found(found | u64::from(device.flags & Device::PRIVATE) << 32)
 }
 
-/// Each argument is the state in which a walk ended, with its outcome above it. `first` is zero if there was only one
-/// walk. Exported, so that the verifier checks it once.
+/// Combines the results of both walks into a [`Found`]. `first` and `last` each hold the state in which a walk ended,
+/// with its outcome above bit 16. `first` is zero if there was only one walk. This is a global BPF function, so the
+/// verifier checks it once.
 #[unsafe(no_mangle)]
 #[inline(never)]
 unsafe extern "C" fn agsh_conclude(table: *const Table, first: u64, last: u64) -> u64 {
@@ -136,7 +138,8 @@ unsafe extern "C" fn agsh_conclude(table: *const Table, first: u64, last: u64) -
         let (state, beneath) = (table.state(end as u16), table.step(end as u16, b'/'));
         match end >> 16 {
             REACHED => Found::new(state.rights, Cause::Rules, beneath),
-            // Any spelling may stand for a denied name, so only what every name has is safe to give.
+            // In a case-insensitive directory, any spelling may refer to a denied name. So a file gets only the rights
+            // that every name in the directory has.
             FOLDED => Found::new(state.least_beneath, Cause::FoldedNames, beneath),
             _ => Found::new(Rights::NONE, Cause::NoPath, 0),
         }
@@ -157,18 +160,19 @@ struct Walk<'a> {
     leaf: Dentry,
     root: Dentry,
     start: u64,
-    /// Zero once that walk has begun, or if there is none.
+    /// The start state of the guards' automaton. It is zero once the second walk has begun, or if there are no guards.
     guard_start: u64,
-    /// How the first walk ended, once the second has begun.
+    /// The final state and outcome of the first walk. It is set when the second walk begins.
     first: u64,
     encoding: u64,
-    /// The last component that was fed whole.
+    /// The last component whose whole name was fed to the automaton.
     above: Dentry,
-    /// How far the climb toward `above` has come. Neither is ever the leaf: 6.12 gives a hook's argument a
-    /// type of its own, and would check the loop for each way of mixing the two.
+    /// The current position of the climb toward `above`. Neither field ever holds the leaf: Linux 6.12 gives a hook's
+    /// argument a verifier type of its own, and would check the loop once for each combination of the two types.
     cursor: Dentry,
     state: u64,
-    /// How much of the next component's name was fed, and which dentry had which `seq` when that began.
+    /// The number of bytes of the next component's name that were fed so far. `named` and `seq` identify that component
+    /// and hold its sequence count at the first byte, so that a concurrent rename is detected.
     offset: u64,
     named: u64,
     seq: u64,
@@ -176,15 +180,15 @@ struct Walk<'a> {
     zero: u64,
 }
 
-/// Keeps a small number from the verifier. If 6.12 could count along with `offset`, it would check the
-/// loop once for each value.
+/// Hides the value of a 16-bit number from the verifier. If Linux 6.12 could track `offset`, it would check the loop
+/// once for each value.
 #[inline(always)]
 fn blur(value: u64, zero: u64) -> u64 {
     value.wrapping_add(zero) & 0xffff
 }
 
 impl Walk<'_> {
-    /// Starts over, because a rename moved something that the walk relied on.
+    /// Restarts the walk at the root, after a concurrent rename or for the second automaton. Always returns true.
     #[inline(always)]
     fn restart(&mut self) -> bool {
         self.above = self.root;
@@ -194,7 +198,7 @@ impl Walk<'_> {
         true
     }
 
-    /// Ends a walk, and returns whether another follows.
+    /// Ends the current walk, and returns whether the walk through the guards' automaton follows.
     #[inline(always)]
     fn finish(&mut self, outcome: u64) -> bool {
         if self.guard_start == 0 {
@@ -206,12 +210,13 @@ impl Walk<'_> {
         self.restart()
     }
 
-    /// Feeds up to eight bytes of the name of `child`, which was just seen beneath `above`.
+    /// Feeds the automaton up to eight bytes of the name of `child`, which was just seen to be a child of `above`.
+    /// Returns whether the loop continues.
     #[inline(always)]
     fn feed(&mut self, child: Dentry, is_leaf: bool) -> bool {
         let mut state = self.state as u16;
         let offset = self.offset;
-        // The difference of two pointers is a plain number to the verifier.
+        // The verifier treats the difference of two pointers as a scalar.
         let identity = opaque(child.0.wrapping_sub(self.root.0));
         if offset == 0 {
             if self.encoding != 0 && self.above.inode().folds_case() {
@@ -222,13 +227,13 @@ impl Walk<'_> {
         }
         let len = child.name_len();
         let word = child.name_word(offset, len);
-        // x86 keeps loads in order. Other processors would need read barriers around these.
+        // x86 does not reorder loads. Other architectures would need read barriers around these.
         let moved = child.parent() != self.above || child.seq() != self.seq || self.seq & 1 != 0;
         if moved || identity != self.named || word as u8 == 0 {
             return self.restart();
         }
         let left = len.wrapping_sub(offset);
-        // SAFETY: the pointer is to a table.
+        // SAFETY: the pointer comes from a reference, so it points to a whole, live table.
         state = unsafe { agsh_feed(self.table, state.into(), word, left) } as u16;
         self.state = state.into();
         if state & NAME_DECIDED == 0 && left > 8 {
@@ -265,7 +270,8 @@ impl Loop for Walk<'_> {
             parent = child.parent();
         }
         if parent == child {
-            // The top of a tree. If that is not the file system's root, the dentry has no path.
+            // The climb has reached the top of a dentry tree. If that is not the file system's root, the dentry has no
+            // path.
             return child == self.root && self.restart();
         }
         if parent == above {
@@ -276,8 +282,8 @@ impl Loop for Walk<'_> {
     }
 }
 
-/// Feeds the first `len` bytes of `word`, or as many as matter. Exported, so that the verifier checks it
-/// once and not for each way through the walk.
+/// Feeds the automaton the first `len` bytes of `word`, and stops early once the name is decided. This is a global BPF
+/// function, so the verifier checks it once and not for each branch of the walk.
 #[unsafe(no_mangle)]
 #[inline(never)]
 unsafe extern "C" fn agsh_feed(table: *const Table, state: u64, mut word: u64, len: u64) -> u64 {

@@ -1,8 +1,8 @@
-//! The last check on a run's packets.
+//! The final check on a run's outgoing packets.
 //!
-//! `sendmmsg` skips `socket_sendmsg` for a message with the same address as the one before, and that
-//! message can carry a source route. So this program, on the cgroup of all runs, drops such packets. It
-//! also stamps those that are for the run's own gateway.
+//! `sendmmsg` skips the hook `socket_sendmsg` for a message with the same address as the previous one, and such a
+//! message can carry a source route. This program, which is attached to the parent cgroup of all runs, drops those
+//! packets. It also marks the packets that are addressed to the run's own gateway.
 
 use agsh_common::net::Address;
 use agsh_common::run::PARENT_LEVEL;
@@ -16,9 +16,10 @@ use crate::{cage, report};
 
 const DROP: i32 = 0;
 const PASS: i32 = 1;
-/// Version 4, and a header of five words, which leaves no room for options.
+/// The first byte of an IPv4 header without options: version 4, and a length of five words.
 const PLAIN_IPV4: u8 = 0x45;
-/// The next header of IPv6. The two that can come before it take a capability to set.
+/// The IPv6 next-header value of a routing header. Setting either of the two headers that can precede it needs a
+/// capability, so only the first header is checked.
 const ROUTING_HEADER: u8 = 43;
 
 #[cgroup_skb]
@@ -36,7 +37,7 @@ pub fn egress(packet: SkBuffContext) -> i32 {
         Ok([0x60..=0x6f, _, _, _, _, _, next, ..]) if next != ROUTING_HEADER => return PASS,
         _ => {}
     }
-    // No process is at hand to name in an event.
+    // This program has no current process to name in an event, so the denial is only counted.
     if let Some(state) = cage::state(run()) {
         report::count(&mut state.lost_denied);
     }

@@ -1,4 +1,4 @@
-//! Running programs, and mapping files as code.
+//! Hooks for executing programs, and for mapping files as executable memory.
 
 use agsh_common::event::Action;
 use agsh_common::rights::Rights;
@@ -9,10 +9,10 @@ use super::path::{Log, require};
 use crate::cage::{Cage, Verdict, confined};
 use crate::kernel::{File, Task, argument, argument_is_null, layout, load};
 
-/// Also `VM_EXEC`.
+/// `VM_EXEC` has the same value, so this constant also applies to the flags of a memory area.
 const PROT_EXEC: u64 = 4;
 
-/// Runs for a script and again for its interpreter, but not for the ELF loader.
+/// The kernel calls this hook for a script and again for its interpreter, but not for the dynamic loader.
 #[lsm(hook = "bprm_check_security")]
 pub fn bprm_check_security(context: LsmContext) -> i32 {
     confined(|cage| {
@@ -32,8 +32,8 @@ pub fn mmap_file(context: LsmContext) -> i32 {
     })
 }
 
-/// What the kernel will apply to a new mapping. The LSM hook is given that as its third argument. The `security_*`
-/// function has one argument fewer, and knows only what was asked for.
+/// Returns the protection that the kernel will apply to a new mapping. The LSM hook gets it as its third argument. The
+/// `security_*` function has one argument fewer, and gets only the protection that the caller requested.
 #[inline(always)]
 fn applied_protection(context: &LsmContext) -> u64 {
     const PROT_READ: u64 = 1;
@@ -56,7 +56,7 @@ pub fn file_mprotect(context: LsmContext) -> i32 {
     })
 }
 
-/// Anonymous memory may be executable, as every JIT compiler needs.
+/// Checks an executable mapping of a file. Anonymous memory may always be executable, because JIT compilers need it.
 #[inline(always)]
 fn map(cage: Cage, file: File, protection: u64) -> Verdict {
     if protection & PROT_EXEC == 0 || file.0 == 0 {

@@ -1,4 +1,4 @@
-//! Opening files, and reading or changing what is kept about them.
+//! Hooks for opening files, and for reading or changing their metadata.
 
 use agsh_common::event::Action;
 use agsh_common::rights::Rights;
@@ -16,7 +16,7 @@ const FMODE_WRITE: u32 = 2;
 const FMODE_PATH: u32 = 0x4000;
 const FMODE_CREATED: u32 = 0x10_0000;
 const O_TRUNC: u32 = 0o1000;
-/// In a file's flags, not in its mode.
+/// Despite its name, the kernel stores this bit in a file's `f_flags` and not in its `f_mode`.
 const FMODE_EXEC: u32 = 0x20;
 const ATTR_MODE: u32 = 1;
 const ATTR_UID: u32 = 2;
@@ -29,7 +29,7 @@ pub fn file_open(context: LsmContext) -> i32 {
     confined(|cage| {
         let file = File(argument(&context, 0));
         let dentry = file.dentry();
-        // Most opens are of this kind, and leave nothing to report.
+        // Most opens are read-only and allowed, and need no report.
         let only_reads =
             file.mode() & (FMODE_READ | FMODE_WRITE) == FMODE_READ && file.flags() & (O_TRUNC | FMODE_EXEC) == 0;
         let found = walk::find_quickly(cage.table, dentry, only_reads);
@@ -47,12 +47,13 @@ pub fn file_open(context: LsmContext) -> i32 {
 fn what_opening_takes(file: File) -> (Action, Rights, Log) {
     let (mode, flags) = (file.mode(), file.flags());
     let mut need = rights_for_mode(mode);
-    // Truncation works on a descriptor that is only for reading.
+    // `O_TRUNC` truncates the file even if it is opened read-only.
     if flags & O_TRUNC != 0 {
         need |= Rights::WRITE;
     }
     let mut action = Action::Open;
-    // This is the program or its ELF loader. Only the program goes on to `bprm_check_security`.
+    // `execve` is opening the program or its dynamic loader. Only the program also passes `bprm_check_security`, so
+    // this hook requires just the right to map.
     if flags & FMODE_EXEC != 0 {
         (action, need) = (Action::Exec, Rights::MAP);
     }
@@ -66,13 +67,13 @@ fn what_opening_takes(file: File) -> (Action, Rights, Log) {
     (action, need, log)
 }
 
-/// A descriptor that arrives over a Unix socket was opened by someone else, perhaps with more rights.
+/// Checks an fd that arrives over a Unix socket, since the process that opened it may have had more rights.
 #[lsm(hook = "file_receive")]
 pub fn file_receive(context: LsmContext) -> i32 {
     confined(|cage| {
         let file = File(argument(&context, 0));
-        // The first gives no access until it is opened again. The second is how the caller's standard
-        // descriptors come in, and no other process can send the worker any.
+        // An `O_PATH` fd gives no access until it is reopened. The worker may receive any fd, because that is how the
+        // caller's stdin, stdout and stderr enter the run, and no other process can send fds to the worker.
         if file.mode() & FMODE_PATH != 0 || Task::current().tgid() == cage.worker() {
             return Verdict::ALLOW;
         }
@@ -88,7 +89,7 @@ fn rights_for_mode(mode: u32) -> Rights {
     match mode & (FMODE_READ | FMODE_WRITE) {
         FMODE_READ => Rights::READ,
         FMODE_WRITE => Rights::WRITE,
-        // Access mode 3 has neither bit, yet its descriptor takes ioctls.
+        // A file opened with access mode 3 has neither bit, but its fd still accepts ioctls.
         _ => Rights::READ | Rights::WRITE,
     }
 }
@@ -98,11 +99,12 @@ fn change_attributes(dentry: impl FnOnce() -> u64) -> i32 {
     confined(|cage| set_attributes(cage, Dentry(dentry()), || Change::ALTERS))
 }
 
-/// Sees every change of size, mode, owner or time, whichever call made it.
+/// The kernel calls this hook for every change of size, mode, owner or timestamps, whichever system call makes it.
 #[lsm(hook = "inode_setattr")]
 pub fn inode_setattr(context: LsmContext) -> i32 {
     confined(|cage| {
-        // Later kernels put an id map before the dentry. Choosing first and loading then fails on 6.12.
+        // Newer kernels pass an id map before the dentry. Both arguments are loaded before one is chosen, because the
+        // verifier of Linux 6.12 rejects a load at a chosen index.
         let (first, second) = (argument(&context, 0), argument(&context, 1));
         let dentry = Dentry(if layout!(setattr_arguments) == 2 { first } else { second });
         set_attributes(cage, dentry, || {
@@ -132,7 +134,7 @@ pub fn inode_removexattr(context: LsmContext) -> i32 {
     change_attributes(|| argument(&context, 1))
 }
 
-/// Where this hook is absent, ACLs are set as extended attributes.
+/// On kernels without this hook, ACLs are set as extended attributes, which `inode_setxattr` checks.
 #[lsm(hook = "inode_set_acl")]
 pub fn inode_set_acl(context: LsmContext) -> i32 {
     confined(|cage| set_attributes(cage, Dentry(argument(&context, 1)), || Change { sets_acl: true, ..Change::ALTERS }))
@@ -143,13 +145,14 @@ pub fn inode_remove_acl(context: LsmContext) -> i32 {
     change_attributes(|| argument(&context, 1))
 }
 
-/// `file_setattr(2)`, in kernels after 6.12.
+/// Checks `file_setattr(2)`, which exists only in kernels newer than 6.12.
 #[lsm(hook = "inode_file_setattr")]
 pub fn inode_file_setattr(context: LsmContext) -> i32 {
     change_attributes(|| argument(&context, 0))
 }
 
-/// `user.*` attributes are content. The others are permissions, which `ls -l` reads as `stat` does.
+/// Reading a `user.*` attribute counts as reading the file's content. The other attributes hold permissions, which `ls
+/// -l` reads, so they are as freely readable as the result of `stat`.
 #[lsm(hook = "inode_getxattr")]
 pub fn inode_getxattr(context: LsmContext) -> i32 {
     confined(|cage| {
@@ -160,7 +163,7 @@ pub fn inode_getxattr(context: LsmContext) -> i32 {
     })
 }
 
-/// Watching a directory tells the names in it.
+/// Watching a directory reveals the names in it, so it needs the right to read.
 #[lsm(hook = "path_notify")]
 pub fn path_notify(context: LsmContext) -> i32 {
     confined(|cage| {

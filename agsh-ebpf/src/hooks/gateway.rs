@@ -1,8 +1,8 @@
-//! Turns whatever a run sends to its gateway's address to the gateway's port, and keeps all else out.
+//! Redirects all that a run sends to its gateway's address to the gateway's port, and blocks all other senders.
 //!
-//! So a resolver can answer on port 53, and a proxy on 443, without taking those ports from the host's
-//! own servers. These programs are on the cgroup of all runs. They decide nothing, and run after the
-//! LSM hooks, which let only the gateway's own run get this far.
+//! This lets the resolver answer on port 53 and the proxy on port 443, without taking those ports from the host's own
+//! servers. These programs are attached to the parent cgroup of all runs. They make no policy decision: they run after
+//! the LSM hooks, which allow a gateway's address only to the gateway's own run.
 
 use core::ptr::{read_volatile, write_volatile};
 
@@ -14,35 +14,36 @@ use aya_ebpf::programs::{SkBuffContext, SockAddrContext};
 use crate::names::gateway_owner;
 
 const GO_ON: i32 = 1;
-/// A packet's priority, which survives loopback. Above 6 it takes a capability to set, and unlike the
-/// mark, firewalls leave it alone.
+/// The packet priority that marks a packet as coming from the gateway's own run. The priority survives loopback,
+/// setting it above 6 needs a capability, and unlike the packet mark it is not changed by firewalls.
 const STAMP: u32 = 0x6167_7368;
 
 #[inline(always)]
 pub fn stamp(packet: &SkBuffContext) {
-    // SAFETY: a field of the program's own context.
+    // SAFETY: the pointer is to a field of the context that the kernel passed to this program.
     unsafe { write_volatile(&raw mut (*packet.skb.skb).priority, STAMP) };
 }
 
-/// On the gateway's sockets from before they are bound. A check at `connect` would miss a stranger who
-/// had connected to the address ahead of time, and kept trying.
+/// Drops every packet that lacks [`STAMP`]. The filter is attached to the gateway's sockets before they are bound. A
+/// check at `connect` would miss an outside process that had connected to the address in advance and kept retrying.
 #[socket_filter]
 pub fn gateway_filter(packet: SkBuffContext) -> i64 {
-    // SAFETY: a field of the program's own context.
+    // SAFETY: the pointer is to a field of the context that the kernel passed to this program.
     if unsafe { read_volatile(&raw const (*packet.skb.skb).priority) } == STAMP { packet.len().into() } else { 0 }
 }
 
-/// The verifier takes only whole, single fields of the context, so each access is volatile.
+/// Reads the IPv4 address. The verifier accepts only accesses to single, whole fields of the context, so each access is
+/// volatile to keep the compiler from merging or splitting them.
 #[inline(always)]
 fn v4(context: &SockAddrContext) -> Address {
-    // SAFETY: a field of the program's own context.
+    // SAFETY: the pointer is to a field of the context that the kernel passed to this program.
     Address::v4(u32::from_be(unsafe { read_volatile(&raw const (*context.sock_addr).user_ip4) }))
 }
 
 #[inline(always)]
 fn v6(context: &SockAddrContext) -> Address {
     let word = |index: usize| {
-        // SAFETY: fields of the program's own context.
+        // SAFETY: the pointer is to a field of the context that the kernel passed to this program.
         u64::from(u32::from_be(unsafe { read_volatile(&raw const (*context.sock_addr).user_ip6[index]) }))
     };
     Address { high: word(0) << 32 | word(1), low: word(2) << 32 | word(3) }
@@ -51,7 +52,7 @@ fn v6(context: &SockAddrContext) -> Address {
 #[inline(always)]
 fn turn(context: &SockAddrContext, address: Address, port: u16) -> i32 {
     if gateway_owner(address) != 0 {
-        // SAFETY: a field of the program's own context.
+        // SAFETY: the pointer is to a field of the context that the kernel passed to this program.
         unsafe { write_volatile(&raw mut (*context.sock_addr).user_port, port.to_be().into()) };
     }
     GO_ON
@@ -63,7 +64,7 @@ pub fn gateway_connect4(context: SockAddrContext) -> i32 {
     turn(&context, address, address.low as u16)
 }
 
-/// An IPv6 socket can connect to a mapped IPv4 address. Its sends to one come to [`gateway_send`].
+/// An IPv6 socket can connect to an IPv4-mapped address. Unconnected sends to such an address go to [`gateway_send`].
 #[cgroup_sock_addr(connect6)]
 pub fn gateway_connect6(context: SockAddrContext) -> i32 {
     let address = v6(&context);
@@ -76,7 +77,7 @@ pub fn gateway_send(context: SockAddrContext) -> i32 {
     turn(&context, address, address.low as u16)
 }
 
-/// Resolvers drop an answer that does not come from the port that they asked.
+/// Rewrites the source port of a reply to 53, because resolvers drop a reply from any port but the one they queried.
 #[cgroup_sock_addr(recvmsg4)]
 pub fn gateway_receive(context: SockAddrContext) -> i32 {
     turn(&context, v4(&context), DNS_PORT)

@@ -1,4 +1,4 @@
-//! Ioctls, which can change a file through a descriptor that is only for reading.
+//! Hooks for ioctls, some of which can change a file through a read-only fd.
 
 use agsh_common::event::Action;
 use aya_ebpf::macros::lsm;
@@ -11,10 +11,10 @@ use crate::report::Report;
 
 const TIOCSTI: u32 = 0x5412;
 const TIOCLINUX: u32 = 0x541c;
-/// Changes a terminal's line discipline, for which the kernel loads a module for anyone.
+/// This ioctl changes a terminal's line discipline, which lets any user make the kernel load a module.
 const TIOCSETD: u32 = 0x5423;
 
-/// An ioctl's type and number, without the size that differs for 32-bit callers.
+/// Returns an ioctl's type and number. The argument size is left out, because it differs for 32-bit callers.
 const fn code(kind: u8, number: u8) -> u16 {
     (kind as u16) << 8 | number as u16
 }
@@ -22,12 +22,12 @@ const fn code(kind: u8, number: u8) -> u16 {
 const FIGETBSZ: u16 = code(0, 2);
 const FS_IOC_SETFLAGS: u16 = code(b'f', 2);
 const FS_IOC_FIEMAP: u16 = code(b'f', 11);
-/// Declared as if it only read.
+/// This ioctl changes the file, although its number is declared with the direction [`IOC_READ`].
 const FS_IOC_SET_ENCRYPTION_POLICY: u16 = code(b'f', 19);
 const FS_IOC_FSSETXATTR: u16 = code(b'X', 32);
 const FICLONE: u16 = code(0x94, 9);
 const FICLONERANGE: u16 = code(0x94, 13);
-/// The direction of an ioctl that only returns data.
+/// The direction bits of an ioctl that only returns data.
 const IOC_READ: u32 = 2;
 
 #[lsm(hook = "file_ioctl")]
@@ -35,7 +35,7 @@ pub fn file_ioctl(context: LsmContext) -> i32 {
     ioctl(&context)
 }
 
-/// Where this hook exists, `file_ioctl` does not see 32-bit callers.
+/// On kernels that have this hook, `file_ioctl` is not called for 32-bit callers.
 #[lsm(hook = "file_ioctl_compat")]
 pub fn file_ioctl_compat(context: LsmContext) -> i32 {
     ioctl(&context)
@@ -43,7 +43,7 @@ pub fn file_ioctl_compat(context: LsmContext) -> i32 {
 
 #[inline(always)]
 fn ioctl(context: &LsmContext) -> i32 {
-    // A frame of its own would take the walk over the stack's 512 bytes, as 6.1 counts them.
+    // The closure is inlined, since one more frame would exceed the 512-byte stack limit as Linux 6.1 counts it.
     confined(
         #[inline(always)]
         |cage| {
@@ -56,7 +56,7 @@ fn ioctl(context: &LsmContext) -> i32 {
             }
             let dentry = File(argument(context, 0)).dentry();
             let inode = dentry.inode();
-            // A device's ioctls come with the right to open it.
+            // The right to open a device includes its ioctls.
             if !(inode.is_regular() || inode.is_directory()) || dentry.super_block().is_internal() {
                 return Verdict::ALLOW;
             }
@@ -64,13 +64,13 @@ fn ioctl(context: &LsmContext) -> i32 {
                 FS_IOC_SETFLAGS | FS_IOC_FSSETXATTR | FS_IOC_SET_ENCRYPTION_POLICY => {
                     set_attributes(cage, dentry, || Change::ALTERS)
                 }
-                // For clones the kernel itself wants one descriptor for reading and one for writing.
+                // For a clone, the kernel itself requires a readable source fd and a writable destination fd.
                 FIGETBSZ | FS_IOC_FIEMAP | FICLONE | FICLONERANGE => Verdict::ALLOW,
-                // Type `T` has the terminal probes, FIONREAD and FIOCLEX.
+                // Type `T` covers the ioctls that probe for a terminal, and also FIONREAD and FIOCLEX.
                 other if other >> 8 == u16::from(b'T') || command >> 30 == IOC_READ => Verdict::ALLOW,
                 _ if Task::current().acts_for_a_mounter() => Verdict::ALLOW,
-                // The rest are particular to a file system, and some make names or copies that no other hook
-                // sees: a btrfs snapshot would show a denied file under a new path.
+                // The remaining ioctls are specific to a file system, and some create names or copies that no other
+                // hook sees. For example, a btrfs snapshot would expose a denied file under a new path.
                 _ => forbid(cage, Action::Ioctl, dentry, Verdict::ENOTTY),
             }
         },

@@ -1,4 +1,4 @@
-//! Making sockets, and every way to name an IP peer or take a port.
+//! Hooks for creating sockets, and for every operation that names an IP peer or binds a port.
 
 use agsh_common::event::{Action, Cause};
 use agsh_common::net::{Address, NetRequest, flag};
@@ -19,11 +19,11 @@ const SOCK_DGRAM: u32 = 2;
 const TCP: u32 = Sock::IPPROTO_TCP as u32;
 const UDP: u32 = Sock::IPPROTO_UDP as u32;
 
-/// Control messages of one send that are looked at. More are refused.
+/// The maximum number of control messages that are inspected in one send. A send with more is denied.
 const MAX_CONTROL_MESSAGES: u32 = 32;
 
-/// Only Unix, TCP and UDP sockets, and the routing socket that lists interfaces. Others, such as MPTCP,
-/// SCTP and vsock, connect in ways that no hook sees.
+/// Allows only Unix, TCP and UDP sockets, and the netlink routing socket that lists interfaces. Other kinds, such as
+/// MPTCP, SCTP and vsock, can connect in ways that no hook sees.
 #[lsm(hook = "socket_create")]
 pub fn socket_create(context: LsmContext) -> i32 {
     confined(|cage| {
@@ -49,7 +49,7 @@ pub fn socket_create(context: LsmContext) -> i32 {
 pub fn socket_connect(context: LsmContext) -> i32 {
     confined(|cage| {
         let (sock, name) = (Sock::of_socket(argument(&context, 0)), argument(&context, 1));
-        // Here, and only here, `AF_UNSPEC` means to disconnect.
+        // For `connect`, unlike the other calls, an address of family `AF_UNSPEC` means "disconnect".
         if peek::<u16>(name) == AF_UNSPEC {
             return Verdict::ALLOW;
         }
@@ -60,12 +60,12 @@ pub fn socket_connect(context: LsmContext) -> i32 {
     })
 }
 
-/// A send can name its peer: on UDP, and by TCP Fast Open, which never calls `socket_connect`.
+/// Checks a send that names its peer, as UDP and TCP Fast Open do. Neither passes the hook `socket_connect`.
 #[lsm(hook = "socket_sendmsg")]
 pub fn socket_sendmsg(context: LsmContext) -> i32 {
     confined(|cage| {
         let message = argument(&context, 1);
-        // `sendto` with an address of no length passes a buffer that was never filled.
+        // For `sendto` with an address of length zero, the kernel passes an uninitialized address buffer.
         let has_name = load::<u32>(message + layout!(message_name_len)) != 0;
         let control_len: u64 = load(message + layout!(message_control_len));
         if !has_name && control_len == 0 {
@@ -104,7 +104,7 @@ pub fn socket_bind(context: LsmContext) -> i32 {
     })
 }
 
-/// `listen` without `bind` takes a free port on every address, and `socket_bind` is never asked.
+/// `listen` on an unbound socket binds a free port on every address, without passing the hook `socket_bind`.
 #[lsm(hook = "socket_listen")]
 pub fn socket_listen(context: LsmContext) -> i32 {
     confined(|cage| {
@@ -119,14 +119,14 @@ pub fn socket_listen(context: LsmContext) -> i32 {
     })
 }
 
-/// Refuses the options that send packets to somewhere other than the address that a hook has seen.
+/// Denies the socket options that send packets somewhere other than the address that a hook has checked.
 #[lsm(hook = "socket_setsockopt")]
 pub fn socket_setsockopt(context: LsmContext) -> i32 {
     confined(|cage| {
-        // These two choose where 0.0.0.0 leads.
+        // Binding to a device changes which local address 0.0.0.0 stands for.
         const SO_BINDTODEVICE: (u32, u32) = (1, 25);
         const SO_BINDTOIFINDEX: (u32, u32) = (1, 62);
-        // It can turn a TCP socket into an SMC one.
+        // `TCP_ULP` can turn a TCP socket into an SMC socket.
         const TCP_ULP: (u32, u32) = (6, 31);
         const IP_OPTIONS: (u32, u32) = (0, 4);
         const IPV6_2292PKTOPTIONS: (u32, u32) = (41, 6);
@@ -143,8 +143,9 @@ pub fn socket_setsockopt(context: LsmContext) -> i32 {
     })
 }
 
-/// Unix sockets have hooks of their own. A socket of a family that the run cannot make was given to it,
-/// and nothing here can judge its addresses.
+/// Decides for a socket that is not an IP socket. Unix sockets are allowed here, since they have hooks of their own. A
+/// socket of a family that the run cannot create was passed in from outside, and is denied because its addresses cannot
+/// be checked.
 #[inline(always)]
 fn other_family(cage: Cage, sock: Sock) -> Verdict {
     match sock.family() {
@@ -159,8 +160,8 @@ fn protocol(sock: Sock) -> u32 {
     if sock.protocol() == Sock::IPPROTO_TCP { flag::TCP } else { flag::UDP }
 }
 
-/// Reads a socket address as the kernel will. An IPv4 socket takes `AF_UNSPEC` for `AF_INET`, or refuses
-/// the call later; an IPv6 socket also takes an IPv4 address.
+/// Parses a socket address the way the kernel will. An IPv4 socket treats `AF_UNSPEC` as `AF_INET`, or fails the call
+/// later. An IPv6 socket also accepts an IPv4 address.
 #[inline(always)]
 fn endpoint(sock: Sock, name: u64) -> (Address, u16) {
     let v4 = sock.family() == Sock::AF_INET || peek::<u16>(name) == Sock::AF_INET;
@@ -170,14 +171,14 @@ fn endpoint(sock: Sock, name: u64) -> (Address, u16) {
 #[inline(always)]
 fn reach(cage: Cage, action: Action, sock: Sock, name: u64) -> Verdict {
     let (mut address, port) = endpoint(sock, name);
-    // A bound socket that names no address sends to its own.
+    // If a bound socket connects to the unspecified address, the kernel uses the socket's own address.
     if address.is_any() && protocol(sock) == flag::TCP && !sock.address().is_any() && sock.address().is_v4() {
         address = sock.address();
     }
     let request = NetRequest::connect(protocol(sock), address, port);
     let owner = names::gateway_owner(address);
     if owner == cage.run && may_use_gateway(cage, action, sock) {
-        // The broker logs what is asked there.
+        // No event is needed, because the broker logs the requests that reach the gateway.
         return Verdict::ALLOW;
     }
     let (cause, verdict) = match addresses::ruling(cage.table, &request) {
@@ -199,8 +200,9 @@ fn reach(cage: Cage, action: Action, sock: Sock, name: u64) -> Verdict {
     Report::address(cage, action, &request, cause).decide(verdict)
 }
 
-/// Only a socket that the run made has its port turned, and any other would reach whatever the host serves
-/// on the port that it named. An unconnected send takes a port that anyone can send to, so it needs a reason.
+/// Returns whether this socket may reach the run's gateway. The port is rewritten only for a socket that the run
+/// created, so any other socket would reach the host's service on the original port. An unconnected send binds a port
+/// that anyone can send to, so it is allowed only if the run needs its resolver.
 #[inline(always)]
 fn may_use_gateway(cage: Cage, action: Action, sock: Sock) -> bool {
     sock.run() == cage.run && (action == Action::Connect || cage.table.resolves != 0)
@@ -211,7 +213,7 @@ fn take_port(cage: Cage, action: Action, sock: Sock, request: &NetRequest) -> Ve
     let udp = request.flags & flag::UDP != 0;
     let verdict = match addresses::ruling(cage.table, request) {
         Ruling::GRANTED => Verdict::ALLOW,
-        // UDP clients bind first, to the same effect as their first send would have.
+        // UDP clients often bind to port 0 first, which has the same effect as their first send would have.
         Ruling::UNLISTED
             if udp
                 && request.port == 0
@@ -223,7 +225,7 @@ fn take_port(cage: Cage, action: Action, sock: Sock, request: &NetRequest) -> Ve
         _ => Verdict::EACCES,
     };
     if verdict == Verdict::ALLOW {
-        // A TCP port serves nobody until `listen`.
+        // A bound TCP socket accepts no connections until `listen`, so it is recorded and reported there.
         if !udp && action == Action::Bind {
             return verdict;
         }
@@ -232,7 +234,7 @@ fn take_port(cage: Cage, action: Action, sock: Sock, request: &NetRequest) -> Ve
     Report::address(cage, action, request, Cause::Rules).decide(verdict)
 }
 
-/// Zero if control messages set a source route, which needs no privilege, or cannot all be read.
+/// Returns zero if the control messages set a source route, which needs no privilege, or if they cannot all be read.
 #[inline(never)]
 fn lacks_a_route(control: u64, len: u64) -> u64 {
     let mut scan = ScanControl { next: control, end: control + len, clean: unknown_zero() };

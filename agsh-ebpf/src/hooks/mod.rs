@@ -1,4 +1,4 @@
-//! The hooks, with a file for each family.
+//! The BPF programs, with one file for each group of related hooks.
 #![expect(clippy::needless_pass_by_value, reason = "aya passes each program its context by value")]
 
 mod egress;

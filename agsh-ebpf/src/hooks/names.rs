@@ -1,4 +1,4 @@
-//! Making, removing and moving names.
+//! Hooks for creating, removing, linking and renaming directory entries.
 
 use agsh_common::event::{Action, Cause};
 use agsh_common::rights::Rights;
@@ -21,13 +21,14 @@ fn change_name(context: &LsmContext, action: Action, need: Rights) -> i32 {
     )
 }
 
-/// `O_CREAT` makes the file before `file_open` is asked, so it must be stopped here.
+/// `O_CREAT` creates the file before the hook `file_open` is called, so creation must be denied here.
 #[lsm(hook = "path_mknod")]
 pub fn path_mknod(context: LsmContext) -> i32 {
     confined(|cage| {
         let dentry = Dentry(argument(&context, 1));
-        // `O_CREAT` also comes here for a name that exists but is not cached, as `/dev/stdout` never is.
-        // The kernel then opens it regardless. Nothing can be made in /proc, so there is nothing to report.
+        // `O_CREAT` also reaches this hook for a name that exists but is not in the dentry cache, which is always true
+        // of the target of `/dev/stdout`. The kernel then opens the existing file despite the denial. No file can be
+        // created in /proc, so the denial is not reported.
         if dentry.super_block().is_proc() {
             return Verdict::EACCES;
         }
@@ -63,7 +64,8 @@ pub fn path_rmdir(context: LsmContext) -> i32 {
     confined(|cage| {
         let dentry = Dentry(argument(&context, 1));
         let found = walk::find(cage.table, dentry);
-        // Where files are vetted, a directory is empty only once the worker has let them go.
+        // A directory of vetted files can be empty only after the worker has approved removing each file, so the right
+        // to write directories is enough.
         let is_vetted = found.rights() & (Rights::VETTED | Rights::WRITE) == Rights::VETTED;
         judge_found(cage, dentry, found, || {
             (Action::Remove, if is_vetted { Rights::WRITE_DIR } else { Rights::REMOVE }, Log::Change)
@@ -79,7 +81,7 @@ pub fn path_link(context: LsmContext) -> i32 {
 #[lsm(hook = "path_rename")]
 pub fn path_rename(context: LsmContext) -> i32 {
     confined(|cage| {
-        // A kernel that passes no flags calls this hook in both directions for an exchange.
+        // A kernel that passes no flags to this hook calls it once in each direction for `RENAME_EXCHANGE`.
         let exchange = layout!(rename_arguments) > 4 && argument(&context, 4) & RENAME_EXCHANGE != 0;
         let way = if exchange { Way::Exchange } else { Way::Rename };
         relocate(cage, Dentry(argument(&context, 1)), Dentry(argument(&context, 3)), way)
@@ -93,18 +95,19 @@ enum Way {
     Exchange,
 }
 
-/// Decides whether what is at `old` may appear at `new`.
+/// Decides whether the file at `old` may be linked or renamed to `new`.
 ///
-/// A file may lose rights by that and never gain one. A directory must keep exactly what it has, all the
-/// way down. That also makes walks safe: no rename by a run changes the answer for a path that
-/// another processor is halfway through.
+/// A file may lose rights by moving, but never gain one. A directory must keep exactly the same rights, for itself and
+/// for everything beneath it. This also makes the path walk race-free: no rename by a run changes the result for a path
+/// that another CPU is in the middle of walking.
 #[inline(always)]
 fn relocate(cage: Cage, old: Dentry, new: Dentry, way: Way) -> Verdict {
     let (from, to) = (walk::find(cage.table, old), walk::find(cage.table, new));
     let directory = old.inode().is_directory();
     let (mut need_from, mut need_to) = (Rights::REMOVE, right_to_write(directory));
     let mut keeps_rights = if directory { from.same_subtree(to) } else { from.rights().contains(to.rights()) };
-    // Otherwise a protected file could be carried off, and another brought in, by the directory that both are in.
+    // A directory that leads to a protected file lacks `WRITE` and cannot be renamed. Otherwise the run could replace
+    // the protected file by replacing its directory.
     let mut is_pinned = directory && !from.rights().contains(Rights::WRITE);
     match way {
         Way::Link => need_from = Rights::NONE,

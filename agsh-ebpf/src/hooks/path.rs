@@ -1,4 +1,4 @@
-//! The check that all hooks on paths share.
+//! The rights check and the reporting that all hooks on paths share.
 
 use agsh_common::event::{Action, Cause};
 use agsh_common::rights::Rights;
@@ -10,20 +10,21 @@ use crate::kernel::{Dentry, Task};
 use crate::report::Report;
 use crate::walk::{self, Found};
 
-/// When an allowed operation is reported, in a run that does not record.
+/// Selects when an allowed operation is reported, in a run that was not started with `--record`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Log {
     Never,
-    /// Unless the file ends with the run.
+    /// Report it, unless the file is on a file system that is private to the run.
     Change,
-    /// Likewise, and only the first time for each regular file or directory.
+    /// Like `Change`, but only for regular files and directories, and only once for each.
     FirstChange,
-    /// The file was just made, and that was reported.
+    /// Do not report it, but mark the file as reported, because its creation has just been reported.
     AlreadyReported,
     Always,
 }
 
-/// The rights that the current thread has where a walk ended.
+/// Returns the rights of the current thread on the file that was looked up. The worker's vetting thread may also write
+/// and remove vetted files.
 #[inline(always)]
 pub fn held(cage: Cage, found: Found) -> Rights {
     let rights = found.rights();
@@ -33,24 +34,25 @@ pub fn held(cage: Cage, found: Found) -> Rights {
     rights
 }
 
-/// The worker's first thread does the vetting and nothing else. Verbs run on its other threads.
+/// Returns whether the current thread is the worker's main thread, which vets changes to git's files and does nothing
+/// else. Verbs run on the worker's other threads.
 #[inline(always)]
 pub fn is_vetting(cage: Cage) -> bool {
     bpf_get_current_pid_tgid() as u32 == cage.worker()
 }
 
-/// The right that making or changing a directory, or anything else, takes.
+/// Returns the right that is needed to create or change a directory, or else any other kind of file.
 #[inline(always)]
 pub fn right_to_write(directory: bool) -> Rights {
     if directory { Rights::WRITE_DIR } else { Rights::WRITE }
 }
 
-/// What a call would do to an existing file.
+/// Describes how a system call would change the metadata of an existing file.
 #[derive(Clone, Copy)]
 pub struct Change {
-    /// It is about more than the file's times.
+    /// The call changes more than the file's timestamps.
     pub alters: bool,
-    /// The new mode would keep the owner out of a directory.
+    /// The new mode would keep the owner from listing or entering a directory.
     pub locks_out: bool,
     pub sets_acl: bool,
 }
@@ -66,8 +68,9 @@ pub fn set_attributes(cage: Cage, dentry: Dentry, change: impl FnOnce() -> Chang
     if let Some(refusal) = refuse_in_place(cage, Action::SetAttributes, dentry, found, change.alters && !directory) {
         return refusal;
     }
-    // A directory that leads to a protected file lacks `WRITE`. Locking it would switch that file off. An ACL sets the
-    // mode too, and when `cp` hears that there are none, it sets the mode alone.
+    // A directory that leads to a protected file lacks `WRITE`, because making it inaccessible would disable that file.
+    // Setting an ACL also sets the mode, so it is denied too. With `EOPNOTSUPP`, `cp` falls back to setting only the
+    // mode.
     if directory && change.sets_acl && found.rights() & (Rights::WRITE | Rights::WRITE_DIR) == Rights::WRITE_DIR {
         return Report::path(cage, Action::SetAttributes, dentry, Rights::WRITE, Cause::Pinned as u8)
             .decide(Verdict::EOPNOTSUPP);
@@ -77,7 +80,8 @@ pub fn set_attributes(cage: Cage, dentry: Dentry, change: impl FnOnce() -> Chang
     })
 }
 
-/// Refuses to alter a file that the run may replace, if it is one of git's objects or has other names.
+/// Denies an in-place change to an otherwise writable file, if it is one of git's write-once objects or has hard links
+/// that the run did not make. Returns `None` if the usual check should decide.
 #[inline(always)]
 pub fn refuse_in_place(cage: Cage, action: Action, dentry: Dentry, found: Found, alters: bool) -> Option<Verdict> {
     if !alters || !found.rights().contains(Rights::WRITE) || found.is_private() {
@@ -98,7 +102,8 @@ pub fn require(cage: Cage, action: Action, dentry: Dentry, need: Rights, log: Lo
     judge(cage, dentry, || (action, need, log))
 }
 
-/// `ask` is called after the walk, which the verifier would otherwise check once for each answer.
+/// Looks up the rights of `dentry`, checks them against what `ask` returns, and reports the result if needed. `ask` is
+/// called after the walk, because the verifier would otherwise check the walk once for each result of `ask`.
 #[inline(always)]
 pub fn judge(cage: Cage, dentry: Dentry, ask: impl FnOnce() -> (Action, Rights, Log)) -> Verdict {
     judge_found(cage, dentry, walk::find(cage.table, dentry), ask)
@@ -138,7 +143,7 @@ fn is_news(cage: Cage, dentry: Dentry, found: Found, log: Log) -> bool {
     }
 }
 
-/// Refuses with a cause that is not in the table.
+/// Denies and reports an operation that is always forbidden, whatever the table says.
 #[inline(always)]
 pub fn forbid(cage: Cage, action: Action, dentry: Dentry, verdict: Verdict) -> Verdict {
     Report::path(cage, action, dentry, Rights::NONE, Cause::Forbidden as u8).decide(verdict)

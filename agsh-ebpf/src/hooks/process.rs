@@ -1,4 +1,4 @@
-//! What one process does to another. A run reaches its own processes, and not its worker.
+//! Hooks for operations on another process. A run may act on its own processes, except for its worker.
 
 use agsh_common::event::Action;
 use aya_ebpf::macros::lsm;
@@ -21,7 +21,8 @@ fn reach(cage: Cage, action: Action, target: u64) -> Verdict {
 #[lsm(hook = "task_kill")]
 pub fn task_kill(context: LsmContext) -> i32 {
     confined(|cage| {
-        // With credentials, the kernel is signalling for someone else, perhaps from an interrupt.
+        // If credentials are passed, the kernel is sending the signal on behalf of another task, perhaps from an
+        // interrupt, so the current task is not the sender.
         if !argument_is_null(&context, 3) {
             return Verdict::ALLOW;
         }
@@ -29,7 +30,7 @@ pub fn task_kill(context: LsmContext) -> i32 {
     })
 }
 
-/// Also guards `/proc/PID/{mem,fd,root,environ}`, `process_vm_readv` and `pidfd_getfd`.
+/// This hook also covers `/proc/PID/{mem,fd,root,environ}`, `process_vm_readv` and `pidfd_getfd`.
 #[lsm(hook = "ptrace_access_check")]
 pub fn ptrace_access_check(context: LsmContext) -> i32 {
     confined(|cage| reach(cage, Action::Trace, argument(&context, 0)))

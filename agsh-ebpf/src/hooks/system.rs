@@ -1,4 +1,5 @@
-//! What no run may do. The seccomp filter refuses the rarer ways to the same ends, without an event.
+//! Hooks for operations that are denied to every run. The seccomp filter blocks the less common system calls with the
+//! same effects, without reporting an event.
 
 use agsh_common::event::Action;
 use aya_ebpf::macros::lsm;

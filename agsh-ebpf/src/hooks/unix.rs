@@ -1,5 +1,5 @@
-//! Unix sockets. The check is on the peer that the kernel found, never on the name that led there,
-//! which may be relative or a link.
+//! Hooks for Unix sockets. They check the peer socket that the kernel resolved, never the path that the caller gave,
+//! which may be relative or a symbolic link.
 
 use agsh_common::event::Action;
 use agsh_common::rights::Rights;
@@ -13,13 +13,14 @@ use crate::cage::{Cage, Verdict, confined};
 use crate::kernel::{Dentry, Loop, Sock, argument, layout, load, peek};
 use crate::report::Report;
 
-/// The family and the zero byte that come before an abstract name.
+/// The size of the address family and the NUL byte that precede an abstract name in a `sockaddr_un`.
 const ABSTRACT_PREFIX: u32 = 3;
 
 #[lsm(hook = "unix_stream_connect")]
 pub fn unix_stream_connect(context: LsmContext) -> i32 {
     confined(|cage| {
-        // From 6.16 the kernel can hand a core dump to the host's collector over a socket, in the crashed task's name.
+        // From Linux 6.16, the kernel can send a core dump to the host's collector over a kernel socket, in the context
+        // of the crashed task.
         if Sock(argument(&context, 0)).belongs_to_the_kernel() {
             return Verdict::ALLOW;
         }
@@ -40,7 +41,7 @@ fn reach(cage: Cage, action: Action, peer: Sock, log: Log) -> Verdict {
     if peer.run() == cage.run {
         return Verdict::ALLOW;
     }
-    // SAFETY: the helper checks the socket's family, and gives null for another.
+    // SAFETY: the helper checks the socket's family, and returns null if it is not a Unix socket.
     let peer = unsafe { helper::bpf_skc_to_unix_sock(peer.0 as *mut _) } as u64;
     if peer == 0 {
         return Report::new(cage, action, 0).decide(Verdict::EACCES);
@@ -50,7 +51,7 @@ fn reach(cage: Cage, action: Action, peer: Sock, log: Log) -> Verdict {
         return require(cage, action, dentry, Rights::UNIX, log);
     }
     let address: u64 = peek(peer + layout!(unix_address));
-    // A socket with no name is the other end of a pair that the run was given.
+    // An unnamed peer is the other end of a socket pair that was passed to the run.
     if address == 0 {
         return Verdict::ALLOW;
     }

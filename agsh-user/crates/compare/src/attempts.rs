@@ -1,4 +1,4 @@
-//! What a run asked of its manifest, read from its events.
+//! Reconstructs the accesses that a run attempted from the run's events.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -15,18 +15,21 @@ use serde_json::Value;
 use crate::history::RunHistory;
 use crate::trace::Trace;
 
-/// Where a program that was called by its name alone is looked for. The log does not have the run's own `PATH`.
+/// The directories that are searched for a program given without a path, since the log lacks the run's `PATH`.
 const PROGRAM_DIRS: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/usr/sbin"];
 
+/// The outcome of an attempted access.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
     Allowed,
-    /// A call went well, and must have needed this. No event says so.
+    /// No event records this access, but a verb call that succeeded must have needed it.
     Inferred,
     Denied,
+    /// Denied, and a `quiet` rule marks the denial as harmless.
     Quiet,
 }
 
+/// One attempted access, with the sequence number of the event that shows it.
 pub struct Attempt {
     pub seq: u64,
     pub want: AccessQuery,
@@ -35,16 +38,19 @@ pub struct Attempt {
 
 struct EventReader<'a> {
     history: &'a RunHistory,
-    /// Paths in the run's workspace are taken to be in this one.
+    /// Paths inside the run's original workspace are translated to this directory.
     workspace: &'a Path,
-    /// The name that each address was last an answer for.
+    /// For each IP address, the host name that most recently resolved to it.
     names: BTreeMap<String, &'a str>,
+    /// For each process id, the source path of a rename whose `rename_to` event has not been read yet.
     pending_renames: BTreeMap<u32, PathBuf>,
     attempts: Vec<Attempt>,
     trace: Trace,
     seq: u64,
 }
 
+/// Returns the run's attempts in order, and a summary of them for learning. Paths inside the run's workspace are
+/// translated to `workspace`.
 pub fn read(history: &RunHistory, workspace: &Path) -> (Vec<Attempt>, Trace) {
     let (names, pending_renames, attempts, trace) = Default::default();
     let mut reader = EventReader { history, workspace, names, pending_renames, attempts, trace, seq: 0 };
@@ -64,10 +70,10 @@ impl<'a> EventReader<'a> {
             Kind::KernelAllowed(allowed) => self.read_allowed(allowed),
             Kind::KernelDenied(denied) => self.read_denial(denied.denial.as_ref(), denied.quiet),
             Kind::CallEnded(call) => self.read_call(call),
-            // The model's server is reached by the broker, under no right of the run's.
+            // The broker itself contacts the model's server, so these requests use none of the run's rights.
             Kind::NameLookup(NameLookup { via, .. }) | Kind::HttpRequest(HttpRequest { via, .. }) if via == "model" => {
             }
-            // A lookup for an HTTP rule is a part of its request.
+            // A lookup that an HTTP rule allowed is part of its request, so only lookups under `net.connect` count.
             Kind::NameLookup(lookup) if lookup.denial.is_none() && lookup.rule.contains("net.connect") => {
                 self.names.extend(lookup.addresses.iter().map(|address| (address.clone(), lookup.name.as_str())));
                 self.record(AccessQuery::Lookup(lookup.name.clone()), Verdict::Allowed);
@@ -101,8 +107,10 @@ impl<'a> EventReader<'a> {
         }
     }
 
-    /// An event does not say whether a file or a directory was written, and a few names may only be directories.
-    /// So `write` is the right of a directory for what was allowed, and that of a file for what was denied.
+    /// Converts the fields of an event to a query. `write` is the right that a write stands for.
+    ///
+    /// An event does not say whether a file or a directory was written, and some names may only be directories. So
+    /// callers pass `WRITE_DIR` for an allowed write and `WRITE` for a denied one.
     fn to_query(&self, operation: &str, action: &str, target: &str, write: Rights) -> Option<AccessQuery> {
         let need = match (operation, action) {
             ("connect", _) if !target.contains(':') => return Some(AccessQuery::Lookup(target.into())),
@@ -120,7 +128,7 @@ impl<'a> EventReader<'a> {
             ("write", _) => write,
             _ => return None,
         };
-        // A path that was too long has lost its start.
+        // A path without a leading slash was too long for its event and is truncated.
         target.starts_with('/').then(|| AccessQuery::Path(self.path(target), need))
     }
 
@@ -207,7 +215,7 @@ impl<'a> EventReader<'a> {
         }
     }
 
-    /// Rules are about real files, so this follows links as they are now.
+    /// Records an inferred access. Rules apply to resolved paths, so this follows symbolic links as they currently are.
     fn infer(&mut self, target: &str, need: Rights, follow_last_link: bool) {
         let path = self.path(target);
         let real = match path.parent().zip(path.file_name()).filter(|_| !follow_last_link) {
@@ -231,7 +239,8 @@ impl<'a> EventReader<'a> {
     }
 }
 
-/// The log has no value of a query. Those that the rule demands must have been there, so they are put back.
+/// Restores the query values of a logged URL, which the log redacts. Only the values that `rule` requires are known,
+/// since the request could not have matched the rule without them.
 fn restore_query_values(url: &str, rule: &str) -> String {
     let demanded = rule.split_once("net.http \"").and_then(|(_, rule)| rule.trim_end_matches('"').split_once('?'));
     let Some(((start, query), (_, demanded))) = url.split_once('?').zip(demanded) else { return url.into() };

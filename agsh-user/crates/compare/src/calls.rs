@@ -1,4 +1,4 @@
-//! A run's verb calls, with all taken out that would differ between two runs that did the same.
+//! Normalizes a run's verb calls by removing everything that would differ between two runs that did the same work.
 
 use std::collections::BTreeMap;
 
@@ -8,31 +8,32 @@ use serde_json::{Map, Value};
 
 use crate::history::{PORTABLE, RunHistory};
 
-/// Fields that name something which a run made, and so differ each time.
+/// The fields that hold the id of something that a run created, and so differ from run to run.
 pub const IDS: [&str; 7] = ["call_id", "handle", "id", "job_id", "pid", "run_id", "socket"];
-/// Fields of a result that hold times, labels, or lines of the manifest. A command's denials are compared as effects.
+/// The result fields that hold times, labels or manifest lines. A command's denials are compared as effects instead.
 const VOLATILE_FIELDS: [&str; 7] =
     ["denials", "manifest_sha256", "modified", "not_enforced", "requests", "scope", "until"];
 
-/// Of a digest.
+/// The number of hexadecimal digits that are shown of a digest.
 pub(crate) const SHOWN_DIGITS: usize = 16;
 
-/// The lengths of a text, which go with the length of the workspace's path if the text has that in it.
+/// The fields that hold the length of a text. If the text contains the workspace's path, they depend on its length.
 const LENGTH_FIELDS: [&str; 3] = ["result.next_offset", "result.size", "result.written"];
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Call {
-    /// The verb, and its target.
     pub verb: String,
     pub target: String,
-    /// Its arguments and then its outcome, each field as JSON.
+    /// Each argument by name, with its value as JSON.
     pub arguments: BTreeMap<String, String>,
+    /// How the call ended, under the key `outcome`, and each field of its result under `result.NAME`.
     pub outcome: BTreeMap<String, String>,
     pub seq: u64,
 }
 
 impl Call {
-    /// The call, with those fields that `other` does not share. Without one, with its arguments and outcome.
+    /// Formats the call with the fields in which it differs from `other`. If there is no `other`, shows the arguments
+    /// and how the call ended.
     pub(crate) fn describe(&self, other: Option<&Self>) -> String {
         let mut fields = Vec::new();
         for (own, others) in
@@ -49,13 +50,14 @@ impl Call {
     }
 }
 
-/// Each call, followed by the steps that it made. Steps of one verb run at once, so those are sorted.
+/// Returns the run's calls depth first, each followed by its nested calls (steps). Consecutive steps with the same verb
+/// run concurrently, so they are sorted to make their order deterministic.
 pub(crate) fn in_order(history: &RunHistory) -> Vec<Call> {
     let ends = history
         .kinds()
         .filter_map(|(_, kind)| if let Kind::CallEnded(end) = kind { Some((end.call_id, end)) } else { None });
     let ends: BTreeMap<_, _> = ends.collect();
-    // By the id of the call that made them, each with its own.
+    // Maps the id of a parent call, or 0 for the top level, to its steps and their own ids.
     let mut steps: BTreeMap<u64, Vec<(Call, u64)>> = BTreeMap::new();
     for (seq, kind) in history.kinds() {
         if let Kind::CallStarted(start) = kind {
@@ -90,7 +92,7 @@ fn normalize(history: &RunHistory, seq: u64, start: &CallStarted, end: Option<&C
         let steady = object.into_iter().filter(|(name, value)| is_stable(name, value));
         steady.map(|(name, value)| (format!("{prefix}{name}"), history.portable(&show(&value)))).collect()
     };
-    // Too large an object is logged as one digest.
+    // An object that is too large is logged as a single digest, which is compared as one field named `*`.
     let whole = |json: &str| {
         Some(object(json)).filter(|it| it.len() > 3 || !it.contains_key("sha256") || !it.contains_key("bytes"))
     };
@@ -112,7 +114,8 @@ fn normalize(history: &RunHistory, seq: u64, start: &CallStarted, end: Option<&C
     Call { verb: start.verb.clone(), target, arguments: flat("", &start.arguments), outcome, seq }
 }
 
-/// A digest is shown by the start of its hash, which for a text that names the workspace is the portable one.
+/// Formats a logged value. A digest is shown as a prefix of its hash. The portable hash is preferred, which exists if
+/// the text contained the workspace's path.
 fn show(value: &Value) -> String {
     match value[PORTABLE].as_str().or(value["sha256"].as_str()) {
         Some(hash) => format!("sha256:{}", hash.chars().take(SHOWN_DIGITS).collect::<String>()),

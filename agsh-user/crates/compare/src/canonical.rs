@@ -12,7 +12,7 @@ use agsh_policy::{
 };
 use serde::Deserialize;
 
-/// The canonical form says nothing of files and lines.
+/// The origin of every rebuilt rule, since the canonical form does not record files and line numbers.
 const ORIGIN: &str = "as sealed";
 
 #[derive(Clone, Deserialize)]
@@ -53,7 +53,8 @@ struct Group {
     except: Vec<String>,
 }
 
-/// With `workspace`, it is as if it had been sealed there. It has no model and no engine.
+/// Parses a canonical form. If `workspace` is given, the result is as if the manifest had been sealed in that
+/// directory. The result never has a model or an engine.
 pub fn parse(canonical: &str, workspace: Option<&Path>) -> Result<SealedManifest, Error> {
     let unreadable = |why: String| Error::Invalid(format!("cannot read the run's sealed manifest: {why}"));
     let mut form: Form = serde_json::from_str(canonical).map_err(|error| unreadable(error.to_string()))?;
@@ -64,7 +65,7 @@ pub fn parse(canonical: &str, workspace: Option<&Path>) -> Result<SealedManifest
     let Some(workspace) = workspace.filter(|&workspace| workspace != old.workspace) else { return Ok(old) };
     form.move_to(workspace);
     let mut moved = from_form(form).map_err(unreadable)?;
-    // A grant above the old workspace still reaches it, so its denies must too.
+    // If a grant still covers the old workspace, the old workspace's denies must stay in force too.
     let reaches = |rule: PathRule| {
         rule.kind.grants()
             && !rule.is_carve_out
@@ -80,7 +81,7 @@ pub fn parse(canonical: &str, workspace: Option<&Path>) -> Result<SealedManifest
 
 fn from_form(form: Form) -> Result<SealedManifest, String> {
     let mut lists = form.rules.iter().map(list).collect::<Result<Vec<_>, _>>()?;
-    // The log has only their version, so these are today's.
+    // The log records only the version of the guards, so the guards of this agsh are used.
     if form.guards.is_some() {
         lists.extend(groups::lists(&form.workspace, &form.home).map_err(|error| error.to_string())?);
     }
@@ -110,7 +111,7 @@ impl Form {
     fn move_to(&mut self, workspace: &Path) {
         let [from, to] = [&*self.workspace, workspace].map(text::from_os);
         let escaped = [&from, &to].map(|path| glob::escape(path.as_bytes()));
-        // The floor is about places on the host, wherever the workspace is.
+        // The floor names fixed paths on the host, which do not move with the workspace.
         for group in self.rules.iter_mut().filter(|group| !group.floor) {
             for rule in group.rules.iter_mut().chain(&mut group.except) {
                 *rule = text::replace_path(rule, &escaped[0], &escaped[1]);
@@ -146,14 +147,14 @@ fn rule(entry: &str) -> Result<Rule, String> {
         rule.text = block.to_string();
         rule.blocks.push(block);
     } else {
-        // A name without a mark is for both protocols, as in a deny.
+        // A host name without a protocol prefix applies to both protocols, as it does in a deny rule.
         let names = address::parse_names(entry.trim_start_matches('!'), CONNECT | LISTEN)?;
         rule.names.push(names.ok_or_else(|| format!("`{entry}` is not a rule"))?);
     }
     Ok(rule)
 }
 
-/// Reads what [`HttpRule::describe`] wrote.
+/// Parses the output of [`HttpRule::describe`].
 fn http_rule(entry: &str) -> Result<HttpRule, String> {
     let items = |list: &str| list.split(',').filter(|item| !item.is_empty()).map(String::from).collect();
     let (methods, mut rest) = entry.split_once(' ').unwrap_or_default();

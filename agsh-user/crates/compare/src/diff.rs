@@ -1,4 +1,4 @@
-//! How two runs differ, apart from times, ids and where their workspaces were.
+//! Compares two runs, ignoring times, ids and the paths of their workspaces.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -15,11 +15,11 @@ use crate::calls::{self, Call};
 use crate::history::RunHistory;
 use crate::{canonical, effects};
 
-/// Differences of each part that are listed. The rest are counted.
+/// The maximum number of differences that are listed for each part. The rest are only counted.
 const MAX_LISTED: usize = 500;
-/// After this, the rest of the calls are aligned more coarsely.
+/// The time limit for aligning the two lists of calls. After it, the remaining calls are aligned more coarsely.
 const ALIGN_TIMEOUT: Duration = Duration::from_secs(5);
-/// Stands for both workspaces while the manifests are compared.
+/// A path that replaces both workspaces while the manifests are compared, and that no real rule contains.
 const WORKSPACE_MARKER: &str = "/\u{1}";
 
 #[derive(Serialize)]
@@ -27,10 +27,10 @@ pub struct Diff {
     pub a: String,
     pub b: String,
     pub same: bool,
-    /// Where the two first behaved differently or, if they never did, how their manifests differ.
+    /// The first difference in behaviour or, if there is none, the first difference between the manifests.
     pub first: Option<Difference>,
     pub differences: Vec<Difference>,
-    /// Those that are not listed.
+    /// The number of differences that were left out of `differences`.
     pub more: usize,
     pub calls_alike: usize,
     pub notes: Vec<String>,
@@ -38,16 +38,16 @@ pub struct Diff {
 
 #[derive(Clone, Serialize)]
 pub struct Difference {
-    /// `manifest`, `command`, `call`, `effect` or `ending`.
+    /// What differs: `manifest`, `command`, `call`, `effect` or `ending`.
     pub part: &'static str,
-    /// `None` where only the other run has it.
+    /// The first run's side of the difference. A side is `None` if only the other run has the item.
     pub a: Option<Side>,
     pub b: Option<Side>,
 }
 
 #[derive(Clone, Serialize)]
 pub struct Side {
-    /// The event, if one shows it.
+    /// The sequence number of the event that shows the difference, if there is one.
     pub seq: Option<u64>,
     pub text: String,
 }
@@ -66,7 +66,7 @@ pub fn diff(a: &RunHistory, b: &RunHistory) -> Result<Diff, Error> {
     let (ours, theirs): (_, Result<_, Error>) = (effects_of(a), effects_of(b));
     let mut effects =
         one_sided("effect", [ours?, theirs?].map(|all| all.into_iter().map(|(text, seq)| (text, Some(seq))).collect()));
-    // Each run has numbers of its own, so its effects are placed by how far into the run they came.
+    // Sequence numbers of two runs are not comparable, so effects are sorted by their event's index in its own run.
     let position_of = |history: &RunHistory, side: &Option<Side>| {
         Some(history.events.partition_point(|it| Some(it.seq) < side.as_ref().and_then(|side| side.seq)))
             .filter(|_| side.is_some())
@@ -122,7 +122,7 @@ fn changed(part: &'static str, [a, b]: [(Option<u64>, String); 2]) -> Option<Dif
 
 type Lines = std::collections::BTreeMap<String, Option<u64>>;
 
-/// What only one of the two has.
+/// Returns a difference for each line that only one of the two runs has.
 fn one_sided(part: &'static str, [a, b]: [Lines; 2]) -> Vec<Difference> {
     let texts: BTreeSet<_> = a.keys().chain(b.keys()).collect();
     let in_one = texts.into_iter().filter(|text| a.contains_key(*text) != b.contains_key(*text));
@@ -140,7 +140,7 @@ fn ending(history: &RunHistory) -> (Option<u64>, String) {
         .unwrap_or((None, "not ended".into()))
 }
 
-/// Every entry of the canonical form, as a line that names neither the workspace nor the home.
+/// Returns each entry of the run's manifest as a line, with placeholders for the workspace and the home directory.
 fn manifest_lines(history: &RunHistory) -> Result<Lines, Error> {
     let sealed = canonical::parse(&history.started.manifest, Some(Path::new(WORKSPACE_MARKER)))?;
     let mut form: serde_json::Map<_, _> = serde_json::from_str(&history.started.manifest).unwrap_or_default();
@@ -177,7 +177,7 @@ fn flatten(key: &str, value: &serde_json::Value, lines: &mut Vec<String>) {
 struct Alignment {
     differences: Vec<Difference>,
     alike: usize,
-    /// In each run, the start of the first call that is not alike.
+    /// For each run, the sequence number at which its first differing call started, or `u64::MAX` if there is none.
     diverged_at: [u64; 2],
 }
 
@@ -195,7 +195,7 @@ fn align(a: &[Call], b: &[Call]) -> Alignment {
     for (_, ours, theirs) in steps.iter().map(DiffOp::as_tag_tuple) {
         let (mut left, mut right) = (ours.start, theirs.start);
         while left < ours.end || right < theirs.end {
-            // Among calls that were not the same, those of one verb are taken for each other's counterparts.
+            // Within a range of differing calls, calls with the same verb are paired with each other.
             let pair = match (a[..ours.end].get(left), b[..theirs.end].get(right)) {
                 (Some(one), Some(other)) if one.verb != other.verb && ours.end - left >= theirs.end - right => {
                     (Some(one), None)

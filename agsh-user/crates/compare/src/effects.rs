@@ -1,4 +1,5 @@
-//! What a run did beyond its calls. Programs run side by side, so this is a set and not a sequence.
+//! Collects a run's side effects, such as file changes, connections and denials. Programs run concurrently, so the
+//! effects are compared as a set and not as a sequence.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -11,14 +12,14 @@ use agsh_policy::SealedManifest;
 use crate::history::RunHistory;
 use crate::temp_names::temp_name_glob;
 
-/// How much of two runs is in the log for both.
+/// Which kinds of events the log has for both of the compared runs.
 #[derive(Clone, Copy)]
 pub(crate) struct Coverage {
     pub kernel: bool,
     pub reads: bool,
 }
 
-/// Each effect in words, with the first event that had it.
+/// Maps the description of each effect to the sequence number of the first event that had it.
 pub(crate) fn all(history: &RunHistory, sealed: &SealedManifest, coverage: Coverage) -> BTreeMap<String, u64> {
     let named = |actions: [&str; 2]| -> BTreeSet<&str> {
         let events = history
@@ -65,7 +66,7 @@ pub(crate) fn all(history: &RunHistory, sealed: &SealedManifest, coverage: Cover
     effects
 }
 
-/// A target without what differs each time: process ids, and the names of temporary files.
+/// Replaces the parts of a target that differ from run to run, process ids and temporary names, with wildcards.
 fn normalize_target(target: &str, sealed: &SealedManifest, temporary: &BTreeSet<&str>) -> String {
     if let Some(dir) = sealed.private_dir_of(Path::new(target)) {
         return format!("{}/**", dir.display());

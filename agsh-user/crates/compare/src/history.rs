@@ -5,7 +5,7 @@ use agsh_api::proto::{Event, RunStarted};
 use agsh_base::text;
 use prost::Message as _;
 
-/// The field of a digest that has the hash of the [`portable`] text.
+/// The name of the field in a logged digest that holds the hash of the [`portable`] form of the text.
 pub const PORTABLE: &str = "portable_sha256";
 
 #[derive(Debug, thiserror::Error)]
@@ -14,20 +14,21 @@ pub struct TooLong {
     mebibytes: usize,
 }
 
-/// One run's events.
+/// The events of one run, held in memory.
 pub struct RunHistory {
     pub run_id: String,
     pub uid: u32,
     pub enforcement: String,
     pub started: RunStarted,
-    /// All but its start.
+    /// Every event of the run except `RunStarted`.
     pub events: Vec<Event>,
     is_pruned: bool,
     bytes: usize,
 }
 
 impl RunHistory {
-    /// `None` unless `first` is a run's start. Retention has dropped the events up to `pruned_through`.
+    /// Starts a history, or returns `None` if `first` is not a `RunStarted` event. `pruned_through` is the sequence
+    /// number up to which retention has dropped events.
     pub fn begin(first: Event, pruned_through: u64) -> Option<Self> {
         let Event { seq, run_id, uid, enforcement, kind: Some(Kind::RunStarted(started)), .. } = first else {
             return None;
@@ -35,7 +36,7 @@ impl RunHistory {
         Some(Self { run_id, uid, enforcement, started, events: Vec::new(), is_pruned: seq <= pruned_through, bytes: 0 })
     }
 
-    /// All of a story is in memory, so its events may take no more than `mebibytes`.
+    /// Appends an event. The whole history is held in memory, so this fails once the events take `mebibytes` MiB.
     pub fn add(&mut self, event: Event, mebibytes: usize) -> Result<(), TooLong> {
         self.bytes += event.encoded_len() + size_of::<Event>();
         self.events.push(event);
@@ -50,11 +51,12 @@ impl RunHistory {
         self.enforcement == "bpf"
     }
 
+    /// Returns whether the run's reads were logged, which needs the BPF tier and `--record`.
     pub fn has_reads(&self) -> bool {
         self.has_kernel_events() && !self.started.recording.is_empty()
     }
 
-    /// Why the events may not be all that the run did.
+    /// Returns a message for each reason why the events may be incomplete.
     pub fn gaps(&self) -> Vec<String> {
         let lost = self
             .kinds()
@@ -76,7 +78,7 @@ impl RunHistory {
     }
 }
 
-/// `text` as it would be in any run, in any workspace.
+/// Replaces the workspace's path and the run's id in `text` with placeholders, so that it is comparable across runs.
 pub fn portable(text: &str, workspace: &str, run_id: &str) -> String {
     text::replace_path(text, workspace, "${workspace}").replace(run_id, "${run}")
 }

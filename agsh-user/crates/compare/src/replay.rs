@@ -1,4 +1,4 @@
-//! Asks a manifest about all that a run tried. It changes nothing.
+//! Evaluates every access that a run attempted against another manifest. Nothing is executed or changed.
 
 use std::collections::BTreeMap;
 
@@ -12,27 +12,29 @@ use crate::history::RunHistory;
 
 #[derive(Default, Serialize)]
 pub struct Report {
-    /// How many different things the run tried.
+    /// The number of distinct accesses that were evaluated.
     pub checked: usize,
-    /// What went through, and would be refused.
+    /// The accesses that were allowed, and that the candidate manifest would deny.
     pub broken: Vec<Change>,
-    /// What was refused, and would go through.
+    /// The accesses that were denied, and that the candidate manifest would allow.
     pub opened: Vec<Change>,
     pub notes: Vec<String>,
 }
 
 #[derive(Serialize)]
 pub struct Change {
-    /// The first event that it would change, and how many it would.
+    /// The sequence number of the first event whose outcome would change.
     pub seq: u64,
+    /// The number of events whose outcome would change.
     pub times: u64,
     pub what: String,
     pub rule: String,
-    /// The line of a manifest that would allow it.
+    /// A manifest line that would allow the access.
     pub suggestion: Option<String>,
 }
 
-/// `original` is the run's manifest, moved to the workspace of `candidate`.
+/// Reports the accesses that `candidate` decides differently from the run. `original` is the run's own manifest, moved
+/// to the workspace of `candidate`.
 pub fn check(history: &RunHistory, original: &Evaluator, candidate: &Evaluator) -> Report {
     let (attempts, _) = attempts::read(history, &candidate.sealed().workspace);
     let mut firsts: BTreeMap<(AccessQuery, bool), (u64, u64, Verdict)> = BTreeMap::new();
@@ -50,7 +52,8 @@ pub fn check(history: &RunHistory, original: &Evaluator, candidate: &Evaluator) 
         else {
             continue;
         };
-        // If the run's own rules do not explain a denial or an inference, then it was not theirs to decide.
+        // Skip a denial or an inferred access that the run's own manifest does not explain, since something other than
+        // the manifest decided it.
         let is_explained = then.allowed == was_allowed || verdict == Verdict::Allowed || (was_allowed && had_grants);
         if is_explained && now.allowed != was_allowed {
             let change = Change { seq, times, what: query.to_string(), rule: now.rule, suggestion: now.suggestion };

@@ -2,9 +2,9 @@
 
 use agsh_policy::glob;
 
-/// A glob for the names that a temporary file may have the next time.
+/// Returns a glob that matches the names that this temporary file may have in another run.
 pub(crate) fn temp_name_glob(name: &str) -> String {
-    // mkstemp and its like choose six characters, and Python eight after "tmp".
+    // mkstemp and similar functions generate six random characters. Python generates eight, after "tmp".
     const RANDOM: usize = 6;
     let (mut glob, bytes) = (String::new(), name.as_bytes());
     for word in bytes.chunk_by(|a, b| is_word(*a) == is_word(*b)) {

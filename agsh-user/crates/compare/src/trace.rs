@@ -5,17 +5,18 @@ use std::path::PathBuf;
 
 use agsh_manifest::AccessQuery;
 
-/// What a run did, as far as a manifest has a say in it.
+/// The part of a run's behaviour that a manifest controls.
 #[derive(Default)]
 pub struct Trace {
     pub allowed: BTreeSet<AccessQuery>,
     /// The denials that a role marked as harmless.
     pub quiet: BTreeSet<AccessQuery>,
-    /// The names that it made, and those that it removed or moved away.
+    /// The paths that the run created.
     pub created: BTreeSet<PathBuf>,
+    /// The paths that the run removed or renamed away.
     pub removed: BTreeSet<PathBuf>,
-    /// From where to where.
+    /// The source and destination of each rename.
     pub moves: Vec<(PathBuf, PathBuf)>,
-    /// The rule that let each request pass, as its event cites it.
+    /// For each HTTP request, the rule that allowed it, as cited in its event.
     pub http_rules: BTreeMap<AccessQuery, String>,
 }

@@ -5,11 +5,11 @@ use std::panic::{catch_unwind, resume_unwind};
 use proptest::prelude::RngExt as _;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
-/// Enough to keep a target alive, in a fraction of a second.
+/// The number of mutated inputs under `cargo test`. It shows that a target still works, in a fraction of a second.
 const QUICK_CASES: usize = 400;
 
-/// `check` panics on a fault. `seeds` are well-formed inputs, and `words` are pieces of their syntax, with a space
-/// between them.
+/// Runs the fuzz target `check`, which panics when it finds a bug. `seeds` are well-formed inputs, and `words` is a
+/// space-separated dictionary of tokens of their syntax.
 pub fn run(seeds: &[impl AsRef<[u8]>], words: &str, check: fn(&[u8])) {
     let seeds: Vec<_> = seeds.iter().map(AsRef::as_ref).collect();
     let words: Vec<_> = words.split(' ').map(str::as_bytes).collect();
@@ -27,6 +27,7 @@ pub fn run(seeds: &[impl AsRef<[u8]>], words: &str, check: fn(&[u8])) {
     }
 }
 
+/// Applies one to three random edits to `seed`. Each replaces up to two bytes with a word, a random byte or nothing.
 fn mutate(seed: &[u8], words: &[&[u8]], random: &mut TestRng) -> Vec<u8> {
     let mut below = |bound: usize| random.random_range(0..bound);
     let mut input = seed.to_vec();
@@ -39,7 +40,7 @@ fn mutate(seed: &[u8], words: &[&[u8]], random: &mut TestRng) -> Vec<u8> {
     input
 }
 
-/// Ends the process, with a failure if an input fails or passes a cap.
+/// Runs `check` under libFuzzer. This ends the process, with a failure if an input panics or exceeds a resource limit.
 #[cfg(fuzzing)]
 fn run_libfuzzer(directory: &std::path::Path, seeds: &[&[u8]], words: &[&[u8]], check: fn(&[u8])) {
     let (corpus, dictionary) = (directory.join("corpus"), directory.join("dictionary"));
@@ -50,7 +51,8 @@ fn run_libfuzzer(directory: &std::path::Path, seeds: &[&[u8]], words: &[&[u8]], 
     let spell =
         |word: &&[u8]| format!("\"{}\"\n", word.iter().map(|byte| format!("\\x{byte:02x}")).collect::<String>());
     std::fs::write(&dictionary, words.iter().map(spell).collect::<String>()).unwrap();
-    // xtask has blocked it, since libFuzzer sees a hang only if its timer interrupts this thread.
+    // xtask blocks SIGALRM in the other threads, because libFuzzer detects a hang only if its timer interrupts this
+    // one.
     nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGALRM).thread_unblock().unwrap();
     let mut arguments = vec!["fuzz".into(), format!("-dict={}", dictionary.display())];
     arguments.extend(std::env::var("AGSH_FUZZ_ARGS").unwrap().lines().map(String::from));

@@ -1,7 +1,8 @@
-//! Drives the fuzz targets. Each is a unit test in a module named `fuzz`, beside its parser.
+//! Runs the fuzz targets. Each target is a unit test in a module named `fuzz`, in the crate of the parser that it
+//! tests.
 //!
-//! In `cargo test` a target gets a fixed series of damaged seeds. `cargo xtask fuzz` builds the same tests with
-//! `--cfg fuzzing`, and libFuzzer then chooses the inputs.
+//! Under `cargo test`, a target gets its seeds and a fixed series of mutations of them. `cargo xtask fuzz` builds the
+//! same tests with `--cfg fuzzing`, and libFuzzer then generates the inputs.
 #![forbid(unsafe_code)]
 
 mod driver;

@@ -1,20 +1,20 @@
-//! What an agent identity leaves of a run's manifest.
+//! Limits a run's manifest to what the tier and the autonomy level of an agent identity allow.
 
 use agsh_policy::{SealedManifest, verbs};
 
-/// The autonomy that caps nothing.
+/// The highest autonomy level, which restricts nothing.
 pub const FULL_AUTONOMY: u32 = 2;
-/// The verbs that pass authority on.
+/// The verbs that start or manage child runs, and so delegate rights.
 const DELEGATING: [&str; 3] = ["spawn_agent", "wait_agent", "grant_child"];
 
-/// An agent's standing among its user's agents.
+/// The rank of an agent identity among the agents of one user.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
-    /// The one that genesis makes.
+    /// The user's first agent, which is created by genesis.
     Owner,
-    /// May start children, and pass authority to them.
+    /// May start child runs and grant rights to them.
     Admin,
-    /// Works alone.
+    /// May not start child runs or grant rights.
     Member,
 }
 
@@ -36,6 +36,8 @@ fn allows(tier: Tier, autonomy: u32, verb: &str) -> bool {
     verbs::autonomy_for(verb) <= Some(autonomy.into()) && !(tier == Tier::Member && DELEGATING.contains(&verb))
 }
 
+/// Lowers the manifest's autonomy to `autonomy`, and removes the verbs that an agent with this tier and autonomy may
+/// not call.
 pub fn cap(sealed: &mut SealedManifest, tier: Tier, autonomy: u32) {
     if sealed.limits.autonomy() > autonomy.into() {
         sealed.limits.autonomy = Some(autonomy.into());
@@ -43,7 +45,7 @@ pub fn cap(sealed: &mut SealedManifest, tier: Tier, autonomy: u32) {
     sealed.verbs.retain(|verb| allows(tier, autonomy, verb));
 }
 
-/// Whether [`cap`] would change nothing.
+/// Returns whether the manifest is already within the limits that [`cap`] would apply.
 pub fn is_within(sealed: &SealedManifest, tier: Tier, autonomy: u32) -> bool {
     sealed.limits.autonomy() <= autonomy.into() && sealed.verbs.iter().all(|verb| allows(tier, autonomy, verb))
 }

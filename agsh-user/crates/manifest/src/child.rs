@@ -1,4 +1,4 @@
-//! Fits a child's manifest inside its parent's.
+//! Seals a child run's manifest, and checks that it allows nothing that its parent's manifest does not.
 
 use std::path::Path;
 
@@ -17,11 +17,14 @@ use agsh_policy::{
 
 use crate::seal::{self, Request};
 
-/// Rules of a child that rest on its parent's grants. Finding each takes a comparison of the two manifests.
+/// The maximum number of a child's rules that may depend on its parent's grants. Finding each such rule costs one
+/// comparison of the two manifests.
 const MAX_BORROWED: usize = 16;
 
-/// Gives `child` what it inherits, and refuses it unless it then lies inside what `parent` holds with `grants`.
-/// Its rules that rest on a grant are taken out and returned, since they must end when that does.
+/// Adds the inherited rules to `child`, and fails unless it is then a subset of `parent` widened by `grants`.
+///
+/// Rules of `child` that the parent has only through a grant are removed and returned, because they must expire when
+/// that grant does.
 pub(crate) fn fit(
     child: &mut SealedManifest,
     parent: &SealedManifest,
@@ -59,7 +62,8 @@ pub(crate) fn fit(
     }
 }
 
-/// A child's engine may lie inside its parent or, if the parent lends it, inside the parent's engine.
+/// Tries `fits` on the manifest of the parent's engine, if it has one, and then on `parent` itself. A child's engine
+/// may be a subset of either.
 fn try_engine_then_parent<T>(
     parent: &SealedManifest,
     fits: impl Fn(&SealedManifest) -> Result<T, Error>,
@@ -67,7 +71,8 @@ fn try_engine_then_parent<T>(
     parent.for_engine().and_then(|engine| fits(&engine).ok()).map_or_else(|| fits(parent), Ok)
 }
 
-/// For a tier that does not hold every deny: `child` must lie inside `parent` by their grants alone too.
+/// Checks that `child` is a subset of `parent` even with the deny rules of both removed. The Landlock tier needs this,
+/// because it cannot enforce every deny.
 pub(crate) fn check_without_denies(child: &SealedManifest, parent: &SealedManifest) -> Result<(), Error> {
     let undenied = |mut sealed: SealedManifest| {
         sealed.lists.retain(|list| list.kind.grants());
@@ -81,8 +86,9 @@ pub(crate) fn check_without_denies(child: &SealedManifest, parent: &SealedManife
         .map_or(Ok(()), |counterexample| Err(refusal(counterexample)))
 }
 
+/// Copies the parent's restrictions, built-in grants, model, limits and private directories to `child`.
 fn inherit(child: &mut SealedManifest, parent: &SealedManifest, home: &Home) {
-    // The two may have been sealed by different copies of agsh.
+    // The parent may have been sealed by an agsh at another path, so the child takes the parent's built-in grants.
     child.lists.retain(|list| !is_agshs_own_grant(list));
     for list in parent
         .lists
@@ -94,7 +100,8 @@ fn inherit(child: &mut SealedManifest, parent: &SealedManifest, home: &Home) {
         }
     }
     child.survey.inherit(parent);
-    // A secret's origins are in no deny, since they can change.
+    // The origins of a secret can change, so no deny list names them. The child inherits those HTTP rules instead, with
+    // no methods, so that they grant nothing.
     child.http.extend(parent.http.iter().filter(|rule| rule.site == Site::OfSecret).map(HttpRule::without_methods));
     child.lists.extend((!child.http.is_empty()).then(|| Host::trust_grant(home)));
 
@@ -103,7 +110,7 @@ fn inherit(child: &mut SealedManifest, parent: &SealedManifest, home: &Home) {
     limits.overlay(&child.limits);
     child.limits = limits;
 
-    // Where the parent cannot see the host's files, neither can the child, except those that the parent keeps.
+    // A directory that is private in the parent is private in the child too, with the same paths mounted back in.
     let new: Vec<_> = parent.private.iter().filter(|dir| !child.private.contains(dir)).cloned().collect();
     child.kept.extend(parent.kept.iter().filter(|path| new.iter().any(|dir| path.starts_with(dir))).cloned());
     child.kept.sort();
@@ -111,7 +118,7 @@ fn inherit(child: &mut SealedManifest, parent: &SealedManifest, home: &Home) {
     child.private.sort();
 }
 
-/// Moves the rule with this citation from `child` to `requested`, and returns whether there was one.
+/// Moves the rule with this citation from `child` to `requested`, and returns whether there was such a rule.
 fn move_rule(child: &mut SealedManifest, citation: &str, requested: &mut RequestedRights) -> bool {
     let before = requested.clone();
     requested.verbs.extend(child.verbs.extract_if(.., |verb| cite_verb(verb) == citation));
@@ -125,7 +132,8 @@ fn move_rule(child: &mut SealedManifest, citation: &str, requested: &mut Request
     *requested != before
 }
 
-/// As the run's user. Also returns the child's rules that rest on its parent's grants.
+/// Seals the manifest of a child run and fits it to its parent. This must run as the run's user. The second result
+/// holds the child's rules that depend on the parent's grants.
 pub fn seal_child(
     spawn: Spawn,
     (parent, tier, grants): (&SealedManifest, Tier, &[Grant]),
@@ -133,7 +141,7 @@ pub fn seal_child(
     home: &Home,
 ) -> Result<(SealedManifest, Option<RequestedRights>), error::Error> {
     let held = Evaluator::new(parent.widened(grants.iter().map(|grant| &grant.wish)))?;
-    // Sealing looks into the workspace, and the result goes back to the parent.
+    // Sealing reads files in the workspace and the parent sees the result, so the parent must be allowed to read it.
     let workspace = links::real_path(&parent.workspace.join(&spawn.workspace))?;
     if workspace != parent.workspace && !held.decide_on_host(&workspace, Rights::READ).allowed {
         return Err(error::Error::Invalid(

@@ -1,6 +1,7 @@
 //! Resolves a user's manifest, roles and workspace into a sealed manifest.
 //!
-//! This follows the user's links and reads the user's repositories, so it runs as that user and root never links it.
+//! This crate follows the user's symbolic links and reads the user's repositories, so it runs as that user. The root
+//! daemon never links it.
 #![forbid(unsafe_code)]
 
 pub mod agent;

@@ -1,4 +1,4 @@
-//! One thing that a run asked of its manifest, in a form that any manifest can be asked about.
+//! Describes one access that a run attempted, in a form that can be evaluated against any manifest.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -14,13 +14,13 @@ use agsh_policy::{Access, Decision, Endpoint, Evaluator, HostName, Kind, NO_RULE
 pub enum AccessQuery {
     Verb(String),
     Path(PathBuf, Rights),
-    /// An abstract socket, without its `@`.
+    /// The name of an abstract Unix socket, without its `@`.
     Abstract(String),
-    /// A name or an address, with its port.
+    /// A host name or an IP address, with its port.
     Connect(String),
     Listen(String),
     Lookup(String),
-    /// A method and a URL.
+    /// An HTTP method and a URL.
     Request(String, String),
 }
 

@@ -1,4 +1,4 @@
-//! The canonical form as the log has it: without the values of `env.set`, or credentials in URLs.
+//! The canonical form of a manifest as it is logged: without the values of `env.set` and without credentials in URLs.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -10,7 +10,7 @@ use agsh_policy::http::{check_secret_name, placeholder};
 use agsh_policy::{SHIPPED, SealedManifest};
 use serde_json::Value;
 
-/// Each variable that a shipped role sets, with its value as written. Anyone can read those.
+/// The name and unexpanded value of each variable that a shipped role sets. These are public, so the log keeps them.
 static SHIPPED_VARIABLES: LazyLock<BTreeSet<(String, String)>> = LazyLock::new(|| {
     let mut variables = BTreeSet::new();
     for role in
@@ -23,7 +23,8 @@ static SHIPPED_VARIABLES: LazyLock<BTreeSet<(String, String)>> = LazyLock::new(|
     variables
 });
 
-/// Whether the log leaves out this value of `env.set`. It keeps a secret's placeholder, and a shipped role's value.
+/// Returns whether this value of `env.set` is redacted in the log. Every value is, except for a secret's placeholder
+/// and a value that a shipped role sets.
 pub fn hides_variable(sealed: &SealedManifest, name: &str, value: &str) -> bool {
     if value.strip_prefix(&placeholder("")).is_some_and(|secret| check_secret_name(secret).is_ok()) {
         return false;
@@ -34,7 +35,7 @@ pub fn hides_variable(sealed: &SealedManifest, name: &str, value: &str) -> bool 
         .any(|(known, written)| known == name && written.replace("${workspace}", &workspace) == value)
 }
 
-/// [`SealedManifest::canonical`] with a mark in place of what the log leaves out.
+/// Returns [`SealedManifest::canonical`] with each redacted value replaced by [`MARK`].
 pub fn canonical(sealed: &SealedManifest) -> String {
     let mut form = sealed.canonical_form();
     redact(sealed, &mut form);
@@ -57,7 +58,7 @@ fn redact(sealed: &SealedManifest, form: &mut Value) {
     }
 }
 
-/// The manifest's hash: that of [`canonical`], in hexadecimal.
+/// Returns the manifest's hash, which is the SHA-256 of [`canonical`] in hexadecimal.
 pub fn sha256(sealed: &SealedManifest) -> String {
     hash::sha256_hex(canonical(sealed))
 }

@@ -1,4 +1,4 @@
-//! Resolves a manifest, as the run's user.
+//! Seals a manifest: merges it with its roles, the floor and the guards, and resolves its paths as the run's user.
 
 use agsh_policy::verbs;
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,18 +18,18 @@ use agsh_sys::path::normalize;
 
 use crate::guards;
 
-/// What a caller asks to have sealed.
+/// The inputs to [`seal`].
 #[derive(Clone, Copy, Debug)]
 pub struct Request<'a> {
     pub manifest: Option<&'a Source>,
-    /// As if in the manifest's `extends`.
+    /// Additional roles, which are treated as if the manifest listed them in `extends`.
     pub roles: &'a [String],
     pub workspace: &'a Path,
-    /// What `~` stands for.
+    /// The directory that `~` expands to.
     pub tilde: &'a Path,
-    /// The home in the user's account, which the floor protects even if `tilde` is elsewhere.
+    /// The home directory in the user's account entry. The floor protects it even if `tilde` is another directory.
     pub user_home: &'a Path,
-    /// The files that chose all this, which the run may no more change than its manifest.
+    /// Other files that determined these inputs, such as a task file. Like the manifest, they are read-only to the run.
     pub chosen_by: &'a [PathBuf],
 }
 
@@ -38,7 +38,7 @@ pub fn seal(request: &Request, home: &Home) -> Result<(SealedManifest, Vec<Strin
     seal_with_offered_verbs(request, home, None)
 }
 
-/// A manifest that lists no verbs gets none beyond those that are `offered`.
+/// Like [`seal`], but if the manifest has no `verbs` key, its default verbs are limited to `offered`.
 pub(crate) fn seal_with_offered_verbs(
     request: &Request,
     home: &Home,
@@ -56,6 +56,7 @@ pub(crate) fn seal_with_offered_verbs(
     Ok((sealed, warnings))
 }
 
+/// Builds one sealed manifest from parsed files: either the run's own manifest or that of its engine.
 fn resolve(
     request: &Request,
     files: &[(Source, Body)],
@@ -97,7 +98,8 @@ fn resolve(
     lists.push(protect_policy_files(files, request.chosen_by)?);
     for (index, list) in lists.iter_mut().enumerate() {
         links.resolve(list, &workspace);
-        // The enforcer can vouch for the floor's carve-outs only as they are written.
+        // Links are followed only in the manifest's own exceptions. The enforcer can verify the floor's exceptions only
+        // in the form in which they are written.
         if index < declared && list.kind.restricts() {
             links.resolve_exceptions(list);
         }
@@ -151,7 +153,8 @@ fn real_workspace(given: &Path) -> Result<PathBuf, Error> {
     Ok(workspace)
 }
 
-/// The roles and then the manifest, with the limits that they agree on.
+/// Loads the roles and the manifest, in that order, and merges their limits. The strictest limit of the roles applies
+/// unless the manifest sets its own.
 fn load_sources(request: &Request, home: &Home) -> Result<(Vec<(Source, Body)>, Limits), Error> {
     let mut roles = Roles::default();
     let manifest = request.manifest.map(|source| source.manifest().map(|body| (source.clone(), body))).transpose()?;
@@ -171,13 +174,14 @@ fn load_sources(request: &Request, home: &Home) -> Result<(Vec<(Source, Body)>, 
     Ok((roles.files.into_iter().chain(manifest).collect(), limits))
 }
 
+/// Returns a list that denies writing to the manifest, to the role files and to `chosen_by`.
 fn protect_policy_files(files: &[(Source, Body)], chosen_by: &[PathBuf]) -> Result<List, Error> {
     let mut rules = Vec::new();
     let others: Vec<_> = chosen_by.iter().filter_map(|path| std::path::absolute(path).ok()).collect();
     for path in files.iter().filter_map(|(source, _)| source.path.as_ref()).chain(&others) {
         let (Some(dir), Some(name)) = (path.parent(), path.file_name()) else { continue };
         let path = real_path(dir)?.join(name);
-        // A file given as /dev/stdin or /dev/fd/N is known by its real name.
+        // For a file that was given as /dev/stdin or /dev/fd/N, the rule must name the file's real path.
         let by_descriptor = real_path(&path)?.starts_with("/proc");
         let Ok(path) = (if by_descriptor { path.canonicalize() } else { Ok(path) }) else { continue };
         rules.push(Rule::built_in(&path, "a run may not change the policy that it was started with"));
@@ -185,7 +189,8 @@ fn protect_policy_files(files: &[(Source, Body)], chosen_by: &[PathBuf]) -> Resu
     Ok(List::new(Kind::DenyWrite, Author::InUse, rules))
 }
 
-/// The directories that get a tmpfs. The others lose their rule, which would grant the host's copy.
+/// Returns the directories of `fs.private` that get a tmpfs. An entry that cannot get one is removed from its rule,
+/// because it would otherwise grant access to the host's directory.
 fn resolve_private_dirs(lists: &mut [List], workspace: &Path, links: &mut Links) -> Vec<PathBuf> {
     let mut private = BTreeSet::new();
     for rule in lists.iter_mut().filter(|list| list.kind == Kind::Private).flat_map(|list| &mut list.rules) {
@@ -197,7 +202,8 @@ fn resolve_private_dirs(lists: &mut [List], workspace: &Path, links: &mut Links)
     private.into_iter().collect()
 }
 
-/// `work_tree` is the workspace, or the top of the repository that it is part of.
+/// Returns the host paths that must be mounted back into private directories: granted paths, the workspace, and the
+/// agent door's directory. `work_tree` is the top of the repository that contains the workspace, or else the workspace.
 fn kept_paths(sealed: &SealedManifest, work_tree: &Path, home: &Home, links: &mut Links) -> Vec<PathBuf> {
     let SealedManifest { lists, private, .. } = sealed;
     let hidden = |path: &PathBuf| private.iter().any(|dir| path.starts_with(dir) && path != dir);
@@ -206,15 +212,16 @@ fn kept_paths(sealed: &SealedManifest, work_tree: &Path, home: &Home, links: &mu
         granted.filter(|pattern| private.iter().any(|dir| pattern.starts_with(dir))).filter_map(Pattern::split);
     let wanted = within.map(|(prefix, _)| prefix).chain([work_tree.into(), sealed.workspace.clone()]).filter(hidden);
     let mut paths: BTreeSet<PathBuf> = wanted.filter(|path| links.is_real(path)).collect();
-    // The door's directory is kept, not its socket, which is made anew when the broker restarts. The
-    // services may not have made either yet.
+    // The agent door's directory is mounted and not its socket, because the socket is recreated when the broker
+    // restarts. Neither has to exist yet, since the services may not have started.
     paths.extend(home.agent_socket().parent().map(PathBuf::from).filter(hidden));
     let mut kept: Vec<PathBuf> = paths.into_iter().collect();
     kept.dedup_by(|later, earlier| later.starts_with(earlier));
     kept
 }
 
-/// The verbs that are listed, or else those that the grants make useful and the ceiling allows.
+/// Returns the verbs that the files list. If none has a `verbs` key, returns the verbs that the grants make useful and
+/// that `is_offered` accepts.
 fn select_verbs<'a>(
     bodies: impl Iterator<Item = &'a Body>,
     sealed: &SealedManifest,
@@ -228,6 +235,7 @@ fn select_verbs<'a>(
     verbs::names().filter(|verb| listed.iter().copied().flatten().any(|name| name == verb)).map(Into::into).collect()
 }
 
+/// Merges the `env.set` tables, and expands `${workspace}` and `${secret:NAME}` in their values.
 fn expand_env_set<'a>(
     bodies: impl Iterator<Item = &'a Body>,
     workspace: &Path,
@@ -249,8 +257,8 @@ fn expand_env_set<'a>(
     pairs.map(fill).collect()
 }
 
-/// What an engine's manifest is made of: `base`, the denies and the environment of `files`, and their
-/// `[engine]` tables. `None` if they have none.
+/// Returns the sources of the engine's manifest: the role `base`, the denies and `env.pass` of `files`, and their
+/// `[engine]` tables. Returns `None` if no file has an `[engine]` table.
 fn engine_files(files: &[(Source, Body)], home: &Home) -> Result<Option<Vec<(Source, Body)>>, Error> {
     if files.iter().all(|(_, body)| body.engine.is_none()) {
         return Ok(None);

@@ -1,4 +1,4 @@
-//! What the new manifest takes over from the old: no log shows that a deny, a variable or a limit is not needed.
+//! Copies denies, variables and limits from the original manifest, because no log can show that they are unnecessary.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +10,7 @@ use agsh_policy::{Author, Kind, Limit, List, Pattern, Subject};
 use crate::learn::draft::Draft;
 use crate::learn::learner::{Learner, has_rule};
 
-/// Whether `pattern` is about any of `queries`.
+/// Returns whether `pattern` covers the path or socket of any of `queries`.
 fn touches(pattern: &Pattern, queries: &BTreeSet<AccessQuery>) -> bool {
     queries.iter().any(|query| match query {
         AccessQuery::Path(path, _) => pattern.compare(&Subject::path(path)).covered,
@@ -56,7 +56,8 @@ impl Learner<'_> {
         }
     }
 
-    /// A deny stays, with the exceptions that were used. A quiet rule stays if it was met.
+    /// Copies one list. A deny is always kept, with only the exceptions that the run used. A quiet rule is kept only if
+    /// it matched a denial.
     fn carry_list(&self, draft: &mut Draft, list: &List) {
         let (is_deny, quiet) = (list.kind.restricts(), &self.trace.quiet);
         let stays = |pattern: &&Pattern| {

@@ -5,17 +5,17 @@ use std::fmt::Write as _;
 
 use agsh_policy::decision::quote;
 
-/// A list that fits in this many columns is written on one line.
+/// A list whose entries fit in this many columns is written on one line.
 const MAX_INLINE_COLUMNS: usize = 100;
 
-/// A manifest in the making.
+/// The keys and values of a learned manifest, before they are written as TOML.
 #[derive(Default)]
 struct Draft {
-    /// Each entry as TOML, with a comment if it has one.
+    /// For each key that holds a list, its entries as TOML, each with an optional comment.
     pub lists: BTreeMap<&'static str, Vec<(String, Option<&'static str>)>>,
     /// The other keys, each with its value as TOML.
     pub values: BTreeMap<String, String>,
-    /// The keys whose values the log does not have.
+    /// The keys that cannot be written because the log redacts their values.
     pub left_out: Vec<String>,
 }
 

@@ -6,9 +6,9 @@ use crate::trace::Trace;
 
 struct Learner<'a> {
     pub trace: &'a Trace,
-    /// The run's own manifest.
+    /// The manifest that the run was started with.
     pub original: Evaluator,
-    /// What the roles of the new one give, with agsh's own rules.
+    /// What the new manifest has without any rule of its own: the roles that it extends, and agsh's built-in rules.
     pub baseline: Evaluator,
 }
 
@@ -21,7 +21,7 @@ impl Learner<'_> {
         self.original.sealed()
     }
 
-    /// A pattern as a person would write it.
+    /// Formats a pattern for a manifest, with `${workspace}` or `~` in place of those directories.
     pub(crate) fn format_pattern(&self, pattern: &Pattern) -> String {
         let text = pattern.to_string();
         for (variable, root) in [("${workspace}", &self.original().workspace), ("~", &self.original().home)] {

@@ -1,4 +1,4 @@
-//! Writes the least manifest that a run needed, and that a person can still read.
+//! Learns a manifest from a run: the narrowest one that allows what the run did and is still short enough to read.
 
 pub(crate) mod carry_over;
 mod draft;
@@ -26,19 +26,20 @@ pub struct Learned {
     pub manifest: String,
     /// The grants of the run's own manifest that it never used.
     pub unused: Vec<String>,
-    /// What the run did and the new manifest would deny after all.
+    /// The accesses that the run made and that the new manifest would nevertheless deny.
     pub missing: Vec<String>,
     pub warnings: Vec<String>,
 }
 
-/// `title` becomes the first line's comment. It looks at the file system, to tell directories from files.
+/// Learns a manifest from `trace` and the run's `original` manifest. `title` becomes the comment on the first line.
+/// This reads the file system, to distinguish directories from files.
 pub fn learn(trace: &Trace, original: &SealedManifest, home: &Home, title: &str) -> Result<Learned, Error> {
     let seal_here = |manifest: Option<&Source>, roles: &[String]| {
         let (workspace, tilde) = (&*original.workspace, &*original.home);
         Evaluator::new(seal(&Request { manifest, roles, workspace, tilde, user_home: tilde, chosen_by: &[] }, home)?.0)
     };
     let mut roles = Vec::new();
-    // Besides what git reads, its role guards what git would run later from any place that is written.
+    // The role `git` is relevant if the run used the workspace or read git's config.
     let is_for_git = |query: &AccessQuery| matches!(query, AccessQuery::Path(path, _) if path.starts_with(&original.workspace) || path.ends_with(".gitconfig"));
     for (role, is_wanted) in [("base", true), ("git", trace.allowed.iter().any(is_for_git))] {
         if is_wanted && has_rules_of(original, seal_here(None, &[role.into()])?.sealed()) {
@@ -50,7 +51,7 @@ pub fn learn(trace: &Trace, original: &SealedManifest, home: &Home, title: &str)
     for role in &roles {
         draft.add("extends", role);
     }
-    // Without the key, the run would get every verb that its grants make useful.
+    // `verbs` is written even if it is empty. Without the key, a run gets every verb that its grants make useful.
     draft.lists.insert("verbs", Vec::new());
     for query in &trace.allowed {
         match query {
@@ -83,7 +84,7 @@ pub fn learn(trace: &Trace, original: &SealedManifest, home: &Home, title: &str)
     })
 }
 
-/// Whether `original` had all that `role` says of paths, so that extending it adds nothing new.
+/// Returns whether `original` already has every path rule of `role`, so that extending the role grants nothing new.
 fn has_rules_of(original: &SealedManifest, role: &SealedManifest) -> bool {
     let mut lists = role.lists.iter().filter(|list| list.author == Author::Manifest);
     lists.all(|list| list.patterns().all(|pattern| has_rule(original, list.kind, pattern)))

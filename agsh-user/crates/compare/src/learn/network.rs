@@ -1,4 +1,4 @@
-//! Grants of addresses, names and URLs.
+//! Learns the grants for IP addresses, host names and URLs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +11,7 @@ use agsh_policy::{HostName, HttpRule, Kind, Target};
 use crate::learn::draft::Draft;
 use crate::learn::learner::Learner;
 
-/// URLs that take the place of one rule. With more, the rule's own pattern is kept.
+/// The maximum number of exact URLs that replace one HTTP rule. If the run used more, the rule's pattern is kept.
 const MAX_URLS: usize = 8;
 
 impl Learner<'_> {
@@ -24,14 +24,14 @@ impl Learner<'_> {
         for query in &self.trace.allowed {
             match query {
                 AccessQuery::Connect(target) => draft.add(Kind::Connect.key(), target),
-                // As a rule, the bare address would cover every other one too.
+                // In a rule, a bare `0.0.0.0` or `[::]` means every address, so a prefix length narrows it.
                 AccessQuery::Listen(target) => {
                     draft.add(
                         Kind::Listen.key(),
                         &target.replace("0.0.0.0:", "0.0.0.0/32:").replace("[::]:", "[::]/128:"),
                     );
                 }
-                // Only a name that has a port can be looked up.
+                // A name can be looked up only if a rule allows some port on it, so one port is granted.
                 AccessQuery::Lookup(name) if !reached.contains(name) => {
                     let ports = HostName::parse(name).map(|name| self.original().ports_of(&name));
                     let (protocol, port, _) = ports.ok().and_then(|ports| ports.iter().next()).unwrap_or((0, 443, 0));
@@ -62,7 +62,7 @@ impl Learner<'_> {
         }
     }
 
-    /// Which of the run's own rules let a request pass. None did if it passed by a grant.
+    /// Returns the index of the original HTTP rule that allowed `request`, or `None` if a later grant allowed it.
     pub(super) fn http_rule_of(&self, request: &AccessQuery) -> Option<usize> {
         let (AccessQuery::Request(method, _), Some(cited)) = (request, self.trace.http_rules.get(request)) else {
             return None;

@@ -1,4 +1,5 @@
-//! Grants of files and programs: each by its name, but for what the run made and for what is too much to list.
+//! Learns the grants for files and programs. Each is granted by its exact path, except that a directory is granted as a
+//! whole if the run created it or if there are too many paths to list.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::ffi::OsStrExt as _;
@@ -14,13 +15,13 @@ use crate::learn::draft::Draft;
 use crate::learn::learner::Learner;
 use crate::temp_names::temp_name_glob;
 
-/// Paths of one list. Past that, directories stand for their files.
+/// The maximum number of paths in one list. Beyond it, files are replaced by their directories.
 const MAX_PATHS: usize = 100;
-/// Names in one pair of braces.
+/// The maximum number of sibling names that are joined in one `{a,b}` pattern.
 const NAMES_PER_LINE: usize = 6;
 const WIDENED: &str = "too many of its files to list; this also covers those that the run did not use";
 
-/// Each path, and whether it stands for more than the run used.
+/// Maps each path to grant to whether it was widened, so that it covers more than the run used.
 type Places = BTreeMap<PathBuf, bool>;
 
 impl Learner<'_> {
@@ -38,7 +39,7 @@ impl Learner<'_> {
             let (kind, place) = match (kind_granting(*need).0, self.original().private_dir_of(path)) {
                 (Kind::Read | Kind::Write, Some(dir)) => (Kind::Private, dir),
                 (kind, Some(dir)) => (kind, dir),
-                // What git writes next time has other names.
+                // git writes files with different names each time, so its whole directory is granted.
                 (Kind::Write, _) if path.starts_with(&git_dir) => (Kind::Write, &*git_dir),
                 (Kind::Read, _) if path.is_dir() && !self.trace.created.contains(self.created_root(path)) => {
                     (Kind::Listing, &**path)
@@ -47,7 +48,8 @@ impl Learner<'_> {
             };
             lists.entry(kind).or_default().insert(place.into(), false);
         }
-        // The kernel refuses a rename by which a file would gain a right, or a directory change any.
+        // The BPF programs deny a rename that would give a file a new right, or change any right of a directory. So the
+        // source gets the same grants as the destination.
         for (from, to) in self.trace.moves.iter().map(|(from, to)| (self.created_root(from), self.created_root(to))) {
             let is_directory = to.is_dir();
             for places in lists.values_mut() {
@@ -60,7 +62,7 @@ impl Learner<'_> {
             let listed = lists.remove(&Kind::Listing).into_iter().flat_map(Places::into_keys);
             lists.entry(Kind::Read).or_default().extend(listed.map(|place| (place, true)));
         }
-        // In this order, each list is final before any that it can cover.
+        // The kinds are ordered so that each list is final before the lists whose entries it can make redundant.
         for kind in [Kind::Private, Kind::Unix, Kind::Write, Kind::Exec, Kind::Libraries, Kind::Read, Kind::Listing] {
             let mut places = lists.remove(&kind).unwrap_or_default();
             let covers =
@@ -80,17 +82,19 @@ impl Learner<'_> {
         }
     }
 
-    /// A grant of a private directory does not reach what is mounted back into it.
+    /// Returns whether `above` is a private directory with `place` beneath it. A grant of a private directory does not
+    /// cover the host paths that are mounted back into it.
     fn hides(&self, above: &Path, place: &Path) -> bool {
         self.original().private.iter().any(|dir| dir == above) && above != place
     }
 
-    /// The highest directory on the way to `path` that the run made itself, or else `path`.
+    /// Returns the highest ancestor of `path` that the run created, or else `path` itself.
     fn created_root<'a>(&self, path: &'a Path) -> &'a Path {
         path.ancestors().filter(|above| self.trace.created.contains(*above)).last().unwrap_or(path)
     }
 
-    /// Puts directories in place of their files, the deepest first, until the list is short enough.
+    /// Replaces paths by a common parent directory until the list has at most [`MAX_PATHS`] entries. It prefers the
+    /// deepest directory that replaces many paths, and uses only directories that the original manifest granted.
     fn shorten(&self, kind: Kind, places: &mut Places) {
         if kind.is_exact() {
             return;
@@ -154,7 +158,7 @@ impl Learner<'_> {
             }
             _ => self.format_pattern(&Pattern::literal(place)),
         };
-        // A rule loses the space at its end.
+        // The parser trims trailing whitespace from a rule, so a slash is appended to preserve it.
         if text.ends_with(char::is_whitespace) { text + "/" } else { text }
     }
 }

@@ -52,7 +52,7 @@ impl Fixture {
         self.trace.moves.push((self.path(from), self.path(to)));
     }
 
-    /// The lesson, and whether its manifest gives a right at a path.
+    /// Learns a manifest. Returns it with a function that tells whether it grants a right on a path.
     fn learn(&self) -> (Learned, impl Fn(Rights, &str) -> bool) {
         let learned = learn(&self.trace, &self.original, &Home::at(&self.top.path().join("home")), "a test").unwrap();
         assert!(

@@ -1,4 +1,4 @@
-//! The grants that a run had and never used.
+//! Finds the grants that a run had and never used.
 
 use std::collections::BTreeSet;
 
@@ -10,10 +10,11 @@ use agsh_policy::{Author, Endpoint, HostName, Kind, List, Rule, Subject};
 use crate::learn::learner::{Learner, has_rule};
 
 impl Learner<'_> {
-    /// Each as a key and an entry. The roles that the new manifest extends are left out.
+    /// Returns each unused grant as a manifest key and an entry. Grants from the roles that the new manifest extends
+    /// are left out.
     pub(super) fn unused(&self) -> Vec<String> {
         let (original, mut unused) = (self.original(), Vec::new());
-        // Those of agsh's own grants that it has only with a proxy are not among the given ones.
+        // agsh's built-in grant of the trust directory exists only in runs with a proxy, so the baseline lacks it.
         let is_in_baseline = |kind, rule: &Rule| {
             rule.text.ends_with("/door/trust")
                 || rule.patterns.iter().any(|it| has_rule(self.baseline.sealed(), kind, it))
@@ -40,7 +41,7 @@ impl Learner<'_> {
         unused
     }
 
-    /// Whether `query` needed the right that `rule` is for. Reading alone is no use of a grant to write.
+    /// Returns whether `query` needed the right that `rule` grants. A read does not count as using a grant to write.
     fn is_used_by(&self, list: &List, rule: &Rule, query: &AccessQuery) -> bool {
         let covers = |subject: &Subject| {
             let mut found = rule.patterns.iter().map(|pattern| pattern.compare(subject));

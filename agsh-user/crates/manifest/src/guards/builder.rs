@@ -13,7 +13,7 @@ use agsh_policy::{
 use crate::guards::files::is_device;
 use crate::guards::scan::Scan;
 
-/// Collects the rules that the files at the start call for.
+/// Adds guard rules to a sealed manifest. New rules are buffered in `lists` until [`Self::apply`] is called.
 pub(crate) struct GuardBuilder<'a> {
     pub sealed: &'a mut SealedManifest,
     pub links: &'a mut Links,
@@ -25,7 +25,8 @@ impl<'a> GuardBuilder<'a> {
         Self { sealed, links, lists: Vec::new() }
     }
 
-    /// What is granted at `path` and not denied, by the rules that have been applied so far.
+    /// Returns the rights that are granted and not denied on the host's `path`, by the rules that have been applied so
+    /// far.
     pub(crate) fn rights_at(&self, path: &Path) -> Rights {
         if self.sealed.private_dir_of(path).is_some() {
             return Rights::NONE;
@@ -33,7 +34,8 @@ impl<'a> GuardBuilder<'a> {
         hits(self.sealed, &Subject::path(path)).iter().fold(Effect::default(), |sum, hit| sum | hit.effect).declared()
     }
 
-    /// Adds `pattern` to a rule that is cited as `template` is.
+    /// Adds `pattern` to the buffered list of this kind and author, under a rule with the origin and text of
+    /// `template`.
     pub(crate) fn add(&mut self, (kind, author): (Kind, Author), template: &Rule, pattern: Pattern) {
         let index = self
             .lists
@@ -51,7 +53,8 @@ impl<'a> GuardBuilder<'a> {
         }
     }
 
-    /// Guards the file that `path` leads to, and each link on the way there, as far as the run could change them.
+    /// Protects the file that `path` resolves to, and each symbolic link that is followed on the way. Paths that the
+    /// run cannot write need no rule, and are skipped.
     pub(crate) fn protect(&mut self, path: &Path, template: &Rule) {
         let Some((real, way)) = self.links.way(path) else { return };
         for path in way.into_iter().chain([real]) {
@@ -61,12 +64,15 @@ impl<'a> GuardBuilder<'a> {
         }
     }
 
+    /// Keeps the run from changing or removing `path` itself, without following links.
     pub(crate) fn protect_exact_path(&mut self, path: &Path, template: &Rule) {
         for kind in [Kind::RestoreOnly, Kind::NoRemove] {
             self.add((kind, Author::Found), template, Pattern::literal(path));
         }
     }
 
+    /// Grants the rights of `kind` on `path`, unless the run has them already. If `path` is inside a private directory,
+    /// it is also mounted back in.
     pub(crate) fn grant(&mut self, kind: Kind, path: &Path, reason: &str) {
         if path.to_str().is_some() && !self.rights_at(path).contains(Effect::of(kind).granted) {
             self.add((kind, Author::Link), &Rule::built_in(path, reason), Pattern::literal(path));
@@ -78,14 +84,14 @@ impl<'a> GuardBuilder<'a> {
         }
     }
 
-    /// Applies the group for the workspace's top to each repository beneath it.
+    /// Applies the guards for the top of a project to each repository that is nested in the workspace.
     pub(crate) fn guard_nested_work_trees(
         &mut self,
         repositories: &[Repository],
         scan: &mut Scan,
         places: &Places,
     ) -> Result<(), Error> {
-        /// Each takes about 130 patterns.
+        /// Each work tree adds about 130 patterns to the manifest.
         const MAX_WORK_TREES: usize = 8;
         let tops = repositories.iter().map(|repository| repository.work_tree.as_path());
         for top in tops.filter(|top| top.starts_with(places.workspace) && *top != places.workspace).take(MAX_WORK_TREES)
@@ -104,10 +110,12 @@ impl<'a> GuardBuilder<'a> {
         Ok(())
     }
 
-    /// A guarded name can be removed, so that the run can clear away what it has cloned. A file that is there at the
-    /// start cannot, and a rule for its very path also keeps the directories above it in their places.
+    /// Forbids removing the guarded files that exist when the run starts. A rule for a file's exact path also keeps its
+    /// parent directories from being renamed. Guarded files that appear later stay removable, so that the run can
+    /// delete what it has cloned.
     pub(crate) fn forbid_removal(&mut self, scan: &Scan) {
-        /// Each byte can take one state of the kernel's table. The paths nearest the top come first.
+        /// The limit on the total length of the paths, since each byte can cost one state in the kernel's table. Paths
+        /// closest to the top of the workspace come first.
         const MAX_BYTES: usize = 1000;
         let mut bytes = 0;
         for path in &scan.restricted {
@@ -116,14 +124,14 @@ impl<'a> GuardBuilder<'a> {
             let Some((list, rule)) = guard.map(|hit| (hit.list.clone(), hit.rule.clone())) else { continue };
             bytes += path.as_os_str().len() - self.sealed.workspace.as_os_str().len();
             if bytes > MAX_BYTES {
-                // There is no room to name the rest, so no guarded name can be removed.
+                // The remaining paths do not fit, so removal is forbidden for every name that this guard list matches.
                 return self.lists.push(List { kind: Kind::NoRemove, author: Author::Found, ..list });
             }
             self.add((Kind::NoRemove, Author::Found), &rule, Pattern::literal(path));
         }
     }
 
-    /// Makes what has been added count for [`Self::rights_at`].
+    /// Moves the buffered rules into the manifest, where [`Self::rights_at`] sees them.
     pub(crate) fn apply(&mut self) {
         for list in std::mem::take(&mut self.lists) {
             if !self.sealed.lists.contains(&list) {
@@ -133,7 +141,7 @@ impl<'a> GuardBuilder<'a> {
     }
 }
 
-/// A guard for one path that the start has found.
+/// Returns a guard rule for one path that was found while sealing.
 pub fn guard_rule(path: &Path, reason: &str) -> Rule {
     Rule { origin: "guard".into(), ..Rule::built_in(path, reason) }
 }

@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-/// A link to `/dev/null` is how a history, a settings file or git's hooks are turned off.
+/// Returns whether `path` is directly in `/dev`. Users disable a history file, a config file or git's hooks by linking
+/// them to `/dev/null`, and the guards must not extend to that device.
 pub fn is_device(path: &Path) -> bool {
     path.parent() == Some(Path::new("/dev"))
 }
 
-/// The entries of `directory`, in order. It has none if it cannot be read.
+/// Returns up to `limit` entries of `directory`, sorted by name. A directory that cannot be read counts as empty.
 pub fn entries(directory: &Path, limit: usize) -> Vec<(PathBuf, std::fs::FileType)> {
     let listed = std::fs::read_dir(directory).into_iter().flatten().flatten().take(limit);
     let mut entries: Vec<_> = listed.filter_map(|entry| Some((entry.path(), entry.file_type().ok()?))).collect();

@@ -1,4 +1,4 @@
-//! Follows git's settings: guards the programs and files that they name, and lets git read what it needs of them.
+//! Reads git's config files, protects the programs and files that they name, and grants git the reads that it needs.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt as _;
@@ -18,52 +18,55 @@ use crate::guards::builder::{GuardBuilder, guard_rule};
 use crate::guards::files::{entries, is_device};
 use crate::guards::redact::without_userinfo;
 
-/// git itself follows includes ten deep.
+/// The limit on the total number of includes, which also ends a cycle. git itself allows a nesting depth of ten.
 const MAX_INCLUDED: usize = 256;
 const MAX_REMOTES: usize = 64;
 const MAX_WORKTREES: usize = 1000;
-/// The last part of each key whose value is a command that git starts in the course of other work.
+/// The last component of each config key whose value is a command that git runs as part of other work.
 const COMMAND_KEYS: &str = "fsmonitor editor pager sshcommand askpass gitproxy alternaterefscommand helper program \
     defaultkeycommand clean smudge process textconv command external driver cmd path difffilter uploadpack receivepack \
     packobjectshook";
-/// Keys that name a file which git only reads.
+/// Config keys that name a file which git only reads.
 const DATA_FILE_KEYS: [&str; 5] =
     ["core.excludesfile", "core.attributesfile", "commit.template", "mailmap.file", "blame.ignorerevsfile"];
-/// Where git looks for those if no key names them.
+/// The default ignore and attributes files, relative to the home directory.
 const DEFAULT_IGNORE: &str = ".config/git/ignore";
 const DEFAULT_ATTRIBUTES: &str = ".config/git/attributes";
-/// The hooks of everyday commands, for a `core.hooksPath` that is the work tree itself.
+/// The hooks that common git commands run. They are protected one by one where the whole of `core.hooksPath` cannot be,
+/// such as when it is the work tree itself.
 const HOOKS: &str = "applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg commit-msg \
     post-commit pre-rebase post-checkout post-merge pre-push post-rewrite pre-auto-gc reference-transaction post-index-change";
 const GRANT_REASON: &str = "git's settings lead to it";
 
+/// What the other guards need to know from git's config.
 #[derive(Default)]
 pub(crate) struct Settings {
-    /// The real path of each file of settings.
+    /// The resolved path of each config file that was read.
     pub files: Vec<PathBuf>,
     /// The text of the file that `core.excludesFile` names.
     pub ignored: String,
-    /// For [`super::Survey::remotes`].
+    /// The names of the first repository's remotes that no run added, for [`agsh_policy::Survey::remotes`].
     pub remotes: Vec<String>,
-    /// The URLs of the user's own remotes in all the repositories, without credentials.
+    /// The URLs of the remotes that no run added, in all the repositories, without credentials.
     pub urls: Vec<String>,
 }
 
 struct SettingsReader<'a, 'b> {
     builder: &'a mut GuardBuilder<'b>,
     home: PathBuf,
-    /// Whether the manifest lets git read the user's settings at all.
+    /// Whether the manifest grants reading `~/.gitconfig`. If it does not, no read access is added for git's config.
     may_read_user_config: bool,
     settings: Settings,
     excludes: PathBuf,
     included: usize,
-    /// The name and a URL of each remote in the files that have been read for this repository.
+    /// The name and URL of each remote in the config files that were read for the current repository.
     remotes: Vec<(String, String)>,
     added_by_runs: Vec<String>,
-    /// From `url.BASE.insteadOf`: the start of a URL, and what git puts in its place.
+    /// The `url.BASE.insteadOf` settings, each as a URL prefix and its replacement.
     rewrites: Vec<(String, String)>,
 }
 
+/// Reads the system's, the user's and each repository's git config, and adds the rules that they call for.
 pub(crate) fn guard(builder: &mut GuardBuilder, repositories: &[Repository]) -> Result<Settings, Error> {
     let home = builder.sealed.home.clone();
     let may_read_user_config = {
@@ -125,8 +128,11 @@ pub(crate) fn guard(builder: &mut GuardBuilder, repositories: &[Repository]) -> 
 }
 
 impl SettingsReader<'_, '_> {
-    /// An include is followed whatever its condition, which may hold later. A repository's own settings may have come
-    /// with a download, so only the user's (`is_user_config`) lead to a grant of anything but more settings.
+    /// Processes one config file and the files that it includes. A conditional include is always followed, because its
+    /// condition may become true later.
+    ///
+    /// A repository's config may have come with a download, so it can only cause grants of further config files. Other
+    /// files are granted only if `is_user_config` is set.
     fn read(&mut self, path: &Path, work_trees: &[&Path], is_user_config: bool) -> Result<(), Error> {
         let Some((real, _)) = self.builder.links.way(path).filter(|(real, _)| real.is_file()) else { return Ok(()) };
         let unusable = |why: &str| {
@@ -193,7 +199,7 @@ impl SettingsReader<'_, '_> {
         Ok(())
     }
 
-    /// Notes the URLs of the remotes that no run added, and returns their names.
+    /// Records the URLs of the current repository's remotes that no run added, and returns the names of those remotes.
     fn take_own_remotes(&mut self) -> Vec<String> {
         let added_by_runs = std::mem::take(&mut self.added_by_runs);
         let mut names = Vec::new();
@@ -206,6 +212,7 @@ impl SettingsReader<'_, '_> {
         names
     }
 
+    /// Turns a config value into a path. `~/` and `$HOME/` are expanded, and a relative path is joined to `start`.
     fn expand_path(&self, value: &[u8], start: &Path) -> PathBuf {
         let in_home = [&b"~/"[..], b"$HOME/"].into_iter().find_map(|prefix| value.strip_prefix(prefix));
         in_home.map_or_else(|| start.join(OsStr::from_bytes(value)), |rest| self.home.join(OsStr::from_bytes(rest)))
@@ -215,7 +222,8 @@ impl SettingsReader<'_, '_> {
         self.builder.protect(path, &rule_for(path, key));
     }
 
-    /// A relative path counts in each work tree, also in one that the run adds, and `git status` enters those.
+    /// Protects a relative path at every depth of the workspace. git resolves such a path in each work tree, including
+    /// one that the run creates, and `git status` descends into nested work trees.
     fn protect_everywhere(&mut self, relative: &Path, key: &str) {
         let workspace = self.builder.sealed.workspace.clone();
         let is_plain = relative.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
@@ -229,7 +237,8 @@ impl SettingsReader<'_, '_> {
         }
     }
 
-    /// The grant follows the user's links, so no run may be able to put one there.
+    /// Grants reading a data file that git's config names, and protects its path. The grant follows symbolic links, so
+    /// a run that could put a link there would give later runs access to any file.
     fn guard_data_file(&mut self, path: &Path) {
         if let Some((real, _)) =
             self.builder.links.way(path).filter(|(real, _)| self.may_read_user_config && real.is_file())
@@ -239,10 +248,13 @@ impl SettingsReader<'_, '_> {
         self.builder.protect(path, &guard_rule(path, "git's settings name it, and every run may read where it leads"));
     }
 
+    /// Protects the directory that `core.hooksPath` or `init.templateDir` names, and grants git the use of it if the
+    /// user's own config names it.
     fn guard_directory(&mut self, key: &str, value: &[u8], work_tree: &Path, is_user_config: bool) {
         let named = self.expand_path(value, work_tree);
         let Some((real, _)) = self.builder.links.way(&named).filter(|(real, _)| !is_device(real)) else { return };
-        // A plain name such as `hooks` is also that of many directories of source code.
+        // Many source directories have a plain name such as `hooks`, so for such a name only the hook files are
+        // protected.
         let relative = Path::new(OsStr::from_bytes(value));
         if relative.iter().count() > 1 || relative.file_name().is_some_and(|name| name.as_bytes().starts_with(b".")) {
             self.protect_everywhere(relative, key);
@@ -258,7 +270,7 @@ impl SettingsReader<'_, '_> {
         }
     }
 
-    /// Any word of a command may be a script.
+    /// Protects each word of a configured command that looks like a path, since any of them may be a script.
     fn guard_command(&mut self, key: &str, value: &[u8], work_tree: &Path) {
         for word in value.split(|byte| b" \t\n;&|()<>!\"'=".contains(byte)).chain([value]) {
             let path = self.expand_path(word, work_tree);
@@ -276,7 +288,7 @@ fn rule_for(path: &Path, key: &str) -> Rule {
     guard_rule(&normalize(path), &format!("git's setting {key} names it, so it acts later, outside the sandbox"))
 }
 
-/// Whether a path in a setting is the same in every repository.
+/// Returns whether a path in git's config is absolute or starts with `~/`, and so is the same in every repository.
 fn is_absolute_setting(value: &[u8]) -> bool {
     value.starts_with(b"/") || value.starts_with(b"~/")
 }

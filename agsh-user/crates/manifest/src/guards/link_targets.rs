@@ -1,4 +1,5 @@
-//! Extends rules to what links lead to: a link at a restricted name, on the way to one, or inside a guarded directory.
+//! Extends restrictions to the targets of symbolic links. This covers a link that has a restricted name, a link in a
+//! directory component of such a name, and a link inside a guarded directory.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -11,7 +12,8 @@ use crate::guards::builder::GuardBuilder;
 use crate::guards::files::{entries, is_device};
 use crate::guards::scan::Scan;
 
-/// Entries of one guarded directory, nearest its top first. Some hold a whole installation.
+/// The maximum number of entries that are searched for links beneath one guarded directory, breadth first. Some guarded
+/// directories hold a whole software installation.
 const MAX_ENTRIES: usize = 500;
 
 pub(crate) fn guard(builder: &mut GuardBuilder, scan: &Scan) {
@@ -35,7 +37,7 @@ pub(crate) fn guard(builder: &mut GuardBuilder, scan: &Scan) {
     for list in &guards {
         let carved: Vec<Pattern> = list.carved().chain(builder.sealed.unguarded()).cloned().collect();
         for rule in &list.rules {
-            // The targets get a list of their own, where no carve-out reaches.
+            // The targets go into a separate list, so that the exceptions of the original list do not apply to them.
             for target in builder.links.targets(rule, &starts, &carved) {
                 if list.kind == Kind::RestoreOnly && target.as_literal().is_some_and(|path| path.exists()) {
                     builder.add((Kind::NoRemove, Author::Found), rule, target.clone());
@@ -63,14 +65,15 @@ pub(crate) fn guard(builder: &mut GuardBuilder, scan: &Scan) {
     }
 }
 
-/// For a link that stands where a guarded file's directory would. Removing it would take that file away.
+/// Protects the symbolic links that are followed to resolve `path`, which is the directory of a guarded file. Removing
+/// one of them would make the guarded file disappear.
 fn protect_links(builder: &mut GuardBuilder, path: &Path, rule: &Rule) {
     for link in builder.links.way(path).into_iter().flat_map(|(_, way)| way) {
         builder.protect_exact_path(&link, rule);
     }
 }
 
-/// Guards what `top` leads to if it is a link, and what each link beneath it does.
+/// Guards the target of `top` if it is a symbolic link, and the target of each link beneath it.
 fn guard_link_targets_beneath(builder: &mut GuardBuilder, top: &Path, kind: Kind, rule: &Rule) {
     let Ok(status) = top.symlink_metadata() else { return };
     let mut pending = std::collections::VecDeque::from([(top.to_owned(), status.file_type())]);
@@ -89,7 +92,8 @@ fn guard_link_targets_beneath(builder: &mut GuardBuilder, top: &Path, kind: Kind
 
 fn guard_link_target(builder: &mut GuardBuilder, link: &Path, kind: Kind, rule: &Rule) {
     let Some((real, _)) = builder.links.way(link) else { return };
-    // A link to a whole project, such as a plug-in that is being written, says that its files are meant to change.
+    // A link to the workspace or a parent of it, as for a plug-in under development, points to files that the run is
+    // meant to change.
     if builder.sealed.workspace.starts_with(&real) || is_device(&real) {
         return;
     }

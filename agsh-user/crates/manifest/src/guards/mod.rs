@@ -1,7 +1,7 @@
-//! Guards: defaults that protect the user from a run, and that only `unguard` or an approval lifts.
+//! Guards are default rules that protect the user from a run. Only `unguard` or an approval lifts them.
 //!
-//! The groups are the files of `policies/guards`. Most are the same rules for every run. The rest of this module adds
-//! what depends on the files that are there at the start.
+//! The rules come in groups, one for each file in `policies/guards`. Most are the same for every run. This module adds
+//! those to a manifest, along with the rules that depend on which files exist when the run starts.
 
 mod builder;
 mod files;
@@ -30,7 +30,8 @@ use crate::guards::builder::GuardBuilder;
 use crate::guards::scan::Scan;
 use crate::guards::survey::complete_survey;
 
-/// Refuses a workspace that would put a whole home under the rules for a project.
+/// Fails if the workspace is or contains a home directory, since a role's grant of `${workspace}` would then expose all
+/// of the user's files. A manifest can allow this by granting that directory by an absolute path or by `~`.
 pub(super) fn check_workspace(
     declared: &[List],
     workspace: &Path,
@@ -60,7 +61,8 @@ pub(super) fn check_workspace(
     Ok(())
 }
 
-/// Hides `path`, which does not exist, as a start would if it were a secret file.
+/// Denies `path` if its name is that of a secret file. `path` does not exist, so this shows what a run would be allowed
+/// if the file existed when the run started.
 pub fn hide_if_secret(sealed: &mut SealedManifest, path: &Path) -> Result<(), Error> {
     let places = Places { workspace: &sealed.workspace, home: &sealed.home, git_dir: None };
     let (lists, skipped) = (group(SECRETS, &places, Author::Found)?, dependencies(&places)?);
@@ -76,9 +78,10 @@ pub fn hide_if_secret(sealed: &mut SealedManifest, path: &Path) -> Result<(), Er
     Ok(())
 }
 
-/// Gives a stored manifest today's guards, for the files that are there now.
+/// Replaces the guards of a stored manifest with those of this version of agsh, for the files that currently exist.
 pub fn renew_guards(sealed: &mut SealedManifest) -> Result<(), Error> {
-    // The first release had its guards in the floor and in the role `git`. The enforcer adds today's floor.
+    // Manifests stored by the first release have their guards in the floor and in the role `git`, so those lists are
+    // removed too. The enforcer adds the current floor.
     let is_shipped =
         |rule: &Rule| ["policies/host.toml:", "policies/git.toml:"].iter().any(|file| rule.origin.starts_with(file));
     sealed
@@ -92,7 +95,7 @@ pub fn renew_guards(sealed: &mut SealedManifest) -> Result<(), Error> {
     sealed.engine.iter_mut().try_for_each(|engine| renew_guards(engine))
 }
 
-/// Adds every guard to a manifest that has all its own rules. `repository` is the one that the workspace is in.
+/// Adds all guards to a manifest whose own rules are complete. `repository` is the one that contains the workspace.
 pub(super) fn add(
     sealed: &mut SealedManifest,
     user_home: &Path,
@@ -123,7 +126,8 @@ pub(super) fn add(
     secrets::hide(&mut builder, secret_names, &scan, &settings.files, &repositories);
     builder.apply();
     sealed.survey.remotes = settings.remotes;
-    // What the manifest only keeps from being written, git can still add.
+    // git must ignore the files that are denied or guarded. It can still add a file that only the manifest makes
+    // read-only.
     let is_unaddable = |path: &&PathBuf| {
         let blocks_git_add = |hit: &Hit| {
             hit.list.kind == Kind::Deny || (hit.list.author != Author::Manifest && hit.list.kind.restricts())

@@ -1,4 +1,5 @@
-//! Tells by its last two names that a path matches none of some patterns, as nearly every path of a workspace does not.
+//! A fast prefilter for the workspace scan. It uses only the last two components of a path to rule out that the path
+//! matches any of a set of patterns, which is the case for nearly every file.
 
 use std::collections::BTreeSet;
 
@@ -8,9 +9,9 @@ use foldhash::HashSet;
 #[derive(Default)]
 pub(crate) struct NameFilter<'a> {
     literals: HashSet<&'a [u8]>,
-    /// Each glob that ends a pattern, after the part before it.
+    /// The last component of each pattern that ends in a glob, paired with the component before it.
     globs: BTreeSet<(&'a Part, &'a Glob)>,
-    /// A pattern ends with `**`, so no name tells.
+    /// Set if some pattern ends with `**`, in which case no name can be ruled out.
     passes_all: bool,
 }
 
@@ -31,7 +32,7 @@ impl<'a> NameFilter<'a> {
         filter
     }
 
-    /// Returns whether an entry may match, in a directory whose own name is `parent`.
+    /// Returns a predicate for the entries of a directory named `parent`. It is false for a name that cannot match.
     pub(crate) fn for_directory(&self, parent: &[u8]) -> impl Fn(&[u8]) -> bool + use<'_, 'a> {
         let fits = |part: &Part| match part {
             Part::Literal(name) => name.as_bytes() == parent,
@@ -71,7 +72,7 @@ mod tests {
         }
     }
 
-    /// One guard that passes every name would make each start match all the rules against all the files.
+    /// A single guard that disabled the filter would make each start match every rule against every file.
     #[test]
     fn the_guards_pass_over_ordinary_names() {
         let git_dir = Some(Path::new("/ws/.git"));

@@ -1,6 +1,6 @@
-//! Takes the credentials out of a file of settings, line by line, so that the rest of it still works.
+//! Removes credentials from a config file line by line, so that the rest of the file still works.
 
-/// A line is hidden if one of these is in the name before a `=` or a `:`.
+/// A line is hidden if one of these strings occurs in a name that is followed by `=` or `:`.
 const CREDENTIAL_NAMES: [&str; 11] = [
     "token",
     "passw",
@@ -15,13 +15,13 @@ const CREDENTIAL_NAMES: [&str; 11] = [
     "smtppass",
 ];
 
-/// Each line of the result stands for the line of `content` with the same number. `#` starts a comment in all these
-/// formats.
+/// Returns `content` without credentials. A hidden line is replaced by a comment, so every line keeps its number. `#`
+/// starts a comment in all the formats that this is used for.
 pub fn without_credentials(content: &[u8]) -> Vec<u8> {
     let mut redacted = Vec::with_capacity(content.len());
     let mut is_continued = false;
     for (index, line) in content.split_inclusive(|&byte| byte == b'\n').enumerate() {
-        // In git's format a setting can follow its section's name on one line.
+        // In git's config format, a setting can follow its section header on the same line.
         let header = line.trim_ascii_start().starts_with(b"[").then(|| line.iter().rposition(|&byte| byte == b']'));
         let (header, setting) = line.split_at(header.flatten().filter(|_| !is_continued).map_or(0, |end| end + 1));
         redacted.extend(without_userinfo(header));
@@ -41,7 +41,7 @@ fn names_a_credential(line: &[u8]) -> bool {
     let is_followed_by_a_value = |rest: &str| {
         let rest = rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '_');
         let value = rest.trim_start_matches(['"', '\'', ' ', '\t']).strip_prefix(['=', ':']);
-        // A variable's name is no secret, and the program that expands it may need the line.
+        // A reference such as `${TOKEN}` is not a secret, and the program that expands it may need the line.
         value.is_some_and(|value| !value.trim_start_matches(['"', '\'', ' ']).starts_with("${"))
     };
     let has_a_value =
@@ -49,7 +49,8 @@ fn names_a_credential(line: &[u8]) -> bool {
     !line.trim_start().starts_with("merge") && CREDENTIAL_NAMES.iter().any(has_a_value)
 }
 
-/// Drops the `USER:PASSWORD@` of each HTTP URL. A name alone goes too, since forges take a token there.
+/// Removes `USER:PASSWORD@` from each URL. A user name without a password is removed too, because git hosts accept a
+/// token in that position. Only in an SSH URL is a plain user name kept.
 pub(crate) fn without_userinfo(mut text: &[u8]) -> Vec<u8> {
     let mut kept = Vec::with_capacity(text.len());
     while let Some(at) = memchr::memmem::find(text, b"://") {

@@ -1,4 +1,4 @@
-//! Protects the history of each repository that is there at the start.
+//! Protects the history of each git repository that exists when the run starts.
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt as _;
@@ -19,12 +19,14 @@ use crate::guards::builder::{GuardBuilder, guard_rule};
 use crate::guards::files::entries;
 use crate::guards::scan::Scan;
 
-/// Each takes about 30 patterns, and two calls of git for each run.
+/// The maximum number of repositories that get their own rules. Each adds about 30 patterns, and two git commands to
+/// each run.
 const MAX_REPOSITORIES: usize = 32;
-/// The submodules of any further ones can only be read.
+/// The maximum number of submodule directories that get their own rules. Any further ones are read-only.
 const MAX_WITH_SUBMODULES: usize = 4;
 
-/// Returns the repositories, with the one `around` the workspace first.
+/// Adds the rules for each repository in or around the workspace, and returns the repositories. `around` is the one
+/// that contains the workspace, and comes first.
 pub(crate) fn guard(
     builder: &mut GuardBuilder,
     around: Option<Repository>,
@@ -36,7 +38,7 @@ pub(crate) fn guard(
     }
     let inner = scan.work_trees.iter().filter(|path| *path != places.workspace).filter_map(|path| repository::at(path));
     let mut repositories: Vec<Repository> = around.into_iter().chain(inner).collect();
-    // A bare repository further down is mostly a test's fixture, whose files git must be able to check out.
+    // A bare repository deeper in the workspace is usually a test fixture, which git must be able to check out.
     let is_real = |bare: &&PathBuf| {
         **bare == places.workspace || (bare.parent() == Some(places.workspace) && has_dot_git_suffix(bare))
     };
@@ -61,7 +63,7 @@ pub(crate) fn guard(
         modules.extend(is_a_submodule.then(|| git_dir.to_path_buf()));
         let own_dirs = repositories.iter().filter(|it| it.git_dir == *git_dir).map(|it| it.own_dir.as_path());
         modules.extend(own_dirs.chain([*git_dir]).map(|it| it.join("modules")).filter(|it| !entries(it, 1).is_empty()));
-        // A repository that is shallow already must be able to deepen.
+        // Creating `shallow` would cut off history. If it exists, git must be able to change it to fetch more history.
         let shallow = git_dir.join("shallow");
         if !shallow.exists() {
             let rule = guard_rule(&shallow, "git would prune the history that it cuts off; fetch without --depth");
@@ -100,8 +102,8 @@ pub(crate) fn guard(
     Ok(repositories)
 }
 
-/// Otherwise a run could put a repository of its own in this one's place, with other remotes and no hooks. A linked
-/// worktree inside the workspace may be removed.
+/// Keeps the run from replacing this repository with one of its own, which could have other remotes and no hooks. A
+/// linked worktree inside the workspace may still be removed.
 fn keep_in_place(builder: &mut GuardBuilder, Repository { work_tree, git_dir, own_dir }: &Repository, is_first: bool) {
     const REASON: &str = "git would then use another repository here, with other remotes and no hooks";
     let (dot_git, own) = (work_tree.join(".git"), builder.sealed.workspace.join(".git"));
@@ -119,9 +121,9 @@ fn keep_in_place(builder: &mut GuardBuilder, Repository { work_tree, git_dir, ow
     }
 }
 
-/// Adds the rules of a group that are about `git_dir`.
+/// Adds those patterns of the guard group `name` that lie inside `git_dir`.
 fn add_group(lists: &mut Vec<List>, name: &str, git_dir: &Path, places: &Places) -> Result<(), Error> {
-    // Some people keep their work trees inside a bare repository.
+    // A work tree can be inside a bare repository. Patterns that would cover the workspace itself are left out.
     let is_around = |pattern: &Pattern| pattern.compare(&Subject::path(places.workspace)).covered;
     for mut list in group(name, &Places { git_dir: Some(git_dir), ..*places }, Author::Found)? {
         all_rules(&mut list).for_each(|rule| rule.patterns.retain(|it| it.starts_with(git_dir) && !is_around(it)));
@@ -130,7 +132,7 @@ fn add_group(lists: &mut Vec<List>, name: &str, git_dir: &Path, places: &Places)
     Ok(())
 }
 
-/// The group `git` covers such a directory wherever it is.
+/// Returns whether the directory's name ends in `.git`. The guard group `git` covers those by name, at any depth.
 fn has_dot_git_suffix(git_dir: &Path) -> bool {
     git_dir.as_os_str().as_encoded_bytes().ends_with(b".git")
 }
@@ -139,7 +141,9 @@ fn all_rules(list: &mut List) -> impl Iterator<Item = &mut Rule> {
     list.rules.iter_mut().chain(&mut list.carve_outs)
 }
 
-/// For a workspace with too many repositories to name. The run then cannot remove those that it makes at that depth either.
+/// Returns the history rules for every repository at `depth` below the workspace, as wildcard patterns. This is the
+/// fallback beyond [`MAX_REPOSITORIES`]. As a side effect, the run cannot remove repositories that it creates at that
+/// depth.
 fn history_rules_at_depth(depth: usize, places: &Places) -> Result<Vec<List>, Error> {
     let (start, any_name) = (places.workspace.iter().count() - 1, Part::parse("*").map_err(Error::Invalid)?);
     let mut lists = group(HISTORY, places, Author::Found)?;
@@ -148,13 +152,14 @@ fn history_rules_at_depth(depth: usize, places: &Places) -> Result<Vec<List>, Er
             parts.splice(start..start, std::iter::repeat_n(any_name.clone(), depth));
         }
     }
-    // `git init` makes these.
+    // The patterns for hooks are left out, because `git init` must be able to create those files.
     let is_hooks = |pattern: &Pattern| pattern.to_string().contains("/.git/hooks");
     lists.iter_mut().flat_map(all_rules).for_each(|rule| rule.patterns.retain(|pattern| !is_hooks(pattern)));
     Ok(lists)
 }
 
-/// A manifest can have only so many lists with carve-outs, so those from one place in one file are joined.
+/// Adds `list` to `lists`, merging it into an existing list that comes from the same line of the same guard file. This
+/// is needed because a manifest can have only a limited number of lists with exceptions.
 fn merge(lists: &mut Vec<List>, mut list: List) {
     let origin = |list: &List| list.rules.first().map(|rule| rule.origin.clone());
     match lists.iter_mut().find(|known| origin(known) == origin(&list)) {
@@ -165,11 +170,13 @@ fn merge(lists: &mut Vec<List>, mut list: List) {
     }
 }
 
-/// Lets git work where the workspace is a part of the work tree. The run gets none of the other files.
+/// Grants what git needs when the workspace is a subdirectory of a work tree. The work tree's other files stay
+/// unreadable.
 fn grant_enclosing_repository(builder: &mut GuardBuilder, repository: &Repository) {
     const REASON: &str = "git reads it for the repository that the workspace is in";
     let Repository { work_tree, git_dir, .. } = repository;
-    // `${git_dir}` is not where the manifest's author expected it, so a ceiling may take it away.
+    // `${git_dir}` lies outside the workspace, which the manifest's author may not expect. These rules get the author
+    // `Link`, so that a ceiling can drop them.
     let mut moved = Vec::new();
     for list in builder.sealed.lists.iter_mut().filter(|list| list.kind.grants() && list.author == Author::Manifest) {
         let rules: Vec<Rule> = list.rules.extract_if(.., |rule| rule.text.starts_with("${git_dir}")).collect();
@@ -193,10 +200,11 @@ fn grant_enclosing_repository(builder: &mut GuardBuilder, repository: &Repositor
     }
 }
 
-/// git reads a file that was touched no earlier than the index, and takes it for changed if it cannot. These are such files outside
-/// the workspace whose content the run can get from the objects anyway.
+/// Returns the tracked files outside the workspace that are unchanged but not older than the index. git reads such a
+/// file to compare it, and reports it as modified if it cannot. Granting them reveals nothing, because the run can read
+/// the same content from git's objects.
 fn unchanged_but_recent(repository: &Repository, workspace: &Path) -> Option<Vec<PathBuf>> {
-    /// Each takes states of the kernel's table.
+    /// Each file costs states in the kernel's table.
     const MAX_FILES: usize = 32;
     let git = Git::installed(repository)?;
     let indexed = repository.own_dir.join("index").metadata().ok()?.mtime();

@@ -1,4 +1,4 @@
-//! One walk through the workspace, for what rules on names cannot tell: which files are there, and where links lead.
+//! Scans the workspace once, breadth first, to find which guarded files exist and which of them are symbolic links.
 
 use std::collections::VecDeque;
 use std::os::unix::ffi::OsStrExt as _;
@@ -12,26 +12,28 @@ use agsh_policy::{Hit, Kind, List, MAX_RESTRICTED, Pattern, Rule, SealedManifest
 use crate::guards::files::entries;
 use crate::guards::name_filter::NameFilter;
 
-/// Directory entries, nearest the top first. This bounds the time that a start takes.
+/// The maximum number of directory entries to scan. This bounds the time that starting a run takes.
 const MAX_ENTRIES: usize = 200_000;
-/// A directory with one of these names and one of these files is a build's output or a Python environment. The file
-/// alone would not do: a run can put one anywhere, but cannot rename a directory in which something was found.
+/// A directory with one of these names that contains one of [`GENERATED_FILES`] is build output or a Python
+/// environment, and its subdirectories are skipped. The marker file alone is not enough, because a run can create one
+/// anywhere. It cannot rename a directory in which a guarded file was found.
 const GENERATED_NAMES: [&str; 6] = ["target", ".venv", "venv", "env", ".env", ".mypy_cache"];
 const GENERATED_FILES: [&str; 2] = ["CACHEDIR.TAG", "pyvenv.cfg"];
 
-/// Each list has the paths nearest the top first.
+/// The result of the scan. In each list, the paths closest to the top of the workspace come first.
 #[derive(Default)]
 pub(crate) struct Scan {
-    /// The topmost paths that a rule takes some right from.
+    /// The paths on which some rule denies a right. Paths beneath them are not listed.
     pub restricted: Vec<PathBuf>,
-    /// Symbolic links at a name that a rule covers or leads through.
+    /// The symbolic links that a restricting rule covers, or that are a directory component of its pattern.
     pub links: Vec<PathBuf>,
-    /// What has the name of a secret file, of any type.
+    /// The entries, of any file type, whose name is that of a secret file.
     pub secrets: Vec<PathBuf>,
-    /// Directories that have a `.git`.
+    /// Directories that contain a `.git` entry.
     pub work_trees: Vec<PathBuf>,
-    /// Directories that git would take for a bare repository.
+    /// Directories that git would treat as a bare repository.
     pub bare: Vec<PathBuf>,
+    /// The directory at which the scan reached a limit, if it did.
     stopped_at: Option<PathBuf>,
 }
 
@@ -83,7 +85,7 @@ impl Scan {
         scan
     }
 
-    /// Returns whether `path` is restricted.
+    /// Adds `path` to the lists that it belongs in, and returns whether it is restricted.
     fn classify(
         &mut self,
         sealed: &SealedManifest,
@@ -101,7 +103,7 @@ impl Scan {
         if secret_names.iter().any(is_named) {
             self.secrets.push(path.into());
         }
-        // A vetted name can be a directory like any other.
+        // A vetted rule applies only to files, so a directory with such a name is not restricted.
         let is_open = |hit: &Hit| hit.effect.is_on_the_way() || (hit.list.kind == Kind::Vetted && kind.is_dir());
         let is_restricted = restricting.any(|hit| !is_open(hit) && hit.effect.denied != Rights::UNIX);
         if is_restricted && path.to_str().is_some() {

@@ -1,4 +1,4 @@
-//! Hides the secret files that are there at the start, each behind a stand-in that programs can read.
+//! Hides each secret file that exists when the run starts behind a stand-in, which programs can read without an error.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -14,10 +14,11 @@ use crate::guards::builder::{GuardBuilder, guard_rule};
 use crate::guards::redact::without_credentials;
 use crate::guards::scan::Scan;
 
-/// To a loader this is a file with no settings.
+/// The default content of a stand-in. Programs that load it see a config file with only a comment.
 const PLACEHOLDER: &[u8] = b"# agsh hides this file from the run. To read it, name it in the manifest's `unguard`.\n";
 
-/// `names` are the lists of the group, and `settings` are git's files.
+/// Denies the secret files and records a stand-in for each. `names` are the lists of the guard group for secrets, and
+/// `settings` are the paths of git's config files.
 pub(crate) fn hide(
     builder: &mut GuardBuilder,
     names: Vec<List>,
@@ -48,7 +49,7 @@ pub(crate) fn hide(
     for (path, kind, rule) in candidates {
         let Some((real, _)) = builder.links.way(&path) else { continue };
         let is_unguarded = |path: &Path| builder.sealed.unguarded().any(|it| it.compare(&Subject::path(path)).covered);
-        // An explicit deny stays a denial.
+        // A file that is already unreadable gets no stand-in, so that reading it still fails.
         if is_unguarded(&path) || is_unguarded(&real) || !builder.rights_at(&real).contains(Rights::READ) {
             continue;
         }
@@ -66,7 +67,8 @@ pub(crate) fn hide(
         }
     }
 
-    // Some names are denied also if they are made later, and all are where the scan did not get to.
+    // The group's deny lists also apply to files that are created later. If the scan was incomplete, all secret names
+    // are denied by pattern. Files that were found to hold no secret become exceptions.
     let is_denied_by_name = |list: &List| list.kind == Kind::Deny || (list.kind == Kind::Secret && !scan.is_complete());
     for mut list in names.into_iter().filter(is_denied_by_name) {
         let covered = not_secret.iter().filter(|path| list.patterns().any(|it| it.compare(&Subject::path(path)).exact));
@@ -76,7 +78,7 @@ pub(crate) fn hide(
     }
 }
 
-/// What the run sees in place of `path`, or `None` if it may see the file.
+/// Returns the content that the run sees in place of `path`, or `None` if the run may read the real file.
 fn stand_in(path: &Path, kind: Kind, index: &mut GitIndex) -> Option<Vec<u8>> {
     if !path.is_file() {
         return None;
@@ -86,8 +88,9 @@ fn stand_in(path: &Path, kind: Kind, index: &mut GitIndex) -> Option<Vec<u8>> {
     if redacted.is_some() && redacted == content {
         return None;
     }
-    // A run can put any name in the index, so only equal content shows that the objects have the secret anyway. If it
-    // differs, git must see what it has staged, or a commit would record the stand-in.
+    // Being tracked does not make a file public, because a run can add any name to the index. Only identical content
+    // shows that git's objects already hold the secret. If the content differs, the stand-in is the staged content, or
+    // else a commit would record the placeholder.
     match index.staged(path) {
         Some(staged) if content.is_some_and(|content| is_blob(&staged.id, &content)) => None,
         Some(staged) => Some(staged.content),
@@ -95,7 +98,7 @@ fn stand_in(path: &Path, kind: Kind, index: &mut GitIndex) -> Option<Vec<u8>> {
     }
 }
 
-/// Asks git what is staged. Most workspaces have no secret file, and then no git is started.
+/// Looks up staged files. git is started only on the first lookup, and most workspaces have no secret file to look up.
 struct GitIndex<'a> {
     repositories: &'a [Repository],
     open: Option<(&'a Repository, Objects)>,

@@ -8,7 +8,10 @@ use agsh_policy::{Repository, Survey};
 
 use crate::guards::scan::Scan;
 
-/// `user_excludes` is the user's own list of names for git to ignore, which the new one takes the place of.
+/// Fills in the survey's restricted paths, its repositories and the run's git excludes file.
+///
+/// The excludes file lists the `unaddable` paths, and everything in the work tree outside the workspace. It replaces
+/// the user's own excludes file in the run, so it starts with that file's text, `user_excludes`.
 pub fn complete_survey(
     survey: &mut Survey,
     workspace: &Path,
@@ -27,7 +30,7 @@ pub fn complete_survey(
             lines.extend(line(step).map(|step| format!("!{step}")));
         }
         for path in unaddable {
-            // `git add` complains of a tracked file whose directory is ignored.
+            // `git add` complains about a tracked file in an ignored directory, so only the files in it are ignored.
             lines.extend(line(path).map(|it| if path.is_dir() { format!("{it}/**\n!{it}/**/") } else { it }));
         }
         if !lines.is_empty() {
@@ -45,7 +48,7 @@ pub fn complete_survey(
     survey.repositories = repositories;
 }
 
-/// A line of a `.gitignore` that matches just this path beneath the top.
+/// Returns a `.gitignore` pattern that matches only `path`, which is relative to the top of the work tree.
 fn ignore_pattern(path: &Path) -> String {
     let mut pattern = String::new();
     for name in path {

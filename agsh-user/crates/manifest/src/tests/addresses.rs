@@ -1,4 +1,4 @@
-//! Address rules, on the decision code alone: nothing here opens a socket.
+//! Tests of address rules against the table and the evaluator. Nothing here opens a socket.
 
 use agsh_common::net::NetRequest;
 use agsh_common::table::Table;
@@ -15,7 +15,7 @@ fn table_allows(table: &Table, request: &NetRequest) -> bool {
     table.net[..table.net_len as usize].iter().find(|rule| rule.matches(request)).is_some_and(|rule| !rule.denies())
 }
 
-/// Each case is `connect` or `listen`, a target, and whether it is allowed.
+/// Checks each case, which is `connect` or `listen`, a target, and whether the manifest should allow it.
 fn check(manifest: &str, cases: &[(&str, &str, bool)]) {
     let sealed = bare(&[manifest]);
     let table = compile(&sealed, &Mounts::parse(b"").unwrap()).unwrap();
@@ -92,7 +92,7 @@ fn a_deny_covers_both_actions_and_unless_marked_both_protocols() {
     );
 }
 
-/// The length of a prefix within 10.0.0.0/28, an address, a range of ports and a protocol's mark.
+/// A prefix length, the last byte of a network in 10.0.0.0/28, the first and last port, and a protocol prefix.
 type Rule = (u32, u32, u16, u16, &'static str);
 
 fn rule() -> impl Strategy<Value = Rule> {

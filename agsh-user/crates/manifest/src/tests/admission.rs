@@ -1,4 +1,4 @@
-//! What the enforcer does with a sealed manifest that a client may have edited.
+//! Tests of how the enforcer applies the host's policy to a sealed manifest that a client may have tampered with.
 
 use std::path::Path;
 

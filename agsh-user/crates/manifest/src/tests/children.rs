@@ -1,4 +1,5 @@
-//! No child, at any depth or time, is allowed what its parent is not. The rule-by-rule judge is the oracle.
+//! Tests that no child run, at any depth or time, is allowed anything that its parent is not. The evaluator, which
+//! checks one rule at a time, serves as the oracle.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -41,7 +42,8 @@ const VERBS: [&str; 3] = ["read_file", "exec_command", "http_get"];
 /// A manifest's key, and one entry under it.
 type Entry = (&'static str, Value);
 
-/// What it takes of its ancestors' grants, what it adds, its denies, and what it then asks its parent for.
+/// A generated child: the entries that it copies from its ancestors, its new entries, its denies, and the entries that
+/// it later requests from its parent.
 type Child = (Vec<Entry>, Vec<Entry>, Vec<Entry>, Vec<Entry>);
 
 fn grant() -> impl Strategy<Value = Entry> {
@@ -58,7 +60,7 @@ fn grant() -> impl Strategy<Value = Entry> {
     ]
 }
 
-/// A deny or a carve-out.
+/// Generates a deny entry or an exception (`!`) entry.
 fn limitation() -> impl Strategy<Value = Entry> {
     let entry = |keys: &'static [&'static str], texts: &'static [&'static str]| {
         (select(keys), select(texts), any::<bool>()).prop_map(|(key, text, carves)| {
@@ -94,7 +96,7 @@ fn sealed(lines: &[Entry]) -> SealedManifest {
     sealed
 }
 
-/// Everything that `sealed` allows, of a world small enough to try all of.
+/// Returns every access that `sealed` allows, out of a set of paths, addresses and URLs small enough to enumerate.
 fn allowed(sealed: SealedManifest) -> BTreeSet<String> {
     let words = |separator: &'static str| {
         let longer = move |words: &Vec<String>| {
@@ -149,7 +151,7 @@ fn allowed_at(sealed: &SealedManifest, grants: &[Grant], time: u64) -> BTreeSet<
 fn no_descendant_is_ever_allowed_what_its_parent_is_not() {
     let list = prop::collection::vec;
     let families = (list(grant(), 4..10), list(grant(), 0..3)).prop_flat_map(move |(own, granted)| {
-        // Mostly what the ancestors have, or few children would be accepted.
+        // Most entries are drawn from the ancestors' own, since few children would be accepted otherwise.
         let pool = [own.clone(), granted.clone()].concat();
         let child = (
             subsequence(pool.clone(), 1..pool.len()),

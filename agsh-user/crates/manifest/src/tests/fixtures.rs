@@ -6,7 +6,7 @@ use std::path::Path;
 use agsh_policy::{Author, Limits, List, Places, SealedManifest, Source, Survey};
 use proptest::test_runner::{Config, RngSeed};
 
-/// A sealed manifest with just the rules of `files`: no floor, and no look at the file system.
+/// Builds a sealed manifest with only the rules in `files`. It has no floor, and the file system is not consulted.
 fn bare(files: &[impl AsRef<str>]) -> SealedManifest {
     let (workspace, home) = (Path::new("/ws"), Path::new("/home/u"));
     let places = Places { workspace, home, git_dir: Some(Path::new("/ws/.git")) };

@@ -37,7 +37,7 @@ const MANIFESTS: [&str; 4] = [
      model = { url = 'https://a.test/v1', name = 'n', fallback = { url = 'http://localhost:1', name = 'm' } }",
 ];
 
-/// Nothing is there, and sealing writes nothing.
+/// The home directories need not exist, because sealing writes nothing.
 const USER_HOME: &str = "/nonexistent/home";
 static HOME: LazyLock<Home> = LazyLock::new(|| Home::at(Path::new("/nonexistent/agsh")));
 static HOST: LazyLock<Host> = LazyLock::new(|| Host::load(&HOME).unwrap());
@@ -51,7 +51,7 @@ fn as_sent(sealed: &SealedManifest) -> SealedManifest {
     serde_json::from_str(&serde_json::to_string(sealed).unwrap()).unwrap()
 }
 
-/// What seals is admitted unchanged by the enforcer, and can be rebuilt from the log.
+/// Any manifest that seals is accepted unchanged by the enforcer, and can be rebuilt from its canonical form.
 #[test]
 fn manifest() {
     let words = format!("{GLOB_WORDS} {NET_WORDS} {URL_WORDS} ' \" = \n \r \t \\u0000 \\u001b \u{feff} [[net.http]]");
@@ -61,7 +61,7 @@ fn manifest() {
         let workspace = Path::new("/usr/share");
         let request =
             Request { manifest: Some(&source), roles: &[], workspace, tilde: home, user_home: home, chosen_by: &[] };
-        // Most inputs end at the first step, which is far cheaper.
+        // Most inputs already fail to parse, which is far cheaper to find out than by sealing.
         let (sealed, warnings) = match source.manifest().and_then(|_| seal(&request, &HOME)) {
             Ok(sealed) => sealed,
             Err(error) => return assert_printable(error),
@@ -75,7 +75,7 @@ fn manifest() {
     });
 }
 
-/// Whatever a caller sends the enforcer, what it admits has the floor.
+/// Any sealed manifest that the enforcer accepts from a caller enforces the floor.
 #[test]
 fn sealed() {
     let seed = |rules: &str| serde_json::to_string(&bare(&[rules])).unwrap();
@@ -109,7 +109,8 @@ fn sealed() {
     });
 }
 
-/// A path, and two rules. The kernel's table and the judge agree, and a pattern's text means that pattern.
+/// The input is a path and two rules. The kernel's table must agree with the evaluator, and a pattern must survive
+/// formatting and parsing.
 #[test]
 fn glob() {
     let seeds = ["/ws/a/.env\n**/.env*\n!*/.env.[a-z]?", "/home/u/é/x\n~/{?,b/c}/../?/x\n/**", "/a[b]\n/a\\[b]\n@a*"];
@@ -142,7 +143,8 @@ fn glob() {
     });
 }
 
-/// A rule, a carve-out and a destination. What is left of the rule holds just what it should.
+/// The input is a rule, an exception and a destination. After the exception is subtracted, the rule must cover the
+/// destination exactly if it did before and the exception does not.
 #[test]
 fn address() {
     let seeds = [
@@ -174,7 +176,8 @@ fn address() {
     });
 }
 
-/// Two rules and a URL. What is sent is what was checked, and a rule that covers another allows all that it does.
+/// The input is two rules and a URL. The URL that is sent must be the one that was checked, and a rule that covers
+/// another must allow every path that the other allows.
 #[test]
 fn url() {
     let seeds = [

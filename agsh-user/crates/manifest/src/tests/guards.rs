@@ -1,4 +1,5 @@
-//! The kernel joins the answers of two automata, and the judge reads all the rules at once. They must agree.
+//! Tests that the kernel's table, which combines two automata, agrees with the evaluator, which reads all rules at
+//! once.
 
 use std::fs;
 use std::os::unix::ffi::OsStrExt as _;
@@ -22,7 +23,7 @@ fs.deny = ["**/vault/key", "!src/vault"]
 fs.deny_write = ["**/hooks/a", ".git/refs/ab", ".claude/src"]
 fs.vetted = ["**/a/config"]
 "#;
-/// The first names of a path, which reach the rules that lie deep.
+/// Path prefixes that make the generated paths reach deeply nested rules.
 const STARTS: &[&str] =
     &["", "src", ".git", ".git/objects", ".git/worktrees/a", ".git/modules/a", "src/a.git", ".claude"];
 const NAMES: &[&str] = &[

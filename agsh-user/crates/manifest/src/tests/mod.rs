@@ -1,4 +1,4 @@
-//! Tests of the policy layer that need more than the command line shows.
+//! Tests of sealing, compiling and evaluating manifests that need more access than the command line gives.
 
 mod addresses;
 mod admission;

@@ -1,5 +1,5 @@
-//! Compares tables, the judge and the ceiling with a slow model that shares no code with them. The
-//! model matches with the `globset` crate, and resolves mounts one step at a time as the kernel does.
+//! Compares the kernel's tables, the evaluator and the ceiling with a slow model that shares no code with them. The
+//! model matches with the `globset` crate, and resolves mounts one component at a time as the kernel does.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt::Write as _;
@@ -36,7 +36,7 @@ const KEYS: &[(&str, u8)] = &[
 const GRANTS: usize = 5;
 const KEPT: &[&[&str]] = &[&[], &["/tmp/a"], &["/tmp/a/b", "/tmp/b"]];
 
-/// For each index into `KEYS`, the rules and the carve-outs.
+/// A generated manifest. It maps an index into `KEYS` to that key's rules and exceptions.
 type File = BTreeMap<usize, (Vec<String>, Vec<String>)>;
 
 fn joined(parts: &'static [&'static str], depth: std::ops::Range<usize>) -> impl Strategy<Value = String> {
@@ -56,7 +56,7 @@ fn toml(file: &File) -> String {
     })
 }
 
-/// Every path of `NAMES` up to `depth`, with `""` for the root.
+/// Returns every path of up to `depth` components from `NAMES`. The root is `""`.
 fn all_paths(depth: usize) -> Vec<String> {
     let deeper = |level: &Vec<String>| {
         Some(level.iter().flat_map(|dir| NAMES.iter().map(move |n| format!("{dir}/{n}"))).collect())
@@ -71,7 +71,7 @@ fn is_within(path: &str, dir: &str) -> bool {
 #[derive(Default)]
 struct Model {
     files: Vec<File>,
-    /// The last file is the floor, and /tmp is private, with these paths kept.
+    /// If set, the last file is the floor, and /tmp is private with these paths mounted back in.
     kept: Option<Vec<String>>,
     matchers: HashMap<String, GlobMatcher>,
 }
@@ -99,7 +99,7 @@ impl Model {
         if glob.strip_suffix("/**").is_some_and(|dir| self.matches(dir, path)) {
             return true;
         }
-        // Its negated classes can also match a slash.
+        // globset's negated classes can also match a slash.
         let build = || GlobBuilder::new(&glob.replace("[!a]", "[!a/]")).literal_separator(true).build().unwrap();
         self.matchers.entry(glob.into()).or_insert_with(|| build().compile_matcher()).is_match(path)
     }
@@ -162,7 +162,7 @@ fn choices(rule: &str) -> Vec<String> {
 
 /// A mount table, built as mount(2) would.
 struct Namespace {
-    /// Parent, place within the parent's file system, device, root and mount point.
+    /// For each mount: its parent, its path in the parent's file system, its device, its root and its mount point.
     mounts: Vec<(usize, String, u32, String, String)>,
 }
 
@@ -209,7 +209,7 @@ fn walk(table: &Table, state: u16, path: &str) -> u16 {
     path.bytes().fold(state, |state, byte| table.step(state, byte)) & !NAME_DECIDED
 }
 
-/// The states that `bytes` can lead to from `starts`, and those.
+/// Returns `starts` and all the states that are reachable from them over `bytes`.
 fn reachable(table: &Table, starts: Vec<u16>, bytes: &[u8]) -> BTreeSet<u16> {
     let (mut seen, mut pending) = (BTreeSet::new(), starts);
     while let Some(state) = pending.pop() {
@@ -220,7 +220,8 @@ fn reachable(table: &Table, starts: Vec<u16>, bytes: &[u8]) -> BTreeSet<u16> {
     seen
 }
 
-/// Checks what the kernel relies on besides rights: the skipping flag, the usual way, `least_beneath` and minimality.
+/// Checks the properties besides rights that the BPF programs rely on: the `NAME_DECIDED` flag, each state's `usual`
+/// transition, `least_beneath`, and that the automaton is minimal.
 fn check_structure(table: &Table) {
     let bytes: Vec<u8> = (0..=u8::MAX)
         .map(|byte| (table.classes[usize::from(byte)], byte))
@@ -238,7 +239,7 @@ fn check_structure(table: &Table) {
         for byte in (0..=u8::MAX).filter(|&byte| known.is_usual(byte)) {
             assert_eq!(table.step(table.step(state, b'/'), byte), known.usual | NAME_DECIDED);
         }
-        // Every state that is reached in the middle or at the end of a name below this one.
+        // Collect every state that is reached in the middle or at the end of a name beneath this state's path.
         let (mut named, mut pending) = (BTreeSet::new(), vec![(walk(table, state, "/"), false)]);
         while let Some((at, in_name)) = pending.pop() {
             if named.insert((at & !NAME_DECIDED, in_name)) {

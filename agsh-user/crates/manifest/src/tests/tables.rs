@@ -1,4 +1,4 @@
-//! Cases that the generated ones do not reach.
+//! Tests of the kernel's table for cases that the property tests do not generate.
 
 use std::ffi::OsStr;
 use std::fmt::Write as _;
@@ -70,7 +70,7 @@ fn abstract_sockets_match_by_whole_name() {
 fn a_cached_automaton_gives_the_same_table_as_a_new_one() {
     let manifests =
         ["fs.read = ['/a']", "fs.read = ['/a']\nfs.deny = ['/a/b']", "fs.write = ['/b']"].map(|it| bare(&[it]));
-    // Another number; the device of the root, which makes an alias; another place; another part of the device.
+    // The first mount is varied by device number, by using the root's device (an alias), by mount point and by root.
     let hosts = ["0:7 / /a", "0:8 / /a", "0:1 /b /a", "0:8 / /b", "0:8 /b /a"];
     let hosts = hosts.map(|line| mounts(&format!("2 1 {line} rw - tmpfs x rw\n")));
     let cache = AutomatonCache::default();
