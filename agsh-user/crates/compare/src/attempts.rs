@@ -52,8 +52,15 @@ struct EventReader<'a> {
 /// Returns the run's attempts in order, and a summary of them for learning. Paths inside the run's workspace are
 /// translated to `workspace`.
 pub fn read(history: &RunHistory, workspace: &Path) -> (Vec<Attempt>, Trace) {
-    let (names, pending_renames, attempts, trace) = Default::default();
-    let mut reader = EventReader { history, workspace, names, pending_renames, attempts, trace, seq: 0 };
+    let mut reader = EventReader {
+        history,
+        workspace,
+        names: BTreeMap::new(),
+        pending_renames: BTreeMap::new(),
+        attempts: Vec::new(),
+        trace: Trace::default(),
+        seq: 0,
+    };
     if let Some(program) = history.started.command.first() {
         reader.infer_program(program);
     }
@@ -92,8 +99,12 @@ impl<'a> EventReader<'a> {
 
     fn record(&mut self, query: AccessQuery, verdict: Verdict) {
         match verdict {
-            Verdict::Allowed => drop(self.trace.allowed.insert(query.clone())),
-            Verdict::Quiet => drop(self.trace.quiet.insert(query.clone())),
+            Verdict::Allowed => {
+                self.trace.allowed.insert(query.clone());
+            }
+            Verdict::Quiet => {
+                self.trace.quiet.insert(query.clone());
+            }
             Verdict::Inferred | Verdict::Denied => {}
         }
         self.attempts.push(Attempt { seq: self.seq, want: query, fate: verdict });
@@ -133,12 +144,15 @@ impl<'a> EventReader<'a> {
     }
 
     fn read_allowed(&mut self, KernelAllowed { process, operation, action, target, rule }: &KernelAllowed) {
-        let query = self.to_query(operation, action, target, Rights::WRITE_DIR).filter(|_| rule != OWN_SOCKET);
+        if rule == OWN_SOCKET {
+            return;
+        }
+        let Some(query) = self.to_query(operation, action, target, Rights::WRITE_DIR) else { return };
         match &query {
-            Some(AccessQuery::Path(path, _)) if operation == "write" => {
+            AccessQuery::Path(path, _) if operation == "write" => {
                 self.record_change(process.as_ref().map_or(0, |process| process.pid), action, path.clone());
             }
-            Some(AccessQuery::Connect(_)) => {
+            AccessQuery::Connect(_) => {
                 if let Ok((_, Endpoint::Address(address), port)) = address::parse_destination(target)
                     && let Some(name) = self.names.get(&address.to_string())
                 {
@@ -148,20 +162,28 @@ impl<'a> EventReader<'a> {
             }
             _ => {}
         }
-        query.filter(|_| rule != BY_NAME).into_iter().for_each(|query| self.record(query, Verdict::Allowed));
+        if rule != BY_NAME {
+            self.record(query, Verdict::Allowed);
+        }
     }
 
     fn record_change(&mut self, pid: u32, action: &str, path: PathBuf) {
         match action {
-            "create" | "link" => drop(self.trace.created.insert(path)),
-            "remove" => drop(self.trace.removed.insert(path)),
+            "create" | "link" => {
+                self.trace.created.insert(path);
+            }
+            "remove" => {
+                self.trace.removed.insert(path);
+            }
             "rename" => {
                 self.trace.removed.insert(path.clone());
                 self.pending_renames.insert(pid, path);
             }
             "rename_to" => {
                 self.trace.created.insert(path.clone());
-                self.trace.moves.extend(self.pending_renames.remove(&pid).map(|from| (from, path)));
+                if let Some(from) = self.pending_renames.remove(&pid) {
+                    self.trace.moves.push((from, path));
+                }
             }
             _ => {}
         }
@@ -195,7 +217,7 @@ impl<'a> EventReader<'a> {
             }
             "file_info" => self.infer(&call.target, Rights::READ, false),
             "write_file" | "edit_file" | "make_dir" if lacks_kernel_events => {
-                self.infer(&call.target, Rights::WRITE_DIR, true)
+                self.infer(&call.target, Rights::WRITE_DIR, true);
             }
             "remove_path" if lacks_kernel_events => self.infer(&call.target, Rights::REMOVE, false),
             "move_path" if lacks_kernel_events => {
@@ -218,22 +240,26 @@ impl<'a> EventReader<'a> {
     /// Records an inferred access. Rules apply to resolved paths, so this follows symbolic links as they currently are.
     fn infer(&mut self, target: &str, need: Rights, follow_last_link: bool) {
         let path = self.path(target);
-        let real = match path.parent().zip(path.file_name()).filter(|_| !follow_last_link) {
-            Some((dir, name)) => links::real_path(dir).map(|dir| dir.join(name)),
-            None => links::real_path(&path),
+        if !path.is_absolute() {
+            return;
+        }
+        let real = match (path.parent(), path.file_name()) {
+            (Some(dir), Some(name)) if !follow_last_link => links::real_path(dir).map(|dir| dir.join(name)),
+            _ => links::real_path(&path),
         };
-        real.into_iter()
-            .filter(|_| path.is_absolute())
-            .for_each(|real| self.record(AccessQuery::Path(real, need), Verdict::Inferred));
+        if let Ok(real) = real {
+            self.record(AccessQuery::Path(real, need), Verdict::Inferred);
+        }
     }
 
     fn infer_program(&mut self, name: &str) {
+        if self.history.has_kernel_events() {
+            return;
+        }
         let places =
             if name.contains('/') { vec![self.history.started.workspace.as_str()] } else { PROGRAM_DIRS.into() };
         let mut found = places.into_iter().map(|dir| text::from_os(Path::new(dir).join(name)));
-        if let Some(program) =
-            found.find(|program| self.path(program).is_file()).filter(|_| !self.history.has_kernel_events())
-        {
+        if let Some(program) = found.find(|program| self.path(program).is_file()) {
             self.infer(&program, Rights::EXEC, true);
         }
     }

@@ -46,7 +46,8 @@ impl Call {
             fields.extend(own.iter().filter(is_shown).map(|(name, value)| format!("{name} = {value}")));
         }
         let name = format!("{} {}", self.verb, self.target);
-        [name.trim_end(), if fields.is_empty() { "" } else { ": " }, &fields.join(", ")].concat()
+        let name = name.trim_end();
+        if fields.is_empty() { name.into() } else { format!("{name}: {}", fields.join(", ")) }
     }
 }
 
@@ -68,11 +69,12 @@ pub(crate) fn in_order(history: &RunHistory) -> Vec<Call> {
     for (_, steps) in steps.iter_mut().filter(|(parent, _)| **parent != 0) {
         steps.chunk_by_mut(|a, b| a.0.verb == b.0.verb).for_each(<[_]>::sort);
     }
-    let mut of = |parent| steps.remove(&parent).unwrap_or_default().into_iter().rev();
-    let (mut pending, mut calls): (Vec<_>, _) = (of(0).collect(), Vec::new());
+    let mut take_steps = |parent| steps.remove(&parent).unwrap_or_default().into_iter().rev();
+    let mut pending: Vec<_> = take_steps(0).collect();
+    let mut calls = Vec::new();
     while let Some((call, id)) = pending.pop() {
         calls.push(call);
-        pending.extend(of(id));
+        pending.extend(take_steps(id));
     }
     calls
 }
@@ -93,11 +95,12 @@ fn normalize(history: &RunHistory, seq: u64, start: &CallStarted, end: Option<&C
         steady.map(|(name, value)| (format!("{prefix}{name}"), history.portable(&show(&value)))).collect()
     };
     // An object that is too large is logged as a single digest, which is compared as one field named `*`.
-    let whole = |json: &str| {
-        Some(object(json)).filter(|it| it.len() > 3 || !it.contains_key("sha256") || !it.contains_key("bytes"))
-    };
     let flat = |prefix, json: &str| {
-        fields(prefix, whole(json).unwrap_or_else(|| Map::from_iter([("*".into(), object(json).into())])))
+        let mut parsed = object(json);
+        if parsed.len() <= 3 && parsed.contains_key("sha256") && parsed.contains_key("bytes") {
+            parsed = Map::from_iter([("*".into(), parsed.into())]);
+        }
+        fields(prefix, parsed)
     };
     let names_an_id = IDS.iter().any(|name| object(&start.arguments).get(*name).is_some_and(|id| *id == *start.target));
     let mut outcome = end.map(|end| flat("result.", &end.result)).unwrap_or_default();

@@ -117,10 +117,14 @@ impl Form {
                 *rule = text::replace_path(rule, &escaped[0], &escaped[1]);
             }
         }
-        self.env.set.values_mut().for_each(|value| *value = text::replace_path(value, &from, &to));
+        for value in self.env.set.values_mut() {
+            *value = text::replace_path(value, &from, &to);
+        }
         self.kept.retain(|path| !path.starts_with(&self.workspace));
         let is_hidden = self.private.iter().any(|dir| workspace.starts_with(dir) && workspace != dir);
-        self.kept.extend(is_hidden.then(|| workspace.into()));
+        if is_hidden {
+            self.kept.push(workspace.into());
+        }
         self.kept.sort();
         self.kept.dedup_by(|later, earlier| later.starts_with(earlier));
         self.workspace = workspace.into();
@@ -163,17 +167,28 @@ fn http_rule(entry: &str) -> Result<HttpRule, String> {
         rest = before;
         Some(word)
     };
-    let (addresses, secret) = (items(take(" at ").unwrap_or_default()), take(" with secret ").map(String::from));
-    let (origin, url, methods) = (ORIGIN.into(), rest.into(), items(methods));
-    Written { origin, url, methods, is_model: false, secret, addresses, reason: None }.try_into()
+    // The optional parts are taken off the end, so their order matters.
+    let addresses = items(take(" at ").unwrap_or_default());
+    let secret = take(" with secret ").map(String::from);
+    Written {
+        origin: ORIGIN.into(),
+        url: rest.into(),
+        methods: items(methods),
+        is_model: false,
+        secret,
+        addresses,
+        reason: None,
+    }
+    .try_into()
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use agsh_base::home::Home;
     use agsh_manifest::seal::{Request, seal};
     use agsh_policy::Source;
+
+    use super::*;
 
     const MANIFEST: &str = r#"
         version = 1
@@ -193,14 +208,19 @@ mod tests {
     #[test]
     fn what_is_rebuilt_has_the_same_canonical_form_also_in_another_workspace() {
         let top = tempfile::TempDir::new().unwrap();
-        let (home, source) = (Home::at(&top.path().join("home")), Source::received("m", MANIFEST).unwrap());
+        let home = Home::at(&top.path().join("home"));
+        let source = Source::received("m", MANIFEST).unwrap();
+        let nowhere = Path::new("/nonexistent");
+        let manifest = Some(&source);
         let [here, there] = ["one [1]", "two"].map(|name| {
-            let (workspace, nowhere) = (top.path().join(name), Path::new("/nonexistent"));
-            std::fs::create_dir(&workspace).unwrap();
-            let (manifest, roles, workspace) = (Some(&source), &[], &*workspace);
-            seal(&Request { manifest, roles, workspace, tilde: nowhere, user_home: nowhere, chosen_by: &[] }, &home)
-                .unwrap()
-                .0
+            let workspace = &top.path().join(name);
+            std::fs::create_dir(workspace).unwrap();
+            seal(
+                &Request { manifest, roles: &[], workspace, tilde: nowhere, user_home: nowhere, chosen_by: &[] },
+                &home,
+            )
+            .unwrap()
+            .0
         });
         assert_eq!(parse(&here.canonical(), None).unwrap().canonical(), here.canonical());
         let moved = parse(&here.canonical(), Some(&there.workspace)).unwrap();
@@ -210,8 +230,10 @@ mod tests {
     #[test]
     fn a_deny_stays_on_the_old_workspace_if_a_grant_still_reaches_it() {
         let text = "version = 1\nfs = { read = ['/usr'], deny = ['secrets'] }";
-        let (source, nowhere) = (Source::received("m", text).unwrap(), Path::new("/nonexistent"));
-        let (manifest, workspace) = (Some(&source), Path::new("/usr/share"));
+        let source = Source::received("m", text).unwrap();
+        let nowhere = Path::new("/nonexistent");
+        let manifest = Some(&source);
+        let workspace = Path::new("/usr/share");
         let request = Request { manifest, roles: &[], workspace, tilde: nowhere, user_home: nowhere, chosen_by: &[] };
         let canonical = seal(&request, &Home::at(nowhere)).unwrap().0.canonical();
         let moved = parse(&canonical, Some("/srv/copy".as_ref())).unwrap().summary();

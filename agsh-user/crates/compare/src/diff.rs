@@ -1,6 +1,6 @@
 //! Compares two runs, ignoring times, ids and the paths of their workspaces.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -61,15 +61,14 @@ pub fn diff(a: &RunHistory, b: &RunHistory) -> Result<Diff, Error> {
         kernel: a.has_kernel_events() && b.has_kernel_events(),
         reads: a.has_reads() && b.has_reads(),
     };
-    let effects_of =
-        |history: &RunHistory| Ok(effects::all(history, &canonical::parse(&history.started.manifest, None)?, coverage));
-    let (ours, theirs): (_, Result<_, Error>) = (effects_of(a), effects_of(b));
-    let mut effects =
-        one_sided("effect", [ours?, theirs?].map(|all| all.into_iter().map(|(text, seq)| (text, Some(seq))).collect()));
+    let effects_of = |history: &RunHistory| -> Result<Lines, Error> {
+        let sealed = canonical::parse(&history.started.manifest, None)?;
+        Ok(effects::all(history, &sealed, coverage).into_iter().map(|(text, seq)| (text, Some(seq))).collect())
+    };
+    let mut effects = one_sided("effect", [effects_of(a)?, effects_of(b)?]);
     // Sequence numbers of two runs are not comparable, so effects are sorted by their event's index in its own run.
     let position_of = |history: &RunHistory, side: &Option<Side>| {
-        Some(history.events.partition_point(|it| Some(it.seq) < side.as_ref().and_then(|side| side.seq)))
-            .filter(|_| side.is_some())
+        side.as_ref().map(|side| history.events.partition_point(|event| Some(event.seq) < side.seq))
     };
     effects.sort_by_key(|it| position_of(a, &it.a).or(position_of(b, &it.b)));
 
@@ -120,7 +119,7 @@ fn changed(part: &'static str, [a, b]: [(Option<u64>, String); 2]) -> Option<Dif
     (a.1 != b.1).then(|| Difference { part, a: Some(side(a.0, &a.1)), b: Some(side(b.0, &b.1)) })
 }
 
-type Lines = std::collections::BTreeMap<String, Option<u64>>;
+type Lines = BTreeMap<String, Option<u64>>;
 
 /// Returns a difference for each line that only one of the two runs has.
 fn one_sided(part: &'static str, [a, b]: [Lines; 2]) -> Vec<Difference> {
@@ -131,13 +130,12 @@ fn one_sided(part: &'static str, [a, b]: [Lines; 2]) -> Vec<Difference> {
 }
 
 fn ending(history: &RunHistory) -> (Option<u64>, String) {
-    let ends = history
-        .events
-        .iter()
-        .filter_map(|event| Some((event, event.kind.as_ref().filter(|kind| matches!(kind, Kind::RunEnded(_)))?)));
-    ends.map(|(event, kind)| (Some(event.seq), render::details(event, kind)))
-        .next_back()
-        .unwrap_or((None, "not ended".into()))
+    for event in history.events.iter().rev() {
+        if let Some(kind @ Kind::RunEnded(_)) = &event.kind {
+            return (Some(event.seq), render::details(event, kind));
+        }
+    }
+    (None, "not ended".into())
 }
 
 /// Returns each entry of the run's manifest as a line, with placeholders for the workspace and the home directory.
@@ -165,9 +163,15 @@ fn flatten(key: &str, value: &serde_json::Value, lines: &mut Vec<String>) {
     use serde_json::Value::{Array, Null, Object, String as Text};
     match value {
         Null => {}
-        Array(items) => items.iter().for_each(|item| flatten(key, item, lines)),
+        Array(items) => {
+            for item in items {
+                flatten(key, item, lines);
+            }
+        }
         Object(fields) => {
-            fields.iter().for_each(|(name, it)| flatten(format!("{key}.{name}").trim_start_matches('.'), it, lines));
+            for (name, field) in fields {
+                flatten(format!("{key}.{name}").trim_start_matches('.'), field, lines);
+            }
         }
         Text(text) => lines.push(format!("{key} {text}")),
         other => lines.push(format!("{key} {other}")),
@@ -193,7 +197,8 @@ fn align(a: &[Call], b: &[Call]) -> Alignment {
     );
     let mut alignment = Alignment { differences: Vec::new(), alike: 0, diverged_at: [u64::MAX; 2] };
     for (_, ours, theirs) in steps.iter().map(DiffOp::as_tag_tuple) {
-        let (mut left, mut right) = (ours.start, theirs.start);
+        let mut left = ours.start;
+        let mut right = theirs.start;
         while left < ours.end || right < theirs.end {
             // Within a range of differing calls, calls with the same verb are paired with each other.
             let pair = match (a[..ours.end].get(left), b[..theirs.end].get(right)) {
@@ -217,7 +222,8 @@ fn align(a: &[Call], b: &[Call]) -> Alignment {
                     b: show(pair.1, pair.0),
                 });
             }
-            (left, right) = (left + usize::from(pair.0.is_some()), right + usize::from(pair.1.is_some()));
+            left += usize::from(pair.0.is_some());
+            right += usize::from(pair.1.is_some());
         }
     }
     alignment

@@ -37,7 +37,8 @@ pub(crate) fn all(history: &RunHistory, sealed: &SealedManifest, coverage: Cover
     for (seq, kind) in history.kinds() {
         let effect = match kind {
             Kind::KernelAllowed(allowed) if coverage.kernel && allowed.rule != OWN_SOCKET => {
-                let (path, is_exec) = (Path::new(&allowed.target), allowed.action == "exec");
+                let path = Path::new(&allowed.target);
+                let is_exec = allowed.action == "exec";
                 let is_ephemeral =
                     sealed.private_dir_of(path).is_some() || path.starts_with("/proc") || path.starts_with("/dev");
                 match (allowed.operation.as_str(), allowed.action.as_str()) {
@@ -71,7 +72,8 @@ fn normalize_target(target: &str, sealed: &SealedManifest, temporary: &BTreeSet<
     if let Some(dir) = sealed.private_dir_of(Path::new(target)) {
         return format!("{}/**", dir.display());
     }
-    let (has_pids, mut end) = (target.starts_with("/proc/") || target.starts_with("process "), 0);
+    let has_pids = target.starts_with("/proc/") || target.starts_with("process ");
+    let mut end = 0;
     let separator = if target.starts_with('/') { "/" } else { " " };
     let names = target.split(separator).map(|name| {
         end += name.len() + 1;

@@ -61,16 +61,19 @@ impl RunHistory {
         let lost = self
             .kinds()
             .map(|(_, kind)| if let Kind::EventsLost(lost) = kind { lost.allowed + lost.denied } else { 0 });
-        let (lost, run) = (lost.sum::<u64>(), &self.run_id);
-        let gaps = [
-            (self.is_pruned, format!("retention has dropped some events of run {run}")),
-            (lost > 0, format!("{lost} events of run {run} were lost")),
-            (
-                !self.kinds().any(|(_, kind)| matches!(kind, Kind::RunEnded(_))),
-                format!("run {run} has no end in the log"),
-            ),
-        ];
-        gaps.into_iter().filter_map(|(holds, gap)| holds.then_some(gap)).collect()
+        let lost: u64 = lost.sum();
+        let run = &self.run_id;
+        let mut gaps = Vec::new();
+        if self.is_pruned {
+            gaps.push(format!("retention has dropped some events of run {run}"));
+        }
+        if lost > 0 {
+            gaps.push(format!("{lost} events of run {run} were lost"));
+        }
+        if !self.kinds().any(|(_, kind)| matches!(kind, Kind::RunEnded(_))) {
+            gaps.push(format!("run {run} has no end in the log"));
+        }
+        gaps
     }
 
     pub fn portable(&self, text: &str) -> String {

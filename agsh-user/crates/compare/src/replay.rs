@@ -39,25 +39,25 @@ pub fn check(history: &RunHistory, original: &Evaluator, candidate: &Evaluator) 
     let (attempts, _) = attempts::read(history, &candidate.sealed().workspace);
     let mut firsts: BTreeMap<(AccessQuery, bool), (u64, u64, Verdict)> = BTreeMap::new();
     for attempts::Attempt { seq, want: query, fate: verdict } in attempts {
-        firsts
-            .entry((query, matches!(verdict, Verdict::Allowed | Verdict::Inferred)))
-            .or_insert((seq, 0, verdict))
-            .1 += 1;
+        let was_allowed = matches!(verdict, Verdict::Allowed | Verdict::Inferred);
+        let (_, times, _) = firsts.entry((query, was_allowed)).or_insert((seq, 0, verdict));
+        *times += 1;
     }
     let mut report = Report { checked: firsts.len(), notes: notes(history), ..Report::default() };
     let had_grants = had_grants(history);
     for ((query, was_allowed), (seq, times, verdict)) in firsts {
-        let (Ok(then), Ok(now)) =
-            (query::decide(original, &query, original.sealed()), query::decide(candidate, &query, original.sealed()))
-        else {
-            continue;
-        };
+        let Ok(then) = query::decide(original, &query, original.sealed()) else { continue };
+        let Ok(now) = query::decide(candidate, &query, original.sealed()) else { continue };
         // Skip a denial or an inferred access that the run's own manifest does not explain, since something other than
         // the manifest decided it.
         let is_explained = then.allowed == was_allowed || verdict == Verdict::Allowed || (was_allowed && had_grants);
         if is_explained && now.allowed != was_allowed {
             let change = Change { seq, times, what: query.to_string(), rule: now.rule, suggestion: now.suggestion };
-            if was_allowed { &mut report.broken } else { &mut report.opened }.push(change);
+            if was_allowed {
+                report.broken.push(change);
+            } else {
+                report.opened.push(change);
+            }
         }
     }
     report.broken.extend(over_budget(history, candidate));
@@ -95,6 +95,8 @@ fn notes(history: &RunHistory) -> Vec<String> {
     } else if !history.has_reads() {
         notes.push("the run was not started with --record, so what its programs read was not checked".into());
     }
-    notes.extend(had_grants(history).then(|| "the run was granted more on request, and no manifest has that".into()));
+    if had_grants(history) {
+        notes.push("the run was granted more on request, and no manifest has that".into());
+    }
     notes
 }

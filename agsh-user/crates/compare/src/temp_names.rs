@@ -6,8 +6,8 @@ use agsh_policy::glob;
 pub(crate) fn temp_name_glob(name: &str) -> String {
     // mkstemp and similar functions generate six random characters. Python generates eight, after "tmp".
     const RANDOM: usize = 6;
-    let (mut glob, bytes) = (String::new(), name.as_bytes());
-    for word in bytes.chunk_by(|a, b| is_word(*a) == is_word(*b)) {
+    let mut glob = String::new();
+    for word in name.as_bytes().chunk_by(|a, b| is_word(*a) == is_word(*b)) {
         let tail = &word[word.len().saturating_sub(RANDOM)..];
         let is_number = word.len() >= 3 && word.iter().all(u8::is_ascii_digit);
         let is_hex = word.len() >= 2 * RANDOM && word.iter().all(u8::is_ascii_hexdigit);

@@ -32,7 +32,8 @@ fn mutate(seed: &[u8], words: &[&[u8]], random: &mut TestRng) -> Vec<u8> {
     let mut below = |bound: usize| random.random_range(0..bound);
     let mut input = seed.to_vec();
     for _ in 0..=below(3) {
-        let (start, byte) = (below(input.len() + 1), [below(256).to_le_bytes()[0]]);
+        let start = below(input.len() + 1);
+        let byte = [below(256).to_le_bytes()[0]];
         let end = input.len().min(start + below(3));
         let piece = [words[below(words.len())], words[below(words.len())], &byte, &[]][below(4)];
         input.splice(start..end, piece.iter().copied());
@@ -43,7 +44,8 @@ fn mutate(seed: &[u8], words: &[&[u8]], random: &mut TestRng) -> Vec<u8> {
 /// Runs `check` under libFuzzer. This ends the process, with a failure if an input panics or exceeds a resource limit.
 #[cfg(fuzzing)]
 fn run_libfuzzer(directory: &std::path::Path, seeds: &[&[u8]], words: &[&[u8]], check: fn(&[u8])) {
-    let (corpus, dictionary) = (directory.join("corpus"), directory.join("dictionary"));
+    let corpus = directory.join("corpus");
+    let dictionary = directory.join("dictionary");
     std::fs::create_dir_all(&corpus).unwrap();
     for (number, seed) in seeds.iter().enumerate() {
         std::fs::write(corpus.join(format!("seed-{number}")), seed).unwrap();
@@ -51,8 +53,8 @@ fn run_libfuzzer(directory: &std::path::Path, seeds: &[&[u8]], words: &[&[u8]], 
     let spell =
         |word: &&[u8]| format!("\"{}\"\n", word.iter().map(|byte| format!("\\x{byte:02x}")).collect::<String>());
     std::fs::write(&dictionary, words.iter().map(spell).collect::<String>()).unwrap();
-    // xtask blocks SIGALRM in the other threads, because libFuzzer detects a hang only if its timer interrupts this
-    // one.
+    // xtask starts the process with SIGALRM blocked. Only this thread unblocks it, because libFuzzer detects a hang
+    // only if its timer interrupts the thread that runs the target.
     nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGALRM).thread_unblock().unwrap();
     let mut arguments = vec!["fuzz".into(), format!("-dict={}", dictionary.display())];
     arguments.extend(std::env::var("AGSH_FUZZ_ARGS").unwrap().lines().map(String::from));

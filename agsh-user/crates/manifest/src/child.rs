@@ -2,12 +2,11 @@
 
 use std::path::Path;
 
-use agsh_base::error::Result;
 use agsh_base::home::Home;
 use agsh_common::rights::Rights;
 use agsh_ipc::launch::Spawn;
 use agsh_ipc::run::Tier;
-use agsh_policy::error::{self, Error};
+use agsh_policy::error::Error;
 use agsh_policy::evaluator::hits;
 use agsh_policy::host::includes;
 use agsh_policy::subset::{cite_verb, declared, find_counterexample, is_agshs_own_grant, refusal};
@@ -47,19 +46,18 @@ pub(crate) fn fit(
     if let Some(counterexample) = find_counterexample(&declared(child), &held)? {
         return Err(refusal(counterexample));
     }
+    if grants.is_empty() {
+        return Ok(None);
+    }
     let mut borrowed = RequestedRights::default();
-    for _ in 0..if grants.is_empty() { 0 } else { MAX_BORROWED } {
+    for _ in 0..MAX_BORROWED {
         match find_counterexample(&declared(child), parent)? {
             None => return Ok((borrowed != RequestedRights::default()).then_some(borrowed)),
             Some(counterexample) if move_rule(child, &counterexample.rule, &mut borrowed) => {}
             Some(counterexample) => return Err(refusal(counterexample)),
         }
     }
-    if grants.is_empty() {
-        Ok(None)
-    } else {
-        Err(Error::TooComplex { what: "rules that rest on grants", limit: MAX_BORROWED })
-    }
+    Err(Error::TooComplex { what: "rules that rest on grants", limit: MAX_BORROWED })
 }
 
 /// Tries `fits` on the manifest of the parent's engine, if it has one, and then on `parent` itself. A child's engine
@@ -68,7 +66,12 @@ fn try_engine_then_parent<T>(
     parent: &SealedManifest,
     fits: impl Fn(&SealedManifest) -> Result<T, Error>,
 ) -> Result<T, Error> {
-    parent.for_engine().and_then(|engine| fits(&engine).ok()).map_or_else(|| fits(parent), Ok)
+    if let Some(engine) = parent.for_engine()
+        && let Ok(fitted) = fits(&engine)
+    {
+        return Ok(fitted);
+    }
+    fits(parent)
 }
 
 /// Checks that `child` is a subset of `parent` even with the deny rules of both removed. The Landlock tier needs this,
@@ -78,23 +81,21 @@ pub(crate) fn check_without_denies(child: &SealedManifest, parent: &SealedManife
         sealed.lists.retain(|list| list.kind.grants());
         sealed
     };
-    child
-        .for_engine()
-        .iter()
-        .try_for_each(|engine| try_engine_then_parent(parent, |outer| check_without_denies(engine, outer)))?;
-    find_counterexample(&undenied(declared(child)), &undenied(parent.clone()))?
-        .map_or(Ok(()), |counterexample| Err(refusal(counterexample)))
+    if let Some(engine) = child.for_engine() {
+        try_engine_then_parent(parent, |outer| check_without_denies(&engine, outer))?;
+    }
+    match find_counterexample(&undenied(declared(child)), &undenied(parent.clone()))? {
+        Some(counterexample) => Err(refusal(counterexample)),
+        None => Ok(()),
+    }
 }
 
 /// Copies the parent's restrictions, built-in grants, model, limits and private directories to `child`.
 fn inherit(child: &mut SealedManifest, parent: &SealedManifest, home: &Home) {
     // The parent may have been sealed by an agsh at another path, so the child takes the parent's built-in grants.
     child.lists.retain(|list| !is_agshs_own_grant(list));
-    for list in parent
-        .lists
-        .iter()
-        .filter(|list| list.kind.restricts() || (is_agshs_own_grant(list) && list.kind != Kind::Read))
-    {
+    let is_inherited = |list: &&List| list.kind.restricts() || (is_agshs_own_grant(list) && list.kind != Kind::Read);
+    for list in parent.lists.iter().filter(is_inherited) {
         if list.kind.grants() || !child.lists.iter().any(|held| includes(held, list)) {
             child.lists.push(list.clone());
         }
@@ -103,7 +104,9 @@ fn inherit(child: &mut SealedManifest, parent: &SealedManifest, home: &Home) {
     // The origins of a secret can change, so no deny list names them. The child inherits those HTTP rules instead, with
     // no methods, so that they grant nothing.
     child.http.extend(parent.http.iter().filter(|rule| rule.site == Site::OfSecret).map(HttpRule::without_methods));
-    child.lists.extend((!child.http.is_empty()).then(|| Host::trust_grant(home)));
+    if !child.http.is_empty() {
+        child.lists.push(Host::trust_grant(home));
+    }
 
     child.model = child.model.take().or_else(|| parent.model.clone());
     let mut limits = parent.limits.clone();
@@ -127,7 +130,9 @@ fn move_rule(child: &mut SealedManifest, citation: &str, requested: &mut Request
     }
     for list in child.lists.iter_mut().filter(|list| list.kind.grants() && list.kind != Kind::Private) {
         let rules: Vec<_> = list.rules.extract_if(.., |rule| rule.cite(list.kind) == citation).collect();
-        requested.lists.extend((!rules.is_empty()).then(|| List { rules, ..list.clone() }));
+        if !rules.is_empty() {
+            requested.lists.push(List { rules, ..list.clone() });
+        }
     }
     *requested != before
 }
@@ -139,12 +144,12 @@ pub fn seal_child(
     (parent, tier, grants): (&SealedManifest, Tier, &[Grant]),
     user_home: &Path,
     home: &Home,
-) -> Result<(SealedManifest, Option<RequestedRights>), error::Error> {
+) -> Result<(SealedManifest, Option<RequestedRights>), Error> {
     let held = Evaluator::new(parent.widened(grants.iter().map(|grant| &grant.wish)))?;
     // Sealing reads files in the workspace and the parent sees the result, so the parent must be allowed to read it.
     let workspace = links::real_path(&parent.workspace.join(&spawn.workspace))?;
     if workspace != parent.workspace && !held.decide_on_host(&workspace, Rights::READ).allowed {
-        return Err(error::Error::Invalid(
+        return Err(Error::Invalid(
             "a child's workspace must be a directory of the host's that its parent can read".into(),
         ));
     }
@@ -159,7 +164,7 @@ pub fn seal_child(
     };
     let mut child = seal::seal_with_offered_verbs(&request, home, Some(&held.sealed().verbs))?.0;
     if child.workspace != workspace {
-        return Err(error::Error::Invalid("the child's workspace changed while it was being sealed".into()));
+        return Err(Error::Invalid("the child's workspace changed while it was being sealed".into()));
     }
     child.recording = parent.recording.max(spawn.recording);
     let borrowed = fit(&mut child, parent, &grants.iter().collect::<Vec<_>>(), home)?;

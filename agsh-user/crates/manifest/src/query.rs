@@ -41,7 +41,8 @@ impl fmt::Display for AccessQuery {
     }
 }
 
-/// `original` is the manifest under which it was wanted, which says whether a path was the host's.
+/// Evaluates `query` against the evaluator's manifest. `original` is the manifest under which the access was attempted.
+/// It determines whether a path referred to a file of the host or to one in a private directory.
 pub fn decide(evaluator: &Evaluator, query: &AccessQuery, original: &SealedManifest) -> Result<Decision, String> {
     Ok(match query {
         AccessQuery::Verb(verb) => decide_verb(evaluator, verb),

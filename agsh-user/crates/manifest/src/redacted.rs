@@ -13,9 +13,9 @@ use serde_json::Value;
 /// The name and unexpanded value of each variable that a shipped role sets. These are public, so the log keeps them.
 static SHIPPED_VARIABLES: LazyLock<BTreeSet<(String, String)>> = LazyLock::new(|| {
     let mut variables = BTreeSet::new();
-    for role in
-        SHIPPED.iter().filter(|(_, text)| text.contains("set")).filter_map(|(_, text)| text.parse::<toml::Table>().ok())
-    {
+    // Parsing is skipped for the roles that cannot have an `env.set`.
+    let texts = SHIPPED.iter().map(|(_, text)| text).filter(|text| text.contains("set"));
+    for role in texts.filter_map(|text| text.parse::<toml::Table>().ok()) {
         let tables = [role.get("env"), role.get("engine").and_then(|engine| engine.get("env"))];
         let set = tables.into_iter().filter_map(|env| env?.get("set")?.as_table()).flatten();
         variables.extend(set.filter_map(|(name, value)| Some((name.clone(), value.as_str()?.into()))));
@@ -65,19 +65,23 @@ pub fn sha256(sealed: &SealedManifest) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::seal::{Request, seal};
+    use std::path::Path;
+
     use agsh_base::home::Home;
     use agsh_compare::canonical;
+
+    use super::*;
+    use crate::seal::{Request, seal};
 
     fn sealed(value: &str) -> SealedManifest {
         let text = format!(
             "version = 1\nextends = ['python']\nenv.set = {{ PIN = '{value}', UV_CACHE_DIR = '/{value}', T = '${{secret:a}}' }}\n\
              net.http = [{{ url = 'https://a.test/?kind=x&key={value}', secret = 'a' }}]\nengine.env.set.E = '{value}'"
         );
-        let (manifest, top) =
-            (agsh_policy::Source::new("agsh.toml".into(), &text), std::path::Path::new("/nonexistent"));
-        let (workspace, tilde) = (std::path::Path::new("/usr/share"), &top.join("home"));
+        let manifest = agsh_policy::Source::new("agsh.toml".into(), &text);
+        let top = Path::new("/nonexistent");
+        let workspace = Path::new("/usr/share");
+        let tilde = &top.join("home");
         let request =
             Request { manifest: Some(&manifest), roles: &[], workspace, tilde, user_home: tilde, chosen_by: &[] };
         seal(&request, &Home::at(&top.join("agsh"))).unwrap().0
@@ -85,7 +89,8 @@ mod tests {
 
     #[test]
     fn neither_the_logged_form_nor_its_hash_depends_on_a_hidden_value() {
-        let (one, other) = (sealed("1234"), sealed("56789"));
+        let one = sealed("1234");
+        let other = sealed("56789");
         assert_eq!((canonical(&one), sha256(&one)), (canonical(&other), sha256(&other)));
         assert_ne!(one.canonical(), other.canonical());
         let recalled = canonical::parse(&canonical(&one), None).unwrap();

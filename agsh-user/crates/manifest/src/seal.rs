@@ -66,7 +66,8 @@ fn resolve(
     offered: Option<&[String]>,
 ) -> Result<(SealedManifest, Vec<String>), Error> {
     let workspace = real_workspace(request.workspace)?;
-    let (tilde, user_home) = (normalize(request.tilde), normalize(request.user_home));
+    let tilde = normalize(request.tilde);
+    let user_home = normalize(request.user_home);
     validate::check_path("the home directory", &tilde)?;
     validate::check_path("the user's home directory", &user_home)?;
     let repository = repository::around(&workspace, &[&tilde, &user_home]);
@@ -157,7 +158,10 @@ fn real_workspace(given: &Path) -> Result<PathBuf, Error> {
 /// unless the manifest sets its own.
 fn load_sources(request: &Request, home: &Home) -> Result<(Vec<(Source, Body)>, Limits), Error> {
     let mut roles = Roles::default();
-    let manifest = request.manifest.map(|source| source.manifest().map(|body| (source.clone(), body))).transpose()?;
+    let manifest = match request.manifest {
+        Some(source) => Some((source.clone(), source.manifest()?)),
+        None => None,
+    };
     if let Some((source, body)) = &manifest {
         roles.add_extended(source, body, home)?;
     }
@@ -180,10 +184,12 @@ fn protect_policy_files(files: &[(Source, Body)], chosen_by: &[PathBuf]) -> Resu
     let others: Vec<_> = chosen_by.iter().filter_map(|path| std::path::absolute(path).ok()).collect();
     for path in files.iter().filter_map(|(source, _)| source.path.as_ref()).chain(&others) {
         let (Some(dir), Some(name)) = (path.parent(), path.file_name()) else { continue };
-        let path = real_path(dir)?.join(name);
+        let mut path = real_path(dir)?.join(name);
         // For a file that was given as /dev/stdin or /dev/fd/N, the rule must name the file's real path.
-        let by_descriptor = real_path(&path)?.starts_with("/proc");
-        let Ok(path) = (if by_descriptor { path.canonicalize() } else { Ok(path) }) else { continue };
+        if real_path(&path)?.starts_with("/proc") {
+            let Ok(real) = path.canonicalize() else { continue };
+            path = real;
+        }
         rules.push(Rule::built_in(&path, "a run may not change the policy that it was started with"));
     }
     Ok(List::new(Kind::DenyWrite, Author::InUse, rules))
@@ -194,9 +200,12 @@ fn protect_policy_files(files: &[(Source, Body)], chosen_by: &[PathBuf]) -> Resu
 fn resolve_private_dirs(lists: &mut [List], workspace: &Path, links: &mut Links) -> Vec<PathBuf> {
     let mut private = BTreeSet::new();
     for rule in lists.iter_mut().filter(|list| list.kind == Kind::Private).flat_map(|list| &mut list.rules) {
-        rule.patterns.retain(|pattern| {
-            let dir = pattern.as_literal().filter(|dir| dir != workspace && links.is_real(dir));
-            dir.map(|dir| private.insert(dir)).is_some()
+        rule.patterns.retain(|pattern| match pattern.as_literal() {
+            Some(dir) if dir != workspace && links.is_real(&dir) => {
+                private.insert(dir);
+                true
+            }
+            _ => false,
         });
     }
     private.into_iter().collect()
@@ -242,19 +251,20 @@ fn expand_env_set<'a>(
     http: &[HttpRule],
 ) -> Result<BTreeMap<String, String>, Error> {
     let workspace = text::from_os(workspace);
-    let pairs = bodies.flat_map(|body| &body.env_set);
-    let fill = |(name, value): (&String, &String)| {
-        let secrets = http.iter().filter_map(HttpRule::secret);
-        let value = secrets
-            .fold(value.clone(), |value, secret| value.replace(&format!("${{secret:{secret}}}"), &placeholder(secret)));
+    let mut variables = BTreeMap::new();
+    for (name, value) in bodies.flat_map(|body| &body.env_set) {
+        let mut value = value.clone();
+        for secret in http.iter().filter_map(HttpRule::secret) {
+            value = value.replace(&format!("${{secret:{secret}}}"), &placeholder(secret));
+        }
         if value.contains("${secret:") {
             return Err(Error::Invalid(format!(
                 "env.set gives {name} a secret that no rule of [[net.http]] uses; add one"
             )));
         }
-        Ok((name.clone(), value.replace("${workspace}", &workspace)))
-    };
-    pairs.map(fill).collect()
+        variables.insert(name.clone(), value.replace("${workspace}", &workspace));
+    }
+    Ok(variables)
 }
 
 /// Returns the sources of the engine's manifest: the role `base`, the denies and `env.pass` of `files`, and their

@@ -21,15 +21,16 @@ fn touches(pattern: &Pattern, queries: &BTreeSet<AccessQuery>) -> bool {
 
 impl Learner<'_> {
     pub(super) fn carry_over(&self, draft: &mut Draft) {
-        let (original, baseline) = (self.original(), self.baseline.sealed());
+        let original = self.original();
+        let baseline = self.baseline.sealed();
         let is_carried =
             |list: &&List| list.author == Author::Manifest && !list.kind.grants() && list.kind != Kind::Proxied;
-        original.lists.iter().filter(is_carried).for_each(|list| self.carry_list(draft, list));
-        original
-            .env_pass
-            .iter()
-            .filter(|name| !baseline.env_pass.contains(name))
-            .for_each(|name| draft.add("env.pass", name));
+        for list in original.lists.iter().filter(is_carried) {
+            self.carry_list(draft, list);
+        }
+        for name in original.env_pass.iter().filter(|name| !baseline.env_pass.contains(name)) {
+            draft.add("env.pass", name);
+        }
         for (name, value) in original.env_set.iter().filter(|(name, value)| baseline.env_set.get(*name) != Some(value))
         {
             if redacted::hides_variable(original, name, value) {
@@ -43,15 +44,17 @@ impl Learner<'_> {
             ("send_message", "messages.send", &original.messages_send),
             ("read_messages", "messages.receive", &original.messages_receive),
         ] {
-            let is_used = self.trace.allowed.contains(&AccessQuery::Verb(verb.into()));
-            users.iter().filter(|_| is_used).for_each(|user| draft.add(key, user));
+            if self.trace.allowed.contains(&AccessQuery::Verb(verb.into())) {
+                for user in users {
+                    draft.add(key, user);
+                }
+            }
         }
         for limit in Limit::ALL {
             if let Some(value) = original.limits.get(limit).filter(|&value| baseline.limits.get(limit) != Some(value)) {
                 let shown = limit.show(value);
-                draft
-                    .values
-                    .insert(limit.key().into(), if shown.parse::<f64>().is_ok() { shown } else { quote(&shown) });
+                let toml = if shown.parse::<f64>().is_ok() { shown } else { quote(&shown) };
+                draft.values.insert(limit.key().into(), toml);
             }
         }
     }
@@ -59,7 +62,8 @@ impl Learner<'_> {
     /// Copies one list. A deny is always kept, with only the exceptions that the run used. A quiet rule is kept only if
     /// it matched a denial.
     fn carry_list(&self, draft: &mut Draft, list: &List) {
-        let (is_deny, quiet) = (list.kind.restricts(), &self.trace.quiet);
+        let is_deny = list.kind.restricts();
+        let quiet = &self.trace.quiet;
         let stays = |pattern: &&Pattern| {
             !has_rule(self.baseline.sealed(), list.kind, pattern) && (is_deny || touches(pattern, quiet))
         };

@@ -10,7 +10,7 @@ const MAX_INLINE_COLUMNS: usize = 100;
 
 /// The keys and values of a learned manifest, before they are written as TOML.
 #[derive(Default)]
-struct Draft {
+pub(crate) struct Draft {
     /// For each key that holds a list, its entries as TOML, each with an optional comment.
     pub lists: BTreeMap<&'static str, Vec<(String, Option<&'static str>)>>,
     /// The other keys, each with its value as TOML.
@@ -37,11 +37,8 @@ impl Draft {
             let short = entries.iter().map(|(entry, _)| entry.as_str()).collect::<Vec<_>>().join(", ");
             let mut long = String::from("\n");
             for (entry, comment) in &entries {
-                let _ = writeln!(
-                    long,
-                    "    {entry},{}",
-                    comment.map(|comment| format!(" # {comment}")).unwrap_or_default()
-                );
+                let comment = comment.map(|comment| format!(" # {comment}")).unwrap_or_default();
+                let _ = writeln!(long, "    {entry},{comment}");
             }
             let is_short = short.len() <= MAX_INLINE_COLUMNS && entries.iter().all(|(_, comment)| comment.is_none());
             values.insert(key.into(), format!("[{}]", if is_short { short } else { long }));
@@ -52,9 +49,11 @@ impl Draft {
         values.sort_by_key(|((table, key), _)| {
             (tables.iter().position(|known| known == table).unwrap_or(tables.len()), *table, key.starts_with("deny"))
         });
-        let (mut text, mut open) = (String::from("version = 1\n"), "");
+        let mut text = String::from("version = 1\n");
+        let mut current_table = "";
         for ((table, key), value) in values {
-            if std::mem::replace(&mut open, table) != table {
+            if table != current_table {
+                current_table = table;
                 let _ = writeln!(text, "\n[{table}]");
             }
             let _ = writeln!(text, "{key} = {value}");

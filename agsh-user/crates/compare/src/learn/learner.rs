@@ -4,7 +4,7 @@ use agsh_policy::{Evaluator, Kind, Pattern, SealedManifest};
 
 use crate::trace::Trace;
 
-struct Learner<'a> {
+pub(crate) struct Learner<'a> {
     pub trace: &'a Trace,
     /// The manifest that the run was started with.
     pub original: Evaluator,
@@ -12,7 +12,7 @@ struct Learner<'a> {
     pub baseline: Evaluator,
 }
 
-fn has_rule(sealed: &SealedManifest, kind: Kind, pattern: &Pattern) -> bool {
+pub(crate) fn has_rule(sealed: &SealedManifest, kind: Kind, pattern: &Pattern) -> bool {
     sealed.lists.iter().any(|list| list.kind == kind && list.patterns().any(|known| known == pattern))
 }
 

@@ -35,12 +35,16 @@ pub struct Learned {
 /// This reads the file system, to distinguish directories from files.
 pub fn learn(trace: &Trace, original: &SealedManifest, home: &Home, title: &str) -> Result<Learned, Error> {
     let seal_here = |manifest: Option<&Source>, roles: &[String]| {
-        let (workspace, tilde) = (&*original.workspace, &*original.home);
+        let workspace = &*original.workspace;
+        let tilde = &*original.home;
         Evaluator::new(seal(&Request { manifest, roles, workspace, tilde, user_home: tilde, chosen_by: &[] }, home)?.0)
     };
     let mut roles = Vec::new();
     // The role `git` is relevant if the run used the workspace or read git's config.
-    let is_for_git = |query: &AccessQuery| matches!(query, AccessQuery::Path(path, _) if path.starts_with(&original.workspace) || path.ends_with(".gitconfig"));
+    let is_for_git = |query: &AccessQuery| match query {
+        AccessQuery::Path(path, _) => path.starts_with(&original.workspace) || path.ends_with(".gitconfig"),
+        _ => false,
+    };
     for (role, is_wanted) in [("base", true), ("git", trace.allowed.iter().any(is_for_git))] {
         if is_wanted && has_rules_of(original, seal_here(None, &[role.into()])?.sealed()) {
             roles.push(role.to_owned());
@@ -67,10 +71,10 @@ pub fn learn(trace: &Trace, original: &SealedManifest, home: &Home, title: &str)
     let by_hand = left_out.iter().map(|key| format!("the log has no value of {key}; copy it by hand"));
     let manifest = format!("# {}\n{}", text::printable(title), draft.write());
 
-    let learned = seal_here(Some(&Source::received("the new manifest", &manifest)?), &[])?;
+    let evaluator = seal_here(Some(&Source::received("the new manifest", &manifest)?), &[])?;
     let is_missing =
-        |query: &&AccessQuery| !query::decide(&learned, query, original).is_ok_and(|decision| decision.allowed);
-    let widening = match subset::find_counterexample(learned.sealed(), original) {
+        |query: &&AccessQuery| !query::decide(&evaluator, query, original).is_ok_and(|decision| decision.allowed);
+    let widening = match subset::find_counterexample(evaluator.sealed(), original) {
         Ok(widening) => {
             widening.map(|it| format!("{} allows {}, which the run's own manifest did not", it.rule, it.example))
         }

@@ -51,10 +51,10 @@ impl Learner<'_> {
         }
         for (index, mut urls) in uses {
             let rule = index.map(|index| &self.original().http[index]);
-            if let Some(original) =
-                rule.map(|rule| &rule.written.url).filter(|original| urls.len() > MAX_URLS || original.contains('?'))
+            if let Some(rule) = rule
+                && (urls.len() > MAX_URLS || rule.written.url.contains('?'))
             {
-                urls = [(original.clone(), urls.into_values().flatten().collect())].into();
+                urls = [(rule.written.url.clone(), urls.into_values().flatten().collect())].into();
             }
             for (url, methods) in urls {
                 draft.add_toml(Kind::Proxied.key(), http_entry(&url, &methods, rule), None);
@@ -76,8 +76,14 @@ fn http_entry(url: &str, methods: &BTreeSet<&str>, rule: Option<&HttpRule>) -> S
     let list = |items: Vec<&str>| items.into_iter().map(quote).collect::<Vec<_>>().join(", ");
     let mut fields =
         vec![format!("url = {}", quote(url)), format!("methods = [{}]", list(methods.iter().copied().collect()))];
-    fields.extend(rule.and_then(HttpRule::secret).map(|secret| format!("secret = {}", quote(secret))));
-    let addresses = rule.map(|rule| &rule.written.addresses).filter(|addresses| !addresses.is_empty());
-    fields.extend(addresses.map(|all| format!("addresses = [{}]", list(all.iter().map(String::as_str).collect()))));
+    if let Some(secret) = rule.and_then(HttpRule::secret) {
+        fields.push(format!("secret = {}", quote(secret)));
+    }
+    if let Some(rule) = rule
+        && !rule.written.addresses.is_empty()
+    {
+        let addresses = rule.written.addresses.iter().map(String::as_str).collect();
+        fields.push(format!("addresses = [{}]", list(addresses)));
+    }
     format!("{{ {} }}", fields.join(", "))
 }

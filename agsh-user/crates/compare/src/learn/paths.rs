@@ -106,10 +106,9 @@ impl Learner<'_> {
         let need = Effect::of(kind).granted.without(Rights::WRITE);
         while places.len() > MAX_PATHS {
             let mut counts: BTreeMap<&Path, usize> = BTreeMap::new();
-            places
-                .keys()
-                .flat_map(|place| place.ancestors().skip(1))
-                .for_each(|dir| *counts.entry(dir).or_default() += 1);
+            for dir in places.keys().flat_map(|place| place.ancestors().skip(1)) {
+                *counts.entry(dir).or_default() += 1;
+            }
             let mut choices: Vec<_> = counts.into_iter().filter(|(_, count)| *count > 1).collect();
             let worthwhile = places.len() / 8;
             choices.sort_by_key(|(dir, count)| (*count.min(&worthwhile), dir.components().count()));
@@ -126,9 +125,11 @@ impl Learner<'_> {
         let mut siblings: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
         for (place, &is_widened) in places {
             let text = self.format_path(place);
-            match text.rsplit_once('/').filter(|(_, name)| !name.is_empty() && !name.contains(',') && !is_widened) {
-                Some((dir, name)) => drop(siblings.entry(dir.into()).or_default().insert(name.into())),
-                None => draft.add_toml(kind.key(), quote(&text), is_widened.then_some(WIDENED)),
+            match text.rsplit_once('/') {
+                Some((dir, name)) if !is_widened && !name.is_empty() && !name.contains(',') => {
+                    siblings.entry(dir.into()).or_default().insert(name.into());
+                }
+                _ => draft.add_toml(kind.key(), quote(&text), is_widened.then_some(WIDENED)),
             }
         }
         for (dir, names) in siblings {

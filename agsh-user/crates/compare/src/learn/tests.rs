@@ -16,8 +16,10 @@ struct Fixture {
 }
 
 fn sealed(top: &TempDir, text: &str) -> SealedManifest {
-    let (source, nowhere) = (Source::received("m", text).unwrap(), Path::new("/nonexistent"));
-    let (manifest, workspace) = (Some(&source), &*top.path().join("ws"));
+    let source = Source::received("m", text).unwrap();
+    let nowhere = Path::new("/nonexistent");
+    let manifest = Some(&source);
+    let workspace = &top.path().join("ws");
     let request = Request { manifest, roles: &[], workspace, tilde: nowhere, user_home: nowhere, chosen_by: &[] };
     seal(&request, &Home::at(&top.path().join("home"))).unwrap().0
 }
@@ -130,7 +132,8 @@ fn the_network_is_narrowed_to_what_was_reached() {
     let mut fixture = Fixture::new(more, &["src"]);
     let request = AccessQuery::Request("GET".into(), "https://h.test/a?key=*".into());
     fixture.trace.http_rules.insert(request.clone(), "m:6: net.http \"https://h.test/**\"".into());
-    let (connect, listen) = (AccessQuery::Connect("10.0.0.2:5432".into()), AccessQuery::Listen("0.0.0.0:80".into()));
+    let connect = AccessQuery::Connect("10.0.0.2:5432".into());
+    let listen = AccessQuery::Listen("0.0.0.0:80".into());
     fixture.trace.allowed.extend([request, connect, listen, AccessQuery::Lookup("git.example.org".into())]);
     let (learned, _) = fixture.learn();
     let expected = r#"[net]

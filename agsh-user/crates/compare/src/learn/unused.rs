@@ -13,7 +13,8 @@ impl Learner<'_> {
     /// Returns each unused grant as a manifest key and an entry. Grants from the roles that the new manifest extends
     /// are left out.
     pub(super) fn unused(&self) -> Vec<String> {
-        let (original, mut unused) = (self.original(), Vec::new());
+        let original = self.original();
+        let mut unused = Vec::new();
         // agsh's built-in grant of the trust directory exists only in runs with a proxy, so the baseline lacks it.
         let is_in_baseline = |kind, rule: &Rule| {
             rule.text.ends_with("/door/trust")
@@ -37,7 +38,9 @@ impl Learner<'_> {
             .filter(|verb| !self.trace.allowed.contains(&AccessQuery::Verb((*verb).clone())))
             .cloned()
             .collect();
-        unused.extend((!verbs.is_empty()).then(|| format!("verbs {}", verbs.join(", "))));
+        if !verbs.is_empty() {
+            unused.push(format!("verbs {}", verbs.join(", ")));
+        }
         unused
     }
 

@@ -37,14 +37,11 @@ impl<'a> GuardBuilder<'a> {
     /// Adds `pattern` to the buffered list of this kind and author, under a rule with the origin and text of
     /// `template`.
     pub(crate) fn add(&mut self, (kind, author): (Kind, Author), template: &Rule, pattern: Pattern) {
-        let index = self
-            .lists
-            .iter()
-            .position(|list| (list.kind, list.author) == (kind, author) && list.carve_outs.is_empty())
-            .unwrap_or_else(|| {
-                self.lists.push(List::new(kind, author, Vec::new()));
-                self.lists.len() - 1
-            });
+        let is_target = |list: &List| list.kind == kind && list.author == author && list.carve_outs.is_empty();
+        let index = self.lists.iter().position(is_target).unwrap_or_else(|| {
+            self.lists.push(List::new(kind, author, Vec::new()));
+            self.lists.len() - 1
+        });
         let rules = &mut self.lists[index].rules;
         match rules.iter_mut().find(|rule| (&rule.origin, &rule.text) == (&template.origin, &template.text)) {
             Some(rule) if rule.patterns.contains(&pattern) => {}
@@ -96,13 +93,11 @@ impl<'a> GuardBuilder<'a> {
         let tops = repositories.iter().map(|repository| repository.work_tree.as_path());
         for top in tops.filter(|top| top.starts_with(places.workspace) && *top != places.workspace).take(MAX_WORK_TREES)
         {
-            for rule in group(PROJECT_TOP, &Places { workspace: top, ..*places }, Author::Found)?
-                .iter()
-                .flat_map(|list| &list.rules)
-            {
-                rule.patterns
-                    .iter()
-                    .for_each(|pattern| self.add((Kind::RestoreOnly, Author::Found), rule, pattern.clone()));
+            let lists = group(PROJECT_TOP, &Places { workspace: top, ..*places }, Author::Found)?;
+            for rule in lists.iter().flat_map(|list| &list.rules) {
+                for pattern in &rule.patterns {
+                    self.add((Kind::RestoreOnly, Author::Found), rule, pattern.clone());
+                }
                 scan.restricted
                     .extend(rule.patterns.iter().filter_map(Pattern::as_literal).filter(|path| path.exists()));
             }
@@ -125,7 +120,8 @@ impl<'a> GuardBuilder<'a> {
             bytes += path.as_os_str().len() - self.sealed.workspace.as_os_str().len();
             if bytes > MAX_BYTES {
                 // The remaining paths do not fit, so removal is forbidden for every name that this guard list matches.
-                return self.lists.push(List { kind: Kind::NoRemove, author: Author::Found, ..list });
+                self.lists.push(List { kind: Kind::NoRemove, author: Author::Found, ..list });
+                return;
             }
             self.add((Kind::NoRemove, Author::Found), &rule, Pattern::literal(path));
         }
@@ -142,6 +138,6 @@ impl<'a> GuardBuilder<'a> {
 }
 
 /// Returns a guard rule for one path that was found while sealing.
-pub fn guard_rule(path: &Path, reason: &str) -> Rule {
+pub(crate) fn guard_rule(path: &Path, reason: &str) -> Rule {
     Rule { origin: "guard".into(), ..Rule::built_in(path, reason) }
 }

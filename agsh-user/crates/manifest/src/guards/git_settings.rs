@@ -88,7 +88,9 @@ pub(crate) fn guard(builder: &mut GuardBuilder, repositories: &[Repository]) -> 
     };
     let mut work_trees: Vec<&Path> = repositories.iter().map(|repository| repository.work_tree.as_path()).collect();
     let workspace = reader.builder.sealed.workspace.clone();
-    work_trees.extend(work_trees.is_empty().then_some(workspace.as_path()));
+    if work_trees.is_empty() {
+        work_trees.push(&workspace);
+    }
 
     let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let from_env =
@@ -152,9 +154,10 @@ impl SettingsReader<'_, '_> {
         }
         for entry in entries {
             let Some(value) = &entry.value else { continue };
-            let (key, value) = (String::from_utf8_lossy(&entry.key), value.kept.as_slice());
-            let (section, name) =
-                (key.split('.').next().unwrap_or_default(), key.rsplit('.').next().unwrap_or_default());
+            let value = value.kept.as_slice();
+            let key = String::from_utf8_lossy(&entry.key);
+            let section = key.split('.').next().unwrap_or_default();
+            let name = key.rsplit('.').next().unwrap_or_default();
             if let Some((remote, _)) = key.strip_prefix("remote.").and_then(|rest| rest.rsplit_once('.')) {
                 if name == ADDED_BY_A_RUN {
                     self.added_by_runs.push(remote.into());
@@ -240,8 +243,9 @@ impl SettingsReader<'_, '_> {
     /// Grants reading a data file that git's config names, and protects its path. The grant follows symbolic links, so
     /// a run that could put a link there would give later runs access to any file.
     fn guard_data_file(&mut self, path: &Path) {
-        if let Some((real, _)) =
-            self.builder.links.way(path).filter(|(real, _)| self.may_read_user_config && real.is_file())
+        if let Some((real, _)) = self.builder.links.way(path)
+            && self.may_read_user_config
+            && real.is_file()
         {
             self.builder.grant(Kind::Read, &real, GRANT_REASON);
         }
@@ -259,10 +263,15 @@ impl SettingsReader<'_, '_> {
         if relative.iter().count() > 1 || relative.file_name().is_some_and(|name| name.as_bytes().starts_with(b".")) {
             self.protect_everywhere(relative, key);
         } else {
-            HOOKS.split(' ').for_each(|hook| self.protect_everywhere(&relative.join(hook), key));
+            for hook in HOOKS.split(' ') {
+                self.protect_everywhere(&relative.join(hook), key);
+            }
         }
         if work_tree.starts_with(&real) || self.home.starts_with(&real) {
-            return HOOKS.split(' ').for_each(|hook| self.protect(&named.join(hook), key));
+            for hook in HOOKS.split(' ') {
+                self.protect(&named.join(hook), key);
+            }
+            return;
         }
         self.protect(&named, key);
         if self.may_read_user_config && is_user_config && is_absolute_setting(value) && real.is_dir() {

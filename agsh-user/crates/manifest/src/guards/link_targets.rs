@@ -1,7 +1,7 @@
 //! Extends restrictions to the targets of symbolic links. This covers a link that has a restricted name, a link in a
 //! directory component of such a name, and a link inside a guarded directory.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
@@ -29,7 +29,9 @@ pub(crate) fn guard(builder: &mut GuardBuilder, scan: &Scan) {
             builder.sealed.lists.iter_mut().filter(|list| list.author == Author::Manifest && list.kind.restricts())
         {
             let carved: Vec<Pattern> = list.carved().cloned().collect();
-            list.rules.iter_mut().for_each(|rule| builder.links.add_targets(rule, &starts, &carved));
+            for rule in &mut list.rules {
+                builder.links.add_targets(rule, &starts, &carved);
+            }
         }
     }
 
@@ -68,7 +70,8 @@ pub(crate) fn guard(builder: &mut GuardBuilder, scan: &Scan) {
 /// Protects the symbolic links that are followed to resolve `path`, which is the directory of a guarded file. Removing
 /// one of them would make the guarded file disappear.
 fn protect_links(builder: &mut GuardBuilder, path: &Path, rule: &Rule) {
-    for link in builder.links.way(path).into_iter().flat_map(|(_, way)| way) {
+    let Some((_, links)) = builder.links.way(path) else { return };
+    for link in links {
         builder.protect_exact_path(&link, rule);
     }
 }
@@ -76,7 +79,7 @@ fn protect_links(builder: &mut GuardBuilder, path: &Path, rule: &Rule) {
 /// Guards the target of `top` if it is a symbolic link, and the target of each link beneath it.
 fn guard_link_targets_beneath(builder: &mut GuardBuilder, top: &Path, kind: Kind, rule: &Rule) {
     let Ok(status) = top.symlink_metadata() else { return };
-    let mut pending = std::collections::VecDeque::from([(top.to_owned(), status.file_type())]);
+    let mut pending = VecDeque::from([(top.to_owned(), status.file_type())]);
     let mut remaining = MAX_ENTRIES;
     while let Some((path, file_type)) = pending.pop_front() {
         if file_type.is_symlink() && !builder.sealed.unguarded().any(|it| it.compare(&Subject::path(&path)).covered) {

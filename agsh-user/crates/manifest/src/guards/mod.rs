@@ -65,12 +65,15 @@ pub(super) fn check_workspace(
 /// if the file existed when the run started.
 pub fn hide_if_secret(sealed: &mut SealedManifest, path: &Path) -> Result<(), Error> {
     let places = Places { workspace: &sealed.workspace, home: &sealed.home, git_dir: None };
-    let (lists, skipped) = (group(SECRETS, &places, Author::Found)?, dependencies(&places)?);
+    let lists = group(SECRETS, &places, Author::Found)?;
+    let skipped = dependencies(&places)?;
     for mut list in lists.into_iter().filter(|list| list.kind == Kind::Secret) {
         list.carve_outs.extend(skipped.clone());
         let subject = Subject::path(path);
         let rule = list.rules.iter().find(|rule| rule.patterns.iter().any(|pattern| pattern.compare(&subject).exact));
-        if let Some(rule) = rule.filter(|_| !list.carves_out(&subject)) {
+        if let Some(rule) = rule
+            && !list.carves_out(&subject)
+        {
             let rule = Rule { patterns: vec![Pattern::literal(path)], ..rule.clone() };
             sealed.lists.push(List::new(Kind::Deny, Author::Found, vec![rule]));
         }
@@ -88,11 +91,15 @@ pub fn renew_guards(sealed: &mut SealedManifest) -> Result<(), Error> {
         .lists
         .retain(|list| !(list.author.is_guard() || (list.kind.restricts() && list.rules.iter().any(is_shipped))));
     sealed.narrow_stored_repository_rules()?;
-    let (home, mut links) = (sealed.home.clone(), Links::default());
+    let home = sealed.home.clone();
+    let mut links = Links::default();
     check_workspace(&sealed.lists, &sealed.workspace, &[&home], &mut links)?;
     let repository = repository::around(&sealed.workspace, &[&home]);
     add(sealed, &home, repository, &mut links)?;
-    sealed.engine.iter_mut().try_for_each(|engine| renew_guards(engine))
+    if let Some(engine) = &mut sealed.engine {
+        renew_guards(engine)?;
+    }
+    Ok(())
 }
 
 /// Adds all guards to a manifest whose own rules are complete. `repository` is the one that contains the workspace.
@@ -109,7 +116,8 @@ pub(super) fn add(
             }
         }
     }
-    let (workspace, home) = (sealed.workspace.clone(), sealed.home.clone());
+    let workspace = sealed.workspace.clone();
+    let home = sealed.home.clone();
     let git_dir = workspace.join(".git");
     let places = Places { workspace: &workspace, home: &home, git_dir: Some(&git_dir) };
     let secret_names = group(SECRETS, &places, Author::Found)?;

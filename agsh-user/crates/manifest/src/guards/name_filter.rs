@@ -21,7 +21,9 @@ impl<'a> NameFilter<'a> {
         for pattern in patterns {
             let Pattern::Path(parts) = pattern else { continue };
             match parts.split_last() {
-                Some((Part::Literal(name), _)) => drop(filter.literals.insert(name.as_bytes())),
+                Some((Part::Literal(name), _)) => {
+                    filter.literals.insert(name.as_bytes());
+                }
                 Some((Part::Glob(glob), before)) => {
                     filter.globs.insert((before.last().unwrap_or(&Part::AnyDepth), glob));
                 }
@@ -48,14 +50,14 @@ impl<'a> NameFilter<'a> {
 mod tests {
     use std::path::Path;
 
+    use agsh_policy::groups::group;
+    use agsh_policy::{Author, GROUPS, List, Places, Subject};
     use proptest::collection::vec;
     use proptest::sample::select;
     use proptest::{prop_assert, proptest};
 
     use super::*;
     use crate::tests::fixtures::seeded;
-    use agsh_policy::groups::group;
-    use agsh_policy::{Author, GROUPS, List, Places, Subject};
 
     const PARTS: &[&str] = &["a", "a.git", "*", "*.git", "a*", "?", "**"];
     const NAMES: &[&str] = &["a", "b", "ab", "a.git", "b.git"];

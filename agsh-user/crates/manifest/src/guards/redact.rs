@@ -22,8 +22,12 @@ pub fn without_credentials(content: &[u8]) -> Vec<u8> {
     let mut is_continued = false;
     for (index, line) in content.split_inclusive(|&byte| byte == b'\n').enumerate() {
         // In git's config format, a setting can follow its section header on the same line.
-        let header = line.trim_ascii_start().starts_with(b"[").then(|| line.iter().rposition(|&byte| byte == b']'));
-        let (header, setting) = line.split_at(header.flatten().filter(|_| !is_continued).map_or(0, |end| end + 1));
+        let header_len = if !is_continued && line.trim_ascii_start().starts_with(b"[") {
+            line.iter().rposition(|&byte| byte == b']').map_or(0, |end| end + 1)
+        } else {
+            0
+        };
+        let (header, setting) = line.split_at(header_len);
         redacted.extend(without_userinfo(header));
         let is_hidden = is_continued || names_a_credential(setting);
         if is_hidden {
@@ -58,9 +62,11 @@ pub(crate) fn without_userinfo(mut text: &[u8]) -> Vec<u8> {
         let authority = rest.split(|byte| b"/\" \t\r\n".contains(byte)).next().unwrap_or_default();
         let is_ssh = before.ends_with(b"ssh://")
             && !authority.split(|&byte| byte == b'@').next().is_some_and(|user| user.contains(&b':'));
-        let userinfo = authority.iter().rposition(|&byte| byte == b'@').filter(|_| !is_ssh);
         kept.extend(before);
-        text = &rest[userinfo.map_or(0, |end| end + 1)..];
+        text = match authority.iter().rposition(|&byte| byte == b'@') {
+            Some(at_sign) if !is_ssh => &rest[at_sign + 1..],
+            _ => rest,
+        };
     }
     kept.extend(text);
     kept

@@ -5,8 +5,8 @@ use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
-use agsh_git::files::read_small;
 use agsh_git::command::Git;
+use agsh_git::files::read_small;
 use agsh_git::objects::{Objects, is_blob};
 use agsh_git::repository;
 use agsh_policy::error::Error;
@@ -51,7 +51,8 @@ pub(crate) fn guard(
         }
     }
 
-    let (mut lists, mut modules) = (group(LAYOUT, places, Author::Found)?, Vec::new());
+    let mut lists = group(LAYOUT, places, Author::Found)?;
+    let mut modules = Vec::new();
     for git_dir in git_dirs.iter().take(MAX_REPOSITORIES) {
         let groups: &[&str] = if has_dot_git_suffix(git_dir) { &[HISTORY] } else { &[HISTORY, GIT, LAYOUT] };
         for name in groups {
@@ -60,7 +61,9 @@ pub(crate) fn guard(
         // The workspace may be a submodule itself.
         let is_a_submodule =
             git_dir.ancestors().any(|above| above.ends_with("modules")) && !has_dot_git_suffix(git_dir);
-        modules.extend(is_a_submodule.then(|| git_dir.to_path_buf()));
+        if is_a_submodule {
+            modules.push(git_dir.to_path_buf());
+        }
         let own_dirs = repositories.iter().filter(|it| it.git_dir == *git_dir).map(|it| it.own_dir.as_path());
         modules.extend(own_dirs.chain([*git_dir]).map(|it| it.join("modules")).filter(|it| !entries(it, 1).is_empty()));
         // Creating `shallow` would cut off history. If it exists, git must be able to change it to fetch more history.
@@ -80,16 +83,14 @@ pub(crate) fn guard(
     }
     let rest = git_dirs.iter().skip(MAX_REPOSITORIES).filter_map(|git_dir| git_dir.strip_prefix(places.workspace).ok());
     for depth in rest.map(|way| way.iter().count() - 1).collect::<BTreeSet<_>>() {
-        history_rules_at_depth(depth, places)?.into_iter().for_each(|list| merge(&mut lists, list));
+        for list in history_rules_at_depth(depth, places)? {
+            merge(&mut lists, list);
+        }
     }
     builder.sealed.lists.extend(lists);
 
-    for bare in scan
-        .bare
-        .iter()
-        .filter(|bare| !has_dot_git_suffix(bare) && !git_dirs.contains(&bare.as_path()))
-        .take(MAX_REPOSITORIES)
-    {
+    let is_unprotected = |bare: &&PathBuf| !has_dot_git_suffix(bare) && !git_dirs.contains(&bare.as_path());
+    for bare in scan.bare.iter().filter(is_unprotected).take(MAX_REPOSITORIES) {
         let rule = guard_rule(bare, "git takes this directory for a repository, and obeys its settings and hooks");
         for name in ["config", "hooks", "commondir"] {
             builder.protect(&bare.join(name), &rule);
@@ -106,13 +107,13 @@ pub(crate) fn guard(
 /// linked worktree inside the workspace may still be removed.
 fn keep_in_place(builder: &mut GuardBuilder, Repository { work_tree, git_dir, own_dir }: &Repository, is_first: bool) {
     const REASON: &str = "git would then use another repository here, with other remotes and no hooks";
-    let (dot_git, own) = (work_tree.join(".git"), builder.sealed.workspace.join(".git"));
+    let dot_git = work_tree.join(".git");
     let mut kept = Vec::new();
     if dot_git != *git_dir && (is_first || own_dir == git_dir) {
         kept.extend([(Kind::NoRemove, dot_git), (Kind::NoRemove, git_dir.join("HEAD"))]);
     }
     if !work_tree.starts_with(&builder.sealed.workspace) {
-        kept.push((Kind::DenyWrite, own));
+        kept.push((Kind::DenyWrite, builder.sealed.workspace.join(".git")));
     }
     for (kind, path) in kept {
         if builder.rights_at(&path).contains(Rights::WRITE) {
@@ -126,7 +127,9 @@ fn add_group(lists: &mut Vec<List>, name: &str, git_dir: &Path, places: &Places)
     // A work tree can be inside a bare repository. Patterns that would cover the workspace itself are left out.
     let is_around = |pattern: &Pattern| pattern.compare(&Subject::path(places.workspace)).covered;
     for mut list in group(name, &Places { git_dir: Some(git_dir), ..*places }, Author::Found)? {
-        all_rules(&mut list).for_each(|rule| rule.patterns.retain(|it| it.starts_with(git_dir) && !is_around(it)));
+        for rule in all_rules(&mut list) {
+            rule.patterns.retain(|pattern| pattern.starts_with(git_dir) && !is_around(pattern));
+        }
         merge(lists, list);
     }
     Ok(())
@@ -145,7 +148,8 @@ fn all_rules(list: &mut List) -> impl Iterator<Item = &mut Rule> {
 /// fallback beyond [`MAX_REPOSITORIES`]. As a side effect, the run cannot remove repositories that it creates at that
 /// depth.
 fn history_rules_at_depth(depth: usize, places: &Places) -> Result<Vec<List>, Error> {
-    let (start, any_name) = (places.workspace.iter().count() - 1, Part::parse("*").map_err(Error::Invalid)?);
+    let start = places.workspace.iter().count() - 1;
+    let any_name = Part::parse("*").map_err(Error::Invalid)?;
     let mut lists = group(HISTORY, places, Author::Found)?;
     for pattern in lists.iter_mut().flat_map(all_rules).flat_map(|rule| &mut rule.patterns) {
         if let Pattern::Path(parts) = pattern {
@@ -154,7 +158,9 @@ fn history_rules_at_depth(depth: usize, places: &Places) -> Result<Vec<List>, Er
     }
     // The patterns for hooks are left out, because `git init` must be able to create those files.
     let is_hooks = |pattern: &Pattern| pattern.to_string().contains("/.git/hooks");
-    lists.iter_mut().flat_map(all_rules).for_each(|rule| rule.patterns.retain(|pattern| !is_hooks(pattern)));
+    for rule in lists.iter_mut().flat_map(all_rules) {
+        rule.patterns.retain(|pattern| !is_hooks(pattern));
+    }
     Ok(lists)
 }
 
@@ -163,9 +169,11 @@ fn history_rules_at_depth(depth: usize, places: &Places) -> Result<Vec<List>, Er
 fn merge(lists: &mut Vec<List>, mut list: List) {
     let origin = |list: &List| list.rules.first().map(|rule| rule.origin.clone());
     match lists.iter_mut().find(|known| origin(known) == origin(&list)) {
-        Some(same) => all_rules(same)
-            .zip(all_rules(&mut list))
-            .for_each(|(known, rule)| known.patterns.append(&mut rule.patterns)),
+        Some(same) => {
+            for (known, rule) in all_rules(same).zip(all_rules(&mut list)) {
+                known.patterns.append(&mut rule.patterns);
+            }
+        }
         None => lists.push(list),
     }
 }
@@ -180,7 +188,9 @@ fn grant_enclosing_repository(builder: &mut GuardBuilder, repository: &Repositor
     let mut moved = Vec::new();
     for list in builder.sealed.lists.iter_mut().filter(|list| list.kind.grants() && list.author == Author::Manifest) {
         let rules: Vec<Rule> = list.rules.extract_if(.., |rule| rule.text.starts_with("${git_dir}")).collect();
-        moved.extend((!rules.is_empty()).then(|| List { rules, author: Author::Link, ..list.clone() }));
+        if !rules.is_empty() {
+            moved.push(List { rules, author: Author::Link, ..list.clone() });
+        }
     }
     builder.sealed.lists.extend(moved);
     if !builder.rights_at(git_dir).contains(Rights::READ) {

@@ -54,7 +54,11 @@ impl Scan {
         let covers = |hit: &Hit| hit.list.kind.restricts() && !hit.effect.is_on_the_way();
         let is_workspace_covered = hits(sealed, &Subject::path(workspace)).iter().any(covers);
 
-        let mut pending = VecDeque::from_iter(is_granted.then(|| workspace.clone()));
+        if !is_granted {
+            return scan;
+        }
+
+        let mut pending = VecDeque::from([workspace.clone()]);
         let mut remaining = MAX_ENTRIES;
         while let Some(directory) = pending.pop_front() {
             let listed = entries(&directory, remaining);
@@ -68,8 +72,12 @@ impl Scan {
             let is_generated =
                 GENERATED_NAMES.iter().any(|name| directory.ends_with(name)) && GENERATED_FILES.into_iter().any(has);
             let descends = directory == *workspace || !(is_bare || is_generated);
-            scan.work_trees.extend(has(".git").then(|| directory.clone()));
-            scan.bare.extend(is_bare.then(|| directory.clone()));
+            if has(".git") {
+                scan.work_trees.push(directory.clone());
+            }
+            if is_bare {
+                scan.bare.push(directory.clone());
+            }
             let may_match = names.for_directory(last_name(&directory));
             let is_covered = is_workspace_covered && directory == *workspace;
             for (path, kind) in listed {
@@ -79,7 +87,9 @@ impl Scan {
                     let is_restricted = scan.classify(sealed, secret_names, &path, kind);
                     enters &= !is_restricted && !skipped().any(|pattern| pattern.compare(&subject).exact);
                 }
-                pending.extend(enters.then_some(path));
+                if enters {
+                    pending.push_back(path);
+                }
             }
         }
         scan

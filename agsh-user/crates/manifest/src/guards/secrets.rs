@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
-use agsh_git::files::read_small;
 use agsh_git::command::Git;
+use agsh_git::files::read_small;
 use agsh_git::objects::{Object, Objects, is_blob};
 use agsh_policy::validate::check_path;
 use agsh_policy::{Author, Kind, List, MAX_STAND_IN_BYTES, MAX_STAND_INS, Pattern, Repository, Rule, StandIn, Subject};
@@ -35,7 +35,9 @@ pub(crate) fn hide(
         let rules = names.iter().flat_map(|list| list.rules.iter().map(move |rule| (list.kind, rule)));
         let mut matching =
             rules.filter(|(_, rule)| rule.patterns.iter().any(|pattern| pattern.compare(&subject).exact));
-        candidates.extend(matching.next().map(|(kind, rule)| (path.clone(), kind, rule.clone())));
+        if let Some((kind, rule)) = matching.next() {
+            candidates.push((path.clone(), kind, rule.clone()));
+        }
     }
     for path in settings {
         candidates.push((
@@ -45,7 +47,8 @@ pub(crate) fn hide(
         ));
     }
 
-    let (mut not_secret, mut seen) = (Vec::new(), BTreeSet::new());
+    let mut not_secret = Vec::new();
+    let mut seen = BTreeSet::new();
     for (path, kind, rule) in candidates {
         let Some((real, _)) = builder.links.way(&path) else { continue };
         let is_unguarded = |path: &Path| builder.sealed.unguarded().any(|it| it.compare(&Subject::path(path)).covered);
@@ -84,7 +87,7 @@ fn stand_in(path: &Path, kind: Kind, index: &mut GitIndex) -> Option<Vec<u8>> {
         return None;
     }
     let content = read_small(path).ok();
-    let redacted = content.as_deref().filter(|_| kind == Kind::Redact).map(without_credentials);
+    let redacted = if kind == Kind::Redact { content.as_deref().map(without_credentials) } else { None };
     if redacted.is_some() && redacted == content {
         return None;
     }

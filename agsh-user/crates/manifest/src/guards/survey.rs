@@ -12,7 +12,7 @@ use crate::guards::scan::Scan;
 ///
 /// The excludes file lists the `unaddable` paths, and everything in the work tree outside the workspace. It replaces
 /// the user's own excludes file in the run, so it starts with that file's text, `user_excludes`.
-pub fn complete_survey(
+pub(crate) fn complete_survey(
     survey: &mut Survey,
     workspace: &Path,
     scan: Scan,
@@ -24,6 +24,7 @@ pub fn complete_survey(
     if let Some(top) = repositories.first().map(|first| &first.work_tree).filter(|top| workspace.starts_with(top)) {
         let line = |path: &Path| Some(ignore_pattern(path.strip_prefix(top).ok()?));
         let mut lines = Vec::new();
+        // Ignore every sibling of each directory that leads from the top of the work tree to the workspace.
         let way: Vec<&Path> = workspace.ancestors().take_while(|above| above != top).collect();
         for step in way.into_iter().rev() {
             lines.extend(step.parent().and_then(line).map(|parent| format!("{parent}/*")));

@@ -31,7 +31,8 @@ impl Fixture {
 
     fn seal(&self, manifest: &str) -> SealedManifest {
         let source = Source::new("test.toml".into(), &format!("version = 1\n{manifest}"));
-        let (workspace, user_home) = (self.dir.path().join("ws"), Path::new(USER_HOME));
+        let workspace = self.dir.path().join("ws");
+        let user_home = Path::new(USER_HOME);
         let request = Request {
             manifest: Some(&source),
             roles: &[],

@@ -90,7 +90,8 @@ fn sealed(lines: &[Entry]) -> SealedManifest {
     let source = Source::of_json(&object(lines)).unwrap();
     let body = source.manifest().unwrap();
     let mut sealed = bare(&[source.into_parts().1.replace("version = 1\n", "")]);
-    (sealed.verbs, sealed.http) = (body.verbs.unwrap_or_default(), body.http.unwrap_or_default());
+    sealed.verbs = body.verbs.unwrap_or_default();
+    sealed.http = body.http.unwrap_or_default();
     let closed = sealed.http.iter().filter_map(HttpRule::closing_the_direct_way).collect();
     sealed.lists.push(List::new(Kind::Proxied, Author::Manifest, closed));
     sealed
@@ -106,7 +107,11 @@ fn allowed(sealed: SealedManifest) -> BTreeSet<String> {
     };
     let mut found: BTreeSet<_> = sealed.verbs.iter().cloned().collect();
     let evaluator = Evaluator::new(sealed).unwrap();
-    let mut note = |allowed: bool, what: String| found.extend(allowed.then_some(what));
+    let mut note = |allowed: bool, what: String| {
+        if allowed {
+            found.insert(what);
+        }
+    };
     for path in words("/") {
         for (name, need) in
             [("read", Rights::READ), ("write", Rights::WRITE), ("exec", Rights::EXEC), ("unix", Rights::UNIX)]
@@ -161,7 +166,8 @@ fn no_descendant_is_ever_allowed_what_its_parent_is_not() {
         );
         (Just(own), prop::collection::vec(limitation(), 0..3), Just(granted), prop::collection::vec(child, 8))
     });
-    let (home, counts) = (Home::at(Path::new("/agsh")), [(); 4].map(|()| Cell::new(0)));
+    let home = Home::at(Path::new("/agsh"));
+    let counts = [(); 4].map(|()| Cell::new(0));
     let [refused, deep, borrowing, answered] = &counts;
     let check = |(own, limits, granted, children): (Vec<Entry>, Vec<Entry>, Vec<Entry>, Vec<Child>)| {
         let mut parent = sealed(&[own, limits].concat());
@@ -170,7 +176,8 @@ fn no_descendant_is_ever_allowed_what_its_parent_is_not() {
         let mut grants: Vec<_> = (1..).zip(granted).map(|(end, entry)| timed(request(entry, &parent), end)).collect();
         let mut depth = 0;
         for (inherited, new, limits, asked) in children {
-            let (mut child, held) = (sealed(&[inherited, new, limits].concat()), Vec::from_iter(&grants));
+            let mut child = sealed(&[inherited, new, limits].concat());
+            let held = Vec::from_iter(&grants);
             let borrowed = match fit(&mut child, &parent, &held, &home) {
                 Err(Error::AboveParent { example, .. }) => {
                     if let Some((operation, path)) =
@@ -206,12 +213,14 @@ fn no_descendant_is_ever_allowed_what_its_parent_is_not() {
             }
             answered.set(answered.get() + u32::from(lent.len() > 1));
             for time in 0..3 {
-                let (own, most) = (allowed_at(&child, &lent, time), allowed_at(&parent, &grants, time));
+                let own = allowed_at(&child, &lent, time);
+                let most = allowed_at(&parent, &grants, time);
                 prop_assert!(own.is_subset(&most), "at {time}, the child has {:?}", own.difference(&most));
             }
             depth += 1;
             deep.set(deep.get() + u32::from(depth >= 3));
-            (parent, grants) = (child, lent);
+            parent = child;
+            grants = lent;
         }
         Ok(())
     };

@@ -7,8 +7,9 @@ use agsh_policy::{Author, Limits, List, Places, SealedManifest, Source, Survey};
 use proptest::test_runner::{Config, RngSeed};
 
 /// Builds a sealed manifest with only the rules in `files`. It has no floor, and the file system is not consulted.
-fn bare(files: &[impl AsRef<str>]) -> SealedManifest {
-    let (workspace, home) = (Path::new("/ws"), Path::new("/home/u"));
+pub(crate) fn bare(files: &[impl AsRef<str>]) -> SealedManifest {
+    let workspace = Path::new("/ws");
+    let home = Path::new("/home/u");
     let places = Places { workspace, home, git_dir: Some(Path::new("/ws/.git")) };
     let lists = files.iter().flat_map(|text| {
         let source = Source::new("test.toml".into(), &format!("version = 1\n{}", text.as_ref()));
@@ -36,6 +37,6 @@ fn bare(files: &[impl AsRef<str>]) -> SealedManifest {
     }
 }
 
-pub(super) fn seeded(cases: u32) -> Config {
+pub(crate) fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

@@ -57,7 +57,8 @@ fn manifest() {
     let words = format!("{GLOB_WORDS} {NET_WORDS} {URL_WORDS} ' \" = \n \r \t \\u0000 \\u001b \u{feff} [[net.http]]");
     agsh_fuzz::run(&MANIFESTS, &words, |input| {
         let Ok(text) = str::from_utf8(input) else { return };
-        let (source, home) = (Source::new("m.toml".into(), text), Path::new(USER_HOME));
+        let source = Source::new("m.toml".into(), text);
+        let home = Path::new(USER_HOME);
         let workspace = Path::new("/usr/share");
         let request =
             Request { manifest: Some(&source), roles: &[], workspace, tilde: home, user_home: home, chosen_by: &[] };
@@ -93,7 +94,9 @@ fn sealed() {
         if let Err(error) = HOST.admit(&mut sealed, Path::new("/home/u"), &HOME) {
             return assert_printable(error);
         }
-        compile(&as_given, &MOUNTS).err().into_iter().for_each(assert_printable);
+        if let Err(error) = compile(&as_given, &MOUNTS) {
+            assert_printable(error);
+        }
         let evaluator = Evaluator::new(sealed).unwrap();
         for access in [
             Access::Path { path: "/home/u/.ssh/id".into(), need: Rights::READ },

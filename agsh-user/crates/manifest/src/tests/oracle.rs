@@ -109,7 +109,10 @@ impl Model {
     }
 
     fn rights(&mut self, aliases: &[String]) -> Rights {
-        let (mut granted, mut denied, mut vetted, mut directory_only) = (0, 0, false, false);
+        let mut granted = 0;
+        let mut denied = 0;
+        let mut vetted = false;
+        let mut directory_only = false;
         let files = self.files.clone();
         for path in aliases {
             let in_private = self
@@ -177,11 +180,13 @@ impl Namespace {
     }
 
     fn resolve(&self, path: &str) -> (usize, String) {
-        let (mut mount, mut place) = (0, String::new());
+        let mut mount = 0;
+        let mut place = String::new();
         for name in path.split('/').skip(1) {
             place = format!("{place}/{name}");
             while let Some(over) = self.mounts.iter().position(|m| m.0 == mount && m.1 == place) {
-                (mount, place) = (over, self.mounts[over].3.clone());
+                mount = over;
+                place.clone_from(&self.mounts[over].3);
             }
         }
         (mount, place)
@@ -211,7 +216,8 @@ fn walk(table: &Table, state: u16, path: &str) -> u16 {
 
 /// Returns `starts` and all the states that are reachable from them over `bytes`.
 fn reachable(table: &Table, starts: Vec<u16>, bytes: &[u8]) -> BTreeSet<u16> {
-    let (mut seen, mut pending) = (BTreeSet::new(), starts);
+    let mut seen = BTreeSet::new();
+    let mut pending = starts;
     while let Some(state) = pending.pop() {
         if seen.insert(state & !NAME_DECIDED) {
             pending.extend(bytes.iter().map(|&byte| table.step(state, byte)));
@@ -240,7 +246,8 @@ fn check_structure(table: &Table) {
             assert_eq!(table.step(table.step(state, b'/'), byte), known.usual | NAME_DECIDED);
         }
         // Collect every state that is reached in the middle or at the end of a name beneath this state's path.
-        let (mut named, mut pending) = (BTreeSet::new(), vec![(walk(table, state, "/"), false)]);
+        let mut named = BTreeSet::new();
+        let mut pending = vec![(walk(table, state, "/"), false)];
         while let Some((at, in_name)) = pending.pop() {
             if named.insert((at & !NAME_DECIDED, in_name)) {
                 pending
