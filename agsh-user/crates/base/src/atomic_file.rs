@@ -1,4 +1,4 @@
-//! Replaces a file of the broker's whole, so that a crash leaves the old one or the new.
+//! Replaces the broker's files atomically, so that a crash leaves either the old content or the new.
 
 use std::fs::{DirBuilder, File};
 use std::io::Write as _;
@@ -10,12 +10,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Context as _, Error, Result};
 
-/// For what lasts only as long as a run, and so no longer than the machine is up.
+/// Replaces `path` with `bytes` without calling fsync. Use it for files that are needed only during a run, and so need
+/// not survive a reboot.
 pub fn store_unsynced(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     write(path, bytes, mode, false)
 }
 
-/// Two writers of one path must take turns.
+/// Writes a temporary file and renames it to `path`. The temporary name is fixed, so callers must not write the same
+/// path concurrently.
 fn write(path: &Path, bytes: &[u8], mode: u32, durable: bool) -> Result<()> {
     let (directory, draft) = (path.parent().unwrap_or(path), path.with_extension("new"));
     let sync = |file: File| if durable { file.sync_all() } else { Ok(()) };
@@ -25,7 +27,7 @@ fn write(path: &Path, bytes: &[u8], mode: u32, durable: bool) -> Result<()> {
         file.write_all(bytes)?;
         sync(file)?;
         std::fs::rename(&draft, path)?;
-        // The directory may be new too.
+        // The directory may have just been created, so its parent is synced too.
         directory.ancestors().take(if durable { 2 } else { 0 }).try_for_each(|directory| sync(File::open(directory)?))
     })();
     written.inspect_err(|_| drop(std::fs::remove_file(&draft))).context(format_args!("cannot write {}", path.display()))
@@ -37,20 +39,22 @@ struct Versioned<T> {
     content: T,
 }
 
-/// Stores `content` as JSON behind the version of its format. Only the broker may read it, and it outlasts a power cut.
+/// Stores `content` as JSON together with the version of its format. The file has mode 0600, and is synced so that it
+/// survives a power failure.
 pub fn store(path: &Path, format: u32, content: &impl Serialize) -> Result<()> {
     let bytes = serde_json::to_vec_pretty(&Versioned { format, content })
         .context(format_args!("cannot encode {}", path.display()))?;
     write(path, &bytes, 0o600, true)
 }
 
-/// Reads what [`store`] wrote, or gives the default if there is no file. Any other file is an error, and is left as it is.
+/// Reads a file that [`store`] wrote with the format `known`, or returns the default if there is no file. A damaged
+/// file or another format is an error, and the file is left untouched.
 pub fn load<T: DeserializeOwned + Default>(path: &Path, known: u32) -> Result<T> {
     let bytes = match std::fs::read(path) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(T::default()),
         read => read.context(format_args!("cannot read {}", path.display()))?,
     };
-    // The parser's own words could quote a secret.
+    // The parser's error is not kept as the cause, because it could quote a secret from the file.
     let damaged =
         |error: serde_json::Error| Error::new(format!("{} is damaged, at line {}", path.display(), error.line()));
     let format = serde_json::from_slice::<Versioned<IgnoredAny>>(&bytes).map_err(damaged)?.format;

@@ -1,4 +1,4 @@
-//! agsh's binaries. They are installed in one directory, and each finds the others beside its own file.
+//! Locates agsh's binaries. They are installed in one directory, so each finds the others next to its own executable.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -23,8 +23,8 @@ impl Binary {
         }
     }
 
-    /// Where it belongs, whether or not it is there. The path is the same in each of agsh's processes, even in one
-    /// whose own file an upgrade has replaced.
+    /// Returns the path at which this binary is expected, without checking that it exists. The path is the same in all
+    /// of agsh's processes, even in one whose own executable was replaced by an upgrade.
     pub fn path(self) -> std::io::Result<PathBuf> {
         Ok(std::env::current_exe()?.with_file_name(self.name()))
     }

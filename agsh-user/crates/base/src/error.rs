@@ -1,12 +1,13 @@
-//! The error type for work with the operating system: what failed, and the cause.
+//! A general error type that records which operation failed and keeps the underlying cause.
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
 type Cause = dyn std::error::Error + Send + Sync;
 
-/// Its text includes that of its causes, since most errors reach the user as one string in a message or an event.
-/// The cause itself, such as an errno, is its [`source`](std::error::Error::source).
+/// An error message with an optional cause. The message includes the text of all its causes, since most errors reach
+/// the user as a single string in a message or an event. The cause itself, such as an errno, is available as the
+/// [`source`](std::error::Error::source).
 #[derive(Clone, Debug)]
 pub struct Error {
     text: String,
@@ -16,17 +17,17 @@ pub struct Error {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
-    /// An error that no other error caused.
+    /// Creates an error that has no cause.
     pub fn new(message: impl Into<String>) -> Self {
         Self { text: message.into(), cause: None }
     }
 
-    /// Reads as "MESSAGE: CAUSE".
+    /// Creates an error that is displayed as "MESSAGE: CAUSE".
     pub fn with_cause(message: impl Display, cause: impl std::error::Error + Send + Sync + 'static) -> Self {
         Self { text: format!("{message}: {}", describe(&cause)), cause: Some(Arc::new(cause)) }
     }
 
-    /// Reads as `cause` does.
+    /// Converts `cause` to this type without adding a message.
     pub fn wrap(cause: impl std::error::Error + Send + Sync + 'static) -> Self {
         Self { text: describe(&cause), cause: Some(Arc::new(cause)) }
     }
@@ -45,7 +46,7 @@ impl std::error::Error for Error {
 }
 
 pub trait Context<T> {
-    /// Says what failed, as in "cannot open /dev/null", and keeps the error as the cause.
+    /// Adds a message that says what failed, such as "cannot open /dev/null", and keeps the error as the cause.
     fn context(self, message: impl Display) -> Result<T>;
 }
 
@@ -55,7 +56,7 @@ impl<T, E: std::error::Error + Send + Sync + 'static> Context<T> for Result<T, E
     }
 }
 
-/// The text of an error and of each of its causes. A cause that the text already quotes is not repeated.
+/// Joins the text of an error and of each of its causes. A cause that the text already contains is not repeated.
 pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     let mut text = error.to_string();
     for cause in std::iter::successors(error.source(), |cause| cause.source()) {

@@ -1,11 +1,13 @@
-//! The exit statuses that agsh itself gives.
+//! The exit statuses that agsh itself produces, as opposed to those that it passes on from a command.
 
-/// The exit status for a failure of agsh itself, for a program that may not be run, and for one not found.
+/// agsh itself failed while starting or running a program.
 pub const EXIT_FAILED: u8 = 125;
 
+/// The program exists, but may not be executed.
 pub const EXIT_NOT_ALLOWED: u8 = 126;
 
+/// The program was not found.
 pub const EXIT_NOT_FOUND: u8 = 127;
 
-/// The exit status of a command that could not do its work. 1 is kept for an answer of "no".
+/// A subcommand could not do its work. Status 1 is reserved for a subcommand whose answer is "no".
 pub const FAILED: u8 = 2;

@@ -1,4 +1,4 @@
-//! SHA-256. ring's is the quickest on processors that have no instructions for it.
+//! SHA-256. It uses ring, whose implementation is the fastest on CPUs without SHA instructions.
 
 use ring::digest::{Context, SHA256};
 
@@ -23,7 +23,7 @@ impl Sha256 {
     }
 }
 
-/// The hash of `parts`, one after another.
+/// Returns the hash of the concatenation of `parts`.
 pub fn sha256(parts: &[&[u8]]) -> [u8; 32] {
     let mut hash = Sha256::default();
     for part in parts {

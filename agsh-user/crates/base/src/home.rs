@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-/// The variable that moves everything under one directory.
+/// The environment variable that puts the configuration, the state and the sockets under one directory.
 pub const HOME_VARIABLE: &str = "AGSH_HOME";
-/// The variable that holds the run's id, for every program of a run.
+/// The environment variable in which every program of a run gets the run's id.
 pub const RUN_VARIABLE: &str = "AGSH_RUN_ID";
 
 /// The directories of one installation.
@@ -12,11 +12,11 @@ pub const RUN_VARIABLE: &str = "AGSH_RUN_ID";
 pub struct Home {
     /// The value of `AGSH_HOME`, if it is set.
     pub moved_to: Option<PathBuf>,
-    /// The operator's `host.toml` and `roles/`.
+    /// The directory of the operator's `host.toml`, `daemon.toml` and `roles/`.
     pub config: PathBuf,
-    /// What outlasts a reboot. Only the broker may enter it.
+    /// The directory of the data that survives a reboot. Only the broker may enter it.
     pub state: PathBuf,
-    /// Sockets, and a directory for each live run.
+    /// The directory of the sockets, with a subdirectory for each live run.
     pub runtime: PathBuf,
 }
 
@@ -46,32 +46,32 @@ impl Home {
         self.state.join("log.sqlite")
     }
 
-    /// Where the enforcer takes requests to start a run.
+    /// The socket on which the enforcer accepts requests to start a run.
     pub fn launch_socket(&self) -> PathBuf {
         self.runtime.join("launch.sock")
     }
 
-    /// The human door.
+    /// The socket of the human door, which serves the gRPC API.
     pub fn grpc_socket(&self) -> PathBuf {
         self.runtime.join("grpc.sock")
     }
 
-    /// The addresses of the human door's TCP listeners, one a line.
+    /// The file that lists the addresses of the human door's TCP listeners, one per line.
     pub fn listeners(&self) -> PathBuf {
         self.runtime.join("listeners")
     }
 
-    /// The agent door. It has a directory to itself, which is all of `runtime` that a run may reach.
+    /// The socket of the agent door. It is in a subdirectory, which is the only part of `runtime` that a run may reach.
     pub fn agent_socket(&self) -> PathBuf {
         self.runtime.join("door/agent.sock")
     }
 
-    /// Where the enforcer takes a run's requests to start a child.
+    /// The socket on which the enforcer accepts a run's requests to start a child run.
     pub fn spawn_socket(&self) -> PathBuf {
         self.runtime.join("door/spawn.sock")
     }
 
-    /// Beside the agent door: a file of certificates for each run that has a proxy.
+    /// The directory that holds a file of trusted CA certificates for each run that has a proxy.
     pub fn trust(&self) -> PathBuf {
         self.runtime.join("door/trust")
     }

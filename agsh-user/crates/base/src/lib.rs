@@ -1,4 +1,4 @@
-//! Errors, safe text, hashes and the locations of agsh's files.
+//! Utilities that all of agsh shares: errors, escaping of untrusted text, hashes and the locations of agsh's files.
 #![forbid(unsafe_code)]
 
 pub mod atomic_file;

@@ -1,11 +1,12 @@
-//! Keeps text that came from a run from being anything but text.
+//! Decodes, escapes and truncates untrusted text, such as paths and output from a run, so that it is safe to log or
+//! show.
 
 use std::ffi::{OsStr, OsString};
 use std::fmt::Write as _;
 use std::os::unix::ffi::{OsStrExt as _, OsStringExt as _};
 use std::path::PathBuf;
 
-/// The longest text that is kept as it is: room for a path of `PATH_MAX` and a sentence about it.
+/// The longest text that [`clip`] leaves unchanged. It has room for a path of `PATH_MAX` and a sentence about it.
 const MAX_CLIPPED_BYTES: usize = 8 << 10;
 
 /// Decodes `bytes` as UTF-8, and writes each byte that is not as `\xNN`.
@@ -20,18 +21,20 @@ pub fn from_bytes(bytes: &[u8]) -> String {
     text
 }
 
-/// [`from_bytes`] for a path or an argument.
+/// Applies [`from_bytes`] to a path or an argument.
 pub fn from_os(name: impl AsRef<OsStr>) -> String {
     from_bytes(name.as_ref().as_bytes())
 }
 
-/// [`from_os`] for a path that [`to_path`] must turn back. A backslash that it would misread becomes `\x5c`.
+/// Like [`from_os`], but reversible by [`to_path`]. A backslash that would be read as the start of an escape is written
+/// as `\x5c`.
 pub fn from_path(path: impl AsRef<OsStr>) -> String {
     let bytes = path.as_ref().as_bytes();
     let spell = |at| if escaped_byte(&bytes[at..]).is_some() { br"\x5c" } else { &bytes[at..=at] };
     from_bytes(&(0..bytes.len()).flat_map(spell).copied().collect::<Vec<_>>())
 }
 
+/// Reverses [`from_path`].
 pub fn to_path(text: &str) -> PathBuf {
     let (mut rest, mut bytes) = (text.as_bytes(), Vec::with_capacity(text.len()));
     while let Some(&first) = rest.first() {
@@ -42,7 +45,8 @@ pub fn to_path(text: &str) -> PathBuf {
     OsString::from_vec(bytes).into()
 }
 
-/// Only what [`from_path`] writes counts, so a name such as systemd's `a\x2db` stands for itself.
+/// Decodes the `\xNN` escape at the start of `text`. Only the escapes that [`from_path`] writes are recognized, so a
+/// name such as systemd's `a\x2db` stays literal.
 pub fn escaped_byte(text: &[u8]) -> Option<u8> {
     let digits = text.strip_prefix(br"\x")?.get(..2).filter(|digits| !digits.iter().any(u8::is_ascii_uppercase))?;
     let mut byte = [0];
@@ -50,7 +54,7 @@ pub fn escaped_byte(text: &[u8]) -> Option<u8> {
     Some(byte[0]).filter(|&byte| !byte.is_ascii() || byte == b'\\')
 }
 
-/// Puts `to` in place of the directory `from`, wherever that is a whole path or the start of one.
+/// Replaces the directory `from` with `to` wherever it is a whole path or the start of one. The root is never replaced.
 pub fn replace_path(text: &str, from: &str, to: &str) -> String {
     let is_in_a_name = |c: char| c.is_alphanumeric() || matches!(c, '_' | '-' | '.');
     let (mut replaced, mut done) = (String::new(), 0);
@@ -68,7 +72,7 @@ pub fn replace_path(text: &str, from: &str, to: &str) -> String {
     replaced + &text[done..]
 }
 
-/// Bounds a text that an agent chose. The middle goes, since an error gives its cause last.
+/// Limits the length of a text that an agent controls. The middle is removed, because an error ends with its cause.
 pub fn clip(text: &str) -> String {
     if text.len() <= MAX_CLIPPED_BYTES {
         return text.into();
@@ -77,12 +81,12 @@ pub fn clip(text: &str) -> String {
     format!("{}...{}", &text[..text.floor_char_boundary(half)], &text[text.ceil_char_boundary(text.len() - half)..])
 }
 
-/// Drops all but about the last `bytes` of `text`.
+/// Keeps at most the last `bytes` bytes of `text`, cutting at a character boundary.
 pub fn keep_end(text: &mut String, bytes: usize) {
     text.drain(..text.ceil_char_boundary(text.len().saturating_sub(bytes)));
 }
 
-/// Escapes whatever could move a terminal's cursor, start a line or reorder what is shown.
+/// Escapes every character that could move a terminal's cursor, start a new line or change the direction of text.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -97,7 +101,7 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// [`printable`] for prose, which keeps its lines and tabs.
+/// Like [`printable`], but keeps line breaks and tabs.
 pub fn printable_lines(text: &str) -> String {
     let line = |line: &str| line.split('\t').map(printable).collect::<Vec<_>>().join("\t");
     text.split('\n').map(line).collect::<Vec<_>>().join("\n")

@@ -1,4 +1,4 @@
-//! What a service manager passes to a service, and hears from it, by systemd's protocol.
+//! systemd's protocols for socket activation and for readiness notification.
 
 use std::os::fd::{FromRawFd as _, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt as _;
@@ -8,21 +8,23 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 const FIRST_FD: RawFd = 3;
 
-/// The sockets that were passed to this process. It must be called before any descriptor is opened and kept.
+/// Takes ownership of the sockets that systemd passed to this process. Later calls return none. This must be called
+/// before the process opens any fd that it keeps, since that fd could be mistaken for a passed one.
 pub fn inherited() -> Vec<OwnedFd> {
     static TAKEN: AtomicBool = AtomicBool::new(false);
     let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
     let is_ours = number("LISTEN_PID") == Some(std::process::id()) && !TAKEN.swap(true, Ordering::Relaxed);
     let take = |fd| {
-        // SAFETY: the call takes no memory, and fails for a descriptor that is not open.
+        // SAFETY: `F_SETFD` takes no pointer, and only fails if `fd` is not open.
         let is_open = unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) } == 0;
-        // SAFETY: it is open, it was passed to this very process, and it is taken once.
+        // SAFETY: `fd` is open, `LISTEN_PID` shows that it was passed to this process, and `TAKEN` ensures that it gets
+        // only one owner.
         is_open.then(|| unsafe { OwnedFd::from_raw_fd(fd) })
     };
     (FIRST_FD..).take(number("LISTEN_FDS").filter(|_| is_ours).unwrap_or(0) as usize).map_while(take).collect()
 }
 
-/// Tells the manager, if there is one, that the services have started.
+/// Notifies systemd that the services have started. It does nothing if `NOTIFY_SOCKET` is not set.
 pub fn announce_ready() -> std::io::Result<()> {
     let Some(name) = std::env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
     let address = match name.as_bytes() {

@@ -1,4 +1,4 @@
-//! System calls that are made only to see whether a hook refuses them. None does harm if it goes through.
+//! System calls that are made only to test whether a BPF hook denies them. Each is harmless if it succeeds.
 
 use std::ffi::CStr;
 use std::os::fd::{AsRawFd as _, BorrowedFd, OwnedFd};
@@ -13,22 +13,24 @@ fn outcome(result: libc::c_long) -> nix::Result<()> {
     Errno::result(result).map(drop)
 }
 
-/// The right to fork, for a process that has one thread and starts no other.
+/// Runs test calls in forked children. The process must have one thread, and must not start another while this exists.
 pub struct Children(());
 
 impl Children {
-    /// It reads `/proc`, so it must be called before the process is confined.
+    /// Fails if the process has more than one thread. This reads `/proc`, so call it before the process is confined.
     pub fn of_single_thread() -> std::io::Result<Self> {
         spawn::ensure_single_thread().map(Self)
     }
 
-    /// Makes `attempt` in a child, so that nothing of it lasts. A child that a signal ends gives `ENOSYS`.
+    /// Runs `attempt` in a forked child, so that it cannot change this process. The inner result is the attempt's own,
+    /// or `ENOSYS` if a signal killed the child.
     pub fn attempt(&self, attempt: impl FnOnce() -> nix::Result<()>) -> nix::Result<nix::Result<()>> {
-        // SAFETY: there is no other thread, so the child may do anything.
+        // SAFETY: the process has one thread, so the child inherits no held lock and may call any function.
         match unsafe { fork() }? {
             ForkResult::Child => {
                 let status = attempt().map_or_else(|errno| errno as i32, |()| 0);
-                // SAFETY: it ends the child without running the parent's destructors.
+                // SAFETY: `_exit` has no preconditions. It skips the destructors and exit handlers, which belong to the
+                // parent.
                 unsafe { libc::_exit(status) }
             }
             ForkResult::Parent { child } => Ok(match waitpid(child, None)? {
@@ -40,21 +42,21 @@ impl Children {
     }
 }
 
-/// nix has no way to ask for the family `AF_UNSPEC`.
+/// Requests a socket of the family `AF_UNSPEC`, which nix cannot express.
 pub fn unspecified_socket() -> nix::Result<OwnedFd> {
-    // SAFETY: the call returns a new descriptor.
+    // SAFETY: `socket` takes no pointer, and on success returns a new fd that nothing else owns.
     unsafe { fd::owned(libc::syscall(libc::SYS_socket, libc::AF_UNSPEC, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)) }
 }
 
-/// Sets a socket's IP options to none.
+/// Sets a socket's `IP_OPTIONS` to an empty list.
 pub fn clear_ip_options(socket: BorrowedFd<'_>) -> nix::Result<()> {
-    // SAFETY: the value has no bytes.
+    // SAFETY: the length is zero, so the kernel does not read the null pointer.
     outcome(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_IP, libc::IP_OPTIONS, std::ptr::null(), 0) }.into())
 }
 
 /// Maps the first page of `file` with the protection `first`, changes that to `then`, and unmaps it again.
 pub fn map(file: BorrowedFd<'_>, first: libc::c_int, then: libc::c_int) -> nix::Result<()> {
-    // SAFETY: a new private mapping, which nothing uses before it is removed.
+    // SAFETY: the kernel chooses an unused address, so no existing memory is affected, and the page is never accessed.
     unsafe {
         let page = Errno::result(libc::mmap(std::ptr::null_mut(), 1, first, libc::MAP_PRIVATE, file.as_raw_fd(), 0))?;
         let changed = outcome(libc::mprotect(page, 1, then).into());
@@ -64,17 +66,17 @@ pub fn map(file: BorrowedFd<'_>, first: libc::c_int, then: libc::c_int) -> nix::
 }
 
 pub fn set_attribute(file: BorrowedFd<'_>, name: &CStr, value: &[u8]) -> nix::Result<()> {
-    // SAFETY: the name ends in NUL, and the call is given the size of the value.
+    // SAFETY: `name` is NUL-terminated, and the kernel reads only `value.len()` bytes of `value`.
     outcome(unsafe { libc::fsetxattr(file.as_raw_fd(), name.as_ptr(), value.as_ptr().cast(), value.len(), 0) }.into())
 }
 
 pub fn get_attribute(file: BorrowedFd<'_>, name: &CStr) -> nix::Result<()> {
-    // SAFETY: the name ends in NUL, and with no buffer the call only gives a size.
+    // SAFETY: `name` is NUL-terminated, and with a size of zero the kernel writes nothing.
     Errno::result(unsafe { libc::fgetxattr(file.as_raw_fd(), name.as_ptr(), std::ptr::null_mut(), 0) }).map(drop)
 }
 
 pub fn remove_attribute(file: BorrowedFd<'_>, name: &CStr) -> nix::Result<()> {
-    // SAFETY: the name ends in NUL.
+    // SAFETY: `name` is NUL-terminated, and is the only pointer that is passed.
     outcome(unsafe { libc::fremovexattr(file.as_raw_fd(), name.as_ptr()) }.into())
 }
 
@@ -82,23 +84,24 @@ pub fn remove_attribute(file: BorrowedFd<'_>, name: &CStr) -> nix::Result<()> {
 pub fn clear_file_flags(path: &CStr) -> nix::Result<()> {
     const SYS_FILE_SETATTR: libc::c_long = 469;
     let attributes = [0_u64; 3];
-    // SAFETY: the path ends in NUL, and the call is given the size of the attributes.
+    // SAFETY: `path` is NUL-terminated, and the size that is passed is that of `attributes`.
     outcome(unsafe {
         libc::syscall(SYS_FILE_SETATTR, libc::AT_FDCWD, path.as_ptr(), attributes.as_ptr(), size_of_val(&attributes), 0)
     })
 }
 
-/// Asks `file`, which is no terminal, to take a character as typed.
+/// Issues `TIOCSTI`, which injects a character as terminal input. `file` must not be a terminal.
 pub fn inject_input(file: BorrowedFd<'_>) -> nix::Result<()> {
-    // SAFETY: the call is given no memory.
+    // SAFETY: the only pointer argument is null, so the kernel accesses none of this process's memory.
     outcome(unsafe { libc::ioctl(file.as_raw_fd(), libc::TIOCSTI, 0_usize) }.into())
 }
 
-/// The same as a 32-bit program would. On a kernel that takes no 32-bit calls it ends the process with a signal.
+/// Like [`inject_input`], but through the 32-bit system call ABI. A kernel without that ABI kills the process.
 pub fn inject_input_as_32_bit(file: BorrowedFd<'_>) -> nix::Result<()> {
     const IOCTL: i32 = 54;
     let result: i32;
-    // SAFETY: the call is given no memory. `rbx` cannot be an operand, so it is swapped in and out.
+    // SAFETY: the argument is a null pointer, so the kernel accesses none of our memory. `rbx` cannot be an operand, so
+    // it is swapped in and restored. The registers that the kernel may clobber are declared as outputs.
     unsafe {
         std::arch::asm!(
             "xchg {file}, rbx",
@@ -114,41 +117,42 @@ pub fn inject_input_as_32_bit(file: BorrowedFd<'_>) -> nix::Result<()> {
     if result < 0 { Err(Errno::from_raw(-result)) } else { Ok(()) }
 }
 
-/// Asks where a process keeps its robust futexes, which takes the right to trace it.
+/// Calls `get_robust_list` on `process`, which needs permission to ptrace it.
 pub fn inspect(process: Pid) -> nix::Result<()> {
     let (mut head, mut len) = (0_usize, 0_usize);
-    // SAFETY: the call stores one word at each address.
+    // SAFETY: the kernel writes one word through each pointer, and both point to a live `usize`.
     outcome(unsafe { libc::syscall(libc::SYS_get_robust_list, process.as_raw(), &raw mut head, &raw mut len) })
 }
 
 /// Asks the parent to trace this process.
 pub fn be_traced() -> nix::Result<()> {
-    // SAFETY: this request ignores its other arguments.
+    // SAFETY: `PTRACE_TRACEME` ignores its other arguments, so no memory is accessed.
     outcome(unsafe { libc::ptrace(libc::PTRACE_TRACEME, 0, 0, 0) })
 }
 
 pub fn forbid_core_dumps(process: Pid) -> nix::Result<()> {
     let none = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the call reads one limit, and stores none.
+    // SAFETY: the kernel reads one `rlimit` from `none`, and writes nothing because the pointer for the old limit is
+    // null.
     outcome(unsafe { libc::prlimit(process.as_raw(), libc::RLIMIT_CORE, &raw const none, std::ptr::null_mut()) }.into())
 }
 
 pub fn lower_priority(process: Pid) -> nix::Result<()> {
-    // SAFETY: the call takes numbers.
+    // SAFETY: all arguments are integers, so no memory is accessed.
     outcome(unsafe { libc::setpriority(libc::PRIO_PROCESS, process.as_raw().cast_unsigned(), 19) }.into())
 }
 
 pub fn lower_io_priority(process: Pid) -> nix::Result<()> {
     const WHO_PROCESS: libc::c_int = 1;
     const CLASS_IDLE: libc::c_int = 3 << 13;
-    // SAFETY: the call takes numbers.
+    // SAFETY: all arguments are integers, so no memory is accessed.
     outcome(unsafe { libc::syscall(libc::SYS_ioprio_set, WHO_PROCESS, process.as_raw(), CLASS_IDLE) })
 }
 
-/// Asks `bpf` for a map of no type. The command is one that every kernel has, since a kernel may read meaning into
-/// the bits of any other before it asks the hook.
+/// Calls `BPF_MAP_CREATE` with empty attributes, which cannot succeed. It uses a command that every kernel has, because
+/// a kernel may interpret the bits of an unknown command before it calls the hook.
 pub fn create_invalid_map() -> nix::Result<()> {
     const BPF_MAP_CREATE: libc::c_int = 0;
-    // SAFETY: the call is given no memory.
+    // SAFETY: the only pointer argument is null, so the kernel accesses none of this process's memory.
     outcome(unsafe { libc::syscall(libc::SYS_bpf, BPF_MAP_CREATE, 0_usize, 0_usize, 0_usize, 0_usize) })
 }

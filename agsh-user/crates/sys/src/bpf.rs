@@ -1,4 +1,4 @@
-//! The calls of `bpf` that aya cannot make, or makes only while it keeps every program in memory.
+//! The `bpf(2)` commands that aya does not offer, or offers only while it keeps every program in memory.
 
 use std::ffi::CStr;
 use std::os::fd::{AsRawFd as _, BorrowedFd, OwnedFd};
@@ -8,11 +8,11 @@ use nix::errno::Errno;
 
 use crate::fd;
 
-/// The verifier gives up with `EAGAIN` when a signal is pending.
+/// How often a load is attempted. The verifier aborts with `EAGAIN` when a signal is pending.
 const MAX_LOAD_TRIES: usize = 5;
-/// Room for the verifier's reason and its statistics.
+/// The size of the log buffer, which must hold the verifier's error message and its statistics.
 const LOG_BYTES: usize = 64 << 10;
-/// Has the verifier write why it refuses a program, and not each instruction on the way there.
+/// The log level at which the verifier writes its error and statistics, but no trace of each instruction.
 pub const LOG_WITHOUT_TRACE: u32 = 4;
 
 /// # Safety
@@ -20,7 +20,8 @@ pub const LOG_WITHOUT_TRACE: u32 = 4;
 /// `attributes` must be a prefix of the member of `union bpf_attr` that `command` takes, with no padding, and each
 /// address in it must be valid for what the command does there.
 unsafe fn call<T>(command: bpf_cmd, attributes: &mut T) -> libc::c_long {
-    // SAFETY: the caller's promise.
+    // SAFETY: the kernel accesses only the `size_of::<T>()` bytes of `attributes`, which is exclusively borrowed, and
+    // the addresses in it, which this function's contract requires to be valid for `command`.
     unsafe { libc::syscall(libc::SYS_bpf, command as libc::c_int, std::ptr::from_mut(attributes), size_of::<T>()) }
 }
 
@@ -28,9 +29,9 @@ fn number(fd: BorrowedFd<'_>) -> u32 {
     fd.as_raw_fd().cast_unsigned()
 }
 
-/// Creates a hash of maps, keyed by a `u64`, whose values are shaped like `template`.
+/// Creates a hash of maps with `u64` keys, whose inner maps have the same type and sizes as `template`.
 ///
-/// aya would derive the template from the object's BTF, and 6.1 then refuses every inner map made
+/// aya would derive the template from the object's BTF, and Linux 6.1 then rejects every inner map that was created
 /// without that BTF.
 pub fn create_hash_of_maps(template: BorrowedFd<'_>, max_entries: u32) -> nix::Result<OwnedFd> {
     const BPF_MAP_TYPE_HASH_OF_MAPS: u32 = 13;
@@ -38,29 +39,31 @@ pub fn create_hash_of_maps(template: BorrowedFd<'_>, max_entries: u32) -> nix::R
     let (key_size, value_size) = (8, 4);
     let mut attributes =
         [BPF_MAP_TYPE_HASH_OF_MAPS, key_size, value_size, max_entries, BPF_F_NO_PREALLOC, number(template)];
-    // SAFETY: the attributes are numbers, and the call returns a new descriptor.
+    // SAFETY: the attributes are the first six fields of `BPF_MAP_CREATE` and hold no address. On success the command
+    // returns a new fd.
     unsafe { fd::owned(call(bpf_cmd::BPF_MAP_CREATE, &mut attributes)) }
 }
 
-/// Has a socket filter program judge each packet for `socket`.
+/// Attaches a socket filter program, which then decides on each packet that arrives for `socket`.
 pub fn attach_filter(socket: BorrowedFd<'_>, program: BorrowedFd<'_>) -> nix::Result<()> {
     let program = program.as_raw_fd();
-    // SAFETY: the option's value is one descriptor, of four bytes.
+    // SAFETY: the kernel reads four bytes, and `program` is a live four-byte integer.
     let result = unsafe {
         libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_BPF, (&raw const program).cast(), 4)
     };
     Errno::result(result).map(drop)
 }
 
-/// Gives the kernel the types of an object, which its programs then refer to.
+/// Loads an object's BTF type information, which its programs then refer to.
 pub fn load_btf(bytes: &[u8]) -> nix::Result<OwnedFd> {
-    // The data, a log, and the sizes of both in one word.
+    // The words are the address of the data, the address of a log (none), and the two 32-bit sizes.
     let mut attributes = [bytes.as_ptr() as u64, 0, bytes.len() as u64];
-    // SAFETY: the call only reads `bytes`, and returns a new descriptor.
+    // SAFETY: the only address is that of `bytes`, which is passed with its length and only read. On success the
+    // command returns a new fd.
     unsafe { fd::owned(call(bpf_cmd::BPF_BTF_LOAD, &mut attributes)) }
 }
 
-/// A program with all its relocations done.
+/// A BPF program whose relocations have all been applied.
 pub struct Program<'a> {
     pub name: &'a str,
     pub kind: bpf_prog_type,
@@ -69,20 +72,20 @@ pub struct Program<'a> {
     pub target: Option<Target<'a>>,
 }
 
-/// The kernel function that a program is for, and the program's own types, which such a program needs.
+/// The kernel function that a program attaches to, and the BTF that the kernel requires for such a program.
 pub struct Target<'a> {
     pub attach_type: bpf_attach_type,
-    /// In the kernel's BTF.
+    /// The function's type id in the kernel's BTF.
     pub function_id: u32,
     pub btf: BorrowedFd<'a>,
     /// A `struct bpf_func_info` for each function of the program.
     pub functions: &'a [u8],
 }
 
-/// Why the kernel did not load a program.
+/// The error from loading a program.
 pub struct NotLoaded {
     pub errno: Errno,
-    /// Empty if the verifier never saw it.
+    /// The verifier's log. It is empty if the load failed before verification.
     pub log: String,
 }
 
@@ -126,7 +129,7 @@ impl Program<'_> {
             log_buf: log.as_mut_ptr() as u64,
             ..LoadAttributes::default()
         };
-        // The last byte stays zero.
+        // The name is truncated so that it stays NUL-terminated.
         let name_len = self.name.len().min(attributes.prog_name.len() - 1);
         attributes.prog_name[..name_len].copy_from_slice(&self.name.as_bytes()[..name_len]);
         if let Some(target) = &self.target {
@@ -137,7 +140,8 @@ impl Program<'_> {
             attributes.func_info = target.functions.as_ptr() as u64;
             attributes.func_info_cnt = (target.functions.len() / FUNCTION_BYTES) as u32;
         }
-        // SAFETY: each address comes with the size of what lies there, and the call returns a new descriptor.
+        // SAFETY: `license` is NUL-terminated, and every other address is passed with the size of its buffer. All the
+        // buffers outlive the call. On success the command returns a new fd.
         let load = || unsafe { fd::owned(call(bpf_cmd::BPF_PROG_LOAD, &mut attributes)) };
         let mut tries = std::iter::repeat_with(load).take(MAX_LOAD_TRIES);
         let loaded = tries.find(|result| !matches!(result, Err(Errno::EAGAIN))).unwrap_or(Err(Errno::EAGAIN));
@@ -150,36 +154,36 @@ impl Program<'_> {
 
 /// Attaches a program to the function that it was loaded for, and returns the link.
 pub fn attach_to_target(program: BorrowedFd<'_>) -> nix::Result<OwnedFd> {
-    // No name, and then the program.
+    // The words are the address of a tracepoint's name (none) and the program's fd.
     let mut attributes = [0, u64::from(number(program))];
-    // SAFETY: the attributes hold no address, and the call returns a new descriptor.
+    // SAFETY: the only address in the attributes is null. On success the command returns a new fd.
     unsafe { fd::owned(call(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes)) }
 }
 
 pub fn pin(object: BorrowedFd<'_>, path: &CStr) -> nix::Result<()> {
     let mut attributes = [path.as_ptr() as u64, u64::from(number(object))];
-    // SAFETY: the one address is that of a C string.
+    // SAFETY: the only address is that of `path`, which is NUL-terminated and only read.
     Errno::result(unsafe { call(bpf_cmd::BPF_OBJ_PIN, &mut attributes) }).map(drop)
 }
 
-/// Runs a program that takes no input, and gives its result.
+/// Runs a program that takes no input, and returns its return value.
 pub fn run_once(program: BorrowedFd<'_>) -> nix::Result<u32> {
     let mut attributes = [number(program), 0];
-    // SAFETY: the attributes are the program and a place for its result.
+    // SAFETY: the attributes hold no address. The kernel writes the return value into the second word.
     Errno::result(unsafe { call(bpf_cmd::BPF_PROG_TEST_RUN, &mut attributes) }).map(|_| attributes[1])
 }
 
 pub fn open_program(id: u32) -> nix::Result<OwnedFd> {
-    // SAFETY: the attributes are one number, and the call returns a new descriptor.
+    // SAFETY: the attributes are only the program's id. On success the command returns a new fd.
     unsafe { fd::owned(call(bpf_cmd::BPF_PROG_GET_FD_BY_ID, &mut [id])) }
 }
 
-/// How often the kernel has skipped a program because it was already running on that processor.
+/// Returns how often the kernel skipped a program because it was already running on the same CPU.
 pub fn recursion_misses(program: BorrowedFd<'_>) -> nix::Result<u64> {
-    // SAFETY: zero is valid for every field, and asks for none of the lists.
+    // SAFETY: `bpf_prog_info` holds only integers, so zero is valid. Zero lengths also request none of its arrays.
     let mut info: bpf_prog_info = unsafe { std::mem::zeroed() };
-    // The program and the size in one word, and then the address.
+    // The first word holds the program's fd and the size of `info`, and the second holds its address.
     let mut attributes = [u64::from(number(program)) | (size_of_val(&info) as u64) << 32, &raw mut info as u64];
-    // SAFETY: the call is given the size of `info`.
+    // SAFETY: the only address is that of `info`, which is passed with its size and holds no further address.
     Errno::result(unsafe { call(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attributes) }).map(|_| info.recursion_misses)
 }

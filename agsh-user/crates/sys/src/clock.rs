@@ -1,4 +1,4 @@
-//! The kernel's clock, which its events and deadlines go by. It counts on through a suspend, and nobody can set it.
+//! Clocks. Kernel events and deadlines use `CLOCK_BOOTTIME`, which keeps counting during suspend and cannot be set.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -13,7 +13,7 @@ pub fn since_boot_nanos() -> u64 {
     since_boot().as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
-/// Tells this boot from the others. It is positive, and it is 1 for every boot if the kernel does not say.
+/// Returns a positive number that identifies the current boot. It is always 1 if the kernel's boot id cannot be read.
 pub fn boot_id() -> i64 {
     static ID: LazyLock<i64> = LazyLock::new(|| {
         let uuid = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
@@ -22,7 +22,7 @@ pub fn boot_id() -> i64 {
     *ID
 }
 
-/// The present, as the schema writes times.
+/// Returns the wall-clock time in nanoseconds since the Unix epoch, as the gRPC schema represents times.
 pub fn now_unix_nano() -> i64 {
     i64::try_from(jiff::Timestamp::now().as_nanosecond()).unwrap_or(i64::MAX)
 }

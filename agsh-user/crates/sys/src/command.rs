@@ -1,4 +1,4 @@
-//! Calls about a program that agsh starts or watches.
+//! System calls for setting up a program that agsh starts, and for reaching its fds.
 
 use std::os::fd::{AsFd as _, AsRawFd as _, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt as _;
@@ -9,8 +9,8 @@ use nix::unistd::{Gid, Uid, seteuid, setgroups, setresgid, setresuid};
 use crate::fd;
 use crate::process::PidFd;
 
-/// Has the child switch permanently to `uid` and `gid`. This process's real user must be root, and its effective user
-/// may be another, which `Command::uid` cannot handle.
+/// Makes the child switch permanently to `uid` and `gid`, with no supplementary groups. This process's real user must
+/// be root. Its effective user may be another, which `Command::uid` cannot handle.
 pub fn drop_root(command: &mut Command, uid: Uid, gid: Gid) {
     let switch = move || {
         seteuid(Uid::from_raw(0))?;
@@ -18,18 +18,18 @@ pub fn drop_root(command: &mut Command, uid: Uid, gid: Gid) {
         setresgid(gid, gid, gid)?;
         Ok(setresuid(uid, uid, uid)?)
     };
-    // SAFETY: the closure makes only system calls, and allocates nothing.
+    // SAFETY: the closure only makes system calls and does not allocate, so it is safe between fork and exec.
     unsafe { command.pre_exec(switch) };
 }
 
-/// A copy of the standard error of `process`.
+/// Duplicates the stderr of another process into this one.
 pub fn standard_error(process: &PidFd) -> nix::Result<OwnedFd> {
-    // SAFETY: the call returns a new descriptor.
+    // SAFETY: `pidfd_getfd` takes no pointer, and on success returns a new fd that nothing else owns.
     unsafe { fd::owned(libc::syscall(libc::SYS_pidfd_getfd, process.as_fd().as_raw_fd(), libc::STDERR_FILENO, 0)) }
 }
 
-/// A copy of `fd` with the lowest free number from `lowest` on.
+/// Duplicates `fd` to the lowest free number that is at least `lowest`.
 pub fn duplicate_from(fd: BorrowedFd<'_>, lowest: RawFd) -> nix::Result<OwnedFd> {
-    // SAFETY: the call returns a new descriptor.
+    // SAFETY: `F_DUPFD_CLOEXEC` takes no pointer, and on success returns a new fd that nothing else owns.
     unsafe { fd::owned(libc::fcntl(fd.as_raw_fd(), libc::F_DUPFD_CLOEXEC, lowest).into()) }
 }

@@ -4,13 +4,13 @@ use std::os::fd::{FromRawFd as _, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 
-/// Takes the result of a system call that returns a descriptor.
+/// Converts the return value of a system call that creates an fd to an [`OwnedFd`] or an errno.
 ///
 /// # Safety
 ///
-/// A result that is not negative must be a new descriptor that nothing else owns.
+/// If `result` is not negative, it must be an open fd that nothing else owns.
 pub(crate) unsafe fn owned(result: libc::c_long) -> nix::Result<OwnedFd> {
     let fd = RawFd::try_from(Errno::result(result)?).map_err(|_| Errno::EBADF)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: negative results were returned as errors above, so by this function's contract `fd` is open and unowned.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }

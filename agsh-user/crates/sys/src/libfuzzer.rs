@@ -1,4 +1,4 @@
-//! The way into libFuzzer, which `cargo xtask fuzz` links to the unit tests.
+//! The binding to libFuzzer, which `cargo xtask fuzz` links into the unit tests.
 
 use std::ffi::{CString, c_char, c_int};
 use std::sync::OnceLock;
@@ -13,19 +13,20 @@ unsafe extern "C" {
     ) -> c_int;
 }
 
-/// A panic cannot leave this function and so aborts, at which libFuzzer saves the input.
+/// The callback that libFuzzer calls with each input. A panic cannot unwind out of an `extern "C"` function, so it
+/// aborts the process, and libFuzzer then saves the input.
 unsafe extern "C" fn one_input(data: *const u8, len: usize) -> c_int {
-    // SAFETY: libFuzzer passes its own copy of the input, which is never null and lasts through the call.
+    // SAFETY: libFuzzer passes its own copy of the input, which is never null and stays valid during the call.
     CHECK.wait()(unsafe { std::slice::from_raw_parts(data, len) });
     0
 }
 
-/// Calls `check` as libFuzzer's command line in `arguments` says.
+/// Fuzzes `check`. `arguments` is libFuzzer's command line.
 pub fn run(arguments: &[String], check: fn(&[u8])) {
     CHECK.set(check).expect("a process can fuzz one target");
     let arguments: Vec<_> = arguments.iter().map(|argument| CString::new(argument.as_str()).unwrap()).collect();
     let pointers: Vec<_> = arguments.iter().map(|argument| argument.as_ptr()).chain([std::ptr::null()]).collect();
     let (mut argc, mut argv) = (c_int::try_from(arguments.len()).unwrap(), pointers.as_ptr());
-    // SAFETY: `argv` holds `argc` strings, which outlive the call.
+    // SAFETY: `argv` points to `argc` NUL-terminated strings and a null pointer, all of which outlive the call.
     assert_eq!(unsafe { LLVMFuzzerRunDriver(&raw mut argc, &raw mut argv, one_input) }, 0);
 }

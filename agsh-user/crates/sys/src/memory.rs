@@ -1,17 +1,18 @@
-//! Gives back memory that a process has stopped using.
+//! Returns unused memory to the kernel.
 
-/// Returns free pages to the kernel. malloc keeps them otherwise, so a process would stay as large as it ever was.
+/// Returns free heap pages to the kernel. Otherwise malloc keeps them, and the process stays at its peak size.
 pub fn trim_heap() {
-    // SAFETY: it has no preconditions, and takes malloc's own locks.
+    // SAFETY: `malloc_trim` releases only free memory, and takes malloc's locks, so other threads may be allocating.
     #[cfg(target_env = "gnu")]
     unsafe {
         libc::malloc_trim(0);
     }
 }
 
-/// Has all threads share one heap, since malloc holds on to the end of any other. Call it before there is a second.
+/// Makes all threads use malloc's main arena, because the free space at the top of any other arena is not trimmed. Call
+/// this before starting a second thread.
 pub fn share_heap() {
-    // SAFETY: it has no preconditions.
+    // SAFETY: `mallopt` takes only integers, and changes no existing allocation.
     #[cfg(target_env = "gnu")]
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 1);

@@ -1,4 +1,4 @@
-//! A user and mount namespace in which a process keeps its own ids, and may mount without being root.
+//! Creates a user and mount namespace in which a process keeps its uid and gid, and can mount without being root.
 
 use crate::mount;
 use std::ffi::CStr;
@@ -13,8 +13,8 @@ use nix::unistd::{ForkResult, Uid, fork, getegid, geteuid, setfsuid, write};
 
 const NONE: Option<&CStr> = None;
 
-/// Maps this process's effective user and group to themselves. No other id may be mapped, even by root: the user owns
-/// the namespace, and so can join it from outside with every capability over the ids in it.
+/// The id maps that map this process's effective user and group to themselves. No other id may be mapped, even when
+/// root creates the namespace: the user owns it, and so can join it from outside with every capability over its ids.
 pub struct OwnIds {
     uid_map: String,
     gid_map: String,
@@ -25,8 +25,8 @@ impl OwnIds {
         Self { uid_map: format!("{0} {0} 1", geteuid()), gid_map: format!("{0} {0} 1", getegid()) }
     }
 
-    /// Moves this process, which must have one thread, into new namespaces. It has every capability there, and no mount
-    /// propagates in or out. This allocates nothing.
+    /// Moves this process, which must have one thread, into new user and mount namespaces. It has every capability
+    /// there, and no mount propagates in or out. This does not allocate, so it can be called after a fork.
     pub fn enter(&self) -> nix::Result<()> {
         unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS)?;
         for (file, text) in [
@@ -39,14 +39,14 @@ impl OwnIds {
         mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)
     }
 
-    /// Tries [`Self::enter`] and a mount in a child. Some hosts, such as Ubuntu 24.04, make the namespace and
-    /// then refuse its use, and no process can leave a user namespace again.
+    /// Tests [`Self::enter`] and some mounts in a forked child. Some hosts, such as Ubuntu 24.04, create the namespace
+    /// and then deny its use, and a process cannot leave a user namespace once it has entered it.
     pub fn probe(&self) -> nix::Result<()> {
-        // SAFETY: other threads may hold locks, so the child makes only system calls, and never returns.
+        // SAFETY: other threads may hold locks at the fork, so the child only makes system calls, and never returns.
         match unsafe { fork() }? {
             ForkResult::Child => {
-                let errno = self.rehearse().err().map_or(0, |errno| errno as i32);
-                // SAFETY: this ends the child without running the parent's exit handlers.
+                let errno = self.enter_and_mount().err().map_or(0, |errno| errno as i32);
+                // SAFETY: `_exit` has no preconditions. It skips the exit handlers, which belong to the parent.
                 unsafe { libc::_exit(errno) }
             }
             ForkResult::Parent { child } => loop {
@@ -54,7 +54,7 @@ impl OwnIds {
                     Err(Errno::EINTR) => {}
                     Ok(WaitStatus::Exited(_, 0)) => return Ok(()),
                     Ok(WaitStatus::Exited(_, errno)) => return Err(Errno::from_raw(errno)),
-                    // A seccomp filter has killed it.
+                    // A signal means that a seccomp filter killed the child.
                     Ok(_) => return Err(Errno::EPERM),
                     Err(errno) => return Err(errno),
                 }
@@ -62,8 +62,9 @@ impl OwnIds {
         }
     }
 
-    fn rehearse(&self) -> nix::Result<()> {
-        // The maps of a process that is not dumpable belong to root. An invalid id only asks for the present one.
+    fn enter_and_mount(&self) -> nix::Result<()> {
+        // The id map files of a non-dumpable process belong to root, so any other user must become dumpable to write
+        // them. `setfsuid` with an invalid id only returns the current one.
         if !setfsuid(Uid::from_raw(u32::MAX)).is_root() {
             nix::sys::prctl::set_dumpable(true)?;
         }

@@ -1,6 +1,6 @@
-//! Seccomp's user notification: system calls that wait for another thread's answer.
+//! Seccomp user notification, which suspends a system call until a listener in another thread responds to it.
 //!
-//! libseccomp 2.5 can neither ask for a killable wait nor hand a descriptor to the caller.
+//! libseccomp 2.5 can neither request a killable wait nor pass an fd to the suspended process.
 
 use std::os::fd::{AsFd as _, AsRawFd as _, BorrowedFd, OwnedFd, RawFd};
 
@@ -10,12 +10,12 @@ use nix::unistd::Pid;
 use crate::fd;
 use crate::seccomp::Filter;
 
-/// `SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP`: caller and listener hand the processor straight to each other.
+/// `SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP` makes the calling thread and the listener switch directly on one CPU.
 const SYNC_WAKE_UP: libc::c_ulong = 1;
 
 pub struct Listener(OwnedFd);
 
-/// A system call that is waiting.
+/// A system call that is suspended until the listener responds.
 pub struct Call {
     id: u64,
     pub thread: Pid,
@@ -24,55 +24,58 @@ pub struct Call {
 }
 
 pub enum Answer {
-    /// The kernel makes the call as if it had never stopped, with all its checks.
+    /// The kernel executes the call normally, with all of its checks.
     Continue,
-    /// The call returns zero or this error, and the kernel does nothing.
+    /// The kernel does not execute the call, and returns zero or this errno.
     Return(nix::Result<()>),
-    /// The call returns a copy of this descriptor, with the number that is given or else the lowest free one.
+    /// The call returns a duplicate of this fd, with the given number or else the lowest free one.
     Descriptor(OwnedFd, Option<RawFd>),
 }
 
 impl Listener {
-    /// Applies `filter` to this thread and to all that come from it.
+    /// Installs `filter` on this thread and on the threads and processes that it later creates, and returns the
+    /// listener.
     pub fn install(filter: &Filter) -> nix::Result<Self> {
-        // Once a call is received, only a fatal signal ends its wait, so no call is done here and then repeated.
+        // With the second flag, only a fatal signal interrupts a call that the listener has received. Otherwise a call
+        // that the listener has already performed could be restarted, and so be performed twice.
         let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-        // SAFETY: with the first flag, the call returns a new descriptor.
+        // SAFETY: with `SECCOMP_FILTER_FLAG_NEW_LISTENER`, the result is a new fd that nothing else owns.
         let listener = unsafe { fd::owned(filter.install_with(flags)?) }?;
-        // SAFETY: this ioctl takes a number. Kernels before 6.6 refuse it, and are only slower.
+        // SAFETY: this ioctl takes an integer and no pointer. Kernels before 6.6 reject it, which only costs speed.
         unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
         Ok(Self(listener))
     }
 
-    /// Waits for a call. `ENOENT` means that its caller was interrupted first.
+    /// Waits for the next suspended call. `ENOENT` means that the call was interrupted before it could be received.
     pub fn receive(&self) -> nix::Result<Call> {
-        // SAFETY: the structure holds only numbers, the kernel wants it zeroed, and the ioctl fills it in.
-        let notice = unsafe {
-            let mut notice: libc::seccomp_notif = std::mem::zeroed();
-            Errno::result(libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut notice))?;
-            notice
+        // SAFETY: `seccomp_notif` holds only integers, so zero is valid, and the kernel requires it to be zeroed. The
+        // ioctl writes exactly one such structure.
+        let notification = unsafe {
+            let mut notification: libc::seccomp_notif = std::mem::zeroed();
+            Errno::result(libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut notification))?;
+            notification
         };
-        let thread = Pid::from_raw(notice.pid.cast_signed());
-        Ok(Call { id: notice.id, thread, number: notice.data.nr.into(), arguments: notice.data.args })
+        let thread = Pid::from_raw(notification.pid.cast_signed());
+        Ok(Call { id: notification.id, thread, number: notification.data.nr.into(), arguments: notification.data.args })
     }
 
-    /// Lets the caller go on, unless it was killed meanwhile.
+    /// Responds to a call and resumes its thread. This does nothing if the thread was killed in the meantime.
     pub fn answer(&self, call: &Call, answer: Answer) {
         let (result, flags) = match answer {
             Answer::Continue => (Ok(()), libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE),
             Answer::Return(result) => (result, 0),
-            Answer::Descriptor(fd, number) => match self.hand_over(call, fd.as_fd(), number) {
+            Answer::Descriptor(fd, number) => match self.add_fd(call, fd.as_fd(), number) {
                 Ok(()) => return,
                 failure => (failure, 0),
             },
         };
         let error = result.err().map_or(0, |errno| errno as i32);
         let response = libc::seccomp_notif_resp { id: call.id, val: 0, error: -error, flags: low_half(flags) };
-        // SAFETY: the ioctl reads this structure.
+        // SAFETY: the ioctl reads one `seccomp_notif_resp`, which is the type of `response`.
         unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const response) };
     }
 
-    fn hand_over(&self, call: &Call, fd: BorrowedFd<'_>, number: Option<RawFd>) -> nix::Result<()> {
+    fn add_fd(&self, call: &Call, fd: BorrowedFd<'_>, number: Option<RawFd>) -> nix::Result<()> {
         let request = libc::seccomp_notif_addfd {
             id: call.id,
             flags: low_half(libc::SECCOMP_ADDFD_FLAG_SEND | number.map_or(0, |_| libc::SECCOMP_ADDFD_FLAG_SETFD)),
@@ -80,7 +83,7 @@ impl Listener {
             newfd: number.unwrap_or(0).cast_unsigned(),
             newfd_flags: 0,
         };
-        // SAFETY: the ioctl reads this structure.
+        // SAFETY: the ioctl reads one `seccomp_notif_addfd`, which is the type of `request`.
         Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &raw const request) })
             .map(drop)
     }

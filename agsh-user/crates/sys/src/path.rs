@@ -1,8 +1,8 @@
-//! Paths as text.
+//! Lexical operations on paths.
 
 use std::path::{Component, Path, PathBuf};
 
-/// Removes `.`, `..` and repeated slashes without looking at any file.
+/// Removes `.`, `..` and repeated slashes without accessing the file system, so symbolic links are not followed.
 pub fn normalize(path: &Path) -> PathBuf {
     let mut normal = PathBuf::new();
     for component in path.components() {

@@ -1,4 +1,4 @@
-//! Who is at the other end of a local socket, by the kernel's word.
+//! Identifies processes, and the peer of a Unix socket, from information that the kernel provides.
 
 use std::collections::BTreeMap;
 use std::fs::DirEntry;
@@ -12,15 +12,15 @@ use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 use serde::{Deserialize, Serialize};
 
 use crate::process::PidFd;
-use crate::stat::{Stat, TICKS_A_SECOND};
+use crate::stat::{Stat, TICKS_PER_SECOND};
 use crate::{clock, socket};
 
-/// The cgroups that hold runs have names that start with this, for every installation on a host.
+/// The name of the parent cgroup of an installation's runs starts with this prefix, for every installation on a host.
 pub const PARENT_CGROUP_PREFIX: &str = "agsh";
-/// A longer chain of parents is refused, not followed, since each link costs the services a read.
+/// A caller with more ancestors than this is rejected, because each ancestor costs the services a read of `/proc`.
 const MAX_ANCESTORS: usize = 128;
 
-/// A process. With its start time, it cannot be mistaken for a later one that has its id.
+/// Identifies a process by its pid and start time, so that it is not confused with a later process that reuses the pid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessId {
     pub pid: i32,
@@ -34,10 +34,10 @@ impl ProcessId {
 
     pub fn age_seconds(self) -> u64 {
         let now = clock::since_boot().as_secs();
-        now.saturating_sub(self.start_ticks / TICKS_A_SECOND)
+        now.saturating_sub(self.start_ticks / TICKS_PER_SECOND)
     }
 
-    /// A process that only waits to be reaped has ended too.
+    /// Returns whether the process has exited. A zombie counts as exited.
     pub fn has_ended(self) -> bool {
         match PidFd::open(nix::unistd::Pid::from_raw(self.pid)) {
             Ok(_) => Stat::read(self.pid).is_ok_and(|stat| stat.start_ticks != self.start_ticks || stat.state == 'Z'),
@@ -49,7 +49,7 @@ impl ProcessId {
         Stat::read(self.pid).is_ok_and(|stat| stat.start_ticks == self.start_ticks && stat.state == 'T')
     }
 
-    /// It and its descendants, each after its parent.
+    /// Returns this process and its descendants, each after its parent.
     pub fn family(self) -> Vec<Self> {
         let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         let mut children = BTreeMap::<i32, Vec<Self>>::new();
@@ -66,14 +66,14 @@ impl ProcessId {
         family
     }
 
-    /// The directory of the run's cgroup that it is in.
+    /// Returns the directory of the process's cgroup, or `None` if it has exited or is not in a run's cgroup.
     pub fn sandbox(self) -> Option<PathBuf> {
         let cgroup =
             cgroup_of(self.pid).ok().filter(|cgroup| sandbox_name(cgroup).is_some() && self.open().is_some())?;
         Some(cgroup_root()?.join(cgroup.trim_start_matches('/')))
     }
 
-    /// A handle on the process, unless it is gone.
+    /// Opens a pidfd for the process, or returns `None` if it no longer exists.
     pub fn open(self) -> Option<PidFd> {
         let handle = PidFd::open(nix::unistd::Pid::from_raw(self.pid)).ok()?;
         (Self::of(self.pid).ok()? == self).then_some(handle)
@@ -87,14 +87,15 @@ pub struct Peer {
     pub groups: Vec<u32>,
     pub process: ProcessId,
     pub name: String,
-    /// Its cgroup, as a path from the root.
+    /// The peer's cgroup, as a path from the root of the cgroup hierarchy.
     pub cgroup: String,
-    /// Its parent first. They place a process in a run that has no cgroup.
+    /// The peer's ancestors, starting with its parent. They show whether it belongs to a run that has no cgroup. The
+    /// list is empty for a peer in a run's cgroup.
     pub ancestors: Vec<ProcessId>,
 }
 
 impl Peer {
-    /// Fails if the process that connected has gone, since there is then no telling where it was.
+    /// Identifies the process that connected. Fails if it has exited, because its run can then not be determined.
     pub fn of(socket: BorrowedFd<'_>) -> Result<Self> {
         let credentials = getsockopt(&socket, sockopt::PeerCredentials).context("cannot identify the caller")?;
         let groups = socket::peer_groups(socket).context("cannot read the caller's groups")?;
@@ -111,7 +112,7 @@ impl Peer {
             ancestors.push(ProcessId { pid: parent, start_ticks: stat.start_ticks });
             parent = stat.parent;
         }
-        // From 6.5 on, the kernel can confirm that the id still meant the caller while /proc was read.
+        // From Linux 6.5, a pidfd of the peer confirms that its pid was not reused while /proc was being read.
         let gone = match getsockopt(&socket, sockopt::PeerPidfd) {
             Ok(handle) => PidFd::from(handle).has_ended(),
             Err(errno) => errno != nix::errno::Errno::ENOPROTOOPT,
@@ -122,7 +123,7 @@ impl Peer {
         Ok(Self { uid: credentials.uid(), gid: credentials.gid(), groups, process, name, cgroup, ancestors })
     }
 
-    /// The name of the run's cgroup that it is in, whichever installation that run belongs to.
+    /// Returns the name of the run's cgroup that the peer is in. The run may belong to any installation on this host.
     pub fn sandbox_name(&self) -> Option<&str> {
         sandbox_name(&self.cgroup)
     }
@@ -138,7 +139,7 @@ pub fn cgroup_root() -> Option<PathBuf> {
     ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].into_iter().find(is_mounted).map(Into::into)
 }
 
-/// Whether the cgroup with this id is a run's, whichever installation that run belongs to.
+/// Returns whether the cgroup with this id is that of a run, of any installation on this host.
 pub fn is_a_sandbox(id: u64) -> bool {
     let entries = |directory: PathBuf| std::fs::read_dir(directory).into_iter().flatten().flatten();
     let holds_runs = |top: &DirEntry| sandbox_name(&format!("/{}", top.file_name().display())).is_some();

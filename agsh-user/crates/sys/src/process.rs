@@ -1,4 +1,4 @@
-//! Handles on processes, and giving up privileges.
+//! Pidfds, reaping of children, and dropping of capabilities.
 
 use std::os::fd::{AsFd, AsRawFd as _, BorrowedFd, OwnedFd};
 
@@ -12,20 +12,21 @@ use crate::fd;
 
 /// The kernel's `PID_MAX_LIMIT`.
 pub const MAX_PID: i32 = 1 << 22;
+/// The `waitid` flags that match any kind of child that has exited, without blocking.
 pub const ANY_END: WaitPidFlag = WaitPidFlag::WEXITED.union(WaitPidFlag::WNOHANG).union(WaitPidFlag::__WALL);
 
-/// A process that cannot be mistaken for a later one with its id. Readable once it has ended.
+/// A pidfd, which keeps referring to the same process even if its pid is reused. It is readable once the process exits.
 #[derive(Debug)]
 pub struct PidFd(OwnedFd);
 
 impl PidFd {
     pub fn open(pid: Pid) -> nix::Result<Self> {
-        // SAFETY: the call returns a new descriptor.
+        // SAFETY: `pidfd_open` takes no pointer, and on success returns a new fd that nothing else owns.
         unsafe { fd::owned(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0)) }.map(Self)
     }
 
     pub fn signal(&self, signal: Signal) -> nix::Result<()> {
-        // SAFETY: the call takes no memory when its third argument is null.
+        // SAFETY: the only pointer argument, `info`, is null, so no memory is accessed.
         let result = unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.0.as_raw_fd(), signal as i32, 0, 0) };
         Errno::result(result).map(drop)
     }
@@ -47,31 +48,33 @@ impl AsFd for PidFd {
     }
 }
 
-/// Reaps one child that has ended or stopped, if there is one. Returns its raw status: nix's own
-/// wrapper fails, after reaping, for a child that a real-time signal ended.
+/// Reaps one child that has exited, or reports one that has stopped, without blocking. Returns the raw wait status,
+/// because nix's wrapper reaps and then fails for a child that a real-time signal killed.
 pub fn reap_any() -> nix::Result<Option<(Pid, libc::c_int)>> {
     let mut status = 0;
-    // SAFETY: `status` is an int.
+    // SAFETY: the kernel writes one `c_int`, and `status` is a live `c_int`.
     let pid =
         Errno::result(unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG | libc::WUNTRACED | libc::__WALL) })?;
     Ok((pid != 0).then(|| (Pid::from_raw(pid), status)))
 }
 
-/// As a shell gives it: 128 plus the number, for a signal. `None` if the process has only stopped.
+/// Converts a wait status to an exit code as a shell does, with 128 plus the signal's number for a killed process.
+/// Returns `None` if the process has only stopped.
 pub fn exit_code(status: libc::c_int) -> Option<u8> {
     let code = if libc::WIFSIGNALED(status) { 128 + libc::WTERMSIG(status) } else { libc::WEXITSTATUS(status) };
     u8::try_from(code).ok().filter(|_| !libc::WIFSTOPPED(status))
 }
 
-/// A child keeps its id and its group's until it is reaped, so a signal to either reaches no stranger.
+/// Returns whether this process has an unreaped child with this pid or in this process group. Until the child is
+/// reaped, the kernel cannot reuse either id, so a signal to it cannot reach an unrelated process.
 pub fn has_child(id: Id<'_>) -> bool {
     waitid(id, ANY_END | WaitPidFlag::WNOWAIT) != Err(Errno::ECHILD)
 }
 
-/// Empties the capability bounding set, so that no program can ever bring a capability back.
+/// Empties the capability bounding set, so that no later `execve` can gain a capability.
 pub fn drop_bounding_capabilities() -> nix::Result<()> {
     for capability in 0.. {
-        // SAFETY: this prctl takes numbers.
+        // SAFETY: `PR_CAPBSET_DROP` takes only integers, so no memory is accessed.
         match Errno::result(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability, 0, 0, 0) }) {
             Ok(_) => {}
             Err(Errno::EINVAL) => break,
@@ -81,21 +84,22 @@ pub fn drop_bounding_capabilities() -> nix::Result<()> {
     Ok(())
 }
 
-/// Gives up every capability, and every way to get one back.
+/// Empties this thread's bounding, effective, permitted and inheritable capability sets.
 pub fn drop_capabilities() -> nix::Result<()> {
     const VERSION_3: u32 = 0x2008_0522;
     drop_bounding_capabilities()?;
-    // The version and this thread, and then two words for each of the effective, permitted and inheritable sets.
+    // The header holds the ABI version and the pid, where 0 means this thread. The data holds two words for each of the
+    // effective, permitted and inheritable sets.
     let mut header = [VERSION_3, 0];
     let sets = [0_u32; 6];
-    // SAFETY: both arrays have the size that this version calls for.
+    // SAFETY: both arrays have the size that version 3 of the ABI requires, and the header is writable.
     Errno::result(unsafe { libc::syscall(libc::SYS_capset, header.as_mut_ptr(), sets.as_ptr()) }).map(drop)
 }
 
-/// The version of Landlock that the kernel offers.
+/// Returns the highest Landlock ABI version that the kernel supports.
 pub fn landlock_abi() -> nix::Result<i32> {
     const ASK_FOR_VERSION: libc::c_uint = 1;
-    // SAFETY: with this flag, the call takes no memory and makes no descriptor.
+    // SAFETY: with this flag and a null pointer, the call accesses no memory and returns a version instead of an fd.
     let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, ASK_FOR_VERSION) };
     i32::try_from(Errno::result(version)?).map_err(|_| Errno::EOVERFLOW)
 }

@@ -1,7 +1,7 @@
 //! Reads a BPF ring buffer without consuming it.
 //!
-//! aya's reader frees each record as it is read. This one frees them only when told to, which is once
-//! they are in the log, so a service that dies in between finds them again.
+//! aya's reader frees each record as it is read. This reader frees records only on request, which the enforcer makes
+//! once they are in the log. So if a service crashes in between, its successor reads the same records again.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
@@ -17,9 +17,9 @@ const BUSY: u32 = 1 << 31;
 const DISCARDED: u32 = 1 << 30;
 
 impl Mapping {
-    /// Each of the ring's two mappings starts with a position.
+    /// Returns the consumer or producer position, which is the first word of the respective mapping.
     fn position(&self) -> &AtomicU64 {
-        // SAFETY: the mapping is aligned to a page, and the kernel uses this word atomically.
+        // SAFETY: the mapping is page-aligned and outlives the reference, and the kernel accesses this word atomically.
         unsafe { self.start.cast().as_ref() }
     }
 }
@@ -27,7 +27,7 @@ impl Mapping {
 pub struct Ring {
     fd: OwnedFd,
     consumer: Mapping,
-    /// A page with the position, and then the data twice over, so that no record wraps around.
+    /// One page with the producer position, followed by the data mapped twice so that no record wraps around.
     producer: Mapping,
     page: usize,
     size: usize,
@@ -41,23 +41,24 @@ impl Ring {
         Ok(Self { fd, consumer, producer, page, size })
     }
 
-    /// Where the oldest record that has not been freed starts.
+    /// Returns the position of the oldest record that has not been freed.
     pub fn start(&self) -> u64 {
         self.consumer.position().load(Ordering::Acquire)
     }
 
-    /// Where the next record will start.
+    /// Returns the position at which the kernel will write the next record.
     pub fn end(&self) -> u64 {
         self.producer.position().load(Ordering::Acquire)
     }
 
-    /// Shows `visit` each finished record from [`Self::start`] on, with the position just past it, until
-    /// it returns false. Returns the position reached.
+    /// Calls `visit` with the end position and the content of each committed record from [`Self::start`] on, until it
+    /// returns false. Returns the position after the last record that was read.
     pub fn read(&mut self, mut visit: impl FnMut(u64, &[u8]) -> bool) -> u64 {
         let (mut position, end) = (self.start(), self.end());
         while position < end {
             let offset = usize::try_from(position % self.size as u64).unwrap_or_default();
-            // SAFETY: the offset lies in the first copy of the data, and records are aligned to 8 bytes.
+            // SAFETY: `offset` is less than `size`, so the header lies in the first copy of the data. Records are
+            // aligned to 8 bytes, and the kernel updates this word atomically.
             let (header, word) = unsafe {
                 let header = self.producer.start.byte_add(self.page + offset);
                 (header, header.cast::<AtomicU32>().as_ref().load(Ordering::Acquire))
@@ -67,8 +68,8 @@ impl Ring {
             }
             let len = ((word & !DISCARDED) as usize).min(self.size - HEADER_BYTES);
             position += (HEADER_BYTES + len).next_multiple_of(8) as u64;
-            // SAFETY: the record ends within the second copy. The kernel has finished it, and leaves it
-            // alone until `free`, which cannot be called while `self` is borrowed.
+            // SAFETY: `len` is capped, so the record ends within the second copy of the data. The kernel has committed
+            // it and does not reuse it before `free`, which cannot be called while `self` is borrowed.
             let record = unsafe { std::slice::from_raw_parts(header.byte_add(HEADER_BYTES).cast().as_ptr(), len) };
             if word & DISCARDED == 0 && !visit(position, record) {
                 break;
@@ -77,7 +78,7 @@ impl Ring {
         position
     }
 
-    /// Gives everything before `position`, which [`Self::read`] returned, back to the kernel.
+    /// Lets the kernel reuse the space of all records before `position`, which must come from [`Self::read`].
     pub fn free(&mut self, position: u64) {
         self.consumer.position().store(position, Ordering::SeqCst);
     }

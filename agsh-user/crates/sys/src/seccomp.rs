@@ -1,4 +1,4 @@
-//! Installs a seccomp filter that was compiled earlier, which libseccomp 2.5 cannot do.
+//! Compiles a seccomp filter once and installs it later, which libseccomp 2.5 cannot do by itself.
 
 use std::fs::File;
 use std::io::{self, Read as _, Seek as _};
@@ -18,12 +18,12 @@ impl Filter {
         Ok(Self(program))
     }
 
-    /// Puts a check in front of the rules, which answers `ENOSYS` to every call from the number `first` on, apart from
-    /// `exceptions`. It holds for all conventions.
+    /// Prepends a check that fails every system call with a number of `first` or higher with `ENOSYS`, except for those
+    /// in `exceptions`. The check applies to every ABI, since it does not look at the architecture.
     #[expect(clippy::cast_possible_truncation, reason = "codes have 16 bits, and the jumps are a few instructions")]
     pub fn without_calls_from<const N: usize>(self, first: u32, exceptions: [u32; N]) -> Self {
         use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
-        // The rules deal with the numbers of x32, and with the -1 by which a tracer skips a call.
+        // Numbers from here on are left to the rules. They are x32 calls, and the -1 with which a tracer skips a call.
         const NO_ORDINARY_CALL: u32 = 1 << 30;
         let mut program = Vec::new();
         let mut add = |code: u32, if_true: usize, if_false: usize, value: u32| {
@@ -31,7 +31,7 @@ impl Filter {
             program.extend([if_true as u8, if_false as u8]);
             program.extend(value.to_ne_bytes());
         };
-        // The call's number is the first word. Each jump that is not 0 leads to the rules.
+        // The call's number is the first word of `seccomp_data`. Every non-zero jump goes to the start of the rules.
         add(BPF_LD | BPF_W | BPF_ABS, 0, 0, 0);
         add(BPF_JMP | BPF_JGE, 0, N + 2, first);
         add(BPF_JMP | BPF_JGE, N + 1, 0, NO_ORDINARY_CALL);
@@ -43,16 +43,16 @@ impl Filter {
         Self(program)
     }
 
-    /// Applies to this thread, and to all that come from it.
+    /// Installs the filter on this thread and on the threads and processes that it later creates.
     pub fn install(&self) -> nix::Result<()> {
         self.install_with(0).map(drop)
     }
 
-    /// Returns what the system call does.
+    /// Installs the filter with `SECCOMP_FILTER_FLAG_*` flags, and returns the result of `seccomp(2)`.
     pub(super) fn install_with(&self, flags: libc::c_ulong) -> nix::Result<libc::c_long> {
         let len = u16::try_from(self.0.len() / size_of::<libc::sock_filter>()).map_err(|_| Errno::E2BIG)?;
         let program = libc::sock_fprog { len, filter: self.0.as_ptr().cast_mut().cast() };
-        // SAFETY: the kernel copies `len` instructions, at any alignment.
+        // SAFETY: `self.0` holds at least `len` instructions. The kernel only copies them, which needs no alignment.
         Errno::result(unsafe {
             libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
         })

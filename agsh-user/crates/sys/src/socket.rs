@@ -1,4 +1,4 @@
-//! What a Unix socket carries besides bytes.
+//! Receives fds and peer credentials from Unix sockets.
 
 use std::io::IoSliceMut;
 use std::os::fd::{AsRawFd as _, BorrowedFd, FromRawFd as _, OwnedFd, RawFd};
@@ -6,8 +6,8 @@ use std::os::fd::{AsRawFd as _, BorrowedFd, FromRawFd as _, OwnedFd, RawFd};
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 
-/// The most descriptors that one message can carry. With room for them all, none is ever left open
-/// and unowned.
+/// The maximum number of fds in one message. With room for that many, the control data is never truncated, so no fd is
+/// left open without an owner.
 const SCM_MAX_FD: usize = 253;
 
 /// Receives bytes, and the descriptors that came with them.
@@ -18,20 +18,20 @@ pub fn receive(socket: BorrowedFd<'_>, buffer: &mut [u8]) -> nix::Result<(usize,
     let mut received = Vec::new();
     for control in message.cmsgs()? {
         if let ControlMessageOwned::ScmRights(fds) = control {
-            // SAFETY: the kernel has just made these descriptors for this process.
+            // SAFETY: the kernel has just installed these fds in this process, and nothing else knows their numbers.
             received.extend(fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
         }
     }
     Ok((message.bytes, received))
 }
 
-/// The supplementary groups that the peer had when it connected.
+/// Returns the supplementary groups that the peer had when it connected.
 pub(crate) fn peer_groups(socket: BorrowedFd<'_>) -> nix::Result<Vec<u32>> {
     const SO_PEERGROUPS: libc::c_int = 59;
     let mut groups = vec![0_u32; 64];
     loop {
         let mut len = libc::socklen_t::try_from(size_of_val(&groups[..])).map_err(|_| Errno::ERANGE)?;
-        // SAFETY: the kernel writes at most `len` bytes.
+        // SAFETY: the kernel writes at most `len` bytes, which is the size of `groups`.
         let result = Errno::result(unsafe {
             libc::getsockopt(
                 socket.as_raw_fd(),

@@ -1,19 +1,19 @@
-//! A process's line in `/proc/PID/stat`.
+//! Parses `/proc/PID/stat`.
 
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_base::text;
 
 /// `USER_HZ`, which is the same on every architecture that Linux still supports.
-pub(crate) const TICKS_A_SECOND: u64 = 100;
+pub(crate) const TICKS_PER_SECOND: u64 = 100;
 
 pub struct Stat {
     pub name: String,
     pub state: char,
     pub parent: i32,
-    /// Its own, and those of the children that it has waited for.
+    /// The user and system CPU time of the process, plus that of the children that it has reaped.
     pub cpu_ticks: u64,
     pub threads: u64,
-    /// Since boot.
+    /// The time at which the process started, in clock ticks since boot.
     pub start_ticks: u64,
 }
 
@@ -23,11 +23,11 @@ impl Stat {
         Self::parse(&text::from_bytes(&bytes)).ok_or_else(|| Error::new(format!("/proc/{pid}/stat is malformed")))
     }
 
-    /// The name is the process's to choose, and may hold spaces and parentheses.
+    /// A process chooses its own name, which may contain spaces and parentheses, so the name ends at the last `) `.
     fn parse(text: &str) -> Option<Self> {
         let (name, rest) = text.split_once('(')?.1.rsplit_once(") ")?;
         let fields: Vec<_> = rest.split(' ').collect();
-        // Numbered as in proc_pid_stat(5).
+        // Fields are numbered as in proc_pid_stat(5).
         let field = |place: usize| fields.get(place - 3);
         let number = |place| field(place)?.parse::<u64>().ok();
         Some(Self {

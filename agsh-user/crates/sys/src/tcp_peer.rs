@@ -1,5 +1,4 @@
-//! Who is at the other end of a TCP connection, if that end is on this host. The kernel tells any user, by
-//! `sock_diag`.
+//! Identifies the peer of a TCP connection, if the peer is on this host. It uses `sock_diag`, which needs no privilege.
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd as _;
@@ -27,51 +26,51 @@ struct Header {
 /// `struct inet_diag_sockid`
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Ends {
+struct SocketId {
     ports: [U16; 2],
     addresses: [[u8; 16]; 2],
     interface: u32,
     cookie: [u32; 2],
 }
 
-/// `struct inet_diag_req_v2`, behind its header
+/// A netlink header followed by `struct inet_diag_req_v2`
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
-struct Question {
+struct DiagRequest {
     header: Header,
     family: u8,
     protocol: u8,
     extensions: u16,
     states: u32,
-    ends: Ends,
+    id: SocketId,
 }
 
 /// `struct inet_diag_msg`
 #[derive(FromBytes)]
 #[repr(C)]
-struct Answer {
+struct DiagResponse {
     _state: u32,
-    ends: Ends,
+    id: SocketId,
     _timer_and_queues: [u32; 3],
     uid: u32,
     inode: u32,
 }
 
-/// A socket that some process holds open.
+/// The peer's socket, which some process on this host holds open.
 #[derive(Debug, PartialEq, Eq)]
 pub struct TcpPeer {
     pub uid: u32,
     inode: u32,
-    /// The cgroup in which it was made.
+    /// The id of the cgroup in which the socket was created.
     pub cgroup_id: Option<u64>,
 }
 
 impl TcpPeer {
-    /// The socket at `far` that is connected to `near`, or `None` if it is on another host. A socket of this host
-    /// that cannot be found is an error: its maker may have closed it in order not to be named.
+    /// Looks up the socket at `far` that is connected to `near`. Returns `None` if `far` is on another host. It is an
+    /// error if a socket on this host cannot be found, because its owner may have closed it to avoid being identified.
     pub fn of(near: SocketAddr, far: SocketAddr) -> Result<Option<Self>> {
         match look_up(near, far).context("cannot ask the kernel who is calling")? {
-            None if is_of_this_host(far.ip())? => Err(Error::new(
+            None if is_local_address(far.ip())? => Err(Error::new(
                 "the kernel cannot say who on this host is calling; it needs the module tcp_diag, and no NAT",
             )),
             found => Ok(found),
@@ -85,7 +84,7 @@ impl TcpPeer {
     }
 }
 
-/// The addresses of this host's interfaces.
+/// Returns the addresses of this host's network interfaces.
 pub fn own_addresses() -> Result<impl Iterator<Item = IpAddr>> {
     let interfaces = nix::ifaddrs::getifaddrs().context("cannot list this host's addresses")?;
     Ok(interfaces.filter_map(|interface| {
@@ -94,7 +93,7 @@ pub fn own_addresses() -> Result<impl Iterator<Item = IpAddr>> {
     }))
 }
 
-fn is_of_this_host(address: IpAddr) -> Result<bool> {
+fn is_local_address(address: IpAddr) -> Result<bool> {
     let address = address.to_canonical();
     Ok(address.is_loopback() || own_addresses()?.any(|own| own == address))
 }
@@ -105,19 +104,19 @@ fn look_up(near: SocketAddr, far: SocketAddr) -> nix::Result<Option<TcpPeer>> {
         IpAddr::V6(v6) => v6.octets(),
     };
     let family = if far.ip().to_canonical().is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
-    let len = size_of::<Question>().try_into().map_err(|_| Errno::EOVERFLOW)?;
+    let len = size_of::<DiagRequest>().try_into().map_err(|_| Errno::EOVERFLOW)?;
     let ports = [far.port(), near.port()].map(U16::new);
-    let question = Question {
+    let request = DiagRequest {
         header: Header { len, kind: SOCK_DIAG_BY_FAMILY, flags: NLM_F_REQUEST, sequence_and_sender: [0; 2] },
         family: family as u8,
         protocol: SockProtocol::Tcp as u8,
         extensions: 0,
         states: u32::MAX,
-        ends: Ends { ports, addresses: [far, near].map(octets), interface: 0, cookie: [u32::MAX; 2] },
+        id: SocketId { ports, addresses: [far, near].map(octets), interface: 0, cookie: [u32::MAX; 2] },
     };
     let kernel = socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkSockDiag)?;
-    // The kernel has answered by the time that sending returns.
-    send(kernel.as_raw_fd(), question.as_bytes(), MsgFlags::empty())?;
+    // The kernel queues its reply before `send` returns, so `recv` need not block.
+    send(kernel.as_raw_fd(), request.as_bytes(), MsgFlags::empty())?;
     let mut reply = [0; 1024];
     let len = recv(kernel.as_raw_fd(), &mut reply, MsgFlags::MSG_DONTWAIT)?;
     let (header, body) = Header::read_from_prefix(&reply[..len]).map_err(|_| Errno::EBADMSG)?;
@@ -125,9 +124,11 @@ fn look_up(near: SocketAddr, far: SocketAddr) -> nix::Result<Option<TcpPeer>> {
         let errno = i32::read_from_prefix(body).map_or(Errno::EBADMSG, |(code, _)| Errno::from_raw(-code));
         return if errno == Errno::ENOENT { Ok(None) } else { Err(errno) };
     }
-    let (Answer { ends, uid, inode, .. }, attributes) = Answer::read_from_prefix(body).map_err(|_| Errno::EBADMSG)?;
-    // For want of the connection, the kernel offers a listener on its port. A closed socket has no inode.
-    Ok((ends.ports == ports && inode != 0).then(|| TcpPeer { uid, inode, cgroup_id: cgroup_id(attributes) }))
+    let (DiagResponse { id, uid, inode, .. }, attributes) =
+        DiagResponse::read_from_prefix(body).map_err(|_| Errno::EBADMSG)?;
+    // If the connection does not exist, the kernel returns a listener on its port instead. A closed socket has no
+    // inode.
+    Ok((id.ports == ports && inode != 0).then(|| TcpPeer { uid, inode, cgroup_id: cgroup_id(attributes) }))
 }
 
 fn cgroup_id(mut attributes: &[u8]) -> Option<u64> {
@@ -147,7 +148,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_local_caller_is_named_for_as_long_as_it_holds_its_socket() {
+    fn a_local_caller_is_identified_while_it_holds_its_socket() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let near = listener.local_addr().unwrap();
         let client = TcpStream::connect(near).unwrap();

@@ -4,10 +4,10 @@ use std::os::fd::{AsRawFd as _, BorrowedFd};
 
 use nix::errno::Errno;
 
-/// Gives `to` the window size of `from`.
+/// Copies the window size of the terminal `from` to the terminal `to`.
 pub fn copy_size(from: BorrowedFd<'_>, to: BorrowedFd<'_>) -> nix::Result<()> {
     let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
-    // SAFETY: both ioctls take a `winsize`.
+    // SAFETY: each ioctl accesses exactly one `winsize`, which is the type of `size`.
     unsafe {
         Errno::result(libc::ioctl(from.as_raw_fd(), libc::TIOCGWINSZ, &raw mut size))?;
         Errno::result(libc::ioctl(to.as_raw_fd(), libc::TIOCSWINSZ, &raw const size)).map(drop)
@@ -16,6 +16,6 @@ pub fn copy_size(from: BorrowedFd<'_>, to: BorrowedFd<'_>) -> nix::Result<()> {
 
 /// Makes `terminal` the controlling terminal of the session that this process leads.
 pub fn take_control(terminal: BorrowedFd<'_>) -> nix::Result<()> {
-    // SAFETY: this ioctl takes a number.
+    // SAFETY: `TIOCSCTTY` takes an integer, so no memory is accessed.
     Errno::result(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSCTTY, 0) }).map(drop)
 }

@@ -1,4 +1,4 @@
-//! What a process's descendants use now, from procfs.
+//! Measures the current resource usage of a process's descendants through `/proc`.
 
 use std::collections::{HashMap, HashSet};
 
@@ -7,65 +7,68 @@ use nix::dir::Dir;
 use nix::fcntl::OFlag;
 use nix::sys::stat::Mode;
 
-use crate::stat::{Stat, TICKS_A_SECOND};
+use crate::stat::{Stat, TICKS_PER_SECOND};
 
-const MILLIS_A_TICK: u64 = 1000 / TICKS_A_SECOND;
+const MILLIS_PER_TICK: u64 = 1000 / TICKS_PER_SECOND;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
-    /// In bytes, without the pages of files, which the kernel can take back.
+    /// Anonymous, shared and swapped memory in bytes. File-backed pages are left out, since the kernel can reclaim
+    /// them.
     pub memory: u64,
-    /// Processes and their threads.
+    /// The number of threads, including each process's main thread.
     pub tasks: u64,
-    /// With that of the descendants that have ended.
+    /// The CPU time, including that of descendants that have exited.
     pub cpu_millis: u64,
 }
 
-/// A process id, and the inode of its directory, which a later process with that id does not share.
+/// A pid and the inode number of its directory in `/proc`. A later process that reuses the pid gets another inode.
 pub type Listed = (i32, u64);
 
 pub fn open() -> nix::Result<Dir> {
     Dir::open("/proc", OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty())
 }
 
-/// The processes in `/proc`.
+/// Lists the processes in `/proc`, which must have been opened with [`open`].
 pub fn list(processes: &mut Dir) -> Vec<Listed> {
     let listed = |entry: nix::dir::Entry| Some((entry.file_name().to_str().ok()?.parse().ok()?, entry.ino()));
     processes.iter().flatten().filter_map(listed).collect()
 }
 
-/// The descendants of a process that adopts their orphans.
+/// Measures the descendants of a process that adopts its orphans, such as a subreaper.
 pub struct Family {
     root: i32,
-    /// No process ever becomes a descendant, so these need not be read again.
-    strangers: HashSet<Listed>,
+    /// The processes that are known not to be descendants. They can never become one, so they are not read again.
+    unrelated: HashSet<Listed>,
 }
 
 impl Family {
     pub fn of(root: i32) -> Self {
-        Self { root, strangers: HashSet::new() }
+        Self { root, unrelated: HashSet::new() }
     }
 
-    /// `None` if the root cannot be read. Pages that processes share after a fork count for each of them,
-    /// unless the sum comes to `memory_limit`, which is worth the slower and exact count.
+    /// Returns the usage of the descendants among `listed`, or `None` if the root process cannot be read.
+    ///
+    /// Pages that are shared after a fork are counted once for each process. Only if that sum reaches `memory_limit` is
+    /// the slower but exact proportional set size used.
     pub fn measure(&mut self, listed: &[Listed], memory_limit: Option<u64>) -> Option<Usage> {
-        let cpu_millis = Stat::read(self.root).ok()?.cpu_ticks * MILLIS_A_TICK;
-        let (strangers, unknown): (Vec<Listed>, _) = listed.iter().partition(|entry| self.strangers.contains(entry));
-        let known: HashSet<_> = strangers.iter().map(|(pid, _)| *pid).chain([0]).collect();
-        self.strangers = strangers.into_iter().collect();
+        let cpu_millis = Stat::read(self.root).ok()?.cpu_ticks * MILLIS_PER_TICK;
+        let (unrelated, unknown): (Vec<Listed>, _) = listed.iter().partition(|entry| self.unrelated.contains(entry));
+        let known: HashSet<_> = unrelated.iter().map(|(pid, _)| *pid).chain([0]).collect();
+        self.unrelated = unrelated.into_iter().collect();
         let stats: HashMap<_, _> = unknown.iter().filter_map(|&(pid, _)| Some((pid, Stat::read(pid).ok()?))).collect();
 
         let (mut usage, mut members) = (Usage { cpu_millis, ..Usage::default() }, Vec::new());
         for (entry, stat) in unknown.iter().filter_map(|entry| Some((entry, stats.get(&entry.0)?))) {
-            // The bound is for a ring of parents, which ids that were reused during the reading could make.
+            // The search is bounded, because pids that were reused while /proc was being read could form a cycle.
             let ancestors = std::iter::successors(Some(stat.parent), |pid| Some(stats.get(pid)?.parent));
             match ancestors.take(stats.len() + 1).find(|pid| *pid == self.root || known.contains(pid)) {
                 Some(pid) if pid == self.root => {
                     usage.tasks += stat.threads;
-                    usage.cpu_millis += stat.cpu_ticks * MILLIS_A_TICK;
+                    usage.cpu_millis += stat.cpu_ticks * MILLIS_PER_TICK;
                     members.push(entry.0);
                 }
-                Some(_) => drop(self.strangers.insert(*entry)),
+                Some(_) => drop(self.unrelated.insert(*entry)),
                 None => {}
             }
         }
@@ -78,21 +81,21 @@ impl Family {
 }
 
 fn resident(pid: i32) -> Option<u64> {
-    kilobytes(pid, "status", &["RssAnon:", "RssShmem:", "VmSwap:"])
+    sum_fields(pid, "status", &["RssAnon:", "RssShmem:", "VmSwap:"])
 }
 
-/// Only for a process that this one may trace.
+/// Returns the proportional set size. Reading it needs permission to ptrace the process.
 fn proportional(pid: i32) -> Option<u64> {
-    kilobytes(pid, "smaps_rollup", &["Pss_Anon:", "Pss_Shmem:", "SwapPss:"])
+    sum_fields(pid, "smaps_rollup", &["Pss_Anon:", "Pss_Shmem:", "SwapPss:"])
 }
 
-/// The sum of some lines of a process's file, in bytes.
-fn kilobytes(pid: i32, file: &str, keys: &[&str]) -> Option<u64> {
+/// Sums the values of `keys`, which are in kB, in a file of `/proc/PID`. The result is in bytes.
+fn sum_fields(pid: i32, file: &str, keys: &[&str]) -> Option<u64> {
     let text = text::from_bytes(&std::fs::read(format!("/proc/{pid}/{file}")).ok()?);
     keys.iter().map(|key| counter(&text, key)).sum::<Option<u64>>().map(|sum| sum << 10)
 }
 
-/// The number after `key`, in a file that has one on each line.
+/// Returns the number that follows `key`, in a text that has one key and value per line.
 pub fn counter(text: &str, key: &str) -> Option<u64> {
     let mut lines = text.lines().map(str::split_whitespace);
     lines.find_map(|mut words| if words.next()? == key { words.next()?.parse().ok() } else { None })

@@ -1,6 +1,7 @@
-//! Wipes memory as it is freed, in the processes that handle secrets.
+//! An allocator that zeroes memory when it is freed, for the processes that handle secrets.
 //!
-//! A secret passes through the buffers of the gRPC, HTTP and TLS libraries, which no type of ours can reach.
+//! A secret is copied into the buffers of the gRPC, HTTP and TLS libraries, which a wrapper type of ours could not
+//! wipe.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,25 +11,26 @@ static WIPING: AtomicBool = AtomicBool::new(false);
 /// The global allocator of each binary that can hold a secret.
 pub struct WipeOnFree;
 
-/// Has [`WipeOnFree`] wipe each block for the rest of this process's life. Most commands hold no secret, and save the time.
+/// Turns on wiping for the rest of the process's life. It is off by default, because most commands handle no secret.
 pub fn start() {
     WIPING.store(true, Ordering::Relaxed);
 }
 
-// SAFETY: every block comes from `System` and returns to it, with the layout that it was made for.
+// SAFETY: every block is allocated by `System` and returned to it with the layout that it was allocated with.
 unsafe impl GlobalAlloc for WipeOnFree {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: `GlobalAlloc` requires a layout of non-zero size, which is all that `System.alloc` needs.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: `GlobalAlloc` requires a layout of non-zero size, which is all that `System.alloc_zeroed` needs.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller gives up a block of this layout.
+        // SAFETY: `GlobalAlloc` requires that `block` came from this allocator, and so from `System`, with this layout
+        // and is no longer in use. So its `layout.size()` bytes may be overwritten and freed.
         unsafe {
             if WIPING.load(Ordering::Relaxed) {
                 libc::explicit_bzero(block.cast(), layout.size());
@@ -38,12 +40,13 @@ unsafe impl GlobalAlloc for WipeOnFree {
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller promises a block of this layout, and a size that makes a valid one.
+        // SAFETY: `GlobalAlloc` requires that `block` is live with this layout, and that `size` is non-zero and forms a
+        // valid layout with the same alignment. The new block is distinct, and the copy fits in both.
         unsafe {
             if !WIPING.load(Ordering::Relaxed) {
                 return System.realloc(block, layout, size);
             }
-            // The system's own could move the block and leave the old one as it was.
+            // `System.realloc` could move the block and free the old one without wiping it.
             let moved = System.alloc(Layout::from_size_align_unchecked(size, layout.align()));
             if !moved.is_null() {
                 moved.copy_from_nonoverlapping(block, layout.size().min(size));

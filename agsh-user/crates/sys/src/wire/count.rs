@@ -1,12 +1,12 @@
-//! Counts the values in a message without making them. One of two bytes can take hundreds once it is made, so a
-//! limit on bytes does not bound what a stranger's message costs.
+//! Counts the values in a message without building them. A value that takes two bytes on the wire can take hundreds in
+//! memory, so a limit on bytes alone does not bound the cost of an untrusted message.
 
 use std::cell::Cell;
 use std::fmt;
 
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
-/// Fails at the first value beyond `limit`. Lists, maps and keys are values too.
+/// Fails as soon as the input has more than `limit` values. Lists, maps and map keys count as values too.
 pub fn at_most<'de, D: Deserializer<'de>>(limit: usize, reader: D) -> Result<(), D::Error> {
     Counter { seen: &Cell::new(0), limit }.deserialize(reader)
 }
@@ -28,7 +28,7 @@ impl<'de> DeserializeSeed<'de> for Counter<'_> {
     }
 }
 
-macro_rules! pass_over {
+macro_rules! ignore_scalars {
     ($($method:ident($($type:ty)?)),*) => {
         $(fn $method<E: Error>(self $(, _: $type)?) -> Result<(), E> {
             Ok(())
@@ -43,8 +43,8 @@ impl<'de> Visitor<'de> for Counter<'_> {
         formatter.write_str("a value")
     }
 
-    pass_over!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64));
-    pass_over!(visit_str(&str), visit_bytes(&[u8]));
+    ignore_scalars!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64));
+    ignore_scalars!(visit_str(&str), visit_bytes(&[u8]));
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
         while list.next_element_seed(self)?.is_some() {}

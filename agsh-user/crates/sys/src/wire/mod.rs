@@ -1,6 +1,7 @@
-//! How agsh's own processes talk: each message is MessagePack behind a four-byte length, on a Unix socket.
+//! The wire format between agsh's processes. Each message is a four-byte little-endian length followed by a MessagePack
+//! body, on a Unix socket.
 //!
-//! Fields go by name, since a worker outlives an upgrade of the services.
+//! Fields are encoded by name, because a worker keeps running while the services are upgraded.
 
 pub mod count;
 
@@ -15,14 +16,14 @@ use serde::de::DeserializeOwned;
 
 use crate::socket;
 
-/// The longest message. It holds the largest call that an MCP client can make, and the largest result.
+/// The maximum size of a message. It fits the largest call that an MCP client can make, and the largest result.
 pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
-/// Lists and maps within one another. It is what JSON's parser takes, so what is received can be written as JSON.
+/// The maximum nesting of lists and maps. It equals the JSON parser's limit, so any message can be converted to JSON.
 const MAX_DEPTH: usize = 128;
-/// The values that the enforcer takes from a caller in one piece.
+/// The maximum number of values in a message that the enforcer accepts from a caller.
 pub const MAX_VALUES: usize = 1 << 20;
 
-/// A value in the encoding of messages.
+/// Serializes `value` as MessagePack, without a length prefix.
 pub fn pack(value: &impl Serialize) -> io::Result<Vec<u8>> {
     pack_after(&[], value)
 }
@@ -34,8 +35,9 @@ fn pack_after(header: &[u8], value: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok(packed.0)
 }
 
-/// Most messages are a few small fields around one large one. A plain vector would grow for each of the first, and
-/// double for the last, and the services wipe every block that it leaves behind.
+/// An output buffer that reserves spare room whenever it grows. Most messages are a few small fields around one large
+/// one. A plain `Vec` would reallocate several times for the first fields and double for the last, and the services'
+/// allocator must wipe each block that is left behind.
 struct Packed(Vec<u8>);
 
 impl io::Write for Packed {
@@ -61,18 +63,19 @@ pub fn unpack<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
     unpack_at_most(bytes, usize::MAX)
 }
 
-/// For bytes from a stranger. Too many values are refused before any is made.
+/// Deserializes untrusted bytes. Input with more than `values` values is rejected before any of them is built.
 pub fn unpack_at_most<T: DeserializeOwned>(bytes: &[u8], values: usize) -> io::Result<T> {
     let reader = || {
         let mut reader = rmp_serde::Deserializer::from_read_ref(bytes);
         reader.set_max_depth(MAX_DEPTH);
         reader
     };
-    // Each takes a byte at least.
+    // Each value takes at least one byte, so a short input needs no counting.
     let counted = if bytes.len() > values { count::at_most(values, &mut reader()) } else { Ok(()) };
     counted.and_then(|()| T::deserialize(&mut reader())).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
 }
 
+/// Serializes `message` with its length prefix.
 pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut frame = pack_after(&[0; 4], message)?;
     let len = checked_len(frame.len() - 4, MAX_MESSAGE_BYTES)?;
@@ -86,10 +89,12 @@ fn checked_len(len: usize, limit: usize) -> io::Result<u32> {
     })
 }
 
+/// Parses a length prefix, and fails if the length exceeds `limit`.
 pub fn body_len(header: [u8; 4], limit: usize) -> io::Result<u32> {
     checked_len(u32::from_le_bytes(header) as usize, limit)
 }
 
+/// Deserializes a message's body with at most `values` values. Fails if fewer than `len` bytes arrived.
 pub fn decode<T: DeserializeOwned>(body: &[u8], len: u32, values: usize) -> io::Result<T> {
     if body.len() < len as usize {
         return Err(ErrorKind::UnexpectedEof.into());
@@ -101,6 +106,7 @@ pub fn send(socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     send_with(socket, message, &[])
 }
 
+/// Sends a message together with `fds`.
 pub fn send_with(mut socket: &UnixStream, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     let frame = encode(message)?;
     let fds: Vec<_> = fds.iter().map(BorrowedFd::as_raw_fd).collect();
@@ -111,24 +117,24 @@ pub fn send_with(mut socket: &UnixStream, message: &impl Serialize, fds: &[Borro
     socket.write_all(&frame[sent..])
 }
 
-/// Fails with [`ErrorKind::UnexpectedEof`] once the peer is gone.
+/// Receives a message. Fails with [`ErrorKind::UnexpectedEof`] if the peer has closed the socket.
 pub fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<T> {
     receive_within(socket, MAX_MESSAGE_BYTES, usize::MAX)
 }
 
-/// For a stranger's message, of up to `limit` bytes and [`MAX_VALUES`].
+/// Receives a message from an untrusted peer, with at most `limit` bytes and [`MAX_VALUES`] values.
 pub fn receive_at_most<T: DeserializeOwned>(socket: &UnixStream, limit: usize) -> io::Result<T> {
     receive_within(socket, limit, MAX_VALUES)
 }
 
-/// Descriptors that come with the message never enter this process.
+/// Receives with plain reads, so the kernel discards any fds that were sent with the message.
 fn receive_within<T: DeserializeOwned>(mut socket: &UnixStream, limit: usize, values: usize) -> io::Result<T> {
     let mut header = [0; 4];
     socket.read_exact(&mut header)?;
     read_body(socket, body_len(header, limit)?, values)
 }
 
-/// Only for a peer that is trusted with this process's table of descriptors.
+/// Receives a message and its fds. Use it only with a trusted peer, which could otherwise fill this process's fd table.
 pub fn receive_with<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
     let mut header = [0; 4];
     let (got, fds) = retry(|| socket::receive(socket.as_fd(), &mut header))?;
@@ -136,7 +142,8 @@ pub fn receive_with<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<
     Ok((read_body(socket, body_len(header, MAX_MESSAGE_BYTES)?, usize::MAX)?, fds))
 }
 
-/// It grows with what arrives, so a bare length costs the receiver little. Most messages fit at once, in one read.
+/// Returns a buffer for a body of `len` bytes. At most 64 KiB are allocated in advance, so a peer cannot cause a large
+/// allocation by sending only a length. Most messages still fit in one read.
 pub fn buffer_for(len: u32) -> Vec<u8> {
     Vec::with_capacity(len.min(64 << 10) as usize + 1)
 }
@@ -198,7 +205,7 @@ mod tests {
     }
 
     #[test]
-    fn a_strangers_message_has_few_values_however_short_it_is() {
+    fn an_untrusted_message_is_limited_in_values_however_short_it_is() {
         for (items, is_taken) in [(MAX_VALUES - 1, true), (MAX_VALUES, false)] {
             let (near, far) = UnixStream::pair().unwrap();
             std::thread::spawn(move || send(&near, &vec![0_u8; items]));
