@@ -1,7 +1,7 @@
 //! Replaces the broker's files atomically, so that a crash leaves either the old content or the new.
 
 use std::fs::{DirBuilder, File};
-use std::io::Write as _;
+use std::io::{self, Write as _};
 use std::os::unix::fs::{DirBuilderExt as _, OpenOptionsExt as _};
 use std::path::Path;
 
@@ -19,18 +19,31 @@ pub fn store_unsynced(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
 /// Writes a temporary file and renames it to `path`. The temporary name is fixed, so callers must not write the same
 /// path concurrently.
 fn write(path: &Path, bytes: &[u8], mode: u32, durable: bool) -> Result<()> {
-    let (directory, draft) = (path.parent().unwrap_or(path), path.with_extension("new"));
-    let sync = |file: File| if durable { file.sync_all() } else { Ok(()) };
-    let written = (|| {
-        DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
-        let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
-        file.write_all(bytes)?;
-        sync(file)?;
-        std::fs::rename(&draft, path)?;
+    let temporary = path.with_extension("new");
+    let result = write_and_rename(&temporary, path, bytes, mode, durable);
+    if result.is_err() {
+        let _ = std::fs::remove_file(&temporary);
+    }
+    result.context(format_args!("cannot write {}", path.display()))
+}
+
+fn write_and_rename(temporary: &Path, path: &Path, bytes: &[u8], mode: u32, durable: bool) -> io::Result<()> {
+    let directory = path.parent().unwrap_or(path);
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(temporary)?;
+    file.write_all(bytes)?;
+    if durable {
+        file.sync_all()?;
+    }
+    drop(file);
+    std::fs::rename(temporary, path)?;
+    if durable {
         // The directory may have just been created, so its parent is synced too.
-        directory.ancestors().take(if durable { 2 } else { 0 }).try_for_each(|directory| sync(File::open(directory)?))
-    })();
-    written.inspect_err(|_| drop(std::fs::remove_file(&draft))).context(format_args!("cannot write {}", path.display()))
+        for directory in directory.ancestors().take(2) {
+            File::open(directory)?.sync_all()?;
+        }
+    }
+    Ok(())
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,7 +64,7 @@ pub fn store(path: &Path, format: u32, content: &impl Serialize) -> Result<()> {
 /// file or another format is an error, and the file is left untouched.
 pub fn load<T: DeserializeOwned + Default>(path: &Path, known: u32) -> Result<T> {
     let bytes = match std::fs::read(path) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(T::default()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(T::default()),
         read => read.context(format_args!("cannot read {}", path.display()))?,
     };
     // The parser's error is not kept as the cause, because it could quote a secret from the file.

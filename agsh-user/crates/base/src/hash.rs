@@ -33,7 +33,7 @@ pub fn sha256(parts: &[&[u8]]) -> [u8; 32] {
 }
 
 pub fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
-    to_hex(&sha256(&[bytes.as_ref()]))
+    hex::encode(sha256(&[bytes.as_ref()]))
 }
 
 /// `hex::encode` is slow enough to show where each event needs it.

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 
 use anyhow::Context as _;
 
+use crate::error::describe;
 use crate::text;
 
 /// Writes `message` to standard error as a single line, with control characters escaped.
@@ -15,7 +16,7 @@ pub fn print_error(message: &str) {
 
 /// Writes an error and its causes to standard error. Line breaks are kept, so the error must be one of agsh's own.
 pub fn report(error: &anyhow::Error) {
-    let lines: Vec<_> = crate::error::describe(error.as_ref()).lines().map(text::printable).collect();
+    let lines: Vec<_> = describe(error.as_ref()).lines().map(text::printable).collect();
     let _ = print(&mut io::stderr(), &format!("agsh: {}", lines.join("\n")));
 }
 

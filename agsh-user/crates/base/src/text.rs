@@ -36,7 +36,8 @@ pub fn from_path(path: impl AsRef<OsStr>) -> String {
 
 /// Reverses [`from_path`].
 pub fn to_path(text: &str) -> PathBuf {
-    let (mut rest, mut bytes) = (text.as_bytes(), Vec::with_capacity(text.len()));
+    let mut rest = text.as_bytes();
+    let mut bytes = Vec::with_capacity(text.len());
     while let Some(&first) = rest.first() {
         let (byte, len) = escaped_byte(rest).map_or((first, 1), |byte| (byte, 4));
         bytes.push(byte);
@@ -51,15 +52,21 @@ pub fn escaped_byte(text: &[u8]) -> Option<u8> {
     let digits = text.strip_prefix(br"\x")?.get(..2).filter(|digits| !digits.iter().any(u8::is_ascii_uppercase))?;
     let mut byte = [0];
     hex::decode_to_slice(digits, &mut byte).ok()?;
-    Some(byte[0]).filter(|&byte| !byte.is_ascii() || byte == b'\\')
+    let [byte] = byte;
+    (!byte.is_ascii() || byte == b'\\').then_some(byte)
 }
 
 /// Replaces the directory `from` with `to` wherever it is a whole path or the start of one. The root is never replaced.
 pub fn replace_path(text: &str, from: &str, to: &str) -> String {
     let is_in_a_name = |c: char| c.is_alphanumeric() || matches!(c, '_' | '-' | '.');
-    let (mut replaced, mut done) = (String::new(), 0);
-    for (start, _) in text.match_indices(from).filter(|_| from.len() > 1) {
-        let (before, after) = (&text[..start], &text[start + from.len()..]);
+    if from.len() <= 1 {
+        return text.into();
+    }
+    let mut replaced = String::new();
+    let mut done = 0;
+    for (start, _) in text.match_indices(from) {
+        let before = &text[..start];
+        let after = &text[start + from.len()..];
         // A path also starts after a flag such as -I, and after an escaped line break in JSON.
         let lead = before.strip_suffix(char::is_alphabetic).filter(|rest| rest.ends_with(['\\', '-']));
         if (lead.is_some() || !before.ends_with(is_in_a_name))

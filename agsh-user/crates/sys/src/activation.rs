@@ -14,6 +14,9 @@ pub fn inherited() -> Vec<OwnedFd> {
     static TAKEN: AtomicBool = AtomicBool::new(false);
     let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
     let is_ours = number("LISTEN_PID") == Some(std::process::id()) && !TAKEN.swap(true, Ordering::Relaxed);
+    if !is_ours {
+        return Vec::new();
+    }
     let take = |fd| {
         // SAFETY: `F_SETFD` takes no pointer, and only fails if `fd` is not open.
         let is_open = unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) } == 0;
@@ -21,7 +24,8 @@ pub fn inherited() -> Vec<OwnedFd> {
         // only one owner.
         is_open.then(|| unsafe { OwnedFd::from_raw_fd(fd) })
     };
-    (FIRST_FD..).take(number("LISTEN_FDS").filter(|_| is_ours).unwrap_or(0) as usize).map_while(take).collect()
+    let count = number("LISTEN_FDS").unwrap_or(0);
+    (FIRST_FD..).take(count as usize).map_while(take).collect()
 }
 
 /// Notifies systemd that the services have started. It does nothing if `NOTIFY_SOCKET` is not set.

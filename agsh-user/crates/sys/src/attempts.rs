@@ -119,7 +119,8 @@ pub fn inject_input_as_32_bit(file: BorrowedFd<'_>) -> nix::Result<()> {
 
 /// Calls `get_robust_list` on `process`, which needs permission to ptrace it.
 pub fn inspect(process: Pid) -> nix::Result<()> {
-    let (mut head, mut len) = (0_usize, 0_usize);
+    let mut head = 0_usize;
+    let mut len = 0_usize;
     // SAFETY: the kernel writes one word through each pointer, and both point to a live `usize`.
     outcome(unsafe { libc::syscall(libc::SYS_get_robust_list, process.as_raw(), &raw mut head, &raw mut len) })
 }

@@ -36,7 +36,8 @@ fn number(fd: BorrowedFd<'_>) -> u32 {
 pub fn create_hash_of_maps(template: BorrowedFd<'_>, max_entries: u32) -> nix::Result<OwnedFd> {
     const BPF_MAP_TYPE_HASH_OF_MAPS: u32 = 13;
     const BPF_F_NO_PREALLOC: u32 = 1;
-    let (key_size, value_size) = (8, 4);
+    let key_size = 8;
+    let value_size = 4;
     let mut attributes =
         [BPF_MAP_TYPE_HASH_OF_MAPS, key_size, value_size, max_entries, BPF_F_NO_PREALLOC, number(template)];
     // SAFETY: the attributes are the first six fields of `BPF_MAP_CREATE` and hold no address. On success the command

@@ -26,7 +26,8 @@ pub fn run(arguments: &[String], check: fn(&[u8])) {
     CHECK.set(check).expect("a process can fuzz one target");
     let arguments: Vec<_> = arguments.iter().map(|argument| CString::new(argument.as_str()).unwrap()).collect();
     let pointers: Vec<_> = arguments.iter().map(|argument| argument.as_ptr()).chain([std::ptr::null()]).collect();
-    let (mut argc, mut argv) = (c_int::try_from(arguments.len()).unwrap(), pointers.as_ptr());
+    let mut argc = c_int::try_from(arguments.len()).unwrap();
+    let mut argv = pointers.as_ptr();
     // SAFETY: `argv` points to `argc` NUL-terminated strings and a null pointer, all of which outlive the call.
     assert_eq!(unsafe { LLVMFuzzerRunDriver(&raw mut argc, &raw mut argv, one_input) }, 0);
 }

@@ -47,15 +47,9 @@ pub fn cover(source: &CStr, target: &CStr) -> nix::Result<()> {
     unsafe {
         let flags = OPEN_TREE_CLONE | libc::O_CLOEXEC;
         let tree = fd::owned(libc::syscall(libc::SYS_open_tree, libc::AT_FDCWD, source.as_ptr(), flags))?;
-        let (from, to) = (tree.as_raw_fd(), libc::AT_FDCWD);
-        Errno::result(libc::syscall(
-            libc::SYS_move_mount,
-            from,
-            c"".as_ptr(),
-            to,
-            target.as_ptr(),
-            MOVE_MOUNT_F_EMPTY_PATH,
-        ))
-        .map(drop)
+        let from = tree.as_raw_fd();
+        let flags = MOVE_MOUNT_F_EMPTY_PATH;
+        let result = libc::syscall(libc::SYS_move_mount, from, c"".as_ptr(), libc::AT_FDCWD, target.as_ptr(), flags);
+        Errno::result(result).map(drop)
     }
 }

@@ -1,6 +1,5 @@
 //! Creates a user and mount namespace in which a process keeps its uid and gid, and can mount without being root.
 
-use crate::mount;
 use std::ffi::CStr;
 
 use nix::errno::Errno;
@@ -10,6 +9,8 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::stat::Mode;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Uid, fork, getegid, geteuid, setfsuid, write};
+
+use crate::mount;
 
 const NONE: Option<&CStr> = None;
 

@@ -58,7 +58,11 @@ impl ProcessId {
                 children.entry(parent).or_default().push(Self { pid, start_ticks });
             }
         }
-        let (mut family, mut next) = (Vec::from_iter(self.open().map(|_| self)), 0);
+        if self.open().is_none() {
+            return Vec::new();
+        }
+        let mut family = vec![self];
+        let mut next = 0;
         while let Some(parent) = family.get(next) {
             family.extend(children.remove(&parent.pid).unwrap_or_default());
             next += 1;
@@ -68,8 +72,11 @@ impl ProcessId {
 
     /// Returns the directory of the process's cgroup, or `None` if it has exited or is not in a run's cgroup.
     pub fn sandbox(self) -> Option<PathBuf> {
-        let cgroup =
-            cgroup_of(self.pid).ok().filter(|cgroup| sandbox_name(cgroup).is_some() && self.open().is_some())?;
+        let cgroup = cgroup_of(self.pid).ok()?;
+        // Opening the process afterwards confirms that the cgroup is not that of another process with the same pid.
+        if sandbox_name(&cgroup).is_none() || self.open().is_none() {
+            return None;
+        }
         Some(cgroup_root()?.join(cgroup.trim_start_matches('/')))
     }
 

@@ -61,8 +61,11 @@ pub fn reap_any() -> nix::Result<Option<(Pid, libc::c_int)>> {
 /// Converts a wait status to an exit code as a shell does, with 128 plus the signal's number for a killed process.
 /// Returns `None` if the process has only stopped.
 pub fn exit_code(status: libc::c_int) -> Option<u8> {
+    if libc::WIFSTOPPED(status) {
+        return None;
+    }
     let code = if libc::WIFSIGNALED(status) { 128 + libc::WTERMSIG(status) } else { libc::WEXITSTATUS(status) };
-    u8::try_from(code).ok().filter(|_| !libc::WIFSTOPPED(status))
+    u8::try_from(code).ok()
 }
 
 /// Returns whether this process has an unreaped child with this pid or in this process group. Until the child is

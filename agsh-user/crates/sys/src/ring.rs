@@ -54,7 +54,8 @@ impl Ring {
     /// Calls `visit` with the end position and the content of each committed record from [`Self::start`] on, until it
     /// returns false. Returns the position after the last record that was read.
     pub fn read(&mut self, mut visit: impl FnMut(u64, &[u8]) -> bool) -> u64 {
-        let (mut position, end) = (self.start(), self.end());
+        let mut position = self.start();
+        let end = self.end();
         while position < end {
             let offset = usize::try_from(position % self.size as u64).unwrap_or_default();
             // SAFETY: `offset` is less than `size`, so the header lies in the first copy of the data. Records are

@@ -81,7 +81,8 @@ impl Spawn<'_> {
         let pointers = |strings: &[CString]| -> Vec<_> {
             strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
         };
-        let (argv, env) = (pointers(self.argv), pointers(self.env));
+        let argv = pointers(self.argv);
+        let env = pointers(self.env);
         let (report, reporter) = std::io::pipe()?;
         // SAFETY: other threads may hold locks at the fork, so the child only makes system calls, on memory that was
         // prepared above, and ends in `execve` or `_exit` without returning.

@@ -54,7 +54,9 @@ pub(super) unsafe fn run(command: Pid, socket: BorrowedFd<'_>) {
     let _ = write(socket, &command.as_raw().to_ne_bytes());
     match SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_NONBLOCK) {
         Ok(sigchld) => Subreaper { command, socket, sigchld }.serve(),
-        Err(_) => drop(kill(command, Signal::SIGKILL)),
+        Err(_) => {
+            let _ = kill(command, Signal::SIGKILL);
+        }
     }
 }
 
@@ -68,9 +70,12 @@ impl Subreaper<'_> {
             let mut request = [0];
             let signal =
                 read(self.socket, &mut request).ok().and_then(|_| Signal::try_from(i32::from(request[0])).ok());
-            match signal.filter(|&signal| signal != Signal::SIGKILL && has_child(Id::PGid(self.command))) {
-                Some(signal) => drop(killpg(self.command, signal)),
-                None => return self.kill_all(),
+            match signal {
+                Some(signal) if signal != Signal::SIGKILL && has_child(Id::PGid(self.command)) => {
+                    let _ = killpg(self.command, signal);
+                }
+                // SIGKILL, a closed socket, or a signal for a process group that is gone ends the whole tree.
+                _ => return self.kill_all(),
             }
         }
     }

@@ -58,7 +58,8 @@ impl Family {
         self.unrelated = unrelated.into_iter().collect();
         let stats: HashMap<_, _> = unknown.iter().filter_map(|&(pid, _)| Some((pid, Stat::read(pid).ok()?))).collect();
 
-        let (mut usage, mut members) = (Usage { cpu_millis, ..Usage::default() }, Vec::new());
+        let mut usage = Usage { cpu_millis, ..Usage::default() };
+        let mut members = Vec::new();
         for (entry, stat) in unknown.iter().filter_map(|entry| Some((entry, stats.get(&entry.0)?))) {
             // The search is bounded, because pids that were reused while /proc was being read could form a cycle.
             let ancestors = std::iter::successors(Some(stat.parent), |pid| Some(stats.get(pid)?.parent));
@@ -68,7 +69,9 @@ impl Family {
                     usage.cpu_millis += stat.cpu_ticks * MILLIS_PER_TICK;
                     members.push(entry.0);
                 }
-                Some(_) => drop(self.unrelated.insert(*entry)),
+                Some(_) => {
+                    self.unrelated.insert(*entry);
+                }
                 None => {}
             }
         }

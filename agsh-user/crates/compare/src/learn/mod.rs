@@ -1,6 +1,6 @@
 //! Learns a manifest from a run: the narrowest one that allows what the run did and is still short enough to read.
 
-pub(crate) mod carry_over;
+mod carry_over;
 mod draft;
 mod learner;
 mod network;

@@ -21,7 +21,8 @@ impl<'de> DeserializeSeed<'de> for Counter<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, reader: D) -> Result<(), D::Error> {
-        if self.seen.replace(self.seen.get() + 1) == self.limit {
+        self.seen.set(self.seen.get() + 1);
+        if self.seen.get() > self.limit {
             return Err(Error::custom(format_args!("over the limit of {} values", self.limit)));
         }
         reader.deserialize_any(self)

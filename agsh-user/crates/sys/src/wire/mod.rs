@@ -84,9 +84,13 @@ pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
 }
 
 fn checked_len(len: usize, limit: usize) -> io::Result<u32> {
-    u32::try_from(len).ok().filter(|_| len <= limit).ok_or_else(|| {
-        io::Error::new(ErrorKind::InvalidData, format!("a message of {len} bytes is over the limit of {limit}"))
-    })
+    match u32::try_from(len) {
+        Ok(checked) if len <= limit => Ok(checked),
+        _ => Err(io::Error::new(
+            ErrorKind::InvalidData,
+            format!("a message of {len} bytes is over the limit of {limit}"),
+        )),
+    }
 }
 
 /// Parses a length prefix, and fails if the length exceeds `limit`.
