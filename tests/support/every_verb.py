@@ -13,7 +13,7 @@ ADD_UP = [{"tool": "list_dir", "args": {"path": "sub"}}, {"tool": "for_each", "s
 
 def manifest(web, user):
     """Gives every verb that a manifest can name, so that the run lists the whole registry."""
-    table = Path(os.environ["AGSH_REPO"], "agsh-user/crates/policy/src/verbs.rs").read_text()
+    table = Path(os.environ["AGSH_REPO"], "agsh-user/crates/policy/src/model/verbs.rs").read_text()
     verbs = re.findall(r'\("(\w+)", \d, Needs::', table)
     return f"""verbs = {verbs}
 {MANIFEST}

@@ -29,7 +29,7 @@ pub enum Error {
 }
 
 impl Error {
-    pub(super) fn unreadable(path: &Path, cause: std::io::Error) -> Self {
+    pub(crate) fn unreadable(path: &Path, cause: std::io::Error) -> Self {
         Self::Unreadable { path: text::printable(&text::from_os(path)), cause }
     }
 }

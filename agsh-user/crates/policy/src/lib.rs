@@ -1,77 +1,56 @@
 //! Decides what a sealed manifest allows, and compiles it into the kernel's table.
 //!
-//! Root links this crate. The code that resolves a user's files is in `agsh-manifest`.
+//! The root daemon links this crate. The code that seals a manifest from a user's files is in `agsh-manifest`.
+//!
+//! The modules are layers, and each imports only from those listed before it:
+//!
+//! 1. `error`: the error type.
+//! 2. `model`: the data types, such as rules and the sealed manifest.
+//! 3. `syntax`: parses TOML files into rules, and writes the canonical form.
+//! 4. `evaluate`: decides and explains one operation.
+//! 5. `compile`: builds the automata and the kernel's table.
+//! 6. `subset`: checks that one policy allows no more than another.
+//! 7. `host`: applies this host's floor and ceiling, and resolves its symbolic links.
 #![forbid(unsafe_code)]
 
-pub mod address;
-mod advice;
-mod automaton;
-mod cache;
-mod ceiling;
 pub mod compile;
-pub mod decision;
-mod document;
-mod effect;
-mod egress;
-mod engine;
 pub mod error;
-pub mod evaluator;
-pub mod glob;
-mod grant;
-mod guards;
+mod evaluate;
 pub mod host;
-pub mod http;
-pub mod limits;
-pub mod linked;
-pub mod links;
-mod listeners;
-mod lists;
 mod model;
-mod mounts;
-mod names;
-pub mod network;
-mod pattern;
-mod ports;
-mod prefilter;
-mod remotes;
-mod repository;
-mod roles;
-mod rules;
-mod sealed;
-mod search;
-mod source;
 pub mod subset;
-mod subset_network;
-mod tables;
-mod target;
-pub mod validate;
-pub mod verbs;
+mod syntax;
 
-pub use crate::address::Block;
-pub use crate::cache::AutomatonCache;
-pub use crate::ceiling::Ceiling;
-pub use crate::compile::{Compiled, Ingredients};
-pub use crate::decision::{Decision, NO_RULE};
-pub use crate::document::Body;
-pub use crate::effect::Effect;
-pub use crate::egress::{EgressSettings, MAX_ADMIT_SECONDS};
-pub use crate::evaluator::{Access, Evaluator, Hit};
-pub use crate::glob::Glob;
-pub use crate::grant::{Grant, RequestedRights};
-pub use crate::guards::groups::{self, GIT, GROUPS, HISTORY, LAYOUT, PROJECT_TOP, SECRETS, SUBMODULES};
-pub use crate::guards::survey::{MAX_RESTRICTED, MAX_STAND_IN_BYTES, MAX_STAND_INS, StandIn, Survey};
-pub use crate::host::Host;
-pub use crate::http::{HttpRule, Site, Written};
-pub use crate::limits::{Limit, Limits};
-pub use crate::links::Links;
-pub use crate::model::{Model, NO_MODEL, Server};
-pub use crate::mounts::{Mounts, STAND_IN_SOURCE};
-pub use crate::names::HostName;
-pub use crate::pattern::{Part, Pattern, Places, Subject};
-pub use crate::ports::Ports;
-pub use crate::repository::Repository;
-pub use crate::roles::{Roles, SHIPPED};
-pub use crate::rules::{Author, Kind, List, Rule};
-pub use crate::sealed::{CANONICAL_FORMAT, PathRule, Recording, SealedManifest};
-pub use crate::source::Source;
-pub use crate::target::{Endpoint, Origin, Target};
+pub use crate::compile::cache::AutomatonCache;
+pub use crate::compile::mounts::{Mounts, STAND_IN_SOURCE};
+pub use crate::compile::table::{Compiled, Ingredients};
+pub use crate::evaluate::decision::{Decision, NO_RULE};
+pub use crate::evaluate::evaluator::{Access, Evaluator};
+pub use crate::evaluate::hits::Hit;
+pub use crate::evaluate::{decision, evaluator, network};
+pub use crate::host::links::Links;
+pub use crate::host::policy::Host;
+pub use crate::host::{linked, links};
+pub use crate::model::address::Block;
+pub use crate::model::ceiling::Ceiling;
+pub use crate::model::effect::Effect;
+pub use crate::model::egress::{EgressSettings, MAX_ADMIT_SECONDS};
+pub use crate::model::glob::Glob;
+pub use crate::model::grant::{Grant, RequestedRights};
+pub use crate::model::http::{HttpRule, Site, Written};
+pub use crate::model::limits::{Limit, Limits};
+pub use crate::model::model_servers::{Model, NO_MODEL, Server};
+pub use crate::model::names::HostName;
+pub use crate::model::pattern::{Part, Pattern, Places, Subject};
+pub use crate::model::ports::Ports;
+pub use crate::model::repository::Repository;
+pub use crate::model::rules::{Author, Kind, List, Rule};
+pub use crate::model::sealed::{PathRule, Recording, SealedManifest};
+pub use crate::model::survey::{MAX_RESTRICTED, MAX_STAND_IN_BYTES, MAX_STAND_INS, StandIn, Survey};
+pub use crate::model::target::{Endpoint, Origin, Target};
+pub use crate::model::{address, glob, http, limits, validate, verbs};
+pub use crate::syntax::canonical::CANONICAL_FORMAT;
+pub use crate::syntax::document::Body;
+pub use crate::syntax::groups::{self, GIT, GROUPS, HISTORY, LAYOUT, PROJECT_TOP, SECRETS, SUBMODULES};
+pub use crate::syntax::roles::{Roles, SHIPPED};
+pub use crate::syntax::source::Source;

@@ -1,0 +1,302 @@
+//! All patterns as one nondeterministic automaton over bytes.
+//!
+//! Patterns share their beginnings in a trie. At its end a pattern sets a mark, and marks are shared by
+//! all patterns that have the same consequence, so that a state need not remember which rule matched.
+
+use crate::compile::automaton::fast_map::FastMap;
+use crate::error::Error;
+use crate::model::effect::{DEVICES, Effect, Reach, guards_the_way};
+use crate::model::glob::{Class, Token, is_continuation};
+use crate::model::pattern::{Part, Pattern};
+use crate::model::rules::List;
+use crate::model::sealed::SealedManifest;
+
+/// A set of marks, one bit each.
+pub(crate) type Marks = u128;
+pub(crate) type NodeId = u32;
+
+pub(crate) const PATH_ROOT: NodeId = 0;
+pub(crate) const SOCKET_ROOT: NodeId = 1;
+const IN_PRIVATE: Marks = 1;
+const IN_KEPT: Marks = 1 << 1;
+const UNGUARDED: Marks = 1 << 2;
+/// Nodes, which is about the bytes of all patterns without their shared beginnings.
+const MAX_NODES: usize = 1 << 17;
+
+/// The bytes that an edge takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Label {
+    Byte(u8),
+    Any,
+    NotSlash,
+    Continuation,
+    Class { class: Class, first: bool, slash: bool },
+}
+
+impl Label {
+    pub(crate) fn takes(self, byte: u8) -> bool {
+        match self {
+            Self::Byte(own) => own == byte,
+            Self::Any => true,
+            Self::NotSlash => byte != b'/',
+            Self::Continuation => is_continuation(byte),
+            Self::Class { class, first, slash } => (slash || byte != b'/') && class.begins_with(byte, first),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Node {
+    pub edges: Vec<(Label, NodeId)>,
+    /// Nodes that are reached along with this one.
+    pub also: Vec<NodeId>,
+    /// Set for a path that ends here.
+    pub marks: Marks,
+    /// Set for a path that ends here or anywhere further on.
+    pub leads_to: Marks,
+    /// Every longer path has its marks too.
+    pub is_tail: bool,
+}
+
+/// What one mark means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Clause {
+    pub effect: Effect,
+    /// The marks that lift it: that of its list's carve-outs, and for a guard that of `unguard`.
+    unless: Marks,
+    /// Those of them that count only above the name that the clause is for.
+    above: Marks,
+    reach: Reach,
+}
+
+impl Clause {
+    /// A mark that only other clauses look at.
+    fn plain() -> Self {
+        Self { effect: Effect::default(), unless: 0, above: 0, reach: Reach::Both }
+    }
+
+    /// Whether nothing stops the effect, counting `helping` for it and `hindering` against it.
+    pub(crate) fn applies(&self, helping: Marks, hindering: Marks) -> bool {
+        hindering & self.unless == 0
+            && match self.reach {
+                Reach::Both => true,
+                Reach::Private => hindering & IN_KEPT == 0,
+                Reach::Host => hindering & IN_PRIVATE == 0 || helping & IN_KEPT != 0,
+            }
+    }
+
+    /// Whether it holds for every longer path, given the marks that all of those have and that any may have.
+    pub(crate) fn is_settled(&self, certain: Marks, possible: Marks) -> bool {
+        self.applies(certain, possible & !self.above | certain)
+    }
+
+    /// The marks that [`Self::applies`] looks at.
+    pub(crate) fn depends_on(&self) -> Marks {
+        self.unless
+            | match self.reach {
+                Reach::Both => 0,
+                Reach::Private => IN_KEPT,
+                Reach::Host => IN_PRIVATE | IN_KEPT,
+            }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Step {
+    Take(Label),
+    Repeat(Label),
+    AnyDepth,
+}
+
+#[derive(Debug)]
+pub(crate) struct Nfa {
+    pub(crate) nodes: Vec<Node>,
+    /// By the number of their mark.
+    pub(crate) clauses: Vec<Clause>,
+    children: FastMap<(NodeId, Step), NodeId>,
+    tails: FastMap<Marks, NodeId>,
+}
+
+impl Nfa {
+    /// The rules of `sealed`, and those of a `ceiling` to compare them with.
+    pub(crate) fn new(sealed: &SealedManifest, ceiling: &[List]) -> Result<Self, Error> {
+        let mut nfa = Self {
+            nodes: vec![Node::default(), Node::default()],
+            clauses: vec![Clause::plain(); 3],
+            children: FastMap::default(),
+            tails: FastMap::default(),
+        };
+        for (paths, mark) in [(&sealed.private, IN_PRIVATE), (&sealed.kept, IN_KEPT)] {
+            paths.iter().try_for_each(|path| nfa.add(&Pattern::literal(path), mark, true, 0))?;
+        }
+        DEVICES.iter().try_for_each(|path| nfa.add(&Pattern::literal(path.as_ref()), IN_PRIVATE, true, 0))?;
+        sealed.unguarded().try_for_each(|pattern| nfa.add(pattern, UNGUARDED, true, 0))?;
+        for list in sealed.lists.iter().filter(|list| list.kind.grants() || list.kind.restricts()) {
+            nfa.add_list(list, Effect::of(list.kind), |pattern| Reach::of(pattern, list, &sealed.private))?;
+        }
+        for list in ceiling {
+            let effect = Effect { tolerated: Effect::of(list.kind).granted, ..Effect::default() };
+            nfa.add_list(list, effect, |_| Reach::Both)?;
+        }
+        nfa.share_endings();
+        nfa.find_leads();
+        Ok(nfa)
+    }
+
+    fn add_list(&mut self, list: &List, effect: Effect, reach: impl Fn(&Pattern) -> Reach) -> Result<(), Error> {
+        let carved = if list.carved().next().is_some() { self.new_mark(Clause::plain())? } else { 0 };
+        list.carved().try_for_each(|pattern| self.add(pattern, carved, true, 0))?;
+        let unless = if list.author.is_guard() { carved | UNGUARDED } else { carved };
+        for pattern in list.patterns() {
+            let above = if list.is_carved_only_from_above() { carved } else { 0 };
+            let clause = Clause { effect, unless, above, reach: reach(pattern) };
+            let mark = self.mark(clause)?;
+            let guard = Clause { effect: Effect::on_the_way_to(list.kind), ..clause };
+            let on_the_way = if guards_the_way(list.kind) { self.mark(guard)? } else { 0 };
+            self.add(pattern, mark, !list.kind.is_exact(), on_the_way)?;
+        }
+        Ok(())
+    }
+
+    fn mark(&mut self, clause: Clause) -> Result<Marks, Error> {
+        match self.clauses.iter().position(|known| *known == clause) {
+            Some(index) => Ok(1 << index),
+            None => self.new_mark(clause),
+        }
+    }
+
+    fn new_mark(&mut self, clause: Clause) -> Result<Marks, Error> {
+        if self.clauses.len() == Marks::BITS as usize {
+            return Err(Error::Invalid("too many lists have `!` carve-outs; merge some roles".into()));
+        }
+        self.clauses.push(clause);
+        Ok(1 << (self.clauses.len() - 1))
+    }
+
+    fn add(&mut self, pattern: &Pattern, mark: Marks, covers: bool, on_the_way: Marks) -> Result<(), Error> {
+        let parts = match pattern {
+            Pattern::Path(parts) => parts,
+            Pattern::Abstract(glob) => {
+                let end = self.add_name(SOCKET_ROOT, glob.tokens.iter().copied(), true)?;
+                self.node(end).marks |= mark;
+                return Ok(());
+            }
+        };
+        let mut at = PATH_ROOT;
+        for (index, part) in parts.iter().enumerate() {
+            at =
+                self.child(at, if *part == Part::AnyDepth { Step::AnyDepth } else { Step::Take(Label::Byte(b'/')) })?;
+            match part {
+                Part::AnyDepth => {}
+                Part::Glob(glob) => at = self.add_name(at, glob.tokens.iter().copied(), false)?,
+                Part::Literal(name) => {
+                    at = self.add_name(at, name.bytes().map(Token::Byte), false)?;
+                    if index + 1 < parts.len() {
+                        self.node(at).marks |= on_the_way;
+                    }
+                }
+            }
+        }
+        self.node(at).marks |= mark;
+        if covers {
+            let edge = (Label::Byte(b'/'), self.tail(mark)?);
+            if !self.node(at).edges.contains(&edge) {
+                self.node(at).edges.push(edge);
+            }
+        }
+        Ok(())
+    }
+
+    fn add_name(&mut self, start: NodeId, tokens: impl Iterator<Item = Token>, slash: bool) -> Result<NodeId, Error> {
+        tokens.enumerate().try_fold(start, |at, (index, token)| match token {
+            Token::Byte(byte) => self.child(at, Step::Take(Label::Byte(byte))),
+            Token::Star => self.child(at, Step::Repeat(if slash { Label::Any } else { Label::NotSlash })),
+            Token::Class(class) => {
+                let begun = self.child(at, Step::Take(Label::Class { class, first: index == 0, slash }))?;
+                if class.negated { self.child(begun, Step::Repeat(Label::Continuation)) } else { Ok(begun) }
+            }
+        })
+    }
+
+    fn child(&mut self, parent: NodeId, step: Step) -> Result<NodeId, Error> {
+        if let Some(&child) = self.children.get(&(parent, step)) {
+            return Ok(child);
+        }
+        let child = self.new_node()?;
+        self.children.insert((parent, step), child);
+        match step {
+            Step::Take(label) => self.node(parent).edges.push((label, child)),
+            Step::Repeat(label) => {
+                self.node(parent).also.push(child);
+                self.node(child).edges.push((label, child));
+            }
+            Step::AnyDepth => {
+                let within = self.new_node()?;
+                self.node(parent).also.push(child);
+                self.node(child).edges.push((Label::Byte(b'/'), within));
+                self.node(within).edges.push((Label::NotSlash, within));
+                self.node(within).also.push(child);
+            }
+        }
+        Ok(child)
+    }
+
+    fn tail(&mut self, mark: Marks) -> Result<NodeId, Error> {
+        if let Some(&tail) = self.tails.get(&mark) {
+            return Ok(tail);
+        }
+        let tail = self.new_node()?;
+        *self.node(tail) = Node { edges: vec![(Label::Any, tail)], marks: mark, is_tail: true, ..Node::default() };
+        self.tails.insert(mark, tail);
+        Ok(tail)
+    }
+
+    fn new_node(&mut self) -> Result<NodeId, Error> {
+        let id = NodeId::try_from(self.nodes.len()).ok().filter(|_| self.nodes.len() < MAX_NODES);
+        self.nodes.push(Node::default());
+        id.ok_or(Error::TooComplex { what: "bytes of distinct patterns", limit: MAX_NODES })
+    }
+
+    fn node(&mut self, id: NodeId) -> &mut Node {
+        &mut self.nodes[id as usize]
+    }
+
+    /// Redirects edges so that nodes with the same future become one. The same rules under two prefixes,
+    /// such as `${git_dir}` and `**/.git`, would otherwise make every state twice.
+    fn share_endings(&mut self) {
+        const ITSELF: NodeId = NodeId::MAX;
+        let mut stand_ins: Vec<NodeId> = (0..).take(self.nodes.len()).collect();
+        let mut known = FastMap::default();
+        // A node's children come after it, so they have their stand-ins by the time that it is reached.
+        for index in (0..self.nodes.len()).rev() {
+            let id = stand_ins[index];
+            let is_own_loop = self.nodes.get(index + 1).is_some_and(|within| within.also == [id]);
+            let node = &mut self.nodes[index];
+            // The second node of a `**` points back at the first, and goes wherever that goes.
+            if node.also.iter().any(|&target| target < id) {
+                continue;
+            }
+            for target in node.edges.iter_mut().map(|(_, target)| target).chain(&mut node.also) {
+                *target = stand_ins[*target as usize];
+            }
+            let relative = |target| if target == id || (is_own_loop && target == id + 1) { ITSELF } else { target };
+            let mut edges: Vec<_> = node.edges.iter().map(|&(label, target)| (relative(target), label)).collect();
+            edges.sort_unstable();
+            stand_ins[index] = *known.entry((edges, node.also.clone(), node.marks)).or_insert(id);
+        }
+    }
+
+    /// Nearly all edges point to later nodes, so a few passes from the back settle this.
+    fn find_leads(&mut self) {
+        let mut changed = true;
+        while std::mem::take(&mut changed) {
+            for index in (0..self.nodes.len()).rev() {
+                let node = &self.nodes[index];
+                let targets = node.edges.iter().map(|(_, target)| target).chain(&node.also);
+                let leads_to = targets.fold(node.marks, |marks, &target| marks | self.nodes[target as usize].leads_to);
+                changed |= leads_to != node.leads_to;
+                self.nodes[index].leads_to = leads_to;
+            }
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! From paths as the run sees them to paths within file systems, which is all that the kernel's hooks have.
+//!
+//! A file can be seen through several mounts. Each is followed by a thread, which starts at the mount's
+//! root in the state of its mount point, and ends where another mount covers it.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use agsh_common::rights::Rights;
+use agsh_common::table::ABSTRACT_SOCKETS;
+
+use crate::compile::automaton::dense::Automaton;
+use crate::compile::automaton::dfa::Dfa;
+use crate::compile::automaton::fast_map::FastMap;
+use crate::compile::automaton::nfa::Nfa;
+use crate::compile::automaton::state_id::{StateId, next_id};
+use crate::compile::mounts::Mounts;
+use crate::error::Error;
+use crate::model::effect::Effect;
+
+/// Steps of threads in one projection. A file system that is mounted very often has many in each state.
+const MAX_WORK: usize = 1 << 25;
+
+/// A mount's number and its state. The number is dropped once no mount lies ahead.
+type Thread = (usize, StateId);
+
+/// A node of a device's trie, which holds the paths at which threads start and end.
+#[derive(Default)]
+struct Place {
+    children: Vec<(u8, usize)>,
+    starts: Vec<Thread>,
+    ends: Vec<usize>,
+    /// What the threads that start here or further on could grant.
+    grants_ahead: Rights,
+}
+
+/// The place of every path that has left its trie.
+const ELSEWHERE: usize = 0;
+
+struct Projection {
+    dfa: Dfa,
+    places: Vec<Place>,
+    states: Vec<(usize, Rc<[Thread]>)>,
+    /// The states that are `ELSEWHERE`. A place in a trie is reached by one path, so it needs no index.
+    ids: FastMap<Rc<[Thread]>, StateId>,
+    alone: Vec<Option<StateId>>,
+}
+
+pub(crate) fn project(nfa: Nfa, mounts: &Mounts) -> Result<Automaton, Error> {
+    let paths = mounts.visible.iter().flat_map(|mount| mount.covered.iter().chain([&mount.root]));
+    let dfa = Dfa::new(nfa, &paths.flatten().copied().collect::<Vec<u8>>())?;
+    let mut projection = Projection {
+        dfa,
+        places: vec![Place::default()],
+        states: Vec::new(),
+        ids: FastMap::default(),
+        alone: Vec::new(),
+    };
+    let mut starts = Vec::new();
+    for (device, root) in projection.plant(mounts)? {
+        starts.push((device, projection.intern(root, &mut Vec::new())?));
+    }
+    starts.push((ABSTRACT_SOCKETS, projection.intern_alone(projection.dfa.socket_root)?));
+    projection.explore(starts)
+}
+
+impl Projection {
+    /// Builds the tries, and returns the root of each device's.
+    fn plant(&mut self, mounts: &Mounts) -> Result<BTreeMap<u32, usize>, Error> {
+        let mut roots = BTreeMap::new();
+        let mut threads = Vec::new();
+        for (number, mount) in mounts.visible.iter().enumerate() {
+            let state = mount.point.iter().try_fold(self.dfa.path_root, |state, &byte| self.dfa.step(state, byte))?;
+            let root = *roots.entry(mount.device).or_insert_with(|| self.new_place());
+            self.places[root].grants_ahead |= self.dfa.may_grant(state);
+            threads.push((mount, root, (number, state)));
+        }
+        for (mount, root, thread) in threads {
+            // A host can have thousands of mounts that no rule reaches.
+            if self.places[root].grants_ahead == Rights::NONE {
+                continue;
+            }
+            let start = self.place(root, &mount.root, self.dfa.may_grant(thread.1));
+            self.places[start].starts.push(thread);
+            for covered in &mount.covered {
+                let end = self.place(root, covered, Rights::NONE);
+                self.places[end].ends.push(thread.0);
+            }
+        }
+        Ok(roots)
+    }
+
+    fn new_place(&mut self) -> usize {
+        self.places.push(Place::default());
+        self.places.len() - 1
+    }
+
+    fn place(&mut self, root: usize, path: &[u8], grants: Rights) -> usize {
+        path.iter().fold(root, |parent, &byte| {
+            let mut child = self.child(parent, byte);
+            if child == ELSEWHERE {
+                child = self.new_place();
+                self.places[parent].children.push((byte, child));
+            }
+            self.places[child].grants_ahead |= grants;
+            child
+        })
+    }
+
+    fn child(&self, place: usize, byte: u8) -> usize {
+        self.places[place].children.iter().find(|(own, _)| *own == byte).map_or(ELSEWHERE, |(_, child)| *child)
+    }
+
+    fn intern(&mut self, mut place: usize, threads: &mut Vec<Thread>) -> Result<StateId, Error> {
+        let wanted = threads.iter().fold(self.places[place].grants_ahead, |all, t| all | self.dfa.may_grant(t.1));
+        if wanted == Rights::NONE {
+            place = ELSEWHERE;
+        }
+        for thread in threads.iter_mut() {
+            *thread = (if place == ELSEWHERE { 0 } else { thread.0 }, self.dfa.narrow(thread.1, wanted)?);
+        }
+        threads.retain(|thread| thread.1 != Dfa::DEAD);
+        if place == ELSEWHERE {
+            threads.sort_unstable();
+            threads.dedup();
+            if let Some(&id) = self.ids.get(threads.as_slice()) {
+                return Ok(id);
+            }
+        }
+        let id = next_id(self.states.len())?;
+        let threads: Rc<[Thread]> = threads.as_slice().into();
+        if place == ELSEWHERE {
+            self.ids.insert(threads.clone(), id);
+        }
+        self.states.push((place, threads));
+        Ok(id)
+    }
+
+    /// Nearly every state has one thread and no mount ahead, so those are found without hashing.
+    fn intern_alone(&mut self, state: StateId) -> Result<StateId, Error> {
+        let index = state as usize;
+        if let Some(&Some(id)) = self.alone.get(index) {
+            return Ok(id);
+        }
+        let id = self.intern(ELSEWHERE, &mut vec![(0, state)])?;
+        self.alone.resize(self.alone.len().max(index + 1), None);
+        self.alone[index] = Some(id);
+        Ok(id)
+    }
+
+    fn explore(mut self, starts: Vec<(u32, StateId)>) -> Result<Automaton, Error> {
+        let members = self.dfa.members.clone();
+        let (mut next, mut rights) = (Vec::new(), Vec::new());
+        let (mut whole, mut moved, mut row) = (Vec::new(), Vec::new(), Vec::new());
+        let mut work = 0;
+        while let Some((place, threads)) = self.states.get(rights.len()).cloned() {
+            // Threads start and end only if the name ends here too: `/a/b` is no part of `/a/bc`.
+            let Place { starts, ends, .. } = &self.places[place];
+            whole.clear();
+            whole.extend(threads.iter().filter(|thread| !ends.contains(&thread.0)).chain(starts));
+            rights.push(whole.iter().fold(Effect::default(), |sum, t: &Thread| sum | self.dfa.effect(t.1)).rights());
+            work += threads.len() * members.len();
+            if work > MAX_WORK {
+                return Err(Error::TooComplex { what: "steps to apply it to this host's mounts", limit: MAX_WORK });
+            }
+
+            if let (ELSEWHERE, &[(_, state)]) = (place, &*threads) {
+                row.clear();
+                row.extend_from_slice(self.dfa.row(state)?);
+                for &state in &row {
+                    next.push(self.intern_alone(state)?);
+                }
+                continue;
+            }
+            for &byte in &members {
+                moved.clear();
+                for &(mount, state) in if byte == b'/' { whole.as_slice() } else { &threads } {
+                    moved.push((mount, self.dfa.step(state, byte)?));
+                }
+                next.push(self.intern(self.child(place, byte), &mut moved)?);
+            }
+        }
+        Ok(Automaton { classes: self.dfa.classes, stride: members.len(), next, rights, starts })
+    }
+}

@@ -1,0 +1,190 @@
+//! Fills in the kernel's table.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::Path;
+use std::sync::Arc;
+
+use agsh_common::net::MAX_NET_RULES;
+use agsh_common::rights::Rights;
+use agsh_common::table::{DEVICE_PROBES, Device, MAX_STATES, MAX_TRANSITIONS, NAME_DECIDED, State, Table};
+use zerocopy::FromZeros as _;
+
+use crate::compile::automaton::dense::Automaton;
+use crate::compile::automaton::minimize::minimize;
+use crate::compile::automaton::nfa::Nfa;
+use crate::compile::automaton::project::project;
+use crate::compile::automaton::state_id::StateId;
+use crate::compile::mounts::{Mounts, STAND_INS};
+use crate::error::Error;
+use crate::model::rules::{Author, Kind, List, Rule};
+use crate::model::sealed::SealedManifest;
+
+/// Compiles `sealed` for a run that has these mounts.
+pub fn compile(sealed: &SealedManifest, mounts: &Mounts) -> Result<Box<Table>, Error> {
+    let compiled = Compiled { sealed, mounts, paths: Arc::new(Paths::new(sealed, &mounts.renumbered())?) };
+    let mut table = Table::new_box_zeroed().map_err(|_| Error::Invalid("out of memory for the run's table".into()))?;
+    compiled.fill(&mut table)?;
+    Ok(table)
+}
+
+/// The automaton, as a table has it.
+pub(crate) struct Paths {
+    stride: u32,
+    classes: [u8; 256],
+    states: Vec<State>,
+    transitions: Vec<u16>,
+    /// By the numbers of [`Mounts::renumbered`].
+    starts: Vec<(u32, StateId)>,
+    guard_starts: Vec<(u32, StateId)>,
+}
+
+pub struct Compiled<'a> {
+    pub(crate) sealed: &'a SealedManifest,
+    pub(crate) mounts: &'a Mounts,
+    pub(crate) paths: Arc<Paths>,
+}
+
+/// Tables that are filled from equal ones are equal.
+pub struct Ingredients {
+    /// Each is made for one manifest and one set of mounts, so it stands for both, but for the devices' numbers.
+    paths: Arc<Paths>,
+    devices: Vec<u32>,
+}
+
+impl PartialEq for Ingredients {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.paths, &other.paths) && self.devices == other.devices
+    }
+}
+
+impl Compiled<'_> {
+    pub fn ingredients(&self) -> Ingredients {
+        let devices = self.mounts.visible.iter().map(|mount| mount.device).collect();
+        Ingredients { paths: Arc::clone(&self.paths), devices }
+    }
+
+    /// `table` must be all zeros. Most of it stays untouched.
+    pub fn fill(&self, table: &mut Table) -> Result<(), Error> {
+        let Self { sealed, mounts, paths } = self;
+        (table.stride, table.classes) = (paths.stride, paths.classes);
+        table.states[..paths.states.len()].copy_from_slice(&paths.states);
+        table.transitions[..paths.transitions.len()].copy_from_slice(&paths.transitions);
+        fill_devices(table, paths, sealed, mounts)?;
+        table.records = sealed.recording.is_some().into();
+        table.resolves = u32::from(!sealed.http.is_empty() || sealed.granted_names().next().is_some());
+        for (_, _, rule) in sealed.net_rules() {
+            let slot = table.net.get_mut(table.net_len as usize);
+            *slot.ok_or(Error::TooComplex { what: "address rules", limit: MAX_NET_RULES })? = rule;
+            table.net_len += 1;
+        }
+        Ok(())
+    }
+}
+
+impl Paths {
+    pub(crate) fn new(sealed: &SealedManifest, mounts: &Mounts) -> Result<Self, Error> {
+        let guards = sealed.guards_on_changes().next().map(|_| sealed.only_guards_on_changes(sealed));
+        let mut sealed = sealed.without_guards_on_changes();
+        if !sealed.survey.stand_ins.is_empty() {
+            let rule = Rule::built_in(Path::new(STAND_INS), "they hold no secret");
+            sealed.lists.push(List::new(Kind::Read, Author::BuiltIn, vec![rule]));
+        }
+        let build = |sealed: &SealedManifest| project(Nfa::new(sealed, &[])?, mounts).map(|draft| minimize(&draft));
+        let mut automaton = build(&sealed)?;
+        let guard_starts = guards.map(|guards| automaton.append(&build(&guards)?)).transpose()?.unwrap_or_default();
+        let limit = MAX_STATES.min(MAX_TRANSITIONS / automaton.stride);
+        if automaton.rights.len() > limit {
+            return Err(Error::TooComplex { what: "states", limit });
+        }
+        Ok(Self { guard_starts, ..pack(&automaton) })
+    }
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "`Paths::new` has checked the number of states")]
+fn short(state: StateId) -> u16 {
+    state as u16
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "there are at most 256 classes")]
+fn pack(automaton: &Automaton) -> Paths {
+    let slash = usize::from(automaton.classes[usize::from(b'/')]);
+    // For each state, where a byte of a name can lead.
+    let within_name: Vec<Vec<usize>> = (0..automaton.rights.len())
+        .map(|state| {
+            let mut targets = Vec::new();
+            for (class, &next) in automaton.row(state).iter().enumerate() {
+                if class != slash && targets.last() != Some(&(next as usize)) {
+                    targets.push(next as usize);
+                }
+            }
+            targets
+        })
+        .collect();
+    let is_decided: Vec<bool> = within_name.iter().enumerate().map(|(state, targets)| *targets == [state]).collect();
+    let flagged = |&next: &StateId| short(next) | if is_decided[next as usize] { NAME_DECIDED } else { 0 };
+
+    // The rights common to a path and all that begin with it. They start full and only shrink.
+    let mut onward = automaton.rights.clone();
+    let common =
+        |onward: &[Rights], state: usize| within_name[state].iter().fold(Rights::ALL, |all, &n| all & onward[n]);
+    let beneath = |onward: &[Rights], state: usize| common(onward, automaton.row(state)[slash] as usize);
+    let mut changed = true;
+    while std::mem::take(&mut changed) {
+        for state in (0..onward.len()).rev() {
+            let rights = onward[state] & common(&onward, state) & beneath(&onward, state);
+            changed |= rights != onward[state];
+            onward[state] = rights;
+        }
+    }
+    let describe = |(state, &rights)| {
+        let begun = automaton.row(state)[slash] as usize;
+        let after = |byte: u8| flagged(&automaton.row(begun)[usize::from(automaton.classes[usize::from(byte)])]);
+        // Where the slash decides, the walk must see that, since it may then stop altogether.
+        let (usual, usual_letters) = if is_decided[begun] { (0, 0) } else { usual_way(after) };
+        State { rights, least_beneath: beneath(&onward, state), usual, usual_letters }
+    };
+    Paths {
+        stride: automaton.stride as u32,
+        classes: automaton.classes,
+        states: automaton.rights.iter().enumerate().map(describe).collect(),
+        transitions: automaton.next.iter().map(flagged).collect(),
+        starts: automaton.starts.clone(),
+        guard_starts: Vec::new(),
+    }
+}
+
+/// The decided state that the most letters lead to, and those letters.
+fn usual_way(after: impl Fn(u8) -> u16) -> (u16, u32) {
+    let mut ways: BTreeMap<u16, u32> = BTreeMap::new();
+    for upper in b'@'..=b'_' {
+        let next = after(upper);
+        if next & NAME_DECIDED != 0 && next == after(upper | 0x20) {
+            *ways.entry(next).or_default() |= 1 << (upper & 0x1f);
+        }
+    }
+    ways.into_iter().max_by_key(|(_, letters)| letters.count_ones()).unwrap_or_default()
+}
+
+fn fill_devices(table: &mut Table, paths: &Paths, sealed: &SealedManifest, mounts: &Mounts) -> Result<(), Error> {
+    let mut flags: HashMap<u32, u16> = HashMap::new();
+    for mount in &mounts.visible {
+        let at_private = sealed.private.iter().any(|dir| dir.as_os_str().as_bytes() == mount.point);
+        let private = if at_private && mount.is_tmpfs && mount.root.is_empty() { Device::PRIVATE } else { 0 };
+        *flags.entry(mount.device).or_default() |= private | if mount.folds_names { Device::FOLDS_NAMES } else { 0 };
+    }
+    for &(number, start) in &paths.guard_starts {
+        if let Some(mount) = mounts.visible.get(number as usize) {
+            *flags.entry(mount.device).or_default() |= short(start) << Device::GUARD_SHIFT;
+        }
+    }
+    for &(number, start) in &paths.starts {
+        // That of abstract sockets stands for itself.
+        let id = mounts.visible.get(number as usize).map_or(number, |mount| mount.device);
+        let slot = (0..DEVICE_PROBES).map(|probe| Device::slot(id, probe)).find(|&slot| table.devices[slot].id == 0);
+        let full = || Error::Invalid(format!("a run's table has no room for {} mounted file systems", flags.len()));
+        table.devices[slot.ok_or_else(full)?] =
+            Device { id, start: short(start), flags: flags.get(&id).copied().unwrap_or(0) };
+    }
+    Ok(())
+}

@@ -1,0 +1,234 @@
+//! Puts a decision into words.
+
+use std::fmt::Write as _;
+
+use agsh_base::text;
+use serde::Serialize;
+
+use crate::evaluate::hits::Hit;
+pub use crate::model::effect::kind_granting;
+use crate::model::http::HttpRule;
+use crate::model::rules::{Author, Kind};
+use crate::model::target::Target;
+
+pub const NO_RULE: &str = "no rule grants this";
+const ONLY_BY_PROXY: &str =
+    "That host is reached only through the run's proxy. Use an HTTP verb, or a program that obeys HTTPS_PROXY.";
+
+/// Whether something is allowed, by which rule, and what to do if it is not.
+#[derive(Clone, Debug, Serialize)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own in `agsh why --json`")]
+pub struct Decision {
+    pub allowed: bool,
+    /// `read`, `write`, `exec`, `connect`, `listen`, `unix` or `http`.
+    pub operation: &'static str,
+    pub target: String,
+    /// `FILE:LINE: fs.deny "pattern"`, or "no rule grants this".
+    pub rule: String,
+    /// A rule refuses it, so no grant would help.
+    pub by_deny: bool,
+    pub reason: Option<String>,
+    /// That rule is the host's.
+    pub floor: bool,
+    /// That rule is a guard's.
+    pub guard: bool,
+    /// It is a harmless probe, not worth showing.
+    pub quiet: bool,
+    /// The manifest line that would allow it.
+    pub suggestion: Option<String>,
+    /// The same as an object, unless the floor or the ceiling forbids it.
+    pub request: Option<serde_json::Value>,
+    /// All of this in sentences that are safe to print.
+    pub message: String,
+    /// `message` without its advice, if an approval of `request` would allow it in a live run.
+    #[serde(skip)]
+    pub finding: Option<String>,
+}
+
+impl Decision {
+    /// Overrules the grant of a connection to an origin of `rule`'s secret.
+    pub fn refuse_as_proxied(&mut self, rule: &HttpRule) {
+        (self.allowed, self.by_deny, self.rule, self.reason) = (false, true, rule.cite(), None);
+        self.finding = None;
+        self.message =
+            text::printable(&format!("agsh denied connect to {}: {}. {ONLY_BY_PROXY}", self.target, self.rule));
+    }
+
+    /// Overrules a grant on a file system that folds names, where the kernel gives every file only the
+    /// rights that all of them have.
+    pub fn refuse_for_folding(&mut self) {
+        (self.allowed, self.rule, self.reason) = (false, NO_RULE.into(), None);
+        self.finding = None;
+        self.message = text::printable(&format!(
+            "agsh denied {} of {}: its file system takes several spellings for one name, so a right holds there \
+             only if every possible file on it has that right. Move the files to a case-sensitive file system.",
+            self.operation, self.target
+        ));
+    }
+
+    /// The refusal of an HTTP request.
+    pub fn of_request(method: &str, target: &Target, rule: String, advice: &str) -> Self {
+        Self {
+            allowed: false,
+            operation: "http",
+            target: format!("{method} {target}"),
+            message: text::printable(&format!("agsh denied {method} {target}: {rule}. {advice}")),
+            rule,
+            by_deny: false,
+            reason: None,
+            floor: false,
+            guard: false,
+            quiet: false,
+            suggestion: None,
+            request: None,
+            finding: None,
+        }
+    }
+}
+
+pub(crate) enum Cause<'a> {
+    Granted(Option<Hit<'a>>),
+    NoGrant,
+    /// The file is the host's, under this directory that is private to the run.
+    Hidden(String),
+    Denied(Hit<'a>),
+    Vetted(Hit<'a>),
+    DirectoryOnly(Hit<'a>),
+}
+
+/// What was asked, and the rule that would grant it.
+pub(crate) struct Question {
+    pub operation: &'static str,
+    pub target: String,
+    pub kind: Kind,
+    /// A rule for just the target.
+    pub entry: String,
+    /// The grant to suggest, or what to do instead.
+    pub wanted: Result<(Kind, String), &'static str>,
+    pub within_ceiling: bool,
+    pub may_unguard: bool,
+}
+
+impl Question {
+    pub(crate) fn new(operation: &'static str, target: String, kind: Kind, entry: String) -> Self {
+        Self {
+            operation,
+            target,
+            kind,
+            wanted: Ok((kind, entry.clone())),
+            entry,
+            within_ceiling: true,
+            may_unguard: false,
+        }
+    }
+
+    pub(crate) fn answer(self, cause: &Cause, quiet: bool) -> Decision {
+        let (allowed, hit) = match cause {
+            Cause::Granted(hit) => (true, *hit),
+            Cause::NoGrant | Cause::Hidden(_) => (false, None),
+            Cause::Denied(hit) | Cause::Vetted(hit) | Cause::DirectoryOnly(hit) => (false, Some(*hit)),
+        };
+        let by_deny = !allowed && hit.is_some();
+        let guard = by_deny && hit.is_some_and(|hit| hit.list.author.is_guard());
+        let floor = by_deny && !guard && hit.is_some_and(|hit| hit.list.author != Author::Manifest);
+        let proxied = hit.is_some_and(|hit| hit.list.kind == Kind::Proxied);
+        let can_ask = !allowed && !floor && !proxied && self.within_ceiling && (!guard || self.may_unguard);
+        // A deny gives way only to a grant of that very path.
+        let wanted = if by_deny { Ok((self.kind, self.entry.clone())) } else { self.wanted };
+        let instead = wanted.as_ref().err().copied().filter(|_| !allowed);
+        let wanted = wanted.ok().filter(|_| can_ask).map(|(kind, entry)| (kind, with_its_end(entry)));
+        let suggestion =
+            wanted.as_ref().filter(|_| !by_deny).map(|(kind, entry)| format!("{} = [{}]", kind.key(), quote(entry)));
+        let request = wanted.and_then(|(kind, entry)| {
+            kind.key().split_once('.').map(|(table, list)| serde_json::json!({ table: { list: [entry] } }))
+        });
+        let rule = hit.map_or_else(|| NO_RULE.into(), |hit| hit.rule.cite(hit.list.kind));
+        let reason = hit.and_then(|hit| hit.rule.reason.clone());
+
+        let verdict = if allowed { "allows" } else { "denied" };
+        let action = match self.kind {
+            Kind::Connect => "connect to".into(),
+            Kind::Listen => "listen on".into(),
+            Kind::Unix => "connect to the Unix socket".into(),
+            Kind::Libraries => "exec (as a library) of".into(),
+            _ => format!("{} of", self.operation),
+        };
+        let because = reason.as_ref().map(|reason| format!(" ({})", reason.trim_end_matches('.'))).unwrap_or_default();
+        let mut advice = instead.map_or_else(|| advice(cause, floor, suggestion.as_deref()), Into::into);
+        if guard && matches!(cause, Cause::Denied(_)) {
+            advice = if self.may_unguard {
+                let line = format!("unguard = [{}]", quote(&with_its_end(self.entry)));
+                format!("This is a guard, which no grant lifts. Do it outside agsh, or add {line} to the manifest.")
+            } else {
+                "This is a guard, and this host lets no manifest lift it; do it outside agsh.".into()
+            };
+        }
+        let finding = format!("agsh {verdict} {action} {}: {rule}{because}.", self.target);
+        let message = format!("{finding} {advice}");
+        let approval_helps = request.is_some() && matches!(cause, Cause::NoGrant | Cause::Denied(_));
+        Decision {
+            allowed,
+            operation: self.operation,
+            rule,
+            by_deny,
+            reason,
+            floor,
+            guard,
+            quiet: quiet && !allowed,
+            suggestion,
+            request,
+            message: text::printable(message.trim_end()),
+            finding: approval_helps.then(|| text::printable(&finding)),
+            target: self.target,
+        }
+    }
+}
+
+/// A rule loses the space at its end.
+fn with_its_end(mut entry: String) -> String {
+    if entry.ends_with(char::is_whitespace) {
+        entry.push_str(if entry.starts_with('@') { "{,}" } else { "/" });
+    }
+    entry
+}
+
+fn advice(cause: &Cause, floor: bool, suggestion: Option<&str>) -> String {
+    let grant = match suggestion {
+        Some(line) => format!("To allow it, add {line} to the manifest and start a new run."),
+        None => "This host's ceiling lets no manifest grant it; ask the operator.".into(),
+    };
+    match cause {
+        Cause::Granted(_) => "",
+        Cause::NoGrant => return grant,
+        Cause::Hidden(dir) => {
+            return format!("The run has its own {dir}, and does not see the host's files there. {grant}");
+        }
+        Cause::Denied(hit) if hit.list.kind == Kind::Proxied => ONLY_BY_PROXY,
+        Cause::Denied(_) if floor => "This is the host's floor, which no manifest lifts; do it outside agsh.",
+        Cause::Denied(_) => "A deny beats every grant; do it outside agsh, or change that rule and start a new run.",
+        Cause::Vetted(_) => {
+            "agsh writes this file only through git's own commands, and only with settings that start no program and leave your remotes alone. \
+             Use git for it, or make the change outside agsh."
+        }
+        Cause::DirectoryOnly(_) => {
+            "This name is on the way to what that rule protects, so it can only be a directory: a link or a file \
+             there would lead around the rule. Make a directory, or use another name."
+        }
+    }
+    .into()
+}
+
+/// A TOML string on one line, with nothing in it that a terminal would act on.
+pub fn quote(entry: &str) -> String {
+    let mut quoted = String::from('"');
+    for c in entry.chars() {
+        if matches!(c, '"' | '\\') {
+            quoted.extend(['\\', c]);
+        } else if text::printable(c.encode_utf8(&mut [0; 4])).starts_with('\\') {
+            let _ = write!(quoted, "\\u{:04X}", u32::from(c));
+        } else {
+            quoted.push(c);
+        }
+    }
+    quoted + "\""
+}

@@ -1,0 +1,258 @@
+//! Finds the rule behind a decision. It matches rules one by one, so it needs no table.
+
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::{Path, PathBuf};
+
+use agsh_base::text;
+use agsh_common::net::NetRequest;
+use agsh_common::net::flag::CONNECT;
+use agsh_common::rights::Rights;
+
+use crate::error::Error;
+use crate::evaluate::advice::{self, Advice};
+use crate::evaluate::decision::{Cause, Decision, Question, quote};
+pub use crate::evaluate::hits::hits;
+use crate::evaluate::hits::{Hit, firmest, grant, missing, rights};
+use crate::model::effect::{CHANGE, Conditions, Effect, kind_granting};
+use crate::model::pattern::{Pattern, Subject};
+use crate::model::rules::{Author, Kind};
+use crate::model::sealed::SealedManifest;
+use crate::model::{address, glob, validate};
+
+/// Something that a run might do.
+#[derive(Clone, Debug)]
+pub enum Access {
+    /// `path` is real and absolute.
+    Path {
+        path: PathBuf,
+        need: Rights,
+    },
+    /// Connecting to an abstract socket. The name is without its leading NUL.
+    Abstract(Vec<u8>),
+    Net(NetRequest),
+}
+
+/// Explains the decisions of one run.
+#[derive(Clone, Debug)]
+pub struct Evaluator {
+    sealed: SealedManifest,
+}
+
+impl Evaluator {
+    pub fn new(sealed: SealedManifest) -> Result<Self, Error> {
+        validate::check(&sealed)?;
+        Ok(Self { sealed })
+    }
+
+    pub fn sealed(&self) -> &SealedManifest {
+        &self.sealed
+    }
+
+    pub fn decide(&self, access: &Access) -> Decision {
+        match access {
+            Access::Path { path, need } => self.decide_aliased(path, &[], *need),
+            Access::Abstract(name) => {
+                let (target, entry) = (format!("@{}", text::from_bytes(name)), format!("@{}", glob::escape(name)));
+                self.decide_subjects(&[Subject::Abstract(name)], Rights::UNIX, |rights| {
+                    self.question(&Subject::Abstract(name), rights, target, entry)
+                })
+            }
+            Access::Net(request) => self.decide_address(request, |_| true),
+        }
+    }
+
+    /// Decides for a file that mounts also show at `aliases`. As in the kernel, grants add up and denies win.
+    pub fn decide_aliased(&self, path: &Path, aliases: &[PathBuf], need: Rights) -> Decision {
+        self.decide_file(path, aliases, need, false)
+    }
+
+    /// The same, for a caller that knows whether `path` is a directory. That changes only the advice.
+    pub fn decide_file(&self, path: &Path, aliases: &[PathBuf], need: Rights, is_directory: bool) -> Decision {
+        let paths = std::iter::once(path).chain(aliases.iter().map(PathBuf::as_path).filter(|&alias| alias != path));
+        self.decide_subjects(&paths.map(Subject::path).collect::<Vec<_>>(), need, |rights| {
+            self.about(path, rights, is_directory)
+        })
+    }
+
+    fn about(&self, path: &Path, rights: Rights, is_directory: bool) -> Question {
+        let mut question = self.question(&Subject::path(path), rights, text::from_os(path), self.entry(path));
+        question.wanted = match advice::for_path(&self.sealed, question.kind, path, is_directory) {
+            Advice::Grant { kind, path, is_prefix } => Ok((kind, self.entry(&path) + if is_prefix { "*" } else { "" })),
+            Advice::Instead(advice) => Err(advice),
+        };
+        question
+    }
+
+    /// A warning for each grant of the manifest's own that the floor or a guard cancels.
+    pub fn cancelled_grants(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for list in self.sealed.lists.iter().filter(|list| list.author == Author::Manifest && list.kind.grants()) {
+            let (_, _, right) = kind_granting(Effect::of(list.kind).granted);
+            let cancels = |hit: &Hit| {
+                let is_vetted = list.kind == Kind::Write
+                    && matches!(hit.list.kind, Kind::RestoreOnly | Kind::Vetted)
+                    && !hit.effect.is_on_the_way()
+                    && !hit.rule.text.ends_with("/.git");
+                hit.list.author != Author::Manifest && (hit.effect.denied.intersects(right) || is_vetted)
+            };
+            for rule in list.rules.iter().filter(|rule| !rule.origin.starts_with("policies/")) {
+                for (path, _) in rule.patterns.iter().filter_map(Pattern::split) {
+                    let Some(hit) = firmest(&hits(&self.sealed, &Subject::path(&path)), cancels) else { continue };
+                    let (what, advice) = if hit.list.author.is_guard() {
+                        ("a guard", format!("If the run needs it, add unguard = [{}]", quote(&self.entry(&path))))
+                    } else {
+                        ("the floor", "No manifest lifts that".into())
+                    };
+                    let (grant, deny) = (rule.cite(list.kind), hit.rule.origin.as_str());
+                    let reason = hit.rule.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+                    warnings.push(format!(
+                        "{grant} gives nothing at {}, because {what} cancels it ({deny}{reason}). {advice}",
+                        text::from_os(&path)
+                    ));
+                }
+            }
+        }
+        warnings.iter().map(|warning| text::printable(warning)).collect()
+    }
+
+    /// The operation and the rule of that decision if it allows, without the cost of putting it into words.
+    pub fn cite_grant(&self, aliases: &[PathBuf], need: Rights) -> Option<(&'static str, String)> {
+        let hits: Vec<Hit> = aliases.iter().flat_map(|alias| hits(&self.sealed, &Subject::path(alias))).collect();
+        let hit = grant(&hits, need).filter(|_| missing(&hits, need) == Rights::NONE)?;
+        Some((kind_granting(need).1, hit.rule.cite(hit.list.kind)))
+    }
+
+    pub fn rights(&self, path: &Path) -> Rights {
+        rights(&hits(&self.sealed, &Subject::path(path)))
+    }
+
+    /// Whether a rule of this kind covers `path`.
+    pub fn is_under(&self, kind: Kind, path: &Path) -> bool {
+        let hits = hits(&self.sealed, &Subject::path(path));
+        hits.iter().any(|hit| hit.list.kind == kind && hit.effect == Effect::of(kind))
+    }
+
+    /// The refusal of a file of the host's that the run cannot see, because it has its own `dir`.
+    pub fn decide_hidden(&self, path: &Path, dir: &Path, need: Rights) -> Decision {
+        let subject = Subject::path(path);
+        let mut unmasked = self.sealed.clone();
+        unmasked.kept.push(path.into());
+        let hits = hits(&unmasked, &subject);
+        let cause = restriction(&hits, need).unwrap_or(Cause::Hidden(text::from_os(dir)));
+        self.about(path, need, false).answer(&cause, false)
+    }
+
+    /// Decides for a file that is named from outside the run. A grant of the run's own `/tmp` is none of the host's.
+    pub fn decide_on_host(&self, path: &Path, need: Rights) -> Decision {
+        match self.sealed.private_dir_of(path) {
+            Some(dir) => self.decide_hidden(path, dir, need),
+            None => self.decide_aliased(path, &[], need),
+        }
+    }
+
+    /// Decides for a run with no mounts of its own. What it finds in a private directory is the host's,
+    /// apart from what lies in `temporary`.
+    pub fn decide_unmounted(&self, path: &Path, temporary: &Path, need: Rights) -> Decision {
+        if path.starts_with(temporary) {
+            return self.decide_aliased(path, &[], need);
+        }
+        let mut decision = self.decide_on_host(path, need);
+        if !decision.by_deny && [path, temporary].iter().all(|path| self.sealed.private_dir_of(path).is_some()) {
+            decision.message = format!("{} Temporary files go in {}.", decision.message, temporary.display());
+        }
+        decision
+    }
+
+    /// A rule for just `path`.
+    fn entry(&self, path: &Path) -> String {
+        let escape = |path: &Path| glob::escape(path.as_os_str().as_bytes());
+        let roots = [("${workspace}", &self.sealed.workspace), ("~", &self.sealed.home)];
+        let mut roots = roots.into_iter().filter(|(_, root)| root.parent().is_some());
+        match roots.find_map(|(variable, root)| Some((variable, path.strip_prefix(root).ok()?))) {
+            Some((variable, rest)) if rest.as_os_str().is_empty() => variable.into(),
+            Some((variable, rest)) => format!("{variable}/{}", escape(rest)),
+            None => escape(path),
+        }
+    }
+
+    fn question(&self, subject: &Subject, rights: Rights, target: String, entry: String) -> Question {
+        let (kind, operation, _) = kind_granting(rights);
+        let granted = Effect::of(kind).granted;
+        let within_ceiling = self.sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_path(subject, granted));
+        let may_unguard = self.sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_unguard(subject));
+        Question { within_ceiling, may_unguard, ..Question::new(operation, target, kind, entry) }
+    }
+
+    fn decide_subjects(
+        &self,
+        subjects: &[Subject],
+        need: Rights,
+        question: impl FnOnce(Rights) -> Question,
+    ) -> Decision {
+        let hits: Vec<Hit> = subjects.iter().flat_map(|subject| hits(&self.sealed, subject)).collect();
+        let missing = missing(&hits, need);
+        if missing == Rights::NONE {
+            return question(need).answer(&Cause::Granted(grant(&hits, need)), false);
+        }
+        let question = question(missing);
+        let quiet = hits.iter().any(|hit| hit.list.kind.key().strip_prefix("quiet.") == Some(question.operation));
+        question.answer(&restriction(&hits, missing).unwrap_or(Cause::NoGrant), quiet)
+    }
+
+    /// Only lists of the kinds that are `heeded` have a say.
+    pub(crate) fn decide_address(&self, request: &NetRequest, heeded: fn(Kind) -> bool) -> Decision {
+        let (kind, quiet, operation) = if request.flags & CONNECT == 0 {
+            (Kind::Listen, Kind::QuietListen, "listen")
+        } else {
+            (Kind::Connect, Kind::QuietConnect, "connect")
+        };
+        let rules = self
+            .sealed
+            .lists
+            .iter()
+            .filter(|list| heeded(list.kind))
+            .flat_map(|list| list.rules.iter().map(move |rule| (list, rule)));
+        let hits: Vec<Hit> = rules
+            .filter(|(_, rule)| rule.blocks.iter().any(|block| block.contains(request)))
+            .map(|(list, rule)| Hit { list, rule, effect: Effect::default() })
+            .collect();
+        let cause =
+            match (firmest(&hits, |hit| hit.list.kind.restricts()), hits.iter().rfind(|hit| hit.list.kind.grants())) {
+                (Some(deny), _) => Cause::Denied(deny),
+                (None, Some(grant)) => Cause::Granted(Some(*grant)),
+                (None, None) => Cause::NoGrant,
+            };
+        let within_ceiling = self.sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_address(request));
+        let target = address::describe(request);
+        // As a rule, the bare address would cover every other one too.
+        let entry = match target.rsplit_once(':') {
+            Some((host, port)) if request.address.is_any() => {
+                format!("{host}/{}:{port}", if request.address.is_v4() { 32 } else { 128 })
+            }
+            _ => target.clone(),
+        };
+        let question = Question { within_ceiling, ..Question::new(operation, target, kind, entry) };
+        question.answer(&cause, hits.iter().any(|hit| hit.list.kind == quiet))
+    }
+}
+
+/// The rule that takes some of `missing` away, if one does.
+fn restriction<'a>(hits: &[Hit<'a>], missing: Rights) -> Option<Cause<'a>> {
+    let is_granted = hits.iter().any(|hit| hit.effect.granted.contains(missing));
+    let under = |condition, takes| {
+        let hit = firmest(hits, |hit| hit.effect.conditions.contains(condition));
+        hit.filter(|_| missing.intersects(takes))
+    };
+    if let Some(deny) = firmest(hits, |hit| hit.effect.denied.intersects(missing)) {
+        return Some(Cause::Denied(deny));
+    }
+    if !is_granted {
+        return None;
+    }
+    let is_vetted = |hit: &Hit| hit.effect.conditions.contains(Conditions::VETTED) && !hit.effect.is_on_the_way();
+    if let Some(hit) = firmest(hits, is_vetted).filter(|_| missing.contains(Rights::WRITE)) {
+        return Some(if hit.list.kind == Kind::Vetted { Cause::Vetted(hit) } else { Cause::Denied(hit) });
+    }
+    let kept = under(Conditions::WRITE_ONCE, CHANGE).or_else(|| under(Conditions::NO_REMOVE, Rights::REMOVE));
+    kept.map(Cause::Denied).or_else(|| under(Conditions::DIRECTORY_ONLY, Rights::WRITE).map(Cause::DirectoryOnly))
+}

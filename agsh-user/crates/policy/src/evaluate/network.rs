@@ -1,0 +1,141 @@
+//! Decides about names and HTTP requests, which the kernel never sees.
+
+use std::net::{IpAddr, SocketAddr};
+
+use agsh_base::text;
+use agsh_common::net::NetRequest;
+use agsh_common::net::flag::{TCP, UDP};
+
+use crate::evaluate::decision::{Cause, Decision, NO_RULE, Question};
+use crate::evaluate::evaluator::Evaluator;
+use crate::evaluate::hits::{Hit, firmest};
+use crate::model::effect::Effect;
+use crate::model::http::HttpRule;
+use crate::model::names::HostName;
+use crate::model::ports::Ports;
+use crate::model::rules::{Kind, Rule, ports_in};
+use crate::model::target::{Endpoint, Origin};
+
+/// A lookup does not say which port will follow. This is the likeliest.
+const GUESSED_PORT: u16 = 443;
+
+/// Whether an address is on the Internet at large. Whoever controls a name could otherwise point it into the site.
+pub fn is_public(address: IpAddr) -> bool {
+    match address.to_canonical() {
+        IpAddr::V4(v4) => !matches!(
+            v4.octets(),
+            [0 | 10 | 127 | 224..=255, ..]
+                | [100, 64..=127, ..]
+                | [169, 254, ..]
+                | [172, 16..=31, ..]
+                | [192, 168, ..]
+                | [192, 0, 0, _]
+                | [198, 18 | 19, ..]
+        ),
+        IpAddr::V6(v6) => match v6.octets() {
+            // NAT64 and 6to4 each carry an IPv4 address.
+            [0, 0x64, 0xff, 0x9b, 0, 0, 0, 0, 0, 0, 0, 0, a, b, c, d] | [0x20, 0x02, a, b, c, d, ..] => {
+                is_public([a, b, c, d].into())
+            }
+            [first, ..] => first & 0xe0 == 0x20,
+        },
+    }
+}
+
+impl Evaluator {
+    /// The rules that name `name`, at one of the ports that are `wanted`.
+    fn name_hits(&self, name: &HostName, wanted: &Ports) -> Vec<Hit<'_>> {
+        let mut hits = Vec::new();
+        for list in &*self.sealed().lists {
+            let carved = ports_in(&list.carve_outs, name);
+            let applies = |rule: &&Rule| !ports_in([*rule], name).without(&carved).within(wanted).is_empty();
+            hits.extend(list.rules.iter().filter(applies).map(|rule| Hit { list, rule, effect: Effect::default() }));
+        }
+        hits
+    }
+
+    fn answer_for_name(
+        &self,
+        name: &HostName,
+        wanted: &Ports,
+        (protocol, port): (u32, u16),
+        target: Option<String>,
+    ) -> Decision {
+        let (hits, open) = (self.name_hits(name, wanted), self.sealed().ports_of(name));
+        let is_open = !open.within(wanted).is_empty();
+        let cause = match firmest(&hits, |hit| hit.list.kind.restricts()) {
+            _ if is_open => Cause::Granted(hits.iter().copied().rfind(|hit| hit.list.kind.grants())),
+            Some(deny) => Cause::Denied(deny),
+            None => Cause::NoGrant,
+        };
+        let entry = format!("{}{name}:{port}", if protocol == UDP { "udp://" } else { "" });
+        let within_ceiling =
+            self.sealed().ceiling.as_ref().is_none_or(|ceiling| ceiling.ports_of(name).contains(protocol, port));
+        let target = target.unwrap_or_else(|| entry.clone());
+        let question = Question { within_ceiling, ..Question::new("connect", target, Kind::Connect, entry) };
+        question.answer(&cause, hits.iter().any(|hit| hit.list.kind == Kind::QuietConnect))
+    }
+
+    pub fn decide_name(&self, name: &HostName, protocol: u32, port: u16) -> Decision {
+        self.answer_for_name(name, &Ports::of(protocol, (port, port)), (protocol, port), None)
+    }
+
+    /// Whether the run may reach `name` at any port.
+    pub fn decide_lookup(&self, name: &HostName) -> Decision {
+        self.answer_for_name(name, &Ports::of(TCP | UDP, (0, u16::MAX)), (TCP, GUESSED_PORT), Some(name.to_string()))
+    }
+
+    /// Whether the run may use `address` as an answer for a name that has these `ports`. A public one needs
+    /// only not to be denied. A private one needs an address rule too, or else the decision says which.
+    pub fn decide_answer(&self, address: IpAddr, ports: &Ports) -> Option<Decision> {
+        let rules: Vec<_> = self.sealed().net_rules().map(|(_, _, rule)| rule).collect();
+        // A verdict can change only where a rule begins or ends.
+        let edges: Vec<u16> =
+            rules.iter().flat_map(|rule| [rule.first_port, rule.last_port.saturating_add(1)]).collect();
+        let mut requests = ports.iter().flat_map(|(protocol, first, last)| {
+            let ports = std::iter::once(first.max(1))
+                .chain(edges.iter().copied())
+                .filter(move |port| (first.max(1)..=last).contains(port));
+            ports.map(move |port| NetRequest::connect(protocol, address.into(), port))
+        });
+        let is_open = |request: &NetRequest| {
+            rules.iter().find(|rule| rule.matches(request)).map_or(is_public(address), |rule| !rule.denies())
+        };
+        let first = requests.next().filter(|first| !is_open(first))?;
+        (!requests.any(|request| is_open(&request))).then(|| self.decide_address(&first, |_| true))
+    }
+
+    /// Whether the broker may dial `address` for a request to `host` that `rule` allows, and if not, why.
+    pub fn decide_dial(&self, rule: &HttpRule, host: &Endpoint, address: SocketAddr) -> Option<Decision> {
+        let request = NetRequest::connect(TCP, address.ip().into(), address.port());
+        let mut decision = self.decide_address(&request, |kind| kind != Kind::Proxied);
+        let named_outright = host.is_loopback() || matches!(host, Endpoint::Address(_));
+        if decision.allowed
+            || (!decision.by_deny && (named_outright || is_public(address.ip()) || rule.may_dial(&request)))
+        {
+            return None;
+        }
+        if !decision.by_deny {
+            let ip = address.ip();
+            (decision.suggestion, decision.request) = (None, None);
+            decision.message = format!(
+                "agsh denied connect to {host} at {address}: the name leads to a private address, and {NO_RULE}. \
+                 To allow it, add addresses = [\"{ip}\"] to the rule at {}, and start a new run.",
+                text::printable(&rule.written.origin)
+            );
+        }
+        Some(decision)
+    }
+
+    /// Whether a rule of `net.deny` names the host.
+    pub fn check_host(&self, origin: &Origin) -> Result<(), Box<Decision>> {
+        match &origin.host {
+            Endpoint::Name(name) if !name.is_localhost() => {
+                let hits = self.name_hits(name, &Ports::of(TCP, (origin.port, origin.port)));
+                firmest(&hits, |hit| hit.list.kind == Kind::NetDeny)
+                    .map_or(Ok(()), |_| Err(Box::new(self.decide_name(name, TCP, origin.port))))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Evaluates a recorded denial again, to find out whether a later grant allows the operation.
+
+use agsh_common::rights::Rights;
+
+use crate::evaluate::evaluator::{Access, Evaluator};
+use crate::model::address::{parse_destination, parse_request};
+use crate::model::names::HostName;
+use crate::model::target::{Endpoint, Target};
+
+impl Evaluator {
+    /// Whether it allows what a denial's `operation` and `target` tell of.
+    pub fn allows_again(&self, operation: &str, target: &str) -> bool {
+        let path = |need| Some(self.decide(&Access::Path { path: target.into(), need }));
+        let decision = match (operation, parse_destination(target)) {
+            ("call", _) => return self.sealed().verbs.iter().any(|verb| verb == target),
+            ("read", _) => path(Rights::READ),
+            ("write", _) => path(Rights::WRITE),
+            ("exec", _) => path(Rights::MAP),
+            ("unix", _) => target
+                .strip_prefix('@')
+                .map_or_else(|| path(Rights::UNIX), |name| Some(self.decide(&Access::Abstract(name.into())))),
+            ("connect", Ok((protocol, Endpoint::Name(name), port))) => Some(self.decide_name(&name, protocol, port)),
+            ("connect", Err(_)) => HostName::parse(target).ok().map(|name| self.decide_lookup(&name)),
+            ("connect" | "listen", _) => {
+                parse_request(target, operation == "listen").ok().map(|request| self.decide(&Access::Net(request)))
+            }
+            ("http", _) => target
+                .split_once(' ')
+                .and_then(|(method, url)| Some(self.explain_http(method, &Target::parse(url).ok()?))),
+            _ => None,
+        };
+        decision.is_some_and(|decision| decision.allowed)
+    }
+}

@@ -1,0 +1,215 @@
+//! Lets a run start the programs that root has linked from where the run may start programs.
+//!
+//! Rules are about real files, and distributions keep many programs elsewhere: Ubuntu's `/usr/bin/ls` is a link into
+//! `/usr/lib/cargo/bin/coreutils`. Each such file gets a rule of its own, so nothing beside it is granted.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt as _;
+use std::os::unix::fs::MetadataExt as _;
+use std::path::{Path, PathBuf};
+
+use agsh_common::rights::Rights;
+use foldhash::HashMap;
+
+use crate::evaluate::hits::{Hit, grant, hits, missing};
+use crate::host::links::{Links, MAX_LINKS};
+use crate::model::effect::{CHANGE, Effect};
+use crate::model::pattern::{Pattern, Subject};
+use crate::model::rules::{Author, Kind, List, Rule};
+use crate::model::sealed::SealedManifest;
+use crate::model::validate;
+
+/// These are searched whenever a grant starts at or above them. Searching whole trees would make every start slow.
+const SYSTEM_DIRECTORIES: [&str; 4] = ["/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin"];
+/// Entries of one directory that are looked at.
+const MAX_ENTRIES: usize = 20_000;
+/// The bytes of all targets, less the start that each shares with another. Each can take one state of the kernel's
+/// table, and this leaves most states to the manifest.
+const MAX_BYTES: usize = 3000;
+
+/// Adds a list with the targets. The shortest paths come first, as long as there is room.
+pub fn add(sealed: &mut SealedManifest, links: &mut Links) {
+    let mut searched = directories(sealed);
+    searched.retain(|directory| links.is_roots(directory) && !is_within_reach(sealed, directory));
+    let mut search =
+        Search { sealed, links, searched: &searched, places: HashMap::default(), targets: BTreeMap::new() };
+    for directory in &searched {
+        search.look_in(directory);
+    }
+    let targets = search.targets;
+    let mut rules: Vec<Rule> = Vec::new();
+    for target in within_limit(targets.keys()) {
+        let source = targets[target];
+        let is_same = |rule: &Rule| rule.origin == source.origin && rule.text == source.text;
+        let index = rules.iter().position(is_same).unwrap_or_else(|| {
+            rules.push(Rule { patterns: Vec::new(), ..source.clone() });
+            rules.len() - 1
+        });
+        rules[index].patterns.push(Pattern::literal(target));
+    }
+    if rules.is_empty() {
+        return;
+    }
+    sealed.lists.push(List::new(Kind::Exec, Author::Link, rules));
+    // A manifest that is at its own limit must not be refused for what it did not say.
+    if validate::check_size(&sealed.lists).is_err() {
+        sealed.lists.pop();
+    }
+}
+
+/// Drops the linked grants whose rights are not `allowed`. A ceiling or a parent then narrows the run, and does not
+/// refuse it for a path that its manifest never named.
+pub fn keep_within(sealed: &mut SealedManifest, allowed: impl Fn(&Subject, Rights) -> bool) {
+    let stays = |kind: Kind, pattern: &Pattern| {
+        pattern.as_literal().is_some_and(|path| allowed(&Subject::path(&path), Effect::of(kind).granted))
+    };
+    let is_linked = |list: &List| list.author == Author::Link;
+    // Changing the lists drops what has been worked out from them.
+    if sealed.lists.iter().filter(|list| is_linked(list)).all(|list| list.patterns().all(|it| stays(list.kind, it))) {
+        return;
+    }
+    for list in sealed.lists.iter_mut().filter(|list| is_linked(list)) {
+        let kind = list.kind;
+        list.rules.iter_mut().for_each(|rule| rule.patterns.retain(|pattern| stays(kind, pattern)));
+        list.rules.retain(|rule| !rule.patterns.is_empty());
+    }
+}
+
+/// Where each grant starts, the `bin` there, and the system's directories beneath it.
+fn directories(sealed: &SealedManifest) -> BTreeSet<PathBuf> {
+    let mut directories = BTreeSet::new();
+    for start in sealed.programs() {
+        directories.extend(SYSTEM_DIRECTORIES.map(PathBuf::from).into_iter().filter(|it| it.starts_with(&start)));
+        directories.insert(start.join("bin"));
+        directories.insert(start);
+    }
+    directories
+}
+
+/// Each start looks at hundreds of links, and nearly all lead to what is granted anyway. So a link is first followed
+/// with as few system calls as can be, and only the rest are followed again with every check.
+struct Search<'a, 'b> {
+    sealed: &'a SealedManifest,
+    links: &'b mut Links,
+    searched: &'b BTreeSet<PathBuf>,
+    /// The directories that links have named, as they were spelled. `None` if one is behind a link that is not root's.
+    places: HashMap<OsString, Option<Place>>,
+    /// Each with the rule that grants its link.
+    targets: BTreeMap<PathBuf, &'a Rule>,
+}
+
+struct Place {
+    real: PathBuf,
+    is_granted: bool,
+    is_searched: bool,
+}
+
+impl Search<'_, '_> {
+    fn look_in(&mut self, directory: &Path) {
+        for entry in std::fs::read_dir(directory).into_iter().flatten().flatten().take(MAX_ENTRIES) {
+            if entry.file_type().is_ok_and(|kind| kind.is_symlink()) && self.leaves_the_grants(entry.path()) {
+                self.consider(&entry.path());
+            }
+        }
+    }
+
+    fn leaves_the_grants(&mut self, mut path: PathBuf) -> bool {
+        let mut is_granted = true;
+        for _ in 0..MAX_LINKS {
+            let Ok(text) = path.read_link() else { return !is_granted };
+            path.pop();
+            path.push(text);
+            let (Some(directory), Some(name)) = (path.parent(), path.file_name()) else { return false };
+            let Some(place) = self.place(directory) else { return false };
+            // Whatever has that name is granted, and is looked at in its own turn.
+            if place.is_granted && place.is_searched {
+                return false;
+            }
+            is_granted = place.is_granted;
+            path = place.real.join(name);
+        }
+        false
+    }
+
+    fn place(&mut self, directory: &Path) -> Option<&Place> {
+        if !self.places.contains_key(directory.as_os_str()) {
+            let place = self.links.trusted_path(directory).map(|real| Place {
+                is_granted: granting(self.sealed, &real).is_some(),
+                is_searched: self.searched.contains(&real),
+                real,
+            });
+            self.places.insert(directory.into(), place);
+        }
+        self.places[directory.as_os_str()].as_ref()
+    }
+
+    fn consider(&mut self, link: &Path) {
+        let Some((target, way)) = self.links.trusted_way(link) else { return };
+        if self.targets.contains_key(&target) || granting(self.sealed, &target).is_some() {
+            return;
+        }
+        let Some(hit) = granting(self.sealed, link) else { return };
+        let is_excluded = hit.list.carves_out(&Subject::path(&target))
+            || way.iter().chain([&target]).any(|path| is_within_reach(self.sealed, path) || is_open_to_all(path));
+        if !is_excluded && is_program(&target) {
+            self.targets.insert(target, hit.rule);
+        }
+    }
+}
+
+/// The rule by which `path` may be run, if it may.
+fn granting<'a>(sealed: &'a SealedManifest, path: &Path) -> Option<Hit<'a>> {
+    let hits = hits(sealed, &Subject::path(path));
+    if missing(&hits, Rights::EXEC) == Rights::NONE { grant(&hits, Rights::EXEC) } else { None }
+}
+
+/// Whether a run or a repository can decide what is at `path`. The owner does not tell: root may have made the checkout,
+/// and some mounts show every file as root's.
+fn is_within_reach(sealed: &SealedManifest, path: &Path) -> bool {
+    path.starts_with(&sealed.workspace)
+        || sealed.private_dir_of(path).is_some()
+        || hits(sealed, &Subject::path(path)).iter().any(|hit| hit.effect.granted.intersects(CHANGE))
+}
+
+fn is_open_to_all(path: &Path) -> bool {
+    let directory = path.parent().and_then(|directory| directory.metadata().ok());
+    directory.is_none_or(|directory| directory.mode() & libc::S_IWOTH != 0)
+}
+
+/// A shared object is none. `/usr/bin/ld.so` links to the loader, which would start any file that may only be mapped.
+fn is_program(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let is_shared_object = name.split('.').skip(1).any(|extension| extension == "so");
+    !is_shared_object && path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
+}
+
+fn within_limit<'a>(targets: impl Iterator<Item = &'a PathBuf>) -> Vec<&'a PathBuf> {
+    let mut targets: Vec<_> = targets.collect();
+    targets.sort_by_key(|target| target.as_os_str().len());
+    let mut chosen: BTreeSet<&[u8]> = BTreeSet::new();
+    let mut room = MAX_BYTES;
+    targets.retain(|target| {
+        let path = target.as_os_str().as_bytes();
+        let shared = |other: &&[u8]| other.iter().zip(path).take_while(|(a, b)| a == b).count();
+        let neighbours = chosen.range(..path).next_back().into_iter().chain(chosen.range(path..).next());
+        let Some(left) = room.checked_sub(path.len() - neighbours.map(shared).max().unwrap_or(0)) else { return false };
+        room = left;
+        chosen.insert(path)
+    });
+    targets
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn targets_that_share_a_directory_cost_only_their_names_and_the_longest_go_first() {
+        let close: Vec<_> = (0..500).map(|number| PathBuf::from(format!("/usr/lib/cargo/bin/{number}"))).collect();
+        assert_eq!(within_limit(close.iter()).len(), close.len());
+        let long = |bytes: usize| [PathBuf::from(format!("/{}", "x".repeat(bytes - 1))), PathBuf::from("/a")];
+        assert_eq!(within_limit(long(MAX_BYTES - 1).iter()).len(), 2);
+        assert_eq!(within_limit(long(MAX_BYTES).iter()), [Path::new("/a")]);
+    }
+}

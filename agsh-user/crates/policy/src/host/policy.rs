@@ -1,0 +1,233 @@
+//! What the host imposes on every run.
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use agsh_base::binary::Binary;
+use agsh_base::home::Home;
+use agsh_sys::path::normalize;
+
+use crate::error::Error;
+use crate::host::links::Links;
+use crate::host::{linked, listeners};
+use crate::model::ceiling::Ceiling;
+use crate::model::egress::EgressSettings;
+use crate::model::limits::Limit;
+use crate::model::pattern::{Pattern, Places};
+use crate::model::rules::{Author, Kind, List, Rule, includes};
+use crate::model::sealed::SealedManifest;
+use crate::model::{validate, verbs};
+use crate::syntax::document::Body;
+use crate::syntax::source::Source;
+use crate::syntax::{groups, roles};
+
+const BUILT_IN: &str = include_str!("../../../../../policies/host.toml");
+
+/// The built-in `host.toml` and the operator's.
+#[derive(Debug)]
+pub struct Host {
+    floors: Vec<(Source, Body)>,
+    /// The operator's, and then `base` if that bounds any list: no program starts without it.
+    ceilings: Vec<(Source, Body)>,
+    /// Where root's links lead the ceiling's patterns, since a sealed grant has followed them too.
+    real_patterns: HashMap<Pattern, Pattern>,
+    program: PathBuf,
+    pub egress: EgressSettings,
+    listeners: Option<List>,
+}
+
+impl Host {
+    pub fn load(home: &Home) -> Result<Self, Error> {
+        let (built_in, floor, egress) = built_in()?.clone();
+        let mut host = Self {
+            floors: vec![(built_in, floor)],
+            ceilings: Vec::new(),
+            real_patterns: HashMap::new(),
+            program: own_program()?,
+            egress,
+            listeners: listeners::denies(home)?,
+        };
+        match Source::read(&home.config.join("host.toml")) {
+            Err(Error::Unreadable { cause, .. }) if cause.kind() == ErrorKind::NotFound => {}
+            read => host.add_operators(read?)?,
+        }
+        Ok(host)
+    }
+
+    fn add_operators(&mut self, source: Source) -> Result<(), Error> {
+        let (floor, ceiling, egress) = source.host()?;
+        self.egress = egress;
+        // Stand-ins for the variables let mistakes show now, and leave the other patterns as they will be.
+        let nowhere = Path::new("/nonexistent");
+        let places = Places { workspace: nowhere, home: nowhere, git_dir: None };
+        List::all_in(&source, &floor, Author::Host, &places)?;
+        self.floors.push((source.clone(), floor));
+        let base = roles::shipped("base").filter(|_| !ceiling.lists.is_empty());
+        self.ceilings.push((source, ceiling));
+        self.ceilings.extend(base.map(|base| base.manifest().map(|body| (base, body))).transpose()?);
+        let mut links = Links::default();
+        for list in self.ceiling_lists(&places)? {
+            for pattern in list.patterns().chain(list.carved()) {
+                let real = links.trusted(pattern).filter(|real| real != pattern);
+                self.real_patterns.extend(real.map(|real| (pattern.clone(), real)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes `sealed` fit to enforce, or refuses it. It touches no file, and trusts nothing in `sealed`.
+    pub fn admit(&self, sealed: &mut SealedManifest, user_home: &Path, home: &Home) -> Result<(), Error> {
+        validate::check(sealed)?;
+        let user_home = normalize(user_home);
+        validate::check_path("the user's home directory", &user_home)?;
+        let floor = self.floor(&Places { workspace: &sealed.workspace, home: &user_home, git_dir: None }, home)?;
+        for list in floor.into_iter().chain(groups::lists(&sealed.workspace, &user_home)?) {
+            if !sealed.lists.iter().any(|held| includes(held, &list)) {
+                sealed.lists.push(list);
+            }
+        }
+        self.bound(sealed, &user_home, home)
+    }
+
+    /// The rest of [`Self::admit`], for a manifest that has the floor's lists already.
+    pub fn bound(&self, sealed: &mut SealedManifest, user_home: &Path, home: &Home) -> Result<(), Error> {
+        for (_, floor) in &self.floors {
+            sealed.limits.cap(&floor.limits);
+        }
+        validate::check(sealed)?;
+        sealed.ceiling = None;
+        let autonomy = sealed.limits.autonomy();
+        let autonomy = self.ceilings.first().map_or(autonomy, |(_, ceiling)| autonomy.min(ceiling.limits.autonomy()));
+        sealed.verbs.retain(|verb| verbs::autonomy_for(verb) <= Some(autonomy));
+        let Some((source, ceiling)) = self.ceilings.first() else { return Ok(()) };
+        check_verbs_and_limits(sealed, source, ceiling)?;
+        sealed.limits.cap(&ceiling.limits);
+        if !ceiling.lists.is_empty() || ceiling.http.is_some() {
+            let mut lists =
+                self.ceiling_lists(&Places { workspace: &sealed.workspace, home: user_home, git_dir: None })?;
+            lists.extend(self.own_grants(home));
+            lists.push(Self::trust_grant(home));
+            let ceiling =
+                Ceiling::new(source.name.clone(), ceiling.lists.keys().copied().collect(), lists, ceiling.http.clone());
+            linked::keep_within(sealed, |program, rights| ceiling.allows_path(program, rights));
+            ceiling.check(sealed)?;
+            sealed.ceiling = Some(ceiling);
+        }
+        Ok(())
+    }
+
+    /// Whether a live run may be widened to `sealed`. The enforcer checks again, with the home in the user's account.
+    pub fn check_ceiling(&self, sealed: &mut SealedManifest, home: &Home) -> Result<(), Error> {
+        self.admit(sealed, &sealed.home.clone(), home)
+    }
+
+    /// The denies of every run, with no link followed.
+    pub fn floor(&self, places: &Places, home: &Home) -> Result<Vec<List>, Error> {
+        let places = Places { git_dir: None, ..*places };
+        let mut lists = Vec::new();
+        for (source, floor) in &self.floors {
+            lists.extend(List::all_in(source, floor, Author::Host, &places)?);
+        }
+        lists.extend(self.listeners.clone());
+        let state = Rule::built_in(&home.state, "agsh's log and state are out of every run's reach");
+        let settings = Rule::built_in(&home.settings(), "it can hold a collector's password");
+        let runtime = Rule::built_in(&home.runtime, "a run reaches agsh only through the agent door");
+        let config = Rule::built_in(&home.config, "a run may not change the host's policy");
+        let mut open = vec![
+            Rule::built_in(&home.agent_socket(), "the agent door"),
+            Rule::built_in(&home.spawn_socket(), "for children"),
+            Rule::built_in(&home.trust(), "certificates"),
+        ];
+        for rule in &mut open {
+            rule.text.insert(0, '!');
+        }
+        lists.extend([
+            List::new(Kind::Deny, Author::BuiltIn, vec![state, settings]),
+            List { carve_outs: open, ..List::new(Kind::Deny, Author::BuiltIn, vec![runtime.clone()]) },
+            List::new(Kind::DenyWrite, Author::BuiltIn, vec![config, runtime]),
+        ]);
+        Ok(lists)
+    }
+
+    /// What every run needs in order to use the verbs.
+    pub fn own_grants(&self, home: &Home) -> [List; 3] {
+        let grant = |kind, path: &Path, reason| List::new(kind, Author::BuiltIn, vec![Rule::built_in(path, reason)]);
+        [
+            grant(Kind::Exec, &self.program, "the worker and `agsh mcp` run inside the cage"),
+            grant(Kind::Unix, &home.agent_socket(), "verbs are called through the agent door"),
+            grant(Kind::Unix, &home.spawn_socket(), "the enforcer starts children for a run that may have them"),
+        ]
+    }
+
+    /// For a manifest that was sealed long ago, when agsh may have been somewhere else.
+    pub fn renew_own_grants(&self, sealed: &mut SealedManifest, home: &Home) {
+        for list in sealed.lists.iter_mut().filter(|list| (list.kind, list.author) == (Kind::Exec, Author::BuiltIn)) {
+            [*list, _, _] = self.own_grants(home);
+        }
+        sealed.engine.iter_mut().for_each(|engine| self.renew_own_grants(engine, home));
+    }
+
+    pub fn trust_grant(home: &Home) -> List {
+        List::new(
+            Kind::Read,
+            Author::BuiltIn,
+            vec![Rule::built_in(&home.trust(), "programs must trust the run's proxy")],
+        )
+    }
+
+    pub fn allows_verb(&self, verb: &str) -> bool {
+        let listed = self.ceilings.first().and_then(|(_, ceiling)| ceiling.verbs.as_ref());
+        listed.is_none_or(|verbs| verbs.iter().any(|listed| listed == verb))
+    }
+
+    fn ceiling_lists(&self, places: &Places) -> Result<Vec<List>, Error> {
+        let mut lists = Vec::new();
+        for (source, body) in &self.ceilings {
+            lists.extend(List::all_in(source, body, Author::Host, places)?);
+        }
+        lists.retain(|list| (list.kind.grants() && list.kind != Kind::Private) || list.kind == Kind::Unguard);
+        for rule in lists.iter_mut().flat_map(|list| list.rules.iter_mut().chain(&mut list.carve_outs)) {
+            let real: Vec<_> = rule.patterns.iter().filter_map(|pattern| self.real_patterns.get(pattern)).collect();
+            rule.patterns.extend(real.into_iter().cloned());
+        }
+        Ok(lists)
+    }
+}
+
+/// Read once, since each start asks for it.
+fn built_in() -> Result<&'static (Source, Body, EgressSettings), Error> {
+    static READ: OnceLock<(Source, Body, EgressSettings)> = OnceLock::new();
+    if let Some(read) = READ.get() {
+        return Ok(read);
+    }
+    let source = Source::new("policies/host.toml".into(), BUILT_IN);
+    let (floor, _, egress) = source.host()?;
+    Ok(READ.get_or_init(|| (source, floor, egress)))
+}
+
+fn check_verbs_and_limits(sealed: &SealedManifest, source: &Source, ceiling: &Body) -> Result<(), Error> {
+    let above =
+        |rule, example, key| Error::AboveCeiling { rule, example, ceiling: format!("{key} in {}", source.name) };
+    if let Some(allowed) = &ceiling.verbs
+        && let Some(verb) = sealed.verbs.iter().find(|verb| !allowed.contains(verb))
+    {
+        return Err(above(format!("verbs \"{verb}\""), format!("calls of {verb}"), "ceiling.verbs".to_owned()));
+    }
+    for limit in Limit::ALL {
+        if let (Some(asked), Some(most)) = (sealed.limits.get(limit), ceiling.limits.get(limit))
+            && asked > most
+        {
+            let (key, asked, most) = (limit.key(), limit.show(asked), limit.show(most));
+            return Err(above(format!("{key} = {asked}"), format!("more than {most}"), format!("ceiling.{key}")));
+        }
+    }
+    Ok(())
+}
+
+fn own_program() -> Result<PathBuf, Error> {
+    let path = Binary::Cli.path().map_err(|cause| Error::unreadable(Path::new("/proc/self/exe"), cause))?;
+    validate::check_path("the path of agsh", &path)?;
+    Ok(path)
+}

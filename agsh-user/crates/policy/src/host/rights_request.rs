@@ -1,0 +1,136 @@
+//! Parses, checks and describes a live run's request for more rights.
+
+use agsh_common::rights::Rights;
+use serde_json::{Map, Value};
+
+use crate::error::Error;
+use crate::evaluate::decision::{Decision, quote};
+use crate::evaluate::evaluator::{Access, Evaluator};
+use crate::host::links::Links;
+use crate::model::address::parse_request;
+use crate::model::effect::Effect;
+use crate::model::grant::{RequestedRights, literal_name};
+use crate::model::pattern::{Pattern, Places};
+use crate::model::rules::{Author, Kind, List, Rule};
+use crate::model::sealed::SealedManifest;
+use crate::model::{validate, verbs};
+use crate::subset::manifest::find_counterexample;
+use crate::syntax::source::Source;
+
+/// A person must be able to read all of a request before they approve it.
+const MAX_RIGHTS: usize = 32;
+
+const MAX_WISH_BYTES: usize = 8 << 10;
+
+const KEYS: &str =
+    "verbs, fs.read, fs.list, fs.write, exec.allow, exec.libraries, net.connect, net.listen, net.unix and net.http";
+
+impl RequestedRights {
+    /// `manifest` is shaped like the file. Its rules are cited as `origin`.
+    pub fn parse(manifest: &Map<String, Value>, sealed: &SealedManifest, origin: &str) -> Result<Self, Error> {
+        let source = Source::of_json(manifest)?;
+        if Value::from(manifest.clone()).to_string().len() > MAX_WISH_BYTES {
+            return Err(Error::Invalid(format!("a request may have {MAX_WISH_BYTES} bytes; ask for less")));
+        }
+        let body = source.manifest()?;
+        let is_known = |key: &String| ["version", "verbs", "fs", "exec", "net"].contains(&key.as_str());
+        if !manifest.keys().all(is_known) || body.lists.keys().any(|kind| !kind.grants() || *kind == Kind::Private) {
+            return Err(Error::Invalid(format!("a request can hold only {KEYS}")));
+        }
+        let git_dir = sealed.workspace.join(".git");
+        let places = Places { workspace: &sealed.workspace, home: &sealed.home, git_dir: Some(&git_dir) };
+        let (mut lists, mut links) = (List::all_in(&source, &body, Author::Manifest, &places)?, Links::default());
+        validate::check_size(&lists)?;
+        for list in &mut lists {
+            if !list.carve_outs.is_empty() {
+                return Err(Error::Invalid("a request cannot carve out with `!`; name just what is needed".into()));
+            }
+            links.resolve(list, &sealed.workspace);
+            // A reason here would be the agent's words, passing for the policy's.
+            list.rules.iter_mut().for_each(|rule| (rule.origin, rule.reason) = (origin.into(), None));
+        }
+        lists.retain(|list| !list.rules.is_empty());
+        let mut http = body.http.unwrap_or_default();
+        for rule in &mut http {
+            (rule.written.origin, rule.written.reason) = (origin.into(), None);
+        }
+        let wish = Self { verbs: body.verbs.unwrap_or_default(), http, lists, may_override: true };
+        match wish.lines().len() {
+            0 => Err(Error::Invalid(format!("the request is empty; it can hold {KEYS}"))),
+            1..=MAX_RIGHTS => Ok(wish),
+            _ => Err(Error::Invalid(format!(
+                "a request may ask for {MAX_RIGHTS} rights; name a directory, or ask for less"
+            ))),
+        }
+    }
+
+    fn lines(&self) -> Vec<String> {
+        let mut lines: Vec<_> = self.verbs.iter().map(|verb| format!("verbs = [{}]", quote(verb))).collect();
+        for list in &self.lists {
+            let entries = list.patterns().map(ToString::to_string).chain(list.blocks().map(ToString::to_string));
+            let entries =
+                entries.chain(list.carved().map(|pattern| format!("!{pattern}"))).chain(list.names().concat());
+            lines.extend(entries.map(|entry| format!("{} = [{}]", list.kind.key(), quote(&entry))));
+        }
+        lines.extend(self.http.iter().map(|rule| format!("net.http = [{}]", quote(&rule.describe()))));
+        lines.sort();
+        lines.dedup();
+        lines
+    }
+
+    /// All that it would change for `sealed`: each right, and each deny that would give way.
+    pub fn rights(&self, sealed: &SealedManifest) -> Vec<String> {
+        let mut lines = self.lines();
+        lines.extend(sealed.clone().widen(self).into_iter().map(|deny| format!("# overrides {deny}")));
+        lines.dedup();
+        lines
+    }
+
+    /// Refuses what no approval could give, and what `sealed` has already.
+    pub fn check(&self, sealed: &SealedManifest) -> Result<(), Error> {
+        let evaluator = Evaluator::new(sealed.widened([self]))?;
+        for (kind, rule) in self.lists.iter().flat_map(|list| list.rules.iter().map(|rule| (list.kind, rule))) {
+            if let Some(refusal) = samples(&evaluator, kind, rule).into_iter().find(|decision| decision.by_deny) {
+                return Err(Error::Invalid(format!("no approval can give this: {}", refusal.message)));
+            }
+        }
+        if let Some(verb) = self.verbs.iter().find(|verb| verbs::autonomy_for(verb) > Some(sealed.limits.autonomy())) {
+            return Err(Error::Invalid(format!("{verb} takes more autonomy than the run has")));
+        }
+        find_counterexample(evaluator.sealed(), sealed)?.map(drop).ok_or_else(|| {
+            Error::Invalid(
+                "this would add nothing to what the run holds. Only a new run can see more of a private directory"
+                    .into(),
+            )
+        })
+    }
+}
+
+/// The rights that a list is for, without those that come along with them.
+fn main_right(kind: Kind) -> Rights {
+    match kind {
+        Kind::Write => Rights::WRITE,
+        Kind::Exec => Rights::EXEC,
+        kind => Some(Effect::of(kind).granted.without(Rights::READ))
+            .filter(|rights| *rights != Rights::NONE)
+            .unwrap_or(Rights::READ),
+    }
+}
+
+/// What `evaluator` says of each thing that `rule` names outright. A wider rule is still cut by the floor.
+fn samples(evaluator: &Evaluator, kind: Kind, rule: &Rule) -> Vec<Decision> {
+    let paths = rule.patterns.iter().filter_map(Pattern::as_literal).map(|path| {
+        // A name on the way to something protected can still be a directory.
+        let as_directory = (kind == Kind::Write)
+            .then(|| evaluator.decide(&Access::Path { path: path.clone(), need: Rights::WRITE_DIR }));
+        as_directory
+            .filter(|decision| decision.allowed && !path.is_file())
+            .unwrap_or_else(|| evaluator.decide(&Access::Path { path, need: main_right(kind) }))
+    });
+    let blocks = rule.blocks.iter().filter_map(|block| parse_request(&block.to_string(), kind == Kind::Listen).ok());
+    let names = rule
+        .names
+        .iter()
+        .filter_map(|own| Some(evaluator.decide_name(&literal_name(own)?, own.protocols, own.range.0)));
+    paths.chain(blocks.map(|request| evaluator.decide(&Access::Net(request)))).chain(names).collect()
+}

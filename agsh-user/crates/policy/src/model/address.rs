@@ -1,0 +1,337 @@
+//! Address rules: how they are written, and the arithmetic behind carve-outs and the ceiling.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use agsh_common::net::flag::{CONNECT, DENY, LISTEN, TCP, UDP, V4, V6};
+use agsh_common::net::{Address, NetRequest, NetRule};
+use serde::{Deserialize, Serialize};
+
+use crate::model::names::{HostName, NamePattern, NameRule};
+use crate::model::ports::{EVERY_PORT, Ports, Range, parse_range, show_range};
+use crate::model::target::Endpoint;
+
+const PROTOCOLS: u32 = TCP | UDP;
+const ACTIONS: u32 = CONNECT | LISTEN;
+const USES: [(u32, &str); 4] = [(CONNECT, "connect"), (LISTEN, "listen"), (TCP, "tcp"), (UDP, "udp")];
+pub(crate) const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+const UNSPECIFIED: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::UNSPECIFIED), IpAddr::V6(Ipv6Addr::UNSPECIFIED)];
+const NO_PORT_ZERO: &str = "nothing can connect to port 0; write `*` for every port";
+const NEEDS_BRACKETS: &str = "an IPv6 address needs brackets and a port, as in `[::1]:8080`";
+/// Pieces that a subtraction may leave. Each hole in a block can add one for every bit of an address.
+pub(crate) const MAX_PIECES: usize = 2048;
+
+/// Some protocols and actions, on one network of one family and a range of ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Block {
+    network: IpAddr,
+    prefix: u32,
+    ports: Range,
+    uses: u32,
+}
+
+fn width(address: IpAddr) -> u32 {
+    if address.is_ipv4() { 32 } else { 128 }
+}
+
+fn bits(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped().to_bits(),
+        IpAddr::V6(v6) => v6.to_bits(),
+    }
+}
+
+impl Block {
+    /// Every address, port and protocol, for `action`.
+    pub fn everything(action: u32) -> [Self; 2] {
+        UNSPECIFIED.map(|network| Self { network, prefix: 0, ports: EVERY_PORT, uses: PROTOCOLS | action })
+    }
+
+    /// TCP connections to one address.
+    pub fn connect(address: IpAddr, ports: Range) -> Self {
+        Self { network: address, prefix: width(address), ports, uses: TCP | CONNECT }
+    }
+
+    /// The same addresses, on other ports.
+    pub fn on(self, ports: Range) -> Self {
+        Self { ports, ..self }
+    }
+
+    /// The ports on which it covers connections to every address of its family, and whether that is IPv4.
+    pub fn everywhere(&self) -> Option<(bool, Ports)> {
+        (self.prefix == 0 && self.uses & CONNECT != 0)
+            .then(|| (self.network.is_ipv4(), Ports::of(self.uses, self.ports)))
+    }
+
+    /// Says all that the kernel will be told, which the way that people write a rule does not.
+    pub fn canonical(&self) -> String {
+        let uses: Vec<_> = USES.iter().filter(|(bit, _)| self.uses & bit != 0).map(|(_, name)| *name).collect();
+        format!("{} {}/{} {}-{}", uses.join(" "), self.network, self.prefix, self.ports.0, self.ports.1)
+    }
+
+    /// Reads what [`Self::canonical`] wrote.
+    pub fn from_canonical(text: &str) -> Option<Self> {
+        let mut words = text.rsplit(' ');
+        let ((first, last), (network, prefix)) = (words.next()?.split_once('-')?, words.next()?.split_once('/')?);
+        let uses =
+            words.map(|word| USES.iter().find(|(_, name)| *name == word).map(|(bit, _)| bit)).sum::<Option<u32>>()?;
+        Some(Self {
+            network: network.parse().ok()?,
+            prefix: prefix.parse().ok()?,
+            ports: (first.parse().ok()?, last.parse().ok()?),
+            uses,
+        })
+    }
+
+    /// Parses one rule for `actions`. A rule for both is a deny.
+    pub fn parse(text: &str, actions: u32) -> Result<Vec<Self>, String> {
+        let (protocol, host, ports) = split(text)?;
+        let ports = parse_range(ports)?;
+        if actions == CONNECT && ports == (0, 0) {
+            return Err(NO_PORT_ZERO.into());
+        }
+        let protocols = protocol.unwrap_or(if actions == ACTIONS { PROTOCOLS } else { TCP });
+        let block = |network, prefix, actions| Self { network, prefix, ports, uses: protocols | actions };
+        let single = |address, actions| block(address, width(address), actions);
+        if is_localhost(host) {
+            return Ok(LOOPBACKS.map(|address| single(address, actions)).into());
+        }
+        let (address, prefix) = parse_network(host)?;
+        if let Some(prefix) = prefix {
+            let block = block(address, prefix, actions);
+            if !block.is_valid() {
+                let network = block.with_bits(bits(address) & block.mask()).network;
+                return Err(format!("the address has bits set past /{prefix}; write {network}, or drop the prefix"));
+            }
+            return Ok(vec![block]);
+        }
+        let loopback = LOOPBACKS[usize::from(address.is_ipv6())];
+        Ok(match actions {
+            _ if !address.is_unspecified() => vec![single(address, actions)],
+            LISTEN if address.is_ipv4() => vec![block(address, 0, LISTEN)],
+            LISTEN => UNSPECIFIED.map(|network| block(network, 0, LISTEN)).into(),
+            CONNECT => vec![single(loopback, CONNECT)],
+            _ => vec![single(loopback, CONNECT), single(address, LISTEN)],
+        })
+    }
+
+    pub fn is_valid(&self) -> bool {
+        self.prefix <= width(self.network)
+            && bits(self.network) & !self.mask() == 0
+            && self.ports.0 <= self.ports.1
+            && self.uses & !(PROTOCOLS | ACTIONS) == 0
+    }
+
+    fn mask(&self) -> u128 {
+        u128::MAX.unbounded_shl(width(self.network).saturating_sub(self.prefix))
+    }
+
+    fn with_bits(self, bits: u128) -> Self {
+        let v6 = Ipv6Addr::from_bits(bits);
+        Self { network: if self.network.is_ipv4() { v6.to_canonical() } else { v6.into() }, ..self }
+    }
+
+    pub(crate) fn to_rule(self, deny: bool) -> NetRule {
+        NetRule {
+            network: self.network.into(),
+            mask: IpAddr::V6(Ipv6Addr::from_bits(self.mask())).into(),
+            first_port: self.ports.0,
+            last_port: self.ports.1,
+            flags: self.uses | if self.network.is_ipv4() { V4 } else { V6 } | if deny { DENY } else { 0 },
+        }
+    }
+
+    pub fn contains(&self, request: &NetRequest) -> bool {
+        self.to_rule(false).matches(request)
+    }
+
+    /// One request that lies in the block, in words.
+    pub fn example(&self) -> String {
+        let action = if self.uses & CONNECT == 0 { "listen on" } else { "connect to" };
+        let inner = self.with_bits(bits(self.network) | (!self.mask() & 1));
+        let port = self.ports.0.max(1).min(self.ports.1);
+        format!("{action} {}{}", scheme(self.uses & TCP == 0), SocketAddr::new(inner.network, port))
+    }
+
+    fn overlaps(&self, other: &Self) -> bool {
+        self.network.is_ipv4() == other.network.is_ipv4()
+            && (bits(self.network) ^ bits(other.network)) & self.mask() & other.mask() == 0
+            && self.ports.0 <= other.ports.1
+            && other.ports.0 <= self.ports.1
+            && [PROTOCOLS, ACTIONS].iter().all(|group| self.uses & other.uses & group != 0)
+    }
+
+    /// Pushes the pieces of the block that lie outside `hole`, by cutting along one dimension at a time.
+    fn cut(mut self, hole: &Self, pieces: &mut Vec<Self>) {
+        if !self.overlaps(hole) {
+            return pieces.push(self);
+        }
+        for group in [PROTOCOLS, ACTIONS] {
+            let outside = self.uses & group & !hole.uses;
+            if outside != 0 {
+                pieces.push(Self { uses: self.uses & !group | outside, ..self });
+                self.uses &= !outside;
+            }
+        }
+        if self.ports.0 < hole.ports.0 {
+            pieces.push(Self { ports: (self.ports.0, hole.ports.0 - 1), ..self });
+            self.ports.0 = hole.ports.0;
+        }
+        if self.ports.1 > hole.ports.1 {
+            pieces.push(Self { ports: (hole.ports.1 + 1, self.ports.1), ..self });
+            self.ports.1 = hole.ports.1;
+        }
+        while self.prefix < hole.prefix {
+            self.prefix += 1;
+            let other_half = 1 << (width(self.network) - self.prefix);
+            pieces.push(self.with_bits(bits(hole.network) & self.mask() ^ other_half));
+        }
+    }
+}
+
+/// What is in `blocks` and in no hole, unless that takes more than [`MAX_PIECES`].
+pub fn subtract<'a>(mut blocks: Vec<Block>, holes: impl IntoIterator<Item = &'a Block>) -> Option<Vec<Block>> {
+    for hole in holes {
+        for block in std::mem::take(&mut blocks) {
+            block.cut(hole, &mut blocks);
+        }
+        if blocks.len() > MAX_PIECES {
+            return None;
+        }
+    }
+    Some(blocks)
+}
+
+fn scheme(udp: bool) -> &'static str {
+    if udp { "udp://" } else { "" }
+}
+
+impl fmt::Display for Block {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        // A deny covers both protocols unless it is marked, so there TCP needs its mark.
+        let marked = self.uses == TCP | ACTIONS;
+        f.write_str(if marked { "tcp://" } else { scheme(self.uses & TCP == 0) })?;
+        match self.network {
+            IpAddr::V4(v4) => write!(f, "{v4}")?,
+            IpAddr::V6(v6) => write!(f, "[{v6}]")?,
+        }
+        if self.prefix < width(self.network) {
+            write!(f, "/{}", self.prefix)?;
+        }
+        write!(f, ":{}", show_range(self.ports))
+    }
+}
+
+/// A request as a rule would name it.
+pub(crate) fn describe(request: &NetRequest) -> String {
+    let scheme = scheme(request.flags & UDP != 0);
+    match IpAddr::from(request.address) {
+        IpAddr::V4(v4) => format!("{scheme}{v4}:{}", request.port),
+        IpAddr::V6(v6) => format!("{scheme}[{v6}]:{}", request.port),
+    }
+}
+
+/// Parses one address and port. `localhost` is taken as 127.0.0.1.
+pub fn parse_request(text: &str, listen: bool) -> Result<NetRequest, String> {
+    let (protocol, host, port) = split(text)?;
+    let network = if is_localhost(host) { (LOOPBACKS[0], None) } else { parse_network(host)? };
+    let ((address, None), Ok(port)) = (network, port.parse()) else {
+        return Err("name one address and one port from 0 to 65535, as in `127.0.0.1:8080`".into());
+    };
+    let request = if listen { NetRequest::listen } else { NetRequest::connect };
+    Ok(request(protocol.unwrap_or(TCP), Address::from(address), port))
+}
+
+/// Parses an address or a network with no port, as TCP connections to it.
+pub(crate) fn parse_bare(network: &str) -> Result<Vec<Block>, String> {
+    let needs_brackets = network.matches(':').count() > 1 && !network.starts_with('[');
+    Block::parse(&if needs_brackets { format!("[{network}]:*") } else { format!("{network}:*") }, CONNECT)
+}
+
+/// Whether `network` is an address or a network, and holds `address`.
+pub fn network_contains(network: &str, address: IpAddr) -> bool {
+    let request = NetRequest::connect(TCP, address.into(), 1);
+    parse_bare(network).is_ok_and(|blocks| blocks.iter().any(|block| block.contains(&request)))
+}
+
+/// Parses a protocol, a name or an address, and one port.
+pub fn parse_destination(text: &str) -> Result<(u32, Endpoint, u16), String> {
+    let (protocol, host, port) = split(text)?;
+    let port = port.parse().map_err(|_| "name one host and one port from 0 to 65535, as in `example.org:443`")?;
+    if host.contains(':') && !host.starts_with('[') {
+        return Err(NEEDS_BRACKETS.into());
+    }
+    Ok((protocol.unwrap_or(TCP), Endpoint::parse(host)?, port))
+}
+
+/// Parses one rule for `actions`, if it is about names and not about addresses.
+pub fn parse_names(text: &str, actions: u32) -> Result<Option<NameRule>, String> {
+    let (protocol, host, ports) = split(text)?;
+    let is_name = host.contains(|c: char| c.is_alphabetic() || c == '*') && !host.contains([':', '[', '/']);
+    if !is_name || actions == LISTEN || host == "*" || is_localhost(host) {
+        return Ok(None);
+    }
+    let range = parse_range(ports)?;
+    if range == (0, 0) {
+        return Err(NO_PORT_ZERO.into());
+    }
+    let protocols = protocol.unwrap_or(if actions == ACTIONS { PROTOCOLS } else { TCP });
+    let pattern = NamePattern::parse(host)?;
+    // Another spelling, such as `*.`, would be shown as the rule for every address and mean something else.
+    if pattern.labels().eq(["*"]) {
+        return Err("write `*` for every address, or `**` for every name".into());
+    }
+    Ok(Some(NameRule { pattern, range, protocols }))
+}
+
+/// In any spelling that a lookup would take for it.
+fn is_localhost(host: &str) -> bool {
+    HostName::parse(host).is_ok_and(|name| name.is_localhost())
+}
+
+/// Splits into protocol, host and ports.
+fn split(text: &str) -> Result<(Option<u32>, &str, &str), String> {
+    let (protocol, rest) = match text.split_once("://") {
+        None => (None, text),
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("tcp") => (Some(TCP), rest),
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("udp") => (Some(UDP), rest),
+        Some(_) => {
+            return Err(
+                "only `tcp://` and `udp://` can mark a rule; write HOST:PORT, or put the URL under [[net.http]]".into(),
+            );
+        }
+    };
+    match rest.rsplit_once(':') {
+        Some((host, ports)) if !ports.contains(']') => Ok((protocol, host, ports)),
+        _ => Err("the port is missing; write HOST:PORT, or HOST:* for every port".into()),
+    }
+}
+
+fn parse_network(host: &str) -> Result<(IpAddr, Option<u32>), String> {
+    // `[fe80::/10]` and `[fe80::]/10` are both in use.
+    let bracketed = host.strip_prefix('[').filter(|rest| rest.contains(']')).map(|rest| rest.replacen(']', "", 1));
+    let bare = bracketed.as_deref().unwrap_or(host);
+    let (address, prefix) = bare.split_once('/').map_or((bare, None), |(address, prefix)| (address, Some(prefix)));
+    let address: IpAddr = match address.parse() {
+        Ok(address) if bracketed.is_some() || !host.contains(':') => address,
+        _ if bracketed.is_none() && host.contains(':') => {
+            return Err(NEEDS_BRACKETS.into());
+        }
+        _ if host == "*" || host.is_empty() => {
+            return Err("say which hosts; write `localhost`, `**` for every name, or `0.0.0.0/0` and `[::]/0` for every address".into());
+        }
+        _ if bracketed.is_none() && address.contains(char::is_alphabetic) => {
+            return Err("this takes an address, not a name; write one such as `127.0.0.1`, or `localhost`".into());
+        }
+        _ => return Err(format!("`{address}` is not an IP address; write one such as `10.0.0.2` or `[::1]`")),
+    };
+    let Some(prefix) = prefix else { return Ok((address.to_canonical(), None)) };
+    let prefix = prefix.parse().ok().filter(|&prefix| prefix <= width(address));
+    let prefix: u32 = prefix.ok_or_else(|| format!("the prefix length must be from 0 to {}", width(address)))?;
+    // The IPv6 spelling of an IPv4 network is that network.
+    let canonical = address.to_canonical();
+    Ok(match prefix.checked_sub(width(address) - width(canonical)) {
+        Some(prefix) => (canonical, Some(prefix)),
+        None => (address, Some(prefix)),
+    })
+}

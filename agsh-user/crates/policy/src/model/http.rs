@@ -1,0 +1,346 @@
+//! The rules of `[[net.http]]`.
+
+use std::net::IpAddr;
+
+use agsh_common::net::NetRequest;
+use agsh_common::net::flag::TCP;
+use serde::{Deserialize, Serialize};
+
+use crate::model::address::{self, Block};
+use crate::model::glob::expand_braces;
+use crate::model::names::{NamePattern, NameRule};
+use crate::model::ports::{Range, parse_range};
+use crate::model::rules::Rule;
+use crate::model::target::{Endpoint, Origin, Readings, Target, default_port, read_path};
+
+/// Each request is matched against every rule.
+pub(crate) const MAX_HTTP_RULES: usize = 256;
+/// Methods, paths and blocks of addresses of one rule.
+const MAX_ITEMS: usize = 16;
+const MAX_WORD_BYTES: usize = 64;
+const MAX_PATH_BYTES: usize = 1024;
+/// In place of a rule's origin: each origin that its secret is bound to.
+const SECRETS_ORIGIN: &str = "${origin}";
+/// In place of an origin and the start of a path. Such a rule allows nothing itself, and gets a copy for each repository.
+pub(crate) const REPOSITORY: &str = "${repository}";
+const ANY_METHOD: &str = "*";
+/// Those that [`ANY_METHOD`] leaves out. One would echo a secret, and the other lead anywhere.
+const UNSAFE_METHODS: [&str; 2] = ["TRACE", "CONNECT"];
+
+/// A rule as it was written. That is also how it is sent, so one that was received has been checked.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Written {
+    /// `FILE:LINE`.
+    pub origin: String,
+    pub url: String,
+    pub methods: Vec<String>,
+    pub secret: Option<String>,
+    /// Private networks at which the broker may find the host. The run itself gains no access to them.
+    pub addresses: Vec<String>,
+    pub reason: Option<String>,
+    /// It stands for a server of `[model]`.
+    #[serde(default)]
+    pub is_model: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Site {
+    OfSecret,
+    Names(NamePattern, Range),
+    Address(IpAddr, Range),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Written", into = "Written")]
+pub struct HttpRule {
+    pub written: Written,
+    pub(crate) secure: bool,
+    pub site: Site,
+    /// `${origin=URL}` stands for that one origin, if it is among the secret's.
+    pub(crate) only_at: Option<Origin>,
+    /// One for each alternative of its braces.
+    paths: Vec<[Vec<Segment>; 3]>,
+    query: Vec<(String, String)>,
+    pub(crate) networks: Vec<Block>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Segment {
+    AnyDepth,
+    /// `None` is a `*`.
+    Glob(Vec<Option<u8>>),
+}
+
+impl From<HttpRule> for Written {
+    fn from(rule: HttpRule) -> Self {
+        rule.written
+    }
+}
+
+impl TryFrom<Written> for HttpRule {
+    type Error = String;
+
+    fn try_from(mut written: Written) -> Result<Self, String> {
+        if written.methods.len().max(written.addresses.len()) > MAX_ITEMS || written.url.len() > MAX_PATH_BYTES {
+            return Err(format!(
+                "this rule is too large; use a URL of up to {MAX_PATH_BYTES} bytes, and lists of up to {MAX_ITEMS}"
+            ));
+        }
+        written.methods = written.methods.iter().map(|method| parse_method(method, true)).collect::<Result<_, _>>()?;
+        written.methods.sort();
+        written.methods.dedup();
+        written.secret.as_deref().map(check_secret_name).transpose()?;
+        let one_origin = written.url.strip_prefix("${origin=").and_then(|rest| rest.split_once('}'));
+        let only_at = one_origin.map(|(origin, _)| Origin::try_from(origin.to_owned())).transpose()?;
+        let (secure, site, rest) =
+            match one_origin.map(|(_, rest)| rest).or_else(|| written.url.strip_prefix(REPOSITORY)) {
+                Some(rest) if rest.starts_with('/') => (true, Site::OfSecret, rest),
+                _ => parse_site(&written.url)?,
+            };
+        if written.secret.is_some() && !secure {
+            return Err("a secret is never sent in clear text; use https://".into());
+        }
+        if site == Site::OfSecret && written.secret.is_none() {
+            return Err(format!(
+                "{SECRETS_ORIGIN} stands for the origins of the rule's secret; add `secret = \"NAME\"`"
+            ));
+        }
+        let (path, query) = rest.split_once('?').unwrap_or((rest, ""));
+        if rest.contains('#') || query.contains(['*', '{']) {
+            return Err(
+                "a rule has no fragment, and no wildcard in its query; list just the parameters that a request must have"
+                    .into(),
+            );
+        }
+        let query = url::form_urlencoded::parse(query.as_bytes()).into_owned().collect();
+        let paths = expand_braces(if path.is_empty() { "/**" } else { path })?;
+        if paths.len() > MAX_ITEMS {
+            return Err(format!("the braces stand for over {MAX_ITEMS} paths; use a wildcard"));
+        }
+        let mut paths: Vec<_> = paths.iter().map(|path| parse_path(path)).collect::<Result<_, _>>()?;
+        if written.url.starts_with(REPOSITORY) {
+            paths.clear();
+        }
+        let networks = written.addresses.iter().map(|network| address::parse_bare(network));
+        let networks = networks.collect::<Result<Vec<_>, _>>()?.concat();
+        Ok(Self { written, secure, site, only_at, paths, query, networks })
+    }
+}
+
+pub fn parse_method(text: &str, wildcard: bool) -> Result<String, String> {
+    let plain = text.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-');
+    let method = text.to_ascii_uppercase();
+    if UNSAFE_METHODS.contains(&method.as_str()) {
+        return Err(format!("agsh never sends {method}; use another method"));
+    }
+    if (plain && (1..=MAX_WORD_BYTES).contains(&text.len())) || (wildcard && text == ANY_METHOD) {
+        return Ok(method);
+    }
+    Err("this is not an HTTP method; write one such as GET or POST".into())
+}
+
+pub fn check_secret_name(name: &str) -> Result<(), String> {
+    let plain = name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-_".contains(&byte));
+    if plain && (1..=MAX_WORD_BYTES).contains(&name.len()) {
+        return Ok(());
+    }
+    Err(format!("this is not a secret's name; use up to {MAX_WORD_BYTES} small letters, digits, `-` and `_`"))
+}
+
+/// What stands for a secret inside a run. A program may send it or not: the broker sets the header either way.
+pub fn placeholder(secret: &str) -> String {
+    format!("agsh-placeholder-{secret}")
+}
+
+/// Whether the URL is for TLS, whom it is for, and the rest of it.
+fn parse_site(url: &str) -> Result<(bool, Site, &str), String> {
+    if let Some(rest) = url.strip_prefix(SECRETS_ORIGIN).filter(|rest| rest.is_empty() || rest.starts_with('/')) {
+        return Ok((true, Site::OfSecret, rest));
+    }
+    let (secure, rest) = match url.split_once("://") {
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("https") => (true, rest),
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (false, rest),
+        _ => return Err("the URL must start with https://; write one such as https://example.org/**".into()),
+    };
+    let (authority, rest) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    if authority.contains('@') {
+        return Err("a URL cannot hold a user or a password; name a secret with `secret = \"NAME\"`".into());
+    }
+    let (host, range) = match authority.rsplit_once(':').filter(|(_, ports)| !ports.contains(']')) {
+        Some((host, ports)) => (host, parse_range(ports)?),
+        None => (authority, (default_port(secure), default_port(secure))),
+    };
+    let (site, is_loopback) = match Endpoint::parse(host) {
+        Ok(Endpoint::Address(address)) => (Site::Address(address, range), address.is_loopback()),
+        _ => NamePattern::parse(host).map(|pattern| (Site::Names(pattern.clone(), range), pattern.is_localhost()))?,
+    };
+    if !secure && !is_loopback {
+        return Err("only loopback may be reached without TLS; use https://".into());
+    }
+    Ok((secure, site, rest))
+}
+
+fn parse_path(path: &str) -> Result<[Vec<Segment>; 3], String> {
+    // No path can hold this byte, so it carries the wildcards through decoding, and `%2A` stays a plain star.
+    const STAR: u8 = 0xff;
+    let segment = |bytes: Vec<u8>| match bytes[..] {
+        [STAR, STAR] => Ok(Segment::AnyDepth),
+        _ if bytes.windows(2).any(|pair| pair == [STAR, STAR]) => {
+            Err("`**` must be a whole segment, as in `/repos/**`; within one, use `*`".to_owned())
+        }
+        _ => Ok(Segment::Glob(bytes.into_iter().map(|byte| (byte != STAR).then_some(byte)).collect())),
+    };
+    if read_path(path)?.iter().flatten().flatten().any(|&byte| byte == STAR) {
+        return Err("the path is not UTF-8; write `*` for that part".into());
+    }
+    let [strict, lenient, cut] =
+        read_path(&path.replace('*', "%FF"))?.map(|reading| reading.into_iter().map(segment).collect::<Result<_, _>>());
+    Ok([strict?, lenient?, cut?])
+}
+
+/// Whether `items` match `pattern`, in which a star takes any number of them. It takes quadratic time at worst.
+fn glob<P, T>(pattern: &[P], items: &[T], is_star: impl Fn(&P) -> bool, takes: impl Fn(&P, &T) -> bool) -> bool {
+    let (mut at, mut item, mut last_star) = (0, 0, None);
+    while item < items.len() {
+        if pattern.get(at).is_some_and(&is_star) {
+            at += 1;
+            last_star = Some((at, item));
+        } else if pattern.get(at).is_some_and(|part| takes(part, &items[item])) {
+            (at, item) = (at + 1, item + 1);
+        } else if let Some((after_star, taken)) = last_star {
+            (at, item) = (after_star, taken + 1);
+            last_star = Some((at, item));
+        } else {
+            return false;
+        }
+    }
+    pattern[at..].iter().all(is_star)
+}
+
+/// A wildcard of `inner` is taken only by one of `outer`, so the same code matches a path and compares patterns.
+fn covers(outer: &[Segment], inner: &[Segment]) -> bool {
+    glob(
+        outer,
+        inner,
+        |part| *part == Segment::AnyDepth,
+        |part, segment| match (part, segment) {
+            // A server may merge slashes, so `*` does not take an empty segment.
+            (Segment::Glob(part), Segment::Glob(segment)) => {
+                part.is_empty() == segment.is_empty() && glob(part, segment, Option::is_none, PartialEq::eq)
+            }
+            _ => false,
+        },
+    )
+}
+
+impl HttpRule {
+    pub fn secret(&self) -> Option<&str> {
+        self.written.secret.as_deref()
+    }
+
+    pub fn cite(&self) -> String {
+        let Written { origin, url, is_model, .. } = &self.written;
+        if *is_model {
+            format!("{origin}: model.url \"{}\"", url.trim_end_matches("/**"))
+        } else {
+            format!("{origin}: net.http \"{url}\"")
+        }
+    }
+
+    /// Such as `GET,POST https://example.org/** with secret github`.
+    pub fn describe(&self) -> String {
+        format!("{} {}{}", self.written.methods.join(","), self.written.url, self.describe_terms())
+    }
+
+    pub(crate) fn describe_terms(&self) -> String {
+        let Written { secret, addresses, .. } = &self.written;
+        let secret = secret.as_ref().map(|name| format!(" with secret {name}")).unwrap_or_default();
+        let at = if addresses.is_empty() { String::new() } else { format!(" at {}", addresses.join(",")) };
+        format!("{secret}{at}")
+    }
+
+    /// Whether the rule can be about this machine, or about a server without TLS.
+    pub fn may_be_loopback(&self) -> bool {
+        match &self.site {
+            Site::OfSecret => true,
+            Site::Names(pattern, _) => pattern.is_localhost(),
+            Site::Address(address, _) => address.is_loopback(),
+        }
+    }
+
+    pub fn is_secure(&self) -> bool {
+        self.secure
+    }
+
+    /// `bound` gives the origins of a secret.
+    pub fn is_for_host(&self, host: &Endpoint, port: Option<u16>, bound: &impl Fn(&str) -> Vec<Origin>) -> bool {
+        let within = |(first, last): Range| port.is_none_or(|port| (first..=last).contains(&port));
+        match (&self.site, host) {
+            (Site::OfSecret, _) => self
+                .secret()
+                .map(bound)
+                .into_iter()
+                .flatten()
+                .filter(|own| self.only_at.as_ref().is_none_or(|only| only == own))
+                .any(|own| own.host == *host && within((own.port, own.port))),
+            (Site::Names(pattern, range), Endpoint::Name(name)) => {
+                pattern.matches(name) && pattern.is_localhost() == name.is_localhost() && within(*range)
+            }
+            (Site::Address(own, range), Endpoint::Address(address)) => own == address && within(*range),
+            _ => false,
+        }
+    }
+
+    pub fn is_for(&self, origin: &Origin, bound: &impl Fn(&str) -> Vec<Origin>) -> bool {
+        self.secure == origin.secure && self.is_for_host(&origin.host, Some(origin.port), bound)
+    }
+
+    pub fn allows_method(&self, method: &str) -> bool {
+        self.written.methods.iter().any(|own| own == method || own == ANY_METHOD || (own == "GET" && method == "HEAD"))
+    }
+
+    pub fn allows_path(&self, target: &Target) -> bool {
+        let literal = |reading: &Vec<Vec<u8>>| -> Vec<Segment> {
+            reading.iter().map(|segment| Segment::Glob(segment.iter().copied().map(Some).collect())).collect()
+        };
+        let readings: &Readings = &target.readings;
+        self.covers_path(&readings.each_ref().map(literal))
+            && self.query.iter().all(|(key, value)| target.has_only(key, value))
+    }
+
+    fn covers_path(&self, inner: &[Vec<Segment>; 3]) -> bool {
+        self.paths.iter().any(|path| path.iter().zip(inner).all(|(own, inner)| covers(own, inner)))
+    }
+
+    /// The same hosts, and no request to them. A run that has it reaches those hosts in no other way.
+    pub fn without_methods(&self) -> Self {
+        Self { written: Written { methods: Vec::new(), ..self.written.clone() }, ..self.clone() }
+    }
+
+    /// Whether this rule allows every path and query that `inner` does.
+    pub fn covers_paths_of(&self, inner: &Self) -> bool {
+        inner.paths.iter().all(|path| self.covers_path(path))
+            && self.query.iter().all(|pair| inner.query.contains(pair))
+    }
+
+    pub(crate) fn may_dial(&self, request: &NetRequest) -> bool {
+        self.networks.iter().any(|block| block.contains(request))
+    }
+
+    /// The deny that leaves the proxy as the only way to this rule's host.
+    pub fn closing_the_direct_way(&self) -> Option<Rule> {
+        let Written { origin, url, .. } = self.written.clone();
+        let mut rule = Rule { origin, text: url, ..Rule::default() };
+        match &self.site {
+            Site::OfSecret => return None,
+            Site::Names(pattern, range) if pattern.is_localhost() => {
+                rule.blocks = address::LOOPBACKS.map(|address| Block::connect(address, *range)).into();
+            }
+            Site::Names(pattern, range) => {
+                rule.names.push(NameRule { pattern: pattern.clone(), range: *range, protocols: TCP });
+            }
+            Site::Address(address, range) => rule.blocks.push(Block::connect(*address, *range)),
+        }
+        Some(rule)
+    }
+}

@@ -1,0 +1,157 @@
+//! A manifest's lists, which are most of its size. A start passes them through four processes, and most runs have the
+//! same lists as the one before, so copies share them and what is worked out from them until one is changed.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use agsh_base::sync::lock;
+use agsh_sys::wire;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_bytes::ByteBuf;
+
+use crate::error::Error;
+use crate::model::pattern::Subject;
+use crate::model::prefilter::{Place, Prefilter};
+use crate::model::rules::List;
+
+/// The lists that this process read last, the latest first.
+static RECENT: Mutex<Vec<Lists>> = Mutex::new(Vec::new());
+const MAX_RECENT: usize = 4;
+/// Larger ones are not worth the memory.
+const MAX_RECENT_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lists(Arc<Shared>);
+
+#[derive(Clone, Debug, Default)]
+struct Shared {
+    lists: Vec<List>,
+    /// Always this process's own writing, so nothing is passed on that was not understood.
+    packed: OnceLock<Vec<u8>>,
+    sieve: OnceLock<Prefilter>,
+    /// Set once they have passed their check.
+    checked: OnceLock<()>,
+}
+
+impl PartialEq for Shared {
+    fn eq(&self, other: &Self) -> bool {
+        self.lists == other.lists
+    }
+}
+
+impl Eq for Shared {}
+
+impl Lists {
+    /// In order, the patterns that may have something to do with `subject`.
+    pub(crate) fn near(&self, subject: &Subject) -> impl Iterator<Item = Place> + use<'_> {
+        self.0.sieve.get_or_init(|| Prefilter::new(self)).near(subject)
+    }
+
+    /// Has `check` look at them, unless it has passed them before.
+    pub(crate) fn check_once(&self, check: fn(&[List]) -> Result<(), Error>) -> Result<(), Error> {
+        if self.0.checked.get().is_none() {
+            check(self)?;
+            self.0.checked.get_or_init(|| ());
+        }
+        Ok(())
+    }
+
+    fn packed(&self) -> std::io::Result<&[u8]> {
+        match self.0.packed.get() {
+            Some(packed) => Ok(packed),
+            None => wire::pack(&self.0.lists).map(|packed| self.0.packed.get_or_init(|| packed).as_slice()),
+        }
+    }
+}
+
+impl From<Vec<List>> for Lists {
+    fn from(lists: Vec<List>) -> Self {
+        Self(Arc::new(Shared { lists, ..Shared::default() }))
+    }
+}
+
+impl Deref for Lists {
+    type Target = Vec<List>;
+
+    fn deref(&self) -> &Vec<List> {
+        &self.0.lists
+    }
+}
+
+impl DerefMut for Lists {
+    fn deref_mut(&mut self) -> &mut Vec<List> {
+        let own = Arc::make_mut(&mut self.0);
+        (own.packed, own.sieve, own.checked) = Default::default();
+        &mut own.lists
+    }
+}
+
+/// In a message they are one block of bytes, which is quick to pass on and to recognize.
+impl Serialize for Lists {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if serializer.is_human_readable() {
+            return self.0.lists.serialize(serializer);
+        }
+        serializer.serialize_bytes(self.packed().map_err(serde::ser::Error::custom)?)
+    }
+}
+
+impl<'de> Deserialize<'de> for Lists {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if deserializer.is_human_readable() {
+            return Vec::deserialize(deserializer).map(Self::from);
+        }
+        let packed = ByteBuf::deserialize(deserializer)?;
+        let recent = lock(&RECENT).clone();
+        let known = recent.into_iter().find(|known| known.packed().is_ok_and(|own| own == *packed));
+        let read = || wire::unpack_at_most::<Vec<List>>(&packed, wire::MAX_VALUES).map(Self::from);
+        let lists = known.map_or_else(read, Ok).map_err(serde::de::Error::custom)?;
+        if packed.len() <= MAX_RECENT_BYTES {
+            let mut recent = lock(&RECENT);
+            recent.retain(|other| !Arc::ptr_eq(&other.0, &lists.0));
+            recent.insert(0, lists.clone());
+            recent.truncate(MAX_RECENT);
+        }
+        Ok(lists)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::model::rules::{Author, Kind, Rule};
+
+    #[test]
+    fn a_change_to_one_copy_shows_in_all_that_is_made_of_it_and_in_no_other_copy() {
+        let denying = |path| List::new(Kind::Deny, Author::Manifest, vec![Rule::built_in(Path::new(path), "")]);
+        let sent = |lists: &Lists| wire::unpack::<Lists>(&wire::pack(lists).unwrap()).unwrap();
+        let lists_near = |lists: &Lists| lists.near(&Subject::path(Path::new("/a/b"))).count();
+        let first = sent(&vec![denying("/a")].into());
+        let mut second = sent(&first);
+        assert_eq!(lists_near(&second), 1);
+        second.push(denying("/a/b"));
+        assert_eq!([&first, &second].map(|lists| (sent(lists).len(), lists_near(lists))), [(1, 1), (2, 2)]);
+    }
+
+    #[test]
+    fn what_was_not_understood_is_not_passed_on() {
+        let send = |list| wire::pack(&ByteBuf::from(wire::pack(&[list]).unwrap())).unwrap();
+        let known = serde_json::json!({ "kind": "Deny", "author": "Host", "rules": [], "carve_outs": [] });
+        let mut later = known.clone();
+        later["later"] = 1.into();
+        let [known, later] =
+            [known, later].map(|list| wire::pack(&wire::unpack::<Lists>(&send(list)).unwrap()).unwrap());
+        assert_eq!(known, later);
+    }
+
+    #[test]
+    fn a_changed_copy_is_checked_again() {
+        let check = |lists: &[List]| lists.is_empty().then_some(()).ok_or(Error::Invalid(String::new()));
+        let mut lists = Lists::from(Vec::new());
+        assert!(lists.check_once(check).is_ok());
+        lists.push(List::new(Kind::Deny, Author::Manifest, Vec::new()));
+        assert!(lists.check_once(check).is_err() && lists.check_once(check).is_err());
+    }
+}

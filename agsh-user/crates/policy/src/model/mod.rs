@@ -1,0 +1,25 @@
+//! The data types of a policy: patterns, addresses, rules, limits, grants and the sealed manifest that holds them.
+//! Nothing here does I/O.
+
+pub mod address;
+pub(crate) mod ceiling;
+pub(crate) mod effect;
+pub(crate) mod egress;
+pub mod glob;
+pub(crate) mod grant;
+pub mod http;
+pub mod limits;
+pub(crate) mod lists;
+pub(crate) mod model_servers;
+pub(crate) mod names;
+pub(crate) mod pattern;
+pub(crate) mod ports;
+pub(crate) mod prefilter;
+pub(crate) mod remotes;
+pub(crate) mod repository;
+pub(crate) mod rules;
+pub(crate) mod sealed;
+pub(crate) mod survey;
+pub(crate) mod target;
+pub mod validate;
+pub mod verbs;

@@ -1,0 +1,66 @@
+//! The servers of `[model]`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::http::{HttpRule, Written};
+use crate::model::target::Target;
+
+const MAX_NAME_BYTES: usize = 256;
+const BENEATH: &str = "/**";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Model {
+    pub main: Server,
+    pub fallback: Option<Server>,
+}
+
+/// The broker's requests to it go under `rule`. The run itself does not hold that.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Server {
+    pub name: String,
+    pub rule: HttpRule,
+}
+
+impl Model {
+    pub fn servers(&self) -> impl Iterator<Item = &Server> {
+        std::iter::once(&self.main).chain(&self.fallback)
+    }
+
+    pub(crate) fn describe(&self) -> Vec<String> {
+        self.servers().map(Server::describe).collect()
+    }
+}
+
+impl Server {
+    /// `written` has the URL that the server's paths are added to.
+    pub(crate) fn new(name: String, written: Written) -> Result<Self, String> {
+        let url = format!("{}{BENEATH}", written.url.trim_end_matches('/'));
+        let rule = HttpRule::try_from(Written { url, methods: vec!["POST".into()], is_model: true, ..written })?;
+        let server = Self { name, rule };
+        server.check().map(|()| server)
+    }
+
+    pub(crate) fn check(&self) -> Result<(), String> {
+        if !(1..=MAX_NAME_BYTES).contains(&self.name.len()) || self.name.contains(char::is_control) {
+            return Err(format!("the model's name is unusable; write 1 to {MAX_NAME_BYTES} bytes on one line"));
+        }
+        if self.url().contains(['*', '?', '{', '$']) {
+            return Err("this is one server's URL; write it with no wildcard, variable or query".into());
+        }
+        if self.url().ends_with("/completions") {
+            return Err("agsh adds the last part itself; end the URL before /chat/completions".into());
+        }
+        Target::parse(self.url()).map(drop)
+    }
+
+    pub fn url(&self) -> &str {
+        self.rule.written.url.strip_suffix(BENEATH).unwrap_or(&self.rule.written.url)
+    }
+
+    /// All that tells it from another, such as `large at https://example.org/v1 with secret models`.
+    pub(crate) fn describe(&self) -> String {
+        format!("{} at {}{}", self.name, self.url(), self.rule.describe_terms())
+    }
+}
+
+pub const NO_MODEL: &str = "the manifest names no model; add [model] with a url and a name";

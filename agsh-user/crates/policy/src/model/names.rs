@@ -1,0 +1,171 @@
+//! Host names, and rules about them.
+
+use std::fmt;
+
+use agsh_common::net::flag::{TCP, UDP};
+use serde::{Deserialize, Serialize};
+
+use crate::model::ports::{Ports, Range, show_range};
+
+/// The limits of DNS itself.
+const MAX_NAME_BYTES: usize = 253;
+const MAX_LABEL_BYTES: usize = 63;
+/// Comparing two patterns tries each length that both can have.
+const MAX_PATTERN_LABELS: usize = 16;
+/// Stands for one label, and for one or more.
+const ONE: &str = "*";
+const SEVERAL: &str = "**";
+
+/// A name as it is compared: in lower case, in ASCII, and with no dot at its end.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct HostName(String);
+
+impl HostName {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let name = labels(text, false)?.join(".");
+        // The C library would take `127.1` and `0x7f000001` for addresses.
+        match url::Host::parse(&name) {
+            Ok(url::Host::Domain(_)) => Ok(Self(name)),
+            _ => Err("a host name cannot end in a number; write an address in full, as in `10.0.0.2`".into()),
+        }
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn is_localhost(&self) -> bool {
+        self.0 == "localhost"
+    }
+}
+
+impl TryFrom<String> for HostName {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        Self::parse(&text)
+    }
+}
+
+impl fmt::Display for HostName {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+fn labels(text: &str, wildcards: bool) -> Result<Vec<String>, String> {
+    let label = |label: &str| match label {
+        ONE | SEVERAL if wildcards => Ok(label.to_owned()),
+        _ if wildcards && label.contains('*') => Err(
+            "a wildcard must be a whole label; write `*.example.org` for one label, or `**.example.org` for several"
+                .to_owned(),
+        ),
+        "" => Err("a host name cannot have an empty label; write `**.example.org` for all names under one".into()),
+        _ => {
+            let ascii = if label.is_ascii() {
+                Ok(label.to_ascii_lowercase())
+            } else {
+                url::Host::parse(label).map(|host| host.to_string())
+            };
+            let plain =
+                |ascii: &String| ascii.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+            let ascii = ascii.ok().filter(|ascii| plain(ascii) && ascii.len() <= MAX_LABEL_BYTES);
+            ascii.ok_or_else(|| {
+                format!(
+                    "this is not a host name; use up to {MAX_LABEL_BYTES} letters, digits, `-` and `_` between its dots"
+                )
+            })
+        }
+    };
+    let labels: Vec<_> = text.strip_suffix('.').unwrap_or(text).split('.').map(label).collect::<Result<_, _>>()?;
+    if labels.iter().map(|label| label.len() + 1).sum::<usize>() > MAX_NAME_BYTES + 1 {
+        return Err(format!("a host name has at most {MAX_NAME_BYTES} characters; shorten it"));
+    }
+    Ok(labels)
+}
+
+/// A name in which `*` stands for one label, and one `**` for one or more.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct NamePattern(Vec<String>);
+
+impl NamePattern {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let pattern = Self(labels(text, true)?);
+        if pattern.0.len() > MAX_PATTERN_LABELS || pattern.0.iter().filter(|label| *label == SEVERAL).count() > 1 {
+            return Err(format!(
+                "this name is too involved; use up to {MAX_PATTERN_LABELS} labels, and `**` only once"
+            ));
+        }
+        HostName::parse(&pattern.to_string().replace('*', "x")).map(|_| pattern)
+    }
+
+    pub fn matches(&self, name: &HostName) -> bool {
+        let labels: Vec<&str> = name.0.split('.').collect();
+        self.at_length(labels.len())
+            .is_some_and(|own| own.iter().zip(labels).all(|(own, label)| *own == ONE || *own == label))
+    }
+
+    pub fn is_localhost(&self) -> bool {
+        self.0 == ["localhost"]
+    }
+
+    pub(crate) fn labels(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(String::as_str)
+    }
+
+    /// The same pattern for names of just this many labels, with no `**`.
+    pub(crate) fn at_length(&self, length: usize) -> Option<Vec<&str>> {
+        let extra = length.checked_sub(self.0.len())?;
+        let spread =
+            |label| if label == SEVERAL { std::iter::repeat_n(ONE, extra + 1) } else { std::iter::repeat_n(label, 1) };
+        Some(self.labels().flat_map(spread).collect::<Vec<_>>()).filter(|labels| labels.len() == length)
+    }
+}
+
+impl TryFrom<String> for NamePattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        Self::parse(&text)
+    }
+}
+
+impl From<NamePattern> for String {
+    fn from(pattern: NamePattern) -> Self {
+        pattern.to_string()
+    }
+}
+
+impl fmt::Display for NamePattern {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0.join("."))
+    }
+}
+
+/// Some ports of the names that match a pattern.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NameRule {
+    pub pattern: NamePattern,
+    pub range: Range,
+    /// [`TCP`], [`UDP`] or both.
+    pub protocols: u32,
+}
+
+impl NameRule {
+    pub fn ports(&self) -> Ports {
+        Ports::of(self.protocols, self.range)
+    }
+}
+
+impl fmt::Display for NameRule {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let scheme = match self.protocols {
+            UDP => "udp://",
+            TCP => "tcp://",
+            _ => "",
+        };
+        write!(formatter, "{scheme}{}:{}", self.pattern, show_range(self.range))
+    }
+}

@@ -1,0 +1,316 @@
+//! Patterns for whole paths, and for the names of abstract sockets.
+
+use std::fmt;
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::{Path, PathBuf};
+
+use compact_str::CompactString;
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::model::glob::{self, Glob};
+
+/// The length of a rule as written: the kernel's `PATH_MAX`.
+pub(crate) const MAX_RULE_BYTES: usize = 4096;
+/// The length of a pattern once a variable is filled in and escaped.
+const MAX_PATTERN_BYTES: usize = 4 * MAX_RULE_BYTES;
+/// Most patterns are shorter.
+pub(crate) const USUAL_BYTES: usize = 64;
+const USUAL_PARTS: usize = 5;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Part {
+    /// A manifest has thousands, and nearly all are short enough to need no allocation.
+    Literal(CompactString),
+    Glob(Box<Glob>),
+    /// `**`: any number of components, or none.
+    AnyDepth,
+}
+
+impl Part {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        if text == "**" {
+            return Ok(Self::AnyDepth);
+        }
+        if glob::is_plain(text) {
+            return Ok(Self::Literal(text.into()));
+        }
+        let glob = Glob::parse(text)?;
+        Ok(glob.literal().map_or(Self::Glob(glob.into()), |name| Self::Literal(name.into())))
+    }
+
+    pub fn is_step(&self) -> bool {
+        matches!(self, Self::Literal(name) if matches!(name.as_str(), "" | "." | ".."))
+    }
+}
+
+/// An absolute, normalized pattern with no variable or brace left in it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Pattern {
+    Path(Vec<Part>),
+    /// The name of an abstract socket, in which `/` is an ordinary character.
+    Abstract(Glob),
+}
+
+/// What patterns are matched against.
+#[derive(Clone, Debug)]
+pub enum Subject<'a> {
+    Path(Vec<&'a [u8]>),
+    Abstract(&'a [u8]),
+}
+
+impl<'a> Subject<'a> {
+    pub fn path(path: &'a Path) -> Self {
+        Self::Path(names(path).collect())
+    }
+
+    pub fn is_within(&self, dir: &Path) -> bool {
+        matches!(self, Self::Path(own) if names(dir).enumerate().all(|(index, name)| own.get(index) == Some(&name)))
+    }
+}
+
+fn names(path: &Path) -> impl Iterator<Item = &[u8]> {
+    path.as_os_str().as_bytes().split(|&byte| byte == b'/').filter(|name| !name.is_empty())
+}
+
+/// `text.split('/')`, which is slow to get going for names this short.
+fn steps(mut text: &str) -> impl Iterator<Item = &str> {
+    text.as_bytes().split(|&byte| byte == b'/').map(move |step| {
+        let (step, rest) = text.split_at(step.len());
+        text = rest.get(1..).unwrap_or_default();
+        step
+    })
+}
+
+/// How a subject relates to a pattern.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Match {
+    pub exact: bool,
+    /// It matches, or lies beneath something that does.
+    pub covered: bool,
+    /// It matches a proper prefix of the pattern that ends in a literal name.
+    pub on_the_way: bool,
+}
+
+/// The values of the variables.
+#[derive(Clone, Copy, Debug)]
+pub struct Places<'a> {
+    pub workspace: &'a Path,
+    pub home: &'a Path,
+    /// Absent in `host.toml`: the enforcer would have to take the client's word for it.
+    pub git_dir: Option<&'a Path>,
+}
+
+impl Places<'_> {
+    /// Splits a rule into the directory that it starts at, and the rest.
+    fn start<'t>(&self, text: &'t str) -> Result<(&Path, &'t str), String> {
+        let first = steps(text).next().unwrap_or_default();
+        let rest = text.get(first.len() + 1..).unwrap_or_default();
+        let start = match first {
+            "" => (Path::new("/"), rest),
+            "~" => (self.home, rest),
+            "${workspace}" => (self.workspace, rest),
+            "${git_dir}" => (self.git_dir.ok_or("host.toml cannot use `${git_dir}`; write `/**/.git`")?, rest),
+            _ if first.starts_with(['$', '~']) => {
+                return Err(format!(
+                    "`{first}` is not a variable; start with `${{workspace}}/`, `${{git_dir}}/` or `~/`, \
+                     or with `./` for a file of that name"
+                ));
+            }
+            _ => (self.workspace, text),
+        };
+        if start.1.as_bytes().contains(&b'$') && start.1.contains("${") {
+            return Err("a variable can only start a path; write `$\\{` for the characters".into());
+        }
+        Ok(start)
+    }
+}
+
+impl Pattern {
+    /// The patterns that a rule's text stands for. `@` has its meaning only where `sockets` are listed.
+    pub fn expand(text: &str, places: &Places, sockets: bool) -> Result<Vec<Self>, String> {
+        let one = |text: &String| {
+            if text.is_empty() {
+                return Err("this rule is empty; write a path, or `.` for the workspace".into());
+            }
+            if let Some(name) = text.strip_prefix('@').filter(|_| sockets) {
+                return Glob::parse(name).map(Self::Abstract);
+            }
+            let (start, rest) = places.start(text)?;
+            let mut parts = literal_parts(start);
+            for name in steps(rest) {
+                match Part::parse(name)? {
+                    Part::Literal(name) if name == ".." => {
+                        if matches!(parts.pop(), Some(Part::Glob(_) | Part::AnyDepth)) {
+                            return Err("`..` cannot follow a wildcard; write the path without it".into());
+                        }
+                    }
+                    Part::AnyDepth if parts.last() == Some(&Part::AnyDepth) => {}
+                    part if part.is_step() => {}
+                    part => parts.push(part),
+                }
+            }
+            Ok(Self::Path(parts))
+        };
+        glob::expand_braces(text)?.iter().map(one).collect()
+    }
+
+    /// `rest` beneath the absolute path `dir`.
+    pub fn beneath(dir: &Path, rest: &[Part]) -> Self {
+        let mut parts = literal_parts(dir);
+        parts.extend_from_slice(rest);
+        Self::Path(parts)
+    }
+
+    pub fn literal(path: &Path) -> Self {
+        Self::beneath(path, &[])
+    }
+
+    /// Drops a final `**`, which adds nothing to a rule that covers what lies beneath it.
+    pub(crate) fn trim_any_depth(&mut self) {
+        if let Self::Path(parts) = self {
+            parts.pop_if(|part| *part == Part::AnyDepth);
+        }
+    }
+
+    /// The path before the first wildcard, and the parts from there on.
+    pub fn split(&self) -> Option<(PathBuf, &[Part])> {
+        let Self::Path(parts) = self else { return None };
+        let (mut prefix, mut rest) = (String::with_capacity(USUAL_BYTES), parts.as_slice());
+        while let [Part::Literal(name), more @ ..] = rest {
+            prefix.push('/');
+            prefix.push_str(name);
+            rest = more;
+        }
+        Some((if prefix.is_empty() { "/".into() } else { prefix.into() }, rest))
+    }
+
+    /// Whether it begins with the names of `dir`.
+    pub fn starts_with(&self, dir: &Path) -> bool {
+        let Self::Path(parts) = self else { return false };
+        let mut parts = parts.iter();
+        names(dir).all(|name| matches!(parts.next(), Some(Part::Literal(own)) if own.as_bytes() == name))
+    }
+
+    /// As [`TryFrom`] reads it.
+    fn text(&self) -> String {
+        let mut text = String::with_capacity(USUAL_BYTES);
+        match self {
+            Self::Abstract(glob) => text.extend(["@", &glob.text]),
+            Self::Path(parts) if parts.is_empty() => text.push('/'),
+            Self::Path(parts) => {
+                for part in parts {
+                    text.push('/');
+                    match part {
+                        Part::Literal(name) if glob::is_plain(name) => text.push_str(name),
+                        Part::Literal(name) => text.push_str(&glob::escape(name.as_bytes())),
+                        Part::Glob(glob) => text.push_str(&glob.text),
+                        Part::AnyDepth => text.push_str("**"),
+                    }
+                }
+            }
+        }
+        text
+    }
+
+    /// The path, if the pattern has no wildcard.
+    pub fn as_literal(&self) -> Option<PathBuf> {
+        self.split().and_then(|(prefix, rest)| rest.is_empty().then_some(prefix))
+    }
+
+    pub fn compare(&self, subject: &Subject) -> Match {
+        match (self, subject) {
+            (Self::Path(parts), Subject::Path(names)) => compare_path(parts, names),
+            (Self::Abstract(glob), Subject::Abstract(name)) => {
+                let exact = glob.matches(name);
+                Match { exact, covered: exact, on_the_way: false }
+            }
+            _ => Match::default(),
+        }
+    }
+}
+
+/// Whether a name of the pattern shows that the path is neither on its way nor beneath it, as is true of most.
+fn is_plainly_apart(parts: &[Part], names: &[&[u8]]) -> bool {
+    for (index, (part, name)) in parts.iter().zip(names).enumerate() {
+        match (part, parts.get(index + 1)) {
+            (Part::Literal(literal), _) if literal.as_bytes() != *name => return true,
+            (Part::AnyDepth, Some(Part::Literal(next))) => return !names[index..].contains(&next.as_bytes()),
+            (Part::AnyDepth, _) => break,
+            _ => {}
+        }
+    }
+    false
+}
+
+fn compare_path(parts: &[Part], names: &[&[u8]]) -> Match {
+    let mut found = Match::default();
+    if is_plainly_apart(parts, names) {
+        return found;
+    }
+    // Each number of names that the parts so far can take, in rising order.
+    let mut taken = vec![0];
+    for (index, part) in parts.iter().enumerate() {
+        match part {
+            Part::AnyDepth => taken = (taken[0]..=names.len()).collect(),
+            Part::Literal(literal) => advance(&mut taken, names, |name| name == literal.as_bytes()),
+            Part::Glob(glob) => advance(&mut taken, names, |name| glob.matches(name)),
+        }
+        let Some(&most) = taken.last() else { return found };
+        found.on_the_way |= most == names.len() && index + 1 < parts.len() && matches!(part, Part::Literal(_));
+    }
+    Match { exact: taken.last() == Some(&names.len()), covered: true, ..found }
+}
+
+fn advance(taken: &mut Vec<usize>, names: &[&[u8]], accepts: impl Fn(&[u8]) -> bool) {
+    taken.retain_mut(|count| {
+        *count += 1;
+        names.get(*count - 1).is_some_and(|name| accepts(name))
+    });
+}
+
+/// A name that is not UTF-8 becomes a glob that covers it, so a grant must not be made from one.
+fn literal_parts(path: &Path) -> Vec<Part> {
+    let part = |name| match str::from_utf8(name) {
+        Ok(name) => Part::Literal(name.into()),
+        Err(_) => Part::parse(&glob::escape(name)).unwrap_or(Part::AnyDepth),
+    };
+    let mut parts = Vec::with_capacity(USUAL_PARTS);
+    parts.extend(names(path).map(part));
+    parts
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.text())
+    }
+}
+
+impl Serialize for Pattern {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.text())
+    }
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = String;
+
+    /// Reads what `Display` wrote, and nothing relative or unnormalized.
+    fn try_from(text: String) -> Result<Self, String> {
+        if text.len() > MAX_PATTERN_BYTES {
+            return Err(format!("a pattern is longer than {MAX_PATTERN_BYTES} bytes"));
+        }
+        match text.split_at_checked(1) {
+            Some(("@", name)) => return Glob::parse(name).map(Self::Abstract),
+            Some(("/", "")) => return Ok(Self::Path(Vec::new())),
+            Some(("/", rest)) => {
+                let parts = steps(rest).map(Part::parse).collect::<Result<Vec<_>, _>>()?;
+                if !parts.iter().any(Part::is_step) {
+                    return Ok(Self::Path(parts));
+                }
+            }
+            _ => {}
+        }
+        Err(format!("the pattern {text:?} is not absolute and normalized"))
+    }
+}

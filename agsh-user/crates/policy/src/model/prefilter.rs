@@ -1,0 +1,43 @@
+//! Passes over the patterns that plainly have nothing to do with a path, which is nearly all of them.
+//!
+//! Each name stands for one of 64 bits. A path that a pattern covers has all of the pattern's literal names, and one
+//! that is on its way ends in one of them.
+
+use crate::model::pattern::{Part, Pattern, Subject};
+use crate::model::rules::List;
+
+/// The indexes of a list, of its rule, and of that rule's pattern.
+pub(crate) type Place = (usize, usize, usize);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Prefilter(Vec<(u64, Place)>);
+
+fn bit(name: &[u8]) -> u64 {
+    let hash = name.iter().fold(0_u32, |hash, &byte| (hash ^ u32::from(byte)).wrapping_mul(0x9e37_79b1));
+    1 << (hash >> 26)
+}
+
+fn literal_names(pattern: &Pattern) -> u64 {
+    let Pattern::Path(parts) = pattern else { return 0 };
+    parts.iter().fold(0, |bits, part| if let Part::Literal(name) = part { bits | bit(name.as_bytes()) } else { bits })
+}
+
+impl Prefilter {
+    pub(crate) fn new(lists: &[List]) -> Self {
+        let mut all = Vec::new();
+        for (list, List { rules, .. }) in lists.iter().enumerate() {
+            for (rule, patterns) in rules.iter().map(|rule| rule.patterns.iter()).enumerate() {
+                all.extend(patterns.enumerate().map(|(index, pattern)| (literal_names(pattern), (list, rule, index))));
+            }
+        }
+        Self(all)
+    }
+
+    pub(crate) fn near(&self, subject: &Subject) -> impl Iterator<Item = Place> + use<'_> {
+        let (last, all) = match subject {
+            Subject::Path(names) => names.iter().map(|name| bit(name)).fold((0, 0), |(_, all), bit| (bit, all | bit)),
+            Subject::Abstract(_) => (0, 0),
+        };
+        self.0.iter().filter(move |(needed, _)| needed & !all == 0 || needed & last != 0).map(|(_, place)| *place)
+    }
+}

@@ -1,0 +1,112 @@
+//! Finds the shortest path, or abstract name, for which automata say something.
+
+use std::collections::{HashSet, VecDeque};
+use std::ffi::OsStr;
+use std::hash::Hash;
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::Path;
+
+use agsh_base::text;
+use agsh_common::rights::Rights;
+
+use crate::error::Error;
+use crate::evaluate::hits::hits;
+use crate::model::effect::kind_granting;
+use crate::model::pattern::Subject;
+use crate::model::rules::Kind;
+use crate::model::sealed::SealedManifest;
+
+/// States that one search may visit. Manifests of the shipped roles take a few thousand.
+const MAX_VISITED: usize = 1 << 18;
+
+/// A walk through the states of one automaton or of several.
+pub(crate) trait Walk {
+    type State: Copy + Eq + Hash;
+
+    /// Where paths start, and where abstract names do.
+    fn roots(&self) -> [Self::State; 2];
+    /// One byte for each way to go on.
+    fn samples(&self) -> Vec<u8>;
+    fn step(&mut self, state: Self::State, byte: u8) -> Result<Self::State, Error>;
+    /// The rights that a path which ends here should not have.
+    fn find_counterexample(&self, state: Self::State) -> Rights;
+}
+
+/// Something that a manifest allows and should not.
+#[derive(Debug)]
+pub struct Counterexample {
+    /// The rule that grants it.
+    pub rule: String,
+    pub example: String,
+    pub kind: Kind,
+}
+
+pub(crate) fn find(walk: &mut impl Walk, sealed: &SealedManifest) -> Result<Option<Counterexample>, Error> {
+    let describe = |subject: &Subject, target: &str, excess: Rights| {
+        let (kind, operation, right) = kind_granting(excess);
+        let hit = hits(sealed, subject).into_iter().find(|hit| hit.effect.granted.intersects(excess & right));
+        let rule = hit.map_or_else(|| "the manifest".into(), |hit| hit.rule.cite(hit.list.kind));
+        Counterexample { rule, example: format!("{operation} of {target}"), kind }
+    };
+    let [paths, sockets] = walk.roots();
+    if let Some((path, excess)) = shortest(walk, paths, Name::Root)? {
+        let path = Path::new(OsStr::from_bytes(if path.is_empty() { b"/" } else { &path }));
+        return Ok(Some(describe(&Subject::path(path), &text::from_os(path), excess)));
+    }
+    let found = shortest(walk, sockets, Name::Socket)?;
+    Ok(found
+        .map(|(name, excess)| describe(&Subject::Abstract(&name), &format!("@{}", text::from_bytes(&name)), excess)))
+}
+
+fn shortest<W: Walk>(walk: &mut W, root: W::State, name: Name) -> Result<Option<(Vec<u8>, Rights)>, Error> {
+    let (samples, start) = (walk.samples(), (root, name));
+    let mut seen = HashSet::from([start]);
+    // Each step taken, as the index of the one before it and its byte.
+    let mut trail: Vec<(Option<usize>, u8)> = Vec::new();
+    let mut queue = VecDeque::from([(start, None)]);
+    while let Some(((state, name), last)) = queue.pop_front() {
+        let excess = walk.find_counterexample(state);
+        if excess != Rights::NONE && !matches!(name, Name::Dots(_)) {
+            let steps = std::iter::successors(last, |&index: &usize| trail[index].0);
+            let mut path: Vec<u8> = steps.map(|index| trail[index].1).collect();
+            path.reverse();
+            return Ok(Some((path, excess)));
+        }
+        let mut previous = None;
+        for &byte in &samples {
+            let Some(name) = name.then(byte) else { continue };
+            let next = (walk.step(state, byte)?, name);
+            // Most bytes lead where the last one did.
+            if previous.replace(next) != Some(next) && seen.insert(next) {
+                trail.push((last, byte));
+                queue.push_back((next, Some(trail.len() - 1)));
+            }
+        }
+        if seen.len() > MAX_VISITED {
+            return Err(Error::TooComplex { what: "states to compare", limit: MAX_VISITED });
+        }
+    }
+    Ok(None)
+}
+
+/// The last name of a path being spelled out, so that only paths that can exist are tried.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Name {
+    Root,
+    /// Nothing so far but this many dots, at most two.
+    Dots(u8),
+    Proper,
+    Socket,
+}
+
+impl Name {
+    fn then(self, byte: u8) -> Option<Self> {
+        match (self, byte) {
+            (Self::Socket, _) => Some(Self::Socket),
+            (Self::Root | Self::Proper, b'/') => Some(Self::Dots(0)),
+            (Self::Root, _) | (_, b'/' | 0) => None,
+            (Self::Dots(dots @ 0..2), b'.') => Some(Self::Dots(dots + 1)),
+            _ => Some(Self::Proper),
+        }
+    }
+}

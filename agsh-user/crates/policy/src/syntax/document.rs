@@ -1,0 +1,213 @@
+//! Reads manifests, roles and `host.toml`, keeping the place of every entry.
+
+use std::collections::BTreeMap;
+
+use toml::de::{DeTable, DeValue};
+
+use crate::error::{Error, suggest};
+use crate::model::egress::EgressSettings;
+use crate::model::http::HttpRule;
+use crate::model::limits::{Limit, Limits};
+use crate::model::model_servers::Model;
+use crate::model::rules::Kind;
+use crate::model::validate::{check_passed_name, check_set_name, check_user_name};
+use crate::model::verbs;
+use crate::syntax::source::Source;
+use crate::syntax::values::{Entry, Value};
+
+/// The only version of the format.
+const VERSION: &str = "1";
+
+impl Source {
+    /// Parses a manifest or a role.
+    pub fn manifest(&self) -> Result<Body, Error> {
+        let table = self.table()?;
+        let version = table.get("version");
+        version.map_or(Ok(()), |version| self.check_version(version))?;
+        let body = self.body(&table, Section::Manifest)?;
+        if version.is_none() {
+            return Err(self.error(0..0, &format!("`version` is missing; start the file with `version = {VERSION}`")));
+        }
+        Ok(body)
+    }
+
+    /// Parses a `host.toml` into its floor, its ceiling and its settings.
+    pub fn host(&self) -> Result<(Body, Body, EgressSettings), Error> {
+        let (mut floor, mut ceiling, mut egress) = Default::default();
+        for (key, value) in &self.table()? {
+            match key.get_ref().as_ref() {
+                "version" => self.check_version(value)?,
+                "floor" => floor = self.body(self.as_table("floor", value)?, Section::Floor)?,
+                "ceiling" => ceiling = self.body(self.as_table("ceiling", value)?, Section::Ceiling)?,
+                "egress" => egress = self.egress(self.as_table("egress", value)?)?,
+                other => {
+                    let advice = suggest(other, ["version", "floor", "ceiling", "egress"]);
+                    return Err(self.error(key.span(), &format!("unknown key `{other}`; {advice}")));
+                }
+            }
+        }
+        Ok((floor, ceiling, egress))
+    }
+
+    /// Parses a group of guards.
+    pub(crate) fn guards(&self) -> Result<Body, Error> {
+        self.body(&self.table()?, Section::Guards)
+    }
+
+    fn check_version(&self, value: &Value) -> Result<(), Error> {
+        if value.get_ref().as_integer().is_some_and(|number| number.as_str() == VERSION) {
+            return Ok(());
+        }
+        Err(self.error(value.span(), &format!("unknown version; this release reads only `version = {VERSION}`")))
+    }
+
+    fn body(&self, table: &DeTable, section: Section) -> Result<Body, Error> {
+        let mut body = Body::default();
+        self.fill(&mut body, table, "", &section.fields())?;
+        Ok(body)
+    }
+
+    fn fill(&self, body: &mut Body, table: &DeTable, prefix: &str, fields: &[(&str, Field)]) -> Result<(), Error> {
+        for (key, value) in table {
+            let name = format!("{prefix}{}", key.get_ref());
+            let inner = format!("{name}.");
+            // A quoted key with a dot in it would let one list be given twice.
+            let plain = !key.get_ref().contains('.');
+            if let Some((_, field)) = fields.iter().find(|(known, _)| plain && *known == name) {
+                self.set(body, &name, *field, value)?;
+            } else if fields.iter().any(|(known, _)| known.starts_with(&inner)) {
+                self.fill(body, self.as_table(&name, value)?, &inner, fields)?;
+            } else {
+                return Err(self.error(key.span(), &unknown_key(prefix, key.get_ref(), fields)));
+            }
+        }
+        Ok(())
+    }
+
+    fn set(&self, body: &mut Body, key: &str, field: Field, value: &Value) -> Result<(), Error> {
+        match field {
+            Field::Version => {}
+            Field::Extends => body.extends = self.entries(key, value)?,
+            Field::List(kind) => drop(body.lists.insert(kind, self.entries(key, value)?)),
+            Field::Http => body.http = Some(self.http_rules(value)?),
+            Field::Model => body.model = Some(self.model(value)?),
+            Field::Engine => body.engine = Some(Box::new(self.body(self.as_table(key, value)?, Section::Engine)?)),
+            Field::Verbs => body.verbs = Some(self.names(key, value, check_verb)?),
+            Field::EnvPass => body.env_pass = self.names(key, value, check_passed_name)?,
+            Field::MessagesSend => body.messages_send = self.names(key, value, check_user_name)?,
+            Field::MessagesReceive => body.messages_receive = self.names(key, value, check_user_name)?,
+            Field::EnvSet => {
+                for (name, value) in self.as_table(key, value)? {
+                    check_set_name(name.get_ref()).map_err(|problem| self.error(name.span(), &problem))?;
+                    let text = value.get_ref().as_str().filter(|text| !text.contains('\0'));
+                    let text = text.ok_or_else(|| self.mistyped(key, value, "a string in quotes, with no NUL"))?;
+                    body.env_set.insert(name.get_ref().to_string(), text.into());
+                }
+            }
+            Field::Limit(limit) => {
+                let number = match value.get_ref() {
+                    DeValue::String(text) => limit.parse(text),
+                    DeValue::Integer(number) if number.radix() == 10 => limit.parse(number.as_str()),
+                    DeValue::Float(number) => limit.parse(number.as_str()),
+                    _ => None,
+                };
+                let invalid = || self.error(value.span(), &format!("invalid `{key}`; {}", limit.advice()));
+                *body.limits.slot(limit) = Some(number.ok_or_else(invalid)?);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_verb(name: &str) -> Result<(), String> {
+    if verbs::autonomy_for(name).is_some() {
+        Ok(())
+    } else {
+        Err(format!("this release has no verb `{name}`; {}", suggest(name, verbs::names())))
+    }
+}
+
+fn unknown_key(prefix: &str, key: &str, fields: &[(&str, Field)]) -> String {
+    let name = format!("{prefix}{key}");
+    if key.contains('.') {
+        return format!("unknown key \"{key}\"; write it without quotes");
+    }
+    let mut beside: Vec<&str> =
+        fields.iter().filter_map(|(known, _)| known.strip_prefix(prefix)?.split('.').next()).collect();
+    beside.dedup();
+    let elsewhere = fields.iter().find(|(known, _)| known.rsplit('.').next() == Some(key));
+    let advice = match elsewhere.map(|(known, _)| known.split_once('.')) {
+        Some(None) => "move it above the first [table]".into(),
+        Some(Some((table, _))) if prefix.is_empty() => format!("move it under [{table}]"),
+        _ => suggest(key, beside),
+    };
+    format!("unknown key `{name}`; {advice}")
+}
+
+/// What a manifest, a role, a floor or a ceiling says.
+#[derive(Clone, Debug, Default)]
+pub struct Body {
+    pub extends: Vec<Entry>,
+    pub verbs: Option<Vec<String>>,
+    pub lists: BTreeMap<Kind, Vec<Entry>>,
+    pub http: Option<Vec<HttpRule>>,
+    pub env_pass: Vec<String>,
+    pub env_set: BTreeMap<String, String>,
+    pub messages_send: Vec<String>,
+    pub messages_receive: Vec<String>,
+    pub limits: Limits,
+    pub model: Option<Model>,
+    pub engine: Option<Box<Self>>,
+}
+
+#[derive(Clone, Copy)]
+enum Field {
+    Version,
+    Extends,
+    Verbs,
+    List(Kind),
+    Http,
+    Model,
+    Engine,
+    EnvPass,
+    EnvSet,
+    MessagesSend,
+    MessagesReceive,
+    Limit(Limit),
+}
+
+#[derive(Clone, Copy)]
+enum Section {
+    Manifest,
+    Engine,
+    Floor,
+    Ceiling,
+    Guards,
+}
+
+impl Section {
+    /// The keys that it may have.
+    fn fields(self) -> Vec<(&'static str, Field)> {
+        let top = [("version", Field::Version), ("extends", Field::Extends), ("verbs", Field::Verbs)];
+        let lists =
+            Kind::KEYS.map(|(kind, key)| (key, if kind == Kind::Proxied { Field::Http } else { Field::List(kind) }));
+        let env = [("env.pass", Field::EnvPass), ("env.set", Field::EnvSet)];
+        let messages = [("messages.send", Field::MessagesSend), ("messages.receive", Field::MessagesReceive)];
+        let limits = Limit::ALL.map(|limit| (limit.key(), Field::Limit(limit)));
+        let allowed = |(_, field): &(&str, Field)| match (self, *field) {
+            (Self::Guards, field) => {
+                matches!(field, Field::List(kind) if kind.restricts() || kind.is_only_for_guards())
+            }
+            (_, Field::List(kind)) if kind.is_only_for_guards() => false,
+            (Self::Engine, field) => matches!(field, Field::List(_) | Field::Http | Field::EnvPass | Field::EnvSet),
+            (Self::Manifest, _)
+            | (_, Field::Limit(_))
+            | (Self::Ceiling, Field::Verbs | Field::Http | Field::List(Kind::Unguard)) => true,
+            (Self::Floor, Field::List(kind)) => kind.restricts() && kind != Kind::Vetted,
+            (Self::Ceiling, Field::List(kind)) => kind.grants() && !matches!(kind, Kind::Private | Kind::Listing),
+            _ => false,
+        };
+        let tables = [("model", Field::Model), ("engine", Field::Engine)];
+        top.into_iter().chain(lists).chain(env).chain(messages).chain(limits).chain(tables).filter(allowed).collect()
+    }
+}

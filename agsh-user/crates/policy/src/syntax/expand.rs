@@ -1,0 +1,90 @@
+//! Turns the entries of a parsed file into lists of rules, by expanding variables and braces.
+
+use crate::error::Error;
+use crate::model::address::{self, Block};
+use crate::model::pattern::{Pattern, Places};
+use crate::model::rules::{Author, Kind, List, MAX_PATTERNS, PRIVATE_DIRS, Rule};
+use crate::syntax::document::Body;
+use crate::syntax::source::Source;
+use crate::syntax::values::Entry;
+
+impl List {
+    /// The lists of one file.
+    pub fn all_in(source: &Source, body: &Body, author: Author, places: &Places) -> Result<Vec<Self>, Error> {
+        let mut room = MAX_PATTERNS;
+        let mut lists = Vec::new();
+        for (&kind, entries) in &body.lists {
+            let mut list = Self::new(kind, author, Vec::new());
+            for entry in entries {
+                let mistake =
+                    |problem: String| source.error(entry.span.clone(), &format!("in `{}`: {problem}", kind.key()));
+                let rule = expand(kind, source, entry, places).map_err(mistake)?;
+                room =
+                    room.checked_sub(rule.patterns.len() + rule.blocks.len() + rule.names.len()).ok_or_else(|| {
+                        mistake(format!(
+                            "this passes the limit of {MAX_PATTERNS} patterns; name directories, not files"
+                        ))
+                    })?;
+                if entry.text.starts_with('!') { &mut list.carve_outs } else { &mut list.rules }.push(rule);
+            }
+            if let (Some(entry), true) = (entries.first(), list.rules.is_empty()) {
+                let problem = "this carves out of nothing; `!` reaches only the rules of its own list in its own file";
+                return Err(source.error(entry.span.clone(), problem));
+            }
+            list.cut_holes()?;
+            lists.push(list);
+        }
+        Ok(lists)
+    }
+
+    /// The kernel's address rules have no exceptions, so carve-outs are subtracted here.
+    fn cut_holes(&mut self) -> Result<(), Error> {
+        let holes: Vec<Block> = self.carve_outs.iter_mut().flat_map(|rule| std::mem::take(&mut rule.blocks)).collect();
+        let too_many = || Error::TooComplex { what: "address ranges", limit: address::MAX_PIECES };
+        let mut pieces = 0;
+        for rule in &mut self.rules {
+            rule.blocks = address::subtract(std::mem::take(&mut rule.blocks), &holes).ok_or_else(too_many)?;
+            pieces += rule.blocks.len();
+            if pieces > address::MAX_PIECES {
+                return Err(too_many());
+            }
+        }
+        Ok(())
+    }
+}
+
+fn expand(kind: Kind, source: &Source, entry: &Entry, places: &Places) -> Result<Rule, String> {
+    let text = entry.text.strip_prefix('!').map_or(entry.text.as_str(), str::trim_start);
+    let mut rule = Rule {
+        origin: source.origin(entry.span.start),
+        text: entry.text.clone(),
+        reason: entry.reason.clone(),
+        ..Rule::default()
+    };
+    if let Some(actions) = kind.actions(text) {
+        match address::parse_names(text, actions)? {
+            Some(names) => rule.names.push(names),
+            None => rule.blocks = Block::parse(text, actions)?,
+        }
+        return Ok(rule);
+    }
+    let has_sockets = matches!(kind, Kind::Unix | Kind::NetDeny | Kind::QuietUnix | Kind::Unguard);
+    rule.patterns = Pattern::expand(text, places, has_sockets)?;
+    if kind == Kind::Unguard && entry.text.starts_with('!') {
+        return Err("this takes no `!`; name just the paths that the run needs".into());
+    }
+    // The table cannot tell a directory from a file, so a wildcard would grant the files that it matches.
+    if kind == Kind::Listing
+        && (entry.text.starts_with('!') || rule.patterns.iter().any(|it| it.as_literal().is_none()))
+    {
+        return Err("this takes no wildcard and no `!`; name each directory, or use fs.read".into());
+    }
+    if !kind.is_exact() {
+        rule.patterns.iter_mut().for_each(Pattern::trim_any_depth);
+    }
+    let can_be_private = |pattern: &Pattern| PRIVATE_DIRS.contains(&pattern.to_string().as_str());
+    if kind == Kind::Private && (entry.text.starts_with('!') || !rule.patterns.iter().all(can_be_private)) {
+        return Err(format!("this cannot be private; use one of: {}", PRIVATE_DIRS.join(", ")));
+    }
+    Ok(rule)
+}

@@ -1,0 +1,10 @@
+//! The text forms of a policy. Parses manifests, roles, guards and `host.toml`, and writes the canonical form.
+
+pub(crate) mod canonical;
+pub(crate) mod document;
+pub(crate) mod expand;
+pub mod groups;
+pub(crate) mod roles;
+pub(crate) mod source;
+pub(crate) mod tables;
+pub(crate) mod values;

@@ -1,0 +1,70 @@
+//! Finds roles by name, and follows `extends`.
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
+
+use agsh_base::home::Home;
+
+use crate::error::{Error, suggest};
+use crate::syntax::document::Body;
+use crate::syntax::source::Source;
+
+/// The name and text of each role in `policies/`.
+pub const SHIPPED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/roles.rs"));
+/// Roles of one run. It also bounds how deep `extends` can go.
+const MAX_ROLES: usize = 64;
+const MAX_NAME_BYTES: usize = 64;
+
+pub(crate) fn shipped(name: &str) -> Option<Source> {
+    let (name, text) = SHIPPED.iter().find(|(known, _)| *known == name)?;
+    Some(Source::new(format!("policies/{name}.toml"), text))
+}
+
+/// The roles of one run, each once and after those that it extends.
+#[derive(Debug, Default)]
+pub struct Roles {
+    pub files: Vec<(Source, Body)>,
+    seen: BTreeSet<String>,
+}
+
+impl Roles {
+    /// Adds a role. `mistake` says where its name was written.
+    pub fn add(&mut self, name: &str, home: &Home, mistake: &dyn Fn(String) -> Error) -> Result<(), Error> {
+        if !self.seen.insert(name.into()) {
+            return Ok(());
+        }
+        if self.seen.len() > MAX_ROLES {
+            return Err(mistake(format!("this passes the limit of {MAX_ROLES} roles; merge some")));
+        }
+        let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+        if name.is_empty() || name.len() > MAX_NAME_BYTES || !plain {
+            return Err(mistake(format!(
+                "`{name}` is not a role's name; use letters, digits, `-` and `_`, not a path"
+            )));
+        }
+        // The operator's comes first, so that a role shipped later under the same name changes nothing.
+        let source = match Source::read(&home.config.join(format!("roles/{name}.toml"))) {
+            Err(Error::Unreadable { cause, .. }) if cause.kind() == ErrorKind::NotFound => shipped(name),
+            read => Some(read?),
+        };
+        let unknown =
+            || format!("there is no role `{name}`; {}", suggest(name, names(home).iter().map(String::as_str)));
+        let source = source.ok_or_else(|| mistake(unknown()))?;
+        let body = source.manifest()?;
+        self.add_extended(&source, &body, home)?;
+        self.files.push((source, body));
+        Ok(())
+    }
+
+    pub fn add_extended(&mut self, source: &Source, body: &Body, home: &Home) -> Result<(), Error> {
+        body.extends
+            .iter()
+            .try_for_each(|entry| self.add(&entry.text, home, &|problem| source.error(entry.span.clone(), &problem)))
+    }
+}
+
+fn names(home: &Home) -> BTreeSet<String> {
+    let files = std::fs::read_dir(home.config.join("roles")).into_iter().flatten().flatten();
+    let local = files.filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".toml")?.to_owned()));
+    local.chain(SHIPPED.iter().map(|(name, _)| (*name).to_owned())).collect()
+}

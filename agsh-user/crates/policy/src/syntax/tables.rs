@@ -1,0 +1,122 @@
+//! Reads the tables that are not lists of rules: each `[[net.http]]`, `[model]`, and a host's `[egress]`.
+
+use std::ops::Range;
+
+use toml::de::DeTable;
+
+use crate::error::{Error, suggest};
+use crate::model::egress::{EgressSettings, MAX_ADMIT_SECONDS};
+use crate::model::http::{HttpRule, MAX_HTTP_RULES, Written, check_secret_name, parse_method};
+use crate::model::limits::parse_duration;
+use crate::model::model_servers::{Model, Server};
+use crate::model::pattern::MAX_RULE_BYTES;
+use crate::model::rules::MAX_REASON_BYTES;
+use crate::syntax::source::Source;
+use crate::syntax::values::Value;
+
+const HTTP_KEYS: [&str; 5] = ["url", "methods", "secret", "addresses", "reason"];
+const MODEL_KEYS: [&str; 5] = ["url", "name", "secret", "addresses", "fallback"];
+const FALLBACK_KEYS: [&str; 4] = ["url", "name", "secret", "addresses"];
+const EGRESS_KEYS: [&str; 6] = ["proxy", "no_proxy", "check_proxied_names", "ca_file", "admit_for", "idle_timeout"];
+
+impl Source {
+    fn check_keys<const N: usize>(&self, prefix: &str, table: &DeTable, known: [&str; N]) -> Result<(), Error> {
+        table.keys().find(|key| !known.contains(&key.get_ref().as_ref())).map_or(Ok(()), |key| {
+            Err(self.error(
+                key.span(),
+                &format!("unknown key `{prefix}.{}`; {}", key.get_ref(), suggest(key.get_ref(), known)),
+            ))
+        })
+    }
+
+    pub(crate) fn http_rules(&self, value: &Value) -> Result<Vec<HttpRule>, Error> {
+        let wanted = "[[net.http]], with two pairs of brackets, above each rule";
+        let items = value.get_ref().as_array().ok_or_else(|| self.mistyped("net.http", value, wanted))?;
+        if let Some(item) = items.get(MAX_HTTP_RULES) {
+            return Err(self
+                .error(item.span(), &format!("this passes the limit of {MAX_HTTP_RULES} HTTP rules; use wildcards")));
+        }
+        items.iter().map(|item| self.http_rule(item)).collect()
+    }
+
+    fn http_rule(&self, item: &Value) -> Result<HttpRule, Error> {
+        let table =
+            item.get_ref().as_table().ok_or_else(|| self.mistyped("net.http", item, "{ url = \"https://...\" }"))?;
+        self.check_keys("net.http", table, HTTP_KEYS)?;
+        let (written, url) = self.destination(item, table)?;
+        let methods = match table.get("methods") {
+            None => vec!["GET".into()],
+            Some(value) => Some(self.names("methods", value, |method| parse_method(method, true).map(drop))?)
+                .filter(|methods| !methods.is_empty())
+                .ok_or_else(|| self.error(value.span(), "this allows nothing; list a method, such as \"GET\""))?,
+        };
+        HttpRule::try_from(Written { methods, ..written })
+            .map_err(|problem| self.error(url, &format!("in `net.http`: {problem}")))
+    }
+
+    /// The keys that a rule and a model's server share, and where the URL is.
+    fn destination(&self, item: &Value, table: &DeTable) -> Result<(Written, Range<usize>), Error> {
+        let text = |key: &str, max_bytes| {
+            table.get(key).map(|value| self.string(key, value, max_bytes).map(String::from)).transpose()
+        };
+        let url =
+            table.get("url").ok_or_else(|| self.error(item.span(), "`url` is missing; write url = \"https://...\""))?;
+        let secret = text("secret", MAX_RULE_BYTES)?;
+        if let Some((Err(problem), value)) = secret.as_deref().map(check_secret_name).zip(table.get("secret")) {
+            return Err(self.error(value.span(), &problem));
+        }
+        let addresses = table.get("addresses").map(|value| self.names("addresses", value, |_| Ok(())));
+        let written = Written {
+            origin: self.origin(url.span().start),
+            url: self.string("url", url, MAX_RULE_BYTES)?.into(),
+            secret,
+            addresses: addresses.transpose()?.unwrap_or_default(),
+            reason: text("reason", MAX_REASON_BYTES)?,
+            ..Written::default()
+        };
+        Ok((written, url.span()))
+    }
+
+    pub(crate) fn model(&self, value: &Value) -> Result<Model, Error> {
+        let main = self.server("model", value, MODEL_KEYS)?;
+        let fallback = self.as_table("model", value)?.get("fallback");
+        Ok(Model {
+            main,
+            fallback: fallback.map(|value| self.server("model.fallback", value, FALLBACK_KEYS)).transpose()?,
+        })
+    }
+
+    fn server<const N: usize>(&self, key: &str, value: &Value, known: [&str; N]) -> Result<Server, Error> {
+        let table = self.as_table(key, value)?;
+        self.check_keys(key, table, known)?;
+        let (written, url) = self.destination(value, table)?;
+        let missing =
+            || self.error(value.span(), "`name` is missing; write the name by which the server knows the model");
+        let name = self.string("name", table.get("name").ok_or_else(missing)?, MAX_RULE_BYTES)?;
+        Server::new(name.into(), written).map_err(|problem| self.error(url, &format!("in `{key}`: {problem}")))
+    }
+
+    pub(crate) fn egress(&self, table: &DeTable) -> Result<EgressSettings, Error> {
+        self.check_keys("egress", table, EGRESS_KEYS)?;
+        let text = |key: &str| table.get(key).map(|value| self.string(key, value, MAX_RULE_BYTES)).transpose();
+        let seconds = |key: &str, default: u64| {
+            let Some((text, value)) = text(key)?.zip(table.get(key)) else { return Ok(default) };
+            let seconds =
+                parse_duration(&text.to_ascii_lowercase()).filter(|seconds| (1..=MAX_ADMIT_SECONDS).contains(seconds));
+            seconds.ok_or_else(|| {
+                self.error(value.span(), &format!("invalid `egress.{key}`; write a time from \"1s\" to \"1d\""))
+            })
+        };
+        let default = EgressSettings::default();
+        Ok(EgressSettings {
+            proxy: text("proxy")?.map(Into::into),
+            no_proxy: table.get("no_proxy").map(|value| self.names("no_proxy", value, |_| Ok(()))).transpose()?,
+            check_proxied_names: table.get("check_proxied_names").map_or(Ok(default.check_proxied_names), |value| {
+                value.get_ref().as_bool().ok_or_else(|| self.mistyped("check_proxied_names", value, "true or false"))
+            })?,
+            ca_file: text("ca_file")?.map(Into::into),
+            admit_seconds: seconds("admit_for", default.admit_seconds)?,
+            idle_seconds: seconds("idle_timeout", default.idle_seconds)?,
+        })
+    }
+}
