@@ -6,41 +6,41 @@ use std::sync::{Arc, Mutex};
 use agsh_base::sync::lock;
 
 use crate::compile::mounts::Mounts;
-use crate::compile::table::{Compiled, Paths};
+use crate::compile::table::{Compiled, PackedAutomaton};
 use crate::error::Error;
 use crate::model::sealed::SealedManifest;
 
 /// Each takes up to a table's 1 MiB, and its manifest.
-const KEPT: usize = 4;
+const CAPACITY: usize = 4;
 
 /// An automaton, with everything that it was made from.
-struct Known {
+struct Entry {
     sealed: SealedManifest,
     mounts: Mounts,
-    paths: Arc<Paths>,
+    paths: Arc<PackedAutomaton>,
 }
 
 #[derive(Default)]
-pub struct AutomatonCache(Mutex<VecDeque<Known>>);
+pub struct AutomatonCache(Mutex<VecDeque<Entry>>);
 
 impl AutomatonCache {
     /// What [`super::compile()`] gives. Each run has file systems of its own, so their numbers are not compared.
     pub fn compile<'a>(&self, sealed: &'a SealedManifest, mounts: &'a Mounts) -> Result<Compiled<'a>, Error> {
         let numbered = mounts.renumbered();
-        if let Some(paths) = self.recall(sealed, &numbered) {
+        if let Some(paths) = self.lookup(sealed, &numbered) {
             return Ok(Compiled { sealed, mounts, paths });
         }
-        let paths = Arc::new(Paths::new(sealed, &numbered)?);
-        let mut all = lock(&self.0);
-        all.push_front(Known { sealed: sealed.clone(), mounts: numbered, paths: Arc::clone(&paths) });
-        all.truncate(KEPT);
+        let paths = Arc::new(PackedAutomaton::new(sealed, &numbered)?);
+        let mut entries = lock(&self.0);
+        entries.push_front(Entry { sealed: sealed.clone(), mounts: numbered, paths: Arc::clone(&paths) });
+        entries.truncate(CAPACITY);
         Ok(Compiled { sealed, mounts, paths })
     }
 
-    fn recall(&self, sealed: &SealedManifest, mounts: &Mounts) -> Option<Arc<Paths>> {
-        let mut all = lock(&self.0);
-        let place = all.iter().position(|known| known.sealed == *sealed && known.mounts == *mounts)?;
-        all.make_contiguous()[..=place].rotate_right(1);
-        Some(Arc::clone(&all[0].paths))
+    fn lookup(&self, sealed: &SealedManifest, mounts: &Mounts) -> Option<Arc<PackedAutomaton>> {
+        let mut entries = lock(&self.0);
+        let index = entries.iter().position(|entry| entry.sealed == *sealed && entry.mounts == *mounts)?;
+        entries.make_contiguous()[..=index].rotate_right(1);
+        Some(Arc::clone(&entries[0].paths))
     }
 }

@@ -49,7 +49,7 @@ pub struct Mounts {
     pub(crate) visible: Vec<Mount>,
 }
 
-struct Line<'a> {
+struct MountinfoLine<'a> {
     id: &'a [u8],
     parent: &'a [u8],
     mount: Mount,
@@ -61,7 +61,7 @@ impl Mounts {
         let texts = mountinfo.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
         let malformed =
             |line| Error::Invalid(format!("cannot read this line of mountinfo: {}", text::from_bytes(line)));
-        let mut lines: Vec<Line> = (texts.take(MAX_MOUNTS + 1))
+        let mut lines: Vec<MountinfoLine> = (texts.take(MAX_MOUNTS + 1))
             .map(|line| parse_line(line).ok_or_else(|| malformed(line)))
             .collect::<Result<_, _>>()?;
         if lines.len() > MAX_MOUNTS {
@@ -78,9 +78,9 @@ impl Mounts {
             children[parent.copied().unwrap_or(lines.len())].push(index);
         }
         let mut visible = Vec::new();
-        let mut pending = uppermost(&lines, &children[lines.len()]);
+        let mut pending = visible_siblings(&lines, &children[lines.len()]);
         while let Some(index) = pending.pop() {
-            let over = uppermost(&lines, &children[index]);
+            let over = visible_siblings(&lines, &children[index]);
             let mut mount = lines[index].mount.clone();
             let places = over.iter().filter_map(|&child| beneath(&lines[child].mount.point, &mount.point));
             mount.covered = places.map(|place| [&mount.root, place].concat()).collect();
@@ -118,12 +118,12 @@ impl Mounts {
 
     /// The device of a real, absolute path, and the path within that file system.
     pub fn locate(&self, path: &Path) -> Option<(u32, Vec<u8>)> {
-        let (mount, rest) = self.holding(path)?;
+        let (mount, rest) = self.mount_of(path)?;
         Some((mount.device, [&mount.root, rest].concat()))
     }
 
     pub fn is_read_only(&self, path: &Path) -> bool {
-        self.holding(path).is_some_and(|(mount, _)| mount.is_read_only)
+        self.mount_of(path).is_some_and(|(mount, _)| mount.is_read_only)
     }
 
     /// Where each mount is.
@@ -132,7 +132,7 @@ impl Mounts {
     }
 
     /// The mount that `path` is on, and the rest of `path`.
-    fn holding<'a>(&self, path: &'a Path) -> Option<(&Mount, &'a [u8])> {
+    fn mount_of<'a>(&self, path: &'a Path) -> Option<(&Mount, &'a [u8])> {
         let path = trim_root(path.as_os_str().as_bytes());
         let holding = self.visible.iter().filter_map(|mount| Some((mount, beneath(path, &mount.point)?)));
         holding.min_by_key(|(_, rest)| rest.len())
@@ -140,17 +140,17 @@ impl Mounts {
 }
 
 /// Those of one mount's children that no other of them hides.
-fn uppermost(lines: &[Line], siblings: &[usize]) -> Vec<usize> {
+fn visible_siblings(lines: &[MountinfoLine], siblings: &[usize]) -> Vec<usize> {
     let latest: HashMap<&[u8], usize> = siblings.iter().map(|&index| (&*lines[index].mount.point, index)).collect();
-    let in_sight = |&index: &usize| {
+    let is_visible = |&index: &usize| {
         let point = &*lines[index].mount.point;
         let mut above = (0..point.len()).filter(|&end| point[end] == b'/');
         latest[point] == index && !above.any(|end| latest.contains_key(&point[..end]))
     };
-    siblings.iter().copied().filter(in_sight).collect()
+    siblings.iter().copied().filter(is_visible).collect()
 }
 
-fn parse_line(line: &[u8]) -> Option<Line<'_>> {
+fn parse_line(line: &[u8]) -> Option<MountinfoLine<'_>> {
     let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
     let [id, parent, device, root, point, flags, rest @ ..] = fields.as_slice() else { return None };
     let [_, kind, source, options @ ..] = &rest[rest.iter().position(|field| field == b"-")?..] else { return None };
@@ -168,7 +168,7 @@ fn parse_line(line: &[u8]) -> Option<Line<'_>> {
         is_stand_in: kind == b"tmpfs" && *source == STAND_IN_SOURCE.as_bytes(),
         folds_names: FOLDING.iter().any(|name| name.as_bytes() == *kind) || (kind == b"9p" && from_windows()),
     };
-    Some(Line { id, parent, mount })
+    Some(MountinfoLine { id, parent, mount })
 }
 
 fn unescape(mut field: &[u8]) -> Vec<u8> {

@@ -22,14 +22,14 @@ use crate::model::sealed::SealedManifest;
 
 /// Compiles `sealed` for a run that has these mounts.
 pub fn compile(sealed: &SealedManifest, mounts: &Mounts) -> Result<Box<Table>, Error> {
-    let compiled = Compiled { sealed, mounts, paths: Arc::new(Paths::new(sealed, &mounts.renumbered())?) };
+    let compiled = Compiled { sealed, mounts, paths: Arc::new(PackedAutomaton::new(sealed, &mounts.renumbered())?) };
     let mut table = Table::new_box_zeroed().map_err(|_| Error::Invalid("out of memory for the run's table".into()))?;
     compiled.fill(&mut table)?;
     Ok(table)
 }
 
 /// The automaton, as a table has it.
-pub(crate) struct Paths {
+pub(crate) struct PackedAutomaton {
     stride: u32,
     classes: [u8; 256],
     states: Vec<State>,
@@ -42,13 +42,13 @@ pub(crate) struct Paths {
 pub struct Compiled<'a> {
     pub(crate) sealed: &'a SealedManifest,
     pub(crate) mounts: &'a Mounts,
-    pub(crate) paths: Arc<Paths>,
+    pub(crate) paths: Arc<PackedAutomaton>,
 }
 
 /// Tables that are filled from equal ones are equal.
 pub struct Ingredients {
     /// Each is made for one manifest and one set of mounts, so it stands for both, but for the devices' numbers.
-    paths: Arc<Paths>,
+    paths: Arc<PackedAutomaton>,
     devices: Vec<u32>,
 }
 
@@ -82,7 +82,7 @@ impl Compiled<'_> {
     }
 }
 
-impl Paths {
+impl PackedAutomaton {
     pub(crate) fn new(sealed: &SealedManifest, mounts: &Mounts) -> Result<Self, Error> {
         let guards = sealed.guards_on_changes().next().map(|_| sealed.only_guards_on_changes(sealed));
         let mut sealed = sealed.without_guards_on_changes();
@@ -90,7 +90,8 @@ impl Paths {
             let rule = Rule::built_in(Path::new(STAND_INS), "they hold no secret");
             sealed.lists.push(List::new(Kind::Read, Author::BuiltIn, vec![rule]));
         }
-        let build = |sealed: &SealedManifest| project(Nfa::new(sealed, &[])?, mounts).map(|draft| minimize(&draft));
+        let build =
+            |sealed: &SealedManifest| project(Nfa::new(sealed, &[])?, mounts).map(|unminimized| minimize(&unminimized));
         let mut automaton = build(&sealed)?;
         let guard_starts = guards.map(|guards| automaton.append(&build(&guards)?)).transpose()?.unwrap_or_default();
         let limit = MAX_STATES.min(MAX_TRANSITIONS / automaton.stride);
@@ -102,12 +103,12 @@ impl Paths {
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "`Paths::new` has checked the number of states")]
-fn short(state: StateId) -> u16 {
+fn state_to_u16(state: StateId) -> u16 {
     state as u16
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "there are at most 256 classes")]
-fn pack(automaton: &Automaton) -> Paths {
+fn pack(automaton: &Automaton) -> PackedAutomaton {
     let slash = usize::from(automaton.classes[usize::from(b'/')]);
     // For each state, where a byte of a name can lead.
     let within_name: Vec<Vec<usize>> = (0..automaton.rights.len())
@@ -122,7 +123,7 @@ fn pack(automaton: &Automaton) -> Paths {
         })
         .collect();
     let is_decided: Vec<bool> = within_name.iter().enumerate().map(|(state, targets)| *targets == [state]).collect();
-    let flagged = |&next: &StateId| short(next) | if is_decided[next as usize] { NAME_DECIDED } else { 0 };
+    let flagged = |&next: &StateId| state_to_u16(next) | if is_decided[next as usize] { NAME_DECIDED } else { 0 };
 
     // The rights common to a path and all that begin with it. They start full and only shrink.
     let mut onward = automaton.rights.clone();
@@ -141,10 +142,10 @@ fn pack(automaton: &Automaton) -> Paths {
         let begun = automaton.row(state)[slash] as usize;
         let after = |byte: u8| flagged(&automaton.row(begun)[usize::from(automaton.classes[usize::from(byte)])]);
         // Where the slash decides, the walk must see that, since it may then stop altogether.
-        let (usual, usual_letters) = if is_decided[begun] { (0, 0) } else { usual_way(after) };
+        let (usual, usual_letters) = if is_decided[begun] { (0, 0) } else { most_common_transition(after) };
         State { rights, least_beneath: beneath(&onward, state), usual, usual_letters }
     };
-    Paths {
+    PackedAutomaton {
         stride: automaton.stride as u32,
         classes: automaton.classes,
         states: automaton.rights.iter().enumerate().map(describe).collect(),
@@ -155,18 +156,23 @@ fn pack(automaton: &Automaton) -> Paths {
 }
 
 /// The decided state that the most letters lead to, and those letters.
-fn usual_way(after: impl Fn(u8) -> u16) -> (u16, u32) {
-    let mut ways: BTreeMap<u16, u32> = BTreeMap::new();
+fn most_common_transition(after: impl Fn(u8) -> u16) -> (u16, u32) {
+    let mut letters_by_state: BTreeMap<u16, u32> = BTreeMap::new();
     for upper in b'@'..=b'_' {
         let next = after(upper);
         if next & NAME_DECIDED != 0 && next == after(upper | 0x20) {
-            *ways.entry(next).or_default() |= 1 << (upper & 0x1f);
+            *letters_by_state.entry(next).or_default() |= 1 << (upper & 0x1f);
         }
     }
-    ways.into_iter().max_by_key(|(_, letters)| letters.count_ones()).unwrap_or_default()
+    letters_by_state.into_iter().max_by_key(|(_, letters)| letters.count_ones()).unwrap_or_default()
 }
 
-fn fill_devices(table: &mut Table, paths: &Paths, sealed: &SealedManifest, mounts: &Mounts) -> Result<(), Error> {
+fn fill_devices(
+    table: &mut Table,
+    paths: &PackedAutomaton,
+    sealed: &SealedManifest,
+    mounts: &Mounts,
+) -> Result<(), Error> {
     let mut flags: HashMap<u32, u16> = HashMap::new();
     for mount in &mounts.visible {
         let at_private = sealed.private.iter().any(|dir| dir.as_os_str().as_bytes() == mount.point);
@@ -175,7 +181,7 @@ fn fill_devices(table: &mut Table, paths: &Paths, sealed: &SealedManifest, mount
     }
     for &(number, start) in &paths.guard_starts {
         if let Some(mount) = mounts.visible.get(number as usize) {
-            *flags.entry(mount.device).or_default() |= short(start) << Device::GUARD_SHIFT;
+            *flags.entry(mount.device).or_default() |= state_to_u16(start) << Device::GUARD_SHIFT;
         }
     }
     for &(number, start) in &paths.starts {
@@ -184,7 +190,7 @@ fn fill_devices(table: &mut Table, paths: &Paths, sealed: &SealedManifest, mount
         let slot = (0..DEVICE_PROBES).map(|probe| Device::slot(id, probe)).find(|&slot| table.devices[slot].id == 0);
         let full = || Error::Invalid(format!("a run's table has no room for {} mounted file systems", flags.len()));
         table.devices[slot.ok_or_else(full)?] =
-            Device { id, start: short(start), flags: flags.get(&id).copied().unwrap_or(0) };
+            Device { id, start: state_to_u16(start), flags: flags.get(&id).copied().unwrap_or(0) };
     }
     Ok(())
 }

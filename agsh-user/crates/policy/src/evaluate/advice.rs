@@ -57,7 +57,8 @@ pub(crate) fn for_path(sealed: &SealedManifest, kind: Kind, path: &Path, is_dire
     if is_wide(path) {
         return too_wide;
     }
-    let random = path.file_name().and_then(|name| name.to_str()).filter(|_| kind == Kind::Write).and_then(fixed_start);
+    let random =
+        path.file_name().and_then(|name| name.to_str()).filter(|_| kind == Kind::Write).and_then(stable_prefix);
     match (random, path.parent()) {
         // Such a file is mostly renamed to another name beside it.
         (Some(_), Some(parent)) if !is_wide(parent) => grant(kind, parent),
@@ -70,7 +71,7 @@ pub(crate) fn for_path(sealed: &SealedManifest, kind: Kind, path: &Path, is_dire
 }
 
 /// If `name` looks like a temporary one, the part of it that will be the same next time.
-fn fixed_start(name: &str) -> Option<&str> {
+fn stable_prefix(name: &str) -> Option<&str> {
     let lower = name.to_ascii_lowercase();
     let is_called_temporary = lower.contains("tmp") || lower.contains("temp");
     let mut start = 0;
@@ -107,7 +108,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_temporary_name_is_told_from_one_that_a_person_chose() {
+    fn temporary_names_are_distinguished_from_chosen_names() {
         for (name, start) in [
             ("tmp.Xq3vB9kLm2", "tmp"),
             ("tmpabcd_xyz", "tmpabcd_xyz"),
@@ -118,12 +119,12 @@ mod tests {
             (".state.json.tmp.4242.17", ".state.json"),
             ("lock-9f86d081884c", "lock"),
         ] {
-            assert_eq!(fixed_start(name).unwrap_or(name), start);
+            assert_eq!(stable_prefix(name).unwrap_or(name), start);
         }
         for name in
             ["README.md", "MyReport2024.txt", "file01", "sha256", "template.html", "x86_64", "é.txt", "sediment"]
         {
-            assert_eq!(fixed_start(name), None, "{name}");
+            assert_eq!(stable_prefix(name), None, "{name}");
         }
     }
 }

@@ -97,32 +97,32 @@ pub(crate) enum Cause<'a> {
 }
 
 /// What was asked, and the rule that would grant it.
-pub(crate) struct Question {
+pub(crate) struct Query {
     pub operation: &'static str,
     pub target: String,
     pub kind: Kind,
     /// A rule for just the target.
     pub entry: String,
     /// The grant to suggest, or what to do instead.
-    pub wanted: Result<(Kind, String), &'static str>,
+    pub suggested: Result<(Kind, String), &'static str>,
     pub within_ceiling: bool,
     pub may_unguard: bool,
 }
 
-impl Question {
+impl Query {
     pub(crate) fn new(operation: &'static str, target: String, kind: Kind, entry: String) -> Self {
         Self {
             operation,
             target,
             kind,
-            wanted: Ok((kind, entry.clone())),
+            suggested: Ok((kind, entry.clone())),
             entry,
             within_ceiling: true,
             may_unguard: false,
         }
     }
 
-    pub(crate) fn answer(self, cause: &Cause, quiet: bool) -> Decision {
+    pub(crate) fn into_decision(self, cause: &Cause, quiet: bool) -> Decision {
         let (allowed, hit) = match cause {
             Cause::Granted(hit) => (true, *hit),
             Cause::NoGrant | Cause::Hidden(_) => (false, None),
@@ -134,12 +134,12 @@ impl Question {
         let proxied = hit.is_some_and(|hit| hit.list.kind == Kind::Proxied);
         let can_ask = !allowed && !floor && !proxied && self.within_ceiling && (!guard || self.may_unguard);
         // A deny gives way only to a grant of that very path.
-        let wanted = if by_deny { Ok((self.kind, self.entry.clone())) } else { self.wanted };
-        let instead = wanted.as_ref().err().copied().filter(|_| !allowed);
-        let wanted = wanted.ok().filter(|_| can_ask).map(|(kind, entry)| (kind, with_its_end(entry)));
+        let suggested = if by_deny { Ok((self.kind, self.entry.clone())) } else { self.suggested };
+        let instead = suggested.as_ref().err().copied().filter(|_| !allowed);
+        let suggested = suggested.ok().filter(|_| can_ask).map(|(kind, entry)| (kind, keep_trailing_space(entry)));
         let suggestion =
-            wanted.as_ref().filter(|_| !by_deny).map(|(kind, entry)| format!("{} = [{}]", kind.key(), quote(entry)));
-        let request = wanted.and_then(|(kind, entry)| {
+            suggested.as_ref().filter(|_| !by_deny).map(|(kind, entry)| format!("{} = [{}]", kind.key(), quote(entry)));
+        let request = suggested.and_then(|(kind, entry)| {
             kind.key().split_once('.').map(|(table, list)| serde_json::json!({ table: { list: [entry] } }))
         });
         let rule = hit.map_or_else(|| NO_RULE.into(), |hit| hit.rule.cite(hit.list.kind));
@@ -157,7 +157,7 @@ impl Question {
         let mut advice = instead.map_or_else(|| advice(cause, floor, suggestion.as_deref()), Into::into);
         if guard && matches!(cause, Cause::Denied(_)) {
             advice = if self.may_unguard {
-                let line = format!("unguard = [{}]", quote(&with_its_end(self.entry)));
+                let line = format!("unguard = [{}]", quote(&keep_trailing_space(self.entry)));
                 format!("This is a guard, which no grant lifts. Do it outside agsh, or add {line} to the manifest.")
             } else {
                 "This is a guard, and this host lets no manifest lift it; do it outside agsh.".into()
@@ -185,7 +185,7 @@ impl Question {
 }
 
 /// A rule loses the space at its end.
-fn with_its_end(mut entry: String) -> String {
+fn keep_trailing_space(mut entry: String) -> String {
     if entry.ends_with(char::is_whitespace) {
         entry.push_str(if entry.starts_with('@') { "{,}" } else { "/" });
     }

@@ -10,9 +10,9 @@ use agsh_common::rights::Rights;
 
 use crate::error::Error;
 use crate::evaluate::advice::{self, Advice};
-use crate::evaluate::decision::{Cause, Decision, Question, quote};
+use crate::evaluate::decision::{Cause, Decision, Query, quote};
 pub use crate::evaluate::hits::hits;
-use crate::evaluate::hits::{Hit, firmest, grant, missing, rights};
+use crate::evaluate::hits::{Hit, granting_hit, missing, rights, strongest_hit};
 use crate::model::effect::{CHANGE, Conditions, Effect, kind_granting};
 use crate::model::pattern::{Pattern, Subject};
 use crate::model::rules::{Author, Kind};
@@ -54,7 +54,7 @@ impl Evaluator {
             Access::Abstract(name) => {
                 let (target, entry) = (format!("@{}", text::from_bytes(name)), format!("@{}", glob::escape(name)));
                 self.decide_subjects(&[Subject::Abstract(name)], Rights::UNIX, |rights| {
-                    self.question(&Subject::Abstract(name), rights, target, entry)
+                    self.query(&Subject::Abstract(name), rights, target, entry)
                 })
             }
             Access::Net(request) => self.decide_address(request, |_| true),
@@ -70,17 +70,17 @@ impl Evaluator {
     pub fn decide_file(&self, path: &Path, aliases: &[PathBuf], need: Rights, is_directory: bool) -> Decision {
         let paths = std::iter::once(path).chain(aliases.iter().map(PathBuf::as_path).filter(|&alias| alias != path));
         self.decide_subjects(&paths.map(Subject::path).collect::<Vec<_>>(), need, |rights| {
-            self.about(path, rights, is_directory)
+            self.path_query(path, rights, is_directory)
         })
     }
 
-    fn about(&self, path: &Path, rights: Rights, is_directory: bool) -> Question {
-        let mut question = self.question(&Subject::path(path), rights, text::from_os(path), self.entry(path));
-        question.wanted = match advice::for_path(&self.sealed, question.kind, path, is_directory) {
+    fn path_query(&self, path: &Path, rights: Rights, is_directory: bool) -> Query {
+        let mut query = self.query(&Subject::path(path), rights, text::from_os(path), self.entry(path));
+        query.suggested = match advice::for_path(&self.sealed, query.kind, path, is_directory) {
             Advice::Grant { kind, path, is_prefix } => Ok((kind, self.entry(&path) + if is_prefix { "*" } else { "" })),
             Advice::Instead(advice) => Err(advice),
         };
-        question
+        query
     }
 
     /// A warning for each grant of the manifest's own that the floor or a guard cancels.
@@ -97,7 +97,9 @@ impl Evaluator {
             };
             for rule in list.rules.iter().filter(|rule| !rule.origin.starts_with("policies/")) {
                 for (path, _) in rule.patterns.iter().filter_map(Pattern::split) {
-                    let Some(hit) = firmest(&hits(&self.sealed, &Subject::path(&path)), cancels) else { continue };
+                    let Some(hit) = strongest_hit(&hits(&self.sealed, &Subject::path(&path)), cancels) else {
+                        continue;
+                    };
                     let (what, advice) = if hit.list.author.is_guard() {
                         ("a guard", format!("If the run needs it, add unguard = [{}]", quote(&self.entry(&path))))
                     } else {
@@ -118,7 +120,7 @@ impl Evaluator {
     /// The operation and the rule of that decision if it allows, without the cost of putting it into words.
     pub fn cite_grant(&self, aliases: &[PathBuf], need: Rights) -> Option<(&'static str, String)> {
         let hits: Vec<Hit> = aliases.iter().flat_map(|alias| hits(&self.sealed, &Subject::path(alias))).collect();
-        let hit = grant(&hits, need).filter(|_| missing(&hits, need) == Rights::NONE)?;
+        let hit = granting_hit(&hits, need).filter(|_| missing(&hits, need) == Rights::NONE)?;
         Some((kind_granting(need).1, hit.rule.cite(hit.list.kind)))
     }
 
@@ -139,7 +141,7 @@ impl Evaluator {
         unmasked.kept.push(path.into());
         let hits = hits(&unmasked, &subject);
         let cause = restriction(&hits, need).unwrap_or(Cause::Hidden(text::from_os(dir)));
-        self.about(path, need, false).answer(&cause, false)
+        self.path_query(path, need, false).into_decision(&cause, false)
     }
 
     /// Decides for a file that is named from outside the run. A grant of the run's own `/tmp` is none of the host's.
@@ -175,32 +177,27 @@ impl Evaluator {
         }
     }
 
-    fn question(&self, subject: &Subject, rights: Rights, target: String, entry: String) -> Question {
+    fn query(&self, subject: &Subject, rights: Rights, target: String, entry: String) -> Query {
         let (kind, operation, _) = kind_granting(rights);
         let granted = Effect::of(kind).granted;
         let within_ceiling = self.sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_path(subject, granted));
         let may_unguard = self.sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_unguard(subject));
-        Question { within_ceiling, may_unguard, ..Question::new(operation, target, kind, entry) }
+        Query { within_ceiling, may_unguard, ..Query::new(operation, target, kind, entry) }
     }
 
-    fn decide_subjects(
-        &self,
-        subjects: &[Subject],
-        need: Rights,
-        question: impl FnOnce(Rights) -> Question,
-    ) -> Decision {
+    fn decide_subjects(&self, subjects: &[Subject], need: Rights, query: impl FnOnce(Rights) -> Query) -> Decision {
         let hits: Vec<Hit> = subjects.iter().flat_map(|subject| hits(&self.sealed, subject)).collect();
         let missing = missing(&hits, need);
         if missing == Rights::NONE {
-            return question(need).answer(&Cause::Granted(grant(&hits, need)), false);
+            return query(need).into_decision(&Cause::Granted(granting_hit(&hits, need)), false);
         }
-        let question = question(missing);
-        let quiet = hits.iter().any(|hit| hit.list.kind.key().strip_prefix("quiet.") == Some(question.operation));
-        question.answer(&restriction(&hits, missing).unwrap_or(Cause::NoGrant), quiet)
+        let query = query(missing);
+        let quiet = hits.iter().any(|hit| hit.list.kind.key().strip_prefix("quiet.") == Some(query.operation));
+        query.into_decision(&restriction(&hits, missing).unwrap_or(Cause::NoGrant), quiet)
     }
 
-    /// Only lists of the kinds that are `heeded` have a say.
-    pub(crate) fn decide_address(&self, request: &NetRequest, heeded: fn(Kind) -> bool) -> Decision {
+    /// Only lists of the kinds that are `considered` have a say.
+    pub(crate) fn decide_address(&self, request: &NetRequest, considered: fn(Kind) -> bool) -> Decision {
         let (kind, quiet, operation) = if request.flags & CONNECT == 0 {
             (Kind::Listen, Kind::QuietListen, "listen")
         } else {
@@ -210,18 +207,20 @@ impl Evaluator {
             .sealed
             .lists
             .iter()
-            .filter(|list| heeded(list.kind))
+            .filter(|list| considered(list.kind))
             .flat_map(|list| list.rules.iter().map(move |rule| (list, rule)));
         let hits: Vec<Hit> = rules
             .filter(|(_, rule)| rule.blocks.iter().any(|block| block.contains(request)))
             .map(|(list, rule)| Hit { list, rule, effect: Effect::default() })
             .collect();
-        let cause =
-            match (firmest(&hits, |hit| hit.list.kind.restricts()), hits.iter().rfind(|hit| hit.list.kind.grants())) {
-                (Some(deny), _) => Cause::Denied(deny),
-                (None, Some(grant)) => Cause::Granted(Some(*grant)),
-                (None, None) => Cause::NoGrant,
-            };
+        let cause = match (
+            strongest_hit(&hits, |hit| hit.list.kind.restricts()),
+            hits.iter().rfind(|hit| hit.list.kind.grants()),
+        ) {
+            (Some(deny), _) => Cause::Denied(deny),
+            (None, Some(grant)) => Cause::Granted(Some(*grant)),
+            (None, None) => Cause::NoGrant,
+        };
         let within_ceiling = self.sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_address(request));
         let target = address::describe(request);
         // As a rule, the bare address would cover every other one too.
@@ -231,8 +230,8 @@ impl Evaluator {
             }
             _ => target.clone(),
         };
-        let question = Question { within_ceiling, ..Question::new(operation, target, kind, entry) };
-        question.answer(&cause, hits.iter().any(|hit| hit.list.kind == quiet))
+        let query = Query { within_ceiling, ..Query::new(operation, target, kind, entry) };
+        query.into_decision(&cause, hits.iter().any(|hit| hit.list.kind == quiet))
     }
 }
 
@@ -240,17 +239,17 @@ impl Evaluator {
 fn restriction<'a>(hits: &[Hit<'a>], missing: Rights) -> Option<Cause<'a>> {
     let is_granted = hits.iter().any(|hit| hit.effect.granted.contains(missing));
     let under = |condition, takes| {
-        let hit = firmest(hits, |hit| hit.effect.conditions.contains(condition));
+        let hit = strongest_hit(hits, |hit| hit.effect.conditions.contains(condition));
         hit.filter(|_| missing.intersects(takes))
     };
-    if let Some(deny) = firmest(hits, |hit| hit.effect.denied.intersects(missing)) {
+    if let Some(deny) = strongest_hit(hits, |hit| hit.effect.denied.intersects(missing)) {
         return Some(Cause::Denied(deny));
     }
     if !is_granted {
         return None;
     }
     let is_vetted = |hit: &Hit| hit.effect.conditions.contains(Conditions::VETTED) && !hit.effect.is_on_the_way();
-    if let Some(hit) = firmest(hits, is_vetted).filter(|_| missing.contains(Rights::WRITE)) {
+    if let Some(hit) = strongest_hit(hits, is_vetted).filter(|_| missing.contains(Rights::WRITE)) {
         return Some(if hit.list.kind == Kind::Vetted { Cause::Vetted(hit) } else { Cause::Denied(hit) });
     }
     let kept = under(Conditions::WRITE_ONCE, CHANGE).or_else(|| under(Conditions::NO_REMOVE, Rights::REMOVE));

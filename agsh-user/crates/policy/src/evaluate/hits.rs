@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use agsh_common::rights::Rights;
 
-use crate::model::effect::{CHANGE, Conditions, DEVICES, Effect, Reach, guards_the_way, kind_granting};
+use crate::model::effect::{CHANGE, Conditions, DEVICES, Effect, Reach, kind_granting, protects_ancestors};
 use crate::model::pattern::Subject;
 use crate::model::rules::{Author, Kind, List, Rule};
 use crate::model::sealed::SealedManifest;
@@ -23,7 +23,7 @@ pub fn hits<'a>(sealed: &'a SealedManifest, subject: &Subject) -> Vec<Hit<'a>> {
     let in_private = (is_device || sealed.private.iter().any(holds)) && !sealed.kept.iter().any(holds);
     let is_unguarded = sealed.unguarded().any(|pattern| pattern.compare(subject).covered);
     let mut hits = Vec::new();
-    for (list, rule, pattern) in sealed.lists.near(subject) {
+    for (list, rule, pattern) in sealed.lists.candidates(subject) {
         let list = &sealed.lists[list];
         if is_unguarded && list.author.is_guard() {
             continue;
@@ -31,14 +31,14 @@ pub fn hits<'a>(sealed: &'a SealedManifest, subject: &Subject) -> Vec<Hit<'a>> {
         let (rule, pattern) = (&list.rules[rule], &list.rules[rule].patterns[pattern]);
         let found = pattern.compare(subject);
         let matched = if list.kind.is_exact() { found.exact } else { found.covered };
-        let on_the_way = found.on_the_way && guards_the_way(list.kind);
-        let out_of_reach = if in_private { Reach::Host } else { Reach::Private };
-        if (matched || on_the_way)
-            && Reach::of(pattern, list, &sealed.private) != out_of_reach
+        let is_ancestor = found.is_ancestor && protects_ancestors(list.kind);
+        let excluded_side = if in_private { Reach::Host } else { Reach::Private };
+        if (matched || is_ancestor)
+            && Reach::of(pattern, list, &sealed.private) != excluded_side
             && !list.lifts(pattern, subject)
         {
             let effects =
-                [matched.then(|| Effect::of(list.kind)), on_the_way.then(|| Effect::on_the_way_to(list.kind))];
+                [matched.then(|| Effect::of(list.kind)), is_ancestor.then(|| Effect::for_ancestor_of(list.kind))];
             hits.extend(effects.into_iter().flatten().map(|effect| Hit { list, rule, effect }));
         }
     }
@@ -53,7 +53,7 @@ pub(crate) fn missing(hits: &[Hit], need: Rights) -> Rights {
     need.without(rights(hits))
 }
 
-pub(crate) fn grant<'a>(hits: &[Hit<'a>], need: Rights) -> Option<Hit<'a>> {
+pub(crate) fn granting_hit<'a>(hits: &[Hit<'a>], need: Rights) -> Option<Hit<'a>> {
     let (kind, _, right) = kind_granting(need);
     let grants = hits.iter().filter(|hit| hit.effect.granted.intersects(need & right));
     // Of equals this takes the last, and the manifest's own rules come after its roles'.
@@ -62,7 +62,7 @@ pub(crate) fn grant<'a>(hits: &[Hit<'a>], need: Rights) -> Option<Hit<'a>> {
 }
 
 /// Prefers the floor to the manifest, and that to a guard, since lifting the later would not help.
-pub(crate) fn firmest<'a>(hits: &[Hit<'a>], applies: impl Fn(&Hit) -> bool) -> Option<Hit<'a>> {
+pub(crate) fn strongest_hit<'a>(hits: &[Hit<'a>], applies: impl Fn(&Hit) -> bool) -> Option<Hit<'a>> {
     hits.iter().copied().filter(applies).min_by_key(|hit| {
         (hit.list.author.is_guard(), hit.list.author == Author::Manifest, hit.list.kind == Kind::Proxied)
     })

@@ -6,9 +6,9 @@ use agsh_base::text;
 use agsh_common::net::NetRequest;
 use agsh_common::net::flag::{TCP, UDP};
 
-use crate::evaluate::decision::{Cause, Decision, NO_RULE, Question};
+use crate::evaluate::decision::{Cause, Decision, NO_RULE, Query};
 use crate::evaluate::evaluator::Evaluator;
-use crate::evaluate::hits::{Hit, firmest};
+use crate::evaluate::hits::{Hit, strongest_hit};
 use crate::model::effect::Effect;
 use crate::model::http::HttpRule;
 use crate::model::names::HostName;
@@ -54,7 +54,7 @@ impl Evaluator {
         hits
     }
 
-    fn answer_for_name(
+    fn decide_name_at(
         &self,
         name: &HostName,
         wanted: &Ports,
@@ -63,7 +63,7 @@ impl Evaluator {
     ) -> Decision {
         let (hits, open) = (self.name_hits(name, wanted), self.sealed().ports_of(name));
         let is_open = !open.within(wanted).is_empty();
-        let cause = match firmest(&hits, |hit| hit.list.kind.restricts()) {
+        let cause = match strongest_hit(&hits, |hit| hit.list.kind.restricts()) {
             _ if is_open => Cause::Granted(hits.iter().copied().rfind(|hit| hit.list.kind.grants())),
             Some(deny) => Cause::Denied(deny),
             None => Cause::NoGrant,
@@ -72,17 +72,17 @@ impl Evaluator {
         let within_ceiling =
             self.sealed().ceiling.as_ref().is_none_or(|ceiling| ceiling.ports_of(name).contains(protocol, port));
         let target = target.unwrap_or_else(|| entry.clone());
-        let question = Question { within_ceiling, ..Question::new("connect", target, Kind::Connect, entry) };
-        question.answer(&cause, hits.iter().any(|hit| hit.list.kind == Kind::QuietConnect))
+        let query = Query { within_ceiling, ..Query::new("connect", target, Kind::Connect, entry) };
+        query.into_decision(&cause, hits.iter().any(|hit| hit.list.kind == Kind::QuietConnect))
     }
 
     pub fn decide_name(&self, name: &HostName, protocol: u32, port: u16) -> Decision {
-        self.answer_for_name(name, &Ports::of(protocol, (port, port)), (protocol, port), None)
+        self.decide_name_at(name, &Ports::of(protocol, (port, port)), (protocol, port), None)
     }
 
     /// Whether the run may reach `name` at any port.
     pub fn decide_lookup(&self, name: &HostName) -> Decision {
-        self.answer_for_name(name, &Ports::of(TCP | UDP, (0, u16::MAX)), (TCP, GUESSED_PORT), Some(name.to_string()))
+        self.decide_name_at(name, &Ports::of(TCP | UDP, (0, u16::MAX)), (TCP, GUESSED_PORT), Some(name.to_string()))
     }
 
     /// Whether the run may use `address` as an answer for a name that has these `ports`. A public one needs
@@ -132,7 +132,7 @@ impl Evaluator {
         match &origin.host {
             Endpoint::Name(name) if !name.is_localhost() => {
                 let hits = self.name_hits(name, &Ports::of(TCP, (origin.port, origin.port)));
-                firmest(&hits, |hit| hit.list.kind == Kind::NetDeny)
+                strongest_hit(&hits, |hit| hit.list.kind == Kind::NetDeny)
                     .map_or(Ok(()), |_| Err(Box::new(self.decide_name(name, TCP, origin.port))))
             }
             _ => Ok(()),

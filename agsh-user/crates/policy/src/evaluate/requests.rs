@@ -26,7 +26,7 @@ impl Evaluator {
             at_origin.iter().copied().filter(|rule| rule.allows_method(method) && rule.allows_path(target)).collect();
         let within_ceiling =
             sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_request(method, target, bound));
-        let mut refusal = refuse(sealed, method, target, &at_origin, within_ceiling);
+        let mut refusal = denial(sealed, method, target, &at_origin, within_ceiling);
         if let Some(rule) = allowing.first().filter(|_| sealed.limits.autonomy() < FULL_AUTONOMY) {
             let why = format!("it uses a secret, which takes autonomy = {FULL_AUTONOMY}");
             refusal = Decision::of_request(
@@ -65,7 +65,7 @@ impl Evaluator {
     }
 }
 
-fn refuse(
+fn denial(
     sealed: &SealedManifest,
     method: &str,
     target: &Target,

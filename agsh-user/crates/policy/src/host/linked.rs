@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use agsh_common::rights::Rights;
 use foldhash::HashMap;
 
-use crate::evaluate::hits::{Hit, grant, hits, missing};
+use crate::evaluate::hits::{Hit, granting_hit, hits, missing};
 use crate::host::links::{Links, MAX_LINKS};
 use crate::model::effect::{CHANGE, Effect};
 use crate::model::pattern::{Pattern, Subject};
@@ -31,11 +31,11 @@ const MAX_BYTES: usize = 3000;
 /// Adds a list with the targets. The shortest paths come first, as long as there is room.
 pub fn add(sealed: &mut SealedManifest, links: &mut Links) {
     let mut searched = directories(sealed);
-    searched.retain(|directory| links.is_roots(directory) && !is_within_reach(sealed, directory));
+    searched.retain(|directory| links.is_root_owned(directory) && !is_controlled_by_run(sealed, directory));
     let mut search =
-        Search { sealed, links, searched: &searched, places: HashMap::default(), targets: BTreeMap::new() };
+        Search { sealed, links, searched: &searched, directories: HashMap::default(), targets: BTreeMap::new() };
     for directory in &searched {
-        search.look_in(directory);
+        search.scan(directory);
     }
     let targets = search.targets;
     let mut rules: Vec<Rule> = Vec::new();
@@ -94,64 +94,67 @@ struct Search<'a, 'b> {
     links: &'b mut Links,
     searched: &'b BTreeSet<PathBuf>,
     /// The directories that links have named, as they were spelled. `None` if one is behind a link that is not root's.
-    places: HashMap<OsString, Option<Place>>,
+    directories: HashMap<OsString, Option<Directory>>,
     /// Each with the rule that grants its link.
     targets: BTreeMap<PathBuf, &'a Rule>,
 }
 
-struct Place {
+struct Directory {
     real: PathBuf,
     is_granted: bool,
     is_searched: bool,
 }
 
 impl Search<'_, '_> {
-    fn look_in(&mut self, directory: &Path) {
+    fn scan(&mut self, directory: &Path) {
         for entry in std::fs::read_dir(directory).into_iter().flatten().flatten().take(MAX_ENTRIES) {
-            if entry.file_type().is_ok_and(|kind| kind.is_symlink()) && self.leaves_the_grants(entry.path()) {
-                self.consider(&entry.path());
+            if entry.file_type().is_ok_and(|kind| kind.is_symlink()) && self.leads_outside_grants(entry.path()) {
+                self.add_target(&entry.path());
             }
         }
     }
 
-    fn leaves_the_grants(&mut self, mut path: PathBuf) -> bool {
+    fn leads_outside_grants(&mut self, mut path: PathBuf) -> bool {
         let mut is_granted = true;
         for _ in 0..MAX_LINKS {
             let Ok(text) = path.read_link() else { return !is_granted };
             path.pop();
             path.push(text);
             let (Some(directory), Some(name)) = (path.parent(), path.file_name()) else { return false };
-            let Some(place) = self.place(directory) else { return false };
+            let Some(parent) = self.directory_at(directory) else { return false };
             // Whatever has that name is granted, and is looked at in its own turn.
-            if place.is_granted && place.is_searched {
+            if parent.is_granted && parent.is_searched {
                 return false;
             }
-            is_granted = place.is_granted;
-            path = place.real.join(name);
+            is_granted = parent.is_granted;
+            path = parent.real.join(name);
         }
         false
     }
 
-    fn place(&mut self, directory: &Path) -> Option<&Place> {
-        if !self.places.contains_key(directory.as_os_str()) {
-            let place = self.links.trusted_path(directory).map(|real| Place {
+    fn directory_at(&mut self, directory: &Path) -> Option<&Directory> {
+        if !self.directories.contains_key(directory.as_os_str()) {
+            let parent = self.links.trusted_path(directory).map(|real| Directory {
                 is_granted: granting(self.sealed, &real).is_some(),
                 is_searched: self.searched.contains(&real),
                 real,
             });
-            self.places.insert(directory.into(), place);
+            self.directories.insert(directory.into(), parent);
         }
-        self.places[directory.as_os_str()].as_ref()
+        self.directories[directory.as_os_str()].as_ref()
     }
 
-    fn consider(&mut self, link: &Path) {
-        let Some((target, way)) = self.links.trusted_way(link) else { return };
+    fn add_target(&mut self, link: &Path) {
+        let Some((target, followed)) = self.links.trusted_trace(link) else { return };
         if self.targets.contains_key(&target) || granting(self.sealed, &target).is_some() {
             return;
         }
         let Some(hit) = granting(self.sealed, link) else { return };
         let is_excluded = hit.list.carves_out(&Subject::path(&target))
-            || way.iter().chain([&target]).any(|path| is_within_reach(self.sealed, path) || is_open_to_all(path));
+            || followed
+                .iter()
+                .chain([&target])
+                .any(|path| is_controlled_by_run(self.sealed, path) || is_in_world_writable_dir(path));
         if !is_excluded && is_program(&target) {
             self.targets.insert(target, hit.rule);
         }
@@ -161,18 +164,18 @@ impl Search<'_, '_> {
 /// The rule by which `path` may be run, if it may.
 fn granting<'a>(sealed: &'a SealedManifest, path: &Path) -> Option<Hit<'a>> {
     let hits = hits(sealed, &Subject::path(path));
-    if missing(&hits, Rights::EXEC) == Rights::NONE { grant(&hits, Rights::EXEC) } else { None }
+    if missing(&hits, Rights::EXEC) == Rights::NONE { granting_hit(&hits, Rights::EXEC) } else { None }
 }
 
 /// Whether a run or a repository can decide what is at `path`. The owner does not tell: root may have made the checkout,
 /// and some mounts show every file as root's.
-fn is_within_reach(sealed: &SealedManifest, path: &Path) -> bool {
+fn is_controlled_by_run(sealed: &SealedManifest, path: &Path) -> bool {
     path.starts_with(&sealed.workspace)
         || sealed.private_dir_of(path).is_some()
         || hits(sealed, &Subject::path(path)).iter().any(|hit| hit.effect.granted.intersects(CHANGE))
 }
 
-fn is_open_to_all(path: &Path) -> bool {
+fn is_in_world_writable_dir(path: &Path) -> bool {
     let directory = path.parent().and_then(|directory| directory.metadata().ok());
     directory.is_none_or(|directory| directory.mode() & libc::S_IWOTH != 0)
 }
@@ -188,13 +191,15 @@ fn within_limit<'a>(targets: impl Iterator<Item = &'a PathBuf>) -> Vec<&'a PathB
     let mut targets: Vec<_> = targets.collect();
     targets.sort_by_key(|target| target.as_os_str().len());
     let mut chosen: BTreeSet<&[u8]> = BTreeSet::new();
-    let mut room = MAX_BYTES;
+    let mut remaining = MAX_BYTES;
     targets.retain(|target| {
         let path = target.as_os_str().as_bytes();
         let shared = |other: &&[u8]| other.iter().zip(path).take_while(|(a, b)| a == b).count();
         let neighbours = chosen.range(..path).next_back().into_iter().chain(chosen.range(path..).next());
-        let Some(left) = room.checked_sub(path.len() - neighbours.map(shared).max().unwrap_or(0)) else { return false };
-        room = left;
+        let Some(left) = remaining.checked_sub(path.len() - neighbours.map(shared).max().unwrap_or(0)) else {
+            return false;
+        };
+        remaining = left;
         chosen.insert(path)
     });
     targets
@@ -205,7 +210,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn targets_that_share_a_directory_cost_only_their_names_and_the_longest_go_first() {
+    fn shared_prefixes_count_once_and_the_longest_targets_are_dropped_first() {
         let close: Vec<_> = (0..500).map(|number| PathBuf::from(format!("/usr/lib/cargo/bin/{number}"))).collect();
         assert_eq!(within_limit(close.iter()).len(), close.len());
         let long = |bytes: usize| [PathBuf::from(format!("/{}", "x".repeat(bytes - 1))), PathBuf::from("/a")];

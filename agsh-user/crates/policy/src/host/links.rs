@@ -11,7 +11,7 @@ use foldhash::HashMap;
 
 use crate::error::Error;
 use crate::model::glob::Glob;
-use crate::model::pattern::{Part, Pattern, Subject, USUAL_BYTES};
+use crate::model::pattern::{Part, Pattern, Subject, TYPICAL_PATH_BYTES};
 use crate::model::rules::{Kind, List, Rule};
 
 /// The kernel's own limit for one lookup.
@@ -22,7 +22,7 @@ const MAX_ENTRIES: usize = 100_000;
 const PROC_SELF: &str = "/proc/self";
 
 /// In a run these are files of its own, even where the host has links.
-const OWN_IN_A_RUN: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
+const REPLACED_IN_SANDBOX: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 
 #[derive(Clone, Debug)]
 enum Node {
@@ -37,7 +37,7 @@ enum Node {
     },
 }
 
-enum Stop {
+enum FollowError {
     Loop,
     Untrusted(PathBuf),
 }
@@ -94,16 +94,16 @@ impl Links {
 
     /// The same for a path.
     pub(crate) fn trusted_path(&mut self, path: &Path) -> Option<PathBuf> {
-        self.trusted_way(path).map(|(real, _)| real)
+        self.trusted_trace(path).map(|(real, _)| real)
     }
 
     /// The same, and the links on the way there.
-    pub(crate) fn trusted_way(&mut self, path: &Path) -> Option<(PathBuf, Vec<PathBuf>)> {
+    pub(crate) fn trusted_trace(&mut self, path: &Path) -> Option<(PathBuf, Vec<PathBuf>)> {
         self.trace(path, true).ok().filter(|(real, _)| real.to_str().is_some())
     }
 
     /// Whether `path` is root's, and has no link in it.
-    pub fn is_roots(&mut self, path: &Path) -> bool {
+    pub fn is_root_owned(&mut self, path: &Path) -> bool {
         matches!(self.node(path), Node::Plain { by_root: true }) && self.is_real(path)
     }
 
@@ -115,16 +115,16 @@ impl Links {
     /// Whether there is nothing to follow before the first wildcard, as is true of nearly all patterns.
     fn is_free_of_links(&mut self, pattern: &Pattern) -> bool {
         let Pattern::Path(parts) = pattern else { return false };
-        let mut path = Vec::with_capacity(USUAL_BYTES);
+        let mut path = Vec::with_capacity(TYPICAL_PATH_BYTES);
         for part in parts {
             let Part::Literal(name) = part else { break };
             path.push(b'/');
             path.extend_from_slice(name.as_bytes());
             match self.node(Path::new(OsStr::from_bytes(&path))) {
                 // Some names in there are not what they seem to this process.
-                _ if path == b"/proc" || part.is_step() => return false,
+                _ if path == b"/proc" || part.is_dot_or_empty() => return false,
                 Node::Link { .. } => return false,
-                Node::Missing => return !parts.iter().any(Part::is_step),
+                Node::Missing => return !parts.iter().any(Part::is_dot_or_empty),
                 Node::Plain { .. } => {}
             }
         }
@@ -138,11 +138,11 @@ impl Links {
             }
             if let Some(real) = self.trusted(&rule.patterns[index]) {
                 let named = std::mem::replace(&mut rule.patterns[index], real);
-                if named.as_literal().is_some_and(|path| OWN_IN_A_RUN.iter().any(|own| path == Path::new(own))) {
+                if named.as_literal().is_some_and(|path| REPLACED_IN_SANDBOX.iter().any(|own| path == Path::new(own))) {
                     add_new(&mut rule.patterns, vec![named]);
                 }
             } else if let Some((prefix, _)) = rule.patterns[index].split()
-                && let Err(Stop::Untrusted(link)) = self.follow(&prefix, true)
+                && let Err(FollowError::Untrusted(link)) = self.follow(&prefix, true)
                 && self.warned_of.insert(link.clone())
             {
                 let target = self.follow(&prefix, false).unwrap_or(prefix);
@@ -244,11 +244,11 @@ impl Links {
         names
     }
 
-    fn follow(&mut self, path: &Path, only_roots: bool) -> Result<PathBuf, Stop> {
-        self.trace(path, only_roots).map(|(real, _)| real)
+    fn follow(&mut self, path: &Path, only_root_owned: bool) -> Result<PathBuf, FollowError> {
+        self.trace(path, only_root_owned).map(|(real, _)| real)
     }
 
-    fn trace(&mut self, path: &Path, only_roots: bool) -> Result<(PathBuf, Vec<PathBuf>), Stop> {
+    fn trace(&mut self, path: &Path, only_root_owned: bool) -> Result<(PathBuf, Vec<PathBuf>), FollowError> {
         let mut real = PathBuf::from("/");
         let mut pending: Vec<OsString> = path.iter().rev().map(Into::into).collect();
         let mut followed = Vec::new();
@@ -268,12 +268,12 @@ impl Links {
             let Node::Link { by_root, target } = self.node(&real) else { continue };
             let link = real.clone();
             real.pop();
-            if only_roots && !(by_root && matches!(self.node(&real), Node::Plain { by_root: true })) {
-                return Err(Stop::Untrusted(link));
+            if only_root_owned && !(by_root && matches!(self.node(&real), Node::Plain { by_root: true })) {
+                return Err(FollowError::Untrusted(link));
             }
             followed.push(link);
             if followed.len() > MAX_LINKS {
-                return Err(Stop::Loop);
+                return Err(FollowError::Loop);
             }
             pending.extend(target.iter().rev().map(Into::into));
         }
@@ -334,7 +334,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_short_cut_is_taken_only_where_following_links_would_change_nothing() {
+    fn the_fast_path_is_taken_only_where_following_links_would_change_nothing() {
         let scratch = tempfile::tempdir().unwrap();
         let top = scratch.path().canonicalize().unwrap();
         std::fs::create_dir_all(top.join("dir/dir")).unwrap();

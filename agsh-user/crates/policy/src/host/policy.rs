@@ -45,23 +45,23 @@ impl Host {
             floors: vec![(built_in, floor)],
             ceilings: Vec::new(),
             real_patterns: HashMap::new(),
-            program: own_program()?,
+            program: cli_path()?,
             egress,
             listeners: listeners::denies(home)?,
         };
         match Source::read(&home.config.join("host.toml")) {
             Err(Error::Unreadable { cause, .. }) if cause.kind() == ErrorKind::NotFound => {}
-            read => host.add_operators(read?)?,
+            read => host.add_operator_file(read?)?,
         }
         Ok(host)
     }
 
-    fn add_operators(&mut self, source: Source) -> Result<(), Error> {
+    fn add_operator_file(&mut self, source: Source) -> Result<(), Error> {
         let (floor, ceiling, egress) = source.host()?;
         self.egress = egress;
         // Stand-ins for the variables let mistakes show now, and leave the other patterns as they will be.
-        let nowhere = Path::new("/nonexistent");
-        let places = Places { workspace: nowhere, home: nowhere, git_dir: None };
+        let placeholder = Path::new("/nonexistent");
+        let places = Places { workspace: placeholder, home: placeholder, git_dir: None };
         List::all_in(&source, &floor, Author::Host, &places)?;
         self.floors.push((source.clone(), floor));
         let base = roles::shipped("base").filter(|_| !ceiling.lists.is_empty());
@@ -155,7 +155,7 @@ impl Host {
     pub fn own_grants(&self, home: &Home) -> [List; 3] {
         let grant = |kind, path: &Path, reason| List::new(kind, Author::BuiltIn, vec![Rule::built_in(path, reason)]);
         [
-            grant(Kind::Exec, &self.program, "the worker and `agsh mcp` run inside the cage"),
+            grant(Kind::Exec, &self.program, "the worker and `agsh mcp` run inside the sandbox"),
             grant(Kind::Unix, &home.agent_socket(), "verbs are called through the agent door"),
             grant(Kind::Unix, &home.spawn_socket(), "the enforcer starts children for a run that may have them"),
         ]
@@ -226,7 +226,7 @@ fn check_verbs_and_limits(sealed: &SealedManifest, source: &Source, ceiling: &Bo
     Ok(())
 }
 
-fn own_program() -> Result<PathBuf, Error> {
+fn cli_path() -> Result<PathBuf, Error> {
     let path = Binary::Cli.path().map_err(|cause| Error::unreadable(Path::new("/proc/self/exe"), cause))?;
     validate::check_path("the path of agsh", &path)?;
     Ok(path)

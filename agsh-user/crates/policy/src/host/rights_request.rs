@@ -20,7 +20,7 @@ use crate::syntax::source::Source;
 /// A person must be able to read all of a request before they approve it.
 const MAX_RIGHTS: usize = 32;
 
-const MAX_WISH_BYTES: usize = 8 << 10;
+const MAX_REQUEST_BYTES: usize = 8 << 10;
 
 const KEYS: &str =
     "verbs, fs.read, fs.list, fs.write, exec.allow, exec.libraries, net.connect, net.listen, net.unix and net.http";
@@ -29,8 +29,8 @@ impl RequestedRights {
     /// `manifest` is shaped like the file. Its rules are cited as `origin`.
     pub fn parse(manifest: &Map<String, Value>, sealed: &SealedManifest, origin: &str) -> Result<Self, Error> {
         let source = Source::of_json(manifest)?;
-        if Value::from(manifest.clone()).to_string().len() > MAX_WISH_BYTES {
-            return Err(Error::Invalid(format!("a request may have {MAX_WISH_BYTES} bytes; ask for less")));
+        if Value::from(manifest.clone()).to_string().len() > MAX_REQUEST_BYTES {
+            return Err(Error::Invalid(format!("a request may have {MAX_REQUEST_BYTES} bytes; ask for less")));
         }
         let body = source.manifest()?;
         let is_known = |key: &String| ["version", "verbs", "fs", "exec", "net"].contains(&key.as_str());
@@ -54,10 +54,10 @@ impl RequestedRights {
         for rule in &mut http {
             (rule.written.origin, rule.written.reason) = (origin.into(), None);
         }
-        let wish = Self { verbs: body.verbs.unwrap_or_default(), http, lists, may_override: true };
-        match wish.lines().len() {
+        let requested = Self { verbs: body.verbs.unwrap_or_default(), http, lists, may_override: true };
+        match requested.lines().len() {
             0 => Err(Error::Invalid(format!("the request is empty; it can hold {KEYS}"))),
-            1..=MAX_RIGHTS => Ok(wish),
+            1..=MAX_RIGHTS => Ok(requested),
             _ => Err(Error::Invalid(format!(
                 "a request may ask for {MAX_RIGHTS} rights; name a directory, or ask for less"
             ))),

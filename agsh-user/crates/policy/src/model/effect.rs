@@ -18,7 +18,7 @@ pub struct Effect {
     pub granted: Rights,
     pub denied: Rights,
     /// What the ceiling allows. It plays no part in [`Self::rights`].
-    pub tolerated: Rights,
+    pub allowed_by_ceiling: Rights,
     pub conditions: Conditions,
 }
 
@@ -45,7 +45,7 @@ impl Conditions {
 
 impl Effect {
     /// Of a name that leads to what a rule of this kind protects. git may restore a link there, as it may the file.
-    pub(crate) fn on_the_way_to(kind: Kind) -> Self {
+    pub(crate) fn for_ancestor_of(kind: Kind) -> Self {
         let vetted = if kind == Kind::RestoreOnly { Conditions::VETTED } else { Conditions::default() };
         Self { conditions: Conditions::DIRECTORY_ONLY.with(vetted), ..Self::default() }
     }
@@ -63,7 +63,7 @@ impl Effect {
             Kind::Read | Kind::Listing => grant(Rights::NONE),
             Kind::Write => grant(CHANGE),
             // A fresh tmpfs holds nothing of the host's, so no ceiling bounds its use.
-            Kind::Private => Self { tolerated: Rights::READ | CHANGE, ..grant(CHANGE) },
+            Kind::Private => Self { allowed_by_ceiling: Rights::READ | CHANGE, ..grant(CHANGE) },
             Kind::Exec => grant(RUN),
             Kind::Libraries => grant(Rights::MAP),
             Kind::Unix => Self { granted: Rights::UNIX, ..none },
@@ -116,7 +116,7 @@ impl BitOr for Effect {
         Self {
             granted: self.granted | other.granted,
             denied: self.denied | other.denied,
-            tolerated: self.tolerated | other.tolerated,
+            allowed_by_ceiling: self.allowed_by_ceiling | other.allowed_by_ceiling,
             conditions: self.conditions.with(other.conditions),
         }
     }
@@ -128,8 +128,8 @@ impl BitOrAssign for Effect {
     }
 }
 
-/// Whether the names on the way to a rule of this kind are [`Effect::on_the_way_to`] it.
-pub(crate) fn guards_the_way(kind: Kind) -> bool {
+/// Whether the names on the way to a rule of this kind are [`Effect::for_ancestor_of`] it.
+pub(crate) fn protects_ancestors(kind: Kind) -> bool {
     matches!(kind, Kind::Deny | Kind::DenyWrite | Kind::Vetted | Kind::RestoreOnly | Kind::NoRemove)
 }
 

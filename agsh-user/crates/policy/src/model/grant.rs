@@ -51,32 +51,32 @@ pub(crate) fn literal_name(rule: &NameRule) -> Option<HostName> {
 }
 
 impl SealedManifest {
-    /// What the run may do while it holds `wishes`.
+    /// What the run may do while it holds `requests`.
     #[must_use]
-    pub fn widened<'a>(&self, wishes: impl IntoIterator<Item = &'a RequestedRights>) -> Self {
+    pub fn widened<'a>(&self, requests: impl IntoIterator<Item = &'a RequestedRights>) -> Self {
         let mut sealed = self.clone();
-        for wish in wishes {
-            sealed.widen(wish);
+        for requested in requests {
+            sealed.widen(requested);
         }
         sealed
     }
 
     /// Returns the denies that gave way.
-    pub(crate) fn widen(&mut self, wish: &RequestedRights) -> Vec<String> {
+    pub(crate) fn widen(&mut self, requested: &RequestedRights) -> Vec<String> {
         self.verbs = verbs::names()
             .map(String::from)
-            .filter(|verb| self.verbs.contains(verb) || wish.verbs.contains(verb))
+            .filter(|verb| self.verbs.contains(verb) || requested.verbs.contains(verb))
             .collect();
-        self.http.extend(wish.http.iter().cloned());
+        self.http.extend(requested.http.iter().cloned());
         let mut lifted = Vec::new();
-        let overriding = wish.lists.iter().filter(|_| wish.may_override);
+        let overriding = requested.lists.iter().filter(|_| requested.may_override);
         for (kind, rule) in overriding.flat_map(|list| list.rules.iter().map(|rule| (list.kind, rule))) {
             for pattern in &rule.patterns {
                 self.lift_path(kind, &Rule { patterns: vec![pattern.clone()], ..rule.clone() }, &mut lifted);
             }
             self.lift_addresses(rule, &mut lifted);
         }
-        self.lists.extend(wish.lists.iter().cloned());
+        self.lists.extend(requested.lists.iter().cloned());
         lifted
     }
 

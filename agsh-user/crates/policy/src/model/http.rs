@@ -20,7 +20,7 @@ const MAX_ITEMS: usize = 16;
 const MAX_WORD_BYTES: usize = 64;
 const MAX_PATH_BYTES: usize = 1024;
 /// In place of a rule's origin: each origin that its secret is bound to.
-const SECRETS_ORIGIN: &str = "${origin}";
+const SECRET_ORIGIN_VARIABLE: &str = "${origin}";
 /// In place of an origin and the start of a path. Such a rule allows nothing itself, and gets a copy for each repository.
 pub(crate) const REPOSITORY: &str = "${repository}";
 const ANY_METHOD: &str = "*";
@@ -102,7 +102,7 @@ impl TryFrom<Written> for HttpRule {
         }
         if site == Site::OfSecret && written.secret.is_none() {
             return Err(format!(
-                "{SECRETS_ORIGIN} stands for the origins of the rule's secret; add `secret = \"NAME\"`"
+                "{SECRET_ORIGIN_VARIABLE} stands for the origins of the rule's secret; add `secret = \"NAME\"`"
             ));
         }
         let (path, query) = rest.split_once('?').unwrap_or((rest, ""));
@@ -154,7 +154,8 @@ pub fn placeholder(secret: &str) -> String {
 
 /// Whether the URL is for TLS, whom it is for, and the rest of it.
 fn parse_site(url: &str) -> Result<(bool, Site, &str), String> {
-    if let Some(rest) = url.strip_prefix(SECRETS_ORIGIN).filter(|rest| rest.is_empty() || rest.starts_with('/')) {
+    if let Some(rest) = url.strip_prefix(SECRET_ORIGIN_VARIABLE).filter(|rest| rest.is_empty() || rest.starts_with('/'))
+    {
         return Ok((true, Site::OfSecret, rest));
     }
     let (secure, rest) = match url.split_once("://") {

@@ -11,7 +11,7 @@ use serde_bytes::ByteBuf;
 
 use crate::error::Error;
 use crate::model::pattern::Subject;
-use crate::model::prefilter::{Place, Prefilter};
+use crate::model::prefilter::{PatternIndex, Prefilter};
 use crate::model::rules::List;
 
 /// The lists that this process read last, the latest first.
@@ -28,7 +28,7 @@ struct Shared {
     lists: Vec<List>,
     /// Always this process's own writing, so nothing is passed on that was not understood.
     packed: OnceLock<Vec<u8>>,
-    sieve: OnceLock<Prefilter>,
+    prefilter: OnceLock<Prefilter>,
     /// Set once they have passed their check.
     checked: OnceLock<()>,
 }
@@ -43,8 +43,8 @@ impl Eq for Shared {}
 
 impl Lists {
     /// In order, the patterns that may have something to do with `subject`.
-    pub(crate) fn near(&self, subject: &Subject) -> impl Iterator<Item = Place> + use<'_> {
-        self.0.sieve.get_or_init(|| Prefilter::new(self)).near(subject)
+    pub(crate) fn candidates(&self, subject: &Subject) -> impl Iterator<Item = PatternIndex> + use<'_> {
+        self.0.prefilter.get_or_init(|| Prefilter::new(self)).candidates(subject)
     }
 
     /// Has `check` look at them, unless it has passed them before.
@@ -81,7 +81,7 @@ impl Deref for Lists {
 impl DerefMut for Lists {
     fn deref_mut(&mut self) -> &mut Vec<List> {
         let own = Arc::make_mut(&mut self.0);
-        (own.packed, own.sieve, own.checked) = Default::default();
+        (own.packed, own.prefilter, own.checked) = Default::default();
         &mut own.lists
     }
 }
@@ -124,19 +124,19 @@ mod tests {
     use crate::model::rules::{Author, Kind, Rule};
 
     #[test]
-    fn a_change_to_one_copy_shows_in_all_that_is_made_of_it_and_in_no_other_copy() {
+    fn a_change_resets_the_derived_data_of_only_that_copy() {
         let denying = |path| List::new(Kind::Deny, Author::Manifest, vec![Rule::built_in(Path::new(path), "")]);
         let sent = |lists: &Lists| wire::unpack::<Lists>(&wire::pack(lists).unwrap()).unwrap();
-        let lists_near = |lists: &Lists| lists.near(&Subject::path(Path::new("/a/b"))).count();
+        let count_candidates = |lists: &Lists| lists.candidates(&Subject::path(Path::new("/a/b"))).count();
         let first = sent(&vec![denying("/a")].into());
         let mut second = sent(&first);
-        assert_eq!(lists_near(&second), 1);
+        assert_eq!(count_candidates(&second), 1);
         second.push(denying("/a/b"));
-        assert_eq!([&first, &second].map(|lists| (sent(lists).len(), lists_near(lists))), [(1, 1), (2, 2)]);
+        assert_eq!([&first, &second].map(|lists| (sent(lists).len(), count_candidates(lists))), [(1, 1), (2, 2)]);
     }
 
     #[test]
-    fn what_was_not_understood_is_not_passed_on() {
+    fn unknown_fields_are_not_forwarded() {
         let send = |list| wire::pack(&ByteBuf::from(wire::pack(&[list]).unwrap())).unwrap();
         let known = serde_json::json!({ "kind": "Deny", "author": "Host", "rules": [], "carve_outs": [] });
         let mut later = known.clone();

@@ -14,8 +14,8 @@ pub(crate) const MAX_RULE_BYTES: usize = 4096;
 /// The length of a pattern once a variable is filled in and escaped.
 const MAX_PATTERN_BYTES: usize = 4 * MAX_RULE_BYTES;
 /// Most patterns are shorter.
-pub(crate) const USUAL_BYTES: usize = 64;
-const USUAL_PARTS: usize = 5;
+pub(crate) const TYPICAL_PATH_BYTES: usize = 64;
+const TYPICAL_PARTS: usize = 5;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Part {
@@ -38,7 +38,7 @@ impl Part {
         Ok(glob.literal().map_or(Self::Glob(glob.into()), |name| Self::Literal(name.into())))
     }
 
-    pub fn is_step(&self) -> bool {
+    pub fn is_dot_or_empty(&self) -> bool {
         matches!(self, Self::Literal(name) if matches!(name.as_str(), "" | "." | ".."))
     }
 }
@@ -74,7 +74,7 @@ fn names(path: &Path) -> impl Iterator<Item = &[u8]> {
 }
 
 /// `text.split('/')`, which is slow to get going for names this short.
-fn steps(mut text: &str) -> impl Iterator<Item = &str> {
+fn components(mut text: &str) -> impl Iterator<Item = &str> {
     text.as_bytes().split(|&byte| byte == b'/').map(move |step| {
         let (step, rest) = text.split_at(step.len());
         text = rest.get(1..).unwrap_or_default();
@@ -89,7 +89,7 @@ pub struct Match {
     /// It matches, or lies beneath something that does.
     pub covered: bool,
     /// It matches a proper prefix of the pattern that ends in a literal name.
-    pub on_the_way: bool,
+    pub is_ancestor: bool,
 }
 
 /// The values of the variables.
@@ -104,7 +104,7 @@ pub struct Places<'a> {
 impl Places<'_> {
     /// Splits a rule into the directory that it starts at, and the rest.
     fn start<'t>(&self, text: &'t str) -> Result<(&Path, &'t str), String> {
-        let first = steps(text).next().unwrap_or_default();
+        let first = components(text).next().unwrap_or_default();
         let rest = text.get(first.len() + 1..).unwrap_or_default();
         let start = match first {
             "" => (Path::new("/"), rest),
@@ -138,7 +138,7 @@ impl Pattern {
             }
             let (start, rest) = places.start(text)?;
             let mut parts = literal_parts(start);
-            for name in steps(rest) {
+            for name in components(rest) {
                 match Part::parse(name)? {
                     Part::Literal(name) if name == ".." => {
                         if matches!(parts.pop(), Some(Part::Glob(_) | Part::AnyDepth)) {
@@ -146,7 +146,7 @@ impl Pattern {
                         }
                     }
                     Part::AnyDepth if parts.last() == Some(&Part::AnyDepth) => {}
-                    part if part.is_step() => {}
+                    part if part.is_dot_or_empty() => {}
                     part => parts.push(part),
                 }
             }
@@ -176,7 +176,7 @@ impl Pattern {
     /// The path before the first wildcard, and the parts from there on.
     pub fn split(&self) -> Option<(PathBuf, &[Part])> {
         let Self::Path(parts) = self else { return None };
-        let (mut prefix, mut rest) = (String::with_capacity(USUAL_BYTES), parts.as_slice());
+        let (mut prefix, mut rest) = (String::with_capacity(TYPICAL_PATH_BYTES), parts.as_slice());
         while let [Part::Literal(name), more @ ..] = rest {
             prefix.push('/');
             prefix.push_str(name);
@@ -194,7 +194,7 @@ impl Pattern {
 
     /// As [`TryFrom`] reads it.
     fn text(&self) -> String {
-        let mut text = String::with_capacity(USUAL_BYTES);
+        let mut text = String::with_capacity(TYPICAL_PATH_BYTES);
         match self {
             Self::Abstract(glob) => text.extend(["@", &glob.text]),
             Self::Path(parts) if parts.is_empty() => text.push('/'),
@@ -223,7 +223,7 @@ impl Pattern {
             (Self::Path(parts), Subject::Path(names)) => compare_path(parts, names),
             (Self::Abstract(glob), Subject::Abstract(name)) => {
                 let exact = glob.matches(name);
-                Match { exact, covered: exact, on_the_way: false }
+                Match { exact, covered: exact, is_ancestor: false }
             }
             _ => Match::default(),
         }
@@ -231,7 +231,7 @@ impl Pattern {
 }
 
 /// Whether a name of the pattern shows that the path is neither on its way nor beneath it, as is true of most.
-fn is_plainly_apart(parts: &[Part], names: &[&[u8]]) -> bool {
+fn cannot_match(parts: &[Part], names: &[&[u8]]) -> bool {
     for (index, (part, name)) in parts.iter().zip(names).enumerate() {
         match (part, parts.get(index + 1)) {
             (Part::Literal(literal), _) if literal.as_bytes() != *name => return true,
@@ -245,7 +245,7 @@ fn is_plainly_apart(parts: &[Part], names: &[&[u8]]) -> bool {
 
 fn compare_path(parts: &[Part], names: &[&[u8]]) -> Match {
     let mut found = Match::default();
-    if is_plainly_apart(parts, names) {
+    if cannot_match(parts, names) {
         return found;
     }
     // Each number of names that the parts so far can take, in rising order.
@@ -257,7 +257,7 @@ fn compare_path(parts: &[Part], names: &[&[u8]]) -> Match {
             Part::Glob(glob) => advance(&mut taken, names, |name| glob.matches(name)),
         }
         let Some(&most) = taken.last() else { return found };
-        found.on_the_way |= most == names.len() && index + 1 < parts.len() && matches!(part, Part::Literal(_));
+        found.is_ancestor |= most == names.len() && index + 1 < parts.len() && matches!(part, Part::Literal(_));
     }
     Match { exact: taken.last() == Some(&names.len()), covered: true, ..found }
 }
@@ -275,7 +275,7 @@ fn literal_parts(path: &Path) -> Vec<Part> {
         Ok(name) => Part::Literal(name.into()),
         Err(_) => Part::parse(&glob::escape(name)).unwrap_or(Part::AnyDepth),
     };
-    let mut parts = Vec::with_capacity(USUAL_PARTS);
+    let mut parts = Vec::with_capacity(TYPICAL_PARTS);
     parts.extend(names(path).map(part));
     parts
 }
@@ -304,8 +304,8 @@ impl TryFrom<String> for Pattern {
             Some(("@", name)) => return Glob::parse(name).map(Self::Abstract),
             Some(("/", "")) => return Ok(Self::Path(Vec::new())),
             Some(("/", rest)) => {
-                let parts = steps(rest).map(Part::parse).collect::<Result<Vec<_>, _>>()?;
-                if !parts.iter().any(Part::is_step) {
+                let parts = components(rest).map(Part::parse).collect::<Result<Vec<_>, _>>()?;
+                if !parts.iter().any(Part::is_dot_or_empty) {
                     return Ok(Self::Path(parts));
                 }
             }

@@ -7,10 +7,10 @@ use crate::model::pattern::{Part, Pattern, Subject};
 use crate::model::rules::List;
 
 /// The indexes of a list, of its rule, and of that rule's pattern.
-pub(crate) type Place = (usize, usize, usize);
+pub(crate) type PatternIndex = (usize, usize, usize);
 
 #[derive(Clone, Debug)]
-pub(crate) struct Prefilter(Vec<(u64, Place)>);
+pub(crate) struct Prefilter(Vec<(u64, PatternIndex)>);
 
 fn bit(name: &[u8]) -> u64 {
     let hash = name.iter().fold(0_u32, |hash, &byte| (hash ^ u32::from(byte)).wrapping_mul(0x9e37_79b1));
@@ -33,11 +33,11 @@ impl Prefilter {
         Self(all)
     }
 
-    pub(crate) fn near(&self, subject: &Subject) -> impl Iterator<Item = Place> + use<'_> {
+    pub(crate) fn candidates(&self, subject: &Subject) -> impl Iterator<Item = PatternIndex> + use<'_> {
         let (last, all) = match subject {
             Subject::Path(names) => names.iter().map(|name| bit(name)).fold((0, 0), |(_, all), bit| (bit, all | bit)),
             Subject::Abstract(_) => (0, 0),
         };
-        self.0.iter().filter(move |(needed, _)| needed & !all == 0 || needed & last != 0).map(|(_, place)| *place)
+        self.0.iter().filter(move |(needed, _)| needed & !all == 0 || needed & last != 0).map(|(_, index)| *index)
     }
 }

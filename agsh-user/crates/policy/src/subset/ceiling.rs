@@ -13,7 +13,7 @@ use crate::model::pattern::{Pattern, Subject};
 use crate::model::ports::EVERY_PORT;
 use crate::model::rules::{Author, Kind, List};
 use crate::model::sealed::SealedManifest;
-use crate::subset::network::{excess_address, excess_method, excess_name};
+use crate::subset::network::{find_excess_address, find_excess_method, find_excess_name};
 use crate::subset::search::{self, Counterexample, Walk};
 
 impl Ceiling {
@@ -50,14 +50,14 @@ impl Ceiling {
                 })?;
                 continue;
             };
-            let tolerated = |network: &Block| {
+            let allowed_by_ceiling = |network: &Block| {
                 outer
                     .iter()
                     .any(|outer| address::subtract(vec![*network], &outer.networks).is_some_and(|rest| rest.is_empty()))
             };
             let excess = match rule.site {
-                Site::OfSecret => (!rule.networks.iter().all(tolerated)).then_some("requests to"),
-                _ => excess_method(rule, outer, |_| true),
+                Site::OfSecret => (!rule.networks.iter().all(allowed_by_ceiling)).then_some("requests to"),
+                _ => find_excess_method(rule, outer, |_| true),
             };
             if let Some(method) = excess {
                 return Err(self.refuse(rule.cite(), format!("{method} {}", rule.written.url), Kind::Proxied));
@@ -71,7 +71,7 @@ impl Ceiling {
         self.check_network(&sealed.lists)?;
         self.check_http(sealed)?;
         self.check_unguard(sealed)?;
-        let mut walk = Tolerance {
+        let mut walk = CeilingWalk {
             dfa: Dfa::new(Nfa::new(&sealed.without_guards_on_changes(), &self.lists)?, b".")?,
             bounded: self.bounded_rights(),
         };
@@ -80,10 +80,10 @@ impl Ceiling {
     }
 
     fn check_network(&self, lists: &[List]) -> Result<(), Error> {
-        if let Some((rule, example)) = excess_name(lists, &self.lists, |name| self.ports_of(name))? {
+        if let Some((rule, example)) = find_excess_name(lists, &self.lists, |name| self.ports_of(name))? {
             return Err(self.refuse(rule, example, Kind::Connect));
         }
-        excess_address(lists, self.blocks())?
+        find_excess_address(lists, self.blocks())?
             .map_or(Ok(()), |Counterexample { rule, example, kind }| Err(self.refuse(rule, example, kind)))
     }
 
@@ -93,12 +93,12 @@ impl Ceiling {
 }
 
 /// One automaton, which holds both the manifest and what the ceiling tolerates.
-struct Tolerance {
+struct CeilingWalk {
     dfa: Dfa,
     bounded: Rights,
 }
 
-impl Walk for Tolerance {
+impl Walk for CeilingWalk {
     type State = StateId;
 
     fn roots(&self) -> [StateId; 2] {
@@ -114,8 +114,8 @@ impl Walk for Tolerance {
         self.dfa.narrow(next, self.dfa.may_grant(next) & self.bounded)
     }
 
-    fn find_counterexample(&self, state: StateId) -> Rights {
+    fn excess_rights(&self, state: StateId) -> Rights {
         let effect = self.dfa.effect(state);
-        effect.declared().without(effect.tolerated) & self.bounded
+        effect.declared().without(effect.allowed_by_ceiling) & self.bounded
     }
 }

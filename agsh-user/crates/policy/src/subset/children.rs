@@ -14,24 +14,25 @@ use crate::model::survey::Survey;
 use crate::subset::manifest::find_counterexample;
 use crate::subset::search::Counterexample;
 
-/// Until when `child` can have `wish` beside what it has been `lent` already, and still lie inside what `parent`
-/// holds with `grants`. All of those hold now.
+/// Until when `child` can have `requested` beside what it has been `child_grants` already, and still lie inside what `parent`
+/// holds with `parent_grants`. All of those hold now.
 pub fn lasts(
     child: &SealedManifest,
-    lent: &[&Grant],
-    wish: &RequestedRights,
+    child_grants: &[&Grant],
+    requested: &RequestedRights,
     parent: &SealedManifest,
-    grants: &[&Grant],
+    parent_grants: &[&Grant],
 ) -> Result<u64, Error> {
-    let mut ends: Vec<u64> = grants.iter().map(|grant| grant.until_nanos).chain([u64::MAX]).collect();
+    let mut ends: Vec<u64> = parent_grants.iter().map(|grant| grant.until_nanos).chain([u64::MAX]).collect();
     ends.sort_unstable();
     ends.dedup();
     let (mut start, mut lasts) = (0, None);
     for end in ends {
         // From `start` to `end` the parent holds the same, and the child the most at the start.
-        let lent = lent.iter().filter(|grant| grant.until_nanos > start).map(|grant| &grant.wish);
-        let held = parent.widened(grants.iter().filter(|grant| grant.until_nanos >= end).map(|grant| &grant.wish));
-        match find_counterexample(&declared(&child.widened(lent.chain([wish]))), &held)? {
+        let child_grants = child_grants.iter().filter(|grant| grant.until_nanos > start).map(|grant| &grant.wish);
+        let held =
+            parent.widened(parent_grants.iter().filter(|grant| grant.until_nanos >= end).map(|grant| &grant.wish));
+        match find_counterexample(&declared(&child.widened(child_grants.chain([requested]))), &held)? {
             None => (start, lasts) = (end, Some(end)),
             Some(excess) => return lasts.ok_or_else(|| refusal(excess)),
         }

@@ -14,7 +14,7 @@ use crate::model::limits::Limit;
 use crate::model::model_servers::Model;
 use crate::model::rules::{Kind, includes};
 use crate::model::sealed::SealedManifest;
-use crate::subset::network::{blocks, excess_address, excess_method, excess_name, subtract};
+use crate::subset::network::{blocks, find_excess_address, find_excess_method, find_excess_name, subtract};
 use crate::subset::search::{self, Counterexample, Walk};
 
 /// `inner` must have inherited the denies and private directories of `outer`. Some of those act beyond what
@@ -48,19 +48,19 @@ pub fn find_counterexample(inner: &SealedManifest, outer: &SealedManifest) -> Re
     }
     for rule in &inner.http {
         let has_its_secret = |other: &HttpRule| rule.secret().is_none() || rule.secret() == other.secret();
-        if let Some(method) = excess_method(rule, &outer.http, has_its_secret) {
+        if let Some(method) = find_excess_method(rule, &outer.http, has_its_secret) {
             let secret = rule.secret().map(|name| format!(" with the secret {name}")).unwrap_or_default();
             return found(rule.cite(), format!("{method} {}{secret}", rule.written.url), Kind::Proxied);
         }
     }
-    if let Some((rule, example)) = excess_name(&inner.lists, &outer.lists, |name| outer.ports_of(name))? {
+    if let Some((rule, example)) = find_excess_name(&inner.lists, &outer.lists, |name| outer.ports_of(name))? {
         return found(rule, example, Kind::Connect);
     }
     let open = subtract(blocks(&outer.lists, Kind::grants), &blocks(&outer.lists, Kind::restricts))?;
-    if let Some(excess) = excess_address(&inner.lists, open)? {
+    if let Some(excess) = find_excess_address(&inner.lists, open)? {
         return Ok(Some(excess));
     }
-    if let Some(excess) = excess_path(&inner.without_guards_on_changes(), &outer.without_guards_on_changes())? {
+    if let Some(excess) = find_excess_path(&inner.without_guards_on_changes(), &outer.without_guards_on_changes())? {
         return Ok(Some(excess));
     }
     let has_every_guard =
@@ -68,12 +68,12 @@ pub fn find_counterexample(inner: &SealedManifest, outer: &SealedManifest) -> Re
     if has_every_guard && inner.unguarded().next().is_none() {
         return Ok(None);
     }
-    excess_path(&inner.only_guards_on_changes(inner), &outer.only_guards_on_changes(inner))
+    find_excess_path(&inner.only_guards_on_changes(inner), &outer.only_guards_on_changes(inner))
 }
 
-fn excess_path(inner: &SealedManifest, outer: &SealedManifest) -> Result<Option<Counterexample>, Error> {
+fn find_excess_path(inner: &SealedManifest, outer: &SealedManifest) -> Result<Option<Counterexample>, Error> {
     let automaton = |sealed| Dfa::new(Nfa::new(sealed, &[])?, b".");
-    search::find(&mut Pair([automaton(inner)?, automaton(outer)?]), inner)
+    search::find(&mut ProductWalk([automaton(inner)?, automaton(outer)?]), inner)
 }
 
 pub fn cite_verb(verb: &str) -> String {
@@ -81,9 +81,9 @@ pub fn cite_verb(verb: &str) -> String {
 }
 
 /// The inner automaton and the outer, in step.
-struct Pair([Dfa; 2]);
+struct ProductWalk([Dfa; 2]);
 
-impl Walk for Pair {
+impl Walk for ProductWalk {
     type State = [StateId; 2];
 
     fn roots(&self) -> [Self::State; 2] {
@@ -107,10 +107,10 @@ impl Walk for Pair {
     }
 
     /// A grant to write a file includes having it vetted. In its own private directory a run harms nobody by writing.
-    fn find_counterexample(&self, [inner, outer]: Self::State) -> Rights {
+    fn excess_rights(&self, [inner, outer]: Self::State) -> Rights {
         let inner = self.0[0].effect(inner);
         let outer = self.0[1].effect(outer);
-        let allowed = outer.rights() | inner.tolerated;
+        let allowed = outer.rights() | inner.allowed_by_ceiling;
         let allowed =
             if (outer.declared() | allowed).contains(Rights::WRITE) { allowed | Rights::VETTED } else { allowed };
         let excess = inner.rights().without(allowed);

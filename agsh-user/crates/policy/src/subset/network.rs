@@ -43,7 +43,7 @@ pub(crate) fn witnesses<'a>(
     for length in 1..=longest {
         let mut shapes: BTreeSet<Vec<&str>> = pattern.at_length(length).into_iter().collect();
         for other in splitting.iter().filter_map(|other| other.at_length(length)) {
-            let narrowed: Vec<_> = shapes.iter().filter_map(|shape| meet(shape, &other)).collect();
+            let narrowed: Vec<_> = shapes.iter().filter_map(|shape| intersect(shape, &other)).collect();
             shapes.extend(narrowed);
             if names.len() + shapes.len() > MAX_WITNESSES {
                 return Err(Error::TooComplex { what: "names to compare", limit: MAX_WITNESSES });
@@ -58,7 +58,7 @@ pub(crate) fn witnesses<'a>(
     Ok(names)
 }
 
-fn meet<'a>(one: &[&'a str], other: &[&'a str]) -> Option<Vec<&'a str>> {
+fn intersect<'a>(one: &[&'a str], other: &[&'a str]) -> Option<Vec<&'a str>> {
     let label = |(&one, &other): (&&'a str, &&'a str)| match (one, other) {
         ("*", label) | (label, "*") => Some(label),
         _ => (one == other).then_some(one),
@@ -67,7 +67,7 @@ fn meet<'a>(one: &[&'a str], other: &[&'a str]) -> Option<Vec<&'a str>> {
 }
 
 /// A connection by name that `inner` allows and `outer` does not, with the rule that grants it.
-pub(crate) fn excess_name(
+pub(crate) fn find_excess_name(
     inner: &[List],
     outer: &[List],
     outer_ports: impl Fn(&HostName) -> Ports,
@@ -90,7 +90,7 @@ pub(crate) fn excess_name(
 }
 
 /// A method for which no one rule of `outer` allows all that `inner` does. `fits` has the last word on a rule.
-pub(crate) fn excess_method<'a>(
+pub(crate) fn find_excess_method<'a>(
     inner: &'a HttpRule,
     outer: &[HttpRule],
     fits: impl Fn(&HttpRule) -> bool,
@@ -126,7 +126,7 @@ fn covers_names(outer: &NamePattern, inner: &NamePattern) -> bool {
     (1..=outer.labels().count() + inner.labels().count()).all(|length| {
         inner
             .at_length(length)
-            .is_none_or(|own| outer.at_length(length).and_then(|other| meet(&own, &other)) == Some(own))
+            .is_none_or(|own| outer.at_length(length).and_then(|other| intersect(&own, &other)) == Some(own))
     })
 }
 
@@ -139,7 +139,7 @@ pub(crate) fn subtract(blocks: Vec<Block>, holes: &[Block]) -> Result<Vec<Block>
 }
 
 /// An address that `lists` allow, after their denies, and that is not `open`.
-pub(crate) fn excess_address(lists: &[List], mut open: Vec<Block>) -> Result<Option<Counterexample>, Error> {
+pub(crate) fn find_excess_address(lists: &[List], mut open: Vec<Block>) -> Result<Option<Counterexample>, Error> {
     open.extend(blocks(lists, Kind::restricts));
     for list in lists.iter().filter(|list| list.kind.grants()) {
         for rule in &list.rules {

@@ -29,7 +29,7 @@ pub(crate) trait Walk {
     fn samples(&self) -> Vec<u8>;
     fn step(&mut self, state: Self::State, byte: u8) -> Result<Self::State, Error>;
     /// The rights that a path which ends here should not have.
-    fn find_counterexample(&self, state: Self::State) -> Rights;
+    fn excess_rights(&self, state: Self::State) -> Rights;
 }
 
 /// Something that a manifest allows and should not.
@@ -49,37 +49,37 @@ pub(crate) fn find(walk: &mut impl Walk, sealed: &SealedManifest) -> Result<Opti
         Counterexample { rule, example: format!("{operation} of {target}"), kind }
     };
     let [paths, sockets] = walk.roots();
-    if let Some((path, excess)) = shortest(walk, paths, Name::Root)? {
+    if let Some((path, excess)) = shortest(walk, paths, NameState::Root)? {
         let path = Path::new(OsStr::from_bytes(if path.is_empty() { b"/" } else { &path }));
         return Ok(Some(describe(&Subject::path(path), &text::from_os(path), excess)));
     }
-    let found = shortest(walk, sockets, Name::Socket)?;
+    let found = shortest(walk, sockets, NameState::Socket)?;
     Ok(found
         .map(|(name, excess)| describe(&Subject::Abstract(&name), &format!("@{}", text::from_bytes(&name)), excess)))
 }
 
-fn shortest<W: Walk>(walk: &mut W, root: W::State, name: Name) -> Result<Option<(Vec<u8>, Rights)>, Error> {
+fn shortest<W: Walk>(walk: &mut W, root: W::State, name: NameState) -> Result<Option<(Vec<u8>, Rights)>, Error> {
     let (samples, start) = (walk.samples(), (root, name));
     let mut seen = HashSet::from([start]);
     // Each step taken, as the index of the one before it and its byte.
-    let mut trail: Vec<(Option<usize>, u8)> = Vec::new();
+    let mut steps_taken: Vec<(Option<usize>, u8)> = Vec::new();
     let mut queue = VecDeque::from([(start, None)]);
     while let Some(((state, name), last)) = queue.pop_front() {
-        let excess = walk.find_counterexample(state);
-        if excess != Rights::NONE && !matches!(name, Name::Dots(_)) {
-            let steps = std::iter::successors(last, |&index: &usize| trail[index].0);
-            let mut path: Vec<u8> = steps.map(|index| trail[index].1).collect();
+        let excess = walk.excess_rights(state);
+        if excess != Rights::NONE && !matches!(name, NameState::Dots(_)) {
+            let steps = std::iter::successors(last, |&index: &usize| steps_taken[index].0);
+            let mut path: Vec<u8> = steps.map(|index| steps_taken[index].1).collect();
             path.reverse();
             return Ok(Some((path, excess)));
         }
         let mut previous = None;
         for &byte in &samples {
-            let Some(name) = name.then(byte) else { continue };
+            let Some(name) = name.after(byte) else { continue };
             let next = (walk.step(state, byte)?, name);
             // Most bytes lead where the last one did.
             if previous.replace(next) != Some(next) && seen.insert(next) {
-                trail.push((last, byte));
-                queue.push_back((next, Some(trail.len() - 1)));
+                steps_taken.push((last, byte));
+                queue.push_back((next, Some(steps_taken.len() - 1)));
             }
         }
         if seen.len() > MAX_VISITED {
@@ -91,7 +91,7 @@ fn shortest<W: Walk>(walk: &mut W, root: W::State, name: Name) -> Result<Option<
 
 /// The last name of a path being spelled out, so that only paths that can exist are tried.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Name {
+enum NameState {
     Root,
     /// Nothing so far but this many dots, at most two.
     Dots(u8),
@@ -99,8 +99,8 @@ enum Name {
     Socket,
 }
 
-impl Name {
-    fn then(self, byte: u8) -> Option<Self> {
+impl NameState {
+    fn after(self, byte: u8) -> Option<Self> {
         match (self, byte) {
             (Self::Socket, _) => Some(Self::Socket),
             (Self::Root | Self::Proper, b'/') => Some(Self::Dots(0)),

@@ -100,7 +100,7 @@ impl Source {
                 for (name, value) in self.as_table(key, value)? {
                     check_set_name(name.get_ref()).map_err(|problem| self.error(name.span(), &problem))?;
                     let text = value.get_ref().as_str().filter(|text| !text.contains('\0'));
-                    let text = text.ok_or_else(|| self.mistyped(key, value, "a string in quotes, with no NUL"))?;
+                    let text = text.ok_or_else(|| self.type_error(key, value, "a string in quotes, with no NUL"))?;
                     body.env_set.insert(name.get_ref().to_string(), text.into());
                 }
             }

@@ -11,17 +11,18 @@ use crate::syntax::values::Entry;
 impl List {
     /// The lists of one file.
     pub fn all_in(source: &Source, body: &Body, author: Author, places: &Places) -> Result<Vec<Self>, Error> {
-        let mut room = MAX_PATTERNS;
+        let mut remaining = MAX_PATTERNS;
         let mut lists = Vec::new();
         for (&kind, entries) in &body.lists {
             let mut list = Self::new(kind, author, Vec::new());
             for entry in entries {
-                let mistake =
+                let error_at =
                     |problem: String| source.error(entry.span.clone(), &format!("in `{}`: {problem}", kind.key()));
-                let rule = expand(kind, source, entry, places).map_err(mistake)?;
-                room =
-                    room.checked_sub(rule.patterns.len() + rule.blocks.len() + rule.names.len()).ok_or_else(|| {
-                        mistake(format!(
+                let rule = expand(kind, source, entry, places).map_err(error_at)?;
+                remaining = remaining
+                    .checked_sub(rule.patterns.len() + rule.blocks.len() + rule.names.len())
+                    .ok_or_else(|| {
+                        error_at(format!(
                             "this passes the limit of {MAX_PATTERNS} patterns; name directories, not files"
                         ))
                     })?;

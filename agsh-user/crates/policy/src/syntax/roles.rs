@@ -28,17 +28,17 @@ pub struct Roles {
 }
 
 impl Roles {
-    /// Adds a role. `mistake` says where its name was written.
-    pub fn add(&mut self, name: &str, home: &Home, mistake: &dyn Fn(String) -> Error) -> Result<(), Error> {
+    /// Adds a role. `error_at` says where its name was written.
+    pub fn add(&mut self, name: &str, home: &Home, error_at: &dyn Fn(String) -> Error) -> Result<(), Error> {
         if !self.seen.insert(name.into()) {
             return Ok(());
         }
         if self.seen.len() > MAX_ROLES {
-            return Err(mistake(format!("this passes the limit of {MAX_ROLES} roles; merge some")));
+            return Err(error_at(format!("this passes the limit of {MAX_ROLES} roles; merge some")));
         }
         let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
         if name.is_empty() || name.len() > MAX_NAME_BYTES || !plain {
-            return Err(mistake(format!(
+            return Err(error_at(format!(
                 "`{name}` is not a role's name; use letters, digits, `-` and `_`, not a path"
             )));
         }
@@ -49,7 +49,7 @@ impl Roles {
         };
         let unknown =
             || format!("there is no role `{name}`; {}", suggest(name, names(home).iter().map(String::as_str)));
-        let source = source.ok_or_else(|| mistake(unknown()))?;
+        let source = source.ok_or_else(|| error_at(unknown()))?;
         let body = source.manifest()?;
         self.add_extended(&source, &body, home)?;
         self.files.push((source, body));

@@ -31,7 +31,7 @@ impl Source {
 
     pub(crate) fn http_rules(&self, value: &Value) -> Result<Vec<HttpRule>, Error> {
         let wanted = "[[net.http]], with two pairs of brackets, above each rule";
-        let items = value.get_ref().as_array().ok_or_else(|| self.mistyped("net.http", value, wanted))?;
+        let items = value.get_ref().as_array().ok_or_else(|| self.type_error("net.http", value, wanted))?;
         if let Some(item) = items.get(MAX_HTTP_RULES) {
             return Err(self
                 .error(item.span(), &format!("this passes the limit of {MAX_HTTP_RULES} HTTP rules; use wildcards")));
@@ -41,7 +41,7 @@ impl Source {
 
     fn http_rule(&self, item: &Value) -> Result<HttpRule, Error> {
         let table =
-            item.get_ref().as_table().ok_or_else(|| self.mistyped("net.http", item, "{ url = \"https://...\" }"))?;
+            item.get_ref().as_table().ok_or_else(|| self.type_error("net.http", item, "{ url = \"https://...\" }"))?;
         self.check_keys("net.http", table, HTTP_KEYS)?;
         let (written, url) = self.destination(item, table)?;
         let methods = match table.get("methods") {
@@ -112,7 +112,7 @@ impl Source {
             proxy: text("proxy")?.map(Into::into),
             no_proxy: table.get("no_proxy").map(|value| self.names("no_proxy", value, |_| Ok(()))).transpose()?,
             check_proxied_names: table.get("check_proxied_names").map_or(Ok(default.check_proxied_names), |value| {
-                value.get_ref().as_bool().ok_or_else(|| self.mistyped("check_proxied_names", value, "true or false"))
+                value.get_ref().as_bool().ok_or_else(|| self.type_error("check_proxied_names", value, "true or false"))
             })?,
             ca_file: text("ca_file")?.map(Into::into),
             admit_seconds: seconds("admit_for", default.admit_seconds)?,

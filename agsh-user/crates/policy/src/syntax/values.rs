@@ -28,7 +28,7 @@ impl Source {
 
     pub(crate) fn entries(&self, key: &str, value: &Value) -> Result<Vec<Entry>, Error> {
         let items =
-            value.get_ref().as_array().ok_or_else(|| self.mistyped(key, value, "a list, as in [\"a\", \"b\"]"))?;
+            value.get_ref().as_array().ok_or_else(|| self.type_error(key, value, "a list, as in [\"a\", \"b\"]"))?;
         let mut entries = Vec::new();
         for item in items {
             let Some(table) = item.get_ref().as_table() else {
@@ -56,7 +56,7 @@ impl Source {
 
     /// Space at either end is dropped: left in a deny, it would quietly protect nothing.
     pub(crate) fn string<'v>(&self, key: &str, value: &'v Value, max_bytes: usize) -> Result<&'v str, Error> {
-        let text = value.get_ref().as_str().ok_or_else(|| self.mistyped(key, value, "a string in quotes"))?;
+        let text = value.get_ref().as_str().ok_or_else(|| self.type_error(key, value, "a string in quotes"))?;
         if text.len() > max_bytes {
             return Err(self.error(value.span(), &format!("this passes the limit of {max_bytes} bytes; shorten it")));
         }
@@ -64,10 +64,10 @@ impl Source {
     }
 
     pub(crate) fn as_table<'v, 'i>(&self, key: &str, value: &'v Value<'i>) -> Result<&'v DeTable<'i>, Error> {
-        value.get_ref().as_table().ok_or_else(|| self.mistyped(key, value, &format!("a table, as in [{key}]")))
+        value.get_ref().as_table().ok_or_else(|| self.type_error(key, value, &format!("a table, as in [{key}]")))
     }
 
-    pub(crate) fn mistyped(&self, key: &str, value: &Value, wanted: &str) -> Error {
+    pub(crate) fn type_error(&self, key: &str, value: &Value, wanted: &str) -> Error {
         self.error(value.span(), &format!("`{key}` cannot take this {}; write {wanted}", value.get_ref().type_str()))
     }
 }

@@ -129,7 +129,7 @@ impl Dfa {
             match *label {
                 Label::Any | Label::NotSlash => {}
                 Label::Byte(byte) => named[usize::from(byte)] = true,
-                _ => self.members.iter().for_each(|&byte| named[usize::from(byte)] |= label.takes(byte)),
+                _ => self.members.iter().for_each(|&byte| named[usize::from(byte)] |= label.accepts(byte)),
             }
         }
         let row = self.rows.len();
@@ -142,7 +142,7 @@ impl Dfa {
             } else {
                 self.work += edges.len();
                 targets.clear();
-                targets.extend(edges.iter().filter(|(label, _)| label.takes(byte)).map(|(_, target)| target));
+                targets.extend(edges.iter().filter(|(label, _)| label.accepts(byte)).map(|(_, target)| target));
                 self.enter(&mut targets, settled)?
             };
             if !is_named {
@@ -158,7 +158,7 @@ impl Dfa {
     fn enter(&mut self, nodes: &mut Vec<NodeId>, settled: Effect) -> Result<StateId, Error> {
         let mut done = 0;
         while let Some(&node) = nodes.get(done) {
-            nodes.extend_from_slice(&self.nfa.nodes[node as usize].also);
+            nodes.extend_from_slice(&self.nfa.nodes[node as usize].epsilon);
             done += 1;
         }
         // Sorting and hashing a node costs several times what following an edge does.
@@ -175,7 +175,7 @@ impl Dfa {
         let nfa = &self.nfa;
         let (mut certain, mut possible) = (0, 0);
         for node in nodes.iter().map(|&node| &nfa.nodes[node as usize]) {
-            possible |= node.leads_to;
+            possible |= node.reachable_marks;
             certain |= if node.is_tail { node.marks } else { 0 };
         }
         for (_, clause) in clauses(nfa, certain).filter(|(_, clause)| clause.is_settled(certain, possible)) {
@@ -193,7 +193,7 @@ impl Dfa {
         // A mark that every longer path has needs only its tail, and no other way to it.
         nodes.retain(|&node| {
             let node = &nfa.nodes[node as usize];
-            node.leads_to & live & if node.is_tail { Marks::MAX } else { !certain } != 0
+            node.reachable_marks & live & if node.is_tail { Marks::MAX } else { !certain } != 0
         });
 
         let ids = self.ids.entry(settled).or_default();
@@ -231,7 +231,7 @@ fn clauses(nfa: &Nfa, mut marks: Marks) -> impl Iterator<Item = (Marks, &Clause)
 fn adds_to(effect: Effect, settled: Effect, wanted: Rights) -> bool {
     let open = wanted.without(settled.denied);
     effect.granted.without(settled.granted | settled.denied) != Rights::NONE
-        || open.intersects(effect.denied | effect.tolerated.without(settled.tolerated))
+        || open.intersects(effect.denied | effect.allowed_by_ceiling.without(settled.allowed_by_ceiling))
         || (open.contains(Rights::WRITE) && !settled.conditions.contains(effect.conditions))
 }
 
@@ -262,9 +262,9 @@ fn byte_classes(nfa: &Nfa, distinct: &[u8]) -> ([u8; 256], Vec<u8>) {
     let (mut classes, mut members) = ([0; 256], Vec::<u8>::new());
     let mut known = FastMap::default();
     for byte in 0..=u8::MAX {
-        let traits: Vec<bool> = sets.iter().map(|label| label.takes(byte)).collect();
+        let accepted_by: Vec<bool> = sets.iter().map(|label| label.accepts(byte)).collect();
         let fresh = u8::try_from(members.len()).unwrap_or(u8::MAX);
-        let class = if alone[usize::from(byte)] { fresh } else { *known.entry(traits).or_insert(fresh) };
+        let class = if alone[usize::from(byte)] { fresh } else { *known.entry(accepted_by).or_insert(fresh) };
         classes[usize::from(byte)] = class;
         match members.get_mut(usize::from(class)) {
             None => members.push(byte),

@@ -5,7 +5,7 @@
 
 use crate::compile::automaton::fast_map::FastMap;
 use crate::error::Error;
-use crate::model::effect::{DEVICES, Effect, Reach, guards_the_way};
+use crate::model::effect::{DEVICES, Effect, Reach, protects_ancestors};
 use crate::model::glob::{Class, Token, is_continuation};
 use crate::model::pattern::{Part, Pattern};
 use crate::model::rules::List;
@@ -34,7 +34,7 @@ pub(crate) enum Label {
 }
 
 impl Label {
-    pub(crate) fn takes(self, byte: u8) -> bool {
+    pub(crate) fn accepts(self, byte: u8) -> bool {
         match self {
             Self::Byte(own) => own == byte,
             Self::Any => true,
@@ -49,11 +49,11 @@ impl Label {
 pub(crate) struct Node {
     pub edges: Vec<(Label, NodeId)>,
     /// Nodes that are reached along with this one.
-    pub also: Vec<NodeId>,
+    pub epsilon: Vec<NodeId>,
     /// Set for a path that ends here.
     pub marks: Marks,
     /// Set for a path that ends here or anywhere further on.
-    pub leads_to: Marks,
+    pub reachable_marks: Marks,
     /// Every longer path has its marks too.
     pub is_tail: bool,
 }
@@ -75,13 +75,13 @@ impl Clause {
         Self { effect: Effect::default(), unless: 0, above: 0, reach: Reach::Both }
     }
 
-    /// Whether nothing stops the effect, counting `helping` for it and `hindering` against it.
-    pub(crate) fn applies(&self, helping: Marks, hindering: Marks) -> bool {
-        hindering & self.unless == 0
+    /// Whether nothing stops the effect, counting `enabling` for it and `blocking` against it.
+    pub(crate) fn applies(&self, enabling: Marks, blocking: Marks) -> bool {
+        blocking & self.unless == 0
             && match self.reach {
                 Reach::Both => true,
-                Reach::Private => hindering & IN_KEPT == 0,
-                Reach::Host => hindering & IN_PRIVATE == 0 || helping & IN_KEPT != 0,
+                Reach::Private => blocking & IN_KEPT == 0,
+                Reach::Host => blocking & IN_PRIVATE == 0 || enabling & IN_KEPT != 0,
             }
     }
 
@@ -135,11 +135,11 @@ impl Nfa {
             nfa.add_list(list, Effect::of(list.kind), |pattern| Reach::of(pattern, list, &sealed.private))?;
         }
         for list in ceiling {
-            let effect = Effect { tolerated: Effect::of(list.kind).granted, ..Effect::default() };
+            let effect = Effect { allowed_by_ceiling: Effect::of(list.kind).granted, ..Effect::default() };
             nfa.add_list(list, effect, |_| Reach::Both)?;
         }
-        nfa.share_endings();
-        nfa.find_leads();
+        nfa.merge_suffixes();
+        nfa.compute_reachable_marks();
         Ok(nfa)
     }
 
@@ -151,9 +151,9 @@ impl Nfa {
             let above = if list.is_carved_only_from_above() { carved } else { 0 };
             let clause = Clause { effect, unless, above, reach: reach(pattern) };
             let mark = self.mark(clause)?;
-            let guard = Clause { effect: Effect::on_the_way_to(list.kind), ..clause };
-            let on_the_way = if guards_the_way(list.kind) { self.mark(guard)? } else { 0 };
-            self.add(pattern, mark, !list.kind.is_exact(), on_the_way)?;
+            let guard = Clause { effect: Effect::for_ancestor_of(list.kind), ..clause };
+            let ancestor_mark = if protects_ancestors(list.kind) { self.mark(guard)? } else { 0 };
+            self.add(pattern, mark, !list.kind.is_exact(), ancestor_mark)?;
         }
         Ok(())
     }
@@ -173,7 +173,7 @@ impl Nfa {
         Ok(1 << (self.clauses.len() - 1))
     }
 
-    fn add(&mut self, pattern: &Pattern, mark: Marks, covers: bool, on_the_way: Marks) -> Result<(), Error> {
+    fn add(&mut self, pattern: &Pattern, mark: Marks, covers: bool, ancestor_mark: Marks) -> Result<(), Error> {
         let parts = match pattern {
             Pattern::Path(parts) => parts,
             Pattern::Abstract(glob) => {
@@ -192,7 +192,7 @@ impl Nfa {
                 Part::Literal(name) => {
                     at = self.add_name(at, name.bytes().map(Token::Byte), false)?;
                     if index + 1 < parts.len() {
-                        self.node(at).marks |= on_the_way;
+                        self.node(at).marks |= ancestor_mark;
                     }
                 }
             }
@@ -227,15 +227,15 @@ impl Nfa {
         match step {
             Step::Take(label) => self.node(parent).edges.push((label, child)),
             Step::Repeat(label) => {
-                self.node(parent).also.push(child);
+                self.node(parent).epsilon.push(child);
                 self.node(child).edges.push((label, child));
             }
             Step::AnyDepth => {
                 let within = self.new_node()?;
-                self.node(parent).also.push(child);
+                self.node(parent).epsilon.push(child);
                 self.node(child).edges.push((Label::Byte(b'/'), within));
                 self.node(within).edges.push((Label::NotSlash, within));
-                self.node(within).also.push(child);
+                self.node(within).epsilon.push(child);
             }
         }
         Ok(child)
@@ -263,39 +263,40 @@ impl Nfa {
 
     /// Redirects edges so that nodes with the same future become one. The same rules under two prefixes,
     /// such as `${git_dir}` and `**/.git`, would otherwise make every state twice.
-    fn share_endings(&mut self) {
+    fn merge_suffixes(&mut self) {
         const ITSELF: NodeId = NodeId::MAX;
-        let mut stand_ins: Vec<NodeId> = (0..).take(self.nodes.len()).collect();
+        let mut representatives: Vec<NodeId> = (0..).take(self.nodes.len()).collect();
         let mut known = FastMap::default();
         // A node's children come after it, so they have their stand-ins by the time that it is reached.
         for index in (0..self.nodes.len()).rev() {
-            let id = stand_ins[index];
-            let is_own_loop = self.nodes.get(index + 1).is_some_and(|within| within.also == [id]);
+            let id = representatives[index];
+            let is_own_loop = self.nodes.get(index + 1).is_some_and(|within| within.epsilon == [id]);
             let node = &mut self.nodes[index];
             // The second node of a `**` points back at the first, and goes wherever that goes.
-            if node.also.iter().any(|&target| target < id) {
+            if node.epsilon.iter().any(|&target| target < id) {
                 continue;
             }
-            for target in node.edges.iter_mut().map(|(_, target)| target).chain(&mut node.also) {
-                *target = stand_ins[*target as usize];
+            for target in node.edges.iter_mut().map(|(_, target)| target).chain(&mut node.epsilon) {
+                *target = representatives[*target as usize];
             }
             let relative = |target| if target == id || (is_own_loop && target == id + 1) { ITSELF } else { target };
             let mut edges: Vec<_> = node.edges.iter().map(|&(label, target)| (relative(target), label)).collect();
             edges.sort_unstable();
-            stand_ins[index] = *known.entry((edges, node.also.clone(), node.marks)).or_insert(id);
+            representatives[index] = *known.entry((edges, node.epsilon.clone(), node.marks)).or_insert(id);
         }
     }
 
     /// Nearly all edges point to later nodes, so a few passes from the back settle this.
-    fn find_leads(&mut self) {
+    fn compute_reachable_marks(&mut self) {
         let mut changed = true;
         while std::mem::take(&mut changed) {
             for index in (0..self.nodes.len()).rev() {
                 let node = &self.nodes[index];
-                let targets = node.edges.iter().map(|(_, target)| target).chain(&node.also);
-                let leads_to = targets.fold(node.marks, |marks, &target| marks | self.nodes[target as usize].leads_to);
-                changed |= leads_to != node.leads_to;
-                self.nodes[index].leads_to = leads_to;
+                let targets = node.edges.iter().map(|(_, target)| target).chain(&node.epsilon);
+                let reachable_marks =
+                    targets.fold(node.marks, |marks, &target| marks | self.nodes[target as usize].reachable_marks);
+                changed |= reachable_marks != node.reachable_marks;
+                self.nodes[index].reachable_marks = reachable_marks;
             }
         }
     }

@@ -26,7 +26,7 @@ type Thread = (usize, StateId);
 
 /// A node of a device's trie, which holds the paths at which threads start and end.
 #[derive(Default)]
-struct Place {
+struct TrieNode {
     children: Vec<(u8, usize)>,
     starts: Vec<Thread>,
     ends: Vec<usize>,
@@ -35,15 +35,15 @@ struct Place {
 }
 
 /// The place of every path that has left its trie.
-const ELSEWHERE: usize = 0;
+const OFF_TRIE: usize = 0;
 
 struct Projection {
     dfa: Dfa,
-    places: Vec<Place>,
+    trie: Vec<TrieNode>,
     states: Vec<(usize, Rc<[Thread]>)>,
-    /// The states that are `ELSEWHERE`. A place in a trie is reached by one path, so it needs no index.
+    /// The states that are `OFF_TRIE`. A place in a trie is reached by one path, so it needs no index.
     ids: FastMap<Rc<[Thread]>, StateId>,
-    alone: Vec<Option<StateId>>,
+    single_thread_ids: Vec<Option<StateId>>,
 }
 
 pub(crate) fn project(nfa: Nfa, mounts: &Mounts) -> Result<Automaton, Error> {
@@ -51,76 +51,76 @@ pub(crate) fn project(nfa: Nfa, mounts: &Mounts) -> Result<Automaton, Error> {
     let dfa = Dfa::new(nfa, &paths.flatten().copied().collect::<Vec<u8>>())?;
     let mut projection = Projection {
         dfa,
-        places: vec![Place::default()],
+        trie: vec![TrieNode::default()],
         states: Vec::new(),
         ids: FastMap::default(),
-        alone: Vec::new(),
+        single_thread_ids: Vec::new(),
     };
     let mut starts = Vec::new();
-    for (device, root) in projection.plant(mounts)? {
+    for (device, root) in projection.build_tries(mounts)? {
         starts.push((device, projection.intern(root, &mut Vec::new())?));
     }
-    starts.push((ABSTRACT_SOCKETS, projection.intern_alone(projection.dfa.socket_root)?));
+    starts.push((ABSTRACT_SOCKETS, projection.intern_single_thread(projection.dfa.socket_root)?));
     projection.explore(starts)
 }
 
 impl Projection {
     /// Builds the tries, and returns the root of each device's.
-    fn plant(&mut self, mounts: &Mounts) -> Result<BTreeMap<u32, usize>, Error> {
+    fn build_tries(&mut self, mounts: &Mounts) -> Result<BTreeMap<u32, usize>, Error> {
         let mut roots = BTreeMap::new();
         let mut threads = Vec::new();
         for (number, mount) in mounts.visible.iter().enumerate() {
             let state = mount.point.iter().try_fold(self.dfa.path_root, |state, &byte| self.dfa.step(state, byte))?;
-            let root = *roots.entry(mount.device).or_insert_with(|| self.new_place());
-            self.places[root].grants_ahead |= self.dfa.may_grant(state);
+            let root = *roots.entry(mount.device).or_insert_with(|| self.new_node());
+            self.trie[root].grants_ahead |= self.dfa.may_grant(state);
             threads.push((mount, root, (number, state)));
         }
         for (mount, root, thread) in threads {
             // A host can have thousands of mounts that no rule reaches.
-            if self.places[root].grants_ahead == Rights::NONE {
+            if self.trie[root].grants_ahead == Rights::NONE {
                 continue;
             }
-            let start = self.place(root, &mount.root, self.dfa.may_grant(thread.1));
-            self.places[start].starts.push(thread);
+            let start = self.insert_path(root, &mount.root, self.dfa.may_grant(thread.1));
+            self.trie[start].starts.push(thread);
             for covered in &mount.covered {
-                let end = self.place(root, covered, Rights::NONE);
-                self.places[end].ends.push(thread.0);
+                let end = self.insert_path(root, covered, Rights::NONE);
+                self.trie[end].ends.push(thread.0);
             }
         }
         Ok(roots)
     }
 
-    fn new_place(&mut self) -> usize {
-        self.places.push(Place::default());
-        self.places.len() - 1
+    fn new_node(&mut self) -> usize {
+        self.trie.push(TrieNode::default());
+        self.trie.len() - 1
     }
 
-    fn place(&mut self, root: usize, path: &[u8], grants: Rights) -> usize {
+    fn insert_path(&mut self, root: usize, path: &[u8], grants: Rights) -> usize {
         path.iter().fold(root, |parent, &byte| {
             let mut child = self.child(parent, byte);
-            if child == ELSEWHERE {
-                child = self.new_place();
-                self.places[parent].children.push((byte, child));
+            if child == OFF_TRIE {
+                child = self.new_node();
+                self.trie[parent].children.push((byte, child));
             }
-            self.places[child].grants_ahead |= grants;
+            self.trie[child].grants_ahead |= grants;
             child
         })
     }
 
-    fn child(&self, place: usize, byte: u8) -> usize {
-        self.places[place].children.iter().find(|(own, _)| *own == byte).map_or(ELSEWHERE, |(_, child)| *child)
+    fn child(&self, node: usize, byte: u8) -> usize {
+        self.trie[node].children.iter().find(|(own, _)| *own == byte).map_or(OFF_TRIE, |(_, child)| *child)
     }
 
-    fn intern(&mut self, mut place: usize, threads: &mut Vec<Thread>) -> Result<StateId, Error> {
-        let wanted = threads.iter().fold(self.places[place].grants_ahead, |all, t| all | self.dfa.may_grant(t.1));
+    fn intern(&mut self, mut node: usize, threads: &mut Vec<Thread>) -> Result<StateId, Error> {
+        let wanted = threads.iter().fold(self.trie[node].grants_ahead, |all, t| all | self.dfa.may_grant(t.1));
         if wanted == Rights::NONE {
-            place = ELSEWHERE;
+            node = OFF_TRIE;
         }
         for thread in threads.iter_mut() {
-            *thread = (if place == ELSEWHERE { 0 } else { thread.0 }, self.dfa.narrow(thread.1, wanted)?);
+            *thread = (if node == OFF_TRIE { 0 } else { thread.0 }, self.dfa.narrow(thread.1, wanted)?);
         }
         threads.retain(|thread| thread.1 != Dfa::DEAD);
-        if place == ELSEWHERE {
+        if node == OFF_TRIE {
             threads.sort_unstable();
             threads.dedup();
             if let Some(&id) = self.ids.get(threads.as_slice()) {
@@ -129,55 +129,57 @@ impl Projection {
         }
         let id = next_id(self.states.len())?;
         let threads: Rc<[Thread]> = threads.as_slice().into();
-        if place == ELSEWHERE {
+        if node == OFF_TRIE {
             self.ids.insert(threads.clone(), id);
         }
-        self.states.push((place, threads));
+        self.states.push((node, threads));
         Ok(id)
     }
 
     /// Nearly every state has one thread and no mount ahead, so those are found without hashing.
-    fn intern_alone(&mut self, state: StateId) -> Result<StateId, Error> {
+    fn intern_single_thread(&mut self, state: StateId) -> Result<StateId, Error> {
         let index = state as usize;
-        if let Some(&Some(id)) = self.alone.get(index) {
+        if let Some(&Some(id)) = self.single_thread_ids.get(index) {
             return Ok(id);
         }
-        let id = self.intern(ELSEWHERE, &mut vec![(0, state)])?;
-        self.alone.resize(self.alone.len().max(index + 1), None);
-        self.alone[index] = Some(id);
+        let id = self.intern(OFF_TRIE, &mut vec![(0, state)])?;
+        self.single_thread_ids.resize(self.single_thread_ids.len().max(index + 1), None);
+        self.single_thread_ids[index] = Some(id);
         Ok(id)
     }
 
     fn explore(mut self, starts: Vec<(u32, StateId)>) -> Result<Automaton, Error> {
         let members = self.dfa.members.clone();
         let (mut next, mut rights) = (Vec::new(), Vec::new());
-        let (mut whole, mut moved, mut row) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut at_name_end, mut moved, mut row) = (Vec::new(), Vec::new(), Vec::new());
         let mut work = 0;
-        while let Some((place, threads)) = self.states.get(rights.len()).cloned() {
+        while let Some((node, threads)) = self.states.get(rights.len()).cloned() {
             // Threads start and end only if the name ends here too: `/a/b` is no part of `/a/bc`.
-            let Place { starts, ends, .. } = &self.places[place];
-            whole.clear();
-            whole.extend(threads.iter().filter(|thread| !ends.contains(&thread.0)).chain(starts));
-            rights.push(whole.iter().fold(Effect::default(), |sum, t: &Thread| sum | self.dfa.effect(t.1)).rights());
+            let TrieNode { starts, ends, .. } = &self.trie[node];
+            at_name_end.clear();
+            at_name_end.extend(threads.iter().filter(|thread| !ends.contains(&thread.0)).chain(starts));
+            rights.push(
+                at_name_end.iter().fold(Effect::default(), |sum, t: &Thread| sum | self.dfa.effect(t.1)).rights(),
+            );
             work += threads.len() * members.len();
             if work > MAX_WORK {
                 return Err(Error::TooComplex { what: "steps to apply it to this host's mounts", limit: MAX_WORK });
             }
 
-            if let (ELSEWHERE, &[(_, state)]) = (place, &*threads) {
+            if let (OFF_TRIE, &[(_, state)]) = (node, &*threads) {
                 row.clear();
                 row.extend_from_slice(self.dfa.row(state)?);
                 for &state in &row {
-                    next.push(self.intern_alone(state)?);
+                    next.push(self.intern_single_thread(state)?);
                 }
                 continue;
             }
             for &byte in &members {
                 moved.clear();
-                for &(mount, state) in if byte == b'/' { whole.as_slice() } else { &threads } {
+                for &(mount, state) in if byte == b'/' { at_name_end.as_slice() } else { &threads } {
                     moved.push((mount, self.dfa.step(state, byte)?));
                 }
-                next.push(self.intern(self.child(place, byte), &mut moved)?);
+                next.push(self.intern(self.child(node, byte), &mut moved)?);
             }
         }
         Ok(Automaton { classes: self.dfa.classes, stride: members.len(), next, rights, starts })
