@@ -1,11 +1,12 @@
-//! What the kernel reports through the ring buffer: a [`Record`], and then a name.
+//! The events that the BPF programs write to the ring buffer. Each is a [`Record`] followed by a name.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 use crate::net::Address;
 use crate::rights::Rights;
 
-/// What a process tried. Records outlast an upgrade, so here and in [`Cause`] a new variant goes last.
+/// The operation that a process attempted. Unread records survive an upgrade, so add new variants only at the end, here
+/// and in [`Cause`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(u8)]
 pub enum Action {
@@ -38,35 +39,35 @@ pub enum Action {
     SocketOption,
 }
 
-/// Why it was decided so.
+/// Why the operation was allowed or denied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(u8)]
 pub enum Cause {
-    /// The run's table.
+    /// The rules in the run's table decided.
     Rules,
-    /// The file would have more rights under its new name, or the directory's contents other rights.
+    /// A rename or link would give the file more rights, or would change the rights of the directory's contents.
     ChangesRights,
-    /// The path leads through a directory that takes several spellings for one name.
+    /// The path goes through a case-insensitive directory.
     FoldedNames,
     /// The file system was not mounted in the run when it started.
     UnknownDevice,
-    /// The path is too deep, kept changing, or does not lead to its file system's root.
+    /// The path is too deep, kept changing during the walk, or is not connected to its file system's root.
     NoPath,
-    /// A pipe or memory file, which has no path.
+    /// The file is a pipe or a memory file, which has no path.
     Anonymous,
-    /// A socket that the run itself made.
+    /// The run itself created the socket.
     OwnSocket,
-    /// No manifest grants this.
+    /// No manifest can grant this operation.
     Forbidden,
-    /// The run's resolver admitted the address.
+    /// The run's resolver returned the address for a granted host name.
     Name,
-    /// The address is a gateway, and this is no way to reach it.
+    /// The address belongs to a gateway, and the operation is not a permitted way to reach it.
     Gateway,
     /// The file has another hard link, which the run did not make.
     HardLinked,
-    /// The directory's name is protected, or is on the way to one that is.
+    /// The directory is a protected path, or an ancestor of one.
     Pinned,
-    /// No symbolic link can be made there.
+    /// No symlink may be created at the path.
     NoLinks,
 }
 
@@ -76,21 +77,21 @@ pub enum Cause {
 pub struct Record {
     /// The run's cgroup id.
     pub run: u64,
-    /// `CLOCK_BOOTTIME`.
+    /// The time of the event, on `CLOCK_BOOTTIME`.
     pub time_nanos: u64,
     pub address: Address,
     pub process_name: [u8; 16],
-    /// On the host.
+    /// The process id in the host's PID namespace.
     pub pid: u32,
-    /// Ties the event to a verb call, by a number of the run's PID namespace: the thread if the worker
-    /// itself acted, otherwise the session of the ancestor that is the worker's child.
+    /// Links the event to a verb call. It is an id in the run's PID namespace: the thread id if the worker itself
+    /// acted, and otherwise the session id of the ancestor process that is the worker's child.
     pub origin: u32,
-    /// For a path, its device. For an address, the request's flags. Otherwise what identifies the
-    /// target: a process id, an ioctl, a socket family.
+    /// For a path, its device. For an address, the request's flags. Otherwise a number that identifies the target, such
+    /// as a process id, an ioctl or a socket family.
     pub detail: u32,
     pub port: u16,
-    /// How many bytes after the record are its name. A path is given from its last component up,
-    /// each followed by `/`; the name of an abstract socket is given as it is.
+    /// The length of the name that follows the record. A path is stored in reverse, last component first, with `/`
+    /// after each component. An abstract socket's name is stored unchanged.
     pub name_len: u16,
     /// An [`Action`].
     pub action: u8,
@@ -106,7 +107,7 @@ impl Record {
     pub const DENIED: u8 = 1;
     /// The name is a path.
     pub const PATH: u8 = 1 << 1;
-    /// The path was too long, and lacks its first components.
+    /// The path was too long, so its first components are missing.
     pub const CUT: u8 = 1 << 2;
     /// The name is an abstract socket's.
     pub const ABSTRACT: u8 = 1 << 3;

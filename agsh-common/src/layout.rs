@@ -1,8 +1,8 @@
-//! Where this kernel keeps the fields that the programs read.
+//! The offsets of the kernel struct fields that the BPF programs read.
 //!
-//! rustc cannot emit CO-RE relocations, so the loader looks each field up in the kernel's BTF and
-//! freezes the answers into the object. The verifier sees constants and accepts direct loads, which
-//! cost a fraction of `bpf_probe_read_kernel`.
+//! rustc cannot emit CO-RE relocations, so the loader looks each field up in the kernel's BTF and stores the results in
+//! read-only data. The verifier then treats them as constants and accepts direct loads, which cost a fraction of
+//! `bpf_probe_read_kernel`.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -19,7 +19,8 @@ pub enum Source {
     Optional(&'static str),
     /// The bit offset of a member that is a bit field in some kernels.
     Bit(&'static str),
-    /// The number of arguments that a hook's program is given. Its `security_*` function may have other ones than it.
+    /// The number of arguments that a hook's program receives. The hook's `security_*` function may take different
+    /// ones.
     Arguments(&'static str),
     /// The id of the cgroup that holds all runs.
     ParentCgroup,

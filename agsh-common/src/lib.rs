@@ -1,7 +1,7 @@
-//! What the kernel programs and user space must agree on: the layout of tables and events, and the
-//! code that turns a table into a decision. Nothing here does I/O or allocates.
+//! The definitions that the BPF programs and user space share: the layouts of tables and events, and the code that
+//! looks up a decision in a table. Nothing here does I/O or allocates.
 //!
-//! This crate is internal to agsh. It is no stable interface.
+//! This crate is internal to agsh, and its interface is not stable.
 #![no_std]
 #![expect(clippy::inline_always, reason = "the BPF verifier loses bounds across calls, and its stack is 512 bytes")]
 

@@ -1,27 +1,29 @@
-//! What lets the kernel, which sees only addresses, hold a run to names.
+//! The types that enforce host name rules in the kernel, which sees only addresses. When a run resolves a granted name,
+//! the resulting addresses are added to the `ADMITTED` map for a limited time.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::net::{Address, NetRequest, flag};
 
-/// Addresses that one run may have admitted at once. The one that would expire first makes room.
+/// The most entries of the `ADMITTED` map for one run. At the limit, the entry that expires first is evicted.
 pub const MAX_ADMITTED: usize = 1024;
-/// The same for all runs together. The map's buckets, 16 bytes each, are there even while it is empty.
+/// The most entries for all runs together. The map's buckets take 16 bytes each even while it is empty.
 pub const MAX_ADMITTED_ON_A_HOST: usize = 64 * MAX_ADMITTED;
-/// Ranges of ports for which one address can be admitted.
+/// The most port ranges in the entry for one address.
 pub const SPANS_OF_AN_ADDRESS: usize = 16;
-/// The port that a run's programs believe its resolver to have.
+/// The port to which a run's programs send DNS queries. The hooks redirect it to the gateway's real port.
 pub const DNS_PORT: u16 = 53;
 
-/// A gateway is a run's resolver and proxy: a TCP and a UDP socket on one port, at the address in this
-/// `/16` whose low half is that port. Whatever the run sends to that address is turned to that port.
+/// The network of the gateways, `127.97.0.0/16`. A gateway is a run's resolver and proxy: a TCP and a UDP socket on one
+/// port. The low 16 bits of its address equal that port, and all that the run sends to the address is redirected to
+/// that port.
 const GATEWAYS: u32 = 0x7f61_0000;
 
 pub const fn gateway_address(port: u16) -> u32 {
     GATEWAYS | port as u32
 }
 
-/// The port of the gateway that would have this address.
+/// Returns the gateway port that `address` encodes, if it is in the gateways' network.
 #[inline(always)]
 #[expect(clippy::cast_possible_truncation, reason = "the low half is wanted")]
 pub fn gateway_port(address: Address) -> Option<u16> {
@@ -37,19 +39,20 @@ pub struct Admitted {
     pub address: Address,
 }
 
-/// The value of that map: what the names that led to the address were declared for.
+/// The value of the `ADMITTED` map: the ports that were granted for the names which resolved to the address.
 pub type Admissions = [Admission; SPANS_OF_AN_ADDRESS];
 
+/// Permission to connect to one range of ports of a resolved address, until it expires.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Admission {
-    /// By `CLOCK_BOOTTIME`.
+    /// The expiry time, on `CLOCK_BOOTTIME`.
     pub until_nanos: u64,
     pub first_port: u16,
     pub last_port: u16,
     /// [`flag::TCP`] or [`flag::UDP`].
     pub protocol: u16,
-    /// Non-zero if it rests on a grant, and so goes when one is revoked.
+    /// Non-zero if the permission comes from a temporary grant. Such entries are removed when a grant is revoked.
     pub by_grant: u16,
 }
 

@@ -1,12 +1,12 @@
-//! Decisions about IP addresses.
+//! IP addresses, and the rules that allow or deny using them.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// Address rules of one run, grants and denies together.
+/// The most address rules for one run, counting both grants and denies.
 pub const MAX_NET_RULES: usize = 512;
 
-/// An IPv6 address as two numbers, most significant first. IPv4 is held as `::ffff:a.b.c.d`, so both
-/// spellings of an address meet the same rules.
+/// An IPv6 address as two numbers, most significant first. IPv4 is stored as `::ffff:a.b.c.d`, so both forms of an IPv4
+/// address match the same rules.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Address {
@@ -40,7 +40,7 @@ impl Address {
         self == Self::LOOPBACK_V6 || (self.high == 0 && self.low >> 24 == Self::LOOPBACK_V4.low >> 24)
     }
 
-    /// Where a packet for this address goes: the kernel delivers `0.0.0.0` and `::` to loopback.
+    /// Returns the address that a packet for this one reaches. The kernel delivers `0.0.0.0` and `::` to loopback.
     #[must_use]
     #[inline(always)]
     pub fn as_destination(self) -> Self {
@@ -74,17 +74,17 @@ pub mod flag {
     pub const UDP: u32 = 1 << 1;
     pub const CONNECT: u32 = 1 << 2;
     pub const LISTEN: u32 = 1 << 3;
-    /// A request is for one family. A rule names those that it covers, so `[::]/0` leaves IPv4 alone.
+    /// A request has one address family. A rule lists the families that it covers, so `[::]/0` does not match IPv4.
     pub const V4: u32 = 1 << 4;
     pub const V6: u32 = 1 << 5;
-    /// Only in rules.
+    /// Set only in rules, to mark a deny.
     pub const DENY: u32 = 1 << 6;
-    /// Only in requests, so that no rule matches: UDP to `0.0.0.0` or `::`, which a control message can
-    /// steer to any address of the host.
+    /// Set only in requests, so that no rule matches them. It marks UDP to `0.0.0.0` or `::`, which a control message
+    /// can redirect to any address of the host.
     pub const STEERABLE: u32 = 1 << 7;
 }
 
-/// One use of an address.
+/// One attempt to connect to, send to or listen on an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct NetRequest {
@@ -95,7 +95,7 @@ pub struct NetRequest {
 }
 
 impl NetRequest {
-    /// `protocol` is [`flag::TCP`] or [`flag::UDP`].
+    /// Returns the request to connect or send. `protocol` is [`flag::TCP`] or [`flag::UDP`].
     #[inline(always)]
     pub fn connect(protocol: u32, address: Address, port: u16) -> Self {
         if protocol == flag::UDP && address.is_any() {
@@ -104,7 +104,7 @@ impl NetRequest {
         Self::new(protocol | flag::CONNECT, address.as_destination(), port)
     }
 
-    /// Port 0 asks for any free port.
+    /// Returns the request to listen. Port 0 asks for any free port.
     #[inline(always)]
     pub fn listen(protocol: u32, address: Address, port: u16) -> Self {
         Self::new(protocol | flag::LISTEN, address, port)
@@ -120,7 +120,7 @@ impl NetRequest {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct NetRule {
-    /// Already masked.
+    /// The network address, with `mask` already applied.
     pub network: Address,
     pub mask: Address,
     pub first_port: u16,
@@ -129,7 +129,7 @@ pub struct NetRule {
 }
 
 impl NetRule {
-    /// The first rule that matches decides, so denies come first in a table.
+    /// Whether the rule covers `request`. The first matching rule decides, so a table lists its denies first.
     #[inline(always)]
     pub fn matches(&self, request: &NetRequest) -> bool {
         self.flags & request.flags == request.flags

@@ -4,11 +4,11 @@ use core::ops::{BitAnd, BitOr, BitOrAssign};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// A set of rights.
+/// A set of rights on one path.
 ///
-/// [`Self::WRITE`] and [`Self::VETTED`] together mark git's data, which every process of the run may write, but not in
-/// every way. No symbolic link can be made there. If [`Self::REMOVE`] is missing, only the worker may remove the name.
-/// If [`Self::WRITE_DIR`] is missing too, the file can be made and never changed.
+/// [`Self::WRITE`] and [`Self::VETTED`] together mark git's data, which every process of the run may write, with
+/// restrictions. No symlink can be created there. If [`Self::REMOVE`] is missing, only the worker may remove the name.
+/// If [`Self::WRITE_DIR`] is missing too, the file can be created but never changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
 pub struct Rights(pub u8);
@@ -17,10 +17,10 @@ impl Rights {
     pub const NONE: Self = Self(0);
     /// Read a file, list a directory.
     pub const READ: Self = Self(1);
-    /// Make or change anything but a directory.
+    /// Create or change anything but a directory.
     pub const WRITE: Self = Self(1 << 1);
-    /// Make or change a directory. The names that lead to a denied path have this without
-    /// [`Self::WRITE`], because a link in their place would lead around the deny.
+    /// Create or change a directory. The ancestors of a denied path have this right without [`Self::WRITE`], because a
+    /// symlink in their place would bypass the deny.
     pub const WRITE_DIR: Self = Self(1 << 2);
     /// Remove the name, or rename it away.
     pub const REMOVE: Self = Self(1 << 3);
@@ -30,7 +30,7 @@ impl Rights {
     pub const MAP: Self = Self(1 << 5);
     /// Connect or send to a Unix socket.
     pub const UNIX: Self = Self(1 << 6);
-    /// Stands in for [`Self::WRITE`] and [`Self::REMOVE`] where only the worker has them, once it has vetted the change.
+    /// Replaces [`Self::WRITE`] and [`Self::REMOVE`] where only the worker may make a change, after checking it.
     pub const VETTED: Self = Self(1 << 7);
     pub const ALL: Self = Self(u8::MAX);
 
@@ -44,7 +44,8 @@ impl Rights {
         self.0 & other.0 != 0
     }
 
-    /// What is left of these where the guards, which limit only changes, would leave `guarded` of a full grant to write.
+    /// Combines the manifest's rights with the result of the guards' automaton. The guards limit only changes, and
+    /// `guarded` is what they leave of a full write grant on the same path.
     #[must_use]
     #[inline(always)]
     pub const fn limited_by(self, guarded: Self) -> Self {

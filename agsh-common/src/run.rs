@@ -1,24 +1,25 @@
-//! What the kernel remembers about a run besides its table.
+//! The state that the BPF programs keep for a run in addition to its table, and the rate limits on its events.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::event::Action;
 
-/// Live runs on one host.
+/// The most live runs on one host.
 pub const MAX_RUNS: usize = 1024;
-/// Their tables, with the fallbacks of those that hold grants.
+/// The most tables on one host, including the fallback tables of runs that hold grants.
 pub const MAX_TABLES: usize = 4 * MAX_RUNS;
 /// The level of the cgroup that holds all runs, counted from the root. Each run is a child of it.
 pub const PARENT_LEVEL: i32 = 1;
-/// Bound sockets of its own that a run can reach without a `connect` rule.
+/// How many of its own bound sockets a run can reach without a `connect` rule.
 pub const OWN_SOCKETS: usize = 128;
-/// Changed files and UDP peers remembered as reported. One that is forgotten is logged again, so this only saves events.
+/// The size of the cache of changed files and UDP peers that were already reported. An evicted key is simply reported
+/// again.
 pub const REPORTED_KEYS: usize = 256;
-/// What `socket(AF_UNSPEC)` fails with inside a run and nowhere else: `ECANCELED`. A run makes that
-/// call before it starts any program, to prove that the hooks are live.
+/// `ECANCELED`, with which `socket(AF_UNSPEC)` fails inside a run and nowhere else. A run makes that call before it
+/// starts any program, to prove that the hooks are active.
 pub const CANARY_ERRNO: i32 = 125;
 
-/// The value of the `RUNS` map, whose key is the run's cgroup id. 6.1 allows it at most 4 KiB.
+/// The value of the `RUNS` map, whose key is the run's cgroup id. Linux 6.1 limits it to 4 KiB.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct RunState {
@@ -26,21 +27,22 @@ pub struct RunState {
     pub preparing: u32,
     /// The worker's process id on the host.
     pub worker: u32,
-    /// Every denial, reported or not.
+    /// The number of denials, whether or not they were reported.
     pub denials: u64,
     pub lost_denied: u64,
     pub lost_allowed: u64,
     pub share: Share,
     pub next_socket: u64,
-    /// Addresses of sockets that the run has bound. They may be stale, and are checked when used.
+    /// Kernel addresses of the sockets that the run has bound. They may be stale, so each is checked when it is used.
     pub sockets: [u64; OWN_SOCKETS],
     pub reported: [u64; REPORTED_KEYS],
 }
 
-/// What an event is, as far as its claim on the ring goes.
+/// The class of an event, which determines its quota in the ring buffer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Class {
-    /// An allowed use of a file, of which a build makes thousands. These are counted apart, and crowd out no other.
+    /// An allowed use of a file. A build makes thousands, so they have a separate quota and cannot crowd out other
+    /// events.
     Bulk,
     /// Anything else that was allowed, such as an exec or a connection.
     Notable,
@@ -59,7 +61,7 @@ impl Class {
         }
     }
 
-    /// Where its count lies in a word of two.
+    /// Returns the bit offset of this class's counter in a word that packs two counters.
     #[inline(always)]
     fn shift(self) -> u32 {
         if self == Self::Bulk { 0 } else { 32 }
@@ -71,14 +73,17 @@ impl Class {
     }
 }
 
-/// A run's use of the ring buffer, which all runs share. Processors race on these fields, so they are
-/// approximate; the loss counters are exact. `sent`, `consumed`, `mark_sent` and `allowed_this_second` are each two
-/// counts that wrap around: of bulk events in the low half, and of the others in the high half.
+/// A run's use of the ring buffer, which all runs share. CPUs update these fields without locking, so they are
+/// approximate, unlike the counters of lost events.
+///
+/// `sent`, `consumed`, `mark_sent` and `allowed_this_second` each pack two wrapping 32-bit counters: for bulk events in
+/// the low half, and for the others in the high half.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Share {
-    /// Bytes written so far, and how many of them are known to have been consumed.
+    /// The bytes that the run has written so far.
     sent: u64,
+    /// How many of those bytes are known to have been consumed.
     consumed: u64,
     /// Once the consumer passes `mark_position`, `mark_sent` bytes have been consumed.
     mark_position: u64,
@@ -97,14 +102,17 @@ pub struct RingPositions {
 
 impl Share {
     pub const RING_BYTES: usize = 8 << 20;
-    /// Unread bytes that one run may have in the ring, besides its bulk events: about 4,500 events.
+    /// The most unread bytes that one run may have in the ring, not counting its bulk events. This is about 4,500
+    /// events.
     const BACKLOG: u64 = 2 << 20;
-    /// Once the ring holds more than that, a run's backlog halves with each further `1 << HALVING_SHIFT` bytes. So runs
-    /// that flood settle at equal shares, and leave a run that comes later at least half of one.
+    /// Once the ring holds more than `BACKLOG` bytes, each run's limit halves with every further `1 << HALVING_SHIFT`
+    /// bytes. Runs that flood the ring thus converge on equal shares, and a later run still gets at least half of such
+    /// a share.
     const HALVING_SHIFT: u32 = 19;
-    /// No bulk event is taken while the ring holds this much.
+    /// Bulk events are dropped while the ring holds at least this many bytes.
     const BULK_LIMIT: u64 = 4 << 20;
-    /// Events a second, which bounds how fast one run can fill the log's disk. Bulk events have a rate of their own.
+    /// The most events per second, which limits how fast one run can fill the log's disk. Bulk events are counted
+    /// separately.
     const DENIED_RATE: u64 = 2_000;
     const ALLOWED_RATE: u64 = 20_000;
 
@@ -151,7 +159,7 @@ mod tests {
     const EVENT: u64 = 512;
     const EMPTY: RingPositions = RingPositions { consumer: 0, producer: 0 };
 
-    /// Offers events at a modest rate until one is refused, and returns how many were taken.
+    /// Offers events below the rate limit until one is refused, and returns how many were accepted.
     fn fill(share: &mut Share, class: Class, ring: &mut RingPositions) -> u64 {
         let mut taken = 0;
         while share.admits(class, ring.producer * 10_000, *ring) {

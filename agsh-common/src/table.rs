@@ -11,29 +11,29 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::net::{MAX_NET_RULES, NetRule};
 use crate::rights::Rights;
 
-/// States of one automaton.
+/// The most states in one table.
 pub const MAX_STATES: usize = 1 << 14;
-/// States times byte classes. At two bytes each, this keeps a table near 1 MiB.
+/// The most transitions, which is states times byte classes. At two bytes each, this keeps a table near 1 MiB.
 pub const MAX_TRANSITIONS: usize = 1 << 19;
-/// Slots of the open-addressed device table.
+/// The number of slots in the open-addressed hash table of devices.
 pub const DEVICE_SLOTS: usize = 1 << 12;
-/// How far from its home slot a device may lie.
+/// The most slots that are probed for one device.
 pub const DEVICE_PROBES: usize = 4;
-/// Set in a transition whose target no byte but `/` leaves, so that the rest of the name is skipped.
+/// Set in a transition whose target state loops on every byte but `/`, so the walk can skip the rest of the name.
 pub const NAME_DECIDED: u16 = 1 << 15;
-/// The stand-in device of abstract Unix sockets. Its walk feeds the bare name, with no leading `/`.
+/// The pseudo-device of abstract Unix sockets. Its walk consumes the bare name, with no leading `/`.
 pub const ABSTRACT_SOCKETS: u32 = u32::MAX;
 
-/// Grants that one run can hold at once. Each may end at a time of its own, and so needs a table.
+/// The most grants that one run can hold at once. Each may expire at a different time, and so needs its own table.
 pub const MAX_FALLBACKS: usize = 8;
 
-/// The table that takes over when a grant ends. They are listed from the earliest on.
+/// A reference to the table that applies once a grant has expired. A table lists its fallbacks in order of time.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Fallback {
-    /// By `CLOCK_BOOTTIME`. Zero marks a free slot.
+    /// When the fallback takes effect, on `CLOCK_BOOTTIME`. Zero marks a free slot.
     pub from_nanos: u64,
-    /// Its key in the map of tables.
+    /// The fallback table's key in the map of tables.
     pub key: u64,
 }
 
@@ -41,29 +41,30 @@ pub struct Fallback {
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Device {
-    /// The kernel's own encoding, `major << 20 | minor`. Zero marks a free slot.
+    /// The device number in the kernel's encoding, `major << 20 | minor`. Zero marks a free slot.
     pub id: u32,
-    /// The state of its root directory.
+    /// The automaton's state for the root directory of the file system.
     pub start: u16,
     pub flags: u16,
 }
 
 impl Device {
-    /// Made for this run and gone with it, so changes to it are not logged.
+    /// The file system is private to this run and disappears with it, so changes to it are not logged.
     pub const PRIVATE: u16 = 1;
-    /// It takes several spellings for one name, so no name on it can be trusted.
+    /// The file system is case-insensitive, so a rule could be bypassed by spelling a name differently.
     pub const FOLDS_NAMES: u16 = 1 << 1;
 
-    /// The bits above those hold [`Self::guard_start`].
+    /// The bits of `flags` from this one up hold [`Self::guard_start`].
     pub const GUARD_SHIFT: u16 = 2;
 
-    /// The state of its root in the second automaton, which has the guards' limits on changes. Zero if there is none.
+    /// Returns the root directory's state in the second automaton, which holds the guards' limits on changes, or zero
+    /// if there is none.
     #[inline(always)]
     pub const fn guard_start(self) -> u16 {
         self.flags >> Self::GUARD_SHIFT
     }
 
-    /// The slot that the `probe`th attempt to place or find `id` looks at.
+    /// Returns the slot to try at the `probe`th attempt to insert or find `id`.
     #[inline(always)]
     pub const fn slot(id: u32, probe: usize) -> usize {
         ((id.wrapping_mul(0x9e37_79b1) >> 20) as usize + probe) & (DEVICE_SLOTS - 1)
@@ -78,10 +79,10 @@ pub struct State {
     pub rights: Rights,
     /// The rights that everything beneath them has, whatever its name.
     pub least_beneath: Rights,
-    /// Where most names beneath them lead, with [`NAME_DECIDED`].
+    /// The transition that most names beneath those paths take, including [`NAME_DECIDED`].
     pub usual: u16,
-    /// A name that begins with one of these letters, in either case, leads there. Each has the bit of its place in
-    /// the alphabet, and the signs among them in ASCII count as letters.
+    /// The first letters, in either case, for which a name takes [`Self::usual`]. Bit `byte & 0x1f` stands for `byte`,
+    /// so the punctuation from 0x40 to 0x7f counts as letters too.
     pub usual_letters: u32,
 }
 
@@ -93,8 +94,8 @@ impl State {
     }
 }
 
-/// All that the kernel needs to decide for one run. Indexes are masked, not checked: a table is
-/// valid by construction, and the verifier must see the bound.
+/// Everything that the BPF programs need to decide for one run. Indexes are masked instead of checked, because a table
+/// is valid by construction and the verifier only needs to see a bound.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Table {
@@ -102,14 +103,14 @@ pub struct Table {
     pub stride: u32,
     /// How many of `net` are in use.
     pub net_len: u32,
-    /// Non-zero if the run has names to look up, and so a use for UDP.
+    /// Non-zero if the run may resolve names, and so needs UDP.
     pub resolves: u32,
-    /// Non-zero if its first use of each right on each file is to be reported.
+    /// Non-zero if the run's first use of each right on each file is reported.
     pub records: u32,
-    /// Empty unless the run holds a grant that ends.
+    /// The tables that apply as grants expire. Empty unless the run holds a grant that expires.
     pub fallbacks: [Fallback; MAX_FALLBACKS],
     pub classes: [u8; 256],
-    /// It starts within reach of a load's own offset.
+    /// This array comes before the other large ones, so that its offset fits in a BPF load's 16-bit offset field.
     pub states: [State; MAX_STATES],
     pub devices: [Device; DEVICE_SLOTS],
     pub net: [NetRule; MAX_NET_RULES],
@@ -118,10 +119,10 @@ pub struct Table {
 }
 
 impl Table {
-    /// The key of the table that holds at this time, or zero for this one.
+    /// Returns the key of the fallback table that applies at `now_nanos`, or zero if this table applies.
     #[inline(always)]
     pub fn key_at(&self, now_nanos: u64) -> u64 {
-        // A free slot wraps around to the end of time.
+        // A free slot's zero wraps around to `u64::MAX`, so it is never due.
         let due = |fallback: &Fallback| fallback.from_nanos.wrapping_sub(1) < now_nanos;
         self.fallbacks.iter().fold(0, |key, fallback| if due(fallback) { fallback.key } else { key })
     }
@@ -143,8 +144,8 @@ impl Table {
         self.states[usize::from(state) & (MAX_STATES - 1)]
     }
 
-    /// The rights of `path` within the file system `device`: empty for its root, otherwise `/a/b`.
-    /// The kernel takes the same steps, reading the names from its directory entries.
+    /// Returns the rights of `path` within the file system `device`. `path` has the form `/a/b`, or is empty for the
+    /// root. The BPF programs take the same steps, but read the names from dentries.
     pub fn rights(&self, device: u32, path: &[u8]) -> Rights {
         let Some(device) = self.device(device) else { return Rights::NONE };
         let from = |start| {

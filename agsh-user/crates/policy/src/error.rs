@@ -1,10 +1,10 @@
-//! Why a policy cannot be used.
+//! The error type for a policy that cannot be read, parsed, compiled or allowed.
 
 use std::path::Path;
 
 use agsh_base::text;
 
-/// Each message is complete, and safe to print on a terminal.
+/// An error in a policy. Every message is complete by itself, and is safe to print on a terminal.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// A mistake in a file, shown with its line and column.
@@ -12,7 +12,7 @@ pub enum Error {
     InFile(String),
     #[error("cannot read {path}: {cause}")]
     Unreadable { path: String, cause: std::io::Error },
-    /// Something that is wrong with the policy as a whole.
+    /// A problem with the policy as a whole, which has no single position in a file.
     #[error("{}", text::printable(.0))]
     Invalid(String),
     #[error("{} is above this host's ceiling: it would allow {}. Narrow the rule, or ask the operator to raise {ceiling}",
@@ -34,11 +34,11 @@ impl Error {
     }
 }
 
-/// Advice for a word that is none of `known`.
+/// Returns advice for an unknown `word`: the most similar of the `known` words, or else all of them.
 pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    /// Below this similarity a guess misleads more than it helps.
+    /// The lowest Jaro similarity at which a guess is more likely to help than to mislead.
     const ALIKE: f64 = 0.75;
-    /// Comparing takes quadratic time, and no known word is this long.
+    /// Only this many characters are compared, because comparing takes quadratic time. No known word is longer.
     const MAX_COMPARED: usize = 64;
 
     let known: Vec<&str> = known.into_iter().collect();

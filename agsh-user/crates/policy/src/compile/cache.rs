@@ -1,4 +1,4 @@
-//! Keeps the latest automata, since making one is most of the work of starting a run.
+//! An LRU cache of compiled automata. Building one is most of the work of starting a run.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -10,10 +10,10 @@ use crate::compile::table::{Compiled, PackedAutomaton};
 use crate::error::Error;
 use crate::model::sealed::SealedManifest;
 
-/// Each takes up to a table's 1 MiB, and its manifest.
+/// The number of entries. Each takes up to 1 MiB, like a table, plus the size of its manifest.
 const CAPACITY: usize = 4;
 
-/// An automaton, with everything that it was made from.
+/// An automaton, with the inputs that it was built from.
 struct Entry {
     sealed: SealedManifest,
     mounts: Mounts,
@@ -24,7 +24,8 @@ struct Entry {
 pub struct AutomatonCache(Mutex<VecDeque<Entry>>);
 
 impl AutomatonCache {
-    /// What [`super::compile()`] gives. Each run has file systems of its own, so their numbers are not compared.
+    /// Compiles `sealed`, or reuses a cached automaton. Each run has file systems of its own, so the cache key ignores
+    /// device numbers.
     pub fn compile<'a>(&self, sealed: &'a SealedManifest, mounts: &'a Mounts) -> Result<Compiled<'a>, Error> {
         let numbered = mounts.renumbered();
         if let Some(paths) = self.lookup(sealed, &numbered) {

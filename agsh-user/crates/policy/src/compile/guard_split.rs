@@ -1,12 +1,13 @@
-//! Splits a manifest in two for the automata: its own rules, and the guards' limits on changes.
+//! Splits a manifest into two parts that are compiled separately: its own rules, and the guards that limit changes.
 //!
-//! Both have rules for names at any depth, whose states would multiply in one automaton. Side by side they only add up.
-//! [`agsh_common::rights::Rights::limited_by`] joins the two answers.
+//! Both parts have `**` rules. In one automaton their states would multiply, but in two they only add up.
+//! [`agsh_common::rights::Rights::limited_by`] combines the two results.
 
 use crate::model::pattern::{Part, Pattern};
 use crate::model::rules::{Author, Kind, List, Rule};
 use crate::model::sealed::SealedManifest;
 
+/// Whether `list` belongs in the guards' automaton. A write deny without `**` is cheap, and stays in the main one.
 fn is_change_guard(list: &List) -> bool {
     let has_any_depth = |pattern: &Pattern| matches!(pattern, Pattern::Path(parts) if parts.contains(&Part::AnyDepth));
     let is_a_plain_deny = list.kind == Kind::DenyWrite && !list.patterns().any(has_any_depth);
@@ -24,7 +25,8 @@ impl SealedManifest {
         self.lists.iter().filter(|list| is_change_guard(list))
     }
 
-    /// Those guards, beside a grant of at least all that `writer` may write.
+    /// Returns a manifest with only the guards on changes and `unguard`, plus a grant that covers all that `writer` may
+    /// write.
     pub(crate) fn only_guards_on_changes(&self, writer: &Self) -> Self {
         let mut lists: Vec<List> =
             self.lists.iter().filter(|list| is_change_guard(list) || list.kind == Kind::Unguard).cloned().collect();

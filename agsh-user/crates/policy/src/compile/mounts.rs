@@ -1,4 +1,4 @@
-//! Which parts of which file systems a process can see, and where.
+//! Parses `mountinfo`, and maps between a process's paths and paths within file systems.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -11,25 +11,26 @@ use crate::error::Error;
 
 /// The default of the kernel's `fs.mount-max`.
 const MAX_MOUNTS: usize = 100_000;
-/// File systems that take several spellings for one name.
+/// File systems that are case-insensitive, or otherwise accept several spellings of one name.
 const FOLDING: [&str; 9] = ["vfat", "msdos", "exfat", "ntfs", "ntfs3", "hfs", "hfsplus", "cifs", "smb3"];
 /// The name of the tmpfs that holds a run's stand-ins, each under the path of the file that it covers.
 pub const STAND_IN_SOURCE: &str = "agsh-stand-ins";
-/// A stand-in counts as mounted in this directory, which does not exist. So it has rights of its own, and the file
-/// beneath it keeps its rules for when the mount is gone, as it is once that file is replaced from outside.
+/// The nonexistent directory in which stand-ins are treated as mounted. A stand-in thus has rights of its own, and the
+/// file that it covers keeps its rules. Those matter if the mount disappears, as it does when the file is replaced from
+/// outside the run.
 pub(crate) const STAND_INS: &str = "/agsh-stand-ins";
 const MINOR_BITS: u32 = 20;
 
-/// A visible mount. Its paths are empty for a root, and otherwise like `/a/b`.
+/// A visible mount. Its paths have the form `/a/b`, and a root directory is the empty path.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own about the mount")]
 pub(crate) struct Mount {
     pub device: u32,
-    /// What it shows, within its file system.
+    /// The mounted directory or file, as a path within its file system.
     pub root: Vec<u8>,
-    /// Where it shows that.
+    /// The mount point.
     pub point: Vec<u8>,
-    /// Paths within its file system that other mounts lie over.
+    /// The paths within this file system that other mounts cover.
     pub covered: Vec<Vec<u8>>,
     pub is_tmpfs: bool,
     pub folds_names: bool,
@@ -71,7 +72,7 @@ impl Mounts {
             line.mount.point = format!("{STAND_INS}/{number}").into();
         }
         let index_of: HashMap<&[u8], usize> = lines.iter().enumerate().map(|(index, line)| (line.id, index)).collect();
-        // The last place is for the mounts whose parent is out of sight.
+        // The extra last slot holds the mounts whose parent is not listed.
         let mut children = vec![Vec::new(); lines.len() + 1];
         for (index, line) in lines.iter().enumerate() {
             let parent = index_of.get(line.parent).filter(|&&parent| parent != index);
@@ -84,7 +85,8 @@ impl Mounts {
             let mut mount = lines[index].mount.clone();
             let places = over.iter().filter_map(|&child| beneath(&lines[child].mount.point, &mount.point));
             mount.covered = places.map(|place| [&mount.root, place].concat()).collect();
-            // The root of a namespace file's mount is no path, but such as `net:[4026531840]`.
+            // Skip fully covered mounts, and those of namespace files, whose root is not a path but like
+            // `net:[4026531840]`.
             if !mount.covered.contains(&mount.root) && mount.root.first().is_none_or(|&byte| byte == b'/') {
                 visible.push(mount);
             }
@@ -93,7 +95,7 @@ impl Mounts {
         Ok(Self { visible })
     }
 
-    /// The same, with each device named by the index of its first mount.
+    /// Returns a copy in which each device number is replaced by the index of that device's first mount.
     pub(crate) fn renumbered(&self) -> Self {
         let mut numbers = HashMap::new();
         let renumber = |(mount, index): (&Mount, u32)| Mount {
@@ -103,7 +105,7 @@ impl Mounts {
         Self { visible: self.visible.iter().zip(0..).map(renumber).collect() }
     }
 
-    /// The absolute paths at which `path` within the file system `device` can be seen.
+    /// Returns every absolute path at which the process sees `path` of the file system `device`.
     pub fn aliases(&self, device: u32, path: &[u8]) -> Vec<PathBuf> {
         let path = trim_root(path);
         let showing = self.visible.iter().filter(|mount| mount.device == device && mount.shows(path));
@@ -116,7 +118,7 @@ impl Mounts {
         aliases
     }
 
-    /// The device of a real, absolute path, and the path within that file system.
+    /// Returns the device and the path within that file system, for an absolute path without symlinks.
     pub fn locate(&self, path: &Path) -> Option<(u32, Vec<u8>)> {
         let (mount, rest) = self.mount_of(path)?;
         Some((mount.device, [&mount.root, rest].concat()))
@@ -126,12 +128,12 @@ impl Mounts {
         self.mount_of(path).is_some_and(|(mount, _)| mount.is_read_only)
     }
 
-    /// Where each mount is.
+    /// Returns the mount points.
     pub fn points(&self) -> impl Iterator<Item = PathBuf> {
         self.visible.iter().map(|mount| Path::new("/").join(OsString::from_vec(mount.point.clone())))
     }
 
-    /// The mount that `path` is on, and the rest of `path`.
+    /// Returns the mount that `path` is on, and the part of `path` after the mount point.
     fn mount_of<'a>(&self, path: &'a Path) -> Option<(&Mount, &'a [u8])> {
         let path = trim_root(path.as_os_str().as_bytes());
         let holding = self.visible.iter().filter_map(|mount| Some((mount, beneath(path, &mount.point)?)));
@@ -139,7 +141,7 @@ impl Mounts {
     }
 }
 
-/// Those of one mount's children that no other of them hides.
+/// Returns those children of one mount that no sibling hides.
 fn visible_siblings(lines: &[MountinfoLine], siblings: &[usize]) -> Vec<usize> {
     let latest: HashMap<&[u8], usize> = siblings.iter().map(|&index| (&*lines[index].mount.point, index)).collect();
     let is_visible = |&index: &usize| {
@@ -190,7 +192,7 @@ fn trim_root(path: &[u8]) -> &[u8] {
     if path == b"/" { b"" } else { path }
 }
 
-/// What `path` adds to `dir`, if it is `dir` or lies beneath it.
+/// Returns the part of `path` after `dir`, if `path` is `dir` or lies beneath it.
 fn beneath<'a>(path: &'a [u8], dir: &[u8]) -> Option<&'a [u8]> {
     path.strip_prefix(dir).filter(|rest| rest.first().is_none_or(|&byte| byte == b'/'))
 }

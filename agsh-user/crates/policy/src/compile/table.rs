@@ -1,4 +1,4 @@
-//! Fills in the kernel's table.
+//! Builds a manifest's automata, and writes them and its address rules into the kernel's table.
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::unix::ffi::OsStrExt as _;
@@ -28,26 +28,29 @@ pub fn compile(sealed: &SealedManifest, mounts: &Mounts) -> Result<Box<Table>, E
     Ok(table)
 }
 
-/// The automaton, as a table has it.
+/// The path automata, in the encoding that [`Table`] uses.
 pub(crate) struct PackedAutomaton {
     stride: u32,
     classes: [u8; 256],
     states: Vec<State>,
     transitions: Vec<u16>,
-    /// By the numbers of [`Mounts::renumbered`].
+    /// Each device's start state. The device numbers are those of [`Mounts::renumbered`].
     starts: Vec<(u32, StateId)>,
+    /// Each device's start state in the automaton of the guards.
     guard_starts: Vec<(u32, StateId)>,
 }
 
+/// A manifest and its mounts with their automaton, ready to be written into a table.
 pub struct Compiled<'a> {
     pub(crate) sealed: &'a SealedManifest,
     pub(crate) mounts: &'a Mounts,
     pub(crate) paths: Arc<PackedAutomaton>,
 }
 
-/// Tables that are filled from equal ones are equal.
+/// A cache key for a table. Equal keys mean equal tables.
 pub struct Ingredients {
-    /// Each is made for one manifest and one set of mounts, so it stands for both, but for the devices' numbers.
+    /// Compared by pointer. An automaton is built for one manifest and one set of mounts, so it identifies both, except
+    /// for the device numbers.
     paths: Arc<PackedAutomaton>,
     devices: Vec<u32>,
 }
@@ -64,7 +67,7 @@ impl Compiled<'_> {
         Ingredients { paths: Arc::clone(&self.paths), devices }
     }
 
-    /// `table` must be all zeros. Most of it stays untouched.
+    /// Writes the policy into `table`, which must be all zeros. Most of the table is left untouched.
     pub fn fill(&self, table: &mut Table) -> Result<(), Error> {
         let Self { sealed, mounts, paths } = self;
         (table.stride, table.classes) = (paths.stride, paths.classes);
@@ -110,7 +113,7 @@ fn state_to_u16(state: StateId) -> u16 {
 #[expect(clippy::cast_possible_truncation, reason = "there are at most 256 classes")]
 fn pack(automaton: &Automaton) -> PackedAutomaton {
     let slash = usize::from(automaton.classes[usize::from(b'/')]);
-    // For each state, where a byte of a name can lead.
+    // For each state, the states that a byte other than `/` can lead to.
     let within_name: Vec<Vec<usize>> = (0..automaton.rights.len())
         .map(|state| {
             let mut targets = Vec::new();
@@ -125,7 +128,7 @@ fn pack(automaton: &Automaton) -> PackedAutomaton {
     let is_decided: Vec<bool> = within_name.iter().enumerate().map(|(state, targets)| *targets == [state]).collect();
     let flagged = |&next: &StateId| state_to_u16(next) | if is_decided[next as usize] { NAME_DECIDED } else { 0 };
 
-    // The rights common to a path and all that begin with it. They start full and only shrink.
+    // For each state, the rights that its paths share with all longer paths. Iterate to a fixed point, removing rights.
     let mut onward = automaton.rights.clone();
     let common =
         |onward: &[Rights], state: usize| within_name[state].iter().fold(Rights::ALL, |all, &n| all & onward[n]);
@@ -141,7 +144,8 @@ fn pack(automaton: &Automaton) -> PackedAutomaton {
     let describe = |(state, &rights)| {
         let begun = automaton.row(state)[slash] as usize;
         let after = |byte: u8| flagged(&automaton.row(begun)[usize::from(automaton.classes[usize::from(byte)])]);
-        // Where the slash decides, the walk must see that, since it may then stop altogether.
+        // If the slash alone decides the name, use no shortcut. The kernel's walk must see that state, since it may
+        // stop there.
         let (usual, usual_letters) = if is_decided[begun] { (0, 0) } else { most_common_transition(after) };
         State { rights, least_beneath: beneath(&onward, state), usual, usual_letters }
     };
@@ -155,7 +159,7 @@ fn pack(automaton: &Automaton) -> PackedAutomaton {
     }
 }
 
-/// The decided state that the most letters lead to, and those letters.
+/// Returns the [`NAME_DECIDED`] transition that the most first letters take, and the bit set of those letters.
 fn most_common_transition(after: impl Fn(u8) -> u16) -> (u16, u32) {
     let mut letters_by_state: BTreeMap<u16, u32> = BTreeMap::new();
     for upper in b'@'..=b'_' {
@@ -185,7 +189,7 @@ fn fill_devices(
         }
     }
     for &(number, start) in &paths.starts {
-        // That of abstract sockets stands for itself.
+        // `ABSTRACT_SOCKETS` is not a mount's index, and is used as the device id unchanged.
         let id = mounts.visible.get(number as usize).map_or(number, |mount| mount.device);
         let slot = (0..DEVICE_PROBES).map(|probe| Device::slot(id, probe)).find(|&slot| table.devices[slot].id == 0);
         let full = || Error::Invalid(format!("a run's table has no room for {} mounted file systems", flags.len()));

@@ -1,11 +1,12 @@
-//! Chooses what to suggest for a path that no rule grants: the least that works, and never a place that others rely on.
+//! Chooses the grant to suggest for a denied path: the narrowest that works, and never a directory that other programs
+//! share.
 
 use std::path::{Path, PathBuf};
 
 use crate::model::rules::Kind;
 use crate::model::sealed::SealedManifest;
 
-/// Beneath the home. What a run put there would be installed or run later, outside the sandbox.
+/// Package caches, relative to the home directory. Files that a run put there would later be used outside the sandbox.
 const CACHES: [&str; 12] = [
     ".cache",
     ".npm",
@@ -20,15 +21,15 @@ const CACHES: [&str; 12] = [
     ".gem",
     ".local/share/pnpm",
 ];
-/// Directories of the home that many programs share.
+/// Directories that many programs share, relative to the home directory.
 const SHARED: [&str; 5] = [".config", ".local", ".local/share", ".local/state", ".local/lib"];
 /// The length of the random part that `mkstemp` puts in a name.
 const RANDOM_CHARACTERS: usize = 6;
 
 pub(crate) enum Advice {
-    /// A rule of this kind for this path, and then for whatever follows it in the same name, if that is so marked.
+    /// Suggest a rule of this kind for `path`. If `is_prefix` is set, the rule ends in `*`.
     Grant { kind: Kind, path: PathBuf, is_prefix: bool },
-    /// What to do instead, since the only grant that works would be far too wide.
+    /// Suggest this alternative, because the only grant that would work is far too wide.
     Instead(&'static str),
 }
 
@@ -60,7 +61,7 @@ pub(crate) fn for_path(sealed: &SealedManifest, kind: Kind, path: &Path, is_dire
     let random =
         path.file_name().and_then(|name| name.to_str()).filter(|_| kind == Kind::Write).and_then(stable_prefix);
     match (random, path.parent()) {
-        // Such a file is mostly renamed to another name beside it.
+        // A temporary file is usually renamed within its directory, so grant the directory.
         (Some(_), Some(parent)) if !is_wide(parent) => grant(kind, parent),
         (Some(start), Some(parent)) if start.len() >= 3 => {
             Advice::Grant { kind, path: parent.join(start), is_prefix: true }
@@ -70,7 +71,7 @@ pub(crate) fn for_path(sealed: &SealedManifest, kind: Kind, path: &Path, is_dire
     }
 }
 
-/// If `name` looks like a temporary one, the part of it that will be the same next time.
+/// If `name` looks like a temporary file's, returns the prefix that will be the same next time.
 fn stable_prefix(name: &str) -> Option<&str> {
     let lower = name.to_ascii_lowercase();
     let is_called_temporary = lower.contains("tmp") || lower.contains("temp");
@@ -93,7 +94,7 @@ fn stable_prefix(name: &str) -> Option<&str> {
     None
 }
 
-/// People write words, perhaps with capitals, and put any number last.
+/// Whether `word` looks generated. Names that people choose are in one case or camel case, with any digits at the end.
 fn looks_random(word: &str) -> bool {
     let letters = word.trim_end_matches(|c: char| c.is_ascii_digit());
     let is_one_case =

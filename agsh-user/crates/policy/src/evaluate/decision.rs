@@ -1,4 +1,4 @@
-//! Puts a decision into words.
+//! Turns the outcome of an evaluation into a [`Decision`], with its message and its advice.
 
 use std::fmt::Write as _;
 
@@ -15,7 +15,7 @@ pub const NO_RULE: &str = "no rule grants this";
 const ONLY_BY_PROXY: &str =
     "That host is reached only through the run's proxy. Use an HTTP verb, or a program that obeys HTTPS_PROXY.";
 
-/// Whether something is allowed, by which rule, and what to do if it is not.
+/// Whether an operation is allowed, by which rule, and what to do if it is not.
 #[derive(Clone, Debug, Serialize)]
 #[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own in `agsh why --json`")]
 pub struct Decision {
@@ -23,30 +23,31 @@ pub struct Decision {
     /// `read`, `write`, `exec`, `connect`, `listen`, `unix` or `http`.
     pub operation: &'static str,
     pub target: String,
-    /// `FILE:LINE: fs.deny "pattern"`, or "no rule grants this".
+    /// The deciding rule, as in `FILE:LINE: fs.deny "pattern"`, or [`NO_RULE`].
     pub rule: String,
-    /// A rule refuses it, so no grant would help.
+    /// A rule denies the operation, so adding a grant would not help.
     pub by_deny: bool,
     pub reason: Option<String>,
-    /// That rule is the host's.
+    /// The denying rule belongs to the host's floor.
     pub floor: bool,
-    /// That rule is a guard's.
+    /// The denying rule is a guard.
     pub guard: bool,
-    /// It is a harmless probe, not worth showing.
+    /// A quiet rule marks the denial as a harmless probe that need not be shown.
     pub quiet: bool,
-    /// The manifest line that would allow it.
+    /// The manifest line that would allow the operation.
     pub suggestion: Option<String>,
-    /// The same as an object, unless the floor or the ceiling forbids it.
+    /// The needed grant as a JSON manifest fragment, unless the floor or the ceiling forbids it.
     pub request: Option<serde_json::Value>,
-    /// All of this in sentences that are safe to print.
+    /// The whole decision in sentences that are safe to print.
     pub message: String,
-    /// `message` without its advice, if an approval of `request` would allow it in a live run.
+    /// `message` without its advice. Set only if approving `request` would allow the operation in a live run.
     #[serde(skip)]
     pub finding: Option<String>,
 }
 
 impl Decision {
-    /// Overrules the grant of a connection to an origin of `rule`'s secret.
+    /// Turns this decision into a denial, because the destination is an origin of `rule`'s secret and so needs the
+    /// proxy.
     pub fn refuse_as_proxied(&mut self, rule: &HttpRule) {
         (self.allowed, self.by_deny, self.rule, self.reason) = (false, true, rule.cite(), None);
         self.finding = None;
@@ -54,8 +55,8 @@ impl Decision {
             text::printable(&format!("agsh denied connect to {}: {}. {ONLY_BY_PROXY}", self.target, self.rule));
     }
 
-    /// Overrules a grant on a file system that folds names, where the kernel gives every file only the
-    /// rights that all of them have.
+    /// Turns this decision into a denial, because the file is on a case-insensitive file system. There the kernel gives
+    /// a file only the rights that every possible file has.
     pub fn refuse_for_folding(&mut self) {
         (self.allowed, self.rule, self.reason) = (false, NO_RULE.into(), None);
         self.finding = None;
@@ -66,7 +67,7 @@ impl Decision {
         ));
     }
 
-    /// The refusal of an HTTP request.
+    /// Returns the denial of an HTTP request.
     pub fn of_request(method: &str, target: &Target, rule: String, advice: &str) -> Self {
         Self {
             allowed: false,
@@ -86,22 +87,23 @@ impl Decision {
     }
 }
 
+/// Why an operation is allowed or denied.
 pub(crate) enum Cause<'a> {
     Granted(Option<Hit<'a>>),
     NoGrant,
-    /// The file is the host's, under this directory that is private to the run.
+    /// The file is the host's, and is hidden because the run has a private copy of this directory.
     Hidden(String),
     Denied(Hit<'a>),
     Vetted(Hit<'a>),
     DirectoryOnly(Hit<'a>),
 }
 
-/// What was asked, and the rule that would grant it.
+/// The operation being decided, with what is needed to advise on a denial.
 pub(crate) struct Query {
     pub operation: &'static str,
     pub target: String,
     pub kind: Kind,
-    /// A rule for just the target.
+    /// The text of a rule that matches only the target.
     pub entry: String,
     /// The grant to suggest, or what to do instead.
     pub suggested: Result<(Kind, String), &'static str>,
@@ -133,7 +135,7 @@ impl Query {
         let floor = by_deny && !guard && hit.is_some_and(|hit| hit.list.author != Author::Manifest);
         let proxied = hit.is_some_and(|hit| hit.list.kind == Kind::Proxied);
         let can_ask = !allowed && !floor && !proxied && self.within_ceiling && (!guard || self.may_unguard);
-        // A deny gives way only to a grant of that very path.
+        // An approval overrides a deny only if it names exactly the denied path.
         let suggested = if by_deny { Ok((self.kind, self.entry.clone())) } else { self.suggested };
         let instead = suggested.as_ref().err().copied().filter(|_| !allowed);
         let suggested = suggested.ok().filter(|_| can_ask).map(|(kind, entry)| (kind, keep_trailing_space(entry)));
@@ -184,7 +186,7 @@ impl Query {
     }
 }
 
-/// A rule loses the space at its end.
+/// Appends a suffix that matches nothing more to an entry that ends in whitespace, which parsing would otherwise trim.
 fn keep_trailing_space(mut entry: String) -> String {
     if entry.ends_with(char::is_whitespace) {
         entry.push_str(if entry.starts_with('@') { "{,}" } else { "/" });
@@ -218,7 +220,7 @@ fn advice(cause: &Cause, floor: bool, suggestion: Option<&str>) -> String {
     .into()
 }
 
-/// A TOML string on one line, with nothing in it that a terminal would act on.
+/// Quotes `entry` as a one-line TOML string, and escapes every character that a terminal would interpret.
 pub fn quote(entry: &str) -> String {
     let mut quoted = String::from('"');
     for c in entry.chars() {

@@ -1,4 +1,5 @@
-//! Finds the rule behind a decision. It matches rules one by one, so it needs no table.
+//! Evaluates operations on paths, abstract sockets and addresses. It matches the rules one by one, without a compiled
+//! table.
 
 use std::os::unix::ffi::OsStrExt as _;
 use std::path::{Path, PathBuf};
@@ -19,10 +20,10 @@ use crate::model::rules::{Author, Kind};
 use crate::model::sealed::SealedManifest;
 use crate::model::{address, glob, validate};
 
-/// Something that a run might do.
+/// An operation that a run might attempt.
 #[derive(Clone, Debug)]
 pub enum Access {
-    /// `path` is real and absolute.
+    /// Using a file. `path` is absolute and contains no symlink.
     Path {
         path: PathBuf,
         need: Rights,
@@ -32,7 +33,7 @@ pub enum Access {
     Net(NetRequest),
 }
 
-/// Explains the decisions of one run.
+/// Decides and explains operations under one validated manifest.
 #[derive(Clone, Debug)]
 pub struct Evaluator {
     sealed: SealedManifest,
@@ -61,12 +62,14 @@ impl Evaluator {
         }
     }
 
-    /// Decides for a file that mounts also show at `aliases`. As in the kernel, grants add up and denies win.
+    /// Decides for a file that is also mounted at `aliases`. As in the kernel, grants on any alias add up, and any deny
+    /// wins.
     pub fn decide_aliased(&self, path: &Path, aliases: &[PathBuf], need: Rights) -> Decision {
         self.decide_file(path, aliases, need, false)
     }
 
-    /// The same, for a caller that knows whether `path` is a directory. That changes only the advice.
+    /// Like [`Self::decide_aliased`], for a caller that knows whether `path` is a directory. That affects only the
+    /// advice.
     pub fn decide_file(&self, path: &Path, aliases: &[PathBuf], need: Rights, is_directory: bool) -> Decision {
         let paths = std::iter::once(path).chain(aliases.iter().map(PathBuf::as_path).filter(|&alias| alias != path));
         self.decide_subjects(&paths.map(Subject::path).collect::<Vec<_>>(), need, |rights| {
@@ -83,7 +86,7 @@ impl Evaluator {
         query
     }
 
-    /// A warning for each grant of the manifest's own that the floor or a guard cancels.
+    /// Returns a warning for each of the manifest's own grants that the floor or a guard cancels.
     pub fn cancelled_grants(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         for list in self.sealed.lists.iter().filter(|list| list.author == Author::Manifest && list.kind.grants()) {
@@ -117,7 +120,8 @@ impl Evaluator {
         warnings.iter().map(|warning| text::printable(warning)).collect()
     }
 
-    /// The operation and the rule of that decision if it allows, without the cost of putting it into words.
+    /// If [`Self::decide_aliased`] would allow `need`, returns the operation and the granting rule, without the cost of
+    /// building a message.
     pub fn cite_grant(&self, aliases: &[PathBuf], need: Rights) -> Option<(&'static str, String)> {
         let hits: Vec<Hit> = aliases.iter().flat_map(|alias| hits(&self.sealed, &Subject::path(alias))).collect();
         let hit = granting_hit(&hits, need).filter(|_| missing(&hits, need) == Rights::NONE)?;
@@ -134,7 +138,7 @@ impl Evaluator {
         hits.iter().any(|hit| hit.list.kind == kind && hit.effect == Effect::of(kind))
     }
 
-    /// The refusal of a file of the host's that the run cannot see, because it has its own `dir`.
+    /// Returns the denial for a host file that the run cannot see, because it has a private copy of `dir`.
     pub fn decide_hidden(&self, path: &Path, dir: &Path, need: Rights) -> Decision {
         let subject = Subject::path(path);
         let mut unmasked = self.sealed.clone();
@@ -144,7 +148,7 @@ impl Evaluator {
         self.path_query(path, need, false).into_decision(&cause, false)
     }
 
-    /// Decides for a file that is named from outside the run. A grant of the run's own `/tmp` is none of the host's.
+    /// Decides for a path as seen from outside the run. A grant of the run's private `/tmp` does not cover the host's.
     pub fn decide_on_host(&self, path: &Path, need: Rights) -> Decision {
         match self.sealed.private_dir_of(path) {
             Some(dir) => self.decide_hidden(path, dir, need),
@@ -152,8 +156,8 @@ impl Evaluator {
         }
     }
 
-    /// Decides for a run with no mounts of its own. What it finds in a private directory is the host's,
-    /// apart from what lies in `temporary`.
+    /// Decides for a run without a mount namespace of its own. Every file in a private directory is then the host's,
+    /// except those in `temporary`.
     pub fn decide_unmounted(&self, path: &Path, temporary: &Path, need: Rights) -> Decision {
         if path.starts_with(temporary) {
             return self.decide_aliased(path, &[], need);
@@ -165,7 +169,7 @@ impl Evaluator {
         decision
     }
 
-    /// A rule for just `path`.
+    /// Returns the text of a rule for only `path`, using `${workspace}` or `~` where possible.
     fn entry(&self, path: &Path) -> String {
         let escape = |path: &Path| glob::escape(path.as_os_str().as_bytes());
         let roots = [("${workspace}", &self.sealed.workspace), ("~", &self.sealed.home)];
@@ -196,7 +200,7 @@ impl Evaluator {
         query.into_decision(&restriction(&hits, missing).unwrap_or(Cause::NoGrant), quiet)
     }
 
-    /// Only lists of the kinds that are `considered` have a say.
+    /// Decides for an address, using only the lists whose kind is `considered`.
     pub(crate) fn decide_address(&self, request: &NetRequest, considered: fn(Kind) -> bool) -> Decision {
         let (kind, quiet, operation) = if request.flags & CONNECT == 0 {
             (Kind::Listen, Kind::QuietListen, "listen")
@@ -223,7 +227,7 @@ impl Evaluator {
         };
         let within_ceiling = self.sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_address(request));
         let target = address::describe(request);
-        // As a rule, the bare address would cover every other one too.
+        // In a rule, a bare `0.0.0.0` or `[::]` would cover every address, so add a full-length prefix.
         let entry = match target.rsplit_once(':') {
             Some((host, port)) if request.address.is_any() => {
                 format!("{host}/{}:{port}", if request.address.is_v4() { 32 } else { 128 })
@@ -235,7 +239,7 @@ impl Evaluator {
     }
 }
 
-/// The rule that takes some of `missing` away, if one does.
+/// Returns the cause if a rule removes some of the `missing` rights, or `None` if they were simply never granted.
 fn restriction<'a>(hits: &[Hit<'a>], missing: Rights) -> Option<Cause<'a>> {
     let is_granted = hits.iter().any(|hit| hit.effect.granted.contains(missing));
     let under = |condition, takes| {

@@ -9,7 +9,7 @@ use crate::model::pattern::Subject;
 use crate::model::rules::{Author, Kind, List, Rule};
 use crate::model::sealed::SealedManifest;
 
-/// A rule that applies, and what it does.
+/// A rule that applies to a subject, and its effect on it.
 #[derive(Clone, Copy, Debug)]
 pub struct Hit<'a> {
     pub list: &'a List,
@@ -17,6 +17,7 @@ pub struct Hit<'a> {
     pub effect: Effect,
 }
 
+/// Returns every rule that applies to `subject`, in the order of the lists.
 pub fn hits<'a>(sealed: &'a SealedManifest, subject: &Subject) -> Vec<Hit<'a>> {
     let holds = |dir: &PathBuf| subject.is_within(dir);
     let is_device = DEVICES.iter().any(|device| subject.is_within(device.as_ref()));
@@ -53,15 +54,17 @@ pub(crate) fn missing(hits: &[Hit], need: Rights) -> Rights {
     need.without(rights(hits))
 }
 
+/// Returns the rule to cite for allowing `need`.
 pub(crate) fn granting_hit<'a>(hits: &[Hit<'a>], need: Rights) -> Option<Hit<'a>> {
     let (kind, _, right) = kind_granting(need);
     let grants = hits.iter().filter(|hit| hit.effect.granted.intersects(need & right));
-    // Of equals this takes the last, and the manifest's own rules come after its roles'.
+    // `max_by_key` returns the last of equal elements, which prefers the manifest's own rules to those of its roles.
     let grant = grants.max_by_key(|hit| hit.list.kind == kind || hit.effect.granted.contains(CHANGE));
     grant.or_else(|| hits.iter().find(|hit| hit.effect.conditions.contains(Conditions::VETTED))).copied()
 }
 
-/// Prefers the floor to the manifest, and that to a guard, since lifting the later would not help.
+/// Returns the applicable hit to cite for a denial. It prefers the floor to the manifest, and the manifest to a guard,
+/// because lifting a weaker rule would not help while a stronger one applies.
 pub(crate) fn strongest_hit<'a>(hits: &[Hit<'a>], applies: impl Fn(&Hit) -> bool) -> Option<Hit<'a>> {
     hits.iter().copied().filter(applies).min_by_key(|hit| {
         (hit.list.author.is_guard(), hit.list.author == Author::Manifest, hit.list.kind == Kind::Proxied)

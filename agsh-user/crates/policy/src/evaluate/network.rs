@@ -1,4 +1,4 @@
-//! Decides about names and HTTP requests, which the kernel never sees.
+//! Evaluates host names, which the kernel never sees, and the addresses that they resolve to.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -16,10 +16,11 @@ use crate::model::ports::Ports;
 use crate::model::rules::{Kind, Rule, ports_in};
 use crate::model::target::{Endpoint, Origin};
 
-/// A lookup does not say which port will follow. This is the likeliest.
+/// The port to suggest for a denied DNS lookup, which does not say what port the program will use.
 const GUESSED_PORT: u16 = 443;
 
-/// Whether an address is on the Internet at large. Whoever controls a name could otherwise point it into the site.
+/// Whether `address` is on the public Internet. Other addresses need a rule of their own, because whoever controls a
+/// name could point it into the local network.
 pub fn is_public(address: IpAddr) -> bool {
     match address.to_canonical() {
         IpAddr::V4(v4) => !matches!(
@@ -43,7 +44,7 @@ pub fn is_public(address: IpAddr) -> bool {
 }
 
 impl Evaluator {
-    /// The rules that name `name`, at one of the ports that are `wanted`.
+    /// Returns the rules that match `name` at one or more of the `wanted` ports.
     fn name_hits(&self, name: &HostName, wanted: &Ports) -> Vec<Hit<'_>> {
         let mut hits = Vec::new();
         for list in &*self.sealed().lists {
@@ -80,16 +81,16 @@ impl Evaluator {
         self.decide_name_at(name, &Ports::of(protocol, (port, port)), (protocol, port), None)
     }
 
-    /// Whether the run may reach `name` at any port.
+    /// Decides a DNS lookup, which is allowed if the run may reach `name` at any port.
     pub fn decide_lookup(&self, name: &HostName) -> Decision {
         self.decide_name_at(name, &Ports::of(TCP | UDP, (0, u16::MAX)), (TCP, GUESSED_PORT), Some(name.to_string()))
     }
 
-    /// Whether the run may use `address` as an answer for a name that has these `ports`. A public one needs
-    /// only not to be denied. A private one needs an address rule too, or else the decision says which.
+    /// Checks `address` as a DNS answer for a name that is granted at `ports`. Returns a denial if it is usable at none
+    /// of them. A public address is usable unless it is denied, and a private one also needs an address rule.
     pub fn decide_answer(&self, address: IpAddr, ports: &Ports) -> Option<Decision> {
         let rules: Vec<_> = self.sealed().net_rules().map(|(_, _, rule)| rule).collect();
-        // A verdict can change only where a rule begins or ends.
+        // The verdict changes only where a rule's port range begins or ends, so only those ports need to be tried.
         let edges: Vec<u16> =
             rules.iter().flat_map(|rule| [rule.first_port, rule.last_port.saturating_add(1)]).collect();
         let mut requests = ports.iter().flat_map(|(protocol, first, last)| {
@@ -105,7 +106,8 @@ impl Evaluator {
         (!requests.any(|request| is_open(&request))).then(|| self.decide_address(&first, |_| true))
     }
 
-    /// Whether the broker may dial `address` for a request to `host` that `rule` allows, and if not, why.
+    /// Checks whether the broker may connect to `address` for a request to `host` that `rule` allows. Returns the
+    /// denial if it may not.
     pub fn decide_dial(&self, rule: &HttpRule, host: &Endpoint, address: SocketAddr) -> Option<Decision> {
         let request = NetRequest::connect(TCP, address.ip().into(), address.port());
         let mut decision = self.decide_address(&request, |kind| kind != Kind::Proxied);
@@ -127,7 +129,7 @@ impl Evaluator {
         Some(decision)
     }
 
-    /// Whether a rule of `net.deny` names the host.
+    /// Fails with the denial if a `net.deny` rule matches the origin's host name.
     pub fn check_host(&self, origin: &Origin) -> Result<(), Box<Decision>> {
         match &origin.host {
             Endpoint::Name(name) if !name.is_localhost() => {

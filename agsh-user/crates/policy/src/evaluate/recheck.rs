@@ -8,7 +8,7 @@ use crate::model::names::HostName;
 use crate::model::target::{Endpoint, Target};
 
 impl Evaluator {
-    /// Whether it allows what a denial's `operation` and `target` tell of.
+    /// Whether this manifest allows the operation that an earlier denial recorded as `operation` and `target`.
     pub fn allows_again(&self, operation: &str, target: &str) -> bool {
         let path = |need| Some(self.decide(&Access::Path { path: target.into(), need }));
         let decision = match (operation, parse_destination(target)) {

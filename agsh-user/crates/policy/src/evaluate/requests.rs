@@ -11,7 +11,8 @@ use crate::model::sealed::SealedManifest;
 use crate::model::target::{Origin, Target};
 
 impl Evaluator {
-    /// The rules that allow a request, or why none does. `bound` gives the origins of a secret.
+    /// Returns the rules that allow a request, or else its denial. `bound` returns the origins that a secret is bound
+    /// to.
     pub fn decide_http(
         &self,
         method: &str,
@@ -40,7 +41,8 @@ impl Evaluator {
         if allowing.is_empty() || !within_ceiling { Err(Box::new(refusal)) } else { Ok(allowing) }
     }
 
-    /// Needs no service, and so takes each secret to be bound to the request's origin.
+    /// Decides a request without access to the secret store, by assuming that every secret is bound to the request's
+    /// origin.
     pub fn explain_http(&self, method: &str, target: &Target) -> Decision {
         match self
             .decide_http(method, target, &|_| vec![target.origin.clone()])
@@ -72,7 +74,7 @@ fn denial(
     at_origin: &[&HttpRule],
     within_ceiling: bool,
 ) -> Decision {
-    /// Enough for a model to see what it can do instead.
+    /// The most allowed requests to list in a denial. A few are enough for a model to see what it can do instead.
     const MAX_LISTED: usize = 4;
     let (for_repositories, at_origin): (Vec<&HttpRule>, Vec<_>) =
         at_origin.iter().partition(|rule| rule.written.url.starts_with(REPOSITORY));

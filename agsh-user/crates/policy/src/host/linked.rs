@@ -1,7 +1,7 @@
-//! Lets a run start the programs that root has linked from where the run may start programs.
+//! Extends `exec.allow` to the targets of root-owned symlinks in the directories that it covers.
 //!
-//! Rules are about real files, and distributions keep many programs elsewhere: Ubuntu's `/usr/bin/ls` is a link into
-//! `/usr/lib/cargo/bin/coreutils`. Each such file gets a rule of its own, so nothing beside it is granted.
+//! Rules apply to real files, and distributions keep many programs elsewhere: Ubuntu's `/usr/bin/ls` is a symlink into
+//! `/usr/lib/cargo/bin/coreutils`. Each target gets a pattern of its own, so nothing else in its directory is granted.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -20,15 +20,15 @@ use crate::model::rules::{Author, Kind, List, Rule};
 use crate::model::sealed::SealedManifest;
 use crate::model::validate;
 
-/// These are searched whenever a grant starts at or above them. Searching whole trees would make every start slow.
+/// Directories that are scanned whenever a grant starts at or above them. Scanning whole trees would slow every start.
 const SYSTEM_DIRECTORIES: [&str; 4] = ["/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin"];
-/// Entries of one directory that are looked at.
+/// The most entries that are read from one directory.
 const MAX_ENTRIES: usize = 20_000;
-/// The bytes of all targets, less the start that each shares with another. Each can take one state of the kernel's
-/// table, and this leaves most states to the manifest.
+/// The total length of all targets, with shared prefixes counted once. Each byte can take one state of the kernel's
+/// table, and this limit leaves most states to the manifest.
 const MAX_BYTES: usize = 3000;
 
-/// Adds a list with the targets. The shortest paths come first, as long as there is room.
+/// Adds a list that grants the symlinks' targets. If they do not all fit, the shortest paths are preferred.
 pub fn add(sealed: &mut SealedManifest, links: &mut Links) {
     let mut searched = directories(sealed);
     searched.retain(|directory| links.is_root_owned(directory) && !is_controlled_by_run(sealed, directory));
@@ -52,20 +52,20 @@ pub fn add(sealed: &mut SealedManifest, links: &mut Links) {
         return;
     }
     sealed.lists.push(List::new(Kind::Exec, Author::Link, rules));
-    // A manifest that is at its own limit must not be refused for what it did not say.
+    // These generated rules must not push a manifest over the size limit and get it refused.
     if validate::check_size(&sealed.lists).is_err() {
         sealed.lists.pop();
     }
 }
 
-/// Drops the linked grants whose rights are not `allowed`. A ceiling or a parent then narrows the run, and does not
-/// refuse it for a path that its manifest never named.
+/// Drops the generated grants whose rights are not `allowed`. A ceiling or a parent thus narrows the run, instead of
+/// refusing it for a path that its manifest never named.
 pub fn keep_within(sealed: &mut SealedManifest, allowed: impl Fn(&Subject, Rights) -> bool) {
     let stays = |kind: Kind, pattern: &Pattern| {
         pattern.as_literal().is_some_and(|path| allowed(&Subject::path(&path), Effect::of(kind).granted))
     };
     let is_linked = |list: &List| list.author == Author::Link;
-    // Changing the lists drops what has been worked out from them.
+    // Check first without mutating, because mutable access to the lists discards their cached data.
     if sealed.lists.iter().filter(|list| is_linked(list)).all(|list| list.patterns().all(|it| stays(list.kind, it))) {
         return;
     }
@@ -76,7 +76,8 @@ pub fn keep_within(sealed: &mut SealedManifest, allowed: impl Fn(&Subject, Right
     }
 }
 
-/// Where each grant starts, the `bin` there, and the system's directories beneath it.
+/// Returns the directories to scan: the literal prefix of each exec grant, its `bin`, and the system directories
+/// beneath it.
 fn directories(sealed: &SealedManifest) -> BTreeSet<PathBuf> {
     let mut directories = BTreeSet::new();
     for start in sealed.programs() {
@@ -87,15 +88,17 @@ fn directories(sealed: &SealedManifest) -> BTreeSet<PathBuf> {
     directories
 }
 
-/// Each start looks at hundreds of links, and nearly all lead to what is granted anyway. So a link is first followed
-/// with as few system calls as can be, and only the rest are followed again with every check.
+/// The state of a scan. Each start sees hundreds of symlinks, and nearly all lead to files that are already granted. So
+/// each is first followed with as few system calls as possible, and only the remainder are followed again with all
+/// checks.
 struct Search<'a, 'b> {
     sealed: &'a SealedManifest,
     links: &'b mut Links,
     searched: &'b BTreeSet<PathBuf>,
-    /// The directories that links have named, as they were spelled. `None` if one is behind a link that is not root's.
+    /// Caches the directories that symlinks point into, by their unresolved path. The value is `None` if the path goes
+    /// through a symlink that is not root's.
     directories: HashMap<OsString, Option<Directory>>,
-    /// Each with the rule that grants its link.
+    /// The targets found so far, each with the rule that grants its symlink.
     targets: BTreeMap<PathBuf, &'a Rule>,
 }
 
@@ -122,7 +125,7 @@ impl Search<'_, '_> {
             path.push(text);
             let (Some(directory), Some(name)) = (path.parent(), path.file_name()) else { return false };
             let Some(parent) = self.directory_at(directory) else { return false };
-            // Whatever has that name is granted, and is looked at in its own turn.
+            // That entry is granted, and the scan of its own directory follows it if it is another symlink.
             if parent.is_granted && parent.is_searched {
                 return false;
             }
@@ -161,14 +164,14 @@ impl Search<'_, '_> {
     }
 }
 
-/// The rule by which `path` may be run, if it may.
+/// Returns the rule that allows executing `path`, if it may be executed.
 fn granting<'a>(sealed: &'a SealedManifest, path: &Path) -> Option<Hit<'a>> {
     let hits = hits(sealed, &Subject::path(path));
     if missing(&hits, Rights::EXEC) == Rights::NONE { granting_hit(&hits, Rights::EXEC) } else { None }
 }
 
-/// Whether a run or a repository can decide what is at `path`. The owner does not tell: root may have made the checkout,
-/// and some mounts show every file as root's.
+/// Whether a run or a repository can control what is at `path`. Ownership does not show that: root may have made the
+/// checkout, and some mounts report every file as root's.
 fn is_controlled_by_run(sealed: &SealedManifest, path: &Path) -> bool {
     path.starts_with(&sealed.workspace)
         || sealed.private_dir_of(path).is_some()
@@ -180,13 +183,15 @@ fn is_in_world_writable_dir(path: &Path) -> bool {
     directory.is_none_or(|directory| directory.mode() & libc::S_IWOTH != 0)
 }
 
-/// A shared object is none. `/usr/bin/ld.so` links to the loader, which would start any file that may only be mapped.
+/// Whether `path` is an executable file other than a shared object. `/usr/bin/ld.so` links to the dynamic loader, which
+/// could execute any file that the run may only map.
 fn is_program(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let is_shared_object = name.split('.').skip(1).any(|extension| extension == "so");
     !is_shared_object && path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
 }
 
+/// Returns the shortest targets that fit in [`MAX_BYTES`].
 fn within_limit<'a>(targets: impl Iterator<Item = &'a PathBuf>) -> Vec<&'a PathBuf> {
     let mut targets: Vec<_> = targets.collect();
     targets.sort_by_key(|target| target.as_os_str().len());

@@ -1,4 +1,4 @@
-//! Follows symbolic links, because the kernel decides about real files.
+//! Resolves the symlinks in patterns, because the kernel checks the real path of a file.
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
@@ -14,19 +14,19 @@ use crate::model::glob::Glob;
 use crate::model::pattern::{Part, Pattern, Subject, TYPICAL_PATH_BYTES};
 use crate::model::rules::{Kind, List, Rule};
 
-/// The kernel's own limit for one lookup.
+/// The kernel's limit on symlinks in one path lookup.
 pub(crate) const MAX_LINKS: usize = 40;
-/// Directory entries that one sealing looks through for links that a wildcard matches.
+/// The most directory entries that one sealing reads while looking for symlinks that match a wildcard.
 const MAX_ENTRIES: usize = 100_000;
-/// It stands for another directory in every process, so it is never followed.
+/// This symlink has a different target in every process, so it is never followed.
 const PROC_SELF: &str = "/proc/self";
 
-/// In a run these are files of its own, even where the host has links.
+/// The sandbox has its own regular files at these paths, even if the host has symlinks there.
 const REPLACED_IN_SANDBOX: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 
 #[derive(Clone, Debug)]
 enum Node {
-    /// Not there, or not for this user to see.
+    /// The path does not exist, or this user cannot see it.
     Missing,
     Plain {
         by_root: bool,
@@ -42,17 +42,18 @@ enum FollowError {
     Untrusted(PathBuf),
 }
 
-/// Where the absolute `path` leads, even if its last parts do not exist. `/proc/self` is left in it.
+/// Resolves the symlinks in the absolute `path`, even if its last components do not exist. `/proc/self` is not
+/// resolved.
 pub fn real_path(path: &Path) -> Result<PathBuf, Error> {
     let looping = |_| Error::unreadable(path, std::io::Error::from_raw_os_error(libc::ELOOP));
     Links::default().follow(path, false).map_err(looping)
 }
 
-/// What has been seen of the file system. Most rules share their first directories.
+/// A symlink resolver. It caches what it reads from the file system, since most rules share their leading directories.
 #[derive(Debug, Default)]
 pub struct Links {
     nodes: HashMap<OsString, Node>,
-    /// The names in each directory that can lead to a link: its links and its directories.
+    /// For each directory that was listed, the names of its symlinks and subdirectories.
     listings: HashMap<OsString, Vec<OsString>>,
     entries_seen: usize,
     warned_of: BTreeSet<PathBuf>,
@@ -60,8 +61,8 @@ pub struct Links {
 }
 
 impl Links {
-    /// Makes the patterns of `list` name real files. What widens a run's rights follows only root's
-    /// links, since an earlier run could have made any other. What narrows them gains every target.
+    /// Rewrites the patterns of `list` to name real files. A grant follows only root-owned symlinks, since an earlier
+    /// run could have created any other. A deny, or a carve-out of a grant, is extended to the target of every symlink.
     pub fn resolve(&mut self, list: &mut List, workspace: &Path) {
         let (kind, carved) = (list.kind, list.carved().cloned().collect::<Vec<_>>());
         if kind.restricts() {
@@ -78,7 +79,8 @@ impl Links {
         }
     }
 
-    /// Lets the carve-outs of a deny follow root's links too, as the deny itself has done.
+    /// Extends the carve-outs of a deny to the targets of root-owned symlinks, since the deny itself covers those
+    /// targets.
     pub fn resolve_exceptions(&mut self, list: &mut List) {
         for rule in &mut list.carve_outs {
             let real: Vec<_> = rule.patterns.iter().filter_map(|pattern| self.trusted(pattern)).collect();
@@ -86,33 +88,34 @@ impl Links {
         }
     }
 
-    /// The pattern with root's links followed, unless another link is in the way.
+    /// Resolves the root-owned symlinks in the pattern's literal prefix. Returns `None` if the prefix has any other
+    /// symlink.
     pub fn trusted(&mut self, pattern: &Pattern) -> Option<Pattern> {
         let (prefix, rest) = pattern.split()?;
         Some(pattern_at(&self.trusted_path(&prefix)?, rest))
     }
 
-    /// The same for a path.
+    /// Like [`Self::trusted`], for a path.
     pub(crate) fn trusted_path(&mut self, path: &Path) -> Option<PathBuf> {
         self.trusted_trace(path).map(|(real, _)| real)
     }
 
-    /// The same, and the links on the way there.
+    /// Like [`Self::trusted_path`], and also returns the symlinks that were followed.
     pub(crate) fn trusted_trace(&mut self, path: &Path) -> Option<(PathBuf, Vec<PathBuf>)> {
         self.trace(path, true).ok().filter(|(real, _)| real.to_str().is_some())
     }
 
-    /// Whether `path` is root's, and has no link in it.
+    /// Whether `path` is owned by root and contains no symlink.
     pub fn is_root_owned(&mut self, path: &Path) -> bool {
         matches!(self.node(path), Node::Plain { by_root: true }) && self.is_real(path)
     }
 
-    /// Whether `path` exists and has no link in it.
+    /// Whether `path` exists and contains no symlink.
     pub fn is_real(&mut self, path: &Path) -> bool {
         path.ancestors().all(|path| matches!(self.node(path), Node::Plain { .. }))
     }
 
-    /// Whether there is nothing to follow before the first wildcard, as is true of nearly all patterns.
+    /// Fast path: whether the pattern's literal prefix has nothing to resolve, which is true of nearly all patterns.
     fn is_free_of_links(&mut self, pattern: &Pattern) -> bool {
         let Pattern::Path(parts) = pattern else { return false };
         let mut path = Vec::with_capacity(TYPICAL_PATH_BYTES);
@@ -121,7 +124,7 @@ impl Links {
             path.push(b'/');
             path.extend_from_slice(name.as_bytes());
             match self.node(Path::new(OsStr::from_bytes(&path))) {
-                // Some names in there are not what they seem to this process.
+                // `/proc` looks different to the run, and `.` and `..` need resolving, so both take the slow path.
                 _ if path == b"/proc" || part.is_dot_or_empty() => return false,
                 Node::Link { .. } => return false,
                 Node::Missing => return !parts.iter().any(Part::is_dot_or_empty),
@@ -162,8 +165,8 @@ impl Links {
         add_new(&mut rule.patterns, targets);
     }
 
-    /// What the patterns of `rule` come to by way of the links that they match now. Walking whole trees would make every
-    /// start slow, so a `**` is tried only as nothing and as the way to each of `starts`.
+    /// Returns the patterns that `rule` leads to through the symlinks that it matches now. Walking whole trees would
+    /// slow every start, so `**` is tried only as zero components and as the path to each of `starts`.
     pub fn targets(&mut self, rule: &Rule, starts: &[PathBuf], carved: &[Pattern]) -> Vec<Pattern> {
         let mut targets = Vec::new();
         for pattern in &rule.patterns {
@@ -176,7 +179,7 @@ impl Links {
         targets
     }
 
-    /// Where `path` leads by way of anybody's links, and those links.
+    /// Resolves `path` through symlinks of any owner. Returns the real path and the symlinks that were followed.
     pub fn way(&mut self, path: &Path) -> Option<(PathBuf, Vec<PathBuf>)> {
         self.trace(path, false).ok()
     }
@@ -191,7 +194,8 @@ impl Links {
                     if carved.iter().any(|pattern| pattern.compare(&Subject::path(&path)).covered) {
                         continue;
                     }
-                    // A link to /dev/null is how a history or settings file is turned off.
+                    // People disable a history or settings file by linking it to /dev/null, which must not become
+                    // denied.
                     let Some(real) = self.follow(&path, false).ok().filter(|real| real != "/dev/null") else {
                         continue;
                     };
@@ -201,7 +205,7 @@ impl Links {
             }
             match rest {
                 [Part::Literal(name), rest @ ..] => pending.push((path.join(name), rest)),
-                // What is in /proc now says nothing about the run's own.
+                // The run mounts its own /proc, so listing this one is useless.
                 [_, ..] if path.starts_with("/proc") => {}
                 [Part::Glob(glob), rest @ ..] => {
                     pending.extend(self.matching(&path, glob).into_iter().map(|entry| (entry, rest)));
@@ -256,7 +260,7 @@ impl Links {
             match name.as_bytes() {
                 b"." => continue,
                 b".." => drop(real.pop()),
-                // The name `/` starts again at the root.
+                // Pushing the component `/` restarts at the root.
                 _ => real.push(name),
             }
             if is_in_proc(&real) && real == Path::new("/proc/thread-self") {
@@ -284,7 +288,8 @@ impl Links {
         if let Some(node) = self.nodes.get(path.as_os_str()) {
             return node.clone();
         }
-        // The run will not have these processes, and must not learn from its manifest what they have open.
+        // Treat /proc/PID as missing. The run will not have these processes, and its manifest must not reveal their
+        // open files.
         let within_proc = path.as_os_str().as_bytes().strip_prefix(b"/proc/");
         let first_name = within_proc.and_then(|rest| rest.split(|&byte| byte == b'/').next());
         let node = match path.symlink_metadata() {
@@ -300,12 +305,13 @@ impl Links {
     }
 }
 
-/// For a path that has been followed. Comparing bytes first saves most comparisons of components, which are slow.
+/// Whether a resolved path is beneath `/proc`. This byte comparison avoids most of the slower comparisons by component.
 fn is_in_proc(real: &Path) -> bool {
     real.as_os_str().as_bytes().starts_with(b"/proc/")
 }
 
-/// The kernel sees `/proc/self` as a process's number, and the run's `/proc` holds only its own.
+/// Returns the pattern for `rest` beneath `real`. `/proc/self` becomes a glob for any PID, because the kernel sees the
+/// number, and the run's `/proc` lists only its own processes.
 fn pattern_at(real: &Path, rest: &[Part]) -> Pattern {
     let mut pattern = Pattern::beneath(real, rest);
     if is_in_proc(real)

@@ -1,4 +1,4 @@
-//! The part of the floor that keeps runs from agsh's own TCP listeners.
+//! The part of the floor that denies runs access to agsh's own TCP listeners.
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
@@ -13,12 +13,12 @@ use crate::model::rules::{Author, Kind, List, Rule};
 
 const REASON: &str = "agsh's board and gRPC listeners are for people";
 
-/// The rules for the listeners that the services have open.
+/// Returns the deny rules for the listeners that the services have open, if there are any.
 pub(crate) fn denies(home: &Home) -> Result<Option<List>, Error> {
     let path = home.listeners();
     let text = match std::fs::read_to_string(&path) {
         Ok(text) => text,
-        // The enforcer can always read it, and applies the floor again.
+        // Skipping an unreadable file is safe, because the enforcer can always read it and applies the floor again.
         Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => return Ok(None),
         Err(cause) => return Err(Error::unreadable(&path, cause)),
     };
@@ -39,11 +39,12 @@ pub(crate) fn denies(home: &Home) -> Result<Option<List>, Error> {
             ..Rule::built_in(&path, REASON)
         });
     }
-    // Where the services listen is no part of what a manifest means, and so none of its hash.
+    // `Author::InUse` keeps these rules out of the hash, since the listeners are not part of a manifest's meaning.
     Ok((!rules.is_empty()).then(|| List::new(Kind::NetDeny, Author::InUse, rules)))
 }
 
-/// Where a listener bound to `address` can be reached. Other hosts' servers on its port stay open to runs.
+/// Returns the local addresses at which a listener bound to `address` is reachable. The same port on other hosts is not
+/// denied.
 fn hosts(address: IpAddr) -> Result<Vec<String>, Error> {
     let written = |address: IpAddr| if address.is_ipv4() { address.to_string() } else { format!("[{address}]") };
     if !address.is_unspecified() {

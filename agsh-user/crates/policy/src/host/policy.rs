@@ -1,4 +1,4 @@
-//! What the host imposes on every run.
+//! The host's policy: the floor and the ceiling that apply to every run.
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
@@ -25,13 +25,15 @@ use crate::syntax::{groups, roles};
 
 const BUILT_IN: &str = include_str!("../../../../../policies/host.toml");
 
-/// The built-in `host.toml` and the operator's.
+/// The combination of the built-in `host.toml` and the operator's.
 #[derive(Debug)]
 pub struct Host {
     floors: Vec<(Source, Body)>,
-    /// The operator's, and then `base` if that bounds any list: no program starts without it.
+    /// The operator's ceiling. If it limits any list, the role `base` follows it, since no program starts without that
+    /// role.
     ceilings: Vec<(Source, Body)>,
-    /// Where root's links lead the ceiling's patterns, since a sealed grant has followed them too.
+    /// The ceiling's patterns with root-owned symlinks resolved, since the grants that they are compared with are
+    /// resolved too.
     real_patterns: HashMap<Pattern, Pattern>,
     program: PathBuf,
     pub egress: EgressSettings,
@@ -59,7 +61,8 @@ impl Host {
     fn add_operator_file(&mut self, source: Source) -> Result<(), Error> {
         let (floor, ceiling, egress) = source.host()?;
         self.egress = egress;
-        // Stand-ins for the variables let mistakes show now, and leave the other patterns as they will be.
+        // Expand with placeholder variables to report mistakes now. Patterns without variables already get their final
+        // form.
         let placeholder = Path::new("/nonexistent");
         let places = Places { workspace: placeholder, home: placeholder, git_dir: None };
         List::all_in(&source, &floor, Author::Host, &places)?;
@@ -77,7 +80,8 @@ impl Host {
         Ok(())
     }
 
-    /// Makes `sealed` fit to enforce, or refuses it. It touches no file, and trusts nothing in `sealed`.
+    /// Validates `sealed`, adds any missing floor and guard lists, and applies the ceiling. It trusts nothing in
+    /// `sealed`, and accesses no file.
     pub fn admit(&self, sealed: &mut SealedManifest, user_home: &Path, home: &Home) -> Result<(), Error> {
         validate::check(sealed)?;
         let user_home = normalize(user_home);
@@ -91,7 +95,8 @@ impl Host {
         self.bound(sealed, &user_home, home)
     }
 
-    /// The rest of [`Self::admit`], for a manifest that has the floor's lists already.
+    /// Caps the limits and verbs of `sealed`, and checks it against the ceiling. `sealed` must already have the floor's
+    /// lists.
     pub fn bound(&self, sealed: &mut SealedManifest, user_home: &Path, home: &Home) -> Result<(), Error> {
         for (_, floor) in &self.floors {
             sealed.limits.cap(&floor.limits);
@@ -118,12 +123,13 @@ impl Host {
         Ok(())
     }
 
-    /// Whether a live run may be widened to `sealed`. The enforcer checks again, with the home in the user's account.
+    /// Checks whether a live run may be widened to `sealed`. This trusts the manifest's home directory, so the enforcer
+    /// checks again with the one from the user's account.
     pub fn check_ceiling(&self, sealed: &mut SealedManifest, home: &Home) -> Result<(), Error> {
         self.admit(sealed, &sealed.home.clone(), home)
     }
 
-    /// The denies of every run, with no link followed.
+    /// Returns the deny lists that every run gets. Symlinks in them are not resolved.
     pub fn floor(&self, places: &Places, home: &Home) -> Result<Vec<List>, Error> {
         let places = Places { git_dir: None, ..*places };
         let mut lists = Vec::new();
@@ -151,7 +157,7 @@ impl Host {
         Ok(lists)
     }
 
-    /// What every run needs in order to use the verbs.
+    /// Returns the built-in grants that every run needs in order to use the verbs.
     pub fn own_grants(&self, home: &Home) -> [List; 3] {
         let grant = |kind, path: &Path, reason| List::new(kind, Author::BuiltIn, vec![Rule::built_in(path, reason)]);
         [
@@ -161,7 +167,7 @@ impl Host {
         ]
     }
 
-    /// For a manifest that was sealed long ago, when agsh may have been somewhere else.
+    /// Updates the built-in exec grant of a stored manifest, since agsh may have moved after the manifest was sealed.
     pub fn renew_own_grants(&self, sealed: &mut SealedManifest, home: &Home) {
         for list in sealed.lists.iter_mut().filter(|list| (list.kind, list.author) == (Kind::Exec, Author::BuiltIn)) {
             [*list, _, _] = self.own_grants(home);
@@ -169,6 +175,7 @@ impl Host {
         sealed.engine.iter_mut().for_each(|engine| self.renew_own_grants(engine, home));
     }
 
+    /// Returns the built-in grant to read the certificates of the run's proxy.
     pub fn trust_grant(home: &Home) -> List {
         List::new(
             Kind::Read,
@@ -196,7 +203,7 @@ impl Host {
     }
 }
 
-/// Read once, since each start asks for it.
+/// Returns the built-in `host.toml`. Every start needs it, so it is parsed only once per process.
 fn built_in() -> Result<&'static (Source, Body, EgressSettings), Error> {
     static READ: OnceLock<(Source, Body, EgressSettings)> = OnceLock::new();
     if let Some(read) = READ.get() {

@@ -17,7 +17,7 @@ use crate::model::{validate, verbs};
 use crate::subset::manifest::find_counterexample;
 use crate::syntax::source::Source;
 
-/// A person must be able to read all of a request before they approve it.
+/// The limits on a request's size. The approver must be able to read all of it.
 const MAX_RIGHTS: usize = 32;
 
 const MAX_REQUEST_BYTES: usize = 8 << 10;
@@ -26,7 +26,7 @@ const KEYS: &str =
     "verbs, fs.read, fs.list, fs.write, exec.allow, exec.libraries, net.connect, net.listen, net.unix and net.http";
 
 impl RequestedRights {
-    /// `manifest` is shaped like the file. Its rules are cited as `origin`.
+    /// Parses a request, which has the structure of a manifest. Its rules are cited as coming from `origin`.
     pub fn parse(manifest: &Map<String, Value>, sealed: &SealedManifest, origin: &str) -> Result<Self, Error> {
         let source = Source::of_json(manifest)?;
         if Value::from(manifest.clone()).to_string().len() > MAX_REQUEST_BYTES {
@@ -46,7 +46,7 @@ impl RequestedRights {
                 return Err(Error::Invalid("a request cannot carve out with `!`; name just what is needed".into()));
             }
             links.resolve(list, &sealed.workspace);
-            // A reason here would be the agent's words, passing for the policy's.
+            // Drop the reasons, or the agent's own words would be shown as if they came from the policy.
             list.rules.iter_mut().for_each(|rule| (rule.origin, rule.reason) = (origin.into(), None));
         }
         lists.retain(|list| !list.rules.is_empty());
@@ -78,7 +78,7 @@ impl RequestedRights {
         lines
     }
 
-    /// All that it would change for `sealed`: each right, and each deny that would give way.
+    /// Lists everything that the request would change in `sealed`: each added right, and each overridden deny.
     pub fn rights(&self, sealed: &SealedManifest) -> Vec<String> {
         let mut lines = self.lines();
         lines.extend(sealed.clone().widen(self).into_iter().map(|deny| format!("# overrides {deny}")));
@@ -86,7 +86,7 @@ impl RequestedRights {
         lines
     }
 
-    /// Refuses what no approval could give, and what `sealed` has already.
+    /// Refuses a request that no approval could satisfy, or that adds nothing to `sealed`.
     pub fn check(&self, sealed: &SealedManifest) -> Result<(), Error> {
         let evaluator = Evaluator::new(sealed.widened([self]))?;
         for (kind, rule) in self.lists.iter().flat_map(|list| list.rules.iter().map(|rule| (list.kind, rule))) {
@@ -106,7 +106,7 @@ impl RequestedRights {
     }
 }
 
-/// The rights that a list is for, without those that come along with them.
+/// Returns the right that a list of this kind exists to grant, without the rights that it implies.
 fn main_right(kind: Kind) -> Rights {
     match kind {
         Kind::Write => Rights::WRITE,
@@ -117,10 +117,11 @@ fn main_right(kind: Kind) -> Rights {
     }
 }
 
-/// What `evaluator` says of each thing that `rule` names outright. A wider rule is still cut by the floor.
+/// Evaluates each path, address and name that `rule` gives without wildcards. Wider rules need no check here, because
+/// the floor still limits them.
 fn samples(evaluator: &Evaluator, kind: Kind, rule: &Rule) -> Vec<Decision> {
     let paths = rule.patterns.iter().filter_map(Pattern::as_literal).map(|path| {
-        // A name on the way to something protected can still be a directory.
+        // An ancestor of a protected path can still be written as a directory.
         let as_directory = (kind == Kind::Write)
             .then(|| evaluator.decide(&Access::Path { path: path.clone(), need: Rights::WRITE_DIR }));
         as_directory

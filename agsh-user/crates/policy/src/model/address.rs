@@ -1,4 +1,4 @@
-//! Address rules: how they are written, and the arithmetic behind carve-outs and the ceiling.
+//! Parses and prints address rules, and subtracts them from one another for carve-outs and the ceiling check.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -18,15 +18,16 @@ pub(crate) const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAd
 const UNSPECIFIED: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::UNSPECIFIED), IpAddr::V6(Ipv6Addr::UNSPECIFIED)];
 const NO_PORT_ZERO: &str = "nothing can connect to port 0; write `*` for every port";
 const NEEDS_BRACKETS: &str = "an IPv6 address needs brackets and a port, as in `[::1]:8080`";
-/// Pieces that a subtraction may leave. Each hole in a block can add one for every bit of an address.
+/// The most blocks that a subtraction may produce. Each hole in a block can add one for every bit of an address.
 pub(crate) const MAX_PIECES: usize = 2048;
 
-/// Some protocols and actions, on one network of one family and a range of ports.
+/// A set of socket operations: some protocols and actions, on one IPv4 or IPv6 network and one range of ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Block {
     network: IpAddr,
     prefix: u32,
     ports: Range,
+    /// A bit set of [`TCP`], [`UDP`], [`CONNECT`] and [`LISTEN`].
     uses: u32,
 }
 
@@ -42,34 +43,35 @@ fn bits(address: IpAddr) -> u128 {
 }
 
 impl Block {
-    /// Every address, port and protocol, for `action`.
+    /// Returns the two blocks, IPv4 and IPv6, that cover every address, port and protocol for `action`.
     pub fn everything(action: u32) -> [Self; 2] {
         UNSPECIFIED.map(|network| Self { network, prefix: 0, ports: EVERY_PORT, uses: PROTOCOLS | action })
     }
 
-    /// TCP connections to one address.
+    /// Returns the block for TCP connections to `ports` of one address.
     pub fn connect(address: IpAddr, ports: Range) -> Self {
         Self { network: address, prefix: width(address), ports, uses: TCP | CONNECT }
     }
 
-    /// The same addresses, on other ports.
+    /// Returns this block with its ports replaced by `ports`.
     pub fn on(self, ports: Range) -> Self {
         Self { ports, ..self }
     }
 
-    /// The ports on which it covers connections to every address of its family, and whether that is IPv4.
+    /// If the block covers connections to every address of its family, returns whether that family is IPv4, and the
+    /// ports.
     pub fn everywhere(&self) -> Option<(bool, Ports)> {
         (self.prefix == 0 && self.uses & CONNECT != 0)
             .then(|| (self.network.is_ipv4(), Ports::of(self.uses, self.ports)))
     }
 
-    /// Says all that the kernel will be told, which the way that people write a rule does not.
+    /// Prints every field of the block. `Display` follows the syntax of a rule instead, which leaves some implicit.
     pub fn canonical(&self) -> String {
         let uses: Vec<_> = USES.iter().filter(|(bit, _)| self.uses & bit != 0).map(|(_, name)| *name).collect();
         format!("{} {}/{} {}-{}", uses.join(" "), self.network, self.prefix, self.ports.0, self.ports.1)
     }
 
-    /// Reads what [`Self::canonical`] wrote.
+    /// Parses the output of [`Self::canonical`].
     pub fn from_canonical(text: &str) -> Option<Self> {
         let mut words = text.rsplit(' ');
         let ((first, last), (network, prefix)) = (words.next()?.split_once('-')?, words.next()?.split_once('/')?);
@@ -83,7 +85,7 @@ impl Block {
         })
     }
 
-    /// Parses one rule for `actions`. A rule for both is a deny.
+    /// Parses one address rule. `actions` is [`CONNECT`], [`LISTEN`], or both for a deny rule.
     pub fn parse(text: &str, actions: u32) -> Result<Vec<Self>, String> {
         let (protocol, host, ports) = split(text)?;
         let ports = parse_range(ports)?;
@@ -145,7 +147,7 @@ impl Block {
         self.to_rule(false).matches(request)
     }
 
-    /// One request that lies in the block, in words.
+    /// Describes one operation that the block covers, such as `connect to 10.0.0.1:80`.
     pub fn example(&self) -> String {
         let action = if self.uses & CONNECT == 0 { "listen on" } else { "connect to" };
         let inner = self.with_bits(bits(self.network) | (!self.mask() & 1));
@@ -189,7 +191,7 @@ impl Block {
     }
 }
 
-/// What is in `blocks` and in no hole, unless that takes more than [`MAX_PIECES`].
+/// Subtracts `holes` from `blocks`. Returns `None` if the result needs more than [`MAX_PIECES`] blocks.
 pub fn subtract<'a>(mut blocks: Vec<Block>, holes: impl IntoIterator<Item = &'a Block>) -> Option<Vec<Block>> {
     for hole in holes {
         for block in std::mem::take(&mut blocks) {
@@ -208,7 +210,7 @@ fn scheme(udp: bool) -> &'static str {
 
 impl fmt::Display for Block {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        // A deny covers both protocols unless it is marked, so there TCP needs its mark.
+        // A deny without a scheme covers both protocols, so a deny of only TCP must print its scheme.
         let marked = self.uses == TCP | ACTIONS;
         f.write_str(if marked { "tcp://" } else { scheme(self.uses & TCP == 0) })?;
         match self.network {
@@ -222,7 +224,7 @@ impl fmt::Display for Block {
     }
 }
 
-/// A request as a rule would name it.
+/// Prints the request's protocol, address and port in the syntax of a rule.
 pub(crate) fn describe(request: &NetRequest) -> String {
     let scheme = scheme(request.flags & UDP != 0);
     match IpAddr::from(request.address) {
@@ -242,13 +244,13 @@ pub fn parse_request(text: &str, listen: bool) -> Result<NetRequest, String> {
     Ok(request(protocol.unwrap_or(TCP), Address::from(address), port))
 }
 
-/// Parses an address or a network with no port, as TCP connections to it.
+/// Parses an address or a network that has no port, into blocks for TCP connections to all of its ports.
 pub(crate) fn parse_bare(network: &str) -> Result<Vec<Block>, String> {
     let needs_brackets = network.matches(':').count() > 1 && !network.starts_with('[');
     Block::parse(&if needs_brackets { format!("[{network}]:*") } else { format!("{network}:*") }, CONNECT)
 }
 
-/// Whether `network` is an address or a network, and holds `address`.
+/// Whether the text `network` is a valid address or network that contains `address`.
 pub fn network_contains(network: &str, address: IpAddr) -> bool {
     let request = NetRequest::connect(TCP, address.into(), 1);
     parse_bare(network).is_ok_and(|blocks| blocks.iter().any(|block| block.contains(&request)))
@@ -264,7 +266,7 @@ pub fn parse_destination(text: &str) -> Result<(u32, Endpoint, u16), String> {
     Ok((protocol.unwrap_or(TCP), Endpoint::parse(host)?, port))
 }
 
-/// Parses one rule for `actions`, if it is about names and not about addresses.
+/// Parses a rule about host names. Returns `None` for a rule about addresses, which [`Block::parse`] handles.
 pub fn parse_names(text: &str, actions: u32) -> Result<Option<NameRule>, String> {
     let (protocol, host, ports) = split(text)?;
     let is_name = host.contains(|c: char| c.is_alphabetic() || c == '*') && !host.contains([':', '[', '/']);
@@ -277,19 +279,19 @@ pub fn parse_names(text: &str, actions: u32) -> Result<Option<NameRule>, String>
     }
     let protocols = protocol.unwrap_or(if actions == ACTIONS { PROTOCOLS } else { TCP });
     let pattern = NamePattern::parse(host)?;
-    // Another spelling, such as `*.`, would be shown as the rule for every address and mean something else.
+    // A pattern such as `*.` would print as `*`, which reads as "every address" but matches only one-label names.
     if pattern.labels().eq(["*"]) {
         return Err("write `*` for every address, or `**` for every name".into());
     }
     Ok(Some(NameRule { pattern, range, protocols }))
 }
 
-/// In any spelling that a lookup would take for it.
+/// Whether `host` is `localhost`, in any letter case and with or without a final dot.
 fn is_localhost(host: &str) -> bool {
     HostName::parse(host).is_ok_and(|name| name.is_localhost())
 }
 
-/// Splits into protocol, host and ports.
+/// Splits a rule into its protocol, its host and its ports.
 fn split(text: &str) -> Result<(Option<u32>, &str, &str), String> {
     let (protocol, rest) = match text.split_once("://") {
         None => (None, text),
@@ -308,7 +310,7 @@ fn split(text: &str) -> Result<(Option<u32>, &str, &str), String> {
 }
 
 fn parse_network(host: &str) -> Result<(IpAddr, Option<u32>), String> {
-    // `[fe80::/10]` and `[fe80::]/10` are both in use.
+    // People write both `[fe80::/10]` and `[fe80::]/10`, so accept either.
     let bracketed = host.strip_prefix('[').filter(|rest| rest.contains(']')).map(|rest| rest.replacen(']', "", 1));
     let bare = bracketed.as_deref().unwrap_or(host);
     let (address, prefix) = bare.split_once('/').map_or((bare, None), |(address, prefix)| (address, Some(prefix)));
@@ -328,7 +330,7 @@ fn parse_network(host: &str) -> Result<(IpAddr, Option<u32>), String> {
     let Some(prefix) = prefix else { return Ok((address.to_canonical(), None)) };
     let prefix = prefix.parse().ok().filter(|&prefix| prefix <= width(address));
     let prefix: u32 = prefix.ok_or_else(|| format!("the prefix length must be from 0 to {}", width(address)))?;
-    // The IPv6 spelling of an IPv4 network is that network.
+    // Convert an IPv4-mapped IPv6 network to the IPv4 network that it stands for.
     let canonical = address.to_canonical();
     Ok(match prefix.checked_sub(width(address) - width(canonical)) {
         Some(prefix) => (canonical, Some(prefix)),

@@ -1,4 +1,4 @@
-//! The most that a manifest may declare.
+//! The host's ceiling, which is the most that any manifest may allow.
 
 use std::net::IpAddr;
 
@@ -16,14 +16,15 @@ use crate::model::ports::Ports;
 use crate::model::rules::{Kind, List, open_ports};
 use crate::model::target::{Endpoint, Origin, Target};
 
-/// The ceiling's lists, for one workspace and user.
+/// The ceiling's rules, with their variables expanded for one workspace and user.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ceiling {
+    /// The name of the `host.toml`, for error messages.
     pub(crate) file: String,
-    /// The keys that the operator gave. The others are unbounded.
+    /// The kinds of list that the operator configured. The ceiling does not limit any other kind.
     pub(crate) bounded: Vec<Kind>,
     pub(crate) lists: Vec<List>,
-    /// Without these, a request is bounded as a connection to its host is.
+    /// The allowed HTTP requests. If `None`, a request is allowed when the ceiling allows a connection to its host.
     pub(crate) http: Option<Vec<HttpRule>>,
 }
 
@@ -32,6 +33,7 @@ impl Ceiling {
         Self { file, bounded, lists, http }
     }
 
+    /// Returns the rights on paths that the ceiling limits.
     pub(crate) fn bounded_rights(&self) -> Rights {
         self.bounded.iter().fold(Rights::NONE, |all, kind| {
             all | match kind {
@@ -45,6 +47,7 @@ impl Ceiling {
         })
     }
 
+    /// Returns the addresses that the ceiling allows, which is all of them for an action that it does not limit.
     pub(crate) fn blocks(&self) -> Vec<Block> {
         let open = [(Kind::Connect, CONNECT), (Kind::Listen, LISTEN)].into_iter();
         let open =
@@ -72,7 +75,8 @@ impl Ceiling {
         self.blocks().iter().any(|block| block.contains(request))
     }
 
-    /// A name can lead anywhere, so an address rule makes room for it only by covering every address.
+    /// Returns the ports of `name` that the ceiling allows. A name can resolve to any address, so an address rule
+    /// counts only if the ceiling covers every IPv4 and IPv6 address on that port.
     pub fn ports_of(&self, name: &HostName) -> Ports {
         let blocks = self.blocks();
         let of_family = |v4| {
@@ -87,6 +91,7 @@ impl Ceiling {
         in_both.with(open_ports(&self.lists, name))
     }
 
+    /// Whether the ceiling allows an HTTP request. `bound` returns the origins that a secret is bound to.
     pub(crate) fn allows_request(&self, method: &str, target: &Target, bound: &impl Fn(&str) -> Vec<Origin>) -> bool {
         let Origin { host, port, .. } = &target.origin;
         let at = |address: IpAddr| self.allows_address(&NetRequest::connect(TCP, address.into(), *port));

@@ -1,4 +1,4 @@
-//! What a matching rule does to a path's rights. The compiler and the judge both go by this.
+//! How a matching rule affects a path's rights. The compiler and the evaluator both use this module, so they agree.
 
 use std::ops::{BitOr, BitOrAssign};
 use std::path::PathBuf;
@@ -8,16 +8,16 @@ use agsh_common::rights::Rights;
 use crate::model::pattern::{Part, Pattern};
 use crate::model::rules::{Author, Kind, List};
 
-/// Every way to change something.
+/// All rights that modify a file or a directory.
 pub(crate) const CHANGE: Rights = Rights::WRITE.with(Rights::WRITE_DIR).with(Rights::REMOVE);
 const RUN: Rights = Rights::EXEC.with(Rights::MAP);
 
-/// The sum of some rules.
+/// The combined effect of a set of rules. Combine two effects with `|`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Effect {
     pub granted: Rights,
     pub denied: Rights,
-    /// What the ceiling allows. It plays no part in [`Self::rights`].
+    /// The rights that the ceiling allows. Only the subset checks use them, and [`Self::rights`] ignores them.
     pub allowed_by_ceiling: Rights,
     pub conditions: Conditions,
 }
@@ -27,7 +27,8 @@ pub struct Effect {
 pub struct Conditions(u8);
 
 impl Conditions {
-    /// The name leads to a protected path, so a link in its place would lead around the protection.
+    /// The path is an ancestor of a protected path. It may only be a directory, since a symlink there would bypass the
+    /// protection.
     pub(crate) const DIRECTORY_ONLY: Self = Self(1);
     pub const VETTED: Self = Self(1 << 1);
     pub(crate) const NO_LINKS: Self = Self(1 << 2);
@@ -44,16 +45,19 @@ impl Conditions {
 }
 
 impl Effect {
-    /// Of a name that leads to what a rule of this kind protects. git may restore a link there, as it may the file.
+    /// Returns the effect on an ancestor of a path that a rule of this kind protects. For [`Kind::RestoreOnly`], git
+    /// may restore a symlink at the ancestor, just as it may restore the protected file.
     pub(crate) fn for_ancestor_of(kind: Kind) -> Self {
         let vetted = if kind == Kind::RestoreOnly { Conditions::VETTED } else { Conditions::default() };
         Self { conditions: Conditions::DIRECTORY_ONLY.with(vetted), ..Self::default() }
     }
 
+    /// Whether the path is an ancestor of a protected path.
     pub fn is_on_the_way(self) -> bool {
         self.conditions.contains(Conditions::DIRECTORY_ONLY)
     }
 
+    /// Returns the effect of a rule of this kind on a path that it matches.
     pub fn of(kind: Kind) -> Self {
         let none = Self::default();
         let grant = |rights| Self { granted: Rights::READ | rights, ..none };
@@ -62,7 +66,7 @@ impl Effect {
         match kind {
             Kind::Read | Kind::Listing => grant(Rights::NONE),
             Kind::Write => grant(CHANGE),
-            // A fresh tmpfs holds nothing of the host's, so no ceiling bounds its use.
+            // A fresh tmpfs contains no host files, so the ceiling always allows using it.
             Kind::Private => Self { allowed_by_ceiling: Rights::READ | CHANGE, ..grant(CHANGE) },
             Kind::Exec => grant(RUN),
             Kind::Libraries => grant(Rights::MAP),
@@ -79,12 +83,12 @@ impl Effect {
         }
     }
 
-    /// What is granted and not denied.
+    /// Returns the rights that are granted and not denied, ignoring the conditions.
     pub fn declared(self) -> Rights {
         self.granted.without(self.denied)
     }
 
-    /// The conditions, as [`Rights`] encodes them.
+    /// Returns the final rights, with the conditions encoded in the bit combinations that [`Rights`] describes.
     pub fn rights(self) -> Rights {
         let mut rights = self.declared();
         if !rights.contains(Rights::WRITE) {
@@ -128,21 +132,23 @@ impl BitOrAssign for Effect {
     }
 }
 
-/// Whether the names on the way to a rule of this kind are [`Effect::for_ancestor_of`] it.
+/// Whether a rule of this kind also applies [`Effect::for_ancestor_of`] to the ancestors of its paths.
 pub(crate) fn protects_ancestors(kind: Kind) -> bool {
     matches!(kind, Kind::Deny | Kind::DenyWrite | Kind::Vetted | Kind::RestoreOnly | Kind::NoRemove)
 }
 
-/// Nothing can be made beneath these, so no rule for a name at any depth need be followed there.
+/// Device paths beneath which no file can be created. Rules with [`Reach::Host`] skip them, which saves states.
 pub(crate) const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/tty", "/dev/ptmx", "/dev/pts"];
 
-/// On which side of a private directory's mount a pattern applies.
+/// Whether a pattern applies to the run's own files in a private directory, to the host's files, or to both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Reach {
     Both,
-    /// A grant of the private directory itself, which must not open up the kept paths.
+    /// Only the run's own files. A grant of a private directory must not open the host paths that are mounted back into
+    /// it.
     Private,
-    /// The floor's or a guard's protection of a name wherever it is. Nothing in a private directory outlasts the run.
+    /// Only the host's files. This is for a `/**/name` protection from the floor or a guard, which is needless in a
+    /// private directory because nothing there outlives the run.
     Host,
 }
 
@@ -161,7 +167,8 @@ impl Reach {
     }
 }
 
-/// The list that grants the most telling of `rights`, its operation, and the rights that it is for.
+/// Picks the most specific of `rights`. Returns the kind of list that grants it, the name of the operation, and the
+/// rights which that kind stands for.
 pub fn kind_granting(rights: Rights) -> (Kind, &'static str, Rights) {
     let lists = [
         (Kind::Exec, "exec", Rights::EXEC),

@@ -1,19 +1,19 @@
-//! Wildcards within one name, and braces.
+//! Globs for a single path component, and brace expansion.
 
-/// Patterns that the braces of one rule may stand for. Braces multiply, so a short rule could ask for billions.
+/// The most patterns that one rule's braces may expand to. Braces multiply, so a short rule could ask for billions.
 const MAX_ALTERNATIVES: usize = 256;
 
-/// One character out of a set. `?` is the negation of the empty set.
+/// A character class, which matches one character. `?` is represented as the negation of the empty class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Class {
     ascii: u128,
-    /// A negated class also takes every character beyond ASCII.
+    /// A negated class also matches every non-ASCII character.
     pub negated: bool,
 }
 
 impl Class {
-    /// Whether a character of the class can begin with `byte`. Names need not be UTF-8, so a character
-    /// is any byte with the continuation bytes after it, and only a name's first may begin with one.
+    /// Whether a character of the class can begin with `byte`. Names need not be UTF-8, so a character is any byte plus
+    /// the continuation bytes that follow it. Only a name's first character may begin with a continuation byte.
     pub(crate) fn begins_with(self, byte: u8, first_in_name: bool) -> bool {
         if byte.is_ascii() {
             (self.ascii >> byte & 1 == 1) != self.negated
@@ -34,7 +34,7 @@ pub enum Token {
     Class(Class),
 }
 
-/// A pattern for one name, with no braces left in it.
+/// A pattern for one path component or abstract socket name, after brace expansion.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Glob {
     pub text: String,
@@ -66,19 +66,20 @@ impl Glob {
         Ok(Self { text: text.into(), tokens })
     }
 
-    /// The one name that it matches, if it has no wildcard.
+    /// Returns the only name that the glob matches, if it has no wildcard.
     pub fn literal(&self) -> Option<String> {
         let bytes = self.tokens.iter().map(|token| if let Token::Byte(byte) = token { Some(*byte) } else { None });
         String::from_utf8(bytes.collect::<Option<_>>()?).ok()
     }
 
     pub fn matches(&self, name: &[u8]) -> bool {
-        // This turns most names away from a glob such as `*.key`, where the search below would try every place.
+        // Fast path: the last byte rejects most names for a glob such as `*.key`, which the loop would try at every
+        // offset.
         if matches!(self.tokens.last(), Some(Token::Byte(last)) if name.last() != Some(last)) {
             return false;
         }
         let (mut token, mut at) = (0, 0);
-        // Only the latest star ever needs to take more.
+        // Backtracking only ever needs to extend the most recent star.
         let mut retry = None;
         loop {
             match (self.tokens.get(token), name.get(at)) {
@@ -139,12 +140,12 @@ fn class_length(after_bracket: &[u8]) -> Option<usize> {
     Some(skip + after_bracket.get(skip..)?.iter().position(|&byte| byte == b']')?)
 }
 
-/// Whether `name` is a glob for just itself.
+/// Whether `name` has no special characters, so that as a glob it matches only itself.
 pub(crate) fn is_plain(name: &str) -> bool {
     name.bytes().all(|byte| IS_PLAIN[usize::from(byte)])
 }
 
-/// Sealing asks this of every byte of every pattern, several times.
+/// A lookup table for [`is_plain`], which sealing calls several times for every byte of every pattern.
 static IS_PLAIN: [bool; 256] = {
     let (mut table, mut byte) = ([false; 256], u8::MAX);
     while byte > 0 {
@@ -154,12 +155,12 @@ static IS_PLAIN: [bool; 256] = {
     table
 };
 
-/// What a backslash must precede to stand for itself.
+/// Whether `byte` must be escaped with a backslash to match itself.
 const fn is_special(byte: u8) -> bool {
     matches!(byte, b'*' | b'?' | b'[' | b']' | b'{' | b'}' | b'\\')
 }
 
-/// A glob for exactly `name`, except that bytes which a manifest cannot spell become a `*`.
+/// Returns a glob that matches exactly `name`, except that invalid UTF-8, which a manifest cannot contain, becomes `*`.
 pub fn escape(name: &[u8]) -> String {
     let mut glob = String::with_capacity(name.len());
     let mut after_star = false;
@@ -179,7 +180,7 @@ pub fn escape(name: &[u8]) -> String {
     glob
 }
 
-/// Every text that the braces in `text` stand for. `${name}` is left as it is.
+/// Expands the braces in `text` into all of their alternatives. `${name}` is left unchanged.
 pub(crate) fn expand_braces(text: &str) -> Result<Vec<String>, String> {
     let mut done = Vec::new();
     let mut pending = vec![text.to_owned()];
@@ -197,7 +198,7 @@ pub(crate) fn expand_braces(text: &str) -> Result<Vec<String>, String> {
     Ok(done)
 }
 
-/// The offsets of the first `{`, its commas and its `}`.
+/// Returns the offsets of the first `{`, of its top-level commas and of its matching `}`.
 fn first_braces(text: &[u8]) -> Result<Option<Vec<usize>>, String> {
     let (mut cuts, mut depth, mut at) = (Vec::new(), 0, 0);
     while at < text.len() {

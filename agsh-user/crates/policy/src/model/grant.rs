@@ -1,4 +1,4 @@
-//! Rights that a live run asks for, and holds for a time.
+//! Temporary grants: the rights that a live run requests, and how they widen its manifest.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,27 +9,28 @@ use crate::model::rules::{Author, Kind, List, Rule};
 use crate::model::sealed::SealedManifest;
 use crate::model::{address, verbs};
 
-/// Only grants, with variables filled in and links followed.
+/// Rights to add to a manifest. They contain no denies. Variables are expanded and symlinks are resolved.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RequestedRights {
     pub verbs: Vec<String>,
     pub http: Vec<HttpRule>,
     pub lists: Vec<List>,
-    /// It was asked for, and is not a part of a manifest, where a deny beats it.
+    /// Whether these rights can override a deny. True for an explicit request. False for rules that were taken out of a
+    /// child's manifest, where a deny beats them.
     pub(crate) may_override: bool,
 }
 
-/// Times are by `CLOCK_BOOTTIME`.
+/// Rights that a run holds for a limited time. Times are on `CLOCK_BOOTTIME`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
-    /// That of its request.
+    /// The id of the request that led to this grant.
     pub id: String,
     pub wish: RequestedRights,
     pub since_nanos: u64,
     pub until_nanos: u64,
-    /// It lasts only as long as the run's parent holds the same.
+    /// The grant lasts only as long as the run's parent holds the same rights.
     pub from_parent: bool,
-    /// It was ended before its time.
+    /// The grant was revoked before it expired.
     pub revoked: bool,
 }
 
@@ -40,7 +41,7 @@ impl Grant {
 }
 
 impl RequestedRights {
-    /// The broker holds a run to its verbs and HTTP rules by itself.
+    /// Whether the kernel's table must change. The broker enforces verbs and HTTP rules by itself.
     pub fn needs_the_kernel(&self) -> bool {
         !self.lists.is_empty()
     }
@@ -51,7 +52,7 @@ pub(crate) fn literal_name(rule: &NameRule) -> Option<HostName> {
 }
 
 impl SealedManifest {
-    /// What the run may do while it holds `requests`.
+    /// Returns this manifest with the rights of all `requests` added.
     #[must_use]
     pub fn widened<'a>(&self, requests: impl IntoIterator<Item = &'a RequestedRights>) -> Self {
         let mut sealed = self.clone();
@@ -61,7 +62,7 @@ impl SealedManifest {
         sealed
     }
 
-    /// Returns the denies that gave way.
+    /// Adds the `requested` rights, and returns a citation of each deny that they override.
     pub(crate) fn widen(&mut self, requested: &RequestedRights) -> Vec<String> {
         self.verbs = verbs::names()
             .map(String::from)
@@ -80,10 +81,12 @@ impl SealedManifest {
         lifted
     }
 
-    /// A deny of the manifest's, or a guard, gives way to a grant that names a path inside it outright, and only for that
-    /// grant's rights. So an approval of a directory never opens the `.env` within it.
+    /// Carves the path of `wanted` out of the manifest's denies and the guards, and cites them in `lifted`.
+    ///
+    /// A deny is lifted only for a grant that names a path inside it without wildcards, and only for that grant's
+    /// rights. So approving a directory never opens the `.env` within it.
     fn lift_path(&mut self, kind: Kind, wanted: &Rule, lifted: &mut Vec<String>) {
-        // A grant of a private directory does not reach the host's files in it, so neither may this.
+        // A grant of a private directory does not cover the host's files in it, so it must not lift their denies.
         let Some(path) =
             wanted.patterns.first().and_then(Pattern::as_literal).filter(|path| !self.private.contains(path))
         else {
@@ -122,7 +125,7 @@ impl SealedManifest {
         self.lists.extend(added);
     }
 
-    /// The same for an address or a name that lies wholly inside a deny.
+    /// Like [`Self::lift_path`], for each address block or host name that lies wholly inside a deny of the manifest.
     fn lift_addresses(&mut self, wanted: &Rule, lifted: &mut Vec<String>) {
         for list in self.lists.iter_mut().filter(|list| (list.kind, list.author) == (Kind::NetDeny, Author::Manifest)) {
             for rule in &mut list.rules {

@@ -13,52 +13,57 @@ use crate::model::ports::{Range, parse_range};
 use crate::model::rules::Rule;
 use crate::model::target::{Endpoint, Origin, Readings, Target, default_port, read_path};
 
-/// Each request is matched against every rule.
+/// The most HTTP rules in one manifest. Each request is matched against every rule.
 pub(crate) const MAX_HTTP_RULES: usize = 256;
-/// Methods, paths and blocks of addresses of one rule.
+/// The most methods, paths or address blocks in one rule.
 const MAX_ITEMS: usize = 16;
 const MAX_WORD_BYTES: usize = 64;
 const MAX_PATH_BYTES: usize = 1024;
-/// In place of a rule's origin: each origin that its secret is bound to.
+/// A variable that stands for every origin that the rule's secret is bound to.
 const SECRET_ORIGIN_VARIABLE: &str = "${origin}";
-/// In place of an origin and the start of a path. Such a rule allows nothing itself, and gets a copy for each repository.
+/// A variable that stands for a repository's origin and path. A rule that uses it is a template: it allows nothing
+/// itself, and is copied for each repository.
 pub(crate) const REPOSITORY: &str = "${repository}";
 const ANY_METHOD: &str = "*";
-/// Those that [`ANY_METHOD`] leaves out. One would echo a secret, and the other lead anywhere.
+/// Methods that are never sent, even for [`ANY_METHOD`]. `TRACE` would echo a secret, and `CONNECT` could reach any
+/// host.
 const UNSAFE_METHODS: [&str; 2] = ["TRACE", "CONNECT"];
 
-/// A rule as it was written. That is also how it is sent, so one that was received has been checked.
+/// An HTTP rule as the manifest has it. [`HttpRule`] is serialized in this form, so deserializing always validates it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Written {
-    /// `FILE:LINE`.
+    /// Where the rule was written, as `FILE:LINE`.
     pub origin: String,
     pub url: String,
     pub methods: Vec<String>,
     pub secret: Option<String>,
-    /// Private networks at which the broker may find the host. The run itself gains no access to them.
+    /// Private networks in which the broker may connect to the host. The run itself gains no access to them.
     pub addresses: Vec<String>,
     pub reason: Option<String>,
-    /// It stands for a server of `[model]`.
+    /// The rule was generated for a server of `[model]`.
     #[serde(default)]
     pub is_model: bool,
 }
 
+/// The hosts and ports that an HTTP rule applies to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Site {
+    /// The origins that the rule's secret is bound to.
     OfSecret,
     Names(NamePattern, Range),
     Address(IpAddr, Range),
 }
 
+/// A parsed and validated HTTP rule.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Written", into = "Written")]
 pub struct HttpRule {
     pub written: Written,
     pub(crate) secure: bool,
     pub site: Site,
-    /// `${origin=URL}` stands for that one origin, if it is among the secret's.
+    /// Set by `${origin=URL}`, which limits the rule to that origin, provided that the secret is bound to it.
     pub(crate) only_at: Option<Origin>,
-    /// One for each alternative of its braces.
+    /// One pattern for each alternative of the braces, in each of the three [`Readings`].
     paths: Vec<[Vec<Segment>; 3]>,
     query: Vec<(String, String)>,
     pub(crate) networks: Vec<Block>,
@@ -67,7 +72,7 @@ pub struct HttpRule {
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Segment {
     AnyDepth,
-    /// `None` is a `*`.
+    /// The bytes of one segment, with `None` for a `*`.
     Glob(Vec<Option<u8>>),
 }
 
@@ -147,12 +152,13 @@ pub fn check_secret_name(name: &str) -> Result<(), String> {
     Err(format!("this is not a secret's name; use up to {MAX_WORD_BYTES} small letters, digits, `-` and `_`"))
 }
 
-/// What stands for a secret inside a run. A program may send it or not: the broker sets the header either way.
+/// Returns the value that a run sees in place of a secret. A program need not send it, since the broker sets the header
+/// either way.
 pub fn placeholder(secret: &str) -> String {
     format!("agsh-placeholder-{secret}")
 }
 
-/// Whether the URL is for TLS, whom it is for, and the rest of it.
+/// Returns whether a rule's URL uses TLS, its hosts and ports, and the remaining path and query.
 fn parse_site(url: &str) -> Result<(bool, Site, &str), String> {
     if let Some(rest) = url.strip_prefix(SECRET_ORIGIN_VARIABLE).filter(|rest| rest.is_empty() || rest.starts_with('/'))
     {
@@ -182,7 +188,8 @@ fn parse_site(url: &str) -> Result<(bool, Site, &str), String> {
 }
 
 fn parse_path(path: &str) -> Result<[Vec<Segment>; 3], String> {
-    // No path can hold this byte, so it carries the wildcards through decoding, and `%2A` stays a plain star.
+    // This byte never occurs in UTF-8, so it can stand for `*` during percent-decoding while `%2A` stays a literal
+    // star.
     const STAR: u8 = 0xff;
     let segment = |bytes: Vec<u8>| match bytes[..] {
         [STAR, STAR] => Ok(Segment::AnyDepth),
@@ -199,7 +206,7 @@ fn parse_path(path: &str) -> Result<[Vec<Segment>; 3], String> {
     Ok([strict?, lenient?, cut?])
 }
 
-/// Whether `items` match `pattern`, in which a star takes any number of them. It takes quadratic time at worst.
+/// Whether `items` match `pattern`, in which a star matches any number of items. The worst case takes quadratic time.
 fn glob<P, T>(pattern: &[P], items: &[T], is_star: impl Fn(&P) -> bool, takes: impl Fn(&P, &T) -> bool) -> bool {
     let (mut at, mut item, mut last_star) = (0, 0, None);
     while item < items.len() {
@@ -218,14 +225,15 @@ fn glob<P, T>(pattern: &[P], items: &[T], is_star: impl Fn(&P) -> bool, takes: i
     pattern[at..].iter().all(is_star)
 }
 
-/// A wildcard of `inner` is taken only by one of `outer`, so the same code matches a path and compares patterns.
+/// Whether `outer` matches every path that `inner` does. A wildcard in `inner` is matched only by a wildcard in
+/// `outer`, so this serves both to match a literal path and to compare two patterns.
 fn covers(outer: &[Segment], inner: &[Segment]) -> bool {
     glob(
         outer,
         inner,
         |part| *part == Segment::AnyDepth,
         |part, segment| match (part, segment) {
-            // A server may merge slashes, so `*` does not take an empty segment.
+            // A server may merge repeated slashes, so `*` must not match an empty segment.
             (Segment::Glob(part), Segment::Glob(segment)) => {
                 part.is_empty() == segment.is_empty() && glob(part, segment, Option::is_none, PartialEq::eq)
             }
@@ -248,7 +256,7 @@ impl HttpRule {
         }
     }
 
-    /// Such as `GET,POST https://example.org/** with secret github`.
+    /// Describes the rule, as in `GET,POST https://example.org/** with secret github`.
     pub fn describe(&self) -> String {
         format!("{} {}{}", self.written.methods.join(","), self.written.url, self.describe_terms())
     }
@@ -260,7 +268,7 @@ impl HttpRule {
         format!("{secret}{at}")
     }
 
-    /// Whether the rule can be about this machine, or about a server without TLS.
+    /// Whether the rule can match a loopback host, which is the only kind that may be reached without TLS.
     pub fn may_be_loopback(&self) -> bool {
         match &self.site {
             Site::OfSecret => true,
@@ -273,7 +281,8 @@ impl HttpRule {
         self.secure
     }
 
-    /// `bound` gives the origins of a secret.
+    /// Whether the rule applies to `host` at `port`, or at any port if that is `None`. `bound` returns the origins that
+    /// a secret is bound to.
     pub fn is_for_host(&self, host: &Endpoint, port: Option<u16>, bound: &impl Fn(&str) -> Vec<Origin>) -> bool {
         let within = |(first, last): Range| port.is_none_or(|port| (first..=last).contains(&port));
         match (&self.site, host) {
@@ -313,7 +322,8 @@ impl HttpRule {
         self.paths.iter().any(|path| path.iter().zip(inner).all(|(own, inner)| covers(own, inner)))
     }
 
-    /// The same hosts, and no request to them. A run that has it reaches those hosts in no other way.
+    /// Returns a copy that allows no request. The copy still keeps a run from reaching the rule's hosts in any other
+    /// way.
     pub fn without_methods(&self) -> Self {
         Self { written: Written { methods: Vec::new(), ..self.written.clone() }, ..self.clone() }
     }
@@ -328,7 +338,8 @@ impl HttpRule {
         self.networks.iter().any(|block| block.contains(request))
     }
 
-    /// The deny that leaves the proxy as the only way to this rule's host.
+    /// Returns the deny rule that blocks direct connections to this rule's hosts, so that the run must use the proxy.
+    /// Returns `None` if the hosts are a secret's origins, which are not known here.
     pub fn closing_the_direct_way(&self) -> Option<Rule> {
         let Written { origin, url, .. } = self.written.clone();
         let mut rule = Rule { origin, text: url, ..Rule::default() };

@@ -6,17 +6,17 @@ use serde::{Deserialize, Serialize};
 const MAX_PROCESSES: u64 = 1 << 22;
 /// The kernel's shortest CPU quota is 1 ms, in a period of 100 ms.
 const MIN_MILLICPUS: u64 = 10;
-/// Far more processors than Linux supports.
+/// An upper limit that is far more processors than Linux supports.
 const MAX_MILLICPUS: u64 = 100_000_000;
-/// Less than this cannot start a program, so it is a forgotten unit.
+/// No program can start in less memory, so a smaller value means that the unit was left out.
 const MIN_MEMORY: u64 = 1 << 20;
 const MAX_MEMORY: u64 = 1 << 60;
 /// Ten years, which keeps every deadline within the range of a clock.
 const MAX_WALL_TIME_SECS: u64 = 10 * 365 * 86_400;
-/// The default, which caps nothing.
+/// The highest level of autonomy. It is the default, and removes no verb.
 pub(crate) const FULL_AUTONOMY: u64 = 2;
 
-/// What a run may use. `None` is no limit.
+/// The resource limits of a run. `None` means unlimited.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
     #[serde(rename = "memory_bytes")]
@@ -25,14 +25,14 @@ pub struct Limits {
     pub millicpus: Option<u64>,
     #[serde(rename = "wall_time_seconds")]
     pub wall_time_secs: Option<u64>,
-    /// The quota of one verb call.
+    /// This and the next two fields limit a single verb call.
     #[serde(rename = "call_timeout_seconds")]
     pub call_timeout_secs: Option<u64>,
     #[serde(rename = "call_memory_bytes")]
     pub call_memory: Option<u64>,
     #[serde(rename = "call_cpu_time_seconds")]
     pub call_cpu_time_secs: Option<u64>,
-    /// The budget of the run and its children together.
+    /// This and the next two fields are budgets for the run and its children together.
     pub calls: Option<u64>,
     pub tokens: Option<u64>,
     pub children: Option<u64>,
@@ -122,7 +122,7 @@ impl Limit {
         value.filter(|&value| self.allows(value))
     }
 
-    /// A value as a manifest could have it.
+    /// Prints `value` in the syntax of a manifest.
     pub fn show(self, value: u64) -> String {
         match self {
             Self::Memory | Self::CallMemory if value.is_multiple_of(1 << 20) => format!("{}MiB", value >> 20),
@@ -160,14 +160,14 @@ impl Limits {
         }
     }
 
-    /// Takes the lower of each pair.
+    /// Lowers each limit to that of `other`, where `other` is stricter.
     pub fn cap(&mut self, other: &Self) {
         for limit in Limit::ALL {
             *self.slot(limit) = self.get(limit).into_iter().chain(other.get(limit)).min();
         }
     }
 
-    /// Takes each value that `other` has.
+    /// Replaces each limit that `other` sets.
     pub fn overlay(&mut self, other: &Self) {
         for limit in Limit::ALL {
             *self.slot(limit) = other.get(limit).or(self.get(limit));
@@ -175,7 +175,7 @@ impl Limits {
     }
 }
 
-/// A decimal number times `unit`, rounded down.
+/// Parses a decimal number and multiplies it by `unit`, rounding down.
 fn scale(number: &str, unit: u64) -> Option<u64> {
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits: u128 = [whole, fraction].concat().parse().ok()?;
@@ -183,7 +183,7 @@ fn scale(number: &str, unit: u64) -> Option<u64> {
     (digits.checked_mul(unit.into())? / divisor).try_into().ok()
 }
 
-/// Takes a number and the unit after it from the front of `text`.
+/// Removes a number and its unit from the front of `text`, and returns both.
 fn take_quantity<'a>(text: &mut &'a str) -> (&'a str, &'a str) {
     let (number, rest) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
     let rest = rest.trim_start();
@@ -192,14 +192,14 @@ fn take_quantity<'a>(text: &mut &'a str) -> (&'a str, &'a str) {
     (number, unit)
 }
 
-/// Bytes, from lower-case text such as `2gib`.
+/// Parses lower-case text such as `2gib` into bytes.
 pub fn parse_size(mut text: &str) -> Option<u64> {
     let (number, unit) = take_quantity(&mut text);
     let unit = match unit.as_bytes() {
         [] | [b'b'] => 1,
         [letter, suffix @ ..] => {
             let power = (1..).zip(b"kmgt").find(|(_, known)| *known == letter)?.0;
-            // A bare letter is binary, as it is for cgroups, systemd and Docker.
+            // A unit of one letter is a power of 1024, as it is for cgroups, systemd and Docker.
             match suffix {
                 b"" | b"i" | b"ib" => 1024_u64.pow(power),
                 b"b" => 1000_u64.pow(power),
@@ -210,7 +210,7 @@ pub fn parse_size(mut text: &str) -> Option<u64> {
     scale(number, unit).filter(|_| text.is_empty())
 }
 
-/// Whole seconds, from lower-case text such as `1h30m`.
+/// Parses lower-case text such as `1h30m` into whole seconds.
 pub(crate) fn parse_duration(mut text: &str) -> Option<u64> {
     let mut millis = 0_u64;
     while !text.is_empty() {
@@ -227,7 +227,7 @@ pub(crate) fn parse_duration(mut text: &str) -> Option<u64> {
     millis.is_multiple_of(1000).then_some(millis / 1000)
 }
 
-/// For a flag that takes a length of time.
+/// Parses a positive duration from a flag or a setting into seconds.
 pub fn parse_seconds(text: &str) -> Result<u64, &'static str> {
     let seconds = parse_duration(&text.trim().to_ascii_lowercase()).filter(|&seconds| seconds > 0);
     seconds.ok_or("write whole seconds with a unit, such as 90s, 10m, 1h30m or 7d")

@@ -1,5 +1,7 @@
-//! A manifest's lists, which are most of its size. A start passes them through four processes, and most runs have the
-//! same lists as the one before, so copies share them and what is worked out from them until one is changed.
+//! Copy-on-write storage for a manifest's rule lists, which are most of its size.
+//!
+//! Starting a run clones a manifest often and passes it through four processes. Clones share the lists and the data
+//! derived from them, until one clone is changed.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -26,10 +28,10 @@ pub struct Lists(Arc<Shared>);
 #[derive(Clone, Debug, Default)]
 struct Shared {
     lists: Vec<List>,
-    /// Always this process's own writing, so nothing is passed on that was not understood.
+    /// The encoded lists. This process always encodes them itself, so it never forwards a field that it did not parse.
     packed: OnceLock<Vec<u8>>,
     prefilter: OnceLock<Prefilter>,
-    /// Set once they have passed their check.
+    /// Set once the lists have passed [`Lists::check_once`].
     checked: OnceLock<()>,
 }
 
@@ -42,12 +44,13 @@ impl PartialEq for Shared {
 impl Eq for Shared {}
 
 impl Lists {
-    /// In order, the patterns that may have something to do with `subject`.
+    /// Returns, in order, the indexes of the patterns that may match `subject`, an ancestor of it, or a path beneath
+    /// it.
     pub(crate) fn candidates(&self, subject: &Subject) -> impl Iterator<Item = PatternIndex> + use<'_> {
         self.0.prefilter.get_or_init(|| Prefilter::new(self)).candidates(subject)
     }
 
-    /// Has `check` look at them, unless it has passed them before.
+    /// Runs `check` on the lists, unless they have already passed and have not changed since.
     pub(crate) fn check_once(&self, check: fn(&[List]) -> Result<(), Error>) -> Result<(), Error> {
         if self.0.checked.get().is_none() {
             check(self)?;
@@ -86,7 +89,7 @@ impl DerefMut for Lists {
     }
 }
 
-/// In a message they are one block of bytes, which is quick to pass on and to recognize.
+/// A binary format holds the lists as one nested byte string, which can be sent again without being encoded again.
 impl Serialize for Lists {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if serializer.is_human_readable() {

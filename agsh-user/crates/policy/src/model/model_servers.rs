@@ -1,4 +1,4 @@
-//! The servers of `[model]`.
+//! The `[model]` table of a manifest, which names the servers of the run's language model.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,7 @@ pub struct Model {
     pub fallback: Option<Server>,
 }
 
-/// The broker's requests to it go under `rule`. The run itself does not hold that.
+/// One model on one server. The broker sends its requests under `rule`, which the run itself does not hold.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Server {
     pub name: String,
@@ -32,7 +32,7 @@ impl Model {
 }
 
 impl Server {
-    /// `written` has the URL that the server's paths are added to.
+    /// Builds and validates a server. `written.url` is the base URL, to which the API's paths are appended.
     pub(crate) fn new(name: String, written: Written) -> Result<Self, String> {
         let url = format!("{}{BENEATH}", written.url.trim_end_matches('/'));
         let rule = HttpRule::try_from(Written { url, methods: vec!["POST".into()], is_model: true, ..written })?;
@@ -57,7 +57,7 @@ impl Server {
         self.rule.written.url.strip_suffix(BENEATH).unwrap_or(&self.rule.written.url)
     }
 
-    /// All that tells it from another, such as `large at https://example.org/v1 with secret models`.
+    /// Describes everything that identifies the server, as in `large at https://example.org/v1 with secret models`.
     pub(crate) fn describe(&self) -> String {
         format!("{} at {}{}", self.name, self.url(), self.rule.describe_terms())
     }

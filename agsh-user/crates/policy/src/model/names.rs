@@ -7,16 +7,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::ports::{Ports, Range, show_range};
 
-/// The limits of DNS itself.
+/// The length limits that DNS sets for a name and for one label.
 const MAX_NAME_BYTES: usize = 253;
 const MAX_LABEL_BYTES: usize = 63;
-/// Comparing two patterns tries each length that both can have.
+/// The most labels in a pattern. Comparing two patterns tries every number of labels that both can match.
 const MAX_PATTERN_LABELS: usize = 16;
-/// Stands for one label, and for one or more.
+/// The wildcard for exactly one label.
 const ONE: &str = "*";
+/// The wildcard for one or more labels.
 const SEVERAL: &str = "**";
 
-/// A name as it is compared: in lower case, in ASCII, and with no dot at its end.
+/// A normalized host name: lower-case ASCII, with no final dot.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct HostName(String);
@@ -24,7 +25,7 @@ pub struct HostName(String);
 impl HostName {
     pub fn parse(text: &str) -> Result<Self, String> {
         let name = labels(text, false)?.join(".");
-        // The C library would take `127.1` and `0x7f000001` for addresses.
+        // Refuse names such as `127.1` and `0x7f000001`, which the C library would parse as addresses.
         match url::Host::parse(&name) {
             Ok(url::Host::Domain(_)) => Ok(Self(name)),
             _ => Err("a host name cannot end in a number; write an address in full, as in `10.0.0.2`".into()),
@@ -85,7 +86,7 @@ fn labels(text: &str, wildcards: bool) -> Result<Vec<String>, String> {
     Ok(labels)
 }
 
-/// A name in which `*` stands for one label, and one `**` for one or more.
+/// A host name pattern, in which `*` matches one label and a single `**` matches one or more.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct NamePattern(Vec<String>);
@@ -115,7 +116,7 @@ impl NamePattern {
         self.0.iter().map(String::as_str)
     }
 
-    /// The same pattern for names of just this many labels, with no `**`.
+    /// Expands `**` into `*` labels so that the pattern has exactly `length` labels. Returns `None` if it cannot.
     pub(crate) fn at_length(&self, length: usize) -> Option<Vec<&str>> {
         let extra = length.checked_sub(self.0.len())?;
         let spread =
@@ -144,7 +145,7 @@ impl fmt::Display for NamePattern {
     }
 }
 
-/// Some ports of the names that match a pattern.
+/// A range of ports on every host name that matches a pattern.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NameRule {
     pub pattern: NamePattern,

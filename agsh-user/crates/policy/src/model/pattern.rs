@@ -9,17 +9,18 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use crate::model::glob::{self, Glob};
 
-/// The length of a rule as written: the kernel's `PATH_MAX`.
+/// The longest rule as written, which is the kernel's `PATH_MAX`.
 pub(crate) const MAX_RULE_BYTES: usize = 4096;
-/// The length of a pattern once a variable is filled in and escaped.
+/// The longest pattern after its variable is expanded and escaped.
 const MAX_PATTERN_BYTES: usize = 4 * MAX_RULE_BYTES;
-/// Most patterns are shorter.
+/// An initial buffer capacity that is enough for most patterns.
 pub(crate) const TYPICAL_PATH_BYTES: usize = 64;
 const TYPICAL_PARTS: usize = 5;
 
+/// One component of a path pattern.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Part {
-    /// A manifest has thousands, and nearly all are short enough to need no allocation.
+    /// A name without wildcards. A manifest has thousands, and nearly all are short enough to be stored inline.
     Literal(CompactString),
     Glob(Box<Glob>),
     /// `**`: any number of components, or none.
@@ -48,11 +49,11 @@ impl Part {
 #[serde(try_from = "String")]
 pub enum Pattern {
     Path(Vec<Part>),
-    /// The name of an abstract socket, in which `/` is an ordinary character.
+    /// A glob for the name of an abstract socket, in which `/` is an ordinary character.
     Abstract(Glob),
 }
 
-/// What patterns are matched against.
+/// What a pattern is matched against: the components of a path, or the name of an abstract socket.
 #[derive(Clone, Debug)]
 pub enum Subject<'a> {
     Path(Vec<&'a [u8]>),
@@ -73,7 +74,7 @@ fn names(path: &Path) -> impl Iterator<Item = &[u8]> {
     path.as_os_str().as_bytes().split(|&byte| byte == b'/').filter(|name| !name.is_empty())
 }
 
-/// `text.split('/')`, which is slow to get going for names this short.
+/// Equivalent to `text.split('/')`, whose set-up cost is high for strings this short.
 fn components(mut text: &str) -> impl Iterator<Item = &str> {
     text.as_bytes().split(|&byte| byte == b'/').map(move |step| {
         let (step, rest) = text.split_at(step.len());
@@ -86,18 +87,18 @@ fn components(mut text: &str) -> impl Iterator<Item = &str> {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Match {
     pub exact: bool,
-    /// It matches, or lies beneath something that does.
+    /// The subject or one of its ancestors matches the pattern.
     pub covered: bool,
-    /// It matches a proper prefix of the pattern that ends in a literal name.
+    /// The subject matches a proper prefix of the pattern, and that prefix ends in a literal name.
     pub is_ancestor: bool,
 }
 
-/// The values of the variables.
+/// The values of the variables `${workspace}`, `~` and `${git_dir}`.
 #[derive(Clone, Copy, Debug)]
 pub struct Places<'a> {
     pub workspace: &'a Path,
     pub home: &'a Path,
-    /// Absent in `host.toml`: the enforcer would have to take the client's word for it.
+    /// `None` for `host.toml`, because the enforcer would have to trust the caller for this value.
     pub git_dir: Option<&'a Path>,
 }
 
@@ -127,7 +128,8 @@ impl Places<'_> {
 }
 
 impl Pattern {
-    /// The patterns that a rule's text stands for. `@` has its meaning only where `sockets` are listed.
+    /// Expands a rule's braces and variables into patterns. A leading `@` means an abstract socket only if `sockets` is
+    /// true.
     pub fn expand(text: &str, places: &Places, sockets: bool) -> Result<Vec<Self>, String> {
         let one = |text: &String| {
             if text.is_empty() {
@@ -155,7 +157,7 @@ impl Pattern {
         glob::expand_braces(text)?.iter().map(one).collect()
     }
 
-    /// `rest` beneath the absolute path `dir`.
+    /// Returns the pattern for `rest` beneath the absolute path `dir`.
     pub fn beneath(dir: &Path, rest: &[Part]) -> Self {
         let mut parts = literal_parts(dir);
         parts.extend_from_slice(rest);
@@ -173,7 +175,8 @@ impl Pattern {
         }
     }
 
-    /// The path before the first wildcard, and the parts from there on.
+    /// Splits the pattern into the literal path before its first wildcard and the remaining parts. Returns `None` for
+    /// an abstract socket.
     pub fn split(&self) -> Option<(PathBuf, &[Part])> {
         let Self::Path(parts) = self else { return None };
         let (mut prefix, mut rest) = (String::with_capacity(TYPICAL_PATH_BYTES), parts.as_slice());
@@ -185,14 +188,14 @@ impl Pattern {
         Some((if prefix.is_empty() { "/".into() } else { prefix.into() }, rest))
     }
 
-    /// Whether it begins with the names of `dir`.
+    /// Whether the pattern begins with the components of `dir`, as literal names.
     pub fn starts_with(&self, dir: &Path) -> bool {
         let Self::Path(parts) = self else { return false };
         let mut parts = parts.iter();
         names(dir).all(|name| matches!(parts.next(), Some(Part::Literal(own)) if own.as_bytes() == name))
     }
 
-    /// As [`TryFrom`] reads it.
+    /// Prints the pattern in the form that [`TryFrom`] parses.
     fn text(&self) -> String {
         let mut text = String::with_capacity(TYPICAL_PATH_BYTES);
         match self {
@@ -213,7 +216,7 @@ impl Pattern {
         text
     }
 
-    /// The path, if the pattern has no wildcard.
+    /// Returns the pattern as a path, if it has no wildcard.
     pub fn as_literal(&self) -> Option<PathBuf> {
         self.split().and_then(|(prefix, rest)| rest.is_empty().then_some(prefix))
     }
@@ -230,7 +233,8 @@ impl Pattern {
     }
 }
 
-/// Whether a name of the pattern shows that the path is neither on its way nor beneath it, as is true of most.
+/// Fast path: whether a literal in the pattern shows that the path is neither a match, an ancestor of one, nor beneath
+/// one. This is true for most pairs.
 fn cannot_match(parts: &[Part], names: &[&[u8]]) -> bool {
     for (index, (part, name)) in parts.iter().zip(names).enumerate() {
         match (part, parts.get(index + 1)) {
@@ -248,7 +252,7 @@ fn compare_path(parts: &[Part], names: &[&[u8]]) -> Match {
     if cannot_match(parts, names) {
         return found;
     }
-    // Each number of names that the parts so far can take, in rising order.
+    // Every number of leading components that the parts so far can match, in ascending order.
     let mut taken = vec![0];
     for (index, part) in parts.iter().enumerate() {
         match part {
@@ -269,7 +273,8 @@ fn advance(taken: &mut Vec<usize>, names: &[&[u8]], accepts: impl Fn(&[u8]) -> b
     });
 }
 
-/// A name that is not UTF-8 becomes a glob that covers it, so a grant must not be made from one.
+/// Converts a path to parts. A name that is not UTF-8 becomes a glob that matches more than that name, so such a path
+/// must not be used for a grant.
 fn literal_parts(path: &Path) -> Vec<Part> {
     let part = |name| match str::from_utf8(name) {
         Ok(name) => Part::Literal(name.into()),
@@ -295,7 +300,7 @@ impl Serialize for Pattern {
 impl TryFrom<String> for Pattern {
     type Error = String;
 
-    /// Reads what `Display` wrote, and nothing relative or unnormalized.
+    /// Parses the output of `Display`. Refuses a pattern that is relative or not normalized.
     fn try_from(text: String) -> Result<Self, String> {
         if text.len() > MAX_PATTERN_BYTES {
             return Err(format!("a pattern is longer than {MAX_PATTERN_BYTES} bytes"));

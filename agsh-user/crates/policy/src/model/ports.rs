@@ -2,7 +2,7 @@
 
 use agsh_common::net::flag::{TCP, UDP};
 
-/// The first port and the last.
+/// An inclusive range of ports.
 pub(crate) type Range = (u16, u16);
 pub(crate) const EVERY_PORT: Range = (0, u16::MAX);
 
@@ -25,7 +25,7 @@ pub(crate) fn show_range(range: Range) -> String {
     }
 }
 
-/// Ranges that do not overlap, each with one protocol.
+/// A set of ports, stored as disjoint ranges of (protocol, first port, last port).
 #[derive(Clone, Debug, Default)]
 pub struct Ports(Vec<(u32, u16, u16)>);
 
@@ -39,7 +39,7 @@ impl Ports {
         self.0.is_empty()
     }
 
-    /// Each protocol with a first port and a last.
+    /// Returns each range as (protocol, first port, last port).
     pub fn iter(&self) -> impl Iterator<Item = (u32, u16, u16)> {
         self.0.iter().copied()
     }
@@ -48,10 +48,12 @@ impl Ports {
         self.iter().any(|(own, first, last)| own == protocol && (first..=last).contains(&port))
     }
 
+    /// Returns the union.
     pub fn with(self, other: Self) -> Self {
         [self, other].into_iter().collect()
     }
 
+    /// Returns the difference.
     pub fn without(self, holes: &Self) -> Self {
         holes.iter().fold(self, |ports, (hole_protocol, hole_first, hole_last)| {
             let pieces = |(protocol, first, last): (u32, u16, u16)| {
@@ -67,6 +69,7 @@ impl Ports {
         })
     }
 
+    /// Returns the intersection.
     pub fn within(self, other: &Self) -> Self {
         let outside = self.clone().without(other);
         self.without(&outside)

@@ -1,7 +1,7 @@
-//! Passes over the patterns that plainly have nothing to do with a path, which is nearly all of them.
+//! A Bloom-style filter that skips the patterns which cannot apply to a path. That is nearly all of them.
 //!
-//! Each name stands for one of 64 bits. A path that a pattern covers has all of the pattern's literal names, and one
-//! that is on its way ends in one of them.
+//! Each name hashes to one of 64 bits. A path that a pattern covers contains all of the pattern's literal names, and an
+//! ancestor of such a path that the pattern protects ends in one of them.
 
 use crate::model::pattern::{Part, Pattern, Subject};
 use crate::model::rules::List;

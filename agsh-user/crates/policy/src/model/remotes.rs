@@ -1,16 +1,18 @@
-//! `${repository}` in an HTTP rule: the workspace's own remotes, and the repositories that the caller names.
+//! Expands `${repository}` in HTTP rules to the workspace's own remotes and the repositories that the caller names.
 
 use crate::error::Error;
 use crate::model::http::{HttpRule, REPOSITORY, Written};
 use crate::model::sealed::SealedManifest;
 use crate::model::target::Target;
 
-/// Each adds a copy of every rule that uses the variable.
+/// The most repositories for one run. Each adds a copy of every rule that uses the variable.
 const MAX_REPOSITORIES: usize = 64;
-/// What the first release's `coder` and `publisher` had in the variable's place.
+/// The pattern that stands in place of `${repository}` in the roles `coder` and `publisher` of the first release, which
+/// stored manifests can still contain.
 const ANY_REPOSITORY: &str = "${origin}/{*,*/*,*/*/*,*/*/*/*}";
 
-/// The HTTPS address of the repository at `url`, without `.git`. A forge serves one repository by both SSH and HTTPS.
+/// Returns the HTTPS URL of the repository at `url`, without `.git`. A forge serves each repository over both SSH and
+/// HTTPS.
 fn over_https(url: &str) -> Option<Target> {
     let (host, path) = match url.split_once("://") {
         Some(("https", rest)) => rest.split_once('/')?,
@@ -31,7 +33,7 @@ impl SealedManifest {
         self.http.iter().any(|rule| rule.written.url.starts_with(REPOSITORY) && !rule.written.methods.is_empty())
     }
 
-    /// Lets the rules for `${repository}` reach each of `urls` that is a repository's. Others are passed over.
+    /// Copies the `${repository}` rules for each of `urls`. A URL that is not a remote repository's is skipped.
     pub fn reach_repositories<'a>(&mut self, urls: impl IntoIterator<Item = &'a str>) -> Result<(), Error> {
         let templates: Vec<HttpRule> =
             self.http.iter().filter(|rule| rule.written.url.starts_with(REPOSITORY)).cloned().collect();
@@ -58,13 +60,13 @@ impl SealedManifest {
         Ok(())
     }
 
-    /// The address by which the run reaches the repository at `url`, if it does.
+    /// Returns the HTTPS URL by which the run reaches the repository at `url`, if it may reach it.
     pub fn repository_at(&self, url: &str) -> Option<&str> {
         let address = over_https(url)?.as_rule();
         self.repositories.iter().map(String::as_str).find(|known| *known == address)
     }
 
-    /// For a repository that the caller named with a flag, where a mistake should not pass in silence.
+    /// Like [`Self::reach_repositories`] for the value of `--repository`, but fails if the URL would have no effect.
     pub fn reach_named_repository(&mut self, url: &str) -> Result<(), Error> {
         if over_https(url).is_none() {
             return Err(Error::Invalid("--repository takes a URL such as https://example.org/team/app.git".into()));
@@ -77,7 +79,7 @@ impl SealedManifest {
         self.reach_repositories([url])
     }
 
-    /// A child reaches the repositories that its parent does, whichever its own workspace has.
+    /// Replaces a child's repositories with those of its parent, whatever remotes the child's own workspace has.
     pub fn take_repositories_of(&mut self, parent: &Self) -> Result<(), Error> {
         if !parent.has_repository_rules() {
             return Ok(());
@@ -87,7 +89,7 @@ impl SealedManifest {
         self.reach_repositories(parent.repositories.iter().map(String::as_str))
     }
 
-    /// Narrows the rules of a manifest that the first release sealed and stored.
+    /// Upgrades a manifest that the first release stored, by narrowing its shipped rules to `${repository}`.
     pub fn narrow_stored_repository_rules(&mut self) -> Result<(), Error> {
         for rule in self.http.iter_mut().filter(|rule| rule.written.origin.starts_with("policies/")) {
             let url = rule.written.url.replacen(ANY_REPOSITORY, REPOSITORY, 1);

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-/// A work tree and its history. No path has a link in it.
+/// A git work tree and its git directories. None of the paths contains a symlink.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Repository {
     pub work_tree: PathBuf,
-    /// Has the objects, refs and settings.
+    /// The directory with the objects, refs and config.
     pub git_dir: PathBuf,
-    /// Has this work tree's `HEAD` and index. It differs from `git_dir` only for a linked worktree.
+    /// The directory with this work tree's `HEAD` and index. It differs from `git_dir` only for a linked worktree.
     pub own_dir: PathBuf,
 }

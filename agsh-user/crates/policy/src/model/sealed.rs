@@ -1,4 +1,4 @@
-//! A manifest with its roles, the floor and every path resolved.
+//! The sealed manifest: a manifest with its roles and the floor merged in, and every path resolved.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -17,48 +17,50 @@ use crate::model::ports::Ports;
 use crate::model::rules::{Author, Kind, List, open_ports};
 use crate::model::survey::Survey;
 
-/// All that a run may do. One that came from another process is trusted only after [`super::Host::admit`].
+/// Everything that a run may do. A value from another process must not be trusted until [`crate::Host::admit`] accepts
+/// it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SealedManifest {
     pub workspace: PathBuf,
-    /// What `~` stood for.
+    /// The home directory that `~` was expanded to.
     pub home: PathBuf,
     pub verbs: Vec<String>,
-    /// Names, or a prefix and `*`.
+    /// The environment variables to pass to the run. Each entry is a name, or a prefix followed by `*`.
     pub env_pass: Vec<String>,
     pub env_set: BTreeMap<String, String>,
-    /// The users that it may send messages to, and those whose messages it takes.
+    /// The users that the run may send messages to.
     pub messages_send: Vec<String>,
+    /// The users that the run may receive messages from.
     pub messages_receive: Vec<String>,
     pub limits: Limits,
     /// Directories that get a fresh tmpfs.
     pub private: Vec<PathBuf>,
-    /// Files and directories beneath those that are mounted back in. None lies beneath another.
+    /// Host paths inside the private directories that are mounted back in. None lies beneath another.
     pub kept: Vec<PathBuf>,
     pub http: Vec<HttpRule>,
-    /// The addresses that `${repository}` has been filled in with.
+    /// The URLs that `${repository}` has been expanded to.
     #[serde(default)]
     pub repositories: Vec<String>,
     pub model: Option<Model>,
-    /// See [`Self::for_engine`].
+    /// The `[engine]` table: separate rights for the run's own command. See [`Self::for_engine`].
     pub engine: Option<Box<Self>>,
     pub lists: Lists,
-    /// Here so that a denial never suggests what the host would refuse.
+    /// The host's ceiling, kept here so that a denial never suggests a grant that the host would refuse.
     pub ceiling: Option<Ceiling>,
-    /// It changes what is logged and no decision, so it is not part of the hash.
+    /// Extra logging. It affects no decision, so it is not part of the hash.
     #[serde(default)]
     pub recording: Option<Recording>,
-    /// It describes the files at the start, and is not part of the hash either.
+    /// What sealing found out about the files. It is not part of the hash.
     #[serde(default)]
     pub survey: Survey,
 }
 
-/// What a run has logged beyond the usual.
+/// What is logged for a run in addition to the default events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Recording {
     /// The first read of each file.
     Reads,
-    /// Also each call's arguments as they are, with the contents of files in them.
+    /// The reads, and also each call's full arguments, including any file contents in them.
     Arguments,
 }
 
@@ -79,18 +81,18 @@ impl Recording {
 #[derive(Clone, Debug)]
 pub struct PathRule {
     pub kind: Kind,
-    /// `FILE:LINE`, or `built-in`.
+    /// Where the rule was written, as `FILE:LINE` or `built-in`.
     pub origin: String,
-    /// Such as `fs.deny "**/.env"`.
+    /// The rule with its key, as in `fs.deny "**/.env"`.
     pub display: String,
     /// The path before the first wildcard. It is empty for an abstract socket.
     pub prefix: PathBuf,
-    /// The pattern is `prefix` and no more.
+    /// The pattern has no wildcard, and so equals `prefix`.
     pub is_literal: bool,
     pub is_carve_out: bool,
-    /// It is from the floor or from agsh itself, not from the manifest or a role.
+    /// The rule comes from the floor or from agsh itself, and not from the manifest or a role.
     pub is_from_host: bool,
-    /// The same for the rules of one list, which is as far as a carve-out reaches.
+    /// Identifies the rule's list. A carve-out applies only to the rules with the same value.
     pub list: usize,
     pattern: Pattern,
 }
@@ -113,7 +115,7 @@ impl PathRule {
     pub fn reaches_beneath(&self, dir: &Path) -> bool {
         let Pattern::Path(parts) = &self.pattern else { return false };
         let subject = Subject::path(dir);
-        // `**` can take the last names of `dir` and then go on.
+        // Include a `**` in the prefix, since it can match the last components of `dir` and then continue.
         let start = |(index, part)| Pattern::Path(parts[..index + usize::from(part == &Part::AnyDepth)].to_vec());
         (self.prefix.starts_with(dir) || dir.starts_with(&self.prefix))
             && parts.iter().enumerate().map(start).any(|start| start.compare(&subject).exact)
@@ -121,15 +123,15 @@ impl PathRule {
 }
 
 impl SealedManifest {
-    /// The patterns and limits in force, by their key in a manifest. A carve-out follows its list.
+    /// Returns the rules and limits in force, by their manifest key. Each list's carve-outs follow its rules.
     pub fn summary(&self) -> BTreeMap<String, Vec<String>> {
         let mut summary: BTreeMap<String, Vec<String>> = BTreeMap::new();
         let mut seen = BTreeSet::new();
         let http: Vec<_> =
             self.http.iter().filter(|rule| !rule.written.methods.is_empty()).map(HttpRule::describe).collect();
         summary.extend((!http.is_empty()).then(|| (Kind::Proxied.key().into(), http)));
-        // A linked program is started by its link, which another list covers. The guards are the same for every run,
-        // and far longer than any manifest.
+        // Leave out symlink targets, since another list covers their symlinks. Leave out the guards too, since they are
+        // the same for every run and far longer than any manifest.
         let is_written =
             |list: &&List| list.kind != Kind::Proxied && list.author != Author::Link && !list.author.is_guard();
         let written = self.lists.iter().filter(is_written);
@@ -150,7 +152,8 @@ impl SealedManifest {
         summary
     }
 
-    /// Every entry of every list, after its key. Linked programs only follow from the others, and every run has the guards.
+    /// Returns each entry of each list, prefixed with its key. Leaves out symlink targets, which follow from the other
+    /// entries, and the guards, which every run has.
     pub fn entries(&self) -> Vec<String> {
         let lines =
             self.lists.iter().filter(|list| list.author != Author::Link && !list.author.is_guard()).flat_map(|list| {
@@ -161,7 +164,7 @@ impl SealedManifest {
         lines.collect()
     }
 
-    /// The agsh that the run may start.
+    /// Returns the path of the `agsh` binary that the run may execute.
     pub fn program(&self) -> Option<PathBuf> {
         self.lists
             .iter()
@@ -171,7 +174,7 @@ impl SealedManifest {
             .as_literal()
     }
 
-    /// The path before the first wildcard of each program that the manifest allows.
+    /// Returns the literal prefix of each pattern in the manifest's own `exec.allow`.
     pub fn programs(&self) -> impl Iterator<Item = PathBuf> {
         let lists = self.lists.iter().filter(|list| (list.kind, list.author) == (Kind::Exec, Author::Manifest));
         lists.flat_map(List::patterns).filter_map(|pattern| Some(pattern.split()?.0))
@@ -183,7 +186,7 @@ impl SealedManifest {
         writable.any(|pattern| !pattern.starts_with(Path::new("/dev")) || pattern.starts_with(Path::new("/dev/shm")))
     }
 
-    /// The path before the first wildcard of each entry of `unguard`.
+    /// Returns the literal prefix of each pattern in `unguard`.
     pub fn unguarded_prefixes(&self) -> impl Iterator<Item = PathBuf> {
         self.unguarded().filter_map(|pattern| Some(pattern.split()?.0))
     }
@@ -192,7 +195,7 @@ impl SealedManifest {
         self.lists.iter().filter(|list| list.kind == Kind::Unguard).flat_map(List::patterns)
     }
 
-    /// Every pattern that grants or restricts.
+    /// Returns every pattern that grants or restricts, including the carve-outs.
     pub fn path_rules(&self) -> impl Iterator<Item = PathRule> {
         let lists = self.lists.iter().filter(|list| list.kind.grants() || list.kind.restricts());
         lists.enumerate().flat_map(|(index, list)| {
@@ -213,7 +216,7 @@ impl SealedManifest {
         })
     }
 
-    /// The origin, text and kernel form of every address rule, denies first.
+    /// Returns the origin, text and kernel form of every address rule, denies first.
     pub fn net_rules(&self) -> impl Iterator<Item = (String, String, NetRule)> {
         let denies = self.lists.iter().filter(|list| list.kind.restricts());
         denies.chain(self.lists.iter().filter(|list| list.kind.grants())).flat_map(|list| {
@@ -224,18 +227,19 @@ impl SealedManifest {
         })
     }
 
-    /// The private directory that `path` is in, unless it is in a kept path, and so the host's.
+    /// Returns the private directory that contains `path`, unless `path` is in a kept path and so belongs to the host.
     pub fn private_dir_of(&self, path: &Path) -> Option<&Path> {
         let dir = self.private.iter().find(|dir| path.starts_with(dir))?;
         (!self.kept.iter().any(|kept| path.starts_with(kept))).then_some(dir)
     }
 
-    /// The ports at which the run itself may reach `name`.
+    /// Returns the ports at which the run may connect directly to `name`.
     pub fn ports_of(&self, name: &HostName) -> Ports {
         open_ports(&self.lists, name)
     }
 
-    /// The origin and text of each rule that grants a name, with each protocol, first port and last port.
+    /// Returns each port range that is granted for a host name, as (protocol, first port, last port), with the origin
+    /// and text of its rule.
     pub fn granted_names(&self) -> impl Iterator<Item = (String, String, (u32, u16, u16))> {
         self.lists.iter().filter(|list| list.kind.grants()).flat_map(|list| &list.rules).flat_map(|rule| {
             let spans: Vec<_> = rule.names.iter().flat_map(|name| name.ports().iter().collect::<Vec<_>>()).collect();
@@ -243,17 +247,17 @@ impl SealedManifest {
         })
     }
 
-    /// The rules under which the broker sends requests for it: its own, and its model's.
+    /// Returns the HTTP rules under which the broker sends requests for the run, including those of its model.
     pub(crate) fn requests(&self) -> impl Iterator<Item = &HttpRule> {
         self.http.iter().chain(self.model.iter().flat_map(Model::servers).map(|server| &server.rule))
     }
 
-    /// The secrets that its rules name.
+    /// Returns the names of the secrets that the HTTP rules use.
     pub fn secrets(&self) -> BTreeSet<&str> {
         self.http.iter().filter(|rule| !rule.written.methods.is_empty()).filter_map(HttpRule::secret).collect()
     }
 
-    /// The ports of those listeners, for a tier that knows no addresses.
+    /// Returns the ports of agsh's own TCP listeners, for the Landlock tier, which can filter only by port.
     pub fn closed_ports(&self) -> impl Iterator<Item = u16> {
         let lists = self.lists.iter().filter(|list| list.author == Author::InUse);
         lists.flat_map(List::blocks).map(|block| block.to_rule(true).first_port)
@@ -264,7 +268,8 @@ impl SealedManifest {
         Self { engine: None, ..self.clone() }
     }
 
-    /// The manifest of the cage that its command runs in. The verbs that are called from there are this run's.
+    /// Returns the manifest for the sandbox of the run's own command, if `[engine]` gives it separate rights. It has no
+    /// verbs, because calls from that sandbox count as this run's.
     pub fn for_engine(&self) -> Option<Self> {
         let engine = self.engine.as_deref()?.clone();
         let (limits, model, recording) = (self.limits.clone(), self.model.clone(), self.recording);

@@ -1,4 +1,4 @@
-//! What the start of a run learned about its files, for those that build the sandbox.
+//! What sealing found out about a run's files, for the code that builds the sandbox.
 
 use std::path::PathBuf;
 
@@ -6,22 +6,23 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::repository::Repository;
 
-/// Each is a mount. A secret file beyond them is denied.
+/// The most stand-ins for one run, since each needs a mount. Any further secret file is simply denied.
 pub const MAX_STAND_INS: usize = 256;
 pub const MAX_STAND_IN_BYTES: usize = 512 << 10;
-/// In the Landlock tier each is a mount.
+/// The most restricted paths for one run. In the Landlock tier each needs a mount.
 pub const MAX_RESTRICTED: usize = 2000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Survey {
-    /// The topmost existing paths, in the workspace and its repositories, that a rule takes some right from.
+    /// The topmost existing paths, in the workspace and its repositories, from which a rule removes some right.
     pub restricted: Vec<PathBuf>,
     pub stand_ins: Vec<StandIn>,
-    /// Those in the workspace, after the one that it is in.
+    /// The repository that contains the workspace, followed by the repositories inside the workspace.
     pub repositories: Vec<Repository>,
-    /// For the first of those, the lines that keep git from looking at what the run can neither add nor remove.
+    /// Ignore patterns for the first repository, which keep git from looking at files that the run can neither add nor
+    /// remove.
     pub ignored: String,
-    /// The names of the first one's remotes that no run added.
+    /// The names of the first repository's remotes, except those that a run added.
     pub remotes: Vec<String>,
 }
 

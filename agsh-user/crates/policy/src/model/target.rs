@@ -9,9 +9,9 @@ use url::{Position, Url};
 
 use crate::model::names::HostName;
 
-/// More than most servers take. A URL goes into events, and is matched against every rule.
+/// The longest URL, which is more than most servers accept. A URL is logged in events and matched against every rule.
 pub(crate) const MAX_URL_BYTES: usize = 8 << 10;
-/// How often a path may have been percent-encoded. Each proxy in front of a server can decode it once.
+/// The most layers of percent-encoding in a path. Each proxy in front of a server can decode one layer.
 const MAX_ENCODINGS: usize = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,7 +21,7 @@ pub enum Endpoint {
 }
 
 impl Endpoint {
-    /// An IPv6 address is in brackets.
+    /// Parses a host name or an IP address. An IPv6 address may be in brackets.
     pub fn parse(text: &str) -> Result<Self, String> {
         let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
         bare.parse()
@@ -60,7 +60,7 @@ pub(crate) fn default_port(secure: bool) -> u16 {
 }
 
 impl Origin {
-    /// As a `Host` header has it.
+    /// Returns the host and port as they appear in a `Host` header.
     pub fn authority(&self) -> String {
         if self.port == default_port(self.secure) {
             self.host.to_string()
@@ -94,11 +94,11 @@ impl fmt::Display for Origin {
     }
 }
 
-/// The segments of a path as a strict server reads them, as the most lenient does, and as one does behind a
-/// proxy that decodes the path and so makes a query of its end. A rule must match all three.
+/// Three interpretations of a path's segments, all of which a rule must match: that of a strict server, that of the
+/// most lenient server, and that of a server behind a decoding proxy, where an encoded `?` or `#` ends the path.
 pub(crate) type Readings = [Vec<Vec<u8>>; 3];
 
-/// Its errors and its `Display` leave out the values of the query, which may be tokens.
+/// The normalized URL of a request. Its errors and `Display` omit the query's values, which may be tokens.
 #[derive(Clone, Debug)]
 pub struct Target {
     pub origin: Origin,
@@ -111,7 +111,7 @@ impl Target {
         Self::parse_from(None, text)
     }
 
-    /// Where a redirect from this URL to `location` leads.
+    /// Resolves the `location` of a redirect against this URL.
     pub fn join(&self, location: &str) -> Result<Self, String> {
         Self::parse_from(Some(&self.url), location)
     }
@@ -147,12 +147,12 @@ impl Target {
         &self.url[Position::BeforePath..]
     }
 
-    /// With its query, for the run's eyes and not for the log.
+    /// Returns the URL with the query's values. The run may see it, but it must not be logged.
     pub fn in_full(&self) -> String {
         format!("{}{}", self.origin, self.path_and_query())
     }
 
-    /// A rule for just this path.
+    /// Returns the URL pattern that matches only this origin and path.
     pub fn as_rule(&self) -> String {
         format!("{}{}", self.origin, self.url.path().replace('*', "%2A"))
     }
@@ -161,7 +161,8 @@ impl Target {
         self.url.query_pairs().any(|(name, _)| name == key)
     }
 
-    /// Some servers end a pair at a `;` too, so each `key` that any of them would see must have `value`.
+    /// Whether the query has `key`, and only with `value`. Some servers also split pairs at `;` or ignore the case of
+    /// keys, so every pair that any of them would take for `key` is checked.
     pub(crate) fn has_only(&self, key: &str, value: &str) -> bool {
         let lenient = self.url.query().unwrap_or_default().replace(';', "&");
         let pairs = url::form_urlencoded::parse(lenient.as_bytes()).chain(self.url.query_pairs());
@@ -174,7 +175,7 @@ impl fmt::Display for Target {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(formatter, "{}{}", self.origin, self.url.path())?;
         for (index, pair) in self.url.query().into_iter().flat_map(|query| query.split('&')).enumerate() {
-            // What has no `=`, or has it only as the padding of base64, is a value.
+            // A pair with no `=`, or with `=` only as base64 padding, is all value, so none of it is printed.
             let key =
                 pair.split_once('=').filter(|(_, value)| !value.trim_start_matches('=').is_empty()).map(|(key, _)| key);
             write!(
@@ -188,7 +189,7 @@ impl fmt::Display for Target {
     }
 }
 
-/// Refuses a path that could lead elsewhere on some server than it seems to here.
+/// Splits a path into its [`Readings`]. Refuses a path that some server could resolve to a different location.
 pub(crate) fn read_path(path: &str) -> Result<Readings, String> {
     let path = path.strip_prefix('/').unwrap_or(path).as_bytes();
     let strict = path.split(|&byte| byte == b'/').map(|segment| percent_decode(segment).collect()).collect();

@@ -1,4 +1,4 @@
-//! What must hold of a sealed manifest, whoever made it.
+//! Checks the invariants and size limits of a sealed manifest, which may come from an untrusted process.
 
 use std::path::Path;
 
@@ -17,18 +17,20 @@ use crate::model::sealed::SealedManifest;
 use crate::model::survey::{MAX_RESTRICTED, MAX_STAND_IN_BYTES, MAX_STAND_INS, Survey};
 use crate::model::verbs;
 
-/// The users in each list of `[messages]`, and the length of a name, which is the most that Linux allows.
+/// The most users in each list of `[messages]`.
 const MAX_USERS: usize = 256;
+/// The longest user name that Linux allows.
 const MAX_USER_NAME_BYTES: usize = 256;
-/// Each lookup is matched against them all.
+/// The most host name rules. Each DNS lookup is matched against all of them.
 const MAX_NAME_RULES: usize = 1024;
-/// Each kept path is a mount, made at every start.
+/// The most kept paths. Each needs a mount at every start.
 const MAX_KEPT: usize = 256;
-/// Quiet rules are matched against each denial, and no limit on the states of a table bounds them.
+/// The total size of the quiet rules. They are matched against each denial, and are not compiled, so the table's limit
+/// on states does not bound them.
 const MAX_QUIET_BYTES: usize = 32 << 10;
-/// The text of all patterns and rules together, which bounds the work of compiling and the size of the log's record.
+/// The total size of all patterns and rules, which bounds the work of compiling and the size of the log's record.
 const MAX_TEXT_BYTES: usize = 2 << 20;
-/// Names and values of the environment together. The kernel allows one value no more than this.
+/// The total size of the environment's names and values. It equals the kernel's limit for a single value.
 const MAX_ENV_BYTES: usize = 128 << 10;
 
 fn is_variable_name(name: &str) -> bool {
@@ -79,7 +81,7 @@ pub fn check_size(lists: &[List]) -> Result<(), Error> {
         let reason = rule.reason.as_ref().map_or(0, String::len);
         bytes += rule.origin.len() + rule.text.len() + reason + rule.patterns.iter().map(length).sum::<usize>();
         require(reason <= MAX_REASON_BYTES, "a reason is too long")?;
-        // Both go into events, which have a limit of their own.
+        // The origin and the text are logged in events, whose size is limited.
         require(rule.origin.len().max(rule.text.len()) <= 2 * MAX_RULE_BYTES, "a rule or its origin is too long")?;
     }
     let quiet = lists.iter().filter(|list| !list.kind.grants() && !list.kind.restricts());
@@ -161,7 +163,7 @@ fn check_lists(lists: &[List]) -> Result<(), Error> {
     check_size(lists)?;
     for list in lists {
         require(list.blocks().all(Block::is_valid), "an address rule is invalid")?;
-        // These are left out of the hash, so they must not be able to grant.
+        // The hash leaves out some authors' lists, so those lists must not be able to grant anything.
         require(
             list.author != Author::InUse || matches!(list.kind, Kind::DenyWrite | Kind::NetDeny),
             "a grant poses as a file in use",

@@ -18,7 +18,7 @@ enum Needs {
     Senders,
 }
 
-/// Each verb, with the least autonomy that may hold it.
+/// Each verb, with the lowest autonomy that may use it and the grant that makes it useful.
 const VERBS: &[(&str, u64, Needs)] = &[
     ("read_file", 0, Needs::Reading),
     ("write_file", 1, Needs::Writing),
@@ -65,12 +65,12 @@ pub fn names() -> impl Iterator<Item = &'static str> + Clone {
     VERBS.iter().map(|(name, ..)| *name)
 }
 
-/// The least autonomy that may hold `verb`.
+/// Returns the lowest autonomy that may use `verb`, or `None` if there is no such verb.
 pub fn autonomy_for(verb: &str) -> Option<u64> {
     VERBS.iter().find(|(name, ..)| *name == verb).map(|(_, autonomy, _)| *autonomy)
 }
 
-/// The verbs that the grants in `declared` make useful to `sealed`.
+/// Returns the verbs that are useful to `sealed`, given the grants in `declared`.
 pub fn useful<'a>(sealed: &'a SealedManifest, declared: &'a [List]) -> impl Iterator<Item = &'static str> + 'a {
     let lists = |kinds: &'static [Kind]| declared.iter().filter(move |list| kinds.contains(&list.kind));
     let any = move |kinds| lists(kinds).any(|list| !list.rules.is_empty());
@@ -80,7 +80,7 @@ pub fn useful<'a>(sealed: &'a SealedManifest, declared: &'a [List]) -> impl Iter
     let met = move |needs| match needs {
         Needs::Nothing => true,
         Needs::Reading => any(&[Kind::Read, Kind::Listing, Kind::Write, Kind::Private, Kind::Exec, Kind::Libraries]),
-        // Every program writes to /dev/null and the like, which is no reason for the verbs.
+        // Every program writes to devices such as /dev/null, so those grants do not justify the verbs that write.
         Needs::Writing => !lists(&[Kind::Write]).flat_map(List::patterns).all(is_device),
         Needs::Programs => any(&[Kind::Exec]),
         Needs::Connections => any(&[Kind::Connect, Kind::Unix]),

@@ -17,7 +17,8 @@ use crate::subset::network::{find_excess_address, find_excess_method, find_exces
 use crate::subset::search::{self, Counterexample, Walk};
 
 impl Ceiling {
-    /// A pattern with a wildcard must be one of the ceiling's own, or start beneath one.
+    /// Checks `unguard`. Each pattern must equal one of the ceiling's, or have a literal prefix that one of those
+    /// covers.
     fn check_unguard(&self, sealed: &SealedManifest) -> Result<(), Error> {
         let is_allowed = |pattern: &Pattern| {
             !self.bounded.contains(&Kind::Unguard)
@@ -33,7 +34,8 @@ impl Ceiling {
         Ok(())
     }
 
-    /// Where a rule for a secret's origins leads is not known yet, so each of its requests is checked instead.
+    /// Checks the HTTP rules. The origins of a secret are not known yet, so for a rule that uses them only its
+    /// `addresses` are checked here, and each request is checked when it is sent.
     fn check_http(&self, sealed: &SealedManifest) -> Result<(), Error> {
         for rule in sealed.requests() {
             let Some(outer) = &self.http else {
@@ -92,7 +94,7 @@ impl Ceiling {
     }
 }
 
-/// One automaton, which holds both the manifest and what the ceiling tolerates.
+/// Searches one automaton that contains both the manifest's rules and the ceiling's.
 struct CeilingWalk {
     dfa: Dfa,
     bounded: Rights,

@@ -14,8 +14,9 @@ use crate::model::survey::Survey;
 use crate::subset::manifest::find_counterexample;
 use crate::subset::search::Counterexample;
 
-/// Until when `child` can have `requested` beside what it has been `child_grants` already, and still lie inside what `parent`
-/// holds with `parent_grants`. All of those hold now.
+/// Returns the time until which `child` can hold `requested` in addition to `child_grants`, and still allow no more
+/// than `parent` with `parent_grants`. All of those grants must be in force now. Fails if the child cannot hold it at
+/// all.
 pub fn lasts(
     child: &SealedManifest,
     child_grants: &[&Grant],
@@ -28,7 +29,7 @@ pub fn lasts(
     ends.dedup();
     let (mut start, mut lasts) = (0, None);
     for end in ends {
-        // From `start` to `end` the parent holds the same, and the child the most at the start.
+        // The parent's rights are constant from `start` to `end`, and the child's are widest at `start`.
         let child_grants = child_grants.iter().filter(|grant| grant.until_nanos > start).map(|grant| &grant.wish);
         let held =
             parent.widened(parent_grants.iter().filter(|grant| grant.until_nanos >= end).map(|grant| &grant.wish));
@@ -48,7 +49,7 @@ pub fn is_agshs_own_grant(list: &List) -> bool {
     list.author == Author::BuiltIn && list.kind.grants()
 }
 
-/// Without the right to read its own certificates, which a parent with no proxy has no use for.
+/// Returns `child` without the built-in grant to read the proxy's certificates, which a parent with no proxy lacks.
 pub fn declared(child: &SealedManifest) -> SealedManifest {
     let mut child = child.clone();
     child.lists.retain(|list| !(is_agshs_own_grant(list) && list.kind == Kind::Read));
@@ -56,7 +57,8 @@ pub fn declared(child: &SealedManifest) -> SealedManifest {
 }
 
 impl Survey {
-    /// A child has its parent's denies, and so needs what holds them. It sees no copy of a file that its parent cannot.
+    /// Adds the parent's stand-ins and restricted paths, which enforce the denies that a child inherits. Drops the
+    /// child's own stand-in for any file that the parent cannot read.
     pub fn inherit(&mut self, parent: &SealedManifest) {
         let is_readable = |path: &Path| missing(&hits(parent, &Subject::path(path)), Rights::READ) == Rights::NONE;
         self.stand_ins.retain(|stand_in| is_readable(&stand_in.path));

@@ -1,4 +1,4 @@
-//! Whether one manifest lies inside another, and if not, an example of what it allows beyond it.
+//! Checks that one manifest allows no more than another, and finds a counterexample if it does.
 
 use std::collections::BTreeSet;
 
@@ -17,8 +17,10 @@ use crate::model::sealed::SealedManifest;
 use crate::subset::network::{blocks, find_excess_address, find_excess_method, find_excess_name, subtract};
 use crate::subset::search::{self, Counterexample, Walk};
 
-/// `inner` must have inherited the denies and private directories of `outer`. Some of those act beyond what
-/// is compared here: on the addresses that names lead to, and on files that mounts show under several paths.
+/// Returns something that `inner` allows and `outer` does not, if there is any.
+///
+/// `inner` must have inherited the denies and private directories of `outer`. Some of those have effects that are not
+/// compared here: on the addresses that names resolve to, and on files that are mounted at several paths.
 pub fn find_counterexample(inner: &SealedManifest, outer: &SealedManifest) -> Result<Option<Counterexample>, Error> {
     let found = |rule, example, kind| Ok(Some(Counterexample { rule, example, kind }));
     if let Some(verb) = inner.verbs.iter().find(|verb| !outer.verbs.contains(verb)) {
@@ -80,7 +82,7 @@ pub fn cite_verb(verb: &str) -> String {
     format!("verbs \"{verb}\"")
 }
 
-/// The inner automaton and the outer, in step.
+/// The product of the inner and the outer automaton.
 struct ProductWalk([Dfa; 2]);
 
 impl Walk for ProductWalk {
@@ -106,7 +108,8 @@ impl Walk for ProductWalk {
         })
     }
 
-    /// A grant to write a file includes having it vetted. In its own private directory a run harms nobody by writing.
+    /// The right to write a file includes the right to a vetted write. Writing in a private directory is always
+    /// allowed, since it affects only the run itself.
     fn excess_rights(&self, [inner, outer]: Self::State) -> Rights {
         let inner = self.0[0].effect(inner);
         let outer = self.0[1].effect(outer);

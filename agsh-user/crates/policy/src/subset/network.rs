@@ -1,4 +1,4 @@
-//! Compares rules about names and URLs with those that they must lie within.
+//! Checks that address, host name and HTTP rules allow no more than those of a parent or a ceiling.
 
 use std::collections::BTreeSet;
 
@@ -12,14 +12,14 @@ use crate::model::ports::{Ports, Range};
 use crate::model::rules::{self, Kind, List, Rule};
 use crate::subset::search::Counterexample;
 
-/// Names that one comparison may try. Only many exceptions with wildcards in different places come near it.
+/// The most names that one comparison may try. Only many exceptions with wildcards in different positions come near it.
 const MAX_WITNESSES: usize = 8192;
 
-/// A few names that stand for all that match `pattern`: if `lists` treat some such name in some way, they
-/// treat one of these no better.
+/// Returns a finite set of names that represents all names matching `pattern`. However `lists` treat a matching name,
+/// they treat one of these no more permissively.
 ///
-/// A name with an unheard-of label for each wildcard matches the fewest grants. So it is enough to try
-/// that one, at each length, within each combination of the rules that take something away.
+/// A name that fills each wildcard with a label that no rule mentions matches the fewest grants. So it is enough to try
+/// that name at each length, within each combination of denies and carve-outs.
 pub(crate) fn witnesses<'a>(
     pattern: &NamePattern,
     lists: impl Iterator<Item = &'a List> + Clone,
@@ -36,7 +36,7 @@ pub(crate) fn witnesses<'a>(
         .map(|n| if n == 0 { "any".into() } else { format!("any{n}") })
         .find(|label: &String| !known.contains(label.as_str()));
     let fresh = fresh.unwrap_or_default();
-    // Past this length, a further label is one more that every `**` takes.
+    // In a longer name, each further label is matched only by `**`, which changes no result.
     let longest = 2 * all.iter().copied().chain([pattern]).map(|pattern| pattern.labels().count()).max().unwrap_or(0);
 
     let mut names = Vec::new();
@@ -50,7 +50,7 @@ pub(crate) fn witnesses<'a>(
             }
         }
         for shape in shapes {
-            // A name too long to exist with this label may exist with a shorter one, so it cannot be passed over.
+            // A name that is too long with this label may be valid with a shorter one, so fail instead of skipping it.
             let name = HostName::parse(&shape.join(".").replace('*', &fresh));
             names.push(name.map_err(|problem| Error::Invalid(format!("cannot compare {pattern}: {problem}")))?);
         }
@@ -58,6 +58,7 @@ pub(crate) fn witnesses<'a>(
     Ok(names)
 }
 
+/// Returns the pattern for the names that match both patterns, which have the same length and no `**`.
 fn intersect<'a>(one: &[&'a str], other: &[&'a str]) -> Option<Vec<&'a str>> {
     let label = |(&one, &other): (&&'a str, &&'a str)| match (one, other) {
         ("*", label) | (label, "*") => Some(label),
@@ -66,7 +67,7 @@ fn intersect<'a>(one: &[&'a str], other: &[&'a str]) -> Option<Vec<&'a str>> {
     one.iter().zip(other).map(label).collect()
 }
 
-/// A connection by name that `inner` allows and `outer` does not, with the rule that grants it.
+/// Finds a connection by name that `inner` allows and `outer` does not. Returns the granting rule and an example.
 pub(crate) fn find_excess_name(
     inner: &[List],
     outer: &[List],
@@ -89,7 +90,7 @@ pub(crate) fn find_excess_name(
     Ok(None)
 }
 
-/// A method for which no one rule of `outer` allows all that `inner` does. `fits` has the last word on a rule.
+/// Finds a method for which no single rule of `outer` allows all that `inner` does. Only rules that pass `fits` count.
 pub(crate) fn find_excess_method<'a>(
     inner: &'a HttpRule,
     outer: &[HttpRule],
@@ -138,7 +139,7 @@ pub(crate) fn subtract(blocks: Vec<Block>, holes: &[Block]) -> Result<Vec<Block>
     address::subtract(blocks, holes).ok_or(Error::TooComplex { what: "address ranges", limit: address::MAX_PIECES })
 }
 
-/// An address that `lists` allow, after their denies, and that is not `open`.
+/// Finds an address that `lists` grant and do not deny, and that is not in `open`.
 pub(crate) fn find_excess_address(lists: &[List], mut open: Vec<Block>) -> Result<Option<Counterexample>, Error> {
     open.extend(blocks(lists, Kind::restricts));
     for list in lists.iter().filter(|list| list.kind.grants()) {

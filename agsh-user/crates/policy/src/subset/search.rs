@@ -1,4 +1,4 @@
-//! Finds the shortest path, or abstract name, for which automata say something.
+//! Searches automata breadth-first for the shortest path or abstract socket name that has excess rights.
 
 use std::collections::{HashSet, VecDeque};
 use std::ffi::OsStr;
@@ -16,26 +16,26 @@ use crate::model::pattern::Subject;
 use crate::model::rules::Kind;
 use crate::model::sealed::SealedManifest;
 
-/// States that one search may visit. Manifests of the shipped roles take a few thousand.
+/// The most states that one search may visit. The shipped roles need a few thousand.
 const MAX_VISITED: usize = 1 << 18;
 
-/// A walk through the states of one automaton or of several.
+/// An automaton to search, which may be the product of several.
 pub(crate) trait Walk {
     type State: Copy + Eq + Hash;
 
-    /// Where paths start, and where abstract names do.
+    /// Returns the start states for paths and for abstract socket names.
     fn roots(&self) -> [Self::State; 2];
-    /// One byte for each way to go on.
+    /// Returns one byte of each byte class.
     fn samples(&self) -> Vec<u8>;
     fn step(&mut self, state: Self::State, byte: u8) -> Result<Self::State, Error>;
-    /// The rights that a path which ends here should not have.
+    /// Returns the rights that a path which ends in `state` has but should not have.
     fn excess_rights(&self, state: Self::State) -> Rights;
 }
 
-/// Something that a manifest allows and should not.
+/// An operation that a manifest allows and should not.
 #[derive(Debug)]
 pub struct Counterexample {
-    /// The rule that grants it.
+    /// The citation of the rule that grants the operation.
     pub rule: String,
     pub example: String,
     pub kind: Kind,
@@ -61,7 +61,7 @@ pub(crate) fn find(walk: &mut impl Walk, sealed: &SealedManifest) -> Result<Opti
 fn shortest<W: Walk>(walk: &mut W, root: W::State, name: NameState) -> Result<Option<(Vec<u8>, Rights)>, Error> {
     let (samples, start) = (walk.samples(), (root, name));
     let mut seen = HashSet::from([start]);
-    // Each step taken, as the index of the one before it and its byte.
+    // Each step taken, as the index of the previous step and the byte consumed.
     let mut steps_taken: Vec<(Option<usize>, u8)> = Vec::new();
     let mut queue = VecDeque::from([(start, None)]);
     while let Some(((state, name), last)) = queue.pop_front() {
@@ -76,7 +76,7 @@ fn shortest<W: Walk>(walk: &mut W, root: W::State, name: NameState) -> Result<Op
         for &byte in &samples {
             let Some(name) = name.after(byte) else { continue };
             let next = (walk.step(state, byte)?, name);
-            // Most bytes lead where the last one did.
+            // Most bytes lead to the same state as the previous byte, so test that before hashing.
             if previous.replace(next) != Some(next) && seen.insert(next) {
                 steps_taken.push((last, byte));
                 queue.push_back((next, Some(steps_taken.len() - 1)));
@@ -89,11 +89,11 @@ fn shortest<W: Walk>(walk: &mut W, root: W::State, name: NameState) -> Result<Op
     Ok(None)
 }
 
-/// The last name of a path being spelled out, so that only paths that can exist are tried.
+/// Tracks the last component of the path being built, so that the search tries only normalized paths.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum NameState {
     Root,
-    /// Nothing so far but this many dots, at most two.
+    /// The component so far consists of this many dots, from zero to two.
     Dots(u8),
     Proper,
     Socket,

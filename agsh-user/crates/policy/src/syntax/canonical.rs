@@ -15,7 +15,7 @@ use crate::syntax::groups;
 pub const CANONICAL_FORMAT: u32 = 1;
 
 impl SealedManifest {
-    /// What the manifest means, as JSON that does not depend on how or where it was written.
+    /// Returns the manifest's meaning as JSON that does not depend on how or where the manifest was written.
     pub fn canonical(&self) -> String {
         self.canonical_form().to_string()
     }
@@ -54,7 +54,8 @@ impl SealedManifest {
             "verbs": self.verbs,
             "workspace": text::from_os(&self.workspace),
         });
-        // The guards are longer than any manifest, and the same for every run of one release.
+        // The guards are longer than any manifest and the same for every run of a release, so only their hash is
+        // included.
         if self.lists.iter().any(|list| list.author == Author::Guard) {
             form["guards"] = groups::version().into();
         }
@@ -64,7 +65,7 @@ impl SealedManifest {
         if let Some(engine) = self.for_engine() {
             form["engine"] = engine.canonical_form();
         }
-        // Another crate could turn on the feature of serde_json that keeps the order of insertion.
+        // Sort explicitly, since another crate could enable serde_json's `preserve_order` feature.
         form.sort_all_objects();
         form
     }

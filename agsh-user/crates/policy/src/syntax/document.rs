@@ -1,4 +1,4 @@
-//! Reads manifests, roles and `host.toml`, keeping the place of every entry.
+//! Parses manifests, roles, guards and `host.toml`, and keeps the position of every entry for error messages.
 
 use std::collections::BTreeMap;
 
@@ -31,7 +31,7 @@ impl Source {
         Ok(body)
     }
 
-    /// Parses a `host.toml` into its floor, its ceiling and its settings.
+    /// Parses a `host.toml` into its floor, its ceiling and its egress settings.
     pub fn host(&self) -> Result<(Body, Body, EgressSettings), Error> {
         let (mut floor, mut ceiling, mut egress) = Default::default();
         for (key, value) in &self.table()? {
@@ -144,7 +144,7 @@ fn unknown_key(prefix: &str, key: &str, fields: &[(&str, Field)]) -> String {
     format!("unknown key `{name}`; {advice}")
 }
 
-/// What a manifest, a role, a floor or a ceiling says.
+/// The parsed content of a manifest, a role, a group of guards, a floor or a ceiling.
 #[derive(Clone, Debug, Default)]
 pub struct Body {
     pub extends: Vec<Entry>,
@@ -186,7 +186,7 @@ enum Section {
 }
 
 impl Section {
-    /// The keys that it may have.
+    /// Returns the keys that this section may contain.
     fn fields(self) -> Vec<(&'static str, Field)> {
         let top = [("version", Field::Version), ("extends", Field::Extends), ("verbs", Field::Verbs)];
         let lists =

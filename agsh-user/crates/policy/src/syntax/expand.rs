@@ -9,7 +9,7 @@ use crate::syntax::source::Source;
 use crate::syntax::values::Entry;
 
 impl List {
-    /// The lists of one file.
+    /// Builds all lists of one parsed file.
     pub fn all_in(source: &Source, body: &Body, author: Author, places: &Places) -> Result<Vec<Self>, Error> {
         let mut remaining = MAX_PATTERNS;
         let mut lists = Vec::new();
@@ -38,7 +38,7 @@ impl List {
         Ok(lists)
     }
 
-    /// The kernel's address rules have no exceptions, so carve-outs are subtracted here.
+    /// Subtracts the address carve-outs from the rules, because the kernel's address rules cannot express exceptions.
     fn cut_holes(&mut self) -> Result<(), Error> {
         let holes: Vec<Block> = self.carve_outs.iter_mut().flat_map(|rule| std::mem::take(&mut rule.blocks)).collect();
         let too_many = || Error::TooComplex { what: "address ranges", limit: address::MAX_PIECES };

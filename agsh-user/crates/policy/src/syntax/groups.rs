@@ -14,9 +14,10 @@ use crate::model::rules::{Author, Kind, List, Rule};
 use crate::syntax::document::Body;
 use crate::syntax::source::Source;
 
+/// The name and text of each file in `policies/guards`.
 pub const GROUPS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/guards.rs"));
 
-/// These groups apply only to what the start finds.
+/// This group and `SECRETS`, `LAYOUT` and `SUBMODULES` apply only to the files that sealing finds.
 pub const HISTORY: &str = "history";
 
 pub const SECRETS: &str = "secrets";
@@ -27,21 +28,21 @@ pub const LAYOUT: &str = "layout";
 
 pub const SUBMODULES: &str = "submodules";
 
-/// This one applies everywhere, and again to each git directory that has an unusual name.
+/// This group applies everywhere, and is applied again to each git directory that has an unusual name.
 pub const GIT: &str = "git";
 
-/// The directories that the scan leaves out, and in which the group [`PROJECT`] does not apply.
+/// The group of directories that the workspace scan skips, and in which the group [`PROJECT`] does not apply.
 const DEPENDENCIES: &str = "dependencies";
 
 const PROJECT: &str = "project";
 
-/// Changes with the text of any group.
+/// Returns a short hash of the text of all groups.
 pub(crate) fn version() -> String {
     let texts: Vec<&[u8]> = GROUPS.iter().map(|(_, text)| text.as_bytes()).collect();
     hex::encode(&hash::sha256(&texts)[..8])
 }
 
-/// The lists of one group. Each start asks for them, so the files are parsed once.
+/// Returns the lists of one group. Every start needs them, so the files are parsed only once per process.
 pub fn group(name: &str, places: &Places, author: Author) -> Result<Vec<List>, Error> {
     static PARSED: OnceLock<Result<Vec<(Source, Body)>, String>> = OnceLock::new();
     let parse = |(name, text): &(&str, &str)| {
@@ -55,7 +56,7 @@ pub fn group(name: &str, places: &Places, author: Author) -> Result<Vec<List>, E
     List::all_in(source, body, author, places)
 }
 
-/// Where other people's code is unpacked, apart from any such place that the workspace itself is in.
+/// Returns carve-outs for the directories in which dependencies are unpacked, except any that contains the workspace.
 pub fn dependencies(places: &Places) -> Result<Vec<Rule>, Error> {
     let workspace = Subject::path(places.workspace);
     let mut rules: Vec<Rule> =
@@ -67,7 +68,7 @@ pub fn dependencies(places: &Places) -> Result<Vec<Rule>, Error> {
     Ok(rules)
 }
 
-/// The guards that depend on no file. The enforcer adds any that a caller left out.
+/// Returns the guards that do not depend on which files exist. The enforcer adds any that a caller left out.
 pub fn lists(workspace: &Path, home: &Path) -> Result<Vec<List>, Error> {
     let git_dir = workspace.join(".git");
     let places = Places { workspace, home, git_dir: Some(&git_dir) };
@@ -79,11 +80,12 @@ pub fn lists(workspace: &Path, home: &Path) -> Result<Vec<List>, Error> {
             if *name == PROJECT {
                 list.carve_outs.extend(dependencies(&places)?);
             }
-            // The patterns for every `*.git` cover it.
+            // The patterns for every `*.git` directory already cover the workspace's own.
             for rule in list.rules.iter_mut().chain(&mut list.carve_outs) {
                 rule.patterns.retain(|pattern| !pattern.starts_with(&git_dir));
             }
-            // Some people keep their work trees inside the git directory.
+            // Some people keep their work trees inside the git directory, and must still be able to create symlinks
+            // there.
             if list.kind == Kind::NoLinks
                 && list.patterns().any(|pattern| pattern.compare(&Subject::path(workspace)).covered)
             {

@@ -11,7 +11,7 @@ use crate::syntax::source::Source;
 
 /// The name and text of each role in `policies/`.
 pub const SHIPPED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/roles.rs"));
-/// Roles of one run. It also bounds how deep `extends` can go.
+/// The most roles for one run. This also limits how deep `extends` can go.
 const MAX_ROLES: usize = 64;
 const MAX_NAME_BYTES: usize = 64;
 
@@ -28,7 +28,7 @@ pub struct Roles {
 }
 
 impl Roles {
-    /// Adds a role. `error_at` says where its name was written.
+    /// Adds a role and those that it extends. `error_at` makes an error that points at where the name was written.
     pub fn add(&mut self, name: &str, home: &Home, error_at: &dyn Fn(String) -> Error) -> Result<(), Error> {
         if !self.seen.insert(name.into()) {
             return Ok(());
@@ -42,7 +42,7 @@ impl Roles {
                 "`{name}` is not a role's name; use letters, digits, `-` and `_`, not a path"
             )));
         }
-        // The operator's comes first, so that a role shipped later under the same name changes nothing.
+        // The operator's role takes precedence, so a later release that ships a role of the same name changes nothing.
         let source = match Source::read(&home.config.join(format!("roles/{name}.toml"))) {
             Err(Error::Unreadable { cause, .. }) if cause.kind() == ErrorKind::NotFound => shipped(name),
             read => Some(read?),

@@ -12,14 +12,14 @@ use toml::de::DeTable;
 use crate::error::Error;
 use crate::model::pattern::MAX_RULE_BYTES;
 
-/// The size of one file: some thousands of rules, and quick to parse.
+/// The largest file. It has room for some thousands of rules, and is still quick to parse.
 const MAX_FILE_BYTES: u64 = 256 << 10;
 
 /// The text of one file.
 #[derive(Clone, Debug)]
 pub struct Source {
     pub(crate) name: String,
-    /// Where it is, if it is a file that a run could change.
+    /// The absolute path, if the text came from a regular file, which a run could change.
     pub path: Option<PathBuf>,
     text: String,
     newlines: Vec<usize>,
@@ -46,7 +46,7 @@ impl Source {
         Ok(source)
     }
 
-    /// A file that another process has read.
+    /// Wraps the text of a file that another process has read, after checking its size.
     pub fn received(name: &str, text: &str) -> Result<Self, Error> {
         if text.len() as u64 > MAX_FILE_BYTES || name.len() > MAX_RULE_BYTES {
             return Err(Error::Invalid(format!(
@@ -57,7 +57,7 @@ impl Source {
         Ok(Self::new(text::printable(name), text))
     }
 
-    /// An object that is shaped like the file. It need not give the version.
+    /// Converts a JSON object with the structure of a manifest to TOML. The object may omit `version`.
     pub fn of_json(manifest: &serde_json::Map<String, serde_json::Value>) -> Result<Self, Error> {
         let mut manifest = manifest.clone();
         manifest.entry("version").or_insert(1.into());
@@ -66,7 +66,7 @@ impl Source {
         Self::received("manifest", &text)
     }
 
-    /// Its name and its text.
+    /// Returns the file's name and its text.
     pub fn into_parts(self) -> (String, String) {
         (self.name, self.text)
     }
@@ -76,19 +76,19 @@ impl Source {
         Self { name, path: None, newlines: text.match_indices('\n').map(|(at, _)| at).collect(), text }
     }
 
-    /// `FILE:LINE`.
+    /// Returns the position of a byte offset, as `FILE:LINE`.
     pub(crate) fn origin(&self, offset: usize) -> String {
         format!("{}:{}", self.name, self.newlines.partition_point(|&newline| newline < offset) + 1)
     }
 
-    /// An error that shows the line. What follows the first `; ` of `message` is the advice.
+    /// Returns an error that quotes the line of `span`. The part of `message` after its first `; ` is shown as advice.
     pub fn error(&self, span: Range<usize>, message: &str) -> Error {
         let message = text::printable(message);
         let (problem, advice) = message.split_once("; ").map_or((&*message, None), |(a, b)| (a, Some(b)));
         let start = self.text.floor_char_boundary(span.start);
         let line_end = self.text[start..].find('\n').map_or(self.text.len(), |length| start + length);
         let end = self.text.floor_char_boundary(span.end).clamp(start, line_end);
-        // The stand-ins have the same length, so that the span still fits.
+        // Replace each unprintable character with one `?` per byte, so that the span's offsets stay valid.
         let shown: String = (self.text.chars())
             .flat_map(|c| {
                 let hidden = !matches!(c, '\n' | '\t' | ' '..='~') && text::printable(&c.to_string()).starts_with('\\');
@@ -102,7 +102,7 @@ impl Source {
         Error::InFile(Renderer::plain().render(&[report]))
     }
 
-    /// Parses another kind of file than a manifest.
+    /// Deserializes a TOML file that is not a manifest.
     pub fn parse<T: serde::de::DeserializeOwned>(&self) -> Result<T, Error> {
         self.table()?;
         toml::from_str(&self.text).map_err(|error| self.error(error.span().unwrap_or(0..0), error.message()))
@@ -111,7 +111,7 @@ impl Source {
     pub(crate) fn table(&self) -> Result<DeTable<'_>, Error> {
         DeTable::parse(&self.text).map(Spanned::into_inner).map_err(|error| {
             let span = error.span().unwrap_or(0..0);
-            // These two cannot be seen in the line that the error shows.
+            // A carriage return or a no-break space is invisible in the quoted line, so the message names it.
             let advice = if self.text.contains('\r') {
                 "; save the file with LF or CRLF line endings"
             } else if self.text.contains('\u{a0}') {

@@ -54,7 +54,7 @@ impl Source {
             .map_err(|problem| self.error(url, &format!("in `net.http`: {problem}")))
     }
 
-    /// The keys that a rule and a model's server share, and where the URL is.
+    /// Reads the keys that an HTTP rule and a model server share. Also returns the position of the URL.
     fn destination(&self, item: &Value, table: &DeTable) -> Result<(Written, Range<usize>), Error> {
         let text = |key: &str, max_bytes| {
             table.get(key).map(|value| self.string(key, value, max_bytes).map(String::from)).transpose()

@@ -13,6 +13,7 @@ use crate::syntax::source::Source;
 pub(crate) type Value<'i> = Spanned<DeValue<'i>>;
 
 impl Source {
+    /// Reads a list of strings, and validates each with `check`.
     pub(crate) fn names(
         &self,
         key: &str,
@@ -54,7 +55,7 @@ impl Source {
         Ok(Entry { text: text.into(), span: value.span(), reason: reason.map(Into::into) })
     }
 
-    /// Space at either end is dropped: left in a deny, it would quietly protect nothing.
+    /// Reads a string and trims its whitespace. A deny rule with a stray space would silently match nothing.
     pub(crate) fn string<'v>(&self, key: &str, value: &'v Value, max_bytes: usize) -> Result<&'v str, Error> {
         let text = value.get_ref().as_str().ok_or_else(|| self.type_error(key, value, "a string in quotes"))?;
         if text.len() > max_bytes {
@@ -72,7 +73,7 @@ impl Source {
     }
 }
 
-/// One string of a list.
+/// One string of a list, with its position in the file.
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub text: String,

@@ -5,7 +5,7 @@ use agsh_common::rights::Rights;
 use crate::compile::automaton::state_id::{StateId, next_id};
 use crate::error::Error;
 
-/// A complete automaton, as dense arrays.
+/// A deterministic automaton over paths within file systems.
 #[derive(Debug)]
 pub(crate) struct Automaton {
     pub classes: [u8; 256],
@@ -13,13 +13,13 @@ pub(crate) struct Automaton {
     /// The next state, at `state * stride + class`.
     pub next: Vec<StateId>,
     pub rights: Vec<Rights>,
-    /// Each device with the state of its root.
+    /// The start state of each device, which stands for the root of its file system.
     pub starts: Vec<(u32, StateId)>,
 }
 
 impl Automaton {
-    /// Appends the states of `other`, and returns its starts under their new numbers. Bytes keep one class only if
-    /// they have one in both.
+    /// Appends the states of `other`, and returns its start states under their new numbers. Afterwards two bytes share
+    /// a class only if they did in both automata.
     pub(crate) fn append(&mut self, other: &Self) -> Result<Vec<(u32, StateId)>, Error> {
         let offset = next_id(self.rights.len())?;
         let mut pairs: Vec<(u8, u8)> = Vec::new();

@@ -1,7 +1,7 @@
-//! The subset construction, done on demand.
+//! Determinizes the NFA lazily, by the subset construction.
 //!
-//! A state forgets every pattern that can no longer change a right. Without that, each `**` rule would
-//! be tracked again in every tree where it is already decided, and the states would multiply.
+//! A state drops every NFA node that can no longer change a right. Otherwise each `**` rule would still be tracked in
+//! trees where its outcome is already decided, and the states would multiply.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -14,19 +14,20 @@ use crate::compile::automaton::state_id::{StateId, next_id};
 use crate::error::Error;
 use crate::model::effect::Effect;
 
-/// Edges that one construction may follow. A few states can be very large, so counting them is not enough.
+/// The most NFA edges that one construction may follow. A single state can be very large, so a limit on states is not
+/// enough.
 const MAX_WORK: usize = 1 << 25;
 
 #[derive(Debug)]
 struct State {
     nodes: Rc<[NodeId]>,
-    /// What holds for this path and every longer one.
+    /// The effect that holds for this path and for every path that extends it.
     settled: Effect,
     effect: Effect,
     may_grant: Rights,
-    /// Where its transitions start in `Dfa::rows`, once they are known.
+    /// The offset of this state's transitions in `Dfa::rows`, once they are computed.
     row: Option<usize>,
-    /// The latest result of `Dfa::narrow`.
+    /// Caches the last argument and result of [`Dfa::narrow`] for this state.
     narrowed: Option<(Rights, StateId)>,
 }
 
@@ -35,7 +36,7 @@ struct State {
 pub(crate) struct Dfa {
     nfa: Nfa,
     pub(crate) classes: [u8; 256],
-    /// One byte of each class.
+    /// A representative byte of each byte class.
     pub(crate) members: Vec<u8>,
     states: Vec<State>,
     ids: FastMap<Effect, FastMap<Rc<[NodeId]>, StateId>>,
@@ -46,10 +47,10 @@ pub(crate) struct Dfa {
 }
 
 impl Dfa {
-    /// The state in which nothing is granted or denied any more.
+    /// The state from which no path is granted or denied anything.
     pub(crate) const DEAD: StateId = 0;
 
-    /// Each byte of `distinct` gets a class to itself.
+    /// Creates the DFA with only its root states. Each byte of `distinct` gets a byte class of its own.
     pub(crate) fn new(nfa: Nfa, distinct: &[u8]) -> Result<Self, Error> {
         let (classes, members) = byte_classes(&nfa, distinct);
         let mut dfa = Self {
@@ -69,7 +70,7 @@ impl Dfa {
         Ok(dfa)
     }
 
-    /// One byte of each class, those that read best in an example first.
+    /// Returns one byte of each class, with the most readable first, for use in example paths.
     pub(crate) fn samples(&self) -> Vec<u8> {
         let mut samples = self.members.clone();
         samples.sort_by_key(|&byte| legibility(byte));
@@ -84,7 +85,7 @@ impl Dfa {
         self.states[state as usize].effect
     }
 
-    /// All the rights that this path or a longer one could have.
+    /// Returns every right that this path or a longer one could have.
     pub(crate) fn may_grant(&self, state: StateId) -> Rights {
         self.states[state as usize].may_grant
     }
@@ -94,7 +95,7 @@ impl Dfa {
         Ok(self.row(state)?[class])
     }
 
-    /// The next state for each class.
+    /// Returns the next state for each byte class, and computes the row on first use.
     pub(crate) fn row(&mut self, state: StateId) -> Result<&[StateId], Error> {
         let row = match self.states[state as usize].row {
             Some(row) => row,
@@ -103,7 +104,8 @@ impl Dfa {
         Ok(&self.rows[row..][..self.members.len()])
     }
 
-    /// A simpler state that agrees with `state` about the `wanted` rights, and grants no other right that it lacks.
+    /// Returns a state with fewer nodes that agrees with `state` on the `wanted` rights, and grants no right that
+    /// `state` lacks.
     pub(crate) fn narrow(&mut self, state: StateId, wanted: Rights) -> Result<StateId, Error> {
         let known = &self.states[state as usize];
         match known.narrowed {
@@ -122,7 +124,7 @@ impl Dfa {
         let settled = *settled;
         let edges: Vec<(Label, NodeId)> =
             nodes.iter().flat_map(|&node| &self.nfa.nodes[node as usize].edges).copied().collect();
-        // Most classes are named by no edge, and all of those lead to the same state.
+        // No edge singles out most classes. All of those lead to the same state, which is computed only once.
         let mut named = [false; 256];
         named[usize::from(b'/')] = true;
         for (label, _) in &edges {
@@ -154,7 +156,7 @@ impl Dfa {
         Ok(row)
     }
 
-    /// The state of `nodes` and all that is reached along with them.
+    /// Returns the state for the epsilon closure of `nodes`.
     fn enter(&mut self, nodes: &mut Vec<NodeId>, settled: Effect) -> Result<StateId, Error> {
         let mut done = 0;
         while let Some(&node) = nodes.get(done) {
@@ -171,6 +173,7 @@ impl Dfa {
         self.intern(nodes, settled, Rights::ALL)
     }
 
+    /// Drops the `nodes` that cannot affect the `wanted` rights, and returns the existing or new state for the rest.
     fn intern(&mut self, nodes: &mut Vec<NodeId>, mut settled: Effect, wanted: Rights) -> Result<StateId, Error> {
         let nfa = &self.nfa;
         let (mut certain, mut possible) = (0, 0);
@@ -190,7 +193,7 @@ impl Dfa {
                 may_grant |= clause.effect.granted;
             }
         }
-        // A mark that every longer path has needs only its tail, and no other way to it.
+        // If every longer path has a mark, its tail node is enough, and other nodes that lead to that mark can go.
         nodes.retain(|&node| {
             let node = &nfa.nodes[node as usize];
             node.reachable_marks & live & if node.is_tail { Marks::MAX } else { !certain } != 0
@@ -226,8 +229,8 @@ fn clauses(nfa: &Nfa, mut marks: Marks) -> impl Iterator<Item = (Marks, &Clause)
     })
 }
 
-/// Whether `effect` could still change a right. A grant counts even if it is not `wanted`: its mark may
-/// stay on a node that is kept for another's sake, and then its carve-outs must stay too.
+/// Whether `effect` could still change a right. A grant counts even if it is not `wanted`, because its mark may remain
+/// on a node that is kept for another rule, and then its carve-outs must remain too.
 fn adds_to(effect: Effect, settled: Effect, wanted: Rights) -> bool {
     let open = wanted.without(settled.denied);
     effect.granted.without(settled.granted | settled.denied) != Rights::NONE
@@ -246,7 +249,7 @@ fn legibility(byte: u8) -> u8 {
     }
 }
 
-/// Groups the bytes that no edge tells apart. Returns each byte's class, and a member of each class.
+/// Groups the bytes that no edge distinguishes into classes. Returns each byte's class, and one member of each class.
 fn byte_classes(nfa: &Nfa, distinct: &[u8]) -> ([u8; 256], Vec<u8>) {
     let mut alone = [false; 256];
     let mut sets = BTreeSet::new();

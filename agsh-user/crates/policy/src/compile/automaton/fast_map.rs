@@ -5,8 +5,8 @@ use std::hash::{BuildHasherDefault, Hasher};
 
 pub(crate) type FastMap<K, V> = HashMap<K, V, BuildHasherDefault<MultiplyHasher>>;
 
-/// A multiplying hash, several times as quick as the default. Keys are ids that agsh hands out, and
-/// the limit on states bounds what collisions could cost.
+/// A multiplicative hash that is several times as fast as the default. It need not resist collisions, because the keys
+/// are ids that agsh assigns, and the limit on states bounds what collisions could cost.
 #[derive(Default)]
 pub(crate) struct MultiplyHasher(u64);
 

@@ -1,12 +1,12 @@
-//! Hopcroft's algorithm. The kernel compares states when a directory is renamed, so this is needed
-//! for correct answers and not only for size.
+//! Minimizes an automaton with Hopcroft's algorithm. The kernel allows renaming a directory only if both names lead to
+//! the same state, so minimizing is needed for correctness and not only for size.
 
 use std::ops::Range;
 
 use crate::compile::automaton::dense::Automaton;
 use crate::compile::automaton::state_id::StateId;
 
-/// States, grouped into blocks that lie side by side in one array.
+/// A partition of the states. Each block is a contiguous range of `states`.
 struct Partition {
     states: Vec<usize>,
     position: Vec<usize>,
@@ -69,7 +69,7 @@ impl Partition {
     }
 }
 
-/// For each state, the transitions that lead to it, as a source and a class.
+/// The reverse transitions: for each state, the (source, class) pairs that lead to it.
 struct Incoming {
     starts: Vec<usize>,
     edges: Vec<(StateId, u8)>,
@@ -121,7 +121,7 @@ pub(crate) fn minimize(automaton: &Automaton) -> Automaton {
         }
     }
 
-    // Blocks are numbered by their first state, which keeps the order in which paths reach them.
+    // Number the blocks by their first state, which preserves the order in which the states were discovered.
     let mut numbers: Vec<Option<StateId>> = vec![None; partition.blocks.len()];
     let (mut kept, mut count) = (Vec::new(), 0);
     let mut renamed = Vec::with_capacity(automaton.rights.len());

@@ -1,7 +1,7 @@
-//! All patterns as one nondeterministic automaton over bytes.
+//! Combines all patterns into one nondeterministic automaton over bytes.
 //!
-//! Patterns share their beginnings in a trie. At its end a pattern sets a mark, and marks are shared by
-//! all patterns that have the same consequence, so that a state need not remember which rule matched.
+//! Patterns share their prefixes in a trie. The node at the end of a pattern has a mark, which is a bit that identifies
+//! a [`Clause`]. All patterns with the same clause share one mark, so a state need not record which rule matched.
 
 use crate::compile::automaton::fast_map::FastMap;
 use crate::error::Error;
@@ -20,10 +20,10 @@ pub(crate) const SOCKET_ROOT: NodeId = 1;
 const IN_PRIVATE: Marks = 1;
 const IN_KEPT: Marks = 1 << 1;
 const UNGUARDED: Marks = 1 << 2;
-/// Nodes, which is about the bytes of all patterns without their shared beginnings.
+/// The most nodes. There is about one for each byte of all patterns, with shared prefixes counted once.
 const MAX_NODES: usize = 1 << 17;
 
-/// The bytes that an edge takes.
+/// The set of bytes that an edge accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Label {
     Byte(u8),
@@ -48,34 +48,35 @@ impl Label {
 #[derive(Debug, Default)]
 pub(crate) struct Node {
     pub edges: Vec<(Label, NodeId)>,
-    /// Nodes that are reached along with this one.
+    /// Epsilon transitions: the nodes that are reached from this one without consuming a byte.
     pub epsilon: Vec<NodeId>,
-    /// Set for a path that ends here.
+    /// The marks of a path that ends at this node.
     pub marks: Marks,
-    /// Set for a path that ends here or anywhere further on.
+    /// The marks of this node and of every node that is reachable from it.
     pub reachable_marks: Marks,
-    /// Every longer path has its marks too.
+    /// The node loops on every byte, so every longer path has its marks too.
     pub is_tail: bool,
 }
 
-/// What one mark means.
+/// The meaning of one mark: an effect, and the conditions under which it applies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Clause {
     pub effect: Effect,
-    /// The marks that lift it: that of its list's carve-outs, and for a guard that of `unguard`.
+    /// The marks that cancel the effect: that of the list's carve-outs and, for a guard, that of `unguard`.
     unless: Marks,
-    /// Those of them that count only above the name that the clause is for.
+    /// The subset of `unless` that counts only if it matched above the name that the clause protects.
     above: Marks,
     reach: Reach,
 }
 
 impl Clause {
-    /// A mark that only other clauses look at.
+    /// Returns the clause for a mark that has no effect itself, and only serves as a condition of other clauses.
     fn plain() -> Self {
         Self { effect: Effect::default(), unless: 0, above: 0, reach: Reach::Both }
     }
 
-    /// Whether nothing stops the effect, counting `enabling` for it and `blocking` against it.
+    /// Whether the effect applies. Conditions that need a mark are tested against `enabling`, and conditions that a
+    /// mark violates are tested against `blocking`.
     pub(crate) fn applies(&self, enabling: Marks, blocking: Marks) -> bool {
         blocking & self.unless == 0
             && match self.reach {
@@ -85,12 +86,13 @@ impl Clause {
             }
     }
 
-    /// Whether it holds for every longer path, given the marks that all of those have and that any may have.
+    /// Whether the effect applies to every longer path. All such paths have the `certain` marks, and may have the
+    /// `possible` ones.
     pub(crate) fn is_settled(&self, certain: Marks, possible: Marks) -> bool {
         self.applies(certain, possible & !self.above | certain)
     }
 
-    /// The marks that [`Self::applies`] looks at.
+    /// Returns the marks that [`Self::applies`] tests.
     pub(crate) fn depends_on(&self) -> Marks {
         self.unless
             | match self.reach {
@@ -111,14 +113,14 @@ enum Step {
 #[derive(Debug)]
 pub(crate) struct Nfa {
     pub(crate) nodes: Vec<Node>,
-    /// By the number of their mark.
+    /// The clause of each mark, indexed by the mark's bit position.
     pub(crate) clauses: Vec<Clause>,
     children: FastMap<(NodeId, Step), NodeId>,
     tails: FastMap<Marks, NodeId>,
 }
 
 impl Nfa {
-    /// The rules of `sealed`, and those of a `ceiling` to compare them with.
+    /// Builds the automaton for the rules of `sealed`, and for those of a `ceiling` to compare them with.
     pub(crate) fn new(sealed: &SealedManifest, ceiling: &[List]) -> Result<Self, Error> {
         let mut nfa = Self {
             nodes: vec![Node::default(), Node::default()],
@@ -173,6 +175,8 @@ impl Nfa {
         Ok(1 << (self.clauses.len() - 1))
     }
 
+    /// Adds `pattern`, and sets `mark` on its matches, and beneath them too if `covers` is true. Sets `ancestor_mark`
+    /// on each proper prefix that ends in a literal name.
     fn add(&mut self, pattern: &Pattern, mark: Marks, covers: bool, ancestor_mark: Marks) -> Result<(), Error> {
         let parts = match pattern {
             Pattern::Path(parts) => parts,
@@ -261,18 +265,18 @@ impl Nfa {
         &mut self.nodes[id as usize]
     }
 
-    /// Redirects edges so that nodes with the same future become one. The same rules under two prefixes,
-    /// such as `${git_dir}` and `**/.git`, would otherwise make every state twice.
+    /// Merges the nodes that accept the same suffixes with the same marks, by redirecting edges. Otherwise the same
+    /// rules under two prefixes, such as `${git_dir}` and `**/.git`, would double the states.
     fn merge_suffixes(&mut self) {
         const ITSELF: NodeId = NodeId::MAX;
         let mut representatives: Vec<NodeId> = (0..).take(self.nodes.len()).collect();
         let mut known = FastMap::default();
-        // A node's children come after it, so they have their stand-ins by the time that it is reached.
+        // Children have higher ids than their parent, so in reverse order their representatives are already known.
         for index in (0..self.nodes.len()).rev() {
             let id = representatives[index];
             let is_own_loop = self.nodes.get(index + 1).is_some_and(|within| within.epsilon == [id]);
             let node = &mut self.nodes[index];
-            // The second node of a `**` points back at the first, and goes wherever that goes.
+            // The second node of a `**` points back at the first, and is merged only as a part of it.
             if node.epsilon.iter().any(|&target| target < id) {
                 continue;
             }
@@ -286,7 +290,8 @@ impl Nfa {
         }
     }
 
-    /// Nearly all edges point to later nodes, so a few passes from the back settle this.
+    /// Computes [`Node::reachable_marks`] as a fixed point. Nearly all edges point to later nodes, so a few reverse
+    /// passes suffice.
     fn compute_reachable_marks(&mut self) {
         let mut changed = true;
         while std::mem::take(&mut changed) {

@@ -1,7 +1,8 @@
-//! From paths as the run sees them to paths within file systems, which is all that the kernel's hooks have.
+//! Converts the automaton over a run's paths into one over paths within file systems, which is all that the BPF hooks
+//! see.
 //!
-//! A file can be seen through several mounts. Each is followed by a thread, which starts at the mount's
-//! root in the state of its mount point, and ends where another mount covers it.
+//! A file can be visible through several mounts, so the DFA is simulated once for each mount. Each simulation is a
+//! thread. It starts at the mount's root, in the DFA state of the mount point, and ends where another mount covers it.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -18,10 +19,11 @@ use crate::compile::mounts::Mounts;
 use crate::error::Error;
 use crate::model::effect::Effect;
 
-/// Steps of threads in one projection. A file system that is mounted very often has many in each state.
+/// The most thread steps in one projection. A file system with many mounts has many threads in each state.
 const MAX_WORK: usize = 1 << 25;
 
-/// A mount's number and its state. The number is dropped once no mount lies ahead.
+/// A mount's index and its DFA state. The index is set to zero once the path has left the trie, so that equal threads
+/// merge.
 type Thread = (usize, StateId);
 
 /// A node of a device's trie, which holds the paths at which threads start and end.
@@ -30,19 +32,21 @@ struct TrieNode {
     children: Vec<(u8, usize)>,
     starts: Vec<Thread>,
     ends: Vec<usize>,
-    /// What the threads that start here or further on could grant.
+    /// The rights that the threads which start at or beneath this node could grant.
     grants_ahead: Rights,
 }
 
-/// The place of every path that has left its trie.
+/// The node that stands for every path that is not in its device's trie.
 const OFF_TRIE: usize = 0;
 
 struct Projection {
     dfa: Dfa,
     trie: Vec<TrieNode>,
     states: Vec<(usize, Rc<[Thread]>)>,
-    /// The states that are `OFF_TRIE`. A place in a trie is reached by one path, so it needs no index.
+    /// Interns the states at [`OFF_TRIE`]. Any other trie node is reached by only one path, so its state needs no
+    /// lookup.
     ids: FastMap<Rc<[Thread]>, StateId>,
+    /// The projected state for each DFA state as the only thread at [`OFF_TRIE`].
     single_thread_ids: Vec<Option<StateId>>,
 }
 
@@ -65,7 +69,7 @@ pub(crate) fn project(nfa: Nfa, mounts: &Mounts) -> Result<Automaton, Error> {
 }
 
 impl Projection {
-    /// Builds the tries, and returns the root of each device's.
+    /// Builds a trie for each device, and returns their roots.
     fn build_tries(&mut self, mounts: &Mounts) -> Result<BTreeMap<u32, usize>, Error> {
         let mut roots = BTreeMap::new();
         let mut threads = Vec::new();
@@ -76,7 +80,7 @@ impl Projection {
             threads.push((mount, root, (number, state)));
         }
         for (mount, root, thread) in threads {
-            // A host can have thousands of mounts that no rule reaches.
+            // Skip the devices on which nothing is granted. A host can have thousands of such mounts.
             if self.trie[root].grants_ahead == Rights::NONE {
                 continue;
             }
@@ -136,7 +140,8 @@ impl Projection {
         Ok(id)
     }
 
-    /// Nearly every state has one thread and no mount ahead, so those are found without hashing.
+    /// Interns a state with one thread at [`OFF_TRIE`]. Nearly all states are like that, so they are found without
+    /// hashing.
     fn intern_single_thread(&mut self, state: StateId) -> Result<StateId, Error> {
         let index = state as usize;
         if let Some(&Some(id)) = self.single_thread_ids.get(index) {
@@ -154,7 +159,7 @@ impl Projection {
         let (mut at_name_end, mut moved, mut row) = (Vec::new(), Vec::new(), Vec::new());
         let mut work = 0;
         while let Some((node, threads)) = self.states.get(rights.len()).cloned() {
-            // Threads start and end only if the name ends here too: `/a/b` is no part of `/a/bc`.
+            // Threads start and end only at a component boundary, because a mount at `/a/b` does not affect `/a/bc`.
             let TrieNode { starts, ends, .. } = &self.trie[node];
             at_name_end.clear();
             at_name_end.extend(threads.iter().filter(|thread| !ends.contains(&thread.0)).chain(starts));
