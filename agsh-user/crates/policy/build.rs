@@ -16,7 +16,9 @@ fn list_policies(directory: &str, list: &Path) -> Result<(), Box<dyn Error>> {
     for entry in std::fs::read_dir(directory)? {
         let path = entry?.path();
         let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".toml"));
-        if let Some(name) = name.filter(|&name| name != "host") {
+        if let Some(name) = name
+            && name != "host"
+        {
             files.push(format!("({name:?}, {:?})", std::fs::read_to_string(&path)?));
         }
     }

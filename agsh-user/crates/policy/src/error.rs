@@ -15,7 +15,8 @@ pub enum Error {
     /// A problem with the policy as a whole, which has no single position in a file.
     #[error("{}", text::printable(.0))]
     Invalid(String),
-    #[error("{} is above this host's ceiling: it would allow {}. Narrow the rule, or ask the operator to raise {ceiling}",
+    #[error("{} is above this host's ceiling: it would allow {}. \
+         Narrow the rule, or ask the operator to raise {ceiling}",
         text::printable(.rule), text::printable(.example))]
     AboveCeiling { rule: String, example: String, ceiling: String },
     #[error("{} goes beyond the parent: it would allow {}, which the parent does not have. Narrow the rule",

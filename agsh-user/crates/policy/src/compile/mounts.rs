@@ -157,11 +157,15 @@ fn parse_line(line: &[u8]) -> Option<MountinfoLine<'_>> {
     let [id, parent, device, root, point, flags, rest @ ..] = fields.as_slice() else { return None };
     let [_, kind, source, options @ ..] = &rest[rest.iter().position(|field| field == b"-")?..] else { return None };
     let (major, minor) = str::from_utf8(device).ok()?.split_once(':')?;
-    let (major, minor): (u32, u32) = (major.parse().ok()?, minor.parse().ok()?);
+    let major: u32 = major.parse().ok()?;
+    let minor: u32 = minor.parse().ok()?;
+    if minor >> MINOR_BITS != 0 {
+        return None;
+    }
     let from_windows = || options.iter().any(|options| text::from_bytes(options).contains("aname=drvfs"));
     let path = |field: &[u8]| unescape(trim_root(field.strip_suffix(b"//deleted").unwrap_or(field)));
     let mount = Mount {
-        device: major.checked_mul(1 << MINOR_BITS).filter(|_| minor >> MINOR_BITS == 0)? | minor,
+        device: major.checked_mul(1 << MINOR_BITS)? | minor,
         root: path(root),
         point: path(point),
         covered: Vec::new(),

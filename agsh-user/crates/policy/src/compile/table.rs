@@ -70,7 +70,8 @@ impl Compiled<'_> {
     /// Writes the policy into `table`, which must be all zeros. Most of the table is left untouched.
     pub fn fill(&self, table: &mut Table) -> Result<(), Error> {
         let Self { sealed, mounts, paths } = self;
-        (table.stride, table.classes) = (paths.stride, paths.classes);
+        table.stride = paths.stride;
+        table.classes = paths.classes;
         table.states[..paths.states.len()].copy_from_slice(&paths.states);
         table.transitions[..paths.transitions.len()].copy_from_slice(&paths.transitions);
         fill_devices(table, paths, sealed, mounts)?;
@@ -87,7 +88,8 @@ impl Compiled<'_> {
 
 impl PackedAutomaton {
     pub(crate) fn new(sealed: &SealedManifest, mounts: &Mounts) -> Result<Self, Error> {
-        let guards = sealed.guards_on_changes().next().map(|_| sealed.only_guards_on_changes(sealed));
+        let has_guards = sealed.guards_on_changes().next().is_some();
+        let guards = has_guards.then(|| sealed.only_guards_on_changes(sealed));
         let mut sealed = sealed.without_guards_on_changes();
         if !sealed.survey.stand_ins.is_empty() {
             let rule = Rule::built_in(Path::new(STAND_INS), "they hold no secret");
@@ -96,7 +98,10 @@ impl PackedAutomaton {
         let build =
             |sealed: &SealedManifest| project(Nfa::new(sealed, &[])?, mounts).map(|unminimized| minimize(&unminimized));
         let mut automaton = build(&sealed)?;
-        let guard_starts = guards.map(|guards| automaton.append(&build(&guards)?)).transpose()?.unwrap_or_default();
+        let guard_starts = match guards {
+            Some(guards) => automaton.append(&build(&guards)?)?,
+            None => Vec::new(),
+        };
         let limit = MAX_STATES.min(MAX_TRANSITIONS / automaton.stride);
         if automaton.rights.len() > limit {
             return Err(Error::TooComplex { what: "states", limit });
@@ -134,7 +139,8 @@ fn pack(automaton: &Automaton) -> PackedAutomaton {
         |onward: &[Rights], state: usize| within_name[state].iter().fold(Rights::ALL, |all, &n| all & onward[n]);
     let beneath = |onward: &[Rights], state: usize| common(onward, automaton.row(state)[slash] as usize);
     let mut changed = true;
-    while std::mem::take(&mut changed) {
+    while changed {
+        changed = false;
         for state in (0..onward.len()).rev() {
             let rights = onward[state] & common(&onward, state) & beneath(&onward, state);
             changed |= rights != onward[state];

@@ -58,9 +58,9 @@ pub(crate) fn for_path(sealed: &SealedManifest, kind: Kind, path: &Path, is_dire
     if is_wide(path) {
         return too_wide;
     }
-    let random =
-        path.file_name().and_then(|name| name.to_str()).filter(|_| kind == Kind::Write).and_then(stable_prefix);
-    match (random, path.parent()) {
+    let name = path.file_name().and_then(|name| name.to_str());
+    let temporary_prefix = if kind == Kind::Write { name.and_then(stable_prefix) } else { None };
+    match (temporary_prefix, path.parent()) {
         // A temporary file is usually renamed within its directory, so grant the directory.
         (Some(_), Some(parent)) if !is_wide(parent) => grant(kind, parent),
         (Some(start), Some(parent)) if start.len() >= 3 => {

@@ -49,7 +49,10 @@ impl Decision {
     /// Turns this decision into a denial, because the destination is an origin of `rule`'s secret and so needs the
     /// proxy.
     pub fn refuse_as_proxied(&mut self, rule: &HttpRule) {
-        (self.allowed, self.by_deny, self.rule, self.reason) = (false, true, rule.cite(), None);
+        self.allowed = false;
+        self.by_deny = true;
+        self.rule = rule.cite();
+        self.reason = None;
         self.finding = None;
         self.message =
             text::printable(&format!("agsh denied connect to {}: {}. {ONLY_BY_PROXY}", self.target, self.rule));
@@ -58,7 +61,9 @@ impl Decision {
     /// Turns this decision into a denial, because the file is on a case-insensitive file system. There the kernel gives
     /// a file only the rights that every possible file has.
     pub fn refuse_for_folding(&mut self) {
-        (self.allowed, self.rule, self.reason) = (false, NO_RULE.into(), None);
+        self.allowed = false;
+        self.rule = NO_RULE.into();
+        self.reason = None;
         self.finding = None;
         self.message = text::printable(&format!(
             "agsh denied {} of {}: its file system takes several spellings for one name, so a right holds there \
@@ -137,13 +142,22 @@ impl Query {
         let can_ask = !allowed && !floor && !proxied && self.within_ceiling && (!guard || self.may_unguard);
         // An approval overrides a deny only if it names exactly the denied path.
         let suggested = if by_deny { Ok((self.kind, self.entry.clone())) } else { self.suggested };
-        let instead = suggested.as_ref().err().copied().filter(|_| !allowed);
-        let suggested = suggested.ok().filter(|_| can_ask).map(|(kind, entry)| (kind, keep_trailing_space(entry)));
-        let suggestion =
-            suggested.as_ref().filter(|_| !by_deny).map(|(kind, entry)| format!("{} = [{}]", kind.key(), quote(entry)));
-        let request = suggested.and_then(|(kind, entry)| {
-            kind.key().split_once('.').map(|(table, list)| serde_json::json!({ table: { list: [entry] } }))
-        });
+        let mut instead = None;
+        let mut suggestion = None;
+        let mut request = None;
+        match suggested {
+            Ok((kind, entry)) if can_ask => {
+                let entry = keep_trailing_space(entry);
+                if !by_deny {
+                    suggestion = Some(format!("{} = [{}]", kind.key(), quote(&entry)));
+                }
+                if let Some((table, list)) = kind.key().split_once('.') {
+                    request = Some(serde_json::json!({ table: { list: [entry] } }));
+                }
+            }
+            Err(alternative) if !allowed => instead = Some(alternative),
+            _ => {}
+        }
         let rule = hit.map_or_else(|| NO_RULE.into(), |hit| hit.rule.cite(hit.list.kind));
         let reason = hit.and_then(|hit| hit.rule.reason.clone());
 
@@ -156,7 +170,10 @@ impl Query {
             _ => format!("{} of", self.operation),
         };
         let because = reason.as_ref().map(|reason| format!(" ({})", reason.trim_end_matches('.'))).unwrap_or_default();
-        let mut advice = instead.map_or_else(|| advice(cause, floor, suggestion.as_deref()), Into::into);
+        let mut advice = match instead {
+            Some(alternative) => alternative.into(),
+            None => advice(cause, floor, suggestion.as_deref()),
+        };
         if guard && matches!(cause, Cause::Denied(_)) {
             advice = if self.may_unguard {
                 let line = format!("unguard = [{}]", quote(&keep_trailing_space(self.entry)));
@@ -209,8 +226,8 @@ fn advice(cause: &Cause, floor: bool, suggestion: Option<&str>) -> String {
         Cause::Denied(_) if floor => "This is the host's floor, which no manifest lifts; do it outside agsh.",
         Cause::Denied(_) => "A deny beats every grant; do it outside agsh, or change that rule and start a new run.",
         Cause::Vetted(_) => {
-            "agsh writes this file only through git's own commands, and only with settings that start no program and leave your remotes alone. \
-             Use git for it, or make the change outside agsh."
+            "agsh writes this file only through git's own commands, and only with settings that start no program \
+             and leave your remotes alone. Use git for it, or make the change outside agsh."
         }
         Cause::DirectoryOnly(_) => {
             "This name is on the way to what that rule protects, so it can only be a directory: a link or a file \

@@ -53,7 +53,8 @@ impl Evaluator {
         match access {
             Access::Path { path, need } => self.decide_aliased(path, &[], *need),
             Access::Abstract(name) => {
-                let (target, entry) = (format!("@{}", text::from_bytes(name)), format!("@{}", glob::escape(name)));
+                let target = format!("@{}", text::from_bytes(name));
+                let entry = format!("@{}", glob::escape(name));
                 self.decide_subjects(&[Subject::Abstract(name)], Rights::UNIX, |rights| {
                     self.query(&Subject::Abstract(name), rights, target, entry)
                 })
@@ -108,7 +109,8 @@ impl Evaluator {
                     } else {
                         ("the floor", "No manifest lifts that".into())
                     };
-                    let (grant, deny) = (rule.cite(list.kind), hit.rule.origin.as_str());
+                    let grant = rule.cite(list.kind);
+                    let deny = &hit.rule.origin;
                     let reason = hit.rule.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
                     warnings.push(format!(
                         "{grant} gives nothing at {}, because {what} cancels it ({deny}{reason}). {advice}",
@@ -124,7 +126,10 @@ impl Evaluator {
     /// building a message.
     pub fn cite_grant(&self, aliases: &[PathBuf], need: Rights) -> Option<(&'static str, String)> {
         let hits: Vec<Hit> = aliases.iter().flat_map(|alias| hits(&self.sealed, &Subject::path(alias))).collect();
-        let hit = granting_hit(&hits, need).filter(|_| missing(&hits, need) == Rights::NONE)?;
+        if missing(&hits, need) != Rights::NONE {
+            return None;
+        }
+        let hit = granting_hit(&hits, need)?;
         Some((kind_granting(need).1, hit.rule.cite(hit.list.kind)))
     }
 
@@ -217,13 +222,12 @@ impl Evaluator {
             .filter(|(_, rule)| rule.blocks.iter().any(|block| block.contains(request)))
             .map(|(list, rule)| Hit { list, rule, effect: Effect::default() })
             .collect();
-        let cause = match (
-            strongest_hit(&hits, |hit| hit.list.kind.restricts()),
-            hits.iter().rfind(|hit| hit.list.kind.grants()),
-        ) {
-            (Some(deny), _) => Cause::Denied(deny),
-            (None, Some(grant)) => Cause::Granted(Some(*grant)),
-            (None, None) => Cause::NoGrant,
+        let cause = if let Some(deny) = strongest_hit(&hits, |hit| hit.list.kind.restricts()) {
+            Cause::Denied(deny)
+        } else if let Some(grant) = hits.iter().rfind(|hit| hit.list.kind.grants()) {
+            Cause::Granted(Some(*grant))
+        } else {
+            Cause::NoGrant
         };
         let within_ceiling = self.sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_address(request));
         let target = address::describe(request);
@@ -242,9 +246,12 @@ impl Evaluator {
 /// Returns the cause if a rule removes some of the `missing` rights, or `None` if they were simply never granted.
 fn restriction<'a>(hits: &[Hit<'a>], missing: Rights) -> Option<Cause<'a>> {
     let is_granted = hits.iter().any(|hit| hit.effect.granted.contains(missing));
-    let under = |condition, takes| {
-        let hit = strongest_hit(hits, |hit| hit.effect.conditions.contains(condition));
-        hit.filter(|_| missing.intersects(takes))
+    let under = |condition, removed| {
+        if missing.intersects(removed) {
+            strongest_hit(hits, |hit| hit.effect.conditions.contains(condition))
+        } else {
+            None
+        }
     };
     if let Some(deny) = strongest_hit(hits, |hit| hit.effect.denied.intersects(missing)) {
         return Some(Cause::Denied(deny));
@@ -253,9 +260,13 @@ fn restriction<'a>(hits: &[Hit<'a>], missing: Rights) -> Option<Cause<'a>> {
         return None;
     }
     let is_vetted = |hit: &Hit| hit.effect.conditions.contains(Conditions::VETTED) && !hit.effect.is_on_the_way();
-    if let Some(hit) = strongest_hit(hits, is_vetted).filter(|_| missing.contains(Rights::WRITE)) {
+    if missing.contains(Rights::WRITE)
+        && let Some(hit) = strongest_hit(hits, is_vetted)
+    {
         return Some(if hit.list.kind == Kind::Vetted { Cause::Vetted(hit) } else { Cause::Denied(hit) });
     }
-    let kept = under(Conditions::WRITE_ONCE, CHANGE).or_else(|| under(Conditions::NO_REMOVE, Rights::REMOVE));
-    kept.map(Cause::Denied).or_else(|| under(Conditions::DIRECTORY_ONLY, Rights::WRITE).map(Cause::DirectoryOnly))
+    if let Some(hit) = under(Conditions::WRITE_ONCE, CHANGE).or_else(|| under(Conditions::NO_REMOVE, Rights::REMOVE)) {
+        return Some(Cause::Denied(hit));
+    }
+    under(Conditions::DIRECTORY_ONLY, Rights::WRITE).map(Cause::DirectoryOnly)
 }

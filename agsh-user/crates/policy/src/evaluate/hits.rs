@@ -29,7 +29,8 @@ pub fn hits<'a>(sealed: &'a SealedManifest, subject: &Subject) -> Vec<Hit<'a>> {
         if is_unguarded && list.author.is_guard() {
             continue;
         }
-        let (rule, pattern) = (&list.rules[rule], &list.rules[rule].patterns[pattern]);
+        let rule = &list.rules[rule];
+        let pattern = &rule.patterns[pattern];
         let found = pattern.compare(subject);
         let matched = if list.kind.is_exact() { found.exact } else { found.covered };
         let is_ancestor = found.is_ancestor && protects_ancestors(list.kind);
@@ -38,9 +39,12 @@ pub fn hits<'a>(sealed: &'a SealedManifest, subject: &Subject) -> Vec<Hit<'a>> {
             && Reach::of(pattern, list, &sealed.private) != excluded_side
             && !list.lifts(pattern, subject)
         {
-            let effects =
-                [matched.then(|| Effect::of(list.kind)), is_ancestor.then(|| Effect::for_ancestor_of(list.kind))];
-            hits.extend(effects.into_iter().flatten().map(|effect| Hit { list, rule, effect }));
+            if matched {
+                hits.push(Hit { list, rule, effect: Effect::of(list.kind) });
+            }
+            if is_ancestor {
+                hits.push(Hit { list, rule, effect: Effect::for_ancestor_of(list.kind) });
+            }
         }
     }
     hits

@@ -62,7 +62,8 @@ impl Evaluator {
         (protocol, port): (u32, u16),
         target: Option<String>,
     ) -> Decision {
-        let (hits, open) = (self.name_hits(name, wanted), self.sealed().ports_of(name));
+        let hits = self.name_hits(name, wanted);
+        let open = self.sealed().ports_of(name);
         let is_open = !open.within(wanted).is_empty();
         let cause = match strongest_hit(&hits, |hit| hit.list.kind.restricts()) {
             _ if is_open => Cause::Granted(hits.iter().copied().rfind(|hit| hit.list.kind.grants())),
@@ -102,8 +103,11 @@ impl Evaluator {
         let is_open = |request: &NetRequest| {
             rules.iter().find(|rule| rule.matches(request)).map_or(is_public(address), |rule| !rule.denies())
         };
-        let first = requests.next().filter(|first| !is_open(first))?;
-        (!requests.any(|request| is_open(&request))).then(|| self.decide_address(&first, |_| true))
+        let first = requests.next()?;
+        if is_open(&first) || requests.any(|request| is_open(&request)) {
+            return None;
+        }
+        Some(self.decide_address(&first, |_| true))
     }
 
     /// Checks whether the broker may connect to `address` for a request to `host` that `rule` allows. Returns the
@@ -119,7 +123,8 @@ impl Evaluator {
         }
         if !decision.by_deny {
             let ip = address.ip();
-            (decision.suggestion, decision.request) = (None, None);
+            decision.suggestion = None;
+            decision.request = None;
             decision.message = format!(
                 "agsh denied connect to {host} at {address}: the name leads to a private address, and {NO_RULE}. \
                  To allow it, add addresses = [\"{ip}\"] to the rule at {}, and start a new run.",
@@ -131,13 +136,14 @@ impl Evaluator {
 
     /// Fails with the denial if a `net.deny` rule matches the origin's host name.
     pub fn check_host(&self, origin: &Origin) -> Result<(), Box<Decision>> {
-        match &origin.host {
-            Endpoint::Name(name) if !name.is_localhost() => {
-                let hits = self.name_hits(name, &Ports::of(TCP, (origin.port, origin.port)));
-                strongest_hit(&hits, |hit| hit.list.kind == Kind::NetDeny)
-                    .map_or(Ok(()), |_| Err(Box::new(self.decide_name(name, TCP, origin.port))))
+        if let Endpoint::Name(name) = &origin.host
+            && !name.is_localhost()
+        {
+            let hits = self.name_hits(name, &Ports::of(TCP, (origin.port, origin.port)));
+            if hits.iter().any(|hit| hit.list.kind == Kind::NetDeny) {
+                return Err(Box::new(self.decide_name(name, TCP, origin.port)));
             }
-            _ => Ok(()),
         }
+        Ok(())
     }
 }

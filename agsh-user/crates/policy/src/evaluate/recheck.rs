@@ -16,9 +16,10 @@ impl Evaluator {
             ("read", _) => path(Rights::READ),
             ("write", _) => path(Rights::WRITE),
             ("exec", _) => path(Rights::MAP),
-            ("unix", _) => target
-                .strip_prefix('@')
-                .map_or_else(|| path(Rights::UNIX), |name| Some(self.decide(&Access::Abstract(name.into())))),
+            ("unix", _) => match target.strip_prefix('@') {
+                Some(name) => Some(self.decide(&Access::Abstract(name.into()))),
+                None => path(Rights::UNIX),
+            },
             ("connect", Ok((protocol, Endpoint::Name(name), port))) => Some(self.decide_name(&name, protocol, port)),
             ("connect", Err(_)) => HostName::parse(target).ok().map(|name| self.decide_lookup(&name)),
             ("connect" | "listen", _) => {

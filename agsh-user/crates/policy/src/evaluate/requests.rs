@@ -19,7 +19,8 @@ impl Evaluator {
         target: &Target,
         bound: &impl Fn(&str) -> Vec<Origin>,
     ) -> Result<Vec<&HttpRule>, Box<Decision>> {
-        let (sealed, origin) = (self.sealed(), &target.origin);
+        let sealed = self.sealed();
+        let origin = &target.origin;
         self.check_host(origin)?;
         let at_origin: Vec<_> =
             sealed.http.iter().filter(|rule| rule.is_for(origin, bound) && !rule.written.methods.is_empty()).collect();
@@ -28,7 +29,9 @@ impl Evaluator {
         let within_ceiling =
             sealed.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_request(method, target, bound));
         let mut refusal = denial(sealed, method, target, &at_origin, within_ceiling);
-        if let Some(rule) = allowing.first().filter(|_| sealed.limits.autonomy() < FULL_AUTONOMY) {
+        if sealed.limits.autonomy() < FULL_AUTONOMY
+            && let Some(rule) = allowing.first()
+        {
             let why = format!("it uses a secret, which takes autonomy = {FULL_AUTONOMY}");
             refusal = Decision::of_request(
                 method,
@@ -44,26 +47,19 @@ impl Evaluator {
     /// Decides a request without access to the secret store, by assuming that every secret is bound to the request's
     /// origin.
     pub fn explain_http(&self, method: &str, target: &Target) -> Decision {
-        match self
-            .decide_http(method, target, &|_| vec![target.origin.clone()])
-            .map(|rules| rules.into_iter().max_by_key(|rule| rule.secret().is_some()))
-        {
-            Err(refusal) => *refusal,
-            Ok(rule) => {
-                let secret = rule
-                    .and_then(HttpRule::secret)
-                    .map(|name| format!(" That needs the secret `{name}` to be bound to {}.", target.origin));
-                let mut decision =
-                    Decision::of_request(method, target, rule.map(HttpRule::cite).unwrap_or_default(), "");
-                decision.message = text::printable(&format!(
-                    "agsh allows {}: {}.{}",
-                    decision.target,
-                    decision.rule,
-                    secret.unwrap_or_default()
-                ));
-                Decision { allowed: true, ..decision }
-            }
-        }
+        let rules = match self.decide_http(method, target, &|_| vec![target.origin.clone()]) {
+            Ok(rules) => rules,
+            Err(refusal) => return *refusal,
+        };
+        let rule = rules.into_iter().max_by_key(|rule| rule.secret().is_some());
+        let condition = match rule.and_then(HttpRule::secret) {
+            Some(name) => format!(" That needs the secret `{name}` to be bound to {}.", target.origin),
+            None => String::new(),
+        };
+        let mut decision = Decision::of_request(method, target, rule.map(HttpRule::cite).unwrap_or_default(), "");
+        decision.allowed = true;
+        decision.message = text::printable(&format!("agsh allows {}: {}.{condition}", decision.target, decision.rule));
+        decision
     }
 }
 
@@ -88,7 +84,8 @@ fn denial(
         .collect();
     let others =
         if listed.is_empty() { String::new() } else { format!("There the run may only: {}. ", listed.join("; ")) };
-    let (url, secret) = (target.as_rule(), at_origin.iter().chain(&for_repositories).find_map(|rule| rule.secret()));
+    let url = target.as_rule();
+    let secret = at_origin.iter().chain(&for_repositories).find_map(|rule| rule.secret());
     let with_secret = secret.map(|name| format!(", secret = \"{name}\"")).unwrap_or_default();
     let line = format!("net.http = [{{ url = {}, methods = [\"{method}\"]{with_secret} }}]", quote(&url));
     let can_ask = within_ceiling && (target.origin.secure || target.origin.host.is_loopback());
@@ -99,7 +96,7 @@ fn denial(
     };
     let repository = url.strip_suffix("/info/refs").filter(|repository| sealed.repository_at(repository).is_none());
     let is_another_repository = repository.is_some() && !for_repositories.is_empty();
-    if let Some(repository) = repository.filter(|_| is_another_repository) {
+    if is_another_repository && let Some(repository) = repository {
         advice = format!(
             "This is none of the workspace's own remotes. To allow it, start the run with --repository {repository}"
         );

@@ -71,7 +71,9 @@ pub fn keep_within(sealed: &mut SealedManifest, allowed: impl Fn(&Subject, Right
     }
     for list in sealed.lists.iter_mut().filter(|list| is_linked(list)) {
         let kind = list.kind;
-        list.rules.iter_mut().for_each(|rule| rule.patterns.retain(|pattern| stays(kind, pattern)));
+        for rule in &mut list.rules {
+            rule.patterns.retain(|pattern| stays(kind, pattern));
+        }
         list.rules.retain(|rule| !rule.patterns.is_empty());
     }
 }
@@ -123,7 +125,8 @@ impl Search<'_, '_> {
             let Ok(text) = path.read_link() else { return !is_granted };
             path.pop();
             path.push(text);
-            let (Some(directory), Some(name)) = (path.parent(), path.file_name()) else { return false };
+            let Some(directory) = path.parent() else { return false };
+            let Some(name) = path.file_name() else { return false };
             let Some(parent) = self.directory_at(directory) else { return false };
             // That entry is granted, and the scan of its own directory follows it if it is another symlink.
             if parent.is_granted && parent.is_searched {

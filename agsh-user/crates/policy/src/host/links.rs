@@ -64,16 +64,25 @@ impl Links {
     /// Rewrites the patterns of `list` to name real files. A grant follows only root-owned symlinks, since an earlier
     /// run could have created any other. A deny, or a carve-out of a grant, is extended to the target of every symlink.
     pub fn resolve(&mut self, list: &mut List, workspace: &Path) {
-        let (kind, carved) = (list.kind, list.carved().cloned().collect::<Vec<_>>());
+        let kind = list.kind;
+        let carved: Vec<_> = list.carved().cloned().collect();
         if kind.restricts() {
-            list.rules.iter_mut().for_each(|rule| self.add_targets(rule, &[workspace.into()], &carved));
+            for rule in &mut list.rules {
+                self.add_targets(rule, &[workspace.into()], &carved);
+            }
         } else if kind.grants() && kind != Kind::Private {
-            list.rules.iter_mut().for_each(|rule| self.replace_trusted(rule, kind));
-            list.carve_outs.iter_mut().for_each(|rule| self.add_targets(rule, &[workspace.into()], &[]));
+            for rule in &mut list.rules {
+                self.replace_trusted(rule, kind);
+            }
+            for rule in &mut list.carve_outs {
+                self.add_targets(rule, &[workspace.into()], &[]);
+            }
         } else if kind != Kind::Private {
             for pattern in list.rules.iter_mut().chain(&mut list.carve_outs).flat_map(|rule| &mut rule.patterns) {
-                if !self.is_free_of_links(pattern) {
-                    *pattern = self.trusted(pattern).unwrap_or_else(|| pattern.clone());
+                if !self.is_free_of_links(pattern)
+                    && let Some(real) = self.trusted(pattern)
+                {
+                    *pattern = real;
                 }
             }
         }
@@ -259,7 +268,9 @@ impl Links {
         while let Some(name) = pending.pop() {
             match name.as_bytes() {
                 b"." => continue,
-                b".." => drop(real.pop()),
+                b".." => {
+                    real.pop();
+                }
                 // Pushing the component `/` restarts at the root.
                 _ => real.push(name),
             }
@@ -352,7 +363,8 @@ mod tests {
         for start in [&top, Path::new("/proc"), Path::new("/proc/self"), Path::new("/proc/thread-self")] {
             for number in 0..names.len().pow(3) {
                 let rest = [1, 5, 25].map(|place| Part::parse(names[number / place % 5]).unwrap());
-                let (pattern, mut links) = (Pattern::beneath(start, &rest), Links::default());
+                let pattern = Pattern::beneath(start, &rest);
+                let mut links = Links::default();
                 let is_free = links.is_free_of_links(&pattern);
                 taken[usize::from(is_free)] += 1;
                 if is_free {
@@ -372,10 +384,13 @@ mod tests {
         const FILES: usize = 500;
         let scratch = tempfile::tempdir().unwrap();
         let top = scratch.path().canonicalize().unwrap();
-        (0..FILES).for_each(|number| std::fs::write(top.join(number.to_string()), "").unwrap());
+        for number in 0..FILES {
+            std::fs::write(top.join(number.to_string()), "").unwrap();
+        }
         symlink("7", top.join("a.key")).unwrap();
         let patterns = vec![Pattern::beneath(&top, &[Part::parse("*.key").unwrap()]); 2 * MAX_ENTRIES / FILES];
-        let (rule, mut links) = (Rule { patterns, ..Rule::default() }, Links::default());
+        let rule = Rule { patterns, ..Rule::default() };
+        let mut links = Links::default();
         assert_eq!(links.targets(&rule, &[], &[]), vec![Pattern::literal(&top.join("7")); rule.patterns.len()]);
         assert_eq!(links.warnings, [""; 0]);
     }

@@ -67,14 +67,20 @@ impl Host {
         let places = Places { workspace: placeholder, home: placeholder, git_dir: None };
         List::all_in(&source, &floor, Author::Host, &places)?;
         self.floors.push((source.clone(), floor));
-        let base = roles::shipped("base").filter(|_| !ceiling.lists.is_empty());
+        let limits_a_list = !ceiling.lists.is_empty();
         self.ceilings.push((source, ceiling));
-        self.ceilings.extend(base.map(|base| base.manifest().map(|body| (base, body))).transpose()?);
+        if limits_a_list && let Some(base) = roles::shipped("base") {
+            let body = base.manifest()?;
+            self.ceilings.push((base, body));
+        }
         let mut links = Links::default();
         for list in self.ceiling_lists(&places)? {
             for pattern in list.patterns().chain(list.carved()) {
-                let real = links.trusted(pattern).filter(|real| real != pattern);
-                self.real_patterns.extend(real.map(|real| (pattern.clone(), real)));
+                if let Some(real) = links.trusted(pattern)
+                    && real != *pattern
+                {
+                    self.real_patterns.insert(pattern.clone(), real);
+                }
             }
         }
         Ok(())
@@ -172,7 +178,9 @@ impl Host {
         for list in sealed.lists.iter_mut().filter(|list| (list.kind, list.author) == (Kind::Exec, Author::BuiltIn)) {
             [*list, _, _] = self.own_grants(home);
         }
-        sealed.engine.iter_mut().for_each(|engine| self.renew_own_grants(engine, home));
+        if let Some(engine) = &mut sealed.engine {
+            self.renew_own_grants(engine, home);
+        }
     }
 
     /// Returns the built-in grant to read the certificates of the run's proxy.
@@ -223,10 +231,13 @@ fn check_verbs_and_limits(sealed: &SealedManifest, source: &Source, ceiling: &Bo
         return Err(above(format!("verbs \"{verb}\""), format!("calls of {verb}"), "ceiling.verbs".to_owned()));
     }
     for limit in Limit::ALL {
-        if let (Some(asked), Some(most)) = (sealed.limits.get(limit), ceiling.limits.get(limit))
+        if let Some(asked) = sealed.limits.get(limit)
+            && let Some(most) = ceiling.limits.get(limit)
             && asked > most
         {
-            let (key, asked, most) = (limit.key(), limit.show(asked), limit.show(most));
+            let key = limit.key();
+            let asked = limit.show(asked);
+            let most = limit.show(most);
             return Err(above(format!("{key} = {asked}"), format!("more than {most}"), format!("ceiling.{key}")));
         }
     }

@@ -39,7 +39,8 @@ impl RequestedRights {
         }
         let git_dir = sealed.workspace.join(".git");
         let places = Places { workspace: &sealed.workspace, home: &sealed.home, git_dir: Some(&git_dir) };
-        let (mut lists, mut links) = (List::all_in(&source, &body, Author::Manifest, &places)?, Links::default());
+        let mut lists = List::all_in(&source, &body, Author::Manifest, &places)?;
+        let mut links = Links::default();
         validate::check_size(&lists)?;
         for list in &mut lists {
             if !list.carve_outs.is_empty() {
@@ -47,12 +48,16 @@ impl RequestedRights {
             }
             links.resolve(list, &sealed.workspace);
             // Drop the reasons, or the agent's own words would be shown as if they came from the policy.
-            list.rules.iter_mut().for_each(|rule| (rule.origin, rule.reason) = (origin.into(), None));
+            for rule in &mut list.rules {
+                rule.origin = origin.into();
+                rule.reason = None;
+            }
         }
         lists.retain(|list| !list.rules.is_empty());
         let mut http = body.http.unwrap_or_default();
         for rule in &mut http {
-            (rule.written.origin, rule.written.reason) = (origin.into(), None);
+            rule.written.origin = origin.into();
+            rule.written.reason = None;
         }
         let requested = Self { verbs: body.verbs.unwrap_or_default(), http, lists, may_override: true };
         match requested.lines().len() {
@@ -97,12 +102,13 @@ impl RequestedRights {
         if let Some(verb) = self.verbs.iter().find(|verb| verbs::autonomy_for(verb) > Some(sealed.limits.autonomy())) {
             return Err(Error::Invalid(format!("{verb} takes more autonomy than the run has")));
         }
-        find_counterexample(evaluator.sealed(), sealed)?.map(drop).ok_or_else(|| {
-            Error::Invalid(
+        if find_counterexample(evaluator.sealed(), sealed)?.is_none() {
+            return Err(Error::Invalid(
                 "this would add nothing to what the run holds. Only a new run can see more of a private directory"
                     .into(),
-            )
-        })
+            ));
+        }
+        Ok(())
     }
 }
 
@@ -111,9 +117,10 @@ fn main_right(kind: Kind) -> Rights {
     match kind {
         Kind::Write => Rights::WRITE,
         Kind::Exec => Rights::EXEC,
-        kind => Some(Effect::of(kind).granted.without(Rights::READ))
-            .filter(|rights| *rights != Rights::NONE)
-            .unwrap_or(Rights::READ),
+        kind => {
+            let rights = Effect::of(kind).granted.without(Rights::READ);
+            if rights == Rights::NONE { Rights::READ } else { rights }
+        }
     }
 }
 
@@ -122,11 +129,13 @@ fn main_right(kind: Kind) -> Rights {
 fn samples(evaluator: &Evaluator, kind: Kind, rule: &Rule) -> Vec<Decision> {
     let paths = rule.patterns.iter().filter_map(Pattern::as_literal).map(|path| {
         // An ancestor of a protected path can still be written as a directory.
-        let as_directory = (kind == Kind::Write)
-            .then(|| evaluator.decide(&Access::Path { path: path.clone(), need: Rights::WRITE_DIR }));
-        as_directory
-            .filter(|decision| decision.allowed && !path.is_file())
-            .unwrap_or_else(|| evaluator.decide(&Access::Path { path, need: main_right(kind) }))
+        if kind == Kind::Write {
+            let as_directory = evaluator.decide(&Access::Path { path: path.clone(), need: Rights::WRITE_DIR });
+            if as_directory.allowed && !path.is_file() {
+                return as_directory;
+            }
+        }
+        evaluator.decide(&Access::Path { path, need: main_right(kind) })
     });
     let blocks = rule.blocks.iter().filter_map(|block| parse_request(&block.to_string(), kind == Kind::Listen).ok());
     let names = rule

@@ -61,8 +61,10 @@ impl Block {
     /// If the block covers connections to every address of its family, returns whether that family is IPv4, and the
     /// ports.
     pub fn everywhere(&self) -> Option<(bool, Ports)> {
-        (self.prefix == 0 && self.uses & CONNECT != 0)
-            .then(|| (self.network.is_ipv4(), Ports::of(self.uses, self.ports)))
+        if self.prefix != 0 || self.uses & CONNECT == 0 {
+            return None;
+        }
+        Some((self.network.is_ipv4(), Ports::of(self.uses, self.ports)))
     }
 
     /// Prints every field of the block. `Display` follows the syntax of a rule instead, which leaves some implicit.
@@ -74,7 +76,8 @@ impl Block {
     /// Parses the output of [`Self::canonical`].
     pub fn from_canonical(text: &str) -> Option<Self> {
         let mut words = text.rsplit(' ');
-        let ((first, last), (network, prefix)) = (words.next()?.split_once('-')?, words.next()?.split_once('/')?);
+        let (first, last) = words.next()?.split_once('-')?;
+        let (network, prefix) = words.next()?.split_once('/')?;
         let uses =
             words.map(|word| USES.iter().find(|(_, name)| *name == word).map(|(bit, _)| bit)).sum::<Option<u32>>()?;
         Some(Self {
@@ -166,7 +169,8 @@ impl Block {
     /// Pushes the pieces of the block that lie outside `hole`, by cutting along one dimension at a time.
     fn cut(mut self, hole: &Self, pieces: &mut Vec<Self>) {
         if !self.overlaps(hole) {
-            return pieces.push(self);
+            pieces.push(self);
+            return;
         }
         for group in [PROTOCOLS, ACTIONS] {
             let outside = self.uses & group & !hole.uses;
@@ -313,14 +317,19 @@ fn parse_network(host: &str) -> Result<(IpAddr, Option<u32>), String> {
     // People write both `[fe80::/10]` and `[fe80::]/10`, so accept either.
     let bracketed = host.strip_prefix('[').filter(|rest| rest.contains(']')).map(|rest| rest.replacen(']', "", 1));
     let bare = bracketed.as_deref().unwrap_or(host);
-    let (address, prefix) = bare.split_once('/').map_or((bare, None), |(address, prefix)| (address, Some(prefix)));
+    let (address, prefix) = match bare.split_once('/') {
+        Some((address, prefix)) => (address, Some(prefix)),
+        None => (bare, None),
+    };
     let address: IpAddr = match address.parse() {
         Ok(address) if bracketed.is_some() || !host.contains(':') => address,
         _ if bracketed.is_none() && host.contains(':') => {
             return Err(NEEDS_BRACKETS.into());
         }
         _ if host == "*" || host.is_empty() => {
-            return Err("say which hosts; write `localhost`, `**` for every name, or `0.0.0.0/0` and `[::]/0` for every address".into());
+            return Err("say which hosts; write `localhost`, `**` for every name, or `0.0.0.0/0` and `[::]/0` \
+                        for every address"
+                .into());
         }
         _ if bracketed.is_none() && address.contains(char::is_alphabetic) => {
             return Err("this takes an address, not a name; write one such as `127.0.0.1`, or `localhost`".into());

@@ -78,7 +78,8 @@ impl Glob {
         if matches!(self.tokens.last(), Some(Token::Byte(last)) if name.last() != Some(last)) {
             return false;
         }
-        let (mut token, mut at) = (0, 0);
+        let mut token = 0;
+        let mut at = 0;
         // Backtracking only ever needs to extend the most recent star.
         let mut retry = None;
         loop {
@@ -94,7 +95,8 @@ impl Glob {
                 }
                 _ => match retry {
                     Some((star, end)) if end < name.len() => {
-                        (token, at) = (star, end + 1);
+                        token = star;
+                        at = end + 1;
                         retry = Some((token, at));
                     }
                     _ => return false,
@@ -147,7 +149,8 @@ pub(crate) fn is_plain(name: &str) -> bool {
 
 /// A lookup table for [`is_plain`], which sealing calls several times for every byte of every pattern.
 static IS_PLAIN: [bool; 256] = {
-    let (mut table, mut byte) = ([false; 256], u8::MAX);
+    let mut table = [false; 256];
+    let mut byte = u8::MAX;
     while byte > 0 {
         table[byte as usize] = !is_special(byte);
         byte -= 1;
@@ -185,14 +188,16 @@ pub(crate) fn expand_braces(text: &str) -> Result<Vec<String>, String> {
     let mut done = Vec::new();
     let mut pending = vec![text.to_owned()];
     while let Some(text) = pending.pop() {
-        let Some(cuts) = (if is_plain(&text) { None } else { first_braces(text.as_bytes())? }) else {
+        let braces = if is_plain(&text) { None } else { first_braces(text.as_bytes())? };
+        let Some(cuts) = braces else {
             done.push(text);
             continue;
         };
         if done.len() + pending.len() + cuts.len() - 1 > MAX_ALTERNATIVES {
             return Err(format!("these braces stand for more than {MAX_ALTERNATIVES} patterns; use a wildcard"));
         }
-        let (before, after) = (&text[..cuts[0]], &text[cuts[cuts.len() - 1] + 1..]);
+        let before = &text[..cuts[0]];
+        let after = &text[cuts[cuts.len() - 1] + 1..];
         pending.extend(cuts.windows(2).rev().map(|cut| [before, &text[cut[0] + 1..cut[1]], after].concat()));
     }
     Ok(done)
@@ -200,14 +205,18 @@ pub(crate) fn expand_braces(text: &str) -> Result<Vec<String>, String> {
 
 /// Returns the offsets of the first `{`, of its top-level commas and of its matching `}`.
 fn first_braces(text: &[u8]) -> Result<Option<Vec<usize>>, String> {
-    let (mut cuts, mut depth, mut at) = (Vec::new(), 0, 0);
+    let mut cuts = Vec::new();
+    let mut depth = 0;
+    let mut at = 0;
     while at < text.len() {
         match &text[at..] {
             [b'\\', ..] => at += 1,
             [b'[', rest @ ..] => at += class_length(rest).map_or(0, |length| length + 1),
             [b'$', b'{', rest @ ..] => at += rest.iter().position(|&byte| byte == b'}').map_or(0, |end| end + 2),
             [b'{', ..] => {
-                cuts.extend((depth == 0).then_some(at));
+                if depth == 0 {
+                    cuts.push(at);
+                }
                 depth += 1;
             }
             [b',', ..] if depth == 1 => cuts.push(at),

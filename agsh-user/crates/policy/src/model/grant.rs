@@ -70,12 +70,16 @@ impl SealedManifest {
             .collect();
         self.http.extend(requested.http.iter().cloned());
         let mut lifted = Vec::new();
-        let overriding = requested.lists.iter().filter(|_| requested.may_override);
-        for (kind, rule) in overriding.flat_map(|list| list.rules.iter().map(|rule| (list.kind, rule))) {
-            for pattern in &rule.patterns {
-                self.lift_path(kind, &Rule { patterns: vec![pattern.clone()], ..rule.clone() }, &mut lifted);
+        if requested.may_override {
+            for list in &requested.lists {
+                for rule in &list.rules {
+                    for pattern in &rule.patterns {
+                        let single = Rule { patterns: vec![pattern.clone()], ..rule.clone() };
+                        self.lift_path(list.kind, &single, &mut lifted);
+                    }
+                    self.lift_addresses(rule, &mut lifted);
+                }
             }
-            self.lift_addresses(rule, &mut lifted);
         }
         self.lists.extend(requested.lists.iter().cloned());
         lifted
@@ -86,13 +90,13 @@ impl SealedManifest {
     /// A deny is lifted only for a grant that names a path inside it without wildcards, and only for that grant's
     /// rights. So approving a directory never opens the `.env` within it.
     fn lift_path(&mut self, kind: Kind, wanted: &Rule, lifted: &mut Vec<String>) {
+        let Some(path) = wanted.patterns.first().and_then(Pattern::as_literal) else { return };
         // A grant of a private directory does not cover the host's files in it, so it must not lift their denies.
-        let Some(path) =
-            wanted.patterns.first().and_then(Pattern::as_literal).filter(|path| !self.private.contains(path))
-        else {
+        if self.private.contains(&path) {
             return;
-        };
-        let (subject, mut added) = (Subject::path(&path), Vec::new());
+        }
+        let subject = Subject::path(&path);
+        let mut added = Vec::new();
         let may_unguard = self.ceiling.as_ref().is_none_or(|ceiling| ceiling.allows_unguard(&subject));
         let gives_way = |list: &List| list.author == Author::Manifest || (list.author.is_guard() && may_unguard);
         for list in self.lists.iter_mut().filter(|list| gives_way(list) && !list.carves_out(&subject)) {
@@ -110,7 +114,9 @@ impl SealedManifest {
             for rule in &mut list.rules {
                 let patterns: Vec<_> =
                     rule.patterns.extract_if(.., |pattern| pattern.compare(&subject).covered).collect();
-                rules.extend((!patterns.is_empty()).then(|| Rule { patterns, ..rule.clone() }));
+                if !patterns.is_empty() {
+                    rules.push(Rule { patterns, ..rule.clone() });
+                }
             }
             let Some(first) = rules.first() else { continue };
             let rest = Rule { patterns: wanted.patterns.clone(), ..first.clone() };
@@ -141,9 +147,10 @@ impl SealedManifest {
                     })
                 };
                 let names: Vec<_> = wanted.names.iter().filter(denies).cloned().collect();
-                if let Some(rest) = address::subtract(rule.blocks.clone(), holes.iter().copied())
-                    .filter(|_| !holes.is_empty() || !names.is_empty())
-                {
+                if holes.is_empty() && names.is_empty() {
+                    continue;
+                }
+                if let Some(rest) = address::subtract(rule.blocks.clone(), holes) {
                     rule.blocks = rest;
                     list.carve_outs.push(Rule { names, blocks: Vec::new(), patterns: Vec::new(), ..wanted.clone() });
                     lifted.push(explain(rule, Kind::NetDeny));

@@ -94,14 +94,16 @@ impl TryFrom<Written> for HttpRule {
         written.methods = written.methods.iter().map(|method| parse_method(method, true)).collect::<Result<_, _>>()?;
         written.methods.sort();
         written.methods.dedup();
-        written.secret.as_deref().map(check_secret_name).transpose()?;
+        if let Some(secret) = &written.secret {
+            check_secret_name(secret)?;
+        }
         let one_origin = written.url.strip_prefix("${origin=").and_then(|rest| rest.split_once('}'));
         let only_at = one_origin.map(|(origin, _)| Origin::try_from(origin.to_owned())).transpose()?;
-        let (secure, site, rest) =
-            match one_origin.map(|(_, rest)| rest).or_else(|| written.url.strip_prefix(REPOSITORY)) {
-                Some(rest) if rest.starts_with('/') => (true, Site::OfSecret, rest),
-                _ => parse_site(&written.url)?,
-            };
+        let after_variable = one_origin.map(|(_, rest)| rest).or_else(|| written.url.strip_prefix(REPOSITORY));
+        let (secure, site, rest) = match after_variable {
+            Some(rest) if rest.starts_with('/') => (true, Site::OfSecret, rest),
+            _ => parse_site(&written.url)?,
+        };
         if written.secret.is_some() && !secure {
             return Err("a secret is never sent in clear text; use https://".into());
         }
@@ -112,10 +114,9 @@ impl TryFrom<Written> for HttpRule {
         }
         let (path, query) = rest.split_once('?').unwrap_or((rest, ""));
         if rest.contains('#') || query.contains(['*', '{']) {
-            return Err(
-                "a rule has no fragment, and no wildcard in its query; list just the parameters that a request must have"
-                    .into(),
-            );
+            return Err("a rule has no fragment, and no wildcard in its query; \
+                 list just the parameters that a request must have"
+                .into());
         }
         let query = url::form_urlencoded::parse(query.as_bytes()).into_owned().collect();
         let paths = expand_braces(if path.is_empty() { "/**" } else { path })?;
@@ -177,9 +178,12 @@ fn parse_site(url: &str) -> Result<(bool, Site, &str), String> {
         Some((host, ports)) => (host, parse_range(ports)?),
         None => (authority, (default_port(secure), default_port(secure))),
     };
-    let (site, is_loopback) = match Endpoint::parse(host) {
-        Ok(Endpoint::Address(address)) => (Site::Address(address, range), address.is_loopback()),
-        _ => NamePattern::parse(host).map(|pattern| (Site::Names(pattern.clone(), range), pattern.is_localhost()))?,
+    let (site, is_loopback) = if let Ok(Endpoint::Address(address)) = Endpoint::parse(host) {
+        (Site::Address(address, range), address.is_loopback())
+    } else {
+        let pattern = NamePattern::parse(host)?;
+        let is_localhost = pattern.is_localhost();
+        (Site::Names(pattern, range), is_localhost)
     };
     if !secure && !is_loopback {
         return Err("only loopback may be reached without TLS; use https://".into());
@@ -208,15 +212,19 @@ fn parse_path(path: &str) -> Result<[Vec<Segment>; 3], String> {
 
 /// Whether `items` match `pattern`, in which a star matches any number of items. The worst case takes quadratic time.
 fn glob<P, T>(pattern: &[P], items: &[T], is_star: impl Fn(&P) -> bool, takes: impl Fn(&P, &T) -> bool) -> bool {
-    let (mut at, mut item, mut last_star) = (0, 0, None);
+    let mut at = 0;
+    let mut item = 0;
+    let mut last_star = None;
     while item < items.len() {
         if pattern.get(at).is_some_and(&is_star) {
             at += 1;
             last_star = Some((at, item));
         } else if pattern.get(at).is_some_and(|part| takes(part, &items[item])) {
-            (at, item) = (at + 1, item + 1);
+            at += 1;
+            item += 1;
         } else if let Some((after_star, taken)) = last_star {
-            (at, item) = (after_star, taken + 1);
+            at = after_star;
+            item = taken + 1;
             last_star = Some((at, item));
         } else {
             return false;
@@ -286,13 +294,13 @@ impl HttpRule {
     pub fn is_for_host(&self, host: &Endpoint, port: Option<u16>, bound: &impl Fn(&str) -> Vec<Origin>) -> bool {
         let within = |(first, last): Range| port.is_none_or(|port| (first..=last).contains(&port));
         match (&self.site, host) {
-            (Site::OfSecret, _) => self
-                .secret()
-                .map(bound)
-                .into_iter()
-                .flatten()
-                .filter(|own| self.only_at.as_ref().is_none_or(|only| only == own))
-                .any(|own| own.host == *host && within((own.port, own.port))),
+            (Site::OfSecret, _) => {
+                let origins = self.secret().map(bound).unwrap_or_default();
+                origins
+                    .iter()
+                    .filter(|own| self.only_at.as_ref().is_none_or(|only| only == *own))
+                    .any(|own| own.host == *host && within((own.port, own.port)))
+            }
             (Site::Names(pattern, range), Endpoint::Name(name)) => {
                 pattern.matches(name) && pattern.is_localhost() == name.is_localhost() && within(*range)
             }

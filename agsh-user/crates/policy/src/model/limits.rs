@@ -163,7 +163,10 @@ impl Limits {
     /// Lowers each limit to that of `other`, where `other` is stricter.
     pub fn cap(&mut self, other: &Self) {
         for limit in Limit::ALL {
-            *self.slot(limit) = self.get(limit).into_iter().chain(other.get(limit)).min();
+            if let Some(cap) = other.get(limit) {
+                let slot = self.slot(limit);
+                *slot = Some(slot.map_or(cap, |own| own.min(cap)));
+            }
         }
     }
 
@@ -207,7 +210,7 @@ pub fn parse_size(mut text: &str) -> Option<u64> {
             }
         }
     };
-    scale(number, unit).filter(|_| text.is_empty())
+    if text.is_empty() { scale(number, unit) } else { None }
 }
 
 /// Parses lower-case text such as `1h30m` into whole seconds.

@@ -60,10 +60,11 @@ impl Lists {
     }
 
     fn packed(&self) -> std::io::Result<&[u8]> {
-        match self.0.packed.get() {
-            Some(packed) => Ok(packed),
-            None => wire::pack(&self.0.lists).map(|packed| self.0.packed.get_or_init(|| packed).as_slice()),
+        if let Some(packed) = self.0.packed.get() {
+            return Ok(packed);
         }
+        let packed = wire::pack(&self.0.lists)?;
+        Ok(self.0.packed.get_or_init(|| packed))
     }
 }
 
@@ -84,7 +85,9 @@ impl Deref for Lists {
 impl DerefMut for Lists {
     fn deref_mut(&mut self) -> &mut Vec<List> {
         let own = Arc::make_mut(&mut self.0);
-        (own.packed, own.prefilter, own.checked) = Default::default();
+        own.packed = OnceLock::new();
+        own.prefilter = OnceLock::new();
+        own.checked = OnceLock::new();
         &mut own.lists
     }
 }
@@ -151,7 +154,7 @@ mod tests {
 
     #[test]
     fn a_changed_copy_is_checked_again() {
-        let check = |lists: &[List]| lists.is_empty().then_some(()).ok_or(Error::Invalid(String::new()));
+        let check = |lists: &[List]| if lists.is_empty() { Ok(()) } else { Err(Error::Invalid(String::new())) };
         let mut lists = Lists::from(Vec::new());
         assert!(lists.check_once(check).is_ok());
         lists.push(List::new(Kind::Deny, Author::Manifest, Vec::new()));

@@ -37,7 +37,8 @@ impl Server {
         let url = format!("{}{BENEATH}", written.url.trim_end_matches('/'));
         let rule = HttpRule::try_from(Written { url, methods: vec!["POST".into()], is_model: true, ..written })?;
         let server = Self { name, rule };
-        server.check().map(|()| server)
+        server.check()?;
+        Ok(server)
     }
 
     pub(crate) fn check(&self) -> Result<(), String> {
@@ -50,7 +51,8 @@ impl Server {
         if self.url().ends_with("/completions") {
             return Err("agsh adds the last part itself; end the URL before /chat/completions".into());
         }
-        Target::parse(self.url()).map(drop)
+        Target::parse(self.url())?;
+        Ok(())
     }
 
     pub fn url(&self) -> &str {

@@ -99,7 +99,8 @@ impl NamePattern {
                 "this name is too involved; use up to {MAX_PATTERN_LABELS} labels, and `**` only once"
             ));
         }
-        HostName::parse(&pattern.to_string().replace('*', "x")).map(|_| pattern)
+        HostName::parse(&pattern.to_string().replace('*', "x"))?;
+        Ok(pattern)
     }
 
     pub fn matches(&self, name: &HostName) -> bool {
@@ -121,7 +122,8 @@ impl NamePattern {
         let extra = length.checked_sub(self.0.len())?;
         let spread =
             |label| if label == SEVERAL { std::iter::repeat_n(ONE, extra + 1) } else { std::iter::repeat_n(label, 1) };
-        Some(self.labels().flat_map(spread).collect::<Vec<_>>()).filter(|labels| labels.len() == length)
+        let labels: Vec<_> = self.labels().flat_map(spread).collect();
+        (labels.len() == length).then_some(labels)
     }
 }
 

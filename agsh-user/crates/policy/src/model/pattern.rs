@@ -107,7 +107,7 @@ impl Places<'_> {
     fn start<'t>(&self, text: &'t str) -> Result<(&Path, &'t str), String> {
         let first = components(text).next().unwrap_or_default();
         let rest = text.get(first.len() + 1..).unwrap_or_default();
-        let start = match first {
+        let (dir, rest) = match first {
             "" => (Path::new("/"), rest),
             "~" => (self.home, rest),
             "${workspace}" => (self.workspace, rest),
@@ -120,10 +120,10 @@ impl Places<'_> {
             }
             _ => (self.workspace, text),
         };
-        if start.1.as_bytes().contains(&b'$') && start.1.contains("${") {
+        if rest.as_bytes().contains(&b'$') && rest.contains("${") {
             return Err("a variable can only start a path; write `$\\{` for the characters".into());
         }
-        Ok(start)
+        Ok((dir, rest))
     }
 }
 
@@ -135,7 +135,7 @@ impl Pattern {
             if text.is_empty() {
                 return Err("this rule is empty; write a path, or `.` for the workspace".into());
             }
-            if let Some(name) = text.strip_prefix('@').filter(|_| sockets) {
+            if sockets && let Some(name) = text.strip_prefix('@') {
                 return Glob::parse(name).map(Self::Abstract);
             }
             let (start, rest) = places.start(text)?;
@@ -179,7 +179,8 @@ impl Pattern {
     /// an abstract socket.
     pub fn split(&self) -> Option<(PathBuf, &[Part])> {
         let Self::Path(parts) = self else { return None };
-        let (mut prefix, mut rest) = (String::with_capacity(TYPICAL_PATH_BYTES), parts.as_slice());
+        let mut prefix = String::with_capacity(TYPICAL_PATH_BYTES);
+        let mut rest = parts.as_slice();
         while let [Part::Literal(name), more @ ..] = rest {
             prefix.push('/');
             prefix.push_str(name);

@@ -55,18 +55,22 @@ impl Ports {
 
     /// Returns the difference.
     pub fn without(self, holes: &Self) -> Self {
-        holes.iter().fold(self, |ports, (hole_protocol, hole_first, hole_last)| {
-            let pieces = |(protocol, first, last): (u32, u16, u16)| {
+        let mut ranges = self.0;
+        for (hole_protocol, hole_first, hole_last) in holes.iter() {
+            for (protocol, first, last) in std::mem::take(&mut ranges) {
                 if protocol != hole_protocol || last < hole_first || hole_last < first {
-                    return [Some((protocol, first, last)), None];
+                    ranges.push((protocol, first, last));
+                    continue;
                 }
-                [
-                    (first < hole_first).then(|| (protocol, first, hole_first - 1)),
-                    (hole_last < last).then(|| (protocol, hole_last + 1, last)),
-                ]
-            };
-            Self(ports.iter().flat_map(pieces).flatten().collect())
-        })
+                if first < hole_first {
+                    ranges.push((protocol, first, hole_first - 1));
+                }
+                if hole_last < last {
+                    ranges.push((protocol, hole_last + 1, last));
+                }
+            }
+        }
+        Self(ranges)
     }
 
     /// Returns the intersection.
@@ -86,7 +90,9 @@ impl FromIterator<Self> for Ports {
         ranges.sort_unstable();
         ranges.dedup_by(|later, earlier| {
             let touches = later.0 == earlier.0 && later.1 <= earlier.2.saturating_add(1);
-            earlier.2 = if touches { earlier.2.max(later.2) } else { earlier.2 };
+            if touches {
+                earlier.2 = earlier.2.max(later.2);
+            }
             touches
         });
         Self(ranges)

@@ -34,10 +34,14 @@ impl Prefilter {
     }
 
     pub(crate) fn candidates(&self, subject: &Subject) -> impl Iterator<Item = PatternIndex> + use<'_> {
-        let (last, all) = match subject {
-            Subject::Path(names) => names.iter().map(|name| bit(name)).fold((0, 0), |(_, all), bit| (bit, all | bit)),
-            Subject::Abstract(_) => (0, 0),
-        };
+        let mut last = 0;
+        let mut all = 0;
+        if let Subject::Path(names) = subject {
+            for name in names {
+                last = bit(name);
+                all |= last;
+            }
+        }
         self.0.iter().filter(move |(needed, _)| needed & !all == 0 || needed & last != 0).map(|(_, index)| *index)
     }
 }

@@ -24,8 +24,10 @@ fn over_https(url: &str) -> Option<Target> {
     };
     let path = path.trim_matches('/');
     let path = path.strip_suffix(".git").unwrap_or(path);
-    let is_plain = !path.is_empty() && !path.contains(['?', '#']);
-    Target::parse(&format!("https://{}/{path}", host.rsplit('@').next()?)).ok().filter(|_| is_plain)
+    if path.is_empty() || path.contains(['?', '#']) {
+        return None;
+    }
+    Target::parse(&format!("https://{}/{path}", host.rsplit('@').next()?)).ok()
 }
 
 impl SealedManifest {
@@ -37,8 +39,12 @@ impl SealedManifest {
     pub fn reach_repositories<'a>(&mut self, urls: impl IntoIterator<Item = &'a str>) -> Result<(), Error> {
         let templates: Vec<HttpRule> =
             self.http.iter().filter(|rule| rule.written.url.starts_with(REPOSITORY)).cloned().collect();
-        for target in urls.into_iter().filter_map(over_https).filter(|_| !templates.is_empty()) {
-            let (origin, address) = (target.origin.to_string(), target.as_rule());
+        if templates.is_empty() {
+            return Ok(());
+        }
+        for target in urls.into_iter().filter_map(over_https) {
+            let origin = target.origin.to_string();
+            let address = target.as_rule();
             if self.repositories.contains(&address) {
                 continue;
             }

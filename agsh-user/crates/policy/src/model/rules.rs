@@ -229,9 +229,10 @@ impl List {
 
     /// Returns the list's host name rules and its host name carve-outs as text. Each carve-out starts with `!`.
     pub fn names(&self) -> [Vec<String>; 2] {
-        [(&self.rules, ""), (&self.carve_outs, "!")].map(|(rules, mark)| {
+        let texts = |rules: &[Rule], mark: &str| {
             rules.iter().flat_map(|rule| &rule.names).map(|name| format!("{mark}{name}")).collect()
-        })
+        };
+        [texts(&self.rules, ""), texts(&self.carve_outs, "!")]
     }
 
     /// Whether a carve-out counts only above the guarded name: `node_modules/a/.opencode` is carved out, and

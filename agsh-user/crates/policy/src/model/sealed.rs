@@ -129,7 +129,9 @@ impl SealedManifest {
         let mut seen = BTreeSet::new();
         let http: Vec<_> =
             self.http.iter().filter(|rule| !rule.written.methods.is_empty()).map(HttpRule::describe).collect();
-        summary.extend((!http.is_empty()).then(|| (Kind::Proxied.key().into(), http)));
+        if !http.is_empty() {
+            summary.insert(Kind::Proxied.key().into(), http);
+        }
         // Leave out symlink targets, since another list covers their symlinks. Leave out the guards too, since they are
         // the same for every run and far longer than any manifest.
         let is_written =
@@ -143,11 +145,17 @@ impl SealedManifest {
             }
         }
         for (key, users) in [("messages.send", &self.messages_send), ("messages.receive", &self.messages_receive)] {
-            summary.extend((!users.is_empty()).then(|| (key.into(), users.clone())));
+            if !users.is_empty() {
+                summary.insert(key.into(), users.clone());
+            }
         }
-        summary.extend(self.model.as_ref().map(|model| ("model".into(), model.describe())));
+        if let Some(model) = &self.model {
+            summary.insert("model".into(), model.describe());
+        }
         for limit in Limit::ALL {
-            summary.extend(self.limits.get(limit).map(|value| (limit.key().into(), vec![limit.show(value)])));
+            if let Some(value) = self.limits.get(limit) {
+                summary.insert(limit.key().into(), vec![limit.show(value)]);
+            }
         }
         summary
     }
@@ -272,8 +280,14 @@ impl SealedManifest {
     /// verbs, because calls from that sandbox count as this run's.
     pub fn for_engine(&self) -> Option<Self> {
         let engine = self.engine.as_deref()?.clone();
-        let (limits, model, recording) = (self.limits.clone(), self.model.clone(), self.recording);
-        Some(Self { limits, model, recording, verbs: Vec::new(), engine: None, ..engine })
+        Some(Self {
+            limits: self.limits.clone(),
+            model: self.model.clone(),
+            recording: self.recording,
+            verbs: Vec::new(),
+            engine: None,
+            ..engine
+        })
     }
 }
 

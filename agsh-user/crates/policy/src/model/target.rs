@@ -24,9 +24,10 @@ impl Endpoint {
     /// Parses a host name or an IP address. An IPv6 address may be in brackets.
     pub fn parse(text: &str) -> Result<Self, String> {
         let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-        bare.parse()
-            .map(|address: IpAddr| Self::Address(address.to_canonical()))
-            .or_else(|_| HostName::parse(text).map(Self::Name))
+        match bare.parse::<IpAddr>() {
+            Ok(address) => Ok(Self::Address(address.to_canonical())),
+            Err(_) => HostName::parse(text).map(Self::Name),
+        }
     }
 
     pub fn is_loopback(&self) -> bool {
@@ -174,16 +175,16 @@ impl Target {
 impl fmt::Display for Target {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(formatter, "{}{}", self.origin, self.url.path())?;
-        for (index, pair) in self.url.query().into_iter().flat_map(|query| query.split('&')).enumerate() {
+        let Some(query) = self.url.query() else { return Ok(()) };
+        for (index, pair) in query.split('&').enumerate() {
+            let separator = if index == 0 { '?' } else { '&' };
             // A pair with no `=`, or with `=` only as base64 padding, is all value, so none of it is printed.
-            let key =
-                pair.split_once('=').filter(|(_, value)| !value.trim_start_matches('=').is_empty()).map(|(key, _)| key);
-            write!(
-                formatter,
-                "{}{}",
-                if index == 0 { '?' } else { '&' },
-                key.map_or("*".into(), |key| format!("{key}=*"))
-            )?;
+            match pair.split_once('=') {
+                Some((key, value)) if !value.trim_start_matches('=').is_empty() => {
+                    write!(formatter, "{separator}{key}=*")?;
+                }
+                _ => write!(formatter, "{separator}*")?,
+            }
         }
         Ok(())
     }
@@ -203,8 +204,8 @@ pub(crate) fn read_path(path: &str) -> Result<Readings, String> {
             .map(|segment| segment.iter().copied().take_while(|&byte| byte != b';').collect())
             .collect()
     };
-    let (lenient, cut) =
-        (split(&decoded), split(decoded.split(|byte| b"?#".contains(byte)).next().unwrap_or_default()));
+    let lenient = split(&decoded);
+    let cut = split(decoded.split(|byte| b"?#".contains(byte)).next().unwrap_or_default());
     if lenient.iter().chain(&cut).any(|segment| matches!(segment.trim_ascii(), b"." | b".."))
         || decoded.iter().any(u8::is_ascii_control)
         || percent_decode(&decoded).count() != decoded.len()

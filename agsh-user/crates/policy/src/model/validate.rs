@@ -75,7 +75,8 @@ pub fn check_path(what: &str, path: &Path) -> Result<(), Error> {
 }
 
 pub fn check_size(lists: &[List]) -> Result<(), Error> {
-    let (mut count, mut bytes) = (lists.len(), 0);
+    let mut count = lists.len();
+    let mut bytes = 0;
     for rule in lists.iter().flat_map(|list| list.rules.iter().chain(&list.carve_outs)) {
         count += (rule.patterns.len() + rule.blocks.len() + rule.names.len()).max(1);
         let reason = rule.reason.as_ref().map_or(0, String::len);
@@ -89,11 +90,13 @@ pub fn check_size(lists: &[List]) -> Result<(), Error> {
     if quiet.map(length).sum::<usize>() > MAX_QUIET_BYTES {
         return Err(Error::TooComplex { what: "bytes of quiet rules", limit: MAX_QUIET_BYTES });
     }
-    match (count > MAX_PATTERNS, bytes > MAX_TEXT_BYTES) {
-        (true, _) => Err(Error::TooComplex { what: "patterns", limit: MAX_PATTERNS }),
-        (_, true) => Err(Error::TooComplex { what: "bytes of rules", limit: MAX_TEXT_BYTES }),
-        _ => Ok(()),
+    if count > MAX_PATTERNS {
+        return Err(Error::TooComplex { what: "patterns", limit: MAX_PATTERNS });
     }
+    if bytes > MAX_TEXT_BYTES {
+        return Err(Error::TooComplex { what: "bytes of rules", limit: MAX_TEXT_BYTES });
+    }
+    Ok(())
 }
 
 fn length(pattern: &Pattern) -> usize {
@@ -139,7 +142,8 @@ pub(crate) fn check(sealed: &SealedManifest) -> Result<(), Error> {
         sealed.lists.iter().flat_map(|list| list.rules.iter().chain(&list.carve_outs)).flat_map(|rule| &rule.names);
     if names.count() > MAX_NAME_RULES || sealed.http.len() > MAX_HTTP_RULES {
         return Err(Error::Invalid(format!(
-            "the manifest passes the limit of {MAX_NAME_RULES} host names or of {MAX_HTTP_RULES} HTTP rules; use wildcards"
+            "the manifest passes the limit of {MAX_NAME_RULES} host names or of {MAX_HTTP_RULES} HTTP rules; \
+             use wildcards"
         )));
     }
     sealed.model.iter().flat_map(Model::servers).try_for_each(Server::check).map_err(Error::Invalid)?;
@@ -153,7 +157,8 @@ pub(crate) fn check(sealed: &SealedManifest) -> Result<(), Error> {
     let net_rules = sealed.net_rules().count();
     if net_rules > MAX_NET_RULES {
         return Err(Error::Invalid(format!(
-            "the manifest has {net_rules} address rules, past the limit of {MAX_NET_RULES}; use networks and port ranges"
+            "the manifest has {net_rules} address rules, past the limit of {MAX_NET_RULES}; \
+             use networks and port ranges"
         )));
     }
     Ok(())

@@ -77,16 +77,20 @@ impl Ceiling {
             dfa: Dfa::new(Nfa::new(&sealed.without_guards_on_changes(), &self.lists)?, b".")?,
             bounded: self.bounded_rights(),
         };
-        search::find(&mut walk, sealed)?
-            .map_or(Ok(()), |Counterexample { rule, example, kind }| Err(self.refuse(rule, example, kind)))
+        match search::find(&mut walk, sealed)? {
+            Some(Counterexample { rule, example, kind }) => Err(self.refuse(rule, example, kind)),
+            None => Ok(()),
+        }
     }
 
     fn check_network(&self, lists: &[List]) -> Result<(), Error> {
         if let Some((rule, example)) = find_excess_name(lists, &self.lists, |name| self.ports_of(name))? {
             return Err(self.refuse(rule, example, Kind::Connect));
         }
-        find_excess_address(lists, self.blocks())?
-            .map_or(Ok(()), |Counterexample { rule, example, kind }| Err(self.refuse(rule, example, kind)))
+        match find_excess_address(lists, self.blocks())? {
+            Some(Counterexample { rule, example, kind }) => Err(self.refuse(rule, example, kind)),
+            None => Ok(()),
+        }
     }
 
     fn refuse(&self, rule: String, example: String, kind: Kind) -> Error {

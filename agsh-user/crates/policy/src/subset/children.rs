@@ -27,15 +27,19 @@ pub fn lasts(
     let mut ends: Vec<u64> = parent_grants.iter().map(|grant| grant.until_nanos).chain([u64::MAX]).collect();
     ends.sort_unstable();
     ends.dedup();
-    let (mut start, mut lasts) = (0, None);
+    let mut start = 0;
+    let mut expiry = None;
     for end in ends {
         // The parent's rights are constant from `start` to `end`, and the child's are widest at `start`.
         let child_grants = child_grants.iter().filter(|grant| grant.until_nanos > start).map(|grant| &grant.wish);
         let held =
             parent.widened(parent_grants.iter().filter(|grant| grant.until_nanos >= end).map(|grant| &grant.wish));
         match find_counterexample(&declared(&child.widened(child_grants.chain([requested]))), &held)? {
-            None => (start, lasts) = (end, Some(end)),
-            Some(excess) => return lasts.ok_or_else(|| refusal(excess)),
+            None => {
+                start = end;
+                expiry = Some(end);
+            }
+            Some(excess) => return expiry.ok_or_else(|| refusal(excess)),
         }
     }
     Ok(u64::MAX)

@@ -27,7 +27,8 @@ pub fn find_counterexample(inner: &SealedManifest, outer: &SealedManifest) -> Re
         return found(cite_verb(verb), format!("calls of {verb}"), Kind::Exec);
     }
     for limit in Limit::ALL {
-        if let Some(most) = outer.limits.get(limit).filter(|&most| inner.limits.get(limit).is_none_or(|own| own > most))
+        if let Some(most) = outer.limits.get(limit)
+            && inner.limits.get(limit).is_none_or(|own| own > most)
         {
             return found(limit.key().into(), format!("{} above {}", limit.key(), limit.show(most)), Kind::Exec);
         }

@@ -53,13 +53,13 @@ pub(crate) fn find(walk: &mut impl Walk, sealed: &SealedManifest) -> Result<Opti
         let path = Path::new(OsStr::from_bytes(if path.is_empty() { b"/" } else { &path }));
         return Ok(Some(describe(&Subject::path(path), &text::from_os(path), excess)));
     }
-    let found = shortest(walk, sockets, NameState::Socket)?;
-    Ok(found
-        .map(|(name, excess)| describe(&Subject::Abstract(&name), &format!("@{}", text::from_bytes(&name)), excess)))
+    let Some((name, excess)) = shortest(walk, sockets, NameState::Socket)? else { return Ok(None) };
+    Ok(Some(describe(&Subject::Abstract(&name), &format!("@{}", text::from_bytes(&name)), excess)))
 }
 
 fn shortest<W: Walk>(walk: &mut W, root: W::State, name: NameState) -> Result<Option<(Vec<u8>, Rights)>, Error> {
-    let (samples, start) = (walk.samples(), (root, name));
+    let samples = walk.samples();
+    let start = (root, name);
     let mut seen = HashSet::from([start]);
     // Each step taken, as the index of the previous step and the byte consumed.
     let mut steps_taken: Vec<(Option<usize>, u8)> = Vec::new();

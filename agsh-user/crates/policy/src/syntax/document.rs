@@ -23,7 +23,9 @@ impl Source {
     pub fn manifest(&self) -> Result<Body, Error> {
         let table = self.table()?;
         let version = table.get("version");
-        version.map_or(Ok(()), |version| self.check_version(version))?;
+        if let Some(version) = version {
+            self.check_version(version)?;
+        }
         let body = self.body(&table, Section::Manifest)?;
         if version.is_none() {
             return Err(self.error(0..0, &format!("`version` is missing; start the file with `version = {VERSION}`")));
@@ -33,7 +35,9 @@ impl Source {
 
     /// Parses a `host.toml` into its floor, its ceiling and its egress settings.
     pub fn host(&self) -> Result<(Body, Body, EgressSettings), Error> {
-        let (mut floor, mut ceiling, mut egress) = Default::default();
+        let mut floor = Body::default();
+        let mut ceiling = Body::default();
+        let mut egress = EgressSettings::default();
         for (key, value) in &self.table()? {
             match key.get_ref().as_ref() {
                 "version" => self.check_version(value)?,
@@ -88,7 +92,9 @@ impl Source {
         match field {
             Field::Version => {}
             Field::Extends => body.extends = self.entries(key, value)?,
-            Field::List(kind) => drop(body.lists.insert(kind, self.entries(key, value)?)),
+            Field::List(kind) => {
+                body.lists.insert(kind, self.entries(key, value)?);
+            }
             Field::Http => body.http = Some(self.http_rules(value)?),
             Field::Model => body.model = Some(self.model(value)?),
             Field::Engine => body.engine = Some(Box::new(self.body(self.as_table(key, value)?, Section::Engine)?)),

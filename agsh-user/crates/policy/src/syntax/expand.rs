@@ -19,16 +19,22 @@ impl List {
                 let error_at =
                     |problem: String| source.error(entry.span.clone(), &format!("in `{}`: {problem}", kind.key()));
                 let rule = expand(kind, source, entry, places).map_err(error_at)?;
-                remaining = remaining
-                    .checked_sub(rule.patterns.len() + rule.blocks.len() + rule.names.len())
-                    .ok_or_else(|| {
-                        error_at(format!(
-                            "this passes the limit of {MAX_PATTERNS} patterns; name directories, not files"
-                        ))
-                    })?;
-                if entry.text.starts_with('!') { &mut list.carve_outs } else { &mut list.rules }.push(rule);
+                let count = rule.patterns.len() + rule.blocks.len() + rule.names.len();
+                if count > remaining {
+                    let problem =
+                        format!("this passes the limit of {MAX_PATTERNS} patterns; name directories, not files");
+                    return Err(error_at(problem));
+                }
+                remaining -= count;
+                if entry.text.starts_with('!') {
+                    list.carve_outs.push(rule);
+                } else {
+                    list.rules.push(rule);
+                }
             }
-            if let (Some(entry), true) = (entries.first(), list.rules.is_empty()) {
+            if list.rules.is_empty()
+                && let Some(entry) = entries.first()
+            {
                 let problem = "this carves out of nothing; `!` reaches only the rules of its own list in its own file";
                 return Err(source.error(entry.span.clone(), problem));
             }

@@ -57,9 +57,10 @@ impl Roles {
     }
 
     pub fn add_extended(&mut self, source: &Source, body: &Body, home: &Home) -> Result<(), Error> {
-        body.extends
-            .iter()
-            .try_for_each(|entry| self.add(&entry.text, home, &|problem| source.error(entry.span.clone(), &problem)))
+        for entry in &body.extends {
+            self.add(&entry.text, home, &|problem| source.error(entry.span.clone(), &problem))?;
+        }
+        Ok(())
     }
 }
 

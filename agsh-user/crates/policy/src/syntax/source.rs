@@ -84,7 +84,10 @@ impl Source {
     /// Returns an error that quotes the line of `span`. The part of `message` after its first `; ` is shown as advice.
     pub fn error(&self, span: Range<usize>, message: &str) -> Error {
         let message = text::printable(message);
-        let (problem, advice) = message.split_once("; ").map_or((&*message, None), |(a, b)| (a, Some(b)));
+        let (problem, advice) = match message.split_once("; ") {
+            Some((problem, advice)) => (problem, Some(advice)),
+            None => (&*message, None),
+        };
         let start = self.text.floor_char_boundary(span.start);
         let line_end = self.text[start..].find('\n').map_or(self.text.len(), |length| start + length);
         let end = self.text.floor_char_boundary(span.end).clamp(start, line_end);

@@ -21,12 +21,9 @@ const EGRESS_KEYS: [&str; 6] = ["proxy", "no_proxy", "check_proxied_names", "ca_
 
 impl Source {
     fn check_keys<const N: usize>(&self, prefix: &str, table: &DeTable, known: [&str; N]) -> Result<(), Error> {
-        table.keys().find(|key| !known.contains(&key.get_ref().as_ref())).map_or(Ok(()), |key| {
-            Err(self.error(
-                key.span(),
-                &format!("unknown key `{prefix}.{}`; {}", key.get_ref(), suggest(key.get_ref(), known)),
-            ))
-        })
+        let Some(key) = table.keys().find(|key| !known.contains(&key.get_ref().as_ref())) else { return Ok(()) };
+        let advice = suggest(key.get_ref(), known);
+        Err(self.error(key.span(), &format!("unknown key `{prefix}.{}`; {advice}", key.get_ref())))
     }
 
     pub(crate) fn http_rules(&self, value: &Value) -> Result<Vec<HttpRule>, Error> {
@@ -46,9 +43,13 @@ impl Source {
         let (written, url) = self.destination(item, table)?;
         let methods = match table.get("methods") {
             None => vec!["GET".into()],
-            Some(value) => Some(self.names("methods", value, |method| parse_method(method, true).map(drop))?)
-                .filter(|methods| !methods.is_empty())
-                .ok_or_else(|| self.error(value.span(), "this allows nothing; list a method, such as \"GET\""))?,
+            Some(value) => {
+                let methods = self.names("methods", value, |method| parse_method(method, true).map(|_| ()))?;
+                if methods.is_empty() {
+                    return Err(self.error(value.span(), "this allows nothing; list a method, such as \"GET\""));
+                }
+                methods
+            }
         };
         HttpRule::try_from(Written { methods, ..written })
             .map_err(|problem| self.error(url, &format!("in `net.http`: {problem}")))
@@ -62,8 +63,10 @@ impl Source {
         let url =
             table.get("url").ok_or_else(|| self.error(item.span(), "`url` is missing; write url = \"https://...\""))?;
         let secret = text("secret", MAX_RULE_BYTES)?;
-        if let Some((Err(problem), value)) = secret.as_deref().map(check_secret_name).zip(table.get("secret")) {
-            return Err(self.error(value.span(), &problem));
+        if let Some(name) = &secret
+            && let Some(value) = table.get("secret")
+        {
+            check_secret_name(name).map_err(|problem| self.error(value.span(), &problem))?;
         }
         let addresses = table.get("addresses").map(|value| self.names("addresses", value, |_| Ok(())));
         let written = Written {
@@ -100,7 +103,8 @@ impl Source {
         self.check_keys("egress", table, EGRESS_KEYS)?;
         let text = |key: &str| table.get(key).map(|value| self.string(key, value, MAX_RULE_BYTES)).transpose();
         let seconds = |key: &str, default: u64| {
-            let Some((text, value)) = text(key)?.zip(table.get(key)) else { return Ok(default) };
+            let Some(value) = table.get(key) else { return Ok(default) };
+            let text = self.string(key, value, MAX_RULE_BYTES)?;
             let seconds =
                 parse_duration(&text.to_ascii_lowercase()).filter(|seconds| (1..=MAX_ADMIT_SECONDS).contains(seconds));
             seconds.ok_or_else(|| {
@@ -111,9 +115,13 @@ impl Source {
         Ok(EgressSettings {
             proxy: text("proxy")?.map(Into::into),
             no_proxy: table.get("no_proxy").map(|value| self.names("no_proxy", value, |_| Ok(()))).transpose()?,
-            check_proxied_names: table.get("check_proxied_names").map_or(Ok(default.check_proxied_names), |value| {
-                value.get_ref().as_bool().ok_or_else(|| self.type_error("check_proxied_names", value, "true or false"))
-            })?,
+            check_proxied_names: match table.get("check_proxied_names") {
+                Some(value) => value
+                    .get_ref()
+                    .as_bool()
+                    .ok_or_else(|| self.type_error("check_proxied_names", value, "true or false"))?,
+                None => default.check_proxied_names,
+            },
             ca_file: text("ca_file")?.map(Into::into),
             admit_seconds: seconds("admit_for", default.admit_seconds)?,
             idle_seconds: seconds("idle_timeout", default.idle_seconds)?,

@@ -131,15 +131,20 @@ impl Dfa {
             match *label {
                 Label::Any | Label::NotSlash => {}
                 Label::Byte(byte) => named[usize::from(byte)] = true,
-                _ => self.members.iter().for_each(|&byte| named[usize::from(byte)] |= label.accepts(byte)),
+                _ => {
+                    for &byte in &self.members {
+                        named[usize::from(byte)] |= label.accepts(byte);
+                    }
+                }
             }
         }
         let row = self.rows.len();
-        let (mut usual, mut targets) = (None, Vec::new());
+        let mut usual = None;
+        let mut targets = Vec::new();
         for class in 0..self.members.len() {
             let byte = self.members[class];
             let is_named = named[usize::from(byte)];
-            let next = if let (Some(next), false) = (usual, is_named) {
+            let next = if !is_named && let Some(next) = usual {
                 next
             } else {
                 self.work += edges.len();
@@ -176,16 +181,20 @@ impl Dfa {
     /// Drops the `nodes` that cannot affect the `wanted` rights, and returns the existing or new state for the rest.
     fn intern(&mut self, nodes: &mut Vec<NodeId>, mut settled: Effect, wanted: Rights) -> Result<StateId, Error> {
         let nfa = &self.nfa;
-        let (mut certain, mut possible) = (0, 0);
+        let mut certain = 0;
+        let mut possible = 0;
         for node in nodes.iter().map(|&node| &nfa.nodes[node as usize]) {
             possible |= node.reachable_marks;
-            certain |= if node.is_tail { node.marks } else { 0 };
+            if node.is_tail {
+                certain |= node.marks;
+            }
         }
         for (_, clause) in clauses(nfa, certain).filter(|(_, clause)| clause.is_settled(certain, possible)) {
             settled |= clause.effect;
         }
         settled.granted = settled.declared();
-        let (mut live, mut may_grant) = (0, settled.granted);
+        let mut live = 0;
+        let mut may_grant = settled.granted;
         for (mark, clause) in clauses(nfa, possible).filter(|(_, clause)| adds_to(clause.effect, settled, wanted)) {
             live |= clause.depends_on();
             if clause.applies(possible, certain) {
@@ -196,7 +205,8 @@ impl Dfa {
         // If every longer path has a mark, its tail node is enough, and other nodes that lead to that mark can go.
         nodes.retain(|&node| {
             let node = &nfa.nodes[node as usize];
-            node.reachable_marks & live & if node.is_tail { Marks::MAX } else { !certain } != 0
+            let needed = if node.is_tail { live } else { live & !certain };
+            node.reachable_marks & needed != 0
         });
 
         let ids = self.ids.entry(settled).or_default();
@@ -259,10 +269,13 @@ fn byte_classes(nfa: &Nfa, distinct: &[u8]) -> ([u8; 256], Vec<u8>) {
     for &(label, _) in nfa.nodes.iter().flat_map(|node| &node.edges) {
         match label {
             Label::Byte(byte) => alone[usize::from(byte)] = true,
-            _ => drop(sets.insert(label)),
+            _ => {
+                sets.insert(label);
+            }
         }
     }
-    let (mut classes, mut members) = ([0; 256], Vec::<u8>::new());
+    let mut classes = [0; 256];
+    let mut members = Vec::<u8>::new();
     let mut known = FastMap::default();
     for byte in 0..=u8::MAX {
         let accepted_by: Vec<bool> = sets.iter().map(|label| label.accepts(byte)).collect();

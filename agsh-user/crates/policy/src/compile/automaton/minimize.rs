@@ -22,11 +22,14 @@ impl Partition {
         let count = automaton.rights.len();
         let mut states: Vec<usize> = (0..count).collect();
         states.sort_by_key(|&state| automaton.rights[state]);
-        let (mut position, mut block_of, mut blocks) = (vec![0; count], vec![0; count], Vec::new());
+        let mut position = vec![0; count];
+        let mut block_of = vec![0; count];
+        let mut blocks = Vec::new();
         let mut start = 0;
         for group in states.chunk_by(|&a, &b| automaton.rights[a] == automaton.rights[b]) {
             for (offset, &state) in group.iter().enumerate() {
-                (position[state], block_of[state]) = (start + offset, blocks.len());
+                position[state] = start + offset;
+                block_of[state] = blocks.len();
             }
             blocks.push(start..start + group.len());
             start += group.len();
@@ -39,7 +42,8 @@ impl Partition {
         if self.marked[block] == 0 {
             self.touched.push(block);
         }
-        let (from, to) = (self.position[state], self.blocks[block].start + self.marked[block]);
+        let from = self.position[state];
+        let to = self.blocks[block].start + self.marked[block];
         self.states.swap(from, to);
         self.position[self.states[from]] = from;
         self.position[state] = to;
@@ -116,14 +120,17 @@ pub(crate) fn minimize(automaton: &Automaton) -> Automaton {
             }
         }
         for class in classes.drain(..) {
-            sources[class].drain(..).for_each(|source| partition.mark(source as usize));
+            for source in sources[class].drain(..) {
+                partition.mark(source as usize);
+            }
             partition.split(&mut queue);
         }
     }
 
     // Number the blocks by their first state, which preserves the order in which the states were discovered.
     let mut numbers: Vec<Option<StateId>> = vec![None; partition.blocks.len()];
-    let (mut kept, mut count) = (Vec::new(), 0);
+    let mut kept = Vec::new();
+    let mut count = 0;
     let mut renamed = Vec::with_capacity(automaton.rights.len());
     for (state, &block) in partition.block_of.iter().enumerate() {
         renamed.push(*numbers[block].get_or_insert_with(|| {

@@ -129,10 +129,16 @@ impl Nfa {
             tails: FastMap::default(),
         };
         for (paths, mark) in [(&sealed.private, IN_PRIVATE), (&sealed.kept, IN_KEPT)] {
-            paths.iter().try_for_each(|path| nfa.add(&Pattern::literal(path), mark, true, 0))?;
+            for path in paths {
+                nfa.add(&Pattern::literal(path), mark, true, 0)?;
+            }
         }
-        DEVICES.iter().try_for_each(|path| nfa.add(&Pattern::literal(path.as_ref()), IN_PRIVATE, true, 0))?;
-        sealed.unguarded().try_for_each(|pattern| nfa.add(pattern, UNGUARDED, true, 0))?;
+        for path in DEVICES {
+            nfa.add(&Pattern::literal(path.as_ref()), IN_PRIVATE, true, 0)?;
+        }
+        for pattern in sealed.unguarded() {
+            nfa.add(pattern, UNGUARDED, true, 0)?;
+        }
         for list in sealed.lists.iter().filter(|list| list.kind.grants() || list.kind.restricts()) {
             nfa.add_list(list, Effect::of(list.kind), |pattern| Reach::of(pattern, list, &sealed.private))?;
         }
@@ -147,7 +153,9 @@ impl Nfa {
 
     fn add_list(&mut self, list: &List, effect: Effect, reach: impl Fn(&Pattern) -> Reach) -> Result<(), Error> {
         let carved = if list.carved().next().is_some() { self.new_mark(Clause::plain())? } else { 0 };
-        list.carved().try_for_each(|pattern| self.add(pattern, carved, true, 0))?;
+        for pattern in list.carved() {
+            self.add(pattern, carved, true, 0)?;
+        }
         let unless = if list.author.is_guard() { carved | UNGUARDED } else { carved };
         for pattern in list.patterns() {
             let above = if list.is_carved_only_from_above() { carved } else { 0 };
@@ -256,9 +264,12 @@ impl Nfa {
     }
 
     fn new_node(&mut self) -> Result<NodeId, Error> {
-        let id = NodeId::try_from(self.nodes.len()).ok().filter(|_| self.nodes.len() < MAX_NODES);
+        let count = self.nodes.len();
         self.nodes.push(Node::default());
-        id.ok_or(Error::TooComplex { what: "bytes of distinct patterns", limit: MAX_NODES })
+        match NodeId::try_from(count) {
+            Ok(id) if count < MAX_NODES => Ok(id),
+            _ => Err(Error::TooComplex { what: "bytes of distinct patterns", limit: MAX_NODES }),
+        }
     }
 
     fn node(&mut self, id: NodeId) -> &mut Node {
@@ -294,7 +305,8 @@ impl Nfa {
     /// passes suffice.
     fn compute_reachable_marks(&mut self) {
         let mut changed = true;
-        while std::mem::take(&mut changed) {
+        while changed {
+            changed = false;
             for index in (0..self.nodes.len()).rev() {
                 let node = &self.nodes[index];
                 let targets = node.edges.iter().map(|(_, target)| target).chain(&node.epsilon);

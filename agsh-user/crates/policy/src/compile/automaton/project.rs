@@ -121,7 +121,10 @@ impl Projection {
             node = OFF_TRIE;
         }
         for thread in threads.iter_mut() {
-            *thread = (if node == OFF_TRIE { 0 } else { thread.0 }, self.dfa.narrow(thread.1, wanted)?);
+            if node == OFF_TRIE {
+                thread.0 = 0;
+            }
+            thread.1 = self.dfa.narrow(thread.1, wanted)?;
         }
         threads.retain(|thread| thread.1 != Dfa::DEAD);
         if node == OFF_TRIE {
@@ -155,8 +158,11 @@ impl Projection {
 
     fn explore(mut self, starts: Vec<(u32, StateId)>) -> Result<Automaton, Error> {
         let members = self.dfa.members.clone();
-        let (mut next, mut rights) = (Vec::new(), Vec::new());
-        let (mut at_name_end, mut moved, mut row) = (Vec::new(), Vec::new(), Vec::new());
+        let mut next = Vec::new();
+        let mut rights = Vec::new();
+        let mut at_name_end = Vec::new();
+        let mut moved = Vec::new();
+        let mut row = Vec::new();
         let mut work = 0;
         while let Some((node, threads)) = self.states.get(rights.len()).cloned() {
             // Threads start and end only at a component boundary, because a mount at `/a/b` does not affect `/a/bc`.

@@ -9,6 +9,8 @@ const MAX_UNMINIMIZED_STATES: usize = 1 << 16;
 
 /// Returns the id for a new state when `count` states exist, or an error at the limit.
 pub(crate) fn next_id(count: usize) -> Result<StateId, Error> {
-    let id = StateId::try_from(count).ok().filter(|_| count < MAX_UNMINIMIZED_STATES);
-    id.ok_or(Error::TooComplex { what: "states", limit: MAX_UNMINIMIZED_STATES })
+    match StateId::try_from(count) {
+        Ok(id) if count < MAX_UNMINIMIZED_STATES => Ok(id),
+        _ => Err(Error::TooComplex { what: "states", limit: MAX_UNMINIMIZED_STATES }),
+    }
 }
