@@ -4,9 +4,8 @@
 //! derived from them, until one clone is changed.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
-use agsh_base::sync::lock;
 use agsh_sys::wire;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_bytes::ByteBuf;
@@ -15,12 +14,6 @@ use crate::error::Error;
 use crate::model::pattern::Subject;
 use crate::model::prefilter::{PatternIndex, Prefilter};
 use crate::model::rules::List;
-
-/// The lists that this process read last, the latest first.
-static RECENT: Mutex<Vec<Lists>> = Mutex::new(Vec::new());
-const MAX_RECENT: usize = 4;
-/// Larger ones are not worth the memory.
-const MAX_RECENT_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lists(Arc<Shared>);
@@ -108,17 +101,8 @@ impl<'de> Deserialize<'de> for Lists {
             return Vec::deserialize(deserializer).map(Self::from);
         }
         let packed = ByteBuf::deserialize(deserializer)?;
-        let recent = lock(&RECENT).clone();
-        let known = recent.into_iter().find(|known| known.packed().is_ok_and(|own| own == *packed));
-        let read = || wire::unpack_at_most::<Vec<List>>(&packed, wire::MAX_VALUES).map(Self::from);
-        let lists = known.map_or_else(read, Ok).map_err(serde::de::Error::custom)?;
-        if packed.len() <= MAX_RECENT_BYTES {
-            let mut recent = lock(&RECENT);
-            recent.retain(|other| !Arc::ptr_eq(&other.0, &lists.0));
-            recent.insert(0, lists.clone());
-            recent.truncate(MAX_RECENT);
-        }
-        Ok(lists)
+        let lists: Vec<List> = wire::unpack_at_most(&packed, wire::MAX_VALUES).map_err(serde::de::Error::custom)?;
+        Ok(lists.into())
     }
 }
 
